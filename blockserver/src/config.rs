@@ -15,6 +15,8 @@ pub struct Config {
     /// How long an append waits for a replica after another has answered, before the log goes on
     /// in a chunk without it.
     pub slow_replica_after: Duration,
+    /// How long a take-over waits for a silent replica, when all that answer have restarted.
+    pub late_replica_wait: Duration,
     /// How long a write waits for collection to free space before it fails.
     pub space_patience: Duration,
     /// A segment with no writes for this long is idle: it is collected more thoroughly, and its
@@ -43,6 +45,7 @@ impl Config {
             failure_domain,
             index_cache_bytes: 4 << 30,
             slow_replica_after: Duration::from_millis(500),
+            late_replica_wait: Duration::from_secs(30),
             space_patience: Duration::from_secs(30),
             idle_after: Duration::from_secs(2),
             chunk_min_bytes: 1 << 20,

@@ -128,6 +128,7 @@ mod tests {
                     kept,
                     since,
                     is_maimed: false,
+                    has_holes: false,
                 }
             };
             let candidates: Vec<_> = (0..).zip(chunks).map(candidate).collect();

@@ -25,6 +25,8 @@ pub struct Candidate {
     pub since: Instant,
     /// A shard of it is lost for good.
     pub is_maimed: bool,
+    /// Some of its blocks are.
+    pub has_holes: bool,
 }
 
 impl Candidate {
@@ -154,6 +156,7 @@ mod tests {
             kept: Redundancy::Copies(3),
             since: cairn_reactor::now(),
             is_maimed: false,
+            has_holes: false,
         };
         (0..).zip(chunks).map(candidate).collect()
     }

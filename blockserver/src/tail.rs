@@ -35,23 +35,30 @@ fn fenced(witnesses: &[Witness]) -> impl Iterator<Item = &Fenced> {
     })
 }
 
+/// Whether a replica that has run since the chunk was created has answered.
+pub fn has_live(witnesses: &[Witness]) -> bool {
+    fenced(witnesses).any(|fenced| fenced.live == 1)
+}
+
+/// Whether only disks have spoken, which may all be damaged alike, and a replica has yet to.
+pub fn is_hearsay(witnesses: &[Witness]) -> bool {
+    !has_live(witnesses) && witnesses.contains(&Witness::Silent)
+}
+
 /// Narrows down the end before anything is read.
 ///
-/// A replica that crashed in the midst of appends finds its end by scanning, and damage could hide
-/// its last append. So of such words the furthest counts, and it takes two of them unless none is
-/// left to ask.
+/// Only a live replica is certain of its end. One that has restarted goes by its disk, where damage
+/// could hide the last appends, so of such words the furthest counts. If they come from scans, it
+/// takes two of them unless none is left to ask.
 pub fn bounds(witnesses: &[Witness]) -> Bounds {
     let all_heard = !witnesses.contains(&Witness::Silent);
-    let mut ends: Vec<u32> = fenced(witnesses).map(|fenced| fenced.end_bytes).collect();
-    ends.sort_unstable();
-    let corroborated = match ends[..] {
-        [] if all_heard => return Bounds::Lost,
-        [only] if all_heard => Some(only),
-        [_, .., furthest] => Some(furthest),
-        _ => None,
+    let ends = || fenced(witnesses).map(|fenced| fenced.end_bytes);
+    let is_corroborated =
+        all_heard || ends().count() >= 2 || fenced(witnesses).any(|fenced| fenced.exact == 1);
+    let live = fenced(witnesses).filter(|fenced| fenced.live == 1).map(|fenced| fenced.end_bytes);
+    let Some(to_bytes) = live.min().or(ends().max().filter(|_| is_corroborated)) else {
+        return if all_heard { Bounds::Lost } else { Bounds::Wait };
     };
-    let exact = fenced(witnesses).filter(|fenced| fenced.exact == 1).map(|fenced| fenced.end_bytes);
-    let Some(to_bytes) = exact.chain(corroborated).min() else { return Bounds::Wait };
     let from_bytes = fenced(witnesses).map(|fenced| fenced.durable_bytes).fold(to_bytes, u32::min);
     Bounds::Between { from_bytes, to_bytes }
 }
@@ -83,11 +90,15 @@ pub fn length(witnesses: &[Witness], to_bytes: u32, reach_bytes: u32) -> Option<
     if reach_bytes >= to_bytes {
         return Some(to_bytes);
     }
+    let was_durable = fenced(witnesses).any(|fenced| fenced.durable_bytes > reach_bytes);
+    if !was_durable && fenced(witnesses).any(|f| f.exact == 1 && f.end_bytes == reach_bytes) {
+        // A journal ends the chunk here, and all that speaks against it is a torn append.
+        return Some(reach_bytes);
+    }
     if witnesses.contains(&Witness::Silent) {
         // A damaged block is no proof of absence, and the silent replica may have it whole.
         return None;
     }
-    let was_durable = fenced(witnesses).any(|fenced| fenced.durable_bytes > reach_bytes);
     let lacking = fenced(witnesses).filter(|fenced| fenced.durable_bytes <= reach_bytes).count();
     // An append that reached one replica alone, and rotted there, must not put the log in doubt.
     let clean_end = fenced(witnesses).any(|fenced| fenced.end_bytes <= reach_bytes);
@@ -106,11 +117,15 @@ mod tests {
     };
 
     fn exact(end_bytes: u32) -> Witness {
-        Witness::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1 })
+        Witness::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 1 })
+    }
+
+    fn journaled(end_bytes: u32) -> Witness {
+        Witness::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 0 })
     }
 
     fn scanned(durable_bytes: u32, end_bytes: u32) -> Witness {
-        Witness::Fenced(Fenced { durable_bytes, end_bytes, exact: 0 })
+        Witness::Fenced(Fenced { durable_bytes, end_bytes, exact: 0, live: 0 })
     }
 
     #[test]
@@ -123,12 +138,27 @@ mod tests {
             ([exact(8), scanned(2, 5), scanned(3, 6)], between(2, 8)),
             ([scanned(2, 5), scanned(2, 5), scanned(2, 8)], between(2, 8)),
             ([scanned(2, 5), scanned(2, 7), Silent], between(2, 7)),
+            ([journaled(5), exact(8), exact(9)], between(5, 8)),
+            ([journaled(5), journaled(5), scanned(2, 8)], between(2, 8)),
+            ([journaled(8), exact(6), journaled(7)], between(6, 6)),
+            ([journaled(5), Silent, Silent], between(5, 5)),
             ([scanned(2, 5), Gone, Silent], Bounds::Wait),
             ([scanned(2, 5), Gone, Gone], between(2, 5)),
             ([Gone, Gone, Silent], Bounds::Wait),
             ([Gone, Gone, Gone], Bounds::Lost),
         ] {
             assert_eq!(bounds(&witnesses), expected, "{witnesses:?}");
+        }
+    }
+
+    #[test]
+    fn a_silent_replica_is_missed_unless_a_live_one_has_spoken() {
+        for (witnesses, expected) in [
+            ([journaled(5), scanned(2, 5), Silent], true),
+            ([journaled(5), exact(5), Silent], false),
+            ([journaled(5), scanned(2, 5), Gone], false),
+        ] {
+            assert_eq!(is_hearsay(&witnesses), expected, "{witnesses:?}");
         }
     }
 
@@ -144,6 +174,11 @@ mod tests {
             ([exact(8), scanned(2, 5), Gone], 5, Some(8)),
             ([exact(8), scanned(2, 5), exact(8)], 5, Some(8)),
             ([scanned(2, 8), Gone, Gone], 5, Some(8)),
+            ([journaled(5), journaled(8), journaled(8)], 8, Some(8)),
+            ([journaled(5), journaled(8), Gone], 5, Some(8)),
+            ([journaled(5), scanned(5, 8), Silent], 5, Some(5)),
+            ([journaled(5), journaled(8), Silent], 5, None),
+            ([journaled(2), journaled(8), journaled(8)], 5, Some(8)),
         ] {
             assert_eq!(length(&witnesses, 8, reach_bytes), expected, "{witnesses:?}");
         }

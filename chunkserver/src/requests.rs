@@ -243,7 +243,8 @@ impl Served for Fence {
         let end_bytes =
             if info.exact { durable_bytes } else { find_end(store, chunk, &info).await? };
         metrics::FENCES.inc();
-        Ok((Fenced { durable_bytes, end_bytes, exact: info.exact.into() }, BufList::new()))
+        let (exact, live) = (info.exact.into(), (info.exact && store.fs.is_live(chunk)).into());
+        Ok((Fenced { durable_bytes, end_bytes, exact, live }, BufList::new()))
     }
 }
 

@@ -6,9 +6,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use cairn_fabric::Fabric;
-use cairn_protocol::control::Masters;
+use cairn_protocol::control::{HEARTBEAT_INTERVAL, Masters};
+use cairn_protocol::pb;
 use cairn_protocol::wire::Service;
-use cairn_reactor::spawn;
+use cairn_reactor::disk::OpenError;
+use cairn_reactor::{sleep, spawn};
 use cairn_ussfs::{MountError, Options, Ussfs};
 
 use crate::board::Board;
@@ -72,7 +74,7 @@ impl ChunkServer {
                     tracing::info!(?path, disk = %fs.id(), chunks = fs.chunk_count(), "mounted");
                     mounted.push((node.board.add_disk(&fs, path, fabric.thread())?, fs));
                 }
-                Err(error) if error.is_fault() => {
+                Err(error) if error.is_fault() || self.has_vanished(&error).await => {
                     if node.board.count_left_out() == config.disks.len() {
                         return Err(Error::AllDisksFailed(error));
                     }
@@ -94,6 +96,22 @@ impl ChunkServer {
             spawn(heartbeat::run(node.clone(), fabric));
         }
         Ok(())
+    }
+
+    /// Whether nothing is at a path where the masters list a disk of this node. A drive that dies
+    /// often takes its path with it, whereas any other missing path is a mistake.
+    async fn has_vanished(&self, error: &MountError) -> bool {
+        let MountError::Open(OpenError::NotFound(path)) = error else { return false };
+        let Node { config, masters, .. } = &*self.0;
+        let status = loop {
+            match masters.call(pb::GetStatus {}).await {
+                Ok(status) => break status,
+                Err(error) if error.is_transient() => sleep(HEARTBEAT_INTERVAL).await,
+                Err(_) => return false,
+            }
+        };
+        let own = status.nodes.iter().filter(|node| node.name == config.name);
+        own.flat_map(|node| &node.disks).any(|disk| disk.path == path.to_string_lossy())
     }
 }
 

@@ -118,6 +118,9 @@ impl Queue {
                 Verdict::Retry(trouble, cause) => {
                     count_retry(cause);
                     watch.setback(way, !matches!(cause, "not_owner" | "busy"), call.timing());
+                    if attachment != Epoch::NONE && self.0.fabric.is_cut_off(way.owner) {
+                        link.give_up_on(way.owner);
+                    }
                     // The known owner is tried again whatever the masters do: they may be away.
                     select(pin!(link.moved(Some(way), trouble)), pin!(sleep(backoff))).await;
                     backoff = (backoff * 2).min(BACKOFF_MAX);

@@ -7,7 +7,7 @@ use cairn_protocol::{
     control::{Code, MasterError},
     pb,
 };
-use cairn_reactor::{sleep, spawn, sync::Notify};
+use cairn_reactor::{Instant, now, sleep, spawn, sync::Notify};
 
 use crate::{Error, Volume, lane::Serials, route::Route};
 
@@ -15,6 +15,11 @@ use crate::{Error, Volume, lane::Serials, route::Route};
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 const LOCATE_URGENT_INTERVAL: Duration = Duration::from_millis(100);
 const LOCATE_INTERVAL: Duration = Duration::from_millis(200);
+/// For how long a failure to connect is worth telling the masters of.
+const CUT_OFF_NEWS: Duration = Duration::from_secs(1);
+/// Longer than an attempt to connect takes. A caller that has just lacked the masters too has had
+/// an outage of its own.
+const IN_TOUCH_MIN: Duration = Duration::from_millis(2500);
 
 /// Where a request goes, and under which epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +49,8 @@ pub(crate) struct Link {
     /// How many requests wait, for each kind of trouble.
     waiting: [Cell<u32>; 3],
     unreachable: Cell<Option<Endpoint>>,
+    /// An owner that the holder cannot connect to, and when that was last seen.
+    cut_off: Cell<Option<(Endpoint, Instant)>>,
     watched: Cell<bool>,
     news: Notify,
 }
@@ -58,6 +65,7 @@ impl Link {
             owner: Cell::default(),
             waiting: Default::default(),
             unreachable: Cell::default(),
+            cut_off: Cell::default(),
             watched: Cell::default(),
             news: Notify::new(),
         }
@@ -77,7 +85,7 @@ impl Link {
     pub async fn is_written(&self, attachment: Epoch) -> Result<bool, Error> {
         self.volume.0.check(attachment)?;
         if self.route.epoch() == Epoch::NONE && attachment == Epoch::NONE {
-            while Box::pin(self.locate(false, String::new())).await.is_err() {
+            while Box::pin(self.locate(pb::Locate::default())).await.is_err() {
                 self.volume.0.check(attachment)?;
                 sleep(LOCATE_INTERVAL).await;
             }
@@ -98,6 +106,11 @@ impl Link {
             }
             self.news.notified().await;
         }
+    }
+
+    /// Has the next search ask the masters for another owner than this one.
+    pub fn give_up_on(&self, owner: Endpoint) {
+        self.cut_off.set(Some((owner, now())));
     }
 
     /// The way, and whether the volume exists.
@@ -126,23 +139,33 @@ impl Link {
         let (activate, broken) = (has(Trouble::Unowned), has(Trouble::Unreachable));
         let interval = if activate || broken { LOCATE_URGENT_INTERVAL } else { LOCATE_INTERVAL };
         let Some(locating) = self.route.begin_locating(interval) else { return };
-        let suspect = self.unreachable.get().filter(|_| broken);
-        let unreachable = suspect.and_then(|owner| self.route.node_at(owner)).unwrap_or_default();
+        let name = |owner: Option<Endpoint>| {
+            owner.and_then(|owner| self.route.node_at(owner)).unwrap_or_default()
+        };
+        let cut_off = self.cut_off.take().filter(|(_, seen)| {
+            seen.elapsed() < CUT_OFF_NEWS && self.route.in_touch_for() >= IN_TOUCH_MIN
+        });
+        let call = pb::Locate {
+            segment: None,
+            activate,
+            unreachable: name(self.unreachable.get().filter(|_| broken)),
+            cut_off: name(cut_off.map(|(owner, _)| owner)),
+        };
         let link = self.clone();
         spawn(async move {
             let before = link.outlook();
-            if let Err(error) = link.locate(activate, unreachable).await {
+            let found = link.locate(call).await.inspect_err(|error| {
                 tracing::debug!(segment = %link.segment, %error, "cannot locate a segment");
-            }
-            drop(locating);
+            });
+            locating.finish(found.is_ok());
             if link.outlook() != before {
                 link.news.notify_all();
             }
         });
     }
 
-    async fn locate(&self, activate: bool, unreachable: String) -> Result<(), MasterError> {
-        let call = pb::Locate { segment: Some(self.segment.into()), activate, unreachable };
+    async fn locate(&self, call: pb::Locate) -> Result<(), MasterError> {
+        let call = pb::Locate { segment: Some(self.segment.into()), ..call };
         let route = self.volume.0.client.masters().call(call).await.inspect_err(|error| {
             if error.code() == Some(Code::NotFound) {
                 self.volume.0.mark_deleted();

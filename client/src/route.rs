@@ -33,6 +33,8 @@ struct State {
     assigned: Epoch,
     locating: bool,
     located: Option<Instant>,
+    /// Since when the masters have answered every search promptly.
+    answered_since: Option<Instant>,
 }
 
 impl Route {
@@ -75,6 +77,11 @@ impl Route {
         self.raise(Epoch(route.epoch));
     }
 
+    /// For how long the masters have answered every search promptly.
+    pub fn in_touch_for(&self) -> Duration {
+        lock(&self.state).answered_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     /// The right to ask the masters, unless somebody is asking or began to within `interval`.
     pub fn begin_locating(self: &Arc<Self>, interval: Duration) -> Option<Locating> {
         let mut state = lock(&self.state);
@@ -88,6 +95,15 @@ impl Route {
 
 /// Held while the one `Locate` of a segment is in flight.
 pub(crate) struct Locating(Arc<Route>);
+
+impl Locating {
+    pub fn finish(self, answered: bool) {
+        const PROMPT: Duration = Duration::from_secs(1);
+        let mut state = lock(&self.0.state);
+        let is_prompt = answered && state.located.is_some_and(|at| at.elapsed() < PROMPT);
+        state.answered_since = is_prompt.then(|| state.answered_since.unwrap_or_else(now));
+    }
+}
 
 impl Drop for Locating {
     fn drop(&mut self) {

@@ -254,6 +254,7 @@ impl Node {
                 name: peer.name.clone(),
                 address: self.peers.address(id, peer),
                 up: self.is_up(id),
+                silence: self.peers.silence(id).filter(|_| id != self.id).unwrap_or_default(),
                 leads: id == self.id,
             })
             .collect();

@@ -113,9 +113,13 @@ impl Peers {
         lock(&self.contacts).get(&id).map(|contact| contact.card.clone()).unwrap_or_default()
     }
 
+    /// The time since it last answered, if it ever has.
+    pub fn silence(&self, id: StoreId) -> Option<Duration> {
+        lock(&self.contacts).get(&id)?.answered.map(|when| when.elapsed())
+    }
+
     pub fn is_up(&self, id: StoreId) -> bool {
-        let answered = lock(&self.contacts).get(&id).and_then(|contact| contact.answered);
-        answered.is_some_and(|when| when.elapsed() < UP_WITHIN)
+        self.silence(id).is_some_and(|silence| silence < UP_WITHIN)
     }
 }
 

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::console::{Console, Unattended, confirm, spinner};
-use crate::parse;
-use crate::render::{count, size, table};
+use crate::render::{size, table};
+use crate::{node, parse};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum DiskCommand {
@@ -85,7 +85,7 @@ fn await_drained(id: u64, cluster: &Cluster) -> Result<()> {
     cluster.poll(pb::GetStatus {}, |status| {
         let disk = find(&status, id)?;
         ensure!(disk.mode() == Mode::Draining, "the drain of disk {} was called off", DiskId(id));
-        line.set_message(format!("Draining: {} left", count(disk.replicas, "replica")));
+        line.set_message(node::progress(&status, &format!("Disk {} ", DiskId(id))));
         Ok((disk.replicas == 0).then_some(()))
     })
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::console::{Console, Unattended, confirm, spinner};
-use crate::render::{bullets, count, escape, size, table};
+use crate::render::{bullets, escape, size, table};
 use crate::{disk, parse};
 
 #[derive(Debug, clap::Subcommand)]
@@ -122,14 +122,15 @@ fn await_drained(name: &str, cluster: &Cluster) -> Result<()> {
     cluster.poll(pb::GetStatus {}, |status| {
         let node = find(&status, name)?;
         ensure!(node.mode() == Mode::Draining, "the drain of node {name} was called off");
-        line.set_message(format!(
-            "Draining: {} and {} left. {}",
-            count(total(node, |disk| disk.replicas), "replica"),
-            count(node.segments.into(), "segment"),
-            status.problems.first().map(|problem| escape(problem)).unwrap_or_default()
-        ));
+        line.set_message(progress(&status, &format!("Node {name} is draining")));
         Ok((state(node) == "drained").then_some(()))
     })
+}
+
+/// The status's sentence that begins with `subject`.
+pub(crate) fn progress(status: &pb::Status, subject: &str) -> String {
+    let sentence = status.problems.iter().find(|problem| problem.starts_with(subject));
+    sentence.map(|sentence| escape(sentence)).unwrap_or_default()
 }
 
 fn total(node: &pb::NodeStatus, of: impl Fn(&pb::DiskStatus) -> u64) -> u64 {
@@ -140,7 +141,9 @@ fn total(node: &pb::NodeStatus, of: impl Fn(&pb::DiskStatus) -> u64) -> u64 {
 fn state(node: &pb::NodeStatus) -> &'static str {
     match node.mode() {
         Mode::Maintenance => "maintenance",
-        Mode::Draining if node.segments == 0 && total(node, |disk| disk.replicas) == 0 => "drained",
+        Mode::Draining if node.segments == 0 && node.disks.iter().all(|d| d.replicas == 0) => {
+            "drained"
+        }
         _ if !node.up => "down",
         Mode::Draining => "draining",
         Mode::InService => "up",
@@ -213,10 +216,12 @@ mod tests {
             (Mode::Draining, false, 0, 0, "drained"),
             (Mode::Maintenance, false, 0, 1, "maintenance"),
         ] {
-            let disks = vec![pb::DiskStatus { replicas, ..Default::default() }];
-            let node =
-                pb::NodeStatus { mode: mode.into(), up, segments, disks, ..Default::default() };
-            assert_eq!(state(&node), expected, "{node:?}");
+            for disk in ["up", "retired"] {
+                let disks = vec![pb::DiskStatus { replicas, state: disk.into(), ..<_>::default() }];
+                let node =
+                    pb::NodeStatus { mode: mode.into(), up, segments, disks, ..<_>::default() };
+                assert_eq!(state(&node), expected, "{node:?}");
+            }
         }
     }
 }

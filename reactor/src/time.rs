@@ -47,11 +47,6 @@ impl Instant {
     pub fn duration_since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
-
-    /// The same as [`Self::duration_since`], under the standard library's other name.
-    pub fn saturating_duration_since(self, earlier: Self) -> Duration {
-        self.duration_since(earlier)
-    }
 }
 
 impl Add<Duration> for Instant {

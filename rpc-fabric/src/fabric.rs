@@ -75,6 +75,12 @@ impl Fabric {
         self.links.transport(endpoint)
     }
 
+    /// Whether this thread has tried for 3 s to connect to `endpoint`, and still fails. A process
+    /// that has died is taken for dead sooner, so one that the masters hear is behind a partition.
+    pub fn is_cut_off(&self, endpoint: Endpoint) -> bool {
+        self.links.outage(endpoint) >= Duration::from_secs(3)
+    }
+
     /// For an operator: the NIC in use and what it does, or why a node that should have one has not.
     /// It is empty if the node is not meant to use RDMA.
     pub fn rdma_summary(&self) -> String {

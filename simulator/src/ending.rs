@@ -7,6 +7,7 @@ use cairn_protocol::pb::{self, Mode, status::Health};
 use cairn_reactor::{JoinHandle, sleep, timeout};
 
 use crate::{
+    cluster::Node,
     damage::{offer_newer_format, rot, spoil_tails},
     operator::Operator,
     plan::Harm,
@@ -48,7 +49,7 @@ pub async fn check(
     if plan.harm == Harm::TwoNodes && rng.bool() {
         ending.step("requests go unanswered", PATIENCE, tenants[0].work_briefly()).await??;
         ending.heal(false).await?;
-        ending.destroy_two_tails();
+        ending.destroy_two_tails().await;
     } else if plan.harm == Harm::TwoNodes {
         ending.destroy_two_nodes();
     } else if plan.harm != Harm::RottenDisks && rng.bool() {
@@ -186,15 +187,21 @@ impl Ending<'_> {
         cluster.world.count(Feat::TwoCopiesDestroyed);
     }
 
-    /// Right after writes, when no replica has recorded where they end.
-    fn destroy_two_tails(&self) {
+    /// Right after writes, when no replica has recorded where they end. The sound nodes boot late.
+    async fn destroy_two_tails(&self) {
         let (cluster, mut rng) = (&self.0.cluster, dice());
         cluster.nodes.iter().for_each(|node| node.host.power_cut());
-        for node in rng.choose_multiple(cluster.stores(), 2) {
+        let damaged = rng.choose_multiple(cluster.stores(), 2);
+        for node in &damaged {
             tracing::info!(node.name, "destroying its tails after a blackout");
             node.disks().iter().for_each(|disk| spoil_tails(disk, &mut rng));
         }
-        cluster.nodes.iter().for_each(|node| cluster.boot(node));
+        let is_early =
+            |node: &&Node| node.paths.is_empty() || damaged.iter().any(|d| d.index == node.index);
+        let (early, late): (Vec<_>, Vec<_>) = cluster.nodes.iter().partition(is_early);
+        early.into_iter().for_each(|node| cluster.boot(node));
+        sleep(Duration::from_millis(rng.u64(..10_000))).await;
+        late.into_iter().for_each(|node| cluster.boot(node));
         cluster.world.count(Feat::TwoTailsDestroyed);
     }
 

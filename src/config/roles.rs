@@ -76,6 +76,7 @@ pub fn blockserver(
 ) -> Result<cairn_blockserver::Config> {
     keys.size("index_cache", &mut config.index_cache_bytes, 0..=16 * TIB)?;
     keys.duration("slow_replica_after", &mut config.slow_replica_after, 10)?;
+    keys.duration("late_replica_wait", &mut config.late_replica_wait, 0)?;
     keys.duration("space_patience", &mut config.space_patience, 0)?;
     keys.duration("idle_after", &mut config.idle_after, 100)?;
     keys.size("checkpoint_after", &mut config.replay_bytes, MIB..=TIB)?;

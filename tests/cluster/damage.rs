@@ -1,10 +1,10 @@
 //! Replicas are corrupted or destroyed underneath their ChunkServers.
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
 use serde_json::json;
 
-use crate::harness::{BLOCK, Cluster, Json, MIB, Model, assert_same, eventually, index, nbd};
+use crate::harness::{BLOCK, Cluster, Json, Load, MIB, Model, assert_same, eventually, index, nbd};
 
 fn replace_disks(cluster: &mut Cluster, names: &[String]) {
     cluster.kill_all(names);
@@ -109,8 +109,70 @@ fn a_block_that_is_corrupt_everywhere_fails_alone() {
     });
     bystander.check(&cluster);
 
+    eventually("a node is safe to stop all the same", || {
+        cluster.try_cli("node safe-to-stop chunkserver-1").status.success()
+    });
+
     model.write(&mut nbd, MIB, BLOCK);
+    cluster.await_health("ok");
     model.check_on(&mut nbd);
+}
+
+#[test]
+fn the_background_scrub_repairs_what_nobody_reads() {
+    let mut cluster = Cluster::dev("--masters 1 --chunkservers 3");
+    let model = Model::filled(&cluster, "vm", 4 * MIB);
+    let name = ["chunkserver-1".to_owned()];
+    await_copies(&cluster, &name, &model.sample(8));
+    cluster.configure(&name[0], "chunkserver", "scrub_interval", "2s");
+    cluster.kill(&name[0]);
+    cluster.disk(&name[0]).corrupt(&model.sample(8));
+    cluster.restart(&name[0]);
+    await_copies(&cluster, &name, &model.sample(8));
+}
+
+/// As a disk does that acknowledges flushes from a volatile cache.
+#[test]
+fn disks_that_lost_their_last_writes_do_not_overrule_one_that_boots_late() {
+    let mut cluster = Cluster::dev("--masters 1 --chunkservers 3");
+    let mut model = Model::blank(&cluster, "vm", MIB, "");
+    let mut nbd = cluster.connect("vm");
+    model.write(&mut nbd, 0, BLOCK);
+    // The replicas record that the chunk ends here.
+    thread::sleep(Duration::from_secs(1));
+    let forgetful = ["chunkserver-1", "chunkserver-2"];
+    let before = forgetful.map(|name| {
+        let image = cluster.new_disk(&format!("{name}.before"));
+        cluster.disk(name).copy_to(&image);
+        image
+    });
+    model.write(&mut nbd, 0, BLOCK);
+
+    let names = cluster.names("");
+    cluster.kill_all(&names);
+    forgetful.iter().zip(&before).for_each(|(name, image)| image.copy_to(&cluster.disk(name)));
+    names.iter().filter(|name| *name != "chunkserver-3").for_each(|name| cluster.restart(name));
+    eventually("the take-over waits", || {
+        cluster.ask("status")["problems"].to_string().contains("more replicas")
+    });
+    cluster.restart("chunkserver-3");
+    model.check(&cluster);
+    cluster.await_health("ok");
+    await_copies(&cluster, &cluster.names("chunkserver"), &model.sample(1));
+}
+
+#[test]
+fn after_a_blackout_a_node_that_stays_away_is_waited_for_only_so_long() {
+    let mut cluster = Cluster::dev("--masters 1 --chunkservers 3");
+    for name in cluster.names("blockserver") {
+        cluster.configure(&name, "blockserver", "late_replica_wait", "1s");
+    }
+    let load = Load::on_new_volume(&cluster);
+    let names = cluster.names("");
+    cluster.kill_all(&names);
+    let mut model = load.cut_off();
+    names.iter().filter(|name| *name != "chunkserver-3").for_each(|name| cluster.restart(name));
+    model.check(&cluster);
 }
 
 #[test]

@@ -136,6 +136,23 @@ fn a_failing_disk_is_retired_and_its_neighbour_takes_over() {
 }
 
 #[test]
+fn a_node_starts_without_a_disk_that_has_vanished_but_not_with_a_mistyped_one() {
+    let mut cluster = Cluster::dev("--masters 1 --chunkservers 2");
+    let [doomed, sound] = ["doomed.img", "sound.img"].map(|name| cluster.new_disk(name));
+    cluster.add_node("pair", "threads = 2\n[chunkserver]\ndisks = ['doomed.img', 'sound.img']");
+    let model = Model::filled(&cluster, "vm", 16 * MIB);
+    cluster.kill("pair");
+    cluster.configure("pair", "chunkserver", "disks", vec!["domed.img", "sound.img"]);
+    cluster.try_cli("node --config pair.toml").fails_naming(&["domed.img", "does not exist"]);
+
+    cluster.configure("pair", "chunkserver", "disks", vec!["doomed.img", "sound.img"]);
+    fs::remove_file(doomed.0).unwrap();
+    cluster.restart("pair");
+    eventually("it is missing", || listed(&cluster, "doomed.img")["state"] == "missing");
+    eventually("the other disk has a copy", || sound.count(&model.sample(64)) == 64);
+}
+
+#[test]
 fn a_disk_is_added_and_another_drained_and_removed_under_load() {
     let mut cluster = Cluster::dev("--chunkservers 3");
     let load = Load::on_new_volume(&cluster);

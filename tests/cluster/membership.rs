@@ -105,11 +105,50 @@ fn safe_to_stop_weighs_copies_owners_and_the_quorum() {
         let (first, second) = (format!("{role}-1"), format!("{role}-2"));
         eventually(&format!("{first} is safe to stop"), || is_safe(&cluster, &first));
         cluster.kill(&first);
-        cluster.await_state(&first, "down");
+        // The masters do not know yet that it is down.
         assert!(!is_safe(&cluster, &second), "{second}");
         load.goes_on();
     }
     load.finish(&cluster);
+}
+
+#[test]
+fn a_drain_that_cannot_end_says_why_and_outlasts_a_call_for_maintenance() {
+    let cluster = Cluster::dev("--masters 1 --chunkservers 3 --blockservers 1");
+    let mut model = Model::filled(&cluster, "vm", MIB);
+    for (node, cause) in
+        [("chunkserver-1", "waits for room"), ("blockserver-1", "another blockserver")]
+    {
+        cluster.cli(&format!("node drain {node}"));
+        eventually("the status says why", || {
+            cluster.status()["problems"].to_string().contains(cause)
+        });
+        cluster.try_cli(&format!("node maintenance {node}")).fails_naming(&["draining", "resume"]);
+        assert_eq!(cluster.node(node)["state"], "draining");
+        cluster.cli(&format!("node resume {node}"));
+    }
+    cluster.cli("node maintenance chunkserver-1 --for 1s");
+    cluster.await_state("chunkserver-1", "up");
+    model.check(&cluster);
+}
+
+#[test]
+fn the_status_follows_a_repair_that_is_held_to_its_rate() {
+    let mut cluster = Cluster::dev("--masters 1 --chunkservers 3");
+    let _filled = Model::filled(&cluster, "vm", 32 * MIB);
+    for key in ["repair_rate_idle", "repair_rate_busy"] {
+        cluster.configure("chunkserver-1", "chunkserver", key, "8M");
+    }
+    cluster.kill("chunkserver-1");
+    cluster.disk("chunkserver-1").wipe();
+    cluster.restart("chunkserver-1");
+    eventually("part is done, and part is left", || {
+        let status = cluster.status();
+        let is_some = |field: &str| status[field].number() > 0;
+        ["repair_done_bytes", "repair_left_bytes", "chunks_degraded"].into_iter().all(is_some)
+    });
+    cluster.await_whole();
+    assert_eq!(cluster.status()["repair_left_bytes"], 0);
 }
 
 #[test]

@@ -146,3 +146,26 @@ fn io_goes_on_through_whole_one_way_and_partial_partitions() {
     load.finish(&cluster);
     assert_eq!(cluster.cli("scrub --wait")["lost_blocks"], 0);
 }
+
+#[test]
+fn segments_leave_an_owner_that_only_the_masters_hear() {
+    if !have_root() {
+        return;
+    }
+    let network = Network::new();
+    let cluster = start(&network);
+    let load = Load::on_new_volume(&cluster);
+    let gateway = format!("ip saddr {{ {}, {} }} tcp dport 7701", address(0), second_address(0));
+    for (hook, rule) in [("input", &*gateway), ("output", "oifname lan tcp dport 7701")] {
+        let owner = cluster.owner("vm");
+        network.block(host_of(&owner), hook, rule);
+        eventually("it loses its segments", || cluster.node(&owner)["segments"] == 0);
+        load.goes_on();
+        assert_eq!(cluster.node(&owner)["up"], true);
+        let events = cluster.listed(&format!("events --node {owner}"));
+        assert!(events.iter().any(|event| event["kind"] == "cut-off"), "{events:?}");
+        network.heal(host_of(&owner));
+    }
+    load.finish(&cluster);
+    cluster.await_health("ok");
+}

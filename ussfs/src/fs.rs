@@ -79,6 +79,11 @@ impl Ussfs {
         Ok(self.state()?.chunk(id)?.info)
     }
 
+    /// Whether a chunk was created since the mount, so that its length does not rest on the journal.
+    pub fn is_live(&self, id: ChunkId) -> bool {
+        self.shared.state.borrow().table.chunks.get(&id).is_some_and(|chunk| chunk.tail.is_some())
+    }
+
     pub fn list(&self) -> Vec<(ChunkId, ChunkInfo)> {
         let state = self.shared.state.borrow();
         state.table.chunks.iter().map(|(&id, chunk)| (id, chunk.info)).collect()

@@ -101,11 +101,11 @@ impl Mover<'_> {
 
 impl Segment {
     /// Empties `victims` in their order, so that a round which is cut short still frees the first.
-    /// Those that cannot be read are added to `unreadable`.
+    /// Those that cannot be read are added to `unreadable`, with the reason.
     pub(super) async fn collect(
         &self,
         Round { victims, order, .. }: &Round,
-        unreadable: &mut Vec<ChunkId>,
+        unreadable: &mut BTreeMap<ChunkId, Miss>,
     ) -> Result<(), Stop> {
         let occupied: Vec<(ChunkId, ChunkId)> = {
             let layout = self.layout.borrow();
@@ -136,20 +136,20 @@ impl Segment {
             let Some(mut extents) = live.remove(&part) else { continue };
             extents.sort_unstable_by_key(|wanted| wanted.offset_bytes);
             let chunk = self.layout.borrow().chunks[&part].clone();
-            if !self.empty(&chunk, &extents, &mut mover).await? {
-                unreadable.push(victim);
+            if let Some(miss) = self.empty(&chunk, &extents, &mut mover).await? {
+                unreadable.insert(victim, miss);
             }
         }
         mover.commit().await
     }
 
-    /// Returns whether every unit could be read.
+    /// Returns why some unit could not be read, if one could not.
     async fn empty(
         &self,
         chunk: &Rc<Chunk>,
         extents: &[Wanted],
         mover: &mut Mover<'_>,
-    ) -> Result<bool, Stop> {
+    ) -> Result<Option<Miss>, Stop> {
         let read = async |span| (span, self.fetch_to_move(chunk, span).await);
         let mut reads = std::pin::pin!(
             stream::iter(spans(extents, SKIP_MAX_BYTES)).map(read).buffered(READS_AT_ONCE)
@@ -172,12 +172,12 @@ impl Segment {
                         match self.fetch_to_move(chunk, &one).await {
                             Ok(unit) => mover.carry(&unit).await?,
                             Err(Miss::Absent) => {}
-                            Err(Miss::Unanswered) => return Ok(false),
+                            Err(Miss::Unanswered) => return Ok(Some(Miss::Unanswered)),
                         }
                     }
                 }
                 Err(Miss::Absent) => {}
-                Err(Miss::Unanswered) => return Ok(false),
+                Err(Miss::Unanswered) => return Ok(Some(Miss::Unanswered)),
             }
             let rest = policy::collection_rest(self.shard.free_permille.get());
             if rest > 0 && self.shard.last_request.get() > began {
@@ -185,7 +185,7 @@ impl Segment {
             }
             began = now();
         }
-        Ok(damaged_spans == 0)
+        Ok((damaged_spans > 0).then_some(Miss::Absent))
     }
 
     async fn fetch_to_move(&self, chunk: &Chunk, span: &[Wanted]) -> Result<Buf, Miss> {

@@ -29,6 +29,34 @@ const LAG: Duration = Duration::from_millis(10);
 /// The replicas that failed, and how.
 pub type Failure = (DiskList, CallError);
 
+/// What a replica's failure is put down to.
+#[derive(Debug, PartialEq, Eq)]
+enum Blame {
+    /// Another owner has taken over.
+    Epoch,
+    /// The replica's trouble is over, or never was the disk's.
+    Nobody,
+    /// A full or overloaded disk has not failed, and must not cost the log a copy.
+    Load,
+    /// The disk, its server or the way there. One that corrupts what it is sent may do so always.
+    Disk,
+}
+
+impl Blame {
+    fn of(error: &CallError, purpose: ChunkPurpose) -> Self {
+        match error {
+            CallError::TimedOut if purpose != ChunkPurpose::Log => Self::Load,
+            CallError::TimedOut | CallError::Unreachable => Self::Disk,
+            CallError::Refused(refusal) => match refusal.code {
+                Code::StaleEpoch => Self::Epoch,
+                Code::Closed | Code::NoSuchChunk | Code::OutOfOrder => Self::Nobody,
+                Code::NoSpace | Code::Busy => Self::Load,
+                _ => Self::Disk,
+            },
+        }
+    }
+}
+
 pub struct Flight<R: Request> {
     calls: SmallVec<[(DiskId, Call<R>); 3]>,
     sent: Instant,
@@ -144,21 +172,42 @@ impl Segment {
     /// Draws the consequences of a failure: for the disks, or for this epoch.
     pub(super) fn blame(&self, chunk: &Chunk, (disks, error): &Failure) -> Result<(), Closed> {
         debug!(segment = %self.id, chunk = %chunk.id, ?disks, %error, "a replica failed");
-        let code = if let CallError::Refused(refusal) = error { Some(refusal.code) } else { None };
-        let is_overtaken = *error == CallError::TimedOut && chunk.purpose != ChunkPurpose::Log;
-        match if is_overtaken { Some(Code::Busy) } else { code } {
-            Some(Code::StaleEpoch) => return Err(self.close("a newer owner fenced its chunk")),
-            // The replica's trouble is over, or never was the disk's.
-            Some(Code::Closed | Code::NoSuchChunk | Code::OutOfOrder | Code::Corrupt) => {}
-            // A full or overloaded disk has not failed, and must not cost the log a copy.
-            Some(Code::NoSpace | Code::Busy) => {
+        match Blame::of(error, chunk.purpose) {
+            Blame::Epoch => return Err(self.close("a newer owner fenced its chunk")),
+            Blame::Nobody => {}
+            Blame::Load => {
                 // A shard has one copy, but the penalty holds for the thread's logs too.
                 let copies = chunk.disks().len().max(if chunk.group.is_some() { 3 } else { 0 });
                 let mut known = self.shard.disks.borrow_mut();
                 disks.iter().for_each(|&disk| known.penalise_if_dispensable(disk, copies));
             }
-            _ => disks.iter().for_each(|&disk| self.shard.disks.borrow_mut().penalise(disk)),
+            Blame::Disk => {
+                disks.iter().for_each(|&disk| self.shard.disks.borrow_mut().penalise(disk))
+            }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blame_by_table() {
+        use ChunkPurpose::{Cold, Log};
+        let refused = |code: Code| CallError::Refused(code.into());
+        for (error, purpose, expected) in [
+            (refused(Code::StaleEpoch), Log, Blame::Epoch),
+            (refused(Code::Closed), Log, Blame::Nobody),
+            (refused(Code::NoSpace), Log, Blame::Load),
+            (refused(Code::Corrupt), Log, Blame::Disk),
+            (refused(Code::DiskError), Cold, Blame::Disk),
+            (CallError::TimedOut, Log, Blame::Disk),
+            (CallError::TimedOut, Cold, Blame::Load),
+            (CallError::Unreachable, Cold, Blame::Disk),
+        ] {
+            assert_eq!(Blame::of(&error, purpose), expected, "{error}, {purpose:?}");
+        }
     }
 }

@@ -112,8 +112,11 @@ pub struct Layout {
     /// These go to the masters with the next update, and stay here until it is committed.
     pub seals: Vec<pb::Seal>,
     pub discards: Vec<u64>,
-    /// A chunk that replay needs has no disk left, so only the index in memory knows its part.
+    /// A chunk that replay needs has no disk left, or is a checkpoint with holes, so only the index
+    /// in memory knows its part.
     pub history_lost: bool,
+    /// The chunks of which every copy lacks some blocks.
+    pub holed: Vec<ChunkId>,
     /// What the last census counted may have changed, other than by the log.
     pub census_outdated: bool,
     snapshots: Vec<u64>,
@@ -136,6 +139,7 @@ impl Layout {
             seals: Vec::new(),
             discards: Vec::new(),
             history_lost: false,
+            holed: Vec::new(),
             census_outdated: true,
             snapshots: Vec::new(),
             snapshot_horizon: 0,
@@ -150,6 +154,9 @@ impl Layout {
         let scheme = info.code.map(|code| Scheme::of(code).expect(UPGRADE));
         let redundancy = scheme.map_or(Redundancy::Copies(info.copies), Redundancy::Coded);
         self.census_outdated |= std::mem::replace(&mut self.redundancy, redundancy) != redundancy;
+        let holed: Vec<_> = info.please_empty.iter().copied().map(ChunkId).collect();
+        self.census_outdated |= holed != self.holed;
+        self.holed = holed;
         self.snapshots.clone_from(&info.snapshots);
         self.snapshot_horizon = info.snapshot_horizon;
         for fresh in &info.chunks {

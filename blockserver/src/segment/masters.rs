@@ -67,7 +67,8 @@ impl Segment {
             chunk.length_bytes.get() > 0
                 && chunk.disks().iter().all(|&disk| disks.state(disk) == State::Gone)
         };
-        let history_lost = layout.history().any(is_lost);
+        let history_lost = layout.history().any(is_lost)
+            || layout.checkpoint.iter().any(|id| layout.holed.contains(id));
         layout.history_lost = history_lost;
         layout.census_outdated |= match self.index.borrow_mut().as_mut() {
             Some(index) => index.retain_snapshots(|snapshot| layout.keeps(snapshot)),

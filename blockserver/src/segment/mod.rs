@@ -10,6 +10,7 @@ mod collect;
 mod fetch;
 mod filler;
 mod flight;
+mod isolation;
 mod layout;
 mod log;
 mod masters;
@@ -82,6 +83,8 @@ pub struct Segment {
     usage: RefCell<pb::SegmentUsage>,
     /// The serial of the last update. Calls to the masters take turns, so that replies are in order.
     conversation: Mutex<u64>,
+    /// When the masters were last asked to find another owner.
+    resigned: Cell<Option<Instant>>,
     /// Tells all who wait that the log has advanced or the segment has closed.
     progress: Notify,
     writer: Notify,
@@ -148,6 +151,7 @@ impl Segment {
                 ..Default::default()
             }),
             conversation: Mutex::new(0),
+            resigned: Cell::new(None),
             progress: Notify::new(),
             writer: Notify::new(),
             supplier: Notify::new(),

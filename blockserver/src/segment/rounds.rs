@@ -103,6 +103,7 @@ impl Segment {
                 kept: chunk.redundancy(),
                 since: chunk.finished.get(),
                 is_maimed: chunk.family().any(given_up),
+                has_holes: chunk.family().any(|id| layout.holed.contains(&id)),
             }
         };
         let leads = |chunk: &&Rc<Chunk>| chunk.group.is_none_or(|group| group.first == chunk.id);
@@ -162,6 +163,15 @@ impl Segment {
             Order { purpose: ChunkPurpose::Cold, scheme: target.scheme(), from_reserve: true };
         let weighed: Vec<_> = candidates.iter().map(|c| c.against(target)).collect();
         let garbage = policy::choose_victims(&weighed, terms);
+        // The cluster is degraded until such a chunk goes. Its clones would each copy a shared one.
+        let can_go = |c: &&Candidate| {
+            c.has_holes
+                && (c.live_units == 0 || c.holders <= 1 && free_permille >= policy::SHORT_PERMILLE)
+        };
+        if let Some(&holed) = candidates.iter().find(can_go).filter(|_| garbage.is_empty()) {
+            order.from_reserve = false;
+            return Round { victims: vec![holed], order, converts: false };
+        }
         if !self.can_convert(setback) {
             // What is left of a group that has lost too many shards has no redundancy at all.
             let maimed = candidates.iter().find(|c| c.is_maimed && now() >= setback.until);

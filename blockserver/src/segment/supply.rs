@@ -13,6 +13,7 @@ use futures_util::future::try_join_all;
 use super::{
     Closed, Segment,
     filler::Order,
+    isolation::Isolation,
     layout::Chunk,
     log::{Entry, GiveUp, Log, Ready},
 };
@@ -175,7 +176,7 @@ impl Segment {
         }
         let wanted_bytes =
             u32::try_from(wanted_bytes).unwrap_or(u32::MAX).min(config.chunk_max_bytes);
-        let mut pause = Duration::ZERO;
+        let (mut pause, mut isolation) = (Duration::ZERO, Isolation::default());
         loop {
             let allocate = pb::Allocate {
                 purpose: purpose.into(),
@@ -207,6 +208,7 @@ impl Segment {
             if scheme.is_some() {
                 return self.commit_seals().await.map(|()| Err(Shortage::Domains));
             }
+            self.resign_if_cut_off(&chunks[0], &mut isolation);
             sleep(pause).await;
             pause = (pause * 2 + Duration::from_millis(5)).min(CALM_RETRY);
         }

@@ -24,6 +24,7 @@ use zerocopy::IntoBytes;
 use super::{
     Closed, Segment,
     fetch::Miss,
+    isolation::Isolation,
     layout::{Chunk, Phase},
 };
 use crate::{
@@ -39,15 +40,23 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 impl Segment {
     pub(super) async fn take_over(&self) -> Result<(), Closed> {
-        let mut patience = FIRST_PATIENCE;
+        let (mut patience, mut isolation) = (FIRST_PATIENCE, Isolation::default());
+        let mut hearsay_since = BTreeMap::new();
         loop {
             let is_open = |chunk: &&Rc<Chunk>| chunk.phase.get() == Phase::Open;
             let open: Vec<_> = self.layout.borrow().log_chunks().filter(is_open).cloned().collect();
             let testimony =
                 try_join_all(open.iter().map(|chunk| self.fence(chunk, patience))).await?;
-            let mut waiting = open.iter().zip(&testimony).find_map(|(chunk, witnesses)| {
-                (tail::bounds(witnesses) == Bounds::Wait).then_some(chunk.id)
-            });
+            let (mut waiting, mut is_stuck) = (None, false);
+            for (chunk, witnesses) in open.iter().zip(&testimony) {
+                if tail::bounds(witnesses) == Bounds::Wait {
+                    (waiting, is_stuck) = (Some(chunk), true);
+                } else if tail::is_hearsay(witnesses) {
+                    let waited = hearsay_since.entry(chunk.id).or_insert_with(now).elapsed();
+                    waiting =
+                        waiting.or((waited < self.config().late_replica_wait).then_some(chunk));
+                }
+            }
             // The old owner could go on in any chunk that is not yet fenced.
             if waiting.is_none() {
                 let settle = |(chunk, witnesses): (_, &Vec<Witness>)| {
@@ -55,9 +64,14 @@ impl Segment {
                 };
                 try_join_all(open.iter().zip(&testimony).map(settle)).await?;
                 self.commit_seals().await?;
-                waiting = open.iter().find(is_open).map(|chunk| chunk.id);
+                (waiting, is_stuck) = (open.iter().find(is_open), true);
             }
             let Some(chunk) = waiting else { return Ok(()) };
+            // A wait that ends by itself would only begin again under another owner.
+            if is_stuck {
+                self.resign_if_cut_off(chunk, &mut isolation);
+            }
+            let chunk = chunk.id;
             debug!(segment = %self.id, %chunk, ?testimony, "the take-over waits");
             self.report(|usage| {
                 usage.waiting_for =
@@ -90,7 +104,7 @@ impl Segment {
                 Err(_) => Witness::Silent,
             };
             let fenced = witnesses.iter().filter(|w| matches!(w, Witness::Fenced(_))).count();
-            if fenced >= 2 && patience == FIRST_PATIENCE {
+            if fenced >= 2 && tail::has_live(&witnesses) && patience == FIRST_PATIENCE {
                 deadline = deadline.min(now() + STRAGGLER_GRACE);
             }
         }

@@ -1,15 +1,15 @@
 //! Decides what a segment does besides serving: loading its index, collecting, checkpointing and
 //! giving back space. A segment that is idle and tidy has no timer running.
 
-use std::{rc::Rc, time::Duration};
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use cairn_protocol::{BLOCK_BYTES, ChunkId};
 use cairn_reactor::{Instant, now, timeout};
 use tracing::{debug, error};
 
 use super::{
-    Closed, Segment, checkpoint::count_live, filler::Stop, log::Log, replay::LoadError,
-    rounds::Setback,
+    Closed, Segment, checkpoint::count_live, fetch::Miss, filler::Stop, log::Log,
+    replay::LoadError, rounds::Setback,
 };
 use crate::{
     metrics,
@@ -29,12 +29,35 @@ struct Upkeep {
     /// The last census, oldest chunk first. It outlives a dropped index.
     candidates: Vec<Candidate>,
     counted: Instant,
-    unreadable: Vec<ChunkId>,
+    unreadable: BTreeMap<ChunkId, Miss>,
+    /// The live units of chunks whose lost blocks were still needed. Until that number changes,
+    /// they still are.
+    stuck: BTreeMap<ChunkId, u32>,
     unreadable_since: Instant,
     not_before: Instant,
     /// When the log last had a use for all the chunks that it keeps ready.
     last_busy: Instant,
     setback: Setback,
+}
+
+impl Upkeep {
+    /// Takes out of a fresh census what another round would fail at again.
+    fn pass_over_unreadable(&mut self) {
+        let before = std::mem::take(&mut self.stuck);
+        self.candidates.retain_mut(|candidate| {
+            let (id, live_units) = (candidate.chunk, candidate.live_units);
+            let miss = self.unreadable.get(&id).filter(|_| live_units > 0);
+            let known = before.get(&id).copied();
+            // The count of a chunk that is being passed over stays as it was after the attempt.
+            let stuck = match miss {
+                Some(Miss::Absent) => known.or(Some(live_units)),
+                _ => known.filter(|&units| units == live_units),
+            };
+            self.stuck.extend(stuck.map(|units| (id, units)));
+            candidate.has_holes &= stuck.is_none();
+            miss.is_none()
+        });
+    }
 }
 
 impl Segment {
@@ -48,7 +71,8 @@ impl Segment {
         let mut upkeep = Upkeep {
             candidates: Vec::new(),
             counted: began,
-            unreadable: Vec::new(),
+            unreadable: BTreeMap::new(),
+            stuck: BTreeMap::new(),
             unreadable_since: began,
             not_before: began,
             last_busy: began,
@@ -156,9 +180,14 @@ impl Segment {
             upkeep.unreadable_since = now();
         }
         let moved = self.layout.borrow().chunks.last_key_value().map(|(&id, _)| id) > newest;
+        let all_unreadable =
+            victims.iter().all(|victim| upkeep.unreadable.contains_key(&victim.chunk))
+                && victims.iter().any(|victim| victim.live_units > 0);
         let outcome = match collected {
             Err(Stop::Closed) => collected,
             Err(Stop::Failed) if round.converts && !moved => collected,
+            // A checkpoint would free nothing.
+            Ok(()) if !moved && all_unreadable && !self.checkpoint_is_due() => collected,
             _ => self.checkpoint().await.and(collected),
         };
         // Readers can keep a victim, and trying again at once would only spin.
@@ -202,11 +231,11 @@ impl Segment {
         let finished: Vec<_> = {
             let layout = self.layout.borrow();
             let chunks = layout.chunks.values().filter(|chunk| chunk.is_finished());
-            let passed_over = |id| layout.checkpoint.contains(id) || upkeep.unreadable.contains(id);
-            chunks.filter(|chunk| !passed_over(&chunk.id)).cloned().collect()
+            chunks.filter(|chunk| !layout.checkpoint.contains(&chunk.id)).cloned().collect()
         };
         let live = count_live(|| self.index()).await;
         upkeep.candidates = self.candidates(&finished, &live);
+        upkeep.pass_over_unreadable();
         upkeep.counted = now();
         self.account_index(self.index().memory_bytes());
         let reclaimable_bytes = self.reclaimable_bytes(&upkeep.candidates, &upkeep.setback);

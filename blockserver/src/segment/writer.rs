@@ -100,7 +100,8 @@ impl Segment {
             writer.appends.drain(..durable).for_each(|append| self.acknowledge(&append));
             if let Some(failure) = failure {
                 self.blame(&writer.appends[0].chunk, &failure)?;
-                if failure.1 == CallError::Refused(wire::Code::Busy.into()) {
+                // A refusal comes at once, and the next chunk may get the same.
+                if matches!(failure.1, CallError::Refused(_)) {
                     writer.back_off();
                 }
                 metrics::CHUNKS_ABANDONED.inc();

@@ -37,7 +37,10 @@ fn unsound_requests_are_refused() {
         let fetch = Fetch { replica, offset_bytes, length_bytes, ..Fetch::default() };
         assert_eq!(cluster.call(0, fetch, Buf::default()), Err(code));
     }
-    assert_eq!(cluster.fence(0, 2), Ok(Fenced { durable_bytes: 0, end_bytes: 0, exact: 1 }));
+    assert_eq!(
+        cluster.fence(0, 2),
+        Ok(Fenced { durable_bytes: 0, end_bytes: 0, exact: 1, live: 1 })
+    );
 }
 
 #[test]
@@ -62,6 +65,16 @@ fn a_fence_finds_the_end_after_a_power_cut_and_outlasts_another() {
     cluster.restart(0);
     assert_eq!(cluster.fence(0, 4), Err(Code::StaleEpoch));
     assert_eq!(cluster.fence(0, 5), Ok(fenced));
+}
+
+#[test]
+fn a_quiet_replica_s_end_is_exact_after_a_restart_but_not_live() {
+    let cluster = Cluster::new(1, 1);
+    let end_bytes = cluster.fill(0, &[1]);
+    cluster.wait_ms(1000);
+    cluster.restart(0);
+    let expected = Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 0 };
+    assert_eq!(cluster.fence(0, 2), Ok(expected));
 }
 
 #[test]
@@ -90,7 +103,10 @@ fn seals_and_drops_are_reported_even_across_an_outage() {
     cluster.order(0, Action::Seal, 8192, &[]);
     cluster.wait_ms(600);
     assert_eq!((cluster.report(0).state(), cluster.report(0).length_bytes), (State::Sealed, 8192));
-    assert_eq!(cluster.fence(0, 2), Ok(Fenced { durable_bytes: 8192, end_bytes: 8192, exact: 1 }));
+    assert_eq!(
+        cluster.fence(0, 2),
+        Ok(Fenced { durable_bytes: 8192, end_bytes: 8192, exact: 1, live: 1 })
+    );
     assert_eq!(cluster.whole_units(0, 1 << 20), 1);
     cluster.order(0, Action::Drop, 0, &[]);
     cluster.wait_ms(600);

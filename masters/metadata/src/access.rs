@@ -38,7 +38,10 @@ impl<'a> Need<'a> {
             Body::Report(report) => Self::Gateway(&report.node),
 
             Body::GetVolume(call) => Self::Sight(&call.name),
-            Body::Locate(call) => contents(call.segment.unwrap_or_default().volume, Access::Read),
+            Body::Locate(call) => {
+                let access = if call.cut_off.is_empty() { Access::Read } else { Access::Write };
+                contents(call.segment.unwrap_or_default().volume, access)
+            }
             Body::Authorize(call) => contents(call.volume, Access::Read),
             Body::Attach(call) => contents(call.volume, Access::Write),
             Body::Detach(call) if !call.force => contents(call.volume, Access::Write),

@@ -20,6 +20,8 @@ pub struct Member {
     pub address: String,
     /// It has answered the leader lately. The leader itself is up.
     pub up: bool,
+    /// For how long it has not, if it is up.
+    pub silence: Duration,
     /// It is this master, the leader.
     pub leads: bool,
 }

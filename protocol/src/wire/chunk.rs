@@ -89,9 +89,12 @@ fixed! {
         /// append of which a scan finds an intact trailer, and no less than `durable_bytes`. If
         /// a bad sector could hide one, it is the end of the replica's space.
         pub end_bytes: u32,
-        /// 1 if the replica certainly never acknowledged an append beyond `end_bytes`. It is 0
-        /// after a crash in the midst of appends, when damage could hide a later one.
+        /// 1 if the replica knows that it acknowledged no append beyond `end_bytes`. It is 0 after
+        /// a crash in the midst of appends, when damage could hide a later one.
         pub exact: u32,
+        /// 1 if it knows that from memory. After a restart it has only its journal's word, which a
+        /// disk that lost its last writes gets wrong.
+        pub live: u32,
     }
 
     /// Makes a replica of an unsealed chunk durable and whole from `offset_bytes` (the start of an

@@ -28,6 +28,8 @@ use crate::{FabricNode, Transport};
 
 /// A link without a channel is forgotten after this long without a call.
 const UNUSED_MAX: Duration = Duration::from_secs(60);
+/// An attempt to connect that failed longer ago than this says nothing about the present.
+const OUTAGE_MEMORY: Duration = Duration::from_secs(5);
 
 /// One thread's links.
 pub(crate) struct Links {
@@ -54,6 +56,11 @@ impl Links {
 
     pub(crate) fn transport(&self, peer: Endpoint) -> Option<Transport> {
         self.by_endpoint.borrow().get(&self.group_of(peer))?.transport.get()
+    }
+
+    pub(crate) fn outage(&self, peer: Endpoint) -> Duration {
+        let outage = self.by_endpoint.borrow().get(&self.group_of(peer)).and_then(|l| l.outage());
+        outage.map_or(Duration::ZERO, |(first, last)| last - first)
     }
 
     pub(crate) fn to(self: &Rc<Self>, peer: Endpoint) -> Rc<Link> {
@@ -87,6 +94,8 @@ pub(crate) struct Link {
     /// Calls made up to then have had the lane probed, if they became overdue.
     checked_until: Cell<Instant>,
     health: Cell<Health>,
+    /// The first and the latest failure since it last had a channel.
+    outage: Cell<Option<(Instant, Instant)>>,
     probe_due: Cell<bool>,
     /// When the watch next looks at the calls and the health.
     alarm: Cell<Option<Instant>>,
@@ -109,6 +118,7 @@ impl Link {
             vitals: Vitals::new(peer.address.to_string()),
             checked_until: Cell::new(now()),
             health: Cell::new(Health::Down),
+            outage: Cell::new(None),
             probe_due: Cell::new(false),
             alarm: Cell::new(None),
             alarm_moved: Signal::default(),
@@ -134,6 +144,10 @@ impl Link {
         Some(id)
     }
 
+    fn outage(&self) -> Option<(Instant, Instant)> {
+        self.outage.get().filter(|(_, last)| last.elapsed() < OUTAGE_MEMORY)
+    }
+
     #[inline]
     fn note_bytes(&self, bytes: usize) {
         if self.transport.get() == Some(Transport::Rdma) {
@@ -153,6 +167,7 @@ impl Link {
             let next_attempt = now() + self.node.config().reconnect_interval;
             let error = self.connect_and_carry().await;
             self.set_transport(None);
+            self.outage.set(Some((self.outage().map_or_else(now, |(first, _)| first), now())));
             let was_up = self.health.replace(Health::Down) != Health::Down;
             let failed = self.calls.borrow_mut().fail(CallError::Unreachable, now(), |_| true);
             METRICS.calls_unreachable.inc_by(failed);
@@ -220,6 +235,7 @@ impl Link {
     async fn carry(self: &Rc<Self>, channel: impl Channel, transport: Transport) -> ChannelError {
         self.set_transport(Some(transport));
         self.health.set(Health::Sound);
+        self.outage.set(None);
         self.probe_due.set(false);
         let (transmit, receive) = channel.split();
         let receiving = self.until_dead(self.receive_all(receive));

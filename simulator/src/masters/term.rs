@@ -163,6 +163,7 @@ impl Consensus for Seat {
             name: name.to_owned(),
             address: String::new(),
             up: leads || followed,
+            silence: Duration::ZERO,
             leads,
         };
         [("m1", true), ("m2", false), ("m3", false)].map(member).into()

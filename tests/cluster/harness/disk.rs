@@ -28,6 +28,11 @@ impl Disk {
         Self::create(self.0.clone(), self.0.metadata().unwrap().len());
     }
 
+    /// Gives `other` the contents that this has now.
+    pub fn copy_to(&self, other: &Self) {
+        run(tool("cp --sparse=always").arg(&self.0).arg(&other.0)).ok();
+    }
+
     /// For each of these blocks of random data, where the disk has it.
     fn find(&self, blocks: &[&[u8]]) -> Vec<Vec<u64>> {
         let mark = |bytes: &[u8]| u128::from_le_bytes(bytes[..MARK_BYTES].try_into().unwrap());

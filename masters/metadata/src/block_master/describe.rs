@@ -92,7 +92,7 @@ impl State {
         })
     }
 
-    /// All but `revision`, `disks` and `please_seal`.
+    /// All but `revision`, `disks`, `please_seal` and `please_empty`.
     pub(crate) fn segment_info(&self, segment: &stored::Segment) -> Answer<pb::SegmentInfo> {
         let volume = self.blocks.volume(VolumeId(segment.volume))?;
         let log = segment.log.iter().map(|entry| pb::LogEntry {

@@ -46,6 +46,11 @@ impl Case {
         copies as u64 * u64::from(self.length_bytes)
     }
 
+    /// What its owner is asked for.
+    fn requests(&self) -> [bool; 2] {
+        [self.verdict.please_seal, self.verdict.please_empty]
+    }
+
     fn is_closed(&self) -> bool {
         let verdict = &self.verdict;
         verdict.harm == Harm::None
@@ -97,8 +102,9 @@ impl Monitor {
         self.cases.get(&chunk).map(|case| &case.verdict)
     }
 
-    pub fn take_seal_requests(&mut self) -> Vec<ChunkId> {
-        std::mem::take(&mut self.seal_requests)
+    /// The chunks that their owners are newly asked to seal or empty.
+    pub fn take_owner_requests(&mut self) -> Vec<ChunkId> {
+        std::mem::take(&mut self.owner_requests)
     }
 
     pub fn reports_of(&self, chunk: ChunkId) -> impl Iterator<Item = (DiskId, &Report)> {
@@ -115,7 +121,7 @@ impl Monitor {
         adjust: impl FnOnce(&mut Effort),
     ) {
         let mut case = self.unfile(id);
-        let (asked_to_seal, left_bytes) = (case.verdict.please_seal, case.left_bytes());
+        let (asked, left_bytes) = (case.requests(), case.left_bytes());
         let was_repairable = case.verdict.harm != Harm::Lost
             && !(case.verdict.sources.is_empty() && case.verdict.kin.is_empty());
         adjust(&mut case.effort);
@@ -156,8 +162,8 @@ impl Monitor {
             })
             .collect();
 
-        if case.verdict.please_seal && !asked_to_seal {
-            self.seal_requests.push(id);
+        if case.requests() != asked && case.requests().contains(&true) {
+            self.owner_requests.push(id);
         }
         if chunk.is_some() && was_repairable && case.verdict.harm != Harm::Lost {
             self.repair_done_bytes += left_bytes.saturating_sub(case.left_bytes());
@@ -242,6 +248,14 @@ impl Monitor {
             let could_be_whole = self.domains_in_service >= copies && !self.young.contains_key(&id);
             verdict::unsealed(&replicas, copies, could_be_whole)
         };
+        let is_crowded = |r: &Replica| !r.is_good() || kin.crowd_out(id, r.domain);
+        if verdict.harm == Harm::None
+            && chunk.sealed_bytes.is_some()
+            && replicas.iter().all(is_crowded)
+        {
+            // Its group outlasts one failure domain less.
+            verdict.harm = Harm::Degraded;
+        }
         let needed = state.chunks.holders(id).iter().any(|&holder| state.needs(holder, id));
         if !chunk.in_use || !needed && verdict.harm == Harm::Lost {
             (verdict.harm, verdict.missing_copies) = (Harm::None, 0);

@@ -95,7 +95,7 @@ pub struct Monitor {
     pub(super) ready: BTreeSet<ChunkId>,
     pub(super) frozen: BTreeSet<ChunkId>,
     /// Chunks that owners have newly to be asked to seal.
-    pub(super) seal_requests: Vec<ChunkId>,
+    pub(super) owner_requests: Vec<ChunkId>,
     pub(super) disks_in_service: Vec<DiskId>,
     pub(super) domains_in_service: usize,
     /// Nodes that get new chunks only where others cannot make up the copies.
@@ -129,7 +129,7 @@ impl Monitor {
             unparked_at: Duration::ZERO,
             ready: BTreeSet::new(),
             frozen: BTreeSet::new(),
-            seal_requests: Vec::new(),
+            owner_requests: Vec::new(),
             disks_in_service: Vec::new(),
             domains_in_service: 0,
             slow_nodes: BTreeSet::new(),

@@ -72,7 +72,8 @@ pub enum Harm {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Verdict {
     pub harm: Harm,
-    /// The listed replicas that can be read in full, and in how many domains they lie.
+    /// The listed replicas that can be read in full, or as far as any can, and in how many domains
+    /// the former lie.
     pub good: Vec<DiskId>,
     pub good_copies: usize,
     /// Copies still to be mended or made, the replacements of leaving ones included.
@@ -80,6 +81,8 @@ pub struct Verdict {
     /// Damage was found that is yet to be mended.
     pub damaged: bool,
     pub please_seal: bool,
+    /// Mending has done what it can, and blocks are still lost.
+    pub please_empty: bool,
     pub orders: Vec<(DiskId, Action)>,
     /// Where to fetch blocks, best first.
     pub sources: Vec<DiskId>,
@@ -266,6 +269,14 @@ pub fn sealed(replicas: &[Replica], copies: usize, kin: &Kin, retry_lost: bool) 
         };
         verdict.orders.extend(action.map(|action| (replica.disk, action)));
     }
-    verdict.damaged &= verdict.orders.iter().any(|&(_, action)| action == Action::Mend);
+    let is_mending = verdict.orders.iter().any(|&(_, action)| action == Action::Mend);
+    verdict.damaged &= is_mending;
+    if let (Harm::LostBlocks(lost), false) = (verdict.harm, is_mending) {
+        let is_best = |r: &Replica| r.is_listed() && r.proven() == Some(lost);
+        verdict.good = replicas.iter().filter(|r| is_best(r)).map(|r| r.disk).collect();
+        verdict.missing_copies =
+            copies.saturating_sub(domains(replicas, |r| is_best(r) && !r.leaving).len());
+        verdict.please_empty = !verdict.good.is_empty();
+    }
     verdict
 }

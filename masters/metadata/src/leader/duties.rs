@@ -68,6 +68,7 @@ impl View<'_> {
         while moves.len() < BALANCE_MOVES_MAX {
             let movable = |id: SegmentId| {
                 pending.values().all(|&volume| volume != id.volume)
+                    && !self.soft.escapes.pins(id.volume)
                     && moves.iter().all(|other| other.volume != id.volume.0)
             };
             let Some(next) = spread.even_out(movable) else { break };
@@ -101,6 +102,7 @@ impl View<'_> {
         soft.scrubs.retain(|name| state.nodes.contains_key(name));
         Rc::make_mut(&mut soft.homes).retain(|&id, _| state.blocks.volume(id).is_ok());
         soft.observed.totals.forget_the_departed(state);
+        soft.escapes.age(*now);
         soft.notices.retain(|_, seen| *now < *seen + NOTICE_LIFE);
     }
 }

@@ -7,12 +7,14 @@ mod departure;
 mod duties;
 mod heartbeats;
 mod pacing;
+mod partitions;
 mod reports;
 mod restoration;
 mod routes;
 mod scrub;
 mod segments;
 mod status;
+mod stopping;
 mod totals;
 mod volumes;
 
@@ -64,7 +66,8 @@ struct Soft {
     scrubs: scrub::Scrubs,
     chunk_sessions: BTreeMap<String, heartbeats::ChunkSession>,
     block_sessions: BTreeMap<String, heartbeats::BlockSession>,
-    /// Folded into a segment's revision, and drawn anew when it has a further chunk to seal.
+    /// Folded into a segment's revision, and drawn anew when it has a further chunk to seal or
+    /// empty.
     nudges: BTreeMap<SegmentId, u64>,
     /// Makes digests differ from other leaders'.
     salt: u64,
@@ -74,6 +77,7 @@ struct Soft {
     /// First owners that are being committed.
     activating: Vec<(SegmentId, Owner)>,
     homes: Homes,
+    escapes: partitions::Escapes,
     /// Nodes whose segments are being moved.
     evacuating: BTreeSet<String>,
     /// Too few masters answer, so another may be leading.
@@ -115,7 +119,7 @@ impl View<'_> {
             (soft.disk_routes.is_current, soft.free_permille) = (false, None);
         }
         soft.monitor.review(state, *now, review_max);
-        for chunk in soft.monitor.take_seal_requests() {
+        for chunk in soft.monitor.take_owner_requests() {
             for segment in
                 state.chunks.holders(chunk).iter().filter_map(|&id| state.blocks.segment(id))
             {
@@ -162,6 +166,7 @@ impl<C: Consensus> Leader<C> {
             free_permille: None,
             activating: Vec::new(),
             homes: Homes::default(),
+            escapes: partitions::Escapes::default(),
             evacuating: BTreeSet::new(),
             doubtful: false,
             notices: BTreeMap::new(),

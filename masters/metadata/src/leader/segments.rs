@@ -55,9 +55,11 @@ impl<'a> View<'a> {
     fn segment_info(&self, id: SegmentId, epoch: Epoch) -> Answer<pb::SegmentInfo> {
         let segment = self.state.blocks.segment_under(id, epoch)?;
         let mut info = self.state.segment_info(segment)?;
-        let asked =
-            |&chunk: &ChunkId| self.soft.monitor.verdict(chunk).is_some_and(|v| v.please_seal);
-        info.please_seal = segment.chunks().filter(asked).map(|chunk| chunk.0).collect();
+        for chunk in segment.chunks() {
+            let Some(verdict) = self.soft.monitor.verdict(chunk) else { continue };
+            info.please_seal.extend(verdict.please_seal.then_some(chunk.0));
+            info.please_empty.extend(verdict.please_empty.then_some(chunk.0));
+        }
         info.revision = self.revision(segment);
         info.disks = self.routes(&info.chunks);
         Ok(info)
@@ -273,6 +275,9 @@ impl<C: Consensus> Leader<C> {
                     self.wait_out(&node).await;
                 }
                 self.fail_over(&node).await?;
+                if node == request.cut_off {
+                    self.escape(id, &node).await?;
+                }
             }
         }
         self.view(|view| view.state.blocks.volume(id.volume).map(|_| view.state.segment_route(id)))

@@ -67,7 +67,7 @@ impl View<'_> {
         })
     }
 
-    fn volume_name(&self, id: VolumeId) -> Option<String> {
+    pub(super) fn volume_name(&self, id: VolumeId) -> Option<String> {
         self.state.blocks.volume(id).ok().map(|volume| volume.name.clone())
     }
 
@@ -83,6 +83,20 @@ impl View<'_> {
             })
             .collect();
         ids.into_iter().filter_map(|id| self.volume_name(id)).collect()
+    }
+
+    /// What keeps a drain from ending, in words that follow what is left.
+    fn drain_obstacle(&self, replicas: u64, segments: usize) -> &'static str {
+        let can_own = |node: &stored::Node| {
+            node.can_stand_in() && self.soft.liveness.is_up(&node.name, Role::Blockserver)
+        };
+        if segments > 0 && !self.state.nodes.values().any(can_own) {
+            ", and waits for another blockserver"
+        } else if replicas > 0 && self.soft.monitor.unplaceable() > 0 {
+            ", and waits for room in a failure domain that has no copy yet"
+        } else {
+            ""
+        }
     }
 
     fn disk_status(&self, id: DiskId, findings: &mut Findings) -> Option<pb::DiskStatus> {
@@ -111,8 +125,10 @@ impl View<'_> {
                 "{name} is drained; run `cairn disk remove {id}` or `cairn disk resume {id}`."
             ));
         } else if *draining {
+            let obstacle = self.drain_obstacle(replicas as u64, 0);
             say(format!(
-                "{name} is draining, with {replicas} replicas left; `cairn disk resume {id}` stops that."
+                "{name} is draining, with {replicas} replicas left{obstacle}; `cairn disk resume \
+                 {id}` stops that."
             ));
         }
         if state == "up" && self.soft.monitor.is_out_of_space(id) {
@@ -169,7 +185,8 @@ impl View<'_> {
                 (pb::Mode::Draining, Some(problem))
             }
             Mode::Draining => {
-                let left = format!("{replicas} replicas and {segments} segments left");
+                let obstacle = self.drain_obstacle(replicas, segments);
+                let left = format!("{replicas} replicas and {segments} segments left{obstacle}");
                 (
                     pb::Mode::Draining,
                     Some(format!("Node {name} is draining, with {left}; {resume} stops that.")),
@@ -210,7 +227,7 @@ impl View<'_> {
         let known = self.state.nodes.values();
         let mut nodes: BTreeMap<_, _> =
             known.map(|n| (&n.name, self.node_status(n, unix_s, findings))).collect();
-        for Member { name, address, up, leads } in members {
+        for Member { name, address, up, leads, .. } in members {
             let node = nodes.entry(name).or_insert_with(|| pb::NodeStatus {
                 name: name.clone(),
                 up: true,
@@ -318,7 +335,7 @@ impl View<'_> {
             )
         });
         let degraded = self.soft.monitor.harmed();
-        let repairable = degraded - harmed(|harm| harm == Harm::Lost).count();
+        let repairable = degraded - harmed(|harm| harm != Harm::Unreachable).count();
         if repairable > 0 {
             let problem =
                 format!("{repairable} chunks have too few good copies; repair needs no command.");

@@ -71,7 +71,8 @@ impl Consensus for Rc<Log> {
     }
 
     fn members(&self) -> Vec<Member> {
-        vec![Member { name: "m".into(), address: "m:1".into(), up: true, leads: true }]
+        let silence = Duration::ZERO;
+        vec![Member { name: "m".into(), address: "m:1".into(), up: true, silence, leads: true }]
     }
 }
 
@@ -337,7 +338,8 @@ impl Cluster {
 
     pub fn locate(&mut self, volume: u64, index: u32, unreachable: &str) -> pb::SegmentRoute {
         let segment = Some(pb::SegmentKey { volume, index });
-        self.call(pb::Locate { segment, activate: true, unreachable: unreachable.into() })
+        let unreachable = unreachable.into();
+        self.call(pb::Locate { segment, activate: true, unreachable, ..Default::default() })
     }
 
     pub fn open(&mut self, volume: u64) -> Open {

@@ -102,6 +102,26 @@ fn a_clients_evidence_shortens_the_wait() {
 }
 
 #[test]
+fn a_segment_flees_a_partition_but_neither_in_circles_nor_back() {
+    let (mut cluster, volume) = with_segments(2, 2);
+    let segment = Some(pb::SegmentKey { volume, index: 0 });
+    let flee = |cluster: &mut Cluster, node: &str| {
+        cluster.call(pb::Locate { segment, cut_off: node.into(), ..Default::default() }).node
+    };
+    assert_eq!(flee(&mut cluster, "b2"), "b1");
+    assert_eq!(flee(&mut cluster, "b1"), "b2");
+    assert_eq!(flee(&mut cluster, "b2"), "b2");
+    cluster.run_ms(60_000);
+    assert_eq!((counts(&cluster), cluster.status().failovers), (vec![0, 2], 1));
+    cluster.run_ms(600_000);
+    assert_eq!(counts(&cluster), [1, 1]);
+
+    let (mut cluster, _) = with_segments(6, 1);
+    let last = (0..6).fold("b1".to_owned(), |node, _| flee(&mut cluster, &node));
+    assert_eq!((last.as_str(), cluster.status().failovers), ("b4", 3));
+}
+
+#[test]
 fn a_stall_or_an_election_causes_no_fail_over() {
     let (mut cluster, volume) = with_segments(2, 4);
     cluster.log.now.set(cluster.log.now.get() + Duration::from_secs(5));

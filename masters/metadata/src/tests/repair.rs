@@ -143,6 +143,52 @@ fn a_copy_with_lost_blocks_replaces_nothing() {
 }
 
 #[test]
+fn the_chunks_with_the_fewest_copies_are_mended_first() {
+    let (mut cluster, _, chunks) = written(3, 20);
+    let worst = chunks[10].id;
+    cluster.disk(3).orders.clear();
+    cluster.disk(2).set(worst, |replica| replica.damaged = true);
+    chunks.iter().for_each(|chunk| cluster.disk(3).set(chunk.id, |r| r.damaged = true));
+    cluster.run_ms(250);
+    assert_eq!((cluster.disk(3).orders[0].chunk, cluster.disk(3).orders.len()), (worst, 20));
+}
+
+#[test]
+fn a_node_that_has_just_stopped_or_is_about_to_makes_others_unsafe_to_stop() {
+    let (mut cluster, _, _) = written(4, 20);
+    let is_safe = |cluster: &mut Cluster| cluster.call(pb::CheckStop { node: "c1".into() }).safe;
+    assert!(is_safe(&mut cluster));
+    cluster.disk(2).node.departing = true;
+    assert!(!is_safe(&mut cluster));
+    cluster.disk(2).node.departing = false;
+    assert!(is_safe(&mut cluster));
+    cluster.disk(2).silent = true;
+    assert!(!is_safe(&mut cluster));
+}
+
+#[test]
+fn shards_that_share_a_domain_are_degraded_until_one_has_moved() {
+    let (mut cluster, mut open, _) = written(3, 0);
+    let (purpose, code) = (pb::ChunkPurpose::Cold.into(), Some(pb::Code { data: 2, parity: 1 }));
+    let group = cluster.allocate(&mut open, pb::Allocate { purpose, code, ..wish(256 << 10) });
+    let mut seal = Vec::new();
+    for shard in group.allocated.iter().chain(&group.other_shards) {
+        cluster.disk(shard.disks[0]).set(shard.id, |replica| replica.set_state(Replica::Open));
+        let whole_on = shard.disks.clone();
+        seal.push(pb::Seal { chunk: shard.id, length_bytes: 128 << 10, whole_on });
+    }
+    cluster.call(pb::UpdateSegment { seal, ..open.next() });
+    cluster.run_ms(1000);
+    assert_eq!(cluster.status().health(), Health::Ok);
+    cluster.disk(3).node.failure_domain = "c2".into();
+    cluster.run_ms(1000);
+    assert_eq!(cluster.status().chunks_degraded, 1);
+    cluster.add_chunkserver(4);
+    cluster.run_ms(5000);
+    assert_eq!((cluster.status().health(), cluster.disk(4).replicas.len()), (Health::Ok, 1));
+}
+
+#[test]
 fn a_scrub_finishes_when_its_damage_is_mended() {
     let (mut cluster, _, chunks) = written(3, 1);
     let generation = cluster.call(pb::Scrub { generation: 0 }).generation;

@@ -1,0 +1,116 @@
+//! Whether a node is safe to stop.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use cairn_protocol::pb;
+
+use super::{Leader, View, status::some_of};
+use crate::{
+    Consensus, Member,
+    failure::Answer,
+    nodes::no_such_node,
+    stored::{self, Role},
+};
+
+const SERVERS: [Role; 2] = [Role::Chunkserver, Role::Blockserver];
+/// How long the others get to show that they live. By default the dead are known by then.
+const ROLL_CALL: Duration = Duration::from_millis(2500);
+
+impl View<'_> {
+    /// The other masters and servers that count as up, but have not been heard `since` then.
+    fn silent(&self, name: &str, members: &[Member], since: Duration) -> BTreeSet<String> {
+        let liveness = &self.soft.liveness;
+        let is_silent = |node: &&String| {
+            SERVERS.into_iter().any(|role| {
+                liveness.is_up(node, role)
+                    && liveness.heard(node, role).is_none_or(|at| at <= since)
+            })
+        };
+        let masters = members.iter().filter(|m| m.up && self.now.saturating_sub(m.silence) < since);
+        let all = self.state.nodes.keys().filter(is_silent).chain(masters.map(|m| &m.name));
+        all.filter(|node| *node != name).cloned().collect()
+    }
+
+    /// Why stopping a node would hurt.
+    fn objections(&self, name: &str, members: &[Member]) -> Vec<String> {
+        let (state, monitor, liveness) = (self.state, &self.soft.monitor, &self.soft.liveness);
+        let mut reasons = Vec::new();
+        let staying = members.iter().filter(|member| member.up && member.name != name).count();
+        if members.iter().any(|member| member.name == name && member.up)
+            && staying <= members.len() / 2
+        {
+            reasons.push(format!(
+                "Only {staying} of the {} masters would be up, which is no quorum.",
+                members.len()
+            ));
+        }
+        if liveness.is_up(name, Role::Chunkserver) {
+            let disks: BTreeSet<_> = state.chunks.disks_of(name).map(|(id, _)| id).collect();
+            let others = monitor.standings().filter(|(id, s)| s.in_service && !disks.contains(id));
+            let domains = others.map(|(_, s)| s.domain).collect::<BTreeSet<_>>().len();
+            if domains < self.settings.min_copies {
+                reasons.push(format!(
+                    "Writes need {} failure domains, and only {domains} would be in service.",
+                    self.settings.min_copies
+                ));
+            }
+            let endangered =
+                monitor.cases().filter(|&case| monitor.would_endanger(state, case, &disks));
+            let volumes = self.volumes_of(endangered.map(|(chunk, _)| chunk));
+            if !volumes.is_empty() {
+                reasons.push(format!(
+                    "Some data of {} would have one good copy or none; wait for repair.",
+                    some_of("volume", &volumes)
+                ));
+            }
+            let unheard =
+                |node: &str| format!("The masters do not know yet what {node} holds; ask again.");
+            reasons.extend(self.unheard().filter(|&node| node != name).map(unheard));
+        }
+        let is_stopping = |node: &&stored::Node| {
+            let shares = |role| liveness.is_up(name, role) && liveness.is_up(&node.name, role);
+            node.name != name
+                && SERVERS.into_iter().any(|role| shares(role) && node.is_departing(role))
+        };
+        let stopping = state.nodes.values().filter(is_stopping);
+        reasons.extend(stopping.map(|node| format!("Node {} is stopping; ask again.", node.name)));
+        let serves = |node: &String| liveness.is_up(node, Role::Blockserver);
+        if state.blocks.volumes().len() > 0 && state.nodes.keys().filter(|n| serves(n)).eq([name]) {
+            reasons.push("It is the only blockserver that is up.".to_owned());
+        }
+        let attached = state.blocks.volumes().filter(|volume| volume.holder == name);
+        let attached: BTreeSet<_> = attached.map(|volume| volume.name.clone()).collect();
+        if !attached.is_empty() && liveness.holder_lives(name, self.settings, self.now) {
+            reasons.push(format!(
+                "Clients use {} through it; disconnect them.",
+                some_of("volume", &attached)
+            ));
+        }
+        reasons
+    }
+}
+
+impl<C: Consensus> Leader<C> {
+    /// A node that was stopped a moment ago still counts as up, so the verdict waits until each of
+    /// the others has been heard afresh or is taken for dead.
+    pub(super) async fn check_stop(&self, request: pb::CheckStop) -> Answer<pb::StopVerdict> {
+        let (name, began) = (&request.node, self.consensus.now());
+        self.confirm().await?;
+        let is_master = self.consensus.members().iter().any(|member| member.name == *name);
+        if !is_master && !self.view(|view| view.state.nodes.contains_key(name)) {
+            return Err(no_such_node(name));
+        }
+        let silent = || {
+            let members = self.consensus.members();
+            self.view(|view| view.silent(name, &members, began))
+        };
+        while !silent().is_empty() && self.consensus.now() < began + ROLL_CALL {
+            self.consensus.sleep(self.settings.tick / 4).await;
+        }
+        self.settle().await?;
+        let members = self.consensus.members();
+        let mut reasons = self.view(|view| view.objections(name, &members));
+        reasons.extend(silent().iter().map(|node| format!("Node {node} is silent; ask again.")));
+        Ok(pb::StopVerdict { safe: reasons.is_empty(), reasons })
+    }
+}
