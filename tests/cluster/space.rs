@@ -14,6 +14,29 @@ fn raw_used_bytes(cluster: &Cluster) -> u64 {
 }
 
 #[test]
+fn an_idle_volume_leaves_the_masters_alone_though_extents_exceed_its_smallest_chunk() {
+    let mut cluster = Cluster::dev("--masters 1 --chunkservers 3 --blockservers 1");
+    cluster.configure("blockserver-1", "blockserver", "idle_after", "100ms");
+    let names = cluster.names("chunkserver");
+    cluster.kill_all(&names);
+    for name in &names {
+        cluster.configure(name, "chunkserver", "extent_size", "4M");
+        cluster.disk(name).wipe();
+    }
+    cluster.crash_and_restart();
+    let mut model = Model::blank(&cluster, "vm", MIB, "");
+    let mut nbd = cluster.connect("vm");
+    model.write(&mut nbd, 0, BLOCK);
+    eventually("nothing is committed for two seconds", || {
+        let commands = || cluster.metric("master-1", "cairn_raft_commands_total");
+        let before = commands();
+        thread::sleep(Duration::from_secs(2));
+        commands() == before
+    });
+    model.check_on(&mut nbd);
+}
+
+#[test]
 fn a_volume_of_16_tib_takes_no_space_until_it_is_written() {
     let cluster = Cluster::dev("");
     assert_eq!(cluster.cli("volume create huge --size 16T")["size_bytes"], 16 * MIB * MIB);

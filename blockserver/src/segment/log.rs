@@ -65,6 +65,8 @@ pub struct Ready {
     pub position: u64,
     /// It was taken from the space that disks keep back, so it holds no user's data.
     pub from_reserve: bool,
+    /// The capacity that was asked for. The masters round that up to the disks' extents.
+    pub wanted_bytes: u64,
     /// Every replica was working then.
     pub created: Instant,
     /// Where the next append goes.
@@ -231,10 +233,10 @@ impl Log {
         refused
     }
 
-    /// The capacity of the open and spare chunks.
+    /// The capacity of the open and spare chunks, as far as it was asked for.
     pub fn ready_bytes(&self) -> u64 {
         let ready = self.open.iter().chain(&self.spares);
-        ready.map(|ready| u64::from(ready.chunk.capacity_bytes)).sum()
+        ready.map(|ready| ready.wanted_bytes.min(ready.chunk.capacity_bytes.into())).sum()
     }
 
     /// What was appended in the last second or two.

@@ -156,7 +156,14 @@ impl Segment {
         }
         let mut log = self.log.borrow_mut();
         self.give_up_spares(&mut log, |spare| !self.is_sound(spare));
-        log.spares.push_back(Ready { chunk, position, from_reserve, created, end_bytes: 0 });
+        log.spares.push_back(Ready {
+            chunk,
+            position,
+            from_reserve,
+            wanted_bytes,
+            created,
+            end_bytes: 0,
+        });
         log.wants_spare = false;
         self.writer.notify_one();
         self.progress.notify_all();

@@ -327,6 +327,7 @@ impl<C: Consensus> Leader<C> {
     }
 
     async fn commit_once(&self, token: u64, action: Action) -> Answer<Issued> {
+        tracing::trace!(?action, "proposing");
         let command = COMMAND.encode([stored::Command { token, action: Some(action) }]);
         self.with_quorum(self.consensus.propose(command)).await?.0
     }
