@@ -14,14 +14,17 @@ fn raw_used_bytes(cluster: &Cluster) -> u64 {
 }
 
 #[test]
-fn an_idle_volume_leaves_the_masters_alone_though_extents_exceed_its_smallest_chunk() {
+fn reads_leave_the_masters_alone_though_extents_exceed_the_smallest_chunk() {
     let mut cluster = Cluster::dev("--masters 1 --chunkservers 3 --blockservers 1");
     cluster.configure("blockserver-1", "blockserver", "idle_after", "100ms");
+    // Loading the index again gives the segment cause for another look at its chunks.
+    cluster.configure("blockserver-1", "blockserver", "index_cache", "0");
     let names = cluster.names("chunkserver");
     cluster.kill_all(&names);
     for name in &names {
         cluster.configure(name, "chunkserver", "extent_size", "4M");
         cluster.disk(name).wipe();
+        cluster.restart(name);
     }
     cluster.crash_and_restart();
     let mut model = Model::blank(&cluster, "vm", MIB, "");
@@ -30,10 +33,12 @@ fn an_idle_volume_leaves_the_masters_alone_though_extents_exceed_its_smallest_ch
     eventually("nothing is committed for two seconds", || {
         let commands = || cluster.metric("master-1", "cairn_raft_commands_total");
         let before = commands();
-        thread::sleep(Duration::from_secs(2));
+        for _ in 0..5 {
+            thread::sleep(Duration::from_millis(400));
+            model.check_on(&mut nbd);
+        }
         commands() == before
     });
-    model.check_on(&mut nbd);
 }
 
 #[test]
