@@ -85,18 +85,23 @@ pub fn reach<'a>(
 }
 
 /// The chunk's length, or `None` to wait. `reach_bytes` is the [`reach`] of the fenced replicas'
-/// intact units taken together.
-pub fn length(witnesses: &[Witness], to_bytes: u32, reach_bytes: u32) -> Option<u32> {
+/// intact units taken together, and `all_read` whether every one of them could be scanned.
+pub fn length(
+    witnesses: &[Witness],
+    all_read: bool,
+    to_bytes: u32,
+    reach_bytes: u32,
+) -> Option<u32> {
     if reach_bytes >= to_bytes {
         return Some(to_bytes);
     }
     let was_durable = fenced(witnesses).any(|fenced| fenced.durable_bytes > reach_bytes);
-    if !was_durable && fenced(witnesses).any(|f| f.exact == 1 && f.end_bytes == reach_bytes) {
-        // A journal ends the chunk here, and all that speaks against it is a torn append.
+    if !was_durable && fenced(witnesses).any(|f| f.exact == 1 && f.end_bytes <= reach_bytes) {
+        // A journal ends the chunk by here, and all that speaks against it is a torn append.
         return Some(reach_bytes);
     }
-    if witnesses.contains(&Witness::Silent) {
-        // A damaged block is no proof of absence, and the silent replica may have it whole.
+    if !all_read || witnesses.contains(&Witness::Silent) {
+        // A damaged block is no proof of absence, and the missing replica may have it whole.
         return None;
     }
     let lacking = fenced(witnesses).filter(|fenced| fenced.durable_bytes <= reach_bytes).count();
@@ -177,10 +182,22 @@ mod tests {
             ([journaled(5), journaled(8), journaled(8)], 8, Some(8)),
             ([journaled(5), journaled(8), Gone], 5, Some(8)),
             ([journaled(5), scanned(5, 8), Silent], 5, Some(5)),
+            ([journaled(5), scanned(5, 8), Silent], 6, Some(6)),
             ([journaled(5), journaled(8), Silent], 5, None),
             ([journaled(2), journaled(8), journaled(8)], 5, Some(8)),
         ] {
-            assert_eq!(length(&witnesses, 8, reach_bytes), expected, "{witnesses:?}");
+            assert_eq!(length(&witnesses, true, 8, reach_bytes), expected, "{witnesses:?}");
+        }
+    }
+
+    #[test]
+    fn a_replica_that_cannot_be_read_is_waited_for_and_its_word_still_counts() {
+        for (witnesses, expected) in [
+            ([journaled(5), journaled(5), journaled(8)], None),
+            ([scanned(2, 8), scanned(2, 8), scanned(2, 8)], None),
+            ([journaled(5), journaled(5), scanned(5, 8)], Some(5)),
+        ] {
+            assert_eq!(length(&witnesses, false, 8, 5), expected, "{witnesses:?}");
         }
     }
 

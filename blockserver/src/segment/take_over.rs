@@ -59,8 +59,8 @@ impl Segment {
             }
             // The old owner could go on in any chunk that is not yet fenced.
             if waiting.is_none() {
-                let settle = |(chunk, witnesses): (_, &Vec<Witness>)| {
-                    self.settle(chunk, witnesses.clone(), patience)
+                let settle = |(chunk, witnesses): (_, _)| {
+                    self.settle(chunk, Vec::as_slice(witnesses), patience)
                 };
                 try_join_all(open.iter().zip(&testimony).map(settle)).await?;
                 self.commit_seals().await?;
@@ -115,28 +115,29 @@ impl Segment {
     async fn settle(
         &self,
         chunk: &Rc<Chunk>,
-        mut witnesses: Vec<Witness>,
+        witnesses: &[Witness],
         patience: Duration,
     ) -> Result<(), Closed> {
-        let Bounds::Between { from_bytes, to_bytes } = tail::bounds(&witnesses) else {
+        let Bounds::Between { from_bytes, to_bytes } = tail::bounds(witnesses) else {
             warn!(segment = %self.id, chunk = %chunk.id, "every replica of an unsealed chunk is gone");
             chunk.phase.set(Phase::Lost);
             return Ok(());
         };
-        let scans = (chunk.disks().into_iter().zip(&mut witnesses))
+        let scans = (chunk.disks().into_iter().zip(witnesses))
             .filter(|(_, witness)| matches!(witness, Witness::Fenced(_)))
-            .map(async |(disk, witness)| {
-                (disk, witness, self.scan(chunk, disk, from_bytes..to_bytes, patience).await)
+            .map(async |(disk, _)| {
+                (disk, self.scan(chunk, disk, from_bytes..to_bytes, patience).await)
             });
         let (mut fenced, mut intact) = (DiskList::new(), Vec::<Vec<_>>::new());
-        for (disk, witness, scan) in join_all(scans).await {
+        let mut all_read = true;
+        for (disk, scan) in join_all(scans).await {
             match scan {
                 Ok(units) => {
                     fenced.push(disk);
                     intact.push(units.iter().filter(|u| u.whole == 1).map(|u| u.trailer).collect());
                 }
                 // One that can be fenced but never read must not keep the others from settling.
-                Err(_) if patience == PATIENCE_MAX => *witness = Witness::Silent,
+                Err(_) if patience == PATIENCE_MAX => all_read = false,
                 Err(_) => return Ok(()),
             }
         }
@@ -146,7 +147,7 @@ impl Segment {
         let merged: BTreeMap<_, _> =
             intact.iter().flatten().map(|t| (t.offset_bytes, *t)).collect();
         let reach_bytes = tail::reach(merged.values(), from_bytes, chunk.granule_bytes);
-        let Some(length_bytes) = tail::length(&witnesses, to_bytes, reach_bytes) else {
+        let Some(length_bytes) = tail::length(witnesses, all_read, to_bytes, reach_bytes) else {
             return Ok(());
         };
 
@@ -158,7 +159,7 @@ impl Segment {
         // What is adopted will be read, so it must survive the loss of another disk.
         // A silent replica may have what the others cannot read, or show that it was never
         // acknowledged, so a copy with holes does not count while there is one.
-        let all_heard = !witnesses.contains(&Witness::Silent);
+        let all_heard = all_read && !witnesses.contains(&Witness::Silent);
         let mend = async |disk, from_bytes| {
             let lost = self.mend(chunk, disk, from_bytes..length_bytes, &fenced, patience).await;
             lost.is_some_and(|lost_blocks| lost_blocks == 0 || all_heard)

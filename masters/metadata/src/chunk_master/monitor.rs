@@ -94,7 +94,7 @@ pub struct Monitor {
     /// Chunks whose disks should change, and those for which that is being proposed.
     pub(super) ready: BTreeSet<ChunkId>,
     pub(super) frozen: BTreeSet<ChunkId>,
-    /// Chunks that owners have newly to be asked to seal.
+    /// Chunks that owners have newly to be asked to seal or to empty.
     pub(super) owner_requests: Vec<ChunkId>,
     pub(super) disks_in_service: Vec<DiskId>,
     pub(super) domains_in_service: usize,
