@@ -28,8 +28,8 @@ use crate::{FabricNode, Transport};
 
 /// A link without a channel is forgotten after this long without a call.
 const UNUSED_MAX: Duration = Duration::from_secs(60);
-/// An attempt to connect that failed longer ago than this says nothing about the present.
-const OUTAGE_MEMORY: Duration = Duration::from_secs(5);
+/// How long a failure to connect is remembered, beyond the time that the next attempt may take.
+const OUTAGE_MEMORY: Duration = Duration::from_secs(3);
 
 /// One thread's links.
 pub(crate) struct Links {
@@ -145,7 +145,8 @@ impl Link {
     }
 
     fn outage(&self) -> Option<(Instant, Instant)> {
-        self.outage.get().filter(|(_, last)| last.elapsed() < OUTAGE_MEMORY)
+        let memory = self.node.config().connect_timeout.saturating_add(OUTAGE_MEMORY);
+        self.outage.get().filter(|(_, last)| last.elapsed() < memory)
     }
 
     #[inline]

@@ -91,6 +91,27 @@ fn a_silent_link_is_torn_down_but_not_one_whose_handler_is_slow() {
 }
 
 #[test]
+fn a_peer_whose_packets_vanish_is_found_cut_off_whatever_the_connect_timeout() {
+    for connect_timeout in [SECOND / 10, SECOND * 2, SECOND * 10] {
+        let sim = Sim::new(1);
+        let host = sim.host("server");
+        let (server, _process) = Server::simulated(&host, Config::default());
+        sim.block_on(async {
+            let fabric = client(CLUSTER, Config { connect_timeout, ..Config::default() });
+            let (to, start) = (server.thread(0), now());
+            host.power_cut();
+            while !fabric.is_cut_off(to) {
+                assert!(start.elapsed() < connect_timeout * 2 + SECOND * 4, "{connect_timeout:?}");
+                ping(&fabric, to).await.unwrap_err();
+            }
+            assert!(start.elapsed() >= SECOND * 3);
+            sleep(connect_timeout + SECOND * 4).await;
+            assert!(!fabric.is_cut_off(to));
+        });
+    }
+}
+
+#[test]
 fn a_flipped_bit_never_reaches_a_handler() {
     for seed in 0..50 {
         let sim = Sim::new(seed);
