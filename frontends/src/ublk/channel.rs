@@ -6,12 +6,15 @@ use std::{
     fs::File,
     io,
     mem::ManuallyDrop,
-    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsRawFd, OwnedFd},
     sync::Arc,
 };
 
 use io_uring::{IoUring, opcode::UringCmd16, types::Fd};
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::{
+    event::{EventfdFlags, eventfd},
+    mm::{MapFlags, ProtFlags},
+};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -56,10 +59,15 @@ impl Channel {
         Ok(channel)
     }
 
-    /// A descriptor that signals each arrival.
+    /// Makes the one descriptor that signals each later arrival.
+    ///
+    /// The ring's own descriptor will not do. A thread that dies while another ring polls it has
+    /// its commands cancelled before it counts as exiting. Linux 6.12 then hands it a request after
+    /// aborting the queue, and waits for that request for ever.
     pub fn bell(&self) -> io::Result<OwnedFd> {
-        // SAFETY: the ring keeps its descriptor open.
-        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }.try_clone_to_owned()
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        self.ring.submitter().register_eventfd(bell.as_raw_fd())?;
+        Ok(bell)
     }
 
     /// A write's data, or the room for a read's.
