@@ -266,6 +266,7 @@ fn site(
     cairn_reactor::limit_pools(process::CLIENT_POOLS_BYTES / threads.len());
     let (guard, asked) = (fabric.guard.clone(), masters.clone());
     drop(threads[0].spawn(move || cairn_fabric::follow_trust(guard, asked)));
+    let fabric = cairn_fabric::Config { cluster_level: masters.level().clone(), ..fabric };
     let node = FabricNode::new(masters.cluster(), threads, fabric);
     Ok(Site::new(Client::new(cairn_client::Config::new(holder), masters), node, threads))
 }

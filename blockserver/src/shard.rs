@@ -16,7 +16,7 @@ use cairn_protocol::{
     wire::{Code, Refusal, Service},
 };
 use cairn_reactor::{Instant, now, sleep, spawn, sync::Semaphore};
-use tracing::debug;
+use tracing::{debug, error};
 
 use crate::{
     BlockServer, Config,
@@ -30,6 +30,9 @@ use crate::{
 
 /// The pause before the masters are asked again, after they did not answer.
 pub const MASTERS_RETRY: Duration = Duration::from_millis(100);
+
+/// How often a segment that this release cannot serve is asked for again, in case it has moved.
+const UNSUPPORTED_RETRY: Duration = Duration::from_secs(5);
 
 enum Slot {
     /// With the requests that wait to learn the epoch.
@@ -174,8 +177,8 @@ impl Shard {
         let shard = self.clone();
         spawn(async move {
             let revision = || shard.assigned.borrow().get(&id).copied();
-            let info = loop {
-                let _turn = shard.opens.acquire(1).await;
+            let opened = loop {
+                let turn = shard.opens.acquire(1).await;
                 let asked_at = revision();
                 let call = pb::OpenSegment {
                     segment: Some(id.into()),
@@ -183,7 +186,13 @@ impl Shard {
                     thread: shard.fabric.thread().into(),
                 };
                 match shard.masters.call(call).await {
-                    Ok(info) => break Some(info),
+                    Ok(info) => match Segment::open(shard.clone(), id, &info) {
+                        Ok(segment) => break Some(segment),
+                        Err(unsupported) => {
+                            drop(turn);
+                            shard.wait_unserved(id, info.epoch, unsupported.to_string()).await;
+                        }
+                    },
                     // An assignment that arrived meanwhile may be newer than this refusal.
                     Err(error) if error.is_transient() || revision() != asked_at => {
                         sleep(MASTERS_RETRY).await;
@@ -197,18 +206,26 @@ impl Shard {
             let Some(Slot::Opening(waiting)) = shard.segments.borrow_mut().remove(&id) else {
                 unreachable!("only this task ends the opening");
             };
-            let Some(info) = info else {
+            let Some(segment) = opened else {
                 let refusal = Refusal::from(Code::NotOwner);
                 return waiting.into_requests().for_each(|request| request.refuse(refusal));
             };
-            let segment = Segment::open(shard.clone(), id, &info);
-            if revision() != Some(info.revision) {
+            if revision() != Some(segment.revision()) {
                 segment.wake_refresh();
             }
             shard.segments.borrow_mut().insert(id, Slot::Open(segment.clone()));
             metrics::SEGMENTS.inc();
             waiting.into_requests().for_each(|request| segment.serve(request));
         });
+    }
+
+    /// Tells the operator what a segment that cannot be opened waits for, and pauses.
+    async fn wait_unserved(&self, id: SegmentId, epoch: u64, waiting_for: String) {
+        error!(segment = %id, "cannot serve a segment, which needs {waiting_for}");
+        let segment = Some(id.into());
+        self.board.report(id, pb::SegmentUsage { segment, epoch, waiting_for, ..<_>::default() });
+        sleep(UNSUPPORTED_RETRY).await;
+        self.board.withdraw(id, epoch);
     }
 
     /// Forgets a segment whose epoch has ended, and opens it afresh if it is still assigned here.

@@ -42,7 +42,7 @@ impl Transport for Blank {
             }
             _ => Reply::SegmentRoute(pb::SegmentRoute::default()),
         };
-        Box::pin(async { Ok(pb::Reply { body: Some(body) }) })
+        Box::pin(async { Ok(body.into()) })
     }
 }
 

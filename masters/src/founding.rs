@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cairn_protocol::{Levels, pb};
 use futures_util::future::join_all;
 
 use crate::{
@@ -71,6 +72,12 @@ fn decide(
         if other.listed != me.listed {
             return Err(format!("{address} lists other masters; give them all the same list"));
         }
+        // A new cluster begins at the newest level.
+        let release = other.release.clone().unwrap_or_else(pb::Release::first);
+        if !release.levels().contains(Levels::SUPPORTED.max) {
+            let version = release.version;
+            return Err(format!("{address} runs release {version:?}; give them all the same one"));
+        }
         if let Some(twin) = members.values().find(|peer| peer.name == other.name) {
             let name = &other.name;
             return Err(format!("{} and {address} are both named {name:?}", twin.address));
@@ -91,7 +98,8 @@ mod tests {
     use super::*;
 
     fn blank(id: StoreId, name: &str) -> Standing {
-        Standing { id, name: name.to_owned(), blank: true, ..Standing::default() }
+        let release = Some(pb::Release::current());
+        Standing { id, name: name.to_owned(), blank: true, release, ..Standing::default() }
     }
 
     #[test]
@@ -105,6 +113,7 @@ mod tests {
             (&a, Ok(Standing { blank: false, ..b.clone() }), "master add a x:1"),
             (&a, Ok(Standing { lost_store: true, ..b.clone() }), "a cluster exists"),
             (&a, Ok(Standing { listed: vec!["z:1".into()], ..b.clone() }), "same list"),
+            (&a, Ok(Standing { release: None, ..b.clone() }), "runs release \"0.1.0\""),
             (&a, Ok(blank(2, "a")), "both named"),
             (&blank(5, "0"), Ok(b.clone()), "add its own"),
         ] {

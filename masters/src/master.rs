@@ -13,6 +13,7 @@ use std::{
 use cairn_metadata::{Member, NotLeader, Settings};
 use cairn_protocol::pb;
 use cairn_security::{Guard, Principal};
+use futures_util::future::LocalBoxFuture;
 use openraft::{RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::{
     net::TcpListener,
@@ -94,9 +95,15 @@ impl Master {
         self.control.clone()
     }
 
-    /// Serves, with `guard`'s credential, until something fails. The future is not `Send`. Whatever a master has acknowledged
+    /// Serves, with `guard`'s credential, until something fails. Whatever a master has acknowledged
     /// is on disk, so to stop one it is enough to drop its runtime.
-    pub async fn run(self, listener: TcpListener, guard: Guard) -> Error {
+    ///
+    /// The future is boxed so that Raft and gRPC are compiled once, here, and not in each caller.
+    pub fn run(self, listener: TcpListener, guard: Guard) -> LocalBoxFuture<'static, Error> {
+        Box::pin(self.serve(listener, guard))
+    }
+
+    async fn serve(self, listener: TcpListener, guard: Guard) -> Error {
         let Self { config, store, machine, control } = self;
         let (peers, state) = (Arc::new(Peers::new(Channels::new(guard.clone()))), machine.state());
         let raft_config = Arc::new(raft_config(&config));
@@ -239,6 +246,7 @@ impl Node {
             last_log: log.ok().flatten().map(Into::into),
             members: members.map(|(&id, peer)| self.peers.address(id, peer)).collect(),
             lost_store: self.lost_store.load(Ordering::Relaxed),
+            release: Some(pb::Release::current()),
         }
     }
 
@@ -256,6 +264,10 @@ impl Node {
                 up: self.is_up(id),
                 silence: self.peers.silence(id).filter(|_| id != self.id).unwrap_or_default(),
                 leads: id == self.id,
+                release: match id == self.id {
+                    true => Some(pb::Release::current()),
+                    false => self.peers.report(id).map(|report| report.release),
+                },
             })
             .collect();
         members.sort_by(|a, b| a.name.cmp(&b.name));

@@ -35,6 +35,10 @@ pub async fn add(node: &Node, request: pb::AddMaster) -> Outcome {
         let message = format!("the master at {address} is named {:?}, not {name:?}", newcomer.name);
         return Err(failure(Code::Invalid, message));
     }
+    let release = newcomer.release.clone().unwrap_or_else(pb::Release::first);
+    node.state.read().admit_release(&release).map_err(|refusal| {
+        failure(Code::Invalid, format!("{name} cannot join: {}", refusal.message))
+    })?;
     if before.get_node(&id).is_none() && !newcomer.blank {
         let message = format!(
             "{name} has belonged to a group before; start it with an empty directory, and with \

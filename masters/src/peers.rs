@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cairn_protocol::{Level, pb};
 use openraft::{
     AnyError, RaftNetwork, RaftNetworkFactory,
     error::{Infallible, InstallSnapshotError, RPCError, RaftError, Unreachable},
@@ -71,8 +72,16 @@ pub struct Peers {
 struct Contact {
     answered: Option<Instant>,
     failing: bool,
-    /// Its release, and where it serves its metrics.
-    card: (String, String),
+    report: Option<Report>,
+}
+
+/// What a follower says of itself when it answers the leader.
+#[derive(Clone)]
+pub struct Report {
+    pub release: pb::Release,
+    /// Where it serves its metrics.
+    pub metrics: String,
+    pub store_level: Level,
 }
 
 impl Peers {
@@ -108,9 +117,9 @@ impl Peers {
         futures_util::future::join_all(listed.iter().map(locate)).await;
     }
 
-    /// What a follower last said of its release and its metrics' address.
-    pub fn card(&self, id: StoreId) -> (String, String) {
-        lock(&self.contacts).get(&id).map(|contact| contact.card.clone()).unwrap_or_default()
+    /// A follower's latest, if it has ever answered.
+    pub fn report(&self, id: StoreId) -> Option<Report> {
+        lock(&self.contacts).get(&id)?.report.clone()
     }
 
     /// The time since it last answered, if it ever has.
@@ -181,8 +190,11 @@ impl RaftNetwork<Types> for Link {
         };
         let call = async {
             let reply = self.client()?.append(request).await?.into_inner();
-            lock(&self.peers.contacts).entry(self.target).or_default().card =
-                (reply.version, reply.metrics);
+            lock(&self.peers.contacts).entry(self.target).or_default().report = Some(Report {
+                release: reply.release.unwrap_or_else(pb::Release::first),
+                metrics: reply.metrics,
+                store_level: Level::from_field(reply.store_level),
+            });
             Ok(match reply.result.ok_or(Malformed("result"))? {
                 Reply::Success(_) => AppendEntriesResponse::Success,
                 Reply::Partial(partial) => {
@@ -226,6 +238,7 @@ impl RaftNetwork<Types> for Link {
             target: self.target,
             vote: Some(rpc.vote.into()),
             last_log: rpc.last_log_id.map(Into::into),
+            release: Some(pb::Release::current()),
         };
         let call = async {
             let reply = self.client()?.vote(request).await?.into_inner();

@@ -27,15 +27,15 @@ pub fn locate_metrics(request: &mut pb::Request, caller: IpAddr) {
     }
 }
 
-/// Adds the release and the metrics' address of each master that has no other role.
+/// Adds the metrics' address of each master that has no other role.
 pub fn describe_masters(node: &Node, status: &mut pb::Status) {
     let group = node.metrics.borrow().membership_config.clone();
     for (&id, peer) in group.nodes() {
         let is_it = |entry: &&mut pb::NodeStatus| entry.name == peer.name && entry.roles.len() == 1;
         let Some(entry) = status.nodes.iter_mut().find(is_it) else { continue };
-        (entry.version, entry.metrics) = match id == node.id {
-            true => (cairn_protocol::VERSION.to_owned(), node.metrics_address.clone()),
-            false => node.peers.card(id),
+        entry.metrics = match id == node.id {
+            true => node.metrics_address.clone(),
+            false => node.peers.report(id).map(|report| report.metrics).unwrap_or_default(),
         };
         if let (Some(port), Some((host, _))) =
             (port_of_any(&entry.metrics), entry.address.rsplit_once(':'))

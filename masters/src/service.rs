@@ -40,6 +40,7 @@ const CALLS_PER_CONNECTION: u32 = 1024;
 /// The largest request of a client's or read-only credential, and the largest probe.
 const GUEST_MESSAGE_MAX_BYTES: usize = 128 << 10;
 const PROBE_MAX_BYTES: usize = 1 << 10;
+const RECORD_LEVEL_LIMIT: Duration = Duration::from_secs(5);
 
 /// The service for nodes, operators and clients.
 #[derive(Clone)]
@@ -117,7 +118,7 @@ impl Node {
         })?;
         let reply = self.answer(&caller, request).await;
         let failure = match &reply {
-            Err(failure) | Ok(pb::Reply { body: Some(pb::reply::Body::Failure(failure)) }) => {
+            Err(failure) | Ok(pb::Reply { body: Some(pb::reply::Body::Failure(failure)), .. }) => {
                 Some(failure.message.as_str())
             }
             Ok(_) => None,
@@ -133,13 +134,20 @@ impl Node {
     ) -> Result<pb::Reply, pb::Failure> {
         use pb::request::Body;
         let desk = self.desk().ok_or_else(|| redirection(self))?;
-        let ours = request.cluster == 0 || request.cluster == self.state.read().cluster().0;
+        // The leader gives the reason for any that is not.
+        let ours = {
+            let state = self.state.read();
+            let release = request.release.clone().unwrap_or_else(pb::Release::first);
+            [0, state.cluster().0].contains(&request.cluster)
+                && state.admit_release(&release).is_ok()
+        };
+        let raises_level = matches!(request.body, Some(Body::FinishUpgrade(_)));
         match request.body {
             Some(Body::AddMaster(add)) if ours => membership::add(self, add).await?,
             Some(Body::RemoveMaster(remove)) if ours => membership::remove(self, remove).await?,
             Some(Body::GetBackup(get)) if ours => {
                 let piece = backup::piece(self, get).await?;
-                return Ok(pb::Reply { body: Some(pb::reply::Body::BackupPiece(piece)) });
+                return Ok(pb::reply::Body::BackupPiece(piece).into());
             }
             _ => {
                 roster::locate_metrics(&mut request, caller.address.ip());
@@ -148,13 +156,29 @@ impl Node {
                     .await
                     .map_err(|_| redirection(self))?;
                 let mut reply = reply.await.map_err(|_| redirection(self))?;
-                if let Some(pb::reply::Body::Status(status)) = &mut reply.body {
-                    roster::describe_masters(self, status);
+                match &mut reply.body {
+                    Some(pb::reply::Body::Status(status)) => roster::describe_masters(self, status),
+                    Some(pb::reply::Body::Upgrade(_)) if raises_level => self.await_stores().await,
+                    _ => {}
                 }
                 return Ok(reply);
             }
         }
-        Ok(pb::Reply { body: Some(pb::reply::Body::Done(pb::Done {})) })
+        Ok(pb::reply::Body::Done(pb::Done {}).into())
+    }
+
+    /// Gives the followers time to record the cluster's level in their stores, so that an older
+    /// release refuses to open those. On one that has not, it stops at the command that raised it.
+    async fn await_stores(&self) {
+        let (level, began) = (self.store.level(), Instant::now());
+        let lags =
+            |id| self.is_up(id) && self.peers.report(id).is_some_and(|it| it.store_level < level);
+        let followers: Vec<_> = self.metrics.borrow().membership_config.voter_ids().collect();
+        while began.elapsed() < RECORD_LEVEL_LIMIT
+            && followers.iter().any(|&id| id != self.id && lags(id))
+        {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     /// Checks that a message is meant for this master's store, and notes a leader's sign of life.
@@ -184,7 +208,7 @@ impl Masters for Api {
     async fn call(&self, request: Request<pb::Request>) -> Result<Response<pb::Reply>, Status> {
         let caller = request.extensions().get::<Caller>().expect("every connection has one");
         let reply = self.0.receive(caller.clone(), request.into_inner()).await;
-        let refuse = |failure| pb::Reply { body: Some(pb::reply::Body::Failure(failure)) };
+        let refuse = |failure| pb::reply::Body::Failure(failure).into();
         Ok(Response::new(reply.unwrap_or_else(refuse)))
     }
 }
@@ -225,8 +249,13 @@ impl Raft for Node {
             AppendEntriesResponse::Conflict => Reply::Conflict(proto::Blank {}),
             AppendEntriesResponse::HigherVote(vote) => Reply::HigherVote(vote.into()),
         };
-        let (version, metrics) = (cairn_protocol::VERSION.to_owned(), self.metrics_address.clone());
-        Ok(Response::new(proto::AppendReply { result: Some(result), version, metrics }))
+        Ok(Response::new(proto::AppendReply {
+            result: Some(result),
+            version: cairn_protocol::VERSION.to_owned(),
+            metrics: self.metrics_address.clone(),
+            release: Some(pb::Release::current()),
+            store_level: self.store.level().into(),
+        }))
     }
 
     async fn succeed(
@@ -249,6 +278,15 @@ impl Raft for Node {
     ) -> Result<Response<proto::VoteReply>, Status> {
         let request = request.into_inner();
         let vote = self.admit(request.target, request.vote)?;
+        // It would win with a log that it cannot apply, and stop.
+        let candidate = request.release.unwrap_or_else(pb::Release::first);
+        if candidate.levels().max < self.store.level() {
+            return Err(Status::failed_precondition(format!(
+                "release {:?} does not support the cluster's level, {}; upgrade this master",
+                candidate.version,
+                self.store.level()
+            )));
+        }
         let rpc = VoteRequest::new(vote, request.last_log.map(Into::into));
         let reply = self.raft.vote(rpc).await.map_err(unavailable)?;
         if reply.vote_granted {

@@ -118,7 +118,7 @@ impl Finder {
         while let Ok(Some(leader)) = timeout_at(deadline, self.leader(request.cluster)).await {
             let began = Instant::now();
             let note = match self.call(&leader, request.clone()).await {
-                Ok(pb::Reply { body: Some(pb::reply::Body::Failure(failure)) })
+                Ok(pb::Reply { body: Some(pb::reply::Body::Failure(failure)), .. })
                     if failure.code() == Code::NotLeader =>
                 {
                     Note::Answers("has stopped leading")

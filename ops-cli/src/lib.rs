@@ -20,6 +20,7 @@ mod snapshot;
 mod status;
 mod top;
 mod transfer;
+mod upgrade;
 mod volume;
 
 use std::process::ExitCode;
@@ -30,6 +31,7 @@ pub use load::Load;
 pub use parse::{ParseError, parse_duration, parse_size, volume_or_snapshot};
 pub use render::{count, escape, size, table, time};
 pub use transfer::Interrupt;
+pub use upgrade::v1::complete_status;
 
 use crate::cluster::Cluster;
 
@@ -71,6 +73,9 @@ pub enum Command {
     /// Change the set of masters; `cairn metadata` backs them up
     #[command(subcommand)]
     Master(master::MasterCommand),
+    /// See how far an upgrade has come, and finish it
+    #[command(subcommand)]
+    Upgrade(upgrade::UpgradeCommand),
 }
 
 /// Carries out `command` on the calling thread, which must not be a reactor's. `masters` need not
@@ -95,6 +100,7 @@ pub fn run(
         Command::Events(options) => events::run(options, &cluster, console)?,
         Command::Sla => sla::run(&cluster, console)?,
         Command::Master(command) => master::run(command, &cluster, console)?,
+        Command::Upgrade(command) => upgrade::run(command, &cluster, console)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -128,6 +128,7 @@ fn show((mut links, remarks): Survey, if_none: &str, console: Console) -> Result
             "transport": link.transport,
             "reason": link.reason,
             "path": link.path,
+            "version": cairn_protocol::Level::from_field(link.version).0,
         })
     });
     let rows = links.iter().map(|(to, link)| {

@@ -12,7 +12,10 @@ use crate::render::{bullets, count, fields, percent, size};
 
 pub(crate) fn run(cluster: &Cluster, console: Console) -> Result<()> {
     match cluster.try_call(pb::GetStatus {}) {
-        Ok(status) => console.report(to_json(&status), to_text(&status)),
+        Ok(mut status) => {
+            crate::complete_status(&mut status);
+            console.report(to_json(&status), to_text(&status))
+        }
         Err(error) => {
             let (health, problems) = (Health::Unavailable.into(), vec![error.to_string()]);
             let unknown = pb::Status { health, problems, ..Default::default() };
@@ -49,6 +52,7 @@ fn to_json(status: &pb::Status) -> Value {
         "repair_left_bytes": status.repair_left_bytes,
         "failovers": status.failovers,
         "restoring": status.restoring,
+        "level": (status.level != 0).then_some(status.level),
         "nodes": status.nodes.iter().map(node::to_json).collect::<Value>(),
     })
 }
@@ -78,6 +82,7 @@ fn to_text(status: &pb::Status) -> String {
         ("Disks", format!("{} used of {} ({raw_share})", size(raw_used_bytes), size(raw_bytes))),
         ("Data", data),
         ("Release", node::releases(&status.nodes)),
+        ("Level", status.level.to_string()),
         ("Repair", repair),
         ("Affected", status.volumes_affected.join(", ")),
     ]);

@@ -1,9 +1,9 @@
 //! Typed calls to the masters, over whatever carries them: gRPC, or the simulator's network.
 
-use std::{future::Future, pin::Pin, sync::Arc, time::Duration};
+use std::{fmt::Display, future::Future, pin::Pin, sync::Arc, time::Duration};
 
 pub use crate::pb::failure::Code;
-use crate::{ClusterId, pb};
+use crate::{ClusterId, KnownLevel, Level, Levels, VERSION, pb};
 
 /// How often a ChunkServer and a BlockServer report.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
@@ -45,6 +45,12 @@ impl MasterError {
     /// Whether the same request may succeed later.
     pub fn is_transient(&self) -> bool {
         matches!(self.code(), None | Some(Code::Unavailable | Code::NotLeader))
+    }
+}
+
+impl From<pb::reply::Body> for pb::Reply {
+    fn from(body: pb::reply::Body) -> Self {
+        Self { level: 0, body: Some(body) }
     }
 }
 
@@ -121,6 +127,8 @@ calls! {
     GetRestoration -> Restoration,
     AcceptRestored -> Done,
     FinishRestoration -> Done,
+    GetUpgrade -> Upgrade,
+    FinishUpgrade -> Upgrade,
 }
 
 /// A handle on the masters, for any thread.
@@ -129,18 +137,43 @@ pub struct Masters {
     transport: Arc<dyn Transport>,
     cluster: ClusterId,
     lineage: u64,
+    level: KnownLevel,
 }
 
 impl Masters {
     /// A handle that talks to whichever cluster answers.
     pub fn new(transport: impl Transport) -> Self {
-        Self { transport: Arc::new(transport), cluster: ClusterId::NONE, lineage: 0 }
+        let (transport, level) = (Arc::new(transport), KnownLevel::default());
+        Self { transport, cluster: ClusterId::NONE, lineage: 0, level }
     }
 
     /// Learns the cluster's identifier, and returns a handle that talks to that cluster only.
     pub async fn join(&self) -> Result<Self, MasterError> {
-        let pb::Welcome { cluster, lineage } = self.call(pb::Hello {}).await?;
-        Ok(Self { transport: self.transport.clone(), cluster: ClusterId(cluster), lineage })
+        // What this handle has heard may be from before the masters were restored to a lower level.
+        let fresh = Self { level: KnownLevel::default(), ..self.clone() };
+        let pb::Welcome { cluster, lineage } = fresh.call(pb::Hello {}).await?;
+        fresh.require(Levels::SUPPORTED.min, format!("release {VERSION}")).await?;
+        Ok(Self { cluster: ClusterId(cluster), lineage, ..fresh })
+    }
+
+    /// The cluster's level, which every reply brings up to date.
+    pub fn level(&self) -> &KnownLevel {
+        &self.level
+    }
+
+    /// Fails, with the command to run, unless the cluster's level allows `feature`.
+    ///
+    /// Call it before a request that has a field of that level. Older masters cannot refuse such a
+    /// request: they drop the field, and carry out the rest.
+    pub async fn require(&self, needed: Level, feature: impl Display) -> Result<(), MasterError> {
+        if self.level.get() < needed {
+            self.call(pb::Hello {}).await?;
+        }
+        let refusal = |error: crate::LevelTooLow| MasterError::Refused {
+            code: Code::LevelTooLow,
+            message: error.to_string(),
+        };
+        self.level.get().require(needed, feature).map_err(refusal)
     }
 
     /// The same handle, whose calls go through what `wrap` puts around its transport.
@@ -155,8 +188,10 @@ impl Masters {
 
     pub async fn call<C: Call>(&self, call: C) -> Result<C::Reply, MasterError> {
         let (cluster, lineage) = (self.cluster.0, self.lineage);
-        let request = pb::Request { cluster, lineage, body: Some(call.into_body()) };
-        match self.transport.send(request).await?.body {
+        let (release, body) = (Some(pb::Release::current()), Some(call.into_body()));
+        let reply = self.transport.send(pb::Request { cluster, lineage, release, body }).await?;
+        self.level.raise(Level::from_field(reply.level));
+        match reply.body {
             Some(pb::reply::Body::Failure(failure)) => {
                 Err(MasterError::Refused { code: failure.code(), message: failure.message })
             }

@@ -8,6 +8,7 @@ pub mod control;
 pub mod figures;
 mod geometry;
 mod ids;
+mod level;
 pub mod names;
 pub mod unit;
 pub mod wire;
@@ -15,6 +16,7 @@ pub mod wire;
 pub use cairn_crc::crc32c;
 pub use geometry::{Geometry, GeometryError, Piece};
 pub use ids::{ChunkId, ClusterId, DiskId, Endpoint, Epoch, SegmentId, SnapshotId, VolumeId};
+pub use level::{KnownLevel, Level, LevelTooLow, Levels};
 
 /// The messages of `proto/`.
 #[allow(clippy::large_enum_variant)]

@@ -5,6 +5,7 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cairn_protocol::{KnownLevel, Levels};
 use cairn_security::{Guard, Protection};
 
 use crate::Rdma;
@@ -18,6 +19,10 @@ pub struct Config {
     pub guard: Guard,
     /// The least protection of its links. Each has the stronger of what its two ends ask for.
     pub protection: Protection,
+    /// The levels that the process supports, which are the versions of the protocol that it speaks.
+    pub levels: Levels,
+    /// No connection is made or kept whose version is below this.
+    pub cluster_level: KnownLevel,
     pub rdma: Rdma,
     /// The node's address on its other port. Callers learn it, and use it if the advertised fails.
     pub detour: Option<SocketAddr>,
@@ -56,6 +61,8 @@ impl Default for Config {
             name: String::new(),
             guard: Guard::default(),
             protection: Protection::default(),
+            levels: Levels::SUPPORTED,
+            cluster_level: KnownLevel::default(),
             rdma: Rdma::default(),
             detour: None,
             shared_memory: false,
@@ -89,6 +96,11 @@ pub enum Sharing {
 }
 
 impl Config {
+    /// The versions that a new connection may have.
+    pub(crate) fn versions(&self) -> Levels {
+        Levels { min: self.levels.min.max(self.cluster_level.get()), ..self.levels }
+    }
+
     /// `None` for a full mesh.
     pub(crate) fn groups(&self) -> Option<NonZeroU16> {
         match self.sharing {

@@ -149,7 +149,10 @@ impl Drop for Host {
 
 async fn serve(services: Rc<Services>, means: Rc<Means>, arrival: Arrival) {
     let (peer, error) = match arrival {
-        Arrival::Memory(channel) => (None, session::run(services, channel, None).await),
+        Arrival::Memory(channel) => {
+            let version = services.node.config().levels.max;
+            (None, session::run(services, channel, version, None).await)
+        }
         Arrival::Relay(ends) => return services.accept_relay(ends),
         Arrival::Tcp { stream, unread, caller, admitted } => {
             let reader = Reader::resume(&stream.attach(), &unread);
@@ -165,16 +168,20 @@ async fn serve(services: Rc<Services>, means: Rc<Means>, arrival: Arrival) {
                 // A storage node makes an offer at once, and gives its own reason.
                 reason: rdma::CLIENT.into(),
                 path: String::new(),
+                version: admitted.version.into(),
             });
             let observer = Box::new(move |transport, reason: &str| entry.update(transport, reason));
             let peer = reader.stream().peer_addr();
             let vitals = Vitals::new(tidy(&caller.node));
             let twin = Twin { reader, side: Side::Callee, means, observer, vitals };
-            (peer, session::run(services, twin, pass).await)
+            (peer, session::run(services, twin, admitted.version, pass).await)
         }
     };
     match (peer, &error) {
-        (Some(peer), ChannelError::BadFrame(_) | ChannelError::Clogged) => {
+        (
+            Some(peer),
+            ChannelError::BadFrame(_) | ChannelError::Clogged | ChannelError::Handshake(_),
+        ) => {
             tracing::warn!(%peer, "closed a fabric connection: {error}");
         }
         _ => tracing::debug!(?peer, %error, "a fabric connection ended"),

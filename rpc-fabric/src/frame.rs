@@ -3,10 +3,10 @@
 use std::ops::Deref;
 
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
-use cairn_protocol::wire::{BODY_MAX_BYTES, Code, HEAD_MAX_BYTES, Refusal};
+use cairn_protocol::wire::{self, BODY_MAX_BYTES, Code, HEAD_MAX_BYTES, Refusal};
 use cairn_protocol::{BLOCK_BYTES, Epoch};
 use cairn_reactor::{Buf, BufList, BufMut};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use crate::link::Held;
 use crate::metrics::count_layout_copy;
@@ -177,9 +177,9 @@ impl Head {
         head
     }
 
-    /// Ignores the fields that a later release may have added.
-    pub(crate) fn parse<T: FromBytes>(&self) -> Option<T> {
-        T::read_from_prefix(self).ok().map(|(value, _)| value)
+    #[inline]
+    pub(crate) fn parse<T: wire::Head>(&self) -> Option<T> {
+        T::parse(self)
     }
 }
 

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cairn_protocol::Level;
 use cairn_reactor::net::{BindError, Listener, Reader, Stream};
 use cairn_reactor::{Instant, Task, now, sleep, spawn, timeout};
 use cairn_security::{Census, Counted, Principal, Role};
@@ -33,6 +34,7 @@ pub(crate) struct Admitted {
     /// `None` in a process that checks nobody.
     pub(crate) peer: Option<Principal>,
     pub(crate) keys: Option<Keys>,
+    pub(crate) version: Level,
     _seat: Seat,
 }
 
@@ -113,19 +115,19 @@ impl Reception {
         let (offer, caller) = Greeting::receive(&mut parley).await?;
         let peer = parley.peer(&config.guard, &caller)?;
         let seat = self.seat(peer.as_ref());
-        let (answer, refusal) = match &peer {
+        let (answer, version) = match &peer {
             Some(peer) if config.guard.is_revoked(peer.id) => {
-                (Greeting::revoked(cluster), Some(Mismatch::Revoked))
+                (Greeting::revoked(cluster, config.versions()), Err(Mismatch::Revoked))
             }
-            _ => offer.answer(cluster, self.node.threads(), seat.is_some()),
+            _ => offer.answer(cluster, config.versions(), self.node.threads(), seat.is_some()),
         };
         let detour = config.detour.map(|address| address.to_string()).unwrap_or_default();
         answer.send(&mut parley, Introduction { detour, ..Default::default() }, config).await?;
-        let seat = refusal.map_or(seat.ok_or(Mismatch::Full), Err)?;
+        let (version, seat) = (version?, seat.ok_or(Mismatch::Full)?);
         let keys = parley.keys(config.protection, &caller);
         let (stream, unread) = parley.reader.detach();
         let thread = caller.counterpart(offer.thread, self.node.threads());
-        let admitted = Box::new(Admitted { peer, keys, _seat: seat });
+        let admitted = Box::new(Admitted { peer, keys, version, _seat: seat });
         self.node.hand_over(thread, Arrival::Tcp { stream, unread, caller, admitted })
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cairn_protocol::{ClusterId, Endpoint};
+use cairn_protocol::{ClusterId, Endpoint, Level};
 use cairn_reactor::net::{DetachedStream, Listener};
 use cairn_reactor::remote::{self, Receiver, Sender};
 use cairn_reactor::{Buf, Handle};
@@ -107,6 +107,16 @@ impl FabricNode {
 
     pub(crate) fn config(&self) -> &Config {
         &self.0.config
+    }
+
+    /// Ends a connection once the cluster's level has been raised above its version. Its peer may
+    /// be cut off from the masters, and so not know that it is obsolete.
+    #[inline]
+    pub(crate) fn check_version(&self, version: Level) -> Result<(), ChannelError> {
+        if version < self.0.config.cluster_level.get() {
+            return Err(Mismatch::Obsolete(version).into());
+        }
+        Ok(())
     }
 
     pub(crate) fn threads(&self) -> usize {

@@ -54,6 +54,9 @@ pub struct LinkReport {
     /// On RDMA, the addresses of its two ports.
     #[prost(string, tag = "40")]
     pub path: String,
+    /// The highest level that both ends support. Release 0.1.0 leaves it 0.
+    #[prost(uint32, tag = "80")]
+    pub version: u32,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

@@ -22,6 +22,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use crate::{
     masters::Group,
+    upgrade::Target,
     world::{Violation, World},
 };
 
@@ -184,15 +185,24 @@ impl Cluster {
         let (plan, address) = (&self.world.plan, node.host.address(PORT));
         let (name, threads) = (&node.name, plan.nodes[node.index].threads);
         let listener = Listener::bind_tcp(address).expect("a host runs one daemon");
-        let masters = join(&node.masters).await;
+        let (installed, target) = (&self.world.installed, Target::Node(node.index));
+        let levels = installed.release(target).levels();
+        let masters = join(&installed.masters(target, node.masters.clone())).await;
         let guard = Guard::simulated(Principal::new(Role::Node, name));
         cairn_fabric::learn_trust(&guard, &masters).await;
         spawn(cairn_fabric::follow_trust(guard.clone(), masters.clone()));
         let rdma = plan.rdma.clone().map_or_else(Rdma::default, |config| {
             Rdma::imitated(&RdmaConfig { address: address.ip(), ..config }, &self.world.roce)
         });
-        let config =
-            cairn_fabric::Config { name: name.clone(), rdma, guard, ..plan.fabric.clone() };
+        let cluster_level = masters.level().clone();
+        let config = cairn_fabric::Config {
+            name: name.clone(),
+            rdma,
+            guard,
+            levels,
+            cluster_level,
+            ..plan.fabric.clone()
+        };
         let fabrics = FabricNode::new(masters.cluster(), process.handles(), config);
         process.spawn(fabrics.report_to(masters.clone()));
         let chunkserver = (!node.paths.is_empty()).then(|| {

@@ -13,6 +13,7 @@ use crate::{
     plan::Harm,
     tally::Feat,
     tenant::{Tenant, Tenants},
+    upgrade,
     world::{Violation, dice},
 };
 
@@ -90,7 +91,8 @@ pub async fn check(
         status.chunks == 0 && disks.all(|disk| disk.state != "up" || disk.used_bytes == 0)
     };
     ending.step("space does not come back", SPACE_PATIENCE, ending.until(is_empty)).await?;
-    ending.heal(false).await
+    ending.heal(false).await?;
+    upgrade::check_finished(operator).await
 }
 
 struct Ending<'a>(&'a Operator);

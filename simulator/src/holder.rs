@@ -24,6 +24,7 @@ use crate::{
     operator::{RETRY_PAUSE, insist},
     plan::{millis, pick},
     tally::Feat,
+    upgrade::Target,
     world::{Violation, World, dice},
 };
 
@@ -44,6 +45,8 @@ pub struct Holder {
     cluster: Rc<Cluster>,
     pub process: Process,
     pub volume: Volume,
+    /// It runs the previous release.
+    pub is_previous: bool,
     history: Rc<RefCell<History>>,
     pub standing: Cell<Standing>,
     /// One for each thread, with the tick that names it.
@@ -97,12 +100,17 @@ impl Holder {
         let holder = format!("{}-{name}", host.name());
         let process = host.start(&holder, rng.usize(1..=2));
         let client = Principal::new(Role::Client, &holder).with_volume(name, Access::Write);
-        let (masters, name, own) =
-            (cluster.masters.line(host, &client), name.to_owned(), process.clone());
+        let installed = &cluster.world.installed;
+        let masters = installed.masters(Target::Gateways, cluster.masters.line(host, &client));
+        let levels = installed.release(Target::Gateways).levels();
+        let is_previous = installed.is_previous(Target::Gateways);
+        let (name, own) = (name.to_owned(), process.clone());
         let attached = process.spawn(async move {
             let masters = cluster::join(&masters).await;
-            let fabrics =
-                FabricNode::new(masters.cluster(), own.handles(), cluster::client_fabric(client));
+            let cluster_level = masters.level().clone();
+            let config =
+                cairn_fabric::Config { levels, cluster_level, ..cluster::client_fabric(client) };
+            let fabrics = FabricNode::new(masters.cluster(), own.handles(), config);
             let client = Client::new(Config::new(holder), masters);
             spawn(client.heartbeat());
             let (fabric, volume) =
@@ -127,7 +135,10 @@ impl Holder {
             }
             Ok(Some((volume, queues)))
         });
-        let Some((volume, queues)) = attached.await? else {
+        installed.starting_gateways.update(|count| count + usize::from(is_previous));
+        let attached = attached.await;
+        installed.starting_gateways.update(|count| count - usize::from(is_previous));
+        let Some((volume, queues)) = attached? else {
             process.kill();
             return Ok(None);
         };
@@ -136,6 +147,7 @@ impl Holder {
             cluster: cluster.clone(),
             process,
             volume,
+            is_previous,
             history: history.clone(),
             standing: Cell::new(Standing::Current),
             queues: queues.into_iter().map(|queue| (queue, cluster.world.tick())).collect(),

@@ -16,12 +16,16 @@ mod plan;
 pub mod podset;
 mod tally;
 mod tenant;
+mod upgrade;
 mod world;
 
 use std::{pin::pin, rc::Rc, time::Duration};
 
 use cairn_reactor::{Safeguard, sim::Sim, sleep, spawn};
-use futures_util::future::select;
+use futures_util::{
+    FutureExt,
+    future::{join, select},
+};
 
 pub use tally::Tally;
 pub use world::Violation;
@@ -57,27 +61,12 @@ async fn scenario(world: &Rc<World>) {
     let cluster = Cluster::start(world);
     let operator = Operator::join(&cluster).await;
     let tenants = Tenants::start(&operator).await;
-    let storm = spawn(faults::storm(operator.clone()));
+    let storm =
+        spawn(join(faults::storm(operator.clone()), upgrade::roll(operator.clone())).map(drop));
     sleep(world.plan.storm).await;
+    world.is_stormy.set(false);
     tenants.wind_down();
     if let Err(violation) = ending::check(&operator, &tenants, storm).await {
         world.fail(violation);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    #[test]
-    fn a_seed_replays_exactly_on_any_thread_and_after_any_other() {
-        let outcome = |seed| {
-            let report = super::run(seed, None);
-            (report.digest, report.elapsed, report.violation, report.tally)
-        };
-        let first: Vec<_> = (0..8).map(outcome).collect();
-        let replay = std::thread::spawn(move || (0..8).rev().map(outcome).collect::<Vec<_>>());
-        assert!(replay.join().unwrap().iter().rev().eq(&first));
-        assert_eq!(first.iter().map(|outcome| outcome.0).collect::<BTreeSet<_>>().len(), 8);
     }
 }

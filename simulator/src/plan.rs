@@ -57,6 +57,8 @@ pub struct Plan {
     pub fault_interval: Duration,
     /// A seed draws from a few kinds only, so that rare combinations get their turn.
     pub faults: Vec<Fault>,
+    /// The cluster begins on the previous release, and is upgraded while the faults go on.
+    pub upgrades: bool,
     pub volumes: usize,
     /// What volumes are made with and converted to: whatever outlasts the harm.
     pub redundancies: Vec<&'static str>,
@@ -128,6 +130,7 @@ impl Plan {
             storm: fault_interval * rng.u32(6..16),
             fault_interval,
             faults: Fault::value_variants().iter().copied().filter(|_| rng.u8(..3) == 0).collect(),
+            upgrades: false,
             volumes: if crowded { 2 } else { rng.usize(1..=2) },
             redundancies: redundancies(rng, harm, stores),
         };
@@ -165,6 +168,12 @@ impl Plan {
             let disks = Vec::new();
             plan.nodes.push(NodePlan { threads, disks, blockserver: true, joins_late: false });
         }
+        plan.upgrades = rng.u8(..6) == 0 && (0..stores).all(|node| plan.may_crash(node));
+        if plan.upgrades {
+            // Long enough for every restart, and then for a leader to call the roll.
+            plan.fault_interval = plan.fault_interval.max(Duration::from_millis(400));
+            plan.storm = millis(rng, 6000..12_000);
+        }
         plan
     }
 
@@ -188,6 +197,7 @@ impl Plan {
             rdma: Some(RdmaConfig::new(address.ip(), 1)),
             keeps_fabrics: true,
             faults: Vec::new(),
+            upgrades: false,
             scheduling_delay: Duration::from_micros(10),
             ..Self::draw(0)
         }

@@ -70,6 +70,10 @@ pub enum Feat {
     TwoCopiesDestroyed,
     TwoTailsDestroyed,
     NewerFormatRefused,
+    SteppedBack,
+    FinishRefused,
+    LevelRaisedAmidFaults,
+    PreviousReleaseRefused,
     CameToRest,
 }
 

@@ -24,6 +24,7 @@ use crate::{
     operator::{Operator, insist},
     plan::{millis, pick},
     tally::Feat,
+    upgrade::Target,
     world::{Violation, World, dice},
 };
 
@@ -157,6 +158,9 @@ impl Tenant {
     async fn live(mut self, tenants: &Rc<Tenants>) -> Result<Option<Self>, Violation> {
         let pace = self.world().plan.fault_interval * pick(&mut self.rng, &[1, 2, 6]);
         loop {
+            if !self.world().installed.is_previous(Target::Gateways) {
+                self.stop_previous_gateways();
+            }
             if !self.holder.as_ref().is_some_and(|holder| holder.volume.is_attached()) {
                 self.attach().await?.start_work();
             }
@@ -181,6 +185,7 @@ impl Tenant {
                 (13, _) => self.move_to_other_gateway(),
                 (14, _) if tenants.alive.get() > 1 => {
                     tenants.alive.update(|alive| alive - 1);
+                    self.stop_previous_gateways();
                     return self.delete().await.map(|()| None);
                 }
                 _ => {}
@@ -189,6 +194,11 @@ impl Tenant {
                 self.convert().await?;
             }
         }
+        // What follows needs gateways that the cluster will go on admitting.
+        while self.world().installed.is_previous(Target::Gateways) {
+            sleep(Duration::from_millis(100)).await;
+        }
+        self.stop_previous_gateways();
         for holder in self.holder.iter().chain(&self.deposed) {
             holder.finish_work().await;
         }
@@ -237,6 +247,12 @@ impl Tenant {
     fn crash_gateway(&mut self) {
         self.holder.take().inspect(|holder| holder.process.kill());
         self.did(Feat::GatewayCrash);
+    }
+
+    fn stop_previous_gateways(&mut self) {
+        let holder = self.holder.take_if(|holder| holder.is_previous);
+        let deposed = self.deposed.extract_if(.., |holder| holder.is_previous);
+        deposed.chain(holder).for_each(|holder| holder.process.kill());
     }
 
     fn move_to_other_gateway(&mut self) {

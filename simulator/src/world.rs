@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use cairn_protocol::KnownLevel;
 use cairn_reactor::{random, sim::Control, sync::Notify};
 use fastrand::Rng;
 
@@ -13,6 +14,7 @@ use crate::{
     model::Tick,
     plan::Plan,
     tally::{Fault, Feat, Tally},
+    upgrade::Installed,
 };
 
 /// A promise that the cluster broke.
@@ -39,6 +41,11 @@ impl fmt::Display for Violation {
 pub struct World {
     pub sim: Control,
     pub plan: Plan,
+    pub installed: Installed,
+    /// The highest that any leader has committed.
+    pub level: KnownLevel,
+    /// Faults are still beginning.
+    pub is_stormy: Cell<bool>,
     pub roce: cairn_fabric::Imitation,
     /// Sets every worker off at once. Faults and snapshots come right after, to meet I/O in flight.
     pub rush: Notify,
@@ -63,6 +70,9 @@ impl World {
             sim,
             tolerates_loss: Cell::new(plan.is_beyond_repair()),
             tolerates_no_space: Cell::new(plan.crowded),
+            installed: Installed::new(&plan),
+            level: KnownLevel::default(),
+            is_stormy: Cell::new(true),
             plan,
             roce: Default::default(),
             rush: Notify::new(),

@@ -1,13 +1,13 @@
 //! Which daemons a `cairn dev` directory has. It is chosen once, and kept in `dev.json`.
 
 use anyhow::{Context, Result, bail, ensure};
+use cairn_protocol::{Level, Levels};
 use serde::{Deserialize, Serialize};
 
 use super::{Options, ports::Ports};
 use crate::config::show_size;
 
 const MAGIC: &str = "cairn dev";
-const FORMAT_VERSION: u64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,7 +36,8 @@ impl Process {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Layout {
     magic: String,
-    version: u64,
+    /// The cluster's level, so that an older release refuses the directory before it writes there.
+    pub version: u16,
     pub disk_bytes: u64,
     pub preallocated: bool,
     /// The first start got as far as `ready`.
@@ -69,7 +70,7 @@ impl Layout {
         }
         Self {
             magic: MAGIC.to_owned(),
-            version: FORMAT_VERSION,
+            version: Levels::SUPPORTED.max.0,
             disk_bytes: options.disk_size.unwrap_or(8 << 30),
             preallocated: options.preallocate,
             complete: false,
@@ -81,9 +82,11 @@ impl Layout {
         let json: serde_json::Value = serde_json::from_slice(bytes).context("it is not JSON")?;
         ensure!(json["magic"] == MAGIC, "`cairn dev` did not write it; choose another --dir");
         let version = &json["version"];
+        let level = version.as_u64().and_then(|number| number.try_into().ok()).map(Level);
         ensure!(
-            *version == FORMAT_VERSION,
-            "its format is version {version}, and this release reads {FORMAT_VERSION}; upgrade Cairn"
+            level.is_some_and(|level| Levels::SUPPORTED.contains(level)),
+            "its format is version {version}, and this release supports {}; upgrade Cairn",
+            Levels::SUPPORTED
         );
         let layout: Self = serde_json::from_value(json)?;
         for process in &layout.processes {
@@ -174,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_by_name() {
-        let error = Layout::parse(br#"{"magic": "cairn dev", "version": 2}"#).unwrap_err();
-        assert!(error.to_string().contains("version 2"), "{error}");
+        let error = Layout::parse(br#"{"magic": "cairn dev", "version": 9}"#).unwrap_err();
+        assert!(error.to_string().contains("version 9"), "{error}");
     }
 }

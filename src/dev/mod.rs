@@ -16,7 +16,8 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_protocol::{
-    control::{Code, Masters},
+    Levels,
+    control::{Code, MasterError, Masters},
     pb,
 };
 use cairn_security::Protection;
@@ -221,10 +222,16 @@ async fn supervise(
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     };
-    drop(masters);
-    if !std::mem::replace(&mut layout.complete, true) {
-        directory.save_layout(layout)?;
+    let obstacle = raise_level(&masters).await.err();
+    if let Some(obstacle) = &obstacle {
+        complain(format_args!("{obstacle}\n  then run `cairn upgrade finish`"));
     }
+    drop(masters);
+    layout.complete = true;
+    if obstacle.is_none() {
+        layout.version = Levels::SUPPORTED.max.0;
+    }
+    directory.save_layout(layout)?;
     // The cluster goes on even if nobody reads this.
     let welcome = match json {
         true => welcome::json(directory, cluster, nbd),
@@ -235,6 +242,14 @@ async fn supervise(
         let death = daemons.next_death().await;
         complain(format_args!("{death}\n  to restart it, run its `argv` in {CLUSTER_FILE}"));
     }
+}
+
+/// Finishes the upgrade of a cluster that an earlier release made. All its daemons are this one's.
+async fn raise_level(masters: &Masters) -> Result<(), MasterError> {
+    if masters.level().get() < Levels::SUPPORTED.max {
+        masters.call(pb::FinishUpgrade {}).await?;
+    }
+    Ok(())
 }
 
 fn can_serve(daemons: &Daemons, layout: &Layout) -> bool {

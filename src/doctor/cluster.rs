@@ -35,7 +35,8 @@ pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
                 Ok(None) => {
                     findings.ok("masters", "they answer; a client's credential sees no more")
                 }
-                Ok(Some(status)) => {
+                Ok(Some(mut status)) => {
+                    cairn_ops_cli::complete_status(&mut status);
                     judge(&status, findings);
                     reach(&status, findings).await;
                 }
@@ -110,7 +111,7 @@ fn judge(status: &pb::Status, findings: &mut Findings) {
             Verdict::Warning,
             "releases",
             joined(releases),
-            "finish the upgrade; `cairn status` says who runs which",
+            "`cairn upgrade status` says who runs which",
         ),
     }
     let hidden = joined(hidden_nodes(status).map(|node| &node.name));

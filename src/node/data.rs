@@ -72,7 +72,8 @@ impl Bound<'_> {
         trusting.await.ok().context(STOPPED)?;
         let count = u16::try_from(threads.len())?;
         let uses_rdma = rdma.is_expected();
-        let fabric = cairn_fabric::Config { rdma, ..daemon.fabric.clone() };
+        let cluster_level = masters.level().clone();
+        let fabric = cairn_fabric::Config { rdma, cluster_level, ..daemon.fabric.clone() };
         let node = FabricNode::new(masters.cluster(), threads, fabric);
         let (reporter, listeners) = (node.clone(), masters.clone());
         let reporting = threads[0].spawn(async move || drop(spawn(reporter.report_to(listeners))));

@@ -73,8 +73,8 @@ impl Herald {
         news.is_ok_and(|news| leave(&news) == Leave::Granted)
     }
 
-    /// Ends if the masters are restored from a backup. The process must then end too: it may hold
-    /// attachments, segments and contents that the cluster no longer has.
+    /// Ends if the masters are restored from a backup, or the cluster's level is raised above this
+    /// release's. The process must then end too: what it knows of the cluster no longer holds.
     pub async fn until_disowned(&self) -> anyhow::Error {
         let mut news = self.news.subscribe();
         let news = news.wait_for(|news| news.disowned.is_some()).await.expect("self is the sender");
@@ -107,7 +107,7 @@ impl Transport for Relay {
             let leave = match result.as_ref().ok().and_then(|reply| reply.body.as_ref()) {
                 Some(Reply::BlockOrders(orders)) => answer(orders.may_stop),
                 Some(Reply::ChunkOrders(orders)) => answer(orders.may_stop),
-                Some(Reply::Failure(failure)) if failure.code() == Code::Restored => {
+                Some(Reply::Failure(failure)) if failure.code() == Code::Obsolete => {
                     herald.news.send_modify(|news| news.disowned = Some(failure.message.clone()));
                     Leave::Unanswered
                 }

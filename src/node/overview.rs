@@ -175,6 +175,7 @@ impl Page {
                 "Volumes in which some reads fail or wait.",
                 status.volumes_affected.len() as u64,
             ),
+            ("level", "The level of its formats and messages.", status.level.into()),
             ("chunks", "Chunks.", status.chunks),
             ("degraded_chunks", "Chunks with too few good copies.", status.chunks_degraded),
             ("unavailable_chunks", "Chunks with no good copy at hand.", status.chunks_unavailable),

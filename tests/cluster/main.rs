@@ -29,4 +29,5 @@ mod service;
 mod snapshots;
 mod space;
 mod tenants;
+mod upgrading;
 mod vhost;

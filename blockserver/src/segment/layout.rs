@@ -17,7 +17,11 @@ use cairn_reactor::{Instant, now};
 
 use crate::disks::DiskList;
 
-const UPGRADE: &str = "upgrade BlockServers before the masters";
+/// A part of a segment's description that this release does not know. To go on without it could
+/// serve wrong data, so the segment is not served here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a newer release on its BlockServer, which does not know one of its {0}")]
+pub struct Unsupported(&'static str);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -54,22 +58,23 @@ fn disks_of(info: &pb::ChunkInfo) -> DiskList {
 }
 
 impl Chunk {
-    pub fn new(info: &pb::ChunkInfo) -> Rc<Self> {
-        Rc::new(Self {
+    pub fn new(info: &pb::ChunkInfo) -> Result<Rc<Self>, Unsupported> {
+        let group = info.group.map(|group| Group::of(group).ok_or(Unsupported("erasure codes")));
+        Ok(Rc::new(Self {
             id: ChunkId(info.id),
-            purpose: info.purpose(),
+            purpose: info.purpose.try_into().map_err(|_| Unsupported("kinds of chunk"))?,
             granule_bytes: info.granule_bytes,
             capacity_bytes: info.capacity_bytes,
             phase: Cell::new(if info.sealed_bytes.is_some() { Phase::Sealed } else { Phase::Open }),
             length_bytes: Cell::new(info.sealed_bytes.unwrap_or(0)),
             disks: RefCell::new(disks_of(info)),
             holders: Cell::new(info.holders),
-            group: info.group.map(|group| Group::of(group).expect(UPGRADE)),
+            group: group.transpose()?,
             copies: Cell::new(info.copies),
             given_up: Cell::new(info.given_up),
             finished: Cell::new(now()),
             readers: Rc::default(),
-        })
+        }))
     }
 
     pub fn redundancy(&self) -> Redundancy {
@@ -124,18 +129,20 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(info: &pb::SegmentInfo) -> Self {
-        let step = |entry: &pb::LogEntry| (entry.position, entry.step.clone().expect(UPGRADE));
+    pub fn new(info: &pb::SegmentInfo) -> Result<Self, Unsupported> {
+        let step = |entry: &pb::LogEntry| Some((entry.position, entry.step.clone()?));
+        let chunk = |info: &pb::ChunkInfo| Ok((ChunkId(info.id), Chunk::new(info)?));
         let mut layout = Self {
             revision: 0,
             redundancy: Redundancy::Copies(info.copies),
             checkpoint: info.checkpoint.iter().copied().map(ChunkId).collect(),
-            log: info.log.iter().map(step).collect(),
-            chunks: info
-                .chunks
+            log: info
+                .log
                 .iter()
-                .map(|chunk| (ChunkId(chunk.id), Chunk::new(chunk)))
-                .collect(),
+                .map(step)
+                .collect::<Option<_>>()
+                .ok_or(Unsupported("log steps"))?,
+            chunks: info.chunks.iter().map(chunk).collect::<Result<_, _>>()?,
             seals: Vec::new(),
             discards: Vec::new(),
             history_lost: false,
@@ -144,14 +151,15 @@ impl Layout {
             snapshots: Vec::new(),
             snapshot_horizon: 0,
         };
-        layout.refresh(info);
-        layout
+        layout.refresh(info)?;
+        Ok(layout)
     }
 
     /// Takes in what others may change within an epoch.
-    pub fn refresh(&mut self, info: &pb::SegmentInfo) {
+    pub fn refresh(&mut self, info: &pb::SegmentInfo) -> Result<(), Unsupported> {
+        let scheme = info.code.map(|code| Scheme::of(code).ok_or(Unsupported("erasure codes")));
+        let scheme = scheme.transpose()?;
         self.revision = info.revision;
-        let scheme = info.code.map(|code| Scheme::of(code).expect(UPGRADE));
         let redundancy = scheme.map_or(Redundancy::Copies(info.copies), Redundancy::Coded);
         self.census_outdated |= std::mem::replace(&mut self.redundancy, redundancy) != redundancy;
         let holed: Vec<_> = info.please_empty.iter().copied().map(ChunkId).collect();
@@ -167,6 +175,7 @@ impl Layout {
                 chunk.given_up.set(fresh.given_up);
             }
         }
+        Ok(())
     }
 
     pub fn last_position(&self) -> u64 {
@@ -242,5 +251,27 @@ impl Layout {
             self.log = self.log.split_off(&(checkpoint.covers_position + 1));
             self.history_lost = false;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_description_from_a_newer_release_is_refused_by_name() {
+        let code = Some(pb::Code { data: 1000, parity: 1000 });
+        let empty = pb::SegmentInfo::default;
+        let with_chunk = |chunk| pb::SegmentInfo { chunks: vec![chunk], ..empty() };
+        let group = Some(pb::Group { first: 1, code });
+        for (info, unknown) in [
+            (pb::SegmentInfo { log: vec![pb::LogEntry::default()], ..empty() }, "log steps"),
+            (pb::SegmentInfo { code, ..empty() }, "erasure codes"),
+            (with_chunk(pb::ChunkInfo { group, ..Default::default() }), "erasure codes"),
+            (with_chunk(pb::ChunkInfo { purpose: 99, ..Default::default() }), "kinds of chunk"),
+        ] {
+            assert_eq!(Layout::new(&info).err(), Some(Unsupported(unknown)));
+        }
+        assert!(Layout::new(&empty()).is_ok());
     }
 }

@@ -60,8 +60,9 @@ impl Segment {
         self.shard.learn_disks(&info.disks);
         self.raise_attachment(Epoch(info.attachment));
 
+        let refreshed = self.layout.borrow_mut().refresh(&info);
+        refreshed.map_err(|unsupported| self.close(&format!("it needs {unsupported}")))?;
         let mut layout = self.layout.borrow_mut();
-        layout.refresh(&info);
         let disks = self.shard.disks.borrow();
         let is_lost = |chunk: &Rc<Chunk>| {
             chunk.length_bytes.get() > 0

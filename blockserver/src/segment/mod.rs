@@ -48,7 +48,11 @@ use tracing::debug;
 use zerocopy::{Immutable, IntoBytes};
 
 pub use self::waiting::Waiting;
-use self::{layout::Layout, log::Log, waiting::HOLD_MAX};
+use self::{
+    layout::{Layout, Unsupported},
+    log::Log,
+    waiting::HOLD_MAX,
+};
 use crate::{Config, index::Index, lanes::Lanes, metrics, shard::Shard, shares::Share};
 
 /// The segment's epoch has ended.
@@ -125,10 +129,14 @@ fn respond(request: Incoming, result: Result<(impl IntoBytes + Immutable, BufLis
 }
 
 impl Segment {
-    pub fn open(shard: Rc<Shard>, id: SegmentId, info: &pb::SegmentInfo) -> Rc<Self> {
+    pub fn open(
+        shard: Rc<Shard>,
+        id: SegmentId,
+        info: &pb::SegmentInfo,
+    ) -> Result<Rc<Self>, Unsupported> {
         debug!(segment = %id, epoch = %Epoch(info.epoch), "opening");
         shard.learn_disks(&info.disks);
-        let layout = Layout::new(info);
+        let layout = Layout::new(info)?;
         let segment = Rc::new(Self {
             id,
             share: shard.shares.of(id.volume),
@@ -165,7 +173,7 @@ impl Segment {
             spawn(segment.clone().run_supplier()).abort_on_drop(),
             spawn(segment.clone().run_refresher()).abort_on_drop(),
         ]);
-        segment
+        Ok(segment)
     }
 
     pub fn serve(self: &Rc<Self>, request: Incoming) {

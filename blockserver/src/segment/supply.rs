@@ -196,8 +196,10 @@ impl Segment {
             let update = pb::UpdateSegment { allocate: Some(allocate), ..Default::default() };
             let reply = self.update(update).await?;
             let Some(info) = &reply.allocated else { return Ok(Err(reply.shortage())) };
-            let chunks: Vec<_> =
+            let chunks: Result<Vec<_>, _> =
                 [info].into_iter().chain(&reply.other_shards).map(Chunk::new).collect();
+            let chunks =
+                chunks.map_err(|unsupported| self.close(&format!("it needs {unsupported}")))?;
             let create = async |chunk: &Rc<Chunk>| {
                 let create = |disk| wire::Create {
                     replica: chunk.on(disk),

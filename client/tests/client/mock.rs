@@ -133,7 +133,7 @@ impl Transport for Mock {
                 return Err(MasterError::Unreachable("no master answers".into()));
             }
             let body = mock.state().decide(request.body.unwrap())?;
-            Ok(pb::Reply { body: Some(body) })
+            Ok(body.into())
         })
     }
 }

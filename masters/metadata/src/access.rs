@@ -56,7 +56,7 @@ impl<'a> Need<'a> {
 
             Body::GetStatus(_) | Body::CheckStop(_) => Self::Observer,
             Body::GetBlacklist(_) | Body::GetEvents(_) | Body::GetSla(_) => Self::Observer,
-            Body::GetTotals(_) | Body::GetRestoration(_) => Self::Observer,
+            Body::GetTotals(_) | Body::GetRestoration(_) | Body::GetUpgrade(_) => Self::Observer,
             Body::GetBackup(_) | Body::AcceptRestored(_) | Body::FinishRestoration(_) => {
                 Self::Admin
             }
@@ -83,6 +83,7 @@ impl<'a> Need<'a> {
             | Body::Scrub(_)
             | Body::AddMaster(_)
             | Body::RemoveMaster(_)
+            | Body::FinishUpgrade(_)
             | Body::Revoke(_)
             | Body::RotateKey(_) => Self::Admin,
         }

@@ -1,6 +1,6 @@
 //! The file in which an operator keeps the masters' state.
 
-use cairn_protocol::ClusterId;
+use cairn_protocol::{ClusterId, Level};
 
 use crate::{
     FormatError, State,
@@ -25,7 +25,9 @@ impl From<FormatError> for BackupError {
         match error {
             FormatError::Magic(_) => Self::Foreign,
             FormatError::Damaged { cause, .. } => Self::Damaged(cause),
-            FormatError::Version { .. } | FormatError::UnknownCommand => Self::TooNew(error),
+            FormatError::Version { .. }
+            | FormatError::UnknownCommand
+            | FormatError::UnknownField(_) => Self::TooNew(error),
         }
     }
 }
@@ -39,7 +41,8 @@ pub struct Backup {
 impl Backup {
     /// The file for a [`State::snapshot`] that was taken at this time.
     pub fn encode(image: Vec<u8>, unix_s: u64) -> Vec<u8> {
-        BACKUP.encode([stored::Backup { unix_s, image }])
+        // The image has a version of its own.
+        BACKUP.encode(Level::FIRST, [stored::Backup { unix_s, image }])
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, BackupError> {

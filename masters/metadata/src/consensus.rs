@@ -2,6 +2,8 @@
 
 use std::{future::Future, time::Duration};
 
+use cairn_protocol::pb;
+
 use crate::{Outcome, State};
 
 /// This master no longer leads in the term that its [`crate::Leader`] was made for, or cannot reach
@@ -24,6 +26,8 @@ pub struct Member {
     pub silence: Duration,
     /// It is this master, the leader.
     pub leads: bool,
+    /// What it ran when it last answered, if it has.
+    pub release: Option<pb::Release>,
 }
 
 /// A replicated log with a [`State`] applied to it, for one term of leadership, on one thread.

@@ -14,6 +14,7 @@ mod chunk_master;
 mod consensus;
 mod failure;
 mod leader;
+mod level;
 mod liveness;
 mod nodes;
 mod service;

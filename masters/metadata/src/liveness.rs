@@ -54,6 +54,11 @@ impl Liveness {
         self.listening_since = now;
     }
 
+    /// Whether this leader has been there to hear for the last `span`, without a break.
+    pub fn has_listened_for(&self, span: Duration, now: Duration) -> bool {
+        now >= self.listening_since + span
+    }
+
     /// Notices a stall of the leader itself, and follows the list of nodes.
     pub fn observe(&mut self, state: &State, settings: &Settings, now: Duration) {
         if now.saturating_sub(self.last_ran) > settings.tick + settings.stall {

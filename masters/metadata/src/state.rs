@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use cairn_protocol::{ChunkId, ClusterId, Epoch, INCARNATION_SHIFT, SnapshotId, VolumeId};
+use cairn_protocol::{ChunkId, ClusterId, Epoch, INCARNATION_SHIFT, Level, SnapshotId, VolumeId};
 
 use crate::{
     FormatError,
@@ -33,6 +33,7 @@ impl Default for Outcome {
 
 /// The state at one moment. It is quick to take, and later commands leave it alone.
 pub struct Frozen {
+    level: Level,
     head: Image,
     chunks: Vec<Arc<Chunk>>,
     segments: Vec<stored::Segment>,
@@ -45,7 +46,7 @@ impl Frozen {
         let chunks = self.chunks.into_iter().map(|chunk| vec![chunk.record.clone()]);
         let chunks = chunks.map(|chunks| Image { chunks, ..Image::default() });
         let tail = Image { segments: self.segments, ..Image::default() };
-        IMAGE.encode([self.head].into_iter().chain(chunks).chain([tail]))
+        IMAGE.encode(self.level, [self.head].into_iter().chain(chunks).chain([tail]))
     }
 }
 
@@ -93,10 +94,14 @@ impl State {
         match action {
             Action::Barrier(_) => {}
             Action::Bootstrap(_) if self.cluster.id != 0 => {}
-            Action::Bootstrap(c) => (self.cluster.id, self.cluster.incarnation) = (c.cluster, 1),
+            Action::Bootstrap(stored::Bootstrap { cluster, level }) => {
+                (self.cluster.id, self.cluster.incarnation, self.cluster.level) =
+                    (cluster, 1, level);
+            }
             _ if self.cluster.id == 0 => {
                 return refuse(Code::Unavailable, "the masters are still starting");
             }
+            Action::RaiseLevel(c) => self.raise_level(c)?,
             Action::ChangeTrust(c) => self.change_trust(c)?,
             Action::Register(c) => self.register(c)?,
             Action::ServiceChange(c) => self.change_service(c)?,
@@ -222,7 +227,12 @@ impl State {
             ..Image::default()
         };
         let chunks = self.chunks.iter().map(|(_, chunk)| chunk.clone()).collect();
-        Frozen { head, chunks, segments: self.blocks.segments().cloned().collect() }
+        Frozen {
+            level: self.level(),
+            head,
+            chunks,
+            segments: self.blocks.segments().cloned().collect(),
+        }
     }
 
     /// The state that a snapshot was made of.

@@ -1,6 +1,6 @@
 //! The stored schema of `proto/`, and the frame around each command and snapshot.
 
-use cairn_protocol::{ChunkId, DiskId, SegmentId, VolumeId, code, crc32c};
+use cairn_protocol::{ChunkId, DiskId, Level, Levels, SegmentId, VolumeId, code, crc32c};
 use prost::Message;
 
 pub use self::generated::*;
@@ -10,7 +10,6 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/cairn.stored.rs"));
 }
 
-const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 16;
 
 /// A command or snapshot that this release cannot read. The master must stop: to skip it would be
@@ -20,19 +19,23 @@ pub enum FormatError {
     #[error("this is not a {0} of Cairn's masters: its magic number is wrong")]
     Magic(&'static str),
     #[error(
-        "the masters' {kind} has format version {found}, and this release reads only version \
-         {VERSION}; run a newer release"
+        "the masters' {kind} has format version {found}, and this release supports {}; run a \
+         newer release",
+        Levels::SUPPORTED
     )]
     Version { kind: &'static str, found: u32 },
     #[error(
         "the masters' log holds a command that this release does not know; run a newer release"
     )]
     UnknownCommand,
+    #[error("the masters' {0} has a field that this release does not know; run a newer release")]
+    UnknownField(&'static str),
     #[error("the masters' {kind} is damaged ({cause}); replace this master")]
     Damaged { kind: &'static str, cause: String },
 }
 
-/// Magic number, version and the body's CRC32C, then the body.
+/// Magic number, version and the body's CRC32C, then the body. The version is the level that a
+/// reader must support.
 pub struct Frame {
     kind: &'static str,
     magic: &'static [u8; 8],
@@ -44,8 +47,9 @@ pub const BACKUP: Frame = Frame { kind: "backup", magic: b"CAIRNBAK" };
 
 impl Frame {
     /// Frames the parts, which are read back merged into one message.
-    pub fn encode<M: Message>(&self, parts: impl IntoIterator<Item = M>) -> Vec<u8> {
-        let mut bytes = [self.magic.as_slice(), &VERSION.to_le_bytes(), &[0; 4]].concat();
+    pub fn encode<M: Message>(&self, level: Level, parts: impl IntoIterator<Item = M>) -> Vec<u8> {
+        let version = u32::from(level).to_le_bytes();
+        let mut bytes = [self.magic.as_slice(), &version, &[0; 4]].concat();
         for part in parts {
             part.encode(&mut bytes).expect("a vector grows");
         }
@@ -59,13 +63,19 @@ impl Frame {
             return Err(FormatError::Magic(self.kind));
         }
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| bytes[at + i]));
-        if word(8) != VERSION {
+        if !(1..=Levels::SUPPORTED.max.into()).contains(&word(8)) {
             return Err(FormatError::Version { kind: self.kind, found: word(8) });
         }
         if word(12) != crc32c(&bytes[HEADER_BYTES..]) {
             return Err(self.damaged("its checksum is wrong"));
         }
-        M::decode(&bytes[HEADER_BYTES..]).map_err(|error| self.damaged(error))
+        let body = &bytes[HEADER_BYTES..];
+        let message = M::decode(body).map_err(|error| self.damaged(error))?;
+        // prost drops the fields that it does not know, which leaves the message shorter.
+        if message.encoded_len() < body.len() {
+            return Err(FormatError::UnknownField(self.kind));
+        }
+        Ok(message)
     }
 
     pub fn damaged(&self, cause: impl ToString) -> FormatError {

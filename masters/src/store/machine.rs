@@ -152,6 +152,9 @@ impl RaftStateMachine<Types> for Machine {
             }
             results.push(self.apply_one(entry)?);
         }
+        // Not when the command is logged: until it is committed, the operator may still go back.
+        let level = self.state.read().level();
+        self.store.raise_level(level).await?;
         if self.needs_snapshot() {
             self.store.0.snapshot_due.notify_one();
         }
@@ -183,6 +186,7 @@ impl RaftStateMachine<Types> for Machine {
     ) -> RaftResult<()> {
         let bytes = snapshot.into_inner();
         let (state, bytes) = blocking(move || Ok((State::restore(&bytes)?, bytes))).await?;
+        self.store.raise_level(state.level()).await?;
         self.store.save_snapshot(meta, &Arc::new(bytes)).await?;
         let replaced = self.adopt(meta, state);
         tokio::task::spawn_blocking(move || drop(replaced));

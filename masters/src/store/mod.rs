@@ -21,7 +21,7 @@ use std::{
     },
 };
 
-use cairn_protocol::crc32c;
+use cairn_protocol::{KnownLevel, Level, Levels, crc32c};
 pub use machine::{Machine, SharedState};
 use prost::Message;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
@@ -31,10 +31,9 @@ use crate::{codec::StoreId, metrics};
 
 const FILE_NAME: &str = "raft.redb";
 const MAGIC: &str = "cairn master store";
-const FORMAT_VERSION: &str = "1";
 const CACHE_BYTES: usize = 8 << 20;
 
-/// `magic`, `version`, `owner` and `id`, as text.
+/// `magic`, `version`, `owner` and `id`, as text. The version is the cluster's level.
 const IDENTITY: TableDefinition<&str, &str> = TableDefinition::new("identity");
 /// `vote`, `purged`, `snapshot` and `pieces`, as messages of `raft.proto`.
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
@@ -54,7 +53,10 @@ pub enum StoreError {
     InUse,
     #[error("{FILE_NAME} there is not a master's store; choose another directory")]
     Foreign,
-    #[error("its format is version {0:?}, and this release reads {FORMAT_VERSION}; upgrade Cairn")]
+    #[error(
+        "its format is version {0:?}, and this release supports {levels}; upgrade Cairn",
+        levels = Levels::SUPPORTED
+    )]
     Version(String),
     #[error("it belongs to the master {0:?}; use that name, or an empty directory")]
     Owner(String),
@@ -101,6 +103,7 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     database: Database,
     id: StoreId,
+    level: KnownLevel,
     /// The last index in the snapshot that is on disk.
     snapshot_index: watch::Sender<Option<u64>>,
     /// Its length.
@@ -120,13 +123,16 @@ impl Store {
         let lock = claim(directory)?;
         let path = directory.join(FILE_NAME);
         if !path.try_exists()? {
-            create(&path, owner, |_, _| Ok(()))?;
+            create(&path, owner, Level::FIRST, |_, _| Ok(()))?;
         }
         let database = Database::builder().set_cache_size(CACHE_BYTES).open(&path)?;
-        let id = check_identity(&database, owner)?;
+        let (id, found) = check_identity(&database, owner)?;
+        let level = KnownLevel::default();
+        level.raise(found);
         Ok(Self(Arc::new(Inner {
             database,
             id,
+            level,
             snapshot_index: watch::Sender::new(None),
             snapshot_bytes: AtomicU64::new(0),
             saving: tokio::sync::Mutex::new(()),
@@ -138,6 +144,24 @@ impl Store {
 
     pub fn id(&self) -> StoreId {
         self.0.id
+    }
+
+    /// The level that a release must support to open it.
+    pub fn level(&self) -> Level {
+        self.0.level.get()
+    }
+
+    /// From now on, a release that does not support `level` refuses the store.
+    async fn raise_level(&self, level: Level) -> Result<(), StoreError> {
+        if level > self.level() {
+            self.write(move |transaction| {
+                transaction.open_table(IDENTITY)?.insert("version", level.to_string().as_str())?;
+                Ok(())
+            })
+            .await?;
+            self.0.level.raise(level);
+        }
+        Ok(())
     }
 
     fn record<M: Message + Default>(&self, key: &str) -> Result<Option<M>, StoreError> {
@@ -190,6 +214,7 @@ fn claim(directory: &Path) -> Result<File, StoreError> {
 fn create(
     path: &Path,
     owner: &str,
+    level: Level,
     fill: impl FnOnce(&WriteTransaction, StoreId) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
     let draft: PathBuf = path.with_extension("new");
@@ -199,7 +224,7 @@ fn create(
     let number = fastrand::u64(1..);
     let id = format!("{number:016x}");
     for (key, value) in
-        [("magic", MAGIC), ("version", FORMAT_VERSION), ("owner", owner), ("id", &id)]
+        [("magic", MAGIC), ("version", &level.to_string()), ("owner", owner), ("id", &id)]
     {
         transaction.open_table(IDENTITY)?.insert(key, value)?;
     }
@@ -217,7 +242,7 @@ fn create(
     Ok(())
 }
 
-fn check_identity(database: &Database, owner: &str) -> Result<StoreId, StoreError> {
+fn check_identity(database: &Database, owner: &str) -> Result<(StoreId, Level), StoreError> {
     let table = database.begin_read()?.open_table(IDENTITY).map_err(|_| StoreError::Foreign)?;
     let field = |key: &str| -> Result<String, StoreError> {
         Ok(table.get(key)?.ok_or(StoreError::Foreign)?.value().to_owned())
@@ -225,13 +250,14 @@ fn check_identity(database: &Database, owner: &str) -> Result<StoreId, StoreErro
     if field("magic")? != MAGIC {
         return Err(StoreError::Foreign);
     }
-    if field("version")? != FORMAT_VERSION {
-        return Err(StoreError::Version(field("version")?));
-    }
+    let version = field("version")?;
+    let level = version.parse().ok().map(Level).filter(|&level| Levels::SUPPORTED.contains(level));
+    let level = level.ok_or(StoreError::Version(version))?;
     if field("owner")? != owner {
         return Err(StoreError::Owner(field("owner")?));
     }
-    StoreId::from_str_radix(&field("id")?, 16).map_err(|_| StoreError::Damaged("its id".into()))
+    let id = StoreId::from_str_radix(&field("id")?, 16);
+    Ok((id.map_err(|_| StoreError::Damaged("its id".into()))?, level))
 }
 
 fn seal(mut bytes: Vec<u8>) -> Vec<u8> {

@@ -46,13 +46,13 @@ impl Store {
         Ok((state, changed.as_secs()))
     }
 
-    /// Makes the store of a group of one, whose log has been replaced by the snapshot `image`.
-    pub fn seed(directory: &Path, member: Peer, image: &[u8]) -> Result<(), StoreError> {
+    /// Makes the store of a group of one, whose log has been replaced by a snapshot of `state`.
+    pub fn seed(directory: &Path, member: Peer, state: &State) -> Result<(), StoreError> {
         let (_lock, path) = (claim(directory)?, directory.join(FILE_NAME));
         if path.try_exists()? {
             return Err(StoreError::Occupied);
         }
-        create(&path, &member.name.clone(), |transaction, id| {
+        create(&path, &member.name.clone(), state.level(), |transaction, id| {
             let last = LogId::new(CommittedLeaderId::new(SEED_TERM, id), SEED_INDEX);
             let group = Membership::new(vec![[id].into()], BTreeMap::from([(id, member)]));
             let meta = SnapshotMeta {
@@ -60,7 +60,7 @@ impl Store {
                 last_membership: StoredMembership::new(Some(last), group),
                 snapshot_id: format!("{id:016x}"),
             };
-            write_snapshot(transaction, &(&meta).into(), image)?;
+            write_snapshot(transaction, &(&meta).into(), &state.snapshot())?;
             write_record(transaction, "purged", &proto::LogId::from(last))?;
             write_record(transaction, "vote", &proto::Ballot::from(Vote::new(SEED_TERM, id)))
         })

@@ -2,7 +2,7 @@
 
 use zerocopy::FromBytes;
 
-use super::{Announce, Op, Target, Write, Zero, fixed};
+use super::{Announce, Head, Op, Target, Write, Zero, fixed};
 use crate::{ClusterId, Epoch, VolumeId};
 
 /// The most capabilities in one [`Show`].
@@ -55,22 +55,20 @@ impl Demand {
     /// `None` if the head is too short.
     #[inline]
     pub fn of(op: Op, head: &[u8]) -> Option<Self> {
-        fn parse<T: FromBytes>(head: &[u8]) -> Option<T> {
-            T::read_from_prefix(head).ok().map(|(value, _)| value)
-        }
         let (rights, attachment) = match op {
             // ChunkServers serve storage nodes only, whatever the request.
             _ if op.service() == super::Service::Chunk => return Some(Self::Node),
             Op::Show => return Some(Self::Nothing),
             Op::Read | Op::Map => (right::READ, Epoch::NONE),
-            Op::Write => (right::WRITE, parse::<Write>(head)?.ticket.attachment),
-            Op::Zero => (right::WRITE, parse::<Zero>(head)?.ticket.attachment),
-            Op::Announce => (right::WRITE, parse::<Announce>(head)?.attachment),
+            Op::Write => (right::WRITE, Write::parse(head)?.ticket.attachment),
+            Op::Zero => (right::WRITE, Zero::parse(head)?.ticket.attachment),
+            Op::Announce => (right::WRITE, Announce::parse(head)?.attachment),
             Op::Prepare | Op::Freeze | Op::Thaw => (right::SNAPSHOT, Epoch::NONE),
             // A request that is not listed is closed to clients.
             _ => return Some(Self::Node),
         };
         // Each of those begins with its target.
-        Some(Self::Capability { volume: parse::<Target>(head)?.volume, rights, attachment })
+        let (target, _) = Target::read_from_prefix(head).ok()?;
+        Some(Self::Capability { volume: target.volume, rights, attachment })
     }
 }

@@ -1,6 +1,7 @@
 //! The fabric's messages. Each is a head of fixed layout and a body of bytes.
 //!
-//! A later release may add fields at the end of a head, so a longer head than expected is accepted.
+//! A head may grow at its end. A reader ignores the fields that it does not know, and reads as zero
+//! those that the sender did not know: see [`Head`].
 
 mod access;
 mod block;
@@ -27,10 +28,67 @@ pub enum Service {
     Block,
 }
 
+/// The fixed part of a message.
+pub trait Head: FromBytes + IntoBytes + Immutable + Copy + Unpin + 'static {
+    /// Its length in the first release that sent it. This never changes.
+    const MIN_BYTES: usize;
+
+    /// Reads it as any release sends it. `None` if it is shorter than it ever was.
+    #[inline]
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        if let Ok((head, _)) = Self::read_from_prefix(bytes) {
+            return Some(head);
+        }
+        (bytes.len() >= Self::MIN_BYTES).then(|| {
+            let mut head = Self::new_zeroed();
+            head.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+            head
+        })
+    }
+}
+
+macro_rules! heads {
+    ($($head:ty = $min_bytes:literal,)*) => {$(
+        impl Head for $head {
+            const MIN_BYTES: usize = $min_bytes;
+        }
+        const _: () = assert!(<$head>::MIN_BYTES <= size_of::<$head>());
+        const _: () = assert!(size_of::<$head>() <= HEAD_MAX_BYTES);
+    )*};
+}
+
+heads! {
+    () = 0,
+    Epoch = 8,
+    Create = 32,
+    Append = 48,
+    Fetch = 48,
+    Fetched = 4,
+    Scan = 24,
+    Fence = 24,
+    Fenced = 16,
+    Mend = 40,
+    Mended = 4,
+    Check = 16,
+    Pull = 48,
+    Pulled = 4,
+    Write = 72,
+    Zero = 72,
+    Read = 48,
+    Present = 40,
+    Map = 48,
+    Mapped = 4,
+    Announce = 32,
+    Prepare = 24,
+    Freeze = 32,
+    Thaw = 32,
+    Show = 8,
+}
+
 /// A request's head, which also fixes the type of its reply's.
-pub trait Request: FromBytes + IntoBytes + Immutable + Copy + 'static {
+pub trait Request: Head {
     const OP: Op;
-    type Reply: FromBytes + IntoBytes + Immutable + Copy + Unpin + 'static;
+    type Reply: Head;
 }
 
 macro_rules! operations {
@@ -60,8 +118,7 @@ macro_rules! operations {
         $(impl Request for $request {
             const OP: Op = Op::$request;
             type Reply = $reply;
-        }
-        const _: () = assert!(size_of::<$request>() <= HEAD_MAX_BYTES);)*
+        })*
     };
 }
 
@@ -164,4 +221,29 @@ pub fn items<T: FromBytes>(body: &[u8]) -> Option<impl ExactSizeIterator<Item = 
     body.len().is_multiple_of(size_of::<T>()).then(|| {
         body.chunks_exact(size_of::<T>()).map(|item| T::read_from_bytes(item).expect("exact size"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fixed! {
+        /// [`Fence`], as a later release might have it.
+        pub struct GrownFence {
+            pub fence: Fence,
+            pub added: u64,
+        }
+    }
+
+    heads! { GrownFence = 24, }
+
+    #[test]
+    fn a_head_that_has_grown_is_read_by_both_releases() {
+        let fence = Fence { epoch: Epoch(7), ..Fence::default() };
+        let grown = GrownFence { fence, added: 9 };
+        assert_eq!(Fence::parse(grown.as_bytes()), Some(fence));
+        assert_eq!(GrownFence::parse(grown.as_bytes()), Some(grown));
+        assert_eq!(GrownFence::parse(fence.as_bytes()), Some(GrownFence { fence, added: 0 }));
+        assert_eq!(GrownFence::parse(&fence.as_bytes()[..23]), None);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use cairn_protocol::{ClusterId, crc32c};
+use cairn_protocol::{ClusterId, Level, Levels, crc32c};
 use prost::Message;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -11,8 +11,6 @@ use super::parley::Parley;
 use crate::Config;
 
 const MAGIC: [u8; 8] = *b"CAIRNFAB";
-const VERSION_MIN: u16 = 1;
-const VERSION_MAX: u16 = 1;
 const EXTENSION_BYTES_MAX: u32 = 16 << 10;
 
 const ACCEPTED: u16 = 0;
@@ -27,11 +25,10 @@ const REFUSED_REVOKED: u16 = 5;
 pub(crate) enum Mismatch {
     #[error("the peer does not speak Cairn's fabric protocol; check the address")]
     Foreign,
-    #[error(
-        "the peer speaks versions {0} to {1} of the fabric protocol and this release speaks \
-         {VERSION_MIN} to {VERSION_MAX}; upgrade the older one"
-    )]
-    Version(u16, u16),
+    #[error("the peer accepts {theirs} and this process {ours}; upgrade the older one")]
+    Version { ours: Levels, theirs: Levels },
+    #[error("the peer supports no level above {0}, and the cluster has been upgraded; upgrade it")]
+    Obsolete(Level),
     #[error("the peer belongs to cluster {theirs}, not to {ours}; check its list of masters")]
     Cluster { ours: ClusterId, theirs: ClusterId },
     #[error("the node called has no thread {0}")]
@@ -106,11 +103,11 @@ pub(crate) struct Greeting {
 }
 
 impl Greeting {
-    pub(crate) fn new(cluster: ClusterId, thread: u16) -> Self {
+    pub(crate) fn new(cluster: ClusterId, thread: u16, versions: Levels) -> Self {
         Self {
             magic: MAGIC,
-            version_min: VERSION_MIN,
-            version_max: VERSION_MAX,
+            version_min: versions.min.0,
+            version_max: versions.max.0,
             thread,
             verdict: ACCEPTED,
             cluster,
@@ -157,15 +154,19 @@ impl Greeting {
     }
 
     /// The answer to a caller whose credential has been revoked.
-    pub(crate) fn revoked(cluster: ClusterId) -> Self {
-        Self { verdict: REFUSED_REVOKED, ..Self::new(cluster, 0) }
+    pub(crate) fn revoked(cluster: ClusterId, versions: Levels) -> Self {
+        Self { verdict: REFUSED_REVOKED, ..Self::new(cluster, 0, versions) }
+    }
+
+    fn versions(&self) -> Levels {
+        Levels { min: Level(self.version_min), max: Level(self.version_max) }
     }
 
     /// The newest version that both ends speak.
-    fn agree(&self, theirs: &Self) -> Result<u16, Mismatch> {
-        let version = self.version_max.min(theirs.version_max);
-        if version < self.version_min.max(theirs.version_min) {
-            return Err(Mismatch::Version(theirs.version_min, theirs.version_max));
+    fn agree(&self, theirs: &Self) -> Result<Level, Mismatch> {
+        let version = Level(self.version_max.min(theirs.version_max));
+        if !(self.versions().contains(version) && theirs.versions().contains(version)) {
+            return Err(Mismatch::Version { ours: self.versions(), theirs: theirs.versions() });
         }
         if theirs.cluster != self.cluster {
             return Err(Mismatch::Cluster { ours: self.cluster, theirs: theirs.cluster });
@@ -173,32 +174,37 @@ impl Greeting {
         Ok(version)
     }
 
-    /// The answer to this offer, and the reason if it is a refusal.
+    /// The answer to this offer, and the connection's version or the reason for refusing it.
     pub(crate) fn answer(
         &self,
         cluster: ClusterId,
+        versions: Levels,
         threads: usize,
         has_room: bool,
-    ) -> (Self, Option<Mismatch>) {
-        let ours = Self::new(cluster, self.thread);
+    ) -> (Self, Result<Level, Mismatch>) {
+        let ours = Self::new(cluster, self.thread, versions);
         let (verdict, reason) = match ours.agree(self) {
-            Err(reason @ Mismatch::Version(..)) => (REFUSED_VERSION, reason),
+            Err(reason @ Mismatch::Version { .. }) => (REFUSED_VERSION, reason),
             Err(reason) => (REFUSED_CLUSTER, reason),
             Ok(_) if usize::from(self.thread) >= threads => {
                 (REFUSED_THREAD, Mismatch::Thread(self.thread))
             }
             Ok(_) if !has_room => (REFUSED_FULL, Mismatch::Full),
             Ok(version) => {
-                return (Self { version_min: version, version_max: version, ..ours }, None);
+                return (
+                    Self { version_min: version.0, version_max: version.0, ..ours },
+                    Ok(version),
+                );
             }
         };
-        (Self { verdict, ..ours }, Some(reason))
+        (Self { verdict, ..ours }, Err(reason))
     }
 
-    pub(crate) fn check_answer(&self, answer: &Self) -> Result<(), Mismatch> {
-        self.agree(answer)?;
+    /// Returns the connection's version.
+    pub(crate) fn check_answer(&self, answer: &Self) -> Result<Level, Mismatch> {
+        let version = self.agree(answer)?;
         match answer.verdict {
-            ACCEPTED => Ok(()),
+            ACCEPTED => Ok(version),
             REFUSED_THREAD => Err(Mismatch::Thread(self.thread)),
             REFUSED_FULL => Err(Mismatch::Full),
             REFUSED_REVOKED => Err(Mismatch::Revoked),
@@ -225,26 +231,28 @@ mod tests {
     }
 
     #[test]
-    fn both_ends_learn_why_they_do_not_connect() {
+    fn both_ends_learn_the_version_or_why_they_do_not_connect() {
+        use Mismatch::{Cluster, Full, Thread, Version};
         let (ours, theirs) = (ClusterId(1), ClusterId(2));
-        let offer = Greeting::new(ours, 1);
-        let versions = |version_min, version_max| Greeting { version_min, version_max, ..offer };
-        for (offer, has_room, at_callee, at_caller) in [
-            (offer, true, None, None),
-            (versions(1, 9), true, None, None),
-            (versions(8, 9), true, Some(Mismatch::Version(8, 9)), Some(Mismatch::Version(1, 1))),
-            (
-                Greeting::new(theirs, 1),
-                true,
-                Some(Mismatch::Cluster { ours, theirs }),
-                Some(Mismatch::Cluster { ours: theirs, theirs: ours }),
-            ),
-            (Greeting::new(ours, 2), true, Some(Mismatch::Thread(2)), Some(Mismatch::Thread(2))),
-            (offer, false, Some(Mismatch::Full), Some(Mismatch::Full)),
+        let levels = |min, max| Levels { min: Level(min), max: Level(max) };
+        let own = levels(2, 3);
+        let offer = |min, max| Greeting::new(ours, 1, levels(min, max));
+        let agreed = |version| [Ok(Level(version)), Ok(Level(version))];
+        let apart = |other| {
+            [Version { ours: own, theirs: other }, Version { ours: other, theirs: own }].map(Err)
+        };
+        let foreign = [Cluster { ours, theirs }, Cluster { ours: theirs, theirs: ours }].map(Err);
+        for (offer, has_room, at_callee_and_caller) in [
+            (offer(1, 2), true, agreed(2)),
+            (offer(1, 9), true, agreed(3)),
+            (offer(1, 1), true, apart(levels(1, 1))),
+            (offer(8, 9), true, apart(levels(8, 9))),
+            (Greeting::new(theirs, 1, own), true, foreign),
+            (Greeting::new(ours, 2, own), true, [Thread(2), Thread(2)].map(Err)),
+            (offer(2, 3), false, [Full, Full].map(Err)),
         ] {
-            let (answer, reason) = offer.answer(ours, 2, has_room);
-            assert_eq!(reason, at_callee);
-            assert_eq!(offer.check_answer(&answer).err(), at_caller);
+            let (answer, at_callee) = offer.answer(ours, own, 2, has_room);
+            assert_eq!([at_callee, offer.check_answer(&answer)], at_callee_and_caller);
         }
     }
 }

@@ -77,7 +77,7 @@ fn forged() -> ChannelError {
 
 impl Opener {
     fn open(&mut self, outer: Frame) -> Result<Frame, ChannelError> {
-        let tag: [u8; TAG_BYTES] = outer.head.parse().ok_or_else(forged)?;
+        let tag: [u8; TAG_BYTES] = *outer.head.first_chunk().ok_or_else(forged)?;
         let whole = outer.body.into_contiguous().try_into_mut();
         let mut whole = whole.unwrap_or_else(|shared| BufMut::copy_from(&shared));
         if !self.0.open(&mut whole, tag) {

@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use cairn_protocol::Endpoint;
+use cairn_protocol::{Endpoint, Level};
 use cairn_reactor::{Task, net, spawn, timeout};
 use cairn_security::{Guard, Principal, Role};
 use futures_util::future::{Either, select};
@@ -109,25 +109,26 @@ async fn dial(advertised: SocketAddr, detour: Option<SocketAddr>) -> io::Result<
     }
 }
 
-/// Connects, and shakes hands.
+/// Connects, and shakes hands. Also returns the connection's version.
 pub(crate) async fn connect(
     to: Endpoint,
     node: &FabricNode,
     introduction: &Introduction,
-) -> Result<Reader, ChannelError> {
+) -> Result<(Reader, Level), ChannelError> {
     let reader = net::Reader::new(&dial(to.address, node.detour_to(to.address)).await?);
-    let (config, offer) = (node.config(), Greeting::new(node.cluster(), to.thread));
+    let config = node.config();
+    let offer = Greeting::new(node.cluster(), to.thread, config.versions());
     let mut parley = Parley::open(reader, &config.guard, true).await?;
     offer.send(&mut parley, introduction.clone(), config).await?;
     let (answer, callee) = Greeting::receive(&mut parley).await?;
-    offer.check_answer(&answer)?;
+    let version = offer.check_answer(&answer)?;
     let peer = parley.peer(&config.guard, &callee)?;
     if let Some(Err(distrust)) = peer.as_ref().map(|peer| config.guard.check_server(peer)) {
         return Err(Mismatch::Tls(format!("the peer's credential {distrust}")).into());
     }
     node.learn_detour(to.address, callee.detour.parse().ok());
     let keys = parley.keys(config.protection, &callee);
-    Ok(Reader::new(parley.reader, &config.guard, peer.as_ref(), keys))
+    Ok((Reader::new(parley.reader, &config.guard, peer.as_ref(), keys), version))
 }
 
 /// Sends and empties `batch`. Only one task may send at a time.

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use cairn_protocol::Endpoint;
+use cairn_protocol::{Endpoint, Level};
 use cairn_reactor::{BufList, Instant, now, sleep_until, spawn, timeout};
 pub use call::{Call, CallError};
 pub(crate) use gauge::Held;
@@ -189,7 +189,7 @@ impl Link {
         if self.node.is_local(self.peer) {
             let (near, far) = memory::pair();
             return match self.node.hand_over(self.peer.thread, Arrival::Memory(far)) {
-                Ok(()) => self.carry(near, Transport::Memory).await,
+                Ok(()) => self.carry(near, Transport::Memory, self.node.config().levels.max).await,
                 Err(error) => error,
             };
         }
@@ -202,11 +202,11 @@ impl Link {
         };
         let connecting = tcp::connect(self.peer, &self.node, &introduction);
         match timeout(config.connect_timeout, connecting).await {
-            Ok(Ok(reader)) => {
+            Ok(Ok((reader, version))) => {
                 let (means, observer) = (self.means.clone(), self.observer());
                 let vitals = self.vitals.clone();
                 let twin = Twin { reader, side: Side::Caller, means, observer, vitals };
-                self.carry(twin, Transport::Tcp).await
+                self.carry(twin, Transport::Tcp, version).await
             }
             Ok(Err(error)) => error,
             Err(_) => ChannelError::Silent,
@@ -233,14 +233,19 @@ impl Link {
         })
     }
 
-    async fn carry(self: &Rc<Self>, channel: impl Channel, transport: Transport) -> ChannelError {
+    async fn carry(
+        self: &Rc<Self>,
+        channel: impl Channel,
+        transport: Transport,
+        version: Level,
+    ) -> ChannelError {
         self.set_transport(Some(transport));
         self.health.set(Health::Sound);
         self.outage.set(None);
         self.probe_due.set(false);
         let (transmit, receive) = channel.split();
         let receiving = self.until_dead(self.receive_all(receive));
-        duplex(receiving, self.clone().send_all(transmit)).await
+        duplex(receiving, self.clone().send_all(transmit, version)).await
     }
 
     /// It never stops reading: the peer relies on that to be rid of its replies.
@@ -260,10 +265,13 @@ impl Link {
         }
     }
 
-    async fn send_all(self: Rc<Self>, mut channel: impl Transmit) -> ChannelError {
+    async fn send_all(self: Rc<Self>, mut channel: impl Transmit, version: Level) -> ChannelError {
         let mut batch = Vec::new();
         loop {
             self.has_work.until(|| self.calls.borrow().has_queued() || self.probe_due.get()).await;
+            if let Err(error) = self.node.check_version(version) {
+                return error;
+            }
             if self.probe_due.take() {
                 batch.push(self.probe());
             }

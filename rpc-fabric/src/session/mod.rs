@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
+use cairn_protocol::Level;
 use cairn_protocol::wire::{BODY_MAX_BYTES, Code, Op};
 use cairn_reactor::{Buf, timeout};
 use cairn_security::Pass;
@@ -41,6 +42,7 @@ struct Load {
 
 struct Session {
     services: Rc<Services>,
+    version: Level,
     /// What the peer may ask for. `None` is anything.
     pass: Option<Pass>,
     /// By thread, so that one which is stuck does not get a shared link's other requests refused.
@@ -56,11 +58,13 @@ struct Session {
 pub(crate) async fn run(
     services: Rc<Services>,
     channel: impl Channel,
+    version: Level,
     pass: Option<Pass>,
 ) -> ChannelError {
     let open = Open(Rc::new(Session {
         loads: (0..services.node.threads()).map(|_| Load::default()).collect(),
         services,
+        version,
         pass,
         outbox: RefCell::new(Some(VecDeque::new())),
         unsent_bytes: Cell::new(0),
@@ -93,6 +97,9 @@ impl Session {
                 Ok(_) => return ChannelError::bad_frame("is not a request"),
                 Err(error) => return error,
             };
+            if let Err(error) = self.services.node.check_version(self.version) {
+                return error;
+            }
             if let Some(answer) = gate::intercept(self.pass.as_ref(), &request) {
                 self.queue(answer);
                 continue;

@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 
 use cairn_fabric::{CallError, Config};
 use cairn_protocol::wire::{BODY_MAX_BYTES, Code};
-use cairn_protocol::{ClusterId, crc32c};
+use cairn_protocol::{ClusterId, Level, Levels, crc32c};
 use cairn_reactor::Buf;
 use cairn_reactor::net::{Reader, Stream};
+use cairn_reactor::sim::Sim;
 use zerocopy::IntoBytes;
 
 use crate::peer::*;
@@ -61,6 +62,34 @@ fn other_clusters_versions_and_protocols_are_refused() {
         assert!(is_closed(&mut reader).await);
         assert!(server.seen.lock().unwrap().is_empty());
     });
+}
+
+#[test]
+fn either_end_drops_an_older_peer_once_the_level_is_raised() {
+    let first = Levels { min: Level::FIRST, max: Level::FIRST };
+    for server_is_old in [false, true] {
+        let (old, new) = (Config { levels: first, ..Config::default() }, Config::default());
+        let level = new.cluster_level.clone();
+        let [serving, calling] = if server_is_old { [old, new] } else { [new, old] };
+        let sim = Sim::new(1);
+        let (server, _process) = Server::simulated(&sim.host("server"), serving);
+        sim.block_on(async {
+            let (fabric, current) = (client(CLUSTER, calling), plain_client());
+            for caller in [&fabric, &current] {
+                ping(caller, server.thread(0)).await.unwrap();
+            }
+            level.raise(Level(2));
+            // On the connection that is open, and then on a new one.
+            for _ in 0..2 {
+                assert_eq!(
+                    ping(&fabric, server.thread(0)).await.unwrap_err(),
+                    CallError::Unreachable
+                );
+            }
+            ping(&current, server.thread(0)).await.unwrap();
+            assert_eq!(server.seen.lock().unwrap().len(), 3);
+        });
+    }
 }
 
 #[test]

@@ -37,6 +37,8 @@ const SILENCE: Duration = Duration::from_millis(700);
 /// No call arrives later than this.
 const LATENESS_MAX_MS: u64 = 2000;
 
+pub const MEMBERS: [&str; 3] = ["m1", "m2", "m3"];
+
 type Reign = Rc<Leader<Seat>>;
 
 pub struct Group {
@@ -88,6 +90,11 @@ impl Group {
         callers.push(host.clone());
         let principal = principal.clone().into();
         Masters::new(Line { caller: callers.len() - 1, principal, door: self.door.clone() })
+    }
+
+    /// Whether this one of [`MEMBERS`] leads.
+    pub fn leads(&self, member: usize) -> bool {
+        self.leader.borrow().as_ref().is_some_and(|leader| leader.consensus().0.leader == member)
     }
 
     /// Whether a call may have taken effect after its caller had moved on.
@@ -153,7 +160,7 @@ impl Group {
     }
 
     fn elect(&self) {
-        let term = Rc::new(Term::new(self.world.sim.clone(), self.recover()));
+        let term = Rc::new(Term::new(self.world.clone(), self.recover()));
         let leader = Rc::new(Leader::new(Seat(term.clone()), self.world.plan.masters.clone()));
         self.leader.replace(Some(leader.clone()));
         self.process.spawn(async move {

@@ -9,13 +9,15 @@ use std::{
 
 use cairn_metadata::{Consensus, Member, NotLeader, Outcome, State};
 use cairn_reactor::{
-    Instant, now, random,
-    sim::Control,
-    sleep, sleep_until,
+    Instant, now, random, sleep, sleep_until,
     sync::{Notify, oneshot},
 };
 
-use crate::world::dice;
+use super::MEMBERS;
+use crate::{
+    upgrade::Target,
+    world::{Violation, World, dice},
+};
 
 /// How long a leader that has lost its followers still believes that they are up.
 const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -27,7 +29,9 @@ const CLOCK_JUMP: Duration = Duration::from_secs(600);
 type Proposal = (Option<Vec<u8>>, oneshot::Sender<Outcome>);
 
 pub struct Term {
-    sim: Control,
+    world: Rc<World>,
+    /// Which of the members leads.
+    pub leader: usize,
     began: Instant,
     pub state: RefCell<State>,
     /// The commands that this term has applied.
@@ -42,9 +46,11 @@ pub struct Term {
 }
 
 impl Term {
-    pub fn new(sim: Control, state: State) -> Self {
+    pub fn new(world: Rc<World>, state: State) -> Self {
+        world.level.raise(state.level());
         Self {
-            sim,
+            world,
+            leader: dice().usize(..MEMBERS.len()),
             began: now(),
             state: RefCell::new(state),
             applied: RefCell::default(),
@@ -73,10 +79,24 @@ impl Term {
                 let mut outcome = Outcome::default();
                 if let Some(command) = command {
                     outcome = self.state.borrow_mut().apply(&command).expect("a readable command");
+                    self.check_level(&command);
                     self.applied.borrow_mut().push(command);
                 }
                 drop(proposer.send(outcome));
             }
+        }
+    }
+
+    /// Every master must be able to read a command that has been applied.
+    fn check_level(&self, command: &[u8]) {
+        let (version, level) = (command[8], self.state.borrow().level());
+        self.world.level.raise(level);
+        let reads =
+            |member| self.world.installed.release(Target::Master(member)).levels().contains(level);
+        if u16::from(version) > level.0 || !(0..MEMBERS.len()).all(reads) {
+            let what =
+                format!("a master cannot read a command of version {version} at level {level}");
+            self.world.fail(Violation::Data(what));
         }
     }
 
@@ -136,7 +156,7 @@ impl Consensus for Seat {
     }
 
     fn unix_time(&self) -> Duration {
-        let elapsed = self.0.sim.elapsed();
+        let elapsed = self.0.world.sim.elapsed();
         let jumps = match elapsed.as_secs() / 3 % 4 {
             1 => 2,
             3 => 0,
@@ -159,13 +179,14 @@ impl Consensus for Seat {
 
     fn members(&self) -> Vec<Member> {
         let followed = self.0.deposed.get().is_none_or(|at| at.elapsed() < FOLLOWER_TIMEOUT);
-        let member = |(name, leads): (&str, bool)| Member {
-            name: name.to_owned(),
+        let member = |index: usize| Member {
+            name: MEMBERS[index].to_owned(),
             address: String::new(),
-            up: leads || followed,
+            up: index == self.0.leader || followed,
             silence: Duration::ZERO,
-            leads,
+            leads: index == self.0.leader,
+            release: Some(self.0.world.installed.release(Target::Master(index))),
         };
-        [("m1", true), ("m2", false), ("m3", false)].map(member).into()
+        (0..MEMBERS.len()).map(member).collect()
     }
 }

@@ -4,7 +4,7 @@ use std::{
     fs,
     io::{Read, Write},
     net::TcpStream,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
     thread,
 };
@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::{
     Disk, Json, MIB, Nbd, PATIENCE, Process, cairn, eventually, free_address,
-    process::{Outcome, is_alive, status_field},
+    process::{Outcome, cairn_at, is_alive, status_field},
     run, send_signal, tool,
 };
 
@@ -36,6 +36,8 @@ struct Daemon {
 pub struct Cluster {
     daemons: Vec<Daemon>,
     dev: Option<Process>,
+    /// The binary that commands, exports and new daemons run.
+    pub program: PathBuf,
     /// The network namespace in which commands and new daemons run, if not the test's own.
     pub namespace: Option<String>,
     /// A library for the daemons that are restarted from now on; see `clock.c`.
@@ -47,7 +49,8 @@ impl Cluster {
     /// A directory in which nothing runs yet.
     pub fn empty() -> Self {
         let directory = tempfile::Builder::new().prefix("cairn-test-").tempdir().unwrap();
-        Self { daemons: Vec::new(), dev: None, namespace: None, preload: None, directory }
+        let program = cairn().get_program().into();
+        Self { daemons: Vec::new(), dev: None, program, namespace: None, preload: None, directory }
     }
 
     /// A directory with an authority and a `cairn.toml` for these masters, and nothing running.
@@ -68,7 +71,7 @@ impl Cluster {
     pub fn start_dev(&mut self, flags: &str) {
         let log = self.path("dev.log");
         fs::write(&log, "").unwrap();
-        let mut command = cairn();
+        let mut command = cairn_at(&self.program);
         command.args(["dev", "--dir"]).arg(self.directory.path()).args(flags.split_whitespace());
         let dev = self.dev.insert(Process::logging_to(&log, &mut command));
         eventually("`cairn dev` is ready", || {
@@ -108,14 +111,15 @@ impl Cluster {
         String::from_utf8_lossy(&fs::read(self.path(&format!("{name}.log"))).unwrap()).into_owned()
     }
 
-    fn command(&self) -> Command {
+    /// `cairn`, in the cluster's directory and configured for it.
+    pub fn command(&self) -> Command {
         let mut command = match &self.namespace {
             Some(namespace) => {
                 let mut command = tool(&format!("ip netns exec {namespace}"));
-                command.arg(cairn().get_program());
+                command.arg(&self.program);
                 command
             }
-            None => cairn(),
+            None => cairn_at(&self.program),
         };
         command.current_dir(self.directory.path()).env("CAIRN_CONFIG", self.path("cairn.toml"));
         command
@@ -360,6 +364,12 @@ impl Cluster {
         self.daemons[position]
             .argv
             .insert(0, self.directory.path().join(launcher).display().to_string());
+    }
+
+    /// Has a daemon run another binary from its next start.
+    pub fn install(&mut self, name: &str, program: &Path) {
+        let position = self.position(name);
+        self.daemons[position].argv[0] = program.display().to_string();
     }
 
     /// Runs a dead daemon's `argv` again.

@@ -13,7 +13,7 @@ use vhost::{
 };
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use super::{Cluster, MIB, Process, cairn, eventually, index, send_signal};
+use super::{Cluster, MIB, Process, eventually, index, send_signal};
 
 /// A back end on `LABEL.sock`.
 pub struct Export {
@@ -27,8 +27,8 @@ impl Export {
     pub fn start(cluster: &Cluster, label: &str, words: &str) -> Self {
         let [socket, log] = ["sock", "log"].map(|kind| cluster.path(&format!("{label}.{kind}")));
         fs::write(&log, "").unwrap();
-        let mut command = cairn();
-        command.env("CAIRN_CONFIG", cluster.path("cairn.toml")).args(["export", "vhost-user"]);
+        let mut command = cluster.command();
+        command.args(["export", "vhost-user"]);
         command.args(words.split_whitespace()).arg("--socket").arg(&socket);
         let mut export = Self { socket, process: Process::logging_to(&log, &mut command), log };
         eventually("the export is ready", || {

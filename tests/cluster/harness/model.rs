@@ -126,6 +126,15 @@ impl Model {
         assert_same(&self.name, &found, &self.bytes);
     }
 
+    /// Sends again the writes that a lost connection left unanswered.
+    #[track_caller]
+    pub fn repeat_unanswered(&mut self, nbd: &mut Nbd) {
+        for (offset, data) in self.unanswered.drain(..) {
+            assert_eq!(nbd.write(offset, &data), Ok(()), "a write to {}", self.name);
+            self.bytes[Self::span(offset, BLOCK)].copy_from_slice(&data);
+        }
+    }
+
     /// Has reads and writes of distinct blocks in flight together, and checks the answers.
     pub fn exercise(&mut self, nbd: &mut Nbd) -> io::Result<()> {
         let mut sent = Vec::new();

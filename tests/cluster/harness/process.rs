@@ -13,7 +13,12 @@ use super::eventually;
 
 /// The binary under test, kept away from any cluster of the user's.
 pub fn cairn() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_cairn"));
+    cairn_at(env!("CARGO_BIN_EXE_cairn").as_ref())
+}
+
+/// The same for the binary of any release.
+pub(super) fn cairn_at(program: &Path) -> Command {
+    let mut command = Command::new(program);
     command.env_remove("CAIRN_CONFIG").env("XDG_DATA_HOME", "/nonexistent");
     command
 }

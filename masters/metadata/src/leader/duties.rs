@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc, time::Duration};
 use cairn_protocol::{SegmentId, SnapshotId, VolumeId};
 use futures_util::future::join5;
 
-use super::{Leader, View};
+use super::{Leader, View, stopping::ROLL_CALL};
 use crate::{
     Consensus,
     block_master::owners::Spread,
@@ -103,6 +103,7 @@ impl View<'_> {
         Rc::make_mut(&mut soft.homes).retain(|&id, _| state.blocks.volume(id).is_ok());
         soft.observed.totals.forget_the_departed(state);
         soft.escapes.age(*now);
+        soft.releases.forget_before(now.saturating_sub(2 * ROLL_CALL));
         soft.notices.retain(|_, seen| *now < *seen + NOTICE_LIFE);
     }
 }

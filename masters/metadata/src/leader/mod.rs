@@ -16,6 +16,7 @@ mod segments;
 mod status;
 mod stopping;
 mod totals;
+mod upgrade;
 mod volumes;
 
 use std::{
@@ -26,16 +27,17 @@ use std::{
 };
 
 use cairn_protocol::{
-    ClusterId, DiskId, SegmentId,
+    ClusterId, DiskId, Level, SegmentId,
     pb::{self, reply::Body as Reply, request::Body as Request},
 };
-use cairn_security::{Principal, Signer};
+use cairn_security::{Principal, Role, Signer};
 
 use crate::{
     Consensus, Settings, State,
     block_master::{Usage, owners::Homes},
     chunk_master::Monitor,
     failure::{Answer, Code, refuse},
+    level::stored_level,
     liveness::Liveness,
     state::Issued,
     stored::{self, COMMAND, Owner, command::Action},
@@ -59,6 +61,7 @@ pub struct Leader<C> {
 /// Everything that the next leader can learn again from the nodes.
 struct Soft {
     liveness: Liveness,
+    releases: upgrade::Releases,
     signer: Option<Rc<Signer>>,
     monitor: Monitor,
     usage: Usage,
@@ -153,6 +156,7 @@ impl<C: Consensus> Leader<C> {
         settings.min_copies = settings.min_copies.clamp(2, 3);
         let soft = Soft {
             liveness: Liveness::new(consensus.now()),
+            releases: upgrade::Releases::default(),
             signer: None,
             monitor: Monitor::new(settings.clone(), consensus.random()),
             usage: Usage::default(),
@@ -187,9 +191,12 @@ impl<C: Consensus> Leader<C> {
     /// Answers a request. Many may run at once, and any may be dropped. Lost leadership is a
     /// `NOT_LEADER` failure.
     pub async fn handle(&self, caller: &Principal, request: pb::Request) -> pb::Reply {
-        pb::Reply {
-            body: Some(self.dispatch(caller, request).await.unwrap_or_else(Reply::Failure)),
-        }
+        let body = Some(self.dispatch(caller, request).await.unwrap_or_else(Reply::Failure));
+        // A caller of another cluster must not take this one's level for its own.
+        let is_foreign =
+            matches!(&body, Some(Reply::Failure(it)) if it.code() == Code::WrongCluster);
+        let level = if is_foreign { 0 } else { self.consensus.read(State::level).into() };
+        pb::Reply { level, body }
     }
 
     async fn dispatch(&self, caller: &Principal, request: pb::Request) -> Answer<Reply> {
@@ -205,12 +212,25 @@ impl<C: Consensus> Leader<C> {
         if theirs != ClusterId::NONE && request.lineage != self.consensus.read(State::lineage) {
             let message = "the masters have been restored from a backup since this process started, \
                            so what it knows is void; start it again";
-            return refuse(Code::Restored, message);
+            return refuse(Code::Obsolete, message);
+        }
+        let release = request.release.unwrap_or_else(pb::Release::first);
+        if let Err(refusal) = self.consensus.read(|state| state.admit_release(&release)) {
+            if caller.role == Role::Node {
+                let problem = format!("A daemon with {caller} is refused: {}.", refusal.message);
+                self.view(|view| view.notice(problem));
+            }
+            return Err(refusal);
         }
         let Some(body) = request.body else {
             return refuse(Code::Invalid, "the masters do not know this request; upgrade them");
         };
-        self.serve(caller, body).await
+        let (sender, arrived) = (upgrade::Releases::sender(&body), self.consensus.now());
+        let reply = self.serve(caller, body).await?;
+        if let Some(sender) = sender {
+            self.soft.borrow_mut().releases.hear(sender, release, arrived);
+        }
+        Ok(reply)
     }
 
     async fn carry_out(&self, caller: &Principal, body: Request) -> Answer<Reply> {
@@ -269,6 +289,8 @@ impl<C: Consensus> Leader<C> {
             Request::GetRestoration(_) => self.restoration().await.map(Reply::Restoration),
             Request::AcceptRestored(r) => self.accept_restored(r).await.map(done),
             Request::FinishRestoration(_) => self.finish_restoration().await.map(done),
+            Request::GetUpgrade(_) => self.get_upgrade().await.map(Reply::Upgrade),
+            Request::FinishUpgrade(_) => self.finish_upgrade().await.map(Reply::Upgrade),
             Request::GetBackup(_) => {
                 refuse(Code::Invalid, "these masters keep no store to back up")
             }
@@ -285,7 +307,10 @@ impl<C: Consensus> Leader<C> {
         self.confirm().await?;
         if self.consensus.read(State::cluster) == ClusterId::NONE {
             let cluster = self.consensus.random().max(1);
-            self.commit(Action::Bootstrap(stored::Bootstrap { cluster })).await?;
+            let own = self.consensus.members().into_iter().find(|member| member.leads);
+            let newest = own.and_then(|own| own.release).map_or(Level::FIRST, |it| it.levels().max);
+            let command = stored::Bootstrap { cluster, level: stored_level(newest) };
+            self.commit(Action::Bootstrap(command)).await?;
         }
         if !self.started.replace(true) {
             self.soft.borrow_mut().liveness.restart_clocks(self.consensus.now());
@@ -328,7 +353,8 @@ impl<C: Consensus> Leader<C> {
 
     async fn commit_once(&self, token: u64, action: Action) -> Answer<Issued> {
         tracing::trace!(?action, "proposing");
-        let command = COMMAND.encode([stored::Command { token, action: Some(action) }]);
+        let level = action.new_level().unwrap_or_else(|| self.consensus.read(State::level));
+        let command = COMMAND.encode(level, [stored::Command { token, action: Some(action) }]);
         self.with_quorum(self.consensus.propose(command)).await?.0
     }
 

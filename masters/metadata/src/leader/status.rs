@@ -11,7 +11,7 @@ use super::{Leader, View};
 use crate::{
     Consensus, Member,
     chunk_master::verdict::Harm,
-    failure::Answer,
+    failure::{Answer, tame},
     stored::{self, Mode, Role, disk::Condition},
 };
 
@@ -227,12 +227,12 @@ impl View<'_> {
         let known = self.state.nodes.values();
         let mut nodes: BTreeMap<_, _> =
             known.map(|n| (&n.name, self.node_status(n, unix_s, findings))).collect();
-        for Member { name, address, up, leads, .. } in members {
+        for Member { name, address, up, release, .. } in members {
             let node = nodes.entry(name).or_insert_with(|| pb::NodeStatus {
                 name: name.clone(),
                 up: true,
                 address: address.clone(),
-                version: if *leads { cairn_protocol::VERSION.to_owned() } else { String::new() },
+                version: release.iter().map(|release| tame(&release.version)).collect(),
                 ..Default::default()
             });
             node.roles.insert(0, "master".to_owned());
@@ -380,6 +380,7 @@ impl View<'_> {
             );
             findings.add(Health::Ok, problem);
         }
+        findings.problems.extend(self.unfinished_upgrade(members).map(|it| (Health::Ok, it)));
         self.service_remarks().into_iter().for_each(|remark| findings.add(Health::Ok, remark));
         self.soft.notices.keys().for_each(|notice| findings.add(Health::Ok, notice.clone()));
         findings.problems.sort_by_key(|&(health, _)| std::cmp::Reverse(health));
@@ -409,6 +410,7 @@ impl View<'_> {
             volumes: self.state.blocks.volumes().len() as u64,
             failovers: self.state.cluster.failovers,
             restoring: self.state.is_restoring(),
+            level: self.state.level().into(),
             nodes,
         }
     }

@@ -14,7 +14,7 @@ use crate::{
 
 const SERVERS: [Role; 2] = [Role::Chunkserver, Role::Blockserver];
 /// How long the others get to show that they live. By default the dead are known by then.
-const ROLL_CALL: Duration = Duration::from_millis(2500);
+pub(super) const ROLL_CALL: Duration = Duration::from_millis(2500);
 
 impl View<'_> {
     /// The other masters and servers that count as up, but have not been heard `since` then.

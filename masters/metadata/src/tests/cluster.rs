@@ -30,6 +30,8 @@ pub struct Log {
     pub deposed: Cell<bool>,
     /// The snapshot that `commands` follow, if they do not begin with an empty state.
     pub origin: RefCell<Option<Vec<u8>>>,
+    /// What the master runs.
+    pub release: RefCell<pb::Release>,
     draws: Cell<u64>,
 }
 
@@ -71,8 +73,15 @@ impl Consensus for Rc<Log> {
     }
 
     fn members(&self) -> Vec<Member> {
-        let silence = Duration::ZERO;
-        vec![Member { name: "m".into(), address: "m:1".into(), up: true, silence, leads: true }]
+        let (silence, release) = (Duration::ZERO, Some(self.release.borrow().clone()));
+        vec![Member {
+            name: "m".into(),
+            address: "m:1".into(),
+            up: true,
+            silence,
+            leads: true,
+            release,
+        }]
     }
 }
 
@@ -164,6 +173,8 @@ pub struct Cluster {
     pub settings: Settings,
     pub chunkservers: BTreeMap<u64, ChunkServer>,
     pub blockservers: BTreeMap<String, BlockServer>,
+    /// The nodes that run the first release.
+    pub old: BTreeSet<String>,
     leader: Rc<Leader<Rc<Log>>>,
     duties: Pin<Box<dyn Future<Output = ()>>>,
 }
@@ -173,12 +184,16 @@ fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
 }
 
 /// As whoever may make the call.
-async fn handle(leader: &Leader<Rc<Log>>, call: impl Call) -> pb::Reply {
+async fn handle(leader: &Leader<Rc<Log>>, call: impl Call, is_old: bool) -> pb::Reply {
     use cairn_security::{Principal, Role};
     let body = call.into_body();
     let role = if crate::Need::of(&body) == crate::Need::Admin { Role::Admin } else { Role::Node };
+    let release = (!is_old).then(pb::Release::current);
     leader
-        .handle(&Principal::new(role, "test"), pb::Request { body: Some(body), ..<_>::default() })
+        .handle(
+            &Principal::new(role, "test"),
+            pb::Request { body: Some(body), release, ..<_>::default() },
+        )
         .await
 }
 
@@ -189,8 +204,12 @@ fn answer<C: Call>(reply: pb::Reply) -> Result<C::Reply, pb::Failure> {
     }
 }
 
-fn at_once<C: Call>(leader: &Leader<Rc<Log>>, call: C) -> Result<C::Reply, pb::Failure> {
-    let Poll::Ready(reply) = poll(pin!(handle(leader, call))) else { panic!("it waits") };
+fn at_once<C: Call>(
+    leader: &Leader<Rc<Log>>,
+    call: C,
+    is_old: bool,
+) -> Result<C::Reply, pb::Failure> {
+    let Poll::Ready(reply) = poll(pin!(handle(leader, call, is_old))) else { panic!("it waits") };
     answer::<C>(reply)
 }
 
@@ -210,12 +229,18 @@ pub fn identity(name: &str, instance: u64) -> pb::NodeIdentity {
 
 impl Cluster {
     pub fn new(chunkservers: u64, blockservers: u64) -> Self {
-        let (log, settings) = (Rc::<Log>::default(), Settings::default());
+        Self::founded_by(pb::Release::current(), chunkservers, blockservers)
+    }
+
+    pub fn founded_by(release: pb::Release, chunkservers: u64, blockservers: u64) -> Self {
+        let log = Rc::new(Log { release: release.into(), ..Log::default() });
+        let settings = Settings::default();
         let mut cluster = Self {
             leader: Rc::new(Leader::new(log.clone(), settings.clone())),
             duties: Box::pin(async {}),
             chunkservers: BTreeMap::new(),
             blockservers: BTreeMap::new(),
+            old: BTreeSet::new(),
             log,
             settings,
         };
@@ -268,7 +293,8 @@ impl Cluster {
             return;
         }
         for server in self.chunkservers.values_mut().filter(|server| !server.silent) {
-            if let Ok(orders) = at_once(&self.leader, server.heartbeat()) {
+            let is_old = self.old.contains(&server.node.name);
+            if let Ok(orders) = at_once(&self.leader, server.heartbeat(), is_old) {
                 server.obey(orders);
             }
         }
@@ -280,7 +306,9 @@ impl Cluster {
                 disks_digest: server.last.disks_digest,
                 usage: if reports { server.usage.clone() } else { Vec::new() },
             };
-            if let Ok(orders) = at_once(&self.leader, heartbeat) {
+            if let Ok(orders) =
+                at_once(&self.leader, heartbeat, self.old.contains(&server.node.name))
+            {
                 if orders.assignments_digest != server.last.assignments_digest {
                     server.assignments = orders.assignments.clone();
                 }
@@ -295,7 +323,7 @@ impl Cluster {
 
     pub fn try_call<C: Call>(&mut self, call: C) -> Result<C::Reply, pb::Failure> {
         let leader = self.leader.clone();
-        let mut reply = pin!(handle(&leader, call));
+        let mut reply = pin!(handle(&leader, call, false));
         loop {
             match poll(reply.as_mut()) {
                 Poll::Ready(reply) => return answer::<C>(reply),

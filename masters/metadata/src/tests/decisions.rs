@@ -226,11 +226,12 @@ fn unknown_formats_are_refused_by_name() {
     let snapshot = state.snapshot();
     assert_eq!(state.apply(&snapshot), Err(FormatError::Magic("command")));
     assert_eq!(state.apply(b""), Err(FormatError::Magic("command")));
-    let unknown = COMMAND.encode([stored::Command { token: 1, action: None }]);
+    let unknown =
+        COMMAND.encode(cairn_protocol::Level::FIRST, [stored::Command { token: 1, action: None }]);
     assert_eq!(state.apply(&unknown), Err(FormatError::UnknownCommand));
     let mut newer = snapshot.clone();
-    newer[8] = 2;
-    assert!(State::restore(&newer).unwrap_err().to_string().contains("format version 2"));
+    newer[8] = 9;
+    assert!(State::restore(&newer).unwrap_err().to_string().contains("format version 9"));
     let cut = State::restore(&snapshot[..snapshot.len() - 1]);
     assert!(matches!(cut, Err(FormatError::Damaged { .. })));
 }

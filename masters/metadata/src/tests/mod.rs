@@ -8,4 +8,5 @@ mod repair;
 mod restoring;
 mod scale;
 mod service;
+mod upgrading;
 mod volumes;

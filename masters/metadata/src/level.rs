@@ -1,0 +1,63 @@
+//! The cluster's committed level: raising it, and admitting releases to it.
+
+use cairn_protocol::{Level, pb};
+
+use crate::{
+    State,
+    failure::{Answer, Code, failure, refuse, tame},
+    stored::{self, command::Action, service_change},
+};
+
+impl Action {
+    /// The level that it takes the cluster to, if it is one that does.
+    pub(crate) fn new_level(&self) -> Option<Level> {
+        match self {
+            Self::Bootstrap(command) => Some(Level::from_field(command.level)),
+            Self::RaiseLevel(command) => Some(Level::from_field(command.level)),
+            _ => None,
+        }
+    }
+}
+
+/// A level as it is stored. The first is left out, since its formats have no such field.
+pub(crate) fn stored_level(level: Level) -> u32 {
+    if level == Level::FIRST { 0 } else { level.into() }
+}
+
+impl State {
+    pub fn level(&self) -> Level {
+        Level::from_field(self.cluster.level)
+    }
+
+    /// Refuses a process that cannot take part in a cluster of this level.
+    pub fn admit_release(&self, release: &pb::Release) -> Answer<()> {
+        let (level, levels) = (self.level(), release.levels());
+        if levels.contains(level) {
+            return Ok(());
+        }
+        let name = format!("release {}", tame(&release.version));
+        level.require(levels.min, &name).map_err(|error| failure(Code::LevelTooLow, error))?;
+        let message = format!(
+            "{name} supports {levels}, and this cluster has been upgraded to level {level}; run \
+             the masters' release, {}",
+            cairn_protocol::VERSION
+        );
+        refuse(Code::Obsolete, message)
+    }
+
+    pub(crate) fn raise_level(&mut self, command: stored::RaiseLevel) -> Answer<()> {
+        let (from, to, unix_ms) = (self.level(), Level::from_field(command.level), command.unix_ms);
+        if to <= from {
+            return Ok(());
+        }
+        self.cluster.level = to.into();
+        let event = stored::Event {
+            unix_ms,
+            kind: "upgraded".to_owned(),
+            reason: format!("the cluster's level was raised from {from} to {to}"),
+            ..Default::default()
+        };
+        let record = service_change::Change::Record(service_change::Events { events: vec![event] });
+        self.change_service(stored::ServiceChange { unix_ms, change: Some(record) })
+    }
+}

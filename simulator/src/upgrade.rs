@@ -1,0 +1,204 @@
+//! A rolling upgrade amid the faults: processes change release in any order, and the operator tries
+//! to raise the cluster's level both too early and in time.
+//!
+//! The previous release is today's code, made to report and accept what that release did.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+    sync::Arc,
+    time::Duration,
+};
+
+use cairn_protocol::{
+    Level, Levels,
+    control::{Code, MasterError, Masters, Pending, Transport},
+    pb,
+};
+use cairn_reactor::{sleep, spawn};
+use fastrand::Rng;
+
+use crate::{
+    masters::MEMBERS,
+    operator::{Operator, RETRY_PAUSE},
+    plan::{CORE_NODES, Plan, millis},
+    tally::Feat,
+    world::{Violation, dice},
+};
+
+/// What the operator installs a release on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    Master(usize),
+    Node(usize),
+    Gateways,
+}
+
+/// Where the previous release is installed.
+#[derive(Default)]
+pub struct Installed {
+    previous: RefCell<BTreeSet<Target>>,
+    /// Gateways of the previous release that have started and not yet attached.
+    pub starting_gateways: Cell<usize>,
+}
+
+impl Installed {
+    pub fn new(plan: &Plan) -> Self {
+        let all = (0..MEMBERS.len()).map(Target::Master).chain([Target::Gateways]);
+        let all = all.chain((0..plan.nodes.len()).map(Target::Node));
+        Self { previous: RefCell::new(all.filter(|_| plan.upgrades).collect()), ..Self::default() }
+    }
+
+    pub fn is_previous(&self, target: Target) -> bool {
+        self.previous.borrow().contains(&target)
+    }
+
+    pub fn release(&self, target: Target) -> pb::Release {
+        if self.is_previous(target) { pb::Release::first() } else { pb::Release::current() }
+    }
+
+    /// How a process that starts on `target` now reaches the masters.
+    pub fn masters(&self, target: Target, masters: Masters) -> Masters {
+        if self.is_previous(target) { masters.through(PreviousRelease) } else { masters }
+    }
+}
+
+/// Makes calls as the previous release does: it reports no release, and hears no level.
+struct PreviousRelease(Arc<dyn Transport>);
+
+impl Transport for PreviousRelease {
+    fn send(&self, request: pb::Request) -> Pending {
+        let pending = self.0.send(pb::Request { release: None, ..request });
+        Box::pin(async move {
+            match pending.await?.body {
+                // A real process exits. This one runs on, so that its peers have to shut it out.
+                Some(pb::reply::Body::Failure(failure)) if failure.code() == Code::Obsolete => {
+                    Err(MasterError::Unreachable(failure.message))
+                }
+                body => Ok(pb::Reply { level: 0, body }),
+            }
+        })
+    }
+}
+
+struct Rollout {
+    operator: Operator,
+    rng: Rng,
+}
+
+/// Returns once the new release is everywhere. It goes on trying to raise the level after that.
+pub async fn roll(operator: Operator) {
+    if operator.world().plan.upgrades
+        && let Err(violation) = (Rollout { operator: operator.clone(), rng: dice() }).run().await
+    {
+        operator.world().fail(violation);
+    }
+}
+
+/// With no fault left, nothing may keep the level down, and the previous release must be refused.
+pub async fn check_finished(operator: &Operator) -> Result<(), Violation> {
+    if !operator.world().plan.upgrades {
+        return Ok(());
+    }
+    let level = Level::from_field(operator.demand(pb::FinishUpgrade {}).await?.level);
+    match operator.client.masters().clone().through(PreviousRelease).join().await {
+        Err(error) if level == Levels::SUPPORTED.max && error.to_string().contains("0.1.0") => {
+            operator.world().count(Feat::PreviousReleaseRefused);
+            Ok(())
+        }
+        _ => Err(Violation::Data(format!("the previous release is admitted at level {level}"))),
+    }
+}
+
+impl Rollout {
+    async fn run(mut self) -> Result<(), Violation> {
+        let world = self.operator.world().clone();
+        // The last to be upgraded must be one that the masters know, and go on knowing.
+        let known = (0..MEMBERS.len()).map(Target::Master).chain((0..CORE_NODES).map(Target::Node));
+        let last = self.rng.choice(known.collect::<Vec<_>>()).expect("there are some");
+        let name = match last {
+            Target::Master(index) => MEMBERS[index].to_owned(),
+            Target::Node(index) => self.operator.cluster.nodes[index].name.clone(),
+            Target::Gateways => unreachable!("the masters know only those that hold a volume"),
+        };
+        while self.operator.status().await.nodes.iter().all(|node| node.name != name) {
+            sleep(RETRY_PAUSE).await;
+        }
+        let mut others = Vec::from_iter(world.installed.previous.borrow().iter().copied());
+        others.retain(|&target| target != last);
+        self.rng.shuffle(&mut others);
+        for target in others {
+            self.upgrade(target).await;
+            if target != Target::Gateways && self.rng.u8(..4) == 0 {
+                self.step_back(target).await;
+                self.upgrade(target).await;
+            }
+        }
+        if self.rng.bool() {
+            match self.operator.ask(pb::FinishUpgrade {}).await {
+                Err(error) if error.to_string().contains(&name) => world.count(Feat::FinishRefused),
+                other => return Err(Violation::Data(format!("{name} is old, yet {other:?}"))),
+            }
+        }
+        if world.level.get() != Level::FIRST {
+            return Err(Violation::Data(format!("the level was raised while {name} was old")));
+        }
+        self.upgrade(last).await;
+
+        // A node goes back while the masters call the roll, or just after they have raised the level.
+        spawn(finish(self.operator.clone()));
+        if self.rng.bool() {
+            let target = Target::Node(self.rng.usize(..world.plan.nodes.len()));
+            sleep(millis(&mut self.rng, 0..1500)).await;
+            self.step_back(target).await;
+            sleep(millis(&mut self.rng, 0..1500)).await;
+            self.upgrade(target).await;
+        }
+        Ok(())
+    }
+
+    async fn upgrade(&mut self, target: Target) {
+        tracing::info!(?target, "upgrading");
+        self.operator.world().installed.previous.borrow_mut().remove(&target);
+        self.restart(target).await;
+    }
+
+    async fn step_back(&mut self, target: Target) {
+        tracing::info!(?target, "stepping back");
+        self.operator.world().installed.previous.borrow_mut().insert(target);
+        self.operator.world().count(Feat::SteppedBack);
+        self.restart(target).await;
+    }
+
+    async fn restart(&mut self, target: Target) {
+        let cluster = &self.operator.cluster;
+        match target {
+            Target::Master(index) if cluster.masters.leads(index) => {
+                cluster.masters.change_leader(millis(&mut self.rng, 1..50), Duration::ZERO).await;
+            }
+            Target::Master(_) => {}
+            // One that is down gets the release when it next starts.
+            Target::Node(index) if cluster.nodes[index].process().is_some() => {
+                cluster.nodes[index].kill();
+                cluster.boot(&cluster.nodes[index]);
+            }
+            Target::Node(_) => {}
+            // Each tenant restarts those that run.
+            Target::Gateways => {
+                while cluster.world.installed.starting_gateways.get() > 0 {
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+        sleep(millis(&mut self.rng, 0..300)).await;
+    }
+}
+
+async fn finish(operator: Operator) {
+    while operator.ask(pb::FinishUpgrade {}).await.is_err() {
+        sleep(RETRY_PAUSE).await;
+    }
+    if operator.world().is_stormy.get() {
+        operator.world().count(Feat::LevelRaisedAmidFaults);
+    }
+}
