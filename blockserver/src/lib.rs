@@ -15,6 +15,8 @@ mod index;
 mod lanes;
 mod latency;
 mod metrics;
+#[cfg(test)]
+mod pinned;
 mod policy;
 mod records;
 mod segment;

@@ -90,7 +90,7 @@ impl Claim {
     pub fn new(cluster: ClusterId, name: &str) -> Result<Self, DeviceError> {
         let failed = trying("make a lock in /run/cairn");
         DirBuilder::new().recursive(true).mode(0o700).create(RUN_DIRECTORY).map_err(&failed)?;
-        let name_hash = crc32c(format!("{cluster}/{name}").as_bytes());
+        let name_hash = name_hash(cluster, name);
         let files = Path::new(RUN_DIRECTORY).join(format!("export-{name_hash:08x}"));
         let lock = File::create(files.with_extension("lock")).map_err(&failed)?;
         match lock.try_lock() {
@@ -101,9 +101,8 @@ impl Claim {
     }
 
     pub(crate) fn label(&self, volume: &Volume) -> Label {
-        let ids = [volume.id().0, volume.snapshot().map_or(0, |snapshot| snapshot.id)];
-        let contents_hash = crc32c(ids.map(u64::to_le_bytes).as_flattened());
-        Label(u64::from(self.name_hash) << 32 | u64::from(contents_hash))
+        let snapshot = volume.snapshot().map_or(0, |snapshot| snapshot.id);
+        Label::new(self.name_hash, volume.id().0, snapshot)
     }
 
     /// Whether a device was made for this name, even if for a volume that has since been deleted.
@@ -112,11 +111,21 @@ impl Claim {
     }
 }
 
+pub(crate) fn name_hash(cluster: ClusterId, name: &str) -> u32 {
+    crc32c(format!("{cluster}/{name}").as_bytes())
+}
+
 /// What the kernel keeps with a device, by which a new process finds it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Label(pub u64);
 
 impl Label {
+    /// `snapshot` is 0 for the volume itself.
+    pub fn new(name_hash: u32, volume: u64, snapshot: u64) -> Self {
+        let contents_hash = crc32c([volume, snapshot].map(u64::to_le_bytes).as_flattened());
+        Self(u64::from(name_hash) << 32 | u64::from(contents_hash))
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         u64::from_str_radix(text.trim().strip_prefix("cairn-")?, 16).ok().map(Self)
     }

@@ -7,6 +7,8 @@
 pub mod fuzz;
 pub mod host;
 pub mod nbd;
+#[cfg(test)]
+mod pinned;
 mod site;
 pub mod ublk;
 pub mod vhost;

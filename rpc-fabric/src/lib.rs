@@ -19,6 +19,8 @@ mod link;
 mod listener;
 mod metrics;
 mod node;
+#[cfg(test)]
+mod pinned;
 mod rdma;
 mod session;
 mod shm;

@@ -7,6 +7,8 @@ mod block;
 mod control;
 mod inflight;
 mod memory;
+#[cfg(test)]
+mod pinned;
 mod ring;
 mod session;
 mod tenure;

@@ -8,6 +8,8 @@ mod image;
 pub(crate) mod import;
 mod interrupt;
 mod output;
+#[cfg(test)]
+mod pinned;
 mod record;
 mod restore;
 mod stream;

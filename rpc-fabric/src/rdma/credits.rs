@@ -14,7 +14,7 @@ const SPARE_RECEIVES: u64 = 2;
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Tally {
-    messages: u64,
+    pub(super) messages: u64,
     /// Those handed up.
     pub(super) frames: u64,
 }

@@ -5,6 +5,8 @@ mod credits;
 mod hub;
 pub(crate) mod imitation;
 mod message;
+#[cfg(test)]
+mod pinned;
 mod pull;
 mod trial;
 

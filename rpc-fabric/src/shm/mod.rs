@@ -3,6 +3,8 @@
 //! The caller listens on an abstract Unix socket, and names it in its offer. A callee that can
 //! reach the socket passes it the memory and two bells. Nothing is left in any file system.
 
+#[cfg(test)]
+mod pinned;
 mod region;
 mod rings;
 

@@ -17,8 +17,8 @@ use crate::frame::Frame;
 use crate::metrics::METRICS;
 use crate::twin::lane::{Bell, Fault, Lane, Medium, Queues};
 
-const DATA: u64 = 1;
-const ROOM: u64 = 2;
+pub(super) const DATA: u64 = 1;
+pub(super) const ROOM: u64 = 2;
 /// The ring is left alone while this much waits to be taken.
 const INCOMING_BYTES_MAX: usize = 1 << 20;
 

@@ -1,6 +1,7 @@
 mod crashes;
 mod mounting;
 mod offline;
+mod pinned;
 mod running;
 mod stage;
 

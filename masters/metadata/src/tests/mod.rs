@@ -4,6 +4,7 @@ mod cluster;
 mod decisions;
 mod departing;
 mod owners;
+mod pinned;
 mod repair;
 mod restoring;
 mod scale;

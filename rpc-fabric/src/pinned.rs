@@ -1,0 +1,215 @@
+//! Greetings, frames and control messages, as releases sent them.
+
+#[path = "../../tests/fixtures/pins.rs"]
+pub(crate) mod pins;
+
+use std::time::Duration;
+
+use cairn_protocol::wire::{Code, Op, Refusal};
+use cairn_protocol::{ClusterId, Epoch};
+use cairn_reactor::net::{Listener, Reader, Stream};
+use cairn_reactor::sim::Sim;
+use cairn_reactor::{Buf, BufList};
+use cairn_security::{Protection, Secret};
+use prost::Message;
+
+use self::pins::{ADVICE, pinned};
+use crate::channel::codec::{self, HEADER_BYTES, Header};
+use crate::channel::handshake::{Greeting, Introduction, Mismatch};
+use crate::channel::parley::Parley;
+use crate::channel::sealed::{self, Keys};
+use crate::frame::{Frame, Head, Kind, PROBE_OP, SURVEY_OP};
+use crate::link::Held;
+use crate::survey::Survey;
+use crate::twin::control::{Abandon, Accept, Card, Control, Decline, Offer, Ping};
+use crate::{Config, LinkReport};
+
+const CLUSTER: ClusterId = ClusterId(0x1112_1314_1516_1718);
+
+/// Pins what sending `greeting` writes, and returns what the other end makes of those bytes.
+fn exchange(name: &str, greeting: Greeting, extension: Introduction) -> (Greeting, Introduction) {
+    let sim = Sim::new(1);
+    let host = sim.host("host");
+    let config = Config { protection: Protection::Encrypted, ..Config::default() };
+    host.block_on(async {
+        let listener = Listener::bind_tcp(host.address(9000)).unwrap();
+        let near = Stream::connect_tcp(host.address(9000)).await.unwrap();
+        let far = listener.accept().await.unwrap();
+        let mut parley = Parley::open(Reader::new(&near), &config.guard, true).await.unwrap();
+        greeting.send(&mut parley, extension, &config).await.unwrap();
+        near.shutdown_write();
+        let (mut reader, mut written) = (Reader::new(&far), Vec::new());
+        while !reader.at_end().await.unwrap() {
+            written.extend(reader.read_array::<1>().await.unwrap());
+        }
+        far.send_all(Buf::copy_from(&pinned(name, &written)).into()).await.unwrap();
+        Greeting::receive(&mut parley).await.expect(ADVICE)
+    })
+}
+
+#[test]
+fn a_greeting_and_each_answer() {
+    let extension = Introduction {
+        node: "node-1".to_owned(),
+        thread: 3,
+        groups: 4,
+        detour: "192.0.2.1:7701".to_owned(),
+        protection: Protection::Encrypted as u32,
+        ..Introduction::default()
+    };
+    let (offer, found) =
+        exchange("fabric.v1.greeting", Greeting::new(CLUSTER, 0x0121), extension.clone());
+    assert_eq!((offer.thread, found), (0x0121, extension), "{ADVICE}");
+
+    let (other, threads) = (ClusterId(0x3132_3334_3536_3738), 0x0122);
+    let foreign = Mismatch::Cluster { ours: CLUSTER, theirs: other };
+    for (name, answer, expected) in [
+        ("accepted", offer.answer(CLUSTER, threads, true).0, Ok(())),
+        ("other-cluster", offer.answer(other, threads, true).0, Err(foreign)),
+        ("no-such-thread", offer.answer(CLUSTER, 1, true).0, Err(Mismatch::Thread(0x0121))),
+        ("full", offer.answer(CLUSTER, threads, false).0, Err(Mismatch::Full)),
+        ("revoked", Greeting::revoked(CLUSTER), Err(Mismatch::Revoked)),
+    ] {
+        let name = format!("fabric.v1.answer.{name}");
+        let (answer, _) = exchange(&name, answer, Introduction::default());
+        assert_eq!(offer.check_answer(&answer), expected, "{ADVICE}");
+    }
+}
+
+/// The greeting above cannot tell the two versions apart, since they are equal.
+#[test]
+fn a_greeting_of_later_versions_is_refused() {
+    use zerocopy::{FromBytes, IntoBytes};
+
+    let mut bytes = Greeting::new(CLUSTER, 0).as_bytes().to_vec();
+    bytes[8..12].copy_from_slice(&[0x41, 0, 0x42, 0]);
+    let (answer, reason) = Greeting::read_from_bytes(&bytes).unwrap().answer(CLUSTER, 1, true);
+    assert_eq!(reason, Some(Mismatch::Version(0x41, 0x42)), "{ADVICE}");
+    exchange("fabric.v1.answer.other-version", answer, Introduction::default());
+}
+
+pub(crate) fn request(op: u16) -> Frame {
+    let frame = Frame::request(op, 0x2122, b"a head", Buf::copy_from(b"and its body").into());
+    Frame { id: 0x1112_1314_1516_1718, ..frame }
+}
+
+fn encode(frame: Frame) -> Vec<u8> {
+    codec::encode(&mut vec![frame]).into_contiguous().to_vec()
+}
+
+fn decode(bytes: &[u8]) -> Frame {
+    let header = Header::parse(&bytes[..HEADER_BYTES]).expect(ADVICE);
+    let (prefix, body) = bytes.split_at(header.prefix_bytes());
+    assert_eq!(header.body_bytes(), body.len(), "{ADVICE}");
+    header.check_body(body).expect(ADVICE);
+    Frame { body: Buf::copy_from(body).into(), ..header.open(prefix).expect(ADVICE) }
+}
+
+/// All of a frame that is sent.
+pub(crate) fn fields(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
+    let held = (frame.kind == Kind::Reply).then_some(frame.held.0);
+    let body = frame.body.clone().into_contiguous().to_vec();
+    (frame.kind, frame.id, frame.op, frame.thread, held, frame.head.to_vec(), body)
+}
+
+#[test]
+fn each_kind_of_frame() {
+    let reply = |op: Op, held| {
+        let body = Buf::copy_from(b"a reply's body").into();
+        let frame = request(op as u16).answered(Kind::Reply, Head::new(b"its head"), body);
+        Frame { held: Held::of(held), ..frame }
+    };
+    let refusal = Refusal { code: Code::StaleEpoch, epoch: Epoch(0x3132_3334_3536_3738) };
+    for (name, frame) in [
+        ("request", request(Op::Mend as u16)),
+        ("reply", reply(Op::Map, Duration::from_micros(0x4142))),
+        ("slow-reply", reply(Op::Map, Duration::from_millis(0x4142))),
+        ("refusal", request(Op::Fence as u16).refused(refusal)),
+        ("probe", Frame::request(PROBE_OP, 0, &[], BufList::new())),
+        ("survey", Frame::request(SURVEY_OP, 0, &[], BufList::new())),
+        // The header has no checksum for the bodies of these.
+        ("append", request(Op::Append as u16)),
+        ("write", request(Op::Write as u16)),
+        ("fetch-reply", reply(Op::Fetch, Duration::ZERO)),
+        ("read-reply", reply(Op::Read, Duration::ZERO)),
+        ("pull-reply", reply(Op::Pull, Duration::ZERO)),
+    ] {
+        let expected = fields(&frame);
+        let found = decode(&pinned(&format!("fabric.v1.frame.{name}"), &encode(frame)));
+        assert_eq!(fields(&found), expected, "{ADVICE}");
+        assert_eq!(found.refusal(), (name == "refusal").then_some(refusal), "{ADVICE}");
+    }
+}
+
+#[test]
+fn sealed_frames() {
+    for (protection, is_caller, channel) in
+        [(Protection::Authenticated, true, sealed::TCP), (Protection::Encrypted, false, 0x5152)]
+    {
+        let keys = |is_caller| Keys { secret: Secret::new(&[0x61; 32]), protection, is_caller };
+        let (mut sealer, mut opener) =
+            (keys(is_caller).sealer(channel), keys(!is_caller).opener(channel));
+        // The second shows how the nonce counts.
+        for nth in 1..=2 {
+            let mut frame = request(Op::Mend as u16);
+            let name = format!("fabric.v1.sealed.{protection}.{nth}");
+            let bytes = pinned(&name, &encode(sealer.seal(&mut frame)));
+            let found = sealed::open(Some(&mut opener), decode(&bytes)).expect(ADVICE);
+            assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
+        }
+    }
+}
+
+/// Of two flags in one message, one is set at a time.
+#[test]
+fn each_control_message() {
+    let rdma = || {
+        Some(Card {
+            podset: "podset".to_owned(),
+            gid: (0x10..0x20).collect(),
+            mtu_bytes: 4096,
+            queue_pair: 0x21_2223,
+            first_packet: 0x31_3233,
+            reads_max: 0x41,
+            credits: 0x51,
+            channel: 0x6162_6364_6566_6768,
+        })
+    };
+    let (reason, rendezvous) = (|| "a reason".to_owned(), Some(0x7172_7374_7576_7778));
+    let offer = Offer { rdma: rdma(), rendezvous, excuse: reason(), second_port: true };
+    for (name, control) in [
+        ("offer", Control::Offer(offer)),
+        ("accept", Control::Accept(Accept { rdma: rdma(), two_ports: true, second_port: false })),
+        (
+            "accept-second-port",
+            Control::Accept(Accept { rdma: None, two_ports: false, second_port: true }),
+        ),
+        ("decline", Control::Decline(Decline { reason: reason(), passing: true })),
+        ("switch", Control::Switch(())),
+        ("abandon", Control::Abandon(Abandon { taken: 0x1112, reason: reason(), orderly: true })),
+        ("hold", Control::Hold(reason())),
+        ("invite", Control::Invite(())),
+        ("ping-in-use", Control::Ping(Ping { in_use: true, stumbled: false })),
+        ("ping-after-failure", Control::Ping(Ping { in_use: false, stumbled: true })),
+        ("pong", Control::Pong(())),
+    ] {
+        let name = format!("fabric.v1.control.{name}");
+        let bytes = pinned(&name, &encode(control.clone().into_frame()));
+        assert!(Control::parse(decode(&bytes)).expect(ADVICE) == Some(control), "{name}: {ADVICE}");
+    }
+}
+
+#[test]
+fn the_list_of_links() {
+    let link = LinkReport {
+        from: "node-1".to_owned(),
+        from_thread: 2,
+        to_thread: 3,
+        transport: "rdma".to_owned(),
+        reason: "a reason".to_owned(),
+        path: "a path".to_owned(),
+    };
+    let survey = Survey { links: vec![link] };
+    let bytes = pinned("fabric.v1.links", &survey.encode_to_vec());
+    assert_eq!(Survey::decode(&bytes[..]).expect(ADVICE), survey, "{ADVICE}");
+}

@@ -1,0 +1,67 @@
+//! What a SEND holds, as releases sent it.
+
+use cairn_protocol::unit::UNIT_BYTES;
+use cairn_protocol::wire::Op;
+use cairn_reactor::{Buf, BufMut};
+
+use super::credits::Tally;
+use super::message::{Arrival, FIRST_BYTES_MAX, compose, parse};
+use crate::frame::{Frame, Shape, Split};
+use crate::pinned::pins::{ADVICE, pinned};
+use crate::pinned::{fields, request};
+use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES};
+
+const TALLY: Tally = Tally { messages: 0x3132_3334_3536_3738, frames: 0x4142_4344_4546_4748 };
+
+/// Pins the message, and returns what its receiver makes of it.
+fn exchange(name: &str, frame: Option<&Frame>, loans: &[Loan]) -> Option<Arrival> {
+    let mut first = [0; FIRST_BYTES_MAX];
+    let length = compose(&mut first, TALLY, frame, loans);
+    let mut written = first[..length].to_vec();
+    if let Some(frame) = frame.filter(|_| loans.is_empty()) {
+        written.extend_from_slice(&frame.body.clone().into_contiguous());
+    }
+    let bytes = pinned(&format!("rdma.v1.{name}"), &written);
+    let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
+    let (tally, arrival) = parse(prefix, Buf::copy_from(rest)).expect(ADVICE);
+    assert_eq!((tally.messages, tally.frames), (TALLY.messages, TALLY.frames), "{ADVICE}");
+    arrival
+}
+
+#[test]
+fn a_note_and_a_whole_frame() {
+    assert!(exchange("note", None, &[]).is_none(), "{ADVICE}");
+    let frame = request(Op::Mend as u16);
+    let Some(Arrival::Whole(found)) = exchange("whole", Some(&frame), &[]) else {
+        panic!("{ADVICE}")
+    };
+    assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
+    // A sender fills the receiver's buffers up to these lengths, without asking.
+    let lengths = [PREFIX_BYTES, MESSAGE_BYTES].map(|bytes| (bytes as u64).to_le_bytes());
+    pinned("rdma.v1.receive-lengths", lengths.as_flattened());
+}
+
+#[test]
+fn each_form_of_a_lent_body() {
+    let split = Shape::Split(Split { units: 3, body_bytes: 16_384 });
+    for (name, shape, lengths, body_bytes) in [
+        ("lent", Shape::Plain, &[9000, 500][..], 9500),
+        ("lent-split", split, &[8192, 4096, 3 * 48], 16_384),
+        ("lent-units", Shape::Units, &[3 * UNIT_BYTES], 3 * UNIT_BYTES),
+    ] {
+        let body = lengths.iter().map(|&bytes| BufMut::zeroed(bytes).freeze()).collect();
+        let frame = Frame { body, shape, ..request(Op::Append as u16) };
+        let loan = |(nth, &bytes): (u32, &usize)| Loan {
+            address: 0x5152_5354_5556_5700 + u64::from(nth),
+            key: 0x6162_6300 + nth,
+            bytes: bytes.try_into().unwrap(),
+        };
+        let loans: Vec<_> = (1..).zip(lengths).map(loan).collect();
+        let Some(Arrival::Lent(found, _, pull)) = exchange(name, Some(&frame), &loans) else {
+            panic!("{name}: {ADVICE}")
+        };
+        assert_eq!(pull.body_bytes(), body_bytes, "{ADVICE}");
+        let found = Frame { body: frame.body.clone(), ..found };
+        assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
+    }
+}
