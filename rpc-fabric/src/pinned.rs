@@ -6,7 +6,7 @@ pub(crate) mod pins;
 use std::time::Duration;
 
 use cairn_protocol::wire::{Code, Op, Refusal};
-use cairn_protocol::{ClusterId, Epoch};
+use cairn_protocol::{ClusterId, Epoch, Level, Levels};
 use cairn_reactor::net::{Listener, Reader, Stream};
 use cairn_reactor::sim::Sim;
 use cairn_reactor::{Buf, BufList};
@@ -25,6 +25,7 @@ use crate::twin::control::{Abandon, Accept, Card, Control, Decline, Offer, Ping}
 use crate::{Config, LinkReport};
 
 const CLUSTER: ClusterId = ClusterId(0x1112_1314_1516_1718);
+const V1: Levels = Levels { min: Level::FIRST, max: Level::FIRST };
 
 /// Pins what sending `greeting` writes, and returns what the other end makes of those bytes.
 fn exchange(name: &str, greeting: Greeting, extension: Introduction) -> (Greeting, Introduction) {
@@ -58,17 +59,17 @@ fn a_greeting_and_each_answer() {
         ..Introduction::default()
     };
     let (offer, found) =
-        exchange("fabric.v1.greeting", Greeting::new(CLUSTER, 0x0121), extension.clone());
+        exchange("fabric.v1.greeting", Greeting::new(CLUSTER, 0x0121, V1), extension.clone());
     assert_eq!((offer.thread, found), (0x0121, extension), "{ADVICE}");
 
     let (other, threads) = (ClusterId(0x3132_3334_3536_3738), 0x0122);
     let foreign = Mismatch::Cluster { ours: CLUSTER, theirs: other };
     for (name, answer, expected) in [
-        ("accepted", offer.answer(CLUSTER, threads, true).0, Ok(())),
-        ("other-cluster", offer.answer(other, threads, true).0, Err(foreign)),
-        ("no-such-thread", offer.answer(CLUSTER, 1, true).0, Err(Mismatch::Thread(0x0121))),
-        ("full", offer.answer(CLUSTER, threads, false).0, Err(Mismatch::Full)),
-        ("revoked", Greeting::revoked(CLUSTER), Err(Mismatch::Revoked)),
+        ("accepted", offer.answer(CLUSTER, V1, threads, true).0, Ok(Level::FIRST)),
+        ("other-cluster", offer.answer(other, V1, threads, true).0, Err(foreign)),
+        ("no-such-thread", offer.answer(CLUSTER, V1, 1, true).0, Err(Mismatch::Thread(0x0121))),
+        ("full", offer.answer(CLUSTER, V1, threads, false).0, Err(Mismatch::Full)),
+        ("revoked", Greeting::revoked(CLUSTER, V1), Err(Mismatch::Revoked)),
     ] {
         let name = format!("fabric.v1.answer.{name}");
         let (answer, _) = exchange(&name, answer, Introduction::default());
@@ -81,10 +82,11 @@ fn a_greeting_and_each_answer() {
 fn a_greeting_of_later_versions_is_refused() {
     use zerocopy::{FromBytes, IntoBytes};
 
-    let mut bytes = Greeting::new(CLUSTER, 0).as_bytes().to_vec();
+    let mut bytes = Greeting::new(CLUSTER, 0, V1).as_bytes().to_vec();
     bytes[8..12].copy_from_slice(&[0x41, 0, 0x42, 0]);
-    let (answer, reason) = Greeting::read_from_bytes(&bytes).unwrap().answer(CLUSTER, 1, true);
-    assert_eq!(reason, Some(Mismatch::Version(0x41, 0x42)), "{ADVICE}");
+    let (answer, reason) = Greeting::read_from_bytes(&bytes).unwrap().answer(CLUSTER, V1, 1, true);
+    let theirs = Levels { min: Level(0x41), max: Level(0x42) };
+    assert_eq!(reason, Err(Mismatch::Version { ours: V1, theirs }), "{ADVICE}");
     exchange("fabric.v1.answer.other-version", answer, Introduction::default());
 }
 
@@ -208,6 +210,7 @@ fn the_list_of_links() {
         transport: "rdma".to_owned(),
         reason: "a reason".to_owned(),
         path: "a path".to_owned(),
+        version: 0,
     };
     let survey = Survey { links: vec![link] };
     let bytes = pinned("fabric.v1.links", &survey.encode_to_vec());

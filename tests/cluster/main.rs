@@ -16,6 +16,7 @@ mod deployment;
 mod disks;
 mod failover;
 mod guests;
+mod levels;
 mod membership;
 mod messages;
 mod offline;

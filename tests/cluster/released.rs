@@ -9,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use cairn_protocol::Levels;
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -32,8 +33,8 @@ pub fn releases() -> Vec<PathBuf> {
 }
 
 /// A copy of a fixture, in a cluster's directory.
-struct Fixture {
-    cluster: Cluster,
+pub struct Fixture {
+    pub cluster: Cluster,
     manifest: Value,
     /// What each volume and snapshot should hold.
     exports: Vec<Export>,
@@ -101,7 +102,7 @@ impl Fixture {
     }
 
     /// With new credentials and addresses, for `cairn node`. Nothing runs yet.
-    fn configured(release: &Path) -> Self {
+    pub fn configured(release: &Path) -> Self {
         let addresses = [(); 3].map(|()| free_address());
         let fixture = Self::unpack(release, Cluster::init(&addresses));
         let write = |name: &str, rest: String| fixture.cluster.write_config(name, &rest);
@@ -118,12 +119,12 @@ impl Fixture {
     }
 
     /// The nodes whose names begin with `prefix`.
-    fn nodes(&self, prefix: &str) -> Vec<String> {
+    pub fn nodes(&self, prefix: &str) -> Vec<String> {
         let names = self.manifest["nodes"].items().iter().map(|name| name.text().to_owned());
         names.filter(|name| name.starts_with(prefix)).collect()
     }
 
-    fn launch(&mut self) {
+    pub fn launch(&mut self) {
         self.nodes("").iter().for_each(|name| self.cluster.launch(name));
     }
 
@@ -204,7 +205,9 @@ fn a_crashed_cluster_serves_all_that_it_acknowledged_and_goes_on() {
         fixture.cluster.crash_and_restart();
         fixture.check_contents();
 
-        // Up to here the cluster is at the release's level. Raising it belongs here.
+        let cluster = &fixture.cluster;
+        cluster.await_health("ok");
+        assert_eq!(cluster.cli("upgrade finish")["level"], Levels::SUPPORTED.max.0);
 
         fixture.write_to_each_volume(2);
         fixture.cluster.crash_and_restart();
@@ -228,6 +231,7 @@ fn cairn_dev_reopens_its_directory_and_imports_the_streams() {
         }
         fs::write(path, layout.to_string()).unwrap();
         fixture.cluster.start_dev("");
+        assert_eq!(fixture.cluster.status()["level"], Levels::SUPPORTED.max.0);
         fixture.check_metadata();
         fixture.check_contents();
 

@@ -4,7 +4,7 @@
 #[path = "../../../../tests/fixtures/pins.rs"]
 mod pins;
 
-use cairn_protocol::ClusterId;
+use cairn_protocol::{ClusterId, Level};
 
 use self::pins::{ADVICE, pinned};
 use crate::{
@@ -17,9 +17,9 @@ const UNIX_S: u64 = 0x3132_3334;
 
 #[test]
 fn a_command_its_image_and_their_backup() {
-    let action = Some(Action::Bootstrap(Bootstrap { cluster: CLUSTER.0 }));
+    let action = Some(Action::Bootstrap(Bootstrap { cluster: CLUSTER.0, level: 0 }));
     let command = Command { token: 0x2122_2324_2526_2728, action };
-    let bytes = pinned("masters.v1.command", &COMMAND.encode([command.clone()]));
+    let bytes = pinned("masters.v1.command", &COMMAND.encode(Level::FIRST, [command.clone()]));
     assert_eq!(COMMAND.decode(&bytes), Ok(command), "{ADVICE}");
 
     let mut state = State::default();
