@@ -72,11 +72,21 @@ pub(crate) enum Request {
 }
 
 pub(crate) enum Outcome {
-    Connected { socket: Descriptor, peer: Option<SocketAddr> },
-    Received { buf: BufMut, bytes: usize },
-    Sent { rest: BufList },
+    Connected {
+        socket: Descriptor,
+        peer: Option<SocketAddr>,
+    },
+    Received {
+        buf: BufMut,
+        bytes: usize,
+    },
+    Sent {
+        rest: BufList,
+    },
     Read(Buf),
     Done,
+    /// A socket's request that was cancelled before it moved a byte, with its buffers.
+    Cancelled(Request),
 }
 
 pub(crate) trait Driver {
@@ -90,7 +100,7 @@ pub(crate) trait Driver {
 
     fn sabotaged(&self, safeguard: Safeguard) -> bool;
     fn submit(&self, token: Token, request: Request);
-    /// Hurries a socket request that nobody waits for to its completion.
+    /// Hurries a socket request to its completion, which may be [`Outcome::Cancelled`].
     fn cancel(&self, token: Token);
     /// Also returns the address that a TCP listener was given.
     fn bind(&self, address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError>;

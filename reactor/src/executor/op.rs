@@ -43,6 +43,14 @@ impl Op {
         let token = Token(core.ops.borrow_mut().insert(State::Complete(result)));
         Self { core, token: Some(token), is_the_drivers: false }
     }
+
+    /// Asks the driver to end the request soon. Unlike dropping it, this keeps its outcome.
+    pub(crate) fn cancel(&self) {
+        let Some(token) = self.token.filter(|_| self.is_the_drivers) else { return };
+        if matches!(self.core.ops.borrow()[token.0], State::Pending(_)) {
+            self.core.driver.cancel(token);
+        }
+    }
 }
 
 impl Future for Op {

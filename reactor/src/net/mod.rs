@@ -1,5 +1,7 @@
 //! TCP and Unix stream sockets, with owned buffers.
 
+mod descriptor;
+mod interrupt;
 mod reader;
 
 use std::io;
@@ -8,6 +10,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+pub use interrupt::Interrupt;
 pub use reader::Reader;
 
 use crate::driver::{Address, Descriptor, Outcome, Request};
@@ -69,6 +72,8 @@ pub fn bind_unix_blocking(path: &Path) -> Result<UnixListener, BindError> {
 pub struct Listener {
     socket: Descriptor,
     local: Option<SocketAddr>,
+    /// Another descriptor goes on listening after this is dropped.
+    is_passed_on: bool,
     _thread: ThreadBound,
 }
 
@@ -85,7 +90,7 @@ impl Listener {
 
     fn bind(address: &Address) -> Result<Self, BindError> {
         let (socket, local) = Core::current().driver.bind(address)?;
-        Ok(Self { socket, local, _thread: PhantomData })
+        Ok(Self { socket, local, is_passed_on: false, _thread: PhantomData })
     }
 
     /// The address of a TCP listener; `None` for a Unix one.
@@ -98,10 +103,26 @@ impl Listener {
     pub async fn accept(&self) -> io::Result<Stream> {
         Stream::establish(Request::Accept { listener: self.socket.clone() }).await
     }
+
+    /// Like [`Self::accept`], but gives `None` once `interrupt` is raised. Connections that it has
+    /// not returned stay in the socket's backlog.
+    pub async fn accept_unless(&self, interrupt: &Interrupt) -> io::Result<Option<Stream>> {
+        if interrupt.is_raised() {
+            return Ok(None);
+        }
+        let mut op = Op::submit(Request::Accept { listener: self.socket.clone() });
+        Ok(match interrupt.complete(&mut op).await? {
+            Outcome::Cancelled(_) => None,
+            outcome => Some(Stream::established(outcome)),
+        })
+    }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        if self.is_passed_on {
+            return;
+        }
         // An accept that is still being cancelled would otherwise keep the address taken.
         Core::try_with(|core| core.driver.shutdown(&self.socket, Shutdown::Both));
     }
@@ -128,10 +149,14 @@ impl Stream {
     }
 
     async fn establish(request: Request) -> io::Result<Self> {
-        let Outcome::Connected { socket, peer } = Op::submit(request).await? else {
+        Op::submit(request).await.map(Self::established)
+    }
+
+    fn established(outcome: Outcome) -> Self {
+        let Outcome::Connected { socket, peer } = outcome else {
             unreachable!("the driver answered another request")
         };
-        Ok(Self { socket, peer, _thread: PhantomData })
+        Self { socket, peer, _thread: PhantomData }
     }
 
     /// The other end of a TCP connection; `None` for a Unix one.
@@ -157,10 +182,17 @@ impl Stream {
         if data.is_empty() {
             return Ok(data);
         }
-        match Op::submit(Request::Send { socket: self.socket.clone(), data }).await? {
-            Outcome::Sent { rest } => Ok(rest),
-            _ => unreachable!("the driver answered another request"),
+        Op::submit(Request::Send { socket: self.socket.clone(), data }).await.map(unsent)
+    }
+
+    /// Like [`Self::send`], but does not wait for the peer once `interrupt` is raised, and so may
+    /// return all of `data`.
+    pub async fn send_unless(&self, data: BufList, interrupt: &Interrupt) -> io::Result<BufList> {
+        if data.is_empty() {
+            return Ok(data);
         }
+        let mut op = Op::submit(Request::Send { socket: self.socket.clone(), data });
+        interrupt.complete(&mut op).await.map(unsent)
     }
 
     /// Sends all of `data`. Only one task may send at a time, and dropping the future leaves an
@@ -190,6 +222,13 @@ impl Stream {
     }
 }
 
+fn unsent(outcome: Outcome) -> BufList {
+    match outcome {
+        Outcome::Sent { rest } | Outcome::Cancelled(Request::Send { data: rest, .. }) => rest,
+        _ => unreachable!("the driver answered another request"),
+    }
+}
+
 fn received(outcome: Outcome) -> (BufMut, usize) {
     match outcome {
         Outcome::Received { buf, bytes } => (buf, bytes),
@@ -198,7 +237,7 @@ fn received(outcome: Outcome) -> (BufMut, usize) {
 }
 
 /// A connection on its way between threads.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct DetachedStream {
     socket: Descriptor,
     peer: Option<SocketAddr>,

@@ -2,7 +2,8 @@
 
 use std::{io, mem};
 
-use super::{DetachedStream, Stream, received};
+use super::{DetachedStream, Interrupt, Stream, received};
+use crate::driver::{Outcome, Request};
 use crate::executor::Op;
 use crate::{Buf, BufMut};
 
@@ -26,6 +27,7 @@ pub struct Reader {
     start: usize,
     end: usize,
     receiving: Option<Op>,
+    interrupt: Option<Interrupt>,
     window_bytes: usize,
     window_max_bytes: usize,
     sparse_receives: u32,
@@ -45,6 +47,7 @@ impl Reader {
             start: 0,
             end: unread.len(),
             receiving: None,
+            interrupt: None,
             window_bytes: WINDOW_BYTES_MIN,
             window_max_bytes: WINDOW_BYTES_MAX,
             sparse_receives: 0,
@@ -54,6 +57,12 @@ impl Reader {
     /// Keeps what it reads ahead, and so its memory, to `bytes`, or the least that it can.
     pub fn limit_window(&mut self, bytes: usize) {
         self.window_max_bytes = bytes.clamp(WINDOW_BYTES_MIN, WINDOW_BYTES_MAX);
+    }
+
+    /// Once `interrupt` is raised, a read that needs more than is buffered fails as
+    /// [`io::ErrorKind::Interrupted`]. Except for [`Self::skip`], it then has consumed nothing.
+    pub fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
+        self.interrupt = interrupt;
     }
 
     /// The stream and the bytes read ahead, for another thread. Panics if a read was abandoned.
@@ -107,6 +116,7 @@ impl Reader {
 
     /// Fills `buf[at..]` with the next bytes.
     pub async fn read_into(&mut self, mut buf: BufMut, mut at: usize) -> io::Result<BufMut> {
+        let first = at;
         loop {
             let ready = self.buffered().len().min(buf.len() - at);
             buf[at..at + ready].copy_from_slice(&self.buffered()[..ready]);
@@ -118,17 +128,27 @@ impl Reader {
             if buf.len() - at >= DIRECT_BYTES_MIN && self.receiving.is_none() {
                 break;
             }
-            self.peek(1).await?;
+            if let Err(error) = self.peek(1).await {
+                (self.buf, self.start, self.end) = (buf, first, at);
+                return Err(error);
+            }
         }
         // Large payloads come in runs, and whatever is read ahead of the next must be copied.
         self.window_bytes = (self.window_bytes / 2).max(WINDOW_BYTES_MIN);
+        // Some kernels do not say how much a receive that waits for all had taken when cancelled.
+        let fill = self.interrupt.is_none();
         while at < buf.len() {
+            if self.is_interrupted() {
+                (self.buf, self.start, self.end) = (buf, first, at);
+                return Err(io::ErrorKind::Interrupted.into());
+            }
             let bytes;
-            (buf, bytes) = received(self.stream.start_recv(buf, at, true).await?);
-            if bytes == 0 {
+            let mut op = self.stream.start_recv(buf, at, fill);
+            (buf, bytes) = receive(&mut op, self.interrupt.as_ref()).await?;
+            if bytes == Some(0) {
                 return Err(ended_early());
             }
-            at += bytes;
+            at += bytes.unwrap_or(0);
         }
         Ok(buf)
     }
@@ -148,20 +168,28 @@ impl Reader {
     async fn fill(&mut self, len: usize) -> io::Result<bool> {
         while self.buffered().len() < len {
             if self.receiving.is_none() {
+                if self.is_interrupted() {
+                    return Err(io::ErrorKind::Interrupted.into());
+                }
                 let buf = self.make_room(len);
                 self.receiving = Some(self.stream.start_recv(buf, self.end, false));
             }
-            let result = self.receiving.as_mut().expect("a receive was started").await;
+            let op = self.receiving.as_mut().expect("a receive was started");
+            let result = receive(op, self.interrupt.as_ref()).await;
             self.receiving = None;
             let bytes;
-            (self.buf, bytes) = received(result.inspect_err(|_| self.end = 0)?);
-            if bytes == 0 {
+            (self.buf, bytes) = result.inspect_err(|_| self.end = 0)?;
+            if bytes == Some(0) {
                 return Ok(false);
             }
-            self.end += bytes;
+            self.end += bytes.unwrap_or(0);
             self.adapt_window();
         }
         Ok(true)
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.interrupt.as_ref().is_some_and(Interrupt::is_raised)
     }
 
     /// Takes a buffer of the right size, with the unread bytes at its front.
@@ -189,6 +217,22 @@ impl Reader {
         }
         self.sparse_receives %= SPARSE_RECEIVES_MAX;
     }
+}
+
+/// The buffer, and how many bytes came, unless the receive was interrupted.
+async fn receive(
+    op: &mut Op,
+    interrupt: Option<&Interrupt>,
+) -> io::Result<(BufMut, Option<usize>)> {
+    let outcome = match interrupt {
+        Some(interrupt) => interrupt.complete(op).await?,
+        None => op.await?,
+    };
+    if let Outcome::Cancelled(Request::Recv { buf, .. }) = outcome {
+        return Ok((buf, None));
+    }
+    let (buf, bytes) = received(outcome);
+    Ok((buf, Some(bytes)))
 }
 
 fn ended_early() -> io::Error {

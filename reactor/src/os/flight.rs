@@ -155,6 +155,9 @@ impl Flight {
         let Ok(bytes) = usize::try_from(status) else {
             return Some(match request {
                 Request::Discard { .. } if status == -libc::EOPNOTSUPP => Ok(Outcome::Done),
+                _ if self.cancelled && (passing || status == -libc::ECANCELED) => {
+                    Ok(Outcome::Cancelled(request))
+                }
                 _ => Err(os_error(-status)),
             });
         };

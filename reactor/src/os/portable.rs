@@ -20,7 +20,7 @@ use super::flight::IOV_MAX;
 use super::ring::Doorbell;
 use super::workers::Workers;
 use super::{Completions, socket};
-use crate::driver::{Descriptor, Outcome, Request, Token, os_error};
+use crate::driver::{Descriptor, Outcome, Request, Token};
 
 const EVENTS_MAX: usize = 1024;
 /// An event's data is a socket's number, this plus a watch's key, or the doorbell's.
@@ -261,7 +261,7 @@ impl Portable {
         if let Some(tokens) = self.waiting.get_mut(&socket::of(&attempt.socket).as_raw_fd()) {
             tokens.retain(|&other| other != token);
         }
-        completions.push((token, Err(os_error(libc::ECANCELED))));
+        completions.push((token, Ok(Outcome::Cancelled(attempt.request))));
     }
 
     /// Tries the last sends, and waits until the disks have finished.

@@ -261,7 +261,9 @@ impl State {
         self.attempt(waiter);
         let connects = self.network.connecting.len();
         self.network.connecting.retain(|_, connecting| connecting.waiter != waiter);
-        if self.take_request(waiter).is_some() || self.network.connecting.len() < connects {
+        if let Some(request) = self.take_request(waiter) {
+            self.complete(waiter, Ok(Outcome::Cancelled(request)));
+        } else if self.network.connecting.len() < connects {
             self.complete(waiter, Err(os_error(libc::ECANCELED)));
         }
     }
