@@ -86,12 +86,14 @@ fn main() -> ExitCode {
 /// `cairn node` alone is the daemon, and with a subcommand is one of the operator's commands.
 fn command_line() -> clap::Command {
     let check = Arg::new("check").long("check").action(ArgAction::SetTrue);
+    let check_reload = Arg::new(node::CHECK_RELOAD).long(node::CHECK_RELOAD).hide(true);
     let line = Cli::command().mut_subcommand("disk", disk::Command::augment_subcommands);
     line.mut_subcommand("node", |node| {
         node.about("Run the daemon that --config describes, or manage the cluster's nodes")
             .subcommand_required(false)
             .arg_required_else_help(false)
             .arg(check.help("Print the settings that the daemon would use, and start nothing"))
+            .arg(check_reload.action(ArgAction::SetTrue))
     })
 }
 
@@ -105,7 +107,9 @@ fn run() -> Result<ExitCode> {
             let path = named.context(
                 "a daemon needs --config FILE; `cairn node --help` lists the other uses of `node`",
             )?;
-            return if check {
+            return if node.get_flag(node::CHECK_RELOAD) {
+                node::check_reload(&path)
+            } else if check {
                 node::check(&path, matches.get_flag("json"))
             } else {
                 node::run(&path)

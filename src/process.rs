@@ -82,31 +82,15 @@ pub fn notify_ready() {
     }
 }
 
-/// SIGINT and SIGTERM, taken over from the moment that this is made.
-pub struct Signals {
-    interrupt: unix::Signal,
-    terminate: unix::Signal,
-}
-
-impl Signals {
-    pub fn new() -> Result<Self> {
-        let interrupt = unix::signal(SignalKind::interrupt())?;
-        Ok(Self { interrupt, terminate: unix::signal(SignalKind::terminate())? })
-    }
-
-    pub async fn next(&mut self) -> Signal {
-        tokio::select! {
-            _ = self.interrupt.recv() => Signal::INT,
-            _ = self.terminate.recv() => Signal::TERM,
-        }
-    }
-}
-
 /// Takes over SIGINT and SIGTERM at once. The future ends when either arrives.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let mut signals = Signals::new()?;
+    let mut interrupt = unix::signal(SignalKind::interrupt())?;
+    let mut terminate = unix::signal(SignalKind::terminate())?;
     Ok(async move {
-        signals.next().await;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
     })
 }
 

@@ -15,27 +15,29 @@ use cairn_reactor::{random, sleep};
 
 use crate::{Error, Volume};
 
-const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-const TURN_INTERVAL: Duration = Duration::from_millis(1);
+pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+pub(crate) const TURN_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What a volume's threads know of its attachments.
 #[derive(Default)]
 pub(crate) struct Attachments {
     /// The token of a request that the masters may have granted, or may yet, unheard. Or 0.
-    unanswered: AtomicU64,
+    pub unanswered: AtomicU64,
     /// The latest attachment that the masters granted, announced or not.
-    granted: AtomicU64,
+    pub granted: AtomicU64,
     /// The attachment that I/O goes under, or 0.
     pub current: AtomicU64,
     /// Attachments up to this one are over.
     pub ended: AtomicU64,
     /// The volume's epoch after this holder gave it up, which stays for as long as it is untouched.
     released: AtomicU64,
-    standing_by: AtomicBool,
+    pub standing_by: AtomicBool,
     /// The hand-over that it stood by for will not happen.
-    passed_over: AtomicBool,
+    pub passed_over: AtomicBool,
     /// One thread at a time steps in, since a second attachment would end the first.
-    stepping_in: AtomicBool,
+    pub stepping_in: AtomicBool,
+    /// It was restored, and [`Volume::resume`] has yet to finish.
+    pub resuming: AtomicBool,
 }
 
 pub(crate) struct Turn<'a>(pub &'a AtomicBool);
@@ -67,6 +69,16 @@ impl Volume {
         if repeats && reply.as_ref().is_err_and(|error| error.code() == Some(Code::Stale)) {
             reply = self.request_attachment().await;
         }
+        self.begin_attachment(fabric, reply).await
+    }
+
+    /// Shuts earlier attachments out of the segments, and then uses the one in `reply`.
+    pub(crate) async fn begin_attachment(
+        &self,
+        fabric: &Fabric,
+        reply: Result<pb::VolumeInfo, MasterError>,
+    ) -> Result<(), Error> {
+        let (shared, own) = (&self.0, &self.0.attachments);
         let info = reply.map_err(|error| self.refusal(error))?;
         shared.learn(&info);
         let attachment = Epoch(info.attachment);
@@ -104,7 +116,7 @@ impl Volume {
     }
 
     /// An unanswered request is repeated, so that there is never more than one to call off.
-    async fn request_attachment(&self) -> Result<pb::VolumeInfo, MasterError> {
+    pub(crate) async fn request_attachment(&self) -> Result<pb::VolumeInfo, MasterError> {
         let (client, own) = (&self.0.client, &self.0.attachments);
         let fresh = random().max(1);
         let token =
@@ -189,13 +201,17 @@ impl Volume {
         own.standing_by.load(SeqCst) && !own.passed_over.load(SeqCst)
     }
 
-    /// Must come before each request to a volume that may stand by; otherwise it does nothing.
+    /// Must come before each request to a volume that may stand by, or was restored; otherwise it
+    /// does nothing.
     ///
     /// It takes the attachment if the request is a change, or the holder has left. For a read it
     /// renews the routes, so that the read sees all that the holder has written. It waits for as
     /// long as the masters are away.
     pub async fn step_in(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
         let own = &self.0.attachments;
+        if self.is_resuming() {
+            Box::pin(self.resume(fabric)).await;
+        }
         while own.standing_by.load(SeqCst) {
             if own.passed_over.load(SeqCst) {
                 return Err(Error::Detached);

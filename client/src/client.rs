@@ -106,7 +106,7 @@ impl Client {
         Ok(())
     }
 
-    fn follow(&self, volume: Weak<Shared>) {
+    pub(crate) fn follow(&self, volume: Weak<Shared>) {
         let mut followed = lock(&self.followed);
         followed.retain(|other| other.strong_count() > 0);
         followed.push(volume);

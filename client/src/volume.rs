@@ -30,6 +30,8 @@ pub(crate) struct Shared {
     /// With `@SNAPSHOT`, for a snapshot.
     name: String,
     pub snapshot: Option<Snapshot>,
+    /// What [`Volume::new`] needs to make it again, without the masters.
+    pub definition: pb::VolumeInfo,
     /// For mapping addresses only, which does not depend on the size.
     pub geometry: Geometry,
     /// The most that one query for extents looks at.
@@ -44,7 +46,7 @@ pub(crate) struct Shared {
     /// Whether, when it was opened, another holder was to hand it over to this one.
     pub is_promised: bool,
     pub throttle: Throttle,
-    deleted: AtomicBool,
+    pub deleted: AtomicBool,
 }
 
 pub(crate) struct Snapshot {
@@ -71,7 +73,19 @@ impl Volume {
             Ok::<_, Error>(Snapshot { id: SnapshotId(info.id), cuts, info })
         };
         let snapshot = snapshot.map(find).transpose()?;
+        let definition = pb::VolumeInfo {
+            id: info.id,
+            name: info.name.clone(),
+            size_bytes: info.size_bytes,
+            segment_bytes: info.segment_bytes,
+            stripe_bytes: info.stripe_bytes,
+            stripe_width: info.stripe_width,
+            read_only: info.read_only,
+            snapshots: snapshot.iter().map(|snapshot| snapshot.info.clone()).collect(),
+            ..Default::default()
+        };
         let shared = Shared {
+            definition,
             is_promised: info.successor == client.holder() && !info.holder.is_empty(),
             client,
             id: VolumeId(info.id),

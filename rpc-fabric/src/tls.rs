@@ -1,4 +1,4 @@
-//! Driving TLS on a reactor. The fabric uses it for its handshakes, and the NBD gateway throughout.
+//! Driving TLS on a reactor. The fabric and the NBD gateway use it for their handshakes.
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};

@@ -12,6 +12,7 @@ use std::{
 use rustls::{
     ClientConfig, ServerConfig,
     client::Resumption,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::NoServerSessionStorage,
     version::TLS13,
@@ -20,6 +21,7 @@ use rustls::{
 use crate::{
     Distrust, Principal, Role,
     certificate::{self, MALFORMED, NO_CERTIFICATE, Validity},
+    records,
     verifier::Verifier,
 };
 
@@ -152,16 +154,24 @@ impl Credential {
             .with_custom_certificate_verifier(verifier.clone())
             .with_client_auth_cert(chain.clone(), key.clone_key())
             .map_err(misfit)?;
-        let mut server = ServerConfig::builder_with_provider(provider)
-            .with_protocol_versions(&[&TLS13])
-            .expect("the provider has TLS 1.3")
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(chain.clone(), key)
-            .map_err(misfit)?;
         // Without resumption, every connection has its certificates checked and keys of its own.
         (client.resumption, client.enable_sni) = (Resumption::disabled(), false);
-        server.send_tls13_tickets = 0;
-        server.session_storage = Arc::new(NoServerSessionStorage {});
+        let server = |service: Service| {
+            let mut provider = CryptoProvider::clone(&provider);
+            if service == Service::Nbd {
+                provider.cipher_suites.retain(|suite| records::supports(*suite));
+            }
+            let mut server = ServerConfig::builder_with_provider(provider.into())
+                .with_protocol_versions(&[&TLS13])
+                .expect("the provider has TLS 1.3")
+                .with_client_cert_verifier(verifier.clone())
+                .with_single_cert(chain.clone(), key.clone_key())
+                .map_err(misfit)?;
+            server.send_tls13_tickets = 0;
+            server.session_storage = Arc::new(NoServerSessionStorage {});
+            server.alpn_protocols = service.protocols();
+            Ok::<_, Error>(Arc::new(server))
+        };
         let services = [Service::Grpc, Service::Fabric, Service::Nbd];
 
         let validity = Validity::of(&chain[0]).ok_or_else(|| own_fault(MALFORMED))?;
@@ -173,10 +183,7 @@ impl Credential {
                 client.alpn_protocols = service.protocols();
                 Arc::new(client.clone())
             }),
-            servers: services.map(|service| {
-                server.alpn_protocols = service.protocols();
-                Arc::new(server.clone())
-            }),
+            servers: [server(Service::Grpc)?, server(Service::Fabric)?, server(Service::Nbd)?],
             files,
             principal,
             validity,

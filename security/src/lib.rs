@@ -12,6 +12,7 @@ mod guard;
 mod metrics;
 mod pass;
 mod principal;
+mod records;
 mod seal;
 mod session;
 #[cfg(test)]
@@ -26,6 +27,7 @@ pub use credential::{CERTIFICATE_FILE, Error, Service};
 pub use guard::Guard;
 pub use pass::Pass;
 pub use principal::{ALL_VOLUMES, Access, CredentialId, Principal, Role};
+pub use records::{RecordLayer, SavedRecordLayer, ServerHandshake};
 pub use seal::{Protection, Seal, Secret, TAG_BYTES};
 pub use session::{RECORD_BYTES_MAX, Session};
 pub use verifier::{Distrust, explain};

@@ -13,9 +13,9 @@ use crate::{Guard, Principal, Secret, Service};
 pub const RECORD_BYTES_MAX: usize = 5 + (16 << 10) + 256;
 const EXPORTER_LABEL: &[u8] = b"EXPERIMENTAL cairn fabric frames";
 
-pub struct Session(Box<Connection>);
+pub struct Session(pub(crate) Box<Connection>);
 
-fn no_certificate() -> io::Error {
+pub(crate) fn no_certificate() -> io::Error {
     io::Error::other("this process has no credential")
 }
 
@@ -35,7 +35,7 @@ impl Session {
         Ok(Self::new(ServerConnection::new(config).map_err(io::Error::other)?))
     }
 
-    fn new(connection: impl Into<Connection>) -> Self {
+    pub(crate) fn new(connection: impl Into<Connection>) -> Self {
         let mut connection = Box::new(connection.into());
         // The caller bounds what it writes before it takes the output.
         connection.set_buffer_limit(None);

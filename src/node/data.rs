@@ -1,22 +1,20 @@
 //! Starting the roles that run on the reactors: ChunkServer, BlockServer and gateway.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use cairn_blockserver::BlockServer;
 use cairn_chunkserver::ChunkServer;
 use cairn_client::Client;
 use cairn_fabric::{FabricNode, Rdma};
-use cairn_frontends::nbd::Gateway;
+use cairn_frontends::nbd::{Gateway, Suspended};
 use cairn_protocol::control::Masters;
-use cairn_reactor::{Handle, net::Listener, spawn};
+use cairn_reactor::{Handle, spawn};
 use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 
-use crate::config::{Daemon, FabricPort, GatewayRole};
+use super::sockets::{GatewaySockets, Sockets};
+use crate::config::Daemon;
 
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 /// Without a NIC to register it, the region of buffers is just huge pages, taken as they are touched.
@@ -29,27 +27,46 @@ pub struct Bound<'a> {
     daemon: &'a Daemon,
     threads: &'a [Handle],
     open: oneshot::Sender<(FabricNode, Option<Gateway>)>,
+    /// Those of the program before this one.
+    connections: Suspended,
 }
 
-pub async fn bind<'a>(daemon: &'a Daemon, threads: &'a [Handle]) -> Result<Bound<'a>> {
+/// Stops the gateway for a reload.
+pub struct Suspender(oneshot::Sender<oneshot::Sender<GatewaySockets>>);
+
+impl Suspender {
+    /// A daemon without a gateway has nothing to pass on.
+    pub async fn suspend(self) -> GatewaySockets {
+        let (reply, sockets) = oneshot::channel();
+        self.0.send(reply).ok();
+        sockets.await.unwrap_or_default()
+    }
+}
+
+pub async fn bind<'a>(
+    daemon: &'a Daemon,
+    threads: &'a [Handle],
+    GatewaySockets { listeners, connections }: GatewaySockets,
+) -> Result<(Bound<'a>, Suspender)> {
     let (port, gateway) = (daemon.port, daemon.gateway.clone());
     let (report, bound) = oneshot::channel();
     let (open, opened) = oneshot::channel();
-    drop(threads[0].spawn(async move || match Sockets::bind(port, gateway) {
+    let (suspender, suspend) = oneshot::channel();
+    drop(threads[0].spawn(async move || match Sockets::bind(port, gateway, listeners) {
         Ok(sockets) => {
             report.send(Ok(())).ok();
-            sockets.serve(opened).await;
+            sockets.serve(opened, suspend).await;
         }
         Err(error) => drop(report.send(Err(error))),
     }));
     bound.await.context(STOPPED)??;
-    Ok(Bound { daemon, threads, open })
+    Ok((Bound { daemon, threads, open, connections }, Suspender(suspender)))
 }
 
 impl Bound<'_> {
     /// Waits for the masters, then starts every role on every thread.
     pub async fn start(self, masters: Masters) -> Result<()> {
-        let Self { daemon, threads, open } = self;
+        let Self { daemon, threads, open, connections } = self;
         // Before any role takes a buffer, so that all of them are registered.
         let rdma = match daemon.rdma.clone() {
             Some(config) => tokio::task::spawn_blocking(move || Rdma::open(&config)).await?,
@@ -93,28 +110,42 @@ impl Bound<'_> {
         );
         let gateway =
             daemon.gateway.as_ref().map(|role| Gateway::new(client.clone(), role.config.clone()));
+        // It starts as soon as the gateway may hold a volume.
+        let mut heartbeat = gateway.is_some().then_some(move || client.heartbeat());
 
-        let starts = (0..).zip(threads).map(async |(index, thread)| {
+        let (mut gateway_starts, mut starts) = (Vec::new(), Vec::new());
+        for (index, thread) in (0..).zip(threads) {
             let roles = (node.clone(), chunkserver.clone(), blockserver.clone(), gateway.clone());
+            let (report, gateway_started) = oneshot::channel();
             let started = thread.spawn(async move || {
                 let (node, chunkserver, blockserver, gateway) = roles;
                 let fabric = node.fabric(index);
+                // First, so that the clients of a reload do not wait until the disks are mounted.
+                if let Some(gateway) = gateway {
+                    gateway.start(fabric.clone());
+                }
+                report.send(()).ok();
                 if let Some(server) = chunkserver {
                     server.start(fabric.clone()).await?;
                 }
                 if let Some(server) = blockserver {
-                    server.start(fabric.clone());
-                }
-                if let Some(gateway) = gateway {
-                    gateway.start(fabric);
+                    server.start(fabric);
                 }
                 anyhow::Ok(())
             });
-            started.await.ok().context(STOPPED)?
-        });
+            gateway_starts.push(gateway_started);
+            starts.push(async { started.await.ok().context(STOPPED)? });
+        }
+        try_join_all(gateway_starts).await.context(STOPPED)?;
+        if let Some(gateway) = &gateway {
+            if let Some(heartbeat) = heartbeat.take_if(|_| !connections.sockets.is_empty()) {
+                drop(threads[0].spawn(heartbeat));
+            }
+            gateway.restore(connections).await;
+        }
         try_join_all(starts).await?;
-        if gateway.is_some() {
-            drop(threads[0].spawn(move || client.heartbeat()));
+        if let Some(heartbeat) = heartbeat {
+            drop(threads[0].spawn(heartbeat));
         }
         open.send((node, gateway)).ok().context(STOPPED)
     }
@@ -134,49 +165,5 @@ async fn join(masters: &Masters) -> Masters {
             Err(_) => {}
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-}
-
-struct Sockets {
-    fabric: Option<(Listener, FabricPort)>,
-    nbd: Vec<Listener>,
-    file: Option<SocketFile>,
-}
-
-/// Removes the socket's file when the reactor stops.
-struct SocketFile(PathBuf);
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        std::fs::remove_file(&self.0).ok();
-    }
-}
-
-impl Sockets {
-    fn bind(port: Option<FabricPort>, gateway: Option<GatewayRole>) -> Result<Self> {
-        let mut sockets = Self { fabric: None, nbd: Vec::new(), file: None };
-        if let Some(port) = port {
-            sockets.fabric = Some((Listener::bind_tcp(port.listen).context("`listen`")?, port));
-        }
-        let Some(gateway) = gateway else { return Ok(sockets) };
-        if let Some(address) = gateway.listen {
-            sockets.nbd.push(Listener::bind_tcp(address).context("`gateway.listen`")?);
-        }
-        if let Some(path) = gateway.socket {
-            sockets.nbd.push(Listener::bind_unix(&path).context("`gateway.socket`")?);
-            sockets.file = Some(SocketFile(path));
-        }
-        Ok(sockets)
-    }
-
-    async fn serve(self, opened: oneshot::Receiver<(FabricNode, Option<Gateway>)>) {
-        let Ok((node, gateway)) = opened.await else { return };
-        if let Some((listener, port)) = self.fabric {
-            node.listen(listener, port.advertise);
-        }
-        if let Some(gateway) = gateway {
-            self.nbd.into_iter().for_each(|listener| gateway.listen(listener));
-        }
-        std::future::pending().await
     }
 }

@@ -9,23 +9,41 @@ pub mod herald;
 pub mod http;
 mod metrics;
 pub mod overview;
+mod reload;
+mod signals;
+mod sockets;
 mod watchdog;
 
-use std::{fs::File, future::pending, path::Path, sync::Arc, time::Duration};
+use std::{
+    cell::Cell,
+    fs::File,
+    future::pending,
+    path::Path,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use cairn_masters::{Control, Master};
 use cairn_protocol::control::Masters;
 use cairn_reactor::{IoDriver, Runtime};
 use cairn_security::{ALL_VOLUMES, Access, Role};
+use futures_util::future::OptionFuture;
 use rustix::process::Signal;
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, sync::Notify};
 
-pub use self::check::check;
+pub use self::{
+    check::check,
+    reload::{CHECK_RELOAD, check_reload},
+};
 use self::{
     herald::Herald,
     http::{Phase, Vitals, listen},
     overview::Overview,
+    reload::Successor,
+    signals::Signals,
+    sockets::GatewaySockets,
 };
 use crate::{
     config::{Config, Daemon},
@@ -34,6 +52,12 @@ use crate::{
 
 /// Nothing is lost by leaving abruptly, so a disk that hangs is not waited for.
 const STOP_LIMIT: Duration = Duration::from_secs(3);
+
+/// Why a daemon has stopped serving.
+enum End {
+    Stop,
+    Reload(Successor, GatewaySockets),
+}
 
 fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
     let mut config = Config::load(path)?;
@@ -71,13 +95,16 @@ fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
 
 /// Runs the daemon until it is told to stop, or fails.
 pub fn run(path: &Path) -> Result<()> {
+    signals::block(signals::RELOAD);
     process::follow_supervisor()?;
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (config, mut daemon, masters) = load(path, control.handle())?;
+    signals::block(signals::STOP);
     // This is how `cairn dev` tells that a daemon which someone restarted is still running.
     let _in_use =
         path.is_file().then(|| File::open(path).inspect(|file| drop(file.try_lock_shared())));
     process::log_to_stderr(&config.log, config.json_logs)?;
+    let inherited = reload::inherit()?;
     if daemon.has_data_role() {
         daemon.runtime.driver = daemon.runtime.driver.resolve();
     }
@@ -90,12 +117,22 @@ pub fn run(path: &Path) -> Result<()> {
     daemon.fabric.guard.watch().context("cannot start a thread")?;
     let reactors =
         daemon.has_data_role().then(|| Runtime::start_with(&daemon.runtime)).transpose()?;
-    let result = control.block_on(serve(&daemon, masters, reactors.as_ref()));
+    let result = match control.block_on(serve(&daemon, masters, reactors.as_ref(), inherited)) {
+        Ok(End::Reload(successor, sockets)) => {
+            // The disks' last writes finish here. If one hangs, it keeps its disk locked.
+            let (done, finished) = mpsc::channel::<()>();
+            thread::spawn(move || drop((reactors, done)));
+            finished.recv_timeout(STOP_LIMIT).ok();
+            control.shutdown_timeout(STOP_LIMIT);
+            return Err(successor.start(&daemon, sockets));
+        }
+        ended => ended.map(drop),
+    };
 
     let code = i32::from(result.is_err());
     let last_words = result.as_ref().err().map(|error| format!(", after: {error:#}"));
-    std::thread::spawn(move || {
-        std::thread::sleep(STOP_LIMIT);
+    thread::spawn(move || {
+        thread::sleep(STOP_LIMIT);
         tracing::warn!("leaving while I/O is still under way{}", last_words.unwrap_or_default());
         std::process::exit(code);
     });
@@ -104,8 +141,13 @@ pub fn run(path: &Path) -> Result<()> {
     result
 }
 
-async fn serve(daemon: &Daemon, masters: Masters, reactors: Option<&Runtime>) -> Result<()> {
-    let mut signals = process::Signals::new()?;
+async fn serve(
+    daemon: &Daemon,
+    masters: Masters,
+    reactors: Option<&Runtime>,
+    inherited: GatewaySockets,
+) -> Result<End> {
+    let (stops, reloads) = (Signals::new(signals::STOP)?, Signals::new(signals::RELOAD)?);
     let roles = daemon.roles();
     tracing::info!(node = daemon.name, ?roles, version = cairn_protocol::VERSION, "starting");
 
@@ -115,10 +157,8 @@ async fn serve(daemon: &Daemon, masters: Masters, reactors: Option<&Runtime>) ->
         Some(master) => Some((listen(master.listen).context("`master.listen`")?, master)),
         None => None,
     };
-    let data = match reactors {
-        Some(reactors) => Some(data::bind(daemon, reactors.handles()).await?),
-        None => None,
-    };
+    let bound = reactors.map(move |reactors| data::bind(daemon, reactors.handles(), inherited));
+    let (data, suspender) = OptionFuture::from(bound).await.transpose()?.unzip();
     let metrics = http.local_addr()?;
     let (herald, masters) =
         Herald::new(masters, Some(metrics), daemon.runtime.driver == IoDriver::Portable);
@@ -140,44 +180,82 @@ async fn serve(daemon: &Daemon, masters: Masters, reactors: Option<&Runtime>) ->
             None => pending().await,
         }
     };
+    let started = Notify::new();
     let data = async {
         if let Some(data) = data {
             data.start(masters).await?;
         }
         vitals.enter(Phase::Serving);
         tracing::info!("started");
+        started.notify_one();
         pending().await
     };
-    let stop = async {
-        if signals.next().await == Signal::TERM && vitals.phase() == Phase::Serving {
+    let end = async {
+        let successor = async {
+            // A SIGHUP stays pending until it can be acted on, if need be by the next program.
+            started.notified().await;
+            loop {
+                reloads.next().await;
+                if let Some(successor) = Successor::find(daemon).await {
+                    return successor;
+                }
+            }
+        };
+        let (successor, hands_over) = tokio::select! {
+            signal = stops.next() => (None, signal == Signal::TERM),
+            successor = successor => (Some(successor), true),
+        };
+        let successor = Cell::new(successor);
+        if hands_over && vitals.phase() == Phase::Serving {
             vitals.enter(Phase::Stopping);
-            let handed_over = hand_over(daemon, control, &herald);
+            // A second SIGTERM may be a mere echo, sent to the whole group.
+            let interrupted = async {
+                loop {
+                    let signal = stops.next().await;
+                    successor.set(None);
+                    if signal == Signal::INT {
+                        return;
+                    }
+                }
+            };
             tokio::select! {
-                done = tokio::time::timeout(daemon.hand_over_limit, handed_over) => match done {
-                    Ok(true) => tracing::info!("handed over what others could take"),
-                    Ok(false) => tracing::warn!("the masters do not answer; the rest fails over"),
-                    Err(_) => tracing::warn!("`hand_over_limit` has passed; the rest fails over"),
-                },
-                // A second SIGTERM may be a mere echo, sent to the whole group.
-                () = async { while signals.next().await != Signal::INT {} } => {}
+                () = hand_over(daemon, control, &herald) => {}
+                () = interrupted => {}
+            }
+        }
+        if let Some(successor) = successor.into_inner() {
+            tracing::info!("reloading");
+            tokio::select! {
+                sockets = OptionFuture::from(suspender.map(data::Suspender::suspend)) => {
+                    return End::Reload(successor, sockets.unwrap_or_default());
+                }
+                _ = stops.next() => {}
             }
         }
         tracing::info!("stopping");
+        End::Stop
     };
     tokio::select! {
         error = master => Err(error.into()),
         result = data => result,
         never = http => match never {},
         error = herald.until_disowned() => Err(error),
-        () = stop => Ok(()),
+        end = end => Ok(end),
     }
 }
 
 /// The lead goes first, so that one leader sees the rest through.
-async fn hand_over(daemon: &Daemon, master: Option<Control>, herald: &Herald) -> bool {
+async fn hand_over(daemon: &Daemon, master: Option<Control>, herald: &Herald) {
     tracing::info!("handing over before stopping; SIGINT cuts that short");
-    if let Some(master) = master {
-        master.retire().await;
+    let handed_over = async {
+        if let Some(master) = master {
+            master.retire().await;
+        }
+        herald.depart(daemon.blockserver.is_some(), daemon.chunkserver.is_some()).await
+    };
+    match tokio::time::timeout(daemon.hand_over_limit, handed_over).await {
+        Ok(true) => tracing::info!("handed over what others could take"),
+        Ok(false) => tracing::warn!("the masters do not answer; the rest fails over"),
+        Err(_) => tracing::warn!("`hand_over_limit` has passed; the rest fails over"),
     }
-    herald.depart(daemon.blockserver.is_some(), daemon.chunkserver.is_some()).await
 }

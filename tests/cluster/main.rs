@@ -25,6 +25,7 @@ mod partitions;
 mod pinned;
 mod rdma;
 mod released;
+mod reload;
 mod restoring;
 mod scale;
 mod security;

@@ -163,6 +163,20 @@ impl Budget {
             }
             self.released.notified().await;
         };
+        self.grant(bytes, loan)
+    }
+
+    /// Accounts for replies that the program before this one left unsent. They take their memory
+    /// already, so there is nothing to wait for.
+    pub fn admit_unsent(self: &Rc<Self>, bytes: usize) -> Grant {
+        let loan = self.pools.0[pool_for(bytes)].try_lend(bytes);
+        if loan.is_none() {
+            self.own_bytes.update(|own| own + bytes);
+        }
+        self.grant(bytes, loan)
+    }
+
+    fn grant(self: &Rc<Self>, bytes: usize, loan: Option<Loan>) -> Grant {
         self.loans[pool_for(bytes)].update(|loans| loans + usize::from(loan.is_some()));
         self.requests.update(|requests| requests + 1);
         self.bytes.update(|held| held + bytes);

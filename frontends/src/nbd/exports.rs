@@ -10,15 +10,16 @@ use std::{
     time::Duration,
 };
 
-use cairn_client::{Client, Error, Volume};
+use cairn_client::{Client, Error, SavedVolume, Volume};
 use cairn_fabric::Fabric;
 use cairn_reactor::{
-    JoinHandle,
+    JoinHandle, Task,
     net::DetachedStream,
     now, sleep, spawn,
     sync::{Mutex, Notify},
     timeout, timeout_at,
 };
+use slab::Slab;
 
 /// How long a connection to an attached volume waits for news of it, before it does without.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,7 +48,12 @@ pub struct Exports {
     client: Client,
     fabric: Fabric,
     slots: RefCell<BTreeMap<String, Weak<Slot>>>,
+    detaching: Detaching,
 }
+
+/// The volumes that are being given up.
+#[derive(Clone, Default)]
+struct Detaching(Rc<RefCell<Slab<Volume>>>);
 
 /// A name that is in use, or about to be.
 #[derive(Default)]
@@ -60,6 +66,9 @@ struct Slot {
 pub struct Export {
     pub volume: Volume,
     _slot: Rc<Slot>,
+    detaching: Detaching,
+    /// Readies a restored volume, so that an idle client does not need the masters later.
+    resuming: Cell<Option<Task<()>>>,
     /// Connections that have ended with changes unfinished.
     settling: Cell<usize>,
     settled: Notify,
@@ -70,7 +79,7 @@ pub struct Export {
 
 impl Exports {
     pub fn new(client: Client, fabric: Fabric) -> Self {
-        Self { client, fabric, slots: RefCell::default() }
+        Self { client, fabric, slots: RefCell::default(), detaching: Detaching::default() }
     }
 
     pub async fn list(&self) -> Result<Vec<String>, Unavailable> {
@@ -79,7 +88,7 @@ impl Exports {
 
     /// Looks at an export without attaching it.
     pub async fn inspect(&self, name: &str) -> Result<Volume, Unavailable> {
-        let Some(export) = self.slot(name)?.current().await else {
+        let Some(export) = self.slot(name)?.current(&self.fabric).await else {
             return Ok(self.client.open(name).await?);
         };
         let volume = export.volume.clone();
@@ -90,7 +99,7 @@ impl Exports {
     /// Joins the export's other connections, or attaches it. This must not be cancelled.
     pub async fn acquire(&self, name: &str) -> Result<Rc<Export>, Unavailable> {
         let (slot, deadline) = (self.slot(name)?, now() + ATTACH_TIMEOUT);
-        let export = match slot.current().await {
+        let export = match slot.current(&self.fabric).await {
             Some(export) => export,
             None => {
                 let _turn = timeout_at(deadline, slot.attaching.lock())
@@ -104,11 +113,11 @@ impl Exports {
                     let attached =
                         timeout_at(deadline, volume.attach_or_stand_by(&self.fabric)).await;
                     if !matches!(attached, Ok(Ok(()))) {
-                        detach(volume.clone());
+                        self.detaching.start(volume.clone());
                     }
                     attached.map_err(|_| Unavailable::TimedOut)??;
                 }
-                let export = Export::new(volume, slot.clone());
+                let export = self.export(volume, slot.clone());
                 slot.export.replace(Rc::downgrade(&export));
                 export
             }
@@ -127,7 +136,32 @@ impl Exports {
     /// Opens an export for one client that may only read it, and attaches nothing.
     pub async fn open(&self, name: &str) -> Result<Rc<Export>, Unavailable> {
         let slot = self.slot(name)?;
-        Ok(Export::new(self.client.open(name).await?, slot))
+        Ok(self.export(self.client.open(name).await?, slot))
+    }
+
+    /// Takes over an export of the program before this one.
+    pub fn restore(&self, saved: &SavedVolume) -> Result<Rc<Export>, Unavailable> {
+        let volume = self.client.restore(saved)?;
+        let slot = self.slot(volume.name())?;
+        let export = self.export(volume.clone(), slot.clone());
+        if volume.is_standing_by() || volume.is_attached() {
+            slot.export.replace(Rc::downgrade(&export));
+        }
+        let fabric = self.fabric.clone();
+        let resuming = spawn(async move { volume.resume(&fabric).await });
+        export.resuming.set(Some(resuming.abort_on_drop()));
+        Ok(export)
+    }
+
+    /// The volumes that have no user, and may still be attached.
+    pub fn save_detaching(&self) -> Vec<SavedVolume> {
+        self.detaching.0.borrow().iter().map(|(_, volume)| volume.save()).collect()
+    }
+
+    fn export(&self, volume: Volume, slot: Rc<Slot>) -> Rc<Export> {
+        let (resuming, settling, settled, reading) = Default::default();
+        let detaching = self.detaching.clone();
+        Rc::new(Export { volume, _slot: slot, detaching, resuming, settling, settled, reading })
     }
 
     fn slot(&self, name: &str) -> Result<Rc<Slot>, Unavailable> {
@@ -148,9 +182,13 @@ impl Slot {
     }
 
     /// The attachment, unless the masters say that it has ended or its volume is gone.
-    async fn current(&self) -> Option<Rc<Export>> {
+    async fn current(&self, fabric: &Fabric) -> Option<Rc<Export>> {
         let export = self.attached()?;
-        let _ = timeout(REFRESH_TIMEOUT, export.volume.refresh()).await;
+        let refresh = async {
+            export.volume.resume(fabric).await;
+            export.volume.refresh().await
+        };
+        let _ = timeout(REFRESH_TIMEOUT, refresh).await;
         if export.is_usable() {
             return Some(export);
         }
@@ -160,13 +198,14 @@ impl Slot {
 }
 
 impl Export {
-    fn new(volume: Volume, slot: Rc<Slot>) -> Rc<Self> {
-        let (settling, settled, reading) = Default::default();
-        Rc::new(Self { volume, _slot: slot, settling, settled, reading })
+    fn is_usable(&self) -> bool {
+        self.volume.is_resuming() || self.volume.is_standing_by() || self.volume.is_attached()
     }
 
-    fn is_usable(&self) -> bool {
-        self.volume.is_standing_by() || self.volume.is_attached()
+    /// Its connections must have been suspended.
+    pub fn save(&self) -> SavedVolume {
+        self.resuming.take();
+        self.volume.save()
     }
 
     /// Keeps new connections waiting from when `stream` ends until `settled` is ready.
@@ -183,21 +222,30 @@ impl Export {
 
     /// Detaches the volume if this was its last user.
     pub async fn release(self: Rc<Self>) {
-        if let Some(export) = Rc::into_inner(self) {
-            let _ = timeout(DETACH_WAIT, detach(export.volume)).await;
+        if let Some(detached) = self.start_release() {
+            let _ = timeout(DETACH_WAIT, detached).await;
         }
+    }
+
+    /// [`Self::release`], without the wait.
+    pub fn start_release(self: Rc<Self>) -> Option<JoinHandle<()>> {
+        Rc::into_inner(self).map(|export| export.detaching.start(export.volume))
     }
 }
 
-/// Keeps trying in the background, since the gateway's heartbeat keeps the attachment alive.
-fn detach(volume: Volume) -> JoinHandle<()> {
-    spawn(async move {
-        while let Err(error) = volume.detach().await {
-            tracing::warn!(volume = volume.name(), %error, "cannot detach a volume");
-            if matches!(error, Error::Refused(refusal) if !refusal.is_transient()) {
-                return;
+impl Detaching {
+    /// Keeps trying in the background, since the gateway's heartbeat keeps the attachment alive.
+    fn start(&self, volume: Volume) -> JoinHandle<()> {
+        let (all, key) = (self.0.clone(), self.0.borrow_mut().insert(volume.clone()));
+        spawn(async move {
+            while let Err(error) = volume.detach().await {
+                tracing::warn!(volume = volume.name(), %error, "cannot detach a volume");
+                if matches!(error, Error::Refused(refusal) if !refusal.is_transient()) {
+                    break;
+                }
+                sleep(Duration::from_secs(1)).await;
             }
-            sleep(Duration::from_secs(1)).await;
-        }
-    })
+            all.borrow_mut().remove(key);
+        })
+    }
 }

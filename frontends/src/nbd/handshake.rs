@@ -4,7 +4,7 @@ use std::{io, mem, time::Duration};
 
 use cairn_client::{Error, Volume};
 use cairn_protocol::BLOCK_BYTES;
-use cairn_reactor::{Buf, Instant, now, timeout_at};
+use cairn_reactor::{Buf, Instant, net::Interrupt, now, timeout_at};
 use cairn_security::{Access, Principal};
 
 use super::{
@@ -12,11 +12,12 @@ use super::{
     exports::Unavailable,
     line::Inlet,
     request::Terms,
+    saved::Negotiation,
     wire::{self, ALLOCATION_CONTEXT, Fields, export, info, option, reply},
 };
 
 /// Room for a name and a few queries of the greatest length.
-const OPTION_MAX_BYTES: usize = 16 << 10;
+const OPTION_MAX_BYTES: u32 = 16 << 10;
 /// Time spent waiting for the cluster is not held against the client, up to this much.
 const GRACE_MAX: Duration = Duration::from_secs(60);
 
@@ -27,11 +28,9 @@ pub struct Handshake<'a> {
     client: Option<Principal>,
     deadline: Instant,
     grace: Duration,
-    structured: bool,
-    /// The export for which `base:allocation` was selected.
-    allocation: Option<Vec<u8>>,
-    /// The option that is being answered, and the answer so far.
-    option: u32,
+    state: &'a mut Negotiation,
+    interrupt: Interrupt,
+    /// The answer so far.
     output: Vec<u8>,
 }
 
@@ -65,33 +64,46 @@ async fn by<T>(deadline: Instant, io: impl Future<Output = io::Result<T>>) -> io
 }
 
 impl<'a> Handshake<'a> {
-    pub fn new(desk: &'a Desk, reader: &'a mut Inlet, limit: Duration) -> Self {
+    /// Raising `interrupt` makes it fail as [`io::ErrorKind::Interrupted`] when it next waits for
+    /// an option. Another can then go on from `state`.
+    pub fn new(
+        desk: &'a Desk,
+        reader: &'a mut Inlet,
+        state: &'a mut Negotiation,
+        interrupt: Interrupt,
+    ) -> Self {
+        reader.set_interrupt(Some(interrupt.clone()));
         Self {
             desk,
+            client: reader.client(),
             reader,
-            client: None,
-            deadline: now() + limit,
+            deadline: now() + desk.config().handshake_timeout,
             grace: GRACE_MAX,
-            structured: false,
-            allocation: None,
-            option: 0,
+            state,
+            interrupt,
             output: Vec::new(),
         }
     }
 
     /// Negotiates until the client has an export, or gives up.
-    pub async fn run(mut self) -> io::Result<Option<(Seat, Terms)>> {
+    pub async fn run(mut self, is_greeted: bool) -> io::Result<Option<(Seat, Terms)>> {
         let offered = wire::FIXED_NEWSTYLE | wire::NO_ZEROES;
-        self.output.extend([wire::GREETING, &offered.to_be_bytes()].concat());
-        self.flush().await?;
-        let flags = u32::from_be_bytes(by(self.deadline, self.reader.read_array()).await?);
+        if !is_greeted {
+            self.output.extend([wire::GREETING, &offered.to_be_bytes()].concat());
+            self.flush().await?;
+        }
+        let flags = match self.state.client_flags {
+            Some(flags) => flags,
+            None => u32::from_be_bytes(by(self.deadline, self.reader.read_array()).await?),
+        };
+        self.state.client_flags = Some(flags);
         if flags & !u32::from(offered) != 0 {
             return Err(violation("the client set unknown flags"));
         }
         loop {
             let data = self.next_option().await?;
             let began = now();
-            let outcome = match self.option {
+            let outcome = match self.state.option {
                 option::ABORT => {
                     self.reply(reply::ACK, &[]);
                     return self.flush().await.map(|()| None);
@@ -150,10 +162,13 @@ impl<'a> Handshake<'a> {
     async fn start_tls(&mut self) -> io::Result<()> {
         self.reply(reply::ACK, &[]);
         self.flush().await?;
+        self.reader.set_interrupt(None);
         let started = by(self.deadline, self.reader.start_tls(&self.desk.config().guard)).await;
-        self.client = Some(started.inspect_err(|error| self.desk.report_refusal(error))?);
+        started.inspect_err(|error| self.desk.report_refusal(error))?;
+        self.reader.set_interrupt(Some(self.interrupt.clone()));
+        self.client = self.reader.client();
         // Anybody on the way could have said what came before.
-        (self.structured, self.allocation) = (false, None);
+        (self.state.structured, self.state.allocation) = (false, None);
         Ok(())
     }
 
@@ -166,12 +181,24 @@ impl<'a> Handshake<'a> {
         if now() > self.deadline {
             return Err(io::ErrorKind::TimedOut.into());
         }
+        let bytes = match self.state.option_bytes {
+            Some(bytes) => bytes,
+            None => self.next_option_header().await?,
+        };
+        self.state.option_bytes = Some(bytes);
+        let data = by(self.deadline, self.reader.read_buf(bytes as usize)).await?;
+        self.state.option_bytes = None;
+        Ok(data)
+    }
+
+    /// Returns the length of the option's data.
+    async fn next_option_header(&mut self) -> io::Result<u32> {
         let head: [u8; 16] = by(self.deadline, self.reader.read_array()).await?;
         let mut fields = Fields(&head);
-        match (fields.u64(), fields.u32(), fields.u32().map(|bytes| bytes as usize)) {
+        match (fields.u64(), fields.u32(), fields.u32()) {
             (Some(wire::OPTION_MAGIC), Some(option), Some(bytes @ ..=OPTION_MAX_BYTES)) => {
-                self.option = option;
-                by(self.deadline, self.reader.read_buf(bytes)).await
+                self.state.option = option;
+                Ok(bytes)
             }
             _ => Err(violation("an option is too long or has the wrong magic number")),
         }
@@ -179,7 +206,7 @@ impl<'a> Handshake<'a> {
 
     /// Gives every reply to an option but the last.
     async fn answer(&mut self, data: &[u8]) -> Result<Option<(Seat, Terms)>, Refusal> {
-        match self.option {
+        match self.state.option {
             option::STARTTLS if self.client.is_some() || self.offers_tls() => {
                 return Err(Refusal::malformed());
             }
@@ -197,7 +224,7 @@ impl<'a> Handshake<'a> {
                     }
                 }
             }
-            option::STRUCTURED_REPLY => self.structured = true,
+            option::STRUCTURED_REPLY => self.state.structured = true,
             option::LIST_META_CONTEXT | option::SET_META_CONTEXT => self.contexts(data)?,
             option::INFO => {
                 let (name, wants_name) = parse_info(data).ok_or_else(Refusal::malformed)?;
@@ -229,8 +256,8 @@ impl<'a> Handshake<'a> {
             size_bytes: volume.size_bytes(),
             read_only: volume.is_read_only()
                 || !matches!(self.access(volume.name()), Ok(Access::Write)),
-            structured: self.structured,
-            allocation: self.allocation.as_deref() == Some(volume.name().as_bytes()),
+            structured: self.state.structured,
+            allocation: self.state.allocation.as_deref() == Some(volume.name().as_bytes()),
         }
     }
 
@@ -245,10 +272,10 @@ impl<'a> Handshake<'a> {
     }
 
     fn contexts(&mut self, data: &[u8]) -> Result<(), Refusal> {
-        let select = self.option == option::SET_META_CONTEXT;
+        let select = self.state.option == option::SET_META_CONTEXT;
         if select {
-            self.allocation = None;
-            if !self.structured {
+            self.state.allocation = None;
+            if !self.state.structured {
                 let text = "negotiate structured replies first";
                 return Err(Refusal(reply::ERR_INVALID, text.to_owned()));
             }
@@ -259,7 +286,7 @@ impl<'a> Handshake<'a> {
             let id = if select { wire::ALLOCATION_CONTEXT_ID } else { 0 };
             self.reply(reply::META_CONTEXT, &[&id.to_be_bytes(), ALLOCATION_CONTEXT]);
             if select {
-                self.allocation = Some(name.to_vec());
+                self.state.allocation = Some(name.to_vec());
             }
         }
         Ok(())
@@ -267,7 +294,7 @@ impl<'a> Handshake<'a> {
 
     fn reply(&mut self, kind: u32, parts: &[&[u8]]) {
         self.output.extend(wire::OPTION_REPLY_MAGIC.to_be_bytes());
-        self.output.extend(self.option.to_be_bytes());
+        self.output.extend(self.state.option.to_be_bytes());
         self.output.extend(kind.to_be_bytes());
         self.output.extend(wire::length(parts.iter().map(|part| part.len()).sum()));
         self.output.extend(parts.iter().copied().flatten());

@@ -1,14 +1,16 @@
 //! A connection's bytes, under TLS or not.
 
-use std::{cell::RefCell, io, rc::Rc, time::Duration};
+use std::{cell::RefCell, io, mem, os::fd::OwnedFd, rc::Rc, time::Duration};
 
 use cairn_fabric::tls;
 use cairn_reactor::{
     Buf, BufList, BufMut,
-    net::{DetachedStream, Reader, Stream},
+    net::{DetachedStream, Interrupt, Reader, Stream},
     timeout,
 };
-use cairn_security::{Guard, Principal, Service, Session};
+use cairn_security::{Guard, Principal, RECORD_BYTES_MAX, RecordLayer, ServerHandshake};
+
+use super::saved::SavedStream;
 
 /// How much is encrypted ahead of the socket.
 const SEND_BYTES_MAX: usize = 128 << 10;
@@ -21,28 +23,33 @@ pub struct Inlet {
 }
 
 struct Decrypted {
-    session: Rc<RefCell<Session>>,
-    /// One record, and how much of it has been read.
+    records: Rc<RefCell<RecordLayer>>,
+    /// One record or what an interrupted read has put back, and how much of it has been read.
     plain: Vec<u8>,
     at: usize,
     ended: bool,
 }
 
-/// A connection on its way to another thread.
+/// A connection on its way to another thread, or another program.
 pub struct Parcel {
     stream: DetachedStream,
     unread: Buf,
-    tls: Option<(Session, Vec<u8>, bool)>,
+    unsent: Vec<u8>,
+    tls: Option<(RecordLayer, Vec<u8>, bool)>,
 }
 
 pub struct Outlet {
-    pub stream: Stream,
-    session: Option<Rc<RefCell<Session>>>,
+    stream: Stream,
+    records: Option<Rc<RefCell<RecordLayer>>>,
+    /// Bytes as on the wire, which go before any others.
+    unsent: BufList,
+    /// Once it is raised, sending does not wait for the peer.
+    pub interrupt: Interrupt,
 }
 
 impl Decrypted {
-    fn new(session: Session, plain: Vec<u8>, ended: bool) -> Self {
-        Self { session: Rc::new(RefCell::new(session)), plain, at: 0, ended }
+    fn new(records: RecordLayer, plain: Vec<u8>, ended: bool) -> Self {
+        Self { records: Rc::new(RefCell::new(records)), plain, at: 0, ended }
     }
 
     /// Waits for unread bytes, and returns false at the end of the stream.
@@ -53,36 +60,42 @@ impl Decrypted {
             }
             let bytes = tls::await_record(reader).await?;
             self.plain.clear();
+            self.plain.shrink_to(RECORD_BYTES_MAX);
             self.at = 0;
             let record = &reader.buffered()[..bytes];
-            self.ended = !self.session.borrow_mut().absorb(record, &mut self.plain)?;
+            self.ended = !self.records.borrow_mut().decrypt(record, &mut self.plain)?;
             reader.consume(bytes);
         }
         Ok(true)
     }
 
-    /// Gives `each` the next `len` bytes in pieces, with their offsets.
-    async fn read(
-        &mut self,
-        reader: &mut Reader,
-        len: usize,
-        mut each: impl FnMut(usize, &[u8]),
-    ) -> io::Result<()> {
-        let mut done = 0;
-        while done < len {
-            if !self.fill(reader).await? {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            let ready = (self.plain.len() - self.at).min(len - done);
-            each(done, &self.plain[self.at..][..ready]);
-            (self.at, done) = (self.at + ready, done + ready);
+    /// Takes at least one byte, and at most `len`.
+    async fn read_some(&mut self, reader: &mut Reader, len: usize) -> io::Result<&[u8]> {
+        if !self.fill(reader).await? {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        Ok(())
+        let (start, end) = (self.at, self.plain.len().min(self.at + len));
+        self.at = end;
+        Ok(&self.plain[start..end])
     }
 
     async fn read_into(&mut self, reader: &mut Reader, into: &mut [u8]) -> io::Result<()> {
-        let len = into.len();
-        self.read(reader, len, |at, piece| into[at..][..piece.len()].copy_from_slice(piece)).await
+        let mut done = 0;
+        while done < into.len() {
+            match self.read_some(reader, into.len() - done).await {
+                Ok(piece) => {
+                    into[done..][..piece.len()].copy_from_slice(piece);
+                    done += piece.len();
+                }
+                Err(error) => {
+                    if error.kind() == io::ErrorKind::Interrupted {
+                        (self.plain, self.at) = (into[..done].to_vec(), 0);
+                    }
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -91,43 +104,45 @@ impl Inlet {
         Self { reader, tls: None }
     }
 
-    /// Returns who the client has proved to be.
-    pub async fn start_tls(&mut self, guard: &Guard) -> io::Result<Principal> {
-        let mut session = Session::accept(guard, Service::Nbd)?;
-        tls::shake_hands(&mut session, &mut self.reader).await?;
-        tls::flush(&mut session, self.reader.stream()).await?;
-        let client = session.peer();
-        self.tls = Some(Decrypted::new(session, Vec::new(), false));
-        Ok(client)
+    /// No interrupt may be set: a handshake of TLS cannot be saved.
+    pub async fn start_tls(&mut self, guard: &Guard) -> io::Result<()> {
+        let mut handshake = ServerHandshake::new(guard)?;
+        tls::shake_hands(&mut handshake.session, &mut self.reader).await?;
+        tls::flush(&mut handshake.session, self.reader.stream()).await?;
+        self.tls = Some(Decrypted::new(handshake.finish()?, Vec::new(), false));
+        Ok(())
+    }
+
+    /// Who the client has proved to be, once it has started TLS.
+    pub fn client(&self) -> Option<Principal> {
+        self.tls.as_ref().map(|tls| tls.records.borrow().peer().clone())
     }
 
     pub fn stream(&self) -> &Stream {
         self.reader.stream()
     }
 
+    pub fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
+        self.reader.set_interrupt(interrupt);
+    }
+
     pub fn outlet(&self) -> Outlet {
-        let session = self.tls.as_ref().map(|tls| tls.session.clone());
-        Outlet { stream: self.stream().clone(), session }
-    }
-
-    /// Panics while there is an outlet.
-    pub fn detach(self) -> Parcel {
-        let (stream, unread) = self.reader.detach();
-        let tls = self.tls.map(|Decrypted { session, mut plain, at, ended }| {
-            let session = Rc::into_inner(session).expect("there is no outlet");
-            (session.into_inner(), plain.split_off(at), ended)
-        });
-        Parcel { stream, unread, tls }
-    }
-
-    /// It may read `window_bytes` ahead.
-    pub fn attach(Parcel { stream, unread, tls }: Parcel, window_bytes: usize) -> Self {
-        let mut reader = Reader::resume(&stream.attach(), &unread);
-        reader.limit_window(window_bytes);
-        Self {
-            reader,
-            tls: tls.map(|(session, plain, ended)| Decrypted::new(session, plain, ended)),
+        Outlet {
+            stream: self.stream().clone(),
+            records: self.tls.as_ref().map(|tls| tls.records.clone()),
+            unsent: BufList::new(),
+            interrupt: Interrupt::default(),
         }
+    }
+
+    /// `unsent` is from [`Outlet::into_unsent`]. Panics while there is an outlet.
+    pub fn detach(self, unsent: Vec<u8>) -> Parcel {
+        let (stream, unread) = self.reader.detach();
+        let tls = self.tls.map(|Decrypted { records, mut plain, at, ended }| {
+            let records = Rc::into_inner(records).expect("there is no outlet");
+            (records.into_inner(), plain.split_off(at), ended)
+        });
+        Parcel { stream, unread, unsent, tls }
     }
 
     pub fn buffered_bytes(&self) -> usize {
@@ -153,48 +168,118 @@ impl Inlet {
         tls.read_into(&mut self.reader, &mut buf).await.map(|()| buf.freeze())
     }
 
-    pub async fn skip(&mut self, len: usize) -> io::Result<()> {
-        match &mut self.tls {
-            None => self.reader.skip(len).await,
-            Some(tls) => tls.read(&mut self.reader, len, |_, _| {}).await,
+    /// Discards at least one byte and at most `len`, and says how many.
+    pub async fn skip_some(&mut self, len: usize) -> io::Result<usize> {
+        if let Some(tls) = &mut self.tls {
+            return Ok(tls.read_some(&mut self.reader, len).await?.len());
         }
+        self.reader.peek(1).await?;
+        let ready = self.reader.buffered().len().min(len);
+        self.reader.consume(ready);
+        Ok(ready)
+    }
+}
+
+impl Parcel {
+    /// Makes it the calling thread's. It may read `window_bytes` ahead.
+    pub fn attach(self, window_bytes: usize) -> (Inlet, Outlet) {
+        let mut reader = Reader::resume(&self.stream.attach(), &self.unread);
+        reader.limit_window(window_bytes);
+        let tls = self.tls.map(|(records, plain, ended)| Decrypted::new(records, plain, ended));
+        let inlet = Inlet { reader, tls };
+        let outlet = Outlet { unsent: Buf::copy_from(&self.unsent).into(), ..inlet.outlet() };
+        (inlet, outlet)
+    }
+
+    pub fn client(&self) -> Option<&Principal> {
+        self.tls.as_ref().map(|(records, ..)| records.peer())
+    }
+
+    /// Another handle on its socket.
+    pub fn stream(&self) -> DetachedStream {
+        self.stream.clone()
+    }
+
+    pub fn save(self) -> io::Result<(SavedStream, OwnedFd)> {
+        let (unread, unsent) = (self.unread.to_vec(), self.unsent);
+        let (tls, decrypted, tls_ended) = match self.tls {
+            Some((records, plain, ended)) => (Some(records.save()), plain, ended),
+            None => Default::default(),
+        };
+        let saved = SavedStream { unread, unsent, tls, decrypted, tls_ended };
+        Ok((saved, self.stream.into_descriptor()?))
+    }
+
+    pub fn restore(saved: SavedStream, socket: OwnedFd) -> io::Result<Self> {
+        let records = saved.tls.map(RecordLayer::restore).transpose()?;
+        Ok(Self {
+            stream: DetachedStream::from_descriptor(socket)?,
+            unread: Buf::copy_from(&saved.unread),
+            unsent: saved.unsent,
+            tls: records.map(|records| (records, saved.decrypted, saved.tls_ended)),
+        })
     }
 }
 
 impl Outlet {
-    /// Sends some of `data`, and returns the rest.
-    pub async fn send(&self, mut data: BufList) -> io::Result<BufList> {
-        let Some(session) = &self.session else { return self.stream.send(data).await };
+    /// How much it has taken, and not yet sent.
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent.len()
+    }
+
+    /// Sends something, and returns what it has not taken of `data`.
+    pub async fn send(&mut self, mut data: BufList) -> io::Result<BufList> {
+        if self.unsent.is_empty() {
+            if self.records.is_none() {
+                return self.stream.send_unless(data, &self.interrupt).await;
+            }
+            let mut wire = Vec::new();
+            self.take_some(&mut data, &mut wire);
+            self.unsent = Buf::copy_from(&wire).into();
+        }
+        self.unsent = self.stream.send_unless(mem::take(&mut self.unsent), &self.interrupt).await?;
+        Ok(data)
+    }
+
+    /// Moves the start of `data` to `wire`, in the form in which it is sent.
+    fn take_some(&self, data: &mut BufList, wire: &mut Vec<u8>) {
         let mut plain = Vec::with_capacity(data.len().min(SEND_BYTES_MAX));
-        for piece in &data {
+        for piece in &*data {
             plain.extend_from_slice(&piece[..piece.len().min(SEND_BYTES_MAX - plain.len())]);
             if plain.len() == SEND_BYTES_MAX {
                 break;
             }
         }
         data.advance(plain.len());
-        session.borrow_mut().write(&plain)?;
-        drop(plain);
-        self.flush(session).await.map(|()| data)
+        // With room for the records' headers and tags.
+        wire.reserve(plain.len() + 256);
+        match &self.records {
+            Some(records) => records.borrow_mut().encrypt(&plain, |it| wire.extend_from_slice(it)),
+            None => wire.append(&mut plain),
+        }
     }
 
-    async fn flush(&self, session: &RefCell<Session>) -> io::Result<()> {
-        let output = Buf::copy_from(&session.borrow_mut().take_output());
-        self.stream.send_all(output.into()).await
-    }
-
-    pub async fn send_all(&self, mut data: BufList) -> io::Result<()> {
-        while !data.is_empty() {
+    pub async fn send_all(mut self, mut data: BufList) -> io::Result<()> {
+        while !data.is_empty() || !self.unsent.is_empty() {
             data = self.send(data).await?;
         }
         Ok(())
     }
 
-    /// Nothing else may be sending.
-    pub async fn close(&self) {
-        if let Some(session) = &self.session {
-            session.borrow_mut().finish();
-            timeout(FAREWELL_LIMIT, self.flush(session)).await.ok();
+    /// What it would have sent if it had been given `data` too.
+    pub fn into_unsent(self, mut data: BufList) -> Vec<u8> {
+        let mut wire = Vec::new();
+        self.unsent.iter().for_each(|piece| wire.extend_from_slice(piece));
+        while !data.is_empty() {
+            self.take_some(&mut data, &mut wire);
+        }
+        wire
+    }
+
+    pub async fn close(mut self) {
+        if let Some(records) = &self.records {
+            self.unsent.push(Buf::copy_from(&records.borrow_mut().close_notify()));
+            timeout(FAREWELL_LIMIT, self.stream.send_all(self.unsent)).await.ok();
         }
         self.stream.shutdown();
     }

@@ -12,10 +12,12 @@ mod line;
 mod metrics;
 mod outbox;
 mod request;
+mod saved;
 mod transmission;
 mod wire;
 
 use std::{
+    os::fd::OwnedFd,
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -26,12 +28,14 @@ use std::{
 use cairn_client::Client;
 use cairn_fabric::Fabric;
 use cairn_reactor::{
-    net::{DetachedStream, Listener},
+    JoinHandle,
+    net::{Interrupt, Listener},
     remote, sleep, spawn,
 };
 use cairn_security::Guard;
 
-use self::{budget::Pools, transmission::Handover};
+pub use self::saved::SavedGateway;
+use self::{budget::Pools, desk::Event, transmission::Handover};
 use crate::lock;
 
 /// Accepted connections that thread 0 has yet to look at.
@@ -65,6 +69,28 @@ impl Default for Config {
     }
 }
 
+/// A gateway's connections, on their way to the program that replaces it.
+#[derive(Default)]
+pub struct Suspended {
+    pub state: SavedGateway,
+    /// One for each of the state's connections, in their order.
+    pub sockets: Vec<OwnedFd>,
+}
+
+/// The task that accepts a listener's connections. It goes on if this is dropped.
+pub struct Acceptor {
+    interrupt: Interrupt,
+    task: JoinHandle<Listener>,
+}
+
+impl Acceptor {
+    /// Connections that come later wait in the listener's backlog.
+    pub async fn stop(self) -> Listener {
+        self.interrupt.raise();
+        self.task.await
+    }
+}
+
 /// The gateway, as all of a process's threads share it.
 #[derive(Clone)]
 pub struct Gateway(Arc<Shared>);
@@ -75,9 +101,9 @@ struct Shared {
     pools: Pools,
     /// Past their handshake, until their volume has been released.
     connections: AtomicUsize,
-    door: remote::Sender<DetachedStream>,
+    door: remote::Sender<Event>,
     /// Taken by thread 0 when it starts.
-    arrivals: Mutex<Option<remote::Receiver<DetachedStream>>>,
+    arrivals: Mutex<Option<remote::Receiver<Event>>>,
     /// The threads that have started.
     workers: Mutex<Vec<remote::Sender<Handover>>>,
 }
@@ -114,18 +140,36 @@ impl Gateway {
 
     /// Accepts connections from `listener`, for as long as the calling thread's reactor runs. A
     /// gateway can have several listeners.
-    pub fn listen(&self, listener: Listener) {
-        let door = self.0.door.clone();
-        spawn(async move {
+    pub fn listen(&self, listener: Listener) -> Acceptor {
+        let (door, interrupt) = (self.0.door.clone(), Interrupt::default());
+        let stop = interrupt.clone();
+        let task = spawn(async move {
             while !door.is_closed() {
-                match listener.accept().await {
-                    Ok(stream) => drop(door.send(stream.detach()).await),
+                match listener.accept_unless(&stop).await {
+                    Ok(Some(stream)) => drop(door.send(Event::Accepted(stream.detach())).await),
+                    Ok(None) => break,
                     Err(error) => {
                         tracing::warn!(%error, "cannot accept an NBD connection");
                         sleep(Duration::from_millis(250)).await;
                     }
                 }
             }
+            listener
         });
+        Acceptor { interrupt, task }
+    }
+
+    /// Stops serving for good, with every connection open and every volume attached. Its acceptors
+    /// must have been stopped. `None` means that thread 0 has ended.
+    pub async fn suspend(&self) -> Option<Suspended> {
+        let (reply, suspended) = remote::oneshot();
+        self.0.door.send(Event::Suspend(reply)).await.ok()?;
+        suspended.await.ok()
+    }
+
+    /// Serves the connections of a suspended gateway of the same name. Call it once every thread
+    /// has started, and before listening.
+    pub async fn restore(&self, suspended: Suspended) {
+        drop(self.0.door.send(Event::Restore(suspended)).await);
     }
 }

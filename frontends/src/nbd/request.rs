@@ -7,12 +7,16 @@ use cairn_client::Error;
 use super::wire::{Errno, Fields, PAYLOAD_MAX_BYTES, REQUEST_MAGIC, command, flag};
 
 /// What a connection's handshake settled.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, prost::Message)]
 pub struct Terms {
+    #[prost(uint64, tag = "1")]
     pub size_bytes: u64,
+    #[prost(bool, tag = "2")]
     pub read_only: bool,
+    #[prost(bool, tag = "3")]
     pub structured: bool,
     /// Whether `base:allocation` was selected.
+    #[prost(bool, tag = "4")]
     pub allocation: bool,
 }
 
@@ -68,6 +72,18 @@ impl Request {
             offset_bytes: fields.u64()?,
             length_bytes: fields.u32()?,
         })
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let fields: [&[u8]; 6] = [
+            &REQUEST_MAGIC.to_be_bytes(),
+            &self.flags.to_be_bytes(),
+            &self.command.to_be_bytes(),
+            &self.cookie.to_be_bytes(),
+            &self.offset_bytes.to_be_bytes(),
+            &self.length_bytes.to_be_bytes(),
+        ];
+        fields.concat()
     }
 
     pub fn has(&self, flag: u16) -> bool {

@@ -127,7 +127,7 @@ impl Driver {
         let (serving, socket) = (gateway.clone(), claim.files.with_extension("sock"));
         let listening = site.run(async move |fabric| {
             serving.start(fabric);
-            Listener::bind_unix(&socket).map(|listener| serving.listen(listener))
+            Listener::bind_unix(&socket).map(|listener| drop(serving.listen(listener)))
         });
         listening.map_err(|error| DeviceError::Refused(error.to_string()))?;
         let index = self.connect(&claim, label, found.map(|(index, _)| index))?;

@@ -1,0 +1,239 @@
+//! Thread 0's part in each connection: its handshake, its place on a thread, and its export.
+
+mod suspend;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    sync::atomic::Ordering::SeqCst,
+    time::Duration,
+};
+
+use cairn_fabric::Fabric;
+use cairn_reactor::{
+    Instant,
+    net::{DetachedStream, Interrupt, Reader, Stream},
+    now,
+    remote::{self, oneshot},
+    spawn,
+    sync::{Notify, Permit, Semaphore},
+};
+use cairn_security::{Access, Census, Counted, Principal};
+
+use super::{
+    Config, Gateway, Suspended,
+    exports::{Export, Exports, Unavailable},
+    handshake::Handshake,
+    line::{Inlet, Parcel},
+    lock, metrics,
+    request::Terms,
+    saved::Negotiation,
+    transmission::{Backlog, Handover, Milestones, SuspendReply},
+};
+
+/// One more closes the oldest, so that silent peers cannot keep the others out.
+const HANDSHAKES_MAX: usize = 256;
+const HANDSHAKE_TASKS_MAX: usize = 2 * HANDSHAKES_MAX;
+/// Only this many connections read far ahead, which takes 256 KiB each.
+const ROOMY_MAX: usize = 32;
+const NARROW_WINDOW_BYTES: usize = 32 << 10;
+const WARNING_INTERVAL: Duration = Duration::from_secs(5);
+
+/// What thread 0 is given, and takes in order.
+pub enum Event {
+    Accepted(DetachedStream),
+    Restore(Suspended),
+    /// No event may follow this one.
+    Suspend(oneshot::Sender<Suspended>),
+}
+
+pub struct Desk {
+    gateway: Gateway,
+    pub exports: Exports,
+    seats: Semaphore,
+    census: Census,
+    roomy: Semaphore,
+    /// Numbers the connections in order of arrival.
+    arrivals: Cell<u64>,
+    handshakes: RefCell<BTreeMap<u64, (Stream, Interrupt)>>,
+    /// A handshake that has been closed lives on for as long as it waits for the masters.
+    handshake_tasks: Semaphore,
+    handshake_ended: Notify,
+    suspended_handshakes: RefCell<Vec<(Parcel, Negotiation)>>,
+    /// The connections that workers have.
+    served: RefCell<BTreeMap<u64, Served>>,
+    /// How many connections each worker has.
+    loads: RefCell<Vec<usize>>,
+    next_worker: Cell<usize>,
+    quiet_until: Cell<Instant>,
+}
+
+/// A connection's claim on the gateway.
+pub struct Seat {
+    pub export: Rc<Export>,
+    /// Of a client that has shown a credential.
+    _counted: Option<Counted>,
+    /// A restored connection may be beyond the limit.
+    _permit: Option<Permit>,
+}
+
+struct Served {
+    export: Rc<Export>,
+    terms: Terms,
+    suspend: oneshot::Sender<SuspendReply>,
+}
+
+pub async fn run(gateway: Gateway, fabric: Fabric, mut events: remote::Receiver<Event>) {
+    let desk = Rc::new(Desk {
+        exports: Exports::new(gateway.0.client.clone(), fabric),
+        seats: Semaphore::new(gateway.0.config.connections_max),
+        census: Census::default(),
+        roomy: Semaphore::new(ROOMY_MAX),
+        gateway,
+        arrivals: Cell::new(0),
+        handshakes: RefCell::default(),
+        handshake_tasks: Semaphore::new(HANDSHAKE_TASKS_MAX),
+        handshake_ended: Notify::new(),
+        suspended_handshakes: RefCell::default(),
+        served: RefCell::default(),
+        loads: RefCell::default(),
+        next_worker: Cell::new(0),
+        quiet_until: Cell::new(now()),
+    });
+    while let Some(event) = events.recv().await {
+        match event {
+            Event::Accepted(stream) => {
+                let mut reader = Reader::new(&stream.attach());
+                reader.limit_window(0);
+                desk.start_handshake(Inlet::new(reader), None).await;
+            }
+            Event::Restore(suspended) => desk.restore(suspended).await,
+            Event::Suspend(reply) => desk.suspend(reply).await,
+        }
+    }
+}
+
+impl Desk {
+    pub fn config(&self) -> &Config {
+        &self.gateway.0.config
+    }
+
+    /// What a client may do with an export. Without TLS that is all that the gateway may.
+    pub fn access(&self, client: Option<&Principal>, export: &str) -> Result<Access, Unavailable> {
+        let Some(client) = client else { return Ok(Access::Write) };
+        let access = client.access(export.split_once('@').map_or(export, |(volume, _)| volume));
+        if access == Access::None || self.config().guard.is_revoked(client.id) {
+            return Err(Unavailable::Denied(client.to_string()));
+        }
+        Ok(access)
+    }
+
+    pub async fn seat(&self, client: Option<&Principal>, name: &str) -> Result<Seat, Unavailable> {
+        let (access, seats) = (self.access(client, name)?, self.config().connections_max);
+        let permit = self.seats.try_acquire(1).ok_or(Unavailable::Crowded(seats))?;
+        let count = |client: &Principal| {
+            let counted = self.census.enter(client.id, seats.div_ceil(2));
+            counted.ok_or_else(|| Unavailable::Greedy(client.to_string()))
+        };
+        let counted = client.map(count).transpose()?;
+        let export = match access {
+            Access::Write => self.exports.acquire(name).await?,
+            _ => self.exports.open(name).await?,
+        };
+        Ok(Seat { export, _counted: counted, _permit: Some(permit) })
+    }
+
+    /// Logs a failure of TLS, but not so often that strangers could fill the log.
+    pub fn report_refusal(&self, error: &std::io::Error) {
+        if now() >= self.quiet_until.get() {
+            self.quiet_until.set(now() + WARNING_INTERVAL);
+            tracing::warn!("refusing an NBD client: {}", cairn_security::explain(error));
+        }
+    }
+
+    fn next_number(&self) -> u64 {
+        self.arrivals.replace(self.arrivals.get() + 1)
+    }
+
+    /// A client with a `state` has had its greeting from the program before this one.
+    async fn start_handshake(self: &Rc<Self>, mut reader: Inlet, state: Option<Negotiation>) {
+        let task = self.handshake_tasks.acquire(1).await;
+        let (desk, number, interrupt) = (self.clone(), self.next_number(), Interrupt::default());
+        let mut handshakes = self.handshakes.borrow_mut();
+        handshakes.insert(number, (reader.stream().clone(), interrupt.clone()));
+        if handshakes.len() > HANDSHAKES_MAX
+            && let Some((_, (oldest, _))) = handshakes.pop_first()
+        {
+            oldest.shutdown();
+        }
+        spawn(async move {
+            let (is_greeted, mut state) = (state.is_some(), state.unwrap_or_default());
+            let outcome =
+                Handshake::new(&desk, &mut reader, &mut state, interrupt).run(is_greeted).await;
+            desk.handshakes.borrow_mut().remove(&number);
+            match outcome {
+                Ok(Some((seat, terms))) => {
+                    desk.dispatch(reader.detach(Vec::new()), Backlog::default(), seat, terms);
+                }
+                Ok(None) => {}
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {
+                    desk.suspended_handshakes.borrow_mut().push((reader.detach(Vec::new()), state));
+                }
+                Err(error) => {
+                    let peer = reader.stream().peer_addr();
+                    tracing::debug!(?peer, %error, "an NBD handshake failed");
+                }
+            }
+            drop(task);
+            desk.handshake_ended.notify_all();
+        });
+    }
+
+    /// Hands the connection to a worker, and holds its export until the worker is done.
+    fn dispatch(self: &Rc<Self>, parcel: Parcel, backlog: Backlog, seat: Seat, terms: Terms) {
+        let [
+            (hung_up, on_hung_up),
+            (settled, on_settled),
+            (finished, on_finished),
+            (release, released),
+        ] = [(); 4].map(|()| oneshot::channel());
+        let milestones = Milestones { hung_up, settled, finished, released };
+        let (desk, number, (ask, suspend)) = (self.clone(), self.next_number(), oneshot::channel());
+        let served = Served { export: seat.export.clone(), terms, suspend: ask };
+        self.served.borrow_mut().insert(number, served);
+        let (followed, volume) = (parcel.stream(), seat.export.volume.clone());
+        let (index, worker) = self.choose_worker();
+        metrics::CONNECTIONS.inc();
+        let roomy = self.roomy.try_acquire(1);
+        let window_bytes = if roomy.is_some() { usize::MAX } else { NARROW_WINDOW_BYTES };
+        self.gateway.0.connections.fetch_add(1, SeqCst);
+        let handover =
+            Handover { parcel, backlog, window_bytes, volume, terms, milestones, suspend };
+        spawn(async move {
+            // Named, or the task would take only the fields that it uses.
+            let (seat, _roomy) = (seat, roomy);
+            // If the worker is gone, so are the senders, and nothing below waits.
+            drop(worker.send(handover).await);
+            seat.export.follow(followed, on_hung_up, on_settled).await;
+            let _ = on_finished.await;
+            metrics::CONNECTIONS.dec();
+            desk.loads.borrow_mut()[index] -= 1;
+            desk.served.borrow_mut().remove(&number);
+            seat.export.release().await;
+            desk.gateway.0.connections.fetch_sub(1, SeqCst);
+            drop(release);
+        });
+    }
+
+    /// The least busy worker, taking turns among equals.
+    fn choose_worker(&self) -> (usize, remote::Sender<Handover>) {
+        let (workers, mut loads) = (lock(&self.gateway.0.workers), self.loads.borrow_mut());
+        loads.resize(workers.len(), 0);
+        let turns = (0..workers.len()).map(|nth| (self.next_worker.get() + nth) % workers.len());
+        let index = turns.min_by_key(|&index| loads[index]).expect("this thread is a worker");
+        loads[index] += 1;
+        self.next_worker.set(index + 1);
+        (index, workers[index].clone())
+    }
+}

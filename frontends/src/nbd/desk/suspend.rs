@@ -1,0 +1,102 @@
+//! Stopping every connection for another program, and taking those of the last one over.
+
+use std::{io, os::fd::OwnedFd, rc::Rc};
+
+use cairn_reactor::remote::oneshot;
+
+use super::{Desk, HANDSHAKE_TASKS_MAX, Seat, Served};
+use crate::nbd::{
+    Suspended,
+    exports::Export,
+    line::Parcel,
+    saved::{Phase, SavedConnection, SavedTransmission},
+    transmission::Backlog,
+};
+
+impl Desk {
+    /// No connection is served afterwards, and no volume that it has saved is detached.
+    pub(super) async fn suspend(&self, reply: oneshot::Sender<Suspended>) {
+        // A handshake may have to finish with TLS or the masters, so the others go on until then.
+        self.handshakes.borrow().values().for_each(|(_, interrupt)| interrupt.raise());
+        while self.handshake_tasks.available() < HANDSHAKE_TASKS_MAX {
+            self.handshake_ended.notified().await;
+        }
+        let handshakes = self.suspended_handshakes.take().into_iter();
+        let mut connections: Vec<_> =
+            handshakes.map(|(parcel, state)| (parcel, Phase::Handshake(state))).collect();
+
+        let (mut exports, mut stopping) = (Vec::new(), Vec::new());
+        for Served { export, terms, suspend } in self.served.take().into_values() {
+            let known = exports.iter().position(|other| Rc::ptr_eq(other, &export));
+            let volume = known.unwrap_or(exports.len()).try_into().expect("a few hundred");
+            exports.extend(known.is_none().then_some(export));
+            let (report, state) = oneshot::channel();
+            drop(suspend.send(report));
+            stopping.push((volume, terms, state));
+        }
+        for (volume, terms, state) in stopping {
+            if let Ok((parcel, backlog)) = state.await {
+                let state = SavedTransmission { volume, terms, backlog };
+                connections.push((parcel, Phase::Transmission(state)));
+            }
+        }
+
+        let mut suspended = Suspended::default();
+        suspended.state.volumes = exports.iter().map(|export| export.save()).collect();
+        suspended.state.volumes.extend(self.exports.save_detaching());
+        for (parcel, phase) in connections {
+            match parcel.save() {
+                Ok((stream, socket)) => {
+                    suspended
+                        .state
+                        .connections
+                        .push(SavedConnection { stream, phase: Some(phase) });
+                    suspended.sockets.push(socket);
+                }
+                Err(error) => tracing::warn!(%error, "cannot pass an NBD connection on"),
+            }
+        }
+        drop(reply.send(suspended));
+        // While `exports` lives, no connection's end is the last use of its volume.
+        std::future::pending().await
+    }
+
+    pub(super) async fn restore(self: &Rc<Self>, Suspended { state, sockets }: Suspended) {
+        let restore = |saved| {
+            let export = self.exports.restore(saved);
+            export.inspect_err(|error| tracing::warn!(%error, "cannot take an export over")).ok()
+        };
+        let exports: Vec<_> = state.volumes.iter().map(restore).collect();
+        for (connection, socket) in state.connections.into_iter().zip(sockets) {
+            if let Err(error) = self.restore_connection(connection, socket, &exports).await {
+                tracing::warn!(%error, "cannot take an NBD connection over");
+            }
+        }
+        for export in exports.into_iter().flatten() {
+            export.start_release();
+        }
+    }
+
+    async fn restore_connection(
+        self: &Rc<Self>,
+        saved: SavedConnection,
+        socket: OwnedFd,
+        exports: &[Option<Rc<Export>>],
+    ) -> io::Result<()> {
+        let parcel = Parcel::restore(saved.stream, socket)?;
+        match saved.phase.ok_or_else(|| io::Error::other("it is in an unknown phase"))? {
+            Phase::Handshake(state) => {
+                let (reader, _) = parcel.attach(0);
+                self.start_handshake(reader, Some(state)).await;
+            }
+            Phase::Transmission(SavedTransmission { volume, terms, backlog }) => {
+                let export = exports.get(volume as usize).cloned().flatten();
+                let export = export.ok_or_else(|| io::Error::other("its export is missing"))?;
+                let counted = parcel.client().and_then(|it| self.census.enter(it.id, usize::MAX));
+                let seat = Seat { export, _counted: counted, _permit: self.seats.try_acquire(1) };
+                self.dispatch(parcel, Backlog::restore(backlog)?, seat, terms);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! SIGHUP: a daemon replaces itself with the program that is installed now, and keeps its pid and
+//! its gateway's sockets.
+
+mod check;
+mod exec;
+mod program;
+mod record;
+
+use std::{path::Path, sync::LazyLock};
+
+use anyhow::{Context, Result};
+use prometheus::{IntCounter, register_int_counter};
+
+pub use self::check::{CHECK_RELOAD, check_reload};
+use self::{program::Program, record::Record};
+use super::sockets::GatewaySockets;
+use crate::config::Daemon;
+
+/// Holds the number of the descriptor that has the record.
+const RECORD_VARIABLE: &str = "CAIRN_RELOAD_FD";
+/// This program, even if its file has been replaced.
+const OWN_PROGRAM: &str = "/proc/self/exe";
+
+static RELOADS: LazyLock<IntCounter> = LazyLock::new(|| {
+    let help = "Times that this process has replaced its program after SIGHUP.";
+    register_int_counter!("cairn_reloads_total", help).expect("the name is unique")
+});
+
+static FAILURES: LazyLock<IntCounter> = LazyLock::new(|| {
+    let help = "Reloads after which the old program went on serving.";
+    register_int_counter!("cairn_reload_failures_total", help).expect("the name is unique")
+});
+
+/// What the program before this one has passed on, if there was one. Call it once, after the log
+/// has started and before any thread.
+pub fn inherit() -> Result<GatewaySockets> {
+    let (reloads, failures) = (&*RELOADS, &*FAILURES);
+    let Ok(number) = std::env::var(RECORD_VARIABLE) else { return Ok(GatewaySockets::default()) };
+    let take = || {
+        let record = Record::read(exec::adopt(number.parse()?)?.into())?;
+        reloads.inc_by(record.reloads);
+        failures.inc_by(record.failures);
+        let from = record.release.clone();
+        let sockets = record.into_sockets(exec::adopt)?;
+        let connections = sockets.connections.sockets.len();
+        tracing::info!(from, to = cairn_protocol::VERSION, connections, "reloaded");
+        anyhow::Ok(sockets)
+    };
+    program::restore_name();
+    take().with_context(|| format!("cannot take over from the record in {RECORD_VARIABLE}"))
+}
+
+/// A program that has been found fit to take over.
+pub struct Successor(Program);
+
+impl Successor {
+    /// Finds the installed program and has it check itself. It logs why if that cannot take over.
+    pub async fn find(daemon: &Daemon) -> Option<Self> {
+        let find = async {
+            let program = Program::find()?;
+            tracing::info!(program = ?program.path, "checking the program for a reload");
+            check::run(&program.path, &Record::new(daemon)).await.map(|()| Self(program))
+        };
+        let refuse = |error: &anyhow::Error| {
+            FAILURES.inc();
+            tracing::error!("not reloading, and serving on: {error:#}");
+        };
+        find.await.inspect_err(refuse).ok()
+    }
+
+    /// Replaces this program, whose roles have stopped. It returns only if nothing can be started.
+    pub fn start(self, daemon: &Daemon, sockets: GatewaySockets) -> anyhow::Error {
+        let mut record = Record::new(daemon);
+        let (descriptors, _socket_file) = record.add_sockets(sockets);
+        let mut start = |path: &Path, (reloads, failures): (u64, u64)| {
+            (record.reloads, record.failures) =
+                (RELOADS.get() + reloads, FAILURES.get() + failures);
+            let error = match record.write() {
+                Ok(file) => exec::replace_program(path, RECORD_VARIABLE, &file, &descriptors),
+                Err(error) => error,
+            };
+            anyhow::Error::new(error).context(format!("cannot start {path:?}"))
+        };
+        let error = match self.0.check_unchanged() {
+            Ok(()) => start(&self.0.path, (1, 0)),
+            Err(error) => error,
+        };
+        tracing::error!("starting the old program again: {error:#}");
+        start(OWN_PROGRAM.as_ref(), (0, 1))
+    }
+}
