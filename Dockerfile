@@ -1,4 +1,4 @@
-# docker build --tag cairn:0.1.0 .
+# docker build --tag cairn:0.2.0 .
 FROM rust:1-bookworm AS build
 WORKDIR /cairn
 COPY . .
