@@ -46,6 +46,20 @@ def run(*command: Word, stdin: str = "") -> str:
         return said
 
 
+def refusal(*command: Word) -> str:
+    """Returns what a command that must fail has said."""
+    done = subprocess.run(
+        command,
+        input="",
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+    expect(done.returncode != 0, f"{shlex.join(map(str, command))} succeeds:\n{done.stdout}")
+    return done.stdout
+
+
 def eventually(check: Callable[[], object]) -> None:
     """Repeats `check` until it raises nothing."""
     deadline = time.monotonic() + PATIENCE_S
@@ -85,9 +99,9 @@ def need(what: str, *programs: str) -> None:
 class Rig(ExitStack):
     """A scratch directory, and whatever must be undone."""
 
-    def __init__(self, cairn: Path) -> None:
+    def __init__(self, cairn: Path, previous: Path | None) -> None:
         super().__init__()
-        self.cairn = cairn
+        self.cairn, self.previous = cairn, previous
         # Not in TMPDIR, which may be among the directories that hosts have their own of.
         self.dir = Path(
             self.enter_context(tempfile.TemporaryDirectory(prefix="cairn-", dir="/tmp"))
@@ -173,14 +187,19 @@ class Host:
         return run(*self.enter, "bash", "-euo", "pipefail", "-c", script)
 
 
-def main(description: str | None, check: Callable[[Rig], None]) -> None:
+def main(description: str | None, check: Callable[[Rig], None], upgrades: bool = False) -> None:
     flags = argparse.ArgumentParser(description=description)
     target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
     flags.add_argument("--cairn", type=Path, default=target / "debug/cairn", help="the binary")
+    flags.set_defaults(previous=None)
+    if upgrades:
+        about = "start with this binary, from scripts/build-previous, and upgrade from it"
+        flags.add_argument("--previous", type=Path, metavar="BINARY", help=about)
     tools = [target / "prometheus/usr/bin", target / "kubernetes/bin", "/usr/sbin", "/sbin"]
     os.environ["PATH"] = ":".join(map(str, [os.environ["PATH"], *tools]))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    with Rig(flags.parse_args().cairn.resolve()) as rig:
+    given = flags.parse_args()
+    with Rig(given.cairn.resolve(), given.previous and given.previous.resolve()) as rig:
         try:
             check(rig)
         except Exception:
