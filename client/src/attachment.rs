@@ -7,7 +7,7 @@ use std::{
 
 use cairn_fabric::Fabric;
 use cairn_protocol::{
-    Epoch,
+    Epoch, Level,
     control::{ANY_SUCCESSOR, Code, MasterError},
     pb,
 };
@@ -48,6 +48,10 @@ impl Drop for Turn<'_> {
     }
 }
 
+fn is_stale(reply: &Result<pb::VolumeInfo, MasterError>) -> bool {
+    reply.as_ref().is_err_and(|error| error.code() == Some(Code::Stale))
+}
+
 impl Volume {
     /// Whether it was attached and nothing has shown that to be over.
     pub fn is_attached(&self) -> bool {
@@ -65,9 +69,9 @@ impl Volume {
             return Err(Error::ReadOnly);
         }
         let repeats = own.unanswered.load(SeqCst) != 0;
-        let mut reply = self.request_attachment().await;
-        if repeats && reply.as_ref().is_err_and(|error| error.code() == Some(Code::Stale)) {
-            reply = self.request_attachment().await;
+        let mut reply = self.request_attachment(None).await;
+        if repeats && is_stale(&reply) {
+            reply = self.request_attachment(None).await;
         }
         self.begin_attachment(fabric, reply).await
     }
@@ -90,18 +94,26 @@ impl Volume {
     /// Attaches the volume for a user that has had it all along, and has its contents in mind,
     /// such as a guest whose back end was restarted. It fails if anybody else may have changed it.
     pub async fn reattach(&self, fabric: &Fabric) -> Result<(), Error> {
-        let info = self.describe().await?;
-        let released = self.0.attachments.released.load(SeqCst);
-        if info.holder == self.0.client.holder()
-            || (info.holder.is_empty() && info.attachment == released)
-        {
-            return self.attach(fabric).await;
+        if self.0.snapshot.is_some() {
+            return Err(Error::ReadOnly);
         }
-        Err(Error::InUse(format!(
-            "volume {} has changed hands since this disk was last served, so what its user has \
-             cached may be out of date; reboot the guest, or remove the device with --remove",
-            info.name
-        )))
+        loop {
+            let info = self.describe().await?;
+            let released = self.0.attachments.released.load(SeqCst);
+            let is_untouched = info.holder.is_empty() && info.attachment == released;
+            if info.holder != self.0.client.holder() && !is_untouched {
+                return Err(Error::InUse(format!(
+                    "volume {} has changed hands since this disk was last served, so what its \
+                     user has cached may be out of date; reboot the guest, or remove the device \
+                     with --remove",
+                    info.name
+                )));
+            }
+            let reply = self.request_attachment(Some(info.attachment)).await;
+            if !is_stale(&reply) {
+                return self.begin_attachment(fabric, reply).await;
+            }
+        }
     }
 
     /// Takes note of an attachment that an earlier client of this name left, so that
@@ -116,13 +128,20 @@ impl Volume {
     }
 
     /// An unanswered request is repeated, so that there is never more than one to call off.
-    pub(crate) async fn request_attachment(&self) -> Result<pb::VolumeInfo, MasterError> {
+    ///
+    /// From level 2, the masters refuse it if the volume's epoch is no longer the one `seen`.
+    pub(crate) async fn request_attachment(
+        &self,
+        seen: Option<u64>,
+    ) -> Result<pb::VolumeInfo, MasterError> {
         let (client, own) = (&self.0.client, &self.0.attachments);
         let fresh = random().max(1);
         let token =
             own.unanswered.compare_exchange(0, fresh, SeqCst, SeqCst).err().unwrap_or(fresh);
         let holder = client.holder().to_owned();
-        let reply = client.ask(pb::Attach { volume: self.id().0, holder, token }).await;
+        let if_attachment = seen.filter(|_| client.masters().level().get() >= Level(2));
+        let call = pb::Attach { volume: self.id().0, holder, token, if_attachment };
+        let reply = client.ask(call).await;
         match &reply {
             Ok(info) => drop(own.granted.fetch_max(info.attachment, SeqCst)),
             Err(error) if error.code() == Some(Code::Stale) => {}

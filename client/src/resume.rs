@@ -117,6 +117,7 @@ impl Volume {
         if info.holder != self.0.client.holder() || (info.attachment != attachment && !is_repeat) {
             return Err(Error::Detached);
         }
-        self.begin_attachment(fabric, self.request_attachment().await).await
+        let reply = self.request_attachment(Some(info.attachment)).await;
+        self.begin_attachment(fabric, reply).await
     }
 }

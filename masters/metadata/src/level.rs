@@ -29,6 +29,11 @@ impl State {
         Level::from_field(self.cluster.level)
     }
 
+    /// Refuses `feature`, with the command to run, unless the cluster's level allows it.
+    pub(crate) fn require(&self, needed: Level, feature: &str) -> Answer<()> {
+        self.level().require(needed, feature).map_err(|error| failure(Code::LevelTooLow, error))
+    }
+
     /// Refuses a process that cannot take part in a cluster of this level.
     pub fn admit_release(&self, release: &pb::Release) -> Answer<()> {
         let (level, levels) = (self.level(), release.levels());
@@ -36,7 +41,7 @@ impl State {
             return Ok(());
         }
         let name = format!("release {}", tame(&release.version));
-        level.require(levels.min, &name).map_err(|error| failure(Code::LevelTooLow, error))?;
+        self.require(levels.min, &name)?;
         let message = format!(
             "{name} supports {levels}, and this cluster has been upgraded to level {level}; run \
              the masters' release, {}",

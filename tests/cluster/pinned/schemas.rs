@@ -11,10 +11,11 @@ use super::pins::ADVICE;
 use crate::released::releases;
 
 fn compile(directory: &str) -> DescriptorPool {
-    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join(directory);
-    let files = fs::read_dir(&directory).unwrap().map(|entry| entry.unwrap().path());
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let includes = [directory, "protocol/proto"].map(|directory| root.join(directory));
+    let files = fs::read_dir(&includes[0]).unwrap().map(|entry| entry.unwrap().path());
     let files = files.filter(|path| path.extension().is_some_and(|it| it == "proto"));
-    protox::Compiler::new([&directory]).unwrap().open_files(files).unwrap().descriptor_pool()
+    protox::Compiler::new(&includes).unwrap().open_files(files).unwrap().descriptor_pool()
 }
 
 fn type_of(field: &FieldDescriptor) -> String {
@@ -74,6 +75,9 @@ fn listing() -> Vec<String> {
             }));
         }
     }
+    // A schema that another imports is listed with both.
+    let mut seen = BTreeSet::new();
+    lines.retain(|line| seen.insert(line.clone()));
     lines
 }
 

@@ -182,8 +182,12 @@ fn the_fabric_serves_only_what_a_capability_allows() {
         let [admin, writer, reader] =
             ["admin", "writer", "reader"].map(|name| peer(load(&format!("credentials/{name}"))));
         let theirs = admin.volume("theirs").await;
-        let attach =
-            |volume| pb::Attach { volume, holder: "test".into(), token: fastrand::u64(1..) };
+        let attach = |volume| pb::Attach {
+            volume,
+            holder: "test".into(),
+            token: fastrand::u64(1..),
+            if_attachment: None,
+        };
         let mine = writer.masters.call(attach(writer.volume("mine").await.id)).await.unwrap();
         let ((to, target), attachment) = (first_segment(&mine), Epoch(mine.attachment));
         let (show, read) = (Show::default(), Read { target, blocks: 1, ..Read::default() });

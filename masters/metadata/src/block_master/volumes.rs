@@ -80,6 +80,9 @@ impl State {
     pub(crate) fn attach(&mut self, command: stored::Attach) -> Answer<Epoch> {
         let id = VolumeId(command.volume);
         let volume = self.blocks.volume(id)?;
+        if let Some(attachment) = command.if_attachment {
+            check_attachment(volume, attachment)?;
+        }
         let returns = volume.holder.is_empty() && volume.predecessor == command.holder;
         let epoch = if volume.holder == command.holder || returns {
             self.renew_holder(id, command.holder)
@@ -108,12 +111,8 @@ impl State {
 
     pub(crate) fn hand_over(&mut self, command: stored::HandOver) -> Answer<()> {
         let id = VolumeId(command.volume);
-        let Volume { name, holder, attachment, .. } = self.blocks.volume(id)?;
-        if *attachment != command.attachment {
-            let message =
-                format!("volume {name} has changed hands; see `cairn volume info {name}`");
-            return refuse(Code::Stale, message);
-        }
+        let volume @ Volume { name, holder, .. } = self.blocks.volume(id)?;
+        check_attachment(volume, command.attachment)?;
         if !command.successor.is_empty() && (holder.is_empty() || *holder == command.successor) {
             let holder = if holder.is_empty() { "nobody" } else { holder };
             let message = format!("volume {name} is attached to {holder}, and needs no hand-over");
@@ -156,4 +155,12 @@ impl State {
             self.chunks.set_copies(id, copies);
         }
     }
+}
+
+fn check_attachment(volume: &Volume, attachment: u64) -> Answer<()> {
+    if volume.attachment == attachment {
+        return Ok(());
+    }
+    let name = &volume.name;
+    refuse(Code::Stale, format!("volume {name} has changed hands; see `cairn volume info {name}`"))
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use cairn_protocol::{Geometry, VolumeId, code::Redundancy, pb};
+use cairn_protocol::{Geometry, Level, VolumeId, code::Redundancy, pb};
 
 use super::{Leader, View};
 use crate::{
@@ -150,13 +150,19 @@ impl<C: Consensus> Leader<C> {
     }
 
     pub(super) async fn attach(&self, request: pb::Attach) -> Answer<pb::VolumeInfo> {
-        let (volume, holder) = (request.volume, holder_name(&request.holder)?);
+        let pb::Attach { volume, holder, token, if_attachment } = request;
+        let holder = holder_name(&holder)?;
+        if if_attachment.is_some() {
+            // A new leader may not have applied the raising yet.
+            self.confirm().await?;
+            self.view(|view| view.state.require(Level(2), "a conditional attachment"))?;
+        }
         let dead_attachment = self.view(|view| {
             view.soft.liveness.hear_holder(&holder, view.now)?;
             Answer::Ok(view.dead_attachment(view.state.blocks.volume(VolumeId(volume))))
         })?;
-        let command = stored::Attach { volume, holder, dead_attachment, token: request.token };
-        let attachment = self.commit_once(request.token, Action::Attach(command)).await?;
+        let command = stored::Attach { volume, holder, dead_attachment, token, if_attachment };
+        let attachment = self.commit_once(token, Action::Attach(command)).await?;
         self.view(|view| view.note_home(VolumeId(volume)));
         let info = self.describe(volume)?;
         if info.attachment != attachment {

@@ -68,7 +68,8 @@ fn segments_follow_their_gateway_as_far_as_its_node_has_room() {
         assert_eq!(counts(cluster), expected);
         assert_eq!(cluster.log.commands.borrow().len(), commands);
     };
-    let attach = |holder: &str| pb::Attach { volume, holder: holder.into(), token: 0 };
+    let attach =
+        |holder: &str| pb::Attach { volume, holder: holder.into(), token: 0, if_attachment: None };
     cluster.call(attach("b2"));
     settles_at(&mut cluster, [0, 6, 0]);
     cluster.elect();

@@ -51,8 +51,10 @@ fn nothing_is_dropped_or_served_until_the_operator_says_so() {
     assert_eq!((found.unlisted_chunks, found.held[0].changed), (2, true));
     assert!(cluster.owner("b1").assignments.is_empty());
     cluster.refuses(pb::Locate { segment: open.segment, ..<_>::default() }, Code::InUse);
-    cluster
-        .refuses(pb::Attach { volume: open.volume(), holder: "h".into(), token: 1 }, Code::InUse);
+    cluster.refuses(
+        pb::Attach { volume: open.volume(), holder: "h".into(), token: 1, if_attachment: None },
+        Code::InUse,
+    );
     cluster.refuses(pb::FinishRestoration {}, Code::InUse);
 
     cluster.call(pb::AcceptRestored { name: "v".into() });

@@ -62,13 +62,32 @@ fn the_level_rises_only_once_every_node_has_just_said_that_it_supports_it() {
 fn a_silent_holder_keeps_the_level_down_until_it_is_detached() {
     let mut cluster = half_upgraded(&[]);
     let volume = cluster.create("v");
-    cluster.call(pb::Attach { volume, holder: "export".into(), token: 1 });
+    cluster.call(pb::Attach { volume, holder: "export".into(), token: 1, if_attachment: None });
     let refusal = cluster.refuses(pb::FinishUpgrade {}, Code::InUse);
     for words in ["Client export, which holds volume v,", "`cairn volume detach v --force`"] {
         assert!(refusal.contains(words), "{refusal}");
     }
     cluster.call(pb::Detach { volume, force: true, token: 2, ..Default::default() });
     assert_eq!(cluster.call(pb::FinishUpgrade {}).level, 2);
+}
+
+#[test]
+fn a_conditional_attachment_needs_level_2_and_does_not_undo_a_detach() {
+    let mut cluster = half_upgraded(&[]);
+    let volume = cluster.create("v");
+    let attach =
+        |token, if_attachment| pb::Attach { volume, holder: "g".into(), token, if_attachment };
+    let unused = cluster.call(pb::GetVolume { name: "v".into() }).attachment;
+    let refusal = cluster.refuses(attach(1, Some(unused)), Code::LevelTooLow);
+    assert!(refusal.contains("`cairn upgrade finish`"), "{refusal}");
+    assert_eq!(versions(&cluster), [1]);
+
+    cluster.call(pb::FinishUpgrade {});
+    let first = cluster.call(attach(2, Some(unused))).attachment;
+    assert_eq!(cluster.call(attach(2, Some(unused))).attachment, first);
+    cluster.call(pb::Detach { volume, force: true, token: 3, ..Default::default() });
+    cluster.refuses(attach(4, Some(first)), Code::Stale);
+    assert_eq!(cluster.call(pb::GetVolume { name: "v".into() }).holder, "");
 }
 
 #[test]

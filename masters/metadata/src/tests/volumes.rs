@@ -60,7 +60,12 @@ fn creation_is_checked_and_can_be_repeated() {
 fn an_attachment_is_exclusive_while_its_holder_lives() {
     let mut cluster = Cluster::new(3, 1);
     let volume = cluster.create("v");
-    let attach = |holder: &str, token| pb::Attach { volume, holder: holder.into(), token };
+    let attach = |holder: &str, token| pb::Attach {
+        volume,
+        holder: holder.into(),
+        token,
+        if_attachment: None,
+    };
     let first = cluster.call(attach("g1", 1)).attachment;
     assert_eq!(cluster.call(attach("g1", 1)).attachment, first);
     assert!(cluster.call(attach("g1", 2)).attachment > first);
@@ -89,7 +94,7 @@ fn an_attachment_is_exclusive_while_its_holder_lives() {
 fn an_unanswered_attach_can_be_called_off_before_or_after_it_arrives() {
     let mut cluster = Cluster::new(3, 1);
     let volume = cluster.create("v");
-    let attach = |token| pb::Attach { volume, holder: "g1".into(), token };
+    let attach = |token| pb::Attach { volume, holder: "g1".into(), token, if_attachment: None };
     let call_off = |attach_token| pb::Detach { volume, attach_token, ..Default::default() };
     cluster.call(attach(1));
     assert_eq!(cluster.call(call_off(1)).holder, "");
@@ -103,7 +108,12 @@ fn an_unanswered_attach_can_be_called_off_before_or_after_it_arrives() {
 fn a_successor_takes_the_attachment_once() {
     let mut cluster = Cluster::new(3, 1);
     let volume = cluster.create("v");
-    let attach = |holder: &str, token| pb::Attach { volume, holder: holder.into(), token };
+    let attach = |holder: &str, token| pb::Attach {
+        volume,
+        holder: holder.into(),
+        token,
+        if_attachment: None,
+    };
     let name = |attachment, to: &str| pb::HandOver { volume, attachment, successor: to.into() };
     let first = cluster.call(attach("g1", 1)).attachment;
     cluster.refuses(name(first, "g1"), Code::Invalid);
@@ -243,6 +253,6 @@ fn a_repeated_forced_detach_spares_the_next_holder() {
     let volume = cluster.create("v");
     let detach = pb::Detach { volume, force: true, token: 7, ..Default::default() };
     cluster.call(detach);
-    cluster.call(pb::Attach { volume, holder: "next".into(), token: 8 });
+    cluster.call(pb::Attach { volume, holder: "next".into(), token: 8, if_attachment: None });
     assert_eq!(cluster.call(detach).holder, "next");
 }
