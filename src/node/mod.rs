@@ -104,7 +104,8 @@ pub fn run(path: &Path) -> Result<()> {
     let _in_use =
         path.is_file().then(|| File::open(path).inspect(|file| drop(file.try_lock_shared())));
     process::log_to_stderr(&config.log, config.json_logs)?;
-    let inherited = reload::inherit()?;
+    let mut inherited = reload::inherit()?;
+    inherited.listeners.close_unnamed(daemon.gateway.as_ref());
     if daemon.has_data_role() {
         daemon.runtime.driver = daemon.runtime.driver.resolve();
     }
@@ -123,7 +124,8 @@ pub fn run(path: &Path) -> Result<()> {
             let (done, finished) = mpsc::channel::<()>();
             thread::spawn(move || drop((reactors, done)));
             finished.recv_timeout(STOP_LIMIT).ok();
-            control.shutdown_timeout(STOP_LIMIT);
+            // A master closes its database. Other daemons could only be waiting for a name lookup.
+            control.shutdown_timeout(daemon.master.as_ref().map_or(Duration::ZERO, |_| STOP_LIMIT));
             return Err(successor.start(&daemon, sockets));
         }
         ended => ended.map(drop),

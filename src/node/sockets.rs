@@ -38,12 +38,19 @@ impl<T> Default for Listeners<T> {
     }
 }
 
+impl Listeners<OwnedFd> {
+    /// Closes those that `role` does not name, whose addresses something else may now have.
+    pub fn close_unnamed(&mut self, role: Option<&GatewayRole>) {
+        let (listen, socket) =
+            role.map_or((None, None), |role| (role.listen, role.socket.as_ref()));
+        self.tcp.take_if(|(address, _)| listen != Some(*address));
+        self.unix.take_if(|(SocketFile(path), _)| socket != Some(path) || !path.exists());
+    }
+}
+
 impl Listeners<Listener> {
-    /// Keeps those of `inherited` that `role` still names.
-    fn bind(role: &GatewayRole, inherited: Listeners<OwnedFd>) -> Result<Self> {
-        let tcp = inherited.tcp.filter(|(address, _)| role.listen == Some(*address));
-        let is_named = |path: &PathBuf| role.socket.as_ref() == Some(path) && path.exists();
-        let unix = inherited.unix.filter(|(file, _)| is_named(&file.0));
+    /// Binds what has not been inherited.
+    fn bind(role: &GatewayRole, Listeners { tcp, unix }: Listeners<OwnedFd>) -> Result<Self> {
         let tcp = match (tcp, role.listen) {
             (Some((address, socket)), _) => Some((address, Listener::from_descriptor(socket)?)),
             (None, Some(address)) => {

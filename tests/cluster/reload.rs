@@ -299,11 +299,18 @@ fn tls_connections_keep_their_keys_and_their_credentials() {
     assert_same("the copy", &fs::read(cluster.path("out")).unwrap(), &model.bytes);
 
     cluster.await_detached("vm");
+    let mut plain = tool(&format!("qemu-io -f raw nbd://{address}/demo"));
+    let _plain =
+        Process::logging_to(&cluster.path("plain.log"), plain.args(["-c", "sleep 600000"]));
+    eventually("it has attached", || cluster.cli("volume info demo")["holder"] == GATEWAY);
+    cluster.configure(GATEWAY, "gateway", "require_tls", true);
     let mut idle = tool(&qemu);
     idle.current_dir(cluster.path("")).args(["-c", "sleep 600000"]);
     let _idle = Process::logging_to(&cluster.path("idle.log"), &mut idle);
     eventually("it has attached", || cluster.cli("volume info vm")["holder"] == GATEWAY);
     reload(&cluster, GATEWAY);
+    cluster.await_detached("demo");
+    assert_eq!(logged(&cluster, GATEWAY, "it has no TLS"), 1);
     until_logged(&cluster, GATEWAY, "has been revoked", || {
         cluster.cli("credential revoke writer");
     });
@@ -335,6 +342,7 @@ fn a_reload_that_cannot_work_leaves_the_gateway_serving() {
         (format!("colour = 1\n{good}"), "colour"),
         (good.replace("name = \"gateway-1\"", "name = \"another\""), "renames"),
         (good.replace(&address, &taken), "`gateway.listen`"),
+        (good.replace(&address, &address.replace("127.0.0.1", "203.0.113.7")), "`gateway.listen`"),
     ] {
         fs::write(&path, text).unwrap();
         refused(cause);
@@ -349,15 +357,18 @@ fn a_reload_that_cannot_work_leaves_the_gateway_serving() {
     install_script(&cluster, &script);
     reload(&cluster, GATEWAY);
     assert!(cluster.log(GATEWAY).contains("starting the old program again"));
-    assert_eq!(cluster.metric(GATEWAY, "cairn_reload_failures_total"), 6.0);
+    assert_eq!(cluster.metric(GATEWAY, "cairn_reload_failures_total"), 7.0);
     assert_eq!(cluster.metric(GATEWAY, "cairn_reloads_total"), 0.0);
 
     install(&cluster, real.get_program());
     let moved = free_address();
     cluster.configure(GATEWAY, "gateway", "listen", &*moved);
     cluster.configure(GATEWAY, "gateway", "socket", "moved.sock");
+    let mut config = cluster.config(GATEWAY);
+    config.insert("metrics".into(), address.into());
+    fs::write(&path, config.to_string()).unwrap();
     reload(&cluster, GATEWAY);
-    assert!(TcpStream::connect(&address).is_err() && !cluster.path("nbd.sock").exists());
+    assert!(!cluster.path("nbd.sock").exists());
     TcpStream::connect(&moved).unwrap().read_exact(&mut [0; 18]).unwrap();
     symlink("moved.sock", cluster.path("nbd.sock")).unwrap();
     load.finish(&cluster);

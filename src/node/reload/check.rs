@@ -79,10 +79,12 @@ pub fn check_reload(path: &Path) -> Result<()> {
 }
 
 fn check_new_addresses(daemon: &Daemon, record: &Record) -> Result<()> {
-    for (key, address) in daemon.listeners() {
-        if !record.ports.contains(&address.port().into()) {
-            http::listen(address).with_context(|| format!("`{key}`"))?;
+    for (key, mut address) in daemon.listeners() {
+        // The old program has that port, but the host may still be wrong.
+        if record.ports.contains(&address.port().into()) {
+            address.set_port(0);
         }
+        http::listen(address).with_context(|| format!("`{key}`"))?;
     }
     if let Some(path) = daemon.gateway.as_ref().and_then(|gateway| gateway.socket.as_ref())
         && path.as_os_str().as_encoded_bytes() != record.socket_path

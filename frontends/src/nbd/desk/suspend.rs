@@ -90,6 +90,10 @@ impl Desk {
                 self.start_handshake(reader, Some(state)).await;
             }
             Phase::Transmission(SavedTransmission { volume, terms, backlog }) => {
+                let is_tcp = parcel.stream().attach().peer_addr().is_some();
+                if is_tcp && parcel.client().is_none() && self.config().require_tls {
+                    return Err(io::Error::other("it has no TLS, which is now required"));
+                }
                 let export = exports.get(volume as usize).cloned().flatten();
                 let export = export.ok_or_else(|| io::Error::other("its export is missing"))?;
                 let counted = parcel.client().and_then(|it| self.census.enter(it.id, usize::MAX));
