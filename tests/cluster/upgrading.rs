@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::harness::{
     Cluster, Json, MIB, Model, Nbd, Process, eventually,
     export::{Export, OK, Vmm},
-    send_signal,
+    noise, send_signal,
 };
 
 const OLD_RELEASE: &str = "0.1.0";
@@ -130,6 +130,24 @@ impl Guest {
     }
 }
 
+/// Writes and verifies through a vhost-user export for as long as `work` takes.
+fn under_load(vmm: &mut Vmm, work: impl FnOnce() + Send) {
+    let (mut rng, mut longest) = (Rng::with_seed(1), Duration::ZERO);
+    thread::scope(|scope| {
+        let work = scope.spawn(work);
+        while !work.is_finished() {
+            let (sector, data) = (rng.u64(8..4096), noise(&mut rng, 4096));
+            let began = Instant::now();
+            assert_eq!(vmm.write(sector, &data), OK);
+            let written = Instant::now();
+            assert!(vmm.read(sector, 4096) == data);
+            longest = longest.max(written - began).max(written.elapsed());
+        }
+    });
+    println!("the longest I/O through the export took {longest:.0?}");
+    assert!(longest <= LONGEST_IO, "an I/O through the export took {longest:?}");
+}
+
 struct Upgrade {
     cluster: Cluster,
     programs: Programs,
@@ -161,9 +179,9 @@ fn roll(flags: &str, seed: u64, crash: Crash) {
 
     upgrade.use_both_command_lines();
     upgrade.cluster.try_cli("upgrade finish").fails_naming(&["level 1", "master-1", OLD_RELEASE]);
-    upgrade.install_everywhere(&new);
-    upgrade.install_everywhere(&old);
-    upgrade.install_everywhere(&new);
+    under_load(&mut vmm, || {
+        [&new, &old, &new].into_iter().for_each(|program| upgrade.install_everywhere(program));
+    });
 
     let cluster = &upgrade.cluster;
     let holder = cluster.cli("volume info demo")["holder"].text().to_owned();
@@ -179,9 +197,10 @@ fn roll(flags: &str, seed: u64, crash: Crash) {
         [&json!(1), &json!(2), &json!([])]
     );
 
-    upgrade.finish_despite(crash);
-    upgrade.check_that_the_old_release_is_refused();
-    assert_eq!(vmm.write(8, &[8; 4096]), OK);
+    under_load(&mut vmm, || {
+        upgrade.finish_despite(crash);
+        upgrade.check_that_the_old_release_is_refused();
+    });
     guests.into_iter().for_each(|guest| guest.finish(&upgrade.cluster, upgrade.gateway_restarts));
 
     upgrade.cluster.crash_and_restart();

@@ -4,6 +4,7 @@ use std::{
     fs::{self, File},
     os::{fd::AsRawFd, unix::fs::FileExt},
     path::PathBuf,
+    sync::atomic::Ordering::SeqCst,
 };
 
 use rustix::{fs::MemfdFlags, process::Signal};
@@ -11,6 +12,7 @@ use vhost::{
     VhostBackend, VhostUserDirtyLogRegion, VhostUserMemoryRegionInfo, VringConfigData,
     vhost_user::{Frontend, VhostUserFrontend, message::*},
 };
+use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::{Cluster, MIB, Process, eventually, index, send_signal};
@@ -91,12 +93,13 @@ pub type Buffer = (u64, u32, u16);
 
 pub struct Vmm {
     pub memory: File,
+    /// The rings' indexes go through this, so that they cannot be torn.
+    rings: MmapRegion,
     frontend: Frontend,
     inflight: Option<(VhostUserInflight, File)>,
     kick: EventFd,
     pub call: EventFd,
     pub error: EventFd,
-    /// It stays below 256, so that a write of the ring's index cannot be torn.
     offered: u16,
 }
 
@@ -112,7 +115,10 @@ impl Vmm {
         let [kick, call, error] = [(); 3].map(|()| EventFd::new(EFD_NONBLOCK).unwrap());
         let (memory, frontend) = (shared_file(MEMORY_BYTES), Frontend::connect(&export.socket, 1));
         let frontend = frontend.unwrap();
-        let mut vmm = Self { memory, frontend, inflight: None, kick, call, error, offered: 0 };
+        let rings = FileOffset::new(memory.try_clone().unwrap(), 0);
+        let rings = MmapRegion::from_file(rings, index(SLOTS)).unwrap();
+        let mut vmm =
+            Self { memory, rings, frontend, inflight: None, kick, call, error, offered: 0 };
         vmm.negotiate();
         vmm
     }
@@ -165,7 +171,7 @@ impl Vmm {
             ..Default::default()
         };
         self.frontend.set_vring_num(0, SIZE).unwrap();
-        self.frontend.set_vring_base(0, self.answered().len().try_into().unwrap()).unwrap();
+        self.frontend.set_vring_base(0, self.used_index()).unwrap();
         self.frontend.set_vring_addr(0, &addresses).unwrap();
         self.frontend.set_vring_call(0, &self.call).unwrap();
         self.frontend.set_vring_err(0, &self.error).unwrap();
@@ -199,7 +205,11 @@ impl Vmm {
     }
 
     fn next_head(&self) -> u16 {
-        self.offered * 8 % SIZE
+        self.offered.wrapping_mul(8) % SIZE
+    }
+
+    fn used_index(&self) -> u16 {
+        self.rings.as_volatile_slice().load(index(USED + 2), SeqCst).unwrap()
     }
 
     /// Offers any chain of descriptors, each of which points to the next. The last points to the
@@ -216,9 +226,9 @@ impl Vmm {
             ];
             self.poke(DESCRIPTORS + u64::from(head + nth) * 16, &fields.concat());
         }
-        self.poke(AVAILABLE + 4 + u64::from(self.offered) * 2, &head.to_le_bytes());
-        self.offered += 1;
-        self.poke(AVAILABLE + 2, &[self.offered.try_into().unwrap()]);
+        self.poke(AVAILABLE + 4 + u64::from(self.offered % SIZE) * 2, &head.to_le_bytes());
+        self.offered = self.offered.wrapping_add(1);
+        self.rings.as_volatile_slice().store(self.offered, index(AVAILABLE + 2), SeqCst).unwrap();
         self.kick.write(1).unwrap();
         head
     }
@@ -234,9 +244,9 @@ impl Vmm {
         self.offer(&buffers)
     }
 
-    /// The heads of all requests that have been answered, in that order.
+    /// The heads of all requests that have been answered, in that order, while they fit the ring.
     pub fn answered(&self) -> Vec<u16> {
-        let entries = self.peek(USED + 4, u64::from(self.peek(USED + 2, 1)[0]) * 8);
+        let entries = self.peek(USED + 4, u64::from(self.used_index()) * 8);
         entries.chunks(8).map(|entry| entry[0].into()).collect()
     }
 
@@ -248,9 +258,7 @@ impl Vmm {
     #[track_caller]
     pub fn call(&mut self, kind: u32, sector: u64, data: &[Buffer]) -> u8 {
         let head = self.submit(kind, sector, data);
-        eventually("the request is answered", || {
-            self.answered().len() == usize::from(self.offered)
-        });
+        eventually("the request is answered", || self.used_index() == self.offered);
         eventually("the guest is interrupted", || self.call.read().is_ok());
         self.status(head)
     }
