@@ -29,7 +29,8 @@ fn main() -> Result<()> {
 }
 
 async fn play(name: &str, masters: Masters, guard: Guard) -> Result<()> {
-    let settings = cairn_fabric::Config { guard, ..Default::default() };
+    let cluster_level = masters.level().clone();
+    let settings = cairn_fabric::Config { guard, cluster_level, ..Default::default() };
     let node = FabricNode::new(masters.cluster(), &[Handle::current()], settings);
     let fabric = node.fabric(0);
     let holder = format!("example-{}", std::process::id());

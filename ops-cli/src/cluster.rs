@@ -29,6 +29,7 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     pub(crate) fn new(masters: Masters, fabric: cairn_fabric::Config) -> Self {
+        let fabric = cairn_fabric::Config { cluster_level: masters.level().clone(), ..fabric };
         Self { masters, fabric }
     }
 

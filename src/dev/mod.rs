@@ -222,16 +222,13 @@ async fn supervise(
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     };
-    let obstacle = raise_level(&masters).await.err();
-    if let Some(obstacle) = &obstacle {
+    // First, so that an earlier release never rewrites the files of a cluster that it cannot run.
+    (layout.complete, layout.version) = (true, Levels::SUPPORTED.max.0);
+    directory.save_layout(layout)?;
+    if let Err(obstacle) = raise_level(&masters).await {
         complain(format_args!("{obstacle}\n  then run `cairn upgrade finish`"));
     }
     drop(masters);
-    layout.complete = true;
-    if obstacle.is_none() {
-        layout.version = Levels::SUPPORTED.max.0;
-    }
-    directory.save_layout(layout)?;
     // The cluster goes on even if nobody reads this.
     let welcome = match json {
         true => welcome::json(directory, cluster, nbd),

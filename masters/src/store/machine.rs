@@ -152,7 +152,7 @@ impl RaftStateMachine<Types> for Machine {
             }
             results.push(self.apply_one(entry)?);
         }
-        // Not when the command is logged: until it is committed, the operator may still go back.
+        // Not when the command is logged, since another leader may still overwrite it.
         let level = self.state.read().level();
         self.store.raise_level(level).await?;
         if self.needs_snapshot() {

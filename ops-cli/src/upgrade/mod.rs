@@ -2,8 +2,8 @@
 
 pub(crate) mod v1;
 
-use anyhow::{Result, bail};
-use cairn_protocol::control::{Call, Code};
+use anyhow::{Result, anyhow, bail};
+use cairn_protocol::control::{Call, Code, MasterError};
 use cairn_protocol::pb;
 use serde_json::{Value, json};
 
@@ -21,11 +21,11 @@ pub enum UpgradeCommand {
 
 pub(crate) fn run(command: UpgradeCommand, cluster: &Cluster, console: Console) -> Result<()> {
     let upgrade = match command {
-        UpgradeCommand::Status => match ask(cluster, pb::GetUpgrade {})? {
+        UpgradeCommand::Status => match ask(cluster, pb::GetUpgrade {}).map_err(shown)? {
             Some(upgrade) => upgrade,
             None => v1::upgrade(&cluster.call(pb::GetStatus {})?),
         },
-        UpgradeCommand::Finish => match ask(cluster, pb::FinishUpgrade {})? {
+        UpgradeCommand::Finish => match ask(cluster, pb::FinishUpgrade {}).map_err(in_doubt)? {
             Some(upgrade) => upgrade,
             None => {
                 let obstacles = v1::upgrade(&cluster.call(pb::GetStatus {})?).obstacles;
@@ -41,11 +41,26 @@ pub(crate) fn run(command: UpgradeCommand, cluster: &Cluster, console: Console) 
 }
 
 /// `None` if the leading master does not know the call.
-fn ask(cluster: &Cluster, call: impl Call<Reply = pb::Upgrade>) -> Result<Option<pb::Upgrade>> {
+fn ask(
+    cluster: &Cluster,
+    call: impl Call<Reply = pb::Upgrade>,
+) -> Result<Option<pb::Upgrade>, MasterError> {
     match cluster.try_call(call) {
         Err(error) if error.code() == Some(Code::Invalid) => Ok(None),
-        reply => reply.map(Some).map_err(shown),
+        reply => reply.map(Some),
     }
+}
+
+/// A leader may have logged the command before it fell silent.
+fn in_doubt(error: MasterError) -> anyhow::Error {
+    if !error.is_transient() {
+        return shown(error);
+    }
+    anyhow!(
+        "{}. The level may still be raised, so step nothing back until `cairn upgrade status` \
+         shows the outcome",
+        shown(error)
+    )
 }
 
 fn to_json(upgrade: &pb::Upgrade) -> Value {

@@ -1,13 +1,18 @@
 //! What can be told of an upgrade while a master of release 0.1.0 leads. It knows no levels, and its
 //! status gives only each node's version.
 
-use cairn_protocol::{Level, Levels, VERSION, pb};
+use cairn_protocol::{Level, Levels, pb};
+
+/// A later release supports at least what this one does.
+fn is_upgraded(version: &str) -> bool {
+    !version.is_empty() && version != pb::Release::first().version
+}
 
 /// Adds what newer masters would have said to the status of older ones.
 pub fn complete_status(status: &mut pb::Status) {
     if status.level == 0 {
         status.level = Level::FIRST.into();
-        if status.nodes.iter().any(|node| node.version == VERSION) {
+        if status.nodes.iter().any(|node| is_upgraded(&node.version)) {
             status.problems.push(pb::Upgrade::unfinished(Level::FIRST, Levels::SUPPORTED.max));
         }
     }
@@ -16,7 +21,7 @@ pub fn complete_status(status: &mut pb::Status) {
 pub(super) fn upgrade(status: &pb::Status) -> pb::Upgrade {
     let (mut processes, mut obstacles) = (Vec::new(), Vec::new());
     for pb::NodeStatus { name, roles, version, up, .. } in &status.nodes {
-        let is_current = version == VERSION;
+        let is_current = is_upgraded(version);
         let release = if is_current { pb::Release::current() } else { pb::Release::first() };
         if !up {
             obstacles.push(format!("Node {name} does not answer; start it with the new release."));
