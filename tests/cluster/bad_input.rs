@@ -156,7 +156,8 @@ fn bad_fabric_requests_are_refused_or_end_their_connection() {
         let mut stranger = dial(address);
         stranger.write_all(&noise(&mut rng, 200)).unwrap();
         expect_closed(&mut stranger);
-        for (id, version, thread) in [(!id, 1, 0), (id, u16::MAX, 0), (id, 1, u16::MAX)] {
+        for (id, version, thread) in [(!id, 2, 0), (id, 1, 0), (id, u16::MAX, 0), (id, 2, u16::MAX)]
+        {
             let (mut stream, accepted) = greet(address, id, version, thread);
             assert!(!accepted);
             expect_closed(&mut stream);
@@ -171,14 +172,14 @@ fn bad_fabric_requests_are_refused_or_end_their_connection() {
             frame(KIND_REQUEST, Op::Fetch as u16, &[0; 1000], &[], 0),
             frame(KIND_REQUEST, Op::Append as u16, &[0; 32], &[], u32::MAX as usize),
         ] {
-            let (mut stream, accepted) = greet(address, id, 1, 0);
+            let (mut stream, accepted) = greet(address, id, 2, 0);
             assert!(accepted);
             stream.write_all(&bytes).unwrap();
             expect_closed(&mut stream);
         }
 
         // Sound frames, of every kind of request, whose heads are too short or make no sense.
-        let (mut stream, _) = greet(address, id, 1, 0);
+        let (mut stream, _) = greet(address, id, 2, 0);
         for op in 0..48 {
             for head in [vec![], vec![0; 128], vec![0xff; 128], noise(&mut rng, 128)] {
                 let body = noise(&mut rng, 50);
