@@ -18,11 +18,11 @@ const KEY_BYTES_MAX: u64 = 16 << 30;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protection {
     /// Nothing, once both ends have proved who they are.
-    #[default]
     Connection = 0,
     /// Each is authenticated against forgery and replay.
     Authenticated = 1,
     /// Each is encrypted as well.
+    #[default]
     Encrypted = 2,
 }
 

@@ -145,7 +145,8 @@ fn frame(kind: u8, op: u16, head: &[u8], body: &[u8], body_bytes: usize) -> Vec<
 
 #[test]
 fn bad_fabric_requests_are_refused_or_end_their_connection() {
-    let cluster = Cluster::dev("");
+    // Otherwise none of these frames would get as far as its own fault.
+    let cluster = Cluster::dev("--protection connection");
     let load = Load::on_new_volume(&cluster);
     let id = u64::from_str_radix(cluster.status()["cluster"].text(), 16).unwrap();
     let guard = Guard::load(&cluster.path("credentials/blockserver-1")).unwrap();

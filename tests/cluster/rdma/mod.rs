@@ -75,7 +75,8 @@ fn the_fabric_s_benchmark_reports_on_each_transport() {
 fn in_the_guest(stand_ins: &Path) {
     let began = Instant::now();
     let mut cluster = Cluster::dev(
-        "--masters 1 --blockservers 1 --chunkservers 3 --disk-size 256M --rdma 10.77.0.1,10.77.0.2",
+        "--masters 1 --blockservers 1 --chunkservers 3 --disk-size 256M --protection connection \
+         --rdma 10.77.0.1,10.77.0.2",
     );
     let done = |step: &str| println!("{step} after {:.0?}", began.elapsed());
     // An emulated CPU that shares its core is slow enough to pass for any fault.

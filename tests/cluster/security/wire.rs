@@ -39,9 +39,36 @@ impl Meddler for Tap {
     }
 }
 
+impl Tap {
+    /// Whether any 16 bytes of `payload` have passed since this was last asked.
+    fn take_has_seen(&mut self, payload: &[u8]) -> bool {
+        let (seen, pieces) = (std::mem::take(&mut self.seen), payload.chunks(16));
+        assert!(seen.len() > payload.len(), "the payload went past the tap");
+        let pieces: HashSet<_> = pieces.collect();
+        seen.windows(16).any(|it| pieces.contains(it))
+    }
+}
+
+#[test]
+fn by_default_no_link_shows_a_volume_s_data() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2");
+    let nodes = [OWNER, "chunkserver-1", "chunkserver-2"];
+    let taps = nodes.map(|name| Relay::<Tap>::interpose(&mut cluster, name));
+    let mut model = Model::filled(&cluster, "vm", MIB / 4);
+    let mut nbd = cluster.connect("vm");
+    for (offset, bytes) in [(0, 4096), (8192 + 512, 512), (65_536, 65_536)] {
+        model.write(&mut nbd, offset, bytes);
+    }
+    model.check_on(&mut nbd);
+    for (name, tap) in nodes.iter().zip(&taps) {
+        assert!(!tap.lock().take_has_seen(&model.bytes), "{name}");
+    }
+}
+
 #[test]
 fn sealed_frames_cannot_be_changed_replayed_or_read() {
-    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2");
+    let mut cluster =
+        Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2 --protection connection");
     let mut model = Model::filled(&cluster, "vm", MIB);
     let checks = |cluster: &Cluster| cluster.metric(OWNER, "cairn_capability_checks_total");
     let mut nbd = cluster.connect("vm");
@@ -67,11 +94,9 @@ fn sealed_frames_cannot_be_changed_replayed_or_read() {
         taps.iter().for_each(|tap| tap.lock().seen.clear());
         model.write(&mut nbd, 0, MIB / 4);
         assert!(nbd.read(0, MIB / 4).unwrap() == model.bytes[Model::span(0, MIB / 4)]);
-        let payload: HashSet<_> = model.bytes[Model::span(0, MIB / 4)].chunks(16).collect();
+        let payload = &model.bytes[Model::span(0, MIB / 4)];
         for (name, tap) in nodes.iter().zip(&taps) {
-            let seen = std::mem::take(&mut tap.lock().seen);
-            assert!(seen.len() as u64 > MIB / 4, "{name} was not tapped");
-            assert_eq!(seen.windows(16).any(|it| payload.contains(it)), is_readable, "{name}");
+            assert_eq!(tap.lock().take_has_seen(payload), is_readable, "{name}");
         }
         for mischief in [Mischief::Change, Mischief::Replay] {
             let forged = || cluster.metric(OWNER, "cairn_fabric_forged_frames_total");
