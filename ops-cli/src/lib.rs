@@ -28,7 +28,7 @@ use std::process::ExitCode;
 use cairn_protocol::control::Masters;
 pub use console::{Console, Unattended, bar, confirm};
 pub use load::Load;
-pub use parse::{ParseError, parse_duration, parse_size, volume_or_snapshot};
+pub use parse::{ParseError, parse_duration, parse_rate, parse_size, volume_or_snapshot};
 pub use render::{count, escape, size, table, time};
 pub use transfer::Interrupt;
 pub use upgrade::v1::complete_status;

@@ -11,8 +11,19 @@ use cairn_protocol::names::{self, BadName};
 pub enum ParseError {
     #[error("{0:?} is not a size; write a number and a unit, such as 512M, 10G or 1.5T")]
     Size(String),
-    #[error("{0:?} is not a duration; write a number and a unit, such as 500ms, 30s, 10m or 2h")]
+    #[error("{0:?} is not a duration; write a number and a unit, such as 30s, 10m, 1h30m or 1w")]
     Duration(String),
+    #[error("{0:?} is ambiguous: M may mean minutes or months; write m for minutes, or use days")]
+    MinuteOrMonth(String),
+    #[error("{0:?} is ambiguous: months differ in length; use days, such as 30d")]
+    Months(String),
+    #[error("{0:?} is not a rate; write bytes a second, such as 200M or 200MiB/s")]
+    Rate(String),
+    #[error(
+        "{0:?} is ambiguous: it may mean bits, and rates are in bytes; write a capital B, as in \
+         200MiB/s, and divide bits by 8"
+    )]
+    Bits(String),
     #[error("{0:?} is too large")]
     TooLarge(String),
     #[error("{0:?} is not a whole number of bytes; use a smaller unit")]
@@ -58,21 +69,67 @@ pub fn parse_size(text: &str) -> Result<u64, ParseError> {
     bytes.try_into().map_err(|_| too_large())
 }
 
-/// A duration, from `500ms`, `30s`, `10m`, `1.5h` or `7d`. A bare number is seconds.
-pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
-    let malformed = || ParseError::Duration(text.to_owned());
-    let (numerator, denominator, unit) = quantity(text).ok_or_else(malformed)?;
-    let unit_us = match unit.as_str() {
-        "us" => 1,
-        "ms" => 1_000,
-        "" | "s" | "sec" | "second" | "seconds" => 1_000_000,
-        "m" | "min" | "minute" | "minutes" => 60_000_000,
-        "h" | "hour" | "hours" => 3_600_000_000,
-        "d" | "day" | "days" => 86_400_000_000,
-        _ => return Err(malformed()),
+/// Bytes a second: a size, with or without `/s`. A small `b` may mean bits, so it is refused.
+pub fn parse_rate(text: &str) -> Result<u64, ParseError> {
+    let size = match text.split_once('/') {
+        None => text.trim(),
+        Some((size, time)) if ["s", "sec", "second"].contains(&&*time.trim().to_lowercase()) => {
+            size.trim()
+        }
+        Some(_) => return Err(ParseError::Rate(text.to_owned())),
     };
-    let micros = numerator.checked_mul(unit_us).and_then(|us| (us / denominator).try_into().ok());
-    micros.map(Duration::from_micros).ok_or_else(|| ParseError::TooLarge(text.to_owned()))
+    let size = size.strip_suffix("ps").filter(|size| size.ends_with('B')).unwrap_or(size);
+    let unit = size.trim_start_matches(|c: char| !c.is_alphabetic());
+    let lower = unit.to_lowercase();
+    let is_lower_binary = unit == lower && unit.ends_with("ib");
+    if (unit.ends_with('b') && !is_lower_binary) || lower.contains("bit") || lower.ends_with("bps")
+    {
+        return Err(ParseError::Bits(text.to_owned()));
+    }
+    parse_size(size).map_err(|error| match error {
+        ParseError::Size(_) => ParseError::Rate(text.to_owned()),
+        other => other,
+    })
+}
+
+/// A duration, from `500ms`, `30s`, `10m`, `1.5h`, `7d`, `1w`, `1y` or `1h30m`. A bare number is
+/// seconds, and a year is 365 days.
+pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
+    const HOUR_US: u128 = 3_600_000_000;
+    let malformed = || ParseError::Duration(text.to_owned());
+    let too_large = || ParseError::TooLarge(text.to_owned());
+    let (mut rest, mut total_us, mut last_unit_us) = (text.trim(), 0u128, None);
+    loop {
+        let unit_at = rest.find(char::is_alphabetic).unwrap_or(rest.len());
+        let end = rest[unit_at..].find(|c: char| !c.is_alphabetic());
+        let (part, after) = rest.split_at(end.map_or(rest.len(), |end| unit_at + end));
+        let (numerator, denominator, unit) = quantity(part).ok_or_else(malformed)?;
+        let unit_us = match unit.as_str() {
+            "m" if part.ends_with('M') && last_unit_us != Some(HOUR_US) => {
+                return Err(ParseError::MinuteOrMonth(text.to_owned()));
+            }
+            "mo" | "month" | "months" => return Err(ParseError::Months(text.to_owned())),
+            "us" => 1,
+            "ms" => 1_000,
+            "" if last_unit_us.is_none() => 1_000_000,
+            "s" | "sec" | "second" | "seconds" => 1_000_000,
+            "m" | "min" | "minute" | "minutes" => 60_000_000,
+            "h" | "hour" | "hours" => HOUR_US,
+            "d" | "day" | "days" => 24 * HOUR_US,
+            "w" | "week" | "weeks" => 7 * 24 * HOUR_US,
+            "y" | "year" | "years" => 365 * 24 * HOUR_US,
+            _ => return Err(malformed()),
+        };
+        if last_unit_us.replace(unit_us).is_some_and(|last| last <= unit_us) {
+            return Err(malformed());
+        }
+        let part_us = numerator.checked_mul(unit_us).ok_or_else(too_large)? / denominator;
+        total_us = total_us.checked_add(part_us).ok_or_else(too_large)?;
+        rest = after.trim_start();
+        if rest.is_empty() {
+            return total_us.try_into().map(Duration::from_micros).map_err(|_| too_large());
+        }
+    }
 }
 
 pub(crate) fn volume_name(text: &str) -> Result<String, ParseError> {
@@ -160,15 +217,43 @@ mod tests {
     }
 
     #[test]
-    fn durations() {
-        for (text, millis) in
-            [("500ms", 500), ("30", 30_000), ("10m", 600_000), ("1.5 h", 5_400_000), ("0s", 0)]
+    fn rates_are_bytes_and_never_bits() {
+        for text in ["200M", "200m/s", "200MB/s", "200 MiB / sec", "200mib/s", "200MBps", "200MB/S"]
         {
-            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+            assert_eq!(parse_rate(text), Ok(200 << 20), "{text}");
         }
-        for text in ["", "m", "-1s", "1w", "1m30s", "999999999999d"] {
-            assert!(parse_duration(text).is_err(), "{text}");
+        for text in ["200Mb/s", "200mb/s", "200Mb", "1Gib/s", "1Gbps", "1GBPS", "1 Gbit/s", "8b/s"]
+        {
+            assert_eq!(parse_rate(text), Err(ParseError::Bits(text.into())));
         }
+        for text in ["", "/s", "200M/min", "200M/s/s", "200Mps"] {
+            assert_eq!(parse_rate(text), Err(ParseError::Rate(text.into())));
+        }
+    }
+
+    #[test]
+    fn durations() {
+        for (texts, millis) in [
+            (&["500ms", "0.5s", "500MS"][..], 500),
+            (&["30", " 30 S "], 30_000),
+            (&["10m", "10 MIN", "9m60s"], 600_000),
+            (&["1.5 h", "1h30m", "1H30M", "1 hour 30 minutes"], 5_400_000),
+            (&["1w", "7D", "6d24h"], 604_800_000),
+            (&["1y", "52w1d"], 31_536_000_000),
+            (&["0s", "0"], 0),
+        ] {
+            for text in texts {
+                assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+            }
+        }
+        for text in ["", "m", "-1s", "1h30", "30m1h", "1m1m", "1h-5m", "1:30", "1 2s", "1é"] {
+            assert_eq!(parse_duration(text), Err(ParseError::Duration(text.into())));
+        }
+        for text in ["1M", "6 M", "1Y6M", "1M15D"] {
+            assert_eq!(parse_duration(text), Err(ParseError::MinuteOrMonth(text.into())));
+        }
+        assert_eq!(parse_duration("3mo"), Err(ParseError::Months("3mo".into())));
+        assert!(matches!(parse_duration("999999999999d"), Err(ParseError::TooLarge(_))));
     }
 
     #[test]

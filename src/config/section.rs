@@ -2,7 +2,6 @@
 
 use std::{
     cell::RefCell,
-    fmt::Display,
     net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
     ops::RangeInclusive,
     path::{Path, PathBuf},
@@ -11,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cairn_ops_cli::{parse_duration, parse_size};
+use cairn_ops_cli::{parse_duration, parse_rate, parse_size};
 use toml::{Table, Value};
 
 /// A key with its section, the value in force as the file would have it, and whether the file gave it.
@@ -147,7 +146,7 @@ impl<'a> Section<'a> {
         setting: &mut T,
         range: RangeInclusive<u64>,
     ) -> Result<()> {
-        self.set(key, setting, |text| size_within(text, range))?;
+        self.set(key, setting, |text| size_within(parse_size(text)?, text, range))?;
         self.note(key, show_size(wide(*setting)));
         Ok(())
     }
@@ -159,14 +158,7 @@ impl<'a> Section<'a> {
         setting: &mut u64,
         range: RangeInclusive<u64>,
     ) -> Result<()> {
-        self.set(key, setting, |text| {
-            let per_second =
-                |unit: &str| ["s", "sec", "second"].contains(&&*unit.trim().to_lowercase());
-            size_within(
-                text.split_once('/').filter(|(_, unit)| per_second(unit)).map_or(text, |it| it.0),
-                range,
-            )
-        })?;
+        self.set(key, setting, |text| size_within(parse_rate(text)?, text, range))?;
         self.note(key, show_size(*setting) + "/s");
         Ok(())
     }
@@ -180,7 +172,7 @@ impl<'a> Section<'a> {
         self.set(key, setting, |text| {
             let bare = text.parse::<f64>().is_ok_and(|number| number != 0.0);
             ensure!(!bare, "{text:?} has no unit; write \"{text}s\" or \"{text}ms\"");
-            let duration = parse_duration(text).map_err(plain)?;
+            let duration = parse_duration(text)?;
             let range = Duration::from_millis(least_ms)..=Duration::from_secs(366 * 24 * 3600);
             ensure!(
                 range.contains(&duration),
@@ -252,8 +244,8 @@ fn wide(number: impl Number) -> u64 {
     number.try_into().unwrap_or(u64::MAX)
 }
 
-fn size_within<T: Number>(text: &str, range: RangeInclusive<u64>) -> Result<T> {
-    let bytes = Some(parse_size(text).map_err(plain)?).filter(|size| range.contains(size));
+fn size_within<T: Number>(bytes: u64, text: &str, range: RangeInclusive<u64>) -> Result<T> {
+    let bytes = Some(bytes).filter(|size| range.contains(size));
     bytes.and_then(|bytes| T::try_from(bytes).ok()).with_context(|| {
         let (least, most) = (show_size(*range.start()), show_size(*range.end()));
         format!("{text:?} is out of range; give a size from {least} to {most}")
@@ -281,10 +273,6 @@ pub fn parse_flag(text: &str) -> Result<bool> {
         "false" | "no" | "off" => Ok(false),
         _ => bail!("{text:?} is neither true nor false"),
     }
-}
-
-fn plain(error: impl Display) -> anyhow::Error {
-    anyhow!("{error}")
 }
 
 /// Exactly, in the largest unit that divides it.

@@ -33,12 +33,54 @@ fn raw_images_go_in_and_out_with_their_holes() {
     assert!(cluster.path("out.img").metadata().unwrap().blocks() * 512 < 4 * MIB);
     cluster.try_cli("volume export demo out.img").fails_naming(&["out.img", "exists"]);
 
-    cluster.tool("qemu-img create -f qcow2 in.qcow2 1M");
-    cluster.try_cli("volume import in.qcow2 other").fails_naming(&["qemu-img convert"]);
-    fs::write(cluster.path("in.xz"), b"\xfd7zXZ\0 and so on").unwrap();
-    cluster.try_cli("volume import in.xz other").fails_naming(&["xz -d"]);
     cluster.try_cli("volume import absent.img other").fails_naming(&["absent.img"]);
     assert_eq!(cluster.cli("volume list").items().len(), 2);
+}
+
+#[test]
+fn containers_and_archives_are_not_taken_for_raw_images() {
+    let cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    cluster.tool("mkfs.ext4 -q disk.img 2M");
+    let refuses = |file: &str, cause: &str| {
+        cluster.try_cli(&format!("volume import {file} vm")).fails_naming(&[cause, "--raw"]);
+    };
+    for (file, format, name) in [
+        ("a.qcow2", "qcow2", "qcow2"),
+        ("a.qcow", "qcow", "qcow"),
+        ("a.qed", "qed", "QED"),
+        ("a.vdi", "vdi", "VDI"),
+        ("a.vhd", "vpc", "VHD"),
+        ("fixed.vhd", "vpc -o subformat=fixed", "VHD"),
+        ("a.vhdx", "vhdx", "VHDX"),
+        ("a.vmdk", "vmdk", "VMDK"),
+        ("b.vmdk", "vmdk -o subformat=monolithicFlat", "VMDK"),
+        ("a.hdd", "parallels", "Parallels"),
+    ] {
+        cluster.tool(&format!("qemu-img convert -O {format} disk.img {file}"));
+        refuses(file, &format!("a {name} image"));
+    }
+    for format in ["ustar", "v7"] {
+        cluster.tool(&format!("tar --format {format} -cf a.ova a.vmdk"));
+        refuses("a.ova", "OVA");
+    }
+    cluster.tool("gzip -k disk.img");
+    refuses("disk.img.gz", "gzip -d");
+    fs::write(cluster.path("a.diff"), b"rbd diff v1\ns\0\0\x10\0\0\0\0\0e").unwrap();
+    refuses("a.diff", "rbd export-diff");
+
+    let fixed = fs::File::open(cluster.path("fixed.vhd")).unwrap();
+    let size = format!("--size={}", fixed.metadata().unwrap().len());
+    let piped =
+        cluster.command().args(["volume", "import", "-", "vm", &size]).stdin(fixed).output();
+    assert!(String::from_utf8(piped.unwrap().stderr).unwrap().contains("a VHD image"));
+    assert_eq!(cluster.cli("volume list").items().len(), 1);
+
+    // An ISO's descriptors follow 32 KiB of zeros.
+    let iso = [&[0; 32 << 10][..], b"\x01CD001\x01", &[0; 2041]].concat();
+    fs::write(cluster.path("a.iso"), iso).unwrap();
+    for arguments in ["disk.img one", "b-flat.vmdk two", "a.iso three", "--raw a.vdi four"] {
+        cluster.cli(&format!("volume import {arguments}"));
+    }
 }
 
 #[test]

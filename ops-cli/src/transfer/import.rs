@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, IsTerminal, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use cairn_protocol::pb;
 use serde_json::json;
 
+use super::container::{self, FooterCheck, HEAD_BYTES, TAIL_BYTES};
 use super::image::{Image, Medium};
 use super::restore::{self, Source};
 use super::stream::{self, Decoder, Header, Identity};
@@ -20,18 +21,6 @@ use crate::volume::{self, Layout, ensure_detached};
 
 const SECTOR_BYTES: u64 = 512;
 
-/// Formats that a guest cannot boot from, and that people mistake for raw images.
-const CONTAINERS: [(&[u8], &str); 3] =
-    [(b"QFI\xfb", "qcow2"), (b"KDMV", "VMDK"), (b"vhdxfile", "VHDX")];
-
-/// What cloud images come packed in, by the program that unpacks it.
-const COMPRESSORS: [(&[u8], &str); 4] = [
-    (b"\x1f\x8b\x08", "gzip"),
-    (b"\xfd7zXZ\0", "xz"),
-    (b"\x28\xb5\x2f\xfd", "zstd"),
-    (b"BZh9", "bzip2"),
-];
-
 #[derive(Debug, clap::Args)]
 pub struct Import {
     /// A raw image or a backup stream, or - for standard input
@@ -39,7 +28,7 @@ pub struct Import {
     /// The volume to create or, for an incremental stream, to bring up to date
     #[arg(value_parser = parse::volume_name)]
     name: String,
-    /// Take the file for a raw image, whatever it begins with
+    /// Take the file for a raw image, even if it looks like a container or an archive
     #[arg(long, conflicts_with = "stream")]
     raw: bool,
     /// Refuse the file unless it is a backup stream
@@ -64,28 +53,31 @@ pub(crate) fn run(import: Import, cluster: &Cluster, console: Console) -> Result
     console.report(json, format!("Imported {target}: {data} of data in {all}."))
 }
 
+/// A pipe's footer shows only at its end, where it fails the import.
+fn refuse_containers(head: &[u8], medium: Medium) -> Result<Medium> {
+    container::of_head(head).map_or(Ok(()), Err)?;
+    let mut file = match medium {
+        Medium::Pipe(pipe) => return Ok(Medium::Pipe(Box::new(FooterCheck::new(pipe)))),
+        Medium::Seekable(file) => file,
+    };
+    if let Some(at) = file.seek(SeekFrom::End(0))?.checked_sub(TAIL_BYTES as u64) {
+        let mut tail = [0; TAIL_BYTES];
+        file.read_exact_at(&mut tail, at)?;
+        container::of_tail(&tail).map_or(Ok(()), Err)?;
+    }
+    Ok(Medium::Seekable(file))
+}
+
 impl Import {
     /// Returns the bytes of data written, and the snapshot made.
     fn take_in(&self, cluster: &Cluster) -> Result<(u64, Option<String>)> {
         let (start, medium) = self.open()?;
         ensure!(!start.is_empty(), "it is empty");
-        if self.stream || (!self.raw && stream::is_stream(&start)) {
+        let magic = &start[..start.len().min(stream::MAGIC.len())];
+        if self.stream || (!self.raw && stream::is_stream(magic)) {
             return self.take_in_stream(medium, cluster);
         }
-        if let Some((_, format)) = CONTAINERS.iter().find(|(magic, _)| start.starts_with(magic)) {
-            ensure!(
-                self.raw,
-                "it is a {format} image; convert it with `qemu-img convert -O raw`, or add --raw \
-                 to import its bytes as they are"
-            );
-        }
-        if let Some((_, program)) = COMPRESSORS.iter().find(|(magic, _)| start.starts_with(magic)) {
-            ensure!(
-                self.raw,
-                "it is compressed; unpack it with `{program} -d`, or add --raw to import its bytes \
-                 as they are"
-            );
-        }
+        let medium = if self.raw { medium } else { refuse_containers(&start, medium)? };
         let size_bytes = match (&medium, self.size) {
             (Medium::Seekable(file), expected) => {
                 let size_bytes = { file }.seek(SeekFrom::End(0))?;
@@ -109,7 +101,7 @@ impl Import {
     fn open(&self) -> Result<(Vec<u8>, Medium)> {
         let first_bytes = |input: &mut dyn Read| {
             let mut start = Vec::new();
-            input.take(stream::MAGIC.len() as u64).read_to_end(&mut start).map(|_| start)
+            input.take(HEAD_BYTES as u64).read_to_end(&mut start).map(|_| start)
         };
         let mut pipe: Box<dyn Read + Send> = if self.file.as_os_str() == "-" {
             ensure!(!io::stdin().is_terminal(), "standard input is a terminal; redirect it");

@@ -3,6 +3,7 @@
 //! A file or a pipe can block for any time, so it gets a thread of its own, and the reactor stays
 //! free to keep requests in flight and the attachment alive.
 
+mod container;
 pub(crate) mod export;
 mod image;
 pub(crate) mod import;

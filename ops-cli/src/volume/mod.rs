@@ -64,7 +64,7 @@ pub enum VolumeCommand {
         iops: Option<u64>,
         /// Bytes a second, such as 200M; 0 is no limit
         #[arg(long, group = "settings", value_name = "SIZE", allow_hyphen_values = true)]
-        #[arg(value_parser = parse_bandwidth)]
+        #[arg(value_parser = parse::parse_rate)]
         bandwidth: Option<u64>,
         /// For how long unused allowance is saved up, such as 30s [at first: 100ms]
         #[arg(long, group = "settings", value_name = "TIME", value_parser = parse::parse_duration)]
@@ -212,10 +212,6 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
         }
     };
     console.report(to_json(&volume), text)
-}
-
-fn parse_bandwidth(text: &str) -> Result<u64, parse::ParseError> {
-    parse::parse_size(text.strip_suffix("/s").unwrap_or(text))
 }
 
 fn hand_over(
