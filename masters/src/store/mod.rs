@@ -78,7 +78,10 @@ macro_rules! from_redb {
     ($($error:ident),*) => {$(
         impl From<redb::$error> for StoreError {
             fn from(error: redb::$error) -> Self {
-                Self::Database(Box::new(error.into()))
+                match error.into() {
+                    redb::Error::Corrupted(cause) => Self::Damaged(cause),
+                    error => Self::Database(Box::new(error)),
+                }
             }
         }
     )*};
@@ -176,7 +179,7 @@ impl Store {
         let store = self.clone();
         blocking(move || {
             let _timer = metrics::FLUSH_SECONDS.start_timer();
-            let transaction = store.0.database.begin_write()?;
+            let transaction = begin_write(&store.0.database)?;
             change(&transaction)?;
             Ok(transaction.commit()?)
         })
@@ -191,6 +194,15 @@ impl Store {
             stored.wait_for(|last| *last >= Some(index)).await.expect("self holds the sender");
         }
     }
+}
+
+/// A commit in one phase survives a torn write too, since redb then goes back to the commit before.
+/// But after a crash it does the same when a finished commit is damaged, and the master would
+/// forget a vote or entries that it has promised to keep. After two phases that is an error.
+fn begin_write(database: &Database) -> Result<WriteTransaction, StoreError> {
+    let mut transaction = database.begin_write()?;
+    transaction.set_two_phase_commit(true);
+    Ok(transaction)
 }
 
 async fn blocking<T: Send + 'static>(
@@ -220,7 +232,7 @@ fn create(
     let draft: PathBuf = path.with_extension("new");
     File::create(&draft)?;
     let database = Database::create(&draft)?;
-    let transaction = database.begin_write()?;
+    let transaction = begin_write(&database)?;
     let number = fastrand::u64(1..);
     let id = format!("{number:016x}");
     for (key, value) in

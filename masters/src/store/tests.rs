@@ -57,6 +57,38 @@ fn another_file_is_refused_untouched() {
     assert_eq!(fs::read(&path).unwrap(), contents);
 }
 
+#[tokio::test]
+async fn after_a_crash_a_torn_commit_is_undone_and_a_damaged_one_is_refused() {
+    let (directory, store, _) = Fresh.build().await.unwrap();
+    // What a crash would leave after the record was committed.
+    let image_with = async |value: &'static [u8]| {
+        let insert = move |transaction: &WriteTransaction| {
+            transaction.open_table(RECORDS)?.insert("test", value)?;
+            Ok(())
+        };
+        store.write(insert).await.unwrap();
+        fs::read(directory.path().join(FILE_NAME)).unwrap()
+    };
+    let recover = |image: &[u8]| {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join(FILE_NAME), image).unwrap();
+        let store = Store::open(directory.path(), "m")?;
+        let records = store.0.database.begin_read()?.open_table(RECORDS)?;
+        Ok(String::from_utf8_lossy(records.get("test")?.unwrap().value()).into_owned())
+    };
+    let (first, mut second) = (image_with(b"first vote").await, image_with(b"second vote").await);
+    assert_eq!(recover(&second).unwrap(), "second vote");
+
+    let at = second.windows(11).position(|bytes| bytes == b"second vote").unwrap();
+    second[at] ^= 1;
+    let damaged: Result<_, StoreError> = recover(&second);
+    assert!(matches!(damaged, Err(StoreError::Damaged(_))), "{damaged:?}");
+
+    // Until its pages are durable, a commit leaves the header pointing at the one before.
+    second[..512].copy_from_slice(&first[..512]);
+    assert_eq!(recover(&second).unwrap(), "first vote");
+}
+
 #[test]
 fn a_flipped_bit_is_noticed() {
     let mut value = seal(b"entry".to_vec());
