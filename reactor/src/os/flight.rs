@@ -5,10 +5,11 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 use std::{io, mem, ptr};
 
-use io_uring::types::{Fd, FsyncFlags};
+use io_uring::types::{Fd, FsyncFlags, Timespec};
 use io_uring::{opcode, squeue};
 use socket2::{SockAddr, Socket};
 
+use super::retry::Retries;
 use super::{file, socket};
 use crate::BufList;
 use crate::driver::{Descriptor, Outcome, Request, os_error};
@@ -22,6 +23,9 @@ pub(super) struct Flight {
     request: Option<Request>,
     /// How much of a disk transfer has completed.
     done_bytes: usize,
+    retries: Retries,
+    /// The next entry is a timer, after which the request is made again.
+    pause: Option<Timespec>,
     connecting: Option<(Descriptor, SockAddr)>,
     vectors: Vec<libc::iovec>,
     message: libc::msghdr,
@@ -53,6 +57,8 @@ impl Flight {
         Box::new(Self {
             request: None,
             done_bytes: 0,
+            retries: Retries::default(),
+            pause: None,
             connecting: None,
             vectors: Vec::new(),
             // SAFETY: a message header of zeros is valid, and empty.
@@ -68,6 +74,7 @@ impl Flight {
             self.connecting = Some((Arc::new(socket), address));
         }
         (self.request, self.done_bytes, self.cancelled) = (Some(request), 0, false);
+        self.retries = Retries::default();
         Ok(())
     }
 
@@ -79,6 +86,9 @@ impl Flight {
 
     /// The entry for what remains. Its pointers and descriptor stay valid until [`Self::finish`].
     pub(super) fn entry(&mut self) -> squeue::Entry {
+        if let Some(pause) = &self.pause {
+            return opcode::Timeout::new(pause).build();
+        }
         let done = self.done_bytes;
         match self.request.as_mut().expect("a request in flight") {
             Request::Connect { .. } => {
@@ -145,9 +155,19 @@ impl Flight {
     ///
     /// `status` must be the kernel's completion of that entry.
     pub(super) unsafe fn finish(&mut self, status: i32) -> Option<io::Result<Outcome>> {
+        if self.pause.take().is_some() {
+            return None;
+        }
+        if status < 0
+            && let Some(request) = &self.request
+            && let Some(pause) = self.retries.pause(request, -status)
+        {
+            self.pause = Some(pause.into());
+            return None;
+        }
         let is_accept = matches!(self.request, Some(Request::Accept { .. }));
         let passing = status == -libc::EINTR || (is_accept && status == -libc::ECONNABORTED);
-        if passing && !self.cancelled {
+        if passing && self.waits_for_peer() && !self.cancelled {
             return None;
         }
         let mut request = self.request.take().expect("a completion without a request");

@@ -5,6 +5,7 @@ mod engine;
 mod file;
 mod flight;
 mod portable;
+mod retry;
 mod ring;
 mod socket;
 mod vigil;

@@ -261,3 +261,44 @@ impl Drop for Ring {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::driver::Outcome;
+    use crate::os::retry::tests::scratch_disk;
+    use crate::{Buf, BufMut};
+
+    /// Answers the request's first entry with `status` in the kernel's place.
+    fn complete_after(status: i32, request: Request) -> io::Result<Outcome> {
+        let (mut ring, mut completions) = (Ring::new().unwrap(), Vec::new());
+        ring.submit(Token(0), request);
+        ring.backlog.pop_back();
+        let flight = ring.flights[0].as_mut().unwrap();
+        // SAFETY: the kernel never saw the entry, and a disk's status is only a number.
+        if let Some(result) = unsafe { flight.finish(status) } {
+            return result;
+        }
+        ring.backlog.push_back(flight.entry().user_data(0));
+        while completions.is_empty() {
+            ring.poll(None, &mut completions);
+        }
+        completions.remove(0).1
+    }
+
+    #[test]
+    fn a_disk_request_outlasts_transient_errors_and_short_transfers() {
+        let (disk, is_direct) = scratch_disk();
+        let statuses = [-libc::EAGAIN, -libc::ENOMEM, -libc::EINTR, -libc::ECANCELED, 4096];
+        for (fill, status) in (1..).zip(statuses) {
+            let data = Buf::copy_from(&[fill; 8192]).into();
+            let write = Request::Write { disk: disk.clone(), offset: 0, data, durable: is_direct };
+            complete_after(status, write).unwrap();
+            let read = Request::Read { disk: disk.clone(), offset: 0, buf: BufMut::zeroed(8192) };
+            let Ok(Outcome::Read(bytes)) = complete_after(status, read) else { panic!("{status}") };
+            let skipped = usize::try_from(status).unwrap_or(0);
+            assert!(bytes[skipped..].iter().all(|&byte| byte == fill), "{status}");
+        }
+        assert!(complete_after(-libc::EIO, Request::Flush { disk }).is_err());
+    }
+}

@@ -12,6 +12,7 @@ use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use super::flight::IOV_MAX;
+use super::retry::Retries;
 use super::ring::Doorbell;
 use super::{Completions, file};
 use crate::driver::{Outcome, Request, Token, Unpark};
@@ -46,13 +47,17 @@ impl Workers {
         Self { crews: Vec::new(), report, reports, doorbell }
     }
 
-    pub(super) fn submit(&mut self, token: Token, request: Request) {
+    pub(super) fn submit(&mut self, token: Token, mut request: Request) {
         let crew = crew_for(&mut self.crews, &request);
         crew.in_flight += 1;
         if crew.threads < crew.in_flight.min(THREADS_MAX) {
-            // A failed request would get a sound disk retired.
             let started = crew.start_thread(self.report.clone(), self.doorbell.clone());
-            assert!(started.is_ok() || crew.threads > 0, "cannot start a thread: {started:?}");
+            if started.is_err() && crew.threads == 0 {
+                // Blocking the reactor is better than a failure, which would retire a sound disk.
+                let result = with_retries(&mut request, carry_out);
+                self.report.send((token, request, result)).expect("self holds the receiver");
+                return self.doorbell.unpark();
+            }
         }
         crew.jobs.send((token, request)).expect("the crew holds the receiver");
     }
@@ -100,7 +105,7 @@ impl Crew {
             sched_getaffinity(Some(getpid())).and_then(|cpus| sched_setaffinity(None, &cpus)).ok();
             let next = || queue.lock().ok()?.recv().ok();
             while let Some((token, mut request)) = next() {
-                let result = carry_out(&mut request);
+                let result = with_retries(&mut request, carry_out);
                 if report.send((token, request, result)).is_ok() {
                     doorbell.unpark();
                 }
@@ -108,6 +113,22 @@ impl Crew {
         })?;
         self.threads += 1;
         Ok(())
+    }
+}
+
+/// Each attempt begins again, which does no harm to what an earlier one transferred.
+fn with_retries(
+    request: &mut Request,
+    mut attempt: impl FnMut(&mut Request) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut retries = Retries::default();
+    loop {
+        let result = attempt(request);
+        let code = result.as_ref().err().and_then(io::Error::raw_os_error);
+        match code.and_then(|code| retries.pause(request, code)) {
+            Some(pause) => thread::sleep(pause),
+            None => return result,
+        }
     }
 }
 
@@ -125,7 +146,6 @@ fn carry_out(request: &mut Request) -> io::Result<()> {
                         IoSlice::advance_slices(&mut left, bytes);
                         at += bytes as u64;
                     }
-                    Err(Errno::INTR) => {}
                     Err(error) => return Err(error.into()),
                 }
             }
@@ -140,5 +160,28 @@ fn carry_out(request: &mut Request) -> io::Result<()> {
             }
         }
         _ => unreachable!("sockets are the reactor's own"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Buf;
+    use crate::driver::os_error;
+    use crate::os::retry::tests::scratch_disk;
+
+    #[test]
+    fn a_worker_outlasts_transient_errors() {
+        let (disk, data) = (scratch_disk().0, Buf::copy_from(&[7; 4096]).into());
+        let mut write = Request::Write { disk: disk.clone(), offset: 0, data, durable: false };
+        let mut after = |codes: &[i32]| {
+            let mut errors = codes.iter().map(|&code| Err(os_error(code)));
+            with_retries(&mut write, |request| errors.next().unwrap_or_else(|| carry_out(request)))
+        };
+        assert!(after(&[libc::EAGAIN, libc::EIO]).is_err());
+        after(&[libc::EAGAIN, libc::ENOMEM, libc::EINTR]).unwrap();
+        let mut stored = crate::BufMut::zeroed(4096);
+        file::of(&disk).read_exact_at(&mut stored, 0).unwrap();
+        assert_eq!(stored[..], [7; 4096]);
     }
 }

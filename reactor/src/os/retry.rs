@@ -1,0 +1,94 @@
+//! Which failures of a disk request say nothing about the disk, and when to try again.
+//!
+//! Any failure that reaches the caller can get the disk retired.
+
+use std::time::Duration;
+
+use rustix::fs::{OFlags, fcntl_getfl};
+
+use super::file;
+use crate::driver::Request;
+
+const PAUSE_FIRST: Duration = Duration::from_micros(100);
+const PAUSE_MAX: Duration = Duration::from_millis(100);
+/// About a minute of pauses. A disk that refuses for so long is of no use, whatever the cause.
+const RETRIES_MAX: u32 = 600;
+
+/// Counts the failures of one request.
+#[derive(Default)]
+pub(super) struct Retries(u32);
+
+impl Retries {
+    /// The pause before `request` is made again, or `None` if it has failed with `code` for good.
+    pub(super) fn pause(&mut self, request: &Request, code: i32) -> Option<Duration> {
+        if self.0 == RETRIES_MAX || !is_transient(request, code) {
+            return None;
+        }
+        self.0 += 1;
+        Some(PAUSE_FIRST.saturating_mul(2u32.saturating_pow(self.0 - 1)).min(PAUSE_MAX))
+    }
+}
+
+fn is_transient(request: &Request, code: i32) -> bool {
+    let (disk, syncs) = match request {
+        Request::Read { disk, .. } | Request::Discard { disk, .. } => (disk, false),
+        Request::Write { disk, durable, .. } => (disk, *durable),
+        Request::Flush { disk } => (disk, true),
+        _ => return false,
+    };
+    match code {
+        // Nothing here cancels a disk's request. io_uring does when it cannot start a worker.
+        libc::EINTR | libc::ECANCELED => true,
+        // The page cache reports a failed write-back once and drops the pages, so there a second
+        // sync would succeed without them.
+        libc::EAGAIN | libc::ENOMEM | libc::ENOBUFS => {
+            !syncs || fcntl_getfl(file::of(disk)).is_ok_and(|flags| flags.contains(OFlags::DIRECT))
+        }
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::BufMut;
+    use crate::driver::Descriptor;
+
+    /// A file of 64 KiB that is opened as a disk, and whether that gave direct I/O.
+    pub(in crate::os) fn scratch_disk() -> (Descriptor, bool) {
+        let scratch = tempfile::NamedTempFile::new().unwrap();
+        scratch.as_file().set_len(64 << 10).unwrap();
+        let disk = file::open(scratch.path()).unwrap().0;
+        let is_direct = fcntl_getfl(file::of(&disk)).unwrap().contains(OFlags::DIRECT);
+        (disk, is_direct)
+    }
+
+    #[test]
+    fn a_sync_is_repeated_only_if_the_page_cache_cannot_have_dropped_its_data() {
+        let cached: Descriptor = Arc::new(tempfile::tempfile().unwrap());
+        for (disk, is_direct) in [(cached, false), scratch_disk()] {
+            let write = |durable| Request::Write {
+                disk: disk.clone(),
+                offset: 0,
+                data: BufMut::zeroed(4096).into(),
+                durable,
+            };
+            assert!(is_transient(&write(false), libc::ENOMEM));
+            for sync in [write(true), Request::Flush { disk: disk.clone() }] {
+                assert_eq!(is_transient(&sync, libc::ENOMEM), is_direct);
+                assert!(is_transient(&sync, libc::ECANCELED));
+                assert!(!is_transient(&sync, libc::EIO) && !is_transient(&sync, libc::ENOSPC));
+            }
+        }
+    }
+
+    #[test]
+    fn retries_end_after_about_a_minute() {
+        let (disk, mut retries) = (scratch_disk().0, Retries::default());
+        let request = Request::Discard { disk, offset: 0, len: 4096 };
+        let total: Duration = std::iter::from_fn(|| retries.pause(&request, libc::EAGAIN)).sum();
+        assert!((55..65).contains(&total.as_secs()), "{total:?}");
+    }
+}
