@@ -17,6 +17,10 @@ use crate::latency::Gauge;
 
 const PENALTY_FIRST: Duration = Duration::from_secs(2);
 const PENALTY_MAX: Duration = Duration::from_secs(32);
+/// A disk is failing once this many writes in a row have failed, over this long. A segment whose
+/// owner alone is cut off from it has moved to another by then.
+const FAILURES_MIN: u32 = 3;
+const FAILING_AFTER: Duration = Duration::from_secs(5);
 /// A disk is slow once it has lagged in this many appends in a row.
 const LAGS_MAX: u32 = 8;
 /// One read in this many tries a replica at random, so that old measurements get corrected.
@@ -27,6 +31,13 @@ const SUSPECT_COST_US: u64 = 2000;
 /// The disks of one chunk.
 pub type DiskList = SmallVec<[DiskId; 4]>;
 
+#[derive(Clone, Copy)]
+struct Failures {
+    first: Instant,
+    last: Instant,
+    count: u32,
+}
+
 struct Disk {
     endpoint: Option<Endpoint>,
     state: State,
@@ -35,6 +46,8 @@ struct Disk {
     failure_domain: String,
     /// When it last failed or was found slow, and for how long that counts.
     penalty: Option<(Instant, Duration)>,
+    /// The writes that have failed since the last that succeeded.
+    failures: Option<Failures>,
     lags: u32,
     gauge: Rc<Gauge>,
 }
@@ -42,6 +55,11 @@ struct Disk {
 impl Disk {
     fn is_avoided(&self) -> bool {
         self.penalty.is_some_and(|(since, span)| since.elapsed() < span)
+    }
+
+    fn is_failing(&self) -> bool {
+        let lasts = |it: Failures| it.count >= FAILURES_MIN && it.last - it.first >= FAILING_AFTER;
+        self.is_avoided() && self.failures.is_some_and(lasts)
     }
 }
 
@@ -60,9 +78,11 @@ impl Disks {
                 slow: route.slow,
                 failure_domain: String::new(),
                 penalty: None,
+                failures: None,
                 lags: 0,
                 gauge: Rc::default(),
             });
+            disk.failures = disk.failures.filter(|_| disk.state == state);
             changed |= (disk.endpoint, disk.state, disk.slow) != (endpoint, state, route.slow);
             (disk.endpoint, disk.state, disk.slow) = (endpoint, state, route.slow);
             disk.failure_domain.clone_from(&route.failure_domain);
@@ -90,11 +110,21 @@ impl Disks {
         disk.lags = 0;
     }
 
+    /// For a write that failed by the fault of the disk, its server or the way there.
+    pub fn note_failure(&mut self, id: DiskId) {
+        self.penalise(id);
+        let Some(disk) = self.0.get_mut(&id) else { return };
+        let earlier = disk.failures.filter(|earlier| earlier.last.elapsed() < 2 * PENALTY_MAX);
+        let (first, count) = earlier.map_or((now(), 0), |earlier| (earlier.first, earlier.count));
+        disk.failures = Some(Failures { first, last: now(), count: count.saturating_add(1) });
+    }
+
     /// Notes which replica, if any, was far behind the others in an append. One that keeps lagging
     /// is avoided too, but only where that costs no copy.
     pub fn note_append(&mut self, disks: &[DiskId], laggard: Option<DiskId>) {
         for id in disks {
             let Some(disk) = self.0.get_mut(id) else { continue };
+            disk.failures = None;
             disk.lags = if laggard == Some(*id) { disk.lags + 1 } else { 0 };
             if disk.lags >= LAGS_MAX {
                 disk.lags = 0;
@@ -124,6 +154,12 @@ impl Disks {
         up.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
     }
 
+    /// The failure domains of those of `disks` that are up or may come back.
+    pub fn domains_left(&self, disks: impl Iterator<Item = DiskId>) -> usize {
+        let left = disks.filter_map(|id| self.0.get(&id)).filter(|disk| disk.state != State::Gone);
+        left.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
+    }
+
     /// Whether there is any cause to look for a way round a disk.
     pub fn is_suspect(&self, id: DiskId) -> bool {
         let is_sound = |d: &Disk| {
@@ -144,6 +180,10 @@ impl Disks {
 
     pub fn avoided(&self) -> Vec<u64> {
         self.0.iter().filter(|(_, disk)| disk.is_avoided()).map(|(id, _)| id.0).collect()
+    }
+
+    pub fn failing(&self) -> Vec<u64> {
+        self.0.iter().filter(|(_, disk)| disk.is_failing()).map(|(id, _)| id.0).collect()
     }
 
     /// Whether one of `disks` is avoided for something that it did at or after `since`.

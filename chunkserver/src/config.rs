@@ -10,6 +10,11 @@ pub struct Config {
     /// Where others reach the node's fabric.
     pub address: SocketAddr,
     pub failure_domain: String,
+    /// Whether `failure_domain` only stands in for a setting that is absent. The masters then put
+    /// the node in one domain with the others of its `machine`.
+    pub default_domain: bool,
+    /// The same for all ChunkServers on one machine, or 0 if it is not known.
+    pub machine: u64,
     /// Block devices, existing files or NVMe namespaces, dealt to the threads in turn.
     pub disks: Vec<PathBuf>,
     /// The most that the node fetches for repair while it, or a source, serves foreground I/O.
@@ -36,6 +41,8 @@ impl Config {
             name,
             address,
             failure_domain,
+            default_domain: false,
+            machine: 0,
             disks: Vec::new(),
             repair_busy_bytes_per_second: 24 << 20,
             repair_idle_bytes_per_second: 400 << 20,

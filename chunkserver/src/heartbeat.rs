@@ -25,6 +25,8 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
         name: node.config.name.clone(),
         address: node.config.address.to_string(),
         failure_domain: node.config.failure_domain.clone(),
+        default_domain: node.config.default_domain,
+        machine: node.config.machine,
         threads: node.threads.try_into().expect("it came from a u16"),
         instance: random().max(1),
         version: VERSION.to_owned(),

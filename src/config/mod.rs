@@ -1,6 +1,7 @@
 //! The configuration file, which daemons and commands share. `docs/configuration.md` lists its keys.
 
 mod fabric;
+mod machine;
 mod roles;
 mod section;
 #[cfg(test)]
@@ -187,6 +188,7 @@ impl Config {
         let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         let (node, address) =
             (name.clone().unwrap_or_default(), advertise.or(listen).unwrap_or(nowhere));
+        let default_domain = domain.is_none();
         let domain = domain.unwrap_or_else(|| node.clone());
         let has_rdma_keys = rdma.is_some();
         let defaults = RdmaConfig::new(address.ip(), runtime.threads);
@@ -206,7 +208,9 @@ impl Config {
             .transpose()?;
         let chunkserver = chunkserver
             .map(|keys| {
-                roles::chunkserver(keys, cairn_chunkserver::Config::new(node, address, domain))
+                let mut config = cairn_chunkserver::Config::new(node, address, domain);
+                (config.default_domain, config.machine) = (default_domain, machine::machine_id());
+                roles::chunkserver(keys, config)
             })
             .transpose()?;
         let gateway = gateway.map(roles::gateway).transpose()?;

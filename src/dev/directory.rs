@@ -150,6 +150,9 @@ impl Directory {
             self.update(&self.config_of(process), first_config(process, threads), |file| {
                 file.insert("masters".into(), masters.clone());
                 file.entry("credential").or_insert(credentials::path_of(&process.name).into());
+                if process.is(Role::ChunkServer) {
+                    file.entry("failure_domain").or_insert(process.name.as_str().into());
+                }
                 if let Some(protection) = protection
                     && let Value::Table(fabric) =
                         file.entry("fabric").or_insert(Table::new().into())

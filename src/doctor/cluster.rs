@@ -90,7 +90,7 @@ fn judge(status: &pb::Status, findings: &mut Findings) {
     for (check, noun, number, least, remedy) in [
         ("masters", "master", having("master").count(), 3, "run three, with `cairn master add`"),
         ("blockservers", "BlockServer", having("blockserver").count(), 2, "start another"),
-        ("domains", "failure domain", domains.len(), 3, "add a ChunkServer in another"),
+        ("domains", "failure domain", domains.len(), 3, "add a ChunkServer on another machine"),
     ] {
         let detail = count(number as u64, noun);
         match number >= least {

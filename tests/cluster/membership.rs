@@ -175,3 +175,45 @@ fn a_dead_master_is_replaced_under_load() {
     Model::filled(&cluster, "later", MIB).check(&cluster);
     load.finish(&cluster);
 }
+
+#[test]
+fn writes_get_three_copies_right_after_a_restart_and_during_a_drain() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    let mut model = Model::filled(&cluster, "vm", MIB);
+    let mut nbd = cluster.connect("vm");
+    cluster.kill("chunkserver-1");
+    model.write(&mut nbd, 0, MIB);
+    cluster.restart("chunkserver-1");
+    cluster.await_state("chunkserver-1", "up");
+    for step in ["node drain chunkserver-1", "node maintenance chunkserver-2"] {
+        cluster.cli(step);
+        // Repair puts nothing on these nodes, so what they have of a new volume came with the write.
+        let model = Model::filled(&cluster, step.split(' ').nth(1).unwrap(), MIB);
+        for name in cluster.names("chunkserver") {
+            assert_eq!(cluster.disk(&name).count(&model.sample(16)), 16, "{name} after {step}");
+        }
+    }
+}
+
+#[test]
+fn daemons_on_one_machine_are_one_failure_domain_unless_they_name_theirs() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    cluster.await_health("ok");
+    let names = cluster.names("chunkserver");
+    cluster.kill_all(&names);
+    for name in &names {
+        let mut config = cluster.config(name);
+        assert_eq!(config.remove("failure_domain"), Some(name.as_str().into()));
+        fs::write(cluster.path(&format!("{name}.toml")), config.to_string()).unwrap();
+        cluster.restart(name);
+    }
+    eventually("they are one domain", || {
+        names
+            .iter()
+            .map(|name| cluster.node(name))
+            .all(|node| node["up"] == true && node["failure_domain"] == names[0])
+    });
+    let (status, doctor) = (cluster.try_cli("status").ok(), cluster.try_cli("doctor --cluster"));
+    assert!(status.contains("Writes wait") && status.contains("run on one machine"), "{status}");
+    assert!(doctor.stdout.contains("1 failure domain,"), "{doctor:#?}");
+}

@@ -202,3 +202,23 @@ fn many_tiny_volumes_take_little_space_and_leave_the_disks_alone() {
         assert_same(&name, &cluster.connect(&name).read(0, BLOCK).unwrap(), &block(nth));
     }
 }
+
+#[test]
+fn collection_waits_rather_than_trade_three_copies_for_two() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    let mut model = Model::filled(&cluster, "vm", 16 * MIB);
+    cluster.kill("chunkserver-1");
+    cluster.await_state("chunkserver-1", "down");
+    let mut nbd = cluster.connect("vm");
+    (0..16).for_each(|nth| model.write(&mut nbd, nth * MIB, 3 * MIB / 4));
+    let collected = |cluster: &Cluster| {
+        cluster.metric("blockserver-1", "cairn_blockserver_collected_bytes_total")
+    };
+    // Twice the time after which an idle segment is collected.
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert!(collected(&cluster) < MIB as f64, "{} bytes were moved", collected(&cluster));
+
+    cluster.restart("chunkserver-1");
+    eventually("collection goes on", || collected(&cluster) >= MIB as f64);
+    model.check_on(&mut nbd);
+}

@@ -131,8 +131,8 @@ class Rig(ExitStack):
             skip(what, "this root may not make namespaces")
 
     def server(self, name: str, address: str) -> "Host":
-        """A host on a network that only this rig's hosts are on, with system directories and a
-        /dev of its own. Nothing that is done there reaches this machine's."""
+        """A host on a network that only this rig's hosts are on, with system directories, a /dev
+        and a boot identifier of its own. Nothing that is done there reaches this machine's."""
         if not self.switch:
             self.switch = Host(self, "switch")
             self.switch.sh("ip link add lan type bridge; ip link set lan up")
@@ -153,6 +153,8 @@ class Rig(ExitStack):
             cp -a /dev/{{null,zero,random,urandom,fd,stdin,stdout,stderr}} dev
             mount --no-mtab --bind dev /dev; mount --no-mtab -t tmpfs -o mode=755 tmpfs /run
             mkdir /run/home
+            cat /proc/sys/kernel/random/uuid >boot_id
+            mount --no-mtab --bind boot_id /proc/sys/kernel/random/boot_id
         """)
         return host
 

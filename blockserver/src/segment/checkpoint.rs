@@ -73,13 +73,14 @@ impl Segment {
         let layout = self.layout.borrow();
         let finished = layout.log_chunks().filter(|chunk| chunk.is_finished());
         let log_bytes: u64 = finished.map(|chunk| u64::from(chunk.length_bytes.get())).sum();
-        log_bytes >= self.config().replay_bytes.max(8 * layout.checkpoint_bytes())
+        let is_due = log_bytes >= self.config().replay_bytes.max(8 * layout.checkpoint_bytes())
             || layout.log.len() >= STEPS_MAX
             || layout.log.len() >= IDLE_STEPS_MAX
                 && log_bytes > layout.checkpoint_bytes()
                 && self.is_idle()
             || layout.log.values().any(|step| !matches!(step, Step::Chunk(_)))
-            || layout.history_lost
+            || layout.history_lost;
+        is_due && self.can_checkpoint(false)
     }
 
     /// A checkpoint would discard the log around a gap, which a returning disk might yet fill.
@@ -110,11 +111,17 @@ impl Segment {
 
         // Otherwise many segments' first checkpoints would use up the reserve, and free nothing.
         let from_reserve = !dead.is_empty() || self.layout.borrow().history_lost;
+        let least_copies = self.copies_to_checkpoint(!dead.is_empty());
         let mut fillers = Vec::new();
         let mut blocks = (0..).zip(bytes.chunks(BLOCK_BYTES));
         let mut left = (bytes.len() / BLOCK_BYTES) as u64;
         while left > 0 {
-            let order = Order { purpose: ChunkPurpose::Checkpoint, scheme: None, from_reserve };
+            let order = Order {
+                purpose: ChunkPurpose::Checkpoint,
+                scheme: None,
+                from_reserve,
+                least_copies,
+            };
             let mut filler = Filler::new(self, order, left).await?;
             while !filler.is_full()
                 && let Some((number, data)) = blocks.next()

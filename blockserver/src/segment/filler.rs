@@ -43,6 +43,8 @@ pub struct Order {
     pub purpose: ChunkPurpose,
     pub scheme: Option<Scheme>,
     pub from_reserve: bool,
+    /// A replicated chunk with fewer copies is of no use, since what it replaces has so many.
+    pub least_copies: usize,
 }
 
 /// Fills one chunk or coded group. Unless it is finished, that is discarded.

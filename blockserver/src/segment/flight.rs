@@ -132,10 +132,11 @@ impl Segment {
     ) -> Flight<R> {
         let factor = if chunk.purpose == ChunkPurpose::Log { 1 } else { BACKGROUND_FACTOR };
         let allowance = self.config().slow_replica_after * factor;
+        let patience = allowance * ALL_SLOW_FACTOR;
         let mut flight = Flight {
             calls: SmallVec::new(),
             sent: now(),
-            allowance,
+            allowance: if chunk.needs_slow_disk.get() { patience } else { allowance },
             answered: None,
             failure: None,
             laggard: None,
@@ -143,10 +144,7 @@ impl Segment {
         let (disks, fabric) = (self.shard.disks.borrow(), &self.shard.fabric);
         for &disk in chunk.disks.borrow().iter() {
             match disks.endpoint(disk) {
-                Some(to) => {
-                    let patience = allowance * ALL_SLOW_FACTOR;
-                    flight.calls.push((disk, call(fabric, disk, to, patience)));
-                }
+                Some(to) => flight.calls.push((disk, call(fabric, disk, to, patience))),
                 None => {
                     flight.failure = Some((DiskList::from_elem(disk, 1), CallError::Unreachable))
                 }
@@ -182,7 +180,7 @@ impl Segment {
                 disks.iter().for_each(|&disk| known.penalise_if_dispensable(disk, copies));
             }
             Blame::Disk => {
-                disks.iter().for_each(|&disk| self.shard.disks.borrow_mut().penalise(disk))
+                disks.iter().for_each(|&disk| self.shard.disks.borrow_mut().note_failure(disk))
             }
         }
         Ok(())

@@ -47,6 +47,8 @@ pub struct Chunk {
     pub group: Option<Group>,
     copies: Cell<u32>,
     pub given_up: Cell<bool>,
+    /// It was placed on a disk that its owner avoids, so another chunk would fare no better.
+    pub needs_slow_disk: Cell<bool>,
     /// When it was sealed, or first seen.
     pub finished: Cell<Instant>,
     /// Each read in progress holds a clone, which keeps the chunk from being released.
@@ -72,6 +74,7 @@ impl Chunk {
             group: group.transpose()?,
             copies: Cell::new(info.copies),
             given_up: Cell::new(info.given_up),
+            needs_slow_disk: Cell::new(false),
             finished: Cell::new(now()),
             readers: Rc::default(),
         }))

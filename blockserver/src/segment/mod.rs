@@ -7,6 +7,7 @@
 mod changes;
 mod checkpoint;
 mod collect;
+mod copies;
 mod fetch;
 mod filler;
 mod flight;

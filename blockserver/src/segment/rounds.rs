@@ -149,6 +149,7 @@ impl Segment {
 
     pub(super) fn reclaimable_bytes(&self, candidates: &[Candidate], setback: &Setback) -> u64 {
         let target = self.target(setback);
+        let candidates = self.collectable(candidates);
         let candidates: Vec<_> = candidates.iter().map(|c| c.against(target)).collect();
         let least_bytes = self.terms(target).least_gain_bytes;
         let by_coding: u64 = candidates.iter().map(|c| c.coding_gain_bytes(target)).sum();
@@ -157,10 +158,20 @@ impl Segment {
     }
 
     pub(super) fn next_round(&self, candidates: &[Candidate], setback: &Setback) -> Round {
+        let mut round = self.choose_round(&self.collectable(candidates), setback);
+        round.order.least_copies = self.copies_to_move(&round.victims);
+        round
+    }
+
+    fn choose_round(&self, candidates: &[Candidate], setback: &Setback) -> Round {
         let (target, free_permille) = (self.target(setback), self.shard.free_permille.get());
         let mut terms = self.terms(target);
-        let mut order =
-            Order { purpose: ChunkPurpose::Cold, scheme: target.scheme(), from_reserve: true };
+        let mut order = Order {
+            purpose: ChunkPurpose::Cold,
+            scheme: target.scheme(),
+            from_reserve: true,
+            least_copies: 0,
+        };
         let weighed: Vec<_> = candidates.iter().map(|c| c.against(target)).collect();
         let garbage = policy::choose_victims(&weighed, terms);
         // The cluster is degraded until such a chunk goes. Its clones would each copy a shared one.
@@ -226,5 +237,6 @@ impl Segment {
             !self.can_convert(setback) || self.shard.free_permille.get() < policy::SHORT_PERMILLE;
         wanted.scheme().is_some() && (is_held_up || !self.is_settled())
             || is_held_up && candidates.iter().any(|c| c.awaits_conversion(wanted))
+            || self.awaits_domain(candidates)
     }
 }

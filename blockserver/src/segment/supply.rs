@@ -140,7 +140,8 @@ impl Segment {
             let busy_bytes = log.recent_bytes().max(2 * queued_bytes.max(log.filled_bytes.into()));
             if from_reserve { 0 } else { busy_bytes }.max(config.chunk_min_bytes.into())
         };
-        let order = Order { purpose: ChunkPurpose::Log, scheme: None, from_reserve };
+        let order =
+            Order { purpose: ChunkPurpose::Log, scheme: None, from_reserve, least_copies: 0 };
         let (chunk, created) = match self.provision(order, wanted_bytes).await? {
             Ok((mut chunks, created)) => (chunks.remove(0), created),
             Err(shortage) => return Ok(Err(shortage)),
@@ -173,7 +174,7 @@ impl Segment {
     /// Has a chunk or group allocated, and creates the replicas. Also returns when all had answered.
     pub(super) async fn provision(
         &self,
-        Order { purpose, scheme, from_reserve }: Order,
+        Order { purpose, scheme, from_reserve, least_copies }: Order,
         wanted_bytes: u64,
     ) -> Result<Result<(Vec<Rc<Chunk>>, Instant), Shortage>, Closed> {
         let config = self.config();
@@ -185,12 +186,14 @@ impl Segment {
             u32::try_from(wanted_bytes).unwrap_or(u32::MAX).min(config.chunk_max_bytes);
         let (mut pause, mut isolation) = (Duration::ZERO, Isolation::default());
         loop {
+            let avoid = self.shard.disks.borrow().avoided();
             let allocate = pb::Allocate {
                 purpose: purpose.into(),
                 wanted_bytes,
                 minimum_bytes: wanted_bytes.min(config.chunk_min_bytes / 4),
                 from_reserve,
-                avoid: self.shard.disks.borrow().avoided(),
+                avoid: avoid.clone(),
+                failing: self.shard.disks.borrow().failing(),
                 code: scheme.map(Into::into),
             };
             let update = pb::UpdateSegment { allocate: Some(allocate), ..Default::default() };
@@ -200,6 +203,13 @@ impl Segment {
                 [info].into_iter().chain(&reply.other_shards).map(Chunk::new).collect();
             let chunks =
                 chunks.map_err(|unsupported| self.close(&format!("it needs {unsupported}")))?;
+            if scheme.is_none() && info.disks.len() < least_copies {
+                self.layout.borrow_mut().discards.push(info.id);
+                return self.commit_seals().await.map(|()| Err(Shortage::Domains));
+            }
+            chunks[0]
+                .needs_slow_disk
+                .set(scheme.is_none() && info.disks.iter().any(|disk| avoid.contains(disk)));
             let create = async |chunk: &Rc<Chunk>| {
                 let create = |disk| wire::Create {
                     replica: chunk.on(disk),

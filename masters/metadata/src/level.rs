@@ -56,6 +56,8 @@ impl State {
             return Ok(());
         }
         self.cluster.level = to.into();
+        self.cluster.had_node_domains |= from == Level::FIRST;
+        self.topology_stamp += 1;
         let event = stored::Event {
             unix_ms,
             kind: "upgraded".to_owned(),

@@ -65,6 +65,7 @@ impl State {
         self.check_incarnations(&name, &command.incarnations)?;
         self.note_incarnations(&command.disks, &command.incarnations);
         let (role, threads) = (process.role(), process.threads.max(1));
+        self.follow_reboot(&name, &process);
         let node = self.nodes.entry(name.clone()).or_default();
         node.name.clone_from(&name);
         node.processes.retain(|other| other.role() != role);
@@ -79,6 +80,18 @@ impl State {
             Role::Gateway => {}
         }
         Ok(())
+    }
+
+    /// A machine's identifier changes when it boots. Its nodes that have yet to start go along with
+    /// the first that does. If that one has moved instead, their next heartbeats undo this.
+    fn follow_reboot(&mut self, name: &str, new: &stored::Process) {
+        let old = self.process(name, new.role()).filter(|old| old.instance != new.instance);
+        let Some(before) = old.map(|old| old.machine).filter(|&id| id != 0 && new.machine != 0)
+        else {
+            return;
+        };
+        let processes = self.nodes.values_mut().flat_map(|node| &mut node.processes);
+        processes.filter(|it| it.machine == before).for_each(|it| it.machine = new.machine);
     }
 
     fn put_disk(&mut self, disk: stored::Disk) {

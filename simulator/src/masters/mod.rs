@@ -1,5 +1,6 @@
 //! The masters: the production state machine and leader, on a model of Raft and of gRPC.
 
+mod copies;
 mod term;
 mod transport;
 
@@ -54,6 +55,7 @@ pub struct Group {
     /// How many spells of late calls and lost replies are under way.
     unreliable: Cell<u32>,
     was_unreliable: Cell<bool>,
+    copies: RefCell<copies::CopyCheck>,
 }
 
 impl Group {
@@ -69,6 +71,7 @@ impl Group {
             stored: RefCell::new((State::default().snapshot(), Vec::new())),
             unreliable: Cell::new(0),
             was_unreliable: Cell::new(false),
+            copies: RefCell::default(),
         });
         group.elect();
         let server = group.clone();
@@ -163,6 +166,7 @@ impl Group {
         let term = Rc::new(Term::new(self.world.clone(), self.recover()));
         let leader = Rc::new(Leader::new(Seat(term.clone()), self.world.plan.masters.clone()));
         self.leader.replace(Some(leader.clone()));
+        self.copies.borrow_mut().note_election();
         self.process.spawn(async move {
             select(pin!(term.ended()), pin!(join(leader.run(), term.commit()))).await;
         });
@@ -201,7 +205,15 @@ impl Group {
             !leader.consensus().0.has_ended() && loyal >> (caller % 64) & 1 == 1
         });
         let leader = stale.map(|(leader, _)| leader).or_else(|| self.leader.borrow().clone())?;
+        let call = self.copies.borrow_mut().note_request(&request);
         let reply = leader.handle(principal, request).await;
+        if let Some(call) = call
+            && self.leader.borrow().as_ref().is_some_and(|present| Rc::ptr_eq(present, &leader))
+            && let Some(what) =
+                self.copies.borrow_mut().check(call, &reply, &self.world.plan.masters)
+        {
+            self.world.fail(crate::world::Violation::Data(what));
+        }
         let redirects =
             matches!(&reply.body, Some(pb::reply::Body::Failure(f)) if f.code() == Code::NotLeader);
         (!redirects && !leader.consensus().0.has_ended()).then_some(reply)

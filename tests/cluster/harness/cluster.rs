@@ -253,7 +253,11 @@ impl Cluster {
             "masters = {masters}\ncredential = {credential:?}\nname = {name:?}\nmetrics = {:?}\n",
             free_address()
         );
-        fs::write(self.path(&format!("{name}.toml")), common + rest).unwrap();
+        // All nodes of a test share a machine, which by default is one failure domain.
+        let is_unnamed = rest.contains("[chunkserver]") && !rest.contains("failure_domain");
+        let domain =
+            if is_unnamed { format!("failure_domain = {name:?}\n") } else { String::new() };
+        fs::write(self.path(&format!("{name}.toml")), common + &domain + rest).unwrap();
     }
 
     pub fn config(&self, name: &str) -> toml::Table {

@@ -244,11 +244,18 @@ impl Monitor {
             let retry_lost = self.retries_lost(id, &replicas, &kin, effort, now);
             verdict::sealed(&replicas, copies, &kin, retry_lost)
         } else {
-            // The wait keeps an owner that shuns a slow disk from sealing chunk after chunk.
-            let could_be_whole = self.domains_in_service >= copies && !self.young.contains_key(&id);
-            verdict::unsealed(&replicas, copies, could_be_whole)
+            // The wait keeps an owner that cannot write to a disk from sealing chunk after chunk.
+            let waits = self.young.contains_key(&id)
+                && self.failing_seen.is_some_and(|seen| now < seen + self.settings.replica_grace);
+            if waits || self.domains_in_service < copies {
+                // The next chunk would need the same stand-ins.
+                replicas
+                    .iter_mut()
+                    .for_each(|r| r.in_service |= self.disks[&r.disk].standing.writable);
+            }
+            verdict::unsealed(&replicas, copies, self.domains_writable >= copies && !waits)
         };
-        let is_crowded = |r: &Replica| !r.is_good() || kin.crowd_out(id, r.domain);
+        let is_crowded = |r: &Replica| !r.is_good() || kin.share_domain(id, r.domain);
         if verdict.harm == Harm::None
             && chunk.sealed_bytes.is_some()
             && replicas.iter().all(is_crowded)

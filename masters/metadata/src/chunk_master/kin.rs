@@ -3,7 +3,7 @@
 //! A shard is a chunk with one copy. The others decide where that may lie, and stand in for the
 //! copies that it does not have.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cairn_protocol::{ChunkId, DiskId, code::Group};
 
@@ -45,9 +45,20 @@ impl Kin {
         self.suffice(Replica::is_good)
     }
 
-    /// The copies that would outlast as many further losses as they do.
+    /// The copies that would outlast the loss of as many further failure domains as they do.
     pub fn good_copies(&self) -> usize {
-        (self.count(Replica::is_good) + 1).saturating_sub(self.needed.max(1))
+        let mut by_domain = BTreeMap::<Domain, usize>::new();
+        let mut seen = BTreeSet::new();
+        for (_, replica) in self.replicas.iter().filter(|(id, r)| r.is_good() && seen.insert(*id)) {
+            *by_domain.entry(replica.domain).or_default() += 1;
+        }
+        let mut shards: Vec<_> = by_domain.into_values().collect();
+        shards.sort_unstable();
+        let left = shards.iter().scan(0, |sum, count| {
+            *sum += count;
+            Some(*sum)
+        });
+        left.filter(|&left| left >= self.needed.max(1)).count()
     }
 
     pub fn sources(&self) -> Vec<(ChunkId, DiskId)> {
@@ -69,6 +80,12 @@ impl Kin {
     pub fn crowd_out(&self, shard: ChunkId, domain: Domain) -> bool {
         let stays = |r: &Replica| r.is_good() && !r.leaving && r.domain == domain;
         self.replicas.iter().any(|(other, replica)| *other < shard && stays(replica))
+    }
+
+    /// Whether an earlier shard has no good copy outside `domain`, even if it is to leave.
+    pub fn share_domain(&self, shard: ChunkId, domain: Domain) -> bool {
+        let good = || self.replicas.iter().filter(|(other, r)| *other < shard && r.is_good());
+        good().any(|(other, _)| good().all(|(id, r)| id != other || r.domain == domain))
     }
 
     /// What the harm to a shard's own copies comes to.
@@ -122,7 +139,13 @@ impl Monitor {
         }
         let mut kin = self.kin(state, id);
         kin.replicas.retain(|(_, replica)| !disks.contains(&replica.disk));
-        let own = case.verdict.good.iter().filter(|disk| !disks.contains(disk)).count();
-        own + kin.good_copies() < 2
+        let own = state.chunks.get(id).map(|chunk| self.replicas(state, chunk, &[]));
+        let own = own.into_iter().flatten();
+        let own = own.filter(|r| case.verdict.good.contains(&r.disk) && !disks.contains(&r.disk));
+        if kin.needed == 0 {
+            return own.map(|replica| replica.domain).collect::<BTreeSet<_>>().len() < 2;
+        }
+        kin.replicas.extend(own.map(|replica| (id, replica)));
+        kin.good_copies() < 2
     }
 }

@@ -5,6 +5,7 @@
 
 mod backlog;
 mod cases;
+pub mod domains;
 mod holdings;
 pub mod kin;
 mod monitor;

@@ -11,7 +11,14 @@ use cairn_protocol::{
 };
 use fastrand::Rng;
 
-use super::{backlog::Lap, cases::Case, placement::Domain, table::Change, verdict::Presence};
+use super::{
+    backlog::Lap,
+    cases::Case,
+    domains::{Domains, Machine},
+    placement::Domain,
+    table::Change,
+    verdict::Presence,
+};
 use crate::{
     Settings, State,
     liveness::{Life, Liveness},
@@ -22,10 +29,14 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Standing {
     pub domain: Domain,
+    /// It differs only while [`Domains::places_by_node`].
+    pub actual_domain: Domain,
     pub presence: Presence,
     pub draining: bool,
     /// Up, and not draining, in maintenance or about to stop.
     pub in_service: bool,
+    /// Up, and not about to stop. Even if it is not in service, it takes a copy that no other can.
+    pub writable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,11 +109,18 @@ pub struct Monitor {
     pub(super) owner_requests: Vec<ChunkId>,
     pub(super) disks_in_service: Vec<DiskId>,
     pub(super) domains_in_service: usize,
+    pub(super) domains_writable: usize,
+    /// When an owner last said that it cannot write to a disk that is up.
+    pub failing_seen: Option<Duration>,
     /// Nodes that get new chunks only where others cannot make up the copies.
     pub slow_nodes: BTreeSet<String>,
     pub repair_left_bytes: u64,
     pub repair_done_bytes: u64,
-    domains: BTreeMap<String, Domain>,
+    pub domains: Domains,
+    /// What heartbeats have said, and whether some of it is new.
+    machines: BTreeMap<String, Machine>,
+    machines_changed: bool,
+    domain_numbers: BTreeMap<String, Domain>,
     journal_end: usize,
     stamps: Option<(u64, u64)>,
     was_restoring: bool,
@@ -132,10 +150,15 @@ impl Monitor {
             owner_requests: Vec::new(),
             disks_in_service: Vec::new(),
             domains_in_service: 0,
+            domains_writable: 0,
+            failing_seen: None,
             slow_nodes: BTreeSet::new(),
             repair_left_bytes: 0,
             repair_done_bytes: 0,
-            domains: BTreeMap::new(),
+            domains: Domains::default(),
+            machines: BTreeMap::new(),
+            machines_changed: false,
+            domain_numbers: BTreeMap::new(),
             journal_end: 0,
             stamps: None,
             was_restoring: false,
@@ -166,10 +189,18 @@ impl Monitor {
         }
         let stamps = Some((state.topology_stamp, liveness.stamp));
         let changed = std::mem::replace(&mut self.stamps, stamps) != stamps;
+        let changed = std::mem::take(&mut self.machines_changed) || changed;
         if changed {
             self.survey(state, liveness);
         }
         changed
+    }
+
+    pub fn note_machine(&mut self, node: &str, machine: Machine) {
+        if self.machines.get(node) != Some(&machine) {
+            self.machines.insert(node.to_owned(), machine);
+            self.machines_changed = true;
+        }
     }
 
     fn note(&mut self, chunk: ChunkId, change: Change, now: Duration) {
@@ -191,26 +222,32 @@ impl Monitor {
     fn standing(&mut self, state: &State, liveness: &Liveness, disk: &stored::Disk) -> Standing {
         let mode = state.nodes.get(&disk.node).map_or(Mode::InService, stored::Node::mode);
         let process = state.process(&disk.node, Role::Chunkserver);
-        let next = Domain(self.domains.len());
-        let name = process.map(|process| process.failure_domain.clone()).unwrap_or_default();
+        let actual = self.domains.actual(&disk.node).unwrap_or_default();
+        let [domain, actual_domain] =
+            [self.domains.for_placement(state, &disk.node), actual].map(|name| {
+                let next = Domain(self.domain_numbers.len());
+                *self.domain_numbers.entry(name.to_owned()).or_insert(next)
+            });
         let presence = match liveness.life(&disk.node, Role::Chunkserver) {
             _ if !disk.is_present() => Presence::Gone,
             Life::Up => Presence::Up,
             Life::Overdue if mode != Mode::Maintenance => Presence::Overdue,
             Life::Down | Life::Overdue => Presence::Away,
         };
+        let writable = presence == Presence::Up && !process.is_some_and(|it| it.departing);
         Standing {
-            domain: *self.domains.entry(name).or_insert(next),
+            domain,
+            actual_domain,
             presence,
             draining: disk.draining || mode == Mode::Draining,
-            in_service: presence == Presence::Up
-                && !disk.draining
-                && mode == Mode::InService
-                && !process.is_some_and(|process| process.departing),
+            in_service: writable && !disk.draining && mode == Mode::InService,
+            writable,
         }
     }
 
     fn survey(&mut self, state: &State, liveness: &Liveness) {
+        self.machines.retain(|node, _| state.nodes.contains_key(node));
+        self.domains = Domains::of(state, &self.machines);
         let mut changed = false;
         for (id, disk) in state.chunks.disks() {
             let standing = self.standing(state, liveness, &disk.record);
@@ -228,7 +265,15 @@ impl Monitor {
             let in_service = || self.standings().filter(|(_, standing)| standing.in_service);
             let domains: BTreeSet<_> = in_service().map(|(_, standing)| standing.domain).collect();
             self.disks_in_service = in_service().map(|(id, _)| id).collect();
-            self.domains_in_service = domains.len();
+            if std::mem::replace(&mut self.domains_in_service, domains.len()) < domains.len() {
+                // Open chunks may no longer need these.
+                let stand_ins = self.standings().filter(|(_, s)| s.writable && !s.in_service);
+                for id in stand_ins.map(|(id, _)| id).collect::<Vec<_>>() {
+                    self.mark_disk(state, id);
+                }
+            }
+            let writable = self.standings().filter(|(_, standing)| standing.writable);
+            self.domains_writable = writable.map(|(_, s)| s.domain).collect::<BTreeSet<_>>().len();
             self.mark_cases();
         }
         self.needy.append(&mut self.parked);
@@ -333,9 +378,7 @@ impl Monitor {
             thread: disk.thread,
             state: presence.into(),
             slow: self.slow_nodes.contains(&disk.node),
-            failure_domain: process
-                .map(|process| process.failure_domain.clone())
-                .unwrap_or_default(),
+            failure_domain: self.domains.for_placement(state, &disk.node).to_owned(),
         })
     }
 

@@ -21,6 +21,8 @@ pub struct Domain(pub usize);
 pub struct Candidate {
     pub disk: DiskId,
     pub domain: Domain,
+    /// Several domains may share one. Copies are then spread over these as far as they go.
+    pub actual_domain: Domain,
     /// The longest replica that it can take.
     pub room_bytes: u64,
     /// A power of two.
@@ -29,13 +31,19 @@ pub struct Candidate {
     pub extent_bytes: u32,
 }
 
+#[derive(Clone, Copy)]
 pub struct Demand<'a> {
     pub copies: usize,
     pub min_copies: usize,
     pub wanted_bytes: u32,
     pub minimum_bytes: u32,
     pub for_collection: bool,
+    /// Disks to use only where the chunk would otherwise lack a copy.
     pub avoid: &'a [u64],
+    /// Disks that cannot be written to, and so do not keep their domains up.
+    pub failing: &'a [u64],
+    /// The copies are the shards of a code, which can wait for a better time.
+    pub is_coded: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -105,7 +113,9 @@ fn fit(disks: &[&Candidate], copies: usize, demand: &Demand, rng: &mut Rng) -> O
             disk.room_bytes >= capacity_bytes && chosen.iter().all(|c| c.domain != disk.domain)
         });
         let welcome = open.clone().filter(|disk| !demand.avoid.contains(&disk.disk.0));
-        let disk = draw(welcome, rng).or_else(|| draw(open, rng))?;
+        let apart =
+            welcome.clone().filter(|d| chosen.iter().all(|c| c.actual_domain != d.actual_domain));
+        let disk = draw(apart, rng).or_else(|| draw(welcome, rng)).or_else(|| draw(open, rng))?;
         chosen.push(disk);
     }
     Some(Plan {
@@ -115,16 +125,16 @@ fn fit(disks: &[&Candidate], copies: usize, demand: &Demand, rng: &mut Rng) -> O
     })
 }
 
-/// The number of copies depends on how many domains are healthy, never on how full they are.
+/// The number of copies depends on how many domains work, never on how full or slow they are.
 pub fn plan(disks: &[Candidate], demand: &Demand, rng: &mut Rng) -> Result<Plan, Shortage> {
-    let all: Vec<_> = disks.iter().collect();
-    let welcome: Vec<_> = disks.iter().filter(|d| !demand.avoid.contains(&d.disk.0)).collect();
     let fewest = demand.min_copies.min(demand.copies);
-    let possible = count_domains(disks).min(demand.copies);
-    if possible < fewest {
+    if count_domains(disks) < fewest {
         return Err(Shortage::Domains);
     }
-    let copies = count_domains(welcome.iter().copied()).min(demand.copies);
-    let first = if copies >= fewest { fit(&welcome, copies, demand, rng) } else { None };
-    first.or_else(|| fit(&all, copies.max(fewest), demand, rng)).ok_or(Shortage::Space)
+    let all: Vec<_> = disks.iter().collect();
+    let working: Vec<_> = disks.iter().filter(|d| !demand.failing.contains(&d.disk.0)).collect();
+    let welcome = working.iter().copied().filter(|d| !demand.avoid.contains(&d.disk.0)).collect();
+    let copies = count_domains(working.iter().copied()).clamp(fewest, demand.copies);
+    let choices = [welcome, working, all];
+    choices.iter().find_map(|disks| fit(disks, copies, demand, rng)).ok_or(Shortage::Space)
 }

@@ -122,6 +122,13 @@ impl Monitor {
             if let Some(shunned) = case.effort.shunned.filter(|_| open.len() > 1) {
                 open.retain(|(disk, _)| disk.disk != shunned);
             }
+            let is_apart = |disk: &Candidate| {
+                let mut good = case.verdict.good.iter().map(|disk| self.disks[disk].standing);
+                good.all(|copy| copy.draining || copy.actual_domain != disk.actual_domain)
+            };
+            if self.domains.places_by_node && open.iter().any(|(disk, _)| is_apart(disk)) {
+                open.retain(|(disk, _)| is_apart(disk));
+            }
             if open.is_empty() {
                 self.parked.insert(key);
                 continue;
@@ -202,7 +209,10 @@ impl Monitor {
                     watch.incoming_bytes < CHUNK_MAX_BYTES.into()
                         && fills[&from].should_shed(fills[to], bytes, slack)
                         && others().all(|other| {
-                            self.disks[&other].standing.domain != watch.standing.domain
+                            let (other, to) = (self.disks[&other].standing, watch.standing);
+                            other.domain != to.domain
+                                && (other.actual_domain != to.actual_domain
+                                    || self.disks[&from].standing.actual_domain == to.actual_domain)
                         })
                         && self
                             .candidate(state, *to, Tier::Ordinary)

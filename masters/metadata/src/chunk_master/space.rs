@@ -71,6 +71,7 @@ impl Monitor {
         Some(Candidate {
             disk: id,
             domain: watch.standing.domain,
+            actual_domain: watch.standing.actual_domain,
             room_bytes: if watch.out_of_space {
                 0
             } else {
@@ -95,6 +96,11 @@ impl Monitor {
         self.domains_in_service
     }
 
+    /// The failure domains that new chunks can have copies in.
+    pub fn domains_writable(&self) -> usize {
+        self.domains_writable
+    }
+
     /// The failure domains that take data once every node is up.
     pub fn nominal_domains(&self) -> usize {
         let standings =
@@ -104,10 +110,12 @@ impl Monitor {
 
     /// What can be placed now. While nothing can, it is what could be if every node were up.
     pub fn capacity(&self, state: &State) -> Capacity {
-        let disks = self.candidates(state, Tier::Ordinary, |watch| match self.domains_in_service {
-            0 | 1 => watch.standing.presence != Presence::Gone,
-            _ => watch.standing.in_service,
-        });
+        let mut disks =
+            self.candidates(state, Tier::Ordinary, |watch| match self.domains_writable {
+                0 | 1 => watch.standing.presence != Presence::Gone,
+                _ => watch.standing.in_service,
+            });
+        disks.extend(self.stand_ins(state, Tier::Ordinary, &disks, 3));
         self.capacity_of(state, &disks, placement::count_domains(&disks).clamp(2, 3))
     }
 
@@ -130,6 +138,23 @@ impl Monitor {
             usable_bytes: placeable_bytes(open, copies),
             free_bytes: placeable_bytes(disks.iter().map(|d| (d.domain, d.room_bytes)), copies),
         }
+    }
+
+    /// Disks that are draining or in maintenance, if `disks` span too few domains without them.
+    fn stand_ins<'a>(
+        &self,
+        state: &State,
+        tier: Tier,
+        disks: impl IntoIterator<Item = &'a Candidate>,
+        copies: usize,
+    ) -> Vec<Candidate> {
+        let domains: BTreeSet<_> = disks.into_iter().map(|disk| disk.domain).collect();
+        if domains.len() >= copies {
+            return Vec::new();
+        }
+        self.candidates(state, tier, |Watch { standing, .. }| {
+            standing.writable && !standing.in_service && !domains.contains(&standing.domain)
+        })
     }
 
     /// A plan among a few disks that are picked at random, if all the others could not better it.
@@ -157,7 +182,7 @@ impl Monitor {
         if let Some(plan) = self.plan_among_few(state, tier, demand) {
             return Ok(plan);
         }
-        let disks = self.candidates(state, tier, |watch| watch.standing.in_service);
+        let mut disks = self.candidates(state, tier, |watch| watch.standing.in_service);
         if !self.slow_nodes.is_empty() {
             let slow = self.slow_nodes.iter().flat_map(|node| state.chunks.disks_of(node));
             let slow: BTreeSet<_> = slow.map(|(id, _)| id).collect();
@@ -167,7 +192,14 @@ impl Monitor {
                 return plan;
             }
         }
-        placement::plan(&disks, demand, &mut self.rng)
+        let mut avoid = demand.avoid.to_vec();
+        if !demand.is_coded {
+            let working = disks.iter().filter(|disk| !demand.failing.contains(&disk.disk.0));
+            let stand_ins = self.stand_ins(state, tier, working, demand.copies);
+            avoid.extend(stand_ins.iter().map(|disk| disk.disk.0));
+            disks.extend(stand_ins);
+        }
+        placement::plan(&disks, &Demand { avoid: &avoid, ..*demand }, &mut self.rng)
     }
 
     /// Whether deleted replicas are about to give their space back, or may be.

@@ -38,7 +38,7 @@ impl View<'_> {
         };
         let has_open = || chunks.disks_of(name).any(|(_, d)| d.chunks.iter().rev().any(is_open));
         self.is_departing(name, Role::Chunkserver)
-            && (self.soft.monitor.domains_in_service() < self.settings.min_copies
+            && (self.soft.monitor.domains_writable() < self.settings.min_copies
                 || !self.has_blockserver()
                 || !has_open())
     }

@@ -5,11 +5,12 @@ use std::{
     net::SocketAddr,
 };
 
-use cairn_protocol::{DiskId, pb};
+use cairn_protocol::{DiskId, Level, pb};
 
 use super::{Leader, REVIEW_MAX, View, mix, pacing::SLICE};
 use crate::{
-    Consensus,
+    Consensus, State,
+    chunk_master::domains::Machine,
     failure::{Answer, Code, check_name, refuse, tame},
     nodes::was_removed,
     stored::{self, Process, Role, command::Action, disk::Condition},
@@ -73,6 +74,8 @@ fn identify(node: Option<pb::NodeIdentity>, role: Role) -> Answer<(String, Proce
         portable_driver: node.portable_driver,
         departing: node.departing,
         down: false,
+        machine: 0,
+        default_domain: false,
     };
     Ok((node.name, process))
 }
@@ -304,7 +307,15 @@ impl<C: Consensus> Leader<C> {
         &self,
         mut beat: pb::ChunkHeartbeat,
     ) -> Answer<pb::ChunkOrders> {
-        let (name, process) = identify(beat.node.take(), Role::Chunkserver)?;
+        let machine = beat
+            .node
+            .as_ref()
+            .map(|it| Machine { id: it.machine, decides_domain: it.default_domain });
+        let machine = machine.unwrap_or_default();
+        let (name, mut process) = identify(beat.node.take(), Role::Chunkserver)?;
+        if self.consensus.read(State::level) > Level::FIRST {
+            (process.machine, process.default_domain) = (machine.id, machine.decides_domain);
+        }
         let mut disks = disk_records(&name, &beat.disks)?;
         let (instance, serial) = (process.instance, beat.serial);
         let marked = beat.disks.iter().filter(|disk| disk.incarnation != 0);
@@ -333,6 +344,7 @@ impl<C: Consensus> Leader<C> {
         let (fresh, send_inventory, has_drops) = self.view(|view| {
             let fresh = !view.is_outdated(&name, instance, serial);
             if fresh {
+                view.soft.monitor.note_machine(&name, machine);
                 view.absorb(&name, instance, ids.clone(), &mut beat);
             }
             view.catch_up(REVIEW_MAX);

@@ -1,6 +1,7 @@
 //! One term of leadership: its soft state, and the dispatch of requests.
 
 mod admin;
+mod avoided;
 mod blacklist;
 mod capabilities;
 mod departure;

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// How often a request looks whether what it waits for has happened.
-const POLL: Duration = Duration::from_millis(10);
+pub(super) const POLL: Duration = Duration::from_millis(10);
 /// Less than this share of the usable space is not worth a writer's wait for collection.
 const WORTHWHILE_DIVISOR: u64 = 500;
 
@@ -80,6 +80,10 @@ impl<'a> View<'a> {
             || self.state.blocks.owners().keys().any(|node| self.lacks_usage(node))
     }
 
+    pub(super) fn copies_of(&self, id: SegmentId) -> usize {
+        self.state.blocks.volume(id.volume).map_or(3, |volume| volume.kept().copies()) as usize
+    }
+
     fn allocate(&mut self, id: SegmentId, wish: &pb::Allocate) -> Result<Allocation, Shortage> {
         let (purpose, reserve_tier) = match wish.purpose() {
             pb::ChunkPurpose::Log => (Purpose::Log, Tier::Trim),
@@ -87,9 +91,7 @@ impl<'a> View<'a> {
             pb::ChunkPurpose::Checkpoint => (Purpose::Checkpoint, Tier::Essential),
         };
         let tier = if wish.from_reserve { reserve_tier } else { Tier::Ordinary };
-        let volume = self.state.blocks.volume(id.volume).ok();
-        let scheme = wish.code.and_then(Scheme::of);
-        let copies = volume.map_or(3, |volume| volume.kept().copies()) as usize;
+        let (scheme, copies) = (wish.code.and_then(Scheme::of), self.copies_of(id));
         let demand = Demand {
             copies: scheme.map_or(copies, Scheme::shards),
             min_copies: scheme.map_or(self.settings.min_copies, Scheme::shards),
@@ -97,7 +99,10 @@ impl<'a> View<'a> {
             minimum_bytes: wish.minimum_bytes,
             for_collection: purpose == Purpose::Cold,
             avoid: &wish.avoid,
+            failing: &wish.failing,
+            is_coded: scheme.is_some(),
         };
+        self.note_failing(id, &wish.failing);
         let plan = match self.soft.monitor.plan(self.state, tier, &demand) {
             Err(Shortage::Space) if self.expects_space(wish.minimum_bytes) => {
                 Err(Shortage::SpaceForNow)
@@ -220,6 +225,7 @@ impl<C: Consensus> Leader<C> {
             if wish.code.is_some_and(|code| !is_cold || Scheme::of(code).is_none()) {
                 return refuse(Code::Invalid, "only cold chunks are coded, and in a known code");
             }
+            self.check_avoided(id, &wish.avoid).await?;
             self.view(|view| match view.allocate(id, wish) {
                 Ok(allocation) => promised = view.promise(command.allocation.insert(allocation)),
                 Err(Shortage::Space) if frees_space => command.set_shortage(Shortage::SpaceForNow),

@@ -10,7 +10,7 @@ use cairn_protocol::{
 use super::{Leader, View};
 use crate::{
     Consensus, Member,
-    chunk_master::verdict::Harm,
+    chunk_master::{domains::Domains, verdict::Harm},
     failure::{Answer, tame},
     stored::{self, Mode, Role, disk::Condition},
 };
@@ -208,7 +208,12 @@ impl View<'_> {
             up: down.is_empty(),
             mode: mode.into(),
             address: main.address,
-            failure_domain: main.failure_domain,
+            failure_domain: self
+                .soft
+                .monitor
+                .domains
+                .actual(name)
+                .map_or(main.failure_domain, str::to_owned),
             version: main.version,
             rdma: main.rdma,
             metrics: main.metrics,
@@ -252,9 +257,34 @@ impl View<'_> {
         nodes.into_values().collect()
     }
 
+    /// Machines with several ChunkServers, where that bears on the copies.
+    fn check_machines(&self, findings: &mut Findings) {
+        let Domains { shared, count, needed, places_by_node, .. } = &self.soft.monitor.domains;
+        let (effect, remedy) = match (places_by_node, count < needed) {
+            (false, false) => return,
+            (false, true) => (
+                "are one failure domain",
+                "add machines, or for a test give each its own `failure_domain`".to_owned(),
+            ),
+            (true, is_short) => (
+                "still get copies as if they were apart, so losing that machine can lose data",
+                match is_short {
+                    true => format!(
+                        "the copies are spread once there are {needed} machines, and the upgrade is finished"
+                    ),
+                    false => "the copies are spread once the upgrade is finished".to_owned(),
+                },
+            ),
+        };
+        for nodes in shared.iter().take(NAMES_MAX) {
+            let nodes = some_of("Node", nodes);
+            findings.add(Health::Ok, format!("{nodes} run on one machine and {effect}; {remedy}."));
+        }
+    }
+
     fn check_service(&self, findings: &mut Findings) {
-        let (domains, needed) = (self.soft.monitor.domains_in_service(), self.settings.min_copies);
-        let remedy = "start, resume or add chunkservers";
+        let (domains, needed) = (self.soft.monitor.domains_writable(), self.settings.min_copies);
+        let remedy = "start or add chunkservers";
         if domains < needed {
             let problem = format!(
                 "Writes wait: they need {needed} failure domains in service and have {domains}; {remedy}."
@@ -270,6 +300,7 @@ impl View<'_> {
             findings.add(Health::Unavailable, "No blockserver is up; start one.".to_owned());
             findings.affected.extend(self.state.blocks.volumes().map(|volume| volume.name.clone()));
         }
+        let domains = self.soft.monitor.domains_in_service();
         let lacks_domains = |volume: &&stored::Volume| {
             volume.kept().scheme().is_some_and(|scheme| scheme.shards() > domains)
         };
@@ -278,7 +309,7 @@ impl View<'_> {
         if !uncoded.is_empty() {
             let problem = format!(
                 "New data of {} stays replicated, since {domains} failure domains are too few for \
-                 its code; {remedy}.",
+                 its code; start, resume or add chunkservers.",
                 some_of("volume", &uncoded)
             );
             findings.add(Health::Ok, problem);
@@ -360,6 +391,7 @@ impl View<'_> {
         }
         let nodes = self.nodes(members, unix_s, &mut findings);
         self.check_service(&mut findings);
+        self.check_machines(&mut findings);
         let (chunks_degraded, chunks_unavailable) = self.check_chunks(&mut findings);
         let full_permille = 1000 - monitor.capacity(self.state).free_permille().min(1000);
         if full_permille >= WARN_FULL_PERMILLE {

@@ -46,7 +46,7 @@ impl View<'_> {
         }
         if liveness.is_up(name, Role::Chunkserver) {
             let disks: BTreeSet<_> = state.chunks.disks_of(name).map(|(id, _)| id).collect();
-            let others = monitor.standings().filter(|(id, s)| s.in_service && !disks.contains(id));
+            let others = monitor.standings().filter(|(id, s)| s.writable && !disks.contains(id));
             let domains = others.map(|(_, s)| s.domain).collect::<BTreeSet<_>>().len();
             if domains < self.settings.min_copies {
                 reasons.push(format!(

@@ -21,6 +21,7 @@ fn disks(rooms: &[(usize, u64)]) -> Vec<Candidate> {
     let disk = |(id, &(domain, room)): (u64, &(usize, u64))| Candidate {
         disk: DiskId(id),
         domain: Domain(domain),
+        actual_domain: Domain(domain),
         room_bytes: room * MIB,
         granule_bytes: if id == 0 { 4096 } else { 512 },
         extent_bytes: 1 << 20,
@@ -34,7 +35,7 @@ fn placement_table() {
     let three = &[(0, 999), (1, 999), (2, 999)];
     let rows: [Row; 11] = [
         (three, 2, &[], Ok((&[0, 1, 2], 8))),
-        (three, 2, &[1], Ok((&[0, 2], 8))),
+        (three, 2, &[1], Ok((&[0, 1, 2], 8))),
         (three, 3, &[1], Ok((&[0, 1, 2], 8))),
         (&[(0, 999), (1, 999)], 2, &[1], Ok((&[0, 1], 8))),
         (&[(0, 999), (1, 999)], 3, &[], Err(Shortage::Domains)),
@@ -53,6 +54,8 @@ fn placement_table() {
             minimum_bytes: 1 << 20,
             for_collection: false,
             avoid,
+            failing: &[],
+            is_coded: false,
         };
         let got = plan(&disks(rooms), &demand, &mut Rng::with_seed(1)).map(|mut plan| {
             assert_eq!(plan.granule_bytes, 4096);
@@ -77,6 +80,8 @@ fn placement_follows_free_space() {
         minimum_bytes: 0,
         for_collection: false,
         avoid: &[],
+        failing: &[],
+        is_coded: false,
     };
     let mut rng = Rng::with_seed(2);
     let plans = (0..1000).map(|_| plan(&disks, &demand, &mut rng).unwrap());

@@ -1,8 +1,10 @@
 //! Table tests of the pure decisions, and scenarios of a leader with imitated nodes.
 
 mod cluster;
+mod copies;
 mod decisions;
 mod departing;
+mod domains;
 mod owners;
 mod pinned;
 mod repair;

@@ -1,0 +1,69 @@
+//! Keeps collection and checkpoints from replacing chunks by ones with fewer copies, as they would
+//! while a failure domain is down. A copy on a node that is down counts, since it may come back.
+
+use std::borrow::Cow;
+
+use super::{Segment, layout::Chunk};
+use crate::policy::{self, Candidate};
+
+impl Segment {
+    fn wanted_copies(&self) -> usize {
+        self.layout.borrow().redundancy.copies() as usize
+    }
+
+    /// Its copies, or for a shard as many as would outlast the losses that its group does.
+    fn copies_left(&self, chunk: &Chunk) -> usize {
+        let layout = self.layout.borrow();
+        let disks = chunk.family().filter_map(|id| layout.chunks.get(&id)).flat_map(|c| c.disks());
+        let domains = self.shard.disks.borrow().domains_left(disks);
+        let needed = chunk.group.map_or(1, |group| group.scheme.data());
+        (domains + 1).saturating_sub(needed).min(self.wanted_copies())
+    }
+
+    /// The copies that the live blocks of `victims` must get.
+    pub(super) fn copies_to_move(&self, victims: &[Candidate]) -> usize {
+        let layout = self.layout.borrow();
+        let occupied = victims.iter().filter(|victim| victim.live_units > 0);
+        let chunks = occupied.filter_map(|victim| layout.chunks.get(&victim.chunk));
+        chunks.map(|chunk| self.copies_left(chunk)).max().unwrap_or(0)
+    }
+
+    /// The copies that a checkpoint must get. Replay needs all of the history that it replaces,
+    /// which is therefore as safe as its weakest chunk.
+    pub(super) fn copies_to_checkpoint(&self, frees_chunks: bool) -> usize {
+        // Deleting must give a full cluster its space back. No volume's data loses a copy by it.
+        if frees_chunks && self.shard.free_permille.get() < policy::SHORT_PERMILLE {
+            return 0;
+        }
+        let layout = self.layout.borrow();
+        let written = layout.history().filter(|chunk| chunk.length_bytes.get() > 0);
+        written.map(|chunk| self.copies_left(chunk)).min().unwrap_or(0)
+    }
+
+    fn lacks_domains(&self) -> bool {
+        self.shard.disks.borrow().domains_up() < self.wanted_copies()
+    }
+
+    pub(super) fn can_checkpoint(&self, frees_chunks: bool) -> bool {
+        self.copies_to_checkpoint(frees_chunks) <= self.shard.disks.borrow().domains_up()
+    }
+
+    /// Those of `candidates` that need not wait for a failure domain to return.
+    pub(super) fn collectable<'a>(&self, candidates: &'a [Candidate]) -> Cow<'a, [Candidate]> {
+        if !self.lacks_domains() {
+            return candidates.into();
+        }
+        let (domains, can_free) =
+            (self.shard.disks.borrow().domains_up(), self.can_checkpoint(true));
+        let can_go =
+            |&candidate: &Candidate| can_free && self.copies_to_move(&[candidate]) <= domains;
+        candidates.iter().copied().filter(can_go).collect()
+    }
+
+    /// Whether collection or a checkpoint may be waiting for that.
+    pub(super) fn awaits_domain(&self, candidates: &[Candidate]) -> bool {
+        self.lacks_domains()
+            && (!self.can_checkpoint(false)
+                || self.collectable(candidates).len() < candidates.len())
+    }
+}

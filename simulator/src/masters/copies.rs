@@ -1,0 +1,90 @@
+//! The invariant that a chunk lacks a copy only while too few failure domains are up.
+//!
+//! It goes by the calls that reach the leader, and knows nothing of what the leader makes of them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use cairn_metadata::Settings;
+use cairn_protocol::pb::{self, reply::Body as Reply, request::Body as Request};
+use cairn_reactor::{Instant, now};
+
+/// How long a node must have been heard before an allocation has to count on it.
+const SETTLING: Duration = Duration::from_millis(300);
+
+/// An unbroken series of answered heartbeats with the same working disks.
+struct Uptime {
+    since: Instant,
+    last: Instant,
+    disks: Vec<u64>,
+}
+
+/// What is kept of a request until its reply.
+pub enum Call {
+    Heartbeat { node: String, disks: Vec<u64>, arrived: Instant },
+    Allocation { failing: Vec<u64>, arrived: Instant },
+}
+
+#[derive(Default)]
+pub struct CopyCheck {
+    nodes: BTreeMap<String, Uptime>,
+    /// By volume, index, epoch and serial. A repeat gets the chunk that was allocated earlier.
+    updates: BTreeSet<(u64, u32, u64, u64)>,
+}
+
+impl CopyCheck {
+    pub fn note_election(&mut self) {
+        self.nodes.clear();
+    }
+
+    pub fn note_request(&mut self, request: &pb::Request) -> Option<Call> {
+        match request.body.as_ref()? {
+            Request::ChunkHeartbeat(beat) => {
+                let working = beat.disks.iter().filter(|disk| disk.failure.is_empty());
+                let disks = working.map(|disk| disk.id).collect();
+                Some(Call::Heartbeat {
+                    node: beat.node.as_ref()?.name.clone(),
+                    disks,
+                    arrived: now(),
+                })
+            }
+            Request::UpdateSegment(update) => {
+                let (segment, failing) =
+                    (update.segment?, update.allocate.as_ref()?.failing.clone());
+                let key = (segment.volume, segment.index, update.epoch, update.serial);
+                self.updates.insert(key).then(|| Call::Allocation { failing, arrived: now() })
+            }
+            _ => None,
+        }
+    }
+
+    /// For a reply of the present leader. Returns what is wrong with it.
+    pub fn check(&mut self, call: Call, reply: &pb::Reply, settings: &Settings) -> Option<String> {
+        let silence = settings.blockserver_unreachable_after.min(settings.chunkserver_down_after);
+        let is_unbroken = |uptime: &Uptime| uptime.last.elapsed() < silence;
+        match (call, reply.body.as_ref()?) {
+            (Call::Heartbeat { node, disks, arrived }, Reply::ChunkOrders(orders)) => {
+                let earlier = self.nodes.remove(&node);
+                let earlier = earlier.filter(|it| is_unbroken(it) && it.disks == disks);
+                let since = earlier.filter(|_| !orders.send_inventory).map_or(now(), |it| it.since);
+                self.nodes.insert(node, Uptime { since, last: arrived, disks });
+                None
+            }
+            (Call::Allocation { failing, arrived }, Reply::SegmentUpdated(updated)) => {
+                let chunk = updated.allocated.as_ref().filter(|chunk| chunk.group.is_none())?;
+                let is_up = |it: &&Uptime| {
+                    is_unbroken(it)
+                        && it.since + SETTLING <= arrived
+                        && it.disks.iter().any(|disk| !failing.contains(disk))
+                };
+                let (copies, up) = (chunk.disks.len(), self.nodes.values().filter(is_up).count());
+                (copies < up.min(chunk.copies as usize)).then(|| {
+                    format!("chunk {:x} gets {copies} copies while {up} domains are up", chunk.id)
+                })
+            }
+            _ => None,
+        }
+    }
+}
