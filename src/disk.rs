@@ -3,7 +3,7 @@
 use std::{path::PathBuf, slice};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cairn_ops_cli::{Console, Unattended, bar, confirm, count, parse_size, size, table};
+use cairn_ops_cli::{Console, bar, confirm, count, parse_size, size, table};
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
 use cairn_reactor::{
     disk::{Geometry, NvmeName},
@@ -80,7 +80,7 @@ pub fn run(command: Command, console: Console) -> Result<()> {
                     "the disk {path:?} holds {holding}, and was left untouched; add --force to \
                      destroy that"
                 );
-                confirm(&format!("destroy {holding} on {path:?}"), yes, Unattended::Refuse)?;
+                confirm(&format!("destroy {holding} on {path:?}"), yes)?;
             }
             disk.format(extent_size).await?;
         }

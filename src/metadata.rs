@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cairn_metadata::{Backup, BackupError};
-use cairn_ops_cli::{Console, Unattended, confirm, count, escape, size, table, time};
+use cairn_ops_cli::{Console, confirm, count, escape, size, table, time};
 use cairn_protocol::{
     control::{Call, Masters},
     pb,
@@ -100,7 +100,7 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
                 count(volumes.len() as u64, "volume"),
                 time(restoration.backup_unix_s)
             );
-            confirm(&action, yes || volumes.is_empty(), Unattended::Refuse)?;
+            confirm(&action, yes || volumes.is_empty())?;
             for name in &volumes {
                 link.call(pb::AcceptRestored { name: name.clone() })?;
             }
@@ -124,7 +124,7 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
                     "volume {name} is still held; run `cairn metadata accept {name}`, or delete it"
                 );
             }
-            confirm(&action, yes, Unattended::Refuse)?;
+            confirm(&action, yes)?;
             link.call(pb::FinishRestoration {})?;
             let text = format!("Finished. The disks are dropping {chunks}. Take a new backup.");
             console.report(json!({ "deleted_chunks": unlisted_chunks }), text)

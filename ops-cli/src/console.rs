@@ -12,13 +12,6 @@ pub struct Console {
     json: bool,
 }
 
-/// What a question does when there is no terminal to put it to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Unattended {
-    Refuse,
-    Proceed,
-}
-
 impl Console {
     pub fn new(json: bool) -> Self {
         Self { json }
@@ -45,18 +38,15 @@ pub(crate) fn note(text: &str) {
 }
 
 /// Fails unless the user agrees. `action` completes "This will ...".
-pub fn confirm(action: &str, yes: bool, unattended: Unattended) -> Result<()> {
+pub fn confirm(action: &str, yes: bool) -> Result<()> {
     if yes {
         return Ok(());
     }
     // A script run from a terminal passes on its standard input, but captures the output.
-    if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
-        ensure!(
-            unattended == Unattended::Proceed,
-            "this would {action}, and there is no terminal to ask on; add --yes to confirm"
-        );
-        return Ok(());
-    }
+    ensure!(
+        io::stdin().is_terminal() && io::stderr().is_terminal(),
+        "this would {action}, and there is no terminal to ask on; add --yes to confirm"
+    );
     let _ = write!(io::stderr(), "This will {action}. Go on? [y/N] ");
     let mut answer = String::new();
     io::stdin().lock().take(1024).read_line(&mut answer).context("cannot read the answer")?;

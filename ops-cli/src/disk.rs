@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use cairn_protocol::DiskId;
-use cairn_protocol::pb::{self, Mode};
+use cairn_protocol::pb::{self, Mode, check_removal::Target};
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
-use crate::console::{Console, Unattended, confirm, spinner};
+use crate::console::{Console, spinner};
+use crate::removal::Removal;
 use crate::render::{size, table};
 use crate::{node, parse};
 
@@ -31,12 +32,8 @@ pub enum DiskCommand {
     Remove {
         #[arg(value_parser = parse::disk_id)]
         id: u64,
-        /// Forget it even if it holds replicas, and take those for lost
-        #[arg(long)]
-        force: bool,
-        /// Do not ask
-        #[arg(long, short)]
-        yes: bool,
+        #[command(flatten)]
+        removal: Removal,
     },
 }
 
@@ -62,10 +59,10 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
             cluster.call(pb::SetDiskMode { disk: id, mode: Mode::InService.into() })?;
             now_is(id, &state(find(&cluster.call(pb::GetStatus {})?, id)?))
         }
-        DiskCommand::Remove { id, force, yes } => {
-            let action = format!("take every replica on disk {} for lost", DiskId(id));
-            confirm(&action, yes || !force, Unattended::Proceed)?;
-            cluster.call(pb::RemoveDisk { disk: id, force })?;
+        DiskCommand::Remove { id, removal } => {
+            removal.confirm(Target::Disk(id), cluster)?;
+            let Removal { force, accept_loss, .. } = removal;
+            cluster.call(pb::RemoveDisk { disk: id, force, accept_loss })?;
             now_is(id, "removed")
         }
     }

@@ -5,11 +5,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cairn_protocol::pb::{self, Mode};
+use cairn_protocol::pb::{self, Mode, check_removal::Target};
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
-use crate::console::{Console, Unattended, confirm, spinner};
+use crate::console::{Console, spinner};
+use crate::removal::Removal;
 use crate::render::{bullets, escape, size, table};
 use crate::{disk, parse};
 
@@ -29,12 +30,8 @@ pub enum NodeCommand {
     Remove {
         #[arg(value_parser = parse::node_name)]
         name: String,
-        /// Forget it even if it holds replicas, and take those for lost
-        #[arg(long)]
-        force: bool,
-        /// Do not ask
-        #[arg(long, short)]
-        yes: bool,
+        #[command(flatten)]
+        removal: Removal,
     },
     /// Ready a node for a reboot: move its segments away, and hold back the repair of its chunks
     Maintenance {
@@ -79,10 +76,10 @@ pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> 
             let when = if wait { "Stop it" } else { "Once it is drained, stop it" };
             show(&name, &format!("{when}, and run `cairn node remove {name}`."))?;
         }
-        NodeCommand::Remove { name, force, yes } => {
-            let action = format!("take every replica on node {name} for lost");
-            confirm(&action, yes || !force, Unattended::Proceed)?;
-            cluster.call(pb::RemoveNode { node: name.clone(), force })?;
+        NodeCommand::Remove { name, removal } => {
+            removal.confirm(Target::Node(name.clone()), cluster)?;
+            let Removal { force, accept_loss, .. } = removal;
+            cluster.call(pb::RemoveNode { node: name.clone(), force, accept_loss })?;
             console.report(json!({ "removed": name }), format!("Removed node {name}."))?;
         }
         NodeCommand::Maintenance { name, duration } => {

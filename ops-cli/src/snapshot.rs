@@ -5,7 +5,7 @@ use cairn_protocol::pb;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, token};
-use crate::console::{Console, Unattended, confirm};
+use crate::console::{Console, confirm};
 use crate::parse::{self, SnapshotPath};
 use crate::render::{escape, size, table, time};
 use crate::volume;
@@ -58,7 +58,7 @@ pub(crate) fn run(command: SnapshotCommand, cluster: &Cluster, console: Console)
         SnapshotCommand::Rollback { path, yes } => {
             find(&cluster.volume(&path.volume)?, &path.snapshot)?;
             let action = format!("discard all that was written to the volume since {path}");
-            confirm(&action, yes, Unattended::Proceed)?;
+            confirm(&action, yes)?;
             let text = format!("Rolled volume {} back to {path}.", path.volume);
             let rollback =
                 pb::Rollback { volume: path.volume, name: path.snapshot, token: token() };
@@ -66,7 +66,7 @@ pub(crate) fn run(command: SnapshotCommand, cluster: &Cluster, console: Console)
         }
         SnapshotCommand::Delete { path, yes } => {
             find(&cluster.volume(&path.volume)?, &path.snapshot)?;
-            confirm(&format!("delete snapshot {path} for good"), yes, Unattended::Proceed)?;
+            confirm(&format!("delete snapshot {path} for good"), yes)?;
             let SnapshotPath { volume, snapshot: name } = path.clone();
             cluster.call(pb::DeleteSnapshot { volume, name, token: token() })?;
             let text = format!("Deleted snapshot {path}.");

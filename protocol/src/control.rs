@@ -119,6 +119,7 @@ calls! {
     RemoveNode -> Done,
     SetDiskMode -> Done,
     RemoveDisk -> Done,
+    CheckRemoval -> RemovalVerdict,
     CheckStop -> StopVerdict,
     Scrub -> ScrubProgress,
     AddMaster -> Done,

@@ -324,7 +324,7 @@ impl Strike {
                 operator.set_mode(&node.name, Mode::Draining).await.ok()?;
                 sleep(self.span).await;
                 // Without force, the masters agree only if the node's disks can then be thrown away.
-                let remove = pb::RemoveNode { node: node.name.clone(), force: false };
+                let remove = pb::RemoveNode { node: node.name.clone(), ..Default::default() };
                 let spare = is_spare(node);
                 if only_spare {
                     // Few spans are long enough for a drain.

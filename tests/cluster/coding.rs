@@ -152,11 +152,12 @@ fn what_outlives_too_many_losses_gets_copies() {
     model.write(&mut cluster.connect("vm"), 0, 2 * MIB);
     eventually("it is coded", || stored_as(&cluster, "vm", "rs4+1") >= 2 * MIB);
     cluster.await_detached("vm");
-    for name in ["chunkserver-1", "chunkserver-2"] {
-        cluster.kill(name);
-        cluster.await_state(name, "down");
-        cluster.cli(&format!("node remove {name} --force --yes"));
-    }
+    cluster.kill("chunkserver-1");
+    cluster.cli("node remove chunkserver-1 --force --yes");
+    cluster.kill("chunkserver-2");
+    let remove = "node remove chunkserver-2 --force --yes";
+    cluster.try_cli(remove).fails_naming(&["--accept-loss vm"]);
+    cluster.cli(&format!("{remove} --accept-loss vm"));
     cluster.cli("volume accept-loss vm --yes");
     eventually("no shard is left", || stored_as(&cluster, "vm", "rs4+1") == 0);
     let found = cluster.connect("vm").read(0, 2 * MIB).unwrap();

@@ -212,7 +212,10 @@ fn with_all_replicas_gone_only_their_reads_fail() {
     replace_disks(&mut cluster, &holders[1..]);
     cluster.await_state(&holders[0], "down");
     cluster.try_cli(&format!("node remove {}", holders[0])).fails_naming(&["--force"]);
-    cluster.cli(&format!("node remove {} --force --yes", holders[0]));
+    let remove = format!("node remove {} --force --yes", holders[0]);
+    let names = lost.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(",");
+    cluster.try_cli(&remove).fails_naming(&[&format!("--accept-loss {names}\n")]);
+    cluster.cli(&format!("{remove} --accept-loss {names}"));
 
     for crash in [false, true] {
         if crash {

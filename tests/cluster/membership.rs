@@ -2,7 +2,7 @@
 
 use std::{fs, thread, time::Duration};
 
-use crate::harness::{Cluster, Json, Load, MIB, Model, eventually};
+use crate::harness::{Cluster, Json, Load, MIB, Model, eventually, run, tool};
 
 const REPAIRED: &str = "cairn_chunkserver_repair_bytes_total";
 
@@ -216,4 +216,42 @@ fn daemons_on_one_machine_are_one_failure_domain_unless_they_name_theirs() {
     let (status, doctor) = (cluster.try_cli("status").ok(), cluster.try_cli("doctor --cluster"));
     assert!(status.contains("Writes wait") && status.contains("run on one machine"), "{status}");
     assert!(doctor.stdout.contains("1 failure domain,"), "{doctor:#?}");
+}
+
+/// Runs `cairn` on a terminal at which `answer` is typed. Returns whether it succeeded, and the screen.
+fn at_terminal(cluster: &Cluster, line: &str, answer: &str) -> (bool, String) {
+    let cairn = format!("{} --config cairn.toml {line}", cluster.program.display());
+    let mut shell = tool("sh -c");
+    shell.arg(format!("echo {answer} | script -qec '{cairn}' /dev/null"));
+    let outcome = run(shell.current_dir(cluster.path("")));
+    (outcome.status.success(), outcome.stdout)
+}
+
+#[test]
+fn nothing_is_destroyed_unconfirmed_and_a_last_copy_needs_its_own_acceptance() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    let mut model = Model::filled(&cluster, "vm", MIB);
+    cluster.cli("snapshot create vm@old");
+    model.scribble(&cluster);
+    cluster.await_detached("vm");
+    let disk = cluster.node("chunkserver-3")["disks"][0]["id"].text().to_owned();
+    let removals = ["node remove chunkserver-3 --force", &format!("disk remove {disk} --force")];
+    let others = ["snapshot rollback vm@old", "snapshot delete vm@old", "volume delete vm"];
+    for line in others.into_iter().chain(removals) {
+        cluster.try_cli(line).fails_naming(&["--yes"]);
+        let (succeeded, screen) = at_terminal(&cluster, line, "n");
+        assert!(!succeeded && screen.contains("nothing was changed"), "{line}: {screen}");
+    }
+    model.check(&cluster);
+    assert!(at_terminal(&cluster, "snapshot delete vm@old", "y").0);
+
+    cluster.kill_all(&["chunkserver-1", "chunkserver-2"].map(String::from));
+    for line in removals {
+        cluster.try_cli(&format!("{line} --yes")).fails_naming(&["last copy", "--accept-loss vm"]);
+        cluster.try_cli(&format!("{line} --yes --accept-loss demo")).fails_naming(&["vm"]);
+        cluster.try_cli(&format!("{line} --accept-loss vm")).fails_naming(&["--yes"]);
+        let (succeeded, screen) = at_terminal(&cluster, line, "y");
+        assert!(!succeeded && screen.contains("--accept-loss vm"), "{line}: {screen}");
+    }
+    cluster.cli(&format!("{} --yes --accept-loss vm", removals[1]));
 }

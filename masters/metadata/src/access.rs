@@ -54,7 +54,7 @@ impl<'a> Need<'a> {
             | Body::UpdateSegment(_)
             | Body::PlaceCopy(_) => Self::Node,
 
-            Body::GetStatus(_) | Body::CheckStop(_) => Self::Observer,
+            Body::GetStatus(_) | Body::CheckStop(_) | Body::CheckRemoval(_) => Self::Observer,
             Body::GetBlacklist(_) | Body::GetEvents(_) | Body::GetSla(_) => Self::Observer,
             Body::GetTotals(_) | Body::GetRestoration(_) | Body::GetUpgrade(_) => Self::Observer,
             Body::GetBackup(_) | Body::AcceptRestored(_) | Body::FinishRestoration(_) => {

@@ -18,7 +18,7 @@ use self::histogram::duration;
 use self::job::{Job, Outcome, Pattern};
 use self::nbd::Nbd;
 use crate::cluster::{Cluster, DataPath, shown, token};
-use crate::console::{Console, Unattended, confirm, note};
+use crate::console::{Console, confirm, note};
 use crate::parse;
 use crate::render::{size, table};
 use crate::transfer::Interrupt;
@@ -85,7 +85,7 @@ impl Load {
         if self.volume.is_some() && self.pattern.writes() {
             ensure!(!name.contains('@'), "a snapshot cannot be written; choose a read pattern");
             cluster.volume(&name)?;
-            confirm(&format!("overwrite {name} with noise"), self.yes, Unattended::Refuse)?;
+            confirm(&format!("overwrite {name} with noise"), self.yes)?;
         }
         if self.volume.as_ref().is_some_and(is_in_use) {
             let volume = cluster.volume(&name)?;

@@ -11,7 +11,7 @@ pub(crate) use report::to_json;
 use serde_json::json;
 
 use crate::cluster::{Cluster, shown, token};
-use crate::console::{Console, Unattended, confirm};
+use crate::console::{Console, confirm};
 use crate::parse::{self, SnapshotPath};
 use crate::render::{count, escape, size};
 use crate::transfer::{export, import};
@@ -206,7 +206,7 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
                 "make the lost blocks of volume {name} read as zeros or as older data for good, \
                  even if their disks come back"
             );
-            confirm(&action, yes, Unattended::Refuse)?;
+            confirm(&action, yes)?;
             let text = format!("Accepted the loss in volume {name}. Check its file system.");
             (cluster.call(pb::AcceptLoss { name })?, text)
         }
@@ -262,7 +262,7 @@ fn delete(name: String, yes: bool, cluster: &Cluster, console: Console) -> Resul
             size(volume.used_bytes),
             count(volume.snapshots.len() as u64, "snapshot")
         );
-        confirm(&action, false, Unattended::Refuse)?;
+        confirm(&action, false)?;
     }
     cluster.call(pb::DeleteVolume { name: name.clone(), token: token() })?;
     console.report(json!({ "deleted": name }), format!("Deleted volume {name}."))

@@ -8,6 +8,7 @@ mod cases;
 pub mod domains;
 mod holdings;
 pub mod kin;
+mod last_copies;
 mod monitor;
 pub mod placement;
 mod repair;

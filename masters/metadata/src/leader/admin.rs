@@ -1,6 +1,6 @@
 //! An operator's changes to nodes and disks.
 
-use cairn_protocol::pb;
+use cairn_protocol::pb::{self, check_removal::Target};
 
 use super::Leader;
 use crate::{
@@ -60,9 +60,9 @@ impl<C: Consensus> Leader<C> {
                 format!("{node} is a master; use `cairn master remove {node}`"),
             );
         }
-        self.commit(Action::RemoveNode(stored::RemoveNode { node, force: request.force }))
-            .await
-            .map(drop)
+        let (target, force) = (Target::Node(node.clone()), request.force);
+        let action = Action::RemoveNode(stored::RemoveNode { node, force });
+        self.remove(action, &target, force, &request.accept_loss).await
     }
 
     pub(super) async fn set_disk_mode(&self, request: pb::SetDiskMode) -> Answer<()> {
@@ -81,7 +81,8 @@ impl<C: Consensus> Leader<C> {
     }
 
     pub(super) async fn remove_disk(&self, request: pb::RemoveDisk) -> Answer<()> {
-        let pb::RemoveDisk { disk, force } = request;
-        self.commit(Action::RemoveDisk(stored::RemoveDisk { disk, force })).await.map(drop)
+        let pb::RemoveDisk { disk, force, accept_loss } = request;
+        let action = Action::RemoveDisk(stored::RemoveDisk { disk, force });
+        self.remove(action, &Target::Disk(disk), force, &accept_loss).await
     }
 }

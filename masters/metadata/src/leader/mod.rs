@@ -9,6 +9,7 @@ mod duties;
 mod heartbeats;
 mod pacing;
 mod partitions;
+mod removal;
 mod reports;
 mod restoration;
 mod routes;
@@ -57,6 +58,8 @@ pub struct Leader<C> {
     /// The chunks that large requests have dealt with since one of them paused. This lock is first
     /// come, first served, and needs no runtime.
     turns: tokio::sync::Mutex<usize>,
+    /// Forced removals take turns, or two could each count on the other's copies.
+    removals: tokio::sync::Mutex<()>,
 }
 
 /// Everything that the next leader can learn again from the nodes.
@@ -182,6 +185,7 @@ impl<C: Consensus> Leader<C> {
             started: Cell::new(false),
             soft: RefCell::new(soft),
             turns: 0.into(),
+            removals: ().into(),
         }
     }
 
@@ -284,6 +288,7 @@ impl<C: Consensus> Leader<C> {
             Request::RemoveNode(r) => self.remove_node(r).await.map(done),
             Request::SetDiskMode(r) => self.set_disk_mode(r).await.map(done),
             Request::RemoveDisk(r) => self.remove_disk(r).await.map(done),
+            Request::CheckRemoval(r) => self.check_removal(r).await.map(Reply::RemovalVerdict),
             Request::CheckStop(r) => self.check_stop(r).await.map(Reply::StopVerdict),
             Request::Scrub(r) => self.scrub(r).await.map(Reply::ScrubProgress),
             Request::GetTotals(_) => self.totals().await.map(Reply::Sla),

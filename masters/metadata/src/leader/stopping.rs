@@ -91,15 +91,10 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// A node that was stopped a moment ago still counts as up, so the verdict waits until each of
-    /// the others has been heard afresh or is taken for dead.
-    pub(super) async fn check_stop(&self, request: pb::CheckStop) -> Answer<pb::StopVerdict> {
-        let (name, began) = (&request.node, self.consensus.now());
-        self.confirm().await?;
-        let is_master = self.consensus.members().iter().any(|member| member.name == *name);
-        if !is_master && !self.view(|view| view.state.nodes.contains_key(name)) {
-            return Err(no_such_node(name));
-        }
+    /// A node that was stopped a moment ago still counts as up, so this waits until each node but
+    /// `name` has been heard afresh or is taken for dead. Returns those that are still neither.
+    pub(super) async fn hear_others(&self, name: &str) -> Answer<BTreeSet<String>> {
+        let began = self.consensus.now();
         let silent = || {
             let members = self.consensus.members();
             self.view(|view| view.silent(name, &members, began))
@@ -108,9 +103,20 @@ impl<C: Consensus> Leader<C> {
             self.consensus.sleep(self.settings.tick / 4).await;
         }
         self.settle().await?;
+        Ok(silent())
+    }
+
+    pub(super) async fn check_stop(&self, request: pb::CheckStop) -> Answer<pb::StopVerdict> {
+        let name = &request.node;
+        self.confirm().await?;
+        let is_master = self.consensus.members().iter().any(|member| member.name == *name);
+        if !is_master && !self.view(|view| view.state.nodes.contains_key(name)) {
+            return Err(no_such_node(name));
+        }
+        let silent = self.hear_others(name).await?;
         let members = self.consensus.members();
         let mut reasons = self.view(|view| view.objections(name, &members));
-        reasons.extend(silent().iter().map(|node| format!("Node {node} is silent; ask again.")));
+        reasons.extend(silent.iter().map(|node| format!("Node {node} is silent; ask again.")));
         Ok(pb::StopVerdict { safe: reasons.is_empty(), reasons })
     }
 }

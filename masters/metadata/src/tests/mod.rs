@@ -7,6 +7,7 @@ mod departing;
 mod domains;
 mod owners;
 mod pinned;
+mod removing;
 mod repair;
 mod restoring;
 mod scale;

@@ -249,7 +249,7 @@ fn a_new_node_takes_a_share_and_an_old_one_leaves() {
     cluster.run_ms(30_000);
     assert_eq!(cluster.count_orders(Action::Mend), moved);
 
-    let remove = pb::RemoveNode { node: "c1".into(), force: false };
+    let remove = pb::RemoveNode { node: "c1".into(), ..Default::default() };
     cluster.refuses(remove.clone(), Code::InUse);
     cluster.set_mode("c1", pb::Mode::Draining, 0);
     assert_eq!(cluster.status().health(), Health::Ok);

@@ -111,7 +111,7 @@ fn a_cluster_verifies_over_rdma_and_after_a_kill_and_its_disks_move_to_the_kerne
     };
     await_disks(&cluster, &disks);
     for id in files {
-        let remove = format!("disk remove {} --force", id.text());
+        let remove = format!("disk remove {} --force --yes", id.text());
         eventually("a file is forgotten", || cluster.try_cli(&remove).status.success());
     }
     cluster.await_health("ok");

@@ -1,0 +1,80 @@
+//! Which volumes a forced removal would cost data, and the operator's acceptance of that.
+
+use std::collections::BTreeSet;
+
+use cairn_protocol::{
+    DiskId,
+    pb::{self, check_removal::Target},
+};
+
+use super::{Leader, View, status::some_of};
+use crate::{
+    Consensus,
+    failure::{Answer, Code, failure, refuse},
+    stored::{self, command::Action},
+};
+
+impl View<'_> {
+    /// Nothing of the `unheard` nodes is relied on.
+    fn volumes_losing_data(&self, target: &Target, unheard: &BTreeSet<String>) -> BTreeSet<String> {
+        let (state, monitor) = (self.state, &self.soft.monitor);
+        let disks_of = |node| state.chunks.disks_of(node).map(|(id, _)| id);
+        let removed = match target {
+            Target::Node(node) => disks_of(node.as_str()).collect(),
+            Target::Disk(disk) => BTreeSet::from([DiskId(*disk)]),
+        };
+        let unheard = unheard.iter().map(String::as_str).chain(self.unheard());
+        let doubtful = unheard.flat_map(disks_of).collect();
+        let chunks = monitor.lost_without(state, &removed, &doubtful);
+        let holders = chunks.into_iter().flat_map(|chunk| {
+            state.chunks.holders(chunk).iter().filter(move |&&holder| state.needs(holder, chunk))
+        });
+        let volumes: BTreeSet<_> = holders.map(|holder| holder.volume).collect();
+        volumes.into_iter().filter_map(|id| self.volume_name(id)).collect()
+    }
+}
+
+impl<C: Consensus> Leader<C> {
+    async fn volumes_losing_data(&self, target: &Target) -> Answer<BTreeSet<String>> {
+        let node = if let Target::Node(node) = target { node } else { "" };
+        let silent = self.hear_others(node).await?;
+        Ok(self.view(|view| view.volumes_losing_data(target, &silent)))
+    }
+
+    pub(super) async fn check_removal(
+        &self,
+        request: pb::CheckRemoval,
+    ) -> Answer<pb::RemovalVerdict> {
+        let nothing = || failure(Code::Invalid, "the request names no node or disk");
+        let volumes = self.volumes_losing_data(&request.target.ok_or_else(nothing)?).await?;
+        Ok(pb::RemovalVerdict { volumes_losing_data: volumes.into_iter().collect() })
+    }
+
+    /// Commits `action`, which removes `target`, unless a volume that is not `accepted` would lose
+    /// data by it.
+    pub(super) async fn remove(
+        &self,
+        action: Action,
+        target: &Target,
+        force: bool,
+        accepted: &[String],
+    ) -> Answer<()> {
+        if !force {
+            return self.commit(action).await.map(drop);
+        }
+        let _turn = self.removals.lock().await;
+        // An earlier removal whose request was dropped may still be on its way through the log.
+        self.commit(Action::Barrier(stored::Barrier {})).await?;
+        let mut volumes = self.volumes_losing_data(target).await?;
+        accepted.iter().for_each(|name| drop(volumes.take(name)));
+        if !volumes.is_empty() {
+            let message = format!(
+                "{} would lose data of which no other disk that is up has a copy; bring the other \
+                 copies back or wait for repair, or name each volume with --accept-loss",
+                some_of("volume", &volumes)
+            );
+            return refuse(Code::InUse, message);
+        }
+        self.commit(action).await.map(drop)
+    }
+}
