@@ -29,6 +29,7 @@ use crate::{
     config::{Config, parse_address, parse_spin},
     node::{herald::Herald, http},
     process,
+    socket_access::SocketAccess,
 };
 
 /// How long a stop waits for the cluster, and for programs that have the device open.
@@ -52,6 +53,8 @@ pub enum Export {
         /// The Unix socket to listen on
         #[arg(long, value_name = "PATH")]
         socket: PathBuf,
+        #[command(flatten)]
+        access: SocketAccess,
         /// The disk's serial number [default: the name]
         #[arg(long)]
         serial: Option<Serial>,
@@ -205,8 +208,9 @@ async fn start(
         Ok(None)
     };
     match export {
-        Export::VhostUser { source, socket: path, serial, threads } => {
+        Export::VhostUser { source, socket: path, access, serial, threads } => {
             let socket = vhost::Socket::bind(&path)?;
+            access.apply(&path).context("--socket-owner")?;
             let holder = holder("vhost-user", &place_of(&path)?);
             let site = site(holder, masters.join().await?, fabric, &threads.config(), vitals)?;
             let start = move || vhost::Export::start(&site, &source.name, serial, socket);

@@ -14,6 +14,7 @@ mod metadata;
 mod nic;
 mod node;
 mod process;
+mod socket_access;
 mod spdk;
 
 use std::{path::PathBuf, process::ExitCode};

@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 use crate::{
     Error, Queue,
     lane::{Lane, Turn},
-    queue::{BLOCK, PIECES_AT_ONCE, SEGMENTS_AT_ONCE, blocks_of, in_memory, zeros},
+    queue::{BLOCK, PIECES_AT_ONCE, SEGMENTS_AT_ONCE, blocks_of, in_memory},
 };
 
 /// What to do to a range.
@@ -29,19 +29,13 @@ pub enum Change {
     Trim {
         length_bytes: u64,
     },
-    /// Writes zeros as data, which takes the time and the space of any write.
-    Fill {
-        length_bytes: u64,
-    },
 }
 
 impl Change {
     pub fn length_bytes(&self) -> u64 {
         match *self {
             Self::Write(ref data) => data.len() as u64,
-            Self::Zero { length_bytes }
-            | Self::Trim { length_bytes }
-            | Self::Fill { length_bytes } => length_bytes,
+            Self::Zero { length_bytes } | Self::Trim { length_bytes } => length_bytes,
         }
     }
 }
@@ -141,7 +135,7 @@ impl Submitted {
         if length_bytes == 0 {
             return Ok(());
         }
-        let has_data = matches!(self.change, Change::Write(_) | Change::Fill { .. });
+        let has_data = matches!(self.change, Change::Write(_));
         volume.0.pace(self.attachment, if has_data { length_bytes } else { 0 }).await?;
         poll_fn(|context| queue.0.unfinished.borrow_mut().poll_clear(self.turn, context)).await;
         if let Change::Write(data) = &self.change {
@@ -156,17 +150,13 @@ impl Submitted {
 
     async fn run_in_parts(&self) -> Result<(), Error> {
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
-        if let Change::Zero { .. } | Change::Trim { .. } = self.change {
+        let Change::Write(data) = &self.change else {
             let spans = self.queue.volume().0.geometry.spans(offset_bytes, length_bytes);
             return settle_all(spans.map(|span| self.clear(span)), SEGMENTS_AT_ONCE).await;
-        }
+        };
         let writes = self.queue.pieces(offset_bytes, length_bytes).map(async |(at, piece)| {
             let (at, length) = (in_memory(at), in_memory(piece.length_bytes));
-            let data = match &self.change {
-                Change::Write(data) => data.slice(at..at + length),
-                _ => zeros(length),
-            };
-            self.write(piece, &data).await
+            self.write(piece, &data.slice(at..at + length)).await
         });
         settle_all(writes, PIECES_AT_ONCE).await
     }

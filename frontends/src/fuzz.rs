@@ -16,7 +16,7 @@ use cairn_reactor::{
     spawn,
 };
 
-use crate::nbd::{Config, Gateway};
+use crate::nbd::{Config, Gateway, Plaintext};
 
 const REPLY_MAGICS: [[u8; 4]; 2] = [[0x67, 0x44, 0x66, 0x98], [0x66, 0x8e, 0x33, 0xef]];
 
@@ -53,7 +53,8 @@ pub fn nbd(input: &[u8]) -> bool {
     sim.set_time_limit(Duration::from_secs(600));
     sim.block_on(async {
         let client = Client::new(cairn_client::Config::new("gateway"), Masters::new(Blank));
-        let gateway = Gateway::new(client, Config::default());
+        let config = Config { plaintext: Plaintext::Anybody, ..Config::default() };
+        let gateway = Gateway::new(client, config);
         gateway
             .start(FabricNode::new(ClusterId(1), &[Handle::current()], <_>::default()).fabric(0));
         let listener = Listener::bind_tcp(([127, 0, 0, 1], 0).into()).expect("a free port");

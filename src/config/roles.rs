@@ -3,11 +3,15 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use cairn_frontends::nbd::Plaintext;
 use cairn_protocol::CHUNK_MAX_BYTES;
 use cairn_reactor::disk::NvmeName;
 
 use super::{parse_fixed_address, section::Section};
-use crate::spdk;
+use crate::{
+    socket_access::{SocketAccess, parse_mode, parse_owner, parse_user},
+    spdk,
+};
 
 const MIB: u64 = 1 << 20;
 const TIB: u64 = 1 << 40;
@@ -21,6 +25,7 @@ pub struct MasterRole {
 #[derive(Clone, Debug)]
 pub struct GatewayRole {
     pub socket: Option<PathBuf>,
+    pub socket_access: SocketAccess,
     pub listen: Option<SocketAddr>,
     pub config: cairn_frontends::nbd::Config,
 }
@@ -122,20 +127,49 @@ pub fn spdk(keys: Option<Section>, memory_bytes: usize) -> Result<spdk::Settings
 
 pub fn gateway(mut keys: Section) -> Result<GatewayRole> {
     let socket = keys.value("socket", keys.path())?;
+    let socket_access = socket_access(&mut keys)?;
     let listen = keys.value("listen", parse_fixed_address)?;
-    let mut exposed = false;
-    keys.flag("allow_remote_without_tls", &mut exposed)?;
-    let mut config = cairn_frontends::nbd::Config::default();
-    keys.flag("require_tls", &mut config.require_tls)?;
+    let plaintext = plaintext(&mut keys, listen)?;
+    let mut config = cairn_frontends::nbd::Config { plaintext, ..<_>::default() };
     keys.count("connections_max", &mut config.connections_max, 1..=65_536)?;
     keys.duration("handshake_timeout", &mut config.handshake_timeout, 100)?;
     keys.duration("stall_timeout", &mut config.stall_timeout, 100)?;
     keys.finish()?;
     ensure!(socket.is_some() || listen.is_some(), "[gateway] needs `socket`, `listen` or both");
     ensure!(
-        !(exposed && config.require_tls),
+        socket.is_some() || (socket_access.owner.is_none() && socket_access.mode.is_none()),
+        "`gateway.socket_owner` and `gateway.socket_mode` do nothing for TCP; set `socket` too"
+    );
+    Ok(GatewayRole { socket, socket_access, listen, config })
+}
+
+fn socket_access(keys: &mut Section) -> Result<SocketAccess> {
+    let owner = keys.value("socket_owner", parse_owner)?;
+    // TOML's own octal numbers arrive in decimal. None of these could be meant as octal.
+    let usual = [0o600, 0o660, 0o666, 0o700, 0o770, 0o777];
+    let mode = keys.value("socket_mode", |text| {
+        usual.into_iter().find(|mode| mode.to_string() == text).map_or_else(|| parse_mode(text), Ok)
+    })?;
+    let access = SocketAccess { owner, mode };
+    keys.note("socket_mode", format!("{:04o}", access.mode()));
+    Ok(access)
+}
+
+fn plaintext(keys: &mut Section, listen: Option<SocketAddr>) -> Result<Plaintext> {
+    let mut exposed = false;
+    keys.flag("allow_remote_without_tls", &mut exposed)?;
+    let user = keys.value("allow_user_without_tls", parse_user)?;
+    let mut required = !exposed && user.is_none();
+    keys.flag("require_tls", &mut required)?;
+    ensure!(
+        !(exposed && required),
         "`gateway.require_tls` and `gateway.allow_remote_without_tls` contradict each other"
     );
-    config.require_tls |= !exposed && listen.is_some_and(|address| !address.ip().is_loopback());
-    Ok(GatewayRole { socket, listen, config })
+    Ok(match user {
+        _ if required => Plaintext::Nobody,
+        _ if exposed => Plaintext::Anybody,
+        Some(uid) => Plaintext::User(uid),
+        None if listen.is_some_and(|address| address.ip().is_loopback()) => Plaintext::Anybody,
+        None => Plaintext::Nobody,
+    })
 }

@@ -41,12 +41,30 @@ fn one_file_gives_every_role() {
 }
 
 #[test]
-fn nbd_beyond_loopback_needs_tls_unless_the_file_says_otherwise() {
-    let requires =
-        |text: &str| parse(text).unwrap().daemon.unwrap().gateway.unwrap().config.require_tls;
-    let silent = NODE.replace("allow_remote_without_tls = true", "");
-    assert!(requires(&silent) && !requires(NODE));
-    assert!(!requires(&silent.replace("0.0.0.0", "127.0.0.1")));
+fn nbd_over_tcp_needs_tls_unless_the_file_says_otherwise() {
+    use cairn_frontends::nbd::Plaintext::*;
+    for (host, keys, expected) in [
+        ("127.0.0.1", "", Nobody),
+        ("0.0.0.0", "", Nobody),
+        ("127.0.0.1", "require_tls = false", Anybody),
+        ("0.0.0.0", "require_tls = false", Nobody),
+        ("0.0.0.0", "allow_remote_without_tls = true", Anybody),
+        ("127.0.0.1", "allow_user_without_tls = 'root'", User(0)),
+        ("127.0.0.1", "allow_user_without_tls = 7\nrequire_tls = false", User(7)),
+        ("127.0.0.1", "allow_user_without_tls = 7\nrequire_tls = true", Nobody),
+    ] {
+        let text = NODE.replace("allow_remote_without_tls = true", keys).replace("0.0.0.0", host);
+        let gateway = parse(text).unwrap().daemon.unwrap().gateway.unwrap();
+        assert_eq!(gateway.config.plaintext, expected, "{host} {keys}");
+    }
+}
+
+#[test]
+fn a_sockets_mode_is_octal_however_it_is_written() {
+    for mode in ["'0660'", "0660", "660", "0o660"] {
+        let config = parse(format!("{NODE}socket = 's'\nsocket_mode = {mode}")).unwrap();
+        assert_eq!(config.daemon.unwrap().gateway.unwrap().socket_access.mode(), 0o660, "{mode}");
+    }
 }
 
 #[test]

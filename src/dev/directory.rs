@@ -169,7 +169,7 @@ impl Directory {
                     None => set_listen(file, port),
                 }
                 if let Some(gateway) = file.get_mut("gateway").and_then(Value::as_table_mut) {
-                    set_listen(gateway, nbd.map(|address| address.to_string()));
+                    set_nbd(gateway, nbd);
                 }
             })?;
         }
@@ -299,6 +299,16 @@ fn set_listen(table: &mut Table, address: Option<String>) {
     match address {
         Some(address) => table.insert("listen".into(), address.into()),
         None => table.remove("listen"),
+    };
+}
+
+/// The port is for whoever runs this now, who need not be the one who made the directory.
+fn set_nbd(gateway: &mut Table, address: Option<SocketAddr>) {
+    const USER: &str = "allow_user_without_tls";
+    set_listen(gateway, address.map(|address| address.to_string()));
+    match address {
+        Some(_) => gateway.insert(USER.into(), rustix::process::geteuid().as_raw().into()),
+        None => gateway.remove(USER),
     };
 }
 

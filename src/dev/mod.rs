@@ -63,7 +63,7 @@ pub struct Options {
     /// Write the disk files out in full, for benchmarks
     #[arg(long)]
     preallocate: bool,
-    /// Also serve NBD over TCP at this loopback address, such as 127.0.0.1:10809
+    /// Also serve NBD to your user over TCP at this loopback address, such as 127.0.0.1:10809
     #[arg(long, value_name = "ADDR", value_parser = parse_nbd)]
     nbd: Option<SocketAddr>,
     /// Put BlockServers and ChunkServers on these local addresses and their RDMA devices

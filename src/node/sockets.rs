@@ -66,6 +66,10 @@ impl Listeners<Listener> {
             }
             (None, None) => None,
         };
+        // It was made private, and one that is inherited has the rights of the last configuration.
+        if let Some((SocketFile(path), _)) = &unix {
+            role.socket_access.apply(path).context("`gateway.socket_owner`")?;
+        }
         Ok(Self { tcp, unix })
     }
 }

@@ -153,8 +153,7 @@ fn crowd(model: &mut Model, connections: &mut [Nbd; 2]) {
         let length = rng.u64(1..=width - from);
         let (command, flags) = match rng.u8(..8) {
             0 => (nbd::TRIM, 0),
-            1 => (nbd::WRITE_ZEROES, 0),
-            2 => (nbd::WRITE_ZEROES, nbd::FLAG_NO_HOLE),
+            1 | 2 => (nbd::WRITE_ZEROES, 0),
             3 => (nbd::WRITE, nbd::FLAG_FUA),
             _ => (nbd::WRITE, 0),
         };
@@ -264,4 +263,22 @@ fn the_stripe_width_decides_how_many_segments_share_a_range() {
         model.check(&cluster);
     }
     cluster.try_cli("volume create vm --size 1G --stripe-width 17").fails_naming(&["1..=16"]);
+}
+
+#[test]
+fn zeros_that_promise_room_are_refused_and_qemu_writes_them_itself() {
+    const ENOTSUP: u32 = 95;
+    let cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    let mut client = cluster.connect("demo");
+    client.write(0, b"kept").unwrap();
+    client.send(nbd::WRITE_ZEROES, nbd::FLAG_NO_HOLE, 0, MIB, &[]).unwrap();
+    assert_eq!(client.receive().unwrap().1, Err(ENOTSUP));
+    assert_eq!(client.read(0, 4).unwrap(), b"kept");
+    drop(client);
+
+    cluster.await_detached("demo");
+    let mut qemu = crate::harness::tool("qemu-io -f raw");
+    qemu.args(["-c", "write -z 0 1M", "-c", "read -P 0 0 1M", &cluster.uri("demo")]);
+    crate::harness::run(&mut qemu).ok();
+    assert_eq!(cluster.metric("gateway-1", "cairn_nbd_errors_total"), 2.0);
 }

@@ -26,6 +26,8 @@ pub struct Handshake<'a> {
     reader: &'a mut Inlet,
     /// Who the client has proved to be, once it has started TLS.
     client: Option<Principal>,
+    /// Whether it is served without TLS too.
+    admits_plaintext: bool,
     deadline: Instant,
     grace: Duration,
     state: &'a mut Negotiation,
@@ -76,6 +78,7 @@ impl<'a> Handshake<'a> {
         Self {
             desk,
             client: reader.client(),
+            admits_plaintext: desk.admits_plaintext(reader.stream()),
             reader,
             deadline: now() + desk.config().handshake_timeout,
             grace: GRACE_MAX,
@@ -112,7 +115,7 @@ impl<'a> Handshake<'a> {
                     self.start_tls().await?;
                     continue;
                 }
-                option::EXPORT_NAME if self.lacks_tls() => return Ok(None),
+                option::EXPORT_NAME if self.require_tls().is_err() => return Ok(None),
                 option::EXPORT_NAME => {
                     // This option has no way to refuse but closing.
                     let Ok((seat, terms)) = self.seat(&data).await else { return Ok(None) };
@@ -154,9 +157,13 @@ impl<'a> Handshake<'a> {
         is_tcp && self.client.is_none() && self.desk.config().guard.has_certificate()
     }
 
-    fn lacks_tls(&self) -> bool {
-        let is_tcp = self.reader.stream().peer_addr().is_some();
-        is_tcp && self.client.is_none() && self.desk.config().require_tls
+    fn require_tls(&self) -> Result<(), Refusal> {
+        if self.client.is_some() || self.admits_plaintext {
+            return Ok(());
+        }
+        let text = "this gateway needs TLS and a client's certificate; use nbds://";
+        self.desk.report_refusal(&io::Error::other(text));
+        Err(Refusal(reply::ERR_TLS_REQD, text.to_owned()))
     }
 
     async fn start_tls(&mut self) -> io::Result<()> {
@@ -206,14 +213,11 @@ impl<'a> Handshake<'a> {
 
     /// Gives every reply to an option but the last.
     async fn answer(&mut self, data: &[u8]) -> Result<Option<(Seat, Terms)>, Refusal> {
+        if self.state.option == option::STARTTLS && (self.client.is_some() || self.offers_tls()) {
+            return Err(Refusal::malformed());
+        }
+        self.require_tls()?;
         match self.state.option {
-            option::STARTTLS if self.client.is_some() || self.offers_tls() => {
-                return Err(Refusal::malformed());
-            }
-            _ if self.lacks_tls() => {
-                let text = "this gateway needs TLS and a client's certificate; use nbds://";
-                return Err(Refusal(reply::ERR_TLS_REQD, text.to_owned()));
-            }
             option::LIST | option::STRUCTURED_REPLY if !data.is_empty() => {
                 return Err(Refusal::malformed());
             }
@@ -308,7 +312,10 @@ impl<'a> Handshake<'a> {
 
 fn export_flags(terms: &Terms) -> u16 {
     use export::*;
-    let changes = SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES | SEND_FAST_ZERO;
+    // Linux, which has no structured replies, would turn the refusal of NO_HOLE into an I/O error.
+    // Without the offer it writes zeros as data.
+    let zeroes = if terms.structured { SEND_WRITE_ZEROES | SEND_FAST_ZERO } else { 0 };
+    let changes = SEND_FUA | SEND_TRIM | zeroes;
     let access = if terms.read_only { READ_ONLY } else { changes };
     HAS_FLAGS | SEND_FLUSH | CAN_MULTI_CONN | access | if terms.structured { SEND_DF } else { 0 }
 }

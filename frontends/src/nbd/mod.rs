@@ -11,6 +11,7 @@ pub mod kernel;
 mod line;
 mod metrics;
 mod outbox;
+mod plaintext;
 mod request;
 mod saved;
 mod transmission;
@@ -34,8 +35,8 @@ use cairn_reactor::{
 };
 use cairn_security::Guard;
 
-pub use self::saved::SavedGateway;
 use self::{budget::Pools, desk::Event, transmission::Handover};
+pub use self::{plaintext::Plaintext, saved::SavedGateway};
 use crate::lock;
 
 /// Accepted connections that thread 0 has yet to look at.
@@ -46,8 +47,11 @@ const ARRIVALS_MAX: usize = 64;
 pub struct Config {
     /// With a certificate, clients over TCP may start TLS, and then have the rights of their own.
     pub guard: Guard,
-    /// Whether they must.
-    pub require_tls: bool,
+    /// Those who need not.
+    pub plaintext: Plaintext,
+    /// Only for a gateway whose sole client is the kernel, which sets that flag for `BLKZEROOUT`
+    /// without promising room to anybody, and would turn a refusal into an I/O error.
+    pub ignores_no_hole: bool,
     /// The most connections past their handshake.
     pub connections_max: usize,
     /// How long a client may take over its handshake.
@@ -61,7 +65,8 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             guard: Guard::default(),
-            require_tls: false,
+            plaintext: Plaintext::Nobody,
+            ignores_no_hole: false,
             connections_max: 512,
             handshake_timeout: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(5),

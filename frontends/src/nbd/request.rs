@@ -36,8 +36,6 @@ pub enum Action {
     Flush,
     Trim,
     Zero,
-    /// Zeros that must not be a hole.
-    Fill,
     Status,
 }
 
@@ -103,9 +101,7 @@ impl Request {
             command::WRITE => (Write, 0),
             command::FLUSH => (Flush, 0),
             command::TRIM => (Trim, 0),
-            command::WRITE_ZEROES => {
-                (if self.has(flag::NO_HOLE) { Fill } else { Zero }, flag::NO_HOLE | flag::FAST_ZERO)
-            }
+            command::WRITE_ZEROES => (Zero, flag::NO_HOLE | flag::FAST_ZERO),
             command::BLOCK_STATUS if terms.allocation => (Status, flag::REQ_ONE),
             _ => return refuse(Errno::Invalid, "the command is unknown or was not negotiated"),
         };
@@ -117,15 +113,17 @@ impl Request {
             _ if self.has(!(flags | flag::FUA)) => {
                 refuse(Errno::Invalid, "a flag does not apply to this command")
             }
-            Write | Trim | Zero | Fill if terms.read_only => Err(Error::ReadOnly.into()),
+            Write | Trim | Zero if terms.read_only => Err(Error::ReadOnly.into()),
             Flush if end_bytes != Some(0) => refuse(Errno::Invalid, "a flush takes no range"),
-            Write | Zero | Fill if beyond => refuse(Errno::NoSpace, "beyond the end of the export"),
+            Write | Zero if beyond => refuse(Errno::NoSpace, "beyond the end of the export"),
             _ if beyond => refuse(Errno::Invalid, "beyond the end of the export"),
             Read if oversized && terms.structured => refuse(Errno::Overflow, "over 32 MiB"),
             Read | Write if oversized => refuse(Errno::Invalid, "over 32 MiB"),
             Status if self.length_bytes == 0 => refuse(Errno::Invalid, "the range is empty"),
-            Fill if self.has(flag::FAST_ZERO) => {
-                refuse(Errno::NotSupported, "zeros without a hole are no faster than a write")
+            // The flag promises that later writes find room, and in a log each takes new space.
+            // After this error, and no other, QEMU writes the zeros itself.
+            Zero if self.has(flag::NO_HOLE) => {
+                refuse(Errno::NotSupported, "volumes are thin and reserve no space; omit NO_HOLE")
             }
             action => Ok(action),
         }
@@ -159,7 +157,7 @@ mod tests {
             (full, TRIM, 0, 0, 1 << 30, Ok(Action::Trim)),
             (full, TRIM, 0, 1, 1 << 30, Err(Errno::Invalid)),
             (full, WRITE_ZEROES, FAST_ZERO, 0, 1 << 30, Ok(Action::Zero)),
-            (full, WRITE_ZEROES, NO_HOLE, 0, 1, Ok(Action::Fill)),
+            (full, WRITE_ZEROES, NO_HOLE, 0, 1, Err(Errno::NotSupported)),
             (full, WRITE_ZEROES, NO_HOLE | FAST_ZERO, 0, 1, Err(Errno::NotSupported)),
             (full, WRITE_ZEROES, 0, SIZE, 1, Err(Errno::NoSpace)),
             (full, BLOCK_STATUS, REQ_ONE, 0, 1, Ok(Action::Status)),

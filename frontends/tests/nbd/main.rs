@@ -8,7 +8,7 @@ mod peer;
 
 use std::{net::SocketAddr, time::Duration};
 
-use cairn_frontends::nbd::{Config, Gateway};
+use cairn_frontends::nbd::{Config, Gateway, Plaintext};
 use cairn_protocol::wire::{Code, Op};
 use cairn_reactor::{net::Listener, now, sleep};
 use cluster::{Cluster, run};
@@ -18,6 +18,7 @@ use peer::*;
 const SECOND: Duration = Duration::from_secs(1);
 
 fn start(cluster: &Cluster, config: Config) -> SocketAddr {
+    let config = Config { plaintext: Plaintext::Anybody, ..config };
     let gateway = Gateway::new(cluster.client("gateway"), config);
     cluster.fabrics.iter().for_each(|fabric| gateway.start(fabric.clone()));
     let listener = Listener::bind_tcp(([127, 0, 0, 1], 0).into()).unwrap();
@@ -49,7 +50,8 @@ fn every_command_works() {
         assert!(peer.read(7, 3 << 20).await == data);
         assert_eq!(peer.call(TRIM, 1, 4096, 4 << 20).await.errno, 0);
         assert_eq!(peer.call(WRITE_ZEROES, 16, 8, 4000).await.errno, 0);
-        assert_eq!(peer.call(WRITE_ZEROES, 2, 8192, 4096).await.errno, 0);
+        assert_eq!(peer.write(8192, &[0; 4096]).await, 0);
+        assert_eq!(peer.call(WRITE_ZEROES, 2, 0, 4096).await.errno, 95);
         assert_eq!(peer.call(FLUSH, 0, 0, 0).await.errno, 0);
         assert_eq!(peer.read(6, 3).await, [0, 1, 0]);
         for (flags, expected) in

@@ -65,6 +65,9 @@ pub fn check_reload(path: &Path) -> Result<()> {
         record.node,
         daemon.name
     );
+    if let Some(gateway) = &daemon.gateway {
+        gateway.socket_access.check().context("`gateway.socket_owner`")?;
+    }
     if daemon.has_data_role() {
         Runtime::start_with(&daemon.runtime)?;
     }

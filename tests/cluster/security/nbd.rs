@@ -1,9 +1,102 @@
-//! NBD over TLS, with libnbd and QEMU.
+//! Who may use a gateway's port and the Unix sockets, with libnbd and QEMU.
 
-use std::fs;
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::Path,
+};
+
+use rustix::process::Signal;
 
 use super::SMALL;
-use crate::harness::{Cluster, MIB, Model, Process, eventually, free_address, noise, run, tool};
+use crate::harness::{
+    Cluster, MIB, Model, Process, eventually, export::Export, free_address, have_root, noise, run,
+    send_signal, tool,
+};
+
+const GATEWAY: &str = "gateway-1";
+
+fn connects(uid: u32, gid: u32, uri: &str) -> bool {
+    let user = format!("setpriv --reuid {uid} --regid {gid} --clear-groups");
+    run(&mut tool(&format!("{user} nbdinfo --size {uri}"))).status.success()
+}
+
+fn rights(socket: &Path) -> (u32, u32, u32) {
+    let file = fs::metadata(socket).unwrap();
+    (file.uid(), file.gid(), file.mode() & 0o777)
+}
+
+fn reload(cluster: &Cluster, name: &str, outcome: &str) {
+    let count = || cluster.log(name).matches(outcome).count();
+    let before = count();
+    send_signal(cluster.pid(name), Signal::HUP);
+    eventually(outcome, || count() > before);
+}
+
+#[test]
+fn a_loopback_port_needs_tls_unless_the_operator_opts_out() {
+    let (mut cluster, address) = (Cluster::dev(SMALL), free_address());
+    cluster.write_config("tcp", &format!("[gateway]\nlisten = '{address}'"));
+    cluster.launch("tcp");
+    eventually("it has started", || cluster.log("tcp").contains(": started\n"));
+    let size = || run(&mut tool(&format!("nbdinfo --size nbd://{address}/demo")));
+    assert!(!size().status.success());
+    assert!(cluster.log("tcp").contains("needs TLS"));
+    cluster.configure("tcp", "gateway", "require_tls", false);
+    reload(&cluster, "tcp", ": started\n");
+    size().ok();
+}
+
+#[test]
+fn the_port_of_cairn_dev_is_for_its_user_only() {
+    let address = free_address();
+    let cluster = Cluster::dev(&format!("{SMALL} --nbd {address}"));
+    let uri = format!("nbd://{address}/demo");
+    cluster.tool(&format!("nbdinfo --size {uri}"));
+    if have_root() {
+        assert!(!connects(1001, 0, &uri));
+        cluster.configure(GATEWAY, "gateway", "allow_user_without_tls", 1001);
+        reload(&cluster, GATEWAY, ": started\n");
+        assert!(connects(1001, 0, &uri) && !connects(1002, 0, &uri) && !connects(0, 0, &uri));
+    }
+}
+
+#[test]
+fn sockets_have_the_owner_and_the_mode_that_are_asked_for() {
+    if !have_root() {
+        return;
+    }
+    let mut cluster = Cluster::dev(SMALL);
+    fs::set_permissions(cluster.path(""), Permissions::from_mode(0o711)).unwrap();
+    let (socket, uri) = (cluster.path("nbd.sock"), cluster.uri("demo"));
+    assert_eq!(rights(&socket), (0, 0, 0o600));
+    let original = fs::read(cluster.path("gateway-1.toml")).unwrap();
+    cluster.configure(GATEWAY, "gateway", "socket_owner", "1001:2001");
+    cluster.kill(GATEWAY);
+    cluster.restart(GATEWAY);
+    eventually("the owner connects", || connects(1001, 1001, &uri));
+    reload(&cluster, GATEWAY, ": started\n");
+    assert_eq!(rights(&socket), (1001, 2001, 0o660));
+    assert!(connects(1002, 2001, &uri) && !connects(1002, 2002, &uri));
+
+    cluster.configure(GATEWAY, "gateway", "socket_mode", "0600");
+    reload(&cluster, GATEWAY, ": started\n");
+    assert_eq!(rights(&socket), (1001, 2001, 0o600));
+    cluster.configure(GATEWAY, "gateway", "socket_owner", "no-such-user");
+    reload(&cluster, GATEWAY, "has no user");
+    assert!(connects(1001, 1001, &uri));
+    fs::write(cluster.path("gateway-1.toml"), original).unwrap();
+    reload(&cluster, GATEWAY, ": started\n");
+    assert_eq!(rights(&socket), (0, 0, 0o600));
+
+    let export = Export::start(&cluster, "vm", "demo --socket-owner 1001 --socket-mode 640");
+    assert_eq!(rights(&export.socket), (1001, 0, 0o640));
+    let mut powerless = tool("setpriv --bounding-set -chown");
+    powerless.arg(&cluster.program).current_dir(cluster.path(""));
+    let words = "--config cairn.toml export vhost-user demo --socket s --socket-owner 1001";
+    run(powerless.args(words.split(' '))).fails_naming(&["--socket-owner", "only root"]);
+    assert!(!cluster.path("s").exists());
+}
 
 #[test]
 fn a_client_over_tls_has_the_rights_of_its_certificate() {

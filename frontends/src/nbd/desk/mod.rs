@@ -119,6 +119,15 @@ impl Desk {
         &self.gateway.0.config
     }
 
+    /// Whether a connection is served without TLS. In doubt it is not.
+    pub fn admits_plaintext(&self, stream: &Stream) -> bool {
+        self.config().plaintext.admits(stream).unwrap_or_else(|error| {
+            let text = format!("the kernel does not say which user it runs as: {error}");
+            self.report_refusal(&std::io::Error::other(text));
+            false
+        })
+    }
+
     /// What a client may do with an export. Without TLS that is all that the gateway may.
     pub fn access(&self, client: Option<&Principal>, export: &str) -> Result<Access, Unavailable> {
         let Some(client) = client else { return Ok(Access::Write) };
@@ -144,7 +153,7 @@ impl Desk {
         Ok(Seat { export, _counted: counted, _permit: Some(permit) })
     }
 
-    /// Logs a failure of TLS, but not so often that strangers could fill the log.
+    /// Logs a lack or failure of TLS, but not so often that strangers could fill the log.
     pub fn report_refusal(&self, error: &std::io::Error) {
         if now() >= self.quiet_until.get() {
             self.quiet_until.set(now() + WARNING_INTERVAL);

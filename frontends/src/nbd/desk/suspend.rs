@@ -90,8 +90,7 @@ impl Desk {
                 self.start_handshake(reader, Some(state)).await;
             }
             Phase::Transmission(SavedTransmission { volume, terms, backlog }) => {
-                let is_tcp = parcel.stream().attach().peer_addr().is_some();
-                if is_tcp && parcel.client().is_none() && self.config().require_tls {
+                if parcel.client().is_none() && !self.admits_plaintext(&parcel.stream().attach()) {
                     return Err(io::Error::other("it has no TLS, which is now required"));
                 }
                 let export = exports.get(volume as usize).cloned().flatten();

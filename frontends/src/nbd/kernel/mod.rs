@@ -20,7 +20,7 @@ use cairn_reactor::net::Listener;
 use self::netlink::{Netlink, attribute};
 use super::{
     Config, Gateway,
-    wire::{self, Fields, info, option, reply},
+    wire::{self, Fields, export, info, option, reply},
 };
 use crate::{
     SECTOR_BYTES, Site,
@@ -123,7 +123,8 @@ impl Driver {
         if found.is_some() && !volume.is_read_only() {
             site.run(async move |fabric| volume.reattach(&fabric).await)?;
         }
-        let gateway = Gateway::new(site.client.clone(), Config::default());
+        let config = Config { ignores_no_hole: true, ..Config::default() };
+        let gateway = Gateway::new(site.client.clone(), config);
         let (serving, socket) = (gateway.clone(), claim.files.with_extension("sock"));
         let listening = site.run(async move |fabric| {
             serving.start(fabric);
@@ -147,13 +148,15 @@ impl Driver {
         let failed = trying("connect the kernel's NBD client");
         let (stream, size_bytes, flags) =
             dial(claim).map_err(&failed)?.map_err(DeviceError::Refused)?;
+        // No gateway offers this to the kernel, but this one takes all that the kernel sends.
+        let zeroes = if flags & export::READ_ONLY == 0 { export::SEND_WRITE_ZEROES } else { 0 };
         let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
         let socket = attribute(netlink::SOCKET_DESCRIPTOR, &stream.as_raw_fd().to_ne_bytes());
         let attributes = [
             index.map(|index| attribute(netlink::INDEX, &index.to_ne_bytes())).unwrap_or_default(),
             number(netlink::SIZE_BYTES, size_bytes),
             number(netlink::BLOCK_SIZE_BYTES, SECTOR_BYTES),
-            number(netlink::SERVER_FLAGS, flags.into()),
+            number(netlink::SERVER_FLAGS, (flags | zeroes).into()),
             // A slow request must not cost the connection.
             number(netlink::TIMEOUT, 0),
             number(netlink::DEAD_CONNECTION_TIMEOUT, SERVER_PATIENCE_S),

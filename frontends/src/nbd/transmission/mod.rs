@@ -33,7 +33,7 @@ use super::{
     outbox::Outbox,
     request::{Action, Failure, Request, Terms},
     saved::SavedBacklog,
-    wire::{PAYLOAD_MAX_BYTES, REQUEST_BYTES, command},
+    wire::{PAYLOAD_MAX_BYTES, REQUEST_BYTES, command, flag},
 };
 
 /// The payload of a refused write is skipped up to this length. Beyond it the connection is closed.
@@ -79,6 +79,7 @@ struct Connection {
     terms: Terms,
     budget: Rc<Budget>,
     stall_timeout: Duration,
+    ignored_flags: u16,
     in_flight: RefCell<InFlight>,
     outbox: RefCell<Outbox>,
     ready: Notify,
@@ -117,6 +118,7 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
         terms,
         budget: Budget::new(gateway.0.pools.clone()),
         stall_timeout: gateway.0.config.stall_timeout,
+        ignored_flags: if gateway.0.config.ignores_no_hole { flag::NO_HOLE } else { 0 },
         in_flight: RefCell::default(),
         outbox: RefCell::default(),
         ready: Notify::new(),
@@ -227,7 +229,8 @@ impl Connection {
 
     async fn decide(&self, request: &Request) -> io::Result<Result<Action, Failure>> {
         let decision = async {
-            let action = request.decide(&self.terms)?;
+            let flags = request.flags & !self.ignored_flags;
+            let action = Request { flags, ..*request }.decide(&self.terms)?;
             let is_change = !matches!(action, Action::Read | Action::Status | Action::Flush);
             self.queue.volume().step_in(&self.fabric, is_change).await?;
             Ok(action)

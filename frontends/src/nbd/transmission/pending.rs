@@ -48,7 +48,6 @@ impl Pending {
             Ok(Action::Write) => pending.change(Change::Write(payload)),
             Ok(Action::Trim) => pending.change(Change::Trim { length_bytes }),
             Ok(Action::Zero) => pending.change(Change::Zero { length_bytes }),
-            Ok(Action::Fill) => pending.change(Change::Fill { length_bytes }),
             Ok(Action::Flush) => pending.flush(),
             Err(failure) => pending.answer(Err(failure)),
         }

@@ -1,0 +1,152 @@
+//! Who may use a gateway's TCP port without TLS.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr, TcpStream},
+};
+
+use cairn_reactor::net::Stream;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use zerocopy::{FromBytes, Immutable, IntoBytes, network_endian::U16};
+
+/// Such a client may do all that the gateway may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plaintext {
+    Nobody,
+    /// The processes of this host that have this user's identifier.
+    User(u32),
+    Anybody,
+}
+
+impl Plaintext {
+    /// A Unix socket has no TLS. Its file's rights decide who connects.
+    pub(super) fn admits(self, stream: &Stream) -> io::Result<bool> {
+        let Some(peer) = stream.peer_addr() else { return Ok(true) };
+        match self {
+            Self::Nobody => Ok(false),
+            Self::Anybody => Ok(true),
+            Self::User(uid) => {
+                let own = TcpStream::from(stream.clone().detach().into_descriptor()?);
+                Ok(socket_owner(peer, own.local_addr()?)? == Some(uid))
+            }
+        }
+    }
+}
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const NLM_F_REQUEST: u16 = 1;
+const IPPROTO_TCP: u8 = 6;
+const TCP_LISTEN: u8 = 10;
+
+/// `nlmsghdr`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    length_bytes: u32,
+    kind: u16,
+    flags: u16,
+    sequence_and_port: [u32; 2],
+}
+
+/// `inet_diag_sockid`, of `linux/inet_diag.h`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SocketId {
+    ports: [U16; 2],
+    addresses: [[u8; 16]; 2],
+    interface: u32,
+    cookie: [u32; 2],
+}
+
+/// With an `inet_diag_req_v2`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Query {
+    header: Header,
+    family: u8,
+    protocol: u8,
+    extensions_and_padding: u16,
+    states: u32,
+    id: SocketId,
+}
+
+/// With an `inet_diag_msg`.
+#[derive(FromBytes)]
+#[repr(C)]
+struct Reply {
+    header: Header,
+    _family: u8,
+    state: u8,
+    _timer: [u8; 2],
+    _id: SocketId,
+    _expiry_and_queues: [u32; 3],
+    uid: u32,
+    inode: u32,
+}
+
+fn octets(address: IpAddr) -> [u8; 16] {
+    match address.to_canonical() {
+        IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
+/// The user who made the socket of this host that is bound to `local` and connected to `remote`,
+/// if a process has one open.
+fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>> {
+    let is_v4 = local.ip().to_canonical().is_ipv4();
+    let family = if is_v4 { AddressFamily::INET } else { AddressFamily::INET6 };
+    let query = Query {
+        header: Header {
+            length_bytes: size_of::<Query>().try_into().expect("small"),
+            kind: SOCK_DIAG_BY_FAMILY,
+            flags: NLM_F_REQUEST,
+            sequence_and_port: [0; 2],
+        },
+        family: family.as_raw().try_into().expect("small"),
+        protocol: IPPROTO_TCP,
+        extensions_and_padding: 0,
+        states: u32::MAX,
+        id: SocketId {
+            ports: [local, remote].map(|end| end.port().into()),
+            addresses: [local, remote].map(|end| octets(end.ip())),
+            interface: 0,
+            cookie: [u32::MAX; 2],
+        },
+    };
+    let (domain, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+    let kernel = net::socket_with(domain, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+    // Once connected, it takes messages from the kernel only, which answers within `send`.
+    net::connect(&kernel, &netlink::SocketAddrNetlink::new(0, 0))?;
+    net::send(&kernel, query.as_bytes(), SendFlags::empty())?;
+    let mut bytes = [0; size_of::<Reply>()];
+    net::recv(&kernel, &mut bytes, RecvFlags::DONTWAIT)?;
+    let reply: Reply = zerocopy::transmute!(bytes);
+    // For want of a connection the kernel describes a listener on that port. A connection that its
+    // process has closed has no inode, and seems to be root's.
+    let is_found = reply.header.kind == SOCK_DIAG_BY_FAMILY && reply.state != TCP_LISTEN;
+    Ok((is_found && reply.inode != 0).then_some(reply.uid))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn only_an_open_connection_has_an_owner() {
+        let uid = rustix::process::geteuid().as_raw();
+        // Not every host has IPv6.
+        let others = ["[::1]:0", "[::ffff:127.0.0.1]:0"].into_iter().flat_map(TcpListener::bind);
+        for listener in others.chain([TcpListener::bind("127.0.0.1:0").unwrap()]) {
+            let server = listener.local_addr().unwrap();
+            let stream = TcpStream::connect(server).unwrap();
+            let (_accepted, client) = listener.accept().unwrap();
+            assert_eq!(socket_owner(client, server).unwrap(), Some(uid), "{server}");
+            assert_eq!(socket_owner(server, SocketAddr::new(server.ip(), 1)).unwrap(), None);
+            drop(stream);
+            assert_eq!(socket_owner(client, server).unwrap(), None, "{server}");
+        }
+    }
+}
