@@ -58,15 +58,21 @@ fn after_a_forced_detach_the_old_holder_cannot_write() {
 }
 
 #[test]
-fn a_frozen_holder_is_replaced_and_its_queued_writes_never_land() {
+fn a_frozen_holder_is_replaced_only_by_force_and_its_queued_writes_never_land() {
     let mut cluster = Cluster::dev("");
     let other = cluster.add_gateway("other");
     let mut model = Model::filled(&cluster, "vm", 16 * MIB);
+    cluster.cli("snapshot create vm@s");
     let mut old = cluster.connect("vm");
     cluster.freeze("gateway-1");
     eventually("the holder is silent", || cluster.cli("volume info vm")["holder_alive"] == false);
     old.send(nbd::WRITE, 0, 0, 5, b"stale").unwrap();
+    for line in ["snapshot rollback vm@s --yes", "volume delete vm --yes"] {
+        cluster.try_cli(line).fails_naming(&["gateway-1", "--force"]);
+    }
+    assert!(Nbd::connect(&other, "vm").is_err_and(|refusal| refusal.contains("gateway-1")));
 
+    cluster.cli("volume detach vm --force");
     let mut new = Nbd::connect(&other, "vm").unwrap();
     model.write(&mut new, 0, BLOCK);
     cluster.thaw("gateway-1");

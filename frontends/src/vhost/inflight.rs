@@ -107,9 +107,11 @@ impl Record {
         self.get::<u16>(VERSION_AT) != 0
     }
 
-    /// The heads that were taken and never answered, oldest first.
-    pub fn recover(&mut self, used_index: u16) -> Vec<u16> {
+    /// The heads that were taken and never answered, oldest first. A blank record begins with
+    /// `migrated`.
+    pub fn recover(&mut self, used_index: u16, migrated: &[u16]) -> Vec<u16> {
         if !self.is_used() {
+            migrated.iter().for_each(|&head| self.taken(head));
             self.set(ENTRIES_AT, self.size);
             self.set(USED_INDEX_AT, used_index);
             self.set(VERSION_AT, FORMAT_VERSION);
@@ -161,7 +163,7 @@ mod tests {
             let (shape, file) = Region::create(&VhostUserInflight::new(0, 0, 2, 8)).unwrap();
             let region = Region::open(&shape, file).unwrap();
             let mut record = region.record(1, 8).unwrap();
-            assert!(record.recover(u16::MAX).is_empty());
+            assert!(record.recover(u16::MAX, &[]).is_empty());
             [7, 2, 5].into_iter().for_each(|head| record.taken(head));
             if steps >= 1 {
                 record.answering(2);
@@ -174,10 +176,10 @@ mod tests {
             }
             let mut next = region.record(1, 8).unwrap();
             let expected = if steps >= 2 { vec![7, 5] } else { vec![7, 2, 5] };
-            assert_eq!(next.recover(used_index), expected);
+            assert_eq!(next.recover(used_index, &[]), expected);
             next.taken(0);
-            assert_eq!(next.recover(used_index), [expected, vec![0]].concat());
-            assert!(region.record(0, 8).unwrap().recover(0).is_empty());
+            assert_eq!(next.recover(used_index, &[]), [expected, vec![0]].concat());
+            assert!(region.record(0, 8).unwrap().recover(0, &[]).is_empty());
         }
     }
 }

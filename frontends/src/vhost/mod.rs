@@ -7,6 +7,7 @@ mod block;
 mod control;
 mod inflight;
 mod memory;
+mod order;
 #[cfg(test)]
 mod pinned;
 mod ring;

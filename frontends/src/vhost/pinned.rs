@@ -13,7 +13,7 @@ fn the_in_flight_region() {
     let (shape, file) = create();
     let region = Region::open(&shape, file.try_clone().unwrap()).unwrap();
     let mut record = region.record(1, 8).unwrap();
-    record.recover(0x1110);
+    record.recover(0x1110, &[]);
     [7, 2, 5, 3].into_iter().for_each(|head| record.taken(head));
     record.answering(2);
     record.answered(2, 0x1111);
@@ -25,5 +25,5 @@ fn the_in_flight_region() {
     let (shape, file) = create();
     file.write_all_at(&pinned("vhost-user.v1.in-flight", &written), 0).unwrap();
     let mut record = Region::open(&shape, file).unwrap().record(1, 8).expect(ADVICE);
-    assert_eq!(record.recover(0x1112), [7, 3], "{ADVICE}");
+    assert_eq!(record.recover(0x1112, &[]), [7, 3], "{ADVICE}");
 }

@@ -16,6 +16,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes, little_endian as le};
 use super::{
     inflight::Record,
     memory::{Malformed, Memory},
+    order::Order,
 };
 
 /// Also bounds the length of a chain.
@@ -47,6 +48,30 @@ pub struct Layout {
     pub used: u64,
     /// Whether notifications are asked for by index, and not by flag.
     pub event_index: bool,
+}
+
+impl Layout {
+    pub fn available_index(&self) -> u64 {
+        self.available + INDEX_AT
+    }
+
+    pub fn available_entry(&self, position: u16) -> u64 {
+        self.available + ENTRIES_AT + u64::from(position % self.size) * AVAILABLE_ENTRY_BYTES
+    }
+
+    /// The used index at which the guest wants an interrupt.
+    fn used_event(&self) -> u64 {
+        self.available + ENTRIES_AT + u64::from(self.size) * AVAILABLE_ENTRY_BYTES
+    }
+
+    pub fn used_entry(&self, position: u16) -> u64 {
+        self.used + ENTRIES_AT + u64::from(position % self.size) * USED_ENTRY_BYTES
+    }
+
+    /// The available index at which the device wants a kick.
+    pub fn available_event(&self) -> u64 {
+        self.used + ENTRIES_AT + u64::from(self.size) * USED_ENTRY_BYTES
+    }
 }
 
 /// Scattered buffers, which are read or written from the front as one run of bytes.
@@ -115,6 +140,8 @@ impl Buffers {
 pub struct Ring {
     layout: Layout,
     record: Option<Record>,
+    order: Option<Order>,
+    has_begun: bool,
     /// Heads that an earlier process took, and did not answer.
     inherited: VecDeque<u16>,
     pub next_available: u16,
@@ -135,7 +162,7 @@ impl Ring {
         memory: &Memory,
         layout: Layout,
         base: u16,
-        mut record: Option<Record>,
+        record: Option<Record>,
     ) -> Result<Self, Malformed> {
         let size = u64::from(layout.size);
         let used_bytes = bytes(ENTRIES_AT + size * USED_ENTRY_BYTES + 2);
@@ -145,31 +172,47 @@ impl Ring {
         // An earlier process may have died between a write and its entry in the log.
         memory.mark(layout.used, used_bytes);
         let next_used = memory.load(layout.used + INDEX_AT)?;
-        let inherited = record.as_mut().map(|record| record.recover(next_used));
-        let next_available = inherited.as_ref().map_or(base, |heads| {
-            next_used.wrapping_add(heads.len().try_into().expect("at most the ring's size"))
-        });
-        Ok(Self {
+        let resumes = record.as_ref().is_some_and(Record::is_used);
+        let mut ring = Self {
             layout,
+            next_available: if record.is_some() { next_used } else { base },
             record,
-            inherited: inherited.unwrap_or_default().into(),
-            next_available,
+            order: None,
+            has_begun: false,
+            inherited: VecDeque::new(),
             next_used,
             announced_used: next_used,
             kick_wanted_at: None,
-        })
+        };
+        if resumes {
+            ring.begin(memory)?;
+        }
+        Ok(ring)
+    }
+
+    /// Must come before a request is taken. Until then a new ring and its record are as they were,
+    /// so that the next process also knows a guest that has only just migrated here.
+    pub fn begin(&mut self, memory: &Memory) -> Result<(), Malformed> {
+        // A VMM that keeps no record, and knows better where to go on, is believed.
+        if std::mem::replace(&mut self.has_begun, true) || self.next_available != self.next_used {
+            return Ok(());
+        }
+        let mut order = Order::read(memory, self.layout, self.next_used)?;
+        let mut heads = order.displaced();
+        if let Some(record) = &mut self.record {
+            heads = record.recover(self.next_used, &heads);
+        }
+        for (address, value) in order.start(self.next_used, &heads) {
+            memory.store(address, value)?;
+        }
+        let count = heads.len().try_into().expect("at most the ring's size");
+        self.next_available = self.next_used.wrapping_add(count);
+        (self.order, self.inherited, self.kick_wanted_at) = (Some(order), heads.into(), None);
+        Ok(())
     }
 
     pub fn size(&self) -> u16 {
         self.layout.size
-    }
-
-    fn available_entry(&self, slot: u16) -> u64 {
-        self.layout.available + ENTRIES_AT + u64::from(slot) * AVAILABLE_ENTRY_BYTES
-    }
-
-    fn used_entry(&self, slot: u16) -> u64 {
-        self.layout.used + ENTRIES_AT + u64::from(slot) * USED_ENTRY_BYTES
     }
 
     /// Whether `next_available` counts requests that nobody has begun on.
@@ -183,18 +226,21 @@ impl Ring {
 
     /// The head of the next new request.
     pub fn pop(&mut self, memory: &Memory) -> Result<Option<u16>, Malformed> {
-        let index = memory.load(self.layout.available + INDEX_AT)?;
+        let index = memory.load(self.layout.available_index())?;
         match index.wrapping_sub(self.next_available) {
             0 => return Ok(None),
             ahead if ahead > self.size() => return Err(Malformed("a ring's index has jumped")),
             _ => {}
         }
-        let head = memory.load(self.available_entry(self.next_available % self.size()))?;
+        let head = memory.load(self.layout.available_entry(self.next_available))?;
         if head >= self.size() {
             return Err(Malformed("a request's head is not in its table"));
         }
         if let Some(record) = &mut self.record {
             record.taken(head);
+        }
+        if let Some(order) = &mut self.order {
+            order.taken(head);
         }
         self.next_available = self.next_available.wrapping_add(1);
         if !self.layout.event_index && self.kick_wanted_at.take().is_some() {
@@ -207,12 +253,12 @@ impl Ring {
     pub fn ask_for_kick(&mut self, memory: &Memory) -> Result<bool, Malformed> {
         if self.kick_wanted_at.replace(self.next_available) != Some(self.next_available) {
             match self.layout.event_index {
-                true => memory.store(self.used_entry(self.size()), self.next_available)?,
+                true => memory.store(self.layout.available_event(), self.next_available)?,
                 false => memory.store(self.layout.used, 0)?,
             }
             fence(SeqCst);
         }
-        Ok(memory.load(self.layout.available + INDEX_AT)? != self.next_available)
+        Ok(memory.load(self.layout.available_index())? != self.next_available)
     }
 
     /// Reads each descriptor once, so the guest gains nothing by changing them.
@@ -252,8 +298,17 @@ impl Ring {
 
     /// Gives a request back to the guest.
     pub fn push(&mut self, memory: &Memory, head: u16, written: u32) -> Result<(), Malformed> {
+        // The log follows each write, which a process that dies in between would leave out.
+        memory.mark(self.layout.used, bytes(self.layout.available_event() + 2 - self.layout.used));
+        if let Some(order) = &mut self.order {
+            let event = memory.load(self.layout.available_event())?;
+            for (address, value) in order.answering(self.next_used, head, event) {
+                memory.store(address, value)?;
+                self.kick_wanted_at.take_if(|_| self.layout.event_index);
+            }
+        }
         let entry = [head.into(), written].map(u32::to_le_bytes);
-        memory.write(self.used_entry(self.next_used % self.size()), entry.as_flattened())?;
+        memory.write(self.layout.used_entry(self.next_used), entry.as_flattened())?;
         self.next_used = self.next_used.wrapping_add(1);
         self.record.iter().for_each(|record| record.answering(head));
         memory.store(self.layout.used + INDEX_AT, self.next_used)?;
@@ -267,7 +322,7 @@ impl Ring {
         self.announced_used = new;
         fence(SeqCst);
         Ok(if self.layout.event_index {
-            let event = memory.load(self.available_entry(self.size()))?;
+            let event = memory.load(self.layout.used_event())?;
             event.wrapping_sub(old) < new.wrapping_sub(old)
         } else {
             u32::from(memory.load(self.layout.available)?) & VRING_AVAIL_F_NO_INTERRUPT == 0

@@ -206,6 +206,10 @@ impl Worker {
         if self.phase.get() == Phase::Abandoned || self.gate.access() == Access::Pending {
             return None;
         }
+        if self.phase.get() == Phase::Serving {
+            let begun = self.ring.borrow_mut().begin(&self.wiring.borrow().memory);
+            begun.inspect_err(|&cause| self.break_down(cause)).ok()?;
+        }
         let inherited = self.ring.borrow_mut().pop_inherited();
         if inherited.is_some() || !self.takes_new_requests() {
             return inherited;

@@ -233,11 +233,11 @@ fn hand_over(
     Ok((cluster.call(pb::HandOver { volume, attachment, successor })?, text))
 }
 
-/// Fails while a living holder has the volume attached.
+/// Fails while the volume is attached.
 pub(crate) fn ensure_detached(volume: &pb::VolumeInfo) -> Result<()> {
     let (name, holder) = (escape(&volume.name), escape(&volume.holder));
     ensure!(
-        holder.is_empty() || !volume.holder_alive,
+        holder.is_empty(),
         "volume {name} is attached to {holder}; stop its user, or run \
          `cairn volume detach {name} --force`"
     );

@@ -52,14 +52,6 @@ impl View<'_> {
         self.soft.liveness.holder_lives(&volume.holder, self.settings, self.now)
     }
 
-    /// The volume's attachment if nobody living holds it, and otherwise 0.
-    fn dead_attachment(&self, volume: Answer<&Volume>) -> u64 {
-        volume
-            .ok()
-            .filter(|volume| !self.holder_lives(volume))
-            .map_or(0, |volume| volume.attachment)
-    }
-
     fn volume_info(&self, volume: &Volume) -> pb::VolumeInfo {
         pb::VolumeInfo {
             holder_alive: self.holder_lives(volume),
@@ -90,10 +82,6 @@ impl<C: Consensus> Leader<C> {
         self.view(|view| Ok(view.volume_info(view.state.blocks.volume(VolumeId(id))?)))
     }
 
-    fn dead_attachment(&self, name: &str) -> u64 {
-        self.view(|view| view.dead_attachment(view.state.blocks.volume_named(name)))
-    }
-
     pub(super) async fn create_volume(&self, request: pb::CreateVolume) -> Answer<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
         let segment_bytes = match request.segment_bytes {
@@ -122,8 +110,7 @@ impl<C: Consensus> Leader<C> {
     }
 
     pub(super) async fn delete_volume(&self, request: pb::DeleteVolume) -> Answer<()> {
-        let name = tame(&request.name);
-        let command = stored::DeleteVolume { dead_attachment: self.dead_attachment(&name), name };
+        let command = stored::DeleteVolume { name: tame(&request.name), dead_attachment: 0 };
         self.commit_once(request.token, Action::DeleteVolume(command)).await.map(drop)
     }
 
@@ -157,11 +144,8 @@ impl<C: Consensus> Leader<C> {
             self.confirm().await?;
             self.view(|view| view.state.require(Level(2), "a conditional attachment"))?;
         }
-        let dead_attachment = self.view(|view| {
-            view.soft.liveness.hear_holder(&holder, view.now)?;
-            Answer::Ok(view.dead_attachment(view.state.blocks.volume(VolumeId(volume))))
-        })?;
-        let command = stored::Attach { volume, holder, dead_attachment, token, if_attachment };
+        self.view(|view| view.soft.liveness.hear_holder(&holder, view.now))?;
+        let command = stored::Attach { volume, holder, dead_attachment: 0, token, if_attachment };
         let attachment = self.commit_once(token, Action::Attach(command)).await?;
         self.view(|view| view.note_home(VolumeId(volume)));
         let info = self.describe(volume)?;
@@ -286,8 +270,7 @@ impl<C: Consensus> Leader<C> {
 
     pub(super) async fn rollback(&self, request: pb::Rollback) -> Answer<pb::VolumeInfo> {
         let (volume, name) = (tame(&request.volume), tame(&request.name));
-        let command =
-            stored::Rollback { dead_attachment: self.dead_attachment(&volume), volume, name };
+        let command = stored::Rollback { volume, name, dead_attachment: 0 };
         self.describe(self.commit_once(request.token, Action::Rollback(command)).await?)
     }
 

@@ -57,7 +57,7 @@ fn creation_is_checked_and_can_be_repeated() {
 }
 
 #[test]
-fn an_attachment_is_exclusive_while_its_holder_lives() {
+fn an_attachment_is_exclusive_however_silent_its_holder() {
     let mut cluster = Cluster::new(3, 1);
     let volume = cluster.create("v");
     let attach = |holder: &str, token| pb::Attach {
@@ -83,10 +83,9 @@ fn an_attachment_is_exclusive_while_its_holder_lives() {
     cluster.run_ms(4000);
     assert!(cluster.refuses(attach("g2", 3), Code::InUse).contains("g1"));
     cluster.elect();
-    cluster.run_ms(4000);
+    cluster.run_ms(60_000);
     cluster.refuses(pb::DeleteVolume { name: "v".into(), token: 4 }, Code::InUse);
-    cluster.run_ms(1500);
-    assert_eq!(cluster.call(attach("g2", 3)).holder, "g2");
+    cluster.refuses(attach("g2", 3), Code::InUse);
     assert!(cluster.says("Node g1 (gateway) is down"));
 }
 
