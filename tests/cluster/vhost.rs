@@ -208,3 +208,23 @@ fn the_attachment_follows_a_migration_and_nothing_else() {
     assert_eq!(source.write(0, &[4; 512]), IO_ERROR);
     assert_eq!(cluster.connect("demo").read(0, 512).unwrap(), [3; 512]);
 }
+
+#[test]
+fn a_region_of_memory_may_begin_anywhere_in_its_file() {
+    let cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    let export = Export::start(&cluster, "vm", "demo");
+    let (mut vmm, file) = (Vmm::running(&export), shared_file(2048 * MIB));
+    let (data, offsets) = (noise(&mut Rng::with_seed(1), 8192), [0x1234, 1024 * MIB + 0x801]);
+    for (nth, offset) in (0..).zip(offsets) {
+        vmm.add_memory(MEMORY_BYTES + nth * 4096, 4096, &file, offset);
+    }
+    assert_eq!(vmm.write(0, &data), OK);
+    assert_eq!(vmm.call(IN, 0, &[(MEMORY_BYTES, 8192, WRITABLE)]), OK);
+    for (offset, half) in offsets.into_iter().zip(data.chunks(4096)) {
+        let mut found = vec![0; 4098];
+        file.read_exact_at(&mut found, offset - 1).unwrap();
+        assert_same("the region and its neighbours", &found, &[&[0], half, &[0]].concat());
+    }
+    // These bytes are in a page that is mapped, and are not the guest's.
+    assert_eq!(vmm.call(IN, 0, &[(MEMORY_BYTES + 8192, 512, WRITABLE)]), IO_ERROR);
+}

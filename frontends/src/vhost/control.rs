@@ -10,14 +10,14 @@ use std::{
 use cairn_reactor::timeout;
 use vhost::vhost_user::{Error, GpuBackend, Result, VhostUserBackendReqHandlerMut, message::*};
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
-use vm_memory::MmapRegion;
 use zerocopy::IntoBytes;
 
 use super::{
     Device,
     block::{self, ConfigSpace, QUEUES_MAX},
     inflight,
-    memory::{self, Memory, REGIONS_MAX},
+    mapping::Mapping,
+    memory::{Memory, REGIONS_MAX},
     ring::{self, Layout, Ring},
     tenure::{Access, Gate},
     worker::{Running, Wiring},
@@ -44,7 +44,7 @@ pub struct Control {
     device: Arc<Device>,
     features: u64,
     memory: Arc<Memory>,
-    log: Option<Arc<MmapRegion>>,
+    log: Option<Arc<Mapping>>,
     inflight: Option<inflight::Region>,
     queues: Vec<Queue>,
     /// Present from when the guest runs here until it migrates.
@@ -259,7 +259,7 @@ impl VhostUserBackendReqHandlerMut for Control {
     }
 
     fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {
-        let log = memory::map(file, log.mmap_offset, log.mmap_size).map_err(invalid)?;
+        let log = Mapping::new(file, log.mmap_offset, log.mmap_size).map_err(invalid)?;
         self.log = Some(Arc::new(log));
         self.change_memory(|_| Ok(()))
     }

@@ -12,9 +12,9 @@ use std::{
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use vhost::vhost_user::message::VhostUserInflight;
-use vm_memory::{AtomicAccess, Bytes, MmapRegion, VolatileMemory};
+use vm_memory::{AtomicAccess, Bytes, VolatileMemory};
 
-use super::memory;
+use super::mapping::Mapping;
 
 const FORMAT_VERSION: u16 = 1;
 const QUEUE_ALIGNMENT_BYTES: usize = 64;
@@ -42,7 +42,7 @@ fn entry(head: u16) -> usize {
 
 /// The records of all of a device's queues.
 pub struct Region {
-    mapping: Arc<MmapRegion>,
+    mapping: Arc<Mapping>,
     queues: u16,
     queue_size: u16,
 }
@@ -60,8 +60,11 @@ impl Region {
 
     pub fn open(shape: &VhostUserInflight, file: File) -> io::Result<Self> {
         let VhostUserInflight { mmap_size, mmap_offset, num_queues: queues, queue_size } = *shape;
-        let mapping = Arc::new(memory::map(file, mmap_offset, mmap_size)?);
-        if mapping.size() < usize::from(queues) * queue_bytes(queue_size) {
+        if !mmap_offset.is_multiple_of(size_of::<u64>() as u64) {
+            return Err(io::Error::other("the in-flight region is not aligned to 8 bytes"));
+        }
+        let mapping = Arc::new(Mapping::new(file, mmap_offset, mmap_size)?);
+        if mapping.len() < usize::from(queues) * queue_bytes(queue_size) {
             return Err(io::Error::other("the in-flight region is too small for its queues"));
         }
         Ok(Self { mapping, queues, queue_size })
@@ -85,7 +88,7 @@ impl Region {
 
 /// One queue's record. Every head that it is given is below the ring's size.
 pub struct Record {
-    mapping: Arc<MmapRegion>,
+    mapping: Arc<Mapping>,
     start: usize,
     size: u16,
     counter: u64,

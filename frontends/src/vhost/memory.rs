@@ -13,9 +13,11 @@ use std::{
 
 use vhost::vhost_user::message::VhostUserMemoryRegion;
 use vm_memory::{
-    Bytes, FileOffset, GuestAddress, GuestMemory, GuestMemoryMmap, GuestRegionMmap, MmapRegion,
-    Permissions, VolatileMemory,
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestMemoryRegionBytes,
+    GuestMemoryResult, GuestRegionCollection, MemoryRegionAddress, VolatileMemory, VolatileSlice,
 };
+
+use super::mapping::Mapping;
 
 pub const REGIONS_MAX: usize = 509;
 /// What one bit of the log stands for.
@@ -28,52 +30,62 @@ pub struct Malformed(pub &'static str);
 
 const OUTSIDE: Malformed = Malformed("an address is outside the guest's memory");
 
-/// Maps part of a file that the VMM shares.
-pub fn map(file: File, offset_bytes: u64, length_bytes: u64) -> io::Result<MmapRegion> {
-    let (metadata, end_bytes) = (file.metadata()?, offset_bytes.saturating_add(length_bytes));
-    // Touching a page beyond the end would kill the process.
-    if metadata.is_file() && metadata.len() < end_bytes {
-        return Err(io::Error::other("a shared region is longer than its file"));
-    }
-    let length_bytes = length_bytes.try_into().map_err(io::Error::other)?;
-    MmapRegion::from_file(FileOffset::new(file, offset_bytes), length_bytes)
-        .map_err(io::Error::other)
-}
-
-#[derive(Clone)]
 struct Region {
     place: VhostUserMemoryRegion,
-    mapping: Arc<GuestRegionMmap>,
+    mapping: Mapping,
 }
+
+impl GuestMemoryRegion for Region {
+    type B = ();
+
+    fn len(&self) -> u64 {
+        self.place.memory_size
+    }
+
+    fn start_addr(&self) -> GuestAddress {
+        GuestAddress(self.place.guest_phys_addr)
+    }
+
+    fn bitmap(&self) {}
+
+    fn get_slice(
+        &self,
+        offset: MemoryRegionAddress,
+        count: usize,
+    ) -> GuestMemoryResult<VolatileSlice<'_>> {
+        Ok(self.mapping.get_slice(offset.0.try_into().unwrap_or(usize::MAX), count)?)
+    }
+}
+
+impl GuestMemoryRegionBytes for Region {}
 
 /// One version of the memory's layout. Clones share the mappings.
 #[derive(Clone, Default)]
 pub struct Memory {
-    regions: Vec<Region>,
-    guest: GuestMemoryMmap,
+    guest: GuestRegionCollection<Region>,
     /// Present while writes are to be logged.
-    pub log: Option<Arc<MmapRegion>>,
+    pub log: Option<Arc<Mapping>>,
 }
 
 impl Memory {
     pub fn add(&mut self, place: VhostUserMemoryRegion, file: File) -> io::Result<()> {
-        if self.regions.len() == REGIONS_MAX {
+        if self.guest.num_regions() == REGIONS_MAX {
             return Err(io::Error::other("the guest's memory has too many regions"));
         }
-        let mapping = map(file, place.mmap_offset, place.memory_size)?;
-        let mapping = GuestRegionMmap::new(mapping, GuestAddress(place.guest_phys_addr));
-        let mapping = Arc::new(mapping.ok_or_else(|| io::Error::other(OUTSIDE))?);
-        self.guest = self.guest.insert_region(mapping.clone()).map_err(io::Error::other)?;
-        self.regions.push(Region { place, mapping });
+        if place.memory_size == 0 || place.guest_phys_addr.checked_add(place.memory_size).is_none()
+        {
+            return Err(io::Error::other(OUTSIDE));
+        }
+        let mapping = Mapping::new(file, place.mmap_offset, place.memory_size)?;
+        let region = Arc::new(Region { place, mapping });
+        self.guest = self.guest.insert_region(region).map_err(io::Error::other)?;
         Ok(())
     }
 
     pub fn remove(&mut self, place: &VhostUserMemoryRegion) -> io::Result<()> {
         let start = GuestAddress(place.guest_phys_addr);
-        let (rest, removed) =
-            self.guest.remove_region(start, place.memory_size).map_err(io::Error::other)?;
-        self.regions.retain(|region| !Arc::ptr_eq(&region.mapping, &removed));
-        self.guest = rest;
+        self.guest =
+            self.guest.remove_region(start, place.memory_size).map_err(io::Error::other)?.0;
         Ok(())
     }
 
@@ -83,12 +95,12 @@ impl Memory {
             let offset = user_address.checked_sub(place.user_addr)?;
             (offset < { place.memory_size }).then(|| place.guest_phys_addr + offset)
         };
-        self.regions.iter().find_map(within).ok_or(OUTSIDE)
+        self.guest.iter().find_map(within).ok_or(OUTSIDE)
     }
 
     pub fn check(&self, address: u64, length_bytes: usize) -> Result<(), Malformed> {
         let inside = address.checked_add(length_bytes as u64).is_some()
-            && self.guest.check_range(GuestAddress(address), length_bytes, Permissions::Read);
+            && self.guest.check_range(GuestAddress(address), length_bytes);
         if inside { Ok(()) } else { Err(OUTSIDE) }
     }
 

@@ -6,6 +6,7 @@
 mod block;
 mod control;
 mod inflight;
+mod mapping;
 mod memory;
 mod order;
 #[cfg(test)]

@@ -103,7 +103,7 @@ pub struct Vmm {
     offered: u16,
 }
 
-fn shared_file(length_bytes: u64) -> File {
+pub fn shared_file(length_bytes: u64) -> File {
     let file = File::from(rustix::fs::memfd_create("guest", MemfdFlags::CLOEXEC).unwrap());
     file.set_len(length_bytes).unwrap();
     file
@@ -154,6 +154,18 @@ impl Vmm {
         let (shape, file) =
             self.inflight.get_or_insert_with(|| frontend.get_inflight_fd(&wish).unwrap());
         frontend.set_inflight_fd(shape, file.as_raw_fd()).unwrap();
+    }
+
+    /// Gives the guest more memory at `address`, from any place in a file.
+    pub fn add_memory(&mut self, address: u64, length: u64, file: &File, offset: u64) {
+        let region = VhostUserMemoryRegionInfo {
+            guest_phys_addr: address,
+            memory_size: length,
+            userspace_addr: USER_BASE + address,
+            mmap_offset: offset,
+            mmap_handle: file.as_raw_fd(),
+        };
+        self.frontend.add_mem_region(&region).unwrap();
     }
 
     pub fn features(&self) -> u64 {
