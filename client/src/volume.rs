@@ -81,6 +81,7 @@ impl Volume {
             stripe_bytes: info.stripe_bytes,
             stripe_width: info.stripe_width,
             read_only: info.read_only,
+            name_freed_unix_ms: info.name_freed_unix_ms,
             snapshots: snapshot.iter().map(|snapshot| snapshot.info.clone()).collect(),
             ..Default::default()
         };
@@ -113,6 +114,11 @@ impl Volume {
     /// The name that it was opened by.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// When an earlier volume of its name was deleted, or 0.
+    pub fn name_freed_unix_ms(&self) -> u64 {
+        self.0.definition.name_freed_unix_ms
     }
 
     /// The size, as last heard from the masters.

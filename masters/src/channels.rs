@@ -1,6 +1,12 @@
 //! Connections to masters, under mutual TLS.
 
-use std::{collections::BTreeMap, error::Error, io, sync::Mutex, time::Duration};
+use std::{
+    collections::BTreeMap,
+    error::Error,
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use cairn_security::{Guard, Service, Session};
 use hyper_util::rt::TokioIo;
@@ -43,13 +49,17 @@ pub fn is_distrust(status: &Status) -> bool {
         || innermost(status).is_some_and(|error| error.is::<Distrusted>())
 }
 
+/// By address: the name of the credential that last answered there.
+type Servers = Arc<Mutex<BTreeMap<String, String>>>;
+
 async fn connect(
     guard: Guard,
     address: String,
+    servers: Servers,
 ) -> Result<TokioIo<TlsStream<TcpStream>>, Box<dyn Error + Send + Sync>> {
     let config = guard.client_config(Service::Grpc).ok_or("this process has no credential")?;
     let late = |_| io::Error::from(io::ErrorKind::TimedOut);
-    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.map_err(late)??;
+    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(&address)).await.map_err(late)??;
     stream.set_nodelay(true)?;
     let handshake = async {
         let mut stream = TlsConnector::from(config).connect(Session::any_server(), stream).await?;
@@ -63,8 +73,10 @@ async fn connect(
         }
         other => other?,
     };
-    let verdict = guard.check_server(&Guard::peer_of(stream.get_ref().1));
+    let server = Guard::peer_of(stream.get_ref().1);
+    let verdict = guard.check_server(&server);
     verdict.map_err(|distrust| Distrusted(format!("the peer's credential {distrust}")))?;
+    lock(&servers).insert(address, server.name);
     Ok(TokioIo::new(stream))
 }
 
@@ -73,11 +85,17 @@ pub struct Channels {
     guard: Guard,
     /// With the guard's generation when they were made.
     open: Mutex<(u64, BTreeMap<String, Channel>)>,
+    servers: Servers,
 }
 
 impl Channels {
     pub fn new(guard: Guard) -> Self {
-        Self { guard, open: Mutex::default() }
+        Self { guard, open: Mutex::default(), servers: Servers::default() }
+    }
+
+    /// Whether the credential of this name is the one that last answered at `address`.
+    pub fn is_served_by(&self, address: &str, credential: &str) -> bool {
+        lock(&self.servers).get(address).is_some_and(|name| name == credential)
     }
 
     pub fn get(&self, address: &str) -> Result<Channel, Status> {
@@ -90,8 +108,9 @@ impl Channels {
         if let Some(channel) = channels.get(address) {
             return Ok(channel.clone());
         }
-        let (guard, to) = (self.guard.clone(), address.to_owned());
-        let connector = tower::service_fn(move |_| connect(guard.clone(), to.clone()));
+        let (guard, to, servers) = (self.guard.clone(), address.to_owned(), self.servers.clone());
+        let connector =
+            tower::service_fn(move |_| connect(guard.clone(), to.clone(), servers.clone()));
         let channel = Endpoint::from_shared(format!("http://{address}"))
             .map_err(|error| Status::from_error(error.into()))?
             .http2_keep_alive_interval(KEEP_ALIVE)

@@ -14,6 +14,7 @@ mod master;
 mod membership;
 mod metrics;
 mod peers;
+mod raft_callers;
 mod reception;
 mod restored;
 mod roster;

@@ -28,7 +28,9 @@ use crate::{
     codec::{Peer, Raft, StoreId},
     election, founding,
     peers::{Peers, lock},
-    proto, restored, service,
+    proto,
+    raft_callers::RaftCallers,
+    restored, service,
     store::{Machine, SharedState, Store, StoreError},
     term,
 };
@@ -128,6 +130,7 @@ impl Master {
             peers,
             heard_leader: Mutex::new(Instant::now()),
             lost_store: AtomicBool::new(false),
+            raft_callers: RaftCallers::default(),
             desk: Mutex::new(None),
             changing_members: tokio::sync::Mutex::new(()),
             metrics_address: config.metrics.map(|at| at.to_string()).unwrap_or_default(),
@@ -192,6 +195,7 @@ pub(crate) struct Node {
     pub heard_leader: Mutex<Instant>,
     /// See `Standing.lost_store`.
     pub lost_store: AtomicBool,
+    pub raft_callers: RaftCallers,
     /// Where calls go while this master serves.
     pub desk: Mutex<Option<mpsc::Sender<Job>>>,
     pub changing_members: tokio::sync::Mutex<()>,

@@ -259,12 +259,13 @@ mod tests {
     use crate::{Config, Master, channels::Channels, proto::raft_client::RaftClient};
 
     #[tokio::test]
-    async fn only_a_node_may_speak_raft() {
+    async fn only_a_master_may_speak_raft() {
         let root = tempfile::tempdir().unwrap();
         let authority = Authority::create(&root.path().join("authority"), "test").unwrap();
-        let [node, admin] = [Role::Node, Role::Admin].map(|role| {
-            let path = root.path().join(role.name());
-            authority.issue(&Order::new(Principal::new(role, "name")), &path).unwrap();
+        let holders = [(Role::Node, "own"), (Role::Node, "storage"), (Role::Admin, "own")];
+        let [node, storage, admin] = holders.map(|(role, name)| {
+            let path = root.path().join(role.name()).join(name);
+            authority.issue(&Order::new(Principal::new(role, name)), &path).unwrap();
             Guard::load(&path).unwrap()
         });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -276,9 +277,10 @@ mod tests {
         };
         let codes = tokio::select! {
             error = Master::open(config).unwrap().run(listener, node.clone()) => panic!("{error}"),
-            codes = async { [vote(admin).await, vote(node.clone()).await] } => codes,
+            codes = async { [vote(admin).await, vote(storage).await, vote(node.clone()).await] } => codes,
         };
-        // The node's gets as far as the check of whom it is meant for.
-        assert_eq!(codes, [tonic::Code::PermissionDenied, tonic::Code::FailedPrecondition]);
+        // The master's gets as far as the check of whom it is meant for.
+        let denied = tonic::Code::PermissionDenied;
+        assert_eq!(codes, [denied, denied, tonic::Code::FailedPrecondition]);
     }
 }

@@ -230,6 +230,7 @@ impl Raft for Node {
         request: Request<proto::AppendRequest>,
     ) -> Result<Response<proto::AppendReply>, Status> {
         use proto::append_reply::{Partial, Result as Reply};
+        self.check_raft_caller(&request)?;
         let request = request.into_inner();
         let rpc = AppendEntriesRequest {
             vote: self.admit(request.target, request.vote)?,
@@ -262,6 +263,7 @@ impl Raft for Node {
         &self,
         request: Request<proto::SucceedRequest>,
     ) -> Result<Response<proto::Blank>, Status> {
+        self.check_raft_caller(&request)?;
         let request = request.into_inner();
         let vote = self.admit(request.target, request.vote)?;
         if self.stopping.load(Ordering::Relaxed) || vote != self.metrics.borrow().vote {
@@ -276,6 +278,7 @@ impl Raft for Node {
         &self,
         request: Request<proto::VoteRequest>,
     ) -> Result<Response<proto::VoteReply>, Status> {
+        self.check_raft_caller(&request)?;
         let request = request.into_inner();
         let vote = self.admit(request.target, request.vote)?;
         // It would win with a log that it cannot apply, and stop.
@@ -304,6 +307,7 @@ impl Raft for Node {
         &self,
         request: Request<proto::InstallRequest>,
     ) -> Result<Response<proto::Ballot>, Status> {
+        self.check_raft_caller(&request)?;
         let request = request.into_inner();
         let rpc = InstallSnapshotRequest {
             vote: self.admit(request.target, request.vote)?,

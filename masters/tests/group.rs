@@ -44,9 +44,12 @@ impl Group {
         let running = listeners.into_iter().map(|_| None).collect();
         let mut group = Self { running, addresses, root: tempfile::tempdir().unwrap() };
         let authority = Authority::create(&group.root.path().join("authority"), "test").unwrap();
-        for role in [Role::Node, Role::Admin] {
-            let order = Order::new(Principal::new(role, role.name()));
-            authority.issue(&order, &group.root.path().join(role.name())).unwrap();
+        // No credential has its master's name, so the masters must find each other's out.
+        let hosts = (0..masters + spares).map(|index| (Role::Node, format!("host-{index}")));
+        for (role, name) in hosts.chain([Role::Node, Role::Admin].map(|it| (it, it.name().into())))
+        {
+            let order = Order::new(Principal::new(role, &name));
+            authority.issue(&order, &group.root.path().join(name)).unwrap();
         }
         (0..masters).for_each(|index| group.start(index, masters));
         group
@@ -64,7 +67,7 @@ impl Group {
         // Bound here, so that the master can be called as soon as this returns.
         let listener = TcpListener::bind(&self.addresses[index]).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let guard = self.guard(Role::Node);
+        let guard = Guard::load(&self.root.path().join(format!("host-{index}"))).unwrap();
         let (freezer, mut freezes) = mpsc::unbounded_channel::<std::sync::mpsc::Receiver<()>>();
         let thread = thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

@@ -152,7 +152,7 @@ impl Masters {
     pub async fn join(&self) -> Result<Self, MasterError> {
         // What this handle has heard may be from before the masters were restored to a lower level.
         let fresh = Self { level: KnownLevel::default(), ..self.clone() };
-        let pb::Welcome { cluster, lineage } = fresh.call(pb::Hello {}).await?;
+        let pb::Welcome { cluster, lineage, .. } = fresh.call(pb::Hello {}).await?;
         fresh.require(Levels::SUPPORTED.min, format!("release {VERSION}")).await?;
         Ok(Self { cluster: ClusterId(cluster), lineage, ..fresh })
     }

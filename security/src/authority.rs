@@ -1,24 +1,28 @@
 //! A cluster's own certificate authority: a directory with its key and a copy of every certificate
-//! that it has issued. No daemon needs it.
+//! that it has issued, with the place that it was written to. No daemon needs it.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    ffi::OsString,
+    fs::{self, DirBuilder, File, Permissions},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, symlink},
+    },
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, SanType,
+    KeyUsagePurpose, PublicKeyData, SanType, SignatureAlgorithm,
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use webpki::EndEntityCert;
 
 use crate::{
-    CERTIFICATE_FILE, Certificate, Error, Principal, Role,
-    certificate::Validity,
+    CERTIFICATE_FILE, Certificate, CredentialId, Error, Principal, Role,
+    certificate::{MALFORMED, Validity, public_key},
     credential::{AUTHORITY_FILE, Credential, Files, KEY_FILE, read_file},
     principal::{split_uri, uri},
     unix_s,
@@ -51,8 +55,40 @@ pub struct Order {
 }
 
 impl Order {
+    pub const DEFAULT_LIFE: Duration = Duration::from_secs(5 * YEAR_S);
+
     pub fn new(principal: Principal) -> Self {
-        Self { principal, hosts: Vec::new(), life: Duration::from_secs(5 * YEAR_S) }
+        Self { principal, hosts: Vec::new(), life: Self::DEFAULT_LIFE }
+    }
+
+    /// For another like one that an [`Authority`] issued.
+    pub fn like(old: &Certificate) -> Self {
+        let life_s = old.expires_unix_s.saturating_sub(old.begins_unix_s + BACKDATING_S);
+        let (principal, hosts) = (old.principal.clone(), old.hosts.clone());
+        Self { principal, hosts, life: Duration::from_secs(life_s) }
+    }
+}
+
+/// The public half of a key that [`Authority::issue`] made.
+struct IssuedKey(Vec<u8>, &'static SignatureAlgorithm);
+
+impl IssuedKey {
+    /// `id` covers the curve too, which is `rcgen`'s choice and so may differ between releases.
+    fn of(certificate: &CertificateDer, id: CredentialId) -> Option<Self> {
+        let key = public_key(certificate)?;
+        let curves = [&rcgen::PKCS_ECDSA_P384_SHA384, &rcgen::PKCS_ECDSA_P256_SHA256].into_iter();
+        let mut candidates = curves.map(|curve| Self(key.clone(), curve));
+        candidates.find(|key| CredentialId::of(&key.subject_public_key_info()) == id)
+    }
+}
+
+impl PublicKeyData for IssuedKey {
+    fn der_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        self.1
     }
 }
 
@@ -74,7 +110,7 @@ fn params(
     hosts: &[String],
     name: &str,
     uris: Vec<String>,
-    until_s: u64,
+    [now_s, until_s]: [u64; 2],
 ) -> Result<CertificateParams, Error> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name.push(DnType::CommonName, name);
@@ -82,14 +118,14 @@ fn params(
         params.subject_alt_names.push(SanType::URI(uri.try_into()?));
     }
     let date = |seconds| rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds);
-    params.not_before = date(unix_s().saturating_sub(BACKDATING_S));
+    params.not_before = date(now_s.saturating_sub(BACKDATING_S));
     params.not_after = date(until_s);
     Ok(params)
 }
 
 fn own_params(cluster: &str) -> Result<CertificateParams, Error> {
     let (name, uris) = (format!("Cairn authority of {cluster}"), vec![uri(cluster, KIND, "root")]);
-    let mut params = params(&[], &name, uris, unix_s() + LIFE_S)?;
+    let mut params = params(&[], &name, uris, [unix_s(), unix_s() + LIFE_S])?;
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     Ok(params)
@@ -100,12 +136,17 @@ fn make_directory(path: &Path) -> Result<(), Error> {
     made.map_err(|cause| Error::Write(path.into(), cause))
 }
 
-/// The file appears whole, and private from its first moment.
+/// The file appears whole, and private from its first moment. It keeps the owner, and the group's
+/// rights, of one that it replaces: a daemon that is not root must be able to read on.
 fn write(directory: &Path, name: &str, bytes: &[u8]) -> Result<(), Error> {
     let (path, draft) = (directory.join(name), directory.join(format!(".{name}.new")));
     let write = || {
         fs::remove_file(&draft).ok();
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        if let Ok(old) = fs::metadata(&path) {
+            fchown(&file, Some(old.uid()), Some(old.gid()))?;
+            file.set_permissions(Permissions::from_mode(0o600 | old.mode() & 0o040))?;
+        }
         file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(&draft, &path)?;
@@ -153,29 +194,34 @@ impl Authority {
         Ok(Self { directory: directory.into(), cluster, certificate, until_s, issuer })
     }
 
-    /// Makes a credential with a new key in `directory`, in the place of any that is there.
-    pub fn issue(&self, order: &Order, directory: &Path) -> Result<Certificate, Error> {
+    fn sign(&self, order: &Order, key: &impl PublicKeyData) -> Result<Vec<u8>, Error> {
         let principal = Principal { cluster: self.cluster.clone(), ..order.principal.clone() };
-        let until_s = self.until_s.min(unix_s().saturating_add(order.life.as_secs()));
-        let mut params = params(&order.hosts, &principal.name, principal.uris(), until_s)?;
+        let now_s = unix_s();
+        let until_s = self.until_s.min(now_s.saturating_add(order.life.as_secs()));
+        let mut params = params(&order.hosts, &principal.name, principal.uris(), [now_s, until_s])?;
         // There is no key usage, since QEMU would then demand one that is meaningless for this key.
         (params.is_ca, params.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
         if principal.role == Role::Node || !order.hosts.is_empty() {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
-        let key = KeyPair::generate()?;
-        let certificate = params.signed_by(&key, &self.issuer)?;
+        let certificate = params.signed_by(key, &self.issuer)?;
         if certificate.der().len() > CERTIFICATE_BYTES_MAX {
             return Err(Error::Order("it would be over 60 KiB; name fewer volumes".to_owned()));
         }
+        Ok(certificate.pem().into())
+    }
+
+    /// Makes a credential with a new key in `directory`, in the place of any that is there.
+    pub fn issue(&self, order: &Order, directory: &Path) -> Result<Certificate, Error> {
+        let key = KeyPair::generate()?;
         // While the authority is being replaced, the file has both, and must keep them.
         let listed = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).flatten().collect::<Vec<_>>();
         let believed = fs::read(directory.join(AUTHORITY_FILE)).ok();
         let believed = believed
             .filter(|pem| listed(&self.certificate).iter().all(|own| listed(pem).contains(own)));
         let files = Files {
-            certificate: certificate.pem().into(),
+            certificate: self.sign(order, &key)?,
             key: key.serialize_pem().into(),
             authorities: believed.unwrap_or_else(|| self.certificate.clone()),
         };
@@ -185,6 +231,7 @@ impl Authority {
         let (issued, record) = (self.directory.join(ISSUED), format!("{}.crt", principal.id));
         [directory, &issued].into_iter().try_for_each(make_directory)?;
         write(&issued, &record, &files.certificate)?;
+        write(&issued, &format!("{}.path", principal.id), directory.as_os_str().as_bytes())?;
         write(directory, AUTHORITY_FILE, &files.authorities)?;
         write(directory, KEY_FILE, &files.key)?;
         write(directory, CERTIFICATE_FILE, &files.certificate)?;
@@ -193,6 +240,31 @@ impl Authority {
             symlink(file, directory.join(alias)).ok();
         }
         Certificate::read(&directory.join(CERTIFICATE_FILE))
+    }
+
+    /// Certifies anew a key that it has issued, and writes the certificate to `directory/file`. A
+    /// revocation is of the key, so this cannot undo one.
+    pub fn extend(
+        &self,
+        order: &Order,
+        directory: &Path,
+        file: &str,
+    ) -> Result<Certificate, Error> {
+        let (issued, record) = (self.directory.join(ISSUED), format!("{}.crt", order.principal.id));
+        let old = CertificateDer::from_pem_slice(&read_file(issued.join(&record), false)?).ok();
+        let key = old.and_then(|old| IssuedKey::of(&old, order.principal.id));
+        let key = key.ok_or_else(|| Error::Unusable(issued.join(&record), MALFORMED.to_owned()))?;
+        let certificate = self.sign(order, &key)?;
+        make_directory(directory)?;
+        write(directory, file, &certificate)?;
+        write(&issued, &record, &certificate)?;
+        Certificate::read(&issued.join(record))
+    }
+
+    /// The directory that a credential was written to. Release 0.1.0 kept no record of it.
+    pub fn destination(&self, id: CredentialId) -> Option<PathBuf> {
+        let bytes = fs::read(self.directory.join(ISSUED).join(format!("{id}.path"))).ok()?;
+        Some(OsString::from_vec(bytes).into())
     }
 
     /// What the authority in `directory` has issued, by name. This needs no key.

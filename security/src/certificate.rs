@@ -15,6 +15,7 @@ const WARNING_S: u64 = 30 * 24 * 3600;
 #[derive(Clone, Debug)]
 pub struct Certificate {
     pub principal: Principal,
+    pub begins_unix_s: u64,
     pub expires_unix_s: u64,
     pub is_expiring: bool,
     /// The names and addresses under which it may serve.
@@ -30,7 +31,8 @@ impl Certificate {
             let validity = Validity::of(&der).ok_or(MALFORMED)?;
             let (expires_unix_s, is_expiring) = (validity.until_s, validity.is_expiring());
             let hosts = hosts(&der).unwrap_or_default();
-            Ok(Self { principal: principal(&der)?, expires_unix_s, is_expiring, hosts })
+            let (principal, begins_unix_s) = (principal(&der)?, validity.from_s);
+            Ok(Self { principal, begins_unix_s, expires_unix_s, is_expiring, hosts })
         };
         parse().map_err(|fault| Error::Unusable(path.into(), fault))
     }
@@ -42,7 +44,14 @@ pub(crate) const MALFORMED: &str = "is not a well-formed X.509 v3 certificate";
 pub(crate) fn principal(der: &CertificateDer) -> Result<Principal, String> {
     let certificate = EndEntityCert::try_from(der).map_err(|_| MALFORMED)?;
     let id = CredentialId::of(&certificate.subject_public_key_info());
-    Principal::from_uris(certificate.valid_uri_names(), id)
+    let from_ms = Validity::of(der).ok_or(MALFORMED)?.from_s.saturating_mul(1000);
+    Principal::from_uris(certificate.valid_uri_names(), from_ms, id)
+}
+
+/// The subject's key, without its algorithm.
+pub(crate) fn public_key(der: &CertificateDer) -> Option<Vec<u8>> {
+    let info = items(&EndEntityCert::try_from(der).ok()?.subject_public_key_info())?;
+    parse_der(info.last()?, |reader| reader.read_bitvec_bytes()).ok().map(|(bytes, _)| bytes)
 }
 
 /// The items of a sequence.

@@ -9,6 +9,8 @@ use crate::sha256;
 const SCHEME: &str = "cairn://";
 const WRITABLE: &str = "volume";
 const READABLE: &str = "read-only-volume";
+/// Has a scheme of its own, which release 0.1.0 ignores.
+const GRANTED: &str = "urn:cairn:granted:";
 /// In the place of a volume's name.
 pub const ALL_VOLUMES: &str = "*";
 
@@ -88,6 +90,8 @@ pub struct Principal {
     pub name: String,
     /// A client's, by name or as [`ALL_VOLUMES`].
     pub volumes: BTreeMap<String, Access>,
+    /// When it was given those that it names, in milliseconds since 1970.
+    pub granted_unix_ms: u64,
     pub id: CredentialId,
 }
 
@@ -95,7 +99,8 @@ impl Principal {
     /// One without a key, whose identifier comes from its name.
     pub fn new(role: Role, name: &str) -> Self {
         let (cluster, id) = ("cairn".to_owned(), CredentialId::of(name.as_bytes()));
-        Self { cluster, role, name: name.to_owned(), volumes: BTreeMap::new(), id }
+        let (volumes, granted_unix_ms) = (BTreeMap::new(), 0);
+        Self { cluster, role, name: name.to_owned(), volumes, granted_unix_ms, id }
     }
 
     pub fn with_volume(mut self, volume: &str, access: Access) -> Self {
@@ -103,14 +108,32 @@ impl Principal {
         self
     }
 
-    /// What it may do with the contents of a volume and of its snapshots.
+    /// The most that it may do with a volume of this name. [`Self::access_to`] decides.
     pub fn access(&self, volume: &str) -> Access {
+        self.access_to(volume, 0)
+    }
+
+    /// What it may do with the contents of a volume and of its snapshots. `name_freed_unix_ms` is
+    /// when an earlier volume of that name was deleted, or 0. A grant from before then was for
+    /// that one.
+    pub fn access_to(&self, volume: &str, name_freed_unix_ms: u64) -> Access {
         let named = |name| self.volumes.get(name).copied().unwrap_or(Access::None);
+        let is_outdated = name_freed_unix_ms != 0 && self.granted_unix_ms <= name_freed_unix_ms;
         match self.role {
+            Role::Client if is_outdated => named(ALL_VOLUMES),
             Role::Node | Role::Admin => Access::Write,
             Role::ReadOnly => Access::None,
             Role::Client => named(volume).max(named(ALL_VOLUMES)),
         }
+    }
+
+    /// Why it has no access to a volume that it names.
+    pub fn outdated_grant(&self, volume: &str) -> String {
+        format!(
+            "was issued for an earlier volume named {volume}, which has been deleted; for this one \
+             run `cairn credential issue {} --renew` and name its volumes",
+            self.name
+        )
     }
 
     /// What capabilities are made out to. It outlasts the renewal of a credential.
@@ -125,18 +148,27 @@ impl Principal {
             Access::Write => Some((WRITABLE, name)),
         });
         let claims = [(self.role.name(), &self.name)].into_iter().chain(volumes);
-        claims.map(|(kind, name)| uri(&self.cluster, kind, name)).collect()
+        let granted =
+            (self.granted_unix_ms != 0).then(|| format!("{GRANTED}{}", self.granted_unix_ms));
+        claims.map(|(kind, name)| uri(&self.cluster, kind, name)).chain(granted).collect()
     }
 
     /// URIs of other schemes are ignored. One of ours that is not understood might be a
-    /// restriction, so it is an error.
+    /// restriction, so it is an error. `granted_unix_ms` stands unless a URI gives that time.
     pub fn from_uris<'a>(
         uris: impl IntoIterator<Item = &'a str>,
+        mut granted_unix_ms: u64,
         id: CredentialId,
     ) -> Result<Self, String> {
         let (mut cluster, mut holder, mut volumes) = (None, None, BTreeMap::new());
-        for text in uris.into_iter().filter(|text| text.starts_with(SCHEME)) {
+        for text in uris {
             let odd = || format!("has the malformed URI {:?}", text.get(..200).unwrap_or(text));
+            if let Some(time) = text.strip_prefix(GRANTED) {
+                granted_unix_ms = time.parse().map_err(|_| odd())?;
+            }
+            if !text.starts_with(SCHEME) {
+                continue;
+            }
             let (within, kind, name) = split_uri(text).ok_or_else(odd)?;
             if *cluster.get_or_insert(within) != within {
                 return Err("names two clusters".to_owned());
@@ -158,7 +190,8 @@ impl Principal {
         if role != Role::Client && !volumes.is_empty() {
             return Err("names volumes, which only a client's may".to_owned());
         }
-        Ok(Self { cluster: cluster.to_owned(), role, name: name.to_owned(), volumes, id })
+        let (cluster, name) = (cluster.to_owned(), name.to_owned());
+        Ok(Self { cluster, role, name, volumes, granted_unix_ms, id })
     }
 }
 

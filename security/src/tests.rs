@@ -100,11 +100,15 @@ fn files_that_do_not_fit_leave_the_old_credential_in_use() {
 
 #[test]
 fn claims_that_are_not_understood_are_refused() {
-    let parse = |text: &str| Principal::from_uris(text.split(' '), CredentialId::default());
+    let parse = |text: &str| Principal::from_uris(text.split(' '), 7, CredentialId::default());
     let client = "spiffe://x/y cairn://a/client/c cairn://a/volume/v cairn://a/read-only-volume/*";
     let client = parse(client).unwrap();
     assert_eq!(["v", "w"].map(|name| client.access(name)), [Access::Write, Access::Read]);
+    assert_eq!([6, 7].map(|freed| client.access_to("v", freed)), [Access::Write, Access::Read]);
+    let later = parse("cairn://a/client/c cairn://a/volume/v urn:cairn:granted:9").unwrap();
+    assert_eq!([8, 9].map(|freed| later.access_to("v", freed)), [Access::Write, Access::None]);
     for bad in [
+        "cairn://a/client/c urn:cairn:granted:soon",
         "https://example.org/node/n",
         "cairn://a/volume/v",
         "cairn://a/node/*",

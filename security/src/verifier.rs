@@ -26,7 +26,7 @@ pub enum Distrust {
     Authority,
     #[error("is for the cluster {theirs}, not for {ours}")]
     Cluster { ours: String, theirs: String },
-    #[error("has expired; issue a new one, or correct the clock")]
+    #[error("has expired; run `cairn credential renew`, or correct the clock")]
     Expired,
     #[error("is not valid yet; correct the clock")]
     Early,

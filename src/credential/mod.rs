@@ -1,21 +1,16 @@
 //! `cairn credential`.
 
 pub mod init;
+mod issue;
+mod records;
+mod renew;
 
-use std::{
-    collections::BTreeMap,
-    net::IpAddr,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use cairn_ops_cli::{Console, escape, parse_duration, table, time};
 use cairn_protocol::{control::Call, pb};
-use cairn_security::{
-    ALL_VOLUMES, Access, Authority, CERTIFICATE_FILE, Certificate, CredentialId, Order, Principal,
-    Role,
-};
+use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, CredentialId, Principal};
 use serde_json::{Value, json};
 
 use crate::config::{Config, parse_name};
@@ -29,7 +24,9 @@ pub const CONFIG_FILE: &str = "cairn.toml";
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make a credential with the cluster's authority; this needs no running cluster
-    Issue(Issue),
+    Issue(issue::Options),
+    /// Extend credentials' certificates, keeping their keys and rights; this needs no running cluster
+    Renew(renew::Options),
     /// Shut a credential out for good, on its open connections too
     Revoke {
         /// Its identifier, its directory or certificate, or a name, for all of that name
@@ -46,49 +43,18 @@ pub enum Command {
     },
 }
 
-#[derive(clap::Args)]
-pub struct Issue {
-    /// Whom it is for, as the audit log will say
-    #[arg(value_parser = parse_holder)]
-    name: String,
-    /// node, admin, read-only or client
-    #[arg(long, default_value = "client")]
-    role: Role,
-    /// A volume that a client may read and write, or '*' for all
-    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_volume)]
-    volume: Vec<String>,
-    /// One that it may only read
-    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_volume)]
-    read_only_volume: Vec<String>,
-    /// For a gateway that serves NBD over TLS: a name or address by which its clients reach it
-    #[arg(long, value_delimiter = ',', value_parser = parse_host)]
-    host: Vec<String>,
-    /// How long it lasts [default: 1825d]
-    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
-    life: Option<Duration>,
-    /// Where to put it [default: credentials/NAME beside the authority]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Replace the one of this name and role that is there, keeping its hosts; it stays valid until revoked
-    #[arg(long)]
-    renew: bool,
-}
-
 fn parse_holder(text: &str) -> Result<String> {
     parse_name("credential", text)
 }
 
-fn parse_volume(text: &str) -> Result<String> {
-    if text == ALL_VOLUMES { Ok(text.to_owned()) } else { parse_name("volume", text) }
+fn parse_life(text: &str) -> Result<Duration> {
+    let life = parse_duration(text)?;
+    ensure!(life >= Duration::from_secs(60), "it is under a minute; give a unit, as in 90d");
+    Ok(life)
 }
 
-fn parse_host(text: &str) -> Result<String> {
-    let is_name = text.split('.').all(|label| {
-        !label.is_empty() && label.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-')
-    });
-    let is_host = is_name || text.parse::<IpAddr>().is_ok();
-    ensure!(is_host, "give a host's name or IP address, without a port");
-    Ok(text.to_lowercase())
+fn now() -> Duration {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 fn describe(certificate: &Certificate) -> Value {
@@ -118,7 +84,8 @@ fn issued(config: &Config) -> Result<Vec<Certificate>> {
 
 pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
     match command {
-        Command::Issue(options) => issue(options, config, console),
+        Command::Issue(options) => issue::run(options, config, console),
+        Command::Renew(options) => renew::run(options, config, console),
         Command::Revoke { which } => revoke(&which, config, console),
         Command::List => list(config, console),
         Command::RotateKey { retire } => {
@@ -126,57 +93,6 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
             console.report(json!({ "retired": retire }), "The masters sign with a new key.")
         }
     }
-}
-
-fn issue(options: Issue, config: &Config, console: Console) -> Result<()> {
-    let home = config.authority.as_ref().context(
-        "the configuration names no `authority`; use the cairn.toml that `cairn init` wrote",
-    )?;
-    let mut principal = Principal::new(options.role, &options.name);
-    let readable = options.read_only_volume.into_iter().map(|name| (name, Access::Read));
-    for (name, access) in readable.chain(options.volume.into_iter().map(|it| (it, Access::Write))) {
-        let earlier = principal.volumes.insert(name.clone(), access);
-        ensure!(earlier.is_none_or(|it| it == access), "{name} is both writable and read-only");
-    }
-    match (options.role, principal.volumes.is_empty()) {
-        (Role::Client, none) => ensure!(
-            !none,
-            "a client needs --volume NAME or --read-only-volume NAME; for others give --role"
-        ),
-        (_, none) => ensure!(none, "only a client's credential names volumes; use --role client"),
-    }
-    let beside = || home.parent().unwrap_or(home).join(CREDENTIALS).join(&options.name);
-    let path = std::path::absolute(options.out.unwrap_or_else(beside)).context("--out is empty")?;
-    let mut hosts = options.host;
-    if path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        let old = Certificate::read(&path.join(CERTIFICATE_FILE)).ok();
-        let old = old.filter(|old| old.principal.subject() == principal.subject());
-        let old = old.with_context(|| {
-            format!("{path:?} holds something other than {principal}; choose an empty --out")
-        })?;
-        if hosts.is_empty() {
-            hosts = old.hosts;
-        }
-        ensure!(options.renew, "{path:?} holds {principal} already; add --renew to replace it");
-    }
-    let mut order = Order { hosts, ..Order::new(principal) };
-    order.life = options.life.unwrap_or(order.life);
-    ensure!(
-        order.life >= Duration::from_secs(60),
-        "--for is under a minute; give a unit, as in 90d"
-    );
-    let issued = Authority::open(home)?.issue(&order, &path)?;
-    init::write_config(&path, &config.masters, &[("credential", ".")])?;
-    let mut report = describe(&issued);
-    report["directory"] = path.to_string_lossy().into();
-    let text = format!(
-        "Issued {} ({}) in {path:?}. It expires {}.\nName that directory as `credential` in a \
-         configuration, or use the {CONFIG_FILE} in it.",
-        issued.principal,
-        issued.principal.id,
-        time(issued.expires_unix_s)
-    );
-    console.report(report, text)
 }
 
 fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
@@ -213,7 +129,7 @@ fn list(config: &Config, console: Console) -> Result<()> {
     let revoked = call(config, pb::GetTrust::default())?.revoked.into_iter();
     let mut revoked: BTreeMap<_, _> =
         revoked.filter_map(|it| Some((CredentialId::from_bytes(&it.id)?, it.name))).collect();
-    let now_s = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let now_s = now().as_secs();
     let (mut items, mut rows) = (Vec::new(), Vec::new());
     for certificate in issued(config)? {
         let Principal { role, name, volumes, id, .. } = &certificate.principal;

@@ -42,6 +42,8 @@ pub enum Unavailable {
     Greedy(String),
     #[error("{0} does not give access to that volume")]
     Denied(String),
+    #[error("{0}")]
+    Outdated(String),
 }
 
 pub struct Exports {

@@ -51,6 +51,7 @@ impl From<Unavailable> for Refusal {
             Unavailable::Client(Error::InUse(_))
             | Unavailable::Crowded(_)
             | Unavailable::Greedy(_)
+            | Unavailable::Outdated(_)
             | Unavailable::Denied(_) => Self(reply::ERR_POLICY, cause.to_string()),
             _ => Self(reply::ERR_UNKNOWN, cause.to_string()),
         }
@@ -179,10 +180,6 @@ impl<'a> Handshake<'a> {
         Ok(())
     }
 
-    fn access(&self, export: &str) -> Result<Access, Unavailable> {
-        self.desk.access(self.client.as_ref(), export)
-    }
-
     async fn next_option(&mut self) -> io::Result<Buf> {
         // A client whose options are always there to be read never meets a time-out.
         if now() > self.deadline {
@@ -222,17 +219,15 @@ impl<'a> Handshake<'a> {
                 return Err(Refusal::malformed());
             }
             option::LIST => {
-                for name in self.desk.exports.list().await? {
-                    if self.access(&name).is_ok() {
-                        self.reply(reply::SERVER, &[&wire::length(name.len()), name.as_bytes()]);
-                    }
+                for name in self.desk.list(self.client.as_ref()).await? {
+                    self.reply(reply::SERVER, &[&wire::length(name.len()), name.as_bytes()]);
                 }
             }
             option::STRUCTURED_REPLY => self.state.structured = true,
             option::LIST_META_CONTEXT | option::SET_META_CONTEXT => self.contexts(data)?,
             option::INFO => {
                 let (name, wants_name) = parse_info(data).ok_or_else(Refusal::malformed)?;
-                self.access(&String::from_utf8_lossy(name))?;
+                self.desk.access(self.client.as_ref(), &String::from_utf8_lossy(name)).await?;
                 let volume = self.desk.exports.inspect(&String::from_utf8_lossy(name)).await?;
                 self.describe(&self.terms(&volume), wants_name.then_some(name));
             }
@@ -259,7 +254,7 @@ impl<'a> Handshake<'a> {
         Terms {
             size_bytes: volume.size_bytes(),
             read_only: volume.is_read_only()
-                || !matches!(self.access(volume.name()), Ok(Access::Write)),
+                || !matches!(self.desk.access_to(self.client.as_ref(), volume), Ok(Access::Write)),
             structured: self.state.structured,
             allocation: self.state.allocation.as_deref() == Some(volume.name().as_bytes()),
         }

@@ -108,8 +108,14 @@ impl State {
             Need::Sight(name) if is_client && caller.access(name) == Access::None => {
                 format!("is not for the volume {:?}; use one that names it", tame(name))
             }
+            Need::Sight(name) => match self.blocks.volume_named(name) {
+                Ok(volume) if is_client && volume.access(caller) == Access::None => {
+                    caller.outdated_grant(name)
+                }
+                _ => return Ok(()),
+            },
             Need::Contents(id, needed) => match self.blocks.volume(id) {
-                Ok(volume) if caller.access(&volume.name) < needed => {
+                Ok(volume) if volume.access(caller) < needed => {
                     let verb = if needed == Access::Write { "change" } else { "read" };
                     format!("may not {verb} that volume; use one that may")
                 }

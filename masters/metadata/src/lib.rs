@@ -13,6 +13,7 @@ mod block_master;
 mod chunk_master;
 mod consensus;
 mod failure;
+mod grants;
 mod leader;
 mod level;
 mod liveness;

@@ -104,6 +104,7 @@ impl State {
             Action::RaiseLevel(c) => self.raise_level(c)?,
             Action::ChangeTrust(c) => self.change_trust(c)?,
             Action::Register(c) => self.register(c)?,
+            Action::BindCredential(c) => self.bind_credential(c),
             Action::ServiceChange(c) => self.change_service(c)?,
             Action::SetDown(c) => self.set_down(c),
             Action::SetNodeMode(c) => self.set_node_mode(&c)?,

@@ -79,7 +79,7 @@ impl Parley {
             return Err(Mismatch::Foreign);
         }
         let id = CredentialId::from_bytes(&theirs.claimed_id).unwrap_or_default();
-        let claimed = Principal::from_uris(theirs.claims.iter().map(String::as_str), id);
+        let claimed = Principal::from_uris(theirs.claims.iter().map(String::as_str), 0, id);
         claimed.map(Some).map_err(|fault| Mismatch::Tls(format!("the peer {fault}")))
     }
 

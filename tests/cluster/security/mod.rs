@@ -1,8 +1,10 @@
 //! Nobody gets at a cluster or a volume without the right to.
 
+mod binding;
 mod lifetime;
 mod nbd;
 mod refusals;
+mod renewal;
 mod wire;
 
 use std::{fs, net::SocketAddr};

@@ -1,5 +1,6 @@
 //! Thread 0's part in each connection: its handshake, its place on a thread, and its export.
 
+mod access;
 mod suspend;
 
 use std::{
@@ -128,18 +129,8 @@ impl Desk {
         })
     }
 
-    /// What a client may do with an export. Without TLS that is all that the gateway may.
-    pub fn access(&self, client: Option<&Principal>, export: &str) -> Result<Access, Unavailable> {
-        let Some(client) = client else { return Ok(Access::Write) };
-        let access = client.access(export.split_once('@').map_or(export, |(volume, _)| volume));
-        if access == Access::None || self.config().guard.is_revoked(client.id) {
-            return Err(Unavailable::Denied(client.to_string()));
-        }
-        Ok(access)
-    }
-
     pub async fn seat(&self, client: Option<&Principal>, name: &str) -> Result<Seat, Unavailable> {
-        let (access, seats) = (self.access(client, name)?, self.config().connections_max);
+        let (access, seats) = (self.access(client, name).await?, self.config().connections_max);
         let permit = self.seats.try_acquire(1).ok_or(Unavailable::Crowded(seats))?;
         let count = |client: &Principal| {
             let counted = self.census.enter(client.id, seats.div_ceil(2));
@@ -150,6 +141,11 @@ impl Desk {
             Access::Write => self.exports.acquire(name).await?,
             _ => self.exports.open(name).await?,
         };
+        // The name may have passed to another volume meanwhile.
+        if let Err(refusal) = self.access_to(client, &export.volume) {
+            export.release().await;
+            return Err(refusal);
+        }
         Ok(Seat { export, _counted: counted, _permit: Some(permit) })
     }
 

@@ -67,6 +67,7 @@ impl State {
             cloned_from: volume.cloned_from.clone(),
             hold: volume.hold(),
             created_unix_s: volume.created_unix_s,
+            name_freed_unix_ms: volume.name_freed_unix_ms,
             ..Default::default()
         }
     }

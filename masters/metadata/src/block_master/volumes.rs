@@ -30,7 +30,8 @@ impl State {
             );
         }
         let (id, attachment) = (self.issue_volume(), self.issue_epoch().0);
-        self.blocks.insert_volume(Volume { id: id.0, attachment, ..volume });
+        let name_freed_unix_ms = self.take_name(&volume.name);
+        self.blocks.insert_volume(Volume { id: id.0, attachment, name_freed_unix_ms, ..volume });
         Ok(id)
     }
 
@@ -40,6 +41,7 @@ impl State {
         for segment in self.blocks.remove_volume(VolumeId(volume.id)) {
             self.release(segment.id(), segment.chunks());
         }
+        self.free_name(&command.name, command.unix_ms);
         Ok(())
     }
 

@@ -37,7 +37,7 @@ impl View<'_> {
             let (Ok(volume), Some(figures)) = (blocks.volume(VolumeId(*id)), figures) else {
                 continue;
             };
-            let access = caller.access(&volume.name);
+            let access = volume.access(caller);
             if access != Access::None {
                 observed.volumes.add(*id, figures);
                 observed.totals.add_volume(VolumeId(*id), figures, self.now);

@@ -46,9 +46,9 @@ impl<C: Consensus> Leader<C> {
     fn sign(&self, pen: &Pen, caller: &Principal, id: u64, attachment: u64) -> Answer<Vec<u8>> {
         self.consensus.read(|state| {
             let volume = state.blocks.volume(VolumeId(id))?;
-            let writes = attachment != 0 && caller.access(&volume.name) == Access::Write;
+            let writes = attachment != 0 && volume.access(caller) == Access::Write;
             let rights = [
-                (caller.access(&volume.name) >= Access::Read, right::READ),
+                (volume.access(caller) >= Access::Read, right::READ),
                 (writes, right::WRITE),
                 (caller.role == Role::Admin, right::SNAPSHOT),
             ];
@@ -70,7 +70,7 @@ impl<C: Consensus> Leader<C> {
         self.consensus.read(|state| state.permit(caller, &body))?;
         let access = |id| {
             let volume = VolumeId(id);
-            let of = |volume: &crate::stored::Volume| caller.access(&volume.name);
+            let of = |volume: &crate::stored::Volume| volume.access(caller);
             self.consensus.read(|state| state.blocks.volume(volume).map_or(Access::None, of))
         };
         // Whether the reply has a capability, and whether that allows changes.
@@ -96,11 +96,13 @@ impl<C: Consensus> Leader<C> {
                 if let Some((pen, writes)) = pen.zip(writes) {
                     let attachment = if writes { info.attachment } else { 0 };
                     info.capability = self.sign(&pen, caller, info.id, attachment)?;
-                    info.read_only = caller.access(&info.name) < Access::Write;
+                    info.read_only =
+                        caller.access_to(&info.name, info.name_freed_unix_ms) < Access::Write;
                 }
             }
             Reply::VolumeList(list) if caller.role == Role::Client => {
-                list.volumes.retain(|volume| caller.access(&volume.name) > Access::None);
+                list.volumes
+                    .retain(|it| caller.access_to(&it.name, it.name_freed_unix_ms) > Access::None);
             }
             Reply::Trust(trust) if caller.role == Role::Client => {
                 trust.revoked.iter_mut().for_each(|it| (it.name, it.unix_s) = <_>::default());
@@ -150,7 +152,7 @@ impl<C: Consensus> Leader<C> {
         }
         self.commit(Action::ChangeTrust(ChangeTrust { revoke, ..<_>::default() })).await?;
         // Its capabilities would serve a later credential of its name for as long as their key does.
-        self.rotate_key(pb::RotateKey { retire: false }).await
+        self.rotate_key(pb::RotateKey { retire: true }).await
     }
 
     /// Replaces the key when it is old, and retires those that were replaced long enough ago. Ages

@@ -7,6 +7,7 @@ mod capabilities;
 mod departure;
 mod duties;
 mod heartbeats;
+mod identity;
 mod pacing;
 mod partitions;
 mod removal;
@@ -231,8 +232,10 @@ impl<C: Consensus> Leader<C> {
             return refuse(Code::Invalid, "the masters do not know this request; upgrade them");
         };
         let (sender, arrived) = (upgrade::Releases::sender(&body), self.consensus.now());
+        self.check_speaker(caller, &body)?;
         let reply = self.serve(caller, body).await?;
         if let Some(sender) = sender {
+            self.bind(caller, &sender.0, sender.1).await?;
             self.soft.borrow_mut().releases.hear(sender, release, arrived);
         }
         Ok(reply)
@@ -244,6 +247,7 @@ impl<C: Consensus> Leader<C> {
             Request::Hello(_) => Ok(Reply::Welcome(self.consensus.read(|state| pb::Welcome {
                 cluster: state.cluster().0,
                 lineage: state.lineage(),
+                unix_ms: self.unix_ms() + 1,
             }))),
             Request::GetTrust(r) => Ok(Reply::Trust(self.consensus.read(|state| state.trust(r)))),
             Request::Revoke(r) => self.revoke(caller, r).await.map(done),

@@ -110,7 +110,10 @@ impl<C: Consensus> Leader<C> {
     }
 
     pub(super) async fn delete_volume(&self, request: pb::DeleteVolume) -> Answer<()> {
-        let command = stored::DeleteVolume { name: tame(&request.name), dead_attachment: 0 };
+        let is_dated = self.consensus.read(|state| state.level() > cairn_protocol::Level::FIRST);
+        let unix_ms = if is_dated { self.unix_ms() } else { 0 };
+        let name = tame(&request.name);
+        let command = stored::DeleteVolume { name, dead_attachment: 0, unix_ms };
         self.commit_once(request.token, Action::DeleteVolume(command)).await.map(drop)
     }
 

@@ -1,0 +1,65 @@
+//! What a client's certificate lets it do. Without TLS that is all that the gateway may.
+
+use cairn_client::Volume;
+use cairn_security::{Access, Principal};
+
+use super::Desk;
+use crate::nbd::exports::Unavailable;
+
+fn volume_of(export: &str) -> &str {
+    export.split_once('@').map_or(export, |(volume, _)| volume)
+}
+
+impl Desk {
+    /// For an export that is not open. This attaches nothing.
+    pub async fn access(
+        &self,
+        client: Option<&Principal>,
+        export: &str,
+    ) -> Result<Access, Unavailable> {
+        let (Some(client), name) = (client, volume_of(export)) else { return Ok(Access::Write) };
+        let most = self.check(client, name, 0)?;
+        // A right that is not by name holds for any volume.
+        if client.access_to(name, u64::MAX) == most {
+            return Ok(most);
+        }
+        self.check(client, name, self.exports.inspect(name).await?.name_freed_unix_ms())
+    }
+
+    pub fn access_to(
+        &self,
+        client: Option<&Principal>,
+        volume: &Volume,
+    ) -> Result<Access, Unavailable> {
+        let Some(client) = client else { return Ok(Access::Write) };
+        self.check(client, volume_of(volume.name()), volume.name_freed_unix_ms())
+    }
+
+    /// The exports that a client may use.
+    pub async fn list(&self, client: Option<&Principal>) -> Result<Vec<String>, Unavailable> {
+        let (all, mut allowed) = (self.exports.list().await?, Vec::new());
+        for exports in all.chunk_by(|a, b| volume_of(a) == volume_of(b)) {
+            if self.access(client, &exports[0]).await.is_ok() {
+                allowed.extend_from_slice(exports);
+            }
+        }
+        Ok(allowed)
+    }
+
+    fn check(
+        &self,
+        client: &Principal,
+        volume: &str,
+        name_freed_unix_ms: u64,
+    ) -> Result<Access, Unavailable> {
+        if client.access(volume) == Access::None || self.config().guard.is_revoked(client.id) {
+            return Err(Unavailable::Denied(client.to_string()));
+        }
+        match client.access_to(volume, name_freed_unix_ms) {
+            Access::None => {
+                Err(Unavailable::Outdated(format!("{client} {}", client.outdated_grant(volume))))
+            }
+            access => Ok(access),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Which nodes a credential may speak for.
+//!
+//! A credential speaks for the node of its own name. One that is named after no node is shared, as
+//! by the pods of a chart, and speaks for the nodes that joined with it. The masters record that
+//! from level 2 on. A node that joined earlier is bound by its next heartbeat.
+
+use cairn_protocol::{Level, pb, pb::request::Body};
+use cairn_security::Principal;
+
+use super::Leader;
+use crate::{
+    Consensus, State,
+    failure::{Answer, Code, refuse, tame},
+    stored::{self, Role, command::Action, segment_id},
+};
+
+impl State {
+    pub(crate) fn bind_credential(&mut self, command: stored::BindCredential) {
+        if let Some(node) = self.nodes.get_mut(&command.node) {
+            node.credentials.insert(command.role, command.credential);
+        }
+    }
+
+    /// The node that a request speaks for, and the role unless it is all of them.
+    fn speaker<'a>(&'a self, body: &'a Body) -> Option<(&'a str, Option<Role>)> {
+        let beat =
+            |node: &'a Option<pb::NodeIdentity>, role| Some((&*node.as_ref()?.name, Some(role)));
+        // Under any other epoch the call is refused as stale.
+        let owner = |key: Option<pb::SegmentKey>, epoch| {
+            let segment = self.blocks.segment(segment_id(key?.volume, key?.index))?;
+            (segment.epoch == epoch).then_some((&*segment.node, Some(Role::Blockserver)))
+        };
+        match body {
+            Body::ChunkHeartbeat(call) => beat(&call.node, Role::Chunkserver),
+            Body::BlockHeartbeat(call) => beat(&call.node, Role::Blockserver),
+            Body::ClientHeartbeat(call) if call.gateway => beat(&call.node, Role::Gateway),
+            Body::Report(call) => Some((&call.node, None)),
+            Body::OpenSegment(call) => Some((&call.node, Some(Role::Blockserver))),
+            Body::GetSegment(call) => owner(call.segment, call.epoch),
+            Body::UpdateSegment(call) => owner(call.segment, call.epoch),
+            Body::PlaceCopy(call) => owner(call.segment, call.epoch),
+            _ => None,
+        }
+    }
+}
+
+impl stored::Node {
+    fn admits(&self, credential: &str, role: Option<Role>) -> bool {
+        let runs = |process: &stored::Process| {
+            self.credentials.get(&process.role).is_none_or(|bound| bound == credential)
+        };
+        match role.map(|role| self.process(role)) {
+            Some(Some(process)) => runs(process),
+            Some(None) => self.credentials.values().any(|bound| bound == credential),
+            None => self.processes.iter().any(runs),
+        }
+    }
+}
+
+impl<C: Consensus> Leader<C> {
+    /// Refuses a request that speaks for a node which is not `caller`'s.
+    pub(super) fn check_speaker(&self, caller: &Principal, body: &Body) -> Answer<()> {
+        let is_shared = |state: &State| {
+            !state.nodes.contains_key(&caller.name)
+                && !state.cluster.removed_nodes.contains(&caller.name)
+                && self.consensus.members().iter().all(|master| master.name != caller.name)
+        };
+        let foreign = self.consensus.read(|state| {
+            let (name, role) = state.speaker(body).filter(|_| state.level() > Level::FIRST)?;
+            let is_own = name == caller.name
+                || match state.nodes.get(name) {
+                    Some(node) => node.admits(&caller.name, role),
+                    None => is_shared(state),
+                };
+            (!is_own).then(|| tame(name))
+        });
+        let Some(name) = foreign else { return Ok(()) };
+        let message = format!(
+            "{caller} is not for the node {name:?}; give that node a credential of its own name"
+        );
+        if caller.role == cairn_security::Role::Node {
+            self.view(|view| view.notice(format!("A daemon is refused: {message}.")));
+        }
+        refuse(Code::Denied, message)
+    }
+
+    /// Records the credential of a process whose heartbeat has been accepted.
+    pub(super) async fn bind(&self, caller: &Principal, node: &str, role: Role) -> Answer<()> {
+        let is_due = self.consensus.read(|state| {
+            let known = state.nodes.get(node).filter(|known| known.process(role).is_some());
+            state.level() > Level::FIRST
+                && known.is_some_and(|it| it.credentials.get(&role.into()) != Some(&caller.name))
+        });
+        if is_due {
+            let (node, credential) = (node.to_owned(), caller.name.clone());
+            let command = stored::BindCredential { node, role: role.into(), credential };
+            self.commit(Action::BindCredential(command)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! Which nodes' credentials may speak Raft: only those of masters.
+//!
+//! A master's credential need not have its name, and a follower may not have heard of the newest
+//! member. So besides the members' names, a credential counts if it answers at a master's address.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tonic::{Request, Status};
+
+use crate::{MASTERS_MAX, master::Node, metrics, peers::lock, reception::Caller};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct RaftCallers(Arc<Mutex<Search>>);
+
+#[derive(Default)]
+struct Search {
+    began: Option<Instant>,
+    /// By a known master's address: the members' addresses that it gave.
+    reported: BTreeMap<String, Vec<String>>,
+}
+
+impl Node {
+    /// An unknown caller is refused, and looked for meanwhile, so that a master's next try succeeds.
+    pub fn check_raft_caller<T>(&self, request: &Request<T>) -> Result<(), Status> {
+        let caller = request.extensions().get::<Caller>().expect("every connection has one");
+        let (principal, name) = (&caller.principal, &caller.principal.name);
+        let group = self.metrics.borrow().membership_config.clone();
+        if group.nodes().any(|(_, member)| member.name == *name) {
+            return Ok(());
+        }
+        let members = group.nodes().map(|(&id, member)| self.peers.address(id, member));
+        let known: BTreeSet<_> = members.chain(self.listed.iter().cloned()).collect();
+        let mut search = lock(&self.raft_callers.0);
+        let reported = known.iter().filter_map(|address| search.reported.get(address)).flatten();
+        if known.iter().chain(reported).any(|at| self.peers.channels.is_served_by(at, name))
+            || self.guard.principal().is_some_and(|own| own.name == *name)
+        {
+            return Ok(());
+        }
+        if search.began.is_none_or(|at| at.elapsed() > SEARCH_INTERVAL) {
+            search.began = Some(Instant::now());
+            for address in known {
+                let (peers, search) = (self.peers.clone(), self.raft_callers.0.clone());
+                tokio::spawn(async move {
+                    let Ok(standing) = peers.channels.probe(&address, PROBE_TIMEOUT).await else {
+                        return;
+                    };
+                    let members: Vec<_> = standing.members.into_iter().take(MASTERS_MAX).collect();
+                    lock(&search).reported.insert(address, members.clone());
+                    join_all(members.iter().map(|at| peers.channels.probe(at, PROBE_TIMEOUT)))
+                        .await;
+                });
+            }
+        }
+        metrics::DENIED.inc();
+        Err(Status::permission_denied(format!(
+            "{principal} is not that of a master that {} knows; if it is one, add its address to \
+             `masters` there",
+            self.name
+        )))
+    }
+}
