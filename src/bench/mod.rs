@@ -18,12 +18,12 @@ use cairn_protocol::{BLOCK_BYTES, crc32c};
 use cairn_security::Protection;
 use serde_json::json;
 
-use self::rig::{Figures, Rig};
+use self::rig::{Figures, LARGE_BYTES, Rig};
 use crate::{dev::parse_rdma, process};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Measure latency and bandwidth on each transport, the shared-link hand-off, and CRC32C
+    /// Measure latency, bandwidth and CPU time on each transport, the shared-link hand-off, and CRC32C
     Fabric {
         /// Also measure RDMA, from the NIC of the first local address to that of the second
         #[arg(long, value_name = "IP,IP", value_parser = parse_rdma)]
@@ -35,7 +35,7 @@ pub enum Command {
         #[arg(long)]
         sleep: bool,
         /// Measure TCP and RDMA under each of these: connection, authenticated or encrypted
-        #[arg(long, value_name = "MODE,...", value_delimiter = ',', default_value = "connection")]
+        #[arg(long, value_name = "MODE,...", value_delimiter = ',', default_value = "encrypted")]
         protection: Vec<Protection>,
     },
     /// Measure USSFS beside a file for each chunk
@@ -102,14 +102,17 @@ pub fn run(command: Command, json: bool) -> Result<()> {
     }
     let crc_gb = rounded(crc_rate(time) / 1e9);
 
+    let bytes_per_second = |figures: &Figures| figures.large.calls_per_second * LARGE_BYTES as f64;
     let items = results.iter().map(|(transport, protection, figures)| {
         json!({
             "transport": transport.name(),
             "protection": protection.name(),
             "latency_p50_us": rounded(figures.median_us),
             "latency_p99_us": rounded(figures.p99_us),
-            "calls_per_s": figures.calls_per_second.round(),
-            "bytes_per_s": figures.bytes_per_second.round(),
+            "calls_per_s": figures.small.calls_per_second.round(),
+            "bytes_per_s": bytes_per_second(figures).round(),
+            "cpu_us_per_4k": rounded(figures.small.cpu_us),
+            "cpu_us_per_1m": rounded(figures.large.cpu_us),
         })
     });
     let row = |(transport, protection, figures): &(Transport, Protection, Figures)| {
@@ -120,11 +123,13 @@ pub fn run(command: Command, json: bool) -> Result<()> {
             },
             format!("{:.1} us", figures.median_us),
             format!("{:.1} us", figures.p99_us),
-            format!("{:.0}/s", figures.calls_per_second),
-            format!("{:.2} GB/s", figures.bytes_per_second / 1e9),
+            format!("{:.0}/s", figures.small.calls_per_second),
+            format!("{:.1} us", figures.small.cpu_us),
+            format!("{:.2} GB/s", bytes_per_second(figures) / 1e9),
+            format!("{:.0} us", figures.large.cpu_us),
         ]
     };
-    let titles = ["TRANSPORT", ">4K MEDIAN", ">4K P99", ">4K, 32 DEEP", ">1M, 8 DEEP"];
+    let titles = ["TRANSPORT", ">4K MEDIAN", ">4K P99", ">4K, 32 DEEP", ">CPU EACH", ">1M, 8 DEEP", ">CPU EACH"];
     let mut text = table(titles, results.iter().map(row));
     if rdma.is_none() {
         text += "RDMA is measured with --rdma IP,IP.\n";

@@ -17,10 +17,12 @@ use cairn_reactor::{
     Buf, BufList, BufMut, Handle, Runtime, RuntimeConfig, Spin, net::Listener, now, random, sleep,
 };
 use cairn_security::{Authority, Guard, Order, Principal, Protection, Role};
+use rustix::time::{ClockId, clock_gettime};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const STOPPED: &str = "a reactor thread has stopped";
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+pub const LARGE_BYTES: usize = 1 << 20;
 const SAMPLES_MAX: usize = 1 << 22;
 
 #[derive(Clone, Copy)]
@@ -33,8 +35,15 @@ pub struct Rig {
 pub struct Figures {
     pub median_us: f64,
     pub p99_us: f64,
+    pub small: Throughput,
+    pub large: Throughput,
+}
+
+/// Of calls of one size.
+pub struct Throughput {
     pub calls_per_second: f64,
-    pub bytes_per_second: f64,
+    /// Both ends' together, for one call. It includes their polling.
+    pub cpu_us: f64,
 }
 
 struct Caller {
@@ -125,14 +134,14 @@ impl Rig {
         };
         let ends = (nics.map_or(LOOPBACK, |nics| nics[1]), config(0)?, config(1)?);
         self.run(transport, ends, async move |caller| {
-            let (small, large) = (payload(BLOCK_BYTES), payload(1 << 20));
+            let (small, large) = (payload(BLOCK_BYTES), payload(LARGE_BYTES));
             caller.rate(&large, 8, self.time / 10).await?;
             let [times] = caller.latencies([caller.to], &small, self.time).await?;
             Ok(Figures {
                 median_us: percentile(&times, 50),
                 p99_us: percentile(&times, 99),
-                calls_per_second: caller.rate(&small, 32, self.time).await?,
-                bytes_per_second: caller.rate(&large, 8, self.time).await? * large.len() as f64,
+                small: caller.rate(&small, 32, self.time).await?,
+                large: caller.rate(&large, 8, self.time).await?,
             })
         })
     }
@@ -154,6 +163,11 @@ fn payload(bytes: usize) -> Buf {
     let mut buf = BufMut::new(bytes);
     fastrand::fill(&mut buf);
     buf.freeze()
+}
+
+fn cpu_us() -> f64 {
+    let used = clock_gettime(ClockId::ProcessCPUTime);
+    used.tv_sec as f64 * 1e6 + used.tv_nsec as f64 / 1e3
 }
 
 fn percentile(sorted: &[Duration], percent: usize) -> f64 {
@@ -193,9 +207,9 @@ impl Caller {
         Ok(times)
     }
 
-    /// Calls a second, with `depth` of them outstanding.
-    async fn rate(&self, body: &Buf, depth: usize, time: Duration) -> Result<f64> {
-        let (began, mut answered) = (now(), 0u32);
+    /// With `depth` calls outstanding.
+    async fn rate(&self, body: &Buf, depth: usize, time: Duration) -> Result<Throughput> {
+        let (began, cpu_before_us, mut answered) = (now(), cpu_us(), 0u32);
         let mut calls: VecDeque<_> = (0..depth).map(|_| self.call(self.to, body)).collect();
         while let Some(call) = calls.pop_front() {
             call.await?;
@@ -204,6 +218,9 @@ impl Caller {
                 calls.push_back(self.call(self.to, body));
             }
         }
-        Ok(f64::from(answered) / began.elapsed().as_secs_f64())
+        Ok(Throughput {
+            calls_per_second: f64::from(answered) / began.elapsed().as_secs_f64(),
+            cpu_us: (cpu_us() - cpu_before_us) / f64::from(answered),
+        })
     }
 }
