@@ -21,6 +21,8 @@ pub async fn greet(address: SocketAddr, cluster: ClusterId, version: u16) -> (Re
     reader.stream().send_all(Buf::copy_from(&offer).into()).await.unwrap();
     let answer: [u8; 32] = reader.read_array().await.unwrap();
     assert_eq!(answer[16..24], *CLUSTER.as_bytes());
+    let extension_bytes = u32::from_le_bytes(answer[24..28].try_into().unwrap());
+    reader.skip(extension_bytes as usize).await.unwrap();
     (reader, answer[14])
 }
 
