@@ -175,14 +175,14 @@ async fn serve(
                 () = stop => {}
             }
             let removal = spawn_blocking(move || {
-                if !device.is_claimed() {
-                    return device.remove();
+                if let Some(user) = device.remove_if_unused()? {
+                    tracing::warn!(
+                        "{:?} is in use by {user}, so it stays; its I/O waits until this command \
+                         is run again",
+                        device.path()
+                    );
                 }
-                let path = device.path();
-                tracing::warn!(
-                    "{path:?} is in use, so it stays; its I/O waits until this command is run again"
-                );
-                Ok(())
+                anyhow::Ok(())
             });
             let late = "the device was not removed in time; close the programs that have it open, \
                         and check `cairn status`";

@@ -1,21 +1,27 @@
 //! What the exports that make a block device on this host have in common.
 
+mod users;
+
 use std::{
     fmt,
     fs::{DirBuilder, File, TryLockError},
     io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
 };
 
 use cairn_client::Volume;
 use cairn_protocol::{ClusterId, crc32c};
-use rustix::{
-    fs::{Mode, OFlags},
-    io::Errno,
-};
+use rustix::fs::{Mode, OFlags};
 
-const RUN_DIRECTORY: &str = "/run/cairn";
+/// No unit's runtime directory can have this name, so systemd neither removes it nor gives it away.
+const RUN_DIRECTORY: &str = "/run/cairn.exports";
+/// Where release 0.1.0 has its locks, beside a gateway's socket.
+const EARLIER_RUN_DIRECTORY: &str = "/run/cairn";
+/// udev opens a device for a moment whenever a writer has closed it.
+const BRIEF_USE: Duration = Duration::from_millis(500);
 
 /// Why a volume cannot be a block device.
 #[derive(Debug, thiserror::Error)]
@@ -68,10 +74,19 @@ pub trait Device: Send + Sync {
     /// Removes the device and detaches its volume.
     fn remove(&self) -> Result<(), DeviceError>;
 
-    /// Whether it is mounted, or is part of another device.
-    fn is_claimed(&self) -> bool {
-        let flags = OFlags::RDONLY | OFlags::EXCL | OFlags::CLOEXEC;
-        rustix::fs::open(self.path(), flags, Mode::empty()).err() == Some(Errno::BUSY)
+    /// Removes the device unless it is in use, and otherwise says by what.
+    fn remove_if_unused(&self) -> Result<Option<String>, DeviceError> {
+        let began = Instant::now();
+        while let Some(user) = users::find_user(self.path()) {
+            if began.elapsed() > BRIEF_USE {
+                return Ok(Some(user));
+            }
+            thread::sleep(BRIEF_USE / 10);
+        }
+        // Removing it would drop the cached writes of a process that this one cannot see.
+        let flushed = File::open(self.path()).and_then(|device| device.sync_all());
+        self.remove()?;
+        flushed.map(|()| None).map_err(trying("write out what the kernel had cached"))
     }
 }
 
@@ -88,12 +103,16 @@ pub struct Claim {
 impl Claim {
     /// `name` is that of a volume or a snapshot, and has been checked.
     pub fn new(cluster: ClusterId, name: &str) -> Result<Self, DeviceError> {
-        let failed = trying("make a lock in /run/cairn");
+        let failed = trying("make a lock in /run/cairn.exports");
         DirBuilder::new().recursive(true).mode(0o700).create(RUN_DIRECTORY).map_err(&failed)?;
         let name_hash = name_hash(cluster, name);
         let files = Path::new(RUN_DIRECTORY).join(format!("export-{name_hash:08x}"));
         let lock = File::create(files.with_extension("lock")).map_err(&failed)?;
-        match lock.try_lock() {
+        // That release's process would have this one's name as a holder, so both could write.
+        let earlier = Path::new(EARLIER_RUN_DIRECTORY).join(format!("export-{name_hash:08x}.lock"));
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let earlier = rustix::fs::open(earlier, flags, Mode::empty()).map(File::from);
+        match earlier.map_or(Ok(()), |file| file.try_lock()).and_then(|()| lock.try_lock()) {
             Ok(()) => Ok(Self { name: name.to_owned(), name_hash, files, _lock: lock }),
             Err(TryLockError::WouldBlock) => Err(DeviceError::AlreadyExported(name.to_owned())),
             Err(TryLockError::Error(cause)) => Err(failed(cause)),

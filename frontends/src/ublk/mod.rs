@@ -261,7 +261,7 @@ impl Device for Export {
         if std::mem::replace(&mut *removed, true) {
             return Ok(());
         }
-        // Stopping writes out what the kernel has cached. Somebody else may have done either step.
+        // Somebody else may have done either step.
         let order = |command| match self.control.order(command, self.info.device, 0) {
             Err(cause) if Errno::from_io_error(&cause) == Some(Errno::NODEV) => Ok(()),
             result => result.map_err(trying("remove the device")),

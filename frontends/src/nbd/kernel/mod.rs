@@ -202,12 +202,11 @@ impl Device for Export {
     fn remove(&self) -> Result<(), DeviceError> {
         let mut removed = lock(&self.removed);
         *removed = true;
-        let flushed = fs::File::open(&self.path).and_then(|device| device.sync_all());
         self.driver.remove(&self.claim)?;
         while self.gateway.connections() > 0 {
             thread::sleep(WATCH_INTERVAL / 10);
         }
         fs::remove_file(self.claim.files.with_extension("sock")).ok();
-        flushed.map_err(trying("write out what the kernel had cached"))
+        Ok(())
     }
 }
