@@ -48,8 +48,8 @@ storage:
     # The group that owns the hosts' block devices.
     group: 6
   hostNetwork: false
-  # The time between a pod's being ready and the next one's restart, in which repair catches up.
-  minReadySeconds: 60
+  # The time between a pod's being ready, which waits for repair, and the next one's restart.
+  minReadySeconds: 10
   rdma:
     # The pod's address must be on the NIC, which usually takes `hostNetwork`.
     enabled: false

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use axum::{
     Router,
-    extract::State,
+    extract::{RawQuery, State},
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::get,
@@ -26,7 +26,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{metrics, overview::Overview};
+use super::{metrics, overview::Overview, repair::RepairCheck};
 
 /// What `/ready` says until every role has started.
 pub const STARTING: &str = "starting\n";
@@ -54,14 +54,21 @@ pub struct Vitals {
     threads: OnceLock<Vec<Handle>>,
     /// Present on a master.
     overview: Option<Arc<Overview>>,
+    /// Present on a ChunkServer.
+    repair: Option<RepairCheck>,
 }
 
 impl Vitals {
-    pub fn new(threads: &[Handle], overview: Option<Overview>) -> Self {
+    pub fn new(
+        threads: &[Handle],
+        overview: Option<Overview>,
+        repair: Option<RepairCheck>,
+    ) -> Self {
         Self {
             phase: Mutex::default(),
             threads: threads.to_vec().into(),
             overview: overview.map(Arc::new),
+            repair,
         }
     }
 
@@ -99,13 +106,24 @@ async fn health(State(vitals): Shared) -> (StatusCode, &'static str) {
     }
 }
 
-async fn ready(State(vitals): Shared) -> (StatusCode, &'static str) {
+async fn ready(State(vitals): Shared, RawQuery(query): RawQuery) -> (StatusCode, &'static str) {
+    let asks_for_repair =
+        query.iter().flat_map(|it| it.split(['&', '='])).any(|it| it == "repaired");
+    let obstacle = match &vitals.repair {
+        Some(repair) if asks_for_repair && vitals.phase() == Phase::Serving => {
+            repair.obstacle().await
+        }
+        _ => None,
+    };
     let is_adrift = vitals.overview.as_ref().is_some_and(|it| !it.master.is_in_touch());
     let why_not = match vitals.phase() {
         Phase::Starting => STARTING,
         Phase::Stopping => "stopping\n",
         Phase::Serving if is_adrift => "this master knows no leader\n",
-        Phase::Serving => return (StatusCode::OK, "ready\n"),
+        Phase::Serving => match obstacle {
+            Some(obstacle) => obstacle,
+            None => return (StatusCode::OK, "ready\n"),
+        },
     };
     (StatusCode::SERVICE_UNAVAILABLE, why_not)
 }

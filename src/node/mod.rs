@@ -10,6 +10,7 @@ pub mod http;
 mod metrics;
 pub mod overview;
 mod reload;
+mod repair;
 mod signals;
 mod sockets;
 mod watchdog;
@@ -42,6 +43,7 @@ use self::{
     http::{Phase, Vitals, listen},
     overview::Overview,
     reload::Successor,
+    repair::RepairCheck,
     signals::Signals,
     sockets::GatewaySockets,
 };
@@ -173,7 +175,9 @@ async fn serve(
     };
     let control = master.as_ref().map(|(master, _)| master.control());
     let overview = control.clone().map(|control| Overview::new(control, masters.clone()));
-    let vitals = Arc::new(Vitals::new(reactors.map_or(&[], Runtime::handles), overview));
+    let repair =
+        daemon.chunkserver.as_ref().map(|_| RepairCheck::new(&daemon.name, masters.clone()));
+    let vitals = Arc::new(Vitals::new(reactors.map_or(&[], Runtime::handles), overview, repair));
     let http = http::serve(http, &daemon.name, &roles, vitals.clone())?;
 
     let master = async {

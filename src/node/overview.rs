@@ -27,7 +27,7 @@ const OTHERS: &str = "(others)";
 /// From 10 us, doubling up to 10 s.
 const BUCKETS: u32 = 21;
 
-type Cache<T> = Arc<Mutex<Option<(Instant, T)>>>;
+pub(super) type Cache<T> = Arc<Mutex<Option<(Instant, T)>>>;
 
 pub struct Overview {
     pub master: Control,
@@ -38,7 +38,7 @@ pub struct Overview {
 
 /// `make` runs to its end even if the caller hangs up, so only one ever runs. It has a thread to
 /// itself, since a call's future is bound to its thread and a handler's must not be.
-async fn cached<T: Clone + Default + Send + 'static>(
+pub(super) async fn cached<T: Clone + Default + Send + 'static>(
     cache: Cache<T>,
     make: impl AsyncFnOnce() -> T + Send + 'static,
 ) -> T {

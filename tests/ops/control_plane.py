@@ -6,11 +6,12 @@ from typing import Any
 
 from rig import Host, Rig, eventually, expect, run
 
-SERVER = "https://127.0.0.1:6443"
+ADDRESS, PORT = "10.3.0.254", 6443
+SERVER = f"https://{ADDRESS}:{PORT}"
 
 
 class ControlPlane:
-    """`helm` on the host finds it through ~/.kube/config."""
+    """`helm` on the host finds it through ~/.kube/config. The host must have `ADDRESS`."""
 
     def __init__(self, rig: Rig, host: Host) -> None:
         home, token = rig.dir / "kube", secrets.token_hex()
@@ -18,13 +19,14 @@ class ControlPlane:
         (home / "tokens").write_text(f"{token},admin,1,system:masters\n")
         run("openssl", "ecparam", "-name", "prime256v1", "-genkey", "-noout", "-out", home / "key")
         server = f"""kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir={home}
-            --bind-address=127.0.0.1 --advertise-address=10.1.0.1 --endpoint-reconciler-type=none
+            --bind-address={ADDRESS} --advertise-address={ADDRESS} --endpoint-reconciler-type=none
+            --authorization-mode=RBAC
             --token-auth-file={home}/tokens --service-cluster-ip-range=10.2.0.0/24
             --service-account-issuer=test --service-account-key-file={home}/key
             --service-account-signing-key-file={home}/key --allow-privileged"""
         rig.start("etcd", *host.enter, "etcd", f"--data-dir={home}/etcd")
         rig.start("apiserver", *host.enter, *server.split())
-        authority = f"{home}/apiserver.crt"
+        self.authority = authority = f"{home}/apiserver.crt"
         self.curl = [*host.enter, "curl", "-sS", "--fail-with-body", "--cacert", authority]
         self.curl += ["-H", f"Authorization: Bearer {token}"]
         cluster = {"server": SERVER, "certificate-authority": authority}
@@ -38,16 +40,17 @@ class ControlPlane:
         host.sh(f"install -Dm600 {home}/config ~/.kube/config")
         eventually(lambda: run(*self.curl, f"{SERVER}/readyz"))
         controllers = f"""kube-controller-manager --kubeconfig={home}/config --secure-port=0
-            --leader-elect=false --controllers=statefulset,serviceaccount,disruption"""
+            --leader-elect=false
+            --controllers=statefulset,serviceaccount,disruption,job,garbagecollector"""
         rig.start("controllers", *host.enter, *controllers.split())
 
     def get(self, path: str) -> Any:
         return json.loads(run(*self.curl, SERVER + path))
 
-    def call(self, method: str, path: str, body: object) -> None:
+    def call(self, method: str, path: str, body: object) -> Any:
         kind = "merge-patch+json" if method == "PATCH" else "json"
         flags = ["-X", method, "-H", f"Content-Type: application/{kind}"]
-        run(*self.curl, *flags, "--data", json.dumps(body), SERVER + path)
+        return json.loads(run(*self.curl, *flags, "--data", json.dumps(body), SERVER + path))
 
     def add_kind(self, kind: str) -> None:
         """A kind of the Prometheus operator's, without its schema."""

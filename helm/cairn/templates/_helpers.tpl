@@ -19,6 +19,11 @@ app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .root.Release.Service }}
 {{- end }}
 
+{{- define "cairn.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
 {{/* They differ, so that roles can share a host's network. */}}
 {{- define "cairn.metricsPort" -}}
 {{ get (dict "storage" 7702 "gateway" 7703 "master" 7704) .role }}
@@ -103,7 +108,13 @@ metadata:
 spec:
   serviceName: {{ $name }}
   replicas: {{ .values.replicas }}
+  # No master is ready alone, so in order they would never start.
   podManagementPolicy: Parallel
+  {{- if .holdsData }}
+  # A rolling update heeds no disruption budget, and ends a pod while another is down. The Job in
+  # restart.yaml replaces them.
+  updateStrategy: {type: OnDelete, rollingUpdate: null}
+  {{- end }}
   minReadySeconds: {{ .values.minReadySeconds | default 0 }}
   selector:
     matchLabels: {{- include "cairn.selector" . | nindent 6 }}
@@ -156,8 +167,7 @@ spec:
         {{- end }}
       containers:
         - name: cairn
-          image: {{ printf "%s:%s" .root.Values.image.repository (.root.Values.image.tag | default .root.Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .root.Values.image.pullPolicy }}
+          {{- include "cairn.image" .root | nindent 10 }}
           {{- if .values.paused }}
           command: [sleep, infinity]
           {{- else }}
@@ -172,8 +182,9 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /ready, port: metrics}
+            httpGet: {path: {{ .readyPath | default "/ready" | quote }}, port: metrics}
             periodSeconds: 2
+            timeoutSeconds: 5
           {{- end }}
           env:
             - {name: CAIRN_CONFIG, value: /etc/cairn/config/node.toml}

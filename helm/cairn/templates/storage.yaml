@@ -35,6 +35,8 @@
 {{- $_ = set $config "chunkserver" (dict "disks" $disks) }}
 {{- $_ = set $config "rdma" (dict "enabled" $values.rdma.enabled) }}
 {{- $_ = set $role "config" $config }}
+{{- $_ = set $role "holdsData" true }}
+{{- $_ = set $role "readyPath" "/ready?repaired" }}
 {{ include "cairn.surroundings" $role }}
 ---
 {{ include "cairn.statefulSet" $role }}

@@ -1,0 +1,83 @@
+//! `/ready?repaired`: a storage node's readiness, for whatever restarts nodes one after another.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use cairn_protocol::{control::Masters, pb};
+
+use super::overview::{Cache, cached};
+
+/// With fewer failure domains, a chunk that has two copies cannot get a third.
+const DOMAINS_FOR_REPAIR: usize = 3;
+
+pub struct RepairCheck {
+    node: String,
+    masters: Masters,
+    status: Cache<Option<Arc<pb::Status>>>,
+}
+
+impl RepairCheck {
+    pub fn new(node: &str, masters: Masters) -> Self {
+        Self { node: node.to_owned(), masters, status: Cache::default() }
+    }
+
+    /// Why the node is not ready, if it is not.
+    pub async fn obstacle(&self) -> Option<&'static str> {
+        let masters = self.masters.clone();
+        let ask = async move || masters.call(pb::GetStatus {}).await.ok().map(Arc::new);
+        match cached(self.status.clone(), ask).await {
+            Some(status) => obstacle(&status, &self.node),
+            None => Some("the masters do not answer\n"),
+        }
+    }
+}
+
+fn takes_data(node: &pb::NodeStatus) -> bool {
+    let has_disk = node.disks.iter().any(|it| it.state == "up" && it.mode() == pb::Mode::InService);
+    node.up && node.mode() == pb::Mode::InService && has_disk
+}
+
+/// It waits only for repair that can go on. Where that lacks a failure domain, the node that is
+/// missing is not ready, which holds the others in place.
+fn obstacle(status: &pb::Status, name: &str) -> Option<&'static str> {
+    let serving = || status.nodes.iter().filter(|node| takes_data(node));
+    let domains: BTreeSet<_> = serving().map(|node| &node.failure_domain).collect();
+    if !serving().any(|node| node.name == name) {
+        Some("the masters have no disk of this node in service\n")
+    } else if status.chunks_degraded > status.chunks_unavailable
+        && domains.len() >= DOMAINS_FOR_REPAIR
+    {
+        Some("waiting for repair\n")
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_repair_that_can_go_on_is_waited_for() {
+        for (up, chunks_degraded, chunks_unavailable, ready) in [
+            ("abc", 0, 0, "abc"),
+            ("abc", 1, 0, ""),
+            ("abc", 1, 1, "abc"),
+            ("ab", 9, 0, "ab"),
+            ("abd", 9, 1, ""),
+            ("abcd", 0, 0, "abcd"),
+        ] {
+            let node = |name: char| pb::NodeStatus {
+                name: name.into(),
+                failure_domain: name.into(),
+                up: up.contains(name),
+                disks: vec![pb::DiskStatus { state: "up".into(), ..<_>::default() }],
+                ..<_>::default()
+            };
+            let nodes = "abcd".chars().map(node).collect();
+            let status =
+                pb::Status { nodes, chunks_degraded, chunks_unavailable, ..<_>::default() };
+            let is_ready = |name: &char| obstacle(&status, &name.to_string()).is_none();
+            assert_eq!("abcde".chars().filter(is_ready).collect::<String>(), ready, "{up}");
+        }
+    }
+}
