@@ -136,6 +136,7 @@ fn describe(contents: &Contents, geometry: Geometry) -> Report {
     let json = json!({
         "id": contents.id().to_string(),
         "cluster": cluster,
+        "revision": contents.revision(),
         "size_bytes": size_bytes,
         "logical_block_bytes": logical_block_bytes,
         "physical_block_bytes": physical_block_bytes,
@@ -150,7 +151,7 @@ fn describe(contents: &Contents, geometry: Geometry) -> Report {
         "metadata_bad_copies": contents.lone_copies,
     });
     let mut report = Report { json, text: String::new() };
-    report.say("Disk", contents.id().to_string());
+    report.say("Disk", format!("{}, revision {}", contents.id(), contents.revision()));
     report.say("Cluster", cluster.as_deref().unwrap_or("none yet; the first to mount it takes it"));
     let blocks =
         format!("blocks of {logical_block_bytes} B logical and {physical_block_bytes} B physical");

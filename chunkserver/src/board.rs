@@ -1,7 +1,7 @@
 //! Where the disks' threads post what the next heartbeat says, and collect its orders.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use cairn_protocol::pb::{self, replica_order::Action, replica_report::State};
@@ -9,7 +9,8 @@ use cairn_protocol::{ChunkId, DiskId, INCARNATION_SHIFT};
 use cairn_reactor::remote;
 use cairn_ussfs::{ChunkInfo, ChunkState, Ussfs, Vitals};
 
-use crate::{Error, metrics};
+use crate::admission::{Directive, Inbox};
+use crate::metrics;
 
 /// Batches of orders that a disk's thread has yet to take. The masters repeat any beyond these.
 const ORDER_BATCHES_MAX: usize = 8;
@@ -21,12 +22,32 @@ pub(crate) struct Orders {
 }
 
 struct DiskEntry {
-    path: PathBuf,
+    /// Its `awaits_admission` is kept up to date.
     report: pb::DiskReport,
+    /// Orders copies of one disk from old to new, as far as they can tell by themselves.
+    recency: (u64, ChunkId, u32),
+    directives: remote::Sender<Directive>,
+    revision_ordered: u64,
     vitals: Arc<Vitals>,
     orders: remote::Sender<Orders>,
     scrub_ordered: u64,
     scrub_finished: u64,
+}
+
+impl DiskEntry {
+    /// What does not fit in the channel is sent after the next heartbeat.
+    fn direct(&mut self, is_unused: bool, revision: Option<u64>) {
+        let directive = if is_unused { Directive::Withdraw } else { Directive::Serve };
+        if is_unused != self.report.awaits_admission && self.directives.try_send(directive).is_ok()
+        {
+            self.report.awaits_admission = is_unused;
+        }
+        if let Some(revision) = revision
+            && self.directives.try_send(Directive::Revise(revision)).is_ok()
+        {
+            self.revision_ordered = revision;
+        }
+    }
 }
 
 type Key = (DiskId, ChunkId);
@@ -36,6 +57,7 @@ struct Posted {
     threads_up: usize,
     disks_left_out: usize,
     disks: BTreeMap<DiskId, DiskEntry>,
+    duplicates: Vec<pb::DiskReport>,
     replicas: BTreeMap<Key, pb::ReplicaReport>,
     /// Replicas of which the masters have not heard the latest.
     changed: BTreeSet<Key>,
@@ -55,17 +77,13 @@ impl Board {
         self.0.lock().expect("a panic stops the process")
     }
 
-    pub fn add_disk(
-        &self,
-        fs: &Ussfs,
-        path: &Path,
-        thread: u16,
-    ) -> Result<remote::Receiver<Orders>, Error> {
+    /// Of two copies of a disk, the newer is kept. Returns `None` if this is not that one.
+    pub fn add_disk(&self, fs: &Ussfs, path: &Path, thread: u16) -> Option<Inbox> {
         let mut posted = self.lock();
         let disk = fs.id();
-        if let Some(other) = posted.disks.get(&disk) {
-            return Err(Error::SameDisk(other.path.clone(), path.into()));
-        }
+        let newest = fs.chunk_before(ChunkId::NONE).unwrap_or_default();
+        let revision = fs.vitals().revision();
+        let recency = (revision, newest, fs.info(newest).map_or(0, |info| info.length_bytes));
         let report = pb::DiskReport {
             id: disk.0,
             path: path.to_string_lossy().into_owned(),
@@ -74,16 +92,35 @@ impl Board {
             granule_bytes: fs.granule_bytes(),
             extent_bytes: fs.extent_bytes(),
             incarnation: newest_incarnation(fs),
+            revision,
+            newest_chunk: newest.0,
+            awaits_admission: true,
             ..Default::default()
         };
-        let (orders, receiver) = remote::channel(ORDER_BATCHES_MAX);
-        let (path, vitals) = (path.into(), fs.vitals().clone());
-        let entry = DiskEntry { path, report, vitals, orders, scrub_ordered: 0, scrub_finished: 0 };
-        posted.disks.insert(disk, entry);
+        if posted.disks.get(&disk).is_some_and(|other| other.recency >= recency) {
+            posted.duplicates.push(report);
+            return None;
+        }
+        let (orders, directives) =
+            (remote::channel(ORDER_BATCHES_MAX), remote::channel(ORDER_BATCHES_MAX));
+        let entry = DiskEntry {
+            report,
+            recency,
+            directives: directives.0,
+            revision_ordered: 0,
+            vitals: fs.vitals().clone(),
+            orders: orders.0,
+            scrub_ordered: 0,
+            scrub_finished: 0,
+        };
+        if let Some(older) = posted.disks.insert(disk, entry) {
+            posted.duplicates.push(older.report);
+            posted.replicas.retain(|key, _| key.0 != disk);
+        }
         for (chunk, info) in fs.list() {
             posted.replicas.insert((disk, chunk), describe((disk, chunk), &info, false));
         }
-        Ok(receiver)
+        Some(Inbox { directives: directives.1, orders: orders.1 })
     }
 
     /// Counts a disk that could not be mounted, and returns how many there are.
@@ -163,7 +200,15 @@ impl Board {
             posted.inventory_next = rest.next().map(|(&key, _)| key);
         }
         let more = posted.inventory_next.is_some() || !posted.changed.is_empty();
-        let disks = posted.disks.values().map(|entry| pb::DiskReport {
+        let newest_chunk = |disk: DiskId| {
+            let mut replicas =
+                posted.replicas.range((disk, ChunkId(0))..=(disk, ChunkId(u64::MAX)));
+            replicas.next_back().map_or(0, |(key, _)| key.1.0)
+        };
+        let disks = posted.disks.iter().map(|(&disk, entry)| pb::DiskReport {
+            revision: entry.vitals.revision(),
+            changed: entry.vitals.has_changed(),
+            newest_chunk: newest_chunk(disk),
             used_bytes: entry.vitals.used_bytes(),
             failure: entry.vitals.failure().unwrap_or_default().to_owned(),
             out_of_space: entry.vitals.out_of_space(),
@@ -181,11 +226,25 @@ impl Board {
             repaired_blocks: posted.repaired_blocks,
         };
         let (disks, scrub) = (disks.collect(), Some(scrub));
-        pb::ChunkHeartbeat { disks, begins_inventory, replicas, more, scrub, ..Default::default() }
+        let duplicates = posted.duplicates.clone();
+        pb::ChunkHeartbeat {
+            disks,
+            duplicates,
+            begins_inventory,
+            replicas,
+            more,
+            scrub,
+            ..Default::default()
+        }
     }
 
     pub fn unheard(&self, replicas: Vec<Key>) {
         self.lock().changed.extend(replicas);
+    }
+
+    /// Whether a disk has yet to record the revision that it was ordered to.
+    pub fn is_revising(&self) -> bool {
+        self.lock().disks.values().any(|entry| entry.vitals.revision() < entry.revision_ordered)
     }
 
     /// Passes a reply's orders to the disks' threads.
@@ -204,8 +263,17 @@ impl Board {
             }
         }
         for (&disk, entry) in &mut posted.disks {
+            entry.direct(
+                reply.unused_disks.contains(&disk.0),
+                reply.revisions.get(&disk.0).copied(),
+            );
             let replicas = batches.remove(&disk).unwrap_or_default();
             let scrub_generation = reply.scrub_generation.max(entry.scrub_ordered);
+            if entry.report.awaits_admission {
+                // It has nothing that a scrub should wait for.
+                (entry.scrub_ordered, entry.scrub_finished) = (scrub_generation, scrub_generation);
+                continue;
+            }
             if replicas.is_empty() && scrub_generation == entry.scrub_ordered {
                 continue;
             }

@@ -6,11 +6,12 @@ use std::time::Duration;
 use cairn_fabric::Fabric;
 use cairn_protocol::control::HEARTBEAT_INTERVAL;
 use cairn_protocol::{ChunkId, DiskId, VERSION, pb};
-use cairn_reactor::{next_beat, random, sleep, sleep_until};
+use cairn_reactor::{next_beat, now, random, sleep, sleep_until};
 
 use crate::metrics;
 use crate::server::Node;
 
+const REVISION_POLL: Duration = Duration::from_millis(5);
 const MOUNT_POLL: Duration = Duration::from_millis(20);
 /// Until the masters say how much a heartbeat may bring.
 const FIRST_REPORTS_MAX: usize = 256;
@@ -56,8 +57,13 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
                 let goes_on = if orders.send_inventory { !begins_inventory } else { more };
                 begins_inventory = orders.send_inventory;
                 reports_max = (orders.reports_max as usize).max(1);
+                let revises = !orders.revisions.is_empty();
                 node.board.dispatch(orders);
-                if goes_on {
+                // Until the masters hear of a revision, the disk waits or a copy could pass for it.
+                while revises && !goes_on && node.board.is_revising() && now() < next {
+                    sleep(REVISION_POLL).await;
+                }
+                if goes_on || revises {
                     continue;
                 }
             }

@@ -7,6 +7,7 @@
 //! Each disk has one owning thread. Threads share only the board from which heartbeats are made,
 //! and the pace of repair.
 
+mod admission;
 mod appends;
 mod board;
 mod config;

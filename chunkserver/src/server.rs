@@ -1,8 +1,7 @@
 //! Starting a ChunkServer on each of a process's threads.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::path::Path;
 use std::sync::Arc;
 
 use cairn_fabric::Fabric;
@@ -13,9 +12,9 @@ use cairn_reactor::disk::OpenError;
 use cairn_reactor::{sleep, spawn};
 use cairn_ussfs::{MountError, Options, Ussfs};
 
+use crate::admission::{self, Serving};
 use crate::board::Board;
 use crate::pace::Pace;
-use crate::store::Store;
 use crate::{Config, heartbeat, requests};
 
 /// Why a ChunkServer did not start.
@@ -29,8 +28,6 @@ pub enum Error {
     Mount(#[from] MountError),
     #[error("no disk is usable: {0}")]
     AllDisksFailed(MountError),
-    #[error("the disks {0:?} and {1:?} are copies of one another; list only the one in use")]
-    SameDisk(PathBuf, PathBuf),
 }
 
 /// What a ChunkServer's threads share.
@@ -72,7 +69,9 @@ impl ChunkServer {
             match Ussfs::mount(path, fabric.cluster(), options).await {
                 Ok(fs) => {
                     tracing::info!(?path, disk = %fs.id(), chunks = fs.chunk_count(), "mounted");
-                    mounted.push((node.board.add_disk(&fs, path, fabric.thread())?, fs));
+                    mounted.extend(
+                        node.board.add_disk(&fs, path, fabric.thread()).map(|inbox| (inbox, fs)),
+                    );
                 }
                 Err(error) if error.is_fault() || self.has_vanished(&error).await => {
                     if node.board.count_left_out() == config.disks.len() {
@@ -84,13 +83,11 @@ impl ChunkServer {
             }
         }
         // The handler lives in the fabric, which each store holds: only tasks may own a store.
-        let stores: Vec<_> = mounted
-            .into_iter()
-            .map(|(orders, fs)| {
-                (fs.id(), Rc::downgrade(&Store::start(node.clone(), fabric.clone(), fs, orders)))
-            })
-            .collect();
-        fabric.serve(Service::Chunk, move |incoming| requests::handle(&stores, incoming));
+        let serving = Serving::default();
+        for (inbox, fs) in mounted {
+            spawn(admission::run(node.clone(), fabric.clone(), fs, inbox, serving.clone()));
+        }
+        fabric.serve(Service::Chunk, move |incoming| requests::handle(&serving.borrow(), incoming));
         node.board.thread_is_up();
         if thread == 0 {
             spawn(heartbeat::run(node.clone(), fabric));

@@ -6,7 +6,7 @@ use cairn_protocol::pb::{self, Mode, check_removal::Target};
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
-use crate::console::{Console, spinner};
+use crate::console::{Console, confirm, spinner};
 use crate::removal::Removal;
 use crate::render::{size, table};
 use crate::{node, parse};
@@ -27,6 +27,14 @@ pub enum DiskCommand {
     Resume {
         #[arg(value_parser = parse::disk_id)]
         id: u64,
+    },
+    /// Use the stale copy of a disk that `cairn status` names, in the place of the disk, which is lost
+    AcceptStale {
+        #[arg(value_parser = parse::disk_id)]
+        id: u64,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
     },
     /// Forget a drained disk
     Remove {
@@ -58,6 +66,15 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
         DiskCommand::Resume { id } => {
             cluster.call(pb::SetDiskMode { disk: id, mode: Mode::InService.into() })?;
             now_is(id, &state(find(&cluster.call(pb::GetStatus {})?, id)?))
+        }
+        DiskCommand::AcceptStale { id, yes } => {
+            let action = format!(
+                "use a stale copy of disk {}, and give up what only the disk itself has, even if it comes back",
+                DiskId(id)
+            );
+            confirm(&action, yes)?;
+            cluster.call(pb::AcceptStaleDisk { disk: id })?;
+            now_is(id, "up")
         }
         DiskCommand::Remove { id, removal } => {
             removal.confirm(Target::Disk(id), cluster)?;

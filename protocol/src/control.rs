@@ -120,6 +120,7 @@ calls! {
     SetDiskMode -> Done,
     RemoveDisk -> Done,
     CheckRemoval -> RemovalVerdict,
+    AcceptStaleDisk -> Done,
     CheckStop -> StopVerdict,
     Scrub -> ScrubProgress,
     AddMaster -> Done,

@@ -11,6 +11,7 @@ use crate::{
     damage::{offer_newer_format, rot, spoil_tails},
     operator::Operator,
     plan::Harm,
+    stale,
     tally::Feat,
     tenant::{Tenant, Tenants},
     upgrade,
@@ -31,6 +32,8 @@ pub async fn check(
 ) -> Result<(), Violation> {
     let (ending, mut rng) = (Ending(operator), dice());
     let (world, plan) = (operator.world(), &operator.world().plan);
+    let _accepting =
+        cairn_reactor::spawn(stale::accept_damaged_disks(operator.clone())).abort_on_drop();
     ending.step("the faults do not end", PATIENCE, storm).await?;
     tracing::info!("the faults have ended");
     ending.resume_service().await;
@@ -46,6 +49,9 @@ pub async fn check(
     }
     if plan.harm == Harm::None && rng.u8(..8) == 0 {
         offer_newer_format(&operator.cluster, &operator.cluster.nodes[0]).await?;
+    } else if plan.harm == Harm::None && rng.u8(..3) == 0 {
+        let offer = stale::offer_old_image(operator, &operator.cluster.nodes[0]);
+        ending.step("a disk does not serve after its old image", PATIENCE, offer).await??;
     }
     if plan.harm == Harm::TwoNodes && rng.bool() {
         ending.step("requests go unanswered", PATIENCE, tenants[0].work_briefly()).await??;

@@ -14,6 +14,7 @@ mod model;
 mod operator;
 mod plan;
 pub mod podset;
+mod stale;
 mod tally;
 mod tenant;
 mod upgrade;

@@ -175,3 +175,107 @@ fn a_disk_is_added_and_another_drained_and_removed_under_load() {
     cluster.await_health("ok");
     assert_eq!(cluster.cli("disk list").items().len(), 3);
 }
+
+/// Three ChunkServers and a volume that has been written since `old.img` was copied from the disk of
+/// the first, which is stopped. Also returns that disk's identifier.
+fn with_old_copy() -> (Cluster, Model, String) {
+    let mut cluster =
+        Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3 --disk-size 128M");
+    let mut model = Model::filled(&cluster, "vm", 2 * MIB);
+    let id = listed(&cluster, "chunkserver-1/disk0")["id"].text().to_owned();
+    cluster.kill("chunkserver-1");
+    cluster.tool("cp --sparse=always chunkserver-1/disk0 old.img");
+    cluster.await_state("chunkserver-1", "down");
+    cluster.restart("chunkserver-1");
+    cluster.await_health("ok");
+    model.write(&mut cluster.connect("vm"), 0, 2 * MIB);
+    cluster.await_whole();
+    cluster.kill("chunkserver-1");
+    cluster.await_state("chunkserver-1", "down");
+    (cluster, model, id)
+}
+
+/// Waits until the status names the copy at `path` as stale, and no other. Returns the sentence.
+#[track_caller]
+fn await_stale(cluster: &Cluster, path: &str) -> String {
+    let mut sentences = Vec::new();
+    eventually(&format!("{path} is named as stale"), || {
+        let problems = cluster.ask("status")["problems"].take();
+        let problems = problems.items().iter().map(|problem| problem.text().to_owned());
+        sentences =
+            problems.filter(|it| it.contains("stale copy") || it.contains("wipe")).collect();
+        !sentences.is_empty()
+    });
+    let named = sentences[0].split(", ").nth(1).unwrap();
+    assert!(sentences.len() == 1 && named.contains(path), "{sentences:#?}");
+    sentences.remove(0)
+}
+
+#[track_caller]
+fn await_serving(cluster: &mut Cluster, model: &mut Model, path: &str) {
+    eventually(&format!("{path} is up"), || listed(cluster, path)["state"] == "up");
+    cluster.await_whole();
+    let mut nbd = cluster.connect("vm");
+    model.check_on(&mut nbd);
+    cluster.kill_all(&["chunkserver-2", "chunkserver-3"].map(String::from));
+    model.check_on(&mut nbd);
+}
+
+#[test]
+fn a_cloned_server_that_starts_first_yields_to_the_original() {
+    let (mut cluster, mut model, _) = with_old_copy();
+    let mut config = cluster.config("chunkserver-1");
+    config.extend(["listen", "metrics"].map(|key| (key.to_owned(), free_address().into())));
+    fs::write(cluster.path("clone.toml"), config.to_string()).unwrap();
+    cluster.configure("clone", "chunkserver", "disks", vec!["old.img"]);
+    cluster.configure("clone", "blockserver", "index_cache", "64M");
+    cluster.launch("clone");
+    // Neither its own restarts nor the masters' bring it level.
+    for name in ["clone", "master-1", "clone"] {
+        assert!(!await_stale(&cluster, "old.img").contains("wipe"));
+        cluster.kill(name);
+        cluster.restart(name);
+    }
+    await_stale(&cluster, "old.img");
+    assert!(listed(&cluster, "old.img").is_null());
+
+    cluster.restart("chunkserver-1");
+    await_serving(&mut cluster, &mut model, "chunkserver-1/disk0");
+    await_stale(&cluster, "old.img");
+}
+
+#[test]
+fn of_two_copies_on_one_node_the_newer_serves() {
+    let (mut cluster, mut model, id) = with_old_copy();
+    for disks in [["old.img", "chunkserver-1/disk0"], ["chunkserver-1/disk0", "old.img"]] {
+        cluster.configure("chunkserver-1", "chunkserver", "disks", disks.to_vec());
+        cluster.restart("chunkserver-1");
+        cluster.await_health("ok");
+        await_stale(&cluster, "old.img");
+        cluster.try_cli(&format!("disk accept-stale {id} --yes")).fails_naming(&["is up"]);
+        cluster.kill("chunkserver-1");
+        cluster.await_state("chunkserver-1", "down");
+    }
+    cluster.restart("chunkserver-1");
+    await_serving(&mut cluster, &mut model, "chunkserver-1/disk0");
+}
+
+#[test]
+fn a_restored_image_serves_only_once_it_is_accepted() {
+    let (mut cluster, mut model, id) = with_old_copy();
+    cluster.tool("mv chunkserver-1/disk0 lost.img");
+    cluster.tool("mv old.img chunkserver-1/disk0");
+    cluster.restart("chunkserver-1");
+    let accept = format!("disk accept-stale {id}");
+    assert!(await_stale(&cluster, "disk0").contains(&accept));
+    cluster.await_state("chunkserver-1", "up");
+    assert_eq!(listed(&cluster, "chunkserver-1/disk0")["state"], "missing");
+    cluster.try_cli(&accept).fails_naming(&["--yes"]);
+    cluster.cli(&format!("{accept} --yes"));
+    cluster.await_health("ok");
+
+    // The copy has been brought up to date, and has taken the original's place.
+    cluster.add_node("other", "[chunkserver]\ndisks = ['lost.img']");
+    await_stale(&cluster, "lost.img");
+    await_serving(&mut cluster, &mut model, "chunkserver-1/disk0");
+}

@@ -255,3 +255,17 @@ fn nothing_is_destroyed_unconfirmed_and_a_last_copy_needs_its_own_acceptance() {
     }
     cluster.cli(&format!("{} --yes --accept-loss vm", removals[1]));
 }
+
+#[test]
+fn writes_do_without_a_node_that_only_the_masters_hear_and_the_status_says_so() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2");
+    cluster.new_disk("deaf.img");
+    let closed = crate::harness::free_address();
+    cluster
+        .add_node("deaf", &format!("advertise = {closed:?}\n[chunkserver]\ndisks = ['deaf.img']"));
+    let load = Load::on_new_volume(&cluster);
+    eventually("it is named", || {
+        cluster.try_cli("status").stdout.contains("deaf.img on deaf) fails")
+    });
+    load.finish(&cluster);
+}

@@ -8,9 +8,7 @@ use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch};
 use cairn_reactor::{ALIGNMENT_BYTES, Buf, Task, spawn};
 
 use crate::chunk::{Chunk, Tail};
-use crate::error::is_out_of_space;
 use crate::journal::Journal;
-use crate::mount::restore_superblocks;
 use crate::state::{Shared, State};
 use crate::{ChunkInfo, ChunkState, Error, GRANULE_MAX_BYTES, Vitals, commit, upkeep};
 
@@ -373,11 +371,7 @@ impl Ussfs {
             state.compaction_due = true;
             self.shared.enqueue(&mut state);
         }
-        match restore_superblocks(&self.shared.disk, &self.shared.superblock).await {
-            Err(error) if is_out_of_space(&error) => self.shared.note_out_of_space(),
-            Err(error) => self.shared.retire(format!("a superblock cannot be written: {error}")),
-            Ok(()) => {}
-        }
+        self.write_superblocks(*self.shared.version.lock().await).await;
         self.sync().await
     }
 
@@ -387,7 +381,7 @@ impl Ussfs {
         self.shared.reach(serial).await
     }
 
-    fn state(&self) -> Result<RefMut<'_, State>, Error> {
+    pub(crate) fn state(&self) -> Result<RefMut<'_, State>, Error> {
         self.shared.require_working().map(|()| self.shared.state.borrow_mut())
     }
 

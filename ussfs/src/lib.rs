@@ -20,6 +20,7 @@ mod offline;
 mod probe;
 mod read;
 mod record;
+mod revision;
 mod state;
 mod superblock;
 #[cfg(test)]

@@ -92,6 +92,10 @@ impl Contents {
         self.fs.id()
     }
 
+    pub fn revision(&self) -> u64 {
+        self.fs.vitals().revision()
+    }
+
     pub fn capacity_bytes(&self) -> u64 {
         self.fs.capacity_bytes()
     }

@@ -13,6 +13,8 @@ use crate::{GRANULE_MAX_BYTES, MountFailure};
 const PUT: u8 = 1;
 const DELETE: u8 = 2;
 const SCRUB_CURSOR: u8 = 3;
+/// Only under a superblock of version 2.
+const REVISION: u8 = 4;
 
 const EXACT: u8 = 1;
 const DAMAGED: u8 = 2;
@@ -86,6 +88,16 @@ impl Records {
         self.0.extend_from_slice(head.as_bytes());
     }
 
+    pub fn revision(&mut self, revision: u64, scrub_cursor: ChunkId) {
+        let head = Head {
+            tag: REVISION,
+            chunk: scrub_cursor,
+            epoch: Epoch(revision),
+            ..Head::new_zeroed()
+        };
+        self.0.extend_from_slice(head.as_bytes());
+    }
+
     /// Cuts the records into groups of at most `limit_bytes`.
     pub fn pack(&self, limit_bytes: usize) -> Vec<&[u8]> {
         let (mut groups, mut start, mut end) = (Vec::new(), 0, 0);
@@ -108,12 +120,17 @@ impl Records {
 pub(crate) struct Table {
     pub chunks: BTreeMap<ChunkId, Chunk>,
     pub scrub_cursor: ChunkId,
+    pub revision: u64,
 }
 
 impl Table {
     pub fn snapshot(&self) -> Records {
         let mut records = Records::default();
-        records.scrub_cursor(self.scrub_cursor);
+        // The layout has room for one record besides the chunks', so this one has both.
+        match self.revision {
+            0 => records.scrub_cursor(self.scrub_cursor),
+            revision => records.revision(revision, self.scrub_cursor),
+        }
         for (&id, chunk) in &self.chunks {
             records.put(id, &chunk.info, 0, &chunk.runs);
         }
@@ -130,6 +147,7 @@ impl Table {
                 PUT => self.replay_put(&head, runs, layout)?,
                 DELETE => drop(self.chunks.remove(&head.chunk)),
                 SCRUB_CURSOR => self.scrub_cursor = head.chunk,
+                REVISION => (self.revision, self.scrub_cursor) = (head.epoch.0, head.chunk),
                 _ => return Err(MountFailure::UnknownRecord),
             }
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use cairn_protocol::ChunkId;
 use cairn_reactor::Buf;
 use cairn_reactor::disk::{Disk, DiskOp};
-use cairn_reactor::sync::Notify;
+use cairn_reactor::sync::{Mutex, Notify};
 
 use crate::chunk::Chunk;
 use crate::extents::{Allocator, Run};
@@ -26,6 +26,8 @@ pub struct Vitals {
     used_bytes: AtomicU64,
     pub(crate) out_of_space: AtomicBool,
     failure: OnceLock<String>,
+    pub(crate) revision: AtomicU64,
+    pub(crate) changed: AtomicBool,
 }
 
 impl Vitals {
@@ -36,6 +38,16 @@ impl Vitals {
     /// Whether the device has lately refused a write for lack of space.
     pub fn out_of_space(&self) -> bool {
         self.out_of_space.load(Relaxed)
+    }
+
+    /// The last that [`crate::Ussfs::set_revision`] has made durable, or 0.
+    pub fn revision(&self) -> u64 {
+        self.revision.load(Relaxed)
+    }
+
+    /// Whether a chunk may have been written since then.
+    pub fn has_changed(&self) -> bool {
+        self.changed.load(Relaxed)
     }
 
     /// Why the disk was retired, if it was.
@@ -86,7 +98,10 @@ pub(crate) struct State {
 
 pub(crate) struct Shared {
     pub disk: Disk,
+    /// As it was mounted.
     pub superblock: Superblock,
+    /// The present one, locked while the superblocks are written.
+    pub version: Mutex<u32>,
     pub sparse: bool,
     pub vitals: Arc<Vitals>,
     pub state: RefCell<State>,
@@ -122,8 +137,14 @@ impl Shared {
         Self {
             disk,
             superblock,
+            version: Mutex::new(superblock.version),
             sparse,
-            vitals: Arc::new(Vitals { used_bytes: used_bytes.into(), ..Vitals::default() }),
+            vitals: Arc::new(Vitals {
+                used_bytes: used_bytes.into(),
+                revision: table.revision.into(),
+                changed: true.into(),
+                ..Vitals::default()
+            }),
             state: RefCell::new(State { table, allocator, ..State::default() }),
             queued: Notify::new(),
             committed: Notify::new(),
@@ -170,6 +191,7 @@ impl Shared {
     pub fn journal(&self, state: &mut State, id: ChunkId) {
         let chunk = &state.table.chunks[&id];
         state.records.put(id, &chunk.info, chunk.extents(), &[]);
+        self.vitals.changed.store(true, Relaxed);
         self.enqueue(state);
     }
 
@@ -220,6 +242,7 @@ impl Shared {
         append: bool,
     ) {
         let layout = self.layout();
+        self.vitals.changed.store(true, Relaxed);
         let idle = state.serial == state.durable_serial;
         if idle {
             self.queued.notify_one();

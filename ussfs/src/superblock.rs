@@ -10,7 +10,9 @@ use crate::record::{HEAD_BYTES, RECORD_MAX_BYTES, RECORD_MAX_RUNS};
 use crate::{GRANULE_MAX_BYTES, MountFailure};
 
 const MAGIC: [u8; 8] = *b"CAIRNUSS";
-const VERSION: u32 = 1;
+/// A disk is formatted in the first version, and raised to the second before it gets a revision.
+const FIRST_VERSION: u32 = 1;
+pub(crate) const NEWEST_VERSION: u32 = 2;
 /// The checksum ends the first sector in every version, and covers the rest of it.
 const CRC_AT: usize = 508;
 
@@ -124,7 +126,7 @@ impl Layout {
 #[repr(C)]
 pub(crate) struct Superblock {
     magic: [u8; 8],
-    version: u32,
+    pub version: u32,
     /// 0 until the format is complete.
     pub ready: u32,
     /// None on a disk that was formatted ahead of its use.
@@ -137,16 +139,16 @@ pub(crate) struct Superblock {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
     Intact(Superblock),
-    /// Intact, and of another version.
+    /// Intact, and of an unknown version.
     Version(u32),
-    /// It has the magic number but fails its checksum, and claims this version if another.
+    /// It has the magic number but fails its checksum, and claims this version if that is unknown.
     Broken(Option<u32>),
     Other,
 }
 
 impl Superblock {
     pub fn new(cluster: ClusterId, disk: DiskId, layout: Layout) -> Self {
-        Self { magic: MAGIC, version: VERSION, ready: 0, cluster, disk, layout }
+        Self { magic: MAGIC, version: FIRST_VERSION, ready: 0, cluster, disk, layout }
     }
 
     pub fn taken_by(self, cluster: ClusterId) -> Self {
@@ -164,11 +166,12 @@ impl Superblock {
     pub fn decode(bytes: &[u8]) -> Slot {
         let (found, _) = Self::read_from_prefix(bytes).expect("a sector is longer");
         let intact = bytes[CRC_AT..CRC_AT + 4] == crc32c(&bytes[..CRC_AT]).to_le_bytes();
-        match (found.magic == MAGIC, intact, found.version) {
+        let is_known = (FIRST_VERSION..=NEWEST_VERSION).contains(&found.version);
+        match (found.magic == MAGIC, intact, is_known) {
             (false, _, _) => Slot::Other,
-            (true, true, VERSION) => Slot::Intact(found),
-            (true, true, version) => Slot::Version(version),
-            (true, false, version) => Slot::Broken((version != VERSION).then_some(version)),
+            (true, true, true) => Slot::Intact(found),
+            (true, true, false) => Slot::Version(found.version),
+            (true, false, _) => Slot::Broken((!is_known).then_some(found.version)),
         }
     }
 }

@@ -80,6 +80,7 @@ impl<'a> Need<'a> {
             | Body::RemoveNode(_)
             | Body::SetDiskMode(_)
             | Body::RemoveDisk(_)
+            | Body::AcceptStaleDisk(_)
             | Body::Scrub(_)
             | Body::AddMaster(_)
             | Body::RemoveMaster(_)

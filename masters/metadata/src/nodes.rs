@@ -38,7 +38,8 @@ impl State {
                 changes.push(disk.clone());
                 continue;
             };
-            let mut next = stored::Disk { draining: known.draining, ..disk.clone() };
+            let mut next =
+                stored::Disk { draining: known.draining, revision: known.revision, ..disk.clone() };
             if !disk.is_present() {
                 // A disk that has failed may no longer know its own shape.
                 next.capacity_bytes = known.capacity_bytes;

@@ -111,6 +111,7 @@ impl State {
             Action::EndMaintenance(c) => self.end_maintenance(c.unix_s),
             Action::RemoveNode(c) => self.remove_node(&c)?,
             Action::SetDiskMode(c) => self.set_disk_mode(c)?,
+            Action::RaiseRevisions(c) => self.chunks.raise_revisions(&c),
             Action::RemoveDisk(c) => self.remove_disk(c)?,
             Action::Relocate(c) => self.relocate(c),
             Action::BeginScrub(_) => {

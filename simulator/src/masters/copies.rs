@@ -65,7 +65,8 @@ impl CopyCheck {
         let silence = settings.blockserver_unreachable_after.min(settings.chunkserver_down_after);
         let is_unbroken = |uptime: &Uptime| uptime.last.elapsed() < silence;
         match (call, reply.body.as_ref()?) {
-            (Call::Heartbeat { node, disks, arrived }, Reply::ChunkOrders(orders)) => {
+            (Call::Heartbeat { node, mut disks, arrived }, Reply::ChunkOrders(orders)) => {
+                disks.retain(|disk| !orders.unused_disks.contains(disk));
                 let earlier = self.nodes.remove(&node);
                 let earlier = earlier.filter(|it| is_unbroken(it) && it.disks == disks);
                 let since = earlier.filter(|_| !orders.send_inventory).map_or(now(), |it| it.since);

@@ -218,6 +218,7 @@ impl Fleet {
                 pb::DiskReport { used_bytes: count * u64::from(CHUNK_MAX_BYTES), ..disk.clone() }
             };
             let heartbeat = pb::ChunkHeartbeat {
+                duplicates: Vec::new(),
                 node: Some(node.identity.clone()),
                 serial,
                 disks: node.disks.iter().map(disk).collect(),

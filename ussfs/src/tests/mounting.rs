@@ -59,9 +59,28 @@ fn another_cluster_or_version_is_refused() {
         drop(Ussfs::mount(Path::new(PATH), ClusterId(8), OPTIONS).await.unwrap())
     });
     assert!(refusal(&host, &disk, false).contains("cluster 0000000000000008"));
-    disk.poke(8, &[2]);
+    disk.poke(8, &[3]);
     disk.poke(508, &crc32c(&disk.peek(0, 508)).to_le_bytes());
-    assert!(refusal(&host, &disk, false).contains("version 2"));
+    assert!(refusal(&host, &disk, false).contains("version 3"));
+}
+
+#[test]
+fn a_revision_raises_the_version_and_outlasts_new_tables() {
+    let (_sim, host, disk) = world(1);
+    let versions = || [8, 8 + (128 << 10)].map(|at| disk.peek(at, 1)[0]);
+    let mount = async || Ussfs::mount(Path::new(PATH), ClusterId(8), OPTIONS).await.unwrap();
+    host.block_on(async {
+        let fs = mount().await;
+        assert_eq!(versions(), [1, 1]);
+        fs.set_revision(7).await.unwrap();
+        fs.set_revision(6).await.unwrap();
+        fs.refresh_metadata().await.unwrap();
+        assert!(!fs.vitals().has_changed());
+        fs.create(ChunkId(1), Epoch(1), 4096, 4096).await.unwrap();
+        assert!(fs.vitals().has_changed());
+    });
+    let revision = host.block_on(async { mount().await.vitals().revision() });
+    assert_eq!((revision, versions()), (7, [2, 2]));
 }
 
 #[test]

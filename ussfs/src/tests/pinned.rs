@@ -65,7 +65,7 @@ fn records() -> Records {
 
 fn table_before_records() -> Table {
     let chunk = Chunk::new(info(ChunkState::Sealed, true, false, 0));
-    Table { chunks: [(IDS[3], chunk)].into(), scrub_cursor: IDS[3] }
+    Table { chunks: [(IDS[3], chunk)].into(), scrub_cursor: IDS[3], revision: 0 }
 }
 
 #[track_caller]

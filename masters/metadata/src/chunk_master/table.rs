@@ -134,6 +134,22 @@ impl ChunkTable {
         }
     }
 
+    pub fn raise_revisions(&mut self, command: &stored::RaiseRevisions) {
+        for (&id, &revision) in &command.revisions {
+            if let Some(disk) = self.disks.get_mut(&DiskId(id)) {
+                disk.record.revision = disk.record.revision.max(revision);
+            }
+        }
+    }
+
+    /// The newest of the chunks that a disk is known to have stored.
+    pub fn newest_stored(&self, id: DiskId) -> Option<ChunkId> {
+        self.disks.get(&id)?.chunks.iter().rev().copied().find(|chunk| {
+            let chunk = &self.chunks[chunk].record;
+            chunk.in_use && chunk.disks.contains(&id.0) && !chunk.behind.contains(&id.0)
+        })
+    }
+
     /// Whether the claim leaves its disk what it must keep.
     pub fn admits(&self, claim: &stored::Claim, length_bytes: u32) -> bool {
         self.disk(DiskId(claim.disk)).is_some_and(|disk| {

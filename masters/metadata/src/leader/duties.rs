@@ -247,6 +247,9 @@ impl<C: Consensus> Leader<C> {
                 }
                 self.soft.borrow_mut().monitor.thaw();
             }
+            if let Err(failure) = self.commit_revisions().await {
+                tracing::debug!(cause = failure.message, "could not record the disks' revisions");
+            }
             if let Err(failure) = self.finish_scrub().await {
                 tracing::debug!(cause = failure.message, "could not record the scrub");
             }

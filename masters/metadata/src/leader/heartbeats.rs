@@ -110,6 +110,7 @@ fn disk_records(node: &str, reports: &[pb::DiskReport]) -> Answer<Vec<stored::Di
             condition: if works { Condition::Present } else { Condition::Retired }.into(),
             failure: tame(&disk.failure),
             draining: false,
+            revision: 0,
         })
     };
     reports.iter().filter(|disk| disk.id != 0).map(record).collect()
@@ -122,8 +123,8 @@ impl View<'_> {
         }
     }
 
-    /// Hears a process, unless it may not speak for its name. Says whether its record is current.
-    fn admit(&mut self, name: &str, process: &Process) -> Answer<bool> {
+    /// Refuses a process that may not speak for its name.
+    fn check_claim(&mut self, name: &str, process: &Process) -> Answer<()> {
         let role = process.role();
         if self.state.cluster.removed_instances.contains(&process.instance) {
             self.notice(format!("Node {name} was removed but still runs; stop it."));
@@ -135,6 +136,7 @@ impl View<'_> {
                 && other.role() != Role::Gateway
                 && other.address != process.address
                 && self.soft.liveness.heard(name, other.role()).is_some()
+                && !self.is_stale_clone(name, &other.address)
         });
         if let Some(Process { address, .. }) = rival {
             let problem = format!(
@@ -145,11 +147,18 @@ impl View<'_> {
             self.notice(problem.clone());
             return refuse(Code::InUse, problem);
         }
-        self.soft.liveness.hear(name, role, self.now);
+        Ok(())
+    }
+
+    /// Hears a process, unless it may not speak for its name. Says whether its record is current.
+    fn admit(&mut self, name: &str, process: &Process) -> Answer<bool> {
+        self.check_claim(name, process)?;
+        self.soft.liveness.hear(name, process.role(), self.now);
+        let known = self.state.nodes.get(name).map_or(&[][..], |node| &node.processes);
         Ok(known.iter().any(|known| *known == Process { down: known.down, ..process.clone() }))
     }
 
-    /// Leaves out disks that were removed, or that another living node has.
+    /// Leaves out disks that were removed.
     fn screen_disks(&mut self, name: &str, disks: &mut Vec<stored::Disk>) -> Answer<()> {
         let mut removed = 0;
         disks.retain(|disk| {
@@ -163,19 +172,8 @@ impl View<'_> {
                     "Disk {id} ({path} on {name}) was removed and is not used; take it out of the \
                      node's configuration, or wipe it to add it afresh."
                 ));
-                return false;
             }
-            let elsewhere = known.node != name
-                && known.is_present()
-                && self.soft.liveness.is_up(&known.node, Role::Chunkserver);
-            if elsewhere {
-                self.notice(format!(
-                    "Disk {id} is reported by {} and by {name}, whose {path} is not used; if that \
-                     is a copy, wipe it.",
-                    known.node
-                ));
-            }
-            !elsewhere
+            !known.is_removed()
         });
         if removed > 0 && disks.is_empty() && !self.state.nodes.contains_key(name) {
             return Err(was_removed(name));
@@ -320,15 +318,43 @@ impl<C: Consensus> Leader<C> {
         let (instance, serial) = (process.instance, beat.serial);
         let marked = beat.disks.iter().filter(|disk| disk.incarnation != 0);
         let incarnations: BTreeMap<_, _> = marked.map(|disk| (disk.id, disk.incarnation)).collect();
-        let current = self.view(|view| -> Answer<bool> {
+        let admission = self.view(|view| -> Answer<_> {
             let descent = view.state.check_incarnations(&name, &incarnations);
             descent.inspect_err(|refusal| view.notice(refusal.message.clone()))?;
+            let admission = view.admit_disks(&name, &process, &beat);
+            // A clone that serves must hear that it is to stop, whoever has its name.
+            let serves = |disk: &pb::DiskReport| !disk.awaits_admission && disk.revision > 0;
+            if !beat.disks.iter().any(|disk| serves(disk) && admission.left_out.contains(&disk.id))
+            {
+                view.check_claim(&name, &process)?;
+            }
+            Ok(admission)
+        })?;
+        if admission.is_deferred {
+            self.confirm().await?;
+            let awaiting =
+                beat.disks.iter().filter(|disk| disk.awaits_admission).map(|disk| disk.id);
+            return Ok(pb::ChunkOrders {
+                send_inventory: true,
+                reports_max: self.view(|view| view.reports_max()),
+                revisions: admission.revisions,
+                unused_disks: awaiting.chain(admission.left_out).collect(),
+                ..Default::default()
+            });
+        }
+        if admission.must_commit {
+            self.commit_revisions().await?;
+        }
+        disks.retain(|disk| !admission.left_out.contains(&disk.id));
+        let current = self.view(|view| -> Answer<bool> {
             let known = view.admit(&name, &process)?;
             view.screen_disks(&name, &mut disks)?;
             let unchanged = known && view.state.disk_changes(&name, &disks).is_empty();
             Ok(unchanged || view.is_outdated(&name, instance, serial))
         })?;
         let ids: Vec<_> = disks.iter().filter(|d| d.is_present()).map(|d| DiskId(d.id)).collect();
+        let reported = beat.disks.iter().map(|disk| disk.id);
+        let unused_disks = reported.filter(|&id| disks.iter().all(|disk| disk.id != id)).collect();
         if !current {
             self.register(&name, &process, disks, incarnations).await?;
         }
@@ -340,7 +366,9 @@ impl<C: Consensus> Leader<C> {
             self.take_turn(discarded).await;
         }
         // A ChunkServer does not repeat what was answered, so only the real leader may answer it.
-        let has_news = beat.begins_inventory || !beat.replicas.is_empty();
+        let has_news = beat.begins_inventory
+            || !beat.replicas.is_empty()
+            || beat.disks.iter().any(|disk| disk.awaits_admission);
         let (fresh, send_inventory, has_drops) = self.view(|view| {
             let fresh = !view.is_outdated(&name, instance, serial);
             if fresh {
@@ -363,7 +391,13 @@ impl<C: Consensus> Leader<C> {
                 true => view.soft.monitor.orders(view.state, &ids, confirmed),
                 false => Vec::new(),
             };
+            let mut revisions = admission.revisions;
+            if fresh && latest {
+                revisions.extend(view.due_revisions(&beat.disks, &ids));
+            }
             pb::ChunkOrders {
+                revisions,
+                unused_disks,
                 send_inventory,
                 reports_max: view.reports_max(),
                 orders,

@@ -5,6 +5,7 @@ mod avoided;
 mod blacklist;
 mod capabilities;
 mod departure;
+mod disk_copies;
 mod duties;
 mod heartbeats;
 mod identity;
@@ -16,6 +17,7 @@ mod restoration;
 mod routes;
 mod scrub;
 mod segments;
+mod stale_disks;
 mod status;
 mod stopping;
 mod totals;
@@ -72,6 +74,7 @@ struct Soft {
     usage: Usage,
     observed: reports::Observed,
     scrubs: scrub::Scrubs,
+    disk_copies: disk_copies::DiskCopies,
     chunk_sessions: BTreeMap<String, heartbeats::ChunkSession>,
     block_sessions: BTreeMap<String, heartbeats::BlockSession>,
     /// Folded into a segment's revision, and drawn anew when it has a further chunk to seal or
@@ -167,6 +170,7 @@ impl<C: Consensus> Leader<C> {
             usage: Usage::default(),
             observed: reports::Observed::new(consensus.now()),
             scrubs: scrub::Scrubs::default(),
+            disk_copies: disk_copies::DiskCopies::default(),
             chunk_sessions: BTreeMap::new(),
             block_sessions: BTreeMap::new(),
             nudges: BTreeMap::new(),
@@ -292,6 +296,7 @@ impl<C: Consensus> Leader<C> {
             Request::RemoveNode(r) => self.remove_node(r).await.map(done),
             Request::SetDiskMode(r) => self.set_disk_mode(r).await.map(done),
             Request::RemoveDisk(r) => self.remove_disk(r).await.map(done),
+            Request::AcceptStaleDisk(r) => self.accept_stale_disk(r).await.map(done),
             Request::CheckRemoval(r) => self.check_removal(r).await.map(Reply::RemovalVerdict),
             Request::CheckStop(r) => self.check_stop(r).await.map(Reply::StopVerdict),
             Request::Scrub(r) => self.scrub(r).await.map(Reply::ScrubProgress),

@@ -392,6 +392,7 @@ impl View<'_> {
         let nodes = self.nodes(members, unix_s, &mut findings);
         self.check_service(&mut findings);
         self.check_machines(&mut findings);
+        self.unused_copies().into_iter().for_each(|it| findings.add(Health::Ok, it));
         let (chunks_degraded, chunks_unavailable) = self.check_chunks(&mut findings);
         let full_permille = 1000 - monitor.capacity(self.state).free_permille().min(1000);
         if full_permille >= WARN_FULL_PERMILLE {

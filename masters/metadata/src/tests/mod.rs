@@ -12,5 +12,6 @@ mod repair;
 mod restoring;
 mod scale;
 mod service;
+mod stale;
 mod upgrading;
 mod volumes;

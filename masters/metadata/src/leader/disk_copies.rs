@@ -1,0 +1,269 @@
+//! Which of several copies of a disk is the disk, as when a server is cloned or an image restored.
+//!
+//! The leader has a disk record a higher revision before it serves after a mount, and again soon
+//! after each write. Only the copy in use is given one, so no other can catch up with it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use cairn_protocol::{DiskId, Level, pb};
+
+use super::{Leader, View};
+use crate::{
+    Consensus,
+    failure::{Answer, tame},
+    stored::{self, Process, Role, command::Action},
+};
+
+/// A busy disk gets a revision this often, or less often by this much for each node.
+const REVISION_INTERVAL: Duration = Duration::from_secs(1);
+const REVISION_INTERVAL_PER_NODE: Duration = Duration::from_millis(20);
+/// How long the word of a ChunkServer counts after its last heartbeat.
+const REPORT_LIFE: Duration = Duration::from_secs(3);
+const DUPLICATES_MAX: usize = 64;
+
+/// A ChunkServer by its name and address, since a clone has the name of its original.
+pub type Reporter = (String, String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unused {
+    /// The disk has been written since the copy was made.
+    Stale,
+    /// Another copy is in use, and this one is not known to be older.
+    Duplicate,
+    /// It is on a clone of its server, which another of the disks gives away.
+    OnClone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    Use,
+    /// It is used once it has this revision.
+    Revise(u64),
+    Refuse(Unused),
+}
+
+pub struct UnusedCopy {
+    pub disk: DiskId,
+    pub path: String,
+    pub why: Unused,
+    /// Its ChunkServer has it mounted, and would serve it.
+    pub is_offered: bool,
+}
+
+#[derive(Default)]
+pub struct DiskCopies {
+    /// Revisions that have been reported, and not yet committed.
+    heard: BTreeMap<u64, u64>,
+    ordered_at: BTreeMap<DiskId, Duration>,
+    unused: BTreeMap<Reporter, (Duration, Vec<UnusedCopy>)>,
+    /// Stale copies that an operator is putting to use.
+    pub accepted: BTreeSet<(DiskId, Reporter)>,
+}
+
+impl DiskCopies {
+    pub fn unused(&self, now: Duration) -> impl Iterator<Item = (&Reporter, &UnusedCopy)> {
+        let recent = self.unused.iter().filter(move |(_, (seen, _))| now < *seen + REPORT_LIFE);
+        recent.flat_map(|(reporter, (_, copies))| copies.iter().map(move |copy| (reporter, copy)))
+    }
+}
+
+/// What is to become of a heartbeat's disks.
+#[derive(Default)]
+pub struct Admission {
+    pub left_out: BTreeSet<u64>,
+    pub revisions: BTreeMap<u64, u64>,
+    /// The heartbeat must not count: the node's disks would pass for missing until the next, or a
+    /// clone would take the node's name.
+    pub is_deferred: bool,
+    /// A disk is about to serve, under a revision that is not yet committed.
+    pub must_commit: bool,
+}
+
+impl View<'_> {
+    fn revision_of(&self, disk: &stored::Disk) -> u64 {
+        disk.revision.max(self.soft.disk_copies.heard.get(&disk.id).copied().unwrap_or(0))
+    }
+
+    /// Restored masters know old revisions, and cannot tell yet which copies are the newest.
+    fn orders_revisions(&self) -> bool {
+        self.state.level() > Level::FIRST && !self.state.is_restoring()
+    }
+
+    pub(super) fn is_in_use(&self, disk: &stored::Disk) -> bool {
+        disk.is_present() && self.soft.liveness.is_up(&disk.node, Role::Chunkserver)
+    }
+
+    pub(super) fn is_registered(&self, (name, address): &Reporter) -> bool {
+        self.state.process(name, Role::Chunkserver).is_some_and(|it| it.address == *address)
+    }
+
+    /// The chunks tell too, which is all there is to go by at level 1. They do not while more are
+    /// being made on the disk, nor once masters were restored that list deleted ones.
+    fn is_stale(&self, report: &pb::DiskReport, known: &stored::Disk) -> bool {
+        let newest = || self.state.chunks.newest_stored(DiskId(known.id));
+        report.revision < self.revision_of(known)
+            || report.awaits_admission
+                && self.state.lineage() == 0
+                && newest().is_some_and(|newest| report.newest_chunk < newest.0)
+    }
+
+    fn judge_copy(
+        &self,
+        from: &Reporter,
+        report: &pb::DiskReport,
+        known: &stored::Disk,
+    ) -> Verdict {
+        let revision = self.revision_of(known);
+        let is_newer = report.revision > revision && self.state.level() > Level::FIRST;
+        let is_holder = known.node == from.0 && self.is_registered(from);
+        let accepted = &self.soft.disk_copies.accepted;
+        let is_accepted =
+            !accepted.is_empty() && accepted.contains(&(DiskId(known.id), from.clone()));
+        if self.is_stale(report, known) && !is_accepted {
+            Verdict::Refuse(Unused::Stale)
+        } else if !is_holder && !is_newer && self.is_in_use(known) {
+            Verdict::Refuse(Unused::Duplicate)
+        } else if report.revision < revision
+            || report.awaits_admission
+                && !is_newer
+                && report.failure.is_empty()
+                && self.orders_revisions()
+        {
+            Verdict::Revise(revision.saturating_add(1))
+        } else {
+            Verdict::Use
+        }
+    }
+
+    pub(super) fn admit_disks(
+        &mut self,
+        name: &str,
+        process: &Process,
+        beat: &pb::ChunkHeartbeat,
+    ) -> Admission {
+        let (state, from) = (self.state, (name.to_owned(), process.address.clone()));
+        let known = |report: &pb::DiskReport| {
+            state.chunks.disk(DiskId(report.id)).map(|it| &it.record).filter(|it| !it.is_removed())
+        };
+        let listed = beat.disks.iter().filter_map(|report| Some((report, known(report)?)));
+        let judged: Vec<_> =
+            listed.map(|(r, known)| (r, known, self.judge_copy(&from, r, known))).collect();
+        let is_registered = self.is_registered(&from);
+        let is_holder = |known: &stored::Disk| known.node == name && is_registered;
+        let stale =
+            judged.iter().filter(|it| it.2 == Verdict::Refuse(Unused::Stale) && !is_holder(it.1));
+        let cloned: BTreeSet<_> = stale.map(|it| &it.1.node).collect();
+        let is_starting =
+            state.process(name, Role::Chunkserver).is_none_or(|it| it.instance != process.instance);
+
+        let (mut admission, mut unused) = (Admission::default(), Vec::new());
+        let describe = |report: &pb::DiskReport, why, is_offered| UnusedCopy {
+            disk: DiskId(report.id),
+            path: tame(&report.path),
+            why,
+            is_offered,
+        };
+        for &(report, known, mut verdict) in &judged {
+            if cloned.contains(&known.node)
+                && report.awaits_admission
+                && !matches!(verdict, Verdict::Refuse(_))
+            {
+                verdict = Verdict::Refuse(Unused::OnClone);
+            }
+            match verdict {
+                Verdict::Use
+                    if report.revision > known.revision && state.level() > Level::FIRST =>
+                {
+                    let heard = self.soft.disk_copies.heard.entry(report.id).or_default();
+                    *heard = report.revision.max(*heard);
+                    admission.must_commit |= report.awaits_admission;
+                }
+                Verdict::Use => {}
+                Verdict::Revise(revision) => {
+                    admission.left_out.insert(report.id);
+                    admission.revisions.insert(report.id, revision);
+                    admission.is_deferred |=
+                        is_starting || known.node == name && known.is_present();
+                }
+                Verdict::Refuse(why) => {
+                    admission.left_out.insert(report.id);
+                    // A disk that serves and is stale is most likely a late heartbeat's. If not,
+                    // its server withdraws it, and says so in the next.
+                    let is_late = why == Unused::Stale && !report.awaits_admission;
+                    admission.is_deferred |= is_late || known.node == name && !is_registered;
+                    unused.extend((!is_late).then(|| describe(report, why, true)));
+                }
+            }
+        }
+        for report in beat.duplicates.iter().take(DUPLICATES_MAX) {
+            let is_stale = known(report).is_some_and(|known| self.is_stale(report, known));
+            unused.push(describe(
+                report,
+                if is_stale { Unused::Stale } else { Unused::Duplicate },
+                false,
+            ));
+        }
+        match unused.is_empty() {
+            true => self.soft.disk_copies.unused.remove(&from),
+            false => self.soft.disk_copies.unused.insert(from, (self.now, unused)),
+        };
+        admission
+    }
+
+    /// Whether what runs under this name and address has only stale disks to claim the name by.
+    pub(super) fn is_stale_clone(&self, name: &str, address: &str) -> bool {
+        let reporter = (name.to_owned(), address.to_owned());
+        let mut copies = self.soft.disk_copies.unused(self.now);
+        let mut disks = self.state.chunks.disks_of(name);
+        copies.any(|(from, copy)| *from == reporter && copy.why == Unused::Stale)
+            && !(self.is_registered(&reporter) && disks.any(|(_, disk)| disk.record.is_present()))
+    }
+
+    /// For those of the disks `in_use` that have changed, or of which an equal copy has shown up.
+    pub(super) fn due_revisions(
+        &mut self,
+        reports: &[pb::DiskReport],
+        in_use: &[DiskId],
+    ) -> BTreeMap<u64, u64> {
+        let nodes = self.state.nodes.len().try_into().unwrap_or(u32::MAX);
+        let (interval, now) = (REVISION_INTERVAL.max(REVISION_INTERVAL_PER_NODE * nodes), self.now);
+        let mut due = BTreeMap::new();
+        if !self.orders_revisions() {
+            return due;
+        }
+        let copies = &mut self.soft.disk_copies;
+        for report in reports.iter().filter(|report| in_use.contains(&DiskId(report.id))) {
+            let id = DiskId(report.id);
+            let has_equal =
+                || copies.unused(now).any(|it| it.1.disk == id && it.1.why != Unused::Stale);
+            if (report.changed || has_equal())
+                && copies.ordered_at.get(&id).is_none_or(|&at| now >= at + interval)
+            {
+                copies.ordered_at.insert(id, now);
+                due.insert(report.id, report.revision.saturating_add(1));
+            }
+        }
+        due
+    }
+}
+
+impl<C: Consensus> Leader<C> {
+    /// Commits the revisions that have been heard, and forgets ChunkServers that are silent.
+    pub(super) async fn commit_revisions(&self) -> Answer<()> {
+        let revisions = self.view(|View { state, soft, now, .. }| {
+            let DiskCopies { heard, unused, .. } = &mut soft.disk_copies;
+            unused.retain(|_, (seen, _)| *now < *seen + REPORT_LIFE);
+            heard.retain(|&id, heard| {
+                state.chunks.disk(DiskId(id)).is_some_and(|it| it.record.revision < *heard)
+            });
+            heard.clone()
+        });
+        if !revisions.is_empty() {
+            self.commit(Action::RaiseRevisions(stored::RaiseRevisions { revisions })).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! Copies of disks.
+
+use cairn_protocol::{control::Code, pb};
+
+use super::cluster::Cluster;
+
+/// A heartbeat of a node that has just mounted a copy of disk 1.
+fn offer(cluster: &mut Cluster, node: u64, revision: u64, newest_chunk: u64) -> pb::ChunkOrders {
+    let mut beat = cluster.disk(node).heartbeat();
+    let disk = &mut beat.disks[0];
+    (disk.id, disk.revision, disk.newest_chunk, disk.awaits_admission) =
+        (1, revision, newest_chunk, true);
+    cluster.call(beat)
+}
+
+fn holder(cluster: &mut Cluster) -> Option<String> {
+    let has_it = |node: &pb::NodeStatus| node.disks.iter().any(|d| d.id == 1 && d.state == "up");
+    cluster.status().nodes.into_iter().find(has_it).map(|node| node.name)
+}
+
+/// Node c1 has stopped with its disk at revision 5, and c4 has yet to start.
+fn stopped(release: pb::Release) -> (Cluster, u64) {
+    let mut cluster = Cluster::founded_by(release.clone(), 3, 1);
+    let mut open = cluster.open_new("v");
+    cluster.disk(1).disks[0].revision = if release == pb::Release::first() { 0 } else { 5 };
+    let newest = cluster.write(&mut open, 2)[1].id;
+    cluster.add_chunkserver(4);
+    [1, 4].into_iter().for_each(|node| cluster.disk(node).silent = true);
+    cluster.run_ms(3000);
+    cluster.elect();
+    (cluster, newest)
+}
+
+#[test]
+fn a_stale_copy_that_is_alone_gets_no_revision_and_yields_to_the_disk() {
+    let (mut cluster, newest) = stopped(pb::Release::current());
+    for _ in 0..3 {
+        let orders = offer(&mut cluster, 4, 4, newest);
+        assert!(orders.unused_disks == [1] && orders.revisions.is_empty());
+    }
+    assert!(cluster.says("stale copy, /dev/a on c4") && !cluster.says("wipe"));
+
+    let orders = offer(&mut cluster, 1, 5, newest);
+    assert!(orders.unused_disks.contains(&1) && orders.revisions[&1] == 6);
+    assert!(offer(&mut cluster, 1, 6, newest).unused_disks.is_empty());
+    (cluster.disk(1).silent, cluster.disk(1).disks[0].revision) = (false, 6);
+    cluster.elect();
+    cluster.run_ms(500);
+    assert_eq!(offer(&mut cluster, 4, 5, newest).unused_disks, [1]);
+    assert_eq!(holder(&mut cluster).as_deref(), Some("c1"));
+    cluster.refuses(pb::AcceptStaleDisk { disk: 1 }, Code::InUse);
+}
+
+#[test]
+fn at_level_1_a_copy_that_lacks_the_newest_chunk_is_stale() {
+    let (mut cluster, newest) = stopped(pb::Release::first());
+    assert_eq!(offer(&mut cluster, 4, 0, newest - 1).unused_disks, [1]);
+    let orders = offer(&mut cluster, 1, 0, newest);
+    assert!(orders.unused_disks.is_empty() && orders.revisions.is_empty());
+    assert_eq!(holder(&mut cluster).as_deref(), Some("c1"));
+}

@@ -1,0 +1,47 @@
+//! The number that tells a disk from an earlier copy of it, and the superblocks that announce it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::error::is_out_of_space;
+use crate::mount::restore_superblocks;
+use crate::superblock::NEWEST_VERSION;
+use crate::{Error, Ussfs};
+
+impl Ussfs {
+    /// Records `revision` after every change so far, unless the disk has a later one. From the
+    /// first call on, release 0.1.0 refuses the disk.
+    pub async fn set_revision(&self, revision: u64) -> Result<(), Error> {
+        {
+            let mut version = self.shared.version.lock().await;
+            if *version < NEWEST_VERSION && !self.write_superblocks(NEWEST_VERSION).await {
+                return self.shared.require_working().and(Err(Error::NoSpace));
+            }
+            *version = NEWEST_VERSION;
+        }
+        {
+            let state = &mut *self.state()?;
+            if revision <= state.table.revision {
+                return Ok(());
+            }
+            state.table.revision = revision;
+            state.records.revision(revision, state.table.scrub_cursor);
+            self.shared.enqueue(state);
+            self.shared.vitals.changed.store(false, Relaxed);
+        }
+        self.sync().await?;
+        self.shared.vitals.revision.fetch_max(revision, Relaxed);
+        Ok(())
+    }
+
+    /// Returns whether both are durable. The caller holds the lock on the version.
+    pub(crate) async fn write_superblocks(&self, version: u32) -> bool {
+        let mut superblock = self.shared.superblock;
+        superblock.version = version;
+        match restore_superblocks(&self.shared.disk, &superblock).await {
+            Err(error) if is_out_of_space(&error) => self.shared.note_out_of_space(),
+            Err(error) => self.shared.retire(format!("a superblock cannot be written: {error}")),
+            Ok(()) => return true,
+        }
+        false
+    }
+}
