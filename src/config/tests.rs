@@ -138,7 +138,7 @@ fn each_mistake_is_named() {
         ("0.0.0.0:10809", "0.0.0.0:7700", "`master.listen` (10.0.0.1:7700) and `gateway.listen`"),
         ("10.0.0.1:7701", "10.0.0.1:7700", "need the same port"),
         ("node-1", "${CAIRN_UNSET}", "no variable \"CAIRN_UNSET\""),
-        ("\"1.5G\"", "\"1G/h\"", "is not a size"),
+        ("\"1.5G\"", "\"1G/h\"", "is not a rate"),
         ("[blockserver]", "[blockserver]\n[fabric]\nprotection = tls", "not one of connection"),
         ("[blockserver]", "[blockserver]\n[rdma]\naddress = ['::1', '::2', '::3']", "two ports"),
         ("[blockserver]", "[blockserver]\n[watchdog]\npfc = [3, 8]", "from 0 to 7"),
