@@ -15,7 +15,8 @@ pub struct Config {
     /// How long an append waits for a replica after another has answered, before the log goes on
     /// in a chunk without it.
     pub slow_replica_after: Duration,
-    /// How long a take-over waits for a silent replica, when all that answer have restarted.
+    /// How long a take-over waits for a silent replica that it could do without, when all that
+    /// answer have restarted. One that it needs is waited for without limit.
     pub late_replica_wait: Duration,
     /// How long a write waits for collection to free space before it fails.
     pub space_patience: Duration,

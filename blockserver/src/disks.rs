@@ -13,7 +13,7 @@ use cairn_protocol::{
 use cairn_reactor::{Instant, now, random};
 use smallvec::SmallVec;
 
-use crate::latency::Gauge;
+use crate::{latency::Gauge, tail::Witness};
 
 const PENALTY_FIRST: Duration = Duration::from_secs(2);
 const PENALTY_MAX: Duration = Duration::from_secs(32);
@@ -40,7 +40,10 @@ struct Failures {
 
 struct Disk {
     endpoint: Option<Endpoint>,
+    node: String,
     state: State,
+    removed: bool,
+    replaced: bool,
     /// By the masters' word.
     slow: bool,
     failure_domain: String,
@@ -74,7 +77,10 @@ impl Disks {
             let (endpoint, state) = (Endpoint::parse(&route.address, route.thread), route.state());
             let disk = self.0.entry(DiskId(route.id)).or_insert_with(|| Disk {
                 endpoint,
+                node: String::new(),
                 state,
+                removed: route.removed,
+                replaced: route.replaced,
                 slow: route.slow,
                 failure_domain: String::new(),
                 penalty: None,
@@ -85,6 +91,8 @@ impl Disks {
             disk.failures = disk.failures.filter(|_| disk.state == state);
             changed |= (disk.endpoint, disk.state, disk.slow) != (endpoint, state, route.slow);
             (disk.endpoint, disk.state, disk.slow) = (endpoint, state, route.slow);
+            (disk.removed, disk.replaced) = (route.removed, route.replaced);
+            disk.node.clone_from(&route.node);
             disk.failure_domain.clone_from(&route.failure_domain);
         }
         changed
@@ -96,6 +104,19 @@ impl Disks {
 
     pub fn state(&self, disk: DiskId) -> State {
         self.0.get(&disk).map_or(State::Gone, |disk| disk.state)
+    }
+
+    /// What a take-over can expect of a disk whose state is gone.
+    pub fn witness_if_gone(&self, disk: DiskId) -> Witness {
+        match self.0.get(&disk).filter(|disk| !disk.removed) {
+            None => Witness::Gone,
+            Some(disk) if disk.replaced => Witness::Replaced,
+            Some(_) => Witness::Missing,
+        }
+    }
+
+    pub fn node(&self, disk: DiskId) -> &str {
+        self.0.get(&disk).map_or("an unknown node", |disk| &disk.node)
     }
 
     /// Keeps new chunks and reads away from a disk for a while, longer if it keeps failing.

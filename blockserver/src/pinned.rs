@@ -4,9 +4,10 @@
 mod pins;
 
 use cairn_protocol::{
-    BLOCK_BYTES, ChunkId, Epoch, SnapshotId,
-    unit::{Sequence, UNIT_STRIDE},
+    BLOCK_BYTES, ChunkId, ClusterId, Epoch, SnapshotId,
+    unit::{Kind, Sequence, Stamp, Trailer, UNIT_STRIDE},
 };
+use zerocopy::{FromBytes, IntoBytes};
 
 use self::pins::{ADVICE, pinned};
 use crate::{
@@ -29,6 +30,16 @@ fn log_records() {
     records::encode(&records, &mut data);
     let bytes = pinned("log-records.v1", &data);
     assert_eq!(records::decode(&bytes).expect(ADVICE), records, "{ADVICE}");
+}
+
+#[test]
+fn a_trailer_with_the_acknowledged_length() {
+    let stamp = Stamp { cluster: ClusterId(0x0102_0304_0506_0708), chunk: ChunkId(0x1112_1314) };
+    let sequence = Sequence { epoch: Epoch(0x2122_2324), counter: 0x3132 };
+    let trailer = Trailer::new(Kind::Data, 0x4142, sequence, 0x5152_5354);
+    let trailer = stamp.place(trailer.with_acknowledged(0x0246_8a00), 0x0247_0000, 1);
+    let found = Trailer::read_from_bytes(&pinned("trailer.level2", trailer.as_bytes())).unwrap();
+    assert!(stamp.owns(&found) && found.acknowledged_bytes() == 0x0246_8a00, "{ADVICE}");
 }
 
 /// It has a free slot, a page that two versions share, and pages that they do not.

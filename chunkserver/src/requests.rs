@@ -240,10 +240,13 @@ impl Served for Fence {
             info = store.fs.fence(chunk, self.epoch).await.map_err(refusal)?;
         }
         let durable_bytes = info.length_bytes;
+        // A journal whose last batch was damaged still has the length from before that batch.
+        let live = info.exact && store.fs.is_live(chunk);
+        let is_certain = live || info.state == ChunkState::Sealed;
         let end_bytes =
-            if info.exact { durable_bytes } else { find_end(store, chunk, &info).await? };
+            if is_certain { durable_bytes } else { find_end(store, chunk, &info).await? };
         metrics::FENCES.inc();
-        let (exact, live) = (info.exact.into(), (info.exact && store.fs.is_live(chunk)).into());
+        let (exact, live) = ((info.exact && end_bytes == durable_bytes).into(), live.into());
         Ok((Fenced { durable_bytes, end_bytes, exact, live }, BufList::new()))
     }
 }
@@ -267,10 +270,7 @@ async fn find_end(store: &Store, chunk: ChunkId, info: &ChunkInfo) -> Result<u32
             }
         };
         if let Some(last) = store.stamp(chunk).find(&bytes, at).last() {
-            let rest_bytes = (u32::from(last.trailer.following) + 1) * UNIT_STRIDE;
-            return Ok(
-                (last.trailer.offset_bytes + rest_bytes).next_multiple_of(info.granule_bytes)
-            );
+            return Ok(last.trailer.append_end_bytes(info.granule_bytes));
         }
         before_bytes = at;
     }

@@ -16,6 +16,10 @@ pub const UNIT_STRIDE: u32 = 4144;
 pub const UNIT_ALIGN: u32 = 16;
 /// The most units in one append.
 pub const APPEND_MAX_UNITS: u32 = 512;
+/// What a ChunkServer returns for each byte of a device block that it cannot read.
+pub const UNREADABLE_FILL: u8 = 0xbd;
+/// Every append begins and ends at a multiple of this.
+const GRANULE_MIN_BYTES: u32 = 512;
 /// The length of [`Trailer::summary`].
 pub(crate) const SUMMARY_BYTES: usize = 23;
 /// Where a summary lies in the trailer of a data shard, and in that of a parity shard.
@@ -78,8 +82,8 @@ pub struct Trailer {
     pub block: u32,
     /// How many units follow in the same append.
     pub following: u16,
-    /// Zeros, but in parity.
-    reserved: [u8; 3],
+    /// In a log, [`Self::acknowledged_bytes`]. In parity, part of the code. Otherwise zeros.
+    extra: [u8; 3],
     kind: u8,
     magic: u8,
     version: u8,
@@ -96,7 +100,7 @@ impl Trailer {
             sequence,
             block,
             following: 0,
-            reserved: [0; 3],
+            extra: [0; 3],
             kind: kind as u8,
             magic: MAGIC,
             version: VERSION,
@@ -106,6 +110,18 @@ impl Trailer {
 
     pub fn padding() -> Self {
         Self::new(Kind::Padding, 0, Sequence::default(), crc32c(&[0; BLOCK_BYTES]))
+    }
+
+    /// Sets [`Self::acknowledged_bytes`], which must stay 0 below level 2.
+    pub fn with_acknowledged(self, length_bytes: u32) -> Self {
+        let [low, middle, high, _] = (length_bytes / GRANULE_MIN_BYTES).to_le_bytes();
+        Self { extra: [low, middle, high], ..self }
+    }
+
+    /// For a unit of a log: at least so much of its chunk was acknowledged when it was sent.
+    pub fn acknowledged_bytes(&self) -> u32 {
+        let [low, middle, high] = self.extra;
+        u32::from_le_bytes([low, middle, high, 0]).saturating_mul(GRANULE_MIN_BYTES)
     }
 
     /// What a code must cover of the trailer: all that does not follow from its place. The top
@@ -154,6 +170,17 @@ impl Trailer {
             (VERSION, 5) => Ok(Kind::Padding),
             (version, kind) => Err(UnknownUnit { version, kind }),
         }
+    }
+
+    /// Whether these bytes look like a trailer, intact or not.
+    pub fn kind_and_magic_are_known(&self) -> bool {
+        self.magic == MAGIC && self.kind().is_ok()
+    }
+
+    /// Where the unit's append ends, with its padding.
+    pub fn append_end_bytes(&self, granule_bytes: u32) -> u32 {
+        let rest_bytes = (u32::from(self.following) + 1) * UNIT_STRIDE;
+        (self.offset_bytes + rest_bytes).next_multiple_of(granule_bytes)
     }
 
     /// Where the next unit begins: right after this one, or after the append's padding.

@@ -138,6 +138,10 @@ pub enum Safeguard {
     DuplicateCheck,
     /// Verifying checksums.
     CrcCheck,
+    /// Waiting in a take-over for a replica that may have acknowledged writes.
+    ReplicaWait,
+    /// Telling a damaged append from one that was never acknowledged.
+    DamagedTail,
 }
 
 /// False, except in a simulation told to take `safeguard` out.

@@ -34,21 +34,23 @@ struct Sighting {
     /// Where the trailer is, in its chunk and on the disk.
     within_bytes: usize,
     at: u64,
+    acknowledged_bytes: usize,
 }
 
 /// Finds trailers as a tool for recovery would, without the disk's metadata. The newest come first.
 fn trailers(disk: &SimDisk) -> Vec<Sighting> {
-    /// Bytes 42 and 43: the magic number and the version.
+    /// Bytes 42 and 43: the magic number and the version. Byte 41 is the kind, of which 4 is parity.
     const MARK: [u8; 2] = [0xca, 1];
     let mut found = Vec::new();
     for range in disk.written_ranges() {
         let bytes = disk.peek(range.start, range.clone().count());
         let places = (range.start..).zip(bytes.windows(size_of::<Trailer>()));
         for (at, place) in places.step_by(UNIT_ALIGN as usize) {
-            if place[38..41] == [0; 3] && place[42..44] == MARK {
+            if place[42..44] == MARK && place[40] <= 2 && matches!(place[41], 1..=3 | 5) {
                 let trailer = Trailer::of(&[&[0; BLOCK_BYTES], place].concat());
                 let within_bytes = trailer.offset_bytes as usize + BLOCK_BYTES;
-                found.push(Sighting { chunk: trailer.chunk, within_bytes, at });
+                let acknowledged_bytes = trailer.acknowledged_bytes() as usize;
+                found.push(Sighting { chunk: trailer.chunk, within_bytes, at, acknowledged_bytes });
             }
         }
     }
@@ -68,6 +70,29 @@ pub fn spoil_tails(disk: &SimDisk, rng: &mut Rng) {
     for chunk in trailers(disk).chunk_by(|a, b| a.chunk == b.chunk).take(chunks) {
         chunk.iter().take(rng.usize(1..=units)).for_each(|last| spoil(disk, last.at, unreadable));
     }
+}
+
+/// Spoils one of the last units of the newest few chunks, on every disk that has it. Only one that a
+/// later append calls acknowledged loses a whole sector, since that is what a power cut does too.
+pub fn spoil_every_copy(cluster: &Cluster, rng: &mut Rng) -> bool {
+    let disks: Vec<_> = cluster.stores().flat_map(Node::disks).collect();
+    let found: Vec<_> = disks.iter().map(trailers).collect();
+    let Some(some) = rng.choice(&found).filter(|some| !some.is_empty()) else { return false };
+    for chunk in some.chunk_by(|a, b| a.chunk == b.chunk).take(4) {
+        let victim = &chunk[rng.usize(..chunk.len().min(6))];
+        let whole_sector = chunk[0].acknowledged_bytes > victim.within_bytes && rng.bool();
+        let is_copy =
+            |it: &&Sighting| (it.chunk, it.within_bytes) == (victim.chunk, victim.within_bytes);
+        for (disk, found) in disks.iter().zip(&found) {
+            for &Sighting { at, .. } in found.iter().filter(is_copy) {
+                match whole_sector {
+                    true => disk.corrupt(at - at % SECTOR_BYTES as u64, SECTOR_BYTES),
+                    false => disk.corrupt(at - 32 + rng.u64(..64), rng.usize(1..=16)),
+                }
+            }
+        }
+    }
+    true
 }
 
 /// Lets appends reach `node` alone, cuts the others' power, and spoils what only it has.

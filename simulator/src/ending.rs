@@ -1,14 +1,15 @@
 //! What must hold once the faults stop: every request ends, the cluster heals, all data reads
 //! back, and deleting it gives all space back.
 
-use std::time::Duration;
+use std::{cell::Cell, pin::pin, time::Duration};
 
 use cairn_protocol::pb::{self, Mode, status::Health};
-use cairn_reactor::{JoinHandle, sleep, timeout};
+use cairn_reactor::{JoinHandle, sleep, spawn, timeout};
+use futures_util::future::select;
 
 use crate::{
-    cluster::Node,
-    damage::{offer_newer_format, rot, spoil_tails},
+    blackouts,
+    damage::{offer_newer_format, rot},
     operator::Operator,
     plan::Harm,
     stale,
@@ -36,6 +37,11 @@ pub async fn check(
         cairn_reactor::spawn(stale::accept_damaged_disks(operator.clone())).abort_on_drop();
     ending.step("the faults do not end", PATIENCE, storm).await?;
     tracing::info!("the faults have ended");
+    let attend = || {
+        let operator = operator.clone();
+        spawn(async move { blackouts::remove_destroyed_disks(&operator).await }).abort_on_drop()
+    };
+    let mut attendance = (plan.harm != Harm::None).then(attend);
     ending.resume_service().await;
     let mut tenants = ending.step("requests go unanswered", PATIENCE, tenants.finish()).await?;
 
@@ -56,10 +62,16 @@ pub async fn check(
     if plan.harm == Harm::TwoNodes && rng.bool() {
         ending.step("requests go unanswered", PATIENCE, tenants[0].work_briefly()).await??;
         ending.heal(false).await?;
-        ending.destroy_two_tails().await;
+        attendance.take();
+        blackouts::destroy_two_tails(operator).await;
     } else if plan.harm == Harm::TwoNodes {
         ending.destroy_two_nodes();
-    } else if plan.harm != Harm::RottenDisks && rng.bool() {
+    } else if plan.outlasts_a_server() && rng.bool() {
+        ending.outlast_a_server(&mut tenants).await?;
+    } else if plan.harm == Harm::None && !plan.crowded && rng.u8(..3) == 0 {
+        let acceptance = blackouts::accept_two_absences(operator);
+        ending.step("accepting the loss ends no wait", PATIENCE, acceptance).await??;
+    } else if rng.bool() {
         tracing::info!("a last blackout");
         operator.cluster.nodes.iter().for_each(|node| node.host.power_cut());
         operator.cluster.nodes.iter().for_each(|node| operator.cluster.boot(node));
@@ -75,6 +87,10 @@ pub async fn check(
         }
         world.tolerates_loss.set(false);
         ending.read_back(&mut tenants, Some(Feat::Write)).await?;
+        world.tolerates_loss.set(true);
+        ending.step("requests go unanswered", PATIENCE, tenants[0].work_briefly()).await??;
+        blackouts::destroy_a_unit(operator);
+        ending.read_back(&mut tenants, None).await?;
     }
     if plan.crowded {
         for tenant in &mut tenants {
@@ -195,22 +211,32 @@ impl Ending<'_> {
         cluster.world.count(Feat::TwoCopiesDestroyed);
     }
 
-    /// Right after writes, when no replica has recorded where they end. The sound nodes boot late.
-    async fn destroy_two_tails(&self) {
-        let (cluster, mut rng) = (&self.0.cluster, dice());
-        cluster.nodes.iter().for_each(|node| node.host.power_cut());
-        let damaged = rng.choose_multiple(cluster.stores(), 2);
-        for node in &damaged {
-            tracing::info!(node.name, "destroying its tails after a blackout");
-            node.disks().iter().for_each(|disk| spoil_tails(disk, &mut rng));
+    /// Every request must end and all data read back, while a node stays down after a blackout.
+    async fn outlast_a_server(&self, tenants: &mut [Tenant]) -> Result<(), Violation> {
+        let (operator, dead) = (self.0, Cell::new(None));
+        let is_waiting = Cell::new(false);
+        let blackout = async {
+            let node = blackouts::lose_a_server(operator).await;
+            dead.set(Some(node));
+            // Two copies of a block that were both torn out of order look like damage.
+            blackouts::await_wait(operator, "damaged or torn").await;
+            is_waiting.set(true);
+            operator.cluster.boot(node);
+            std::future::pending().await
+        };
+        let work = async {
+            self.step("requests go unanswered", PATIENCE, tenants[0].work_briefly()).await??;
+            while dead.get().is_none() {
+                sleep(POLL).await;
+            }
+            self.read_back(tenants, None).await
+        };
+        select(pin!(work), pin!(blackout)).await.factor_first().0?;
+        dead.get().inspect(|node| operator.cluster.boot(node));
+        if !is_waiting.get() {
+            operator.world().count(Feat::RecoveredWithoutServer);
         }
-        let is_early =
-            |node: &&Node| node.paths.is_empty() || damaged.iter().any(|d| d.index == node.index);
-        let (early, late): (Vec<_>, Vec<_>) = cluster.nodes.iter().partition(is_early);
-        early.into_iter().for_each(|node| cluster.boot(node));
-        sleep(Duration::from_millis(rng.u64(..10_000))).await;
-        late.into_iter().for_each(|node| cluster.boot(node));
-        cluster.world.count(Feat::TwoTailsDestroyed);
+        Ok(())
     }
 
     async fn read_back(

@@ -4,6 +4,7 @@
 //! workload, the faults and the model that judges every read. It must not look inside a server: it
 //! sees what a client or an operator could see.
 
+mod blackouts;
 mod cluster;
 mod damage;
 mod ending;

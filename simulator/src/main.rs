@@ -64,6 +64,8 @@ enum Sabotage {
     Flush,
     DuplicateCheck,
     CrcCheck,
+    ReplicaWait,
+    DamagedTail,
 }
 
 impl fmt::Display for Sabotage {
@@ -108,6 +110,8 @@ impl Case {
             Sabotage::Flush => Safeguard::Flush,
             Sabotage::DuplicateCheck => Safeguard::DuplicateCheck,
             Sabotage::CrcCheck => Safeguard::CrcCheck,
+            Sabotage::ReplicaWait => Safeguard::ReplicaWait,
+            Sabotage::DamagedTail => Safeguard::DamagedTail,
         });
         RUNNING.set(Some(self));
         panic::catch_unwind(|| cairn_simulator::run(self.seed, safeguard)).ok()

@@ -208,8 +208,17 @@ impl Plan {
         matches!(self.harm, Harm::LostDisks | Harm::RottenDisks)
     }
 
-    /// Whether a node may die in the midst of its writes. A crash can tear a replica's last append,
-    /// and with every other copy damaged too, nothing can tell whether that was acknowledged.
+    /// Whether sound disks hold three copies of everything, and writes go on without one node.
+    pub fn outlasts_a_server(&self) -> bool {
+        let stores = self.nodes.iter().filter(|node| !node.disks.is_empty()).count();
+        self.harm == Harm::None
+            && !self.crowded
+            && !self.redundancies.contains(&"2x")
+            && stores > self.masters.min_copies
+    }
+
+    /// Whether a node may die in the midst of its writes. If one of two copies is torn and the other
+    /// destroyed, the append stays in the log and fails reads, which these seeds do not tolerate.
     pub fn may_crash(&self, node: usize) -> bool {
         self.nodes[node].disks.is_empty() || self.may_crash_store(node)
     }
@@ -217,8 +226,7 @@ impl Plan {
     fn may_crash_store(&self, node: usize) -> bool {
         match self.harm {
             Harm::OneNode(victim) => node == victim || self.masters.min_copies == 3,
-            Harm::RottenDisks => false,
-            Harm::None | Harm::Scattered | Harm::TwoNodes | Harm::LostDisks => true,
+            _ => true,
         }
     }
 }
@@ -276,6 +284,7 @@ fn blockserver(rng: &mut Rng, chunk_max_bytes: u32) -> cairn_blockserver::Config
     cairn_blockserver::Config {
         index_cache_bytes: pick(rng, &[1, 1 << 20]),
         slow_replica_after: millis(rng, 50..500),
+        late_replica_wait: Duration::from_secs(pick(rng, &[0, 1, 30])),
         space_patience: millis(rng, 500..2000),
         idle_after: millis(rng, 150..1500),
         chunk_min_bytes: pick(rng, &[32 << 10, 64 << 10]),

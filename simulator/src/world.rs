@@ -93,6 +93,10 @@ impl World {
         *self.tally.borrow_mut().feats.entry(feat).or_default() += 1;
     }
 
+    pub fn counted(&self, feat: Feat) -> u64 {
+        self.tally.borrow().feats.get(&feat).copied().unwrap_or(0)
+    }
+
     pub fn count_fault(&self, fault: Fault) {
         *self.tally.borrow_mut().faults.entry(fault).or_default() += 1;
     }

@@ -24,6 +24,7 @@ mod operating;
 mod partitions;
 mod pinned;
 mod rdma;
+mod recovery;
 mod released;
 mod reload;
 mod restoring;

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
+use cairn_protocol::unit::UNREADABLE_FILL;
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
 use cairn_reactor::{Buf, BufList, BufMut, Instant, now};
 
@@ -103,7 +104,8 @@ impl Ussfs {
         })
     }
 
-    /// Like [`Self::read`], but with zeros for the blocks that the device cannot read.
+    /// Like [`Self::read`], but with [`UNREADABLE_FILL`] for the blocks that the device cannot read.
+    /// Zeros would pass for space that was never written.
     pub async fn salvage(
         &self,
         id: ChunkId,
@@ -115,7 +117,8 @@ impl Ussfs {
             result => return result.map(BufList::into_contiguous),
         }
         let block_bytes = self.shared.layout().page_bytes;
-        let mut bytes = BufMut::zeroed(length_bytes as usize);
+        let mut bytes = BufMut::new(length_bytes as usize);
+        bytes.fill(UNREADABLE_FILL);
         let (mut done, mut errors) = (0, 0);
         while done < length_bytes && errors < SALVAGE_ERRORS_MAX {
             let at = offset_bytes + done;

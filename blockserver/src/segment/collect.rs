@@ -53,7 +53,8 @@ impl Mover<'_> {
             Some(filler) => filler,
             None => Filler::new(self.segment, self.order, self.left_units).await?,
         };
-        let trailer = Trailer::of(unit);
+        // That length is of the old chunk, and no parity would cover it.
+        let trailer = Trailer::of(unit).with_acknowledged(0);
         let new = filler.push(&unit[..BLOCK_BYTES], trailer).await?;
         self.filler = Some(filler);
         self.left_units -= 1;

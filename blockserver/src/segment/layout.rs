@@ -193,6 +193,12 @@ impl Layout {
         })
     }
 
+    /// Whether the operator has accepted a loss since a chunk joined the log.
+    pub fn accepts_loss_in(&self, chunk: ChunkId) -> bool {
+        let mut since = self.log.values().skip_while(|step| **step != Step::Chunk(chunk.0));
+        since.any(|step| matches!(step, Step::AcceptedLoss(_)))
+    }
+
     /// The chunks that loading the index reads.
     pub fn history(&self) -> impl Iterator<Item = &Rc<Chunk>> {
         self.checkpoint.iter().filter_map(|id| self.chunks.get(id)).chain(self.log_chunks())

@@ -4,6 +4,7 @@
 //! supplier keeps chunks ready for it, the refresher follows the masters' changes, and upkeep takes
 //! the segment over and then collects and checkpoints it.
 
+mod awaited;
 mod changes;
 mod checkpoint;
 mod collect;
@@ -19,6 +20,7 @@ mod race;
 mod reads;
 mod replay;
 mod rounds;
+mod settle;
 mod snapshots;
 mod spans;
 mod supply;

@@ -6,9 +6,13 @@
 //! | The next counter, or 1 of a later epoch | Applies it |
 //! | Any other counter, a missing trailer, lost records, a lost chunk or checkpoint | A gap |
 //! | A data unit whose data is damaged | Applies it; reading that block fails |
+//! | The same before an accepted loss | Skips it; the block keeps its older contents |
 //! | A format of a later release | Stops, and the segment does not serve |
 
-use std::{collections::BTreeMap, rc::Rc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use cairn_protocol::{
     BLOCK_BYTES, ChunkId, SnapshotId,
@@ -54,6 +58,8 @@ impl From<Closed> for LoadError {
 struct Contents {
     chunk: Rc<Chunk>,
     units: Vec<Trailer>,
+    /// The offsets of those whose data is lost, which the operator has accepted.
+    given_up: BTreeSet<u32>,
     /// By the offset of their unit.
     records: BTreeMap<u32, Vec<Record>>,
 }
@@ -120,7 +126,15 @@ impl Segment {
     }
 
     async fn read_contents(&self, chunk: Rc<Chunk>) -> Result<Contents, LoadError> {
-        let units = self.survey(&chunk).await?;
+        let is_loss_accepted = self.layout.borrow().accepts_loss_in(chunk.id);
+        let (units, given_up): (Vec<_>, BTreeSet<_>) = if is_loss_accepted {
+            let found = self.survey_after_loss(&chunk).await?;
+            let lost = found.iter().filter(|unit| unit.whole != 1);
+            let lost = lost.map(|unit| unit.trailer.offset_bytes).collect();
+            (found.iter().map(|unit| unit.trailer).collect(), lost)
+        } else {
+            (self.survey(&chunk).await?, BTreeSet::new())
+        };
         let read = async |unit: &Trailer| {
             let wanted = Wanted { offset_bytes: unit.offset_bytes, units: 1, first_block: 0 };
             let bytes = self.fetch_stored(&chunk, &[wanted], Priority::default()).await?;
@@ -129,17 +143,19 @@ impl Segment {
             records.iter_mut().for_each(|records| records.retain(|record| self.can_follow(record)));
             Ok::<_, LoadError>(records.map(|records| (unit.offset_bytes, records)))
         };
-        let with_records = units.iter().filter(|unit| unit.kind() == Ok(Kind::Records));
+        let with_records = units.iter().filter(|unit| {
+            unit.kind() == Ok(Kind::Records) && !given_up.contains(&unit.offset_bytes)
+        });
         let read: Vec<_> = stream::iter(with_records)
             .map(read)
             .buffered(RECORD_READS_AT_ONCE)
             .try_collect()
             .await?;
-        Ok(Contents { records: read.into_iter().flatten().collect(), units, chunk })
+        Ok(Contents { records: read.into_iter().flatten().collect(), units, given_up, chunk })
     }
 
     fn apply_contents(&self, index: &mut Index, contents: &Contents) -> Result<(), LoadError> {
-        let Contents { chunk, units, records } = contents;
+        let Contents { chunk, units, given_up, records } = contents;
         let (mut last, mut next_bytes) = (index.sequence, 0);
         let mut batch = index.batch(chunk.id);
         for unit in units {
@@ -152,6 +168,7 @@ impl Segment {
             }
             last = unit.sequence;
             match (unit.kind()?, records.get(&unit.offset_bytes)) {
+                (Kind::Data, _) if given_up.contains(&unit.offset_bytes) => {}
                 (Kind::Data, _) if unit.block < self.blocks => {
                     batch.write(unit.block, unit.offset_bytes)
                 }

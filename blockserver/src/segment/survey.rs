@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 use cairn_protocol::{
     DiskId,
     code::Coder,
+    pb::disk_route::State,
     unit::Trailer,
     wire::{self, FETCH_MAX_BYTES, Scanned},
 };
@@ -12,7 +13,7 @@ use cairn_reactor::BufList;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{Closed, Segment, fetch::Miss, layout::Chunk};
-use crate::tail;
+use crate::tail::{self, Merged};
 
 const SCANS_AT_ONCE: usize = 3;
 
@@ -55,6 +56,35 @@ impl Segment {
         let merged: BTreeMap<_, _> =
             rebuilt.into_iter().chain(own).map(|t| (t.offset_bytes, t)).collect();
         Ok(merged.into_values().collect())
+    }
+
+    /// The units of a chunk in which the operator has accepted a loss, in order. Once a replica has
+    /// answered, those that are down are not waited for.
+    pub(super) async fn survey_after_loss(&self, chunk: &Chunk) -> Result<Vec<Scanned>, Closed> {
+        let length_bytes = chunk.length_bytes.get();
+        let mut merged = Merged::new([], chunk.granule_bytes);
+        self.persist(chunk, async |patience| {
+            let (mut has_answer, mut is_slow, mut miss) = (false, false, Miss::Absent);
+            for disk in self.read_order(chunk) {
+                match self.scan(chunk, disk, 0..length_bytes, patience * 2).await {
+                    Ok(found) => {
+                        merged.add(found);
+                        has_answer = true;
+                    }
+                    Err(Miss::Unanswered) => {
+                        miss = Miss::Unanswered;
+                        is_slow |= self.shard.disks.borrow().state(disk) == State::Up;
+                    }
+                    Err(Miss::Absent) => {}
+                }
+                if merged.first_broken(0).offset_bytes >= length_bytes {
+                    return Ok(());
+                }
+            }
+            if has_answer && !is_slow { Ok(()) } else { Err(miss) }
+        })
+        .await?;
+        Ok(merged.into_units())
     }
 
     /// The trailers of a chunk, in order. If some are on no replica, they are simply missing.

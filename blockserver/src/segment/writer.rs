@@ -14,7 +14,7 @@ use std::{
 
 use cairn_fabric::{CallError, SplitAppend, Transport, count_layout_copy};
 use cairn_protocol::{
-    BLOCK_BYTES, crc32c,
+    BLOCK_BYTES, Level, crc32c,
     unit::{
         self, APPEND_MAX_UNITS, Kind, Sequence, TRAILER_BYTES, Trailer, UNIT_BYTES, UNIT_STRIDE,
     },
@@ -29,14 +29,13 @@ use super::{
     layout::Chunk,
     log::{Content, Log, Ready},
 };
-use crate::{metrics, policy, records, shares::Use};
+use crate::{metrics, policy, records, shares::Use, tail::APPENDS_IN_FLIGHT_MAX};
 
 /// Small appends in flight. More would only make each of them smaller. Even the second does not pay
 /// while the thread's other segments keep the disks busy.
 const SMALL_FLIGHTS_MAX: usize = 2;
 /// An append of this many units gains little from waiting for more.
 const LARGE_UNITS: usize = 64;
-const FLIGHTS_MAX: usize = 8;
 /// How often a log that has no usable chunk looks again, since a disk's penalty runs out silently.
 const BLOCKED_RECHECK: Duration = Duration::from_millis(250);
 /// The pause after a replica had no room for an append. It doubles while that keeps happening.
@@ -124,7 +123,7 @@ impl Segment {
             let first_is_data = log.unsent().next().filter(|entry| !entry.held)?.is_data();
             let is_alone = Rc::strong_count(&self.shard.appends) - 1 == writer.appends.len();
             let flights_max = match log.unsent().len() {
-                LARGE_UNITS.. => FLIGHTS_MAX,
+                LARGE_UNITS.. => APPENDS_IN_FLIGHT_MAX,
                 _ if is_alone => SMALL_FLIGHTS_MAX,
                 _ => 1,
             };
@@ -247,6 +246,11 @@ impl Segment {
         Sequence { epoch: self.epoch, counter }
     }
 
+    /// What the units of the next append tell a take-over.
+    fn acknowledged_bytes(&self, chunk: &Chunk) -> u32 {
+        if self.shard.masters.level().get() >= Level(2) { chunk.length_bytes.get() } else { 0 }
+    }
+
     /// The next `units` with their blocks left where they are, if the replicas' NICs can lay them
     /// out. Each replica that is not on RDMA costs a copy, so one such is the most that pays.
     fn split(
@@ -264,13 +268,15 @@ impl Segment {
             return None;
         }
         let (mut runs, stamp) = (BufList::new(), self.stamp(chunk.id));
+        let acknowledged_bytes = self.acknowledged_bytes(chunk);
         let mut trailers = BufMut::new(usize::from(units) * TRAILER_BYTES);
         for ((nth, entry), place) in
             (0..units).zip(log.unsent()).zip(trailers.chunks_mut(TRAILER_BYTES))
         {
             let Content::Data(number, block) = &entry.content else { return None };
             runs.join(&block.data);
-            let trailer = Trailer::new(Kind::Data, *number, self.sequence_of(log, nth), block.crc);
+            let trailer = Trailer::new(Kind::Data, *number, self.sequence_of(log, nth), block.crc)
+                .with_acknowledged(acknowledged_bytes);
             let at = offset_bytes + u32::from(nth) * UNIT_STRIDE;
             place.copy_from_slice(stamp.place(trailer, at, units - 1 - nth).as_bytes());
         }
@@ -284,7 +290,7 @@ impl Segment {
         let (places, padding) = body.split_at_mut(usize::from(units) * UNIT_BYTES);
         padding.fill(0);
         count_layout_copy(usize::from(units) * BLOCK_BYTES);
-        let stamp = self.stamp(chunk.id);
+        let (stamp, acknowledged_bytes) = (self.stamp(chunk.id), self.acknowledged_bytes(chunk));
         for ((nth, entry), place) in (0..units).zip(log.unsent()).zip(places.chunks_mut(UNIT_BYTES))
         {
             let data = &mut place[..BLOCK_BYTES];
@@ -301,7 +307,7 @@ impl Segment {
             };
             stamp.write(
                 place,
-                trailer,
+                trailer.with_acknowledged(acknowledged_bytes),
                 offset_bytes + u32::from(nth) * UNIT_STRIDE,
                 units - 1 - nth,
             );

@@ -103,7 +103,7 @@ pub enum VolumeCommand {
     Import(import::Import),
     /// Write a volume or a snapshot to a raw image, or a snapshot to a backup stream
     Export(export::Export),
-    /// Give up on a volume's lost data, so that reads of it no longer fail
+    /// Give up on a volume's lost data, so that reads of it no longer fail or wait
     AcceptLoss {
         #[arg(value_parser = parse::volume_name)]
         name: String,
@@ -204,7 +204,8 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
             cluster.volume(&name)?;
             let action = format!(
                 "make the lost blocks of volume {name} read as zeros or as older data for good, \
-                 even if their disks come back"
+                 even if their disks come back, and give up any of its last writes that are intact \
+                 only on absent disks"
             );
             confirm(&action, yes)?;
             let text = format!("Accepted the loss in volume {name}. Check its file system.");

@@ -40,7 +40,8 @@ fixed! {
     }
 
     /// Reads bytes of a replica, unchecked: the caller verifies the units. The reply's body has the
-    /// length asked for, and whatever the replica does not hold fails those checks.
+    /// length asked for, and whatever the replica does not hold fails those checks. Once a check has
+    /// confirmed bad blocks, those come as [`crate::unit::UNREADABLE_FILL`].
     pub struct Fetch {
         pub replica: Replica,
         pub offset_bytes: u32,
@@ -90,7 +91,8 @@ fixed! {
         /// a bad sector could hide one, it is the end of the replica's space.
         pub end_bytes: u32,
         /// 1 if the replica knows that it acknowledged no append beyond `end_bytes`. It is 0 after
-        /// a crash in the midst of appends, when damage could hide a later one.
+        /// a crash in the midst of appends, when damage could hide a later one, and if a scan finds
+        /// an append beyond the end that the journal has.
         pub exact: u32,
         /// 1 if it knows that from memory. After a restart it has only its journal's word, which a
         /// disk that lost its last writes gets wrong.

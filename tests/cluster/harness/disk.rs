@@ -53,6 +53,22 @@ impl Disk {
         places
     }
 
+    /// Where it has this block of random data.
+    pub fn place_of(&self, block: &[u8]) -> u64 {
+        *self.find(&[block])[0].first().expect("the disk has the block")
+    }
+
+    pub fn read(&self, at: u64, length: u64) -> Vec<u8> {
+        let mut bytes = vec![0; index(length)];
+        File::open(&self.0).unwrap().read_exact_at(&mut bytes, at).unwrap();
+        bytes
+    }
+
+    pub fn overwrite(&self, at: u64, bytes: &[u8]) {
+        let file = File::options().write(true).open(&self.0).unwrap();
+        file.write_all_at(bytes, at).and_then(|()| file.sync_all()).unwrap();
+    }
+
     /// How many of these blocks it has, and not as [`Self::corrupt`] left them.
     pub fn count(&self, blocks: &[&[u8]]) -> usize {
         self.find(blocks).iter().filter(|places| !places.is_empty()).count()

@@ -371,12 +371,16 @@ impl Monitor {
             Presence::Away | Presence::Overdue => disk_route::State::Down,
             Presence::Gone => disk_route::State::Gone,
         };
+        let is_in_its_place = |other: &stored::Disk| other.is_present() && other.path == disk.path;
+        let mut neighbours = state.chunks.disks_of(&disk.node);
         Some(pb::DiskRoute {
             id: id.0,
             node: disk.node.clone(),
             address: process.map(|process| process.address.clone()).unwrap_or_default(),
             thread: disk.thread,
             state: presence.into(),
+            removed: disk.is_removed(),
+            replaced: !disk.is_present() && neighbours.any(|(_, it)| is_in_its_place(&it.record)),
             slow: self.slow_nodes.contains(&disk.node),
             failure_domain: self.domains.for_placement(state, &disk.node).to_owned(),
         })

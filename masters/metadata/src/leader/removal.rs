@@ -29,7 +29,16 @@ impl View<'_> {
         let holders = chunks.into_iter().flat_map(|chunk| {
             state.chunks.holders(chunk).iter().filter(move |&&holder| state.needs(holder, chunk))
         });
-        let volumes: BTreeSet<_> = holders.map(|holder| holder.volume).collect();
+        let mut volumes: BTreeSet<_> = holders.map(|holder| holder.volume).collect();
+        // A take-over that waits for a replica has found that the others may not be enough.
+        let is_awaited = |chunk: &stored::Chunk| {
+            chunk.sealed_bytes.is_none() && chunk.disk_ids().any(|disk| removed.contains(&disk))
+        };
+        let waiting = state.blocks.segments().filter(|segment| {
+            self.soft.usage.current(segment).is_some_and(|usage| usage.awaits_replicas)
+                && segment.listed().filter_map(|chunk| state.chunks.get(chunk)).any(is_awaited)
+        });
+        volumes.extend(waiting.map(|segment| segment.id().volume));
         volumes.into_iter().filter_map(|id| self.volume_name(id)).collect()
     }
 }

@@ -69,7 +69,8 @@ impl View<'_> {
                     && self.state.needs(segment.id(), chunk)
             });
             let chunks: Vec<_> = lost.map(|chunk| chunk.0).collect();
-            if !chunks.is_empty() || self.soft.usage.current(segment).is_some_and(|u| u.has_gap) {
+            let usage = self.soft.usage.current(segment);
+            if !chunks.is_empty() || usage.is_some_and(|u| u.has_gap || u.awaits_replicas) {
                 losses.insert(segment.index, stored::Loss { chunks });
             }
         }

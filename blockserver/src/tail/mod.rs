@@ -1,0 +1,244 @@
+//! Decides where an unsealed chunk ends, from what its replicas say and hold. There is no I/O here.
+//!
+//! An append was acknowledged only if every replica had made it durable. So a replica that never
+//! had an append shows that it was not acknowledged. One that has run since the chunk was created
+//! knows that for certain. One that has restarted has only its disk to go by, and a disk may lose
+//! writes, so a second replica must agree for as long as another is expected back.
+
+pub mod remains;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cairn_protocol::{
+    unit::{Trailer, UNIT_STRIDE},
+    wire::{Fenced, Scanned},
+};
+
+use self::remains::Remains;
+
+/// The most appends that a log of any release has in flight.
+pub const APPENDS_IN_FLIGHT_MAX: usize = 8;
+
+/// What became of the attempt to fence one of the replicas that a chunk was allocated on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Witness {
+    Fenced(Fenced),
+    /// It will never answer: the operator gave it up, or its disk is back without the chunk.
+    Gone,
+    /// Its disk is retired, or missing from its node. It takes no appends, but may return.
+    Missing,
+    /// The same, and the operator has put another disk in its place.
+    Replaced,
+    Silent,
+}
+
+impl Witness {
+    pub fn fenced(&self) -> Option<&Fenced> {
+        match self {
+            Self::Fenced(fenced) => Some(fenced),
+            Self::Gone | Self::Missing | Self::Replaced | Self::Silent => None,
+        }
+    }
+
+    pub fn may_return(&self) -> bool {
+        self.is_expected() || *self == Self::Replaced
+    }
+
+    /// Whether it has not answered, and nothing says that it never will.
+    pub fn is_expected(&self) -> bool {
+        matches!(self, Self::Missing | Self::Silent)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bounds {
+    /// Every fenced replica held what lies below `from_bytes`, and none has an intact trailer from
+    /// `to_bytes` on. If one is live, nothing from there on was acknowledged.
+    Between {
+        from_bytes: u32,
+        to_bytes: u32,
+    },
+    /// No replica is left for now. The chunk stays unsealed, as a gap in the log.
+    Lost,
+    Wait,
+}
+
+fn fenced(witnesses: &[Witness]) -> impl Iterator<Item = &Fenced> {
+    witnesses.iter().filter_map(Witness::fenced)
+}
+
+/// Whether a replica that has run since the chunk was created has answered.
+pub fn has_live(witnesses: &[Witness]) -> bool {
+    fenced(witnesses).any(|fenced| fenced.live == 1)
+}
+
+/// Whether only disks have spoken, which may all have lost the same writes, and a node has yet to.
+pub fn is_hearsay(witnesses: &[Witness]) -> bool {
+    !has_live(witnesses) && witnesses.contains(&Witness::Silent)
+}
+
+/// Narrows down the end before anything is read.
+pub fn bounds(witnesses: &[Witness]) -> Bounds {
+    let ends = || fenced(witnesses).map(|fenced| fenced.end_bytes);
+    let is_corroborated = ends().count() >= 2 || !witnesses.iter().any(Witness::is_expected);
+    let live = fenced(witnesses).filter(|fenced| fenced.live == 1).map(|fenced| fenced.end_bytes);
+    let Some(to_bytes) = live.min().or(ends().max().filter(|_| is_corroborated)) else {
+        let is_lost = ends().next().is_none() && !witnesses.contains(&Witness::Silent);
+        return if is_lost { Bounds::Lost } else { Bounds::Wait };
+    };
+    let from_bytes = fenced(witnesses).map(|fenced| fenced.durable_bytes).fold(to_bytes, u32::min);
+    Bounds::Between { from_bytes, to_bytes }
+}
+
+/// How far whole appends reach from `from_bytes`, given trailers in the order of their offsets.
+pub fn reach<'a>(
+    units: impl IntoIterator<Item = &'a Trailer>,
+    from_bytes: u32,
+    granule_bytes: u32,
+) -> u32 {
+    let (mut reach_bytes, mut next_bytes) = (from_bytes, from_bytes);
+    for unit in units {
+        if unit.offset_bytes > next_bytes {
+            break;
+        }
+        if unit.offset_bytes == next_bytes {
+            next_bytes = unit.next_offset_bytes(granule_bytes);
+            if unit.following == 0 {
+                reach_bytes = next_bytes;
+            }
+        }
+    }
+    reach_bytes
+}
+
+/// An append that the replicas do not have whole between them, or the place for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Broken {
+    pub offset_bytes: u32,
+    /// How many units it is known to have, and at least 1.
+    pub units: u32,
+    /// Which of them is the first that no replica has intact.
+    pub lacking: u32,
+}
+
+/// The best copy of each unit that the scans of a chunk's replicas found.
+pub struct Merged {
+    units: BTreeMap<u32, Scanned>,
+    granule_bytes: u32,
+}
+
+impl Merged {
+    pub fn new(found: impl IntoIterator<Item = Scanned>, granule_bytes: u32) -> Self {
+        let mut merged = Self { units: BTreeMap::new(), granule_bytes };
+        merged.add(found);
+        merged
+    }
+
+    pub fn add(&mut self, found: impl IntoIterator<Item = Scanned>) {
+        for unit in found {
+            self.units.entry(unit.trailer.offset_bytes).or_insert(unit).whole |= unit.whole;
+        }
+    }
+
+    pub fn into_units(self) -> Vec<Scanned> {
+        self.units.into_values().collect()
+    }
+
+    fn trailers(&self, from_bytes: u32) -> impl Iterator<Item = &Trailer> {
+        self.units.range(from_bytes..).map(|(_, unit)| &unit.trailer)
+    }
+
+    fn append_ends(&self, from_bytes: u32) -> impl Iterator<Item = u32> {
+        self.trailers(from_bytes).map(|trailer| trailer.append_end_bytes(self.granule_bytes))
+    }
+
+    /// What follows the whole appends from `from_bytes` on.
+    pub fn first_broken(&self, from_bytes: u32) -> Broken {
+        let whole = self.units.values().filter(|unit| unit.whole == 1).map(|unit| &unit.trailer);
+        let offset_bytes = reach(whole, from_bytes, self.granule_bytes);
+        let unit = |nth: u32| self.units.get(&(offset_bytes + nth * UNIT_STRIDE));
+        let units = unit(0).map_or(1, |first| u32::from(first.trailer.following) + 1);
+        let lacking = (0..units).find(|&nth| unit(nth).is_none_or(|unit| unit.whole != 1));
+        Broken { offset_bytes, units, lacking: lacking.unwrap_or(0) }
+    }
+
+    /// Whether later appends prove that the one at `offset_bytes` was acknowledged.
+    pub fn proves_acknowledged(&self, offset_bytes: u32) -> bool {
+        self.trailers(offset_bytes).any(|trailer| trailer.acknowledged_bytes() > offset_bytes)
+            || self.append_ends(offset_bytes).collect::<BTreeSet<_>>().len() > APPENDS_IN_FLIGHT_MAX
+    }
+
+    /// The first place after `offset_bytes` at which an append is known to end.
+    pub fn next_end(&self, offset_bytes: u32) -> Option<u32> {
+        let acknowledged = self.trailers(offset_bytes).map(Trailer::acknowledged_bytes);
+        self.append_ends(offset_bytes).chain(acknowledged).filter(|&end| end > offset_bytes).min()
+    }
+}
+
+/// What a replica's answer to the fence settles about the append at `offset_bytes`, unread.
+pub fn recorded(fenced: &Fenced, offset_bytes: u32) -> Option<Remains> {
+    if fenced.durable_bytes > offset_bytes {
+        Some(Remains::WasDurable)
+    } else {
+        (fenced.exact == 1).then_some(Remains::Nothing)
+    }
+}
+
+/// What is known of the replicas that did not answer, or could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Others {
+    MayReturn,
+    /// They may return, but all are [`Witness::Replaced`].
+    Replaced,
+    /// There are none, or they are gone.
+    Gone,
+    /// The operator has accepted the loss of whatever only they hold.
+    GivenUp,
+}
+
+/// All that is known of a [`Broken`] append.
+#[derive(Debug)]
+pub struct Evidence {
+    pub is_acknowledged: bool,
+    /// One for each replica that could tell.
+    pub remains: Vec<Remains>,
+    /// See [`remains::lost_sectors`].
+    pub lost_sectors: bool,
+    pub others: Others,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It was not acknowledged, so neither was anything after it.
+    Cut,
+    /// It may have been acknowledged. It stays in the log, where what is damaged fails reads.
+    Keep,
+    /// It may have been acknowledged, and another replica may have it whole.
+    Wait,
+}
+
+pub fn verdict(evidence: &Evidence) -> Verdict {
+    use Remains::{Damaged, Nothing, Torn, Unclear, WasDurable};
+    let count = |kinds: &[Remains]| evidence.remains.iter().filter(|it| kinds.contains(it)).count();
+    let never_had = count(&[Nothing, Torn]);
+    let is_unacknowledged = match (evidence.others, &evidence.remains[..]) {
+        _ if evidence.is_acknowledged => false,
+        (Others::Replaced, [Nothing]) => true,
+        (Others::MayReturn | Others::Replaced, _) => {
+            never_had >= 1 && never_had + count(&[Unclear]) >= 2
+        }
+        // Nobody can confirm a last replica, so it is believed only where it shows no trace.
+        (Others::Gone, [only]) => *only == Nothing,
+        (Others::GivenUp, [_]) => never_had == 1,
+        // An append that reached one replica alone, and rotted there, must not put the log in doubt.
+        _ if never_had >= 1 => never_had + count(&[Unclear, Damaged]) >= 2,
+        _ => evidence.lost_sectors && count(&[WasDurable]) == 0,
+    };
+    match evidence.others {
+        _ if is_unacknowledged => Verdict::Cut,
+        Others::MayReturn | Others::Replaced => Verdict::Wait,
+        Others::Gone | Others::GivenUp => Verdict::Keep,
+    }
+}

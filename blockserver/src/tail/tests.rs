@@ -1,0 +1,231 @@
+use cairn_protocol::{
+    BLOCK_BYTES, ChunkId, ClusterId, crc32c,
+    unit::{Kind, Sequence, Stamp, UNIT_BYTES, UNREADABLE_FILL},
+};
+
+use super::{
+    Witness::{Gone, Missing, Replaced, Silent},
+    remains::Remains::{Damaged, Nothing, Torn, Unclear, WasDurable},
+    *,
+};
+
+const STAMP: Stamp = Stamp { cluster: ClusterId(7), chunk: ChunkId(9) };
+/// An append of one unit, with its padding.
+const LONE: u32 = 8192;
+
+fn exact(end_bytes: u32) -> Witness {
+    Witness::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 1 })
+}
+
+fn journaled(end_bytes: u32) -> Witness {
+    Witness::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 0 })
+}
+
+fn scanned(durable_bytes: u32, end_bytes: u32) -> Witness {
+    Witness::Fenced(Fenced { durable_bytes, end_bytes, exact: 0, live: 0 })
+}
+
+#[test]
+fn bounds_by_table() {
+    let between = |from_bytes, to_bytes| Bounds::Between { from_bytes, to_bytes };
+    for (witnesses, expected) in [
+        ([exact(8), exact(6), exact(7)], between(6, 6)),
+        ([exact(8), Silent, Silent], between(8, 8)),
+        ([exact(8), Missing, Missing], between(8, 8)),
+        ([exact(8), scanned(2, 5), Silent], between(2, 8)),
+        ([exact(8), scanned(2, 5), scanned(3, 6)], between(2, 8)),
+        ([scanned(2, 5), scanned(2, 5), scanned(2, 8)], between(2, 8)),
+        ([scanned(2, 5), scanned(2, 7), Silent], between(2, 7)),
+        ([journaled(5), exact(8), exact(9)], between(5, 8)),
+        ([journaled(5), journaled(5), scanned(2, 8)], between(2, 8)),
+        ([journaled(8), exact(6), journaled(7)], between(6, 6)),
+        ([journaled(5), journaled(5), Missing], between(5, 5)),
+        ([journaled(5), Silent, Silent], Bounds::Wait),
+        ([journaled(5), Missing, Missing], Bounds::Wait),
+        ([scanned(2, 5), Gone, Silent], Bounds::Wait),
+        ([scanned(2, 5), Gone, Missing], Bounds::Wait),
+        ([scanned(2, 5), Replaced, Missing], Bounds::Wait),
+        ([scanned(2, 5), Replaced, Replaced], between(2, 5)),
+        ([scanned(2, 5), Gone, Gone], between(2, 5)),
+        ([Gone, Missing, Silent], Bounds::Wait),
+        ([Gone, Missing, Missing], Bounds::Lost),
+        ([Gone, Gone, Gone], Bounds::Lost),
+    ] {
+        assert_eq!(bounds(&witnesses), expected, "{witnesses:?}");
+    }
+}
+
+#[test]
+fn a_silent_replica_is_missed_unless_a_live_one_has_spoken() {
+    for (witnesses, expected) in [
+        ([journaled(5), scanned(2, 5), Silent], true),
+        ([journaled(5), exact(5), Silent], false),
+        ([journaled(5), scanned(2, 5), Gone], false),
+    ] {
+        assert_eq!(is_hearsay(&witnesses), expected, "{witnesses:?}");
+    }
+}
+
+#[test]
+fn what_a_replica_recorded_needs_no_reading() {
+    for (witness, expected) in [
+        (journaled(5), Some(Nothing)),
+        (journaled(6), Some(WasDurable)),
+        (scanned(6, 8), Some(WasDurable)),
+        (scanned(5, 5), None),
+    ] {
+        assert_eq!(recorded(witness.fenced().unwrap(), 5), expected, "{witness:?}");
+    }
+}
+
+#[test]
+fn verdict_by_table() {
+    use Verdict::{Cut, Keep, Wait};
+    // While another replica may return, once it is gone, and once the loss is accepted.
+    let table: &[(&[_], bool, _)] = &[
+        (&[Nothing, Nothing], false, [Cut, Cut, Cut]),
+        (&[Nothing, Torn], false, [Cut, Cut, Cut]),
+        (&[Torn, Torn], false, [Cut, Cut, Cut]),
+        (&[Torn, Unclear], false, [Cut, Cut, Cut]),
+        (&[Nothing, Damaged], false, [Wait, Cut, Cut]),
+        (&[Nothing, WasDurable], false, [Wait, Keep, Keep]),
+        (&[Unclear, Unclear], true, [Wait, Cut, Cut]),
+        (&[Unclear, Unclear], false, [Wait, Keep, Keep]),
+        (&[Damaged, Damaged], false, [Wait, Keep, Keep]),
+        (&[Nothing], false, [Wait, Cut, Cut]),
+        (&[Torn], false, [Wait, Keep, Cut]),
+        (&[Unclear], false, [Wait, Keep, Keep]),
+        (&[Damaged, Damaged, Damaged], false, [Wait, Keep, Keep]),
+        (&[Unclear, Unclear, Unclear], false, [Wait, Keep, Keep]),
+        (&[Unclear, Unclear, Damaged], true, [Wait, Cut, Cut]),
+        (&[Unclear, Unclear, WasDurable], true, [Wait, Keep, Keep]),
+        (&[Nothing, Torn, WasDurable], false, [Cut, Cut, Cut]),
+        (&[Nothing, WasDurable, WasDurable], false, [Wait, Keep, Keep]),
+    ];
+    for &(remains, lost_sectors, expected) in table {
+        let verdicts = |is_acknowledged| {
+            [Others::MayReturn, Others::Gone, Others::GivenUp].map(|others| {
+                let remains = remains.to_vec();
+                verdict(&Evidence { is_acknowledged, remains, lost_sectors, others })
+            })
+        };
+        assert_eq!(verdicts(false), expected, "{remains:?}");
+        assert_eq!(verdicts(true), [Wait, Keep, Keep], "{remains:?}");
+    }
+}
+
+#[test]
+fn a_replaced_disk_is_waited_for_only_if_there_is_a_sign_of_more() {
+    for (remains, is_acknowledged, expected) in [
+        (vec![Nothing], false, Verdict::Cut),
+        (vec![Nothing], true, Verdict::Wait),
+        (vec![Torn], false, Verdict::Wait),
+        (vec![Damaged], false, Verdict::Wait),
+        (vec![Torn, Torn], false, Verdict::Cut),
+        (vec![Unclear, Unclear], false, Verdict::Wait),
+    ] {
+        let evidence =
+            Evidence { is_acknowledged, remains, lost_sectors: true, others: Others::Replaced };
+        assert_eq!(verdict(&evidence), expected, "{evidence:?}");
+    }
+}
+
+fn unit(offset_bytes: u32, following: u16, acknowledged_bytes: u32) -> Scanned {
+    let trailer = Trailer::new(Kind::Data, 0, Sequence::default(), 0);
+    let trailer = trailer.with_acknowledged(acknowledged_bytes);
+    Scanned { trailer: STAMP.place(trailer, offset_bytes, following), whole: 1 }
+}
+
+#[test]
+fn reach_ends_with_the_last_whole_append() {
+    let units = [(0, 0), (8192, 1), (12_336, 0), (20_480, 0)].map(|(at, n)| unit(at, n, 0).trailer);
+    assert_eq!(reach(&units, 0, 4096), 28_672);
+    assert_eq!(reach(&units[..2], 0, 4096), 8192);
+    assert_eq!(reach([&units[0], &units[2], &units[3]], 0, 4096), 8192);
+    assert_eq!(reach(&units, 20_480, 4096), 28_672);
+}
+
+#[test]
+fn replicas_are_merged_unit_by_unit() {
+    let bad = |unit| Scanned { whole: 0, ..unit };
+    let [lone, first, second] = [unit(0, 0, 0), unit(LONE, 2, 0), unit(LONE + 4144, 1, 0)];
+    let merged = Merged::new([bad(lone), first, bad(second), lone, bad(first)], 4096);
+    assert_eq!(merged.first_broken(0), Broken { offset_bytes: LONE, units: 3, lacking: 1 });
+    assert_eq!(merged.next_end(LONE), Some(3 * LONE));
+    assert_eq!(
+        merged.first_broken(3 * LONE),
+        Broken { offset_bytes: 3 * LONE, units: 1, lacking: 0 }
+    );
+    assert_eq!(merged.next_end(3 * LONE), None);
+}
+
+#[test]
+fn later_appends_prove_that_one_was_acknowledged() {
+    let after_a_hole = Merged::new([unit(LONE, 0, LONE)], 4096);
+    assert!(after_a_hole.proves_acknowledged(0) && !after_a_hole.proves_acknowledged(LONE));
+    assert_eq!(after_a_hole.next_end(0), Some(LONE));
+    // These do not say what was acknowledged, as below level 2.
+    let run = |appends| Merged::new((0..appends).map(|nth| unit(nth * LONE, 0, 0)), 4096);
+    assert!(!run(8).proves_acknowledged(0) && run(9).proves_acknowledged(0));
+}
+
+/// An append of twelve units at the start of a chunk. The trailer of the eleventh spans two sectors.
+fn append(stamp: Stamp) -> Vec<u8> {
+    let mut bytes: Vec<u8> =
+        (0..12 * UNIT_BYTES).map(|at| crc32c(&at.to_le_bytes()).to_le_bytes()[0]).collect();
+    for (nth, unit) in (0..12).zip(bytes.chunks_mut(UNIT_BYTES)) {
+        let crc = crc32c(&unit[..BLOCK_BYTES]);
+        let trailer = Trailer::new(Kind::Data, 0, Sequence::default(), crc);
+        stamp.write(unit, trailer, u32::from(nth) * UNIT_STRIDE, 11 - nth);
+    }
+    bytes
+}
+
+#[test]
+fn a_tear_is_told_from_damage() {
+    let (whole, stale) = (append(STAMP), append(Stamp { chunk: ChunkId(8), ..STAMP }));
+    let (blank, unreadable) = (vec![0; whole.len()], vec![UNREADABLE_FILL; whole.len()]);
+    let flipped: Vec<_> = whole.iter().map(|byte| byte ^ 0x41).collect();
+    for (source, range, lacking, expected) in [
+        (&blank, 4096..4608, 0, Torn),
+        (&stale, 4096..4608, 0, Torn),
+        (&flipped, 4096..4608, 0, Torn),
+        (&blank, 512..whole.len(), 0, Torn),
+        (&blank, 45_568..46_080, 10, Unclear),
+        (&blank, 0..4096, 0, Unclear),
+        (&flipped, 100..116, 0, Unclear),
+        (&flipped, 0..1, 0, Damaged),
+        (&flipped, 8239..8240, 1, Damaged),
+        (&flipped, 4096..4120, 0, Damaged),
+        (&flipped, 4120..4144, 0, Damaged),
+        (&unreadable, 0..4096, 0, Damaged),
+        (&unreadable, 4096..8192, 0, Damaged),
+    ] {
+        let mut bytes = whole.clone();
+        bytes[range.clone()].copy_from_slice(&source[range.clone()]);
+        let broken = Broken { offset_bytes: 0, units: 12, lacking };
+        assert_eq!(remains::examine(STAMP, broken, &bytes, 53_248), expected, "{range:?}");
+    }
+    let place = Broken { offset_bytes: 0, units: 1, lacking: 0 };
+    for bytes in [blank, stale] {
+        assert_eq!(remains::examine(STAMP, place, &bytes[..UNIT_BYTES], 0), Nothing);
+    }
+}
+
+#[test]
+fn copies_that_lost_sectors_are_told_from_copies_that_rotted() {
+    let zeroed = |range: std::ops::Range<usize>| {
+        let mut data = append(STAMP)[..BLOCK_BYTES].to_vec();
+        data[range].fill(0);
+        data
+    };
+    for (a, b, expected) in [
+        (0..512, 512..1024, true),
+        (0..512, 0..512, true),
+        (0..16, 600..616, false),
+        (0..16, 0..16, false),
+    ] {
+        let found = remains::lost_sectors(&[&zeroed(a.clone()), &zeroed(b.clone())]);
+        assert_eq!(found, expected, "{a:?} and {b:?}");
+    }
+}

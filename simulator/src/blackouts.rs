@@ -1,0 +1,147 @@
+//! Blackouts that leave a take-over little to go by. Each comes once the cluster has healed, and
+//! in or right after writes, when no replica has recorded where they end.
+
+use std::{pin::pin, time::Duration};
+
+use cairn_protocol::pb;
+use cairn_reactor::sleep;
+use futures_util::future::select;
+
+use crate::{
+    cluster::{Cluster, Node, SHELF},
+    damage::{spoil_every_copy, spoil_tails},
+    operator::Operator,
+    tally::Feat,
+    world::{Violation, dice},
+};
+
+const POLL: Duration = Duration::from_millis(250);
+/// For every owner to hear that a disk is back, or that it is not.
+const RETURN: Duration = Duration::from_secs(5);
+
+fn cut_power(cluster: &Cluster) {
+    cluster.nodes.iter().for_each(|node| node.host.power_cut());
+}
+
+/// Two nodes' last appends are damaged. The sound nodes boot late, or without their first disks.
+pub async fn destroy_two_tails(operator: &Operator) {
+    let (cluster, mut rng) = (&operator.cluster, dice());
+    cut_power(cluster);
+    let damaged = rng.choose_multiple(cluster.stores(), 2);
+    for node in &damaged {
+        tracing::info!(node.name, "destroying its tails after a blackout");
+        node.disks().iter().for_each(|disk| spoil_tails(disk, &mut rng));
+    }
+    let is_early =
+        |node: &&Node| node.paths.is_empty() || damaged.iter().any(|d| d.index == node.index);
+    let (early, late): (Vec<_>, Vec<_>) = cluster.nodes.iter().partition(is_early);
+    early.into_iter().for_each(|node| cluster.boot(node));
+    let swap_disks = || {
+        for node in &late {
+            node.kill();
+            node.host.swap_disks(&node.paths[0], SHELF);
+            cluster.boot(node);
+        }
+    };
+    let disks_go_missing = rng.bool();
+    if disks_go_missing {
+        tracing::info!("the sound nodes boot without their first disks");
+        // Reads do not wait for a missing disk, but it must make them succeed again.
+        cluster.world.tolerates_loss.set(true);
+        swap_disks();
+    }
+    sleep(Duration::from_millis(rng.u64(..10_000))).await;
+    if disks_go_missing {
+        swap_disks();
+        sleep(RETURN).await;
+        cluster.world.tolerates_loss.set(false);
+        cluster.world.count(Feat::SoundDiskMissing);
+    }
+    late.iter().for_each(|node| cluster.boot(node));
+    cluster.world.count(Feat::TwoTailsDestroyed);
+}
+
+/// A recent unit is damaged on every replica.
+pub fn destroy_a_unit(operator: &Operator) {
+    let cluster = &operator.cluster;
+    cut_power(cluster);
+    if spoil_every_copy(cluster, &mut dice()) {
+        cluster.world.count(Feat::UnitDestroyed);
+    }
+    cluster.nodes.iter().for_each(|node| cluster.boot(node));
+}
+
+/// The power fails a moment after the next write, and one storage node stays down.
+pub async fn lose_a_server(operator: &Operator) -> &Node {
+    let (cluster, mut rng) = (&operator.cluster, dice());
+    let (world, writes) = (&cluster.world, cluster.world.counted(Feat::Write));
+    let written = async {
+        while world.counted(Feat::Write) == writes {
+            sleep(Duration::from_micros(200)).await;
+        }
+    };
+    select(pin!(written), pin!(sleep(Duration::from_secs(1)))).await;
+    sleep(Duration::from_micros(rng.u64(..1500))).await;
+    cut_power(cluster);
+    let dead = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
+    tracing::info!(dead.name, "a blackout, from which it does not return");
+    cluster
+        .nodes
+        .iter()
+        .filter(|node| node.index != dead.index)
+        .for_each(|node| cluster.boot(node));
+    dead
+}
+
+/// Only one storage node returns. Nothing is damaged, so accepting the loss must cost nothing.
+pub async fn accept_two_absences(operator: &Operator) -> Result<(), Violation> {
+    let (cluster, mut rng) = (&operator.cluster, dice());
+    cut_power(cluster);
+    let sole = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
+    tracing::info!(sole.name, "a blackout, from which no other storage node returns");
+    let is_back = |node: &&Node| node.paths.is_empty() || node.index == sole.index;
+    cluster.nodes.iter().filter(is_back).for_each(|node| cluster.boot(node));
+    sleep(RETURN).await;
+    while let Some(problem) = find_wait(operator, "accept-loss").await {
+        let mut words = problem.split(' ');
+        let name = words.find(|word| *word == "volume").and(words.next()).expect("it is named");
+        operator.demand(pb::AcceptLoss { name: name.to_owned() }).await?;
+        cluster.world.count(Feat::WaitEndedByAcceptance);
+        sleep(RETURN).await;
+    }
+    cluster.nodes.iter().for_each(|node| cluster.boot(node));
+    Ok(())
+}
+
+/// The status's sentence about a segment that waits for replicas, if one has `words`.
+async fn find_wait(operator: &Operator, words: &str) -> Option<String> {
+    let mut problems = operator.status().await.problems.into_iter();
+    problems.find(|it| it.contains("waits for more replicas") && it.contains(words))
+}
+
+pub async fn await_wait(operator: &Operator, words: &str) {
+    while find_wait(operator, words).await.is_none() {
+        sleep(POLL).await;
+    }
+}
+
+/// Removes the disks that were destroyed, whenever a segment keeps waiting for one.
+pub async fn remove_destroyed_disks(operator: &Operator) {
+    const WORDS: &str = "(missing or retired)";
+    loop {
+        await_wait(operator, WORDS).await;
+        // One that is only absent returns within this time.
+        sleep(3 * RETURN).await;
+        if find_wait(operator, WORDS).await.is_none() {
+            continue;
+        }
+        let disks = operator.status().await.nodes.into_iter().flat_map(|node| node.disks);
+        for disk in disks.filter(|disk| disk.state == "missing") {
+            tracing::info!(disk.id, "removing a destroyed disk");
+            let target = Some(pb::check_removal::Target::Disk(disk.id));
+            let Ok(cost) = operator.ask(pb::CheckRemoval { target }).await else { continue };
+            let accept_loss = cost.volumes_losing_data;
+            operator.ask(pb::RemoveDisk { disk: disk.id, force: true, accept_loss }).await.ok();
+        }
+    }
+}
