@@ -129,7 +129,15 @@ pub fn run(command: Command, json: bool) -> Result<()> {
             format!("{:.0} us", figures.large.cpu_us),
         ]
     };
-    let titles = ["TRANSPORT", ">4K MEDIAN", ">4K P99", ">4K, 32 DEEP", ">CPU EACH", ">1M, 8 DEEP", ">CPU EACH"];
+    let titles = [
+        "TRANSPORT",
+        ">4K MEDIAN",
+        ">4K P99",
+        ">4K, 32 DEEP",
+        ">CPU EACH",
+        ">1M, 8 DEEP",
+        ">CPU EACH",
+    ];
     let mut text = table(titles, results.iter().map(row));
     if rdma.is_none() {
         text += "RDMA is measured with --rdma IP,IP.\n";

@@ -25,6 +25,7 @@ struct Uptime {
 pub enum Call {
     Heartbeat { node: String, disks: Vec<u64>, arrived: Instant },
     Allocation { failing: Vec<u64>, arrived: Instant },
+    Conversion,
 }
 
 #[derive(Default)]
@@ -32,11 +33,14 @@ pub struct CopyCheck {
     nodes: BTreeMap<String, Uptime>,
     /// By volume, index, epoch and serial. A repeat gets the chunk that was allocated earlier.
     updates: BTreeSet<(u64, u32, u64, u64)>,
+    /// How many changes of redundancy are under way, and when the last one ended.
+    conversions: (u32, Option<Instant>),
 }
 
 impl CopyCheck {
     pub fn note_election(&mut self) {
         self.nodes.clear();
+        self.conversions.0 = 0;
     }
 
     pub fn note_request(&mut self, request: &pb::Request) -> Option<Call> {
@@ -56,6 +60,10 @@ impl CopyCheck {
                 let key = (segment.volume, segment.index, update.epoch, update.serial);
                 self.updates.insert(key).then(|| Call::Allocation { failing, arrived: now() })
             }
+            Request::SetVolume(change) if change.redundancy.is_some() => {
+                self.conversions.0 += 1;
+                Some(Call::Conversion)
+            }
             _ => None,
         }
     }
@@ -71,6 +79,16 @@ impl CopyCheck {
                 let earlier = earlier.filter(|it| is_unbroken(it) && it.disks == disks);
                 let since = earlier.filter(|_| !orders.send_inventory).map_or(now(), |it| it.since);
                 self.nodes.insert(node, Uptime { since, last: arrived, disks });
+                None
+            }
+            (Call::Conversion, _) => {
+                self.conversions = (self.conversions.0.saturating_sub(1), Some(now()));
+                None
+            }
+            // The chunk may have been placed for the earlier redundancy.
+            (Call::Allocation { arrived, .. }, _)
+                if self.conversions.0 > 0 || self.conversions.1 >= Some(arrived) =>
+            {
                 None
             }
             (Call::Allocation { failing, arrived }, Reply::SegmentUpdated(updated)) => {
