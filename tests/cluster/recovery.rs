@@ -51,8 +51,10 @@ impl Scene {
         image
     }
 
-    /// Copies of the disks, once their journals say where the chunk ends.
+    /// Copies of the disks, once their journals say where the chunk ends. The master is frozen from
+    /// now on, so that it cannot come to know them for stale.
     fn quiet_images(&self) -> [Disk; 3] {
+        self.cluster.freeze("master-1");
         thread::sleep(Duration::from_secs(1));
         NODES.map(|node| self.image_of(node))
     }
