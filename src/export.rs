@@ -15,7 +15,7 @@ use cairn_client::Client;
 use cairn_fabric::FabricNode;
 use cairn_frontends::{
     Site,
-    host::{Claim, Device},
+    host::{self, Claim, Device},
     nbd::kernel,
     ublk,
     vhost::{self, Serial},
@@ -211,7 +211,7 @@ async fn start(
         Export::VhostUser { source, socket: path, access, serial, threads } => {
             let socket = vhost::Socket::bind(&path)?;
             access.apply(&path).context("--socket-owner")?;
-            let holder = holder("vhost-user", &place_of(&path)?);
+            let holder = holder("vhost-user", &place_of(&path)?, &fs::canonicalize(&path)?);
             let site = site(holder, masters.join().await?, fabric, &threads.config(), vitals)?;
             let start = move || vhost::Export::start(&site, &source.name, serial, socket);
             Ok(Some(Serving::Vm(spawn_blocking(start).await??, path)))
@@ -219,21 +219,26 @@ async fn start(
         Export::Ublk { device: HostDevice { source, remove }, threads } => {
             let (driver, masters) = (ublk::Driver::open()?, masters.join().await?);
             let claim = Claim::new(masters.cluster(), &source.name)?;
+            let holder = holder("ublk", &source.name, &source.name);
+            let site = site(holder, masters, fabric, &threads.config(), vitals)?;
             if remove {
-                return removed(spawn_blocking(move || driver.remove(&claim)).await??);
+                let path = spawn_blocking(move || driver.remove(&claim)).await??;
+                spawn_blocking(move || host::release(&site, &source.name)).await??;
+                return removed(path);
             }
-            let site =
-                site(holder("ublk", &source.name), masters, fabric, &threads.config(), vitals)?;
             host(Arc::new(spawn_blocking(move || driver.start(&site, claim)).await??))
         }
         Export::Nbd { device: HostDevice { source, remove } } => {
             let (driver, masters) = (kernel::Driver::open()?, masters.join().await?);
             let claim = Claim::new(masters.cluster(), &source.name)?;
-            if remove {
-                return removed(driver.remove(&claim)?);
-            }
             let config = Threads { threads: 1, spin: Spin::Adaptive }.config();
-            let site = site(holder("nbd", &source.name), masters, fabric, &config, vitals)?;
+            let holder = holder("nbd", &source.name, &source.name);
+            let site = site(holder, masters, fabric, &config, vitals)?;
+            if remove {
+                let path = driver.remove(&claim)?;
+                spawn_blocking(move || host::release(&site, &source.name)).await??;
+                return removed(path);
+            }
             host(Arc::new(spawn_blocking(move || driver.start(&site, claim)).await??))
         }
     }
@@ -246,11 +251,19 @@ fn place_of(socket: &Path) -> Result<String> {
     Ok(format!("{}:{}:{socket:?}", directory.dev(), directory.ino()))
 }
 
-/// A restarted process has the name of the last, and so takes its attachment over at once. No two
-/// that run together share one: `place` is locked, and even cloned hosts differ in their boot's id.
-fn holder(kind: &str, place: &str) -> String {
+struct Holder {
+    name: String,
+    /// What is the same after a reboot, unlike the name.
+    job: String,
+}
+
+/// A restarted process has the name of the last, and so takes its attachment over at once. Even
+/// cloned hosts differ in their boot's id.
+fn holder(kind: &str, place: &str, job: &impl std::fmt::Debug) -> Holder {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    format!("{kind}-{}-{:08x}", host_name(), crc32c(format!("{boot}{place}").as_bytes()))
+    let name =
+        format!("{kind}-{}-{:08x}", host_name(), crc32c(format!("{boot}{place}").as_bytes()));
+    Holder { name, job: format!("{kind} {job:?}") }
 }
 
 fn host_name() -> String {
@@ -258,12 +271,13 @@ fn host_name() -> String {
 }
 
 fn site(
-    holder: String,
+    Holder { name, job }: Holder,
     masters: Masters,
     fabric: cairn_fabric::Config,
     config: &RuntimeConfig,
     vitals: &http::Vitals,
 ) -> Result<Site> {
+    let place = cairn_frontends::take_place(masters.cluster(), &name, &job)?;
     // The reactors are never stopped: I/O in flight is for the next process to finish.
     let threads = Box::leak(Box::new(Runtime::start_with(config)?)).handles();
     vitals.watch(threads);
@@ -272,5 +286,5 @@ fn site(
     drop(threads[0].spawn(move || cairn_fabric::follow_trust(guard, asked)));
     let fabric = cairn_fabric::Config { cluster_level: masters.level().clone(), ..fabric };
     let node = FabricNode::new(masters.cluster(), threads, fabric);
-    Ok(Site::new(Client::new(cairn_client::Config::new(holder), masters), node, threads))
+    Ok(Site::new(Client::new(cairn_client::Config::new(name), masters).at(place), node, threads))
 }

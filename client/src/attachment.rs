@@ -1,17 +1,19 @@
-//! Taking a volume's one read-write attachment, giving it up, and passing it on.
+//! Taking a volume's one read-write attachment, and giving it up.
 
 use std::{
+    pin::pin,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     time::Duration,
 };
 
 use cairn_fabric::Fabric;
 use cairn_protocol::{
-    Epoch, Level,
+    Epoch,
     control::{ANY_SUCCESSOR, Code, MasterError},
     pb,
 };
 use cairn_reactor::{random, sleep};
+use futures_util::future::{Either, select};
 
 use crate::{Error, Volume};
 
@@ -31,6 +33,8 @@ pub(crate) struct Attachments {
     pub ended: AtomicU64,
     /// The volume's epoch after this holder gave it up, which stays for as long as it is untouched.
     released: AtomicU64,
+    /// The attachment that the masters may have heard an offer of, or 0.
+    pub offered: AtomicU64,
     pub standing_by: AtomicBool,
     /// The hand-over that it stood by for will not happen.
     pub passed_over: AtomicBool,
@@ -53,6 +57,22 @@ fn is_stale(reply: &Result<pb::VolumeInfo, MasterError>) -> bool {
 }
 
 impl Volume {
+    /// The host that it was opened for, or nothing.
+    pub fn client_host(&self) -> &str {
+        &self.0.definition.client_host
+    }
+
+    /// Whether the volume is attached under this holder's name, and not for another host.
+    pub(crate) fn is_named_in(&self, info: &pb::VolumeInfo) -> bool {
+        let hosts = [&*info.client_host, self.client_host()];
+        info.holder == self.0.client.holder() && (hosts.contains(&"") || hosts[0] == hosts[1])
+    }
+
+    /// The epoch that its I/O goes under, which is none unless it has been attached.
+    pub fn attachment(&self) -> Epoch {
+        self.0.attachment()
+    }
+
     /// Whether it was attached and nothing has shown that to be over.
     pub fn is_attached(&self) -> bool {
         let attachment = self.0.attachment();
@@ -63,15 +83,21 @@ impl Volume {
     ///
     /// It returns once no earlier holder can change anything, and so waits for as long as a segment
     /// has no working owner. After a failure, or giving up on it, call [`Volume::detach`].
+    /// The attachment lasts until then, even if this process ends.
     pub async fn attach(&self, fabric: &Fabric) -> Result<(), Error> {
+        self.attach_with_ticket(fabric, 0).await
+    }
+
+    /// [`Volume::attach`], which also takes up an [offer](Volume::offer) with this ticket.
+    pub async fn attach_with_ticket(&self, fabric: &Fabric, ticket: u64) -> Result<(), Error> {
         let (shared, own) = (&self.0, &self.0.attachments);
         if shared.snapshot.is_some() {
             return Err(Error::ReadOnly);
         }
         let repeats = own.unanswered.load(SeqCst) != 0;
-        let mut reply = self.request_attachment(None).await;
+        let mut reply = self.request_attachment(None, ticket).await;
         if repeats && is_stale(&reply) {
-            reply = self.request_attachment(None).await;
+            reply = self.request_attachment(None, ticket).await;
         }
         self.begin_attachment(fabric, reply).await
     }
@@ -86,7 +112,18 @@ impl Volume {
         let info = reply.map_err(|error| self.refusal(error))?;
         shared.learn(&info);
         let attachment = Epoch(info.attachment);
-        self.queue(fabric).announce(&info.segments, attachment).await?;
+        let queue = self.queue(fabric);
+        // An attachment that has ended gets no further capability to announce it with.
+        let ended = async {
+            while shared.check(attachment).is_ok() {
+                sleep(RETRY_INTERVAL).await;
+            }
+        };
+        if let Either::Left((announced, _)) =
+            select(pin!(queue.announce(&info.segments, attachment)), pin!(ended)).await
+        {
+            announced?;
+        }
         own.current.fetch_max(attachment.0, SeqCst);
         shared.check(attachment)
     }
@@ -101,7 +138,7 @@ impl Volume {
             let info = self.describe().await?;
             let released = self.0.attachments.released.load(SeqCst);
             let is_untouched = info.holder.is_empty() && info.attachment == released;
-            if info.holder != self.0.client.holder() && !is_untouched {
+            if !self.is_named_in(&info) && !is_untouched {
                 return Err(Error::InUse(format!(
                     "volume {} has changed hands since this disk was last served, so what its \
                      user has cached may be out of date; reboot the guest, or remove the device \
@@ -109,7 +146,7 @@ impl Volume {
                     info.name
                 )));
             }
-            let reply = self.request_attachment(Some(info.attachment)).await;
+            let reply = self.request_attachment(Some(info.attachment), 0).await;
             if !is_stale(&reply) {
                 return self.begin_attachment(fabric, reply).await;
             }
@@ -120,9 +157,12 @@ impl Volume {
     /// [`Volume::detach`] ends it. Returns whether there is one.
     pub async fn adopt(&self) -> Result<bool, Error> {
         let info = self.describe().await?;
-        let ours = info.holder == self.0.client.holder();
+        let (own, ours) = (&self.0.attachments, self.is_named_in(&info));
         if ours {
-            self.0.attachments.granted.fetch_max(info.attachment, SeqCst);
+            own.granted.fetch_max(info.attachment, SeqCst);
+            if info.successor == ANY_SUCCESSOR {
+                own.offered.store(info.attachment, SeqCst);
+            }
         }
         Ok(ours)
     }
@@ -133,17 +173,30 @@ impl Volume {
     pub(crate) async fn request_attachment(
         &self,
         seen: Option<u64>,
+        ticket: u64,
     ) -> Result<pb::VolumeInfo, MasterError> {
         let (client, own) = (&self.0.client, &self.0.attachments);
         let fresh = random().max(1);
         let token =
             own.unanswered.compare_exchange(0, fresh, SeqCst, SeqCst).err().unwrap_or(fresh);
         let holder = client.holder().to_owned();
-        let if_attachment = seen.filter(|_| client.masters().level().get() >= Level(2));
-        let call = pb::Attach { volume: self.id().0, holder, token, if_attachment };
-        let reply = client.ask(call).await;
+        let mut call = pb::Attach { volume: self.id().0, holder, token, ..Default::default() };
+        if let id @ Some(_) = client.id() {
+            let (client_host, users) = (self.client_host().to_owned(), self.0.users.present());
+            call = pb::Attach { if_attachment: seen, id, client_host, users, ticket, ..call };
+        }
+        let mut reply = client.ask(call.clone()).await;
+        while reply.as_ref().is_err_and(|error| error.code() == Some(Code::Undecided)) {
+            sleep(RETRY_INTERVAL).await;
+            reply = client.ask(call.clone()).await;
+        }
         match &reply {
-            Ok(info) => drop(own.granted.fetch_max(info.attachment, SeqCst)),
+            Ok(info) => {
+                own.granted.fetch_max(info.attachment, SeqCst);
+                if call.id.is_some() {
+                    self.0.users.note_attached(info.attachment, &call.users);
+                }
+            }
             Err(error) if error.code() == Some(Code::Stale) => {}
             // Even after a refusal, an earlier copy of the request may be on its way.
             Err(_) => return reply,
@@ -158,14 +211,16 @@ impl Volume {
     pub async fn detach(&self) -> Result<(), Error> {
         let (shared, own) = (&self.0, &self.0.attachments);
         let (attach_token, attachment) = (own.unanswered.load(SeqCst), own.granted.load(SeqCst));
-        if (attach_token, attachment) == (0, 0) {
-            return Ok(());
-        }
         let held = attachment != 0 && shared.check(Epoch(attachment)).is_ok();
         shared.end(Epoch(attachment));
         let _ = own.current.fetch_update(SeqCst, SeqCst, |a| (a <= attachment).then_some(0));
-        let call =
-            pb::Detach { volume: shared.id.0, attachment, force: false, attach_token, token: 0 };
+        match self.record_users().await {
+            Err(error) if error.is_transient() => return Err(error),
+            _ if (attach_token, attachment) == (0, 0) => return Ok(()),
+            _ => {}
+        }
+        let (volume, id) = (shared.id.0, shared.client.id());
+        let call = pb::Detach { volume, attachment, attach_token, id, ..Default::default() };
         match shared.client.ask(call).await {
             Err(error) if error.code() != Some(Code::NotFound) => Err(error.into()),
             Ok(info) if held => {
@@ -176,97 +231,7 @@ impl Volume {
         }
     }
 
-    /// Lets the next holder that asks take the attachment, which stays this one's until then. Offer
-    /// it only when no change is unfinished.
-    pub async fn offer(&self) -> Result<(), Error> {
-        self.name_successor(ANY_SUCCESSOR).await
-    }
-
-    /// Withdraws an offer. It fails as [`Error::Detached`] if another holder has had the volume.
-    pub async fn withdraw_offer(&self) -> Result<(), Error> {
-        self.name_successor("").await
-    }
-
-    async fn name_successor(&self, successor: &str) -> Result<(), Error> {
-        let attachment = self.0.attachment();
-        if attachment == Epoch::NONE {
-            return Err(Error::NotAttached);
-        }
-        let (volume, successor) = (self.id().0, successor.to_owned());
-        let call = pb::HandOver { volume, attachment: attachment.0, successor };
-        match self.0.client.ask(call).await {
-            Ok(_) => Ok(()),
-            Err(error) if error.code() == Some(Code::Stale) => {
-                self.0.end(attachment);
-                Err(Error::Detached)
-            }
-            Err(error) => Err(self.refusal(error)),
-        }
-    }
-
-    /// Attaches the volume, unless its holder is to hand it over to this one. Then it stands by,
-    /// and the holder goes on until [`Volume::step_in`] takes the attachment.
-    pub async fn attach_or_stand_by(&self, fabric: &Fabric) -> Result<(), Error> {
-        if !self.0.is_promised {
-            return self.attach(fabric).await;
-        }
-        self.0.attachments.standing_by.store(true, SeqCst);
-        Ok(())
-    }
-
-    /// Whether it stands by, and nothing has shown that to be in vain.
-    pub fn is_standing_by(&self) -> bool {
-        let own = &self.0.attachments;
-        own.standing_by.load(SeqCst) && !own.passed_over.load(SeqCst)
-    }
-
-    /// Must come before each request to a volume that may stand by, or was restored; otherwise it
-    /// does nothing.
-    ///
-    /// It takes the attachment if the request is a change, or the holder has left. For a read it
-    /// renews the routes, so that the read sees all that the holder has written. It waits for as
-    /// long as the masters are away.
-    pub async fn step_in(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
-        let own = &self.0.attachments;
-        if self.is_resuming() {
-            Box::pin(self.resume(fabric)).await;
-        }
-        while own.standing_by.load(SeqCst) {
-            if own.passed_over.load(SeqCst) {
-                return Err(Error::Detached);
-            }
-            if own.stepping_in.swap(true, SeqCst) {
-                sleep(TURN_INTERVAL).await;
-                continue;
-            }
-            let _turn = Turn(&own.stepping_in);
-            match Box::pin(self.try_stepping_in(fabric, is_change)).await {
-                Ok(()) => break,
-                Err(error) if error.is_transient() => sleep(RETRY_INTERVAL).await,
-                Err(_) => own.passed_over.store(true, SeqCst),
-            }
-        }
-        Ok(())
-    }
-
-    async fn try_stepping_in(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
-        let (own, holder) = (&self.0.attachments, self.0.client.holder());
-        if !own.standing_by.load(SeqCst) {
-            return Ok(());
-        }
-        let info = self.describe().await?;
-        let granted_unheard = info.holder == holder && own.unanswered.load(SeqCst) != 0;
-        if info.successor != holder && !granted_unheard {
-            return Err(Error::Detached);
-        }
-        if is_change || granted_unheard || info.holder.is_empty() {
-            self.attach(fabric).await?;
-            own.standing_by.store(false, SeqCst);
-        }
-        Ok(())
-    }
-
-    fn refusal(&self, error: MasterError) -> Error {
+    pub(crate) fn refusal(&self, error: MasterError) -> Error {
         match error.code() {
             Some(Code::NotFound) => self.0.mark_deleted(),
             _ => error.into(),

@@ -65,12 +65,13 @@ impl Shared {
         }
         let _turn = Turn(&own.renewing);
         let attachment = own.for_writing().map_or(0, |claims| claims.attachment.0);
-        let reply = self.client.masters().call(pb::Authorize { volume: self.id.0, attachment });
+        let call = pb::Authorize { volume: self.id.0, attachment, id: self.client.id() };
+        let reply = self.client.masters().call(call);
         let capability = reply.await?.capability;
         own.learn(&capability);
         let rights = Capability::read_from_bytes(&capability).map(|it| it.claims.rights);
         if attachment != 0 && rights.is_ok_and(|rights| rights & right::WRITE == 0) {
-            // The credential has been replaced by one that may only read.
+            // The attachment is over, or the credential has been replaced by one that may only read.
             self.end(cairn_protocol::Epoch(attachment));
         }
         Ok(())

@@ -2,13 +2,13 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
 use cairn_fabric::Fabric;
 use cairn_protocol::{
-    Epoch, VERSION,
+    Epoch, Level, VERSION,
     control::{CLIENT_HEARTBEAT_INTERVAL, Call, Code, MasterError, Masters},
     names, pb,
 };
@@ -23,7 +23,7 @@ const MASTERS_PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The name under which it attaches volumes. A client takes over the attachments of an earlier
-    /// one of the same name, so two that run at once must differ.
+    /// one of the same name and credential, once that one has gone: see [`Place`].
     pub holder: String,
     /// Whether it is listed among the cluster's nodes.
     pub gateway: bool,
@@ -36,10 +36,25 @@ impl Config {
     }
 }
 
+/// Where a holder runs. Without it, a holder that is restarted waits until the masters have missed
+/// its earlier process for `holder_dead_after`, and only then takes its volumes back.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    /// Stands for something that only one process can have at a time, such as a locked file during
+    /// one boot. A process with the same value takes over at once. 0 for none.
+    pub lock: u64,
+    /// Stands for the machine and the holder's job on it. After a reboot, a process with the same
+    /// value takes over even under another name. 0 for none.
+    pub origin: u64,
+}
+
 /// A handle on a cluster, for any thread. Its futures run on a reactor.
 #[derive(Clone)]
 pub struct Client {
     config: Arc<Config>,
+    place: Place,
+    /// Drawn when it is first needed, since that takes a reactor.
+    instance: Arc<OnceLock<u64>>,
     masters: Masters,
     /// The volumes that it has attached, whose sizes and limits come with the heartbeat.
     followed: Arc<Mutex<Vec<Weak<Shared>>>>,
@@ -50,10 +65,28 @@ impl Client {
     pub fn new(config: Config, masters: Masters) -> Self {
         Self {
             config: Arc::new(config),
+            place: Place::default(),
+            instance: Arc::default(),
             masters,
             followed: Arc::default(),
             experience: Arc::default(),
         }
+    }
+
+    /// The same client, at `place`. Call it before anything is attached.
+    pub fn at(self, place: Place) -> Self {
+        Self { place, ..self }
+    }
+
+    fn instance(&self) -> u64 {
+        *self.instance.get_or_init(|| random().max(1))
+    }
+
+    /// What it tells the masters of itself. Below level 2 they know holders only by name.
+    pub(crate) fn id(&self) -> Option<pb::HolderId> {
+        let Place { lock, origin } = self.place;
+        let id = pb::HolderId { instance: self.instance(), lock, origin };
+        (self.masters.level().get() >= Level(2)).then_some(id)
     }
 
     pub fn holder(&self) -> &str {
@@ -64,14 +97,14 @@ impl Client {
         &self.masters
     }
 
-    /// Tells the masters that this holder lives, and never ends. Spawn it once: without it another
-    /// holder may take this one's volumes, and changes of their limits go unnoticed.
+    /// Tells the masters that this holder lives, and never ends. Spawn it once: without it a second
+    /// process of its name may take its volumes, and changes of their limits go unnoticed.
     pub fn heartbeat(&self) -> impl Future<Output = ()> + use<> {
         let client = self.clone();
         async move {
             let node = pb::NodeIdentity {
                 name: client.config.holder.clone(),
-                instance: random(),
+                instance: client.instance(),
                 version: VERSION.to_owned(),
                 ..Default::default()
             };
@@ -101,6 +134,7 @@ impl Client {
             if let Some(news) = news.get(&volume.id.0) {
                 volume.learn_terms(news.size_bytes, news.limits);
                 volume.keep_up_with(signing_key);
+                volume.keep_users_recorded();
             }
         }
         Ok(())
@@ -114,9 +148,15 @@ impl Client {
 
     /// Opens the volume `NAME` or the snapshot `NAME@SNAPSHOT` for reading. It attaches nothing.
     pub async fn open(&self, name: &str) -> Result<Volume, Error> {
+        self.open_for("", name).await
+    }
+
+    /// [`Client::open`] for a gateway, which attaches a volume for the clients of one host. `host`
+    /// is as in [`pb::VolumeUser`].
+    pub async fn open_for(&self, host: &str, name: &str) -> Result<Volume, Error> {
         let (volume, snapshot) = name.split_once('@').map_or((name, None), |(v, s)| (v, Some(s)));
         snapshot.map_or(Ok(()), |snapshot| names::check("snapshot", snapshot))?;
-        let volume = Volume::new(self.clone(), &self.describe(volume).await?, snapshot)?;
+        let volume = Volume::new(self.clone(), &self.describe(volume).await?, snapshot, host)?;
         self.follow(Arc::downgrade(&volume.0));
         Ok(volume)
     }
@@ -136,9 +176,9 @@ impl Client {
     pub async fn force_detach(&self, fabric: &Fabric, name: &str) -> Result<(), Error> {
         let pb::VolumeInfo { id, attachment, .. } = self.describe(name).await?;
         let token = random().max(1);
-        let call = pb::Detach { volume: id, attachment, force: true, attach_token: 0, token };
+        let call = pb::Detach { volume: id, attachment, force: true, token, ..Default::default() };
         let info = self.ask(call).await?;
-        let queue = Volume::new(self.clone(), &info, None)?.queue(fabric);
+        let queue = Volume::new(self.clone(), &info, None, "")?.queue(fabric);
         queue.announce(&info.segments, Epoch(info.attachment)).await
     }
 

@@ -14,7 +14,7 @@ use crate::{
 /// An open volume or snapshot, and the state of its attachment.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct SavedVolume {
-    /// Its name, id and geometry, and the one snapshot if it is that.
+    /// Its name, id, geometry and client's host, and the one snapshot if it is that.
     #[prost(message, required, tag = "1")]
     definition: pb::VolumeInfo,
     /// The latest attachment that the masters granted, or 0.
@@ -38,7 +38,8 @@ impl Client {
     /// volume that is gone. [`Volume::resume`] or [`Volume::step_in`] must come before any I/O.
     pub fn restore(&self, saved: &SavedVolume) -> Result<Volume, Error> {
         let snapshot = saved.definition.snapshots.first().map(|snapshot| &*snapshot.name);
-        let volume = Volume::new(self.clone(), &saved.definition, snapshot)?;
+        let host = &saved.definition.client_host;
+        let volume = Volume::new(self.clone(), &saved.definition, snapshot, host)?;
         let own = &volume.0.attachments;
         own.granted.store(saved.attachment, SeqCst);
         own.current.store(saved.attachment, SeqCst);
@@ -114,10 +115,10 @@ impl Volume {
         }
         // A repeat of an unanswered request gets the attachment that it made, unless that is over.
         let is_repeat = own.unanswered.load(SeqCst) != 0;
-        if info.holder != self.0.client.holder() || (info.attachment != attachment && !is_repeat) {
+        if !self.is_named_in(&info) || (info.attachment != attachment && !is_repeat) {
             return Err(Error::Detached);
         }
-        let reply = self.request_attachment(Some(info.attachment)).await;
+        let reply = self.request_attachment(Some(info.attachment), 0).await;
         self.begin_attachment(fabric, reply).await
     }
 }

@@ -67,7 +67,7 @@ impl Client {
     ) -> Result<SnapshotId, Error> {
         let pending = self.ask(begin).await?;
         let (info, snapshot) = (pending.volume.unwrap_or_default(), SnapshotId(pending.id));
-        let queue = Volume::new(self.clone(), &info, None)?.queue(fabric);
+        let queue = Volume::new(self.clone(), &info, None, "")?.queue(fabric);
         let finish =
             pb::FinishSnapshot { volume: info.id, snapshot: snapshot.0, ..Default::default() };
         match queue.cut(&info.segments, snapshot).await {

@@ -15,9 +15,11 @@ use crate::{
     Client, Error, Queue,
     attachment::Attachments,
     capabilities::Capabilities,
+    handover::is_successor,
     lane::Lanes,
     route::{Route, lock},
     throttle::Throttle,
+    users::Users,
 };
 
 /// An open volume or snapshot. Its clones, on any thread, share routes and the attachment.
@@ -41,6 +43,7 @@ pub(crate) struct Shared {
     pub lanes: Arc<Lanes>,
     pub attachments: Attachments,
     pub capabilities: Capabilities,
+    pub users: Users,
     /// Whether, when it was opened, the credential allowed no changes.
     read_only: bool,
     /// Whether, when it was opened, another holder was to hand it over to this one.
@@ -61,6 +64,7 @@ impl Volume {
         client: Client,
         info: &pb::VolumeInfo,
         snapshot: Option<&str>,
+        host: &str,
     ) -> Result<Self, Error> {
         if !info.hold.is_empty() {
             return Err(Error::InUse(info.hold.clone()));
@@ -82,12 +86,13 @@ impl Volume {
             stripe_width: info.stripe_width,
             read_only: info.read_only,
             name_freed_unix_ms: info.name_freed_unix_ms,
+            client_host: host.to_owned(),
             snapshots: snapshot.iter().map(|snapshot| snapshot.info.clone()).collect(),
             ..Default::default()
         };
         let shared = Shared {
             definition,
-            is_promised: info.successor == client.holder() && !info.holder.is_empty(),
+            is_promised: is_successor(info, client.holder(), host) && !info.holder.is_empty(),
             client,
             id: VolumeId(info.id),
             name,
@@ -99,6 +104,7 @@ impl Volume {
             lanes: Arc::default(),
             attachments: Attachments::default(),
             capabilities: Capabilities::default(),
+            users: Users::default(),
             read_only: info.read_only,
             throttle: Throttle::default(),
             deleted: false.into(),
@@ -228,6 +234,7 @@ impl Shared {
 
     pub fn learn(&self, info: &pb::VolumeInfo) {
         self.capabilities.learn(&info.capability);
+        self.users.learn(info);
         for route in &info.segments {
             self.route(route.index).learn(route);
         }

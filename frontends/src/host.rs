@@ -12,9 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cairn_client::Volume;
+use cairn_client::{Error, Volume};
 use cairn_protocol::{ClusterId, crc32c};
 use rustix::fs::{Mode, OFlags};
+
+use crate::Site;
 
 /// No unit's runtime directory can have this name, so systemd neither removes it nor gives it away.
 const RUN_DIRECTORY: &str = "/run/cairn.exports";
@@ -27,7 +29,7 @@ const BRIEF_USE: Duration = Duration::from_millis(500);
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {
     #[error(transparent)]
-    Client(#[from] cairn_client::Error),
+    Client(#[from] Error),
     #[error(
         "this kernel has no ublk, or its module is not loaded; try `modprobe ublk_drv`, or use NBD \
          instead: `cairn export nbd NAME`, or nbd-client with a gateway"
@@ -88,6 +90,18 @@ pub trait Device: Send + Sync {
         self.remove()?;
         flushed.map(|()| None).map_err(trying("write out what the kernel had cached"))
     }
+}
+
+/// Ends the attachment that the server of a removed device has left, if there is one.
+pub fn release(site: &Site, name: &str) -> Result<(), DeviceError> {
+    let volume = match site.open(name) {
+        Err(Error::NoSuchVolume(_) | Error::NoSuchSnapshot(_)) => return Ok(()),
+        opened => opened?,
+    };
+    Ok(site.run(async move |_| {
+        volume.adopt().await?;
+        volume.detach().await
+    })?)
 }
 
 /// The right to a name's device on this host, for as long as the process lives.

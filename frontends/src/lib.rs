@@ -9,12 +9,14 @@ pub mod host;
 pub mod nbd;
 #[cfg(test)]
 mod pinned;
+mod process;
 mod site;
 pub mod ublk;
 pub mod vhost;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use process::take_place;
 pub use site::Site;
 
 /// What virtio and the kernel count in, whatever a device's block size.

@@ -41,6 +41,11 @@ impl Cluster {
         self.try_call(call).map_err(shown)
     }
 
+    /// Refuses `feature` below the level that it needs.
+    pub(crate) fn require(&self, level: cairn_protocol::Level, feature: &str) -> Result<()> {
+        wait(self.masters.require(level, feature)).map_err(shown)
+    }
+
     pub(crate) fn volume(&self, name: &str) -> Result<pb::VolumeInfo> {
         self.call(pb::GetVolume { name: name.to_owned() })
     }

@@ -109,6 +109,7 @@ calls! {
     AcceptLoss -> VolumeInfo,
     SetVolume -> VolumeInfo,
     HandOver -> VolumeInfo,
+    UpdateUsers -> Done,
     BeginSnapshot -> PendingSnapshot,
     FinishSnapshot -> Done,
     DeleteSnapshot -> Done,

@@ -11,6 +11,7 @@ mod ids;
 mod level;
 pub mod names;
 pub mod unit;
+pub mod users;
 pub mod wire;
 
 pub use cairn_crc::crc32c;

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use cairn_client::{Client, Config, Content, Error, Extent, Queue, Volume};
+use cairn_client::{Client, Config, Content, Error, Extent, Place, Queue, Volume};
 use cairn_fabric::FabricNode;
 use cairn_protocol::control::Code;
 use cairn_reactor::{JoinHandle, sim::Process, sleep, spawn, timeout};
@@ -104,6 +104,8 @@ impl Holder {
         let masters = installed.masters(Target::Gateways, cluster.masters.line(host, &client));
         let levels = installed.release(Target::Gateways).levels();
         let is_previous = installed.is_previous(Target::Gateways);
+        // Without a lock it has to wait until the masters miss an earlier process of its name.
+        let place = Place { lock: rng.u64(..8).min(1), origin: 0 };
         let (name, own) = (name.to_owned(), process.clone());
         let attached = process.spawn(async move {
             let masters = cluster::join(&masters).await;
@@ -111,7 +113,7 @@ impl Holder {
             let config =
                 cairn_fabric::Config { levels, cluster_level, ..cluster::client_fabric(client) };
             let fabrics = FabricNode::new(masters.cluster(), own.handles(), config);
-            let client = Client::new(Config::new(holder), masters);
+            let client = Client::new(Config::new(holder), masters).at(place);
             spawn(client.heartbeat());
             let (fabric, volume) =
                 (fabrics.fabric(0), insist("open", || client.open(&name)).await?);

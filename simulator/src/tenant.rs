@@ -91,6 +91,10 @@ pub struct Tenant {
     snapshots: Vec<(String, Cut)>,
     gateway: usize,
     holder: Option<Rc<Holder>>,
+    /// The gateway whose attachment nothing has ended, whether or not it still runs.
+    held_by: Option<usize>,
+    /// A forced detach went unanswered, and may yet end any attachment.
+    has_stray_detach: bool,
     /// Former holders that keep trying.
     deposed: Vec<Rc<Holder>>,
 }
@@ -142,6 +146,8 @@ impl Tenant {
             snapshots: Vec::new(),
             gateway: dice().usize(..2),
             holder: None,
+            held_by: None,
+            has_stray_detach: false,
             deposed: Vec::new(),
         }
     }
@@ -224,6 +230,9 @@ impl Tenant {
             let cluster = &self.operator.cluster;
             match Holder::attach(cluster, self.gateway, &self.name, &self.history).await? {
                 Some(holder) => {
+                    self.held_by.take_if(|held_by| *held_by == self.gateway);
+                    self.check_was_free()?;
+                    self.held_by = Some(self.gateway);
                     self.fence();
                     tracing::info!(self.name, self.gateway, "attached");
                     self.holder = Some(holder.clone());
@@ -234,16 +243,29 @@ impl Tenant {
         }
     }
 
+    /// However long a holder is silent, only force takes its volume away.
+    fn check_was_free(&self) -> Result<(), Violation> {
+        let Some(gateway) = self.held_by.filter(|_| !self.has_stray_detach) else { return Ok(()) };
+        Err(Violation::Data(format!("{}: taken from gateway {gateway} without force", self.name)))
+    }
+
     async fn force_detach(&mut self) -> Result<(), Violation> {
         self.challenge();
         let Operator { client, fabric, .. } = &self.operator;
-        insist("force_detach", || client.force_detach(fabric, &self.name)).await?;
+        let attempts = Cell::new(0);
+        let attempt = || {
+            attempts.update(|count| count + 1);
+            client.force_detach(fabric, &self.name)
+        };
+        insist("force_detach", attempt).await?;
+        self.has_stray_detach |= attempts.get() > 1;
+        self.held_by = None;
         self.fence();
         self.did(Feat::ForcedDetach);
         Ok(())
     }
 
-    /// The next holder has the same name, and so needs nobody's help.
+    /// The next holder has the same name, and so needs nobody's help if it is the only one.
     fn crash_gateway(&mut self) {
         self.holder.take().inspect(|holder| holder.process.kill());
         self.did(Feat::GatewayCrash);
@@ -257,7 +279,9 @@ impl Tenant {
 
     fn move_to_other_gateway(&mut self) {
         if let Some(holder) = self.holder.as_ref().filter(|_| self.rng.bool()) {
-            holder.pause(millis(&mut self.rng, 1..1000));
+            // Some pauses last until the masters miss it.
+            let longest_ms = pick(&mut self.rng, &[1000, 1000, 8000]);
+            holder.pause(millis(&mut self.rng, 1..longest_ms));
         }
         self.challenge();
         self.gateway ^= 1;
@@ -344,17 +368,17 @@ impl Tenant {
         self.challenge();
         loop {
             match self.operator.ask(call.clone()).await {
-                Ok(_) => return Ok(()),
+                Ok(_) => return self.check_was_free(),
                 Err(error) if error.code() == Some(Code::InUse) => {}
                 Err(error) => return Err(Violation::Refusal(format!("{call:?}: {error}"))),
             }
             // A late repeat of the call may have deleted the volume by now.
             if let Ok(volume) = self.operator.ask(pb::GetVolume { name: self.name.clone() }).await {
-                let (volume, attachment) = (volume.id, volume.attachment);
-                let call =
-                    pb::Detach { volume, attachment, force: true, attach_token: 0, token: token() };
+                let (volume, token) = (volume.id, token());
+                let call = pb::Detach { volume, force: true, token, ..Default::default() };
                 drop(self.operator.ask(call).await);
             }
+            self.held_by = None;
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use cairn_blockserver::BlockServer;
 use cairn_chunkserver::ChunkServer;
-use cairn_client::Client;
+use cairn_client::{Client, Place};
 use cairn_fabric::{FabricNode, Rdma};
 use cairn_frontends::nbd::{Gateway, Suspended};
 use cairn_protocol::control::Masters;
@@ -81,6 +81,12 @@ impl Bound<'_> {
             .context("cannot map memory for buffers")?;
         }
         let masters = join(&masters).await;
+        let mut place = Place::default();
+        if daemon.gateway.is_some() {
+            let (cluster, name) = (masters.cluster(), daemon.name.clone());
+            let take = move || cairn_frontends::take_place(cluster, &name, &name);
+            place = tokio::task::spawn_blocking(take).await??;
+        }
         let (guard, asked) = (daemon.fabric.guard.clone(), masters.clone());
         let trusting = threads[0].spawn(async move || {
             cairn_fabric::learn_trust(&guard, &asked).await;
@@ -107,7 +113,8 @@ impl Bound<'_> {
         let client = Client::new(
             cairn_client::Config { gateway: true, ..cairn_client::Config::new(&daemon.name) },
             masters,
-        );
+        )
+        .at(place);
         let gateway =
             daemon.gateway.as_ref().map(|role| Gateway::new(client.clone(), role.config.clone()));
         // It starts as soon as the gateway may hold a volume.

@@ -1,6 +1,7 @@
 //! `cairn export vhost-user`, driven by requests that a real guest would not send, or not on cue.
 
 use std::{
+    fs,
     os::unix::fs::FileExt,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
@@ -9,13 +10,25 @@ use std::{
 use fastrand::Rng;
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Json, MIB, Nbd, assert_same, eventually, export::*, noise};
+use crate::harness::{
+    Cluster, Json, MIB, Nbd, Process, assert_same, eventually, export::*, noise, tool,
+};
 
 const SMALL: &str = "--masters 1 --chunkservers 3";
 const READ_ONLY: u64 = 1 << 5;
 
 fn range(sector: u64, sectors: u32, flags: u32) -> Vec<u8> {
     [&sector.to_le_bytes()[..], &sectors.to_le_bytes(), &flags.to_le_bytes()].concat()
+}
+
+/// What a migration carries: the guest's memory and its driver's count of requests, but not the
+/// in-flight region.
+fn copy_guest(source: &Vmm, destination: &mut Vmm) {
+    const AVAILABLE_INDEX: u64 = 0x2002;
+    for _ in 0..source.peek(AVAILABLE_INDEX, 1)[0] {
+        destination.offer(&[]);
+    }
+    destination.poke(0, &source.peek(0, MEMORY_BYTES));
 }
 
 #[test]
@@ -195,7 +208,10 @@ fn the_attachment_follows_a_migration_and_nothing_else() {
     assert_eq!(source.write(0, &[2; 512]), OK);
     assert!(is_guarded() && holder() == first);
 
+    // While the guest is paused there, the volume is for nobody else.
     source.stop();
+    assert!(is_guarded());
+    copy_guest(&source, &mut destination);
     destination.start();
     assert_eq!(destination.read(0, 512), [2; 512]);
     assert_eq!(destination.write(0, &[3; 512]), OK);
@@ -227,4 +243,77 @@ fn a_region_of_memory_may_begin_anywhere_in_its_file() {
     }
     // These bytes are in a page that is mapped, and are not the guest's.
     assert_eq!(vmm.call(IN, 0, &[(MEMORY_BYTES + 8192, 512, WRITABLE)]), IO_ERROR);
+}
+
+#[test]
+fn a_guest_that_is_paused_between_two_hosts_keeps_its_volume() {
+    let cluster = Cluster::dev(SMALL);
+    let [here, there] = ["here", "there"].map(|label| Export::start(&cluster, label, "demo"));
+    let (mut source, mut destination) = (Vmm::running(&here), Vmm::connect(&there));
+    assert_eq!(source.write(0, &[1; 512]), OK);
+    source.log_writes();
+    source.stop();
+    copy_guest(&source, &mut destination);
+    drop(source);
+    eventually("the source's VMM has gone", || here.log().contains("the VMM has gone"));
+    here.end(Signal::TERM);
+    assert!(Nbd::connect(&cluster.path("nbd.sock"), "demo").is_err());
+    cluster.try_cli("volume delete demo --yes").fails_naming(&["--force"]);
+    destination.start();
+    assert_eq!(destination.read(0, 512), [1; 512]);
+}
+
+#[test]
+fn a_migration_loses_no_request_when_either_export_is_killed() {
+    let cluster = Cluster::dev(SMALL);
+    let [here, there] = ["here", "there"].map(|label| Export::start(&cluster, label, "demo"));
+    let (mut source, mut destination) = (Vmm::running(&here), Vmm::connect(&there));
+    assert_eq!(source.write(0, &[1; 512]), OK);
+    let servers = cluster.names("chunkserver");
+    servers.iter().for_each(|name| cluster.freeze(name));
+    source.poke(DATA, &[2; 4096]);
+    let stuck = [8, 16].map(|sector| source.submit(OUT, sector, &[(DATA, 4096, 0)]));
+    let quick = source.submit(FLUSH, 0, &[]);
+    eventually("the flush is answered", || source.answered()[1..] == [quick]);
+    here.end(Signal::KILL);
+    servers.iter().for_each(|name| cluster.thaw(name));
+
+    copy_guest(&source, &mut destination);
+    destination.start();
+    eventually("the destination waits", || there.log().contains("waiting for the volume"));
+    there.end(Signal::KILL);
+    let there = Export::start(&cluster, "there", "demo");
+    destination.reconnect(&there);
+    let here = Export::start(&cluster, "here", "demo");
+    drop(Vmm::connect(&here));
+
+    eventually("all are answered", || destination.answered().len() >= 4);
+    let mut answered = destination.answered().split_off(1);
+    answered.sort_unstable();
+    assert_eq!(answered, [stuck[0], stuck[1], quick]);
+    assert_eq!(stuck.map(|head| destination.status(head)), [OK; 2]);
+    assert_eq!(destination.read(8, 8192), [2; 8192]);
+}
+
+#[test]
+fn a_restarted_export_keeps_the_volume_for_as_long_as_its_vmm_runs() {
+    let cluster = Cluster::dev(SMALL);
+    let export = Export::start(&cluster, "disk", "demo");
+    // Its firmware starts the disk, and it never reconnects.
+    let mut qemu = tool(
+        "qemu-system-x86_64 -nodefaults -display none -m 64 -machine memory-backend=ram \
+         -object memory-backend-memfd,id=ram,size=64M,share=on \
+         -chardev socket,id=disk,path=disk.sock -device vhost-user-blk-pci,chardev=disk",
+    );
+    let qemu = Process::logging_to(&cluster.path("qemu.log"), qemu.current_dir(cluster.path("")));
+    eventually("the guest has the volume", || export.log().contains("attached the volume"));
+    let holder = || cluster.cli("volume info demo")["holder"].take();
+    let first = holder();
+    export.end(Signal::KILL);
+    let _export = Export::start(&cluster, "disk", "demo");
+    fs::remove_file(cluster.path("disk.sock")).unwrap();
+    cluster.try_cli("export vhost-user demo --socket disk.sock").fails_naming(&["another process"]);
+    assert_eq!(holder(), first);
+    drop(qemu);
+    cluster.await_detached("demo");
 }

@@ -11,6 +11,7 @@ use super::{
     desk::{Desk, Seat},
     exports::Unavailable,
     line::Inlet,
+    peer::Ending,
     request::Terms,
     saved::Negotiation,
     wire::{self, ALLOCATION_CONTEXT, Fields, export, info, option, reply},
@@ -145,7 +146,7 @@ impl<'a> Handshake<'a> {
                 (Ok(()), outcome) => return Ok(outcome),
                 (Err(error), outcome) => {
                     if let Some((seat, _)) = outcome {
-                        seat.export.release().await;
+                        seat.export.leave(seat.member, Ending::Unused).await;
                     }
                     return Err(error);
                 }
@@ -243,8 +244,10 @@ impl<'a> Handshake<'a> {
     }
 
     async fn seat(&self, name: &[u8]) -> Result<(Seat, Terms), Unavailable> {
+        let (stream, client) = (self.reader.stream().clone().detach(), self.client.as_ref());
+        let peer = self.desk.identify(stream, client, self.state.allocation.is_some()).await;
         // Many clients do not show the text of a refusal.
-        let seat = (self.desk.seat(self.client.as_ref(), &String::from_utf8_lossy(name)).await)
+        let seat = (self.desk.seat(client, peer, &String::from_utf8_lossy(name)).await)
             .inspect_err(|cause| tracing::warn!(%cause, "refusing an NBD client"))?;
         let terms = self.terms(&seat.export.volume);
         Ok((seat, terms))

@@ -11,6 +11,7 @@ pub mod kernel;
 mod line;
 mod metrics;
 mod outbox;
+mod peer;
 mod plaintext;
 mod request;
 mod saved;

@@ -27,7 +27,7 @@ impl Plaintext {
             Self::Anybody => Ok(true),
             Self::User(uid) => {
                 let own = TcpStream::from(stream.clone().detach().into_descriptor()?);
-                Ok(socket_owner(peer, own.local_addr()?)? == Some(uid))
+                Ok(socket_owner(peer, own.local_addr()?)?.is_some_and(|it| it.uid == uid))
             }
         }
     }
@@ -91,9 +91,16 @@ fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// The user who made the socket of this host that is bound to `local` and connected to `remote`,
-/// if a process has one open.
-fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>> {
+/// The user who made a socket, and the inode by which its processes have it.
+#[derive(Debug, PartialEq)]
+pub(super) struct Owner {
+    pub uid: u32,
+    pub inode: u32,
+}
+
+/// The owner of the socket of this host that is bound to `local` and connected to `remote`, if a
+/// process has one open.
+pub(super) fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>> {
     let is_v4 = local.ip().to_canonical().is_ipv4();
     let family = if is_v4 { AddressFamily::INET } else { AddressFamily::INET6 };
     let query = Query {
@@ -125,7 +132,7 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>
     // For want of a connection the kernel describes a listener on that port. A connection that its
     // process has closed has no inode, and seems to be root's.
     let is_found = reply.header.kind == SOCK_DIAG_BY_FAMILY && reply.state != TCP_LISTEN;
-    Ok((is_found && reply.inode != 0).then_some(reply.uid))
+    Ok((is_found && reply.inode != 0).then_some(Owner { uid: reply.uid, inode: reply.inode }))
 }
 
 #[cfg(test)]
@@ -143,7 +150,7 @@ mod tests {
             let server = listener.local_addr().unwrap();
             let stream = TcpStream::connect(server).unwrap();
             let (_accepted, client) = listener.accept().unwrap();
-            assert_eq!(socket_owner(client, server).unwrap(), Some(uid), "{server}");
+            assert_eq!(socket_owner(client, server).unwrap().unwrap().uid, uid, "{server}");
             assert_eq!(socket_owner(server, SocketAddr::new(server.ip(), 1)).unwrap(), None);
             drop(stream);
             assert_eq!(socket_owner(client, server).unwrap(), None, "{server}");

@@ -19,7 +19,7 @@ use super::{
     mapping::Mapping,
     memory::{Memory, REGIONS_MAX},
     ring::{self, Layout, Ring},
-    tenure::{Access, Gate},
+    tenure::{Access, Gate, Ticket},
     worker::{Running, Wiring},
 };
 
@@ -36,12 +36,16 @@ struct Queue {
     call: Option<Arc<File>>,
     error: Option<Arc<File>>,
     enabled: bool,
-    running: Option<Running>,
+    running: Option<(Running, Layout)>,
+    /// As it was when it last started or stopped, if that was since the guest last began to run.
+    ticket: Option<Ticket>,
 }
 
 /// The state of one connection.
 pub struct Control {
     device: Arc<Device>,
+    /// The VMM's process.
+    vmm: Option<u32>,
     features: u64,
     memory: Arc<Memory>,
     log: Option<Arc<Mapping>>,
@@ -62,9 +66,10 @@ fn unsupported<T>() -> Result<T> {
 }
 
 impl Control {
-    pub fn new(device: Arc<Device>) -> Self {
+    pub fn new(device: Arc<Device>, vmm: Option<u32>) -> Self {
         Self {
             device,
+            vmm,
             features: 0,
             memory: Arc::default(),
             log: None,
@@ -94,12 +99,28 @@ impl Control {
         queue.ok_or_else(|| invalid(format!("the device has at most {QUEUES_MAX} queues")))
     }
 
+    /// That of the first queue that has answered anything, or else of the first.
+    fn ticket(&self) -> Ticket {
+        let tickets = self.queues.iter().filter_map(|queue| queue.ticket);
+        tickets.min_by_key(|ticket| !ticket.is_used).unwrap_or_default()
+    }
+
+    fn stop(&mut self, index: impl Into<u32>) -> Result<&mut Queue> {
+        let memory = self.memory.clone();
+        let queue = self.queue(index)?;
+        if let Some((running, layout)) = queue.running.take() {
+            queue.base = running.drain();
+            queue.ticket = layout.ticket(&memory).ok();
+        }
+        Ok(queue)
+    }
+
     fn wiring(&self, queue: &Queue) -> Wiring {
         Wiring { memory: self.memory.clone(), call: queue.call.clone(), error: queue.error.clone() }
     }
 
     fn rewire(&self, queue: &Queue) {
-        queue.running.iter().for_each(|running| running.rewire(self.wiring(queue)));
+        queue.running.iter().for_each(|(running, _)| running.rewire(self.wiring(queue)));
     }
 
     /// Returns once every queue uses the changed memory, and logs its writes if it should.
@@ -116,7 +137,10 @@ impl Control {
     fn start(&mut self, index: usize) -> Result<()> {
         let queue = &self.queues[index];
         let enabled = queue.enabled || !self.has(VhostUserVirtioFeatures::PROTOCOL_FEATURES);
-        let Some(kick) = queue.kick.as_ref().filter(|_| enabled && queue.running.is_none()) else {
+        // A VMM that reconnects during a migration may send the log last.
+        let lacks_log = self.has(VhostUserVirtioFeatures::LOG_ALL) && self.log.is_none();
+        let is_due = enabled && !lacks_log && queue.running.is_none();
+        let Some(kick) = queue.kick.as_ref().filter(|_| is_due) else {
             return Ok(());
         };
         let kick = kick.try_clone().map_err(invalid)?.into();
@@ -135,32 +159,31 @@ impl Control {
         let record = self.inflight.as_ref().map(|region| region.record(index, queue.size));
         let record = record.transpose().map_err(invalid)?;
         let resumes = record.as_ref().is_some_and(inflight::Record::is_used);
+        let ticket = layout.ticket(&self.memory).map_err(invalid)?;
         let ring = Ring::new(&self.memory, layout, queue.base, record).map_err(invalid)?;
 
-        // A guest that was refused the volume may try again when it reboots.
         let idle = !self.is_running();
+        if idle {
+            self.queues.iter_mut().for_each(|queue| queue.ticket = None);
+        }
+        self.queues[index].ticket = Some(ticket);
+        // A guest that was refused the volume may try again when it reboots.
         let gate = self.gate.take().filter(|gate| !(idle && gate.access() == Access::Refused));
-        let gate =
-            self.gate.insert(gate.unwrap_or_else(|| self.device.tenure.run(resumes))).clone();
+        let gate = gate.unwrap_or_else(|| self.device.tenure.run(resumes, ticket, self.vmm));
+        gate.show(self.ticket());
+        self.gate = Some(gate.clone());
         self.device.in_use.store(true, SeqCst);
         let wiring = self.wiring(&self.queues[index]);
         let running = Running::start(&self.device, index, ring, kick, wiring, gate);
-        self.queues[index].running = Some(running);
+        self.queues[index].running = Some((running, layout));
         Ok(())
-    }
-}
-
-impl Queue {
-    fn stop(&mut self) {
-        if let Some(running) = self.running.take() {
-            self.base = running.drain();
-        }
     }
 }
 
 impl Drop for Control {
     fn drop(&mut self) {
-        self.queues.iter_mut().filter_map(|queue| queue.running.take()).for_each(Running::abandon);
+        let running = self.queues.iter_mut().filter_map(|queue| queue.running.take());
+        running.for_each(|(running, _)| running.abandon());
         if self.device.in_use.swap(false, SeqCst) {
             tracing::info!("the VMM has gone");
             self.device.tenure.leave();
@@ -178,7 +201,9 @@ impl VhostUserBackendReqHandlerMut for Control {
     }
 
     fn reset_device(&mut self) -> Result<()> {
-        self.queues.iter_mut().for_each(|queue| std::mem::take(queue).stop());
+        for index in 0..QUEUES_MAX {
+            *self.stop(index)? = Queue::default();
+        }
         self.inflight = None;
         Ok(())
     }
@@ -261,7 +286,8 @@ impl VhostUserBackendReqHandlerMut for Control {
     fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {
         let log = Mapping::new(file, log.mmap_offset, log.mmap_size).map_err(invalid)?;
         self.log = Some(Arc::new(log));
-        self.change_memory(|_| Ok(()))
+        self.change_memory(|_| Ok(()))?;
+        (0..self.queues.len()).try_for_each(|index| self.start(index))
     }
 
     fn get_inflight_fd(&mut self, wish: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
@@ -300,22 +326,19 @@ impl VhostUserBackendReqHandlerMut for Control {
     }
 
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
-        let queue = self.queue(index)?;
-        queue.stop();
+        let queue = self.stop(index)?;
         queue.kick = None;
         let state = VhostUserVringState::new(index, queue.base.into());
         // Only a migration stops the queues while it has writes logged.
         let migrating = self.has(VhostUserVirtioFeatures::LOG_ALL) && !self.is_running();
         if migrating && self.gate.take().is_some() {
-            self.device.tenure.offer();
+            self.device.tenure.offer(self.ticket());
         }
         Ok(state)
     }
 
     fn set_vring_kick(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        let queue = self.queue(index)?;
-        queue.stop();
-        queue.kick = Some(file.ok_or_else(|| invalid("a queue needs an eventfd"))?);
+        self.stop(index)?.kick = Some(file.ok_or_else(|| invalid("a queue needs an eventfd"))?);
         self.start(index.into())
     }
 
@@ -332,10 +355,9 @@ impl VhostUserBackendReqHandlerMut for Control {
     }
 
     fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {
-        let queue = self.queue(index)?;
-        queue.enabled = enable;
+        self.queue(index)?.enabled = enable;
         if !enable {
-            queue.stop();
+            self.stop(index)?;
         }
         self.start(index as usize)
     }

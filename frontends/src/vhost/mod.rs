@@ -34,10 +34,10 @@ use cairn_reactor::net::BindError;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::tenure::Tenure;
-use crate::Site;
+use crate::{Site, process};
 
-/// How long the last process's attachment is kept for a VMM that may have exited meanwhile.
-const RECONNECT_PATIENCE: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
+/// How often it looks whether the last process's VMM, which has not reconnected, still runs.
+const VMM_CHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 
 /// A socket that VMMs can connect to. They wait until it is served.
 pub struct Socket {
@@ -89,6 +89,8 @@ impl Export {
         let volume = site.open(name)?;
         let opened = volume.clone();
         let adopted = !volume.is_read_only() && site.run(async move |_| opened.adopt().await)?;
+        let host = tenure::vmm_host(site);
+        let vmm = volume.recorded_users().into_iter().find(|user| user.host == host);
         let device = Arc::new(Device {
             site: site.clone(),
             serial: serial.unwrap_or_else(|| Serial::of_name(name)),
@@ -99,9 +101,12 @@ impl Export {
         let (Socket { listener, file }, served) = (socket, device.clone());
         thread::spawn(move || {
             let mut polled = [PollFd::new(&listener, PollFlags::IN)];
-            if adopted && rustix::event::poll(&mut polled, Some(&RECONNECT_PATIENCE)) == Ok(0) {
-                served.in_use.store(false, SeqCst);
-                served.tenure.leave();
+            while adopted && rustix::event::poll(&mut polled, Some(&VMM_CHECK_INTERVAL)) == Ok(0) {
+                if vmm.as_ref().and_then(process::is_running) == Some(false) {
+                    served.in_use.store(false, SeqCst);
+                    served.tenure.leave();
+                    break;
+                }
             }
             for stream in listener.incoming() {
                 if let Err(error) = stream.and_then(|stream| session::serve(&served, stream)) {

@@ -17,7 +17,9 @@ use super::{
     inflight::Record,
     memory::{Malformed, Memory},
     order::Order,
+    tenure::Ticket,
 };
+use crate::process::digest;
 
 /// Also bounds the length of a chain.
 pub const SIZE_MAX: u16 = 1024;
@@ -71,6 +73,16 @@ impl Layout {
     /// The available index at which the device wants a kick.
     pub fn available_event(&self) -> u64 {
         self.used + ENTRIES_AT + u64::from(self.size) * USED_ENTRY_BYTES
+    }
+
+    /// Only the device writes the used ring, so a migration's destination finds it as the source
+    /// left it, even if the guest already runs.
+    pub fn ticket(&self, memory: &Memory) -> Result<Ticket, Malformed> {
+        let mut state = vec![0; bytes(2 + u64::from(self.size) * USED_ENTRY_BYTES)];
+        memory.read(self.used + INDEX_AT, &mut state)?;
+        let is_used = state.iter().any(|&byte| byte != 0);
+        state.extend([self.descriptors, self.available, self.used].map(u64::to_le_bytes).concat());
+        Ok(Ticket { value: digest(&state), is_used })
     }
 }
 

@@ -18,7 +18,7 @@ use vhost::vhost_user::{
 };
 
 use super::{Device, control::Control};
-use crate::lock;
+use crate::{lock, process};
 
 /// How long the VMM must have been silent before it is sent a notice. Some versions of QEMU
 /// confuse the replies if one arrives in the midst of their own messages.
@@ -27,7 +27,8 @@ const PROTOCOL_VERSION: u32 = 1;
 
 /// Returns when the VMM has gone.
 pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
-    let control = Arc::new(Mutex::new(Control::new(device.clone())));
+    let vmm = process::unix_peer(&stream);
+    let control = Arc::new(Mutex::new(Control::new(device.clone(), vmm)));
     let mut handler = BackendReqHandler::from_stream(stream.try_clone()?, control.clone());
     let mut notices = None;
     loop {

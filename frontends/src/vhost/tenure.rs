@@ -1,25 +1,26 @@
 //! Keeps the volume attached for as long as a guest has it, and passes it on when the guest does.
 //!
 //! A VMM stops the queues at a migration's source before it starts them at the destination. The
-//! source then offers its attachment, and the destination takes it, which fences the source. If the
-//! guest resumes at the source instead, the offer is withdrawn. A guest that is merely paused or
-//! rebooting keeps its volume.
+//! source then offers its attachment, under a [`Ticket`] that only the guest's own memory yields.
+//! The destination takes it, which fences the source. If the guest resumes at the source instead,
+//! the offer is withdrawn. A guest that is merely paused or rebooting keeps its volume.
 
 use std::{
     pin::pin,
-    sync::{Arc, OnceLock, mpsc},
+    sync::{Arc, Mutex, OnceLock, mpsc},
     time::Duration,
 };
 
 use cairn_client::{Error, Volume};
 use cairn_fabric::Fabric;
+use cairn_protocol::{pb::VolumeUser, users::LOCAL_HOST_PREFIX};
 use cairn_reactor::{now, remote, sleep};
 use futures_util::future::{Either, select};
 
-use crate::Site;
+use crate::{Site, lock, process};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a guest waits for another holder to leave, or to be found dead.
+/// How long a guest that boots waits for another holder to leave.
 const IN_USE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long the VMM is kept waiting for the masters. After that the call goes on without it.
 const WAIT_MAX: Duration = Duration::from_secs(2);
@@ -31,33 +32,59 @@ pub enum Access {
     Refused,
 }
 
+/// A digest of a queue's state, by which the two ends of a migration know the same guest.
+#[derive(Clone, Copy, Default)]
+pub struct Ticket {
+    pub value: u64,
+    /// Whether the queue has answered any request.
+    pub is_used: bool,
+}
+
 /// Says whether requests may be served. It is decided once.
-#[derive(Default)]
-pub struct Gate(OnceLock<Access>);
+pub struct Gate {
+    access: OnceLock<Access>,
+    ticket: Mutex<Ticket>,
+}
 
 impl Gate {
     pub fn access(&self) -> Access {
-        self.0.get().copied().unwrap_or(Access::Pending)
+        self.access.get().copied().unwrap_or(Access::Pending)
+    }
+
+    /// Queues start one by one, and a later one may have the guest's ticket.
+    pub fn show(&self, ticket: Ticket) {
+        *lock(&self.ticket) = ticket;
     }
 }
 
 /// Each replaces the one before, finished or not. A sender is dropped when its wish is met.
 enum Wish {
-    /// With whether the guest has used the disk before.
-    Run(Arc<Gate>, bool),
-    Offer(mpsc::Sender<()>),
+    Run {
+        gate: Arc<Gate>,
+        /// Whether the guest has used the disk before, under this VMM.
+        resumes: bool,
+        vmm: Option<u32>,
+    },
+    Offer(Ticket, mpsc::Sender<()>),
     Leave(mpsc::Sender<()>),
 }
 
 pub struct Tenure(mpsc::SyncSender<Wish>, remote::Sender<()>);
+
+/// The host under which the masters list an export's VMM.
+pub fn vmm_host(site: &Site) -> String {
+    format!("{LOCAL_HOST_PREFIX}{}", site.client.holder())
+}
 
 impl Tenure {
     pub fn start(site: &Site, volume: Volume) -> Self {
         // The threads that wish are not reactors, so they need a queue that can block them.
         let (wishes, waiting) = mpsc::sync_channel(16);
         let (bell, mut rung) = remote::channel(1);
+        let host = vmm_host(site);
         drop(site.spawn(0, async move |fabric| {
-            let mut keeper = Keeper { volume, fabric, offered: false };
+            let (vmm, may_withdraw, unsent_offer) = Default::default();
+            let mut keeper = Keeper { volume, fabric, host, vmm, may_withdraw, unsent_offer };
             let mut next = async || loop {
                 if let Ok(wish) = waiting.try_recv() {
                     return Some(wish);
@@ -80,22 +107,22 @@ impl Tenure {
         let _ = self.1.try_send(());
     }
 
-    fn wait_for(&self, wish: fn(mpsc::Sender<()>) -> Wish) {
+    fn wait_for(&self, wish: impl FnOnce(mpsc::Sender<()>) -> Wish) {
         let (met, done) = mpsc::channel();
         self.wish(wish(met));
         let _ = done.recv_timeout(WAIT_MAX);
     }
 
     /// The guest runs here.
-    pub fn run(&self, resumes: bool) -> Arc<Gate> {
-        let gate = Arc::<Gate>::default();
-        self.wish(Wish::Run(gate.clone(), resumes));
+    pub fn run(&self, resumes: bool, ticket: Ticket, vmm: Option<u32>) -> Arc<Gate> {
+        let gate = Arc::new(Gate { access: OnceLock::new(), ticket: ticket.into() });
+        self.wish(Wish::Run { gate: gate.clone(), resumes, vmm });
         gate
     }
 
     /// The guest has stopped for a migration, and has no request in flight.
-    pub fn offer(&self) {
-        self.wait_for(Wish::Offer);
+    pub fn offer(&self, ticket: Ticket) {
+        self.wait_for(|met| Wish::Offer(ticket, met));
     }
 
     /// The guest has gone.
@@ -107,8 +134,12 @@ impl Tenure {
 struct Keeper {
     volume: Volume,
     fabric: Fabric,
-    /// The masters may have heard an offer that has not been withdrawn.
-    offered: bool,
+    host: String,
+    vmm: Option<VolumeUser>,
+    /// Whether the VMM that stopped for a migration is the one that is connected.
+    may_withdraw: bool,
+    /// One that the masters have not confirmed.
+    unsent_offer: Option<Ticket>,
 }
 
 async fn persist(mut attempt: impl AsyncFnMut() -> Result<(), Error>) -> Result<(), Error> {
@@ -129,19 +160,32 @@ async fn persist(mut attempt: impl AsyncFnMut() -> Result<(), Error>) -> Result<
 impl Keeper {
     async fn meet(&mut self, wish: Wish) {
         let (action, result) = match wish {
-            Wish::Run(gate, resumes) => {
-                let result = self.take(resumes).await;
-                let _ = gate.0.set(if result.is_ok() { Access::Granted } else { Access::Refused });
+            Wish::Run { gate, resumes, vmm } => {
+                let result = self.take(&gate, resumes).await;
+                let access = if result.is_ok() { Access::Granted } else { Access::Refused };
+                let _ = gate.access.set(access);
+                if result.is_ok() && !self.volume.is_read_only() {
+                    self.name_vmm(vmm);
+                    let _ = self.volume.record_users().await;
+                }
                 ("attach the volume, so the guest gets I/O errors", result)
             }
-            Wish::Offer(_met) if self.offered || self.volume.is_attached() => {
-                self.offered = true;
+            Wish::Offer(ticket, _met) if self.volume.is_offered() || self.volume.is_attached() => {
+                (self.may_withdraw, self.unsent_offer) = (true, Some(ticket));
                 tracing::info!("the guest is migrating; offering the volume to its destination");
-                ("offer the volume", persist(async || self.volume.offer().await).await)
+                ("offer the volume", self.offer().await)
+            }
+            // The destination may not run the guest until long after the source's VMM has gone.
+            Wish::Leave(_met) if self.volume.is_offered() || self.unsent_offer.is_some() => {
+                self.may_withdraw = false;
+                self.name_vmm(None);
+                let offered = self.offer().await;
+                let _ = self.volume.record_users().await;
+                ("offer the volume", offered)
             }
             // Without an attachment to offer, one that is on its way must not come between.
-            Wish::Offer(_met) | Wish::Leave(_met) => {
-                self.offered = false;
+            Wish::Offer(_, _met) | Wish::Leave(_met) => {
+                self.name_vmm(None);
                 ("detach the volume", persist(async || self.volume.detach().await).await)
             }
         };
@@ -150,23 +194,44 @@ impl Keeper {
         }
     }
 
-    async fn take(&mut self, resumes: bool) -> Result<(), Error> {
+    async fn offer(&mut self) -> Result<(), Error> {
+        let Some(ticket) = self.unsent_offer else { return Ok(()) };
+        let result = persist(async || self.volume.offer_with_ticket(ticket.value).await).await;
+        self.unsent_offer = None;
+        result
+    }
+
+    /// Tells the next process on this socket whose end to wait for.
+    fn name_vmm(&mut self, pid: Option<u32>) {
+        let earlier = self.volume.recorded_users().into_iter().filter(|it| it.host == self.host);
+        earlier.chain(self.vmm.take()).for_each(|user| self.volume.remove_user(&user));
+        self.vmm = Some(process::user(self.host.clone(), pid)).filter(|user| user.pid != 0);
+        self.vmm.iter().for_each(|user| self.volume.add_user(user));
+    }
+
+    async fn take(&mut self, gate: &Gate, resumes: bool) -> Result<(), Error> {
         if self.volume.is_read_only() {
             return Ok(());
         }
-        if self.offered {
+        self.unsent_offer = None;
+        if self.may_withdraw && self.volume.is_offered() {
             // This fails for good if the guest has run elsewhere: its disk has moved on without it.
             persist(async || self.volume.withdraw_offer().await).await?;
-            self.offered = false;
         }
         // A new attachment also voids an offer that is still on its way to the masters.
         if resumes {
             return persist(async || self.volume.reattach(&self.fabric).await).await;
         }
+        // The VMM may be stale to the masters, but a guest that starts afresh has nothing cached.
+        self.vmm.take().inspect(|user| self.volume.remove_user(user));
         let mut deadline = None;
         loop {
-            match persist(async || self.volume.attach(&self.fabric).await).await {
-                Err(Error::InUse(cause)) if deadline.is_none_or(|deadline| now() < deadline) => {
+            let ticket = *lock(&gate.ticket);
+            let attach = async || self.volume.attach_with_ticket(&self.fabric, ticket.value).await;
+            // A guest that has migrated here has its disk in use, and errors would harm it.
+            let waits = |deadline| ticket.is_used || now() < deadline;
+            match persist(attach).await {
+                Err(Error::InUse(cause)) if deadline.is_none_or(waits) => {
                     deadline.get_or_insert_with(|| {
                         tracing::warn!(cause, "waiting for the volume");
                         now() + IN_USE_PATIENCE

@@ -45,6 +45,7 @@ impl<'a> Need<'a> {
             Body::Authorize(call) => contents(call.volume, Access::Read),
             Body::Attach(call) => contents(call.volume, Access::Write),
             Body::Detach(call) if !call.force => contents(call.volume, Access::Write),
+            Body::UpdateUsers(call) => contents(call.volume, Access::Write),
             Body::HandOver(call) => contents(call.volume, Access::Write),
 
             Body::ChunkHeartbeat(_)

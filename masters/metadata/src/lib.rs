@@ -14,6 +14,7 @@ mod chunk_master;
 mod consensus;
 mod failure;
 mod grants;
+mod holders;
 mod leader;
 mod level;
 mod liveness;

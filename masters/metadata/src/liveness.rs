@@ -4,11 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     Settings, State,
-    failure::{Answer, Code, refuse},
+    holders::Holders,
     stored::{self, Role},
 };
-
-const HOLDERS_MAX: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
@@ -28,7 +26,7 @@ struct Pulse {
 
 pub struct Liveness {
     pulses: BTreeMap<String, BTreeMap<Role, Pulse>>,
-    holders: BTreeMap<String, Duration>,
+    pub holders: Holders,
     /// Silence before this is not held against anyone.
     listening_since: Duration,
     last_ran: Duration,
@@ -41,7 +39,7 @@ impl Liveness {
     pub fn new(now: Duration) -> Self {
         Self {
             pulses: BTreeMap::new(),
-            holders: BTreeMap::new(),
+            holders: Holders::default(),
             listening_since: now,
             last_ran: now,
             topology_stamp: None,
@@ -123,7 +121,7 @@ impl Liveness {
             }
         }
         silent.into_iter().for_each(|(node, role)| self.declare_down(&node, role, now));
-        self.holders.retain(|_, heard| now < *heard + settings.holder_dead_after);
+        self.holders.forget_until(now.saturating_sub(settings.holder_dead_after));
     }
 
     pub fn life(&self, node: &str, role: Role) -> Life {
@@ -151,19 +149,19 @@ impl Liveness {
             && self.pulse(node, role).is_some_and(|p| now >= p.since + settings.balance_after)
     }
 
-    pub fn hear_holder(&mut self, holder: &str, now: Duration) -> Answer<()> {
-        if self.holders.len() >= HOLDERS_MAX && !self.holders.contains_key(holder) {
-            return refuse(
-                Code::Unavailable,
-                format!("the masters already serve {HOLDERS_MAX} clients"),
-            );
-        }
-        self.holders.insert(holder.to_owned(), now);
-        Ok(())
+    pub fn holder_lives(&self, holder: &str, settings: &Settings, now: Duration) -> bool {
+        self.process_lives(holder, 0, settings, now)
     }
 
-    pub fn holder_lives(&self, holder: &str, settings: &Settings, now: Duration) -> bool {
-        let heard = self.holders.get(holder).copied().unwrap_or_default();
+    /// With `instance` 0, any process of the holder's name counts.
+    pub fn process_lives(
+        &self,
+        holder: &str,
+        instance: u64,
+        settings: &Settings,
+        now: Duration,
+    ) -> bool {
+        let heard = self.holders.last_heard(holder, instance).unwrap_or_default();
         !holder.is_empty() && now < heard.max(self.listening_since) + settings.holder_dead_after
     }
 

@@ -130,6 +130,7 @@ impl State {
             Action::Attach(c) => return self.attach(c).map(|epoch| epoch.0),
             Action::Detach(c) => self.detach(c)?,
             Action::HandOver(c) => self.hand_over(c)?,
+            Action::UpdateUsers(c) => self.update_users(c),
             Action::SetVolume(c) => self.set_volume(c)?,
             Action::AcceptLoss(c) => self.accept_loss(c),
             Action::BeginSnapshot(c) => return self.begin_snapshot(c).map(|id| id.0),

@@ -115,7 +115,7 @@ impl Load {
             let _heartbeat = spawn(path.client.heartbeat()).abort_on_drop();
             let measuring = self.measure(&path, &queue, &name, socket.as_deref());
             let outcomes = interrupt.unless_raised(measuring).await;
-            // If this fails, the attachment lapses by itself.
+            // If this fails, the next command on the volume says what to do.
             let _ = queue.volume().detach().await;
             if self.volume.is_none() {
                 await_release(&path, &name).await;

@@ -131,7 +131,7 @@ pub(super) fn update(
 
         // Whoever has taken the volume over may have written what a rollback would discard.
         let ours = queue.volume().refresh().await.is_ok() && queue.volume().is_attached();
-        // The attachment lapses by itself once the heartbeats stop.
+        // If this fails, the next command on the volume says what to do.
         let _ = queue.volume().detach().await;
         if applied.is_err() && touched {
             let undo =

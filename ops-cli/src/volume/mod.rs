@@ -1,5 +1,6 @@
 //! `cairn volume`.
 
+mod holders;
 mod report;
 
 use std::time::Duration;
@@ -73,16 +74,26 @@ pub enum VolumeCommand {
         #[arg(long, group = "settings", value_name = "SCHEME")]
         redundancy: Option<String>,
     },
-    /// Let another gateway open an attached volume, and take it at its first write
+    /// Let another gateway or host open an attached volume, and take it at its first write
     Handover {
         #[arg(value_parser = parse::volume_name)]
         name: String,
         /// The gateway that a VM is about to migrate to
-        #[arg(long, value_name = "GATEWAY", required_unless_present = "cancel")]
+        #[arg(long, value_name = "GATEWAY", required_unless_present_any = ["cancel", "client"])]
         to: Option<String>,
+        /// The host that it migrates to: its credential's name, or without TLS its IP address
+        #[arg(long, value_name = "HOST", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        client: Option<String>,
         /// Call the hand-over off
-        #[arg(long, conflicts_with = "to")]
+        #[arg(long, conflicts_with_all = ["to", "client"])]
         cancel: bool,
+    },
+    /// Let a host use a volume again, once its NBD client with an outdated cache has ended
+    Readmit {
+        #[arg(value_parser = parse::volume_name)]
+        name: String,
+        /// As `volume info` shows it
+        host: String,
     },
     /// Make a writable volume from a snapshot, without copying it
     Clone {
@@ -194,7 +205,10 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
             let text = lines.into_iter().flatten().collect::<Vec<_>>().join("\n");
             (volume, text)
         }
-        VolumeCommand::Handover { name, to, cancel: _ } => hand_over(&name, to, cluster)?,
+        VolumeCommand::Handover { name, to, client, cancel: _ } => {
+            holders::hand_over(&name, to, client, cluster)?
+        }
+        VolumeCommand::Readmit { name, host } => holders::readmit(&name, &host, cluster)?,
         VolumeCommand::Clone { source, new } => {
             let text = format!("Created volume {new} from {source}.");
             let SnapshotPath { volume, snapshot } = source;
@@ -213,25 +227,6 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
         }
     };
     console.report(to_json(&volume), text)
-}
-
-fn hand_over(
-    name: &str,
-    to: Option<String>,
-    cluster: &Cluster,
-) -> Result<(pb::VolumeInfo, String)> {
-    let pb::VolumeInfo { id: volume, attachment, .. } = cluster.volume(name)?;
-    let text = match &to {
-        Some(to) => {
-            let nodes = cluster.call(pb::GetStatus::default())?.nodes;
-            let known = nodes.iter().any(|node| node.name == *to);
-            ensure!(known, "there is no node {to:?}; `cairn node list` shows the gateways");
-            format!("{to} may now open volume {name}, and takes it at its first write.")
-        }
-        None => format!("Volume {name} stays with its holder."),
-    };
-    let successor = to.unwrap_or_default();
-    Ok((cluster.call(pb::HandOver { volume, attachment, successor })?, text))
 }
 
 /// Fails while the volume is attached.

@@ -38,6 +38,20 @@ fn holder(volume: &pb::VolumeInfo) -> String {
     }
 }
 
+/// The hosts that are refused. Where the process is known, only that is.
+fn stale_hosts(volume: &pb::VolumeInfo) -> Vec<&str> {
+    let stale = volume.users.iter().filter(|user| user.stale && user.pid == 0);
+    stale.map(|user| &*user.host).collect()
+}
+
+fn successor(volume: &pb::VolumeInfo) -> String {
+    let successor = volume.successor.replace(ANY_SUCCESSOR, "the destination of its migration");
+    match non_empty(&volume.successor_host) {
+        Some(host) => format!("{host} on {successor}"),
+        None => successor,
+    }
+}
+
 /// Empty while nothing is sealed.
 fn kept_as(volume: &pb::VolumeInfo) -> String {
     let parts = volume.stored_as.iter().map(|(kept, bytes)| format!("{} as {kept}", size(*bytes)));
@@ -76,6 +90,9 @@ pub(crate) fn to_json(volume: &pb::VolumeInfo) -> Value {
         "holder_alive": volume.holder_alive,
         "held": !volume.hold.is_empty(),
         "handover_to": non_empty(&volume.successor),
+        "handover_client": non_empty(&volume.successor_host),
+        "client": non_empty(&volume.client_host),
+        "stale_clients": stale_hosts(volume),
         "iops_limit": limit(limits.iops),
         "bandwidth_limit_bytes": limit(limits.bytes_per_second),
         "burst_ms": limits.burst_ms,
@@ -117,8 +134,10 @@ pub(super) fn to_text(volume: &pb::VolumeInfo) -> String {
         ("Redundancy", volume.redundancy.clone()),
         ("Kept as", kept_as(volume)),
         ("Holder", non_empty(&holder(volume)).unwrap_or("none").to_owned()),
+        ("Client", volume.client_host.clone()),
+        ("Stale", stale_hosts(volume).join(", ")),
         ("Held", volume.hold.clone()),
-        ("Handover", volume.successor.replace(ANY_SUCCESSOR, "whoever attaches next")),
+        ("Handover", successor(volume)),
         ("Limits", limits(volume)),
         ("Cloned from", parent(volume).unwrap_or_default().to_owned()),
         ("Created", time(volume.created_unix_s)),

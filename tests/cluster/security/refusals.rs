@@ -186,7 +186,7 @@ fn the_fabric_serves_only_what_a_capability_allows() {
             volume,
             holder: "test".into(),
             token: fastrand::u64(1..),
-            if_attachment: None,
+            ..Default::default()
         };
         let mine = writer.masters.call(attach(writer.volume("mine").await.id)).await.unwrap();
         let ((to, target), attachment) = (first_segment(&mine), Epoch(mine.attachment));
@@ -212,7 +212,7 @@ fn the_fabric_serves_only_what_a_capability_allows() {
         assert_eq!(writer.ask(their_owner, &show, &theirs.capability).await, NO);
         assert_eq!(writer.ask(their_owner, &Read { target: their_target, ..read }, &[]).await, NO);
         let later = Announce { target, attachment: Epoch(attachment.0 + 1) };
-        let asked = pb::Authorize { volume: mine.id, attachment: u64::MAX };
+        let asked = pb::Authorize { volume: mine.id, attachment: u64::MAX, id: None };
         writer.ask(to, &show, &writer.masters.call(asked).await.unwrap().capability).await;
         assert_eq!(writer.ask(to, &later, &[]).await, NO);
         assert_eq!(writer.ask(to, &Freeze { target, snapshot: SnapshotId(1) }, &[]).await, NO);

@@ -24,10 +24,11 @@ use cairn_security::{Access, Census, Counted, Principal};
 
 use super::{
     Config, Gateway, Suspended,
-    exports::{Export, Exports, Unavailable},
+    exports::{Export, Exports, Membership, Unavailable},
     handshake::Handshake,
     line::{Inlet, Parcel},
     lock, metrics,
+    peer::{Ending, Peer},
     request::Terms,
     saved::Negotiation,
     transmission::{Backlog, Handover, Milestones, SuspendReply},
@@ -73,6 +74,7 @@ pub struct Desk {
 /// A connection's claim on the gateway.
 pub struct Seat {
     pub export: Rc<Export>,
+    pub member: Membership,
     /// Of a client that has shown a credential.
     _counted: Option<Counted>,
     /// A restored connection may be beyond the limit.
@@ -129,7 +131,21 @@ impl Desk {
         })
     }
 
-    pub async fn seat(&self, client: Option<&Principal>, name: &str) -> Result<Seat, Unavailable> {
+    pub async fn identify(
+        &self,
+        stream: DetachedStream,
+        client: Option<&Principal>,
+        allocation: bool,
+    ) -> Peer {
+        Peer::identify(self.gateway.0.client.holder(), stream, client, allocation).await
+    }
+
+    pub async fn seat(
+        &self,
+        client: Option<&Principal>,
+        peer: Peer,
+        name: &str,
+    ) -> Result<Seat, Unavailable> {
         let (access, seats) = (self.access(client, name).await?, self.config().connections_max);
         let permit = self.seats.try_acquire(1).ok_or(Unavailable::Crowded(seats))?;
         let count = |client: &Principal| {
@@ -137,16 +153,16 @@ impl Desk {
             counted.ok_or_else(|| Unavailable::Greedy(client.to_string()))
         };
         let counted = client.map(count).transpose()?;
-        let export = match access {
-            Access::Write => self.exports.acquire(name).await?,
+        let (export, member) = match access {
+            Access::Write => self.exports.acquire(name, peer).await?,
             _ => self.exports.open(name).await?,
         };
         // The name may have passed to another volume meanwhile.
         if let Err(refusal) = self.access_to(client, &export.volume) {
-            export.release().await;
+            export.leave(member, Ending::Unused).await;
             return Err(refusal);
         }
-        Ok(Seat { export, _counted: counted, _permit: Some(permit) })
+        Ok(Seat { export, member, _counted: counted, _permit: Some(permit) })
     }
 
     /// Logs a lack or failure of TLS, but not so often that strangers could fill the log.
@@ -197,12 +213,9 @@ impl Desk {
 
     /// Hands the connection to a worker, and holds its export until the worker is done.
     fn dispatch(self: &Rc<Self>, parcel: Parcel, backlog: Backlog, seat: Seat, terms: Terms) {
-        let [
-            (hung_up, on_hung_up),
-            (settled, on_settled),
-            (finished, on_finished),
-            (release, released),
-        ] = [(); 4].map(|()| oneshot::channel());
+        let (hung_up, on_hung_up) = oneshot::channel();
+        let [(settled, on_settled), (finished, on_finished), (release, released)] =
+            [(); 3].map(|()| oneshot::channel());
         let milestones = Milestones { hung_up, settled, finished, released };
         let (desk, number, (ask, suspend)) = (self.clone(), self.next_number(), oneshot::channel());
         let served = Served { export: seat.export.clone(), terms, suspend: ask };
@@ -220,12 +233,15 @@ impl Desk {
             let (seat, _roomy) = (seat, roomy);
             // If the worker is gone, so are the senders, and nothing below waits.
             drop(worker.send(handover).await);
-            seat.export.follow(followed, on_hung_up, on_settled).await;
+            // The kernel has no structured replies.
+            let watch = (!terms.structured).then(|| seat.export.watch_process(&seat.member));
+            let ending = seat.export.follow(followed, on_hung_up, on_settled).await;
+            drop(watch);
             let _ = on_finished.await;
             metrics::CONNECTIONS.dec();
             desk.loads.borrow_mut()[index] -= 1;
             desk.served.borrow_mut().remove(&number);
-            seat.export.release().await;
+            seat.export.leave(seat.member, ending.unwrap_or(Ending::Closed)).await;
             desk.gateway.0.connections.fetch_sub(1, SeqCst);
             drop(release);
         });

@@ -96,7 +96,10 @@ impl Desk {
                 let export = exports.get(volume as usize).cloned().flatten();
                 let export = export.ok_or_else(|| io::Error::other("its export is missing"))?;
                 let counted = parcel.client().and_then(|it| self.census.enter(it.id, usize::MAX));
-                let seat = Seat { export, _counted: counted, _permit: self.seats.try_acquire(1) };
+                let peer = self.identify(parcel.stream(), parcel.client(), terms.allocation).await;
+                let member = export.join(peer);
+                let seat =
+                    Seat { export, member, _counted: counted, _permit: self.seats.try_acquire(1) };
                 self.dispatch(parcel, Backlog::restore(backlog)?, seat, terms);
             }
         }

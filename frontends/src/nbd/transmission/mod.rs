@@ -31,6 +31,7 @@ use super::{
     line::{Inlet, Outlet, Parcel},
     metrics,
     outbox::Outbox,
+    peer::Ending,
     request::{Action, Failure, Request, Terms},
     saved::SavedBacklog,
     wire::{PAYLOAD_MAX_BYTES, REQUEST_BYTES, command, flag},
@@ -59,10 +60,10 @@ pub struct Handover {
     pub suspend: oneshot::Receiver<SuspendReply>,
 }
 
-/// The steps of a connection's end. Each is signalled by dropping its sender.
+/// The steps of a connection's end. All but the first are signalled by dropping their sender.
 pub struct Milestones {
     /// No more requests will be taken.
-    pub hung_up: oneshot::Sender<()>,
+    pub hung_up: oneshot::Sender<Ending>,
     /// All changes have had their final answer.
     pub settled: oneshot::Sender<()>,
     /// The volume is no longer needed.
@@ -89,6 +90,7 @@ struct Connection {
     answered: Notify,
     hung_up: Cell<bool>,
     broken: Cell<bool>,
+    ending: Cell<Ending>,
     complained: Cell<bool>,
 }
 
@@ -126,6 +128,7 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
         answered: Notify::new(),
         hung_up: Cell::new(false),
         broken: Cell::new(false),
+        ending: Cell::new(Ending::Closed),
         complained: Cell::new(false),
     });
     let sender = connection.start_sender(outlet);
@@ -154,7 +157,7 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
             Ok(()) => {}
         }
         connection.hung_up.set(true);
-        drop(hung_up);
+        let _ = hung_up.send(connection.ending.get());
         connection.stop.unless_raised(connection.queue.settled()).await?;
         drop(settled);
         connection.stop.unless_raised(connection.budget.idle()).await
@@ -197,6 +200,7 @@ impl Connection {
             };
             backlog.receiving = Some(request);
             if request.command == command::DISC {
+                self.ending.set(Ending::Disconnected);
                 break;
             }
             let (began, mut decision) = (now(), self.decide(&request).await?);
@@ -329,6 +333,9 @@ impl Connection {
 
     fn break_off(&self, error: &io::Error) {
         if !self.broken.replace(true) {
+            if error.kind() == io::ErrorKind::TimedOut {
+                self.ending.set(Ending::TimedOut);
+            }
             let (export, peer) = (self.queue.volume().name(), self.stream.peer_addr());
             tracing::info!(export, ?peer, %error, "closing an NBD connection");
             self.stream.shutdown();

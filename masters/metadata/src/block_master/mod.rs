@@ -3,6 +3,7 @@
 //! [`BlockTable`] is its replicated half, and [`Usage`] what a leader learns from owners. The
 //! choice of owners is the pure [`owners::Spread`].
 
+mod attachments;
 mod describe;
 pub mod owners;
 mod restoration;
@@ -11,7 +12,10 @@ mod snapshots;
 mod table;
 mod update;
 mod usage;
+mod users;
 mod volumes;
 
+pub use attachments::Relation;
 pub use table::BlockTable;
 pub use usage::Usage;
+pub use users::USERS_MAX;

@@ -50,6 +50,8 @@ impl State {
             let volume = self.blocks.volume_mut(id);
             volume.held = true;
             (volume.holder, volume.successor, volume.predecessor) = Default::default();
+            (volume.holder_id, volume.client_host, volume.successor_host) = Default::default();
+            self.outdate_users(id, &[]);
         }
         // So that each process registers again, and shows what is on its disks.
         let processes = self.nodes.values_mut().flat_map(|node| &mut node.processes);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cairn_protocol::{ChunkId, SegmentId, SnapshotId, VolumeId};
 
-use super::volumes::check_detached;
+use super::attachments::check_detached;
 use crate::{
     State,
     failure::{Answer, Code, refuse, tame},
@@ -100,6 +100,7 @@ impl State {
         check_detached(volume, command.dead_attachment)?;
         self.drop_snapshots(id, |snapshot| snapshot.pending);
         self.set_holder(id, String::new());
+        self.outdate_users(id, &[]);
         for segment in self.blocks.segment_ids(id) {
             let has_cut = snapshot.segments.binary_search(&segment.index).is_ok();
             self.intervene(segment, Step::RevertTo(if has_cut { snapshot.id } else { 0 }));

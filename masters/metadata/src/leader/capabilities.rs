@@ -13,7 +13,7 @@ use cairn_protocol::{
 use cairn_security::{Access, CredentialId, Principal, Role, Signer};
 use zerocopy::IntoBytes;
 
-use super::Leader;
+use super::{Leader, attachments::is_holder};
 use crate::{
     Consensus,
     failure::{Answer, Code, failure, refuse, tame},
@@ -122,8 +122,16 @@ impl<C: Consensus> Leader<C> {
         request: pb::Authorize,
     ) -> Answer<pb::Authorization> {
         self.confirm().await?;
-        let capability =
-            self.sign(&self.pen().await?, caller, request.volume, request.attachment)?;
+        let pen = self.pen().await?;
+        let is_entitled = self.consensus.read(|state| {
+            let volume = state.blocks.volume(VolumeId(request.volume))?;
+            let holds = volume.attachment == request.attachment
+                && is_holder(volume, caller, request.id.unwrap_or_default());
+            // An admin announces the epoch of a forced detach, which nobody holds.
+            Answer::Ok(holds || caller.role == Role::Admin)
+        })?;
+        let attachment = if is_entitled { request.attachment } else { 0 };
+        let capability = self.sign(&pen, caller, request.volume, attachment)?;
         Ok(pb::Authorization { capability })
     }
 

@@ -424,12 +424,16 @@ impl<C: Consensus> Leader<C> {
         caller: &cairn_security::Principal,
         beat: pb::ClientHeartbeat,
     ) -> Answer<pb::ClientNews> {
-        let holder = super::volumes::holder_name(beat.node.as_ref().map_or("", |node| &node.name))?;
-        self.view(|view| view.soft.liveness.hear_holder(&holder, view.now))?;
+        let (name, instance) = beat.node.as_ref().map_or(("", 0), |it| (&it.name, it.instance));
+        let holder = super::attachments::holder_name(name)?;
+        let is_duplicate = self.view(|view| view.hear_holder(&holder, instance))?;
         if let Some(experience) = &beat.experience {
             self.view(|view| view.absorb_experience(caller, &holder, experience));
         }
-        if beat.gateway {
+        if beat.gateway && is_duplicate {
+            let problem = format!("Two gateways are called {holder}; stop one or rename it.");
+            self.view(|view| view.notice(problem));
+        } else if beat.gateway {
             let (name, process) = identify(beat.node, Role::Gateway)?;
             if !self.view(|view| view.admit(&name, &process))? {
                 self.register(&name, &process, Vec::new(), BTreeMap::new()).await?;

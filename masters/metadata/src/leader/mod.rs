@@ -1,6 +1,7 @@
 //! One term of leadership: its soft state, and the dispatch of requests.
 
 mod admin;
+mod attachments;
 mod avoided;
 mod blacklist;
 mod capabilities;
@@ -279,12 +280,13 @@ impl<C: Consensus> Leader<C> {
             Request::CreateVolume(r) => self.create_volume(r).await.map(Reply::VolumeInfo),
             Request::DeleteVolume(r) => self.delete_volume(r).await.map(done),
             Request::SetVolume(r) => self.set_volume(r).await.map(Reply::VolumeInfo),
-            Request::HandOver(r) => self.hand_over(r).await.map(Reply::VolumeInfo),
+            Request::HandOver(r) => self.hand_over(caller, r).await.map(Reply::VolumeInfo),
             Request::ResizeVolume(r) => self.resize_volume(r).await.map(Reply::VolumeInfo),
             Request::GetVolume(r) => self.get_volume(r).await.map(Reply::VolumeInfo),
             Request::ListVolumes(_) => self.list_volumes().await.map(Reply::VolumeList),
-            Request::Attach(r) => self.attach(r).await.map(Reply::VolumeInfo),
-            Request::Detach(r) => self.detach(r).await.map(Reply::VolumeInfo),
+            Request::Attach(r) => self.attach(caller, r).await.map(Reply::VolumeInfo),
+            Request::Detach(r) => self.detach(caller, r).await.map(Reply::VolumeInfo),
+            Request::UpdateUsers(r) => self.update_users(caller, r).await.map(done),
             Request::AcceptLoss(r) => self.accept_loss(r).await.map(Reply::VolumeInfo),
             Request::BeginSnapshot(r) => self.begin_snapshot(r).await.map(Reply::PendingSnapshot),
             Request::FinishSnapshot(r) => self.finish_snapshot(r).await.map(done),

@@ -1,8 +1,8 @@
-//! Requests about volumes, attachments, snapshots and clones.
+//! Requests about volumes, snapshots and clones.
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use cairn_protocol::{Geometry, Level, VolumeId, code::Redundancy, pb};
+use cairn_protocol::{Geometry, VolumeId, code::Redundancy, pb};
 
 use super::{Leader, View};
 use crate::{
@@ -19,10 +19,6 @@ const BURST_MS: RangeInclusive<u32> = 10..=3_600_000;
 pub fn geometry(volume: &Volume) -> Answer<Geometry> {
     Geometry::new(volume.size_bytes, volume.segment_bytes, volume.stripe_bytes, volume.stripe_width)
         .map_err(|error| failure(Code::Invalid, error))
-}
-
-pub fn holder_name(name: &str) -> Answer<String> {
-    if name.is_empty() { refuse(Code::Invalid, "a holder needs a name") } else { Ok(tame(name)) }
 }
 
 /// The stripe of a volume that asks for none: the default, or less where segments need that.
@@ -48,13 +44,9 @@ impl View<'_> {
         Ok(redundancy.into())
     }
 
-    fn holder_lives(&self, volume: &Volume) -> bool {
-        self.soft.liveness.holder_lives(&volume.holder, self.settings, self.now)
-    }
-
     fn volume_info(&self, volume: &Volume) -> pb::VolumeInfo {
         pb::VolumeInfo {
-            holder_alive: self.holder_lives(volume),
+            holder_alive: self.hears_holder(volume),
             used_bytes: self.soft.usage.mapped_bytes(self.state, VolumeId(volume.id)),
             ..self.state.volume_info(volume)
         }
@@ -79,7 +71,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    fn describe(&self, id: u64) -> Answer<pb::VolumeInfo> {
+    pub(super) fn describe(&self, id: u64) -> Answer<pb::VolumeInfo> {
         self.view(|view| Ok(view.volume_info(view.state.blocks.volume(VolumeId(id))?)))
     }
 
@@ -138,42 +130,6 @@ impl<C: Consensus> Leader<C> {
         let volumes =
             self.view(|view| view.state.blocks.volumes().map(|v| view.volume_info(v)).collect());
         Ok(pb::VolumeList { volumes })
-    }
-
-    pub(super) async fn attach(&self, request: pb::Attach) -> Answer<pb::VolumeInfo> {
-        let pb::Attach { volume, holder, token, if_attachment } = request;
-        let holder = holder_name(&holder)?;
-        if if_attachment.is_some() {
-            // A new leader may not have applied the raising yet.
-            self.confirm().await?;
-            self.view(|view| view.state.require(Level(2), "a conditional attachment"))?;
-        }
-        self.view(|view| view.soft.liveness.hear_holder(&holder, view.now))?;
-        let command = stored::Attach { volume, holder, dead_attachment: 0, token, if_attachment };
-        let attachment = self.commit_once(token, Action::Attach(command)).await?;
-        self.view(|view| view.note_home(VolumeId(volume)));
-        let info = self.describe(volume)?;
-        if info.attachment != attachment {
-            return refuse(
-                Code::Stale,
-                format!("this attachment of volume {} has already ended", info.name),
-            );
-        }
-        Ok(info)
-    }
-
-    pub(super) async fn detach(&self, request: pb::Detach) -> Answer<pb::VolumeInfo> {
-        let pb::Detach { volume, attachment, force, attach_token, token } = request;
-        let command = stored::Detach { volume, attachment, force, attach_token };
-        self.commit_once(token, Action::Detach(command)).await?;
-        self.describe(volume)
-    }
-
-    pub(super) async fn hand_over(&self, request: pb::HandOver) -> Answer<pb::VolumeInfo> {
-        let pb::HandOver { volume, attachment, successor } = request;
-        let command = stored::HandOver { volume, attachment, successor: tame(&successor) };
-        self.commit(Action::HandOver(command)).await?;
-        self.describe(volume)
     }
 
     pub(super) async fn set_volume(&self, request: pb::SetVolume) -> Answer<pb::VolumeInfo> {

@@ -5,6 +5,7 @@ mod copies;
 mod decisions;
 mod departing;
 mod domains;
+mod holders;
 mod owners;
 mod pinned;
 mod removing;

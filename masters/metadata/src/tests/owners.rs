@@ -69,7 +69,7 @@ fn segments_follow_their_gateway_as_far_as_its_node_has_room() {
         assert_eq!(cluster.log.commands.borrow().len(), commands);
     };
     let attach =
-        |holder: &str| pb::Attach { volume, holder: holder.into(), token: 0, if_attachment: None };
+        |holder: &str| pb::Attach { volume, holder: holder.into(), token: 0, ..Default::default() };
     cluster.call(attach("b2"));
     settles_at(&mut cluster, [0, 6, 0]);
     cluster.elect();

@@ -52,7 +52,7 @@ fn nothing_is_dropped_or_served_until_the_operator_says_so() {
     assert!(cluster.owner("b1").assignments.is_empty());
     cluster.refuses(pb::Locate { segment: open.segment, ..<_>::default() }, Code::InUse);
     cluster.refuses(
-        pb::Attach { volume: open.volume(), holder: "h".into(), token: 1, if_attachment: None },
+        pb::Attach { volume: open.volume(), holder: "h".into(), token: 1, ..Default::default() },
         Code::InUse,
     );
     cluster.refuses(pb::FinishRestoration {}, Code::InUse);

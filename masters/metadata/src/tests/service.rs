@@ -10,7 +10,7 @@ fn with_clients() -> (Cluster, [u64; 3]) {
     let mut cluster = Cluster::new(3, 3);
     let volumes = ["g0", "g1", "g2"].map(|holder| {
         let volume = cluster.create(holder);
-        cluster.call(pb::Attach { volume, holder: holder.into(), token: 0, if_attachment: None });
+        cluster.call(pb::Attach { volume, holder: holder.into(), token: 0, ..Default::default() });
         (0..3).for_each(|index| drop(cluster.locate(volume, index, "")));
         volume
     });

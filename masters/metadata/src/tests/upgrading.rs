@@ -62,7 +62,7 @@ fn the_level_rises_only_once_every_node_has_just_said_that_it_supports_it() {
 fn a_silent_holder_keeps_the_level_down_until_it_is_detached() {
     let mut cluster = half_upgraded(&[]);
     let volume = cluster.create("v");
-    cluster.call(pb::Attach { volume, holder: "export".into(), token: 1, if_attachment: None });
+    cluster.call(pb::Attach { volume, holder: "export".into(), token: 1, ..Default::default() });
     let refusal = cluster.refuses(pb::FinishUpgrade {}, Code::InUse);
     for words in ["Client export, which holds volume v,", "`cairn volume detach v --force`"] {
         assert!(refusal.contains(words), "{refusal}");
@@ -75,8 +75,13 @@ fn a_silent_holder_keeps_the_level_down_until_it_is_detached() {
 fn a_conditional_attachment_needs_level_2_and_does_not_undo_a_detach() {
     let mut cluster = half_upgraded(&[]);
     let volume = cluster.create("v");
-    let attach =
-        |token, if_attachment| pb::Attach { volume, holder: "g".into(), token, if_attachment };
+    let attach = |token, if_attachment| pb::Attach {
+        volume,
+        holder: "g".into(),
+        token,
+        if_attachment,
+        ..Default::default()
+    };
     let unused = cluster.call(pb::GetVolume { name: "v".into() }).attachment;
     let refusal = cluster.refuses(attach(1, Some(unused)), Code::LevelTooLow);
     assert!(refusal.contains("`cairn upgrade finish`"), "{refusal}");

@@ -64,7 +64,7 @@ fn an_attachment_is_exclusive_however_silent_its_holder() {
         volume,
         holder: holder.into(),
         token,
-        if_attachment: None,
+        ..Default::default()
     };
     let first = cluster.call(attach("g1", 1)).attachment;
     assert_eq!(cluster.call(attach("g1", 1)).attachment, first);
@@ -93,7 +93,7 @@ fn an_attachment_is_exclusive_however_silent_its_holder() {
 fn an_unanswered_attach_can_be_called_off_before_or_after_it_arrives() {
     let mut cluster = Cluster::new(3, 1);
     let volume = cluster.create("v");
-    let attach = |token| pb::Attach { volume, holder: "g1".into(), token, if_attachment: None };
+    let attach = |token| pb::Attach { volume, holder: "g1".into(), token, ..Default::default() };
     let call_off = |attach_token| pb::Detach { volume, attach_token, ..Default::default() };
     cluster.call(attach(1));
     assert_eq!(cluster.call(call_off(1)).holder, "");
@@ -111,9 +111,14 @@ fn a_successor_takes_the_attachment_once() {
         volume,
         holder: holder.into(),
         token,
-        if_attachment: None,
+        ..Default::default()
     };
-    let name = |attachment, to: &str| pb::HandOver { volume, attachment, successor: to.into() };
+    let name = |attachment, to: &str| pb::HandOver {
+        volume,
+        attachment,
+        successor: to.into(),
+        ..Default::default()
+    };
     let first = cluster.call(attach("g1", 1)).attachment;
     cluster.refuses(name(first, "g1"), Code::Invalid);
     cluster.call(name(first, "g2"));
@@ -252,6 +257,6 @@ fn a_repeated_forced_detach_spares_the_next_holder() {
     let volume = cluster.create("v");
     let detach = pb::Detach { volume, force: true, token: 7, ..Default::default() };
     cluster.call(detach);
-    cluster.call(pb::Attach { volume, holder: "next".into(), token: 8, if_attachment: None });
+    cluster.call(pb::Attach { volume, holder: "next".into(), token: 8, ..Default::default() });
     assert_eq!(cluster.call(detach).holder, "next");
 }

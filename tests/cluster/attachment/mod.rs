@@ -1,6 +1,12 @@
 //! A volume has one writer.
 
-use crate::harness::{BLOCK, Cluster, Load, MIB, Model, Nbd, eventually, nbd};
+mod nbd_clients;
+
+use std::fs;
+
+use crate::harness::{BLOCK, Cluster, Load, MIB, Model, Nbd, eventually, free_address, nbd};
+
+const SMALL: &str = "--masters 1 --blockservers 1 --chunkservers 3";
 
 /// Requires that no change gets through to any segment of the first 16 MiB, written or not.
 #[track_caller]
@@ -79,4 +85,18 @@ fn a_frozen_holder_is_replaced_only_by_force_and_its_queued_writes_never_land() 
     assert_eq!(old.receive().unwrap().1, Err(nbd::EPERM));
     assert_fenced(&mut old);
     model.check_on(&mut new);
+}
+
+#[test]
+fn a_second_gateway_of_one_name_does_not_start_on_the_same_host() {
+    let cluster = Cluster::dev(SMALL);
+    let mut model = Model::filled(&cluster, "vm", MIB);
+    let mut nbd = cluster.connect("vm");
+    let mut twin = cluster.config("gateway-1");
+    twin.insert("metrics".into(), free_address().into());
+    fs::write(cluster.path("twin.toml"), twin.to_string()).unwrap();
+    cluster.configure("twin", "gateway", "socket", "twin.sock");
+    cluster.try_cli("node --config twin.toml").fails_naming(&["another process", "gateway-1"]);
+    model.write(&mut nbd, 0, BLOCK);
+    model.check_on(&mut nbd);
 }

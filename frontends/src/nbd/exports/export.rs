@@ -1,0 +1,249 @@
+//! One host's use of a volume: its connections, and what becomes of their clients when they end.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use cairn_client::{SavedVolume, Volume};
+use cairn_fabric::Fabric;
+use cairn_protocol::{pb::VolumeUser, users::LOCAL_HOST_PREFIX};
+use cairn_reactor::{
+    Task,
+    net::DetachedStream,
+    remote::oneshot,
+    sleep, spawn,
+    sync::{Mutex, Notify},
+    timeout,
+};
+use slab::Slab;
+
+use super::{REFRESH_TIMEOUT, release::Detaching};
+use crate::{
+    nbd::peer::{Ending, Peer},
+    process,
+};
+
+/// How long a closing connection waits for its volume to be free.
+const DETACH_WAIT: Duration = Duration::from_secs(1);
+/// By then a process that only sets a connection up has ended.
+const HAND_OFF_WAIT: Duration = Duration::from_secs(1);
+
+/// A name that is in use, or about to be.
+#[derive(Default)]
+pub(super) struct Slot {
+    pub attaching: Mutex<()>,
+    /// By host. At most one is attached, and the others stand by or have ended.
+    pub exports: RefCell<BTreeMap<String, Weak<Export>>>,
+    /// The connections that may change the volume.
+    members: RefCell<Slab<Member>>,
+    /// Exports that have just lost their last connection.
+    pub releasing: Cell<usize>,
+}
+
+struct Member {
+    peer: Peer,
+    export: Weak<Export>,
+    /// Whether the masters knew its client before this connection.
+    has_returned: bool,
+}
+
+/// A connection's place among an export's. It is given back to [`Export::leave`].
+pub struct Membership(pub(super) Option<usize>);
+
+/// An attached volume or an open snapshot. Every reference is given back to [`Export::release`].
+pub struct Export {
+    pub volume: Volume,
+    pub(super) slot: Rc<Slot>,
+    detaching: Detaching,
+    /// Readies a restored volume, so that an idle client does not need the masters later.
+    pub(super) resuming: Cell<Option<Task<()>>>,
+    /// Connections that have ended with changes unfinished.
+    settling: Cell<usize>,
+    pub(super) settled: Notify,
+    /// Connections that may still take requests. One that waits for memory reads nothing, and so
+    /// does not see its own end.
+    reading: RefCell<Vec<Rc<DetachedStream>>>,
+    /// Clients whose connections ended for their silence, and that have not come back.
+    timed_out: RefCell<Vec<VolumeUser>>,
+}
+
+impl Slot {
+    /// The export of a `wanted` host. One that is attached comes before one that stands by.
+    pub fn usable(&self, wanted: impl Fn(&str) -> bool) -> Option<Rc<Export>> {
+        let mut exports = self.exports.borrow_mut();
+        exports.retain(|_, export| export.strong_count() > 0);
+        let exports = exports.iter().filter(|(host, _)| wanted(host));
+        let usable = exports.filter_map(|(_, it)| it.upgrade()).filter(|it| it.is_usable());
+        usable.min_by_key(|export| export.volume.is_standing_by())
+    }
+
+    /// The same, unless the masters say that its attachment has ended or its volume is gone.
+    pub async fn current(
+        &self,
+        fabric: &Fabric,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Option<Rc<Export>> {
+        let export = self.usable(wanted)?;
+        let refresh = async {
+            export.volume.resume(fabric).await;
+            export.volume.refresh().await
+        };
+        let _ = timeout(REFRESH_TIMEOUT, refresh).await;
+        if export.is_usable() {
+            return Some(export);
+        }
+        export.release().await;
+        None
+    }
+
+    pub fn is_closing(&self) -> bool {
+        let has_hung_up = |(_, member): (_, &Member)| member.peer.stream.has_hung_up();
+        self.releasing.get() > 0 || self.members.borrow().iter().any(has_hung_up)
+    }
+
+    /// The stale user that `user` may be. Those that cannot come back are removed from the volume.
+    pub fn screen(&self, volume: &Volume, user: &VolumeUser) -> Option<VolumeUser> {
+        // A process that still has its connection is opening another, and is not reconnecting.
+        let is_connected = |(_, Member { peer, .. }): (_, &Member)| {
+            peer.user.is(user) && !peer.user.stale && !peer.stream.has_hung_up()
+        };
+        let is_afresh = user.pid != 0 && self.members.borrow().iter().any(is_connected);
+        let is_local = |old: &VolumeUser| {
+            old.host == user.host && old.host.starts_with(LOCAL_HOST_PREFIX) && old.pid != 0
+        };
+        let mut found = None;
+        for old in volume.recorded_users() {
+            // A local process that cannot be seen is from before a reboot.
+            let has_ended = process::is_running(&old).map_or(is_local(&old), |runs| !runs);
+            if has_ended || (old.stale && is_afresh && old.is(user)) {
+                volume.remove_user(&old);
+            } else if old.stale && old.may_be(user) {
+                found = Some(old);
+            }
+        }
+        found
+    }
+}
+
+impl Export {
+    pub(super) fn new(volume: Volume, slot: Rc<Slot>, detaching: Detaching) -> Rc<Self> {
+        let (resuming, settling, settled, reading, timed_out) = Default::default();
+        Rc::new(Self { volume, slot, detaching, resuming, settling, settled, reading, timed_out })
+    }
+
+    /// Whether a connection has ended whose changes may still land.
+    pub(super) fn is_settling(&self) -> bool {
+        self.settling.get() > 0 || self.reading.borrow().iter().any(|stream| stream.has_hung_up())
+    }
+
+    fn is_usable(&self) -> bool {
+        self.volume.is_resuming() || self.volume.is_standing_by() || self.volume.is_attached()
+    }
+
+    /// Its connections must have been suspended.
+    pub fn save(&self) -> SavedVolume {
+        self.resuming.take();
+        self.volume.save()
+    }
+
+    /// Counts a connection's client among the volume's users.
+    pub fn join(self: &Rc<Self>, peer: Peer) -> Membership {
+        if self.volume.is_read_only() {
+            return Membership(None);
+        }
+        let has_returned = self.volume.recorded_users().iter().any(|old| old.is(&peer.user));
+        self.timed_out.borrow_mut().retain(|other| !other.is(&peer.user));
+        self.volume.add_user(&peer.user);
+        let member = Member { peer, export: Rc::downgrade(self), has_returned };
+        Membership(Some(self.slot.members.borrow_mut().insert(member)))
+    }
+
+    /// `nbd-client` gives its connection to the kernel and ends, and reconnects from another
+    /// process. Such a client is known only by its host from then on.
+    pub fn watch_process(self: &Rc<Self>, Membership(key): &Membership) -> Task<()> {
+        let (export, key) = (Rc::downgrade(self), *key);
+        let watch = async move {
+            sleep(HAND_OFF_WAIT).await;
+            let Some((export, key)) = export.upgrade().zip(key) else { return };
+            let Peer { user, stream, .. } = &mut export.slot.members.borrow_mut()[key].peer;
+            if process::is_running(user) == Some(false) && !user.stale && !stream.has_hung_up() {
+                export.volume.remove_user(user);
+                *user = process::user(std::mem::take(&mut user.host), None);
+                export.volume.add_user(user);
+            }
+        };
+        spawn(watch).abort_on_drop()
+    }
+
+    /// Ends a connection's part in the export, and detaches the volume if it was the last.
+    pub async fn leave(self: Rc<Self>, Membership(key): Membership, ending: Ending) {
+        let Some(key) = key else { return self.release().await };
+        let (Peer { user, reconnects, .. }, has_returned) = {
+            let member = &self.slot.members.borrow()[key];
+            (member.peer.clone(), member.has_returned)
+        };
+        let is_done = match ending {
+            Ending::Disconnected => true,
+            Ending::Unused => !has_returned,
+            Ending::TimedOut => false,
+            Ending::Closed if reconnects => false,
+            Ending::Closed if user.pid != 0 => true,
+            // The close may be that of a client which gave up on a broken network, and arrive only
+            // when that has mended and the volume has been taken away.
+            Ending::Closed => {
+                let _ = timeout(REFRESH_TIMEOUT, self.volume.refresh()).await;
+                self.is_usable()
+            }
+        };
+        self.slot.members.borrow_mut().remove(key);
+        let is_same = |(_, other): (_, &Member)| {
+            other.peer.user.is(&user) && other.export.as_ptr() == Rc::as_ptr(&self)
+        };
+        if !self.slot.members.borrow().iter().any(is_same) {
+            if is_done {
+                self.volume.remove_user(&user);
+            } else if ending == Ending::TimedOut {
+                self.timed_out.borrow_mut().push(user);
+            }
+        }
+        if Rc::strong_count(&self) > 1 {
+            let _ = timeout(REFRESH_TIMEOUT, self.volume.record_users()).await;
+        }
+        self.release().await;
+    }
+
+    /// Keeps new connections waiting from when `stream` ends until `settled` is ready.
+    /// Returns what `hung_up` does.
+    pub async fn follow<T>(
+        &self,
+        stream: DetachedStream,
+        hung_up: impl Future<Output = T>,
+        settled: impl Future,
+    ) -> T {
+        let stream = Rc::new(stream);
+        self.reading.borrow_mut().push(stream.clone());
+        let ending = hung_up.await;
+        self.reading.borrow_mut().retain(|other| !Rc::ptr_eq(other, &stream));
+        self.settling.update(|count| count + 1);
+        settled.await;
+        self.settling.update(|count| count - 1);
+        self.settled.notify_all();
+        ending
+    }
+
+    /// Detaches the volume if this was its last user.
+    pub async fn release(self: Rc<Self>) {
+        if let Some(detached) = self.start_release() {
+            let _ = timeout(DETACH_WAIT, detached).await;
+        }
+    }
+
+    /// [`Self::release`], without the wait.
+    pub fn start_release(self: Rc<Self>) -> Option<oneshot::Receiver<()>> {
+        let Self { volume, slot, detaching, timed_out, .. } = Rc::into_inner(self)?;
+        Some(detaching.start(volume, slot, timed_out.into_inner()))
+    }
+}

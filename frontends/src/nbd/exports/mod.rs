@@ -1,0 +1,236 @@
+//! The volumes that the gateway has attached, each shared by the connections of one host.
+
+mod export;
+mod release;
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use cairn_client::{Client, Error, SavedVolume, Volume};
+use cairn_fabric::Fabric;
+use cairn_protocol::pb::VolumeUser;
+use cairn_reactor::{Instant, now, sleep, spawn, timeout, timeout_at};
+
+pub use self::export::{Export, Membership};
+use self::{export::Slot, release::Detaching};
+use super::peer::{Ending, Peer};
+
+/// How long a connection to an attached volume waits for news of it, before it does without.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a new connection waits for those that are closing, before it is judged with them.
+const CLOSING_WAIT: Duration = Duration::from_secs(2);
+const CLOSING_INTERVAL: Duration = Duration::from_millis(1);
+
+/// Why a client cannot have an export.
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error(transparent)]
+    Client(#[from] Error),
+    #[error("there is no default export; name a volume, as in nbd+unix:///NAME?socket=PATH")]
+    Unnamed,
+    #[error("the cluster did not answer for the volume in time; see `cairn status`")]
+    TimedOut,
+    #[error("the gateway has reached its limit of {0} connections; close some")]
+    Crowded(usize),
+    #[error("{0} has half of the gateway's connections already; close some")]
+    Greedy(String),
+    #[error("{0} does not give access to that volume")]
+    Denied(String),
+    #[error("{0}")]
+    Outdated(String),
+}
+
+pub struct Exports {
+    client: Client,
+    fabric: Fabric,
+    slots: RefCell<BTreeMap<String, Weak<Slot>>>,
+    detaching: Detaching,
+}
+
+impl Exports {
+    pub fn new(client: Client, fabric: Fabric) -> Self {
+        Self { client, fabric, slots: RefCell::default(), detaching: Detaching::default() }
+    }
+
+    pub async fn list(&self) -> Result<Vec<String>, Unavailable> {
+        Ok(self.client.list().await?)
+    }
+
+    /// Looks at an export without attaching it.
+    pub async fn inspect(&self, name: &str) -> Result<Volume, Unavailable> {
+        let slot = self.slot(name)?;
+        let Some(export) = slot.current(&self.fabric, |_| true).await else {
+            return Ok(self.client.open(name).await?);
+        };
+        let volume = export.volume.clone();
+        export.release().await;
+        Ok(volume)
+    }
+
+    /// Joins the other connections of the peer's host, or attaches the volume. This must not be
+    /// cancelled.
+    pub async fn acquire(
+        &self,
+        name: &str,
+        peer: Peer,
+    ) -> Result<(Rc<Export>, Membership), Unavailable> {
+        let (slot, deadline) = (self.slot(name)?, now() + ATTACH_TIMEOUT);
+        let is_own = |host: &str| host == peer.user.host;
+        let (export, member) = match slot.current(&self.fabric, is_own).await {
+            Some(export) => self.share(export, peer).await?,
+            None => {
+                let turn = timeout_at(deadline, slot.attaching.lock()).await;
+                let turn = turn.map_err(|_| Unavailable::TimedOut)?;
+                match slot.usable(is_own) {
+                    Some(export) => {
+                        drop(turn);
+                        self.share(export, peer).await?
+                    }
+                    None => self.attach(name, &slot, peer, deadline).await?,
+                }
+            }
+        };
+        // This may be a client that lost its connection and is about to repeat its writes and go
+        // on. The originals must not land after that.
+        while export.is_settling() {
+            if timeout_at(deadline, export.settled.notified()).await.is_err() {
+                export.leave(member, Ending::Unused).await;
+                return Err(Unavailable::TimedOut);
+            }
+        }
+        Ok((export, member))
+    }
+
+    async fn share(
+        &self,
+        export: Rc<Export>,
+        peer: Peer,
+    ) -> Result<(Rc<Export>, Membership), Unavailable> {
+        if let Some(stale) = export.slot.screen(&export.volume, &peer.user) {
+            let name = export.volume.name().to_owned();
+            export.release().await;
+            return self.shut_out(self.client.open(&name).await?, peer, stale);
+        }
+        let member = export.join(peer);
+        // While the masters are away it is served all the same, and recorded later.
+        let _ = timeout(REFRESH_TIMEOUT, export.volume.record_users()).await;
+        Ok((export, member))
+    }
+
+    async fn attach(
+        &self,
+        name: &str,
+        slot: &Rc<Slot>,
+        peer: Peer,
+        deadline: Instant,
+    ) -> Result<(Rc<Export>, Membership), Unavailable> {
+        let (host, waited) = (peer.user.host.clone(), now() + CLOSING_WAIT);
+        while slot.is_closing() && now() < waited {
+            sleep(CLOSING_INTERVAL).await;
+        }
+        let volume = self.client.open_for(&host, name).await?;
+        if volume.is_read_only() {
+            return Ok((self.export(volume, slot.clone()), Membership(None)));
+        }
+        if let Some(stale) = slot.screen(&volume, &peer.user) {
+            return self.shut_out(volume, peer, stale);
+        }
+        // The masters refuse this too, but not below level 2.
+        if !volume.is_promised()
+            && let Some(other) = slot.current(&self.fabric, |other| other != host).await
+        {
+            let (holds, other_host) = (other.volume.is_attached(), other.volume.client_host());
+            let message = format!(
+                "volume {name} is attached to {} for {other_host}; disconnect it there, or run \
+                 `cairn volume handover {name} --client {host}`",
+                self.client.holder()
+            );
+            other.release().await;
+            if holds {
+                return Err(Error::InUse(message).into());
+            }
+        }
+        let attach = async {
+            volume.record_users().await?;
+            volume.attach_or_stand_by(&self.fabric).await
+        };
+        let export = self.export(volume.clone(), slot.clone());
+        let member = export.join(peer);
+        let attached = timeout_at(deadline, attach).await.map_err(|_| Unavailable::TimedOut);
+        if let Err(cause) = attached.and_then(|attached| Ok(attached?)) {
+            export.leave(member, Ending::Unused).await;
+            return Err(cause);
+        }
+        slot.exports.borrow_mut().insert(host, Rc::downgrade(&export));
+        Ok((export, member))
+    }
+
+    /// A client that is known to be the `stale` one gets a connection on which every request fails,
+    /// since after a refusal it would keep its guest waiting. Any other is told what to do.
+    fn shut_out(
+        &self,
+        volume: Volume,
+        peer: Peer,
+        stale: VolumeUser,
+    ) -> Result<(Rc<Export>, Membership), Unavailable> {
+        if stale.pid == 0 || peer.user.pid == 0 {
+            return Err(Error::InUse(stale.refusal(volume.name())).into());
+        }
+        tracing::warn!(
+            volume = volume.name(),
+            pid = stale.pid,
+            "a client has reconnected to a volume that changed while it was away; its requests \
+             fail until it is restarted"
+        );
+        volume.shut_out();
+        let slot = self.slot(volume.name())?;
+        let export = self.export(volume, slot);
+        let member = export.join(Peer { user: stale, ..peer });
+        Ok((export, member))
+    }
+
+    /// Opens an export for one client that may only read it, and attaches nothing.
+    pub async fn open(&self, name: &str) -> Result<(Rc<Export>, Membership), Unavailable> {
+        let slot = self.slot(name)?;
+        Ok((self.export(self.client.open(name).await?, slot), Membership(None)))
+    }
+
+    /// Takes over an export of the program before this one.
+    pub fn restore(&self, saved: &SavedVolume) -> Result<Rc<Export>, Unavailable> {
+        let volume = self.client.restore(saved)?;
+        let slot = self.slot(volume.name())?;
+        let export = self.export(volume.clone(), slot.clone());
+        if volume.is_standing_by() || volume.is_attached() {
+            slot.exports.borrow_mut().insert(volume.client_host().into(), Rc::downgrade(&export));
+        }
+        let fabric = self.fabric.clone();
+        let resuming = spawn(async move { volume.resume(&fabric).await });
+        export.resuming.set(Some(resuming.abort_on_drop()));
+        Ok(export)
+    }
+
+    /// The volumes that have no user, and may still be attached.
+    pub fn save_detaching(&self) -> Vec<SavedVolume> {
+        self.detaching.save()
+    }
+
+    fn export(&self, volume: Volume, slot: Rc<Slot>) -> Rc<Export> {
+        Export::new(volume, slot, self.detaching.clone())
+    }
+
+    fn slot(&self, name: &str) -> Result<Rc<Slot>, Unavailable> {
+        if name.is_empty() {
+            return Err(Unavailable::Unnamed);
+        }
+        let mut slots = self.slots.borrow_mut();
+        slots.retain(|_, slot| slot.strong_count() > 0);
+        let slot = slots.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        slots.insert(name.to_owned(), Rc::downgrade(&slot));
+        Ok(slot)
+    }
+}

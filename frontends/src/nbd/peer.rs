@@ -1,0 +1,68 @@
+//! Who is at the other end of a connection, and whether it may come back after that has ended.
+//!
+//! NBD has no sessions: a client that reconnects says just what a new one does, and QEMU checks
+//! nothing in the answer but the read-only flag. So a client is known by its process where the
+//! kernel names that, and otherwise by its host.
+
+use std::net::TcpStream;
+
+use cairn_protocol::{pb::VolumeUser, users::LOCAL_HOST_PREFIX};
+use cairn_reactor::{net::DetachedStream, remote::oneshot};
+use cairn_security::Principal;
+
+use super::plaintext::socket_owner;
+use crate::process;
+
+/// How a connection ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The client never learned that it had the export.
+    Unused,
+    /// With `NBD_CMD_DISC`.
+    Disconnected,
+    /// Without it, by the client, by something on the way, or for a fault of the client's.
+    Closed,
+    /// The gateway or its kernel gave up waiting for the client.
+    TimedOut,
+}
+
+#[derive(Clone)]
+pub struct Peer {
+    pub user: VolumeUser,
+    pub stream: DetachedStream,
+    /// Whether it may reconnect by itself even after it has closed the connection.
+    pub reconnects: bool,
+}
+
+impl Peer {
+    /// `allocation` says whether it has selected `base:allocation`, as QEMU always does.
+    pub async fn identify(
+        gateway: &str,
+        stream: DetachedStream,
+        client: Option<&Principal>,
+        allocation: bool,
+    ) -> Self {
+        let address = stream.clone().attach().peer_addr().map(|peer| peer.ip().to_canonical());
+        let host = match (client, address) {
+            (Some(client), _) => client.name.clone(),
+            (None, Some(address)) if !address.is_loopback() => address.to_string(),
+            (None, _) => format!("{LOCAL_HOST_PREFIX}{gateway}"),
+        };
+        let pid = match address {
+            None => stream.clone().into_descriptor().ok().and_then(process::unix_peer),
+            Some(_) => tcp_peer(stream.clone()).await,
+        };
+        // The client of `cairn export nbd` is the kernel, which that process connects again.
+        let reconnects = allocation || pid == Some(std::process::id());
+        Self { user: process::user(host, pid), stream, reconnects }
+    }
+}
+
+async fn tcp_peer(stream: DetachedStream) -> Option<u32> {
+    let own = TcpStream::from(stream.into_descriptor().ok()?);
+    let owner = socket_owner(own.peer_addr().ok()?, own.local_addr().ok()?).ok()??;
+    let (found, pid) = oneshot::channel();
+    let search = move || found.send(process::socket_holder(owner.uid, owner.inode)).ok();
+    std::thread::Builder::new().spawn(search).ok()?;
+    pid.await.ok()?
+}
