@@ -5,17 +5,16 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use cairn_protocol::wire::{Append, Op, Request, Service};
+use cairn_protocol::wire::{Request, Service};
 use cairn_protocol::{ClusterId, Endpoint};
 use cairn_reactor::net::Reader;
 use cairn_reactor::remote::Receiver;
 use cairn_reactor::{BufList, spawn};
 use cairn_security::Pass;
 use prost::Message;
-use zerocopy::IntoBytes;
 
 use crate::channel::{ChannelError, tcp};
-use crate::frame::{Frame, SURVEY_OP, Shape};
+use crate::frame::{Frame, SURVEY_OP};
 use crate::link::Links;
 use crate::node::Arrival;
 use crate::session::{self, Services};
@@ -23,7 +22,7 @@ use crate::survey::Survey;
 use crate::twin::control::tidy;
 use crate::twin::{Means, Side, Twin, Vitals};
 use crate::{
-    Call, CallError, FabricNode, Incoming, LinkReport, NicStatus, SplitAppend, Transport, rdma,
+    Call, CallError, FabricNode, Incoming, LinkReport, NicStatus, SharedBody, Transport, rdma,
 };
 
 /// Makes and serves calls on one thread. Clones are cheap.
@@ -54,20 +53,23 @@ impl Fabric {
         Call::start(self.links.to(to), request, timeout)
     }
 
-    /// As [`Self::call`]. The handler gets the body laid out in units.
-    pub fn call_split(
+    /// As [`Self::call`], for each of the nodes that are sent `body`. Each learns the key that
+    /// protects it on the way to the others. A split append reaches the handler laid out in units.
+    pub fn call_shared<R: Request>(
         &self,
         to: Endpoint,
-        head: &Append,
-        body: SplitAppend,
+        head: &R,
+        body: &SharedBody,
         timeout: Duration,
-    ) -> Call<Append> {
-        let request = Frame::request(Op::Append as u16, to.thread, head.as_bytes(), body.pieces);
-        Call::start(
-            self.links.to(to),
-            Frame { shape: Shape::Split(body.split), ..request },
-            timeout,
-        )
+    ) -> Call<R> {
+        let request = body.request(R::OP as u16, to.thread, head.as_bytes());
+        Call::start(self.links.to(to), request, timeout)
+    }
+
+    /// Whether a [`crate::SplitAppend`] for `endpoint` would now be laid out as it is encrypted,
+    /// which costs nothing more, however short its runs are.
+    pub fn encrypts_into_layout(&self, endpoint: Endpoint) -> bool {
+        self.links.encrypts_into_layout(endpoint)
     }
 
     /// What carries this thread's calls to `endpoint` now, if it is connected.

@@ -1,6 +1,7 @@
 //! A request or a reply, whatever channel carries it.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
 use cairn_protocol::wire::{self, BODY_MAX_BYTES, Code, HEAD_MAX_BYTES, Refusal};
@@ -8,6 +9,7 @@ use cairn_protocol::{BLOCK_BYTES, Epoch};
 use cairn_reactor::{Buf, BufList, BufMut};
 use zerocopy::IntoBytes;
 
+use crate::channel::sealed::SealCache;
 use crate::link::Held;
 use crate::metrics::count_layout_copy;
 use crate::rdma::LOANS_MAX;
@@ -29,12 +31,12 @@ pub(crate) enum Kind {
     Refusal(u16),
     /// About the connection itself.
     Control,
-    /// Holds another frame; see [`crate::channel::sealed`]. It never leaves its channel.
+    /// Holds another frame; see [`crate::channel::sealed::v1`]. It never leaves its channel.
     Sealed,
 }
 
 /// How a frame's body lies in memory.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) enum Shape {
     #[default]
     Plain,
@@ -66,31 +68,38 @@ impl Split {
             && lengths.map(blocks).sum::<Option<usize>>() == Some(units)
     }
 
-    pub(crate) fn lay_out(self, pieces: &BufList) -> Buf {
+    /// The blocks, the trailers and the padding, in the order in which they are stored.
+    pub(crate) fn parts(self, pieces: &BufList) -> impl Iterator<Item = &[u8]> {
+        static ZEROS: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
         let (trailers, runs) = pieces.iter().as_slice().split_last().expect("it has trailers");
         let blocks = runs.iter().flat_map(|run| run.chunks(BLOCK_BYTES));
-        let mut body = BufMut::new(self.body_bytes as usize);
-        let (units, padding) = body.split_at_mut(usize::from(self.units) * UNIT_BYTES);
-        let contents = blocks.zip(trailers.chunks(TRAILER_BYTES));
-        for (unit, (block, trailer)) in units.chunks_mut(UNIT_BYTES).zip(contents) {
-            unit[..BLOCK_BYTES].copy_from_slice(block);
-            unit[BLOCK_BYTES..].copy_from_slice(trailer);
-        }
-        padding.fill(0);
+        let units = blocks.zip(trailers.chunks(TRAILER_BYTES)).flat_map(<[_; 2]>::from);
+        let end = self.body_bytes as usize;
+        let padding = (usize::from(self.units) * UNIT_BYTES..end).step_by(BLOCK_BYTES);
+        units.chain(padding.map(move |at| &ZEROS[..BLOCK_BYTES.min(end - at)]))
+    }
+
+    pub(crate) fn lay_out(self, pieces: &BufList) -> Buf {
+        let (mut body, mut at) = (BufMut::new(self.body_bytes as usize), 0);
+        self.parts(pieces).for_each(|part| {
+            body[at..at + part.len()].copy_from_slice(part);
+            at += part.len();
+        });
         body.freeze()
     }
 }
 
-/// The body of an append whose blocks still lie where they arrived. Over RDMA the receiver's NIC
-/// puts them in their units. Any other channel copies them there.
-#[derive(Clone, Debug)]
+/// The body of an append whose blocks still lie where they arrived. An encrypted link puts them in
+/// their units as it encrypts them, and on other RDMA links the receiver's NIC does. Any other
+/// channel copies them there.
+#[derive(Debug)]
 pub struct SplitAppend {
-    pub(crate) pieces: BufList,
-    pub(crate) split: Split,
+    pieces: BufList,
+    split: Split,
 }
 
 impl SplitAppend {
-    /// Whether these runs of blocks are few and long enough to gain from being sent so.
+    /// Whether these runs of blocks are few and long enough for a NIC to fetch one by one.
     pub fn suits(runs: &BufList) -> bool {
         let count = runs.iter().len();
         (1..LOANS_MAX).contains(&count) && runs.len() >= count * RUN_BYTES_MIN
@@ -106,7 +115,35 @@ impl SplitAppend {
     }
 }
 
+/// The body of one request to several nodes, which is sealed once for all of them.
 #[derive(Debug)]
+pub struct SharedBody {
+    pieces: BufList,
+    shape: Shape,
+    seals: Option<Arc<SealCache>>,
+}
+
+impl From<Buf> for SharedBody {
+    fn from(body: Buf) -> Self {
+        let seals = (!body.is_empty()).then(Arc::default);
+        Self { pieces: body.into(), shape: Shape::Plain, seals }
+    }
+}
+
+impl From<SplitAppend> for SharedBody {
+    fn from(SplitAppend { pieces, split }: SplitAppend) -> Self {
+        Self { pieces, shape: Shape::Split(split), seals: Some(Arc::default()) }
+    }
+}
+
+impl SharedBody {
+    pub(crate) fn request(&self, op: u16, thread: u16, head: &[u8]) -> Frame {
+        let request = Frame::request(op, thread, head, self.pieces.clone());
+        Frame { shape: self.shape.clone(), seals: self.seals.clone(), ..request }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Frame {
     pub(crate) kind: Kind,
     /// Chosen by the caller, and echoed in the answer, as are `op` and `thread`.
@@ -119,19 +156,21 @@ pub(crate) struct Frame {
     pub(crate) head: Head,
     pub(crate) body: BufList,
     pub(crate) shape: Shape,
+    /// Common to the frames that have one [`SharedBody`].
+    pub(crate) seals: Option<Arc<SealCache>>,
 }
 
 impl Frame {
     /// Its identifier is for the link to choose.
     pub(crate) fn request(op: u16, thread: u16, head: &[u8], body: BufList) -> Self {
         let (kind, head, shape) = (Kind::Request, Head::new(head), Shape::Plain);
-        Self { kind, id: 0, op, thread, held: Held(0), head, body, shape }
+        Self { kind, id: 0, op, thread, held: Held(0), head, body, shape, seals: None }
     }
 
     /// The answer to this request.
     pub(crate) fn answered(&self, kind: Kind, head: Head, body: BufList) -> Self {
         let Self { id, op, thread, .. } = *self;
-        Self { kind, id, op, thread, held: Held(0), head, body, shape: Shape::Plain }
+        Self { kind, id, op, thread, held: Held(0), head, body, shape: Shape::Plain, seals: None }
     }
 
     pub(crate) fn refused(&self, refusal: Refusal) -> Self {

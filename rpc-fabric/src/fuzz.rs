@@ -1,7 +1,7 @@
 //! The body of the fuzz target for what a peer can send.
 
 use cairn_protocol::wire::{self, BODY_MAX_BYTES, Capability, Claims, Op, right};
-use cairn_protocol::{ClusterId, crc32c};
+use cairn_protocol::{ClusterId, Level, crc32c};
 use cairn_reactor::{Buf, BufList};
 use cairn_security::{Guard, Pass, Principal, Protection, Role, Secret};
 use prost::Message;
@@ -9,7 +9,8 @@ use zerocopy::IntoBytes;
 
 use crate::channel::codec::{self, HEADER_BYTES, Header};
 use crate::channel::handshake::Introduction;
-use crate::channel::sealed::{self, Keys};
+use crate::channel::sealed::{self, BodyCheck, CONTENTS_AT, Decoder, Encoder, Keys};
+use crate::channel::{ChannelError, tcp};
 use crate::frame::{Frame, Kind};
 use crate::session::gate;
 use crate::twin::control::{Control, Offer};
@@ -37,16 +38,41 @@ fn encode(frame: Frame) -> Vec<u8> {
     codec::encode(&mut vec![frame]).into_contiguous().to_vec()
 }
 
-fn keys(is_caller: bool) -> Keys {
-    Keys { secret: Secret::new(&[1; 32]), protection: Protection::Encrypted, is_caller }
+fn ends(protection: Protection, version: u16) -> (Encoder, Decoder) {
+    let (secret, version) = (Secret::new(&[1; 32]), Level(version));
+    let keys = |is_caller| Keys { secret: secret.clone(), protection, is_caller, version };
+    (Encoder::new(Some(&keys(true)), sealed::TCP), Decoder::new(Some(&keys(false)), sealed::TCP))
+}
+
+/// A channel's first record, and what opens it.
+pub(crate) fn record_of(contents: &[u8]) -> (Vec<u8>, Decoder) {
+    let (Encoder::Sealed(mut sealer), decoder) = ends(Protection::Encrypted, 2) else {
+        unreachable!("version 2 has records")
+    };
+    let mut record = [&[0; CONTENTS_AT], contents].concat();
+    sealer.close(&mut record);
+    (record, decoder)
+}
+
+/// The frame at the start of what has come over TCP.
+pub(crate) fn receive(decoder: &mut Decoder, bytes: &[u8]) -> Result<Frame, ChannelError> {
+    let Decoder::Sealed(opener) = decoder else {
+        let frame = decode(bytes).ok_or(ChannelError::Closed)?;
+        return decoder.finish(frame, BodyCheck::Checksum(Header::parse(&bytes[..HEADER_BYTES])?));
+    };
+    let record_bytes = sealed::record_bytes(bytes, sealed::RECORD_BYTES_MAX)?;
+    let (record, rest) = bytes.split_at_checked(record_bytes).ok_or(ChannelError::Closed)?;
+    let found = tcp::open_record(opener, record)?;
+    let body = Buf::copy_from(rest.get(..found.body_bytes).ok_or(ChannelError::Closed)?).into();
+    decoder.finish(Frame { body, ..found.frame }, found.check)
 }
 
 fn client() -> Principal {
     Principal::new(Role::Client, "client")
 }
 
-/// The input is tried as a frame, as the contents of a sealed one, as an RDMA message and as a
-/// greeting's extension. It says whether it is a frame.
+/// The input is tried as a frame, as the contents of a sealed one and of a record, as an RDMA
+/// message and as a greeting's extension. It says whether it is a frame.
 pub fn fabric_frames(input: &[u8]) -> bool {
     if let Ok(caller) = Introduction::decode(input) {
         assert!(caller.counterpart(1, 3) < 3);
@@ -55,29 +81,37 @@ pub fn fabric_frames(input: &[u8]) -> bool {
     let mut inner = input.to_vec();
     let prefix_at = inner.len().saturating_sub(1 + usize::from(*input.last().unwrap_or(&0)));
     mend_checksums(&mut inner[prefix_at..]);
-    let tag = keys(true).secret.seal(Protection::Encrypted, true, sealed::TCP).close(&mut inner);
+    let tag =
+        Secret::new(&[1; 32]).seal(Protection::Encrypted, true, sealed::TCP).close(&mut inner);
     let outer = Frame::request(0, 0, &tag, Buf::copy_from(&inner).into());
-    let opener = || keys(false).opener(sealed::TCP);
-    drop(sealed::open(Some(&mut opener()), Frame { kind: Kind::Sealed, ..outer }));
+    let outer = encode(Frame { kind: Kind::Sealed, ..outer });
+    drop(receive(&mut ends(Protection::Encrypted, 1).1, &outer));
 
     let mut bytes = input.to_vec();
-    let Some(mut frame) = mend_checksums(&mut bytes).and_then(|()| decode(&bytes)) else {
-        return false;
-    };
-    if frame.kind == Kind::Sealed {
-        assert!(sealed::open(Some(&mut opener()), frame).is_err(), "a forgery has passed");
-        return false;
+    let is_mended = mend_checksums(&mut bytes);
+    let (record, mut decoder) =
+        record_of(&bytes[..bytes.len().min(sealed::RECORD_BYTES_MAX - CONTENTS_AT)]);
+    drop(receive(&mut decoder, &[&record, input].concat()));
+    for version in [1, 2] {
+        let forgery = receive(&mut ends(Protection::Encrypted, version).1, &bytes);
+        assert!(forgery.is_err(), "a forgery has passed");
     }
+    let frame = is_mended.and_then(|()| decode(&bytes));
+    let Some(frame) = frame.filter(|frame| frame.kind != Kind::Sealed) else { return false };
     assert!(frame.body.len() <= BODY_MAX_BYTES);
     let pass = Pass::new(Guard::simulated(client()), ClusterId(1), &client());
     let answer = gate::intercept(Some(&pass), &frame);
     if Op::from_number(frame.op).is_some() {
         assert!(answer.and_then(|it| it.refusal()).is_some(), "served without a capability");
     }
-    let travelled = decode(&encode(keys(true).sealer(sealed::TCP).seal(&mut frame)));
-    let opened = sealed::open(Some(&mut opener()), travelled.expect("it was just encoded"));
-    let again = encode(frame);
-    assert_eq!(encode(opened.expect("it was just sealed")), again);
+    let again = encode(frame.clone());
+    for (protection, version) in
+        [(Protection::Encrypted, 1), (Protection::Encrypted, 2), (Protection::Authenticated, 2)]
+    {
+        let (mut encoder, mut decoder) = ends(protection, version);
+        let sent = encoder.encode(&mut vec![frame.clone()]).into_contiguous();
+        assert_eq!(encode(receive(&mut decoder, &sent).expect("it was just sealed")), again);
+    }
     drop(Control::parse(decode(&again).expect("it was just encoded")));
     true
 }

@@ -35,7 +35,7 @@ mod verbs;
 
 pub use config::{Config, Probing, RdmaConfig, Sharing};
 pub use fabric::Fabric;
-pub use frame::SplitAppend;
+pub use frame::{SharedBody, SplitAppend};
 pub use journal::Journal;
 pub use link::{Call, CallError};
 pub use metrics::count_layout_copy;

@@ -124,7 +124,7 @@ impl Reception {
         let detour = config.detour.map(|address| address.to_string()).unwrap_or_default();
         answer.send(&mut parley, Introduction { detour, ..Default::default() }, config).await?;
         let (version, seat) = (version?, seat.ok_or(Mismatch::Full)?);
-        let keys = parley.keys(config.protection, &caller);
+        let keys = parley.keys(config, &caller, version);
         let (stream, unread) = parley.reader.detach();
         let thread = caller.counterpart(offer.thread, self.node.threads());
         let admitted = Box::new(Admitted { peer, keys, version, _seat: seat });

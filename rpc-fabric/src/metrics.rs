@@ -48,6 +48,8 @@ pub(crate) struct Copied {
     pub(crate) staging: IntCounter,
     /// Pieces into one aligned buffer.
     pub(crate) joining: IntCounter,
+    /// Into their ciphertext.
+    pub(crate) encrypting: IntCounter,
     layout: IntCounter,
 }
 
@@ -133,6 +135,7 @@ impl Metrics {
                 shared_memory: copied("shm"),
                 staging: copied("staging"),
                 joining: copied("joining"),
+                encrypting: copied("encrypting"),
                 layout: copied("layout"),
             },
             pulled: ["plain", "list", "umr", "umr_crc"]

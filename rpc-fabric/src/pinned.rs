@@ -5,6 +5,7 @@ pub(crate) mod pins;
 
 use std::time::Duration;
 
+use cairn_protocol::unit::UNIT_BYTES;
 use cairn_protocol::wire::{Code, Op, Refusal};
 use cairn_protocol::{ClusterId, Epoch, Level, Levels};
 use cairn_reactor::net::{Listener, Reader, Stream};
@@ -17,8 +18,10 @@ use self::pins::{ADVICE, pinned};
 use crate::channel::codec::{self, HEADER_BYTES, Header};
 use crate::channel::handshake::{Greeting, Introduction, Mismatch};
 use crate::channel::parley::Parley;
-use crate::channel::sealed::{self, Keys};
-use crate::frame::{Frame, Head, Kind, PROBE_OP, SURVEY_OP};
+use crate::channel::sealed::tests::{PROTECTIONS, ends};
+use crate::channel::sealed::{self, Decoder, Encoder, Keys};
+use crate::frame::{Frame, Head, Kind, PROBE_OP, SURVEY_OP, Shape};
+use crate::fuzz::receive;
 use crate::link::Held;
 use crate::survey::Survey;
 use crate::twin::control::{Abandon, Accept, Card, Control, Decline, Offer, Ping};
@@ -144,21 +147,46 @@ fn each_kind_of_frame() {
 }
 
 #[test]
-fn sealed_frames() {
+fn sealed_frames_of_version_1() {
     for (protection, is_caller, channel) in
         [(Protection::Authenticated, true, sealed::TCP), (Protection::Encrypted, false, 0x5152)]
     {
-        let keys = |is_caller| Keys { secret: Secret::new(&[0x61; 32]), protection, is_caller };
-        let (mut sealer, mut opener) =
-            (keys(is_caller).sealer(channel), keys(!is_caller).opener(channel));
+        let (secret, version) = (Secret::new(&[0x61; 32]), Level::FIRST);
+        let keys = |is_caller| Keys { secret: secret.clone(), protection, is_caller, version };
+        let mut encoder = Encoder::new(Some(&keys(is_caller)), channel);
+        let mut decoder = Decoder::new(Some(&keys(!is_caller)), channel);
         // The second shows how the nonce counts.
         for nth in 1..=2 {
-            let mut frame = request(Op::Mend as u16);
+            let frame = request(Op::Mend as u16);
             let name = format!("fabric.v1.sealed.{protection}.{nth}");
-            let bytes = pinned(&name, &encode(sealer.seal(&mut frame)));
-            let found = sealed::open(Some(&mut opener), decode(&bytes)).expect(ADVICE);
+            let bytes = pinned(&name, &encoder.encode(&mut vec![frame.clone()]).into_contiguous());
+            let found = receive(&mut decoder, &bytes).expect(ADVICE);
             assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
         }
+    }
+}
+
+#[test]
+fn sealed_frames_of_version_2() {
+    for protection in PROTECTIONS {
+        let (mut encoder, mut decoder) = ends(protection, sealed::TCP);
+        let mend = request(Op::Mend as u16);
+        let probe = Frame::request(PROBE_OP, 0, &[], BufList::new());
+        for (name, frame) in [("first", mend.clone()), ("probe", probe), ("again", mend)] {
+            let name = format!("fabric.v2.sealed.{protection}.{name}");
+            let bytes = pinned(&name, &encoder.encode(&mut vec![frame.clone()]).into_contiguous());
+            let found = receive(&mut decoder, &bytes).expect(ADVICE);
+            assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
+        }
+        // The record has the body's tag, which stands for its layout.
+        let units: Vec<_> = (0..=250).cycle().take(2 * UNIT_BYTES).collect();
+        let (body, shape) = (Buf::copy_from(&units).into(), Shape::Units);
+        let frame = Frame { kind: Kind::Reply, body, shape, ..request(Op::Fetch as u16) };
+        let bytes = encoder.encode(&mut vec![frame]).into_contiguous();
+        pinned(
+            &format!("fabric.v2.sealed.{protection}.units"),
+            &bytes[..bytes.len() - units.len()],
+        );
     }
 }
 

@@ -1,9 +1,10 @@
 //! Who a peer is and what it may do: credentials and their authority, TLS, capabilities, and the
-//! sealing of frames. All cryptography is that of `rustls` and `ring`.
+//! sealing of frames. All cryptography is that of `rustls`, `ring` and `aegis`.
 //!
 //! It reads and writes credentials' files, and otherwise does no I/O. It must know no executor.
 
 mod authority;
+mod body_seal;
 mod capability;
 mod census;
 mod certificate;
@@ -20,6 +21,7 @@ mod tests;
 mod verifier;
 
 pub use authority::{Authority, Order};
+pub use body_seal::{BodySeal, BodySealer};
 pub use capability::{Signer, secret};
 pub use census::{Census, Counted};
 pub use certificate::Certificate;

@@ -10,18 +10,23 @@ use ring::{
     hkdf::{HKDF_SHA256, Prk},
 };
 
+use crate::BodySealer;
+
 pub const TAG_BYTES: usize = 16;
 /// A key is replaced after this much, a twentieth of what TLS 1.3 allows one.
 const KEY_BYTES_MAX: u64 = 16 << 30;
+/// What a key is derived for. A [`Protection`]'s number is another such purpose.
+const FOR_RECORDS: u8 = 0x80;
+const FOR_BODY_KEYS: u8 = 0x81;
 
 /// What protects the frames of a link, weakest first. The numbers are on the wire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protection {
     /// Nothing, once both ends have proved who they are.
     Connection = 0,
-    /// Each is authenticated against forgery and replay.
+    /// Each frame is authenticated against forgery and replay.
     Authenticated = 1,
-    /// Each is encrypted as well.
+    /// Its body is encrypted as well.
     #[default]
     Encrypted = 2,
 }
@@ -64,12 +69,26 @@ impl Secret {
         Self(Prk::new_less_safe(HKDF_SHA256, exported))
     }
 
-    /// No two senders may be given the same `channel` and `from_caller`.
+    /// For whole frames. Here and in the next two, no two senders may be given the same `channel`
+    /// and `from_caller`.
     pub fn seal(&self, protection: Protection, from_caller: bool, channel: u64) -> Seal {
-        let info = [&[protection as u8, from_caller.into()][..], &channel.to_le_bytes()];
-        let chain = self.0.expand(&info, HKDF_SHA256).expect("a short key").into();
         let encrypts = protection == Protection::Encrypted;
-        Seal { key: key_of(&chain), chain, encrypts, messages: 0, key_bytes: 0 }
+        Seal { encrypts, ..self.derive(protection as u8, from_caller, channel) }
+    }
+
+    /// For the messages that carry a [`crate::BodySeal`]. It always encrypts.
+    pub fn record_seal(&self, from_caller: bool, channel: u64) -> Seal {
+        self.derive(FOR_RECORDS, from_caller, channel)
+    }
+
+    pub fn body_sealer(&self, from_caller: bool, channel: u64) -> BodySealer {
+        BodySealer(self.derive(FOR_BODY_KEYS, from_caller, channel))
+    }
+
+    fn derive(&self, purpose: u8, from_caller: bool, channel: u64) -> Seal {
+        let info = [&[purpose, from_caller.into()][..], &channel.to_le_bytes()];
+        let chain = self.0.expand(&info, HKDF_SHA256).expect("a short key").into();
+        Seal { key: key_of(&chain), chain, encrypts: true, messages: 0, key_bytes: 0 }
     }
 }
 

@@ -107,11 +107,16 @@ impl Holder {
         // Without a lock it has to wait until the masters miss an earlier process of its name.
         let place = Place { lock: rng.u64(..8).min(1), origin: 0 };
         let (name, own) = (name.to_owned(), process.clone());
+        let protection = cluster.world.plan.fabric.protection;
         let attached = process.spawn(async move {
             let masters = cluster::join(&masters).await;
             let cluster_level = masters.level().clone();
-            let config =
-                cairn_fabric::Config { levels, cluster_level, ..cluster::client_fabric(client) };
+            let config = cairn_fabric::Config {
+                levels,
+                cluster_level,
+                protection,
+                ..cluster::client_fabric(client)
+            };
             let fabrics = FabricNode::new(masters.cluster(), own.handles(), config);
             let client = Client::new(Config::new(holder), masters).at(place);
             spawn(client.heartbeat());

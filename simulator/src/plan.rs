@@ -5,6 +5,7 @@ use std::time::Duration;
 use cairn_fabric::{Probing, RdmaConfig};
 use cairn_metadata::Settings;
 use cairn_reactor::sim::DiskConfig;
+use cairn_security::Protection;
 use clap::ValueEnum;
 use fastrand::Rng;
 
@@ -123,7 +124,7 @@ impl Plan {
             },
             blockserver: blockserver(rng, chunk_max_bytes),
             chunkserver: chunkserver(rng, crowded),
-            fabric: fabric(rng),
+            fabric: cairn_fabric::Config { protection: protection(seed), ..fabric(rng) },
             rdma: (rng.u8(..3) == 0).then(|| rdma(rng)),
             keeps_fabrics: false,
             scheduling_delay: Duration::from_micros(pick(rng, &[10, 10, 100, 500])),
@@ -265,6 +266,15 @@ fn fabric(rng: &mut Rng) -> cairn_fabric::Config {
         config.queued_bytes_max = pick(rng, &[64 << 10, 1 << 20]);
     }
     config
+}
+
+/// Half of the seeds have the default. Under `connection`, only checksums catch a flipped bit.
+fn protection(seed: u64) -> Protection {
+    match seed % 4 {
+        0 => Protection::Connection,
+        1 => Protection::Authenticated,
+        _ => Protection::default(),
+    }
 }
 
 /// Links come back soon, so that a short storm moves them several times.

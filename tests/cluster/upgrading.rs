@@ -60,13 +60,13 @@ fn dev_raises_the_level_of_a_directory_that_the_previous_release_made() {
     cluster.try_cli("dev --dir .").fails_naming(&["version 2", "upgrade Cairn"]);
 }
 
-struct Programs {
+pub struct Programs {
     old: PathBuf,
-    new: PathBuf,
+    pub new: PathBuf,
 }
 
 impl Programs {
-    fn find() -> Option<Self> {
+    pub fn find() -> Option<Self> {
         let Some(old) = std::env::var_os("CAIRN_PREVIOUS") else {
             let test = thread::current().name().unwrap_or("a test").to_owned();
             let why = "CAIRN_PREVIOUS does not name the binary from scripts/build-previous";
@@ -76,7 +76,7 @@ impl Programs {
         Some(Self { old: old.into(), new: env!("CARGO_BIN_EXE_cairn").into() })
     }
 
-    fn old_cluster(&self, flags: &str) -> Cluster {
+    pub fn old_cluster(&self, flags: &str) -> Cluster {
         let mut cluster = Cluster::empty();
         cluster.program.clone_from(&self.old);
         cluster.start_dev(&format!("{flags} --disk-size 2G"));

@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use cairn_fabric::{Call, CallError, Fabric};
+use cairn_fabric::{Call, CallError, SharedBody};
 use cairn_protocol::{
-    DiskId, Endpoint,
+    DiskId,
     pb::ChunkPurpose,
     wire::{Code, Request},
 };
@@ -118,17 +118,7 @@ impl Segment {
         &self,
         chunk: &Chunk,
         request: impl Fn(DiskId) -> R,
-        body: &Buf,
-    ) -> Flight<R> {
-        self.fan_out_by(chunk, |fabric, disk, to, patience| {
-            fabric.call(to, &request(disk), body.clone().into(), patience)
-        })
-    }
-
-    pub(super) fn fan_out_by<R: Request>(
-        &self,
-        chunk: &Chunk,
-        call: impl Fn(&Fabric, DiskId, Endpoint, Duration) -> Call<R>,
+        body: &SharedBody,
     ) -> Flight<R> {
         let factor = if chunk.purpose == ChunkPurpose::Log { 1 } else { BACKGROUND_FACTOR };
         let allowance = self.config().slow_replica_after * factor;
@@ -144,7 +134,9 @@ impl Segment {
         let (disks, fabric) = (self.shard.disks.borrow(), &self.shard.fabric);
         for &disk in chunk.disks.borrow().iter() {
             match disks.endpoint(disk) {
-                Some(to) => flight.calls.push((disk, call(fabric, disk, to, patience))),
+                Some(to) => flight
+                    .calls
+                    .push((disk, fabric.call_shared(to, &request(disk), body, patience))),
                 None => {
                     flight.failure = Some((DiskList::from_elem(disk, 1), CallError::Unreachable))
                 }
@@ -160,7 +152,7 @@ impl Segment {
         request: impl Fn(DiskId) -> R,
         body: &Buf,
     ) -> Result<bool, Closed> {
-        let mut flight = self.fan_out(chunk, request, body);
+        let mut flight = self.fan_out(chunk, request, &body.clone().into());
         match std::future::poll_fn(|cx| flight.poll(cx)).await {
             Ok(()) => Ok(true),
             Err(failure) => self.blame(chunk, &failure).map(|()| false),

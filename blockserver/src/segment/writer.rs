@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use cairn_fabric::{CallError, SplitAppend, Transport, count_layout_copy};
+use cairn_fabric::{CallError, SharedBody, SplitAppend, Transport, count_layout_copy};
 use cairn_protocol::{
     BLOCK_BYTES, Level, crc32c,
     unit::{
@@ -227,12 +227,11 @@ impl Segment {
 
         let append = wire::Append { epoch: self.epoch, offset_bytes, ..Default::default() };
         let head = |disk| wire::Append { replica: chunk.on(disk), ..append };
-        let flight = match self.split(log, &chunk, offset_bytes, units) {
-            Some(body) => self.fan_out_by(&chunk, |fabric, disk, to, patience| {
-                fabric.call_split(to, &head(disk), body.clone(), patience)
-            }),
-            None => self.fan_out(&chunk, head, &self.lay_out(log, &chunk, offset_bytes, units)),
+        let body: SharedBody = match self.split(log, &chunk, offset_bytes, units) {
+            Some(split) => split.into(),
+            None => self.lay_out(log, &chunk, offset_bytes, units).into(),
         };
+        let flight = self.fan_out(&chunk, head, &body);
         log.mark_sent(units.into());
         log.open.as_mut().expect("a chunk was chosen").end_bytes +=
             unit::append_bytes(units.into(), chunk.granule_bytes);
@@ -251,8 +250,8 @@ impl Segment {
         if self.shard.masters.level().get() >= Level(2) { chunk.length_bytes.get() } else { 0 }
     }
 
-    /// The next `units` with their blocks left where they are, if the replicas' NICs can lay them
-    /// out. Each replica that is not on RDMA costs a copy, so one such is the most that pays.
+    /// The next `units` with their blocks left where they are, if encryption or the replicas' NICs
+    /// can lay them out. Each other replica costs a copy, so one such is the most that pays.
     fn split(
         &self,
         log: &Log,
@@ -261,10 +260,11 @@ impl Segment {
         units: u16,
     ) -> Option<SplitAppend> {
         let (known, disks) = (self.shard.disks.borrow(), chunk.disks.borrow());
-        let transport = |&disk| self.shard.fabric.transport(known.endpoint(disk)?);
-        if units == 1
-            || disks.iter().filter(|disk| transport(disk) != Some(Transport::Rdma)).count() > 1
-        {
+        let fabric = &self.shard.fabric;
+        let encrypts = |to| fabric.encrypts_into_layout(to);
+        let is_free = |to| encrypts(to) || fabric.transport(to) == Some(Transport::Rdma);
+        let endpoints = || disks.iter().map(|&disk| known.endpoint(disk));
+        if units == 1 || endpoints().filter(|to| !to.is_some_and(is_free)).count() > 1 {
             return None;
         }
         let (mut runs, stamp) = (BufList::new(), self.stamp(chunk.id));
@@ -281,10 +281,11 @@ impl Segment {
             place.copy_from_slice(stamp.place(trailer, at, units - 1 - nth).as_bytes());
         }
         let body_bytes = unit::append_bytes(units.into(), chunk.granule_bytes);
-        SplitAppend::suits(&runs).then(|| SplitAppend::new(runs, trailers.freeze(), body_bytes))
+        let pays = SplitAppend::suits(&runs) || endpoints().all(|to| to.is_some_and(encrypts));
+        pays.then(|| SplitAppend::new(runs, trailers.freeze(), body_bytes))
     }
 
-    /// The next `units` as they will lie on disk. This is the only copy of the payload made here.
+    /// The next `units` as they will lie on disk.
     fn lay_out(&self, log: &Log, chunk: &Chunk, offset_bytes: u32, units: u16) -> Buf {
         let mut body = BufMut::new(unit::append_bytes(units.into(), chunk.granule_bytes) as usize);
         let (places, padding) = body.split_at_mut(usize::from(units) * UNIT_BYTES);

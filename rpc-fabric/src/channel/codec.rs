@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::ChannelError;
-use super::sealed::GROWTH_BYTES_MAX;
+use super::sealed::v1::GROWTH_BYTES_MAX;
 use crate::frame::{Frame, Head, Kind, Shape};
 use crate::link::Held;
 
@@ -53,7 +53,7 @@ fn needs_body_crc(kind: Kind, op: u16) -> bool {
 }
 
 impl Header {
-    fn describing(frame: &Frame) -> Self {
+    fn describing(frame: &Frame, is_sealed: bool) -> Self {
         let (kind, code) = match frame.kind {
             Kind::Request => (KIND_REQUEST, 0),
             Kind::Reply => (KIND_REPLY, frame.held.0),
@@ -61,7 +61,7 @@ impl Header {
             Kind::Control => (KIND_CONTROL, 0),
             Kind::Sealed => (KIND_SEALED, 0),
         };
-        let summed = !frame.body.is_empty() && needs_body_crc(frame.kind, frame.op);
+        let summed = !is_sealed && !frame.body.is_empty() && needs_body_crc(frame.kind, frame.op);
         Self {
             crc: 0,
             kind,
@@ -100,6 +100,17 @@ impl Header {
 
     /// Checks the header and the head, and yields the frame without its body.
     pub(crate) fn open(&self, prefix: &[u8]) -> Result<Frame, ChannelError> {
+        let frame = self.open_sealed(prefix)?;
+        let is_summed = self.flags & FLAG_BODY_CRC != 0;
+        if self.body_bytes > 0 && !is_summed && needs_body_crc(frame.kind, self.op) {
+            return Err(ChannelError::bad_frame("lacks its body's checksum"));
+        }
+        Ok(frame)
+    }
+
+    /// As [`Self::open`], for a frame whose body has a seal in place of a checksum.
+    #[inline]
+    pub(crate) fn open_sealed(&self, prefix: &[u8]) -> Result<Frame, ChannelError> {
         if crc32c(&prefix[size_of::<u32>()..]) != self.crc {
             return Err(ChannelError::bad_frame("fails its checksum"));
         }
@@ -114,9 +125,6 @@ impl Header {
         if self.flags & !FLAG_BODY_CRC != 0 {
             return Err(ChannelError::bad_frame("has unknown flags"));
         }
-        if self.body_bytes > 0 && self.flags & FLAG_BODY_CRC == 0 && needs_body_crc(kind, self.op) {
-            return Err(ChannelError::bad_frame("lacks its body's checksum"));
-        }
         let head = Head::new(&prefix[HEADER_BYTES..]);
         Ok(Frame {
             kind,
@@ -127,9 +135,11 @@ impl Header {
             head,
             body: BufList::new(),
             shape: Shape::Plain,
+            seals: None,
         })
     }
 
+    #[inline]
     pub(crate) fn check_body(&self, body: &[u8]) -> Result<(), ChannelError> {
         if self.flags & FLAG_BODY_CRC != 0 && crc32c(body) != self.body_crc {
             return Err(ChannelError::bad_frame("has a damaged body"));
@@ -140,8 +150,17 @@ impl Header {
 
 /// Writes a frame's header and head, and returns their length.
 pub(crate) fn write_prefix(frame: &Frame, into: &mut [u8]) -> usize {
+    write(Header::describing(frame, false), frame, into)
+}
+
+/// The same, for [`Header::open_sealed`].
+pub(crate) fn write_sealed_prefix(frame: &Frame, into: &mut [u8]) -> usize {
+    write(Header::describing(frame, true), frame, into)
+}
+
+fn write(header: Header, frame: &Frame, into: &mut [u8]) -> usize {
     let prefix = &mut into[..HEADER_BYTES + frame.head.len()];
-    prefix[..HEADER_BYTES].copy_from_slice(Header::describing(frame).as_bytes());
+    prefix[..HEADER_BYTES].copy_from_slice(header.as_bytes());
     prefix[HEADER_BYTES..].copy_from_slice(&frame.head);
     let (crc, summed) = prefix.split_at_mut(size_of::<u32>());
     crc.copy_from_slice(&crc32c(summed).to_le_bytes());
@@ -151,16 +170,28 @@ pub(crate) fn write_prefix(frame: &Frame, into: &mut [u8]) -> usize {
 /// Empties `batch` into the buffers of one vectored send. Headers, heads and short pieces of bodies
 /// share a buffer, and long pieces are not copied.
 pub(crate) fn encode(batch: &mut Vec<Frame>) -> BufList {
+    let prefix_bytes = |frame: &Frame| HEADER_BYTES + frame.head.len();
+    encode_with(batch, prefix_bytes, |frame, prefix| _ = write_prefix(frame, prefix))
+}
+
+/// As [`encode`], with what `write` puts in the `prefix_bytes` before each body.
+pub(crate) fn encode_with(
+    batch: &mut Vec<Frame>,
+    prefix_bytes: impl Fn(&Frame) -> usize,
+    mut write: impl FnMut(&Frame, &mut [u8]),
+) -> BufList {
     let copied_bytes = |frame: &Frame| {
         let short = frame.body.iter().map(|piece| piece.len()).filter(|&n| n <= COALESCE_BYTES_MAX);
-        HEADER_BYTES + frame.head.len() + short.sum::<usize>()
+        prefix_bytes(frame) + short.sum::<usize>()
     };
     let mut shared = BufMut::new(batch.iter().map(copied_bytes).sum());
     // Each long piece, and how much of the shared buffer precedes it.
     let mut long = SmallVec::<[(usize, Buf); 32]>::new();
     let mut at = 0;
     for frame in batch.iter_mut() {
-        at += write_prefix(frame, &mut shared[at..]);
+        let prefix = &mut shared[at..at + prefix_bytes(frame)];
+        write(frame, prefix);
+        at += prefix.len();
         for piece in mem::take(&mut frame.body) {
             if piece.len() <= COALESCE_BYTES_MAX {
                 shared[at..at + piece.len()].copy_from_slice(&piece);

@@ -35,7 +35,11 @@ impl Channel for MemoryChannel {
 impl Transmit for Sender<Vec<Frame>> {
     async fn send(&mut self, batch: &mut Vec<Frame>) -> Result<(), ChannelError> {
         METRICS.traffic(Transport::Memory).count(batch);
-        batch.iter_mut().for_each(Frame::lay_out);
+        for frame in batch.iter_mut() {
+            frame.lay_out();
+            // The handler must not keep the other replicas' ciphertext in memory.
+            frame.seals = None;
+        }
         let next = Vec::with_capacity(batch.len());
         Sender::send(self, mem::replace(batch, next)).await.map_err(|_| ChannelError::Closed)
     }

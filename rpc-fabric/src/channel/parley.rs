@@ -2,14 +2,15 @@
 
 use std::io;
 
+use cairn_protocol::Level;
 use cairn_reactor::Buf;
 use cairn_reactor::net::Reader;
-use cairn_security::{CredentialId, Guard, Principal, Protection, Service, Session};
+use cairn_security::{CredentialId, Guard, Principal, Protection, Secret, Service, Session};
 
 use super::ChannelError;
 use super::handshake::{Introduction, Mismatch};
 use super::sealed::Keys;
-use crate::tls;
+use crate::{Config, tls};
 
 pub(crate) struct Parley {
     pub(crate) reader: Reader,
@@ -84,11 +85,21 @@ impl Parley {
     }
 
     /// The keys for frames under the stronger of the two ends' protections, if that needs any.
-    pub(crate) fn keys(&self, ours: Protection, theirs: &Introduction) -> Option<Keys> {
+    pub(crate) fn keys(
+        &self,
+        config: &Config,
+        theirs: &Introduction,
+        version: Level,
+    ) -> Option<Keys> {
         let asked =
             Protection::ALL.get(theirs.protection as usize).unwrap_or(&Protection::Encrypted);
-        let protection = ours.max(*asked);
-        let session = self.session.as_ref().filter(|_| protection > Protection::Connection)?;
-        Some(Keys { secret: session.secret(), protection, is_caller: self.is_caller })
+        let protection = config.protection.max(*asked);
+        let secret = match &self.session {
+            _ if protection == Protection::Connection => return None,
+            Some(session) => session.secret(),
+            // A simulation has no TLS, and its secret need only be the same at both ends.
+            None => config.guard.claim().map(|_| Secret::new(&[0; 32]))?,
+        };
+        Some(Keys { secret, protection, is_caller: self.is_caller, version })
     }
 }

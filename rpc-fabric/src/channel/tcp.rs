@@ -13,10 +13,10 @@ use cairn_security::{Guard, Principal, Role};
 use futures_util::future::{Either, select};
 
 use super::ChannelError;
-use super::codec::{self, HEADER_BYTES, Header};
+use super::codec::{HEADER_BYTES, Header};
 use super::handshake::{Greeting, Introduction, Mismatch};
 use super::parley::Parley;
-use super::sealed::{self, Keys, Opener, Sealer};
+use super::sealed::{self, Announced, BodyCheck, Decoder, Encoder, Keys, Opener};
 use crate::frame::Frame;
 use crate::metrics::METRICS;
 use crate::{FabricNode, Transport};
@@ -29,7 +29,8 @@ pub(crate) struct Stream(Rc<Shared>);
 
 struct Shared {
     socket: net::Stream,
-    sealing: Option<(Keys, RefCell<Box<Sealer>>)>,
+    keys: Option<Keys>,
+    encoder: RefCell<Encoder>,
     peer_is_node: bool,
     /// Ends the connection if the peer's credential is revoked.
     _sentry: Option<Task<()>>,
@@ -45,8 +46,8 @@ impl Stream {
     }
 
     /// For the connection's other channels, if its frames are sealed.
-    pub(crate) fn keys(&self) -> Option<Keys> {
-        self.0.sealing.as_ref().map(|(keys, _)| keys.clone())
+    pub(crate) fn keys(&self) -> Option<&Keys> {
+        self.0.keys.as_ref()
     }
 
     pub(crate) fn peer_is_node(&self) -> bool {
@@ -57,7 +58,7 @@ impl Stream {
 /// The receiving side.
 pub(crate) struct Reader {
     bytes: net::Reader,
-    opener: Option<Box<Opener>>,
+    decoder: Decoder,
     stream: Stream,
 }
 
@@ -78,14 +79,15 @@ impl Reader {
             };
             spawn(watch).abort_on_drop()
         });
-        let opener = keys.as_ref().map(|keys| keys.opener(sealed::TCP));
+        let decoder = Decoder::new(keys.as_ref(), sealed::TCP);
         let shared = Shared {
             socket: bytes.stream().clone(),
-            sealing: keys.map(|keys| (keys.clone(), RefCell::new(keys.sealer(sealed::TCP)))),
+            encoder: RefCell::new(Encoder::new(keys.as_ref(), sealed::TCP)),
+            keys,
             peer_is_node: peer.is_none_or(|peer| peer.role == Role::Node),
             _sentry: sentry,
         };
-        Self { bytes, opener, stream: Stream(Rc::new(shared)) }
+        Self { bytes, decoder, stream: Stream(Rc::new(shared)) }
     }
 
     pub(crate) fn stream(&self) -> &Stream {
@@ -127,36 +129,50 @@ pub(crate) async fn connect(
         return Err(Mismatch::Tls(format!("the peer's credential {distrust}")).into());
     }
     node.learn_detour(to.address, callee.detour.parse().ok());
-    let keys = parley.keys(config.protection, &callee);
+    let keys = parley.keys(config, &callee, version);
     Ok((Reader::new(parley.reader, &config.guard, peer.as_ref(), keys), version))
 }
 
 /// Sends and empties `batch`. Only one task may send at a time.
 pub(crate) async fn send(stream: &Stream, batch: &mut Vec<Frame>) -> Result<(), ChannelError> {
     METRICS.copied.tcp.inc_by(METRICS.traffic(Transport::Tcp).count(batch));
-    batch.iter_mut().for_each(Frame::lay_out);
-    if let Some((_, sealer)) = &stream.0.sealing {
-        batch.iter_mut().for_each(|frame| *frame = sealer.borrow_mut().seal(frame));
-    }
-    Ok(stream.0.socket.send_all(codec::encode(batch)).await?)
+    let bytes = stream.0.encoder.borrow_mut().encode(batch);
+    Ok(stream.0.socket.send_all(bytes).await?)
 }
 
 pub(crate) async fn receive(reader: &mut Reader) -> Result<Frame, ChannelError> {
-    let Reader { bytes: reader, opener, .. } = reader;
-    let header = match reader.peek(HEADER_BYTES).await {
-        Ok(bytes) => Header::parse(bytes)?,
+    let Reader { bytes: reader, decoder, .. } = reader;
+    // A record is longer than a header too.
+    match reader.peek(HEADER_BYTES).await {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
             return Err(ChannelError::Closed);
         }
-        Err(error) => return Err(error.into()),
+        other => other?,
     };
-    let mut frame = header.open(reader.peek(header.prefix_bytes()).await?)?;
-    reader.consume(header.prefix_bytes());
-    if header.body_bytes() > 0 {
-        let body = reader.read_buf(header.body_bytes()).await?;
-        header.check_body(&body)?;
-        METRICS.copied.tcp.inc_by(body.len() as u64);
-        frame.body = body.into();
+    let Announced { mut frame, body_bytes, check } = match decoder {
+        Decoder::Sealed(opener) => {
+            let bytes = sealed::record_bytes(reader.buffered(), sealed::RECORD_BYTES_MAX)?;
+            let announced = open_record(opener, reader.peek(bytes).await?)?;
+            reader.consume(bytes);
+            announced
+        }
+        Decoder::Plain | Decoder::V1(_) => {
+            let header = Header::parse(&reader.buffered()[..HEADER_BYTES])?;
+            let frame = header.open(reader.peek(header.prefix_bytes()).await?)?;
+            reader.consume(header.prefix_bytes());
+            Announced { frame, body_bytes: header.body_bytes(), check: BodyCheck::Checksum(header) }
+        }
+    };
+    if body_bytes > 0 {
+        frame.body = reader.read_buf(body_bytes).await?.into();
+        METRICS.copied.tcp.inc_by(body_bytes as u64);
     }
-    sealed::open(opener.as_deref_mut(), frame)
+    decoder.finish(frame, check)
+}
+
+/// `record` is no longer than [`sealed::RECORD_BYTES_MAX`].
+pub(crate) fn open_record(opener: &mut Opener, record: &[u8]) -> Result<Announced, ChannelError> {
+    let copy = &mut [0; sealed::RECORD_BYTES_MAX][..record.len()];
+    copy.copy_from_slice(record);
+    Ok(Announced::parse(opener.open(copy)?)?.0)
 }

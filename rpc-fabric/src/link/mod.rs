@@ -18,6 +18,7 @@ use table::{CallId, Table};
 use watch::Health;
 
 use crate::channel::handshake::Introduction;
+use crate::channel::sealed::Keys;
 use crate::channel::{Channel, ChannelError, Receive, Transmit, duplex, memory, tcp};
 use crate::frame::{Frame, Kind, PROBE_OP};
 use crate::metrics::METRICS;
@@ -58,6 +59,13 @@ impl Links {
         self.by_endpoint.borrow().get(&self.group_of(peer))?.transport.get()
     }
 
+    pub(crate) fn encrypts_into_layout(&self, peer: Endpoint) -> bool {
+        self.by_endpoint.borrow().get(&self.group_of(peer)).is_some_and(|link| {
+            link.keys_lay_out.get()
+                && matches!(link.transport.get(), Some(Transport::Tcp | Transport::Rdma))
+        })
+    }
+
     pub(crate) fn outage(&self, peer: Endpoint) -> Duration {
         let outage = self.by_endpoint.borrow().get(&self.group_of(peer)).and_then(|l| l.outage());
         outage.map_or(Duration::ZERO, |(first, last)| last - first)
@@ -86,6 +94,8 @@ pub(crate) struct Link {
     peer: Endpoint,
     /// `None` without a channel.
     transport: Cell<Option<Transport>>,
+    /// Whether [`Keys::lays_out_bodies`] held for its latest connection.
+    keys_lay_out: Cell<bool>,
     /// Why it was last on TCP, which is logged only when it changes.
     reason: RefCell<String>,
     calls: RefCell<Table>,
@@ -112,6 +122,7 @@ impl Link {
             means: links.means.clone(),
             peer,
             transport: Cell::new(None),
+            keys_lay_out: Cell::new(false),
             reason: RefCell::default(),
             calls: RefCell::default(),
             meters: Default::default(),
@@ -203,6 +214,7 @@ impl Link {
         let connecting = tcp::connect(self.peer, &self.node, &introduction);
         match timeout(config.connect_timeout, connecting).await {
             Ok(Ok((reader, version))) => {
+                self.keys_lay_out.set(reader.stream().keys().is_some_and(Keys::lays_out_bodies));
                 let (means, observer) = (self.means.clone(), self.observer());
                 let vitals = self.vitals.clone();
                 let twin = Twin { reader, side: Side::Caller, means, observer, vitals };

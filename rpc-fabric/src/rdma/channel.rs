@@ -10,10 +10,9 @@ use smallvec::SmallVec;
 
 use super::credits::{Credits, Tally};
 use super::hub::{Mailbox, Station};
-use super::message::{self, Arrival, FIRST_BYTES_MAX, LOANS_MAX};
+use super::message::{self, Arrival, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
 use crate::channel::ChannelError;
-use crate::channel::sealed::{self, Keys, Opener, Sealer};
-use crate::frame::Frame;
+use crate::channel::sealed::{self, Decoder, Encoder, Keys};
 use crate::metrics::METRICS;
 use crate::twin::Side;
 use crate::twin::control::{Card, Decline};
@@ -67,7 +66,7 @@ impl End {
         self,
         peer: &Card,
         side: Side,
-        keys: Option<Keys>,
+        keys: Option<&Keys>,
     ) -> Result<Rc<Lane>, Decline> {
         let refuse = |reason| Err(Decline { reason, passing: true });
         let (Ok(gid), 1..=RdmaConfig::CREDITS_MAX) =
@@ -106,8 +105,9 @@ impl End {
         let bell = end.mailbox.bell.clone();
         let channel = Channel {
             credits: Credits::new(end.station.nic.config.credits, peer.credits),
-            sealer: keys.as_ref().map(|keys| (keys.sealer(end.number), None)),
-            opener: keys.map(|keys| keys.opener(peer.channel)),
+            encoder: Encoder::new(keys, end.number),
+            prepared: None,
+            decoder: Decoder::new(keys, peer.channel),
             end,
             peer: gid,
             side,
@@ -134,9 +134,10 @@ struct Channel {
     end: End,
     peer: [u8; 16],
     credits: Credits,
-    /// With the next frame to be sent, if it has been sealed and is waiting for room.
-    sealer: Option<(Box<Sealer>, Option<Frame>)>,
-    opener: Option<Box<Opener>>,
+    encoder: Encoder,
+    /// The next frame to be sent, if it has been sealed and is waiting for room.
+    prepared: Option<Prepared>,
+    decoder: Decoder,
     side: Side,
     /// A message has come from the peer.
     proven: bool,
@@ -203,14 +204,14 @@ impl Channel {
         let Some(mut message) = outcome.map_err(explain)? else { return Ok(()) };
         let rest = std::mem::take(&mut message.body);
         let rest_bytes = rest.len();
-        let (tally, arrival) = message::parse(message.prefix(), rest)?;
+        let (tally, arrival) = message::parse(&mut self.decoder, message.prefix(), rest)?;
         self.confirm(tally, queues)?;
         self.proven = true;
         if arrival.is_none() && rest_bytes > 0 {
             queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2);
         }
         if let Some(arrival) = arrival {
-            if !self.credits.admit(self.announced, matches!(arrival, Arrival::Lent(..))) {
+            if !self.credits.admit(self.announced, arrival.pull.is_some()) {
                 return Err(ChannelError::bad_frame("exceeds its credits").into());
             }
             self.announced += 1;
@@ -248,15 +249,13 @@ impl Channel {
 
     fn deliver(&mut self, queues: &mut Queues) -> Result<(), ChannelError> {
         while let Some(arrival) = self.arrivals.front_mut() {
-            if let Arrival::Lent(frame, header, pull) = arrival {
+            if let Arrival { frame, pull: Some(pull), .. } = arrival {
                 let Some((body, shape)) = pull.finish(self.end.station.nic.path) else { break };
                 self.pulling_bytes -= pull.body_bytes();
-                header.check_body(&body)?;
                 (frame.body, frame.shape) = (body.into(), shape);
             }
-            let (Arrival::Whole(frame) | Arrival::Lent(frame, ..)) =
-                self.arrivals.pop_front().expect("it was seen");
-            queues.deliver(sealed::open(self.opener.as_deref_mut(), frame)?);
+            let Arrival { frame, check, .. } = self.arrivals.pop_front().expect("it was seen");
+            queues.deliver(self.decoder.finish(frame, check)?);
         }
         Ok(())
     }
@@ -265,7 +264,7 @@ impl Channel {
     fn pull(&mut self, queues: &Queues) -> Result<bool, VerbsError> {
         let End { pair, mailbox, station, .. } = &mut self.end;
         for arrival in &mut self.arrivals {
-            let Arrival::Lent(_, _, pull) = arrival else { continue };
+            let Some(pull) = &mut arrival.pull else { continue };
             if !pull.has_begun() {
                 if self.pulling_bytes + queues.incoming_bytes >= PULLED_BYTES_MAX {
                     break;
@@ -313,11 +312,12 @@ impl Channel {
                 break;
             }
             self.out_of_credits = false;
-            let frame = match &mut self.sealer {
-                Some((sealer, next)) => next.get_or_insert_with(|| sealer.seal(frame)),
-                None => frame,
-            };
-            let is_small = message::is_small(frame);
+            if self.prepared.is_none() {
+                self.prepared = Prepared::new(&mut self.encoder, frame);
+            }
+            let (frame, seal) =
+                self.prepared.as_mut().map_or((frame, None), |it| (&mut it.frame, it.seal));
+            let is_small = message::is_small(&self.encoder, frame);
             let gathered_max = self.end.station.nic.device.pieces_max - 1;
             if !message::stage(frame, if is_small { gathered_max } else { LOANS_MAX }) {
                 return Ok(false);
@@ -332,12 +332,11 @@ impl Channel {
                 loans.push(loan);
             }
             let (tally, mut first) = (self.credits.spend(true, queues.taken), [0; FIRST_BYTES_MAX]);
-            let bytes = message::compose(&mut first, tally, Some(frame), &loans);
+            let bytes =
+                message::compose(&mut first, &mut self.encoder, tally, (frame, seal), &loans);
             work.send(&first[..bytes], if is_small { frame.body.clone() } else { BufList::new() });
             queues.sent += 1;
-            if let Some((_, next)) = &mut self.sealer {
-                *next = None;
-            }
+            self.prepared = None;
         }
         Ok(true)
     }
@@ -347,7 +346,7 @@ impl Channel {
         if self.end.pair.work.can_send(0) {
             let (tally, mut first) =
                 (self.credits.spend(false, queues.taken), [0; FIRST_BYTES_MAX]);
-            let bytes = message::compose(&mut first, tally, None, &[]);
+            let bytes = message::compose_note(&mut first, &mut self.encoder, tally, filler.len());
             self.end.pair.work.send(&first[..bytes], filler);
         }
     }

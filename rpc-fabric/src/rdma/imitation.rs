@@ -1,7 +1,8 @@
 //! A RoCE network for simulations, beneath the production code that probes and switches lanes.
 //!
 //! It keeps what that code relies on: messages arrive in order, one that is held up holds up those
-//! behind it, and a sender whose packets are lost gives up after its retries.
+//! behind it, and a sender whose packets are lost gives up after its retries. Messages have
+//! the real format and are sealed as real ones are, but nothing is lent: each has its whole body.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -11,13 +12,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use cairn_reactor::sync::mpsc;
-use cairn_reactor::{Instant, Task, now, remote, sleep, sleep_until, spawn};
+use cairn_reactor::{Buf, BufMut, Instant, Task, now, remote, sleep, sleep_until, spawn};
 
-use crate::frame::{Frame, Kind, OVERHEAD_BYTES, Shape};
+use super::credits::Tally;
+use super::message::{self, Arrival, FIRST_BYTES_MAX, Prepared};
+use crate::channel::ChannelError;
+use crate::channel::sealed::{Decoder, Encoder, Keys};
+use crate::frame::{Frame, Kind, OVERHEAD_BYTES};
 use crate::twin::Side;
 use crate::twin::control::Card;
 use crate::twin::lane::{Bell, Fault, Lane, Medium, Queues};
-use crate::verbs::{MESSAGE_BYTES, show_gid};
+use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, show_gid};
 use crate::{RdmaConfig, Transport};
 
 const DELAY: Duration = Duration::from_micros(20);
@@ -97,15 +102,22 @@ impl Imitation {
 }
 
 struct Message {
-    /// How many frames its sender has taken.
-    taken: u64,
-    content: Content,
+    prefix: Vec<u8>,
+    rest: Buf,
+    /// For its [`Packet`].
+    bytes: usize,
+    is_request: bool,
 }
 
-enum Content {
-    Note,
-    Probe { full_sized: bool },
-    Frame(Box<Frame>),
+impl Message {
+    fn new(first: &[u8], last: Buf, bytes: usize, is_request: bool) -> Self {
+        if first.len() == PREFIX_BYTES {
+            return Self { prefix: first.into(), rest: last, bytes, is_request };
+        }
+        let mut prefix = [first, &last].concat();
+        let rest = Buf::copy_from(&prefix.split_off(prefix.len().min(PREFIX_BYTES)));
+        Self { prefix, rest, bytes, is_request }
+    }
 }
 
 struct Seat {
@@ -133,10 +145,13 @@ impl End {
             IpAddr::V6(address) => address,
         };
         let (podset, gid) = (config.podset.clone(), gid.octets().into());
-        Card { podset, gid, queue_pair: *number, credits: config.credits, ..Card::default() }
+        let (credits, channel) = (config.credits, u64::from(*number));
+        Card { podset, gid, queue_pair: *number, credits, channel, ..Card::default() }
     }
 
-    pub(crate) fn connect(self, peer: &Card, side: Side) -> Rc<Lane> {
+    pub(crate) fn connect(self, peer: &Card, side: Side, keys: Option<&Keys>) -> Rc<Lane> {
+        let (encoder, decoder) =
+            (Encoder::new(keys, self.card().channel), Decoder::new(keys, peer.channel));
         let Self { seat, mut arrivals } = self;
         let (mailbox, (wire, outgoing)) = (Rc::<Mailbox>::default(), mpsc::channel(MESSAGES_MAX));
         let (own, credits) = (mailbox.clone(), seat.config.credits);
@@ -157,6 +172,8 @@ impl End {
         let channel = Channel {
             mailbox,
             wire,
+            encoder,
+            decoder,
             side,
             sendable: peer.credits as usize,
             note_after: credits.div_ceil(2).into(),
@@ -173,11 +190,7 @@ async fn transmit(seat: &Seat, peer: &Card, mut outgoing: mpsc::Receiver<Message
     let door = network.lock().doors.remove(&peer.queue_pair);
     let to = show_gid(peer.gid.as_slice().try_into().unwrap_or_default());
     while let Some(message) = outgoing.recv().await {
-        let (bytes, is_request) = match &message.content {
-            Content::Frame(frame) => (frame.weight_bytes(), frame.kind == Kind::Request),
-            Content::Probe { full_sized: true } => (MESSAGE_BYTES, false),
-            Content::Probe { .. } | Content::Note => (OVERHEAD_BYTES, false),
-        };
+        let Message { bytes, is_request, .. } = message;
         let packet = Packet { from: config.address, to, flow: *number, bytes, is_request };
         let mut retries = 0;
         let (door, delay) = loop {
@@ -211,6 +224,8 @@ struct Mailbox {
 struct Channel {
     mailbox: Rc<Mailbox>,
     wire: mpsc::Sender<Message>,
+    encoder: Encoder,
+    decoder: Decoder,
     side: Side,
     sendable: usize,
     note_after: u64,
@@ -224,33 +239,69 @@ impl Medium for Channel {
         if self.mailbox.has_failed.get() {
             return Err(stalled());
         }
-        for Message { taken, content } in self.mailbox.messages.take() {
-            while queues.released < taken {
-                queues.outgoing.pop_front();
-                (queues.released, queues.sent) = (queues.released + 1, queues.sent - 1);
-            }
-            match content {
-                Content::Note => {}
-                Content::Probe { full_sized } => queues.receive_probe(self.side, full_sized),
-                Content::Frame(frame) => queues.deliver(*frame),
-            }
+        for message in self.mailbox.messages.take() {
+            self.receive(message, queues).map_err(|error| error.to_string())?;
         }
-        let probes = queues.probes.drain(..).map(|full_sized| Content::Probe { full_sized });
-        let mut contents: Vec<_> = probes.collect();
+        let tally = Tally { messages: 0, frames: queues.taken };
+        let mut messages = Vec::new();
+        for full_sized in queues.probes.drain(..) {
+            messages.push(self.note(tally, if full_sized { MESSAGE_BYTES } else { PREFIX_BYTES }));
+        }
         for frame in queues.outgoing.iter_mut().take(self.sendable).skip(queues.sent) {
-            frame.lay_out();
-            let copy = Frame { body: frame.body.clone(), shape: Shape::Plain, ..*frame };
-            contents.push(Content::Frame(copy.into()));
+            messages.push(self.frame(tally, frame));
             queues.sent += 1;
         }
-        if contents.is_empty() && queues.taken >= self.told + self.note_after {
-            contents.push(Content::Note);
+        if messages.is_empty() && queues.taken >= self.told + self.note_after {
+            messages.push(self.note(tally, 0));
         }
-        for content in contents {
+        for message in messages {
             self.told = queues.taken;
-            self.wire.try_send(Message { taken: queues.taken, content }).map_err(|_| stalled())?;
+            self.wire.try_send(message).map_err(|_| stalled())?;
         }
         queues.awaited = self.told + self.note_after;
         Ok(())
+    }
+}
+
+impl Channel {
+    fn receive(&mut self, message: Message, queues: &mut Queues) -> Result<(), ChannelError> {
+        let rest_bytes = message.rest.len();
+        let (tally, arrival) = message::parse(&mut self.decoder, &message.prefix, message.rest)?;
+        while queues.released < tally.frames {
+            queues.outgoing.pop_front();
+            (queues.released, queues.sent) = (queues.released + 1, queues.sent - 1);
+        }
+        match arrival {
+            Some(Arrival { frame, check, .. }) => {
+                queues.deliver(self.decoder.finish(frame, check)?)
+            }
+            None if rest_bytes > 0 => {
+                queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2)
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, tally: Tally, filler_bytes: usize) -> Message {
+        let mut first = [0; FIRST_BYTES_MAX];
+        let bytes = message::compose_note(&mut first, &mut self.encoder, tally, filler_bytes);
+        let filler = BufMut::zeroed(filler_bytes).freeze();
+        Message::new(&first[..bytes], filler, filler_bytes.max(OVERHEAD_BYTES), false)
+    }
+
+    fn frame(&mut self, tally: Tally, frame: &mut Frame) -> Message {
+        let (weight_bytes, is_request) = (frame.weight_bytes(), frame.kind == Kind::Request);
+        let mut prepared = Prepared::new(&mut self.encoder, frame);
+        let (frame, seal) = prepared.as_mut().map_or((frame, None), |it| (&mut it.frame, it.seal));
+        frame.lay_out();
+        let mut first = [0; FIRST_BYTES_MAX];
+        let bytes = message::compose(&mut first, &mut self.encoder, tally, (frame, seal), &[]);
+        Message::new(
+            &first[..bytes],
+            frame.body.clone().into_contiguous(),
+            weight_bytes,
+            is_request,
+        )
     }
 }

@@ -8,17 +8,21 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::credits::Tally;
 use super::pull::{Change, Pull};
+use super::sealed;
 use crate::channel::ChannelError;
 use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
+use crate::channel::sealed::{Announced, BodyCheck, Decoder, Encoder, RECORD_BYTES_MAX, SealInfo};
 use crate::frame::{Frame, Shape, Split};
 use crate::metrics::METRICS;
-use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES};
+use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES, SLOT_BYTES};
 
 /// The most pieces of a body that are lent one by one.
 pub(crate) const LOANS_MAX: usize = 32;
-pub(super) const FIRST_BYTES_MAX: usize = PREFIX_BYTES + LOANS_MAX * size_of::<Loan>();
+pub(super) const FIRST_BYTES_MAX: usize =
+    size_of::<Envelope>() + RECORD_BYTES_MAX + LOANS_MAX * size_of::<Loan>();
 
 const _: () = assert!(size_of::<Envelope>() + PREFIX_BYTES_MAX <= PREFIX_BYTES);
+const _: () = assert!(FIRST_BYTES_MAX <= SLOT_BYTES);
 
 /// It reports the tally, and any bytes after the prefix are filler.
 pub(super) const NOTE: u16 = 0;
@@ -35,43 +39,113 @@ const LENT_UNITS: u16 = 3;
 pub(super) struct Envelope {
     pub(super) tally: Tally,
     pub(super) form: u16,
-    /// Both are zero unless the body is a split append.
+    /// Both are zero unless the body is a split append. A sealed note has its filler's length.
     units: u16,
-    body_bytes: u32,
+    pub(super) body_bytes: u32,
+}
+
+impl Envelope {
+    fn of(tally: Tally, frame: &Frame, loans: &[Loan]) -> Self {
+        let (form, units, body_bytes) = match frame.shape {
+            _ if loans.is_empty() => (WHOLE, 0, 0),
+            Shape::Units => (LENT_UNITS, 0, 0),
+            Shape::Split(split) => (LENT, split.units, split.body_bytes),
+            _ => (LENT, 0, 0),
+        };
+        Self { tally, form, units, body_bytes }
+    }
+}
+
+/// A frame as it is to be sent, if that is not the frame itself, which may have to go again by TCP.
+pub(super) struct Prepared {
+    pub(super) frame: Frame,
+    pub(super) seal: Option<SealInfo>,
+}
+
+impl Prepared {
+    /// `frame` must be the next to be sent.
+    pub(super) fn new(encoder: &mut Encoder, frame: &mut Frame) -> Option<Self> {
+        match encoder {
+            Encoder::Plain => None,
+            Encoder::V1(sealer) => Some(Self { frame: sealer.seal(frame), seal: None }),
+            Encoder::Sealed(sealer) => {
+                let mut frame = frame.clone();
+                Some(Self { seal: sealer.seal_body(&mut frame), frame })
+            }
+        }
+    }
 }
 
 /// A frame that has been announced.
-pub(super) enum Arrival {
-    Whole(Frame),
-    Lent(Frame, Header, Pull),
+pub(super) struct Arrival {
+    pub(super) frame: Frame,
+    pub(super) check: BodyCheck,
+    /// `None` if the frame has its body.
+    pub(super) pull: Option<Pull>,
+}
+
+impl Arrival {
+    /// The envelope says which of `body` and `loans` counts.
+    pub(super) fn new(
+        Envelope { form, units, body_bytes: laid_out_bytes, .. }: Envelope,
+        Announced { frame, body_bytes, check }: Announced,
+        body: Buf,
+        loans: Option<impl ExactSizeIterator<Item = Loan>>,
+    ) -> Result<Self, ChannelError> {
+        let mismatch = || ChannelError::bad_frame("does not match its body");
+        let change = match (form, units) {
+            (WHOLE, _) if body.len() == body_bytes => {
+                return Ok(Self { frame: Frame { body: body.into(), ..frame }, check, pull: None });
+            }
+            (LENT, 0) => Change::None,
+            (LENT, _) => Change::Scatter(Split { units, body_bytes: laid_out_bytes }),
+            (LENT_UNITS, _) => Change::Gather,
+            _ => return Err(mismatch()),
+        };
+        let loans = loans.filter(|loans| (1..=LOANS_MAX).contains(&loans.len()));
+        let pull = Pull::new(VecDeque::from_iter(loans.ok_or_else(mismatch)?), body_bytes, change);
+        Ok(Self { frame, check, pull: Some(pull.ok_or_else(mismatch)?) })
+    }
 }
 
 /// Whether the body goes in the SEND itself.
-pub(super) fn is_small(frame: &Frame) -> bool {
-    frame.body.len() <= MESSAGE_BYTES && !matches!(frame.shape, Shape::Split(_))
+pub(super) fn is_small(encoder: &Encoder, frame: &Frame) -> bool {
+    let at = if let Encoder::Sealed(_) = encoder { sealed::body_at(frame) } else { PREFIX_BYTES };
+    at + frame.body.len() <= PREFIX_BYTES + MESSAGE_BYTES && !matches!(frame.shape, Shape::Split(_))
 }
 
-/// Writes all of a message but a small body, and returns its length.
+/// Writes all of the next message but its filler, and returns its length.
+pub(super) fn compose_note(
+    into: &mut [u8; FIRST_BYTES_MAX],
+    encoder: &mut Encoder,
+    tally: Tally,
+    filler_bytes: usize,
+) -> usize {
+    let envelope = Envelope { tally, form: NOTE, units: 0, body_bytes: 0 };
+    if let Encoder::Sealed(sealer) = encoder {
+        let body_bytes = filler_bytes.try_into().expect("a filler is short");
+        return sealed::compose(into, sealer, Envelope { body_bytes, ..envelope }, None, &[]);
+    }
+    into[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
+    size_of::<Envelope>()
+}
+
+/// Writes all of the next message but a small body, and returns its length.
 pub(super) fn compose(
     into: &mut [u8; FIRST_BYTES_MAX],
+    encoder: &mut Encoder,
     tally: Tally,
-    frame: Option<&Frame>,
+    (frame, seal): (&Frame, Option<SealInfo>),
     loans: &[Loan],
 ) -> usize {
-    let form = match frame.map(|frame| &frame.shape) {
-        None => NOTE,
-        Some(_) if loans.is_empty() => WHOLE,
-        Some(Shape::Units) => LENT_UNITS,
-        Some(_) => LENT,
-    };
-    let (units, body_bytes) = match frame.map(|frame| &frame.shape) {
-        Some(Shape::Split(split)) => (split.units, split.body_bytes),
-        _ => (0, 0),
-    };
-    let (envelope, rest) = into.split_at_mut(size_of::<Envelope>());
-    envelope.copy_from_slice(Envelope { tally, form, units, body_bytes }.as_bytes());
-    let bytes = size_of::<Envelope>() + frame.map_or(0, |frame| codec::write_prefix(frame, rest));
-    if frame.is_none_or(|frame| frame.body.is_empty()) {
+    let envelope = Envelope::of(tally, frame, loans);
+    if let Encoder::Sealed(sealer) = encoder {
+        return sealed::compose(into, sealer, envelope, Some((frame, seal)), loans);
+    }
+    let (first, rest) = into.split_at_mut(size_of::<Envelope>());
+    first.copy_from_slice(envelope.as_bytes());
+    let bytes = size_of::<Envelope>() + codec::write_prefix(frame, rest);
+    if frame.body.is_empty() {
         return bytes;
     }
     let end = PREFIX_BYTES + size_of_val(loans);
@@ -79,36 +153,25 @@ pub(super) fn compose(
     end
 }
 
-pub(super) fn parse(prefix: &[u8], rest: Buf) -> Result<(Tally, Option<Arrival>), ChannelError> {
+/// The next message, whose first [`PREFIX_BYTES`] have landed apart from the rest.
+pub(super) fn parse(
+    decoder: &mut Decoder,
+    prefix: &[u8],
+    rest: Buf,
+) -> Result<(Tally, Option<Arrival>), ChannelError> {
+    if let Decoder::Sealed(opener) = decoder {
+        return sealed::parse(opener, prefix, rest);
+    }
     let cut = || ChannelError::bad_frame("is cut short");
     let (envelope, prefix) = Envelope::read_from_prefix(prefix).map_err(|_| cut())?;
     if envelope.form == NOTE {
         return Ok((envelope.tally, None));
     }
     let header = Header::parse(prefix.get(..HEADER_BYTES).ok_or_else(cut)?)?;
-    let mut frame = header.open(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
-    let Envelope { form, units, body_bytes, .. } = envelope;
-    let arrival = match form {
-        WHOLE if rest.len() == header.body_bytes() => {
-            header.check_body(&rest)?;
-            frame.body = rest.into();
-            Some(Arrival::Whole(frame))
-        }
-        LENT | LENT_UNITS => items::<Loan>(&rest)
-            .filter(|loans| (1..=LOANS_MAX).contains(&loans.len()))
-            .and_then(|loans| {
-                let change = match (form, units) {
-                    (LENT, 0) => Change::None,
-                    (LENT, _) => Change::Scatter(Split { units, body_bytes }),
-                    _ => Change::Gather,
-                };
-                Pull::new(VecDeque::from_iter(loans), header.body_bytes(), change)
-            })
-            .map(|pull| Arrival::Lent(frame, header, pull)),
-        _ => None,
-    };
-    let arrival = arrival.ok_or_else(|| ChannelError::bad_frame("does not match its body"))?;
-    Ok((envelope.tally, Some(arrival)))
+    let frame = header.open(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
+    let (body_bytes, check) = (header.body_bytes(), BodyCheck::Checksum(header));
+    let announced = Announced { frame, body_bytes, check };
+    Ok((envelope.tally, Some(Arrival::new(envelope, announced, rest.clone(), items(&rest))?)))
 }
 
 /// Makes a body one that the NIC can reach in `pieces_max` pieces, copying only what it must. False
@@ -143,13 +206,19 @@ fn pinned_copy(pieces: &[Buf]) -> Option<Buf> {
     Some(copy.freeze())
 }
 
+/// Tries the input as a message, and as the contents of a sealed one's record.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn fuzz_message(input: &[u8]) {
     let mut message = input.to_vec();
     message.get_mut(size_of::<Envelope>()..).and_then(crate::fuzz::mend_checksums);
-    let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
-    if let Ok((_, Some(Arrival::Lent(.., pull)))) = parse(prefix, Buf::copy_from(rest)) {
-        assert!(pull.body_bytes() <= cairn_protocol::wire::BODY_MAX_BYTES + PREFIX_BYTES);
+    let (record, opener) = crate::fuzz::record_of(&message[..message.len().min(600)]);
+    for (mut decoder, message) in [(Decoder::Plain, message), (opener, record)] {
+        let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
+        if let Ok((_, Some(Arrival { pull: Some(pull), .. }))) =
+            parse(&mut decoder, prefix, Buf::copy_from(rest))
+        {
+            assert!(pull.body_bytes() <= cairn_protocol::wire::BODY_MAX_BYTES + PREFIX_BYTES);
+        }
     }
 }
 
@@ -159,23 +228,21 @@ mod tests {
     use cairn_protocol::wire::{BODY_MAX_BYTES, Op};
 
     use super::*;
-    use crate::frame::{Head, Kind};
 
     #[test]
     fn no_damaged_message_leads_a_read_outside_its_buffer() {
         let lengths = [8192, 4096, 3 * 48];
         let body = lengths.iter().map(|&bytes| BufMut::zeroed(bytes as usize).freeze()).collect();
         let shape = Shape::Split(Split { units: 3, body_bytes: 16_384 });
-        let (kind, op, head) = (Kind::Request, Op::Append as u16, Head::new(b"head"));
-        let frame =
-            Frame { kind, id: 1, op, thread: 0, held: Default::default(), head, body, shape };
+        let frame = Frame { shape, ..Frame::request(Op::Append as u16, 0, b"head", body) };
         let loans = lengths.map(|bytes| Loan { address: 0, key: 0, bytes });
         let mut intact = [0; FIRST_BYTES_MAX];
-        let bytes = compose(&mut intact, Tally::default(), Some(&frame), &loans);
+        let bytes =
+            compose(&mut intact, &mut Encoder::Plain, Tally::default(), (&frame, None), &loans);
         let body_bytes = |message: &[u8]| {
             let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
-            match parse(prefix, Buf::copy_from(rest)) {
-                Ok((_, Some(Arrival::Lent(_, _, pull)))) => Some(pull.body_bytes()),
+            match parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)) {
+                Ok((_, Some(Arrival { pull: Some(pull), .. }))) => Some(pull.body_bytes()),
                 _ => None,
             }
         };

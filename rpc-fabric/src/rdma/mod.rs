@@ -8,6 +8,9 @@ mod message;
 #[cfg(test)]
 mod pinned;
 mod pull;
+mod sealed;
+#[cfg(test)]
+mod tests;
 mod trial;
 
 use std::fmt;

@@ -4,26 +4,29 @@ use cairn_protocol::unit::UNIT_BYTES;
 use cairn_protocol::wire::Op;
 use cairn_reactor::{Buf, BufMut};
 
-use super::credits::Tally;
-use super::message::{Arrival, FIRST_BYTES_MAX, compose, parse};
+use super::message::{Arrival, FIRST_BYTES_MAX, compose, compose_note, parse};
+use super::tests::{TALLY, messages};
+use crate::channel::sealed::tests::{PROTECTIONS, ends};
+use crate::channel::sealed::{Decoder, Encoder};
 use crate::frame::{Frame, Shape, Split};
 use crate::pinned::pins::{ADVICE, pinned};
 use crate::pinned::{fields, request};
 use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES};
 
-const TALLY: Tally = Tally { messages: 0x3132_3334_3536_3738, frames: 0x4142_4344_4546_4748 };
-
 /// Pins the message, and returns what its receiver makes of it.
 fn exchange(name: &str, frame: Option<&Frame>, loans: &[Loan]) -> Option<Arrival> {
     let mut first = [0; FIRST_BYTES_MAX];
-    let length = compose(&mut first, TALLY, frame, loans);
+    let length = match frame {
+        Some(frame) => compose(&mut first, &mut Encoder::Plain, TALLY, (frame, None), loans),
+        None => compose_note(&mut first, &mut Encoder::Plain, TALLY, 0),
+    };
     let mut written = first[..length].to_vec();
     if let Some(frame) = frame.filter(|_| loans.is_empty()) {
         written.extend_from_slice(&frame.body.clone().into_contiguous());
     }
     let bytes = pinned(&format!("rdma.v1.{name}"), &written);
     let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
-    let (tally, arrival) = parse(prefix, Buf::copy_from(rest)).expect(ADVICE);
+    let (tally, arrival) = parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)).expect(ADVICE);
     assert_eq!((tally.messages, tally.frames), (TALLY.messages, TALLY.frames), "{ADVICE}");
     arrival
 }
@@ -32,7 +35,8 @@ fn exchange(name: &str, frame: Option<&Frame>, loans: &[Loan]) -> Option<Arrival
 fn a_note_and_a_whole_frame() {
     assert!(exchange("note", None, &[]).is_none(), "{ADVICE}");
     let frame = request(Op::Mend as u16);
-    let Some(Arrival::Whole(found)) = exchange("whole", Some(&frame), &[]) else {
+    let Some(Arrival { frame: found, pull: None, .. }) = exchange("whole", Some(&frame), &[])
+    else {
         panic!("{ADVICE}")
     };
     assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
@@ -57,11 +61,26 @@ fn each_form_of_a_lent_body() {
             bytes: bytes.try_into().unwrap(),
         };
         let loans: Vec<_> = (1..).zip(lengths).map(loan).collect();
-        let Some(Arrival::Lent(found, _, pull)) = exchange(name, Some(&frame), &loans) else {
+        let Some(Arrival { frame: found, pull: Some(pull), .. }) =
+            exchange(name, Some(&frame), &loans)
+        else {
             panic!("{name}: {ADVICE}")
         };
         assert_eq!(pull.body_bytes(), body_bytes, "{ADVICE}");
         let found = Frame { body: frame.body.clone(), ..found };
         assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
+    }
+}
+
+#[test]
+fn each_sealed_message() {
+    for protection in PROTECTIONS {
+        let (mut encoder, mut decoder) = ends(protection, 0x5152);
+        for (name, message) in messages(&mut encoder) {
+            let bytes = pinned(&format!("rdma.v2.{protection}.{name}"), &message);
+            let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
+            let (tally, _) = parse(&mut decoder, prefix, Buf::copy_from(rest)).expect(ADVICE);
+            assert_eq!((tally.messages, tally.frames), (TALLY.messages, TALLY.frames), "{ADVICE}");
+        }
     }
 }

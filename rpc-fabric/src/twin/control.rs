@@ -4,8 +4,7 @@ use cairn_reactor::Buf;
 use prost::Message;
 
 use crate::channel::ChannelError;
-use crate::frame::{Frame, Head, Kind, Shape};
-use crate::link::Held;
+use crate::frame::{Frame, Kind};
 
 const BYTES_MAX: usize = 4096;
 const REASON_CHARS_MAX: usize = 500;
@@ -133,8 +132,7 @@ pub(crate) fn tidy(text: &str) -> String {
 impl Control {
     pub(crate) fn into_frame(self) -> Frame {
         let body = Buf::copy_from(&Wrapper { control: Some(self) }.encode_to_vec()).into();
-        let (kind, head, shape) = (Kind::Control, Head::new(&[]), Shape::Plain);
-        Frame { kind, id: 0, op: 0, thread: 0, held: Held(0), head, body, shape }
+        Frame { kind: Kind::Control, ..Frame::request(0, 0, &[], body) }
     }
 
     /// `None` for a message of a later release.

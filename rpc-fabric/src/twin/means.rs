@@ -77,7 +77,7 @@ impl End {
         };
         let lane = match self.pair {
             Pair::Real(end) => end.connect(peer, side, steward.stream.keys()).await?,
-            Pair::Imitated(end) => end.connect(peer, side),
+            Pair::Imitated(end) => end.connect(peer, side, steward.stream.keys()),
         };
         Ok(Route { lane, port: Some(self.port), path })
     }

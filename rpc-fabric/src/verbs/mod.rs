@@ -19,7 +19,7 @@ pub(crate) use completions::{Completion, CompletionQueue, Notifier};
 pub(crate) use device::{Device, Port, Unusable, show_gid};
 pub(crate) use mlx5::Scatter;
 pub(crate) use pair::{Address, MESSAGE_BYTES, PREFIX_BYTES, QueuePair, SEND_DEPTH};
-pub(crate) use work::{Landing, Loan, Window, Work};
+pub(crate) use work::{Landing, Loan, SLOT_BYTES, Window, Work};
 
 /// Why an RDMA operation failed, in words for an operator.
 #[derive(Clone, Debug, thiserror::Error)]

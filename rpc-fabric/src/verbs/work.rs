@@ -20,7 +20,7 @@ use super::{Device, SEND_DEPTH, Scatter, VerbsError, destroyed, done, made, narr
 
 /// Registered places for the first bytes of messages.
 const SLOTS: usize = 32;
-const SLOT_BYTES: usize = 768;
+pub(crate) const SLOT_BYTES: usize = 768;
 const UNSIGNALLED_MAX: u64 = 8;
 const WINDOWS_MAX: usize = 64;
 /// A READ through a key is no longer, so that a cap on READs is also one on bytes.

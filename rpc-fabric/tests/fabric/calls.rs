@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_fabric::{CallError, Config, SplitAppend};
+use cairn_fabric::{CallError, Config, Fabric, SplitAppend, Transport};
 use cairn_protocol::unit::TRAILER_BYTES;
 use cairn_protocol::wire::{Append, BODY_MAX_BYTES, Check, Code, Fence, Refusal, Scan, Thaw};
-use cairn_protocol::{BLOCK_BYTES, Epoch};
+use cairn_protocol::{BLOCK_BYTES, Endpoint, Epoch, Level, Levels};
 use cairn_reactor::sim::Sim;
-use cairn_reactor::{Buf, BufList, BufMut};
+use cairn_reactor::{Buf, BufList, BufMut, block_on};
+use cairn_security::Protection;
 
+use crate::media::{Medium, metric, sealing};
 use crate::peer::*;
 
 #[test]
@@ -81,28 +83,58 @@ fn a_thread_that_does_not_exist_is_unreachable() {
     });
 }
 
+async fn echo_split_appends(fabric: &Fabric, to: Endpoint) {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for runs in [&[1][..], &[4, 70, 1], &[2; 31], &[1; 40], &[512]] {
+        let mut noise = |bytes| {
+            let mut buf = BufMut::new(bytes);
+            rng.fill(&mut buf);
+            buf.freeze()
+        };
+        let runs: BufList = runs.iter().map(|blocks| noise(blocks * BLOCK_BYTES)).collect();
+        let trailers = noise(runs.len() / BLOCK_BYTES * TRAILER_BYTES);
+        let blocks = runs.iter().flat_map(|run| run.chunks(BLOCK_BYTES));
+        let units = blocks.zip(trailers.chunks(TRAILER_BYTES));
+        let mut expected = units.flat_map(<[_; 2]>::from).collect::<Vec<_>>().concat();
+        expected.resize(expected.len().next_multiple_of(4096), 0);
+        let body = SplitAppend::new(runs, trailers, expected.len().try_into().unwrap()).into();
+        let ((), echo) = fabric.call_shared(to, &Append::default(), &body, PATIENT).await.unwrap();
+        assert!(*echo == *expected);
+    }
+}
+
 #[test]
 fn a_split_append_arrives_laid_out_in_units() {
-    on_every_channel(async |_, fabric, to| {
-        let mut rng = fastrand::Rng::with_seed(3);
-        for runs in [&[1][..], &[4, 70, 1], &[2; 31], &[1; 40], &[512]] {
-            let mut noise = |bytes| {
-                let mut buf = BufMut::new(bytes);
-                rng.fill(&mut buf);
-                buf.freeze()
-            };
-            let runs: BufList = runs.iter().map(|blocks| noise(blocks * BLOCK_BYTES)).collect();
-            let trailers = noise(runs.len() / BLOCK_BYTES * TRAILER_BYTES);
-            let blocks = runs.iter().flat_map(|run| run.chunks(BLOCK_BYTES));
-            let units = blocks.zip(trailers.chunks(TRAILER_BYTES));
-            let mut expected = units.flat_map(<[_; 2]>::from).collect::<Vec<_>>().concat();
-            expected.resize(expected.len().next_multiple_of(4096), 0);
-            let body = SplitAppend::new(runs, trailers, expected.len().try_into().unwrap());
-            let ((), echo) =
-                fabric.call_split(to, &Append::default(), body, PATIENT).await.unwrap();
-            assert!(*echo == *expected);
+    on_every_channel(async |_, fabric, to| echo_split_appends(fabric, to).await);
+}
+
+#[test]
+fn sealed_links_of_each_version_carry_bodies_of_every_size_and_shape() {
+    let first = Levels { min: Level::FIRST, max: Level::FIRST };
+    for medium in Medium::all().into_iter().filter(|it| it.0 != Transport::SharedMemory) {
+        for (protection, levels) in [
+            (Protection::Encrypted, Levels::SUPPORTED),
+            (Protection::Authenticated, Levels::SUPPORTED),
+            (Protection::Encrypted, first),
+        ] {
+            let config = |side| Config { guard: sealing(), protection, ..medium.config(side) };
+            let (server, _runtime) = Server::real_at(loopback(), Config { levels, ..config(1) });
+            block_on(async {
+                let (fabric, to) = (client(CLUSTER, config(0)), server.thread(1));
+                medium.settle(&fabric, to).await;
+                let before = metric("sealed_bytes_total");
+                let bodies = [0, 1, 4096, 8192, 8193, BODY_MAX_BYTES].map(|bytes| noise(1, bytes));
+                let calls = bodies.clone().map(|body| append(&fabric, to, 0, body, PATIENT));
+                for (call, body) in calls.into_iter().zip(bodies) {
+                    assert_eq!(call.await.unwrap().1, body);
+                }
+                echo_split_appends(&fabric, to).await;
+                assert!(metric("sealed_bytes_total") - before > (2 * BODY_MAX_BYTES) as f64);
+                assert_eq!(fabric.transport(to), Some(medium.0));
+                assert_eq!(metric("fallbacks_total"), 0.0);
+            });
         }
-    });
+    }
 }
 
 #[test]

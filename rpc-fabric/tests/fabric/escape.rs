@@ -45,7 +45,13 @@ fn on_roce(ports: u8, test: impl AsyncFnOnce(&Rig)) {
             &RdmaConfig { second_address, ..RdmaConfig::new(ip(0, side), 1) },
             &roce,
         );
-        Config { name: format!("side-{side}"), rdma, sharing: Sharing::Mesh, ..Config::default() }
+        Config {
+            name: format!("side-{side}"),
+            rdma,
+            guard: sealing(),
+            sharing: Sharing::Mesh,
+            ..Config::default()
+        }
     };
     let (server, process) = Server::simulated(&sim.host("server"), config(1));
     sim.block_on(async {
@@ -113,7 +119,10 @@ impl Rig {
     }
 
     async fn links(&self) -> Vec<LinkReport> {
-        let mut links = plain_client().survey(self.server.address, PATIENT).await.unwrap();
+        let mut links = client(CLUSTER, Config { guard: sealing(), ..Config::default() })
+            .survey(self.server.address, PATIENT)
+            .await
+            .unwrap();
         links.sort_by_key(|link| link.to_thread);
         links
     }

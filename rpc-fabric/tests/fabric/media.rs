@@ -8,6 +8,7 @@ use std::time::Duration;
 use cairn_fabric::{Config, Fabric, Probing, Rdma, RdmaConfig, Sharing, Transport};
 use cairn_protocol::Endpoint;
 use cairn_reactor::{Runtime, now, sleep};
+use cairn_security::{Guard, Principal, Role};
 
 use crate::peer::*;
 
@@ -25,6 +26,11 @@ pub fn nic(side: u8) -> RdmaConfig {
     let (timeout, retry_after) = (Duration::from_secs(2), Duration::from_millis(50));
     let (probing, address) = (Probing::lenient(), [10, 77, 0, 1 + side].into());
     RdmaConfig { timeout, retry_after, probing, ..RdmaConfig::new(address, 1) }
+}
+
+/// Links between two processes that have this are sealed, without certificates.
+pub fn sealing() -> Guard {
+    Guard::simulated(Principal::new(Role::Node, "node"))
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -69,14 +69,15 @@ fn the_fabric_s_benchmark_reports_on_each_transport() {
     let line = "bench fabric --sleep --time 10ms --protection authenticated,encrypted";
     let sealed = run(cairn().args(line.split(' '))).ok();
     assert!(sealed.contains("tcp, authenticated") && sealed.contains("tcp, encrypted"), "{sealed}");
+    assert!(report["transports"][2]["cpu_us_per_1m"].as_f64() > Some(0.0));
+    assert_eq!(report["transports"][2]["protection"], "encrypted");
     assert!(report["hand_off_us"].is_number() && report["crc32c_gb_per_s"].as_f64() > Some(0.0));
 }
 
 fn in_the_guest(stand_ins: &Path) {
     let began = Instant::now();
     let mut cluster = Cluster::dev(
-        "--masters 1 --blockservers 1 --chunkservers 3 --disk-size 256M --protection connection \
-         --rdma 10.77.0.1,10.77.0.2",
+        "--masters 1 --blockservers 1 --chunkservers 3 --disk-size 256M --rdma 10.77.0.1,10.77.0.2",
     );
     let done = |step: &str| println!("{step} after {:.0?}", began.elapsed());
     // An emulated CPU that shares its core is slow enough to pass for any fault.
@@ -96,11 +97,22 @@ fn in_the_guest(stand_ins: &Path) {
     done("ready");
     fio_verifies_what_crossed_the_devices(&cluster);
     done("fio");
-    a_large_write_reaches_the_disk_uncopied(&cluster);
+    // Encrypting has put the blocks in their units already.
+    a_large_write_reaches_the_disk_uncopied(&cluster, "plain");
+    done("encrypted");
+    // Each link then has its ChunkServer's protection.
+    cluster.configure(OWNER, "fabric", "protection", "connection");
+    for store in STORES {
+        cluster.configure(store, "fabric", "protection", "authenticated");
+    }
+    cluster.crash_and_restart();
+    a_large_write_reaches_the_disk_uncopied(&cluster, "list");
+    assert_eq!(sample(&cluster, STORES[0], "copied_bytes_total{site=\"encrypting\"}"), 0);
     reads_are_gathered(&mut cluster, stand_ins);
-    done("zero copy");
-    sealed_frames_cross_the_devices(&mut cluster);
-    done("sealed");
+    done("authenticated");
+    for store in &STORES[1..] {
+        cluster.configure(store, "fabric", "protection", "connection");
+    }
     mlx5_keys_are_used_only_where_they_work(&mut cluster, stand_ins);
     done("mlx5");
     escape::links_leave_every_storm_and_return(&mut cluster, done);
@@ -140,7 +152,7 @@ fn await_link(cluster: &Cluster, to: &str, transport: &str, words: &[&str]) {
 }
 
 /// One series of a metric of the fabric.
-fn sample(cluster: &Cluster, daemon: &str, series: &str) -> u64 {
+pub fn sample(cluster: &Cluster, daemon: &str, series: &str) -> u64 {
     let text = cluster.metrics(daemon);
     let value = text.lines().find_map(|line| line.strip_prefix(&format!("cairn_fabric_{series} ")));
     value.unwrap_or_else(|| panic!("{daemon} has no {series}: {text}")).parse().unwrap()
@@ -197,7 +209,7 @@ fn buffers(log: &str) -> impl Iterator<Item = (bool, std::ops::Range<u64>)> {
     })
 }
 
-fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster) {
+fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster, path: &str) {
     STORES.iter().for_each(|store| await_link(cluster, store, "rdma", &[]));
     let copied = |daemon| {
         let at = |site| sample(cluster, daemon, &format!("copied_bytes_total{{site=\"{site}\"}}"));
@@ -208,7 +220,8 @@ fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster) {
         cluster.log(STORES[0]).len(),
         copied(OWNER),
         copied(STORES[0]),
-        pulled(cluster, STORES[0], "list"),
+        pulled(cluster, STORES[0], path),
+        sample(cluster, OWNER, "sealed_bytes_total"),
     );
     let mut nbd = cluster.connect("demo");
     let data = noise(&mut fastrand::Rng::with_seed(1), MIB);
@@ -230,10 +243,15 @@ fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster) {
     let nearly_all = MIB - MIB / 16;
     assert!(
         written_from_there >= nearly_all
-            && pulled(cluster, STORES[0], "list") - before.3 >= nearly_all
+            && pulled(cluster, STORES[0], path) - before.3 >= nearly_all
     );
     assert!(copied(OWNER) - before.1 <= MIB / 16);
     assert_eq!(copied(STORES[0]), before.2);
+    // Once for all three replicas. The gateway has shared memory.
+    assert_eq!((sample(cluster, OWNER, "sealed_bytes_total") - before.4) / MIB, 1);
+    for node in STORES.into_iter().chain([OWNER]) {
+        assert_eq!(sample(cluster, node, "bad_frames_total"), 0);
+    }
 }
 
 /// It leaves the BlockServer with the stand-in's keys, but not in its file.
@@ -257,32 +275,6 @@ fn reads_are_gathered(cluster: &mut Cluster, stand_ins: &Path) {
     gathered_by(cluster, "gather_umr");
     fs::write(cluster.path(&format!("{OWNER}.toml")), plain.to_string()).unwrap();
     assert_eq!(cluster.metric(OWNER, "cairn_blockserver_damaged_reads_total"), 0.0);
-}
-
-/// It leaves the settings as they were, for the next restart.
-fn sealed_frames_cross_the_devices(cluster: &mut Cluster) {
-    let sealed = [(STORES[0], "authenticated"), (STORES[1], "encrypted")];
-    for (store, protection) in sealed {
-        cluster.configure(store, "fabric", "protection", protection);
-    }
-    restart_stores(cluster);
-    cluster.await_health("ok");
-    STORES.iter().for_each(|store| await_link(cluster, store, "rdma", &[]));
-    let mut nbd = cluster.connect("demo");
-    eventually("both have had sealed bodies lent to them", || {
-        for bytes in [4096, MIB / 4] {
-            let data = noise(&mut fastrand::Rng::new(), bytes);
-            nbd.write(0, &data).unwrap();
-            assert!(nbd.read(0, bytes).unwrap() == data);
-        }
-        sealed.iter().all(|(store, _)| pulled(cluster, store, "plain") > MIB / 2)
-    });
-    for (store, _) in sealed {
-        assert!(sample(cluster, store, "sealed_bytes_total") > 0);
-        assert_eq!(sample(cluster, store, "bad_frames_total"), 0);
-        cluster.configure(store, "fabric", "protection", "connection");
-    }
-    assert_eq!(sample(cluster, OWNER, "bad_frames_total"), 0);
 }
 
 fn restart_stores(cluster: &mut Cluster) {

@@ -10,28 +10,34 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{OWNER, SMALL, listen};
 use crate::harness::{Cluster, MIB, Meddler, Model, Relay, eventually, free_address};
+use crate::rdma::sample;
+use crate::upgrading::Programs;
+
+const TWO_STORES: &str = "--masters 1 --blockservers 1 --chunkservers 2";
 
 #[derive(Clone, Copy)]
 enum Mischief {
-    Change,
+    ChangeHead,
+    ChangeBody,
     Replay,
 }
 
 #[derive(Default)]
 struct Tap {
     seen: Vec<u8>,
-    /// What to do to the next request that comes as one whole sealed frame.
+    /// What to do to the next request that comes whole, with one block.
     next: Option<Mischief>,
 }
 
 impl Meddler for Tap {
     fn meddle(&mut self, data: &mut Vec<u8>, is_request: bool) -> Duration {
+        // The record gives its own length. The block's checksum follows the block.
         let is_frame = data.len() > 4096
-            && data[4] == 5
-            && u32::from_le_bytes(data[24..28].try_into().unwrap()) as usize + 48 == data.len();
+            && usize::from(u16::from_le_bytes([data[0], data[1]])) + 4096 + 4 == data.len();
         self.seen.extend(&*data);
         match self.next.take_if(|_| is_request && is_frame) {
-            Some(Mischief::Change) => data[1000] ^= 1,
+            Some(Mischief::ChangeHead) => data[60] ^= 1,
+            Some(Mischief::ChangeBody) => data[1000] ^= 1,
             Some(Mischief::Replay) => data.extend_from_within(..),
             None => {}
         }
@@ -51,7 +57,19 @@ impl Tap {
 
 #[test]
 fn by_default_no_link_shows_a_volume_s_data() {
-    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2");
+    no_link_shows_data(Cluster::dev(TWO_STORES));
+}
+
+#[test]
+fn links_with_the_previous_release_are_encrypted_whichever_end_it_is() {
+    let Some(programs) = Programs::find() else { return };
+    let mut cluster = programs.old_cluster(TWO_STORES);
+    // The old gateway calls the new BlockServer, which calls an old ChunkServer and a new one.
+    [OWNER, "chunkserver-1"].iter().for_each(|name| cluster.install(name, &programs.new));
+    no_link_shows_data(cluster);
+}
+
+fn no_link_shows_data(mut cluster: Cluster) {
     let nodes = [OWNER, "chunkserver-1", "chunkserver-2"];
     let taps = nodes.map(|name| Relay::<Tap>::interpose(&mut cluster, name));
     let mut model = Model::filled(&cluster, "vm", MIB / 4);
@@ -67,8 +85,7 @@ fn by_default_no_link_shows_a_volume_s_data() {
 
 #[test]
 fn sealed_frames_cannot_be_changed_replayed_or_read() {
-    let mut cluster =
-        Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2 --protection connection");
+    let mut cluster = Cluster::dev(&format!("{TWO_STORES} --protection connection"));
     let mut model = Model::filled(&cluster, "vm", MIB);
     let checks = |cluster: &Cluster| cluster.metric(OWNER, "cairn_capability_checks_total");
     let mut nbd = cluster.connect("vm");
@@ -98,7 +115,7 @@ fn sealed_frames_cannot_be_changed_replayed_or_read() {
         for (name, tap) in nodes.iter().zip(&taps) {
             assert_eq!(tap.lock().take_has_seen(payload), is_readable, "{name}");
         }
-        for mischief in [Mischief::Change, Mischief::Replay] {
+        for mischief in [Mischief::ChangeHead, Mischief::ChangeBody, Mischief::Replay] {
             let forged = || cluster.metric(OWNER, "cairn_fabric_forged_frames_total");
             let before = forged();
             taps[0].lock().next = Some(mischief);
@@ -108,6 +125,40 @@ fn sealed_frames_cannot_be_changed_replayed_or_read() {
             });
         }
         model.check_on(&mut nbd);
+    }
+}
+
+#[test]
+fn an_append_is_sealed_once_for_its_replicas_and_only_encrypting_copies_it() {
+    const STORES: [&str; 3] = ["chunkserver-1", "chunkserver-2", "chunkserver-3"];
+    for (flags, encrypts) in [("", true), ("--protection authenticated", false)] {
+        let mut cluster =
+            Cluster::dev(&format!("--masters 1 --blockservers 1 --chunkservers 3 {flags}"));
+        cluster.configure(OWNER, "fabric", "shared_memory", false);
+        cluster.kill(OWNER);
+        cluster.restart(OWNER);
+        let mut model = Model::filled(&cluster, "vm", 4 * MIB);
+        let mut nbd = cluster.connect("vm");
+        model.write(&mut nbd, 0, MIB);
+        let copied =
+            |node, site| sample(&cluster, node, &format!("copied_bytes_total{{site=\"{site}\"}}"));
+        let counts = || {
+            [
+                sample(&cluster, OWNER, "sent_bytes_total{transport=\"tcp\"}"),
+                sample(&cluster, OWNER, "sealed_bytes_total"),
+                copied(OWNER, "encrypting"),
+                copied(OWNER, "layout"),
+            ]
+        };
+        let before = counts();
+        (0..4).for_each(|nth| model.write(&mut nbd, nth * MIB, MIB));
+        let after = counts();
+        // How many times each has happened to what was written.
+        let times = [0, 1, 2, 3].map(|nth| (after[nth] - before[nth] + MIB) / (4 * MIB));
+        // Blocks are put in their units once: as they are encrypted, or else by a copy.
+        assert_eq!(times, [3, 1, encrypts.into(), (!encrypts).into()], "{before:?} {after:?}");
+        model.check_on(&mut nbd);
+        assert_eq!(STORES.map(|store| copied(store, "joining") + copied(store, "layout")), [0; 3]);
     }
 }
 

@@ -118,11 +118,11 @@ fn a_cluster_verifies_over_rdma_and_after_a_kill_and_its_disks_move_to_the_kerne
     cluster.try_cli(&format!("disk check {}", disks[0])).fails_naming(&["in use"]);
 
     STORES.iter().for_each(|store| await_link(&cluster, store, "rdma", &[]));
-    a_large_write_reaches_the_disk_uncopied(&cluster);
+    a_large_write_reaches_the_disk_uncopied(&cluster, "plain");
     let shape = "--offset=8M --size=6M --rw=write --bsrange=4k-1M --iodepth=4";
     fio(&cluster, shape);
     for node in &nodes {
-        assert!(super::pulled(&cluster, node, "list") > MIB);
+        assert!(super::pulled(&cluster, node, "plain") > MIB);
         assert_eq!(cluster.metric(node, "cairn_spdk_copied_bytes_total"), 0.0);
     }
     eventually("free space is deallocated", || {

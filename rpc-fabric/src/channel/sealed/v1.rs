@@ -1,46 +1,29 @@
-//! Frames inside frames, for the protections that authenticate or encrypt each one.
+//! Sealing on a link of version 1: frames inside frames.
 //!
 //! The outer frame's head is the tag. Its body is the inner frame's body, header and head, and one
 //! byte for the length of the last two. The body comes first so that it stays aligned.
 
 use cairn_reactor::{BufList, BufMut};
-use cairn_security::{Protection, Seal, Secret, TAG_BYTES};
+use cairn_security::{Seal, TAG_BYTES};
 
-use super::ChannelError;
-use super::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
+use super::{Keys, forged, not_agreed};
+use crate::channel::ChannelError;
+use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
 use crate::frame::{Frame, Kind};
 use crate::metrics::METRICS;
 
 /// The most that sealing adds to a body.
 pub(crate) const GROWTH_BYTES_MAX: usize = PREFIX_BYTES_MAX + 1;
-/// The number of a connection's TCP channel. RDMA channels have others.
-pub(crate) const TCP: u64 = 0;
-
-/// What a connection's channels get their keys from.
-#[derive(Clone)]
-pub(crate) struct Keys {
-    pub(crate) secret: Secret,
-    pub(crate) protection: Protection,
-    pub(crate) is_caller: bool,
-}
-
-impl Keys {
-    /// At most once for each `channel`.
-    pub(crate) fn sealer(&self, channel: u64) -> Box<Sealer> {
-        Box::new(Sealer(self.secret.seal(self.protection, self.is_caller, channel)))
-    }
-
-    /// `channel` is the peer's number for it.
-    pub(crate) fn opener(&self, channel: u64) -> Box<Opener> {
-        Box::new(Opener(self.secret.seal(self.protection, !self.is_caller, channel)))
-    }
-}
 
 pub(crate) struct Sealer(Seal);
 
 impl Sealer {
+    pub(super) fn new(keys: &Keys, channel: u64) -> Box<Self> {
+        Box::new(Self(keys.secret.seal(keys.protection, keys.is_caller, channel)))
+    }
+
     /// What it returns must be the next to be sent. The copy leaves the original fit to be sent
-    /// again, and keeps a guest from changing bytes that have been authenticated.
+    /// again.
     pub(crate) fn seal(&mut self, frame: &mut Frame) -> Frame {
         frame.lay_out();
         let mut prefix = [0; GROWTH_BYTES_MAX];
@@ -59,24 +42,12 @@ impl Sealer {
 
 pub(crate) struct Opener(Seal);
 
-/// The frame that the peer meant, on a channel that has `opener` or none.
-#[inline]
-pub(crate) fn open(opener: Option<&mut Opener>, frame: Frame) -> Result<Frame, ChannelError> {
-    match (opener, frame.kind == Kind::Sealed) {
-        (None, false) => Ok(frame),
-        (Some(opener), true) => opener.open(frame),
-        (None, true) => Err(ChannelError::bad_frame("is sealed, which was not agreed")),
-        (Some(_), false) => Err(forged()),
-    }
-}
-
-fn forged() -> ChannelError {
-    METRICS.forged_frames.inc();
-    ChannelError::bad_frame("was forged, changed or replayed on its way")
-}
-
 impl Opener {
-    fn open(&mut self, outer: Frame) -> Result<Frame, ChannelError> {
+    pub(super) fn new(keys: &Keys, channel: u64) -> Box<Self> {
+        Box::new(Self(keys.secret.seal(keys.protection, !keys.is_caller, channel)))
+    }
+
+    pub(super) fn open(&mut self, outer: Frame) -> Result<Frame, ChannelError> {
         let tag: [u8; TAG_BYTES] = *outer.head.first_chunk().ok_or_else(forged)?;
         let whole = outer.body.into_contiguous().try_into_mut();
         let mut whole = whole.unwrap_or_else(|shared| BufMut::copy_from(&shared));
@@ -91,7 +62,10 @@ impl Opener {
         if (header.prefix_bytes(), header.body_bytes()) != (prefix.len(), body_bytes) {
             return Err(cut());
         }
-        let frame = open(None, header.open(prefix)?)?;
+        let frame = header.open(prefix)?;
+        if frame.kind == Kind::Sealed {
+            return Err(not_agreed());
+        }
         header.check_body(body)?;
         whole.truncate(body_bytes);
         Ok(Frame { body: BufList::from(whole), ..frame })

@@ -1,0 +1,229 @@
+//! Frames for the protections that authenticate or encrypt each one.
+//!
+//! A *record* is a length, a tag and some encrypted bytes, and opens only as the next of its
+//! channel. It holds a frame's header and head, and the seal of its body. The body is sent apart
+//! and keeps its length, so that it can land where it will stay and be opened there.
+
+mod body;
+pub(crate) mod v1;
+
+use cairn_protocol::Level;
+use cairn_reactor::BufList;
+use cairn_security::{BodySealer, Protection, Seal, Secret, TAG_BYTES};
+use smallvec::SmallVec;
+use zerocopy::{FromBytes, IntoBytes};
+
+pub(crate) use self::body::{SealCache, SealInfo};
+use super::ChannelError;
+use super::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
+use crate::frame::{Frame, Kind};
+use crate::metrics::METRICS;
+
+/// The number of a connection's TCP channel. RDMA channels have others.
+pub(crate) const TCP: u64 = 0;
+const LENGTH_BYTES: usize = size_of::<u16>();
+/// Where a record's contents begin.
+pub(crate) const CONTENTS_AT: usize = LENGTH_BYTES + TAG_BYTES;
+/// Of a record that holds a frame and nothing else.
+pub(crate) const RECORD_BYTES_MAX: usize = CONTENTS_AT + PREFIX_BYTES_MAX + size_of::<SealInfo>();
+
+/// What a connection's channels get their keys from.
+#[derive(Clone)]
+pub(crate) struct Keys {
+    pub(crate) secret: Secret,
+    pub(crate) protection: Protection,
+    pub(crate) is_caller: bool,
+    /// The connection's, which chooses the format.
+    pub(crate) version: Level,
+}
+
+/// How one direction of a channel is sent.
+pub(crate) enum Encoder {
+    Plain,
+    V1(Box<v1::Sealer>),
+    Sealed(Box<Sealer>),
+}
+
+/// How one direction of a channel is received.
+pub(crate) enum Decoder {
+    Plain,
+    V1(Box<v1::Opener>),
+    Sealed(Box<Opener>),
+}
+
+impl Keys {
+    /// Whether each body is encrypted into a new buffer, in the layout that its receiver wants.
+    pub(crate) fn lays_out_bodies(&self) -> bool {
+        self.protection == Protection::Encrypted && self.version > Level::FIRST
+    }
+}
+
+impl Encoder {
+    /// At most once for each `channel` of a connection.
+    pub(crate) fn new(keys: Option<&Keys>, channel: u64) -> Self {
+        match keys {
+            None => Self::Plain,
+            Some(keys) if keys.version == Level::FIRST => Self::V1(v1::Sealer::new(keys, channel)),
+            Some(keys) => Self::Sealed(Box::new(Sealer {
+                records: keys.secret.record_seal(keys.is_caller, channel),
+                bodies: keys.secret.body_sealer(keys.is_caller, channel),
+                encrypts: keys.protection == Protection::Encrypted,
+            })),
+        }
+    }
+
+    /// Empties `batch` into the buffers of one vectored send, which must be the next.
+    pub(crate) fn encode(&mut self, batch: &mut Vec<Frame>) -> BufList {
+        match self {
+            Self::Plain => batch.iter_mut().for_each(Frame::lay_out),
+            Self::V1(sealer) => batch.iter_mut().for_each(|frame| *frame = sealer.seal(frame)),
+            Self::Sealed(sealer) => return sealer.encode(batch),
+        }
+        codec::encode(batch)
+    }
+}
+
+impl Decoder {
+    /// `channel` is the peer's number for it.
+    pub(crate) fn new(keys: Option<&Keys>, channel: u64) -> Self {
+        match keys {
+            None => Self::Plain,
+            Some(keys) if keys.version == Level::FIRST => Self::V1(v1::Opener::new(keys, channel)),
+            Some(keys) => {
+                Self::Sealed(Box::new(Opener(keys.secret.record_seal(!keys.is_caller, channel))))
+            }
+        }
+    }
+
+    /// Checks a frame whose body has arrived, and returns the frame that the peer meant.
+    #[inline]
+    pub(crate) fn finish(&mut self, frame: Frame, check: BodyCheck) -> Result<Frame, ChannelError> {
+        let frame = match check {
+            BodyCheck::Checksum(header) => {
+                // A body arrives in one piece.
+                header.check_body(frame.body.iter().next().map_or(&[], |body| body))?;
+                frame
+            }
+            BodyCheck::Seal(Some(info)) => info.open(frame)?,
+            BodyCheck::Seal(None) => frame,
+        };
+        match (self, frame.kind == Kind::Sealed) {
+            (Self::V1(opener), true) => opener.open(frame),
+            (Self::V1(_), false) => Err(forged()),
+            (_, true) => Err(not_agreed()),
+            (_, false) => Ok(frame),
+        }
+    }
+}
+
+/// What a body is checked against.
+#[derive(Clone, Copy)]
+pub(crate) enum BodyCheck {
+    Checksum(Header),
+    /// `None` if there is no body.
+    Seal(Option<SealInfo>),
+}
+
+pub(crate) fn forged() -> ChannelError {
+    METRICS.forged_frames.inc();
+    ChannelError::bad_frame("was forged, changed or replayed on its way")
+}
+
+fn not_agreed() -> ChannelError {
+    ChannelError::bad_frame("is sealed in a way that was not agreed")
+}
+
+pub(crate) struct Sealer {
+    records: Seal,
+    bodies: BodySealer,
+    encrypts: bool,
+}
+
+impl Sealer {
+    /// Makes the frame's body what is to be sent. `None` if it has none.
+    pub(crate) fn seal_body(&mut self, frame: &mut Frame) -> Option<SealInfo> {
+        (!frame.body.is_empty()).then(|| match self.encrypts {
+            true => body::encrypt(&mut self.bodies, frame),
+            false => body::authenticate(&mut self.bodies, frame),
+        })
+    }
+
+    /// Makes a record of the bytes from [`CONTENTS_AT`] on. It must be the next to be sent.
+    pub(crate) fn close(&mut self, record: &mut [u8]) {
+        let length = u16::try_from(record.len()).expect("a record is short");
+        let (front, contents) = record.split_at_mut(CONTENTS_AT);
+        front[..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
+        front[LENGTH_BYTES..].copy_from_slice(&self.records.close(contents));
+    }
+
+    fn encode(&mut self, batch: &mut Vec<Frame>) -> BufList {
+        let seal = |frame: &mut Frame| {
+            let info = self.seal_body(frame);
+            frame.lay_out();
+            info
+        };
+        let mut infos = batch.iter_mut().map(seal).collect::<SmallVec<[_; 32]>>().into_iter();
+        let record_bytes = |frame: &Frame| CONTENTS_AT + description_bytes(frame);
+        codec::encode_with(batch, record_bytes, |frame, record| {
+            describe(frame, infos.next().flatten(), &mut record[CONTENTS_AT..]);
+            self.close(record);
+        })
+    }
+}
+
+pub(crate) fn description_bytes(frame: &Frame) -> usize {
+    HEADER_BYTES + frame.head.len() + if frame.body.is_empty() { 0 } else { size_of::<SealInfo>() }
+}
+
+/// Writes what a record says of a frame, and returns its length.
+pub(crate) fn describe(frame: &Frame, info: Option<SealInfo>, into: &mut [u8]) -> usize {
+    let at = codec::write_sealed_prefix(frame, into);
+    let info = info.as_ref().map_or(&[][..], IntoBytes::as_bytes);
+    into[at..at + info.len()].copy_from_slice(info);
+    assert_eq!(at + info.len(), description_bytes(frame), "just a body has a seal");
+    at + info.len()
+}
+
+/// A frame whose body has yet to arrive.
+pub(crate) struct Announced {
+    pub(crate) frame: Frame,
+    pub(crate) body_bytes: usize,
+    pub(crate) check: BodyCheck,
+}
+
+impl Announced {
+    /// From the start of what a record holds. Also returns the rest of that.
+    pub(crate) fn parse(contents: &[u8]) -> Result<(Self, &[u8]), ChannelError> {
+        let cut = || ChannelError::bad_frame("is cut short");
+        let header = Header::parse(contents.get(..HEADER_BYTES).ok_or_else(cut)?)?;
+        let (prefix, mut rest) =
+            contents.split_at_checked(header.prefix_bytes()).ok_or_else(cut)?;
+        let (frame, body_bytes, mut info) =
+            (header.open_sealed(prefix)?, header.body_bytes(), None);
+        if body_bytes > 0 {
+            let found = SealInfo::read_from_prefix(rest).map_err(|_| cut())?;
+            (info, rest) = (Some(found.0), found.1);
+        }
+        Ok((Self { frame, body_bytes, check: BodyCheck::Seal(info) }, rest))
+    }
+}
+
+pub(crate) struct Opener(Seal);
+
+/// The length of the record that begins with `bytes`, which is at most `bytes_max`.
+pub(crate) fn record_bytes(bytes: &[u8], bytes_max: usize) -> Result<usize, ChannelError> {
+    let length = bytes.first_chunk().map(|length| usize::from(u16::from_le_bytes(*length)));
+    length.filter(|length| (CONTENTS_AT..=bytes_max).contains(length)).ok_or_else(forged)
+}
+
+impl Opener {
+    /// Decrypts the next record in place, and returns its contents.
+    pub(crate) fn open<'a>(&mut self, record: &'a mut [u8]) -> Result<&'a [u8], ChannelError> {
+        let (front, contents) = record.split_at_mut(CONTENTS_AT);
+        let tag = *front.last_chunk().expect("a tag");
+        if self.0.open(contents, tag) { Ok(contents) } else { Err(forged()) }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

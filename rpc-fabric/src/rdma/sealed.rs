@@ -1,0 +1,66 @@
+//! What a SEND holds on a sealed channel: a record, and perhaps a small body or a probe's filler.
+//!
+//! The record has all that the receiver acts on: the tally, the frame's description and the loans.
+//! So no credit is returned, no loan revoked and no READ begun on a forger's word.
+
+use cairn_protocol::wire::items;
+use cairn_reactor::Buf;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::credits::Tally;
+use super::message::{Arrival, Envelope, FIRST_BYTES_MAX, NOTE};
+use crate::channel::ChannelError;
+use crate::channel::sealed::{self, Announced, CONTENTS_AT, Opener, SealInfo, Sealer};
+use crate::frame::Frame;
+use crate::verbs::{Loan, PREFIX_BYTES};
+
+/// Where a body in the SEND begins, after a record that describes `frame`. Only an unusually long
+/// head takes that past the prefix.
+pub(super) fn body_at(frame: &Frame) -> usize {
+    PREFIX_BYTES.max(CONTENTS_AT + size_of::<Envelope>() + sealed::description_bytes(frame))
+}
+
+/// Writes all of the next message but a small body or the filler, and returns its length.
+pub(super) fn compose(
+    into: &mut [u8; FIRST_BYTES_MAX],
+    sealer: &mut Sealer,
+    envelope: Envelope,
+    frame: Option<(&Frame, Option<SealInfo>)>,
+    loans: &[Loan],
+) -> usize {
+    let mut at = CONTENTS_AT + size_of::<Envelope>();
+    into[CONTENTS_AT..at].copy_from_slice(envelope.as_bytes());
+    at += frame.map_or(0, |(frame, info)| sealed::describe(frame, info, &mut into[at..]));
+    let end = at + size_of_val(loans);
+    into[at..end].copy_from_slice(loans.as_bytes());
+    sealer.close(&mut into[..end]);
+    match frame {
+        Some((frame, _)) if loans.is_empty() && !frame.body.is_empty() => body_at(frame),
+        _ => end,
+    }
+}
+
+pub(super) fn parse(
+    opener: &mut Opener,
+    prefix: &[u8],
+    rest: Buf,
+) -> Result<(Tally, Option<Arrival>), ChannelError> {
+    let message_bytes = prefix.len() + rest.len();
+    let record_bytes = sealed::record_bytes(prefix, message_bytes.min(FIRST_BYTES_MAX))?;
+    let (mut record, in_prefix) = ([0; FIRST_BYTES_MAX], record_bytes.min(prefix.len()));
+    let in_rest = record_bytes - in_prefix;
+    record[..in_prefix].copy_from_slice(&prefix[..in_prefix]);
+    record[in_prefix..record_bytes].copy_from_slice(&rest[..in_rest]);
+    let contents = opener.open(&mut record[..record_bytes])?;
+
+    let cut = || ChannelError::bad_frame("is cut short");
+    let (envelope, contents) = Envelope::read_from_prefix(contents).map_err(|_| cut())?;
+    if envelope.form == NOTE {
+        // Its length is what makes a note a probe.
+        let is_whole = message_bytes - record_bytes == envelope.body_bytes as usize;
+        return if is_whole { Ok((envelope.tally, None)) } else { Err(sealed::forged()) };
+    }
+    let (announced, loans) = Announced::parse(contents)?;
+    let body = rest.slice(in_rest..);
+    Ok((envelope.tally, Some(Arrival::new(envelope, announced, body, items::<Loan>(loans))?)))
+}

@@ -1,0 +1,111 @@
+//! Sealed messages, without a NIC.
+
+use cairn_protocol::wire::{HEAD_MAX_BYTES, Op};
+use cairn_reactor::{Buf, BufList, BufMut};
+
+use super::credits::Tally;
+use super::message::{self, Arrival, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
+use crate::channel::ChannelError;
+use crate::channel::sealed::tests::{PROTECTIONS, ends};
+use crate::channel::sealed::{Decoder, Encoder};
+use crate::frame::{Frame, Head};
+use crate::pinned::{fields, request};
+use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES};
+use crate::{SharedBody, SplitAppend};
+
+pub(super) const TALLY: Tally =
+    Tally { messages: 0x3132_3334_3536_3738, frames: 0x4142_4344_4546_4748 };
+
+fn note(encoder: &mut Encoder, filler_bytes: usize) -> Vec<u8> {
+    let mut first = [0; FIRST_BYTES_MAX];
+    let bytes = message::compose_note(&mut first, encoder, TALLY, filler_bytes);
+    [&first[..bytes], &vec![0; filler_bytes]].concat()
+}
+
+/// What the channel would send.
+fn announce(encoder: &mut Encoder, mut frame: Frame) -> Vec<u8> {
+    let Prepared { frame, seal } = Prepared::new(encoder, &mut frame).unwrap();
+    let loan = |(nth, piece): (u32, &Buf)| Loan {
+        address: 0x5152_5354_5556_5700 + u64::from(nth),
+        key: 0x6162_6300 + nth,
+        bytes: piece.len().try_into().unwrap(),
+    };
+    let (loans, body) = match message::is_small(encoder, &frame) {
+        true => (Vec::new(), frame.body.clone().into_contiguous()),
+        false => ((1..).zip(&frame.body).map(loan).collect(), Buf::default()),
+    };
+    let mut first = [0; FIRST_BYTES_MAX];
+    let bytes = message::compose(&mut first, encoder, TALLY, (&frame, seal), &loans);
+    [&first[..bytes], &body].concat()
+}
+
+fn zeros(bytes: usize) -> Buf {
+    BufMut::zeroed(bytes).freeze()
+}
+
+/// A channel's first messages, one of each form.
+pub(super) fn messages(encoder: &mut Encoder) -> [(&'static str, Vec<u8>); 5] {
+    let runs = [zeros(8192), zeros(4096)].into_iter().collect();
+    let split = SharedBody::from(SplitAppend::new(runs, zeros(3 * 48), 16_384));
+    [
+        ("note", note(encoder, 0)),
+        ("probe", note(encoder, PREFIX_BYTES)),
+        ("lent", announce(encoder, Frame { body: zeros(9000).into(), ..request(Op::Mend as u16) })),
+        ("lent-split", announce(encoder, split.request(Op::Append as u16, 1, b"a head"))),
+        ("whole", announce(encoder, request(Op::Mend as u16))),
+    ]
+}
+
+fn parse(decoder: &mut Decoder, bytes: &[u8]) -> Result<Option<Arrival>, ChannelError> {
+    let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
+    Ok(message::parse(decoder, prefix, Buf::copy_from(rest))?.1)
+}
+
+#[test]
+fn credits_and_loans_are_not_changed_replayed_or_skipped() {
+    for protection in PROTECTIONS {
+        let sent = messages(&mut ends(protection, 1).0);
+        for (nth, (name, message)) in sent.iter().enumerate() {
+            let is_next = |bytes: &[u8]| {
+                let mut decoder = ends(protection, 1).1;
+                sent[..nth].iter().for_each(|(_, it)| drop(parse(&mut decoder, it).unwrap()));
+                parse(&mut decoder, bytes).is_ok()
+            };
+            assert!(sent.iter().all(|(other, bytes)| is_next(bytes) == (other == name)), "{name}");
+            assert!(!is_next(&message[..message.len() - 1]), "{name}");
+            // Only filler and bodies lie outside the record.
+            for at in 0..usize::from(u16::from_le_bytes([message[0], message[1]])) {
+                let mut changed = message.clone();
+                changed[at] ^= 1;
+                assert!(!is_next(&changed), "{name}, byte {at}");
+            }
+            let lengthened = [&message[..], &[0; PREFIX_BYTES]].concat();
+            assert!(name.starts_with("lent") || !is_next(&lengthened), "{name}");
+        }
+    }
+}
+
+#[test]
+fn every_head_fits_with_every_body_and_the_most_loans() {
+    for protection in PROTECTIONS {
+        let (mut encoder, mut decoder) = ends(protection, 1);
+        for head in (0..=HEAD_MAX_BYTES).map(|bytes| Head::new(&vec![7; bytes])) {
+            let many: BufList = (0..LOANS_MAX).map(|_| zeros(300)).collect();
+            let sizes = [0, 1, MESSAGE_BYTES - 20, MESSAGE_BYTES].map(|it| zeros(it).into());
+            for body in sizes.into_iter().chain([many]) {
+                let frame = Frame { head, body, ..request(Op::Append as u16) };
+                let sent = announce(&mut encoder, frame.clone());
+                assert!(sent.len() <= PREFIX_BYTES + MESSAGE_BYTES);
+                let found = parse(&mut decoder, &sent).unwrap().unwrap();
+                if let Some(pull) = found.pull {
+                    // A lone block's append must not need a READ.
+                    assert!(head.len() > 64 || frame.body.len() > MESSAGE_BYTES);
+                    assert_eq!(pull.body_bytes(), frame.body.len());
+                } else {
+                    let opened = decoder.finish(found.frame, found.check).unwrap();
+                    assert_eq!(fields(&opened), fields(&frame));
+                }
+            }
+        }
+    }
+}

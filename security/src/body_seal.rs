@@ -1,0 +1,127 @@
+//! Encrypting or authenticating one body with AEGIS, under a key that serves no other.
+//!
+//! The key and the tag travel in a message that a [`Seal`] encrypts, which ties the body to its
+//! channel and its place there. So one sealed body can be sent on several channels, or sent again,
+//! and no nonce has to be kept. Whoever is sent a body learns its key, and could make another body
+//! with the same tag: send one only to peers that may already write to each other.
+//!
+//! AEGIS takes its input in pieces and encrypts from one buffer to another. `ring`'s AES-GCM does
+//! neither, and authenticates alone more slowly than it encrypts.
+
+use aegis::{aegis128x2::Aegis128X2Mac, aegis256x2::Aegis256X2};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Seal, TAG_BYTES};
+
+type Key = [u8; 32];
+
+/// Seals the bodies of one direction of a channel.
+pub struct BodySealer(pub(crate) Seal);
+
+/// What opens one body. It must be sent encrypted.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct BodySeal {
+    key: Key,
+    tag: [u8; TAG_BYTES],
+}
+
+fn cipher(key: &Key) -> Aegis256X2<TAG_BYTES> {
+    Aegis256X2::new(key, &[0; 32])
+}
+
+fn mac<'a>(key: &Key, parts: impl Iterator<Item = &'a [u8]>) -> Aegis128X2Mac<TAG_BYTES> {
+    let ([key, nonce], _) = key.as_chunks() else { unreachable!("a key has two halves") };
+    let mut mac = Aegis128X2Mac::new_with_nonce(key, nonce);
+    parts.for_each(|part| mac.update(part));
+    mac
+}
+
+impl BodySealer {
+    /// The next 32 bytes of a key stream that is used for nothing else.
+    fn next_key(&mut self) -> Key {
+        let mut key = Key::default();
+        self.0.close(&mut key);
+        key
+    }
+
+    /// Encrypts `parts` into `output` in one pass. Panics unless they are just as long.
+    pub fn encrypt<'a>(
+        &mut self,
+        parts: impl Iterator<Item = &'a [u8]>,
+        mut output: &mut [u8],
+    ) -> BodySeal {
+        let key = self.next_key();
+        let mut encryptor = cipher(&key).encryptor(&[]);
+        parts.for_each(|part| {
+            encryptor.update(part, output.split_off_mut(..part.len()).expect("room for the body"));
+        });
+        assert!(output.is_empty(), "the rest of the buffer would be sent in the clear");
+        BodySeal { key, tag: encryptor.finalize() }
+    }
+
+    /// Only reads `parts`. Where they are cut makes no difference.
+    pub fn authenticate<'a>(&mut self, parts: impl Iterator<Item = &'a [u8]>) -> BodySeal {
+        let key = self.next_key();
+        BodySeal { key, tag: mac(&key, parts).finalize() }
+    }
+}
+
+impl BodySeal {
+    /// Decrypts in place, and says whether this is the body that was encrypted.
+    #[must_use]
+    pub fn decrypt(&self, body: &mut [u8]) -> bool {
+        cipher(&self.key).decrypt_in_place(body, &self.tag, &[]).is_ok()
+    }
+
+    /// Whether these make up the body that was authenticated.
+    #[must_use]
+    pub fn verify<'a>(&self, parts: impl Iterator<Item = &'a [u8]>) -> bool {
+        mac(&self.key, parts).verify(&self.tag).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use crate::Secret;
+
+    #[test]
+    fn a_body_opens_however_it_was_cut_and_only_if_it_is_unchanged() {
+        let text: Vec<u8> = (0..=255).cycle().take(300).collect();
+        let mut sealer = Secret::new(&[1; 32]).body_sealer(true, 0);
+        for cut in [1, 7, 32, 48, 64, 299, 300] {
+            let mut sealed = vec![0; text.len()];
+            let encrypted = sealer.encrypt(text.chunks(cut), &mut sealed);
+            let authenticated = sealer.authenticate(text.chunks(cut));
+            let mut opened = sealed.clone();
+            assert!(sealed != text && encrypted.decrypt(&mut opened) && opened == text);
+            assert!(authenticated.verify(text.chunks(100)));
+            assert!(!encrypted.decrypt(&mut sealed.clone()[1..]));
+            assert!(!authenticated.verify([&text[..], &[0]].into_iter()));
+            for at in 0..text.len() {
+                let [mut sealed, mut text] = [sealed.clone(), text.clone()];
+                (sealed[at], text[at]) = (sealed[at] ^ 1, text[at] ^ 1);
+                assert!(!encrypted.decrypt(&mut sealed) && !authenticated.verify(text.chunks(300)));
+            }
+        }
+    }
+
+    #[test]
+    fn no_key_serves_twice_or_shows_in_a_channel_s_ciphertext() {
+        let mut keys = BTreeSet::new();
+        for (secret, from_caller, channel) in
+            [(1, true, 0), (2, true, 0), (1, false, 0), (1, true, 1)]
+        {
+            let secret = Secret::new(&[secret; 32]);
+            let mut bodies = secret.body_sealer(from_caller, channel);
+            let mut records = secret.record_seal(from_caller, channel);
+            for _ in 0..100 {
+                let mut key_stream = [0; 32];
+                records.close(&mut key_stream);
+                assert!(keys.insert(bodies.next_key()) && keys.insert(key_stream));
+            }
+        }
+    }
+}
