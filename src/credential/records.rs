@@ -57,7 +57,7 @@ impl Records {
         if let Some(path) = [&default].into_iter().chain(&recorded).find(holds_it) {
             return Location::Directory(path.clone());
         }
-        match holder(&recorded.unwrap_or(default)) {
+        match recorded.as_deref().and_then(holder) {
             Some(other) if other.subject() == credential.subject() => Location::Replaced,
             _ => Location::Unknown,
         }

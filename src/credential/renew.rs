@@ -44,21 +44,25 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
             "this authority has issued no credential named {name}; see `cairn credential list`"
         );
     }
-    let (mut renewed, mut lapsed, mut text) = (Vec::new(), Vec::new(), String::new());
+    let (mut renewed, mut left_out, mut text) = (Vec::new(), Vec::new(), String::new());
     let mut failures = Vec::new();
     for old in &records.issued {
         let principal @ Principal { name, id, .. } = &old.principal;
         if !options.all && !options.names.contains(name) {
             continue;
         }
-        let (directory, file) = match records.locate(principal) {
-            Location::Directory(directory) => (directory, CERTIFICATE_FILE.to_owned()),
-            Location::Unknown => (records.base.join(RENEWED), format!("{name}-{id}.crt")),
-            Location::Replaced => continue,
+        let (directory, file, is_installed) = match records.locate(principal) {
+            Location::Directory(directory) => (directory, CERTIFICATE_FILE.to_owned(), true),
+            Location::Unknown => (records.base.join(RENEWED), format!("{name}-{id}.crt"), false),
+            Location::Replaced => {
+                writeln!(text, "Left out {principal} ({id}), which a later one has replaced.")?;
+                left_out.push(describe(old));
+                continue;
+            }
         };
         if options.all && has_lapsed(old) {
             writeln!(text, "Left out {principal}, which has expired; to renew it, name it.")?;
-            lapsed.push(describe(old));
+            left_out.push(describe(old));
             continue;
         }
         let mut order = Order::like(old);
@@ -67,7 +71,11 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
             Ok(new) => {
                 let (path, until) = (directory.join(file), time(new.expires_unix_s));
                 writeln!(text, "Renewed {principal} until {until}: {path:?}")?;
+                if !is_installed {
+                    text += "  Its directory was not found; copy that file over its tls.crt.\n";
+                }
                 let mut item = describe(&new);
+                item["installed"] = is_installed.into();
                 item["certificate"] = path.to_string_lossy().into();
                 renewed.push(item);
             }
@@ -76,7 +84,7 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
     }
     text += "Where a credential is used on another machine, copy the certificate over its tls.crt.\n\
              Running daemons take it into use within a second.";
-    console.report(json!({ "renewed": renewed, "left_out": lapsed }), text)?;
+    console.report(json!({ "renewed": renewed, "left_out": left_out }), text)?;
     ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
 }

@@ -81,7 +81,8 @@ impl Backup {
     }
 
     /// The state with which restored masters start. `lineage` is drawn at random, and is not 0.
-    pub fn into_restored(mut self, lineage: u64) -> State {
+    pub fn into_restored(mut self, lineage: u64, unix_ms: u64) -> State {
+        self.state.free_all_names(unix_ms);
         self.state.begin_restoration(self.unix_s, lineage);
         self.state
     }

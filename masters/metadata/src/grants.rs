@@ -3,6 +3,7 @@
 //! A credential can be issued before its volume exists, and without the masters. So it says when it
 //! was given its names, and each stands for the volume that had it then, or else for the next one.
 
+use cairn_protocol::Level;
 use cairn_security::{Access, Principal};
 
 use crate::{State, stored::Volume};
@@ -32,6 +33,14 @@ impl State {
         }
     }
 
+    /// Restoring a backup deletes the volumes that came after it, and nobody knows their names.
+    pub(crate) fn free_all_names(&mut self, unix_ms: u64) {
+        if self.level() > Level::FIRST {
+            self.cluster.freed_names.clear();
+            self.cluster.freed_names_dropped_unix_ms = unix_ms;
+        }
+    }
+
     /// For a new volume: the latest time at which another may have had its name.
     pub(crate) fn take_name(&mut self, name: &str) -> u64 {
         self.cluster.freed_names.remove(name).unwrap_or(self.cluster.freed_names_dropped_unix_ms)
@@ -50,5 +59,9 @@ mod tests {
         (0..FREED_NAMES_MAX).for_each(|n| state.free_name(&n.to_string(), 9));
         assert_eq!(state.cluster.freed_names.len(), FREED_NAMES_MAX);
         assert_eq!(["first", "7"].map(|name| state.take_name(name)), [5, 9]);
+
+        state.cluster.level = 2;
+        state.free_all_names(12);
+        assert_eq!(["unused", "8"].map(|name| state.take_name(name)), [12, 12]);
     }
 }

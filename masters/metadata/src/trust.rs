@@ -19,6 +19,7 @@ impl State {
             let message = format!("at most {REVOKED_MAX} credentials can be revoked");
             return refuse(Code::Invalid, message + "; replace the authority instead");
         }
+        change.revoke.iter().for_each(|revocation| self.unbind_credential(&revocation.name));
         self.cluster.trust_changes += 1;
         let id = self.trust_serial();
         let stored::Cluster { keys, revoked, .. } = &mut self.cluster;

@@ -102,5 +102,13 @@ fn a_credential_speaks_only_for_its_own_nodes() {
         await_refusal(&cluster, &format!("as-{name}"), credential);
         assert_eq!(cluster.node(name)["state"], "down");
     }
+
+    // A shared one that is revoked makes way for another.
+    cluster.cli("credential revoke pods");
+    cluster.cli("credential issue new-pods --role node");
+    let config = cluster.config("pod-0").to_string().replace("/pods", "/new-pods");
+    fs::write(cluster.path("pod-0.toml"), config).unwrap();
+    cluster.restart("pod-0");
+    cluster.await_state("pod-0", "up");
     Nbd::connect(&cluster.path("nbd.sock"), "demo").unwrap().write(0, &[1; 512]).unwrap();
 }

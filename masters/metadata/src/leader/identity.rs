@@ -21,6 +21,13 @@ impl State {
         }
     }
 
+    /// Lets another shared credential take the place of one that is revoked.
+    pub(crate) fn unbind_credential(&mut self, credential: &str) {
+        for node in self.nodes.values_mut().filter(|node| node.name != credential) {
+            node.credentials.values_mut().filter(|it| *it == credential).for_each(String::clear);
+        }
+    }
+
     /// The node that a request speaks for, and the role unless it is all of them.
     fn speaker<'a>(&'a self, body: &'a Body) -> Option<(&'a str, Option<Role>)> {
         let beat =
@@ -45,12 +52,16 @@ impl State {
 }
 
 impl stored::Node {
-    fn admits(&self, credential: &str, role: Option<Role>) -> bool {
-        let runs = |process: &stored::Process| {
-            self.credentials.get(&process.role).is_none_or(|bound| bound == credential)
+    fn admits(&self, credential: &str, role: Option<Role>, is_shared: impl Fn() -> bool) -> bool {
+        let runs = |process: &stored::Process| match self.credentials.get(&process.role) {
+            None => true,
+            Some(bound) if bound.is_empty() => is_shared(),
+            Some(bound) => bound == credential,
         };
         match role.map(|role| self.process(role)) {
             Some(Some(process)) => runs(process),
+            // A further role.
+            Some(None) if self.credentials.values().all(String::is_empty) => is_shared(),
             Some(None) => self.credentials.values().any(|bound| bound == credential),
             None => self.processes.iter().any(runs),
         }
@@ -58,25 +69,27 @@ impl stored::Node {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Refuses a request that speaks for a node which is not `caller`'s.
-    pub(super) fn check_speaker(&self, caller: &Principal, body: &Body) -> Answer<()> {
-        let is_shared = |state: &State| {
-            !state.nodes.contains_key(&caller.name)
-                && !state.cluster.removed_nodes.contains(&caller.name)
-                && self.consensus.members().iter().all(|master| master.name != caller.name)
-        };
-        let foreign = self.consensus.read(|state| {
+    /// Refuses a request that speaks for a node which is not `caller`'s. Says whether it was
+    /// found to speak for one that is.
+    pub(super) fn check_speaker(&self, caller: &Principal, body: &Body) -> Answer<bool> {
+        let verdict = self.consensus.read(|state| {
             let (name, role) = state.speaker(body).filter(|_| state.level() > Level::FIRST)?;
+            let is_shared = || {
+                !state.nodes.contains_key(&caller.name)
+                    && !state.cluster.removed_nodes.contains(&caller.name)
+                    && self.consensus.members().iter().all(|master| master.name != caller.name)
+            };
             let is_own = name == caller.name
                 || match state.nodes.get(name) {
-                    Some(node) => node.admits(&caller.name, role),
-                    None => is_shared(state),
+                    Some(node) => node.admits(&caller.name, role, is_shared),
+                    None => is_shared(),
                 };
-            (!is_own).then(|| tame(name))
+            Some(if is_own { Ok(()) } else { Err(tame(name)) })
         });
-        let Some(name) = foreign else { return Ok(()) };
+        let Some(Err(name)) = verdict else { return Ok(verdict.is_some()) };
         let message = format!(
-            "{caller} is not for the node {name:?}; give that node a credential of its own name"
+            "{caller} is not for the node {name:?}; give that node a credential of its own name, \
+             or of the name that it joined with"
         );
         if caller.role == cairn_security::Role::Node {
             self.view(|view| view.notice(format!("A daemon is refused: {message}.")));
@@ -88,8 +101,7 @@ impl<C: Consensus> Leader<C> {
     pub(super) async fn bind(&self, caller: &Principal, node: &str, role: Role) -> Answer<()> {
         let is_due = self.consensus.read(|state| {
             let known = state.nodes.get(node).filter(|known| known.process(role).is_some());
-            state.level() > Level::FIRST
-                && known.is_some_and(|it| it.credentials.get(&role.into()) != Some(&caller.name))
+            known.is_some_and(|it| it.credentials.get(&role.into()) != Some(&caller.name))
         });
         if is_due {
             let (node, credential) = (node.to_owned(), caller.name.clone());

@@ -237,10 +237,12 @@ impl<C: Consensus> Leader<C> {
             return refuse(Code::Invalid, "the masters do not know this request; upgrade them");
         };
         let (sender, arrived) = (upgrade::Releases::sender(&body), self.consensus.now());
-        self.check_speaker(caller, &body)?;
+        let speaks_for_node = self.check_speaker(caller, &body)?;
         let reply = self.serve(caller, body).await?;
         if let Some(sender) = sender {
-            self.bind(caller, &sender.0, sender.1).await?;
+            if speaks_for_node {
+                self.bind(caller, &sender.0, sender.1).await?;
+            }
             self.soft.borrow_mut().releases.hear(sender, release, arrived);
         }
         Ok(reply)

@@ -15,7 +15,7 @@ fn back_up(cluster: &Cluster) -> Vec<u8> {
 
 /// Every ChunkServer mounts its disk anew.
 fn restore(cluster: &mut Cluster, backup: &[u8]) {
-    let state = Backup::decode(backup).unwrap().into_restored(7);
+    let state = Backup::decode(backup).unwrap().into_restored(7, 0);
     cluster.log.origin.replace(Some(state.snapshot()));
     cluster.log.state.replace(state);
     cluster.log.commands.take();
