@@ -175,6 +175,12 @@ impl Disks {
         up.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
     }
 
+    /// Those of them that the masters would give a copy.
+    pub fn domains_writable(&self) -> usize {
+        let up = self.0.values().filter(|disk| disk.state == State::Up && !disk.is_failing());
+        up.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
+    }
+
     /// The failure domains of those of `disks` that are up or may come back.
     pub fn domains_left(&self, disks: impl Iterator<Item = DiskId>) -> usize {
         let left = disks.filter_map(|id| self.0.get(&id)).filter(|disk| disk.state != State::Gone);

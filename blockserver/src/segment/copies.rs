@@ -41,11 +41,11 @@ impl Segment {
     }
 
     fn lacks_domains(&self) -> bool {
-        self.shard.disks.borrow().domains_up() < self.wanted_copies()
+        self.shard.disks.borrow().domains_writable() < self.wanted_copies()
     }
 
     pub(super) fn can_checkpoint(&self, frees_chunks: bool) -> bool {
-        self.copies_to_checkpoint(frees_chunks) <= self.shard.disks.borrow().domains_up()
+        self.copies_to_checkpoint(frees_chunks) <= self.shard.disks.borrow().domains_writable()
     }
 
     /// Those of `candidates` that need not wait for a failure domain to return.
@@ -54,7 +54,7 @@ impl Segment {
             return candidates.into();
         }
         let (domains, can_free) =
-            (self.shard.disks.borrow().domains_up(), self.can_checkpoint(true));
+            (self.shard.disks.borrow().domains_writable(), self.can_checkpoint(true));
         let can_go =
             |&candidate: &Candidate| can_free && self.copies_to_move(&[candidate]) <= domains;
         candidates.iter().copied().filter(can_go).collect()

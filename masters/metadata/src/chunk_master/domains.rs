@@ -20,7 +20,7 @@ pub struct Domains {
     by_node: BTreeMap<String, String>,
     /// The nodes of each machine on which some are in one domain only because they share it.
     pub shared: Vec<BTreeSet<String>>,
-    /// How many domains there are, and how many the volumes need.
+    /// How many domains have a working disk, and how many the volumes need.
     pub count: usize,
     pub needed: usize,
     /// Those nodes are given copies as if each were a domain, as they were at level 1. Otherwise an
@@ -45,8 +45,8 @@ impl Domains {
             }
         }
         machines.values().for_each(|nodes| domains.join(nodes));
-        let stores =
-            domains.by_node.iter().filter(|it| state.chunks.disks_of(it.0).next().is_some());
+        let has_disk = |node| state.chunks.disks_of(node).any(|(_, it)| it.record.is_present());
+        let stores = domains.by_node.iter().filter(|it| has_disk(it.0));
         domains.count = stores.map(|(_, domain)| domain).collect::<BTreeSet<_>>().len();
         if !domains.shared.is_empty() {
             let codes = state.blocks.volumes().filter_map(|volume| volume.kept().scheme());

@@ -113,9 +113,11 @@ fn fit(disks: &[&Candidate], copies: usize, demand: &Demand, rng: &mut Rng) -> O
             disk.room_bytes >= capacity_bytes && chosen.iter().all(|c| c.domain != disk.domain)
         });
         let welcome = open.clone().filter(|disk| !demand.avoid.contains(&disk.disk.0));
-        let apart =
-            welcome.clone().filter(|d| chosen.iter().all(|c| c.actual_domain != d.actual_domain));
-        let disk = draw(apart, rng).or_else(|| draw(welcome, rng)).or_else(|| draw(open, rng))?;
+        let is_apart = |d: &&Candidate| chosen.iter().all(|c| c.actual_domain != d.actual_domain);
+        let disk = draw(welcome.clone().filter(is_apart), rng)
+            .or_else(|| draw(open.clone().filter(is_apart), rng))
+            .or_else(|| draw(welcome, rng))
+            .or_else(|| draw(open, rng))?;
         chosen.push(disk);
     }
     Some(Plan {
@@ -133,8 +135,15 @@ pub fn plan(disks: &[Candidate], demand: &Demand, rng: &mut Rng) -> Result<Plan,
     }
     let all: Vec<_> = disks.iter().collect();
     let working: Vec<_> = disks.iter().filter(|d| !demand.failing.contains(&d.disk.0)).collect();
-    let welcome = working.iter().copied().filter(|d| !demand.avoid.contains(&d.disk.0)).collect();
+    let mut welcome = working.clone();
+    welcome.retain(|d| !demand.avoid.contains(&d.disk.0));
     let copies = count_domains(working.iter().copied()).clamp(fewest, demand.copies);
+    let spread = |disks: &[&Candidate]| {
+        disks.iter().map(|disk| disk.actual_domain).collect::<BTreeSet<_>>().len().min(copies)
+    };
+    if spread(&welcome) < spread(&working) {
+        welcome.clear();
+    }
     let choices = [welcome, working, all];
     choices.iter().find_map(|disks| fit(disks, copies, demand, rng)).ok_or(Shortage::Space)
 }

@@ -233,9 +233,12 @@ impl<C: Consensus> Leader<C> {
             }
             return Err(refusal);
         }
-        let Some(body) = request.body else {
+        let Some(mut body) = request.body else {
             return refuse(Code::Invalid, "the masters do not know this request; upgrade them");
         };
+        if release.levels().max == Level::FIRST {
+            upgrade::complete_v1_request(&mut body);
+        }
         let (sender, arrived) = (upgrade::Releases::sender(&body), self.consensus.now());
         let speaks_for_node = self.check_speaker(caller, &body)?;
         let reply = self.serve(caller, body).await?;

@@ -28,6 +28,14 @@ const OBSTACLES_SHOWN: usize = 16;
 #[derive(Default)]
 pub struct Releases(BTreeMap<(String, Role), (pb::Release, Duration)>);
 
+/// Release 0.1.0 does not tell a failing disk from one that it avoids. It would never write again if
+/// each of its chunks were given a disk that hangs.
+pub(super) fn complete_v1_request(body: &mut Body) {
+    if let Body::UpdateSegment(pb::UpdateSegment { allocate: Some(wish), .. }) = body {
+        wish.failing.clone_from(&wish.avoid);
+    }
+}
+
 impl Releases {
     /// The process that sent `request`, if that is a heartbeat.
     pub fn sender(request: &Body) -> Option<(String, Role)> {

@@ -321,6 +321,10 @@ impl Cluster {
         (0..milliseconds / 10).for_each(|_| self.step());
     }
 
+    pub fn call_as_first_release<C: Call>(&mut self, call: C) -> C::Reply {
+        at_once(&self.leader, call, true).unwrap()
+    }
+
     pub fn try_call<C: Call>(&mut self, call: C) -> Result<C::Reply, pb::Failure> {
         let leader = self.leader.clone();
         let mut reply = pin!(handle(&leader, call, false));

@@ -33,6 +33,15 @@ fn an_avoided_disk_gets_its_copy_until_it_is_silent_or_failing() {
 }
 
 #[test]
+fn an_owner_of_the_first_release_can_do_without_a_disk_that_hangs() {
+    let mut cluster = Cluster::founded_by(pb::Release::first(), 3, 1);
+    let mut open = cluster.open_new("v");
+    let allocate = Some(pb::Allocate { avoid: vec![1], ..wish(1) });
+    let updated = cluster.call_as_first_release(pb::UpdateSegment { allocate, ..open.next() });
+    assert!(!updated.allocated.unwrap().disks.contains(&1));
+}
+
+#[test]
 fn a_node_that_is_out_of_service_takes_only_the_copies_that_no_other_can() {
     for mode in [Mode::Draining, Mode::Maintenance] {
         let mut cluster = Cluster::new(3, 1);

@@ -66,8 +66,15 @@ fn an_upgraded_cluster_keeps_writing_and_spreads_its_copies_once_it_can() {
 
     run_on(&mut cluster, &[7, 7, 7, 8]);
     assert!(cluster.write(&mut open, 20).iter().all(|chunk| chunk.disks.contains(&4)));
+    let avoiding = cluster.allocate(&mut open, pb::Allocate { avoid: vec![4], ..wish(1) });
+    assert!(avoiding.allocated.unwrap().disks.contains(&4));
     run_on(&mut cluster, &[7, 7, 7, 8, 9]);
     cluster.run_ms(5000);
     assert!(chunks.iter().all(|chunk| cluster.copies(chunk.id)[1..] == [4, 5]));
     assert!(!cluster.says("one machine") && cluster.status().health() == Health::Ok);
+
+    // Machines whose disks have failed do not count.
+    (4..=5).for_each(|disk| cluster.disk(disk).disks[0].failure = "dead".into());
+    cluster.run_ms(500);
+    assert_eq!(cluster.begin_chunk(&mut open).disks.len(), 3);
 }
