@@ -88,6 +88,20 @@ fn the_superblock() {
 }
 
 #[test]
+fn a_revision_and_its_superblock() {
+    let mut raised = superblock();
+    raised.version = 2;
+    let bytes = pinned("ussfs.v2.superblock", &raised.encode());
+    assert_eq!(Superblock::decode(&bytes), Slot::Intact(raised), "{ADVICE}");
+
+    let written = Table { scrub_cursor: IDS[1], revision: 0x4142_4344_4546, ..Table::default() };
+    let bytes = pinned("ussfs.v2.revision", &written.snapshot().pack(4096).concat());
+    let mut table = Table::default();
+    table.replay(&bytes, &LAYOUT).expect(ADVICE);
+    assert_eq!((table.revision, table.scrub_cursor), (written.revision, IDS[1]), "{ADVICE}");
+}
+
+#[test]
 fn each_record() {
     let bytes = pinned("ussfs.v1.records", &records().pack(4096).concat());
     let mut table = table_before_records();

@@ -24,6 +24,8 @@ pub struct Effort {
     pub moving: Option<DiskId>,
     /// The last target that was given up.
     pub shunned: Option<DiskId>,
+    /// One of its disks has been missing, and not every replica has been seen sealed since.
+    missed_disk: bool,
     /// The sources with which lost blocks were last looked for, and when that began.
     retry: Option<(Vec<(DiskId, Content)>, Duration)>,
 }
@@ -255,6 +257,21 @@ impl Monitor {
             }
             verdict::unsealed(&replicas, copies, self.domains_writable >= copies && !waits)
         };
+        // What comes back may be an old image of the disk, and only a seal shows what that lacks.
+        let (is_open, listed) =
+            (chunk.sealed_bytes.is_none(), replicas.iter().filter(|r| r.is_listed()));
+        let is_unproven = |r: &Replica| matches!(r.content, Content::Open | Content::Presumed);
+        effort.missed_disk &= is_open || listed.clone().any(is_unproven);
+        effort.missed_disk |= chunk.in_use
+            && !state.is_restoring()
+            && listed.clone().any(|r| r.presence == Presence::Gone);
+        verdict.please_seal |= is_open && effort.missed_disk;
+        if effort.missed_disk
+            && verdict.harm == Harm::None
+            && (is_open || listed.clone().any(is_unproven))
+        {
+            verdict.harm = Harm::Degraded;
+        }
         let is_crowded = |r: &Replica| !r.is_good() || kin.share_domain(id, r.domain);
         if verdict.harm == Harm::None
             && chunk.sealed_bytes.is_some()

@@ -103,7 +103,7 @@ impl Replica {
         self.presence == Presence::Up
     }
 
-    fn is_listed(&self) -> bool {
+    pub fn is_listed(&self) -> bool {
         self.part == Part::Listed
     }
 

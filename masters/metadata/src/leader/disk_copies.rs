@@ -101,13 +101,16 @@ impl View<'_> {
     }
 
     /// The chunks tell too, which is all there is to go by at level 1. They do not while more are
-    /// being made on the disk, nor once masters were restored that list deleted ones.
+    /// being made on the disk, nor do those from before the masters were restored, which may have
+    /// been deleted since.
     fn is_stale(&self, report: &pb::DiskReport, known: &stored::Disk) -> bool {
         let newest = || self.state.chunks.newest_stored(DiskId(known.id));
         report.revision < self.revision_of(known)
             || report.awaits_admission
-                && self.state.lineage() == 0
-                && newest().is_some_and(|newest| report.newest_chunk < newest.0)
+                && !self.state.is_restoring()
+                && newest().is_some_and(|newest| {
+                    newest.0 >= self.state.identifier(1) && report.newest_chunk < newest.0
+                })
     }
 
     fn judge_copy(
@@ -170,6 +173,7 @@ impl View<'_> {
             if cloned.contains(&known.node)
                 && report.awaits_admission
                 && !matches!(verdict, Verdict::Refuse(_))
+                && !self.soft.disk_copies.accepted.contains(&(DiskId(known.id), from.clone()))
             {
                 verdict = Verdict::Refuse(Unused::OnClone);
             }

@@ -59,3 +59,17 @@ fn at_level_1_a_copy_that_lacks_the_newest_chunk_is_stale() {
     assert!(orders.unused_disks.is_empty() && orders.revisions.is_empty());
     assert_eq!(holder(&mut cluster).as_deref(), Some("c1"));
 }
+
+#[test]
+fn an_open_chunk_is_sealed_before_a_disk_that_was_missing_counts_again() {
+    let mut cluster = Cluster::new(3, 1);
+    let mut open = cluster.open_new("v");
+    let chunk = cluster.begin_chunk(&mut open);
+    cluster.run_ms(4000);
+    let disks = std::mem::take(&mut cluster.disk(3).disks);
+    cluster.run_ms(500);
+    cluster.disk(3).disks = disks;
+    cluster.run_ms(2000);
+    assert_eq!(cluster.info(&open).please_seal, [chunk.id]);
+    assert_eq!(cluster.status().chunks_degraded, 1);
+}
