@@ -41,10 +41,14 @@ fn takes_data(node: &pb::NodeStatus) -> bool {
 fn obstacle(status: &pb::Status, name: &str) -> Option<&'static str> {
     let serving = || status.nodes.iter().filter(|node| takes_data(node));
     let domains: BTreeSet<_> = serving().map(|node| &node.failure_domain).collect();
-    if !serving().any(|node| node.name == name) {
+    // A node that drains or is in maintenance must be able to finish a restart too.
+    let is_up = |node: &pb::NodeStatus| node.up && node.disks.iter().any(|it| it.state == "up");
+    let is_held_back = status.nodes.iter().any(|it| !it.up && it.mode() == pb::Mode::Maintenance);
+    if !status.nodes.iter().any(|node| node.name == name && is_up(node)) {
         Some("the masters have no disk of this node in service\n")
     } else if status.chunks_degraded > status.chunks_unavailable
         && domains.len() >= DOMAINS_FOR_REPAIR
+        && !is_held_back
     {
         Some("waiting for repair\n")
     } else {
@@ -79,5 +83,22 @@ mod tests {
             let is_ready = |name: &char| obstacle(&status, &name.to_string()).is_none();
             assert_eq!("abcde".chars().filter(is_ready).collect::<String>(), ready, "{up}");
         }
+    }
+
+    #[test]
+    fn maintenance_and_a_drain_hold_no_restart_up() {
+        use pb::Mode::{Draining, InService, Maintenance};
+        let modes = [InService, InService, InService, Draining, Maintenance];
+        let node = |(name, mode): (char, pb::Mode)| pb::NodeStatus {
+            name: name.into(),
+            failure_domain: name.into(),
+            up: mode != Maintenance,
+            mode: mode.into(),
+            disks: vec![pb::DiskStatus { state: "up".into(), ..<_>::default() }],
+            ..<_>::default()
+        };
+        let nodes = "abcde".chars().zip(modes).map(node).collect();
+        let status = pb::Status { nodes, chunks_degraded: 9, ..<_>::default() };
+        assert_eq!(["a", "d", "e"].map(|it| obstacle(&status, it).is_none()), [true, true, false]);
     }
 }
