@@ -209,6 +209,12 @@ impl Volume {
     /// Changes that are unfinished may or may not take effect; see [`crate::Queue::settled`]. It
     /// can be called again if the masters were away.
     pub async fn detach(&self) -> Result<(), Error> {
+        self.detach_with_ticket(0).await
+    }
+
+    /// [`Volume::detach`], for a guest that may go on elsewhere. It can attach with `ticket` only
+    /// if nobody else has had the volume meanwhile.
+    pub async fn detach_with_ticket(&self, ticket: u64) -> Result<(), Error> {
         let (shared, own) = (&self.0, &self.0.attachments);
         let (attach_token, attachment) = (own.unanswered.load(SeqCst), own.granted.load(SeqCst));
         let held = attachment != 0 && shared.check(Epoch(attachment)).is_ok();
@@ -220,7 +226,9 @@ impl Volume {
             _ => {}
         }
         let (volume, id) = (shared.id.0, shared.client.id());
-        let call = pb::Detach { volume, attachment, attach_token, id, ..Default::default() };
+        let ticket = if id.is_some() { ticket } else { 0 };
+        let call =
+            pb::Detach { volume, attachment, attach_token, id, ticket, ..Default::default() };
         match shared.client.ask(call).await {
             Err(error) if error.code() != Some(Code::NotFound) => Err(error.into()),
             Ok(info) if held => {

@@ -58,7 +58,7 @@ const STOP_LIMIT: Duration = Duration::from_secs(3);
 /// Why a daemon has stopped serving.
 enum End {
     Stop,
-    Reload(Successor, GatewaySockets),
+    Reload(Successor, Box<GatewaySockets>),
 }
 
 fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
@@ -128,7 +128,7 @@ pub fn run(path: &Path) -> Result<()> {
             finished.recv_timeout(STOP_LIMIT).ok();
             // A master closes its database. Other daemons could only be waiting for a name lookup.
             control.shutdown_timeout(daemon.master.as_ref().map_or(Duration::ZERO, |_| STOP_LIMIT));
-            return Err(successor.start(&daemon, sockets));
+            return Err(successor.start(&daemon, *sockets));
         }
         ended => ended.map(drop),
     };
@@ -233,7 +233,7 @@ async fn serve(
             tracing::info!("reloading");
             tokio::select! {
                 sockets = OptionFuture::from(suspender.map(data::Suspender::suspend)) => {
-                    return End::Reload(successor, sockets.unwrap_or_default());
+                    return End::Reload(successor, sockets.unwrap_or_default().into());
                 }
                 _ = stops.next() => {}
             }

@@ -373,3 +373,20 @@ fn a_reload_that_cannot_work_leaves_the_gateway_serving() {
     symlink("moved.sock", cluster.path("nbd.sock")).unwrap();
     load.finish(&cluster);
 }
+
+#[test]
+fn a_volume_stays_attached_for_a_client_that_fell_silent() {
+    let cluster = Cluster::dev(SMALL);
+    cluster.cli("volume create vm --size 64M");
+    // None sends its data. The gateway gives up on those that hold memory which the last waits for.
+    let mut silent = ["vm", "demo", "demo"].map(|volume| cluster.connect(volume));
+    let keeps = "keeping a volume for a client to reconnect volume=\"vm\"";
+    until_logged(&cluster, GATEWAY, keeps, || {
+        for client in &mut silent {
+            client.send(nbd::WRITE, 0, 0, 32 << 20, &[]).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+    });
+    until_logged(&cluster, GATEWAY, keeps, || reload(&cluster, GATEWAY));
+    cluster.try_cli("volume delete vm --yes").fails_naming(&["--force"]);
+}

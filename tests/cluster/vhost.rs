@@ -317,3 +317,29 @@ fn a_restarted_export_keeps_the_volume_for_as_long_as_its_vmm_runs() {
     drop(qemu);
     cluster.await_detached("demo");
 }
+
+#[test]
+fn a_guest_that_moved_while_paused_goes_on_only_if_its_volume_has_not_changed() {
+    let cluster = Cluster::dev(SMALL);
+    cluster.cli("snapshot create demo@blank");
+    let [here, there] = ["here", "there"].map(|label| Export::start(&cluster, label, "demo"));
+    for is_rolled_back in [false, true] {
+        let (mut source, mut destination) = (Vmm::running(&here), Vmm::connect(&there));
+        // The two guests differ in what their queues have seen.
+        for _ in 0..=u8::from(is_rolled_back) {
+            assert_eq!(source.write(0, &[1; 512]), OK);
+        }
+        source.stop();
+        copy_guest(&source, &mut destination);
+        drop(source);
+        cluster.await_detached("demo");
+        if is_rolled_back {
+            cluster.cli("snapshot rollback demo@blank --yes");
+        }
+        destination.start();
+        assert_eq!(destination.write(0, &[2; 512]) == OK, !is_rolled_back);
+        drop(destination);
+        cluster.await_detached("demo");
+    }
+    assert_eq!(Vmm::running(&there).read(0, 512), [0; 512]);
+}

@@ -2,7 +2,8 @@
 //!
 //! Other releases read these messages, so a field keeps its tag and its meaning.
 
-use cairn_client::SavedVolume;
+use cairn_client::{SavedVolume, Volume};
+use cairn_protocol::pb::VolumeUser;
 use cairn_security::SavedRecordLayer;
 
 use super::request::Terms;
@@ -16,6 +17,23 @@ pub struct SavedGateway {
     pub(super) volumes: Vec<SavedVolume>,
     #[prost(message, repeated, tag = "2")]
     pub(super) connections: Vec<SavedConnection>,
+    #[prost(message, repeated, tag = "3")]
+    pub(super) timed_out: Vec<TimedOutClient>,
+}
+
+/// A client whose connection ended for its silence, and for which a volume stays attached.
+#[derive(prost::Message)]
+pub struct TimedOutClient {
+    #[prost(uint64, tag = "1")]
+    pub volume: u64,
+    #[prost(message, required, tag = "2")]
+    pub user: VolumeUser,
+}
+
+impl TimedOutClient {
+    pub fn all(volume: &Volume, users: &[VolumeUser]) -> Vec<Self> {
+        users.iter().map(|user| Self { volume: volume.id().0, user: user.clone() }).collect()
+    }
 }
 
 #[derive(prost::Message)]

@@ -186,7 +186,7 @@ impl Drop for Control {
         running.for_each(|(running, _)| running.abandon());
         if self.device.in_use.swap(false, SeqCst) {
             tracing::info!("the VMM has gone");
-            self.device.tenure.leave();
+            self.device.tenure.leave(self.ticket());
         }
     }
 }

@@ -104,7 +104,7 @@ impl Export {
             while adopted && rustix::event::poll(&mut polled, Some(&VMM_CHECK_INTERVAL)) == Ok(0) {
                 if vmm.as_ref().and_then(process::is_running) == Some(false) {
                     served.in_use.store(false, SeqCst);
-                    served.tenure.leave();
+                    served.tenure.leave(<_>::default());
                     break;
                 }
             }
@@ -123,7 +123,7 @@ impl Export {
     pub fn stop(self) -> bool {
         let in_use = self.device.in_use.load(SeqCst);
         if !in_use {
-            self.device.tenure.leave();
+            self.device.tenure.leave(<_>::default());
         }
         in_use
     }

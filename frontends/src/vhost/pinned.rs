@@ -1,10 +1,14 @@
-//! The in-flight region, which a VMM hands from one release's back end to the next.
+//! What a VMM hands from one release's back end to the next: the in-flight region, and the rings.
 
 use std::os::unix::fs::FileExt;
 
 use vhost::vhost_user::message::VhostUserInflight;
 
-use super::inflight::Region;
+use super::{
+    inflight::Region,
+    order::tests::{LAYOUT, memory},
+    ring::Ring,
+};
 use crate::pinned::pins::{ADVICE, pinned};
 
 #[test]
@@ -26,4 +30,24 @@ fn the_in_flight_region() {
     file.write_all_at(&pinned("vhost-user.v1.in-flight", &written), 0).unwrap();
     let mut record = Region::open(&shape, file).unwrap().record(1, 8).expect(ADVICE);
     assert_eq!(record.recover(0x1112, &[]), [7, 3], "{ADVICE}");
+}
+
+#[test]
+fn the_notes_in_a_used_ring_and_its_ticket() {
+    let memory = memory();
+    let offered = [0, 4, 7, 2, 5, 3u16].map(u16::to_le_bytes);
+    memory.write(LAYOUT.available, offered.as_flattened()).unwrap();
+    let mut ring = Ring::new(&memory, LAYOUT, 0, None).unwrap();
+    ring.begin(&memory).unwrap();
+    while ring.pop(&memory).unwrap().is_some() {}
+    ring.push(&memory, 5, 1).unwrap();
+    let mut written = [0; 70];
+    memory.read(LAYOUT.used, &mut written).unwrap();
+
+    memory.write(LAYOUT.used, &pinned("vhost-user.v2.used-ring", &written)).unwrap();
+    pinned("vhost-user.v2.ticket", &LAYOUT.ticket(&memory).unwrap().value.to_le_bytes());
+    let mut ring = Ring::new(&memory, LAYOUT, 1, None).unwrap();
+    ring.begin(&memory).expect(ADVICE);
+    let found = std::iter::from_fn(|| ring.pop_inherited().or_else(|| ring.pop(&memory).unwrap()));
+    assert_eq!(found.collect::<Vec<_>>(), [2, 7, 3], "{ADVICE}");
 }

@@ -66,7 +66,7 @@ enum Wish {
         vmm: Option<u32>,
     },
     Offer(Ticket, mpsc::Sender<()>),
-    Leave(mpsc::Sender<()>),
+    Leave(Ticket, mpsc::Sender<()>),
 }
 
 pub struct Tenure(mpsc::SyncSender<Wish>, remote::Sender<()>);
@@ -125,9 +125,9 @@ impl Tenure {
         self.wait_for(|met| Wish::Offer(ticket, met));
     }
 
-    /// The guest has gone.
-    pub fn leave(&self) {
-        self.wait_for(Wish::Leave);
+    /// The guest has gone. If it was paused, it may have been migrated or saved without a sign.
+    pub fn leave(&self, ticket: Ticket) {
+        self.wait_for(|met| Wish::Leave(ticket, met));
     }
 }
 
@@ -176,7 +176,7 @@ impl Keeper {
                 ("offer the volume", self.offer().await)
             }
             // The destination may not run the guest until long after the source's VMM has gone.
-            Wish::Leave(_met) if self.volume.is_offered() || self.unsent_offer.is_some() => {
+            Wish::Leave(_, _met) if self.volume.is_offered() || self.unsent_offer.is_some() => {
                 self.may_withdraw = false;
                 self.name_vmm(None);
                 let offered = self.offer().await;
@@ -184,9 +184,11 @@ impl Keeper {
                 ("offer the volume", offered)
             }
             // Without an attachment to offer, one that is on its way must not come between.
-            Wish::Offer(_, _met) | Wish::Leave(_met) => {
+            Wish::Offer(ticket, _met) | Wish::Leave(ticket, _met) => {
                 self.name_vmm(None);
-                ("detach the volume", persist(async || self.volume.detach().await).await)
+                let ticket = if ticket.is_used { ticket.value } else { 0 };
+                let detach = async || self.volume.detach_with_ticket(ticket).await;
+                ("detach the volume", persist(detach).await)
             }
         };
         if let Err(error) = result {

@@ -44,6 +44,7 @@ impl Desk {
         let mut suspended = Suspended::default();
         suspended.state.volumes = exports.iter().map(|export| export.save()).collect();
         suspended.state.volumes.extend(self.exports.save_detaching());
+        suspended.state.timed_out = self.exports.save_timed_out(&exports);
         for (parcel, phase) in connections {
             match parcel.save() {
                 Ok((stream, socket)) => {
@@ -67,6 +68,7 @@ impl Desk {
             export.inspect_err(|error| tracing::warn!(%error, "cannot take an export over")).ok()
         };
         let exports: Vec<_> = state.volumes.iter().map(restore).collect();
+        exports.iter().flatten().for_each(|export| export.restore_timed_out(&state.timed_out));
         for (connection, socket) in state.connections.into_iter().zip(sockets) {
             if let Err(error) = self.restore_connection(connection, socket, &exports).await {
                 tracing::warn!(%error, "cannot take an NBD connection over");

@@ -21,6 +21,7 @@ use cairn_reactor::{
 use slab::Slab;
 
 use super::{REFRESH_TIMEOUT, release::Detaching};
+use crate::nbd::saved::TimedOutClient;
 use crate::{
     nbd::peer::{Ending, Peer},
     process,
@@ -149,6 +150,15 @@ impl Export {
         self.volume.save()
     }
 
+    pub(super) fn save_timed_out(&self) -> Vec<TimedOutClient> {
+        TimedOutClient::all(&self.volume, &self.timed_out.borrow())
+    }
+
+    pub fn restore_timed_out(&self, saved: &[TimedOutClient]) {
+        let own = saved.iter().filter(|it| it.volume == self.volume.id().0);
+        self.timed_out.borrow_mut().extend(own.map(|it| it.user.clone()));
+    }
+
     /// Counts a connection's client among the volume's users.
     pub fn join(self: &Rc<Self>, peer: Peer) -> Membership {
         if self.volume.is_read_only() {
@@ -168,11 +178,12 @@ impl Export {
         let watch = async move {
             sleep(HAND_OFF_WAIT).await;
             let Some((export, key)) = export.upgrade().zip(key) else { return };
-            let Peer { user, stream, .. } = &mut export.slot.members.borrow_mut()[key].peer;
+            let Peer { user, stream, reconnects } = &mut export.slot.members.borrow_mut()[key].peer;
             if process::is_running(user) == Some(false) && !user.stale && !stream.has_hung_up() {
                 export.volume.remove_user(user);
                 *user = process::user(std::mem::take(&mut user.host), None);
                 export.volume.add_user(user);
+                *reconnects = true;
             }
         };
         spawn(watch).abort_on_drop()

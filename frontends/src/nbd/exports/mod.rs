@@ -219,6 +219,12 @@ impl Exports {
         self.detaching.save()
     }
 
+    /// The silent clients for which those and `in_use` stay attached.
+    pub fn save_timed_out(&self, in_use: &[Rc<Export>]) -> Vec<super::saved::TimedOutClient> {
+        let own = in_use.iter().flat_map(|export| export.save_timed_out());
+        own.chain(self.detaching.save_timed_out()).collect()
+    }
+
     fn export(&self, volume: Volume, slot: Rc<Slot>) -> Rc<Export> {
         Export::new(volume, slot, self.detaching.clone())
     }

@@ -11,17 +11,25 @@ use cairn_reactor::{remote::oneshot, sleep, spawn};
 use slab::Slab;
 
 use super::Slot;
-use crate::process;
+use crate::{nbd::saved::TimedOutClient, process};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The volumes that are being given up.
 #[derive(Clone, Default)]
-pub struct Detaching(Rc<RefCell<Slab<Volume>>>);
+pub struct Detaching(Rc<RefCell<Slab<Entry>>>);
+
+/// With the clients that it is kept for.
+type Entry = (Volume, Vec<VolumeUser>);
 
 impl Detaching {
     pub fn save(&self) -> Vec<SavedVolume> {
-        self.0.borrow().iter().map(|(_, volume)| volume.save()).collect()
+        self.0.borrow().iter().map(|(_, (volume, _))| volume.save()).collect()
+    }
+
+    pub fn save_timed_out(&self) -> Vec<TimedOutClient> {
+        let all = self.0.borrow();
+        all.iter().flat_map(|(_, (volume, users))| TimedOutClient::all(volume, users)).collect()
     }
 
     /// Keeps trying in the background, since nothing else ends the attachment. `timed_out` are the
@@ -32,7 +40,8 @@ impl Detaching {
         slot: Rc<Slot>,
         timed_out: Vec<VolumeUser>,
     ) -> oneshot::Receiver<()> {
-        let (all, key) = (self.0.clone(), self.0.borrow_mut().insert(volume.clone()));
+        let (all, key) =
+            (self.0.clone(), self.0.borrow_mut().insert((volume.clone(), timed_out.clone())));
         let (tried, first_try) = oneshot::channel();
         slot.releasing.update(|count| count + 1);
         spawn(async move {

@@ -55,7 +55,8 @@ impl Volume {
             return Relation::Same;
         }
         // A client over the network can follow its gateway to another machine. A local one cannot.
-        let may_move = !self.client_host.starts_with(LOCAL_HOST_PREFIX) || old.origin == new.origin;
+        let may_move =
+            !self.client_host.starts_with(LOCAL_HOST_PREFIX) || same(old.origin, new.origin);
         if same_name && (same_lock || same_subject && may_move)
             || same_subject && same(old.origin, new.origin)
         {
@@ -66,7 +67,10 @@ impl Volume {
 
     /// Whether the attachment may serve the clients on `host`.
     pub(crate) fn is_for_host(&self, host: &str) -> bool {
-        self.client_host.is_empty() || host.is_empty() || self.client_host == host
+        // An export's name changes with a reboot. Whether it is the same machine is for `relation`.
+        let are_local =
+            [&*self.client_host, host].iter().all(|it| it.starts_with(LOCAL_HOST_PREFIX));
+        self.client_host.is_empty() || host.is_empty() || self.client_host == host || are_local
     }
 
     /// Whether a hand-over lets `command` take the attachment.
@@ -111,6 +115,14 @@ impl State {
             check_attachment(volume, attachment)?;
         }
         self.check_users(volume, &command.users)?;
+        if volume.stale_tickets.contains(&command.ticket) {
+            let message = format!(
+                "volume {} has been rolled back or attached elsewhere since this guest last ran, so \
+                 what it has cached may be out of date; reboot it",
+                volume.name
+            );
+            return refuse(Code::Invalid, message);
+        }
         let continues = volume.is_for_host(&command.client_host)
             && match volume.relation(&command.holder, command.id.as_ref()) {
                 Relation::Same => true,
@@ -130,6 +142,9 @@ impl State {
         } else {
             self.set_holder(id, command.holder)
         };
+        if self.blocks.volume_mut(id).last_ticket == command.ticket {
+            self.blocks.volume_mut(id).last_ticket = 0;
+        }
         if !continues {
             self.outdate_users(id, &command.users);
         }
@@ -148,6 +163,7 @@ impl State {
             self.set_holder(id, String::new());
         } else if by_token || volume.attachment == command.attachment {
             self.renew_holder(id, String::new());
+            self.blocks.volume_mut(id).last_ticket = command.ticket;
         }
         self.void_token(command.attach_token);
         Ok(())
@@ -198,5 +214,11 @@ mod tests {
             let volume = Volume { holder, holder_id, client_host: host.into(), ..<_>::default() };
             assert_eq!(volume.relation(name, Some(&new)), expected, "{host} {name} {new:?}");
         }
+
+        // Two machines without an identifier are not one.
+        let (holder, holder_id) = ("g".to_owned(), Some(id(1, 1, 1, 0)));
+        let volume = Volume { holder, holder_id, client_host: "local:g".into(), ..<_>::default() };
+        assert_eq!(volume.relation("g", Some(&id(1, 2, 2, 0))), Other);
+        assert!(volume.is_for_host("local:rebooted") && !volume.is_for_host("host-1"));
     }
 }

@@ -63,7 +63,13 @@ impl State {
     /// The volume's contents may no longer be what its users have seen. That leaves out any that
     /// cannot be told from the `newcomers`, who would otherwise shut themselves out.
     pub(super) fn outdate_users(&mut self, id: VolumeId, newcomers: &[User]) {
-        for user in &mut self.blocks.volume_mut(id).users {
+        const STALE_TICKETS_MAX: usize = 64;
+        let volume = self.blocks.volume_mut(id);
+        if volume.last_ticket != 0 {
+            volume.stale_tickets.insert(0, std::mem::take(&mut volume.last_ticket));
+            volume.stale_tickets.truncate(STALE_TICKETS_MAX);
+        }
+        for user in &mut volume.users {
             let old = pb::VolumeUser::from(&*user);
             user.stale |= !newcomers.iter().any(|new| old.may_be(&new.into()));
         }

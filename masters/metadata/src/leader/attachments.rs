@@ -155,7 +155,7 @@ impl<C: Consensus> Leader<C> {
         caller: &Principal,
         request: pb::Detach,
     ) -> Answer<pb::VolumeInfo> {
-        let pb::Detach { volume, mut attachment, force, attach_token, token, id } = request;
+        let pb::Detach { volume, mut attachment, force, attach_token, token, id, ticket } = request;
         self.view(|view| match view.state.blocks.volume(VolumeId(volume)) {
             Ok(volume) if !force && volume.attachment == attachment => {
                 check_holder(volume, caller, id)
@@ -166,7 +166,9 @@ impl<C: Consensus> Leader<C> {
                 Ok(())
             }
         })?;
-        let command = stored::Detach { volume, attachment, force, attach_token };
+        let ticket =
+            if self.consensus.read(|state| state.level()) >= Level(2) { ticket } else { 0 };
+        let command = stored::Detach { volume, attachment, force, attach_token, ticket };
         self.commit_once(token, Action::Detach(command)).await?;
         self.describe(volume)
     }
