@@ -125,6 +125,10 @@ impl Holder {
             let attach = async || loop {
                 match volume.attach(&fabric).await {
                     Err(Error::InUse(_)) => return Ok(false),
+                    // Below level 2, this lasts while an earlier process of its name runs on.
+                    Err(Error::Refused(error)) if error.to_string().contains("another process") => {
+                        return Ok(false);
+                    }
                     // A late repeat of an earlier call has ended this attachment already.
                     Err(Error::Detached) => {}
                     Err(Error::Refused(error)) if error.code() == Some(Code::Stale) => {}

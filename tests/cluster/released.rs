@@ -7,6 +7,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use cairn_protocol::Levels;
@@ -38,7 +39,11 @@ pub struct Fixture {
     manifest: Value,
     /// What each volume and snapshot should hold.
     exports: Vec<Export>,
+    _turn: MutexGuard<'static, ()>,
 }
+
+/// The copies are one cluster, and a host runs only one gateway of a name for each cluster.
+static ONE_COPY: Mutex<()> = Mutex::new(());
 
 struct Export {
     name: String,
@@ -92,13 +97,14 @@ fn assert_includes(found: &Value, expected: &Value, what: &str) {
 
 impl Fixture {
     fn unpack(release: &Path, cluster: Cluster) -> Self {
+        let turn = ONE_COPY.lock().unwrap_or_else(PoisonError::into_inner);
         eprintln!("opening {release:?}");
         let archive = release.join("cluster.tar.xz");
         run(tool("tar --no-same-owner -xJf").arg(archive).current_dir(cluster.path(""))).ok();
         let manifest = read_json(&cluster.path("manifest.json"));
         let exports = manifest["exports"].as_object().unwrap().iter();
         let exports = exports.map(|(name, description)| Export::new(name, description)).collect();
-        Self { cluster, manifest, exports }
+        Self { cluster, manifest, exports, _turn: turn }
     }
 
     /// With new credentials and addresses, for `cairn node`. Nothing runs yet.

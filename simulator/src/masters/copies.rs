@@ -8,7 +8,10 @@ use std::{
 };
 
 use cairn_metadata::Settings;
-use cairn_protocol::pb::{self, reply::Body as Reply, request::Body as Request};
+use cairn_protocol::{
+    Level,
+    pb::{self, reply::Body as Reply, request::Body as Request},
+};
 use cairn_reactor::{Instant, now};
 
 /// How long a node must have been heard before an allocation has to count on it.
@@ -55,8 +58,11 @@ impl CopyCheck {
                 })
             }
             Request::UpdateSegment(update) => {
-                let (segment, failing) =
-                    (update.segment?, update.allocate.as_ref()?.failing.clone());
+                let (segment, wish) = (update.segment?, update.allocate.as_ref()?);
+                // The first release cannot say which of the disks that it avoids are failing.
+                let is_first =
+                    request.release.as_ref().is_none_or(|it| it.levels().max == Level::FIRST);
+                let failing = if is_first { &wish.avoid } else { &wish.failing }.clone();
                 let key = (segment.volume, segment.index, update.epoch, update.serial);
                 self.updates.insert(key).then(|| Call::Allocation { failing, arrived: now() })
             }

@@ -101,6 +101,7 @@ fn a_credential_speaks_only_for_its_own_nodes() {
         cluster.launch(&format!("as-{name}"));
         await_refusal(&cluster, &format!("as-{name}"), credential);
         assert_eq!(cluster.node(name)["state"], "down");
+        cluster.kill(&format!("as-{name}"));
     }
 
     // A shared one that is revoked makes way for another.
