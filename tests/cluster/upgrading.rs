@@ -329,7 +329,11 @@ impl Upgrade {
             assert_eq!(self.cluster.cli("upgrade status")["level"], 2);
         }
         assert_eq!(self.cluster.cli("upgrade finish")["level"], 2);
-        assert_eq!(self.cluster.status()["problems"], json!([]));
+        // The previous release named no failure domains, and the nodes do share this machine.
+        let problems = self.cluster.status()["problems"].take();
+        let only =
+            problems.as_array().unwrap().iter().map(|it| it.to_string().contains("one machine"));
+        assert!(only.eq([true]), "{problems}");
     }
 
     fn check_that_the_old_release_is_refused(&mut self) {

@@ -107,7 +107,8 @@ fn in_the_guest(stand_ins: &Path) {
     }
     cluster.crash_and_restart();
     a_large_write_reaches_the_disk_uncopied(&cluster, "list");
-    assert_eq!(sample(&cluster, STORES[0], "copied_bytes_total{site=\"encrypting\"}"), 0);
+    // Only its answers to commands are encrypted, since those keep the default.
+    assert!(sample(&cluster, STORES[0], "copied_bytes_total{site=\"encrypting\"}") < MIB / 16);
     reads_are_gathered(&mut cluster, stand_ins);
     done("authenticated");
     for store in &STORES[1..] {
