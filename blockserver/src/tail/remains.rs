@@ -64,8 +64,7 @@ fn examine_unit(stamp: Stamp, unit: &[u8], offset_bytes: u32) -> Remains {
         let is_damaged = is_unreadable(data) || is_one_byte_wrong(data, trailer.data_crc);
         return if is_damaged { Remains::Damaged } else { Remains::Unclear };
     }
-    let is_stale = Stamp { chunk: trailer.chunk, ..stamp }.owns(&trailer)
-        || is_of_earlier_cluster(stamp, trailer);
+    let is_stale = Stamp { chunk: trailer.chunk, ..stamp }.owns(&trailer);
     let spans_sectors = offset_bytes as usize % SECTOR_BYTES + TRAILER_BYTES > SECTOR_BYTES;
     if is_unreadable(trailer.as_bytes()) {
         Remains::Damaged
@@ -76,17 +75,6 @@ fn examine_unit(stamp: Stamp, unit: &[u8], offset_bytes: u32) -> Remains {
     } else {
         Remains::Damaged
     }
-}
-
-/// A disk that was formatted again keeps its old trailers, whose checksums cannot be checked. One
-/// names another plausible chunk, and is not just a trailer of this chunk with that field damaged.
-fn is_of_earlier_cluster(stamp: Stamp, trailer: Trailer) -> bool {
-    const CHUNK_COUNT_BITS: u32 = 40;
-    let mut repaired = trailer;
-    repaired.chunk = stamp.chunk;
-    trailer.chunk != stamp.chunk
-        && (trailer.chunk.0 ^ stamp.chunk.0) >> CHUNK_COUNT_BITS == 0
-        && !stamp.owns(&repaired)
 }
 
 /// Whether a change to one byte would give `data` the checksum `expected`. Of blocks that are wrong
