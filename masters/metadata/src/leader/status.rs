@@ -292,7 +292,8 @@ impl View<'_> {
             findings.add(Health::Unavailable, problem);
         } else if domains < 3 {
             let problem = format!(
-                "Only two failure domains are in service, so new data gets two copies; {remedy}."
+                "Only two failure domains are in service, so new data gets two copies, and garbage \
+                 among older data keeps its space; {remedy}."
             );
             findings.add(Health::Ok, problem);
         }
