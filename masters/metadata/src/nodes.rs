@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cairn_protocol::{DiskId, pb};
+use cairn_protocol::{DiskId, Level, pb};
 
 use crate::{
     State,
@@ -32,6 +32,11 @@ impl State {
 
     /// The records that a ChunkServer's list of its disks would change.
     pub(crate) fn disk_changes(&self, node: &str, listed: &[stored::Disk]) -> Vec<stored::Disk> {
+        let is_replaced = |old: &stored::Disk| {
+            let is_new = |disk: &stored::Disk| self.chunks.disk(DiskId(disk.id)).is_none();
+            let is_heir = |disk: &stored::Disk| disk.path == old.path && is_new(disk);
+            old.replaced || (self.level() > Level::FIRST && listed.iter().any(is_heir))
+        };
         let mut changes = Vec::new();
         for disk in listed {
             let Some(known) = self.chunks.disk(DiskId(disk.id)).map(|disk| &disk.record) else {
@@ -41,6 +46,7 @@ impl State {
             let mut next =
                 stored::Disk { draining: known.draining, revision: known.revision, ..disk.clone() };
             if !disk.is_present() {
+                next.replaced = is_replaced(known);
                 // A disk that has failed may no longer know its own shape.
                 next.capacity_bytes = known.capacity_bytes;
                 (next.granule_bytes, next.extent_bytes) = (known.granule_bytes, known.extent_bytes);
@@ -50,9 +56,16 @@ impl State {
             }
         }
         for (_, known) in self.chunks.disks_of(node) {
-            if known.record.is_present() && listed.iter().all(|disk| disk.id != known.record.id) {
-                let condition = Condition::Missing.into();
-                changes.push(stored::Disk { condition, ..known.record.clone() });
+            let known = &known.record;
+            if known.is_removed() || listed.iter().any(|disk| disk.id == known.id) {
+                continue;
+            }
+            let mut next = stored::Disk { replaced: is_replaced(known), ..known.clone() };
+            if known.is_present() {
+                next.condition = Condition::Missing.into();
+            }
+            if next != *known {
+                changes.push(next);
             }
         }
         changes

@@ -6,7 +6,7 @@ use std::{
 };
 
 use cairn_protocol::{
-    ChunkId, DiskId,
+    ChunkId, DiskId, Level,
     pb::{self, disk_route, replica_order::Action, replica_report},
 };
 use fastrand::Rng;
@@ -373,6 +373,9 @@ impl Monitor {
         };
         let is_in_its_place = |other: &stored::Disk| other.is_present() && other.path == disk.path;
         let mut neighbours = state.chunks.disks_of(&disk.node);
+        // Level 1 does not record whether that disk was new.
+        let may_be_replaced =
+            disk.replaced || (state.level() == Level::FIRST && !disk.is_present());
         Some(pb::DiskRoute {
             id: id.0,
             node: disk.node.clone(),
@@ -380,7 +383,7 @@ impl Monitor {
             thread: disk.thread,
             state: presence.into(),
             removed: disk.is_removed(),
-            replaced: !disk.is_present() && neighbours.any(|(_, it)| is_in_its_place(&it.record)),
+            replaced: may_be_replaced && neighbours.any(|(_, it)| is_in_its_place(&it.record)),
             slow: self.slow_nodes.contains(&disk.node),
             failure_domain: self.domains.for_placement(state, &disk.node).to_owned(),
         })

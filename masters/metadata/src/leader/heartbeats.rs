@@ -111,6 +111,7 @@ fn disk_records(node: &str, reports: &[pb::DiskReport]) -> Answer<Vec<stored::Di
             failure: tame(&disk.failure),
             draining: false,
             revision: 0,
+            replaced: false,
         })
     };
     reports.iter().filter(|disk| disk.id != 0).map(record).collect()

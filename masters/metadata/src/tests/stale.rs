@@ -73,3 +73,19 @@ fn an_open_chunk_is_sealed_before_a_disk_that_was_missing_counts_again() {
     assert_eq!(cluster.info(&open).please_seal, [chunk.id]);
     assert_eq!(cluster.status().chunks_degraded, 1);
 }
+
+#[test]
+fn a_neighbour_that_gets_a_missing_disk_s_path_has_not_replaced_it() {
+    for (heir, replaced) in [(11, false), (12, true)] {
+        let mut cluster = Cluster::new(3, 1);
+        let first = cluster.disk(1).disks[0].clone();
+        let neighbour = pb::DiskReport { id: 11, path: "/dev/b".into(), ..first.clone() };
+        cluster.disk(1).disks.push(neighbour);
+        cluster.run_ms(500);
+        cluster.disk(1).disks = vec![pb::DiskReport { id: heir, ..first }];
+        cluster.run_ms(500);
+        let node = Some(cluster.owner("b1").node.clone());
+        let routes = cluster.call(pb::BlockHeartbeat { node, ..Default::default() }).disks;
+        assert_eq!(routes.iter().find(|route| route.id == 1).unwrap().replaced, replaced);
+    }
+}
