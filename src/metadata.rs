@@ -101,6 +101,7 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
                 time(restoration.backup_unix_s)
             );
             confirm(&action, yes || volumes.is_empty())?;
+            crate::credential::repeat_revocations(config)?;
             for name in &volumes {
                 link.call(pb::AcceptRestored { name: name.clone() })?;
             }

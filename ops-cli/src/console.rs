@@ -33,7 +33,7 @@ impl Console {
 }
 
 /// A remark on standard error, which stays out of a report that a script reads.
-pub(crate) fn note(text: &str) {
+pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 

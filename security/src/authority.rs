@@ -30,6 +30,7 @@ use crate::{
 
 const AUTHORITY_KEY_FILE: &str = "ca.key";
 const ISSUED: &str = "issued";
+const REVOKED: &str = ".revoked";
 const KIND: &str = "authority";
 const YEAR_S: u64 = 365 * 24 * 3600;
 const LIFE_S: u64 = 30 * YEAR_S;
@@ -265,6 +266,28 @@ impl Authority {
     pub fn destination(&self, id: CredentialId) -> Option<PathBuf> {
         let bytes = fs::read(self.directory.join(ISSUED).join(format!("{id}.path"))).ok()?;
         Some(OsString::from_vec(bytes).into())
+    }
+
+    /// Notes a revocation with the authority in `directory`, where it outlives the masters' state.
+    pub fn note_revoked(directory: &Path, id: CredentialId, name: &str) -> Result<(), Error> {
+        write(&directory.join(ISSUED), &format!("{id}{REVOKED}"), name.as_bytes())
+    }
+
+    /// Those notes, with the credentials' names.
+    pub fn revoked(directory: &Path) -> Result<Vec<(CredentialId, String)>, Error> {
+        let directory = directory.join(ISSUED);
+        let read = || {
+            let mut all = Vec::new();
+            for entry in fs::read_dir(&directory)? {
+                let (file, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+                let id = file.to_str().and_then(|file| file.strip_suffix(REVOKED));
+                if let Some(id) = id.and_then(CredentialId::parse) {
+                    all.push((id, fs::read_to_string(path)?));
+                }
+            }
+            Ok(all)
+        };
+        read().map_err(|cause| Error::Read(directory.clone(), cause))
     }
 
     /// What the authority in `directory` has issued, by name. This needs no key.

@@ -8,7 +8,7 @@ mod renew;
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cairn_ops_cli::{Console, escape, parse_duration, table, time};
+use cairn_ops_cli::{Console, escape, note, parse_duration, table, time};
 use cairn_protocol::{control::Call, pb};
 use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, CredentialId, Principal};
 use serde_json::{Value, json};
@@ -95,6 +95,30 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
     }
 }
 
+fn revocation(credentials: &[(CredentialId, String)]) -> pb::Revoke {
+    let one = |(id, name): &(CredentialId, String)| pb::Revocation {
+        id: id.0.into(),
+        name: name.clone(),
+        unix_s: 0,
+    };
+    pb::Revoke { credentials: credentials.iter().map(one).collect() }
+}
+
+/// Tells restored masters of the revocations that the authority has noted since their backup.
+pub fn repeat_revocations(config: &Config) -> Result<()> {
+    let Some(authority) = config.authority.as_deref().filter(|path| path.exists()) else {
+        note("The authority is not here. Revoke again what was revoked after the backup.");
+        return Ok(());
+    };
+    let (mut lost, known) =
+        (Authority::revoked(authority)?, call(config, pb::GetTrust::default())?);
+    lost.retain(|(id, _)| known.revoked.iter().all(|it| it.id[..] != id.0));
+    if !lost.is_empty() {
+        call(config, revocation(&lost))?;
+    }
+    Ok(())
+}
+
 fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
     let (id, path) = (CredentialId::parse(which), Path::new(which));
     let known = issued(config)?.into_iter().map(|it| (it.principal.id, it.principal.name));
@@ -112,12 +136,13 @@ fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
         };
         chosen.push((id.with_context(unknown)?, String::new()));
     }
-    let revocation = |(id, name): &(CredentialId, String)| pb::Revocation {
-        id: id.0.into(),
-        name: name.clone(),
-        unix_s: 0,
-    };
-    call(config, pb::Revoke { credentials: chosen.iter().map(revocation).collect() })?;
+    call(config, revocation(&chosen))?;
+    if let Some(authority) = &config.authority
+        && let Err(error) =
+            chosen.iter().try_for_each(|(id, name)| Authority::note_revoked(authority, *id, name))
+    {
+        note(&format!("{error}; revoke it again if the masters are restored from an older backup"));
+    }
     let items: Vec<_> =
         chosen.iter().map(|(id, name)| json!({ "name": name, "id": id.to_string() })).collect();
     let lines =

@@ -42,6 +42,8 @@ fn an_old_backup_deletes_nothing_and_hides_nothing() {
     cluster.cli("snapshot create vm@then");
     let mut then = vm.named("vm@then");
     let taken = cluster.ask("metadata backup old.backup");
+    cluster.cli("credential issue thief --role admin");
+    cluster.cli("credential revoke thief");
 
     vm.write(&mut cluster.connect("vm"), 0, 3 * MIB);
     let mut later = Model::filled(&cluster, "later", 4 * MIB);
@@ -74,6 +76,7 @@ fn an_old_backup_deletes_nothing_and_hides_nothing() {
     assert!(cluster.ask("metadata status")["unlisted_chunks"].number() > 0);
 
     cluster.ask("metadata accept vm cold --yes");
+    cluster.try_cli("--config credentials/thief/cairn.toml volume list").fails_naming(&["revoked"]);
     cold.check(&cluster);
     // Whether collection has taken chunks of the old backup is a matter of timing.
     for (export, newest) in [("vm", &vm), ("vm@then", &then)] {
