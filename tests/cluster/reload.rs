@@ -224,8 +224,7 @@ fn requests_that_wait_are_repeated_in_their_order() {
             model.bytes[Model::span(offset, 2 * BLOCK)].copy_from_slice(&data);
         }
     }
-    const DISCONNECT: u16 = 2;
-    leaving.send(DISCONNECT, 0, 0, 0, &[]).unwrap();
+    leaving.send(nbd::DISCONNECT, 0, 0, 0, &[]).unwrap();
     reload(&cluster, GATEWAY);
     reload(&cluster, GATEWAY);
     cluster.cli("volume set vm --iops 0");
@@ -300,8 +299,7 @@ fn tls_connections_keep_their_keys_and_their_credentials() {
 
     cluster.await_detached("vm");
     let mut plain = tool(&format!("qemu-io -f raw nbd://{address}/demo"));
-    let _plain =
-        Process::logging_to(&cluster.path("plain.log"), plain.args(["-c", "sleep 600000"]));
+    let plain = Process::logging_to(&cluster.path("plain.log"), plain.args(["-c", "sleep 600000"]));
     eventually("it has attached", || cluster.cli("volume info demo")["holder"] == GATEWAY);
     cluster.configure(GATEWAY, "gateway", "require_tls", true);
     let mut idle = tool(&qemu);
@@ -309,8 +307,11 @@ fn tls_connections_keep_their_keys_and_their_credentials() {
     let _idle = Process::logging_to(&cluster.path("idle.log"), &mut idle);
     eventually("it has attached", || cluster.cli("volume info vm")["holder"] == GATEWAY);
     reload(&cluster, GATEWAY);
-    cluster.await_detached("demo");
+    eventually("it is kept", || logged(&cluster, GATEWAY, "to reconnect volume=\"demo\"") > 0);
     assert_eq!(logged(&cluster, GATEWAY, "it has no TLS"), 1);
+    assert_eq!(cluster.cli("volume info demo")["holder"], GATEWAY);
+    drop(plain);
+    cluster.await_detached("demo");
     until_logged(&cluster, GATEWAY, "has been revoked", || {
         cluster.cli("credential revoke writer");
     });

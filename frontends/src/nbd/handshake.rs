@@ -11,7 +11,7 @@ use super::{
     desk::{Desk, Seat},
     exports::Unavailable,
     line::Inlet,
-    peer::Ending,
+    peer::{Ending, Extensions},
     request::Terms,
     saved::Negotiation,
     wire::{self, ALLOCATION_CONTEXT, Fields, export, info, option, reply},
@@ -245,7 +245,8 @@ impl<'a> Handshake<'a> {
 
     async fn seat(&self, name: &[u8]) -> Result<(Seat, Terms), Unavailable> {
         let (stream, client) = (self.reader.stream().clone().detach(), self.client.as_ref());
-        let peer = self.desk.identify(stream, client, self.state.allocation.is_some()).await;
+        let (structured, allocation) = (self.state.structured, self.state.allocation.is_some());
+        let peer = self.desk.identify(stream, client, Extensions { structured, allocation }).await;
         // Many clients do not show the text of a refusal.
         let seat = (self.desk.seat(client, peer, &String::from_utf8_lossy(name)).await)
             .inspect_err(|cause| tracing::warn!(%cause, "refusing an NBD client"))?;

@@ -34,13 +34,21 @@ pub struct Peer {
     pub reconnects: bool,
 }
 
+/// What a client has negotiated, which is all that says what kind of program it is.
+#[derive(Clone, Copy)]
+pub struct Extensions {
+    /// Linux's client is the one that lacks structured replies.
+    pub structured: bool,
+    /// QEMU always selects `base:allocation`.
+    pub allocation: bool,
+}
+
 impl Peer {
-    /// `allocation` says whether it has selected `base:allocation`, as QEMU always does.
     pub async fn identify(
         gateway: &str,
         stream: DetachedStream,
         client: Option<&Principal>,
-        allocation: bool,
+        Extensions { structured, allocation }: Extensions,
     ) -> Self {
         let address = stream.clone().attach().peer_addr().map(|peer| peer.ip().to_canonical());
         let host = match (client, address) {
@@ -52,9 +60,12 @@ impl Peer {
             None => stream.clone().into_descriptor().ok().and_then(process::unix_peer),
             Some(_) => tcp_peer(stream.clone()).await,
         };
+        let user = process::user(host, pid);
         // The client of `cairn export nbd` is the kernel, which that process connects again.
-        let reconnects = allocation || pid == Some(std::process::id());
-        Self { user: process::user(host, pid), stream, reconnects }
+        // Where no process can be seen, it may be a kernel that `nbd-client -persist` does.
+        let reconnects =
+            allocation || pid == Some(std::process::id()) || (user.pid == 0 && !structured);
+        Self { user, stream, reconnects }
     }
 }
 

@@ -180,7 +180,9 @@ impl Load {
                 "cannot use {name} through {socket:?}; name a gateway with --nbd, or add --no-nbd"
             )
         })?;
-        Ok((native, Some(job.run("NBD", &nbd, self.time).await?)))
+        let outcome = job.run("NBD", &nbd, self.time).await?;
+        nbd.disconnect().await;
+        Ok((native, Some(outcome)))
     }
 
     fn json(&self, native: &Outcome, nbd: Option<&Outcome>) -> Value {

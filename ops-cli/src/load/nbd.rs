@@ -24,6 +24,7 @@ const REQUEST_MAGIC: u32 = 0x2560_9513;
 const SIMPLE_REPLY_MAGIC: u32 = 0x6744_6698;
 const READ: u16 = 0;
 const WRITE: u16 = 1;
+const DISCONNECT: u16 = 2;
 
 /// The data, or an error number.
 type Answer = Result<Buf, u32>;
@@ -128,6 +129,11 @@ impl Nbd {
             ensure!(nbd.call(READ, 0, mark.len(), Buf::default()).await? == mark, ANOTHER);
         }
         Ok(nbd)
+    }
+
+    /// Says that it will not come back. The gateway answers by closing the connection.
+    pub(super) async fn disconnect(self) {
+        let _ = timeout(HANDSHAKE_LIMIT, self.call(DISCONNECT, 0, 0, Buf::default())).await;
     }
 
     async fn call(&self, command: u16, offset_bytes: u64, length: usize, data: Buf) -> Result<Buf> {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::SMALL;
-use crate::harness::{Cluster, Nbd, eventually, free_address, run, tool};
+use crate::harness::{Cluster, Nbd, eventually, free_address, nbd::DISCONNECT, run, tool};
 
 const PROMPT: &str = "qemu-io> ";
 
@@ -76,6 +76,17 @@ fn restart_gateway(cluster: &mut Cluster) {
     cluster.kill("gateway-1");
     cluster.restart("gateway-1");
     Nbd::greet(&cluster.path("nbd.sock"));
+}
+
+/// Puts the gateway in namespaces from which it cannot see who has a socket, as if its clients were
+/// on other machines.
+fn hide_clients(cluster: &mut Cluster, options: &str) {
+    let launcher = cluster.path("apart");
+    let script = format!("#!/bin/sh\nexec unshare --map-current-user {options} \"$@\"\n");
+    fs::write(&launcher, script).unwrap();
+    fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755)).unwrap();
+    cluster.wrap("gateway-1", "apart");
+    restart_gateway(cluster);
 }
 
 #[test]
@@ -157,12 +168,7 @@ fn qemu_reconnects_to_a_volume_only_as_it_left_it() {
 fn a_host_whose_processes_are_unknown_is_refused_until_it_is_readmitted() {
     let address = free_address();
     let mut cluster = Cluster::dev(&format!("{SMALL} --nbd {address}"));
-    // From there it cannot see who has a socket, as if its clients were on other machines.
-    let launcher = cluster.path("apart");
-    fs::write(&launcher, "#!/bin/sh\nexec unshare --map-current-user \"$@\"\n").unwrap();
-    fs::set_permissions(&launcher, fs::Permissions::from_mode(0o755)).unwrap();
-    cluster.wrap("gateway-1", "apart");
-    restart_gateway(&mut cluster);
+    hide_clients(&mut cluster, "");
     cluster.cli("credential issue host-a --volume demo");
     cluster.cli("snapshot create demo@blank");
     let disk = over_tls(&address, "host-a", 2);
@@ -170,7 +176,7 @@ fn a_host_whose_processes_are_unknown_is_refused_until_it_is_readmitted() {
     let mut guest = Guest::start(&cluster, &disk);
     assert!(guest.does("write -P 1 0 4k"));
     restart_gateway(&mut cluster);
-    assert!(guest.does("read -P 1 0 4k"));
+    assert!(guest.does("read -P 1 0 4k") && guest.does("write -P 1 4k 4k"));
     guest.quit();
     cluster.await_detached("demo");
     cluster.cli("snapshot rollback demo@blank --yes");
@@ -187,4 +193,27 @@ fn a_host_whose_processes_are_unknown_is_refused_until_it_is_readmitted() {
     cluster.try_cli("volume readmit demo host-b").fails_naming(&["host-b", "volume info"]);
     cluster.cli("volume readmit demo host-a");
     assert!(Guest::start(&cluster, &disk).does("read -P 0 0 4k"));
+}
+
+#[test]
+fn a_client_like_linux_s_is_remembered_after_a_close_until_it_disconnects() {
+    let mut cluster = Cluster::dev(SMALL);
+    hide_clients(&mut cluster, "--pid --kill-child");
+    cluster.cli("snapshot create demo@blank");
+    let roll_back = || {
+        cluster.await_detached("demo");
+        cluster.cli("snapshot rollback demo@blank --yes");
+    };
+
+    let mut nbd = cluster.connect("demo");
+    assert_eq!(nbd.write(0, b"old"), Ok(()));
+    nbd.send(DISCONNECT, 0, 0, 0, &[]).unwrap();
+    roll_back();
+    assert_eq!(cluster.connect("demo").write(0, b"old"), Ok(()));
+    cluster.await_detached("demo");
+    // Another program on its host has a look meanwhile.
+    cluster.connect("demo").send(DISCONNECT, 0, 0, 0, &[]).unwrap();
+    roll_back();
+    let refusal = Nbd::connect(&cluster.path("nbd.sock"), "demo").err().unwrap();
+    assert!(refusal.contains("cairn volume readmit demo"), "{refusal}");
 }

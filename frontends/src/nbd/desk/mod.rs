@@ -28,7 +28,7 @@ use super::{
     handshake::Handshake,
     line::{Inlet, Parcel},
     lock, metrics,
-    peer::{Ending, Peer},
+    peer::{Ending, Extensions, Peer},
     request::Terms,
     saved::Negotiation,
     transmission::{Backlog, Handover, Milestones, SuspendReply},
@@ -135,9 +135,9 @@ impl Desk {
         &self,
         stream: DetachedStream,
         client: Option<&Principal>,
-        allocation: bool,
+        extensions: Extensions,
     ) -> Peer {
-        Peer::identify(self.gateway.0.client.holder(), stream, client, allocation).await
+        Peer::identify(self.gateway.0.client.holder(), stream, client, extensions).await
     }
 
     pub async fn seat(
@@ -236,12 +236,16 @@ impl Desk {
             // The kernel has no structured replies.
             let watch = (!terms.structured).then(|| seat.export.watch_process(&seat.member));
             let ending = seat.export.follow(followed, on_hung_up, on_settled).await;
+            let (ending, has_written) = ending.unwrap_or((Ending::Closed, false));
             drop(watch);
             let _ = on_finished.await;
             metrics::CONNECTIONS.dec();
             desk.loads.borrow_mut()[index] -= 1;
             desk.served.borrow_mut().remove(&number);
-            seat.export.leave(seat.member, ending.unwrap_or(Ending::Closed)).await;
+            if has_written {
+                seat.export.note_written(&seat.member);
+            }
+            seat.export.leave(seat.member, ending).await;
             desk.gateway.0.connections.fetch_sub(1, SeqCst);
             drop(release);
         });

@@ -9,6 +9,8 @@ use crate::nbd::{
     Suspended,
     exports::Export,
     line::Parcel,
+    peer::Extensions,
+    request::Terms,
     saved::{Phase, SavedConnection, SavedTransmission},
     transmission::Backlog,
 };
@@ -92,13 +94,16 @@ impl Desk {
                 self.start_handshake(reader, Some(state)).await;
             }
             Phase::Transmission(SavedTransmission { volume, terms, backlog }) => {
-                if parcel.client().is_none() && !self.admits_plaintext(&parcel.stream().attach()) {
-                    return Err(io::Error::other("it has no TLS, which is now required"));
-                }
                 let export = exports.get(volume as usize).cloned().flatten();
                 let export = export.ok_or_else(|| io::Error::other("its export is missing"))?;
+                let Terms { structured, allocation, .. } = terms;
+                let extensions = Extensions { structured, allocation };
+                let peer = self.identify(parcel.stream(), parcel.client(), extensions).await;
+                if parcel.client().is_none() && !self.admits_plaintext(&parcel.stream().attach()) {
+                    export.keep_for(peer.user);
+                    return Err(io::Error::other("it has no TLS, which is now required"));
+                }
                 let counted = parcel.client().and_then(|it| self.census.enter(it.id, usize::MAX));
-                let peer = self.identify(parcel.stream(), parcel.client(), terms.allocation).await;
                 let member = export.join(peer);
                 let seat =
                     Seat { export, member, _counted: counted, _permit: self.seats.try_acquire(1) };

@@ -69,6 +69,9 @@ pub struct Export {
     reading: RefCell<Vec<Rc<DetachedStream>>>,
     /// Clients whose connections ended for their silence, and that have not come back.
     timed_out: RefCell<Vec<VolumeUser>>,
+    /// A client that is known only by its host may be away. Another program there, such as
+    /// `qemu-img info`, is taken for its return only if that writes.
+    is_host_away: Cell<bool>,
 }
 
 impl Slot {
@@ -132,7 +135,30 @@ impl Slot {
 impl Export {
     pub(super) fn new(volume: Volume, slot: Rc<Slot>, detaching: Detaching) -> Rc<Self> {
         let (resuming, settling, settled, reading, timed_out) = Default::default();
-        Rc::new(Self { volume, slot, detaching, resuming, settling, settled, reading, timed_out })
+        Rc::new(Self {
+            volume,
+            slot,
+            detaching,
+            resuming,
+            settling,
+            settled,
+            reading,
+            timed_out,
+            is_host_away: Cell::new(false),
+        })
+    }
+
+    /// For a new export, before anybody joins it.
+    pub(super) fn note_absent(&self, host: &str) {
+        let users = self.volume.recorded_users();
+        self.is_host_away.set(users.iter().any(|user| user.pid == 0 && user.host == host));
+    }
+
+    /// The connection has changed the volume.
+    pub fn note_written(&self, Membership(key): &Membership) {
+        if key.is_some_and(|key| self.slot.members.borrow()[key].peer.user.pid == 0) {
+            self.is_host_away.set(false);
+        }
     }
 
     /// Whether a connection has ended whose changes may still land.
@@ -157,6 +183,11 @@ impl Export {
     pub fn restore_timed_out(&self, saved: &[TimedOutClient]) {
         let own = saved.iter().filter(|it| it.volume == self.volume.id().0);
         self.timed_out.borrow_mut().extend(own.map(|it| it.user.clone()));
+    }
+
+    /// Keeps the volume attached for a client that the gateway has cut off, as for a silent one.
+    pub fn keep_for(&self, user: VolumeUser) {
+        self.timed_out.borrow_mut().push(user);
     }
 
     /// Counts a connection's client among the volume's users.
@@ -210,14 +241,17 @@ impl Export {
             }
         };
         self.slot.members.borrow_mut().remove(key);
+        if user.pid == 0 && !is_done && ending != Ending::Unused {
+            self.is_host_away.set(true);
+        }
         let is_same = |(_, other): (_, &Member)| {
             other.peer.user.is(&user) && other.export.as_ptr() == Rc::as_ptr(&self)
         };
         if !self.slot.members.borrow().iter().any(is_same) {
-            if is_done {
+            if is_done && !(user.pid == 0 && self.is_host_away.get()) {
                 self.volume.remove_user(&user);
             } else if ending == Ending::TimedOut {
-                self.timed_out.borrow_mut().push(user);
+                self.keep_for(user);
             }
         }
         if Rc::strong_count(&self) > 1 {
@@ -254,7 +288,7 @@ impl Export {
 
     /// [`Self::release`], without the wait.
     pub fn start_release(self: Rc<Self>) -> Option<oneshot::Receiver<()>> {
-        let Self { volume, slot, detaching, timed_out, .. } = Rc::into_inner(self)?;
-        Some(detaching.start(volume, slot, timed_out.into_inner()))
+        let Self { volume, slot, detaching, timed_out, resuming, .. } = Rc::into_inner(self)?;
+        Some(detaching.start(volume, slot, timed_out.into_inner(), resuming.into_inner()))
     }
 }

@@ -160,6 +160,7 @@ impl Exports {
             volume.attach_or_stand_by(&self.fabric).await
         };
         let export = self.export(volume.clone(), slot.clone());
+        export.note_absent(&host);
         let member = export.join(peer);
         let attached = timeout_at(deadline, attach).await.map_err(|_| Unavailable::TimedOut);
         if let Err(cause) = attached.and_then(|attached| Ok(attached?)) {

@@ -7,7 +7,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use cairn_client::{Error, SavedVolume, Volume};
 use cairn_protocol::pb::VolumeUser;
-use cairn_reactor::{remote::oneshot, sleep, spawn};
+use cairn_reactor::{Task, remote::oneshot, sleep, spawn};
 use slab::Slab;
 
 use super::Slot;
@@ -19,17 +19,25 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 pub struct Detaching(Rc<RefCell<Slab<Entry>>>);
 
-/// With the clients that it is kept for.
-type Entry = (Volume, Vec<VolumeUser>);
+struct Entry {
+    volume: Volume,
+    timed_out: Vec<VolumeUser>,
+    /// A restored volume that is to be kept needs the attachment that this takes.
+    resuming: Option<Task<()>>,
+}
 
 impl Detaching {
     pub fn save(&self) -> Vec<SavedVolume> {
-        self.0.borrow().iter().map(|(_, (volume, _))| volume.save()).collect()
+        let save = |(_, entry): (_, &mut Entry)| {
+            entry.resuming = None;
+            entry.volume.save()
+        };
+        self.0.borrow_mut().iter_mut().map(save).collect()
     }
 
     pub fn save_timed_out(&self) -> Vec<TimedOutClient> {
         let all = self.0.borrow();
-        all.iter().flat_map(|(_, (volume, users))| TimedOutClient::all(volume, users)).collect()
+        all.iter().flat_map(|(_, it)| TimedOutClient::all(&it.volume, &it.timed_out)).collect()
     }
 
     /// Keeps trying in the background, since nothing else ends the attachment. `timed_out` are the
@@ -39,13 +47,21 @@ impl Detaching {
         volume: Volume,
         slot: Rc<Slot>,
         timed_out: Vec<VolumeUser>,
+        resuming: Option<Task<()>>,
     ) -> oneshot::Receiver<()> {
-        let (all, key) =
-            (self.0.clone(), self.0.borrow_mut().insert((volume.clone(), timed_out.clone())));
+        let entry = Entry { volume: volume.clone(), timed_out: timed_out.clone(), resuming };
+        let (all, key) = (self.0.clone(), self.0.borrow_mut().insert(entry));
         let (tried, first_try) = oneshot::channel();
         slot.releasing.update(|count| count + 1);
         spawn(async move {
-            let mut outcome = try_detach(&volume, &timed_out).await;
+            let try_detach = async || {
+                if is_kept(&volume, &timed_out).await? {
+                    return Ok(false);
+                }
+                all.borrow_mut()[key].resuming = None;
+                volume.detach().await.map(|()| true)
+            };
+            let mut outcome = try_detach().await;
             slot.releasing.update(|count| count - 1);
             drop((slot, tried));
             if outcome == Ok(false) {
@@ -62,7 +78,7 @@ impl Detaching {
                     }
                 }
                 sleep(RETRY_INTERVAL).await;
-                outcome = try_detach(&volume, &timed_out).await;
+                outcome = try_detach().await;
             }
             all.borrow_mut().remove(key);
         });
@@ -70,27 +86,25 @@ impl Detaching {
     }
 }
 
-/// Returns false, and keeps the volume, while a client that did not end its own connection may
-/// still run.
-async fn try_detach(volume: &Volume, timed_out: &[VolumeUser]) -> Result<bool, Error> {
-    if volume.is_attached() {
-        let refreshed = async { volume.record_users().await.and(volume.refresh().await) };
-        if let Err(error) = refreshed.await
-            && error.is_transient()
-        {
-            return Err(error);
-        }
-        // These had the volume before the gateway was restarted.
-        let is_awaited = |user: &VolumeUser| {
-            !user.stale
-                && user.attachment < volume.attachment().0
-                && process::is_running(user) == Some(true)
-        };
-        let is_expected = volume.recorded_users().iter().any(is_awaited)
-            || timed_out.iter().any(|user| process::is_running(user) != Some(false));
-        if is_expected && volume.is_attached() {
-            return Ok(false);
-        }
+/// Whether a client that did not end its own connection may still run.
+async fn is_kept(volume: &Volume, timed_out: &[VolumeUser]) -> Result<bool, Error> {
+    let is_held = || volume.is_attached() || volume.is_resuming();
+    if !is_held() {
+        return Ok(false);
     }
-    volume.detach().await.map(|()| true)
+    let refreshed = async { volume.record_users().await.and(volume.refresh().await) };
+    if let Err(error) = refreshed.await
+        && error.is_transient()
+    {
+        return Err(error);
+    }
+    // These had the volume before the gateway was restarted.
+    let is_awaited = |user: &VolumeUser| {
+        !user.stale
+            && user.attachment < volume.attachment().0
+            && process::is_running(user) == Some(true)
+    };
+    let is_expected = volume.recorded_users().iter().any(is_awaited)
+        || timed_out.iter().any(|user| process::is_running(user) != Some(false));
+    Ok(is_expected && is_held())
 }

@@ -62,8 +62,8 @@ pub struct Handover {
 
 /// The steps of a connection's end. All but the first are signalled by dropping their sender.
 pub struct Milestones {
-    /// No more requests will be taken.
-    pub hung_up: oneshot::Sender<Ending>,
+    /// No more requests will be taken. It also says whether any was a change.
+    pub hung_up: oneshot::Sender<(Ending, bool)>,
     /// All changes have had their final answer.
     pub settled: oneshot::Sender<()>,
     /// The volume is no longer needed.
@@ -91,6 +91,7 @@ struct Connection {
     hung_up: Cell<bool>,
     broken: Cell<bool>,
     ending: Cell<Ending>,
+    has_written: Cell<bool>,
     complained: Cell<bool>,
 }
 
@@ -129,6 +130,7 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
         hung_up: Cell::new(false),
         broken: Cell::new(false),
         ending: Cell::new(Ending::Closed),
+        has_written: Cell::new(false),
         complained: Cell::new(false),
     });
     let sender = connection.start_sender(outlet);
@@ -157,7 +159,7 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
             Ok(()) => {}
         }
         connection.hung_up.set(true);
-        let _ = hung_up.send(connection.ending.get());
+        let _ = hung_up.send((connection.ending.get(), connection.has_written.get()));
         connection.stop.unless_raised(connection.queue.settled()).await?;
         drop(settled);
         connection.stop.unless_raised(connection.budget.idle()).await
@@ -237,6 +239,7 @@ impl Connection {
             let action = Request { flags, ..*request }.decide(&self.terms)?;
             let is_change = !matches!(action, Action::Read | Action::Status | Action::Flush);
             self.queue.volume().step_in(&self.fabric, is_change).await?;
+            self.has_written.update(|before| before || is_change);
             Ok(action)
         };
         self.unless_stopped(decision).await
