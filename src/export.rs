@@ -133,7 +133,7 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
         }
         tokio::select! {
             result = serve(export, masters, fabric, &vitals) => result,
-            error = herald.until_disowned() => Err(error),
+            error = herald.until_disowned() => Err(error.into()),
         }
     });
     control.shutdown_background();

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use cairn_fabric::Fabric;
 use cairn_protocol::DiskId;
-use cairn_reactor::remote;
+use cairn_reactor::{remote, spawn};
 use cairn_ussfs::Ussfs;
 
+use crate::archive;
 use crate::board::Orders;
 use crate::server::Node;
 use crate::store::Store;
@@ -26,6 +27,8 @@ pub(crate) enum Directive {
 pub(crate) struct Inbox {
     pub directives: remote::Receiver<Directive>,
     pub orders: remote::Receiver<Orders>,
+    /// The masters want to hear of its archive.
+    pub archive_calls: remote::Receiver<()>,
 }
 
 async fn revise(fs: &Ussfs, revision: u64) {
@@ -38,11 +41,13 @@ async fn revise(fs: &Ussfs, revision: u64) {
 pub(crate) async fn run(
     node: Arc<Node>,
     fabric: Fabric,
-    fs: Ussfs,
+    (fs, archive): (Ussfs, archive::Sync),
     inbox: Inbox,
     serving: Serving,
 ) {
-    let (disk, Inbox { mut directives, orders }) = (fs.id(), inbox);
+    let (disk, Inbox { mut directives, orders, archive_calls }) = (fs.id(), inbox);
+    let fs = Rc::new(fs);
+    let _archiving = spawn(archive.run(fs.clone(), archive_calls)).abort_on_drop();
     loop {
         match directives.recv().await {
             Some(Directive::Revise(revision)) => revise(&fs, revision).await,

@@ -30,6 +30,7 @@ struct DiskEntry {
     revision_ordered: u64,
     vitals: Arc<Vitals>,
     orders: remote::Sender<Orders>,
+    archive_calls: remote::Sender<()>,
     scrub_ordered: u64,
     scrub_finished: u64,
 }
@@ -103,7 +104,9 @@ impl Board {
         }
         let (orders, directives) =
             (remote::channel(ORDER_BATCHES_MAX), remote::channel(ORDER_BATCHES_MAX));
+        let archive_calls = remote::channel(1);
         let entry = DiskEntry {
+            archive_calls: archive_calls.0,
             report,
             recency,
             directives: directives.0,
@@ -120,7 +123,24 @@ impl Board {
         for (chunk, info) in fs.list() {
             posted.replicas.insert((disk, chunk), describe((disk, chunk), &info, false));
         }
-        Some(Inbox { directives: directives.1, orders: orders.1 })
+        Some(Inbox { directives: directives.1, orders: orders.1, archive_calls: archive_calls.1 })
+    }
+
+    pub fn awaits_admission(&self, disk: DiskId) -> bool {
+        self.lock().disks.get(&disk).is_none_or(|entry| entry.report.awaits_admission)
+    }
+
+    pub fn post_archive(&self, disk: DiskId, known: u64, room_bytes: u64) {
+        if let Some(DiskEntry { report, .. }) = self.lock().disks.get_mut(&disk) {
+            (report.archive_known, report.archive_room_bytes) = (known, room_bytes);
+        }
+    }
+
+    /// Has every disk tell the masters of its archive, or that it has none.
+    pub fn call_archives(&self) {
+        for entry in self.lock().disks.values() {
+            entry.archive_calls.try_send(()).ok();
+        }
     }
 
     /// Counts a disk that could not be mounted, and returns how many there are.
@@ -267,6 +287,9 @@ impl Board {
                 reply.unused_disks.contains(&disk.0),
                 reply.revisions.get(&disk.0).copied(),
             );
+            if reply.archive_disks.contains(&disk.0) {
+                entry.archive_calls.try_send(()).ok();
+            }
             let replicas = batches.remove(&disk).unwrap_or_default();
             let scrub_generation = reply.scrub_generation.max(entry.scrub_ordered);
             if entry.report.awaits_admission {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_fabric::Fabric;
-use cairn_protocol::control::HEARTBEAT_INTERVAL;
+use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL};
 use cairn_protocol::{ChunkId, DiskId, VERSION, pb};
 use cairn_reactor::{next_beat, now, random, sleep, sleep_until};
 
@@ -69,6 +69,10 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
             }
             Err(error) => {
                 node.board.unheard(changes);
+                // Masters say so while they check their state against the disks.
+                if error.code() == Some(Code::Unavailable) {
+                    node.board.call_archives();
+                }
                 if complaint.replace(error.code()) != Some(error.code()) {
                     tracing::warn!(%error, "a heartbeat failed");
                 }

@@ -1,16 +1,19 @@
 //! The ChunkServer: replicas of chunks on a node's disks, served over the fabric.
 //!
 //! This crate owns checking what is stored, scheduling, fencing, scrubbing and mending, and
-//! reports to the masters what its disks hold. It must not know what a segment or a volume is, and
-//! it never decides where a replica belongs or how long a chunk is.
+//! reports to the masters what its disks hold. It stores the masters' archive without reading it.
+//! It must not know what a segment or a volume is, and it never decides where a replica belongs or
+//! how long a chunk is.
 //!
 //! Each disk has one owning thread. Threads share only the board from which heartbeats are made,
 //! and the pace of repair.
 
 mod admission;
 mod appends;
+mod archive;
 mod board;
 mod config;
+mod foreign;
 mod heartbeat;
 mod mend;
 mod metrics;

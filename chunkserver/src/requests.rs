@@ -46,6 +46,9 @@ pub(crate) fn handle(stores: &Stores, incoming: Incoming) {
 }
 
 fn find(stores: &Stores, replica: Replica) -> Result<Rc<Store>, Refusal> {
+    if replica.chunk.is_reserved() {
+        return Err(Code::Invalid.into());
+    }
     let found = stores.iter().find(|(disk, _)| *disk == replica.disk);
     found.and_then(|(_, store)| store.upgrade()).ok_or(Code::NoSuchDisk.into())
 }

@@ -1,7 +1,7 @@
 //! Starting a ChunkServer on each of a process's threads.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cairn_fabric::Fabric;
@@ -10,12 +10,13 @@ use cairn_protocol::pb;
 use cairn_protocol::wire::Service;
 use cairn_reactor::disk::OpenError;
 use cairn_reactor::{sleep, spawn};
-use cairn_ussfs::{MountError, Options, Ussfs};
+use cairn_ussfs::{MountError, Options};
+use futures_util::future::try_join_all;
 
 use crate::admission::{self, Serving};
 use crate::board::Board;
 use crate::pace::Pace;
-use crate::{Config, heartbeat, requests};
+use crate::{Config, archive, foreign, heartbeat, requests};
 
 /// Why a ChunkServer did not start.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +29,11 @@ pub enum Error {
     Mount(#[from] MountError),
     #[error("no disk is usable: {0}")]
     AllDisksFailed(MountError),
+    #[error(
+        "the disk {0:?} has an archive of version {1}, which this release does not know; upgrade \
+         this node"
+    )]
+    ArchiveVersion(PathBuf, u32),
 }
 
 /// What a ChunkServer's threads share.
@@ -62,16 +68,21 @@ impl ChunkServer {
             return Err(Error::ZeroRate);
         }
         let thread = usize::from(fabric.thread());
-        let mut mounted = Vec::new();
+        let (mut mounted, mut foreign) = (Vec::new(), Vec::new());
         for path in config.disks.iter().skip(thread).step_by(node.threads) {
             let sparse = config.sparse.unwrap_or_else(|| is_sparse_file(path));
             let options = Options { extent_bytes: config.extent_bytes, sparse };
-            match Ussfs::mount(path, fabric.cluster(), options).await {
+            match foreign::mount(node, path, fabric.cluster(), options).await {
                 Ok(fs) => {
+                    let archive = archive::Sync::load(node, &fs, path, fabric.cluster()).await?;
                     tracing::info!(?path, disk = %fs.id(), chunks = fs.chunk_count(), "mounted");
-                    mounted.extend(
-                        node.board.add_disk(&fs, path, fabric.thread()).map(|inbox| (inbox, fs)),
-                    );
+                    if let Some(inbox) = node.board.add_disk(&fs, path, fabric.thread()) {
+                        archive.post(&fs);
+                        mounted.push((inbox, (fs, archive)));
+                    }
+                }
+                Err(error) if foreign::cluster_of(&error).is_some() => {
+                    foreign.push(foreign::offer(node, path, options, error));
                 }
                 Err(error) if error.is_fault() || self.has_vanished(&error).await => {
                     if node.board.count_left_out() == config.disks.len() {
@@ -82,10 +93,11 @@ impl ChunkServer {
                 Err(error) => return Err(error.into()),
             }
         }
+        try_join_all(foreign).await?;
         // The handler lives in the fabric, which each store holds: only tasks may own a store.
         let serving = Serving::default();
-        for (inbox, fs) in mounted {
-            spawn(admission::run(node.clone(), fabric.clone(), fs, inbox, serving.clone()));
+        for (inbox, disk) in mounted {
+            spawn(admission::run(node.clone(), fabric.clone(), disk, inbox, serving.clone()));
         }
         fabric.serve(Service::Chunk, move |incoming| requests::handle(&serving.borrow(), incoming));
         node.board.thread_is_up();

@@ -29,7 +29,7 @@ const SCANS_MAX: usize = 4;
 pub(crate) struct Store {
     pub node: Arc<Node>,
     pub fabric: Fabric,
-    pub fs: Ussfs,
+    pub fs: Rc<Ussfs>,
     /// Separate budgets, so that a flood of one kind cannot keep out a fence or a read.
     pub append_budget: Semaphore,
     pub read_budget: Semaphore,
@@ -60,7 +60,7 @@ impl Store {
     pub fn start(
         node: Arc<Node>,
         fabric: Fabric,
-        fs: Ussfs,
+        fs: Rc<Ussfs>,
         orders: remote::Receiver<Orders>,
     ) -> Rc<Self> {
         let queue_bytes = node.config.queue_bytes.max(BODY_MAX_BYTES);

@@ -65,8 +65,6 @@ pub fn back_up_directory(config: &Config) -> Result<Vec<u8>, Error> {
 /// Makes a master's directory, which must have no store, that of a group of one with `backup`'s
 /// state. The other listed masters join it when they have all started.
 pub fn restore_directory(config: &Config, address: String, backup: Backup) -> Result<(), Error> {
-    let unix_ms = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-    let state = backup.into_restored(fastrand::u64(1..), unix_ms.try_into().unwrap_or(u64::MAX));
-    Store::seed(&config.directory, Peer { name: config.name.clone(), address }, &state)
+    Store::seed(&config.directory, Peer { name: config.name.clone(), address }, backup)
         .map_err(|cause| Error::Store { directory: config.directory.clone(), cause })
 }

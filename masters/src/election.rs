@@ -69,6 +69,14 @@ fn should_stand(me: &Standing, others: &[Standing], group: &Membership) -> bool 
     if me.leads || (others.iter().any(|other| other.leads) && silence(me) < BUSY_LEADER_GRACE) {
         return false;
     }
+    // This one could win without the longest log, which has entries that were committed if the
+    // majority's directories have been set back.
+    let is_further = |other: &Standing| {
+        !other.leads && other.last_log.map(LogId::from) > me.last_log.map(LogId::from)
+    };
+    if others.iter().any(is_further) && silence(me) < BUSY_LEADER_GRACE {
+        return false;
+    }
     let willing: Vec<_> = (others.iter().chain([me]))
         .filter(|voter| !voter.leads && silence(voter) > LEASE)
         .filter(|voter| voter.last_log.map(LogId::from) <= me.last_log.map(LogId::from))
@@ -102,6 +110,8 @@ mod tests {
             ("cut off from all", 9000, vec![], false),
             ("only this one is cut off", 9000, vec![master(2, 100, 5)], false),
             ("the other knows more", 1000, vec![master(2, 900, 6)], false),
+            ("a third knows more", 1000, vec![master(2, 900, 5), master(3, 900, 6)], false),
+            ("that one does not stand", 6000, vec![master(2, 900, 5), master(3, 900, 6)], true),
             ("a heartbeat has just come", 10, vec![master(2, 900, 5)], false),
             ("the leader is busy", 1000, vec![master(2, 900, 5), leader.clone()], false),
             ("the leader is stuck", 6000, vec![master(2, 6000, 5), leader], true),

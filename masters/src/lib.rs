@@ -16,17 +16,20 @@ mod metrics;
 mod peers;
 mod raft_callers;
 mod reception;
+mod regroup;
 mod restored;
 mod roster;
 mod service;
 mod store;
 mod term;
 mod transport;
+mod vouching;
 
 pub use backup::{back_up_directory, restore_directory};
 pub use control::Control;
 pub use master::{Config, Error, Master};
 pub use peers::{BadAddress, check_address};
+pub use regroup::regroup;
 pub use store::StoreError;
 pub use transport::GrpcTransport;
 

@@ -17,7 +17,7 @@ use futures_util::future::LocalBoxFuture;
 use openraft::{RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::{
     net::TcpListener,
-    sync::{mpsc, oneshot, watch},
+    sync::{Notify, mpsc, oneshot, watch},
 };
 
 use crate::{
@@ -31,9 +31,12 @@ use crate::{
     proto,
     raft_callers::RaftCallers,
     restored, service,
-    store::{Machine, SharedState, Store, StoreError},
+    store::{Machine, Reset, SharedState, Store, StoreError},
     term,
+    vouching::Vouching,
 };
+
+const RESTART_DELAY: Duration = Duration::from_millis(50);
 
 /// What a master needs to start.
 #[derive(Clone, Debug)]
@@ -72,6 +75,9 @@ pub enum Error {
     Raft(String),
     #[error("the master's gRPC service failed: {0}")]
     Service(tonic::transport::Error),
+    /// It is no failure: the master is to be started again at once.
+    #[error("the master sets its store aside, and starts again")]
+    Restart,
 }
 
 /// A master whose store is open.
@@ -86,6 +92,9 @@ impl Master {
     /// Opens or creates the master's directory, and loads its snapshot.
     pub fn open(config: Config) -> Result<Self, Error> {
         let failed = |cause| Error::Store { directory: config.directory.clone(), cause };
+        // A group of one does not need its own address, and finds it when it takes in the others.
+        let member = Peer { name: config.name.clone(), address: String::new() };
+        Reset::finish(&config.directory, &member).map_err(failed)?;
         let store = Store::open(&config.directory, &config.name).map_err(failed)?;
         let mut machine = Machine::load(store.clone()).map_err(failed)?;
         machine.snapshot_after_entries = config.snapshot_after_entries;
@@ -107,7 +116,11 @@ impl Master {
 
     async fn serve(self, listener: TcpListener, guard: Guard) -> Error {
         let Self { config, store, machine, control } = self;
-        let (peers, state) = (Arc::new(Peers::new(Channels::new(guard.clone()))), machine.state());
+        let (state, channels) = (machine.state(), Channels::new(guard.clone()));
+        let peers = Arc::new(Peers::new(channels, Vouching::new(state.clone())));
+        if config.masters.len() > 1 {
+            store.give_up_lead();
+        }
         let raft_config = Arc::new(raft_config(&config));
         let raft = Raft::new(store.id(), raft_config, peers.clone(), store.clone(), machine).await;
         let raft = match raft {
@@ -122,6 +135,8 @@ impl Master {
             name: config.name,
             guard,
             audit: Audit::new(&config.directory),
+            directory: config.directory,
+            restart: Notify::new(),
             listed,
             metrics: raft.metrics(),
             raft,
@@ -152,6 +167,11 @@ impl Master {
         tokio::select! {
             error = service::serve(node.clone(), listener) => error,
             error = term::lead_when_elected(&node, &config.settings) => error,
+            () = node.restart.notified() => {
+                // The call that asked for it is still to be answered.
+                tokio::time::sleep(RESTART_DELAY).await;
+                Error::Restart
+            }
             never = elections => match never {},
             never = node.follow_trust() => match never {},
             never = node.take_snapshots() => match never {},
@@ -186,6 +206,8 @@ pub(crate) struct Node {
     pub name: String,
     pub guard: Guard,
     pub audit: Audit,
+    directory: PathBuf,
+    restart: Notify,
     pub listed: Vec<String>,
     pub raft: Raft,
     pub metrics: watch::Receiver<RaftMetrics<StoreId, Peer>>,
@@ -225,6 +247,11 @@ impl Node {
         }
     }
 
+    pub fn restart_with(&self, reset: Reset) -> Result<(), StoreError> {
+        self.stopping.store(true, Ordering::Relaxed);
+        reset.request(&self.directory).inspect(|()| self.restart.notify_one())
+    }
+
     pub fn desk(&self) -> Option<mpsc::Sender<Job>> {
         lock(&self.desk).clone().filter(|desk| !desk.is_closed())
     }
@@ -251,6 +278,7 @@ impl Node {
             members: members.map(|(&id, peer)| self.peers.address(id, peer)).collect(),
             lost_store: self.lost_store.load(Ordering::Relaxed),
             release: Some(pb::Release::current()),
+            superseded: self.state.read().superseded_clusters(),
         }
     }
 

@@ -23,6 +23,7 @@ use crate::{
     channels::{Channels, cause},
     codec::{self, Malformed, Membership, Peer, StoreId, Types},
     proto::{self, raft_client::RaftClient},
+    vouching::Vouching,
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
@@ -63,6 +64,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// The other masters, as one of them sees them.
 pub struct Peers {
     pub channels: Channels,
+    pub vouching: Vouching,
     contacts: Mutex<BTreeMap<StoreId, Contact>>,
     /// For a master found away from its address in the log: that address, and where it is now.
     moved: Mutex<BTreeMap<StoreId, (String, String)>>,
@@ -85,8 +87,8 @@ pub struct Report {
 }
 
 impl Peers {
-    pub fn new(channels: Channels) -> Self {
-        Self { channels, contacts: Mutex::default(), moved: Mutex::default() }
+    pub fn new(channels: Channels, vouching: Vouching) -> Self {
+        Self { channels, vouching, contacts: Mutex::default(), moved: Mutex::default() }
     }
 
     /// Where the member `id` is to be reached.
@@ -187,6 +189,7 @@ impl RaftNetwork<Types> for Link {
             previous: rpc.prev_log_id.map(Into::into),
             entries: rpc.entries.into_iter().map(Into::into).collect(),
             committed: rpc.leader_commit.map(Into::into),
+            vouched: self.peers.vouching.applied(),
         };
         let call = async {
             let reply = self.client()?.append(request).await?.into_inner();

@@ -42,11 +42,15 @@ pub async fn await_blank_peers(node: &Node) {
 /// For a leader during a restoration: makes members of the listed masters that are blank.
 pub async fn gather(node: &Node) {
     let mut left = node.listed.clone();
-    while node.state.read().is_restoring() && !left.is_empty() {
+    let was_restored = node.state.read().is_restored();
+    while was_restored || node.state.read().is_restoring() {
         for address in std::mem::take(&mut left) {
             if !settle(node, &address).await {
                 left.push(address);
             }
+        }
+        if left.is_empty() {
+            return;
         }
         tokio::time::sleep(PAUSE * 5).await;
     }

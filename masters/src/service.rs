@@ -33,7 +33,8 @@ use crate::{
         raft_server::{Raft, RaftServer},
     },
     reception::{self, Caller, Screened},
-    roster,
+    regroup, roster,
+    store::Reset,
 };
 
 const CALLS_PER_CONNECTION: u32 = 1024;
@@ -221,6 +222,21 @@ impl Discovery for Node {
     ) -> Result<Response<proto::Standing>, Status> {
         Ok(Response::new(self.standing()))
     }
+
+    async fn regroup(
+        &self,
+        request: Request<proto::RegroupRequest>,
+    ) -> Result<Response<proto::Blank>, Status> {
+        let caller = request.extensions().get::<Caller>().expect("every connection has one");
+        let body = pb::request::Body::Recover(pb::Recover::default());
+        let verdict = self.state.read().permit(&caller.principal, &body);
+        verdict.map_err(|refusal| Status::permission_denied(refusal.message))?;
+        let entry = Entry::new(caller, &body);
+        self.audit.begin(&entry).await.map_err(unavailable)?;
+        let result = regroup::comply(self, *request.get_ref()).await;
+        self.audit.end(&entry, result.as_ref().err().map(String::as_str)).await;
+        result.map(|()| Response::new(proto::Blank {})).map_err(Status::failed_precondition)
+    }
 }
 
 #[tonic::async_trait]
@@ -232,7 +248,7 @@ impl Raft for Node {
         use proto::append_reply::{Partial, Result as Reply};
         self.check_raft_caller(&request)?;
         let request = request.into_inner();
-        let rpc = AppendEntriesRequest {
+        let rpc = AppendEntriesRequest::<codec::Types> {
             vote: self.admit(request.target, request.vote)?,
             prev_log_id: request.previous.map(Into::into),
             entries: request
@@ -242,8 +258,24 @@ impl Raft for Node {
                 .collect::<Result<_, _>>()?,
             leader_commit: request.committed.map(Into::into),
         };
+        let is_current = rpc.vote >= self.metrics.borrow().vote;
+        let vouching = &self.peers.vouching;
+        if is_current && request.vouched.is_some_and(|it| vouching.has_diverged_from(it)) {
+            tracing::warn!(
+                "the other masters have been recovered without this one's latest entries"
+            );
+            self.restart_with(Reset::Empty).map_err(unavailable)?;
+            return Err(unavailable("this master is emptying its log"));
+        }
+        let last = rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id);
+        let keeps_up = last >= rpc.leader_commit;
         let result = match self.raft.append_entries(rpc).await.map_err(unavailable)? {
-            AppendEntriesResponse::Success => Reply::Success(proto::Blank {}),
+            AppendEntriesResponse::Success => {
+                if keeps_up {
+                    vouching.set(request.vouched.is_some());
+                }
+                Reply::Success(proto::Blank {})
+            }
             AppendEntriesResponse::PartialSuccess(matching) => {
                 Reply::Partial(Partial { matching: matching.map(Into::into) })
             }

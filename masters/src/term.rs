@@ -11,7 +11,7 @@ use openraft::{
     ServerState,
     error::{CheckIsLeaderError, RaftError},
 };
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::{
     codec::{Batch, Peer, StoreId, Vote},
@@ -24,6 +24,8 @@ use crate::{
 /// A leader that no quorum has answered for this long stops serving, and fails the calls it holds.
 const QUORUM_TIMEOUT: Duration = Duration::from_millis(2500);
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a restored master waits for the blank ones to join, before it goes on without them.
+const GATHER_LIMIT: Duration = Duration::from_secs(20);
 /// Calls being handled at once. As many again may wait. Large ones take turns, and even one for
 /// every segment of a large cluster must leave room for heartbeats.
 const CALLS_MAX: usize = 8192;
@@ -46,7 +48,10 @@ pub async fn lead_when_elected(node: &Node, settings: &Settings) -> Error {
             () = serve(node, vote, settings) => tokio::time::sleep(WATCH_INTERVAL).await,
         }
         if lock(&node.desk).take().is_some() {
-            tracing::warn!("no longer serving: another master leads, or the quorum is lost");
+            tracing::warn!(
+                "no longer serving: another master leads, the quorum is lost, or the state has been \
+                 recovered"
+            );
         }
     }
 }
@@ -93,7 +98,7 @@ impl Watch<'_> {
     }
 }
 
-/// Returns when Raft refuses something for want of leadership.
+/// Returns when Raft refuses something for want of leadership, or a recovery calls for a new leader.
 async fn serve(node: &Node, vote: Vote, settings: &Settings) {
     // A leader that restarts resumes its old term without knowing what was committed in it. Once an
     // entry of its own is applied, so is everything before.
@@ -108,14 +113,23 @@ async fn serve(node: &Node, vote: Vote, settings: &Settings) {
     let leader = Leader::new(term, settings.clone());
     *lock(&node.desk) = Some(desk);
     tracing::info!(term = vote.leader_id.term, "leading");
+    let is_gathered = Notify::new();
     let decide = async {
-        tokio::join!(leader.run(), async {
-            membership::finish_interrupted_change(node).await;
-            restored::gather(node).await;
-        });
+        // Only a state that has yet to be checked says that its group is incomplete.
+        if node.state.read().is_restored() {
+            tokio::time::timeout(GATHER_LIMIT, is_gathered.notified()).await.ok();
+        }
+        leader.run().await;
+    };
+    let gather = async {
+        membership::finish_interrupted_change(node).await;
+        restored::gather(node).await;
+        is_gathered.notify_one();
+        std::future::pending().await
     };
     tokio::select! {
         () = decide => {}
+        () = gather => {}
         () = commit(node, vote, proposed) => {}
         () = confirm(node, vote, asked) => {}
         never = answer(&leader, jobs) => match never {},
@@ -235,5 +249,22 @@ impl Consensus for Term<'_> {
 
     fn members(&self) -> Vec<Member> {
         self.node.voters()
+    }
+
+    fn is_vouched_for(&self) -> bool {
+        self.node.peers.vouching.holds()
+    }
+
+    fn vouch(&self, is_latest: bool) {
+        self.node.peers.vouching.set(is_latest);
+    }
+
+    async fn offload<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        match tokio::task::spawn_blocking(work).await {
+            Ok(result) => result,
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            // The runtime is shutting down.
+            Err(_) => std::future::pending().await,
+        }
     }
 }

@@ -154,9 +154,14 @@ impl Finder {
     async fn call(&self, address: &str, request: pb::Request) -> Result<pb::Reply, tonic::Status> {
         let mut client = MastersClient::new(self.channels.get(address)?)
             .max_decoding_message_size(MESSAGE_MAX_BYTES);
+        // This one is slow by design, and the node's heartbeats watch the master for it.
+        let is_held = matches!(request.body, Some(pb::request::Body::SyncArchive(_)));
         let silence = async {
             loop {
                 sleep(SLOW_CALL).await;
+                if is_held && lock(&self.known).leader.as_deref() == Some(address) {
+                    continue;
+                }
                 if let Err(why) = self.channels.probe(address, SILENT_MASTER).await {
                     return why;
                 }
@@ -241,7 +246,11 @@ impl Finder {
         let note = match answer {
             Err(status) if is_distrust(&status) => Note::Distrust(cause(&status)),
             Err(status) => Note::Silent(cause(&status)),
-            Ok(other) if cluster != 0 && other.cluster != 0 && other.cluster != cluster => {
+            Ok(other)
+                if cluster != 0
+                    && ![0, cluster].contains(&other.cluster)
+                    && !other.superseded.contains(&cluster) =>
+            {
                 Note::Answers("belongs to another cluster")
             }
             Ok(standing) => {

@@ -130,6 +130,9 @@ calls! {
     GetRestoration -> Restoration,
     AcceptRestored -> Done,
     FinishRestoration -> Done,
+    SyncArchive -> ArchiveOrders,
+    GetRecovery -> Recovery,
+    Recover -> Recovery,
     GetUpgrade -> Upgrade,
     FinishUpgrade -> Upgrade,
 }
@@ -182,6 +185,12 @@ impl Masters {
     /// The same handle, whose calls go through what `wrap` puts around its transport.
     pub fn through<T: Transport>(self, wrap: impl FnOnce(Arc<dyn Transport>) -> T) -> Self {
         Self { transport: Arc::new(wrap(self.transport)), ..self }
+    }
+
+    /// A handle that talks to whichever cluster answers, and whose level is its own.
+    pub fn unjoined(&self) -> Self {
+        let level = KnownLevel::default();
+        Self { cluster: ClusterId::NONE, lineage: 0, level, ..self.clone() }
     }
 
     /// The cluster that was joined, if any.

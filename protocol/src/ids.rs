@@ -61,6 +61,15 @@ identifier!(
     Epoch, "{:x}"
 );
 
+impl ChunkId {
+    /// The masters issue none from here on. These are for a disk's archive of their state.
+    pub const FIRST_RESERVED: Self = Self(0xffff << crate::INCARNATION_SHIFT);
+
+    pub fn is_reserved(self) -> bool {
+        self >= Self::FIRST_RESERVED
+    }
+}
+
 /// A segment of a volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SegmentId {

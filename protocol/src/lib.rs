@@ -3,6 +3,7 @@
 //!
 //! It does no I/O and knows no server.
 
+pub mod archive;
 pub mod code;
 pub mod control;
 pub mod figures;

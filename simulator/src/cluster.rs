@@ -5,15 +5,20 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     rc::Rc,
+    sync::Arc,
     time::Duration,
 };
 
 use cairn_blockserver::BlockServer;
 use cairn_chunkserver::ChunkServer;
 use cairn_fabric::{Fabric, FabricNode, Rdma, RdmaConfig};
-use cairn_protocol::control::Masters;
+use cairn_protocol::{
+    control::{Code, Masters, Pending, Transport},
+    pb::{self, reply::Body},
+};
 use cairn_reactor::{
     net::Listener,
+    remote,
     sim::{Host, Process, SimDisk},
     sleep, spawn,
 };
@@ -77,6 +82,25 @@ pub struct Cluster {
 /// The fabric's settings for a process that stores nothing.
 pub fn client_fabric(principal: Principal) -> cairn_fabric::Config {
     cairn_fabric::Config { guard: Guard::simulated(principal), ..Default::default() }
+}
+
+/// Tells a daemon when a recovery has superseded what it joined, so that it starts again.
+struct Watch {
+    inner: Arc<dyn Transport>,
+    superseded: remote::Sender<()>,
+}
+
+impl Transport for Watch {
+    fn send(&self, request: pb::Request) -> Pending {
+        let (pending, superseded) = (self.inner.send(request), self.superseded.clone());
+        Box::pin(async move {
+            let reply = pending.await?;
+            if matches!(&reply.body, Some(Body::Failure(it)) if it.code() == Code::Superseded) {
+                superseded.try_send(()).ok();
+            }
+            Ok(reply)
+        })
+    }
 }
 
 /// Waits for the masters.
@@ -178,7 +202,7 @@ impl Cluster {
     }
 
     async fn start_roles(
-        &self,
+        self: &Rc<Self>,
         node: &Node,
         process: &Process,
     ) -> Result<(), cairn_chunkserver::Error> {
@@ -187,7 +211,16 @@ impl Cluster {
         let listener = Listener::bind_tcp(address).expect("a host runs one daemon");
         let (installed, target) = (&self.world.installed, Target::Node(node.index));
         let levels = installed.release(target).levels();
-        let masters = join(&installed.masters(target, node.masters.clone())).await;
+        let (superseded, mut news) = remote::channel(1);
+        let (cluster, index) = (self.clone(), node.index);
+        spawn(async move {
+            if news.recv().await.is_some() {
+                cluster.nodes[index].kill();
+                cluster.boot(&cluster.nodes[index]);
+            }
+        });
+        let masters = node.masters.clone().through(|inner| Watch { inner, superseded });
+        let masters = join(&installed.masters(target, masters)).await;
         let guard = Guard::simulated(Principal::new(Role::Node, name));
         cairn_fabric::learn_trust(&guard, &masters).await;
         spawn(cairn_fabric::follow_trust(guard.clone(), masters.clone()));

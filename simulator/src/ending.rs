@@ -10,6 +10,7 @@ use futures_util::future::select;
 use crate::{
     blackouts,
     damage::{offer_newer_format, rot},
+    masters::loss,
     operator::Operator,
     plan::Harm,
     stale,
@@ -58,6 +59,12 @@ pub async fn check(
     } else if plan.harm == Harm::None && rng.u8(..3) == 0 {
         let offer = stale::offer_old_image(operator, &operator.cluster.nodes[0]);
         ending.step("a disk does not serve after its old image", PATIENCE, offer).await??;
+    }
+    if plan.outlasts_a_server() && rng.u8(..3) == 0 {
+        let loss = loss::lose_with_a_node(operator);
+        ending.step("the masters are not recovered", PATIENCE, loss).await?;
+        ending.read_back(&mut tenants, None).await?;
+        ending.heal(false).await?;
     }
     if plan.harm == Harm::TwoNodes && rng.bool() {
         ending.step("requests go unanswered", PATIENCE, tenants[0].work_briefly()).await??;

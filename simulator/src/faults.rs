@@ -89,6 +89,9 @@ impl Strike {
             | Fault::StaleLeader
             | Fault::SlowQuorum
             | Fault::LateMasterCalls => self.hit_masters(cluster).await,
+            Fault::MasterRestart | Fault::LostMasters | Fault::RevertedMasters => {
+                crate::masters::loss::strike(self).await
+            }
             Fault::Drain | Fault::DiskDrain | Fault::Maintenance | Fault::Scrub => {
                 self.operate(cluster).await
             }

@@ -153,6 +153,10 @@ impl Plan {
             plan.fault_interval = Duration::from_millis(400);
             plan.storm = Duration::from_secs(5);
         }
+        // Masters are seldom lost twice in a row, or amid a snapshot, unless little else happens.
+        if plan.may_lose_masters() && rng.u8(..8) == 0 {
+            plan.faults.extend([Fault::LostMasters, Fault::RevertedMasters].repeat(2));
+        }
         // Where ChunkServers must not crash, BlockServers still should.
         let converged = rng.bool() && (0..stores).all(|node| plan.may_crash_store(node));
         for node in 0..stores {
@@ -207,6 +211,11 @@ impl Plan {
     /// Whether reads may fail.
     pub fn is_beyond_repair(&self) -> bool {
         matches!(self.harm, Harm::LostDisks | Harm::RottenDisks)
+    }
+
+    /// Whether the archive stays whole in all failure domains but one.
+    pub fn may_lose_masters(&self) -> bool {
+        matches!(self.harm, Harm::None | Harm::OneNode(_) | Harm::TwoNodes)
     }
 
     /// Whether sound disks hold three copies of everything, and writes go on without one node.

@@ -33,6 +33,9 @@ pub enum Fault {
     Election,
     MasterOutage,
     StaleLeader,
+    MasterRestart,
+    LostMasters,
+    RevertedMasters,
     SlowQuorum,
     LateMasterCalls,
     Drain,
@@ -79,6 +82,9 @@ pub enum Feat {
     LevelRaisedAmidFaults,
     PreviousReleaseRefused,
     CameToRest,
+    MastersRecovered,
+    RecoveryInterrupted,
+    RecoveredWithLostNode,
 }
 
 /// What the servers did unasked, by their own metrics. These count for the whole process.

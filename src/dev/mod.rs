@@ -18,7 +18,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_protocol::{
     Levels,
     control::{Code, MasterError, Masters},
-    pb,
+    pb::{self, recovery::Phase},
 };
 use cairn_security::Protection;
 use clap::value_parser;
@@ -31,6 +31,7 @@ use self::{
 };
 use crate::{
     config::{self, show_size},
+    metadata::recover::{self, Step},
     process::{self, complain},
 };
 
@@ -39,6 +40,8 @@ const DISK_MIN_BYTES: u64 = 128 << 20;
 const START_LIMIT: Duration = Duration::from_secs(60);
 /// A reopened cluster may have a node or disk that never comes up. It is waited for this long.
 const STRAGGLER_LIMIT: Duration = Duration::from_secs(3);
+/// Its masters may then await those disks. That is reported after this long.
+const WAIT_LIMIT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -190,9 +193,9 @@ async fn supervise(
     let cluster = daemons.start(directory, layout)?;
     directory.write(&directory.path().join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
     let config = config::Config::load(&directory.path().join(CONFIG_FILE))?;
-    let (masters, _) = config.reach(&tokio::runtime::Handle::current())?;
+    let (masters, fabric) = config.reach(&tokio::runtime::Handle::current())?;
 
-    let began = Instant::now();
+    let (began, mut has_recovered) = (Instant::now(), false);
     let volume = loop {
         let patient = !layout.complete || began.elapsed() < STRAGGLER_LIMIT;
         let progress = tokio::select! {
@@ -204,6 +207,23 @@ async fn supervise(
             }
             status = masters.call(pb::GetStatus {}) => status,
         };
+        if layout.complete {
+            match recover::advance(&masters, &config.masters, &fabric.guard, None).await {
+                Ok(Step::Begun) if !std::mem::replace(&mut has_recovered, true) => {
+                    complain(format_args!(
+                        "the masters have lost their state; recovering it from the disks"
+                    ));
+                }
+                // Nothing more will start, so the rest is up to the operator.
+                Ok(Step::Reported(it))
+                    if it.phase() == Phase::Waiting && began.elapsed() > WAIT_LIMIT =>
+                {
+                    complain(format_args!("{}", cairn_ops_cli::escape(&it.obstacle)));
+                    break None;
+                }
+                _ => {}
+            }
+        }
         let waiting_for = match progress {
             Err(error) => error.to_string(),
             Ok(status) => match straggler(daemons, &status, patient).await {

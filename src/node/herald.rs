@@ -9,7 +9,7 @@ use std::{
 };
 
 use cairn_protocol::{
-    control::{Code, Masters, Pending, Transport},
+    control::{Code, MasterError, Masters, Pending, Transport},
     pb::{self, reply::Body as Reply, request::Body as Request},
 };
 use tokio::sync::watch;
@@ -34,7 +34,7 @@ struct News {
     /// By role.
     leave: [Leave; 2],
     /// Why the masters will never serve this process again.
-    disowned: Option<String>,
+    disowned: Option<MasterError>,
 }
 
 pub struct Herald {
@@ -73,12 +73,12 @@ impl Herald {
         news.is_ok_and(|news| leave(&news) == Leave::Granted)
     }
 
-    /// Ends if the masters are restored from a backup, or the cluster's level is raised above this
-    /// release's. The process must then end too: what it knows of the cluster no longer holds.
-    pub async fn until_disowned(&self) -> anyhow::Error {
+    /// Ends if a recovery supersedes what this process joined, or the cluster's level is raised above
+    /// this release's. The process must then end too: what it knows of the cluster no longer holds.
+    pub async fn until_disowned(&self) -> MasterError {
         let mut news = self.news.subscribe();
         let news = news.wait_for(|news| news.disowned.is_some()).await.expect("self is the sender");
-        anyhow::Error::msg(news.disowned.clone().unwrap_or_default())
+        news.disowned.clone().expect("it was waited for")
     }
 }
 
@@ -107,8 +107,12 @@ impl Transport for Relay {
             let leave = match result.as_ref().ok().and_then(|reply| reply.body.as_ref()) {
                 Some(Reply::BlockOrders(orders)) => answer(orders.may_stop),
                 Some(Reply::ChunkOrders(orders)) => answer(orders.may_stop),
-                Some(Reply::Failure(failure)) if failure.code() == Code::Obsolete => {
-                    herald.news.send_modify(|news| news.disowned = Some(failure.message.clone()));
+                Some(Reply::Failure(failure))
+                    if matches!(failure.code(), Code::Obsolete | Code::Superseded) =>
+                {
+                    let (code, message) = (failure.code(), failure.message.clone());
+                    let refusal = MasterError::Refused { code, message };
+                    herald.news.send_modify(|news| news.disowned = Some(refusal));
                     Leave::Unanswered
                 }
                 _ => Leave::Unanswered,

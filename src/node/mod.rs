@@ -27,7 +27,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use cairn_masters::{Control, Master};
-use cairn_protocol::control::Masters;
+use cairn_protocol::control::{Code, Masters};
 use cairn_reactor::{IoDriver, Runtime};
 use cairn_security::{ALL_VOLUMES, Access, Role};
 use futures_util::future::OptionFuture;
@@ -58,6 +58,8 @@ const STOP_LIMIT: Duration = Duration::from_secs(3);
 /// Why a daemon has stopped serving.
 enum End {
     Stop,
+    /// What it knows of the cluster is void, so it starts again and keeps nothing.
+    Restart,
     Reload(Successor, Box<GatewaySockets>),
 }
 
@@ -121,14 +123,17 @@ pub fn run(path: &Path) -> Result<()> {
     let reactors =
         daemon.has_data_role().then(|| Runtime::start_with(&daemon.runtime)).transpose()?;
     let result = match control.block_on(serve(&daemon, masters, reactors.as_ref(), inherited)) {
-        Ok(End::Reload(successor, sockets)) => {
+        Ok(end @ (End::Reload(..) | End::Restart)) => {
             // The disks' last writes finish here. If one hangs, it keeps its disk locked.
             let (done, finished) = mpsc::channel::<()>();
             thread::spawn(move || drop((reactors, done)));
             finished.recv_timeout(STOP_LIMIT).ok();
             // A master closes its database. Other daemons could only be waiting for a name lookup.
             control.shutdown_timeout(daemon.master.as_ref().map_or(Duration::ZERO, |_| STOP_LIMIT));
-            return Err(successor.start(&daemon, *sockets));
+            return Err(match end {
+                End::Reload(successor, sockets) => successor.start(&daemon, *sockets),
+                _ => reload::restart(&daemon),
+            });
         }
         ended => ended.map(drop),
     };
@@ -242,12 +247,23 @@ async fn serve(
         End::Stop
     };
     tokio::select! {
-        error = master => Err(error.into()),
+        error = master => match error {
+            cairn_masters::Error::Restart => Ok(restart(error)),
+            _ => Err(error.into()),
+        },
         result = data => result,
         never = http => match never {},
-        error = herald.until_disowned() => Err(error),
+        error = herald.until_disowned() => match error.code() {
+            Some(Code::Superseded) => Ok(restart("the masters have been recovered")),
+            _ => Err(error.into()),
+        },
         end = end => Ok(end),
     }
+}
+
+fn restart(cause: impl std::fmt::Display) -> End {
+    tracing::warn!("restarting: {cause}");
+    End::Restart
 }
 
 /// The lead goes first, so that one leader sees the rest through.

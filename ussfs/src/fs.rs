@@ -1,6 +1,7 @@
 //! The changes that can be made to a mounted disk.
 
 use std::cell::RefMut;
+use std::ops::RangeBounds;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -82,19 +83,29 @@ impl Ussfs {
         self.shared.state.borrow().table.chunks.get(&id).is_some_and(|chunk| chunk.tail.is_some())
     }
 
+    /// Like the next two, this leaves out reserved chunks.
     pub fn list(&self) -> Vec<(ChunkId, ChunkInfo)> {
-        let state = self.shared.state.borrow();
-        state.table.chunks.iter().map(|(&id, chunk)| (id, chunk.info)).collect()
+        self.list_range(..ChunkId::FIRST_RESERVED)
     }
 
     pub fn chunk_count(&self) -> usize {
-        self.shared.state.borrow().table.chunks.len()
+        let chunks = &self.shared.state.borrow().table.chunks;
+        chunks.len() - chunks.range(ChunkId::FIRST_RESERVED..).count()
     }
 
     /// The greatest chunk below `id`, or of all if that is [`ChunkId::NONE`].
     pub fn chunk_before(&self, id: ChunkId) -> Option<ChunkId> {
-        let last = ChunkId(id.0.wrapping_sub(1));
-        self.shared.state.borrow().table.chunks.range(..=last).next_back().map(|(&id, _)| id)
+        let end = if id == ChunkId::NONE { ChunkId::FIRST_RESERVED } else { id };
+        self.shared.state.borrow().table.chunks.range(..end).next_back().map(|(&id, _)| id)
+    }
+
+    pub fn list_reserved(&self) -> Vec<(ChunkId, ChunkInfo)> {
+        self.list_range(ChunkId::FIRST_RESERVED..)
+    }
+
+    fn list_range(&self, range: impl RangeBounds<ChunkId>) -> Vec<(ChunkId, ChunkInfo)> {
+        let state = self.shared.state.borrow();
+        state.table.chunks.range(range).map(|(&id, chunk)| (id, chunk.info)).collect()
     }
 
     /// Makes an empty chunk that takes appends under `epoch`. A repeat succeeds.
@@ -108,6 +119,9 @@ impl Ussfs {
         if granule_bytes < self.granule_bytes() || !(1..=CHUNK_MAX_BYTES).contains(&capacity_bytes)
         {
             return Err(Error::Invalid);
+        }
+        if id.is_reserved() {
+            self.raise_version().await?;
         }
         match self.info(id) {
             Err(_) => self.insert(id, ChunkState::Open, epoch, capacity_bytes, granule_bytes)?,
@@ -323,7 +337,7 @@ impl Ussfs {
                 ..chunk.info
             };
             self.shared.journal(&mut state, id);
-            self.shared.free(&mut state, freed);
+            self.shared.free(&mut state, id, freed);
         }
         self.sync().await
     }
@@ -345,7 +359,7 @@ impl Ussfs {
         if let Some(chunk) = state.table.chunks.remove(&id) {
             state.records.delete(id);
             self.shared.enqueue(&mut state);
-            self.shared.free(&mut state, chunk.runs);
+            self.shared.free(&mut state, id, chunk.runs);
         }
         Ok(())
     }

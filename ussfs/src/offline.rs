@@ -88,6 +88,11 @@ async fn stale_superblocks(disk: &Disk, superblock: &Superblock) -> u32 {
 
 /// Each of these is as [`Ussfs`] has it.
 impl Contents {
+    /// Only for reading: a change would never become durable.
+    pub fn fs(&self) -> &Ussfs {
+        &self.fs
+    }
+
     pub fn id(&self) -> DiskId {
         self.fs.id()
     }

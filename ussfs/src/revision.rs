@@ -11,13 +11,7 @@ impl Ussfs {
     /// Records `revision` after every change so far, unless the disk has a later one. From the
     /// first call on, release 0.1.0 refuses the disk.
     pub async fn set_revision(&self, revision: u64) -> Result<(), Error> {
-        {
-            let mut version = self.shared.version.lock().await;
-            if *version < NEWEST_VERSION && !self.write_superblocks(NEWEST_VERSION).await {
-                return self.shared.require_working().and(Err(Error::NoSpace));
-            }
-            *version = NEWEST_VERSION;
-        }
+        self.raise_version().await?;
         {
             let state = &mut *self.state()?;
             if revision <= state.table.revision {
@@ -30,6 +24,15 @@ impl Ussfs {
         }
         self.sync().await?;
         self.shared.vitals.revision.fetch_max(revision, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) async fn raise_version(&self) -> Result<(), Error> {
+        let mut version = self.shared.version.lock().await;
+        if *version < NEWEST_VERSION && !self.write_superblocks(NEWEST_VERSION).await {
+            return self.shared.require_working().and(Err(Error::NoSpace));
+        }
+        *version = NEWEST_VERSION;
         Ok(())
     }
 

@@ -31,6 +31,7 @@ pub struct Vitals {
 }
 
 impl Vitals {
+    /// By chunks that are not reserved.
     pub fn used_bytes(&self) -> u64 {
         self.used_bytes.load(Relaxed)
     }
@@ -45,7 +46,7 @@ impl Vitals {
         self.revision.load(Relaxed)
     }
 
-    /// Whether a chunk may have been written since then.
+    /// Whether a chunk that is not reserved may have been written since then.
     pub fn has_changed(&self) -> bool {
         self.changed.load(Relaxed)
     }
@@ -69,6 +70,7 @@ pub(crate) struct Write {
 
 /// Extents that no chunk holds, but that cannot be reused yet.
 pub(crate) struct Freed {
+    chunk: ChunkId,
     runs: Vec<Run>,
     /// The record that frees them, which comes after every write to them.
     serial: u64,
@@ -133,7 +135,8 @@ impl Shared {
         allocator: Allocator,
     ) -> Self {
         let layout = superblock.layout;
-        let used_bytes = layout.extents_bytes(layout.extents - allocator.free.count());
+        let counted = table.chunks.range(..ChunkId::FIRST_RESERVED);
+        let used_bytes = layout.extents_bytes(counted.map(|(_, chunk)| chunk.extents()).sum());
         Self {
             disk,
             superblock,
@@ -191,8 +194,20 @@ impl Shared {
     pub fn journal(&self, state: &mut State, id: ChunkId) {
         let chunk = &state.table.chunks[&id];
         state.records.put(id, &chunk.info, chunk.extents(), &[]);
-        self.vitals.changed.store(true, Relaxed);
+        self.note_change(id);
         self.enqueue(state);
+    }
+
+    /// A revision is itself archived in a reserved chunk, which must not call for the next.
+    fn note_change(&self, id: ChunkId) {
+        if !id.is_reserved() {
+            self.vitals.changed.store(true, Relaxed);
+        }
+    }
+
+    /// What so many extents of a chunk add to [`Vitals::used_bytes`].
+    fn counted_bytes(&self, id: ChunkId, extents: u32) -> u64 {
+        if id.is_reserved() { 0 } else { self.layout().extents_bytes(extents) }
     }
 
     /// Gives a chunk space up to `end_bytes`. With `ahead`, it doubles while the disk has plenty,
@@ -219,7 +234,7 @@ impl Shared {
             count = count.max(held.min(RUN_AHEAD_MAX_BYTES / extent_bytes).min(room).min(plenty));
         }
         chunk.info.allocated_bytes += count * extent_bytes;
-        self.vitals.used_bytes.fetch_add(layout.extents_bytes(count), Relaxed);
+        self.vitals.used_bytes.fetch_add(self.counted_bytes(id, count), Relaxed);
         let mut runs = Vec::new();
         while count > 0 {
             let run = state.allocator.take(count);
@@ -242,7 +257,7 @@ impl Shared {
         append: bool,
     ) {
         let layout = self.layout();
-        self.vitals.changed.store(true, Relaxed);
+        self.note_change(id);
         let idle = state.serial == state.durable_serial;
         if idle {
             self.queued.notify_one();
@@ -274,8 +289,8 @@ impl Shared {
     }
 
     /// Frees extents that the latest record took from a chunk.
-    pub fn free(&self, state: &mut State, runs: Vec<Run>) {
-        state.freed.push_back(Freed { runs, serial: state.serial, read: state.reads_begun });
+    pub fn free(&self, state: &mut State, chunk: ChunkId, runs: Vec<Run>) {
+        state.freed.push_back(Freed { chunk, runs, serial: state.serial, read: state.reads_begun });
     }
 
     /// Hands the allocator whatever freed extents nothing can touch any more.
@@ -284,9 +299,10 @@ impl Shared {
             && freed.serial <= state.durable_serial
             && state.reads_in_flight.first().is_none_or(|&oldest| oldest > freed.read)
         {
+            let chunk = freed.chunk;
             for run in state.freed.pop_front().into_iter().flat_map(|freed| freed.runs) {
                 state.allocator.free.insert(run);
-                self.vitals.used_bytes.fetch_sub(self.layout().extents_bytes(run.count), Relaxed);
+                self.vitals.used_bytes.fetch_sub(self.counted_bytes(chunk, run.count), Relaxed);
                 if self.sparse {
                     state.allocator.mark_backed(run);
                     self.space_changed.notify_one();

@@ -10,7 +10,8 @@ use crate::record::{HEAD_BYTES, RECORD_MAX_BYTES, RECORD_MAX_RUNS};
 use crate::{GRANULE_MAX_BYTES, MountFailure};
 
 const MAGIC: [u8; 8] = *b"CAIRNUSS";
-/// A disk is formatted in the first version, and raised to the second before it gets a revision.
+/// A disk is formatted in the first version, and raised to the second before it gets a revision or
+/// a reserved chunk.
 const FIRST_VERSION: u32 = 1;
 pub(crate) const NEWEST_VERSION: u32 = 2;
 /// The checksum ends the first sector in every version, and covers the rest of it.

@@ -49,6 +49,7 @@ impl<'a> Need<'a> {
             Body::HandOver(call) => contents(call.volume, Access::Write),
 
             Body::ChunkHeartbeat(_)
+            | Body::SyncArchive(_)
             | Body::BlockHeartbeat(_)
             | Body::OpenSegment(_)
             | Body::GetSegment(_)
@@ -61,6 +62,7 @@ impl<'a> Need<'a> {
             Body::GetBackup(_) | Body::AcceptRestored(_) | Body::FinishRestoration(_) => {
                 Self::Admin
             }
+            Body::GetRecovery(_) => Self::Observer,
             Body::Scrub(call) if call.generation != 0 => Self::Observer,
 
             Body::CreateVolume(_)
@@ -86,6 +88,7 @@ impl<'a> Need<'a> {
             | Body::AddMaster(_)
             | Body::RemoveMaster(_)
             | Body::FinishUpgrade(_)
+            | Body::Recover(_)
             | Body::Revoke(_)
             | Body::RotateKey(_) => Self::Admin,
         }

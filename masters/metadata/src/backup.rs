@@ -51,10 +51,17 @@ impl Backup {
         if state.cluster() == ClusterId::NONE {
             return Err(BackupError::Empty);
         }
+        Ok(Self::of(state, unix_s))
+    }
+
+    /// One of a state that was last changed at this time.
+    pub fn of(state: State, unix_s: u64) -> Self {
         // Volumes that are still held are as old as the backup that they came from.
         let holds = state.blocks.volumes().any(|volume| volume.held);
         let restored = state.cluster.restoration.as_ref().filter(|_| holds);
-        Ok(Self { unix_s: restored.map_or(unix_s, |it| it.backup_unix_s.min(unix_s)), state })
+        let unchecked = Some(state.cluster.restored_unix_s).filter(|_| state.is_restored());
+        let origin = unchecked.or(restored.map(|it| it.backup_unix_s));
+        Self { unix_s: origin.map_or(unix_s, |it| it.min(unix_s)), state }
     }
 
     /// Why `earlier` may be needed although this one exists.
@@ -63,6 +70,8 @@ impl Backup {
             Some("it is a backup of another cluster, perhaps of one that these masters have lost")
         } else if self.state.is_restoring() && self.state.lineage() != earlier.state.lineage() {
             Some("it is from before a restoration that is not finished")
+        } else if self.state.is_restored() {
+            Some("it may be newer than the restored masters, which have not caught up yet")
         } else {
             None
         }
@@ -80,10 +89,19 @@ impl Backup {
         self.state.chunks.iter().len()
     }
 
+    /// Whether the disks had an archive then, from which restored masters catch up.
+    pub fn has_archive(&self) -> bool {
+        self.state.has_archive()
+    }
+
     /// The state with which restored masters start. `lineage` is drawn at random, and is not 0.
     pub fn into_restored(mut self, lineage: u64, unix_ms: u64) -> State {
-        self.state.free_all_names(unix_ms);
-        self.state.begin_restoration(self.unix_s, lineage);
+        if self.state.has_archive() {
+            self.state.cluster.restored_unix_s = self.unix_s.max(1);
+        } else {
+            self.state.free_all_names(unix_ms);
+            self.state.begin_restoration(self.unix_s, lineage);
+        }
         self.state
     }
 }

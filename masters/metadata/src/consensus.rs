@@ -61,4 +61,17 @@ pub trait Consensus {
 
     /// The voting members of the master group.
     fn members(&self) -> Vec<Member>;
+
+    /// Whether this master has lately served, or kept up with a leader that did. Its state then
+    /// cannot have been set back behind the disks', as that of one which has just started may.
+    fn is_vouched_for(&self) -> bool;
+
+    /// Says whether this leader's state is known to be the latest, for followers and later terms.
+    fn vouch(&self, is_latest: bool);
+
+    /// Does long work without holding up the thread.
+    fn offload<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = T>;
 }

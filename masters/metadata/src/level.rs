@@ -5,8 +5,11 @@ use cairn_protocol::{Level, pb};
 use crate::{
     State,
     failure::{Answer, Code, failure, refuse, tame},
-    stored::{self, command::Action, service_change},
+    stored::{self, command::Action},
 };
+
+/// From here on the state has an archive on the disks.
+pub(crate) const ARCHIVE_LEVEL: Level = Level(2);
 
 impl Action {
     /// The level that it takes the cluster to, if it is one that does.
@@ -14,6 +17,8 @@ impl Action {
         match self {
             Self::Bootstrap(command) => Some(Level::from_field(command.level)),
             Self::RaiseLevel(command) => Some(Level::from_field(command.level)),
+            // The masters may have gone back to before the level was raised.
+            Self::Stage(_) | Self::Install(_) | Self::BeginGeneration(_) => Some(ARCHIVE_LEVEL),
             _ => None,
         }
     }
@@ -58,13 +63,7 @@ impl State {
         self.cluster.level = to.into();
         self.cluster.had_node_domains |= from == Level::FIRST;
         self.topology_stamp += 1;
-        let event = stored::Event {
-            unix_ms,
-            kind: "upgraded".to_owned(),
-            reason: format!("the cluster's level was raised from {from} to {to}"),
-            ..Default::default()
-        };
-        let record = service_change::Change::Record(service_change::Events { events: vec![event] });
-        self.change_service(stored::ServiceChange { unix_ms, change: Some(record) })
+        let reason = format!("the cluster's level was raised from {from} to {to}");
+        self.record_event(unix_ms, "upgraded", reason)
     }
 }

@@ -116,6 +116,13 @@ impl State {
         Ok(())
     }
 
+    /// Lists an event of the cluster as a whole.
+    pub(crate) fn record_event(&mut self, unix_ms: u64, kind: &str, reason: String) -> Answer<()> {
+        let event = Event { unix_ms, kind: kind.to_owned(), reason, ..Event::default() };
+        let record = Change::Record(stored::service_change::Events { events: vec![event] });
+        self.change_service(stored::ServiceChange { unix_ms, change: Some(record) })
+    }
+
     fn set_links(&mut self, rule: &LinkRule) -> Answer<()> {
         let rules = &self.service.link_rules;
         for name in [&rule.from, &rule.to] {

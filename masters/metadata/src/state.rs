@@ -12,6 +12,7 @@ use crate::{
     block_master::BlockTable,
     chunk_master::{Chunk, ChunkTable},
     failure::{Answer, Code, refuse},
+    history::Recent,
     stored::{self, COMMAND, IMAGE, Image, command::Action},
 };
 
@@ -60,6 +61,9 @@ pub struct State {
     pub(crate) blocks: BlockTable,
     receipts: BTreeMap<u64, Issued>,
     tokens: VecDeque<u64>,
+    pub(crate) recent: Recent,
+    /// The first pieces of a state that is to replace this one.
+    pub(crate) staged: Vec<u8>,
     /// Changes whenever a node's or disk's record does. It is not stored.
     pub(crate) topology_stamp: u64,
 }
@@ -79,20 +83,37 @@ impl State {
     pub fn apply(&mut self, command: &[u8]) -> Result<Outcome, FormatError> {
         let stored::Command { token, action } = COMMAND.decode(command)?;
         let action = action.ok_or(FormatError::UnknownCommand)?;
+        let answer = match action {
+            Action::Stage(piece) => self.stage(&piece).map(|()| 0),
+            Action::Install(install) => match self.install() {
+                Ok(()) => return self.apply(&install.then),
+                Err(refusal) => Err(refusal),
+            },
+            action => {
+                self.staged = Vec::new();
+                let answer = self.act_once(token, action);
+                self.advance(command);
+                answer
+            }
+        };
+        Ok(Outcome(answer))
+    }
+
+    fn act_once(&mut self, token: u64, action: Action) -> Answer<Issued> {
         if let Some(issued) = self.receipt(token) {
-            return Ok(Outcome(Ok(issued)));
+            return Ok(issued);
         }
         let answer = self.check_restraints(&action).and_then(|()| self.act(action));
         self.begin_incarnation_if_due();
         if let Ok(issued) = answer {
             self.keep_receipt(stored::Receipt { token, issued });
         }
-        Ok(Outcome(answer))
+        answer
     }
 
     fn act(&mut self, action: Action) -> Answer<Issued> {
         match action {
-            Action::Barrier(_) => {}
+            Action::Barrier(_) | Action::Stage(_) | Action::Install(_) => {}
             Action::Bootstrap(_) if self.cluster.id != 0 => {}
             Action::Bootstrap(stored::Bootstrap { cluster, level }) => {
                 (self.cluster.id, self.cluster.incarnation, self.cluster.level) =
@@ -140,6 +161,8 @@ impl State {
             Action::CloneVolume(c) => return self.clone_volume(c).map(|id| id.0),
             Action::AcceptRestored(c) => self.accept_restored(c)?,
             Action::FinishRestoration(_) => self.finish_restoration()?,
+            Action::SetArchiveDisks(c) => self.set_archive_disks(c),
+            Action::BeginGeneration(c) => self.begin_generation(c)?,
         }
         Ok(0)
     }
@@ -210,7 +233,7 @@ impl State {
             Some(_) => return false,
         };
         let issued = first..=self.identifier(self.cluster.chunks_issued);
-        issued.contains(&chunk.0) && self.chunks.get(chunk).is_none()
+        issued.contains(&chunk.0) && self.chunks.get(chunk).is_none() && !self.may_be_unknown(chunk)
     }
 
     /// The whole state. Equal states give equal bytes.
@@ -227,6 +250,7 @@ impl State {
             disks: self.chunks.disks().map(|(_, disk)| disk.record.clone()).collect(),
             volumes: self.blocks.volumes().cloned().collect(),
             receipts: self.tokens.iter().map(receipt).collect(),
+            staged: self.staged.clone(),
             ..Image::default()
         };
         let chunks = self.chunks.iter().map(|(_, chunk)| chunk.clone()).collect();
@@ -243,6 +267,7 @@ impl State {
         let image: Image = IMAGE.decode(snapshot)?;
         let mut state = Self { cluster: image.cluster.unwrap_or_default(), ..Self::default() };
         state.nodes = image.nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
+        (state.recent, state.staged) = (Recent::starting_at(state.mark()), image.staged);
         state.service = image.service.unwrap_or_default();
         image.receipts.into_iter().for_each(|receipt| state.keep_receipt(receipt));
         image.disks.into_iter().for_each(|disk| state.chunks.put_disk(disk));

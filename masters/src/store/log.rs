@@ -1,6 +1,6 @@
 //! The Raft log and vote.
 
-use std::{fmt::Debug, ops::RangeBounds};
+use std::{fmt::Debug, ops::RangeBounds, sync::atomic::Ordering};
 
 use openraft::{
     LogState, RaftLogReader,
@@ -82,7 +82,11 @@ impl RaftLogStorage<Types> for Store {
     }
 
     async fn read_vote(&mut self) -> RaftResult<Option<Vote>> {
-        Ok(self.record::<proto::Ballot>("vote")?.map(Into::into))
+        let mut ballot = self.record::<proto::Ballot>("vote")?;
+        if let Some(own) = ballot.as_mut().filter(|ballot| ballot.node == self.id()) {
+            own.committed &= self.0.resumes_lead.load(Ordering::Relaxed);
+        }
+        Ok(ballot.map(Into::into))
     }
 
     async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> RaftResult<()>

@@ -3,7 +3,7 @@
 
 use std::{
     io::Cursor,
-    sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard, atomic::Ordering},
+    sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -14,6 +14,8 @@ use super::{Store, StoreError, blocking};
 use crate::{
     codec::{Applied, Entry, LogId, SnapshotMeta, StoreId, StoredMembership, Types},
     metrics,
+    peers::lock,
+    proto,
 };
 
 type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
@@ -30,11 +32,20 @@ const STRETCH: Duration = Duration::from_millis(10);
 
 /// The applied state. Only the [`Machine`] changes it.
 #[derive(Clone, Default)]
-pub struct SharedState(Arc<RwLock<State>>);
+pub struct SharedState(Arc<RwLock<State>>, Arc<Mutex<proto::Applied>>);
 
 impl SharedState {
     pub fn read(&self) -> RwLockReadGuard<'_, State> {
         self.0.read().expect("applying a command panicked")
+    }
+
+    pub fn applied(&self) -> proto::Applied {
+        *lock(&self.1)
+    }
+
+    fn note_applied(&self, last: Option<LogId>) {
+        let entries = last.map_or(0, |last| last.index + 1);
+        *lock(&self.1) = proto::Applied { entries, position: self.read().position() };
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, State> {
@@ -77,7 +88,9 @@ impl Machine {
     fn adopt(&mut self, meta: &SnapshotMeta, state: State) -> State {
         (self.applied, self.logged) = (meta.last_log_id, (0, 0));
         self.membership = meta.last_membership.clone();
-        std::mem::replace(&mut self.state.write(), state)
+        let replaced = std::mem::replace(&mut *self.state.write(), state);
+        self.state.note_applied(self.applied);
+        replaced
     }
 
     fn apply_one(&mut self, entry: Entry) -> Result<Applied, StoreError> {
@@ -96,6 +109,7 @@ impl Machine {
             }
         }
         self.applied = Some(entry.log_id);
+        self.state.note_applied(self.applied);
         self.logged = (self.logged.0 + 1, self.logged.1 + ENTRY_BYTES);
         Ok(Applied(outcomes))
     }

@@ -7,6 +7,7 @@ mod image;
 mod log;
 mod machine;
 mod rescue;
+mod reset;
 #[cfg(test)]
 mod tests;
 
@@ -25,6 +26,7 @@ use cairn_protocol::{KnownLevel, Level, Levels, crc32c};
 pub use machine::{Machine, SharedState};
 use prost::Message;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+pub use reset::Reset;
 use tokio::sync::{Notify, watch};
 
 use crate::{codec::StoreId, metrics};
@@ -117,6 +119,8 @@ struct Inner {
     snapshot_due: Notify,
     /// A leader has sent a snapshot since the store was opened.
     received_snapshot: AtomicBool,
+    /// See [`Store::give_up_lead`].
+    resumes_lead: AtomicBool,
     _lock: File,
 }
 
@@ -126,7 +130,7 @@ impl Store {
         let lock = claim(directory)?;
         let path = directory.join(FILE_NAME);
         if !path.try_exists()? {
-            create(&path, owner, Level::FIRST, |_, _| Ok(()))?;
+            create(&path, owner, fastrand::u64(1..), Level::FIRST, |_| Ok(()))?;
         }
         let database = Database::builder().set_cache_size(CACHE_BYTES).open(&path)?;
         let (id, found) = check_identity(&database, owner)?;
@@ -141,12 +145,19 @@ impl Store {
             saving: tokio::sync::Mutex::new(()),
             snapshot_due: Notify::new(),
             received_snapshot: AtomicBool::new(false),
+            resumes_lead: AtomicBool::new(true),
             _lock: lock,
         })))
     }
 
     pub fn id(&self) -> StoreId {
         self.0.id
+    }
+
+    /// Makes a master that was leading when it stopped stand for election again. Its directory may
+    /// have been set back, and in its old term it would reuse the identifiers of others' entries.
+    pub fn give_up_lead(&self) {
+        self.0.resumes_lead.store(false, Ordering::Relaxed);
     }
 
     /// The level that a release must support to open it.
@@ -226,15 +237,15 @@ fn claim(directory: &Path) -> Result<File, StoreError> {
 fn create(
     path: &Path,
     owner: &str,
+    id: StoreId,
     level: Level,
-    fill: impl FnOnce(&WriteTransaction, StoreId) -> Result<(), StoreError>,
+    fill: impl FnOnce(&WriteTransaction) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
     let draft: PathBuf = path.with_extension("new");
     File::create(&draft)?;
     let database = Database::create(&draft)?;
     let transaction = begin_write(&database)?;
-    let number = fastrand::u64(1..);
-    let id = format!("{number:016x}");
+    let id = format!("{id:016x}");
     for (key, value) in
         [("magic", MAGIC), ("version", &level.to_string()), ("owner", owner), ("id", &id)]
     {
@@ -243,7 +254,7 @@ fn create(
     transaction.open_table(RECORDS)?;
     transaction.open_table(LOG)?;
     transaction.open_table(SNAPSHOT)?;
-    fill(&transaction, number)?;
+    fill(&transaction)?;
     transaction.commit()?;
     drop(database);
     fs::rename(&draft, path)?;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, time::UNIX_EPOCH};
 
-use cairn_metadata::State;
+use cairn_metadata::{Backup, State};
 use openraft::{CommittedLeaderId, EntryPayload};
 
 use super::{FILE_NAME, Store, StoreError, claim, create, image::write_snapshot, write_record};
@@ -46,13 +46,17 @@ impl Store {
         Ok((state, changed.as_secs()))
     }
 
-    /// Makes the store of a group of one, whose log has been replaced by a snapshot of `state`.
-    pub fn seed(directory: &Path, member: Peer, state: &State) -> Result<(), StoreError> {
+    /// Makes the store of a group of one, whose log has been replaced by a snapshot from `backup`.
+    pub fn seed(directory: &Path, member: Peer, backup: Backup) -> Result<(), StoreError> {
         let (_lock, path) = (claim(directory)?, directory.join(FILE_NAME));
         if path.try_exists()? {
             return Err(StoreError::Occupied);
         }
-        create(&path, &member.name.clone(), state.level(), |transaction, id| {
+        let unix_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+        let state =
+            backup.into_restored(fastrand::u64(1..), unix_ms.try_into().unwrap_or(u64::MAX));
+        let id = fastrand::u64(1..);
+        create(&path, &member.name.clone(), id, state.level(), |transaction| {
             let last = LogId::new(CommittedLeaderId::new(SEED_TERM, id), SEED_INDEX);
             let group = Membership::new(vec![[id].into()], BTreeMap::from([(id, member)]));
             let meta = SnapshotMeta {

@@ -1,6 +1,7 @@
 //! The masters: the production state machine and leader, on a model of Raft and of gRPC.
 
 mod copies;
+pub mod loss;
 mod term;
 mod transport;
 
@@ -13,6 +14,7 @@ use std::{
 
 use cairn_metadata::{Leader, State};
 use cairn_protocol::{
+    ClusterId, Level,
     control::{Code, Masters},
     pb,
 };
@@ -21,7 +23,7 @@ use cairn_reactor::{
     sim::{Host, Process},
     sleep, spawn,
 };
-use cairn_security::Principal;
+use cairn_security::{Principal, Role};
 use futures_util::future::{join, select};
 
 use self::{
@@ -41,6 +43,8 @@ const LATENESS_MAX_MS: u64 = 2000;
 pub const MEMBERS: [&str; 3] = ["m1", "m2", "m3"];
 
 type Reign = Rc<Leader<Seat>>;
+/// A snapshot, and the commands since.
+type Stored = (Vec<u8>, Vec<Vec<u8>>);
 
 pub struct Group {
     world: Rc<World>,
@@ -50,8 +54,13 @@ pub struct Group {
     leader: RefCell<Option<Reign>>,
     /// A deposed leader, and a bit for each caller that still talks to it.
     stale: RefCell<Option<(Reign, u64)>>,
-    /// What the next leader starts from: a snapshot, and the commands since.
-    stored: RefCell<(Vec<u8>, Vec<Vec<u8>>)>,
+    /// What the next leader starts from.
+    stored: RefCell<Stored>,
+    is_vouched_for: Cell<bool>,
+    /// The cluster that the volumes are in, once the masters have lost it.
+    lost_cluster: Cell<Option<ClusterId>>,
+    /// At level 2 they have given out a chunk, so the disks must have an archive.
+    has_archive: Cell<bool>,
     /// How many spells of late calls and lost replies are under way.
     unreliable: Cell<u32>,
     was_unreliable: Cell<bool>,
@@ -69,6 +78,9 @@ impl Group {
             leader: RefCell::default(),
             stale: RefCell::default(),
             stored: RefCell::new((State::default().snapshot(), Vec::new())),
+            is_vouched_for: Cell::new(false),
+            lost_cluster: Cell::new(None),
+            has_archive: Cell::new(false),
             unreliable: Cell::new(0),
             was_unreliable: Cell::new(false),
             copies: RefCell::default(),
@@ -117,8 +129,19 @@ impl Group {
 
     /// Leaves the masters without a leader for `gap`. The old one goes on answering some callers
     /// for `lingering`, from the state that it had.
-    pub async fn change_leader(&self, gap: Duration, lingering: Duration) {
-        let Some(old) = self.leader.take() else { return };
+    pub async fn change_leader(self: &Rc<Self>, gap: Duration, lingering: Duration) {
+        self.interrupt(gap, lingering, |_| {}).await;
+    }
+
+    /// The same, with `meanwhile` done to what the masters have stored. Returns false if there
+    /// was no leader.
+    async fn interrupt(
+        self: &Rc<Self>,
+        gap: Duration,
+        lingering: Duration,
+        meanwhile: impl FnOnce(&mut Stored),
+    ) -> bool {
+        let Some(old) = self.leader.take() else { return false };
         let term = old.consensus().0.clone();
         self.stored.borrow_mut().1.append(&mut term.applied.borrow_mut());
         let image = term.state.borrow().snapshot();
@@ -127,6 +150,8 @@ impl Group {
             self.stored.replace((image, Vec::new()));
         }
         self.stored.borrow_mut().1.extend(term.depose());
+        self.is_vouched_for.set(term.is_vouched_for.get());
+        meanwhile(&mut self.stored.borrow_mut());
         self.stale.replace(Some((old, random())));
         let end = async {
             sleep(lingering).await;
@@ -137,6 +162,7 @@ impl Group {
             self.elect();
         };
         join(end, succeed).await;
+        true
     }
 
     /// Nothing is committed for `span`, though the leader stays.
@@ -162,14 +188,29 @@ impl Group {
         state
     }
 
-    fn elect(&self) {
-        let term = Rc::new(Term::new(self.world.clone(), self.recover()));
+    fn elect(self: &Rc<Self>) {
+        let term =
+            Rc::new(Term::new(self.world.clone(), self.recover(), self.is_vouched_for.get()));
         let leader = Rc::new(Leader::new(Seat(term.clone()), self.world.plan.masters.clone()));
         self.leader.replace(Some(leader.clone()));
         self.copies.borrow_mut().note_election();
+        let group = Rc::downgrade(self);
         self.process.spawn(async move {
-            select(pin!(term.ended()), pin!(join(leader.run(), term.commit()))).await;
+            let commit = async {
+                term.commit().await;
+                term.ended().await;
+            };
+            let (ended, commit, run) = (pin!(term.ended()), pin!(commit), pin!(leader.run()));
+            select(select(ended, commit), run).await;
+            // After a recovery the master goes on with a new leader.
+            if let Some(group) = group.upgrade().filter(|group| group.is_present(&leader)) {
+                group.change_leader(millis(&mut dice(), 1..250), Duration::ZERO).await;
+            }
         });
+    }
+
+    fn is_present(&self, leader: &Reign) -> bool {
+        self.leader.borrow().as_ref().is_some_and(|present| Rc::ptr_eq(present, leader))
     }
 
     async fn serve(self: Rc<Self>, Envelope { caller, principal, request, reply }: Envelope) {
@@ -205,17 +246,30 @@ impl Group {
             !leader.consensus().0.has_ended() && loyal >> (caller % 64) & 1 == 1
         });
         let leader = stale.map(|(leader, _)| leader).or_else(|| self.leader.borrow().clone())?;
+        // A gateway that joined blank masters would rightly be told that its volume does not exist.
+        let cluster = leader.consensus().0.state.borrow().cluster();
+        if self.lost_cluster.get().is_some_and(|lost| lost != cluster)
+            && principal.role == Role::Client
+        {
+            return None;
+        }
         let call = self.copies.borrow_mut().note_request(&request);
+        let level = leader.consensus().0.state.borrow().level();
         let reply = leader.handle(principal, request).await;
+        if matches!(&reply.body, Some(pb::reply::Body::SegmentUpdated(it)) if it.allocated.is_some())
+        {
+            self.has_archive.update(|has| has || level > Level::FIRST);
+        }
         if let Some(call) = call
-            && self.leader.borrow().as_ref().is_some_and(|present| Rc::ptr_eq(present, &leader))
+            && self.is_present(&leader)
             && let Some(what) =
                 self.copies.borrow_mut().check(call, &reply, &self.world.plan.masters)
         {
             self.world.fail(crate::world::Violation::Data(what));
         }
-        let redirects =
-            matches!(&reply.body, Some(pb::reply::Body::Failure(f)) if f.code() == Code::NotLeader);
+        // The real transport does not take another cluster's master for a leader.
+        let redirects = matches!(&reply.body, Some(pb::reply::Body::Failure(failure))
+            if matches!(failure.code(), Code::NotLeader | Code::WrongCluster));
         (!redirects && !leader.consensus().0.has_ended()).then_some(reply)
     }
 }

@@ -39,6 +39,8 @@ pub struct Term {
     uncommitted: RefCell<Vec<Proposal>>,
     proposed: Notify,
     pub stalled_until: Cell<Instant>,
+    /// The masters have been running since their state was checked against the disks.
+    pub is_vouched_for: Cell<bool>,
     /// Since then it commits nothing, though its leader may not know.
     deposed: Cell<Option<Instant>>,
     ended: Cell<bool>,
@@ -46,7 +48,7 @@ pub struct Term {
 }
 
 impl Term {
-    pub fn new(world: Rc<World>, state: State) -> Self {
+    pub fn new(world: Rc<World>, state: State, is_vouched_for: bool) -> Self {
         world.level.raise(state.level());
         Self {
             world,
@@ -57,6 +59,7 @@ impl Term {
             uncommitted: RefCell::default(),
             proposed: Notify::new(),
             stalled_until: Cell::new(now()),
+            is_vouched_for: Cell::new(is_vouched_for),
             deposed: Cell::new(None),
             ended: Cell::new(false),
             end: Notify::new(),
@@ -89,8 +92,9 @@ impl Term {
 
     /// Every master must be able to read a command that has been applied.
     fn check_level(&self, command: &[u8]) {
-        let (version, level) = (command[8], self.state.borrow().level());
-        self.world.level.raise(level);
+        self.world.level.raise(self.state.borrow().level());
+        // Masters that have been set back commit a later level's state before they are at it.
+        let (version, level) = (command[8], self.world.level.get());
         let reads =
             |member| self.world.installed.release(Target::Master(member)).levels().contains(level);
         if u16::from(version) > level.0 || !(0..MEMBERS.len()).all(reads) {
@@ -188,5 +192,20 @@ impl Consensus for Seat {
             release: Some(self.0.world.installed.release(Target::Master(index))),
         };
         (0..MEMBERS.len()).map(member).collect()
+    }
+
+    fn is_vouched_for(&self) -> bool {
+        self.0.is_vouched_for.get()
+    }
+
+    fn vouch(&self, is_latest: bool) {
+        if self.0.deposed.get().is_none() {
+            self.0.is_vouched_for.set(is_latest);
+        }
+    }
+
+    async fn offload<T>(&self, work: impl FnOnce() -> T) -> T {
+        sleep(Duration::from_micros(dice().u64(..5000))).await;
+        work()
     }
 }

@@ -15,6 +15,7 @@ use std::{
 use cairn_masters::GrpcTransport;
 use cairn_protocol::{
     CHUNK_MAX_BYTES, SegmentId, VERSION,
+    archive::Index,
     control::{Call, Code, HEARTBEAT_INTERVAL, MasterError, Masters, Pending, Transport},
     pb::{self, replica_order::Action, replica_report::State},
 };
@@ -102,6 +103,8 @@ struct Node {
     masters: Masters,
     disks: Vec<pb::DiskReport>,
     shelf: RefCell<Shelf>,
+    /// The disks that keep the masters' archive.
+    archives: RefCell<BTreeSet<u64>>,
     tasks: RefCell<Vec<JoinHandle<()>>>,
 }
 
@@ -113,6 +116,8 @@ pub struct Open {
 }
 
 pub struct Fleet {
+    /// The masters are blank. A real node then offers its archive, and does not start its roles.
+    pub is_locked_out: Cell<bool>,
     nodes: Vec<Rc<Node>>,
     /// One is taken out while its owner asks about it.
     pub segments: RefCell<BTreeMap<SegmentId, Open>>,
@@ -153,10 +158,12 @@ impl Fleet {
                 masters: Masters::new(Metered(group.connect(&group.node), traffic.clone())),
                 disks: (0..DISKS_PER_NODE).map(disk).collect(),
                 shelf: RefCell::default(),
+                archives: RefCell::default(),
                 tasks: RefCell::default(),
             })
         };
         let fleet = Rc::new(Self {
+            is_locked_out: Cell::new(false),
             nodes: (0..options.nodes).map(node).collect(),
             segments: RefCell::default(),
             traffic,
@@ -196,6 +203,9 @@ impl Fleet {
     }
 
     async fn beat<C: Call>(&self, node: &Node, call: C) -> Result<C::Reply, MasterError> {
+        while self.is_locked_out.get() {
+            sleep(HEARTBEAT_INTERVAL).await;
+        }
         let began = Instant::now();
         let reply = node.masters.call(call).await;
         let (since, longest) = self.longest.get();
@@ -236,6 +246,12 @@ impl Fleet {
                     let goes_on = if reply.send_inventory { !begins_inventory } else { more };
                     (begins_inventory, limit) = (reply.send_inventory, reply.reports_max as usize);
                     reply.orders.iter().for_each(|order| self.obey(&node, order));
+                    for &disk in &reply.archive_disks {
+                        if node.archives.borrow_mut().insert(disk) {
+                            let task = spawn_local(keep_archive(node.clone(), disk));
+                            node.tasks.borrow_mut().push(task);
+                        }
+                    }
                     if goes_on {
                         continue;
                     }
@@ -296,6 +312,20 @@ impl Fleet {
             open = Open { epoch: info.epoch, revision };
         }
         self.segments.borrow_mut().insert(segment.unwrap_or_default().into(), open);
+    }
+}
+
+/// Keeps it in memory, so the time of a recovery leaves out the reading of one disk.
+async fn keep_archive(node: Rc<Node>, disk: u64) {
+    let Ok(welcome) = super::load::insist(&node.masters, pb::Hello {}).await else { return };
+    let (name, cluster) = (node.identity.name.clone(), welcome.cluster);
+    let mut report = pb::SyncArchive { node: name, disk, cluster, ..<_>::default() };
+    let mut index = Index::default();
+    loop {
+        match node.masters.call(report.clone()).await {
+            Ok(orders) if !orders.idle => index.obey(orders, &mut report),
+            _ => sleep(HEARTBEAT_INTERVAL).await,
+        }
     }
 }
 

@@ -120,6 +120,15 @@ impl Group {
         self.running.retain(|name, _| !doomed(name));
     }
 
+    /// Kills all, and deletes their directories.
+    pub fn wipe(&mut self) -> Result<()> {
+        self.running.clear();
+        Ok(self
+            .members
+            .keys()
+            .try_for_each(|name| fs::remove_dir_all(self.root.path().join(name)))?)
+    }
+
     pub fn is_down(&self) -> bool {
         self.running.is_empty()
     }

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cairn_ops_cli::Console;
 use cairn_protocol::{
     control::Masters,
-    pb::{self, status::Health},
+    pb::{self, recovery::Phase, status::Health},
 };
 use clap::value_parser;
 use tokio::{
@@ -36,6 +36,7 @@ use super::parse_time;
 use crate::process;
 
 const POLL: Duration = Duration::from_millis(25);
+const SEARCH_TIME: Duration = Duration::from_millis(3500);
 /// No step takes nearly this long, for each 100,000 chunks or fewer, unless something is wrong.
 const STEP_LIMIT: Duration = Duration::from_secs(180);
 
@@ -103,6 +104,7 @@ impl Bench<'_> {
             };
             self.step("changing the leader", change).await?;
         }
+        self.step("recovering", self.recover(&mut sheet)).await?;
         self.step("losing a node", self.lose_node(&mut sheet)).await?;
         Ok(sheet)
     }
@@ -225,6 +227,36 @@ impl Bench<'_> {
         sheet.bytes("reports", self.traffic()[1] - bytes);
         self.close(sheet, &before, term).await?;
         self.group.borrow_mut().start()
+    }
+
+    /// Deletes every master's directory, and does as `cairn metadata recover` does.
+    async fn recover(&self, sheet: &mut Sheet) -> Result<()> {
+        let (before, _) = self.open(sheet, "recovery").await?;
+        self.fleet.is_locked_out.set(true);
+        self.group.borrow_mut().kill(|_| true);
+        // Until then a heartbeat may still be looking for a leader.
+        sleep(SEARCH_TIME).await;
+        self.group.borrow_mut().wipe()?;
+        let began = Instant::now();
+        self.group.borrow_mut().start()?;
+        let is_back =
+            |it: &pb::Recovery| it.phase() == Phase::Serving && it.cluster == before.cluster;
+        while !is_back(&insist(&self.admin, pb::Recover::default()).await?) {
+            sleep(4 * POLL).await;
+        }
+        self.fleet.is_locked_out.set(false);
+        insist(&self.admin, pb::ListVolumes {}).await?;
+        sheet.time("serving_after", began.elapsed());
+        let after = self.whole().await?;
+        ensure!(
+            after.chunks == before.chunks,
+            "{} of {} chunks are back",
+            after.chunks,
+            before.chunks
+        );
+        sheet.time("all_replicas_known_after", began.elapsed());
+        sheet.count("chunks", after.chunks as f64);
+        Ok(())
     }
 
     async fn idle(&self, sheet: &mut Sheet) -> Result<()> {

@@ -50,6 +50,18 @@ pub fn inherit() -> Result<GatewaySockets> {
     take().with_context(|| format!("cannot take over from the record in {RECORD_VARIABLE}"))
 }
 
+/// Starts this program afresh under the same pid, once its roles have stopped. It returns only if
+/// that fails.
+pub fn restart(daemon: &Daemon) -> anyhow::Error {
+    let mut record = Record::new(daemon);
+    (record.reloads, record.failures) = (RELOADS.get(), FAILURES.get());
+    let error = match record.write() {
+        Ok(file) => exec::replace_program(OWN_PROGRAM.as_ref(), RECORD_VARIABLE, &file, &[]),
+        Err(error) => error,
+    };
+    anyhow::Error::new(error).context("cannot start again")
+}
+
 /// A program that has been found fit to take over.
 pub struct Successor(Program);
 

@@ -169,6 +169,7 @@ impl State {
             return refuse(Code::InUse, message);
         }
         self.cluster.restoration = None;
+        self.cluster.unknown_chunks.clear();
         Ok(())
     }
 }

@@ -70,6 +70,8 @@ pub struct Watch {
     /// By action, and then the chunk with the fewest good copies first.
     pub orders: BTreeMap<Action, BTreeSet<(usize, ChunkId)>>,
     pub used_bytes: u64,
+    /// Kept free for the masters' archive.
+    pub archive_room_bytes: u64,
     pub out_of_space: bool,
     /// Space that committed state does not know of: strays, targets and allocations being proposed.
     pub unlisted_bytes: u64,
@@ -123,7 +125,7 @@ pub struct Monitor {
     domain_numbers: BTreeMap<String, Domain>,
     journal_end: usize,
     stamps: Option<(u64, u64)>,
-    was_restoring: bool,
+    kept_unlisted: bool,
 }
 
 impl Monitor {
@@ -161,7 +163,7 @@ impl Monitor {
             domain_numbers: BTreeMap::new(),
             journal_end: 0,
             stamps: None,
-            was_restoring: false,
+            kept_unlisted: false,
         }
     }
 
@@ -174,7 +176,8 @@ impl Monitor {
             Some(changes) => changes.for_each(|&(chunk, change)| self.note(chunk, change, now)),
             None => self.lap.begin(),
         }
-        if std::mem::replace(&mut self.was_restoring, state.is_restoring()) && !state.is_restoring()
+        if std::mem::replace(&mut self.kept_unlisted, state.keeps_unlisted())
+            && !state.keeps_unlisted()
         {
             self.lap.begin();
         }
@@ -194,6 +197,10 @@ impl Monitor {
             self.survey(state, liveness);
         }
         changed
+    }
+
+    pub fn domain_of(&self, disk: DiskId) -> Option<Domain> {
+        self.disks.get(&disk).map(|watch| watch.standing.domain)
     }
 
     pub fn note_machine(&mut self, node: &str, machine: Machine) {
@@ -318,7 +325,8 @@ impl Monitor {
             let watch = self.disks.entry(id).or_default();
             watch.arriving |= beat.begins_inventory;
             self.space_freed |= report.used_bytes < watch.used_bytes;
-            watch.used_bytes = report.used_bytes;
+            (watch.used_bytes, watch.archive_room_bytes) =
+                (report.used_bytes, report.archive_room_bytes);
             if !beat.more {
                 watch.sweeping_beats = watch.sweeping_beats.saturating_sub(1);
                 self.dirty.extend(std::mem::take(&mut watch.dropping));

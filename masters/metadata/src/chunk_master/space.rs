@@ -59,7 +59,9 @@ impl Capacity {
 
 impl Monitor {
     fn open_bytes(&self, disk: &stored::Disk, tier: Tier) -> u64 {
-        disk.capacity_bytes - tier.keep_bytes(&self.settings, disk.capacity_bytes)
+        let archive_bytes = self.disks.get(&DiskId(disk.id)).map_or(0, |it| it.archive_room_bytes);
+        let keep_bytes = tier.keep_bytes(&self.settings, disk.capacity_bytes);
+        (disk.capacity_bytes - keep_bytes).saturating_sub(archive_bytes)
     }
 
     pub(super) fn candidate(&self, state: &State, id: DiskId, tier: Tier) -> Option<Candidate> {

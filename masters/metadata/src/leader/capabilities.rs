@@ -65,9 +65,8 @@ impl<C: Consensus> Leader<C> {
         })
     }
 
-    /// Carries out a request, if it is `caller`'s to make.
+    /// Carries out a request that is `caller`'s to make.
     pub(super) async fn serve(&self, caller: &Principal, mut body: Request) -> Answer<Reply> {
-        self.consensus.read(|state| state.permit(caller, &body))?;
         let access = |id| {
             let volume = VolumeId(id);
             let of = |volume: &crate::stored::Volume| volume.access(caller);

@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use cairn_protocol::{SegmentId, SnapshotId, VolumeId};
-use futures_util::future::join5;
+use futures_util::future::{join3, join5};
 
-use super::{Leader, View, stopping::ROLL_CALL};
+use super::{Leader, Phase, View, stopping::ROLL_CALL};
 use crate::{
     Consensus,
     block_master::owners::Spread,
@@ -109,11 +109,25 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Makes the periodic decisions. It never returns: drop it when the term ends.
+    /// Makes the periodic decisions. Drop it when the term ends. It returns only around a recovery,
+    /// and then a new [`Leader`] must take this one's place.
     pub async fn run(&self) {
         while self.start().await.is_err() {
             self.consensus.sleep(self.settings.tick).await;
         }
+        let is_checked = self.phase.get() == Phase::Serving || self.check().await == Ok(false);
+        if is_checked {
+            self.enter(Phase::Serving);
+            self.while_serving(self.tend()).await;
+            if let Err(failure) = self.check().await {
+                tracing::warn!(cause = failure.message, "the recovery begins again");
+            }
+        }
+        self.enter(Phase::Ended);
+    }
+
+    async fn tend(&self) {
+        self.soft.borrow_mut().liveness.restart_clocks(self.consensus.now());
         self.view(|view| view.state.blocks.volumes().for_each(|v| view.note_home(VolumeId(v.id))));
         // Apart, so that a slow commit neither looks like a stall nor delays a fail-over.
         join5(
@@ -121,7 +135,7 @@ impl<C: Consensus> Leader<C> {
             self.tend_backlog(),
             self.tend_segments(),
             self.tend_chunks(),
-            self.tend_keys(),
+            join3(self.tend_keys(), self.tend_archive(), self.make_snapshots()),
         )
         .await;
     }
@@ -130,6 +144,9 @@ impl<C: Consensus> Leader<C> {
         loop {
             let members = self.consensus.members();
             let doubtful = members.iter().filter(|member| member.up).count() <= members.len() / 2;
+            if !doubtful {
+                self.consensus.vouch(true);
+            }
             self.view(|view| {
                 view.soft.doubtful = doubtful && !members.is_empty();
                 if view.soft.doubtful {

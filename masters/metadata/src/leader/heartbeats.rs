@@ -7,11 +7,12 @@ use std::{
 
 use cairn_protocol::{DiskId, Level, pb};
 
-use super::{Leader, REVIEW_MAX, View, mix, pacing::SLICE};
+use super::{Leader, REVIEW_MAX, View, pacing::SLICE};
 use crate::{
     Consensus, State,
     chunk_master::domains::Machine,
     failure::{Answer, Code, check_name, refuse, tame},
+    history::mix,
     nodes::was_removed,
     stored::{self, Process, Role, command::Action, disk::Condition},
 };
@@ -316,6 +317,9 @@ impl<C: Consensus> Leader<C> {
             (process.machine, process.default_domain) = (machine.id, machine.decides_domain);
         }
         let mut disks = disk_records(&name, &beat.disks)?;
+        if let Some(known) = self.view(|view| view.lead_of(&beat)) {
+            self.check_not_behind(known).await?;
+        }
         let (instance, serial) = (process.instance, beat.serial);
         let marked = beat.disks.iter().filter(|disk| disk.incarnation != 0);
         let incarnations: BTreeMap<_, _> = marked.map(|disk| (disk.id, disk.incarnation)).collect();
@@ -385,7 +389,7 @@ impl<C: Consensus> Leader<C> {
         } else {
             self.confirm_if_doubtful().await?
         }
-        Ok(self.view(|view| {
+        let mut reply = self.view(|view| {
             let session = view.soft.chunk_sessions.get(&name);
             let latest = session.is_some_and(|s| (s.instance, s.serial) == (instance, serial));
             let orders = match fresh && latest && !view.state.lacks_incarnation() {
@@ -404,8 +408,16 @@ impl<C: Consensus> Leader<C> {
                 orders,
                 scrub_generation: view.scrub_under_way().unwrap_or(0),
                 may_stop: view.chunkserver_may_stop(&name),
+                archive_disks: view
+                    .archive_disks()
+                    .filter(|&id| ids.contains(&DiskId(id)))
+                    .collect(),
             }
-        }))
+        });
+        if !reply.orders.is_empty() && !self.may_give_orders().await {
+            reply.orders.clear();
+        }
+        Ok(reply)
     }
 
     pub(super) async fn block_heartbeat(

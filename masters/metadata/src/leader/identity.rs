@@ -41,6 +41,7 @@ impl State {
             Body::ChunkHeartbeat(call) => beat(&call.node, Role::Chunkserver),
             Body::BlockHeartbeat(call) => beat(&call.node, Role::Blockserver),
             Body::ClientHeartbeat(call) if call.gateway => beat(&call.node, Role::Gateway),
+            Body::SyncArchive(call) => Some((&call.node, Some(Role::Chunkserver))),
             Body::Report(call) => Some((&call.node, None)),
             Body::OpenSegment(call) => Some((&call.node, Some(Role::Blockserver))),
             Body::GetSegment(call) => owner(call.segment, call.epoch),

@@ -1,6 +1,7 @@
 //! One term of leadership: its soft state, and the dispatch of requests.
 
 mod admin;
+mod archive;
 mod attachments;
 mod avoided;
 mod blacklist;
@@ -12,6 +13,7 @@ mod heartbeats;
 mod identity;
 mod pacing;
 mod partitions;
+mod recovery;
 mod removal;
 mod reports;
 mod restoration;
@@ -28,6 +30,7 @@ mod volumes;
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
+    pin::pin,
     rc::Rc,
     time::Duration,
 };
@@ -37,12 +40,16 @@ use cairn_protocol::{
     pb::{self, reply::Body as Reply, request::Body as Request},
 };
 use cairn_security::{Principal, Role, Signer};
+use futures_util::future::{Either, select};
+use tokio::sync::Notify;
 
+use self::archive::durability::Durability;
 use crate::{
-    Consensus, Settings, State,
+    Consensus, Need, NotLeader, Settings, State,
     block_master::{Usage, owners::Homes},
     chunk_master::Monitor,
     failure::{Answer, Code, refuse},
+    history::mix,
     level::stored_level,
     liveness::Liveness,
     state::Issued,
@@ -52,13 +59,30 @@ use crate::{
 /// How many chunks are looked at in passing. The rest wait for a slice: see [`pacing`].
 const REVIEW_MAX: usize = 64;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// The state may be behind the archive: see [`recovery`].
+    Checking,
+    Serving,
+    /// The state is being replaced, and another [`Leader`] will serve it.
+    Ended,
+}
+
 /// Answers requests and makes decisions for one term. Make a new one for each.
 pub struct Leader<C> {
     consensus: C,
     settings: Settings,
     /// The state shows all earlier terms, and the cluster has its identifier.
     started: Cell<bool>,
+    phase: Cell<Phase>,
+    phase_changed: Notify,
     soft: RefCell<Soft>,
+    recovery: RefCell<recovery::Recovery>,
+    /// There may be something to send to the archive's disks, they have reported, and one of them
+    /// waits for a snapshot.
+    archive_work: Notify,
+    archive_progress: Notify,
+    snapshot_wanted: Notify,
     /// The chunks that large requests have dealt with since one of them paused. This lock is first
     /// come, first served, and needs no runtime.
     turns: tokio::sync::Mutex<usize>,
@@ -69,6 +93,7 @@ pub struct Leader<C> {
 /// Everything that the next leader can learn again from the nodes.
 struct Soft {
     liveness: Liveness,
+    archive: archive::Archive,
     releases: upgrade::Releases,
     signer: Option<Rc<Signer>>,
     monitor: Monitor,
@@ -115,14 +140,6 @@ impl<F: FnMut()> Drop for Undo<F> {
     }
 }
 
-/// SplitMix64's step.
-fn mix(digest: u64, value: u64) -> u64 {
-    let x = (digest ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
-}
-
 impl View<'_> {
     fn catch_up(&mut self, review_max: usize) {
         let Self { state, soft, settings, now } = self;
@@ -165,6 +182,7 @@ impl<C: Consensus> Leader<C> {
         settings.min_copies = settings.min_copies.clamp(2, 3);
         let soft = Soft {
             liveness: Liveness::new(consensus.now()),
+            archive: archive::Archive::new(consensus.random()),
             releases: upgrade::Releases::default(),
             signer: None,
             monitor: Monitor::new(settings.clone(), consensus.random()),
@@ -189,7 +207,13 @@ impl<C: Consensus> Leader<C> {
             consensus,
             settings,
             started: Cell::new(false),
+            phase: Cell::new(Phase::Checking),
+            phase_changed: Notify::new(),
             soft: RefCell::new(soft),
+            recovery: RefCell::default(),
+            archive_work: Notify::new(),
+            archive_progress: Notify::new(),
+            snapshot_wanted: Notify::new(),
             turns: 0.into(),
             removals: ().into(),
         }
@@ -204,8 +228,8 @@ impl<C: Consensus> Leader<C> {
     pub async fn handle(&self, caller: &Principal, request: pb::Request) -> pb::Reply {
         let body = Some(self.dispatch(caller, request).await.unwrap_or_else(Reply::Failure));
         // A caller of another cluster must not take this one's level for its own.
-        let is_foreign =
-            matches!(&body, Some(Reply::Failure(it)) if it.code() == Code::WrongCluster);
+        let is_foreign = matches!(&body, Some(Reply::Failure(it))
+            if matches!(it.code(), Code::WrongCluster | Code::Superseded));
         let level = if is_foreign { 0 } else { self.consensus.read(State::level).into() };
         pb::Reply { level, body }
     }
@@ -213,6 +237,12 @@ impl<C: Consensus> Leader<C> {
     async fn dispatch(&self, caller: &Principal, request: pb::Request) -> Answer<Reply> {
         self.start().await?;
         let (ours, theirs) = (self.consensus.read(State::cluster), ClusterId(request.cluster));
+        let is_superseded = |state: &State| state.supersedes(theirs, request.lineage);
+        if self.consensus.read(is_superseded) {
+            let message = "the masters have been recovered since this process joined them, so what \
+                           it knows is void; start it again";
+            return refuse(Code::Superseded, message);
+        }
         if theirs != ClusterId::NONE && theirs != ours {
             let message = format!(
                 "these masters keep cluster {ours}, but the caller belongs to cluster {theirs}; \
@@ -220,11 +250,8 @@ impl<C: Consensus> Leader<C> {
             );
             return refuse(Code::WrongCluster, message);
         }
-        if theirs != ClusterId::NONE && request.lineage != self.consensus.read(State::lineage) {
-            let message = "the masters have been restored from a backup since this process started, \
-                           so what it knows is void; start it again";
-            return refuse(Code::Obsolete, message);
-        }
+        let lineage = (theirs != ClusterId::NONE).then_some(request.lineage);
+        self.check_lineage(lineage)?;
         let release = request.release.unwrap_or_else(pb::Release::first);
         if let Err(refusal) = self.consensus.read(|state| state.admit_release(&release)) {
             if caller.role == Role::Node {
@@ -241,7 +268,13 @@ impl<C: Consensus> Leader<C> {
         }
         let (sender, arrived) = (upgrade::Releases::sender(&body), self.consensus.now());
         let speaks_for_node = self.check_speaker(caller, &body)?;
-        let reply = self.serve(caller, body).await?;
+        self.consensus.read(|state| state.permit(caller, &body))?;
+        if !self.await_check(&body).await? {
+            return self.serve(caller, body).await;
+        }
+        self.check_lineage(lineage)?;
+        let served = self.while_serving(self.serve_durably(caller, body)).await;
+        let reply = served.ok_or_else(NotLeader::default)??;
         if let Some(sender) = sender {
             if speaks_for_node {
                 self.bind(caller, &sender.0, sender.1).await?;
@@ -251,6 +284,49 @@ impl<C: Consensus> Leader<C> {
         Ok(reply)
     }
 
+    /// Masters that have yet to check their state may be the ones that are out of date.
+    fn check_lineage(&self, lineage: Option<u64>) -> Answer<()> {
+        let ours = self.consensus.read(State::lineage);
+        if self.phase.get() == Phase::Serving && lineage.is_some_and(|it| it != ours) {
+            let message = "the masters have been restored from a backup since this process started, \
+                           so what it knows is void; start it again";
+            return refuse(Code::Obsolete, message);
+        }
+        Ok(())
+    }
+
+    /// Holds the reply back until the archive has what it tells of.
+    async fn serve_durably(&self, caller: &Principal, body: Request) -> Answer<Reply> {
+        let durability = Durability::of(&body);
+        if durability == Durability::Full && Need::of(&body) == Need::Admin {
+            self.check_archivable()?;
+        }
+        let reply = self.serve(caller, body).await;
+        if !reply.as_ref().is_err_and(|failure| failure.code() == Code::NotLeader) {
+            self.await_archive(durability.for_reply(&reply)).await?;
+        }
+        reply
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.phase.set(phase);
+        self.phase_changed.notify_waiters();
+        self.archive_work.notify_waiters();
+    }
+
+    /// `None` if the masters stop serving first. `work` then goes no step further.
+    async fn while_serving<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let halted = async {
+            while self.phase.get() == Phase::Serving {
+                self.phase_changed.notified().await;
+            }
+        };
+        match select(pin!(halted), pin!(work)).await {
+            Either::Left(_) => None,
+            Either::Right((result, _)) => Some(result),
+        }
+    }
+
     async fn carry_out(&self, caller: &Principal, body: Request) -> Answer<Reply> {
         let done = |()| Reply::Done(pb::Done {});
         match body {
@@ -258,6 +334,8 @@ impl<C: Consensus> Leader<C> {
                 cluster: state.cluster().0,
                 lineage: state.lineage(),
                 unix_ms: self.unix_ms() + 1,
+                blank: state.is_blank(),
+                superseded: state.superseded_clusters(),
             }))),
             Request::GetTrust(r) => Ok(Reply::Trust(self.consensus.read(|state| state.trust(r)))),
             Request::Revoke(r) => self.revoke(caller, r).await.map(done),
@@ -311,6 +389,9 @@ impl<C: Consensus> Leader<C> {
             Request::GetRestoration(_) => self.restoration().await.map(Reply::Restoration),
             Request::AcceptRestored(r) => self.accept_restored(r).await.map(done),
             Request::FinishRestoration(_) => self.finish_restoration().await.map(done),
+            Request::SyncArchive(r) => self.sync_archive(r).await.map(Reply::ArchiveOrders),
+            Request::GetRecovery(_) => Ok(Reply::Recovery(self.recovery_report())),
+            Request::Recover(r) => self.recover(&r).map(Reply::Recovery),
             Request::GetUpgrade(_) => self.get_upgrade().await.map(Reply::Upgrade),
             Request::FinishUpgrade(_) => self.finish_upgrade().await.map(Reply::Upgrade),
             Request::GetBackup(_) => {
@@ -332,10 +413,16 @@ impl<C: Consensus> Leader<C> {
             let own = self.consensus.members().into_iter().find(|member| member.leads);
             let newest = own.and_then(|own| own.release).map_or(Level::FIRST, |it| it.levels().max);
             let command = stored::Bootstrap { cluster, level: stored_level(newest) };
-            self.commit(Action::Bootstrap(command)).await?;
+            self.propose(0, Action::Bootstrap(command)).await?;
         }
         if !self.started.replace(true) {
             self.soft.borrow_mut().liveness.restart_clocks(self.consensus.now());
+            self.soft.borrow_mut().archive.newcomer_at = self.consensus.now();
+            // Blank masters have nothing to lose, and must be ready to recover another cluster.
+            let is_moot = self.consensus.read(|state| !state.has_archive() || state.is_blank());
+            if is_moot || self.consensus.is_vouched_for() {
+                self.enter(Phase::Serving);
+            }
         }
         Ok(())
     }
@@ -352,10 +439,7 @@ impl<C: Consensus> Leader<C> {
 
     /// Nodes leave a leader that has no quorum to look for another, so their silence meanwhile
     /// is no sign of death.
-    async fn with_quorum<T>(
-        &self,
-        wait: impl Future<Output = Result<T, crate::NotLeader>>,
-    ) -> Answer<T> {
+    async fn with_quorum<T>(&self, wait: impl Future<Output = Result<T, NotLeader>>) -> Answer<T> {
         let began = self.consensus.now();
         let result = wait.await;
         let now = self.consensus.now();
@@ -374,10 +458,19 @@ impl<C: Consensus> Leader<C> {
     }
 
     async fn commit_once(&self, token: u64, action: Action) -> Answer<Issued> {
+        if self.phase.get() != Phase::Serving {
+            return Err(NotLeader::default().into());
+        }
+        self.propose(token, action).await
+    }
+
+    async fn propose(&self, token: u64, action: Action) -> Answer<Issued> {
         tracing::trace!(?action, "proposing");
         let level = action.new_level().unwrap_or_else(|| self.consensus.read(State::level));
         let command = COMMAND.encode(level, [stored::Command { token, action: Some(action) }]);
-        self.with_quorum(self.consensus.propose(command)).await?.0
+        let outcome = self.with_quorum(self.consensus.propose(command)).await?;
+        self.archive_work.notify_waiters();
+        outcome.0
     }
 
     fn unix_s(&self) -> u64 {

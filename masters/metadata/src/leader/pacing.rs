@@ -1,7 +1,9 @@
 //! Work that grows with the chunks comes in slices with pauses between them, since heartbeats and
 //! Raft share its thread, and a long wait of theirs passes for a death.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
+
+use futures_util::future::{Either, select};
 
 use super::Leader;
 use crate::Consensus;
@@ -19,6 +21,16 @@ impl<C: Consensus> Leader<C> {
         let past_ns = self.consensus.now().as_nanos() % tick.as_nanos();
         let past = Duration::from_nanos(past_ns.try_into().expect("less than a tick"));
         self.consensus.sleep(tick - past).await;
+    }
+
+    /// Says whether `woken` came before the deadline.
+    pub(super) async fn wait(&self, woken: impl Future<Output = ()>, deadline: Duration) -> bool {
+        let left = deadline.saturating_sub(self.consensus.now());
+        !left.is_zero()
+            && matches!(
+                select(pin!(woken), pin!(self.consensus.sleep(left))).await,
+                Either::Left(_)
+            )
     }
 
     /// Returns at a moment when every verdict is up to date.

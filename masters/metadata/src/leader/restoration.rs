@@ -51,14 +51,16 @@ impl View<'_> {
     }
 
     fn restoration(&self) -> pb::Restoration {
-        let Some(stored) = &self.state.cluster.restoration else { return <_>::default() };
-        let held = self.state.blocks.volumes().filter(|volume| volume.held);
-        let mut report = pb::Restoration {
-            backup_unix_s: stored.backup_unix_s.max(1),
-            awaited_nodes: self.awaited_nodes().into_iter().collect(),
-            held: held.map(|volume| self.evidence(volume)).collect(),
-            ..Default::default()
-        };
+        let mut report = pb::Restoration::default();
+        if !self.state.keeps_unlisted() {
+            return report;
+        }
+        if let Some(stored) = &self.state.cluster.restoration {
+            let held = self.state.blocks.volumes().filter(|volume| volume.held);
+            report.backup_unix_s = stored.backup_unix_s.max(1);
+            report.awaited_nodes = self.awaited_nodes().into_iter().collect();
+            report.held = held.map(|volume| self.evidence(volume)).collect();
+        }
         let mut last = ChunkId::NONE;
         for (chunk, replica) in self.soft.monitor.reports() {
             if self.state.chunks.get(chunk).is_none() && !self.state.is_deleted(chunk) {

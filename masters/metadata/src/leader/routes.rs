@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use cairn_protocol::pb;
 
-use super::mix;
+use crate::history::mix;
 
 /// A BlockServer that is further behind than this gets the whole table.
 const VERSIONS_MAX: usize = 8;

@@ -7,7 +7,7 @@ use cairn_protocol::{
     pb::{self, status::Health},
 };
 
-use super::{Leader, View};
+use super::{Leader, Phase, View};
 use crate::{
     Consensus, Member,
     chunk_master::{domains::Domains, verdict::Harm},
@@ -393,6 +393,7 @@ impl View<'_> {
         let nodes = self.nodes(members, unix_s, &mut findings);
         self.check_service(&mut findings);
         self.check_machines(&mut findings);
+        self.archive_problems().into_iter().for_each(|it| findings.add(Health::Ok, it));
         self.unused_copies().into_iter().for_each(|it| findings.add(Health::Ok, it));
         let (chunks_degraded, chunks_unavailable) = self.check_chunks(&mut findings);
         let full_permille = 1000 - monitor.capacity(self.state).free_permille().min(1000);
@@ -468,8 +469,19 @@ impl<C: Consensus> Leader<C> {
     }
 
     pub(super) async fn status(&self) -> Answer<pb::Status> {
-        self.settle().await?;
+        let is_serving = self.phase.get() == Phase::Serving;
+        if is_serving {
+            self.settle().await?;
+        }
         let (members, unix_s) = (self.consensus.members(), self.unix_s());
-        Ok(self.view(|view| view.status(&members, unix_s)))
+        let mut status = self.view(|view| view.status(&members, unix_s));
+        let obstacle = self.recovery_report().obstacle;
+        if let Some((first, rest)) = obstacle.split_at_checked(1) {
+            status.set_health(Health::Unavailable);
+            // Nothing is known of the nodes and chunks yet.
+            status.problems.retain(|_| is_serving);
+            status.problems.insert(0, format!("{}{rest}.", first.to_uppercase()));
+        }
+        Ok(status)
     }
 }

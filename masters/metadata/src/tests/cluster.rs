@@ -11,6 +11,7 @@ use std::{
 };
 
 use cairn_protocol::{
+    archive::Index,
     control::{Call, Code},
     pb::{self, replica_order::Action, replica_report::State as Replica},
 };
@@ -32,6 +33,7 @@ pub struct Log {
     pub origin: RefCell<Option<Vec<u8>>>,
     /// What the master runs.
     pub release: RefCell<pb::Release>,
+    pub is_vouched_for: Cell<bool>,
     draws: Cell<u64>,
 }
 
@@ -83,6 +85,18 @@ impl Consensus for Rc<Log> {
             release,
         }]
     }
+
+    fn is_vouched_for(&self) -> bool {
+        self.is_vouched_for.get()
+    }
+
+    fn vouch(&self, is_latest: bool) {
+        self.is_vouched_for.set(is_latest);
+    }
+
+    async fn offload<T>(&self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
 }
 
 /// A ChunkServer with one disk, whose identifier is the server's number.
@@ -95,6 +109,10 @@ pub struct ChunkServer {
     pub orders: Vec<pb::ReplicaOrder>,
     /// What each mend fails to find.
     pub loses_blocks: u32,
+    pub archive: Index<pb::ArchiveRecord>,
+    sync: pb::SyncArchive,
+    /// Its call about the archive that the leader holds.
+    syncing: Option<Pin<Box<dyn Future<Output = pb::Reply>>>>,
     changed: BTreeSet<u64>,
     has_reported: bool,
     serial: u64,
@@ -128,6 +146,36 @@ impl ChunkServer {
             scrub: Some(self.scrub),
             ..Default::default()
         }
+    }
+
+    /// Stores all that the leader has for its archive. Says whether that was anything.
+    fn sync_archive(&mut self, leader: &Rc<Leader<Rc<Log>>>) -> bool {
+        let Some(disk) = self.disks.first().filter(|it| !self.silent && it.failure.is_empty())
+        else {
+            self.syncing = None;
+            return false;
+        };
+        if self.sync.cluster == 0 {
+            self.sync.cluster = leader.consensus().read(State::cluster).0;
+        }
+        let (node, path) = (self.node.name.clone(), disk.path.clone());
+        let call = pb::SyncArchive {
+            node,
+            path,
+            disk: disk.id,
+            revision: disk.revision,
+            ..self.sync.clone()
+        };
+        let leader = leader.clone();
+        let call = || Box::pin(async move { handle(&leader, call, false).await }) as _;
+        let Poll::Ready(reply) = poll(self.syncing.get_or_insert_with(call).as_mut()) else {
+            return false;
+        };
+        self.syncing = None;
+        let Ok(orders) = answer::<pb::SyncArchive>(reply) else { return false };
+        let is_busy = !orders.idle;
+        self.archive.obey(orders, &mut self.sync);
+        is_busy
     }
 
     fn obey(&mut self, reply: pb::ChunkOrders) {
@@ -204,15 +252,6 @@ fn answer<C: Call>(reply: pb::Reply) -> Result<C::Reply, pb::Failure> {
     }
 }
 
-fn at_once<C: Call>(
-    leader: &Leader<Rc<Log>>,
-    call: C,
-    is_old: bool,
-) -> Result<C::Reply, pb::Failure> {
-    let Poll::Ready(reply) = poll(pin!(handle(leader, call, is_old))) else { panic!("it waits") };
-    answer::<C>(reply)
-}
-
 pub fn identity(name: &str, instance: u64) -> pb::NodeIdentity {
     let (name, address) = (name.to_owned(), format!("127.0.0.1:{instance}"));
     let failure_domain = name.clone();
@@ -256,6 +295,7 @@ impl Cluster {
         let snapshot = self.log.state.borrow().snapshot();
         *self.log.state.borrow_mut() = State::restore(&snapshot).unwrap();
         let leader = Rc::new(Leader::new(self.log.clone(), self.settings.clone()));
+        self.chunkservers.values_mut().for_each(|server| server.syncing = None);
         self.leader = leader.clone();
         self.duties = Box::pin(async move { leader.run().await });
     }
@@ -286,19 +326,50 @@ impl Cluster {
         self.blockservers.get_mut(name).unwrap()
     }
 
+    /// Lets the leader and the archive's disks do all that takes no time.
+    fn settle(&mut self) {
+        for round in 0.. {
+            if poll(self.duties.as_mut()).is_ready() {
+                self.elect();
+            }
+            let new = self.chunkservers.values_mut().filter(|it| !self.old.contains(&it.node.name));
+            if new.filter_map(|it| it.sync_archive(&self.leader).then_some(())).count() == 0
+                && round > 0
+            {
+                return;
+            }
+        }
+    }
+
+    /// `None` if the reply would take time, and is lost.
+    fn at_once<C: Call>(&mut self, call: C, is_old: bool) -> Option<Result<C::Reply, pb::Failure>> {
+        let leader = self.leader.clone();
+        let mut reply = pin!(handle(&leader, call, is_old));
+        let mut polled = poll(reply.as_mut());
+        if polled.is_pending() {
+            self.settle();
+            polled = poll(reply);
+        }
+        if let Poll::Ready(reply) = polled { Some(answer::<C>(reply)) } else { None }
+    }
+
     fn step(&mut self) {
         self.log.now.set(self.log.now.get() + STEP);
-        assert!(poll(self.duties.as_mut()).is_pending());
+        self.settle();
         if !self.log.now.get().as_millis().is_multiple_of(250) {
             return;
         }
-        for server in self.chunkservers.values_mut().filter(|server| !server.silent) {
-            let is_old = self.old.contains(&server.node.name);
-            if let Ok(orders) = at_once(&self.leader, server.heartbeat(), is_old) {
-                server.obey(orders);
+        let stores = self.chunkservers.iter().filter(|(_, server)| !server.silent);
+        for id in stores.map(|(&id, _)| id).collect::<Vec<_>>() {
+            let is_old = self.old.contains(&self.chunkservers[&id].node.name);
+            let heartbeat = self.disk(id).heartbeat();
+            if let Some(Ok(orders)) = self.at_once(heartbeat, is_old) {
+                self.disk(id).obey(orders);
             }
         }
-        for server in self.blockservers.values_mut().filter(|server| !server.silent) {
+        let owners = self.blockservers.iter().filter(|(_, server)| !server.silent);
+        for name in owners.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            let server = self.owner(&name);
             let reports = std::mem::take(&mut server.usage_changed) || server.last.send_usage;
             let heartbeat = pb::BlockHeartbeat {
                 node: Some(server.node.clone()),
@@ -306,9 +377,9 @@ impl Cluster {
                 disks_digest: server.last.disks_digest,
                 usage: if reports { server.usage.clone() } else { Vec::new() },
             };
-            if let Ok(orders) =
-                at_once(&self.leader, heartbeat, self.old.contains(&server.node.name))
-            {
+            let is_old = self.old.contains(&self.blockservers[&name].node.name);
+            if let Some(Ok(orders)) = self.at_once(heartbeat, is_old) {
+                let server = self.owner(&name);
                 if orders.assignments_digest != server.last.assignments_digest {
                     server.assignments = orders.assignments.clone();
                 }
@@ -322,16 +393,17 @@ impl Cluster {
     }
 
     pub fn call_as_first_release<C: Call>(&mut self, call: C) -> C::Reply {
-        at_once(&self.leader, call, true).unwrap()
+        self.at_once(call, true).expect("no wait").unwrap()
     }
 
     pub fn try_call<C: Call>(&mut self, call: C) -> Result<C::Reply, pb::Failure> {
         let leader = self.leader.clone();
-        let mut reply = pin!(handle(&leader, call, false));
+        let (mut reply, mut has_settled) = (pin!(handle(&leader, call, false)), false);
         loop {
             match poll(reply.as_mut()) {
                 Poll::Ready(reply) => return answer::<C>(reply),
-                Poll::Pending => self.step(),
+                Poll::Pending if std::mem::replace(&mut has_settled, true) => self.step(),
+                Poll::Pending => self.settle(),
             }
         }
     }

@@ -1,5 +1,7 @@
 //! `cairn metadata`: backing the masters up, restoring them, and what follows that.
 
+pub mod recover;
+
 use std::{
     fs::{self, File},
     io::{self, IsTerminal, Read, Write},
@@ -10,8 +12,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cairn_metadata::{Backup, BackupError};
 use cairn_ops_cli::{Console, confirm, count, escape, size, table, time};
 use cairn_protocol::{
-    control::{Call, Masters},
-    pb,
+    control::{Call, Code, Masters},
+    pb::{self, recovery::Phase},
 };
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -30,9 +32,11 @@ pub enum Command {
         #[arg(long)]
         offline: bool,
     },
+    /// Bring masters that have lost their directories back from the storage disks
+    Recover(recover::Options),
     /// Put a backup into the empty directory of the one stopped master that --config describes
     Restore { file: PathBuf },
-    /// Show what a restoration waits for, and what is known of each held volume
+    /// Show what a recovery or restoration waits for, and what is known of each held volume
     Status,
     /// Serve held volumes as the backup knows them, without what was written later
     Accept {
@@ -65,10 +69,20 @@ impl Link {
         self.1.block_on(self.0.call(call)).map_err(|error| anyhow!(escape(&error.to_string())))
     }
 
+    /// `None` from masters of release 0.1.0, which do not know the request.
+    fn recovery(&self) -> Result<Option<pb::Recovery>> {
+        match self.1.block_on(self.0.call(pb::GetRecovery {})) {
+            Err(error) if error.code() == Some(Code::Invalid) => Ok(None),
+            result => result.map(Some).map_err(|error| anyhow!(escape(&error.to_string()))),
+        }
+    }
+
+    /// Waits for masters that are catching up from the disks.
     fn restoration(&self) -> Result<pb::Restoration> {
-        let restoration = self.call(pb::GetRestoration {})?;
-        ensure!(restoration.backup_unix_s != 0, "no restoration is under way");
-        Ok(restoration)
+        while self.recovery()?.is_some_and(|it| it.phase() == Phase::Loading) {
+            std::thread::sleep(recover::POLL);
+        }
+        self.call(pb::GetRestoration {})
     }
 }
 
@@ -88,10 +102,20 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
     match command {
         Command::Backup { file, offline } => back_up(&file, offline, config, console),
         Command::Restore { file } => restore(&file, config, console),
-        Command::Status => status(&Link::open(config)?.call(pb::GetRestoration {})?, console),
+        Command::Recover(options) => recover::run(&options, config, console),
+        Command::Status => {
+            let link = Link::open(config)?;
+            match link.recovery()?.filter(|it| it.phase() != Phase::Serving) {
+                Some(recovery) => recover::status(&recovery, console),
+                None => status(&link.call(pb::GetRestoration {})?, console),
+            }
+        }
         Command::Accept { mut volumes, all, yes } => {
             let link = Link::open(config)?;
             let restoration = link.restoration()?;
+            if restoration.backup_unix_s == 0 {
+                return console.report(json!({ "accepted": [] }), "No volume is held.");
+            }
             if all {
                 volumes = restoration.held.into_iter().map(|volume| volume.name).collect();
             }
@@ -114,11 +138,16 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
         }
         Command::Finish { yes } => {
             let link = Link::open(config)?;
-            let pb::Restoration { unlisted_chunks, held, .. } = link.restoration()?;
+            let pb::Restoration { unlisted_chunks, held, backup_unix_s, .. } =
+                link.restoration()?;
+            if backup_unix_s == 0 && unlisted_chunks == 0 {
+                return console
+                    .report(json!({ "deleted_chunks": 0 }), "Nothing is left to finish.");
+            }
             let chunks = count(unlisted_chunks, "chunk");
             let action = format!(
-                "delete {chunks} for good, with all that was written between the backup and its \
-                 restoring, so that no newer backup is of use"
+                "delete {chunks} for good, with all that was written after the state that the \
+                 masters went on from, so that no later state is of use"
             );
             if let Some(pb::restoration::Volume { name, .. }) = held.first() {
                 anyhow::bail!(
@@ -127,7 +156,7 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
             }
             confirm(&action, yes)?;
             link.call(pb::FinishRestoration {})?;
-            let text = format!("Finished. The disks are dropping {chunks}. Take a new backup.");
+            let text = format!("Finished. The disks are dropping {chunks}.");
             console.report(json!({ "deleted_chunks": unlisted_chunks }), text)
         }
     }
@@ -212,33 +241,54 @@ fn restore(path: &Path, config: &Config, console: Console) -> Result<()> {
     };
     let backup = read().with_context(|| format!("cannot restore {path:?}"))?;
     let (report, text) = describe(&backup);
+    let next = match backup.has_archive() {
+        true => "They catch up from the disks, which `cairn metadata status` shows.",
+        false => {
+            "Then repeat any revocation made since the backup, and run `cairn metadata status`."
+        }
+    };
     cairn_masters::restore_directory(&master.config, master.listen.to_string(), backup)?;
     let text = format!(
         "Restored {text}.\nStart this master, the others with empty directories, and every storage \
-         node.\nThen repeat any revocation made since the backup, and run `cairn metadata status`."
+         node.\n{next}"
     );
     console.report(report, text)
 }
 
-fn status(restoration: &pb::Restoration, console: Console) -> Result<()> {
+fn restoration_json(restoration: &pb::Restoration) -> Value {
     let pb::Restoration { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
         restoration;
     let items = held.iter().map(
         |it| json!({ "name": it.name, "changed": it.changed, "missing_chunks": it.missing_chunks }),
     );
-    let report = json!({
+    json!({
         "restoring": *backup_unix_s != 0,
         "backup_unix_s": (*backup_unix_s != 0).then_some(backup_unix_s),
         "awaited_nodes": awaited_nodes,
         "held": items.collect::<Value>(),
         "unlisted_chunks": unlisted_chunks,
         "unlisted_bytes": unlisted_bytes,
-    });
+    })
+}
+
+fn status(restoration: &pb::Restoration, console: Console) -> Result<()> {
+    let pb::Restoration { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
+        restoration;
+    let report = restoration_json(restoration);
     if *backup_unix_s == 0 {
-        return console.report(report, "No restoration is under way.");
+        let mut text = "No recovery or restoration is under way.".to_owned();
+        if *unlisted_chunks > 0 {
+            text += &format!(
+                "\nThe disks keep {} ({}) from after the state that was recovered. `cairn metadata \
+                 finish` deletes them.",
+                count(*unlisted_chunks, "chunk"),
+                size(*unlisted_bytes)
+            );
+        }
+        return console.report(report, text);
     }
     let mut text = format!(
-        "The masters were restored from a backup of {}.\nThe disks keep {} ({}) that they do not list.\n\n",
+        "The masters went on from a state of {} or earlier.\nThe disks keep {} ({}) that they do not list.\n\n",
         time(*backup_unix_s),
         count(*unlisted_chunks, "chunk"),
         size(*unlisted_bytes)

@@ -1,0 +1,120 @@
+//! A disk's copy of the masters' archive: storing what the leader sends, and handing it back.
+
+mod frame;
+mod log;
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, MasterError};
+use cairn_protocol::{ClusterId, pb};
+use cairn_reactor::{Instant, now, remote, sleep};
+use cairn_ussfs::Ussfs;
+
+use self::log::Log;
+use crate::Error;
+use crate::server::Node;
+
+/// How often the records are read again. The leader replaces what has been damaged.
+const SCRUB_INTERVAL: Duration = Duration::from_secs(3600);
+
+/// One disk's exchange with the leader.
+pub(crate) struct Sync {
+    node: Arc<Node>,
+    path: PathBuf,
+    cluster: ClusterId,
+    log: Log,
+    scrubbed: Instant,
+    term: u64,
+    extract: Option<pb::ArchiveExtract>,
+}
+
+impl Sync {
+    pub async fn load(
+        node: &Arc<Node>,
+        fs: &Ussfs,
+        path: &Path,
+        cluster: ClusterId,
+    ) -> Result<Self, Error> {
+        let log = Log::load(fs, cluster).await;
+        let log = log.map_err(|frame::Version(it)| Error::ArchiveVersion(path.into(), it))?;
+        let (node, path) = (node.clone(), path.into());
+        Ok(Self { node, path, cluster, log, scrubbed: now(), term: 0, extract: None })
+    }
+
+    /// Has the heartbeats tell of it.
+    pub fn post(&self, fs: &Ussfs) {
+        self.node.board.post_archive(fs.id(), self.log.summary().known, self.log.room_bytes(fs));
+    }
+
+    /// Reports, and waits for what the leader has to say.
+    pub async fn ask(&mut self, fs: &Ussfs) -> Result<pb::ArchiveOrders, MasterError> {
+        let report = pb::SyncArchive {
+            node: self.node.config.name.clone(),
+            disk: fs.id().0,
+            path: self.path.to_string_lossy().into_owned(),
+            cluster: self.cluster.0,
+            revision: fs.vitals().revision(),
+            awaits_admission: self.node.board.awaits_admission(fs.id()),
+            term: self.term,
+            summary: Some(self.log.summary()),
+            damaged: self.log.is_damaged(),
+            wants_snapshot: self.log.wants_snapshot(fs),
+            extract: self.extract.take(),
+        };
+        let masters = &self.node.masters;
+        match masters.call(report.clone()).await {
+            // The cluster's masters may have been replaced by blank ones.
+            Err(error) if matches!(error.code(), None | Some(Code::WrongCluster)) => {
+                masters.unjoined().call(report).await
+            }
+            result => result,
+        }
+    }
+
+    pub async fn obey(&mut self, fs: &Ussfs, orders: pb::ArchiveOrders) {
+        self.term = orders.term;
+        for record in orders.store {
+            if let Err(error) = self.log.append(fs, record).await {
+                tracing::debug!(disk = %fs.id(), %error, "cannot store the masters' archive");
+                sleep(HEARTBEAT_INTERVAL).await;
+                break;
+            }
+        }
+        if let Some(first) = orders.read_from {
+            self.extract = self.log.extract(fs, first).await;
+        }
+        let is_unreadable = orders.read_from.is_some() && self.extract.is_none();
+        if is_unreadable || self.scrubbed.elapsed() > SCRUB_INTERVAL {
+            self.log.scrub(fs).await;
+            self.scrubbed = now();
+        }
+    }
+
+    pub async fn run(mut self, fs: Rc<Ussfs>, mut calls: remote::Receiver<()>) {
+        let mut is_idle = true;
+        loop {
+            if is_idle && self.log.summary().head.is_none() && calls.recv().await.is_none() {
+                return;
+            }
+            // What a retired disk holds cannot be read, and what it lacks proves nothing.
+            if fs.vitals().failure().is_some() {
+                return;
+            }
+            is_idle = match self.ask(&fs).await {
+                Ok(orders) => {
+                    let is_idle = orders.idle;
+                    self.obey(&fs, orders).await;
+                    self.post(&fs);
+                    is_idle
+                }
+                Err(_) => true,
+            };
+            if is_idle {
+                sleep(HEARTBEAT_INTERVAL / 4).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Disks of another cluster than the masters keep. That is a mistake, unless the masters have lost
+//! their directories and begun an empty cluster.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+
+use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL};
+use cairn_protocol::{ClusterId, pb};
+use cairn_reactor::sleep;
+use cairn_ussfs::{MountError, MountFailure, Options, Unmounted, Ussfs};
+
+use crate::server::Node;
+use crate::{Error, archive};
+
+/// The other cluster, if that is why a disk was not mounted.
+pub(crate) fn cluster_of(error: &MountError) -> Option<ClusterId> {
+    match error {
+        MountError::Failed { failure: MountFailure::OtherCluster { found, .. }, .. } => {
+            Some(*found)
+        }
+        _ => None,
+    }
+}
+
+/// Waits for the masters. A process that they supersede is started afresh meanwhile.
+async fn greet(node: &Node) -> pb::Welcome {
+    loop {
+        match node.masters.call(pb::Hello {}).await {
+            Ok(welcome) => return welcome,
+            Err(error) if error.is_transient() || error.code() == Some(Code::Superseded) => {
+                sleep(HEARTBEAT_INTERVAL).await;
+            }
+            Err(_) => return pb::Welcome::default(),
+        }
+    }
+}
+
+/// A new disk that joined blank masters before their recovery holds nothing, and is formatted again.
+pub(crate) async fn mount(
+    node: &Node,
+    path: &Path,
+    cluster: ClusterId,
+    options: Options,
+) -> Result<Ussfs, MountError> {
+    let result = Ussfs::mount(path, cluster, options).await;
+    let Some(found) = result.as_ref().err().and_then(cluster_of) else { return result };
+    if !greet(node).await.superseded.contains(&found.0) {
+        return result;
+    }
+    tracing::info!(
+        ?path,
+        "formatting an empty disk that had joined the masters before their recovery"
+    );
+    Unmounted::open(path)?.format(options.extent_bytes).await?;
+    Ussfs::mount(path, cluster, options).await
+}
+
+/// Offers a disk's archive for as long as the masters are blank, and then fails with `refusal`.
+/// Nothing is written to the disk until they have been told to recover from it.
+pub(crate) async fn offer(
+    node: &Arc<Node>,
+    path: &Path,
+    options: Options,
+    refusal: MountError,
+) -> Result<Infallible, Error> {
+    let contents = match greet(node).await.blank {
+        true => Unmounted::open(path)?.read().await.ok().flatten(),
+        false => None,
+    };
+    // Only a cluster that gives out revisions has an archive.
+    let contents = contents.filter(|it| it.revision() > 0 || !it.fs().list_reserved().is_empty());
+    let Some((contents, cluster)) = contents.zip(cluster_of(&refusal)) else {
+        return Err(refusal.into());
+    };
+    tracing::warn!(
+        ?path,
+        %cluster,
+        "the masters are blank, and a disk belongs to another cluster; if they have lost their \
+         directories, run `cairn metadata recover`"
+    );
+    let mut sync = archive::Sync::load(node, contents.fs(), path, cluster).await?;
+    if exchange(node, &mut sync, contents.fs(), false).await {
+        drop(contents);
+        let fs = Ussfs::mount(path, cluster, options).await?;
+        let mut sync = archive::Sync::load(node, &fs, path, cluster).await?;
+        exchange(node, &mut sync, &fs, true).await;
+    }
+    Err(refusal.into())
+}
+
+/// Ends when the masters are no longer blank, or with `true` when it would have to write.
+async fn exchange(node: &Node, sync: &mut archive::Sync, fs: &Ussfs, may_write: bool) -> bool {
+    loop {
+        match sync.ask(fs).await {
+            Ok(orders) if !orders.store.is_empty() && !may_write => return true,
+            Ok(orders) if !orders.idle => sync.obey(fs, orders).await,
+            _ if greet(node).await.blank => sleep(HEARTBEAT_INTERVAL).await,
+            _ => return false,
+        }
+    }
+}

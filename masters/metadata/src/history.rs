@@ -1,0 +1,78 @@
+//! Where the state is in the masters' history, and the commands that led there lately.
+//!
+//! From level 2 on every command has a position and goes into a running digest. That lets the
+//! archive on the disks be extended, and compared with the masters' own state.
+
+use std::collections::VecDeque;
+
+use cairn_protocol::{Level, archive::GENERATION_SHIFT, crc32c, pb::Mark};
+
+use crate::State;
+
+/// A disk that is further behind than this gets a snapshot.
+const RECENT_MAX_BYTES: usize = 8 << 20;
+/// What a command is reckoned to take besides its frame.
+const ENTRY_BYTES: usize = 64;
+
+/// The latest commands, each with the mark after it. They are not stored.
+#[derive(Debug, Default)]
+pub struct Recent {
+    before: Mark,
+    commands: VecDeque<(Mark, Vec<u8>)>,
+    bytes: usize,
+}
+
+impl Recent {
+    pub fn starting_at(before: Mark) -> Self {
+        Self { before, ..Self::default() }
+    }
+
+    fn push(&mut self, mark: Mark, frame: &[u8]) {
+        self.commands.push_back((mark, frame.into()));
+        self.bytes += frame.len() + ENTRY_BYTES;
+        while self.bytes > RECENT_MAX_BYTES
+            && let Some((mark, frame)) = self.commands.pop_front()
+        {
+            (self.before, self.bytes) = (mark, self.bytes - frame.len() - ENTRY_BYTES);
+        }
+    }
+
+    /// `None` if `mark` is too old, or of another history.
+    pub fn after(&self, mark: Mark) -> Option<impl Iterator<Item = &(Mark, Vec<u8>)>> {
+        let next = self.commands.partition_point(|(it, _)| it.position <= mark.position);
+        let found = next.checked_sub(1).map_or(self.before, |last| self.commands[last].0);
+        (found == mark).then(|| self.commands.range(next..))
+    }
+}
+
+pub fn generation_of(position: u64) -> u64 {
+    position >> GENERATION_SHIFT
+}
+
+/// SplitMix64's step.
+pub fn mix(digest: u64, value: u64) -> u64 {
+    let x = (digest ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+impl State {
+    /// 0 below level 2.
+    pub fn position(&self) -> u64 {
+        self.cluster.position
+    }
+
+    pub(crate) fn mark(&self) -> Mark {
+        Mark { position: self.cluster.position, digest: self.cluster.digest }
+    }
+
+    /// Counts a command that has been applied, whatever its outcome.
+    pub(crate) fn advance(&mut self, frame: &[u8]) {
+        if self.level() > Level::FIRST {
+            self.cluster.position += 1;
+            self.cluster.digest = mix(self.cluster.digest, crc32c(frame).into());
+            self.recent.push(self.mark(), frame);
+        }
+    }
+}

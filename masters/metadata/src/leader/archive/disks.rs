@@ -1,0 +1,146 @@
+//! Choosing the disks that keep the archive.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cairn_protocol::{DiskId, Level};
+
+use super::durability::{STALL, count_domains};
+use crate::{
+    chunk_master::placement::Domain,
+    leader::View,
+    liveness::Life,
+    stored::{self, Mode, Role, disk::Condition},
+};
+
+/// One more than the widest code has copies of its log, and two in each of three racks.
+const DISKS_MAX: usize = 6;
+
+#[derive(Clone, Copy, Debug)]
+struct Candidate<'a> {
+    disk: u64,
+    node: &'a str,
+    domain: Domain,
+    is_current: bool,
+    /// It stays only while nothing better is there. A disk that is dropped while it is down cannot
+    /// be told, and would later vouch for a state that is long past.
+    is_unfit: bool,
+}
+
+/// One disk of each of up to [`DISKS_MAX`] nodes, spread over the failure domains.
+fn choose(mut candidates: Vec<Candidate>) -> BTreeSet<u64> {
+    let (mut chosen, mut by_domain) = (BTreeSet::new(), BTreeMap::<Domain, usize>::new());
+    while chosen.len() < DISKS_MAX {
+        let rank = |it: &&Candidate| {
+            (it.is_unfit, by_domain.get(&it.domain).copied().unwrap_or(0), !it.is_current, it.disk)
+        };
+        let Some(&best) = candidates.iter().min_by_key(rank) else { break };
+        chosen.insert(best.disk);
+        *by_domain.entry(best.domain).or_default() += 1;
+        candidates.retain(|it| it.node != best.node);
+    }
+    chosen
+}
+
+impl View<'_> {
+    fn archive_candidate<'a>(
+        &self,
+        disk: &'a stored::Disk,
+        is_urgent: bool,
+    ) -> Option<Candidate<'a>> {
+        let (id, node) = (DiskId(disk.id), self.state.nodes.get(&disk.node)?);
+        let is_current = self.state.cluster.archive_disks.contains(&disk.id);
+        let may_return =
+            disk.is_present() || disk.condition() == Condition::Missing && !disk.replaced;
+        if !(self.is_in_use(disk) || is_current && may_return) {
+            return None;
+        }
+        let patience = if is_urgent { STALL } else { STALL + self.settings.repair_delay };
+        let progress = self.soft.archive.progress.get(&id).filter(|_| is_current);
+        let is_unfit = match self.soft.liveness.life(&disk.node, Role::Chunkserver) {
+            Life::Up => progress.is_some_and(|it| self.now >= it.at + patience),
+            Life::Down => is_urgent,
+            Life::Overdue => true,
+        };
+        Some(Candidate {
+            disk: disk.id,
+            node: &disk.node,
+            domain: self.soft.monitor.domain_of(id)?,
+            is_current,
+            is_unfit: is_unfit
+                || !disk.is_present()
+                || disk.draining
+                || node.mode() == Mode::Draining,
+        })
+    }
+
+    /// A change has two steps, so that no command is missing from both the old and the new disks.
+    pub(super) fn next_archive_disks(&mut self) -> Option<stored::SetArchiveDisks> {
+        let (state, archive) = (self.state, &self.soft.archive);
+        let current = &state.cluster.archive_disks;
+        let copies = self.copies(current);
+        let responsive = count_domains(copies.iter().filter(|it| it.is_responsive));
+        let is_urgent =
+            responsive < archive.copies_wanted.min(self.soft.monitor.domains_writable());
+        let stamps = (state.topology_stamp, self.soft.liveness.stamp, responsive);
+        let is_settled = responsive == count_domains(&copies) && archive.chosen_for == Some(stamps);
+        let mut previous = state.cluster.previous_archive_disks.clone();
+        if state.level() == Level::FIRST || is_settled && previous.is_empty() {
+            return None;
+        }
+        if !previous.is_empty() {
+            let since = *self.soft.archive.changed_at.get_or_insert(state.position());
+            if self.soft.archive.archived.fully >= since {
+                self.soft.archive.changed_at = None;
+                return Some(stored::SetArchiveDisks {
+                    disks: current.clone(),
+                    previous: Vec::new(),
+                });
+            }
+            if !is_urgent {
+                return None;
+            }
+        }
+        let disks = state.chunks.disks().map(|(_, disk)| &disk.record);
+        let chosen = choose(disks.filter_map(|it| self.archive_candidate(it, is_urgent)).collect());
+        let disks = Vec::from_iter(chosen);
+        if disks == *current {
+            self.soft.archive.chosen_for = Some(stamps);
+            return None;
+        }
+        // A change that cannot be finished is overtaken by the next.
+        if previous.is_empty() {
+            previous.clone_from(current);
+        }
+        let archive = &mut self.soft.archive;
+        archive.progress.retain(|id, _| current.contains(&id.0) || previous.contains(&id.0));
+        archive.changed_at = None;
+        Some(stored::SetArchiveDisks { disks, previous })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn disks_are_spread_over_nodes_and_domains_and_stay_where_they_are() {
+        const NODES: [&str; 9] = ["a", "b", "c", "d", "e", "f", "g", "h", "i"];
+        // Two disks a node, three nodes a domain. Disk 21 is the second of the third node.
+        let chosen = |nodes: u8, current: &[u64], unfit: &[u64]| {
+            let disks = (0..nodes).flat_map(|node| [0, 1].map(|slot| (node, slot)));
+            let candidate = |(node, slot): (u8, u64)| {
+                let disk = u64::from(node) * 10 + slot;
+                let (is_current, is_unfit) = (current.contains(&disk), unfit.contains(&disk));
+                let (domain, node) = (Domain((node / 3).into()), NODES[usize::from(node)]);
+                Candidate { disk, node, domain, is_current, is_unfit }
+            };
+            Vec::from_iter(choose(disks.map(candidate).collect()))
+        };
+        let spread = [11, 21, 41, 51, 71, 81];
+        assert_eq!(chosen(9, &[], &[]), [0, 10, 30, 40, 60, 70]);
+        assert_eq!(chosen(9, &spread, &[]), spread);
+        assert_eq!(chosen(9, &spread, &[40, 41]), [11, 21, 30, 51, 71, 81]);
+        assert_eq!(chosen(9, &[1, 11, 21, 31, 41, 51], &[]), [1, 11, 31, 41, 60, 70]);
+        assert_eq!(chosen(3, &[1, 11, 21], &[20, 21]), [1, 11, 21]);
+    }
+}

@@ -1,0 +1,277 @@
+//! When the state counts as archived, and which replies wait for that.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use cairn_protocol::{
+    DiskId, Level,
+    pb::{reply::Body as Reply, request::Body as Request},
+};
+
+use super::Progress;
+use crate::{
+    Consensus,
+    chunk_master::placement::Domain,
+    failure::{Answer, Code, refuse},
+    leader::{Leader, View},
+    stored::Role,
+};
+
+/// The fewest failure domains that have a command before data or an operator relies on it. A
+/// recovery therefore needs to hear all but one.
+pub const DOMAINS_MIN: usize = 2;
+/// A disk that lacks something and gains nothing for this long is not waited for.
+pub(super) const STALL: Duration = Duration::from_secs(3);
+const WAIT_LIMIT: Duration = Duration::from_secs(10);
+/// A heartbeat that waited longer would make its node seem silent.
+const ORDERS_WAIT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// It tells of nothing that anybody goes on to rely on, or is needed to bring the disks back.
+    None,
+    /// On as many disks as answer, up to the copies that are wanted. Reads go on with one node.
+    Possible,
+    /// That, and in [`DOMAINS_MIN`] failure domains.
+    Full,
+}
+
+/// The positions up to which each [`Durability`] has been reached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Archived {
+    possibly: u64,
+    pub(super) fully: u64,
+}
+
+impl Durability {
+    /// A new request is [`Self::Full`] unless it is listed here.
+    pub fn of(request: &Request) -> Self {
+        use Request as R;
+        match request {
+            R::Hello(_) | R::GetTrust(_) | R::Report(_) | R::SyncArchive(_) => Self::None,
+            R::ChunkHeartbeat(_) | R::BlockHeartbeat(_) => Self::None,
+            R::GetStatus(_) | R::GetBlacklist(_) | R::GetEvents(_) | R::GetSla(_) => Self::None,
+            R::GetTotals(_) | R::GetRestoration(_) | R::GetUpgrade(_) => Self::None,
+            R::CheckStop(_) | R::CheckRemoval(_) | R::GetRecovery(_) | R::Recover(_) => Self::None,
+
+            R::UpdateSegment(update) if update.activate.is_empty() => Self::Possible,
+            R::OpenSegment(_) | R::GetSegment(_) | R::PlaceCopy(_) | R::Locate(_) => Self::Possible,
+            R::GetVolume(_) | R::ListVolumes(_) | R::Authorize(_) => Self::Possible,
+            R::Attach(_) | R::Detach(_) | R::HandOver(_) | R::UpdateUsers(_) => Self::Possible,
+            R::ClientHeartbeat(_) => Self::Possible,
+            // An operator needs these most when the disks are away.
+            R::SetNodeMode(_) | R::RemoveNode(_) | R::SetDiskMode(_) | R::RemoveDisk(_) => {
+                Self::Possible
+            }
+            R::AcceptStaleDisk(_) | R::AcceptLoss(_) | R::Scrub(_) => Self::Possible,
+            R::AcceptRestored(_) | R::FinishUpgrade(_) => Self::Possible,
+            R::Revoke(_) | R::RotateKey(_) | R::SetLinks(_) => Self::Possible,
+            R::AddToBlacklist(_) | R::RemoveFromBlacklist(_) => Self::Possible,
+            _ => Self::Full,
+        }
+    }
+
+    /// A new chunk's identifier must never be issued again, and a refusal changes nothing.
+    pub fn for_reply(self, reply: &Answer<Reply>) -> Self {
+        match reply {
+            Ok(Reply::SegmentUpdated(updated)) if updated.allocated.is_some() => Self::Full,
+            Err(_) if self == Self::Full => Self::Possible,
+            _ => self,
+        }
+    }
+}
+
+/// One disk of the archive.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Copy {
+    pub domain: Domain,
+    pub stored: u64,
+    pub is_responsive: bool,
+}
+
+pub(super) fn count_domains<'a>(copies: impl IntoIterator<Item = &'a Copy>) -> usize {
+    copies.into_iter().map(|copy| copy.domain).collect::<BTreeSet<_>>().len()
+}
+
+/// The furthest position that so many failure domains have stored.
+fn reached_by(copies: &[Copy], domains: usize) -> u64 {
+    let is_reached =
+        |&at: &u64| count_domains(copies.iter().filter(|it| it.stored >= at)) >= domains;
+    copies.iter().map(|it| it.stored).chain([u64::MAX]).filter(is_reached).max().unwrap_or(0)
+}
+
+fn archived(current: &[Copy], previous: &[Copy], wanted: usize, least: usize) -> Archived {
+    let responsive = |copy: &&Copy| copy.is_responsive;
+    let everywhere = current.iter().filter(responsive).map(|it| it.stored).min();
+    let wide = reached_by(current, wanted).max(everywhere.unwrap_or(u64::MAX));
+    // Masters that go back to the earlier set must find there that it has been replaced.
+    let handed_over = DOMAINS_MIN.min(count_domains(previous.iter().filter(responsive)));
+    let possibly = wide.min(reached_by(previous, handed_over));
+    Archived { possibly, fully: possibly.min(reached_by(current, least)) }
+}
+
+impl View<'_> {
+    /// Leaves out disks that have been removed.
+    pub(super) fn copies(&self, disks: &[u64]) -> Vec<Copy> {
+        let copy = |&id: &u64| {
+            let disk = &self.state.chunks.disk(DiskId(id))?.record;
+            let progress = self.soft.archive.progress.get(&DiskId(id));
+            let silence = self.soft.liveness.silence(&disk.node, Role::Chunkserver, self.now);
+            let is_responsive = self.is_in_use(disk)
+                && silence < self.settings.blockserver_unreachable_after
+                && progress.is_none_or(|it| self.now < it.at + STALL);
+            let domain = self.soft.monitor.domain_of(DiskId(id))?;
+            let stored = progress.map_or(0, |it| it.stored);
+            (!disk.is_removed()).then_some(Copy { domain, stored, is_responsive })
+        };
+        disks.iter().filter_map(copy).collect()
+    }
+
+    /// A cluster that is being set up has fewer than [`DOMAINS_MIN`].
+    fn archive_domains_needed(&self, current: &[Copy]) -> usize {
+        DOMAINS_MIN.min(count_domains(current).max(self.soft.monitor.domains_writable()))
+    }
+
+    /// Says whether anything has changed.
+    pub(super) fn update_archived(&mut self) -> bool {
+        let (cluster, position, now) = (&self.state.cluster, self.state.position(), self.now);
+        for id in self.archive_disks().map(DiskId).collect::<Vec<_>>() {
+            let is_away = self.state.chunks.disk(id).is_none_or(|it| !self.is_in_use(&it.record));
+            let fresh = Progress { stored: 0, at: now, waits_from: None };
+            let progress = self.soft.archive.progress.entry(id).or_insert(fresh);
+            if progress.stored >= position || is_away {
+                progress.at = now;
+            }
+        }
+        let current = self.copies(&cluster.archive_disks);
+        let previous = self.copies(&cluster.previous_archive_disks);
+        let (wanted, least) =
+            (self.soft.archive.copies_wanted, self.archive_domains_needed(&current));
+        let reached = match current.is_empty() && least > 0 && self.state.level() > Level::FIRST {
+            // Its first disks are about to be chosen.
+            true => Archived::default(),
+            false => archived(&current, &previous, wanted, least),
+        };
+        let known = &mut self.soft.archive.archived;
+        let next = Archived {
+            possibly: known.possibly.max(reached.possibly.min(position)),
+            fully: known.fully.max(reached.fully.min(position)),
+        };
+        std::mem::replace(known, next) != next
+    }
+
+    /// The status's sentence on disks that are up, and do not keep up.
+    pub(in crate::leader) fn archive_problems(&self) -> Vec<String> {
+        let stalled = self.state.cluster.archive_disks.iter().filter_map(|&id| {
+            let (id, archive) = (DiskId(id), &self.soft.archive);
+            let disk = &self.state.chunks.disk(id)?.record;
+            let is_stalled = self.now >= archive.progress.get(&id)?.at + STALL;
+            (is_stalled && self.is_in_use(disk)).then(|| {
+                format!(
+                    "Disk {id} ({} on {}) is behind with the masters' archive; if that lasts, check \
+                     the disk and the space under it.",
+                    disk.path, disk.node
+                )
+            })
+        });
+        stalled.collect()
+    }
+}
+
+impl<C: Consensus> Leader<C> {
+    /// Refuses a command that could not be acknowledged, before it has any effect.
+    pub(in crate::leader) fn check_archivable(&self) -> Answer<()> {
+        let (up, needed) = self.view(|view| {
+            let disks = &view.state.cluster.archive_disks;
+            let is_up = |&id: &u64| {
+                view.state.chunks.disk(DiskId(id)).is_some_and(|it| view.is_in_use(&it.record))
+            };
+            let up = view.copies(&disks.iter().copied().filter(is_up).collect::<Vec<_>>());
+            let up = count_domains(&up).max(view.soft.monitor.domains_writable());
+            (up, view.archive_domains_needed(&view.copies(disks)))
+        });
+        if up >= needed {
+            return Ok(());
+        }
+        let message = format!(
+            "a change must be stored in {needed} failure domains, and {up} have a disk that is up; \
+             start chunkservers, or remove those that are gone for good"
+        );
+        refuse(Code::Unavailable, message)
+    }
+
+    /// Whether the state as it is now becomes that durable within `limit`.
+    async fn is_archived_within(&self, durability: Durability, limit: Duration) -> bool {
+        let (position, deadline) =
+            (self.consensus.read(|it| it.position()), self.consensus.now() + limit);
+        let is_reached = || {
+            let archived = self.soft.borrow().archive.archived;
+            match durability {
+                Durability::None => true,
+                Durability::Possible => archived.possibly >= position,
+                Durability::Full => archived.fully >= position,
+            }
+        };
+        if !is_reached() && self.view(|view| view.update_archived()) {
+            self.archive_progress.notify_waiters();
+        }
+        if !is_reached() {
+            // The command's proposer may have been dropped before it could do so.
+            self.archive_work.notify_waiters();
+        }
+        while !is_reached() && self.wait(self.archive_progress.notified(), deadline).await {}
+        is_reached()
+    }
+
+    pub(in crate::leader) async fn await_archive(&self, durability: Durability) -> Answer<()> {
+        if self.is_archived_within(durability, WAIT_LIMIT).await {
+            return Ok(());
+        }
+        let message = "too few storage disks have stored the masters' latest changes, so the \
+                       request may or may not take effect; see `cairn status`";
+        refuse(Code::Unavailable, message)
+    }
+
+    /// Whether a heartbeat may carry orders that rest on the present state. They are repeated.
+    pub(in crate::leader) async fn may_give_orders(&self) -> bool {
+        self.is_archived_within(Durability::Full, ORDERS_WAIT).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_is_archived_once_enough_domains_have_it() {
+        // Each disk's domain, its position, and whether it answers.
+        type Disks<'a> = &'a [(usize, u64, bool)];
+        let cases: [(&str, Disks, Disks, [u64; 2]); 6] = [
+            (
+                "three of four",
+                &[(1, 9, true), (2, 8, true), (3, 7, true), (4, 1, true)],
+                &[],
+                [7; 2],
+            ),
+            ("a slow third", &[(1, 9, true), (2, 9, true), (3, 7, true)], &[], [7, 7]),
+            ("a silent third", &[(1, 9, true), (2, 8, true), (3, 7, false)], &[], [8, 8]),
+            ("one domain left", &[(1, 9, true), (1, 9, true), (2, 5, false)], &[], [9, 5]),
+            ("none left", &[(1, 6, false), (2, 5, false)], &[], [u64::MAX, 5]),
+            (
+                "the earlier set lags",
+                &[(1, 9, true), (2, 9, true)],
+                &[(3, 4, true), (4, 6, true)],
+                [4; 2],
+            ),
+        ];
+        for (case, current, previous, [possibly, fully]) in cases {
+            let copy = |&(domain, stored, is_responsive)| Copy {
+                domain: Domain(domain),
+                stored,
+                is_responsive,
+            };
+            let [current, previous] =
+                [current, previous].map(|it| Vec::from_iter(it.iter().map(copy)));
+            assert_eq!(archived(&current, &previous, 3, 2), Archived { possibly, fully }, "{case}");
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Keeping the archive: a copy of the state's snapshot and commands on a few storage disks.
+//!
+//! Only committed commands are sent, so every disk holds a part of one history. What a command did
+//! is told to nobody until enough disks have it: see [`durability`].
+
+mod disks;
+pub mod durability;
+mod orders;
+
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
+
+use cairn_protocol::{DiskId, Level, pb};
+
+use super::{Leader, Phase, View};
+use crate::{
+    Consensus,
+    failure::{Answer, Code, refuse, tame},
+    stored::command::Action,
+};
+
+/// How long a disk's call waits for something to do.
+const HOLD: Duration = Duration::from_secs(1);
+/// A report counts for this long, and a snapshot that no disk asks for is kept as long.
+const REPORT_LIFE: Duration = Duration::from_secs(5);
+const REPORTS_MAX: usize = 1 << 16;
+/// How often the volumes are asked how many copies they keep.
+const COPIES_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What a disk last said of its archive.
+pub struct Report {
+    pub sync: pb::SyncArchive,
+    pub summary: pb::ArchiveSummary,
+    heard: Duration,
+}
+
+/// How far a disk in use has got with this leader's history.
+#[derive(Clone, Copy)]
+struct Progress {
+    stored: u64,
+    /// When it last gained, or lacked nothing.
+    at: Duration,
+    /// The position at which it began to wait for a snapshot, or for leave to discard its archive.
+    waits_from: Option<u64>,
+}
+
+struct Snapshot {
+    mark: pb::Mark,
+    bytes: Vec<u8>,
+}
+
+pub struct Archive {
+    term: u64,
+    pub reports: BTreeMap<DiskId, Report>,
+    /// When a disk was last heard that had not been.
+    pub newcomer_at: Duration,
+    progress: BTreeMap<DiskId, Progress>,
+    /// With the time at which it was last used.
+    snapshot: Option<(Rc<Snapshot>, Duration)>,
+    is_snapshot_wanted: bool,
+    /// As many failure domains as the best-kept volume has copies in.
+    copies_wanted: usize,
+    archived: durability::Archived,
+    /// What the present disks were found right for, and from where their change is to be archived.
+    chosen_for: Option<(u64, u64, usize)>,
+    changed_at: Option<u64>,
+}
+
+impl Archive {
+    pub fn new(term: u64) -> Self {
+        Self {
+            term: term.max(1),
+            reports: BTreeMap::new(),
+            newcomer_at: Duration::ZERO,
+            progress: BTreeMap::new(),
+            snapshot: None,
+            is_snapshot_wanted: false,
+            copies_wanted: 3,
+            archived: durability::Archived::default(),
+            chosen_for: None,
+            changed_at: None,
+        }
+    }
+
+    /// Of two copies of a disk, the later one speaks for it.
+    fn note(&mut self, sync: &pb::SyncArchive, now: Duration) {
+        let (id, summary) = (DiskId(sync.disk), sync.summary.unwrap_or_default());
+        match self.reports.get(&id) {
+            Some(known) if known.sync.revision > sync.revision => return,
+            None if self.reports.len() >= REPORTS_MAX => return,
+            Some(_) => {}
+            None => self.newcomer_at = now,
+        }
+        let (node, path) = (tame(&sync.node), tame(&sync.path));
+        let sync = pb::SyncArchive { node, path, ..sync.clone() };
+        self.reports.insert(id, Report { sync, summary, heard: now });
+    }
+
+    pub fn forget_silent(&mut self, now: Duration) {
+        self.reports.retain(|_, report| now < report.heard + REPORT_LIFE);
+        self.snapshot.take_if(|(_, used)| now >= *used + REPORT_LIFE);
+    }
+}
+
+impl View<'_> {
+    /// The disks that are sent commands. While the set changes, those of the earlier one are too.
+    pub(super) fn archive_disks(&self) -> impl Iterator<Item = u64> {
+        let cluster = &self.state.cluster;
+        cluster.archive_disks.iter().chain(&cluster.previous_archive_disks).copied()
+    }
+
+    /// How far a heartbeat shows the masters to have been, if that is further than they are now.
+    pub(super) fn lead_of(&self, beat: &pb::ChunkHeartbeat) -> Option<u64> {
+        // Only level 2 gives out revisions. Restored masters know that they are behind.
+        let has_no_revisions = self.state.level() == Level::FIRST && self.state.lineage() == 0;
+        let known = beat
+            .disks
+            .iter()
+            .map(|disk| disk.archive_known.max((has_no_revisions && disk.revision > 0).into()));
+        known.max().filter(|&known| known > self.state.position())
+    }
+}
+
+impl<C: Consensus> Leader<C> {
+    pub(super) async fn sync_archive(
+        &self,
+        mut sync: pb::SyncArchive,
+    ) -> Answer<pb::ArchiveOrders> {
+        let (term, deadline) = (self.soft.borrow().archive.term, self.consensus.now() + HOLD);
+        if sync.term != term {
+            return Ok(pb::ArchiveOrders { term, ..<_>::default() });
+        }
+        let (extract, summary) = (sync.extract.take(), sync.summary.unwrap_or_default());
+        let is_ours = self.consensus.read(|state| state.cluster().0 == sync.cluster);
+        self.soft.borrow_mut().archive.note(&sync, self.consensus.now());
+        self.take_extract(&sync, extract);
+        if self.phase.get() == Phase::Serving && is_ours {
+            self.check_not_behind(summary.known).await?;
+            self.view(|view| view.note_progress(&sync));
+        }
+        self.archive_progress.notify_waiters();
+        loop {
+            let woken = self.archive_work.notified();
+            let orders = match self.phase.get() {
+                Phase::Serving if is_ours => self.view(|view| view.archive_orders(&sync)),
+                Phase::Serving => summary.head.is_none().then(idle),
+                Phase::Checking => self.recovery_orders(&sync),
+                Phase::Ended => return Err(crate::NotLeader::default().into()),
+            };
+            if let Some(orders) = orders {
+                return Ok(pb::ArchiveOrders { term, ..orders });
+            }
+            if self.soft.borrow().archive.is_snapshot_wanted {
+                self.snapshot_wanted.notify_one();
+            }
+            if !self.wait(woken, deadline).await {
+                return Ok(pb::ArchiveOrders { term, idle: !is_ours, ..<_>::default() });
+            }
+        }
+    }
+
+    /// Stops serving if a disk has been further than the masters are.
+    pub(super) async fn check_not_behind(&self, known: u64) -> Answer<()> {
+        let is_behind = || self.consensus.read(|state| state.position() < known);
+        if is_behind() {
+            // So is a leader that has been replaced.
+            self.confirm().await?;
+        }
+        if !is_behind() {
+            return Ok(());
+        }
+        self.begin_check(|recovery| recovery.suspected = recovery.suspected.max(known));
+        refuse(Code::Unavailable, "the masters are behind the disks, and are catching up")
+    }
+
+    /// Keeps the archive on the right disks.
+    pub(super) async fn tend_archive(&self) {
+        let mut counted = None;
+        loop {
+            let (change, has_news) = self.view(|view| {
+                let is_due = |(position, at)| {
+                    position != view.state.position() && view.now >= at + COPIES_INTERVAL
+                };
+                if counted.is_none_or(is_due) {
+                    counted = Some((view.state.position(), view.now));
+                    let copies = view.state.blocks.volumes().map(|it| it.kept().copies() as usize);
+                    view.soft.archive.copies_wanted = copies.fold(3, usize::max);
+                }
+                view.soft.archive.forget_silent(view.now);
+                let has_news = view.update_archived();
+                (view.next_archive_disks(), has_news)
+            });
+            if has_news {
+                self.archive_progress.notify_waiters();
+            }
+            if let Some(command) = change
+                && let Err(failure) = self.commit(Action::SetArchiveDisks(command)).await
+            {
+                tracing::debug!(cause = failure.message, "could not move the archive");
+            }
+            self.next_tick().await;
+        }
+    }
+
+    pub(super) async fn make_snapshots(&self) {
+        loop {
+            self.snapshot_wanted.notified().await;
+            if self.soft.borrow().archive.is_snapshot_wanted {
+                let (mark, frozen) = self.consensus.read(|state| (state.mark(), state.freeze()));
+                let bytes = self.consensus.offload(move || frozen.encode()).await;
+                let archive = &mut self.soft.borrow_mut().archive;
+                archive.snapshot = Some((Rc::new(Snapshot { mark, bytes }), self.consensus.now()));
+                archive.is_snapshot_wanted = false;
+                self.archive_work.notify_waiters();
+            }
+        }
+    }
+}
+
+pub(super) fn idle() -> pb::ArchiveOrders {
+    pb::ArchiveOrders { idle: true, ..<_>::default() }
+}

@@ -1,0 +1,275 @@
+//! Checking the masters' state against the archive, and catching up from it.
+//!
+//! A leader does this before it serves, unless its group has been serving all along. It finds the
+//! newest state, waits until the disks rule out a later one, has them promise a new generation, and
+//! commits that. Anything that was archived in part and never acknowledged is then of an older
+//! generation, and can never pass for newer than what follows.
+
+mod evidence;
+mod fetch;
+mod requests;
+
+use std::{collections::BTreeSet, time::Duration};
+
+use cairn_protocol::{
+    ClusterId, DiskId,
+    pb::{self, recovery::Phase as Stage},
+};
+
+use self::{
+    evidence::{Outline, Verdict, judge},
+    fetch::{Fetch, Found},
+};
+use super::{Leader, Phase, archive::idle, status::some_of};
+use crate::{
+    Consensus, State,
+    failure::Answer,
+    history::generation_of,
+    level::ARCHIVE_LEVEL,
+    stored::{self, BeginGeneration, COMMAND, command::Action},
+};
+
+/// How long disks that are not needed get to be heard, after the last that was.
+const GRACE: Duration = Duration::from_secs(1);
+/// Several disks have the archive. The first to be heard may not have the newest.
+const FETCH_DELAY: Duration = Duration::from_millis(200);
+const STAGE_BYTES: usize = 256 << 10;
+/// Masters that go on without enough disks step over what those may have seen.
+const DOUBTFUL_GENERATIONS: u64 = 1024;
+const DOUBTFUL_INCARNATIONS: u32 = 16;
+
+#[derive(Default)]
+pub struct Recovery {
+    /// Another cluster, which blank masters have been told to take on.
+    cluster: Option<ClusterId>,
+    /// A position that a disk has shown, beyond the masters' own.
+    pub suspected: u64,
+    /// The operator has said to go on, without these nodes.
+    is_forced: bool,
+    without: BTreeSet<String>,
+    fetch: Option<Fetch>,
+    /// Heads that could not be replayed, and why the last one could not.
+    unusable: (BTreeSet<(DiskId, u64)>, String),
+    /// The disks whose word counts, and the generation that they are to promise.
+    members: BTreeSet<DiskId>,
+    promise: Option<(u64, Verdict)>,
+    report: pb::Recovery,
+}
+
+/// How the masters go on.
+struct Decision {
+    generation: u64,
+    is_doubtful: bool,
+    /// The state is known or likely to be out of date, so its volumes are held.
+    holds: bool,
+}
+
+impl<C: Consensus> Leader<C> {
+    /// Stops serving, if it is, and has [`Self::check`] run.
+    pub(super) fn begin_check(&self, prepare: impl FnOnce(&mut Recovery)) {
+        prepare(&mut self.recovery.borrow_mut());
+        if self.phase.get() == Phase::Serving {
+            self.consensus.vouch(false);
+            self.soft.borrow_mut().archive.newcomer_at = self.consensus.now();
+            self.enter(Phase::Checking);
+        }
+    }
+
+    pub(super) fn recovery_orders(&self, sync: &pb::SyncArchive) -> Option<pb::ArchiveOrders> {
+        let (recovery, disk) = (self.recovery.borrow(), DiskId(sync.disk));
+        let summary = sync.summary.unwrap_or_default();
+        if let Some(fetch) =
+            recovery.fetch.as_ref().filter(|it| it.disk == disk && it.is_under_way())
+        {
+            let read_from = Some(fetch.records.len() as u64);
+            return Some(pb::ArchiveOrders { read_from, ..<_>::default() });
+        }
+        match &recovery.promise {
+            Some((promised, verdict))
+                if verdict.is_witness(disk) && summary.promised < *promised =>
+            {
+                let store = vec![pb::ArchiveRecord { promised: *promised, ..<_>::default() }];
+                Some(pb::ArchiveOrders { store, ..<_>::default() })
+            }
+            _ => (summary.head.is_none() && !recovery.members.contains(&disk)).then(idle),
+        }
+    }
+
+    /// Returns whether the masters' own state has been replaced.
+    pub(super) async fn check(&self) -> Answer<bool> {
+        let target = self.recovery.borrow().cluster;
+        let own = match target {
+            Some(cluster) => Outline { cluster, ..Outline::default() },
+            None => self.consensus.read(Outline::of),
+        };
+        let mut found: Option<Found> = None;
+        let decision = loop {
+            let (woken, now) = (self.archive_progress.notified(), self.consensus.now());
+            let outline = found.as_ref().map_or(&own, |it| &it.outline);
+            let quiet = now.saturating_sub(self.soft.borrow().archive.newcomer_at);
+            match self.newer_than(outline) {
+                Some((disk, head)) if quiet >= FETCH_DELAY => {
+                    self.report_loading();
+                    found = self.load(disk, head).await.or(found);
+                    continue;
+                }
+                Some(_) => self.report_loading(),
+                None => {
+                    if let Some(decision) = self.decide(outline, found.is_some(), quiet) {
+                        break decision;
+                    }
+                }
+            }
+            self.wait(woken, now + self.settings.tick).await;
+        };
+        self.report_loading();
+        let is_replaced = found.is_some();
+        self.commit_generation(found, &decision).await?;
+        self.consensus.vouch(true);
+        self.recovery.take();
+        Ok(is_replaced)
+    }
+
+    /// The newest head of the cluster, if it is beyond `state`.
+    fn newer_than(&self, state: &Outline) -> Option<(DiskId, pb::Mark)> {
+        let (archive, recovery) = (&mut self.soft.borrow_mut().archive, self.recovery.borrow());
+        archive.forget_silent(self.consensus.now());
+        let ours = archive.reports.iter().filter(|(_, it)| it.sync.cluster == state.cluster.0);
+        let heads = ours.filter_map(|(&disk, report)| Some((disk, report.summary.head?)));
+        let usable =
+            heads.filter(|(disk, it)| !recovery.unusable.0.contains(&(*disk, it.position)));
+        usable.max_by_key(|(_, head)| head.position).filter(|(_, it)| it.position > state.position)
+    }
+
+    async fn load(&self, disk: DiskId, head: pb::Mark) -> Option<Found> {
+        tracing::warn!(%disk, "a disk has a later state than the masters; reading it");
+        match self.fetch(disk, head).await {
+            Some(Ok(found)) => return Some(found),
+            Some(Err(error)) => {
+                tracing::error!(%disk, %error, "cannot replay a disk's archive");
+                let unusable = &mut self.recovery.borrow_mut().unusable;
+                unusable.0.insert((disk, head.position));
+                unusable.1 = format!(" (on disk {disk}, {error})");
+            }
+            None => drop(self.soft.borrow_mut().archive.reports.remove(&disk)),
+        }
+        None
+    }
+
+    fn report_loading(&self) {
+        let report = &mut self.recovery.borrow_mut().report;
+        report.set_phase(Stage::Loading);
+        report.obstacle = "the masters are catching up from the disks; wait".to_owned();
+    }
+
+    /// `None` while the masters have to wait, or the disks have yet to promise.
+    fn decide(&self, state: &Outline, from_disks: bool, quiet: Duration) -> Option<Decision> {
+        let (soft, recovery) = (self.soft.borrow(), &mut *self.recovery.borrow_mut());
+        let reports = &soft.archive.reports;
+        let mut verdict = judge(state, reports, &recovery.without);
+        verdict.is_outdated |= state.sets[0].is_empty() && recovery.suspected > state.position;
+        recovery.members = state.sets.iter().flatten().map(|it| it.disk).collect();
+        let obstacle = if recovery.cluster.is_some() && !from_disks {
+            format!(
+                "no disk has shown a usable archive{}; start the storage nodes",
+                recovery.unusable.1
+            )
+        } else if verdict.must_wait {
+            format!(
+                "the masters cannot tell whether their state is the latest until they hear more of \
+                 {}; start them, or if they are gone for good run `cairn metadata recover --force`",
+                some_of("node", &verdict.absent)
+            )
+        } else if verdict.is_outdated && !recovery.is_forced {
+            format!(
+                "the masters are behind the disks, and no disk has shown the later state{}; start \
+                 the storage nodes, or if that state is lost run `cairn metadata recover --force`",
+                recovery.unusable.1
+            )
+        } else {
+            String::new()
+        };
+        let is_blocked = !obstacle.is_empty();
+        recovery.report = pb::Recovery {
+            phase: if is_blocked { Stage::Waiting } else { Stage::Loading }.into(),
+            cluster: state.cluster.0,
+            volumes: state.volumes,
+            snapshots: state.snapshots,
+            chunks: state.chunks,
+            from_disks,
+            heard_nodes: verdict.heard.iter().cloned().collect(),
+            awaited_nodes: verdict.absent.iter().cloned().collect(),
+            obstacle,
+            blank: false,
+        };
+        let is_unanimous = verdict.absent.is_empty() && recovery.suspected <= state.position;
+        if is_blocked || !is_unanimous && quiet < GRACE {
+            recovery.promise = None;
+            return None;
+        }
+        let ours = || reports.values().filter(|it| it.sync.cluster == state.cluster.0);
+        let is_unconfirmed = !from_disks
+            && self.consensus.read(State::is_restored)
+            && ours().all(|it| it.summary.head.is_none());
+        let holds = verdict.is_outdated || is_unconfirmed;
+        // Masters that have kept their directories have no cause for doubt in disks that are gone.
+        let is_doubtful =
+            holds || verdict.is_doubtful && (from_disks || !verdict.absent.is_empty());
+        let positions =
+            ours().map(|it| it.summary.known).chain([state.position, recovery.suspected]);
+        let used = positions.map(generation_of).max().unwrap_or(0);
+        let promised = ours().map(|it| it.summary.promised).max().unwrap_or(0);
+        let step = if is_doubtful { DOUBTFUL_GENERATIONS } else { 1 };
+        let begun = recovery.promise.as_ref().map(|it| it.0);
+        let kept = begun.filter(|&it| it >= (used + step).max(promised));
+        let generation = kept.unwrap_or(used.max(promised) + step);
+        let is_promised = verdict.is_promised(reports, generation);
+        let next = (generation, verdict);
+        if recovery.promise.as_ref() != Some(&next) {
+            recovery.promise = Some(next);
+            self.archive_work.notify_waiters();
+        }
+        is_promised.then_some(Decision { generation, is_doubtful, holds })
+    }
+
+    async fn commit_generation(&self, found: Option<Found>, decision: &Decision) -> Answer<()> {
+        let Decision { generation, is_doubtful, holds } = *decision;
+        let absent = BTreeSet::from_iter(self.recovery.borrow().report.awaited_nodes.clone());
+        let source = if found.is_some() { "the disks' archive" } else { "their own state" };
+        let event = match (is_doubtful, found.is_some()) {
+            (false, false) => String::new(),
+            _ if absent.is_empty() => format!("the masters went on from {source}"),
+            _ => format!("the masters went on from {source}, without {}", some_of("node", &absent)),
+        };
+        if !event.is_empty() {
+            tracing::warn!("{event}");
+        }
+        let mut command = BeginGeneration {
+            generation,
+            incarnations: if is_doubtful { DOUBTFUL_INCARNATIONS } else { found.is_some().into() },
+            lineage: is_doubtful.then(|| self.consensus.random().max(1)),
+            hold: holds,
+            unix_ms: self.unix_ms(),
+            event,
+            ..BeginGeneration::default()
+        };
+        let Some(Found { snapshot, .. }) = found else {
+            return self.propose(0, Action::BeginGeneration(command)).await.map(drop);
+        };
+        for (offset_bytes, data) in (0..).step_by(STAGE_BYTES).zip(snapshot.chunks(STAGE_BYTES)) {
+            self.propose(0, Action::Stage(stored::Stage { offset_bytes, data: data.into() }))
+                .await?;
+        }
+        // No archive can undo a revocation, whichever node it came from.
+        self.consensus.read(|State { cluster, .. }| {
+            command.replaced =
+                Some(stored::Lineage { cluster: cluster.id, lineage: cluster.lineage });
+            command.revoke.clone_from(&cluster.revoked);
+        });
+        let action = Some(Action::BeginGeneration(command));
+        let then = COMMAND.encode(ARCHIVE_LEVEL, [stored::Command { token: 0, action }]);
+        // The soft state is of no use with another committed one.
+        self.enter(Phase::Ended);
+        self.propose(0, Action::Install(stored::Install { then })).await.map(drop)
+    }
+}

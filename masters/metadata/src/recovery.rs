@@ -1,0 +1,127 @@
+//! The commands by which masters take on a state from the disks, and go on from it.
+
+use cairn_protocol::{ChunkId, ClusterId, INCARNATION_SHIFT, archive::GENERATION_SHIFT};
+
+use crate::{
+    State,
+    failure::{Answer, Code, failure, refuse},
+    history::generation_of,
+    level::ARCHIVE_LEVEL,
+    stored::{self, ChunkRange, Lineage},
+};
+
+/// Epochs and serials that were given out but never archived are stepped over, this many for each
+/// generation. Only those can leave the leader unarchived, and only while the disks are away.
+const UNARCHIVED_MAX: u64 = 1 << 20;
+const SUPERSEDED_MAX: usize = 64;
+
+impl State {
+    /// Whether it has never had a volume, so that another cluster's state may take its place.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.cluster.volumes_issued == 0 && self.cluster.lineage == 0 && !self.is_restored()
+    }
+
+    /// Whether it is from a backup, and has yet to be checked against the archive.
+    pub fn is_restored(&self) -> bool {
+        self.cluster.restored_unix_s != 0
+    }
+
+    pub(crate) fn has_archive(&self) -> bool {
+        !self.cluster.archive_disks.is_empty()
+    }
+
+    /// The empty clusters that blank masters began before they recovered this one.
+    pub fn superseded_clusters(&self) -> Vec<u64> {
+        let clusters = self.cluster.superseded.iter().map(|it| it.cluster);
+        clusters.filter(|&cluster| cluster != self.cluster.id).collect()
+    }
+
+    /// Whether a process that joined this cluster and lineage only has to start afresh.
+    pub(crate) fn supersedes(&self, ClusterId(cluster): ClusterId, lineage: u64) -> bool {
+        self.cluster.superseded.contains(&Lineage { cluster, lineage })
+    }
+
+    /// Whether masters that these do not know of may have issued it.
+    pub(crate) fn may_be_unknown(&self, ChunkId(chunk): ChunkId) -> bool {
+        self.cluster.unknown_chunks.iter().any(|range| (range.first..range.end).contains(&chunk))
+    }
+
+    /// Whether some chunks that it does not list are kept from being deleted.
+    pub(crate) fn keeps_unlisted(&self) -> bool {
+        self.is_restoring() || !self.cluster.unknown_chunks.is_empty()
+    }
+
+    pub(crate) fn set_archive_disks(&mut self, command: stored::SetArchiveDisks) {
+        self.cluster.archive_disks = command.disks;
+        self.cluster.previous_archive_disks = command.previous;
+    }
+
+    pub(crate) fn stage(&mut self, piece: &stored::Stage) -> Answer<()> {
+        if piece.offset_bytes == 0 {
+            self.staged.clear();
+        }
+        if piece.offset_bytes != self.staged.len() as u64 {
+            return refuse(Code::Stale, "a piece of the recovered state is missing");
+        }
+        self.staged.extend(&piece.data);
+        Ok(())
+    }
+
+    /// Replaces this state with the one that has been staged.
+    pub(crate) fn install(&mut self) -> Answer<()> {
+        let found = Self::restore(&std::mem::take(&mut self.staged));
+        let found = found.map_err(|error| failure(Code::Stale, error))?;
+        let is_newer = found.cluster() == self.cluster() && found.position() > self.position();
+        if !is_newer && !self.is_blank() {
+            return refuse(Code::Stale, "the masters have gone on since the recovery began");
+        }
+        *self = found;
+        Ok(())
+    }
+
+    pub(crate) fn begin_generation(&mut self, command: stored::BeginGeneration) -> Answer<()> {
+        let steps = command.generation.saturating_sub(generation_of(self.position()));
+        if steps == 0 {
+            return refuse(Code::Stale, "the masters have gone on since the recovery began");
+        }
+        let own = Lineage { cluster: self.cluster.id, lineage: self.cluster.lineage };
+        let restored_unix_s = std::mem::take(&mut self.cluster.restored_unix_s);
+        self.cluster.level = self.cluster.level.max(ARCHIVE_LEVEL.into());
+        self.cluster.position = command.generation << GENERATION_SHIFT;
+        self.cluster.epochs_issued += steps * UNARCHIVED_MAX;
+        self.cluster.trust_changes += steps * UNARCHIVED_MAX;
+        if let Some(lineage) = command.lineage {
+            self.cluster.lineage = lineage;
+        }
+        if command.hold {
+            let unix_s = Some(restored_unix_s).filter(|&it| it != 0);
+            self.begin_restoration(unix_s.unwrap_or(command.unix_ms / 1000), self.cluster.lineage);
+        } else if command.incarnations > 0 && !self.lacks_incarnation() {
+            self.skip_incarnations(command.incarnations);
+        }
+        if command.hold {
+            self.free_all_names(command.unix_ms);
+        }
+        let now = Lineage { lineage: self.cluster.lineage, ..own };
+        let superseded = &mut self.cluster.superseded;
+        superseded.extend(command.replaced.into_iter().chain([own]));
+        superseded.retain(|&it| it != now);
+        superseded.dedup();
+        superseded.drain(..superseded.len().saturating_sub(SUPERSEDED_MAX));
+        if !command.revoke.is_empty() {
+            let revoke = command.revoke;
+            self.change_trust(stored::ChangeTrust { revoke, ..<_>::default() }).ok();
+        }
+        match command.event.is_empty() {
+            true => Ok(()),
+            false => self.record_event(command.unix_ms, "recovered", command.event),
+        }
+    }
+
+    fn skip_incarnations(&mut self, count: u32) {
+        let first = self.identifier(self.cluster.chunks_issued + 1);
+        self.cluster.incarnation += count;
+        let end = u64::from(self.cluster.incarnation) << INCARNATION_SHIFT;
+        self.cluster.unknown_chunks.push(ChunkRange { first, end });
+    }
+}

@@ -1,0 +1,76 @@
+//! Forming a new group around a master that has outlived the majority's directories.
+//!
+//! The survivor with the longest log becomes a group of one, as if it had been restored from a
+//! backup of itself, and the others begin blank. The archive then brings it up to date.
+
+use std::time::Duration;
+
+use cairn_security::Guard;
+use futures_util::future::join_all;
+
+use crate::{
+    channels::{Channels, cause},
+    codec::LogId,
+    master::Node,
+    proto::{RegroupRequest, Standing, discovery_client::DiscoveryClient},
+    store::Reset,
+};
+
+const PROBE_LIMIT: Duration = Duration::from_secs(1);
+
+/// If too few of the masters at `addresses` have kept their directories to elect a leader, has one
+/// of those lead the blank ones. Returns its name, or `None` if that is not how things stand.
+pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Option<String>, String> {
+    let channels = Channels::new(guard);
+    let probe = async |address: &String| {
+        Some((address.clone(), channels.probe(address, PROBE_LIMIT).await.ok()?))
+    };
+    let mut found: Vec<_> =
+        join_all(addresses.iter().map(probe)).await.into_iter().flatten().collect();
+    let mut others: Vec<_> = found.iter().flat_map(|(_, it)| it.listed.clone()).collect();
+    others.retain(|address| found.iter().all(|(_, it)| it.listed.contains(address)));
+    others.sort();
+    others.dedup();
+    // The masters' own list may have more addresses than the caller's, and other names for them.
+    if others.len() > found.len() {
+        found = join_all(others.iter().map(probe)).await.into_iter().flatten().collect();
+    }
+    let (blank, mut survivors): (Vec<_>, Vec<_>) = found.into_iter().partition(|(_, it)| it.blank);
+    let lacks_quorum = |(_, it): &(String, Standing)| {
+        !it.leads && it.members.len() > 1 && 2 * blank.len() >= it.members.len()
+    };
+    if !survivors.iter().all(lacks_quorum) {
+        return Ok(None);
+    }
+    survivors.sort_by_key(|(_, standing)| standing.last_log.map(LogId::from));
+    let Some((_, chosen)) = survivors.last() else { return Ok(None) };
+    for (address, Standing { id, name, .. }) in &survivors {
+        let request = RegroupRequest { target: *id, keep: *id == chosen.id };
+        let call = async { DiscoveryClient::new(channels.get(address)?).regroup(request).await };
+        call.await.map_err(|status| format!("master {name} refuses: {}", cause(&status)))?;
+    }
+    Ok(Some(chosen.name.clone()))
+}
+
+/// Does as [`regroup`] asks, unless this master's group might still have a quorum.
+pub async fn comply(node: &Node, request: RegroupRequest) -> Result<(), String> {
+    let group = node.metrics.borrow().membership_config.clone();
+    let probes = group.nodes().map(async |(&id, peer)| {
+        let answer = node.peers.channels.probe(&node.peers.address(id, peer), PROBE_LIMIT).await;
+        (id, answer.is_ok_and(|standing| standing.id != id))
+    });
+    let lost: Vec<_> =
+        join_all(probes).await.into_iter().filter(|it| it.1).map(|it| it.0).collect();
+    let is_doomed = group
+        .membership()
+        .get_joint_config()
+        .iter()
+        .any(|voters| 2 * voters.iter().filter(|id| lost.contains(id)).count() >= voters.len());
+    if request.target != node.id || !is_doomed {
+        return Err("its group may still have a quorum; start blank masters at the addresses of \
+                    those that are lost"
+            .to_owned());
+    }
+    let reset = if request.keep { Reset::Alone } else { Reset::Blank };
+    node.restart_with(reset).map_err(|error| error.to_string())
+}

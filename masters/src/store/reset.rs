@@ -1,0 +1,90 @@
+//! Setting a store aside. That is noted in a file while the master runs, and done when it next
+//! starts, so a crash at any point only repeats a step.
+
+use std::{
+    fs::{self, File},
+    path::Path,
+};
+
+use cairn_metadata::Backup;
+
+use super::{FILE_NAME, Store, StoreError, claim, create, write_record};
+use crate::{codec::Peer, proto};
+
+/// Where the earlier store stays, until the next reset.
+const SET_ASIDE: &str = "set-aside";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reset {
+    /// It keeps its state, in a new group of one.
+    Alone,
+    /// It belongs to no group.
+    Blank,
+    /// It stays the member that it is, and keeps its vote. The leader sends the rest again.
+    Empty,
+}
+
+impl Reset {
+    const ALL: [Self; 3] = [Self::Alone, Self::Blank, Self::Empty];
+
+    /// The file that asks for it, and what that is renamed to once the store has been moved.
+    fn files(self) -> [String; 2] {
+        let name = match self {
+            Self::Alone => "reset-alone",
+            Self::Blank => "reset-blank",
+            Self::Empty => "reset-empty",
+        };
+        [name.to_owned(), format!("{name}.begun")]
+    }
+
+    pub fn request(self, directory: &Path) -> Result<(), StoreError> {
+        File::create(directory.join(&self.files()[0]))?;
+        sync(directory)
+    }
+
+    /// Carries out the one that has been requested, if any.
+    pub fn finish(directory: &Path, member: &Peer) -> Result<(), StoreError> {
+        let (path, aside) = (directory.join(FILE_NAME), directory.join(SET_ASIDE));
+        for reset in Self::ALL {
+            let [requested, begun] = reset.files().map(|name| directory.join(name));
+            if requested.try_exists()? {
+                let _locks = (claim(directory)?, claim(&aside)?);
+                if path.try_exists()? {
+                    fs::rename(&path, aside.join(FILE_NAME))?;
+                }
+                sync(&aside).and_then(|()| sync(directory))?;
+                fs::rename(requested, &begun)?;
+                sync(directory)?;
+            }
+            if begun.try_exists()? {
+                if !path.try_exists()? {
+                    reset.rebuild(directory, &aside, member)?;
+                }
+                fs::remove_file(begun)?;
+                sync(directory)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn rebuild(self, directory: &Path, aside: &Path, member: &Peer) -> Result<(), StoreError> {
+        match self {
+            Self::Blank => Ok(()),
+            Self::Alone => {
+                let (state, unix_s) = Store::salvage(aside, &member.name)?;
+                Store::seed(directory, member.clone(), Backup::of(state, unix_s))
+            }
+            Self::Empty => {
+                let (_lock, old) = (claim(directory)?, Store::open(aside, &member.name)?);
+                let vote = old.record::<proto::Ballot>("vote")?;
+                create(&directory.join(FILE_NAME), &member.name, old.id(), old.level(), |it| {
+                    vote.map_or(Ok(()), |vote| write_record(it, "vote", &vote))
+                })
+            }
+        }
+    }
+}
+
+fn sync(directory: &Path) -> Result<(), StoreError> {
+    Ok(File::open(directory)?.sync_all()?)
+}

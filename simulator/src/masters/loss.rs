@@ -1,0 +1,114 @@
+//! Masters that restart, lose their directories or get old ones back, and the operator's part in
+//! their recovery.
+
+use std::{rc::Rc, time::Duration};
+
+use cairn_metadata::State;
+use cairn_protocol::pb::{self, recovery::Phase};
+use cairn_reactor::sleep;
+
+use super::{Group, Stored};
+use crate::{
+    cluster::Node,
+    faults::Strike,
+    operator::{Operator, RETRY_PAUSE},
+    plan::millis,
+    tally::{Fault, Feat},
+    world::dice,
+};
+
+fn blank() -> Stored {
+    (State::default().snapshot(), Vec::new())
+}
+
+impl Group {
+    /// What a copy of the directories would hold now, once the disks have had an archive.
+    fn copy_directories(&self) -> Option<Stored> {
+        let leader = self.leader.borrow().clone()?;
+        let state = leader.consensus().0.state.borrow();
+        let is_lost = self.lost_cluster.get().is_some_and(|lost| lost != state.cluster());
+        (self.has_archive.get() && !is_lost).then(|| (state.snapshot(), Vec::new()))
+    }
+
+    /// Stops every master, and starts them again after `gap` with these directories or their own.
+    async fn restart(self: &Rc<Self>, gap: Duration, directories: Option<Stored>) -> bool {
+        let replace = |stored: &mut Stored| {
+            self.is_vouched_for.set(false);
+            if let Some(directories) = directories {
+                *stored = directories;
+            }
+        };
+        // A leader that lingers from an earlier fault is among those that stop.
+        self.stale.borrow().iter().for_each(|(leader, _)| leader.consensus().0.end());
+        self.interrupt(gap, Duration::ZERO, replace).await
+    }
+
+    async fn lose(self: &Rc<Self>, operator: &Operator, gap: Duration) -> Option<()> {
+        self.has_archive.get().then_some(())?;
+        self.lost_cluster.set(Some(operator.client.masters().cluster()));
+        self.restart(gap, Some(blank())).await.then_some(())
+    }
+}
+
+/// Does as `cairn metadata recover` does, and never has to force it.
+async fn recover(operator: &Operator) {
+    let (masters, cluster) =
+        (operator.client.masters().unjoined(), operator.client.masters().cluster());
+    let is_back = |it: pb::Recovery| it.phase() == Phase::Serving && it.cluster == cluster.0;
+    while !masters.call(pb::Recover::default()).await.is_ok_and(is_back) {
+        sleep(RETRY_PAUSE).await;
+    }
+    operator.world().count(Feat::MastersRecovered);
+}
+
+pub async fn strike(strike: &mut Strike) -> Option<()> {
+    let operator = &strike.operator.clone();
+    let (world, masters) = (operator.world(), &operator.cluster.masters);
+    world.plan.may_lose_masters().then_some(())?;
+    let gap = millis(&mut strike.rng, 1..300);
+    let mut directories = None;
+    if strike.fault == Fault::RevertedMasters {
+        directories = Some(masters.copy_directories()?);
+        sleep(strike.span).await;
+        world.rush.notify_all();
+        sleep(millis(&mut strike.rng, 0..20)).await;
+    }
+    let is_recovering = masters.leader.borrow().as_ref().is_some_and(|leader| {
+        let term = &leader.consensus().0;
+        let is_lost =
+            masters.lost_cluster.get().is_some_and(|it| it != term.state.borrow().cluster());
+        is_lost || !term.is_vouched_for.get()
+    });
+    match strike.fault {
+        Fault::LostMasters => masters.lose(operator, gap).await?,
+        _ => masters.restart(gap, directories).await.then_some(())?,
+    }
+    strike.announce("masters");
+    if is_recovering {
+        world.count(Feat::RecoveryInterrupted);
+    }
+    recover(operator).await;
+    Some(())
+}
+
+/// Every master and one storage node are destroyed in a blackout. The node comes back with new
+/// disks, before or after the recovery.
+pub async fn lose_with_a_node(operator: &Operator) {
+    let (cluster, mut rng) = (&operator.cluster, dice());
+    if !cluster.masters.has_archive.get() {
+        return;
+    }
+    let victim: &Node = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are some");
+    tracing::info!(victim.name, "destroying the masters and a node");
+    cluster.nodes.iter().for_each(|node| node.host.power_cut());
+    while cluster.masters.lose(operator, Duration::from_millis(1)).await.is_none() {
+        sleep(RETRY_PAUSE).await;
+    }
+    victim.disks().iter().for_each(|disk| disk.wipe());
+    let is_early = rng.bool();
+    let starting = cluster.nodes.iter().filter(|node| is_early || node.index != victim.index);
+    starting.for_each(|node| cluster.boot(node));
+    recover(operator).await;
+    cluster.boot(victim);
+    cluster.world.count(Feat::RecoveredWithLostNode);
+}
