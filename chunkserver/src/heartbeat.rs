@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_fabric::Fabric;
-use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL};
+use cairn_protocol::control::HEARTBEAT_INTERVAL;
 use cairn_protocol::{ChunkId, DiskId, VERSION, pb};
-use cairn_reactor::{next_beat, now, random, sleep, sleep_until};
+use cairn_reactor::{Instant, next_beat, now, random, sleep, sleep_until};
 
 use crate::metrics;
 use crate::server::Node;
 
 const REVISION_POLL: Duration = Duration::from_millis(5);
 const MOUNT_POLL: Duration = Duration::from_millis(20);
+const ARCHIVE_CALL_INTERVAL: Duration = Duration::from_secs(2);
 /// Until the masters say how much a heartbeat may bring.
 const FIRST_REPORTS_MAX: usize = 256;
 
@@ -35,6 +36,7 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     };
     let (mut begins_inventory, mut complaint) = (true, None);
     let (mut reports_max, mut reported_serial) = (FIRST_REPORTS_MAX, 0);
+    let mut called = None;
     for serial in 1.. {
         let next = next_beat(HEARTBEAT_INTERVAL);
         node.pace.review();
@@ -69,8 +71,9 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
             }
             Err(error) => {
                 node.board.unheard(changes);
-                // Masters say so while they check their state against the disks.
-                if error.code() == Some(Code::Unavailable) {
+                // The masters may be checking their state against the disks, or be blank.
+                if called.is_none_or(|at: Instant| at.elapsed() >= ARCHIVE_CALL_INTERVAL) {
+                    called = Some(now());
                     node.board.call_archives();
                 }
                 if complaint.replace(error.code()) != Some(error.code()) {

@@ -11,7 +11,7 @@ use cairn_protocol::wire::Service;
 use cairn_reactor::disk::OpenError;
 use cairn_reactor::{sleep, spawn};
 use cairn_ussfs::{MountError, Options};
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 
 use crate::admission::{self, Serving};
 use crate::board::Board;
@@ -93,7 +93,8 @@ impl ChunkServer {
                 Err(error) => return Err(error.into()),
             }
         }
-        try_join_all(foreign).await?;
+        // One that has nothing to offer must not silence the others.
+        join_all(foreign).await.into_iter().try_for_each(|offer| offer.map(drop))?;
         // The handler lives in the fabric, which each store holds: only tasks may own a store.
         let serving = Serving::default();
         for (inbox, disk) in mounted {

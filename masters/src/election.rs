@@ -28,6 +28,18 @@ const TIMEOUT_MS: std::ops::Range<u64> = 900..1200;
 const BUSY_LEADER_GRACE: Duration = Duration::from_secs(5);
 const PROBE_LIMIT: Duration = Duration::from_millis(250);
 
+/// The only voter has nobody to wait for.
+pub async fn stand_if_alone(node: &Node) {
+    let id = node.id;
+    let is_due = node.raft.with_raft_state(move |raft| {
+        raft.membership_state.effective().voter_ids().eq([id])
+            && raft.server_state == ServerState::Follower
+    });
+    if is_due.await == Ok(true) {
+        node.raft.trigger().elect().await.ok();
+    }
+}
+
 pub async fn stand_when_needed(node: &Node) -> Infallible {
     loop {
         let timeout = Duration::from_millis(fastrand::u64(TIMEOUT_MS));

@@ -29,7 +29,7 @@ pub use backup::{back_up_directory, restore_directory};
 pub use control::Control;
 pub use master::{Config, Error, Master};
 pub use peers::{BadAddress, check_address};
-pub use regroup::regroup;
+pub use regroup::{Regrouping, regroup};
 pub use store::StoreError;
 pub use transport::GrpcTransport;
 

@@ -36,6 +36,7 @@ use crate::{
     vouching::Vouching,
 };
 
+const MISTAKE_LIFE: Duration = Duration::from_secs(10);
 const RESTART_DELAY: Duration = Duration::from_millis(50);
 
 /// What a master needs to start.
@@ -118,9 +119,6 @@ impl Master {
         let Self { config, store, machine, control } = self;
         let (state, channels) = (machine.state(), Channels::new(guard.clone()));
         let peers = Arc::new(Peers::new(channels, Vouching::new(state.clone())));
-        if config.masters.len() > 1 {
-            store.give_up_lead();
-        }
         let raft_config = Arc::new(raft_config(&config));
         let raft = Raft::new(store.id(), raft_config, peers.clone(), store.clone(), machine).await;
         let raft = match raft {
@@ -144,7 +142,7 @@ impl Master {
             state,
             peers,
             heard_leader: Mutex::new(Instant::now()),
-            lost_store: AtomicBool::new(false),
+            mistaken_at: Mutex::new(None),
             raft_callers: RaftCallers::default(),
             desk: Mutex::new(None),
             changing_members: tokio::sync::Mutex::new(()),
@@ -162,6 +160,7 @@ impl Master {
         let elections = async {
             founding::found(&node).await;
             restored::await_blank_peers(&node).await;
+            election::stand_if_alone(&node).await;
             election::stand_when_needed(&node).await
         };
         tokio::select! {
@@ -215,8 +214,8 @@ pub(crate) struct Node {
     pub state: SharedState,
     pub peers: Arc<Peers>,
     pub heard_leader: Mutex<Instant>,
-    /// See `Standing.lost_store`.
-    pub lost_store: AtomicBool,
+    /// When a leader last addressed it as the member whose directory it has lost.
+    pub mistaken_at: Mutex<Option<Instant>>,
     pub raft_callers: RaftCallers,
     /// Where calls go while this master serves.
     pub desk: Mutex<Option<mpsc::Sender<Job>>>,
@@ -276,7 +275,9 @@ impl Node {
             silence_ms: self.silence().as_millis().try_into().unwrap_or(u64::MAX),
             last_log: log.ok().flatten().map(Into::into),
             members: members.map(|(&id, peer)| self.peers.address(id, peer)).collect(),
-            lost_store: self.lost_store.load(Ordering::Relaxed),
+            // Once that leader is gone too, a whole list of blank masters may found a group.
+            lost_store: lock(&self.mistaken_at)
+                .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < MISTAKE_LIFE),
             release: Some(pb::Release::current()),
             superseded: self.state.read().superseded_clusters(),
         }

@@ -18,38 +18,46 @@ use crate::{
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 
+#[derive(Debug, PartialEq, Eq)]
+pub enum Regrouping {
+    /// The masters have no leader for some other reason.
+    NotCalledFor,
+    /// It takes the master at this address too.
+    Awaits(String),
+    Begun,
+}
+
 /// If too few of the masters at `addresses` have kept their directories to elect a leader, has one
-/// of those lead the blank ones. Returns its name, or `None` if that is not how things stand.
-pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Option<String>, String> {
+/// of those lead the blank ones. Fails if a master refuses.
+pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, String> {
     let channels = Channels::new(guard);
     let probe = async |address: &String| {
         Some((address.clone(), channels.probe(address, PROBE_LIMIT).await.ok()?))
     };
-    let mut found: Vec<_> =
-        join_all(addresses.iter().map(probe)).await.into_iter().flatten().collect();
-    let mut others: Vec<_> = found.iter().flat_map(|(_, it)| it.listed.clone()).collect();
-    others.retain(|address| found.iter().all(|(_, it)| it.listed.contains(address)));
-    others.sort();
-    others.dedup();
     // The masters' own list may have more addresses than the caller's, and other names for them.
-    if others.len() > found.len() {
-        found = join_all(others.iter().map(probe)).await.into_iter().flatten().collect();
-    }
+    let first = join_all(addresses.iter().map(probe)).await.into_iter().flatten();
+    let listed = first.map(|(_, it)| it.listed).max_by_key(Vec::len).unwrap_or_default();
+    let listed = if listed.len() < addresses.len() { addresses } else { &listed };
+    let found: Vec<_> = join_all(listed.iter().map(probe)).await.into_iter().flatten().collect();
+    let absent = listed.iter().find(|&address| found.iter().all(|it| it.0 != *address));
     let (blank, mut survivors): (Vec<_>, Vec<_>) = found.into_iter().partition(|(_, it)| it.blank);
     let lacks_quorum = |(_, it): &(String, Standing)| {
         !it.leads && it.members.len() > 1 && 2 * blank.len() >= it.members.len()
     };
     if !survivors.iter().all(lacks_quorum) {
-        return Ok(None);
+        return Ok(Regrouping::NotCalledFor);
+    }
+    if let Some(address) = absent {
+        return Ok(Regrouping::Awaits(address.clone()));
     }
     survivors.sort_by_key(|(_, standing)| standing.last_log.map(LogId::from));
-    let Some((_, chosen)) = survivors.last() else { return Ok(None) };
+    let Some((_, chosen)) = survivors.last() else { return Ok(Regrouping::NotCalledFor) };
     for (address, Standing { id, name, .. }) in &survivors {
         let request = RegroupRequest { target: *id, keep: *id == chosen.id };
         let call = async { DiscoveryClient::new(channels.get(address)?).regroup(request).await };
         call.await.map_err(|status| format!("master {name} refuses: {}", cause(&status)))?;
     }
-    Ok(Some(chosen.name.clone()))
+    Ok(Regrouping::Begun)
 }
 
 /// Does as [`regroup`] asks, unless this master's group might still have a quorum.

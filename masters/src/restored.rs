@@ -42,14 +42,16 @@ pub async fn await_blank_peers(node: &Node) {
 /// For a leader during a restoration: makes members of the listed masters that are blank.
 pub async fn gather(node: &Node) {
     let mut left = node.listed.clone();
-    let was_restored = node.state.read().is_restored();
-    while was_restored || node.state.read().is_restoring() {
+    let is_due = node.store.is_gathering() || node.state.read().is_restored();
+    while is_due || node.state.read().is_restoring() {
         for address in std::mem::take(&mut left) {
             if !settle(node, &address).await {
                 left.push(address);
             }
         }
         if left.is_empty() {
+            // A store that fails stops Raft.
+            node.store.finish_gathering().await.ok();
             return;
         }
         tokio::time::sleep(PAUSE * 5).await;

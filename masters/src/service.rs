@@ -23,7 +23,7 @@ use crate::{
     api::masters_server::{Masters, MastersServer},
     audit::Entry,
     backup,
-    codec::{self, Malformed, StoreId, Vote},
+    codec::{self, LogId, Malformed, StoreId, Vote},
     master::{Error, Node},
     membership, metrics,
     peers::lock,
@@ -182,10 +182,26 @@ impl Node {
         }
     }
 
+    /// Has this master begin its log afresh if the leader's is of another history.
+    fn check_history(
+        &self,
+        vote: Vote,
+        logged: impl Iterator<Item = LogId>,
+        vouched: Option<proto::Applied>,
+    ) -> Result<(), Status> {
+        let is_current = vote >= self.metrics.borrow().vote;
+        if is_current && self.peers.vouching.has_diverged(logged, vouched) {
+            tracing::warn!("the leader lacks entries that this master has applied");
+            self.restart_with(Reset::Empty).map_err(unavailable)?;
+            return Err(unavailable("this master is emptying its log"));
+        }
+        Ok(())
+    }
+
     /// Checks that a message is meant for this master's store, and notes a leader's sign of life.
     fn admit(&self, target: StoreId, vote: Option<proto::Ballot>) -> Result<Vote, Status> {
         if target != self.id {
-            self.lost_store.store(true, Ordering::Relaxed);
+            *lock(&self.mistaken_at) = Some(Instant::now());
             return Err(Status::failed_precondition(format!(
                 "the directory of {} is not the one that joined the group; replace the member \
                  with `cairn master add`",
@@ -258,21 +274,15 @@ impl Raft for Node {
                 .collect::<Result<_, _>>()?,
             leader_commit: request.committed.map(Into::into),
         };
-        let is_current = rpc.vote >= self.metrics.borrow().vote;
-        let vouching = &self.peers.vouching;
-        if is_current && request.vouched.is_some_and(|it| vouching.has_diverged_from(it)) {
-            tracing::warn!(
-                "the other masters have been recovered without this one's latest entries"
-            );
-            self.restart_with(Reset::Empty).map_err(unavailable)?;
-            return Err(unavailable("this master is emptying its log"));
-        }
+        let logged = rpc.entries.iter().map(|entry| entry.log_id);
+        let logged = logged.chain(rpc.prev_log_id).chain(rpc.leader_commit);
+        self.check_history(rpc.vote, logged, request.vouched)?;
         let last = rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id);
         let keeps_up = last >= rpc.leader_commit;
         let result = match self.raft.append_entries(rpc).await.map_err(unavailable)? {
             AppendEntriesResponse::Success => {
                 if keeps_up {
-                    vouching.set(request.vouched.is_some());
+                    self.peers.vouching.set(request.vouched.is_some());
                 }
                 Reply::Success(proto::Blank {})
             }
@@ -341,13 +351,14 @@ impl Raft for Node {
     ) -> Result<Response<proto::Ballot>, Status> {
         self.check_raft_caller(&request)?;
         let request = request.into_inner();
-        let rpc = InstallSnapshotRequest {
+        let rpc = InstallSnapshotRequest::<codec::Types> {
             vote: self.admit(request.target, request.vote)?,
             meta: request.meta.ok_or(Malformed("snapshot's description"))?.try_into()?,
             offset: request.offset,
             data: request.data,
             done: request.done,
         };
+        self.check_history(rpc.vote, rpc.meta.last_log_id.into_iter(), None)?;
         let reply = self.raft.install_snapshot(rpc).await.map_err(unavailable)?;
         Ok(Response::new(reply.vote.into()))
     }

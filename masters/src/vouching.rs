@@ -4,11 +4,14 @@
 //! along therefore checks its state against the disks' archive first.
 
 use std::{
+    cmp::Ordering,
     sync::Mutex,
     time::{Duration, Instant},
 };
 
-use crate::{peers::lock, proto, store::SharedState};
+use cairn_protocol::pb::Mark;
+
+use crate::{codec::LogId, peers::lock, proto, store::SharedState};
 
 /// Several elections. After longer, the others may have gone on without this master.
 const LIFE: Duration = Duration::from_secs(10);
@@ -31,15 +34,30 @@ impl Vouching {
         lock(&self.at).is_some_and(|at| at.elapsed() < LIFE)
     }
 
-    /// What a leader tells its followers of its state, if that is the latest.
-    pub fn applied(&self) -> Option<proto::Applied> {
-        self.holds().then(|| self.state.applied())
+    fn own(&self) -> proto::Applied {
+        let (last, Mark { position, digest }) = self.state.applied();
+        proto::Applied { entries: last.map_or(0, |last| last.index + 1), position, digest }
     }
 
-    /// Whether this master has applied as many entries as the leader, and is not as far. The two
-    /// then have different histories: the leader's majority was set back, and has been recovered.
-    pub fn has_diverged_from(&self, leader: proto::Applied) -> bool {
-        let own = self.state.applied();
-        own.entries >= leader.entries && own.position < leader.position
+    /// What a leader tells its followers of its state, if that is the latest.
+    pub fn applied(&self) -> Option<proto::Applied> {
+        self.holds().then(|| self.own())
+    }
+
+    /// Whether this master has applied entries that the leader's log lacks, as after a majority's
+    /// directories were set back. Raft would take those for the leader's own without a look.
+    pub fn has_diverged(
+        &self,
+        mut logged: impl Iterator<Item = LogId>,
+        vouched: Option<proto::Applied>,
+    ) -> bool {
+        let (own, last) = (self.own(), self.state.applied().0);
+        let differs = |leader: proto::Applied| match own.entries.cmp(&leader.entries) {
+            Ordering::Less => false,
+            Ordering::Equal => own != leader,
+            Ordering::Greater => own.position < leader.position,
+        };
+        last.is_some_and(|last| logged.any(|id| id.index <= last.index && id > last))
+            || vouched.is_some_and(differs)
     }
 }

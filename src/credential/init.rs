@@ -1,14 +1,15 @@
 //! `cairn init`: a new cluster's authority and first credentials.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs::File,
     io::Write,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
-use cairn_ops_cli::Console;
-use cairn_security::{Authority, Order, Principal, Role};
+use cairn_ops_cli::{Console, escape};
+use cairn_security::{Authority, CERTIFICATE_FILE, Certificate, Order, Principal, Role};
 use serde_json::json;
 use toml::Table;
 
@@ -31,6 +32,31 @@ pub struct Options {
     /// The cluster's name in its certificates
     #[arg(long, default_value = "cairn", value_parser = |text: &str| parse_name("cluster", text))]
     cluster: String,
+    /// Replace a lost authority: also issue credentials like these directories or certificates,
+    /// and keep their cluster's name
+    #[arg(long, value_name = "PATH,...", value_delimiter = ',', conflicts_with = "cluster")]
+    like: Vec<PathBuf>,
+}
+
+/// The credentials to issue, by name.
+fn orders(nodes: &[String], old: &[Certificate]) -> Result<BTreeMap<String, Order>> {
+    let new = |role, name: &str| (name.to_owned(), Order::new(Principal::new(role, name)));
+    let mut orders: BTreeMap<_, _> = nodes.iter().map(|name| new(Role::Node, name)).collect();
+    for order in old.iter().map(Order::like) {
+        let name = parse_holder(&order.principal.name)?;
+        let rights = |order: &Order| (order.principal.to_string(), order.principal.volumes.clone());
+        ensure!(
+            orders.get(&name).is_none_or(|other| rights(other) == rights(&order)),
+            "two credentials are called {name}, and differ in their rights; leave one out"
+        );
+        orders.insert(name, order);
+    }
+    let (name, admin) = new(Role::Admin, ADMIN);
+    ensure!(
+        orders.entry(name).or_insert(admin).principal.role == Role::Admin,
+        "a node cannot be named {ADMIN}"
+    );
+    Ok(orders)
 }
 
 /// Writes a configuration for commands, unless there is one.
@@ -55,18 +81,26 @@ pub fn run(mut options: Options, console: Console) -> Result<()> {
              cluster with `cairn credential issue`"
         );
     }
-    ensure!(!options.nodes.iter().any(|name| name == ADMIN), "a node cannot be named {ADMIN}");
-    for list in [&mut options.nodes, &mut options.masters] {
-        list.sort();
-        list.dedup();
-    }
-    let authority = Authority::create(&directory.join(AUTHORITY), &options.cluster)?;
+    options.masters.sort();
+    options.masters.dedup();
+    let file =
+        |path: &PathBuf| if path.is_dir() { path.join(CERTIFICATE_FILE) } else { path.clone() };
+    let old = options.like.iter().map(|path| Certificate::read(&file(path)));
+    let old = old.collect::<Result<Vec<_>, _>>()?;
+    let mut orders = Vec::from_iter(orders(&options.nodes, &old)?.into_values());
+    orders.sort_by_key(|order| order.principal.name != ADMIN);
+    let clusters: BTreeSet<_> = old.iter().map(|it| &it.principal.cluster).collect();
+    ensure!(clusters.len() < 2, "the credentials of --like are of several clusters: {clusters:?}");
+    let cluster = clusters.first().copied().unwrap_or(&options.cluster);
+    let authority = Authority::create(&directory.join(AUTHORITY), cluster)?;
     let (mut items, mut text) = (Vec::new(), String::new());
-    let nodes = options.nodes.iter().map(|name| Principal::new(Role::Node, name));
-    for principal in [Principal::new(Role::Admin, ADMIN)].into_iter().chain(nodes) {
-        let path = directory.join(CREDENTIALS).join(&principal.name);
-        let issued = authority.issue(&Order::new(principal), &path)?;
-        text += &format!("Issued {} in {path:?}.\n", issued.principal);
+    for order in &orders {
+        let path = directory.join(CREDENTIALS).join(&order.principal.name);
+        let issued = authority.issue(order, &path)?;
+        let volumes = Vec::from_iter(issued.principal.volumes.keys().cloned()).join(", ");
+        let rights =
+            if volumes.is_empty() { volumes } else { format!(", for {}", escape(&volumes)) };
+        text += &format!("Issued {} in {path:?}{rights}.\n", issued.principal);
         let mut item = describe(&issued);
         item["directory"] = path.to_string_lossy().into();
         items.push(item);

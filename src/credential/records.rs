@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use cairn_security::{Authority, CERTIFICATE_FILE, Certificate, Principal, Role};
 
 use super::CREDENTIALS;
@@ -35,6 +35,11 @@ impl Records {
         let home = std::path::absolute(config.authority.as_ref().context(
             "the configuration names no `authority`; use the cairn.toml that `cairn init` wrote",
         )?)?;
+        ensure!(
+            Authority::exists(&home),
+            "there is no authority in {home:?}; work where it is, or if it is lost make a new one \
+             with `cairn init --like`"
+        );
         let base = home.parent().unwrap_or(&home).into();
         Ok(Self { authority: Authority::open(&home)?, issued: Authority::issued(&home)?, base })
     }

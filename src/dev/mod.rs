@@ -208,11 +208,20 @@ async fn supervise(
             status = masters.call(pb::GetStatus {}) => status,
         };
         if layout.complete {
-            match recover::advance(&masters, &config.masters, &fabric.guard, None).await {
-                Ok(Step::Begun) if !std::mem::replace(&mut has_recovered, true) => {
-                    complain(format_args!(
-                        "the masters have lost their state; recovering it from the disks"
-                    ));
+            match recover::inquire(&masters, &config.masters, &fabric.guard).await {
+                Ok(Step::Reported(it)) if it.phase() == Phase::Blank => {
+                    if !std::mem::replace(&mut has_recovered, true) {
+                        complain(format_args!(
+                            "the masters are blank; recovering them from the disks"
+                        ));
+                    }
+                    masters.call(pb::Recover::default()).await.ok();
+                    continue;
+                }
+                // Each would restart by itself, but some only after the first client had come.
+                Ok(Step::Reported(it)) if it.phase() == Phase::Serving && has_recovered => {
+                    daemons.stop().await;
+                    return Box::pin(supervise(directory, layout, nbd, daemons, json)).await;
                 }
                 // Nothing more will start, so the rest is up to the operator.
                 Ok(Step::Reported(it))

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use cairn_masters::Regrouping;
 use cairn_ops_cli::{Console, confirm, count, escape, note, parse_duration};
 use cairn_protocol::{
     ClusterId,
@@ -32,41 +33,28 @@ pub struct Options {
 }
 
 pub enum Step {
-    /// The masters have been told to do something.
-    Begun,
+    Regrouped,
     Reported(pb::Recovery),
     /// No master leads, for this reason.
     Leaderless(String),
 }
 
-/// Does the next thing that a recovery needs, if any. `without` are the nodes to give up on.
-pub async fn advance(
-    masters: &Masters,
-    addresses: &[String],
-    guard: &Guard,
-    without: Option<&[String]>,
-) -> Result<Step> {
-    let step = async {
-        let recovery = masters.call(pb::GetRecovery {}).await?;
-        let is_excused = |nodes: &&[String]| {
-            recovery.phase() == Phase::Waiting
-                && recovery.awaited_nodes.iter().all(|node| nodes.contains(node))
-        };
-        let request = match without.filter(is_excused) {
-            Some(nodes) => pb::Recover { force: true, without: nodes.into() },
-            None if recovery.phase() == Phase::Blank => pb::Recover::default(),
-            None => return Ok(Step::Reported(recovery)),
-        };
-        masters.call(request).await.map(|_| Step::Begun)
+/// Regroups masters that cannot elect a leader, or else asks the leader how things stand.
+pub async fn inquire(masters: &Masters, addresses: &[String], guard: &Guard) -> Result<Step> {
+    let cause = match masters.call(pb::GetRecovery {}).await {
+        Ok(recovery) => return Ok(Step::Reported(recovery)),
+        Err(MasterError::Unreachable(cause)) => cause,
+        Err(refusal) => bail!("{}", escape(&refusal.to_string())),
     };
-    match step.await {
-        Err(MasterError::Unreachable(cause)) => {
-            let survivor = cairn_masters::regroup(addresses, guard.clone()).await;
-            let survivor = survivor.map_err(|refusal| anyhow!(escape(&refusal)))?;
-            Ok(survivor.map_or(Step::Leaderless(cause), |_| Step::Begun))
-        }
-        result => result.map_err(|error| anyhow!(escape(&error.to_string()))),
-    }
+    let regrouping = cairn_masters::regroup(addresses, guard.clone()).await;
+    Ok(match regrouping.map_err(|refusal| anyhow!(escape(&refusal)))? {
+        Regrouping::Begun => Step::Regrouped,
+        Regrouping::NotCalledFor => Step::Leaderless(cause),
+        Regrouping::Awaits(address) => Step::Leaderless(format!(
+            "a new group needs every listed master, and {address} is away; start it, with an empty \
+             directory if it has lost its own"
+        )),
+    })
 }
 
 fn contents(recovery: &pb::Recovery) -> String {
@@ -119,18 +107,27 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (masters, fabric) = config.reach(control.handle())?;
     let (mut without, mut shown) = (None::<Vec<String>>, String::new());
-    let (mut since, mut has_worked, mut has_revoked) = (Instant::now(), false, false);
+    let (mut since, mut has_worked) = (Instant::now(), false);
+    // A leader that has changed meanwhile is asked again in the next round.
+    let order = |request: pb::Recover| match control.block_on(masters.call(request)) {
+        Err(error) if !error.is_transient() => Err(anyhow!(escape(&error.to_string()))),
+        _ => Ok(()),
+    };
     let recovery = loop {
-        // First, so that blank masters take no archive from a node that has been shut out.
-        has_revoked = has_revoked
-            || control.block_on(masters.call(pb::GetRecovery {})).is_ok_and(|it| {
-                (it.blank || it.phase() == Phase::Blank) && repeat_revocations(config)
-            });
-        let step = advance(&masters, &config.masters, &fabric.guard, without.as_deref());
-        let obstacle = match control.block_on(step)? {
-            Step::Begun => {
+        let obstacle = match control.block_on(inquire(&masters, &config.masters, &fabric.guard))? {
+            Step::Regrouped => {
                 has_worked = true;
-                "the masters do not begin".to_owned()
+                note("Most masters have lost their directories. A survivor gathers them in a new group.");
+                "the masters do not form a new group".to_owned()
+            }
+            Step::Reported(it) if it.phase() == Phase::Blank => {
+                // First, so that they take no archive from a node that has been shut out.
+                if config.authority.as_ref().is_some_and(|path| path.exists()) {
+                    crate::credential::repeat_revocations(config)?;
+                }
+                has_worked = true;
+                order(pb::Recover::default())?;
+                it.obstacle
             }
             Step::Leaderless(cause) => cause,
             Step::Reported(it) if it.phase() == Phase::Serving && it.blank && !has_worked => {
@@ -145,11 +142,15 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
                 if !text.is_empty() && std::mem::replace(&mut shown, text) != shown {
                     note(&shown);
                 }
-                if it.phase() == Phase::Loading {
+                let is_waiting = it.phase() == Phase::Waiting;
+                if !is_waiting {
                     since = Instant::now();
                 } else if options.force && without.is_none() && since.elapsed() > FORCE_DELAY {
                     confirm(&cost(&it), options.yes)?;
                     (without, since) = (Some(it.awaited_nodes), Instant::now());
+                }
+                if let Some(without) = without.clone().filter(|_| is_waiting) {
+                    order(pb::Recover { force: true, without })?;
                 }
                 it.obstacle
             }
@@ -171,12 +172,6 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
     let mut report = to_json(&recovery);
     report["recovered"] = has_worked.into();
     console.report(report, text)
-}
-
-/// Says whether that is done, or cannot be done here.
-fn repeat_revocations(config: &Config) -> bool {
-    !config.authority.as_ref().is_some_and(|path| path.exists())
-        || crate::credential::repeat_revocations(config).is_ok()
 }
 
 fn cost(recovery: &pb::Recovery) -> String {

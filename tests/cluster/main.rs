@@ -17,6 +17,7 @@ mod disks;
 mod failover;
 mod guests;
 mod levels;
+mod lost_masters;
 mod membership;
 mod messages;
 mod offline;

@@ -93,6 +93,7 @@ fn one_disk_that_lost_a_write_is_not_believed_alone() {
     scene.write_and_black_out(0..1);
     before.copy_to(&scene.cluster.disk(NODES[0]));
     scene.boot_without(&NODES[1..]);
+    scene.cluster.cli("metadata recover --force --yes");
     scene.await_problem(&["restarted", "of chunkserver-2 (down)", "of chunkserver-3 (down)"]);
     scene.cluster.restart(NODES[1]);
     scene.model.check(&scene.cluster);

@@ -14,8 +14,11 @@ use cairn_protocol::Levels;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{
-    BLOCK, Cluster, Json, MIB, Model, assert_same, eventually, free_address, index, run, tool,
+use crate::{
+    harness::{
+        BLOCK, Cluster, Json, MIB, Model, assert_same, eventually, free_address, index, run, tool,
+    },
+    lost_masters::wipe,
 };
 
 const SECTOR: u64 = 512;
@@ -271,6 +274,37 @@ fn the_masters_backup_restores() {
         fixture.cluster.ask("metadata accept --all --yes");
         fixture.check_metadata();
         fixture.check_listed("unchanged_since_backup");
+    }
+}
+
+#[test]
+fn once_it_is_upgraded_its_disks_bring_back_lost_masters_and_those_from_before() {
+    for release in releases() {
+        let mut fixture = Fixture::configured(&release);
+        let masters = fixture.nodes("master");
+        masters
+            .iter()
+            .for_each(|name| drop(fixture.cluster.tool(&format!("cp -a {name} {name}.old"))));
+        fixture.launch();
+        fixture.cluster.await_health("ok");
+        fixture.cluster.ask("upgrade finish");
+        for (fill, is_put_back) in [(1, false), (2, true)] {
+            let (cluster, everyone) = (&mut fixture.cluster, fixture.manifest["nodes"].items());
+            cluster.kill_all(&cluster.names(""));
+            wipe(cluster, &masters);
+            for name in masters.iter().filter(|_| is_put_back) {
+                cluster.tool(&format!("mv {name}.old {name}"));
+            }
+            everyone.iter().for_each(|name| cluster.restart(name.text()));
+            match is_put_back {
+                true => eventually("they have caught up", || cluster.status()["level"] == 2),
+                false => drop(cluster.cli("metadata recover")),
+            }
+            cluster.await_health("ok");
+            fixture.check_metadata();
+            fixture.check_contents();
+            fixture.write_to_each_volume(fill);
+        }
     }
 }
 

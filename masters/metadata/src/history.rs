@@ -45,6 +45,9 @@ impl Recent {
     }
 }
 
+/// No position has room for this one.
+pub const GENERATION_END: u64 = 1 << (u64::BITS - GENERATION_SHIFT);
+
 pub fn generation_of(position: u64) -> u64 {
     position >> GENERATION_SHIFT
 }
@@ -63,8 +66,14 @@ impl State {
         self.cluster.position
     }
 
-    pub(crate) fn mark(&self) -> Mark {
+    pub fn mark(&self) -> Mark {
         Mark { position: self.cluster.position, digest: self.cluster.digest }
+    }
+
+    /// Whether `mark` is no later than this state, and known to be of another history.
+    pub(crate) fn is_forked_from(&self, mark: Mark) -> bool {
+        (self.recent.before.position..=self.position()).contains(&mark.position)
+            && self.recent.after(mark).is_none()
     }
 
     /// Counts a command that has been applied, whatever its outcome.

@@ -5,7 +5,7 @@ use cairn_protocol::{ChunkId, ClusterId, INCARNATION_SHIFT, archive::GENERATION_
 use crate::{
     State,
     failure::{Answer, Code, failure, refuse},
-    history::generation_of,
+    history::{GENERATION_END, generation_of},
     level::ARCHIVE_LEVEL,
     stored::{self, ChunkRange, Lineage},
 };
@@ -71,8 +71,7 @@ impl State {
     pub(crate) fn install(&mut self) -> Answer<()> {
         let found = Self::restore(&std::mem::take(&mut self.staged));
         let found = found.map_err(|error| failure(Code::Stale, error))?;
-        let is_newer = found.cluster() == self.cluster() && found.position() > self.position();
-        if !is_newer && !self.is_blank() {
+        if found.cluster() != self.cluster() && !self.is_blank() {
             return refuse(Code::Stale, "the masters have gone on since the recovery began");
         }
         *self = found;
@@ -83,6 +82,17 @@ impl State {
         let steps = command.generation.saturating_sub(generation_of(self.position()));
         if steps == 0 {
             return refuse(Code::Stale, "the masters have gone on since the recovery began");
+        }
+        // The last incarnation's identifiers are reserved.
+        let incarnation = self.cluster.incarnation.saturating_add(command.incarnations);
+        if command.generation >= GENERATION_END || incarnation >= u16::MAX.into() {
+            return refuse(
+                Code::Invalid,
+                "the masters have used up their generations or incarnations",
+            );
+        }
+        for disks in [&mut self.cluster.archive_disks, &mut self.cluster.previous_archive_disks] {
+            disks.retain(|disk| !command.without_disks.contains(disk));
         }
         let own = Lineage { cluster: self.cluster.id, lineage: self.cluster.lineage };
         let restored_unix_s = std::mem::take(&mut self.cluster.restored_unix_s);

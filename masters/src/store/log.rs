@@ -1,6 +1,6 @@
 //! The Raft log and vote.
 
-use std::{fmt::Debug, ops::RangeBounds, sync::atomic::Ordering};
+use std::{fmt::Debug, ops::RangeBounds};
 
 use openraft::{
     LogState, RaftLogReader,
@@ -82,9 +82,11 @@ impl RaftLogStorage<Types> for Store {
     }
 
     async fn read_vote(&mut self) -> RaftResult<Option<Vote>> {
+        // A master that was leading stands for election again. Its directory may have been set back,
+        // and in its old term it would reuse the identifiers of entries that others have.
         let mut ballot = self.record::<proto::Ballot>("vote")?;
         if let Some(own) = ballot.as_mut().filter(|ballot| ballot.node == self.id()) {
-            own.committed &= self.0.resumes_lead.load(Ordering::Relaxed);
+            own.committed = false;
         }
         Ok(ballot.map(Into::into))
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use cairn_metadata::{Frozen, State};
+use cairn_protocol::pb::Mark;
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, storage::RaftStateMachine};
 
 use super::{Store, StoreError, blocking};
@@ -15,7 +16,6 @@ use crate::{
     codec::{Applied, Entry, LogId, SnapshotMeta, StoreId, StoredMembership, Types},
     metrics,
     peers::lock,
-    proto,
 };
 
 type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
@@ -32,20 +32,20 @@ const STRETCH: Duration = Duration::from_millis(10);
 
 /// The applied state. Only the [`Machine`] changes it.
 #[derive(Clone, Default)]
-pub struct SharedState(Arc<RwLock<State>>, Arc<Mutex<proto::Applied>>);
+pub struct SharedState(Arc<RwLock<State>>, Arc<Mutex<(Option<LogId>, Mark)>>);
 
 impl SharedState {
     pub fn read(&self) -> RwLockReadGuard<'_, State> {
         self.0.read().expect("applying a command panicked")
     }
 
-    pub fn applied(&self) -> proto::Applied {
+    /// The last entry that has been applied, and where that has left the state.
+    pub fn applied(&self) -> (Option<LogId>, Mark) {
         *lock(&self.1)
     }
 
     fn note_applied(&self, last: Option<LogId>) {
-        let entries = last.map_or(0, |last| last.index + 1);
-        *lock(&self.1) = proto::Applied { entries, position: self.read().position() };
+        *lock(&self.1) = (last, self.read().mark());
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, State> {

@@ -37,7 +37,7 @@ const CACHE_BYTES: usize = 8 << 20;
 
 /// `magic`, `version`, `owner` and `id`, as text. The version is the cluster's level.
 const IDENTITY: TableDefinition<&str, &str> = TableDefinition::new("identity");
-/// `vote`, `purged`, `snapshot` and `pieces`, as messages of `raft.proto`.
+/// `vote`, `purged`, `snapshot`, `pieces` and `gathering`, as messages of `raft.proto`.
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
 /// Entries by index.
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
@@ -119,8 +119,6 @@ struct Inner {
     snapshot_due: Notify,
     /// A leader has sent a snapshot since the store was opened.
     received_snapshot: AtomicBool,
-    /// See [`Store::give_up_lead`].
-    resumes_lead: AtomicBool,
     _lock: File,
 }
 
@@ -145,19 +143,12 @@ impl Store {
             saving: tokio::sync::Mutex::new(()),
             snapshot_due: Notify::new(),
             received_snapshot: AtomicBool::new(false),
-            resumes_lead: AtomicBool::new(true),
             _lock: lock,
         })))
     }
 
     pub fn id(&self) -> StoreId {
         self.0.id
-    }
-
-    /// Makes a master that was leading when it stopped stand for election again. Its directory may
-    /// have been set back, and in its old term it would reuse the identifiers of others' entries.
-    pub fn give_up_lead(&self) {
-        self.0.resumes_lead.store(false, Ordering::Relaxed);
     }
 
     /// The level that a release must support to open it.

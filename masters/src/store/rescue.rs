@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, path::Path, time::UNIX_EPOCH};
 use cairn_metadata::{Backup, State};
 use openraft::{CommittedLeaderId, EntryPayload};
 
-use super::{FILE_NAME, Store, StoreError, claim, create, image::write_snapshot, write_record};
+use super::{
+    FILE_NAME, RECORDS, Store, StoreError, claim, create, image::write_snapshot, write_record,
+};
 use crate::{
     codec::{LogId, Membership, Peer, SnapshotMeta, StoredMembership, Vote},
     proto,
@@ -14,6 +16,7 @@ use crate::{
 /// Where the log of a restored store begins. No other is ever purged through so early an entry.
 const SEED_TERM: u64 = 1;
 const SEED_INDEX: u64 = 1;
+const GATHERING: &str = "gathering";
 
 impl Store {
     /// The state after the whole log, which is what this master would commit if it were elected,
@@ -65,9 +68,22 @@ impl Store {
                 snapshot_id: format!("{id:016x}"),
             };
             write_snapshot(transaction, &(&meta).into(), &state.snapshot())?;
+            write_record(transaction, GATHERING, &proto::Blank {})?;
             write_record(transaction, "purged", &proto::LogId::from(last))?;
             write_record(transaction, "vote", &proto::Ballot::from(Vote::new(SEED_TERM, id)))
         })
+    }
+
+    /// Whether it was made by [`Self::seed`], and some listed master has yet to join it.
+    pub fn is_gathering(&self) -> bool {
+        self.record::<proto::Blank>(GATHERING).is_ok_and(|record| record.is_some())
+    }
+
+    pub async fn finish_gathering(&self) -> Result<(), StoreError> {
+        self.write(|transaction| {
+            Ok(transaction.open_table(RECORDS)?.remove(GATHERING).map(drop)?)
+        })
+        .await
     }
 
     /// Whether it was made by [`Self::seed`], and has logged nothing since.

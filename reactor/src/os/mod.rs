@@ -99,7 +99,7 @@ fn outlast_previous_owner<T, E>(
     attempt: impl Fn() -> Result<T, E>,
     taken: impl Fn(&E) -> bool,
 ) -> Result<T, E> {
-    for pause_ms in [1, 4, 15, 40, 100, 200, 400, 800] {
+    for pause_ms in [1, 4, 15, 40, 100, 200, 400, 800, 1000, 1000] {
         match attempt() {
             Err(error) if taken(&error) => thread::sleep(Duration::from_millis(pause_ms)),
             result => return result,

@@ -26,8 +26,11 @@ impl Guest {
         let mut command = tool(&format!("qemu-io {disk}"));
         command.current_dir(cluster.path("")).stdin(Stdio::piped());
         let child = command.stderr(file.try_clone().unwrap()).stdout(file).spawn().unwrap();
-        let guest = Self { child, log };
-        eventually("qemu-io has opened its disk", || guest.output().contains(PROMPT));
+        let mut guest = Self { child, log };
+        eventually("qemu-io has opened its disk", || {
+            assert_eq!(guest.child.try_wait().unwrap(), None, "qemu-io ended: {}", guest.output());
+            guest.output().contains(PROMPT)
+        });
         guest
     }
 
@@ -116,6 +119,7 @@ fn a_second_host_needs_a_hand_over_that_names_it() {
     first.quit();
     assert_refused(&cluster, &a, &["host-b"]);
     second.quit();
+    cluster.await_detached("demo");
     assert!(Guest::start(&cluster, &a).does("read -P 4 0 4k"));
 }
 

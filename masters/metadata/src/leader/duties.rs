@@ -115,13 +115,14 @@ impl<C: Consensus> Leader<C> {
         while self.start().await.is_err() {
             self.consensus.sleep(self.settings.tick).await;
         }
-        let is_checked = self.phase.get() == Phase::Serving || self.check().await == Ok(false);
-        if is_checked {
+        let mut checked = self.check().await;
+        if checked.is_ok() && self.phase.get() != Phase::Ended {
             self.enter(Phase::Serving);
             self.while_serving(self.tend()).await;
-            if let Err(failure) = self.check().await {
-                tracing::warn!(cause = failure.message, "the recovery begins again");
-            }
+            checked = self.check().await;
+        }
+        if let Err(failure) = checked {
+            tracing::warn!(cause = failure.message, "the check against the disks begins again");
         }
         self.enter(Phase::Ended);
     }

@@ -12,7 +12,7 @@ use crate::{
     Consensus, State,
     chunk_master::domains::Machine,
     failure::{Answer, Code, check_name, refuse, tame},
-    history::mix,
+    history::{generation_of, mix},
     nodes::was_removed,
     stored::{self, Process, Role, command::Action, disk::Condition},
 };
@@ -318,7 +318,8 @@ impl<C: Consensus> Leader<C> {
         }
         let mut disks = disk_records(&name, &beat.disks)?;
         if let Some(known) = self.view(|view| view.lead_of(&beat)) {
-            self.check_not_behind(known).await?;
+            self.check_generation(generation_of(known))?;
+            self.check_not_behind(known, 0).await?;
         }
         let (instance, serial) = (process.instance, beat.serial);
         let marked = beat.disks.iter().filter(|disk| disk.incarnation != 0);
@@ -389,13 +390,14 @@ impl<C: Consensus> Leader<C> {
         } else {
             self.confirm_if_doubtful().await?
         }
-        let mut reply = self.view(|view| {
+        Ok(self.view(|view| {
             let session = view.soft.chunk_sessions.get(&name);
             let latest = session.is_some_and(|s| (s.instance, s.serial) == (instance, serial));
-            let orders = match fresh && latest && !view.state.lacks_incarnation() {
+            let mut orders = match fresh && latest && !view.state.lacks_incarnation() {
                 true => view.soft.monitor.orders(view.state, &ids, confirmed),
                 false => Vec::new(),
             };
+            view.withhold_drops(&name, &mut orders);
             let mut revisions = admission.revisions;
             if fresh && latest {
                 revisions.extend(view.due_revisions(&beat.disks, &ids));
@@ -413,11 +415,7 @@ impl<C: Consensus> Leader<C> {
                     .filter(|&id| ids.contains(&DiskId(id)))
                     .collect(),
             }
-        });
-        if !reply.orders.is_empty() && !self.may_give_orders().await {
-            reply.orders.clear();
-        }
-        Ok(reply)
+        }))
     }
 
     pub(super) async fn block_heartbeat(

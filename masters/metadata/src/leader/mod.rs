@@ -418,11 +418,7 @@ impl<C: Consensus> Leader<C> {
         if !self.started.replace(true) {
             self.soft.borrow_mut().liveness.restart_clocks(self.consensus.now());
             self.soft.borrow_mut().archive.newcomer_at = self.consensus.now();
-            // Blank masters have nothing to lose, and must be ready to recover another cluster.
-            let is_moot = self.consensus.read(|state| !state.has_archive() || state.is_blank());
-            if is_moot || self.consensus.is_vouched_for() {
-                self.enter(Phase::Serving);
-            }
+            self.skip_needless_check();
         }
         Ok(())
     }

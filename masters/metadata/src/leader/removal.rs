@@ -7,7 +7,7 @@ use cairn_protocol::{
     pb::{self, check_removal::Target},
 };
 
-use super::{Leader, Phase, View, status::some_of};
+use super::{Leader, View, status::some_of};
 use crate::{
     Consensus,
     failure::{Answer, Code, failure, refuse},
@@ -55,10 +55,6 @@ impl<C: Consensus> Leader<C> {
         request: pb::CheckRemoval,
     ) -> Answer<pb::RemovalVerdict> {
         let nothing = || failure(Code::Invalid, "the request names no node or disk");
-        // The removal lets a check go on without the node, and is then judged like any other.
-        if self.phase.get() != Phase::Serving {
-            return Ok(pb::RemovalVerdict::default());
-        }
         let volumes = self.volumes_losing_data(&request.target.ok_or_else(nothing)?).await?;
         Ok(pb::RemovalVerdict { volumes_losing_data: volumes.into_iter().collect() })
     }

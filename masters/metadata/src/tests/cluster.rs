@@ -109,6 +109,8 @@ pub struct ChunkServer {
     pub orders: Vec<pb::ReplicaOrder>,
     /// What each mend fails to find.
     pub loses_blocks: u32,
+    /// It offers its archive and sends no heartbeat, as to masters of another cluster.
+    pub is_locked_out: bool,
     pub archive: Index<pb::ArchiveRecord>,
     sync: pb::SyncArchive,
     /// Its call about the archive that the leader holds.
@@ -146,6 +148,10 @@ impl ChunkServer {
             scrub: Some(self.scrub),
             ..Default::default()
         }
+    }
+
+    pub fn replace_archive(&mut self, archive: Index<pb::ArchiveRecord>) {
+        (self.sync.summary, self.archive) = (Some(archive.summary()), archive);
     }
 
     /// Stores all that the leader has for its archive. Says whether that was anything.
@@ -359,7 +365,7 @@ impl Cluster {
         if !self.log.now.get().as_millis().is_multiple_of(250) {
             return;
         }
-        let stores = self.chunkservers.iter().filter(|(_, server)| !server.silent);
+        let stores = self.chunkservers.iter().filter(|(_, it)| !it.silent && !it.is_locked_out);
         for id in stores.map(|(&id, _)| id).collect::<Vec<_>>() {
             let is_old = self.old.contains(&self.chunkservers[&id].node.name);
             let heartbeat = self.disk(id).heartbeat();
@@ -398,14 +404,15 @@ impl Cluster {
 
     pub fn try_call<C: Call>(&mut self, call: C) -> Result<C::Reply, pb::Failure> {
         let leader = self.leader.clone();
-        let (mut reply, mut has_settled) = (pin!(handle(&leader, call, false)), false);
-        loop {
+        let mut reply = pin!(handle(&leader, call, false));
+        for is_due in [false, true].into_iter().cycle() {
             match poll(reply.as_mut()) {
                 Poll::Ready(reply) => return answer::<C>(reply),
-                Poll::Pending if std::mem::replace(&mut has_settled, true) => self.step(),
+                Poll::Pending if is_due => self.step(),
                 Poll::Pending => self.settle(),
             }
         }
+        unreachable!("a cycle has no end")
     }
 
     pub fn call<C: Call>(&mut self, call: C) -> C::Reply {

@@ -8,6 +8,7 @@ mod domains;
 mod holders;
 mod owners;
 mod pinned;
+mod recovering;
 mod removing;
 mod repair;
 mod restoring;

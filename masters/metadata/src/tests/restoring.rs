@@ -1,4 +1,4 @@
-//! Masters that start from a backup, among disks that have gone on.
+//! Masters that start from a backup of level 1, among disks that have gone on and have no archive.
 
 use cairn_protocol::{
     INCARNATION_SHIFT,
@@ -8,6 +8,10 @@ use cairn_protocol::{
 
 use super::cluster::Cluster;
 use crate::Backup;
+
+fn at_first_level() -> Cluster {
+    Cluster::founded_by(pb::Release::first(), 3, 1)
+}
 
 fn back_up(cluster: &Cluster) -> Vec<u8> {
     Backup::encode(cluster.log.state.borrow().snapshot(), 1)
@@ -30,7 +34,7 @@ fn restore(cluster: &mut Cluster, backup: &[u8]) {
 
 #[test]
 fn nothing_is_dropped_or_served_until_the_operator_says_so() {
-    let mut cluster = Cluster::new(3, 1);
+    let mut cluster = at_first_level();
     let mut open = cluster.open_new("v");
     let (old, tail) = (cluster.write(&mut open, 1).remove(0), cluster.begin_chunk(&mut open));
     let backup = back_up(&cluster);
@@ -75,7 +79,7 @@ fn nothing_is_dropped_or_served_until_the_operator_says_so() {
 
 #[test]
 fn a_backup_that_is_restored_again_repeats_no_identifier() {
-    let mut cluster = Cluster::new(3, 1);
+    let mut cluster = at_first_level();
     let backup = back_up(&cluster);
     for incarnation in [2, 3] {
         restore(&mut cluster, &backup);

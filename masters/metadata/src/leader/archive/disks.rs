@@ -14,6 +14,8 @@ use crate::{
 
 /// One more than the widest code has copies of its log, and two in each of three racks.
 const DISKS_MAX: usize = 6;
+/// So many failure domains keep a disk even while they are down or draining.
+const DOMAINS_KEPT: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 struct Candidate<'a> {
@@ -31,7 +33,9 @@ fn choose(mut candidates: Vec<Candidate>) -> BTreeSet<u64> {
     let (mut chosen, mut by_domain) = (BTreeSet::new(), BTreeMap::<Domain, usize>::new());
     while chosen.len() < DISKS_MAX {
         let rank = |it: &&Candidate| {
-            (it.is_unfit, by_domain.get(&it.domain).copied().unwrap_or(0), !it.is_current, it.disk)
+            let count = by_domain.get(&it.domain).copied().unwrap_or(0);
+            let is_needed = count == 0 && by_domain.len() < DOMAINS_KEPT;
+            (it.is_unfit && !is_needed, count, it.is_unfit, !it.is_current, it.disk)
         };
         let Some(&best) = candidates.iter().min_by_key(rank) else { break };
         chosen.insert(best.disk);
@@ -141,6 +145,8 @@ mod tests {
         assert_eq!(chosen(9, &spread, &[]), spread);
         assert_eq!(chosen(9, &spread, &[40, 41]), [11, 21, 30, 51, 71, 81]);
         assert_eq!(chosen(9, &[1, 11, 21, 31, 41, 51], &[]), [1, 11, 31, 41, 60, 70]);
+        let others = [60, 61, 70, 71, 80, 81];
+        assert_eq!(chosen(9, &spread, &others), [0, 11, 21, 41, 51, 71]);
         assert_eq!(chosen(3, &[1, 11, 21], &[20, 21]), [1, 11, 21]);
     }
 }

@@ -4,12 +4,12 @@ use std::{collections::BTreeSet, time::Duration};
 
 use cairn_protocol::{
     DiskId, Level,
-    pb::{reply::Body as Reply, request::Body as Request},
+    pb::{self, replica_order::Action, reply::Body as Reply, request::Body as Request},
 };
 
 use super::Progress;
 use crate::{
-    Consensus,
+    Consensus, State,
     chunk_master::placement::Domain,
     failure::{Answer, Code, refuse},
     leader::{Leader, View},
@@ -22,8 +22,6 @@ pub const DOMAINS_MIN: usize = 2;
 /// A disk that lacks something and gains nothing for this long is not waited for.
 pub(super) const STALL: Duration = Duration::from_secs(3);
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
-/// A heartbeat that waited longer would make its node seem silent.
-const ORDERS_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
@@ -63,7 +61,7 @@ impl Durability {
                 Self::Possible
             }
             R::AcceptStaleDisk(_) | R::AcceptLoss(_) | R::Scrub(_) => Self::Possible,
-            R::AcceptRestored(_) | R::FinishUpgrade(_) => Self::Possible,
+            R::AcceptRestored(_) => Self::Possible,
             R::Revoke(_) | R::RotateKey(_) | R::SetLinks(_) => Self::Possible,
             R::AddToBlacklist(_) | R::RemoveFromBlacklist(_) => Self::Possible,
             _ => Self::Full,
@@ -85,6 +83,7 @@ impl Durability {
 pub(super) struct Copy {
     pub domain: Domain,
     pub stored: u64,
+    /// It is worth waiting for: it is up, has a snapshot, and gains.
     pub is_responsive: bool,
 }
 
@@ -118,9 +117,9 @@ impl View<'_> {
             let silence = self.soft.liveness.silence(&disk.node, Role::Chunkserver, self.now);
             let is_responsive = self.is_in_use(disk)
                 && silence < self.settings.blockserver_unreachable_after
-                && progress.is_none_or(|it| self.now < it.at + STALL);
+                && progress.is_none_or(|it| self.now < it.at + STALL && it.stored != Some(0));
             let domain = self.soft.monitor.domain_of(DiskId(id))?;
-            let stored = progress.map_or(0, |it| it.stored);
+            let stored = progress.and_then(|it| it.stored).unwrap_or(0);
             (!disk.is_removed()).then_some(Copy { domain, stored, is_responsive })
         };
         disks.iter().filter_map(copy).collect()
@@ -136,9 +135,8 @@ impl View<'_> {
         let (cluster, position, now) = (&self.state.cluster, self.state.position(), self.now);
         for id in self.archive_disks().map(DiskId).collect::<Vec<_>>() {
             let is_away = self.state.chunks.disk(id).is_none_or(|it| !self.is_in_use(&it.record));
-            let fresh = Progress { stored: 0, at: now, waits_from: None };
-            let progress = self.soft.archive.progress.entry(id).or_insert(fresh);
-            if progress.stored >= position || is_away {
+            let progress = self.soft.archive.progress.entry(id).or_insert(Progress::new(now));
+            if progress.stored >= Some(position) || is_away {
                 progress.at = now;
             }
         }
@@ -157,6 +155,34 @@ impl View<'_> {
             fully: known.fully.max(reached.fully.min(position)),
         };
         std::mem::replace(known, next) != next
+    }
+
+    /// Takes out the drops that rest on commands which a recovery might lack. They come up again in
+    /// a later heartbeat, which does not wait, lest its node seem silent.
+    pub(in crate::leader) fn withhold_drops(
+        &mut self,
+        node: &str,
+        orders: &mut Vec<pb::ReplicaOrder>,
+    ) {
+        let is_drop = |order: &pb::ReplicaOrder| order.action() == Action::Drop;
+        let (position, archived) = (self.state.position(), self.soft.archive.archived.fully);
+        // Under sparse disks, only drops can make room for the archive.
+        let is_full = self.archive_disks().any(|id| self.soft.monitor.is_out_of_space(DiskId(id)));
+        if archived >= position || is_full || !orders.iter().any(is_drop) {
+            return;
+        }
+        let withheld = &mut self.soft.archive.withheld;
+        let earlier = withheld.get(node).filter(|(at, _)| *at <= archived).map(|(_, drops)| drops);
+        let (ready, mut waiting) = (earlier.is_some(), BTreeSet::new());
+        orders.retain(|order| {
+            let key = (order.disk, order.chunk);
+            let may_go = !is_drop(order) || earlier.is_some_and(|drops| drops.contains(&key));
+            waiting.extend((!may_go).then_some(key));
+            may_go
+        });
+        if ready || !withheld.contains_key(node) {
+            withheld.insert(node.to_owned(), (position, waiting));
+        }
     }
 
     /// The status's sentence on disks that are up, and do not keep up.
@@ -199,10 +225,10 @@ impl<C: Consensus> Leader<C> {
         refuse(Code::Unavailable, message)
     }
 
-    /// Whether the state as it is now becomes that durable within `limit`.
-    async fn is_archived_within(&self, durability: Durability, limit: Duration) -> bool {
-        let (position, deadline) =
-            (self.consensus.read(|it| it.position()), self.consensus.now() + limit);
+    /// Waits until the state as it is now is that durable.
+    pub(in crate::leader) async fn await_archive(&self, durability: Durability) -> Answer<()> {
+        let position = self.consensus.read(State::position);
+        let deadline = self.consensus.now() + WAIT_LIMIT;
         let is_reached = || {
             let archived = self.soft.borrow().archive.archived;
             match durability {
@@ -218,22 +244,14 @@ impl<C: Consensus> Leader<C> {
             // The command's proposer may have been dropped before it could do so.
             self.archive_work.notify_waiters();
         }
-        while !is_reached() && self.wait(self.archive_progress.notified(), deadline).await {}
-        is_reached()
-    }
-
-    pub(in crate::leader) async fn await_archive(&self, durability: Durability) -> Answer<()> {
-        if self.is_archived_within(durability, WAIT_LIMIT).await {
-            return Ok(());
+        while !is_reached() {
+            if !self.wait(self.archive_progress.notified(), deadline).await {
+                let message = "too few storage disks have stored the masters' latest changes, so \
+                               the request may or may not take effect; see `cairn status`";
+                return refuse(Code::Unavailable, message);
+            }
         }
-        let message = "too few storage disks have stored the masters' latest changes, so the \
-                       request may or may not take effect; see `cairn status`";
-        refuse(Code::Unavailable, message)
-    }
-
-    /// Whether a heartbeat may carry orders that rest on the present state. They are repeated.
-    pub(in crate::leader) async fn may_give_orders(&self) -> bool {
-        self.is_archived_within(Durability::Full, ORDERS_WAIT).await
+        Ok(())
     }
 }
 

@@ -7,14 +7,19 @@ mod disks;
 pub mod durability;
 mod orders;
 
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+    time::Duration,
+};
 
 use cairn_protocol::{DiskId, Level, pb};
 
 use super::{Leader, Phase, View};
 use crate::{
-    Consensus,
+    Consensus, State,
     failure::{Answer, Code, refuse, tame},
+    history::{GENERATION_END, generation_of},
     stored::command::Action,
 };
 
@@ -22,6 +27,7 @@ use crate::{
 const HOLD: Duration = Duration::from_secs(1);
 /// A report counts for this long, and a snapshot that no disk asks for is kept as long.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
+const GENERATION_LEAD_MAX: u64 = 1 << 16;
 const REPORTS_MAX: usize = 1 << 16;
 /// How often the volumes are asked how many copies they keep.
 const COPIES_INTERVAL: Duration = Duration::from_secs(1);
@@ -36,11 +42,21 @@ pub struct Report {
 /// How far a disk in use has got with this leader's history.
 #[derive(Clone, Copy)]
 struct Progress {
-    stored: u64,
+    /// `None` until it has reported, and 0 while it lacks a snapshot of this history.
+    stored: Option<u64>,
+    partial_bytes: u64,
     /// When it last gained, or lacked nothing.
     at: Duration,
     /// The position at which it began to wait for a snapshot, or for leave to discard its archive.
     waits_from: Option<u64>,
+    /// When it was sent a piece of the present snapshot, unless that was the last.
+    receives_at: Option<Duration>,
+}
+
+impl Progress {
+    fn new(at: Duration) -> Self {
+        Self { stored: None, partial_bytes: 0, at, waits_from: None, receives_at: None }
+    }
 }
 
 struct Snapshot {
@@ -60,6 +76,8 @@ pub struct Archive {
     /// As many failure domains as the best-kept volume has copies in.
     copies_wanted: usize,
     archived: durability::Archived,
+    /// By node: drops that were due at this position, before it had been archived.
+    withheld: BTreeMap<String, (u64, BTreeSet<(u64, u64)>)>,
     /// What the present disks were found right for, and from where their change is to be archived.
     chosen_for: Option<(u64, u64, usize)>,
     changed_at: Option<u64>,
@@ -76,23 +94,25 @@ impl Archive {
             is_snapshot_wanted: false,
             copies_wanted: 3,
             archived: durability::Archived::default(),
+            withheld: BTreeMap::new(),
             chosen_for: None,
             changed_at: None,
         }
     }
 
-    /// Of two copies of a disk, the later one speaks for it.
-    fn note(&mut self, sync: &pb::SyncArchive, now: Duration) {
+    /// Of two copies of a disk, the later one speaks for it. Returns whether this is that one.
+    fn note(&mut self, sync: &pb::SyncArchive, now: Duration) -> bool {
         let (id, summary) = (DiskId(sync.disk), sync.summary.unwrap_or_default());
         match self.reports.get(&id) {
-            Some(known) if known.sync.revision > sync.revision => return,
-            None if self.reports.len() >= REPORTS_MAX => return,
+            Some(known) if known.sync.revision > sync.revision => return false,
+            None if self.reports.len() >= REPORTS_MAX => return false,
             Some(_) => {}
             None => self.newcomer_at = now,
         }
         let (node, path) = (tame(&sync.node), tame(&sync.path));
         let sync = pb::SyncArchive { node, path, ..sync.clone() };
         self.reports.insert(id, Report { sync, summary, heard: now });
+        true
     }
 
     pub fn forget_silent(&mut self, now: Duration) {
@@ -131,10 +151,15 @@ impl<C: Consensus> Leader<C> {
         }
         let (extract, summary) = (sync.extract.take(), sync.summary.unwrap_or_default());
         let is_ours = self.consensus.read(|state| state.cluster().0 == sync.cluster);
-        self.soft.borrow_mut().archive.note(&sync, self.consensus.now());
+        let head = summary.head.unwrap_or_default().position;
+        self.check_generation(summary.promised.max(generation_of(summary.known.max(head))))?;
+        if !self.soft.borrow_mut().archive.note(&sync, self.consensus.now()) {
+            self.consensus.sleep(HOLD).await;
+            return Ok(pb::ArchiveOrders { term, ..idle() });
+        }
         self.take_extract(&sync, extract);
         if self.phase.get() == Phase::Serving && is_ours {
-            self.check_not_behind(summary.known).await?;
+            self.check_not_behind(summary.known, summary.promised).await?;
             self.view(|view| view.note_progress(&sync));
         }
         self.archive_progress.notify_waiters();
@@ -158,9 +183,22 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Stops serving if a disk has been further than the masters are.
-    pub(super) async fn check_not_behind(&self, known: u64) -> Answer<()> {
-        let is_behind = || self.consensus.read(|state| state.position() < known);
+    /// Refuses a report that would use up the generations.
+    pub(super) fn check_generation(&self, generation: u64) -> Answer<()> {
+        let own = generation_of(self.consensus.read(State::position));
+        match generation <= (GENERATION_END / 2).max(own + GENERATION_LEAD_MAX) {
+            true => Ok(()),
+            false => refuse(Code::Invalid, "a disk reports an impossible archive; wipe it"),
+        }
+    }
+
+    /// Stops serving if a disk has been further than the masters are, or has promised other
+    /// masters a later generation.
+    pub(super) async fn check_not_behind(&self, known: u64, promised: u64) -> Answer<()> {
+        let is_behind = || {
+            let position = self.consensus.read(State::position);
+            position < known || generation_of(position) < promised
+        };
         if is_behind() {
             // So is a leader that has been replaced.
             self.confirm().await?;
@@ -186,6 +224,7 @@ impl<C: Consensus> Leader<C> {
                     view.soft.archive.copies_wanted = copies.fold(3, usize::max);
                 }
                 view.soft.archive.forget_silent(view.now);
+                view.soft.archive.withheld.retain(|node, _| view.state.nodes.contains_key(node));
                 let has_news = view.update_archived();
                 (view.next_archive_disks(), has_news)
             });

@@ -8,7 +8,7 @@ use cairn_protocol::{
     },
 };
 
-use super::{Progress, idle};
+use super::{Progress, durability::STALL, idle};
 use crate::leader::View;
 
 /// A batch takes no further command once it is this large.
@@ -28,8 +28,7 @@ impl View<'_> {
     }
 
     fn progress_of(&mut self, disk: u64) -> &mut Progress {
-        let fresh = Progress { stored: 0, at: self.now, waits_from: None };
-        self.soft.archive.progress.entry(DiskId(disk)).or_insert(fresh)
+        self.soft.archive.progress.entry(DiskId(disk)).or_insert(Progress::new(self.now))
     }
 
     pub(super) fn note_progress(&mut self, sync: &pb::SyncArchive) {
@@ -37,14 +36,14 @@ impl View<'_> {
             return;
         }
         let (state, now) = (self.state, self.now);
-        let head = sync.summary.and_then(|summary| summary.head);
+        let pb::ArchiveSummary { head, partial_bytes, .. } = sync.summary.unwrap_or_default();
         let stored =
             head.filter(|&it| state.recent.after(it).is_some()).map_or(0, |it| it.position);
         let progress = self.progress_of(sync.disk);
-        if stored > progress.stored {
+        if stored > progress.stored.unwrap_or(0) || partial_bytes > progress.partial_bytes {
             progress.at = now;
         }
-        progress.stored = stored;
+        (progress.stored, progress.partial_bytes) = (Some(stored), partial_bytes);
         self.update_archived();
     }
 
@@ -55,7 +54,8 @@ impl View<'_> {
             Vec::new()
         } else if self.archive_disks().any(|disk| disk == sync.disk) {
             let is_current = summary.head.is_some_and(|it| self.state.recent.after(it).is_some());
-            let piece = (!is_current || sync.wants_snapshot).then(|| self.next_piece(sync));
+            let piece =
+                (!is_current || sync.wants_snapshot).then(|| self.next_piece(sync, is_current));
             let records = self.next_commands(summary).into_iter().chain(piece.flatten());
             let store: Vec<_> = records.map(record).collect();
             return (!store.is_empty()).then(|| pb::ArchiveOrders { store, ..<_>::default() });
@@ -81,24 +81,30 @@ impl View<'_> {
         batch.last.map(|_| Content::Commands(batch))
     }
 
-    /// A disk begins only a snapshot that is no older than its wish for one.
-    fn next_piece(&mut self, sync: &pb::SyncArchive) -> Option<Content> {
-        let (state, summary) = (self.state, sync.summary.unwrap_or_default());
+    /// A disk whose archive `is_current` gains only by a snapshot from after it asked for one.
+    fn next_piece(&mut self, sync: &pb::SyncArchive, is_current: bool) -> Option<Content> {
+        let (state, now, summary) = (self.state, self.now, sync.summary.unwrap_or_default());
         let cached = self.soft.archive.snapshot.as_ref().map(|(snapshot, _)| snapshot.clone());
         let cached = cached.filter(|it| state.recent.after(it.mark).is_some());
-        let waits_from = &mut self.progress_of(sync.disk).waits_from;
-        let oldest = *waits_from.get_or_insert(state.position());
+        let progress = self.progress_of(sync.disk);
+        let asked_at = *progress.waits_from.get_or_insert(state.position());
+        let oldest = if is_current { asked_at } else { summary.known };
         let goes_on = cached.as_ref().is_some_and(|it| Some(it.mark) == summary.partial);
+        progress.receives_at = None;
         let Some(snapshot) = cached.filter(|it| goes_on || it.mark.position >= oldest) else {
-            self.soft.archive.is_snapshot_wanted = true;
+            // Two disks would otherwise make each other begin again for ever.
+            let archive = &mut self.soft.archive;
+            let receives = |it: &Progress| it.receives_at.is_some_and(|at| now < at + STALL);
+            archive.is_snapshot_wanted |= !archive.progress.values().any(receives);
             return None;
         };
-        *waits_from = None;
         let offset_bytes = if goes_on { summary.partial_bytes } else { 0 };
         let rest = snapshot.bytes.get(offset_bytes.try_into().ok()?..)?;
         let data = rest[..rest.len().min(PIECE_BYTES)].to_vec();
+        (progress.waits_from, progress.receives_at) =
+            (None, (data.len() < rest.len()).then_some(now));
         let (mark, total_bytes) = (Some(snapshot.mark), snapshot.bytes.len() as u64);
-        self.soft.archive.snapshot = Some((snapshot, self.now));
+        self.soft.archive.snapshot = Some((snapshot, now));
         Some(Content::Piece(Piece { mark, total_bytes, offset_bytes, data }))
     }
 

@@ -17,7 +17,7 @@ use cairn_protocol::{
 };
 
 use self::{
-    evidence::{Outline, Verdict, judge},
+    evidence::{Member, Outline, Verdict, judge},
     fetch::{Fetch, Found},
 };
 use super::{Leader, Phase, archive::idle, status::some_of};
@@ -33,6 +33,10 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(1);
 /// Several disks have the archive. The first to be heard may not have the newest.
 const FETCH_DELAY: Duration = Duration::from_millis(200);
+/// A disk that has not stored a promise after this long probably cannot.
+const PROMISE_LIMIT: Duration = Duration::from_secs(5);
+/// Judging the disks' reports pauses this long for each, since it shares the thread with Raft.
+const PAUSE_PER_REPORT: Duration = Duration::from_micros(20);
 const STAGE_BYTES: usize = 256 << 10;
 /// Masters that go on without enough disks step over what those may have seen.
 const DOUBTFUL_GENERATIONS: u64 = 1024;
@@ -44,6 +48,8 @@ pub struct Recovery {
     cluster: Option<ClusterId>,
     /// A position that a disk has shown, beyond the masters' own.
     pub suspected: u64,
+    /// At level 1, any known disk can tell whether that is still the cluster's.
+    awaits_heartbeat: bool,
     /// The operator has said to go on, without these nodes.
     is_forced: bool,
     without: BTreeSet<String>,
@@ -53,6 +59,8 @@ pub struct Recovery {
     /// The disks whose word counts, and the generation that they are to promise.
     members: BTreeSet<DiskId>,
     promise: Option<(u64, Verdict)>,
+    /// When the disks were first asked for that generation.
+    promise_asked: Duration,
     report: pb::Recovery,
 }
 
@@ -62,9 +70,32 @@ struct Decision {
     is_doubtful: bool,
     /// The state is known or likely to be out of date, so its volumes are held.
     holds: bool,
+    without_disks: Vec<u64>,
 }
 
 impl<C: Consensus> Leader<C> {
+    /// For a new leader: serves at once if the state cannot be behind the disks.
+    pub(super) fn skip_needless_check(&self) {
+        let (has_archive, may_be_upgraded) = self.consensus.read(|state| {
+            let has_disks = state.chunks.disks().any(|(_, disk)| disk.record.is_present());
+            (
+                state.has_archive(),
+                state.level() < ARCHIVE_LEVEL && state.lineage() == 0 && has_disks,
+            )
+        });
+        if self.consensus.is_vouched_for() || !(has_archive || may_be_upgraded) {
+            self.enter(Phase::Serving);
+        } else if may_be_upgraded {
+            let recovery = &mut *self.recovery.borrow_mut();
+            recovery.awaits_heartbeat = true;
+            recovery.report.set_phase(Stage::Waiting);
+            recovery.report.obstacle = "the masters cannot tell whether their state is the latest \
+                                        until they hear a storage node; start one, or if all are \
+                                        gone run `cairn metadata recover --force`"
+                .to_owned();
+        }
+    }
+
     /// Stops serving, if it is, and has [`Self::check`] run.
     pub(super) fn begin_check(&self, prepare: impl FnOnce(&mut Recovery)) {
         prepare(&mut self.recovery.borrow_mut());
@@ -95,50 +126,70 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Returns whether the masters' own state has been replaced.
-    pub(super) async fn check(&self) -> Answer<bool> {
-        let target = self.recovery.borrow().cluster;
-        let own = match target {
-            Some(cluster) => Outline { cluster, ..Outline::default() },
-            None => self.consensus.read(Outline::of),
-        };
-        let mut found: Option<Found> = None;
+    /// Returns once the masters may serve, or their state has been replaced and the phase has ended.
+    pub(super) async fn check(&self) -> Answer<()> {
+        while self.recovery.borrow().awaits_heartbeat {
+            self.phase_changed.notified().await;
+        }
+        if self.phase.get() == Phase::Serving {
+            return Ok(());
+        }
+        let mut own = self.consensus.read(Outline::of);
+        let (mut found, mut prefers_own) = (None::<Found>, false);
         let decision = loop {
             let (woken, now) = (self.archive_progress.notified(), self.consensus.now());
+            if let Some(cluster) = self.recovery.borrow().cluster.filter(|&it| it != own.cluster) {
+                (own, found) = (Outline { cluster, ..Outline::default() }, None);
+            }
             let outline = found.as_ref().map_or(&own, |it| &it.outline);
             let quiet = now.saturating_sub(self.soft.borrow().archive.newcomer_at);
-            match self.newer_than(outline) {
+            let is_better = |&(_, head): &(DiskId, pb::Mark)| {
+                head.position > outline.position
+                    || found.is_none() && !prefers_own && self.may_be_forked_from(head)
+            };
+            match self.newest_head(own.cluster).filter(is_better) {
                 Some((disk, head)) if quiet >= FETCH_DELAY => {
                     self.report_loading();
                     found = self.load(disk, head).await.or(found);
                     continue;
                 }
                 Some(_) => self.report_loading(),
-                None => {
-                    if let Some(decision) = self.decide(outline, found.is_some(), quiet) {
-                        break decision;
+                None => match self.decide(outline, found.is_some(), quiet) {
+                    Some(it) if it.is_doubtful && outline.position < own.position => {
+                        (found, prefers_own) = (None, true);
                     }
-                }
+                    Some(decision) => break decision,
+                    None => {}
+                },
             }
             self.wait(woken, now + self.settings.tick).await;
+            let reports = u32::try_from(self.soft.borrow().archive.reports.len());
+            self.consensus.sleep(PAUSE_PER_REPORT * reports.unwrap_or(u32::MAX)).await;
         };
         self.report_loading();
-        let is_replaced = found.is_some();
-        self.commit_generation(found, &decision).await?;
+        self.commit_generation(found, decision).await?;
         self.consensus.vouch(true);
         self.recovery.take();
-        Ok(is_replaced)
+        Ok(())
     }
 
-    /// The newest head of the cluster, if it is beyond `state`.
-    fn newer_than(&self, state: &Outline) -> Option<(DiskId, pb::Mark)> {
+    /// Whether the masters' own last commands may be ones that a later leader left out. An old
+    /// directory or a survivor's log can have those, and be no shorter than what was acknowledged.
+    fn may_be_forked_from(&self, head: pb::Mark) -> bool {
+        self.consensus.read(|state| {
+            generation_of(head.position) == generation_of(state.position())
+                && (state.is_forked_from(head) || state.is_restored() && head != state.mark())
+        })
+    }
+
+    fn newest_head(&self, cluster: ClusterId) -> Option<(DiskId, pb::Mark)> {
         let (archive, recovery) = (&mut self.soft.borrow_mut().archive, self.recovery.borrow());
         archive.forget_silent(self.consensus.now());
-        let ours = archive.reports.iter().filter(|(_, it)| it.sync.cluster == state.cluster.0);
+        let ours = archive.reports.iter().filter(|(_, it)| it.sync.cluster == cluster.0);
         let heads = ours.filter_map(|(&disk, report)| Some((disk, report.summary.head?)));
         let usable =
             heads.filter(|(disk, it)| !recovery.unusable.0.contains(&(*disk, it.position)));
-        usable.max_by_key(|(_, head)| head.position).filter(|(_, it)| it.position > state.position)
+        usable.max_by_key(|(_, head)| head.position)
     }
 
     async fn load(&self, disk: DiskId, head: pb::Mark) -> Option<Found> {
@@ -223,17 +274,31 @@ impl<C: Consensus> Leader<C> {
         let begun = recovery.promise.as_ref().map(|it| it.0);
         let kept = begun.filter(|&it| it >= (used + step).max(promised));
         let generation = kept.unwrap_or(used.max(promised) + step);
-        let is_promised = verdict.is_promised(reports, generation);
+        if kept.is_none() {
+            recovery.promise_asked = self.consensus.now();
+        }
+        let mut is_promised = verdict.is_promised(reports, generation);
+        if !is_promised && self.consensus.now() >= recovery.promise_asked + PROMISE_LIMIT {
+            // Full disks must not keep masters that all of them vouch for from freeing space.
+            is_promised = is_unanimous && !from_disks && !is_doubtful;
+            recovery.report.set_phase(Stage::Waiting);
+            recovery.report.obstacle = "the masters cannot write to the archive's disks; check \
+                                        those, and the space under them"
+                .to_owned();
+        }
+        let is_given_up = |it: &&Member| is_doubtful && verdict.absent.contains(&it.node);
+        let without_disks = state.sets.iter().flatten().filter(is_given_up);
+        let without_disks = without_disks.map(|member| member.disk.0).collect();
         let next = (generation, verdict);
         if recovery.promise.as_ref() != Some(&next) {
             recovery.promise = Some(next);
             self.archive_work.notify_waiters();
         }
-        is_promised.then_some(Decision { generation, is_doubtful, holds })
+        is_promised.then_some(Decision { generation, is_doubtful, holds, without_disks })
     }
 
-    async fn commit_generation(&self, found: Option<Found>, decision: &Decision) -> Answer<()> {
-        let Decision { generation, is_doubtful, holds } = *decision;
+    async fn commit_generation(&self, found: Option<Found>, decision: Decision) -> Answer<()> {
+        let Decision { generation, is_doubtful, holds, without_disks } = decision;
         let absent = BTreeSet::from_iter(self.recovery.borrow().report.awaited_nodes.clone());
         let source = if found.is_some() { "the disks' archive" } else { "their own state" };
         let event = match (is_doubtful, found.is_some()) {
@@ -251,6 +316,7 @@ impl<C: Consensus> Leader<C> {
             hold: holds,
             unix_ms: self.unix_ms(),
             event,
+            without_disks,
             ..BeginGeneration::default()
         };
         let Some(Found { snapshot, .. }) = found else {

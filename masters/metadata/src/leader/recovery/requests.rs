@@ -3,13 +3,15 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use cairn_protocol::{
-    ClusterId,
+    ClusterId, DiskId,
     pb::{self, recovery::Phase as Stage, request::Body as Request},
 };
 
+use super::Recovery;
 use crate::{
     Consensus, NotLeader,
     failure::{Answer, Code, refuse, tame},
+    history::generation_of,
     leader::{Leader, Phase},
 };
 
@@ -17,6 +19,7 @@ use crate::{
 const REQUEST_WAIT: Duration = Duration::from_secs(3);
 const HEARTBEAT_WAIT: Duration = Duration::from_millis(300);
 const WITHOUT_MAX: usize = 64;
+const CHECKING: &str = "the masters are checking their state against the disks; wait";
 
 /// What a node needs in order to start and show its disks, and an operator to see why it waits.
 fn is_answered_while_checking(request: &Request) -> bool {
@@ -34,12 +37,9 @@ impl<C: Consensus> Leader<C> {
             return Ok(false);
         }
         let mut wait = REQUEST_WAIT;
-        match request {
-            _ if self.phase.get() != Phase::Checking => {}
-            Request::ChunkHeartbeat(_) => wait = HEARTBEAT_WAIT,
-            Request::RemoveNode(remove) if remove.force => self.go_on_without([&remove.node]),
-            Request::CheckRemoval(_) => return Ok(false),
-            _ => {}
+        if let Request::ChunkHeartbeat(beat) = request {
+            wait = HEARTBEAT_WAIT;
+            self.hear_at_first_level(beat);
         }
         let deadline = self.consensus.now() + wait;
         while self.phase.get() == Phase::Checking
@@ -49,14 +49,36 @@ impl<C: Consensus> Leader<C> {
             Phase::Serving => Ok(true),
             Phase::Ended => Err(NotLeader::default().into()),
             Phase::Checking if matches!(request, Request::GetStatus(_)) => Ok(false),
-            Phase::Checking => refuse(Code::Unavailable, self.recovery_report().obstacle),
+            Phase::Checking => refuse(Code::Unavailable, self.obstacle()),
         }
     }
 
-    fn go_on_without<'a>(&self, nodes: impl IntoIterator<Item = &'a String>) {
-        let without = &mut self.recovery.borrow_mut().without;
-        let room = WITHOUT_MAX.saturating_sub(without.len());
-        without.extend(nodes.into_iter().take(room).map(|node| tame(node)));
+    fn hear_at_first_level(&self, beat: &pb::ChunkHeartbeat) {
+        let is_known = |disk: &pb::DiskReport| {
+            self.consensus.read(|state| state.chunks.disk(DiskId(disk.id)).is_some())
+        };
+        if !self.recovery.borrow().awaits_heartbeat {
+            return;
+        }
+        match self.view(|view| view.lead_of(beat)) {
+            Some(known) if self.check_generation(generation_of(known)).is_ok() => {
+                self.recovery.replace(Recovery { suspected: known, ..Recovery::default() });
+                self.soft.borrow_mut().archive.newcomer_at = self.consensus.now();
+                self.enter(Phase::Checking);
+            }
+            None if beat.disks.iter().any(is_known) => self.serve_unchecked(),
+            _ => {}
+        }
+    }
+
+    fn serve_unchecked(&self) {
+        self.recovery.take();
+        self.enter(Phase::Serving);
+    }
+
+    fn obstacle(&self) -> String {
+        let obstacle = self.recovery.borrow().report.obstacle.clone();
+        Some(obstacle).filter(|it| !it.is_empty()).unwrap_or_else(|| CHECKING.to_owned())
     }
 
     /// The other clusters whose archives blank masters hear, and on which nodes.
@@ -70,18 +92,10 @@ impl<C: Consensus> Leader<C> {
     }
 
     pub(in crate::leader) fn recovery_report(&self) -> pb::Recovery {
-        if self.phase.get() != Phase::Serving {
-            let mut report = self.recovery.borrow().report.clone();
-            if report.obstacle.is_empty() {
-                report.set_phase(Stage::Loading);
-                report.obstacle =
-                    "the masters are checking their state against the disks; wait".into();
-            }
-            return report;
-        }
         let (clusters, nodes) = self.offers();
+        let recovery = self.recovery.borrow();
         match clusters.first() {
-            Some(cluster) => pb::Recovery {
+            Some(cluster) if self.may_take_on() => pb::Recovery {
                 phase: Stage::Blank.into(),
                 cluster: cluster.0,
                 heard_nodes: nodes.into_iter().collect(),
@@ -91,7 +105,7 @@ impl<C: Consensus> Leader<C> {
                 ),
                 ..<_>::default()
             },
-            None => self.consensus.read(|state| pb::Recovery {
+            _ if self.phase.get() == Phase::Serving => self.consensus.read(|state| pb::Recovery {
                 cluster: state.cluster().0,
                 volumes: state.blocks.volumes().len() as u64,
                 snapshots: state.blocks.volumes().map(|it| it.snapshots.len() as u64).sum(),
@@ -99,25 +113,41 @@ impl<C: Consensus> Leader<C> {
                 blank: state.is_blank(),
                 ..<_>::default()
             }),
+            _ => {
+                let is_waiting = recovery.report.phase() == Stage::Waiting;
+                let phase = if is_waiting { Stage::Waiting } else { Stage::Loading }.into();
+                pb::Recovery { phase, obstacle: self.obstacle(), ..recovery.report.clone() }
+            }
         }
     }
 
+    /// Blank masters that have restarted may be waiting for new disks of their own.
+    fn may_take_on(&self) -> bool {
+        let recovery = self.recovery.borrow();
+        self.phase.get() == Phase::Serving
+            || recovery.cluster.is_none() && recovery.report.phase() == Stage::Waiting
+    }
+
     pub(in crate::leader) fn recover(&self, request: &pb::Recover) -> Answer<pb::Recovery> {
-        let (clusters, _) = self.offers();
-        if self.phase.get() == Phase::Serving && clusters.len() > 1 {
-            let clusters = clusters.iter().map(ClusterId::to_string).collect::<Vec<_>>().join(", ");
-            let message = format!(
-                "the storage nodes have disks of several clusters ({clusters}); stop the nodes of \
-                 all but one, which `cairn disk inspect` tells apart"
-            );
-            return refuse(Code::InUse, message);
-        }
-        if let Some(&cluster) = clusters.first().filter(|_| self.phase.get() == Phase::Serving) {
-            self.begin_check(|recovery| recovery.cluster = Some(cluster));
-        }
-        if request.force && self.phase.get() == Phase::Checking {
-            self.recovery.borrow_mut().is_forced = true;
-            self.go_on_without(&request.without);
+        let clusters = Vec::from_iter(self.offers().0.into_iter().filter(|_| self.may_take_on()));
+        match clusters[..] {
+            [] if !request.force || self.phase.get() != Phase::Checking => {}
+            [] if self.recovery.borrow().awaits_heartbeat => self.serve_unchecked(),
+            [] => {
+                let recovery = &mut *self.recovery.borrow_mut();
+                let without = request.without.iter().take(WITHOUT_MAX).map(|node| tame(node));
+                (recovery.is_forced, recovery.without) = (true, without.collect());
+            }
+            [cluster] => self.begin_check(|recovery| recovery.cluster = Some(cluster)),
+            _ => {
+                let clusters = clusters.iter().map(ClusterId::to_string).collect::<Vec<_>>();
+                let message = format!(
+                    "the storage nodes have disks of several clusters ({}); stop the nodes of all \
+                     but one, which `cairn disk inspect` tells apart",
+                    clusters.join(", ")
+                );
+                return refuse(Code::InUse, message);
+            }
         }
         Ok(self.recovery_report())
     }
