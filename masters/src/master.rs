@@ -279,7 +279,7 @@ impl Node {
             lost_store: lock(&self.mistaken_at)
                 .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < MISTAKE_LIFE),
             release: Some(pb::Release::current()),
-            superseded: self.state.read().superseded_clusters(),
+            has_had_volumes: !self.state.read().is_blank(),
         }
     }
 

@@ -110,12 +110,30 @@ enum Note {
     Answers(&'static str),
 }
 
+/// The masters that a call is for.
+#[derive(Clone, Copy)]
+struct Sought {
+    /// 0 for any.
+    cluster: u64,
+    is_blank: bool,
+}
+
+impl Sought {
+    /// Masters that have recovered a cluster tell those who joined a blank one to start afresh.
+    fn accepts(self, master: &Standing) -> bool {
+        self.cluster == 0
+            || [0, self.cluster].contains(&master.cluster)
+            || self.is_blank && master.has_had_volumes
+    }
+}
+
 impl Finder {
     async fn send(self: Arc<Self>, request: pb::Request) -> Result<pb::Reply, MasterError> {
         // Time spent with a live leader is not held against the search for its successor.
         let mut deadline = Instant::now() + SEARCH_LIMIT;
+        let sought = Sought { cluster: request.cluster, is_blank: request.blank };
         let last_chance = deadline + CALL_LIMIT;
-        while let Ok(Some(leader)) = timeout_at(deadline, self.leader(request.cluster)).await {
+        while let Ok(Some(leader)) = timeout_at(deadline, self.leader(sought)).await {
             let began = Instant::now();
             let note = match self.call(&leader, request.clone()).await {
                 Ok(pb::Reply { body: Some(pb::reply::Body::Failure(failure)), .. })
@@ -124,7 +142,7 @@ impl Finder {
                     Note::Answers("has stopped leading")
                 }
                 Ok(reply) => {
-                    self.keep_fresh(leader, request.cluster, &reply);
+                    self.keep_fresh(leader, sought, &reply);
                     return Ok(reply);
                 }
                 Err(status) if status.code() == tonic::Code::OutOfRange => {
@@ -177,7 +195,7 @@ impl Finder {
     }
 
     /// Masters may be replaced while the leader stays, and their addresses are needed once it dies.
-    fn keep_fresh(self: &Arc<Self>, leader: String, cluster: u64, reply: &pb::Reply) {
+    fn keep_fresh(self: &Arc<Self>, leader: String, sought: Sought, reply: &pb::Reply) {
         let mut known = lock(&self.known);
         if matches!(&reply.body, Some(pb::reply::Body::Failure(f)) if f.code() == Code::WrongCluster)
         {
@@ -185,7 +203,7 @@ impl Finder {
         } else if known.refreshed.elapsed() > REFRESH_INTERVAL {
             known.refreshed = Instant::now();
             let finder = self.clone();
-            tokio::spawn(async move { finder.ask(&leader, cluster).await });
+            tokio::spawn(async move { finder.ask(&leader, sought).await });
         }
     }
 
@@ -193,8 +211,8 @@ impl Finder {
         self.configured.iter().chain(&lock(&self.known).learned).cloned().collect()
     }
 
-    /// Waits until a master of `cluster` serves, or a credential has been refused at every address.
-    async fn leader(&self, cluster: u64) -> Option<String> {
+    /// Waits until a `sought` master serves, or a credential has been refused at every address.
+    async fn leader(&self, sought: Sought) -> Option<String> {
         if let Some(leader) = lock(&self.known).leader.clone() {
             return Some(leader);
         }
@@ -209,7 +227,7 @@ impl Finder {
             for address in self.addresses() {
                 if asked.insert(address.clone()) {
                     probes.push(async move {
-                        let serves = self.ask(&address, cluster).await;
+                        let serves = self.ask(&address, sought).await;
                         if !serves {
                             let pause = began.elapsed() / 8;
                             sleep(
@@ -239,20 +257,14 @@ impl Finder {
         }
     }
 
-    /// Probes one address, learns from its answer, and says whether it serves `cluster`.
-    async fn ask(&self, address: &str, cluster: u64) -> bool {
+    /// Probes one address, learns from its answer, and says whether a `sought` master serves there.
+    async fn ask(&self, address: &str, sought: Sought) -> bool {
         let answer = self.channels.ask(address, Duration::from_secs(2)).await;
         let mut known = lock(&self.known);
         let note = match answer {
             Err(status) if is_distrust(&status) => Note::Distrust(cause(&status)),
             Err(status) => Note::Silent(cause(&status)),
-            Ok(other)
-                if cluster != 0
-                    && ![0, cluster].contains(&other.cluster)
-                    && !other.superseded.contains(&cluster) =>
-            {
-                Note::Answers("belongs to another cluster")
-            }
+            Ok(other) if !sought.accepts(&other) => Note::Answers("belongs to another cluster"),
             Ok(standing) => {
                 known.learn(&standing);
                 if standing.serving {

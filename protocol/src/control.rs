@@ -1,6 +1,15 @@
 //! Typed calls to the masters, over whatever carries them: gRPC, or the simulator's network.
 
-use std::{fmt::Display, future::Future, pin::Pin, sync::Arc, time::Duration};
+use std::{
+    fmt::Display,
+    future::Future,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 pub use crate::pb::failure::Code;
 use crate::{ClusterId, KnownLevel, Level, Levels, VERSION, pb};
@@ -50,7 +59,7 @@ impl MasterError {
 
 impl From<pb::reply::Body> for pb::Reply {
     fn from(body: pb::reply::Body) -> Self {
-        Self { level: 0, body: Some(body) }
+        Self { body: Some(body), ..Self::default() }
     }
 }
 
@@ -144,19 +153,21 @@ pub struct Masters {
     cluster: ClusterId,
     lineage: u64,
     level: KnownLevel,
+    /// As far as it has heard, the cluster has never had a volume.
+    is_blank: Arc<AtomicBool>,
 }
 
 impl Masters {
     /// A handle that talks to whichever cluster answers.
     pub fn new(transport: impl Transport) -> Self {
         let (transport, level) = (Arc::new(transport), KnownLevel::default());
-        Self { transport, cluster: ClusterId::NONE, lineage: 0, level }
+        Self { transport, cluster: ClusterId::NONE, lineage: 0, level, is_blank: Arc::default() }
     }
 
     /// Learns the cluster's identifier, and returns a handle that talks to that cluster only.
     pub async fn join(&self) -> Result<Self, MasterError> {
         // What this handle has heard may be from before the masters were restored to a lower level.
-        let fresh = Self { level: KnownLevel::default(), ..self.clone() };
+        let fresh = Self { level: KnownLevel::default(), is_blank: Arc::default(), ..self.clone() };
         let pb::Welcome { cluster, lineage, .. } = fresh.call(pb::Hello {}).await?;
         fresh.require(Levels::SUPPORTED.min, format!("release {VERSION}")).await?;
         Ok(Self { cluster: ClusterId(cluster), lineage, ..fresh })
@@ -189,8 +200,8 @@ impl Masters {
 
     /// A handle that talks to whichever cluster answers, and whose level is its own.
     pub fn unjoined(&self) -> Self {
-        let level = KnownLevel::default();
-        Self { cluster: ClusterId::NONE, lineage: 0, level, ..self.clone() }
+        let (level, is_blank) = (KnownLevel::default(), Arc::default());
+        Self { cluster: ClusterId::NONE, lineage: 0, level, is_blank, ..self.clone() }
     }
 
     /// The cluster that was joined, if any.
@@ -201,8 +212,13 @@ impl Masters {
     pub async fn call<C: Call>(&self, call: C) -> Result<C::Reply, MasterError> {
         let (cluster, lineage) = (self.cluster.0, self.lineage);
         let (release, body) = (Some(pb::Release::current()), Some(call.into_body()));
-        let reply = self.transport.send(pb::Request { cluster, lineage, release, body }).await?;
+        let blank = self.is_blank.load(Relaxed);
+        let reply =
+            self.transport.send(pb::Request { cluster, lineage, release, blank, body }).await?;
         self.level.raise(Level::from_field(reply.level));
+        if !matches!(reply.body, Some(pb::reply::Body::Failure(_))) {
+            self.is_blank.store(reply.blank, Relaxed);
+        }
         match reply.body {
             Some(pb::reply::Body::Failure(failure)) => {
                 Err(MasterError::Refused { code: failure.code(), message: failure.message })

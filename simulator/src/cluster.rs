@@ -23,6 +23,7 @@ use cairn_reactor::{
     sleep, spawn,
 };
 use cairn_security::{Guard, Principal, Role};
+use cairn_ussfs::{MountError, MountFailure};
 use futures_util::future::{join_all, try_join_all};
 
 use crate::{
@@ -169,6 +170,21 @@ impl Cluster {
             let node = &cluster.nodes[index];
             match cluster.start_roles(node, &process).await {
                 Ok(()) => {}
+                // It joined blank masters that were lost in their turn, so no recovery knows of those.
+                Err(cairn_chunkserver::Error::Mount(MountError::Failed {
+                    path,
+                    failure: MountFailure::OtherCluster { found, .. },
+                })) if cluster.masters.is_bygone(found) => {
+                    cluster.replace_disks(node, &[node.host.disk(path)]);
+                }
+                // It had nothing to offer to blank masters, and its supervisor starts it again.
+                Err(cairn_chunkserver::Error::Mount(MountError::Failed {
+                    failure: MountFailure::OtherCluster { .. },
+                    ..
+                })) if cluster.masters.is_blank() => {
+                    sleep(Duration::from_millis(500)).await;
+                    cluster.replace_disks(node, &[]);
+                }
                 Err(error) if node.harmed.get() => {
                     tracing::info!(%error, "replacing the disks");
                     cluster.replace_disks(node, &node.disks());

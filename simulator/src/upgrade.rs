@@ -75,7 +75,7 @@ impl Transport for PreviousRelease {
                 Some(pb::reply::Body::Failure(failure)) if failure.code() == Code::Obsolete => {
                     Err(MasterError::Unreachable(failure.message))
                 }
-                body => Ok(pb::Reply { level: 0, body }),
+                body => Ok(pb::Reply { body, ..pb::Reply::default() }),
             }
         })
     }

@@ -133,8 +133,11 @@ fn dev_recovers_deleted_masters_also_when_a_disk_is_gone_with_them() {
 #[test]
 fn masters_that_are_put_back_catch_up_before_they_answer() {
     let (mut cluster, vm) = start("");
-    copy_directories(&mut cluster);
-    let (mut contents, masters) = (Contents::make(&cluster, vm), cluster.names("master"));
+    let masters = cluster.names("master");
+    cluster.stop_dev(Signal::TERM);
+    masters.iter().for_each(|name| drop(cluster.tool(&format!("cp -a {name} {name}.copy"))));
+    cluster.start_dev("");
+    let mut contents = Contents::make(&cluster, vm);
     cluster.stop_dev(Signal::TERM);
     put_back(&cluster, &masters);
     cluster.start_dev("");

@@ -95,6 +95,10 @@ impl Segment {
             self.report_wait(wait);
             sleep(RETRY_PAUSE).await;
             self.refresh().await?;
+            // Their disks may have come back with those that are waited for.
+            for chunk in self.layout.borrow().log_chunks() {
+                chunk.phase.update(|phase| if phase == Phase::Lost { Phase::Open } else { phase });
+            }
             patience = (patience * 2).min(PATIENCE_MAX);
         }
     }

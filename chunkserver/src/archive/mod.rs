@@ -2,6 +2,8 @@
 
 mod frame;
 mod log;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -28,6 +30,8 @@ pub(crate) struct Sync {
     log: Log,
     scrubbed: Instant,
     term: u64,
+    /// The cluster's own masters do not answer, and blank ones may have taken their place.
+    asks_any: bool,
     extract: Option<pb::ArchiveExtract>,
 }
 
@@ -41,7 +45,16 @@ impl Sync {
         let log = Log::load(fs, cluster).await;
         let log = log.map_err(|frame::Version(it)| Error::ArchiveVersion(path.into(), it))?;
         let (node, path) = (node.clone(), path.into());
-        Ok(Self { node, path, cluster, log, scrubbed: now(), term: 0, extract: None })
+        Ok(Self {
+            node,
+            path,
+            cluster,
+            log,
+            scrubbed: now(),
+            term: 0,
+            asks_any: false,
+            extract: None,
+        })
     }
 
     /// Has the heartbeats tell of it.
@@ -65,13 +78,15 @@ impl Sync {
             extract: self.extract.take(),
         };
         let masters = &self.node.masters;
-        match masters.call(report.clone()).await {
-            // The cluster's masters may have been replaced by blank ones.
-            Err(error) if matches!(error.code(), None | Some(Code::WrongCluster)) => {
-                masters.unjoined().call(report).await
-            }
-            result => result,
+        let result = match self.asks_any {
+            true => masters.unjoined().call(report).await,
+            false => masters.call(report).await,
+        };
+        match &result {
+            Ok(orders) => self.asks_any &= !orders.idle,
+            Err(error) => self.asks_any = matches!(error.code(), None | Some(Code::WrongCluster)),
         }
+        result
     }
 
     pub async fn obey(&mut self, fs: &Ussfs, orders: pb::ArchiveOrders) {
@@ -103,6 +118,7 @@ impl Sync {
             if fs.vitals().failure().is_some() {
                 return;
             }
+            let was_joined = !self.asks_any;
             is_idle = match self.ask(&fs).await {
                 Ok(orders) => {
                     let is_idle = orders.idle;
@@ -110,7 +126,7 @@ impl Sync {
                     self.post(&fs);
                     is_idle
                 }
-                Err(_) => true,
+                Err(_) => !(self.asks_any && was_joined),
             };
             if is_idle {
                 sleep(HEARTBEAT_INTERVAL / 4).await;

@@ -54,7 +54,7 @@ impl Transport for Recorder {
         view.replicas.extend(beat.replicas.iter().map(|r| ((r.disk, r.chunk), *r)));
         (view.disks, view.scrub) = (beat.disks, beat.scrub.unwrap());
         let body = Some(pb::reply::Body::ChunkOrders(std::mem::take(&mut view.orders)));
-        Box::pin(async { Ok(pb::Reply { level: 0, body }) })
+        Box::pin(async { Ok(pb::Reply { body, ..Default::default() }) })
     }
 }
 

@@ -17,7 +17,7 @@ const SUPERSEDED_MAX: usize = 64;
 
 impl State {
     /// Whether it has never had a volume, so that another cluster's state may take its place.
-    pub(crate) fn is_blank(&self) -> bool {
+    pub fn is_blank(&self) -> bool {
         self.cluster.volumes_issued == 0 && self.cluster.lineage == 0 && !self.is_restored()
     }
 
@@ -31,7 +31,7 @@ impl State {
     }
 
     /// The empty clusters that blank masters began before they recovered this one.
-    pub fn superseded_clusters(&self) -> Vec<u64> {
+    pub(crate) fn superseded_clusters(&self) -> Vec<u64> {
         let clusters = self.cluster.superseded.iter().map(|it| it.cluster);
         clusters.filter(|&cluster| cluster != self.cluster.id).collect()
     }

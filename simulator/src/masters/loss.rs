@@ -4,10 +4,13 @@
 use std::{rc::Rc, time::Duration};
 
 use cairn_metadata::State;
-use cairn_protocol::pb::{self, recovery::Phase};
+use cairn_protocol::{
+    ClusterId,
+    pb::{self, recovery::Phase},
+};
 use cairn_reactor::sleep;
 
-use super::{Group, Stored};
+use super::{Group, Reign, Stored};
 use crate::{
     cluster::Node,
     faults::Strike,
@@ -22,12 +25,23 @@ fn blank() -> Stored {
 }
 
 impl Group {
+    /// Whether blank masters began this cluster.
+    pub fn is_bygone(&self, cluster: ClusterId) -> bool {
+        self.lost_cluster.get().is_some_and(|lost| lost != cluster)
+    }
+
+    /// Whether they have been lost, and not yet recovered.
+    pub fn is_blank(&self) -> bool {
+        let leader = self.leader.borrow();
+        let cluster = leader.as_ref().map(|leader| leader.consensus().0.state.borrow().cluster());
+        self.is_bygone(cluster.unwrap_or(ClusterId::NONE))
+    }
+
     /// What a copy of the directories would hold now, once the disks have had an archive.
     fn copy_directories(&self) -> Option<Stored> {
         let leader = self.leader.borrow().clone()?;
         let state = leader.consensus().0.state.borrow();
-        let is_lost = self.lost_cluster.get().is_some_and(|lost| lost != state.cluster());
-        (self.has_archive.get() && !is_lost).then(|| (state.snapshot(), Vec::new()))
+        (self.has_archive.get() && !self.is_blank()).then(|| (state.snapshot(), Vec::new()))
     }
 
     /// Stops every master, and starts them again after `gap` with these directories or their own.
@@ -73,12 +87,9 @@ pub async fn strike(strike: &mut Strike) -> Option<()> {
         world.rush.notify_all();
         sleep(millis(&mut strike.rng, 0..20)).await;
     }
-    let is_recovering = masters.leader.borrow().as_ref().is_some_and(|leader| {
-        let term = &leader.consensus().0;
-        let is_lost =
-            masters.lost_cluster.get().is_some_and(|it| it != term.state.borrow().cluster());
-        is_lost || !term.is_vouched_for.get()
-    });
+    let is_unchecked = |leader: &Reign| !leader.consensus().0.is_vouched_for.get();
+    let is_recovering =
+        masters.is_blank() || masters.leader.borrow().as_ref().is_some_and(is_unchecked);
     match strike.fault {
         Fault::LostMasters => masters.lose(operator, gap).await?,
         _ => masters.restart(gap, directories).await.then_some(())?,

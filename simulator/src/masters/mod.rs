@@ -248,9 +248,7 @@ impl Group {
         let leader = stale.map(|(leader, _)| leader).or_else(|| self.leader.borrow().clone())?;
         // A gateway that joined blank masters would rightly be told that its volume does not exist.
         let cluster = leader.consensus().0.state.borrow().cluster();
-        if self.lost_cluster.get().is_some_and(|lost| lost != cluster)
-            && principal.role == Role::Client
-        {
+        if self.is_bygone(cluster) && principal.role == Role::Client {
             return None;
         }
         let call = self.copies.borrow_mut().note_request(&request);

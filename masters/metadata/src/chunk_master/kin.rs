@@ -76,6 +76,18 @@ impl Kin {
         self.replicas.iter().map(|(_, replica)| replica).filter(holds).map(|r| r.domain).collect()
     }
 
+    /// Where lost shards were, if a good shard and these can rebuild them. A shard that merely moves
+    /// must not take such a place, which may be the only one that is left for them.
+    pub fn vacated_domains(&self) -> BTreeSet<Domain> {
+        let holds = |r: &Replica| r.part != Part::Stray && r.presence != Presence::Gone;
+        let is_lost =
+            |shard: &ChunkId| !self.replicas.iter().any(|(id, r)| id == shard && holds(r));
+        let can_rebuild = self.count(Replica::is_good) + 1 >= self.needed;
+        let lost =
+            self.replicas.iter().filter(|(id, r)| can_rebuild && r.is_listed() && is_lost(id));
+        lost.map(|(_, replica)| replica.domain).collect()
+    }
+
     /// Whether an earlier shard has its place in `domain`, as after a disk has changed nodes.
     pub fn crowd_out(&self, shard: ChunkId, domain: Domain) -> bool {
         let stays = |r: &Replica| r.is_good() && !r.leaving && r.domain == domain;

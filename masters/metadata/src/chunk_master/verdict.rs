@@ -224,7 +224,10 @@ pub fn sealed(replicas: &[Replica], copies: usize, kin: &Kin, retry_lost: bool) 
     let mut verdict = assess(replicas, copies);
     (verdict.harm, verdict.kin) = (kin.soften(verdict.harm), kin.sources());
     verdict.good_copies += kin.good_copies();
-    let (can_rebuild, barred) = (kin.can_rebuild(), kin.domains());
+    let (can_rebuild, mut barred) = (kin.can_rebuild(), kin.domains());
+    if replicas.iter().any(Replica::is_good) {
+        barred.extend(kin.vacated_domains());
+    }
     let mut sources: Vec<_> = replicas.iter().filter(|r| r.is_up() && r.has_data()).collect();
     sources.sort_by_key(|source| (!source.is_good(), source.proven().unwrap_or(u32::MAX)));
     verdict.sources = sources.iter().map(|source| source.disk).collect();

@@ -48,7 +48,7 @@ use crate::{
     Consensus, Need, NotLeader, Settings, State,
     block_master::{Usage, owners::Homes},
     chunk_master::Monitor,
-    failure::{Answer, Code, refuse},
+    failure::{Answer, Code, failure, refuse},
     history::mix,
     level::stored_level,
     liveness::Liveness,
@@ -138,6 +138,12 @@ impl<F: FnMut()> Drop for Undo<F> {
     fn drop(&mut self) {
         self.0();
     }
+}
+
+fn superseded() -> pb::Failure {
+    let message = "the masters have been recovered since this process joined them, so what it knows \
+                   is void; start it again";
+    failure(Code::Superseded, message)
 }
 
 impl View<'_> {
@@ -231,27 +237,24 @@ impl<C: Consensus> Leader<C> {
         let is_foreign = matches!(&body, Some(Reply::Failure(it))
             if matches!(it.code(), Code::WrongCluster | Code::Superseded));
         let level = if is_foreign { 0 } else { self.consensus.read(State::level).into() };
-        pb::Reply { level, body }
+        pb::Reply { level, blank: self.consensus.read(State::is_blank), body }
     }
 
     async fn dispatch(&self, caller: &Principal, request: pb::Request) -> Answer<Reply> {
         self.start().await?;
         let (ours, theirs) = (self.consensus.read(State::cluster), ClusterId(request.cluster));
-        let is_superseded = |state: &State| state.supersedes(theirs, request.lineage);
-        if self.consensus.read(is_superseded) {
-            let message = "the masters have been recovered since this process joined them, so what \
-                           it knows is void; start it again";
-            return refuse(Code::Superseded, message);
-        }
+        self.check_lineage(theirs, request.lineage)?;
         if theirs != ClusterId::NONE && theirs != ours {
+            // It joined masters that had lost their state, and has nothing of its own.
+            if request.blank && !self.consensus.read(State::is_blank) {
+                return Err(superseded());
+            }
             let message = format!(
                 "these masters keep cluster {ours}, but the caller belongs to cluster {theirs}; \
                  check the masters' addresses in its configuration"
             );
             return refuse(Code::WrongCluster, message);
         }
-        let lineage = (theirs != ClusterId::NONE).then_some(request.lineage);
-        self.check_lineage(lineage)?;
         let release = request.release.unwrap_or_else(pb::Release::first);
         if let Err(refusal) = self.consensus.read(|state| state.admit_release(&release)) {
             if caller.role == Role::Node {
@@ -272,7 +275,7 @@ impl<C: Consensus> Leader<C> {
         if !self.await_check(&body).await? {
             return self.serve(caller, body).await;
         }
-        self.check_lineage(lineage)?;
+        self.check_lineage(theirs, request.lineage)?;
         let served = self.while_serving(self.serve_durably(caller, body)).await;
         let reply = served.ok_or_else(NotLeader::default)??;
         if let Some(sender) = sender {
@@ -284,10 +287,14 @@ impl<C: Consensus> Leader<C> {
         Ok(reply)
     }
 
-    /// Masters that have yet to check their state may be the ones that are out of date.
-    fn check_lineage(&self, lineage: Option<u64>) -> Answer<()> {
-        let ours = self.consensus.read(State::lineage);
-        if self.phase.get() == Phase::Serving && lineage.is_some_and(|it| it != ours) {
+    /// Refuses a process that joined before a recovery or restoration which voids what it knows.
+    fn check_lineage(&self, cluster: ClusterId, lineage: u64) -> Answer<()> {
+        if self.consensus.read(|state| state.supersedes(cluster, lineage)) {
+            return Err(superseded());
+        }
+        // Masters that have yet to check their state may be the ones that are out of date.
+        let differs = |state: &State| cluster == state.cluster() && lineage != state.lineage();
+        if self.phase.get() == Phase::Serving && self.consensus.read(differs) {
             let message = "the masters have been restored from a backup since this process started, \
                            so what it knows is void; start it again";
             return refuse(Code::Obsolete, message);

@@ -263,3 +263,13 @@ fn shard_verdict_table() {
         assert!(verdict.wants_target.is_none_or(|barred| barred.contains(&Domain(1))), "{text}");
     }
 }
+
+#[test]
+fn a_shard_that_moves_leaves_a_lost_one_its_place() {
+    for (text, is_barred) in [("ok+leaving ok ok+gone", true), ("ok+gone ok ok ok+gone", false)] {
+        let all = replicas(text);
+        let kin = Kin { needed: 2, replicas: (1..).map(ChunkId).zip(all[1..].to_vec()).collect() };
+        let barred = verdict::sealed(&all[..1], 1, &kin, false).wants_target.unwrap();
+        assert_eq!(barred.contains(&all[all.len() - 1].domain), is_barred, "{text}");
+    }
+}
