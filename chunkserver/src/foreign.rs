@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 
-use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL};
+use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, Masters};
 use cairn_protocol::{ClusterId, pb};
 use cairn_reactor::sleep;
 use cairn_ussfs::{MountError, MountFailure, Options, Unmounted, Ussfs};
@@ -24,9 +24,9 @@ pub(crate) fn cluster_of(error: &MountError) -> Option<ClusterId> {
 }
 
 /// Waits for the masters. A process that they supersede is started afresh meanwhile.
-async fn greet(node: &Node) -> pb::Welcome {
+async fn greet(masters: &Masters) -> pb::Welcome {
     loop {
-        match node.masters.call(pb::Hello {}).await {
+        match masters.call(pb::Hello {}).await {
             Ok(welcome) => return welcome,
             Err(error) if error.is_transient() || error.code() == Some(Code::Superseded) => {
                 sleep(HEARTBEAT_INTERVAL).await;
@@ -34,6 +34,11 @@ async fn greet(node: &Node) -> pb::Welcome {
             Err(_) => return pb::Welcome::default(),
         }
     }
+}
+
+/// Those that this process joined may have been lost in their turn.
+async fn are_masters_blank(node: &Node) -> bool {
+    greet(&node.masters.unjoined()).await.blank || greet(&node.masters).await.blank
 }
 
 /// A new disk that joined blank masters before their recovery holds nothing, and is formatted again.
@@ -45,7 +50,7 @@ pub(crate) async fn mount(
 ) -> Result<Ussfs, MountError> {
     let result = Ussfs::mount(path, cluster, options).await;
     let Some(found) = result.as_ref().err().and_then(cluster_of) else { return result };
-    if !greet(node).await.superseded.contains(&found.0) {
+    if !greet(&node.masters.unjoined()).await.superseded.contains(&found.0) {
         return result;
     }
     tracing::info!(
@@ -64,7 +69,7 @@ pub(crate) async fn offer(
     options: Options,
     refusal: MountError,
 ) -> Result<Infallible, Error> {
-    let contents = match greet(node).await.blank {
+    let contents = match are_masters_blank(node).await {
         true => Unmounted::open(path)?.read().await.ok().flatten(),
         false => None,
     };
@@ -95,7 +100,7 @@ async fn exchange(node: &Node, sync: &mut archive::Sync, fs: &Ussfs, may_write: 
         match sync.ask(fs).await {
             Ok(orders) if !orders.store.is_empty() && !may_write => return true,
             Ok(orders) if !orders.idle => sync.obey(fs, orders).await,
-            _ if greet(node).await.blank => sleep(HEARTBEAT_INTERVAL).await,
+            _ if are_masters_blank(node).await => sleep(HEARTBEAT_INTERVAL).await,
             _ => return false,
         }
     }

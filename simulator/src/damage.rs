@@ -191,6 +191,7 @@ impl Strike {
             }
             Fault::Rot if harm == Harm::RottenDisks => {
                 let one_in = pick(rng, &[20, 60, 200]);
+                cluster.stores().for_each(|node| node.harmed.set(true));
                 cluster.stores().flat_map(Node::disks).for_each(|d| rot(&d, one_in, rng));
             }
             Fault::Rot if rng.u8(..3) == 0 => strand_tails(cluster, node, span, rng).await,

@@ -44,7 +44,9 @@ pub async fn check(
     };
     let mut attendance = (plan.harm != Harm::None).then(attend);
     ending.resume_service().await;
-    let mut tenants = ending.step("requests go unanswered", PATIENCE, tenants.finish()).await?;
+    // On a full cluster each of the remaining writes may wait for space before it fails.
+    let patience = if plan.crowded { 4 * PATIENCE } else { PATIENCE };
+    let mut tenants = ending.step("requests go unanswered", patience, tenants.finish()).await?;
 
     // On a full cluster, repair has nowhere to copy to until something is deleted.
     if !plan.is_beyond_repair() && !plan.crowded {
@@ -136,9 +138,12 @@ impl Ending<'_> {
         if let Ok(value) = timeout(patience, step).await {
             return Ok(value);
         }
-        let status = self.0.status().await;
+        // Masters that are still blank would not answer the operator's own handle.
+        let masters = self.0.client.masters().unjoined();
+        let status = masters.call(pb::GetStatus {}).await;
         tracing::info!("{status:#?}");
-        Err(Violation::Stuck(format!("{complaint}; the status says {:?}", status.problems)))
+        let problems = status.map_or_else(|error| vec![error.to_string()], |it| it.problems);
+        Err(Violation::Stuck(format!("{complaint}; the status says {problems:?}")))
     }
 
     async fn until(&self, holds: impl Fn(&pb::Status) -> bool) {

@@ -103,6 +103,11 @@ impl Ussfs {
         self.list_range(ChunkId::FIRST_RESERVED..)
     }
 
+    /// Keeps so much of the disk from being taken by chunks that are not reserved. It is not stored.
+    pub fn set_reserved_room(&self, bytes: u64) {
+        self.shared.state.borrow_mut().reserved_room_bytes = bytes;
+    }
+
     fn list_range(&self, range: impl RangeBounds<ChunkId>) -> Vec<(ChunkId, ChunkInfo)> {
         let state = self.shared.state.borrow();
         state.table.chunks.range(range).map(|(&id, chunk)| (id, chunk.info)).collect()

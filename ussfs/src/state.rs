@@ -88,6 +88,8 @@ pub(crate) struct State {
     pub writes: VecDeque<Write>,
     pub records: Records,
     pub compaction_due: bool,
+    /// What other chunks must leave to the reserved ones.
+    pub reserved_room_bytes: u64,
     /// The last batch was shared by several chunks' writes.
     pub crowded: bool,
     /// Chunks whose length in the journal is not exact, though it could be.
@@ -227,7 +229,13 @@ impl Shared {
         }
         let held = chunk.extents();
         let mut count = end_bytes.div_ceil(extent_bytes) - held;
-        let spare = state.allocator.free.count().checked_sub(count).ok_or(Error::NoSpace)?;
+        let mut free = state.allocator.free.count();
+        if !id.is_reserved() {
+            let taken_bytes = self.vitals.used_bytes() + state.reserved_room_bytes;
+            let open_bytes = layout.extents_bytes(layout.extents).saturating_sub(taken_bytes);
+            free = free.min((open_bytes / u64::from(extent_bytes)).try_into().unwrap_or(u32::MAX));
+        }
+        let spare = free.checked_sub(count).ok_or(Error::NoSpace)?;
         if ahead {
             let room = chunk.info.capacity_bytes.div_ceil(extent_bytes) - held;
             let plenty = spare.saturating_sub(layout.extents / 16);

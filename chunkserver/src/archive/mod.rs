@@ -57,9 +57,11 @@ impl Sync {
         })
     }
 
-    /// Has the heartbeats tell of it.
+    /// Keeps room for it to grow, and has the heartbeats tell of it.
     pub fn post(&self, fs: &Ussfs) {
-        self.node.board.post_archive(fs.id(), self.log.summary().known, self.log.room_bytes(fs));
+        let room_bytes = self.log.room_bytes(fs);
+        fs.set_reserved_room(room_bytes);
+        self.node.board.post_archive(fs.id(), self.log.summary().known, room_bytes);
     }
 
     /// Reports, and waits for what the leader has to say.

@@ -107,6 +107,28 @@ fn damage_shortens_the_head_and_is_never_taken_for_the_end() {
 }
 
 #[test]
+fn replicas_cannot_take_its_room() {
+    let sim = Sim::new(1);
+    let host = sim.host("a");
+    host.add_disk(PATH, DiskConfig::new(4 << 20));
+    host.start("chunkserver", 1).block_on(async {
+        let (fs, mut log) = mount().await;
+        log.append(&fs, snapshot(0)).await.unwrap();
+        fs.set_reserved_room(log.room_bytes(&fs));
+        fs.create_partial(ChunkId(1), 4096).unwrap();
+        let fitting =
+            (1..).map(|extents| extents << 14).take_while(|&it| fs.reserve(ChunkId(1), it).is_ok());
+        assert_eq!(u64::from(fitting.last().unwrap()), fs.capacity_bytes() - log.room_bytes(&fs));
+        for position in 1..100 {
+            log.append(&fs, command(position)).await.unwrap();
+            if log.wants_snapshot(&fs) {
+                log.append(&fs, snapshot(position)).await.unwrap();
+            }
+        }
+    });
+}
+
+#[test]
 fn pinned_record() {
     let (disk, chunk) = (DiskId(0x1112_1314), ChunkId::FIRST_RESERVED);
     let address = Address { cluster: CLUSTER, disk, chunk, offset_bytes: 512 };

@@ -326,7 +326,7 @@ impl Monitor {
             watch.arriving |= beat.begins_inventory;
             self.space_freed |= report.used_bytes < watch.used_bytes;
             (watch.used_bytes, watch.archive_room_bytes) =
-                (report.used_bytes, report.archive_room_bytes);
+                (report.used_bytes, report.archive_room_bytes.min(report.capacity_bytes));
             if !beat.more {
                 watch.sweeping_beats = watch.sweeping_beats.saturating_sub(1);
                 self.dirty.extend(std::mem::take(&mut watch.dropping));

@@ -59,9 +59,12 @@ impl Capacity {
 
 impl Monitor {
     fn open_bytes(&self, disk: &stored::Disk, tier: Tier) -> u64 {
-        let archive_bytes = self.disks.get(&DiskId(disk.id)).map_or(0, |it| it.archive_room_bytes);
         let keep_bytes = tier.keep_bytes(&self.settings, disk.capacity_bytes);
-        (disk.capacity_bytes - keep_bytes).saturating_sub(archive_bytes)
+        (disk.capacity_bytes - keep_bytes).saturating_sub(self.archive_room_bytes(DiskId(disk.id)))
+    }
+
+    pub fn archive_room_bytes(&self, disk: DiskId) -> u64 {
+        self.disks.get(&disk).map_or(0, |watch| watch.archive_room_bytes)
     }
 
     pub(super) fn candidate(&self, state: &State, id: DiskId, tier: Tier) -> Option<Candidate> {

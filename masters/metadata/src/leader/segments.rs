@@ -114,7 +114,8 @@ impl<'a> View<'a> {
                 self.state.chunks.disk(disk).map_or(0, |d| d.record.capacity_bytes);
             stored::Claim {
                 disk: disk.0,
-                keep_bytes: tier.keep_bytes(self.settings, capacity_bytes),
+                keep_bytes: tier.keep_bytes(self.settings, capacity_bytes)
+                    + self.soft.monitor.archive_room_bytes(disk),
             }
         };
         Ok(Allocation {

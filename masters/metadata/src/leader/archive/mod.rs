@@ -178,7 +178,8 @@ impl<C: Consensus> Leader<C> {
                 self.snapshot_wanted.notify_one();
             }
             if !self.wait(woken, deadline).await {
-                return Ok(pb::ArchiveOrders { term, idle: !is_ours, ..<_>::default() });
+                let idle = !is_ours && !self.consensus.read(State::is_blank);
+                return Ok(pb::ArchiveOrders { term, idle, ..<_>::default() });
             }
         }
     }

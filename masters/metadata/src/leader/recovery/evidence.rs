@@ -11,6 +11,7 @@ use crate::{
     State,
     chunk_master::domains::Domains,
     leader::archive::{Report, durability::DOMAINS_MIN},
+    stored::disk::Condition,
 };
 
 /// A disk of the archive, as a state knows it.
@@ -21,6 +22,8 @@ pub struct Member {
     pub path: String,
     pub domain: String,
     pub revision: u64,
+    /// It has been retired, or another is in its place.
+    pub is_gone: bool,
 }
 
 /// What a recovery needs to know of a state.
@@ -43,7 +46,8 @@ impl Outline {
             let disk = &state.chunks.disk(DiskId(id)).filter(|it| !it.record.is_removed())?.record;
             let (node, path) = (disk.node.clone(), disk.path.clone());
             let domain = domains.for_placement(state, &node).to_owned();
-            Some(Member { disk: DiskId(id), node, path, domain, revision: disk.revision })
+            let is_gone = disk.replaced || disk.condition() == Condition::Retired;
+            Some(Member { disk: DiskId(id), node, path, domain, revision: disk.revision, is_gone })
         };
         let sets = [&cluster.archive_disks, &cluster.previous_archive_disks];
         Self {
@@ -83,7 +87,7 @@ fn testimony(member: &Member, state: &Outline, reports: &BTreeMap<DiskId, Report
         Some(report) if report.sync.revision < member.revision => Testimony::Absent,
         Some(report) if report.sync.damaged => Testimony::Lost,
         Some(_) => Testimony::Vouches,
-        None if reports.iter().any(is_heir) => Testimony::Lost,
+        None if member.is_gone || reports.iter().any(is_heir) => Testimony::Lost,
         None => Testimony::Absent,
     }
 }
