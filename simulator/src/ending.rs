@@ -44,9 +44,7 @@ pub async fn check(
     };
     let mut attendance = (plan.harm != Harm::None).then(attend);
     ending.resume_service().await;
-    // On a full cluster each of the remaining writes may wait for space before it fails.
-    let patience = if plan.crowded { 4 * PATIENCE } else { PATIENCE };
-    let mut tenants = ending.step("requests go unanswered", patience, tenants.finish()).await?;
+    let mut tenants = ending.step("requests go unanswered", PATIENCE, tenants.finish()).await?;
 
     // On a full cluster, repair has nowhere to copy to until something is deleted.
     if !plan.is_beyond_repair() && !plan.crowded {

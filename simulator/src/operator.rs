@@ -33,7 +33,7 @@ pub async fn insist<T>(
 ) -> Result<T, Violation> {
     use cairn_client::Error::{MastersUnreachable, Refused};
     loop {
-        match attempt().await {
+        match attempt().await.inspect_err(|error| tracing::debug!(what, %error, "refused")) {
             Ok(value) => return Ok(value),
             Err(MastersUnreachable(_)) => {}
             Err(Refused(error)) if error.is_transient() => {}
@@ -63,7 +63,10 @@ impl Operator {
     pub async fn ask<C: Call + Clone>(&self, call: C) -> Result<C::Reply, MasterError> {
         loop {
             match self.client.masters().call(call.clone()).await {
-                Err(error) if error.is_transient() => sleep(RETRY_PAUSE).await,
+                Err(error) if error.is_transient() => {
+                    tracing::debug!(%error, "asking the masters again");
+                    sleep(RETRY_PAUSE).await;
+                }
                 result => return result,
             }
         }

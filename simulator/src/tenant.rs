@@ -11,7 +11,7 @@ use cairn_protocol::{
     control::{Code, MasterError},
     pb,
 };
-use cairn_reactor::{JoinHandle, random, sleep, spawn};
+use cairn_reactor::{JoinHandle, random, sleep, spawn, timeout};
 use fastrand::Rng;
 use futures_util::future::try_join;
 
@@ -30,6 +30,7 @@ use crate::{
 
 const VOLUMES_MAX: usize = 3;
 const SNAPSHOTS_MAX: usize = 3;
+const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Every volume that exists.
 pub struct Tenants {
@@ -177,7 +178,9 @@ impl Tenant {
             self.world().rush.notify_all();
             sleep(Duration::from_micros(self.rng.u64(..1000))).await;
             let snapshot = self.rng.choice(0..self.snapshots.len());
-            match (self.rng.u8(..16), snapshot) {
+            let choice = self.rng.u8(..16);
+            tracing::debug!(self.name, choice, "its tenant acts");
+            match (choice, snapshot) {
                 (0..4, _) if self.snapshots.len() < SNAPSHOTS_MAX => self.take_snapshot().await?,
                 (0..5, Some(nth)) => self.delete_snapshot(nth).await?,
                 (5, Some(nth)) => self.check_snapshot(nth).await?,
@@ -253,9 +256,11 @@ impl Tenant {
         self.challenge();
         let Operator { client, fabric, .. } = &self.operator;
         let attempts = Cell::new(0);
-        let attempt = || {
+        // As in the CLI. Masters that heard no disk, and were then lost, may lack the first step.
+        let attempt = async || {
             attempts.update(|count| count + 1);
-            client.force_detach(fabric, &self.name)
+            let detached = timeout(DETACH_TIMEOUT, client.force_detach(fabric, &self.name)).await;
+            detached.unwrap_or_else(|_| Err(Error::MastersUnreachable("timed out".into())))
         };
         insist("force_detach", attempt).await?;
         self.has_stray_detach |= attempts.get() > 1;

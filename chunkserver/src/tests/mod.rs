@@ -41,8 +41,12 @@ struct Recorder(Arc<Mutex<View>>);
 
 impl Transport for Recorder {
     fn send(&self, request: pb::Request) -> Pending {
-        let Some(pb::request::Body::ChunkHeartbeat(beat)) = request.body else {
-            panic!("a ChunkServer sends only heartbeats");
+        let beat = match request.body {
+            Some(pb::request::Body::ChunkHeartbeat(beat)) => beat,
+            Some(pb::request::Body::SyncArchive(_)) => {
+                return Box::pin(async { Err(MasterError::Unreachable("no archive".into())) });
+            }
+            other => panic!("a ChunkServer does not send {other:?}"),
         };
         let mut view = self.0.lock().unwrap();
         if view.away {
