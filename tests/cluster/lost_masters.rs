@@ -154,6 +154,9 @@ fn masters_that_are_put_back_catch_up_before_they_answer() {
     cluster.try_cli("volume list").fails_naming(&["chunkserver-1", "recover --force"]);
     assert_eq!(cluster.status()["health"], "unavailable");
     stores[1..].iter().for_each(|name| cluster.restart(name));
+    assert_eq!(volumes(&cluster), contents.volumes, "all nodes but one suffice");
+    // A take-over would wait a while for the last.
+    cluster.restart(&stores[0]);
     contents.check(&cluster);
 }
 
