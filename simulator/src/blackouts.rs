@@ -23,7 +23,8 @@ fn cut_power(cluster: &Cluster) {
     cluster.nodes.iter().for_each(|node| node.host.power_cut());
 }
 
-/// Two nodes' last appends are damaged. The sound nodes boot late, or without their first disks.
+/// Two nodes' last appends are damaged. The sound nodes boot late, or two of them with blank disks
+/// in the place of their first.
 pub async fn destroy_two_tails(operator: &Operator) {
     let (cluster, mut rng) = (&operator.cluster, dice());
     cut_power(cluster);
@@ -37,7 +38,8 @@ pub async fn destroy_two_tails(operator: &Operator) {
     let (early, late): (Vec<_>, Vec<_>) = cluster.nodes.iter().partition(is_early);
     early.into_iter().for_each(|node| cluster.boot(node));
     let swap_disks = || {
-        for node in &late {
+        // The blank disks get new data, and are then taken away together. Three might have it all.
+        for node in late.iter().take(2) {
             node.kill();
             node.host.swap_disks(&node.paths[0], SHELF);
             cluster.boot(node);
@@ -45,7 +47,7 @@ pub async fn destroy_two_tails(operator: &Operator) {
     };
     let disks_go_missing = rng.bool();
     if disks_go_missing {
-        tracing::info!("the sound nodes boot without their first disks");
+        tracing::info!("sound nodes boot without their first disks");
         // Reads do not wait for a missing disk, but it must make them succeed again.
         cluster.world.tolerates_loss.set(true);
         swap_disks();
@@ -53,6 +55,7 @@ pub async fn destroy_two_tails(operator: &Operator) {
     sleep(Duration::from_millis(rng.u64(..10_000))).await;
     if disks_go_missing {
         swap_disks();
+        late.iter().for_each(|node| cluster.boot(node));
         sleep(RETURN).await;
         cluster.world.tolerates_loss.set(false);
         cluster.world.count(Feat::SoundDiskMissing);

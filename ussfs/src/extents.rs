@@ -31,7 +31,7 @@ impl RunSet {
         self.count
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Run> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Run> {
         self.runs.iter().map(|(&start, &end)| Run { start, count: end - start })
     }
 
@@ -76,6 +76,8 @@ const SEARCH_MAX_RUNS: usize = 32;
 #[derive(Default)]
 pub(crate) struct Allocator {
     pub free: RunSet,
+    /// Not in `free`. They have real blocks in a sparse file, and go only to reserved chunks.
+    pub spare: RunSet,
     /// Free extents that still take room in a sparse file: freed lately, and freed long ago.
     young: RunSet,
     old: RunSet,
@@ -86,11 +88,29 @@ impl Allocator {
     pub fn take(&mut self, wanted: u32) -> Run {
         let fitting = self.free.iter().take(SEARCH_MAX_RUNS).find(|run| run.count >= wanted);
         let found = fitting.or_else(|| self.free.iter().next()).expect("an extent is free");
-        let run = Run { start: found.start, count: found.count.min(wanted) };
+        self.claim(Run { start: found.start, count: found.count.min(wanted) })
+    }
+
+    /// Takes up to `wanted` extents from the end, which ordinary chunks reach last.
+    pub fn take_highest(&mut self, wanted: u32) -> Option<Run> {
+        let found = self.free.iter().next_back().filter(|_| wanted > 0)?;
+        let count = found.count.min(wanted);
+        Some(self.claim(Run { start: found.end() - count, count }))
+    }
+
+    fn claim(&mut self, run: Run) -> Run {
         self.free.remove(run);
         self.young.remove(run);
         self.old.remove(run);
         run
+    }
+
+    /// Takes up to `wanted` spare extents, if there are any.
+    pub fn take_spare(&mut self, wanted: u32) -> Option<Run> {
+        let found = self.spare.iter().next().filter(|_| wanted > 0)?;
+        let run = Run { start: found.start, count: found.count.min(wanted) };
+        self.spare.remove(run);
+        Some(run)
     }
 
     /// Notes that a free run should be given back to the file system unless it is reused soon.

@@ -11,7 +11,7 @@ use cairn_reactor::{ALIGNMENT_BYTES, Buf, Task, spawn};
 use crate::chunk::{Chunk, Tail};
 use crate::journal::Journal;
 use crate::state::{Shared, State};
-use crate::{ChunkInfo, ChunkState, Error, GRANULE_MAX_BYTES, Vitals, commit, upkeep};
+use crate::{ChunkInfo, ChunkState, Error, GRANULE_MAX_BYTES, Vitals, commit, spare, upkeep};
 
 /// A mounted disk. Dropping it is no different from a crash.
 ///
@@ -40,6 +40,9 @@ impl Ussfs {
             spawn(upkeep::record_lengths(shared.clone())).abort_on_drop(),
             spawn(upkeep::give_back_space(shared.clone())).abort_on_drop(),
         ];
+        if shared.sparse && !shared.disk.bypasses_kernel() {
+            tasks.push(spawn(spare::run(shared.clone())).abort_on_drop());
+        }
         if let Some(lost) = shared.disk.lost() {
             let shared = shared.clone();
             tasks.push(spawn(async move { shared.retire(lost.await) }).abort_on_drop());
@@ -105,7 +108,10 @@ impl Ussfs {
 
     /// Keeps so much of the disk from being taken by chunks that are not reserved. It is not stored.
     pub fn set_reserved_room(&self, bytes: u64) {
-        self.shared.state.borrow_mut().reserved_room_bytes = bytes;
+        let room_bytes = &mut self.shared.state.borrow_mut().reserved_room_bytes;
+        if std::mem::replace(room_bytes, bytes) != bytes {
+            self.shared.room_changed.notify_one();
+        }
     }
 
     fn list_range(&self, range: impl RangeBounds<ChunkId>) -> Vec<(ChunkId, ChunkInfo)> {

@@ -21,6 +21,7 @@ mod probe;
 mod read;
 mod record;
 mod revision;
+mod spare;
 mod state;
 mod superblock;
 #[cfg(test)]

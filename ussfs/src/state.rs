@@ -115,6 +115,8 @@ pub(crate) struct Shared {
     pub committed: Notify,
     pub activated: Notify,
     pub space_changed: Notify,
+    /// The reserved chunks' room, or how much of it they take.
+    pub room_changed: Notify,
 }
 
 impl State {
@@ -155,6 +157,7 @@ impl Shared {
             committed: Notify::new(),
             activated: Notify::new(),
             space_changed: Notify::new(),
+            room_changed: Notify::new(),
         }
     }
 
@@ -230,22 +233,25 @@ impl Shared {
         let held = chunk.extents();
         let mut count = end_bytes.div_ceil(extent_bytes) - held;
         let mut free = state.allocator.free.count();
-        if !id.is_reserved() {
+        if id.is_reserved() {
+            free += state.allocator.spare.count();
+        } else {
             let taken_bytes = self.vitals.used_bytes() + state.reserved_room_bytes;
             let open_bytes = layout.extents_bytes(layout.extents).saturating_sub(taken_bytes);
             free = free.min((open_bytes / u64::from(extent_bytes)).try_into().unwrap_or(u32::MAX));
         }
-        let spare = free.checked_sub(count).ok_or(Error::NoSpace)?;
+        let left = free.checked_sub(count).ok_or(Error::NoSpace)?;
         if ahead {
             let room = chunk.info.capacity_bytes.div_ceil(extent_bytes) - held;
-            let plenty = spare.saturating_sub(layout.extents / 16);
+            let plenty = left.saturating_sub(layout.extents / 16);
             count = count.max(held.min(RUN_AHEAD_MAX_BYTES / extent_bytes).min(room).min(plenty));
         }
         chunk.info.allocated_bytes += count * extent_bytes;
         self.vitals.used_bytes.fetch_add(self.counted_bytes(id, count), Relaxed);
         let mut runs = Vec::new();
         while count > 0 {
-            let run = state.allocator.take(count);
+            let spare = id.is_reserved().then(|| state.allocator.take_spare(count)).flatten();
+            let run = spare.unwrap_or_else(|| state.allocator.take(count));
             count -= run.count;
             chunk.push(run);
             runs.push(run);
@@ -309,13 +315,21 @@ impl Shared {
         {
             let chunk = freed.chunk;
             for run in state.freed.pop_front().into_iter().flat_map(|freed| freed.runs) {
-                state.allocator.free.insert(run);
+                self.release(state, run);
                 self.vitals.used_bytes.fetch_sub(self.counted_bytes(chunk, run.count), Relaxed);
-                if self.sparse {
-                    state.allocator.mark_backed(run);
-                    self.space_changed.notify_one();
-                }
             }
+            if chunk.is_reserved() {
+                self.room_changed.notify_one();
+            }
+        }
+    }
+
+    /// Lets a run be reused, or else given back to the file system.
+    pub fn release(&self, state: &mut State, run: Run) {
+        state.allocator.free.insert(run);
+        if self.sparse {
+            state.allocator.mark_backed(run);
+            self.space_changed.notify_one();
         }
     }
 

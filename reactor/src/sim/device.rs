@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ pub(super) struct Faults {
     pub(super) write_errors: f64,
     pub(super) flush_errors: f64,
     pub(super) misdirect_to: Option<u64>,
+    pub(super) refuses_new_space: bool,
 }
 
 struct InFlight {
@@ -118,6 +120,12 @@ impl Device {
                 return Ok(Outcome::Read(buf.freeze()));
             }
             Request::Write { offset, data, durable, .. } => {
+                let covers =
+                    |it: &Range<u64>| it.start <= offset && offset + data.len() as u64 <= it.end;
+                if self.faults.refuses_new_space && !self.media.written_ranges().iter().any(covers)
+                {
+                    return Err(os_error(libc::ENOSPC));
+                }
                 let flush_errors = if durable { self.faults.flush_errors } else { 0.0 };
                 if let Err(error) = self.fail(self.faults.write_errors.max(flush_errors)) {
                     self.store_torn(offset, data);

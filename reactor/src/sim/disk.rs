@@ -81,6 +81,12 @@ impl SimDisk {
         device.faults.misdirect_to = offset.or_else(|| device.random_written_sector()).or(Some(0));
     }
 
+    /// Writes to space that holds no data fail with `ENOSPC`, as in a sparse file on a full file
+    /// system.
+    pub fn refuse_new_space(&self) {
+        self.device().faults.refuses_new_space = true;
+    }
+
     /// Ends slowness, errors and misdirection. Damage already done remains.
     pub fn heal(&self) {
         self.device().faults = Default::default();

@@ -121,6 +121,29 @@ fn only_a_sparse_file_is_punched() {
 }
 
 #[test]
+fn reserved_chunks_have_room_when_the_file_system_under_a_sparse_file_is_full() {
+    let (_sim, host, disk) = world(1);
+    host.block_on(async {
+        let options = Options { sparse: true, ..OPTIONS };
+        let fs = Ussfs::mount(Path::new(PATH), CLUSTER, options).await.unwrap();
+        fs.set_reserved_room(3 * 65_536);
+        sleep(Duration::from_secs(11)).await;
+        disk.refuse_new_space();
+        for round in 0..20 {
+            let (ordinary, reserved) = (ChunkId(1 + round), ChunkId::FIRST_RESERVED.0 + round);
+            create(&fs, ordinary).await.unwrap();
+            assert_eq!(append(&fs, ordinary, 0, 4096).await, Err(Error::NoSpace));
+            fs.delete(ordinary).unwrap();
+            create(&fs, ChunkId(reserved)).await.unwrap();
+            append(&fs, ChunkId(reserved), 0, 65_536).await.unwrap();
+            fs.delete(ChunkId(reserved - 1)).unwrap();
+            sleep(Duration::from_secs(round)).await;
+            assert!(holds(&fs, ChunkId(reserved), 65_536).await);
+        }
+    });
+}
+
+#[test]
 fn a_failed_write_or_many_failed_reads_retire_the_disk() {
     for reads in [false, true] {
         let (_sim, host, disk) = world(1);

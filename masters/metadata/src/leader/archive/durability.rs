@@ -166,7 +166,7 @@ impl View<'_> {
     ) {
         let is_drop = |order: &pb::ReplicaOrder| order.action() == Action::Drop;
         let (position, archived) = (self.state.position(), self.soft.archive.archived.fully);
-        // Under sparse disks, only drops can make room for the archive.
+        // On a full file system that copies on write, only drops can make room for the archive.
         let is_full = self.archive_disks().any(|id| self.soft.monitor.is_out_of_space(DiskId(id)));
         if archived >= position || is_full || !orders.iter().any(is_drop) {
             return;
