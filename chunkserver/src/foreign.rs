@@ -71,11 +71,16 @@ pub(crate) async fn offer(
 ) -> Result<Infallible, Error> {
     let contents = match are_masters_blank(node).await {
         true => Unmounted::open(path)?.read().await.ok().flatten(),
-        false => None,
+        false => return Err(refusal.into()),
     };
     // Only a cluster that gives out revisions has an archive.
     let contents = contents.filter(|it| it.revision() > 0 || !it.fs().list_reserved().is_empty());
     let Some((contents, cluster)) = contents.zip(cluster_of(&refusal)) else {
+        tracing::error!(
+            ?path,
+            "the masters are blank, and a disk of another cluster has no archive; if they have lost \
+             their directories, see `cairn metadata restore`"
+        );
         return Err(refusal.into());
     };
     tracing::warn!(

@@ -41,6 +41,8 @@ const SILENT_MASTER: Duration = Duration::from_millis(500);
 /// How often the leader is asked who belongs to the group.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 
+const NO_GROUP: &str = "belongs to no group yet";
+
 /// Calls the masters over gRPC. The calls run on a tokio runtime, and any executor can await them.
 pub struct GrpcTransport {
     runtime: Handle,
@@ -53,9 +55,9 @@ impl GrpcTransport {
         let finder = Finder {
             configured: addresses,
             channels: Channels::new(guard),
-            searching: tokio::sync::Mutex::new(()),
+            searching: Default::default(),
             known: Mutex::new(Known {
-                leader: None,
+                leaders: Default::default(),
                 learned: Vec::new(),
                 refreshed: Instant::now(),
                 notes: BTreeMap::new(),
@@ -88,13 +90,14 @@ impl<T> Drop for AbortOnDrop<T> {
 struct Finder {
     configured: Vec<String>,
     channels: Channels,
-    /// Held by the one call that searches on behalf of all.
-    searching: tokio::sync::Mutex<()>,
+    /// Held by the one call that searches on behalf of all, by [`Sought::kind`].
+    searching: [tokio::sync::Mutex<()>; 2],
     known: Mutex<Known>,
 }
 
 struct Known {
-    leader: Option<String>,
+    /// By [`Sought::kind`].
+    leaders: [Option<String>; 2],
     /// The group's addresses, as a master last gave them.
     learned: Vec<String>,
     refreshed: Instant,
@@ -119,6 +122,11 @@ struct Sought {
 }
 
 impl Sought {
+    /// Calls for any cluster may find blank masters, where those for this process's own must not go.
+    fn kind(self) -> usize {
+        usize::from(self.cluster == 0)
+    }
+
     /// Masters that have recovered a cluster tell those who joined a blank one to start afresh.
     fn accepts(self, master: &Standing) -> bool {
         self.cluster == 0
@@ -157,7 +165,9 @@ impl Finder {
             }
             {
                 let mut known = lock(&self.known);
-                known.leader.take_if(|current| *current == leader);
+                for cached in &mut known.leaders {
+                    cached.take_if(|current| *current == leader);
+                }
                 known.notes.insert(leader, note);
             }
             if Instant::now() >= deadline {
@@ -177,7 +187,7 @@ impl Finder {
         let silence = async {
             loop {
                 sleep(SLOW_CALL).await;
-                if is_held && lock(&self.known).leader.as_deref() == Some(address) {
+                if is_held && lock(&self.known).leaders[0].as_deref() == Some(address) {
                     continue;
                 }
                 if let Err(why) = self.channels.probe(address, SILENT_MASTER).await {
@@ -199,7 +209,7 @@ impl Finder {
         let mut known = lock(&self.known);
         if matches!(&reply.body, Some(pb::reply::Body::Failure(f)) if f.code() == Code::WrongCluster)
         {
-            known.leader = None;
+            known.leaders[sought.kind()] = None;
         } else if known.refreshed.elapsed() > REFRESH_INTERVAL {
             known.refreshed = Instant::now();
             let finder = self.clone();
@@ -213,11 +223,12 @@ impl Finder {
 
     /// Waits until a `sought` master serves, or a credential has been refused at every address.
     async fn leader(&self, sought: Sought) -> Option<String> {
-        if let Some(leader) = lock(&self.known).leader.clone() {
+        let kind = sought.kind();
+        if let Some(leader) = lock(&self.known).leaders[kind].clone() {
             return Some(leader);
         }
-        let _alone = self.searching.lock().await;
-        if let Some(leader) = lock(&self.known).leader.clone() {
+        let _alone = self.searching[kind].lock().await;
+        if let Some(leader) = lock(&self.known).leaders[kind].clone() {
             return Some(leader);
         }
         let began = Instant::now();
@@ -241,7 +252,7 @@ impl Finder {
             }
             match probes.next().await {
                 Some((address, true)) => {
-                    return Some(lock(&self.known).leader.insert(address).clone());
+                    return Some(lock(&self.known).leaders[kind].insert(address).clone());
                 }
                 Some((address, false)) => {
                     asked.remove(&address);
@@ -272,7 +283,7 @@ impl Finder {
                     return true;
                 }
                 Note::Answers(match standing {
-                    Standing { blank: true, .. } => "belongs to no group yet",
+                    Standing { blank: true, .. } => NO_GROUP,
                     Standing { leads: true, .. } => "leads without a quorum",
                     _ => "does not lead",
                 })
@@ -310,8 +321,15 @@ fn explain(addresses: &BTreeSet<String>, notes: &BTreeMap<String, Note>) -> Stri
     };
     let tried = addresses.iter().map(describe).collect::<Vec<_>>().join("; ");
     if anyone {
+        let is_blank = |note: &Note| matches!(note, Note::Answers(NO_GROUP));
+        let remedy = match notes.values().any(is_blank) {
+            true => {
+                "; if most have lost their directories, start them all and run `cairn metadata recover`"
+            }
+            false => "",
+        };
         format!(
-            "the masters have no leader ({tried}); a quorum, more than half of them, must be running and reach each other"
+            "the masters have no leader ({tried}); a quorum, more than half of them, must be running and reach each other{remedy}"
         )
     } else if notes.values().any(|note| matches!(note, Note::Distrust(_))) {
         format!(

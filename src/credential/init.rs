@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use cairn_ops_cli::{Console, escape};
-use cairn_security::{Authority, CERTIFICATE_FILE, Certificate, Order, Principal, Role};
+use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, Order, Principal, Role};
 use serde_json::json;
 use toml::Table;
 
@@ -97,7 +97,12 @@ pub fn run(mut options: Options, console: Console) -> Result<()> {
     for order in &orders {
         let path = directory.join(CREDENTIALS).join(&order.principal.name);
         let issued = authority.issue(order, &path)?;
-        let volumes = Vec::from_iter(issued.principal.volumes.keys().cloned()).join(", ");
+        let volumes = issued.principal.volumes.iter().map(|(name, access)| match access {
+            Access::Read => format!("{name} (read-only)"),
+            Access::Write => name.clone(),
+            Access::None => format!("{name} (no access)"),
+        });
+        let volumes = Vec::from_iter(volumes).join(", ");
         let rights =
             if volumes.is_empty() { volumes } else { format!(", for {}", escape(&volumes)) };
         text += &format!("Issued {} in {path:?}{rights}.\n", issued.principal);

@@ -21,6 +21,11 @@ pub fn provide(directory: &Path, layout: &Layout) -> Result<()> {
     let home = directory.join(AUTHORITY);
     let is_new = !Authority::exists(&home);
     if is_new {
+        if directory.join(CREDENTIALS).exists() {
+            cairn_ops_cli::note(
+                "The authority is gone; making a new one. Issue your own credentials again.",
+            );
+        }
         Authority::create(&home, "dev")?;
     }
     let daemons = layout.processes.iter().map(|process| {

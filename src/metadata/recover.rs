@@ -108,6 +108,7 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
     let (masters, fabric) = config.reach(control.handle())?;
     let (mut without, mut shown) = (None::<Vec<String>>, String::new());
     let (mut since, mut has_worked) = (Instant::now(), false);
+    let mut offered = None;
     // A leader that has changed meanwhile is asked again in the next round.
     let order = |request: pb::Recover| match control.block_on(masters.call(request)) {
         Err(error) if !error.is_transient() => Err(anyhow!(escape(&error.to_string()))),
@@ -125,7 +126,7 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
                 if config.authority.as_ref().is_some_and(|path| path.exists()) {
                     crate::credential::repeat_revocations(config)?;
                 }
-                has_worked = true;
+                (has_worked, offered) = (true, Some(it.cluster));
                 order(pb::Recover::default())?;
                 it.obstacle
             }
@@ -134,6 +135,10 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
                 "the masters are blank, and no storage node has shown them an archive; start the \
                  nodes, or if the cluster was never upgraded from 0.1.0 use `cairn metadata restore`"
                     .to_owned()
+            }
+            // A new leader has to hear the disks, and be told, again.
+            Step::Reported(it) if it.phase() == Phase::Serving && offered.is_some_and(|id| id != it.cluster) => {
+                "the storage nodes no longer show the masters their archive; check their logs".to_owned()
             }
             Step::Reported(it) if it.phase() == Phase::Serving => break it,
             Step::Reported(it) => {

@@ -72,6 +72,10 @@ impl Backup {
             Some("it is from before a restoration that is not finished")
         } else if self.state.is_restored() {
             Some("it may be newer than the restored masters, which have not caught up yet")
+        } else if self.state.lineage() == earlier.state.lineage()
+            && self.state.position() < earlier.state.position()
+        {
+            Some("it is newer than the masters, whose directories must have been set back")
         } else {
             None
         }

@@ -319,7 +319,7 @@ impl<C: Consensus> Leader<C> {
         let mut disks = disk_records(&name, &beat.disks)?;
         if let Some(known) = self.view(|view| view.lead_of(&beat)) {
             self.check_generation(generation_of(known))?;
-            self.check_not_behind(known, 0).await?;
+            self.check_not_behind(known, 0, None).await?;
         }
         let (instance, serial) = (process.instance, beat.serial);
         let marked = beat.disks.iter().filter(|disk| disk.incarnation != 0);

@@ -101,17 +101,58 @@ fn commands_that_only_one_disk_got_never_displace_later_ones() {
     assert_eq!(cluster.disk(1).archive.summary().head, cluster.disk(2).archive.summary().head);
 }
 
+/// A copy of the state, with fifty commands that the masters themselves never get.
+fn fork(cluster: &Cluster) -> State {
+    let mut survivor = copy(cluster);
+    let action = Some(stored::command::Action::Barrier(stored::Barrier {}));
+    let barrier = stored::COMMAND.encode(survivor.level(), [stored::Command { token: 0, action }]);
+    (0..50).for_each(|_| drop(survivor.apply(&barrier).unwrap()));
+    survivor
+}
+
 #[test]
 fn a_survivors_longer_log_yields_to_what_was_acknowledged() {
     let mut cluster = Cluster::new(3, 1);
     cluster.create("v");
-    let mut survivor = copy(&cluster);
-    let action = Some(stored::command::Action::Barrier(stored::Barrier {}));
-    let barrier = stored::COMMAND.encode(survivor.level(), [stored::Command { token: 0, action }]);
-    (0..50).for_each(|_| drop(survivor.apply(&barrier).unwrap()));
+    let survivor = fork(&cluster);
     cluster.create("w");
     restart(&mut cluster, Backup::of(survivor, 1).into_restored(7, 0));
     assert_eq!(names(&mut cluster), ["v", "w"]);
+}
+
+#[test]
+fn a_leader_that_already_serves_notices_an_archive_of_another_history() {
+    let mut cluster = Cluster::new(3, 1);
+    cluster.create("v");
+    let forked = fork(&cluster);
+    cluster.create("w");
+    cluster.log.origin.replace(Some(forked.snapshot()));
+    cluster.log.commands.take();
+    cluster.log.state.replace(forked);
+    cluster.run_ms(3000);
+    assert_eq!(names(&mut cluster), ["v", "w"]);
+}
+
+#[test]
+fn a_backup_of_masters_that_were_set_back_does_not_replace_a_later_one() {
+    let mut cluster = Cluster::new(3, 1);
+    let old = copy(&cluster);
+    cluster.create("v");
+    let (later, set_back) = (Backup::of(copy(&cluster), 1), Backup::of(old, 2));
+    assert!(set_back.fails_to_supersede(&later).unwrap().contains("set back"));
+    assert_eq!(later.fails_to_supersede(&set_back), None);
+}
+
+#[test]
+fn drained_nodes_are_not_awaited() {
+    let mut cluster = Cluster::new(5, 1);
+    cluster.create("v");
+    ["c1", "c2"].iter().for_each(|node| cluster.set_mode(node, pb::Mode::Draining, 0));
+    cluster.run_ms(5000);
+    silence(&mut cluster, &[1, 2], true);
+    let state = copy(&cluster);
+    restart(&mut cluster, state);
+    assert_eq!(names(&mut cluster), ["v"]);
 }
 
 #[test]
@@ -121,7 +162,10 @@ fn blank_masters_take_on_a_cluster_only_when_they_are_told_to() {
     cluster.chunkservers.values_mut().for_each(|server| server.is_locked_out = true);
     restart(&mut cluster, State::default());
     cluster.run_ms(20_000);
-    assert!(names(&mut cluster).is_empty() && cluster.says("cairn metadata recover"));
+    assert!(cluster.says("cairn metadata recover"));
+    assert!(cluster.refuses(pb::ListVolumes {}, Code::InUse).contains("cairn metadata recover"));
+    let first = pb::CreateVolume { name: "w".into(), size_bytes: 1 << 20, ..<_>::default() };
+    cluster.refuses(first, Code::InUse);
     assert_eq!(cluster.call(pb::Recover::default()).phase(), Phase::Loading);
     cluster.run_ms(1000);
     assert_eq!(names(&mut cluster), ["v"]);

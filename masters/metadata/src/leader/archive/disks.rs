@@ -26,16 +26,19 @@ struct Candidate<'a> {
     /// It stays only while nothing better is there. A disk that is dropped while it is down cannot
     /// be told, and would later vouch for a state that is long past.
     is_unfit: bool,
+    /// It is draining and can be told, so it stays only if its failure domain is needed.
+    is_leaving: bool,
 }
 
 /// One disk of each of up to [`DISKS_MAX`] nodes, spread over the failure domains.
 fn choose(mut candidates: Vec<Candidate>) -> BTreeSet<u64> {
     let (mut chosen, mut by_domain) = (BTreeSet::new(), BTreeMap::<Domain, usize>::new());
     while chosen.len() < DISKS_MAX {
+        let count = |it: &Candidate| by_domain.get(&it.domain).copied().unwrap_or(0);
+        let is_needed = |it: &Candidate| count(it) == 0 && by_domain.len() < DOMAINS_KEPT;
+        candidates.retain(|it| !it.is_leaving || is_needed(it));
         let rank = |it: &&Candidate| {
-            let count = by_domain.get(&it.domain).copied().unwrap_or(0);
-            let is_needed = count == 0 && by_domain.len() < DOMAINS_KEPT;
-            (it.is_unfit && !is_needed, count, it.is_unfit, !it.is_current, it.disk)
+            (it.is_unfit && !is_needed(it), count(it), it.is_unfit, !it.is_current, it.disk)
         };
         let Some(&best) = candidates.iter().min_by_key(rank) else { break };
         chosen.insert(best.disk);
@@ -65,15 +68,14 @@ impl View<'_> {
             Life::Down => is_urgent,
             Life::Overdue => true,
         };
+        let is_draining = disk.draining || node.mode() == Mode::Draining;
         Some(Candidate {
             disk: disk.id,
             node: &disk.node,
             domain: self.soft.monitor.domain_of(id)?,
             is_current,
-            is_unfit: is_unfit
-                || !disk.is_present()
-                || disk.draining
-                || node.mode() == Mode::Draining,
+            is_unfit: is_unfit || !disk.is_present() || is_draining,
+            is_leaving: is_draining && !is_unfit && self.is_in_use(disk),
         })
     }
 
@@ -136,7 +138,7 @@ mod tests {
                 let disk = u64::from(node) * 10 + slot;
                 let (is_current, is_unfit) = (current.contains(&disk), unfit.contains(&disk));
                 let (domain, node) = (Domain((node / 3).into()), NODES[usize::from(node)]);
-                Candidate { disk, node, domain, is_current, is_unfit }
+                Candidate { disk, node, domain, is_current, is_unfit, is_leaving: false }
             };
             Vec::from_iter(choose(disks.map(candidate).collect()))
         };
@@ -148,5 +150,19 @@ mod tests {
         let others = [60, 61, 70, 71, 80, 81];
         assert_eq!(chosen(9, &spread, &others), [0, 11, 21, 41, 51, 71]);
         assert_eq!(chosen(3, &[1, 11, 21], &[20, 21]), [1, 11, 21]);
+    }
+
+    #[test]
+    fn a_draining_disk_stays_only_as_one_of_three_domains() {
+        let chosen = |leaving: &[u64]| {
+            let candidate = |(disk, node): (u8, _)| {
+                let (domain, disk) = (Domain(disk.into()), disk.into());
+                let is_leaving = leaving.contains(&disk);
+                Candidate { disk, node, domain, is_current: true, is_unfit: is_leaving, is_leaving }
+            };
+            Vec::from_iter(choose((0..).zip(["a", "b", "c", "d", "e"]).map(candidate).collect()))
+        };
+        assert_eq!(chosen(&[0, 3]), [1, 2, 4]);
+        assert_eq!(chosen(&[0, 1, 3]), [0, 2, 4]);
     }
 }

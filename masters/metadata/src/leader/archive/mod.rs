@@ -131,7 +131,7 @@ impl View<'_> {
     /// How far a heartbeat shows the masters to have been, if that is further than they are now.
     pub(super) fn lead_of(&self, beat: &pb::ChunkHeartbeat) -> Option<u64> {
         // Only level 2 gives out revisions. Restored masters know that they are behind.
-        let has_no_revisions = self.state.level() == Level::FIRST && self.state.lineage() == 0;
+        let has_no_revisions = self.state.level() == Level::FIRST && !self.state.is_restoring();
         let known = beat
             .disks
             .iter()
@@ -159,7 +159,7 @@ impl<C: Consensus> Leader<C> {
         }
         self.take_extract(&sync, extract);
         if self.phase.get() == Phase::Serving && is_ours {
-            self.check_not_behind(summary.known, summary.promised).await?;
+            self.check_not_behind(summary.known, summary.promised, summary.head).await?;
             self.view(|view| view.note_progress(&sync));
         }
         self.archive_progress.notify_waiters();
@@ -193,12 +193,19 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Stops serving if a disk has been further than the masters are, or has promised other
-    /// masters a later generation.
-    pub(super) async fn check_not_behind(&self, known: u64, promised: u64) -> Answer<()> {
+    /// Stops serving if a disk has been further than the masters are, has promised other masters a
+    /// later generation, or has commands that they lack.
+    pub(super) async fn check_not_behind(
+        &self,
+        known: u64,
+        promised: u64,
+        head: Option<pb::Mark>,
+    ) -> Answer<()> {
         let is_behind = || {
             let position = self.consensus.read(State::position);
-            position < known || generation_of(position) < promised
+            position < known
+                || generation_of(position) < promised
+                || head.is_some_and(|head| self.may_be_forked_from(head))
         };
         if is_behind() {
             // So is a leader that has been replaced.

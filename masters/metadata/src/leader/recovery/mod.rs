@@ -61,6 +61,8 @@ pub struct Recovery {
     promise: Option<(u64, Verdict)>,
     /// When the disks were first asked for that generation.
     promise_asked: Duration,
+    /// They did not in time, and the operator has said to go on.
+    skips_promise: bool,
     report: pb::Recovery,
 }
 
@@ -80,7 +82,7 @@ impl<C: Consensus> Leader<C> {
             let has_disks = state.chunks.disks().any(|(_, disk)| disk.record.is_present());
             (
                 state.has_archive(),
-                state.level() < ARCHIVE_LEVEL && state.lineage() == 0 && has_disks,
+                state.level() < ARCHIVE_LEVEL && !state.is_restoring() && has_disks,
             )
         });
         if self.consensus.is_vouched_for() || !(has_archive || may_be_upgraded) {
@@ -175,7 +177,7 @@ impl<C: Consensus> Leader<C> {
 
     /// Whether the masters' own last commands may be ones that a later leader left out. An old
     /// directory or a survivor's log can have those, and be no shorter than what was acknowledged.
-    fn may_be_forked_from(&self, head: pb::Mark) -> bool {
+    pub(super) fn may_be_forked_from(&self, head: pb::Mark) -> bool {
         self.consensus.read(|state| {
             generation_of(head.position) == generation_of(state.position())
                 && (state.is_forked_from(head) || state.is_restored() && head != state.mark())
@@ -264,8 +266,9 @@ impl<C: Consensus> Leader<C> {
             && ours().all(|it| it.summary.head.is_none());
         let holds = verdict.is_outdated || is_unconfirmed;
         // Masters that have kept their directories have no cause for doubt in disks that are gone.
-        let is_doubtful =
-            holds || verdict.is_doubtful && (from_disks || !verdict.absent.is_empty());
+        let is_doubtful = holds
+            || recovery.skips_promise
+            || verdict.is_doubtful && (from_disks || !verdict.absent.is_empty());
         let positions =
             ours().map(|it| it.summary.known).chain([state.position, recovery.suspected]);
         let used = positions.map(generation_of).max().unwrap_or(0);
@@ -277,13 +280,15 @@ impl<C: Consensus> Leader<C> {
         if kept.is_none() {
             recovery.promise_asked = self.consensus.now();
         }
-        let mut is_promised = verdict.is_promised(reports, generation);
+        let mut is_promised = recovery.skips_promise || verdict.is_promised(reports, generation);
         if !is_promised && self.consensus.now() >= recovery.promise_asked + PROMISE_LIMIT {
             // Full disks must not keep masters that all of them vouch for from freeing space.
             is_promised = is_unanimous && !from_disks && !is_doubtful;
+            recovery.skips_promise = recovery.is_forced;
             recovery.report.set_phase(Stage::Waiting);
             recovery.report.obstacle = "the masters cannot write to the archive's disks; check \
-                                        those, and the space under them"
+                                        those and the space under them, or run `cairn metadata \
+                                        recover --force`"
                 .to_owned();
         }
         let is_given_up = |it: &&Member| is_doubtful && verdict.absent.contains(&it.node);

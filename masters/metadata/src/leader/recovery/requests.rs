@@ -46,11 +46,21 @@ impl<C: Consensus> Leader<C> {
             && self.wait(self.phase_changed.notified(), deadline).await
         {}
         match self.phase.get() {
-            Phase::Serving => Ok(true),
+            Phase::Serving => self.check_not_blank(request).map(|()| true),
             Phase::Ended => Err(NotLeader::default().into()),
             Phase::Checking if matches!(request, Request::GetStatus(_)) => Ok(false),
             Phase::Checking => refuse(Code::Unavailable, self.obstacle()),
         }
+    }
+
+    /// A first volume would rule out a recovery, and an empty list would invite one.
+    fn check_not_blank(&self, request: &Request) -> Answer<()> {
+        let is_of_volumes = matches!(request, Request::CreateVolume(_) | Request::ListVolumes(_));
+        if !is_of_volumes || self.offers().0.is_empty() {
+            return Ok(());
+        }
+        let obstacle = self.recovery_report().obstacle;
+        refuse(Code::InUse, format!("{obstacle}, or give those disks up with `cairn disk format`"))
     }
 
     fn hear_at_first_level(&self, beat: &pb::ChunkHeartbeat) {
