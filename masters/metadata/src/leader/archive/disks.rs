@@ -113,6 +113,8 @@ impl View<'_> {
             self.soft.archive.chosen_for = Some(stamps);
             return None;
         }
+        let ids = Vec::from_iter(disks.iter().copied().map(DiskId));
+        tracing::info!(disks = ?ids, is_urgent, "moving the archive");
         // A change that cannot be finished is overtaken by the next.
         if previous.is_empty() {
             previous.clone_from(current);
