@@ -127,8 +127,11 @@ async fn read(
 ) -> Result<BufList, Refusal> {
     let fs = &store.fs;
     let _turn = store.scheduler.turn(Direction::Read, priority, length_bytes).await;
-    // Once a check has confirmed bad blocks, they must not hide their neighbours.
-    let result = if fs.info(chunk).is_ok_and(|info| info.damaged || info.lost_blocks > 0) {
+    // Once a check has confirmed bad blocks, they must not hide their neighbours. No check looks
+    // at a partial replica.
+    let is_flawed =
+        |info: ChunkInfo| info.damaged || info.lost_blocks > 0 || info.state == ChunkState::Partial;
+    let result = if fs.info(chunk).is_ok_and(is_flawed) {
         fs.salvage(chunk, offset_bytes, length_bytes).await.map(BufList::from)
     } else {
         fs.read(chunk, offset_bytes, length_bytes).await

@@ -10,6 +10,7 @@ pub const GENERATION_SHIFT: u32 = 40;
 pub struct Index<P> {
     promised: u64,
     known: u64,
+    is_blank: bool,
     snapshot: Option<Snapshot<P>>,
     partial: Option<Snapshot<P>>,
     /// Batches of commands, each of which begins where the one before it ends.
@@ -32,7 +33,14 @@ struct Batch<P> {
 
 impl<P> Default for Index<P> {
     fn default() -> Self {
-        Self { promised: 0, known: 0, snapshot: None, partial: None, batches: Vec::new() }
+        Self {
+            promised: 0,
+            known: 0,
+            is_blank: false,
+            snapshot: None,
+            partial: None,
+            batches: Vec::new(),
+        }
     }
 }
 
@@ -47,6 +55,9 @@ impl<P> Index<P> {
     pub fn push(&mut self, record: &pb::ArchiveRecord, place: P) {
         self.promised = self.promised.max(record.promised);
         self.known = self.known.max(record.known);
+        if record.content.is_some() {
+            self.is_blank = record.blank;
+        }
         match &record.content {
             None => {}
             Some(Content::Discard(_)) => {
@@ -96,6 +107,7 @@ impl<P> Index<P> {
         pb::ArchiveSummary {
             promised: self.promised,
             known: self.known,
+            blank: self.is_blank,
             head: last.or(self.snapshot.as_ref().map(|snapshot| snapshot.mark)),
             partial: self.partial.as_ref().map(|partial| partial.mark),
             partial_bytes: self.partial.as_ref().map_or(0, |partial| partial.bytes),

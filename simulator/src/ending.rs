@@ -59,6 +59,10 @@ pub async fn check(
     } else if plan.harm == Harm::None && rng.u8(..3) == 0 {
         let offer = stale::offer_old_image(operator, &operator.cluster.nodes[0]);
         ending.step("a disk does not serve after its old image", PATIENCE, offer).await??;
+        // Chunks that were made while the node was down have a copy less.
+        if plan.outlasts_a_server() {
+            ending.heal(false).await?;
+        }
     }
     if plan.outlasts_a_server() && rng.u8(..3) == 0 {
         let loss = loss::lose_with_a_node(operator);

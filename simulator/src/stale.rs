@@ -50,12 +50,21 @@ pub async fn accept_damaged_disks(operator: Operator) {
 /// An image from before a node's last start must stay out through restarts and elections, and the
 /// disk must serve again when it is put back. It never returns if the disk does not.
 pub async fn offer_old_image(operator: &Operator, node: &Node) -> Result<(), Violation> {
+    // An image with a revision that was not yet reported is as new as the disk after its next start.
+    if is_old_image_admitted(operator, node).await? && is_old_image_admitted(operator, node).await?
+    {
+        return Err(Violation::Data(format!("{} serves an old image of its disk", node.name)));
+    }
+    Ok(())
+}
+
+async fn is_old_image_admitted(operator: &Operator, node: &Node) -> Result<bool, Violation> {
     let (cluster, disk, status) = (&operator.cluster, &node.disks()[0], operator.status().await);
     let is_first =
         |it: &&pb::DiskStatus| it.state == "up" && node.paths[0].as_os_str() == &*it.path;
     let id = disks_of(&status, node).find(is_first).map(|it| it.id);
     let Some(id) = id.filter(|_| Level::from_field(status.level) > Level::FIRST) else {
-        return Ok(());
+        return Ok(false);
     };
     let is_up =
         |status: &pb::Status| disks_of(status, node).any(|it| it.id == id && it.state == "up");
@@ -79,7 +88,9 @@ pub async fn offer_old_image(operator: &Operator, node: &Node) -> Result<(), Vio
         cluster.boot(node);
         sleep(3 * POLL).await;
         let status = operator.status().await;
-        if is_up(&status) || !is_stale(&status, id) {
+        if is_up(&status) {
+            return Ok(true);
+        } else if !is_stale(&status, id) {
             return Err(Violation::Data(format!(
                 "{} is not told that its disk is stale",
                 node.name
@@ -90,5 +101,5 @@ pub async fn offer_old_image(operator: &Operator, node: &Node) -> Result<(), Vio
     restore(disk, &current);
     cluster.boot(node);
     await_up(true).await;
-    Ok(())
+    Ok(false)
 }

@@ -167,16 +167,18 @@ impl Segment {
 
     /// Returns false if the open chunk is among them, and its appends have to end first.
     fn seal_unwanted(&self, log: &mut Log) -> bool {
-        let unwanted = std::mem::take(&mut log.unwanted);
+        let (unwanted, mut is_done) = (std::mem::take(&mut log.unwanted), true);
         self.give_up_spares(log, |spare| unwanted.contains(&spare.chunk.id));
         if log.open.as_ref().is_some_and(|open| unwanted.contains(&open.chunk.id)) {
             if log.sent > 0 {
-                log.unwanted = unwanted;
-                return false;
+                is_done = false;
+            } else {
+                self.end_open_chunk(log);
             }
-            self.end_open_chunk(log);
         }
-        true
+        // The masters ask only once, and may name a chunk that is still being made.
+        log.unwanted = unwanted;
+        is_done
     }
 
     /// Whether no disk of the chunk has failed since it was made.

@@ -66,6 +66,10 @@ impl CopyCheck {
                 let key = (segment.volume, segment.index, update.epoch, update.serial);
                 self.updates.insert(key).then(|| Call::Allocation { failing, arrived: now() })
             }
+            Request::RemoveNode(removal) => {
+                self.nodes.remove(&removal.node);
+                None
+            }
             Request::SetVolume(change) if change.redundancy.is_some() => {
                 self.conversions.0 += 1;
                 Some(Call::Conversion)

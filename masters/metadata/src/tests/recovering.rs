@@ -172,6 +172,22 @@ fn blank_masters_take_on_a_cluster_only_when_they_are_told_to() {
 }
 
 #[test]
+fn a_cluster_that_blank_masters_began_on_a_new_disk_does_not_hinder_a_later_recovery() {
+    let mut cluster = Cluster::new(3, 1);
+    cluster.create("v");
+    cluster.chunkservers.values_mut().for_each(|server| server.is_locked_out = true);
+    restart(&mut cluster, State::default());
+    cluster.add_chunkserver(4);
+    cluster.run_ms(2000);
+    assert!(cluster.disk(4).archive.summary().head.is_some());
+    cluster.disk(4).is_locked_out = true;
+    restart(&mut cluster, State::default());
+    cluster.call(pb::Recover::default());
+    cluster.run_ms(3000);
+    assert_eq!(names(&mut cluster), ["v"]);
+}
+
+#[test]
 fn a_backup_that_no_archive_can_bring_up_to_date_is_held() {
     let mut cluster = Cluster::new(3, 1);
     let mut open = cluster.open_new("v");

@@ -57,7 +57,9 @@ impl View<'_> {
             let piece =
                 (!is_current || sync.wants_snapshot).then(|| self.next_piece(sync, is_current));
             let records = self.next_commands(summary).into_iter().chain(piece.flatten());
-            let store: Vec<_> = records.map(record).collect();
+            let blank = self.state.is_blank();
+            let store: Vec<_> =
+                records.map(|it| pb::ArchiveRecord { blank, ..record(it) }).collect();
             return (!store.is_empty()).then(|| pb::ArchiveOrders { store, ..<_>::default() });
         } else {
             summary.head.or(summary.partial).and_then(|_| self.discard(sync)).into_iter().collect()

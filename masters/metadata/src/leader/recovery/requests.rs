@@ -91,13 +91,16 @@ impl<C: Consensus> Leader<C> {
         Some(obstacle).filter(|it| !it.is_empty()).unwrap_or_else(|| CHECKING.to_owned())
     }
 
-    /// The other clusters whose archives blank masters hear, and on which nodes.
+    /// The other clusters whose archives blank masters hear, and on which nodes. One that never had
+    /// a volume yields to others, since earlier blank masters may have begun it on a new disk.
     fn offers(&self) -> (BTreeSet<ClusterId>, BTreeSet<String>) {
         let (ours, is_blank) = self.consensus.read(|state| (state.cluster(), state.is_blank()));
         let soft = self.soft.borrow();
         let offers = soft.archive.reports.values().filter(|report| {
             is_blank && report.sync.cluster != ours.0 && report.summary.head.is_some()
         });
+        let are_all_blank = offers.clone().all(|it| it.summary.blank);
+        let offers = offers.filter(|it| are_all_blank || !it.summary.blank);
         offers.map(|it| (ClusterId(it.sync.cluster), it.sync.node.clone())).unzip()
     }
 
@@ -131,11 +134,13 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Blank masters that have restarted may be waiting for new disks of their own.
+    /// Blank masters that have restarted may be waiting for new disks of their own, and a cluster
+    /// that they were told to take on may have lost its last disk.
     fn may_take_on(&self) -> bool {
         let recovery = self.recovery.borrow();
+        let is_gone = |chosen| !recovery.report.from_disks && !self.offers().0.contains(&chosen);
         self.phase.get() == Phase::Serving
-            || recovery.cluster.is_none() && recovery.report.phase() == Stage::Waiting
+            || recovery.report.phase() == Stage::Waiting && recovery.cluster.is_none_or(is_gone)
     }
 
     pub(in crate::leader) fn recover(&self, request: &pb::Recover) -> Answer<pb::Recovery> {
