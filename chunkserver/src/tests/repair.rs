@@ -160,6 +160,21 @@ fn a_take_over_copies_a_tail_without_sealing_it() {
 }
 
 #[test]
+fn a_bad_sector_in_a_partial_replica_hides_only_its_own_unit() {
+    let cluster = Cluster::new(1, 2);
+    let length_bytes = cluster.fill(0, &[1, 1, 1]);
+    let (replica, epoch) = (cluster.replica(1), Epoch(2));
+    let head =
+        Mend { replica, epoch, offset_bytes: 0, length_bytes, granule_bytes: 4096, reserved: 0 };
+    let sources = [Source::new(cluster.replica(0).disk, cluster.endpoint(0))];
+    cluster.call(1, head, Buf::copy_from(sources.as_bytes())).unwrap();
+    cluster.wait_ms(500);
+    assert_eq!(cluster.report(1).state(), State::Partial);
+    cluster.disk(1).make_unreadable(cluster.start_of_chunk(1));
+    assert_eq!(cluster.whole_units(1, length_bytes), 2);
+}
+
+#[test]
 fn repair_is_slower_while_a_source_serves_foreground_reads() {
     let rounds = [false, true].map(|busy| {
         let cluster = Cluster::new(1, 2);
