@@ -22,6 +22,9 @@ pub enum DiskCommand {
         /// Wait until the disk is empty
         #[arg(long)]
         wait: bool,
+        /// Begin even if the other disks cannot take its data
+        #[arg(long)]
+        force: bool,
     },
     /// Put a disk back in service
     Resume {
@@ -56,15 +59,19 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
             let json = disks(&status).map(|(node, disk)| to_json(node, disk)).collect();
             console.report(json, to_table(&status))
         }
-        DiskCommand::Drain { id, wait } => {
-            cluster.call(pb::SetDiskMode { disk: id, mode: Mode::Draining.into() })?;
+        DiskCommand::Drain { id, wait, force } => {
+            cluster.call(pb::SetDiskMode { disk: id, mode: Mode::Draining.into(), force })?;
             if wait {
                 await_drained(id, cluster)?;
             }
             now_is(id, if wait { "drained" } else { "draining" })
         }
         DiskCommand::Resume { id } => {
-            cluster.call(pb::SetDiskMode { disk: id, mode: Mode::InService.into() })?;
+            cluster.call(pb::SetDiskMode {
+                disk: id,
+                mode: Mode::InService.into(),
+                force: false,
+            })?;
             now_is(id, &state(find(&cluster.call(pb::GetStatus {})?, id)?))
         }
         DiskCommand::AcceptStale { id, yes } => {

@@ -1,7 +1,8 @@
 //! `cairn events`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cairn_protocol::pb;
+use chrono::{Local, TimeZone};
 use serde_json::json;
 
 use crate::cluster::Cluster;
@@ -11,25 +12,65 @@ use crate::render::{table, time};
 
 /// The table names no more of an event's peers.
 const PEERS_SHOWN: usize = 3;
+const LAST_DEFAULT: usize = 100;
+const AROUND_MS: i64 = 30 * 60 * 1000;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// Only those of this node, or of links to it
     #[arg(long, value_name = "NODE", value_parser = parse::node_name)]
     node: Option<String>,
-    /// Only the latest N
-    #[arg(long, value_name = "N", default_value_t = 100)]
-    last: usize,
+    /// Only those whose kind contains this word, such as disk, repair or down
+    #[arg(long, value_name = "WORD")]
+    kind: Option<String>,
+    /// Only those from then on: 03:00, "2026-03-01 03:00", or 2h for two hours ago
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<i64>,
+    /// Only those until then
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    until: Option<i64>,
+    /// Only those within half an hour of then
+    #[arg(long, value_name = "TIME", value_parser = moment, conflicts_with_all = ["since", "until"])]
+    around: Option<i64>,
+    /// Only the latest N [default: 100, or all with --since or --around]
+    #[arg(long, value_name = "N")]
+    last: Option<usize>,
 }
 
-pub(crate) fn run(
-    Options { node, last }: Options,
-    cluster: &Cluster,
-    console: Console,
-) -> Result<()> {
-    let mut events = cluster.call(pb::GetEvents {})?.events;
-    events
-        .retain(|event| node.as_ref().is_none_or(|n| event.node == *n || event.peers.contains(n)));
+fn moment(text: &str) -> Result<i64, parse::ParseError> {
+    parse::unix_ms(text, &Local::now())
+}
+
+fn signed_ms(event: &pb::Event) -> i64 {
+    event.unix_ms.try_into().unwrap_or(i64::MAX)
+}
+
+/// In the time zone in which the options are read.
+fn local_time(event: &pb::Event) -> String {
+    match Local.timestamp_millis_opt(signed_ms(event)).single() {
+        Some(at) if at.offset().local_minus_utc() != 0 => at.format("%F %T %:z").to_string(),
+        _ => time(event.unix_ms / 1000),
+    }
+}
+
+pub(crate) fn run(options: Options, cluster: &Cluster, console: Console) -> Result<()> {
+    let Options { node, kind, since, until, around, last } = options;
+    let since = since.or(around.map(|at| at - AROUND_MS));
+    let until = until.or(around.map(|at| at + AROUND_MS));
+    let period = since.unwrap_or(i64::MIN)..=until.unwrap_or(i64::MAX);
+    ensure!(
+        !period.is_empty(),
+        "--since is later than --until; a time of day is the latest that has passed"
+    );
+    let kind = kind.unwrap_or_default().trim().to_lowercase();
+    let all = cluster.call(pb::GetEvents {})?.events;
+    let is_wanted = |event: &&pb::Event| {
+        period.contains(&signed_ms(event))
+            && event.kind.contains(&kind)
+            && node.as_ref().is_none_or(|name| event.node == *name || event.peers.contains(name))
+    };
+    let events: Vec<_> = all.iter().filter(is_wanted).collect();
+    let last = last.unwrap_or(if since.is_some() { usize::MAX } else { LAST_DEFAULT });
     let events = &events[events.len().saturating_sub(last)..];
     let items = events.iter().map(|event| {
         json!({
@@ -48,11 +89,13 @@ pub(crate) fn run(
             }
             _ => event.peers.join(", "),
         };
-        let when = time(event.unix_ms / 1000);
-        [when, event.kind.clone(), event.node.clone(), peers, event.reason.clone()]
+        [local_time(event), event.kind.clone(), event.node.clone(), peers, event.reason.clone()]
     });
-    let text = match events.len() {
-        0 => "There are no events.".to_owned(),
+    let text = match (events, all.first()) {
+        ([], None) => "There are no events.".to_owned(),
+        ([], Some(oldest)) => {
+            format!("No event matches. The oldest that is kept is from {}.", local_time(oldest))
+        }
         _ => table(["TIME", "EVENT", "NODE", "PEERS", "REASON"], rows),
     };
     console.report(items.collect(), text)

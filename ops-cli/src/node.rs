@@ -25,6 +25,9 @@ pub enum NodeCommand {
         /// Wait until the node is empty
         #[arg(long)]
         wait: bool,
+        /// Begin even if the other nodes cannot take what it holds
+        #[arg(long)]
+        force: bool,
     },
     /// Forget a drained node and its disks
     Remove {
@@ -40,6 +43,9 @@ pub enum NodeCommand {
         /// How long, such as 30m
         #[arg(long = "for", value_name = "DURATION", value_parser = parse::parse_duration)]
         duration: Option<Duration>,
+        /// Go ahead even if I/O would stop while the node is away
+        #[arg(long)]
+        force: bool,
     },
     /// End a node's drain or maintenance
     Resume {
@@ -54,35 +60,43 @@ pub enum NodeCommand {
 }
 
 pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> Result<ExitCode> {
-    let set_mode = |name: &str, mode: Mode, duration_s: u32| {
-        cluster.call(pb::SetNodeMode { node: name.to_owned(), mode: mode.into(), duration_s })
+    let set_mode = |name: &str, mode: Mode, duration_s: u32, force: bool| {
+        cluster.call(pb::SetNodeMode {
+            node: name.to_owned(),
+            mode: mode.into(),
+            duration_s,
+            force,
+        })
     };
-    let show = |name: &str, advice: &str| {
+    let show = |name: &str, advice: &dyn Fn(&pb::NodeStatus) -> String| {
         let status = cluster.call(pb::GetStatus {})?;
         let node = find(&status, name)?;
         let state = state(node).replace("maintenance", "in maintenance");
-        console.report(to_json(node), format!("Node {name} is {state}. {advice}"))
+        console.report(to_json(node), format!("Node {name} is {state}. {}", advice(node)))
     };
     match command {
         NodeCommand::List => {
             let nodes = cluster.call(pb::GetStatus {})?.nodes;
             console.report(nodes.iter().map(to_json).collect(), to_table(&nodes))?;
         }
-        NodeCommand::Drain { name, wait } => {
-            set_mode(&name, Mode::Draining, 0)?;
+        NodeCommand::Drain { name, wait, force } => {
+            set_mode(&name, Mode::Draining, 0, force)?;
             if wait {
                 await_drained(&name, cluster)?;
             }
-            let when = if wait { "Stop it" } else { "Once it is drained, stop it" };
-            show(&name, &format!("{when}, and run `cairn node remove {name}`."))?;
+            show(&name, &after_drain)?;
         }
         NodeCommand::Remove { name, removal } => {
             removal.confirm(Target::Node(name.clone()), cluster)?;
             let Removal { force, accept_loss, .. } = removal;
             cluster.call(pb::RemoveNode { node: name.clone(), force, accept_loss })?;
-            console.report(json!({ "removed": name }), format!("Removed node {name}."))?;
+            let mut text = format!("Removed node {name}.");
+            if find(&cluster.call(pb::GetStatus {})?, &name).is_ok_and(is_only_master) {
+                text += &format!(" It is still a master; `cairn master remove {name}` ends that.");
+            }
+            console.report(json!({ "removed": name }), text)?;
         }
-        NodeCommand::Maintenance { name, duration } => {
+        NodeCommand::Maintenance { name, duration, force } => {
             let duration_s = match duration.map(|duration| u32::try_from(duration.as_secs())) {
                 None => 0,
                 Some(seconds) => seconds
@@ -90,12 +104,15 @@ pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> 
                     .filter(|&seconds| seconds > 0)
                     .context("--for must be between a second and a century")?,
             };
-            set_mode(&name, Mode::Maintenance, duration_s)?;
-            show(&name, &format!("End that with `cairn node resume {name}`."))?;
+            set_mode(&name, Mode::Maintenance, duration_s, force)?;
+            show(&name, &|node| match is_only_master(node) {
+                true => "It is only a master, and needs no maintenance to be stopped.".to_owned(),
+                false => format!("End that with `cairn node resume {name}`."),
+            })?;
         }
         NodeCommand::Resume { name } => {
-            set_mode(&name, Mode::InService, 0)?;
-            show(&name, "")?;
+            set_mode(&name, Mode::InService, 0, false)?;
+            show(&name, &|_| String::new())?;
         }
         NodeCommand::SafeToStop { name } => {
             let pb::StopVerdict { safe, reasons } =
@@ -114,10 +131,29 @@ fn find<'a>(status: &'a pb::Status, name: &str) -> Result<&'a pb::NodeStatus> {
     found.with_context(|| format!("node {name} has been removed"))
 }
 
+fn is_only_master(node: &pb::NodeStatus) -> bool {
+    node.roles == ["master"]
+}
+
+/// The steps that take a node out of the cluster. Its master goes first, while it can still vote.
+fn after_drain(node: &pb::NodeStatus) -> String {
+    let name = &node.name;
+    let master = format!("run `cairn master remove {name}`");
+    if is_only_master(node) {
+        return format!("It is only a master, and has nothing to drain; to take it out, {master}.");
+    }
+    let when = if state(node) == "drained" { "Now" } else { "Once it is drained," };
+    let master = if node.roles.iter().any(|it| it == "master") { master + ", " } else { "".into() };
+    format!("{when} {master}stop it, and run `cairn node remove {name}`.")
+}
+
 fn await_drained(name: &str, cluster: &Cluster) -> Result<()> {
     let line = spinner();
     cluster.poll(pb::GetStatus {}, |status| {
         let node = find(&status, name)?;
+        if is_only_master(node) {
+            return Ok(Some(()));
+        }
         ensure!(node.mode() == Mode::Draining, "the drain of node {name} was called off");
         line.set_message(progress(&status, &format!("Node {name} is draining")));
         Ok((state(node) == "drained").then_some(()))

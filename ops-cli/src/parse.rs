@@ -1,10 +1,11 @@
-//! Sizes, durations and names, as people type them.
+//! Sizes, durations, times and names, as people type them.
 
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
 use cairn_protocol::names::{self, BadName};
+use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
 /// Text that is not what was asked for.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,6 +25,15 @@ pub enum ParseError {
          200MiB/s, and divide bits by 8"
     )]
     Bits(String),
+    #[error(
+        "{0:?} is not a time; write 03:00, \"2026-03-01 03:00\" or 2026-03-01T03:00:00Z, or how \
+         long ago, such as 2h"
+    )]
+    Time(String),
+    #[error(
+        "{0:?} is skipped or repeated as the clocks change; add its offset, as in 2026-03-29T02:30:00+01:00"
+    )]
+    AmbiguousTime(String),
     #[error("{0:?} is too large")]
     TooLarge(String),
     #[error("{0:?} is not a whole number of bytes; use a smaller unit")]
@@ -132,6 +142,38 @@ pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
     }
 }
 
+/// A moment, in milliseconds since 1970. It is in `now`'s time zone unless it names another, and a
+/// time of day is the latest one that has passed.
+pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64, ParseError> {
+    let tidy = text.trim().to_uppercase().replace(".M.", "M");
+    if let Ok(at) = tidy.parse::<DateTime<chrono::FixedOffset>>() {
+        return Ok(at.timestamp_millis());
+    }
+    let dated = ["%F %T", "%F %R", "%FT%T", "%FT%R"].iter();
+    let dated = dated.filter_map(|format| NaiveDateTime::parse_from_str(&tidy, format).ok());
+    let midnight = tidy.parse::<NaiveDate>().ok().map(|day| day.and_time(NaiveTime::MIN));
+    // A time needs its minutes, so an hour alone gets some.
+    let clock =
+        [(&tidy, "%T"), (&tidy, "%R"), (&tidy, "%I:%M %p"), (&format!("{tidy}:0"), "%I %p:%M")]
+            .into_iter()
+            .find_map(|(text, format)| NaiveTime::parse_from_str(text, format).ok());
+    let latest = clock.and_then(|clock| {
+        let today = now.date_naive();
+        Some(if clock <= now.time() { today } else { today.pred_opt()? }.and_time(clock))
+    });
+    if let Some(local) = dated.chain(midnight).chain(latest).next() {
+        let at = now.timezone().from_local_datetime(&local).single();
+        return at
+            .map(|at| at.timestamp_millis())
+            .ok_or(ParseError::AmbiguousTime(text.to_owned()));
+    }
+    // A bare number could be an hour.
+    let ago =
+        Some(text.trim().trim_end_matches("ago")).filter(|it| it.contains(char::is_alphabetic));
+    let ago_ms = ago.and_then(|it| i64::try_from(parse_duration(it).ok()?.as_millis()).ok());
+    ago_ms.map(|ms| now.timestamp_millis() - ms).ok_or(ParseError::Time(text.to_owned()))
+}
+
 pub(crate) fn volume_name(text: &str) -> Result<String, ParseError> {
     names::check("volume", text)?;
     Ok(text.to_owned())
@@ -228,6 +270,30 @@ mod tests {
         }
         for text in ["", "/s", "200M/min", "200M/s/s", "200Mps"] {
             assert_eq!(parse_rate(text), Err(ParseError::Rate(text.into())));
+        }
+    }
+
+    #[test]
+    fn a_time_is_local_unless_it_says_otherwise() {
+        let now = DateTime::parse_from_rfc3339("2026-03-02T09:00:00+02:00").unwrap();
+        for (text, expected) in [
+            ("03:00", "2026-03-02T01:00:00Z"),
+            (" 3AM ", "2026-03-02T01:00:00Z"),
+            ("11:30 p.m.", "2026-03-01T21:30:00Z"),
+            ("09:00:01", "2026-03-01T07:00:01Z"),
+            ("2026-02-28", "2026-02-27T22:00:00Z"),
+            ("2026-02-28 03:00", "2026-02-28T01:00:00Z"),
+            ("2026-02-28T03:00:05", "2026-02-28T01:00:05Z"),
+            ("2026-02-28 03:00:05 UTC", "2026-02-28T03:00:05Z"),
+            ("2026-02-28 03:00:05 -01:00", "2026-02-28T04:00:05Z"),
+            ("90m", "2026-03-02T05:30:00Z"),
+            ("2h ago", "2026-03-02T05:00:00Z"),
+        ] {
+            let expected = DateTime::parse_from_rfc3339(expected).unwrap().timestamp_millis();
+            assert_eq!(unix_ms(text, &now), Ok(expected), "{text}");
+        }
+        for text in ["", "3", "25:00", "night", "2026-02-30"] {
+            assert_eq!(unix_ms(text, &now), Err(ParseError::Time(text.into())));
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use chrono::{DateTime, Utc};
+
 /// Makes text from the cluster or from a file safe for a terminal.
 pub fn escape(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -37,25 +39,8 @@ pub fn count(number: u64, noun: &str) -> String {
 
 /// Such as `2026-03-01 12:00:00 UTC`.
 pub fn time(unix_s: u64) -> String {
-    let is_leap =
-        |year: u64| year.is_multiple_of(4) && !year.is_multiple_of(100) || year.is_multiple_of(400);
-    // The calendar repeats after 400 years, which bounds the loop.
-    let (cycles, mut day) = (unix_s / 86_400 / 146_097, unix_s / 86_400 % 146_097);
-    let (mut year, mut month) = (1970 + 400 * cycles, 1);
-    loop {
-        let days = match month {
-            2 => 28 + u64::from(is_leap(year)),
-            4 | 6 | 9 | 11 => 30,
-            _ => 31,
-        };
-        if day < days {
-            break;
-        }
-        day -= days;
-        (year, month) = (year + month / 12, month % 12 + 1);
-    }
-    let (hour, minute, second) = (unix_s / 3600 % 24, unix_s / 60 % 60, unix_s % 60);
-    format!("{year}-{month:02}-{:02} {hour:02}:{minute:02}:{second:02} UTC", day + 1)
+    let at = unix_s.try_into().ok().and_then(|seconds| DateTime::from_timestamp(seconds, 0));
+    at.unwrap_or(DateTime::<Utc>::MAX_UTC).format("%F %T UTC").to_string()
 }
 
 /// Aligned columns. A title that begins with `>` makes its column flush right. Cells are escaped,

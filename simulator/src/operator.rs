@@ -85,13 +85,19 @@ impl Operator {
         self.ask(pb::GetStatus {}).await.expect("the masters always give their status")
     }
 
-    /// The masters may refuse, since the node may not have joined yet.
+    /// The masters may refuse, since the node may not have joined yet. It is forced, so that the
+    /// cluster also meets drains that cannot end.
     pub async fn set_mode(&self, node: &str, mode: pb::Mode) -> Result<(), MasterError> {
-        let call = pb::SetNodeMode { node: node.to_owned(), mode: mode.into(), duration_s: 0 };
+        let call = pb::SetNodeMode {
+            node: node.to_owned(),
+            mode: mode.into(),
+            duration_s: 0,
+            force: true,
+        };
         self.ask(call).await.map(drop)
     }
 
     pub async fn set_disk_mode(&self, disk: u64, mode: pb::Mode) -> Result<(), MasterError> {
-        self.ask(pb::SetDiskMode { disk, mode: mode.into() }).await.map(drop)
+        self.ask(pb::SetDiskMode { disk, mode: mode.into(), force: true }).await.map(drop)
     }
 }

@@ -3,6 +3,8 @@
 
 use std::borrow::Cow;
 
+use cairn_protocol::pb::disk_route::State;
+
 use super::{Segment, layout::Chunk};
 use crate::policy::{self, Candidate};
 
@@ -18,6 +20,24 @@ impl Segment {
         let domains = self.shard.disks.borrow().domains_left(disks);
         let needed = chunk.group.map_or(1, |group| group.scheme.data());
         (domains + 1).saturating_sub(needed).min(self.wanted_copies())
+    }
+
+    /// Whether space is short while some of the chunk's copies are away. Moving what lives in it
+    /// would then write more copies than deleting it frees. Returns both numbers.
+    pub(super) fn copies_freed_and_written(&self, candidate: &Candidate) -> Option<(u64, u64)> {
+        if self.shard.free_permille.get() >= policy::PLENTY_PERMILLE || candidate.live_units == 0 {
+            return None;
+        }
+        let (layout, disks) = (self.layout.borrow(), self.shard.disks.borrow());
+        let chunk = layout.chunks.get(&candidate.chunk)?;
+        let parts = chunk.family().filter_map(|id| layout.chunks.get(&id));
+        let up = parts.flat_map(|it| it.disks()).filter(|&id| disks.state(id) == State::Up).count();
+        let width = chunk.group.map_or(candidate.kept.copies() as usize, |it| it.scheme.shards());
+        if up >= width {
+            return None;
+        }
+        let written = width.min(disks.domains_writable());
+        (up < written).then_some((up as u64, written as u64))
     }
 
     /// The copies that the live blocks of `victims` must get.

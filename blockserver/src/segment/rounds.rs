@@ -147,10 +147,21 @@ impl Segment {
         }
     }
 
+    /// With the footprints that collecting them into `target` would really free.
+    fn weigh(&self, candidates: &[Candidate], target: Redundancy) -> Vec<Candidate> {
+        let weigh = |candidate: &Candidate| {
+            let mut weighed = candidate.against(target);
+            if let Some((freed, written)) = self.copies_freed_and_written(candidate) {
+                weighed.footprint_bytes = weighed.footprint_bytes * freed / written;
+            }
+            weighed
+        };
+        candidates.iter().map(weigh).collect()
+    }
+
     pub(super) fn reclaimable_bytes(&self, candidates: &[Candidate], setback: &Setback) -> u64 {
         let target = self.target(setback);
-        let candidates = self.collectable(candidates);
-        let candidates: Vec<_> = candidates.iter().map(|c| c.against(target)).collect();
+        let candidates = self.weigh(&self.collectable(candidates), target);
         let least_bytes = self.terms(target).least_gain_bytes;
         let by_coding: u64 = candidates.iter().map(|c| c.coding_gain_bytes(target)).sum();
         policy::reclaimable_bytes(&candidates, least_bytes)
@@ -172,8 +183,7 @@ impl Segment {
             from_reserve: true,
             least_copies: 0,
         };
-        let weighed: Vec<_> = candidates.iter().map(|c| c.against(target)).collect();
-        let garbage = policy::choose_victims(&weighed, terms);
+        let garbage = policy::choose_victims(&self.weigh(candidates, target), terms);
         // The cluster is degraded until such a chunk goes. Its clones would each copy a shared one.
         let can_go = |c: &&Candidate| {
             c.has_holes
@@ -238,5 +248,6 @@ impl Segment {
         wanted.scheme().is_some() && (is_held_up || !self.is_settled())
             || is_held_up && candidates.iter().any(|c| c.awaits_conversion(wanted))
             || self.awaits_domain(candidates)
+            || candidates.iter().any(|it| self.copies_freed_and_written(it).is_some())
     }
 }

@@ -1,5 +1,9 @@
 //! Commands that change the operator's rules for links, the blacklist and the list of events.
 
+use std::collections::BTreeMap;
+
+use cairn_protocol::Level;
+
 use crate::{
     State,
     failure::{Answer, Code, refuse},
@@ -8,6 +12,8 @@ use crate::{
 };
 
 const EVENTS_MAX: usize = 4096;
+/// More than a day of hourly ones.
+const SAMPLES_MAX: usize = 26;
 const LINK_RULES_MAX: usize = 1024;
 
 impl LinkRule {
@@ -38,6 +44,23 @@ fn with_rule(rules: &[LinkRule], new: &LinkRule) -> Vec<LinkRule> {
         }
     }
     kept
+}
+
+/// Drops the oldest events of the kinds that there are most of, so that a link which flaps all
+/// night does not push out the outage that began it.
+fn drop_most_frequent(events: &mut Vec<Event>, excess: usize) {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    events.iter().for_each(|event| *counts.entry(&event.kind).or_default() += 1);
+    let mut dropped = BTreeMap::<String, usize>::new();
+    for _ in 0..excess {
+        let Some((kind, count)) = counts.iter_mut().max_by_key(|(_, count)| **count) else { break };
+        *count -= 1;
+        *dropped.entry((*kind).to_owned()).or_default() += 1;
+    }
+    events.retain(|event| {
+        let left = dropped.get_mut(&event.kind).filter(|left| **left > 0);
+        left.map(|left| *left -= 1).is_none()
+    });
 }
 
 impl State {
@@ -109,10 +132,22 @@ impl State {
                     |node: &String| event("unblacklisted", node, "the entry expired".into());
                 lapsed.iter().map(expired).collect()
             }
+            Some(Change::Sample(sample)) => {
+                let samples = &mut self.service.samples;
+                // The clock may have been set back.
+                samples.retain(|known| known.unix_s < sample.unix_s);
+                samples.push(sample);
+                samples.drain(..samples.len().saturating_sub(SAMPLES_MAX));
+                Vec::new()
+            }
         };
-        let known = &mut self.service.events;
+        let (level, known) = (self.level(), &mut self.service.events);
         known.extend(events);
-        known.drain(..known.len().saturating_sub(EVENTS_MAX));
+        match known.len().saturating_sub(EVENTS_MAX) {
+            0 => {}
+            excess if level == Level::FIRST => drop(known.drain(..excess)),
+            excess => drop_most_frequent(known, excess),
+        }
         Ok(())
     }
 
@@ -183,6 +218,15 @@ pub fn the_last(name: &str) -> cairn_protocol::pb::Failure {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_most_frequent_kind_of_event_loses_its_oldest() {
+        let event =
+            |(unix_ms, kind): (u64, char)| Event { unix_ms, kind: kind.into(), ..<_>::default() };
+        let mut events = (0..).zip("oabaaaab".chars()).map(event).collect();
+        drop_most_frequent(&mut events, 3);
+        assert!(events.iter().map(|event| event.unix_ms).eq([0, 2, 5, 6, 7]));
+    }
 
     #[test]
     fn dropping_rules_never_changes_what_they_decide() {

@@ -6,6 +6,7 @@
 mod backlog;
 mod cases;
 pub mod domains;
+pub mod headroom;
 mod holdings;
 pub mod kin;
 mod last_copies;

@@ -16,7 +16,7 @@ use super::{
     monitor::Watch,
     placement::{Candidate, draw},
 };
-use crate::{State, stored::relocate};
+use crate::{State, block_master::Usage, stored::relocate};
 
 /// Bounds on the work of one call.
 const TARGETS_MAX: usize = 1024;
@@ -90,8 +90,9 @@ impl Monitor {
         if is_busy { disks().collect() } else { Vec::new() }
     }
 
-    /// Finds disks for the copies that chunks lack, most endangered first.
-    pub fn choose_targets(&mut self, state: &State, now: Duration) {
+    /// Finds disks for the copies that chunks lack, most endangered first. Only a chunk that is down
+    /// to one copy may take the room that overwrites need.
+    pub fn choose_targets(&mut self, state: &State, usage: &Usage, now: Duration) {
         if self.space_freed && now >= self.unparked_at + UNPARK_INTERVAL {
             (self.space_freed, self.unparked_at) = (false, now);
             self.needy.append(&mut self.parked);
@@ -104,6 +105,7 @@ impl Monitor {
         let disks = self.candidates(state, Tier::Ordinary, |w| can_receive(w) && !w.out_of_space);
         // In the order of their identifiers, each with whether its node is busy.
         let mut disks: Vec<_> = disks.into_iter().map(|d| (d, busy.contains(&d.disk))).collect();
+        let mut headroom = self.headroom(state, usage.reclaimable_bytes());
         let mut waiting = Vec::new();
         for _ in 0..TARGETS_MAX {
             let Some(key @ (_, id)) = self.needy.pop_first() else { break };
@@ -113,8 +115,13 @@ impl Monitor {
             let Some(taken) = &case.verdict.wants_target else { continue };
             let holding: Vec<_> = self.reports_of(id).map(|(disk, _)| disk).collect();
             let has_some = |disk: &Candidate| holding.contains(&disk.disk);
+            let length_bytes = case.length_bytes.into();
+            let has_room = |disk: &Candidate| {
+                disk.room_bytes >= length_bytes
+                    && (case.verdict.good_copies <= 1 || headroom.allows(disk.domain, length_bytes))
+            };
             let fits = |disk: &Candidate| {
-                (disk.room_bytes >= case.length_bytes.into() || has_some(disk))
+                (has_room(disk) || has_some(disk))
                     && !taken.contains(&disk.domain)
                     && !chunk.disks.contains(&disk.disk.0)
             };
@@ -136,13 +143,16 @@ impl Monitor {
             // A disk that has part of the chunk need fetch only the rest.
             let begun = open.iter().map(|(disk, _)| disk).find(|disk| has_some(disk));
             let idle = open.iter().filter(|(_, is_busy)| !is_busy).map(|(disk, _)| disk);
-            let Some(to) = begun.or_else(|| draw(idle, &mut self.rng)).map(|disk| disk.disk) else {
+            let Some(&Candidate { disk: to, domain, .. }) =
+                begun.or_else(|| draw(idle, &mut self.rng))
+            else {
                 waiting.push(key);
                 if waiting.len() == WAITING_MAX {
                     break;
                 }
                 continue;
             };
+            headroom.take(domain, length_bytes);
             self.add_target(state, id, to, None, now);
             let node = state.chunks.disk(to).map_or("", |disk| &disk.record.node);
             for id in self.busy_disks(state, node) {
@@ -160,6 +170,13 @@ impl Monitor {
     /// How many chunks lack a copy for which no disk has room in another domain.
     pub fn unplaceable(&self) -> usize {
         self.parked.len()
+    }
+
+    /// Whether some ChunkServer has copies to make or to mend.
+    pub fn is_repairing(&self) -> bool {
+        self.disks.values().any(|watch| {
+            watch.incoming > 0 || watch.orders.get(&Action::Mend).is_some_and(|it| !it.is_empty())
+        })
     }
 
     /// Starts a few moves from fuller disks to emptier ones, on `steady` nodes, if all is quiet.

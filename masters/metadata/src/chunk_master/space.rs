@@ -6,6 +6,7 @@ use cairn_protocol::{CHUNK_MAX_BYTES, DiskId, pb::replica_order::Action};
 
 use super::{
     Monitor,
+    headroom::{self, Headroom},
     monitor::Watch,
     placement::{self, Candidate, Demand, Plan, draw, placeable_bytes},
     verdict::Presence,
@@ -87,7 +88,7 @@ impl Monitor {
         })
     }
 
-    pub(super) fn candidates(
+    pub fn candidates(
         &self,
         state: &State,
         tier: Tier,
@@ -113,15 +114,31 @@ impl Monitor {
         standings.map(|(_, standing)| standing.domain).collect::<BTreeSet<_>>().len()
     }
 
-    /// What can be placed now. While nothing can, it is what could be if every node were up.
-    pub fn capacity(&self, state: &State) -> Capacity {
+    /// The disks that writes go to now, and how many copies they get. While there are too few, it
+    /// is those that they would go to if every node were up.
+    fn disks_for_writes(&self, state: &State) -> (Vec<Candidate>, usize) {
         let mut disks =
             self.candidates(state, Tier::Ordinary, |watch| match self.domains_writable {
                 0 | 1 => watch.standing.presence != Presence::Gone,
                 _ => watch.standing.in_service,
             });
         disks.extend(self.stand_ins(state, Tier::Ordinary, &disks, 3));
-        self.capacity_of(state, &disks, placement::count_domains(&disks).clamp(2, 3))
+        let copies = placement::count_domains(&disks).clamp(2, 3);
+        (disks, copies)
+    }
+
+    /// What can be placed now.
+    pub fn capacity(&self, state: &State) -> Capacity {
+        let (disks, copies) = self.disks_for_writes(state);
+        self.capacity_of(state, &disks, copies)
+    }
+
+    /// What repair may take of that, given the garbage that collection can free.
+    pub(super) fn headroom(&self, state: &State, garbage_bytes: u64) -> Headroom {
+        let (disks, copies) = self.disks_for_writes(state);
+        let usable_bytes = self.capacity_of(state, &disks, copies).usable_bytes;
+        let rooms = disks.iter().map(|disk| (disk.domain, disk.room_bytes));
+        Headroom::new(rooms, copies, headroom::wanted_bytes(usable_bytes, garbage_bytes))
     }
 
     /// What the cluster holds at three copies once every node is up.
@@ -132,7 +149,7 @@ impl Monitor {
         self.capacity_of(state, &disks, 3)
     }
 
-    fn capacity_of(&self, state: &State, disks: &[Candidate], copies: usize) -> Capacity {
+    pub fn capacity_of(&self, state: &State, disks: &[Candidate], copies: usize) -> Capacity {
         let open = disks.iter().filter_map(|disk| {
             Some((
                 disk.domain,

@@ -1,12 +1,15 @@
 //! An operator's changes to nodes and disks.
 
-use cairn_protocol::pb::{self, check_removal::Target};
+use cairn_protocol::{
+    DiskId,
+    pb::{self, check_removal::Target},
+};
 
-use super::Leader;
+use super::{Leader, View};
 use crate::{
     Consensus,
     failure::{Answer, Code, refuse, tame},
-    stored::{self, Mode, command::Action},
+    stored::{self, Mode, Role, command::Action},
 };
 
 fn mode(number: i32) -> Answer<Mode> {
@@ -20,6 +23,26 @@ fn mode(number: i32) -> Answer<Mode> {
     }
 }
 
+fn refuse_unless_forced(obstacle: Option<String>) -> Answer<()> {
+    obstacle.map_or(Ok(()), |it| refuse(Code::InUse, format!("{it}, or go ahead with --force")))
+}
+
+impl View<'_> {
+    fn obstacle_to_drain(&self, name: &str) -> Option<String> {
+        let can_own = |node: &stored::Node| {
+            node.name != name
+                && node.mode() != Mode::Draining
+                && node.process(Role::Blockserver).is_some()
+        };
+        if self.state.blocks.owned_by(name).next().is_some()
+            && !self.state.nodes.values().any(can_own)
+        {
+            return Some("no other blockserver could take its segments; add one first".to_owned());
+        }
+        self.obstacle_to_emptying(&self.state.chunks.disks_of(name).map(|(id, _)| id).collect())
+    }
+}
+
 impl<C: Consensus> Leader<C> {
     /// Whether the name is that of a master that has no other role.
     fn is_only_master(&self, name: &str) -> bool {
@@ -27,12 +50,29 @@ impl<C: Consensus> Leader<C> {
             && !self.view(|view| view.state.nodes.contains_key(name))
     }
 
+    /// Refuses maintenance for a node that cannot stop, and a drain that cannot end.
+    async fn check_mode(&self, name: &str, mode: Mode) -> Answer<()> {
+        let obstacle = match mode {
+            Mode::InService => None,
+            Mode::Draining => {
+                self.settle().await?;
+                let obstacle = self.view(|view| view.obstacle_to_drain(name));
+                obstacle.map(|it| format!("a drain of node {name} could not end: {it}"))
+            }
+            Mode::Maintenance => {
+                let silent = self.hear_others(name).await?;
+                let members = self.consensus.members();
+                let obstacle =
+                    self.view(|view| view.obstacle_to_maintenance(name, &members, &silent));
+                obstacle.map(|it| format!("I/O would stop while node {name} is away: {it}"))
+            }
+        };
+        refuse_unless_forced(obstacle)
+    }
+
     pub(super) async fn set_node_mode(&self, request: pb::SetNodeMode) -> Answer<()> {
         let mode = mode(request.mode)?;
-        if self.is_only_master(&request.node) {
-            // It holds nothing to move away or to hold repair back for.
-            return self.confirm().await;
-        }
+        let _turn = self.removals.lock().await;
         let present = self.view(|view| view.state.nodes.get(&request.node).map(stored::Node::mode));
         if (present, mode) == (Some(Mode::Draining), Mode::Maintenance) {
             let node = &request.node;
@@ -42,6 +82,13 @@ impl<C: Consensus> Leader<C> {
             );
             return refuse(Code::InUse, message);
         }
+        if !request.force && present != Some(mode) {
+            self.check_mode(&request.node, mode).await?;
+        }
+        if self.is_only_master(&request.node) {
+            // It holds nothing to move away or to hold repair back for.
+            return self.confirm().await;
+        }
         let until_unix_s = match (mode, request.duration_s) {
             (Mode::Maintenance, 0) => self.unix_s() + self.settings.maintenance_default.as_secs(),
             (Mode::Maintenance, duration_s) => self.unix_s() + u64::from(duration_s),
@@ -49,7 +96,8 @@ impl<C: Consensus> Leader<C> {
         };
         let command =
             stored::SetNodeMode { node: tame(&request.node), mode: mode.into(), until_unix_s };
-        self.commit(Action::SetNodeMode(command)).await.map(drop)
+        self.commit(Action::SetNodeMode(command)).await?;
+        self.record_changes().await.map(drop)
     }
 
     pub(super) async fn remove_node(&self, request: pb::RemoveNode) -> Answer<()> {
@@ -75,9 +123,19 @@ impl<C: Consensus> Leader<C> {
             }
             mode => mode == Mode::Draining,
         };
-        self.commit(Action::SetDiskMode(stored::SetDiskMode { disk: request.disk, draining }))
-            .await
-            .map(drop)
+        let (_turn, id) = (self.removals.lock().await, DiskId(request.disk));
+        if draining && !request.force {
+            self.settle().await?;
+            let obstacle = self.view(|view| {
+                view.state.chunks.disk(id).filter(|disk| !disk.record.draining)?;
+                view.obstacle_to_emptying(&[id].into())
+            });
+            refuse_unless_forced(
+                obstacle.map(|it| format!("a drain of disk {id} could not end: {it}")),
+            )?;
+        }
+        self.commit(Action::SetDiskMode(stored::SetDiskMode { disk: id.0, draining })).await?;
+        self.record_changes().await.map(drop)
     }
 
     pub(super) async fn remove_disk(&self, request: pb::RemoveDisk) -> Answer<()> {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use cairn_protocol::{SegmentId, SnapshotId, VolumeId};
-use futures_util::future::{join3, join5};
+use futures_util::future::{join4, join5};
 
 use super::{Leader, Phase, View, stopping::ROLL_CALL};
 use crate::{
@@ -104,6 +104,7 @@ impl View<'_> {
         soft.observed.totals.forget_the_departed(state);
         soft.escapes.age(*now);
         soft.releases.forget_before(now.saturating_sub(2 * ROLL_CALL));
+        soft.newcomers.retain(|_, first_seen| *now < *first_seen + NOTICE_LIFE);
         soft.notices.retain(|_, seen| *now < *seen + NOTICE_LIFE);
     }
 }
@@ -136,7 +137,12 @@ impl<C: Consensus> Leader<C> {
             self.tend_backlog(),
             self.tend_segments(),
             self.tend_chunks(),
-            join3(self.tend_keys(), self.tend_archive(), self.make_snapshots()),
+            join4(
+                self.tend_keys(),
+                self.keep_history(),
+                self.tend_archive(),
+                self.make_snapshots(),
+            ),
         )
         .await;
     }
@@ -245,7 +251,7 @@ impl<C: Consensus> Leader<C> {
         loop {
             self.next_tick().await;
             let changes = self.view(|View { state, soft, settings, now }| {
-                soft.monitor.choose_targets(state, *now);
+                soft.monitor.choose_targets(state, &soft.usage, *now);
                 if *now >= balanced_at + settings.balance_interval {
                     balanced_at = *now;
                     let steady = |node: &str| {

@@ -140,7 +140,17 @@ impl View<'_> {
                 && self.soft.liveness.heard(name, other.role()).is_some()
                 && !self.is_stale_clone(name, &other.address)
         });
-        if let Some(Process { address, .. }) = rival {
+        if let Some(rival @ Process { address, .. }) = rival {
+            // A node that has moved counts as up at its old address until that has been silent.
+            let key = (name.to_owned(), process.address.clone());
+            let first_seen = *self.soft.newcomers.entry(key).or_insert(self.now);
+            if self.soft.liveness.heard(name, rival.role()).is_none_or(|at| at <= first_seen) {
+                let message = format!(
+                    "node {name} was at {address} a moment ago; it joins from its new address once \
+                     the old one has stayed silent"
+                );
+                return refuse(Code::InUse, message);
+            }
             let problem = format!(
                 "The node name {name} is used both at {address} and at {}; stop one of them or give \
                  it another name.",

@@ -9,8 +9,10 @@ mod capabilities;
 mod departure;
 mod disk_copies;
 mod duties;
+mod events;
 mod heartbeats;
 mod identity;
+mod outlook;
 mod pacing;
 mod partitions;
 mod recovery;
@@ -86,8 +88,9 @@ pub struct Leader<C> {
     /// The chunks that large requests have dealt with since one of them paused. This lock is first
     /// come, first served, and needs no runtime.
     turns: tokio::sync::Mutex<usize>,
-    /// Forced removals take turns, or two could each count on the other's copies.
+    /// Forced removals, drains and maintenance take turns, or two could each count on the other's node.
     removals: tokio::sync::Mutex<()>,
+    recorded: tokio::sync::Mutex<events::Recorded>,
 }
 
 /// Everything that the next leader can learn again from the nodes.
@@ -121,6 +124,8 @@ struct Soft {
     doubtful: bool,
     /// Problems that only heartbeats show, and when each was last seen.
     notices: BTreeMap<String, Duration>,
+    /// By name and address: when a process first claimed the name of a node that counts as up.
+    newcomers: BTreeMap<(String, String), Duration>,
 }
 
 /// The committed and the soft state, in step with each other, at one moment.
@@ -208,6 +213,7 @@ impl<C: Consensus> Leader<C> {
             evacuating: BTreeSet::new(),
             doubtful: false,
             notices: BTreeMap::new(),
+            newcomers: BTreeMap::new(),
         };
         Self {
             consensus,
@@ -222,6 +228,7 @@ impl<C: Consensus> Leader<C> {
             snapshot_wanted: Notify::new(),
             turns: 0.into(),
             removals: ().into(),
+            recorded: <_>::default(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! What daemons report of their links, and the operator's view of it: figures, events and rules.
+//! What daemons report of their links, and the operator's view of it: figures and rules.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -176,21 +176,6 @@ impl<C: Consensus> Leader<C> {
         let rule = stored::LinkRule { from: tame(&rule.from), to: tame(&rule.to), tcp: rule.tcp };
         self.change_service(request.token, Change::SetLinks(rule)).await?;
         Ok(self.view(|view| view.link_rules(|_| true)))
-    }
-
-    pub(super) async fn events(&self) -> Answer<pb::Events> {
-        self.confirm().await?;
-        let shown = |stored::Event { unix_ms, kind, node, peers, reason, .. }| pb::Event {
-            unix_ms,
-            age_ms: 0,
-            kind,
-            node,
-            peers,
-            reason,
-        };
-        let mut events = self.view(|view| view.state.service.events.clone());
-        events.sort_by_key(|event| event.unix_ms);
-        Ok(pb::Events { events: events.into_iter().map(shown).collect() })
     }
 
     pub(super) async fn sla(&self) -> Answer<pb::Sla> {

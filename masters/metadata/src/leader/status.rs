@@ -17,7 +17,7 @@ use crate::{
 
 const WARN_FULL_PERMILLE: u32 = 800;
 /// What is left beyond this is in pieces too small to count on.
-const FULL_PERMILLE: u32 = 980;
+pub(super) const FULL_PERMILLE: u32 = 980;
 /// How many names a sentence lists, and how many segments get a sentence of their own.
 const NAMES_MAX: usize = 8;
 
@@ -376,15 +376,15 @@ impl View<'_> {
         let stuck = self.soft.monitor.unplaceable();
         if stuck > 0 {
             let problem = format!(
-                "{stuck} chunks need a new copy, and no disk in another failure domain has room; \
-                 start or add a node, or free space."
+                "{stuck} chunks need a new copy, and no disk in another failure domain has room \
+                 beyond what overwrites need; start or add a node, or free space."
             );
             findings.add(Health::Ok, problem);
         }
         (degraded as u64, self.soft.monitor.endangered().len() as u64)
     }
 
-    fn status(&self, members: &[Member], unix_s: u64) -> pb::Status {
+    pub(super) fn status(&self, members: &[Member], unix_s: u64) -> pb::Status {
         let (mut findings, monitor) = (Findings::default(), &self.soft.monitor);
         if let Some((health, problem, held)) = self.restoration_problem() {
             findings.add(health, problem);
@@ -406,6 +406,9 @@ impl View<'_> {
             let health = if full_permille >= FULL_PERMILLE { Health::Degraded } else { Health::Ok };
             findings.add(health, problem);
         }
+        let capacity = monitor.nominal_capacity(self.state);
+        let (outlook, warning) = self.outlook(capacity.usable_bytes, unix_s);
+        findings.problems.extend(warning.map(|it| (Health::Ok, it)));
         let portable = nodes.iter().filter(|node| node.portable_driver && node.up);
         let portable: BTreeSet<_> = portable.map(|node| node.name.clone()).collect();
         if !portable.is_empty() {
@@ -422,7 +425,6 @@ impl View<'_> {
 
         let disks =
             || nodes.iter().flat_map(|n| &n.disks).filter(|d| matches!(&*d.state, "up" | "down"));
-        let capacity = monitor.nominal_capacity(self.state);
         pb::Status {
             health: findings.problems.first().map_or(Health::Ok, |&(health, _)| health).into(),
             problems: findings.problems.into_iter().map(|(_, problem)| problem).collect(),
@@ -446,6 +448,7 @@ impl View<'_> {
             failovers: self.state.cluster.failovers,
             restoring: self.state.is_restoring(),
             level: self.state.level().into(),
+            outlook: Some(outlook),
             nodes,
         }
     }

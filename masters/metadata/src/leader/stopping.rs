@@ -1,15 +1,15 @@
-//! Whether a node is safe to stop.
+//! Whether a node is safe to stop, now or during its maintenance.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use cairn_protocol::pb;
 
-use super::{Leader, View, status::some_of};
+use super::{Leader, View, outlook::width_and_tolerance, status::some_of};
 use crate::{
     Consensus, Member,
     failure::Answer,
     nodes::no_such_node,
-    stored::{self, Role},
+    stored::{self, Mode, Role},
 };
 
 const SERVERS: [Role; 2] = [Role::Chunkserver, Role::Blockserver];
@@ -87,6 +87,69 @@ impl View<'_> {
             ));
         }
         reasons
+    }
+
+    /// Why volumes could not be served once `name` has stopped, together with the nodes that are
+    /// down, `silent` or in maintenance.
+    pub(super) fn obstacle_to_maintenance(
+        &self,
+        name: &str,
+        members: &[Member],
+        silent: &BTreeSet<String>,
+    ) -> Option<String> {
+        let (state, monitor, liveness) = (self.state, &self.soft.monitor, &self.soft.liveness);
+        let is_resting = |node: &str| {
+            silent.contains(node)
+                || state.nodes.get(node).is_some_and(|it| it.mode() == Mode::Maintenance)
+        };
+        let stays = |node: &str, role| {
+            node != name
+                && !is_resting(node)
+                && liveness.is_up(node, role)
+                && !state.nodes[node].is_departing(role)
+        };
+        let (mut working, mut absent) = (BTreeSet::new(), BTreeSet::new());
+        for (id, disk) in state.chunks.disks() {
+            if disk.record.is_present() && stays(&disk.record.node, Role::Chunkserver) {
+                working.insert(monitor.domain_of(id));
+            } else if !disk.chunks.is_empty() {
+                absent.insert(monitor.domain_of(id));
+            }
+        }
+        let stores = liveness.is_up(name, Role::Chunkserver);
+        let tolerance =
+            self.redundancies_in_use().into_iter().map(|it| width_and_tolerance(it).1).min();
+        let voters =
+            members.iter().filter(|it| it.up && it.name != name && !is_resting(&it.name)).count();
+        let obstacle = if stores && working.len() < self.settings.min_copies {
+            let (needed, left) = (self.settings.min_copies, working.len());
+            format!("writes need {needed} failure domains, and {left} would be left")
+        } else if stores && tolerance.is_some_and(|tolerance| absent.len() > tolerance) {
+            format!(
+                "{} failure domains would be away, and some data may be only in those",
+                absent.len()
+            )
+        } else if members.iter().any(|it| it.name == name && it.up) && voters <= members.len() / 2 {
+            format!("{voters} of the {} masters would be left, which is no quorum", members.len())
+        } else if liveness.is_up(name, Role::Blockserver)
+            && !state.nodes.keys().any(|node| stays(node, Role::Blockserver))
+        {
+            "no blockserver would be left".to_owned()
+        } else {
+            return None;
+        };
+        let is_away = |node: &&stored::Node| {
+            node.name != name
+                && SERVERS.iter().any(|&it| node.process(it).is_some() && !stays(&node.name, it))
+        };
+        let masters =
+            members.iter().filter(|it| it.name != name && (!it.up || is_resting(&it.name)));
+        let away = state.nodes.values().filter(is_away).map(|node| &node.name);
+        let away: BTreeSet<_> = away.chain(masters.map(|it| &it.name)).cloned().collect();
+        Some(match away.is_empty() {
+            true => format!("{obstacle}; add a node first"),
+            false => format!("{obstacle}; start and resume {} first", some_of("node", &away)),
+        })
     }
 }
 

@@ -434,8 +434,20 @@ impl Cluster {
         self.status().problems.iter().any(|problem| problem.contains(words))
     }
 
+    /// The events of these kinds, oldest first.
+    pub fn events(&mut self, kinds: &[&str]) -> Vec<pb::Event> {
+        let mut events = self.call(pb::GetEvents {}).events;
+        events.retain(|event| kinds.contains(&&*event.kind));
+        events
+    }
+
     pub fn set_mode(&mut self, node: &str, mode: pb::Mode, duration_s: u32) {
-        self.call(pb::SetNodeMode { node: node.into(), mode: mode.into(), duration_s });
+        self.call(pb::SetNodeMode {
+            node: node.into(),
+            mode: mode.into(),
+            duration_s,
+            force: true,
+        });
     }
 
     pub fn create(&mut self, name: &str) -> u64 {

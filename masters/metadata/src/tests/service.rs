@@ -55,7 +55,7 @@ fn three_holders_get_a_blockserver_blacklisted_until_the_entry_expires() {
     );
     cluster.run_ms(600_000);
     assert_eq!((listed(&mut cluster), cluster.owner("b1").assignments.len()), (vec![], 3));
-    let events = cluster.call(pb::GetEvents {}).events;
+    let events = cluster.events(&["blacklisted", "unblacklisted"]);
     assert!(events.iter().map(|event| &event.kind).eq(["blacklisted", "unblacklisted"]));
     assert!(events[0].reason.contains("clients g0, g1, g2"), "{events:?}");
 }
@@ -85,8 +85,7 @@ fn the_blacklist_has_a_cap_and_spares_the_last_blockserver() {
     cluster.refuses(add("nobody"), Code::NotFound);
 
     // A blacklisted BlockServer is better than none.
-    let mode = pb::Mode::Maintenance.into();
-    cluster.call(pb::SetNodeMode { node: "b3".into(), mode, duration_s: 0 });
+    cluster.set_mode("b3", pb::Mode::Maintenance, 0);
     cluster.run_ms(3000);
     assert_eq!(cluster.owner("b1").assignments.len(), 9);
     let remove = pb::RemoveFromBlacklist { node: "b1".into(), token: 0 };
@@ -142,7 +141,7 @@ fn rules_and_events_outlast_the_leader_and_a_repeated_report_counts_once() {
     cluster.elect();
     cluster.call(report);
     assert_eq!(cluster.call(pb::Report { node: "c1".into(), ..Default::default() }), rules);
-    let events = cluster.call(pb::GetEvents {}).events;
+    let events = cluster.events(&["failover", "link-to-tcp"]);
     assert!(events.iter().map(|event| &event.kind).eq(["failover", "link-to-tcp"]));
     assert_eq!(events[1].peers, ["c1"]);
 }

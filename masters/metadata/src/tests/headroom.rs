@@ -1,0 +1,100 @@
+//! Repair leaves room for overwrites, and the status says beforehand when it would have to.
+
+use cairn_protocol::pb;
+
+use super::cluster::{Cluster, Open};
+
+const WARNING: &str = "could not absorb the loss of failure domain c1";
+
+fn full_percent(cluster: &mut Cluster) -> u64 {
+    let status = cluster.status();
+    100 - status.usable_free_bytes * 100 / status.usable_bytes
+}
+
+pub fn fill_to(cluster: &mut Cluster, open: &mut Open, percent: u64) {
+    while full_percent(cluster) < percent {
+        cluster.write(open, 8);
+    }
+}
+
+fn lose(cluster: &mut Cluster, disk: u64) {
+    cluster.disk(disk).silent = true;
+    cluster.run_ms(25_000);
+}
+
+fn free_permille(cluster: &mut Cluster) -> u32 {
+    cluster.owner("b1").last.free_permille
+}
+
+#[test]
+fn repair_stops_where_overwrites_would_lose_their_room() {
+    let mut cluster = Cluster::new(4, 1);
+    let mut open = cluster.open_new("v");
+    fill_to(&mut cluster, &mut open, 60);
+    assert!(!cluster.says(WARNING));
+    fill_to(&mut cluster, &mut open, 75);
+    assert!(cluster.says(WARNING));
+    let outlook = cluster.status().outlook.unwrap();
+    assert!(outlook.data_bytes > outlook.absorbable_bytes, "{outlook:?}");
+    assert_eq!((outlook.provisioned_bytes, outlook.domains_after_loss), (16 << 40, 3));
+
+    lose(&mut cluster, 4);
+    assert!((120..135).contains(&free_permille(&mut cluster)), "{}", free_permille(&mut cluster));
+    assert!(cluster.says("beyond what overwrites need"));
+    assert_eq!(cluster.events(&["repair-stalled"]).len(), 1);
+
+    // A chunk that is down to one copy may have that room.
+    cluster.disk(3).silent = true;
+    cluster.run_ms(25_000);
+    let chunks: Vec<_> = cluster.disk(4).replicas.keys().copied().collect();
+    let is_on =
+        |cluster: &mut Cluster, disk, chunk| cluster.disk(disk).replicas.contains_key(&chunk);
+    let doubled =
+        chunks.iter().filter(|&&it| is_on(&mut cluster, 1, it) && is_on(&mut cluster, 2, it));
+    assert!(doubled.count() * 10 > chunks.len() * 9);
+    assert!(free_permille(&mut cluster) < 40);
+
+    (5..=6).for_each(|id| cluster.add_chunkserver(id));
+    cluster.run_ms(15_000);
+    assert_eq!(cluster.status().chunks_degraded, 0);
+}
+
+#[test]
+fn a_cluster_that_gave_no_warning_repairs_a_loss_in_full() {
+    let mut cluster = Cluster::new(4, 1);
+    let mut open = cluster.open_new("v");
+    fill_to(&mut cluster, &mut open, 64);
+    assert!(!cluster.says("could not absorb"));
+    lose(&mut cluster, 1);
+    assert_eq!(cluster.status().chunks_degraded, 0);
+}
+
+#[test]
+fn a_disk_of_a_nearly_full_cluster_is_replaced_since_writes_lose_nothing_by_it() {
+    let mut cluster = Cluster::new(3, 1);
+    let mut open = cluster.open_new("v");
+    fill_to(&mut cluster, &mut open, 94);
+    cluster.add_chunkserver(4);
+    cluster.disk(4).node.failure_domain = "c3".into();
+    cluster.run_ms(500);
+    let mode = pb::Mode::Draining.into();
+    cluster.call(pb::SetNodeMode { node: "c3".into(), mode, ..<_>::default() });
+    cluster.run_ms(10_000);
+    assert!(cluster.says("Node c3 is drained"));
+}
+
+#[test]
+fn the_rate_of_growth_outlasts_an_election() {
+    let mut cluster = Cluster::new(3, 1);
+    let mut open = cluster.open_new("v");
+    cluster.run_ms(2000);
+    cluster.write(&mut open, 1);
+    assert_eq!(cluster.status().outlook.unwrap().growth_bytes_per_day, None);
+    cluster.log.now.set(cluster.log.now.get() + std::time::Duration::from_secs(24 * 3600));
+    cluster.elect();
+    cluster.run_ms(2000);
+    let status = cluster.status();
+    let outlook = status.outlook.unwrap();
+    assert_eq!(outlook.growth_bytes_per_day, Some(128 << 10));
+    assert_eq!(outlook.days_left, Some(status.usable_bytes / (128 << 10) - 1));
+}
