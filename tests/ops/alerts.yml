@@ -104,6 +104,33 @@ tests:
               runbook_url: docs/runbook.md#cairndiskdamage
   - interval: 1m
     input_series:
+      - {series: 'cairn_cluster_data_bytes{job="c"}', values: 60x20 75x20}
+      - {series: 'cairn_cluster_absorbable_bytes{job="c"}', values: 65x40}
+    alert_rule_test:
+      - {alertname: CairnNoRoomForLoss, eval_time: 19m}
+      - alertname: CairnNoRoomForLoss
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, severity: warning}
+            exp_annotations:
+              summary: "c could not absorb the loss of its largest failure domain."
+              runbook_url: docs/runbook.md#cairnnoroomforloss
+  - interval: 1m
+    input_series:
+      - {series: 'cairn_cluster_data_bytes{job="c"}', values: 50x800}
+      - {series: 'cairn_cluster_daily_growth_bytes{job="c"}', values: 7x400 8x400}
+      - {series: 'cairn_cluster_usable_bytes{job="c"}', values: 100x800}
+    alert_rule_test:
+      - {alertname: CairnFullSoon, eval_time: 399m}
+      - alertname: CairnFullSoon
+        eval_time: 799m
+        exp_alerts:
+          - exp_labels: {job: c, severity: warning}
+            exp_annotations:
+              summary: "At its present rate, c is full within a week."
+              runbook_url: docs/runbook.md#cairnfullsoon
+  - interval: 1m
+    input_series:
       - {series: 'cairn_cluster_usable_free_bytes{job="c"}', values: 50x20 15x20}
       - {series: 'cairn_cluster_usable_bytes{job="c"}', values: 100x40}
     alert_rule_test:

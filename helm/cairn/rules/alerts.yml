@@ -62,6 +62,21 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps finding damaged replicas."
           runbook_url: docs/runbook.md#cairndiskdamage
+      - alert: CairnNoRoomForLoss
+        expr: max by (job) (cairn_cluster_data_bytes > cairn_cluster_absorbable_bytes)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} could not absorb the loss of its largest failure domain."
+          runbook_url: docs/runbook.md#cairnnoroomforloss
+      - alert: CairnFullSoon
+        expr: >-
+          max by (job) (cairn_cluster_data_bytes + 7 * cairn_cluster_daily_growth_bytes > cairn_cluster_usable_bytes)
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: "At its present rate, {{ $labels.job }} is full within a week."
+          runbook_url: docs/runbook.md#cairnfullsoon
       - alert: CairnSpaceLow
         expr: max by (job) (cairn_cluster_usable_free_bytes / cairn_cluster_usable_bytes) < 0.2
         for: 10m

@@ -24,7 +24,7 @@ fn assigned_revision(cluster: &mut Cluster) -> u64 {
 
 #[test]
 fn a_dead_nodes_chunks_are_copied_after_the_delay_and_swept_on_its_return() {
-    let (mut cluster, open, chunks) = written(4, 400);
+    let (mut cluster, open, chunks) = written(4, 380);
     let revision = assigned_revision(&mut cluster);
     cluster.disk(1).silent = true;
     cluster.run_ms(11_000);
