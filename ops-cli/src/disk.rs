@@ -86,8 +86,23 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
         DiskCommand::Remove { id, removal } => {
             removal.confirm(Target::Disk(id), cluster)?;
             let Removal { force, accept_loss, .. } = removal;
+            let before = cluster.call(pb::GetStatus {})?;
             cluster.call(pb::RemoveDisk { disk: id, force, accept_loss })?;
-            now_is(id, "removed")
+            let place = disks(&before).find(|(_, disk)| disk.id == id);
+            let next_step = place.map(|(node, disk)| {
+                // Its replacement may have the same path.
+                match node.disks.iter().any(|other| other.id != id && other.path == disk.path) {
+                    true => String::new(),
+                    false => format!(
+                        " If {} still lists {} in `chunkserver.disks`, take it out there and reload \
+                         the node.",
+                        node.name, disk.path
+                    ),
+                }
+            });
+            let id = DiskId(id).to_string();
+            let text = format!("Disk {id} is removed.{}", next_step.unwrap_or_default());
+            console.report(json!({ "id": id, "state": "removed" }), text)
         }
     }
 }

@@ -178,7 +178,7 @@ impl State {
             Some(disk) => Ok(disk.record.clone()),
             None => refuse(
                 Code::NotFound,
-                format!("there is no disk {id}; `cairn node list` shows them"),
+                format!("there is no disk {id}; `cairn disk list` shows them"),
             ),
         }
     }
@@ -189,7 +189,7 @@ impl State {
         if disk.is_removed() {
             return refuse(
                 Code::NotFound,
-                format!("disk {id} was removed; wipe it to use it again"),
+                format!("disk {id} was removed, and can only come back empty, as a new disk"),
             );
         }
         self.put_disk(stored::Disk { draining: command.draining, ..disk });
@@ -201,9 +201,13 @@ impl State {
         let disk = self.disk_record(id)?;
         let replicas = self.chunks.disk(id).map_or(0, |disk| disk.chunks.len());
         if !command.force && !disk.is_removed() && replicas > 0 {
+            let remedy = match disk.is_present() {
+                true => format!("move them with `cairn disk drain {id}`"),
+                false => "wait until repair has replaced them".to_owned(),
+            };
             let message = format!(
-                "disk {id} still has {replicas} replicas; move them with `cairn disk drain {id}`, \
-                 or give them up with `cairn disk remove {id} --force`"
+                "disk {id} still has {replicas} replicas; {remedy}, or give them up with `cairn \
+                 disk remove {id} --force`"
             );
             return refuse(Code::InUse, message);
         }

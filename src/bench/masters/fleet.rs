@@ -229,6 +229,7 @@ impl Fleet {
             };
             let heartbeat = pb::ChunkHeartbeat {
                 duplicates: Vec::new(),
+                unmounted: Vec::new(),
                 node: Some(node.identity.clone()),
                 serial,
                 disks: node.disks.iter().map(disk).collect(),

@@ -118,6 +118,19 @@ fn disk_records(node: &str, reports: &[pb::DiskReport]) -> Answer<Vec<stored::Di
     reports.iter().filter(|disk| disk.id != 0).map(record).collect()
 }
 
+/// How every notice about a node's unused disks begins.
+fn does_not_use(node: &str) -> String {
+    format!("Node {node} does not use")
+}
+
+fn describe_removed(node: &str, id: DiskId, path: &str) -> String {
+    format!(
+        "{} disk {id} ({path}), which was removed; take it out of `chunkserver.disks`, and reload \
+         the node.",
+        does_not_use(node)
+    )
+}
+
 impl View<'_> {
     pub(super) fn notice(&mut self, problem: String) {
         if self.soft.notices.len() < NOTICES_MAX || self.soft.notices.contains_key(&problem) {
@@ -170,6 +183,26 @@ impl View<'_> {
         Ok(known.iter().any(|known| *known == Process { down: known.down, ..process.clone() }))
     }
 
+    /// Tells of the paths at which a ChunkServer has no disk. Returns whether it is to count as down
+    /// still: it has started with none, and nothing shows that those it had are lost. Reads then wait
+    /// for it, where they would fail if its disks were missing.
+    fn hear_unmounted(&mut self, name: &str, instance: u64, beat: &pb::ChunkHeartbeat) -> bool {
+        let start = does_not_use(name);
+        self.soft.notices.retain(|notice, _| !notice.starts_with(&start));
+        for disk in beat.unmounted.iter().take(DISKS_MAX) {
+            self.notice(match disk.removed {
+                0 => format!("{start} one of its `chunkserver.disks`: {}.", tame(&disk.cause)),
+                id => describe_removed(name, DiskId(id), &tame(&disk.path)),
+            });
+        }
+        let is_lost = |path| beat.unmounted.iter().any(|it| it.is_lost && tame(&it.path) == path);
+        let mut known = self.state.chunks.disks_of(name).map(|(_, disk)| &disk.record);
+        beat.disks.is_empty()
+            && !beat.unmounted.is_empty()
+            && self.state.process(name, Role::Chunkserver).is_some_and(|it| it.instance != instance)
+            && known.any(|disk| disk.is_present() && !is_lost(disk.path.as_str()))
+    }
+
     /// Leaves out disks that were removed.
     fn screen_disks(&mut self, name: &str, disks: &mut Vec<stored::Disk>) -> Answer<()> {
         let mut removed = 0;
@@ -180,10 +213,7 @@ impl View<'_> {
             };
             if known.is_removed() {
                 removed += 1;
-                self.notice(format!(
-                    "Disk {id} ({path} on {name}) was removed and is not used; take it out of the \
-                     node's configuration, or wipe it to add it afresh."
-                ));
+                self.notice(describe_removed(name, id, path));
             }
             !known.is_removed()
         });
@@ -332,6 +362,10 @@ impl<C: Consensus> Leader<C> {
             self.check_not_behind(known, 0, None).await?;
         }
         let (instance, serial) = (process.instance, beat.serial);
+        if self.view(|view| view.hear_unmounted(&name, instance, &beat)) {
+            self.confirm_if_doubtful().await?;
+            return Ok(pb::ChunkOrders { send_inventory: true, may_stop: true, ..<_>::default() });
+        }
         let marked = beat.disks.iter().filter(|disk| disk.incarnation != 0);
         let incarnations: BTreeMap<_, _> = marked.map(|disk| (disk.id, disk.incarnation)).collect();
         let admission = self.view(|view| -> Answer<_> {
@@ -370,7 +404,8 @@ impl<C: Consensus> Leader<C> {
         })?;
         let ids: Vec<_> = disks.iter().filter(|d| d.is_present()).map(|d| DiskId(d.id)).collect();
         let reported = beat.disks.iter().map(|disk| disk.id);
-        let unused_disks = reported.filter(|&id| disks.iter().all(|disk| disk.id != id)).collect();
+        let unused_disks: Vec<_> =
+            reported.filter(|&id| disks.iter().all(|disk| disk.id != id)).collect();
         if !current {
             self.register(&name, &process, disks, incarnations).await?;
         }
@@ -412,8 +447,12 @@ impl<C: Consensus> Leader<C> {
             if fresh && latest {
                 revisions.extend(view.due_revisions(&beat.disks, &ids));
             }
+            let is_removed = |id: &u64| {
+                view.state.chunks.disk(DiskId(*id)).is_some_and(|disk| disk.record.is_removed())
+            };
             pb::ChunkOrders {
                 revisions,
+                removed_disks: unused_disks.iter().copied().filter(is_removed).collect(),
                 unused_disks,
                 send_inventory,
                 reports_max: view.reports_max(),
