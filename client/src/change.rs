@@ -7,6 +7,7 @@ use std::{cell::RefCell, future::poll_fn};
 
 use cairn_protocol::{
     Epoch, Piece, crc32c,
+    figures::Operation,
     wire::{Write, Zero, block_parts},
 };
 use cairn_reactor::{Buf, BufList, BufMut, spawn};
@@ -138,14 +139,16 @@ impl Submitted {
         let has_data = matches!(self.change, Change::Write(_));
         volume.0.pace(self.attachment, if has_data { length_bytes } else { 0 }).await?;
         poll_fn(|context| queue.0.unfinished.borrow_mut().poll_clear(self.turn, context)).await;
+        let operation = if has_data { Operation::Write } else { Operation::Trim };
+        let count = |()| queue.0.meter.count(operation, length_bytes);
         if let Change::Write(data) = &self.change {
             let piece = queue.first_piece(offset_bytes, length_bytes);
             if piece.length_bytes == length_bytes {
-                return self.write(piece, data).await;
+                return self.write(piece, data).await.map(count);
             }
         }
         // Boxed, to keep the task of a small write small.
-        Box::pin(self.run_in_parts()).await
+        Box::pin(self.run_in_parts()).await.map(count)
     }
 
     async fn run_in_parts(&self) -> Result<(), Error> {

@@ -1,7 +1,8 @@
-//! How long reads and writes take, and which BlockServers the masters should hear of.
+//! How much I/O each volume has, how long it takes, and which BlockServers the masters should hear of.
 
 use std::{
     collections::BTreeMap,
+    mem::replace,
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -11,7 +12,7 @@ use std::{
 
 use cairn_protocol::{
     VolumeId,
-    figures::{Meter, Stage, Timing},
+    figures::{Meter, Operation, Stage, Timing},
     pb,
     wire::Op,
 };
@@ -35,10 +36,54 @@ pub(crate) struct Experience {
     state: Mutex<State>,
 }
 
+/// What one queue counts. Only that queue's thread writes to it.
+#[derive(Default)]
+pub(crate) struct QueueMeter {
+    latencies: Meter,
+    /// These two are by [`Operation`]. They only grow, so that their one writer needs no atomic
+    /// read-modify-write.
+    operations: [AtomicU64; Operation::ALL.len()],
+    bytes: [AtomicU64; Operation::ALL.len()],
+}
+
+impl QueueMeter {
+    /// Counts a request that has succeeded.
+    #[inline]
+    pub fn count(&self, operation: Operation, length_bytes: u64) {
+        let add =
+            |total: &AtomicU64, more| total.store(total.load(Relaxed).wrapping_add(more), Relaxed);
+        add(&self.operations[operation as usize], 1);
+        add(&self.bytes[operation as usize], length_bytes);
+    }
+}
+
+/// A queue's meter, with its totals when it was last read.
+struct MeterReader {
+    volume: VolumeId,
+    meter: Arc<QueueMeter>,
+    operations: [u64; Operation::ALL.len()],
+    bytes: [u64; Operation::ALL.len()],
+}
+
+impl MeterReader {
+    /// What has been counted since the last call, if anything.
+    fn take(&mut self) -> Option<pb::Figures> {
+        let growth = |totals: &[AtomicU64], last: &mut [u64]| -> Vec<u64> {
+            let totals = totals.iter().map(|total| total.load(Relaxed));
+            totals.zip(last).map(|(now, last)| now.wrapping_sub(replace(last, now))).collect()
+        };
+        let operations = growth(&self.meter.operations, &mut self.operations);
+        let bytes = growth(&self.meter.bytes, &mut self.bytes);
+        let has_grown = operations.iter().chain(&bytes).any(|&count| count > 0);
+        let latencies = self.meter.latencies.take().or(has_grown.then(pb::Figures::default))?;
+        Some(pb::Figures { operations, bytes, ..latencies })
+    }
+}
+
 #[derive(Default)]
 struct State {
     /// One for each queue.
-    meters: Vec<(VolumeId, Arc<Meter>)>,
+    meters: Vec<MeterReader>,
     /// What the meters held when they were last read, by volume.
     figures: BTreeMap<u64, pb::Figures>,
     complaints: BTreeMap<String, u64>,
@@ -47,22 +92,23 @@ struct State {
 
 impl State {
     fn read_meters(&mut self) {
-        self.meters.retain(|(volume, meter)| {
-            let in_use = Arc::strong_count(meter) > 1;
-            meter.take().inspect(|more| self.figures.entry(volume.0).or_default().add(more));
+        self.meters.retain_mut(|reader| {
+            let (in_use, volume) = (Arc::strong_count(&reader.meter) > 1, reader.volume);
+            reader.take().inspect(|more| self.figures.entry(volume.0).or_default().add(more));
             in_use
         });
     }
 }
 
 impl Experience {
-    pub fn meter(&self, volume: VolumeId) -> Arc<Meter> {
-        let (mut state, meter) = (lock(&self.state), Arc::<Meter>::default());
+    pub fn meter(&self, volume: VolumeId) -> Arc<QueueMeter> {
+        let (mut state, meter) = (lock(&self.state), Arc::<QueueMeter>::default());
         // A client without a heartbeat must forget its old queues too.
         if state.meters.len() == state.meters.capacity() {
             state.read_meters();
         }
-        state.meters.push((volume, meter.clone()));
+        let (operations, bytes) = Default::default();
+        state.meters.push(MeterReader { volume, meter: meter.clone(), operations, bytes });
         meter
     }
 
@@ -138,7 +184,7 @@ impl<'a> Stopwatch<'a> {
         if !self.is_first_attempt {
             timing.set(Stage::Unanswered, self.began.elapsed().saturating_sub(attempt.total()));
         }
-        if !self.queue.0.meter.record(timing, failed, slow_after) {
+        if !self.queue.0.meter.latencies.record(timing, failed, slow_after) {
             return;
         }
         // Lost data and a full cluster are not the BlockServer's doing.

@@ -10,9 +10,7 @@ use std::{
 
 use cairn_fabric::Fabric;
 use cairn_protocol::{
-    BLOCK_BYTES, Epoch, Piece,
-    figures::Meter,
-    pb,
+    BLOCK_BYTES, Epoch, Piece, pb,
     wire::{Announce, IO_MAX_BLOCKS},
 };
 use cairn_reactor::{Buf, BufList, BufMut, sync::Notify};
@@ -20,6 +18,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{
     Error, Volume,
+    experience::QueueMeter,
     lane::{Lane, Unfinished},
     link::Link,
 };
@@ -41,7 +40,7 @@ pub struct Queue(pub(crate) Rc<Inner>);
 pub(crate) struct Inner {
     volume: Volume,
     pub fabric: Fabric,
-    pub meter: Arc<Meter>,
+    pub meter: Arc<QueueMeter>,
     links: RefCell<BTreeMap<u32, Rc<Link>>>,
     /// Taken at the first change.
     pub lane: OnceCell<Lane>,

@@ -5,6 +5,7 @@ use std::ops::Range;
 use cairn_fabric::Units;
 use cairn_protocol::{
     BLOCK_BYTES, Epoch, Piece, SnapshotId, crc32c,
+    figures::Operation,
     unit::UNIT_BYTES,
     wire::{Present, Read},
 };
@@ -28,8 +29,9 @@ impl Queue {
         let shared = &self.volume().0;
         shared.pace(shared.attachment(), length_bytes).await?;
         let piece = self.first_piece(offset_bytes, length_bytes);
+        let count = |_: &BufList| self.0.meter.count(Operation::Read, length_bytes);
         if piece.length_bytes == length_bytes {
-            return self.read_piece(piece).await;
+            return self.read_piece(piece).await.inspect(count);
         }
         Box::pin(async {
             let pieces = stream::iter(self.pieces(offset_bytes, length_bytes));
@@ -42,6 +44,7 @@ impl Queue {
             Ok(whole)
         })
         .await
+        .inspect(count)
     }
 
     /// What to name in a request for this volume's contents in a segment, or none if they are

@@ -1,4 +1,4 @@
-//! Latencies, as the data path counts them and the masters add them up.
+//! Latencies and volumes' I/O, as the data path counts them and the masters add them up.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -26,6 +26,23 @@ impl Stage {
 
     pub fn name(self) -> &'static str {
         ["queue", "network", "server", "unanswered"][self as usize]
+    }
+}
+
+/// What a request does to a volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Read,
+    Write,
+    /// A trim, or a request to write zeros.
+    Trim,
+}
+
+impl Operation {
+    pub const ALL: [Self; 3] = [Self::Read, Self::Write, Self::Trim];
+
+    pub fn name(self) -> &'static str {
+        ["read", "write", "trim"][self as usize]
     }
 }
 
@@ -132,6 +149,7 @@ impl Meter {
             errors,
             slow,
             spent_us: take(&self.spent_us),
+            ..Figures::default()
         })
     }
 }
@@ -150,6 +168,8 @@ impl Figures {
     pub fn add(&mut self, other: &Self) {
         add_each(&mut self.buckets, &other.buckets, BUCKETS);
         add_each(&mut self.slow, &other.slow, Stage::ALL.len());
+        add_each(&mut self.operations, &other.operations, Operation::ALL.len());
+        add_each(&mut self.bytes, &other.bytes, Operation::ALL.len());
         self.longest_us = self.longest_us.max(other.longest_us);
         self.queued_us = self.queued_us.saturating_add(other.queued_us);
         self.spent_us = self.spent_us.saturating_add(other.spent_us);
@@ -165,6 +185,8 @@ impl Figures {
         Self {
             buckets: less(&self.buckets, &earlier.buckets),
             slow: less(&self.slow, &earlier.slow),
+            operations: less(&self.operations, &earlier.operations),
+            bytes: less(&self.bytes, &earlier.bytes),
             longest_us: self.longest_us,
             queued_us: self.queued_us.saturating_sub(earlier.queued_us),
             spent_us: self.spent_us.saturating_sub(earlier.spent_us),
@@ -230,5 +252,7 @@ mod tests {
         assert_eq!([500, 999].map(|permille| sum.percentile_us(permille)), [5119, 10_000]);
         sum.add(&Figures { buckets: vec![u64::MAX; 999], ..Figures::default() });
         assert_eq!((sum.buckets.len(), sum.requests()), (BUCKETS, u64::MAX));
+        sum.add(&Figures { operations: vec![1; 999], bytes: vec![2; 999], ..Figures::default() });
+        assert_eq!((sum.operations, sum.bytes), (vec![1; 3], vec![2; 3]));
     }
 }

@@ -11,7 +11,7 @@ use cairn_masters::Control;
 use cairn_protocol::{
     ClusterId, DiskId,
     control::{Call, Masters},
-    figures::Stage,
+    figures::{Operation, Stage},
     pb,
 };
 use serde_json::{Value, json};
@@ -252,6 +252,19 @@ impl Page {
             &totals.volumes,
             volume,
         );
+        let each = |counts: fn(&pb::Figures) -> &[u64]| {
+            totals.volumes.iter().flat_map(move |row| {
+                let counts = row.figures.as_ref().map_or(&[][..], counts);
+                Operation::ALL.map(|op| {
+                    let count = counts.get(op as usize).copied().unwrap_or(0);
+                    ([volume(row), label("op", op.name())].join(","), count)
+                })
+            })
+        };
+        let help = "Requests that succeeded. Writing zeros counts as a trim.";
+        self.family("volume_io_operations_total", help, each(|it| &it.operations));
+        let help = "The bytes that those requests covered.";
+        self.family("volume_io_bytes_total", help, each(|it| &it.bytes));
         let node =
             |row: &pb::sla::Row| [label("node", &row.name), label("role", &row.role)].join(",");
         self.requests("node_call", "Calls to a node, as callers time them", &totals.nodes, node);

@@ -278,6 +278,33 @@ fn a_slow_blockserver_is_blacklisted_on_the_word_of_three_clients_and_not_of_one
 }
 
 #[test]
+fn the_leader_counts_each_volume_s_requests_and_bytes() {
+    let cluster = Cluster::dev("--masters 1 --converged --chunkservers 3");
+    cluster.cli("volume create vm --size 64M");
+    let (mut vm, mut demo) = (cluster.connect("vm"), cluster.connect("demo"));
+    // A request counts once though it spans two segments, or reaches no server at all.
+    vm.write(2 * MIB - 4096, &[1; 8192]).unwrap();
+    vm.write(100, &[2; 12]).unwrap();
+    vm.read(2 * MIB - 512, 1024).unwrap();
+    vm.trim(0, 16 * MIB).unwrap();
+    vm.write(64 * MIB, &[3; 512]).unwrap_err();
+    demo.read(0, 4096).unwrap();
+    for (volume, op, operations, bytes) in [
+        ("vm", "write", 2, 8204),
+        ("vm", "read", 1, 1024),
+        ("vm", "trim", 1, 16 * MIB),
+        ("demo", "read", 1, 4096),
+        ("demo", "write", 0, 0),
+    ] {
+        for (name, total) in [("operations", operations), ("bytes", bytes)] {
+            let labels = format!("volume=\"{volume}\",op=\"{op}\"");
+            let line = format!("cairn_volume_io_{name}_total{{{labels}}} {total}\n");
+            eventually(&line, || cluster.metrics("master-1").contains(&line));
+        }
+    }
+}
+
+#[test]
 fn a_chunkserver_that_answers_slowly_is_found_and_gets_no_new_chunk() {
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 4");
     cluster.configure("master-1", "master", "balance_after", "0s");

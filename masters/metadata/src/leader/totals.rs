@@ -7,7 +7,7 @@ use cairn_protocol::{VolumeId, pb};
 use super::Leader;
 use crate::{Consensus, State, failure::Answer};
 
-/// Each is some thirty series in Prometheus. Further volumes share the row of no volume.
+/// Each is some thirty-five series in Prometheus. Further volumes share the row of no volume.
 const VOLUMES_MAX: usize = 500;
 
 /// With the time at which it last grew.
