@@ -176,7 +176,7 @@ impl Finder {
             sleep(Duration::from_millis(10)).await;
         }
         let addresses = self.addresses();
-        Err(MasterError::Unreachable(explain(&addresses, &lock(&self.known).notes)))
+        Err(explain(&addresses, &lock(&self.known).notes))
     }
 
     async fn call(&self, address: &str, request: pb::Request) -> Result<pb::Reply, tonic::Status> {
@@ -309,7 +309,7 @@ impl Known {
     }
 }
 
-fn explain(addresses: &BTreeSet<String>, notes: &BTreeMap<String, Note>) -> String {
+fn explain(addresses: &BTreeSet<String>, notes: &BTreeMap<String, Note>) -> MasterError {
     let mut anyone = false;
     let describe = |address| match notes.get(address) {
         Some(Note::Answers(what)) => {
@@ -328,16 +328,16 @@ fn explain(addresses: &BTreeSet<String>, notes: &BTreeMap<String, Note>) -> Stri
             }
             false => "",
         };
-        format!(
+        MasterError::Unreachable(format!(
             "the masters have no leader ({tried}); a quorum, more than half of them, must be running and reach each other{remedy}"
-        )
+        ))
     } else if notes.values().any(|note| matches!(note, Note::Distrust(_))) {
-        format!(
+        MasterError::Distrusted(format!(
             "a credential is refused ({tried}); set `credential` in the configuration to a valid one of this cluster, from `cairn credential issue`"
-        )
+        ))
     } else {
-        format!(
+        MasterError::Unreachable(format!(
             "no master answers ({tried}); check that the masters are running and that `masters` in the configuration lists them"
-        )
+        ))
     }
 }

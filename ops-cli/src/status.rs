@@ -16,6 +16,8 @@ pub(crate) fn run(cluster: &Cluster, console: Console) -> Result<()> {
             crate::complete_status(&mut status);
             console.report(to_json(&status), to_text(&status))
         }
+        // A refusal says nothing about the cluster's health.
+        Err(error) if !error.is_outage() => Err(shown(error)),
         Err(error) => {
             let (health, problems) = (Health::Unavailable.into(), vec![error.to_string()]);
             let unknown = pb::Status { health, problems, ..Default::default() };

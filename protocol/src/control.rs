@@ -38,6 +38,10 @@ pub enum MasterError {
     /// The request may or may not have taken effect.
     #[error("{0}")]
     Unreachable(String),
+    /// The only masters that answered refuse this credential, or it refuses theirs. A daemon asks
+    /// again, since either may be renewed.
+    #[error("{0}")]
+    Distrusted(String),
     #[error("{message}")]
     Refused { code: Code, message: String },
 }
@@ -46,7 +50,7 @@ impl MasterError {
     /// The masters' reason, if they answered.
     pub fn code(&self) -> Option<Code> {
         match self {
-            Self::Unreachable(_) => None,
+            Self::Unreachable(_) | Self::Distrusted(_) => None,
             Self::Refused { code, .. } => Some(*code),
         }
     }
@@ -54,6 +58,11 @@ impl MasterError {
     /// Whether the same request may succeed later.
     pub fn is_transient(&self) -> bool {
         matches!(self.code(), None | Some(Code::Unavailable | Code::NotLeader))
+    }
+
+    /// Whether the masters are away or cannot serve, as opposed to refusing this caller.
+    pub fn is_outage(&self) -> bool {
+        self.is_transient() && !matches!(self, Self::Distrusted(_))
     }
 }
 

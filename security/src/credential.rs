@@ -35,6 +35,8 @@ const FILE_BYTES_MAX: u64 = 1 << 20;
 pub enum Error {
     #[error("cannot read {0:?}: {1}")]
     Read(PathBuf, io::Error),
+    #[error("cannot read {0:?}: permission denied; run this as a user who may read it")]
+    Forbidden(PathBuf),
     #[error("cannot write {0:?}: {1}")]
     Write(PathBuf, io::Error),
     #[error("the key {0:?} is open to every user of this machine; run `chmod o-rwx` on it")]
@@ -80,6 +82,9 @@ pub(crate) fn read_file(path: PathBuf, is_secret: bool) -> Result<Vec<u8>, Error
     match read() {
         Ok((mode, _)) if is_secret && mode & 0o007 != 0 => Err(Error::Exposed(path)),
         Ok((_, bytes)) => Ok(bytes),
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+            Err(Error::Forbidden(path))
+        }
         Err(cause) => Err(Error::Read(path, cause)),
     }
 }

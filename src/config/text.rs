@@ -1,6 +1,10 @@
 //! From a file's bytes to a TOML table, forgiving what editors and habit do to it.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::{ErrorKind, Read},
+    path::Path,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
@@ -12,7 +16,13 @@ const BARE_VALUES_MAX: usize = 500;
 /// Reads a configuration file. The keys of the result are in lower case, with `_` between words.
 pub fn read(path: &Path) -> Result<Table> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    let file = File::open(path).map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => {
+            anyhow!("permission denied; run this as a user who may read it")
+        }
+        _ => error.into(),
+    })?;
+    file.take(FILE_MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= FILE_MAX_BYTES, "it is too large to be a configuration file");
     parse(&bytes)
 }

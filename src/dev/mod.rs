@@ -119,8 +119,9 @@ fn default_directory() -> Result<PathBuf> {
 /// The configuration of the cluster in the default directory.
 pub fn default_config() -> Result<PathBuf> {
     let path = default_directory()?.join(CONFIG_FILE);
+    // A file that may not be looked at is not a missing one, and reading it gives the cause.
     ensure!(
-        path.exists(),
+        path.try_exists().unwrap_or(true),
         "no cluster is configured ({path:?} does not exist); pass --config FILE, set CAIRN_CONFIG, \
          or start one with `cairn dev`"
     );

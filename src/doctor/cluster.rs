@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
 use cairn_ops_cli::{count, time};
-use cairn_protocol::pb::{self, NodeStatus, status::Health};
+use cairn_protocol::{
+    control::{Code, MasterError},
+    pb::{self, NodeStatus, status::Health},
+};
 use cairn_security::{CERTIFICATE_FILE, Certificate, Role};
 use futures_util::{StreamExt, stream};
 use tokio::{net::TcpStream, time::timeout};
@@ -30,7 +33,16 @@ pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
             };
             match status {
                 Err(error) => {
-                    findings.relay(Verdict::Failed, "masters", &error.to_string(), "start them")
+                    let (check, remedy) = match &error {
+                        _ if error.is_outage() => ("masters", "start them"),
+                        MasterError::Distrusted(_)
+                        | MasterError::Refused { code: Code::Denied, .. } => {
+                            findings.0.retain(|it| it.check != "credential");
+                            ("credential", "issue a new one")
+                        }
+                        _ => ("masters", "check `masters` in the configuration"),
+                    };
+                    findings.relay(Verdict::Failed, check, &error.to_string(), remedy)
                 }
                 Ok(None) => {
                     findings.ok("masters", "they answer; a client's credential sees no more")

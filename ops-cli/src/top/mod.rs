@@ -10,14 +10,14 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use cairn_protocol::pb;
+use cairn_protocol::{control::MasterError, pb};
 use cairn_reactor::sleep;
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, select, try_join};
 
 use self::model::Model;
 use self::panels::View;
 use self::terminal::Terminal;
-use crate::cluster::{Cluster, DataPath};
+use crate::cluster::{Cluster, DataPath, shown};
 use crate::console::Console;
 use crate::link;
 
@@ -38,17 +38,16 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console, json: b
         !(options.once || json) && io::stdin().is_terminal() && io::stdout().is_terminal();
     cluster.on_data_path(async |path| {
         let model = RefCell::new(Model::default());
-        sample(&path, &model).await?;
+        sample(&path, &model).await.map_err(shown)?;
         if is_live {
-            let following =
-                futures_util::future::join(follow(&path, &model), follow_slowly(&path, &model));
+            let following = try_join(follow(&path, &model), follow_slowly(&path, &model));
             return match select(pin!(show(&model)), pin!(following)).await {
                 Either::Left((result, _)) => result,
-                Either::Right(_) => Ok(()),
+                Either::Right((result, _)) => result.map(drop),
             };
         }
         sleep(2 * INTERVAL).await;
-        sample(&path, &model).await?;
+        sample(&path, &model).await.map_err(shown)?;
         sample_slowly(&path, &model).await?;
         let (model, (width, height)) = (model.borrow(), terminal::size());
         let mut lines = panels::draw(&model, View::Overview, width, height.max(40));
@@ -59,8 +58,10 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console, json: b
     })
 }
 
-async fn sample(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
-    let (status, totals) = (path.call(pb::GetStatus {}).await?, path.call(pb::GetTotals {}).await?);
+async fn sample(path: &DataPath, model: &RefCell<Model>) -> Result<(), MasterError> {
+    let masters = path.client.masters();
+    let status = masters.call(pb::GetStatus {}).await?;
+    let totals = masters.call(pb::GetTotals {}).await?;
     model.borrow_mut().advance(status, totals);
     Ok(())
 }
@@ -74,15 +75,19 @@ async fn sample_slowly(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     Ok(())
 }
 
-async fn follow(path: &DataPath, model: &RefCell<Model>) {
+/// Goes on through an outage, and ends if the masters refuse this caller.
+async fn follow(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     loop {
         sleep(INTERVAL).await;
-        let trouble = sample(path, model).await.err();
-        model.borrow_mut().trouble = trouble.map(|error| error.to_string());
+        let trouble = match sample(path, model).await {
+            Err(error) if !error.is_outage() => return Err(shown(error)),
+            result => result.err(),
+        };
+        model.borrow_mut().trouble = trouble.map(|error| shown(error).to_string());
     }
 }
 
-async fn follow_slowly(path: &DataPath, model: &RefCell<Model>) {
+async fn follow_slowly(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     loop {
         // `follow` says so if the masters are away.
         let _ = sample_slowly(path, model).await;

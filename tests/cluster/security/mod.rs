@@ -5,6 +5,7 @@ mod lifetime;
 mod nbd;
 mod refusals;
 mod renewal;
+mod reports;
 mod wire;
 
 use std::{fs, net::SocketAddr};
