@@ -36,6 +36,7 @@ pub(crate) fn health(status: &pb::Status) -> &'static str {
 }
 
 fn to_json(status: &pb::Status) -> Value {
+    let outlook = status.outlook.as_ref();
     json!({
         "health": health(status),
         "problems": status.problems,
@@ -45,6 +46,11 @@ fn to_json(status: &pb::Status) -> Value {
         "raw_used_bytes": status.raw_used_bytes,
         "usable_bytes": status.usable_bytes,
         "usable_free_bytes": status.usable_free_bytes,
+        "provisioned_bytes": outlook.map(|it| it.provisioned_bytes),
+        "data_bytes": outlook.map(|it| it.data_bytes),
+        "absorbable_bytes": outlook.map(|it| it.absorbable_bytes),
+        "daily_growth_bytes": outlook.and_then(|it| it.growth_bytes_per_day),
+        "days_left": outlook.and_then(|it| it.days_left),
         "volumes": status.volumes,
         "volumes_affected": status.volumes_affected,
         "chunks": status.chunks,
@@ -57,6 +63,29 @@ fn to_json(status: &pb::Status) -> Value {
         "level": (status.level != 0).then_some(status.level),
         "nodes": status.nodes.iter().map(node::to_json).collect::<Value>(),
     })
+}
+
+fn growth(outlook: &pb::Outlook) -> String {
+    match (outlook.growth_bytes_per_day, outlook.days_left) {
+        (None, _) => "not known yet".to_owned(),
+        (Some(_), None) => "none".to_owned(),
+        (Some(bytes), Some(days)) => {
+            let left = if days == 0 { "less than a day".to_owned() } else { count(days, "day") };
+            format!("{} a day, full in {left}", size(bytes.unsigned_abs()))
+        }
+    }
+}
+
+/// What the loss of the largest failure domain would come to.
+fn after_loss(outlook: &pb::Outlook) -> String {
+    let (name, data) = (&outlook.largest_domain, size(outlook.data_bytes));
+    let limit = format!("up to {} of data; it has {data}", size(outlook.absorbable_bytes));
+    match outlook.domains_after_loss {
+        _ if name.is_empty() => String::new(),
+        ..=1 => format!("without {name}, writes would stop"),
+        2 => format!("without {name}, the cluster goes on with two copies of {limit}"),
+        _ => format!("without {name}, the cluster can repair {limit}"),
+    }
 }
 
 fn to_text(status: &pb::Status) -> String {
@@ -77,10 +106,20 @@ fn to_text(status: &pb::Status) -> String {
         }
     };
     let raw_share = percent(raw_used_bytes, raw_bytes);
+    let of_outlook = |describe: &dyn Fn(&pb::Outlook) -> String| {
+        status.outlook.as_ref().map(describe).unwrap_or_default()
+    };
+    let provisioned = of_outlook(&|it| {
+        let share = percent(it.provisioned_bytes, usable_bytes);
+        format!("{} provisioned ({share} of usable)", size(it.provisioned_bytes))
+    });
     let mut text = fields(&[
         ("Health", health(status).to_owned()),
         ("Cluster", format!("{}, led by {}", ClusterId(status.cluster), status.master_leader)),
         ("Space", format!("{} free of {} usable", size(usable_free_bytes), size(usable_bytes))),
+        ("Volumes", provisioned),
+        ("Growth", of_outlook(&growth)),
+        ("Loss", of_outlook(&after_loss)),
         ("Disks", format!("{} used of {} ({raw_share})", size(raw_used_bytes), size(raw_bytes))),
         ("Data", data),
         ("Release", node::releases(&status.nodes)),
@@ -116,6 +155,16 @@ mod tests {
             volumes_affected: vec!["vm".into()],
             repair_done_bytes: 1 << 30,
             repair_left_bytes: 3 << 30,
+            usable_bytes: 100 << 30,
+            outlook: Some(pb::Outlook {
+                provisioned_bytes: 250 << 30,
+                data_bytes: 20 << 30,
+                largest_domain: "rack-1".into(),
+                domains_after_loss: 3,
+                absorbable_bytes: 60 << 30,
+                growth_bytes_per_day: Some(2 << 30),
+                days_left: Some(40),
+            }),
             nodes: vec![pb::NodeStatus {
                 name: "b".into(),
                 roles: vec!["chunkserver".into()],
@@ -129,6 +178,9 @@ mod tests {
             "Data:     1 volume in 9 chunks, 4 degraded\n",
             "Repair:   25% done, 1 GiB copied, 3 GiB to go\n",
             "Affected: vm\n",
+            "Volumes:  250 GiB provisioned (250% of usable)\n",
+            "Growth:   2 GiB a day, full in 40 days\n",
+            "Loss:     without rack-1, the cluster can repair up to 60 GiB of data; it has 20 GiB\n",
             "  - node \\u{1b}[31mb is down\n",
         ] {
             assert!(text.contains(line), "{line:?} in {text}");

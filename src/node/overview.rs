@@ -79,6 +79,7 @@ impl Overview {
             let mut page = Page::default();
             let Some(status) = self.ask(pb::GetStatus {}).await else { return "".into() };
             page.cluster(&status);
+            status.outlook.iter().for_each(|outlook| page.outlook(outlook));
             page.nodes(&status.nodes);
             if let Some(list) = self.ask(pb::GetBlacklist {}).await {
                 let listed =
@@ -185,6 +186,26 @@ impl Page {
                 "restoring",
                 "1 until the restoring of a backup is finished.",
                 status.restoring.into(),
+            ),
+        ] {
+            self.family(&format!("cluster_{name}"), help, [(String::new(), value)]);
+        }
+    }
+
+    fn outlook(&mut self, outlook: &pb::Outlook) {
+        let growth_bytes = outlook.growth_bytes_per_day.unwrap_or(0);
+        for (name, help, value) in [
+            ("provisioned_bytes", "The sizes of all volumes.", outlook.provisioned_bytes.into()),
+            ("data_bytes", "The usable space that data takes.", outlook.data_bytes.into()),
+            (
+                "absorbable_bytes",
+                "The most data that leaves room for the loss of a failure domain.",
+                outlook.absorbable_bytes.into(),
+            ),
+            (
+                "daily_growth_bytes",
+                "The data's growth over the last day.",
+                i128::from(growth_bytes),
             ),
         ] {
             self.family(&format!("cluster_{name}"), help, [(String::new(), value)]);

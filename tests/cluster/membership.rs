@@ -119,7 +119,9 @@ fn a_drain_that_cannot_end_says_why_and_outlasts_a_call_for_maintenance() {
     for (node, cause) in
         [("chunkserver-1", "waits for room"), ("blockserver-1", "another blockserver")]
     {
-        cluster.cli(&format!("node drain {node}"));
+        cluster.try_cli(&format!("node drain {node}")).fails_naming(&["could not end", "--force"]);
+        assert_eq!(cluster.node(node)["state"], "up");
+        cluster.cli(&format!("node drain {node} --force"));
         eventually("the status says why", || {
             cluster.status()["problems"].to_string().contains(cause)
         });
@@ -130,6 +132,41 @@ fn a_drain_that_cannot_end_says_why_and_outlasts_a_call_for_maintenance() {
     cluster.cli("node maintenance chunkserver-1 --for 1s");
     cluster.await_state("chunkserver-1", "up");
     model.check(&cluster);
+}
+
+#[test]
+fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
+    let mut cluster = Cluster::dev("--masters 1 --chunkservers 3 --blockservers 1");
+    let _filled = Model::filled(&cluster, "vm", MIB);
+    cluster.cli("node maintenance chunkserver-1");
+    let second = "node maintenance chunkserver-2";
+    cluster.try_cli(second).fails_naming(&[
+        "I/O would stop",
+        "resume node chunkserver-1",
+        "--force",
+    ]);
+    cluster.cli(&format!("{second} --force"));
+    assert!(cluster.try_cli("node drain master-1 --wait").ok().contains("cairn master remove"));
+
+    let kinds = |cluster: &Cluster, flags: &str| -> Vec<String> {
+        let events = cluster.listed(&format!("events {flags}"));
+        events.iter().map(|event| event["kind"].text().to_owned()).collect()
+    };
+    let stopped = ["chunkserver-1", "chunkserver-2"];
+    stopped.iter().for_each(|name| cluster.kill(name));
+    eventually("the outage is listed", || kinds(&cluster, "--kind outage") == ["outage"]);
+    stopped.iter().for_each(|name| cluster.restart(name));
+    eventually("its end is", || kinds(&cluster, "--kind Outage") == ["outage", "outage-ended"]);
+    cluster.await_health("ok");
+    cluster.cli("node resume chunkserver-1");
+    let story = kinds(&cluster, "--node chunkserver-1 --since 1h");
+    assert!(
+        story.ends_with(&["maintenance", "node-down", "node-up", "resumed"].map(String::from)),
+        "{story:?}"
+    );
+    assert_eq!(kinds(&cluster, "--around 10m --kind elected"), ["elected"]);
+    assert!(kinds(&cluster, "--around 2h").is_empty() && kinds(&cluster, "--until 1h").is_empty());
+    cluster.try_cli("events --since night").fails_naming(&["night", "03:00"]);
 }
 
 #[test]
@@ -185,7 +222,7 @@ fn writes_get_three_copies_right_after_a_restart_and_during_a_drain() {
     model.write(&mut nbd, 0, MIB);
     cluster.restart("chunkserver-1");
     cluster.await_state("chunkserver-1", "up");
-    for step in ["node drain chunkserver-1", "node maintenance chunkserver-2"] {
+    for step in ["node drain chunkserver-1 --force", "node maintenance chunkserver-2"] {
         cluster.cli(step);
         // Repair puts nothing on these nodes, so what they have of a new volume came with the write.
         let model = Model::filled(&cluster, step.split(' ').nth(1).unwrap(), MIB);

@@ -117,6 +117,36 @@ fn a_cluster_at_70_percent_is_overwritten_three_times() {
     model.check(&cluster);
 }
 
+#[test]
+fn overwrites_go_on_after_one_of_four_nodes_is_lost_at_three_quarters_full() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --disk-size 128M");
+    cluster.configure("master-1", "master", "repair_delay", "1s");
+    cluster.crash_and_restart();
+    let says = |cluster: &Cluster, words| cluster.status()["problems"].to_string().contains(words);
+    assert!(!says(&cluster, "could not absorb"));
+    let size_bytes = cluster.status()["usable_bytes"].number() * 74 / 100 / MIB * MIB;
+    let mut model = Model::filled(&cluster, "vm", size_bytes);
+    let status = cluster.status();
+    assert_eq!(status["provisioned_bytes"], size_bytes + 1024 * MIB);
+    assert!(status["data_bytes"].number() > status["absorbable_bytes"].number(), "{status}");
+    assert!(says(&cluster, "could not absorb"));
+    assert!(cluster.try_cli("doctor --cluster").stdout.contains("could not absorb"));
+
+    cluster.kill("chunkserver-4");
+    eventually("repair stops", || !cluster.listed("events --kind repair-stalled").is_empty());
+    let mut nbd = cluster.connect("vm");
+    for _ in 0..1000 {
+        let offset = model.rng.u64(..size_bytes / BLOCK - 4) * BLOCK;
+        model.write(&mut nbd, offset, 4 * BLOCK);
+    }
+    model.check_on(&mut nbd);
+    assert!(says(&cluster, "beyond what overwrites need"));
+
+    cluster.restart("chunkserver-4");
+    cluster.await_whole();
+    model.check_on(&mut nbd);
+}
+
 /// Writes from `end` on until the cluster is full, and returns the new end.
 fn fill_up(cluster: &Cluster, model: &mut Model, mut end: u64) -> u64 {
     let mut nbd = cluster.connect(&model.name);
