@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    io::{self, Write},
     net::SocketAddr,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -28,7 +27,7 @@ use tokio::task::spawn_blocking;
 use crate::{
     config::{Config, parse_address, parse_spin},
     node::{herald::Herald, http},
-    process,
+    process::{self, systemd},
     socket_access::SocketAccess,
 };
 
@@ -114,6 +113,8 @@ enum Serving {
 
 pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> Result<()> {
     process::log_to_stderr(&config.log, json || config.json_logs)?;
+    process::queue_stderr()?;
+    process::queue_stdout()?;
     process::raise_open_file_limit();
     if !matches!(export, Export::VhostUser { .. }) {
         // The kernel may write to this device to free memory, so the threads that serve it, which
@@ -134,6 +135,7 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
         tokio::select! {
             result = serve(export, masters, fabric, &vitals) => result,
             error = herald.until_disowned() => Err(error.into()),
+            never = systemd::keep_feeding_watchdog(|| vitals.roll_call()) => match never {},
         }
     });
     control.shutdown_background();
@@ -156,7 +158,7 @@ async fn serve(
         () = &mut stop => return Ok(()),
     };
     vitals.enter(http::Phase::Serving);
-    process::notify_ready();
+    systemd::notify_ready();
     match started {
         None => Ok(()),
         Some(Serving::Vm(export, socket)) => {
@@ -192,7 +194,7 @@ async fn serve(
 }
 
 fn say(line: &str) {
-    writeln!(io::stdout(), "{}", line.replace(char::is_control, "?")).ok();
+    process::say(&(line.replace(char::is_control, "?") + "\n"));
 }
 
 /// Nothing is served after a removal. What this host lacks is reported before the cluster is asked.

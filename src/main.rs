@@ -78,10 +78,12 @@ struct Bench {
 
 fn main() -> ExitCode {
     process::abort_on_panic();
-    run().unwrap_or_else(|error| {
+    let code = run().unwrap_or_else(|error| {
         process::report_failure(&error);
         ExitCode::FAILURE
-    })
+    });
+    process::flush_output();
+    code
 }
 
 /// `cairn node` alone is the daemon, and with a subcommand is one of the operator's commands.

@@ -63,9 +63,10 @@ fn append(path: &Path, line: &str, durable: bool) -> io::Result<()> {
     }
     // It is opened each time, so that others may move it away.
     let mut file = File::options().append(true).create(true).mode(0o600).open(path)?;
-    let is_new = file.metadata()?.len() == 0;
-    file.write_all(line.as_bytes())?;
-    if is_new {
+    let length = file.metadata()?.len();
+    // A full file system may take a part of the line.
+    file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(length)))?;
+    if length == 0 {
         File::open(path.parent().unwrap_or(path))?.sync_all()?;
     }
     if durable { file.sync_data() } else { Ok(()) }

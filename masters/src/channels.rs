@@ -39,7 +39,7 @@ fn innermost(status: &Status) -> Option<&(dyn Error + 'static)> {
 
 /// The innermost cause, which is the one that a person can act on.
 pub fn cause(status: &Status) -> String {
-    let message = || status.message().escape_debug().to_string();
+    let message = || status.message().replace(char::is_control, "?");
     innermost(status).map_or_else(message, ToString::to_string)
 }
 

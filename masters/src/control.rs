@@ -5,7 +5,7 @@
 //! larger one the vote only deposes it, and an ordinary election follows.
 
 use std::{
-    sync::{Arc, OnceLock, Weak, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -25,17 +25,37 @@ const STEP_LIMIT: Duration = Duration::from_millis(500);
 const ELECTION_LIMIT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(5);
 
-/// A handle on a master, which does nothing unless that is running.
+/// A handle on a master, which does nothing unless that is running. It outlasts the master's
+/// restarts.
 #[derive(Clone, Default)]
-pub struct Control(Arc<OnceLock<Weak<Node>>>);
+pub struct Control {
+    node: Arc<Mutex<Weak<Node>>>,
+    problem: Arc<Mutex<Option<String>>>,
+}
 
 impl Control {
     pub(crate) fn attach(&self, node: &Arc<Node>) {
-        self.0.get_or_init(|| Arc::downgrade(node));
+        *lock(&self.node) = Arc::downgrade(node);
     }
 
     fn node(&self) -> Option<Arc<Node>> {
-        self.0.get()?.upgrade()
+        lock(&self.node).upgrade()
+    }
+
+    /// Has `cairn status` show a problem of the process, in words that follow the master's name.
+    pub fn report_problem(&self, problem: String) {
+        *lock(&self.problem) = Some(problem);
+    }
+
+    pub(crate) fn problem(&self) -> Option<String> {
+        lock(&self.problem).clone()
+    }
+
+    /// Ends once the master's thread has responded.
+    pub async fn ping(&self) {
+        if let Some(runtime) = self.node().map(|node| node.runtime.clone()) {
+            runtime.spawn(async {}).await.ok();
+        }
     }
 
     /// Whether it answers calls, as the leader.
@@ -53,34 +73,46 @@ impl Control {
     pub async fn retire(&self) {
         let Some(node) = self.node() else { return };
         node.stopping.store(true, Relaxed);
-        if node.metrics.borrow().state != ServerState::Leader {
-            return;
-        }
-        let voters: Vec<_> = node.metrics.borrow().membership_config.voter_ids().collect();
-        // A successor needs the whole log, so no more calls are taken, and nothing more is logged.
-        let desk = lock(&node.desk).take();
-        let _turn = timeout(STEP_LIMIT, node.proposing.lock()).await;
-        for id in voters.into_iter().filter(|&id| id != node.id && node.is_up(id)) {
-            if ask_to_succeed(&node, id).await.is_some() {
-                if until(ELECTION_LIMIT, || follows_another(&node)).await {
-                    tracing::info!("another master has taken the lead");
-                    return;
-                }
-                break;
+        pass_lead(&node).await;
+    }
+}
+
+/// Has another master lead, if this one does and another can.
+pub(crate) async fn pass_lead(node: &Node) {
+    if node.metrics.borrow().state != ServerState::Leader {
+        return;
+    }
+    let successors = successors(node);
+    // A successor needs the whole log, so no more calls are taken, and nothing more is logged.
+    let desk = lock(&node.desk).take();
+    let _turn = timeout(STEP_LIMIT, node.proposing.lock()).await;
+    for id in successors {
+        if ask_to_succeed(node, id).await.is_some() {
+            if until(ELECTION_LIMIT, || follows_another(node)).await {
+                tracing::info!("another master has taken the lead");
+                return;
             }
-        }
-        // It goes on for as long as the process does.
-        if let Some(desk) = desk {
-            lock(&node.desk).get_or_insert(desk);
+            break;
         }
     }
+    // It goes on leading.
+    if let Some(desk) = desk {
+        lock(&node.desk).get_or_insert(desk);
+    }
+}
+
+/// The other voters that are up and have room.
+pub(crate) fn successors(node: &Node) -> Vec<StoreId> {
+    let has_room = |id| node.peers.report(id).is_none_or(|report| !report.condition.is_full);
+    let group = node.metrics.borrow().membership_config.clone();
+    group.voter_ids().filter(|&id| id != node.id && node.is_up(id) && has_room(id)).collect()
 }
 
 fn follows_another(node: &Node) -> bool {
     node.metrics.borrow().current_leader.is_some_and(|leader| leader != node.id)
 }
 
-async fn until(limit: Duration, holds: impl Fn() -> bool) -> bool {
+pub(crate) async fn until(limit: Duration, holds: impl Fn() -> bool) -> bool {
     let began = Instant::now();
     while !holds() && began.elapsed() < limit {
         sleep(POLL).await;

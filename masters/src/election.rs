@@ -5,7 +5,6 @@
 
 use std::{
     convert::Infallible,
-    sync::atomic::Ordering,
     time::{Duration, Instant},
 };
 
@@ -26,6 +25,8 @@ pub const LEASE: Duration = Duration::from_millis(700);
 const TIMEOUT_MS: std::ops::Range<u64> = 900..1200;
 /// A leader that answers probes but sends no heartbeats is waiting for its disk. It gets this long.
 const BUSY_LEADER_GRACE: Duration = Duration::from_secs(5);
+/// A master that is short of room leaves the others this long to find a leader.
+const FULL_MASTER_DELAY: Duration = Duration::from_secs(3);
 const PROBE_LIMIT: Duration = Duration::from_millis(250);
 
 /// The only voter has nobody to wait for.
@@ -56,7 +57,8 @@ pub async fn stand_when_needed(node: &Node) -> Infallible {
                 continue;
             }
         }
-        if group.voter_ids().any(|id| id == node.id) && !node.stopping.load(Ordering::Relaxed) {
+        let is_reluctant = node.space.is_full() && node.silence() < FULL_MASTER_DELAY;
+        if group.voter_ids().any(|id| id == node.id) && node.may_stand() && !is_reluctant {
             let others = group.nodes().filter(|(id, _)| **id != node.id);
             let probes = others.map(|(&id, peer)| async move {
                 let answer =

@@ -60,7 +60,8 @@ fn decide(
         let mine = answers.iter().find(|(_, answer)| answer.as_ref().is_ok_and(|s| s.id == me.id));
         let address = mine.map_or("HOST:PORT", |(address, _)| address);
         return Err(format!(
-            "a cluster exists; to join it, run `cairn master add {} {address}`",
+            "a cluster exists, whose leader takes this master back if it was a member at this \
+             address; to join it otherwise, run `cairn master add {} {address}`",
             me.name
         ));
     }

@@ -17,6 +17,7 @@ use futures_util::future::LocalBoxFuture;
 use openraft::{RaftMetrics, ServerState, SnapshotPolicy};
 use tokio::{
     net::TcpListener,
+    runtime::Handle,
     sync::{Notify, mpsc, oneshot, watch},
 };
 
@@ -25,12 +26,13 @@ use crate::{
     audit::Audit,
     backup::Shelf,
     channels::Channels,
-    codec::{Peer, Raft, StoreId},
-    election, founding,
+    codec::{LogId, Peer, Raft, StoreId},
+    election, founding, metrics,
     peers::{Peers, lock},
     proto,
     raft_callers::RaftCallers,
-    restored, service,
+    rejoin, restored, service,
+    space::{self, Space},
     store::{Machine, Reset, SharedState, Store, StoreError},
     term,
     vouching::Vouching,
@@ -76,9 +78,22 @@ pub enum Error {
     Raft(String),
     #[error("the master's gRPC service failed: {0}")]
     Service(tonic::transport::Error),
-    /// It is no failure: the master is to be started again at once.
+    /// It is no failure: the master is to be opened again at once.
     #[error("the master sets its store aside, and starts again")]
     Restart,
+}
+
+impl Error {
+    /// Whether it passes once the file system has room.
+    pub fn is_lack_of_room(&self) -> bool {
+        matches!(self, Self::Store { cause: StoreError::Full, .. })
+    }
+
+    /// Whether the configuration or the program does not go with the directory.
+    pub fn is_mismatch(&self) -> bool {
+        use StoreError::{Foreign, InUse, Owner, Version};
+        matches!(self, Self::Store { cause: Foreign | InUse | Owner(_) | Version(_), .. })
+    }
 }
 
 /// A master whose store is open.
@@ -86,7 +101,6 @@ pub struct Master {
     config: Config,
     store: Store,
     machine: Machine,
-    control: Control,
 }
 
 impl Master {
@@ -99,24 +113,30 @@ impl Master {
         let store = Store::open(&config.directory, &config.name).map_err(failed)?;
         let mut machine = Machine::load(store.clone()).map_err(failed)?;
         machine.snapshot_after_entries = config.snapshot_after_entries;
-        Ok(Self { config, store, machine, control: Control::default() })
-    }
-
-    /// What the process around it can ask of this master while it runs.
-    pub fn control(&self) -> Control {
-        self.control.clone()
+        Ok(Self { config, store, machine })
     }
 
     /// Serves, with `guard`'s credential, until something fails. Whatever a master has acknowledged
-    /// is on disk, so to stop one it is enough to drop its runtime.
+    /// is on disk, so to stop one it is enough to drop its runtime. Only that frees its directory.
     ///
     /// The future is boxed so that Raft and gRPC are compiled once, here, and not in each caller.
-    pub fn run(self, listener: TcpListener, guard: Guard) -> LocalBoxFuture<'static, Error> {
-        Box::pin(self.serve(listener, guard))
+    pub fn run(
+        self,
+        listener: TcpListener,
+        guard: Guard,
+        control: Control,
+    ) -> LocalBoxFuture<'static, Error> {
+        let (store, directory) = (self.store.clone(), self.config.directory.clone());
+        Box::pin(async move {
+            let error = self.serve(listener, guard, control).await;
+            metrics::SERVING.set(0);
+            // Raft passes the store's errors on as mere text.
+            store.failure().map_or(error, |cause| Error::Store { directory, cause })
+        })
     }
 
-    async fn serve(self, listener: TcpListener, guard: Guard) -> Error {
-        let Self { config, store, machine, control } = self;
+    async fn serve(self, listener: TcpListener, guard: Guard, control: Control) -> Error {
+        let Self { config, store, machine } = self;
         let (state, channels) = (machine.state(), Channels::new(guard.clone()));
         let peers = Arc::new(Peers::new(channels, Vouching::new(state.clone())));
         let raft_config = Arc::new(raft_config(&config));
@@ -150,6 +170,11 @@ impl Master {
             stopping: AtomicBool::new(false),
             proposing: tokio::sync::Mutex::new(()),
             shelf: Shelf::default(),
+            control: control.clone(),
+            runtime: Handle::current(),
+            space: Space::default(),
+            forgotten: Mutex::new(None),
+            is_resetting: AtomicBool::new(false),
         });
         control.attach(&node);
         let group = node.raft.with_raft_state(|raft| raft.membership_state.effective().clone());
@@ -174,6 +199,8 @@ impl Master {
             never = elections => match never {},
             never = node.follow_trust() => match never {},
             never = node.take_snapshots() => match never {},
+            never = space::watch(&node) => match never {},
+            never = rejoin::take_members_back(&node) => match never {},
         }
     }
 }
@@ -205,7 +232,7 @@ pub(crate) struct Node {
     pub name: String,
     pub guard: Guard,
     pub audit: Audit,
-    directory: PathBuf,
+    pub directory: PathBuf,
     restart: Notify,
     pub listed: Vec<String>,
     pub raft: Raft,
@@ -226,6 +253,13 @@ pub(crate) struct Node {
     /// Held to log a batch, and so to keep the log from growing while the lead is handed over.
     pub proposing: tokio::sync::Mutex<()>,
     pub shelf: Shelf,
+    control: Control,
+    pub runtime: Handle,
+    pub space: Space,
+    /// The last entry that it acknowledged before its directory was set back.
+    pub forgotten: Mutex<Option<LogId>>,
+    /// Its store is about to be set aside, so it promises nothing more.
+    pub is_resetting: AtomicBool,
 }
 
 impl Node {
@@ -247,8 +281,36 @@ impl Node {
     }
 
     pub fn restart_with(&self, reset: Reset) -> Result<(), StoreError> {
+        reset.request(&self.directory)?;
         self.stopping.store(true, Ordering::Relaxed);
-        reset.request(&self.directory).inspect(|()| self.restart.notify_one())
+        self.is_resetting.store(true, Ordering::Relaxed);
+        self.restart.notify_one();
+        Ok(())
+    }
+
+    /// The last entry that it has, in its log or its snapshot.
+    pub fn last_entry(&self) -> Result<Option<LogId>, StoreError> {
+        Ok(self.store.log_state()?.last_log_id.max(self.state.applied().0))
+    }
+
+    pub fn may_stand(&self) -> bool {
+        let forgotten = *lock(&self.forgotten);
+        !self.stopping.load(Ordering::Relaxed)
+            && (forgotten.is_none() || self.last_entry().is_ok_and(|last| last >= forgotten))
+    }
+
+    pub fn condition(&self) -> proto::Condition {
+        let mut condition = self.space.condition();
+        condition.problems.extend(self.control.problem());
+        condition
+    }
+
+    /// What is wrong with a member, if more is known than that it is down.
+    pub fn problems_of(&self, id: StoreId) -> Vec<String> {
+        match id == self.id {
+            true => self.condition().problems,
+            false => self.peers.problems(id),
+        }
     }
 
     pub fn desk(&self) -> Option<mpsc::Sender<Job>> {

@@ -23,6 +23,10 @@ metrics! {
         "cairn_master_denied_calls_total", "Calls that their credential did not allow.");
     SERVING: IntGauge = register_int_gauge!(
         "cairn_raft_leader", "1 if this master leads, has a quorum and answers calls.");
+    FREE_BYTES: IntGauge = register_int_gauge!(
+        "cairn_master_free_bytes", "Room on the file system of the master's directory.");
+    SPACE_LOW: IntGauge = register_int_gauge!(
+        "cairn_master_space_low", "1 if the master's directory is running out of room.");
     TERM: IntGauge = register_int_gauge!("cairn_raft_term", "The current term.");
     VOTERS: IntGauge = register_int_gauge!("cairn_raft_voters", "Masters that have a vote.");
     LAST_INDEX: IntGauge = register_int_gauge!(

@@ -17,11 +17,11 @@ use openraft::{
         InstallSnapshotResponse, VoteRequest, VoteResponse,
     },
 };
-use tonic::transport::Channel;
+use tonic::{Code, transport::Channel};
 
 use crate::{
     channels::{Channels, cause},
-    codec::{self, Malformed, Membership, Peer, StoreId, Types},
+    codec::{self, LogId, Malformed, Membership, Peer, StoreId, Types, Vote},
     proto::{self, raft_client::RaftClient},
     vouching::Vouching,
 };
@@ -75,6 +75,36 @@ struct Contact {
     answered: Option<Instant>,
     failing: bool,
     report: Option<Report>,
+    /// The last entry that it has acknowledged, and the vote under which this master then led.
+    acknowledged: Option<(Vote, LogId)>,
+    /// When the last append that it accepted this master's lead for was sent.
+    followed: Option<Instant>,
+    /// Why it runs but takes no part, and since when.
+    absence: Option<(Absence, Instant)>,
+    /// The store that it is told to set aside.
+    discard: StoreId,
+}
+
+/// Why a master that answers takes no part in the group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Absence {
+    /// Its store cannot be used, for this reason.
+    Failed(String),
+    /// The master at its address has another store.
+    OtherStore,
+    /// It lacks entries that it has acknowledged.
+    SetBack,
+}
+
+impl Absence {
+    fn of(status: &tonic::Status) -> Option<Self> {
+        match status.code() {
+            Code::Aborted => Some(Self::Failed(status.message().to_owned())),
+            Code::FailedPrecondition => Some(Self::OtherStore),
+            Code::DataLoss => Some(Self::SetBack),
+            _ => None,
+        }
+    }
 }
 
 /// What a follower says of itself when it answers the leader.
@@ -84,6 +114,7 @@ pub struct Report {
     /// Where it serves its metrics.
     pub metrics: String,
     pub store_level: Level,
+    pub condition: proto::Condition,
 }
 
 impl Peers {
@@ -132,6 +163,44 @@ impl Peers {
     pub fn is_up(&self, id: StoreId) -> bool {
         self.silence(id).is_some_and(|silence| silence < UP_WITHIN)
     }
+
+    pub fn absence(&self, id: StoreId) -> Option<(Absence, Instant)> {
+        lock(&self.contacts).get(&id)?.absence.clone()
+    }
+
+    /// Whether it has accepted an append that was sent after `time`.
+    pub fn has_followed_since(&self, id: StoreId, time: Instant) -> bool {
+        lock(&self.contacts).get(&id).is_some_and(|contact| contact.followed > Some(time))
+    }
+
+    /// Tells the master at the address of the member `id` to set `store` aside.
+    pub fn order_discard(&self, id: StoreId, store: StoreId) {
+        lock(&self.contacts).entry(id).or_default().discard = store;
+    }
+
+    /// Lets a member that was set back have its entries again.
+    pub fn forget_acknowledged(&self, id: StoreId) {
+        let mut contacts = lock(&self.contacts);
+        let contact = contacts.entry(id).or_default();
+        (contact.acknowledged, contact.absence, contact.discard) = (None, None, 0);
+    }
+
+    /// In words that follow its name.
+    pub fn problems(&self, id: StoreId) -> Vec<String> {
+        let lost = |what| {
+            format!(
+                "runs, but {what}; it rejoins by itself, or else empty its directory and run \
+                 `cairn master add`"
+            )
+        };
+        match self.absence(id) {
+            Some((Absence::Failed(reason), _)) => vec![format!("has stopped: {reason}")],
+            Some((Absence::OtherStore, _)) => vec![lost("not with the directory that it had")],
+            Some((Absence::SetBack, _)) => vec![lost("with an earlier copy of its directory")],
+            None if self.is_up(id) => self.report(id).map_or(vec![], |it| it.condition.problems),
+            None => Vec::new(),
+        }
+    }
 }
 
 impl RaftNetworkFactory<Types> for Arc<Peers> {
@@ -154,6 +223,28 @@ type LinkResult<T, E = Infallible> = Result<T, RPCError<StoreId, Peer, RaftError
 impl Link {
     fn client(&self) -> Result<RaftClient<Channel>, tonic::Status> {
         self.peers.channels.get(&self.peers.address(self.target, &self.peer)).map(RaftClient::new)
+    }
+
+    fn expectation(&self, vote: Vote) -> Option<proto::Expectation> {
+        let contacts = lock(&self.peers.contacts);
+        let contact = contacts.get(&self.target)?;
+        let acknowledged = contact.acknowledged.filter(|(then, _)| *then == vote);
+        let acknowledged = acknowledged.map(|(_, entry)| entry.into());
+        Some(proto::Expectation { acknowledged, discard: contact.discard })
+    }
+
+    /// Notes why the master refuses a leader's message, if it does.
+    fn note_absence<T>(&self, result: Result<T, tonic::Status>) -> Result<T, tonic::Status> {
+        let absence = result.as_ref().err().and_then(Absence::of);
+        let mut contacts = lock(&self.peers.contacts);
+        let contact = contacts.entry(self.target).or_default();
+        if contact.absence.as_ref().map(|(known, _)| known) != absence.as_ref() {
+            // A new reason is logged, and an order that was given for the old one lapses.
+            contact.failing &= absence.is_none();
+            contact.discard = 0;
+            contact.absence = absence.map(|absence| (absence, Instant::now()));
+        }
+        result
     }
 
     /// Notes whether the master answered, and logs when that changes.
@@ -183,6 +274,8 @@ impl RaftNetwork<Types> for Link {
         _: RPCOption,
     ) -> LinkResult<AppendEntriesResponse<StoreId>> {
         use proto::append_reply::Result as Reply;
+        let last = rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id);
+        let (vote, sent) = (rpc.vote, Instant::now());
         let request = proto::AppendRequest {
             target: self.target,
             vote: Some(rpc.vote.into()),
@@ -190,13 +283,25 @@ impl RaftNetwork<Types> for Link {
             entries: rpc.entries.into_iter().map(Into::into).collect(),
             committed: rpc.leader_commit.map(Into::into),
             vouched: self.peers.vouching.applied(),
+            expected: self.expectation(vote),
         };
         let call = async {
             let reply = self.client()?.append(request).await?.into_inner();
-            lock(&self.peers.contacts).entry(self.target).or_default().report = Some(Report {
+            let mut contacts = lock(&self.peers.contacts);
+            let contact = contacts.entry(self.target).or_default();
+            if !matches!(reply.result, Some(Reply::HigherVote(_))) {
+                contact.followed = contact.followed.max(Some(sent));
+            }
+            if let (Some(Reply::Success(_)), Some(last)) = (&reply.result, last)
+                && contact.acknowledged.is_none_or(|before| before < (vote, last))
+            {
+                contact.acknowledged = Some((vote, last));
+            }
+            contact.report = Some(Report {
                 release: reply.release.unwrap_or_else(pb::Release::first),
                 metrics: reply.metrics,
                 store_level: Level::from_field(reply.store_level),
+                condition: reply.condition.unwrap_or_default(),
             });
             Ok(match reply.result.ok_or(Malformed("result"))? {
                 Reply::Success(_) => AppendEntriesResponse::Success,
@@ -207,7 +312,7 @@ impl RaftNetwork<Types> for Link {
                 Reply::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
             })
         };
-        Ok(self.settle(call.await)?)
+        Ok(self.settle(self.note_absence(call.await))?)
     }
 
     async fn install_snapshot(
@@ -222,6 +327,7 @@ impl RaftNetwork<Types> for Link {
             offset: rpc.offset,
             data: rpc.data,
             done: rpc.done,
+            expected: self.expectation(rpc.vote),
         };
         // After a few failures of one piece openraft starts again from the first, which also serves
         // a master that restarted in the middle.
@@ -229,7 +335,7 @@ impl RaftNetwork<Types> for Link {
             let vote = self.client()?.install(request).await?.into_inner().into();
             Ok(InstallSnapshotResponse { vote })
         };
-        Ok(self.settle(call.await)?)
+        Ok(self.settle(self.note_absence(call.await))?)
     }
 
     async fn vote(

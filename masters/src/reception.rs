@@ -12,6 +12,7 @@ use std::{
 };
 
 use cairn_security::{Census, Counted, CredentialId, Guard, Principal, Role, Service};
+use futures_util::{Stream, stream};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpListener, TcpStream},
@@ -28,7 +29,7 @@ use tonic::{
 };
 use tower::ServiceExt;
 
-use crate::{master::Node, metrics, peers::lock};
+use crate::{master::Node, metrics, peers::lock, store::SharedState};
 
 /// One more closes the oldest, so that silent peers cannot keep the others out.
 const HANDSHAKES_MAX: usize = 256;
@@ -58,21 +59,33 @@ pub struct Connection {
 }
 
 struct Reception {
-    node: Arc<Node>,
+    guard: Guard,
+    state: SharedState,
     door: mpsc::Sender<Connection>,
     connections: Census,
     guests: Census,
     warned: Mutex<Option<Instant>>,
 }
 
-/// Passes on the connections whose handshake succeeds.
-pub async fn accept_all(
-    node: Arc<Node>,
+/// The connections whose handshake succeeds, and the future that accepts them.
+pub fn connections(
+    guard: Guard,
+    state: SharedState,
+    listener: TcpListener,
+) -> (impl Stream<Item = Result<Connection, Infallible>>, impl Future<Output = Infallible>) {
+    let (door, mut arrivals) = mpsc::channel(16);
+    let stream = stream::poll_fn(move |cx| arrivals.poll_recv(cx).map(|it| it.map(Ok)));
+    (stream, accept_all(guard, state, listener, door))
+}
+
+async fn accept_all(
+    guard: Guard,
+    state: SharedState,
     listener: TcpListener,
     door: mpsc::Sender<Connection>,
 ) -> Infallible {
     let (connections, guests, warned) = Default::default();
-    let reception = Arc::new(Reception { node, door, connections, guests, warned });
+    let reception = Arc::new(Reception { guard, state, door, connections, guests, warned });
     let mut handshakes = VecDeque::<JoinHandle<()>>::new();
     loop {
         match listener.accept().await {
@@ -117,11 +130,11 @@ impl Reception {
         stream.set_nodelay(true)?;
         // Until it speaks, a connection costs no buffers.
         stream.peek(&mut [0]).await?;
-        let config = self.node.guard.server_config(Service::Grpc).ok_or(io::ErrorKind::Other)?;
+        let config = self.guard.server_config(Service::Grpc).ok_or(io::ErrorKind::Other)?;
         let stream = TlsAcceptor::from(config).accept(stream).await?;
         let principal = Arc::new(Guard::peer_of(stream.get_ref().1));
         let limit = match principal.role {
-            _ if self.node.state.read().is_revoked(principal.id) => REVOKED_CONNECTIONS_MAX,
+            _ if self.state.read().is_revoked(principal.id) => REVOKED_CONNECTIONS_MAX,
             Role::Node => NODE_CONNECTIONS_MAX,
             _ => CONNECTIONS_MAX,
         };
@@ -275,8 +288,9 @@ mod tests {
             let mut client = RaftClient::new(Channels::new(guard).get(&address).unwrap());
             client.vote(crate::proto::VoteRequest::default()).await.unwrap_err().code()
         };
+        let master = Master::open(config).unwrap();
         let codes = tokio::select! {
-            error = Master::open(config).unwrap().run(listener, node.clone()) => panic!("{error}"),
+            error = master.run(listener, node.clone(), <_>::default()) => panic!("{error}"),
             codes = async { [vote(admin).await, vote(storage).await, vote(node.clone()).await] } => codes,
         };
         // The master's gets as far as the check of whom it is meant for.

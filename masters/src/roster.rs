@@ -4,7 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use cairn_protocol::pb::{self, request::Body};
 
-use crate::master::Node;
+use crate::{
+    codec::{Peer, StoreId},
+    master::Node,
+};
 
 /// The port of `address`, if it listens on every interface and so names no host.
 fn port_of_any(address: &str) -> Option<u16> {
@@ -27,8 +30,36 @@ pub fn locate_metrics(request: &mut pb::Request, caller: IpAddr) {
     }
 }
 
-/// Adds the metrics' address of each master that has no other role.
+fn members(node: &Node) -> Vec<pb::MasterStatus> {
+    let raft = node.metrics.borrow().clone();
+    let describe = |(&id, peer): (&StoreId, &Peer)| {
+        let (version, condition) = match id == node.id {
+            true => Some((cairn_protocol::VERSION.to_owned(), node.condition())),
+            false => node.peers.report(id).map(|it| (it.release.version, it.condition)),
+        }
+        .unwrap_or_default();
+        let (up, matched) =
+            (node.is_up(id), raft.replication.as_ref().and_then(|it| *it.get(&id)?));
+        pb::MasterStatus {
+            name: peer.name.clone(),
+            address: node.peers.address(id, peer),
+            votes: raft.membership_config.voter_ids().any(|voter| voter == id),
+            up,
+            version,
+            entries_behind: (raft.last_log_index.zip(matched))
+                .map(|(last, matched)| last.saturating_sub(matched.index)),
+            free_bytes: condition.free_bytes.filter(|_| up),
+            problems: node.problems_of(id),
+        }
+    };
+    let mut members: Vec<_> = raft.membership_config.nodes().map(describe).collect();
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    members
+}
+
+/// Adds the group's members, and the metrics' address of each that has no other role.
 pub fn describe_masters(node: &Node, status: &mut pb::Status) {
+    status.masters = members(node);
     let group = node.metrics.borrow().membership_config.clone();
     for (&id, peer) in group.nodes() {
         let is_it = |entry: &&mut pb::NodeStatus| entry.name == peer.name && entry.roles.len() == 1;

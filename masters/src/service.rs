@@ -1,7 +1,6 @@
 //! The gRPC services on a master's port.
 
 use std::{
-    convert::Infallible,
     sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
@@ -12,10 +11,7 @@ use cairn_security::{Census, Role};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, VoteRequest,
 };
-use tokio::{
-    net::TcpListener,
-    sync::{mpsc, oneshot},
-};
+use tokio::{net::TcpListener, sync::oneshot};
 use tonic::{Request, Response, Status, transport::Server};
 
 use crate::{
@@ -33,7 +29,7 @@ use crate::{
         raft_server::{Raft, RaftServer},
     },
     reception::{self, Caller, Screened},
-    regroup, roster,
+    regroup, roster, space,
     store::Reset,
 };
 
@@ -48,10 +44,8 @@ const RECORD_LEVEL_LIMIT: Duration = Duration::from_secs(5);
 struct Api(Arc<Node>);
 
 pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Error {
-    let (door, mut arrivals) = mpsc::channel(16);
-    let connections = futures_util::stream::poll_fn(move |cx| {
-        arrivals.poll_recv(cx).map(|connection| connection.map(Ok::<_, Infallible>))
-    });
+    let (connections, accepting) =
+        reception::connections(node.guard.clone(), node.state.clone(), listener);
     let api = |bytes| MastersServer::new(Api(node.clone())).max_decoding_message_size(bytes);
     let served = Server::builder()
         .max_concurrent_streams(CALLS_PER_CONNECTION)
@@ -80,7 +74,7 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Error {
         .serve_with_incoming(connections);
     tokio::select! {
         served = served => Error::Service(served.expect_err("connections never run out")),
-        never = reception::accept_all(node, listener, door) => match never {},
+        never = accepting => match never {},
     }
 }
 
@@ -114,9 +108,15 @@ impl Node {
             return self.answer(&caller, request).await;
         }
         let entry = Entry::new(&caller, body);
-        self.audit.begin(&entry).await.map_err(|error| {
-            failure(Code::Unavailable, format!("{} cannot write its audit log: {error}", self.name))
-        })?;
+        if let Err(error) = self.audit.begin(&entry).await {
+            space::after_failed_write(self).await;
+            self.desk().ok_or_else(|| redirection(self))?;
+            let message = format!(
+                "{} cannot write its audit log: {error}; make room in its directory, or repair that",
+                self.name
+            );
+            return Err(failure(Code::Unavailable, message));
+        }
         let reply = self.answer(&caller, request).await;
         let failure = match &reply {
             Err(failure) | Ok(pb::Reply { body: Some(pb::reply::Body::Failure(failure)), .. }) => {
@@ -200,11 +200,13 @@ impl Node {
 
     /// Checks that a message is meant for this master's store, and notes a leader's sign of life.
     fn admit(&self, target: StoreId, vote: Option<proto::Ballot>) -> Result<Vote, Status> {
+        if self.is_resetting.load(Ordering::Relaxed) {
+            return Err(unavailable("this master is setting its store aside"));
+        }
         if target != self.id {
             *lock(&self.mistaken_at) = Some(Instant::now());
             return Err(Status::failed_precondition(format!(
-                "the directory of {} is not the one that joined the group; replace the member \
-                 with `cairn master add`",
+                "the directory of {} is not the one that joined the group",
                 self.name
             )));
         }
@@ -216,7 +218,7 @@ impl Node {
     }
 }
 
-fn unavailable(error: impl ToString) -> Status {
+pub fn unavailable(error: impl ToString) -> Status {
     Status::unavailable(error.to_string())
 }
 
@@ -264,6 +266,7 @@ impl Raft for Node {
         use proto::append_reply::{Partial, Result as Reply};
         self.check_raft_caller(&request)?;
         let request = request.into_inner();
+        self.discard_if_told(request.vote, request.expected)?;
         let rpc = AppendEntriesRequest::<codec::Types> {
             vote: self.admit(request.target, request.vote)?,
             prev_log_id: request.previous.map(Into::into),
@@ -274,6 +277,7 @@ impl Raft for Node {
                 .collect::<Result<_, _>>()?,
             leader_commit: request.committed.map(Into::into),
         };
+        self.check_acknowledged(rpc.vote, request.expected)?;
         let logged = rpc.entries.iter().map(|entry| entry.log_id);
         let logged = logged.chain(rpc.prev_log_id).chain(rpc.leader_commit);
         self.check_history(rpc.vote, logged, request.vouched)?;
@@ -298,6 +302,7 @@ impl Raft for Node {
             metrics: self.metrics_address.clone(),
             release: Some(pb::Release::current()),
             store_level: self.store.level().into(),
+            condition: Some(self.condition()),
         }))
     }
 
@@ -308,7 +313,7 @@ impl Raft for Node {
         self.check_raft_caller(&request)?;
         let request = request.into_inner();
         let vote = self.admit(request.target, request.vote)?;
-        if self.stopping.load(Ordering::Relaxed) || vote != self.metrics.borrow().vote {
+        if !self.may_stand() || self.space.is_full() || vote != self.metrics.borrow().vote {
             return Err(Status::failed_precondition("this master cannot take over"));
         }
         metrics::ELECTIONS.inc();
@@ -333,6 +338,9 @@ impl Raft for Node {
             )));
         }
         let rpc = VoteRequest::new(vote, request.last_log.map(Into::into));
+        if rpc.last_log_id < *lock(&self.forgotten) {
+            return Err(unavailable("the candidate lacks entries that this master once had"));
+        }
         let reply = self.raft.vote(rpc).await.map_err(unavailable)?;
         if reply.vote_granted {
             // Give the candidate time to win before standing against it.
@@ -351,6 +359,7 @@ impl Raft for Node {
     ) -> Result<Response<proto::Ballot>, Status> {
         self.check_raft_caller(&request)?;
         let request = request.into_inner();
+        self.discard_if_told(request.vote, request.expected)?;
         let rpc = InstallSnapshotRequest::<codec::Types> {
             vote: self.admit(request.target, request.vote)?,
             meta: request.meta.ok_or(Malformed("snapshot's description"))?.try_into()?,
@@ -358,6 +367,7 @@ impl Raft for Node {
             data: request.data,
             done: request.done,
         };
+        self.check_acknowledged(rpc.vote, request.expected)?;
         self.check_history(rpc.vote, rpc.meta.last_log_id.into_iter(), None)?;
         let reply = self.raft.install_snapshot(rpc).await.map_err(unavailable)?;
         Ok(Response::new(reply.vote.into()))

@@ -79,7 +79,7 @@ impl Group {
                     }
                 };
                 tokio::select! {
-                    error = Master::open(config).unwrap().run(listener, guard) => panic!("{error}"),
+                    error = Master::open(config).unwrap().run(listener, guard, <_>::default()) => panic!("{error}"),
                     () = obey => {}
                 }
             });

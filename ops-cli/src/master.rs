@@ -2,14 +2,17 @@
 
 use anyhow::Result;
 use cairn_protocol::pb;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::console::Console;
 use crate::parse;
+use crate::render::{bullets, size, table};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum MasterCommand {
+    /// List the masters, and say which one leads
+    List,
     /// Make a running, empty master a member
     Add {
         #[arg(value_parser = parse::node_name)]
@@ -26,13 +29,94 @@ pub enum MasterCommand {
 
 pub(crate) fn run(command: MasterCommand, cluster: &Cluster, console: Console) -> Result<()> {
     match command {
+        MasterCommand::List => {
+            let status = cluster.call(pb::GetStatus {})?;
+            let (masters, leader) = (members(&status), &status.master_leader);
+            let report = masters.iter().map(|master| to_json(master, leader)).collect();
+            console.report(report, to_text(&masters, leader))
+        }
         MasterCommand::Add { name, address } => {
-            cluster.call(pb::AddMaster { name: name.clone(), address })?;
-            console.report(json!({ "added": name }), format!("Added master {name}."))
+            cluster.call(pb::AddMaster { name: name.clone(), address: address.clone() })?;
+            let text = format!(
+                "Added master {name}. See that `masters` in every configuration has {address}."
+            );
+            console.report(json!({ "added": name }), text)
         }
         MasterCommand::Remove { name } => {
+            let before = cluster.call(pb::GetStatus {})?;
             cluster.call(pb::RemoveMaster { name: name.clone() })?;
-            console.report(json!({ "removed": name }), format!("Removed master {name}."))
+            let text = format!("Removed master {name}. {}", after_removal(&before, &name));
+            console.report(json!({ "removed": name }), text)
         }
+    }
+}
+
+/// A leader of release 0.1.0 lists them only among the nodes.
+fn members(status: &pb::Status) -> Vec<pb::MasterStatus> {
+    if !status.masters.is_empty() {
+        return status.masters.clone();
+    }
+    let nodes = status.nodes.iter().filter(|node| node.roles.iter().any(|role| role == "master"));
+    let describe = |node: &pb::NodeStatus| pb::MasterStatus {
+        name: node.name.clone(),
+        address: if node.roles.len() == 1 { node.address.clone() } else { String::new() },
+        votes: true,
+        up: node.up,
+        version: node.version.clone(),
+        ..Default::default()
+    };
+    nodes.map(describe).collect()
+}
+
+fn after_removal(before: &pb::Status, name: &str) -> String {
+    let step = match before.nodes.iter().any(|node| node.name == name && node.roles.len() > 1) {
+        true => "Its other roles go on: take `[master]` out of its configuration, and restart it.",
+        false => "Stop it, if it runs.",
+    };
+    format!("{step} Then delete its master's directory, and its address from every `masters` list.")
+}
+
+fn state(master: &pb::MasterStatus, leader: &str) -> &'static str {
+    match master {
+        pb::MasterStatus { up: false, problems, .. } if !problems.is_empty() => "failed",
+        pb::MasterStatus { up: false, .. } => "down",
+        pb::MasterStatus { votes: false, .. } => "joining",
+        _ if master.name == leader => "leader",
+        _ => "follower",
+    }
+}
+
+fn sentences(master: &pb::MasterStatus) -> impl Iterator<Item = String> {
+    master.problems.iter().map(|problem| format!("Master {} {problem}.", master.name))
+}
+
+fn to_json(master: &pb::MasterStatus, leader: &str) -> Value {
+    json!({
+        "name": master.name,
+        "address": master.address,
+        "state": state(master, leader),
+        "up": master.up,
+        "version": master.version,
+        "entries_behind": master.entries_behind,
+        "free_bytes": master.free_bytes,
+        "problems": sentences(master).collect::<Value>(),
+    })
+}
+
+fn to_text(masters: &[pb::MasterStatus], leader: &str) -> String {
+    let rows = masters.iter().map(|master| {
+        [
+            master.name.clone(),
+            state(master, leader).to_owned(),
+            master.address.clone(),
+            master.version.clone(),
+            master.entries_behind.map(|entries| entries.to_string()).unwrap_or_default(),
+            master.free_bytes.map(size).unwrap_or_default(),
+        ]
+    });
+    let text = table(["NAME", "STATE", "ADDRESS", "RELEASE", ">BEHIND", ">FREE"], rows);
+    match masters.iter().flat_map(sentences).collect::<Vec<_>>().as_slice() {
+        [] => text,
+        problems => format!("{text}\nProblems:\n{}", bullets(problems)),
     }
 }

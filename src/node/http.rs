@@ -1,11 +1,11 @@
 //! A process's HTTP port: `/metrics`, `/health`, `/ready`, and on a master `/targets`.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     convert::Infallible,
     io::ErrorKind,
     net::SocketAddr,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -18,7 +18,7 @@ use axum::{
     routing::get,
 };
 use cairn_reactor::{Handle, net::BindError};
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::{
     net::{TcpListener, TcpSocket},
@@ -51,7 +51,9 @@ pub enum Phase {
 #[derive(Default)]
 pub struct Vitals {
     phase: Mutex<Phase>,
-    threads: OnceLock<Vec<Handle>>,
+    threads: Mutex<Vec<Handle>>,
+    /// The roles that have failed.
+    failures: Mutex<BTreeSet<&'static str>>,
     /// Present on a master.
     overview: Option<Arc<Overview>>,
     /// Present on a ChunkServer.
@@ -67,23 +69,46 @@ impl Vitals {
         Self {
             phase: Mutex::default(),
             threads: threads.to_vec().into(),
+            failures: Mutex::default(),
             overview: overview.map(Arc::new),
             repair,
         }
     }
 
-    /// For a process whose reactors start later than its port.
+    /// For a process whose reactors start later than its port, or end sooner.
     pub fn watch(&self, threads: &[Handle]) {
-        self.threads.get_or_init(|| threads.to_vec());
+        *lock(&self.threads) = threads.to_vec();
+    }
+
+    /// Ends once every reactor and the master's thread have responded.
+    pub async fn roll_call(&self) {
+        let threads = lock(&self.threads).clone();
+        // One that has been stopped on purpose answers with an error.
+        join_all(threads.iter().map(|thread| thread.spawn(async || ()))).await;
+        if let Some(overview) = &self.overview {
+            overview.master.ping().await;
+        }
     }
 
     pub fn phase(&self) -> Phase {
-        *self.phase.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.phase)
     }
 
     pub fn enter(&self, phase: Phase) {
-        *self.phase.lock().unwrap_or_else(PoisonError::into_inner) = phase;
+        *lock(&self.phase) = phase;
     }
+
+    pub fn set_failed(&self, role: &'static str, has_failed: bool) {
+        metrics::ROLE_FAILED.with_label_values(&[role]).set(has_failed.into());
+        match has_failed {
+            true => lock(&self.failures).insert(role),
+            false => lock(&self.failures).remove(role),
+        };
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 type Shared = State<Arc<Vitals>>;
@@ -98,15 +123,17 @@ async fn scrape(State(vitals): Shared) -> Response {
 
 /// It fails only for what a restart of this process could mend.
 async fn health(State(vitals): Shared) -> (StatusCode, &'static str) {
-    let threads = vitals.threads.get().into_iter().flatten();
-    let answers = try_join_all(threads.map(|thread| thread.spawn(async || ())));
-    match timeout(THREAD_PATIENCE, answers).await {
-        Ok(Ok(_)) => (StatusCode::OK, "alive\n"),
-        _ => (StatusCode::SERVICE_UNAVAILABLE, "a reactor thread does not answer\n"),
+    match timeout(THREAD_PATIENCE, vitals.roll_call()).await {
+        Ok(()) => (StatusCode::OK, "alive\n"),
+        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "a thread does not answer\n"),
     }
 }
 
-async fn ready(State(vitals): Shared, RawQuery(query): RawQuery) -> (StatusCode, &'static str) {
+async fn ready(State(vitals): Shared, RawQuery(query): RawQuery) -> (StatusCode, String) {
+    // The port is open to anybody, so the cause stays in the log and the status.
+    if let Some(role) = lock(&vitals.failures).first() {
+        return (StatusCode::SERVICE_UNAVAILABLE, format!("the {role} has failed\n"));
+    }
     let asks_for_repair =
         query.iter().flat_map(|it| it.split(['&', '='])).any(|it| it == "repaired");
     let obstacle = match &vitals.repair {
@@ -122,10 +149,10 @@ async fn ready(State(vitals): Shared, RawQuery(query): RawQuery) -> (StatusCode,
         Phase::Serving if is_adrift => "this master knows no leader\n",
         Phase::Serving => match obstacle {
             Some(obstacle) => obstacle,
-            None => return (StatusCode::OK, "ready\n"),
+            None => return (StatusCode::OK, "ready\n".to_owned()),
         },
     };
-    (StatusCode::SERVICE_UNAVAILABLE, why_not)
+    (StatusCode::SERVICE_UNAVAILABLE, why_not.to_owned())
 }
 
 async fn targets(State(vitals): Shared) -> Response {

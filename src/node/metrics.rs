@@ -1,13 +1,19 @@
 //! The metrics of the process itself.
 
-use std::{fs, time::SystemTime};
+use std::{fs, sync::LazyLock, time::SystemTime};
 
-use prometheus::{TextEncoder, register_gauge, register_int_gauge_vec};
+use prometheus::{IntGaugeVec, TextEncoder, register_gauge, register_int_gauge_vec};
 
 /// The unit of CPU time in `/proc`, whatever the kernel's own tick.
 const TICKS_PER_SECOND: f64 = 100.0;
 
+pub static ROLE_FAILED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    let help = "1 while a role has failed in a process that goes on.";
+    register_int_gauge_vec!("cairn_role_failed", help, &["role"]).expect("the name is unique")
+});
+
 pub fn register(name: &str, roles: &[&str]) -> prometheus::Result<()> {
+    roles.iter().for_each(|&role| drop(ROLE_FAILED.with_label_values(&[role])));
     let labels = ["version", "node", "roles"];
     register_int_gauge_vec!(
         "cairn_build_info",

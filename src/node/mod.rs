@@ -1,12 +1,14 @@
 //! `cairn node`: one daemon, with any set of roles.
 //!
-//! The main thread runs tokio, for the master, calls to the masters, metrics and signals. The other
-//! roles share the reactor threads.
+//! The main thread runs tokio, for calls to the masters, metrics and signals. A master has a thread
+//! of its own, and the other roles share the reactor threads. Either side goes on if the other
+//! fails, and the process ends once both have.
 
 mod check;
 mod data;
 pub mod herald;
 pub mod http;
+mod master;
 mod metrics;
 pub mod overview;
 mod reload;
@@ -20,13 +22,16 @@ use std::{
     fs::File,
     future::pending,
     path::Path,
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use cairn_masters::{Control, Master};
+use cairn_masters::Control;
 use cairn_protocol::control::{Code, Masters};
 use cairn_reactor::{IoDriver, Runtime};
 use cairn_security::{ALL_VOLUMES, Access, Role};
@@ -41,6 +46,7 @@ pub use self::{
 use self::{
     herald::Herald,
     http::{Phase, Vitals, listen},
+    master::MasterThread,
     overview::Overview,
     reload::Successor,
     repair::RepairCheck,
@@ -49,7 +55,8 @@ use self::{
 };
 use crate::{
     config::{Config, Daemon},
-    process, spdk,
+    process::{self, systemd},
+    spdk,
 };
 
 /// Nothing is lost by leaving abruptly, so a disk that hangs is not waited for.
@@ -61,6 +68,24 @@ enum End {
     /// What it knows of the cluster is void, so it starts again and keeps nothing.
     Restart,
     Reload(Successor, Box<GatewaySockets>),
+}
+
+/// The threads on which the roles run.
+struct Threads {
+    reactors: Option<Runtime>,
+    master: Option<MasterThread>,
+}
+
+impl Threads {
+    /// The disks' last writes finish here, and a master closes its database. Returns false if one
+    /// of them hangs, and so keeps its disk locked.
+    fn stop(self) -> bool {
+        let (done, finished) = mpsc::channel::<()>();
+        let also_done = done.clone();
+        thread::spawn(move || drop((self.master, done)));
+        thread::spawn(move || drop((self.reactors, also_done)));
+        finished.recv_timeout(STOP_LIMIT) != Err(RecvTimeoutError::Timeout)
+    }
 }
 
 fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
@@ -108,6 +133,8 @@ pub fn run(path: &Path) -> Result<()> {
     let _in_use =
         path.is_file().then(|| File::open(path).inspect(|file| drop(file.try_lock_shared())));
     process::log_to_stderr(&config.log, config.json_logs)?;
+    process::queue_stderr()?;
+    systemd::feed_watchdog();
     let mut inherited = reload::inherit()?;
     inherited.listeners.close_unnamed(daemon.gateway.as_ref());
     if daemon.has_data_role() {
@@ -122,38 +149,34 @@ pub fn run(path: &Path) -> Result<()> {
     daemon.fabric.guard.watch().context("cannot start a thread")?;
     let reactors =
         daemon.has_data_role().then(|| Runtime::start_with(&daemon.runtime)).transpose()?;
-    let result = match control.block_on(serve(&daemon, masters, reactors.as_ref(), inherited)) {
-        Ok(end @ (End::Reload(..) | End::Restart)) => {
-            // The disks' last writes finish here. If one hangs, it keeps its disk locked.
-            let (done, finished) = mpsc::channel::<()>();
-            thread::spawn(move || drop((reactors, done)));
-            finished.recv_timeout(STOP_LIMIT).ok();
-            // A master closes its database. Other daemons could only be waiting for a name lookup.
-            control.shutdown_timeout(daemon.master.as_ref().map_or(Duration::ZERO, |_| STOP_LIMIT));
-            return Err(match end {
-                End::Reload(successor, sockets) => successor.start(&daemon, *sockets),
-                _ => reload::restart(&daemon),
-            });
+    let mut threads = Threads { reactors, master: None };
+    let end = control.block_on(serve(&daemon, masters, &mut threads, inherited));
+    systemd::feed_watchdog();
+    let has_stopped = threads.stop();
+    if !has_stopped {
+        tracing::warn!("leaving while I/O is still under way");
+    }
+    match end {
+        Ok(End::Reload(successor, sockets)) => {
+            // It could only be waiting for a name lookup.
+            control.shutdown_timeout(Duration::ZERO);
+            Err(successor.start(&daemon, *sockets))
         }
-        ended => ended.map(drop),
-    };
-
-    let code = i32::from(result.is_err());
-    let last_words = result.as_ref().err().map(|error| format!(", after: {error:#}"));
-    thread::spawn(move || {
-        thread::sleep(STOP_LIMIT);
-        tracing::warn!("leaving while I/O is still under way{}", last_words.unwrap_or_default());
-        std::process::exit(code);
-    });
-    drop(reactors);
-    control.shutdown_timeout(STOP_LIMIT);
-    result
+        Ok(End::Restart) => {
+            control.shutdown_timeout(Duration::ZERO);
+            Err(reload::restart(&daemon))
+        }
+        ended => {
+            control.shutdown_timeout(if has_stopped { STOP_LIMIT } else { Duration::ZERO });
+            ended.map(drop)
+        }
+    }
 }
 
 async fn serve(
     daemon: &Daemon,
     masters: Masters,
-    reactors: Option<&Runtime>,
+    threads: &mut Threads,
     inherited: GatewaySockets,
 ) -> Result<End> {
     let (stops, reloads) = (Signals::new(signals::STOP)?, Signals::new(signals::RELOAD)?);
@@ -166,38 +189,61 @@ async fn serve(
         Some(master) => Some((listen(master.listen).context("`master.listen`")?, master)),
         None => None,
     };
-    let bound = reactors.map(move |reactors| data::bind(daemon, reactors.handles(), inherited));
+    let reactors = threads.reactors.as_ref().map_or(&[][..], Runtime::handles).to_vec();
+    let bound = daemon.has_data_role().then(|| data::bind(daemon, &reactors, inherited));
     let (data, suspender) = OptionFuture::from(bound).await.transpose()?.unzip();
     let metrics = http.local_addr()?;
     let (herald, masters) =
         Herald::new(masters, Some(metrics), daemon.runtime.driver == IoDriver::Portable);
-    let master = match grpc {
-        Some((listener, role)) => {
-            let config = cairn_masters::Config { metrics: Some(metrics), ..role.config.clone() };
-            Some((Master::open(config)?, listener))
-        }
-        None => None,
-    };
-    let control = master.as_ref().map(|(master, _)| master.control());
+    let control = grpc.as_ref().map(|_| Control::default());
     let overview = control.clone().map(|control| Overview::new(control, masters.clone()));
     let repair =
         daemon.chunkserver.as_ref().map(|_| RepairCheck::new(&daemon.name, masters.clone()));
-    let vitals = Arc::new(Vitals::new(reactors.map_or(&[], Runtime::handles), overview, repair));
+    let vitals = Arc::new(Vitals::new(&reactors, overview, repair));
     let http = http::serve(http, &daemon.name, &roles, vitals.clone())?;
+    if let Some(((listener, role), control)) = grpc.zip(control.clone()) {
+        threads.master = Some(MasterThread::start(master::Setup {
+            config: cairn_masters::Config { metrics: Some(metrics), ..role.config.clone() },
+            listener: listener.into_std()?,
+            guard: daemon.fabric.guard.clone(),
+            control,
+            vitals: vitals.clone(),
+        })?);
+    }
 
+    let (has_data_roles, started) = (Cell::new(data.is_some()), Notify::new());
     let master = async {
-        match master {
-            Some((master, listener)) => master.run(listener, daemon.fabric.guard.clone()).await,
+        match &threads.master {
+            Some(master) => master.until_fatal(|| !has_data_roles.get()).await,
             None => pending().await,
         }
     };
-    let started = Notify::new();
     let data = async {
-        if let Some(data) = data {
-            data.start(masters).await?;
+        if let Some(data) = data
+            && let Err(error) = data.start(masters).await
+        {
+            let (Some(control), Some(master)) = (&control, &threads.master) else {
+                return Err(error);
+            };
+            if master.has_failed() {
+                return Err(error);
+            }
+            // They share the reactors and the fabric, and may have started on some threads only.
+            let (reactors, failed) = (threads.reactors.take(), roles_but_master(&roles));
+            vitals.watch(&[]);
+            thread::spawn(move || drop(reactors));
+            has_data_roles.set(false);
+            failed.iter().for_each(|role| vitals.set_failed(role, true));
+            let failed = failed.join(" and ");
+            tracing::error!("the {failed} cannot start, and the master goes on alone: {error:#}");
+            control.report_problem(format!(
+                "runs without its {failed}, which cannot start ({error:#}); correct that, and \
+                 reload or restart the node"
+            ));
+        } else {
+            tracing::info!("started");
         }
         vitals.enter(Phase::Serving);
-        tracing::info!("started");
         started.notify_one();
         pending().await
     };
@@ -230,7 +276,7 @@ async fn serve(
                 }
             };
             tokio::select! {
-                () = hand_over(daemon, control, &herald) => {}
+                () = hand_over(daemon, control.as_ref(), &herald, has_data_roles.get()) => {}
                 () = interrupted => {}
             }
         }
@@ -247,33 +293,39 @@ async fn serve(
         End::Stop
     };
     tokio::select! {
-        error = master => match error {
-            cairn_masters::Error::Restart => Ok(restart(error)),
-            _ => Err(error.into()),
-        },
+        error = master => Err(error),
         result = data => result,
         never = http => match never {},
+        never = systemd::keep_feeding_watchdog(|| vitals.roll_call()) => match never {},
         error = herald.until_disowned() => match error.code() {
-            Some(Code::Superseded) => Ok(restart("the masters have been recovered")),
+            Some(Code::Superseded) => {
+                tracing::warn!("restarting: the masters have been recovered");
+                Ok(End::Restart)
+            }
             _ => Err(error.into()),
         },
         end = end => Ok(end),
     }
 }
 
-fn restart(cause: impl std::fmt::Display) -> End {
-    tracing::warn!("restarting: {cause}");
-    End::Restart
+fn roles_but_master(roles: &[&'static str]) -> Vec<&'static str> {
+    roles.iter().copied().filter(|&role| role != master::ROLE).collect()
 }
 
 /// The lead goes first, so that one leader sees the rest through.
-async fn hand_over(daemon: &Daemon, master: Option<Control>, herald: &Herald) {
+async fn hand_over(
+    daemon: &Daemon,
+    master: Option<&Control>,
+    herald: &Herald,
+    has_data_roles: bool,
+) {
     tracing::info!("handing over before stopping; SIGINT cuts that short");
     let handed_over = async {
         if let Some(master) = master {
             master.retire().await;
         }
-        herald.depart(daemon.blockserver.is_some(), daemon.chunkserver.is_some()).await
+        !has_data_roles
+            || herald.depart(daemon.blockserver.is_some(), daemon.chunkserver.is_some()).await
     };
     match tokio::time::timeout(daemon.hand_over_limit, handed_over).await {
         Ok(true) => tracing::info!("handed over what others could take"),

@@ -32,6 +32,8 @@ mod restoring;
 mod scale;
 mod security;
 mod service;
+mod sick_masters;
+mod sick_processes;
 mod snapshots;
 mod space;
 mod tenants;

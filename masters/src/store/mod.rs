@@ -1,8 +1,9 @@
 //! A master's directory: one redb file with its identity, vote, log and newest snapshot.
 //!
-//! Each value in the tables `log`, `snapshot` and `records` ends in its CRC32C, since redb verifies
-//! its own checksums only when it recovers from a crash.
+//! redb verifies its checksums only when the file is opened, so [`file`] checks what is read later.
+//! Each value in the tables `log`, `snapshot` and `records` also ends in its CRC32C.
 
+mod file;
 mod image;
 mod log;
 mod machine;
@@ -13,7 +14,7 @@ mod tests;
 
 use std::{
     fs::{self, File, TryLockError},
-    io,
+    io::{self, ErrorKind},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{
@@ -29,6 +30,7 @@ use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTran
 pub use reset::Reset;
 use tokio::sync::{Notify, watch};
 
+use self::file::{CheckedFile, FirstError};
 use crate::{codec::StoreId, metrics};
 
 const FILE_NAME: &str = "raft.redb";
@@ -48,8 +50,8 @@ const SNAPSHOT: TableDefinition<u64, &[u8]> = TableDefinition::new("snapshot");
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("{0}")]
-    Io(#[from] io::Error),
-    #[error("{0}")]
+    Io(io::Error),
+    #[error("{FILE_NAME}: {0}; check the disk and the file's owner")]
     Database(Box<redb::Error>),
     #[error("another master is using it; stop that one, or give this one a directory of its own")]
     InUse,
@@ -62,8 +64,13 @@ pub enum StoreError {
     Version(String),
     #[error("it belongs to the master {0:?}; use that name, or an empty directory")]
     Owner(String),
-    #[error("it is damaged ({0}); empty it and add this master to the group again")]
+    #[error(
+        "{FILE_NAME} there is damaged ({0}); move that file away and start this master, which then \
+         gets the metadata from the others, or if they have no quorum from `cairn metadata recover`"
+    )]
     Damaged(String),
+    #[error("its file system is full; make room there")]
+    Full,
     #[error(
         "it has no {FILE_NAME}; use the configuration of a master whose directory has survived"
     )]
@@ -76,12 +83,34 @@ pub enum StoreError {
     Metadata(#[from] cairn_metadata::FormatError),
 }
 
+impl From<io::Error> for StoreError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::Full,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+impl StoreError {
+    /// For an error of the database's own file.
+    fn of_file(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::Full,
+            ErrorKind::InvalidData | ErrorKind::UnexpectedEof => Self::Damaged(error.to_string()),
+            _ => Self::Database(Box::new(error.into())),
+        }
+    }
+}
+
 macro_rules! from_redb {
     ($($error:ident),*) => {$(
         impl From<redb::$error> for StoreError {
             fn from(error: redb::$error) -> Self {
                 match error.into() {
                     redb::Error::Corrupted(cause) => Self::Damaged(cause),
+                    redb::Error::Io(error) => Self::of_file(error),
+                    error @ redb::Error::UpgradeRequired(_) => Self::Damaged(error.to_string()),
                     error => Self::Database(Box::new(error)),
                 }
             }
@@ -107,6 +136,7 @@ pub struct Store(Arc<Inner>);
 
 struct Inner {
     database: Database,
+    file_error: FirstError,
     id: StoreId,
     level: KnownLevel,
     /// The last index in the snapshot that is on disk.
@@ -130,12 +160,18 @@ impl Store {
         if !path.try_exists()? {
             create(&path, owner, fastrand::u64(1..), Level::FIRST, |_| Ok(()))?;
         }
-        let database = Database::builder().set_cache_size(CACHE_BYTES).open(&path)?;
+        let (file, file_error) = CheckedFile::open(&path).map_err(StoreError::of_file)?;
+        // Without the check, redb trusts a file that was closed in order, and panics on damage.
+        let database = Database::builder()
+            .set_cache_size(CACHE_BYTES)
+            .set_check_integrity_on_open(true)
+            .create_with_backend(file)?;
         let (id, found) = check_identity(&database, owner)?;
         let level = KnownLevel::default();
         level.raise(found);
         Ok(Self(Arc::new(Inner {
             database,
+            file_error,
             id,
             level,
             snapshot_index: watch::Sender::new(None),
@@ -149,6 +185,17 @@ impl Store {
 
     pub fn id(&self) -> StoreId {
         self.0.id
+    }
+
+    /// What went wrong with the file, after which the store fails every call.
+    pub fn failure(&self) -> Option<StoreError> {
+        let (kind, message) = self.0.file_error.get()?;
+        Some(StoreError::of_file(io::Error::new(*kind, message.clone())))
+    }
+
+    /// The length of the newest snapshot.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.0.snapshot_bytes.load(Ordering::Relaxed)
     }
 
     /// The level that a release must support to open it.

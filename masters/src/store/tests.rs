@@ -89,6 +89,75 @@ async fn after_a_crash_a_torn_commit_is_undone_and_a_damaged_one_is_refused() {
     assert_eq!(recover(&second).unwrap(), "first vote");
 }
 
+/// A store with enough rows for several levels of pages, and those rows.
+async fn filled() -> (TempDir, Store, Vec<(u64, Vec<u8>)>) {
+    let (directory, store, _) = Fresh.build().await.unwrap();
+    let rows: Vec<_> = (0..40).map(|key| (key, format!("{key:0>300}").into_bytes())).collect();
+    let written = rows.clone();
+    let fill = move |transaction: &WriteTransaction| {
+        let mut log = transaction.open_table(LOG)?;
+        written.iter().try_for_each(|(key, value)| log.insert(key, value.as_slice()).map(drop))?;
+        Ok(())
+    };
+    store.write(fill).await.unwrap();
+    (directory, store, rows)
+}
+
+fn rows_of(store: &Store) -> Result<Vec<(u64, Vec<u8>)>, StoreError> {
+    let log = store.0.database.begin_read()?.open_table(LOG)?;
+    log.iter()?
+        .map(|row| Ok(row.map(|(key, value)| (key.value(), value.value().to_vec()))?))
+        .collect()
+}
+
+#[tokio::test]
+async fn a_flipped_byte_is_reported_as_damage_or_changes_nothing() {
+    let (directory, store, rows) = filled().await;
+    let (id, path) = (store.id(), directory.path().join(FILE_NAME));
+    drop(store);
+    let image = fs::read(&path).unwrap();
+    // The header's fields, and the structure at the start of each page that was ever used.
+    let used = (4096..image.len()).step_by(4096).filter(|&page| image[page] != 0);
+    let places = (0..320).filter(|at| at < &40 || at % 8 == 0);
+    let mut refused = 0;
+    for at in places.chain(used.flat_map(|page| [0, 2, 5, 30].map(|at| page + at))) {
+        let mut damaged = image.clone();
+        damaged[at] ^= 0xff;
+        fs::write(&path, damaged).unwrap();
+        match Store::open(directory.path(), "m") {
+            Ok(store) => assert!(store.id() == id && rows_of(&store).unwrap() == rows, "byte {at}"),
+            Err(StoreError::Damaged(_)) => refused += 1,
+            Err(error) => panic!("byte {at}: {error}"),
+        }
+    }
+    assert!(refused > 30, "{refused}");
+    for length in [0, 100, image.len() / 2] {
+        fs::write(&path, &image[..length]).unwrap();
+        let error = Store::open(directory.path(), "m").err().unwrap().to_string();
+        assert!(error.contains("raft.redb there is damaged"), "{length}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn a_page_that_goes_bad_while_the_store_is_open_is_never_used() {
+    use std::os::unix::fs::FileExt;
+
+    let (directory, store, _) = filled().await;
+    // This pushes the rows out of redb's cache.
+    let meta = crate::codec::SnapshotMeta::default();
+    store.save_snapshot(&meta, &Arc::new(vec![1; 3 * CACHE_BYTES])).await.unwrap();
+    store.snapshot().unwrap();
+    let path = directory.path().join(FILE_NAME);
+    let (image, file) = (fs::read(&path).unwrap(), File::options().write(true).open(path).unwrap());
+    let pages = (0..).step_by(4096).zip(image.chunks(4096)).filter(|(_, page)| page[0] == 1);
+    for (at, _) in pages.filter(|(_, page)| page[4000] != 1 && page.contains(&b'0')) {
+        // A leaf's number of rows.
+        file.write_all_at(&[0xff], at + 3).unwrap();
+    }
+    assert!(matches!(rows_of(&store), Err(StoreError::Damaged(_))));
+    assert!(matches!(store.failure(), Some(StoreError::Damaged(_))));
+}
+
 #[test]
 fn a_flipped_bit_is_noticed() {
     let mut value = seal(b"entry".to_vec());

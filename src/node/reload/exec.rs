@@ -59,6 +59,7 @@ pub fn replace_program(
         let arguments = c_strings(env::args_os())?;
         let program = CString::new(program.as_os_str().as_encoded_bytes())?;
         let (argv, envp) = (pointers(&arguments), pointers(&environment));
+        crate::process::flush_output();
         // `Command::exec` would leave SIGPIPE deadly after a failure, and for the next program's
         // first moments.
         // SAFETY: both lists end with a null pointer, and point to strings that outlive the call.

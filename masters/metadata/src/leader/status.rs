@@ -450,6 +450,7 @@ impl View<'_> {
             level: self.state.level().into(),
             outlook: Some(outlook),
             nodes,
+            masters: Vec::new(),
         }
     }
 }

@@ -1,12 +1,14 @@
 //! What concerns a process as a whole: panics, logs, signals and limits.
 
+#[cfg(target_env = "gnu")]
+mod c_stderr;
+mod output;
+pub mod systemd;
+
 use std::{
+    backtrace::{Backtrace, BacktraceStatus},
     env, fmt,
-    io::{self, IsTerminal, Write},
-    os::{
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixDatagram},
-    },
+    io::{self, IsTerminal},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
@@ -15,6 +17,7 @@ use rustix::process::{self as os, Resource, Rlimit, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::EnvFilter;
 
+use self::output::{STDERR, STDOUT};
 use crate::config::parse_log_format;
 
 static LOGS_JSON: AtomicBool = AtomicBool::new(false);
@@ -27,16 +30,47 @@ pub const CLIENT_POOLS_BYTES: usize = 40 << 20;
 
 /// A daemon that has lost a thread or a task would look alive and serve nothing.
 pub fn abort_on_panic() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+    std::panic::set_hook(Box::new(|panic| {
+        let (thread, trace) = (std::thread::current(), Backtrace::capture());
+        let trace = match trace.status() {
+            BacktraceStatus::Captured => format!("\n{trace}"),
+            _ => String::new(),
+        };
+        STDERR.make_room();
+        complain(format_args!("thread '{}' {panic}{trace}", thread.name().unwrap_or("<unnamed>")));
+        flush_output();
         std::process::abort();
     }));
 }
 
+/// For a process that serves: from now on, no thread waits for the reader of standard error. Call
+/// it after signals are blocked, and before other threads start.
+pub fn queue_stderr() -> Result<()> {
+    STDERR.start_writer().context("cannot start a thread")?;
+    #[cfg(target_env = "gnu")]
+    c_stderr::redirect();
+    Ok(())
+}
+
+/// The same for what [`say`] prints.
+pub fn queue_stdout() -> Result<()> {
+    STDOUT.start_writer().context("cannot start a thread")
+}
+
+/// Writes out what is queued before this program ends, unless nobody reads it.
+pub fn flush_output() {
+    STDERR.flush();
+    STDOUT.flush();
+}
+
 /// Prints a line on standard error, even if nobody reads it any more.
 pub fn complain(line: fmt::Arguments) {
-    writeln!(io::stderr(), "{line}").ok();
+    STDERR.put(format!("{line}\n").as_bytes());
+}
+
+/// Prints `text` on standard output in the same way.
+pub fn say(text: &str) {
+    STDOUT.put(text.as_bytes());
 }
 
 /// Starts logging at `level`, unless `CAIRN_LOG` holds a filter. `CAIRN_LOG_FORMAT` overrides `json`.
@@ -48,7 +82,7 @@ pub fn log_to_stderr(level: &str, json: bool) -> Result<()> {
     let filter = format!("openraft=off,h2=off,{}", wanted.as_deref().unwrap_or(level));
     let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_new(filter).context("CAIRN_LOG is not a log filter")?)
-        .with_writer(io::stderr)
+        .with_writer(|| &*STDERR)
         .with_ansi(!json && io::stderr().is_terminal() && env::var_os("NO_COLOR").is_none())
         .log_internal_errors(false);
     if json {
@@ -60,25 +94,17 @@ pub fn log_to_stderr(level: &str, json: bool) -> Result<()> {
     Ok(())
 }
 
-/// Says why the process ends, in the form of its log.
+/// Says why the process ends.
 pub fn report_failure(error: &anyhow::Error) {
-    match LOGS_JSON.load(Relaxed) {
-        true => tracing::error!("{error:#}"),
-        false => complain(format_args!("error: {error:#}")),
-    }
+    STDERR.make_room();
+    report(format_args!("{error:#}"));
 }
 
-/// Tells systemd, if that started this process, that it serves.
-pub fn notify_ready() {
-    let Some(path) = env::var_os("NOTIFY_SOCKET") else { return };
-    let address = match path.as_encoded_bytes() {
-        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
-        _ => SocketAddr::from_pathname(&path),
-    };
-    if let Err(error) =
-        address.and_then(|to| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &to))
-    {
-        tracing::warn!("cannot notify systemd: {error}");
+/// Prints an error in the form of the log.
+fn report(error: fmt::Arguments) {
+    match LOGS_JSON.load(Relaxed) {
+        true => tracing::error!("{error}"),
+        false => complain(format_args!("error: {error}")),
     }
 }
 

@@ -1,0 +1,194 @@
+//! Members whose directory has been lost, or set back to an earlier copy.
+//!
+//! Either may have forgotten a vote or entries that it acknowledged, so neither may count as the
+//! member that it was. One that was set back learns that from the leader, which tells each follower
+//! what it has acknowledged. It sets its store aside, and so becomes one that has lost it. The
+//! leader then replaces the member by the empty store, with the consent of a quorum of the others.
+
+use std::{
+    collections::BTreeSet,
+    convert::Infallible,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use cairn_protocol::pb;
+use openraft::ServerState;
+use tonic::Status;
+
+use crate::{
+    codec::{self, LogId, Membership, Peer, StoreId, Vote},
+    master::Node,
+    membership,
+    peers::{Absence, lock},
+    proto::{Ballot, Expectation},
+    service::unavailable,
+    store::Reset,
+};
+
+const INTERVAL: Duration = Duration::from_millis(250);
+const PROBE_LIMIT: Duration = Duration::from_secs(1);
+
+impl Node {
+    /// Refuses a leader's message if this master lacks what it has acknowledged to that leader.
+    pub fn check_acknowledged(&self, vote: Vote, told: Option<Expectation>) -> Result<(), Status> {
+        let Some(entry) = told.and_then(|it| it.acknowledged).map(LogId::from) else {
+            return Ok(());
+        };
+        let (own_vote, last_index) = {
+            let raft = self.metrics.borrow();
+            (raft.vote, raft.last_log_index)
+        };
+        // A later leader may have overwritten it. Raft's figures may be late, unlike the store's.
+        if vote < own_vote
+            || vote == own_vote && last_index >= Some(entry.index)
+            || self.last_entry().map_err(unavailable)? >= Some(entry)
+        {
+            return Ok(());
+        }
+        if lock(&self.forgotten).replace(entry).is_none() {
+            tracing::warn!(
+                "this master lacks entries that it has acknowledged, so its directory has been set \
+                 back; it takes no part until the leader has heard from enough of the others"
+            );
+        }
+        Err(Status::data_loss(format!("the directory of {} has been set back", self.name)))
+    }
+
+    /// Sets the store aside if a leader of its own group names it.
+    pub fn discard_if_told(
+        &self,
+        vote: Option<Ballot>,
+        told: Option<Expectation>,
+    ) -> Result<(), Status> {
+        if told.is_none_or(|it| it.discard != self.id) || self.is_resetting.load(Relaxed) {
+            return Ok(());
+        }
+        let vote = codec::vote(vote)?;
+        let is_former_member = {
+            let raft = self.metrics.borrow();
+            // One that was restored from a backup has a group of its own, and is left alone.
+            vote >= raft.vote
+                && raft.membership_config.nodes().any(|(&id, _)| id == vote.leader_id.node_id)
+        };
+        if is_former_member || lock(&self.forgotten).is_some() {
+            tracing::warn!("this master's directory is an earlier copy, so it rejoins afresh");
+            self.restart_with(Reset::Blank).map_err(unavailable)?;
+        }
+        Ok(())
+    }
+}
+
+/// What a leader does about the members that were set back.
+#[derive(Debug, PartialEq, Eq)]
+enum Remedy {
+    /// The others are a quorum, and can replace them.
+    Replace,
+    /// The others are too few for that. But every member follows this leader, so no vote that was
+    /// forgotten can have made another one, and this one's log has all that was committed.
+    Refill,
+    Wait,
+}
+
+/// `following` are the intact members that have accepted this leader since the others were found out.
+fn choose(
+    group: &Membership,
+    following: &BTreeSet<StoreId>,
+    set_back: &BTreeSet<StoreId>,
+) -> Remedy {
+    let is_quorum = |voters: &BTreeSet<_>| 2 * (voters & following).len() > voters.len();
+    if group.get_joint_config().iter().all(is_quorum) {
+        Remedy::Replace
+    } else if group.voter_ids().all(|id| following.contains(&id) || set_back.contains(&id)) {
+        Remedy::Refill
+    } else {
+        Remedy::Wait
+    }
+}
+
+pub async fn take_members_back(node: &Node) -> Infallible {
+    let mut logged = String::new();
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let (state, group) = {
+            let raft = node.metrics.borrow();
+            (raft.state, raft.membership_config.clone())
+        };
+        if state != ServerState::Leader {
+            continue;
+        }
+        let group = group.membership();
+        treat_set_back(node, group);
+        for (&id, peer) in group.nodes() {
+            if matches!(node.peers.absence(id), Some((Absence::OtherStore, _)))
+                && node.desk().is_some()
+                && let Err(why) = replace(node, group, id, peer).await
+                && why != logged
+            {
+                tracing::warn!("cannot take master {} back: {why}", peer.name);
+                logged = why;
+            }
+        }
+    }
+}
+
+fn treat_set_back(node: &Node, group: &Membership) {
+    let members = || group.nodes().map(|(&id, _)| id);
+    let found_out = |id| match node.peers.absence(id) {
+        Some((Absence::SetBack, since)) => Some(since),
+        _ => None::<Instant>,
+    };
+    let Some(since) = members().filter_map(found_out).max() else { return };
+    let set_back: BTreeSet<_> = members().filter(|&id| found_out(id).is_some()).collect();
+    let follows = |&id: &StoreId| id == node.id || node.peers.has_followed_since(id, since);
+    let remedy = choose(group, &members().filter(follows).collect(), &set_back);
+    for id in set_back {
+        match remedy {
+            Remedy::Replace => node.peers.order_discard(id, id),
+            Remedy::Refill => node.peers.forget_acknowledged(id),
+            Remedy::Wait => {}
+        }
+    }
+}
+
+/// Gives the place of the member `id` to the master of its name that runs at its address.
+async fn replace(node: &Node, group: &Membership, id: StoreId, peer: &Peer) -> Result<(), String> {
+    let address = node.peers.address(id, peer);
+    let found = node.peers.channels.probe(&address, PROBE_LIMIT).await?;
+    if found.name != peer.name {
+        return Err(format!("the master at {address} is named {:?}", found.name));
+    }
+    if found.id == id {
+        return Ok(());
+    }
+    // It is in the group already if an earlier attempt was interrupted.
+    if found.blank || group.get_node(&found.id).is_some() {
+        let request = pb::AddMaster { name: found.name, address };
+        return membership::add(node, request).await.map_err(|failure| failure.message);
+    }
+    // A copy from before the member was last replaced.
+    node.peers.order_discard(id, found.id);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_that_was_set_back_never_makes_up_a_quorum_while_another_is_unheard() {
+        for (voters, following, set_back, expected) in [
+            (3, &[1, 2][..], &[3][..], Remedy::Replace),
+            (3, &[1], &[3], Remedy::Wait),
+            (3, &[1], &[2, 3], Remedy::Refill),
+            (2, &[1], &[2], Remedy::Refill),
+            (5, &[1, 2, 3], &[5], Remedy::Replace),
+            (5, &[1, 2], &[4, 5], Remedy::Wait),
+        ] {
+            let group = Membership::new(vec![(1..=voters).collect()], ());
+            let [following, set_back] =
+                [following, set_back].map(|it| it.iter().copied().collect());
+            assert_eq!(choose(&group, &following, &set_back), expected, "{following:?}");
+        }
+    }
+}

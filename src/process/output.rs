@@ -1,0 +1,196 @@
+//! Standard error and standard output, for a process that must not wait for their reader.
+//!
+//! Each has a bounded queue and a thread that writes it out. A line that does not fit is dropped
+//! and counted. The descriptors stay blocking, since other processes share their flags.
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::AsFd,
+    sync::{
+        Condvar, LazyLock, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use prometheus::{IntCounter, register_int_counter};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+};
+
+const QUEUE_BYTES_MAX: usize = 256 << 10;
+/// A flush gives up once the reader has taken nothing for this long.
+const STALL_LIMIT: Duration = Duration::from_secs(1);
+const FLUSH_LIMIT: Duration = Duration::from_secs(3);
+
+pub static STDERR: LazyLock<Output> = LazyLock::new(|| Output::new(io::stderr()));
+pub static STDOUT: LazyLock<Output> = LazyLock::new(|| Output::new(io::stdout()));
+
+static DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
+    let help = "Lines of the log that were dropped because standard error did not take them.";
+    register_int_counter!("cairn_log_dropped_lines_total", help).expect("the name is unique")
+});
+
+pub struct Output {
+    descriptor: Box<dyn AsFd + Send + Sync>,
+    has_writer: AtomicBool,
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    lines: VecDeque<Vec<u8>>,
+    bytes: usize,
+    /// When the writer took the line that it has not finished.
+    writing_since: Option<Instant>,
+    /// The dropped lines that the log has yet to mention.
+    unreported: u64,
+}
+
+impl Output {
+    fn new(descriptor: impl AsFd + Send + Sync + 'static) -> Self {
+        Self {
+            descriptor: Box::new(descriptor),
+            has_writer: AtomicBool::new(false),
+            queue: Mutex::default(),
+            changed: Condvar::new(),
+        }
+    }
+
+    /// From now on no write waits. The thread inherits the caller's blocked signals.
+    pub fn start_writer(&'static self) -> io::Result<()> {
+        LazyLock::force(&DROPPED);
+        thread::Builder::new().name("output".into()).spawn(|| self.write_out())?;
+        self.has_writer.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub fn put(&self, line: &[u8]) {
+        if !self.has_writer.load(Relaxed) {
+            self.write_now(line).ok();
+            return;
+        }
+        let (line, mut queue) = (line.to_vec(), self.queue());
+        if queue.bytes >= QUEUE_BYTES_MAX {
+            return queue.count_dropped();
+        }
+        queue.bytes += line.len();
+        queue.lines.push_back(line);
+        self.changed.notify_all();
+    }
+
+    /// Drops the oldest lines if the queue is full, so that a process's last words get into it.
+    pub fn make_room(&self) {
+        let mut queue = self.queue();
+        while queue.bytes > QUEUE_BYTES_MAX / 8 * 7 && queue.pop().is_some() {
+            queue.count_dropped();
+        }
+    }
+
+    /// Waits until all is written, unless the reader is stuck.
+    pub fn flush(&self) {
+        let (began, mut queue) = (Instant::now(), self.queue());
+        while !queue.lines.is_empty() || queue.writing_since.is_some() {
+            let is_stuck = queue.writing_since.is_some_and(|at| at.elapsed() > STALL_LIMIT);
+            if is_stuck || began.elapsed() > FLUSH_LIMIT {
+                return;
+            }
+            let waited = self.changed.wait_timeout(queue, STALL_LIMIT / 10);
+            queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write_out(&self) {
+        loop {
+            let waited = self.changed.wait_while(self.queue(), |queue| queue.lines.is_empty());
+            let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
+            let line = queue.pop().expect("it was waited for");
+            queue.writing_since = Some(Instant::now());
+            drop(queue);
+
+            let written = self.write_now(&line);
+            let mut queue = self.queue();
+            if written.is_err() {
+                queue.count_dropped();
+            } else if queue.unreported > 0 && queue.bytes < QUEUE_BYTES_MAX / 2 {
+                let lines = std::mem::take(&mut queue.unreported);
+                drop(queue);
+                super::report(format_args!("dropped {lines} lines that could not be written here"));
+                queue = self.queue();
+            }
+            queue.writing_since = None;
+            self.changed.notify_all();
+        }
+    }
+
+    /// It takes no lock of `std::io`, on which others could then wait.
+    fn write_now(&self, mut rest: &[u8]) -> Result<(), Errno> {
+        while !rest.is_empty() {
+            match rustix::io::write(&self.descriptor, rest) {
+                Ok(0) => return Err(Errno::IO),
+                Ok(written) => rest = &rest[written..],
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => {
+                    poll(&mut [PollFd::new(&self.descriptor, PollFlags::OUT)], None).ok();
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Queue {
+    fn pop(&mut self) -> Option<Vec<u8>> {
+        self.lines.pop_front().inspect(|line| self.bytes -= line.len())
+    }
+
+    fn count_dropped(&mut self) {
+        self.unreported += 1;
+        DROPPED.inc();
+    }
+}
+
+/// `tracing` gives it each event in one write.
+impl io::Write for &Output {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.put(line);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use super::*;
+
+    #[test]
+    fn a_stuck_reader_costs_lines_but_not_the_last_words() {
+        let (reader, writer) = io::pipe().unwrap();
+        let output: &'static _ = Box::leak(Box::new(Output::new(writer)));
+        output.start_writer().unwrap();
+        (0..10_000).for_each(|nth| output.put(format!("{nth:0>199}\n").as_bytes()));
+        output.make_room();
+        output.put(b"last\n");
+        output.flush();
+
+        let lines = BufReader::new(reader).lines().map(Result::unwrap);
+        let read: Vec<_> = lines.take_while(|line| line != "last").collect();
+        assert!(read.is_sorted() && read.iter().all(|line| line.len() == 199));
+        assert!(read.len() < 10_000);
+        assert_eq!(read.len() as u64 + DROPPED.get(), 10_000);
+    }
+}
