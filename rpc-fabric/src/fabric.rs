@@ -77,10 +77,17 @@ impl Fabric {
         self.links.transport(endpoint)
     }
 
-    /// Whether this thread has tried for 3 s to connect to `endpoint`, and still fails. A process
-    /// that has died is taken for dead sooner, so one that the masters hear is behind a partition.
+    /// Whether this thread has tried for a second to connect to `endpoint`, and still fails. A peer
+    /// that is merely slow never counts. One that has died is taken for dead sooner, so one that the
+    /// masters hear is behind a partition.
     pub fn is_cut_off(&self, endpoint: Endpoint) -> bool {
-        self.links.outage(endpoint) >= Duration::from_secs(3)
+        self.links.is_cut_off(endpoint)
+    }
+
+    /// For how long `endpoint` has sent nothing, not even the answer to a probe, while calls waited.
+    /// A handler that holds a call does not make it silent, and nor does a stall of this thread.
+    pub fn silence(&self, endpoint: Endpoint) -> Duration {
+        self.links.silence(endpoint)
     }
 
     /// For an operator: the NIC in use and what it does, or why a node that should have one has not.

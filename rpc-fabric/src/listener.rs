@@ -108,9 +108,13 @@ impl Reception {
     }
 
     async fn shake_hands(&self, stream: Stream) -> Result<(), ChannelError> {
-        let (config, cluster, reader) =
+        let (config, cluster, mut reader) =
             (self.node.config(), self.node.cluster(), Reader::new(&stream));
         drop(stream);
+        // Peers and masters connect and close again, to learn whether this port can be reached.
+        if reader.peek(1).await.is_err() {
+            return Ok(());
+        }
         let mut parley = Parley::open(reader, &config.guard, false).await?;
         let (offer, caller) = Greeting::receive(&mut parley).await?;
         let peer = parley.peer(&config.guard, &caller)?;

@@ -95,9 +95,12 @@ impl Reader {
     }
 }
 
-/// Connects to the advertised address or, if that is not prompt, to the node's other port.
-async fn dial(advertised: SocketAddr, detour: Option<SocketAddr>) -> io::Result<net::Stream> {
-    let mut direct = pin!(net::Stream::connect_tcp(advertised));
+/// Connects to `address` or, if that is not prompt, to the node's other port.
+pub(crate) async fn dial(
+    address: SocketAddr,
+    detour: Option<SocketAddr>,
+) -> io::Result<net::Stream> {
+    let mut direct = pin!(net::Stream::connect_tcp(address));
     let Some(detour) = detour else { return direct.await };
     let around = pin!(net::Stream::connect_tcp(detour));
     match timeout(DETOUR_AFTER, &mut direct).await {
@@ -111,13 +114,14 @@ async fn dial(advertised: SocketAddr, detour: Option<SocketAddr>) -> io::Result<
     }
 }
 
-/// Connects, and shakes hands. Also returns the connection's version.
-pub(crate) async fn connect(
+/// Shakes hands over a new connection. Also returns its version.
+pub(crate) async fn greet(
+    stream: net::Stream,
     to: Endpoint,
     node: &FabricNode,
     introduction: &Introduction,
 ) -> Result<(Reader, Level), ChannelError> {
-    let reader = net::Reader::new(&dial(to.address, node.detour_to(to.address)).await?);
+    let reader = net::Reader::new(&stream);
     let config = node.config();
     let offer = Greeting::new(node.cluster(), to.thread, config.versions());
     let mut parley = Parley::open(reader, &config.guard, true).await?;

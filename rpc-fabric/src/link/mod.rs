@@ -2,11 +2,13 @@
 
 mod call;
 mod gauge;
+mod silence;
 mod table;
 mod watch;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use cairn_protocol::{Endpoint, Level};
 use cairn_reactor::{BufList, Instant, now, sleep_until, spawn, timeout};
 pub use call::{Call, CallError};
 pub(crate) use gauge::Held;
+use silence::FailedDials;
 use table::{CallId, Table};
 use watch::Health;
 
@@ -31,6 +34,8 @@ use crate::{FabricNode, Transport};
 const UNUSED_MAX: Duration = Duration::from_secs(60);
 /// How long a failure to connect is remembered, beyond the time that the next attempt may take.
 const OUTAGE_MEMORY: Duration = Duration::from_secs(3);
+/// A peer that accepts connections, and has completed no greeting for this long, is cut off too.
+const OUTAGE_MAX: Duration = Duration::from_secs(3);
 
 /// One thread's links.
 pub(crate) struct Links {
@@ -66,9 +71,15 @@ impl Links {
         })
     }
 
-    pub(crate) fn outage(&self, peer: Endpoint) -> Duration {
-        let outage = self.by_endpoint.borrow().get(&self.group_of(peer)).and_then(|l| l.outage());
-        outage.map_or(Duration::ZERO, |(first, last)| last - first)
+    pub(crate) fn is_cut_off(&self, peer: Endpoint) -> bool {
+        self.by_endpoint.borrow().get(&self.group_of(peer)).is_some_and(|link| {
+            link.is_blocked()
+                || link.outage().is_some_and(|(first, last)| last - first >= OUTAGE_MAX)
+        })
+    }
+
+    pub(crate) fn silence(&self, peer: Endpoint) -> Duration {
+        self.by_endpoint.borrow().get(&self.group_of(peer)).map_or(Duration::ZERO, |l| l.silence())
     }
 
     pub(crate) fn to(self: &Rc<Self>, peer: Endpoint) -> Rc<Link> {
@@ -106,6 +117,12 @@ pub(crate) struct Link {
     health: Cell<Health>,
     /// The first and the latest failure since it last had a channel.
     outage: Cell<Option<(Instant, Instant)>>,
+    failed_dials: Cell<Option<FailedDials>>,
+    /// Which of the peer's ports its connection goes to, while it has one.
+    connected_to: Cell<Option<SocketAddr>>,
+    /// Ticks of the silence watch since the peer's last frame.
+    quiet_ticks: Cell<u32>,
+    called: Signal,
     probe_due: Cell<bool>,
     /// When the watch next looks at the calls and the health.
     alarm: Cell<Option<Instant>>,
@@ -130,6 +147,10 @@ impl Link {
             checked_until: Cell::new(now()),
             health: Cell::new(Health::Down),
             outage: Cell::new(None),
+            failed_dials: Cell::new(None),
+            connected_to: Cell::new(None),
+            quiet_ticks: Cell::new(0),
+            called: Signal::default(),
             probe_due: Cell::new(false),
             alarm: Cell::new(None),
             alarm_moved: Signal::default(),
@@ -152,12 +173,16 @@ impl Link {
             self.set_alarm(now + self.means.rules.timeout);
         }
         self.has_work.wake_after_turn();
+        self.called.wake();
         Some(id)
     }
 
+    fn outage_memory(&self) -> Duration {
+        self.node.config().connect_timeout.saturating_add(OUTAGE_MEMORY)
+    }
+
     fn outage(&self) -> Option<(Instant, Instant)> {
-        let memory = self.node.config().connect_timeout.saturating_add(OUTAGE_MEMORY);
-        self.outage.get().filter(|(_, last)| last.elapsed() < memory)
+        self.outage.get().filter(|(_, last)| last.elapsed() < self.outage_memory())
     }
 
     #[inline]
@@ -170,6 +195,8 @@ impl Link {
     /// Connects whenever calls are queued. Returns once the link has fallen out of use.
     async fn run(self: Rc<Self>) {
         let _watch = spawn(self.clone().watch()).abort_on_drop();
+        let is_remote = !self.node.is_local(self.peer);
+        let _silence = is_remote.then(|| spawn(self.clone().watch_silence()).abort_on_drop());
         let mut last_complaint = String::new();
         loop {
             let wanted = self.has_work.until(|| self.calls.borrow().has_queued());
@@ -179,10 +206,10 @@ impl Link {
             let next_attempt = now() + self.node.config().reconnect_interval;
             let error = self.connect_and_carry().await;
             self.set_transport(None);
+            self.connected_to.set(None);
             self.outage.set(Some((self.outage().map_or_else(now, |(first, _)| first), now())));
             let was_up = self.health.replace(Health::Down) != Health::Down;
-            let failed = self.calls.borrow_mut().fail(CallError::Unreachable, now(), |_| true);
-            METRICS.calls_unreachable.inc_by(failed);
+            self.fail_calls();
             METRICS.link_failures.inc();
             let complaint = error.to_string();
             if was_up {
@@ -211,9 +238,13 @@ impl Link {
             groups: config.groups().map_or(0, |groups| groups.get().into()),
             ..Introduction::default()
         };
-        let connecting = tcp::connect(self.peer, &self.node, &introduction);
+        let connecting = async {
+            let stream = self.dial(self.peer.address).await?;
+            tcp::greet(stream, self.peer, &self.node, &introduction).await
+        };
         match timeout(config.connect_timeout, connecting).await {
             Ok(Ok((reader, version))) => {
+                self.connected_to.set(reader.stream().peer_addr());
                 self.keys_lay_out.set(reader.stream().keys().is_some_and(Keys::lays_out_bodies));
                 let (means, observer) = (self.means.clone(), self.observer());
                 let vitals = self.vitals.clone();
@@ -254,6 +285,7 @@ impl Link {
         self.set_transport(Some(transport));
         self.health.set(Health::Sound);
         self.outage.set(None);
+        self.note_answer();
         self.probe_due.set(false);
         let (transmit, receive) = channel.split();
         let receiving = self.until_dead(self.receive_all(receive));
@@ -269,6 +301,7 @@ impl Link {
                 }
                 Ok(answer) => {
                     self.health.set(Health::Sound);
+                    self.note_answer();
                     self.note_bytes(answer.body.len());
                     self.calls.borrow_mut().answer(answer, now());
                 }

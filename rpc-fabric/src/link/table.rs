@@ -113,6 +113,10 @@ impl Table {
         self.queued_bytes > 0
     }
 
+    pub(super) fn has_pending(&self) -> bool {
+        !self.entries.is_empty() && self.entries.iter().any(|(_, entry)| entry.is_pending())
+    }
+
     fn find(&mut self, id: CallId) -> Option<&mut Entry> {
         self.entries.get_mut(id.slot()).filter(|entry| entry.id == id)
     }

@@ -1,4 +1,4 @@
-//! A link's one timer, which ends overdue calls, has the lane probed for them, and finds
+//! A link's alarm, which ends overdue calls, has the lane probed for them, and finds
 //! a connection that has died silently.
 
 use std::pin::pin;
@@ -48,6 +48,14 @@ impl Link {
         }
     }
 
+    /// Ends the channel, if there is one.
+    pub(super) fn declare_dead(&self) {
+        if self.health.get() != Health::Down {
+            self.health.set(Health::Dead);
+            self.died.wake();
+        }
+    }
+
     pub(super) async fn until_dead(
         &self,
         work: impl Future<Output = ChannelError>,
@@ -89,10 +97,7 @@ impl Link {
                 self.has_work.wake();
                 self.set_alarm(dead_at);
             }
-            Health::Probed { dead_at } if dead_at <= due => {
-                self.health.set(Health::Dead);
-                self.died.wake();
-            }
+            Health::Probed { dead_at } if dead_at <= due => self.declare_dead(),
             Health::Doubted { probe_at: at } | Health::Probed { dead_at: at } => self.set_alarm(at),
             Health::Down | Health::Sound | Health::Dead => {}
         }

@@ -68,8 +68,7 @@ fn each_call_times_out_at_its_own_deadline() {
 #[test]
 fn a_silent_link_is_torn_down_but_not_one_whose_handler_is_slow() {
     let sim = Sim::new(1);
-    let host = sim.host("server");
-    let (server, _process) = Server::simulated(&host, Config::default());
+    let (server, process) = Server::simulated(&sim.host("server"), Config::default());
     sim.block_on(async {
         let (fabric, to) = (plain_client(), server.thread(0));
         let thaw = |timeout| fabric.call(to, &Thaw::default(), BufList::new(), timeout);
@@ -80,7 +79,7 @@ fn a_silent_link_is_torn_down_but_not_one_whose_handler_is_slow() {
         fabric.call(to, &Check::default(), BufList::new(), PATIENT).await.unwrap();
         slow.await.unwrap();
 
-        host.power_cut();
+        process.pause();
         let (start, lost) = (now(), thaw(PATIENT));
         assert_eq!(thaw(SECOND).await.unwrap_err(), CallError::TimedOut);
         assert_eq!(lost.await.unwrap_err(), CallError::Unreachable);
@@ -104,11 +103,43 @@ fn a_peer_whose_packets_vanish_is_found_cut_off_whatever_the_connect_timeout() {
                 assert!(start.elapsed() < connect_timeout * 2 + SECOND * 4, "{connect_timeout:?}");
                 ping(&fabric, to).await.unwrap_err();
             }
-            assert!(start.elapsed() >= SECOND * 3);
+            assert!(start.elapsed() >= SECOND.max(connect_timeout / 2));
             sleep(connect_timeout + SECOND * 4).await;
             assert!(!fabric.is_cut_off(to));
         });
     }
+}
+
+#[test]
+fn a_frozen_peer_is_silent_and_only_a_partition_cuts_it_off() {
+    let sim = Sim::new(1);
+    let (host, own) = (sim.host("server"), sim.host("supervisor"));
+    let (server, process) = Server::simulated(&host, Config::default());
+    sim.block_on(async {
+        let (fabric, to) = (plain_client(), server.thread(0));
+        let held = fabric.call(to, &Thaw::default(), BufList::new(), PATIENT);
+        sleep(SECOND * 2).await;
+        assert_eq!(fabric.silence(to), Duration::ZERO);
+
+        process.pause();
+        sleep(SECOND * 2).await;
+        assert!((SECOND * 18 / 10..=SECOND * 2).contains(&fabric.silence(to)));
+        assert!(!fabric.is_cut_off(to));
+        process.resume();
+        ping(&fabric, to).await.unwrap();
+        assert_eq!(fabric.silence(to), Duration::ZERO);
+
+        sim.partition(&own, &host);
+        let start = now();
+        assert_eq!(held.await.unwrap_err(), CallError::Unreachable);
+        assert!((SECOND..SECOND * 17 / 10).contains(&start.elapsed()) && fabric.is_cut_off(to));
+        // Calls no longer wait for a whole attempt to connect, and the end is noticed as soon.
+        let start = now();
+        assert_eq!(ping(&fabric, to).await.unwrap_err(), CallError::Unreachable);
+        sim.heal(&own, &host);
+        ping(&fabric, to).await.unwrap();
+        assert!(start.elapsed() < SECOND / 2 && !fabric.is_cut_off(to));
+    });
 }
 
 #[test]

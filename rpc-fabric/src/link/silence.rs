@@ -1,0 +1,142 @@
+//! Tells a peer that is silent from one that cannot be reached.
+//!
+//! A host accepts connections for a process that is busy or frozen, and over a slow network too. So
+//! a link is cut off only when new connections fail. Both silence and failure are counted in short
+//! steps of this thread's own, so that its stalls are not held against the peer.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use cairn_reactor::{Instant, Task, net, now, sleep, spawn, timeout};
+use futures_util::future::select;
+
+use super::{CallError, Link};
+use crate::channel::tcp;
+use crate::metrics::METRICS;
+
+const TICK: Duration = Duration::from_millis(50);
+/// At this tick since the last frame, a whole one has passed without any, and the peer is probed.
+const PROBE_TICK: u32 = 2;
+/// At this one, a new connection is tried beside the silent one.
+const CHECK_TICK: u32 = 6;
+/// The kernel would repeat an unanswered attempt to connect only after a second.
+const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
+const CUT_OFF_MIN: Duration = Duration::from_secs(1);
+
+/// Attempts to connect that have failed, with no success between them.
+#[derive(Clone, Copy)]
+pub(super) struct FailedDials {
+    span: Duration,
+    latest: Instant,
+}
+
+impl Link {
+    /// For how long a probe, or an attempt to connect, has gone unanswered while calls waited.
+    pub(super) fn silence(&self) -> Duration {
+        TICK * self.quiet_ticks.get().saturating_sub(PROBE_TICK)
+    }
+
+    fn failed_dials(&self) -> Option<FailedDials> {
+        self.failed_dials.get().filter(|failed| failed.latest.elapsed() < self.outage_memory())
+    }
+
+    /// Whether the peer's port has refused or ignored every attempt to connect, for a second unless
+    /// the timeouts have been raised.
+    pub(super) fn is_blocked(&self) -> bool {
+        let config = self.node.config();
+        let limit = CUT_OFF_MIN.max(config.connect_timeout / 2).max(config.silence_timeout / 3);
+        self.failed_dials().is_some_and(|failed| failed.span >= limit)
+    }
+
+    fn note_failed_dial(&self) {
+        let extended = |it: FailedDials| it.span + it.latest.elapsed().min(REDIAL_INTERVAL);
+        let span = self.failed_dials().map_or(Duration::ZERO, extended);
+        self.failed_dials.set(Some(FailedDials { span, latest: now() }));
+    }
+
+    /// Connects to `address` or, if that is not prompt, to the peer's other port. Once the link is
+    /// blocked, its calls do not wait for the outcome.
+    pub(super) async fn dial(&self, address: SocketAddr) -> io::Result<net::Stream> {
+        let advertised = self.peer.address;
+        let other =
+            if address == advertised { self.node.detour_to(advertised) } else { Some(advertised) };
+        // The first attempt is kept, since a round trip may take longer than the others get.
+        let mut first = pin!(tcp::dial(address, other));
+        let mut answer = timeout(REDIAL_INTERVAL, &mut first).await;
+        loop {
+            match answer {
+                Ok(Ok(stream)) => {
+                    self.failed_dials.set(None);
+                    return Ok(stream);
+                }
+                Ok(Err(error)) => {
+                    self.note_failed_dial();
+                    return Err(error);
+                }
+                Err(_) => self.note_failed_dial(),
+            }
+            if self.is_blocked() {
+                self.fail_calls();
+                self.declare_dead();
+            }
+            let again = pin!(tcp::dial(address, other));
+            let either = timeout(REDIAL_INTERVAL, select(&mut first, again)).await;
+            answer = either.map(|either| either.factor_first().0);
+        }
+    }
+
+    pub(super) fn fail_calls(&self) {
+        let failed = self.calls.borrow_mut().fail(CallError::Unreachable, now(), |_| true);
+        METRICS.calls_unreachable.inc_by(failed);
+    }
+
+    /// Ends a silent connection to `address` if new ones fail too, or only the other port works.
+    async fn check_path(self: Rc<Self>, address: SocketAddr) {
+        while !self.is_blocked() {
+            match self.dial(address).await {
+                Ok(stream) if stream.peer_addr() == Some(address) => return,
+                Ok(_) => break,
+                Err(_) => sleep(TICK).await,
+            }
+        }
+        self.declare_dead();
+    }
+
+    /// Runs a timer only while calls wait, or a probe does.
+    pub(super) async fn watch_silence(self: Rc<Self>) {
+        loop {
+            self.called.until(|| self.calls.borrow().has_pending()).await;
+            let mut check = None::<Task<()>>;
+            loop {
+                sleep(TICK).await;
+                let (ticks, address) = (self.quiet_ticks.get() + 1, self.connected_to.get());
+                let awaits_probe = ticks > PROBE_TICK && address.is_some();
+                if !awaits_probe && !self.calls.borrow().has_pending() {
+                    break;
+                }
+                self.quiet_ticks.set(ticks);
+                match address {
+                    Some(_) if ticks == PROBE_TICK => {
+                        self.probe_due.set(true);
+                        self.has_work.wake();
+                    }
+                    Some(address) if ticks == CHECK_TICK => {
+                        check = Some(spawn(self.clone().check_path(address)).abort_on_drop());
+                    }
+                    Some(_) if ticks > CHECK_TICK => {}
+                    _ => drop(check.take()),
+                }
+            }
+            self.quiet_ticks.set(0);
+        }
+    }
+
+    /// A frame has come, or the greeting of a new connection.
+    pub(super) fn note_answer(&self) {
+        self.quiet_ticks.set(0);
+        self.failed_dials.set(None);
+    }
+}
