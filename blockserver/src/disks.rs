@@ -17,8 +17,7 @@ use crate::{latency::Gauge, tail::Witness};
 
 const PENALTY_FIRST: Duration = Duration::from_secs(2);
 const PENALTY_MAX: Duration = Duration::from_secs(32);
-/// A disk is failing once this many writes in a row have failed, over this long. A segment whose
-/// owner alone is cut off from it has moved to another by then.
+/// A disk is failing once this many writes in a row have failed, over this long.
 const FAILURES_MIN: u32 = 3;
 const FAILING_AFTER: Duration = Duration::from_secs(5);
 /// A disk is slow once it has lagged in this many appends in a row.
@@ -36,12 +35,15 @@ struct Failures {
     first: Instant,
     last: Instant,
     count: u32,
+    /// It cannot be connected to, and the masters have no other owner to offer.
+    is_partitioned: bool,
 }
 
 struct Disk {
     endpoint: Option<Endpoint>,
     node: String,
     state: State,
+    state_since: Instant,
     removed: bool,
     replaced: bool,
     /// By the masters' word.
@@ -62,7 +64,7 @@ impl Disk {
 
     fn is_failing(&self) -> bool {
         let lasts = |it: Failures| it.count >= FAILURES_MIN && it.last - it.first >= FAILING_AFTER;
-        self.is_avoided() && self.failures.is_some_and(lasts)
+        self.is_avoided() && self.failures.is_some_and(|it| it.is_partitioned || lasts(it))
     }
 }
 
@@ -79,6 +81,7 @@ impl Disks {
                 endpoint,
                 node: String::new(),
                 state,
+                state_since: now(),
                 removed: route.removed,
                 replaced: route.replaced,
                 slow: route.slow,
@@ -88,7 +91,9 @@ impl Disks {
                 lags: 0,
                 gauge: Rc::default(),
             });
-            disk.failures = disk.failures.filter(|_| disk.state == state);
+            if disk.state != state {
+                (disk.failures, disk.state_since) = (None, now());
+            }
             changed |= (disk.endpoint, disk.state, disk.slow) != (endpoint, state, route.slow);
             (disk.endpoint, disk.state, disk.slow) = (endpoint, state, route.slow);
             (disk.removed, disk.replaced) = (route.removed, route.replaced);
@@ -104,6 +109,12 @@ impl Disks {
 
     pub fn state(&self, disk: DiskId) -> State {
         self.0.get(&disk).map_or(State::Gone, |disk| disk.state)
+    }
+
+    pub fn has_been_up_for(&self, disk: DiskId, span: Duration) -> bool {
+        self.0
+            .get(&disk)
+            .is_some_and(|it| it.state == State::Up && it.state_since.elapsed() >= span)
     }
 
     /// What a take-over can expect of a disk whose state is gone.
@@ -136,8 +147,17 @@ impl Disks {
         self.penalise(id);
         let Some(disk) = self.0.get_mut(&id) else { return };
         let earlier = disk.failures.filter(|earlier| earlier.last.elapsed() < 2 * PENALTY_MAX);
-        let (first, count) = earlier.map_or((now(), 0), |earlier| (earlier.first, earlier.count));
-        disk.failures = Some(Failures { first, last: now(), count: count.saturating_add(1) });
+        let none = Failures { first: now(), last: now(), count: 0, is_partitioned: false };
+        let earlier = earlier.unwrap_or(none);
+        disk.failures =
+            Some(Failures { last: now(), count: earlier.count.saturating_add(1), ..earlier });
+    }
+
+    /// Lets a disk whose writes have failed count as failing at once.
+    pub fn note_partition(&mut self, id: DiskId) {
+        if let Some(failures) = self.0.get_mut(&id).and_then(|disk| disk.failures.as_mut()) {
+            failures.is_partitioned = true;
+        }
     }
 
     /// Notes which replica, if any, was far behind the others in an append. One that keeps lagging

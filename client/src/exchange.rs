@@ -65,24 +65,26 @@ impl Queue {
     ) -> Result<T, Error> {
         let (mut backoff, mut shown) = (BACKOFF_FIRST, false);
         let mut watch = Stopwatch::start(self, link, R::OP);
+        let fabric = &self.0.fabric;
         let mut patience_s = RESEND_FIRST_S;
         loop {
             self.volume().0.check(attachment)?;
             let Some(way) = link.way() else {
                 watch.detour();
-                link.moved(None, Trouble::Unowned).await;
+                link.moved(fabric, None, Trouble::Unowned).await;
                 continue;
             };
             let mut call = {
                 let (head, body) =
                     make(Target { patience_s, ..Target::new(link.segment, way.epoch) });
-                self.0.fabric.call(way.owner, &head, body, Duration::from_secs(patience_s.into()))
+                fabric.call(way.owner, &head, body, Duration::from_secs(patience_s.into()))
             };
             let outcome = match timeout(SUSPICION, &mut call).await {
                 Ok(outcome) => outcome,
                 Err(_) => {
                     patience_s = (patience_s * 2).min(RESEND_MAX_S);
-                    match select(&mut call, pin!(link.moved(Some(way), Trouble::Unserved))).await {
+                    let moved = link.moved(fabric, Some(way), Trouble::Unserved);
+                    match select(&mut call, pin!(moved)).await {
                         Either::Left((outcome, _)) => outcome,
                         Either::Right(_) => {
                             count_retry("moved");
@@ -118,11 +120,12 @@ impl Queue {
                 Verdict::Retry(trouble, cause) => {
                     count_retry(cause);
                     watch.setback(way, !matches!(cause, "not_owner" | "busy"), call.timing());
-                    if attachment != Epoch::NONE && self.0.fabric.is_cut_off(way.owner) {
+                    if attachment != Epoch::NONE && fabric.is_cut_off(way.owner) {
                         link.give_up_on(way.owner);
                     }
                     // The known owner is tried again whatever the masters do: they may be away.
-                    select(pin!(link.moved(Some(way), trouble)), pin!(sleep(backoff))).await;
+                    let moved = link.moved(fabric, Some(way), trouble);
+                    select(pin!(moved), pin!(sleep(backoff))).await;
                     backoff = (backoff * 2).min(BACKOFF_MAX);
                 }
                 Verdict::Fail(code) => {

@@ -2,6 +2,7 @@
 
 use std::{cell::Cell, rc::Rc, sync::Arc, time::Duration};
 
+use cairn_fabric::Fabric;
 use cairn_protocol::{
     Endpoint, Epoch, SegmentId,
     control::{Code, MasterError},
@@ -17,9 +18,11 @@ const LOCATE_URGENT_INTERVAL: Duration = Duration::from_millis(100);
 const LOCATE_INTERVAL: Duration = Duration::from_millis(200);
 /// For how long a failure to connect is worth telling the masters of.
 const CUT_OFF_NEWS: Duration = Duration::from_secs(1);
-/// Longer than an attempt to connect takes. A caller that has just lacked the masters too has had
-/// an outage of its own.
-const IN_TOUCH_MIN: Duration = Duration::from_millis(2500);
+/// Longer than a link takes to find that the network is back. A caller that has just lacked the
+/// masters too has had an outage of its own.
+const IN_TOUCH_MIN: Duration = Duration::from_millis(500);
+/// An owner that has left a probe unanswered for this long is reported to the masters.
+const SILENCE_MIN: Duration = Duration::from_millis(200);
 
 /// Where a request goes, and under which epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,15 +97,15 @@ impl Link {
     }
 
     /// Has the masters asked until the way differs from `tried`, or the volume is gone.
-    pub async fn moved(self: &Rc<Self>, tried: Option<Way>, trouble: Trouble) {
+    pub async fn moved(self: &Rc<Self>, fabric: &Fabric, tried: Option<Way>, trouble: Trouble) {
         let _waiting = Waiting::new(&self.waiting[trouble as usize]);
         if trouble == Trouble::Unreachable {
             self.unreachable.set(tried.map(|way| way.owner));
         }
         while self.outlook() == (tried, true) {
-            self.begin_locating();
+            self.begin_locating(fabric);
             if !self.watched.replace(true) {
-                spawn(self.clone().watch(self.outlook()));
+                spawn(self.clone().watch(fabric.clone(), self.outlook()));
             }
             self.news.notified().await;
         }
@@ -119,7 +122,7 @@ impl Link {
     }
 
     /// One timer serves all of the link's waiting requests, and stops with the last of them.
-    async fn watch(self: Rc<Self>, mut seen: (Option<Way>, bool)) {
+    async fn watch(self: Rc<Self>, fabric: Fabric, mut seen: (Option<Way>, bool)) {
         loop {
             sleep(WATCH_INTERVAL).await;
             if self.waiting.iter().all(|count| count.get() == 0) {
@@ -127,14 +130,14 @@ impl Link {
             }
             let outlook = self.outlook();
             if std::mem::replace(&mut seen, outlook) == outlook {
-                self.begin_locating();
+                self.begin_locating(&fabric);
             } else {
                 self.news.notify_all();
             }
         }
     }
 
-    fn begin_locating(self: &Rc<Self>) {
+    fn begin_locating(self: &Rc<Self>, fabric: &Fabric) {
         let has = |trouble: Trouble| self.waiting[trouble as usize].get() > 0;
         let (activate, broken) = (has(Trouble::Unowned), has(Trouble::Unreachable));
         let interval = if activate || broken { LOCATE_URGENT_INTERVAL } else { LOCATE_INTERVAL };
@@ -145,11 +148,15 @@ impl Link {
         let cut_off = self.cut_off.take().filter(|(_, seen)| {
             seen.elapsed() < CUT_OFF_NEWS && self.route.in_touch_for() >= IN_TOUCH_MIN
         });
+        let owner = self.way().map(|way| way.owner);
+        let silence = owner.map(|owner| fabric.silence(owner)).filter(|&it| it >= SILENCE_MIN);
         let call = pb::Locate {
-            segment: None,
             activate,
             unreachable: name(self.unreachable.get().filter(|_| broken)),
             cut_off: name(cut_off.map(|(owner, _)| owner)),
+            silent: name(silence.and(owner)),
+            silent_ms: silence.map_or(0, |it| it.as_millis().try_into().unwrap_or(u32::MAX)),
+            ..Default::default()
         };
         let link = self.clone();
         spawn(async move {

@@ -2,6 +2,8 @@
 
 use std::{
     convert::Infallible,
+    io::ErrorKind,
+    net::SocketAddr,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -257,6 +259,11 @@ impl Consensus for Term<'_> {
 
     fn vouch(&self, is_latest: bool) {
         self.node.peers.vouching.set(is_latest);
+    }
+
+    async fn is_refused_at(&self, address: SocketAddr) -> bool {
+        let connected = tokio::net::TcpStream::connect(address).await;
+        connected.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     }
 
     async fn offload<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {

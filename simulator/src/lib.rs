@@ -16,6 +16,7 @@ mod operator;
 mod plan;
 pub mod podset;
 mod stale;
+pub mod stalls;
 mod tally;
 mod tenant;
 mod upgrade;

@@ -46,6 +46,10 @@ struct Arguments {
     /// Pause RoCE on one rack of a hundred nodes, and measure the escape; --first is the seed
     #[arg(long, group = "mode", conflicts_with_all = ["log", "without", "jobs"])]
     storm: bool,
+    /// Measure the longest I/O through single faults, or those whose lines have TEXT; --first is the seed
+    #[arg(long, group = "mode", value_name = "TEXT", conflicts_with_all = ["without", "jobs"])]
+    #[arg(num_args = 0..=1, default_missing_value = "")]
+    stalls: Option<String>,
     /// Take out one safeguard
     #[arg(long, value_name = "SAFEGUARD", conflicts_with = "check_safeguards")]
     without: Option<Sabotage>,
@@ -164,17 +168,18 @@ fn run_many(seeds: Range<u64>, jobs: usize, without: Option<Sabotage>) -> bool {
     failed == 0 && missing.is_empty()
 }
 
-fn replay(case: Case, log: Option<String>) -> bool {
+fn start_log(filter: String) {
     fn origin(out: &mut Writer<'_>) -> fmt::Result {
         log_context().map_or(Ok(()), |at| {
             write!(out, "{:10.6} {}#{}", at.elapsed.as_secs_f64(), at.process, at.thread)
         })
     }
-    if let Some(filter) = log {
-        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
-        let logger = logger.with_target(false).log_internal_errors(false);
-        logger.with_timer(origin as fn(&mut Writer<'_>) -> fmt::Result).init();
-    }
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
+    let logger = logger.with_target(false).log_internal_errors(false);
+    logger.with_timer(origin as fn(&mut Writer<'_>) -> fmt::Result).init();
+}
+
+fn replay(case: Case) -> bool {
     let passed = case.judge(|Report { tally, digest, elapsed, .. }| {
         say!("{tally}digest {digest:016x} after {elapsed:.3?} of simulated time");
     });
@@ -217,8 +222,32 @@ fn weather_storm(seed: u64) -> bool {
     passed
 }
 
+fn measure_stalls(text: &str, seed: u64) -> ExitCode {
+    let mut cases = cairn_simulator::stalls::cases();
+    cases.retain(|case| case.to_string().contains(text));
+    if cases.is_empty() {
+        eprintln!("error: no case has {text:?} in its line; --stalls alone runs them all");
+        return ExitCode::from(2);
+    }
+    let mut failed = 0;
+    for case in &cases {
+        let outcome = case.run(seed);
+        let passed = outcome.as_ref().is_ok_and(|outcome| outcome.meets_goal());
+        let shown = outcome.map_or_else(|violation| violation.to_string(), |it| it.to_string());
+        say!("{case:60} {shown}{}", if passed { "" } else { "  MISSED" });
+        failed += usize::from(!passed);
+    }
+    say!("{} passed, {failed} failed", cases.len() - failed);
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
 fn main() -> ExitCode {
-    let Arguments { seeds, first, seed, log, without, jobs, storm, .. } = Arguments::parse();
+    let Arguments { seeds, first, seed, log, without, jobs, storm, stalls, .. } =
+        Arguments::parse();
+    log.into_iter().for_each(start_log);
+    if let Some(text) = stalls {
+        return measure_stalls(&text, first);
+    }
     if storm {
         return if weather_storm(first) { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
@@ -232,7 +261,7 @@ fn main() -> ExitCode {
         }
     }));
     let passed = match (seed, seeds.map(|count| first.checked_add(count))) {
-        (Some(seed), _) => replay(Case { seed, without }, log),
+        (Some(seed), _) => replay(Case { seed, without }),
         (_, Some(Some(end))) => run_many(first..end, jobs, without),
         (_, Some(None)) => {
             eprintln!("error: --first and --seeds add up to more than {}; lower one", u64::MAX);

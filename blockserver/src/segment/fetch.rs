@@ -12,7 +12,7 @@ use cairn_protocol::{
 use cairn_reactor::{Buf, BufList, BufMut, Safeguard, now, sabotaged, sleep, sleep_until};
 use tracing::warn;
 
-use super::{Closed, Segment, isolation::Isolation, layout::Chunk, race::Race, ways::Ways};
+use super::{Closed, Segment, layout::Chunk, race::Race, ways::Ways};
 use crate::{disks::DiskList, index::Extent, latency, metrics};
 
 /// How long a replica gets before the next is asked too, whatever the budget for hedges. For a
@@ -270,12 +270,11 @@ impl Segment {
         mut attempt: impl AsyncFnMut(Duration) -> Result<T, Miss>,
     ) -> Result<Option<T>, Closed> {
         let (mut patience, mut absences) = (FIRST_PATIENCE, 0);
-        let mut isolation = Isolation::default();
         loop {
             match attempt(patience).await {
                 Ok(value) => return Ok(Some(value)),
                 Err(Miss::Unanswered) => {
-                    self.resign_if_cut_off(chunk, &mut isolation);
+                    self.resign_if_cut_off(chunk);
                     sleep((patience / 8).min(Duration::from_millis(250))).await;
                     self.check_open()?;
                     patience = (patience * 2).min(PATIENCE_MAX);

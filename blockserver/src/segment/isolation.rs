@@ -2,40 +2,47 @@
 
 use std::time::Duration;
 
-use cairn_protocol::{
-    DiskId,
-    pb::{self, disk_route::State},
-};
-use cairn_reactor::{Instant, now, spawn};
+use cairn_protocol::{DiskId, pb};
+use cairn_reactor::{now, spawn};
 
 use super::{Segment, layout::Chunk};
+use crate::disks::DiskList;
 
 /// Longer than a link takes to find that a ChunkServer which was down is back.
-const DOUBT: Duration = Duration::from_secs(1);
+const UP_MIN: Duration = Duration::from_secs(1);
 const ASKING_INTERVAL: Duration = Duration::from_secs(1);
-
-/// Since when the attempts of one piece of work have failed for a partition.
-#[derive(Default)]
-pub struct Isolation(Option<Instant>);
 
 impl Segment {
     /// To be called after each failed attempt of work that waits for the replicas of `chunk`.
     /// The work goes on meanwhile, since the masters may be away or have no better owner.
-    pub(super) fn resign_if_cut_off(&self, chunk: &Chunk, Isolation(since): &mut Isolation) {
-        let (disks, fabric) = (self.shard.disks.borrow(), &self.shard.fabric);
+    pub(super) fn resign_if_cut_off(&self, chunk: &Chunk) {
+        let (shard, disks) = (self.shard.clone(), self.shard.disks.borrow());
         let is_cut_off = |&disk: &DiskId| {
-            disks.state(disk) == State::Up
-                && disks.endpoint(disk).is_some_and(|endpoint| fabric.is_cut_off(endpoint))
+            disks.has_been_up_for(disk, UP_MIN)
+                && disks.endpoint(disk).is_some_and(|endpoint| shard.fabric.is_cut_off(endpoint))
         };
-        *since = chunk.disks().iter().any(is_cut_off).then(|| since.unwrap_or_else(now));
-        if since.is_none_or(|since| since.elapsed() < DOUBT)
+        let unreached: DiskList = chunk.disks().into_iter().filter(is_cut_off).collect();
+        if unreached.is_empty()
             || self.resigned.get().is_some_and(|asked| asked.elapsed() < ASKING_INTERVAL)
         {
             return;
         }
         self.resigned.set(Some(now()));
-        let (segment, cut_off) = (Some(self.id.into()), self.config().name.clone());
-        let masters = self.shard.masters.clone();
-        spawn(async move { masters.call(pb::Locate { segment, cut_off, ..<_>::default() }).await });
+        let call = pb::Locate {
+            segment: Some(self.id.into()),
+            cut_off: self.config().name.clone(),
+            unreached_disks: unreached.iter().map(|disk| disk.0).collect(),
+            ..Default::default()
+        };
+        spawn(async move {
+            if shard.masters.call(call).await.is_ok_and(|route| route.node == shard.config.name) {
+                let mut disks = shard.disks.borrow_mut();
+                for disk in unreached {
+                    if disks.endpoint(disk).is_some_and(|to| shard.fabric.is_cut_off(to)) {
+                        disks.note_partition(disk);
+                    }
+                }
+            }
+        });
     }
 }

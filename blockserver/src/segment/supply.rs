@@ -13,7 +13,6 @@ use futures_util::future::try_join_all;
 use super::{
     Closed, Segment,
     filler::Order,
-    isolation::Isolation,
     layout::Chunk,
     log::{Entry, GiveUp, Log, Ready},
 };
@@ -184,7 +183,7 @@ impl Segment {
         }
         let wanted_bytes =
             u32::try_from(wanted_bytes).unwrap_or(u32::MAX).min(config.chunk_max_bytes);
-        let (mut pause, mut isolation) = (Duration::ZERO, Isolation::default());
+        let mut pause = Duration::ZERO;
         loop {
             let avoid = self.shard.disks.borrow().avoided();
             let allocate = pb::Allocate {
@@ -227,7 +226,10 @@ impl Segment {
             if scheme.is_some() {
                 return self.commit_seals().await.map(|()| Err(Shortage::Domains));
             }
-            self.resign_if_cut_off(&chunks[0], &mut isolation);
+            // Otherwise the next attempt may do without the disk that has failed.
+            if chunks[0].needs_slow_disk.get() {
+                self.resign_if_cut_off(&chunks[0]);
+            }
             sleep(pause).await;
             pause = (pause * 2 + Duration::from_millis(5)).min(CALM_RETRY);
         }

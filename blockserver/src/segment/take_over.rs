@@ -19,7 +19,6 @@ use super::{
     Closed, Segment,
     awaited::{Reason, Wait},
     fetch::Miss,
-    isolation::Isolation,
     layout::{Chunk, Phase},
 };
 use crate::tail::{self, Bounds, Witness};
@@ -52,7 +51,7 @@ impl Testimony {
 
 impl Segment {
     pub(super) async fn take_over(&self) -> Result<(), Closed> {
-        let (mut patience, mut isolation) = (FIRST_PATIENCE, Isolation::default());
+        let mut patience = FIRST_PATIENCE;
         let mut hearsay_since = BTreeMap::new();
         loop {
             let is_open = |chunk: &&Rc<Chunk>| chunk.phase.get() == Phase::Open;
@@ -88,7 +87,7 @@ impl Segment {
             };
             // A wait that ends by itself would only begin again under another owner.
             if wait.reason != Reason::Late {
-                self.resign_if_cut_off(&wait.chunk, &mut isolation);
+                self.resign_if_cut_off(&wait.chunk);
             }
             let witnesses: Vec<_> = all.iter().map(|testimony| &testimony.witnesses).collect();
             debug!(segment = %self.id, chunk = %wait.chunk.id, ?witnesses, "the take-over waits");

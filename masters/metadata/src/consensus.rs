@@ -1,6 +1,6 @@
 //! What a leader needs from the replicated log and from its surroundings.
 
-use std::{future::Future, time::Duration};
+use std::{future::Future, net::SocketAddr, time::Duration};
 
 use cairn_protocol::pb;
 
@@ -68,6 +68,10 @@ pub trait Consensus {
 
     /// Says whether this leader's state is known to be the latest, for followers and later terms.
     fn vouch(&self, is_latest: bool);
+
+    /// Opens a TCP connection and closes it again. Yields whether it was refused, as it is where
+    /// nothing listens. It may take minutes.
+    fn is_refused_at(&self, address: SocketAddr) -> impl Future<Output = bool>;
 
     /// Does long work without holding up the thread.
     fn offload<T: Send + 'static>(

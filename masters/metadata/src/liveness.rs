@@ -2,11 +2,16 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use cairn_protocol::control::HEARTBEAT_INTERVAL;
+
 use crate::{
     Settings, State,
     holders::Holders,
     stored::{self, Role},
 };
+
+/// However many clients complain of a node, its port is checked no more often.
+const PORT_CHECK_INTERVAL: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
@@ -24,7 +29,15 @@ struct Pulse {
     heard: Option<Duration>,
 }
 
+#[derive(Default)]
+struct PortChecks {
+    not_before: Duration,
+    /// The process that was last taken for dead by a refusal, and when it first was.
+    refused: Option<(u64, Duration)>,
+}
+
 pub struct Liveness {
+    port_checks: BTreeMap<String, PortChecks>,
     pulses: BTreeMap<String, BTreeMap<Role, Pulse>>,
     pub holders: Holders,
     /// Silence before this is not held against anyone.
@@ -38,6 +51,7 @@ pub struct Liveness {
 impl Liveness {
     pub fn new(now: Duration) -> Self {
         Self {
+            port_checks: BTreeMap::new(),
             pulses: BTreeMap::new(),
             holders: Holders::default(),
             listening_since: now,
@@ -67,6 +81,7 @@ impl Liveness {
             return;
         }
         self.pulses.retain(|name, _| state.nodes.contains_key(name));
+        self.port_checks.retain(|name, _| state.nodes.contains_key(name));
         for node in state.nodes.values() {
             let pulses = self.pulses.entry(node.name.clone()).or_default();
             pulses.retain(|&role, _| node.process(role).is_some());
@@ -99,6 +114,26 @@ impl Liveness {
 
     pub fn declare_down(&mut self, node: &str, role: Role, now: Duration) {
         self.set(node, role, Life::Down, now);
+    }
+
+    /// Whether a BlockServer's port is to be checked now. If this process was heard after a refusal,
+    /// a firewall refuses in its place, and a check would prove nothing.
+    pub fn begin_port_check(&mut self, node: &str, instance: u64, now: Duration) -> bool {
+        let heard = self.heard(node, Role::Blockserver);
+        let checks = self.port_checks.entry(node.to_owned()).or_default();
+        let has_outlived = |(refused, at): (u64, Duration)| {
+            refused == instance && heard > Some(at + HEARTBEAT_INTERVAL)
+        };
+        let is_due = now >= checks.not_before && !checks.refused.is_some_and(has_outlived);
+        if is_due {
+            checks.not_before = now + PORT_CHECK_INTERVAL;
+        }
+        is_due
+    }
+
+    pub fn note_refusal(&mut self, node: &str, instance: u64, now: Duration) {
+        let refused = &mut self.port_checks.entry(node.to_owned()).or_default().refused;
+        *refused = refused.filter(|&(known, _)| known == instance).or(Some((instance, now)));
     }
 
     /// Takes those who have been silent for too long for dead.

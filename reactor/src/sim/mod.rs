@@ -168,6 +168,17 @@ impl Control {
         self.world.state().link(from.id, to.id).blocked = true;
     }
 
+    /// Partitions two hosts both ways, as a firewall that answers does: their connections are
+    /// reset, and new ones refused.
+    pub fn reject(&self, a: &Host, b: &Host) {
+        let mut state = self.world.state();
+        for (from, to) in [(a.id, b.id), (b.id, a.id)] {
+            let link = state.link(from, to);
+            (link.blocked, link.rejects) = (true, true);
+        }
+        state.break_connections(a.id, b.id, None);
+    }
+
     /// Whether what one host sends now can arrive at another, for traffic that a test models itself.
     pub fn reaches(&self, from: &Host, to: &Host) -> bool {
         self.world.state().reaches(from.id, to.id)
@@ -176,7 +187,8 @@ impl Control {
     /// Ends one [`Self::partition`].
     pub fn heal(&self, from: &Host, to: &Host) {
         let mut state = self.world.state();
-        state.link(from.id, to.id).blocked = false;
+        let link = state.link(from.id, to.id);
+        (link.blocked, link.rejects) = (false, false);
         state.restart_stalled();
     }
 

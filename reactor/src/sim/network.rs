@@ -20,6 +20,8 @@ const SYN_RETRIES: u32 = 7;
 pub(super) struct Link {
     pub(super) delay: Duration,
     pub(super) blocked: bool,
+    /// While it is blocked, connects are refused.
+    pub(super) rejects: bool,
     pub(super) flips: u32,
 }
 
@@ -65,7 +67,8 @@ pub(super) fn enlist(waiters: &mut Vec<Waiter>, waiter: Waiter) {
 impl State {
     pub(super) fn link(&mut self, from: HostId, to: HostId) -> &mut Link {
         let delay = if from == to { LOOPBACK_DELAY } else { LINK_DELAY };
-        self.network.links.entry((from, to)).or_insert(Link { delay, blocked: false, flips: 0 })
+        let sound = Link { delay, blocked: false, rejects: false, flips: 0 };
+        self.network.links.entry((from, to)).or_insert(sound)
     }
 
     pub(super) fn transit_time(&mut self, from: HostId, to: HostId) -> Duration {
@@ -159,7 +162,11 @@ impl State {
     pub(super) fn attempt_connect(&mut self, serial: u64) {
         let Some(mut connecting) = self.network.connecting.remove(&serial) else { return };
         let (waiter, from) = (connecting.waiter, self.host_of(connecting.waiter.thread));
-        let key = self.resolve(from, &connecting.to).filter(|(to, address)| {
+        let key = self.resolve(from, &connecting.to);
+        if key.as_ref().is_some_and(|&(to, _)| self.link(from, to).rejects) {
+            return self.complete(waiter, Err(os_error(libc::ECONNREFUSED)));
+        }
+        let key = key.filter(|(to, address)| {
             matches!(address, Address::Unix(_))
                 || (self.reaches(from, *to) && self.reaches(*to, from))
         });

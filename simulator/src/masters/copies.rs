@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     time::Duration,
 };
 
@@ -19,6 +20,7 @@ const SETTLING: Duration = Duration::from_millis(300);
 
 /// An unbroken series of answered heartbeats with the same working disks.
 struct Uptime {
+    address: SocketAddr,
     since: Instant,
     last: Instant,
     disks: Vec<u64>,
@@ -26,7 +28,7 @@ struct Uptime {
 
 /// What is kept of a request until its reply.
 pub enum Call {
-    Heartbeat { node: String, disks: Vec<u64>, arrived: Instant },
+    Heartbeat { node: String, address: SocketAddr, disks: Vec<u64>, arrived: Instant },
     Allocation { failing: Vec<u64>, arrived: Instant },
     Conversion,
 }
@@ -34,6 +36,8 @@ pub enum Call {
 #[derive(Default)]
 pub struct CopyCheck {
     nodes: BTreeMap<String, Uptime>,
+    /// When nothing was last found to listen at an address.
+    refusals: BTreeMap<SocketAddr, Instant>,
     /// By volume, index, epoch and serial. A repeat gets the chunk that was allocated earlier.
     updates: BTreeSet<(u64, u32, u64, u64)>,
     /// How many changes of redundancy are under way, and when the last one ended.
@@ -46,6 +50,11 @@ impl CopyCheck {
         self.conversions.0 = 0;
     }
 
+    /// Nothing listened at these addresses.
+    pub fn note_refusals(&mut self, addresses: &[SocketAddr]) {
+        self.refusals.extend(addresses.iter().map(|&address| (address, now())));
+    }
+
     pub fn note_request(&mut self, request: &pb::Request) -> Option<Call> {
         match request.body.as_ref()? {
             Request::ChunkHeartbeat(beat) => {
@@ -53,6 +62,7 @@ impl CopyCheck {
                 let disks = working.map(|disk| disk.id).collect();
                 Some(Call::Heartbeat {
                     node: beat.node.as_ref()?.name.clone(),
+                    address: beat.node.as_ref()?.address.parse().ok()?,
                     disks,
                     arrived: now(),
                 })
@@ -81,14 +91,17 @@ impl CopyCheck {
     /// For a reply of the present leader. Returns what is wrong with it.
     pub fn check(&mut self, call: Call, reply: &pb::Reply, settings: &Settings) -> Option<String> {
         let silence = settings.blockserver_unreachable_after.min(settings.chunkserver_down_after);
-        let is_unbroken = |uptime: &Uptime| uptime.last.elapsed() < silence;
+        let is_unbroken = |uptime: &Uptime| {
+            uptime.last.elapsed() < silence
+                && self.refusals.get(&uptime.address) < Some(&uptime.last)
+        };
         match (call, reply.body.as_ref()?) {
-            (Call::Heartbeat { node, mut disks, arrived }, Reply::ChunkOrders(orders)) => {
+            (Call::Heartbeat { node, address, mut disks, arrived }, Reply::ChunkOrders(orders)) => {
                 disks.retain(|disk| !orders.unused_disks.contains(disk));
                 let earlier = self.nodes.remove(&node);
                 let earlier = earlier.filter(|it| is_unbroken(it) && it.disks == disks);
                 let since = earlier.filter(|_| !orders.send_inventory).map_or(now(), |it| it.since);
-                self.nodes.insert(node, Uptime { since, last: arrived, disks });
+                self.nodes.insert(node, Uptime { address, since, last: arrived, disks });
                 None
             }
             (Call::Conversion, _) => {

@@ -95,6 +95,10 @@ impl Group {
         group
     }
 
+    pub fn process(&self) -> &Process {
+        &self.process
+    }
+
     pub fn host(&self) -> &Host {
         self.process.host()
     }
@@ -258,6 +262,7 @@ impl Group {
         {
             self.has_archive.update(|has| has || level > Level::FIRST);
         }
+        self.copies.borrow_mut().note_refusals(&leader.consensus().0.refused.take());
         if let Some(call) = call
             && self.is_present(&leader)
             && let Some(what) =

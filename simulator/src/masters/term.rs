@@ -3,13 +3,17 @@
 
 use std::{
     cell::{Cell, RefCell},
+    io::ErrorKind,
+    net::SocketAddr,
     rc::Rc,
     time::Duration,
 };
 
 use cairn_metadata::{Consensus, Member, NotLeader, Outcome, State};
 use cairn_reactor::{
-    Instant, now, random, sleep, sleep_until,
+    Instant,
+    net::Stream,
+    now, random, sleep, sleep_until,
     sync::{Notify, oneshot},
 };
 
@@ -36,6 +40,8 @@ pub struct Term {
     pub state: RefCell<State>,
     /// The commands that this term has applied.
     pub applied: RefCell<Vec<Vec<u8>>>,
+    /// Where its leader has lately found that nothing listens.
+    pub refused: RefCell<Vec<SocketAddr>>,
     uncommitted: RefCell<Vec<Proposal>>,
     proposed: Notify,
     pub stalled_until: Cell<Instant>,
@@ -56,6 +62,7 @@ impl Term {
             began: now(),
             state: RefCell::new(state),
             applied: RefCell::default(),
+            refused: RefCell::default(),
             uncommitted: RefCell::default(),
             proposed: Notify::new(),
             stalled_until: Cell::new(now()),
@@ -202,6 +209,13 @@ impl Consensus for Seat {
         if self.0.deposed.get().is_none() {
             self.0.is_vouched_for.set(is_latest);
         }
+    }
+
+    async fn is_refused_at(&self, address: SocketAddr) -> bool {
+        let connected = Stream::connect_tcp(address).await;
+        let is_refused = connected.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+        self.0.refused.borrow_mut().extend(is_refused.then_some(address));
+        is_refused
     }
 
     async fn offload<T>(&self, work: impl FnOnce() -> T) -> T {

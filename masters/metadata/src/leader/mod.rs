@@ -25,6 +25,7 @@ mod segments;
 mod stale_disks;
 mod status;
 mod stopping;
+mod suspects;
 mod totals;
 mod upgrade;
 mod volumes;

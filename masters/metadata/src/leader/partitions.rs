@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use cairn_protocol::{SegmentId, VolumeId};
+use cairn_protocol::{DiskId, SegmentId, VolumeId};
 
 use super::{Leader, View};
 use crate::{
@@ -42,7 +42,12 @@ impl Escapes {
 
 impl View<'_> {
     /// Also says whether it is the first of the volume's segments to leave that node lately.
-    fn plan_escape(&mut self, id: SegmentId, node: &str) -> Option<(Move, bool)> {
+    fn plan_escape(
+        &mut self,
+        id: SegmentId,
+        node: &str,
+        unreached: &[u64],
+    ) -> Option<(Move, bool)> {
         let from = self.state.blocks.segment(id).filter(|segment| segment.node == node)?.owner();
         let is_heard = |node: &str| self.soft.liveness.heard(node, Role::Blockserver).is_some();
         let shunned = self.soft.escapes.shunned(id.volume, self.now);
@@ -50,13 +55,29 @@ impl View<'_> {
         if !is_heard(node) || is_news && shunned.len() >= SHUNNED_MAX {
             return None;
         }
-        let mut others = self.spread(|other| {
+        let disks = unreached.iter().filter_map(|&disk| self.state.chunks.disk(DiskId(disk)));
+        let mut far_side: Vec<_> = disks.map(|disk| &disk.record.node).collect();
+        // No other owner would reach a ChunkServer that has fallen silent here too.
+        let speaks = |node: &&String| {
+            self.soft.liveness.silence(node, Role::Chunkserver, self.now)
+                < self.settings.blockserver_unreachable_after
+        };
+        if far_side.is_empty() {
+            far_side.push(&self.state.blocks.volume(id.volume).ok()?.holder);
+        } else if !far_side.iter().any(speaks) {
+            return None;
+        }
+        let is_candidate = |other: &stored::Node| {
             other.name != node
                 && self.state.takes_segments(other)
                 && is_heard(&other.name)
                 && !shunned.contains(&other.name.as_str())
-        });
-        let to = others.choose(id.volume)?;
+        };
+        // A node on the far side of the partition could not reach the disks of this one.
+        let mut third_parties =
+            self.spread(|other| is_candidate(other) && !far_side.contains(&&other.name));
+        let to = (third_parties.choose(id.volume))
+            .or_else(|| self.spread(is_candidate).choose(id.volume))?;
         self.soft.escapes.0.entry(id.volume).or_default().insert(node.to_owned(), self.now);
         Some((
             Move { volume: id.volume.0, index: id.index, from: Some(from), to: Some(to) },
@@ -67,8 +88,10 @@ impl View<'_> {
 
 impl<C: Consensus> Leader<C> {
     /// Gives a segment to another BlockServer, if `node` owns it and one is worth trying.
-    pub(super) async fn escape(&self, id: SegmentId, node: &str) -> Answer<()> {
-        let Some((planned, is_news)) = self.view(|view| view.plan_escape(id, node)) else {
+    /// `unreached` are the disks that it cannot connect to, if it is the one that asks.
+    pub(super) async fn escape(&self, id: SegmentId, node: &str, unreached: &[u64]) -> Answer<()> {
+        let Some((planned, is_news)) = self.view(|view| view.plan_escape(id, node, unreached))
+        else {
             return Ok(());
         };
         tracing::warn!(node, segment = %id, "moving a segment away from a partition");

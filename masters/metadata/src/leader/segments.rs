@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch, SegmentId, code::Scheme, pb};
 
-use super::{Leader, Undo, View, volumes::geometry};
+use super::{Leader, Undo, View, suspects::Complaint, volumes::geometry};
 use crate::{
     Consensus,
     block_master::owners::Spread,
@@ -278,12 +278,12 @@ impl<C: Consensus> Leader<C> {
             None if request.activate => self.activate(id).await?,
             None => {}
             Some(node) => {
-                if node == request.unreachable {
-                    self.wait_out(&node).await;
+                if let Some(complaint) = Complaint::against(&node, &request) {
+                    self.examine(&node, complaint).await;
                 }
                 self.fail_over(&node).await?;
                 if node == request.cut_off {
-                    self.escape(id, &node).await?;
+                    self.escape(id, &node, &request.unreached_disks).await?;
                 }
             }
         }
@@ -302,24 +302,6 @@ impl<C: Consensus> Leader<C> {
             view.state.blocks.volume(id.volume)?;
             view.state.blocks.segment(id).map(|_| ()).ok_or_else(nobody)
         })
-    }
-
-    /// Waits until a BlockServer that a client cannot reach speaks, or is taken for dead.
-    async fn wait_out(&self, node: &str) {
-        let began = self.consensus.now();
-        let undecided = |view: &mut View| {
-            let (liveness, role) = (&mut view.soft.liveness, Role::Blockserver);
-            if liveness.silence(node, role, view.now) >= view.settings.blockserver_unreachable_after
-            {
-                liveness.declare_down(node, role, view.now);
-            }
-            liveness.is_up(node, role)
-                && liveness.heard(node, role).is_none_or(|heard| heard <= began)
-                && view.now < began + view.settings.blockserver_dead_after
-        };
-        while self.view(undecided) {
-            self.consensus.sleep(POLL).await;
-        }
     }
 
     /// Moves all of a node's segments to others, if it is dead and another is not.

@@ -34,6 +34,8 @@ pub struct Log {
     /// What the master runs.
     pub release: RefCell<pb::Release>,
     pub is_vouched_for: Cell<bool>,
+    /// The ports that refuse connections.
+    pub closed_ports: RefCell<BTreeSet<u16>>,
     draws: Cell<u64>,
 }
 
@@ -92,6 +94,10 @@ impl Consensus for Rc<Log> {
 
     fn vouch(&self, is_latest: bool) {
         self.is_vouched_for.set(is_latest);
+    }
+
+    async fn is_refused_at(&self, address: std::net::SocketAddr) -> bool {
+        self.closed_ports.borrow().contains(&address.port())
     }
 
     async fn offload<T>(&self, work: impl FnOnce() -> T) -> T {

@@ -103,6 +103,52 @@ fn a_clients_evidence_shortens_the_wait() {
 }
 
 #[test]
+fn a_port_that_refuses_the_leader_too_ends_the_wait_unless_its_process_has_outlived_that() {
+    let (mut cluster, volume) = with_segments(2, 1);
+    cluster.log.closed_ports.borrow_mut().insert(101);
+    let began = cluster.log.now.get();
+    assert_eq!(cluster.locate(volume, 0, "b1").node, "b2");
+    assert!(cluster.log.now.get() - began < Duration::from_millis(50));
+
+    // It was a firewall that refused.
+    cluster.set_mode("b2", pb::Mode::Maintenance, 60);
+    cluster.run_ms(1000);
+    cluster.set_mode("b2", pb::Mode::InService, 0);
+    assert_eq!(cluster.locate(volume, 0, "b1").node, "b1");
+    assert_eq!(cluster.status().failovers, 1);
+}
+
+#[test]
+fn silence_counts_early_only_once_a_client_and_the_leader_have_both_met_enough_of_it() {
+    // For how long it has been silent to the leader and to the client, and the wait that is left.
+    for (unheard_ms, silent_ms, wait_ms) in [(0, 5000, 670), (1000, 200, 470), (1000, 700, 0)] {
+        let (mut cluster, volume) = with_segments(2, 1);
+        let (segment, silent) = (Some(pb::SegmentKey { volume, index: 0 }), "b1".to_owned());
+        let complaint = pb::Locate { segment, silent, silent_ms, ..Default::default() };
+        assert_eq!(cluster.call(complaint.clone()).node, "b1");
+        cluster.owner("b1").silent = true;
+        cluster.run_ms(unheard_ms);
+        let began = cluster.log.now.get();
+        assert_eq!(cluster.call(complaint).node, "b2");
+        let waited_ms = (cluster.log.now.get() - began).as_millis();
+        assert!(waited_ms.abs_diff(wait_ms) <= 20, "{waited_ms} ms and not {wait_ms}");
+    }
+}
+
+#[test]
+fn an_owner_gives_a_segment_up_only_for_disks_that_the_masters_hear() {
+    let (mut cluster, volume) = with_segments(2, 1);
+    cluster.disk(1).silent = true;
+    cluster.run_ms(1000);
+    let mut resign = |disk| {
+        let (segment, cut_off) = (Some(pb::SegmentKey { volume, index: 0 }), "b1".to_owned());
+        cluster.call(pb::Locate { segment, cut_off, unreached_disks: vec![disk], ..<_>::default() })
+    };
+    assert_eq!(resign(1).node, "b1");
+    assert_eq!(resign(2).node, "b2");
+}
+
+#[test]
 fn a_segment_flees_a_partition_but_neither_in_circles_nor_back() {
     let (mut cluster, volume) = with_segments(2, 2);
     let segment = Some(pb::SegmentKey { volume, index: 0 });
@@ -161,6 +207,8 @@ fn segments_follow_threads_and_modes() {
 fn two_processes_cannot_share_a_name() {
     let mut cluster = Cluster::new(3, 1);
     let twin = pb::BlockHeartbeat { node: Some(identity("b1", 7)), ..Default::default() };
+    cluster.refuses(twin.clone(), Code::InUse);
+    cluster.run_ms(500);
     let message = cluster.refuses(twin.clone(), Code::InUse);
     assert!(message.contains("127.0.0.1:101") && message.contains("127.0.0.1:7"), "{message}");
     cluster.owner("b1").silent = true;

@@ -1,0 +1,303 @@
+//! The longest I/O through one fault, with the default settings and in simulated time.
+
+use std::{cell::Cell, fmt, rc::Rc, time::Duration};
+
+use cairn_client::{Client, Config, Queue};
+use cairn_fabric::FabricNode;
+use cairn_protocol::pb;
+use cairn_reactor::{
+    BufMut, now,
+    sim::{Host, Process, Sim},
+    sleep, spawn, timeout,
+};
+use cairn_security::{Access, Principal, Role};
+use futures_util::future::join_all;
+
+use crate::{
+    cluster::{self, Cluster, Node},
+    operator::{Operator, insist},
+    plan::{Plan, millis},
+    world::{Violation, World, dice},
+};
+
+const VOLUME: &str = "v";
+const BLOCK_BYTES: usize = 4096;
+/// One stripe in each of four segments, and a worker for each.
+const STRIPE_BYTES: u64 = 2 << 20;
+const STRIPES: u64 = 4;
+/// What is used of each stripe.
+const BLOCKS: u64 = 16;
+const THINK_TIME: Duration = Duration::from_millis(40);
+/// Twice the longest goal, so that a second stall would show.
+const FAULT_SPAN: Duration = Duration::from_secs(6);
+
+const KILL_GOAL: Duration = Duration::from_millis(300);
+const FREEZE_GOAL: Duration = Duration::from_secs(1);
+const PARTITION_GOAL: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug)]
+enum Layout {
+    /// So many BlockServers, and so many ChunkServers, each on a host of its own.
+    Apart(usize, usize),
+    /// Three nodes with both roles.
+    Converged,
+    /// The same, with the gateway on the first.
+    ConvergedWithGateway,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Party {
+    Gateway,
+    /// That of the first segment.
+    Owner,
+    /// A ChunkServer on another host than the owner's.
+    ChunkServer,
+    AllChunkServers,
+    Masters,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill(Party),
+    Freeze(Party),
+    /// It is descheduled for so many milliseconds, again and again.
+    Pause(Party, u64),
+    /// The whole cluster is, as on a machine that is short of memory.
+    PauseAll(u64),
+    /// Each way takes about so many milliseconds.
+    Delay(Party, Party, u64),
+    Drop(Party, Party),
+    /// Only what the first sends to the second is lost.
+    DropOneWay(Party, Party),
+    Reject(Party, Party),
+}
+
+/// A cluster, a load and a fault.
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    layout: Layout,
+    writes: bool,
+    fault: Fault,
+}
+
+/// What a case's fault did.
+pub struct Outcome {
+    longest: Duration,
+    failovers: u64,
+    /// Without one the fault is no reason to move a segment.
+    goal: Option<Duration>,
+}
+
+impl Outcome {
+    pub fn meets_goal(&self) -> bool {
+        self.goal.map_or(self.failovers == 0, |goal| self.longest < goal)
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:4} ms, {} segments moved", self.longest.as_millis(), self.failovers)?;
+        match self.goal {
+            Some(goal) => write!(f, " (goal: under {goal:?})"),
+            None => write!(f, " (goal: none moves)"),
+        }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { layout, writes, fault } = self;
+        f.pad(&format!("{layout:?} {} {fault:?}", if *writes { "writes" } else { "reads" }))
+    }
+}
+
+/// Every case.
+pub fn cases() -> Vec<Case> {
+    use {Fault::*, Layout::*, Party::*};
+    let mut cases = Vec::new();
+    let mut add = |layout, writes, faults: &[Fault]| {
+        cases.extend(faults.iter().map(|&fault| Case { layout, writes, fault }));
+    };
+    let cuts = |a, b| [Drop(a, b), DropOneWay(b, a), Reject(a, b)];
+    for layout in [Apart(2, 4), Converged] {
+        add(layout, true, &[Kill(Owner), Freeze(Owner), Pause(Owner, 600)]);
+        add(layout, false, &[Kill(Owner), Freeze(Owner)]);
+        add(layout, true, &cuts(Gateway, Owner));
+        add(layout, true, &cuts(Owner, ChunkServer));
+        add(layout, true, &[Drop(Owner, Masters), Drop(ChunkServer, Masters)]);
+    }
+    add(Apart(2, 4), true, &[Drop(Gateway, Masters), Drop(Gateway, ChunkServer)]);
+    add(Apart(2, 4), true, &[Pause(Gateway, 2000), Pause(Masters, 2000), PauseAll(2000)]);
+    add(Apart(2, 3), true, &[Delay(Gateway, Owner, 300), Pause(ChunkServer, 1500)]);
+    for writes in [true, false] {
+        add(Apart(2, 4), writes, &cuts(Owner, AllChunkServers));
+    }
+    // Every chunk needs every ChunkServer, and with one BlockServer no segment can move.
+    for layout in [Apart(2, 3), Apart(1, 3), ConvergedWithGateway] {
+        add(layout, true, &cuts(Owner, ChunkServer));
+    }
+    cases
+}
+
+impl Case {
+    /// Fails if a request does, or is never answered.
+    pub fn run(self, seed: u64) -> Result<Outcome, Violation> {
+        let (blockservers, chunkservers) = match self.layout {
+            Layout::Apart(blockservers, chunkservers) => (blockservers, chunkservers),
+            Layout::Converged | Layout::ConvergedWithGateway => (0, 3),
+        };
+        let mut plan = Plan::podset(blockservers + chunkservers);
+        (plan.rdma, plan.keeps_fabrics) = (None, false);
+        plan.nodes[..blockservers].iter_mut().for_each(|node| node.disks.clear());
+        plan.nodes[blockservers..].iter_mut().for_each(|node| node.blockserver = blockservers == 0);
+        let sim = Sim::new(seed);
+        let world = Rc::new(World::new(sim.control(), plan));
+        sim.block_on(async { Rig::start(&world, self.layout).await?.measure(self).await })
+    }
+}
+
+struct Rig {
+    operator: Operator,
+    gateway: Process,
+    queue: Queue,
+    /// The index of its node.
+    owner: usize,
+}
+
+impl Rig {
+    async fn start(world: &Rc<World>, layout: Layout) -> Result<Self, Violation> {
+        let operator = Operator::join(&Cluster::start(world)).await;
+        // Until every role has registered, and the archive has its disks.
+        sleep(Duration::from_secs(2)).await;
+        let (name, size_bytes) = (VOLUME.to_owned(), STRIPES * STRIPE_BYTES);
+        operator.demand(pb::CreateVolume { name, size_bytes, ..Default::default() }).await?;
+        let cluster = &operator.cluster;
+        let host = match layout {
+            Layout::ConvergedWithGateway => &cluster.nodes[0].host,
+            _ => &cluster.gateways[0],
+        };
+        let (holder, gateway) = (host.name(), host.start("gateway", 1));
+        let principal = Principal::new(Role::Client, &holder).with_volume(VOLUME, Access::Write);
+        let (masters, handles) =
+            (cluster.masters.line(host, &principal), gateway.handles().to_vec());
+        let attach = async move {
+            let masters = cluster::join(&masters).await;
+            let config = cluster::client_fabric(principal);
+            let fabric = FabricNode::new(masters.cluster(), &handles, config).fabric(0);
+            let client = Client::new(Config::new(holder), masters);
+            spawn(client.heartbeat());
+            let volume = insist("open", || client.open(VOLUME)).await?;
+            insist("attach", || volume.attach(&fabric)).await?;
+            let (queue, data) = (volume.queue(&fabric), BufMut::zeroed(BLOCK_BYTES).freeze());
+            for (stripe, block) in (0..STRIPES).flat_map(|s| (0..BLOCKS).map(move |b| (s, b))) {
+                insist("write", || queue.write(offset_bytes(stripe, block), data.clone())).await?;
+            }
+            Ok(queue)
+        };
+        let queue = gateway.spawn(attach).await?;
+        let info = operator.demand(pb::GetVolume { name: VOLUME.to_owned() }).await?;
+        let owner = cluster.nodes.iter().position(|node| node.name == info.segments[0].node);
+        Ok(Self { owner: owner.expect("a segment's owner is a node"), operator, gateway, queue })
+    }
+
+    fn processes(&self, party: Party) -> Vec<Process> {
+        let cluster = &self.operator.cluster;
+        let stores = cluster.stores().filter(|node| node.index != self.owner);
+        match party {
+            Party::Gateway => vec![self.gateway.clone()],
+            Party::Owner => cluster.nodes[self.owner].process().into_iter().collect(),
+            Party::ChunkServer => stores.take(1).filter_map(Node::process).collect(),
+            Party::AllChunkServers => stores.filter_map(Node::process).collect(),
+            Party::Masters => vec![cluster.masters.process().clone()],
+        }
+    }
+
+    fn between(&self, a: Party, b: Party, change: impl Fn(&Host, &Host)) {
+        for (a, others) in self.processes(a).iter().map(|a| (a, self.processes(b))) {
+            others.iter().for_each(|b| change(a.host(), b.host()));
+        }
+    }
+
+    async fn inject(&self, fault: Fault) {
+        let (sim, began) = (&self.operator.world().sim, now());
+        let pause = async |processes: Vec<Process>, span_ms| {
+            // So that each pause meets requests in flight.
+            self.between(Party::Gateway, Party::Owner, |a, b| sim.set_delay(a, b, THINK_TIME));
+            while began.elapsed() < FAULT_SPAN {
+                processes.iter().for_each(Process::pause);
+                sleep(Duration::from_millis(span_ms)).await;
+                processes.iter().for_each(Process::resume);
+                sleep(millis(&mut dice(), 50..500)).await;
+            }
+        };
+        match fault {
+            Fault::Kill(party) => self.processes(party).iter().for_each(Process::kill),
+            Fault::Freeze(party) => self.processes(party).iter().for_each(Process::pause),
+            Fault::Pause(party, span_ms) => pause(self.processes(party), span_ms).await,
+            Fault::PauseAll(span_ms) => {
+                let nodes = self.operator.cluster.nodes.iter().filter_map(Node::process);
+                let others = [Party::Gateway, Party::Masters].map(|party| self.processes(party));
+                pause(nodes.chain(others.concat()).collect(), span_ms).await;
+            }
+            Fault::Delay(a, b, delay_ms) => self.between(a, b, |a, b| {
+                sim.set_delay(a, b, Duration::from_millis(delay_ms));
+                sim.set_delay(b, a, Duration::from_millis(delay_ms));
+            }),
+            Fault::Drop(a, b) => self.between(a, b, |a, b| {
+                sim.partition(a, b);
+                sim.partition(b, a);
+            }),
+            Fault::DropOneWay(a, b) => self.between(a, b, |a, b| sim.partition(a, b)),
+            Fault::Reject(a, b) => self.between(a, b, |a, b| sim.reject(a, b)),
+        }
+        sleep(FAULT_SPAN.saturating_sub(began.elapsed())).await;
+    }
+
+    async fn measure(&self, Case { writes, fault, .. }: Case) -> Result<Outcome, Violation> {
+        let is_over = Rc::new(Cell::new(false));
+        let work = |stripe| work(self.queue.clone(), stripe, writes, is_over.clone());
+        let workers: Vec<_> = (0..STRIPES).map(|stripe| self.gateway.spawn(work(stripe))).collect();
+        // The fault comes at any point between two heartbeats.
+        sleep(millis(&mut dice(), 1000..1250)).await;
+        tracing::info!(?fault, "the fault begins");
+        self.inject(fault).await;
+        is_over.set(true);
+        let stuck = |_| Violation::Stuck("a request is never answered".to_owned());
+        let mut longest = Duration::ZERO;
+        for result in timeout(FAULT_SPAN, join_all(workers)).await.map_err(stuck)? {
+            longest = longest.max(result.map_err(|error| Violation::Refusal(error.to_string()))?);
+        }
+        let goal = match fault {
+            Fault::Kill(_) => Some(KILL_GOAL),
+            Fault::Freeze(_) => Some(FREEZE_GOAL),
+            Fault::Drop(..) | Fault::DropOneWay(..) | Fault::Reject(..) => Some(PARTITION_GOAL),
+            Fault::Pause(..) | Fault::PauseAll(_) | Fault::Delay(..) => None,
+        };
+        Ok(Outcome { longest, failovers: self.operator.status().await.failovers, goal })
+    }
+}
+
+fn offset_bytes(stripe: u64, block: u64) -> u64 {
+    stripe * STRIPE_BYTES + block * BLOCK_BYTES as u64
+}
+
+/// Returns how long its longest request took.
+async fn work(
+    queue: Queue,
+    stripe: u64,
+    writes: bool,
+    is_over: Rc<Cell<bool>>,
+) -> Result<Duration, cairn_client::Error> {
+    let (mut rng, data) = (dice(), BufMut::zeroed(BLOCK_BYTES).freeze());
+    let mut longest = Duration::ZERO;
+    while !is_over.get() {
+        let (began, offset_bytes) = (now(), offset_bytes(stripe, rng.u64(..BLOCKS)));
+        match writes {
+            true => queue.write(offset_bytes, data.clone()).await?,
+            false => drop(queue.read(offset_bytes, BLOCK_BYTES as u64).await?),
+        }
+        longest = longest.max(began.elapsed());
+        sleep(THINK_TIME.mul_f64(0.5 + rng.f64())).await;
+    }
+    Ok(longest)
+}
