@@ -57,6 +57,8 @@ pub struct Shard {
     next_trim: Cell<Instant>,
     /// Keeps the refreshes that a repair causes from crowding out other calls to the masters.
     pub refreshes: Semaphore,
+    /// Keeps a snapshot of thousands of segments from flooding the masters with their seals.
+    pub calls: Semaphore,
     /// Bound the replays and the rounds of collection that run at once, and so their memory.
     pub replays: Semaphore,
     pub collections: Semaphore,
@@ -92,6 +94,7 @@ pub fn start(BlockServer { config, masters, board }: BlockServer, fabric: Fabric
         next_trim: Cell::new(now()),
         replays: Semaphore::new(8),
         refreshes: Semaphore::new(8),
+        calls: Semaphore::new(128),
         collections: Semaphore::new(2),
         opens: Semaphore::new(16),
         segments: RefCell::default(),

@@ -10,21 +10,35 @@ use cairn_protocol::{
     wire::{Freeze, Prepare, Target, Thaw},
 };
 use cairn_reactor::{BufList, now, random, sleep, timeout};
-use futures_util::{
-    StreamExt, TryStreamExt,
-    future::{join_all, try_join_all},
-    stream,
-};
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
 use crate::{Client, Error, Queue, Volume, link::Way, queue::SEGMENTS_AT_ONCE};
 
 const ATTEMPTS_MAX: u32 = 10;
 /// No attempt begins after this long.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// This and the other timeouts are for each segment.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(15);
-/// By then the segments that did answer have resumed by themselves.
+/// By then the busy segments that did answer have resumed by themselves.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(1);
-const THAW_TIMEOUT: Duration = Duration::from_secs(10);
+const IDLE_FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
+const THAW_TIMEOUT: Duration = Duration::from_secs(20);
+const IDLE_FREEZES_AT_ONCE: usize = 256;
+/// Writers wait for these, so it is as many as a BlockServer's thread takes without refusing any.
+const THAWS_AT_ONCE: usize = 2048;
+
+/// A segment that is ready to be cut.
+struct Prepared {
+    id: SegmentId,
+    way: Way,
+    is_idle: bool,
+}
+
+impl Prepared {
+    fn target(&self) -> Target {
+        Target::new(self.id, self.way.epoch)
+    }
+}
 
 impl Client {
     /// Takes the crash-consistent snapshot `volume@name`, whoever is writing to the volume.
@@ -36,18 +50,26 @@ impl Client {
         name: &str,
         fingerprint: Option<u64>,
     ) -> Result<SnapshotId, Error> {
+        let (volume, name) = (volume.to_owned(), name.to_owned());
+        let fingerprint = fingerprint.unwrap_or(0);
+        let request = pb::BeginSnapshot { volume, name, fingerprint, ..Default::default() };
+        self.create_snapshot_with(fabric, request).await
+    }
+
+    /// [`Client::create_snapshot`] with all that the masters can be told. The token is ignored.
+    pub async fn create_snapshot_with(
+        &self,
+        fabric: &Fabric,
+        request: pb::BeginSnapshot,
+    ) -> Result<SnapshotId, Error> {
+        let pb::BeginSnapshot { volume, name, .. } = &request;
         names::check("volume", volume)?;
         names::check("snapshot", name)?;
         let deadline = now() + PATIENCE;
         let mut attempts = 0;
         loop {
             attempts += 1;
-            let begin = pb::BeginSnapshot {
-                volume: volume.to_owned(),
-                name: name.to_owned(),
-                token: random().max(1),
-                fingerprint: fingerprint.unwrap_or(0),
-            };
+            let begin = pb::BeginSnapshot { token: random().max(1), ..request.clone() };
             match self.attempt_snapshot(fabric, begin).await {
                 Err(Error::SnapshotAbandoned(cause))
                     if attempts < ATTEMPTS_MAX && now() < deadline =>
@@ -94,35 +116,48 @@ impl Queue {
         segments: &[pb::SegmentRoute],
         snapshot: SnapshotId,
     ) -> Result<BTreeMap<u32, u64>, Error> {
-        let ways = timeout(PREPARE_TIMEOUT, self.prepare(segments)).await.map_err(|_| {
-            Error::SnapshotAbandoned("a segment's BlockServer does not answer".into())
-        })??;
+        let mut segments = self.prepare(segments).await?;
+        segments.sort_by_key(|segment| segment.is_idle);
+        let (busy, idle) = segments.split_at(segments.partition_point(|it| !it.is_idle));
         let (fabric, none) = (&self.0.fabric, BufList::default);
-        let targets = || ways.iter().map(|&(id, way)| (way.owner, Target::new(id, way.epoch)));
 
         // Neither step is retried: under another epoch or after a pause, it would be another cut.
-        let freeze =
-            |(to, target)| fabric.call(to, &Freeze { target, snapshot }, none(), FREEZE_TIMEOUT);
-        let frozen = try_join_all(targets().map(freeze)).await;
-        let thaw = |(to, target)| fabric.call(to, &Thaw { target, snapshot }, none(), THAW_TIMEOUT);
-        let thaws: Vec<_> = targets().map(thaw).collect();
+        let freeze = |it: &Prepared, limit| {
+            fabric.call(it.way.owner, &Freeze { target: it.target(), snapshot }, none(), limit)
+        };
+        let thaw = |it: &Prepared| {
+            fabric.call(it.way.owner, &Thaw { target: it.target(), snapshot }, none(), THAW_TIMEOUT)
+        };
+        // Busy segments are frozen last and thawed first, so writes do not wait for the idle ones.
+        let frozen = async {
+            let early = stream::iter(idle).map(|it| freeze(it, IDLE_FREEZE_TIMEOUT));
+            early.buffer_unordered(IDLE_FREEZES_AT_ONCE).try_for_each(async |_| Ok(())).await?;
+            try_join_all(busy.iter().map(|it| freeze(it, FREEZE_TIMEOUT))).await
+        };
+        let frozen = frozen.await;
+        let thaws = stream::iter(&segments).map(thaw).buffer_unordered(THAWS_AT_ONCE);
         let outcome = match frozen {
-            Ok(_) => try_join_all(thaws).await,
+            Ok(_) => thaws.try_for_each(async |_| Ok(())).await,
             Err(error) => {
                 // A dropped call may never be sent, and writers wait for these.
-                let _ = timeout(FREEZE_TIMEOUT, join_all(thaws)).await;
+                let _ = timeout(FREEZE_TIMEOUT, thaws.count()).await;
                 Err(error)
             }
         };
         outcome.map_err(|e| Error::SnapshotAbandoned(format!("a segment was not cut ({e})")))?;
-        Ok(ways.iter().map(|(id, way)| (id.index, way.epoch.0)).collect())
+        Ok(segments.iter().map(|it| (it.id.index, it.way.epoch.0)).collect())
     }
 
-    async fn prepare(&self, segments: &[pb::SegmentRoute]) -> Result<Vec<(SegmentId, Way)>, Error> {
+    async fn prepare(&self, segments: &[pb::SegmentRoute]) -> Result<Vec<Prepared>, Error> {
         let prepare = async |route: &pb::SegmentRoute| {
             let link = self.link(route.index);
             let make = |target| (Prepare { target }, BufList::default());
-            self.exchange(&link, Epoch::NONE, make, |(), _, way| Some((link.segment, way))).await
+            let prepared = self.exchange(&link, Epoch::NONE, make, |(), body, way| {
+                Some(Prepared { id: link.segment, way, is_idle: !body.is_empty() })
+            });
+            timeout(PREPARE_TIMEOUT, prepared).await.map_err(|_| {
+                Error::SnapshotAbandoned("a segment's BlockServer does not answer".into())
+            })?
         };
         stream::iter(segments).map(prepare).buffer_unordered(SEGMENTS_AT_ONCE).try_collect().await
     }

@@ -97,6 +97,9 @@ pub struct Log {
     /// Whoever needs the appends in flight to end, with no new ones begun, holds a clone.
     pub pauses: Rc<()>,
     pub frozen_for: Option<SnapshotId>,
+    /// When that freeze began, and when it first held something back.
+    pub frozen_at: Instant,
+    pub held_since: Option<Instant>,
     pub last_cut: SnapshotId,
     /// Whether to keep a chunk ready even with nothing to write.
     pub expects_writes: bool,
@@ -125,6 +128,8 @@ impl Log {
             unwanted: Vec::new(),
             pauses: Rc::default(),
             frozen_for: None,
+            frozen_at: now(),
+            held_since: None,
             last_cut: SnapshotId::NONE,
             expects_writes: false,
             wants_spare: false,
@@ -150,6 +155,9 @@ impl Log {
 
     pub fn push(&mut self, content: Content, attachment: Epoch) {
         let held = self.frozen_for.is_some();
+        if held {
+            self.held_since.get_or_insert_with(now);
+        }
         self.entries.push_back(Entry { content, attachment, held, waiters: Vec::new() });
     }
 
@@ -190,7 +198,7 @@ impl Log {
     }
 
     pub fn thaw(&mut self) {
-        self.frozen_for = None;
+        (self.frozen_for, self.held_since) = (None, None);
         self.entries.iter_mut().for_each(|entry| entry.held = false);
     }
 

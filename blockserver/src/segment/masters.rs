@@ -16,8 +16,11 @@ impl Segment {
     /// Asks until the masters answer. A refusal means that this epoch is over.
     async fn ask<C: Call + Clone>(&self, call: &C) -> Result<C::Reply, Closed> {
         loop {
+            let turn = self.shard.calls.acquire(1).await;
             self.check_open()?;
-            match self.shard.masters.call(call.clone()).await {
+            let reply = self.shard.masters.call(call.clone()).await;
+            drop(turn);
+            match reply {
                 Ok(reply) => return self.check_open().map(|()| reply),
                 Err(error) if error.is_transient() => sleep(MASTERS_RETRY).await,
                 Err(error) => return Err(self.close(&error.to_string())),

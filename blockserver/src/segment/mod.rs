@@ -214,24 +214,25 @@ impl Segment {
                 let result = self.map(head(&request));
                 respond(request, result);
             }
-            Op::Announce => self.serve_later(request, Self::announce),
-            Op::Prepare => self.serve_later(request, Self::prepare),
-            Op::Freeze => self.serve_later(request, Self::freeze),
-            Op::Thaw => self.serve_later(request, Self::thaw),
+            Op::Announce => self.serve_later(request, Self::announce, answer),
+            Op::Prepare => self.serve_later(request, Self::prepare, respond),
+            Op::Freeze => self.serve_later(request, Self::freeze, answer),
+            Op::Thaw => self.serve_later(request, Self::thaw, answer),
             _ => unreachable!("no other request has a target"),
         }
     }
 
-    fn serve_later<R: wire::Request>(
+    fn serve_later<R: wire::Request, T: 'static>(
         self: &Rc<Self>,
         request: Incoming,
-        work: impl AsyncFnOnce(&Rc<Self>, R) -> Result<(), Code> + 'static,
+        work: impl AsyncFnOnce(&Rc<Self>, R) -> Result<T, Code> + 'static,
+        reply: fn(Incoming, Result<T, Code>),
     ) {
         let (segment, index_use) = (self.clone(), self.index_users.clone());
         spawn(async move {
             let outcome = work(&segment, head(&request)).await;
             drop(index_use);
-            answer(request, outcome);
+            reply(request, outcome);
         });
     }
 

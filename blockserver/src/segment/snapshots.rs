@@ -3,30 +3,34 @@
 //! The cut is a log record. What comes after it is held back until the coordinator has seen every
 //! segment's cut durable, so no write that the snapshot lacks is acknowledged before one it has.
 
-use std::{rc::Rc, time::Duration};
+use std::{
+    rc::{Rc, Weak},
+    time::Duration,
+};
 
 use cairn_protocol::{
-    Epoch,
+    Epoch, SnapshotId,
     wire::{self, Code},
 };
-use cairn_reactor::{sleep, spawn, sync::oneshot, timeout};
+use cairn_reactor::{Buf, BufList, now, sleep, sleep_until, spawn, sync::oneshot, timeout};
 
 use super::{Closed, Segment, log::Waiter};
 use crate::{lanes::Outcome, records::Record};
 
-/// Writes resume after this long even if the coordinator has died.
+/// A write is held back for this long at most, even if the coordinator has died.
 const FREEZE_MAX: Duration = Duration::from_secs(1);
 /// A full cluster has no spare to give, and a snapshot goes ahead without one.
 const SPARE_WAIT_MAX: Duration = Duration::from_millis(500);
 
 impl Segment {
-    pub(super) async fn prepare(self: &Rc<Self>, _: wire::Prepare) -> Outcome {
+    pub(super) async fn prepare(self: &Rc<Self>, _: wire::Prepare) -> Result<((), BufList), Code> {
         // The cut needs a chunk, and a segment that is being written needs another after it.
         let written = !self.is_idle();
         self.log.borrow_mut().wants_spare = written;
         self.expect_writes();
         let ready = self.wait_until(|log| !log.spares.is_empty() || log.open.is_some() && !written);
-        Ok(timeout(SPARE_WAIT_MAX, ready).await.unwrap_or(Ok(()))?)
+        timeout(SPARE_WAIT_MAX, ready).await.unwrap_or(Ok(()))?;
+        Ok(((), if self.is_idle() { Buf::copy_from(&[1]).into() } else { BufList::new() }))
     }
 
     pub(super) async fn freeze(
@@ -39,19 +43,18 @@ impl Segment {
             let mut log = self.log.borrow_mut();
             // A repeat must not move a cut that has been made.
             let is_new = snapshot > log.last_cut && self.index().version(snapshot).is_none();
-            if !is_new || log.frozen_for.is_some() || !self.layout.borrow().keeps(snapshot) {
+            let is_taken = log.frozen_for.is_some() && log.frozen_at.elapsed() < FREEZE_MAX;
+            if !is_new || is_taken || !self.layout.borrow().keeps(snapshot) {
                 return Err(Code::Aborted);
             }
+            // An earlier freeze may have lost its coordinator. Otherwise that one tries again.
+            log.thaw();
             log.push_record(Record::Cut { snapshot }, Epoch::NONE);
             log.await_last(Waiter::Signal(signal));
-            (log.frozen_for, log.last_cut) = (Some(snapshot), snapshot);
+            (log.frozen_for, log.frozen_at, log.last_cut) = (Some(snapshot), now(), snapshot);
         }
         self.writer.notify_one();
-        let segment = Rc::downgrade(self);
-        spawn(async move {
-            sleep(FREEZE_MAX).await;
-            segment.upgrade().map(|segment| segment.resume(snapshot))
-        });
+        spawn(Self::limit_freeze(Rc::downgrade(self), snapshot));
         durable.await.map_err(|_| Closed)?;
         // It may have been abandoned while its cut was on the way.
         if !self.layout.borrow().keeps(snapshot) {
@@ -60,8 +63,25 @@ impl Segment {
         Ok(())
     }
 
+    /// A freeze that holds nothing back may last, since thousands of segments take long to cut.
+    async fn limit_freeze(segment: Weak<Self>, snapshot: SnapshotId) -> Option<bool> {
+        let deadline = loop {
+            sleep(FREEZE_MAX).await;
+            let segment = segment.upgrade()?;
+            let log = segment.log.borrow();
+            if log.frozen_for != Some(snapshot) || !segment.layout.borrow().keeps(snapshot) {
+                break now();
+            }
+            if let Some(since) = log.held_since {
+                break since + FREEZE_MAX;
+            }
+        };
+        sleep_until(deadline).await;
+        Some(segment.upgrade()?.resume(snapshot))
+    }
+
     /// Returns whether changes were still held back for `snapshot`.
-    fn resume(&self, snapshot: cairn_protocol::SnapshotId) -> bool {
+    fn resume(&self, snapshot: SnapshotId) -> bool {
         let mut log = self.log.borrow_mut();
         let was_frozen = log.frozen_for == Some(snapshot);
         if was_frozen {

@@ -104,13 +104,14 @@ fixed! {
         pub attachment: Epoch,
     }
 
-    /// Readies a segment for a [`Freeze`], so that the pause is short.
+    /// Readies a segment for a [`Freeze`], so that the pause is short. The reply has a body, of one
+    /// byte, if the segment is idle and may be frozen well ahead of the others.
     pub struct Prepare {
         pub target: Target,
     }
 
     /// Logs a snapshot's cut and holds back every later change. It is answered once the cut is
-    /// durable. Changes resume at the [`Thaw`], or after a second without one.
+    /// durable. Changes resume at the [`Thaw`], or once one of them has waited for a second.
     pub struct Freeze {
         pub target: Target,
         pub snapshot: SnapshotId,
