@@ -19,11 +19,32 @@ impl Console {
 
     /// Prints one of the two. A reader that has left, as `head` does, is no error.
     pub fn report(self, json: Value, text: impl AsRef<str>) -> Result<()> {
-        let mut out = io::stdout().lock();
-        let written = match (self.json, text.as_ref().trim_end()) {
-            (true, _) => out.write_all(format!("{json:#}\n").as_bytes()),
+        self.print(|out| writeln!(out, "{json:#}"), text.as_ref())
+    }
+
+    /// The same for a list, whose items are made one at a time, and only for a script.
+    pub fn report_list(
+        self,
+        items: impl Iterator<Item = Value>,
+        text: impl AsRef<str>,
+    ) -> Result<()> {
+        let json = |out: &mut dyn Write| {
+            let mut is_first = true;
+            for item in items {
+                let before = if std::mem::take(&mut is_first) { '[' } else { ',' };
+                write!(out, "{before}\n  {}", format!("{item:#}").replace('\n', "\n  "))?;
+            }
+            writeln!(out, "{}", if is_first { "[]" } else { "\n]" })
+        };
+        self.print(json, text.as_ref())
+    }
+
+    fn print(self, json: impl FnOnce(&mut dyn Write) -> io::Result<()>, text: &str) -> Result<()> {
+        let mut out = io::BufWriter::new(io::stdout().lock());
+        let written = match (self.json, text.trim_end()) {
+            (true, _) => json(&mut out),
             (false, "") => Ok(()),
-            (false, text) => out.write_all(format!("{text}\n").as_bytes()),
+            (false, text) => writeln!(out, "{text}"),
         };
         match written.and_then(|()| out.flush()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

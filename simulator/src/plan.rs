@@ -120,6 +120,9 @@ impl Plan {
                 // The small ones make a few chunks take the ways of a million.
                 reports_per_round: pick(rng, &[4, 1 << 16]),
                 marked_max: pick(rng, &[0, 1 << 17]),
+                step_chunks: 8,
+                segment_min_bytes: 0,
+                stripe_min_bytes: 0,
                 ..Settings::default()
             },
             blockserver: blockserver(rng, chunk_max_bytes),

@@ -127,6 +127,7 @@ impl Tenant {
             stripe_width: pick(&mut rng, &[1, 2, 4, 4]),
             redundancy,
             token: token(),
+            ..Default::default()
         };
         // The nodes that a code needs may not have joined yet.
         let plain = pb::CreateVolume { redundancy: String::new(), ..create.clone() };

@@ -181,8 +181,9 @@ fn crowd(model: &mut Model, connections: &mut [Nbd; 2]) {
 #[test]
 fn unaligned_overlapping_changes_match_a_model_and_replay_the_same() {
     let mut cluster = Cluster::dev("");
-    // Three groups of segments, the last of them short and ending inside a block.
-    let mut model = Model::blank(&cluster, "model", 19 * MIB + 512, "--segment-size 2M");
+    // Two groups of segments, the second of them short and ending inside a block.
+    let flags = "--segment-size 16M --stripe-width 2";
+    let mut model = Model::blank(&cluster, "model", 35 * MIB + 512, flags);
     let mut connections = [(); 2].map(|()| cluster.connect("model"));
     for round in 0..500 {
         crowd(&mut model, &mut connections);
@@ -249,8 +250,8 @@ fn the_stripe_width_decides_how_many_segments_share_a_range() {
     let mut cluster = Cluster::dev("--masters 1 --converged --chunkservers 3");
     let mut models = [1, 3].map(|width| {
         let name = format!("by{width}");
-        let flags = format!("--segment-size 8M --stripe-width {width}");
-        let mut model = Model::blank(&cluster, &name, 48 * MIB, &flags);
+        let flags = format!("--segment-size 16M --stripe-width {width}");
+        let mut model = Model::blank(&cluster, &name, 64 * MIB, &flags);
         model.write(&mut cluster.connect(&name), 0, 8 * MIB);
         let info = cluster.cli(&format!("volume info {name}"));
         let written = info["segments"].items().iter().filter(|it| !it["blockserver"].is_null());

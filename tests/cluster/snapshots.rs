@@ -27,7 +27,7 @@ fn delete(cluster: &Cluster, volume: &Model) {
 fn a_snapshot_under_writes_is_one_cut_across_all_segments() {
     const SEGMENTS: u64 = 8;
     let cluster = Cluster::dev("");
-    Model::blank(&cluster, "vm", SEGMENTS * 2 * MIB, "--segment-size 2M");
+    Model::blank(&cluster, "vm", SEGMENTS * 2 * MIB, "--stripe-width 8");
     let place = |count: u64| count % SEGMENTS * 2 * MIB;
     let (mut nbd, acknowledged) = (cluster.connect("vm"), AtomicU64::new(0));
     let mut bounds = Vec::new();
@@ -152,9 +152,41 @@ fn deleting_a_snapshot_or_a_parent_frees_what_only_it_held() {
 }
 
 #[test]
+fn huge_volumes_cost_what_was_written_to_them() {
+    const SEGMENTS: u64 = 300;
+    let cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    cluster.cli("volume create empty --size 1P");
+    cluster.cli("volume create vm --size 64T --stripe-width 1");
+    let mut nbd = cluster.connect("vm");
+    let place = |segment: u64| segment << 35;
+    for segment in 0..SEGMENTS {
+        nbd.send(nbd::WRITE, 0, place(segment), 8, &segment.to_le_bytes()).unwrap();
+    }
+    (0..SEGMENTS).for_each(|_| assert!(nbd.receive().unwrap().1.is_ok()));
+    cluster.cli("snapshot create vm@s");
+    nbd.write(place(7), b"changed!").unwrap();
+    assert_eq!(cluster.cli("volume clone vm@s copy")["cloned_from"], "vm@s");
+
+    let list = cluster.cli("volume list");
+    let listed = list.items().iter().map(|it| (it["name"].text(), it["segments"].items().len()));
+    let written = index(SEGMENTS);
+    assert!(listed.eq([("copy", written), ("demo", 4), ("empty", 0), ("vm", written)]), "{list}");
+
+    cluster.cli("snapshot delete vm@s --yes");
+    cluster.cli("snapshot create vm@s");
+    let copy = cluster.cli("volume info copy");
+    assert!(copy["cloned_from"].is_null() && copy["cloned_from_deleted"] == "vm@s", "{copy}");
+    let mut copy = cluster.connect("copy");
+    for segment in 0..SEGMENTS {
+        assert_eq!(copy.read(place(segment), 8).unwrap(), segment.to_le_bytes());
+    }
+}
+
+#[test]
 fn a_volume_grows_while_in_use_and_never_shrinks() {
     let cluster = Cluster::dev("");
-    let mut model = Model::blank(&cluster, "vm", 3 * MIB + 512, "--segment-size 2M");
+    let mut model =
+        Model::blank(&cluster, "vm", 3 * MIB + 512, "--segment-size 16M --stripe-width 1");
     let mut nbd = cluster.connect("vm");
     model.write(&mut nbd, 0, 3 * MIB + 512);
     let mut small = snapshot(&cluster, &model, "small");

@@ -65,8 +65,15 @@ pub struct Settings {
     /// more than the least loaded.
     pub near_segments: usize,
     pub maintenance_default: Duration,
-    /// How long a snapshot may stay pending.
+    /// How long a snapshot may stay pending, and a pending clone make no progress.
     pub snapshot_timeout: Duration,
+    /// The silence of an import or export after which its temporary volume or snapshot is deleted.
+    pub temporary_life: Duration,
+    /// About how many chunks one command visits to delete, clone or convert a volume.
+    pub step_chunks: u32,
+    /// The least segment and stripe of a new volume. No configuration sets these.
+    pub segment_min_bytes: u64,
+    pub stripe_min_bytes: u32,
 }
 
 impl Default for Settings {
@@ -105,6 +112,10 @@ impl Default for Settings {
             near_segments: 8,
             maintenance_default: Duration::from_secs(30 * 60),
             snapshot_timeout: Duration::from_secs(60),
+            temporary_life: Duration::from_secs(10 * 60),
+            step_chunks: 8192,
+            segment_min_bytes: 16 << 20,
+            stripe_min_bytes: 1 << 20,
         }
     }
 }

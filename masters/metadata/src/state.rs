@@ -37,7 +37,7 @@ pub struct Frozen {
     level: Level,
     head: Image,
     chunks: Vec<Arc<Chunk>>,
-    segments: Vec<stored::Segment>,
+    tail: Image,
 }
 
 impl Frozen {
@@ -46,8 +46,7 @@ impl Frozen {
         // The chunks go a record at a time, so that they are never in memory twice.
         let chunks = self.chunks.into_iter().map(|chunk| vec![chunk.record.clone()]);
         let chunks = chunks.map(|chunks| Image { chunks, ..Image::default() });
-        let tail = Image { segments: self.segments, ..Image::default() };
-        IMAGE.encode(self.level, [self.head].into_iter().chain(chunks).chain([tail]))
+        IMAGE.encode(self.level, [self.head].into_iter().chain(chunks).chain([self.tail]))
     }
 }
 
@@ -159,6 +158,11 @@ impl State {
             Action::DeleteSnapshot(c) => self.delete_snapshot(&c)?,
             Action::Rollback(c) => return self.rollback(&c).map(|id| id.0),
             Action::CloneVolume(c) => return self.clone_volume(c).map(|id| id.0),
+            Action::PrepareClone(c) => self.prepare_clone(c)?,
+            Action::AbandonClone(c) => self.abandon_clone(VolumeId(c.id)),
+            Action::ReleaseDeleted(c) => self.release_deleted(c),
+            Action::FitCopies(c) => self.continue_fitting(c),
+            Action::ExpireTemporary(c) => self.expire_temporary(c)?,
             Action::AcceptRestored(c) => self.accept_restored(c)?,
             Action::FinishRestoration(_) => self.finish_restoration()?,
             Action::SetArchiveDisks(c) => self.set_archive_disks(c),
@@ -254,12 +258,13 @@ impl State {
             ..Image::default()
         };
         let chunks = self.chunks.iter().map(|(_, chunk)| chunk.clone()).collect();
-        Frozen {
-            level: self.level(),
-            head,
-            chunks,
+        let tail = Image {
             segments: self.blocks.segments().cloned().collect(),
-        }
+            deleted_segments: self.blocks.deleted().cloned().collect(),
+            pending_clones: self.blocks.pending_clones.values().cloned().collect(),
+            ..Image::default()
+        };
+        Frozen { level: self.level(), head, chunks, tail }
     }
 
     /// The state that a snapshot was made of.
@@ -278,16 +283,24 @@ impl State {
             }
             state.chunks.insert(chunk);
         }
-        for segment in image.segments {
+        let pending = image.pending_clones.iter().flat_map(|clone| &clone.segments);
+        for segment in image.segments.iter().chain(&image.deleted_segments).chain(pending) {
             let id = segment.id();
-            if state.blocks.volume(id.volume).is_err()
-                || segment.chunks().any(|chunk| state.chunks.get(chunk).is_none())
-            {
-                return Err(IMAGE.damaged(format!("segment {id} names an unknown volume or chunk")));
+            if segment.chunks().any(|chunk| state.chunks.get(chunk).is_none()) {
+                return Err(IMAGE.damaged(format!("segment {id} names an unknown chunk")));
             }
             segment.chunks().for_each(|chunk| state.chunks.hold(chunk, id));
+        }
+        for segment in image.segments {
+            let id = segment.id();
+            if state.blocks.volume(id.volume).is_err() {
+                return Err(IMAGE.damaged(format!("segment {id} names an unknown volume")));
+            }
             state.blocks.insert_segment(segment);
         }
+        state.blocks.add_deleted(image.deleted_segments);
+        let pending = image.pending_clones.into_iter().map(|clone| (VolumeId(clone.id), clone));
+        state.blocks.pending_clones = pending.collect();
         Ok(state)
     }
 }

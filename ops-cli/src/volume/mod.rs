@@ -127,7 +127,7 @@ pub enum VolumeCommand {
 /// How a new volume is stored.
 #[derive(Debug, clap::Args)]
 pub struct Layout {
-    /// How much of the volume one thread serves [default: 32G]
+    /// How much of the volume one thread serves, from 16M to 256G [default: 32G]
     #[arg(long, value_name = "SIZE", value_parser = parse::parse_size)]
     segment_size: Option<u64>,
     /// How many segments share each range of addresses; 1 is cheapest for small writes [default: 4]
@@ -155,6 +155,7 @@ impl Layout {
             stripe_width: self.stripe_width.unwrap_or(0),
             redundancy: self.redundancy.clone().unwrap_or_default(),
             token: token(),
+            ..Default::default()
         })
     }
 }
@@ -163,8 +164,7 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
     let (volume, text) = match command {
         VolumeCommand::List => {
             let volumes = cluster.call(pb::ListVolumes {})?.volumes;
-            return console
-                .report(volumes.iter().map(to_json).collect(), report::to_table(&volumes));
+            return console.report_list(volumes.iter().map(to_json), report::to_table(&volumes));
         }
         VolumeCommand::Delete { name, yes } => return delete(name, yes, cluster, console),
         VolumeCommand::Import(import) => return import::run(import, cluster, console),

@@ -9,15 +9,19 @@ use crate::render::{fields, size, table, time};
 use crate::snapshot;
 use crate::transfer::STAGING_MARK;
 
-/// The owner of each segment of the geometry. One that was never written has none.
-fn owners(volume: &pb::VolumeInfo) -> Vec<Option<&str>> {
-    let count = Geometry::of(volume).map_or(0, |geometry| geometry.segment_count());
-    let mut owners = vec![None; count as usize];
-    for route in &volume.segments {
-        if let Some(owner) = owners.get_mut(route.index as usize) {
-            *owner = non_empty(&route.node);
-        }
-    }
+/// A volume with more segments lists only the written ones. This is 16 TiB by default.
+const UNWRITTEN_LISTED_MAX: u32 = 512;
+
+fn segment_count(volume: &pb::VolumeInfo) -> u32 {
+    Geometry::of(volume).map_or(0, |geometry| geometry.segment_count())
+}
+
+/// Segments' owners, by index. One that was never written has none.
+fn owners(volume: &pb::VolumeInfo) -> BTreeMap<u32, Option<&str>> {
+    let listed = Some(segment_count(volume)).filter(|&count| count <= UNWRITTEN_LISTED_MAX);
+    let unwritten = (0..listed.unwrap_or(0)).map(|index| (index, None));
+    let mut owners: BTreeMap<_, _> = unwritten.collect();
+    owners.extend(volume.segments.iter().map(|route| (route.index, non_empty(&route.node))));
     owners
 }
 
@@ -28,6 +32,15 @@ fn non_empty(text: &str) -> Option<&str> {
 /// That an imported volume is a clone is of no interest to its user.
 fn parent(volume: &pb::VolumeInfo) -> Option<&str> {
     non_empty(&volume.cloned_from).filter(|parent| !parent.contains(STAGING_MARK))
+}
+
+fn origin(volume: &pb::VolumeInfo) -> String {
+    match parent(volume) {
+        Some(parent) if volume.parent_deleted => {
+            format!("a deleted snapshot, then called {parent}")
+        }
+        parent => parent.unwrap_or_default().to_owned(),
+    }
 }
 
 fn holder(volume: &pb::VolumeInfo) -> String {
@@ -73,7 +86,7 @@ pub(super) fn limits(volume: &pb::VolumeInfo) -> String {
 pub(crate) fn to_json(volume: &pb::VolumeInfo) -> Value {
     let limits = volume.limits.unwrap_or_default();
     let limit = |rate: u64| (rate > 0).then_some(rate);
-    let segments = owners(volume).into_iter().enumerate();
+    let segments = owners(volume).into_iter();
     let segments = segments.map(|(index, owner)| json!({ "index": index, "blockserver": owner }));
     let snapshots = volume.snapshots.iter().map(|snapshot| snapshot::to_json(volume, snapshot));
     json!({
@@ -84,6 +97,7 @@ pub(crate) fn to_json(volume: &pb::VolumeInfo) -> Value {
         "raw_bytes": volume.raw_bytes,
         "stored_as": volume.stored_as,
         "segment_bytes": volume.segment_bytes,
+        "segment_count": segment_count(volume),
         "stripe_width": volume.stripe_width,
         "redundancy": volume.redundancy,
         "holder": non_empty(&volume.holder),
@@ -96,7 +110,8 @@ pub(crate) fn to_json(volume: &pb::VolumeInfo) -> Value {
         "iops_limit": limit(limits.iops),
         "bandwidth_limit_bytes": limit(limits.bytes_per_second),
         "burst_ms": limits.burst_ms,
-        "cloned_from": parent(volume),
+        "cloned_from": parent(volume).filter(|_| !volume.parent_deleted),
+        "cloned_from_deleted": parent(volume).filter(|_| volume.parent_deleted),
         "created_unix_s": volume.created_unix_s,
         "snapshots": snapshots.collect::<Value>(),
         "segments": segments.collect::<Value>(),
@@ -118,14 +133,11 @@ pub(super) fn to_table(volumes: &[pb::VolumeInfo]) -> String {
 }
 
 pub(super) fn to_text(volume: &pb::VolumeInfo) -> String {
-    let owners = owners(volume);
     let mut by_owner = BTreeMap::<&str, Vec<String>>::new();
-    for (index, owner) in owners.iter().enumerate() {
-        if let Some(owner) = owner {
-            by_owner.entry(owner).or_default().push(index.to_string());
-        }
+    for route in &volume.segments {
+        by_owner.entry(&route.node).or_default().push(route.index.to_string());
     }
-    let (all, written) = (owners.len(), owners.iter().flatten().count());
+    let (all, written) = (segment_count(volume), volume.segments.len());
     let mut text = fields(&[
         ("Name", volume.name.clone()),
         ("Size", format!("{} ({} bytes)", size(volume.size_bytes), volume.size_bytes)),
@@ -139,7 +151,7 @@ pub(super) fn to_text(volume: &pb::VolumeInfo) -> String {
         ("Held", volume.hold.clone()),
         ("Handover", successor(volume)),
         ("Limits", limits(volume)),
-        ("Cloned from", parent(volume).unwrap_or_default().to_owned()),
+        ("Cloned from", origin(volume)),
         ("Created", time(volume.created_unix_s)),
         ("Segments", format!("{all} of up to {}, {written} written", size(volume.segment_bytes))),
         ("Stripes", format!("over {} segments at a time", volume.stripe_width)),
@@ -159,7 +171,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_segment_is_listed_whether_written_or_not() {
+    fn unwritten_segments_are_listed_unless_the_volume_is_huge() {
         let volume = pb::VolumeInfo {
             name: "vm".into(),
             size_bytes: 6 << 20,
@@ -182,5 +194,11 @@ mod tests {
         assert!(text.contains("Holder:   gateway\\r (silent)\n"), "{text}");
         assert!(text.contains("3 of up to 32 GiB, 1 written"), "{text}");
         assert!(text.contains("over 4 segments"), "{text}");
+
+        for (size_bytes, count, listed) in [(16 << 40, 512, 512), (1 << 50, 32_768, 1)] {
+            let json = to_json(&pb::VolumeInfo { size_bytes, ..volume.clone() });
+            assert_eq!(json["segment_count"], count);
+            assert_eq!(json["segments"].as_array().unwrap().len(), listed);
+        }
     }
 }

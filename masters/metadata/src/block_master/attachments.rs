@@ -151,6 +151,10 @@ impl State {
         let volume = self.blocks.volume_mut(id);
         (volume.attach_token, volume.holder_id) = (command.token, command.id);
         volume.client_host = command.client_host;
+        // Somebody else has a use for it.
+        if volume.temporary_for != volume.holder {
+            volume.temporary_for.clear();
+        }
         volume.add_users(command.users);
         Ok(epoch)
     }

@@ -35,7 +35,22 @@ impl State {
 
     /// All but `holder_alive` and `used_bytes`.
     pub(crate) fn volume_info(&self, volume: &stored::Volume) -> pb::VolumeInfo {
-        let segments = || self.blocks.segments_of(VolumeId(volume.id));
+        let mut info = self.volume_summary(volume);
+        for route in &mut info.segments {
+            *route = self.segment_route(stored::segment_id(volume.id, route.index));
+        }
+        let snapshots = volume.snapshots.iter().filter(|snapshot| !snapshot.pending);
+        for (described, snapshot) in info.snapshots.iter_mut().zip(snapshots) {
+            described.segments.clone_from(&snapshot.segments);
+        }
+        info
+    }
+
+    /// The same without what only I/O needs, for a list.
+    pub(crate) fn volume_summary(&self, volume: &stored::Volume) -> pb::VolumeInfo {
+        let segments = self.blocks.segments_of(VolumeId(volume.id)).map(|segment| {
+            pb::SegmentRoute { index: segment.index, node: segment.node.clone(), ..<_>::default() }
+        });
         let holding = self.chunks.holding(VolumeId(volume.id));
         let stored_as = holding.stored_as.into_iter();
         let snapshots = volume.snapshots.iter().filter(|snapshot| !snapshot.pending);
@@ -43,7 +58,7 @@ impl State {
             id: snapshot.id,
             name: snapshot.name.clone(),
             size_bytes: snapshot.size_bytes,
-            segments: snapshot.segments.clone(),
+            segments: Vec::new(),
             created_unix_s: snapshot.created_unix_s,
             fingerprint: snapshot.fingerprint,
         });
@@ -55,7 +70,7 @@ impl State {
             stripe_bytes: volume.stripe_bytes,
             stripe_width: volume.stripe_width,
             redundancy: volume.kept().to_string(),
-            segments: segments().map(|segment| self.segment_route(segment.id())).collect(),
+            segments: segments.collect(),
             attachment: volume.attachment,
             holder: volume.holder.clone(),
             successor: volume.successor.clone(),
@@ -68,6 +83,7 @@ impl State {
             raw_bytes: holding.raw_bytes,
             stored_as: stored_as.map(|(kept, bytes)| (kept.to_string(), bytes)).collect(),
             cloned_from: volume.cloned_from.clone(),
+            parent_deleted: self.is_parent_deleted(volume),
             hold: volume.hold(),
             created_unix_s: volume.created_unix_s,
             name_freed_unix_ms: volume.name_freed_unix_ms,

@@ -4,11 +4,13 @@
 //! choice of owners is the pure [`owners::Spread`].
 
 mod attachments;
+mod clones;
 mod describe;
 pub mod owners;
 mod restoration;
 mod segments;
 mod snapshots;
+mod steps;
 mod table;
 mod update;
 mod usage;

@@ -53,6 +53,9 @@ impl State {
             (volume.holder_id, volume.client_host, volume.successor_host) = Default::default();
             self.outdate_users(id, &[]);
         }
+        // Their identifiers may have gone to volumes since.
+        let pending: Vec<_> = self.blocks.pending_clones.keys().copied().collect();
+        pending.into_iter().for_each(|id| self.abandon_clone(id));
         // So that each process registers again, and shows what is on its disks.
         let processes = self.nodes.values_mut().flat_map(|node| &mut node.processes);
         processes.for_each(|process| process.instance = 0);
@@ -97,6 +100,7 @@ impl State {
             Action::BeginSnapshot(command) => by_name(&command.volume),
             Action::Rollback(command) => by_name(&command.volume),
             Action::CloneVolume(command) => by_name(&command.volume),
+            Action::PrepareClone(command) => by_name(&command.volume),
             _ => Ok(()),
         }
     }

@@ -15,7 +15,7 @@ impl State {
         self.process(&owner.node, Role::Blockserver).is_some_and(|p| owner.thread < p.threads)
     }
 
-    pub(super) fn new_segment(&mut self, id: SegmentId, owner: Owner) -> Segment {
+    fn new_segment(&mut self, id: SegmentId, owner: Owner) -> Segment {
         Segment {
             volume: id.volume.0,
             index: id.index,

@@ -1,8 +1,6 @@
-//! Commands on snapshots and clones.
+//! Commands on snapshots.
 
-use std::collections::BTreeSet;
-
-use cairn_protocol::{ChunkId, SegmentId, SnapshotId, VolumeId};
+use cairn_protocol::{SnapshotId, VolumeId};
 
 use super::attachments::check_detached;
 use crate::{
@@ -26,7 +24,7 @@ impl Volume {
 }
 
 impl State {
-    fn drop_snapshots(&mut self, id: VolumeId, unwanted: impl Fn(&Snapshot) -> bool) {
+    pub(super) fn drop_snapshots(&mut self, id: VolumeId, unwanted: impl Fn(&Snapshot) -> bool) {
         let snapshots = &mut self.blocks.volume_mut(id).snapshots;
         let dropped: Vec<_> = snapshots.extract_if(.., |snapshot| unwanted(snapshot)).collect();
         for snapshot in &dropped {
@@ -56,6 +54,7 @@ impl State {
             pending: true,
             created_unix_s: command.unix_s,
             fingerprint: command.fingerprint,
+            temporary_for: command.temporary_for,
             ..Snapshot::default()
         });
         Ok(id)
@@ -105,55 +104,6 @@ impl State {
             let has_cut = snapshot.segments.binary_search(&segment.index).is_ok();
             self.intervene(segment, Step::RevertTo(if has_cut { snapshot.id } else { 0 }));
         }
-        Ok(id)
-    }
-
-    pub(crate) fn clone_volume(&mut self, mut command: stored::CloneVolume) -> Answer<VolumeId> {
-        let parent = self.blocks.volume_named(&command.volume)?;
-        let snapshot = parent.snapshot_named(&command.snapshot)?.clone();
-        let mut sources = Vec::new();
-        for &index in &snapshot.segments {
-            let source = self.blocks.segment(SegmentId { volume: VolumeId(parent.id), index });
-            let Some(owner) = command.owners.remove(&index).filter(|o| self.can_own(o)) else {
-                return refuse(
-                    Code::Unavailable,
-                    "no blockserver is up to serve the clone; start one",
-                );
-            };
-            sources.push((source.expect("a segment lasts as long as its volume").clone(), owner));
-        }
-        let id = self.create_volume(Volume {
-            name: command.name,
-            size_bytes: snapshot.size_bytes,
-            segment_bytes: parent.segment_bytes,
-            stripe_bytes: parent.stripe_bytes,
-            stripe_width: parent.stripe_width,
-            redundancy: parent.redundancy,
-            cloned_from: format!("{}@{}", parent.name, snapshot.name),
-            created_unix_s: command.unix_s,
-            ..Volume::default()
-        })?;
-        let mut sharers = BTreeSet::new();
-        for (source, owner) in sources {
-            let is_open = |c| self.chunks.get(ChunkId(c)).is_some_and(|c| c.sealed_bytes.is_none());
-            let log =
-                source.log.into_iter().take_while(|entry| !entry.chunk().is_some_and(is_open));
-            let mut segment = Segment {
-                log: log.collect(),
-                checkpoint: source.checkpoint,
-                held: source.held,
-                forsaken: source.forsaken,
-                last_position: source.last_position,
-                ..self.new_segment(SegmentId { volume: id, index: source.index }, owner)
-            };
-            segment.append(Step::RevertTo(snapshot.id));
-            for chunk in segment.listed() {
-                sharers.extend(self.chunks.holders(chunk));
-                self.chunks.hold(chunk, segment.id());
-            }
-            self.blocks.insert_segment(segment);
-        }
-        self.blocks.revise(sharers);
         Ok(id)
     }
 }

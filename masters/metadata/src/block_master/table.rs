@@ -6,7 +6,7 @@ use cairn_protocol::{Epoch, SegmentId, SnapshotId, VolumeId};
 
 use crate::{
     failure::{Answer, Code, refuse, tame},
-    stored::{Owner, Segment, Volume},
+    stored::{Owner, PendingClone, Segment, Volume},
 };
 
 /// What one node owns.
@@ -26,6 +26,11 @@ pub struct BlockTable {
     segments: BTreeMap<SegmentId, Segment>,
     owners: BTreeMap<String, Owned>,
     pub(super) pending: BTreeMap<SnapshotId, VolumeId>,
+    pub pending_clones: BTreeMap<VolumeId, PendingClone>,
+    /// Segments of volumes that are gone, which still hold their chunks.
+    deleted: BTreeMap<SegmentId, Segment>,
+    /// The volumes that have a `fit_from`.
+    fitting: BTreeSet<VolumeId>,
     stamp: u64,
     /// Changes whenever segments cease to exist. It is not stored.
     deletion_stamp: u64,
@@ -88,8 +93,36 @@ impl BlockTable {
     }
 
     pub fn segments_of(&self, volume: VolumeId) -> impl Iterator<Item = &Segment> {
-        let range = SegmentId { volume, index: 0 }..=SegmentId { volume, index: u32::MAX };
+        self.segments_from(SegmentId { volume, index: 0 })
+    }
+
+    /// The segments of a volume, from `first` on.
+    pub(super) fn segments_from(&self, first: SegmentId) -> impl Iterator<Item = &Segment> {
+        let range = first..=SegmentId { index: u32::MAX, ..first };
         self.segments.range(range).map(|(_, segment)| segment)
+    }
+
+    pub fn deleted(&self) -> impl Iterator<Item = &Segment> {
+        self.deleted.values()
+    }
+
+    pub fn add_deleted(&mut self, segments: Vec<Segment>) {
+        self.deleted.extend(segments.into_iter().map(|segment| (segment.id(), segment)));
+    }
+
+    pub(super) fn take_deleted(&mut self, volume: VolumeId) -> Option<Segment> {
+        let (&id, _) = self.deleted.range(SegmentId { volume, index: 0 }..).next()?;
+        if id.volume == volume { self.deleted.remove(&id) } else { None }
+    }
+
+    pub fn fitting(&self) -> impl Iterator<Item = VolumeId> {
+        self.fitting.iter().copied()
+    }
+
+    pub(super) fn set_fit_from(&mut self, id: VolumeId, index: Option<u32>) {
+        self.volume_mut(id).fit_from = index;
+        self.fitting.remove(&id);
+        self.fitting.extend(index.map(|_| id));
     }
 
     pub(super) fn segment_ids(&self, volume: VolumeId) -> Vec<SegmentId> {
@@ -113,17 +146,20 @@ impl BlockTable {
         let id = VolumeId(volume.id);
         let pending = volume.snapshots.iter().filter(|snapshot| snapshot.pending);
         self.pending.extend(pending.map(|snapshot| (SnapshotId(snapshot.id), id)));
+        self.fitting.extend(volume.fit_from.map(|_| id));
         self.names.insert(volume.name.clone(), id);
         self.volumes.insert(id, volume);
     }
 
-    /// Removes a volume, and returns its segments.
-    pub(super) fn remove_volume(&mut self, id: VolumeId) -> Vec<Segment> {
+    /// Removes a volume. Its segments join the deleted ones.
+    pub(super) fn remove_volume(&mut self, id: VolumeId) {
         let volume = self.volumes.remove(&id).expect("a known volume");
         self.names.remove(&volume.name);
         self.pending.retain(|_, volume| *volume != id);
         self.deletion_stamp += 1;
-        self.segment_ids(id).into_iter().map(|id| self.remove_segment(id)).collect()
+        self.fitting.remove(&id);
+        let segments = self.segment_ids(id).into_iter().map(|id| self.remove_segment(id)).collect();
+        self.add_deleted(segments);
     }
 
     pub fn insert_segment(&mut self, segment: Segment) {

@@ -10,17 +10,24 @@ use crate::{
 };
 
 impl State {
-    pub(crate) fn create_volume(&mut self, volume: Volume) -> Answer<VolumeId> {
-        if self.blocks.volume_named(&volume.name).is_ok() {
-            return refuse(
-                Code::Exists,
-                format!("volume {} already exists; choose another name", volume.name),
-            );
+    pub(super) fn check_name_is_free(&self, name: &str) -> Answer<()> {
+        if self.blocks.volume_named(name).is_err() {
+            return Ok(());
         }
-        let (id, attachment) = (self.issue_volume(), self.issue_epoch().0);
+        refuse(Code::Exists, format!("volume {name} already exists; choose another name"))
+    }
+
+    pub(crate) fn create_volume(&mut self, volume: Volume) -> Answer<VolumeId> {
+        self.check_name_is_free(&volume.name)?;
+        let id = self.issue_volume();
+        self.add_volume(id, volume);
+        Ok(id)
+    }
+
+    pub(super) fn add_volume(&mut self, id: VolumeId, volume: Volume) {
+        let attachment = self.issue_epoch().0;
         let name_freed_unix_ms = self.take_name(&volume.name);
         self.blocks.insert_volume(Volume { id: id.0, attachment, name_freed_unix_ms, ..volume });
-        Ok(id)
     }
 
     pub(crate) fn delete_volume(&mut self, command: &stored::DeleteVolume) -> Answer<()> {
@@ -28,10 +35,22 @@ impl State {
         check_detached(volume, command.dead_attachment)?;
         let id = VolumeId(volume.id);
         self.keep_users_of_deleted(id);
-        for segment in self.blocks.remove_volume(id) {
-            self.release(segment.id(), segment.chunks());
-        }
+        self.blocks.remove_volume(id);
+        self.release_deleted(stored::VolumeStep { volume: id.0, step: command.step });
         self.free_name(&command.name, command.unix_ms);
+        Ok(())
+    }
+
+    pub(crate) fn expire_temporary(&mut self, command: stored::ExpireTemporary) -> Answer<()> {
+        let id = VolumeId(command.volume);
+        let volume = self.blocks.volume(id)?;
+        if command.snapshot != 0 {
+            self.drop_snapshots(id, |it| it.id == command.snapshot && !it.temporary_for.is_empty());
+        } else if !volume.temporary_for.is_empty() {
+            let name = volume.name.clone();
+            self.blocks.remove_volume(id);
+            self.free_name(&name, command.unix_ms);
+        }
         Ok(())
     }
 
@@ -59,8 +78,8 @@ impl State {
         });
         if command.redundancy.is_some() {
             self.blocks.volume_mut(id).redundancy = command.redundancy;
-            let chunks: Vec<_> = self.blocks.segments_of(id).flat_map(|s| s.chunks()).collect();
-            chunks.into_iter().for_each(|chunk| self.fit_copies(chunk));
+            self.blocks.set_fit_from(id, Some(0));
+            self.fit_segments(id, command.step);
             self.blocks.revise(self.blocks.segment_ids(id));
         }
         Ok(())

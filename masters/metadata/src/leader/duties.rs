@@ -1,9 +1,9 @@
 //! What the leader does unasked. An idle round costs in proportion to the nodes, not the chunks.
 
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
+use std::{rc::Rc, time::Duration};
 
-use cairn_protocol::{SegmentId, SnapshotId, VolumeId};
-use futures_util::future::{join4, join5};
+use cairn_protocol::{SegmentId, VolumeId};
+use futures_util::future::join5;
 
 use super::{Leader, Phase, View, stopping::ROLL_CALL};
 use crate::{
@@ -137,7 +137,8 @@ impl<C: Consensus> Leader<C> {
             self.tend_backlog(),
             self.tend_segments(),
             self.tend_chunks(),
-            join4(
+            join5(
+                self.tend_volumes(),
                 self.tend_keys(),
                 self.keep_history(),
                 self.tend_archive(),
@@ -167,12 +168,11 @@ impl<C: Consensus> Leader<C> {
 
     async fn tend_segments(&self) {
         let mut balanced_at = self.consensus.now();
-        let mut first_seen = BTreeMap::new();
         loop {
             self.next_tick().await;
             let round = async {
                 self.move_segments(&mut balanced_at).await?;
-                self.expire(&mut first_seen).await?;
+                self.expire().await?;
                 self.police().await
             };
             if let Err(failure) = round.await {
@@ -215,22 +215,11 @@ impl<C: Consensus> Leader<C> {
         Ok(())
     }
 
-    /// Ends maintenance and pending snapshots whose time is up, and records who is down.
-    async fn expire(&self, first_seen: &mut BTreeMap<SnapshotId, Duration>) -> Answer<()> {
+    /// Ends maintenance whose time is up, and records who is down.
+    async fn expire(&self) -> Answer<()> {
         let unix_s = self.unix_s();
         let actions = self.view(|view| {
             let mut actions = Vec::new();
-            let pending = view.state.blocks.pending_snapshots();
-            first_seen.retain(|id, _| pending.contains_key(id));
-            for (&id, volume) in pending {
-                if view.now
-                    >= *first_seen.entry(id).or_insert(view.now) + view.settings.snapshot_timeout
-                {
-                    let (volume, snapshot, cuts) = (volume.0, id.0, BTreeMap::new());
-                    let command = stored::FinishSnapshot { volume, snapshot, cuts, abandon: true };
-                    actions.push(Action::FinishSnapshot(command));
-                }
-            }
             if view.state.nodes.values().any(|node| node.maintenance_is_over(unix_s)) {
                 actions.push(Action::EndMaintenance(stored::EndMaintenance { unix_s }));
             }

@@ -18,5 +18,6 @@ mod restoring;
 mod scale;
 mod service;
 mod stale;
+mod steps;
 mod upgrading;
 mod volumes;

@@ -124,6 +124,8 @@ fn a_survivors_longer_log_yields_to_what_was_acknowledged() {
 fn a_leader_that_already_serves_notices_an_archive_of_another_history() {
     let mut cluster = Cluster::new(3, 1);
     cluster.create("v");
+    // The leader's first events and samples.
+    cluster.run_ms(4000);
     let forked = fork(&cluster);
     cluster.create("w");
     cluster.log.origin.replace(Some(forked.snapshot()));

@@ -1,12 +1,14 @@
 //! Requests about volumes, snapshots and clones.
 
+mod upkeep;
+
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use cairn_protocol::{Geometry, VolumeId, code::Redundancy, pb};
+use cairn_protocol::{Geometry, Level, VolumeId, code::Redundancy, pb};
 
 use super::{Leader, View};
 use crate::{
-    Consensus,
+    Consensus, Settings,
     chunk_master::verdict::Harm,
     failure::{Answer, Code, check_name, failure, refuse, tame},
     stored::{self, Volume, command::Action},
@@ -27,6 +29,26 @@ fn default_stripe_bytes(segment_bytes: u64) -> u32 {
     Geometry::DEFAULT_STRIPE_BYTES.min(fitting)
 }
 
+/// Refuses a shape that wastes space or requests. Volumes that have one already still work.
+fn check_shape(volume: &Volume, settings: &Settings) -> Answer<()> {
+    let (segment_mib, stripe_mib) =
+        (settings.segment_min_bytes >> 20, settings.stripe_min_bytes >> 20);
+    let message = if volume.segment_bytes < settings.segment_min_bytes {
+        format!(
+            "the segment size must be at least {segment_mib}M, since each written segment takes \
+             about 1M on every copy besides its data; the default, 32G, suits any volume"
+        )
+    } else if volume.stripe_bytes < settings.stripe_min_bytes {
+        format!(
+            "the segment size must be a multiple of {stripe_mib}M, and a stripe at least that, or \
+             large requests are cut into many small ones"
+        )
+    } else {
+        return geometry(volume).map(drop);
+    };
+    refuse(Code::Invalid, message)
+}
+
 impl View<'_> {
     /// A code needs all its failure domains, where copies can make do with fewer.
     fn redundancy(&self, text: &str) -> Answer<stored::Redundancy> {
@@ -45,10 +67,14 @@ impl View<'_> {
     }
 
     fn volume_info(&self, volume: &Volume) -> pb::VolumeInfo {
+        self.with_soft_state(volume, self.state.volume_info(volume))
+    }
+
+    fn with_soft_state(&self, volume: &Volume, stored: pb::VolumeInfo) -> pb::VolumeInfo {
         pb::VolumeInfo {
             holder_alive: self.hears_holder(volume),
             used_bytes: self.soft.usage.mapped_bytes(self.state, VolumeId(volume.id)),
-            ..self.state.volume_info(volume)
+            ..stored
         }
     }
 
@@ -71,6 +97,15 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
+    /// `value`, or below level 2 what leaves its field out of a command.
+    fn at_level_2<T: Default>(&self, value: T) -> T {
+        if self.consensus.read(|state| state.level()) > Level::FIRST { value } else { T::default() }
+    }
+
+    fn step(&self) -> u32 {
+        self.at_level_2(self.settings.step_chunks)
+    }
+
     pub(super) fn describe(&self, id: u64) -> Answer<pb::VolumeInfo> {
         self.view(|view| Ok(view.volume_info(view.state.blocks.volume(VolumeId(id))?)))
     }
@@ -96,17 +131,16 @@ impl<C: Consensus> Leader<C> {
             },
             redundancy: Some(self.view(|view| view.redundancy(redundancy))?),
             created_unix_s: self.unix_s(),
+            temporary_for: self.at_level_2(tame(&request.temporary_for)),
             ..Volume::default()
         };
-        geometry(&volume)?;
+        check_shape(&volume, &self.settings)?;
         self.describe(self.commit_once(request.token, Action::CreateVolume(volume)).await?)
     }
 
     pub(super) async fn delete_volume(&self, request: pb::DeleteVolume) -> Answer<()> {
-        let is_dated = self.consensus.read(|state| state.level() > cairn_protocol::Level::FIRST);
-        let unix_ms = if is_dated { self.unix_ms() } else { 0 };
-        let name = tame(&request.name);
-        let command = stored::DeleteVolume { name, dead_attachment: 0, unix_ms };
+        let (name, unix_ms) = (tame(&request.name), self.at_level_2(self.unix_ms()));
+        let command = stored::DeleteVolume { name, dead_attachment: 0, unix_ms, step: self.step() };
         self.commit_once(request.token, Action::DeleteVolume(command)).await.map(drop)
     }
 
@@ -127,8 +161,10 @@ impl<C: Consensus> Leader<C> {
 
     pub(super) async fn list_volumes(&self) -> Answer<pb::VolumeList> {
         self.confirm().await?;
-        let volumes =
-            self.view(|view| view.state.blocks.volumes().map(|v| view.volume_info(v)).collect());
+        let volumes = self.view(|view| {
+            let summary = |volume| view.with_soft_state(volume, view.state.volume_summary(volume));
+            view.state.blocks.volumes().map(summary).collect()
+        });
         Ok(pb::VolumeList { volumes })
     }
 
@@ -147,7 +183,9 @@ impl<C: Consensus> Leader<C> {
         let volume = self.view(|view| view.state.blocks.volume_named(&name).map(|v| v.id))?;
         let redundancy =
             redundancy.map(|text| self.view(|view| view.redundancy(&text))).transpose()?;
-        let command = stored::SetVolume { volume, iops, bytes_per_second, burst_ms, redundancy };
+        let step = self.step();
+        let command =
+            stored::SetVolume { volume, iops, bytes_per_second, burst_ms, redundancy, step };
         self.commit_once(token, Action::SetVolume(command)).await?;
         self.describe(volume)
     }
@@ -204,8 +242,16 @@ impl<C: Consensus> Leader<C> {
             0 => self.consensus.random().max(1),
             given => given,
         };
-        let (name, unix_s) = (request.name, self.unix_s());
-        let command = stored::BeginSnapshot { volume: volume.clone(), name, fingerprint, unix_s };
+        let command = stored::BeginSnapshot {
+            volume: volume.clone(),
+            name: request.name,
+            fingerprint,
+            unix_s: match request.created_unix_s {
+                0 => self.unix_s(),
+                given => given,
+            },
+            temporary_for: self.at_level_2(tame(&request.temporary_for)),
+        };
         let id = self.commit_once(request.token, Action::BeginSnapshot(command)).await?;
         self.view(|view| {
             let volume = view.state.blocks.volume_named(&volume)?;
@@ -237,6 +283,15 @@ impl<C: Consensus> Leader<C> {
     pub(super) async fn clone_volume(&self, request: pb::CloneVolume) -> Answer<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
         let (volume, snapshot) = (tame(&request.volume), tame(&request.snapshot));
+        let prepare = stored::PrepareClone {
+            volume: volume.clone(),
+            snapshot: snapshot.clone(),
+            name: request.name.clone(),
+            step: self.step(),
+        };
+        while self.consensus.read(|state| state.clone_step(&prepare).is_some()) {
+            self.commit(Action::PrepareClone(prepare.clone())).await?;
+        }
         let owners = self.view(|view| {
             let cut =
                 view.state.blocks.volume_named(&volume).and_then(|v| v.snapshot_named(&snapshot));

@@ -1,0 +1,109 @@
+//! Carrying on with what commands on volumes have begun, and clearing away what they left behind.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use cairn_protocol::VolumeId;
+
+use crate::{
+    Consensus,
+    leader::{Leader, View},
+    stored::{self, command::Action},
+};
+
+/// What a pending snapshot is allowed for each segment, besides `snapshot_timeout`.
+const CUT_TIME: Duration = Duration::from_millis(20);
+
+/// For each of a set of things, since when this leader has seen it there without a break.
+struct Ages<K>(BTreeMap<K, Duration>);
+
+impl<K: Ord + Copy> Ages<K> {
+    /// Forgets all but `present`, and yields their ages.
+    fn update(&mut self, present: impl Iterator<Item = K>, now: Duration) -> Vec<(K, Duration)> {
+        self.0 = present.map(|key| (key, self.0.get(&key).copied().unwrap_or(now))).collect();
+        self.0.iter().map(|(&key, &since)| (key, now.saturating_sub(since))).collect()
+    }
+}
+
+impl View<'_> {
+    /// The next step of one deletion, and of one change of redundancy.
+    fn next_steps(&self, step: u32) -> Vec<Action> {
+        let blocks = &self.state.blocks;
+        let of = |volume: VolumeId| stored::VolumeStep { volume: volume.0, step };
+        let release = blocks.deleted().next().map(|it| Action::ReleaseDeleted(of(it.id().volume)));
+        let fit = blocks.fitting().next().map(|volume| Action::FitCopies(of(volume)));
+        release.into_iter().chain(fit).collect()
+    }
+
+    fn overdue_snapshots(&self, ages: &mut Ages<(VolumeId, u64)>) -> Vec<Action> {
+        let (blocks, timeout) = (&self.state.blocks, self.settings.snapshot_timeout);
+        let pending = blocks.pending_snapshots().iter().map(|(id, &volume)| (volume, id.0));
+        let allowance = |volume| blocks.segments_of(volume).map(|_| CUT_TIME).sum::<Duration>();
+        let overdue = (ages.update(pending, self.now).into_iter())
+            .filter(|&((volume, _), age)| age >= timeout && age >= timeout + allowance(volume));
+        let abandon = |((volume, snapshot), _): ((VolumeId, u64), _)| {
+            let (volume, cuts) = (volume.0, BTreeMap::new());
+            Action::FinishSnapshot(stored::FinishSnapshot { volume, snapshot, cuts, abandon: true })
+        };
+        overdue.map(abandon).collect()
+    }
+
+    /// A clone that goes a step further counts as a new one.
+    fn stalled_clones(&self, ages: &mut Ages<(u64, usize)>) -> Vec<Action> {
+        let pending = self.state.blocks.pending_clones.values();
+        let ages = ages.update(pending.map(|clone| (clone.id, clone.segments.len())), self.now);
+        let stalled = ages.into_iter().filter(|&(_, age)| age >= self.settings.snapshot_timeout);
+        stalled.map(|((id, _), _)| Action::AbandonClone(stored::AbandonClone { id })).collect()
+    }
+
+    /// The temporary volumes and snapshots whose processes have been silent for too long.
+    fn expired(&self, ages: &mut Ages<(u64, u64)>, unix_ms: u64) -> Vec<Action> {
+        let is_silent = |holder: &str| {
+            !holder.is_empty() && !self.soft.liveness.holder_lives(holder, self.settings, self.now)
+        };
+        let silent = self.state.blocks.volumes().flat_map(|volume| {
+            let snapshots = volume.snapshots.iter().map(|it| (it.id, &it.temporary_for));
+            let all = snapshots.chain([(0, &volume.temporary_for)]);
+            all.filter(|(_, holder)| is_silent(holder)).map(|(snapshot, _)| (volume.id, snapshot))
+        });
+        let ages = ages.update(silent, self.now);
+        let expired = ages.into_iter().filter(|&(_, age)| age >= self.settings.temporary_life);
+        let expire = |((volume, snapshot), _)| {
+            tracing::info!(volume, snapshot, "deleting what a killed import or export left behind");
+            Action::ExpireTemporary(stored::ExpireTemporary { volume, snapshot, unix_ms })
+        };
+        expired.map(expire).collect()
+    }
+}
+
+impl<C: Consensus> Leader<C> {
+    pub(in crate::leader) async fn tend_volumes(&self) {
+        let (mut snapshots, mut clones) = (Ages(BTreeMap::new()), Ages(BTreeMap::new()));
+        let (mut temporaries, mut searched_at) = (Ages(BTreeMap::new()), Duration::ZERO);
+        loop {
+            let step = self.step();
+            let actions = self.view(|view| {
+                let mut actions = view.next_steps(step);
+                actions.extend(view.overdue_snapshots(&mut snapshots));
+                actions.extend(view.stalled_clones(&mut clones));
+                // This visits every volume, so it is not done at each tick.
+                if view.now >= searched_at + view.settings.holder_dead_after / 2 {
+                    searched_at = view.now;
+                    actions.extend(view.expired(&mut temporaries, self.unix_ms()));
+                }
+                actions
+            });
+            let mut goes_on = !actions.is_empty();
+            for action in actions {
+                if let Err(failure) = self.commit(action).await {
+                    tracing::debug!(cause = failure.message, "could not tend the volumes");
+                    goes_on = false;
+                }
+            }
+            if goes_on {
+                self.clear_backlog().await;
+            } else {
+                self.next_tick().await;
+            }
+        }
+    }
+}
