@@ -118,14 +118,15 @@ impl DataPath {
         Ok(self.client.open(name).await.map_err(shown)?.queue(&self.fabric))
     }
 
+    /// Takes `volume@name`, with the other fields of `options`.
     pub(crate) async fn snapshot(
         &self,
         volume: &str,
         name: &str,
-        fingerprint: Option<u64>,
+        options: pb::BeginSnapshot,
     ) -> Result<()> {
-        let taken = self.client.create_snapshot(&self.fabric, volume, name, fingerprint).await;
-        taken.map(drop).map_err(shown)
+        let request = pb::BeginSnapshot { volume: volume.into(), name: name.into(), ..options };
+        self.client.create_snapshot_with(&self.fabric, request).await.map(drop).map_err(shown)
     }
 }
 

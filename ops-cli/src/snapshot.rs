@@ -44,7 +44,7 @@ pub(crate) fn run(command: SnapshotCommand, cluster: &Cluster, console: Console)
     match command {
         SnapshotCommand::Create { path } => {
             cluster.on_data_path(async |data| {
-                data.snapshot(&path.volume, &path.snapshot, None).await
+                data.snapshot(&path.volume, &path.snapshot, pb::BeginSnapshot::default()).await
             })?;
             let volume = cluster.volume(&path.volume)?;
             let json = to_json(&volume, find(&volume, &path.snapshot)?);

@@ -2,10 +2,16 @@
 
 use std::{
     fs::{self, File},
+    io::Read,
     os::unix::fs::{FileExt, MetadataExt},
+    process::{Command, Stdio},
 };
 
-use crate::harness::{Cluster, Json, MIB, Model, assert_same, eventually, index, noise};
+use rustix::process::Signal;
+
+use crate::harness::{
+    Cluster, Json, MIB, Model, Process, assert_same, eventually, index, noise, send_signal, tool,
+};
 
 #[test]
 fn raw_images_go_in_and_out_with_their_holes() {
@@ -122,4 +128,55 @@ fn differences_between_snapshots_keep_another_cluster_up_to_date() {
     for mut model in [monday, tuesday, wednesday, volume.named("copy")] {
         model.check(&vault);
     }
+    let dates = |cluster: &Cluster, volume: &str| -> Vec<_> {
+        let list = cluster.cli(&format!("snapshot list {volume}"));
+        list.items().iter().map(|snapshot| snapshot["created_unix_s"].number()).collect()
+    };
+    assert_eq!(dates(&vault, "copy"), dates(&source, "vm"));
+}
+
+#[test]
+fn an_export_that_is_hung_up_on_or_killed_leaves_no_file() {
+    let cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    let model = Model::filled(&cluster, "vm", MIB);
+    let _in_use = cluster.connect("vm");
+    fs::create_dir(cluster.path("out")).unwrap();
+    let files = || cluster.path("out").read_dir().unwrap().count();
+    let snapshots = || cluster.cli("snapshot list vm").items().len();
+    // It has begun its snapshot, and cannot finish that.
+    let start = |mut command: Command| {
+        let begun = || cluster.log("master-1/audit").matches("BeginSnapshot").count();
+        let before = begun();
+        cluster.freeze("blockserver-1");
+        command.args(["volume", "export", "vm", "out/vm.img"]);
+        let export = Process::logging_to(&cluster.path("export.log"), &mut command);
+        eventually("the export has begun", || begun() > before);
+        export
+    };
+    for signal in [Signal::HUP, Signal::KILL] {
+        let mut export = start(cluster.command());
+        send_signal(export.pid(), signal);
+        assert!(!export.wait("the export").success());
+        assert_eq!(files(), 0);
+        cluster.thaw("blockserver-1");
+    }
+
+    let mut nohup = tool("nohup");
+    nohup.arg(cluster.command().get_program()).current_dir(cluster.path(""));
+    nohup.env("CAIRN_CONFIG", cluster.path("cairn.toml"));
+    let mut export = start(nohup);
+    send_signal(export.pid(), Signal::HUP);
+    cluster.thaw("blockserver-1");
+    assert!(export.wait("the export").success(), "{}", cluster.log("export"));
+    assert_same("the export", &fs::read(cluster.path("out/vm.img")).unwrap(), &model.bytes);
+
+    // Nobody reads the pipe, so this one has its snapshot and cannot end.
+    let mut command = cluster.command();
+    command.args(["volume", "export", "vm", "-"]).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut export = command.spawn().unwrap();
+    export.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    assert_eq!(snapshots(), 1);
+    send_signal(export.id(), Signal::HUP);
+    assert!(!export.wait().unwrap().success());
+    assert_eq!((snapshots(), files()), (0, 1));
 }

@@ -27,6 +27,9 @@ fn bad_names_and_sizes_are_refused_with_their_cause() {
     }
     for (line, cause) in [
         ("volume create vm --size 1G --segment-size 5", "segment size"),
+        ("volume create vm --size 1G --segment-size 32K", "at least 16M"),
+        ("volume import nbd://localhost/vm vm", "nbdcopy URI -"),
+        ("volume export demo nbd://localhost/vm", "nbdcopy - URI"),
         ("volume create vm --size 1G --redundancy 9y", "9y"),
         ("volume info absent", "absent"),
         ("volume delete absent --yes", "absent"),

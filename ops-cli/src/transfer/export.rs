@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_client::{Content, Extent, Queue, Volume};
 use cairn_protocol::pb;
-use cairn_reactor::{BufList, remote};
+use cairn_reactor::{BufList, remote, spawn};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
@@ -14,7 +14,7 @@ use super::interrupt::Interrupt;
 use super::output::{Output, Sink};
 use super::record::{Record, find_zeros};
 use super::stream::{Header, Identity};
-use super::{RECORD_BYTES_MAX, RECORDS_AT_ONCE};
+use super::{RECORD_BYTES_MAX, RECORDS_AT_ONCE, uri};
 use crate::cluster::{Cluster, DataPath, shown, token, wait};
 use crate::console::{Console, bar, note};
 use crate::parse;
@@ -61,17 +61,24 @@ pub(crate) fn run(export: Export, cluster: &Cluster, console: Console) -> Result
     );
     let base = export.base()?;
     let volume = cluster.volume(export.volume())?;
-    let output =
-        Output::open(file, export.force).with_context(|| format!("cannot export to {file:?}"))?;
+    let output = Output::open(file, export.force).map_err(|error| match uri::of(file) {
+        Some(uri) => anyhow!(uri.export_advice(source)),
+        None => error,
+    });
+    let output = output.with_context(|| format!("cannot export to {file:?}"))?;
 
     let interrupt = Interrupt::catch()?;
     let temporary = (!source.contains('@') && !volume.holder.is_empty())
         .then(|| format!("export-{:016x}", token()));
     let copied = cluster.on_data_path(async |path| {
+        // The masters delete a temporary snapshot once these have stopped for long.
+        let _heartbeat = temporary.as_ref().map(|_| spawn(path.client.heartbeat()).abort_on_drop());
         let copying = async {
             let name = match &temporary {
                 Some(name) => {
-                    path.snapshot(source, name, None).await?;
+                    let temporary_for = path.client.holder().to_owned();
+                    let options = pb::BeginSnapshot { temporary_for, ..Default::default() };
+                    path.snapshot(source, name, options).await?;
                     format!("{source}@{name}")
                 }
                 None => source.clone(),
@@ -167,7 +174,13 @@ fn header(snapshot: &Volume, base: Option<&Volume>) -> Result<Header> {
         base.is_none_or(|base| base.size_bytes() <= size_bytes),
         "the snapshot of --since is the larger one, and volumes cannot shrink; name an earlier one"
     );
-    Ok(Header { size_bytes, snapshot: identity(snapshot), base: base.map(identity) })
+    let created_unix_s = snapshot.snapshot().and_then(|it| it.created_unix_s.try_into().ok());
+    Ok(Header {
+        size_bytes,
+        snapshot: identity(snapshot),
+        created_unix_s: created_unix_s.unwrap_or(0),
+        base: base.map(identity),
+    })
 }
 
 /// Stops early, without an error of its own, if the writer has gone.

@@ -5,7 +5,7 @@ use std::io::{self, BufReader, Cursor, IsTerminal, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_protocol::pb;
 use serde_json::json;
 
@@ -13,6 +13,7 @@ use super::container::{self, FooterCheck, HEAD_BYTES, TAIL_BYTES};
 use super::image::{Image, Medium};
 use super::restore::{self, Source};
 use super::stream::{self, Decoder, Header, Identity};
+use super::uri;
 use crate::cluster::Cluster;
 use crate::console::{Console, bar};
 use crate::parse;
@@ -107,7 +108,10 @@ impl Import {
             ensure!(!io::stdin().is_terminal(), "standard input is a terminal; redirect it");
             Box::new(io::stdin())
         } else {
-            let mut file = File::open(&self.file)?;
+            let mut file = File::open(&self.file).map_err(|error| match uri::of(&self.file) {
+                Some(uri) => anyhow!(uri.import_advice(&self.name)),
+                None => error.into(),
+            })?;
             let kind = file.metadata()?.file_type();
             if kind.is_file() || kind.is_block_device() {
                 let start = first_bytes(&mut file)?;
@@ -131,7 +135,7 @@ impl Import {
         let data_bytes = match &header.base {
             None => {
                 let request = self.layout.request(&self.name, header.size_bytes)?;
-                restore::create(cluster, request, source(decoder), Some(&header.snapshot))?
+                restore::create(cluster, request, source(decoder), Some(&header))?
             }
             Some(base) => {
                 ensure!(self.layout.is_default(), "the layout of an existing volume cannot change");
@@ -190,7 +194,8 @@ mod tests {
     #[test]
     fn a_difference_applies_only_to_its_own_base() {
         let identity = |name: &str, fingerprint| Identity { name: name.into(), fingerprint };
-        let header = Header { size_bytes: 512, snapshot: identity("b", 2), base: None };
+        let header =
+            Header { size_bytes: 512, snapshot: identity("b", 2), created_unix_s: 0, base: None };
         let judge = |snapshots: &[(&str, u64)], holder: &str| {
             let snapshots = snapshots.iter().map(|&(name, fingerprint)| pb::SnapshotInfo {
                 name: name.into(),

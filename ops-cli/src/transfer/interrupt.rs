@@ -1,42 +1,54 @@
-//! Turning SIGINT and SIGTERM into an error, so that a transfer can clean up after itself.
+//! Turning SIGINT, SIGTERM and SIGHUP into an error, so that a transfer can clean up after itself.
 
 use std::pin::pin;
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{fs, process, thread};
 
 use anyhow::{Result, bail};
 use cairn_reactor::remote::oneshot;
-use futures_util::future::{Either, select};
-use tokio::signal::unix::{SignalKind, signal};
+use futures_util::future::{Either, select, select_all};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::console::note;
 
 /// Tools such as `timeout` signal a process and then its group, which is one request.
 const ECHO_MAX: Duration = Duration::from_millis(200);
 
-/// A caught SIGINT or SIGTERM.
+/// Whether the process was started with the signal ignored, as `nohup` does it for SIGHUP.
+fn is_ignored(kind: SignalKind) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    // If that is unknown, it is better left as it is.
+    mask.is_none_or(|mask| mask >> (kind.as_raw_value() - 1) & 1 == 1)
+}
+
+/// A caught signal.
 pub struct Interrupt(oneshot::Receiver<()>);
 
 impl Interrupt {
-    /// Takes both signals over for the rest of the process's life. The second one ends it.
+    /// Takes the signals over for the rest of the process's life. A second one ends it, unless that
+    /// is SIGHUP, which both a terminal and its shell may send.
     pub fn catch() -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-        let (mut interrupt, mut terminate) = {
+        let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];
+        kinds.extend(Some(SignalKind::hangup()).filter(|&kind| !is_ignored(kind)));
+        let mut signals = {
             let _entered = runtime.enter();
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
+            kinds.into_iter().map(signal).collect::<Result<Vec<_>, _>>()?
         };
         let (raise, raised) = oneshot::channel();
         thread::spawn(move || {
-            let mut either = || {
-                runtime.block_on(select(pin!(interrupt.recv()), pin!(terminate.recv())));
+            let any = |signals: &mut [Signal]| {
+                runtime.block_on(select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))));
             };
-            either();
+            any(&mut signals);
             note("Stopping. Interrupt again to skip the clean-up.");
             let _ = raise.send(());
             let raised_at = Instant::now();
-            either();
+            any(&mut signals[..2]);
             while raised_at.elapsed() < ECHO_MAX {
-                either();
+                any(&mut signals[..2]);
             }
             process::exit(130);
         });

@@ -9,11 +9,13 @@ mod image;
 pub(crate) mod import;
 mod interrupt;
 mod output;
+mod partial;
 #[cfg(test)]
 mod pinned;
 mod record;
 mod restore;
 mod stream;
+mod uri;
 
 pub use interrupt::Interrupt;
 

@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
-use tempfile::TempPath;
 
+use super::partial::Partial;
 use super::record::Record;
 use super::stream::{Encoder, Header};
 
@@ -20,7 +20,7 @@ pub(super) struct Output {
 }
 
 struct Staged {
-    partial: TempPath,
+    partial: Partial,
     path: PathBuf,
     overwrite: bool,
 }
@@ -56,9 +56,7 @@ impl Output {
     fn stage(path: PathBuf, overwrite: bool) -> Result<Self> {
         let directory = path.parent().context("it is a directory; name a file")?;
         ensure!(directory.is_dir(), "there is no directory {directory:?}");
-        let mut builder = tempfile::Builder::new();
-        let partial = builder.prefix("cairn-export-").suffix(".partial").tempfile_in(directory)?;
-        let (file, partial) = partial.into_parts();
+        let (file, partial) = Partial::create(directory)?;
         Ok(Self { file, staged: Some(Staged { partial, path, overwrite }) })
     }
 
@@ -95,11 +93,7 @@ impl Output {
             synced => synced?,
         }
         let Some(Staged { partial, path, overwrite }) = self.staged else { return Ok(()) };
-        let named =
-            if overwrite { partial.persist(&path) } else { partial.persist_noclobber(&path) };
-        if let Err(failure) = named {
-            bail!(failure.error);
-        }
+        partial.persist(&path, overwrite)?;
         Ok(File::open(path.parent().expect("it was staged there"))?.sync_all()?)
     }
 }

@@ -31,7 +31,7 @@ fn a_full_and_an_incremental_stream() {
         ("stream.v1.incremental", Some(identity("monday", 0x2122_2324_2526_2728))),
     ] {
         let snapshot = identity("tuesday", 0x1112_1314_1516_1718);
-        let header = Header { size_bytes: 0x6162_6364_6000, snapshot, base };
+        let header = Header { size_bytes: 0x6162_6364_6000, snapshot, created_unix_s: 0, base };
         let mut written = Vec::new();
         let mut encoder = Encoder::begin(&mut written, &header).unwrap();
         records.iter().for_each(|record| encoder.put(record).unwrap());

@@ -14,7 +14,7 @@ use futures_util::future::try_join;
 use super::export::pieces;
 use super::interrupt::Interrupt;
 use super::record::{Record, is_zeros};
-use super::stream::{Header, Identity};
+use super::stream::Header;
 use super::{RECORD_BYTES_MAX, RECORDS_AT_ONCE, STAGING_MARK};
 use crate::cluster::{Cluster, DataPath, shown, token, wait};
 use crate::console::{bar, note};
@@ -25,7 +25,7 @@ pub(super) type Source = Box<dyn FnMut() -> Result<Option<Record>> + Send>;
 
 const STAGED_SNAPSHOT: &str = "whole";
 
-/// Makes a new volume, and `snapshot` of it. Returns the bytes of data written.
+/// Makes a new volume, and for a `stream` its snapshot. Returns the bytes of data written.
 ///
 /// The data goes to a volume of another name, which is then cloned. So even if this process is
 /// killed, the name asked for never stands for part of an image.
@@ -33,7 +33,7 @@ pub(super) fn create(
     cluster: &Cluster,
     request: pb::CreateVolume,
     source: Source,
-    snapshot: Option<&Identity>,
+    stream: Option<&Header>,
 ) -> Result<u64> {
     let name = request.name.clone();
     ensure!(
@@ -43,15 +43,17 @@ pub(super) fn create(
     let suffix = format!("{STAGING_MARK}{:08x}", token() >> 32);
     let staged = format!("{name:.0$}{suffix}", NAME_MAX_BYTES - suffix.len());
     let interrupt = Interrupt::catch()?;
-    cluster.call(pb::CreateVolume { name: staged.clone(), ..request })?;
-
+    let mut may_exist = false;
     let outcome = cluster.on_data_path(async |path| {
+        let temporary_for = path.client.holder().to_owned();
+        may_exist = true;
+        path.call(pb::CreateVolume { name: staged.clone(), temporary_for, ..request }).await?;
         let queue = path.open(&staged).await?;
         let _heartbeat = spawn(path.client.heartbeat()).abort_on_drop();
         let filling = async {
             queue.volume().attach(&path.fabric).await.map_err(shown)?;
             let data_bytes = write_all(&queue, source, false).await?;
-            seal(&path, &queue, STAGED_SNAPSHOT, None).await?;
+            seal(&path, &queue, STAGED_SNAPSHOT, pb::BeginSnapshot::default()).await?;
             Ok(data_bytes)
         };
         let filled = interrupt.unless_raised(filling).await;
@@ -62,25 +64,34 @@ pub(super) fn create(
         let (volume, whole) = (staged.clone(), STAGED_SNAPSHOT.to_owned());
         path.call(pb::CloneVolume { volume, snapshot: whole, name: name.clone(), token: token() })
             .await?;
-        if let Some(snapshot) = snapshot {
-            mark(&path, &name, snapshot).await.with_context(|| {
+        if let Some(header) = stream {
+            mark(&path, &name, header).await.with_context(|| {
                 format!("the volume is whole but lacks its snapshot; delete {name} and try again")
             })?;
         }
         Ok(data_bytes)
     });
-    let deletion = pb::DeleteVolume { name: staged.clone(), token: token() };
-    cluster.tidy(&format!("cairn volume delete {staged}"), deletion);
+    if may_exist {
+        let deletion = pb::DeleteVolume { name: staged.clone(), token: token() };
+        cluster.tidy(&format!("cairn volume delete {staged}"), deletion);
+    }
     outcome
+}
+
+/// What the snapshot of a stream keeps of its original.
+fn original(header: &Header) -> pb::BeginSnapshot {
+    let (fingerprint, created_unix_s) = (header.snapshot.fingerprint, header.created_unix_s.into());
+    pb::BeginSnapshot { fingerprint, created_unix_s, ..Default::default() }
 }
 
 /// Snapshots a volume that nobody has had attached, under a fingerprint that vouches for its
 /// contents.
-async fn mark(path: &DataPath, name: &str, snapshot: &Identity) -> Result<()> {
+async fn mark(path: &DataPath, name: &str, header: &Header) -> Result<()> {
+    let snapshot = &header.snapshot;
     let describe = || path.call(pb::GetVolume { name: name.to_owned() });
     let before = describe().await?;
     ensure!(before.holder.is_empty(), "it has been attached");
-    path.snapshot(name, &snapshot.name, Some(snapshot.fingerprint)).await?;
+    path.snapshot(name, &snapshot.name, original(header)).await?;
     if describe().await?.attachment != before.attachment {
         let (volume, name) = (name.to_owned(), snapshot.name.clone());
         path.call(pb::DeleteSnapshot { volume, name, token: token() }).await?;
@@ -124,7 +135,7 @@ pub(super) fn update(
             }
             touched = true;
             let data_bytes = write_all(&queue, source, true).await?;
-            seal(&path, &queue, &header.snapshot.name, Some(header.snapshot.fingerprint)).await?;
+            seal(&path, &queue, &header.snapshot.name, original(header)).await?;
             Ok(data_bytes)
         };
         let applied = interrupt.unless_raised(applying).await;
@@ -149,9 +160,14 @@ pub(super) fn update(
 }
 
 /// Snapshots what this process has written, and keeps the snapshot only if nobody else could write.
-async fn seal(path: &DataPath, queue: &Queue, name: &str, fingerprint: Option<u64>) -> Result<()> {
+async fn seal(
+    path: &DataPath,
+    queue: &Queue,
+    name: &str,
+    options: pb::BeginSnapshot,
+) -> Result<()> {
     let volume = queue.volume();
-    path.snapshot(volume.name(), name, fingerprint).await?;
+    path.snapshot(volume.name(), name, options).await?;
     volume.refresh().await.map_err(shown)?;
     if !volume.is_attached() {
         let (volume, name) = (volume.name().to_owned(), name.to_owned());

@@ -32,6 +32,8 @@ pub(super) struct Identity {
 pub(super) struct Header {
     pub(super) size_bytes: u64,
     pub(super) snapshot: Identity,
+    /// When the snapshot was taken, or 0 if the stream does not say.
+    pub(super) created_unix_s: u32,
     /// What the records apply to. `None` is a volume of zeros.
     pub(super) base: Option<Identity>,
 }
@@ -60,7 +62,8 @@ pub(super) enum StreamError {
 struct StoredHeader {
     magic: [u8; 16],
     version: u32,
-    reserved: u32,
+    /// Release 0.1.0 writes 0, and does not read it.
+    created_unix_s: u32,
     size_bytes: u64,
     fingerprint: u64,
     base_fingerprint: u64,
@@ -119,6 +122,7 @@ impl<W: Write> Encoder<W> {
         let mut stored = StoredHeader {
             magic: MAGIC,
             version: VERSION,
+            created_unix_s: header.created_unix_s,
             size_bytes: header.size_bytes,
             fingerprint: header.snapshot.fingerprint,
             name: pack_name(&header.snapshot.name),
@@ -198,7 +202,8 @@ impl<R: Read> Decoder<R> {
             _ => Some(unpack_identity(&stored.base_name, stored.base_fingerprint)?),
         };
         (decoder.size_bytes, decoder.last_crc) = (stored.size_bytes, stored.crc);
-        Ok((Header { size_bytes: stored.size_bytes, snapshot, base }, decoder))
+        let StoredHeader { size_bytes, created_unix_s, .. } = stored;
+        Ok((Header { size_bytes, snapshot, created_unix_s, base }, decoder))
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Record>, StreamError> {
@@ -257,7 +262,7 @@ mod tests {
     fn header() -> Header {
         let identity = |name: &str, fingerprint| Identity { name: name.into(), fingerprint };
         let base = Some(identity(&"b".repeat(NAME_MAX_BYTES), 1));
-        Header { size_bytes: 1 << 30, snapshot: identity("tuesday", 2), base }
+        Header { size_bytes: 1 << 30, snapshot: identity("tuesday", 2), created_unix_s: 3, base }
     }
 
     fn data(offset_bytes: u64, len: usize) -> Record {
@@ -298,6 +303,7 @@ mod tests {
         let bytes = sample();
         assert_eq!(bytes.len(), 312 + 4 * 32 + 2 * 64);
         assert_eq!(&bytes[..20], b"CAIRN-BACKUP\r\n\x1a\n\x01\0\0\0");
+        assert_eq!(bytes[20..24], 3u32.to_le_bytes());
         assert_eq!(bytes[24..48], *[1u64 << 30, 2, 1].as_bytes());
         assert_eq!(&bytes[48..56], b"tuesday\0");
         assert_eq!(bytes[308..312], crc32c(&bytes[..308]).to_le_bytes());
