@@ -203,12 +203,16 @@ fn each_control_message() {
             reads_max: 0x41,
             credits: 0x51,
             channel: 0x6162_6364_6566_6768,
+            ..Card::default()
         })
     };
     let (reason, rendezvous) = (|| "a reason".to_owned(), Some(0x7172_7374_7576_7778));
+    let accept = |card| Control::Accept(Accept { rdma: Some(card), ..Accept::default() });
     let offer = Offer { rdma: rdma(), rendezvous, excuse: reason(), second_port: true };
     for (name, control) in [
         ("offer", Control::Offer(offer)),
+        ("accept-knows-parts", accept(Card { knows_parts: true, ..Card::default() })),
+        ("accept-needs-parts", accept(Card { needs_parts: true, ..Card::default() })),
         ("accept", Control::Accept(Accept { rdma: rdma(), two_ports: true, second_port: false })),
         (
             "accept-second-port",

@@ -66,6 +66,9 @@ pub fn dice() -> Rng {
 
 impl World {
     pub fn new(sim: Control, plan: Plan) -> Self {
+        // Clusters of an odd size have NICs without memory windows.
+        let roce = cairn_fabric::Imitation::default();
+        roce.set_in_parts(plan.nodes.len() % 2 == 1);
         Self {
             sim,
             tolerates_loss: Cell::new(plan.is_beyond_repair()),
@@ -74,7 +77,7 @@ impl World {
             level: KnownLevel::default(),
             is_stormy: Cell::new(true),
             plan,
-            roce: Default::default(),
+            roce,
             rush: Notify::new(),
             ticks: Cell::new(0),
             tally: RefCell::default(),

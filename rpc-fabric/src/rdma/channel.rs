@@ -1,4 +1,5 @@
-//! Frames over a queue pair: small bodies by SEND, and large ones lent for the peer to READ.
+//! Frames over a queue pair: small bodies by SEND, and large ones lent for the peer to READ, or
+//! else sent in parts.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -10,7 +11,8 @@ use smallvec::SmallVec;
 
 use super::credits::{Credits, Tally};
 use super::hub::{Mailbox, Station};
-use super::message::{self, Arrival, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
+use super::message::{self, Arrival, Content, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
+use super::parts::next_part;
 use crate::channel::ChannelError;
 use crate::channel::sealed::{self, Decoder, Encoder, Keys};
 use crate::metrics::METRICS;
@@ -22,7 +24,7 @@ use crate::verbs::{
 };
 use crate::{RdmaConfig, Transport};
 
-/// No further pull begins while this much has been pulled and not taken.
+/// No further pull, or body in parts, begins while this much has gone over and not been taken.
 const PULLED_BYTES_MAX: usize = 4 << 20;
 /// How often a lane without registered memory looks again, and for how long.
 const HUNGER_RETRY: Duration = Duration::from_millis(1);
@@ -59,6 +61,8 @@ impl End {
             reads_max: address.reads_max,
             credits: config.credits,
             channel: self.number,
+            knows_parts: true,
+            needs_parts: !self.station.nic.device.lends(),
         }
     }
 
@@ -88,6 +92,13 @@ impl End {
                 peer.mtu_bytes, self.pair.port.mtu_bytes
             ));
         }
+        let in_parts = peer.needs_parts || !self.station.nic.device.lends();
+        if in_parts && !peer.knows_parts {
+            return refuse(format!(
+                "the NIC at {ours} has no memory windows, and the release at {theirs} needs them; \
+                 upgrade that node"
+            ));
+        }
         let Card { queue_pair: number, first_packet, reads_max, .. } = *peer;
         let address = Address { gid, number, first_packet, reads_max };
         let (connect, (report, outcome)) =
@@ -107,6 +118,8 @@ impl End {
             credits: Credits::new(end.station.nic.config.credits, peer.credits),
             encoder: Encoder::new(keys, end.number),
             prepared: None,
+            in_parts,
+            unsent: BufList::new(),
             decoder: Decoder::new(keys, peer.channel),
             end,
             peer: gid,
@@ -137,6 +150,9 @@ struct Channel {
     encoder: Encoder,
     /// The next frame to be sent, if it has been sealed and is waiting for room.
     prepared: Option<Prepared>,
+    /// Whether large bodies go in parts, and what is left to send of the last one.
+    in_parts: bool,
+    unsent: BufList,
     decoder: Decoder,
     side: Side,
     /// A message has come from the peer.
@@ -204,19 +220,37 @@ impl Channel {
         let Some(mut message) = outcome.map_err(explain)? else { return Ok(()) };
         let rest = std::mem::take(&mut message.body);
         let rest_bytes = rest.len();
-        let (tally, arrival) = message::parse(&mut self.decoder, message.prefix(), rest)?;
+        let (tally, content) = message::parse(&mut self.decoder, message.prefix(), rest)?;
         self.confirm(tally, queues)?;
         self.proven = true;
-        if arrival.is_none() && rest_bytes > 0 {
-            queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2);
-        }
-        if let Some(arrival) = arrival {
-            if !self.credits.admit(self.announced, arrival.pull.is_some()) {
-                return Err(ChannelError::bad_frame("exceeds its credits").into());
+        match content {
+            Content::Note if rest_bytes == 0 => {}
+            Content::Note => queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2),
+            Content::Frame(arrival) => self.admit(arrival)?,
+            Content::Part(part) => {
+                let parts = self.arrivals.back_mut().and_then(|last| last.parts.as_mut());
+                if !parts.is_some_and(|parts| parts.add(&part)) {
+                    return Err(ChannelError::bad_frame("has more parts than its length").into());
+                }
             }
-            self.announced += 1;
-            self.arrivals.push_back(arrival);
         }
+        Ok(())
+    }
+
+    fn admit(&mut self, arrival: Arrival) -> Result<(), ChannelError> {
+        let last_parts = self.arrivals.back().and_then(|last| last.parts.as_ref());
+        if last_parts.is_some_and(|parts| !parts.is_complete()) {
+            return Err(ChannelError::bad_frame("is cut short"));
+        }
+        let (is_lent, is_in_parts) = (arrival.pull.is_some(), arrival.parts.is_some());
+        if (is_lent && self.in_parts) || (is_in_parts && !self.in_parts) {
+            return Err(ChannelError::bad_frame("is sent in a way that was not agreed"));
+        }
+        if !self.credits.admit(self.announced, is_lent || is_in_parts) {
+            return Err(ChannelError::bad_frame("exceeds its credits"));
+        }
+        self.announced += 1;
+        self.arrivals.push_back(arrival);
         Ok(())
     }
 
@@ -253,6 +287,9 @@ impl Channel {
                 let Some((body, shape)) = pull.finish(self.end.station.nic.path) else { break };
                 self.pulling_bytes -= pull.body_bytes();
                 (frame.body, frame.shape) = (body.into(), shape);
+            } else if let Arrival { frame, parts: Some(parts), .. } = arrival {
+                let Some(body) = parts.finish() else { break };
+                frame.body = body.into();
             }
             let Arrival { frame, check, .. } = self.arrivals.pop_front().expect("it was seen");
             queues.deliver(self.decoder.finish(frame, check)?);
@@ -304,41 +341,73 @@ impl Channel {
     }
 
     fn send(&mut self, queues: &mut Queues) -> Result<bool, VerbsError> {
-        let work = &mut self.end.pair.work;
-        while let Some(frame) = queues.outgoing.get_mut(queues.sent) {
-            if !self.credits.allow_frame() {
+        while self.send_parts(queues.taken) && queues.sent < queues.outgoing.len() {
+            if !self.credits.allow_frame() || self.is_peer_full(queues) {
                 METRICS.credit_waits.inc_by((!self.out_of_credits).into());
                 self.out_of_credits = true;
                 break;
             }
             self.out_of_credits = false;
+            let (work, frame) = (&mut self.end.pair.work, &mut queues.outgoing[queues.sent]);
             if self.prepared.is_none() {
                 self.prepared = Prepared::new(&mut self.encoder, frame);
             }
             let (frame, seal) =
                 self.prepared.as_mut().map_or((frame, None), |it| (&mut it.frame, it.seal));
+            if self.in_parts {
+                frame.lay_out();
+            }
             let is_small = message::is_small(&self.encoder, frame);
+            let is_lent = !is_small && !self.in_parts;
             let gathered_max = self.end.station.nic.device.pieces_max - 1;
             if !message::stage(frame, if is_small { gathered_max } else { LOANS_MAX }) {
                 return Ok(false);
             }
-            if !work.can_send(if is_small { 0 } else { frame.body.iter().len() }) {
+            if !work.can_send(if is_lent { frame.body.iter().len() } else { 0 }) {
                 break;
             }
             let mut loans = SmallVec::<[Loan; 4]>::new();
-            for piece in frame.body.iter().filter(|_| !is_small) {
+            for piece in frame.body.iter().filter(|_| is_lent) {
                 let (window, loan) = work.lend(piece)?;
                 self.windows.push_back((queues.released + queues.sent as u64, window));
                 loans.push(loan);
             }
             let (tally, mut first) = (self.credits.spend(true, queues.taken), [0; FIRST_BYTES_MAX]);
-            let bytes =
-                message::compose(&mut first, &mut self.encoder, tally, (frame, seal), &loans);
+            let bytes = if is_small || is_lent {
+                message::compose(&mut first, &mut self.encoder, tally, (frame, seal), &loans)
+            } else {
+                self.unsent = frame.body.clone();
+                message::compose_in_parts(&mut first, &mut self.encoder, tally, (frame, seal))
+            };
             work.send(&first[..bytes], if is_small { frame.body.clone() } else { BufList::new() });
             queues.sent += 1;
             self.prepared = None;
         }
         Ok(true)
+    }
+
+    /// Parts arrive unasked, so their sender keeps the limit that a puller keeps for itself.
+    fn is_peer_full(&self, queues: &Queues) -> bool {
+        let untaken = queues.outgoing.iter().take(queues.sent).map(|frame| frame.body.len());
+        self.in_parts && untaken.sum::<usize>() >= PULLED_BYTES_MAX
+    }
+
+    /// Returns whether none is left.
+    fn send_parts(&mut self, taken: u64) -> bool {
+        let End { pair, station, .. } = &mut self.end;
+        while !self.unsent.is_empty() {
+            if !self.credits.allow_probe() || !pair.work.can_send(0) {
+                return false;
+            }
+            let part = next_part(&mut self.unsent, station.nic.device.pieces_max - 1);
+            let (tally, mut first) = (self.credits.spend(false, taken), [0; FIRST_BYTES_MAX]);
+            let bytes = message::compose_part(&mut first, &mut self.encoder, tally, part.len());
+            pair.work.send(&first[..bytes], part);
+            if self.unsent.is_empty() {
+                pair.work.request_completion();
+            }
+        }
+        true
     }
 
     /// Without room in the send queue it does nothing, and a completion will bring another chance.

@@ -2,7 +2,8 @@
 //!
 //! It keeps what that code relies on: messages arrive in order, one that is held up holds up those
 //! behind it, and a sender whose packets are lost gives up after its retries. Messages have
-//! the real format and are sealed as real ones are, but nothing is lent: each has its whole body.
+//! the real format and are sealed as real ones are, but nothing is lent: each has its whole body,
+//! or else large bodies go in parts.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -15,7 +16,8 @@ use cairn_reactor::sync::mpsc;
 use cairn_reactor::{Buf, BufMut, Instant, Task, now, remote, sleep, sleep_until, spawn};
 
 use super::credits::Tally;
-use super::message::{self, Arrival, FIRST_BYTES_MAX, Prepared};
+use super::message::{self, Arrival, Content, FIRST_BYTES_MAX, Prepared};
+use super::parts::next_part;
 use crate::channel::ChannelError;
 use crate::channel::sealed::{Decoder, Encoder, Keys};
 use crate::frame::{Frame, Kind, OVERHEAD_BYTES};
@@ -28,7 +30,7 @@ use crate::{RdmaConfig, Transport};
 const DELAY: Duration = Duration::from_micros(20);
 const PAUSE_POLL: Duration = Duration::from_millis(20);
 /// More than credits and probes allow.
-const MESSAGES_MAX: usize = 4096;
+const MESSAGES_MAX: usize = 16_384;
 
 /// A message that is about to be sent.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +61,7 @@ pub struct Imitation(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     issued: u32,
+    in_parts: bool,
     /// The way to each queue pair that its peer has not connected to yet.
     doors: BTreeMap<u32, remote::Sender<(Instant, Message)>>,
     rules: BTreeMap<u32, Rule>,
@@ -85,6 +88,11 @@ impl Imitation {
         state.issued += 1;
         state.rules.insert(state.issued, Box::new(rule));
         Affliction(self.clone(), state.issued)
+    }
+
+    /// Has channels that connect from now on send large bodies as NICs without windows do.
+    pub fn set_in_parts(&self, in_parts: bool) {
+        self.lock().in_parts = in_parts;
     }
 
     /// The highest flow so far.
@@ -154,6 +162,7 @@ impl End {
             (Encoder::new(keys, self.card().channel), Decoder::new(keys, peer.channel));
         let Self { seat, mut arrivals } = self;
         let (mailbox, (wire, outgoing)) = (Rc::<Mailbox>::default(), mpsc::channel(MESSAGES_MAX));
+        let in_parts = seat.network.lock().in_parts;
         let (own, credits) = (mailbox.clone(), seat.config.credits);
         let receiving = spawn(async move {
             while let Some((due, message)) = arrivals.recv().await {
@@ -175,6 +184,8 @@ impl End {
             encoder,
             decoder,
             side,
+            in_parts,
+            incomplete: None,
             sendable: peer.credits as usize,
             note_after: credits.div_ceil(2).into(),
             told: 0,
@@ -227,6 +238,9 @@ struct Channel {
     encoder: Encoder,
     decoder: Decoder,
     side: Side,
+    in_parts: bool,
+    /// The frame whose parts are arriving.
+    incomplete: Option<Arrival>,
     sendable: usize,
     note_after: u64,
     told: u64,
@@ -248,7 +262,7 @@ impl Medium for Channel {
             messages.push(self.note(tally, if full_sized { MESSAGE_BYTES } else { PREFIX_BYTES }));
         }
         for frame in queues.outgoing.iter_mut().take(self.sendable).skip(queues.sent) {
-            messages.push(self.frame(tally, frame));
+            self.add_frame(tally, frame, &mut messages);
             queues.sent += 1;
         }
         if messages.is_empty() && queues.taken >= self.told + self.note_after {
@@ -266,19 +280,28 @@ impl Medium for Channel {
 impl Channel {
     fn receive(&mut self, message: Message, queues: &mut Queues) -> Result<(), ChannelError> {
         let rest_bytes = message.rest.len();
-        let (tally, arrival) = message::parse(&mut self.decoder, &message.prefix, message.rest)?;
+        let (tally, content) = message::parse(&mut self.decoder, &message.prefix, message.rest)?;
         while queues.released < tally.frames {
             queues.outgoing.pop_front();
             (queues.released, queues.sent) = (queues.released + 1, queues.sent - 1);
         }
-        match arrival {
-            Some(Arrival { frame, check, .. }) => {
+        match content {
+            Content::Frame(Arrival { frame, check, parts: None, .. }) => {
                 queues.deliver(self.decoder.finish(frame, check)?)
             }
-            None if rest_bytes > 0 => {
-                queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2)
+            Content::Frame(arrival) => self.incomplete = Some(arrival),
+            Content::Part(part) => {
+                let parts = self.incomplete.as_mut().and_then(|it| it.parts.as_mut());
+                let parts = parts.expect("an announcement came first");
+                assert!(parts.add(&part));
+                if let Some(body) = parts.finish() {
+                    let Arrival { frame, check, .. } = self.incomplete.take().expect("it was seen");
+                    queues
+                        .deliver(self.decoder.finish(Frame { body: body.into(), ..frame }, check)?);
+                }
             }
-            None => {}
+            Content::Note if rest_bytes == 0 => {}
+            Content::Note => queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2),
         }
         Ok(())
     }
@@ -290,18 +313,25 @@ impl Channel {
         Message::new(&first[..bytes], filler, filler_bytes.max(OVERHEAD_BYTES), false)
     }
 
-    fn frame(&mut self, tally: Tally, frame: &mut Frame) -> Message {
+    fn add_frame(&mut self, tally: Tally, frame: &mut Frame, messages: &mut Vec<Message>) {
         let (weight_bytes, is_request) = (frame.weight_bytes(), frame.kind == Kind::Request);
         let mut prepared = Prepared::new(&mut self.encoder, frame);
         let (frame, seal) = prepared.as_mut().map_or((frame, None), |it| (&mut it.frame, it.seal));
         frame.lay_out();
         let mut first = [0; FIRST_BYTES_MAX];
-        let bytes = message::compose(&mut first, &mut self.encoder, tally, (frame, seal), &[]);
-        Message::new(
-            &first[..bytes],
-            frame.body.clone().into_contiguous(),
-            weight_bytes,
-            is_request,
-        )
+        let mut body = frame.body.clone();
+        if !self.in_parts || message::is_small(&self.encoder, frame) {
+            let bytes = message::compose(&mut first, &mut self.encoder, tally, (frame, seal), &[]);
+            let body = body.into_contiguous();
+            return messages.push(Message::new(&first[..bytes], body, weight_bytes, is_request));
+        }
+        let bytes = message::compose_in_parts(&mut first, &mut self.encoder, tally, (frame, seal));
+        messages.push(Message::new(&first[..bytes], Buf::default(), OVERHEAD_BYTES, is_request));
+        while !body.is_empty() {
+            let part = next_part(&mut body, 1).into_contiguous();
+            let (part_bytes, mut first) = (part.len(), [0; FIRST_BYTES_MAX]);
+            let bytes = message::compose_part(&mut first, &mut self.encoder, tally, part_bytes);
+            messages.push(Message::new(&first[..bytes], part, part_bytes, is_request));
+        }
     }
 }

@@ -7,6 +7,7 @@ use cairn_reactor::{Buf, BufList, BufMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::credits::Tally;
+use super::parts::Assembly;
 use super::pull::{Change, Pull};
 use super::sealed;
 use crate::channel::ChannelError;
@@ -32,6 +33,10 @@ pub(super) const WHOLE: u16 = 1;
 pub(super) const LENT: u16 = 2;
 /// The same, for a body of units whose blocks are to be gathered.
 const LENT_UNITS: u16 = 3;
+/// A frame, whose body follows in parts before any other frame.
+const IN_PARTS: u16 = 4;
+/// After the prefix, the next bytes of that body.
+pub(super) const PART: u16 = 5;
 
 /// A message's first bytes. A frame's header and head follow.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -39,7 +44,8 @@ const LENT_UNITS: u16 = 3;
 pub(super) struct Envelope {
     pub(super) tally: Tally,
     pub(super) form: u16,
-    /// Both are zero unless the body is a split append. A sealed note has its filler's length.
+    /// Both are zero unless the body is a split append. A part has its length, and a sealed
+    /// note its filler's.
     units: u16,
     pub(super) body_bytes: u32,
 }
@@ -76,12 +82,32 @@ impl Prepared {
     }
 }
 
+/// What a message brings besides its tally.
+// It lives for one call, and a box would cost each frame an allocation.
+#[allow(clippy::large_enum_variant)]
+pub(super) enum Content {
+    Note,
+    Frame(Arrival),
+    Part(Buf),
+}
+
+impl Content {
+    /// `rest` is what followed the prefix.
+    pub(super) fn part(envelope: Envelope, rest: Buf) -> Result<Self, ChannelError> {
+        match !rest.is_empty() && rest.len() == envelope.body_bytes as usize {
+            true => Ok(Self::Part(rest)),
+            false => Err(ChannelError::bad_frame("does not match its body")),
+        }
+    }
+}
+
 /// A frame that has been announced.
 pub(super) struct Arrival {
     pub(super) frame: Frame,
     pub(super) check: BodyCheck,
-    /// `None` if the frame has its body.
+    /// Both are `None` if the frame has its body.
     pub(super) pull: Option<Pull>,
+    pub(super) parts: Option<Assembly>,
 }
 
 impl Arrival {
@@ -95,7 +121,12 @@ impl Arrival {
         let mismatch = || ChannelError::bad_frame("does not match its body");
         let change = match (form, units) {
             (WHOLE, _) if body.len() == body_bytes => {
-                return Ok(Self { frame: Frame { body: body.into(), ..frame }, check, pull: None });
+                let frame = Frame { body: body.into(), ..frame };
+                return Ok(Self { frame, check, pull: None, parts: None });
+            }
+            (IN_PARTS, _) if body.is_empty() && body_bytes > 0 => {
+                let parts = Some(Assembly::new(body_bytes));
+                return Ok(Self { frame, check, pull: None, parts });
             }
             (LENT, 0) => Change::None,
             (LENT, _) => Change::Scatter(Split { units, body_bytes: laid_out_bytes }),
@@ -104,7 +135,7 @@ impl Arrival {
         };
         let loans = loans.filter(|loans| (1..=LOANS_MAX).contains(&loans.len()));
         let pull = Pull::new(VecDeque::from_iter(loans.ok_or_else(mismatch)?), body_bytes, change);
-        Ok(Self { frame, check, pull: Some(pull.ok_or_else(mismatch)?) })
+        Ok(Self { frame, check, pull: Some(pull.ok_or_else(mismatch)?), parts: None })
     }
 }
 
@@ -138,7 +169,44 @@ pub(super) fn compose(
     (frame, seal): (&Frame, Option<SealInfo>),
     loans: &[Loan],
 ) -> usize {
-    let envelope = Envelope::of(tally, frame, loans);
+    compose_frame(into, encoder, Envelope::of(tally, frame, loans), (frame, seal), loans)
+}
+
+/// Writes the message that announces a frame whose body follows in parts, and returns its length.
+pub(super) fn compose_in_parts(
+    into: &mut [u8; FIRST_BYTES_MAX],
+    encoder: &mut Encoder,
+    tally: Tally,
+    frame: (&Frame, Option<SealInfo>),
+) -> usize {
+    let envelope = Envelope { tally, form: IN_PARTS, units: 0, body_bytes: 0 };
+    compose_frame(into, encoder, envelope, frame, &[])
+}
+
+/// Writes what goes before a part, and returns its length.
+pub(super) fn compose_part(
+    into: &mut [u8; FIRST_BYTES_MAX],
+    encoder: &mut Encoder,
+    tally: Tally,
+    part_bytes: usize,
+) -> usize {
+    let body_bytes = part_bytes.try_into().expect("a part is short");
+    let envelope = Envelope { tally, form: PART, units: 0, body_bytes };
+    if let Encoder::Sealed(sealer) = encoder {
+        sealed::compose(into, sealer, envelope, None, &[]);
+    } else {
+        into[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
+    }
+    PREFIX_BYTES
+}
+
+fn compose_frame(
+    into: &mut [u8; FIRST_BYTES_MAX],
+    encoder: &mut Encoder,
+    envelope: Envelope,
+    (frame, seal): (&Frame, Option<SealInfo>),
+    loans: &[Loan],
+) -> usize {
     if let Encoder::Sealed(sealer) = encoder {
         return sealed::compose(into, sealer, envelope, Some((frame, seal)), loans);
     }
@@ -158,20 +226,23 @@ pub(super) fn parse(
     decoder: &mut Decoder,
     prefix: &[u8],
     rest: Buf,
-) -> Result<(Tally, Option<Arrival>), ChannelError> {
+) -> Result<(Tally, Content), ChannelError> {
     if let Decoder::Sealed(opener) = decoder {
         return sealed::parse(opener, prefix, rest);
     }
     let cut = || ChannelError::bad_frame("is cut short");
     let (envelope, prefix) = Envelope::read_from_prefix(prefix).map_err(|_| cut())?;
-    if envelope.form == NOTE {
-        return Ok((envelope.tally, None));
+    match envelope.form {
+        NOTE => return Ok((envelope.tally, Content::Note)),
+        PART => return Ok((envelope.tally, Content::part(envelope, rest)?)),
+        _ => {}
     }
     let header = Header::parse(prefix.get(..HEADER_BYTES).ok_or_else(cut)?)?;
     let frame = header.open(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
     let (body_bytes, check) = (header.body_bytes(), BodyCheck::Checksum(header));
     let announced = Announced { frame, body_bytes, check };
-    Ok((envelope.tally, Some(Arrival::new(envelope, announced, rest.clone(), items(&rest))?)))
+    let arrival = Arrival::new(envelope, announced, rest.clone(), items(&rest))?;
+    Ok((envelope.tally, Content::Frame(arrival)))
 }
 
 /// Makes a body one that the NIC can reach in `pieces_max` pieces, copying only what it must. False
@@ -214,7 +285,7 @@ pub(crate) fn fuzz_message(input: &[u8]) {
     let (record, opener) = crate::fuzz::record_of(&message[..message.len().min(600)]);
     for (mut decoder, message) in [(Decoder::Plain, message), (opener, record)] {
         let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
-        if let Ok((_, Some(Arrival { pull: Some(pull), .. }))) =
+        if let Ok((_, Content::Frame(Arrival { pull: Some(pull), .. }))) =
             parse(&mut decoder, prefix, Buf::copy_from(rest))
         {
             assert!(pull.body_bytes() <= cairn_protocol::wire::BODY_MAX_BYTES + PREFIX_BYTES);
@@ -242,7 +313,9 @@ mod tests {
         let body_bytes = |message: &[u8]| {
             let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
             match parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)) {
-                Ok((_, Some(Arrival { pull: Some(pull), .. }))) => Some(pull.body_bytes()),
+                Ok((_, Content::Frame(Arrival { pull: Some(pull), .. }))) => {
+                    Some(pull.body_bytes())
+                }
                 _ => None,
             }
         };

@@ -5,6 +5,7 @@ mod credits;
 mod hub;
 pub(crate) mod imitation;
 mod message;
+mod parts;
 #[cfg(test)]
 mod pinned;
 mod pull;
@@ -22,7 +23,8 @@ pub(crate) use hub::Hub;
 pub(crate) use message::LOANS_MAX;
 #[cfg(any(test, fuzzing))]
 pub(crate) use message::fuzz_message;
-use pull::Path;
+use pull::{CrcForm, Path};
+use trial::Lending;
 
 use crate::metrics::METRICS;
 use crate::twin::control::Decline;
@@ -32,6 +34,7 @@ use crate::{Imitation, Probing, RdmaConfig};
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
 /// Appends for a trial, in units. They take one READ and several, and use keys again.
 const START_SIZES: [u16; 3] = [1, 100, 5];
+const IN_PARTS: &str = "large bodies go in SENDs and the CPU copies them";
 
 /// An open NIC that has passed its trials.
 struct Nic {
@@ -57,7 +60,7 @@ struct Shared {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NicStatus {
     pub device: String,
-    /// How blocks land in their units: `umr` or `list`.
+    /// How blocks land in their units: `umr`, `list`, or `copy` if the NIC has no windows.
     pub scatter: &'static str,
     /// Who computes their checksums: `nic` or `cpu`.
     pub crc: &'static str,
@@ -82,20 +85,35 @@ fn open_device(config: &RdmaConfig) -> Result<Arc<Device>, Unusable> {
     Device::open(config)
 }
 
+/// Whether a device that has been tried for lending has `scatter`, or else why not.
+fn offers(device: &Device, scatter: Scatter) -> Result<(), String> {
+    if device.lends() { device.offers(scatter) } else { Err("nothing is lent or read".into()) }
+}
+
 impl Nic {
     fn open(config: &RdmaConfig) -> Result<Arc<Self>, Unusable> {
         let device = open_device(config)?;
         let name = &device.name;
-        let plain = trial::transfers(&device, config)
-            .and_then(|()| trial::confinement(&device, config))
-            .and_then(|()| trial::scattering(&device, config, Scatter::List, &START_SIZES));
-        let mut path =
-            plain.map_err(|why| VerbsError(format!("{name} fails its self-test: {why}")))?;
+        let failed = |why| VerbsError(format!("{name} fails its self-test: {why}"));
+        trial::sends(&device, config).map_err(failed)?;
+        let mut path = Path { scatter: Scatter::List, crc_form: CrcForm::RAW };
+        match trial::lending(&device, config).map_err(failed)? {
+            Lending::Works => {
+                path = trial::scattering(&device, config, Scatter::List, &START_SIZES)
+                    .map_err(failed)?;
+            }
+            Lending::Absent => tracing::info!("{name} has no memory windows, so {IN_PARTS}"),
+            Lending::Broken(why) => {
+                tracing::warn!(
+                    "{name}'s memory windows fail their self-test ({why}), so {IN_PARTS}"
+                )
+            }
+        }
         for (scatter, feature, wanted) in [
             (Scatter::Interleaved, "UMR keys", config.umr),
             (Scatter::Signed, "CRC32C offload", config.crc_offload),
         ] {
-            let offered = if wanted { device.offers(scatter) } else { Err("turned off".into()) };
+            let offered = if wanted { offers(&device, scatter) } else { Err("turned off".into()) };
             match offered.map(|()| trial::scattering(&device, config, scatter, &START_SIZES)) {
                 Ok(Ok(better)) => {
                     path = better;
@@ -121,7 +139,11 @@ impl Nic {
     fn status(&self) -> NicStatus {
         NicStatus {
             device: self.device.name.clone(),
-            scatter: if self.path.scatter == Scatter::List { "list" } else { "umr" },
+            scatter: match self.path.scatter {
+                _ if !self.device.lends() => "copy",
+                Scatter::List => "list",
+                Scatter::Interleaved | Scatter::Signed => "umr",
+            },
             crc: if self.path.scatter == Scatter::Signed { "nic" } else { "cpu" },
         }
     }
@@ -271,7 +293,7 @@ pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, Verdict)> {
         Ok(()) => Verdict::Passed(shown.into()),
         Err(error) => Verdict::Failed(error.0),
     };
-    let scattering = |scatter, shown| match device.offers(scatter) {
+    let scattering = |scatter, shown| match offers(&device, scatter) {
         Err(why) => Verdict::Absent(why),
         Ok(()) => {
             let sizes = [1, 2, 16, 17, 64, 65, 200, 512, 3];
@@ -280,11 +302,15 @@ pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, Verdict)> {
     };
     let (name, firmware, mtu) = (&device.name, &device.firmware, port.mtu_bytes);
     let memory = device.registered.len() >> 20;
-    let (transfers, confinement) =
-        (trial::transfers(&device, config), trial::confinement(&device, config));
-    let confined = match device.registers_loans() {
-        false => "a peer reads only what is lent",
-        true => "a peer reads only what is lent, at the cost of registering each loan",
+    let transfers = trial::sends(&device, config);
+    let windows = match trial::lending(&device, config) {
+        Ok(Lending::Works) if device.registers_loans() => Verdict::Passed(
+            "a peer reads only what is lent, at the cost of registering each loan".into(),
+        ),
+        Ok(Lending::Works) => Verdict::Passed("a peer reads only what is lent".into()),
+        Ok(Lending::Absent) => Verdict::Absent(format!("it has none, so {IN_PARTS}")),
+        Ok(Lending::Broken(why)) => Verdict::Failed(format!("{why}, so {IN_PARTS}")),
+        Err(error) => Verdict::Failed(error.0),
     };
     vec![
         (
@@ -293,8 +319,8 @@ pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, Verdict)> {
                 "{name}, firmware {firmware}, RoCE MTU {mtu}, {memory} MiB registered"
             )),
         ),
-        ("transfers", judge(transfers, "SEND and READ")),
-        ("windows", judge(confinement, confined)),
+        ("transfers", judge(transfers, "SENDs bring the right bytes")),
+        ("windows", windows),
         ("scatter", scattering(Scatter::List, "blocks enter and leave units by scatter lists")),
         (
             "umr",

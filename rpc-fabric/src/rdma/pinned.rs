@@ -4,8 +4,8 @@ use cairn_protocol::unit::UNIT_BYTES;
 use cairn_protocol::wire::Op;
 use cairn_reactor::{Buf, BufMut};
 
-use super::message::{Arrival, FIRST_BYTES_MAX, compose, compose_note, parse};
-use super::tests::{TALLY, messages};
+use super::message::{Arrival, Content, FIRST_BYTES_MAX, compose, compose_note, parse};
+use super::tests::{TALLY, messages, messages_in_parts};
 use crate::channel::sealed::tests::{PROTECTIONS, ends};
 use crate::channel::sealed::{Decoder, Encoder};
 use crate::frame::{Frame, Shape, Split};
@@ -26,9 +26,9 @@ fn exchange(name: &str, frame: Option<&Frame>, loans: &[Loan]) -> Option<Arrival
     }
     let bytes = pinned(&format!("rdma.v1.{name}"), &written);
     let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
-    let (tally, arrival) = parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)).expect(ADVICE);
+    let (tally, content) = parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)).expect(ADVICE);
     assert_eq!((tally.messages, tally.frames), (TALLY.messages, TALLY.frames), "{ADVICE}");
-    arrival
+    if let Content::Frame(arrival) = content { Some(arrival) } else { None }
 }
 
 #[test]
@@ -69,6 +69,18 @@ fn each_form_of_a_lent_body() {
         assert_eq!(pull.body_bytes(), body_bytes, "{ADVICE}");
         let found = Frame { body: frame.body.clone(), ..found };
         assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
+    }
+}
+
+#[test]
+fn a_body_in_parts() {
+    let sealed = PROTECTIONS.map(|it| (it.to_string(), ends(it, 0x5152).0));
+    for (protection, mut encoder) in sealed.into_iter().chain([("plain".into(), Encoder::Plain)]) {
+        let frame = Frame { body: Buf::copy_from(b"a body").into(), ..request(Op::Mend as u16) };
+        let sent = messages_in_parts(&mut encoder, frame, 1);
+        for (name, message) in ["in-parts", "part"].into_iter().zip(sent) {
+            pinned(&format!("rdma.v2.{protection}.{name}"), &message);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a SEND holds on a sealed channel: a record, and perhaps a small body or a probe's filler.
+//! What a SEND holds on a sealed channel: a record, and perhaps a small body, a part or filler.
 //!
 //! The record has all that the receiver acts on: the tally, the frame's description and the loans.
 //! So no credit is returned, no loan revoked and no READ begun on a forger's word.
@@ -8,7 +8,7 @@ use cairn_reactor::Buf;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::credits::Tally;
-use super::message::{Arrival, Envelope, FIRST_BYTES_MAX, NOTE};
+use super::message::{Arrival, Content, Envelope, FIRST_BYTES_MAX, NOTE, PART, WHOLE};
 use crate::channel::ChannelError;
 use crate::channel::sealed::{self, Announced, CONTENTS_AT, Opener, SealInfo, Sealer};
 use crate::frame::Frame;
@@ -35,7 +35,7 @@ pub(super) fn compose(
     into[at..end].copy_from_slice(loans.as_bytes());
     sealer.close(&mut into[..end]);
     match frame {
-        Some((frame, _)) if loans.is_empty() && !frame.body.is_empty() => body_at(frame),
+        Some((frame, _)) if envelope.form == WHOLE && !frame.body.is_empty() => body_at(frame),
         _ => end,
     }
 }
@@ -44,7 +44,7 @@ pub(super) fn parse(
     opener: &mut Opener,
     prefix: &[u8],
     rest: Buf,
-) -> Result<(Tally, Option<Arrival>), ChannelError> {
+) -> Result<(Tally, Content), ChannelError> {
     let message_bytes = prefix.len() + rest.len();
     let record_bytes = sealed::record_bytes(prefix, message_bytes.min(FIRST_BYTES_MAX))?;
     let (mut record, in_prefix) = ([0; FIRST_BYTES_MAX], record_bytes.min(prefix.len()));
@@ -58,9 +58,12 @@ pub(super) fn parse(
     if envelope.form == NOTE {
         // Its length is what makes a note a probe.
         let is_whole = message_bytes - record_bytes == envelope.body_bytes as usize;
-        return if is_whole { Ok((envelope.tally, None)) } else { Err(sealed::forged()) };
+        return if is_whole { Ok((envelope.tally, Content::Note)) } else { Err(sealed::forged()) };
+    } else if envelope.form == PART {
+        return Ok((envelope.tally, Content::part(envelope, rest)?));
     }
     let (announced, loans) = Announced::parse(contents)?;
     let body = rest.slice(in_rest..);
-    Ok((envelope.tally, Some(Arrival::new(envelope, announced, body, items::<Loan>(loans))?)))
+    let arrival = Arrival::new(envelope, announced, body, items::<Loan>(loans))?;
+    Ok((envelope.tally, Content::Frame(arrival)))
 }

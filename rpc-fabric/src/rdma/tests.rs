@@ -1,10 +1,11 @@
-//! Sealed messages, without a NIC.
+//! Sealed messages and bodies in parts, without a NIC.
 
 use cairn_protocol::wire::{HEAD_MAX_BYTES, Op};
 use cairn_reactor::{Buf, BufList, BufMut};
 
 use super::credits::Tally;
-use super::message::{self, Arrival, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
+use super::message::{self, Content, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
+use super::parts::next_part;
 use crate::channel::ChannelError;
 use crate::channel::sealed::tests::{PROTECTIONS, ends};
 use crate::channel::sealed::{Decoder, Encoder};
@@ -39,6 +40,86 @@ fn announce(encoder: &mut Encoder, mut frame: Frame) -> Vec<u8> {
     [&first[..bytes], &body].concat()
 }
 
+/// What a channel that lends nothing would send.
+pub(super) fn messages_in_parts(
+    encoder: &mut Encoder,
+    mut frame: Frame,
+    pieces_max: usize,
+) -> Vec<Vec<u8>> {
+    let Prepared { mut frame, seal } =
+        Prepared::new(encoder, &mut frame).unwrap_or(Prepared { frame, seal: None });
+    frame.lay_out();
+    let mut first = [0; FIRST_BYTES_MAX];
+    let bytes = message::compose_in_parts(&mut first, encoder, TALLY, (&frame, seal));
+    let mut messages = vec![first[..bytes].to_vec()];
+    while !frame.body.is_empty() {
+        let (part, mut first) = (next_part(&mut frame.body, pieces_max), [0; FIRST_BYTES_MAX]);
+        assert!(part.iter().len() <= pieces_max && part.len() <= MESSAGE_BYTES);
+        let bytes = message::compose_part(&mut first, encoder, TALLY, part.len());
+        messages.push([&first[..bytes], &part.into_contiguous()].concat());
+    }
+    messages
+}
+
+/// The frame that these messages make up, if they pass every check.
+fn assemble(decoder: &mut Decoder, messages: &[Vec<u8>]) -> Option<Frame> {
+    let Ok(Content::Frame(arrival)) = parse(decoder, &messages[0]) else { return None };
+    let mut parts = arrival.parts?;
+    for message in &messages[1..] {
+        let Ok(Content::Part(part)) = parse(decoder, message) else { return None };
+        parts.add(&part).then_some(())?;
+    }
+    decoder.finish(Frame { body: parts.finish()?.into(), ..arrival.frame }, arrival.check).ok()
+}
+
+fn noise(bytes: usize) -> Buf {
+    let mut buf = BufMut::new(bytes);
+    fastrand::Rng::with_seed(bytes as u64).fill(&mut buf);
+    buf.freeze()
+}
+
+#[test]
+fn a_body_in_parts_arrives_whole_whatever_its_pieces_and_shape() {
+    let pieces = [1, 8191, 8192, 3, 3, 3, 20_000].map(noise).into_iter().collect();
+    let split =
+        SplitAppend::new([8192, 4096].map(noise).into_iter().collect(), noise(3 * 48), 16_384);
+    let frames = [
+        Frame { body: pieces, ..request(Op::Mend as u16) },
+        SharedBody::from(split).request(Op::Append as u16, 1, &[7; HEAD_MAX_BYTES]),
+    ];
+    let sealed = PROTECTIONS.map(|protection| ends(protection, 1));
+    for (mut encoder, mut decoder) in sealed.into_iter().chain([(Encoder::Plain, Decoder::Plain)]) {
+        for (frame, pieces_max) in frames.iter().flat_map(|frame| [(frame, 1), (frame, 5)]) {
+            let sent = messages_in_parts(&mut encoder, frame.clone(), pieces_max);
+            let mut expected = frame.clone();
+            expected.lay_out();
+            assert_eq!(fields(&assemble(&mut decoder, &sent).unwrap()), fields(&expected));
+        }
+    }
+}
+
+#[test]
+fn parts_are_not_changed_dropped_repeated_or_reordered() {
+    let changes: [fn(&mut Vec<Vec<u8>>); 6] = [
+        |sent| sent[2][PREFIX_BYTES + 9] ^= 1,
+        |sent| sent[3].push(0),
+        |sent| drop(sent.remove(1)),
+        |sent| drop(sent.pop()),
+        |sent| sent.push(sent[3].clone()),
+        |sent| sent.swap(1, 2),
+    ];
+    for protection in PROTECTIONS {
+        let frame = Frame { body: noise(20_000).into(), ..request(Op::Mend as u16) };
+        let sent = messages_in_parts(&mut ends(protection, 1).0, frame, 5);
+        assert!(assemble(&mut ends(protection, 1).1, &sent).is_some());
+        for (nth, change) in changes.iter().enumerate() {
+            let mut changed = sent.clone();
+            change(&mut changed);
+            assert!(assemble(&mut ends(protection, 1).1, &changed).is_none(), "change {nth}");
+        }
+    }
+}
+
 fn zeros(bytes: usize) -> Buf {
     BufMut::zeroed(bytes).freeze()
 }
@@ -56,7 +137,7 @@ pub(super) fn messages(encoder: &mut Encoder) -> [(&'static str, Vec<u8>); 5] {
     ]
 }
 
-fn parse(decoder: &mut Decoder, bytes: &[u8]) -> Result<Option<Arrival>, ChannelError> {
+fn parse(decoder: &mut Decoder, bytes: &[u8]) -> Result<Content, ChannelError> {
     let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
     Ok(message::parse(decoder, prefix, Buf::copy_from(rest))?.1)
 }
@@ -96,7 +177,9 @@ fn every_head_fits_with_every_body_and_the_most_loans() {
                 let frame = Frame { head, body, ..request(Op::Append as u16) };
                 let sent = announce(&mut encoder, frame.clone());
                 assert!(sent.len() <= PREFIX_BYTES + MESSAGE_BYTES);
-                let found = parse(&mut decoder, &sent).unwrap().unwrap();
+                let Ok(Content::Frame(found)) = parse(&mut decoder, &sent) else {
+                    panic!("no frame")
+                };
                 if let Some(pull) = found.pull {
                     // A lone block's append must not need a READ.
                     assert!(head.len() > 64 || frame.body.len() > MESSAGE_BYTES);

@@ -121,14 +121,21 @@ impl Loop {
     }
 }
 
-/// SENDs, inline and not, and a plain READ.
-pub(super) fn transfers(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
+/// SENDs, inline and not.
+pub(super) fn sends(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
     let mut bench = Loop::new(device, config, Scatter::List)?;
     for bytes in [0, 16, MESSAGE_BYTES] {
         let whole = pattern(PREFIX_BYTES + bytes, bytes as u64)?;
         let heard = bench.send(&whole[..PREFIX_BYTES], whole.slice(PREFIX_BYTES..).into())?;
         require(heard == *whole, "a SEND arrived changed")?;
     }
+    let inline = pattern(40, 3)?;
+    require(bench.send(&inline, BufList::new())? == *inline, "a short SEND arrived changed")
+}
+
+/// A plain READ of what is lent.
+fn reads(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
+    let mut bench = Loop::new(device, config, Scatter::List)?;
     let whole = pattern(70_001, 1)?;
     let (windows, loans) = bench.lend(&[whole.slice(..9999), whole.slice(9999..)])?;
     require(
@@ -167,7 +174,7 @@ fn is_refused(device: &Arc<Device>, config: &RdmaConfig, stray: Stray) -> Outcom
 
 /// That a peer can read nothing but what is lent to it, while it is. A device that ignores a
 /// window's bounds is first set to register each loan.
-pub(super) fn confinement(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
+fn confinement(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
     if !is_refused(device, config, Stray::BeyondLoan)? {
         device.distrust_window_bounds();
     }
@@ -180,6 +187,35 @@ pub(super) fn confinement(device: &Arc<Device>, config: &RdmaConfig) -> Outcome 
         require(is_refused(device, config, stray)?, failure)?;
     }
     Ok(())
+}
+
+/// How a device carries large bodies.
+pub(super) enum Lending {
+    /// Through memory windows.
+    Works,
+    /// In SENDs, since it has no windows.
+    Absent,
+    /// In SENDs, since its windows have failed in this way.
+    Broken(VerbsError),
+}
+
+/// Leaves the device lending only if that works and is safe. Fails if even a device that lends
+/// nothing lets a peer read.
+pub(super) fn lending(device: &Arc<Device>, config: &RdmaConfig) -> Outcome<Lending> {
+    let tried =
+        device.lends().then(|| reads(device, config).and_then(|()| confinement(device, config)));
+    let lending = match tried {
+        Some(Ok(())) => return Ok(Lending::Works),
+        Some(Err(why)) => Lending::Broken(why),
+        None => Lending::Absent,
+    };
+    device.stop_lending();
+    let (unlent, mut bench) = (pattern(BLOCK_BYTES, 4)?, Loop::new(device, config, Scatter::List)?);
+    bench.send(b"connected", BufList::new())?;
+    let loan =
+        Loan { address: unlent.as_ptr().addr() as u64, key: device.region_key(), bytes: 1000 };
+    let is_refused = bench.pull([loan].into(), Change::None).is_err();
+    require(is_refused, "a peer can read without a loan").map(|()| lending)
 }
 
 /// Split appends of each of `sizes`, in units, and reads of them. Keys are used again from one to the next.

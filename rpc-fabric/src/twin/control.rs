@@ -122,6 +122,12 @@ pub(crate) struct Card {
     /// Never 0, and never given twice by one process. It chooses the key of what that end seals.
     #[prost(uint64, tag = "50")]
     pub(crate) channel: u64,
+    /// It can send and receive a large body as a series of SENDs. Release 0.1.0 cannot.
+    #[prost(bool, tag = "215")]
+    pub(crate) knows_parts: bool,
+    /// Its NIC neither lends nor reads, so large bodies must go that way in both directions.
+    #[prost(bool, tag = "216")]
+    pub(crate) needs_parts: bool,
 }
 
 /// A peer's words, made fit for a log.

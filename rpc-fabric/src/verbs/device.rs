@@ -64,6 +64,8 @@ pub(crate) struct Device {
     /// The most entries in one scatter list.
     pub(crate) pieces_max: usize,
     pub(super) reads_max: u32,
+    /// Whether it has memory windows that can be relied on. Otherwise nothing is lent or read.
+    lends: AtomicBool,
     /// Whether a window's bounds cannot be relied on, so that each loan needs a region of its own.
     registers_loans: AtomicBool,
     /// Or why the NIC has none of mlx5's keys.
@@ -179,6 +181,7 @@ impl Device {
                 registered: 0..0,
                 pieces_max: 0,
                 reads_max: 0,
+                lends: AtomicBool::new(false),
                 registers_loans: AtomicBool::new(false),
                 mlx5,
             })
@@ -193,23 +196,22 @@ impl Device {
         })?;
         let firmware = CStr::from_bytes_until_nul(&limits.fw_ver).unwrap_or_default();
         self.firmware = firmware.to_string_lossy().into_owned();
-        self.pieces_max = PIECES_MAX.min(limits.max_sge).min(limits.max_sge_rd) as usize;
+        self.pieces_max = PIECES_MAX.min(limits.max_sge) as usize;
         self.reads_max = READS_MAX.min(limits.max_qp_rd_atom).min(limits.max_qp_init_rd_atom);
-        let has_windows = limits.device_cap_flags & sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0
-            && self.ops.alloc_mw.is_some();
-        if !has_windows || self.pieces_max < 2 || self.reads_max == 0 {
-            return Err(VerbsError(format!(
-                "{} lacks scatter lists or type 2B memory windows, without which a peer could \
-                 read more than it is lent",
-                self.name
-            )));
+        if self.pieces_max < 2 || self.reads_max == 0 {
+            return Err(VerbsError(format!("{} lacks scatter lists or RDMA READ", self.name)));
         }
         // SAFETY: the context is open.
         let domain = unsafe { (verbs.ibv_alloc_pd)(self.context) };
         self.domain = made("make a protection domain", domain)?;
+        let mut access = sys::IBV_ACCESS_LOCAL_WRITE;
+        if limits.max_sge_rd >= 2 && self.makes_windows() {
+            self.pieces_max = self.pieces_max.min(limits.max_sge_rd as usize);
+            self.lends = AtomicBool::new(true);
+            access |= sys::IBV_ACCESS_MW_BIND;
+        }
         let registration = cairn_reactor::pin_buffers(memory_bytes, threads, |addresses| {
             let start = ptr::with_exposed_provenance_mut(addresses.start);
-            let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_MW_BIND;
             // SAFETY: the region stays mapped for good if this succeeds.
             let region = unsafe { (verbs.ibv_reg_mr)(domain, start, addresses.len(), access) };
             if region.is_null() { Err(io::Error::last_os_error()) } else { Ok((region, addresses)) }
@@ -220,6 +222,19 @@ impl Device {
         // SAFETY: the region has just been registered.
         self.local_key = unsafe { (*self.region).lkey };
         Ok(())
+    }
+
+    /// The device's flags do not tell: irdma has type 2 windows and does not claim them, and bnxt_re
+    /// claims them and does not offer them to programs. The self-test shows what one is worth.
+    fn makes_windows(&self) -> bool {
+        let (Some(allocate), Some(free)) = (self.ops.alloc_mw, self.ops.dealloc_mw) else {
+            return false;
+        };
+        // SAFETY: the protection domain exists, and the window is freed once and never bound.
+        unsafe {
+            let window = allocate(self.domain, sys::IBV_MW_TYPE_2);
+            !window.is_null() && free(window) == 0
+        }
     }
 
     /// The RoCE v2 entries of every port.
@@ -266,6 +281,15 @@ impl Device {
     pub(crate) fn region_key(&self) -> u32 {
         // SAFETY: a device that `open` has returned has a region.
         unsafe { (*self.region).rkey }
+    }
+
+    pub(crate) fn lends(&self) -> bool {
+        self.lends.load(Ordering::Relaxed)
+    }
+
+    /// For a device whose windows have failed the self-test.
+    pub(crate) fn stop_lending(&self) {
+        self.lends.store(false, Ordering::Relaxed);
     }
 
     /// Soft-RoCE checks a READ against a window's region, and not against the window.

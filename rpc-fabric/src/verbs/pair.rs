@@ -21,8 +21,10 @@ pub(crate) const PREFIX_BYTES: usize = 192;
 /// The most that follows the prefix: the append of a lone block.
 pub(crate) const MESSAGE_BYTES: usize = 8 << 10;
 pub(crate) const SEND_DEPTH: usize = 128;
-/// A prefix and a short body. Devices that refuse this get none.
+/// A prefix and a short body. No verb tells a device's limit, so less is tried next.
 const INLINE_BYTES: u32 = 252;
+/// What Intel's and Broadcom's NICs all take. It holds a note, or a frame with a short head.
+const SHORT_INLINE_BYTES: u32 = 96;
 /// 0.64 ms. Credits keep a sender from meeting an empty receive queue.
 const RNR_TIMER: u8 = 12;
 const RNR_RETRIES: u8 = 6;
@@ -128,7 +130,8 @@ impl QueuePair {
             };
             made("make a queue pair", raw).map(|raw| (raw, max_inline_data as usize))
         };
-        let (raw, inline_bytes) = create(INLINE_BYTES).or_else(|_| create(0))?;
+        let (raw, inline_bytes) =
+            create(INLINE_BYTES).or_else(|_| create(SHORT_INLINE_BYTES)).or_else(|_| create(0))?;
         METRICS.queue_pairs.inc();
         let tag = TAGS.fetch_add(1, Ordering::Relaxed);
         let mut pair = Self {

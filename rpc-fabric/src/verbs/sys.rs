@@ -35,7 +35,6 @@ functions!(Verbs {
 });
 
 constants! {
-    IBV_DEVICE_MEM_WINDOW_TYPE_2B: u32 = 1 << 24;
     IBV_PORT_ACTIVE: u32 = 4;
     IBV_MTU_256: u32 = 1;
     IBV_GID_TYPE_ROCE_V2: u32 = 2;
@@ -98,8 +97,7 @@ structures! {
     DeviceAttr == "ibv_device_attr" {
         fw_ver: [u8; 64],
         skipped_0: [u64; 4],
-        skipped_1: [u32; 5],
-        device_cap_flags: u32,
+        skipped_1: [u32; 6],
         max_sge: u32,
         max_sge_rd: u32,
         skipped_2: [u32; 4],

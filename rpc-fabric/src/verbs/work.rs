@@ -192,6 +192,11 @@ impl Work {
         self.push(request, Some(Hold::Send { _body: body }));
     }
 
+    /// Has the chain ask for a completion, so that what it holds is let go soon.
+    pub(crate) fn request_completion(&mut self) {
+        self.urgent = true;
+    }
+
     /// Lets the peer of this queue pair, and nobody else, read exactly `buf`, which is pinned.
     pub(crate) fn lend(&mut self, buf: &Buf) -> Result<(Window, Loan), VerbsError> {
         if self.idle_windows.is_empty() {

@@ -4,26 +4,39 @@ use std::collections::VecDeque;
 use std::process::Command;
 use std::time::Duration;
 
-use cairn_fabric::{Config, Fabric, Rdma, RdmaConfig, Sharing, Transport};
-use cairn_protocol::Endpoint;
-use cairn_reactor::{block_on, now, sleep};
+use cairn_fabric::{Config, Fabric, Rdma, RdmaConfig, Sharing, Transport, Verdict, qualify};
+use cairn_protocol::{Endpoint, wire::BODY_MAX_BYTES};
+use cairn_reactor::{BufList, block_on, now, sleep};
+use cairn_security::Protection;
 
 use crate::media::*;
 use crate::peer::*;
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/guest");
 
+/// Set where `nic-limits.c` makes the first device an Intel E810, and the second a Broadcom.
+const LIMITED: &str = "CAIRN_TEST_NIC_LIMITS";
+
 #[test]
 fn the_suite_passes_on_soft_roce() {
-    if in_guest() {
+    if std::env::var_os(LIMITED).is_some() {
+        return nics_with_other_limits_carry_every_size();
+    } else if in_guest() {
         other_podsets_and_clients_stay_on_tcp();
         links_take_turns_at_a_single_read();
         return a_stall_moves_a_busy_link_to_tcp_and_back_with_each_call_arriving_once();
     }
+    let limits = concat!(env!("CARGO_TARGET_TMPDIR"), "/nic-limits.so");
+    shell(&format!(
+        "cc -O2 -Wall -Werror -shared -fPIC -o '{limits}' '{SCRIPTS}/nic-limits.c' -libverbs"
+    ));
     // This test comes last, since the others require that no link has fallen back.
-    let script = r#""$0"/soft-roce up && exec "$1" --test-threads 1 calls:: channels:: roce::"#;
+    let script = format!(
+        r#""$0"/soft-roce up && {LIMITED}=1 LD_PRELOAD='{limits}' "$1" roce:: &&
+        exec "$1" --test-threads 1 calls:: channels:: roce::"#
+    );
     let mut guest = Command::new(format!("{SCRIPTS}/guest-run"));
-    guest.args(["-t", "600", "-e", &format!("{IN_GUEST}=1"), "--", "sh", "-c", script, SCRIPTS]);
+    guest.args(["-t", "600", "-e", &format!("{IN_GUEST}=1"), "--", "sh", "-c", &script, SCRIPTS]);
     let output = guest.arg(std::env::current_exe().unwrap()).output().unwrap();
     let [report, errors] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
@@ -62,6 +75,58 @@ fn other_podsets_and_clients_stay_on_tcp() {
             assert_eq!((fabric.transport(to), rdma_objects("qp")), (Some(Transport::Tcp), 0));
         });
     }
+}
+
+fn nics_with_other_limits_carry_every_size() {
+    const INTEL: u8 = 0;
+    const BROADCOM: u8 = 1;
+    for (side, passes) in [(INTEL, 4), (BROADCOM, 2)] {
+        let checks = qualify(&nic(side));
+        let (passed, absent) = checks.split_at(passes);
+        assert!(passed.iter().all(|(_, it)| matches!(it, Verdict::Passed(_))), "{checks:?}");
+        assert!(absent.iter().all(|(_, it)| matches!(it, Verdict::Absent(_))), "{checks:?}");
+    }
+    // With one credit, every part waits for a receive.
+    let nics = [(INTEL, 16), (BROADCOM, 16), (BROADCOM, 1)]
+        .map(|(side, credits)| Rdma::open(&RdmaConfig { credits, ..nic(side) }));
+    assert_eq!(nics.each_ref().map(|it| it.status().unwrap().scatter), ["list", "copy", "copy"]);
+    let mut bodies = Vec::from([0, 50, 8192, 8193, 70_000].map(|it| BufList::from(noise(1, it))));
+    bodies.extend([6, 14, 40].map(|pieces| (0..pieces).map(|nth| noise(nth, 500)).collect()));
+    for (caller, callee, protection, large_bytes) in [
+        (0, 0, Protection::Encrypted, 300_000),
+        (0, 1, Protection::Authenticated, 300_000),
+        (1, 0, Protection::Connection, BODY_MAX_BYTES),
+        (1, 2, Protection::Encrypted, 300_000),
+    ] {
+        let config = |side, nth: usize| Config {
+            rdma: nics[nth].clone(),
+            guard: sealing(),
+            protection,
+            sharing: Sharing::Mesh,
+            ..Medium(Transport::Tcp).config(side)
+        };
+        let (server, _runtime) = Server::real_at(loopback(), config(1, callee));
+        let read_before = metric("rdma_read_bytes_total");
+        block_on(async {
+            let (fabric, medium) = (client(CLUSTER, config(0, caller)), Medium(Transport::Rdma));
+            for thread in 0..2 {
+                medium.settle(&fabric, server.thread(thread)).await;
+            }
+            let large = BufList::from(noise(2, large_bytes));
+            let call = |body: &BufList| {
+                (append(&fabric, server.thread(1), 0, body.clone(), PATIENT), body.clone())
+            };
+            let all = [&large].into_iter().chain(&bodies).chain([&large]);
+            for (call, body) in all.map(call).collect::<Vec<_>>() {
+                assert!(call.await.unwrap().1 == body.into_contiguous());
+            }
+            let transports = [0, 1].map(|thread| fabric.transport(server.thread(thread)));
+            assert_eq!(transports, [Some(Transport::Rdma); 2]);
+        });
+        let has_read = metric("rdma_read_bytes_total") > read_before;
+        assert_eq!(has_read, (caller, callee) == (0, 0));
+    }
+    assert_eq!([metric("fallbacks_total"), metric("bad_frames_total")], [0.0; 2]);
 }
 
 fn links_take_turns_at_a_single_read() {
