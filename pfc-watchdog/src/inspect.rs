@@ -1,11 +1,11 @@
 //! One look at every RDMA port of a host, for an operator.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 
 use crate::sysfs::{LAYERS_MAX, Sysfs, names_in, value};
-use crate::{Config, dcb, drift};
+use crate::{Config, Qos, Vendor, dcb, drift, vlan};
 
 #[derive(Debug, Default)]
 pub struct Port {
@@ -16,10 +16,20 @@ pub struct Port {
     pub addresses: Vec<IpAddr>,
     /// The interfaces that have them, with their MTUs.
     pub interfaces: Vec<(String, Option<u32>)>,
-    /// The physical interfaces beneath, with a bit for each priority that has PFC if they tell.
-    pub pfc: Vec<(String, Option<u8>)>,
+    /// For each of those, and each physical interface beneath it.
+    pub pfc: Vec<Pfc>,
     /// How their settings differ from what the configuration expects.
     pub drifts: Vec<String>,
+}
+
+/// How one physical interface treats the packets of some of a port's addresses.
+#[derive(Debug, Default)]
+pub struct Pfc {
+    pub interface: String,
+    pub addresses: Vec<IpAddr>,
+    /// A bit for each priority that has PFC, if the driver tells.
+    pub enabled: Option<u8>,
+    pub qos: Qos,
 }
 
 pub fn ports(config: &Config) -> Vec<Port> {
@@ -36,7 +46,8 @@ pub fn ports(config: &Config) -> Vec<Port> {
 fn inspect(name: String, path: &Path, config: &Config) -> Port {
     let is_active =
         value(path.join("state")).is_some_and(|state: String| state.ends_with("ACTIVE"));
-    let (mut port, mut interfaces) = (Port { name, is_active, ..Port::default() }, BTreeSet::new());
+    let mut port = Port { name, is_active, ..Port::default() };
+    let mut addresses = BTreeMap::<String, Vec<IpAddr>>::new();
     for index in names_in(&path.join("gids")) {
         let attribute = |name: &str| value::<String>(path.join(name).join(&index));
         let gid = value(path.join("gids").join(&index));
@@ -45,10 +56,13 @@ fn inspect(name: String, path: &Path, config: &Config) -> Port {
             && attribute("gid_attrs/types").as_deref() == Some("RoCE v2")
         {
             port.addresses.push(gid.to_canonical());
-            interfaces.extend(attribute("gid_attrs/ndevs"));
+            if let Some(interface) = attribute("gid_attrs/ndevs") {
+                addresses.entry(interface).or_default().push(gid.to_canonical());
+            }
         }
     }
     let (sysfs, expected) = (Sysfs(config.sysfs.clone()), &config.expected);
+    let interfaces: BTreeSet<_> = addresses.keys().cloned().collect();
     let members: BTreeSet<_> =
         interfaces.iter().flat_map(|it| sysfs.members(it, LAYERS_MAX)).collect();
     port.drifts
@@ -56,7 +70,18 @@ fn inspect(name: String, path: &Path, config: &Config) -> Port {
     for member in members {
         let dcb = dcb::read(&member).ok();
         port.drifts.extend(drift::find(&sysfs, &member, dcb.as_ref(), expected));
-        port.pfc.push((member, dcb.and_then(|dcb| dcb.pfc_enabled)));
+        let dcb = dcb.unwrap_or_default();
+        let vendor = Vendor::of(&sysfs.driver(&member).unwrap_or_default());
+        let above = addresses.iter().filter(|it| sysfs.members(it.0, LAYERS_MAX).contains(&member));
+        port.pfc.extend(above.map(|(interface, addresses)| {
+            let vlan = vlan::read(interface).ok().flatten();
+            Pfc {
+                interface: member.clone(),
+                addresses: addresses.clone(),
+                enabled: dcb.pfc_enabled,
+                qos: Qos { vendor, dscp: dcb.dscp.clone(), roce_port: dcb.roce_port, vlan },
+            }
+        }));
     }
     port.interfaces =
         interfaces.into_iter().map(|it| (it.clone(), sysfs.attribute(&it, "mtu"))).collect();

@@ -11,12 +11,16 @@ mod drift;
 mod ethtool;
 mod inspect;
 mod metrics;
+mod netlink;
+mod priority;
 mod storm;
 mod sysfs;
 #[cfg(test)]
 mod tests;
+mod vlan;
 mod watchdog;
 
 pub use config::{Config, Expected, Response};
-pub use inspect::{Port, ports};
+pub use inspect::{Pfc, Port, ports};
+pub use priority::{Marking, Qos, Vendor};
 pub use watchdog::{Links, Watchdog};

@@ -74,6 +74,11 @@ impl Sysfs {
         value(self.net(interface).join(name))
     }
 
+    pub fn driver(&self, interface: &str) -> Option<String> {
+        let path = fs::read_link(self.net(interface).join("device/driver")).ok()?;
+        Some(path.file_name()?.to_str()?.to_owned())
+    }
+
     pub fn is_up(&self, interface: &str) -> bool {
         self.attribute::<String>(interface, "operstate").is_some_and(|state| state == "up")
     }

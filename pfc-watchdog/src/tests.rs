@@ -9,9 +9,10 @@ use std::time::Duration;
 use std::{fs, mem};
 
 use crate::dcb::{self, Dcb};
+use crate::netlink::attribute;
 use crate::sysfs::Sysfs;
 use crate::watchdog::suspects;
-use crate::{Config, Expected, Links, Response, Watchdog, drift, ethtool};
+use crate::{Config, Expected, Links, Response, Vendor, Watchdog, drift, ethtool, ports, vlan};
 
 #[derive(Default)]
 struct Node {
@@ -182,15 +183,44 @@ fn a_reply_of_a_driver_with_dcb_is_understood_and_any_part_of_it_is_harmless() {
     let mut pfc = [0; 136];
     pfc[dcb::PFC_ENABLED_AT] = 8;
     pfc[dcb::PFC_INDICATIONS_AT + 24..][..8].copy_from_slice(&77_u64.to_ne_bytes());
-    let app =
-        |selector, number: u16| dcb::attribute(1, &[[selector, 3], number.to_ne_bytes()].concat());
-    let apps = dcb::attribute(dcb::DCB_ATTR_IEEE_APP_TABLE, &[app(5, 26), app(1, 0x8915)].concat());
-    let ieee = [dcb::attribute(1, &[0; 59]), dcb::attribute(dcb::DCB_ATTR_IEEE_PFC, &pfc), apps];
-    let reply =
-        [dcb::attribute(1, b"eth0\0"), dcb::attribute(dcb::DCB_ATTR_IEEE, &ieee.concat())].concat();
+    let app = |selector, number: u16| attribute(1, &[[selector, 3], number.to_ne_bytes()].concat());
+    let apps = attribute(
+        dcb::DCB_ATTR_IEEE_APP_TABLE,
+        &[app(5, 26), app(1, 0x8915), app(3, 4791)].concat(),
+    );
+    let ieee = [attribute(1, &[0; 59]), attribute(dcb::DCB_ATTR_IEEE_PFC, &pfc), apps];
+    let reply = [attribute(1, b"eth0\0"), attribute(dcb::DCB_ATTR_IEEE, &ieee.concat())].concat();
     let indications = vec![0, 0, 0, 77, 0, 0, 0, 0];
-    assert_eq!(dcb::parse(&reply), Dcb { pfc_enabled: Some(8), indications, dscp: vec![(26, 3)] });
+    let (pfc_enabled, dscp, roce_port) = (Some(8), vec![(26, 3)], Some(3));
+    assert_eq!(dcb::parse(&reply), Dcb { pfc_enabled, indications, dscp, roce_port });
     (0..reply.len()).for_each(|cut| assert_eq!(dcb::parse(&reply[..cut]), Dcb::default()));
+}
+
+#[test]
+fn a_vlan_s_egress_map_is_understood() {
+    let reply = |kind: &[u8], data: &[u8]| {
+        let info = [attribute(vlan::IFLA_INFO_KIND, kind), attribute(vlan::IFLA_INFO_DATA, data)];
+        [attribute(vlan::IFLA_IFNAME, b"eth0.7\0"), attribute(vlan::IFLA_LINKINFO, &info.concat())]
+            .concat()
+    };
+    let entry = attribute(1, [2_u32, 3].map(u32::to_ne_bytes).as_flattened());
+    let map = attribute(vlan::IFLA_VLAN_EGRESS_QOS, &entry);
+    assert_eq!(vlan::parse(&reply(b"vlan\0", &map)), Some(vec![(2, 3)]));
+    assert_eq!(vlan::parse(&reply(b"vlan\0", &[])), Some(vec![]));
+    assert_eq!(vlan::parse(&reply(b"bond\0", &map)), None);
+}
+
+#[test]
+fn each_member_of_a_bond_is_inspected_by_its_own_driver() {
+    let host = Host::new();
+    host.put("class/infiniband/mlx5_1/ports/1/gid_attrs/types/3", "RoCE v2");
+    host.put("class/net/cairn-b/device/numa_node", 0);
+    let driver = host.root.path().join("class/net/cairn-b/device/driver");
+    std::os::unix::fs::symlink("../../bus/pci/drivers/ice", driver).unwrap();
+    let found = ports(&Config { sysfs: host.root.path().into(), ..Config::default() });
+    let members = found[0].pfc.iter().map(|it| (&*it.interface, it.qos.vendor));
+    assert!(members.eq([("cairn-a", Vendor::Other), ("cairn-b", Vendor::Intel)]), "{found:?}");
+    assert_eq!(found[0].pfc[1].addresses, found[0].addresses);
 }
 
 #[test]
@@ -205,7 +235,14 @@ fn the_numbers_are_those_of_the_kernel_s_headers() {
         dcb::DCB_ATTR_IEEE,
         dcb::DCB_ATTR_IEEE_PFC,
         dcb::DCB_ATTR_IEEE_APP_TABLE,
+        dcb::IEEE_8021QAZ_APP_SEL_DGRAM,
         dcb::IEEE_8021QAZ_APP_SEL_DSCP,
+        vlan::RTM_GETLINK,
+        vlan::IFLA_IFNAME,
+        vlan::IFLA_LINKINFO,
+        vlan::IFLA_INFO_KIND,
+        vlan::IFLA_INFO_DATA,
+        vlan::IFLA_VLAN_EGRESS_QOS,
         ethtool::ETHTOOL_GSTRINGS,
         ethtool::ETHTOOL_GSTATS,
         ethtool::ETHTOOL_GFLAGS,
@@ -217,7 +254,8 @@ fn the_numbers_are_those_of_the_kernel_s_headers() {
         .map(|(field, at)| format!("offsetof(struct ieee_pfc, {field}) == {at}"));
     let headers = ["stddef", "linux/dcbnl", "linux/ethtool", "linux/rtnetlink"];
     let mut source = headers.map(|name| format!("#include <{name}.h>\n")).concat();
-    for claim in constants.iter().chain(&offsets) {
+    let size = format!("sizeof(struct ifinfomsg) == {}", vlan::LINK_BYTES);
+    for claim in constants.iter().chain(&offsets).chain([&size]) {
         source += &format!("_Static_assert({claim}, \"{claim}\");\n");
     }
     let mut compiler = Command::new("cc");
@@ -266,6 +304,8 @@ fn the_readers_run_against_a_real_interface() {
     assert!(!ethtool::has_lro("cairn-a").unwrap());
     // The kernel has understood the request, and found the interface, whose driver has no DCB.
     assert_eq!(dcb::read("cairn-a").unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(vlan::read("cairn-a").unwrap(), None);
+    assert_eq!(vlan::read("cairn-z").unwrap_err().raw_os_error(), Some(libc::ENODEV));
     for error in [dcb::read("cairn-z").unwrap_err(), ethtool::statistics("cairn-z").unwrap_err()] {
         assert!([Some(libc::ENODEV), Some(libc::EOPNOTSUPP)].contains(&error.raw_os_error()));
     }

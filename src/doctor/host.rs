@@ -1,6 +1,6 @@
 //! The kernel, and the limits of this process.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use cairn_ops_cli::size;
 use cairn_reactor::IoDriver;
@@ -9,13 +9,11 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::{Findings, Verdict, disks::spdk_address, value};
+use super::{Findings, Verdict, huge_pages};
 use crate::config::Daemon;
 
 /// For a few hundred peers with a few threads each.
 const OPEN_FILES_MIN: u64 = 16_384;
-/// What SPDK takes besides the buffer pool.
-const SPDK_OWN_BYTES: u64 = 32 << 20;
 
 pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
@@ -49,7 +47,7 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
         let detail = format!("{threads} threads share {cores} cores");
         findings.fault(Verdict::Warning, "threads", detail, "lower `threads`");
     }
-    huge_pages(daemon, findings);
+    huge_pages::check(daemon, findings);
     let drivers = [("ublk", "/dev/ublk-control"), ("nbd", "/sys/module/nbd")];
     match drivers.map(|(name, path)| Path::new(path).exists().then_some(name)) {
         [None, None] => findings.skip(
@@ -77,46 +75,4 @@ pub fn locked_memory(needed_bytes: u64, findings: &mut Findings) {
             "give the daemon `ulimit -l unlimited`, or LimitMEMLOCK=infinity as Cairn's units do",
         ),
     }
-}
-
-fn huge_pages(daemon: Option<&Daemon>, findings: &mut Findings) {
-    let info = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let field = |name| -> u64 {
-        let line = info.lines().find_map(|line| line.strip_prefix(name));
-        line.and_then(|line| line.split_whitespace().next()?.parse().ok()).unwrap_or(0)
-    };
-    let page_bytes = (field("Hugepagesize:") << 10).max(1);
-    let [total, free] = ["HugePages_Total:", "HugePages_Free:"].map(|it| field(it) * page_bytes);
-    let Some(needed_bytes) = daemon.and_then(spdk_bytes) else {
-        let mode = value("/sys/kernel/mm/transparent_hugepage/enabled");
-        return match mode.is_some_and(|mode: String| !mode.contains("[never]")) {
-            true => findings
-                .ok("huge pages", "buffers get transparent ones; only SPDK needs reserved ones"),
-            false => findings.fault(
-                Verdict::Warning,
-                "huge pages",
-                "transparent ones are off, which costs CPU in large transfers",
-                "echo madvise >/sys/kernel/mm/transparent_hugepage/enabled",
-            ),
-        };
-    };
-    let detail = format!(
-        "SPDK needs {}, and {} are reserved, {} free",
-        size(needed_bytes),
-        size(total),
-        size(free)
-    );
-    match total >= needed_bytes {
-        true => findings.ok("huge pages", detail),
-        false => {
-            let remedy = format!("sysctl vm.nr_hugepages={}", needed_bytes.div_ceil(page_bytes));
-            findings.fault(Verdict::Failed, "huge pages", detail, remedy);
-        }
-    }
-}
-
-/// The huge pages that the node takes, if a disk of its is on SPDK.
-pub fn spdk_bytes(daemon: &Daemon) -> Option<u64> {
-    daemon.disks().iter().find_map(|disk| spdk_address(disk))?;
-    Some(daemon.spdk.memory_bytes as u64 + SPDK_OWN_BYTES)
 }

@@ -3,7 +3,9 @@
 mod cluster;
 mod disks;
 mod host;
+mod huge_pages;
 mod nics;
+mod pfc;
 
 use std::{fs, path::Path, process::ExitCode, str::FromStr};
 

@@ -1,9 +1,9 @@
 //! RDMA ports, their GIDs, MTUs and PFC, and what their NICs offload.
 
 use cairn_fabric::RdmaConfig;
-use cairn_watchdog::Port;
+use cairn_watchdog::{Marking, Port};
 
-use super::{Findings, Verdict, host};
+use super::{Findings, Verdict, host, huge_pages, pfc};
 use crate::config::Daemon;
 
 /// The least Ethernet MTU that carries RoCE packets of 4096 bytes.
@@ -12,8 +12,8 @@ const MTU_MIN: u32 = 4200;
 const TRIAL_BYTES: usize = 16 << 20;
 
 pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
-    let mut ports =
-        cairn_watchdog::ports(&daemon.and_then(|it| it.watchdog.clone()).unwrap_or_default());
+    let watchdog = daemon.and_then(|it| it.watchdog.clone()).unwrap_or_default();
+    let mut ports = cairn_watchdog::ports(&watchdog);
     let rdma = daemon.and_then(|daemon| daemon.rdma.as_ref());
     let is_off = |it: &RdmaConfig| !it.enabled.unwrap_or(!it.address.is_loopback());
     let is_unused = daemon.is_some() && rdma.is_none_or(is_off);
@@ -21,7 +21,10 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     let pinned_bytes = rdma
         .filter(|_| !is_unused && !ports.is_empty())
         .map_or(0, |it| it.memory_bytes as u64 * (1 + u64::from(it.second_address.is_some())));
-    host::locked_memory(pinned_bytes + daemon.and_then(host::spdk_bytes).unwrap_or(0), findings);
+    host::locked_memory(
+        pinned_bytes + daemon.and_then(huge_pages::spdk_bytes).unwrap_or(0),
+        findings,
+    );
     if is_unused {
         return findings.skip("RDMA", "this node does not use it");
     } else if ports.is_empty() && is_required {
@@ -41,9 +44,19 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
             "put that address on the NIC's interface, or set `rdma.address`",
         );
     }
-    ports.retain(|port| wanted.is_empty() || wanted.iter().any(|it| port.addresses.contains(it)));
+    let is_wanted =
+        |addresses: &[_]| wanted.is_empty() || wanted.iter().any(|it| addresses.contains(it));
+    ports.retain(|port| is_wanted(&port.addresses));
+    let marking = rdma.map_or_else(Marking::default, |it| Marking {
+        traffic_class: it.traffic_class,
+        service_level: it.service_level,
+    });
     for port in &ports {
-        if check_port(port, findings) {
+        let can_be_tried = check_port(port, findings);
+        for member in port.pfc.iter().filter(|it| is_wanted(&it.addresses)) {
+            pfc::check(member, marking, watchdog.priority, findings);
+        }
+        if can_be_tried {
             let address =
                 *wanted.iter().find(|it| port.addresses.contains(it)).unwrap_or(&port.addresses[0]);
             let config = rdma.cloned().unwrap_or_else(|| RdmaConfig::new(address, 1));
@@ -61,7 +74,7 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
 
 /// Returns whether it can be tried.
 fn check_port(port: &Port, findings: &mut Findings) -> bool {
-    let Port { name, is_active, addresses, interfaces, pfc, drifts } = port;
+    let Port { name, is_active, addresses, interfaces, drifts, .. } = port;
     if !is_active {
         let remedy = "bring its interface up, and check its cable";
         findings.fault(Verdict::Warning, "RDMA", format!("port {name} is down"), remedy);
@@ -83,21 +96,6 @@ fn check_port(port: &Port, findings: &mut Findings) -> bool {
                 detail + ", so each block takes several packets",
                 format!("set {MTU_MIN} or more on every node and switch alike, as with `ip link set {interface} mtu 9000`"),
             ),
-        }
-    }
-    for (interface, priorities) in pfc {
-        match priorities {
-            None => findings.skip("PFC", format!("the driver of {interface} does not tell")),
-            Some(0) => findings.fault(
-                Verdict::Warning,
-                "PFC",
-                format!("it is off on {interface}, so congestion drops RoCE packets"),
-                format!("unless the network is meant to be lossy, `dcb pfc set dev {interface} prio-pfc 3:on` for the switches' lossless priority"),
-            ),
-            Some(bits) => {
-                let on: Vec<_> = (0..8).filter(|bit| bits >> bit & 1 == 1).collect();
-                findings.ok("PFC", format!("{interface} has it on priorities {on:?}"));
-            }
         }
     }
     for drift in drifts {

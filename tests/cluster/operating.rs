@@ -116,6 +116,42 @@ fn a_file_is_explained_and_its_host_examined() {
 }
 
 #[test]
+fn spdk_s_pool_must_fit_on_one_numa_node() {
+    let cluster = Cluster::init(&[free_address()]);
+    let put = |path: &str, number: u32| {
+        let path = cluster.path("sys").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{number}\n")).unwrap();
+    };
+    put("bus/pci/devices/0000:5e:00.0/numa_node", 1);
+    let roles = format!(
+        "listen = '{}'\n[chunkserver]\ndisks = ['spdk://0000:5e:00.0/1']\n\
+         [spdk]\nmemory = '512M'\n[watchdog]\nsysfs = 'sys'\n",
+        free_address()
+    );
+    cluster.write_config("node", &roles);
+    // Pages of 2 MiB on each node, and of 1 GiB on the controller's.
+    for ([first, second], large, result) in [
+        // What `sysctl vm.nr_hugepages=272` leaves.
+        ([136, 136], 0, "failed"),
+        ([272, 0], 0, "warning"),
+        ([999, 272], 0, "ok"),
+        ([0, 0], 1, "ok"),
+    ] {
+        for (node, kib, pages) in [(0, 2048, first), (1, 2048, second), (1, 1 << 20, large)] {
+            let size = format!("devices/system/node/node{node}/hugepages/hugepages-{kib}kB");
+            put(&format!("{size}/nr_hugepages"), pages);
+        }
+        let report = cluster.try_cli("doctor --host --json --config node.toml");
+        let findings: Value = serde_json::from_str(&report.stdout).unwrap();
+        let found = findings.items().iter().find(|it| it["check"] == "huge_pages").unwrap();
+        assert_eq!(found["result"], result, "{findings:#}");
+        let remedy = "echo 272 >/sys/devices/system/node/node1/hugepages/hugepages-2048kB/";
+        assert!(result == "ok" || found["remedy"].text().starts_with(remedy), "{found}");
+    }
+}
+
+#[test]
 fn an_export_serves_metrics_and_logs_json() {
     let (cluster, address) =
         (Cluster::dev("--masters 1 --converged --chunkservers 2"), free_address());

@@ -1,0 +1,37 @@
+//! A VLAN interface's map from the host's priorities to those in its tags, after `linux/if_link.h`.
+
+use std::io;
+
+use crate::netlink::{self, attributes};
+
+pub const RTM_GETLINK: u16 = 18;
+pub const IFLA_IFNAME: u16 = 3;
+pub const IFLA_LINKINFO: u16 = 18;
+pub const IFLA_INFO_KIND: u16 = 1;
+pub const IFLA_INFO_DATA: u16 = 2;
+pub const IFLA_VLAN_EGRESS_QOS: u16 = 3;
+/// Of `struct ifinfomsg`.
+pub const LINK_BYTES: usize = 16;
+
+/// What it does not list gets priority 0.
+pub type EgressMap = Vec<(u32, u8)>;
+
+fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(bytes).find_map(|(kind, value)| (kind == wanted).then_some(value))
+}
+
+/// From the attributes of the kernel's reply. `None` for an interface of another kind.
+pub fn parse(reply: &[u8]) -> Option<EgressMap> {
+    let info =
+        find(reply, IFLA_LINKINFO).filter(|it| find(it, IFLA_INFO_KIND) == Some(b"vlan\0"))?;
+    let map = find(info, IFLA_INFO_DATA).and_then(|data| find(data, IFLA_VLAN_EGRESS_QOS));
+    let entries = attributes(map.unwrap_or_default()).filter_map(|(_, entry)| {
+        let &[from, to] = entry.as_chunks().0 else { return None };
+        Some((u32::from_ne_bytes(from), u32::from_ne_bytes(to).try_into().ok()?))
+    });
+    Some(entries.collect())
+}
+
+pub fn read(interface: &str) -> io::Result<Option<EgressMap>> {
+    netlink::ask(RTM_GETLINK, &[0; LINK_BYTES], IFLA_IFNAME, interface).map(|reply| parse(&reply))
+}
