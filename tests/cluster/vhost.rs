@@ -75,6 +75,11 @@ fn every_request_works_however_it_is_framed() {
     vmm.read(0, 4 << 20);
     assert_eq!(cluster.cli("scrub --wait")["lost_blocks"], 0);
 
+    // Like cloud-hypervisor's, this VMM has given no channel for notices.
+    assert!(!export.log().contains("has grown"));
+    cluster.cli("volume resize demo --size 2G");
+    eventually("the export says what to do", || export.log().contains("add it again"));
+
     drop(vmm);
     cluster.await_detached("demo");
     export.end(Signal::TERM);

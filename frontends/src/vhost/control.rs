@@ -86,6 +86,14 @@ impl Control {
         self.is_running() && self.told_size_bytes.replace(size_bytes) != Some(size_bytes)
     }
 
+    /// Whether the volume has grown beyond `last_bytes`, which is brought up to date, and the VMM has
+    /// not read the new size.
+    pub fn has_grown_unseen(&self, last_bytes: &mut u64) -> bool {
+        let size_bytes = self.device.volume.size_bytes();
+        std::mem::replace(last_bytes, size_bytes) < size_bytes
+            && self.told_size_bytes != Some(size_bytes)
+    }
+
     fn has(&self, feature: VhostUserVirtioFeatures) -> bool {
         self.features & feature.bits() != 0
     }

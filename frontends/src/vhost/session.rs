@@ -30,15 +30,21 @@ pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
     let vmm = process::unix_peer(&stream);
     let control = Arc::new(Mutex::new(Control::new(device.clone(), vmm)));
     let mut handler = BackendReqHandler::from_stream(stream.try_clone()?, control.clone());
-    let mut notices = None;
+    let (mut notices, mut size_bytes) = (None, device.volume.size_bytes());
     loop {
         match rustix::event::poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&QUIET)) {
             Ok(1..) => {}
             Ok(0) | Err(Errno::INTR) => {
-                if let Some(channel) = &notices
-                    && lock(&control).take_size_news()
-                {
-                    announce_change(channel);
+                match &notices {
+                    Some(channel) if lock(&control).take_size_news() => announce_change(channel),
+                    None if lock(&control).has_grown_unseen(&mut size_bytes) => {
+                        tracing::warn!(
+                            "the volume has grown, but this VMM takes no notices, so its guest \
+                             keeps the old size; remove the disk from the VM and add it again, or \
+                             restart the VM"
+                        );
+                    }
+                    _ => {}
                 }
                 continue;
             }
