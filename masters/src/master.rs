@@ -359,6 +359,7 @@ impl Node {
                 up: self.is_up(id),
                 silence: self.peers.silence(id).filter(|_| id != self.id).unwrap_or_default(),
                 leads: id == self.id,
+                problems: self.problems_of(id),
                 release: match id == self.id {
                     true => Some(pb::Release::current()),
                     false => self.peers.report(id).map(|report| report.release),

@@ -22,10 +22,23 @@ type Outcome = Result<(), pb::Failure>;
 
 /// Makes the master at the given address a voter, in place of any that has its name.
 pub async fn add(node: &Node, request: pb::AddMaster) -> Outcome {
+    let _alone = node.changing_members.lock().await;
+    add_alone(node, request).await
+}
+
+/// The same in place of the member `former`, unless an operator has just removed that.
+pub async fn replace(node: &Node, former: StoreId, request: pb::AddMaster) -> Outcome {
+    let _alone = node.changing_members.lock().await;
+    match group(node).get_node(&former) {
+        Some(_) => add_alone(node, request).await,
+        None => Ok(()),
+    }
+}
+
+async fn add_alone(node: &Node, request: pb::AddMaster) -> Outcome {
     let pb::AddMaster { name, address } = request;
     names::check("master", &name).map_err(|error| failure(Code::Invalid, error))?;
     check_address(&address).map_err(|error| failure(Code::Invalid, error))?;
-    let _alone = node.changing_members.lock().await;
     let probe = node.peers.channels.probe(&address, Duration::from_secs(2)).await;
     let newcomer = probe.map_err(|why| {
         failure(Code::NotFound, format!("no master answers at {address} ({why}); start it first"))

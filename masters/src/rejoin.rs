@@ -164,7 +164,7 @@ async fn replace(node: &Node, group: &Membership, id: StoreId, peer: &Peer) -> R
     // It is in the group already if an earlier attempt was interrupted.
     if found.blank || group.get_node(&found.id).is_some() {
         let request = pb::AddMaster { name: found.name, address };
-        return membership::add(node, request).await.map_err(|failure| failure.message);
+        return membership::replace(node, id, request).await.map_err(|failure| failure.message);
     }
     // A copy from before the member was last replaced.
     node.peers.order_discard(id, found.id);

@@ -8,7 +8,6 @@ mod ports;
 mod welcome;
 
 use std::{
-    io::Write,
     net::{IpAddr, SocketAddr, TcpListener},
     path::PathBuf,
     time::{Duration, Instant},
@@ -129,6 +128,8 @@ pub fn default_config() -> Result<PathBuf> {
 }
 
 pub fn run(options: &Options, json: bool) -> Result<()> {
+    process::queue_stderr()?;
+    process::queue_stdout()?;
     let directory = Directory::open(&options.dir.clone().map_or_else(default_directory, Ok)?)?;
     let mut layout = match directory.layout()? {
         Some(layout) => {
@@ -264,7 +265,7 @@ async fn supervise(
         true => welcome::json(directory, cluster, nbd),
         false => welcome::text(directory, layout, volume.as_deref(), nbd),
     };
-    std::io::stdout().write_all(welcome.as_bytes()).ok();
+    process::say(&welcome);
     loop {
         let death = daemons.next_death().await;
         complain(format_args!("{death}\n  to restart it, run its `argv` in {CLUSTER_FILE}"));

@@ -28,6 +28,8 @@ pub struct Member {
     pub leads: bool,
     /// What it ran when it last answered, if it has.
     pub release: Option<pb::Release>,
+    /// What is known to be wrong with it, each in words that follow its name.
+    pub problems: Vec<String>,
 }
 
 /// A replicated log with a [`State`] applied to it, for one term of leadership, on one thread.

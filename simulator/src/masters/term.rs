@@ -196,6 +196,7 @@ impl Consensus for Seat {
             up: index == self.0.leader || followed,
             silence: Duration::ZERO,
             leads: index == self.0.leader,
+            problems: Vec::new(),
             release: Some(self.0.world.installed.release(Target::Master(index))),
         };
         (0..MEMBERS.len()).map(member).collect()

@@ -232,7 +232,7 @@ impl View<'_> {
         let known = self.state.nodes.values();
         let mut nodes: BTreeMap<_, _> =
             known.map(|n| (&n.name, self.node_status(n, unix_s, findings))).collect();
-        for Member { name, address, up, release, .. } in members {
+        for Member { name, address, up, release, problems, .. } in members {
             let node = nodes.entry(name).or_insert_with(|| pb::NodeStatus {
                 name: name.clone(),
                 up: true,
@@ -242,7 +242,10 @@ impl View<'_> {
             });
             node.roles.insert(0, "master".to_owned());
             node.up &= up;
-            if !up {
+            for problem in problems {
+                findings.add(Health::Degraded, format!("Master {name} {}.", tame(problem)));
+            }
+            if !up && problems.is_empty() {
                 let remedy =
                     format!("start it, or if it is gone for good run `cairn master remove {name}`");
                 findings.add(Health::Degraded, format!("Master {name} is down; {remedy}."));

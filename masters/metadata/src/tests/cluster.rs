@@ -84,6 +84,7 @@ impl Consensus for Rc<Log> {
             up: true,
             silence,
             leads: true,
+            problems: Vec::new(),
             release,
         }]
     }
