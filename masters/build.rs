@@ -1,7 +1,10 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
     println!("cargo:rerun-if-changed=../protocol/proto");
-    let files = protox::compile(["cairn.proto", "raft.proto"], ["proto", "../protocol/proto"])?;
+    let files = protox::compile(
+        ["cairn.proto", "raft.proto", "relay.proto"],
+        ["proto", "../protocol/proto"],
+    )?;
     tonic_prost_build::configure()
         .extern_path(".cairn.v1", "::cairn_protocol::pb")
         .compile_fds(files)?;

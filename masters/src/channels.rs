@@ -10,7 +10,11 @@ use std::{
 
 use cairn_security::{Guard, Service, Session};
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tonic::{
     Status,
@@ -21,12 +25,15 @@ use crate::{
     MASTERS_MAX,
     peers::lock,
     proto::{self, discovery_client::DiscoveryClient},
+    relay,
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 /// A connection that is silent for twice this long is replaced. After a partition a new one works
 /// at once, where the old one would wait out TCP's back-off.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
+/// Stands between a leader's address and that of the follower through which it is reached.
+const VIA: &str = " via ";
 
 /// One end does not accept the other's credential.
 #[derive(Debug, thiserror::Error)]
@@ -52,15 +59,44 @@ pub fn is_distrust(status: &Status) -> bool {
 /// By address: the name of the credential that last answered there.
 type Servers = Arc<Mutex<BTreeMap<String, String>>>;
 
+/// What [`Channels`] takes in the place of the leader's address, to reach it through a follower.
+pub fn relayed(leader: &str, follower: &str) -> String {
+    format!("{leader}{VIA}{follower}")
+}
+
+/// The leader's address and the follower's, if `address` is [`relayed`].
+pub fn split_relayed(address: &str) -> Option<(&str, &str)> {
+    address.split_once(VIA)
+}
+
+trait Bytes: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Bytes for T {}
+
+fn late(_: tokio::time::error::Elapsed) -> io::Error {
+    io::ErrorKind::TimedOut.into()
+}
+
+pub async fn dial(address: &str) -> io::Result<TcpStream> {
+    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.map_err(late)??;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
 async fn connect(
     guard: Guard,
     address: String,
+    follower: Option<Channel>,
     servers: Servers,
-) -> Result<TokioIo<TlsStream<TcpStream>>, Box<dyn Error + Send + Sync>> {
+) -> Result<TokioIo<TlsStream<Box<dyn Bytes>>>, Box<dyn Error + Send + Sync>> {
     let config = guard.client_config(Service::Grpc).ok_or("this process has no credential")?;
-    let late = |_| io::Error::from(io::ErrorKind::TimedOut);
-    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(&address)).await.map_err(late)??;
-    stream.set_nodelay(true)?;
+    let stream: Box<dyn Bytes> = match follower {
+        Some(follower) => {
+            let tunnel = relay::open(follower, address.clone());
+            Box::new(timeout(2 * CONNECT_LIMIT, tunnel).await.map_err(late)??)
+        }
+        None => Box::new(dial(&address).await?),
+    };
     let handshake = async {
         let mut stream = TlsConnector::from(config).connect(Session::any_server(), stream).await?;
         // Only what a master sends next, its settings for HTTP/2, shows that it has accepted us.
@@ -99,6 +135,10 @@ impl Channels {
     }
 
     pub fn get(&self, address: &str) -> Result<Channel, Status> {
+        let (to, follower) = match split_relayed(address) {
+            Some((leader, follower)) => (leader.to_owned(), Some(self.get(follower)?)),
+            None => (address.to_owned(), None),
+        };
         let (generation, channels) = &mut *lock(&self.open);
         // After a renewal or a revocation, both ends have to prove again who they are.
         let now = self.guard.generation();
@@ -108,10 +148,12 @@ impl Channels {
         if let Some(channel) = channels.get(address) {
             return Ok(channel.clone());
         }
-        let (guard, to, servers) = (self.guard.clone(), address.to_owned(), self.servers.clone());
-        let connector =
-            tower::service_fn(move |_| connect(guard.clone(), to.clone(), servers.clone()));
-        let channel = Endpoint::from_shared(format!("http://{address}"))
+        let (guard, servers, uri) =
+            (self.guard.clone(), self.servers.clone(), format!("http://{to}"));
+        let connector = tower::service_fn(move |_| {
+            connect(guard.clone(), to.clone(), follower.clone(), servers.clone())
+        });
+        let channel = Endpoint::from_shared(uri)
             .map_err(|error| Status::from_error(error.into()))?
             .http2_keep_alive_interval(KEEP_ALIVE)
             .keep_alive_timeout(KEEP_ALIVE)

@@ -19,6 +19,7 @@ mod raft_callers;
 mod reception;
 mod regroup;
 mod rejoin;
+mod relay;
 mod restored;
 mod roster;
 mod service;

@@ -29,7 +29,7 @@ use crate::{
         raft_server::{Raft, RaftServer},
     },
     reception::{self, Caller, Screened},
-    regroup, roster, space,
+    regroup, relay, roster, space,
     store::Reset,
 };
 
@@ -69,6 +69,12 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Error {
             roles: &[Role::Node, Role::Admin, Role::ReadOnly, Role::Client],
             inner: DiscoveryServer::from_arc(node.clone())
                 .max_decoding_message_size(PROBE_MAX_BYTES),
+            guests: None,
+        })
+        .add_service(Screened {
+            node: node.clone(),
+            roles: &[Role::Node, Role::Admin, Role::ReadOnly, Role::Client],
+            inner: relay::service(node.clone()),
             guests: None,
         })
         .serve_with_incoming(connections);

@@ -1,7 +1,8 @@
 //! How nodes and commands reach the leading master.
 //!
 //! The leader is found by probing all known masters at once, so a frozen one delays nothing. While a
-//! call is slow its master is probed too, which tells a busy master from a dead one.
+//! call is slow its master is probed too, which tells a busy master from a dead one. A leader that only
+//! its followers hear is called through one of them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,7 +25,7 @@ use tokio::{
 use crate::{
     MASTERS_MAX, MESSAGE_MAX_BYTES,
     api::masters_client::MastersClient,
-    channels::{Channels, cause, is_distrust},
+    channels::{Channels, cause, is_distrust, relayed, split_relayed},
     check_address,
     peers::lock,
     proto::Standing,
@@ -38,6 +39,8 @@ const CALL_LIMIT: Duration = Duration::from_secs(30);
 const SLOW_CALL: Duration = Duration::from_millis(200);
 /// A master that leaves that probe unanswered for this long is left for another.
 const SILENT_MASTER: Duration = Duration::from_millis(500);
+/// A search that has lasted this long also tries to reach the leader through its followers.
+const RELAY_AFTER: Duration = Duration::from_millis(300);
 /// How often the leader is asked who belongs to the group.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -61,6 +64,7 @@ impl GrpcTransport {
                 learned: Vec::new(),
                 refreshed: Instant::now(),
                 notes: BTreeMap::new(),
+                followers: BTreeMap::new(),
             }),
         };
         Self { runtime, finder: Arc::new(finder) }
@@ -103,6 +107,8 @@ struct Known {
     refreshed: Instant,
     /// What each address last said.
     notes: BTreeMap<String, Note>,
+    /// When each master that does not lead had last heard from one that does.
+    followers: BTreeMap<String, Instant>,
 }
 
 #[derive(Clone)]
@@ -111,6 +117,8 @@ enum Note {
     /// One end does not accept the other's credential.
     Distrust(String),
     Answers(&'static str),
+    /// Its process runs, but its store is full or damaged.
+    Failed(String),
 }
 
 /// The masters that a call is for.
@@ -213,7 +221,14 @@ impl Finder {
         } else if known.refreshed.elapsed() > REFRESH_INTERVAL {
             known.refreshed = Instant::now();
             let finder = self.clone();
-            tokio::spawn(async move { finder.ask(&leader, sought).await });
+            tokio::spawn(async move {
+                finder.ask(&leader, sought).await;
+                if let Some((direct, _)) = split_relayed(&leader)
+                    && finder.ask(direct, sought).await
+                {
+                    lock(&finder.known).leaders[sought.kind()] = Some(direct.to_owned());
+                }
+            });
         }
     }
 
@@ -235,7 +250,8 @@ impl Finder {
         let (mut asked, mut probes) = (BTreeSet::new(), FuturesUnordered::new());
         let mut refusing = BTreeSet::new();
         loop {
-            for address in self.addresses() {
+            let relays = lock(&self.known).relays(began);
+            for address in self.addresses().into_iter().chain(relays) {
                 if asked.insert(address.clone()) {
                     probes.push(async move {
                         let serves = self.ask(&address, sought).await;
@@ -274,13 +290,22 @@ impl Finder {
         let mut known = lock(&self.known);
         let note = match answer {
             Err(status) if is_distrust(&status) => Note::Distrust(cause(&status)),
+            Err(status) if status.code() == tonic::Code::Aborted => Note::Failed(cause(&status)),
             Err(status) => Note::Silent(cause(&status)),
             Ok(other) if !sought.accepts(&other) => Note::Answers("belongs to another cluster"),
             Ok(standing) => {
                 known.learn(&standing);
                 if standing.serving {
                     known.notes.clear();
+                    known.followers.clear();
                     return true;
+                }
+                let silence = Duration::from_millis(standing.silence_ms);
+                if let Some(heard) = Instant::now().checked_sub(silence)
+                    && !(standing.leads || standing.blank)
+                    && split_relayed(address).is_none()
+                {
+                    known.followers.insert(address.to_owned(), heard);
                 }
                 Note::Answers(match standing {
                     Standing { blank: true, .. } => NO_GROUP,
@@ -295,6 +320,18 @@ impl Finder {
 }
 
 impl Known {
+    /// The ways to masters that do not answer, through those that have heard from a leader since the
+    /// search `began`. So there are none while the leader is dead.
+    fn relays(&self, began: Instant) -> Vec<String> {
+        let is_usable = |heard: &Instant| *heard > began && began.elapsed() >= RELAY_AFTER;
+        let is_silent = |at: &&String| matches!(self.notes.get(*at), None | Some(Note::Silent(_)));
+        let followers = self.followers.iter().filter(|(_, heard)| is_usable(heard));
+        let through = |(follower, _): (&String, _)| -> Vec<_> {
+            self.learned.iter().filter(is_silent).map(|leader| relayed(leader, follower)).collect()
+        };
+        followers.flat_map(through).collect()
+    }
+
     /// The leader's list is the truth. Another master's may be old, so it only adds.
     fn learn(&mut self, standing: &Standing) {
         if standing.serving {
@@ -315,6 +352,10 @@ fn explain(addresses: &BTreeSet<String>, notes: &BTreeMap<String, Note>) -> Mast
         Some(Note::Answers(what)) => {
             anyone = true;
             format!("{address} {what}")
+        }
+        Some(Note::Failed(why)) => {
+            anyone = true;
+            format!("{address} has stopped: {why}")
         }
         Some(Note::Silent(why) | Note::Distrust(why)) => format!("{address}: {why}"),
         None => format!("{address}: no answer"),

@@ -169,3 +169,26 @@ fn segments_leave_an_owner_that_only_the_masters_hear() {
     load.finish(&cluster);
     cluster.await_health("ok");
 }
+
+#[test]
+fn a_host_that_is_cut_off_from_the_leader_alone_calls_it_through_a_follower() {
+    if !have_root() {
+        return;
+    }
+    let network = Network::new();
+    let cluster = start(&network);
+    let load = Load::on_new_volume(&cluster);
+    // The gateway and the commands are on host 0, and host 4 is no master.
+    let leader = cluster.leader();
+    let hosts = [0, 4].map(|host| format!("{}, {}", address(host), second_address(host)));
+    let rule = format!("ip saddr {{ {} }} tcp dport 7700", hosts.join(", "));
+    network.block(host_of(&leader), "input", &rule);
+    Model::filled(&cluster, "meanwhile", MIB).check(&cluster);
+    // Only a node that the leader hears can be given segments, or report that it has them.
+    for other in 1..=3 {
+        cluster.cli(&format!("blacklist add host{other}"));
+    }
+    eventually("host4 has the segments", || cluster.owner("vm") == "host4");
+    load.finish(&cluster);
+    assert_eq!(cluster.leader(), leader);
+}

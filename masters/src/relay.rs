@@ -1,0 +1,130 @@
+//! Connections to the leader by way of a follower, for a caller that is cut off from the leader alone.
+
+use std::{io, sync::Arc};
+
+use cairn_security::{Census, CredentialId, Role};
+use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
+use tonic::{Request, Response, Status, Streaming, transport::Channel};
+
+use crate::{
+    channels::dial,
+    master::Node,
+    proto::{
+        TunnelPiece,
+        relay_client::RelayClient,
+        relay_server::{Relay, RelayServer},
+    },
+    reception::Caller,
+};
+
+const PIECE_BYTES: usize = 16 << 10;
+/// Tunnels: of all nodes and admins; of any one other credential; and of all those others.
+const TUNNELS_MAX: usize = 4096;
+const GUEST_TUNNELS_MAX: usize = 64;
+const GUESTS_MAX: usize = 1024;
+
+pub struct Follower {
+    node: Arc<Node>,
+    trusted: Census,
+    guests: Census,
+}
+
+pub fn service(node: Arc<Node>) -> RelayServer<Follower> {
+    let follower = Follower { node, trusted: Census::default(), guests: Census::default() };
+    RelayServer::new(follower).max_decoding_message_size(2 * PIECE_BYTES)
+}
+
+fn pieces(reader: impl AsyncRead + Unpin) -> impl Stream<Item = TunnelPiece> {
+    stream::unfold(reader, |mut reader| async move {
+        let mut bytes = vec![0; PIECE_BYTES];
+        let length = reader.read(&mut bytes).await.ok().filter(|&length| length > 0)?;
+        bytes.truncate(length);
+        Some((TunnelPiece { leader: String::new(), bytes }, reader))
+    })
+}
+
+async fn write_out(mut pieces: Streaming<TunnelPiece>, mut writer: impl AsyncWrite + Unpin) {
+    while let Ok(Some(piece)) = pieces.message().await {
+        if writer.write_all(&piece.bytes).await.is_err() {
+            break;
+        }
+    }
+    writer.shutdown().await.ok();
+}
+
+/// Has the master at the other end of `follower` connect to `leader`.
+pub async fn open(follower: Channel, leader: String) -> io::Result<DuplexStream> {
+    let (near, far) = tokio::io::duplex(PIECE_BYTES);
+    let (reader, writer) = tokio::io::split(far);
+    let sent = stream::iter([TunnelPiece { leader, bytes: Vec::new() }]).chain(pieces(reader));
+    let received = RelayClient::new(follower).tunnel(sent).await.map_err(io::Error::other)?;
+    tokio::spawn(write_out(received.into_inner(), writer));
+    Ok(near)
+}
+
+#[tonic::async_trait]
+impl Relay for Follower {
+    type TunnelStream = BoxStream<'static, Result<TunnelPiece, Status>>;
+
+    async fn tunnel(
+        &self,
+        request: Request<Streaming<TunnelPiece>>,
+    ) -> Result<Response<Self::TunnelStream>, Status> {
+        let caller = request.extensions().get::<Caller>().expect("every connection has one");
+        let all = CredentialId::default();
+        let counted = match caller.principal.role {
+            Role::Node | Role::Admin => self.trusted.enter(all, TUNNELS_MAX).map(|it| (it, None)),
+            _ => (self.guests.enter(caller.principal.id, GUEST_TUNNELS_MAX))
+                .zip(self.guests.enter(all, GUESTS_MAX).map(Some)),
+        };
+        let counted = counted.ok_or_else(|| Status::resource_exhausted("too many tunnels"))?;
+        let mut received = request.into_inner();
+        let asked = received.message().await?.unwrap_or_default().leader;
+        // It connects nowhere else, so a caller gains no way into the masters' network.
+        let leader = self.node.not_leader().leader;
+        if leader.is_empty() || leader != asked {
+            return Err(Status::failed_precondition(
+                "this master follows no leader at that address",
+            ));
+        }
+        let connection = dial(&leader).await.map_err(|it| Status::unavailable(it.to_string()))?;
+        let (reader, writer) = connection.into_split();
+        tokio::spawn(async move {
+            write_out(received, writer).await;
+            drop(counted);
+        });
+        Ok(Response::new(pieces(reader).map(Ok).boxed()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cairn_security::{Authority, Guard, Order, Principal};
+    use futures_util::FutureExt;
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::{Config, Master, channels::Channels};
+
+    #[tokio::test]
+    async fn a_tunnel_goes_nowhere_but_to_the_leader() {
+        let root = tempfile::tempdir().unwrap();
+        let authority = Authority::create(&root.path().join("authority"), "test").unwrap();
+        let path = root.path().join("credential");
+        authority.issue(&Order::new(Principal::new(Role::Node, "m")), &path).unwrap();
+        let guard = Guard::load(&path).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let other = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let [address, elsewhere] =
+            [&listener, &other].map(|it| it.local_addr().unwrap().to_string());
+        let config = Config::new("m".into(), root.path().join("m"), vec![address.clone()]);
+        let channel = Channels::new(guard.clone()).get(&address).unwrap();
+        let refusal = tokio::select! {
+            error = Master::open(config).unwrap().run(listener, guard, <_>::default()) => panic!("{error}"),
+            opened = open(channel, elsewhere) => opened.unwrap_err(),
+        };
+        assert!(refusal.to_string().contains("follows no leader"), "{refusal}");
+        assert!(other.accept().now_or_never().is_none());
+    }
+}
