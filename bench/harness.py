@@ -273,6 +273,20 @@ class Cairn:
         return [daemon.pid for daemon in self.daemons.values()]
 
 
+def own_gateway(cairn: Cairn) -> None:
+    """Serves NBD from a process that has no other role."""
+    config = cairn.directory / "outside.toml"
+    admin = (cairn.directory / "cairn.toml").read_text()
+    cairn.run("credential", "issue", "outside", "--volume", "*")
+    keys = "name = 'outside'\nmetrics = 0\n[gateway]\nsocket = 'outside.sock'\n"
+    config.write_text(admin.replace("credentials/admin", "credentials/outside") + keys)
+    cairn.restart(
+        Daemon("outside", [], 0, [str(cairn.binary), "node", "--config", str(config)], "")
+    )
+    cairn.socket = str(cairn.directory / "outside.sock")
+    wait_until("the gateway", Path(cairn.socket).exists)
+
+
 @contextmanager
 def frozen(daemon: Daemon) -> Iterator[None]:
     os.kill(daemon.pid, signal.SIGSTOP)
