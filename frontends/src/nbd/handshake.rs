@@ -54,6 +54,11 @@ impl From<Unavailable> for Refusal {
             | Unavailable::Greedy(_)
             | Unavailable::Outdated(_)
             | Unavailable::Denied(_) => Self(reply::ERR_POLICY, cause.to_string()),
+            // No code means "try later". Clients take `ERR_UNKNOWN` for a volume that is gone.
+            Unavailable::Client(ref error) if error.is_transient() => {
+                Self(reply::ERR_SHUTDOWN, cause.to_string())
+            }
+            Unavailable::TimedOut => Self(reply::ERR_SHUTDOWN, cause.to_string()),
             _ => Self(reply::ERR_UNKNOWN, cause.to_string()),
         }
     }

@@ -41,6 +41,7 @@ pub mod reply {
     pub const ERR_INVALID: u32 = (1 << 31) + 3;
     pub const ERR_TLS_REQD: u32 = (1 << 31) + 5;
     pub const ERR_UNKNOWN: u32 = (1 << 31) + 6;
+    pub const ERR_SHUTDOWN: u32 = (1 << 31) + 7;
 }
 
 pub mod info {

@@ -118,7 +118,7 @@ fn looking_attaches_nothing_and_refusals_name_their_cause() {
         assert!(refusal(address, "disk@t").await.starts_with("6 there is no snapshot"));
         assert!(refusal(address, "").await.contains("no default export"));
         cluster.mock.state().masters_away = true;
-        assert!(refusal(address, "disk").await.contains("masters are unreachable"));
+        assert!(refusal(address, "disk").await.starts_with("7 the masters are unreachable"));
         cluster.mock.state().masters_away = false;
         let (mut snapshot, _) = Peer::open(address, "disk@s").await.unwrap();
         assert_eq!(snapshot.write(0, b"x").await, 1);
