@@ -267,7 +267,8 @@ impl Node {
     async fn follow_trust(&self) -> std::convert::Infallible {
         loop {
             let known_serial = self.guard.serial();
-            self.guard.learn(&self.state.read().trust(pb::GetTrust { known_serial }));
+            self.guard
+                .learn(&self.state.inspect(|it| it.trust(pb::GetTrust { known_serial })).await);
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
@@ -329,7 +330,7 @@ impl Node {
         proto::Standing {
             id: self.id,
             name: self.name.clone(),
-            cluster: self.state.read().cluster().0,
+            cluster: self.state.cluster().0,
             blank: matches!(log, Ok(None)) && metrics.current_term == 0,
             listed: self.listed.clone(),
             serving: self.desk().is_some(),
@@ -341,7 +342,7 @@ impl Node {
             lost_store: lock(&self.mistaken_at)
                 .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < MISTAKE_LIFE),
             release: Some(pb::Release::current()),
-            has_had_volumes: !self.state.read().is_blank(),
+            has_had_volumes: self.state.has_had_volumes(),
         }
     }
 
@@ -377,5 +378,82 @@ impl Node {
         let group = metrics.membership_config.membership();
         let address = leader.and_then(|id| Some(self.peers.address(id, group.get_node(&id)?)));
         NotLeader { leader: address.unwrap_or_default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cairn_protocol::control::Masters;
+    use cairn_security::{Authority, Order, Role};
+    use futures_util::future::{join_all, select_all};
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::GrpcTransport;
+
+    /// After this long a command ends by itself, so that a master that waits for it fails the test.
+    const COMMAND_LIMIT: Duration = Duration::from_secs(60);
+
+    #[tokio::test]
+    async fn heartbeats_go_on_however_long_a_command_takes() {
+        let root = tempfile::tempdir().unwrap();
+        let authority = Authority::create(&root.path().join("authority"), "test").unwrap();
+        let path = root.path().join("node");
+        authority.issue(&Order::new(Principal::new(Role::Node, "node")), &path).unwrap();
+        let guard = Guard::load(&path).unwrap();
+        let ports = join_all([(); 3].map(|()| TcpListener::bind("127.0.0.1:0"))).await;
+        let ports: Vec<_> = ports.into_iter().map(Result::unwrap).collect();
+        let list: Vec<_> = ports.iter().map(|it| it.local_addr().unwrap().to_string()).collect();
+        let (mut states, mut masters) = (Vec::new(), Vec::new());
+        for (port, name) in ports.into_iter().zip(["a", "b", "c"]) {
+            let config = Config::new(name.into(), root.path().join(name), list.clone());
+            let master = Master::open(config).unwrap();
+            states.push(master.machine.state());
+            masters.push(master.run(port, guard.clone(), Control::default()));
+        }
+        let client =
+            Masters::new(GrpcTransport::new(list.clone(), guard.clone(), Handle::current()));
+        let call = async || while client.call(pb::ListVolumes {}).await.is_err() {};
+        let channels = Channels::new(guard);
+        let is_led = async || {
+            let probes = list.iter().map(|at| channels.probe(at, Duration::from_secs(1)));
+            let all: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
+            let follows =
+                |it: &&proto::Standing| u128::from(it.silence_ms) < election::LEASE.as_millis();
+            all.iter().any(|it| it.leads)
+                && all.iter().filter(|it| !it.leads).filter(follows).count() == 2
+        };
+
+        let scenario = async {
+            call().await;
+            let (mut ends, mut commands) = (Vec::new(), Vec::new());
+            for state in states {
+                let ((begin, begun), (end, ended)) =
+                    (oneshot::channel(), std::sync::mpsc::channel());
+                let shared = state.clone();
+                let command = move || {
+                    std::future::ready(shared.change(shared.applied().0, |_| {
+                        begin.send(()).unwrap();
+                        ended.recv_timeout(COMMAND_LIMIT)
+                    }))
+                };
+                commands.push(tokio::spawn(async move { state.run(command).await }));
+                begun.await.unwrap();
+                ends.push(end);
+            }
+            let observe = async {
+                sleep(3 * election::LEASE).await;
+                while !is_led().await {
+                    sleep(Duration::from_millis(50)).await;
+                }
+                ends.iter().for_each(|end| end.send(()).expect("the command still runs"));
+            };
+            tokio::join!(call(), observe);
+            assert!(join_all(commands).await.into_iter().all(|it| it.unwrap().is_ok()));
+        };
+        tokio::select! {
+            (error, ..) = select_all(masters) => panic!("{error}"),
+            () = scenario => {}
+        }
     }
 }

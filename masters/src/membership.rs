@@ -49,7 +49,7 @@ async fn add_alone(node: &Node, request: pb::AddMaster) -> Outcome {
         return Err(failure(Code::Invalid, message));
     }
     let release = newcomer.release.clone().unwrap_or_else(pb::Release::first);
-    node.state.read().admit_release(&release).map_err(|refusal| {
+    node.state.inspect(|state| state.admit_release(&release)).await.map_err(|refusal| {
         failure(Code::Invalid, format!("{name} cannot join: {}", refusal.message))
     })?;
     if before.get_node(&id).is_none() && !newcomer.blank {

@@ -134,7 +134,7 @@ impl Reception {
         let stream = TlsAcceptor::from(config).accept(stream).await?;
         let principal = Arc::new(Guard::peer_of(stream.get_ref().1));
         let limit = match principal.role {
-            _ if self.state.read().is_revoked(principal.id) => REVOKED_CONNECTIONS_MAX,
+            _ if self.state.is_revoked(principal.id) => REVOKED_CONNECTIONS_MAX,
             Role::Node => NODE_CONNECTIONS_MAX,
             _ => CONNECTIONS_MAX,
         };
@@ -170,7 +170,7 @@ impl<S: Clone> Screened<S> {
             metrics::DENIED.inc();
             return Err(Status::unauthenticated(format!("{who} has expired")));
         }
-        if self.node.state.read().is_revoked(who.id) {
+        if self.node.state.is_revoked(who.id) {
             metrics::DENIED.inc();
             return Err(Status::unauthenticated(format!("{who} has been revoked")));
         }

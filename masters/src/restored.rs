@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use cairn_metadata::State;
 use cairn_protocol::pb;
 
 use crate::{master::Node, membership, proto::Standing};
@@ -42,8 +43,8 @@ pub async fn await_blank_peers(node: &Node) {
 /// For a leader during a restoration: makes members of the listed masters that are blank.
 pub async fn gather(node: &Node) {
     let mut left = node.listed.clone();
-    let is_due = node.store.is_gathering() || node.state.read().is_restored();
-    while is_due || node.state.read().is_restoring() {
+    let is_due = node.store.is_gathering() || node.state.inspect(State::is_restored).await;
+    while is_due || node.state.inspect(State::is_restoring).await {
         for address in std::mem::take(&mut left) {
             if !settle(node, &address).await {
                 left.push(address);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cairn_metadata::Need;
+use cairn_metadata::{Need, State};
 use cairn_protocol::{control::Code, pb};
 use cairn_security::{Census, Role};
 use openraft::raft::{
@@ -102,7 +102,7 @@ impl Node {
     ) -> Result<pb::Reply, pb::Failure> {
         self.desk().ok_or_else(|| redirection(self))?;
         let Some(body) = &request.body else { return self.answer(&caller, request).await };
-        let verdict = self.state.read().permit(&caller.principal, body);
+        let verdict = self.state.inspect(|state| state.permit(&caller.principal, body)).await;
         if let Err(refusal) = verdict {
             metrics::DENIED.inc();
             self.audit.refused(&caller, body, &refusal.message).await;
@@ -142,12 +142,12 @@ impl Node {
         use pb::request::Body;
         let desk = self.desk().ok_or_else(|| redirection(self))?;
         // The leader gives the reason for any that is not.
-        let ours = {
-            let state = self.state.read();
+        let is_ours = |state: &State| {
             let release = request.release.clone().unwrap_or_else(pb::Release::first);
             [0, state.cluster().0].contains(&request.cluster)
                 && state.admit_release(&release).is_ok()
         };
+        let ours = self.state.inspect(is_ours).await;
         let raises_level = matches!(request.body, Some(Body::FinishUpgrade(_)));
         match request.body {
             Some(Body::AddMaster(add)) if ours => membership::add(self, add).await?,
@@ -253,7 +253,7 @@ impl Discovery for Node {
     ) -> Result<Response<proto::Blank>, Status> {
         let caller = request.extensions().get::<Caller>().expect("every connection has one");
         let body = pb::request::Body::Recover(pb::Recover::default());
-        let verdict = self.state.read().permit(&caller.principal, &body);
+        let verdict = self.state.inspect(|state| state.permit(&caller.principal, &body)).await;
         verdict.map_err(|refusal| Status::permission_denied(refusal.message))?;
         let entry = Entry::new(caller, &body);
         self.audit.begin(&entry).await.map_err(unavailable)?;

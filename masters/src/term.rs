@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     io::ErrorKind,
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -13,7 +14,7 @@ use openraft::{
     ServerState,
     error::{CheckIsLeaderError, RaftError},
 };
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     codec::{Batch, Peer, StoreId, Vote},
@@ -37,7 +38,7 @@ const BATCH_BYTES: usize = 256 << 10;
 type Proposal = (Vec<u8>, oneshot::Sender<Outcome>);
 
 /// Serves whenever Raft makes this master the leader. Returns only if Raft stops.
-pub async fn lead_when_elected(node: &Node, settings: &Settings) -> Error {
+pub async fn lead_when_elected(node: &Arc<Node>, settings: &Settings) -> Error {
     let mut watch = Watch { node, metrics: node.metrics.clone(), reported: Instant::now() };
     loop {
         let vote = match watch.until(|leadership| leadership.is_some()).await {
@@ -101,7 +102,7 @@ impl Watch<'_> {
 }
 
 /// Returns when Raft refuses something for want of leadership, or a recovery calls for a new leader.
-async fn serve(node: &Node, vote: Vote, settings: &Settings) {
+async fn serve(node: &Arc<Node>, vote: Vote, settings: &Settings) {
     // A leader that restarts resumes its old term without knowing what was committed in it. Once an
     // entry of its own is applied, so is everything before.
     let barrier = Batch { term: vote.leader_id.term, commands: Vec::new() };
@@ -111,34 +112,46 @@ async fn serve(node: &Node, vote: Vote, settings: &Settings) {
     let (proposals, proposed) = mpsc::channel(CALLS_MAX);
     let (barriers, asked) = mpsc::channel(CALLS_MAX);
     let (desk, jobs) = mpsc::channel(CALLS_MAX);
-    let term = Term { node, proposals, barriers, began: Instant::now() };
-    let leader = Leader::new(term, settings.clone());
+    let term = Term { node: node.clone(), proposals, barriers, began: Instant::now() };
     *lock(&node.desk) = Some(desk);
     tracing::info!(term = vote.leader_id.term, "leading");
-    let is_gathered = Notify::new();
-    let decide = async {
-        // Only a state that has yet to be checked says that its group is incomplete.
-        if node.state.read().is_restored() {
-            tokio::time::timeout(GATHER_LIMIT, is_gathered.notified()).await.ok();
-        }
-        leader.run().await;
-    };
+    let (settings, (report, gathered)) = (settings.clone(), oneshot::channel());
     let gather = async {
         membership::finish_interrupted_change(node).await;
         restored::gather(node).await;
-        is_gathered.notify_one();
+        report.send(()).ok();
         std::future::pending().await
     };
     tokio::select! {
-        () = decide => {}
+        () = node.state.run(move || lead(term, settings, jobs, gathered)) => {}
         () = gather => {}
         () = commit(node, vote, proposed) => {}
         () = confirm(node, vote, asked) => {}
+    }
+}
+
+async fn lead(
+    term: Term,
+    settings: Settings,
+    jobs: mpsc::Receiver<Job>,
+    gathered: oneshot::Receiver<()>,
+) {
+    // Only a state that has yet to be checked says that its group is incomplete.
+    let awaits_group = term.read(State::is_restored);
+    let leader = Leader::new(term, settings);
+    let decide = async {
+        if awaits_group {
+            tokio::time::timeout(GATHER_LIMIT, gathered).await.ok();
+        }
+        leader.run().await;
+    };
+    tokio::select! {
+        () = decide => {}
         never = answer(&leader, jobs) => match never {},
     }
 }
 
-async fn answer(leader: &Leader<Term<'_>>, mut jobs: mpsc::Receiver<Job>) -> Infallible {
+async fn answer(leader: &Leader<Term>, mut jobs: mpsc::Receiver<Job>) -> Infallible {
     let mut running = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -205,14 +218,15 @@ async fn confirm(node: &Node, vote: Vote, mut asked: mpsc::Receiver<oneshot::Sen
     }
 }
 
-struct Term<'a> {
-    node: &'a Node,
+/// It is used on the state's thread.
+struct Term {
+    node: Arc<Node>,
     proposals: mpsc::Sender<Proposal>,
     barriers: mpsc::Sender<oneshot::Sender<()>>,
     began: Instant,
 }
 
-impl Consensus for Term<'_> {
+impl Consensus for Term {
     fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         read(&self.node.state.read())
     }

@@ -2,20 +2,19 @@
 //! newest snapshot and the log after it.
 
 use std::{
+    future::ready,
     io::Cursor,
-    sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard, atomic::Ordering},
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
 use cairn_metadata::{Frozen, State};
-use cairn_protocol::pb::Mark;
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, storage::RaftStateMachine};
 
-use super::{Store, StoreError, blocking};
+use super::{SharedState, Store, StoreError, blocking};
 use crate::{
     codec::{Applied, Entry, LogId, SnapshotMeta, StoreId, StoredMembership, Types},
     metrics,
-    peers::lock,
 };
 
 type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
@@ -27,31 +26,8 @@ const IMAGE_DIVISOR: u64 = 8;
 const LONG_LOG_BYTES: u64 = 8 << 20;
 /// What an entry is reckoned to take besides its commands.
 const ENTRY_BYTES: u64 = 64;
-/// A long log is applied in stretches of this, between which Raft's messages are answered.
+/// A long log is applied in stretches of this, between which requests are answered.
 const STRETCH: Duration = Duration::from_millis(10);
-
-/// The applied state. Only the [`Machine`] changes it.
-#[derive(Clone, Default)]
-pub struct SharedState(Arc<RwLock<State>>, Arc<Mutex<(Option<LogId>, Mark)>>);
-
-impl SharedState {
-    pub fn read(&self) -> RwLockReadGuard<'_, State> {
-        self.0.read().expect("applying a command panicked")
-    }
-
-    /// The last entry that has been applied, and where that has left the state.
-    pub fn applied(&self) -> (Option<LogId>, Mark) {
-        *lock(&self.1)
-    }
-
-    fn note_applied(&self, last: Option<LogId>) {
-        *lock(&self.1) = (last, self.read().mark());
-    }
-
-    fn write(&self) -> RwLockWriteGuard<'_, State> {
-        self.0.write().expect("applying a command panicked")
-    }
-}
 
 pub struct Machine {
     store: Store,
@@ -74,7 +50,9 @@ impl Machine {
             snapshot_after_entries: u64::MAX,
         };
         if let Some(snapshot) = machine.store.snapshot()? {
-            machine.adopt(&snapshot.meta, State::restore(snapshot.snapshot.get_ref())?);
+            let restored = State::restore(snapshot.snapshot.get_ref())?;
+            machine.state.change(snapshot.meta.last_log_id, |state| *state = restored);
+            machine.adopt(&snapshot.meta);
             machine.store.note_snapshot(&snapshot.meta, snapshot.snapshot.get_ref().len());
         }
         Ok(machine)
@@ -84,34 +62,27 @@ impl Machine {
         self.state.clone()
     }
 
-    /// Returns the state that was replaced.
-    fn adopt(&mut self, meta: &SnapshotMeta, state: State) -> State {
+    fn adopt(&mut self, meta: &SnapshotMeta) {
         (self.applied, self.logged) = (meta.last_log_id, (0, 0));
         self.membership = meta.last_membership.clone();
-        let replaced = std::mem::replace(&mut *self.state.write(), state);
-        self.state.note_applied(self.applied);
-        replaced
     }
 
-    fn apply_one(&mut self, entry: Entry) -> Result<Applied, StoreError> {
-        let mut outcomes = Vec::new();
-        match entry.payload {
+    /// Notes an entry that is about to be applied, and returns the commands that count.
+    fn accept(&mut self, entry: Entry) -> (LogId, Vec<Vec<u8>>) {
+        let commands = match entry.payload {
             EntryPayload::Normal(batch) if batch.term == entry.log_id.leader_id.term => {
-                let mut state = self.state.write();
-                for command in &batch.commands {
-                    outcomes.push(state.apply(command)?);
-                    self.logged.1 += command.len() as u64;
-                }
+                batch.commands
             }
-            EntryPayload::Normal(_) | EntryPayload::Blank => {}
+            EntryPayload::Normal(_) | EntryPayload::Blank => Vec::new(),
             EntryPayload::Membership(membership) => {
                 self.membership = StoredMembership::new(Some(entry.log_id), membership);
+                Vec::new()
             }
-        }
+        };
+        let bytes = commands.iter().map(|command| command.len() as u64).sum::<u64>();
         self.applied = Some(entry.log_id);
-        self.state.note_applied(self.applied);
-        self.logged = (self.logged.0 + 1, self.logged.1 + ENTRY_BYTES);
-        Ok(Applied(outcomes))
+        self.logged = (self.logged.0 + 1, self.logged.1 + ENTRY_BYTES + bytes);
+        (entry.log_id, commands)
     }
 
     fn needs_snapshot(&self) -> bool {
@@ -119,6 +90,24 @@ impl Machine {
         bytes >= self.store.0.snapshot_bytes.load(Ordering::Relaxed) / IMAGE_DIVISOR
             && (entries >= self.snapshot_after_entries || bytes >= LONG_LOG_BYTES)
     }
+}
+
+async fn apply_all(
+    state: SharedState,
+    entries: Vec<(LogId, Vec<Vec<u8>>)>,
+) -> Result<Vec<Applied>, StoreError> {
+    let (mut results, mut began) = (Vec::new(), Instant::now());
+    for (id, commands) in entries {
+        if began.elapsed() > STRETCH {
+            tokio::task::yield_now().await;
+            began = Instant::now();
+        }
+        let outcomes = state.change(Some(id), |state| {
+            commands.iter().map(|command| state.apply(command)).collect::<Result<_, _>>()
+        });
+        results.push(Applied(outcomes?));
+    }
+    Ok(results)
 }
 
 impl Store {
@@ -157,17 +146,11 @@ impl RaftStateMachine<Types> for Machine {
     where
         I: IntoIterator<Item = Entry> + Send,
     {
-        let entries: Vec<_> = entries.into_iter().collect();
-        let (mut results, mut began) = (Vec::new(), Instant::now());
-        for entry in entries {
-            if began.elapsed() > STRETCH {
-                tokio::task::yield_now().await;
-                began = Instant::now();
-            }
-            results.push(self.apply_one(entry)?);
-        }
+        let entries = entries.into_iter().map(|entry| self.accept(entry)).collect();
+        let state = self.state.clone();
+        let results = self.state.run(move || apply_all(state, entries)).await?;
         // Not when the command is logged, since another leader may still overwrite it.
-        let level = self.state.read().level();
+        let level = self.state.inspect(State::level).await;
         self.store.raise_level(level).await?;
         if self.needs_snapshot() {
             self.store.0.snapshot_due.notify_one();
@@ -202,7 +185,10 @@ impl RaftStateMachine<Types> for Machine {
         let (state, bytes) = blocking(move || Ok((State::restore(&bytes)?, bytes))).await?;
         self.store.raise_level(state.level()).await?;
         self.store.save_snapshot(meta, &Arc::new(bytes)).await?;
-        let replaced = self.adopt(meta, state);
+        let (shared, last) = (self.state.clone(), meta.last_log_id);
+        let replace = move || ready(shared.change(last, |old| std::mem::replace(old, state)));
+        let replaced = self.state.run(replace).await;
+        self.adopt(meta);
         tokio::task::spawn_blocking(move || drop(replaced));
         Ok(())
     }

@@ -9,6 +9,7 @@ mod log;
 mod machine;
 mod rescue;
 mod reset;
+mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -24,10 +25,11 @@ use std::{
 };
 
 use cairn_protocol::{KnownLevel, Level, Levels, crc32c};
-pub use machine::{Machine, SharedState};
+pub use machine::Machine;
 use prost::Message;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 pub use reset::Reset;
+pub use shared::SharedState;
 use tokio::sync::{Notify, watch};
 
 use self::file::{CheckedFile, FirstError};
