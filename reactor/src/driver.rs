@@ -17,6 +17,12 @@ use crate::executor::Core;
 use crate::net::BindError;
 use crate::{Buf, BufList, BufMut, Instant};
 
+/// The kernel tears a killed process's ring down in the background, so its ports and locks outlive
+/// it for a moment. A restart must not mistake them for a live owner's, and tries again after each
+/// of these pauses.
+pub(crate) const PREVIOUS_OWNER_PAUSES_MS: [u64; 10] =
+    [1, 4, 15, 40, 100, 200, 400, 800, 1000, 1000];
+
 /// A driver's open socket or disk. It closes once its owners and its requests are all gone.
 pub(crate) type Descriptor = Arc<dyn Any + Send + Sync>;
 
@@ -109,7 +115,10 @@ pub(crate) trait Driver {
     fn has_hung_up(&self, _socket: &Descriptor) -> bool {
         false
     }
-    fn open_disk(&self, path: &Path) -> Result<(Descriptor, Geometry), OpenError>;
+    /// With `blocks`, it may hold the thread while a process that has ended lets go of the disk.
+    fn open_disk(&self, path: &Path, blocks: bool) -> Result<(Descriptor, Geometry), OpenError>;
+    /// The size that an open disk has now.
+    fn disk_size(&self, disk: &Descriptor) -> io::Result<u64>;
     /// Ends each sleep in which `descriptor` signals, and sets the flag. Returns a key for
     /// [`Self::unwatch`], unless the driver has no descriptors.
     fn watch(&self, _descriptor: OwnedFd, _signalled: Rc<Cell<bool>>) -> Option<usize> {

@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use self::device::{Command, Device};
 pub use self::nvme_name::NvmeName;
-use crate::driver::{Descriptor, Outcome, Request};
+use crate::driver::{Descriptor, Outcome, PREVIOUS_OWNER_PAUSES_MS, Request};
 use crate::executor::{Core, Op};
-use crate::{ALIGNMENT_BYTES, Buf, BufList, BufMut};
+use crate::{ALIGNMENT_BYTES, Buf, BufList, BufMut, sleep};
 
 /// Why a disk could not be opened.
 #[derive(Debug, thiserror::Error)]
@@ -22,7 +23,9 @@ pub enum OpenError {
     #[error("the disk {0:?} does not exist; check the path")]
     NotFound(PathBuf),
     /// It is mounted, or open for exclusive use.
-    #[error("the disk {0:?} is in use; stop the process that holds it, or unmount it")]
+    #[error(
+        "the disk {0:?} is in use: it is mounted, or another process or device holds it; check the path"
+    )]
     InUse(PathBuf),
     /// It is a directory, a character device or the like.
     #[error("{0:?} is neither a block device nor a regular file; check the path")]
@@ -93,11 +96,27 @@ impl std::fmt::Debug for Disk {
 impl Disk {
     /// Opens an existing block device, regular file or [`NvmeName`]. This blocks the thread briefly.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, OpenError> {
-        if let Some(name) = NvmeName::of(path.as_ref())? {
+        Self::open_with(path.as_ref(), true)
+    }
+
+    /// The same for a thread that has other work, which goes on while a disk that is in use is
+    /// waited for.
+    pub async fn open_when_free(path: &Path) -> Result<Self, OpenError> {
+        for pause_ms in PREVIOUS_OWNER_PAUSES_MS {
+            match Self::open_with(path, false) {
+                Err(OpenError::InUse(_)) => sleep(Duration::from_millis(pause_ms)).await,
+                result => return result,
+            }
+        }
+        Self::open_with(path, false)
+    }
+
+    fn open_with(path: &Path, blocks: bool) -> Result<Self, OpenError> {
+        if let Some(name) = NvmeName::of(path)? {
             let device = device::open(&name)?;
             return Ok(Self { geometry: device.geometry(), back_end: BackEnd::Device(device) });
         }
-        let (disk, geometry) = Core::current().driver.open_disk(path.as_ref())?;
+        let (disk, geometry) = Core::current().driver.open_disk(path, blocks)?;
         Ok(Self { back_end: BackEnd::Driver(disk), geometry })
     }
 
@@ -120,9 +139,16 @@ impl Disk {
         self.geometry
     }
 
-    /// The size, in whole logical blocks.
+    /// The size when it was opened, in whole logical blocks.
     pub fn size_bytes(&self) -> u64 {
         self.geometry.size_bytes
+    }
+
+    /// The size that it would have if it were opened now. A namespace in user space keeps its own.
+    pub fn present_size_bytes(&self) -> io::Result<u64> {
+        let BackEnd::Driver(disk) = &self.back_end else { return Ok(self.size_bytes()) };
+        let size_bytes = Core::current().driver.disk_size(disk)?;
+        Ok(size_bytes - size_bytes % u64::from(self.logical_block_bytes()))
     }
 
     /// The unit of addressing.

@@ -1,10 +1,12 @@
-//! Opening a disk and learning its geometry.
+//! Opening a disk, learning its geometry, and discarding ranges of it.
 
 use std::fs::{self, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
+
+use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::BufMut;
 use crate::disk::{Geometry, OpenError};
@@ -30,7 +32,7 @@ pub(super) fn open(path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
     }
     let exclusive = if is_device { libc::O_EXCL } else { 0 };
     let open = |flags| OpenOptions::new().read(true).write(true).custom_flags(flags).open(path);
-    let mut file = match open(exclusive | libc::O_DIRECT) {
+    let file = match open(exclusive | libc::O_DIRECT) {
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
             tracing::warn!(?path, "the file system refuses direct I/O; using the page cache");
             open(exclusive)
@@ -44,7 +46,7 @@ pub(super) fn open(path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
             TryLockError::Error(cause) => explain(cause),
         })?;
     }
-    let end = file.seek(SeekFrom::End(0)).map_err(explain)?;
+    let end = size(&file).map_err(explain)?;
     let (logical, physical) = if is_device {
         ioctl::block_sizes(&file).map_err(explain)?
     } else {
@@ -56,6 +58,30 @@ pub(super) fn open(path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
         physical_block_bytes: physical.max(logical),
     };
     Ok((Arc::new(file), geometry))
+}
+
+/// Every transfer gives its own offset, so the seek disturbs none.
+pub(super) fn size(mut disk: &File) -> io::Result<u64> {
+    disk.seek(SeekFrom::End(0))
+}
+
+pub(super) fn is_device(disk: &File) -> bool {
+    disk.metadata().is_ok_and(|metadata| metadata.file_type().is_block_device())
+}
+
+/// Blocks until it is done. Punching a hole in a device would ask it for zeros, which some devices
+/// that can discard refuse, and others write.
+pub(super) fn discard(disk: &File, offset: u64, len: u64) -> io::Result<()> {
+    let result = if is_device(disk) {
+        ioctl::discard(disk, offset, len)
+    } else {
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(disk, mode, offset, len).map_err(io::Error::from)
+    };
+    match result {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
+        result => result,
+    }
 }
 
 fn file_block_sizes(file: &File, metadata: &Metadata) -> (u32, u32) {
@@ -74,6 +100,16 @@ mod ioctl {
     use std::fs::File;
     use std::io;
     use std::os::fd::AsRawFd;
+
+    /// From `linux/fs.h`.
+    const BLKDISCARD: libc::Ioctl = libc::_IO(0x12, 119);
+
+    pub(super) fn discard(device: &File, offset: u64, len: u64) -> io::Result<()> {
+        let range = [offset, len];
+        // SAFETY: the request reads two 64-bit integers through the pointer.
+        let status = unsafe { libc::ioctl(device.as_raw_fd(), BLKDISCARD, range.as_ptr()) };
+        if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
 
     /// A block device's logical and physical block.
     pub(super) fn block_sizes(device: &File) -> io::Result<(u32, u32)> {

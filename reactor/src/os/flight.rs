@@ -141,7 +141,7 @@ impl Flight {
             Request::Flush { disk } => {
                 opcode::Fsync::new(disk_fd(disk)).flags(FsyncFlags::DATASYNC).build()
             }
-            // On a device this unmaps the range, or fails rather than write zeros.
+            // Only a file's comes here.
             Request::Discard { disk, offset, len } => opcode::Fallocate::new(disk_fd(disk), *len)
                 .offset(*offset)
                 .mode(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE)

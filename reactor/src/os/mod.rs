@@ -27,7 +27,9 @@ pub use self::engine::IoDriver;
 pub use self::vigil::Spin;
 use self::vigil::Vigil;
 use crate::disk::{Geometry, OpenError};
-use crate::driver::{Address, Descriptor, Driver, Outcome, Request, Safeguard, Token};
+use crate::driver::{
+    Address, Descriptor, Driver, Outcome, PREVIOUS_OWNER_PAUSES_MS, Request, Safeguard, Token,
+};
 use crate::executor::{Core, Idle, Inbox};
 use crate::net::BindError;
 use crate::{Instant, StartError};
@@ -75,8 +77,13 @@ impl Driver for Linux {
         rustix::event::poll(&mut polled, Some(&Default::default())) == Ok(1)
     }
 
-    fn open_disk(&self, path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
-        outlast_previous_owner(|| file::open(path), |error| matches!(error, OpenError::InUse(_)))
+    fn open_disk(&self, path: &Path, blocks: bool) -> Result<(Descriptor, Geometry), OpenError> {
+        let taken = |error: &_| blocks && matches!(error, OpenError::InUse(_));
+        outlast_previous_owner(|| file::open(path), taken)
+    }
+
+    fn disk_size(&self, disk: &Descriptor) -> io::Result<u64> {
+        file::size(file::of(disk))
     }
 
     fn watch(&self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> Option<usize> {
@@ -93,13 +100,11 @@ pub(crate) fn bind_blocking(address: &Address) -> Result<OwnedFd, BindError> {
     Ok(std::sync::Arc::into_inner(socket).expect("not yet shared").into())
 }
 
-/// The kernel tears a killed process's ring down in the background, so its ports and locks outlive
-/// it for a moment. A restart must not mistake them for a live owner's.
 fn outlast_previous_owner<T, E>(
     attempt: impl Fn() -> Result<T, E>,
     taken: impl Fn(&E) -> bool,
 ) -> Result<T, E> {
-    for pause_ms in [1, 4, 15, 40, 100, 200, 400, 800, 1000, 1000] {
+    for pause_ms in PREVIOUS_OWNER_PAUSES_MS {
         match attempt() {
             Err(error) if taken(&error) => thread::sleep(Duration::from_millis(pause_ms)),
             result => return result,

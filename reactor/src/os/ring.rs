@@ -17,6 +17,7 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use super::Completions;
 use super::flight::Flight;
 use super::watches::{self, Watches};
+use super::{file, workers::Workers};
 use crate::StartError;
 use crate::driver::{Request, Token, Unpark};
 
@@ -68,6 +69,8 @@ pub(super) struct Ring {
     /// Requests that failed before they reached the kernel.
     refused: Completions,
     watches: Watches,
+    /// For discards on block devices, which io_uring has only since Linux 6.12.
+    workers: Box<Workers>,
 }
 
 /// The best ring that the kernel offers, and whether it has `IORING_SETUP_TASKRUN_FLAG`.
@@ -100,9 +103,11 @@ impl Ring {
         if !ring.params().is_feature_resource_tagging() {
             return Err(StartError::KernelTooOld);
         }
+        let doorbell = Doorbell::new().map_err(StartError::Resources)?;
         let mut ring = Self {
             ring,
-            doorbell: Doorbell::new().map_err(StartError::Resources)?,
+            workers: Box::new(Workers::new(doorbell.clone())),
+            doorbell,
             flags_work,
             flights: Vec::new(),
             in_flight: 0,
@@ -119,6 +124,9 @@ impl Ring {
     }
 
     pub(super) fn submit(&mut self, token: Token, request: Request) {
+        if matches!(&request, Request::Discard { disk, .. } if file::is_device(file::of(disk))) {
+            return self.workers.submit(token, request);
+        }
         if self.flights.len() <= token.0 {
             self.flights.resize_with(token.0 + 1, || None);
         }
@@ -134,7 +142,7 @@ impl Ring {
 
     /// Entries are submitted in order, so this cannot hit a later user of the token.
     pub(super) fn cancel(&mut self, token: Token) {
-        if let Some(flight) = &mut self.flights[token.0]
+        if let Some(Some(flight)) = self.flights.get_mut(token.0)
             && flight.waits_for_peer()
             && !mem::replace(&mut flight.cancelled, true)
         {
@@ -165,6 +173,9 @@ impl Ring {
             }
             self.enter(patience);
             let reaped = self.reap(completions);
+            if self.workers.is_busy() {
+                self.workers.collect(completions);
+            }
             // A kernel that posts deferred completions in batches flags the remainder, which must
             // be seen before any timer expires.
             let unposted = reaped > 0 && self.has_unposted();
@@ -243,7 +254,7 @@ impl Ring {
     /// Cancels what waits for a peer, and waits until the kernel holds no buffer.
     pub(super) fn drain(&mut self) {
         (0..self.flights.len()).for_each(|index| self.cancel(Token(index)));
-        while self.in_flight > 0 {
+        while self.in_flight > 0 || self.workers.is_busy() {
             self.poll(None, &mut Vec::new());
         }
     }

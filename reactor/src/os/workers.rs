@@ -1,4 +1,5 @@
-//! Threads that make the portable driver's blocking calls to disks.
+//! Threads that make blocking calls to disks: all of the portable driver's, and those that io_uring
+//! lacks.
 
 use std::any::Any;
 use std::io::{self, IoSlice};
@@ -6,8 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread;
 
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::{Errno, ReadWriteFlags, pwritev2};
+use rustix::io::{ReadWriteFlags, pwritev2};
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
@@ -152,13 +152,7 @@ fn carry_out(request: &mut Request) -> io::Result<()> {
             Ok(())
         }
         Request::Flush { disk } => file::of(disk).sync_data(),
-        Request::Discard { disk, offset, len } => {
-            let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            match fallocate(file::of(disk), mode, *offset, *len) {
-                Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
-                Err(error) => Err(error.into()),
-            }
-        }
+        Request::Discard { disk, offset, len } => file::discard(file::of(disk), *offset, *len),
         _ => unreachable!("sockets are the reactor's own"),
     }
 }

@@ -12,9 +12,9 @@ use super::DiskConfig;
 use super::driver::Resource;
 use super::media::{Media, surviving};
 use super::state::{Event, HostId, ProcessId, State, Waiter};
-use crate::BufList;
 use crate::disk::{Geometry, OpenError};
 use crate::driver::{Descriptor, Outcome, Request, os_error};
+use crate::{BufList, BufMut};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct DeviceId(pub(super) usize);
@@ -109,6 +109,21 @@ impl Device {
         }
     }
 
+    fn discard(&mut self, offset: u64, len: u64) {
+        const NOISE_MAX_BYTES: u64 = 16 << 10;
+        match self.config.loose_discard.then(|| self.rng.u8(..3)) {
+            None | Some(0) => self.media.discard(offset..offset + len),
+            Some(1) => {}
+            Some(_) => {
+                self.media.discard(offset..offset + len);
+                let mut noise =
+                    BufMut::zeroed(len.min(NOISE_MAX_BYTES).try_into().expect("it is small"));
+                self.rng.fill(&mut noise);
+                self.media.write(offset, noise.freeze(), false);
+            }
+        }
+    }
+
     fn execute(&mut self, request: Request, barrier: u64) -> io::Result<Outcome> {
         match request {
             Request::Read { offset, mut buf, .. } => {
@@ -142,7 +157,7 @@ impl Device {
                 }
                 self.media.flush(barrier);
             }
-            Request::Discard { offset, len, .. } => self.media.discard(offset..offset + len),
+            Request::Discard { offset, len, .. } => self.discard(offset, len),
             _ => unreachable!("a socket's request reached a disk"),
         }
         Ok(Outcome::Done)
@@ -157,7 +172,7 @@ impl Device {
             match orphan.request {
                 _ if self.rng.u8(..4) == 0 => {}
                 Request::Write { offset, data, .. } => self.store(offset, data, false),
-                Request::Discard { offset, len, .. } => self.media.discard(offset..offset + len),
+                Request::Discard { offset, len, .. } => self.discard(offset, len),
                 _ => {}
             }
         }

@@ -21,6 +21,8 @@ pub struct DiskConfig {
     pub latency: Duration,
     /// Whether unwritten and discarded space holds noise instead of zeros.
     pub garbage: bool,
+    /// Whether a discard may also leave the old bytes, or others, as on a block device.
+    pub loose_discard: bool,
 }
 
 impl DiskConfig {
@@ -32,6 +34,7 @@ impl DiskConfig {
             physical_block_bytes: 4096,
             latency: Duration::from_micros(100),
             garbage: false,
+            loose_discard: false,
         }
     }
 }
@@ -51,6 +54,11 @@ impl SimDisk {
     /// Its size.
     pub fn size_bytes(&self) -> u64 {
         self.device().config.size_bytes
+    }
+
+    /// Gives it another size, also while it is open.
+    pub fn resize(&self, size_bytes: u64) {
+        self.device().config.size_bytes = size_bytes;
     }
 
     /// Requests made from now on take `factor` times as long.

@@ -154,12 +154,18 @@ impl Driver for SimDriver {
         });
     }
 
-    fn open_disk(&self, path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
+    fn open_disk(&self, path: &Path, _: bool) -> Result<(Descriptor, Geometry), OpenError> {
         let opened = self.if_alive(|state| {
             state.handle_signals();
             state.open_disk(self.process, path)
         });
         let cause = os_error(libc::ESRCH);
         opened.unwrap_or_else(|| Err(OpenError::Io { path: path.into(), cause }))
+    }
+
+    fn disk_size(&self, disk: &Descriptor) -> std::io::Result<u64> {
+        let Resource::Disk(id, _) = resource(disk) else { unreachable!("a socket has no size") };
+        let size = self.if_alive(|state| state.devices[id.0].config.size_bytes);
+        size.ok_or_else(|| os_error(libc::ESRCH))
     }
 }
