@@ -74,7 +74,16 @@ pub fn run(command: Command, console: Console) -> Result<()> {
     try_block_on(async {
         let disk = Unmounted::open(path)?;
         if let Command::Format { extent_size, force, yes, .. } = command {
-            if let Some(holding) = holding(disk.read().await) {
+            let found = match disk.read().await {
+                // What is not ours may be the system's disk, so this does not mention --force.
+                Err(error @ MountError::Failed { failure: MountFailure::Occupied(_), .. })
+                    if !force =>
+                {
+                    return Err(error.into());
+                }
+                found => found,
+            };
+            if let Some(holding) = holding(found) {
                 ensure!(
                     force,
                     "the disk {path:?} holds {holding}, and was left untouched; add --force to \

@@ -1,18 +1,25 @@
 //! A mounted disk may be an old copy of one, so it serves only while the masters admit it.
 
 use std::cell::RefCell;
+use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use cairn_fabric::Fabric;
 use cairn_protocol::DiskId;
-use cairn_reactor::{remote, spawn};
+use cairn_reactor::{random, remote, sleep, spawn};
 use cairn_ussfs::Ussfs;
+use futures_util::future::select;
 
 use crate::archive;
 use crate::board::Orders;
 use crate::server::Node;
 use crate::store::Store;
+
+/// Disks are often made larger all at once, and should not all be mounted again at once.
+const GROWTH_SPREAD_MS: u64 = 2000;
 
 /// The disks for which a thread takes requests.
 pub(crate) type Serving = Rc<RefCell<Vec<(DiskId, Weak<Store>)>>>;
@@ -21,6 +28,16 @@ pub(crate) enum Directive {
     Revise(u64),
     Serve,
     Withdraw,
+    /// The operator has removed it from the cluster.
+    Release,
+}
+
+/// Why a disk was unmounted.
+pub(crate) enum End {
+    Grown,
+    /// Another thread has found a newer copy of it.
+    Displaced,
+    Removed,
 }
 
 /// A disk's ends of the channels from the heartbeats.
@@ -31,42 +48,70 @@ pub(crate) struct Inbox {
     pub archive_calls: remote::Receiver<()>,
 }
 
+/// Lets requests reach a store until it is dropped.
+struct Served<'a>(&'a Serving, Weak<Store>);
+
+impl<'a> Served<'a> {
+    fn new(serving: &'a Serving, store: &Rc<Store>) -> Self {
+        serving.borrow_mut().push((store.fs.id(), Rc::downgrade(store)));
+        Self(serving, Rc::downgrade(store))
+    }
+}
+
+impl Drop for Served<'_> {
+    fn drop(&mut self) {
+        self.0.borrow_mut().retain(|(_, store)| !store.ptr_eq(&self.1));
+    }
+}
+
 async fn revise(fs: &Ussfs, revision: u64) {
     if let Err(error) = fs.set_revision(revision).await {
         tracing::debug!(disk = %fs.id(), %error, "cannot record a revision");
     }
 }
 
-/// Ends, and unmounts the disk, if another thread finds a newer copy of it.
+/// When this ends or is dropped, the disk is closed as soon as its last request has ended.
 pub(crate) async fn run(
-    node: Arc<Node>,
-    fabric: Fabric,
+    node: &Arc<Node>,
+    fabric: &Fabric,
     (fs, archive): (Ussfs, archive::Sync),
-    inbox: Inbox,
-    serving: Serving,
-) {
-    let (disk, Inbox { mut directives, orders, archive_calls }) = (fs.id(), inbox);
-    let fs = Rc::new(fs);
+    Inbox { mut directives, orders, archive_calls }: Inbox,
+    serving: &Serving,
+) -> End {
+    let (disk, fs) = (fs.id(), Rc::new(fs));
     let _archiving = spawn(archive.run(fs.clone(), archive_calls)).abort_on_drop();
-    loop {
-        match directives.recv().await {
-            Some(Directive::Revise(revision)) => revise(&fs, revision).await,
-            Some(Directive::Serve) => break,
-            Some(Directive::Withdraw) => {}
-            None => return,
-        }
-    }
-    let store = Store::start(node, fabric, fs, orders);
-    let serve = || serving.borrow_mut().push((disk, Rc::downgrade(&store)));
-    serve();
-    while let Some(directive) = directives.recv().await {
-        match directive {
-            Directive::Revise(revision) => revise(&store.fs, revision).await,
-            Directive::Serve => serve(),
-            Directive::Withdraw => {
-                tracing::warn!(%disk, "the masters no longer use a disk; `cairn status` says why");
-                serving.borrow_mut().retain(|(id, _)| *id != disk);
+    let directed = async {
+        let (mut orders, mut started, mut served) = (Some(orders), None, None);
+        loop {
+            match directives.recv().await {
+                Some(Directive::Revise(revision)) => revise(&fs, revision).await,
+                Some(Directive::Serve) => {
+                    if let Some(orders) = orders.take() {
+                        started =
+                            Some(Store::start(node.clone(), fabric.clone(), fs.clone(), orders));
+                    }
+                    drop(served.take());
+                    served = started.as_ref().map(|(store, _tasks)| Served::new(serving, store));
+                }
+                Some(Directive::Withdraw) => {
+                    if served.take().is_some() {
+                        tracing::warn!(%disk, "the masters no longer use a disk; `cairn status` says why");
+                    }
+                }
+                Some(Directive::Release) => return End::Removed,
+                None => return End::Displaced,
             }
         }
-    }
+    };
+    let grown = async {
+        loop {
+            fs.until_grown().await;
+            sleep(Duration::from_millis(random() % GROWTH_SPREAD_MS)).await;
+            // It would serve nothing until they admit it again.
+            if node.masters_answer.load(Relaxed) {
+                return End::Grown;
+            }
+        }
+    };
+    select(pin!(directed), pin!(grown)).await.factor_first().0
 }

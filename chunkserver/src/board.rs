@@ -11,6 +11,7 @@ use cairn_ussfs::{ChunkInfo, ChunkState, Ussfs, Vitals};
 
 use crate::admission::{Directive, Inbox};
 use crate::metrics;
+use crate::slots::SlotId;
 
 /// Batches of orders that a disk's thread has yet to take. The masters repeat any beyond these.
 const ORDER_BATCHES_MAX: usize = 8;
@@ -22,6 +23,7 @@ pub(crate) struct Orders {
 }
 
 struct DiskEntry {
+    slot: SlotId,
     /// Its `awaits_admission` is kept up to date.
     report: pb::DiskReport,
     /// Orders copies of one disk from old to new, as far as they can tell by themselves.
@@ -56,9 +58,12 @@ type Key = (DiskId, ChunkId);
 #[derive(Default)]
 struct Posted {
     threads_up: usize,
-    disks_left_out: usize,
+    /// A heartbeat has been made, so any of the disks may be serving.
+    has_reported: bool,
+    /// A disk has been mounted since the last inventory began.
+    inventory_due: bool,
     disks: BTreeMap<DiskId, DiskEntry>,
-    duplicates: Vec<pb::DiskReport>,
+    duplicates: Vec<(SlotId, pb::DiskReport)>,
     replicas: BTreeMap<Key, pb::ReplicaReport>,
     /// Replicas of which the masters have not heard the latest.
     changed: BTreeSet<Key>,
@@ -70,6 +75,19 @@ struct Posted {
     repaired_blocks: u64,
 }
 
+impl Posted {
+    fn remove_disk(&mut self, slot: SlotId) {
+        self.duplicates.retain(|(other, _)| *other != slot);
+        let found = self.disks.iter().find(|(_, entry)| entry.slot == slot);
+        let Some((&disk, _)) = found else { return };
+        self.disks.remove(&disk);
+        self.replicas.retain(|key, _| key.0 != disk);
+        self.changed.retain(|key| key.0 != disk);
+        self.dropping.retain(|key, _| key.0 != disk);
+        metrics::forget_disk(disk);
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Board(Mutex<Posted>);
 
@@ -78,9 +96,11 @@ impl Board {
         self.0.lock().expect("a panic stops the process")
     }
 
-    /// Of two copies of a disk, the newer is kept. Returns `None` if this is not that one.
-    pub fn add_disk(&self, fs: &Ussfs, path: &Path, thread: u16) -> Option<Inbox> {
+    /// Puts a disk in the place of what the slot had. Of two copies of a disk, the newer is kept,
+    /// or the one that may be serving. Returns `None` if this is not that one.
+    pub fn add_disk(&self, slot: SlotId, fs: &Ussfs, path: &Path, thread: u16) -> Option<Inbox> {
         let mut posted = self.lock();
+        posted.remove_disk(slot);
         let disk = fs.id();
         let newest = fs.chunk_before(ChunkId::NONE).unwrap_or_default();
         let revision = fs.vitals().revision();
@@ -98,14 +118,20 @@ impl Board {
             awaits_admission: true,
             ..Default::default()
         };
-        if posted.disks.get(&disk).is_some_and(|other| other.recency >= recency) {
-            posted.duplicates.push(report);
+        if posted
+            .disks
+            .get(&disk)
+            .is_some_and(|other| posted.has_reported || other.recency >= recency)
+        {
+            posted.duplicates.push((slot, report));
             return None;
         }
         let (orders, directives) =
             (remote::channel(ORDER_BATCHES_MAX), remote::channel(ORDER_BATCHES_MAX));
         let archive_calls = remote::channel(1);
+        posted.inventory_due = true;
         let entry = DiskEntry {
+            slot,
             archive_calls: archive_calls.0,
             report,
             recency,
@@ -117,13 +143,31 @@ impl Board {
             scrub_finished: 0,
         };
         if let Some(older) = posted.disks.insert(disk, entry) {
-            posted.duplicates.push(older.report);
+            posted.duplicates.push((older.slot, older.report));
             posted.replicas.retain(|key, _| key.0 != disk);
         }
         for (chunk, info) in fs.list() {
             posted.replicas.insert((disk, chunk), describe((disk, chunk), &info, false));
         }
         Some(Inbox { directives: directives.1, orders: orders.1, archive_calls: archive_calls.1 })
+    }
+
+    pub fn remove_disk(&self, slot: SlotId) {
+        self.lock().remove_disk(slot);
+    }
+
+    pub fn rename_disk(&self, slot: SlotId, path: &Path) {
+        for entry in self.lock().disks.values_mut().filter(|entry| entry.slot == slot) {
+            entry.report.path = path.to_string_lossy().into_owned();
+        }
+    }
+
+    pub fn is_retired(&self, slot: SlotId) -> bool {
+        self.lock().disks.values().any(|it| it.slot == slot && it.vitals.failure().is_some())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lock().disks.is_empty()
     }
 
     pub fn awaits_admission(&self, disk: DiskId) -> bool {
@@ -143,13 +187,6 @@ impl Board {
         }
     }
 
-    /// Counts a disk that could not be mounted, and returns how many there are.
-    pub fn count_left_out(&self) -> usize {
-        let mut posted = self.lock();
-        posted.disks_left_out += 1;
-        posted.disks_left_out
-    }
-
     pub fn thread_is_up(&self) {
         self.lock().threads_up += 1;
     }
@@ -166,7 +203,7 @@ impl Board {
             None => mending.then(|| pb::ReplicaReport { mending, ..absent(key) }),
         };
         let mut posted = self.lock();
-        if posted.dropping.contains_key(&key) {
+        if posted.dropping.contains_key(&key) || !posted.disks.contains_key(&key.0) {
             return;
         }
         let before = match report {
@@ -207,6 +244,8 @@ impl Board {
     /// is handed to [`Self::unheard`].
     pub fn report(&self, begins_inventory: bool, reports_max: usize) -> pb::ChunkHeartbeat {
         let posted = &mut *self.lock();
+        posted.has_reported = true;
+        let begins_inventory = std::mem::take(&mut posted.inventory_due) || begins_inventory;
         if begins_inventory {
             posted.changed.clear();
             posted.inventory_next = Some((DiskId(0), ChunkId(0)));
@@ -241,12 +280,12 @@ impl Board {
             None => entry.scrub_finished,
         });
         let scrub = pb::ScrubReport {
-            finished_generation: finished.min().unwrap_or(0),
+            finished_generation: finished.min().unwrap_or(u64::MAX),
             checked_bytes: posted.checked_bytes,
             repaired_blocks: posted.repaired_blocks,
         };
         let (disks, scrub) = (disks.collect(), Some(scrub));
-        let duplicates = posted.duplicates.clone();
+        let duplicates = posted.duplicates.iter().map(|(_, report)| report.clone()).collect();
         pb::ChunkHeartbeat {
             disks,
             duplicates,
@@ -287,6 +326,9 @@ impl Board {
                 reply.unused_disks.contains(&disk.0),
                 reply.revisions.get(&disk.0).copied(),
             );
+            if reply.removed_disks.contains(&disk.0) {
+                entry.directives.try_send(Directive::Release).ok();
+            }
             if reply.archive_disks.contains(&disk.0) {
                 entry.archive_calls.try_send(()).ok();
             }

@@ -17,9 +17,12 @@ pub struct Config {
     pub machine: u64,
     /// Block devices, existing files or NVMe namespaces, dealt to the threads in turn.
     pub disks: Vec<PathBuf>,
+    /// The process has no other role, so it may as well stop for a mistake in a new node's `disks`.
+    pub is_only_role: bool,
     /// The most that the node fetches for repair while it, or a source, serves foreground I/O.
-    pub repair_busy_bytes_per_second: u64,
-    /// The same, otherwise.
+    /// `None` leaves that to the latency of the disks.
+    pub repair_busy_bytes_per_second: Option<u64>,
+    /// The most otherwise.
     pub repair_idle_bytes_per_second: u64,
     /// How long a background pass over a disk takes. Zero turns it off.
     pub scrub_interval: Duration,
@@ -28,6 +31,8 @@ pub struct Config {
     /// Whether disks are sparse files, to which freed space is given back. `None` asks the host's
     /// file system about each; a simulation has none, and so says which.
     pub sparse: Option<bool>,
+    /// Whether devices are told of free space.
+    pub discard: bool,
     /// The most that one disk holds of appends in flight, and again of reads. More is refused.
     pub queue_bytes: usize,
     /// How much of large and background requests a device gets at once, each way, while there are
@@ -36,6 +41,9 @@ pub struct Config {
 }
 
 impl Config {
+    /// The masters take no more of one node.
+    pub const DISKS_MAX: usize = 1024;
+
     pub fn new(name: String, address: SocketAddr, failure_domain: String) -> Self {
         Self {
             name,
@@ -44,11 +52,13 @@ impl Config {
             default_domain: false,
             machine: 0,
             disks: Vec::new(),
-            repair_busy_bytes_per_second: 24 << 20,
+            is_only_role: true,
+            repair_busy_bytes_per_second: None,
             repair_idle_bytes_per_second: 400 << 20,
             scrub_interval: Duration::from_secs(7 * 24 * 3600),
             extent_bytes: cairn_ussfs::Options::default().extent_bytes,
             sparse: None,
+            discard: true,
             queue_bytes: 64 << 20,
             device_queue_bytes: 1 << 20,
         }

@@ -57,7 +57,7 @@ pub(crate) async fn mount(
         ?path,
         "formatting an empty disk that had joined the masters before their recovery"
     );
-    Unmounted::open(path)?.format(options.extent_bytes).await?;
+    Unmounted::open_when_free(path).await?.format(options.extent_bytes).await?;
     Ussfs::mount(path, cluster, options).await
 }
 
@@ -70,7 +70,7 @@ pub(crate) async fn offer(
     refusal: MountError,
 ) -> Result<Infallible, Error> {
     let contents = match are_masters_blank(node).await {
-        true => Unmounted::open(path)?.read().await.ok().flatten(),
+        true => Unmounted::open_when_free(path).await?.read().await.ok().flatten(),
         false => return Err(refusal.into()),
     };
     // Only a cluster that gives out revisions has an archive.

@@ -1,6 +1,7 @@
 //! Reporting to the masters.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cairn_fabric::Fabric;
@@ -13,6 +14,9 @@ use crate::server::Node;
 
 const REVISION_POLL: Duration = Duration::from_millis(5);
 const MOUNT_POLL: Duration = Duration::from_millis(20);
+/// At boot a node's only device may appear a little after its daemon. Reads wait for a node that
+/// is down, but fail if their disks are missing.
+const FIRST_DISK_WAIT: Duration = Duration::from_secs(3);
 const ARCHIVE_CALL_INTERVAL: Duration = Duration::from_secs(2);
 /// Until the masters say how much a heartbeat may bring.
 const FIRST_REPORTS_MAX: usize = 256;
@@ -21,6 +25,10 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     metrics::register();
     // A disk that a heartbeat leaves out is taken to be gone.
     while node.board.threads_up() < node.threads {
+        sleep(MOUNT_POLL).await;
+    }
+    let limit = now() + FIRST_DISK_WAIT;
+    while node.board.is_empty() && now() < limit {
         sleep(MOUNT_POLL).await;
     }
     let identity = pb::NodeIdentity {
@@ -41,14 +49,23 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
         let next = next_beat(HEARTBEAT_INTERVAL);
         node.pace.review();
         let report = node.board.report(begins_inventory, reports_max);
-        metrics::observe_disks(&report.disks);
+        begins_inventory = report.begins_inventory;
+        let unmounted = node.slots.problems();
+        metrics::observe_disks(&report.disks, unmounted.len());
         let changes: Vec<_> =
             report.replicas.iter().map(|r| (DiskId(r.disk), ChunkId(r.chunk))).collect();
         let more = report.more;
         let identity = pb::NodeIdentity { rdma: fabric.rdma_summary(), ..identity.clone() };
-        let heartbeat =
-            pb::ChunkHeartbeat { node: Some(identity), serial, reported_serial, ..report };
-        match node.masters.call(heartbeat).await {
+        let heartbeat = pb::ChunkHeartbeat {
+            node: Some(identity),
+            serial,
+            reported_serial,
+            unmounted,
+            ..report
+        };
+        let answer = node.masters.call(heartbeat).await;
+        node.masters_answer.store(answer.is_ok(), Relaxed);
+        match answer {
             Ok(orders) => {
                 if complaint.take().is_some() {
                     tracing::info!("the masters answer heartbeats again");

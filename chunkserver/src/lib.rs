@@ -5,10 +5,11 @@
 //! It must not know what a segment or a volume is, and it never decides where a replica belongs or
 //! how long a chunk is.
 //!
-//! Each disk has one owning thread. Threads share only the board from which heartbeats are made,
-//! and the pace of repair.
+//! Each disk has one owning thread. Threads share only the list of disks, the board from which
+//! heartbeats are made, and the pace of repair.
 
 mod admission;
+mod allowance;
 mod appends;
 mod archive;
 mod board;
@@ -25,6 +26,7 @@ mod requests;
 mod schedule;
 mod scrub;
 mod server;
+mod slots;
 mod store;
 mod survey;
 #[cfg(test)]

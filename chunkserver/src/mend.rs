@@ -47,8 +47,8 @@ pub(crate) struct Plan {
     pub kin: Vec<(ChunkId, Source)>,
     /// The replica was just made, so it is not worth reading.
     pub fresh: bool,
-    /// Somebody waits, and the cap on repair does not apply.
-    pub urgent: bool,
+    /// In the foreground somebody waits, and no limit on repair applies.
+    pub class: Class,
 }
 
 impl Plan {
@@ -74,13 +74,13 @@ pub(crate) async fn mend(store: &Store, mut plan: Plan) -> Result<Outcome, Error
     fs.reserve(chunk, plan.range.end)?;
     let (stamp, block_bytes) = (store.stamp(chunk), fs.granule_bytes());
     let mut walk = Walk::new(stamp, info.granule_bytes, plan.range.clone());
-    let (mut outcome, class) = (Outcome::default(), class_of(plan.urgent));
+    let (mut outcome, class) = (Outcome::default(), plan.class);
     let mut previous = (0, Buf::default());
     while let Some(range) = walk.window(block_bytes) {
         let mut bytes = BufMut::zeroed(range.len());
         if !plan.fresh {
             let length_bytes = range.end - range.start;
-            if !plan.urgent {
+            if class != Class::Foreground {
                 store.node.pace.check(length_bytes).await;
             }
             bytes.copy_from_slice(&store.salvage(class, chunk, range.start, length_bytes).await?);
@@ -96,7 +96,7 @@ pub(crate) async fn mend(store: &Store, mut plan: Plan) -> Result<Outcome, Error
                 break;
             }
             for gap in coalesce(gaps, FETCH_SLACK_BYTES) {
-                let Some(bytes) = pull(store, source, chunk, &gap, plan.urgent).await else {
+                let Some(bytes) = pull(store, source, chunk, &gap, class).await else {
                     break;
                 };
                 outcome.copied_blocks += window.merge(&bytes, gap.start, info.granule_bytes);
@@ -112,8 +112,7 @@ pub(crate) async fn mend(store: &Store, mut plan: Plan) -> Result<Outcome, Error
                 gaps.iter().any(|gap| gap.start < rows.range.end && rows.range.start < gap.end)
             });
             for rows in &mut stretches {
-                let Some(bytes) = pull(store, source, *shard, &rows.range, plan.urgent).await
-                else {
+                let Some(bytes) = pull(store, source, *shard, &rows.range, class).await else {
                     break;
                 };
                 if let Some(rebuilt) = rows.add((*shard, bytes), stamp.cluster, group, chunk) {
@@ -149,10 +148,6 @@ pub(crate) async fn mend(store: &Store, mut plan: Plan) -> Result<Outcome, Error
     Ok(outcome)
 }
 
-fn class_of(urgent: bool) -> Class {
-    if urgent { Class::Foreground } else { Class::Repair }
-}
-
 fn require_same(store: &Store, chunk: ChunkId, incarnation: u64) -> Result<(), Error> {
     if store.fs.info(chunk)?.incarnation == incarnation { Ok(()) } else { Err(Error::NoSuchChunk) }
 }
@@ -163,15 +158,16 @@ async fn pull(
     source: &mut Source,
     chunk: ChunkId,
     range: &Range<u32>,
-    urgent: bool,
+    class: Class,
 ) -> Option<Buf> {
     let endpoint = source.endpoint.filter(|_| !source.lacks_chunk)?;
     let length_bytes = range.end - range.start;
+    let urgent = class == Class::Foreground;
     if !urgent {
-        store.node.pace.fetch(length_bytes).await;
+        store.node.pace.fetch(source.disk, &store.scheduler.allowance, class, length_bytes).await;
     }
     let replica = Replica { disk: source.disk, chunk };
-    let priority = class_of(urgent).into();
+    let priority = class.into();
     let pull = Pull {
         fetch: Fetch {
             replica,
@@ -184,8 +180,8 @@ async fn pull(
     let timeout = if urgent { URGENT_TIMEOUT } else { PACED_TIMEOUT };
     match store.fabric.call(endpoint, &pull, Default::default(), timeout).await {
         Ok((pulled, bytes)) if bytes.len() == range.len() => {
-            if pulled.foreground != 0 {
-                store.node.pace.note_source_foreground();
+            if !urgent {
+                store.node.pace.note_pulled(source.disk, class, pulled);
             }
             metrics::FETCHED_BYTES.inc_by(length_bytes.into());
             return Some(bytes);

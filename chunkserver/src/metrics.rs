@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 
 use cairn_protocol::{DiskId, pb};
-use prometheus::{GaugeVec, IntCounter, register_gauge_vec, register_int_counter};
+use prometheus::{
+    Gauge, GaugeVec, IntCounter, register_gauge, register_gauge_vec, register_int_counter,
+};
 
 macro_rules! counters {
     ($($item:ident $name:literal $help:literal,)*) => {
@@ -48,7 +50,19 @@ disk_gauges! {
     FAILED "cairn_chunkserver_disk_failed" "1 if a disk has been retired",
 }
 
-pub(crate) fn observe_disks(disks: &[pb::DiskReport]) {
+static UNMOUNTED: LazyLock<Gauge> = LazyLock::new(|| {
+    let help = "Configured disks that the node does not use";
+    register_gauge!("cairn_chunkserver_disks_unmounted", help).expect("the name is unique")
+});
+
+pub(crate) fn forget_disk(disk: DiskId) {
+    for gauges in [&CAPACITY, &USED, &FAILED] {
+        gauges.remove_label_values(&[disk.to_string()]).ok();
+    }
+}
+
+pub(crate) fn observe_disks(disks: &[pb::DiskReport], unmounted: usize) {
+    UNMOUNTED.set(unmounted as f64);
     for disk in disks {
         let label = [DiskId(disk.id).to_string()];
         CAPACITY.with_label_values(&label).set(disk.capacity_bytes as f64);

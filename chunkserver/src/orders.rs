@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use cairn_protocol::code::Group;
 use cairn_protocol::pb::{DiskRoute, ReplicaOrder, disk_route, replica_order::Action};
+use cairn_protocol::wire::Class;
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Endpoint};
 use cairn_reactor::sync::Notify;
-use cairn_reactor::{Instant, now, remote, spawn};
+use cairn_reactor::{Instant, Task, now, remote, spawn};
 use cairn_ussfs::{ChunkState, Error};
 
 use crate::board::Orders;
@@ -17,7 +18,8 @@ use crate::mend::{Plan, Source, mend};
 use crate::metrics;
 use crate::store::{Claim, Store};
 
-const MENDS_AT_ONCE: usize = 2;
+/// Each has one piece in flight, so this bounds repair on a disk whose flushes are slow.
+const MENDS_AT_ONCE: usize = 4;
 /// The masters repeat the orders that do not fit.
 const QUEUE_MAX: usize = 4096;
 const RETRY_MIN: Duration = Duration::from_millis(500);
@@ -95,17 +97,17 @@ impl Repairs {
     }
 }
 
-pub(crate) fn start(store: &Rc<Store>, mut batches: remote::Receiver<Orders>) {
-    for _ in 0..MENDS_AT_ONCE {
-        spawn(run_mends(store.clone()));
-    }
-    let store = store.clone();
-    spawn(async move {
+pub(crate) fn start(store: &Rc<Store>, mut batches: remote::Receiver<Orders>) -> Vec<Task<()>> {
+    let mends = (0..MENDS_AT_ONCE).map(|_| spawn(run_mends(store.clone())).abort_on_drop());
+    let (mut tasks, store): (Vec<_>, _) = (mends.collect(), store.clone());
+    let taking = spawn(async move {
         while let Some(orders) = batches.recv().await {
             store.scrubs.request(orders.scrub_generation);
             orders.replicas.into_iter().for_each(|order| take(&store, order));
         }
     });
+    tasks.push(taking.abort_on_drop());
+    tasks
 }
 
 fn take(store: &Rc<Store>, order: ReplicaOrder) {
@@ -198,7 +200,8 @@ async fn mend_and_seal(
     let sources = order.sources.iter().filter(|route| route.id != fs.id().0).filter_map(source);
     let kin = order.kin.iter().filter_map(|s| Some((ChunkId(s.chunk), source(s.disk.as_ref()?)?)));
     let (sources, kin, range) = (sources.collect(), kin.collect(), start_bytes..order.length_bytes);
-    let plan = Plan { chunk, range, sources, group: group_of(order), kin, fresh, urgent: false };
+    let class = if order.good_copies <= 1 { Class::LastCopy } else { Class::Repair };
+    let plan = Plan { chunk, range, sources, group: group_of(order), kin, fresh, class };
     let outcome = mend(store, plan).await?;
     if info.damaged || info.state == ChunkState::Sealed {
         store.node.board.add_repaired(outcome.copied_blocks);

@@ -1,31 +1,70 @@
-//! The node-wide cap on repair and scrubbing, which is low while foreground I/O goes on.
+//! The node-wide limits on repair and scrubbing, which are lower while foreground I/O goes on.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use cairn_protocol::DiskId;
+use cairn_protocol::wire::{Class, Pulled, REPAIR_RATE_STEP_BYTES};
 use cairn_reactor::{Instant, now, sleep_until};
 
 use crate::Config;
+use crate::allowance::Allowance;
 
-/// How long after foreground I/O the low cap holds.
+/// How long after foreground I/O the node counts as busy.
 const FOREGROUND_MEMORY: Duration = Duration::from_secs(2);
 /// Checking a local byte costs about this much less than copying one between nodes.
 const CHECK_DISCOUNT: u32 = 4;
 
+/// Spaces transfers out. Time that goes unused is not saved up.
+#[derive(Default)]
+pub(crate) struct Clock(Option<Instant>);
+
+impl Clock {
+    pub fn turn(&mut self, bytes: u32, bytes_per_second: u64) -> Instant {
+        let at = now();
+        let turn = self.0.map_or(at, |turn| turn.max(at));
+        let cost = Duration::from_nanos(u64::from(bytes) * 1_000_000_000 / bytes_per_second);
+        self.0 = Some(turn + cost);
+        turn
+    }
+}
+
 pub(crate) struct Pace {
-    busy_bytes_per_second: u64,
+    /// If it is set, it takes the place of the disks' allowances.
+    busy_bytes_per_second: Option<u64>,
     idle_bytes_per_second: u64,
     /// A flag, so that the data path neither reads a clock nor takes a lock.
     foreground: AtomicBool,
     times: Mutex<Times>,
 }
 
+/// What a source on a busy node has last allowed.
+struct BusySource {
+    bytes_per_second: u64,
+    until: Instant,
+    clock: Clock,
+}
+
 #[derive(Default)]
 struct Times {
     foreground_until: Option<Instant>,
-    source_foreground_until: Option<Instant>,
-    next_turn: Option<Instant>,
+    /// Kept apart from the node's own, or two nodes that mend from each other would stay slow. They
+    /// are by disk, and by whether it is for last copies.
+    busy_sources: BTreeMap<(DiskId, bool), BusySource>,
+    fetches: Clock,
+    checks: Clock,
+}
+
+impl Times {
+    fn has_foreground(&self) -> bool {
+        self.foreground_until > Some(now())
+    }
+
+    fn is_busy(&self) -> bool {
+        self.has_foreground() || !self.busy_sources.is_empty()
+    }
 }
 
 impl Pace {
@@ -44,44 +83,64 @@ impl Pace {
         }
     }
 
-    /// Dates the foreground I/O noted so far, so that it is not taken for recent much later.
+    /// Dates the foreground I/O noted so far, so that it is not taken for recent much later, and
+    /// forgets the sources that have not been heard from.
     pub fn review(&self) {
-        self.with_times(|_, _| ());
+        let at = now();
+        self.with_times(|times| times.busy_sources.retain(|_, source| source.until > at));
     }
 
-    /// Kept apart from the node's own, or two nodes that mend from each other would stay slow.
-    pub fn note_source_foreground(&self) {
-        self.with_times(|times, at| times.source_foreground_until = Some(at + FOREGROUND_MEMORY));
+    /// What a disk of this node tells a mend that pulls from it.
+    pub fn answer_pull(&self, allowance: &Allowance, class: Class) -> Pulled {
+        let is_busy = self.with_times(|times| times.has_foreground());
+        let steps = is_busy.then(|| allowance.bytes_per_second(class) / REPAIR_RATE_STEP_BYTES);
+        Pulled { foreground: steps.unwrap_or(0).try_into().unwrap_or(u32::MAX) }
     }
 
-    pub fn has_foreground(&self) -> bool {
-        self.with_times(|times, at| times.foreground_until > Some(at))
+    pub fn note_pulled(&self, source: DiskId, class: Class, pulled: Pulled) {
+        let key = (source, class == Class::LastCopy);
+        self.with_times(|times| {
+            let clock = times.busy_sources.remove(&key).map(|it| it.clock).unwrap_or_default();
+            if pulled.foreground != 0 {
+                let bytes_per_second = u64::from(pulled.foreground) * REPAIR_RATE_STEP_BYTES;
+                let until = now() + FOREGROUND_MEMORY;
+                times.busy_sources.insert(key, BusySource { bytes_per_second, until, clock });
+            }
+        });
     }
 
-    /// Waits for the turn to fetch so many bytes.
-    pub async fn fetch(&self, bytes: u32) {
-        let turn = self.with_times(|times, at| {
-            let busy = times.foreground_until.max(times.source_foreground_until) > Some(at);
-            let rate = if busy { self.busy_bytes_per_second } else { self.idle_bytes_per_second };
-            let turn = times.next_turn.map_or(at, |turn| turn.max(at));
-            let cost = Duration::from_nanos(u64::from(bytes) * 1_000_000_000 / rate);
-            times.next_turn = Some(turn + cost);
-            turn
+    /// Waits for the turn to fetch so many bytes from `source`, for the disk that has `allowance`.
+    pub async fn fetch(&self, source: DiskId, allowance: &Allowance, class: Class, bytes: u32) {
+        let turn = self.with_times(|times| {
+            let fixed = self.busy_bytes_per_second.filter(|_| times.is_busy());
+            let turn = times.fetches.turn(bytes, fixed.unwrap_or(self.idle_bytes_per_second));
+            if fixed.is_some() {
+                return turn;
+            }
+            let own = times.has_foreground().then(|| allowance.turn(class, bytes));
+            let source = times.busy_sources.get_mut(&(source, class == Class::LastCopy));
+            let source = source.map(|it| it.clock.turn(bytes, it.bytes_per_second));
+            own.max(source).map_or(turn, |later| later.max(turn))
         });
         sleep_until(turn).await;
     }
 
     /// Waits for the turn to read and check so many bytes of a local disk.
     pub async fn check(&self, bytes: u32) {
-        self.fetch(bytes / CHECK_DISCOUNT).await;
+        let least = REPAIR_RATE_STEP_BYTES.min(self.idle_bytes_per_second);
+        let busy = self.busy_bytes_per_second.unwrap_or(least);
+        let turn = self.with_times(|times| {
+            let rate = if times.is_busy() { busy } else { self.idle_bytes_per_second };
+            times.checks.turn(bytes / CHECK_DISCOUNT, rate)
+        });
+        sleep_until(turn).await;
     }
 
-    fn with_times<T>(&self, work: impl FnOnce(&mut Times, Instant) -> T) -> T {
+    fn with_times<T>(&self, work: impl FnOnce(&mut Times) -> T) -> T {
         let mut times = self.times.lock().expect("a panic stops the process");
-        let at = now();
         if self.foreground.swap(false, Relaxed) {
-            times.foreground_until = Some(at + FOREGROUND_MEMORY);
+            times.foreground_until = Some(now() + FOREGROUND_MEMORY);
         }
-        work(&mut times, at)
+        work(&mut times)
     }
 }

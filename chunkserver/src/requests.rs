@@ -5,8 +5,8 @@ use std::rc::{Rc, Weak};
 use cairn_fabric::Incoming;
 use cairn_protocol::unit::{UNIT_ALIGN, UNIT_STRIDE};
 use cairn_protocol::wire::{
-    self, Append, Check, Code, Create, FETCH_MAX_BYTES, Fence, Fenced, Fetch, Fetched, Mend,
-    Mended, Op, Priority, Pull, Pulled, Refusal, Replica, Request, Scan, Scanned,
+    self, Append, Check, Class, Code, Create, FETCH_MAX_BYTES, Fence, Fenced, Fetch, Fetched, Mend,
+    Mended, Op, Priority, Pull, Refusal, Replica, Request, Scan, Scanned,
 };
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId};
 use cairn_reactor::sync::{Permit, Semaphore};
@@ -185,7 +185,7 @@ impl Served for Pull {
     async fn answer(self, store: &Rc<Store>, _: Buf) -> Answer<Self> {
         let Fetch { replica, offset_bytes, length_bytes, priority, .. } = self.fetch;
         let bytes = read(store, replica.chunk, offset_bytes, length_bytes, priority).await?;
-        Ok((Pulled { foreground: store.node.pace.has_foreground().into() }, bytes))
+        Ok((store.node.pace.answer_pull(&store.scheduler.allowance, priority.class()), bytes))
     }
 }
 
@@ -318,8 +318,8 @@ impl Served for Mend {
             return Err(Code::Closed.into());
         }
         let _turn = store.scan_turns.acquire(1).await;
-        let (group, kin) = (None, Vec::new());
-        let plan = Plan { chunk, range: range.clone(), sources, group, kin, fresh, urgent: true };
+        let (group, kin, class) = (None, Vec::new(), Class::Foreground);
+        let plan = Plan { chunk, range: range.clone(), sources, group, kin, fresh, class };
         let outcome = crate::mend::mend(store, plan).await.map_err(refusal)?;
         if outcome.inconclusive {
             return Err(Code::Busy.into());

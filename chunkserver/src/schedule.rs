@@ -10,15 +10,17 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use cairn_protocol::wire::{self, Class, Priority};
+use cairn_reactor::Instant;
 use cairn_reactor::sync::oneshot;
 
+use crate::allowance::Allowance;
 use crate::metrics;
 
 /// The greatest bottleneck of each foreground queue but the last.
 const THRESHOLDS: [u32; 3] = [40 << 10, 120 << 10, 360 << 10];
 const SLOWEST: usize = THRESHOLDS.len();
-/// The shares of the foreground queues, and of collection, repair and scrub.
-const WEIGHTS: [u32; 7] = [81, 27, 9, 3, 3, 3, 1];
+/// The shares of the foreground queues, and of collection, repair, scrub and the repair of last copies.
+const WEIGHTS: [u32; 8] = [81, 27, 9, 3, 3, 3, 1, 27];
 const QUANTUM_BYTES: u32 = 16 << 10;
 /// Requests in the device's queue, each way. All but the cheapest leave half of them free.
 const REQUESTS_MAX: usize = 256;
@@ -41,6 +43,7 @@ fn queue_of(priority: Priority, cost: u32) -> usize {
         Class::Collection => return SLOWEST + 1,
         Class::Repair => return SLOWEST + 2,
         Class::Scrub => return SLOWEST + 3,
+        Class::LastCopy => return SLOWEST + 4,
     }
     let part = priority.part_cost.max(cost);
     let bottleneck = priority.bottleneck_cost.max(part);
@@ -103,6 +106,7 @@ impl Side {
 /// One disk's queues.
 #[derive(Default)]
 pub(crate) struct Scheduler {
+    pub allowance: Allowance,
     device_queue_bytes: u64,
     sides: [RefCell<Side>; 2],
     wariness: Cell<u32>,
@@ -115,12 +119,15 @@ pub(crate) struct Turn {
     direction: Direction,
     /// 0 for the cheapest queue.
     counted_cost: u64,
+    /// When it was asked for, if it is a client's and is timed.
+    began: Option<Instant>,
 }
 
 impl Scheduler {
     /// With a `device_queue_bytes` of 0, every request goes straight to the device.
-    pub fn new(device_queue_bytes: u64) -> Rc<Self> {
-        Rc::new(Self { device_queue_bytes, ..Self::default() })
+    pub fn new(device_queue_bytes: u64, repair_max_bytes_per_second: u64) -> Rc<Self> {
+        let allowance = Allowance::new(repair_max_bytes_per_second);
+        Rc::new(Self { allowance, device_queue_bytes, ..Self::default() })
     }
 
     pub fn waiting(&self, direction: Direction) -> u32 {
@@ -140,7 +147,9 @@ impl Scheduler {
             || (queue == 0 || side.waiting == 0)
                 && side.queues[0].waiting.is_empty()
                 && side.has_room(queue, self.cost_max());
-        is_free.then(|| self.grant(side, direction, queue, cost))
+        let mut turn = is_free.then(|| self.grant(side, direction, queue, cost))?;
+        turn.began = self.begin_timing(priority);
+        Some(turn)
     }
 
     /// Waits for a turn. The callers' budgets bound how many do.
@@ -154,6 +163,7 @@ impl Scheduler {
             return turn;
         }
         metrics::QUEUED.inc();
+        let began = self.begin_timing(priority);
         let (cost, (waiter, turn)) = (wire::cost(length_bytes), oneshot::channel());
         {
             let mut side = self.side(direction);
@@ -161,7 +171,13 @@ impl Scheduler {
             side.waiting += 1;
         }
         self.dispatch(direction);
-        turn.await.expect("a waiter leaves its queue only with a turn")
+        let mut turn = turn.await.expect("a waiter leaves its queue only with a turn");
+        turn.began = began;
+        turn
+    }
+
+    fn begin_timing(&self, priority: Priority) -> Option<Instant> {
+        (priority.class() == Class::Foreground).then(|| self.allowance.begin_request()).flatten()
     }
 
     fn side(&self, direction: Direction) -> std::cell::RefMut<'_, Side> {
@@ -189,7 +205,7 @@ impl Scheduler {
         side.flying += 1;
         side.flying_costly += usize::from(counted_cost > 0);
         side.flying_cost += counted_cost;
-        Turn { scheduler: self.clone(), direction, counted_cost }
+        Turn { scheduler: self.clone(), direction, counted_cost, began: None }
     }
 
     fn dispatch(self: &Rc<Self>, direction: Direction) {
@@ -211,6 +227,9 @@ impl Scheduler {
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        if let Some(began) = self.began {
+            self.scheduler.allowance.end_request(self.direction, began);
+        }
         let mut side = self.scheduler.side(self.direction);
         side.flying -= 1;
         side.flying_costly -= usize::from(self.counted_cost > 0);
@@ -249,6 +268,7 @@ mod tests {
             (Class::Collection.into(), 8 * KIB, 4),
             (Class::Repair.into(), MIB, 5),
             (Class::Scrub.into(), MIB, 6),
+            (Class::LastCopy.into(), MIB, 7),
         ] {
             assert_eq!(queue_of(priority, cost), queue, "{priority:?} at {cost}");
         }
@@ -258,7 +278,7 @@ mod tests {
     /// does one thing at a time.
     fn run(device_queue_bytes: u64, loads: &[(Priority, u32, usize)]) -> Vec<Vec<Duration>> {
         Sim::new(1).block_on(async {
-            let (scheduler, device) = (Scheduler::new(device_queue_bytes), Semaphore::new(1));
+            let (scheduler, device) = (Scheduler::new(device_queue_bytes, 0), Semaphore::new(1));
             let latencies = Rc::new(RefCell::new(vec![Vec::new(); loads.len()]));
             for (nth, &(priority, length_bytes, depth)) in loads.iter().enumerate() {
                 for _ in 0..depth {
@@ -305,6 +325,7 @@ mod tests {
             class(Class::Collection),
             class(Class::Repair),
             class(Class::Scrub),
+            class(Class::LastCopy),
         ];
         let served: Vec<_> = run(4 << 10, &loads).iter().map(Vec::len).collect();
         for (count, weight) in served.iter().zip(&WEIGHTS[1..]) {

@@ -8,8 +8,9 @@ use std::time::Duration;
 use cairn_protocol::ChunkId;
 use cairn_protocol::wire::Class;
 use cairn_reactor::sync::Notify;
-use cairn_reactor::{now, sleep, spawn};
+use cairn_reactor::{Task, now, sleep, spawn};
 use cairn_ussfs::{ChunkInfo, ChunkState, Error};
+use futures_util::FutureExt;
 
 use crate::metrics;
 use crate::schedule::Direction;
@@ -50,12 +51,15 @@ impl Scrubs {
 }
 
 /// Each task ends when the disk is retired.
-pub(crate) fn start(store: &Rc<Store>) {
-    spawn(check_suspects(store.clone()));
-    spawn(scrub_on_request(store.clone()));
+pub(crate) fn start(store: &Rc<Store>) -> Vec<Task<()>> {
+    let mut tasks = vec![
+        spawn(check_suspects(store.clone()).map(drop)).abort_on_drop(),
+        spawn(scrub_on_request(store.clone()).map(drop)).abort_on_drop(),
+    ];
     if !store.node.config.scrub_interval.is_zero() {
-        spawn(scrub_slowly(store.clone()));
+        tasks.push(spawn(scrub_slowly(store.clone()).map(drop)).abort_on_drop());
     }
+    tasks
 }
 
 async fn check_suspects(store: Rc<Store>) -> Result<(), Error> {

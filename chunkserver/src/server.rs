@@ -1,24 +1,25 @@
-//! Starting a ChunkServer on each of a process's threads.
+//! Starting a ChunkServer on each of a process's threads, and changing its list of disks.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use cairn_fabric::Fabric;
 use cairn_protocol::control::{HEARTBEAT_INTERVAL, Masters};
 use cairn_protocol::pb;
 use cairn_protocol::wire::Service;
-use cairn_reactor::disk::OpenError;
+use cairn_reactor::disk::NvmeName;
 use cairn_reactor::{sleep, spawn};
-use cairn_ussfs::{MountError, Options};
+use cairn_ussfs::MountError;
 use futures_util::future::join_all;
 
-use crate::admission::{self, Serving};
+use crate::admission::Serving;
 use crate::board::Board;
 use crate::pace::Pace;
-use crate::{Config, archive, foreign, heartbeat, requests};
+use crate::slots::{self, Listed, Slots};
+use crate::{Config, foreign, heartbeat, requests};
 
-/// Why a ChunkServer did not start.
+/// Why a ChunkServer did not start, or does not use a disk.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("a ChunkServer needs at least one disk; list some in its configuration")]
@@ -27,8 +28,6 @@ pub enum Error {
     ZeroRate,
     #[error(transparent)]
     Mount(#[from] MountError),
-    #[error("no disk is usable: {0}")]
-    AllDisksFailed(MountError),
     #[error(
         "the disk {0:?} has an archive of version {1}, which this release does not know; upgrade \
          this node"
@@ -36,11 +35,21 @@ pub enum Error {
     ArchiveVersion(PathBuf, u32),
 }
 
+impl Error {
+    /// Whether a disk has broken, as opposed to being one that should not have been configured.
+    pub fn is_fault(&self) -> bool {
+        matches!(self, Self::Mount(error) if error.is_fault())
+    }
+}
+
 /// What a ChunkServer's threads share.
 pub(crate) struct Node {
     pub config: Config,
     pub masters: Masters,
+    /// Whether the last heartbeat was answered.
+    pub masters_answer: AtomicBool,
     pub threads: usize,
+    pub slots: Slots,
     pub board: Board,
     pub pace: Pace,
 }
@@ -52,66 +61,73 @@ pub struct ChunkServer(Arc<Node>);
 impl ChunkServer {
     pub fn new(config: Config, masters: Masters, thread_count: u16) -> Self {
         let threads = usize::from(thread_count.max(1));
-        let pace = Pace::new(&config);
-        Self(Arc::new(Node { config, masters, threads, board: Board::default(), pace }))
+        Self(Arc::new(Node {
+            pace: Pace::new(&config),
+            config,
+            masters,
+            masters_answer: false.into(),
+            threads,
+            slots: Slots::new(threads),
+            board: Board::default(),
+        }))
     }
 
-    /// Mounts and serves the calling thread's disks. It is called once on every thread, and the
-    /// masters hear of the node when all those calls have succeeded.
-    pub async fn start(&self, fabric: Fabric) -> Result<(), Error> {
+    /// Mounts and serves the calling thread's disks, and returns why it has left some out. It is
+    /// called once on every thread, and the masters hear of the node when all those calls have
+    /// succeeded.
+    pub async fn start(&self, fabric: Fabric) -> Result<Vec<Error>, Error> {
         let node = &self.0;
         let config = &node.config;
         if config.disks.is_empty() {
             return Err(Error::NoDisks);
         }
-        if config.repair_busy_bytes_per_second.min(config.repair_idle_bytes_per_second) == 0 {
+        if config.repair_busy_bytes_per_second == Some(0)
+            || config.repair_idle_bytes_per_second == 0
+        {
             return Err(Error::ZeroRate);
         }
-        let thread = usize::from(fabric.thread());
-        let (mut mounted, mut foreign) = (Vec::new(), Vec::new());
-        for path in config.disks.iter().skip(thread).step_by(node.threads) {
-            let sparse = config.sparse.unwrap_or_else(|| is_sparse_file(path));
-            let options = Options { extent_bytes: config.extent_bytes, sparse };
-            match foreign::mount(node, path, fabric.cluster(), options).await {
-                Ok(fs) => {
-                    let archive = archive::Sync::load(node, &fs, path, fabric.cluster()).await?;
-                    tracing::info!(?path, disk = %fs.id(), chunks = fs.chunk_count(), "mounted");
-                    if let Some(inbox) = node.board.add_disk(&fs, path, fabric.thread()) {
-                        archive.post(&fs);
-                        mounted.push((inbox, (fs, archive)));
-                    }
-                }
-                Err(error) if foreign::cluster_of(&error).is_some() => {
-                    foreign.push(foreign::offer(node, path, options, error));
-                }
-                Err(error) if error.is_fault() || self.has_vanished(&error).await => {
-                    if node.board.count_left_out() == config.disks.len() {
-                        return Err(Error::AllDisksFailed(error));
-                    }
-                    tracing::error!(%error, "going on without a disk");
-                }
-                Err(error) => return Err(error.into()),
+        let (thread, serving) = (usize::from(fabric.thread()), Serving::default());
+        let mut jobs = node.slots.take_jobs(thread);
+        let shared = (node.clone(), fabric.clone(), serving.clone());
+        spawn(async move {
+            while let Some(job) = jobs.recv().await {
+                let (node, fabric, serving) = shared.clone();
+                spawn(slots::run(node, fabric, serving, job));
             }
+        });
+        // One that has nothing to offer to blank masters must not silence the others.
+        let own = config.disks.iter().skip(thread).step_by(node.threads);
+        let mounts = own.map(async |path| match node.slots.add(path, Some(thread)).await.ok()? {
+            Err(Error::Mount(error)) if foreign::cluster_of(&error).is_some() => {
+                foreign::offer(node, path, slots::options(config, path), error).await.err()
+            }
+            outcome => outcome.err(),
+        });
+        let mut left_out: Vec<_> = join_all(mounts).await.into_iter().flatten().collect();
+        if let Some(nth) = left_out.iter().position(|error| self.stops_first_start(error))
+            && !self.is_known().await
+        {
+            node.slots.list().iter().for_each(|slot| node.slots.remove(slot.id));
+            return Err(left_out.swap_remove(nth));
         }
-        // One that has nothing to offer must not silence the others.
-        join_all(foreign).await.into_iter().try_for_each(|offer| offer.map(drop))?;
         // The handler lives in the fabric, which each store holds: only tasks may own a store.
-        let serving = Serving::default();
-        for (inbox, disk) in mounted {
-            spawn(admission::run(node.clone(), fabric.clone(), disk, inbox, serving.clone()));
-        }
         fabric.serve(Service::Chunk, move |incoming| requests::handle(&serving.borrow(), incoming));
         node.board.thread_is_up();
         if thread == 0 {
             spawn(heartbeat::run(node.clone(), fabric));
         }
-        Ok(())
+        Ok(left_out)
     }
 
-    /// Whether nothing is at a path where the masters list a disk of this node. A drive that dies
-    /// often takes its path with it, whereas any other missing path is a mistake.
-    async fn has_vanished(&self, error: &MountError) -> bool {
-        let MountError::Open(OpenError::NotFound(path)) = error else { return false };
+    /// A mistake is best told to whoever starts a new node, unless that would stop other roles. A
+    /// disk of another cluster may mean that the masters are the mistake, so those are not joined.
+    fn stops_first_start(&self, error: &Error) -> bool {
+        let is_foreign = matches!(error, Error::Mount(it) if foreign::cluster_of(it).is_some());
+        is_foreign || self.0.config.is_only_role && !error.is_fault()
+    }
+
+    /// Whether the masters list this ChunkServer.
+    async fn is_known(&self) -> bool {
         let Node { config, masters, .. } = &*self.0;
         let status = loop {
             match masters.call(pb::GetStatus {}).await {
@@ -121,10 +137,60 @@ impl ChunkServer {
             }
         };
         let own = status.nodes.iter().filter(|node| node.name == config.name);
-        own.flat_map(|node| &node.disks).any(|disk| disk.path == path.to_string_lossy())
+        own.flat_map(|node| &node.roles).any(|role| role == "chunkserver")
+    }
+
+    /// Whether [`Self::set_disks`] would find nothing to do.
+    pub fn has_disks(&self, paths: &[PathBuf]) -> bool {
+        let slots = self.0.slots.list();
+        slots.len() == paths.len()
+            && slots.iter().all(|slot| paths.contains(&slot.path) && !self.is_worth_retrying(slot))
+    }
+
+    /// Bringing up a controller in user space would hold the thread for seconds.
+    fn is_worth_retrying(&self, slot: &Listed) -> bool {
+        (slot.has_problem || self.0.board.is_retired(slot.id))
+            && matches!(NvmeName::of(&slot.path), Ok(None))
+    }
+
+    /// Mounts the disks that are new or have failed, and unmounts those that are not listed. The
+    /// others serve on. It may be called from any thread, by one caller at a time.
+    ///
+    /// If a new path fails, it may be a misspelling of an old one. Then no disk that works is
+    /// unmounted, and this returns false.
+    pub async fn set_disks(&self, paths: &[PathBuf]) -> bool {
+        let Node { slots, board, .. } = &*self.0;
+        let (kept, mut unlisted): (Vec<_>, Vec<_>) =
+            slots.list().into_iter().partition(|slot| paths.contains(&slot.path));
+        let failed = unlisted.extract_if(.., |it| it.has_problem || board.is_retired(it.id));
+        failed.for_each(|slot| slots.remove(slot.id));
+        let (mut added, mut retried) = (Vec::new(), Vec::new());
+        for path in paths {
+            if let Some(slot) = kept.iter().find(|slot| slot.path == *path) {
+                if self.is_worth_retrying(slot) {
+                    slots.remove(slot.id);
+                    retried.push(slots.add(path, Some(slot.thread)));
+                }
+            } else if let Some(nth) = unlisted.iter().position(|it| is_alias(&it.path, path)) {
+                let id = unlisted.swap_remove(nth).id;
+                slots.rename(id, path);
+                board.rename_disk(id, path);
+            } else {
+                added.push(slots.add(path, None));
+            }
+        }
+        let all_mounted = join_all(added).await.iter().all(|it| matches!(it, Ok(Ok(()))));
+        let is_complete = all_mounted || unlisted.is_empty();
+        for slot in unlisted.iter().filter(|_| is_complete) {
+            tracing::info!(path = ?slot.path, "unmounting a disk that is no longer listed");
+            slots.remove(slot.id);
+        }
+        join_all(retried).await;
+        is_complete
     }
 }
 
-fn is_sparse_file(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.blocks() * 512 < file.len())
+/// Whether links lead from both to one place, as from `/dev/disk/by-id`.
+fn is_alias(a: &Path, b: &Path) -> bool {
+    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }

@@ -10,7 +10,7 @@ use cairn_protocol::ChunkId;
 use cairn_protocol::unit::Stamp;
 use cairn_protocol::wire::{BODY_MAX_BYTES, Class, Code, Refusal};
 use cairn_reactor::sync::{Semaphore, mpsc};
-use cairn_reactor::{Buf, remote, spawn};
+use cairn_reactor::{Buf, Task, remote, spawn};
 use cairn_ussfs::{Error, Ussfs};
 
 use crate::appends::{Backlog, Pending};
@@ -57,16 +57,20 @@ impl Drop for Claim {
 }
 
 impl Store {
+    /// The tasks hold the store until they are dropped.
     pub fn start(
         node: Arc<Node>,
         fabric: Fabric,
         fs: Rc<Ussfs>,
         orders: remote::Receiver<Orders>,
-    ) -> Rc<Self> {
+    ) -> (Rc<Self>, Vec<Task<()>>) {
         let queue_bytes = node.config.queue_bytes.max(BODY_MAX_BYTES);
         let (appends, pending) = mpsc::channel(queue_bytes / REQUEST_MIN_BYTES);
         let store = Rc::new(Self {
-            scheduler: Scheduler::new(node.config.device_queue_bytes),
+            scheduler: Scheduler::new(
+                node.config.device_queue_bytes,
+                node.config.repair_idle_bytes_per_second,
+            ),
             backlog: Backlog::default(),
             node,
             fabric,
@@ -80,10 +84,10 @@ impl Store {
             scrubs: Scrubs::default(),
             claimed: RefCell::default(),
         });
-        spawn(appends::answer(store.clone(), pending));
-        orders::start(&store, orders);
-        scrub::start(&store);
-        store
+        let mut tasks = vec![spawn(appends::answer(store.clone(), pending)).abort_on_drop()];
+        tasks.extend(orders::start(&store, orders));
+        tasks.extend(scrub::start(&store));
+        (store, tasks)
     }
 
     pub fn stamp(&self, chunk: ChunkId) -> Stamp {

@@ -19,7 +19,7 @@ use cairn_protocol::{
 use cairn_reactor::{
     net::Listener,
     remote,
-    sim::{Host, Process, SimDisk},
+    sim::{DiskConfig, Host, Process, SimDisk},
     sleep, spawn,
 };
 use cairn_security::{Guard, Principal, Role};
@@ -47,12 +47,21 @@ pub struct Node {
     process: RefCell<Option<Process>>,
     /// That of its process's first thread.
     fabric: Rc<RefCell<Option<Fabric>>>,
+    /// That of its last process, once that has started.
+    chunkserver: RefCell<Option<ChunkServer>>,
 }
 
 impl Node {
     /// The disks that are plugged in at its paths now.
     pub fn disks(&self) -> Vec<SimDisk> {
         self.paths.iter().map(|path| self.host.disk(path)).collect()
+    }
+
+    /// Gives its running daemon another list of disks, as a reload does.
+    pub fn set_disks(&self, paths: Vec<PathBuf>) -> Option<()> {
+        let (process, server) = (self.process()?, self.chunkserver.borrow().clone()?);
+        process.spawn(async move { server.set_disks(&paths).await });
+        Some(())
     }
 
     pub fn process(&self) -> Option<Process> {
@@ -125,7 +134,8 @@ impl Cluster {
             let disks = paths.iter().map(PathBuf::as_path).zip(&plan.disks);
             for (path, config) in disks.chain(plan.disks.first().map(|like| (SHELF.as_ref(), like)))
             {
-                host.add_disk(path, config.clone());
+                let loose_discard = world.plan.chunkserver.sparse == Some(false);
+                host.add_disk(path, DiskConfig { loose_discard, ..config.clone() });
             }
             Node {
                 index,
@@ -135,6 +145,7 @@ impl Cluster {
                 harmed: Cell::new(false),
                 process: RefCell::default(),
                 fabric: Rc::default(),
+                chunkserver: RefCell::default(),
                 host,
             }
         });
@@ -222,6 +233,7 @@ impl Cluster {
         node: &Node,
         process: &Process,
     ) -> Result<(), cairn_chunkserver::Error> {
+        node.chunkserver.take();
         let (plan, address) = (&self.world.plan, node.host.address(PORT));
         let (name, threads) = (&node.name, plan.nodes[node.index].threads);
         let listener = Listener::bind_tcp(address).expect("a host runs one daemon");
@@ -280,15 +292,21 @@ impl Cluster {
             process.spawn_on(thread.into(), async move {
                 let fabric = fabrics.fabric(thread);
                 first.inspect(|first| drop(first.replace(Some(fabric.clone()))));
+                let mut left_out = Vec::new();
                 if let Some(server) = chunkserver {
-                    server.start(fabric.clone()).await?;
+                    left_out = server.start(fabric.clone()).await?;
                 }
                 blockserver.inspect(|server| server.start(fabric));
-                Ok::<_, cairn_chunkserver::Error>(())
+                Ok::<_, cairn_chunkserver::Error>(left_out)
             })
         });
-        try_join_all(starts).await?;
+        let mut left_out: Vec<_> = try_join_all(starts).await?.into_iter().flatten().collect();
         fabrics.listen(listener, address);
-        Ok(())
+        node.chunkserver.replace(chunkserver);
+        // It would run on, but the operator attends to a mistake, or to a node that has no disk left.
+        if left_out.len() < node.paths.len() {
+            left_out.retain(|error| !error.is_fault());
+        }
+        left_out.pop().map_or(Ok(()), Err)
     }
 }

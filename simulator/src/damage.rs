@@ -230,6 +230,13 @@ impl Strike {
                 disk.heal();
                 cluster.boot(node);
             }
+            Fault::AbsentDisk if rng.bool() => {
+                let mut others = node.paths.clone();
+                others.remove(rng.usize(..others.len()));
+                node.set_disks(others)?;
+                sleep(span).await;
+                node.set_disks(node.paths.clone())?;
+            }
             // It returns with replicas that have since been sealed shorter, moved or deleted.
             Fault::AbsentDisk => {
                 let path = rng.choice(&node.paths)?;

@@ -69,6 +69,7 @@ impl Strike {
             | Fault::Blackout
             | Fault::CrashInTakeOver
             | Fault::SwappedDisks
+            | Fault::GrownDisk
             | Fault::Pause => self.hit_processes(cluster).await,
             Fault::Partition | Fault::Isolation | Fault::OwnerCutOff => self.cut(cluster).await,
             Fault::Delay | Fault::Reset | Fault::LateDuplicate | Fault::BitFlip => {
@@ -111,6 +112,18 @@ impl Strike {
                 node.kill();
                 node.host.swap_disks(&node.paths[0], &node.paths[1]);
                 cluster.boot(node);
+            }
+            Fault::GrownDisk => {
+                let has_disks = |node: &&Node| !node.paths.is_empty() && !plan.crowded;
+                let node = self.choose(mortal().filter(has_disks))?;
+                let disk = self.rng.choice(node.disks())?;
+                disk.resize((disk.size_bytes() * self.rng.u64(11..80) / 10).min(1 << 30) & !0xfff);
+                // Its node notices in a few seconds, or else at a mount that is cut short.
+                for _ in 0..self.rng.u8(..3) {
+                    node.host.power_cut();
+                    cluster.boot(node);
+                    sleep(Duration::from_micros(self.rng.u64(1000..15_000))).await;
+                }
             }
             Fault::PowerCut => {
                 let node = self.choose(mortal())?;

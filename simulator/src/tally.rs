@@ -24,6 +24,7 @@ pub enum Fault {
     Blacklist,
     SlowDisk,
     SwappedDisks,
+    GrownDisk,
     Rot,
     BadSector,
     Misdirection,

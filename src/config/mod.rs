@@ -63,6 +63,8 @@ pub struct Daemon {
     pub chunkserver: Option<cairn_chunkserver::Config>,
     pub spdk: crate::spdk::Settings,
     pub gateway: Option<GatewayRole>,
+    /// The file that all this came from, and its settings but for the list of disks.
+    pub origin: (PathBuf, Vec<Setting>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -131,7 +133,12 @@ impl Config {
         let absolute = std::path::absolute(path)?;
         let top = Section::top(table, absolute.parent().unwrap_or(&absolute));
         let ledger = top.ledger();
-        let config = Self::read(top).with_context(|| format!("in {path:?}"))?;
+        let mut config = Self::read(top).with_context(|| format!("in {path:?}"))?;
+        if let Some(daemon) = &mut config.daemon {
+            let mut settings = ledger.borrow().clone();
+            settings.retain(|(key, ..)| key != "chunkserver.disks");
+            daemon.origin = (path.into(), settings);
+        }
         Ok((config, ledger.take()))
     }
 
@@ -210,6 +217,8 @@ impl Config {
             .map(|keys| {
                 let mut config = cairn_chunkserver::Config::new(node, address, domain);
                 (config.default_domain, config.machine) = (default_domain, machine::machine_id());
+                config.is_only_role =
+                    master.is_none() && blockserver.is_none() && gateway.is_none();
                 roles::chunkserver(keys, config)
             })
             .transpose()?;
@@ -259,6 +268,7 @@ impl Config {
             chunkserver,
             spdk,
             gateway,
+            origin: Default::default(),
         };
         daemon.check_ports()?;
         Ok(Self { daemon: Some(daemon), ..config })

@@ -100,10 +100,11 @@ pub fn chunkserver(
     let disks = keys.list("disks", |text| {
         NvmeName::of(text.as_ref())?.map_or_else(|| path(text), |name| Ok(name.to_path()))
     })?;
-    keys.rate("repair_rate_busy", &mut config.repair_busy_bytes_per_second, MIB..=TIB)?;
+    keys.rate_or_auto("repair_rate_busy", &mut config.repair_busy_bytes_per_second, MIB..=TIB)?;
     keys.rate("repair_rate_idle", &mut config.repair_idle_bytes_per_second, MIB..=TIB)?;
     keys.duration("scrub_interval", &mut config.scrub_interval, 0)?;
     keys.size("extent_size", &mut config.extent_bytes, 64 << 10..=CHUNK_MAX_BYTES.into())?;
+    keys.flag("discard", &mut config.discard)?;
     keys.size("queue_size", &mut config.queue_bytes, 16 * MIB..=TIB)?;
     keys.size("device_queue", &mut config.device_queue_bytes, 0..=TIB)?;
     keys.finish()?;
@@ -112,6 +113,8 @@ pub fn chunkserver(
         "`chunkserver.extent_size` is not a power of two"
     );
     config.disks = disks.context("`chunkserver.disks` is missing; list its devices or files")?;
+    let most = cairn_chunkserver::Config::DISKS_MAX;
+    ensure!(config.disks.len() <= most, "`chunkserver.disks` lists more than {most}");
     Ok(config)
 }
 

@@ -163,6 +163,21 @@ impl<'a> Section<'a> {
         Ok(())
     }
 
+    /// The same, or `auto` for none.
+    pub fn rate_or_auto(
+        &mut self,
+        key: &'static str,
+        setting: &mut Option<u64>,
+        range: RangeInclusive<u64>,
+    ) -> Result<()> {
+        self.set(key, setting, |text| match text.eq_ignore_ascii_case("auto") {
+            true => Ok(None),
+            false => size_within(parse_rate(text)?, text, range).map(Some),
+        })?;
+        self.note(key, setting.map_or("auto".into(), |rate| show_size(rate) + "/s"));
+        Ok(())
+    }
+
     pub fn duration(
         &mut self,
         key: &'static str,

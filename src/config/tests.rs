@@ -36,7 +36,7 @@ fn one_file_gives_every_role() {
     assert_eq!(master.directory, Path::new("/etc/cairn/state"));
     assert_eq!(master.settings.repair_delay, Duration::from_secs(90));
     assert_eq!(chunkserver.disks, ["/dev/nvme0n1", "/etc/cairn/disks/é"].map(Path::new));
-    assert_eq!(chunkserver.repair_busy_bytes_per_second, 3 << 29);
+    assert_eq!(chunkserver.repair_busy_bytes_per_second, Some(3 << 29));
     assert_eq!(chunkserver.failure_domain, "node-1");
 }
 

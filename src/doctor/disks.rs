@@ -70,6 +70,12 @@ fn is_taken(device: &Path) -> bool {
     })
 }
 
+/// The name in `/dev/disk/by-id` of a device that is given by the kernel's own name for it.
+fn lasting_name(path: &Path) -> Option<PathBuf> {
+    let links = fs::read_dir("/dev/disk/by-id").ok()?.flatten().map(|entry| entry.path());
+    links.filter(|link| link.canonicalize().is_ok_and(|device| device == path)).min()
+}
+
 fn disk(path: &Path, findings: &mut Findings) {
     let mut fault = |verdict, problem: &str, remedy: &str| {
         findings.fault(verdict, "disks", format!("{path:?} {problem}"), remedy);
@@ -116,8 +122,11 @@ fn disk(path: &Path, findings: &mut Findings) {
         fault(
             Verdict::Failed,
             "is mounted, or part of another device",
-            "give Cairn a disk of its own",
+            "list Cairn's own disk by its name in /dev/disk/by-id, which a reboot does not change",
         );
+    } else if let Some(name) = lasting_name(path) {
+        let remedy = format!("list it as {name:?}, and reload the node");
+        fault(Verdict::Warning, "may name another disk after a reboot", &remedy);
     } else if queue("rotational") == Some(1) {
         fault(
             Verdict::Warning,

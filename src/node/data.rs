@@ -1,5 +1,8 @@
 //! Starting the roles that run on the reactors: ChunkServer, BlockServer and gateway.
 
+mod disks;
+mod search;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -13,6 +16,7 @@ use cairn_reactor::{Handle, spawn};
 use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
 
+use self::disks::Disks;
 use super::sockets::{GatewaySockets, Sockets};
 use crate::config::Daemon;
 
@@ -29,16 +33,20 @@ pub struct Bound<'a> {
     open: oneshot::Sender<(FabricNode, Option<Gateway>)>,
     /// Those of the program before this one.
     connections: Suspended,
+    disks: Disks,
 }
 
-/// Stops the gateway for a reload.
-pub struct Suspender(oneshot::Sender<oneshot::Sender<GatewaySockets>>);
+/// What a reload needs of the roles.
+pub struct Suspender {
+    gateway: oneshot::Sender<oneshot::Sender<GatewaySockets>>,
+    pub disks: Disks,
+}
 
 impl Suspender {
-    /// A daemon without a gateway has nothing to pass on.
+    /// Stops the gateway. A daemon without one has nothing to pass on.
     pub async fn suspend(self) -> GatewaySockets {
         let (reply, sockets) = oneshot::channel();
-        self.0.send(reply).ok();
+        self.gateway.send(reply).ok();
         sockets.await.unwrap_or_default()
     }
 }
@@ -60,13 +68,15 @@ pub async fn bind<'a>(
         Err(error) => drop(report.send(Err(error))),
     }));
     bound.await.context(STOPPED)??;
-    Ok((Bound { daemon, threads, open, connections }, Suspender(suspender)))
+    let disks = Disks::default();
+    let suspender = Suspender { gateway: suspender, disks: disks.clone() };
+    Ok((Bound { daemon, threads, open, connections, disks }, suspender))
 }
 
 impl Bound<'_> {
     /// Waits for the masters, then starts every role on every thread.
     pub async fn start(self, masters: Masters) -> Result<()> {
-        let Self { daemon, threads, open, connections } = self;
+        let Self { daemon, threads, open, connections, disks } = self;
         // Before any role takes a buffer, so that all of them are registered.
         let rdma = match daemon.rdma.clone() {
             Some(config) => tokio::task::spawn_blocking(move || Rdma::open(&config)).await?,
@@ -102,17 +112,19 @@ impl Bound<'_> {
         let reporting = threads[0].spawn(async move || drop(spawn(reporter.report_to(listeners))));
         reporting.await.ok().context(STOPPED)?;
         super::watchdog::start(daemon, &node, uses_rdma)?;
-        let chunkserver = daemon
-            .chunkserver
-            .clone()
-            .map(|config| ChunkServer::new(config, masters.clone(), count));
+        let mut chunkserver = daemon.chunkserver.clone();
+        if let Some(config) = &mut chunkserver {
+            config.disks = disks::locate(&daemon.name, &config.disks, &masters).await?;
+        }
+        let chunkserver =
+            chunkserver.map(|config| ChunkServer::new(config, masters.clone(), count));
         let blockserver = daemon
             .blockserver
             .clone()
             .map(|config| BlockServer::new(config, masters.clone(), count));
         let client = Client::new(
             cairn_client::Config { gateway: true, ..cairn_client::Config::new(&daemon.name) },
-            masters,
+            masters.clone(),
         )
         .at(place);
         let gateway =
@@ -133,7 +145,10 @@ impl Bound<'_> {
                 }
                 report.send(()).ok();
                 if let Some(server) = chunkserver {
-                    server.start(fabric.clone()).await?;
+                    let left_out = server.start(fabric.clone()).await?.len();
+                    if left_out > 0 {
+                        tracing::warn!(left_out, "going on without some disks");
+                    }
                 }
                 if let Some(server) = blockserver {
                     server.start(fabric);
@@ -151,6 +166,9 @@ impl Bound<'_> {
             gateway.restore(connections).await;
         }
         try_join_all(starts).await?;
+        if let Some(server) = chunkserver {
+            disks.started(server, masters);
+        }
         if let Some(heartbeat) = heartbeat {
             drop(threads[0].spawn(heartbeat));
         }

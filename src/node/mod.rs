@@ -253,6 +253,11 @@ async fn serve(
             started.notified().await;
             loop {
                 reloads.next().await;
+                if let Some(roles) = &suspender
+                    && roles.disks.reload(daemon).await
+                {
+                    continue;
+                }
                 if let Some(successor) = Successor::find(daemon).await {
                     return successor;
                 }

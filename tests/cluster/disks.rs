@@ -1,5 +1,7 @@
 //! Which disks a ChunkServer takes, how it knows them, and what it does when one fails.
 
+mod changes;
+
 use std::{fs, os::fd::AsRawFd, path::Path};
 
 use rustix::{
@@ -133,47 +135,6 @@ fn a_failing_disk_is_retired_and_its_neighbour_takes_over() {
     cluster.await_whole();
     let remove = format!("disk remove {}", listed(&cluster, &failing.0)["id"].text());
     eventually("the disk can be removed", || cluster.try_cli(&remove).status.success());
-}
-
-#[test]
-fn a_node_starts_without_a_disk_that_has_vanished_but_not_with_a_mistyped_one() {
-    let mut cluster = Cluster::dev("--masters 1 --chunkservers 2");
-    let [doomed, sound] = ["doomed.img", "sound.img"].map(|name| cluster.new_disk(name));
-    cluster.add_node("pair", "threads = 2\n[chunkserver]\ndisks = ['doomed.img', 'sound.img']");
-    let model = Model::filled(&cluster, "vm", 16 * MIB);
-    cluster.kill("pair");
-    cluster.configure("pair", "chunkserver", "disks", vec!["domed.img", "sound.img"]);
-    cluster.try_cli("node --config pair.toml").fails_naming(&["domed.img", "does not exist"]);
-
-    cluster.configure("pair", "chunkserver", "disks", vec!["doomed.img", "sound.img"]);
-    fs::remove_file(doomed.0).unwrap();
-    cluster.restart("pair");
-    eventually("it is missing", || listed(&cluster, "doomed.img")["state"] == "missing");
-    eventually("the other disk has a copy", || sound.count(&model.sample(64)) == 64);
-}
-
-#[test]
-fn a_disk_is_added_and_another_drained_and_removed_under_load() {
-    let mut cluster = Cluster::dev("--chunkservers 3");
-    let load = Load::on_new_volume(&cluster);
-    let (old, new) = (listed(&cluster, "chunkserver-1/disk0"), cluster.new_disk("new.img"));
-    let restart_with = |cluster: &mut Cluster, disks: &[&str]| {
-        cluster.kill("chunkserver-1");
-        cluster.configure("chunkserver-1", "chunkserver", "disks", disks.to_vec());
-        cluster.restart("chunkserver-1");
-    };
-    restart_with(&mut cluster, &["chunkserver-1/disk0", "new.img"]);
-    eventually("the new disk is up", || listed(&cluster, "new.img")["state"] == "up");
-
-    let id = old["id"].text();
-    cluster.try_cli(&format!("disk remove {id}")).fails_naming(&["drain"]);
-    cluster.cli(&format!("disk drain {id} --wait"));
-    restart_with(&mut cluster, &["new.img"]);
-    cluster.cli(&format!("disk remove {id}"));
-    let model = load.finish(&cluster);
-    eventually("the new disk has a copy", || new.count(&model.sample(64)) == 64);
-    cluster.await_health("ok");
-    assert_eq!(cluster.cli("disk list").items().len(), 3);
 }
 
 /// Three ChunkServers and a volume that has been written since `old.img` was copied from the disk of

@@ -42,11 +42,19 @@ pub enum MountFailure {
         "belongs to cluster {found}, not to {expected}; check the path and the masters' addresses"
     )]
     OtherCluster { found: ClusterId, expected: ClusterId },
+    /// It may be the system's own disk under another name, so nothing suggests destroying it.
     #[error(
-        "holds {0} and was left untouched; if that can be destroyed, run `cairn disk format \
-         --force` on it"
+        "holds {0} and was left untouched; check the path, since names such as /dev/sdb can change \
+         at a reboot, unlike those in /dev/disk/by-id"
     )]
     Occupied(&'static str),
+    #[error("is blank; reload the node to have it formatted")]
+    Blank,
+    #[error(
+        "has shrunk to {size_bytes} bytes from at least {needed_bytes}, and was left untouched; \
+         give it back its size and contents, or replace it"
+    )]
+    Shrunk { size_bytes: u64, needed_bytes: u64 },
     #[error("has USSFS format version {0}, which this release does not know; upgrade this node")]
     UnknownVersion(u32),
     #[error("holds a kind of chunk or record that this release does not know; upgrade this node")]
@@ -76,7 +84,8 @@ impl MountError {
             Self::Open(OpenError::Nvme { broken, .. }) => *broken,
             Self::Open(_) => false,
             Self::Failed { failure, .. } => {
-                matches!(failure, MountFailure::Damaged(_) | MountFailure::Io(_))
+                use MountFailure::{Damaged, Io, Shrunk};
+                matches!(failure, Damaged(_) | Shrunk { .. } | Io(_))
             }
         }
     }

@@ -40,7 +40,7 @@ impl Ussfs {
             spawn(upkeep::record_lengths(shared.clone())).abort_on_drop(),
             spawn(upkeep::give_back_space(shared.clone())).abort_on_drop(),
         ];
-        if shared.sparse && !shared.disk.bypasses_kernel() {
+        if shared.options.sparse && !shared.disk.bypasses_kernel() {
             tasks.push(spawn(spare::run(shared.clone())).abort_on_drop());
         }
         if let Some(lost) = shared.disk.lost() {

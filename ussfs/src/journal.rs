@@ -15,7 +15,9 @@ pub(crate) const PAGE_MAGIC: [u8; 4] = *b"USSJ";
 pub(crate) const PAGE_HEAD_BYTES: usize = size_of::<PageHead>();
 const PAGE_VERSION: u32 = 1;
 /// The most that one request reads or writes.
-const TRANSFER_BYTES: u32 = 1 << 20;
+pub(crate) const TRANSFER_BYTES: u32 = 1 << 20;
+/// The most of an area that gets real blocks ahead of its use.
+const BACKED_BYTES: u32 = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -117,6 +119,25 @@ impl Journal {
         self.table = TableId { generation, nonce: random(), pages, ..self.table };
         self.next_page = 0;
         Update { pages: self.encode(&groups), erasure: erasure.into() }
+    }
+
+    /// Zeros for the unused pages at the start of each area, once a compaction is durable. They give
+    /// a sparse file real blocks there, so that chunks can be deleted when its file system is full.
+    pub fn backing(&self) -> Writes {
+        let Layout { area_pages, journal_pages, page_bytes, .. } = self.layout;
+        let end = area_pages.min(2 * journal_pages).min(BACKED_BYTES / page_bytes);
+        let zeros = BufMut::zeroed((end * page_bytes) as usize).freeze();
+        let unused = |area| {
+            let start = if area == self.table.area() { self.next_page.min(end) } else { 0 };
+            let zeros = zeros.slice((start * page_bytes) as usize..);
+            self.layout.page_at(area, start).map(|at| (at, zeros.clone()))
+        };
+        (0..2).flat_map(unused).collect()
+    }
+
+    /// The same journal in another layout. Only [`Self::compact`] may follow.
+    pub fn moved_to(&self, layout: Layout) -> Self {
+        Self { layout, ..*self }
     }
 
     fn encode(&mut self, groups: &[&[u8]]) -> Writes {

@@ -13,6 +13,7 @@ mod extents;
 mod fs;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod growth;
 mod journal;
 mod metrics;
 mod mount;
@@ -33,6 +34,7 @@ pub use error::{Error, MountError, MountFailure};
 pub use fs::{Ticket, Ussfs};
 pub use mount::Options;
 pub use offline::{Contents, Unmounted};
+pub use probe::{IDENTITY_BYTES, Identity};
 pub use state::Vitals;
 
 /// The largest physical block of a disk, and so the largest granule of a chunk.

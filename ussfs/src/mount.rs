@@ -7,13 +7,14 @@ use cairn_protocol::{ClusterId, DiskId};
 use cairn_reactor::disk::Disk;
 use cairn_reactor::{BufMut, random};
 
+use crate::error::is_out_of_space;
 use crate::extents::{Allocator, Run};
-use crate::journal::{Journal, write_all, write_and_flush};
+use crate::journal::{Journal, write_and_flush};
 use crate::probe::{self, BLANK_BYTES};
 use crate::record::Table;
 use crate::state::Shared;
 use crate::superblock::{COPIES_AT, Layout, RESERVED_BYTES, Superblock};
-use crate::{MountError, MountFailure, Ussfs};
+use crate::{MountError, MountFailure, Ussfs, growth};
 
 /// How to treat a disk.
 #[derive(Clone, Copy, Debug)]
@@ -22,26 +23,34 @@ pub struct Options {
     pub extent_bytes: u32,
     /// The disk is a sparse file, to whose file system freed space is given back.
     pub sparse: bool,
+    /// The disk is a device, which is told of free space.
+    pub discard: bool,
+    /// A blank disk is formatted, and not refused.
+    pub formats: bool,
+}
+
+impl Options {
+    pub(crate) fn gives_back(&self) -> bool {
+        self.sparse || self.discard
+    }
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { extent_bytes: 256 << 10, sparse: false }
+        Self { extent_bytes: 256 << 10, sparse: false, discard: false, formats: true }
     }
 }
 
 impl Ussfs {
     /// Mounts one of the cluster's disks, takes one that belongs to no cluster, or formats a blank
-    /// one. Any other is left untouched.
+    /// one. Any other is left untouched. A disk that has grown gets the new room.
     pub async fn mount(
         path: &Path,
         cluster: ClusterId,
         options: Options,
     ) -> Result<Self, MountError> {
-        let disk = Disk::open(path)?;
-        // A drive that has no kernel above it has nobody else to tell it what is free.
-        let sparse = options.sparse || disk.bypasses_kernel();
-        let prepared = prepare(disk, cluster, Options { sparse, ..options }).await;
+        let disk = Disk::open_when_free(path).await?;
+        let prepared = prepare(disk, cluster, options).await;
         let (shared, journal) =
             prepared.map_err(|failure| MountError::Failed { path: path.into(), failure })?;
         Ok(Self::start(shared, journal))
@@ -59,28 +68,30 @@ pub(crate) async fn prepare(
         Some(found) => {
             return Err(MountFailure::OtherCluster { found: found.cluster, expected: cluster });
         }
+        None if !options.formats => return Err(MountFailure::Blank),
         None => {
             let plan =
                 Layout::plan(disk.size_bytes(), disk.physical_block_bytes(), options.extent_bytes);
             Superblock::new(cluster, DiskId(random().max(1)), plan?)
         }
     };
-    let layout = superblock.layout;
-    check_fit(&disk, &layout)?;
+    check_fit(&disk, &superblock.layout)?;
     let is_new = superblock.ready == 0;
-    let (mut journal, table) = if is_new {
-        restore_superblocks(&disk, &superblock).await?;
-        if options.sparse {
-            back_metadata(&disk, &layout).await?;
-        }
+    let (mut journal, mut table) = if is_new {
         (Journal::blank(&superblock), Table::default())
     } else {
         // A killed process leaves writes in the device's cache, and what is read must stay true.
         disk.flush().await?;
         Journal::load(&disk, &superblock).await?
     };
-    let mut allocator = free_space(&table, &layout)?;
-    if options.sparse && (!is_new || disk.bypasses_kernel()) {
+    let mut allocator = free_space(&table, &superblock.layout)?;
+    // Before any page is written: after a growth that was cut short, they differ in their layouts.
+    restore_superblocks(&disk, &superblock).await?;
+    if !is_new && growth::grow(&disk, &mut superblock, &mut journal, &mut table).await? {
+        allocator = free_space(&table, &superblock.layout)?;
+    }
+    // What was freed just before a stop has not been given back, and a new device may be a used one.
+    if options.discard || options.sparse && !is_new {
         let free: Vec<_> = allocator.free.iter().collect();
         free.into_iter().for_each(|run| allocator.mark_backed(run));
     }
@@ -88,9 +99,16 @@ pub(crate) async fn prepare(
     let update = journal.compact(&table);
     write_and_flush(&disk, &update.pages).await?;
     write_and_flush(&disk, &update.erasure).await?;
+    if options.sparse {
+        // The file may have been copied with holes. If its file system is full, it is too late.
+        match write_and_flush(&disk, &journal.backing()).await {
+            Err(error) if is_out_of_space(&error) && !is_new => {}
+            result => result?,
+        }
+    }
     superblock.ready = 1;
     restore_superblocks(&disk, &superblock).await?;
-    Ok((Shared::new(disk, superblock, options.sparse, table, allocator), journal))
+    Ok((Shared::new(disk, superblock, options, table, allocator), journal))
 }
 
 pub(crate) fn check_fit(disk: &Disk, layout: &Layout) -> Result<(), MountFailure> {
@@ -98,7 +116,10 @@ pub(crate) fn check_fit(disk: &Disk, layout: &Layout) -> Result<(), MountFailure
         return Err(MountFailure::Damaged("the sizes in its superblock contradict each other"));
     }
     if disk.size_bytes() < layout.end_bytes() {
-        return Err(MountFailure::Damaged("it has shrunk since it was formatted"));
+        return Err(MountFailure::Shrunk {
+            size_bytes: disk.size_bytes(),
+            needed_bytes: layout.end_bytes(),
+        });
     }
     if disk.physical_block_bytes() > layout.page_bytes {
         let cause = "its blocks are larger than those of the device on which it was formatted";
@@ -162,13 +183,4 @@ pub(crate) async fn restore_superblocks(disk: &Disk, superblock: &Superblock) ->
         write_and_flush(disk, &[(at, page.clone())]).await?;
     }
     Ok(())
-}
-
-/// Gives the start of each area real blocks, so that chunks can still be deleted when the file
-/// system under a sparse file is full.
-async fn back_metadata(disk: &Disk, layout: &Layout) -> io::Result<()> {
-    let pages = layout.area_pages.min(2 * layout.journal_pages).min((4 << 20) / layout.page_bytes);
-    let zeros = BufMut::zeroed((pages * layout.page_bytes) as usize).freeze();
-    let places = (0..2).flat_map(|area| layout.page_at(area, 0));
-    write_all(disk, &places.map(|at| (at, zeros.clone())).collect::<Vec<_>>()).await
 }

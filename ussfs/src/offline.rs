@@ -34,6 +34,11 @@ impl<'a> Unmounted<'a> {
         Ok(Self { path, disk: Disk::open(path)? })
     }
 
+    /// As [`Disk::open_when_free`].
+    pub async fn open_when_free(path: &'a Path) -> Result<Self, MountError> {
+        Ok(Self { path, disk: Disk::open_when_free(path).await? })
+    }
+
     pub fn geometry(&self) -> Geometry {
         self.disk.geometry()
     }
@@ -59,7 +64,7 @@ async fn format(disk: &Disk, extent_bytes: u32) -> Result<(), MountFailure> {
     let zeros = BufMut::zeroed(BLANK_BYTES).freeze();
     let ends = [0, disk.size_bytes() - BLANK_BYTES as u64].map(|at| (at, zeros.clone()));
     write_and_flush(disk, &ends).await?;
-    let options = Options { extent_bytes, sparse: true };
+    let options = Options { extent_bytes, sparse: true, ..Options::default() };
     mount::prepare(disk.clone(), ClusterId::NONE, options).await.map(drop)
 }
 
@@ -74,7 +79,13 @@ async fn read(disk: &Disk) -> Result<Option<Contents>, MountFailure> {
     Ok(Some(Contents {
         cluster: Some(superblock.cluster).filter(|&cluster| cluster != ClusterId::NONE),
         lone_copies: journal.lone_pages + stale_superblocks(disk, &superblock).await,
-        fs: Ussfs::inert(Shared::new(disk.clone(), superblock, false, table, allocator)),
+        fs: Ussfs::inert(Shared::new(
+            disk.clone(),
+            superblock,
+            Options::default(),
+            table,
+            allocator,
+        )),
     }))
 }
 

@@ -1,6 +1,6 @@
 //! Deciding from a disk's first and last bytes whether it may be mounted or formatted.
 
-use cairn_protocol::ClusterId;
+use cairn_protocol::{ClusterId, DiskId};
 
 use crate::MountFailure;
 use crate::journal::PAGE_MAGIC;
@@ -32,6 +32,36 @@ const SIGNATURES: &[(usize, &[u8], &str)] = &[
     (1080, b"\x53\xef", "an ext2, ext3 or ext4 file system"),
     (510, b"\x55\xaa", "an MBR partition table"),
 ];
+
+/// How much of a disk's start [`Identity::of`] takes.
+pub const IDENTITY_BYTES: usize = RESERVED_BYTES;
+
+/// What the start of a disk says about it. Only a mount tells whether it can be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    Ussfs {
+        cluster: ClusterId,
+        disk: DiskId,
+    },
+    /// A USSFS that is damaged, or of a later version.
+    Unreadable,
+    /// A file system, a partition table or the like.
+    Occupied(&'static str),
+    Zeros,
+    Unknown,
+}
+
+impl Identity {
+    pub fn of(start: &[u8; IDENTITY_BYTES]) -> Self {
+        match identify(start) {
+            Ok(Some(Superblock { cluster, disk, .. })) => Self::Ussfs { cluster, disk },
+            Ok(None) if start.iter().all(|&byte| byte == 0) => Self::Zeros,
+            Ok(None) => Self::Unknown,
+            Err(MountFailure::Occupied(what)) => Self::Occupied(what),
+            Err(_) => Self::Unreadable,
+        }
+    }
+}
 
 /// The disk's own superblock, if it has one. `reserved` is its first [`RESERVED_BYTES`].
 pub(crate) fn identify(reserved: &[u8]) -> Result<Option<Superblock>, MountFailure> {

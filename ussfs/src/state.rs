@@ -15,7 +15,7 @@ use crate::extents::{Allocator, Run};
 use crate::read::ReadErrors;
 use crate::record::{Records, Table};
 use crate::superblock::{Layout, Superblock};
-use crate::{Error, metrics};
+use crate::{Error, Options, metrics};
 
 /// The most that a chunk takes ahead of its appends.
 const RUN_AHEAD_MAX_BYTES: u32 = 4 << 20;
@@ -106,7 +106,7 @@ pub(crate) struct Shared {
     pub superblock: Superblock,
     /// The present one, locked while the superblocks are written.
     pub version: Mutex<u32>,
-    pub sparse: bool,
+    pub options: Options,
     pub vitals: Arc<Vitals>,
     pub state: RefCell<State>,
     /// Something awaits a commit.
@@ -134,7 +134,7 @@ impl Shared {
     pub fn new(
         disk: Disk,
         superblock: Superblock,
-        sparse: bool,
+        options: Options,
         table: Table,
         allocator: Allocator,
     ) -> Self {
@@ -145,7 +145,7 @@ impl Shared {
             disk,
             superblock,
             version: Mutex::new(superblock.version),
-            sparse,
+            options,
             vitals: Arc::new(Vitals {
                 used_bytes: used_bytes.into(),
                 revision: table.revision.into(),
@@ -324,10 +324,10 @@ impl Shared {
         }
     }
 
-    /// Lets a run be reused, or else given back to the file system.
+    /// Lets a run be reused, or else be discarded.
     pub fn release(&self, state: &mut State, run: Run) {
         state.allocator.free.insert(run);
-        if self.sparse {
+        if self.options.gives_back() {
             state.allocator.mark_backed(run);
             self.space_changed.notify_one();
         }

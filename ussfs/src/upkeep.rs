@@ -1,10 +1,10 @@
-//! Chores that can wait: journaling quiet chunks' lengths, and shrinking a sparse file.
+//! Chores that can wait: journaling quiet chunks' lengths, and discarding free space.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cairn_reactor::sleep;
+use cairn_reactor::{now, sleep};
 
 use crate::state::Shared;
 
@@ -13,6 +13,10 @@ const QUIET_ROUND: Duration = Duration::from_millis(100);
 const QUIET_ROUNDS: u8 = 4;
 /// Space that is reused within this time is not worth giving back.
 const GIVE_BACK_GRACE: Duration = Duration::from_secs(5);
+/// Many devices serve nothing else during a discard. So each is short, and is followed by a pause
+/// that is this many times as long.
+const DISCARD_MAX_BYTES: u32 = 128 << 20;
+const DISCARD_PAUSE_FACTOR: u32 = 19;
 
 /// Journals the exact length of each chunk that has gone quiet.
 pub(crate) async fn record_lengths(shared: Rc<Shared>) {
@@ -41,12 +45,12 @@ pub(crate) async fn record_lengths(shared: Rc<Shared>) {
     }
 }
 
-/// Punches long-free extents out of a sparse file, and lets a device that was full be tried again.
+/// Discards extents that have been free for a while, and lets a device that was full be tried again.
 pub(crate) async fn give_back_space(shared: Rc<Shared>) {
     let layout = *shared.layout();
     // Extents cannot be allocated while they are discarded, so only a few go at once, and none
     // when the disk is about to need them.
-    let step = (layout.extents / 256).clamp(1, 4096);
+    let step = (layout.extents / 256).clamp(1, DISCARD_MAX_BYTES / layout.extent_bytes);
     let next_run = || {
         let allocator = &mut shared.state.borrow_mut().allocator;
         (allocator.free.count() > 8 * step).then(|| allocator.take_old(step)).flatten()
@@ -57,12 +61,20 @@ pub(crate) async fn give_back_space(shared: Rc<Shared>) {
         }
         shared.state.borrow_mut().allocator.age();
         sleep(GIVE_BACK_GRACE).await;
-        while let Some(run) = next_run() {
-            let at = layout.data_start_bytes + layout.extents_bytes(run.start);
+        // A whole device takes minutes, for which a refused write must not be held against it.
+        let end = now() + 4 * GIVE_BACK_GRACE;
+        while now() < end
+            && shared.require_working().is_ok()
+            && let Some(run) = next_run()
+        {
+            let (at, began) = (layout.data_start_bytes + layout.extents_bytes(run.start), now());
             if let Err(error) = shared.disk.discard(at, layout.extents_bytes(run.count)).await {
                 tracing::debug!(disk = %shared.superblock.disk, %error, "cannot give space back");
             }
             shared.state.borrow_mut().allocator.free.insert(run);
+            if !shared.options.sparse {
+                sleep(began.elapsed() * DISCARD_PAUSE_FACTOR).await;
+            }
         }
         shared.vitals.out_of_space.store(false, Relaxed);
     }

@@ -41,7 +41,7 @@ fn command(position: u64) -> pb::ArchiveRecord {
 }
 
 async fn mount() -> (Ussfs, Log) {
-    let options = Options { extent_bytes: 16 << 10, sparse: false };
+    let options = Options { extent_bytes: 16 << 10, ..Options::default() };
     let fs = Ussfs::mount(PATH.as_ref(), CLUSTER, options).await.unwrap();
     let log = Log::load(&fs, CLUSTER).await.unwrap();
     (fs, log)

@@ -1,5 +1,6 @@
 //! Whole ChunkServers in a simulation, with the test as their client and their masters.
 
+mod disks;
 mod repair;
 mod serving;
 
@@ -31,6 +32,7 @@ const PATHS: [&str; 2] = ["/dev/a", "/dev/b"];
 struct View {
     away: bool,
     disks: Vec<pb::DiskReport>,
+    unmounted: Vec<pb::UnmountedDisk>,
     replicas: BTreeMap<(u64, u64), pb::ReplicaReport>,
     scrub: pb::ScrubReport,
     orders: pb::ChunkOrders,
@@ -46,6 +48,17 @@ impl Transport for Recorder {
             Some(pb::request::Body::SyncArchive(_)) => {
                 return Box::pin(async { Err(MasterError::Unreachable("no archive".into())) });
             }
+            Some(pb::request::Body::GetStatus(_)) => {
+                let node = pb::NodeStatus {
+                    name: "node-0".into(),
+                    roles: vec!["chunkserver".into()],
+                    ..Default::default()
+                };
+                let is_known = !self.0.lock().unwrap().disks.is_empty();
+                let nodes = is_known.then_some(node).into_iter().collect();
+                let body = Some(pb::reply::Body::Status(pb::Status { nodes, ..<_>::default() }));
+                return Box::pin(async { Ok(pb::Reply { body, ..Default::default() }) });
+            }
             other => panic!("a ChunkServer does not send {other:?}"),
         };
         let mut view = self.0.lock().unwrap();
@@ -56,6 +69,7 @@ impl Transport for Recorder {
             view.replicas.clear();
         }
         view.replicas.extend(beat.replicas.iter().map(|r| ((r.disk, r.chunk), *r)));
+        view.unmounted = beat.unmounted;
         (view.disks, view.scrub) = (beat.disks, beat.scrub.unwrap());
         let body = Some(pb::reply::Body::ChunkOrders(std::mem::take(&mut view.orders)));
         Box::pin(async { Ok(pb::Reply { body, ..Default::default() }) })
@@ -86,7 +100,7 @@ impl Cluster {
         cluster
     }
 
-    fn start(&self, node: usize) -> Result<(), Error> {
+    fn start(&self, node: usize) -> Result<ChunkServer, Error> {
         let (host, recorder) = &self.nodes[node];
         let (process, address) = (host.start("chunkserver", 2), host.address(PORT));
         let config = Config {
@@ -96,7 +110,7 @@ impl Cluster {
             queue_bytes: 0,
             device_queue_bytes: 256 << 10,
             repair_idle_bytes_per_second: 8 << 20,
-            repair_busy_bytes_per_second: 1 << 20,
+            repair_busy_bytes_per_second: Some(1 << 20),
             ..Config::new(host.name(), address, host.name())
         };
         let server = ChunkServer::new(config, Masters::new(recorder.clone()), 2);
@@ -112,7 +126,7 @@ impl Cluster {
             }))?;
         }
         self.wait_ms(100);
-        Ok(())
+        Ok(server)
     }
 
     fn restart(&self, node: usize) {

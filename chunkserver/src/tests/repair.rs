@@ -92,7 +92,7 @@ fn a_queued_copy_is_reported_before_it_exists() {
     {
         let orders = &mut cluster.view(1).orders.orders;
         let urgent = |chunk| pb::ReplicaOrder { chunk, good_copies: 0, ..orders[0].clone() };
-        let ahead = [urgent(2), urgent(3)];
+        let ahead = [2, 3, 4, 5].map(urgent);
         orders.extend(ahead);
     }
     cluster.wait_ms(700);

@@ -159,7 +159,7 @@ fn appends_that_wait_for_the_disk_keep_their_order() {
 }
 
 #[test]
-fn a_broken_disk_is_retired_or_left_out_but_a_foreign_one_stops_the_start() {
+fn a_broken_disk_is_retired_or_left_out_but_a_foreign_one_stops_a_first_start() {
     let cluster = Cluster::new(1, 1);
     let host = &cluster.nodes[0].0;
     cluster.fill(0, &[]);
@@ -172,7 +172,11 @@ fn a_broken_disk_is_retired_or_left_out_but_a_foreign_one_stops_the_start() {
     assert_eq!(cluster.view(0).disks.len(), 1);
     host.power_cut();
     host.disk(PATHS[0]).fail_reads(1.0);
-    assert!(matches!(cluster.start(0), Err(Error::AllDisksFailed(_))));
+    cluster.start(0).unwrap();
+    cluster.wait_ms(4000);
+    assert!(cluster.view(0).disks.is_empty());
+    assert_eq!(cluster.view(0).unmounted.iter().filter(|disk| disk.is_lost).count(), 2);
+    // These masters forget a node that has no disks.
     host.power_cut();
     host.disk(PATHS[0]).heal();
     cluster.disk(0).poke(0, b"XFSB");

@@ -9,6 +9,8 @@ use crate::{ChunkId, DiskId, Endpoint, Epoch, unit::Trailer};
 
 /// The most that one [`Fetch`] or [`Scan`] covers.
 pub const FETCH_MAX_BYTES: u32 = 4 << 20;
+/// See [`Pulled`]. It is also the least that repair gets of a busy disk.
+pub const REPAIR_RATE_STEP_BYTES: u64 = 24 << 20;
 
 fixed! {
     /// One copy of a chunk.
@@ -63,7 +65,8 @@ fixed! {
     }
 
     pub struct Pulled {
-        /// 1 if the source has served foreground I/O lately, so that the mend should go gently.
+        /// 0 unless the source's node has served foreground I/O lately. Then it is the rate at
+        /// which a node may pull in this class, in steps of [`REPAIR_RATE_STEP_BYTES`] a second.
         pub foreground: u32,
     }
 

@@ -19,6 +19,8 @@ pub enum Class {
     Collection = 1,
     Repair = 2,
     Scrub = 3,
+    /// The repair of a chunk that one more failure would lose.
+    LastCopy = 4,
 }
 
 fixed! {
@@ -44,6 +46,7 @@ impl Priority {
             0 => Class::Foreground,
             2 => Class::Repair,
             3 => Class::Scrub,
+            4 => Class::LastCopy,
             _ => Class::Collection,
         }
     }

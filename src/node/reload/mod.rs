@@ -62,6 +62,17 @@ pub fn restart(daemon: &Daemon) -> anyhow::Error {
     anyhow::Error::new(error).context("cannot start again")
 }
 
+/// Whether the installed program is the one that runs.
+pub fn is_program_unchanged() -> bool {
+    Program::find().is_ok_and(|program| program.is_at(OWN_PROGRAM.as_ref()))
+}
+
+/// Logs and counts a reload that was not carried out.
+pub fn note_failure(cause: &str) {
+    FAILURES.inc();
+    tracing::error!("not reloading, and serving on: {cause}");
+}
+
 /// A program that has been found fit to take over.
 pub struct Successor(Program);
 
@@ -73,11 +84,7 @@ impl Successor {
             tracing::info!(program = ?program.path, "checking the program for a reload");
             check::run(&program.path, &Record::new(daemon)).await.map(|()| Self(program))
         };
-        let refuse = |error: &anyhow::Error| {
-            FAILURES.inc();
-            tracing::error!("not reloading, and serving on: {error:#}");
-        };
-        find.await.inspect_err(refuse).ok()
+        find.await.inspect_err(|error| note_failure(&format!("{error:#}"))).ok()
     }
 
     /// Replaces this program, whose roles have stopped. It returns only if nothing can be started.

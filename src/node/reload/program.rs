@@ -43,6 +43,10 @@ impl Program {
         Ok(Self { identity: identity(&path)?, path })
     }
 
+    pub fn is_at(&self, path: &Path) -> bool {
+        identity(path).is_ok_and(|found| found == self.identity)
+    }
+
     /// Handing work over can take long enough for another program to be installed.
     pub fn check_unchanged(&self) -> Result<()> {
         ensure!(

@@ -1,4 +1,5 @@
 mod crashes;
+mod growing;
 mod mounting;
 mod offline;
 mod pinned;
@@ -16,7 +17,8 @@ use crate::{Error, MountError, Options, Ussfs};
 
 const CLUSTER: ClusterId = ClusterId(7);
 const PATH: &str = "/dev/a";
-const OPTIONS: Options = Options { extent_bytes: 16 << 10, sparse: false };
+const OPTIONS: Options =
+    Options { extent_bytes: 16 << 10, sparse: false, discard: false, formats: true };
 const CAPACITY_BYTES: u32 = 512 << 10;
 const EPOCH: Epoch = Epoch(1);
 const CHUNK: ChunkId = ChunkId(1);

@@ -41,7 +41,8 @@ fn other_peoples_data_is_named_and_left_alone() {
     ] {
         let (_sim, host, disk) = world(1);
         disk.poke(at, bytes);
-        assert!(refusal(&host, &disk, false).contains(name), "{name}");
+        let message = refusal(&host, &disk, false);
+        assert!(message.contains(name) && !message.contains("format"), "{message}");
     }
 }
 
@@ -96,6 +97,13 @@ fn a_missing_small_or_busy_disk_is_refused() {
         let _fs = mount().await.unwrap();
         assert!(matches!(mount().await, Err(MountError::Open(OpenError::InUse(_)))));
     });
+}
+
+#[test]
+fn a_disk_that_has_shrunk_is_left_alone() {
+    let (_sim, host, disk, _) = used_disk();
+    disk.resize(3 << 20);
+    assert!(refusal(&host, &disk, true).contains("has shrunk to 3145728 bytes"));
 }
 
 #[test]

@@ -99,11 +99,11 @@ fn the_most_chunks_in_the_most_runs_still_fit_the_table(stage: &Stage) {
 }
 
 #[test]
-fn only_a_sparse_file_is_punched() {
-    for sparse in [false, true] {
+fn freed_space_is_discarded_on_a_sparse_file_or_a_device() {
+    for (sparse, discard) in [(false, false), (true, false), (false, true)] {
         let (_sim, host, disk) = world(1);
         host.block_on(async {
-            let options = Options { sparse, ..OPTIONS };
+            let options = Options { sparse, discard, ..OPTIONS };
             let fs = Ussfs::mount(Path::new(PATH), CLUSTER, options).await.unwrap();
             for chunk in [CHUNK, ChunkId(2)] {
                 create(&fs, chunk).await.unwrap();
@@ -113,11 +113,51 @@ fn only_a_sparse_file_is_punched() {
             sleep(Duration::from_secs(11)).await;
             assert_eq!(
                 disk.peek(fs.shared.layout().data_start_bytes, 65_536) == [0; 65_536],
-                sparse
+                sparse || discard
             );
             assert!(holds(&fs, ChunkId(2), 65_536).await);
         });
     }
+}
+
+#[test]
+fn slow_discards_that_leave_anything_behind_never_reach_a_reused_extent() {
+    let sim = Sim::new(1);
+    let host = sim.host("a");
+    let disk = host.add_disk(PATH, DiskConfig { loose_discard: true, ..DiskConfig::new(4 << 20) });
+    disk.set_slowdown(100);
+    host.block_on(async {
+        let options = Options { discard: true, ..OPTIONS };
+        let fs = Ussfs::mount(Path::new(PATH), CLUSTER, options).await.unwrap();
+        let (mut rng, mut held) = (fastrand::Rng::with_seed(1), Vec::new());
+        for chunk in (1..600).map(ChunkId) {
+            create(&fs, chunk).await.unwrap();
+            append(&fs, chunk, 0, 32_768).await.unwrap();
+            held.push(chunk);
+            while chunk.0 % 100 == 0 && !held.is_empty() {
+                let chunk = held.swap_remove(rng.usize(..held.len()));
+                assert!(holds(&fs, chunk, 32_768).await);
+                fs.delete(chunk).unwrap();
+            }
+            sleep(Duration::from_millis(rng.u64(..400))).await;
+        }
+    });
+}
+
+#[test]
+fn a_file_that_was_copied_with_holes_can_delete_on_a_full_file_system() {
+    let (_sim, host, disk) = world(1);
+    // Formatted as a full file, it has nothing under its journal.
+    host.block_on(async { create(&mount().await.unwrap(), CHUNK).await.unwrap() });
+    host.block_on(async {
+        let options = Options { sparse: true, ..OPTIONS };
+        let fs = Ussfs::mount(Path::new(PATH), CLUSTER, options).await.unwrap();
+        disk.refuse_new_space();
+        for chunk in (1..40).map(ChunkId) {
+            fs.delete(chunk).unwrap();
+            cairn_reactor::timeout(Duration::from_secs(1), fs.sync()).await.unwrap().unwrap();
+        }
+    });
 }
 
 #[test]

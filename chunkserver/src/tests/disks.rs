@@ -1,0 +1,88 @@
+//! Disks that come, go and grow while their node runs.
+
+use super::*;
+
+const NEW: &str = "/dev/c";
+
+/// A node with a chunk of two units, and its length.
+fn running() -> (Cluster, ChunkServer, u32) {
+    let cluster = Cluster::new(1, 1);
+    cluster.nodes[0].0.power_cut();
+    let server = cluster.start(0).unwrap();
+    let length_bytes = cluster.fill(0, &[2]);
+    (cluster, server, length_bytes)
+}
+
+fn set_disks(cluster: &Cluster, server: &ChunkServer, paths: &[&str]) -> bool {
+    let paths: Vec<_> = paths.iter().map(Into::into).collect();
+    let is_complete = cluster.client.block_on(server.set_disks(&paths));
+    cluster.wait_ms(600);
+    is_complete
+}
+
+fn mounted(cluster: &Cluster) -> Vec<String> {
+    let mut paths: Vec<_> = cluster.view(0).disks.iter().map(|disk| disk.path.clone()).collect();
+    paths.sort();
+    paths
+}
+
+#[test]
+fn disks_come_and_go_while_another_takes_appends() {
+    let (cluster, server, length_bytes) = running();
+    cluster.nodes[0].0.add_disk(NEW, DiskConfig::new(16 << 20));
+    assert!(set_disks(&cluster, &server, &[PATHS[1], NEW]));
+    assert_eq!(mounted(&cluster), [PATHS[1], NEW]);
+    assert!(server.has_disks(&[NEW.into(), PATHS[1].into()]));
+    cluster.append(0, length_bytes, units(length_bytes, 1)).unwrap();
+
+    // One that comes back was let go of, and is reported with what it holds.
+    let replica = cluster.replica(0);
+    assert!(set_disks(&cluster, &server, &[NEW]));
+    let fetch = Fetch { replica, ..Fetch::default() };
+    assert_eq!(cluster.call(0, fetch, Buf::default()).err(), Some(Code::NoSuchDisk));
+    cluster.view(0).replicas.clear();
+    assert!(set_disks(&cluster, &server, &[PATHS[0], NEW, PATHS[1]]));
+    assert_eq!((cluster.replica(0), cluster.report(0).state()), (replica, State::Open));
+}
+
+#[test]
+fn a_misspelt_path_unmounts_nothing_and_what_turns_up_there_is_not_formatted_unasked() {
+    let (cluster, server, _) = running();
+    assert!(!set_disks(&cluster, &server, &[PATHS[0], NEW]));
+    assert_eq!(mounted(&cluster), PATHS);
+    assert!(cluster.view(0).unmounted[0].cause.contains("does not exist"));
+    let disk = cluster.nodes[0].0.add_disk(NEW, DiskConfig::new(16 << 20));
+    cluster.wait_ms(2000);
+    assert!(cluster.view(0).unmounted[0].cause.contains("is blank"));
+    assert!(disk.written_ranges().is_empty());
+    assert!(set_disks(&cluster, &server, &[PATHS[0], NEW]));
+    assert_eq!(mounted(&cluster), [PATHS[0], NEW]);
+    assert!(cluster.view(0).unmounted.is_empty());
+}
+
+#[test]
+fn a_copy_that_is_added_never_displaces_the_disk_that_serves() {
+    let (cluster, server, length_bytes) = running();
+    cluster.wait_ms(1000);
+    let copy = cluster.nodes[0].0.add_disk(NEW, DiskConfig::new(16 << 20));
+    copy.poke(0, &cluster.disk(0).peek(0, 16 << 20));
+    set_disks(&cluster, &server, &[PATHS[0], PATHS[1], NEW]);
+    assert_eq!(mounted(&cluster), PATHS);
+    cluster.append(0, length_bytes, units(length_bytes, 1)).unwrap();
+}
+
+#[test]
+fn a_disk_that_grows_is_never_missing_and_waits_for_the_masters() {
+    let (cluster, _, length_bytes) = running();
+    cluster.view(0).away = true;
+    cluster.disk(0).resize(1 << 30);
+    cluster.wait_ms(10_000);
+    cluster.append(0, length_bytes, units(length_bytes, 1)).unwrap();
+    cluster.view(0).away = false;
+    for _ in 0..80 {
+        cluster.wait_ms(100);
+        assert_eq!(mounted(&cluster), PATHS);
+    }
+    assert!(cluster.view(0).disks.iter().any(|disk| disk.capacity_bytes > 1000 << 20));
+    assert_eq!(cluster.whole_units(0, length_bytes + 8192), 3);
+}

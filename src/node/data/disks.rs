@@ -1,0 +1,89 @@
+//! Which disks a ChunkServer is given: at its start, and at a reload that changes nothing else.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::Result;
+use cairn_chunkserver::ChunkServer;
+use cairn_protocol::{
+    control::{HEARTBEAT_INTERVAL, Masters},
+    pb,
+};
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+
+use super::search::Survey;
+use crate::{
+    config::{Config, Daemon},
+    node::reload,
+    spdk,
+};
+
+/// A disk that hangs must not keep later reloads from being heard.
+const RELOAD_LIMIT: Duration = Duration::from_secs(60);
+
+/// The configured disks, with the present names of those that have been renamed.
+pub async fn locate(node: &str, configured: &[PathBuf], masters: &Masters) -> Result<Vec<PathBuf>> {
+    let (cluster, paths) = (masters.cluster(), configured.to_vec());
+    let survey = spawn_blocking(move || Survey::new(cluster, paths)).await?;
+    if !survey.has_doubts() {
+        return Ok(configured.to_vec());
+    }
+    let nodes = loop {
+        match masters.call(pb::GetStatus {}).await {
+            Err(error) if error.is_transient() => sleep(HEARTBEAT_INTERVAL).await,
+            status => break status.unwrap_or_default().nodes,
+        }
+    };
+    let known = nodes.into_iter().find(|it| it.name == node).unwrap_or_default().disks;
+    Ok(spawn_blocking(move || survey.search(&known)).await?)
+}
+
+/// The ChunkServer, once it has started.
+#[derive(Clone, Default)]
+pub struct Disks(Arc<OnceLock<(ChunkServer, Masters)>>);
+
+impl Disks {
+    pub fn started(&self, server: ChunkServer, masters: Masters) {
+        self.0.get_or_init(|| (server, masters));
+    }
+
+    /// Carries out a reload in this process if the disks are all that it would change, and returns
+    /// whether it has.
+    pub async fn reload(&self, daemon: &Daemon) -> bool {
+        let Some((server, masters)) = self.0.get() else { return false };
+        let Some(configured) = listed_now(daemon) else { return false };
+        let change = async {
+            let paths = locate(&daemon.name, &configured, masters).await?;
+            if server.has_disks(&paths) {
+                return Ok(false);
+            }
+            match server.set_disks(&paths).await {
+                true => tracing::info!("reloaded the disks"),
+                false => reload::note_failure("a new disk failed, so the old ones stay in use"),
+            }
+            anyhow::Ok(true)
+        };
+        let cause = match timeout(RELOAD_LIMIT, change).await {
+            Ok(Ok(has_changed)) => return has_changed,
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "a disk hangs, or the masters do not answer; reload again later".into(),
+        };
+        reload::note_failure(&cause);
+        true
+    }
+}
+
+/// The disks in the file, unless the program or another setting has changed, or SPDK has to start.
+fn listed_now(daemon: &Daemon) -> Option<Vec<PathBuf>> {
+    let next = Config::load(&daemon.origin.0).ok()?.daemon?;
+    let before = spdk::namespaces(daemon.disks()).ok()?;
+    let has_drivers = spdk::namespaces(next.disks()).ok()? == before;
+    (next.origin == daemon.origin && has_drivers && reload::is_program_unchanged())
+        .then(|| next.disks().to_vec())
+}

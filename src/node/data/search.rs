@@ -1,0 +1,208 @@
+//! Finding a node's disks by their identifiers when their names have changed, as `/dev/sdb` can at
+//! any reboot. It only reads.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io::Read,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use cairn_protocol::{ClusterId, DiskId, pb};
+use cairn_reactor::disk::NvmeName;
+use cairn_ussfs::{IDENTITY_BYTES, Identity};
+use rustix::fs::{major, minor};
+
+/// A device that has not answered by then is passed over.
+const READ_LIMIT: Duration = Duration::from_secs(5);
+const CANDIDATES_MAX: usize = 1024;
+/// Volumes may need this very node to be read, and hold what their users wrote. The others are
+/// never disks.
+const NEVER_SEARCHED: [&str; 5] = ["nbd", "ublkb", "sr", "fd", "zram"];
+
+/// What is at a configured path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Found {
+    Own(DiskId),
+    BlankDevice,
+    /// Nothing, or something that a mount would refuse.
+    Wrong,
+    /// Only a mount can tell, or should.
+    Undecided,
+}
+
+/// The configured paths, and what is at each.
+pub struct Survey {
+    cluster: ClusterId,
+    paths: Vec<(PathBuf, Found)>,
+}
+
+fn is_device(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.file_type().is_block_device())
+}
+
+/// What each holds, if it can be read in time. A device that hangs keeps only a thread of its own.
+fn identify(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<PathBuf, Identity> {
+    let ((report, reports), limit) = (mpsc::channel(), Instant::now() + READ_LIMIT);
+    for path in paths.filter(|path| path.is_file() || is_device(path)) {
+        let report = report.clone();
+        let read = move || {
+            let mut start = Box::new([0; IDENTITY_BYTES]);
+            File::open(&path).and_then(|mut file| file.read_exact(&mut *start)).ok()?;
+            report.send((path, Identity::of(&start))).ok()
+        };
+        thread::Builder::new().name("identify".into()).spawn(read).ok();
+    }
+    drop(report);
+    let next = || reports.recv_timeout(limit.saturating_duration_since(Instant::now())).ok();
+    std::iter::from_fn(next).collect()
+}
+
+/// The block devices in the directories of a path and of what it links to. If it is a file, the
+/// files too.
+fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let is_searched = |device: &Path| {
+        let Ok(number) = device.metadata().map(|it| it.rdev()) else { return false };
+        let link = fs::read_link(format!("/sys/dev/block/{}:{}", major(number), minor(number)));
+        let name = link.as_deref().unwrap_or(device).file_name().unwrap_or_default();
+        !NEVER_SEARCHED.iter().any(|kind| name.to_string_lossy().starts_with(kind))
+    };
+    let places = [Some(path.to_owned()), path.canonicalize().ok()].into_iter().flatten();
+    let entries = places.filter_map(|it| fs::read_dir(it.parent()?).ok()).flatten().flatten();
+    let takes_files = path.is_file();
+    let fits = move |it: &PathBuf| is_device(it) && is_searched(it) || takes_files && it.is_file();
+    entries.map(|entry| entry.path()).filter(fits)
+}
+
+/// The same for all names of one device or file.
+fn inode(path: &Path) -> Option<(u64, u64)> {
+    let file = path.metadata().ok()?;
+    Some(if file.is_file() { (file.dev(), file.ino()) } else { (0, file.rdev()) })
+}
+
+impl Survey {
+    /// This blocks, as does [`Self::search`].
+    pub fn new(cluster: ClusterId, paths: Vec<PathBuf>) -> Self {
+        let identities = identify(paths.iter().cloned());
+        let judge = |path: &PathBuf| match identities.get(path) {
+            Some(&Identity::Ussfs { cluster: of, disk }) if of == cluster => Found::Own(disk),
+            Some(Identity::Ussfs { cluster: ClusterId::NONE, .. }) => Found::Undecided,
+            Some(Identity::Zeros) if is_device(path) => Found::BlankDevice,
+            Some(Identity::Zeros | Identity::Unreadable) => Found::Undecided,
+            Some(_) => Found::Wrong,
+            None if !matches!(NvmeName::of(path), Ok(None)) => Found::Undecided,
+            None => Found::Wrong,
+        };
+        Self { cluster, paths: paths.iter().map(|path| (path.clone(), judge(path))).collect() }
+    }
+
+    fn doubtful(&self) -> impl Iterator<Item = &PathBuf> {
+        let paths = self.paths.iter();
+        paths
+            .filter(|(_, it)| matches!(it, Found::Wrong | Found::BlankDevice))
+            .map(|(path, _)| path)
+    }
+
+    /// Whether a search could change anything.
+    pub fn has_doubts(&self) -> bool {
+        self.doubtful().next().is_some()
+    }
+
+    /// The paths to use, given the disks that the masters list for this node.
+    pub fn search(self, known: &[pb::DiskStatus]) -> Vec<PathBuf> {
+        let is_listed = |id| self.paths.iter().any(|(_, found)| *found == Found::Own(DiskId(id)));
+        let sought: Vec<_> = known.iter().filter(|disk| !is_listed(disk.id)).collect();
+        let mut seen: BTreeSet<_> = self.paths.iter().map(|(path, _)| inode(path)).collect();
+        let near: BTreeSet<_> =
+            self.doubtful().filter(|_| !sought.is_empty()).flat_map(|it| neighbours(it)).collect();
+        let near = near.into_iter().filter(|path| seen.insert(inode(path))).take(CANDIDATES_MAX);
+        let mut places: BTreeMap<u64, Vec<PathBuf>> = BTreeMap::new();
+        for (path, identity) in identify(near) {
+            if let Identity::Ussfs { cluster, disk } = identity
+                && cluster == self.cluster
+            {
+                places.entry(disk.0).or_default().push(path);
+            }
+        }
+        // One of them may be an old copy, and only the operator knows which.
+        let only_place = |(id, mut paths): (u64, Vec<PathBuf>)| {
+            if paths.len() > 1 && sought.iter().any(|disk| disk.id == id) {
+                tracing::warn!(disk = %DiskId(id), ?paths, "found several copies of a disk; list one");
+            }
+            paths.pop().filter(|_| paths.is_empty()).map(|path| (id, path))
+        };
+        let places = places.into_iter().filter_map(only_place).collect();
+        assign(self.paths, &sought, places)
+    }
+}
+
+/// Puts the disks that were found at other `places` in the stead of paths that hold no disk of ours.
+fn assign(
+    mut paths: Vec<(PathBuf, Found)>,
+    sought: &[&pb::DiskStatus],
+    mut places: BTreeMap<u64, PathBuf>,
+) -> Vec<PathBuf> {
+    let was_at = |disk: &pb::DiskStatus, path: &Path| disk.path == path.to_string_lossy();
+    let mut substitute = |(path, found): &mut (PathBuf, Found), disk: &pb::DiskStatus| {
+        let Some(place) = places.remove(&disk.id) else { return false };
+        tracing::warn!(
+            disk = %DiskId(disk.id), listed = ?path, found = ?place,
+            "a disk has another name now; list it by one that stays, as in /dev/disk/by-id"
+        );
+        (*path, *found) = (place, Found::Own(DiskId(disk.id)));
+        true
+    };
+    // A blank device may be meant to replace a disk, unless that had the same name.
+    for entry in paths.iter_mut().filter(|it| matches!(it.1, Found::Wrong | Found::BlankDevice)) {
+        let path = entry.0.clone();
+        let mut previous = sought.iter().filter(|disk| was_at(disk, &path));
+        previous.any(|disk| disk.state != "retired" && substitute(entry, disk));
+    }
+    // A path whose own disk is gone must not keep one that the operator has taken off the list.
+    for entry in paths.iter_mut().filter(|it| it.1 == Found::Wrong) {
+        if !sought.iter().any(|disk| was_at(disk, &entry.0)) {
+            let is_wanted = |it: &&&pb::DiskStatus| it.state != "retired" && it.replicas > 0;
+            sought.iter().filter(is_wanted).any(|disk| substitute(entry, disk));
+        }
+    }
+    paths.into_iter().map(|(path, _)| path).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Found::*, *};
+
+    #[test]
+    fn a_disk_that_was_found_elsewhere_stands_in_by_table() {
+        let disk = |id, path: &str, state: &str, replicas| pb::DiskStatus {
+            id,
+            path: path.into(),
+            state: state.into(),
+            replicas,
+            ..Default::default()
+        };
+        // Disk 1 is at z, and disk 2 nowhere.
+        for (at_b, sought, used) in [
+            (Wrong, vec![disk(1, "b", "down", 0)], "z"),
+            (BlankDevice, vec![disk(1, "b", "down", 9)], "z"),
+            // The names have changed a second time, or three have gone round.
+            (Wrong, vec![disk(1, "y", "down", 9)], "z"),
+            // The operator is replacing it, or taking it out.
+            (BlankDevice, vec![disk(1, "z", "up", 9)], "b"),
+            (BlankDevice, vec![disk(1, "b", "retired", 9)], "b"),
+            (Wrong, vec![disk(1, "z", "up", 0)], "b"),
+            (Wrong, vec![disk(1, "z", "up", 9), disk(2, "b", "missing", 9)], "b"),
+            (Undecided, vec![disk(1, "b", "down", 9)], "b"),
+            (Wrong, vec![], "b"),
+        ] {
+            let paths = vec![("a".into(), Own(DiskId(3))), ("b".into(), at_b)];
+            let places = BTreeMap::from([(1, "z".into())]);
+            let found = assign(paths, &sought.iter().collect::<Vec<_>>(), places);
+            assert_eq!(found, ["a", used].map(PathBuf::from), "{at_b:?} with {sought:?}");
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Giving a disk that has grown the layout that a format would give it now.
+//!
+//! The metadata areas grow with the disk, so those at the front take the place of the first extents,
+//! whose contents move to the new room. Nothing of the old layout is overwritten until both
+//! superblocks name the new one, so a crash leaves one or the other whole.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Duration;
+
+use cairn_reactor::disk::Disk;
+use cairn_reactor::sleep;
+
+use crate::Ussfs;
+use crate::chunk::Chunk;
+use crate::extents::Run;
+use crate::journal::{Journal, TRANSFER_BYTES, write_and_flush};
+use crate::mount::restore_superblocks;
+use crate::record::Table;
+use crate::superblock::{Layout, Superblock};
+
+const SIZE_POLL: Duration = Duration::from_secs(1);
+
+struct Plan {
+    layout: Layout,
+    /// The old extents below this are given up, and the numbers of the others fall by as much.
+    displaced: u32,
+    /// The first of the new extents that lie beyond everything old.
+    first_new: u32,
+}
+
+/// `None` unless the new room holds all that must be written before the superblocks change.
+fn plan(old: &Layout, size_bytes: u64) -> Option<Plan> {
+    let layout = Layout::plan(size_bytes, old.page_bytes, old.extent_bytes).ok()?;
+    let extent_bytes = u64::from(old.extent_bytes);
+    let shift_bytes = layout.data_start_bytes.checked_sub(old.data_start_bytes)?;
+    let displaced = u32::try_from(shift_bytes / extent_bytes).ok()?;
+    let old_bytes = old.end_bytes().saturating_sub(layout.data_start_bytes);
+    let first_new = u32::try_from(old_bytes.div_ceil(extent_bytes)).ok()?;
+    let fits = shift_bytes.is_multiple_of(extent_bytes)
+        && layout.max_chunks >= old.max_chunks
+        && layout.extents > old.extents
+        && layout.extents >= first_new.checked_add(displaced.min(old.extents))?;
+    fits.then_some(Plan { layout, displaced, first_new })
+}
+
+/// Returns whether the disk has a new layout. A compaction must follow, since the table has only
+/// its second copy.
+pub(crate) async fn grow(
+    disk: &Disk,
+    superblock: &mut Superblock,
+    journal: &mut Journal,
+    table: &mut Table,
+) -> io::Result<bool> {
+    let (id, old) = (superblock.disk, superblock.layout);
+    let Some(plan) = plan(&old, disk.size_bytes()) else { return Ok(false) };
+    match fill_new_room(disk, &old, &plan, journal, table).await {
+        Ok(moved) => (*journal, *table) = moved,
+        Err(error) => {
+            tracing::warn!(disk = %id, %error, "cannot use a disk's new room until its next mount");
+            return Ok(false);
+        }
+    }
+    superblock.layout = plan.layout;
+    restore_superblocks(disk, superblock).await?;
+    let [from_bytes, to_bytes] = [old, plan.layout].map(|it| it.extents_bytes(it.extents));
+    tracing::info!(disk = %id, from_bytes, to_bytes, "a disk has grown");
+    Ok(true)
+}
+
+/// Copies the displaced extents, and writes the second copy of a table in the new layout.
+async fn fill_new_room(
+    disk: &Disk,
+    old: &Layout,
+    plan: &Plan,
+    journal: &Journal,
+    table: &Table,
+) -> io::Result<(Journal, Table)> {
+    let &Plan { layout, displaced, first_new } = plan;
+    let mut chunks = BTreeMap::new();
+    for (&id, chunk) in &table.chunks {
+        let mut moved = Chunk::new(chunk.info);
+        for run in &chunk.runs {
+            let count = run.count.min(displaced.saturating_sub(run.start));
+            if count > 0 {
+                let start = first_new + run.start;
+                let from = old.data_start_bytes + old.extents_bytes(run.start);
+                let to = layout.data_start_bytes + layout.extents_bytes(start);
+                copy(disk, from, to, layout.extents_bytes(count)).await?;
+                moved.push(Run { start, count });
+            }
+            if count < run.count {
+                moved.push(Run { start: run.start + count - displaced, count: run.count - count });
+            }
+        }
+        chunks.insert(id, moved);
+    }
+    let (mut journal, table) = (journal.moved_to(layout), Table { chunks, ..*table });
+    let mut pages = journal.compact(&table).pages;
+    pages.retain(|&(at, _)| at >= layout.data_start_bytes);
+    write_and_flush(disk, &pages).await?;
+    Ok((journal, table))
+}
+
+async fn copy(disk: &Disk, from: u64, to: u64, length_bytes: u64) -> io::Result<()> {
+    for done in (0..length_bytes).step_by(TRANSFER_BYTES as usize) {
+        let step = (length_bytes - done).min(TRANSFER_BYTES.into());
+        let bytes = disk.read_at(from + done, step.try_into().expect("it is small")).await?;
+        disk.write_at(to + done, bytes).await?;
+    }
+    Ok(())
+}
+
+impl Ussfs {
+    /// Ends once the disk has grown so that mounting it again would add room. A disk that shrinks
+    /// under its contents is retired.
+    pub async fn until_grown(&self) {
+        let (shared, layout) = (&self.shared, self.shared.layout());
+        let mut previous = None;
+        loop {
+            sleep(SIZE_POLL).await;
+            let size = shared.disk.present_size_bytes().ok();
+            // A file that is being written out gets to its end first.
+            let is_steady = std::mem::replace(&mut previous, size) == size;
+            let Some(size_bytes) = size.filter(|&it| is_steady && it != shared.disk.size_bytes())
+            else {
+                continue;
+            };
+            if size_bytes < layout.end_bytes() {
+                let before = shared.disk.size_bytes();
+                shared.retire(format!("it has shrunk from {before} to {size_bytes} bytes"));
+            } else if shared.require_working().is_ok() && plan(layout, size_bytes).is_some() {
+                return;
+            }
+        }
+    }
+}
