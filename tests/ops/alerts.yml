@@ -246,6 +246,42 @@ tests:
               runbook_url: docs/runbook.md#cairnleaderchanges
   - interval: 1m
     input_series:
+      - {series: 'cairn_master_space_low{job="c",instance="a"}', values: 0x20 1x20}
+    alert_rule_test:
+      - {alertname: CairnMasterSpaceLow, eval_time: 19m}
+      - alertname: CairnMasterSpaceLow
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, instance: a, severity: warning}
+            exp_annotations:
+              summary: "The master on a is running out of room."
+              runbook_url: docs/runbook.md#cairnmasterspacelow
+  - interval: 1m
+    input_series:
+      - {series: 'cairn_role_failed{job="c",instance="a",role="master"}', values: 0x20 1x20}
+    alert_rule_test:
+      - {alertname: CairnRoleFailed, eval_time: 19m}
+      - alertname: CairnRoleFailed
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, instance: a, role: master, severity: warning}
+            exp_annotations:
+              summary: "A role of a has failed."
+              runbook_url: docs/runbook.md#cairnrolefailed
+  - interval: 1m
+    input_series:
+      - {series: 'cairn_log_dropped_lines_total{job="c",instance="a"}', values: 0x20 1+1x20}
+    alert_rule_test:
+      - {alertname: CairnLogDropped, eval_time: 19m}
+      - alertname: CairnLogDropped
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a drops lines of its log."
+              runbook_url: docs/runbook.md#cairnlogdropped
+  - interval: 1m
+    input_series:
       - {series: 'cairn_credential_expiring{job="c",instance="a",certificate="own"}', values: 0x20 1x20}
     alert_rule_test:
       - {alertname: CairnCredentialExpiring, eval_time: 19m}

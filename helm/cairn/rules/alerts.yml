@@ -141,6 +141,29 @@ groups:
         annotations:
           summary: "The masters of {{ $labels.job }} keep electing."
           runbook_url: docs/runbook.md#cairnleaderchanges
+      - alert: CairnMasterSpaceLow
+        expr: >-
+          max by (job, instance) (cairn_master_space_low) == 1
+          or max by (job, instance) (predict_linear(cairn_master_free_bytes[1h], 4 * 3600)) < 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The master on {{ $labels.instance }} is running out of room."
+          runbook_url: docs/runbook.md#cairnmasterspacelow
+      - alert: CairnRoleFailed
+        expr: max by (job, instance, role) (cairn_role_failed) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A role of {{ $labels.instance }} has failed."
+          runbook_url: docs/runbook.md#cairnrolefailed
+      - alert: CairnLogDropped
+        expr: max by (job, instance) (increase(cairn_log_dropped_lines_total[10m])) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops lines of its log."
+          runbook_url: docs/runbook.md#cairnlogdropped
       - alert: CairnCredentialExpiring
         expr: max by (job, instance) (cairn_credential_expiring or cairn_credential_unusable) == 1
         for: 10m
