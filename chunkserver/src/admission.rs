@@ -18,8 +18,10 @@ use crate::board::Orders;
 use crate::server::Node;
 use crate::store::Store;
 
-/// Disks are often made larger all at once, and should not all be mounted again at once.
+/// Disks are often made larger all at once, and should not all be mounted again at once. Each waits
+/// for a random time of up to this, and of up to some thirty times what its mount will take.
 const GROWTH_SPREAD_MS: u64 = 2000;
+const COPIED_BYTES_PER_SPREAD_MS: u64 = 16 << 10;
 
 /// The disks for which a thread takes requests.
 pub(crate) type Serving = Rc<RefCell<Vec<(DiskId, Weak<Store>)>>>;
@@ -105,8 +107,8 @@ pub(crate) async fn run(
     };
     let grown = async {
         loop {
-            fs.until_grown().await;
-            sleep(Duration::from_millis(random() % GROWTH_SPREAD_MS)).await;
+            let spread_ms = GROWTH_SPREAD_MS + fs.until_grown().await / COPIED_BYTES_PER_SPREAD_MS;
+            sleep(Duration::from_millis(random() % spread_ms)).await;
             // It would serve nothing until they admit it again.
             if node.masters_answer.load(Relaxed) {
                 return End::Grown;

@@ -24,6 +24,8 @@ pub(crate) struct Orders {
 
 struct DiskEntry {
     slot: SlotId,
+    /// A heartbeat has listed it. The reply to an earlier one says nothing of it.
+    is_reported: bool,
     /// Its `awaits_admission` is kept up to date.
     report: pb::DiskReport,
     /// Orders copies of one disk from old to new, as far as they can tell by themselves.
@@ -132,6 +134,7 @@ impl Board {
         posted.inventory_due = true;
         let entry = DiskEntry {
             slot,
+            is_reported: false,
             archive_calls: archive_calls.0,
             report,
             recency,
@@ -245,6 +248,7 @@ impl Board {
     pub fn report(&self, begins_inventory: bool, reports_max: usize) -> pb::ChunkHeartbeat {
         let posted = &mut *self.lock();
         posted.has_reported = true;
+        posted.disks.values_mut().for_each(|entry| entry.is_reported = true);
         let begins_inventory = std::mem::take(&mut posted.inventory_due) || begins_inventory;
         if begins_inventory {
             posted.changed.clear();
@@ -321,7 +325,7 @@ impl Board {
                 batches.entry(key.0).or_default().push(order);
             }
         }
-        for (&disk, entry) in &mut posted.disks {
+        for (&disk, entry) in posted.disks.iter_mut().filter(|(_, entry)| entry.is_reported) {
             entry.direct(
                 reply.unused_disks.contains(&disk.0),
                 reply.revisions.get(&disk.0).copied(),

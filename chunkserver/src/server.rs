@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicBool;
 
 use cairn_fabric::Fabric;
 use cairn_protocol::control::{HEARTBEAT_INTERVAL, Masters};
-use cairn_protocol::pb;
 use cairn_protocol::wire::Service;
+use cairn_protocol::{DiskId, pb};
 use cairn_reactor::disk::NvmeName;
 use cairn_reactor::{sleep, spawn};
 use cairn_ussfs::MountError;
@@ -33,6 +33,11 @@ pub enum Error {
          this node"
     )]
     ArchiveVersion(PathBuf, u32),
+    #[error(
+        "{0:?} is a copy of disk {1}, which is mounted from another path; list only one of them, and \
+         restart the node to change from one to the other"
+    )]
+    Copy(PathBuf, DiskId),
 }
 
 impl Error {
@@ -123,7 +128,8 @@ impl ChunkServer {
     /// disk of another cluster may mean that the masters are the mistake, so those are not joined.
     fn stops_first_start(&self, error: &Error) -> bool {
         let is_foreign = matches!(error, Error::Mount(it) if foreign::cluster_of(it).is_some());
-        is_foreign || self.0.config.is_only_role && !error.is_fault()
+        is_foreign
+            || self.0.config.is_only_role && !error.is_fault() && !matches!(error, Error::Copy(..))
     }
 
     /// Whether the masters list this ChunkServer.
@@ -138,6 +144,17 @@ impl ChunkServer {
         };
         let own = status.nodes.iter().filter(|node| node.name == config.name);
         own.flat_map(|node| &node.roles).any(|role| role == "chunkserver")
+    }
+
+    /// The paths of the disks that it holds.
+    pub fn mounted(&self) -> Vec<PathBuf> {
+        let slots = self.0.slots.list().into_iter();
+        slots.filter(|slot| !slot.has_problem).map(|slot| slot.path).collect()
+    }
+
+    /// Has the masters told of configured paths that it was not given, and why.
+    pub fn set_passed_over(&self, paths: Vec<pb::UnmountedDisk>) {
+        self.0.slots.set_passed_over(paths);
     }
 
     /// Whether [`Self::set_disks`] would find nothing to do.
@@ -156,7 +173,7 @@ impl ChunkServer {
     /// Mounts the disks that are new or have failed, and unmounts those that are not listed. The
     /// others serve on. It may be called from any thread, by one caller at a time.
     ///
-    /// If a new path fails, it may be a misspelling of an old one. Then no disk that works is
+    /// If a path fails, it may be a misspelling of an old one. Then no disk that works is
     /// unmounted, and this returns false.
     pub async fn set_disks(&self, paths: &[PathBuf]) -> bool {
         let Node { slots, board, .. } = &*self.0;
@@ -164,12 +181,12 @@ impl ChunkServer {
             slots.list().into_iter().partition(|slot| paths.contains(&slot.path));
         let failed = unlisted.extract_if(.., |it| it.has_problem || board.is_retired(it.id));
         failed.for_each(|slot| slots.remove(slot.id));
-        let (mut added, mut retried) = (Vec::new(), Vec::new());
+        let mut added = Vec::new();
         for path in paths {
             if let Some(slot) = kept.iter().find(|slot| slot.path == *path) {
                 if self.is_worth_retrying(slot) {
                     slots.remove(slot.id);
-                    retried.push(slots.add(path, Some(slot.thread)));
+                    added.push(slots.add(path, Some(slot.thread)));
                 }
             } else if let Some(nth) = unlisted.iter().position(|it| is_alias(&it.path, path)) {
                 let id = unlisted.swap_remove(nth).id;
@@ -185,7 +202,6 @@ impl ChunkServer {
             tracing::info!(path = ?slot.path, "unmounting a disk that is no longer listed");
             slots.remove(slot.id);
         }
-        join_all(retried).await;
         is_complete
     }
 }

@@ -24,7 +24,7 @@ use crate::{Config, Error, archive, foreign};
 const OPEN_RETRY: Duration = Duration::from_secs(1);
 
 /// Tells a slot from an earlier one at the same path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SlotId(u64);
 
 /// Dropping it unmounts its disk.
@@ -51,6 +51,7 @@ pub(crate) struct Job {
 struct Table {
     slots: Vec<Slot>,
     made: u64,
+    passed_over: Vec<pb::UnmountedDisk>,
 }
 
 pub(crate) struct Slots {
@@ -117,7 +118,13 @@ impl Slots {
     }
 
     pub fn problems(&self) -> Vec<pb::UnmountedDisk> {
-        self.lock().slots.iter().filter_map(|slot| slot.problem.clone()).collect()
+        let table = self.lock();
+        let own = table.slots.iter().filter_map(|slot| slot.problem.as_ref());
+        own.chain(&table.passed_over).cloned().collect()
+    }
+
+    pub fn set_passed_over(&self, paths: Vec<pb::UnmountedDisk>) {
+        self.lock().passed_over = paths;
     }
 
     fn with<T>(&self, id: SlotId, work: impl FnOnce(&mut Slot) -> T) -> Option<T> {
@@ -171,12 +178,19 @@ async fn mount_and_serve(
                 continue;
             }
         };
+        let disk = fs.id();
+        let as_copy = || {
+            let error = Error::Copy(path.clone(), disk);
+            tracing::error!(%error, "a disk is not in use");
+            node.slots.set_problem(id, Some(describe(&path, &error)));
+            error
+        };
+        let Some(inbox) = inbox else { return drop(report(Err(as_copy()))) };
         node.slots.set_problem(id, None);
         report(Ok(()));
-        let (Some(inbox), disk) = (inbox, fs.id()) else { return };
         match admission::run(node, fabric, (fs, archive), inbox, serving).await {
             End::Grown => tracing::info!(?path, %disk, "mounting a disk again, as it has grown"),
-            End::Displaced => return,
+            End::Displaced => return drop(as_copy()),
             End::Removed => {
                 node.board.remove_disk(id);
                 tracing::info!(?path, %disk, "unmounted a disk that was removed from the cluster");

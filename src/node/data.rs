@@ -112,12 +112,13 @@ impl Bound<'_> {
         let reporting = threads[0].spawn(async move || drop(spawn(reporter.report_to(listeners))));
         reporting.await.ok().context(STOPPED)?;
         super::watchdog::start(daemon, &node, uses_rdma)?;
-        let mut chunkserver = daemon.chunkserver.clone();
-        if let Some(config) = &mut chunkserver {
-            config.disks = disks::locate(&daemon.name, &config.disks, &masters).await?;
+        let mut chunkserver = None;
+        if let Some(config) = daemon.chunkserver.clone() {
+            let found = disks::locate(&daemon.name, &config.disks, Vec::new(), &masters).await?;
+            let config = cairn_chunkserver::Config { disks: found.paths, ..config };
+            let server = chunkserver.insert(ChunkServer::new(config, masters.clone(), count));
+            server.set_passed_over(found.passed_over);
         }
-        let chunkserver =
-            chunkserver.map(|config| ChunkServer::new(config, masters.clone(), count));
         let blockserver = daemon
             .blockserver
             .clone()
@@ -167,7 +168,7 @@ impl Bound<'_> {
         }
         try_join_all(starts).await?;
         if let Some(server) = chunkserver {
-            disks.started(server, masters);
+            disks.started(daemon, server, masters);
         }
         if let Some(heartbeat) = heartbeat {
             drop(threads[0].spawn(heartbeat));

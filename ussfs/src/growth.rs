@@ -112,9 +112,9 @@ async fn copy(disk: &Disk, from: u64, to: u64, length_bytes: u64) -> io::Result<
 }
 
 impl Ussfs {
-    /// Ends once the disk has grown so that mounting it again would add room. A disk that shrinks
-    /// under its contents is retired.
-    pub async fn until_grown(&self) {
+    /// Ends once the disk has grown so that mounting it again would add room, with the most bytes
+    /// that this would copy. A disk that shrinks under its contents is retired.
+    pub async fn until_grown(&self) -> u64 {
         let (shared, layout) = (&self.shared, self.shared.layout());
         let mut previous = None;
         loop {
@@ -129,8 +129,10 @@ impl Ussfs {
             if size_bytes < layout.end_bytes() {
                 let before = shared.disk.size_bytes();
                 shared.retire(format!("it has shrunk from {before} to {size_bytes} bytes"));
-            } else if shared.require_working().is_ok() && plan(layout, size_bytes).is_some() {
-                return;
+            } else if let Some(plan) = plan(layout, size_bytes)
+                && shared.require_working().is_ok()
+            {
+                return layout.extents_bytes(plan.displaced.min(layout.extents));
             }
         }
     }

@@ -48,8 +48,10 @@ fn disks_come_and_go_while_another_takes_appends() {
 #[test]
 fn a_misspelt_path_unmounts_nothing_and_what_turns_up_there_is_not_formatted_unasked() {
     let (cluster, server, _) = running();
-    assert!(!set_disks(&cluster, &server, &[PATHS[0], NEW]));
-    assert_eq!(mounted(&cluster), PATHS);
+    for _ in 0..2 {
+        assert!(!set_disks(&cluster, &server, &[PATHS[0], NEW]));
+        assert_eq!(mounted(&cluster), PATHS);
+    }
     assert!(cluster.view(0).unmounted[0].cause.contains("does not exist"));
     let disk = cluster.nodes[0].0.add_disk(NEW, DiskConfig::new(16 << 20));
     cluster.wait_ms(2000);
@@ -66,8 +68,11 @@ fn a_copy_that_is_added_never_displaces_the_disk_that_serves() {
     cluster.wait_ms(1000);
     let copy = cluster.nodes[0].0.add_disk(NEW, DiskConfig::new(16 << 20));
     copy.poke(0, &cluster.disk(0).peek(0, 16 << 20));
-    set_disks(&cluster, &server, &[PATHS[0], PATHS[1], NEW]);
-    assert_eq!(mounted(&cluster), PATHS);
+    for paths in [&[PATHS[0], NEW][..], &[PATHS[0], PATHS[1], NEW]] {
+        set_disks(&cluster, &server, paths);
+        assert_eq!(mounted(&cluster), PATHS);
+        assert!(cluster.view(0).unmounted[0].cause.contains("is a copy"));
+    }
     cluster.append(0, length_bytes, units(length_bytes, 1)).unwrap();
 }
 
@@ -85,4 +90,21 @@ fn a_disk_that_grows_is_never_missing_and_waits_for_the_masters() {
     }
     assert!(cluster.view(0).disks.iter().any(|disk| disk.capacity_bytes > 1000 << 20));
     assert_eq!(cluster.whole_units(0, length_bytes + 8192), 3);
+}
+
+#[test]
+fn the_reply_to_a_heartbeat_from_before_its_mount_does_not_admit_a_disk() {
+    let sim = Sim::new(1);
+    let host = sim.host("a");
+    host.add_disk(NEW, DiskConfig::new(16 << 20));
+    host.block_on(async {
+        let fs = cairn_ussfs::Ussfs::mount(NEW.as_ref(), CLUSTER, <_>::default()).await.unwrap();
+        let board = crate::board::Board::default();
+        board.report(true, 1);
+        let _inbox = board.add_disk(<_>::default(), &fs, NEW.as_ref(), 0);
+        board.dispatch(pb::ChunkOrders::default());
+        assert!(board.report(false, 1).disks[0].awaits_admission);
+        board.dispatch(pb::ChunkOrders::default());
+        assert!(!board.awaits_admission(fs.id()));
+    });
 }

@@ -1,7 +1,7 @@
 //! Opening a disk, learning its geometry, and discarding ranges of it.
 
 use std::fs::{self, File, Metadata, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -60,9 +60,9 @@ pub(super) fn open(path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
     Ok((Arc::new(file), geometry))
 }
 
-/// Every transfer gives its own offset, so the seek disturbs none.
-pub(super) fn size(mut disk: &File) -> io::Result<u64> {
-    disk.seek(SeekFrom::End(0))
+/// A seek to a device's end would wait for a lock that a discard holds.
+pub(super) fn size(disk: &File) -> io::Result<u64> {
+    if is_device(disk) { ioctl::size(disk) } else { Ok(disk.metadata()?.len()) }
 }
 
 pub(super) fn is_device(disk: &File) -> bool {
@@ -103,6 +103,14 @@ mod ioctl {
 
     /// From `linux/fs.h`.
     const BLKDISCARD: libc::Ioctl = libc::_IO(0x12, 119);
+    const BLKGETSIZE64: libc::Ioctl = libc::_IOR::<usize>(0x12, 114);
+
+    pub(super) fn size(device: &File) -> io::Result<u64> {
+        let mut bytes = 0u64;
+        // SAFETY: the request stores one 64-bit integer through the pointer.
+        let status = unsafe { libc::ioctl(device.as_raw_fd(), BLKGETSIZE64, &raw mut bytes) };
+        if status < 0 { Err(io::Error::last_os_error()) } else { Ok(bytes) }
+    }
 
     pub(super) fn discard(device: &File, offset: u64, len: u64) -> io::Result<()> {
         let range = [offset, len];

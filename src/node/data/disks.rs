@@ -2,7 +2,7 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::search::Survey;
+use super::search::{Located, Survey};
 use crate::{
     config::{Config, Daemon},
     node::reload,
@@ -28,11 +28,16 @@ use crate::{
 const RELOAD_LIMIT: Duration = Duration::from_secs(60);
 
 /// The configured disks, with the present names of those that have been renamed.
-pub async fn locate(node: &str, configured: &[PathBuf], masters: &Masters) -> Result<Vec<PathBuf>> {
+pub async fn locate(
+    node: &str,
+    configured: &[PathBuf],
+    mounted: Vec<PathBuf>,
+    masters: &Masters,
+) -> Result<Located> {
     let (cluster, paths) = (masters.cluster(), configured.to_vec());
     let survey = spawn_blocking(move || Survey::new(cluster, paths)).await?;
     if !survey.has_doubts() {
-        return Ok(configured.to_vec());
+        return Ok(Located { paths: configured.to_vec(), ..Located::default() });
     }
     let nodes = loop {
         match masters.call(pb::GetStatus {}).await {
@@ -41,31 +46,52 @@ pub async fn locate(node: &str, configured: &[PathBuf], masters: &Masters) -> Re
         }
     };
     let known = nodes.into_iter().find(|it| it.name == node).unwrap_or_default().disks;
-    Ok(spawn_blocking(move || survey.search(&known)).await?)
+    Ok(spawn_blocking(move || survey.search(&known, &mounted)).await?)
+}
+
+struct Started {
+    server: ChunkServer,
+    masters: Masters,
+    /// As the file had them at the last reload.
+    configured: Mutex<Vec<PathBuf>>,
 }
 
 /// The ChunkServer, once it has started.
 #[derive(Clone, Default)]
-pub struct Disks(Arc<OnceLock<(ChunkServer, Masters)>>);
+pub struct Disks(Arc<OnceLock<Started>>);
 
 impl Disks {
-    pub fn started(&self, server: ChunkServer, masters: Masters) {
-        self.0.get_or_init(|| (server, masters));
+    pub fn started(&self, daemon: &Daemon, server: ChunkServer, masters: Masters) {
+        self.0.get_or_init(|| Started {
+            server,
+            masters,
+            configured: daemon.disks().to_vec().into(),
+        });
     }
 
     /// Carries out a reload in this process if the disks are all that it would change, and returns
     /// whether it has.
     pub async fn reload(&self, daemon: &Daemon) -> bool {
-        let Some((server, masters)) = self.0.get() else { return false };
+        let Some(Started { server, masters, configured: last }) = self.0.get() else {
+            return false;
+        };
         let Some(configured) = listed_now(daemon) else { return false };
         let change = async {
-            let paths = locate(&daemon.name, &configured, masters).await?;
-            if server.has_disks(&paths) {
+            let Located { paths, passed_over } =
+                locate(&daemon.name, &configured, server.mounted(), masters).await?;
+            server.set_passed_over(passed_over);
+            let last = last
+                .lock()
+                .map(|mut last| std::mem::replace(&mut *last, configured.clone()))
+                .unwrap_or_default();
+            if last == configured && server.has_disks(&paths) {
                 return Ok(false);
             }
             match server.set_disks(&paths).await {
                 true => tracing::info!("reloaded the disks"),
-                false => reload::note_failure("a new disk failed, so the old ones stay in use"),
+                false => reload::note_failure(
+                    "a listed disk has failed, so the unlisted ones stay in use",
+                ),
             }
             anyhow::Ok(true)
         };

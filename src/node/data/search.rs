@@ -12,9 +12,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cairn_protocol::{ClusterId, DiskId, pb};
-use cairn_reactor::disk::NvmeName;
-use cairn_ussfs::{IDENTITY_BYTES, Identity};
+use cairn_protocol::{ChunkId, ClusterId, DiskId, pb};
+use cairn_reactor::{disk::NvmeName, try_block_on};
+use cairn_ussfs::{IDENTITY_BYTES, Identity, Unmounted};
 use rustix::fs::{major, minor};
 
 /// A device that has not answered by then is passed over.
@@ -39,6 +39,24 @@ enum Found {
 pub struct Survey {
     cluster: ClusterId,
     paths: Vec<(PathBuf, Found)>,
+}
+
+/// The paths to mount, and the configured ones in whose stead some of them are.
+#[derive(Default)]
+pub struct Located {
+    pub paths: Vec<PathBuf>,
+    pub passed_over: Vec<pb::UnmountedDisk>,
+}
+
+/// Whether a place has the disk as the masters know it, and no snapshot or backup of it. A mount
+/// would write to it before they could tell.
+fn is_current(path: &Path, disk: &pb::DiskStatus) -> bool {
+    let read = async {
+        let contents = Unmounted::open(path).ok()?.read().await.ok()??;
+        let newest = contents.fs().chunk_before(ChunkId::NONE).unwrap_or_default();
+        Some(contents.revision() >= disk.revision && newest.0 >= disk.newest_chunk)
+    };
+    try_block_on(read).is_ok_and(|verdict| verdict == Some(true))
 }
 
 fn is_device(path: &Path) -> bool {
@@ -95,7 +113,9 @@ impl Survey {
             Some(Identity::Zeros | Identity::Unreadable) => Found::Undecided,
             Some(_) => Found::Wrong,
             None if !matches!(NvmeName::of(path), Ok(None)) => Found::Undecided,
-            None => Found::Wrong,
+            // One that cannot be read may be ours and failing, with a backup of it nearby.
+            None if path.try_exists().is_ok_and(|exists| !exists) => Found::Wrong,
+            None => Found::Undecided,
         };
         Self { cluster, paths: paths.iter().map(|path| (path.clone(), judge(path))).collect() }
     }
@@ -112,25 +132,30 @@ impl Survey {
         self.doubtful().next().is_some()
     }
 
-    /// The paths to use, given the disks that the masters list for this node.
-    pub fn search(self, known: &[pb::DiskStatus]) -> Vec<PathBuf> {
+    /// `known` are the disks that the masters list for this node, and `mounted` those that it holds.
+    pub fn search(self, known: &[pb::DiskStatus], mounted: &[PathBuf]) -> Located {
         let is_listed = |id| self.paths.iter().any(|(_, found)| *found == Found::Own(DiskId(id)));
         let sought: Vec<_> = known.iter().filter(|disk| !is_listed(disk.id)).collect();
         let mut seen: BTreeSet<_> = self.paths.iter().map(|(path, _)| inode(path)).collect();
         let near: BTreeSet<_> =
             self.doubtful().filter(|_| !sought.is_empty()).flat_map(|it| neighbours(it)).collect();
-        let near = near.into_iter().filter(|path| seen.insert(inode(path))).take(CANDIDATES_MAX);
+        // A disk that is mounted keeps the name by which it was.
+        let held = mounted.iter().filter(|it| near.iter().any(|other| inode(other) == inode(it)));
+        let near =
+            held.chain(&near).filter(|path| seen.insert(inode(path))).take(CANDIDATES_MAX).cloned();
         let mut places: BTreeMap<u64, Vec<PathBuf>> = BTreeMap::new();
         for (path, identity) in identify(near) {
             if let Identity::Ussfs { cluster, disk } = identity
                 && cluster == self.cluster
+                && let Some(known) = sought.iter().find(|known| known.id == disk.0)
+                && (mounted.contains(&path) || is_current(&path, known))
             {
                 places.entry(disk.0).or_default().push(path);
             }
         }
-        // One of them may be an old copy, and only the operator knows which.
+        // Only the operator knows which of two equal copies is to be written.
         let only_place = |(id, mut paths): (u64, Vec<PathBuf>)| {
-            if paths.len() > 1 && sought.iter().any(|disk| disk.id == id) {
+            if paths.len() > 1 {
                 tracing::warn!(disk = %DiskId(id), ?paths, "found several copies of a disk; list one");
             }
             paths.pop().filter(|_| paths.is_empty()).map(|path| (id, path))
@@ -145,31 +170,38 @@ fn assign(
     mut paths: Vec<(PathBuf, Found)>,
     sought: &[&pb::DiskStatus],
     mut places: BTreeMap<u64, PathBuf>,
-) -> Vec<PathBuf> {
+) -> Located {
+    let mut passed_over = Vec::new();
     let was_at = |disk: &pb::DiskStatus, path: &Path| disk.path == path.to_string_lossy();
     let mut substitute = |(path, found): &mut (PathBuf, Found), disk: &pb::DiskStatus| {
         let Some(place) = places.remove(&disk.id) else { return false };
-        tracing::warn!(
-            disk = %DiskId(disk.id), listed = ?path, found = ?place,
-            "a disk has another name now; list it by one that stays, as in /dev/disk/by-id"
+        let cause = format!(
+            "{path:?} holds no disk of this node and was left untouched, and disk {} serves from \
+             {place:?} in its stead; list that disk by its name in /dev/disk/by-id, and \
+             reload the node",
+            DiskId(disk.id)
         );
+        tracing::warn!("{cause}");
+        let listed = path.to_string_lossy().into_owned();
+        passed_over.push(pb::UnmountedDisk { path: listed, cause, ..Default::default() });
         (*path, *found) = (place, Found::Own(DiskId(disk.id)));
         true
     };
-    // A blank device may be meant to replace a disk, unless that had the same name.
-    for entry in paths.iter_mut().filter(|it| matches!(it.1, Found::Wrong | Found::BlankDevice)) {
+    let is_doubtful = |it: &&mut (_, Found)| matches!(it.1, Found::Wrong | Found::BlankDevice);
+    for entry in paths.iter_mut().filter(is_doubtful) {
         let path = entry.0.clone();
         let mut previous = sought.iter().filter(|disk| was_at(disk, &path));
         previous.any(|disk| disk.state != "retired" && substitute(entry, disk));
     }
-    // A path whose own disk is gone must not keep one that the operator has taken off the list.
-    for entry in paths.iter_mut().filter(|it| it.1 == Found::Wrong) {
-        if !sought.iter().any(|disk| was_at(disk, &entry.0)) {
+    // A blank device is not formatted while a disk with data is off the list. But a path whose own
+    // disk is gone must not keep one that the operator has taken off it.
+    for entry in paths.iter_mut().filter(is_doubtful) {
+        if entry.1 == Found::BlankDevice || !sought.iter().any(|disk| was_at(disk, &entry.0)) {
             let is_wanted = |it: &&&pb::DiskStatus| it.state != "retired" && it.replicas > 0;
             sought.iter().filter(is_wanted).any(|disk| substitute(entry, disk));
         }
     }
-    paths.into_iter().map(|(path, _)| path).collect()
+    Located { paths: paths.into_iter().map(|(path, _)| path).collect(), passed_over }
 }
 
 #[cfg(test)]
@@ -191,8 +223,9 @@ mod tests {
             (BlankDevice, vec![disk(1, "b", "down", 9)], "z"),
             // The names have changed a second time, or three have gone round.
             (Wrong, vec![disk(1, "y", "down", 9)], "z"),
+            (BlankDevice, vec![disk(1, "z", "up", 9)], "z"),
             // The operator is replacing it, or taking it out.
-            (BlankDevice, vec![disk(1, "z", "up", 9)], "b"),
+            (BlankDevice, vec![disk(1, "z", "up", 0)], "b"),
             (BlankDevice, vec![disk(1, "b", "retired", 9)], "b"),
             (Wrong, vec![disk(1, "z", "up", 0)], "b"),
             (Wrong, vec![disk(1, "z", "up", 9), disk(2, "b", "missing", 9)], "b"),
@@ -202,7 +235,8 @@ mod tests {
             let paths = vec![("a".into(), Own(DiskId(3))), ("b".into(), at_b)];
             let places = BTreeMap::from([(1, "z".into())]);
             let found = assign(paths, &sought.iter().collect::<Vec<_>>(), places);
-            assert_eq!(found, ["a", used].map(PathBuf::from), "{at_b:?} with {sought:?}");
+            assert_eq!(found.passed_over.len(), usize::from(used == "z"));
+            assert_eq!(found.paths, ["a", used].map(PathBuf::from), "{at_b:?} with {sought:?}");
         }
     }
 }

@@ -115,21 +115,26 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
     let mut model = Model::filled(&cluster, "vm", 2 * MIB);
     let id = listed(&cluster, "/sdb")["id"].clone();
 
-    for name in ["sda", "sdc"] {
+    let blank = cluster.new_disk("blank.img");
+    let stranger = LoopDevice::over(&blank.0, 512);
+    for (name, other) in [("sda", &system), ("sdc", &stranger)] {
         cluster.kill("raw");
         fs::remove_file(cluster.path("sda")).ok();
-        name_device(&cluster, "sdb", &system);
+        name_device(&cluster, "sdb", other);
         name_device(&cluster, name, &data);
         cluster.restart("raw");
         await_disk(&cluster, &format!("/{name}"), "up");
         assert_eq!(listed(&cluster, &format!("/{name}"))["id"], id);
     }
+    await_problem(&cluster, "in its stead");
     // Changing to a name that stays does not interrupt it.
     symlink("sdc", cluster.path("by-id")).unwrap();
     let mounts = cluster.log("raw").matches("mounted").count();
     reload_with(&cluster, "raw", &["by-id"]);
     await_disk(&cluster, "/by-id", "up");
     assert_eq!(cluster.log("raw").matches("mounted").count(), mounts);
+    assert!(!problems(&cluster).contains("in its stead"));
+    assert!(blank.read(0, MIB).iter().all(|&byte| byte == 0));
     cluster.await_whole();
     let mut nbd = cluster.connect("vm");
     cluster.kill_all(&cluster.names("chunkserver"));
@@ -138,6 +143,7 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
     cluster.kill("raw");
     cluster.configure("raw", "chunkserver", "disks", vec!["sdb"]);
     fs::remove_file(cluster.path("sdc")).unwrap();
+    name_device(&cluster, "sdb", &system);
     cluster.restart("raw");
     await_problem(&cluster, "ext4 file system");
     let refusal = cluster.try_cli("disk format sdb").stderr;
@@ -145,6 +151,19 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
     assert!(said.iter().all(|it| it.contains("by-id") && !it.contains("format --force")));
     assert!(!said[2].contains("--force"), "{}", said[2]);
     assert!(fs::read(cluster.path("system.img")).unwrap() == before);
+}
+
+#[test]
+fn a_backup_beside_a_disk_that_was_overwritten_is_left_alone() {
+    let (mut cluster, _, _) = super::with_old_copy();
+    cluster.tool("mv old.img chunkserver-1/backup");
+    let backup = cluster.path("chunkserver-1/backup");
+    let modified = || backup.metadata().unwrap().modified().unwrap();
+    let before = modified();
+    cluster.tool("mkfs.ext4 -qF chunkserver-1/disk0");
+    cluster.restart("chunkserver-1");
+    await_problem(&cluster, "ext4 file system");
+    assert_eq!(modified(), before);
 }
 
 #[test]

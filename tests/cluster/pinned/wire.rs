@@ -96,6 +96,7 @@ fn requests_to_a_chunkserver() {
         ("collection", Class::Collection),
         ("repair", Class::Repair),
         ("scrub", Class::Scrub),
+        ("last-copy", Class::LastCopy),
     ] {
         item(&format!("wire.v1.priority.{name}"), Priority::from(class));
         assert_eq!(Priority::from(class).class(), class, "{ADVICE}");

@@ -83,7 +83,7 @@ pub struct Admission {
 }
 
 impl View<'_> {
-    fn revision_of(&self, disk: &stored::Disk) -> u64 {
+    pub(super) fn revision_of(&self, disk: &stored::Disk) -> u64 {
         disk.revision.max(self.soft.disk_copies.heard.get(&disk.id).copied().unwrap_or(0))
     }
 
@@ -100,17 +100,19 @@ impl View<'_> {
         self.state.process(name, Role::Chunkserver).is_some_and(|it| it.address == *address)
     }
 
+    /// The newest chunk that a disk must have, or 0. Those from before the masters were restored do
+    /// not count, since they may have been deleted since.
+    pub(super) fn newest_chunk_of(&self, disk: DiskId) -> u64 {
+        let newest = self.state.chunks.newest_stored(disk).map_or(0, |chunk| chunk.0);
+        if newest >= self.state.identifier(1) && !self.state.is_restoring() { newest } else { 0 }
+    }
+
     /// The chunks tell too, which is all there is to go by at level 1. They do not while more are
-    /// being made on the disk, nor do those from before the masters were restored, which may have
-    /// been deleted since.
+    /// being made on the disk.
     fn is_stale(&self, report: &pb::DiskReport, known: &stored::Disk) -> bool {
-        let newest = || self.state.chunks.newest_stored(DiskId(known.id));
         report.revision < self.revision_of(known)
             || report.awaits_admission
-                && !self.state.is_restoring()
-                && newest().is_some_and(|newest| {
-                    newest.0 >= self.state.identifier(1) && report.newest_chunk < newest.0
-                })
+                && report.newest_chunk < self.newest_chunk_of(DiskId(known.id))
     }
 
     fn judge_copy(

@@ -145,6 +145,8 @@ impl View<'_> {
             used_bytes: self.soft.monitor.used_bytes(id).unwrap_or(disk.sealed_bytes),
             replicas: replicas as u64,
             failure: failure.clone(),
+            revision: self.revision_of(&disk.record),
+            newest_chunk: self.newest_chunk_of(id),
         })
     }
 
