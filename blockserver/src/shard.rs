@@ -94,7 +94,7 @@ pub fn start(BlockServer { config, masters, board }: BlockServer, fabric: Fabric
         next_trim: Cell::new(now()),
         replays: Semaphore::new(8),
         refreshes: Semaphore::new(8),
-        calls: Semaphore::new(128),
+        calls: Semaphore::new(32),
         collections: Semaphore::new(2),
         opens: Semaphore::new(16),
         segments: RefCell::default(),

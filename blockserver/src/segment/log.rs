@@ -9,6 +9,11 @@ use cairn_reactor::{Buf, Instant, now, sync::oneshot};
 use super::layout::Chunk;
 use crate::records::{RECORDS_MAX, Record};
 
+/// A freeze holds a user's change back for this long at most, even if its coordinator has died.
+pub const FREEZE_MAX: Duration = Duration::from_secs(1);
+/// The same for collection's moves, which can wait for a cut of thousands of segments.
+const OWN_HOLD_MAX: Duration = Duration::from_secs(20);
+
 /// A block's bytes, and their checksum.
 #[derive(Clone)]
 pub struct Block {
@@ -97,9 +102,9 @@ pub struct Log {
     /// Whoever needs the appends in flight to end, with no new ones begun, holds a clone.
     pub pauses: Rc<()>,
     pub frozen_for: Option<SnapshotId>,
-    /// When that freeze began, and when it first held something back.
+    /// When that freeze began, and when it must end for the sake of what it holds back.
     pub frozen_at: Instant,
-    pub held_since: Option<Instant>,
+    pub thaw_by: Option<Instant>,
     pub last_cut: SnapshotId,
     /// Whether to keep a chunk ready even with nothing to write.
     pub expects_writes: bool,
@@ -129,7 +134,7 @@ impl Log {
             pauses: Rc::default(),
             frozen_for: None,
             frozen_at: now(),
-            held_since: None,
+            thaw_by: None,
             last_cut: SnapshotId::NONE,
             expects_writes: false,
             wants_spare: false,
@@ -156,7 +161,8 @@ impl Log {
     pub fn push(&mut self, content: Content, attachment: Epoch) {
         let held = self.frozen_for.is_some();
         if held {
-            self.held_since.get_or_insert_with(now);
+            let due = now() + if attachment == Epoch::NONE { OWN_HOLD_MAX } else { FREEZE_MAX };
+            self.thaw_by = Some(self.thaw_by.map_or(due, |earlier| earlier.min(due)));
         }
         self.entries.push_back(Entry { content, attachment, held, waiters: Vec::new() });
     }
@@ -198,7 +204,7 @@ impl Log {
     }
 
     pub fn thaw(&mut self) {
-        (self.frozen_for, self.held_since) = (None, None);
+        (self.frozen_for, self.thaw_by) = (None, None);
         self.entries.iter_mut().for_each(|entry| entry.held = false);
     }
 

@@ -14,11 +14,12 @@ use cairn_protocol::{
 };
 use cairn_reactor::{Buf, BufList, now, sleep, sleep_until, spawn, sync::oneshot, timeout};
 
-use super::{Closed, Segment, log::Waiter};
+use super::{
+    Closed, Segment,
+    log::{FREEZE_MAX, Waiter},
+};
 use crate::{lanes::Outcome, records::Record};
 
-/// A write is held back for this long at most, even if the coordinator has died.
-const FREEZE_MAX: Duration = Duration::from_secs(1);
 /// A full cluster has no spare to give, and a snapshot goes ahead without one.
 const SPARE_WAIT_MAX: Duration = Duration::from_millis(500);
 
@@ -72,8 +73,8 @@ impl Segment {
             if log.frozen_for != Some(snapshot) || !segment.layout.borrow().keeps(snapshot) {
                 break now();
             }
-            if let Some(since) = log.held_since {
-                break since + FREEZE_MAX;
+            if let Some(due) = log.thaw_by.filter(|&due| due <= now() + FREEZE_MAX) {
+                break due;
             }
         };
         sleep_until(deadline).await;

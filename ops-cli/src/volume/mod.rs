@@ -164,7 +164,8 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
     let (volume, text) = match command {
         VolumeCommand::List => {
             let volumes = cluster.call(pb::ListVolumes {})?.volumes;
-            return console.report_list(volumes.iter().map(to_json), report::to_table(&volumes));
+            return console
+                .report_list(volumes.iter().map(report::to_list_item), report::to_table(&volumes));
         }
         VolumeCommand::Delete { name, yes } => return delete(name, yes, cluster, console),
         VolumeCommand::Import(import) => return import::run(import, cluster, console),

@@ -9,7 +9,7 @@ use crate::render::{fields, size, table, time};
 use crate::snapshot;
 use crate::transfer::STAGING_MARK;
 
-/// A volume with more segments lists only the written ones. This is 16 TiB by default.
+/// In a list, a volume with more segments has only the written ones. This is 16 TiB by default.
 const UNWRITTEN_LISTED_MAX: u32 = 512;
 
 fn segment_count(volume: &pb::VolumeInfo) -> u32 {
@@ -17,8 +17,8 @@ fn segment_count(volume: &pb::VolumeInfo) -> u32 {
 }
 
 /// Segments' owners, by index. One that was never written has none.
-fn owners(volume: &pb::VolumeInfo) -> BTreeMap<u32, Option<&str>> {
-    let listed = Some(segment_count(volume)).filter(|&count| count <= UNWRITTEN_LISTED_MAX);
+fn owners(volume: &pb::VolumeInfo, unwritten_max: u32) -> BTreeMap<u32, Option<&str>> {
+    let listed = Some(segment_count(volume)).filter(|&count| count <= unwritten_max);
     let unwritten = (0..listed.unwrap_or(0)).map(|index| (index, None));
     let mut owners: BTreeMap<_, _> = unwritten.collect();
     owners.extend(volume.segments.iter().map(|route| (route.index, non_empty(&route.node))));
@@ -84,9 +84,17 @@ pub(super) fn limits(volume: &pb::VolumeInfo) -> String {
 }
 
 pub(crate) fn to_json(volume: &pb::VolumeInfo) -> Value {
+    describe(volume, u32::MAX)
+}
+
+pub(super) fn to_list_item(volume: &pb::VolumeInfo) -> Value {
+    describe(volume, UNWRITTEN_LISTED_MAX)
+}
+
+fn describe(volume: &pb::VolumeInfo, unwritten_max: u32) -> Value {
     let limits = volume.limits.unwrap_or_default();
     let limit = |rate: u64| (rate > 0).then_some(rate);
-    let segments = owners(volume).into_iter();
+    let segments = owners(volume, unwritten_max).into_iter();
     let segments = segments.map(|(index, owner)| json!({ "index": index, "blockserver": owner }));
     let snapshots = volume.snapshots.iter().map(|snapshot| snapshot::to_json(volume, snapshot));
     json!({
@@ -171,7 +179,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn unwritten_segments_are_listed_unless_the_volume_is_huge() {
+    fn only_a_list_leaves_out_unwritten_segments_and_only_of_huge_volumes() {
         let volume = pb::VolumeInfo {
             name: "vm".into(),
             size_bytes: 6 << 20,
@@ -196,7 +204,9 @@ mod tests {
         assert!(text.contains("over 4 segments"), "{text}");
 
         for (size_bytes, count, listed) in [(16 << 40, 512, 512), (1 << 50, 32_768, 1)] {
-            let json = to_json(&pb::VolumeInfo { size_bytes, ..volume.clone() });
+            let volume = pb::VolumeInfo { size_bytes, ..volume.clone() };
+            assert_eq!(to_json(&volume)["segments"].as_array().unwrap().len(), count);
+            let json = to_list_item(&volume);
             assert_eq!(json["segment_count"], count);
             assert_eq!(json["segments"].as_array().unwrap().len(), listed);
         }
