@@ -403,9 +403,9 @@ def run_scenarios(flags: argparse.ArgumentParser, scenarios: dict[str, Scenario]
             for figure in scenarios[name](args):
                 table[name][figure.name] = figure.value
                 good &= not figure.missed()
-                print(f"{name:20}{figure}", file=sys.stderr if args.json else None, flush=True)
+                print(f"{name:24}{figure}", file=sys.stderr if args.json else None, flush=True)
         except (BenchError, OSError) as error:
-            say(f"{name:20}FAILED: {error}")
+            say(f"{name:24}FAILED: {error}")
             good = False
     if args.json:
         print(json.dumps(table))

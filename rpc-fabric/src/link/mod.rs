@@ -192,7 +192,7 @@ impl Link {
         }
     }
 
-    /// Connects whenever calls are queued. Returns once the link has fallen out of use.
+    /// Connects whenever calls are queued, or a failure is in doubt. Returns once the link has fallen out of use.
     async fn run(self: Rc<Self>) {
         let _watch = spawn(self.clone().watch()).abort_on_drop();
         let is_remote = !self.node.is_local(self.peer);
@@ -200,7 +200,8 @@ impl Link {
         let mut last_complaint = String::new();
         loop {
             let wanted = self.has_work.until(|| self.calls.borrow().has_queued());
-            if timeout(UNUSED_MAX, wanted).await.is_err() {
+            let redial = self.redial_after();
+            if timeout(redial.unwrap_or(UNUSED_MAX), wanted).await.is_err() && redial.is_none() {
                 return;
             }
             let next_attempt = now() + self.node.config().reconnect_interval;

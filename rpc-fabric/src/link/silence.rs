@@ -51,6 +51,12 @@ impl Link {
         self.failed_dials().is_some_and(|failed| failed.span >= limit)
     }
 
+    /// After a refusal the link goes on trying until it connects or is blocked, so that the verdict
+    /// does not depend on how soon its callers try again.
+    pub(super) fn redial_after(&self) -> Option<Duration> {
+        (self.failed_dials().is_some() && !self.is_blocked()).then_some(REDIAL_INTERVAL / 2)
+    }
+
     fn note_failed_dial(&self) {
         let extended = |it: FailedDials| it.span + it.latest.elapsed().min(REDIAL_INTERVAL);
         let span = self.failed_dials().map_or(Duration::ZERO, extended);

@@ -104,7 +104,7 @@ fn a_peer_whose_packets_vanish_is_found_cut_off_whatever_the_connect_timeout() {
                 ping(&fabric, to).await.unwrap_err();
             }
             assert!(start.elapsed() >= SECOND.max(connect_timeout / 2));
-            sleep(connect_timeout + SECOND * 4).await;
+            sleep(connect_timeout * 2 + SECOND * 4).await;
             assert!(!fabric.is_cut_off(to));
         });
     }
@@ -139,6 +139,22 @@ fn a_frozen_peer_is_silent_and_only_a_partition_cuts_it_off() {
         sim.heal(&own, &host);
         ping(&fabric, to).await.unwrap();
         assert!(start.elapsed() < SECOND / 2 && !fabric.is_cut_off(to));
+    });
+}
+
+#[test]
+fn one_call_is_enough_to_find_that_a_peer_keeps_refusing() {
+    let sim = Sim::new(1);
+    let (host, own) = (sim.host("server"), sim.host("supervisor"));
+    let (server, _process) = Server::simulated(&host, Config::default());
+    sim.block_on(async {
+        let (fabric, to) = (plain_client(), server.thread(0));
+        sim.reject(&own, &host);
+        assert_eq!(ping(&fabric, to).await.unwrap_err(), CallError::Unreachable);
+        sleep(SECOND * 8 / 10).await;
+        assert!(!fabric.is_cut_off(to));
+        sleep(SECOND * 4 / 10).await;
+        assert!(fabric.is_cut_off(to));
     });
 }
 
