@@ -11,6 +11,9 @@ use std::{
 use cairn_protocol::{Endpoint, Epoch, pb};
 use cairn_reactor::{Instant, now};
 
+/// The masters are in touch while their answers are less than this far apart.
+const PROMPT: Duration = Duration::from_secs(1);
+
 /// Locks state that is valid after every single assignment, so that a panic cannot spoil it.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -33,8 +36,15 @@ struct State {
     assigned: Epoch,
     locating: bool,
     located: Option<Instant>,
-    /// Since when the masters have answered every search promptly.
-    answered_since: Option<Instant>,
+    /// The first and the latest of an unbroken series of searches that were answered promptly.
+    answered: Option<(Instant, Instant)>,
+}
+
+impl State {
+    /// A series says nothing of the present once searches have paused.
+    fn answered_since(&self) -> Option<Instant> {
+        self.answered.filter(|(_, latest)| latest.elapsed() < PROMPT).map(|(first, _)| first)
+    }
 }
 
 impl Route {
@@ -79,7 +89,7 @@ impl Route {
 
     /// For how long the masters have answered every search promptly.
     pub fn in_touch_for(&self) -> Duration {
-        lock(&self.state).answered_since.map_or(Duration::ZERO, |since| since.elapsed())
+        lock(&self.state).answered_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// The right to ask the masters, unless somebody is asking or began to within `interval`.
@@ -98,10 +108,9 @@ pub(crate) struct Locating(Arc<Route>);
 
 impl Locating {
     pub fn finish(self, answered: bool) {
-        const PROMPT: Duration = Duration::from_secs(1);
         let mut state = lock(&self.0.state);
         let is_prompt = answered && state.located.is_some_and(|at| at.elapsed() < PROMPT);
-        state.answered_since = is_prompt.then(|| state.answered_since.unwrap_or_else(now));
+        state.answered = is_prompt.then(|| (state.answered_since().unwrap_or_else(now), now()));
     }
 }
 
@@ -114,6 +123,23 @@ impl Drop for Locating {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_old_answer_does_not_show_that_the_masters_are_in_touch() {
+        cairn_reactor::sim::Sim::new(1).block_on(async {
+            let route = Arc::new(Route::default());
+            let search = || route.begin_locating(Duration::ZERO).unwrap().finish(true);
+            for _ in 0..4 {
+                search();
+                cairn_reactor::sleep(PROMPT / 2).await;
+            }
+            assert!(route.in_touch_for() >= PROMPT * 2);
+            cairn_reactor::sleep(PROMPT).await;
+            assert_eq!(route.in_touch_for(), Duration::ZERO);
+            search();
+            assert!(route.in_touch_for() < PROMPT / 10);
+        });
+    }
 
     #[test]
     fn routes_and_epochs_only_rise() {
