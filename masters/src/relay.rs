@@ -18,6 +18,8 @@ use crate::{
     reception::Caller,
 };
 
+/// Marks a call that comes through a tunnel.
+pub const HEADER: &str = "cairn-relayed";
 const PIECE_BYTES: usize = 16 << 10;
 /// Tunnels: of all nodes and admins; of any one other credential; and of all those others.
 const TUNNELS_MAX: usize = 4096;

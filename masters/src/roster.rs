@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use cairn_metadata::State;
 use cairn_protocol::pb::{self, request::Body};
 
 use crate::{
@@ -27,6 +28,16 @@ pub fn locate_metrics(request: &mut pb::Request, caller: IpAddr) {
     {
         let host = node.address.parse().map_or(caller.to_canonical(), |at: SocketAddr| at.ip());
         node.metrics = SocketAddr::new(host, port).to_string();
+    }
+}
+
+/// For a call through a follower, whose connection does not show the caller's host.
+pub fn keep_metrics(request: &mut pb::Request, state: &State) {
+    if let Some(Body::ClientHeartbeat(pb::ClientHeartbeat { node: Some(node), .. })) =
+        &mut request.body
+        && port_of_any(&node.metrics).is_some()
+    {
+        state.gateway_metrics(&node.name).clone_into(&mut node.metrics);
     }
 }
 

@@ -232,7 +232,12 @@ pub fn unavailable(error: impl ToString) -> Status {
 impl Masters for Api {
     async fn call(&self, request: Request<pb::Request>) -> Result<Response<pb::Reply>, Status> {
         let caller = request.extensions().get::<Caller>().expect("every connection has one");
-        let reply = self.0.receive(caller.clone(), request.into_inner()).await;
+        let (caller, is_relayed) = (caller.clone(), request.metadata().contains_key(relay::HEADER));
+        let mut request = request.into_inner();
+        if is_relayed {
+            roster::keep_metrics(&mut request, &self.0.state.read());
+        }
+        let reply = self.0.receive(caller, request).await;
         let refuse = |failure| pb::reply::Body::Failure(failure).into();
         Ok(Response::new(reply.unwrap_or_else(refuse)))
     }

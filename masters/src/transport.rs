@@ -29,6 +29,7 @@ use crate::{
     check_address,
     peers::lock,
     proto::Standing,
+    relay,
 };
 
 /// How long a call looks for a leader: time for an election, and to spare.
@@ -192,6 +193,10 @@ impl Finder {
             .max_decoding_message_size(MESSAGE_MAX_BYTES);
         // This one is slow by design, and the node's heartbeats watch the master for it.
         let is_held = matches!(request.body, Some(pb::request::Body::SyncArchive(_)));
+        let mut request = tonic::Request::new(request);
+        if split_relayed(address).is_some() {
+            request.metadata_mut().insert(relay::HEADER, 1u16.into());
+        }
         let silence = async {
             loop {
                 sleep(SLOW_CALL).await;

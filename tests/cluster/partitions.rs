@@ -176,7 +176,16 @@ fn a_host_that_is_cut_off_from_the_leader_alone_calls_it_through_a_follower() {
         return;
     }
     let network = Network::new();
-    let cluster = start(&network);
+    let mut cluster = start(&network);
+    // The masters take the host of these metrics from the gateway's connection.
+    let mut config = cluster.config("host0");
+    config.insert("metrics".to_owned(), "0.0.0.0:9100".into());
+    cluster.kill("host0");
+    std::fs::write(cluster.path("host0.toml"), config.to_string()).unwrap();
+    cluster.restart("host0");
+    let metrics = format!("{}:9100", address(0));
+    let is_located = || cluster.node("host0").to_string().contains(&metrics);
+    eventually("its metrics are located", is_located);
     let load = Load::on_new_volume(&cluster);
     // The gateway and the commands are on host 0, and host 4 is no master.
     let leader = cluster.leader();
@@ -191,4 +200,5 @@ fn a_host_that_is_cut_off_from_the_leader_alone_calls_it_through_a_follower() {
     eventually("host4 has the segments", || cluster.owner("vm") == "host4");
     load.finish(&cluster);
     assert_eq!(cluster.leader(), leader);
+    assert!(is_located());
 }

@@ -30,6 +30,11 @@ impl State {
         self.nodes.get(node)?.process(role)
     }
 
+    /// Where a gateway was last known to serve its metrics, or else nothing.
+    pub fn gateway_metrics(&self, node: &str) -> &str {
+        self.process(node, Role::Gateway).map_or("", |process| &process.metrics)
+    }
+
     /// The records that a ChunkServer's list of its disks would change.
     pub(crate) fn disk_changes(&self, node: &str, listed: &[stored::Disk]) -> Vec<stored::Disk> {
         let is_replaced = |old: &stored::Disk| {
