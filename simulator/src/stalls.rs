@@ -28,6 +28,9 @@ const STRIPES: u64 = 4;
 /// What is used of each stripe.
 const BLOCKS: u64 = 16;
 const THINK_TIME: Duration = Duration::from_millis(40);
+/// So that pauses meet requests in flight. A probe that is on its way when one begins seems to have
+/// waited that much longer, and one packet in 64 takes up to ten times this.
+const PAUSE_DELAY: Duration = Duration::from_millis(6);
 /// Twice the longest goal, so that a second stall would show.
 const FAULT_SPAN: Duration = Duration::from_secs(6);
 
@@ -221,8 +224,7 @@ impl Rig {
     async fn inject(&self, fault: Fault) {
         let (sim, began) = (&self.operator.world().sim, now());
         let pause = async |processes: Vec<Process>, span_ms| {
-            // So that each pause meets requests in flight.
-            self.between(Party::Gateway, Party::Owner, |a, b| sim.set_delay(a, b, THINK_TIME));
+            self.between(Party::Gateway, Party::Owner, |a, b| sim.set_delay(a, b, PAUSE_DELAY));
             while began.elapsed() < FAULT_SPAN {
                 processes.iter().for_each(Process::pause);
                 sleep(Duration::from_millis(span_ms)).await;
