@@ -51,10 +51,11 @@ impl Control {
         lock(&self.problem).clone()
     }
 
-    /// Ends once the master's thread has responded.
+    /// Ends once Raft's thread and the state's have responded.
     pub async fn ping(&self) {
-        if let Some(runtime) = self.node().map(|node| node.runtime.clone()) {
-            runtime.spawn(async {}).await.ok();
+        if let Some((runtime, state)) = self.node().map(|it| (it.runtime.clone(), it.state.clone()))
+        {
+            runtime.spawn(async move { state.run(|| std::future::ready(())).await }).await.ok();
         }
     }
 

@@ -80,7 +80,7 @@ impl Vitals {
         *lock(&self.threads) = threads.to_vec();
     }
 
-    /// Ends once every reactor and the master's thread have responded.
+    /// Ends once every reactor and the master's threads have responded.
     pub async fn roll_call(&self) {
         let threads = lock(&self.threads).clone();
         // One that has been stopped on purpose answers with an error.
