@@ -137,6 +137,10 @@ impl Master {
 
     async fn serve(self, listener: TcpListener, guard: Guard, control: Control) -> Error {
         let Self { config, store, machine } = self;
+        let forgotten = match store.forgotten() {
+            Ok(forgotten) => forgotten,
+            Err(cause) => return Error::Store { directory: config.directory, cause },
+        };
         let (state, channels) = (machine.state(), Channels::new(guard.clone()));
         let peers = Arc::new(Peers::new(channels, Vouching::new(state.clone())));
         let raft_config = Arc::new(raft_config(&config));
@@ -173,7 +177,7 @@ impl Master {
             control: control.clone(),
             runtime: Handle::current(),
             space: Space::default(),
-            forgotten: Mutex::new(None),
+            forgotten: Mutex::new(forgotten),
             is_resetting: AtomicBool::new(false),
         });
         control.attach(&node);
@@ -256,7 +260,7 @@ pub(crate) struct Node {
     control: Control,
     pub runtime: Handle,
     pub space: Space,
-    /// The last entry that it acknowledged before its directory was set back.
+    /// The last entry that it acknowledged before its directory was set back, as in its store.
     pub forgotten: Mutex<Option<LogId>>,
     /// Its store is about to be set aside, so it promises nothing more.
     pub is_resetting: AtomicBool,
@@ -340,7 +344,8 @@ impl Node {
             members: members.map(|(&id, peer)| self.peers.address(id, peer)).collect(),
             // Once that leader is gone too, a whole list of blank masters may found a group.
             lost_store: lock(&self.mistaken_at)
-                .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < MISTAKE_LIFE),
+                .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < MISTAKE_LIFE)
+                || self.listed.len() == 1 && self.store.is_for_rejoining(),
             release: Some(pb::Release::current()),
             has_had_volumes: self.state.has_had_volumes(),
         }

@@ -75,8 +75,10 @@ struct Contact {
     answered: Option<Instant>,
     failing: bool,
     report: Option<Report>,
-    /// The last entry that it has acknowledged, and the vote under which this master then led.
-    acknowledged: Option<(Vote, LogId)>,
+    /// The vote under which this master last led it. The fields below hold only for that one.
+    vote: Option<Vote>,
+    /// The last entry that it has acknowledged.
+    acknowledged: Option<LogId>,
     /// When the last append that it accepted this master's lead for was sent.
     followed: Option<Instant>,
     /// Why it runs but takes no part, and since when.
@@ -226,19 +228,28 @@ impl Link {
     }
 
     fn expectation(&self, vote: Vote) -> Option<proto::Expectation> {
-        let contacts = lock(&self.peers.contacts);
-        let contact = contacts.get(&self.target)?;
-        let acknowledged = contact.acknowledged.filter(|(then, _)| *then == vote);
-        let acknowledged = acknowledged.map(|(_, entry)| entry.into());
-        Some(proto::Expectation { acknowledged, discard: contact.discard })
+        let mut contacts = lock(&self.peers.contacts);
+        let contact = contacts.entry(self.target).or_default();
+        if contact.vote < Some(vote) {
+            let Contact { answered, failing, report, .. } = std::mem::take(contact);
+            *contact = Contact { answered, failing, report, vote: Some(vote), ..<_>::default() };
+        }
+        let (acknowledged, discard) = (contact.acknowledged.map(Into::into), contact.discard);
+        (contact.vote == Some(vote)).then_some(proto::Expectation { acknowledged, discard })
     }
 
     /// Notes why the master refuses a leader's message, if it does.
-    fn note_absence<T>(&self, result: Result<T, tonic::Status>) -> Result<T, tonic::Status> {
+    fn note_absence<T>(
+        &self,
+        vote: Vote,
+        result: Result<T, tonic::Status>,
+    ) -> Result<T, tonic::Status> {
         let absence = result.as_ref().err().and_then(Absence::of);
         let mut contacts = lock(&self.peers.contacts);
         let contact = contacts.entry(self.target).or_default();
-        if contact.absence.as_ref().map(|(known, _)| known) != absence.as_ref() {
+        if contact.vote == Some(vote)
+            && contact.absence.as_ref().map(|(known, _)| known) != absence.as_ref()
+        {
             // A new reason is logged, and an order that was given for the old one lapses.
             contact.failing &= absence.is_none();
             contact.discard = 0;
@@ -289,13 +300,11 @@ impl RaftNetwork<Types> for Link {
             let reply = self.client()?.append(request).await?.into_inner();
             let mut contacts = lock(&self.peers.contacts);
             let contact = contacts.entry(self.target).or_default();
-            if !matches!(reply.result, Some(Reply::HigherVote(_))) {
+            if contact.vote == Some(vote) && !matches!(reply.result, Some(Reply::HigherVote(_))) {
                 contact.followed = contact.followed.max(Some(sent));
             }
-            if let (Some(Reply::Success(_)), Some(last)) = (&reply.result, last)
-                && contact.acknowledged.is_none_or(|before| before < (vote, last))
-            {
-                contact.acknowledged = Some((vote, last));
+            if contact.vote == Some(vote) && matches!(reply.result, Some(Reply::Success(_))) {
+                contact.acknowledged = contact.acknowledged.max(last);
             }
             contact.report = Some(Report {
                 release: reply.release.unwrap_or_else(pb::Release::first),
@@ -312,7 +321,7 @@ impl RaftNetwork<Types> for Link {
                 Reply::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
             })
         };
-        Ok(self.settle(self.note_absence(call.await))?)
+        Ok(self.settle(self.note_absence(vote, call.await))?)
     }
 
     async fn install_snapshot(
@@ -335,7 +344,7 @@ impl RaftNetwork<Types> for Link {
             let vote = self.client()?.install(request).await?.into_inner().into();
             Ok(InstallSnapshotResponse { vote })
         };
-        Ok(self.settle(self.note_absence(call.await))?)
+        Ok(self.settle(self.note_absence(rpc.vote, call.await))?)
     }
 
     async fn vote(

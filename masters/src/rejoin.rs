@@ -31,7 +31,11 @@ const PROBE_LIMIT: Duration = Duration::from_secs(1);
 
 impl Node {
     /// Refuses a leader's message if this master lacks what it has acknowledged to that leader.
-    pub fn check_acknowledged(&self, vote: Vote, told: Option<Expectation>) -> Result<(), Status> {
+    pub async fn check_acknowledged(
+        &self,
+        vote: Vote,
+        told: Option<Expectation>,
+    ) -> Result<(), Status> {
         let Some(entry) = told.and_then(|it| it.acknowledged).map(LogId::from) else {
             return Ok(());
         };
@@ -46,13 +50,27 @@ impl Node {
         {
             return Ok(());
         }
-        if lock(&self.forgotten).replace(entry).is_none() {
+        if *lock(&self.forgotten) < Some(entry) {
+            *lock(&self.forgotten) = Some(entry);
             tracing::warn!(
                 "this master lacks entries that it has acknowledged, so its directory has been set \
                  back; it takes no part until the leader has heard from enough of the others"
             );
         }
+        if self.store.forgotten().map_err(unavailable)? < Some(entry) {
+            // The write goes on even if the leader gives its call up.
+            self.store.set_forgotten(Some(entry)).await.map_err(unavailable)?;
+        }
         Err(Status::data_loss(format!("the directory of {} has been set back", self.name)))
+    }
+
+    /// Once it has the entries again, it votes like any other.
+    async fn check_refilled(&self) {
+        let forgotten = *lock(&self.forgotten);
+        if forgotten.is_some() && self.last_entry().is_ok_and(|last| last >= forgotten) {
+            *lock(&self.forgotten) = None;
+            self.store.set_forgotten(None).await.ok();
+        }
     }
 
     /// Sets the store aside if a leader of its own group names it.
@@ -110,6 +128,7 @@ pub async fn take_members_back(node: &Node) -> Infallible {
     let mut logged = String::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
+        node.check_refilled().await;
         let (state, group) = {
             let raft = node.metrics.borrow();
             (raft.state, raft.membership_config.clone())

@@ -288,7 +288,7 @@ impl Raft for Node {
                 .collect::<Result<_, _>>()?,
             leader_commit: request.committed.map(Into::into),
         };
-        self.check_acknowledged(rpc.vote, request.expected)?;
+        self.check_acknowledged(rpc.vote, request.expected).await?;
         let logged = rpc.entries.iter().map(|entry| entry.log_id);
         let logged = logged.chain(rpc.prev_log_id).chain(rpc.leader_commit);
         self.check_history(rpc.vote, logged, request.vouched)?;
@@ -378,7 +378,7 @@ impl Raft for Node {
             data: request.data,
             done: request.done,
         };
-        self.check_acknowledged(rpc.vote, request.expected)?;
+        self.check_acknowledged(rpc.vote, request.expected).await?;
         self.check_history(rpc.vote, rpc.meta.last_log_id.into_iter(), None)?;
         let reply = self.raft.install_snapshot(rpc).await.map_err(unavailable)?;
         Ok(Response::new(reply.vote.into()))

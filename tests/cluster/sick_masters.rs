@@ -116,13 +116,18 @@ fn a_follower_with_an_earlier_vote_and_log_makes_up_no_quorum() {
     cluster.ask("volume create late --size 1M");
     cluster.kill(&name);
     put_back(&mut cluster, &name);
-    eventually("it is found out", || cluster.log(&name).contains("has been set back"));
+    eventually("the leader has found it out", || {
+        let mut logs = cluster.names("master").into_iter().map(|it| cluster.log(&it));
+        logs.any(|log| log.contains(&format!("the directory of {name} has been set back")))
+    });
     cluster.try_cli("volume list").fails_naming(&["quorum"]);
 
     // It might elect the third, which lacks the volume too.
     let leader =
         cluster.names("master").into_iter().find(|it| *it != name && *it != third).unwrap();
     cluster.freeze(&leader);
+    cluster.kill(&name);
+    cluster.restart(&name);
     cluster.restart(&third);
     cluster.try_cli("volume list").fails_naming(&["quorum"]);
     cluster.thaw(&leader);
@@ -140,6 +145,17 @@ fn two_followers_that_are_put_back_get_the_leaders_log_again() {
     names.iter().for_each(|name| put_back(&mut cluster, name));
     cluster.ask("volume info late");
     cluster.await_health("ok");
+}
+
+#[test]
+fn a_master_that_lists_only_itself_founds_nothing_after_setting_its_store_aside() {
+    let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
+    cluster.kill("master-1");
+    // As if a leader had told it to, and then fallen silent.
+    fs::write(cluster.path("master-1/reset-blank"), "").unwrap();
+    cluster.restart("master-1");
+    eventually("it waits", || cluster.log("master-1").contains("belongs to no group yet"));
+    assert_eq!(cluster.log("master-1").matches("founding a new cluster").count(), 1);
 }
 
 #[test]
@@ -182,19 +198,25 @@ fn a_damaged_database_is_named_and_stops_only_the_master() {
 #[test]
 fn a_master_outlives_storage_roles_that_cannot_start() {
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
-    let (name, disk) = ("master-1", cluster.path("other.img"));
+    let name = "master-1";
+    // It has taken the name under which the node's gateway would hold volumes.
+    cluster.write_config("rival", "[gateway]\nsocket = 'rival.sock'");
+    let mut config = cluster.config("rival");
+    config.insert("name".into(), name.into());
+    config.insert("credential".into(), cluster.config(name)["credential"].clone());
+    fs::write(cluster.path("rival.toml"), config.to_string()).unwrap();
+    cluster.launch("rival");
+    eventually("the rival runs", || cluster.log("rival").contains("started"));
     cluster.kill(name);
-    fs::write(&disk, vec![7; 1 << 20]).unwrap();
     add_blockserver(&cluster, name);
-    cluster.configure(name, "chunkserver", "disks", vec!["other.img"]);
+    cluster.configure(name, "gateway", "socket", "own.sock");
     cluster.restart(name);
-    await_problem(&cluster, &["Master master-1 runs without", "other.img", "reload"]);
-    assert!(cluster.metrics(name).contains("cairn_role_failed{role=\"chunkserver\"} 1"));
+    await_problem(&cluster, &["Master master-1 runs without", "another process", "reload"]);
+    assert!(cluster.metrics(name).contains("cairn_role_failed{role=\"gateway\"} 1"));
     assert!(readiness(&cluster, name).contains(" 503 "));
     Model::filled(&cluster, "vm", MIB).check(&cluster);
 
-    fs::remove_file(disk).unwrap();
-    cluster.new_disk("other.img");
+    cluster.kill("rival");
     crate::harness::send_signal(cluster.pid(name), Signal::HUP);
     eventually("it has all its roles", || cluster.node(name)["roles"].items().len() == 3);
     cluster.await_health("ok");

@@ -9,7 +9,7 @@ use openraft::{
 use prost::Message;
 use redb::{ReadableDatabase, ReadableTable};
 
-use super::{LOG, Store, StoreError, decode, seal, write_record};
+use super::{LOG, RECORDS, Store, StoreError, decode, seal, write_record};
 use crate::{
     codec::{Entry, LogId, StoreId, Types, Vote},
     proto,
@@ -19,6 +19,7 @@ type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
 
 /// An append must cross the network within one heartbeat interval, so it stops growing here.
 const APPEND_BYTES: usize = 512 << 10;
+const FORGOTTEN: &str = "forgotten";
 
 impl Store {
     pub(super) fn entries(
@@ -37,6 +38,19 @@ impl Store {
             }
         }
         Ok(entries)
+    }
+
+    /// The last entry that this master acknowledged before its directory was set back.
+    pub fn forgotten(&self) -> Result<Option<LogId>, StoreError> {
+        Ok(self.record::<proto::LogId>(FORGOTTEN)?.map(Into::into))
+    }
+
+    pub async fn set_forgotten(&self, entry: Option<LogId>) -> Result<(), StoreError> {
+        self.write(move |transaction| match entry {
+            Some(entry) => write_record(transaction, FORGOTTEN, &proto::LogId::from(entry)),
+            None => Ok(transaction.open_table(RECORDS)?.remove(FORGOTTEN).map(drop)?),
+        })
+        .await
     }
 
     /// Where the log begins and ends.

@@ -7,12 +7,14 @@ use std::{
 };
 
 use cairn_metadata::Backup;
+use cairn_protocol::Level;
 
 use super::{FILE_NAME, Store, StoreError, claim, create, write_record};
 use crate::{codec::Peer, proto};
 
 /// Where the earlier store stays, until the next reset.
 const SET_ASIDE: &str = "set-aside";
+const REJOINING: &str = "rejoining";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reset {
@@ -69,7 +71,12 @@ impl Reset {
 
     fn rebuild(self, directory: &Path, aside: &Path, member: &Peer) -> Result<(), StoreError> {
         match self {
-            Self::Blank => Ok(()),
+            Self::Blank => {
+                let (_lock, id) = (claim(directory)?, fastrand::u64(1..));
+                create(&directory.join(FILE_NAME), &member.name, id, Level::FIRST, |it| {
+                    write_record(it, REJOINING, &proto::Blank {})
+                })
+            }
             Self::Alone => {
                 let (state, unix_s) = Store::salvage(aside, &member.name)?;
                 Store::seed(directory, member.clone(), Backup::of(state, unix_s))
@@ -82,6 +89,13 @@ impl Reset {
                 })
             }
         }
+    }
+}
+
+impl Store {
+    /// Whether it was made by [`Reset::Blank`], for a group that goes on.
+    pub fn is_for_rejoining(&self) -> bool {
+        !matches!(self.record::<proto::Blank>(REJOINING), Ok(None))
     }
 }
 
