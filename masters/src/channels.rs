@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
+    runtime::Handle,
     time::timeout,
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -34,6 +35,9 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
 /// Stands between a leader's address and that of the follower through which it is reached.
 const VIA: &str = " via ";
+
+/// The server's name that a master gives in its own handshakes with another.
+pub const RAFT_SERVER_NAME: &str = "raft.cairn.invalid";
 
 /// One end does not accept the other's credential.
 #[derive(Debug, thiserror::Error)]
@@ -88,8 +92,14 @@ async fn connect(
     address: String,
     follower: Option<Channel>,
     servers: Servers,
+    is_for_raft: bool,
 ) -> Result<TokioIo<TlsStream<Box<dyn Bytes>>>, Box<dyn Error + Send + Sync>> {
-    let config = guard.client_config(Service::Grpc).ok_or("this process has no credential")?;
+    let mut config = guard.client_config(Service::Grpc).ok_or("this process has no credential")?;
+    let mut name = Session::any_server();
+    if is_for_raft {
+        Arc::make_mut(&mut config).enable_sni = true;
+        name = RAFT_SERVER_NAME.try_into()?;
+    }
     let stream: Box<dyn Bytes> = match follower {
         Some(follower) => {
             let tunnel = relay::open(follower, address.clone());
@@ -98,7 +108,7 @@ async fn connect(
         None => Box::new(dial(&address).await?),
     };
     let handshake = async {
-        let mut stream = TlsConnector::from(config).connect(Session::any_server(), stream).await?;
+        let mut stream = TlsConnector::from(config).connect(name, stream).await?;
         // Only what a master sends next, its settings for HTTP/2, shows that it has accepted us.
         tokio::io::AsyncBufReadExt::fill_buf(&mut stream).await?;
         io::Result::Ok(stream)
@@ -122,11 +132,18 @@ pub struct Channels {
     /// With the guard's generation when they were made.
     open: Mutex<(u64, BTreeMap<String, Channel>)>,
     servers: Servers,
+    /// Raft's runtime, if these are its connections.
+    raft: Option<Handle>,
 }
 
 impl Channels {
     pub fn new(guard: Guard) -> Self {
-        Self { guard, open: Mutex::default(), servers: Servers::default() }
+        Self { guard, open: Mutex::default(), servers: Servers::default(), raft: None }
+    }
+
+    /// A master's connections to the others. Both ends keep them on Raft's thread, which calls this.
+    pub fn of_raft(guard: Guard) -> Self {
+        Self { raft: Some(Handle::current()), ..Self::new(guard) }
     }
 
     /// Whether the credential of this name is the one that last answered at `address`.
@@ -150,8 +167,9 @@ impl Channels {
         }
         let (guard, servers, uri) =
             (self.guard.clone(), self.servers.clone(), format!("http://{to}"));
+        let (_entered, is_for_raft) = (self.raft.as_ref().map(Handle::enter), self.raft.is_some());
         let connector = tower::service_fn(move |_| {
-            connect(guard.clone(), to.clone(), follower.clone(), servers.clone())
+            connect(guard.clone(), to.clone(), follower.clone(), servers.clone(), is_for_raft)
         });
         let channel = Endpoint::from_shared(uri)
             .map_err(|error| Status::from_error(error.into()))?

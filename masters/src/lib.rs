@@ -26,6 +26,7 @@ mod service;
 mod space;
 mod store;
 mod term;
+mod thread;
 mod transport;
 mod vouching;
 

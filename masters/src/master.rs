@@ -141,7 +141,7 @@ impl Master {
             Ok(forgotten) => forgotten,
             Err(cause) => return Error::Store { directory: config.directory, cause },
         };
-        let (state, channels) = (machine.state(), Channels::new(guard.clone()));
+        let (state, channels) = (machine.state(), Channels::of_raft(guard.clone()));
         let peers = Arc::new(Peers::new(channels, Vouching::new(state.clone())));
         let raft_config = Arc::new(raft_config(&config));
         let raft = Raft::new(store.id(), raft_config, peers.clone(), store.clone(), machine).await;

@@ -3,6 +3,7 @@
 use std::{
     collections::VecDeque,
     convert::Infallible,
+    future::ready,
     io::{self, IoSlice},
     net::SocketAddr,
     pin::Pin,
@@ -12,7 +13,7 @@ use std::{
 };
 
 use cairn_security::{Census, Counted, CredentialId, Guard, Principal, Role, Service};
-use futures_util::{Stream, stream};
+use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpListener, TcpStream},
@@ -29,7 +30,7 @@ use tonic::{
 };
 use tower::ServiceExt;
 
-use crate::{master::Node, metrics, peers::lock, store::SharedState};
+use crate::{channels::RAFT_SERVER_NAME, master::Node, metrics, peers::lock, store::SharedState};
 
 /// One more closes the oldest, so that silent peers cannot keep the others out.
 const HANDSHAKES_MAX: usize = 256;
@@ -76,6 +77,28 @@ pub fn connections(
     let (door, mut arrivals) = mpsc::channel(16);
     let stream = stream::poll_fn(move |cx| arrivals.poll_recv(cx).map(|it| it.map(Ok)));
     (stream, accept_all(guard, state, listener, door))
+}
+
+pub type Connections = BoxStream<'static, Result<Connection, Infallible>>;
+
+/// Parts other masters' own connections from all the rest. The second stream is fed while the first
+/// is polled, and never ends.
+pub fn part(
+    all: impl Stream<Item = Result<Connection, Infallible>> + Send + 'static,
+) -> (Connections, Connections) {
+    // The limits on connections bound it.
+    let (door, mut arrivals) = mpsc::unbounded_channel();
+    let masters = all.filter_map(move |Ok(connection)| {
+        let is_for_raft = connection.caller.principal.role == Role::Node
+            && connection.stream.get_ref().1.server_name() == Some(RAFT_SERVER_NAME);
+        if is_for_raft {
+            return ready(Some(Ok(connection)));
+        }
+        door.send(Ok(connection)).ok();
+        ready(None)
+    });
+    let rest = stream::poll_fn(move |cx| arrivals.poll_recv(cx)).chain(stream::pending());
+    (masters.boxed(), rest.boxed())
 }
 
 async fn accept_all(

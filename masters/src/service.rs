@@ -31,6 +31,7 @@ use crate::{
     reception::{self, Caller, Screened},
     regroup, relay, roster, space,
     store::Reset,
+    thread::SideThread,
 };
 
 const CALLS_PER_CONNECTION: u32 = 1024;
@@ -46,6 +47,17 @@ struct Api(Arc<Node>);
 pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Error {
     let (connections, accepting) =
         reception::connections(node.guard.clone(), node.state.clone(), listener);
+    let (masters, rest) = reception::part(connections);
+    // Thousands of calls at once would otherwise keep heartbeats and probes waiting.
+    let (thread, shared) = (SideThread::default(), node.clone());
+    tokio::select! {
+        error = serve_on(node, masters) => error,
+        error = thread.run(move || serve_on(shared, rest)) => error,
+        never = accepting => match never {},
+    }
+}
+
+async fn serve_on(node: Arc<Node>, connections: reception::Connections) -> Error {
     let api = |bytes| MastersServer::new(Api(node.clone())).max_decoding_message_size(bytes);
     let served = Server::builder()
         .max_concurrent_streams(CALLS_PER_CONNECTION)
@@ -78,10 +90,7 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Error {
             guests: None,
         })
         .serve_with_incoming(connections);
-    tokio::select! {
-        served = served => Error::Service(served.expect_err("connections never run out")),
-        never = accepting => match never {},
-    }
+    Error::Service(served.await.expect_err("connections never run out"))
 }
 
 pub fn failure(code: Code, message: impl ToString) -> pb::Failure {
@@ -235,7 +244,7 @@ impl Masters for Api {
         let (caller, is_relayed) = (caller.clone(), request.metadata().contains_key(relay::HEADER));
         let mut request = request.into_inner();
         if is_relayed {
-            roster::keep_metrics(&mut request, &self.0.state.read());
+            self.0.state.inspect(|state| roster::keep_metrics(&mut request, state)).await;
         }
         let reply = self.0.receive(caller, request).await;
         let refuse = |failure| pb::reply::Body::Failure(failure).into();

@@ -6,24 +6,17 @@
 
 use std::{
     collections::BTreeSet,
-    future::pending,
-    sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard, TryLockError},
+    sync::{Arc, Mutex, RwLock, RwLockReadGuard, TryLockError},
 };
 
 use cairn_metadata::State;
 use cairn_protocol::{ClusterId, pb};
 use cairn_security::CredentialId;
-use tokio::{
-    sync::{Notify, mpsc, oneshot},
-    task::{LocalSet, spawn_blocking, spawn_local},
-};
+use tokio::sync::Notify;
 
-use crate::{codec::LogId, peers::lock};
+use crate::{codec::LogId, peers::lock, thread::SideThread};
 
 const POISONED: &str = "applying a command panicked";
-
-/// Spawns a task. Each comes from a caller that waits for it, which bounds their number.
-type Job = Box<dyn FnOnce() + Send>;
 
 /// What Raft's messages need of the state, as of the last entry that has been applied.
 #[derive(Default)]
@@ -59,7 +52,7 @@ struct Inner {
     state: RwLock<State>,
     unlocked: Notify,
     summary: Mutex<Summary>,
-    thread: OnceLock<mpsc::UnboundedSender<Job>>,
+    thread: SideThread,
 }
 
 impl SharedState {
@@ -115,45 +108,6 @@ impl SharedState {
     where
         F: Future<Output: Send> + 'static,
     {
-        let (mut sender, output) = oneshot::channel();
-        let task = async_job(move || async move {
-            tokio::select! {
-                biased;
-                () = sender.closed() => {}
-                output = work() => drop(sender.send(output)),
-            }
-        });
-        self.0.thread.get_or_init(start_thread).send(task).ok();
-        output.await.expect("the thread of the masters' state has failed")
+        self.0.thread.run(work).await
     }
-}
-
-fn async_job<F: Future + 'static>(make: impl FnOnce() -> F + Send + 'static) -> Job {
-    Box::new(move || drop(spawn_local(make())))
-}
-
-/// The thread ends with the caller's runtime, which waits for it, and so for the store to be closed.
-fn start_thread() -> mpsc::UnboundedSender<Job> {
-    let (sender, mut jobs) = mpsc::unbounded_channel::<Job>();
-    let (alive, ended) = oneshot::channel::<()>();
-    tokio::spawn(async move {
-        let _alive = alive;
-        pending::<()>().await;
-    });
-    let serve = async move {
-        while let Some(job) = jobs.recv().await {
-            job();
-        }
-    };
-    spawn_blocking(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        LocalSet::new().block_on(&runtime.expect("a runtime for the masters' state"), async {
-            tokio::select! {
-                biased;
-                _ = ended => {}
-                () = serve => {}
-            }
-        });
-    });
-    sender
 }

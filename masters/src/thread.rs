@@ -1,0 +1,64 @@
+//! A thread beside Raft's, for work that must not delay its heartbeats.
+
+use std::{future::pending, sync::OnceLock};
+
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::{LocalSet, spawn_blocking, spawn_local},
+};
+
+/// Spawns a task. Each comes from a caller that waits for it, which bounds their number.
+type Job = Box<dyn FnOnce() + Send>;
+
+/// It starts at its first use. It ends when it is dropped, or with the runtime that first used it.
+/// That runtime waits for it, and so for the store to be closed.
+#[derive(Default)]
+pub struct SideThread(OnceLock<mpsc::UnboundedSender<Job>>);
+
+impl SideThread {
+    /// Runs `work` there, until it ends or this future is dropped.
+    pub async fn run<F>(&self, work: impl FnOnce() -> F + Send + 'static) -> F::Output
+    where
+        F: Future<Output: Send> + 'static,
+    {
+        let (mut sender, output) = oneshot::channel();
+        let task = async_job(move || async move {
+            tokio::select! {
+                biased;
+                () = sender.closed() => {}
+                output = work() => drop(sender.send(output)),
+            }
+        });
+        self.0.get_or_init(start).send(task).ok();
+        output.await.expect("a thread of the master has failed")
+    }
+}
+
+fn async_job<F: Future + 'static>(make: impl FnOnce() -> F + Send + 'static) -> Job {
+    Box::new(move || drop(spawn_local(make())))
+}
+
+fn start() -> mpsc::UnboundedSender<Job> {
+    let (sender, mut jobs) = mpsc::unbounded_channel::<Job>();
+    let (alive, ended) = oneshot::channel::<()>();
+    tokio::spawn(async move {
+        let _alive = alive;
+        pending::<()>().await;
+    });
+    let serve = async move {
+        while let Some(job) = jobs.recv().await {
+            job();
+        }
+    };
+    spawn_blocking(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        LocalSet::new().block_on(&runtime.expect("a runtime for a thread of the master"), async {
+            tokio::select! {
+                biased;
+                _ = ended => {}
+                () = serve => {}
+            }
+        });
+    });
+    sender
+}
