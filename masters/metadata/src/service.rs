@@ -1,6 +1,6 @@
 //! Commands that change the operator's rules for links, the blacklist and the list of events.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cairn_protocol::Level;
 
@@ -48,19 +48,19 @@ fn with_rule(rules: &[LinkRule], new: &LinkRule) -> Vec<LinkRule> {
 
 /// Drops the oldest events of the kinds that there are most of, so that a link which flaps all
 /// night does not push out the outage that began it.
+/// A node's newest event of each kind goes last, or the list would tell of a state that has ended.
 fn drop_most_frequent(events: &mut Vec<Event>, excess: usize) {
-    let mut counts = BTreeMap::<&str, usize>::new();
-    events.iter().for_each(|event| *counts.entry(&event.kind).or_default() += 1);
-    let mut dropped = BTreeMap::<String, usize>::new();
-    for _ in 0..excess {
-        let Some((kind, count)) = counts.iter_mut().max_by_key(|(_, count)| **count) else { break };
-        *count -= 1;
-        *dropped.entry((*kind).to_owned()).or_default() += 1;
+    let (mut seen, mut spare) = (BTreeSet::new(), BTreeMap::<&str, Vec<usize>>::new());
+    for (at, event) in events.iter().enumerate().rev() {
+        if !seen.insert((&event.kind, &event.node)) {
+            spare.entry(&event.kind).or_default().push(at);
+        }
     }
-    events.retain(|event| {
-        let left = dropped.get_mut(&event.kind).filter(|left| **left > 0);
-        left.map(|left| *left -= 1).is_none()
-    });
+    let next = |_| spare.values_mut().max_by_key(|places| places.len())?.pop();
+    let dropped: BTreeSet<_> = (0..excess).map_while(next).collect();
+    let mut places = 0..;
+    events.retain(|_| places.next().is_some_and(|at| !dropped.contains(&at)));
+    events.drain(..excess - dropped.len());
 }
 
 impl State {
@@ -226,6 +226,9 @@ mod tests {
         let mut events = (0..).zip("oabaaaab".chars()).map(event).collect();
         drop_most_frequent(&mut events, 3);
         assert!(events.iter().map(|event| event.unix_ms).eq([0, 2, 5, 6, 7]));
+        events[2].node = "other".into();
+        drop_most_frequent(&mut events, 2);
+        assert!(events.iter().map(|event| event.unix_ms).eq([5, 6, 7]));
     }
 
     #[test]

@@ -61,6 +61,19 @@ impl View<'_> {
         (raw_bytes / 3).saturating_sub(self.soft.usage.reclaimable_bytes())
     }
 
+    /// What so much of the volumes' contents counts for in [`Self::data_bytes`]: less, where they
+    /// take less space than three copies.
+    fn as_data_bytes(&self, bytes: u64) -> u64 {
+        let (mut stored_bytes, mut raw_bytes) = (0u128, 0u128);
+        for volume in self.state.blocks.volumes() {
+            let holding = self.state.chunks.holding(VolumeId(volume.id));
+            stored_bytes += u128::from(holding.stored_bytes);
+            raw_bytes += u128::from(holding.raw_bytes);
+        }
+        let scaled = (u128::from(bytes) * raw_bytes).checked_div(3 * stored_bytes);
+        scaled.and_then(|it| it.try_into().ok()).unwrap_or(bytes).min(bytes)
+    }
+
     /// The disks that are meant to keep data, and are up or still waited for.
     fn lasting_disks(&self) -> Vec<Candidate> {
         self.soft.monitor.candidates(self.state, Tier::Ordinary, |watch| {
@@ -86,6 +99,7 @@ impl View<'_> {
         let name = largest.map_or("", |(_, it)| monitor.domains.for_placement(self.state, it.1));
         let left = count_domains(&disks);
         let rest_bytes = monitor.capacity_of(self.state, &disks, left.clamp(2, 3)).usable_bytes;
+        let rest_bytes = if left < 3 { self.as_data_bytes(rest_bytes) } else { rest_bytes };
         let absorbable_bytes = rest_bytes - headroom::wanted_bytes(rest_bytes, 0);
         // With fewer domains, the status says that instead.
         let warning = (left >= 2 && data_bytes > absorbable_bytes).then(|| {

@@ -70,6 +70,20 @@ fn a_cluster_that_gave_no_warning_repairs_a_loss_in_full() {
 }
 
 #[test]
+fn two_copies_on_three_nodes_need_room_on_the_two_that_are_left() {
+    let mut cluster = Cluster::new(3, 1);
+    let redundancy = "2x".into();
+    let volume =
+        pb::CreateVolume { name: "v".into(), size_bytes: 1 << 30, redundancy, ..<_>::default() };
+    let volume = cluster.call(volume).id;
+    let mut open = cluster.open(volume);
+    fill_to(&mut cluster, &mut open, 55);
+    assert!(!cluster.says(WARNING));
+    fill_to(&mut cluster, &mut open, 65);
+    assert!(cluster.says(WARNING));
+}
+
+#[test]
 fn a_disk_of_a_nearly_full_cluster_is_replaced_since_writes_lose_nothing_by_it() {
     let mut cluster = Cluster::new(3, 1);
     let mut open = cluster.open_new("v");
