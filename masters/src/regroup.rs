@@ -55,7 +55,12 @@ pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, S
     for (address, Standing { id, name, .. }) in &survivors {
         let request = RegroupRequest { target: *id, keep: *id == chosen.id };
         let call = async { DiscoveryClient::new(channels.get(address)?).regroup(request).await };
-        call.await.map_err(|status| format!("master {name} refuses: {}", cause(&status)))?;
+        match call.await {
+            Ok(_) => {}
+            // A master that complies may stop before its answer is out. The caller looks again.
+            Err(status) if std::error::Error::source(&status).is_some() => break,
+            Err(status) => return Err(format!("master {name} refuses: {}", cause(&status))),
+        }
     }
     Ok(Regrouping::Begun)
 }

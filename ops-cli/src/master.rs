@@ -43,7 +43,8 @@ pub(crate) fn run(command: MasterCommand, cluster: &Cluster, console: Console) -
             console.report(json!({ "added": name }), text)
         }
         MasterCommand::Remove { name } => {
-            let before = cluster.call(pb::GetStatus {})?;
+            // It serves only the hint, so the removal's own error is the one to show.
+            let before = cluster.call(pb::GetStatus {}).unwrap_or_default();
             cluster.call(pb::RemoveMaster { name: name.clone() })?;
             let text = format!("Removed master {name}. {}", after_removal(&before, &name));
             console.report(json!({ "removed": name }), text)

@@ -160,7 +160,14 @@ impl Fixture {
     fn check_metadata(&self) {
         let (cluster, manifest) = (&self.cluster, &self.manifest);
         assert_eq!(cluster.ask("status")["cluster"], manifest["cluster"]);
-        assert_includes(&cluster.ask("volume list"), &manifest["volumes"], "volumes");
+        let mut volumes = cluster.ask("volume list");
+        // 0.1.0 has one field for a clone's source, whether that is still there or not.
+        for volume in volumes.as_array_mut().unwrap() {
+            if volume["cloned_from"].is_null() {
+                volume["cloned_from"] = volume["cloned_from_deleted"].clone();
+            }
+        }
+        assert_includes(&volumes, &manifest["volumes"], "volumes");
         for (command, key) in [("credential list", "revoked"), ("events --last 1000", "events")] {
             let found = cluster.listed(command);
             for item in manifest[key].items() {

@@ -184,7 +184,7 @@ fn a_damaged_database_is_named_and_stops_only_the_master() {
     cluster.restart(&name);
     await_problem(&cluster, &[&name, "raft.redb there is damaged", "move that file away"]);
     eventually("its BlockServer runs", || cluster.node(&name)["roles"].items().len() == 2);
-    assert_eq!(member(&cluster, &name)["state"], "failed");
+    eventually("it is listed as failed", || member(&cluster, &name)["state"] == "failed");
     assert!(cluster.metrics(&name).contains("cairn_role_failed{role=\"master\"} 1"));
     let answer = readiness(&cluster, &name);
     assert!(answer.contains(" 503 ") && answer.contains("the master has failed"), "{answer}");
