@@ -260,7 +260,7 @@ fn a_new_node_takes_a_share_and_an_old_one_leaves() {
     assert!(cluster.says("c1 was removed but still runs"));
     cluster.disk(1).node.instance = 55;
     cluster.run_ms(500);
-    assert!(cluster.says("was removed and is not used") && cluster.status().nodes.len() == 5);
+    assert!(cluster.says("which was removed") && cluster.status().nodes.len() == 5);
     cluster.disk(1).disks[0].id = 9;
     cluster.run_ms(500);
     let status = cluster.status();
