@@ -258,6 +258,18 @@ tests:
               runbook_url: docs/runbook.md#cairnmasterspacelow
   - interval: 1m
     input_series:
+      - {series: 'cairn_chunkserver_disks_unmounted{job="c",instance="a"}', values: 0x20 1x20}
+    alert_rule_test:
+      - {alertname: CairnDiskUnused, eval_time: 19m}
+      - alertname: CairnDiskUnused
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a cannot use a disk that its configuration lists."
+              runbook_url: docs/runbook.md#cairndiskunused
+  - interval: 1m
+    input_series:
       - {series: 'cairn_role_failed{job="c",instance="a",role="master"}', values: 0x20 1x20}
     alert_rule_test:
       - {alertname: CairnRoleFailed, eval_time: 19m}

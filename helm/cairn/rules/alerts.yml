@@ -41,6 +41,13 @@ groups:
         annotations:
           summary: "Disk {{ $labels.disk }} of {{ $labels.node }} is missing or retired."
           runbook_url: docs/runbook.md#cairndiskgone
+      - alert: CairnDiskUnused
+        expr: max by (job, instance) (cairn_chunkserver_disks_unmounted) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use a disk that its configuration lists."
+          runbook_url: docs/runbook.md#cairndiskunused
       - alert: CairnRepairStuck
         expr: >-
           max by (job) (cairn_cluster_degraded_chunks) > 0

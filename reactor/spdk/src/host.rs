@@ -121,7 +121,8 @@ impl Host {
             return Ok(());
         }
         Err(format!(
-            "{} MiB of huge pages are needed, and {} MiB are free; run `sysctl vm.nr_hugepages={}`",
+            "{} MiB of huge pages are needed, and {} MiB are free; run `sysctl vm.nr_hugepages={}`, \
+             or on a host with several NUMA nodes what `cairn doctor` says",
             bytes.div_ceil(1 << 20),
             free_bytes >> 20,
             small + (bytes - free_bytes).div_ceil(2 << 20)
