@@ -1,7 +1,7 @@
-//! The property test of a fuzz target: it gets seeded damage to valid inputs. Each crate that has a
+//! Runs a fuzz target as a property test, on valid inputs with seeded damage. Each crate that has a
 //! target includes this file.
 
-/// `target` says whether it accepted its input. Some of the damaged ones must be, and some not.
+/// `target` returns whether it accepted its input. It must accept some damaged inputs, but not all.
 pub fn exercise(seeds: &[Vec<u8>], rounds: usize, target: fn(&[u8]) -> bool) {
     assert!(seeds.iter().all(|seed| target(seed)), "a seed is not valid");
     let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);

@@ -1,3 +1,5 @@
+//! Fuzzes the parser of a segment's checkpoints.
+
 #![no_main]
 
 use cairn_blockserver::fuzz::{checkpoint, checkpoint_seeds};

@@ -1,3 +1,5 @@
+//! Fuzzes the parser of the fabric's frames.
+
 #![no_main]
 
 use cairn_fabric::fuzz::{fabric_frames, fabric_frames_seeds};

@@ -1,3 +1,5 @@
+//! Fuzzes the parser of the records in a segment's log.
+
 #![no_main]
 
 use cairn_blockserver::fuzz::{log_records, log_records_seeds};

@@ -1,3 +1,5 @@
+//! Fuzzes the NBD server's parser.
+
 #![no_main]
 
 use cairn_frontends::fuzz::{nbd, nbd_seeds};

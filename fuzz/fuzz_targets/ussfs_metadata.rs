@@ -1,3 +1,5 @@
+//! Fuzzes the parser of USSFS's metadata.
+
 #![no_main]
 
 use cairn_ussfs::fuzz::{ussfs_metadata, ussfs_metadata_seeds};

@@ -1,6 +1,6 @@
-//! What the fuzz targets share. Their bodies are in each crate's `fuzz` module.
+//! Seeds the corpus of a fuzz target. The targets' bodies are in each crate's `fuzz` module.
 
-/// Puts valid inputs in the directory `$CAIRN_FUZZ_CORPUS`, before libFuzzer reads it.
+/// Writes valid inputs to the directory `$CAIRN_FUZZ_CORPUS`, before libFuzzer reads it.
 pub fn sow(seeds: Vec<Vec<u8>>) {
     let Some(corpus) = std::env::var_os("CAIRN_FUZZ_CORPUS") else { return };
     for (nth, seed) in seeds.iter().enumerate() {

@@ -1,5 +1,5 @@
-//! Blackouts that leave a take-over little to go by. Each comes once the cluster has healed, and
-//! in or right after writes, when no replica has recorded where they end.
+//! Blackouts that leave segment recovery little evidence of where a log ends. Each comes after the
+//! fault phase, during or just after writes, before any replica has recorded its length.
 
 use std::{pin::pin, time::Duration};
 
@@ -16,21 +16,21 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(250);
-/// For every owner to hear that a disk is back, or that it is not.
+/// Long enough for every owner to learn whether a disk is back.
 const RETURN: Duration = Duration::from_secs(5);
 
 fn cut_power(cluster: &Cluster) {
     cluster.nodes.iter().for_each(|node| node.host.power_cut());
 }
 
-/// Two nodes' last appends are damaged. The sound nodes boot late, or two of them with blank disks
-/// in the place of their first.
+/// Cuts the power, and damages the last appends on two nodes. The undamaged nodes boot late, or two
+/// of them boot with a blank disk in place of their first.
 pub async fn destroy_two_tails(operator: &Operator) {
     let (cluster, mut rng) = (&operator.cluster, dice());
     cut_power(cluster);
     let damaged = rng.choose_multiple(cluster.stores(), 2);
     for node in &damaged {
-        tracing::info!(node.name, "destroying its tails after a blackout");
+        tracing::info!(node.name, "damaging the node's last appends after a blackout");
         node.disks().iter().for_each(|disk| spoil_tails(disk, &mut rng));
     }
     let is_early =
@@ -38,7 +38,8 @@ pub async fn destroy_two_tails(operator: &Operator) {
     let (early, late): (Vec<_>, Vec<_>) = cluster.nodes.iter().partition(is_early);
     early.into_iter().for_each(|node| cluster.boot(node));
     let swap_disks = || {
-        // The blank disks get new data, and are then taken away together. Three might have it all.
+        // The blank disks get new data, and are then removed together. Three of them could hold
+        // every replica of a new chunk, so at most two are swapped.
         for node in late.iter().take(2) {
             node.kill();
             node.host.swap_disks(&node.paths[0], SHELF);
@@ -47,8 +48,8 @@ pub async fn destroy_two_tails(operator: &Operator) {
     };
     let disks_go_missing = rng.bool();
     if disks_go_missing {
-        tracing::info!("sound nodes boot without their first disks");
-        // Reads do not wait for a missing disk, but it must make them succeed again.
+        tracing::info!("undamaged nodes boot without their first disks");
+        // Reads may fail while a disk is missing, but must succeed again once it returns.
         cluster.world.tolerates_loss.set(true);
         swap_disks();
     }
@@ -64,7 +65,7 @@ pub async fn destroy_two_tails(operator: &Operator) {
     cluster.world.count(Feat::TwoTailsDestroyed);
 }
 
-/// A recent unit is damaged on every replica.
+/// Cuts the power, and damages recent units on every replica.
 pub fn destroy_a_unit(operator: &Operator) {
     let cluster = &operator.cluster;
     cut_power(cluster);
@@ -74,7 +75,7 @@ pub fn destroy_a_unit(operator: &Operator) {
     cluster.nodes.iter().for_each(|node| cluster.boot(node));
 }
 
-/// The power fails a moment after the next write, and one storage node stays down.
+/// Cuts the power just after the next write. Returns the one storage node that stays down.
 pub async fn lose_a_server(operator: &Operator) -> &Node {
     let (cluster, mut rng) = (&operator.cluster, dice());
     let (world, writes) = (&cluster.world, cluster.world.counted(Feat::Write));
@@ -87,7 +88,7 @@ pub async fn lose_a_server(operator: &Operator) -> &Node {
     sleep(Duration::from_micros(rng.u64(..1500))).await;
     cut_power(cluster);
     let dead = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
-    tracing::info!(dead.name, "a blackout, from which it does not return");
+    tracing::info!(dead.name, "a blackout, after which this node stays down");
     cluster
         .nodes
         .iter()
@@ -96,12 +97,13 @@ pub async fn lose_a_server(operator: &Operator) -> &Node {
     dead
 }
 
-/// Only one storage node returns. Nothing is damaged, so accepting the loss must cost nothing.
+/// Cuts the power, boots only one storage node, and accepts the loss for each segment that waits.
+/// Nothing is damaged, so no data may be lost.
 pub async fn accept_two_absences(operator: &Operator) -> Result<(), Violation> {
     let (cluster, mut rng) = (&operator.cluster, dice());
     cut_power(cluster);
     let sole = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
-    tracing::info!(sole.name, "a blackout, from which no other storage node returns");
+    tracing::info!(sole.name, "a blackout, after which only this storage node boots");
     let is_back = |node: &&Node| node.paths.is_empty() || node.index == sole.index;
     cluster.nodes.iter().filter(is_back).for_each(|node| cluster.boot(node));
     sleep(RETURN).await;
@@ -116,7 +118,7 @@ pub async fn accept_two_absences(operator: &Operator) -> Result<(), Violation> {
     Ok(())
 }
 
-/// The status's sentence about a segment that waits for replicas, if one has `words`.
+/// The status's problem that contains `words` and says that a segment waits for replicas, if any.
 async fn find_wait(operator: &Operator, words: &str) -> Option<String> {
     let mut problems = operator.status().await.problems.into_iter();
     problems.find(|it| it.contains("waits for more replicas") && it.contains(words))
@@ -128,12 +130,12 @@ pub async fn await_wait(operator: &Operator, words: &str) {
     }
 }
 
-/// Removes the disks that were destroyed, whenever a segment keeps waiting for one.
+/// Removes the destroyed disks whenever a segment keeps waiting for a missing disk.
 pub async fn remove_destroyed_disks(operator: &Operator) {
     const WORDS: &str = "(missing or retired)";
     loop {
         await_wait(operator, WORDS).await;
-        // One that is only absent returns within this time.
+        // A disk that is only unplugged returns within this time.
         sleep(3 * RETURN).await;
         if find_wait(operator, WORDS).await.is_none() {
             continue;

@@ -33,21 +33,22 @@ use crate::{
 };
 
 pub const PORT: u16 = 7000;
-/// Where a storage node has a disk that its daemon does not know of.
+/// The path of each storage node's spare disk, which is not in its daemon's configuration.
 pub const SHELF: &str = "/dev/shelf";
 
+/// A simulated host with its disks, and the daemon that runs on it.
 pub struct Node {
     pub index: usize,
     pub name: String,
     pub host: Host,
     pub paths: Vec<PathBuf>,
-    /// Its disks have been damaged, so they may fail to mount.
+    /// A fault has damaged the node's disks, so they may fail to mount.
     pub harmed: Cell<bool>,
     masters: Masters,
     process: RefCell<Option<Process>>,
-    /// That of its process's first thread.
+    /// The fabric of the daemon's first thread, if `Plan::keeps_fabrics` is set.
     fabric: Rc<RefCell<Option<Fabric>>>,
-    /// That of its last process, once that has started.
+    /// The ChunkServer of the latest daemon, once that daemon has started.
     chunkserver: RefCell<Option<ChunkServer>>,
 }
 
@@ -68,7 +69,7 @@ impl Node {
         self.process.borrow().clone().filter(Process::is_alive)
     }
 
-    /// Has a running node open links to these peers.
+    /// Makes a running node open links to these peers.
     pub fn greet(&self, peers: Vec<SocketAddr>) {
         let fabric = self.fabric.borrow().clone().expect("the node has started");
         self.process().expect("the node runs").spawn(async move {
@@ -81,11 +82,12 @@ impl Node {
     }
 }
 
+/// The masters, the nodes and the gateway hosts of one run.
 pub struct Cluster {
     pub world: Rc<World>,
     pub masters: Rc<Group>,
     pub nodes: Vec<Node>,
-    /// Where volumes are attached.
+    /// The hosts on which volumes are attached.
     pub gateways: [Host; 2],
 }
 
@@ -94,7 +96,8 @@ pub fn client_fabric(principal: Principal) -> cairn_fabric::Config {
     cairn_fabric::Config { guard: Guard::simulated(principal), ..Default::default() }
 }
 
-/// Tells a daemon when a recovery has superseded what it joined, so that it starts again.
+/// Signals a daemon to restart once metadata recovery has superseded the incarnation that it
+/// joined.
 struct Watch {
     inner: Arc<dyn Transport>,
     superseded: remote::Sender<()>,
@@ -113,7 +116,7 @@ impl Transport for Watch {
     }
 }
 
-/// Waits for the masters.
+/// Retries until the masters answer, and returns a handle that has joined their cluster.
 pub async fn join(masters: &Masters) -> Masters {
     loop {
         match masters.join().await {
@@ -181,14 +184,15 @@ impl Cluster {
             let node = &cluster.nodes[index];
             match cluster.start_roles(node, &process).await {
                 Ok(()) => {}
-                // It joined blank masters that were lost in their turn, so no recovery knows of those.
+                // Blank masters formatted this disk and were then lost too, so no metadata recovery
+                // knows its cluster.
                 Err(cairn_chunkserver::Error::Mount(MountError::Failed {
                     path,
                     failure: MountFailure::OtherCluster { found, .. },
                 })) if cluster.masters.is_bygone(found) => {
                     cluster.replace_disks(node, &[node.host.disk(path)]);
                 }
-                // It had nothing to offer to blank masters, and its supervisor starts it again.
+                // The node had no archive to give the blank masters. Restart it, as systemd would.
                 Err(cairn_chunkserver::Error::Mount(MountError::Failed {
                     failure: MountFailure::OtherCluster { .. },
                     ..
@@ -218,7 +222,7 @@ impl Cluster {
         self.boot(node);
     }
 
-    /// Starts a node that is not running, and stops it again. Returns why it did not start.
+    /// Starts a stopped node and kills it again. Returns the error if it failed to start.
     pub async fn refusal_to_start(self: &Rc<Self>, node: &Node) -> Option<String> {
         let process = node.host.start(&node.name, self.world.plan.nodes[node.index].threads.into());
         let (cluster, index, own) = (self.clone(), node.index, process.clone());
@@ -303,7 +307,8 @@ impl Cluster {
         let mut left_out: Vec<_> = try_join_all(starts).await?.into_iter().flatten().collect();
         fabrics.listen(listener, address);
         node.chunkserver.replace(chunkserver);
-        // It would run on, but the operator attends to a mistake, or to a node that has no disk left.
+        // A real daemon runs on without the disks that it cannot mount. Here the start fails if a
+        // disk is misconfigured or none is left, so that the caller can act as an operator.
         if left_out.len() < node.paths.len() {
             left_out.retain(|error| !error.is_fault());
         }

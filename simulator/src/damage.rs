@@ -1,4 +1,4 @@
-//! Faults of disks, kept within what the plan lets them destroy.
+//! Disk faults, limited to the data that the plan's `Damage` allows them to destroy.
 
 use std::{cmp::Reverse, rc::Rc, time::Duration};
 
@@ -37,7 +37,7 @@ struct Sighting {
     acknowledged_bytes: usize,
 }
 
-/// Finds trailers as a tool for recovery would, without the disk's metadata. The newest come first.
+/// Finds trailers by scanning the raw disk, without its metadata. The newest come first.
 fn trailers(disk: &SimDisk) -> Vec<Sighting> {
     /// Bytes 42 and 43: the magic number and the version. Byte 41 is the kind, of which 4 is parity.
     const MARK: [u8; 2] = [0xca, 1];
@@ -62,7 +62,7 @@ fn spoil(disk: &SimDisk, at: u64, unreadable: bool) {
     if unreadable { disk.make_unreadable(at) } else { disk.corrupt(at, 4) }
 }
 
-/// Spoils the last few trailers of a disk's newest chunks, which hides how long those are.
+/// Damages the last few trailers of a disk's newest chunks, which hides those chunks' lengths.
 pub fn spoil_tails(disk: &SimDisk, rng: &mut Rng) {
     let unreadable = rng.u8(..4) == 0;
     // A disk with a great many bad sectors is rightly retired.
@@ -72,8 +72,9 @@ pub fn spoil_tails(disk: &SimDisk, rng: &mut Rng) {
     }
 }
 
-/// Spoils one of the last units of the newest few chunks, on every disk that has it. Only one that a
-/// later append calls acknowledged loses a whole sector, since that is what a power cut does too.
+/// Damages one of the last units in each of the newest few chunks, on every disk that has the unit.
+/// A unit loses a whole sector only if a later append records it as acknowledged, since otherwise
+/// the damage would look like a write torn by a power cut.
 pub fn spoil_every_copy(cluster: &Cluster, rng: &mut Rng) -> bool {
     let disks: Vec<_> = cluster.stores().flat_map(Node::disks).collect();
     let found: Vec<_> = disks.iter().map(trailers).collect();
@@ -95,7 +96,7 @@ pub fn spoil_every_copy(cluster: &Cluster, rng: &mut Rng) -> bool {
     true
 }
 
-/// Lets appends reach `node` alone, cuts the others' power, and spoils what only it has.
+/// Lets appends reach only `node`, cuts the other nodes' power, and damages `node`'s last appends.
 async fn strand_tails(cluster: &Rc<Cluster>, node: &Node, span: Duration, rng: &mut Rng) {
     let (world, sim) = (&cluster.world, &cluster.world.sim);
     let is_cut = |other: &&Node| other.index != node.index && world.plan.may_crash(other.index);
@@ -112,14 +113,14 @@ async fn strand_tails(cluster: &Rc<Cluster>, node: &Node, span: Duration, rng: &
     others().for_each(|other| cluster.boot(other));
 }
 
-/// Spoils a little on every node. The pages of a chunk are dealt out among the nodes, far enough
-/// apart that no unit lies in those of two.
+/// Damages a few units on every node. Each node is assigned its own pages of a chunk, far enough
+/// from the other nodes' pages that no unit is damaged on two nodes.
 fn scatter(cluster: &Cluster, unreadable: bool, rng: &mut Rng) {
     const PAGES_APART: usize = 3;
     let nodes = cluster.stores().count();
     for node in cluster.stores() {
         let is_dealt = |sighting: &Sighting| {
-            // The shards of a group are dealt alike, so that no row lies in the pages of two.
+            // All shards of a group use one assignment, so that no row is damaged on two nodes.
             let is_coded = cluster.world.plan.redundancies.len() > 1;
             let shift = if is_coded { 0 } else { sighting.chunk.0.to_le_bytes()[0] };
             let page = sighting.within_bytes / BLOCK_BYTES + usize::from(shift);
@@ -133,7 +134,8 @@ fn scatter(cluster: &Cluster, unreadable: bool, rng: &mut Rng) {
     }
 }
 
-/// A node must refuse a disk that a later release has formatted, by name, and leave it as it is.
+/// A node must refuse a disk of a later format, name its version and leave it unchanged (safety
+/// rule 16).
 pub async fn offer_newer_format(cluster: &Rc<Cluster>, node: &Node) -> Result<(), Violation> {
     const SUPERBLOCKS_AT: [u64; 2] = [0, 128 << 10];
     const NEWER: u32 = 9999;
@@ -201,7 +203,7 @@ impl Strike {
                     trailers(&disk).iter().take(4).for_each(|unit| disk.make_unreadable(unit.at));
                 }
             }
-            // A tail that nobody has read yet, as after a power cut.
+            // Damages tails that nobody has read yet, as after a power cut.
             Fault::BadSector if rng.bool() => {
                 node.host.power_cut();
                 spoil_tails(disk, rng);
@@ -237,7 +239,7 @@ impl Strike {
                 sleep(span).await;
                 node.set_disks(node.paths.clone())?;
             }
-            // It returns with replicas that have since been sealed shorter, moved or deleted.
+            // The disk returns with replicas that have since been sealed shorter, moved or deleted.
             Fault::AbsentDisk => {
                 let path = rng.choice(&node.paths)?;
                 for _ in 0..2 {

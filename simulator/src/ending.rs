@@ -20,7 +20,7 @@ use crate::{
     world::{Violation, dice},
 };
 
-/// For each step. It is several times the longest back-off of any part.
+/// The timeout of each step: several times the longest backoff in any component.
 const PATIENCE: Duration = Duration::from_secs(120);
 const SPACE_PATIENCE: Duration = Duration::from_secs(30);
 /// Longer than the pause between rounds of balancing.
@@ -46,11 +46,11 @@ pub async fn check(
     ending.resume_service().await;
     let mut tenants = ending.step("requests go unanswered", PATIENCE, tenants.finish()).await?;
 
-    // On a full cluster, repair has nowhere to copy to until something is deleted.
+    // On a full cluster, repair has no room for new replicas until something is deleted.
     if !plan.is_beyond_repair() && !plan.crowded {
         ending.heal(plan.harm != Harm::None).await?;
         if plan.harm != Harm::TwoNodes && rng.u8(..4) == 0 {
-            ending.step("the cluster does not come to rest", PATIENCE, ending.rest()).await?;
+            ending.step("background work does not stop", PATIENCE, ending.rest()).await?;
             ending.step("a conversion does not end", PATIENCE, ending.converted()).await??;
         }
     }
@@ -81,7 +81,7 @@ pub async fn check(
         ending.outlast_a_server(&mut tenants).await?;
     } else if plan.harm == Harm::None && !plan.crowded && rng.u8(..3) == 0 {
         let acceptance = blackouts::accept_two_absences(operator);
-        ending.step("accepting the loss ends no wait", PATIENCE, acceptance).await??;
+        ending.step("segments wait after accept-loss", PATIENCE, acceptance).await??;
     } else if rng.bool() {
         tracing::info!("a last blackout");
         operator.cluster.nodes.iter().for_each(|node| node.host.power_cut());
@@ -128,9 +128,11 @@ pub async fn check(
     upgrade::check_finished(operator).await
 }
 
+/// The steps of the final checks, which run as the operator.
 struct Ending<'a>(&'a Operator);
 
 impl Ending<'_> {
+    /// Awaits `step`. On a timeout, reports `failure` with the problems that the status lists.
     async fn step<T>(
         &self,
         complaint: &str,
@@ -140,7 +142,7 @@ impl Ending<'_> {
         if let Ok(value) = timeout(patience, step).await {
             return Ok(value);
         }
-        // Masters that are still blank would not answer the operator's own handle.
+        // Masters that are still blank would refuse the operator's joined handle.
         let masters = self.0.client.masters().unjoined();
         let status = masters.call(pb::GetStatus {}).await;
         tracing::info!("{status:#?}");
@@ -154,7 +156,7 @@ impl Ending<'_> {
         }
     }
 
-    /// Waits until collection, repair and balancing leave the masters' log alone.
+    /// Waits until GC, repair and balancing have stopped adding to the Raft log.
     async fn rest(&self) {
         let (masters, mut seen) = (&self.0.cluster.masters, None);
         while seen.replace(masters.commands()) != Some(masters.commands()) {
@@ -175,7 +177,7 @@ impl Ending<'_> {
         Ok(())
     }
 
-    /// Undoes the drains that late calls have begun again.
+    /// Ends the drains that late duplicates of the operator's calls have restarted.
     async fn resume_service(&self) {
         for node in self.0.status().await.nodes {
             if node.mode() != Mode::InService {
@@ -225,14 +227,16 @@ impl Ending<'_> {
         cluster.world.count(Feat::TwoCopiesDestroyed);
     }
 
-    /// Every request must end and all data read back, while a node stays down after a blackout.
+    /// Checks that all requests end and all data reads back while a node stays down after a
+    /// blackout.
     async fn outlast_a_server(&self, tenants: &mut [Tenant]) -> Result<(), Violation> {
         let (operator, dead) = (self.0, Cell::new(None));
         let is_waiting = Cell::new(false);
         let blackout = async {
             let node = blackouts::lose_a_server(operator).await;
             dead.set(Some(node));
-            // Two copies of a block that were both torn out of order look like damage.
+            // Two replicas that were both torn out of order look damaged, so segment recovery waits
+            // for the third.
             blackouts::await_wait(operator, "damaged or torn").await;
             is_waiting.set(true);
             operator.cluster.boot(node);

@@ -1,4 +1,4 @@
-//! The storm: faults that begin at random, overlap freely, and each end by themselves.
+//! The fault phase: faults that begin at random, overlap freely, and each end by themselves.
 
 use std::{rc::Rc, time::Duration};
 
@@ -16,7 +16,7 @@ use crate::{
     world::dice,
 };
 
-/// Returns once every fault has ended.
+/// Injects faults for the plan's fault phase, and returns once every fault has ended.
 pub async fn storm(operator: Operator) {
     let (world, mut rng) = (operator.world(), dice());
     let (end, mut strikes) = (now() + world.plan.storm, Vec::new());
@@ -25,7 +25,7 @@ pub async fn storm(operator: Operator) {
         world.rush.notify_all();
         sleep(Duration::from_micros(200 << rng.u8(..8)).mul_f64(rng.f64())).await;
         let fault = pick(&mut rng, &world.plan.faults);
-        // From a blink to longer than every time-out, with each magnitude as likely as the next.
+        // From 5 ms to longer than every timeout, with each power of two equally likely.
         let span = Duration::from_millis(5 << rng.u8(..10)).mul_f64(1.0 + rng.f64());
         let mut strike = Strike { operator: operator.clone(), fault, span, rng: rng.fork() };
         strikes.push(spawn(async move { strike.run().await }));
@@ -48,7 +48,7 @@ pub struct Strike {
 }
 
 impl Strike {
-    /// Records that the fault has found something to hit.
+    /// Logs and counts the fault, once it has a target.
     pub fn announce(&self, target: &str) {
         tracing::info!(fault = ?self.fault, target, span = ?self.span, "fault");
         self.operator.world().count_fault(self.fault);
@@ -60,7 +60,7 @@ impl Strike {
         Some(node)
     }
 
-    /// `None` if the plan leaves the fault nothing to hit.
+    /// Returns `None` if the plan leaves the fault no target.
     async fn run(&mut self) -> Option<()> {
         let cluster = &self.operator.cluster.clone();
         match self.fault {
@@ -118,7 +118,7 @@ impl Strike {
                 let node = self.choose(mortal().filter(has_disks))?;
                 let disk = self.rng.choice(node.disks())?;
                 disk.resize((disk.size_bytes() * self.rng.u64(11..80) / 10).min(1 << 30) & !0xfff);
-                // Its node notices in a few seconds, or else at a mount that is cut short.
+                // The node notices within seconds, or at a mount that a power cut may interrupt.
                 for _ in 0..self.rng.u8(..3) {
                     node.host.power_cut();
                     cluster.boot(node);
@@ -140,7 +140,7 @@ impl Strike {
                     cluster.boot(node);
                 }
             }
-            // An owner that restarts at once takes its segments over within a few milliseconds.
+            // An owner that restarts at once recovers its segments within a few milliseconds.
             Fault::CrashInTakeOver => {
                 let owner = self.choose(cluster.blockservers())?;
                 for _ in 0..self.rng.u8(1..4) {
@@ -178,7 +178,8 @@ impl Strike {
         let mut hosts = self.hosts(cluster);
         self.rng.shuffle(&mut hosts);
         let links: Vec<(&Host, &Host)> = match self.fault {
-            // Its clients still reach it, and it still reaches its replicas, while another takes over.
+            // The owner keeps its clients and replicas, while another BlockServer recovers its
+            // segments.
             Fault::OwnerCutOff => {
                 let world = cluster.world.clone();
                 self.span += world.plan.masters.blockserver_dead_after;
@@ -240,7 +241,7 @@ impl Strike {
                 sleep(self.span).await;
                 each(&|from, to| sim.set_delay(from, to, Duration::from_micros(100)));
             }
-            // The sender gives up on what is held back and sends it again, and then both arrive.
+            // The sender retries the requests that are held back, and then both copies arrive.
             _ => {
                 each(&|from, to| sim.partition(from, to));
                 world.rush.notify_all();
@@ -255,7 +256,7 @@ impl Strike {
         Some(())
     }
 
-    /// Makes links leave RDMA, or segments a node.
+    /// Forces links to fail over to TCP, or blacklists a node so that its segments move.
     async fn hit_service(&mut self, cluster: &Cluster) -> Option<()> {
         if self.fault != Fault::Blacklist {
             cluster.world.plan.rdma.as_ref()?;
@@ -343,7 +344,7 @@ impl Strike {
                 let remove = pb::RemoveNode { node: node.name.clone(), ..Default::default() };
                 let spare = is_spare(node);
                 if only_spare {
-                    // Few spans are long enough for a drain.
+                    // Most faults are too short for a drain to finish.
                     sleep(Duration::from_secs(3)).await;
                 }
                 if spare && operator.ask(remove).await.is_ok() {

@@ -1,4 +1,4 @@
-//! A gateway that has a volume attached, and its workers: the source of all writes and most reads.
+//! A gateway that has a volume attached, and its I/O tasks, which issue all writes and most reads.
 
 use std::{
     cell::{Cell, RefCell},
@@ -31,32 +31,34 @@ use crate::{
 /// Half of all requests go to this many blocks, so that they often overlap.
 const HOT_BLOCKS: usize = 6;
 
-/// How far a holder has been replaced.
+/// Whether a holder still has the attachment.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     Current,
-    /// It may be refused, and its reads may be out of date.
+    /// A detach or another attach has begun. Requests may be refused, and reads may be stale.
     Challenged,
-    /// None of its changes can take effect any more.
+    /// None of the holder's changes can take effect any more.
     Fenced,
 }
 
+/// One gateway process with the volume attached. It checks each read against the volume's
+/// `History`.
 pub struct Holder {
     cluster: Rc<Cluster>,
     pub process: Process,
     pub volume: Volume,
-    /// It runs the previous release.
+    /// The process runs the previous release.
     pub is_previous: bool,
     history: Rc<RefCell<History>>,
     pub standing: Cell<Standing>,
-    /// One for each thread, with the tick that names it.
+    /// A queue for each thread, with the tick that identifies the queue in the model.
     queues: Vec<(Queue, Tick)>,
     hot_blocks: [usize; HOT_BLOCKS],
     resting: Cell<bool>,
     workers: RefCell<Vec<JoinHandle<()>>>,
 }
 
-/// The bytes of some cells, or `None` if the plan has made their loss possible.
+/// Reads some cells. Returns `None` if they are lost and the plan allows that.
 pub async fn read(
     world: &World,
     queue: &Queue,
@@ -82,7 +84,8 @@ pub fn blame(name: &str, error: &Error) -> Violation {
     kind(format!("{name}: {error}"))
 }
 
-/// Reads a whole volume in pieces of this many cells, so that a lost block spoils only a few.
+/// Splits a volume into ranges to read. They are short if data may be lost, so that one lost block
+/// fails the check of only a few others.
 pub fn pieces(world: &World, cells: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let step = if world.tolerates_loss.get() { 8 } else { 64 } * PER_BLOCK;
     (0..cells).step_by(step).map(move |start| start..cells.min(start + step))
@@ -104,7 +107,8 @@ impl Holder {
         let masters = installed.masters(Target::Gateways, cluster.masters.line(host, &client));
         let levels = installed.release(Target::Gateways).levels();
         let is_previous = installed.is_previous(Target::Gateways);
-        // Without a lock it has to wait until the masters miss an earlier process of its name.
+        // Without a lock, a holder must wait until the masters see that the earlier process of its
+        // name is down.
         let place = Place { lock: rng.u64(..8).min(1), origin: 0 };
         let (name, own) = (name.to_owned(), process.clone());
         let protection = cluster.world.plan.fabric.protection;
@@ -125,11 +129,11 @@ impl Holder {
             let attach = async || loop {
                 match volume.attach(&fabric).await {
                     Err(Error::InUse(_)) => return Ok(false),
-                    // Below level 2, this lasts while an earlier process of its name runs on.
+                    // Below level 2, the refusal lasts while an earlier process of this name runs.
                     Err(Error::Refused(error)) if error.to_string().contains("another process") => {
                         return Ok(false);
                     }
-                    // A late repeat of an earlier call has ended this attachment already.
+                    // A late duplicate of an earlier call has already ended this attachment.
                     Err(Error::Detached) => {}
                     Err(Error::Refused(error)) if error.code() == Some(Code::Stale) => {}
                     result => return result.map(|()| true),
@@ -238,7 +242,7 @@ impl Holder {
         start..size.min(start + length)
     }
 
-    /// Judges a request's failure, and returns whether the holder can go on.
+    /// Checks that the error has a cause, and returns whether the holder can go on.
     fn excuse(&self, error: &Error) -> Result<bool, Violation> {
         let replaced = self.standing.get() > Standing::Current;
         match error {
@@ -248,7 +252,7 @@ impl Holder {
             }
             Error::Detached if self.cluster.masters.was_unreliable() => Ok(false),
             Error::Lost if self.world().tolerates_loss.get() => Ok(true),
-            // The volume has grown, and the masters are away.
+            // The volume has grown, but the holder has not yet learned that from the masters.
             Error::OutOfRange { .. } if self.is_behind() => Ok(true),
             _ => Err(blame(self.volume.name(), error)),
         }
@@ -290,7 +294,7 @@ impl Holder {
             Ok(()) if fenced && kind == Feat::Write => {
                 return Err(Violation::Data(format!("{name}: a former holder's write succeeded")));
             }
-            // Zeroing a segment that it believes unwritten asks nobody, and changes nothing.
+            // The client sends no request to zero a segment that it believes is unwritten.
             Ok(()) if fenced => {}
             Ok(()) => {
                 history.acknowledge(&change, world.tick());
@@ -320,7 +324,7 @@ impl Holder {
         }
     }
 
-    /// What is reported as a hole is judged as a read of zeros.
+    /// Checks each reported hole as a read of zeros.
     async fn check_holes(&self, thread: usize, cells: Range<usize>) -> Result<bool, Violation> {
         let ((offset_bytes, length_bytes), began) = (cells::span(&cells), self.world().tick());
         let extents = match self.queues[thread].0.extents(offset_bytes, length_bytes).await {
@@ -371,7 +375,7 @@ impl Holder {
         self.process.spawn(sweep).await
     }
 
-    /// Freezes the process, as a gateway that is taken for dead and then comes back.
+    /// Pauses the process, like a gateway that seems dead and then comes back.
     pub fn pause(&self, span: Duration) {
         let process = self.process.clone();
         process.pause();

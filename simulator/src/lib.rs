@@ -1,8 +1,9 @@
-//! A whole cluster in one thread, from a seed.
+//! Runs a whole cluster in one thread, deterministically from a seed.
 //!
-//! This crate owns what surrounds the production code in a simulation: the masters' consensus, the
-//! workload, the faults and the model that judges every read. It must not look inside a server: it
-//! sees what a client or an operator could see.
+//! This crate owns what surrounds the production code in a simulation: a model of the masters'
+//! consensus, the workload, the faults and the model that checks every read. It must not know a
+//! BlockServer's or ChunkServer's internal state: it sees only calls, metrics and the bytes on
+//! disks.
 
 mod blackouts;
 mod cluster;
@@ -35,18 +36,18 @@ pub use world::Violation;
 
 use crate::{cluster::Cluster, operator::Operator, plan::Plan, tenant::Tenants, world::World};
 
-/// What became of one seed.
+/// The result of one seed.
 pub struct Report {
     /// The first thing that went wrong, and the simulated time at which it did.
     pub violation: Option<(Duration, Violation)>,
-    /// A hash of every event. A replay has the same.
+    /// A hash of every simulated event. A replay of the seed gives the same hash.
     pub digest: u64,
     pub elapsed: Duration,
     pub tally: Tally,
 }
 
-/// Runs one seed, without the safeguard `sabotage` if there is one. A broken invariant of the
-/// production code is a panic.
+/// Runs one seed, with the safeguard `disabled` turned off. Panics if the production code breaks
+/// one of its own invariants.
 pub fn run(seed: u64, sabotage: Option<Safeguard>) -> Report {
     let sim = Sim::new(seed);
     sabotage.into_iter().for_each(|safeguard| sim.sabotage(safeguard));

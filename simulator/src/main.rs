@@ -20,7 +20,7 @@ use cairn_simulator::{Report, Tally, Violation};
 use clap::{ArgGroup, Parser, ValueEnum};
 use tracing_subscriber::{EnvFilter, fmt::format::Writer};
 
-/// A run of this many seeds must have met every kind of fault and feature, and caught each sabotage.
+/// This many seeds must cover every kind of fault and activity, and catch each disabled safeguard.
 const THOROUGH_SEEDS: u64 = 500;
 
 /// Runs whole Cairn clusters under faults, each in one thread and from a seed.
@@ -30,7 +30,7 @@ struct Arguments {
     /// Run this many seeds
     #[arg(long, group = "mode", value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     seeds: Option<u64>,
-    /// The first of them
+    /// The first seed to run
     #[arg(long, default_value_t = 0, value_name = "SEED", conflicts_with_all = ["seed", "check_safeguards"])]
     first: u64,
     /// Replay one seed
@@ -43,7 +43,7 @@ struct Arguments {
     /// Take out each safeguard in turn, and show that one of the first 500 seeds notices
     #[arg(long, group = "mode")]
     check_safeguards: bool,
-    /// Pause RoCE on one rack of a hundred nodes, and measure the escape; --first is the seed
+    /// Pause RoCE on one rack of 100 nodes, and measure the fail-over to TCP; --first is the seed
     #[arg(long, group = "mode", conflicts_with_all = ["log", "without", "jobs"])]
     storm: bool,
     /// Measure the longest I/O through single faults, or those whose lines have TEXT; --first is the seed
@@ -62,6 +62,7 @@ fn parse_filter(text: &str) -> Result<String, String> {
     EnvFilter::try_new(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
 }
 
+/// The values of `--without`.
 #[derive(Clone, Copy, ValueEnum)]
 enum Sabotage {
     Fence,
@@ -97,7 +98,7 @@ thread_local! {
     static RUNNING: Cell<Option<Case>> = const { Cell::new(None) };
 }
 
-/// Prints a line. A reader that has gone away, as `head` does, ends the run.
+/// Prints a line, and exits if the reader has closed the pipe, as `head` does.
 macro_rules! say {
     ($($line:tt)*) => {
         if writeln!(io::stdout(), $($line)*).is_err() {
@@ -107,7 +108,7 @@ macro_rules! say {
 }
 
 impl Case {
-    /// `None` after a panic, which has been reported.
+    /// Returns `None` after a panic, which the panic hook has already printed.
     fn run(self) -> Option<Report> {
         let safeguard = self.without.map(|without| match without {
             Sabotage::Fence => Safeguard::Fence,
@@ -121,7 +122,7 @@ impl Case {
         panic::catch_unwind(|| cairn_simulator::run(self.seed, safeguard)).ok()
     }
 
-    /// Runs it and reports any failure. Returns whether it passed.
+    /// Runs the case and prints any failure. Returns whether it passed.
     fn judge(self, note: impl FnOnce(&Report)) -> bool {
         let Some(report) = self.run() else { return false };
         note(&report);
@@ -187,7 +188,7 @@ fn replay(case: Case) -> bool {
     passed
 }
 
-/// Only wrong or lost data counts, in a seed that passes with the safeguard in place.
+/// Looks for a seed that sees wrong or lost data without the safeguard, and passes with it.
 fn check_safeguard(sabotage: Sabotage, jobs: usize) -> bool {
     let caught = Mutex::new(Vec::new());
     for_each_seed(0..THOROUGH_SEEDS, jobs, |seed| {

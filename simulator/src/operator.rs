@@ -1,4 +1,4 @@
-//! The operator's console: a host that never crashes, though it can be cut off.
+//! The operator, on a host that never crashes but can be partitioned.
 
 use std::{rc::Rc, time::Duration};
 
@@ -18,6 +18,7 @@ use crate::{
 
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
+/// An admin client, through which the simulator runs commands and reads the status.
 #[derive(Clone)]
 pub struct Operator {
     pub cluster: Rc<Cluster>,
@@ -26,7 +27,7 @@ pub struct Operator {
     pub fabric: Fabric,
 }
 
-/// Repeats `attempt` for as long as it fails only because the masters are away or undecided.
+/// Retries `attempt` for as long as the masters are unreachable or the refusal is transient.
 pub async fn insist<T>(
     what: &str,
     attempt: impl AsyncFn() -> Result<T, cairn_client::Error>,
@@ -72,7 +73,7 @@ impl Operator {
         }
     }
 
-    /// A call that the masters have no reason to refuse.
+    /// Makes a call that the masters have no reason to refuse. A refusal is a violation.
     pub async fn demand<C: Call + Clone + std::fmt::Debug>(
         &self,
         call: C,
@@ -85,8 +86,8 @@ impl Operator {
         self.ask(pb::GetStatus {}).await.expect("the masters always give their status")
     }
 
-    /// The masters may refuse, since the node may not have joined yet. It is forced, so that the
-    /// cluster also meets drains that cannot end.
+    /// The masters may refuse, since the node may not have joined yet. The call is forced, so that
+    /// drains that cannot finish are tested too.
     pub async fn set_mode(&self, node: &str, mode: pb::Mode) -> Result<(), MasterError> {
         let call = pb::SetNodeMode {
             node: node.to_owned(),

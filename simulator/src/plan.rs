@@ -27,6 +27,7 @@ pub enum Harm {
     RottenDisks,
 }
 
+/// One node's threads, disks and roles.
 #[derive(Debug)]
 pub struct NodePlan {
     pub threads: u16,
@@ -36,6 +37,7 @@ pub struct NodePlan {
     pub joins_late: bool,
 }
 
+/// A run's topology, settings, workload and kinds of fault.
 #[derive(Debug)]
 pub struct Plan {
     pub harm: Harm,
@@ -43,25 +45,26 @@ pub struct Plan {
     pub crowded: bool,
     pub nodes: Vec<NodePlan>,
     pub masters: Settings,
-    /// Each node's is this, with its own name, address and disks.
+    /// Each node uses these settings, with its own name, address and disks.
     pub blockserver: cairn_blockserver::Config,
     pub chunkserver: cairn_chunkserver::Config,
     pub fabric: cairn_fabric::Config,
-    /// With it, links between nodes run on imitated RoCE.
+    /// If set, links between nodes run on simulated RoCE.
     pub rdma: Option<RdmaConfig>,
-    /// Whether nodes can be told to open links. Not for nodes that may die.
+    /// Whether each `Node` keeps its fabric for `open_links`. Only for runs in which no node dies.
     pub keeps_fabrics: bool,
     /// How long a woken thread typically waits for its core.
     pub scheduling_delay: Duration,
-    /// For how long faults begin, and how far apart on average.
+    /// For how long new faults begin, and the mean interval between them.
     pub storm: Duration,
     pub fault_interval: Duration,
-    /// A seed draws from a few kinds only, so that rare combinations get their turn.
+    /// A seed uses only a few kinds, so that rare combinations occur.
     pub faults: Vec<Fault>,
     /// The cluster begins on the previous release, and is upgraded while the faults go on.
     pub upgrades: bool,
     pub volumes: usize,
-    /// What volumes are made with and converted to: whatever outlasts the harm.
+    /// The redundancies that volumes are created with and converted to. Each survives `damage`,
+    /// unless that is beyond repair.
     pub redundancies: Vec<&'static str>,
 }
 
@@ -117,7 +120,7 @@ impl Plan {
                 chunk_max_bytes,
                 key_lifetime: Duration::from_secs(pick(rng, &[2, 5, 3600])),
                 key_overlap: Duration::from_secs(pick(rng, &[0, 3])),
-                // The small ones make a few chunks take the ways of a million.
+                // With the small values, a few chunks take the code paths meant for a million.
                 reports_per_round: pick(rng, &[4, 1 << 16]),
                 marked_max: pick(rng, &[0, 1 << 17]),
                 step_chunks: 8,
@@ -149,14 +152,14 @@ impl Plan {
             Harm::LostDisks => &[Fault::LostDisk, Fault::LostDisk, Fault::AbsentDisk],
             Harm::RottenDisks => &[Fault::Rot, Fault::Rot, Fault::Rot, Fault::BadSector],
         });
-        // A safeguard's absence shows only if the cluster is serving when its own fault strikes.
+        // A disabled safeguard shows only if the cluster is serving when the matching fault comes.
         if harm == Harm::None && !crowded && rng.u8(..4) > 0 {
             let fault = pick(rng, &[Fault::OwnerCutOff, Fault::Blackout, Fault::LateDuplicate]);
             plan.faults = vec![fault];
             plan.fault_interval = Duration::from_millis(400);
             plan.storm = Duration::from_secs(5);
         }
-        // Masters are seldom lost twice in a row, or amid a snapshot, unless little else happens.
+        // Without extra weight, masters are seldom lost twice in a row or during a snapshot.
         if plan.may_lose_masters() && rng.u8(..8) == 0 {
             plan.faults.extend([Fault::LostMasters, Fault::RevertedMasters].repeat(2));
         }
@@ -178,7 +181,7 @@ impl Plan {
         }
         plan.upgrades = rng.u8(..6) == 0 && (0..stores).all(|node| plan.may_crash(node));
         if plan.upgrades {
-            // Long enough for every restart, and then for a leader to call the roll.
+            // Long enough for every restart, and then for the leader to check every node's release.
             plan.fault_interval = plan.fault_interval.max(Duration::from_millis(400));
             plan.storm = millis(rng, 6000..12_000);
         }
@@ -221,7 +224,7 @@ impl Plan {
         matches!(self.harm, Harm::None | Harm::OneNode(_) | Harm::TwoNodes)
     }
 
-    /// Whether sound disks hold three copies of everything, and writes go on without one node.
+    /// Whether undamaged disks hold three copies of everything, and writes go on without one node.
     pub fn outlasts_a_server(&self) -> bool {
         let stores = self.nodes.iter().filter(|node| !node.disks.is_empty()).count();
         self.harm == Harm::None
@@ -270,7 +273,7 @@ fn disk(rng: &mut Rng, crowded: bool) -> DiskConfig {
     }
 }
 
-/// Now and then the limits are so low that senders are held up and turned away.
+/// In some seeds the limits are so low that senders are throttled and refused.
 fn fabric(rng: &mut Rng) -> cairn_fabric::Config {
     let mut config = cairn_fabric::Config::default();
     if rng.u8(..4) == 0 {
@@ -289,7 +292,7 @@ fn protection(seed: u64) -> Protection {
     }
 }
 
-/// Links come back soon, so that a short storm moves them several times.
+/// Links return to RDMA quickly, so that they fail over several times in a short run.
 fn rdma(rng: &mut Rng) -> RdmaConfig {
     let (timeout, hold_down_max) = (millis(rng, 5..50), millis(rng, 100..1000));
     RdmaConfig {

@@ -1,4 +1,5 @@
-//! A podset of a hundred nodes under a steady load, while RoCE to and from one rack is paused.
+//! `--storm`: a podset of 100 nodes under a steady load, while a PFC storm pauses all RoCE to and
+//! from one rack.
 
 use std::{
     cell::Cell,
@@ -25,11 +26,11 @@ use crate::{
 const NODES: usize = 100;
 /// The first nodes are the rack.
 const RACK_NODES: usize = 10;
-/// Each has a volume of one segment, and pauses for about this long between writes.
+/// Each writer has a volume of one segment, and waits about `THINK_TIME` between writes.
 const WRITERS: usize = 100;
 const THINK_TIME: Duration = Duration::from_millis(50);
 const BLOCK_BYTES: usize = 4096;
-/// Throughput is measured over this.
+/// Throughput is measured in windows of this length.
 const WINDOW: Duration = Duration::from_millis(250);
 const SURVEY_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -41,10 +42,11 @@ const RETURN_GOAL: Duration = Duration::from_secs(30);
 /// A caller and a callee.
 type Link = (IpAddr, IpAddr);
 
-/// What a storm did. Times are rounded up to the surveys that saw them.
+/// The measurements of one storm. Each time is rounded up to the poll that observed it.
 pub struct Outcome {
     links: usize,
-    /// Of the links to, from or within the rack, those whose requests met the storm, and the rest.
+    /// The number of the rack's links, and their longest fail-over. A link is busy if the storm
+    /// delayed one of its requests, and idle otherwise.
     busy: (usize, Duration),
     idle: (usize, Duration),
     /// Links that left RDMA though the storm was not on their path.
@@ -89,13 +91,14 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Fails if the cluster does not get as far as figures.
+/// Runs the storm. Fails if setup fails, or a link does not fail over or return in time.
 pub fn run(seed: u64) -> Result<Outcome, String> {
     let sim = Sim::new(seed);
     let world = Rc::new(World::new(sim.control(), Plan::podset(NODES)));
     sim.block_on(async { Podset::start(&world).await?.weather_storm().await })
 }
 
+/// The running cluster and its writers.
 struct Podset {
     operator: Operator,
     writes: Rc<Cell<u32>>,
@@ -147,7 +150,7 @@ impl Podset {
         Ok(())
     }
 
-    /// As `cairn link list` does. It says of each link between nodes whether it is on RDMA.
+    /// Whether each link between nodes is on RDMA, found as `cairn link list` finds it.
     async fn survey(&self) -> BTreeMap<Link, bool> {
         let Operator { cluster, fabric, .. } = &self.operator;
         let ips: BTreeMap<_, _> =
@@ -162,7 +165,7 @@ impl Podset {
         join_all(ips.values().map(ask)).await.into_iter().flatten().collect()
     }
 
-    /// The writes of each of the next windows.
+    /// Counts the writes in each of the next `windows` windows.
     async fn throughput(writes: Rc<Cell<u32>>, windows: u32) -> Vec<u32> {
         let mut counts = Vec::new();
         for _ in 0..windows {

@@ -1,4 +1,4 @@
-//! Old copies of disks: one that is put in a disk's place, and those that damage has made.
+//! Stale disks: an old image that is put in a disk's place, and disks that damage has set back.
 
 use std::time::Duration;
 
@@ -33,8 +33,9 @@ fn is_stale(status: &pb::Status, disk: u64) -> bool {
     status.problems.iter().any(|problem| problem.contains(&remedy))
 }
 
-/// Damage to both copies of a journal's end sets a disk back, and an operator then accepts it. One
-/// that is taken for stale without such harm stays out, and the cluster does not heal.
+/// Accepts each damaged disk that is reported as stale: damage to both copies of a journal's end
+/// sets a disk back. An undamaged disk that is wrongly reported stays out, which fails the run
+/// since the cluster cannot heal.
 pub async fn accept_damaged_disks(operator: Operator) {
     loop {
         sleep(POLL).await;
@@ -47,10 +48,11 @@ pub async fn accept_damaged_disks(operator: Operator) {
     }
 }
 
-/// An image from before a node's last start must stay out through restarts and elections, and the
-/// disk must serve again when it is put back. It never returns if the disk does not.
+/// Checks that an image from before a node's last start stays out of use through restarts and
+/// elections, and that the real disk then serves again. Never returns if it does not.
 pub async fn offer_old_image(operator: &Operator, node: &Node) -> Result<(), Violation> {
-    // An image with a revision that was not yet reported is as new as the disk after its next start.
+    // An image whose revision was not yet reported is as new as the disk after its next start, so
+    // only a second admission is a violation.
     if is_old_image_admitted(operator, node).await? && is_old_image_admitted(operator, node).await?
     {
         return Err(Violation::Data(format!("{} serves an old image of its disk", node.name)));

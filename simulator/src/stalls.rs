@@ -1,4 +1,5 @@
-//! The longest I/O through one fault, with the default settings and in simulated time.
+//! `--stalls`: measures the longest I/O during one fault, with the default settings and in
+//! simulated time.
 
 use std::{cell::Cell, fmt, rc::Rc, time::Duration};
 
@@ -22,14 +23,14 @@ use crate::{
 
 const VOLUME: &str = "v";
 const BLOCK_BYTES: usize = 4096;
-/// One stripe in each of four segments, and a worker for each.
+/// The volume has one stripe in each of four segments, and an I/O task for each stripe.
 const STRIPE_BYTES: u64 = 2 << 20;
 const STRIPES: u64 = 4;
-/// What is used of each stripe.
+/// The number of blocks that are used in each stripe.
 const BLOCKS: u64 = 16;
 const THINK_TIME: Duration = Duration::from_millis(40);
-/// So that pauses meet requests in flight. A probe that is on its way when one begins seems to have
-/// waited that much longer, and one packet in 64 takes up to ten times this.
+/// A network delay, so that pauses catch requests in flight. A probe in flight when a pause begins
+/// seems to have waited that much longer, and one packet in 64 takes up to ten times this.
 const PAUSE_DELAY: Duration = Duration::from_millis(6);
 /// Twice the longest goal, so that a second stall would show.
 const FAULT_SPAN: Duration = Duration::from_secs(6);
@@ -38,9 +39,10 @@ const KILL_GOAL: Duration = Duration::from_millis(300);
 const FREEZE_GOAL: Duration = Duration::from_secs(1);
 const PARTITION_GOAL: Duration = Duration::from_secs(3);
 
+/// Which hosts run which roles.
 #[derive(Clone, Copy, Debug)]
 enum Layout {
-    /// So many BlockServers, and so many ChunkServers, each on a host of its own.
+    /// The numbers of BlockServers and of ChunkServers, each on a host of its own.
     Apart(usize, usize),
     /// Three nodes with both roles.
     Converged,
@@ -48,10 +50,11 @@ enum Layout {
     ConvergedWithGateway,
 }
 
+/// The processes that a fault applies to.
 #[derive(Clone, Copy, Debug)]
 enum Party {
     Gateway,
-    /// That of the first segment.
+    /// The owner of the first segment.
     Owner,
     /// A ChunkServer on another host than the owner's.
     ChunkServer,
@@ -59,15 +62,16 @@ enum Party {
     Masters,
 }
 
+/// The one fault of a case.
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     Kill(Party),
     Freeze(Party),
-    /// It is descheduled for so many milliseconds, again and again.
+    /// The party is descheduled repeatedly, for this many milliseconds each time.
     Pause(Party, u64),
-    /// The whole cluster is, as on a machine that is short of memory.
+    /// The whole cluster is descheduled, as on a machine that is short of memory.
     PauseAll(u64),
-    /// Each way takes about so many milliseconds.
+    /// Packets take about this many milliseconds in each direction.
     Delay(Party, Party, u64),
     Drop(Party, Party),
     /// Only what the first sends to the second is lost.
@@ -83,11 +87,11 @@ pub struct Case {
     fault: Fault,
 }
 
-/// What a case's fault did.
+/// The measurements of one case.
 pub struct Outcome {
     longest: Duration,
     failovers: u64,
-    /// Without one the fault is no reason to move a segment.
+    /// The limit on `longest`. If there is none, the goal is that no segment fails over.
     goal: Option<Duration>,
 }
 
@@ -143,7 +147,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 impl Case {
-    /// Fails if a request does, or is never answered.
+    /// Runs the case. Fails if a request fails or is never answered.
     pub fn run(self, seed: u64) -> Result<Outcome, Violation> {
         let (blockservers, chunkservers) = match self.layout {
             Layout::Apart(blockservers, chunkservers) => (blockservers, chunkservers),
@@ -159,18 +163,19 @@ impl Case {
     }
 }
 
+/// A running cluster with one volume attached.
 struct Rig {
     operator: Operator,
     gateway: Process,
     queue: Queue,
-    /// The index of its node.
+    /// The index of the node that owns the first segment.
     owner: usize,
 }
 
 impl Rig {
     async fn start(world: &Rc<World>, layout: Layout) -> Result<Self, Violation> {
         let operator = Operator::join(&Cluster::start(world)).await;
-        // Until every role has registered, and the archive has its disks.
+        // Wait until every role has registered, and the archive has its disks.
         sleep(Duration::from_secs(2)).await;
         let (name, size_bytes) = (VOLUME.to_owned(), STRIPES * STRIPE_BYTES);
         operator.demand(pb::CreateVolume { name, size_bytes, ..Default::default() }).await?;
@@ -283,7 +288,7 @@ fn offset_bytes(stripe: u64, block: u64) -> u64 {
     stripe * STRIPE_BYTES + block * BLOCK_BYTES as u64
 }
 
-/// Returns how long its longest request took.
+/// Reads or writes one stripe until `is_over`, and returns the longest latency.
 async fn work(
     queue: Queue,
     stripe: u64,

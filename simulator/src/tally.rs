@@ -45,7 +45,7 @@ pub enum Fault {
     Scrub,
 }
 
-/// What the workload got done.
+/// What the workload and the operator completed. The names are printed in the stats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Feat {
     Write,
@@ -88,7 +88,7 @@ pub enum Feat {
     RecoveredWithLostNode,
 }
 
-/// What the servers did unasked, by their own metrics. These count for the whole process.
+/// The servers' background work, from their own metrics. These count all seeds in this process.
 const METRICS: &[(&str, &str)] = &[
     ("link-switch", "cairn_fabric_switches_total"),
     ("take-over", "cairn_blockserver_take_over_seconds"),
@@ -105,6 +105,7 @@ const METRICS: &[(&str, &str)] = &[
     ("retired-disk", "cairn_ussfs_disks_retired_total"),
 ];
 
+/// How often each `Fault` and `Activity` occurred.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub(crate) faults: BTreeMap<Fault, u64>,

@@ -1,4 +1,4 @@
-//! The life of each volume: holders come and go, and snapshots are taken, cloned and rolled back to.
+//! The workload's operations on each volume: attach, detach, snapshot, clone, roll back and delete.
 
 use std::{
     cell::{Cell, RefCell},
@@ -32,10 +32,10 @@ const VOLUMES_MAX: usize = 3;
 const SNAPSHOTS_MAX: usize = 3;
 const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Every volume that exists.
+/// The tenants of all volumes that exist.
 pub struct Tenants {
     operator: Operator,
-    /// Each ends with its volume, unless that was deleted.
+    /// Each task returns its `Tenant`, or `None` if it deleted the volume.
     lives: RefCell<Vec<JoinHandle<Option<Tenant>>>>,
     alive: Cell<usize>,
     winding_down: Cell<bool>,
@@ -84,6 +84,8 @@ impl Tenants {
     }
 }
 
+/// The user of one volume. It runs random operations, and keeps the models of the volume and its
+/// snapshots.
 pub struct Tenant {
     operator: Operator,
     name: String,
@@ -92,7 +94,7 @@ pub struct Tenant {
     snapshots: Vec<(String, Cut)>,
     gateway: usize,
     holder: Option<Rc<Holder>>,
-    /// The gateway whose attachment nothing has ended, whether or not it still runs.
+    /// The gateway that still has the attachment, even if its process has died.
     held_by: Option<usize>,
     /// A forced detach went unanswered, and may yet end any attachment.
     has_stray_detach: bool,
@@ -180,7 +182,7 @@ impl Tenant {
             sleep(Duration::from_micros(self.rng.u64(..1000))).await;
             let snapshot = self.rng.choice(0..self.snapshots.len());
             let choice = self.rng.u8(..16);
-            tracing::debug!(self.name, choice, "its tenant acts");
+            tracing::debug!(self.name, choice, "choosing an operation");
             match (choice, snapshot) {
                 (0..4, _) if self.snapshots.len() < SNAPSHOTS_MAX => self.take_snapshot().await?,
                 (0..5, Some(nth)) => self.delete_snapshot(nth).await?,
@@ -204,7 +206,7 @@ impl Tenant {
                 self.convert().await?;
             }
         }
-        // What follows needs gateways that the cluster will go on admitting.
+        // The final checks need gateways that the cluster still admits once its level is raised.
         while self.world().installed.is_previous(Target::Gateways) {
             sleep(Duration::from_millis(100)).await;
         }
@@ -247,7 +249,7 @@ impl Tenant {
         }
     }
 
-    /// However long a holder is silent, only force takes its volume away.
+    /// Only a forced detach may take a volume from its holder, however long the holder is silent.
     fn check_was_free(&self) -> Result<(), Violation> {
         let Some(gateway) = self.held_by.filter(|_| !self.has_stray_detach) else { return Ok(()) };
         Err(Violation::Data(format!("{}: taken from gateway {gateway} without force", self.name)))
@@ -257,7 +259,8 @@ impl Tenant {
         self.challenge();
         let Operator { client, fabric, .. } = &self.operator;
         let attempts = Cell::new(0);
-        // As in the CLI. Masters that heard no disk, and were then lost, may lack the first step.
+        // Time out, as the CLI does. Masters that were lost before they reached any disk may have
+        // forgotten the detach's first step.
         let attempt = async || {
             attempts.update(|count| count + 1);
             let detached = timeout(DETACH_TIMEOUT, client.force_detach(fabric, &self.name)).await;
@@ -271,7 +274,7 @@ impl Tenant {
         Ok(())
     }
 
-    /// The next holder has the same name, and so needs nobody's help if it is the only one.
+    /// The next holder has the same name, so it can attach without force if no other is running.
     fn crash_gateway(&mut self) {
         self.holder.take().inspect(|holder| holder.process.kill());
         self.did(Feat::GatewayCrash);
@@ -285,7 +288,7 @@ impl Tenant {
 
     fn move_to_other_gateway(&mut self) {
         if let Some(holder) = self.holder.as_ref().filter(|_| self.rng.bool()) {
-            // Some pauses last until the masters miss it.
+            // Some pauses are long enough for the masters to mark the holder as down.
             let longest_ms = pick(&mut self.rng, &[1000, 1000, 8000]);
             holder.pause(millis(&mut self.rng, 1..longest_ms));
         }
@@ -298,7 +301,7 @@ impl Tenant {
         let name = format!("s{began}");
         match client.create_snapshot(fabric, &self.name, &name, None).await {
             Ok(_) => {}
-            // Its last step may have been committed all the same.
+            // The snapshot may have been committed despite the error.
             Err(Error::MastersUnreachable(_) | Error::SnapshotAbandoned(_) | Error::Refused(_)) => {
                 let volume =
                     self.operator.demand(pb::GetVolume { name: self.name.clone() }).await?;
@@ -310,7 +313,7 @@ impl Tenant {
         }
         self.snapshots.push((name, self.history.borrow().cut(began)));
         self.did(Feat::Snapshot);
-        // Reading it now settles what it holds, and reading it first much later tests more.
+        // Reading the snapshot now pins down its contents. A first read much later tests more.
         if self.rng.bool() { self.check_snapshot(self.snapshots.len() - 1).await } else { Ok(()) }
     }
 
@@ -330,7 +333,7 @@ impl Tenant {
         Ok(())
     }
 
-    /// Judges what an incremental backup of a snapshot would leave out, as a read of its base.
+    /// Checks the ranges that an incremental backup would skip, against a read of its base.
     async fn check_difference(&mut self, nth: usize) -> Result<(), Violation> {
         let (world, Operator { client, fabric, .. }) = (self.operator.world(), &self.operator);
         let [base, name] = [0, nth].map(|nth| format!("{}@{}", self.name, self.snapshots[nth].0));
@@ -366,7 +369,8 @@ impl Tenant {
         Ok(())
     }
 
-    /// Makes a call that needs the volume detached, without waiting for the holder to hear of it.
+    /// Makes a call that needs the volume detached. It forces a detach, and does not wait for the
+    /// holder.
     async fn evict_for<C>(&mut self, call: C) -> Result<(), Violation>
     where
         C: cairn_protocol::control::Call + Clone + std::fmt::Debug,
@@ -378,7 +382,7 @@ impl Tenant {
                 Err(error) if error.code() == Some(Code::InUse) => {}
                 Err(error) => return Err(Violation::Refusal(format!("{call:?}: {error}"))),
             }
-            // A late repeat of the call may have deleted the volume by now.
+            // A late duplicate of the call may have deleted the volume by now.
             if let Ok(volume) = self.operator.ask(pb::GetVolume { name: self.name.clone() }).await {
                 let (volume, token) = (volume.id, token());
                 let call = pb::Detach { volume, force: true, token, ..Default::default() };
@@ -469,7 +473,7 @@ impl Tenant {
         Ok(())
     }
 
-    /// Also those that were given up on, and yet were committed.
+    /// Deletes all snapshots, including those that were committed although their creation failed.
     pub async fn delete_snapshots(&mut self) -> Result<(), Violation> {
         self.snapshots.clear();
         let volume = self.operator.demand(pb::GetVolume { name: self.name.clone() }).await?;
@@ -480,12 +484,12 @@ impl Tenant {
         Ok(())
     }
 
-    /// Gives up on what was lost. The contents are then unknown until they are overwritten.
+    /// Accepts the loss of data. The contents are then unknown until they are overwritten.
     pub async fn accept_loss(&mut self) -> Result<(), Violation> {
         self.delete_snapshots().await?;
         self.operator.demand(pb::AcceptLoss { name: self.name.clone() }).await?;
         self.did(Feat::AcceptLoss);
-        // Only a whole block can replace one that is lost, and the last may be a partial one.
+        // Only a write of a whole block replaces a lost one, and the last block may be partial.
         self.grow().await
     }
 }

@@ -63,7 +63,7 @@ impl Installed {
     }
 }
 
-/// Makes calls as the previous release does: it reports no release, and hears no level.
+/// Makes calls as the previous release does: it sends no release, and ignores the level in replies.
 struct PreviousRelease(Arc<dyn Transport>);
 
 impl Transport for PreviousRelease {
@@ -71,7 +71,7 @@ impl Transport for PreviousRelease {
         let pending = self.0.send(pb::Request { release: None, ..request });
         Box::pin(async move {
             match pending.await?.body {
-                // A real process exits. This one runs on, so that its peers have to shut it out.
+                // A real process would exit. This one runs on, to test that its peers refuse it.
                 Some(pb::reply::Body::Failure(failure)) if failure.code() == Code::Obsolete => {
                     Err(MasterError::Unreachable(failure.message))
                 }
@@ -81,12 +81,13 @@ impl Transport for PreviousRelease {
     }
 }
 
+/// The operator's steps in one rolling upgrade.
 struct Rollout {
     operator: Operator,
     rng: Rng,
 }
 
-/// Returns once the new release is everywhere. It goes on trying to raise the level after that.
+/// Returns once the new release is installed everywhere. A task keeps trying to raise the level.
 pub async fn roll(operator: Operator) {
     if operator.world().plan.upgrades
         && let Err(violation) = (Rollout { operator: operator.clone(), rng: dice() }).run().await
@@ -95,7 +96,7 @@ pub async fn roll(operator: Operator) {
     }
 }
 
-/// With no fault left, nothing may keep the level down, and the previous release must be refused.
+/// Checks that the level can be raised once the faults end, and the previous release is refused.
 pub async fn check_finished(operator: &Operator) -> Result<(), Violation> {
     if !operator.world().plan.upgrades {
         return Ok(());
@@ -113,7 +114,7 @@ pub async fn check_finished(operator: &Operator) -> Result<(), Violation> {
 impl Rollout {
     async fn run(mut self) -> Result<(), Violation> {
         let world = self.operator.world().clone();
-        // The last to be upgraded must be one that the masters know, and go on knowing.
+        // The last target must be one that the masters know of and that is never removed.
         let known = (0..MEMBERS.len()).map(Target::Master).chain((0..CORE_NODES).map(Target::Node));
         let last = self.rng.choice(known.collect::<Vec<_>>()).expect("there are some");
         let name = match last {
@@ -145,7 +146,7 @@ impl Rollout {
         }
         self.upgrade(last).await;
 
-        // A node goes back while the masters call the roll, or just after they have raised the level.
+        // Downgrade a node while the masters check releases, or just after they raise the level.
         spawn(finish(self.operator.clone()));
         if self.rng.bool() {
             let target = Target::Node(self.rng.usize(..world.plan.nodes.len()));
@@ -164,7 +165,7 @@ impl Rollout {
     }
 
     async fn step_back(&mut self, target: Target) {
-        tracing::info!(?target, "stepping back");
+        tracing::info!(?target, "downgrading");
         self.operator.world().installed.previous.borrow_mut().insert(target);
         self.operator.world().count(Feat::SteppedBack);
         self.restart(target).await;
@@ -177,13 +178,13 @@ impl Rollout {
                 cluster.masters.change_leader(millis(&mut self.rng, 1..50), Duration::ZERO).await;
             }
             Target::Master(_) => {}
-            // One that is down gets the release when it next starts.
+            // A node that is down gets the release when it next starts.
             Target::Node(index) if cluster.nodes[index].process().is_some() => {
                 cluster.nodes[index].kill();
                 cluster.boot(&cluster.nodes[index]);
             }
             Target::Node(_) => {}
-            // Each tenant restarts those that run.
+            // Each tenant restarts its own running gateways.
             Target::Gateways => {
                 while cluster.world.installed.starting_gateways.get() > 0 {
                     sleep(RETRY_PAUSE).await;

@@ -1,4 +1,4 @@
-//! What every part of one run shares: its plan, its findings and the order of its events.
+//! What every part of one run shares: the plan, the stats, the first violation and a logical clock.
 
 use std::{
     cell::{Cell, RefCell},
@@ -17,10 +17,10 @@ use crate::{
     upgrade::Installed,
 };
 
-/// A promise that the cluster broke.
+/// A guarantee that the cluster broke.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Violation {
-    /// Data was wrong or lost, or a former holder could write.
+    /// Data was wrong or lost, a former holder could write, or another invariant was broken.
     Data(String),
     /// A request was refused without cause.
     Refusal(String),
@@ -38,16 +38,17 @@ impl fmt::Display for Violation {
     }
 }
 
+/// The state that all tasks of one run share.
 pub struct World {
     pub sim: Control,
     pub plan: Plan,
     pub installed: Installed,
-    /// The highest that any leader has committed.
+    /// The highest level that any leader has committed.
     pub level: KnownLevel,
-    /// Faults are still beginning.
+    /// New faults are still being injected.
     pub is_stormy: Cell<bool>,
     pub roce: cairn_fabric::Imitation,
-    /// Sets every worker off at once. Faults and snapshots come right after, to meet I/O in flight.
+    /// Wakes every I/O task at once. Faults and snapshots follow, so that they meet I/O in flight.
     pub rush: Notify,
     /// Reads may fail.
     pub tolerates_loss: Cell<bool>,
@@ -59,7 +60,7 @@ pub struct World {
     alarm: Notify,
 }
 
-/// A task's own dice, drawn from the seed.
+/// A random number generator for one task, derived from the seed.
 pub fn dice() -> Rng {
     Rng::with_seed(random())
 }
@@ -86,7 +87,7 @@ impl World {
         }
     }
 
-    /// A moment later than every earlier one, even within one instant of simulated time.
+    /// Returns a tick later than all earlier ones, even within one instant of simulated time.
     pub fn tick(&self) -> Tick {
         self.ticks.update(|ticks| ticks + 1);
         self.ticks.get()
@@ -104,7 +105,7 @@ impl World {
         *self.tally.borrow_mut().faults.entry(fault).or_default() += 1;
     }
 
-    /// Ends the run.
+    /// Records the first violation, and ends the run.
     pub fn fail(&self, violation: Violation) {
         tracing::error!("{violation}");
         self.violation.borrow_mut().get_or_insert((self.sim.elapsed(), violation));

@@ -1,4 +1,4 @@
-//! As a unit test, this would compile the whole simulator a second time.
+//! A seed replays exactly. As a unit test, this would compile the whole simulator a second time.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! The bounds on fail-over, which simulated time makes the same on every machine.
+//! Checks the goals for fail-over time. Simulated time makes them the same on every machine.
 
 #[test]
 fn one_fault_stalls_io_only_briefly_and_a_slow_server_keeps_its_segments() {

@@ -143,7 +143,7 @@ fn an_export_that_is_hung_up_on_or_killed_leaves_no_file() {
     fs::create_dir(cluster.path("out")).unwrap();
     let files = || cluster.path("out").read_dir().unwrap().count();
     let snapshots = || cluster.cli("snapshot list vm").items().len();
-    // It has begun its snapshot, and cannot finish that.
+    // Starts an export whose snapshot cannot finish, since the BlockServer is paused.
     let start = |mut command: Command| {
         let begun = || cluster.log("master-1/audit").matches("BeginSnapshot").count();
         let before = begun();
@@ -170,7 +170,7 @@ fn an_export_that_is_hung_up_on_or_killed_leaves_no_file() {
     assert!(export.wait("the export").success(), "{}", cluster.log("export"));
     assert_same("the export", &fs::read(cluster.path("out/vm.img")).unwrap(), &model.bytes);
 
-    // Nobody reads the pipe, so this one has its snapshot and cannot end.
+    // Nobody reads the pipe, so this export takes its snapshot and then blocks.
     let mut command = cluster.command();
     command.args(["volume", "export", "vm", "-"]).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut export = command.spawn().unwrap();

@@ -50,7 +50,7 @@ fn bad_nbd_requests_get_errors_and_change_nothing() {
     nbd.stream.write_all(&noise(&mut model.rng, 100)).unwrap();
     expect_closed(&mut nbd.stream);
 
-    // A client that asks for gibibytes and never takes them.
+    // Clients that request gibibytes and never read the replies.
     let mut hoarder = cluster.connect("target");
     for _ in 0..100 {
         hoarder.send(nbd::READ, 0, 0, MIB, &[]).unwrap();
@@ -145,7 +145,7 @@ fn frame(kind: u8, op: u16, head: &[u8], body: &[u8], body_bytes: usize) -> Vec<
 
 #[test]
 fn bad_fabric_requests_are_refused_or_end_their_connection() {
-    // Otherwise none of these frames would get as far as its own fault.
+    // With stronger protection, authentication would reject each frame before its defect is seen.
     let cluster = Cluster::dev("--protection connection");
     let load = Load::on_new_volume(&cluster);
     let id = u64::from_str_radix(cluster.status()["cluster"].text(), 16).unwrap();
@@ -179,7 +179,7 @@ fn bad_fabric_requests_are_refused_or_end_their_connection() {
             expect_closed(&mut stream);
         }
 
-        // Sound frames, of every kind of request, whose heads are too short or make no sense.
+        // Well-formed frames of every kind of request, whose heads are too short or make no sense.
         let (mut stream, _) = greet(address, id, 2, 0);
         for op in 0..48 {
             for head in [vec![], vec![0; 128], vec![0xff; 128], noise(&mut rng, 128)] {

@@ -134,8 +134,8 @@ fn libnbd_maps_lists_and_copies() {
     model.named("copy").check(&cluster);
 }
 
-/// Has changes that crowd one small window in flight together, on two connections. NBD does not
-/// order them, so each byte may come from any change that covers it, and from nothing else.
+/// Sends overlapping changes to one small window, on two connections at once. NBD does not order
+/// them, so each byte may come from any change that covers it, and from nothing else.
 fn crowd(model: &mut Model, connections: &mut [Nbd; 2]) {
     let (size_bytes, rng) = (model.size_bytes(), &mut model.rng);
     let width = [600, 3 * BLOCK, 40 * BLOCK][rng.usize(..3)];

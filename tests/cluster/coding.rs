@@ -4,7 +4,7 @@ use crate::harness::{Cluster, Json, Load, MIB, Model, eventually};
 
 const REBUILT_READS: &str = "cairn_blockserver_rebuilt_reads_total";
 
-/// How much of the volume is sealed and kept in this way.
+/// How many of the volume's bytes are in sealed chunks with this redundancy.
 fn stored_as(cluster: &Cluster, volume: &str, kept: &str) -> u64 {
     cluster.cli(&format!("volume info {volume}"))["stored_as"][kept].as_u64().unwrap_or(0)
 }
@@ -26,7 +26,7 @@ fn a_coded_volume_takes_half_the_space_and_outlasts_two_chunkservers_twice() {
     });
     assert!(stored_as(&cluster, "vm", "rs4+2") >= model.size_bytes());
 
-    // Hedges and balancing read too, now and then.
+    // Hedged reads and balancing sometimes add to the count, so retry.
     let mut nbd = cluster.connect("vm");
     eventually("each block is read from one shard", || {
         let reads = || total(&cluster, "chunkserver", "cairn_chunkserver_reads_total");
@@ -82,7 +82,7 @@ fn shards_are_scrubbed_drained_and_shared_with_clones() {
     eventually("it is drained", || cluster.replicas_on("chunkserver-4") == 0);
     cluster.kill("chunkserver-4");
 
-    // A disk may hold nothing but parity, though not two of them.
+    // One of these two disks may hold only parity, but not both.
     let repaired = ["chunkserver-1", "chunkserver-2"].map(|name| {
         cluster.disk(name).corrupt_all(&before.sample(64));
         let report = cluster.cli("scrub --wait");
@@ -91,7 +91,7 @@ fn shards_are_scrubbed_drained_and_shared_with_clones() {
     });
     assert_ne!(repaired, [0, 0]);
 
-    // The mended shards are then all that there is.
+    // With this node gone, reads depend on the repaired shards.
     cluster.kill("chunkserver-3");
     [&mut model, &mut before, &mut twin].into_iter().for_each(|model| model.check(&cluster));
 }

@@ -1,4 +1,4 @@
-//! Everything dies at once.
+//! Every process of the cluster is killed at once.
 
 use rustix::process::Signal;
 
@@ -43,7 +43,7 @@ fn a_repair_is_finished_after_a_crash_of_every_node() {
             cluster.configure(&name, "chunkserver", "repair_rate_idle", rate);
         }
     };
-    // Slow enough to be caught in the middle.
+    // Slow enough for the crash to interrupt the repair.
     set_rate(&cluster, "2M");
     cluster.crash_and_restart();
     model.check(&cluster);

@@ -80,7 +80,7 @@ fn reads_get_past_two_corrupt_replicas_and_have_them_repaired() {
     // Which replicas the reads try is the cluster's choice, but they cannot miss all damage.
     eventually("a block is repaired", || intact(&cluster, &model) > 30);
 
-    // A take-over has to merge the replicas as well.
+    // Segment recovery has to merge the replicas as well.
     let mut fresh = Model::filled(&cluster, "fresh", 8 * MIB);
     corrupt_two_copies(&cluster, &fresh.sample(30));
     cluster.crash_and_restart();
@@ -131,7 +131,7 @@ fn the_background_scrub_repairs_what_nobody_reads() {
     await_copies(&cluster, &name, &model.sample(8));
 }
 
-/// As a disk does that acknowledges flushes from a volatile cache.
+/// Such loss comes from a disk that acknowledges flushes from a volatile cache.
 #[test]
 fn disks_that_lost_their_last_writes_do_not_overrule_one_that_boots_late() {
     let mut cluster = Cluster::dev("--masters 1 --chunkservers 3");
@@ -152,7 +152,7 @@ fn disks_that_lost_their_last_writes_do_not_overrule_one_that_boots_late() {
     cluster.kill_all(&names);
     forgetful.iter().zip(&before).for_each(|(name, image)| image.copy_to(&cluster.disk(name)));
     names.iter().filter(|name| *name != "chunkserver-3").for_each(|name| cluster.restart(name));
-    eventually("the take-over waits", || {
+    eventually("segment recovery waits", || {
         cluster.ask("status")["problems"].to_string().contains("more replicas")
     });
     cluster.restart("chunkserver-3");

@@ -1,4 +1,4 @@
-//! The shapes that a cluster can have, and what it tells scripts and Prometheus.
+//! The layouts that a cluster can have, and what it reports to scripts and Prometheus.
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 

@@ -1,4 +1,4 @@
-//! Which disks a ChunkServer takes, how it knows them, and what it does when one fails.
+//! Which disks a ChunkServer accepts, how it identifies them, and what it does when one fails.
 
 mod changes;
 
@@ -24,7 +24,7 @@ fn assert_refused(cluster: &Cluster, disk: &Path, cause: &str) {
     cluster.try_cli("node --config intruder.toml").fails_naming(&[disk.to_str().unwrap(), cause]);
 }
 
-/// The entry in `disk list` of the disk that is now at a path which ends so, or null.
+/// The `disk list` entry whose path ends with `path`, or null.
 fn listed(cluster: &Cluster, path: &str) -> Value {
     let disks = cluster.cli("disk list");
     disks
@@ -137,8 +137,8 @@ fn a_failing_disk_is_retired_and_its_neighbour_takes_over() {
     eventually("the disk can be removed", || cluster.try_cli(&remove).status.success());
 }
 
-/// Three ChunkServers and a volume that has been written since `old.img` was copied from the disk of
-/// the first, which is stopped. Also returns that disk's identifier.
+/// A cluster with three ChunkServers, the first of them stopped. `old.img` is a clone of its disk
+/// from before the volume's last write. Also returns that disk's ID.
 fn with_old_copy() -> (Cluster, Model, String) {
     let mut cluster =
         Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3 --disk-size 128M");
@@ -156,7 +156,7 @@ fn with_old_copy() -> (Cluster, Model, String) {
     (cluster, model, id)
 }
 
-/// Waits until the status names the copy at `path` as stale, and no other. Returns the sentence.
+/// Waits until the status reports the disk at `path`, and no other, as stale. Returns that problem.
 #[track_caller]
 fn await_stale(cluster: &Cluster, path: &str) -> String {
     let mut sentences = Vec::new();
@@ -191,7 +191,7 @@ fn a_cloned_server_that_starts_first_yields_to_the_original() {
     cluster.configure("clone", "chunkserver", "disks", vec!["old.img"]);
     cluster.configure("clone", "blockserver", "index_cache", "64M");
     cluster.launch("clone");
-    // Neither its own restarts nor the masters' bring it level.
+    // The clone stays stale through its own restarts and the master's.
     for name in ["clone", "master-1", "clone"] {
         assert!(!await_stale(&cluster, "old.img").contains("wipe"));
         cluster.kill(name);

@@ -1,4 +1,4 @@
-//! Daemons are killed, frozen or slowed under a load that must see no error and no wrong data.
+//! Daemons are killed, paused or slowed under a load that must see no error and no wrong data.
 
 use std::{thread, time::Duration};
 
@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::harness::{BLOCK, Cluster, Json, Load, MIB, Model, eventually, index, nbd, send_signal};
 
-/// Takes a daemon away and brings it back, running `meanwhile` in between.
+/// Kills or pauses a daemon, runs `meanwhile`, and brings the daemon back.
 fn outage(cluster: &mut Cluster, name: &str, signal: Signal, meanwhile: impl FnOnce(&Cluster)) {
     if signal == Signal::KILL {
         cluster.kill(name);

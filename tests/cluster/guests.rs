@@ -1,4 +1,4 @@
-//! Real Linux guests. They are emulated and slow to boot, so each goes through a lot.
+//! Real Linux guests. They are emulated and slow to boot, so each test covers many steps.
 
 use std::{process::Command, thread, time::Duration};
 
@@ -16,7 +16,7 @@ const CHURN: &str = "churn() { n=0; until [ -e /tmp/stop ]; do n=$((n + 1)); \
     sync; fstrim /mnt/b || return; echo 1 >/proc/sys/vm/drop_caches; \
     cat /mnt/?/*.md5 | md5sum -cs || return; echo $n >/tmp/m; mv /tmp/m /tmp/n; done; }";
 
-/// Waits for a whole round that began after now.
+/// Waits until the guest completes a round of `CHURN` that begins after this call.
 #[track_caller]
 fn goes_on(vm: &mut Vm) {
     vm.sh("g=$(($(cat /tmp/n) + 2)); \
@@ -89,7 +89,7 @@ fn a_guest_boots_from_a_clone_outlives_every_server_and_migrates() {
     eventually("the migration completes", || {
         let progress = vm.ask("query-migrate", json!({}));
         assert_ne!(progress["status"], "failed", "{progress}");
-        // On a busy machine it might never catch up with the guest.
+        // On a busy machine the migration might never catch up with the guest.
         if progress["ram"]["dirty-sync-count"].as_u64() > Some(5) {
             vm.ask("migrate-set-parameters", json!({ "downtime-limit": 60_000 }));
         }

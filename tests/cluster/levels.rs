@@ -14,7 +14,7 @@ use crate::{
     released::{Fixture, releases},
 };
 
-/// Runs a program of the admin's that calls the masters.
+/// Runs `program` with a transport to the masters that has the admin's credential.
 fn as_program<T>(cluster: &Cluster, program: impl AsyncFnOnce(GrpcTransport) -> T) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let guard = Guard::load(&cluster.path("credentials/admin")).unwrap();

@@ -1,4 +1,5 @@
-//! The masters lose their directories or get old ones back, and the disks bring the cluster back.
+//! Metadata recovery: the masters lose their directories or get old ones back, and rebuild their
+//! state from the disks.
 
 use std::fs;
 
@@ -7,7 +8,7 @@ use serde_json::Value;
 
 use crate::harness::{Cluster, Json, Load, MIB, Model, eventually};
 
-/// What a cluster has been told, and must know again.
+/// The volumes, snapshots and data that metadata recovery must bring back.
 pub struct Contents {
     exports: Vec<Model>,
     volumes: Value,
@@ -86,7 +87,7 @@ pub fn wipe(cluster: &Cluster, masters: &[String]) {
     masters.iter().for_each(|name| fs::remove_dir_all(cluster.path(name)).unwrap());
 }
 
-/// Copies the directories of masters that are stopped meanwhile.
+/// Stops the masters, copies their directories, and restarts them.
 fn copy_directories(cluster: &mut Cluster) {
     let masters = cluster.names("master");
     cluster.kill_all(&masters);
@@ -143,7 +144,7 @@ fn masters_that_are_put_back_catch_up_before_they_answer() {
     cluster.start_dev("");
     contents.check(&cluster);
 
-    // Without the disks they answer nothing, and say why.
+    // Without the disks, the masters refuse commands and say why.
     let (everyone, stores) = (cluster.names(""), cluster.names("chunkserver"));
     cluster.kill_all(&everyone);
     put_back(&cluster, &masters);
@@ -155,7 +156,7 @@ fn masters_that_are_put_back_catch_up_before_they_answer() {
     assert_eq!(cluster.status()["health"], "unavailable");
     stores[1..].iter().for_each(|name| cluster.restart(name));
     assert_eq!(volumes(&cluster), contents.volumes, "all nodes but one suffice");
-    // A take-over would wait a while for the last.
+    // Segment recovery would wait a while for the last node.
     cluster.restart(&stores[0]);
     contents.check(&cluster);
 }
@@ -237,7 +238,7 @@ fn a_master_that_was_not_put_back_rejoins_the_two_that_were() {
     contents.check(&cluster);
     check_every_master(&mut cluster, &contents);
 
-    // One alone is brought up to date by the others.
+    // A single reverted master catches up from the others.
     let follower = masters.iter().find(|&name| *name != cluster.leader()).unwrap().clone();
     cluster.kill(&follower);
     put_back(&cluster, std::slice::from_ref(&follower));

@@ -156,7 +156,7 @@ fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
     stopped.iter().for_each(|name| cluster.kill(name));
     eventually("the outage is listed", || kinds(&cluster, "--kind outage") == ["outage"]);
     stopped.iter().for_each(|name| cluster.restart(name));
-    eventually("its end is", || kinds(&cluster, "--kind Outage") == ["outage", "outage-ended"]);
+    eventually("its end is too", || kinds(&cluster, "--kind Outage") == ["outage", "outage-ended"]);
     cluster.await_health("ok");
     cluster.cli("node resume chunkserver-1");
     let story = kinds(&cluster, "--node chunkserver-1 --since 1h");
@@ -205,7 +205,7 @@ fn a_dead_master_is_replaced_under_load() {
     });
     cluster.await_health("ok");
 
-    // The quorum now depends on the heir.
+    // The quorum now depends on the new master.
     let other = cluster.names("master").into_iter().find(|name| *name != dead).unwrap();
     cluster.kill(&other);
     assert_ne!(cluster.leader(), other);
@@ -224,7 +224,8 @@ fn writes_get_three_copies_right_after_a_restart_and_during_a_drain() {
     cluster.await_state("chunkserver-1", "up");
     for step in ["node drain chunkserver-1 --force", "node maintenance chunkserver-2"] {
         cluster.cli(step);
-        // Repair puts nothing on these nodes, so what they have of a new volume came with the write.
+        // Repair puts nothing on these nodes, so their replicas of a new volume came from the
+        // write.
         let model = Model::filled(&cluster, step.split(' ').nth(1).unwrap(), MIB);
         for name in cluster.names("chunkserver") {
             assert_eq!(cluster.disk(&name).count(&model.sample(16)), 16, "{name} after {step}");
@@ -255,7 +256,7 @@ fn daemons_on_one_machine_are_one_failure_domain_unless_they_name_theirs() {
     assert!(doctor.stdout.contains("1 failure domain,"), "{doctor:#?}");
 }
 
-/// Runs `cairn` on a terminal at which `answer` is typed. Returns whether it succeeded, and the screen.
+/// Runs `cairn` on a terminal and types `answer`. Returns whether it succeeded, and the screen.
 fn at_terminal(cluster: &Cluster, line: &str, answer: &str) -> (bool, String) {
     let cairn = format!("{} --config cairn.toml {line}", cluster.program.display());
     let mut shell = tool("sh -c");

@@ -1,4 +1,4 @@
-//! The commands for a disk of this machine, on the kernel's back end.
+//! The offline `cairn disk` commands, on the kernel's back end.
 
 use std::fs;
 
@@ -16,7 +16,7 @@ fn a_disk_is_formatted_used_inspected_and_checked() {
     let model = Model::filled(&cluster, "vm", 4 * MIB);
     eventually("the disk has a copy", || disk.count(&model.sample(16)) == 16);
     cluster.await_whole();
-    // This has every replica's length recorded.
+    // A scrub makes the ChunkServers record every replica's length.
     cluster.cli("scrub --wait");
     cluster.try_cli("disk format d.img --force --yes").fails_naming(&["in use"]);
     let id = cluster.ask("status")["cluster"].take();

@@ -18,8 +18,8 @@ use crate::harness::{
 fn a_rolling_restart_hands_everything_over() {
     let mut cluster = Cluster::dev("--chunkservers 3");
     let load = Load::on_new_volume(&cluster);
-    // A machine that is busy may elect a leader or fail a segment over at any time, so what is
-    // asked of each daemon is that the masters let it go.
+    // A busy machine may elect a leader or fail a segment over at any time, so the test requires
+    // only that each daemon completes its hand-over with the masters.
     for name in [cluster.owner("vm"), cluster.fullest(), cluster.leader()] {
         cluster.ask(&format!("node safe-to-stop {name}"));
         send_signal(cluster.pid(&name), Signal::TERM);
@@ -97,7 +97,7 @@ fn a_file_is_explained_and_its_host_examined() {
     let shown = cluster.try_cli("node --config node.toml --check").ok();
     assert!(shown.contains("repair_rate_busy = \"48M/s\"\n"), "{shown}");
     assert!(shown.contains("scrub_interval = \"7d\"  # default\n"), "{shown}");
-    // What it prints is a file that means the same.
+    // The output is itself a configuration file, with the same settings.
     fs::write(cluster.path("again.toml"), shown).unwrap();
     let settings =
         |name| cluster.cli(&format!("node --config {name}.toml --check"))["settings"].clone();

@@ -127,7 +127,7 @@ fn io_goes_on_through_whole_one_way_and_partial_partitions() {
     assert_ne!(cluster.owner("vm"), owner);
     heal(&owner);
 
-    // The leader can send, and hears nothing.
+    // The leader can send, but receives nothing.
     let leader = cluster.leader();
     network.block(host_of(&leader), "input", "iifname lan");
     load.goes_on();
@@ -193,7 +193,7 @@ fn a_host_that_is_cut_off_from_the_leader_alone_calls_it_through_a_follower() {
     let rule = format!("ip saddr {{ {} }} tcp dport 7700", hosts.join(", "));
     network.block(host_of(&leader), "input", &rule);
     Model::filled(&cluster, "meanwhile", MIB).check(&cluster);
-    // Only a node that the leader hears can be given segments, or report that it has them.
+    // A node gets segments, and reports them, only if its calls reach the leader.
     for other in 1..=3 {
         cluster.cli(&format!("blacklist add host{other}"));
     }

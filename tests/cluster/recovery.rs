@@ -1,4 +1,5 @@
-//! Blackouts after which the last writes are torn or damaged, and replicas stay away.
+//! Segment recovery after blackouts in which the last writes are torn or damaged, and replicas stay
+//! away.
 
 use std::{thread, time::Duration};
 
@@ -6,6 +7,7 @@ use crate::harness::{BLOCK, Cluster, Disk, MIB, Model, Nbd, assert_same, eventua
 
 const NODES: [&str; 3] = ["chunkserver-1", "chunkserver-2", "chunkserver-3"];
 
+/// A cluster with one volume, its model and a connection to it.
 struct Scene {
     cluster: Cluster,
     model: Model,
@@ -51,8 +53,8 @@ impl Scene {
         image
     }
 
-    /// Copies of the disks, once their journals say where the chunk ends. The master is frozen from
-    /// now on, so that it cannot come to know them for stale.
+    /// Clones the disks, once their journals record where the chunk ends. The master stays paused
+    /// from now on, so that it cannot learn that the clones are stale.
     fn quiet_images(&self) -> [Disk; 3] {
         self.cluster.freeze("master-1");
         thread::sleep(Duration::from_secs(1));
@@ -170,7 +172,7 @@ fn units_that_are_damaged_on_every_copy_fail_alone() {
     scene.model.check_on(&mut nbd);
 }
 
-/// Sets the disks back to `images`, but for the first bytes of the append of block 1.
+/// Reverts the disks to `images`, except for the first `lengths` bytes of the append of block 1.
 fn keep_only(scene: &Scene, images: &[Disk], lengths: &[u64]) {
     for ((node, image), &length) in NODES.iter().zip(images).zip(lengths) {
         let disk = scene.cluster.disk(node);

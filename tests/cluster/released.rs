@@ -45,9 +45,10 @@ pub struct Fixture {
     _turn: MutexGuard<'static, ()>,
 }
 
-/// The copies are one cluster, and a host runs only one gateway of a name for each cluster.
+/// All copies of a fixture are one cluster, and a host runs only one gateway of a name per cluster.
 static ONE_COPY: Mutex<()> = Mutex::new(());
 
+/// A volume or snapshot of the fixture, and its expected contents.
 struct Export {
     name: String,
     bytes: Vec<u8>,
@@ -155,7 +156,7 @@ impl Fixture {
         self.exports.iter().for_each(|export| export.check_as(&self.cluster, &export.name));
     }
 
-    /// The masters report what the release's did.
+    /// Checks that the masters report what the release's masters did.
     #[track_caller]
     fn check_metadata(&self) {
         let (cluster, manifest) = (&self.cluster, &self.manifest);
@@ -209,7 +210,7 @@ fn a_crashed_cluster_serves_all_that_it_acknowledged_and_goes_on() {
         fixture.check_contents();
         fixture.check_scrub();
 
-        // Every shard is away once.
+        // Each shard is unavailable in turn.
         for name in fixture.nodes("chunkserver") {
             fixture.cluster.kill(&name);
             fixture.check_listed("coded");

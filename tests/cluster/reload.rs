@@ -24,7 +24,8 @@ fn install(cluster: &Cluster, program: impl AsRef<Path>) {
     fs::rename(cluster.path("program.new"), cluster.path("program")).unwrap();
 }
 
-/// Another process writes it, or a child of this one could have it open when it is to run.
+/// Lets another process write the script. Otherwise a child of this process could inherit the open
+/// file, and running the script would fail with ETXTBSY.
 fn write_script(cluster: &Cluster, name: &str, text: &str) {
     fs::write(cluster.path("script"), text).unwrap();
     cluster.tool(&format!("install -m 755 script {name}"));
@@ -92,7 +93,7 @@ fn fio(cluster: &Cluster) -> String {
     )
 }
 
-/// What its descriptors lead to, by kind, leaving out connections and what comes with them.
+/// The targets of a process's descriptors, except connections and the descriptors that they bring.
 fn descriptors(pid: u32) -> Vec<String> {
     let entries = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
     let targets = entries.flat_map(|entry| fs::read_link(entry?.path()));
@@ -150,7 +151,7 @@ fn storage_nodes_and_masters_reload_under_load() {
     cluster.await_health("ok");
 }
 
-/// The client's state must be carried over, since it will not move until the reloads are done.
+/// These clients stall mid-request until the reloads are done, so their state must be carried over.
 fn slow_clients_are_carried_over(cluster: &Cluster, volume: &str) {
     let mut model = Model::blank(cluster, volume, 48 * MIB, "");
     let mut idle = cluster.connect(volume);
@@ -379,7 +380,7 @@ fn a_reload_that_cannot_work_leaves_the_gateway_serving() {
 fn a_volume_stays_attached_for_a_client_that_fell_silent() {
     let cluster = Cluster::dev(SMALL);
     cluster.cli("volume create vm --size 64M");
-    // None sends its data. The gateway gives up on those that hold memory which the last waits for.
+    // No client sends its data. The gateway drops those that hold memory which the last one needs.
     let mut silent = ["vm", "demo", "demo"].map(|volume| cluster.connect(volume));
     let keeps = "keeping a volume for a client to reconnect volume=\"vm\"";
     until_logged(&cluster, GATEWAY, keeps, || {

@@ -61,7 +61,7 @@ pub struct Pauses<'a> {
 }
 
 impl<'a> Pauses<'a> {
-    /// Gives a node a quick watchdog from its next start on, with these further settings.
+    /// Gives a node a fast watchdog from its next start, with these further settings.
     pub fn configure(cluster: &Cluster, node: &str, settings: &str) {
         let path = cluster.path(&format!("{node}.toml"));
         let section = format!(
@@ -91,7 +91,7 @@ impl<'a> Pauses<'a> {
         eventually("the watchdog reads on", || readings() >= goal);
     }
 
-    /// Requires that the watchdog sees it, and takes it for no storm.
+    /// Adds a short burst of pauses. The watchdog must count it, but not report a storm.
     pub fn burst(&mut self) {
         self.add(0);
         self.await_readings(2.0);
@@ -144,7 +144,7 @@ fn a_daemon_tells_a_storm_from_a_burst_and_reports_drift_and_retransmissions() {
 /// and all other links are on shared memory.
 #[track_caller]
 fn await_links(cluster: &Cluster, store: &str, is_moved: bool) {
-    eventually("the links are as ordered", || {
+    eventually("the links follow the rule", || {
         let links = cluster.listed("link list");
         let is_right = |link: &Value| match is_moved && link["to"] == store {
             true => link["transport"] == "tcp" && link["reason"].text().contains("operator"),
@@ -200,7 +200,7 @@ fn an_operator_s_choices_take_effect_under_load_and_outlast_restarts_and_the_lea
     cluster.cli(&format!("link restore --to {store}"));
     await_links(&cluster, store, false);
 
-    // It has a copy of everything, and so do the others.
+    // Each of the three ChunkServers has a replica of every chunk.
     let reads = || cluster.metric("chunkserver-3", "cairn_chunkserver_reads_total");
     cluster.cli("blacklist add chunkserver-3");
     eventually("a blacklisted ChunkServer is not read", || {
@@ -316,7 +316,7 @@ fn a_chunkserver_that_answers_slowly_is_found_and_gets_no_new_chunk() {
     let relay = Relay::<Duration>::interpose(&mut cluster, slow);
     cluster.await_health("ok");
     *relay.lock() = Duration::from_millis(150);
-    // An owner avoids such a disk for a while by itself, and a new volume's tries it again.
+    // An owner avoids a slow disk for a while by itself, but a new volume's owner tries it again.
     let mut made = 0;
     eventually("the masters find it", || {
         made += 1;

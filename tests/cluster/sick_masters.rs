@@ -1,4 +1,4 @@
-//! One master's directory is set back, lost, damaged or full, and everything else goes on.
+//! One master's directory is reverted, lost, damaged or full, while the cluster keeps serving.
 
 use std::{fs, io::Write, path::PathBuf};
 
@@ -122,7 +122,7 @@ fn a_follower_with_an_earlier_vote_and_log_makes_up_no_quorum() {
     });
     cluster.try_cli("volume list").fails_naming(&["quorum"]);
 
-    // It might elect the third, which lacks the volume too.
+    // The reverted master must not elect the third, which lacks the volume too.
     let leader =
         cluster.names("master").into_iter().find(|it| *it != name && *it != third).unwrap();
     cluster.freeze(&leader);
@@ -151,7 +151,7 @@ fn two_followers_that_are_put_back_get_the_leaders_log_again() {
 fn a_master_that_lists_only_itself_founds_nothing_after_setting_its_store_aside() {
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
     cluster.kill("master-1");
-    // As if a leader had told it to, and then fallen silent.
+    // As if a leader had told the master to reset its store, and then fallen silent.
     fs::write(cluster.path("master-1/reset-blank"), "").unwrap();
     cluster.restart("master-1");
     eventually("it waits", || cluster.log("master-1").contains("belongs to no group yet"));
@@ -199,7 +199,7 @@ fn a_damaged_database_is_named_and_stops_only_the_master() {
 fn a_master_outlives_storage_roles_that_cannot_start() {
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
     let name = "master-1";
-    // It has taken the name under which the node's gateway would hold volumes.
+    // Another gateway takes the name under which this node's gateway would hold volumes.
     cluster.write_config("rival", "[gateway]\nsocket = 'rival.sock'");
     let mut config = cluster.config("rival");
     config.insert("name".into(), name.into());
@@ -277,7 +277,7 @@ fn a_leader_whose_file_system_fills_warns_steps_down_and_comes_back() {
 
     mount.leave_free(0);
     eventually("another master leads", || cluster.leader() != name);
-    // It follows until its database must grow.
+    // The old leader stays a follower until its database must grow.
     let mut made = 0..;
     eventually("its master stops", || {
         for nth in made.by_ref().take(8) {

@@ -88,7 +88,7 @@ fn dev_and_an_export_serve_and_stop_while_nobody_reads_their_output() {
     cluster.await_health("ok");
     let address = free_address();
     let export = start(&format!("export vhost-user demo --socket vm.sock --metrics {address}"));
-    // It has printed that by then, on the thread that answers.
+    // The thread that answers `/ready` has printed its `ready` line by then.
     eventually("the export is ready", || {
         let Ok(mut stream) = std::net::TcpStream::connect(&address) else { return false };
         stream.set_read_timeout(Some(PATIENCE)).unwrap();

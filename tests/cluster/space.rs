@@ -1,4 +1,4 @@
-//! Thin volumes, collection, and a full cluster.
+//! Thin volumes, GC, and a full cluster.
 
 use std::{
     thread,
@@ -17,7 +17,7 @@ fn raw_used_bytes(cluster: &Cluster) -> u64 {
 fn reads_leave_the_masters_alone_though_extents_exceed_the_smallest_chunk() {
     let mut cluster = Cluster::dev("--masters 1 --chunkservers 3 --blockservers 1");
     cluster.configure("blockserver-1", "blockserver", "idle_after", "100ms");
-    // Loading the index again gives the segment cause for another look at its chunks.
+    // Each reload of the index makes the segment examine its chunks again.
     cluster.configure("blockserver-1", "blockserver", "index_cache", "0");
     let names = cluster.names("chunkserver");
     cluster.kill_all(&names);
@@ -244,11 +244,11 @@ fn collection_waits_rather_than_trade_three_copies_for_two() {
     let collected = |cluster: &Cluster| {
         cluster.metric("blockserver-1", "cairn_blockserver_collected_bytes_total")
     };
-    // Twice the time after which an idle segment is collected.
+    // Twice the time after which GC runs on an idle segment.
     std::thread::sleep(std::time::Duration::from_secs(4));
     assert!(collected(&cluster) < MIB as f64, "{} bytes were moved", collected(&cluster));
 
     cluster.restart("chunkserver-1");
-    eventually("collection goes on", || collected(&cluster) >= MIB as f64);
+    eventually("GC resumes", || collected(&cluster) >= MIB as f64);
     model.check_on(&mut nbd);
 }

@@ -1,4 +1,4 @@
-//! What a volume's user is given: limits, a hand-over between gateways, and the Rust client.
+//! Features for a volume's user: rate limits, a hand-over between gateways, and the Rust client.
 
 use std::{
     path::Path,

@@ -60,6 +60,7 @@ fn dev_raises_the_level_of_a_directory_that_the_previous_release_made() {
     cluster.try_cli("dev --dir .").fails_naming(&["version 2", "upgrade Cairn"]);
 }
 
+/// The binaries of the previous release and of this one.
 pub struct Programs {
     old: PathBuf,
     pub new: PathBuf,
@@ -148,6 +149,7 @@ fn under_load(vmm: &mut Vmm, work: impl FnOnce() + Send) {
     assert!(longest <= LONGEST_IO, "an I/O through the export took {longest:?}");
 }
 
+/// The state of one rolling upgrade test.
 struct Upgrade {
     cluster: Cluster,
     programs: Programs,
@@ -163,7 +165,7 @@ fn roll(flags: &str, seed: u64, crash: Crash) {
     let Some(programs) = Programs::find() else { return };
     let cluster = programs.old_cluster(flags);
     for master in cluster.names("master") {
-        // So that each release also loads snapshots that the other has made.
+        // So that each release also loads Raft snapshots that the other has made.
         cluster.configure(&master, "master", "snapshot_after_entries", 32);
     }
     let guests = [("vm", ""), ("coded", "--redundancy rs2+1")]
@@ -298,7 +300,7 @@ impl Upgrade {
             || fs::read_to_string(&audit).unwrap_or_default().matches("FinishUpgrade").count();
         let calls_before = calls();
         if let Crash::BeforeTheCommit = crash {
-            // The roll call waits for it.
+            // The leader's check of every node's release then waits for this follower.
             self.stop(&follower);
         }
         let mut command = self.cluster.command();

@@ -75,7 +75,7 @@ fn every_request_works_however_it_is_framed() {
     vmm.read(0, 4 << 20);
     assert_eq!(cluster.cli("scrub --wait")["lost_blocks"], 0);
 
-    // Like cloud-hypervisor's, this VMM has given no channel for notices.
+    // Like cloud-hypervisor, this VMM has set up no channel for notifications from the back end.
     assert!(!export.log().contains("has grown"));
     cluster.cli("volume resize demo --size 2G");
     eventually("the export says what to do", || export.log().contains("add it again"));
@@ -143,7 +143,7 @@ fn requests_in_flight_are_answered_once_after_a_restart() {
         servers.iter().for_each(|name| cluster.freeze(name));
         vmm.poke(DATA, &[round + 2; 4096]);
         let stuck = [8, 16].map(|sector| vmm.submit(OUT, sector, &[(DATA, 4096, 0)]));
-        // This one overtakes them, so the rings alone no longer say what is in flight.
+        // The flush overtakes the writes, so the rings alone no longer say what is in flight.
         let quick = vmm.submit(FLUSH, 0, &[]);
         eventually("the flush is answered", || vmm.answered()[before..] == [quick]);
         export.end(signal);
@@ -213,7 +213,7 @@ fn the_attachment_follows_a_migration_and_nothing_else() {
     assert_eq!(source.write(0, &[2; 512]), OK);
     assert!(is_guarded() && holder() == first);
 
-    // While the guest is paused there, the volume is for nobody else.
+    // While the migrating guest is paused, an NBD client cannot attach the volume.
     source.stop();
     assert!(is_guarded());
     copy_guest(&source, &mut destination);
@@ -304,7 +304,7 @@ fn a_migration_loses_no_request_when_either_export_is_killed() {
 fn a_restarted_export_keeps_the_volume_for_as_long_as_its_vmm_runs() {
     let cluster = Cluster::dev(SMALL);
     let export = Export::start(&cluster, "disk", "demo");
-    // Its firmware starts the disk, and it never reconnects.
+    // QEMU's firmware starts the disk, and this QEMU never reconnects.
     let mut qemu = tool(
         "qemu-system-x86_64 -nodefaults -display none -m 64 -machine memory-backend=ram \
          -object memory-backend-memfd,id=ram,size=64M,share=on \

@@ -1,6 +1,6 @@
-//! The invariant that a chunk lacks a copy only while too few failure domains are up.
+//! Checks that a new chunk lacks a replica only while too few failure domains are up.
 //!
-//! It goes by the calls that reach the leader, and knows nothing of what the leader makes of them.
+//! The check uses only the leader's requests and replies, not the leader's own view of the nodes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,7 +15,7 @@ use cairn_protocol::{
 };
 use cairn_reactor::{Instant, now};
 
-/// How long a node must have been heard before an allocation has to count on it.
+/// An allocation must count a node as up once it has sent heartbeats for this long.
 const SETTLING: Duration = Duration::from_millis(300);
 
 /// An unbroken series of answered heartbeats with the same working disks.
@@ -26,19 +26,20 @@ struct Uptime {
     disks: Vec<u64>,
 }
 
-/// What is kept of a request until its reply.
+/// What the check remembers of a request until its reply.
 pub enum Call {
     Heartbeat { node: String, address: SocketAddr, disks: Vec<u64>, arrived: Instant },
     Allocation { failing: Vec<u64>, arrived: Instant },
     Conversion,
 }
 
+/// Tracks which nodes are up, and checks each allocation against them.
 #[derive(Default)]
 pub struct CopyCheck {
     nodes: BTreeMap<String, Uptime>,
-    /// When nothing was last found to listen at an address.
+    /// When a connection to each address was last refused.
     refusals: BTreeMap<SocketAddr, Instant>,
-    /// By volume, index, epoch and serial. A repeat gets the chunk that was allocated earlier.
+    /// The allocations seen, by volume, index, epoch and serial. A retry gets the earlier chunk.
     updates: BTreeSet<(u64, u32, u64, u64)>,
     /// How many changes of redundancy are under way, and when the last one ended.
     conversions: (u32, Option<Instant>),
@@ -50,7 +51,7 @@ impl CopyCheck {
         self.conversions.0 = 0;
     }
 
-    /// Nothing listened at these addresses.
+    /// Records that connections to these addresses were refused.
     pub fn note_refusals(&mut self, addresses: &[SocketAddr]) {
         self.refusals.extend(addresses.iter().map(|&address| (address, now())));
     }
@@ -69,7 +70,7 @@ impl CopyCheck {
             }
             Request::UpdateSegment(update) => {
                 let (segment, wish) = (update.segment?, update.allocate.as_ref()?);
-                // The first release cannot say which of the disks that it avoids are failing.
+                // Release 0.1.0 does not say which of the disks that it avoids are failing.
                 let is_first =
                     request.release.as_ref().is_none_or(|it| it.levels().max == Level::FIRST);
                 let failing = if is_first { &wish.avoid } else { &wish.failing }.clone();
@@ -88,7 +89,7 @@ impl CopyCheck {
         }
     }
 
-    /// For a reply of the present leader. Returns what is wrong with it.
+    /// Checks a reply of the current leader, and returns the violation if there is one.
     pub fn check(&mut self, call: Call, reply: &pb::Reply, settings: &Settings) -> Option<String> {
         let silence = settings.blockserver_unreachable_after.min(settings.chunkserver_down_after);
         let is_unbroken = |uptime: &Uptime| {

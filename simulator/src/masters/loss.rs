@@ -1,5 +1,5 @@
-//! Masters that restart, lose their directories or get old ones back, and the operator's part in
-//! their recovery.
+//! Faults in which the masters restart, lose their directories or get old ones back, and the
+//! operator's steps in metadata recovery.
 
 use std::{rc::Rc, time::Duration};
 
@@ -25,19 +25,20 @@ fn blank() -> Stored {
 }
 
 impl Group {
-    /// Whether blank masters began this cluster.
+    /// Whether blank masters bootstrapped `cluster` after the real one was lost.
     pub fn is_bygone(&self, cluster: ClusterId) -> bool {
         self.lost_cluster.get().is_some_and(|lost| lost != cluster)
     }
 
-    /// Whether they have been lost, and not yet recovered.
+    /// Whether the masters have lost their state and not yet recovered it.
     pub fn is_blank(&self) -> bool {
         let leader = self.leader.borrow();
         let cluster = leader.as_ref().map(|leader| leader.consensus().0.state.borrow().cluster());
         self.is_bygone(cluster.unwrap_or(ClusterId::NONE))
     }
 
-    /// What a copy of the directories would hold now, once the disks have had an archive.
+    /// A copy of the masters' directories, or `None` if they are blank or the disks have no
+    /// archive.
     fn copy_directories(&self) -> Option<Stored> {
         let leader = self.leader.borrow().clone()?;
         let state = leader.consensus().0.state.borrow();
@@ -52,7 +53,7 @@ impl Group {
                 *stored = directories;
             }
         };
-        // A leader that lingers from an earlier fault is among those that stop.
+        // A stale leader from an earlier fault stops too.
         self.stale.borrow().iter().for_each(|(leader, _)| leader.consensus().0.end());
         self.interrupt(gap, Duration::ZERO, replace).await
     }
@@ -64,7 +65,7 @@ impl Group {
     }
 }
 
-/// Does as `cairn metadata recover` does, and never has to force it.
+/// Does what `cairn metadata recover` does. It must never need `--force`.
 async fn recover(operator: &Operator) {
     let (masters, cluster) =
         (operator.client.masters().unjoined(), operator.client.masters().cluster());
@@ -102,8 +103,8 @@ pub async fn strike(strike: &mut Strike) -> Option<()> {
     Some(())
 }
 
-/// Every master and one storage node are destroyed in a blackout. The node comes back with new
-/// disks, before or after the recovery.
+/// Destroys every master and one storage node in a blackout. The node comes back with blank disks,
+/// before or after metadata recovery.
 pub async fn lose_with_a_node(operator: &Operator) {
     let (cluster, mut rng) = (&operator.cluster, dice());
     if !cluster.masters.has_archive.get() {

@@ -43,9 +43,10 @@ const LATENESS_MAX_MS: u64 = 2000;
 pub const MEMBERS: [&str; 3] = ["m1", "m2", "m3"];
 
 type Reign = Rc<Leader<Seat>>;
-/// A snapshot, and the commands since.
+/// A Raft snapshot, and the commands committed after it.
 type Stored = (Vec<u8>, Vec<Vec<u8>>);
 
+/// The masters' Raft group, modelled as one process that runs one leader after another.
 pub struct Group {
     world: Rc<World>,
     process: Process,
@@ -57,11 +58,11 @@ pub struct Group {
     /// What the next leader starts from.
     stored: RefCell<Stored>,
     is_vouched_for: Cell<bool>,
-    /// The cluster that the volumes are in, once the masters have lost it.
+    /// The ID of the real cluster, once the masters have lost their state.
     lost_cluster: Cell<Option<ClusterId>>,
-    /// At level 2 they have given out a chunk, so the disks must have an archive.
+    /// The masters have allocated a chunk at level 2, so the disks must hold an archive.
     has_archive: Cell<bool>,
-    /// How many spells of late calls and lost replies are under way.
+    /// How many `disturb_calls` faults are active.
     unreliable: Cell<u32>,
     was_unreliable: Cell<bool>,
     copies: RefCell<copies::CopyCheck>,
@@ -103,7 +104,7 @@ impl Group {
         self.process.host()
     }
 
-    /// A handle for the processes of `host`, whose calls meet that host's partitions.
+    /// A handle to the masters for the processes of `host`. Partitions of that host cut its calls.
     pub fn line(&self, host: &Host, principal: &Principal) -> Masters {
         let mut callers = self.callers.borrow_mut();
         callers.push(host.clone());
@@ -121,8 +122,8 @@ impl Group {
         self.was_unreliable.get()
     }
 
-    /// Changes with each command that the present leader commits, but for those on signing keys,
-    /// which never end.
+    /// A number that changes with each command that the current leader commits. It ignores the
+    /// rotation of signing keys, which never stops.
     pub fn commands(&self) -> u64 {
         self.leader.borrow().as_ref().map_or(0, |leader| {
             let term = &leader.consensus().0;
@@ -131,14 +132,14 @@ impl Group {
         })
     }
 
-    /// Leaves the masters without a leader for `gap`. The old one goes on answering some callers
-    /// for `lingering`, from the state that it had.
+    /// Leaves the masters without a leader for `gap`. For `stale_for`, the old leader goes on
+    /// answering some callers from its old state.
     pub async fn change_leader(self: &Rc<Self>, gap: Duration, lingering: Duration) {
         self.interrupt(gap, lingering, |_| {}).await;
     }
 
-    /// The same, with `meanwhile` done to what the masters have stored. Returns false if there
-    /// was no leader.
+    /// Like `change_leader`, but also applies `meanwhile` to the masters' store. Returns false if
+    /// there was no leader.
     async fn interrupt(
         self: &Rc<Self>,
         gap: Duration,
@@ -169,7 +170,7 @@ impl Group {
         true
     }
 
-    /// Nothing is committed for `span`, though the leader stays.
+    /// Stops commits for `span`, without a change of leader.
     pub fn stall(&self, span: Duration) {
         if let Some(leader) = &*self.leader.borrow() {
             leader.consensus().0.stalled_until.set(now() + span);
@@ -206,7 +207,7 @@ impl Group {
             };
             let (ended, commit, run) = (pin!(term.ended()), pin!(commit), pin!(leader.run()));
             select(select(ended, commit), run).await;
-            // After a recovery the master goes on with a new leader.
+            // `Leader::run` returns after metadata recovery, and a new leader takes its place.
             if let Some(group) = group.upgrade().filter(|group| group.is_present(&leader)) {
                 group.change_leader(millis(&mut dice(), 1..250), Duration::ZERO).await;
             }
@@ -270,7 +271,7 @@ impl Group {
         {
             self.world.fail(crate::world::Violation::Data(what));
         }
-        // The real transport does not take another cluster's master for a leader.
+        // The real transport also moves on from a master of another cluster.
         let redirects = matches!(&reply.body, Some(pb::reply::Body::Failure(failure))
             if matches!(failure.code(), Code::NotLeader | Code::WrongCluster));
         (!redirects && !leader.consensus().0.has_ended()).then_some(reply)

@@ -1,5 +1,5 @@
-//! One term of the masters' log: the [`Consensus`] that a production [`cairn_metadata::Leader`]
-//! runs on.
+//! A model of one Raft term: the [`Consensus`] that a production [`cairn_metadata::Leader`] runs
+//! on.
 
 use std::{
     cell::{Cell, RefCell},
@@ -26,12 +26,13 @@ use crate::{
 /// How long a leader that has lost its followers still believes that they are up.
 const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(1);
 const UNIX_ORIGIN: Duration = Duration::from_secs(1 << 30);
-/// The wall clock jumps by this much every few seconds: forth, back, back and forth again.
+/// Every 3 s the wall clock jumps by this much: forward, back, back and forward again.
 const CLOCK_JUMP: Duration = Duration::from_secs(600);
 
 /// A command, or none for a read barrier.
 type Proposal = (Option<Vec<u8>>, oneshot::Sender<Outcome>);
 
+/// One leader's term, with its state machine and the proposals that are not yet committed.
 pub struct Term {
     world: Rc<World>,
     /// Which of the members leads.
@@ -40,14 +41,14 @@ pub struct Term {
     pub state: RefCell<State>,
     /// The commands that this term has applied.
     pub applied: RefCell<Vec<Vec<u8>>>,
-    /// Where its leader has lately found that nothing listens.
+    /// The addresses that have refused the leader's connections since `CopyCheck` last took them.
     pub refused: RefCell<Vec<SocketAddr>>,
     uncommitted: RefCell<Vec<Proposal>>,
     proposed: Notify,
     pub stalled_until: Cell<Instant>,
     /// The masters have been running since their state was checked against the disks.
     pub is_vouched_for: Cell<bool>,
-    /// Since then it commits nothing, though its leader may not know.
+    /// When the leader lost its quorum. It commits nothing after that, though it may not know.
     deposed: Cell<Option<Instant>>,
     ended: Cell<bool>,
     end: Notify,
@@ -100,7 +101,7 @@ impl Term {
     /// Every master must be able to read a command that has been applied.
     fn check_level(&self, command: &[u8]) {
         self.world.level.raise(self.state.borrow().level());
-        // Masters that have been set back commit a later level's state before they are at it.
+        // Reverted masters commit a later level's state before their own level has risen to it.
         let (version, level) = (command[8], self.world.level.get());
         let reads =
             |member| self.world.installed.release(Target::Master(member)).levels().contains(level);
@@ -119,7 +120,7 @@ impl Term {
         replicated.iter().filter_map(|(command, _)| command.clone()).collect()
     }
 
-    /// Its leader learns that it no longer leads.
+    /// Tells the leader that it no longer leads.
     pub fn end(&self) {
         self.ended.set(true);
         self.uncommitted.take();
@@ -147,6 +148,7 @@ impl Term {
     }
 }
 
+/// Implements [`Consensus`] on a `Term`.
 pub struct Seat(pub Rc<Term>);
 
 impl Consensus for Seat {

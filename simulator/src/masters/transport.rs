@@ -1,4 +1,4 @@
-//! A node's way to the masters, which searches and gives up as the gRPC one does.
+//! The simulated transport to the masters. Like the gRPC one, it retries until a timeout.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,6 +20,7 @@ pub struct Envelope {
     pub reply: remote::oneshot::Sender<pb::Reply>,
 }
 
+/// One caller's transport to the `MasterGroup`.
 pub struct Line {
     pub caller: usize,
     pub principal: Arc<Principal>,

@@ -30,7 +30,7 @@ pub fn span(cells: &Range<usize>) -> (u64, u64) {
     (start(cells.start) as u64, (start(cells.end) - start(cells.start)) as u64)
 }
 
-/// What a cell holds after the write that began at `write`, or after a zeroing.
+/// What a cell holds after the write that began at tick `write`, or zeros for `None`.
 pub fn content(write: Option<Tick>, cell: usize) -> &'static [u8] {
     let length = start(cell + 1) - start(cell);
     let Some(write) = write else { return &ZEROS[..length] };

@@ -1,8 +1,8 @@
-//! What a read may return. There is no I/O here.
+//! The model of a volume that decides what a read may return. It does no I/O.
 //!
-//! Each cell keeps every version that was ever written to it. A version is *outdated* from the
-//! moment that a change which certainly came after it is acknowledged, or a read shows that it is
-//! not the newest. A read must return a version that was not outdated when the read began.
+//! Each cell keeps every version that was ever written to it. A version becomes *outdated* when a
+//! change that certainly came after it is acknowledged, or when a read shows that it is not the
+//! newest. A read must return a version that was not outdated when the read began.
 
 pub mod cells;
 #[cfg(test)]
@@ -10,7 +10,7 @@ mod tests;
 
 use std::ops::Range;
 
-/// A place in the order of a run's events.
+/// A logical timestamp, which orders a run's events.
 pub type Tick = u64;
 const NEVER: Tick = Tick::MAX;
 
@@ -18,20 +18,21 @@ const NEVER: Tick = Tick::MAX;
 #[derive(Clone, Debug)]
 pub struct Change {
     pub cells: Range<usize>,
-    /// The cells that an acknowledgement vouches for.
+    /// The cells that must have changed once the change is acknowledged.
     pub promised: Range<usize>,
     pub zeros: bool,
-    /// Changes of one queue take effect in the order of their beginnings.
+    /// The ID of the client queue. A queue's changes take effect in the order in which they began.
     pub queue: Tick,
     pub began: Tick,
 }
 
+/// What one change wrote to one cell.
 #[derive(Clone, Copy, Debug)]
 struct Version {
     zeros: bool,
     queue: Tick,
     began: Tick,
-    /// By then it has taken effect, or never will.
+    /// By this tick the change has taken effect, or never will.
     settled: Tick,
     outdated: Tick,
 }
@@ -80,7 +81,7 @@ impl History {
         self.0[change.cells.clone()].iter_mut().for_each(|versions| versions.push(version));
     }
 
-    /// The change has been answered for good. If it failed, any part of it may have taken effect.
+    /// Records the change's final reply. If it failed, any part of it may have taken effect.
     pub fn settle(&mut self, change: &Change, now: Tick) {
         let versions = self.0[change.cells.clone()].iter_mut().flatten();
         versions.filter(|v| v.began == change.began).for_each(|v| v.settled = v.settled.min(now));
@@ -96,12 +97,12 @@ impl History {
         }
     }
 
-    /// No change that has begun can take effect after `now`.
+    /// Records that no change that has already begun can take effect after `now`.
     pub fn fence(&mut self, now: Tick) {
         self.0.iter_mut().flatten().for_each(|version| version.settled = version.settled.min(now));
     }
 
-    /// Judges a read that lasted from the start of `during` to its end.
+    /// Checks a read that lasted from the start of `during` to its end.
     pub fn observe(
         &mut self,
         cells: Range<usize>,
@@ -141,7 +142,7 @@ impl Cut {
         self.0.len()
     }
 
-    /// Judges a read, and whether all that has been read so far existed at one moment.
+    /// Checks a read, and that everything read so far existed at one moment.
     pub fn observe(&mut self, cells: Range<usize>, bytes: &[u8]) -> Result<(), String> {
         let mut narrowed = false;
         for (cell, bytes) in cells::split(cells, bytes) {
@@ -163,7 +164,7 @@ impl Cut {
         match newest.zip(oldest) {
             Some(((Some(began), late), (Some(outdated), early))) if outdated < began => {
                 Err(format!(
-                    "it is not one cut: byte {} holds change {began}, but byte {} lacks a change \
+                    "not one cut: byte {} holds change {began}, but byte {} lacks a change \
                      that was acknowledged before, at {outdated}",
                     cells::start(late),
                     cells::start(early)

@@ -1,3 +1,5 @@
+//! Tests of what the model accepts and rejects.
+
 use super::*;
 
 const CELL: usize = 2;

@@ -81,8 +81,8 @@ fn restart_gateway(cluster: &mut Cluster) {
     Nbd::greet(&cluster.path("nbd.sock"));
 }
 
-/// Puts the gateway in namespaces from which it cannot see who has a socket, as if its clients were
-/// on other machines.
+/// Puts the gateway in namespaces from which it cannot see which process has a socket, as if its
+/// clients were on other machines.
 fn hide_clients(cluster: &mut Cluster, options: &str) {
     let launcher = cluster.path("apart");
     let script = format!("#!/bin/sh\nexec unshare --map-current-user {options} \"$@\"\n");
@@ -132,7 +132,7 @@ fn qemu_reconnects_to_a_volume_only_as_it_left_it() {
     let mut guest = Guest::start(&cluster, LOCAL);
     assert!(guest.does("write -P 1 0 4k"));
 
-    // Another program of its host comes and goes before it has noticed the restart.
+    // Another program on the host connects and leaves before the guest has noticed the restart.
     restart_gateway(&mut cluster);
     cluster.tool(&format!("nbdinfo --map {}", cluster.uri("demo")));
     cluster.try_cli("snapshot rollback demo@blank --yes").fails_naming(&["--force"]);
@@ -215,7 +215,7 @@ fn a_client_like_linux_s_is_remembered_after_a_close_until_it_disconnects() {
     roll_back();
     assert_eq!(cluster.connect("demo").write(0, b"old"), Ok(()));
     cluster.await_detached("demo");
-    // Another program on its host has a look meanwhile.
+    // Another program on the same host connects and disconnects meanwhile.
     cluster.connect("demo").send(DISCONNECT, 0, 0, 0, &[]).unwrap();
     roll_back();
     let refusal = Nbd::connect(&cluster.path("nbd.sock"), "demo").err().unwrap();

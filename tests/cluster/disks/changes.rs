@@ -45,7 +45,7 @@ fn resize(disk: &Disk, size_bytes: u64) {
     fs::File::options().write(true).open(&disk.0).unwrap().set_len(size_bytes).unwrap();
 }
 
-/// Gives a device a name in the cluster's directory, so that a search looks nowhere else.
+/// Makes a device node in the cluster's directory, so that a search for a disk looks only there.
 fn name_device(cluster: &Cluster, name: &str, device: &LoopDevice) {
     let number = fs::metadata(&device.0).unwrap().rdev();
     fs::remove_file(cluster.path(name)).ok();
@@ -127,7 +127,7 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
         assert_eq!(listed(&cluster, &format!("/{name}"))["id"], id);
     }
     await_problem(&cluster, "in its stead");
-    // Changing to a name that stays does not interrupt it.
+    // Switching to a stable name does not remount the disk.
     symlink("sdc", cluster.path("by-id")).unwrap();
     let mounts = cluster.log("raw").matches("mounted").count();
     reload_with(&cluster, "raw", &["by-id"]);
@@ -183,7 +183,7 @@ fn a_disk_is_added_and_another_drained_and_removed_under_load_without_a_restart(
     cluster.cli(&format!("disk drain {id} --wait"));
     assert!(cluster.try_cli(&format!("disk remove {id}")).ok().contains("reload"));
     await_problem(&cluster, "which was removed");
-    // The node lets go of it at once.
+    // The node closes the disk at once.
     cluster.cli(&format!("disk inspect {path}"));
     reload_with(&cluster, node, &["new.img"]);
     eventually("nothing is left to do", || !problems(&cluster).contains("does not use"));
@@ -200,7 +200,7 @@ fn disks_that_grow_under_load_are_used_in_full() {
     let cluster = Cluster::dev("--masters 1 --chunkservers 3 --disk-size 256M");
     let load = Load::on_new_volume(&cluster);
     cluster.names("chunkserver").iter().for_each(|it| resize(&cluster.disk(it), 8192 * MIB));
-    eventually("the room counts", || cluster.status()["raw_bytes"].number() > 3 * 8000 * MIB);
+    eventually("the disks grow", || cluster.status()["raw_bytes"].number() > 3 * 8000 * MIB);
     load.goes_on();
     load.finish(&cluster);
     cluster.await_whole();
@@ -219,7 +219,7 @@ fn the_previous_release_serves_disks_that_this_one_has_grown() {
         cluster.install(name, &programs.new);
         cluster.restart(name);
     }
-    eventually("the room counts", || cluster.status()["raw_bytes"].number() > 2 * 65_000 * MIB);
+    eventually("the disks grow", || cluster.status()["raw_bytes"].number() > 2 * 65_000 * MIB);
     cluster.kill_all(&names);
     for name in &names {
         cluster.install(name, &old);

@@ -1,4 +1,4 @@
-//! A cluster in a temporary directory, and the things that happen to its daemons.
+//! A cluster in a temporary directory: runs commands, and starts, pauses and kills its daemons.
 
 use std::{
     fs,
@@ -21,18 +21,19 @@ use super::{
 
 const LOG_TAIL_LINES: usize = 25;
 
+/// One process of the cluster, and how to restart it.
 struct Daemon {
     name: String,
     argv: Vec<String>,
     metrics: String,
-    /// `None` once the test has ended it. Any other end fails the test.
+    /// `None` once the test has stopped the process. Any other exit fails the test.
     pid: Option<u32>,
     /// Present unless `cairn dev` is its parent.
     _child: Option<Process>,
 }
 
-/// When dropped it ends its processes and removes its files. If the test has failed, it first
-/// prints the status and the ends of the logs.
+/// One test's cluster. Dropping it kills its processes and removes its files. If the test has
+/// failed, it first prints the status and the ends of the logs.
 pub struct Cluster {
     daemons: Vec<Daemon>,
     dev: Option<Process>,
@@ -143,8 +144,8 @@ impl Cluster {
         serde_json::from_str(&report).unwrap_or_else(|why| panic!("{line}: {why} in {report:?}"))
     }
 
-    /// Repeats a command that changes nothing until it succeeds, since the masters may be away for
-    /// longer than it waits, and returns its JSON.
+    /// Retries an idempotent command until it succeeds, and returns its JSON. The masters may be
+    /// away for longer than one attempt waits.
     #[track_caller]
     pub fn ask(&self, line: &str) -> Value {
         let mut report = None;
@@ -354,7 +355,7 @@ impl Cluster {
         }
     }
 
-    /// Waits for a daemon that has been given a reason to end.
+    /// Waits for a daemon that is expected to exit.
     #[track_caller]
     pub fn await_end(&mut self, name: &str) {
         let (pid, position) = (self.pid(name), self.position(name));
@@ -362,7 +363,7 @@ impl Cluster {
         self.daemons[position].pid = None;
     }
 
-    /// Has a daemon started by way of another program from now on.
+    /// Makes later starts of a daemon go through the program `launcher`.
     pub fn wrap(&mut self, name: &str, launcher: &str) {
         let position = self.position(name);
         self.daemons[position]
@@ -370,7 +371,7 @@ impl Cluster {
             .insert(0, self.directory.path().join(launcher).display().to_string());
     }
 
-    /// Has a daemon run another binary from its next start.
+    /// Makes a daemon run another binary from its next start.
     pub fn install(&mut self, name: &str, program: &Path) {
         let position = self.position(name);
         self.daemons[position].argv[0] = program.display().to_string();
@@ -443,7 +444,7 @@ impl Drop for Cluster {
         if thread::panicking() || died.is_some() {
             self.print_evidence();
         }
-        // Those that `cairn dev` started die with it, and the others with their `Process`.
+        // Daemons that `cairn dev` started die with it, and the others with their `Process`.
         if let Some(daemon) = died.filter(|_| !thread::panicking()) {
             panic!("{} died by itself", daemon.name);
         }

@@ -1,4 +1,4 @@
-//! Disks, as seen from underneath a ChunkServer.
+//! Reads and damages a ChunkServer's disk directly, bypassing the daemon.
 
 use std::{
     fs::File,
@@ -11,7 +11,7 @@ use rustix::fs::{SeekFrom, seek};
 
 use super::{MIB, index, run, tool};
 
-/// Blocks are stored as they are, at multiples of this. Random ones are known by that much.
+/// Blocks are stored verbatim at multiples of this, and this many bytes identify a random block.
 const MARK_BYTES: usize = UNIT_ALIGN as usize;
 
 /// A file that serves as a disk.
@@ -28,7 +28,7 @@ impl Disk {
         Self::create(self.0.clone(), self.0.metadata().unwrap().len());
     }
 
-    /// Gives `other` the contents that this has now.
+    /// Copies this disk's current contents to `other`.
     pub fn copy_to(&self, other: &Self) {
         run(tool("cp --sparse=always").arg(&self.0).arg(&other.0)).ok();
     }
@@ -53,7 +53,7 @@ impl Disk {
         places
     }
 
-    /// Where it has this block of random data.
+    /// The offset of this block of random data on the disk.
     pub fn place_of(&self, block: &[u8]) -> u64 {
         *self.find(&[block])[0].first().expect("the disk has the block")
     }
@@ -69,12 +69,12 @@ impl Disk {
         file.write_all_at(bytes, at).and_then(|()| file.sync_all()).unwrap();
     }
 
-    /// How many of these blocks it has, and not as [`Self::corrupt`] left them.
+    /// How many of these blocks the disk has, not counting those that [`Self::corrupt`] changed.
     pub fn count(&self, blocks: &[&[u8]]) -> usize {
         self.find(blocks).iter().filter(|places| !places.is_empty()).count()
     }
 
-    /// Flips a bit in those of these blocks that it has.
+    /// Flips a bit in each of these blocks that the disk has, and skips the others.
     pub fn corrupt_all(&self, blocks: &[&[u8]]) {
         let found = blocks.iter().zip(self.find(blocks));
         let file = File::options().write(true).open(&self.0).unwrap();
@@ -84,7 +84,7 @@ impl Disk {
         file.sync_all().unwrap();
     }
 
-    /// Flips a bit in each of these blocks, all of which it must have.
+    /// Flips a bit in each of these blocks. The disk must have them all.
     pub fn corrupt(&self, blocks: &[&[u8]]) {
         let file = File::options().write(true).open(&self.0).unwrap();
         for (block, places) in blocks.iter().zip(self.find(blocks)) {
@@ -95,7 +95,7 @@ impl Disk {
     }
 }
 
-/// A block device over a file. It goes when this is dropped and its last user has closed it.
+/// A block device over a file. It is detached once this is dropped and its last user has closed it.
 pub struct LoopDevice(pub String);
 
 impl LoopDevice {

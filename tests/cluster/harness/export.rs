@@ -1,4 +1,4 @@
-//! `cairn export vhost-user`, and a VMM with one queue that sends it whatever a test likes.
+//! `cairn export vhost-user`, and a fake VMM with one queue that can send it any request.
 
 use std::{
     fs::{self, File},
@@ -17,7 +17,7 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::{Cluster, MIB, Process, eventually, index, send_signal};
 
-/// A back end on `LABEL.sock`.
+/// A running `cairn export vhost-user`, which listens on `LABEL.sock`.
 pub struct Export {
     pub socket: PathBuf,
     log: PathBuf,
@@ -91,6 +91,7 @@ const FEATURES: u64 = 1 << 32 | 1 << 28 | VhostUserVirtioFeatures::PROTOCOL_FEAT
 /// An address, a length and flags.
 pub type Buffer = (u64, u32, u16);
 
+/// A fake VMM and guest driver, with one virtqueue.
 pub struct Vmm {
     pub memory: File,
     /// The rings' indexes go through this, so that they cannot be torn.
@@ -172,7 +173,8 @@ impl Vmm {
         self.frontend.get_features().unwrap()
     }
 
-    /// Like QEMU after a reconnect, it knows only how many requests were answered.
+    /// Starts the queue. Like QEMU after a reconnect, it knows only how many requests were
+    /// answered.
     pub fn start(&mut self) {
         let addresses = VringConfigData {
             queue_max_size: SIZE,

@@ -1,4 +1,4 @@
-//! What the tests share.
+//! The test harness: clusters, disks, clients, and a model of a volume's contents.
 
 mod cluster;
 mod disk;
@@ -31,21 +31,22 @@ pub use vm::Vm;
 
 pub const BLOCK: u64 = 4096;
 pub const MIB: u64 = 1 << 20;
-/// How long anything may take. It is generous, since a test that passes never waits for it.
+/// The timeout of every wait. It is generous, since a test that passes never reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(150);
 
+/// Polls until `holds` returns true, and fails the test after the timeout.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "waited in vain until {what}");
+        assert!(began.elapsed() < PATIENCE, "timed out waiting until {what}");
         thread::sleep(
             (began.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(250)),
         );
     }
 }
 
-/// Whether this is root. If not, it says that the test is skipped, past the capture of output.
+/// Whether the test runs as root. If not, prints that it is skipped, bypassing output capture.
 pub fn have_root() -> bool {
     let root = rustix::process::geteuid().is_root();
     if !root {
@@ -90,7 +91,7 @@ impl Json for Value {
     }
 }
 
-/// A count or offset of bytes in memory.
+/// Converts a count or offset of bytes for use in memory.
 pub fn index(bytes: u64) -> usize {
     bytes.try_into().unwrap()
 }

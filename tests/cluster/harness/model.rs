@@ -36,7 +36,7 @@ pub fn assert_same(what: &str, found: &[u8], expected: &[u8]) {
     }
 }
 
-/// An export and its contents.
+/// An export's name and expected contents.
 #[derive(Clone)]
 pub struct Model {
     pub name: String,
@@ -135,7 +135,7 @@ impl Model {
         }
     }
 
-    /// Has reads and writes of distinct blocks in flight together, and checks the answers.
+    /// Sends a batch of concurrent reads and writes of distinct blocks, and checks the replies.
     pub fn exercise(&mut self, nbd: &mut Nbd) -> io::Result<()> {
         let mut sent = Vec::new();
         while sent.len() < BATCH_REQUESTS {
@@ -167,6 +167,7 @@ impl Model {
     }
 }
 
+/// What a `Load` shares with its thread.
 #[derive(Default)]
 struct Signals {
     stop: AtomicBool,
@@ -190,7 +191,7 @@ impl Load {
                     return (model, Err(error));
                 }
                 shared.batches.fetch_add(1, Relaxed);
-                // The daemons of two tests share the machine with it.
+                // Leave CPU time for the daemons of the two tests that run at once.
                 thread::sleep(Duration::from_millis(2));
             }
             (model, Ok(()))

@@ -34,6 +34,7 @@ const REPLY_INFO: u32 = 3;
 /// The data of a read, nothing for another request, or the error's number.
 pub type Answer = Result<Vec<u8>, u32>;
 
+/// One NBD connection over a Unix socket.
 pub struct Nbd {
     pub stream: UnixStream,
     pub size_bytes: u64,

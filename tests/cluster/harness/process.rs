@@ -1,4 +1,4 @@
-//! Other programs, none of which outlives its test or keeps it waiting for ever.
+//! Runs child processes, none of which can outlive its test or block it for ever.
 
 use std::{
     fs::{self, File},
@@ -67,7 +67,7 @@ impl Drop for Process {
     }
 }
 
-/// What a command that has ended left.
+/// The exit status and output of a finished command.
 #[derive(Debug)]
 pub struct Outcome {
     command: String,
@@ -112,7 +112,7 @@ impl Outcome {
     }
 }
 
-/// A process that has already gone is no error.
+/// Sends a signal, and ignores a process that has already exited.
 pub fn send_signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal).ok();
 }
@@ -123,7 +123,7 @@ pub(super) fn status_field(pid: u32, name: &str) -> Option<String> {
     value.split_whitespace().next().map(str::to_owned)
 }
 
-/// A zombie counts until its last thread has let go of its files.
+/// A zombie counts as alive until its last thread has closed its files.
 pub(super) fn is_alive(pid: u32) -> bool {
     status_field(pid, "State").is_some_and(|state| state != "Z")
         || status_field(pid, "Threads").is_some_and(|threads| threads != "1")

@@ -12,17 +12,18 @@ use super::{Cluster, eventually, free_address};
 
 /// What the relay does to the bytes that pass.
 pub trait Meddler: Default + Send + 'static {
-    /// May change them, and returns how long to hold them.
+    /// May change the bytes, and returns how long to delay them.
     fn meddle(&mut self, data: &mut Vec<u8>, is_request: bool) -> Duration;
 }
 
-/// Holds every answer for this long.
+/// Delays every reply by this long.
 impl Meddler for Duration {
     fn meddle(&mut self, _: &mut Vec<u8>, is_request: bool) -> Duration {
         if is_request { Self::ZERO } else { *self }
     }
 }
 
+/// A TCP relay that passes a node's fabric traffic through the `Interceptor` `M`.
 pub struct Relay<M>(Arc<Mutex<M>>);
 
 fn pump<M: Meddler>(mut from: TcpStream, mut to: TcpStream, with: &Mutex<M>, requests: bool) {

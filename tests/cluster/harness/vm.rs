@@ -15,6 +15,7 @@ use super::{Cluster, Process, eventually, run, tool};
 /// An emulated guest is slow, and shares the machine with other tests.
 const PATIENCE: Duration = Duration::from_secs(180);
 
+/// A running QEMU, with connections to the guest's shell and to the QMP monitor.
 pub struct Vm {
     shell: BufReader<UnixStream>,
     monitor: BufReader<UnixStream>,

@@ -1,5 +1,5 @@
-//! The public layouts and the schemas, as releases had them. A private layout is pinned in its
-//! crate, in a file named `pinned.rs`.
+//! Checks that public formats and schemas are as releases had them. A private format is pinned in
+//! its crate, in a file named `pinned.rs`.
 
 #[path = "../../fixtures/pins.rs"]
 mod pins;

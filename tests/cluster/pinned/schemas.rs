@@ -81,8 +81,8 @@ fn listing() -> Vec<String> {
     lines
 }
 
-/// The released lines that `today` breaks. A name that has gone to another number breaks its line
-/// too, or two fields of one type could be swapped.
+/// The released lines that `today` breaks. A name that has moved to another number breaks its line
+/// too, since otherwise two fields of one type could be swapped unnoticed.
 fn broken<'a>(released: &'a str, today: &[String]) -> Vec<&'a str> {
     fn layout(line: &str) -> &str {
         line.split_once(" # ").map_or(line, |(layout, _)| layout)

@@ -1,4 +1,4 @@
-//! In the guest: RoCE fails in every way under fio, while TCP flows.
+//! Link fail-over, tested in the guest: RoCE fails in several ways under fio, while TCP works.
 
 use std::fs;
 
@@ -17,7 +17,7 @@ fn roce(words: &str) {
     run(std::process::Command::new(format!("{SCRIPTS}/soft-roce")).args(words.split(' '))).ok();
 }
 
-/// Writes and verifies until it is told to end, slowly enough to leave the emulated CPUs to others.
+/// A fio that writes and verifies until stopped, at a rate that leaves the emulated CPUs to others.
 struct Fio(Process);
 
 impl Fio {
@@ -78,7 +78,7 @@ fn holdings(cluster: &Cluster) -> (Vec<u64>, f64) {
     (["qp", "cq", "mr", "pd"].map(count).into(), STORES.iter().chain(&[OWNER]).map(held).sum())
 }
 
-/// The NIC's own time-out stays long, so it is the probes that find each fault.
+/// The NIC's own timeout stays long, so the probes must find each fault.
 pub fn links_leave_every_storm_and_return(cluster: &mut Cluster, done: impl Fn(&str)) {
     configure(
         cluster,
@@ -163,7 +163,7 @@ fn await_paths(cluster: &Cluster, paths: &[u8]) {
     });
 }
 
-/// `sound` has the ChunkServers' files from before anything was wrong with them.
+/// `configs` are the ChunkServers' original configurations, from before any misconfiguration.
 pub fn links_use_the_other_port_when_one_fails(
     cluster: &mut Cluster,
     sound: &[toml::Table],
@@ -175,7 +175,7 @@ pub fn links_use_the_other_port_when_one_fails(
         cluster.configure(store, "rdma", "address", vec!["10.77.0.2", "10.77.1.2"]);
     }
     cluster.configure(OWNER, "rdma", "address", vec!["10.77.0.1", "10.77.1.1"]);
-    // Here a link that leaves its port by mistake would stay away, so the probes are patient.
+    // A link that left its port by mistake would stay away, so the probes get a long timeout.
     configure(
         cluster,
         &[("probe_timeout", "600ms"), ("latency_max", "240ms"), ("hold_down_max", "2s")],
@@ -210,7 +210,7 @@ pub fn links_use_the_other_port_when_one_fails(
     });
     done("shutdown");
 
-    // Probes come back within their time-out, and it is the calls' latency that moves the links.
+    // Probes return within their timeout, so the calls' latency is what moves the links.
     roce("delay 150");
     await_on_rdma(cluster, 0);
     roce("calm");

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::harness::{Cluster, Json, MIB, cairn, eventually, noise, run, tool};
 
-/// In the guest, the directory of the stand-ins for libmlx5.
+/// Set only in the guest: the directory of the stub libraries that replace libmlx5.
 const STAND_INS: &str = "CAIRN_TEST_STAND_INS";
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest");
 const STORES: [&str; 3] = ["chunkserver-1", "chunkserver-2", "chunkserver-3"];
@@ -136,7 +136,7 @@ fn link(cluster: &Cluster, to: &str) -> Value {
     found.cloned().unwrap_or_default()
 }
 
-/// Writes, since a link opens only for a request.
+/// Waits until a link is on `transport`. It keeps writing, since only a request opens a link.
 #[track_caller]
 fn await_link(cluster: &Cluster, to: &str, transport: &str, words: &[&str]) {
     let mut last = Value::Null;
@@ -201,7 +201,7 @@ fn fio_verifies_what_crossed_the_devices(cluster: &Cluster) {
     assert_eq!(status["rdma"], "rxe1, scatter by list, CRC by cpu");
 }
 
-/// What a daemon has logged of its buffers: whether RDMA filled it or a disk is given it, and where.
+/// The buffers in a daemon's log: whether RDMA filled each (or a disk wrote it), and its addresses.
 fn buffers(log: &str) -> impl Iterator<Item = (bool, std::ops::Range<u64>)> {
     log.lines().filter(|line| line.contains(" buffers: ")).map(|line| {
         let after = |text| line.split_once(text).unwrap().1.split([' ', ')']).next().unwrap();
@@ -240,7 +240,7 @@ fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster, path: &str) {
             assert!(range.end - range.start < MIB / 16, "{range:x?} is in none of {filled:x?}");
         }
     }
-    // What is left over at the end of a chunk may be too short to be worth lending.
+    // The remainder at the end of a chunk may be too short to be worth an RDMA READ.
     let nearly_all = MIB - MIB / 16;
     assert!(
         written_from_there >= nearly_all
@@ -248,14 +248,14 @@ fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster, path: &str) {
     );
     assert!(copied(OWNER) - before.1 <= MIB / 16);
     assert_eq!(copied(STORES[0]), before.2);
-    // Once for all three replicas. The gateway has shared memory.
+    // The data is protected once for all three replicas. The gateway uses shared memory.
     assert_eq!((sample(cluster, OWNER, "sealed_bytes_total") - before.4) / MIB, 1);
     for node in STORES.into_iter().chain([OWNER]) {
         assert_eq!(sample(cluster, node, "bad_frames_total"), 0);
     }
 }
 
-/// It leaves the BlockServer with the stand-in's keys, but not in its file.
+/// Leaves the BlockServer running with the stub's keys, but restores its configuration file.
 fn reads_are_gathered(cluster: &mut Cluster, stand_ins: &Path) {
     let gathered_by = |cluster: &Cluster, path| {
         STORES.iter().for_each(|store| await_link(cluster, store, "rdma", &[]));

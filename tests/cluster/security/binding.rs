@@ -1,4 +1,4 @@
-//! A credential is for the volumes and the nodes that it was meant for, and no namesakes.
+//! A credential covers only the volumes and nodes it was issued for, not others of the same name.
 
 use std::fs;
 
@@ -71,7 +71,7 @@ fn a_credential_speaks_only_for_its_own_nodes() {
         eventually("it is refused", || cluster.log(name).contains(&refusal));
     };
 
-    // One that is named after no node may be shared, and keeps its nodes over a restart.
+    // A credential that is named after no node may be shared, and keeps its nodes over a restart.
     cluster.cli("credential issue pods --role node");
     for name in ["pod-0", "pod-1"] {
         launch_as(&mut cluster, name, "pods", &blockserver());
@@ -80,7 +80,7 @@ fn a_credential_speaks_only_for_its_own_nodes() {
     cluster.crash_and_restart();
     cluster.await_state("pod-1", "up");
 
-    // A node's and a master's make up no further nodes, and a gateway's makes up no gateways.
+    // A node's, a master's or a gateway's credential cannot register nodes under other names.
     for (name, credential) in [("x", "chunkserver-1"), ("y", "master-1")] {
         launch_as(&mut cluster, name, credential, &blockserver());
         await_refusal(&cluster, name, credential);
@@ -91,7 +91,7 @@ fn a_credential_speaks_only_for_its_own_nodes() {
     assert!(nodes.items().iter().all(|node| node["name"].text().len() > 1), "{nodes}");
     assert!(cluster.status().to_string().contains("chunkserver-1 is not for the node"));
 
-    // Nor does any stand in for a node that is down.
+    // Nor can a credential take the name of another node that is down.
     for (name, credential) in [("pod-0", "chunkserver-1"), ("blockserver-1", "pods")] {
         cluster.kill(name);
         cluster.await_state(name, "down");
@@ -104,7 +104,7 @@ fn a_credential_speaks_only_for_its_own_nodes() {
         cluster.kill(&format!("as-{name}"));
     }
 
-    // A shared one that is revoked makes way for another.
+    // Once a shared credential is revoked, another can take its nodes.
     cluster.cli("credential revoke pods");
     cluster.cli("credential issue new-pods --role node");
     let config = cluster.config("pod-0").to_string().replace("/pods", "/new-pods");

@@ -63,7 +63,7 @@ fn io_goes_on_while_the_authority_the_keys_and_the_clocks_change() {
         eventually("every daemon has the new files", || daemons.iter().all(has));
     };
 
-    // Everybody comes to believe a second authority, and then gets a certificate from it.
+    // Every process first trusts a second authority, and then gets a certificate from it.
     let (curve, is_authority) = (
         "-newkey ec -pkeyopt ec_paramgen_curve:P-256",
         "-addext basicConstraints=critical,CA:TRUE",
@@ -93,7 +93,7 @@ fn io_goes_on_while_the_authority_the_keys_and_the_clocks_change() {
     assert_eq!(cluster.metric(OWNER, EXPIRING), 0.0);
     load.goes_on();
 
-    // Keys have been replaced and retired all along. One more ends at once.
+    // Keys have been rotating all along. Now retire the current one at once.
     let checks = || cluster.metric(OWNER, "cairn_capability_checks_total");
     let before = checks();
     cluster.cli("credential rotate-key --retire");
@@ -144,7 +144,7 @@ fn an_idle_reader_renews_ahead_and_a_client_that_has_expired_is_refused() {
     let mut nbd = Nbd::connect(&cluster.add_gateway("guest"), "vm@s").unwrap();
     snapshot.check_on(&mut nbd);
 
-    // Each pass ends the keys, leaves the reader alone, and has it read without the masters.
+    // Each pass retires the keys, leaves the reader idle, and then reads with the master paused.
     let checks = |cluster: &Cluster| cluster.metric(OWNER, "cairn_capability_checks_total");
     let mut pause = Duration::from_millis(1500);
     eventually("it reads under a capability that it got ahead of need", || {

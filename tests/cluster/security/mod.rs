@@ -1,4 +1,4 @@
-//! Nobody gets at a cluster or a volume without the right to.
+//! Access to a cluster or a volume needs the right credential.
 
 mod binding;
 mod lifetime;

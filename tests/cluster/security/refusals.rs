@@ -16,7 +16,8 @@ use cairn_security::Guard;
 use super::{OWNER, SMALL, audit, listen};
 use crate::harness::{Cluster, Json, MIB, Model, PATIENCE, eventually, nbd::expect_closed};
 
-/// A second cluster's admin, who believes this cluster's authority and so does not hang up first.
+/// Makes another cluster's admin, which trusts this cluster's authority and so does not disconnect
+/// first.
 fn make_stranger(cluster: &Cluster) {
     let master = listen(cluster, "master-1", Some("master"));
     cluster.cli(&format!("init --dir other --cluster dev --masters {master}"));
@@ -113,7 +114,7 @@ fn keys_are_private_and_go_nowhere(cluster: &Cluster) {
     cluster.try_cli("status").fails_naming(&["tls.key", "chmod"]);
 }
 
-/// A program that speaks to the cluster directly, without the client library's good manners.
+/// A program that calls the cluster directly, without the client library's checks.
 struct Peer {
     masters: Masters,
     fabric: Fabric,
@@ -206,7 +207,7 @@ fn the_fabric_serves_only_what_a_capability_allows() {
         assert_eq!(writer.ask(to, &show, &mine.capability).await, OK);
         assert_eq!(writer.ask(to, &write, &harmless).await, OK);
 
-        // It is for one volume, one holder, its rights and its epoch.
+        // A capability is bound to one volume, one holder, its rights and its epoch.
         let (their_owner, their_target) = first_segment(&theirs);
         writer.ask(their_owner, &show, &mine.capability).await;
         assert_eq!(writer.ask(their_owner, &show, &theirs.capability).await, NO);
@@ -230,13 +231,14 @@ fn the_fabric_serves_only_what_a_capability_allows() {
         assert_eq!(reader.ask(to, &show, &forged).await, NO);
         assert_eq!(reader.ask(to, &write, &harmful).await, NO);
 
-        // ChunkServers serve nodes alone.
+        // ChunkServers serve only nodes.
         let store = Endpoint { address: listen(&cluster, "chunkserver-1", None), thread: 0 };
         for peer in [&writer, &admin] {
             assert_eq!(peer.ask(store, &Fetch::default(), &[]).await, Some(Err(Code::Forbidden)));
         }
 
-        // A retired key ends what was shown, and a revocation ends the connection.
+        // Retiring a key invalidates the capabilities it signed, and a revocation closes the
+        // connection.
         cluster.cli("credential rotate-key --retire");
         let began = std::time::Instant::now();
         while reader.ask(to, &read, &[]).await == OK {

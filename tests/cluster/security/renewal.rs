@@ -28,7 +28,7 @@ fn a_renewal_keeps_the_role_the_volumes_the_life_and_the_directory() {
     }
     assert!(!cluster.path("credentials/host").exists());
 
-    // The daemon that it belongs to can still read it.
+    // The renewed key keeps its owner and mode, so that its daemon can still read it.
     let key = cluster.path("elsewhere/tls.key");
     fs::set_permissions(&key, fs::Permissions::from_mode(0o640)).unwrap();
     if have_root() {

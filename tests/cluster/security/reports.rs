@@ -1,4 +1,4 @@
-//! A caller that is not allowed to look is told so, and not that the cluster is down.
+//! A caller without the right to read the status is told so, and not that the cluster is down.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -7,7 +7,8 @@ use serde_json::Value;
 use super::{SMALL, listen};
 use crate::harness::{Cluster, Json, Process, cairn, eventually, free_address, run, tool};
 
-/// Every report fails with `cause` and no health, and `doctor` lays it to `check` alone.
+/// Requires that every report fails with `cause` and shows no health, and that `doctor` fails
+/// `check` and not the masters.
 fn assert_refused(cluster: &Cluster, launcher: &str, config: &str, check: &str, cause: &str) {
     let report = |line: &str| {
         let mut command = tool(launcher);

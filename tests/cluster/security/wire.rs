@@ -1,4 +1,5 @@
-//! What somebody on the way can do. The daemons' own traffic goes through a relay on loopback.
+//! Eavesdropping and tampering on the network. The daemons' own traffic goes through a relay on
+//! loopback.
 
 use std::{
     collections::HashSet,
@@ -15,6 +16,7 @@ use crate::upgrading::Programs;
 
 const TWO_STORES: &str = "--masters 1 --blockservers 1 --chunkservers 2";
 
+/// What a `Tap` does to one frame.
 #[derive(Clone, Copy)]
 enum Mischief {
     ChangeHead,
@@ -22,6 +24,7 @@ enum Mischief {
     Replay,
 }
 
+/// Records all bytes that pass the relay, and tampers with a frame on request.
 #[derive(Default)]
 struct Tap {
     seen: Vec<u8>,

@@ -8,13 +8,13 @@ use crate::harness::{eventually, run, tool};
 pub const SMALL: Controller = Controller("0000:00:10.0");
 /// One namespace, with blocks of 512 B.
 pub const SINGLE: Controller = Controller("0000:00:11.0");
-/// Two, with blocks of 4 KiB.
+/// Two namespaces, with blocks of 4 KiB.
 pub const DOUBLE: Controller = Controller("0000:00:12.0");
 pub const SPARES: [Controller; 2] = [Controller("0000:00:13.0"), Controller("0000:00:14.0")];
 /// It writes 256 KiB in a second.
 pub const SLOW: Controller = Controller("0000:00:15.0");
 
-/// Whether this is that guest. If not, it says that the test is skipped.
+/// Whether the test runs in that guest. If not, prints that the test is skipped.
 pub fn in_the_guest() -> bool {
     let line = fs::read_to_string("/proc/cmdline").unwrap_or_default();
     if !line.split_whitespace().any(|word| word == "cairn.test=spdk") {
@@ -32,7 +32,7 @@ pub fn reserve_huge_pages(count: u32) {
     fs::write("/proc/sys/vm/nr_hugepages", count.to_string()).unwrap();
 }
 
-/// A PCI address, which is the controller's serial number too.
+/// An emulated controller, by its PCI address, which is also its serial number.
 pub struct Controller(pub &'static str);
 
 impl Controller {
@@ -40,7 +40,7 @@ impl Controller {
         format!("/sys/bus/pci/devices/{}/{name}", self.0).into()
     }
 
-    /// Has the kernel `reset` or `remove` it.
+    /// Makes the kernel `reset` or `remove` the controller.
     pub fn suffer(&self, action: &str) {
         fs::write(self.file(action), "1").unwrap();
     }
@@ -60,13 +60,13 @@ impl Controller {
         format!("spdk://{}/{namespace}", self.0)
     }
 
-    /// Gives it to VFIO, and names a namespace.
+    /// Binds the controller to VFIO, and returns a namespace's `spdk://` name.
     pub fn for_spdk(&self, namespace: u32) -> String {
         self.bind("vfio-pci");
         self.name(namespace)
     }
 
-    /// Gives it to the kernel's driver, and names a namespace's block device.
+    /// Binds the controller to the kernel's driver, and returns a namespace's block device.
     pub fn for_kernel(&self, namespace: u32) -> String {
         self.bind("nvme");
         let mut path = String::new();
