@@ -1,4 +1,4 @@
-//! Who may make which call. Every request is listed, so a new one does not compile until it is.
+//! Who may make which call. Every request is listed, so a new request needs a rule to compile.
 
 use cairn_protocol::{VolumeId, pb::request::Body};
 use cairn_security::{Access, Principal, Role};
@@ -8,20 +8,20 @@ use crate::{
     failure::{Answer, Code, refuse, tame},
 };
 
-/// What a call needs of its caller's credential.
+/// The permission that a call requires of its caller's credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need<'a> {
-    /// Any of the cluster's. A client's reply leaves out others' volumes.
+    /// Any credential of the cluster. A reply to a client leaves out other clients' volumes.
     Credential,
     Node,
-    /// Any but a client's.
+    /// Any credential but a client's.
     Observer,
     /// These calls go to the audit log.
     Admin,
-    /// An observer's, or that of one of the volume's clients.
+    /// An observer's credential, or that of a client of the named volume.
     Sight(&'a str),
     Contents(VolumeId, Access),
-    /// That of a node, of a client of all volumes, or of a client of this name.
+    /// The credential of a node, of a client of all volumes, or of a client with this name.
     Gateway(&'a str),
 }
 
@@ -96,7 +96,7 @@ impl<'a> Need<'a> {
 }
 
 impl State {
-    /// Refuses a call that is not `caller`'s to make.
+    /// Refuses a call that `caller` may not make.
     pub fn permit(&self, caller: &Principal, body: &Body) -> Answer<()> {
         if self.is_revoked(caller.id) {
             return refuse(Code::Denied, format!("{caller} has been revoked; issue a new one"));
@@ -124,10 +124,10 @@ impl State {
                     let verb = if needed == Access::Write { "change" } else { "read" };
                     format!("may not {verb} that volume; use one that may")
                 }
-                // One that is not there is refused as such.
+                // The handler refuses a missing volume as not found.
                 _ => return Ok(()),
             },
-            // The masters list a gateway among the nodes, so not just anybody may make them up.
+            // The masters list each gateway as a node, so a caller must not invent gateways.
             Need::Gateway(name)
                 if caller.access(cairn_security::ALL_VOLUMES) == Access::None
                     && !(is_client && caller.name == name) =>

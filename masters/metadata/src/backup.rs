@@ -7,7 +7,7 @@ use crate::{
     stored::{self, BACKUP},
 };
 
-/// Why a file is no usable backup.
+/// Why a file is not a usable backup.
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
     #[error("it is not a backup of the masters; `cairn metadata backup` makes one")]
@@ -54,7 +54,7 @@ impl Backup {
         Ok(Self::of(state, unix_s))
     }
 
-    /// One of a state that was last changed at this time.
+    /// A backup of a state that was last changed at `unix_s`.
     pub fn of(state: State, unix_s: u64) -> Self {
         // Volumes that are still held are as old as the backup that they came from.
         let holds = state.blocks.volumes().any(|volume| volume.held);
@@ -64,7 +64,7 @@ impl Backup {
         Self { unix_s: origin.map_or(unix_s, |it| it.min(unix_s)), state }
     }
 
-    /// Why `earlier` may be needed although this one exists.
+    /// Why this backup must not replace `earlier`, if there is a reason.
     pub fn fails_to_supersede(&self, earlier: &Self) -> Option<&'static str> {
         if self.cluster() != earlier.cluster() {
             Some("it is a backup of another cluster, perhaps of one that these masters have lost")
@@ -93,7 +93,7 @@ impl Backup {
         self.state.chunks.iter().len()
     }
 
-    /// Whether the disks had an archive then, from which restored masters catch up.
+    /// Whether the disks had an archive at the time, from which restored masters can catch up.
     pub fn has_archive(&self) -> bool {
         self.state.has_archive()
     }

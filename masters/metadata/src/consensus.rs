@@ -15,33 +15,33 @@ pub struct NotLeader {
     pub leader: String,
 }
 
-/// One of the master group.
+/// A member of the master group, as the leader sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub name: String,
     pub address: String,
-    /// It has answered the leader lately. The leader itself is up.
+    /// The member has answered the leader recently. Always true of the leader itself.
     pub up: bool,
-    /// For how long it has not, if it is up.
+    /// The time since its last answer, if it is up.
     pub silence: Duration,
-    /// It is this master, the leader.
+    /// The member is this master, the leader.
     pub leads: bool,
-    /// What it ran when it last answered, if it has.
+    /// The release that it ran when it last answered, if it ever has.
     pub release: Option<pb::Release>,
-    /// What is known to be wrong with it, each in words that follow its name.
+    /// Its known problems, each worded to follow its name in a sentence.
     pub problems: Vec<String>,
 }
 
 /// A replicated log with a [`State`] applied to it, for one term of leadership, on one thread.
 ///
 /// `propose` and `confirm_leadership` must fail once that term has ended, even if the same master
-/// leads again: a leader's soft state is valid only while no other has led.
+/// leads again: a leader's soft state is valid only while no other master has led.
 pub trait Consensus {
     /// Runs `read` on the applied state. It may call any other synchronous method but `read`.
     fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T;
 
-    /// Commits a command, and yields what [`State::apply`] made of it. By then `read` shows it.
-    /// A command that fails is either committed before any that is proposed later, or never.
+    /// Commits a command, and returns the outcome of [`State::apply`]. By then `read` shows it. A
+    /// failed proposal is committed either before any later proposal, or never.
     fn propose(&self, command: Vec<u8>) -> impl Future<Output = Result<Outcome, NotLeader>>;
 
     /// A linearizable read barrier: this master led at some moment after the call, and `read` shows
@@ -51,31 +51,32 @@ pub trait Consensus {
     /// Monotonic time, from any origin.
     fn now(&self) -> Duration;
 
-    /// Time since 1970. It only dates things, and may jump.
+    /// Time since 1970. It is used only for timestamps, and may jump.
     fn unix_time(&self) -> Duration;
 
     fn sleep(&self, duration: Duration) -> impl Future<Output = ()>;
 
     fn random(&self) -> u64;
 
-    /// Random bytes that are fit for a key.
+    /// Random bytes from a secure source, for a key.
     fn secret(&self) -> [u8; 32];
 
     /// The voting members of the master group.
     fn members(&self) -> Vec<Member>;
 
-    /// Whether this master has lately served, or kept up with a leader that did. Its state then
-    /// cannot have been set back behind the disks', as that of one which has just started may.
+    /// Whether this master has recently served, or kept up with a leader that did. Its state then
+    /// cannot be older than the archive, whereas the state of a newly started master can.
     fn is_vouched_for(&self) -> bool;
 
-    /// Says whether this leader's state is known to be the latest, for followers and later terms.
+    /// Records whether this leader's state is known to be the latest, for followers and later
+    /// terms.
     fn vouch(&self, is_latest: bool);
 
-    /// Opens a TCP connection and closes it again. Yields whether it was refused, as it is where
-    /// nothing listens. It may take minutes.
+    /// Opens a TCP connection and closes it again. Returns whether the connection was refused,
+    /// which means that nothing listens there. This may take minutes.
     fn is_refused_at(&self, address: SocketAddr) -> impl Future<Output = bool>;
 
-    /// Does long work without holding up the thread.
+    /// Runs long work without blocking the leader's thread.
     fn offload<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,

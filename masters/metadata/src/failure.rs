@@ -1,10 +1,11 @@
-//! Refusals. They take the API's form from the start, since every one ends in a reply.
+//! Helpers that refuse a request. Errors have the API's type, since each ends up in a reply.
 
 pub use cairn_protocol::control::Code;
 use cairn_protocol::{names, pb};
 
 use crate::NotLeader;
 
+/// A value, or the failure that goes into the reply.
 pub type Answer<T> = Result<T, pb::Failure>;
 
 pub fn failure(code: Code, message: impl ToString) -> pb::Failure {
@@ -19,7 +20,7 @@ pub fn check_name(kind: &'static str, name: &str) -> Answer<()> {
     names::check(kind, name).map_err(|bad| failure(Code::Invalid, bad))
 }
 
-/// Text from outside, cut short and made safe for a terminal.
+/// Truncates untrusted text, and makes it safe to print on a terminal.
 pub fn tame(text: &str) -> String {
     let kept = text.chars().take(512);
     kept.map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()

@@ -1,7 +1,8 @@
-//! Which volume a client's credential means by a name.
+//! Which volume a name in a client's credential refers to.
 //!
-//! A credential can be issued before its volume exists, and without the masters. So it says when it
-//! was given its names, and each stands for the volume that had it then, or else for the next one.
+//! A credential can be issued before its volume exists, and without the masters. So it records when
+//! it was granted its names. A name refers to the volume that had the name at that time, or else to
+//! the next volume of that name.
 
 use cairn_protocol::Level;
 use cairn_security::{Access, Principal};
@@ -11,14 +12,14 @@ use crate::{State, stored::Volume};
 const FREED_NAMES_MAX: usize = 65_536;
 
 impl Volume {
-    /// What `caller` may do with the contents.
+    /// What `caller` may do with the volume's data.
     pub(crate) fn access(&self, caller: &Principal) -> Access {
         caller.access_to(&self.name, self.name_freed_unix_ms)
     }
 }
 
 impl State {
-    /// Notes a deletion. It has no time below level 2.
+    /// Records when a volume was deleted. Below level 2, `unix_ms` is 0 and nothing is recorded.
     pub(crate) fn free_name(&mut self, name: &str, unix_ms: u64) {
         if unix_ms == 0 {
             return;
@@ -41,7 +42,7 @@ impl State {
         }
     }
 
-    /// For a new volume: the latest time at which another may have had its name.
+    /// For a new volume: the latest time at which another volume may have had its name.
     pub(crate) fn take_name(&mut self, name: &str) -> u64 {
         self.cluster.freed_names.remove(name).unwrap_or(self.cluster.freed_names_dropped_unix_ms)
     }

@@ -1,4 +1,4 @@
-//! Where the state is in the masters' history, and the commands that led there lately.
+//! The state's position in the masters' history, and the most recent commands.
 //!
 //! From level 2 on every command has a position and goes into a running digest. That lets the
 //! archive on the disks be extended, and compared with the masters' own state.
@@ -11,10 +11,10 @@ use crate::State;
 
 /// A disk that is further behind than this gets a snapshot.
 const RECENT_MAX_BYTES: usize = 8 << 20;
-/// What a command is reckoned to take besides its frame.
+/// The estimated memory that a command takes besides its frame.
 const ENTRY_BYTES: usize = 64;
 
-/// The latest commands, each with the mark after it. They are not stored.
+/// The latest commands, each with the mark that follows it. They are kept in memory only.
 #[derive(Debug, Default)]
 pub struct Recent {
     before: Mark,
@@ -37,7 +37,7 @@ impl Recent {
         }
     }
 
-    /// `None` if `mark` is too old, or of another history.
+    /// The commands after `mark`. `None` if `mark` is too old, or of another history.
     pub fn after(&self, mark: Mark) -> Option<impl Iterator<Item = &(Mark, Vec<u8>)>> {
         let next = self.commands.partition_point(|(it, _)| it.position <= mark.position);
         let found = next.checked_sub(1).map_or(self.before, |last| self.commands[last].0);
@@ -45,7 +45,7 @@ impl Recent {
     }
 }
 
-/// No position has room for this one.
+/// The first generation that does not fit in a position.
 pub const GENERATION_END: u64 = 1 << (u64::BITS - GENERATION_SHIFT);
 
 pub fn generation_of(position: u64) -> u64 {
@@ -76,7 +76,7 @@ impl State {
             && self.recent.after(mark).is_none()
     }
 
-    /// Counts a command that has been applied, whatever its outcome.
+    /// Advances the position and digest past an applied command, whatever its outcome.
     pub(crate) fn advance(&mut self, frame: &[u8]) {
         if self.level() > Level::FIRST {
             self.cluster.position += 1;

@@ -1,25 +1,25 @@
-//! Which processes the leader hears under each holder's name.
+//! Which processes send heartbeats under each holder's name.
 //!
-//! Silence never ends an attachment. It only lets a holder that has been restarted elsewhere, and
-//! cannot prove that its earlier process has ended, take its own volumes back.
+//! Silence never ends an attachment. It only lets a holder reattach its own volumes after a restart
+//! elsewhere, when it cannot prove that its earlier process has ended.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::failure::{Answer, Code, refuse};
 
 const PROCESSES_MAX: usize = 1 << 16;
-/// A process that is heard this long after another began is not one whose last heartbeat was late.
+/// A heartbeat this long after another process's first is not merely late: both processes run.
 const OVERLAP_MIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 struct Heard {
     first: Duration,
     last: Duration,
-    /// It has run alongside an earlier process of its name, so it is not that one come back.
+    /// The process has run alongside an earlier process of its name, so it is not a restart.
     is_duplicate: bool,
 }
 
-/// By name and instance. The instance is 0 where a request does not give it.
+/// The holders' processes, by name and instance. The instance is 0 if a request gives none.
 #[derive(Default)]
 pub struct Holders(BTreeMap<(String, u64), Heard>);
 
@@ -50,14 +50,14 @@ impl Holders {
         named.map(|(&(_, instance), &heard)| (instance, heard))
     }
 
-    /// When the process was last heard, or with `instance` 0 any of that name.
+    /// When the process was last heard. With `instance` 0, any process of that name counts.
     pub fn last_heard(&self, name: &str, instance: u64) -> Option<Duration> {
         let meant = self.named(name).filter(|&(other, _)| instance == 0 || other == instance);
         meant.map(|(_, heard)| heard.last).max()
     }
 
-    /// Whether a process has run alongside an earlier one of its name. With `instance` 0, whether
-    /// any has.
+    /// Whether the process has run alongside an earlier process of its name. With `instance` 0,
+    /// whether any process of that name has.
     pub fn is_duplicate(&self, name: &str, instance: u64) -> bool {
         self.named(name).any(|(other, it)| (instance == 0 || other == instance) && it.is_duplicate)
     }

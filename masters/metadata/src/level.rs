@@ -8,23 +8,23 @@ use crate::{
     stored::{self, command::Action},
 };
 
-/// From here on the state has an archive on the disks.
+/// From this level on, the disks keep an archive of the state.
 pub(crate) const ARCHIVE_LEVEL: Level = Level(2);
 
 impl Action {
-    /// The level that it takes the cluster to, if it is one that does.
+    /// The level that this command raises the cluster to, if any.
     pub(crate) fn new_level(&self) -> Option<Level> {
         match self {
             Self::Bootstrap(command) => Some(Level::from_field(command.level)),
             Self::RaiseLevel(command) => Some(Level::from_field(command.level)),
-            // The masters may have gone back to before the level was raised.
+            // The masters' state may have been set back to before the level was raised.
             Self::Stage(_) | Self::Install(_) | Self::BeginGeneration(_) => Some(ARCHIVE_LEVEL),
             _ => None,
         }
     }
 }
 
-/// A level as it is stored. The first is left out, since its formats have no such field.
+/// A level as it is stored. Level 1 is stored as 0, since its formats have no such field.
 pub(crate) fn stored_level(level: Level) -> u32 {
     if level == Level::FIRST { 0 } else { level.into() }
 }

@@ -1,4 +1,4 @@
-//! Who is alive, judged by silence while this leader was there to hear it.
+//! Which processes are up. Silence counts only while this leader was able to hear heartbeats.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,9 +10,10 @@ use crate::{
     stored::{self, Role},
 };
 
-/// However many clients complain of a node, its port is checked no more often.
+/// A node's port is checked at most this often, however many clients complain of the node.
 const PORT_CHECK_INTERVAL: Duration = Duration::from_millis(30);
 
+/// Whether one role of a node is up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
     Up,
@@ -23,28 +24,29 @@ pub enum Life {
 
 struct Pulse {
     life: Life,
-    /// When it came up or went down.
+    /// When the process came up or went down.
     since: Duration,
-    /// By this leader.
+    /// When this leader last heard the process.
     heard: Option<Duration>,
 }
 
 #[derive(Default)]
 struct PortChecks {
     not_before: Duration,
-    /// The process that was last taken for dead by a refusal, and when it first was.
+    /// The last instance that a refused connection showed to be dead, and when that first happened.
     refused: Option<(u64, Duration)>,
 }
 
+/// One leader's failure detector, for nodes and for holders of attachments.
 pub struct Liveness {
     port_checks: BTreeMap<String, PortChecks>,
     pulses: BTreeMap<String, BTreeMap<Role, Pulse>>,
     pub holders: Holders,
-    /// Silence before this is not held against anyone.
+    /// Silence before this time does not count.
     listening_since: Duration,
     last_ran: Duration,
     topology_stamp: Option<u64>,
-    /// Changes whenever someone's [`Life`] does.
+    /// Changes whenever a [`ProcessStatus`] does.
     pub stamp: u64,
 }
 
@@ -61,17 +63,17 @@ impl Liveness {
         }
     }
 
-    /// Gives everyone who is up a full term of silence again. The dead stay dead.
+    /// Restarts the silence timeout of every process that is up. Processes that are down stay down.
     pub fn restart_clocks(&mut self, now: Duration) {
         self.listening_since = now;
     }
 
-    /// Whether this leader has been there to hear for the last `span`, without a break.
+    /// Whether this leader has been able to hear heartbeats for the last `span`, without a break.
     pub fn has_listened_for(&self, span: Duration, now: Duration) -> bool {
         now >= self.listening_since + span
     }
 
-    /// Notices a stall of the leader itself, and follows the list of nodes.
+    /// Detects a stall of the leader itself, and updates the list of processes from `state`.
     pub fn observe(&mut self, state: &State, settings: &Settings, now: Duration) {
         if now.saturating_sub(self.last_ran) > settings.tick + settings.stall {
             self.restart_clocks(now);
@@ -116,8 +118,8 @@ impl Liveness {
         self.set(node, role, Life::Down, now);
     }
 
-    /// Whether a BlockServer's port is to be checked now. If this process was heard after a refusal,
-    /// a firewall refuses in its place, and a check would prove nothing.
+    /// Whether to check a BlockServer's port now. If this process was heard after a refused
+    /// connection, a firewall does the refusing, and a check would prove nothing.
     pub fn begin_port_check(&mut self, node: &str, instance: u64, now: Duration) -> bool {
         let heard = self.heard(node, Role::Blockserver);
         let checks = self.port_checks.entry(node.to_owned()).or_default();
@@ -136,7 +138,7 @@ impl Liveness {
         *refused = refused.filter(|&(known, _)| known == instance).or(Some((instance, now)));
     }
 
-    /// Takes those who have been silent for too long for dead.
+    /// Declares processes down, and later overdue, once they have been silent for too long.
     pub fn sweep(&mut self, settings: &Settings, now: Duration) {
         let mut silent = Vec::new();
         for (node, pulses) in &mut self.pulses {
@@ -167,7 +169,7 @@ impl Liveness {
         self.life(node, role) == Life::Up
     }
 
-    /// When this leader last heard from one that is up.
+    /// When this leader last heard the process, if it is up.
     pub fn heard(&self, node: &str, role: Role) -> Option<Duration> {
         self.pulse(node, role).filter(|pulse| pulse.life == Life::Up)?.heard
     }
@@ -177,7 +179,7 @@ impl Liveness {
         now.saturating_sub(heard.unwrap_or_default().max(self.listening_since))
     }
 
-    /// Whether it has been up for long enough to take part in balancing.
+    /// Whether the process has been up for long enough to take part in balancing.
     pub fn is_steady(&self, node: &str, role: Role, settings: &Settings, now: Duration) -> bool {
         self.heard(node, role).is_some()
             && self.silence(node, role, now) < settings.blockserver_unreachable_after
@@ -200,7 +202,7 @@ impl Liveness {
         !holder.is_empty() && now < heard.max(self.listening_since) + settings.holder_dead_after
     }
 
-    /// Where the stored belief differs from this leader's.
+    /// The processes whose stored `down` flag differs from this leader's view.
     pub fn news(&self, state: &State) -> Vec<stored::set_down::Change> {
         let all = state.nodes.values().flat_map(|n| n.processes.iter().map(move |p| (&n.name, p)));
         all.filter(|(node, process)| process.down == self.is_up(node, process.role()))

@@ -30,7 +30,7 @@ impl State {
         self.nodes.get(node)?.process(role)
     }
 
-    /// Where a gateway was last known to serve its metrics, or else nothing.
+    /// The last known address at which a gateway serves its metrics, or an empty string.
     pub fn gateway_metrics(&self, node: &str) -> &str {
         self.process(node, Role::Gateway).map_or("", |process| &process.metrics)
     }
@@ -52,7 +52,7 @@ impl State {
                 stored::Disk { draining: known.draining, revision: known.revision, ..disk.clone() };
             if !disk.is_present() {
                 next.replaced = is_replaced(known);
-                // A disk that has failed may no longer know its own shape.
+                // A failed disk may no longer report its capacity and geometry.
                 next.capacity_bytes = known.capacity_bytes;
                 (next.granule_bytes, next.extent_bytes) = (known.granule_bytes, known.extent_bytes);
             }
@@ -101,8 +101,9 @@ impl State {
         Ok(())
     }
 
-    /// A machine's identifier changes when it boots. Its nodes that have yet to start go along with
-    /// the first that does. If that one has moved instead, their next heartbeats undo this.
+    /// A machine's identifier changes when it boots. When its first node restarts, the machine's
+    /// other nodes get the new identifier too. If the first node has moved to another machine
+    /// instead, the next heartbeats of the others undo this.
     fn follow_reboot(&mut self, name: &str, new: &stored::Process) {
         let old = self.process(name, new.role()).filter(|old| old.instance != new.instance);
         let Some(before) = old.map(|old| old.machine).filter(|&id| id != 0 && new.machine != 0)

@@ -1,4 +1,4 @@
-//! The commands by which masters take on a state from the disks, and go on from it.
+//! The commands of a metadata recovery: install a state from the disks, and begin a generation.
 
 use cairn_protocol::{ChunkId, ClusterId, INCARNATION_SHIFT, archive::GENERATION_SHIFT};
 
@@ -10,18 +10,18 @@ use crate::{
     stored::{self, ChunkRange, Lineage},
 };
 
-/// Epochs and serials that were given out but never archived are stepped over, this many for each
-/// generation. Only those can leave the leader unarchived, and only while the disks are away.
+/// Each generation skips this many epochs and trust serials, which may have been issued and never
+/// archived. The leader reveals nothing else unarchived, and these only while the disks are down.
 const UNARCHIVED_MAX: u64 = 1 << 20;
 const SUPERSEDED_MAX: usize = 64;
 
 impl State {
-    /// Whether it has never had a volume, so that another cluster's state may take its place.
+    /// Whether this state has never had a volume, so that another cluster's state may replace it.
     pub fn is_blank(&self) -> bool {
         self.cluster.volumes_issued == 0 && self.cluster.lineage == 0 && !self.is_restored()
     }
 
-    /// Whether it is from a backup, and has yet to be checked against the archive.
+    /// Whether this state is from a backup, and has yet to be checked against the archive.
     pub fn is_restored(&self) -> bool {
         self.cluster.restored_unix_s != 0
     }
@@ -30,23 +30,23 @@ impl State {
         !self.cluster.archive_disks.is_empty()
     }
 
-    /// The empty clusters that blank masters began before they recovered this one.
+    /// The empty clusters that blank masters created before they recovered this cluster.
     pub(crate) fn superseded_clusters(&self) -> Vec<u64> {
         let clusters = self.cluster.superseded.iter().map(|it| it.cluster);
         clusters.filter(|&cluster| cluster != self.cluster.id).collect()
     }
 
-    /// Whether a process that joined this cluster and lineage only has to start afresh.
+    /// Whether a metadata recovery replaced this cluster and lineage. Its processes must restart.
     pub(crate) fn supersedes(&self, ClusterId(cluster): ClusterId, lineage: u64) -> bool {
         self.cluster.superseded.contains(&Lineage { cluster, lineage })
     }
 
-    /// Whether masters that these do not know of may have issued it.
+    /// Whether the chunk's identifier is in a range that a metadata recovery skipped.
     pub(crate) fn may_be_unknown(&self, ChunkId(chunk): ChunkId) -> bool {
         self.cluster.unknown_chunks.iter().any(|range| (range.first..range.end).contains(&chunk))
     }
 
-    /// Whether some chunks that it does not list are kept from being deleted.
+    /// Whether some chunks that this state does not list are protected from deletion.
     pub(crate) fn keeps_unlisted(&self) -> bool {
         self.is_restoring() || !self.cluster.unknown_chunks.is_empty()
     }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 const EVENTS_MAX: usize = 4096;
-/// More than a day of hourly ones.
+/// Enough hourly samples for more than a day.
 const SAMPLES_MAX: usize = 26;
 const LINK_RULES_MAX: usize = 1024;
 
@@ -35,7 +35,7 @@ impl LinkRule {
     }
 }
 
-/// `rules` and then `new`, without those that no longer decide anything.
+/// `rules` followed by `new`, without the rules that no longer decide anything.
 fn with_rule(rules: &[LinkRule], new: &LinkRule) -> Vec<LinkRule> {
     let mut kept: Vec<LinkRule> = Vec::new();
     for rule in rules.iter().filter(|old| !new.covers(old)).chain([new]) {
@@ -46,9 +46,9 @@ fn with_rule(rules: &[LinkRule], new: &LinkRule) -> Vec<LinkRule> {
     kept
 }
 
-/// Drops the oldest events of the kinds that there are most of, so that a link which flaps all
-/// night does not push out the outage that began it.
-/// A node's newest event of each kind goes last, or the list would tell of a state that has ended.
+/// Drops the oldest events of the most frequent kinds, so that a link that flaps all night does not
+/// push out the outage that began it. A node's newest event of each kind goes last, or the list
+/// would end on a condition that no longer holds.
 fn drop_most_frequent(events: &mut Vec<Event>, excess: usize) {
     let (mut seen, mut spare) = (BTreeSet::new(), BTreeMap::<&str, Vec<usize>>::new());
     for (at, event) in events.iter().enumerate().rev() {
@@ -64,14 +64,14 @@ fn drop_most_frequent(events: &mut Vec<Event>, excess: usize) {
 }
 
 impl State {
-    /// Whether a node's BlockServer is meant to have segments.
+    /// Whether a node's BlockServer may be given segments.
     pub(crate) fn takes_segments(&self, node: &stored::Node) -> bool {
         node.mode() == Mode::InService
             && !node.is_departing(Role::Blockserver)
             && !self.service.blacklist.contains_key(&node.name)
     }
 
-    /// The entries of the blacklist that are to go.
+    /// The blacklist entries that have expired, or whose node was removed.
     pub(crate) fn lapsed_bans(&self, unix_ms: u64) -> impl Iterator<Item = &String> {
         let bans = self.service.blacklist.iter();
         bans.filter(move |(node, ban)| {
@@ -151,7 +151,7 @@ impl State {
         Ok(())
     }
 
-    /// Lists an event of the cluster as a whole.
+    /// Records an event of the cluster as a whole.
     pub(crate) fn record_event(&mut self, unix_ms: u64, kind: &str, reason: String) -> Answer<()> {
         let event = Event { unix_ms, kind: kind.to_owned(), reason, ..Event::default() };
         let record = Change::Record(stored::service_change::Events { events: vec![event] });

@@ -1,17 +1,18 @@
-//! What an operator, or the simulator, can tune. Only the leader reads these: whatever they decide
-//! reaches the log as part of a command, so masters may differ in them.
+//! What an operator, or the simulator, can tune. Only the leader reads the settings, and its
+//! decisions reach the Raft log as commands, so masters may have different settings.
 
 use std::time::Duration;
 
 use cairn_protocol::CHUNK_MAX_BYTES;
 
+/// The leader's timeouts and limits.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// How often the leader looks for something to do.
     pub tick: Duration,
-    /// A tick this late means that the leader was stalled, and silence proves nothing.
+    /// A tick that is this late means that the leader stalled, so nodes' silence proves nothing.
     pub stall: Duration,
-    /// How long one key signs capabilities, and how long they stay good after that.
+    /// How long one key signs capabilities, and how long the key stays valid after that.
     pub key_lifetime: Duration,
     pub key_overlap: Duration,
     /// The silence after which a BlockServer's segments move.
@@ -28,28 +29,28 @@ pub struct Settings {
     pub blacklist_ios: u64,
     pub blacklist_window: Duration,
     pub blacklist_for: Duration,
-    /// The most entries, the operator's included.
+    /// The most entries that the blacklist may have, the operator's included.
     pub blacklist_max: u32,
-    /// A ChunkServer whose calls take less is not slow, however quick the others are.
+    /// A ChunkServer whose calls take less than this is never slow, however fast the others are.
     pub slow_chunkserver_latency: Duration,
     pub slow_chunkserver_for: Duration,
     /// How long a ChunkServer stays down before its chunks are copied elsewhere.
     pub repair_delay: Duration,
     /// How long a replica may lag behind its chunk's creation or seal before that is a fault.
     pub replica_grace: Duration,
-    /// How long a new copy may go without its ChunkServer working on it, before another disk is tried.
+    /// How long a ChunkServer may leave a new replica untouched, before another disk is tried.
     pub mend_timeout: Duration,
-    /// The most seals, mends and new copies that one ChunkServer is asked for at a time.
+    /// The most seal tasks, and the most repair tasks, that one ChunkServer is given at a time.
     pub orders_per_node: usize,
-    /// The bytes that those mends may add up to.
+    /// The most bytes that one ChunkServer's repair tasks may add up to.
     pub order_bytes_per_node: u64,
-    /// The reports of replicas that one heartbeat from each node may add up to.
+    /// The most replica reports in one round of heartbeats, all nodes together.
     pub reports_per_round: usize,
-    /// When more chunks than this are to be looked at again, the leader walks through them all.
+    /// When more chunks than this would be marked dirty, the leader scans all chunks instead.
     pub marked_max: usize,
     /// The fewest copies that a new chunk of a three-copy volume may have: 2 or 3.
     pub min_copies: usize,
-    /// No chunk is given more capacity, unless its owner's minimum is more.
+    /// The most capacity that a chunk gets, unless its owner's minimum is more.
     pub chunk_max_bytes: u32,
     /// The share of each disk that is kept back from users' writes.
     pub reserve_permille: u64,
@@ -57,21 +58,21 @@ pub struct Settings {
     pub reserve_floor_bytes: u64,
     /// The pause between rounds of balancing.
     pub balance_interval: Duration,
-    /// How long a node must have been up before it is given a share of what others hold.
+    /// How long a node must have been up before balancing gives it segments or replicas.
     pub balance_after: Duration,
-    /// Disks whose fill differs by less than this are even enough.
+    /// Balancing leaves disks alone whose fill differs by less than this.
     pub balance_slack_permille: u64,
-    /// A node serves the segments of its own gateway's volumes while it has fewer than this many
-    /// more than the least loaded.
+    /// A node serves the volumes of its own gateway until it has this many more segments than the
+    /// least loaded node.
     pub near_segments: usize,
     pub maintenance_default: Duration,
-    /// How long a snapshot may stay pending, and a pending clone make no progress.
+    /// How long a snapshot may stay pending, and how long a pending clone may make no progress.
     pub snapshot_timeout: Duration,
     /// The silence of an import or export after which its temporary volume or snapshot is deleted.
     pub temporary_life: Duration,
     /// About how many chunks one command visits to delete, clone or convert a volume.
     pub step_chunks: u32,
-    /// The least segment and stripe of a new volume. No configuration sets these.
+    /// The smallest segment and stripe of a new volume. No configuration key sets these.
     pub segment_min_bytes: u64,
     pub stripe_min_bytes: u32,
 }

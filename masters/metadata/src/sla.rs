@@ -1,4 +1,4 @@
-//! What one leader has been told of latencies and complaints, and who is found slow. No I/O.
+//! The latencies and complaints reported to one leader, and which servers are slow. No I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,17 +9,17 @@ use cairn_protocol::pb::Figures;
 
 use crate::Settings;
 
-/// Figures are kept for between once and twice this.
+/// Stats are kept for one to two periods.
 const PERIOD: Duration = Duration::from_secs(30);
 const ROWS_MAX: usize = 1 << 16;
-/// One stall makes many requests slow, and shows in two heartbeats at most.
+/// One stall makes many requests slow, but shows in at most two heartbeats.
 const HEARTBEATS_MIN: usize = 3;
-/// A ChunkServer is judged on no fewer calls.
+/// The fewest calls on which a ChunkServer can be found slow.
 const CALLS_MIN: u64 = 8;
-/// It is slow only if it takes this many times as long as the others.
+/// A ChunkServer is slow only if it takes this many times as long as the median.
 const SLOW_FACTOR: u64 = 4;
 
-/// Figures of the present period and the last.
+/// I/O stats by key, for the current period and the previous one.
 pub struct Recent<K> {
     rows: BTreeMap<K, [Figures; 2]>,
     began: [Duration; 2],
@@ -59,7 +59,7 @@ impl<K: Ord> Recent<K> {
     }
 }
 
-/// By BlockServer and client: when a heartbeat complained, and of how many requests.
+/// By BlockServer and client: when each complaint came, and how many requests it was about.
 #[derive(Default)]
 pub struct Complaints(BTreeMap<String, BTreeMap<String, Vec<(Duration, u64)>>>);
 
@@ -76,7 +76,7 @@ impl Complaints {
         }
     }
 
-    /// Forgets the old ones, and all against a node for which `counts` is false.
+    /// Forgets old complaints, and all complaints against a node for which `counts` is false.
     pub fn age(&mut self, window: Duration, now: Duration, counts: impl Fn(&str) -> bool) {
         self.0.retain(|node, clients| {
             clients.retain(|_, heard| {
@@ -106,8 +106,9 @@ impl Complaints {
     }
 }
 
-/// The ChunkServers that are slow, and far slower than most, with their median and the others' in
-/// microseconds. Where all are slow, the cause is the load, and avoiding some would add to it.
+/// The ChunkServers that are slower than `floor` and far slower than most, each with its median
+/// latency and the overall median in microseconds. If all are slow, the cause is the load, and
+/// avoiding some would make it worse.
 pub fn laggards<K>(served: &BTreeMap<K, Figures>, floor: Duration) -> Vec<(&K, u64, u64)> {
     let judged = served.iter().filter(|(_, figures)| figures.requests() >= CALLS_MIN);
     let mut medians: Vec<_> =
@@ -129,7 +130,7 @@ pub mod tests {
 
     use super::*;
 
-    /// Of requests that all took as long.
+    /// The stats of requests that each took `each_ms`.
     pub fn figures(requests: u64, each_ms: u64) -> Figures {
         let (meter, mut timing) = (Meter::default(), Timing::default());
         timing.set(Stage::Server, Duration::from_millis(each_ms));
@@ -159,7 +160,7 @@ pub mod tests {
 
     #[test]
     fn an_accusation_takes_several_clients_who_each_insist() {
-        // Clients, heartbeats of each, the milliseconds between those, and requests in each.
+        // Clients, heartbeats per client, milliseconds between heartbeats, and requests in each.
         for (clients, heartbeats, apart_ms, requests, accused) in [
             (3, 3, 1000, 2, true),
             (2, 9, 1000, u64::MAX, false),

@@ -19,7 +19,7 @@ use crate::{
 /// How many tokens are remembered. A retry comes within seconds, long before its token is gone.
 const RECEIPTS_MAX: usize = 8192;
 
-/// What became of a command. It means something only to the [`crate::Leader`] that proposed it.
+/// The result of applying a command. Only the [`crate::Leader`] that proposed it can read it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outcome(pub(crate) Answer<Issued>);
 
@@ -32,7 +32,7 @@ impl Default for Outcome {
     }
 }
 
-/// The state at one moment. It is quick to take, and later commands leave it alone.
+/// A point-in-time copy of the state. It is cheap to take, and later commands do not change it.
 pub struct Frozen {
     level: Level,
     head: Image,
@@ -43,7 +43,7 @@ pub struct Frozen {
 impl Frozen {
     /// The bytes of [`State::snapshot`].
     pub fn encode(self) -> Vec<u8> {
-        // The chunks go a record at a time, so that they are never in memory twice.
+        // Chunks are encoded one record at a time, so that they are never in memory twice.
         let chunks = self.chunks.into_iter().map(|chunk| vec![chunk.record.clone()]);
         let chunks = chunks.map(|chunks| Image { chunks, ..Image::default() });
         IMAGE.encode(self.level, [self.head].into_iter().chain(chunks).chain([self.tail]))
@@ -61,7 +61,7 @@ pub struct State {
     receipts: BTreeMap<u64, Issued>,
     tokens: VecDeque<u64>,
     pub(crate) recent: Recent,
-    /// The first pieces of a state that is to replace this one.
+    /// The pieces received so far of a state that is to replace this one.
     pub(crate) staged: Vec<u8>,
     /// Changes whenever a node's or disk's record does. It is not stored.
     pub(crate) topology_stamp: u64,
@@ -73,12 +73,13 @@ impl State {
         ClusterId(self.cluster.id)
     }
 
-    /// Tells these masters from those before each restoring of a backup.
+    /// Distinguishes these masters from those before a restore or a lossy metadata recovery.
     pub fn lineage(&self) -> u64 {
         self.cluster.lineage
     }
 
-    /// Applies a committed command. One that is stale or repeated is refused in the outcome.
+    /// Applies a committed command. A stale command is refused in the outcome, and a command with a
+    /// known token has the outcome of its first application.
     pub fn apply(&mut self, command: &[u8]) -> Result<Outcome, FormatError> {
         let stored::Command { token, action } = COMMAND.decode(command)?;
         let action = action.ok_or(FormatError::UnknownCommand)?;
@@ -230,7 +231,7 @@ impl State {
 
     /// Whether the chunk's deletion was committed. A chunk that is merely unknown is not deleted.
     pub(crate) fn is_deleted(&self, chunk: ChunkId) -> bool {
-        // What earlier incarnations issued is deleted all at once, by finishing the restoration.
+        // Chunks of earlier incarnations count as deleted only once the restore is finished.
         let first = match &self.cluster.restoration {
             None => 1,
             Some(restoration) if restoration.has_incarnation => self.identifier(1),
@@ -267,7 +268,7 @@ impl State {
         Frozen { level: self.level(), head, chunks, tail }
     }
 
-    /// The state that a snapshot was made of.
+    /// Decodes the bytes of [`Self::snapshot`].
     pub fn restore(snapshot: &[u8]) -> Result<Self, FormatError> {
         let image: Image = IMAGE.decode(snapshot)?;
         let mut state = Self { cluster: image.cluster.unwrap_or_default(), ..Self::default() };

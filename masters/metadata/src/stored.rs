@@ -12,8 +12,8 @@ mod generated {
 
 const HEADER_BYTES: usize = 16;
 
-/// A command or snapshot that this release cannot read. The master must stop: to skip it would be
-/// to part ways with the others.
+/// A command or snapshot that this release cannot read. The master must stop, since skipping it
+/// would make its state diverge from the other masters'.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
     #[error("this is not a {0} of Cairn's masters: its magic number is wrong")]
@@ -135,14 +135,14 @@ impl Node {
         self.processes.iter().find(|process| process.role() == role)
     }
 
-    /// Whether it has been told to stop, and has not started again since.
+    /// Whether the role's process has been told to stop, and has not restarted since.
     pub fn is_departing(&self, role: Role) -> bool {
         self.process(role).is_some_and(|process| process.departing)
     }
 }
 
 impl Disk {
-    /// The space that a replica of this length takes here.
+    /// The space that a replica of this length takes on this disk.
     pub fn footprint_bytes(&self, length_bytes: u32) -> u64 {
         u64::from(length_bytes).next_multiple_of(self.extent_bytes.max(1).into())
     }
@@ -182,7 +182,7 @@ impl Chunk {
         self.disks.iter().copied().map(DiskId)
     }
 
-    /// Every disk on which space is set aside for it.
+    /// Every disk on which space is reserved for the chunk.
     pub fn charged_disks(&self) -> impl Iterator<Item = DiskId> {
         self.disks.iter().chain(&self.placed).copied().map(DiskId)
     }
@@ -203,13 +203,13 @@ impl Segment {
         Owner { node: self.node.clone(), thread: self.thread }
     }
 
-    /// The chunks that hold its data.
+    /// The chunks that hold the segment's data.
     pub fn listed(&self) -> impl Iterator<Item = ChunkId> {
         let log = self.log.iter().filter_map(Entry::chunk);
         self.checkpoint.iter().chain(&self.held).copied().chain(log).map(ChunkId)
     }
 
-    /// The chunks that it keeps from being deleted.
+    /// All chunks that the segment references, including those that are only allocated.
     pub fn chunks(&self) -> impl Iterator<Item = ChunkId> {
         self.listed().chain(self.allocated.iter().copied().map(ChunkId))
     }

@@ -9,7 +9,7 @@ use crate::{
     stored::{self, Revocation},
 };
 
-/// One more retires the oldest.
+/// Adding a key beyond this limit retires the oldest.
 const KEYS_MAX: usize = 256;
 const REVOKED_MAX: usize = 65_536;
 
@@ -26,7 +26,7 @@ impl State {
         if !change.add_key.is_empty() && keys.iter().all(|key| key.public != change.add_key) {
             keys.push(stored::Key { id, public: change.add_key });
         }
-        // The newest always stays, since BlockServers know the retired keys by the oldest that is not.
+        // The newest key always stays: BlockServers take keys before the oldest listed as retired.
         let retired = keys.iter().take_while(|key| key.id < change.retire_below).count();
         keys.drain(..retired.clamp(keys.len().saturating_sub(KEYS_MAX), keys.len().max(1) - 1));
         for revocation in change.revoke {

@@ -1,4 +1,4 @@
-//! Commands on attachments: who may take one, and what ends it.
+//! Commands on attachments: who may attach a volume, and what ends an attachment.
 
 use cairn_protocol::{Epoch, VolumeId, control::ANY_SUCCESSOR, users::LOCAL_HOST_PREFIX};
 
@@ -34,9 +34,9 @@ fn check_attachment(volume: &Volume, attachment: u64) -> Answer<()> {
 /// How a process that asks for an attached volume is related to its holder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relation {
-    /// It is the holder, or has the lock that the holder had.
+    /// The process is the holder, or has the lock that the holder had.
     Same,
-    /// It is the holder come back, unless the holder's process still runs.
+    /// The process is a restart of the holder, unless the holder's process still runs.
     Replacement,
     Other,
 }
@@ -54,7 +54,7 @@ impl Volume {
         {
             return Relation::Same;
         }
-        // A client over the network can follow its gateway to another machine. A local one cannot.
+        // A network client can follow its gateway to another machine. A local client cannot.
         let may_move =
             !self.client_host.starts_with(LOCAL_HOST_PREFIX) || same(old.origin, new.origin);
         if same_name && (same_lock || same_subject && may_move)
@@ -67,7 +67,7 @@ impl Volume {
 
     /// Whether the attachment may serve the clients on `host`.
     pub(crate) fn is_for_host(&self, host: &str) -> bool {
-        // An export's name changes with a reboot. Whether it is the same machine is for `relation`.
+        // An export's name changes with a reboot. `relation` checks that the machine is the same.
         let are_local =
             [&*self.client_host, host].iter().all(|it| it.starts_with(LOCAL_HOST_PREFIX));
         self.client_host.is_empty() || host.is_empty() || self.client_host == host || are_local
@@ -95,8 +95,8 @@ impl State {
         epoch
     }
 
-    /// Like `set_holder`, for the present holder's own coming and going, which does not call off
-    /// an operator's hand-over.
+    /// Like `set_holder`, for when the current holder itself reattaches or detaches. That does not
+    /// cancel an operator's hand-over.
     fn renew_holder(&mut self, id: VolumeId, holder: String) -> Epoch {
         let Volume { successor, successor_host, .. } = self.blocks.volume_mut(id);
         let named = (std::mem::take(successor), std::mem::take(successor_host));
@@ -151,7 +151,7 @@ impl State {
         let volume = self.blocks.volume_mut(id);
         (volume.attach_token, volume.holder_id) = (command.token, command.id);
         volume.client_host = command.client_host;
-        // Somebody else has a use for it.
+        // Another holder has attached the volume, so it is no longer temporary.
         if volume.temporary_for != volume.holder {
             volume.temporary_for.clear();
         }
@@ -219,7 +219,7 @@ mod tests {
             assert_eq!(volume.relation(name, Some(&new)), expected, "{host} {name} {new:?}");
         }
 
-        // Two machines without an identifier are not one.
+        // Two machines without an identifier do not count as the same.
         let (holder, holder_id) = ("g".to_owned(), Some(id(1, 1, 1, 0)));
         let volume = Volume { holder, holder_id, client_host: "local:g".into(), ..<_>::default() };
         assert_eq!(volume.relation("g", Some(&id(1, 2, 2, 0))), Other);

@@ -1,8 +1,8 @@
 //! Commands on clones.
 //!
-//! A clone holds every chunk of its parent's segments. Where those are many, a pending clone takes
-//! hold of them a step at a time, and the volume appears only with the last command. Each segment
-//! reverts to the snapshot, so it does not matter when it was shared.
+//! A clone references every chunk of its parent's segments. If there are many, a pending clone adds
+//! the references in steps, and the volume appears only with the last command. Each segment reverts
+//! to the snapshot, so it does not matter in which step it was shared.
 
 use std::collections::BTreeSet;
 
@@ -35,8 +35,8 @@ impl State {
         })
     }
 
-    /// The segments that this command would share, unless it is not needed: the last command can
-    /// share the rest within a step, or would be refused.
+    /// The segments that this command would share. `None` if no step is needed, because the final
+    /// command can share the rest within one step, or would be refused.
     pub(crate) fn clone_step(&self, command: &stored::PrepareClone) -> Option<Vec<SegmentId>> {
         self.check_name_is_free(&command.name).ok()?;
         let parent = self.blocks.volume_named(&command.volume).ok()?;
@@ -52,7 +52,7 @@ impl State {
         None
     }
 
-    /// Returns segments of `clone` that hold the chunks of `sources`, and have no owner yet.
+    /// Returns segments of `clone` that reference the chunks of `sources`, and have no owner yet.
     fn share(&mut self, sources: Vec<SegmentId>, snapshot: u64, clone: VolumeId) -> Vec<Segment> {
         let (mut segments, mut sharers) = (Vec::new(), BTreeSet::new());
         for id in sources {
@@ -136,7 +136,7 @@ impl State {
         Ok(id)
     }
 
-    /// Whether `volume` is a clone whose snapshot is gone, even if another now has that name.
+    /// Whether `volume` is a clone whose snapshot is gone, even if another snapshot has its name.
     pub(super) fn is_parent_deleted(&self, volume: &Volume) -> bool {
         let Some((parent, name)) = volume.cloned_from.split_once('@') else { return false };
         let Ok(parent) = self.blocks.volume_named(parent) else { return true };

@@ -1,4 +1,4 @@
-//! Stored records in the API's terms, as far as replicated state can fill them in.
+//! Converts stored records to the API's messages, as far as replicated state can fill them in.
 
 use cairn_protocol::{ChunkId, SegmentId, VolumeId, pb};
 
@@ -33,7 +33,7 @@ impl State {
         }
     }
 
-    /// All but `holder_alive` and `used_bytes`.
+    /// Fills in all fields but `holder_alive` and `used_bytes`.
     pub(crate) fn volume_info(&self, volume: &stored::Volume) -> pb::VolumeInfo {
         let mut info = self.volume_summary(volume);
         for route in &mut info.segments {
@@ -46,7 +46,7 @@ impl State {
         info
     }
 
-    /// The same without what only I/O needs, for a list.
+    /// Like [`Self::volume_info`], for a list: it leaves out what only I/O needs.
     pub(crate) fn volume_summary(&self, volume: &stored::Volume) -> pb::VolumeInfo {
         let segments = self.blocks.segments_of(VolumeId(volume.id)).map(|segment| {
             pb::SegmentRoute { index: segment.index, node: segment.node.clone(), ..<_>::default() }
@@ -112,7 +112,7 @@ impl State {
         })
     }
 
-    /// All but `revision`, `disks`, `please_seal` and `please_empty`.
+    /// Fills in all fields but `revision`, `disks`, `chunks_to_seal` and `chunks_to_evacuate`.
     pub(crate) fn segment_info(&self, segment: &stored::Segment) -> Answer<pb::SegmentInfo> {
         let volume = self.blocks.volume(VolumeId(segment.volume))?;
         let log = segment.log.iter().map(|entry| pb::LogEntry {

@@ -1,7 +1,7 @@
 //! The BlockMaster: volumes, segments and their owners, attachments and snapshots.
 //!
-//! [`BlockTable`] is its replicated half, and [`Usage`] what a leader learns from owners. The
-//! choice of owners is the pure [`owners::Spread`].
+//! [`BlockTable`] is the replicated half, and [`Usage`] is what a leader learns from owners.
+//! [`owners::OwnerPlanner`] chooses owners, without I/O.
 
 mod attachments;
 mod clones;

@@ -13,17 +13,17 @@ const CANDIDATES_MAX: usize = 64;
 /// Segments on each thread of each candidate node.
 type Counts = BTreeMap<String, Vec<usize>>;
 
-/// For each volume that a BlockServer's own gateway had attached last, that node. Its segments are
-/// served there without a hop.
+/// By volume: the node whose gateway attached it last, if that node is also a BlockServer. Serving
+/// the volume's segments there saves a network hop.
 pub type Homes = Rc<BTreeMap<VolumeId, String>>;
 
-/// The load of the nodes that may take segments, as it would be after the choices so far.
+/// Chooses owners. It tracks the candidate nodes' load as it would be after the choices so far.
 pub struct Spread<'a> {
     table: &'a BlockTable,
     all: Counts,
     by_volume: BTreeMap<VolumeId, Counts>,
     homes: Homes,
-    /// How many more segments than the least loaded node a home may have.
+    /// How many more segments than the least loaded node a preferred node may have.
     home_slack: usize,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Spread<'a> {
         self.all.values().map(|threads| total(threads)).min().unwrap_or(0)
     }
 
-    /// The volume's home, if that is a candidate with fewer segments than `limit`.
+    /// The volume's preferred node, if that is a candidate with fewer segments than `limit`.
     fn home_below(&self, volume: VolumeId, limit: usize) -> Option<&String> {
         let has_room = |home: &&String| self.all.get(*home).is_some_and(|on| total(on) < limit);
         self.homes.get(&volume).filter(has_room)
@@ -78,8 +78,9 @@ impl<'a> Spread<'a> {
         slot(&mut self.all, owner).into_iter().for_each(|count| *count += 1);
     }
 
-    /// Picks the volume's home if that has room. Otherwise it picks the node, and in any case the
-    /// thread, with the fewest of the volume's segments, and among those the fewest of all.
+    /// Picks the volume's preferred node if that has room, or else the node with the fewest of the
+    /// volume's segments, and among those the fewest of all. The thread is picked by the same
+    /// counts.
     pub fn choose(&mut self, volume: VolumeId) -> Option<Owner> {
         self.of_volume(volume);
         let home = self.home_below(volume, self.least() + self.home_slack);
@@ -92,8 +93,8 @@ impl<'a> Spread<'a> {
         Some(owner)
     }
 
-    /// A move that takes a segment home, or else makes the counts more even: between nodes or,
-    /// failing that, within one. Counts must differ by two, so no move is ever undone by another.
+    /// A move of a segment to its preferred node, or else a move that evens out the counts: between
+    /// nodes or, failing that, within a node. Counts must differ by two, so no move is ever undone.
     pub fn even_out(&mut self, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
         if let Some(homeward) = self.take_home(&movable) {
             return Some(homeward);
@@ -128,8 +129,8 @@ impl<'a> Spread<'a> {
         Some(Move { volume: id.volume.0, index: id.index, from: Some(from), to })
     }
 
-    /// Moves a segment to the idlest thread of `to`, from the busiest of `from` that has a movable
-    /// one. Within a node, only the busiest of all gives one up.
+    /// Moves a segment to the idlest thread of `to`, from the busiest thread of `from` that has a
+    /// movable segment. Within a node, only the busiest thread of all gives up a segment.
     fn shift(&mut self, from: &str, to: &str, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
         let counts = self.all[from].clone();
         let count_on = |segment: &Segment| counts.get(segment.thread as usize).copied();

@@ -1,14 +1,14 @@
-//! From the restoring of a backup until the operator gives up what it does not list.
+//! The rules from the restore of a backup until the operator gives up the chunks that it lacks.
 //!
-//! The cluster may have gone on for any time after the backup, even under other restored masters.
+//! The cluster may have run for any time after the backup, even under other restored masters.
 //! Nothing on the disks says which volume a later chunk belongs to, so no volume is known to be
 //! current.
 //!
 //! | Until | What holds |
 //! |---|---|
-//! | Every disk has reported or been removed | No ChunkServer gets an order, and no epoch is served |
+//! | Every disk has reported or been removed | No ChunkServer gets a task, and no epoch is served |
 //! | A volume is accepted | Its segments are not opened, so its chunks stay as they were found |
-//! | The restoration is finished | No chunk of an earlier incarnation counts as deleted |
+//! | The restore is finished | No chunk of an earlier incarnation counts as deleted |
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ use crate::{
 };
 
 impl Volume {
-    /// Why it must not be used. Empty if it may.
+    /// Why the volume must not be used, or an empty string if it may be.
     pub(crate) fn hold(&self) -> String {
         let name = &self.name;
         match self.held {
@@ -43,7 +43,7 @@ impl State {
         self.cluster.restoration =
             Some(Restoration { backup_unix_s, awaited, ..Restoration::default() });
         self.cluster.lineage = lineage;
-        // Some may have been retired since.
+        // Some of the keys may have been retired since the backup.
         self.cluster.keys.clear();
         let volumes: Vec<_> = self.blocks.volumes().map(|volume| VolumeId(volume.id)).collect();
         for id in volumes {
@@ -53,20 +53,20 @@ impl State {
             (volume.holder_id, volume.client_host, volume.successor_host) = Default::default();
             self.outdate_users(id, &[]);
         }
-        // Their identifiers may have gone to volumes since.
+        // The identifiers of pending clones may have gone to volumes since the backup.
         let pending: Vec<_> = self.blocks.pending_clones.keys().copied().collect();
         pending.into_iter().for_each(|id| self.abandon_clone(id));
-        // So that each process registers again, and shows what is on its disks.
+        // This makes each process register again, and report what is on its disks.
         let processes = self.nodes.values_mut().flat_map(|node| &mut node.processes);
         processes.for_each(|process| process.instance = 0);
     }
 
-    /// Whether the masters were restored from a backup, and that is not finished.
+    /// Whether the masters were restored from a backup, and the restore is not finished.
     pub fn is_restoring(&self) -> bool {
         self.cluster.restoration.is_some()
     }
 
-    /// Whether they have yet to learn which incarnations have been used.
+    /// Whether restored masters have yet to learn which incarnations have been used.
     pub(crate) fn lacks_incarnation(&self) -> bool {
         self.cluster.restoration.as_ref().is_some_and(|it| !it.has_incarnation)
     }
@@ -82,7 +82,7 @@ impl State {
         }
     }
 
-    /// Refuses what would use a held volume, or an identifier that may have been used.
+    /// Refuses a command that would use a held volume, or an identifier that may have been used.
     pub(crate) fn check_restraints(&self, action: &Action) -> Answer<()> {
         let by_id = |id| self.check_not_held(self.blocks.volume(VolumeId(id)));
         let by_name = |name| self.check_not_held(self.blocks.volume_named(name));
@@ -105,8 +105,9 @@ impl State {
         }
     }
 
-    /// A disk that comes too late to be heard may have chunks under the identifiers that are being
-    /// issued now. They would be taken for replicas of the new chunks, or for deleted ones.
+    /// Refuses an unknown disk that reports after the new incarnation was chosen, if it may have
+    /// chunks with identifiers that are being issued now. Those chunks would be mistaken for
+    /// replicas of the new chunks, or for deleted chunks.
     pub(crate) fn check_incarnations(&self, node: &str, marks: &BTreeMap<u64, u32>) -> Answer<()> {
         if self.cluster.lineage == 0 || self.lacks_incarnation() {
             return Ok(());

@@ -56,7 +56,7 @@ impl State {
         }
     }
 
-    /// Adds a step that the owner did not write, so that it must replay the log.
+    /// Appends a step that the owner did not write, and ends the epoch so that the owner replays.
     pub(super) fn intervene(&mut self, id: SegmentId, step: Step) {
         let epoch = self.issue_epoch();
         let segment = self.blocks.segment_mut(id);
@@ -65,7 +65,7 @@ impl State {
         self.blocks.hand_over(id, owner, epoch);
     }
 
-    /// Ends a segment's hold on chunks, and tells those that still share them.
+    /// Removes a segment's references to chunks, and notifies the segments that still share them.
     pub(super) fn release(&mut self, id: SegmentId, chunks: impl IntoIterator<Item = ChunkId>) {
         let mut sharers = BTreeSet::new();
         for chunk in chunks {
@@ -95,7 +95,7 @@ impl State {
         Ok(epoch)
     }
 
-    /// An unsealed chunk, for its owner.
+    /// Looks up an unsealed chunk for the segment's current owner.
     pub(crate) fn unsealed_chunk(
         &self,
         id: SegmentId,
@@ -136,8 +136,8 @@ impl State {
             let lost: BTreeSet<_> =
                 segment.listed().filter(|c| loss.chunks.contains(&c.0)).collect();
             loss.chunks = lost.iter().map(|chunk| chunk.0).collect();
-            // Nobody can ever learn an unsealed chunk's length, so it leaves the log. A sealed one
-            // stays until a checkpoint no longer names it.
+            // Nobody can ever learn a lost unsealed chunk's length, so the chunk leaves the log. A
+            // sealed chunk stays until a checkpoint no longer names it.
             let (unsealed, sealed): (Vec<_>, Vec<_>) = lost.into_iter().partition(|&chunk| {
                 self.chunks.get(chunk).is_some_and(|chunk| chunk.sealed_bytes.is_none())
             });

@@ -1,7 +1,7 @@
 //! Deleting a volume and changing its redundancy, which visit each of its chunks.
 //!
 //! The operator's command takes effect at once, and does the first step of that work. The leader
-//! proposes the others, so that no command keeps the cluster's other requests waiting for long.
+//! proposes the other steps, so that no command keeps other requests waiting for long.
 
 use cairn_protocol::{SegmentId, VolumeId};
 
@@ -10,7 +10,7 @@ use crate::{
     stored::{self, Segment},
 };
 
-/// How much one command may still do. It ends after the segment that uses this up.
+/// How much work one command may still do. The command ends after the segment that uses this up.
 pub struct Budget(usize);
 
 impl Budget {
@@ -23,7 +23,7 @@ impl Budget {
         self.0 == 0
     }
 
-    /// A chunk costs as much as it has holders, since each of them is looked at.
+    /// A chunk costs as much as it has references, since each of them is visited.
     pub fn charge(&mut self, state: &State, segment: &Segment) {
         let visits = segment.chunks().map(|chunk| state.chunks.holders(chunk).len());
         self.0 = self.0.saturating_sub(1 + visits.sum::<usize>());
@@ -42,7 +42,7 @@ impl State {
         }
     }
 
-    /// Gives some more of a volume's chunks the copies that it asks for. Returns their segments.
+    /// Sets the number of copies of the chunks in a volume's next segments. Returns those segments.
     pub(super) fn fit_segments(&mut self, volume: VolumeId, step: u32) -> Vec<SegmentId> {
         let Some(first) = self.blocks.volume(volume).ok().and_then(|volume| volume.fit_from) else {
             return Vec::new();
@@ -59,7 +59,7 @@ impl State {
         let next = segments.map(|segment| segment.index).next();
         for chunk in chunks {
             self.fit_copies(chunk);
-            // While only a pending clone held it, its loss would have counted as no harm.
+            // While only a pending clone referenced the chunk, its loss did not count as unhealthy.
             self.chunks.reconsider(chunk);
         }
         self.blocks.set_fit_from(volume, next);

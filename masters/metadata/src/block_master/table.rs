@@ -9,7 +9,7 @@ use crate::{
     stored::{Owner, PendingClone, Segment, Volume},
 };
 
-/// What one node owns.
+/// The segments that one node owns.
 #[derive(Debug, Default)]
 pub struct Owned {
     pub segments: BTreeSet<SegmentId>,
@@ -18,18 +18,19 @@ pub struct Owned {
     pub stamp: u64,
 }
 
+/// The BlockMaster's replicated state: volumes, segments and the segments' owners.
 #[derive(Debug, Default)]
 pub struct BlockTable {
     volumes: BTreeMap<VolumeId, Volume>,
     names: BTreeMap<String, VolumeId>,
-    /// Only those that have been activated.
+    /// Only the segments that have been activated.
     segments: BTreeMap<SegmentId, Segment>,
     owners: BTreeMap<String, Owned>,
     pub(super) pending: BTreeMap<SnapshotId, VolumeId>,
     pub pending_clones: BTreeMap<VolumeId, PendingClone>,
-    /// Segments of volumes that are gone, which still hold their chunks.
+    /// Segments of deleted volumes, which still reference their chunks.
     deleted: BTreeMap<SegmentId, Segment>,
-    /// The volumes that have a `fit_from`.
+    /// The volumes that have a `convert_from`.
     fitting: BTreeSet<VolumeId>,
     stamp: u64,
     /// Changes whenever segments cease to exist. It is not stored.
@@ -74,7 +75,7 @@ impl BlockTable {
         self.segments.get(&id)
     }
 
-    /// The segment, for the owner that has it open under this epoch.
+    /// The segment, if `epoch` is its current epoch.
     pub fn segment_under(&self, id: SegmentId, epoch: Epoch) -> Answer<&Segment> {
         self.volume(id.volume)?;
         match self.segment(id) {
@@ -151,7 +152,7 @@ impl BlockTable {
         self.volumes.insert(id, volume);
     }
 
-    /// Removes a volume. Its segments join the deleted ones.
+    /// Removes a volume, and moves its segments to `deleted`.
     pub(super) fn remove_volume(&mut self, id: VolumeId) {
         let volume = self.volumes.remove(&id).expect("a known volume");
         self.names.remove(&volume.name);
@@ -184,7 +185,7 @@ impl BlockTable {
         segment
     }
 
-    /// Ends the segment's epoch, and tells this owner, who may be the same, to open it.
+    /// Ends the segment's epoch, and assigns it to `to`, which may be the current owner.
     pub(super) fn hand_over(&mut self, id: SegmentId, to: Owner, epoch: Epoch) {
         let segment = self.remove_segment(id);
         self.insert_segment(Segment {
@@ -197,7 +198,7 @@ impl BlockTable {
         });
     }
 
-    /// Tells the segments' owners to look at them again.
+    /// Raises the segments' revisions, which makes their owners fetch them again.
     pub fn revise(&mut self, ids: impl IntoIterator<Item = SegmentId>) {
         self.stamp += 1;
         for id in ids {

@@ -25,13 +25,13 @@ struct Draft<'a> {
     released: BTreeSet<u64>,
 }
 
-/// Removes an item, and says whether it was there.
+/// Removes an item, and returns whether it was there.
 fn take(list: &mut Vec<u64>, item: u64) -> bool {
     list.iter().position(|&other| other == item).map(|at| list.remove(at)).is_some()
 }
 
 impl<'a> Draft<'a> {
-    /// A chunk that the segment has.
+    /// A chunk that the segment references.
     fn chunk(&self, chunk: u64) -> Option<&'a stored::Chunk> {
         let held = self.table.holders(ChunkId(chunk)).contains(&self.segment.id());
         self.table.get(ChunkId(chunk)).filter(|_| held && !self.released.contains(&chunk))
@@ -56,7 +56,7 @@ impl<'a> Draft<'a> {
     fn seal(&mut self, seal: Seal) -> Result<(), String> {
         let (id, length_bytes) = (seal.chunk, seal.length_bytes);
         let Some(chunk) = self.chunk(id) else {
-            // An earlier seal at 0 has the effect that this one asks for.
+            // A repeated seal at length 0 finds the chunk already released.
             return if length_bytes == 0 { Ok(()) } else { Err(format!("it has no chunk {id:x}")) };
         };
         if self.is_sealed(id) {
@@ -134,14 +134,14 @@ impl<'a> Draft<'a> {
         self.check_groups().map(|()| positions)
     }
 
-    /// Any shard may be needed for another, so a group is sealed and released as one.
+    /// Any shard may be needed to rebuild another, so a group is sealed and released as a whole.
     fn check_groups(&self) -> Result<(), String> {
         let fate =
             |id: u64| (self.seals.get(&id).map(|s| s.length_bytes), self.released.contains(&id));
         for &id in self.seals.keys().chain(&self.released) {
             let group = self.table.get(ChunkId(id)).and_then(stored::Chunk::group);
             if group.is_some_and(|group| group.shards().any(|shard| fate(shard.0) != fate(id))) {
-                return Err(format!("shard {id:x} cannot part from its group"));
+                return Err(format!("shard {id:x} must change together with its group"));
             }
         }
         Ok(())
@@ -149,7 +149,7 @@ impl<'a> Draft<'a> {
 }
 
 impl State {
-    /// Leaves its answer in the segment's `last_update`.
+    /// Leaves the reply in the segment's `last_update`.
     pub(crate) fn update_segment(&mut self, mut command: stored::UpdateSegment) -> Answer<()> {
         let (id, serial) = (segment_id(command.volume, command.index), command.serial);
         let segment = self.blocks.segment_under(id, Epoch(command.epoch))?;
@@ -183,7 +183,7 @@ impl State {
                 answer.allocated = chunks[0];
                 segment.allocated.extend(chunks);
             }
-            // Something else took the space first. The next choice will know.
+            // Another command took the space first. The leader's next placement will see that.
             Some(None) => answer.set_shortage(Shortage::SpaceForNow),
             None => {}
         }

@@ -6,6 +6,7 @@ use cairn_protocol::{SegmentId, VolumeId, pb};
 
 use crate::{State, failure::tame, stored::Segment};
 
+/// The latest usage report of each segment. It is soft state.
 #[derive(Default)]
 pub struct Usage {
     segments: BTreeMap<SegmentId, pb::SegmentUsage>,

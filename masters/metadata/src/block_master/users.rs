@@ -8,7 +8,7 @@ use crate::{
     stored::{self, DeletedUser, User, Volume},
 };
 
-/// For each volume, and for all deleted ones together.
+/// The limit for each volume, and for all deleted volumes together.
 pub const USERS_MAX: usize = 1024;
 
 impl From<&User> for pb::VolumeUser {
@@ -36,7 +36,7 @@ impl User {
 }
 
 impl Volume {
-    /// They use the present attachment. Beyond the limit the longest absent are forgotten.
+    /// Adds users of the current attachment. Beyond the limit, the least recently seen are dropped.
     pub(super) fn add_users(&mut self, users: Vec<User>) {
         self.users.retain(|old| users.iter().all(|new| new.key() != old.key()));
         let attachment = self.attachment;
@@ -46,7 +46,7 @@ impl Volume {
 }
 
 impl State {
-    /// A client asks for a volume by name, so those of a deleted one count for its replacement.
+    /// A client asks for a volume by name, so users of a deleted volume of that name count too.
     pub(super) fn users_of<'a>(&'a self, volume: &'a Volume) -> impl Iterator<Item = &'a User> {
         let deleted = self.cluster.deleted_users.iter().filter(|it| it.name == volume.name);
         volume.users.iter().chain(deleted.flat_map(|it| &it.user))
@@ -60,8 +60,8 @@ impl State {
         }
     }
 
-    /// The volume's contents may no longer be what its users have seen. That leaves out any that
-    /// cannot be told from the `newcomers`, who would otherwise shut themselves out.
+    /// Marks the volume's users as stale, since its contents may have changed under them. Users
+    /// that cannot be told apart from `new_users` are skipped, or those would lock themselves out.
     pub(super) fn outdate_users(&mut self, id: VolumeId, newcomers: &[User]) {
         const STALE_TICKETS_MAX: usize = 64;
         let volume = self.blocks.volume_mut(id);

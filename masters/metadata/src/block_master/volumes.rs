@@ -85,8 +85,8 @@ impl State {
         Ok(())
     }
 
-    /// Gives a replicated chunk the most copies that one of its holders asks for, which repair
-    /// then adds or drops. Sealed data that is about to be coded gets no more than it has.
+    /// Gives a replicated chunk the most copies that a volume which references it asks for. Repair
+    /// then adds or drops replicas. Sealed data that is about to be coded gets no further copies.
     pub(super) fn fit_copies(&mut self, id: ChunkId) {
         let Some(chunk) = self.chunks.get(id) else { return };
         let Redundancy::Copies(has) = chunk.kept() else { return };

@@ -1,4 +1,4 @@
-//! Which chunks to look at again, however many there are, and in steps of a bounded size.
+//! Re-examines dirty chunks in steps of bounded size, however many there are.
 
 use std::time::Duration;
 
@@ -7,21 +7,21 @@ use cairn_protocol::{ChunkId, DiskId};
 use super::{Monitor, kin::family, monitor::Report};
 use crate::{State, stored};
 
-/// How many chunks a lap marks at a time.
+/// How many chunks a full scan marks dirty at a time.
 const STEP: usize = 128;
 
-/// A walk through every identifier, for when too many chunks are concerned to mark each.
+/// A scan of all chunk identifiers, used when too many chunks are affected to mark each one.
 #[derive(Default)]
 pub struct Lap {
-    /// A verdict from before this lap may be out of date.
+    /// A diagnosis from before this scan may be out of date.
     pub number: u64,
     next: u64,
-    /// Where the lap under way ends, which is below `next` if it has yet to wrap around.
+    /// Where the running scan ends. This is below `next` if the scan has yet to wrap around.
     last: Option<u64>,
 }
 
 impl Lap {
-    /// Starts from where the last one got to, so that even laps that are cut short reach every chunk.
+    /// Starts where the last scan stopped, so that even interrupted scans reach every chunk.
     pub fn begin(&mut self) {
         self.number += 1;
         self.last = Some(self.next.wrapping_sub(1));
@@ -41,7 +41,7 @@ impl Monitor {
         fits
     }
 
-    /// Has all that a disk holds, or should, looked at again.
+    /// Marks as dirty every chunk that a disk holds or should hold.
     pub(super) fn mark_disk(&mut self, state: &State, id: DiskId) {
         let listed = state.chunks.disk(id).map(|disk| &disk.chunks);
         let count = self.watch(id).reported.len().max(listed.map_or(0, |listed| listed.len()));
@@ -56,17 +56,17 @@ impl Monitor {
         }
     }
 
-    /// Whether some verdict may be out of date.
+    /// Whether some diagnosis may be out of date.
     pub fn has_backlog(&self) -> bool {
         !self.dirty.is_empty() || self.lap.is_under_way()
     }
 
-    /// Whether a chunk's case may be acted on.
+    /// Whether a chunk's work item is up to date, and so may be acted on.
     pub(super) fn is_current(&self, id: ChunkId) -> bool {
         !self.dirty.contains(&id) && self.cases.get(&id).is_some_and(|c| c.lap == self.lap.number)
     }
 
-    /// Marks the next few chunks that are listed, reported or have a case.
+    /// Marks the next few chunks that are listed, are reported or have a work item.
     fn step(&mut self, state: &State) {
         let Lap { next, last: Some(last), .. } = self.lap else { return };
         let (first, end) = (ChunkId(next), ChunkId(if last >= next { last } else { u64::MAX }));
@@ -83,7 +83,7 @@ impl Monitor {
         self.lap.last.take_if(|last| *last == end.0);
     }
 
-    /// Looks at up to `limit` of the chunks that may have changed, those that are marked first.
+    /// Examines up to `limit` chunks: first the dirty chunks, then those of the full scan.
     pub fn review(&mut self, state: &State, now: Duration, limit: usize) {
         let mut looked = 0;
         while looked < limit && self.has_backlog() {
@@ -94,7 +94,7 @@ impl Monitor {
             let is_sound = self.is_sound(state, first);
             for chunk in family(state, first) {
                 self.dirty.remove(&chunk);
-                // Tests take the long way too, and hold the short one to it.
+                // Debug builds run the full diagnosis too, and check the fast path against it.
                 if !is_sound || cfg!(debug_assertions) {
                     self.examine(state, chunk, now, |_| {});
                     debug_assert!(!is_sound || !self.cases.contains_key(&chunk));
@@ -104,8 +104,8 @@ impl Monitor {
         }
     }
 
-    /// Whether a chunk and its kin plainly need nothing, as nearly all do. It costs a fraction of
-    /// a verdict.
+    /// The fast path: whether a chunk and its siblings clearly need nothing, as is true of nearly
+    /// all chunks. It costs a fraction of a diagnosis.
     fn is_sound(&self, state: &State, id: ChunkId) -> bool {
         let mut domains = Vec::new();
         let mut is_whole = |id: ChunkId, chunk: &stored::Chunk| {

@@ -1,4 +1,4 @@
-//! Chunks that need something: from reports to a verdict, and from a verdict to the work lists.
+//! Chunks that need work: turns reports into a diagnosis, and a diagnosis into queued work.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -15,30 +15,31 @@ use super::{
 };
 use crate::{State, stored};
 
-/// What this leader has under way for a chunk. It outlasts a verdict.
+/// The work that this leader has under way for a chunk. It is kept from one diagnosis to the next.
 #[derive(Default)]
 pub struct Effort {
-    /// Disks that are getting a new copy, and when each is given up unless it is at work.
+    /// Disks that are getting a new replica, each with a deadline that moves while it works.
     pub targets: Vec<(DiskId, Duration)>,
     /// The replica that balancing is moving.
     pub moving: Option<DiskId>,
     /// The last target that was given up.
     pub shunned: Option<DiskId>,
-    /// One of its disks has been missing, and not every replica has been seen sealed since.
+    /// One of the chunk's disks was missing, and not every replica has been seen sealed since.
     missed_disk: bool,
-    /// The sources with which lost blocks were last looked for, and when that began.
+    /// The sources of the last search for lost blocks, and when that search began.
     retry: Option<(Vec<(DiskId, Content)>, Duration)>,
 }
 
+/// A chunk that needs work: its diagnosis, and the work under way for it.
 #[derive(Default)]
 pub struct Case {
     pub verdict: Verdict,
-    /// What each replica may take.
+    /// The space that each replica may take.
     pub length_bytes: u32,
     pub(super) effort: Effort,
-    /// The number of the lap in or after which it was judged.
+    /// The number of the latest full scan when the chunk was diagnosed.
     pub(super) lap: u64,
-    /// The space of its targets and strays.
+    /// The space that its targets and strays take, by disk.
     unlisted: Vec<(DiskId, u64)>,
 }
 
@@ -48,7 +49,7 @@ impl Case {
         copies as u64 * u64::from(self.length_bytes)
     }
 
-    /// What its owner is asked for.
+    /// Whether the chunk's owner is asked to seal it, and to empty it.
     fn requests(&self) -> [bool; 2] {
         [self.verdict.please_seal, self.verdict.please_empty]
     }
@@ -66,7 +67,8 @@ impl Case {
     }
 }
 
-/// `vouched`: the disk is known to have had all of the chunk. `trusted`: no report means no replica.
+/// What a disk has of a chunk. `was_complete`: the disk is known to have had all of the chunk.
+/// `trusted`: a missing report means a missing replica.
 fn content(
     chunk: &stored::Chunk,
     report: Option<&Report>,
@@ -91,7 +93,7 @@ impl Monitor {
         self.harmed
     }
 
-    /// Those of them that cannot be read in full.
+    /// The unhealthy chunks that cannot be read in full.
     pub fn endangered(&self) -> impl ExactSizeIterator<Item = (ChunkId, Harm)> {
         self.endangered.iter().map(|id| (*id, self.cases[id].verdict.harm))
     }
@@ -104,7 +106,7 @@ impl Monitor {
         self.cases.get(&chunk).map(|case| &case.verdict)
     }
 
-    /// The chunks that their owners are newly asked to seal or empty.
+    /// The chunks whose owners must newly be asked to seal or empty them.
     pub fn take_owner_requests(&mut self) -> Vec<ChunkId> {
         std::mem::take(&mut self.owner_requests)
     }
@@ -114,7 +116,7 @@ impl Monitor {
         reports.map(|(&(_, disk), report)| (disk, report))
     }
 
-    /// Judges a chunk anew, after `adjust` has changed what is under way for it.
+    /// Diagnoses a chunk again, after `adjust` has changed the work under way for it.
     pub(super) fn examine(
         &mut self,
         state: &State,
@@ -139,7 +141,7 @@ impl Monitor {
                 let orders = self.reports_of(id).map(|(disk, _)| (disk, Action::Drop)).collect();
                 case.verdict = Verdict { orders, ..Verdict::default() };
             }
-            // It is kept, and takes space.
+            // During a restore an unknown chunk is kept, and takes space.
             None if state.is_restoring() => case.verdict = Verdict::default(),
             None => return,
         }
@@ -148,7 +150,7 @@ impl Monitor {
             self.dirty.insert(id);
         }
         if case.effort.moving.is_some() {
-            // Balancing is no repair.
+            // A move for balancing does not count as a missing copy.
             case.verdict.missing_copies = case.verdict.missing_copies.saturating_sub(1);
         }
 
@@ -192,7 +194,7 @@ impl Monitor {
         {
             content = Content::Absent;
         } else if content == Content::Absent && part == Part::Listed && !watch.inventoried {
-            // It was behind at the seal, and may have been mended since.
+            // The replica was behind at the seal, and may have been repaired since.
             content = Content::Partial;
         }
         let cannot_grow =
@@ -250,14 +252,14 @@ impl Monitor {
             let waits = self.young.contains_key(&id)
                 && self.failing_seen.is_some_and(|seen| now < seen + self.settings.replica_grace);
             if waits || self.domains_in_service < copies {
-                // The next chunk would need the same stand-ins.
+                // The next chunk would need the same fallback disks.
                 replicas
                     .iter_mut()
                     .for_each(|r| r.in_service |= self.disks[&r.disk].standing.writable);
             }
             verdict::unsealed(&replicas, copies, self.domains_writable >= copies && !waits)
         };
-        // What comes back may be an old image of the disk, and only a seal shows what that lacks.
+        // A disk that returns may be a stale clone, and only a seal shows what it lacks.
         let (is_open, listed) =
             (chunk.sealed_bytes.is_none(), replicas.iter().filter(|r| r.is_listed()));
         let is_unproven = |r: &Replica| matches!(r.content, Content::Open | Content::Presumed);
@@ -277,7 +279,7 @@ impl Monitor {
             && chunk.sealed_bytes.is_some()
             && replicas.iter().all(is_crowded)
         {
-            // Its group outlasts one failure domain less.
+            // The shard's group can now survive the loss of one failure domain fewer.
             verdict.harm = Harm::Degraded;
         }
         let needed = state.chunks.holders(id).iter().any(|&holder| state.needs(holder, id));
@@ -305,8 +307,9 @@ impl Monitor {
         });
     }
 
-    /// A mend that finds nothing new changes no report, so it cannot be ordered until it shows.
-    /// It is ordered for a short while when the sources change, and now and then if one is whole.
+    /// Whether to search for lost blocks again. A repair that finds nothing changes no report, so
+    /// the task cannot simply be repeated until a report shows it done. It is sent for a short
+    /// while when the sources change, and periodically if a source is complete.
     fn retries_lost(
         &mut self,
         id: ChunkId,
@@ -362,7 +365,7 @@ impl Monitor {
         self.cases.insert(id, case);
     }
 
-    /// Undoes [`Self::file`].
+    /// Undoes [`Self::enqueue`].
     fn unfile(&mut self, id: ChunkId) -> Case {
         let Some(case) = self.cases.remove(&id) else { return Case::default() };
         let key = (case.verdict.good_copies, id);

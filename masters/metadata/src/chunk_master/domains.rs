@@ -1,4 +1,4 @@
-//! Which failure domain each ChunkServer is in: the one that it names, or else its machine's.
+//! Which failure domain each ChunkServer is in: the domain that it names, or else its machine's.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,30 +6,31 @@ use cairn_protocol::Level;
 
 use crate::{State, stored::Role};
 
-/// Where a ChunkServer says that it runs.
+/// The machine on which a ChunkServer reports that it runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Machine {
     /// 0 if it is not known.
     pub id: u64,
-    /// Its configuration names no failure domain.
+    /// The ChunkServer's configuration names no failure domain.
     pub decides_domain: bool,
 }
 
+/// The failure domain of every ChunkServer.
 #[derive(Debug, Default)]
 pub struct Domains {
     by_node: BTreeMap<String, String>,
-    /// The nodes of each machine on which some are in one domain only because they share it.
+    /// For each machine, the nodes that are in one domain only because they share that machine.
     pub shared: Vec<BTreeSet<String>>,
     /// How many domains have a working disk, and how many the volumes need.
     pub count: usize,
     pub needed: usize,
-    /// Those nodes are given copies as if each were a domain, as they were at level 1. Otherwise an
+    /// Placement treats each node in `shared` as its own domain, as at level 1. Otherwise an
     /// upgrade would stop the writes and repairs of a cluster that has too few machines.
     pub places_by_node: bool,
 }
 
 impl Domains {
-    /// `heard` stands in for what the state lacks, as it does below level 2.
+    /// `heard` has the machines from heartbeats, which the state does not store below level 2.
     pub fn of(state: &State, heard: &BTreeMap<String, Machine>) -> Self {
         let mut domains = Self::default();
         let mut machines = BTreeMap::<u64, Vec<(&String, bool)>>::new();
@@ -57,8 +58,8 @@ impl Domains {
         domains
     }
 
-    /// Puts those of a machine's nodes that name no domain in the one that the others agree on, or
-    /// else in that of the first of them.
+    /// Puts a machine's nodes that name no domain in the domain that its other nodes agree on, or
+    /// else in the domain of the first unnamed node.
     fn join(&mut self, nodes: &[(&String, bool)]) {
         let having = |unnamed| nodes.iter().filter(move |it| it.1 == unnamed).map(|it| it.0);
         let Some(first) = having(true).next() else { return };
@@ -71,12 +72,12 @@ impl Domains {
         self.shared.extend((members.len() > 1).then_some(members));
     }
 
-    /// What fails together with the node.
+    /// The node's real failure domain.
     pub fn actual(&self, node: &str) -> Option<&str> {
         self.by_node.get(node).map(String::as_str)
     }
 
-    /// What no two copies of a chunk are put in.
+    /// The domain that placement uses for the node. No two replicas of a chunk share one.
     pub fn for_placement<'a>(&'a self, state: &'a State, node: &str) -> &'a str {
         let stated = state.process(node, Role::Chunkserver).map(|it| it.failure_domain.as_str());
         if self.places_by_node { stated } else { self.actual(node) }.unwrap_or_default()

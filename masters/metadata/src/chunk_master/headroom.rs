@@ -1,6 +1,6 @@
 //! How much of the free space repair and drains may take. No state, no I/O.
 //!
-//! An overwrite needs new space before GC gives the old back, so a cluster that repair has filled
+//! An overwrite needs new space before GC frees the old space, so a cluster that repair has filled
 //! would refuse even writes that add no data.
 
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use super::placement::{Domain, placeable_bytes};
 
 /// Repair leaves this fraction of the usable space to overwrites, as free space or as garbage.
 const HEADROOM_DIVISOR: u64 = 8;
-/// However much garbage there is, this fraction stays free. GC runs at its hardest from there on.
+/// This fraction stays free however much garbage there is. Below it GC runs at its hardest.
 const FREE_DIVISOR: u64 = 25;
 /// How full repair makes a cluster at most.
 pub const REPAIR_FULL_PERCENT: u64 = 100 * (HEADROOM_DIVISOR - 1) / HEADROOM_DIVISOR;
@@ -19,14 +19,14 @@ pub fn wanted_bytes(usable_bytes: u64, garbage_bytes: u64) -> u64 {
     (usable_bytes / HEADROOM_DIVISOR).saturating_sub(garbage_bytes).max(usable_bytes / FREE_DIVISOR)
 }
 
-/// Says where new copies can go without taking the space that writes can have below a floor.
+/// Decides where new replicas may go without pushing the space for writes below a floor.
 ///
-/// Writes can have `n` bytes if the domains' rooms, each counted up to `n`, add up to `n` for each
-/// copy. So room beyond `n` in a domain is of no use to them, and repair may always have it.
+/// Writes can have `n` bytes if the domains' free space, each counted up to `n`, adds up to `n` for
+/// each copy. So a domain's space beyond `n` is of no use to writes, and repair may always take it.
 pub struct Headroom {
     room_bytes: BTreeMap<Domain, u64>,
     floor_bytes: u64,
-    /// By how much that sum exceeds what the floor needs.
+    /// By how much the useful free space exceeds what the floor needs.
     slack_bytes: u64,
 }
 

@@ -1,4 +1,4 @@
-//! What each volume's chunks add up to, kept in step with them so that a listing need not visit any.
+//! Running totals of each volume's space, so that listing volumes visits no chunk.
 
 use std::collections::BTreeMap;
 
@@ -7,21 +7,22 @@ use cairn_protocol::{DiskId, SegmentId, VolumeId, code::Redundancy};
 use super::table::Disk;
 use crate::stored;
 
-/// The chunks that a volume's segments list, shared ones included.
+/// The space of the chunks that a volume's segments list, shared chunks included.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Holding {
-    /// One copy of them.
+    /// The size of one copy of the chunks.
     pub stored_bytes: u64,
-    /// What they take on all disks.
+    /// The space that the chunks take on all disks.
     pub raw_bytes: u64,
-    /// One copy of the sealed ones, by how they are kept.
+    /// The size of one copy of the sealed chunks, by redundancy.
     pub stored_as: BTreeMap<Redundancy, u64>,
 }
 
+/// The [`VolumeSpace`] of every volume.
 #[derive(Debug, Default)]
 pub struct Holdings(BTreeMap<VolumeId, Holding>);
 
-/// What a chunk does to each sum.
+/// Adds a chunk's bytes to a total, or subtracts them.
 pub type Sign = fn(u64, u64) -> u64;
 pub const ADD: Sign = |sum, bytes| sum + bytes;
 pub const SUBTRACT: Sign = |sum, bytes| sum - bytes;

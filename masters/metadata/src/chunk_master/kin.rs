@@ -1,7 +1,7 @@
-//! What the other shards of a coded group mean for one of them.
+//! How a shard's siblings, the other shards of its coded group, affect its placement and health.
 //!
-//! A shard is a chunk with one copy. The others decide where that may lie, and stand in for the
-//! copies that it does not have.
+//! A shard is a chunk with one replica. Its siblings limit where that replica may be placed, and
+//! can rebuild it, as further replicas would.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,10 +14,10 @@ use super::{
 };
 use crate::State;
 
-/// The replicas of a shard's kin. A replicated chunk has none.
+/// The replicas of a shard's siblings. A replicated chunk has none.
 #[derive(Debug, Default)]
 pub struct Kin {
-    /// How many shards yield another.
+    /// How many shards it takes to rebuild another.
     pub needed: usize,
     pub replicas: Vec<(ChunkId, Replica)>,
 }
@@ -36,7 +36,7 @@ impl Kin {
         self.suffice(|replica| replica.is_up() && replica.has_data())
     }
 
-    /// Whether they can once the nodes that are down are back.
+    /// Whether the siblings can rebuild the shard once the nodes that are down are back.
     pub fn could_rebuild(&self) -> bool {
         self.suffice(Replica::has_data)
     }
@@ -45,7 +45,7 @@ impl Kin {
         self.suffice(Replica::is_good)
     }
 
-    /// The copies that would outlast the loss of as many further failure domains as they do.
+    /// How many replicas would survive the loss of as many failure domains as the siblings do.
     pub fn good_copies(&self) -> usize {
         let mut by_domain = BTreeMap::<Domain, usize>::new();
         let mut seen = BTreeSet::new();
@@ -68,7 +68,7 @@ impl Kin {
         sources.into_iter().map(|(shard, source)| (*shard, source.disk)).collect()
     }
 
-    /// Where a new copy of the shard must not go.
+    /// The domains in which a new replica of the shard must not go.
     pub fn domains(&self) -> BTreeSet<Domain> {
         let holds = |r: &&Replica| {
             r.part != Part::Stray && matches!(r.presence, Presence::Up | Presence::Away)
@@ -76,8 +76,8 @@ impl Kin {
         self.replicas.iter().map(|(_, replica)| replica).filter(holds).map(|r| r.domain).collect()
     }
 
-    /// Where lost shards were, if a good shard and these can rebuild them. A shard that merely moves
-    /// must not take such a place, which may be the only one that is left for them.
+    /// The domains of lost shards that a good shard and these siblings can rebuild. A shard that
+    /// merely moves must keep out of these domains, which may be the only ones left for the lost.
     pub fn vacated_domains(&self) -> BTreeSet<Domain> {
         let holds = |r: &Replica| r.part != Part::Stray && r.presence != Presence::Gone;
         let is_lost =
@@ -88,19 +88,19 @@ impl Kin {
         lost.map(|(_, replica)| replica.domain).collect()
     }
 
-    /// Whether an earlier shard has its place in `domain`, as after a disk has changed nodes.
+    /// Whether an earlier shard stays in `domain`, as after a disk has moved to another node.
     pub fn crowd_out(&self, shard: ChunkId, domain: Domain) -> bool {
         let stays = |r: &Replica| r.is_good() && !r.leaving && r.domain == domain;
         self.replicas.iter().any(|(other, replica)| *other < shard && stays(replica))
     }
 
-    /// Whether an earlier shard has no good copy outside `domain`, even if it is to leave.
+    /// Whether an earlier shard has no good replica outside `domain`, even if it is about to move.
     pub fn share_domain(&self, shard: ChunkId, domain: Domain) -> bool {
         let good = || self.replicas.iter().filter(|(other, r)| *other < shard && r.is_good());
         good().any(|(other, _)| good().all(|(id, r)| id != other || r.domain == domain))
     }
 
-    /// What the harm to a shard's own copies comes to.
+    /// The shard's health, given that of its own replicas and what the siblings can rebuild.
     pub fn soften(&self, harm: Harm) -> Harm {
         match harm {
             Harm::Lost | Harm::Unreachable if self.can_rebuild() => Harm::Degraded,
@@ -110,14 +110,14 @@ impl Kin {
         }
     }
 
-    /// What a retry for lost blocks would have to go by.
+    /// The siblings' contents that a search for lost blocks could use.
     pub fn contents(&self) -> impl Iterator<Item = (DiskId, Content)> {
         let up = self.replicas.iter().filter(|(_, replica)| replica.is_up());
         up.map(|(_, replica)| (replica.disk, replica.content))
     }
 }
 
-/// The chunk and, if it is a shard, the rest of its group.
+/// The chunk and, if it is a shard, its siblings.
 pub fn family(state: &State, id: ChunkId) -> impl Iterator<Item = ChunkId> + use<> {
     let group = state.chunks.get(id).and_then(|chunk| chunk.group());
     let others = group.into_iter().flat_map(Group::shards).filter(move |&shard| shard != id);
@@ -137,7 +137,7 @@ impl Monitor {
         kin
     }
 
-    /// Whether a chunk that lacks a copy would outlast no further loss once `disks` are down.
+    /// Whether a chunk that lacks a replica could survive no further loss once `disks` are down.
     pub fn would_endanger(
         &self,
         state: &State,

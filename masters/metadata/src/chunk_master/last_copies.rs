@@ -1,4 +1,4 @@
-//! Which chunks have their last copy on certain disks.
+//! Which chunks have their last replica on certain disks.
 
 use std::collections::BTreeSet;
 
@@ -21,16 +21,16 @@ fn lost_blocks(replica: &Replica) -> Option<u32> {
 }
 
 impl Monitor {
-    /// The chunks of which the `removed` disks, all of one node, may hold something that the
-    /// others can neither serve nor rebuild. A disk that is down or `doubtful` may never answer
-    /// again, so it is no substitute. Every verdict must be up to date.
+    /// The chunks of which the `removed` disks, all of one node, may hold data that the other disks
+    /// can neither serve nor rebuild. A disk that is down or `doubtful` may never answer again, so
+    /// it does not count. Every diagnosis must be up to date.
     pub fn lost_without(
         &self,
         state: &State,
         removed: &BTreeSet<DiskId>,
         doubtful: &BTreeSet<DiskId>,
     ) -> BTreeSet<ChunkId> {
-        // A chunk or group that has no case outlasts the loss of any one node.
+        // A chunk or group without a work item survives the loss of any one node.
         let ailing = self.cases.keys().flat_map(|&id| family(state, id));
         let unsure = doubtful.iter().filter_map(|&id| state.chunks.disk(id));
         let unsure = unsure.flat_map(|disk| &disk.chunks).flat_map(|&id| family(state, id));

@@ -1,7 +1,7 @@
 //! The ChunkMaster: disks, chunks, placement, space and repair.
 //!
-//! [`ChunkTable`] is its replicated half, and [`Monitor`] what a leader learns from reports. The
-//! choices themselves are the pure functions of [`placement`] and [`verdict`].
+//! [`ChunkTable`] is the replicated half, and [`ChunkMonitor`] is what a leader learns from
+//! reports. The decisions themselves are the pure functions of [`placement`] and [`diagnosis`].
 
 mod backlog;
 mod cases;

@@ -1,4 +1,4 @@
-//! What one leader knows of disks and their replicas, and which chunks it must look at again.
+//! What one leader knows of disks and their replicas, and which chunks it must examine again.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,20 +25,21 @@ use crate::{
     stored::{self, Mode, Role},
 };
 
-/// All that is said of a disk that bears on its chunks.
+/// The facts about a disk that affect the placement and health of its chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Standing {
     pub domain: Domain,
-    /// It differs only while [`Domains::places_by_node`].
+    /// Differs from `domain` only while [`Domains::places_by_node`] is set.
     pub actual_domain: Domain,
     pub presence: Presence,
     pub draining: bool,
     /// Up, and not draining, in maintenance or about to stop.
     pub in_service: bool,
-    /// Up, and not about to stop. Even if it is not in service, it takes a copy that no other can.
+    /// Up, and not about to stop. Even out of service, it takes a replica that no other disk can.
     pub writable: bool,
 }
 
+/// What a disk last reported of one replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Report {
     pub state: replica_report::State,
@@ -55,19 +56,20 @@ impl Report {
     }
 }
 
+/// What this leader knows of one disk, and the tasks that are queued for it.
 #[derive(Default)]
 pub struct Watch {
     pub standing: Standing,
-    /// `reported` is all that the disk holds.
+    /// The inventory is complete, so `reported` is all that the disk holds.
     pub inventoried: bool,
-    /// Part of its inventory has come.
+    /// Part of the disk's inventory has arrived.
     pub arriving: bool,
     pub reported: BTreeSet<ChunkId>,
-    /// Drops that the reports may not show yet. These replicas prove nothing.
+    /// Replicas with a drop task that the reports may not show yet. They do not count as sources.
     pub dropping: BTreeSet<ChunkId>,
     /// For how many more heartbeats `used_bytes` may still count dropped replicas.
     pub sweeping_beats: u8,
-    /// By action, and then the chunk with the fewest good copies first.
+    /// The queued tasks by action, the chunk with the fewest good copies first.
     pub orders: BTreeMap<Action, BTreeSet<(usize, ChunkId)>>,
     pub used_bytes: u64,
     /// Kept free for the masters' archive.
@@ -75,20 +77,20 @@ pub struct Watch {
     pub out_of_space: bool,
     /// Space that committed state does not know of: strays, targets and allocations being proposed.
     pub unlisted_bytes: u64,
-    /// The targets on this disk, and their lengths.
+    /// The number and total length of the new replicas that this disk is to get.
     pub incoming: usize,
     pub incoming_bytes: u64,
 }
 
 /// The ChunkMaster's soft state. Its work is in proportion to what changes: a chunk that needs
-/// nothing has no [`Case`], and is not looked at until it is marked dirty.
+/// nothing has no [`WorkItem`], and is not examined until it is marked dirty.
 pub struct Monitor {
     pub(super) settings: Settings,
     pub(super) rng: Rng,
     pub(super) disks: BTreeMap<DiskId, Watch>,
     pub(super) reports: BTreeMap<(ChunkId, DiskId), Report>,
     pub(super) cases: BTreeMap<ChunkId, Case>,
-    /// How many cases show harm, and those in which it is more than a missing copy.
+    /// How many chunks are unhealthy, and which of them cannot be read in full.
     pub(super) harmed: usize,
     pub(super) endangered: BTreeSet<ChunkId>,
     pub(super) dirty: BTreeSet<ChunkId>,
@@ -96,30 +98,30 @@ pub struct Monitor {
     pub(super) timers: BTreeSet<(Duration, ChunkId)>,
     /// Chunks whose replicas may not have been reported yet, and until when.
     pub(super) young: BTreeMap<ChunkId, Duration>,
-    /// What chunks reserved when they were deleted, until their cases take that over.
+    /// The space that deleted chunks had reserved, until their work items account for it.
     pub(super) deleted_bytes: BTreeMap<ChunkId, u32>,
-    /// Chunks that want a target, by good copies, and those for which none could be found.
+    /// Chunks that need a target, by good copies; and chunks for which no target was found.
     pub(super) needy: BTreeSet<(usize, ChunkId)>,
     pub(super) parked: BTreeSet<(usize, ChunkId)>,
     /// Space was freed since the parked chunks were tried.
     pub(super) space_freed: bool,
     pub(super) unparked_at: Duration,
-    /// Chunks whose disks should change, and those for which that is being proposed.
+    /// Chunks whose list of disks should change, and chunks for which the change is being proposed.
     pub(super) ready: BTreeSet<ChunkId>,
     pub(super) frozen: BTreeSet<ChunkId>,
-    /// Chunks that owners have newly to be asked to seal or to empty.
+    /// Chunks whose owners must newly be asked to seal or empty them.
     pub(super) owner_requests: Vec<ChunkId>,
     pub(super) disks_in_service: Vec<DiskId>,
     pub(super) domains_in_service: usize,
     pub(super) domains_writable: usize,
     /// When an owner last said that it cannot write to a disk that is up.
     pub failing_seen: Option<Duration>,
-    /// Nodes that get new chunks only where others cannot make up the copies.
+    /// Nodes that get new chunks only if the other nodes cannot provide all the replicas.
     pub slow_nodes: BTreeSet<String>,
     pub repair_left_bytes: u64,
     pub repair_done_bytes: u64,
     pub domains: Domains,
-    /// What heartbeats have said, and whether some of it is new.
+    /// Each ChunkServer's machine according to its heartbeats, and whether any has changed.
     machines: BTreeMap<String, Machine>,
     machines_changed: bool,
     domain_numbers: BTreeMap<String, Domain>,
@@ -167,11 +169,11 @@ impl Monitor {
         }
     }
 
-    /// Catches up with committed state and with time. Says whether a node or disk has changed.
+    /// Catches up with committed state and with timers. Returns whether a node or disk has changed.
     pub fn follow(&mut self, state: &State, liveness: &Liveness, now: Duration) -> bool {
         let end = std::mem::replace(&mut self.journal_end, state.chunks.journal_end());
         match state.chunks.changes_since(end) {
-            // A new leader looks at every chunk as it meets their disks.
+            // A new leader marks every chunk anyway, when it first sees the chunk's disks.
             _ if self.stamps.is_none() => {}
             Some(changes) => changes.for_each(|&(chunk, change)| self.note(chunk, change, now)),
             None => self.lap.begin(),
@@ -273,7 +275,7 @@ impl Monitor {
             let domains: BTreeSet<_> = in_service().map(|(_, standing)| standing.domain).collect();
             self.disks_in_service = in_service().map(|(id, _)| id).collect();
             if std::mem::replace(&mut self.domains_in_service, domains.len()) < domains.len() {
-                // Open chunks may no longer need these.
+                // Open chunks may no longer need the fallback disks.
                 let stand_ins = self.standings().filter(|(_, s)| s.writable && !s.in_service);
                 for id in stand_ins.map(|(id, _)| id).collect::<Vec<_>>() {
                     self.mark_disk(state, id);
@@ -315,7 +317,7 @@ impl Monitor {
         }
     }
 
-    /// Takes in a heartbeat's reports on these disks.
+    /// Applies a heartbeat's reports on these disks.
     pub fn absorb(&mut self, state: &State, disks: &[DiskId], beat: &pb::ChunkHeartbeat) {
         for report in beat.disks.iter().filter(|report| disks.contains(&DiskId(report.id))) {
             let id = DiskId(report.id);
@@ -357,11 +359,11 @@ impl Monitor {
         };
         let pb::ReplicaReport { length_bytes, lost_blocks, damaged, mending, .. } = *replica;
         let report = Report { state: replica.state(), length_bytes, lost_blocks, damaged, mending };
-        // The end of an inventory has the whole disk looked at, which is soon enough for most of it.
+        // The end of an inventory marks the whole disk, which is soon enough for a clean replica.
         if watch.inventoried || !report.is_clean() || self.cases.contains_key(&chunk) {
             self.dirty.insert(chunk);
         }
-        // A mend that is still queued has made nothing yet, but is worth knowing of.
+        // A queued repair has created no replica yet, but its report keeps the target alive.
         if report.state == replica_report::State::Absent && !mending {
             watch.reported.remove(&chunk);
             self.reports.remove(&(chunk, disk));
@@ -381,7 +383,7 @@ impl Monitor {
         };
         let is_in_its_place = |other: &stored::Disk| other.is_present() && other.path == disk.path;
         let mut neighbours = state.chunks.disks_of(&disk.node);
-        // Level 1 does not record whether that disk was new.
+        // Level 1 does not record whether the disk at the same path was new.
         let may_be_replaced =
             disk.replaced || (state.level() == Level::FIRST && !disk.is_present());
         Some(pb::DiskRoute {

@@ -1,4 +1,4 @@
-//! Which disks get a new chunk or copy, and how large the chunk is. No state, no I/O.
+//! Which disks get a new chunk or replica, and how large the chunk is. No state, no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,21 +9,21 @@ use crate::stored::Shortage;
 
 /// No allocation takes more than this fraction of what is free, unless its minimum is more.
 const SHARE_DIVISOR: u64 = 16;
-/// The same for a chunk that is filled at once, and makes more room than it takes.
+/// The same limit for a GC chunk, which is filled at once and frees more space than it takes.
 const COLLECTION_SHARE_DIVISOR: u64 = 4;
 
 /// A failure domain, numbered by one leader.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Domain(pub usize);
 
-/// A healthy disk that is in service. It may be full.
+/// A disk that placement may choose. It may be full.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     pub disk: DiskId,
     pub domain: Domain,
-    /// Several domains may share one. Copies are then spread over these as far as they go.
+    /// Several domains may share a real one. Replicas then span as many real domains as possible.
     pub actual_domain: Domain,
-    /// The longest replica that it can take.
+    /// The longest replica that the disk can take.
     pub room_bytes: u64,
     /// A power of two.
     pub granule_bytes: u32,
@@ -31,6 +31,7 @@ pub struct Candidate {
     pub extent_bytes: u32,
 }
 
+/// What a new chunk or coded group needs.
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {
     pub copies: usize,
@@ -38,14 +39,15 @@ pub struct Demand<'a> {
     pub wanted_bytes: u32,
     pub minimum_bytes: u32,
     pub for_collection: bool,
-    /// Disks to use only where the chunk would otherwise lack a copy.
+    /// Disks to use only if the chunk would otherwise lack a replica.
     pub avoid: &'a [u64],
-    /// Disks that cannot be written to, and so do not keep their domains up.
+    /// Disks that cannot be written to, so their domains do not count as working.
     pub failing: &'a [u64],
-    /// The copies are the shards of a code, which can wait for a better time.
+    /// The request is for the shards of a code, which can wait instead of using fallback disks.
     pub is_coded: bool,
 }
 
+/// The disks and the size chosen for a new chunk or coded group.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Plan {
     pub disks: Vec<DiskId>,
@@ -68,7 +70,7 @@ pub fn placeable_bytes(rooms: impl IntoIterator<Item = (Domain, u64)>, copies: u
     (0..copies).map(limit).min().unwrap_or(0)
 }
 
-/// Picks one, with odds in proportion to its room.
+/// Picks a disk at random, with odds in proportion to its free space.
 pub fn draw<'a>(
     disks: impl Iterator<Item = &'a Candidate> + Clone,
     rng: &mut Rng,

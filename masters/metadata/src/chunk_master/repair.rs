@@ -1,4 +1,4 @@
-//! Turning verdicts into work: targets for new copies, orders, commits and balancing.
+//! Turns diagnoses into work: targets for new replicas, tasks, relocations and balancing.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,10 +23,10 @@ const TARGETS_MAX: usize = 1024;
 const WAITING_MAX: usize = 64;
 const RELOCATIONS_MAX: usize = 1024;
 const BALANCE_MOVES_MAX: usize = 64;
-/// Several full disks shed side by side, or the first would go below where the others end.
+/// Several full disks give up replicas in each round, or the first would end up below the others.
 const BALANCE_MOVES_PER_DISK_MAX: usize = 16;
 const BALANCE_LOOKS_MAX: usize = 256;
-/// Drops cost a ChunkServer far less than mends.
+/// Drops cost a ChunkServer far less than repairs, so it gets this many times as many.
 const DROPS_PER_ORDER: usize = 8;
 const SWEEPING_BEATS: u8 = 3;
 const UNPARK_INTERVAL: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ fn can_receive(watch: &Watch) -> bool {
     watch.standing.in_service && watch.inventoried
 }
 
-/// Sealed data only: open chunks come and go too fast to steer by.
+/// How full a disk is, for balancing. Only sealed data counts: open chunks change too fast.
 #[derive(Clone, Copy, Debug)]
 pub struct Fill {
     pub bytes: u64,
@@ -51,8 +51,8 @@ impl Fill {
         self.millionths(self.bytes)
     }
 
-    /// Whether moving `bytes` to `other` is worth it. It never leaves `other` the fuller of the
-    /// two, so nothing ever moves back.
+    /// Whether moving `bytes` to `other` is worthwhile. A move never leaves `other` the fuller of
+    /// the two disks, so nothing ever moves back.
     pub fn should_shed(self, other: Self, bytes: u64, slack_permille: u64) -> bool {
         let slack = (u128::from(slack_permille) * 1000).min(self.level() / 2);
         self.level() > other.level() + slack
@@ -75,11 +75,11 @@ impl Monitor {
             effort.targets.push((to, deadline));
             effort.moving = moving.or(effort.moving);
         });
-        // The other shards must keep out of its domain.
+        // The shard's siblings must keep out of the target's domain.
         family(state, id).skip(1).for_each(|shard| self.examine(state, shard, now, |_| {}));
     }
 
-    /// The disks of a node, if it has as many new copies under way as it should.
+    /// The disks of a node, if the node has reached its limit of incoming replicas.
     fn busy_disks(&self, state: &State, node: &str) -> Vec<DiskId> {
         let disks = || state.chunks.disks_of(node).map(|(id, _)| id);
         let watches = disks().filter_map(|id| self.disks.get(&id));
@@ -90,8 +90,8 @@ impl Monitor {
         if is_busy { disks().collect() } else { Vec::new() }
     }
 
-    /// Finds disks for the copies that chunks lack, most endangered first. Only a chunk that is down
-    /// to one copy may take the room that overwrites need.
+    /// Finds disks for missing replicas, starting with the chunks that have the fewest good copies.
+    /// Only a chunk that is down to one copy may take the space that overwrites need.
     pub fn choose_targets(&mut self, state: &State, usage: &Usage, now: Duration) {
         if self.space_freed && now >= self.unparked_at + UNPARK_INTERVAL {
             (self.space_freed, self.unparked_at) = (false, now);
@@ -167,19 +167,19 @@ impl Monitor {
         self.needy.extend(waiting);
     }
 
-    /// How many chunks lack a copy for which no disk has room in another domain.
+    /// How many chunks lack a replica for which no disk in another domain has room.
     pub fn unplaceable(&self) -> usize {
         self.parked.len()
     }
 
-    /// Whether some ChunkServer has copies to make or to mend.
+    /// Whether some ChunkServer has replicas to create or repair.
     pub fn is_repairing(&self) -> bool {
         self.disks.values().any(|watch| {
             watch.incoming > 0 || watch.orders.get(&Action::Mend).is_some_and(|it| !it.is_empty())
         })
     }
 
-    /// Starts a few moves from fuller disks to emptier ones, on `steady` nodes, if all is quiet.
+    /// Starts a few moves from fuller to emptier disks on `steady` nodes, unless repair is running.
     pub fn balance(&mut self, state: &State, steady: impl Fn(&str) -> bool, now: Duration) {
         let is_repairing = self.harmed > self.endangered.len()
             || self.disks.values().any(|watch| watch.incoming > 0);
@@ -249,7 +249,8 @@ impl Monitor {
         }
     }
 
-    /// Changes of chunks' disks to commit. Until [`Self::thaw`], no copy of those is dropped.
+    /// The changes of chunks' disks to commit. No replica of these chunks is dropped until
+    /// [`Self::end_relocations`].
     pub fn take_relocations(&mut self, state: &State) -> Vec<relocate::Change> {
         let ready = self.ready.iter().filter(|&&id| self.is_current(id)).take(RELOCATIONS_MAX);
         let ids = |disks: &[DiskId]| disks.iter().map(|disk| disk.0).collect::<Vec<_>>();
@@ -269,7 +270,7 @@ impl Monitor {
         changes
     }
 
-    /// Says that every proposed relocation has been applied or never will be.
+    /// Call this once every proposed relocation has been applied or never will be.
     pub fn thaw(&mut self) {
         self.dirty.append(&mut self.frozen);
     }
@@ -279,7 +280,8 @@ impl Monitor {
         watches.any(|watch| watch.orders.get(&Action::Drop).is_some_and(|o| !o.is_empty()))
     }
 
-    /// The orders for one node's disks. `may_drop` needs leadership confirmed since their report.
+    /// The tasks for one node's disks. `may_drop` requires that leadership was confirmed after the
+    /// disks reported.
     pub fn orders(
         &mut self,
         state: &State,

@@ -1,4 +1,4 @@
-//! How much room disks have, and for whom.
+//! How much free space disks have, and who may use their reserve.
 
 use std::collections::BTreeSet;
 
@@ -16,11 +16,12 @@ use crate::{
     stored::{self, Shortage},
 };
 
-/// In a large cluster a new chunk goes to some of this many disks for each of its copies.
+/// In a large cluster, placement chooses among this many random disks for each replica.
 const SAMPLE_PER_COPY: usize = 8;
 
-/// Who asks for space. Each may go deeper into a disk's reserve than the one before, so that
-/// collection leaves room for trims, and trims for the checkpoints that free chunks.
+/// What space is requested for. Each tier may go deeper into a disk's reserve than the one before,
+/// so that GC leaves room for trims, and trims leave room for the checkpoints that free chunks
+/// (safety rule 13).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
     Ordinary,
@@ -44,7 +45,7 @@ impl Tier {
     }
 }
 
-/// The space open to users' writes, counted in one copy.
+/// The space available to users' writes, counted in one copy.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Capacity {
     pub usable_bytes: u64,
@@ -114,8 +115,8 @@ impl Monitor {
         standings.map(|(_, standing)| standing.domain).collect::<BTreeSet<_>>().len()
     }
 
-    /// The disks that writes go to now, and how many copies they get. While there are too few, it
-    /// is those that they would go to if every node were up.
+    /// The disks that writes go to now, and how many copies the writes get. While fewer than two
+    /// domains are writable, these are the disks that writes would go to if every node were up.
     fn disks_for_writes(&self, state: &State) -> (Vec<Candidate>, usize) {
         let mut disks =
             self.candidates(state, Tier::Ordinary, |watch| match self.domains_writable {
@@ -127,13 +128,13 @@ impl Monitor {
         (disks, copies)
     }
 
-    /// What can be placed now.
+    /// The capacity that writes can use now.
     pub fn capacity(&self, state: &State) -> Capacity {
         let (disks, copies) = self.disks_for_writes(state);
         self.capacity_of(state, &disks, copies)
     }
 
-    /// What repair may take of that, given the garbage that collection can free.
+    /// How much of the capacity repair may take, given the garbage that GC can free.
     pub(super) fn headroom(&self, state: &State, garbage_bytes: u64) -> Headroom {
         let (disks, copies) = self.disks_for_writes(state);
         let usable_bytes = self.capacity_of(state, &disks, copies).usable_bytes;
@@ -179,7 +180,7 @@ impl Monitor {
         })
     }
 
-    /// A plan among a few disks that are picked at random, if all the others could not better it.
+    /// A placement among a random sample of disks, if it is as good as a choice among all could be.
     fn plan_among_few(&mut self, state: &State, tier: Tier, demand: &Demand) -> Option<Plan> {
         let (count, all) = (SAMPLE_PER_COPY * demand.copies, &self.disks_in_service);
         if all.len() <= 2 * count {
@@ -224,7 +225,7 @@ impl Monitor {
         placement::plan(&disks, &Demand { avoid: &avoid, ..*demand }, &mut self.rng)
     }
 
-    /// Whether deleted replicas are about to give their space back, or may be.
+    /// Whether dropped replicas are about to free their space, or may be.
     pub fn is_sweeping(&self) -> bool {
         if !self.deleted_bytes.is_empty() || self.lap.is_under_way() {
             return true;
@@ -254,8 +255,8 @@ impl Monitor {
         self.disks.get(&disk).is_some_and(|watch| watch.out_of_space)
     }
 
-    /// A disk for a further copy of an unsealed chunk: one that has a placed copy already, else a
-    /// new one, else one of the chunk's own.
+    /// A disk for a further replica of an unsealed chunk: a disk that already has a placed replica,
+    /// else a new disk, else one of the chunk's own disks.
     pub fn place_beside(
         &mut self,
         state: &State,

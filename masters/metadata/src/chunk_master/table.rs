@@ -13,6 +13,7 @@ use crate::{State, stored};
 
 const JOURNAL_MAX: usize = 1 << 16;
 
+/// A disk's record, with the chunks that have space reserved on it.
 #[derive(Debug, Default)]
 pub struct Disk {
     pub record: stored::Disk,
@@ -22,6 +23,7 @@ pub struct Disk {
     pub sealed_bytes: u64,
 }
 
+/// A chunk's record, with the segments that reference it.
 #[derive(Clone, Debug)]
 pub struct Chunk {
     pub record: stored::Chunk,
@@ -31,24 +33,25 @@ pub struct Chunk {
 /// What happened to a chunk.
 #[derive(Clone, Copy, Debug)]
 pub enum Change {
-    /// It was allocated, activated or sealed, which its replicas' reports take a while to show.
+    /// The chunk was allocated, activated or sealed. Replica reports take a while to show that.
     Advanced,
-    /// Its disks or holders are others.
+    /// The chunk's disks, references or redundancy changed.
     Rearranged,
     Deleted {
         reserved_bytes: u32,
     },
 }
 
+/// The ChunkMaster's replicated state: disks, chunks and their space.
 #[derive(Debug, Default)]
 pub struct ChunkTable {
     /// Removed disks stay, so that they are known if they come back.
     disks: BTreeMap<DiskId, Disk>,
     by_node: BTreeMap<String, BTreeSet<DiskId>>,
-    /// A snapshot shares them while it is being written, so a change may have to copy one.
+    /// A captured state shares the chunks while it is encoded, so a change may have to copy one.
     chunks: BTreeMap<ChunkId, Arc<Chunk>>,
     holdings: Holdings,
-    /// The latest changes, so that a leader need look only at those. It is not stored.
+    /// The latest changes, so that a leader need examine only those chunks. Not stored.
     journal: VecDeque<(ChunkId, Change)>,
     journal_end: usize,
 }
@@ -62,7 +65,7 @@ impl ChunkTable {
         self.disks.iter().map(|(&id, disk)| (id, disk))
     }
 
-    /// A node's disks, but for the removed ones.
+    /// A node's disks, without the removed ones.
     pub fn disks_of(&self, node: &str) -> impl Iterator<Item = (DiskId, &Disk)> {
         self.by_node.get(node).into_iter().flatten().map(|id| (*id, &self.disks[id]))
     }
@@ -91,7 +94,7 @@ impl ChunkTable {
         self.journal_end
     }
 
-    /// The changes since the journal ended at `end`, unless they are forgotten.
+    /// The changes since the change log ended at `end`, unless they have been forgotten.
     pub fn changes_since(&self, end: usize) -> Option<impl Iterator<Item = &(ChunkId, Change)>> {
         let start = self.journal.len().checked_sub(self.journal_end.checked_sub(end)?)?;
         Some(self.journal.range(start..))
@@ -150,7 +153,7 @@ impl ChunkTable {
         })
     }
 
-    /// Whether the claim leaves its disk what it must keep.
+    /// Whether the disk has room for the claim, beyond the space that it must keep free.
     pub fn admits(&self, claim: &stored::Claim, length_bytes: u32) -> bool {
         self.disk(DiskId(claim.disk)).is_some_and(|disk| {
             let after_bytes = disk.reserved_bytes + disk.record.footprint_bytes(length_bytes);
@@ -168,7 +171,7 @@ impl ChunkTable {
         self.chunks.insert(id, Arc::new(Chunk { record, holders: Vec::with_capacity(1) }));
     }
 
-    /// Changes a chunk, and its disks' accounts with it.
+    /// Changes a chunk, and updates the space accounts of its disks and volumes.
     pub fn edit(&mut self, id: ChunkId, change: Change, edit: impl FnOnce(&mut stored::Chunk)) {
         let Chunk { record, holders } =
             Arc::make_mut(self.chunks.get_mut(&id).expect("a known chunk"));
@@ -204,7 +207,7 @@ impl ChunkTable {
         });
     }
 
-    /// Takes over a seal that earlier masters committed. Its replicas may have moved since.
+    /// Adopts a seal that earlier masters committed. The chunk's replicas may have moved since.
     pub fn adopt_seal(&mut self, sealed: &stored::accept_restored::Sealed) {
         self.edit(ChunkId(sealed.chunk), Change::Rearranged, |chunk| {
             chunk.disks.retain(|disk| !sealed.disks.contains(disk));
@@ -223,7 +226,7 @@ impl ChunkTable {
         self.edit(id, Change::Rearranged, |chunk| chunk.placed.push(disk.0));
     }
 
-    /// Has the leader look at a chunk again, for a reason that lies with its holders.
+    /// Makes the leader examine a chunk again, because a segment that references it has changed.
     pub fn reconsider(&mut self, id: ChunkId) {
         self.note(id, Change::Rearranged);
     }
@@ -234,7 +237,7 @@ impl ChunkTable {
         self.holdings.count(ADD, &chunk.record, &[holder], &self.disks);
     }
 
-    /// Ends a segment's hold on a chunk, and deletes the chunk if that was the last.
+    /// Removes a segment's reference to a chunk, and deletes the chunk if that was the last.
     pub fn release(&mut self, id: ChunkId, holder: SegmentId) {
         let chunk = Arc::make_mut(self.chunks.get_mut(&id).expect("a held chunk"));
         for holder in chunk.holders.extract_if(.., |other| *other == holder) {

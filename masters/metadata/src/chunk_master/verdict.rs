@@ -1,4 +1,4 @@
-//! What a chunk needs, given what is known of its copies. No state, no I/O.
+//! What a chunk needs, given what is known of its replicas. No state, no I/O.
 
 use std::collections::BTreeSet;
 
@@ -6,6 +6,7 @@ use cairn_protocol::{ChunkId, DiskId, pb::replica_order::Action};
 
 use super::{kin::Kin, placement::Domain};
 
+/// Whether a disk can be reached, or may be again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Presence {
     Up,
@@ -20,9 +21,9 @@ pub enum Presence {
 /// What a disk has of a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
-    /// No report yet, and no reason for doubt.
+    /// Not reported yet, and presumed complete.
     Presumed,
-    /// Holds all there is, but is not sealed.
+    /// Complete, but not sealed.
     Open,
     /// Sealed at the committed length.
     Sealed {
@@ -34,16 +35,18 @@ pub enum Content {
     Absent,
 }
 
+/// How a replica belongs to its chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// Committed state lists it.
+    /// Committed state lists the replica.
     Listed,
-    /// This leader is having it made.
+    /// This leader has asked for the replica to be created.
     Target,
-    /// Only its disk knows of it.
+    /// Only the replica's disk knows of it.
     Stray,
 }
 
+/// All that a diagnosis needs to know of one replica.
 #[derive(Clone, Copy, Debug)]
 pub struct Replica {
     pub disk: DiskId,
@@ -51,42 +54,44 @@ pub struct Replica {
     pub part: Part,
     pub presence: Presence,
     pub content: Content,
-    /// It is to be replaced, though nothing is wrong with it.
+    /// The replica is to be replaced, although nothing is wrong with it.
     pub leaving: bool,
     /// Its disk takes new data.
     pub in_service: bool,
 }
 
+/// Whether a chunk has all its replicas, and whether it can be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Harm {
     #[default]
     None,
     Degraded,
-    /// Every copy lacks some blocks.
+    /// Every replica lacks at least this many blocks.
     LostBlocks(u32),
-    /// The best copies are down.
+    /// The best replicas are down.
     Unreachable,
     Lost,
 }
 
+/// A chunk's health, and what must be done about it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Verdict {
     pub harm: Harm,
-    /// The listed replicas that can be read in full, or as far as any can, and in how many domains
-    /// the former lie.
+    /// The listed replicas that can be read in full, or else as far as any can; and how many
+    /// domains have a complete replica.
     pub good: Vec<DiskId>,
     pub good_copies: usize,
-    /// Copies still to be mended or made, the replacements of leaving ones included.
+    /// Replicas still to be repaired or created, including replacements for those that are leaving.
     pub missing_copies: usize,
-    /// Damage was found that is yet to be mended.
+    /// Damage was found, and has yet to be repaired.
     pub damaged: bool,
     pub please_seal: bool,
-    /// Mending has done what it can, and blocks are still lost.
+    /// Repair has done what it can and blocks are still lost, so the owner must move the rest.
     pub please_empty: bool,
     pub orders: Vec<(DiskId, Action)>,
     /// Where to fetch blocks, best first.
     pub sources: Vec<DiskId>,
-    /// The same for the other shards of its group.
+    /// The same for the shard's siblings.
     pub kin: Vec<(ChunkId, DiskId)>,
     /// The targets that are still of use.
     pub targets: Vec<DiskId>,
@@ -94,7 +99,7 @@ pub struct Verdict {
     pub wants_target: Option<BTreeSet<Domain>>,
     pub join: Vec<DiskId>,
     pub retire: Vec<DiskId>,
-    /// The copies that justify `join` and `retire`.
+    /// The replicas that justify `join` and `retire`, the disks to list and to stop listing.
     pub keepers: Vec<DiskId>,
 }
 
@@ -114,7 +119,7 @@ impl Replica {
             && matches!(self.content, Presumed | Open | Sealed { lost_blocks: 0 })
     }
 
-    /// The blocks that it lacks, if it is up and reported as sealed.
+    /// How many blocks the replica lacks, if it is up and reported as sealed.
     fn proven(&self) -> Option<u32> {
         match self.content {
             Content::Sealed { lost_blocks } if self.is_up() => Some(lost_blocks),
@@ -122,7 +127,7 @@ impl Replica {
         }
     }
 
-    /// The fewest blocks that it may lack. One that cannot be asked gets the benefit of the doubt.
+    /// The fewest blocks that the replica may lack. If that is unknown, it is taken to lack none.
     fn lost_at_best(&self) -> u32 {
         match self.content {
             Content::Sealed { lost_blocks } => lost_blocks,
@@ -131,7 +136,7 @@ impl Replica {
         }
     }
 
-    /// Whether it has something of the chunk that was not merely fetched from the others.
+    /// Whether the replica has data of the chunk. An unfinished target does not count.
     pub fn has_data(&self) -> bool {
         self.presence != Presence::Gone
             && self.content != Content::Absent
@@ -169,10 +174,10 @@ fn assess(replicas: &[Replica], copies: usize) -> Verdict {
     }
 }
 
-/// Only its owner can change an unsealed chunk, and no copy of it is ever dropped.
-/// `could_be_whole` says that a new chunk would get all its copies.
+/// Diagnoses an unsealed chunk. Only its owner can change it, and no replica is ever dropped.
+/// `could_be_whole` says that a new chunk would get all its replicas.
 pub fn unsealed(replicas: &[Replica], copies: usize, could_be_whole: bool) -> Verdict {
-    // A copy that a take-over began cannot tell where the chunk ends.
+    // A replica that a segment recovery began to create cannot show where the chunk ends.
     let original = |r: &&Replica| r.is_listed() && r.content != Content::Partial;
     let originals: Vec<_> = replicas.iter().filter(original).copied().collect();
     let mut verdict = assess(&originals, copies);
@@ -182,7 +187,7 @@ pub fn unsealed(replicas: &[Replica], copies: usize, could_be_whole: bool) -> Ve
     verdict
 }
 
-/// Finished copies that committed state should list, and listed ones that it no longer needs.
+/// Finds finished replicas that committed state should list, and listed replicas that it can drop.
 fn rearrange(verdict: &mut Verdict, replicas: &[Replica], copies: usize) {
     let mut covered = domains(replicas, Replica::is_good);
     let mut members: Vec<&Replica> = replicas.iter().filter(|r| r.is_listed()).collect();
@@ -219,7 +224,7 @@ fn rearrange(verdict: &mut Verdict, replicas: &[Replica], copies: usize) {
     verdict.keepers.extend(&verdict.join);
 }
 
-/// `retry_lost` asks for another try at blocks that an earlier mend found nowhere.
+/// Diagnoses a sealed chunk. `retry_lost` asks to search again for blocks that no source had.
 pub fn sealed(replicas: &[Replica], copies: usize, kin: &Kin, retry_lost: bool) -> Verdict {
     let mut verdict = assess(replicas, copies);
     (verdict.harm, verdict.kin) = (kin.soften(verdict.harm), kin.sources());
@@ -235,7 +240,7 @@ pub fn sealed(replicas: &[Replica], copies: usize, kin: &Kin, retry_lost: bool) 
     let stays = |r: &Replica| r.is_listed() && !r.leaving;
     let mut taken =
         domains(replicas, |r| stays(r) && matches!(r.presence, Presence::Up | Presence::Away));
-    // With nothing to copy from, a mend would only make a replica full of holes.
+    // With nothing to copy from, a repair would only create a replica full of holes.
     if !sources.is_empty() || can_rebuild {
         for target in replicas.iter().filter(|r| r.part == Part::Target && r.in_service) {
             if taken.len() < copies
@@ -265,7 +270,7 @@ pub fn sealed(replicas: &[Replica], copies: usize, kin: &Kin, retry_lost: bool) 
                 let replaced = replica.leaving && !verdict.targets.is_empty();
                 (has_source && !replaced).then_some(Action::Mend)
             }
-            // The last copy is mended from itself, which tells how much is lost.
+            // The last replica is repaired from itself, which shows how much is lost.
             Content::Partial | Content::Damaged => {
                 (has_source || !may_return).then_some(Action::Mend)
             }

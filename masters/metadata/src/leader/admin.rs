@@ -86,7 +86,7 @@ impl<C: Consensus> Leader<C> {
             self.check_mode(&request.node, mode).await?;
         }
         if self.is_only_master(&request.node) {
-            // It holds nothing to move away or to hold repair back for.
+            // A master has no data to move away, and no repair to delay.
             return self.confirm().await;
         }
         let until_unix_s = match (mode, request.duration_s) {

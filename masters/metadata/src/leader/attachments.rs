@@ -27,8 +27,8 @@ fn stored_users(users: &[pb::VolumeUser]) -> Answer<Vec<stored::User>> {
     Ok(users.iter().map(Into::into).collect())
 }
 
-/// Whether the caller has the volume's attachment. Of one that was made below level 2 the masters
-/// cannot tell, until its holder sends [`pb::UpdateUsers`].
+/// Whether the caller holds the volume's attachment. For an attachment made below level 2, the
+/// masters cannot tell until its holder sends [`pb::UpdateUsers`].
 pub fn is_holder(volume: &Volume, caller: &Principal, id: pb::HolderId) -> bool {
     !volume.holder.is_empty()
         && volume.relation(&volume.holder, Some(&stored_id(caller, id))) == Relation::Same
@@ -52,15 +52,15 @@ impl View<'_> {
         liveness.process_lives(&volume.holder, instance_of(volume), self.settings, self.now)
     }
 
-    /// Returns whether the name is also that of an earlier process, which still runs.
+    /// Records a holder's heartbeat. Returns whether an earlier process of that name still runs.
     pub(super) fn hear_holder(&mut self, name: &str, instance: u64) -> Answer<bool> {
         let holders = &mut self.soft.liveness.holders;
         holders.hear(name, instance, self.now)?;
         Ok(holders.is_duplicate(name, instance) && holders.has_several(name))
     }
 
-    /// The volume's attachment, if `command` comes from its holder's replacement and the holder's
-    /// own process is silent. Otherwise 0, and the command is judged as it stands.
+    /// The volume's attachment, if `command` comes from the holder's replacement and the holder's
+    /// own process is silent. Otherwise 0, which grants the command nothing.
     fn abandoned(&self, volume: &Volume, command: &stored::Attach) -> Answer<u64> {
         let (Volume { name, holder, .. }, holders) = (volume, &self.soft.liveness.holders);
         let instance = command.id.as_ref().map_or(0, |id| id.instance);
@@ -74,7 +74,7 @@ impl View<'_> {
             return Ok(0);
         }
         match volume.relation(&command.holder, command.id.as_ref()) {
-            // The masters do not know which of the two has it.
+            // The masters do not know which of the two processes is the holder.
             Relation::Same
                 if instance_of(volume) == 0
                     && holders.is_duplicate(holder, 0)
@@ -102,7 +102,7 @@ impl View<'_> {
 impl<C: Consensus> Leader<C> {
     async fn require_level_2(&self, feature: &str) -> Answer<()> {
         if self.view(|view| view.state.level()) < Level(2) {
-            // A new leader may not have applied the raising yet.
+            // A new leader may not have applied the command that raised the level yet.
             self.confirm().await?;
         }
         self.view(|view| view.state.require(Level(2), feature))
@@ -121,7 +121,7 @@ impl<C: Consensus> Leader<C> {
         let mut command =
             stored::Attach { volume, holder, token, if_attachment, ..Default::default() };
         self.view(|view| {
-            // A hand-over to a gateway is not for whoever uses its name.
+            // Only the gateway's own credential may attach under its name, as after a hand-over.
             if view.state.process(&command.holder, stored::Role::Gateway).is_some() {
                 let node =
                     Some(pb::NodeIdentity { name: command.holder.clone(), ..<_>::default() });
@@ -160,7 +160,7 @@ impl<C: Consensus> Leader<C> {
             Ok(volume) if !force && volume.attachment == attachment => {
                 check_holder(volume, caller, id)
             }
-            // An epoch that is still to come would be another holder's.
+            // A future epoch would be another holder's.
             _ => {
                 attachment = 0;
                 Ok(())

@@ -1,5 +1,5 @@
-//! Disks that an owner has had trouble with. Its word alone never costs a chunk a copy: the disk's
-//! node must have fallen silent, or the disk must have failed every write for seconds.
+//! Disks that an owner has had trouble with. The owner's report alone never costs a chunk a
+//! replica: the disk's node must be silent, or the disk must have failed every write for seconds.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::{Consensus, failure::Answer, stored::Role};
 const OVERDUE: Duration = HEARTBEAT_INTERVAL.saturating_add(Duration::from_millis(50));
 
 impl View<'_> {
-    /// The nodes of these disks that count as up, with their silence.
+    /// The nodes of these disks that count as up, each with how long it has been silent.
     fn silences(&self, disks: &[u64]) -> Vec<(String, Duration)> {
         let (liveness, role) = (&self.soft.liveness, Role::Chunkserver);
         let disks = disks.iter().filter_map(|&id| self.state.chunks.disk(DiskId(id)));
@@ -40,7 +40,7 @@ impl View<'_> {
 
 impl<C: Consensus> Leader<C> {
     /// If a new chunk may need one of the `avoided` disks, and its node has missed a heartbeat,
-    /// waits until the node speaks or is taken for dead. With the owner's evidence, that is soon.
+    /// waits until the node is heard or declared down. The owner's report shortens that timeout.
     pub(super) async fn check_avoided(&self, segment: SegmentId, avoided: &[u64]) -> Answer<()> {
         let is_needed = |view: &mut View| {
             view.soft.monitor.domains_in_service() < view.copies_of(segment) + avoided.len()

@@ -1,4 +1,4 @@
-//! Keeping work away from servers that live but serve badly.
+//! Keeps work away from servers that are up but slow or failing.
 
 use std::time::Duration;
 
@@ -21,14 +21,14 @@ use crate::{
 const JUDGING_INTERVAL: Duration = Duration::from_secs(3);
 
 impl View<'_> {
-    /// A client is heard only about the volumes that it holds, and the BlockServers of those.
+    /// A client's complaints count only against the BlockServers of volumes that it holds.
     pub(super) fn absorb_experience(
         &mut self,
         caller: &Principal,
         holder: &str,
         experience: &pb::Experience,
     ) {
-        // A holder chooses its own name, so a client's credential has one voice however many it uses.
+        // A holder chooses its own name, so a client's complaints are counted by its credential.
         let voice = if caller.role == cairn_security::Role::Client { &caller.name } else { holder };
         let blocks = &self.state.blocks;
         let observed = &mut self.soft.observed;
@@ -54,7 +54,7 @@ impl View<'_> {
         }
     }
 
-    /// The BlockServers that are up and meant to have segments.
+    /// The BlockServers that are up and may be given segments.
     fn serving(&self) -> impl Iterator<Item = &str> {
         let nodes = self.state.nodes.values().filter(|node| self.state.takes_segments(node));
         nodes.map(|node| &*node.name).filter(|n| self.soft.liveness.is_up(n, Role::Blockserver))
@@ -74,8 +74,8 @@ impl View<'_> {
         (has_room && self.is_trouble_rare()).then(|| ((*node).to_owned(), tame(&reason)))
     }
 
-    /// Where most BlockServers are slow, the cause is the load or what they share, and to take one
-    /// away would make it worse. One without segments proves nothing, unless there is no other.
+    /// If most BlockServers are slow, the cause is the load or something they share, and removing
+    /// one would make it worse. A BlockServer without segments counts only if there is one owner.
     fn is_trouble_rare(&self) -> bool {
         let complaints = &self.soft.observed.complaints;
         let (troubled, mut calm): (Vec<_>, Vec<_>) =
@@ -89,7 +89,7 @@ impl View<'_> {
         calm.len() >= troubled.len() + banned.count()
     }
 
-    /// Brings the list of slow ChunkServers up to date, and returns the news.
+    /// Updates the list of slow ChunkServers, and returns an event for each new entry.
     fn judge_chunkservers(&mut self, unix_ms: u64) -> Vec<stored::Event> {
         let Self { state, soft, settings, now } = self;
         let (observed, mut events) = (&mut soft.observed, Vec::new());
@@ -99,7 +99,7 @@ impl View<'_> {
         if *now >= observed.judged_at + JUDGING_INTERVAL {
             observed.judged_at = *now;
             let mut served = std::mem::take(&mut observed.served);
-            // The calls to one that has died or just started say nothing of its speed.
+            // Calls to a ChunkServer that has died or just started say nothing of its speed.
             served
                 .retain(|node, _| soft.liveness.is_steady(node, Role::Chunkserver, settings, *now));
             for (node, us, usual_us) in laggards(&served, settings.slow_chunkserver_latency) {
@@ -132,7 +132,7 @@ impl View<'_> {
         pb::Blacklist { entries: self.state.service.blacklist.iter().map(entry).collect() }
     }
 
-    /// For the status.
+    /// Status sentences on blacklisted and slow nodes, and on links that are kept on TCP.
     pub(super) fn service_remarks(&self) -> Vec<String> {
         let service = &self.state.service;
         let banned = service.blacklist.iter().map(|(node, ban)| {
@@ -162,7 +162,7 @@ impl<C: Consensus> Leader<C> {
             .await
     }
 
-    /// One of the leader's duties.
+    /// Runs every tick: expires bans, blacklists a slow BlockServer, and finds slow ChunkServers.
     pub(super) async fn police(&self) -> Answer<()> {
         let unix_ms = self.unix_ms();
         let (lapsed, culprit, events) = self.view(|view| {

@@ -1,7 +1,7 @@
-//! Signing capabilities, and fitting a reply to its caller.
+//! Signs capabilities, and filters each reply by what its caller may see.
 //!
-//! A leader draws a key when it first has something to sign, and commits only the public half. So
-//! no log, snapshot or backup of the masters holds a secret.
+//! A leader generates a key when it first has something to sign, and commits only the public half.
+//! So no Raft log, snapshot or backup of the masters holds a secret.
 
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
@@ -22,7 +22,7 @@ use crate::{
 
 const KEY_TICK: Duration = Duration::from_secs(1);
 
-/// A key that is committed, and its identifier.
+/// A key whose public half is committed, and its identifier.
 struct Pen(Rc<Signer>, u64);
 
 impl<C: Consensus> Leader<C> {
@@ -57,7 +57,7 @@ impl<C: Consensus> Leader<C> {
                 key: pen.1,
                 volume: VolumeId(id),
                 rights: rights.into_iter().filter(|(held, _)| *held).map(|(_, bit)| bit).sum(),
-                // An epoch that is still to come would shut out the holders before it.
+                // A capability for a future epoch would lock out all holders before that epoch.
                 attachment: Epoch(if writes { attachment.min(volume.attachment) } else { 0 }),
                 subject: caller.subject(),
             };
@@ -65,7 +65,7 @@ impl<C: Consensus> Leader<C> {
         })
     }
 
-    /// Carries out a request that is `caller`'s to make.
+    /// Executes a permitted request, then adds a capability to the reply and filters it.
     pub(super) async fn serve(&self, caller: &Principal, mut body: Request) -> Answer<Reply> {
         let access = |id| {
             let volume = VolumeId(id);
@@ -158,12 +158,13 @@ impl<C: Consensus> Leader<C> {
             }
         }
         self.commit(Action::ChangeTrust(ChangeTrust { revoke, ..<_>::default() })).await?;
-        // Its capabilities would serve a later credential of its name for as long as their key does.
+        // The revoked credential's capabilities would otherwise work for a later credential of its
+        // name, for as long as their key is valid.
         self.rotate_key(pb::RotateKey { retire: true }).await
     }
 
-    /// Replaces the key when it is old, and retires those that were replaced long enough ago. Ages
-    /// are on this leader's monotonic clock, so a new leader can only make them longer.
+    /// Rotates the key when it is old, and retires keys that were replaced long enough ago. Ages
+    /// are on this leader's monotonic clock, so an election can only extend a key's life.
     pub(super) async fn tend_keys(&self) {
         let mut first_seen = BTreeMap::new();
         loop {
@@ -183,7 +184,7 @@ impl<C: Consensus> Leader<C> {
                 None => Ok(()),
             };
             if let Err(failure) = outcome {
-                tracing::debug!(cause = failure.message, "could not tend the signing keys");
+                tracing::debug!(cause = failure.message, "could not rotate the signing keys");
             }
         }
     }

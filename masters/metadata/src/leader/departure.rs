@@ -1,7 +1,7 @@
-//! When a process that has been told to stop can go without a pause for anybody.
+//! Decides when a process that has been told to stop can exit without pausing any I/O.
 //!
-//! It says so in its heartbeats. From then on it is out of service: its segments move, and the open
-//! chunks on its disks are sealed. Its next instance is in service again.
+//! Such a process says so in its heartbeats. From then on it is out of service: its segments move,
+//! and the open chunks on its disks are sealed. Its next instance is in service again.
 
 use cairn_protocol::ChunkId;
 
@@ -9,7 +9,7 @@ use super::View;
 use crate::stored::{Mode, Node, Role};
 
 impl Node {
-    /// Whether it may be given segments that no better node can take.
+    /// Whether the node may be given segments when no better node can take them.
     pub(super) fn can_stand_in(&self) -> bool {
         self.mode() == Mode::InService && !self.is_departing(Role::Blockserver)
     }

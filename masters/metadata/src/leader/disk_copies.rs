@@ -1,7 +1,7 @@
-//! Which of several copies of a disk is the disk, as when a server is cloned or an image restored.
+//! Decides which of several clones of a disk to use, as after a server or disk image was copied.
 //!
-//! The leader has a disk record a higher revision before it serves after a mount, and again soon
-//! after each write. Only the copy in use is given one, so no other can catch up with it.
+//! The leader makes a disk record a higher revision before it serves after a mount, and again soon
+//! after each write. Only the clone in use gets new revisions, so no other clone can catch up.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,49 +17,52 @@ use crate::{
     stored::{self, Process, Role, command::Action},
 };
 
-/// A busy disk gets a revision this often, or less often by this much for each node.
+/// A busy disk gets a revision at most this often. In a large cluster the interval grows per node.
 const REVISION_INTERVAL: Duration = Duration::from_secs(1);
 const REVISION_INTERVAL_PER_NODE: Duration = Duration::from_millis(20);
-/// How long the word of a ChunkServer counts after its last heartbeat.
+/// How long a ChunkServer's report counts after its last heartbeat.
 const REPORT_LIFE: Duration = Duration::from_secs(3);
 const DUPLICATES_MAX: usize = 64;
 
 /// A ChunkServer by its name and address, since a clone has the name of its original.
 pub type Reporter = (String, String);
 
+/// Why a clone of a disk is not used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unused {
-    /// The disk has been written since the copy was made.
+    /// The disk has been written since the clone was made.
     Stale,
-    /// Another copy is in use, and this one is not known to be older.
+    /// Another clone is in use, and this clone is not known to be older.
     Duplicate,
-    /// It is on a clone of its server, which another of the disks gives away.
+    /// The disk is on a cloned server, as a stale disk beside it shows.
     OnClone,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Verdict {
     Use,
-    /// It is used once it has this revision.
+    /// The disk is used once it has recorded this revision.
     Revise(u64),
     Refuse(Unused),
 }
 
+/// A clone of a disk that a ChunkServer has reported, and that is not used.
 pub struct UnusedCopy {
     pub disk: DiskId,
     pub path: String,
     pub why: Unused,
-    /// Its ChunkServer has it mounted, and would serve it.
+    /// The clone's ChunkServer has it mounted, and would serve it.
     pub is_offered: bool,
 }
 
+/// The leader's soft state about disks' revisions and clones.
 #[derive(Default)]
 pub struct DiskCopies {
     /// Revisions that have been reported, and not yet committed.
     heard: BTreeMap<u64, u64>,
     ordered_at: BTreeMap<DiskId, Duration>,
     unused: BTreeMap<Reporter, (Duration, Vec<UnusedCopy>)>,
-    /// Stale copies that an operator is putting to use.
+    /// Stale disks that an operator has accepted, while they are being put to use.
     pub accepted: BTreeSet<(DiskId, Reporter)>,
 }
 
@@ -70,13 +73,13 @@ impl DiskCopies {
     }
 }
 
-/// What is to become of a heartbeat's disks.
+/// The decisions on the disks of one heartbeat.
 #[derive(Default)]
 pub struct Admission {
     pub left_out: BTreeSet<u64>,
     pub revisions: BTreeMap<u64, u64>,
-    /// The heartbeat must not count: the node's disks would pass for missing until the next, or a
-    /// clone would take the node's name.
+    /// The heartbeat must be ignored. Otherwise the node's disks would count as missing until the
+    /// next heartbeat, or a cloned server would take the node's name.
     pub is_deferred: bool,
     /// A disk is about to serve, under a revision that is not yet committed.
     pub must_commit: bool,
@@ -87,7 +90,7 @@ impl View<'_> {
         disk.revision.max(self.soft.disk_copies.heard.get(&disk.id).copied().unwrap_or(0))
     }
 
-    /// Restored masters know old revisions, and cannot tell yet which copies are the newest.
+    /// Restored masters know only old revisions, and cannot tell yet which clones are the newest.
     fn orders_revisions(&self) -> bool {
         self.state.level() > Level::FIRST && !self.state.is_restoring()
     }
@@ -100,15 +103,15 @@ impl View<'_> {
         self.state.process(name, Role::Chunkserver).is_some_and(|it| it.address == *address)
     }
 
-    /// The newest chunk that a disk must have, or 0. Those from before the masters were restored do
-    /// not count, since they may have been deleted since.
+    /// The newest chunk that a disk must have, or 0. Chunks from before a restore do not count,
+    /// since they may have been deleted after the backup.
     pub(super) fn newest_chunk_of(&self, disk: DiskId) -> u64 {
         let newest = self.state.chunks.newest_stored(disk).map_or(0, |chunk| chunk.0);
         if newest >= self.state.identifier(1) && !self.state.is_restoring() { newest } else { 0 }
     }
 
-    /// The chunks tell too, which is all there is to go by at level 1. They do not while more are
-    /// being made on the disk.
+    /// A missing newest chunk also shows a stale disk, and is the only sign at level 1. It counts
+    /// only before admission, since a disk in use keeps getting new chunks.
     fn is_stale(&self, report: &pb::DiskReport, known: &stored::Disk) -> bool {
         report.revision < self.revision_of(known)
             || report.awaits_admission
@@ -196,8 +199,8 @@ impl View<'_> {
                 }
                 Verdict::Refuse(why) => {
                     admission.left_out.insert(report.id);
-                    // A disk that serves and is stale is most likely a late heartbeat's. If not,
-                    // its server withdraws it, and says so in the next.
+                    // A stale report of a serving disk is most likely from a late heartbeat. If
+                    // not, its server withdraws the disk, and says so in the next heartbeat.
                     let is_late = why == Unused::Stale && !report.awaits_admission;
                     admission.is_deferred |= is_late || known.node == name && !is_registered;
                     unused.extend((!is_late).then(|| describe(report, why, true)));
@@ -219,7 +222,7 @@ impl View<'_> {
         admission
     }
 
-    /// Whether what runs under this name and address has only stale disks to claim the name by.
+    /// Whether the process with this name and address has only stale disks, and so is a clone.
     pub(super) fn is_stale_clone(&self, name: &str, address: &str) -> bool {
         let reporter = (name.to_owned(), address.to_owned());
         let mut copies = self.soft.disk_copies.unused(self.now);
@@ -228,7 +231,7 @@ impl View<'_> {
             && !(self.is_registered(&reporter) && disks.any(|(_, disk)| disk.record.is_present()))
     }
 
-    /// For those of the disks `in_use` that have changed, or of which an equal copy has shown up.
+    /// New revisions for the disks `in_use` that have been written, or that have an equal clone.
     pub(super) fn due_revisions(
         &mut self,
         reports: &[pb::DiskReport],

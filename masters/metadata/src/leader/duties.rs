@@ -1,4 +1,4 @@
-//! What the leader does unasked. An idle round costs in proportion to the nodes, not the chunks.
+//! The leader's background loops. An idle round's cost grows with the nodes, not with the chunks.
 
 use std::{rc::Rc, time::Duration};
 
@@ -13,8 +13,8 @@ use crate::{
     stored::{self, Mode, Role, assign::Move, command::Action},
 };
 
-/// Segments that leave a living node in one tick, and in one round of balancing. Each move is a
-/// short pause for its volume, and a replay for its new owner.
+/// The most segments that leave a live node in one tick, and in one round of balancing. Each move
+/// is a short pause for its volume, and a replay for its new owner.
 const DRAIN_MOVES_MAX: usize = 8;
 const BALANCE_MOVES_MAX: usize = 8;
 /// How long a problem that a heartbeat showed stays in the status.
@@ -40,7 +40,7 @@ impl View<'_> {
         let heard =
             |node: &stored::Node| self.soft.liveness.heard(&node.name, Role::Blockserver).is_some();
         let moves = leaving.find_map(|leaving| {
-            // A node that is about to stop may have only blacklisted ones to go to.
+            // A node that is about to stop may have only blacklisted nodes to move its segments to.
             let is_desperate = (leaving.mode() != Mode::InService
                 || leaving.is_departing(Role::Blockserver))
                 && !self.state.nodes.values().any(|node| serves(node) && heard(node));
@@ -63,7 +63,7 @@ impl View<'_> {
                 )
         });
         let mut moves: Vec<Move> = Vec::new();
-        // A new epoch would spoil a snapshot that is being cut.
+        // A new epoch would abort a snapshot that is being cut.
         let pending = self.state.blocks.pending_snapshots();
         while moves.len() < BALANCE_MOVES_MAX {
             let movable = |id: SegmentId| {
@@ -77,7 +77,7 @@ impl View<'_> {
         moves
     }
 
-    /// A volume keeps its home while it is detached, since clients come and go.
+    /// A volume keeps its preferred node while it is detached, since clients come and go.
     pub(super) fn note_home(&mut self, id: VolumeId) {
         let Self { state, soft, settings, .. } = self;
         let Some(holder) = state.blocks.volume(id).ok().map(|volume| &volume.holder) else {
@@ -110,8 +110,8 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Makes the periodic decisions. Drop it when the term ends. It returns only around a recovery,
-    /// and then a new [`Leader`] must take this one's place.
+    /// Runs the background loops. Drop the future when the term ends. It returns only around a
+    /// metadata recovery, and a new [`Leader`] must then replace this one.
     pub async fn run(&self) {
         while self.start().await.is_err() {
             self.consensus.sleep(self.settings.tick).await;
@@ -131,7 +131,7 @@ impl<C: Consensus> Leader<C> {
     async fn tend(&self) {
         self.soft.borrow_mut().liveness.restart_clocks(self.consensus.now());
         self.view(|view| view.state.blocks.volumes().for_each(|v| view.note_home(VolumeId(v.id))));
-        // Apart, so that a slow commit neither looks like a stall nor delays a fail-over.
+        // Separate loops, so that a slow commit neither looks like a stall nor delays a fail-over.
         join5(
             self.keep_time(),
             self.tend_backlog(),
@@ -176,7 +176,7 @@ impl<C: Consensus> Leader<C> {
                 self.police().await
             };
             if let Err(failure) = round.await {
-                tracing::debug!(cause = failure.message, "could not tend the segments");
+                tracing::debug!(cause = failure.message, "could not update the segments");
             }
         }
     }
@@ -190,7 +190,7 @@ impl<C: Consensus> Leader<C> {
                 .collect()
         });
         if !dead.is_empty() {
-            // Without a quorum the move would wait in the log, and strike when all is well again.
+            // Without a quorum the move would wait in the Raft log, and apply once all is well.
             let began = self.consensus.now();
             self.confirm().await?;
             if self.consensus.now() > began + self.settings.blockserver_dead_after / 2 {
@@ -215,7 +215,7 @@ impl<C: Consensus> Leader<C> {
         Ok(())
     }
 
-    /// Ends maintenance whose time is up, and records who is down.
+    /// Ends expired maintenance, and commits which processes are down.
     async fn expire(&self) -> Answer<()> {
         let unix_s = self.unix_s();
         let actions = self.view(|view| {
@@ -251,8 +251,8 @@ impl<C: Consensus> Leader<C> {
                 soft.monitor.take_relocations(state)
             });
             if !changes.is_empty() {
-                // A proposal that failed may yet be committed, so the copies that it would list
-                // must not be dropped until a later one has gone through.
+                // A failed proposal may still be committed, so the replicas that it would list must
+                // not be dropped until a later proposal has succeeded.
                 let mut action = Action::Relocate(stored::Relocate { changes });
                 while self.commit(action).await.is_err() {
                     action = Action::Barrier(stored::Barrier {});

@@ -1,7 +1,7 @@
 //! Lists what happens to the cluster as events: elections, outages, drains and repairs.
 //!
-//! The leader describes the condition of each node, each disk and the cluster as a whole, and commits
-//! an event for each that differs from what it last recorded. So no other code has to remember to.
+//! The leader computes the condition of each node, each disk and the cluster as a whole, and
+//! commits an event for each condition that has changed. So no other code has to record events.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -15,13 +15,14 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// In a large cluster the leader rests this many times as long as a look took, if that is longer.
+/// In a large cluster the leader pauses this many times as long as a round took, if that is longer.
 const REST_FACTOR: u32 = 100;
-/// A new leader has heard from all that live by then.
+/// After this long, a new leader has heard from every live node.
 const SETTLED_AFTER: Duration = Duration::from_secs(3);
-/// A full cluster counts as such until it is this full, so that GC does not make a stream of events.
+/// A full cluster counts as full until it falls below this, so that GC causes no stream of events.
 const FREED_PERMILLE: u32 = 950;
 
+/// What a condition is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
     Master(String),
@@ -49,7 +50,7 @@ const NODE_REMOVED: &str = "node-removed";
 #[derive(Clone, Default)]
 struct Condition {
     kind: &'static str,
-    /// A change of this is an event too, though the kind stays.
+    /// A change of this number is an event too, even if the kind stays the same.
     serial: u64,
     node: String,
     reason: String,
@@ -59,11 +60,11 @@ fn condition(kind: &'static str, node: &str, reason: impl ToString) -> Condition
     Condition { kind, serial: 0, node: node.to_owned(), reason: reason.to_string() }
 }
 
-/// The conditions that the events tell of so far.
+/// The conditions that the events have recorded so far.
 #[derive(Default)]
 pub struct Recorded {
     conditions: BTreeMap<Subject, Condition>,
-    /// When this leader first looked.
+    /// When this leader first recorded events.
     since: Option<Duration>,
 }
 
@@ -72,7 +73,7 @@ impl Recorded {
         self.conditions.get(subject).map_or("", |condition| condition.kind)
     }
 
-    /// Goes on from an event of an earlier leader.
+    /// Applies an event that an earlier leader recorded.
     fn replay(&mut self, event: &stored::Event) {
         let node = || event.node.clone();
         for (subject, kinds) in [
@@ -95,7 +96,7 @@ impl Recorded {
         }
     }
 
-    /// What differs in `now`.
+    /// The conditions in `now` that differ from the recorded ones.
     fn changes(&self, now: &BTreeMap<Subject, Condition>) -> Vec<Condition> {
         let is_news = |&(subject, new): &(&Subject, &Condition)| match self.conditions.get(subject)
         {
@@ -180,7 +181,7 @@ impl View<'_> {
         )
     }
 
-    /// Until every chunk is whole again, it only moves on in the order of [`REDUNDANCY`].
+    /// Until every chunk is healthy again, this only advances in the order of [`REDUNDANCY`].
     fn redundancy_condition(&self, before: &'static str) -> Condition {
         let (monitor, chunks) = (&self.soft.monitor, self.soft.monitor.harmed());
         let (kind, reason) = if chunks == 0 {
@@ -197,7 +198,7 @@ impl View<'_> {
         condition(if rank(kind) < rank(before) { before } else { kind }, "", reason)
     }
 
-    /// What rests on what this leader has heard, and not on committed state.
+    /// The conditions that depend on this leader's soft state, and not only on committed state.
     fn heard_conditions(
         &self,
         recorded: &Recorded,
@@ -277,7 +278,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Commits an event for each change since the last call. Returns how long it held the thread.
+    /// Commits an event for each change since the last call. Returns how long it took to find them.
     pub(super) async fn record_changes(&self) -> Answer<Duration> {
         let mut recorded = self.recorded.lock().await;
         let (members, unix_ms, began) =

@@ -1,4 +1,4 @@
-//! What nodes report, and the orders that they get back. An idle heartbeat commits nothing.
+//! Nodes' heartbeats, and the directives in the replies. An idle heartbeat commits nothing.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,24 +26,26 @@ const NOTICES_MAX: usize = 64;
 const REPORTS_MIN: usize = 256;
 const REPORTS_MAX: usize = 8192;
 
+/// The last heartbeat that this leader accepted from a ChunkServer.
 #[derive(Default)]
 pub struct ChunkSession {
     instance: u64,
     serial: u64,
-    /// The disks whose reports are believed.
+    /// The disks whose reports are accepted.
     disks: Vec<DiskId>,
 }
 
+/// What this leader has exchanged with a BlockServer.
 #[derive(Default)]
 pub struct BlockSession {
-    /// The digest of the node's assignments, with the stamp that it was worked out for.
+    /// The stamp of the node's assignments, and their digest at that stamp.
     pub digest: Option<(u64, u64)>,
-    /// The digest in the last reply. Its echo shows that the reply arrived.
+    /// The digest in the last reply. When the node echoes it, the reply has arrived.
     sent_digest: u64,
     pub usage_known: bool,
 }
 
-/// Checks what a node says of itself.
+/// Validates the identity that a node reports, and converts it to a stored record.
 fn identify(node: Option<pb::NodeIdentity>, role: Role) -> Answer<(String, Process)> {
     let node = node.unwrap_or_default();
     check_name("node", &node.name)?;
@@ -138,7 +140,7 @@ impl View<'_> {
         }
     }
 
-    /// Refuses a process that may not speak for its name.
+    /// Refuses a process that may not use its node name.
     fn check_claim(&mut self, name: &str, process: &Process) -> Answer<()> {
         let role = process.role();
         if self.state.cluster.removed_instances.contains(&process.instance) {
@@ -154,7 +156,7 @@ impl View<'_> {
                 && !self.is_stale_clone(name, &other.address)
         });
         if let Some(rival @ Process { address, .. }) = rival {
-            // A node that has moved counts as up at its old address until that has been silent.
+            // A node that has moved counts as up at its old address until that address is silent.
             let key = (name.to_owned(), process.address.clone());
             let first_seen = *self.soft.newcomers.entry(key).or_insert(self.now);
             if self.soft.liveness.heard(name, rival.role()).is_none_or(|at| at <= first_seen) {
@@ -175,7 +177,7 @@ impl View<'_> {
         Ok(())
     }
 
-    /// Hears a process, unless it may not speak for its name. Says whether its record is current.
+    /// Records a heartbeat, if the process may use its name. Returns whether its record is current.
     fn admit(&mut self, name: &str, process: &Process) -> Answer<bool> {
         self.check_claim(name, process)?;
         self.soft.liveness.hear(name, process.role(), self.now);
@@ -183,9 +185,9 @@ impl View<'_> {
         Ok(known.iter().any(|known| *known == Process { down: known.down, ..process.clone() }))
     }
 
-    /// Tells of the paths at which a ChunkServer has no disk. Returns whether it is to count as down
-    /// still: it has started with none, and nothing shows that those it had are lost. Reads then wait
-    /// for it, where they would fail if its disks were missing.
+    /// Adds notices for the paths at which a ChunkServer has no disk. Returns whether the server
+    /// still counts as down: it started with no disk, and nothing shows that its disks are lost.
+    /// Reads then wait for the server, whereas they would fail if its disks counted as missing.
     fn hear_unmounted(&mut self, name: &str, instance: u64, beat: &pb::ChunkHeartbeat) -> bool {
         let start = does_not_use(name);
         self.soft.notices.retain(|notice, _| !notice.starts_with(&start));
@@ -230,14 +232,14 @@ impl View<'_> {
             .is_some_and(|s| s.instance == instance && serial <= s.serial)
     }
 
-    /// Whether this leader has had all that the process reported before this heartbeat.
+    /// Whether this leader has received all that the process reported before this heartbeat.
     fn is_in_step(&self, name: &str, instance: u64, beat: &pb::ChunkHeartbeat) -> bool {
         let session = self.soft.chunk_sessions.get(name);
         session.is_some_and(|s| s.instance == instance && s.serial >= beat.reported_serial)
     }
 
-    /// After a change of leader every node sends its inventory, and other calls wait behind a
-    /// piece of each.
+    /// The most replica reports per heartbeat. After a change of leader every node sends its
+    /// inventory, and other calls wait behind one piece from each node.
     fn reports_max(&self) -> u32 {
         let round = self.settings.reports_per_round;
         let share = (round / self.state.nodes.len().max(1)).max(REPORTS_MIN.min(round));
@@ -255,8 +257,8 @@ impl View<'_> {
         let session = ChunkSession { instance, serial: beat.serial, disks: disks.clone() };
         let previous = self.soft.chunk_sessions.insert(name.to_owned(), session);
         let restarted = previous.as_ref().is_some_and(|previous| previous.instance != instance);
-        // This could be a late heartbeat of a process that has died. An inventory that follows a
-        // reply to the same process cannot be.
+        // This could be a late heartbeat of a process that has died. So an inventory counts only if
+        // it follows a reply to the same process.
         beat.begins_inventory &= !restarted;
         let known = previous.filter(|_| in_step).map(|p| p.disks).unwrap_or_default();
         for &disk in disks.iter().filter(|disk| !known.contains(disk)) {
@@ -298,7 +300,7 @@ impl View<'_> {
         self.soft.usage.absorb(self.state, name, beat.usage);
         let (stamp, digest) = self.assignments_digest(name);
         let session = self.soft.block_sessions.entry(name.to_owned()).or_default();
-        // Unless it heard the last reply, some of its reports may have gone to another leader.
+        // Unless the node got the last reply, some of its reports may have gone to another leader.
         session.usage_known =
             session.sent_digest != 0 && beat.assignments_digest == session.sent_digest;
         (session.digest, session.sent_digest) = (Some((stamp, digest)), digest);
@@ -337,7 +339,7 @@ impl<C: Consensus> Leader<C> {
         Ok(())
     }
 
-    /// Keeps a leader that may have been replaced from holding on to the nodes.
+    /// Keeps a leader that may have been deposed from holding on to the nodes.
     async fn confirm_if_doubtful(&self) -> Answer<()> {
         let doubtful = self.soft.borrow().doubtful;
         if doubtful { self.confirm().await } else { Ok(()) }
@@ -372,7 +374,7 @@ impl<C: Consensus> Leader<C> {
             let descent = view.state.check_incarnations(&name, &incarnations);
             descent.inspect_err(|refusal| view.notice(refusal.message.clone()))?;
             let admission = view.admit_disks(&name, &process, &beat);
-            // A clone that serves must hear that it is to stop, whoever has its name.
+            // A disk clone that is serving must be told to stop, even if its node's name is taken.
             let serves = |disk: &pb::DiskReport| !disk.awaits_admission && disk.revision > 0;
             if !beat.disks.iter().any(|disk| serves(disk) && admission.left_out.contains(&disk.id))
             {
@@ -416,7 +418,7 @@ impl<C: Consensus> Leader<C> {
         if discarded >= SLICE {
             self.take_turn(discarded).await;
         }
-        // A ChunkServer does not repeat what was answered, so only the real leader may answer it.
+        // A ChunkServer does not repeat an answered report, so only the real leader may answer it.
         let has_news = beat.begins_inventory
             || !beat.replicas.is_empty()
             || beat.disks.iter().any(|disk| disk.awaits_admission);

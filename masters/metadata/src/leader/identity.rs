@@ -1,8 +1,8 @@
-//! Which nodes a credential may speak for.
+//! Which nodes a credential may act for.
 //!
-//! A credential speaks for the node of its own name. One that is named after no node is shared, as
-//! by the pods of a chart, and speaks for the nodes that joined with it. The masters record that
-//! from level 2 on. A node that joined earlier is bound by its next heartbeat.
+//! A credential acts for the node of its own name. A credential that is named after no node is
+//! shared, as by the pods of a chart, and acts for the nodes that joined with it. The masters
+//! record this from level 2 on. A node that joined earlier is bound by its next heartbeat.
 
 use cairn_protocol::{Level, pb, pb::request::Body};
 use cairn_security::Principal;
@@ -21,14 +21,14 @@ impl State {
         }
     }
 
-    /// Lets another shared credential take the place of one that is revoked.
+    /// Lets another shared credential replace a revoked one.
     pub(crate) fn unbind_credential(&mut self, credential: &str) {
         for node in self.nodes.values_mut().filter(|node| node.name != credential) {
             node.credentials.values_mut().filter(|it| *it == credential).for_each(String::clear);
         }
     }
 
-    /// The node that a request speaks for, and the role unless it is all of them.
+    /// The node that a request acts for, and the role, unless the request is for all its roles.
     fn speaker<'a>(&'a self, body: &'a Body) -> Option<(&'a str, Option<Role>)> {
         let beat =
             |node: &'a Option<pb::NodeIdentity>, role| Some((&*node.as_ref()?.name, Some(role)));
@@ -61,7 +61,7 @@ impl stored::Node {
         };
         match role.map(|role| self.process(role)) {
             Some(Some(process)) => runs(process),
-            // A further role.
+            // A role that the node has not had before.
             Some(None) if self.credentials.values().all(String::is_empty) => is_shared(),
             Some(None) => self.credentials.values().any(|bound| bound == credential),
             None => self.processes.iter().any(runs),
@@ -70,8 +70,8 @@ impl stored::Node {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Refuses a request that speaks for a node which is not `caller`'s. Says whether it was
-    /// found to speak for one that is.
+    /// Refuses a request that acts for a node which is not `caller`'s. Returns whether the request
+    /// was verified to act for one of `caller`'s nodes.
     pub(super) fn check_speaker(&self, caller: &Principal, body: &Body) -> Answer<bool> {
         let verdict = self.consensus.read(|state| {
             let (name, role) = state.speaker(body).filter(|_| state.level() > Level::FIRST)?;

@@ -59,7 +59,7 @@ use crate::{
     stored::{self, COMMAND, Owner, command::Action},
 };
 
-/// How many chunks are looked at in passing. The rest wait for a slice: see [`pacing`].
+/// How many dirty chunks each access to the state examines. The rest wait: see [`slicing`].
 const REVIEW_MAX: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,26 +75,26 @@ enum Phase {
 pub struct Leader<C> {
     consensus: C,
     settings: Settings,
-    /// The state shows all earlier terms, and the cluster has its identifier.
+    /// The state includes all earlier terms, and the cluster has its identifier.
     started: Cell<bool>,
     phase: Cell<Phase>,
     phase_changed: Notify,
     soft: RefCell<Soft>,
     recovery: RefCell<recovery::Recovery>,
-    /// There may be something to send to the archive's disks, they have reported, and one of them
+    /// In turn: there may be something to send to the archive's disks; a disk has reported; a disk
     /// waits for a snapshot.
     archive_work: Notify,
     archive_progress: Notify,
     snapshot_wanted: Notify,
-    /// The chunks that large requests have dealt with since one of them paused. This lock is first
+    /// How many chunks large requests have visited since one of them paused. This lock is first
     /// come, first served, and needs no runtime.
     turns: tokio::sync::Mutex<usize>,
-    /// Forced removals, drains and maintenance take turns, or two could each count on the other's node.
+    /// Serializes forced removals, drains and maintenance, or two could rely on each other's node.
     removals: tokio::sync::Mutex<()>,
     recorded: tokio::sync::Mutex<events::Recorded>,
 }
 
-/// Everything that the next leader can learn again from the nodes.
+/// What the leader keeps in memory only. The next leader learns it again from the nodes.
 struct Soft {
     liveness: Liveness,
     archive: archive::Archive,
@@ -107,21 +107,20 @@ struct Soft {
     disk_copies: disk_copies::DiskCopies,
     chunk_sessions: BTreeMap<String, heartbeats::ChunkSession>,
     block_sessions: BTreeMap<String, heartbeats::BlockSession>,
-    /// Folded into a segment's revision, and drawn anew when it has a further chunk to seal or
-    /// empty.
+    /// Added to a segment's revision. It changes when the owner has another chunk to seal or empty.
     nudges: BTreeMap<SegmentId, u64>,
     /// Makes digests differ from other leaders'.
     salt: u64,
     disk_routes: routes::Routes,
-    /// With the time at which it was worked out.
+    /// The cached share of free space, and when it was computed.
     free_permille: Option<(Duration, u32)>,
-    /// First owners that are being committed.
+    /// New segments whose first owner is being committed.
     activating: Vec<(SegmentId, Owner)>,
     homes: Homes,
     escapes: partitions::Escapes,
     /// Nodes whose segments are being moved.
     evacuating: BTreeSet<String>,
-    /// Too few masters answer, so another may be leading.
+    /// Too few masters answer, so another master may be the leader.
     doubtful: bool,
     /// Problems that only heartbeats show, and when each was last seen.
     notices: BTreeMap<String, Duration>,
@@ -129,7 +128,7 @@ struct Soft {
     newcomers: BTreeMap<(String, String), Duration>,
 }
 
-/// The committed and the soft state, in step with each other, at one moment.
+/// The committed state and the soft state at one moment, consistent with each other.
 struct View<'a> {
     state: &'a State,
     soft: &'a mut Soft,
@@ -241,7 +240,7 @@ impl<C: Consensus> Leader<C> {
     /// `NOT_LEADER` failure.
     pub async fn handle(&self, caller: &Principal, request: pb::Request) -> pb::Reply {
         let body = Some(self.dispatch(caller, request).await.unwrap_or_else(Reply::Failure));
-        // A caller of another cluster must not take this one's level for its own.
+        // A caller from another cluster must not mistake this cluster's level for its own.
         let is_foreign = matches!(&body, Some(Reply::Failure(it))
             if matches!(it.code(), Code::WrongCluster | Code::Superseded));
         let level = if is_foreign { 0 } else { self.consensus.read(State::level).into() };
@@ -253,7 +252,7 @@ impl<C: Consensus> Leader<C> {
         let (ours, theirs) = (self.consensus.read(State::cluster), ClusterId(request.cluster));
         self.check_lineage(theirs, request.lineage)?;
         if theirs != ClusterId::NONE && theirs != ours {
-            // It joined masters that had lost their state, and has nothing of its own.
+            // The caller joined masters that had lost their state, and has no data of its own.
             if request.blank && !self.consensus.read(State::is_blank) {
                 return Err(superseded());
             }
@@ -295,7 +294,7 @@ impl<C: Consensus> Leader<C> {
         Ok(reply)
     }
 
-    /// Refuses a process that joined before a recovery or restoration which voids what it knows.
+    /// Refuses a process whose state was made invalid by a metadata recovery or a restore.
     fn check_lineage(&self, cluster: ClusterId, lineage: u64) -> Answer<()> {
         if self.consensus.read(|state| state.supersedes(cluster, lineage)) {
             return Err(superseded());
@@ -310,7 +309,7 @@ impl<C: Consensus> Leader<C> {
         Ok(())
     }
 
-    /// Holds the reply back until the archive has what it tells of.
+    /// Holds the reply back until the archive has the state that the reply reveals.
     async fn serve_durably(&self, caller: &Principal, body: Request) -> Answer<Reply> {
         let durability = Durability::of(&body);
         if durability == Durability::Full && Need::of(&body) == Need::Admin {
@@ -329,7 +328,7 @@ impl<C: Consensus> Leader<C> {
         self.archive_work.notify_waiters();
     }
 
-    /// `None` if the masters stop serving first. `work` then goes no step further.
+    /// Runs `work`, or cancels it and returns `None` if the masters stop serving first.
     async fn while_serving<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let halted = async {
             while self.phase.get() == Phase::Serving {
@@ -448,8 +447,8 @@ impl<C: Consensus> Leader<C> {
         })
     }
 
-    /// Nodes leave a leader that has no quorum to look for another, so their silence meanwhile
-    /// is no sign of death.
+    /// Awaits a call that needs a quorum. Nodes leave a leader without a quorum to look for
+    /// another, so their silence during a failed or slow call does not count.
     async fn with_quorum<T>(&self, wait: impl Future<Output = Result<T, NotLeader>>) -> Answer<T> {
         let began = self.consensus.now();
         let result = wait.await;

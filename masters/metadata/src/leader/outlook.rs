@@ -1,4 +1,4 @@
-//! What lies ahead for the cluster's space: its growth, the loss of a failure domain, and a drain.
+//! Forecasts of the cluster's space: its growth, the loss of a failure domain, and a drain.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,7 +24,7 @@ const SPAN_MIN_S: u64 = 60;
 
 /// The growth over the last day, or over as much of it as `samples` cover.
 fn growth_bytes_per_day(samples: &[Sample], unix_s: u64, data_bytes: u64) -> Option<i64> {
-    // No sample is taken while nothing changes, so an older one held until a day ago.
+    // No sample is taken while nothing changes, so an older sample was still true a day ago.
     let old = samples.iter().rfind(|sample| sample.unix_s + DAY_S <= unix_s).or(samples.first())?;
     let span_s = unix_s.checked_sub(old.unix_s).filter(|&span_s| span_s >= SPAN_MIN_S)?.min(DAY_S);
     let grown_bytes = i128::from(data_bytes) - i128::from(old.data_bytes);
@@ -35,7 +35,7 @@ fn percent(part: u64, whole: u64) -> u128 {
     u128::from(part) * 100 / u128::from(whole.max(1))
 }
 
-/// In how many failure domains it lies, and how many of them it can lose.
+/// How many failure domains a redundancy spans, and how many of them it can lose.
 pub(super) fn width_and_tolerance(kept: Redundancy) -> (usize, usize) {
     match kept {
         Redundancy::Copies(copies) => (copies as usize, copies as usize - 1),
@@ -44,7 +44,7 @@ pub(super) fn width_and_tolerance(kept: Redundancy) -> (usize, usize) {
 }
 
 impl View<'_> {
-    /// The ways in which volumes' data is stored now.
+    /// The redundancies with which volumes' data is stored now.
     pub(super) fn redundancies_in_use(&self) -> BTreeSet<Redundancy> {
         let mut all = BTreeSet::new();
         for volume in self.state.blocks.volumes() {
@@ -61,8 +61,8 @@ impl View<'_> {
         (raw_bytes / 3).saturating_sub(self.soft.usage.reclaimable_bytes())
     }
 
-    /// What so much of the volumes' contents counts for in [`Self::data_bytes`]: less, where they
-    /// take less space than three copies.
+    /// Converts bytes of volume data to the unit of [`Self::data_bytes`]. The result is smaller if
+    /// the volumes take less space than three copies would.
     fn as_data_bytes(&self, bytes: u64) -> u64 {
         let (mut stored_bytes, mut raw_bytes) = (0u128, 0u128);
         for volume in self.state.blocks.volumes() {
@@ -82,7 +82,7 @@ impl View<'_> {
         })
     }
 
-    /// With a warning if the cluster could not absorb the loss of its largest failure domain.
+    /// The forecast, and a warning if the cluster could not absorb the loss of its largest domain.
     pub(super) fn outlook(&self, usable_bytes: u64, unix_s: u64) -> (pb::Outlook, Option<String>) {
         let (monitor, mut disks, data_bytes) =
             (&self.soft.monitor, self.lasting_disks(), self.data_bytes());
@@ -126,7 +126,7 @@ impl View<'_> {
         (outlook, warning)
     }
 
-    /// Why the other disks can never take what `leaving` hold. In doubt it finds no obstacle.
+    /// Why the other disks can never take the data on `leaving`. If unsure, this returns `None`.
     pub(super) fn obstacle_to_emptying(&self, leaving: &BTreeSet<DiskId>) -> Option<String> {
         let (state, monitor) = (self.state, &self.soft.monitor);
         if leaving.iter().filter_map(|&id| state.chunks.disk(id)).all(|it| it.chunks.is_empty()) {
@@ -173,7 +173,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Commits how much data there is, at most once an hour, so that the rate outlasts an election.
+    /// Commits the data size at most once an hour, so that the growth rate survives an election.
     pub(super) async fn sample_growth(&self) -> Answer<()> {
         let unix_s = self.unix_s();
         match self.view(|view| view.due_sample(unix_s)) {

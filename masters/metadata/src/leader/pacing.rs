@@ -1,5 +1,5 @@
-//! Work that grows with the chunks comes in slices with pauses between them, since heartbeats and
-//! Raft share its thread, and a long wait of theirs passes for a death.
+//! Splits work that grows with the chunks into slices, with pauses between them. Heartbeats share
+//! the leader's thread, and a node whose heartbeat waits too long is taken for dead.
 
 use std::{pin::pin, time::Duration};
 
@@ -8,14 +8,14 @@ use futures_util::future::{Either, select};
 use super::Leader;
 use crate::Consensus;
 
-/// How many chunks a slice deals with, in a few milliseconds.
+/// How many chunks one slice visits, in a few milliseconds.
 pub const SLICE: usize = 2048;
 const PAUSE: Duration = Duration::from_millis(1);
 /// Work on fewer chunks costs no more than the call that asks for it.
 const SLIGHT: usize = 64;
 
 impl<C: Consensus> Leader<C> {
-    /// Sleeps to the next multiple of the tick, so that all duties share one wake-up.
+    /// Sleeps to the next multiple of the tick, so that all background loops share one wake-up.
     pub(super) async fn next_tick(&self) {
         let tick = self.settings.tick;
         let past_ns = self.consensus.now().as_nanos() % tick.as_nanos();
@@ -23,7 +23,7 @@ impl<C: Consensus> Leader<C> {
         self.consensus.sleep(tick - past).await;
     }
 
-    /// Says whether `woken` came before the deadline.
+    /// Returns whether `woken` completed before the deadline.
     pub(super) async fn wait(&self, woken: impl Future<Output = ()>, deadline: Duration) -> bool {
         let left = deadline.saturating_sub(self.consensus.now());
         !left.is_zero()
@@ -33,7 +33,7 @@ impl<C: Consensus> Leader<C> {
             )
     }
 
-    /// Returns at a moment when every verdict is up to date.
+    /// Returns at a moment when every diagnosis is up to date.
     pub(super) async fn clear_backlog(&self) {
         while self.view(|view| {
             view.catch_up(SLICE);
@@ -50,7 +50,7 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Waits for the turn of a request that is about to deal with so many chunks.
+    /// Waits for the turn of a request that is about to visit this many chunks.
     pub(super) async fn take_turn(&self, chunks: usize) {
         if chunks < SLIGHT {
             return;

@@ -11,14 +11,14 @@ use crate::{
     stored::{self, Role, assign::Move, command::Action},
 };
 
-/// A volume does not flee to a node that it fled this lately, nor from more than so many. So where
-/// every node is cut off, its segments move seldom.
+/// A volume's segments skip nodes that the volume left this recently, and stop moving once it has
+/// left `AVOIDED_MAX` nodes. So segments seldom move if every node is cut off.
 const SHUNNED_FOR: Duration = Duration::from_secs(30);
 const SHUNNED_MAX: usize = 3;
 /// Balancing leaves the volume alone for this long, since each move back is another stall.
 const UNBALANCED_FOR: Duration = Duration::from_secs(10 * 60);
 
-/// The nodes that each volume has fled, and when.
+/// The nodes that each volume has left because of a partition, and when.
 #[derive(Default)]
 pub struct Escapes(BTreeMap<VolumeId, BTreeMap<String, Duration>>);
 
@@ -41,7 +41,7 @@ impl Escapes {
 }
 
 impl View<'_> {
-    /// Also says whether it is the first of the volume's segments to leave that node lately.
+    /// Also returns whether this is the first of the volume's segments to leave that node recently.
     fn plan_escape(
         &mut self,
         id: SegmentId,
@@ -57,7 +57,7 @@ impl View<'_> {
         }
         let disks = unreached.iter().filter_map(|&disk| self.state.chunks.disk(DiskId(disk)));
         let mut far_side: Vec<_> = disks.map(|disk| &disk.record.node).collect();
-        // No other owner would reach a ChunkServer that has fallen silent here too.
+        // No other owner would reach a ChunkServer that the leader does not hear either.
         let speaks = |node: &&String| {
             self.soft.liveness.silence(node, Role::Chunkserver, self.now)
                 < self.settings.blockserver_unreachable_after
@@ -73,7 +73,7 @@ impl View<'_> {
                 && is_heard(&other.name)
                 && !shunned.contains(&other.name.as_str())
         };
-        // A node on the far side of the partition could not reach the disks of this one.
+        // A node on the far side of the partition could not reach the old owner's disks.
         let mut third_parties =
             self.spread(|other| is_candidate(other) && !far_side.contains(&&other.name));
         let to = (third_parties.choose(id.volume))
@@ -87,8 +87,8 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Gives a segment to another BlockServer, if `node` owns it and one is worth trying.
-    /// `unreached` are the disks that it cannot connect to, if it is the one that asks.
+    /// Gives a segment to another BlockServer, if `node` owns it and another is worth trying. If
+    /// the owner itself asks, `unreached` are the disks that it cannot connect to.
     pub(super) async fn escape(&self, id: SegmentId, node: &str, unreached: &[u64]) -> Answer<()> {
         let Some((planned, is_news)) = self.view(|view| view.plan_escape(id, node, unreached))
         else {

@@ -1,4 +1,4 @@
-//! Which volumes a forced removal would cost data, and the operator's acceptance of that.
+//! Which volumes would lose data by a forced removal, and the operator's acceptance of the loss.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl View<'_> {
-    /// Nothing of the `unheard` nodes is relied on.
+    /// No replica on the `unheard` nodes is relied on.
     fn volumes_losing_data(&self, target: &Target, unheard: &BTreeSet<String>) -> BTreeSet<String> {
         let (state, monitor) = (self.state, &self.soft.monitor);
         let disks_of = |node| state.chunks.disks_of(node).map(|(id, _)| id);
@@ -30,7 +30,7 @@ impl View<'_> {
             state.chunks.holders(chunk).iter().filter(move |&&holder| state.needs(holder, chunk))
         });
         let mut volumes: BTreeSet<_> = holders.map(|holder| holder.volume).collect();
-        // A take-over that waits for a replica has found that the others may not be enough.
+        // A segment recovery that waits for a replica has found that the others may not be enough.
         let is_awaited = |chunk: &stored::Chunk| {
             chunk.sealed_bytes.is_none() && chunk.disk_ids().any(|disk| removed.contains(&disk))
         };
@@ -72,7 +72,7 @@ impl<C: Consensus> Leader<C> {
             return self.commit(action).await.map(drop);
         }
         let _turn = self.removals.lock().await;
-        // An earlier removal whose request was dropped may still be on its way through the log.
+        // An earlier removal whose request was dropped may still be in the Raft log, unapplied.
         self.commit(Action::Barrier(stored::Barrier {})).await?;
         let mut volumes = self.volumes_losing_data(target).await?;
         accepted.iter().for_each(|name| drop(volumes.take(name)));

@@ -1,4 +1,4 @@
-//! What daemons report of their links, and the operator's view of it: figures and rules.
+//! What daemons report of their links, and the operator's view of the links: stats and rules.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,7 +13,7 @@ use crate::{
     stored::{self, command::Action, service_change::Change},
 };
 
-/// What one report may bring.
+/// The limits for one report.
 const EVENTS_MAX: usize = 64;
 const PEERS_MAX: usize = 128;
 const ALERTS_MAX: usize = 16;
@@ -21,16 +21,16 @@ const ALERTS_MAX: usize = 16;
 /// The soft state that concerns the quality of service.
 pub struct Observed {
     pub volumes: Recent<u64>,
-    /// By caller, node called, and whether its ChunkServer was.
+    /// By caller, by called node, and by whether the calls went to its ChunkServer.
     pub links: Recent<(String, String, bool)>,
     pub complaints: Complaints,
     pub totals: Totals,
-    /// The calls to each ChunkServer since they were last judged, and when that was.
+    /// The calls to each ChunkServer since latencies were last compared, and when that was.
     pub served: BTreeMap<String, pb::Figures>,
     pub judged_at: Duration,
     /// The ChunkServers that were found slow, and until when that counts.
     pub slow: BTreeMap<String, Duration>,
-    /// Nodes by their addresses, and the stamp of the topology that this was worked out for.
+    /// The topology stamp at which this cache was built, and node names by address.
     names: (Option<u64>, BTreeMap<String, String>),
 }
 
@@ -150,15 +150,15 @@ impl<C: Consensus> Leader<C> {
         self.change_service(0, Change::Record(stored::service_change::Events { events })).await
     }
 
-    /// A deposed leader may answer with old rules, which the node knows by their generation.
+    /// A deposed leader may answer with old rules, which the node detects by their generation.
     pub(super) async fn report(
         &self,
         caller: &Principal,
         mut report: pb::Report,
     ) -> Answer<pb::LinkRules> {
         check_name("node", &report.node)?;
-        // A gateway with a client's credential tells only of its calls to BlockServers, which
-        // nothing is stored of or decided by.
+        // A gateway with a client's credential may report only its calls to BlockServers. Those
+        // stats are not stored, and no decision depends on them.
         if caller.role != cairn_security::Role::Node {
             report.links.retain(|link| !link.chunks);
             (report.events, report.alerts) = (Vec::new(), Vec::new());

@@ -1,4 +1,4 @@
-//! What the operator sees of a restoration, and decides about it.
+//! The operator's view of a restore, and the commands that accept volumes and finish it.
 
 use std::collections::BTreeSet;
 
@@ -27,8 +27,9 @@ impl View<'_> {
         self.state.blocks.segments_of(VolumeId(volume.id)).flat_map(stored::Segment::listed)
     }
 
-    /// A replica is sealed only at a length that masters have committed, and the first one stands.
-    /// A take-over could choose a shorter one from the replicas that have not moved.
+    /// The seal of a chunk that was open at the backup. A replica is sealed only at a length that
+    /// masters committed, and the first length wins (safety rule 7). A segment recovery could
+    /// choose a shorter length from the replicas that have not moved.
     fn sealed_since(&self, id: ChunkId) -> Option<Sealed> {
         self.state.chunks.get(id).filter(|chunk| chunk.sealed_bytes.is_none())?;
         let reports = self.soft.monitor.reports_of(id);

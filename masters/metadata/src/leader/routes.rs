@@ -9,6 +9,7 @@ use crate::history::mix;
 /// A BlockServer that is further behind than this gets the whole table.
 const VERSIONS_MAX: usize = 8;
 
+/// The latest versions of the table of disk routes.
 #[derive(Default)]
 pub(super) struct Routes {
     pub is_current: bool,
@@ -26,7 +27,7 @@ impl Routes {
         }
     }
 
-    /// Adds what a BlockServer lacks that has the table of digest `known`.
+    /// Adds the routes that a BlockServer lacks, given that its table has the digest `known`.
     pub fn tell(&self, known: u64, orders: &mut pb::BlockOrders) {
         let Some((digest, newest)) = self.versions.front() else { return };
         orders.disks_digest = *digest;

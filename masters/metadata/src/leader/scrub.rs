@@ -12,11 +12,12 @@ use crate::{
     stored::{self, Role, command::Action},
 };
 
+/// The ChunkServers' scrub progress, as this leader has heard it.
 #[derive(Default)]
 pub struct Scrubs {
     /// Each ChunkServer's instance and last report.
     servers: BTreeMap<String, (u64, pb::ScrubReport)>,
-    /// Since the scrub under way began, or this term did.
+    /// Since the running scrub began, or since this term began.
     checked_bytes: u64,
     repaired_blocks: u64,
 }

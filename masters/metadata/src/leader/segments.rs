@@ -1,4 +1,4 @@
-//! Requests about segments: from their owners, and from clients that look for those.
+//! Requests about segments: from their owners, and from clients that look for the owners.
 
 use std::time::Duration;
 
@@ -18,9 +18,9 @@ use crate::{
     },
 };
 
-/// How often a request looks whether what it waits for has happened.
+/// How often a waiting request checks its condition.
 pub(super) const POLL: Duration = Duration::from_millis(10);
-/// Less than this share of the usable space is not worth a writer's wait for collection.
+/// A writer does not wait for GC to free less than this fraction of the usable space.
 const WORTHWHILE_DIVISOR: u64 = 500;
 
 fn key(segment: Option<pb::SegmentKey>) -> Answer<SegmentId> {
@@ -28,7 +28,7 @@ fn key(segment: Option<pb::SegmentKey>) -> Answer<SegmentId> {
 }
 
 impl<'a> View<'a> {
-    /// The BlockServers that `admit` picks among those that are up.
+    /// A planner over the BlockServers that are up and pass `admit`.
     pub(super) fn spread(&self, admit: impl Fn(&stored::Node) -> bool) -> Spread<'a> {
         let nodes = self.state.nodes.values();
         let up = nodes.filter(|n| self.soft.liveness.is_up(&n.name, Role::Blockserver) && admit(n));
@@ -44,7 +44,7 @@ impl<'a> View<'a> {
         spread
     }
 
-    /// The BlockServers for segments that have no living owner: those in service, or else any.
+    /// A planner for segments without a live owner: over the BlockServers in service, or else all.
     pub(super) fn rescuers(&self) -> Spread<'a> {
         let serves = |node: &stored::Node| self.state.takes_segments(node);
         let is_up = |node: &stored::Node| self.soft.liveness.is_up(&node.name, Role::Blockserver);
@@ -71,7 +71,7 @@ impl<'a> View<'a> {
             && !self.soft.block_sessions.get(node).is_some_and(|session| session.usage_known)
     }
 
-    /// Whether space is about to come back, or may be for all that this leader knows.
+    /// Whether space is about to be freed, or may be for all that this leader knows.
     fn expects_space(&self, minimum_bytes: u32) -> bool {
         let usable_bytes = self.soft.monitor.capacity(self.state).usable_bytes;
         let worthwhile_bytes = (usable_bytes / WORTHWHILE_DIVISOR).max(minimum_bytes.into()).max(1);
@@ -127,7 +127,7 @@ impl<'a> View<'a> {
         })
     }
 
-    /// Keeps other allocations out of this one's space while it is being committed.
+    /// Keeps other allocations out of this allocation's space while it is being committed.
     fn promise(&mut self, allocation: &Allocation) -> Vec<(DiskId, u64)> {
         let disks = allocation.claims.iter().filter_map(|c| self.state.chunks.disk(DiskId(c.disk)));
         let bytes = |disk: &stored::Disk| {
@@ -172,7 +172,7 @@ impl<C: Consensus> Leader<C> {
         self.describe_segment(id, epoch).await
     }
 
-    /// A disk that returns, or a node that is repaired, has the owners of most segments ask at once.
+    /// Takes turns: when a disk returns or a node is repaired, most segments' owners ask at once.
     async fn describe_segment(&self, id: SegmentId, epoch: Epoch) -> Answer<pb::SegmentInfo> {
         let count = |segment: &stored::Segment| segment.held.len() + segment.log.len();
         self.take_turn(self.consensus.read(|state| state.blocks.segment(id).map_or(0, count)))
@@ -304,7 +304,7 @@ impl<C: Consensus> Leader<C> {
         })
     }
 
-    /// Moves all of a node's segments to others, if it is dead and another is not.
+    /// Moves all of a node's segments to other nodes, if the node is down and another is up.
     pub(super) async fn fail_over(&self, node: &str) -> Answer<()> {
         let is_dead = |view: &mut View| !view.soft.liveness.is_up(node, Role::Blockserver);
         let began = self.consensus.now();

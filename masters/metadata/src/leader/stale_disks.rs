@@ -1,4 +1,4 @@
-//! What the operator is told of unused copies of disks, and how a stale one is put to use.
+//! Status sentences on unused disk clones, and the command that accepts a stale disk.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::{
     failure::{Answer, Code, refuse},
 };
 
-/// Several heartbeats, and less than a caller waits.
+/// Several heartbeats, and less than a caller's timeout.
 const ADMISSION_LIMIT: Duration = Duration::from_secs(2);
 const SENTENCES_MAX: usize = 64;
 
@@ -36,7 +36,7 @@ impl View<'_> {
         );
         let stale = format!("Disk {id} has a stale copy, {this}, which is not used");
         Some(match copy.why {
-            // While data lacks a copy, even a stale disk may have what no other has.
+            // While a chunk lacks a replica, even a stale disk may have data that no other has.
             Unused::Stale if self.is_in_use(disk) && self.soft.monitor.harmed() == 0 => {
                 format!("{stale}; take that copy out of the node's configuration, or wipe it.")
             }
@@ -63,7 +63,7 @@ impl View<'_> {
         copies.filter_map(|(reporter, copy)| self.describe_copy(reporter, copy)).collect()
     }
 
-    /// Who offers the one stale copy that could stand in for a disk.
+    /// The ChunkServer that offers the only stale clone that could replace a disk.
     fn stand_in_for(&self, id: DiskId) -> Answer<Reporter> {
         let copies = self.soft.disk_copies.unused(self.now);
         let mut copies = copies

@@ -16,7 +16,7 @@ use crate::{
 };
 
 const WARN_FULL_PERMILLE: u32 = 800;
-/// What is left beyond this is in pieces too small to count on.
+/// The cluster counts as full from here on: the rest is in pieces too small to count on.
 pub(super) const FULL_PERMILLE: u32 = 980;
 /// How many names a sentence lists, and how many segments get a sentence of their own.
 const NAMES_MAX: usize = 8;
@@ -31,6 +31,7 @@ pub fn some_of(kind: &str, names: &BTreeSet<String>) -> String {
     }
 }
 
+/// The problems found so far for a status, and the volumes that they affect.
 #[derive(Default)]
 struct Findings {
     problems: Vec<(Health, String)>,
@@ -76,7 +77,7 @@ impl View<'_> {
         let ids: BTreeSet<_> = chunks
             .flat_map(|chunk| {
                 let holders = self.state.chunks.holders(chunk).iter();
-                // What a held volume lacks is the restoration's to tell, and has another remedy.
+                // The restore's status reports what a held volume lacks, with another remedy.
                 let counts =
                     move |&&id: &&_| self.state.needs(id, chunk) && !self.state.is_held(id);
                 holders.filter(counts).map(|id| id.volume)
@@ -85,7 +86,7 @@ impl View<'_> {
         ids.into_iter().filter_map(|id| self.volume_name(id)).collect()
     }
 
-    /// What keeps a drain from ending, in words that follow what is left.
+    /// What keeps a drain from ending, as a clause that follows the count of what is left.
     fn drain_obstacle(&self, replicas: u64, segments: usize) -> &'static str {
         let can_own = |node: &stored::Node| {
             node.can_stand_in() && self.soft.liveness.is_up(&node.name, Role::Blockserver)
@@ -262,7 +263,7 @@ impl View<'_> {
         nodes.into_values().collect()
     }
 
-    /// Machines with several ChunkServers, where that bears on the copies.
+    /// Reports machines with several ChunkServers, if that affects the placement of replicas.
     fn check_machines(&self, findings: &mut Findings) {
         let Domains { shared, count, needed, places_by_node, .. } = &self.soft.monitor.domains;
         let (effect, remedy) = match (places_by_node, count < needed) {
@@ -346,7 +347,7 @@ impl View<'_> {
         });
     }
 
-    /// Returns how many chunks are degraded, and how many of those have no good copy.
+    /// Returns how many chunks are unhealthy, and how many of those cannot be read in full.
     fn check_chunks(&self, findings: &mut Findings) -> (u64, u64) {
         let harmed = |picks: fn(Harm) -> bool| {
             self.soft.monitor.endangered().filter(move |&(_, harm)| picks(harm)).map(|(id, _)| id)
@@ -461,7 +462,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Gives a new leader a moment to hear from the nodes, and brings every verdict up to date.
+    /// Gives a new leader a moment to hear from the nodes, and brings every diagnosis up to date.
     pub(super) async fn settle(&self) -> Answer<()> {
         self.confirm().await?;
         let deadline = self.consensus.now() + self.settings.chunkserver_down_after / 2;

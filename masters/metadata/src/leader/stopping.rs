@@ -13,11 +13,11 @@ use crate::{
 };
 
 const SERVERS: [Role; 2] = [Role::Chunkserver, Role::Blockserver];
-/// How long the others get to show that they live. By default the dead are known by then.
+/// How long a poll waits for every node to be heard. By default a dead node is down by then.
 pub(super) const ROLL_CALL: Duration = Duration::from_millis(2500);
 
 impl View<'_> {
-    /// The other masters and servers that count as up, but have not been heard `since` then.
+    /// The other masters and servers that count as up, but have not been heard after `since`.
     fn silent(&self, name: &str, members: &[Member], since: Duration) -> BTreeSet<String> {
         let liveness = &self.soft.liveness;
         let is_silent = |node: &&String| {
@@ -31,7 +31,7 @@ impl View<'_> {
         all.filter(|node| *node != name).cloned().collect()
     }
 
-    /// Why stopping a node would hurt.
+    /// The reasons why a node is not safe to stop.
     fn objections(&self, name: &str, members: &[Member]) -> Vec<String> {
         let (state, monitor, liveness) = (self.state, &self.soft.monitor, &self.soft.liveness);
         let mut reasons = Vec::new();
@@ -155,7 +155,7 @@ impl View<'_> {
 
 impl<C: Consensus> Leader<C> {
     /// A node that was stopped a moment ago still counts as up, so this waits until each node but
-    /// `name` has been heard afresh or is taken for dead. Returns those that are still neither.
+    /// `name` has been heard again or is declared down. Returns the nodes that are still neither.
     pub(super) async fn hear_others(&self, name: &str) -> Answer<BTreeSet<String>> {
         let began = self.consensus.now();
         let silent = || {

@@ -1,5 +1,5 @@
-//! A BlockServer that a client complains of. It is taken for dead early only if the leader finds
-//! the same by itself: that its port refuses connections, or that it is silent.
+//! Checks a client's complaint about a BlockServer. The server is declared down early only if the
+//! leader confirms the complaint: the server's port refuses connections, or the server is silent.
 
 use std::{cell::Cell, net::SocketAddr, time::Duration};
 
@@ -10,7 +10,7 @@ use crate::{Consensus, stored::Role};
 
 /// A connection that takes longer is not being refused.
 const PORT_CHECK_LIMIT: Duration = Duration::from_millis(100);
-/// Silence towards a client as well counts after this fraction of `blockserver_dead_after`.
+/// A server that is silent to a client too is down after this fraction of `blockserver_dead_after`.
 const FROZEN_DIVISOR: u32 = 3;
 
 /// What a client has seen of a segment's owner.
@@ -32,7 +32,7 @@ impl Complaint {
 }
 
 impl View<'_> {
-    /// A ChunkServer in the same process goes with it, so that no take-over waits for that.
+    /// Also declares a ChunkServer in the same process down, so that no recovery waits for it.
     fn declare_process_down(&mut self, node: &str, silence_min: Duration) {
         let address = |role| self.state.process(node, role).map(|process| &process.address);
         let liveness = &mut self.soft.liveness;
@@ -52,11 +52,11 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Waits until the BlockServer speaks, or is taken for dead.
+    /// Waits until the BlockServer is heard, or is declared down.
     pub(super) async fn examine(&self, node: &str, complaint: Complaint) {
         let (began, settings) = (self.consensus.now(), &self.settings);
-        // A process that is only short of CPU time is as silent as a frozen one, so both witnesses
-        // must have missed it for the whole time.
+        // A process that is only short of CPU time is as silent as a hung one, so both the client
+        // and the leader must have missed it for the whole time.
         let (limit, not_before) = match complaint {
             Complaint::Unreachable => (settings.blockserver_unreachable_after, began),
             Complaint::Silent(silence) => {
@@ -80,8 +80,8 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Takes the node's process for dead if nothing listens at its address, and says so. It may take
-    /// several calls, since a process that has been killed closes its sockets one by one.
+    /// Declares the node's process down if nothing listens at its address, and returns whether it
+    /// did. This may take several calls, since a killed process closes its sockets one by one.
     async fn check_port(&self, node: &str) -> bool {
         let began = self.consensus.now();
         let target = self.view(|view| {

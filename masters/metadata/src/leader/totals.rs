@@ -1,4 +1,4 @@
-//! Figures that only grow during a term, for those who work out rates themselves.
+//! Counters that only grow during a term, for monitoring systems that compute rates themselves.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -7,12 +7,13 @@ use cairn_protocol::{VolumeId, pb};
 use super::Leader;
 use crate::{Consensus, State, failure::Answer};
 
-/// Each is some thirty-five series in Prometheus. Further volumes share the row of no volume.
+/// Each volume is about 35 series in Prometheus. Further volumes share the row without a name.
 const VOLUMES_MAX: usize = 500;
 
-/// With the time at which it last grew.
+/// A counter, and when it last grew.
 type Total = (pb::Figures, Duration);
 
+/// This term's I/O counters, by volume and by node.
 #[derive(Default)]
 pub struct Totals {
     volumes: BTreeMap<VolumeId, Total>,

@@ -1,7 +1,7 @@
 //! Which release each process runs, and raising the cluster's level once all support it.
 //!
-//! Releases are soft state. A process may go back to an older one at any time, so only what it says
-//! after the operator has asked counts.
+//! Releases are soft state. A process may be downgraded at any time, so only what it reports after
+//! the operator's request counts.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,8 +28,8 @@ const OBSTACLES_SHOWN: usize = 16;
 #[derive(Default)]
 pub struct Releases(BTreeMap<(String, Role), (pb::Release, Duration)>);
 
-/// Release 0.1.0 does not tell a failing disk from one that it avoids. It would never write again if
-/// each of its chunks were given a disk that hangs.
+/// Release 0.1.0 does not distinguish a failing disk from an avoided one. Its BlockServer would
+/// never write again if each of its chunks were given a disk that hangs.
 pub(super) fn complete_v1_request(body: &mut Body) {
     if let Body::UpdateSegment(pb::UpdateSegment { allocate: Some(wish), .. }) = body {
         wish.failing.clone_from(&wish.avoid);
@@ -66,12 +66,12 @@ impl Releases {
 struct Participant {
     name: String,
     role: &'static str,
-    /// As the subject of a sentence.
+    /// The participant's name, as the subject of a sentence.
     title: String,
-    /// `None` unless it has been heard since the roll call began.
+    /// `None` unless the participant has been heard since the poll began.
     release: Option<pb::Release>,
     last_version: String,
-    /// The command that lets the upgrade go on without it.
+    /// The command that lets the upgrade go on without the participant.
     removal: String,
 }
 
@@ -90,7 +90,7 @@ impl Participant {
 }
 
 impl View<'_> {
-    /// The highest level that a master or a storage node supports. Clients have no say in it.
+    /// The highest level that a master or a storage node supports. Clients do not count.
     fn target_level(&self, members: &[Member]) -> Level {
         let servers = self.soft.releases.0.iter().filter(|((_, role), _)| *role != Role::Gateway);
         let masters = members.iter().filter(|member| member.up).flat_map(|member| &member.release);
@@ -159,11 +159,11 @@ impl View<'_> {
         all
     }
 
-    /// Whether a roll call that began at `since` has an answer from all that it could hear.
+    /// Whether every process has answered a poll that began at `since`.
     fn is_roll_call_complete(&self, members: &[Member], since: Duration) -> bool {
         let target = self.target_level(members);
         // A client without an attachment is known only by its heartbeats. A new leader may not have
-        // had one yet, and the last of an older client does not say whether it still runs.
+        // had one yet, and an older client's last heartbeat does not show whether it still runs.
         let is_in_doubt = |(release, at): &(pb::Release, Duration)| {
             *at <= since && !release.levels().contains(target)
         };
@@ -181,7 +181,7 @@ impl View<'_> {
             .filter(|_| level < target)
             .flat_map(|p| p.obstacle(target))
             .collect();
-        // The roles of one process have the same.
+        // The roles of one process have the same obstacle.
         obstacles.dedup();
         let mut processes = BTreeMap::<_, pb::upgrade::Process>::new();
         for Participant { name, role, release, last_version, .. } in participants {
@@ -201,7 +201,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Waits until every process has been heard afresh, or has had the time for it.
+    /// Waits until every process has been heard again, or the poll has timed out.
     async fn call_roll(&self) -> Answer<(pb::Upgrade, Level)> {
         let began = self.consensus.now();
         self.confirm().await?;
@@ -222,8 +222,8 @@ impl<C: Consensus> Leader<C> {
         self.call_roll().await.map(|(upgrade, _)| upgrade)
     }
 
-    /// A process that goes back between its answer and the commit is refused afterwards, like any
-    /// other of an old release.
+    /// A process that is downgraded between its answer and the commit is refused afterwards, like
+    /// any other process of an old release.
     pub(super) async fn finish_upgrade(&self) -> Answer<pb::Upgrade> {
         let (upgrade, target) = self.call_roll().await?;
         if !upgrade.obstacles.is_empty() {

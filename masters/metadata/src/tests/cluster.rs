@@ -1,4 +1,4 @@
-//! A leader on a log of one member, in virtual time, with nodes that obey at once.
+//! A leader on a Raft log of one member, in virtual time, with nodes that run tasks at once.
 
 use std::{
     cell::{Cell, RefCell},
@@ -22,6 +22,7 @@ pub const DISK_BYTES: u64 = 64 << 20;
 pub const EXTENT_BYTES: u32 = 32 << 10;
 const STEP: Duration = Duration::from_millis(10);
 
+/// A [`Consensus`] of one member that commits at once.
 #[derive(Default)]
 pub struct Log {
     pub state: RefCell<State>,
@@ -114,13 +115,13 @@ pub struct ChunkServer {
     pub disks: Vec<pb::DiskReport>,
     pub replicas: BTreeMap<u64, pb::ReplicaReport>,
     pub orders: Vec<pb::ReplicaOrder>,
-    /// What each mend fails to find.
+    /// How many blocks each repair fails to find.
     pub loses_blocks: u32,
-    /// It offers its archive and sends no heartbeat, as to masters of another cluster.
+    /// The server offers its archive and sends no heartbeat, as to another cluster's masters.
     pub is_locked_out: bool,
     pub archive: Index<pb::ArchiveRecord>,
     sync: pb::SyncArchive,
-    /// Its call about the archive that the leader holds.
+    /// The server's long-poll call about the archive.
     syncing: Option<Pin<Box<dyn Future<Output = pb::Reply>>>>,
     changed: BTreeSet<u64>,
     has_reported: bool,
@@ -161,7 +162,7 @@ impl ChunkServer {
         (self.sync.summary, self.archive) = (Some(archive.summary()), archive);
     }
 
-    /// Stores all that the leader has for its archive. Says whether that was anything.
+    /// Stores all that the leader has for the archive. Returns whether there was anything.
     fn sync_archive(&mut self, leader: &Rc<Leader<Rc<Log>>>) -> bool {
         let Some(disk) = self.disks.first().filter(|it| !self.silent && it.failure.is_empty())
         else {
@@ -211,6 +212,7 @@ impl ChunkServer {
     }
 }
 
+/// A fake BlockServer, which only sends heartbeats.
 #[derive(Default)]
 pub struct BlockServer {
     pub node: pb::NodeIdentity,
@@ -229,6 +231,7 @@ pub struct Open {
     pub serial: u64,
 }
 
+/// A leader with its fake nodes.
 pub struct Cluster {
     pub log: Rc<Log>,
     pub settings: Settings,
@@ -244,7 +247,7 @@ fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
 
-/// As whoever may make the call.
+/// Makes the call with a role that is permitted to.
 async fn handle(leader: &Leader<Rc<Log>>, call: impl Call, is_old: bool) -> pb::Reply {
     use cairn_security::{Principal, Role};
     let body = call.into_body();
@@ -558,7 +561,7 @@ impl Drop for Cluster {
         };
         assert_eq!(accounts(&replayed), accounts(&restored));
         check_holdings(&replayed);
-        // Stale and repeated commands, in any order, leave a state that holds together.
+        // Stale and repeated commands, in any order, leave a consistent state.
         let mut commands = self.log.commands.take();
         fastrand::Rng::with_seed(1).shuffle(&mut commands);
         commands.iter().for_each(|command| drop(replayed.apply(command).unwrap()));

@@ -1,4 +1,4 @@
-//! Placement, verdicts, balancing and formats.
+//! Placement, diagnoses, balancing and formats.
 
 use cairn_protocol::{ChunkId, DiskId, pb::replica_order::Action};
 use fastrand::Rng;
@@ -103,7 +103,7 @@ fn placeable_space_table() {
     }
 }
 
-/// Words such as `sealed+target`, for disks numbered from 0, each in a domain of its own.
+/// Parses words such as `open+target`, for disks numbered from 0, each in a domain of its own.
 fn replicas(text: &str) -> Vec<Replica> {
     let replica = |(id, words): (usize, &str)| {
         let mut r = Replica {
@@ -158,12 +158,12 @@ fn sealed_chunk_table() {
         ("ok open presumed", None, "seal1"),
         ("ok ok", Degraded, "copy"),
         ("ok ok domain0", Degraded, "copy"),
-        ("ok absent partial", Degraded, "mend1 mend2"),
-        ("damaged damaged damaged", Degraded, "mend0 mend1 mend2"),
+        ("ok absent partial", Degraded, "repair1 repair2"),
+        ("damaged damaged damaged", Degraded, "repair0 repair1 repair2"),
         ("ok ok away", Degraded, ""),
         ("ok ok overdue", Degraded, "copy"),
         ("ok ok gone", Degraded, "copy"),
-        ("ok ok overdue absent+target", Degraded, "mend3"),
+        ("ok ok overdue absent+target", Degraded, "repair3"),
         ("ok ok overdue target", Degraded, "join3 retire2"),
         ("ok overdue overdue target", Degraded, "join3 copy"),
         ("ok ok overdue holed+target", Degraded, "join3"),
@@ -189,7 +189,7 @@ fn sealed_chunk_table() {
     let verdict = verdict::sealed(&replicas("damaged holed ok"), 3, &Kin::default(), true);
     assert_eq!(
         (steps(&verdict).as_str(), verdict.sources),
-        ("mend0 mend1", [2, 1, 0].map(DiskId).into())
+        ("repair0 repair1", [2, 1, 0].map(DiskId).into())
     );
 }
 
@@ -244,7 +244,7 @@ fn unknown_formats_are_refused_by_name() {
 #[test]
 fn shard_verdict_table() {
     use Action::Mend;
-    // A shard of rs2+2, then the other three; the harm, its orders, and whether it wants a disk.
+    // A shard of rs2+2, then its siblings; its health, its tasks, and whether it wants a disk.
     let rows: [(&str, Harm, &[Action], bool); 7] = [
         ("ok ok ok ok", Harm::None, &[], false),
         ("ok+gone ok ok ok+gone", Harm::Degraded, &[], true),

@@ -34,7 +34,7 @@ fn a_machine_is_one_domain_through_its_reboot_and_an_election() {
     cluster.elect();
     assert_eq!(domains(&mut cluster), ["c1"; 3]);
 
-    // One has moved to another machine, and another names its domain.
+    // One node has moved to another machine, and another node names its domain.
     (2..=3).for_each(|disk| cluster.disk(disk).silent = false);
     run_on(&mut cluster, &[8, 8, 8]);
     let moved = &mut cluster.disk(1).node;

@@ -1,4 +1,4 @@
-//! The events tell what happened, once, whoever leads.
+//! Each change is recorded as one event, whichever master leads.
 
 use cairn_protocol::pb::{self, Mode};
 

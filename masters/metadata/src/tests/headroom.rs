@@ -1,4 +1,4 @@
-//! Repair leaves room for overwrites, and the status says beforehand when it would have to.
+//! Repair leaves room for overwrites, and the status warns beforehand if that would stop a repair.
 
 use cairn_protocol::pb;
 

@@ -36,11 +36,11 @@ fn a_holder_comes_back_only_if_its_earlier_process_has_gone() {
     cluster.refuses(attach(volume, 3, 3), Code::Undecided);
     run_gateways(&mut cluster, &[2, 3], 4);
     assert!(cluster.says("Two gateways are called g"));
-    // The holder pauses, and the other is known not to be it.
+    // The holder pauses, and the other process is known to be a duplicate.
     run_gateways(&mut cluster, &[3], 7);
     assert!(cluster.refuses(attach(volume, 3, 3), Code::InUse).contains("another process"));
 
-    // It is replaced on another machine.
+    // The holder is replaced on another machine.
     run_gateways(&mut cluster, &[], 6);
     run_gateways(&mut cluster, &[2], 1);
     cluster.refuses(attach(volume, 4, 4), Code::Undecided);

@@ -1,4 +1,4 @@
-//! Table tests of the pure decisions, and scenarios of a leader with imitated nodes.
+//! Table tests of the pure decisions, and scenarios of a leader with fake nodes.
 
 mod cluster;
 mod copies;

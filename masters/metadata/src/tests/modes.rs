@@ -38,7 +38,7 @@ fn maintenance_is_refused_where_io_would_stop() {
         cluster.call(set(first, Mode::InService));
     }
     refuses(&mut cluster, "m", Mode::Maintenance, "no quorum");
-    // It still counts as up.
+    // The silent node still counts as up.
     cluster.disk(3).silent = true;
     refuses(&mut cluster, "c1", Mode::Maintenance, "node c3");
     cluster.call(set("c3", Mode::Maintenance));

@@ -120,7 +120,7 @@ fn a_port_that_refuses_the_leader_too_ends_the_wait_unless_its_process_has_outli
 
 #[test]
 fn silence_counts_early_only_once_a_client_and_the_leader_have_both_met_enough_of_it() {
-    // For how long it has been silent to the leader and to the client, and the wait that is left.
+    // How long the owner has been silent to the leader and to the client, and the remaining wait.
     for (unheard_ms, silent_ms, wait_ms) in [(0, 5000, 670), (1000, 200, 470), (1000, 700, 0)] {
         let (mut cluster, volume) = with_segments(2, 1);
         let (segment, silent) = (Some(pb::SegmentKey { volume, index: 0 }), "b1".to_owned());

@@ -1,4 +1,4 @@
-//! Masters that have lost their state, or got an old one back, and the archive on the disks.
+//! Masters whose state was lost or set back, and the archive on the disks.
 
 use cairn_protocol::{
     archive::Index,

@@ -22,7 +22,7 @@ fn a_last_copy_is_given_up_only_for_the_volumes_that_are_named() {
     assert!(losers(&mut cluster, Target::Disk(3)).is_empty());
     cluster.call(pb::RemoveDisk { disk: 1, force: true, accept_loss: Vec::new() });
 
-    // The other copy has only just fallen silent, and still counts as up.
+    // The other replica's node has only just fallen silent, and still counts as up.
     cluster.disk(2).silent = true;
     assert_eq!(losers(&mut cluster, Target::Node("c3".into())), ["a", "b"]);
     assert!(losers(&mut cluster, Target::Node("c2".into())).is_empty());

@@ -1,4 +1,4 @@
-//! Masters that start from a backup of level 1, among disks that have gone on and have no archive.
+//! Masters that start from a backup of level 1, with disks that have newer data and no archive.
 
 use cairn_protocol::{
     INCARNATION_SHIFT,

@@ -1,4 +1,4 @@
-//! The ways that a leader takes with many chunks or disks, here on few.
+//! The code paths that a leader uses for many chunks or disks, tested with few.
 
 use cairn_protocol::pb::{self, replica_order::Action, status::Health};
 
@@ -63,7 +63,7 @@ fn laps_find_what_marks_would() {
     cluster.write(&mut deleted, 200);
     let lost = chunks.iter().filter(|chunk| chunk.disks.contains(&1)).count();
     cluster.disk(1).silent = true;
-    // The next leader meets these as replicas of no chunk.
+    // The next leader finds the volume's replicas, and no chunk for them.
     cluster.call(pb::DeleteVolume { name: "deleted".into(), token: 1 });
     cluster.elect();
     cluster.run_ms(3000);

@@ -63,7 +63,7 @@ fn three_holders_get_a_blockserver_blacklisted_until_the_entry_expires() {
 #[test]
 fn nobody_is_blacklisted_where_all_are_slow() {
     let (mut cluster, [v0, v1, v2]) = with_clients();
-    // Only one has enough accusers.
+    // Only one BlockServer has complaints from enough clients.
     complain(&mut cluster, &[("g0", v0)], &["b1", "b2", "b3"]);
     complain(&mut cluster, &[("g1", v1), ("g2", v2)], &["b1"]);
     assert_eq!(listed(&mut cluster), [""; 0]);

@@ -1,10 +1,10 @@
-//! Copies of disks.
+//! Disk clones and stale disks.
 
 use cairn_protocol::{control::Code, pb};
 
 use super::cluster::Cluster;
 
-/// A heartbeat of a node that has just mounted a copy of disk 1.
+/// A heartbeat of a node that has just mounted a clone of disk 1.
 fn offer(cluster: &mut Cluster, node: u64, revision: u64, newest_chunk: u64) -> pb::ChunkOrders {
     let mut beat = cluster.disk(node).heartbeat();
     let disk = &mut beat.disks[0];

@@ -1,4 +1,4 @@
-//! Commands on volumes of many chunks, and the clearing away of what commands leave behind.
+//! Commands on volumes of many chunks, and the cleanup after interrupted commands.
 
 use std::collections::BTreeMap;
 
@@ -73,7 +73,7 @@ fn begin_clone(cluster: &mut Cluster) {
     cluster.run_ms(600);
 }
 
-/// Each chunk's copies and holders.
+/// Each chunk's number of copies and of references.
 fn chunks(state: &State) -> BTreeMap<u64, (usize, usize)> {
     state.chunks.iter().map(|(id, it)| (id.0, (it.record.copies(), it.holders.len()))).collect()
 }

@@ -12,9 +12,9 @@ use crate::{
     stored::{self, Mode, Role, disk::Condition},
 };
 
-/// One more than the widest code has copies of its log, and two in each of three racks.
+/// One more than the copies of the widest code's log, and two in each of three racks.
 const DISKS_MAX: usize = 6;
-/// So many failure domains keep a disk even while they are down or draining.
+/// This many failure domains keep an archive disk even while they are down or draining.
 const DOMAINS_KEPT: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
@@ -23,10 +23,10 @@ struct Candidate<'a> {
     node: &'a str,
     domain: Domain,
     is_current: bool,
-    /// It stays only while nothing better is there. A disk that is dropped while it is down cannot
-    /// be told, and would later vouch for a state that is long past.
+    /// The disk stays only while there is no better one. A disk that is dropped while it is down
+    /// cannot be told so, and would later confirm a state that is long out of date.
     is_unfit: bool,
-    /// It is draining and can be told, so it stays only if its failure domain is needed.
+    /// The disk is draining and can be told, so it stays only if its failure domain is needed.
     is_leaving: bool,
 }
 
@@ -115,7 +115,7 @@ impl View<'_> {
         }
         let ids = Vec::from_iter(disks.iter().copied().map(DiskId));
         tracing::info!(disks = ?ids, is_urgent, "moving the archive");
-        // A change that cannot be finished is overtaken by the next.
+        // A change that cannot be finished is superseded by the next.
         if previous.is_empty() {
             previous.clone_from(current);
         }

@@ -16,20 +16,21 @@ use crate::{
     stored::Role,
 };
 
-/// The fewest failure domains that have a command before data or an operator relies on it. A
-/// recovery therefore needs to hear all but one.
+/// The fewest failure domains that must have a command before data or an operator relies on it. A
+/// metadata recovery therefore needs to hear all domains but one.
 pub const DOMAINS_MIN: usize = 2;
-/// A disk that lacks something and gains nothing for this long is not waited for.
+/// A disk that is behind and makes no progress for this long is not waited for.
 pub(super) const STALL: Duration = Duration::from_secs(3);
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
 
+/// How widely the archive must have the state before a reply is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
-    /// It tells of nothing that anybody goes on to rely on, or is needed to bring the disks back.
+    /// No wait: nobody relies on the reply, or it is needed to bring the disks back.
     None,
-    /// On as many disks as answer, up to the copies that are wanted. Reads go on with one node.
+    /// On as many disks as answer, up to the wanted copies. So reads go on with one node.
     Possible,
-    /// That, and in [`DOMAINS_MIN`] failure domains.
+    /// As [`Self::BestEffort`], and in at least [`DOMAINS_MIN`] failure domains.
     Full,
 }
 
@@ -56,7 +57,7 @@ impl Durability {
             R::GetVolume(_) | R::ListVolumes(_) | R::Authorize(_) => Self::Possible,
             R::Attach(_) | R::Detach(_) | R::HandOver(_) | R::UpdateUsers(_) => Self::Possible,
             R::ClientHeartbeat(_) => Self::Possible,
-            // An operator needs these most when the disks are away.
+            // An operator needs these most when the disks are down.
             R::SetNodeMode(_) | R::RemoveNode(_) | R::SetDiskMode(_) | R::RemoveDisk(_) => {
                 Self::Possible
             }
@@ -78,12 +79,12 @@ impl Durability {
     }
 }
 
-/// One disk of the archive.
+/// How far one archive disk has stored the history.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Copy {
     pub domain: Domain,
     pub stored: u64,
-    /// It is worth waiting for: it is up, has a snapshot, and gains.
+    /// The disk is worth waiting for: it is up, has a snapshot, and makes progress.
     pub is_responsive: bool,
 }
 
@@ -91,7 +92,7 @@ pub(super) fn count_domains<'a>(copies: impl IntoIterator<Item = &'a Copy>) -> u
     copies.into_iter().map(|copy| copy.domain).collect::<BTreeSet<_>>().len()
 }
 
-/// The furthest position that so many failure domains have stored.
+/// The furthest position that `domains` failure domains have stored.
 fn reached_by(copies: &[Copy], domains: usize) -> u64 {
     let is_reached =
         |&at: &u64| count_domains(copies.iter().filter(|it| it.stored >= at)) >= domains;
@@ -102,7 +103,7 @@ fn archived(current: &[Copy], previous: &[Copy], wanted: usize, least: usize) ->
     let responsive = |copy: &&Copy| copy.is_responsive;
     let everywhere = current.iter().filter(responsive).map(|it| it.stored).min();
     let wide = reached_by(current, wanted).max(everywhere.unwrap_or(u64::MAX));
-    // Masters that go back to the earlier set must find there that it has been replaced.
+    // Masters that are set back to the previous disks must learn from them that they were replaced.
     let handed_over = DOMAINS_MIN.min(count_domains(previous.iter().filter(responsive)));
     let possibly = wide.min(reached_by(previous, handed_over));
     Archived { possibly, fully: possibly.min(reached_by(current, least)) }
@@ -125,12 +126,12 @@ impl View<'_> {
         disks.iter().filter_map(copy).collect()
     }
 
-    /// A cluster that is being set up has fewer than [`DOMAINS_MIN`].
+    /// [`DOMAINS_MIN`], or fewer while a cluster that is being set up has fewer domains.
     fn archive_domains_needed(&self, current: &[Copy]) -> usize {
         DOMAINS_MIN.min(count_domains(current).max(self.soft.monitor.domains_writable()))
     }
 
-    /// Says whether anything has changed.
+    /// Advances the archived positions. Returns whether they changed.
     pub(super) fn update_archived(&mut self) -> bool {
         let (cluster, position, now) = (&self.state.cluster, self.state.position(), self.now);
         for id in self.archive_disks().map(DiskId).collect::<Vec<_>>() {
@@ -145,7 +146,7 @@ impl View<'_> {
         let (wanted, least) =
             (self.soft.archive.copies_wanted, self.archive_domains_needed(&current));
         let reached = match current.is_empty() && least > 0 && self.state.level() > Level::FIRST {
-            // Its first disks are about to be chosen.
+            // The archive's first disks are about to be chosen.
             true => Archived::default(),
             false => archived(&current, &previous, wanted, least),
         };
@@ -157,8 +158,8 @@ impl View<'_> {
         std::mem::replace(known, next) != next
     }
 
-    /// Takes out the drops that rest on commands which a recovery might lack. They come up again in
-    /// a later heartbeat, which does not wait, lest its node seem silent.
+    /// Removes the drop tasks that depend on commands which a metadata recovery might lack. A later
+    /// heartbeat gets them. This heartbeat does not wait, or its node would seem silent.
     pub(in crate::leader) fn withhold_drops(
         &mut self,
         node: &str,
@@ -185,7 +186,7 @@ impl View<'_> {
         }
     }
 
-    /// The status's sentence on disks that are up, and do not keep up.
+    /// A status sentence for each archive disk that is up but stalled.
     pub(in crate::leader) fn archive_problems(&self) -> Vec<String> {
         let stalled = self.state.cluster.archive_disks.iter().filter_map(|&id| {
             let (id, archive) = (DiskId(id), &self.soft.archive);
@@ -225,7 +226,7 @@ impl<C: Consensus> Leader<C> {
         refuse(Code::Unavailable, message)
     }
 
-    /// Waits until the state as it is now is that durable.
+    /// Waits until the current state has reached `durability`.
     pub(in crate::leader) async fn await_archive(&self, durability: Durability) -> Answer<()> {
         let position = self.consensus.read(State::position);
         let deadline = self.consensus.now() + WAIT_LIMIT;
@@ -241,7 +242,7 @@ impl<C: Consensus> Leader<C> {
             self.archive_progress.notify_waiters();
         }
         if !is_reached() {
-            // The command's proposer may have been dropped before it could do so.
+            // The request that proposed the command may have been dropped before it notified.
             self.archive_work.notify_waiters();
         }
         while !is_reached() {

@@ -1,7 +1,7 @@
 //! Keeping the archive: a copy of the state's snapshot and commands on a few storage disks.
 //!
-//! Only committed commands are sent, so every disk holds a part of one history. What a command did
-//! is told to nobody until enough disks have it: see [`durability`].
+//! Only committed commands are sent, so every disk holds a part of one history. No reply reveals a
+//! command's effect until enough disks have the command: see [`durability`].
 
 mod disks;
 pub mod durability;
@@ -23,33 +23,33 @@ use crate::{
     stored::command::Action,
 };
 
-/// How long a disk's call waits for something to do.
+/// How long a disk's long-poll call waits for work.
 const HOLD: Duration = Duration::from_secs(1);
-/// A report counts for this long, and a snapshot that no disk asks for is kept as long.
+/// A report counts for this long, and an unused snapshot is kept as long.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
 const GENERATION_LEAD_MAX: u64 = 1 << 16;
 const REPORTS_MAX: usize = 1 << 16;
-/// How often the volumes are asked how many copies they keep.
+/// How often the leader recomputes the most copies that any volume keeps.
 const COPIES_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What a disk last said of its archive.
+/// What a disk last reported of its archive.
 pub struct Report {
     pub sync: pb::SyncArchive,
     pub summary: pb::ArchiveSummary,
     heard: Duration,
 }
 
-/// How far a disk in use has got with this leader's history.
+/// How much of this leader's history an archive disk has stored.
 #[derive(Clone, Copy)]
 struct Progress {
-    /// `None` until it has reported, and 0 while it lacks a snapshot of this history.
+    /// `None` until the disk has reported, and 0 while it lacks a snapshot of this history.
     stored: Option<u64>,
     partial_bytes: u64,
-    /// When it last gained, or lacked nothing.
+    /// When the disk last made progress, or was up to date.
     at: Duration,
-    /// The position at which it began to wait for a snapshot, or for leave to discard its archive.
+    /// The position at which the disk began to wait for a snapshot, or to discard its archive.
     waits_from: Option<u64>,
-    /// When it was sent a piece of the present snapshot, unless that was the last.
+    /// When the disk was sent a piece of the current snapshot, unless that was the final piece.
     receives_at: Option<Duration>,
 }
 
@@ -64,21 +64,23 @@ struct Snapshot {
     bytes: Vec<u8>,
 }
 
+/// The leader's soft state about the archive's disks.
 pub struct Archive {
     term: u64,
     pub reports: BTreeMap<DiskId, Report>,
-    /// When a disk was last heard that had not been.
+    /// When a disk last reported for the first time.
     pub newcomer_at: Duration,
     progress: BTreeMap<DiskId, Progress>,
-    /// With the time at which it was last used.
+    /// The cached snapshot, and when it was last used.
     snapshot: Option<(Rc<Snapshot>, Duration)>,
     is_snapshot_wanted: bool,
-    /// As many failure domains as the best-kept volume has copies in.
+    /// The most copies that any volume keeps, and at least 3.
     copies_wanted: usize,
     archived: durability::Archived,
-    /// By node: drops that were due at this position, before it had been archived.
+    /// By node: drop tasks that became due at this position, before it was archived.
     withheld: BTreeMap<String, (u64, BTreeSet<(u64, u64)>)>,
-    /// What the present disks were found right for, and from where their change is to be archived.
+    /// The inputs for which the current disks were chosen; and the position that must be archived
+    /// to complete a change of disks.
     chosen_for: Option<(u64, u64, usize)>,
     changed_at: Option<u64>,
 }
@@ -100,7 +102,7 @@ impl Archive {
         }
     }
 
-    /// Of two copies of a disk, the later one speaks for it. Returns whether this is that one.
+    /// Records a report, unless a newer clone of the disk has reported. Returns whether it did.
     fn note(&mut self, sync: &pb::SyncArchive, now: Duration) -> bool {
         let (id, summary) = (DiskId(sync.disk), sync.summary.unwrap_or_default());
         match self.reports.get(&id) {
@@ -122,13 +124,13 @@ impl Archive {
 }
 
 impl View<'_> {
-    /// The disks that are sent commands. While the set changes, those of the earlier one are too.
+    /// The disks that are sent commands. While the set changes, this includes the previous set.
     pub(super) fn archive_disks(&self) -> impl Iterator<Item = u64> {
         let cluster = &self.state.cluster;
         cluster.archive_disks.iter().chain(&cluster.previous_archive_disks).copied()
     }
 
-    /// How far a heartbeat shows the masters to have been, if that is further than they are now.
+    /// The furthest position that a heartbeat's disks know of, if it is ahead of the masters' own.
     pub(super) fn lead_of(&self, beat: &pb::ChunkHeartbeat) -> Option<u64> {
         // Only level 2 gives out revisions. Restored masters know that they are behind.
         let has_no_revisions = self.state.level() == Level::FIRST && !self.state.is_restoring();
@@ -208,7 +210,7 @@ impl<C: Consensus> Leader<C> {
                 || head.is_some_and(|head| self.may_be_forked_from(head))
         };
         if is_behind() {
-            // So is a leader that has been replaced.
+            // A deposed leader is behind too, and must not start a check.
             self.confirm().await?;
         }
         if !is_behind() {

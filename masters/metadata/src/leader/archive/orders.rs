@@ -1,4 +1,4 @@
-//! What a disk is sent next: commands, a piece of a snapshot, or leave to discard its archive.
+//! What an archive disk is sent next: commands, a snapshot piece, or a record to discard it all.
 
 use cairn_protocol::{
     DiskId,
@@ -21,7 +21,7 @@ fn record(content: Content) -> pb::ArchiveRecord {
 }
 
 impl View<'_> {
-    /// Whether the report is that of a disk in use, and not of a copy or from another node.
+    /// Whether the report is from the disk in use, and not from a clone or another node.
     fn is_admitted(&self, sync: &pb::SyncArchive) -> bool {
         let disk = self.state.chunks.disk(DiskId(sync.disk)).map(|disk| &disk.record);
         !sync.awaits_admission && disk.is_some_and(|it| it.is_present() && it.node == sync.node)
@@ -83,7 +83,7 @@ impl View<'_> {
         batch.last.map(|_| Content::Commands(batch))
     }
 
-    /// A disk whose archive `is_current` gains only by a snapshot from after it asked for one.
+    /// If the disk's archive `is_current`, only a snapshot from after its request is of use.
     fn next_piece(&mut self, sync: &pb::SyncArchive, is_current: bool) -> Option<Content> {
         let (state, now, summary) = (self.state, self.now, sync.summary.unwrap_or_default());
         let cached = self.soft.archive.snapshot.as_ref().map(|(snapshot, _)| snapshot.clone());
@@ -94,7 +94,7 @@ impl View<'_> {
         let goes_on = cached.as_ref().is_some_and(|it| Some(it.mark) == summary.partial);
         progress.receives_at = None;
         let Some(snapshot) = cached.filter(|it| goes_on || it.mark.position >= oldest) else {
-            // Two disks would otherwise make each other begin again for ever.
+            // Otherwise two disks would keep restarting each other's transfers.
             let archive = &mut self.soft.archive;
             let receives = |it: &Progress| it.receives_at.is_some_and(|at| now < at + STALL);
             archive.is_snapshot_wanted |= !archive.progress.values().any(receives);
@@ -110,7 +110,7 @@ impl View<'_> {
         Some(Content::Piece(Piece { mark, total_bytes, offset_bytes, data }))
     }
 
-    /// The disk goes on knowing that there is a later state, for masters that still count on it.
+    /// The disk remembers that a later state exists, for masters that are set back and ask it.
     fn discard(&mut self, sync: &pb::SyncArchive) -> Option<pb::ArchiveRecord> {
         let (position, archived) = (self.state.position(), self.soft.archive.archived.fully);
         let waits_from = &mut self.progress_of(sync.disk).waits_from;

@@ -1,7 +1,7 @@
 //! Whether the disks that have been heard rule out a later state than the newest one found.
 //!
 //! An acknowledged command is in two failure domains of the archive's disks. So is the command that
-//! replaces those disks. A state is therefore the last once all but one of its domains vouch for it.
+//! replaces those disks. So a state is the latest once all but one of its domains confirm it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +14,7 @@ use crate::{
     stored::disk::Condition,
 };
 
-/// A disk of the archive, as a state knows it.
+/// An archive disk, as a state records it.
 #[derive(Clone, Debug)]
 pub struct Member {
     pub disk: DiskId,
@@ -22,16 +22,16 @@ pub struct Member {
     pub path: String,
     pub domain: String,
     pub revision: u64,
-    /// It has been retired, or another is in its place.
+    /// The disk has been retired or replaced.
     pub is_gone: bool,
 }
 
-/// What a recovery needs to know of a state.
+/// What a metadata recovery needs to know of a state.
 #[derive(Debug, Default)]
 pub struct Outline {
     pub cluster: ClusterId,
     pub position: u64,
-    /// The archive's disks, and while those change the earlier ones.
+    /// The archive's disks, and during a change the previous set.
     pub sets: [Vec<Member>; 2],
     pub disks: BTreeSet<DiskId>,
     pub volumes: u64,
@@ -66,15 +66,16 @@ impl Outline {
     }
 }
 
+/// What one archive disk's report shows about a state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Testimony {
-    /// It has never been further than the state.
+    /// The disk has never been ahead of the state.
     Vouches,
-    /// It has not been heard, or only an old copy of it has.
+    /// The disk has not reported, or only a stale clone of it has.
     Absent,
-    /// Its last records are unreadable, or a new disk is in its place.
+    /// The disk's last records are unreadable, or a new disk has replaced it.
     Lost,
-    /// It has been further, and cannot show what came.
+    /// The disk has been ahead of the state, and cannot provide the later commands.
     Contradicts,
 }
 
@@ -92,17 +93,18 @@ fn testimony(member: &Member, state: &Outline, reports: &BTreeMap<DiskId, Report
     }
 }
 
+/// What all reports together show about whether a state is the latest.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Verdict {
     pub heard: BTreeSet<String>,
-    /// Nodes that have not been heard, and whether it takes some of them to go on.
+    /// Nodes that have not reported, and whether the masters must wait for some of them.
     pub absent: BTreeSet<String>,
     pub must_wait: bool,
-    /// Too few disks vouch, so something that was acknowledged may be missing.
+    /// Too few disks confirm the state, so an acknowledged command may be missing.
     pub is_doubtful: bool,
-    /// A disk knows of a later state, and nothing rules out that it was acknowledged.
+    /// A disk knows of a later state, which may have been acknowledged.
     pub is_outdated: bool,
-    /// The disks that vouch, in each set.
+    /// The disks that confirm the state, in each set.
     witnesses: [Vec<(DiskId, String)>; 2],
 }
 
@@ -144,7 +146,7 @@ impl Verdict {
         self.witnesses.iter().flatten().any(|it| it.0 == disk)
     }
 
-    /// Whether any later recovery is sure to hear of the generation, and so to choose a higher one.
+    /// Whether any later metadata recovery is sure to see the generation, and so to exceed it.
     pub fn is_promised(&self, reports: &BTreeMap<DiskId, Report>, generation: u64) -> bool {
         let summary = |disk| reports.get(disk).map(|it| it.summary);
         let has_promised = |summary: pb::ArchiveSummary| summary.promised >= generation;

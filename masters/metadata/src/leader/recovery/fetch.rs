@@ -23,7 +23,7 @@ pub struct Fetch {
     is_void: bool,
 }
 
-/// A state from the disks.
+/// A state that was replayed from a disk's archive.
 pub struct Found {
     pub outline: Outline,
     pub snapshot: Vec<u8>,

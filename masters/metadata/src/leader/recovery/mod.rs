@@ -1,9 +1,9 @@
-//! Checking the masters' state against the archive, and catching up from it.
+//! Metadata recovery: checks the masters' state against the archive, and catches up from it.
 //!
 //! A leader does this before it serves, unless its group has been serving all along. It finds the
 //! newest state, waits until the disks rule out a later one, has them promise a new generation, and
-//! commits that. Anything that was archived in part and never acknowledged is then of an older
-//! generation, and can never pass for newer than what follows.
+//! commits that generation. Any command that was partly archived and never acknowledged is then of
+//! an older generation, and can never appear newer than the commands that follow.
 
 mod evidence;
 mod fetch;
@@ -29,26 +29,27 @@ use crate::{
     stored::{self, BeginGeneration, COMMAND, command::Action},
 };
 
-/// How long disks that are not needed get to be heard, after the last that was.
+/// How long the leader waits for disks that it does not need, after the last new disk reported.
 const GRACE: Duration = Duration::from_secs(1);
-/// Several disks have the archive. The first to be heard may not have the newest.
+/// Several disks have the archive. The first to report may not have the newest.
 const FETCH_DELAY: Duration = Duration::from_millis(200);
 /// A disk that has not stored a promise after this long probably cannot.
 const PROMISE_LIMIT: Duration = Duration::from_secs(5);
-/// Judging the disks' reports pauses this long for each, since it shares the thread with Raft.
+/// The check pauses this long per report in each round, since requests share its thread.
 const PAUSE_PER_REPORT: Duration = Duration::from_micros(20);
 const STAGE_BYTES: usize = 256 << 10;
-/// Masters that go on without enough disks step over what those may have seen.
+/// Masters that go on without enough disks skip the numbers that those disks may have seen.
 const DOUBTFUL_GENERATIONS: u64 = 1024;
 const DOUBTFUL_INCARNATIONS: u32 = 16;
 
+/// The progress of a check against the archive, and the operator's choices for it.
 #[derive(Default)]
 pub struct Recovery {
-    /// Another cluster, which blank masters have been told to take on.
+    /// Another cluster, which blank masters have been told to adopt.
     cluster: Option<ClusterId>,
-    /// A position that a disk has shown, beyond the masters' own.
+    /// A position that a disk has reported, ahead of the masters' own.
     pub suspected: u64,
-    /// At level 1, any known disk can tell whether that is still the cluster's.
+    /// At level 1, a heartbeat from any known disk shows whether the level has since been raised.
     awaits_heartbeat: bool,
     /// The operator has said to go on, without these nodes.
     is_forced: bool,
@@ -56,17 +57,17 @@ pub struct Recovery {
     fetch: Option<Fetch>,
     /// Heads that could not be replayed, and why the last one could not.
     unusable: (BTreeSet<(DiskId, u64)>, String),
-    /// The disks whose word counts, and the generation that they are to promise.
+    /// The disks whose reports count, and the generation that they are to promise.
     members: BTreeSet<DiskId>,
     promise: Option<(u64, Verdict)>,
     /// When the disks were first asked for that generation.
     promise_asked: Duration,
-    /// They did not in time, and the operator has said to go on.
+    /// The disks did not promise in time, and the operator has said to go on.
     skips_promise: bool,
     report: pb::Recovery,
 }
 
-/// How the masters go on.
+/// The generation with which the masters go on, and how safe that is.
 struct Decision {
     generation: u64,
     is_doubtful: bool,
@@ -98,7 +99,7 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Stops serving, if it is, and has [`Self::check`] run.
+    /// Stops serving, if this leader serves, so that [`Self::check_archive`] runs.
     pub(super) fn begin_check(&self, prepare: impl FnOnce(&mut Recovery)) {
         prepare(&mut self.recovery.borrow_mut());
         if self.phase.get() == Phase::Serving {
@@ -175,8 +176,8 @@ impl<C: Consensus> Leader<C> {
         Ok(())
     }
 
-    /// Whether the masters' own last commands may be ones that a later leader left out. An old
-    /// directory or a survivor's log can have those, and be no shorter than what was acknowledged.
+    /// Whether the masters' last commands may be ones that a later leader discarded. An old
+    /// directory or a survivor's Raft log can have such commands, and be as long as the archive.
     pub(super) fn may_be_forked_from(&self, head: pb::Mark) -> bool {
         self.consensus.read(|state| {
             generation_of(head.position) == generation_of(state.position())
@@ -265,7 +266,7 @@ impl<C: Consensus> Leader<C> {
             && self.consensus.read(State::is_restored)
             && ours().all(|it| it.summary.head.is_none());
         let holds = verdict.is_outdated || is_unconfirmed;
-        // Masters that have kept their directories have no cause for doubt in disks that are gone.
+        // For masters that kept their directories, disks that are gone for good raise no doubt.
         let is_doubtful = holds
             || recovery.skips_promise
             || verdict.is_doubtful && (from_disks || !verdict.absent.is_empty());
@@ -282,7 +283,7 @@ impl<C: Consensus> Leader<C> {
         }
         let mut is_promised = recovery.skips_promise || verdict.is_promised(reports, generation);
         if !is_promised && self.consensus.now() >= recovery.promise_asked + PROMISE_LIMIT {
-            // Full disks must not keep masters that all of them vouch for from freeing space.
+            // Full disks must not keep masters from freeing space, if all confirm the state.
             is_promised = is_unanimous && !from_disks && !is_doubtful;
             recovery.skips_promise = recovery.is_forced;
             recovery.report.set_phase(Stage::Waiting);
@@ -339,7 +340,7 @@ impl<C: Consensus> Leader<C> {
         });
         let action = Some(Action::BeginGeneration(command));
         let then = COMMAND.encode(ARCHIVE_LEVEL, [stored::Command { token: 0, action }]);
-        // The soft state is of no use with another committed one.
+        // The soft state is invalid once the committed state is replaced.
         self.enter(Phase::Ended);
         self.propose(0, Action::Install(stored::Install { then })).await.map(drop)
     }

@@ -1,4 +1,4 @@
-//! What the masters answer while they check their state, and the operator's part in a recovery.
+//! What the masters answer while they check their state, and the operator's recovery commands.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -15,13 +15,13 @@ use crate::{
     leader::{Leader, Phase},
 };
 
-/// How long a request waits for the check to end. A heartbeat's refusal calls its disks in.
+/// How long a request waits for the check to end. A refused heartbeat makes its disks report.
 const REQUEST_WAIT: Duration = Duration::from_secs(3);
 const HEARTBEAT_WAIT: Duration = Duration::from_millis(300);
 const WITHOUT_MAX: usize = 64;
 const CHECKING: &str = "the masters are checking their state against the disks; wait";
 
-/// What a node needs in order to start and show its disks, and an operator to see why it waits.
+/// The requests that a node needs to start and report its disks, and an operator to see progress.
 fn is_answered_while_checking(request: &Request) -> bool {
     use Request as R;
     matches!(
@@ -31,7 +31,7 @@ fn is_answered_while_checking(request: &Request) -> bool {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// Returns once the masters serve, or `false` if the request is to be answered without that.
+    /// Returns `true` once the masters serve, or `false` if the request need not wait for that.
     pub(in crate::leader) async fn await_check(&self, request: &Request) -> Answer<bool> {
         if self.phase.get() != Phase::Ended && is_answered_while_checking(request) {
             return Ok(false);
@@ -53,7 +53,7 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// A first volume would rule out a recovery, and an empty list would invite one.
+    /// A first volume would rule out a metadata recovery, and an empty list would invite one.
     fn check_not_blank(&self, request: &Request) -> Answer<()> {
         let is_of_volumes = matches!(request, Request::CreateVolume(_) | Request::ListVolumes(_));
         if !is_of_volumes || self.offers().0.is_empty() {
@@ -91,8 +91,8 @@ impl<C: Consensus> Leader<C> {
         Some(obstacle).filter(|it| !it.is_empty()).unwrap_or_else(|| CHECKING.to_owned())
     }
 
-    /// The other clusters whose archives blank masters hear, and on which nodes. One that never had
-    /// a volume yields to others, since earlier blank masters may have begun it on a new disk.
+    /// The other clusters whose archives reach blank masters, and from which nodes. A cluster that
+    /// never had a volume ranks last: earlier blank masters may have created it on a new disk.
     fn offers(&self) -> (BTreeSet<ClusterId>, BTreeSet<String>) {
         let (ours, is_blank) = self.consensus.read(|state| (state.cluster(), state.is_blank()));
         let soft = self.soft.borrow();
@@ -134,8 +134,8 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    /// Blank masters that have restarted may be waiting for new disks of their own, and a cluster
-    /// that they were told to take on may have lost its last disk.
+    /// Whether blank masters may adopt a cluster now. After a restart they may be waiting for new
+    /// disks of their own, and a cluster that they were told to adopt may have lost its last disk.
     fn may_take_on(&self) -> bool {
         let recovery = self.recovery.borrow();
         let is_gone = |chosen| !recovery.report.from_disks && !self.offers().0.contains(&chosen);

@@ -23,13 +23,13 @@ pub fn geometry(volume: &Volume) -> Answer<Geometry> {
         .map_err(|error| failure(Code::Invalid, error))
 }
 
-/// The stripe of a volume that asks for none: the default, or less where segments need that.
+/// The stripe of a volume that specifies none: the default, or less if the segment size needs it.
 fn default_stripe_bytes(segment_bytes: u64) -> u32 {
     let fitting = 1 << segment_bytes.trailing_zeros().clamp(12, 31);
     Geometry::DEFAULT_STRIPE_BYTES.min(fitting)
 }
 
-/// Refuses a shape that wastes space or requests. Volumes that have one already still work.
+/// Refuses a geometry that wastes space or requests. Existing volumes that have one still work.
 fn check_shape(volume: &Volume, settings: &Settings) -> Answer<()> {
     let (segment_mib, stripe_mib) =
         (settings.segment_min_bytes >> 20, settings.stripe_min_bytes >> 20);
@@ -50,7 +50,7 @@ fn check_shape(volume: &Volume, settings: &Settings) -> Answer<()> {
 }
 
 impl View<'_> {
-    /// A code needs all its failure domains, where copies can make do with fewer.
+    /// A code needs all its failure domains, whereas replication can make do with fewer.
     fn redundancy(&self, text: &str) -> Answer<stored::Redundancy> {
         let redundancy: Redundancy = text.parse().map_err(|remedy| {
             failure(Code::Invalid, format!("there is no redundancy {:?}; {remedy}", tame(text)))
@@ -97,7 +97,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    /// `value`, or below level 2 what leaves its field out of a command.
+    /// `value`, or below level 2 the default, which leaves the field out of a command.
     fn at_level_2<T: Default>(&self, value: T) -> T {
         if self.consensus.read(|state| state.level()) > Level::FIRST { value } else { T::default() }
     }
@@ -190,7 +190,7 @@ impl<C: Consensus> Leader<C> {
         self.describe(volume)
     }
 
-    /// What holders follow while they are attached. A volume that is gone is left out.
+    /// The sizes and limits that holders track while attached. A deleted volume is left out.
     pub(super) fn client_news(&self, volumes: &[u64]) -> pb::ClientNews {
         let news = |volume: &Volume| pb::client_news::Volume {
             id: volume.id,
@@ -210,7 +210,7 @@ impl<C: Consensus> Leader<C> {
         self.settle().await?;
         let command = self.view(|view| {
             let volume = view.state.blocks.volume_named(&request.name)?.id;
-            // It may have the last copy of something.
+            // The node may have the last replica of a chunk.
             if let Some(node) = view.unheard().next() {
                 let text = format!("the masters do not know yet what {node} holds; ask again");
                 return refuse(Code::Unavailable, text);

@@ -1,4 +1,4 @@
-//! Carrying on with what commands on volumes have begun, and clearing away what they left behind.
+//! Continues volume commands that run in steps, and cleans up what interrupted commands left.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,14 +10,14 @@ use crate::{
     stored::{self, command::Action},
 };
 
-/// What a pending snapshot is allowed for each segment, besides `snapshot_timeout`.
+/// The extra time that a pending snapshot gets for each segment, besides `snapshot_timeout`.
 const CUT_TIME: Duration = Duration::from_millis(20);
 
-/// For each of a set of things, since when this leader has seen it there without a break.
+/// Since when this leader has seen each key without a break.
 struct Ages<K>(BTreeMap<K, Duration>);
 
 impl<K: Ord + Copy> Ages<K> {
-    /// Forgets all but `present`, and yields their ages.
+    /// Forgets all keys but `present`, and returns their ages.
     fn update(&mut self, present: impl Iterator<Item = K>, now: Duration) -> Vec<(K, Duration)> {
         self.0 = present.map(|key| (key, self.0.get(&key).copied().unwrap_or(now))).collect();
         self.0.iter().map(|(&key, &since)| (key, now.saturating_sub(since))).collect()
@@ -47,7 +47,7 @@ impl View<'_> {
         overdue.map(abandon).collect()
     }
 
-    /// A clone that goes a step further counts as a new one.
+    /// The pending clones that have made no progress for too long. Each step resets a clone's age.
     fn stalled_clones(&self, ages: &mut Ages<(u64, usize)>) -> Vec<Action> {
         let pending = self.state.blocks.pending_clones.values();
         let ages = ages.update(pending.map(|clone| (clone.id, clone.segments.len())), self.now);
@@ -95,7 +95,7 @@ impl<C: Consensus> Leader<C> {
             let mut goes_on = !actions.is_empty();
             for action in actions {
                 if let Err(failure) = self.commit(action).await {
-                    tracing::debug!(cause = failure.message, "could not tend the volumes");
+                    tracing::debug!(cause = failure.message, "could not run a volume's next step");
                     goes_on = false;
                 }
             }
