@@ -75,7 +75,7 @@ pub fn run(command: Command, console: Console) -> Result<()> {
         let disk = Unmounted::open(path)?;
         if let Command::Format { extent_size, force, yes, .. } = command {
             let found = match disk.read().await {
-                // What is not ours may be the system's disk, so this does not mention --force.
+                // A disk with other data may be the system's, so the error omits --force.
                 Err(error @ MountError::Failed { failure: MountFailure::Occupied(_), .. })
                     if !force =>
                 {
@@ -122,6 +122,7 @@ fn holding(found: Result<Option<Contents>, MountError>) -> Option<String> {
     })
 }
 
+/// A command's output in both forms.
 struct Report {
     json: Value,
     text: String,
@@ -178,7 +179,7 @@ fn describe(contents: &Contents, geometry: Geometry) -> Report {
         pages => {
             let pages = count(pages.into(), "page");
             report
-                .say("Metadata", format!("one copy of {pages} is bad; the next mount mends that"));
+                .say("Metadata", format!("one copy of {pages} is bad; the next mount repairs it"));
         }
     }
     report
@@ -233,7 +234,7 @@ async fn check(contents: &Contents, mut report: Report, console: Console) -> Res
         let blocks = blocks
             .ok()
             .with_context(|| format!("reads keep failing at chunk {id}; replace the disk"))?;
-        // No copy had those, so a scrub does not count them either.
+        // No replica had the lost blocks, so a scrub does not count them either.
         let blocks = blocks.saturating_sub(info.lost_blocks);
         bad.extend((blocks > 0).then_some((id.to_string(), blocks)));
         progress.inc(info.length_bytes.into());
@@ -259,7 +260,7 @@ async fn check(contents: &Contents, mut report: Report, console: Console) -> Res
         let replicas = count(unbounded, "replica");
         report.say(
             "Unchecked",
-            format!("the last appends to {replicas}, whose ends a take-over finds"),
+            format!("the last appends to {replicas}, whose ends segment recovery finds"),
         );
     }
     if !bad.is_empty() {

@@ -106,6 +106,7 @@ impl Threads {
     }
 }
 
+/// An export that has started.
 enum Serving {
     Vm(vhost::Export, PathBuf),
     Host(Arc<dyn Device>),
@@ -117,8 +118,8 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
     process::queue_stdout()?;
     process::raise_open_file_limit();
     if !matches!(export, Export::VhostUser { .. }) {
-        // The kernel may write to this device to free memory, so the threads that serve it, which
-        // inherit this, must not wait for such writes when they allocate.
+        // The kernel may write to this device to free memory, so the threads that serve it must not
+        // wait for such writes when they allocate. They inherit this setting.
         rustix::process::configure_io_flusher_behavior(true).ok();
     }
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -197,7 +198,7 @@ fn say(line: &str) {
     process::say(&(line.replace(char::is_control, "?") + "\n"));
 }
 
-/// Nothing is served after a removal. What this host lacks is reported before the cluster is asked.
+/// Returns `None` after `--remove`. Reports what this host lacks before it calls the masters.
 async fn start(
     export: Export,
     masters: Masters,
@@ -246,21 +247,22 @@ async fn start(
     }
 }
 
-/// The same for the same socket, however its path is spelt.
+/// Identifies a socket, however its path is spelt.
 fn place_of(socket: &Path) -> Result<String> {
     let socket = fs::canonicalize(socket)?;
     let directory = fs::metadata(socket.parent().unwrap_or(&socket))?;
     Ok(format!("{}:{}:{socket:?}", directory.dev(), directory.ino()))
 }
 
+/// How this process identifies itself as a volume's holder.
 struct Holder {
     name: String,
-    /// What is the same after a reboot, unlike the name.
+    /// What the process serves. Unlike the name, this is the same after a reboot.
     job: String,
 }
 
-/// A restarted process has the name of the last, and so takes its attachment over at once. Even
-/// cloned hosts differ in their boot's id.
+/// A restarted process gets its predecessor's name, and so preempts that attachment at once. The
+/// name includes the boot ID, which differs even between cloned hosts.
 fn holder(kind: &str, place: &str, job: &impl std::fmt::Debug) -> Holder {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let name =

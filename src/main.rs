@@ -1,7 +1,8 @@
 //! The `cairn` program: it reads the configuration and wires the other crates together, as a daemon
 //! (`cairn node`), as a cluster on one machine (`cairn dev`) or as an operator's command.
 //!
-//! It holds no storage logic of its own.
+//! It owns the command line, the configuration and the process's lifecycle. It must hold no storage
+//! logic.
 
 mod bench;
 mod config;

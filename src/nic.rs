@@ -1,4 +1,4 @@
-//! `cairn nic`: what concerns this machine's NIC, and needs no cluster.
+//! `cairn nic`: self-tests of this machine's RDMA NIC, which need no cluster.
 
 use std::{net::IpAddr, path::Path};
 
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::config::{Config, parse_ip};
 
-/// Enough for the largest trial, so that it can run beside a daemon.
+/// Enough for the largest self-test, and little enough to run beside a daemon.
 const MEMORY_BYTES: usize = 16 << 20;
 
 #[derive(clap::Subcommand)]

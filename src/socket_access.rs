@@ -19,6 +19,7 @@ use rustix::{
 const PRIVATE: u32 = 0o600;
 const SHARED_WITH_GROUP: u32 = 0o660;
 
+/// A uid, a gid or both, as `chown` takes them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Owner {
     user: Option<u32>,
@@ -62,7 +63,8 @@ pub fn parse_owner(text: &str) -> Result<Owner> {
     })
 }
 
-/// A mode that shuts its owner out is more likely a decimal number, and as octal would let others in.
+/// Refuses a mode that denies its owner: that is more likely a decimal number, which as octal would
+/// let others in.
 pub fn parse_mode(text: &str) -> Result<u32> {
     let mode = u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8).ok();
     mode.filter(|mode| (PRIVATE..=0o777).contains(mode)).with_context(|| {
@@ -76,7 +78,7 @@ impl SocketAccess {
         self.mode.unwrap_or(if has_group { SHARED_WITH_GROUP } else { PRIVATE })
     }
 
-    /// Finds out whether this process may give a socket away like this, without touching one.
+    /// Checks that this process may set this owner and mode, without touching a socket.
     pub fn check(&self) -> Result<()> {
         let stand_in = File::from(memfd_create("cairn-socket", MemfdFlags::CLOEXEC)?);
         self.change(&stand_in, getegid().as_raw())
@@ -103,10 +105,10 @@ impl SocketAccess {
         if now.uid() == uid && has_group && now.mode() & 0o777 == self.mode() {
             return Ok(());
         }
-        // No call changes the mode through such a descriptor itself.
+        // `fchmod` does not work on an `O_PATH` descriptor.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let chmod = |mode| fs::set_permissions(&path, Permissions::from_mode(mode));
-        // In this order no step admits anybody whom neither the old nor the new rights do.
+        // In this order, no step admits a user whom both the old and the new rights deny.
         let steps = || -> io::Result<()> {
             chown(&path, Some(own_uid), None)?;
             chmod(PRIVATE)?;

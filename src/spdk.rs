@@ -19,7 +19,7 @@ impl Default for Settings {
     }
 }
 
-/// Those of `disks` that need SPDK, unless there are some and this build has none.
+/// Those of `disks` that need SPDK. Fails if there are any and this build lacks SPDK.
 pub fn namespaces(disks: &[PathBuf]) -> Result<Vec<NvmeName>> {
     let names = disks.iter().filter_map(|path| NvmeName::of(path).transpose());
     let names = names.collect::<Result<Vec<_>, _>>()?;
@@ -40,7 +40,8 @@ pub fn start(settings: Settings, threads: usize, disks: &[PathBuf]) -> Result<()
     Ok(())
 }
 
-/// Undoes what merely linking SPDK does to a process.
+/// Removes the SIGBUS handler that SPDK installs when it is loaded, for a process that maps guest
+/// memory and does not use SPDK.
 pub fn stand_down() {
     #[cfg(feature = "spdk")]
     cairn_spdk::stand_down();

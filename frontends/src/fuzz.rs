@@ -46,8 +46,8 @@ impl Transport for Blank {
     }
 }
 
-/// The input is all that a client sends. It says whether a request was answered, and panics unless
-/// the gateway then closes the connection.
+/// Sends `input` as all of a client's bytes, and returns whether a request was answered. Panics
+/// unless the gateway then closes the connection.
 pub fn nbd(input: &[u8]) -> bool {
     let sim = Sim::new(1);
     sim.set_time_limit(Duration::from_secs(600));

@@ -1,4 +1,5 @@
-//! What the exports that make a block device on this host have in common.
+//! Code shared by the exports that make a block device on this host: ublk and the kernel's NBD
+//! client.
 
 mod users;
 
@@ -18,7 +19,7 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::Site;
 
-/// No unit's runtime directory can have this name, so systemd neither removes it nor gives it away.
+/// No systemd unit's runtime directory can have this name, so systemd never removes or chowns it.
 const RUN_DIRECTORY: &str = "/run/cairn.exports";
 /// Where release 0.1.0 has its locks, beside a gateway's socket.
 const EARLIER_RUN_DIRECTORY: &str = "/run/cairn";
@@ -56,7 +57,7 @@ pub enum DeviceError {
     System(&'static str, io::Error),
 }
 
-/// For `map_err`: says what was being tried.
+/// For `map_err`: adds the action that failed.
 pub(crate) fn trying(action: &'static str) -> impl Fn(io::Error) -> DeviceError {
     move |cause| match cause.kind() {
         io::ErrorKind::PermissionDenied if !rustix::process::geteuid().is_root() => {
@@ -76,7 +77,7 @@ pub trait Device: Send + Sync {
     /// Removes the device and detaches its volume.
     fn remove(&self) -> Result<(), DeviceError>;
 
-    /// Removes the device unless it is in use, and otherwise says by what.
+    /// Removes the device unless it is in use. Otherwise returns a description of its user.
     fn remove_if_unused(&self) -> Result<Option<String>, DeviceError> {
         let began = Instant::now();
         while let Some(user) = users::find_user(self.path()) {
@@ -85,7 +86,7 @@ pub trait Device: Send + Sync {
             }
             thread::sleep(BRIEF_USE / 10);
         }
-        // Removing it would drop the cached writes of a process that this one cannot see.
+        // Flush first: removal would drop the cached writes of a process that this one cannot see.
         let flushed = File::open(self.path()).and_then(|device| device.sync_all());
         self.remove()?;
         flushed.map(|()| None).map_err(trying("write out what the kernel had cached"))
@@ -104,25 +105,26 @@ pub fn release(site: &Site, name: &str) -> Result<(), DeviceError> {
     })?)
 }
 
-/// The right to a name's device on this host, for as long as the process lives.
+/// An exclusive lock on exporting one volume or snapshot name as a device of this host. It lasts as
+/// long as the process.
 pub struct Claim {
     pub(crate) name: String,
-    /// Stands for the cluster and the name, in a device's [`Label`].
+    /// Identifies the cluster and the name in a [`DeviceLabel`].
     name_hash: u32,
-    /// Without an extension.
+    /// The path of the lock file and the socket, without an extension.
     pub(crate) files: PathBuf,
     _lock: File,
 }
 
 impl Claim {
-    /// `name` is that of a volume or a snapshot, and has been checked.
+    /// `name` is a valid volume or snapshot name.
     pub fn new(cluster: ClusterId, name: &str) -> Result<Self, DeviceError> {
         let failed = trying("make a lock in /run/cairn.exports");
         DirBuilder::new().recursive(true).mode(0o700).create(RUN_DIRECTORY).map_err(&failed)?;
         let name_hash = name_hash(cluster, name);
         let files = Path::new(RUN_DIRECTORY).join(format!("export-{name_hash:08x}"));
         let lock = File::create(files.with_extension("lock")).map_err(&failed)?;
-        // That release's process would have this one's name as a holder, so both could write.
+        // An export of release 0.1.0 would have the same holder name, so both could write.
         let earlier = Path::new(EARLIER_RUN_DIRECTORY).join(format!("export-{name_hash:08x}.lock"));
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let earlier = rustix::fs::open(earlier, flags, Mode::empty()).map(File::from);
@@ -148,7 +150,7 @@ pub(crate) fn name_hash(cluster: ClusterId, name: &str) -> u32 {
     crc32c(format!("{cluster}/{name}").as_bytes())
 }
 
-/// What the kernel keeps with a device, by which a new process finds it again.
+/// A tag that the kernel stores with a device, so that a new process can find the device again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Label(pub u64);
 
@@ -170,7 +172,7 @@ impl fmt::Display for Label {
     }
 }
 
-/// The numbers of the entries of a directory in sysfs that are called `prefix` and a number.
+/// The number of each entry in a sysfs directory whose name is `prefix` and a number.
 pub(crate) fn numbered(directory: &str, prefix: &str) -> impl Iterator<Item = u32> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(move |entry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok())

@@ -19,7 +19,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use process::take_place;
 pub use site::Site;
 
-/// What virtio and the kernel count in, whatever a device's block size.
+/// The unit of offsets for virtio and the kernel, whatever a device's block size.
 const SECTOR_BYTES: u64 = 512;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

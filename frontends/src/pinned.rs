@@ -1,4 +1,5 @@
-//! The label by which a process finds the device that an earlier release left in the kernel.
+//! Pins the format of device labels, by which a process finds a device that an earlier release left
+//! in the kernel.
 
 #[path = "../../tests/fixtures/pins.rs"]
 pub(crate) mod pins;

@@ -1,5 +1,5 @@
-//! What the kernel says of this machine and its processes, by which a holder and its users are
-//! known again after a restart.
+//! Identifies this machine and its processes, so that a holder and its users are recognized after a
+//! restart.
 
 use std::{
     fs,
@@ -24,13 +24,13 @@ use cairn_protocol::{ClusterId, pb::VolumeUser};
 
 /// `PF_EXITING`, among the flags in `/proc/PID/stat`. It is set before the process's sockets close.
 const EXITING: u64 = 4;
-/// How long a holder waits for an earlier process that has been killed to end.
+/// How long a holder waits for a killed predecessor to exit.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 
 static PID_SPACE: LazyLock<u64> = LazyLock::new(|| during_this_boot(&namespace("pid")));
 
-/// SipHash-2-4, but never 0, which stands for none. Releases must agree on it, and the hasher that
-/// replaces this one may change.
+/// SipHash-2-4, but never 0, which means none. Releases must agree on the value, so this uses the
+/// deprecated `SipHasher`: the algorithm of `DefaultHasher` may change.
 #[allow(deprecated)]
 pub(crate) fn digest(bytes: &[u8]) -> u64 {
     let mut hasher = std::hash::SipHasher::new();
@@ -51,10 +51,10 @@ fn during_this_boot(text: &str) -> u64 {
     boot.map_or(0, |boot| digest(format!("{boot}{text}").as_bytes()))
 }
 
-/// Makes this process the only holder called `name` in its network namespace, until it ends or
-/// replaces its program. `job` says what it does on this machine, alike after every boot.
+/// Makes this process the only holder called `name` in its network namespace, until it exits or
+/// reloads. `job` identifies what it serves on this machine, and is the same after a reboot.
 pub fn take_place(cluster: ClusterId, name: &str, job: &str) -> io::Result<Place> {
-    // An abstract socket needs no directory, and cannot be deleted under its process.
+    // An abstract socket needs no directory, and nobody can delete it while the process runs.
     let lock = format!("cairn-holder-{cluster}-{:016x}", digest(name.as_bytes()));
     let (address, began) = (SocketAddr::from_abstract_name(&lock)?, Instant::now());
     while let Err(error) = UnixDatagram::bind_addr(&address).map(std::mem::forget) {
@@ -88,14 +88,14 @@ fn start_time(pid: u32) -> Option<u64> {
     field(22).filter(|_| field(9).is_some_and(|flags| flags & EXITING == 0))
 }
 
-/// A user on `host`, which is the process `pid` if that can be seen.
+/// A volume user on `host`, identified by the process `pid` if that is visible.
 pub(crate) fn user(host: String, pid: Option<u32>) -> VolumeUser {
     let seen = pid.filter(|_| *PID_SPACE != 0).and_then(|pid| Some((pid, start_time(pid)?)));
     let Some((pid, started)) = seen else { return VolumeUser { host, ..Default::default() } };
     VolumeUser { host, pid, pid_space: *PID_SPACE, started, ..Default::default() }
 }
 
-/// `None` for one that this process cannot see.
+/// `None` if the user's process is not visible from this pid namespace.
 pub(crate) fn is_running(user: &VolumeUser) -> Option<bool> {
     (user.pid != 0 && user.pid_space == *PID_SPACE)
         .then(|| start_time(user.pid) == Some(user.started))

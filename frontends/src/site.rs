@@ -1,4 +1,4 @@
-//! The reactors of a process that exports one volume, as its ordinary threads use them.
+//! Lets an export's ordinary threads run client calls on its reactors.
 
 use std::{cell::OnceCell, sync::Arc};
 
@@ -30,7 +30,7 @@ impl Site {
         self.threads.len()
     }
 
-    /// Starts `work` on a reactor. Any number names one, in rotation.
+    /// Starts `work` on reactor `thread`, modulo the number of reactors.
     pub(crate) fn spawn<T: Send + 'static>(
         &self,
         thread: usize,

@@ -18,7 +18,7 @@ use serde_json::json;
 use super::rounded;
 
 const CLUSTER: ClusterId = ClusterId(1);
-/// As in a stripe that collection writes.
+/// As in a stripe that GC writes.
 const ROWS: u32 = 256;
 
 fn data_shard(chunk: ChunkId) -> Vec<u8> {

@@ -1,4 +1,5 @@
-//! A caller and a server on two reactor threads, joined by the daemons' own fabric.
+//! `cairn bench fabric`: a caller and a server on two reactor threads, joined by the production
+//! fabric.
 
 use std::{
     collections::VecDeque,
@@ -25,6 +26,7 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub const LARGE_BYTES: usize = 1 << 20;
 const SAMPLES_MAX: usize = 1 << 22;
 
+/// The settings of a run.
 #[derive(Clone, Copy)]
 pub struct Rig {
     pub time: Duration,
@@ -32,6 +34,7 @@ pub struct Rig {
     pub protection: Protection,
 }
 
+/// One transport's latency, and its throughput for 4 KiB and 1 MiB calls.
 pub struct Figures {
     pub median_us: f64,
     pub p99_us: f64,
@@ -39,10 +42,10 @@ pub struct Figures {
     pub large: Throughput,
 }
 
-/// Of calls of one size.
+/// The throughput of calls of one size.
 pub struct Throughput {
     pub calls_per_second: f64,
-    /// Both ends' together, for one call. It includes their polling.
+    /// The CPU time of both ends for one call, including their polling.
     pub cpu_us: f64,
 }
 
@@ -61,7 +64,7 @@ fn serve(node: &FabricNode, thread: u16) -> Fabric {
     fabric
 }
 
-/// A node's credential, from an authority that is gone at once.
+/// A node's credential, from a temporary authority.
 fn guard() -> Result<Guard> {
     let directory = tempfile::tempdir()?;
     let (order, path) =
@@ -146,8 +149,9 @@ impl Rig {
         })
     }
 
-    /// Calls over one shared link go in turn to the thread that holds it and to the other. The
-    /// latter take two hand-offs: the request's and the reply's.
+    /// The cost of one hand-off between threads. Calls over one shared link alternate between the
+    /// thread that holds the link and another thread. The latter need two hand-offs: the request's
+    /// and the reply's.
     pub fn hand_off_us(self) -> Result<f64> {
         let sharing = Sharing::Groups(NonZeroU16::MIN);
         let config = Config { shared_memory: true, sharing, ..Config::default() };
@@ -207,7 +211,7 @@ impl Caller {
         Ok(times)
     }
 
-    /// With `depth` calls outstanding.
+    /// Measures throughput with `depth` calls in flight.
     async fn rate(&self, body: &Buf, depth: usize, time: Duration) -> Result<Throughput> {
         let (began, cpu_before_us, mut answered) = (now(), cpu_us(), 0u32);
         let mut calls: VecDeque<_> = (0..depth).map(|_| self.call(self.to, body)).collect();

@@ -34,7 +34,7 @@ fn parse_sharing(text: &str) -> Result<Sharing> {
     }
 }
 
-/// An address by which a NIC can be found.
+/// Parses an IP address that identifies a NIC.
 pub fn parse_ip(text: &str) -> Result<IpAddr> {
     let address: IpAddr = text.trim().parse().ok().with_context(|| {
         format!("{text:?} is no IP address; write one without a port, such as 10.0.0.1")

@@ -1,4 +1,4 @@
-//! Telling which ChunkServers share a machine.
+//! Identifies this machine, so that the masters can tell which ChunkServers share one.
 
 use cairn_protocol::crc32c;
 

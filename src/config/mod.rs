@@ -1,4 +1,4 @@
-//! The configuration file, which daemons and commands share. `docs/configuration.md` lists its keys.
+//! The configuration file of daemons and commands. `docs/configuration.md` lists its keys.
 
 mod fabric;
 mod machine;
@@ -32,6 +32,7 @@ pub use self::{
 
 const METRICS_PORT: u16 = 7702;
 
+/// A parsed configuration file.
 #[derive(Debug)]
 pub struct Config {
     pub masters: Vec<String>,
@@ -40,21 +41,22 @@ pub struct Config {
     pub log: String,
     pub json_logs: bool,
     protection: Protection,
-    /// For an export or a load. Other commands end before it would pay.
+    /// Used by exports and `cairn bench`. Other commands are too short to gain from it.
     pub shared_memory: bool,
     /// Absent from a file that only tells commands where the cluster is.
     pub daemon: Option<Daemon>,
 }
 
+/// The settings of `cairn node`: those of the process, and those of each role that it has.
 #[derive(Debug)]
 pub struct Daemon {
     pub name: String,
-    /// How long it may spend on handing its work over after SIGTERM.
+    /// How long the daemon may spend on handing its work over after SIGTERM.
     pub hand_over_limit: Duration,
     pub metrics: SocketAddr,
     pub runtime: RuntimeConfig,
     pub fabric: cairn_fabric::Config,
-    /// These two are present if the node has a BlockServer or a ChunkServer.
+    /// `port` and `rdma` are present if the node has a BlockServer or a ChunkServer.
     pub port: Option<FabricPort>,
     pub rdma: Option<RdmaConfig>,
     pub watchdog: Option<cairn_watchdog::Config>,
@@ -63,10 +65,11 @@ pub struct Daemon {
     pub chunkserver: Option<cairn_chunkserver::Config>,
     pub spdk: crate::spdk::Settings,
     pub gateway: Option<GatewayRole>,
-    /// The file that all this came from, and its settings but for the list of disks.
+    /// The file's path, and all its settings except the list of disks. A reload compares them.
     pub origin: (PathBuf, Vec<Setting>),
 }
 
+/// The address that the fabric listens on, and the one that peers are told.
 #[derive(Clone, Copy, Debug)]
 pub struct FabricPort {
     pub listen: SocketAddr,
@@ -126,7 +129,7 @@ impl Config {
         Self::load_with_settings(path).map(|(config, _)| config)
     }
 
-    /// Also gives what the file sets, and the defaults of the numbers that it leaves out.
+    /// Also returns the settings in force: those in the file, and the defaults of omitted numbers.
     pub fn load_with_settings(path: &Path) -> Result<(Self, Vec<Setting>)> {
         let table =
             text::read(path).with_context(|| format!("cannot read the configuration {path:?}"))?;
@@ -142,7 +145,7 @@ impl Config {
         Ok((config, ledger.take()))
     }
 
-    /// Reads the credential, and gives the way to the masters and a client's settings for the fabric.
+    /// Loads the credential, and returns a handle on the masters and a client's fabric settings.
     pub fn reach(
         &self,
         control: &tokio::runtime::Handle,
@@ -191,7 +194,8 @@ impl Config {
         let gateway = top.section("gateway")?;
         top.finish()?;
 
-        // A key that was put below a section by mistake is reported there, before it is missed here.
+        // Sections are parsed first, so that a top-level key that was put in one by mistake is
+        // reported as unknown there, and not as missing here.
         let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         let (node, address) =
             (name.clone().unwrap_or_default(), advertise.or(listen).unwrap_or(nowhere));
@@ -251,8 +255,8 @@ impl Config {
         if !serves && master.is_none() && gateway.is_none() {
             return Ok(config);
         }
-        // A gateway's client waits for each of its wake-ups. Where other daemons poll as well, they
-        // only take cores from each other.
+        // Each wake-up adds to a gateway client's latency, so a gateway polls. Other daemons do
+        // not, since polling daemons on one machine only take cores from each other.
         runtime.spin = spin.unwrap_or(if gateway.is_some() { Spin::Adaptive } else { Spin::NEVER });
         let daemon = Daemon {
             name: name.context("`name` is missing; give each node a name of its own")?,
@@ -339,7 +343,7 @@ pub fn parse_spin(text: &str) -> Result<Spin> {
     }
 }
 
-/// Whether it is JSON.
+/// Returns whether the format is JSON.
 pub fn parse_log_format(text: &str) -> Result<bool> {
     let format = text.trim().to_lowercase();
     ensure!(["text", "json"].contains(&format.as_str()), "{text:?} is neither text nor json");

@@ -16,12 +16,14 @@ use crate::{
 const MIB: u64 = 1 << 20;
 const TIB: u64 = 1 << 40;
 
+/// The section `[master]`.
 #[derive(Debug)]
 pub struct MasterRole {
     pub listen: SocketAddr,
     pub config: cairn_masters::Config,
 }
 
+/// The section `[gateway]`.
 #[derive(Clone, Debug)]
 pub struct GatewayRole {
     pub socket: Option<PathBuf>,
@@ -37,7 +39,7 @@ pub fn master(mut keys: Section, name: &str, masters: &[String]) -> Result<Maste
     keys.count("snapshot_after_entries", &mut config.snapshot_after_entries, 8..=1_000_000)?;
     let settings = &mut config.settings;
     keys.count("min_copies", &mut settings.min_copies, 2..=3)?;
-    // Below two heartbeats, every node would be taken for dead between them.
+    // Below two heartbeat intervals, every node would be declared dead between its heartbeats.
     keys.duration("blockserver_dead_after", &mut settings.blockserver_dead_after, 500)?;
     keys.duration(
         "blockserver_unreachable_after",
@@ -49,7 +51,7 @@ pub fn master(mut keys: Section, name: &str, masters: &[String]) -> Result<Maste
     keys.duration("key_lifetime", &mut settings.key_lifetime, 1000)?;
     keys.duration("key_overlap", &mut settings.key_overlap, 0)?;
     keys.duration("slow_io_after", &mut settings.slow_io_after, 1)?;
-    // With one, a single client could have any BlockServer blacklisted.
+    // With 1, a single client could have any BlockServer blacklisted.
     keys.count("blacklist_clients", &mut settings.blacklist_clients, 2..=10_000)?;
     keys.count("blacklist_ios", &mut settings.blacklist_ios, 1..=1_000_000)?;
     keys.duration("blacklist_window", &mut settings.blacklist_window, 5000)?;
@@ -148,7 +150,7 @@ pub fn gateway(mut keys: Section) -> Result<GatewayRole> {
 
 fn socket_access(keys: &mut Section) -> Result<SocketAccess> {
     let owner = keys.value("socket_owner", parse_owner)?;
-    // TOML's own octal numbers arrive in decimal. None of these could be meant as octal.
+    // A TOML octal such as 0o660 arrives in decimal. Read as octal, none of these is a valid mode.
     let usual = [0o600, 0o660, 0o666, 0o700, 0o770, 0o777];
     let mode = keys.value("socket_mode", |text| {
         usual.into_iter().find(|mode| mode.to_string() == text).map_or_else(|| parse_mode(text), Ok)

@@ -1,3 +1,5 @@
+//! Tests of the configuration reader, and of its agreement with `docs/configuration.md`.
+
 use std::time::Duration;
 
 use super::*;

@@ -1,4 +1,4 @@
-//! `cairn credential issue`.
+//! `cairn credential issue`: makes a credential, or replaces one with a new key.
 
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
@@ -10,7 +10,7 @@ use cairn_security::{ALL_VOLUMES, Access, CERTIFICATE_FILE, Certificate, Order, 
 use super::{CONFIG_FILE, describe, init, now, parse_holder, parse_life, records::Records};
 use crate::config::{Config, parse_name};
 
-/// How long the masters get to tell the time.
+/// How long to wait for the masters' clock.
 const CLOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -75,8 +75,8 @@ impl Options {
     }
 }
 
-/// The masters compare a grant's time with that of a volume's deletion, so their clock is the
-/// better one. Without them, this machine's has to do.
+/// The time to record in a grant. The masters compare it with the time of a volume's deletion, so
+/// their clock is preferred. Without them, this machine's is used.
 fn grant_time_ms(config: &Config) -> u64 {
     let ask = || {
         let control = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
@@ -94,7 +94,7 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
     let (path, volumes) = (options.directory(&records)?, options.volumes()?);
     let is_occupied = path.read_dir().is_ok_and(|mut entries| entries.next().is_some());
     let present = Certificate::read(&path.join(CERTIFICATE_FILE)).ok();
-    // Rights come from the authority's record, since a holder can write its own directory.
+    // Rights come from the authority's record, since a credential's user can edit its directory.
     let mut earlier = records.named(&options.name, options.role).filter(|_| options.renew);
     let earlier = match &present {
         Some(present) => earlier.find(|it| it.principal.id == present.principal.id),

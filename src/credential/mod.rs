@@ -1,4 +1,4 @@
-//! `cairn credential`.
+//! `cairn credential` and `cairn init`: issuing, renewing, revoking and listing credentials.
 
 pub mod init;
 mod issue;
@@ -27,7 +27,7 @@ pub enum Command {
     Issue(issue::Options),
     /// Extend credentials' certificates, keeping their keys and rights; this needs no running cluster
     Renew(renew::Options),
-    /// Shut a credential out for good, on its open connections too
+    /// Revoke a credential permanently, and close its open connections
     Revoke {
         /// Its identifier, its directory or certificate, or a name, for all of that name
         #[arg(value_name = "NAME|ID|PATH")]

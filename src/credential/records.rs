@@ -11,13 +11,15 @@ use cairn_security::{Authority, CERTIFICATE_FILE, Certificate, Principal, Role};
 use super::CREDENTIALS;
 use crate::config::Config;
 
+/// An open authority, and the certificates that it has issued.
 pub struct Records {
     pub authority: Authority,
     pub issued: Vec<Certificate>,
-    /// The directory that holds the authority's.
+    /// The parent of the authority's directory.
     pub base: PathBuf,
 }
 
+/// Where an issued credential is on this machine.
 pub enum Location {
     Directory(PathBuf),
     /// A credential of the same name and role has taken its place.

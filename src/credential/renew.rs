@@ -1,4 +1,4 @@
-//! `cairn credential renew`.
+//! `cairn credential renew`: extends certificates, and keeps their keys and rights.
 
 use std::{fmt::Write, time::Duration};
 
@@ -13,7 +13,8 @@ use super::{
 };
 use crate::config::Config;
 
-/// Beside the authority: certificates for credentials that are not on this machine.
+/// A directory beside the authority, for the certificates of credentials that are not on this
+/// machine.
 const RENEWED: &str = "renewed";
 
 #[derive(clap::Args)]
@@ -29,7 +30,7 @@ pub struct Options {
     life: Option<Duration>,
 }
 
-/// Access that was meant to end, and has, must not come back unasked.
+/// Whether `old` was temporary access that has expired, which `--all` must not bring back.
 fn has_lapsed(old: &Certificate) -> bool {
     // Release 0.1.0 read the clock twice, so its default life can be a second short.
     let is_short = Order::like(old).life + Duration::from_secs(60) < Order::DEFAULT_LIFE;

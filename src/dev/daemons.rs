@@ -1,4 +1,4 @@
-//! The processes of a `cairn dev`: starting them, noticing their deaths and stopping them.
+//! The processes of a `cairn dev` cluster: starting them, noticing their exits and stopping them.
 
 use std::{
     fs::{File, OpenOptions},
@@ -26,6 +26,7 @@ use crate::{node::http::STARTING, process::SUPERVISOR_VARIABLE};
 
 const STOP_LIMIT: Duration = Duration::from_secs(4);
 
+/// One running `cairn node` process.
 pub struct Daemon {
     pub name: String,
     pub roles: Vec<Role>,
@@ -93,7 +94,7 @@ impl Daemons {
         format!("{name} died ({how}; its log is {log:?}){}", why.unwrap_or_default())
     }
 
-    /// Stops the gateway first and the masters last, so that nobody sees a failure to act on.
+    /// Stops the gateway first and the masters last, so that no daemon reacts to another's exit.
     pub async fn stop(&mut self) {
         let deadline = Instant::now() + STOP_LIMIT;
         for role in [Role::Gateway, Role::BlockServer, Role::ChunkServer, Role::Master] {
@@ -101,7 +102,7 @@ impl Daemons {
                 self.0.extract_if(.., |daemon| daemon.roles.contains(&role)).collect();
             let pids = group.iter().filter_map(|d| Pid::from_raw(d.child.id()?.try_into().ok()?));
             for pid in pids {
-                // There is nobody to hand over to. A stopped process acts only once it is continued.
+                // SIGINT skips the hand-over. SIGCONT lets a stopped process act on it.
                 kill_process(pid, Signal::INT).and_then(|()| kill_process(pid, Signal::CONT)).ok();
             }
             for mut daemon in group {
@@ -121,7 +122,7 @@ impl Daemon {
             stream.write_all(b"GET /ready HTTP/1.0\r\n\r\n").await?;
             let mut reply = String::new();
             stream.take(4096).read_to_string(&mut reply).await?;
-            // A master that has lost its directory is never ready, and the others can do without it.
+            // A master that has lost its directory is never ready, but the cluster can still start.
             std::io::Result::Ok(reply.starts_with("HTTP/") && !reply.ends_with(STARTING))
         };
         matches!(timeout(Duration::from_secs(1), ask).await, Ok(Ok(true)))

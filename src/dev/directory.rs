@@ -29,7 +29,7 @@ use crate::{
 pub const CLUSTER_FILE: &str = "cluster.json";
 const LAYOUT_FILE: &str = "dev.json";
 const SOCKET_FILE: &str = "nbd.sock";
-/// How long a `cairn dev` that was just killed, and its daemons, may take to let go.
+/// How long a `cairn dev` that was just killed, and its daemons, may take to release their locks.
 const RELEASE_LIMIT: Duration = Duration::from_secs(2);
 
 /// A directory that no other `cairn dev` can open while this value lives.
@@ -106,7 +106,8 @@ impl Directory {
         Ok(())
     }
 
-    /// Makes sure that no daemon which someone restarted is still running.
+    /// Makes sure that no daemon of this directory, such as one restarted by hand, is still
+    /// running.
     pub fn check_stopped(&self, layout: &Layout) -> Result<()> {
         for process in &layout.processes {
             let config = self.config_of(process);
@@ -274,8 +275,8 @@ fn first_config(process: &Process, threads: usize) -> Table {
     file
 }
 
-/// A whole cluster's registered memory is locked on one machine, so each process gets little. Its
-/// NIC may well be software, which shares the cores with the daemons, so its probes are patient.
+/// All processes lock their registered memory on one machine, so each gets little. The NIC may be
+/// software that shares cores with the daemons, so the probe timeouts are long.
 fn set_rdma(file: &mut Table, wanted: bool) {
     let threads = file.get("threads").and_then(Value::as_integer).unwrap_or(1);
     if wanted {
@@ -302,7 +303,7 @@ fn set_listen(table: &mut Table, address: Option<String>) {
     };
 }
 
-/// The port is for whoever runs this now, who need not be the one who made the directory.
+/// Admits the current user without TLS, who need not be the user who made the directory.
 fn set_nbd(gateway: &mut Table, address: Option<SocketAddr>) {
     const USER: &str = "allow_user_without_tls";
     set_listen(gateway, address.map(|address| address.to_string()));

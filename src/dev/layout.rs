@@ -9,6 +9,7 @@ use crate::config::show_size;
 
 const MAGIC: &str = "cairn dev";
 
+/// A role that a process can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -18,6 +19,7 @@ pub enum Role {
     Gateway,
 }
 
+/// One daemon of the cluster, with its ports.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Process {
     pub name: String,
@@ -33,6 +35,7 @@ impl Process {
     }
 }
 
+/// The contents of `dev.json`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Layout {
     magic: String,

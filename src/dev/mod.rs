@@ -39,7 +39,7 @@ const DISK_MIN_BYTES: u64 = 128 << 20;
 const START_LIMIT: Duration = Duration::from_secs(60);
 /// A reopened cluster may have a node or disk that never comes up. It is waited for this long.
 const STRAGGLER_LIMIT: Duration = Duration::from_secs(3);
-/// Its masters may then await those disks. That is reported after this long.
+/// The masters' metadata recovery may then wait for those disks. That is reported after this long.
 const WAIT_LIMIT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ pub struct Options {
     protection: Option<Protection>,
 }
 
-/// Two addresses of this machine. One stands for both.
+/// Parses two addresses of this machine. A single address is used for both.
 pub fn parse_rdma(text: &str) -> Result<[IpAddr; 2]> {
     let (first, second) = text.split_once(',').unwrap_or((text, text));
     let addresses = [config::parse_ip(first)?, config::parse_ip(second)?];
@@ -118,7 +118,7 @@ fn default_directory() -> Result<PathBuf> {
 /// The configuration of the cluster in the default directory.
 pub fn default_config() -> Result<PathBuf> {
     let path = default_directory()?.join(CONFIG_FILE);
-    // A file that may not be looked at is not a missing one, and reading it gives the cause.
+    // If the file cannot be checked, assume that it exists: reading it will report the cause.
     ensure!(
         path.try_exists().unwrap_or(true),
         "no cluster is configured ({path:?} does not exist); pass --config FILE, set CAIRN_CONFIG, \
@@ -220,7 +220,8 @@ async fn supervise(
                     masters.call(pb::Recover::default()).await.ok();
                     continue;
                 }
-                // Each would restart by itself, but some only after the first client had come.
+                // Restart all daemons now. Each would do so by itself, but some only after the
+                // first client had connected.
                 Ok(Step::Reported(it)) if it.phase() == Phase::Serving && has_recovered => {
                     daemons.stop().await;
                     return Box::pin(supervise(directory, layout, nbd, daemons, json)).await;
@@ -253,7 +254,8 @@ async fn supervise(
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     };
-    // First, so that an earlier release never rewrites the files of a cluster that it cannot run.
+    // Saved before the level is raised, so that an earlier release never rewrites the files of a
+    // cluster that it cannot run.
     (layout.complete, layout.version) = (true, Levels::SUPPORTED.max.0);
     directory.save_layout(layout)?;
     if let Err(obstacle) = raise_level(&masters).await {
@@ -272,7 +274,7 @@ async fn supervise(
     }
 }
 
-/// Finishes the upgrade of a cluster that an earlier release made. All its daemons are this one's.
+/// Finishes the upgrade of a cluster that an earlier release made. All daemons run this release.
 async fn raise_level(masters: &Masters) -> Result<(), MasterError> {
     if masters.level().get() < Levels::SUPPORTED.max {
         masters.call(pb::FinishUpgrade {}).await?;
@@ -287,7 +289,7 @@ fn can_serve(daemons: &Daemons, layout: &Layout) -> bool {
             .all(|&role| daemons.count(role) > 0)
 }
 
-/// A daemon that has yet to start or, while `patient`, to be known to the masters as up.
+/// Finds a daemon that has not started or, with `requires_up`, that the masters do not list as up.
 async fn straggler<'a>(
     daemons: &'a Daemons,
     status: &pb::Status,

@@ -1,8 +1,8 @@
 //! Loopback ports that stay free while their daemon is down.
 //!
-//! They lie outside the range from which the kernel gives ports to outgoing connections, and each is
-//! claimed against every other `cairn dev` by an abstract Unix socket named after it. Such a name has
-//! the same scope as a port, and vanishes with its process.
+//! They lie outside the kernel's ephemeral range. Each is claimed against every other `cairn dev`
+//! by an abstract Unix socket named after it. Such a name has the same scope as a port, and
+//! vanishes with its process.
 
 use std::{
     net::{Ipv4Addr, TcpListener},
@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 
 const CANDIDATES: RangeInclusive<u16> = 11_000..=65_535;
 
-/// The claims last as long as this does.
+/// A set of claimed ports. The claims end when it is dropped.
 pub struct Ports {
     claims: Vec<UnixDatagram>,
     candidates: Vec<u16>,

@@ -7,7 +7,7 @@ use super::{
     layout::{Layout, Role},
 };
 
-/// `volume` is one that exists, if any does.
+/// The greeting, with commands to try. `volume` names an existing volume, if there is one.
 pub fn text(
     directory: &Directory,
     layout: &Layout,
@@ -43,7 +43,7 @@ pub fn text(
     text + "\nEach daemon logs to NAME.log in that directory. Ctrl-C stops them all.\n"
 }
 
-/// One line, with all that `cluster` says.
+/// The greeting as one line of JSON, which includes all of `cluster`.
 pub fn json(
     directory: &Directory,
     mut cluster: serde_json::Value,

@@ -1,4 +1,4 @@
-//! The cluster, as seen from this host.
+//! Checks the cluster from this host: the credential, the cluster's health and its reachability.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -138,7 +138,7 @@ fn judge(status: &pb::Status, findings: &mut Findings) {
     }
 }
 
-/// A firewall can let the masters through and not the data.
+/// Connects to each node's data port, which a firewall may block even if the masters' is open.
 async fn reach(status: &pb::Status, findings: &mut Findings) {
     let knock = async |node: &NodeStatus| {
         let connected = timeout(CONNECT_LIMIT, TcpStream::connect(&node.address)).await;

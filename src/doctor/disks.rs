@@ -1,4 +1,4 @@
-//! A node's disks, and its master's directory. No disk is opened.
+//! Checks a node's disks and its master's directory. No disk is opened.
 
 use std::{
     fs,
@@ -140,7 +140,7 @@ fn disk(path: &Path, findings: &mut Findings) {
 }
 
 fn directory(path: &Path, findings: &mut Findings) {
-    // The master makes what is missing of it.
+    // The master creates missing directories, so check the nearest one that exists.
     let present = path.ancestors().find(|it| it.exists()).unwrap_or(path);
     let free = format!("has {} free", size(free_bytes(present)));
     let (verdict, problem, remedy) = if access(present, Access::WRITE_OK).is_err() {

@@ -1,4 +1,4 @@
-//! The kernel, and the limits of this process.
+//! Checks the kernel, and the resource limits of this process.
 
 use std::path::Path;
 

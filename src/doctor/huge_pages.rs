@@ -1,4 +1,4 @@
-//! Transparent huge pages, and the reserved ones of SPDK's buffer pool.
+//! Checks transparent huge pages, and the reserved huge pages that SPDK needs.
 
 use std::{
     collections::BTreeSet,
@@ -16,14 +16,14 @@ const CHECK: &str = "huge pages";
 const SPDK_OWN_BYTES: u64 = 32 << 20;
 const SMALL_PAGE_BYTES: u64 = 2 << 20;
 
-/// The pages of one size on one NUMA node. The buffer pool is one piece, so it must fit in one.
+/// The huge pages of one size on one NUMA node. SPDK's buffer pool must fit in one such pool.
 struct Reserve {
     node: u32,
     bytes: u64,
     free_bytes: u64,
 }
 
-/// The huge pages that the node takes, if a disk of its is on SPDK.
+/// The bytes of huge pages that the node needs, if any of its disks is on SPDK.
 pub fn spdk_bytes(daemon: &Daemon) -> Option<u64> {
     daemon.disks().iter().find_map(|disk| spdk_address(disk))?;
     Some(daemon.spdk.memory_bytes as u64 + SPDK_OWN_BYTES)

@@ -1,4 +1,5 @@
-//! `cairn doctor`. It changes nothing, and can run beside a daemon.
+//! `cairn doctor`: checks this host and the cluster, and gives a remedy for each problem. It
+//! changes nothing, and can run beside a daemon.
 
 mod cluster;
 mod disks;
@@ -31,7 +32,7 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
     Ok,
-    /// It does not apply here.
+    /// The check does not apply here.
     Skipped,
     Warning,
     Failed,
@@ -43,6 +44,7 @@ impl Verdict {
     }
 }
 
+/// The result of one check.
 struct Finding {
     check: &'static str,
     verdict: Verdict,
@@ -77,7 +79,7 @@ impl Findings {
         self.0.push(Finding { check, verdict, detail: detail.into(), remedy: Some(remedy.into()) });
     }
 
-    /// For the product's own messages, which have their remedy after a semicolon.
+    /// Adds a problem from one of Cairn's error messages, whose remedy follows the last semicolon.
     fn relay(&mut self, verdict: Verdict, check: &'static str, message: &str, otherwise: &str) {
         let (detail, remedy) = message.rsplit_once("; ").unwrap_or((message, otherwise));
         self.fault(verdict, check, detail, remedy.trim_end_matches('.'));

@@ -1,4 +1,4 @@
-//! RDMA ports, their GIDs, MTUs and PFC, and what their NICs offload.
+//! Checks RDMA ports: their GIDs, MTUs and PFC, and what their NICs offload.
 
 use cairn_fabric::RdmaConfig;
 use cairn_watchdog::{Marking, Port};
@@ -8,7 +8,7 @@ use crate::config::Daemon;
 
 /// The least Ethernet MTU that carries RoCE packets of 4096 bytes.
 const MTU_MIN: u32 = 4200;
-/// Enough for the trials, beside a daemon.
+/// Enough for the self-tests, and little enough to run beside a daemon.
 const TRIAL_BYTES: usize = 16 << 20;
 
 pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
@@ -72,7 +72,7 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     }
 }
 
-/// Returns whether it can be tried.
+/// Returns whether the port can run the self-tests.
 fn check_port(port: &Port, findings: &mut Findings) -> bool {
     let Port { name, is_active, addresses, interfaces, drifts, .. } = port;
     if !is_active {
@@ -116,7 +116,7 @@ fn check_offloads(port: &str, config: &RdmaConfig, findings: &mut Findings) {
             cairn_fabric::Verdict::Failed(why) => findings.relay(
                 if is_offload { Verdict::Warning } else { Verdict::Failed },
                 check,
-                &format!("{port} fails the trial of {trial}: {why}"),
+                &format!("{port} fails the {trial} self-test: {why}"),
                 "update the NIC's firmware and driver; Cairn does without meanwhile",
             ),
         }

@@ -1,4 +1,4 @@
-//! `cairn metadata`: backing the masters up, restoring them, and what follows that.
+//! `cairn metadata`: backing up the masters' state, restoring it, and releasing the held volumes.
 
 pub mod recover;
 
@@ -57,6 +57,7 @@ pub enum Command {
     },
 }
 
+/// Blocking calls to the masters.
 struct Link(Masters, Runtime);
 
 impl Link {
@@ -193,7 +194,7 @@ fn back_up(path: &Path, offline: bool, config: &Config, console: Console) -> Res
     console.report(report, format!("Backed up {text}, to {path:?}."))
 }
 
-/// A job that backs up on a schedule must not destroy the good backup just when it is needed.
+/// Refuses to overwrite a better backup, as a scheduled job otherwise would after a data loss.
 fn check_replaceable(path: &Path, new: &Backup, offline: bool) -> Result<()> {
     let Ok(old) = fs::metadata(path) else { return Ok(()) };
     ensure!(old.is_file(), "it is not a file; give a file's name, or -");
@@ -211,7 +212,7 @@ fn check_replaceable(path: &Path, new: &Backup, offline: bool) -> Result<()> {
 }
 
 fn read_backup(mut source: impl Read) -> io::Result<Vec<u8>> {
-    // A wrong file may be huge, and its first bytes tell.
+    // A wrong file may be huge, so check its first bytes before reading the rest.
     let mut bytes = Vec::new();
     source.by_ref().take(64).read_to_end(&mut bytes)?;
     if !matches!(Backup::decode(&bytes), Err(BackupError::Foreign)) {

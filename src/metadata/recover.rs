@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::config::Config;
 
 pub const POLL: Duration = Duration::from_millis(100);
-/// Nodes that have just been started get this long before `--force` goes on without them.
+/// How long `--force` waits for nodes that are still starting, before it goes on without them.
 const FORCE_DELAY: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
@@ -32,14 +32,17 @@ pub struct Options {
     wait: Duration,
 }
 
+/// What one poll of the masters found.
 pub enum Step {
+    /// A surviving master has begun to form a new Raft group.
     Regrouped,
     Reported(pb::Recovery),
     /// No master leads, for this reason.
     Leaderless(String),
 }
 
-/// Regroups masters that cannot elect a leader, or else asks the leader how things stand.
+/// Asks the leader for the state of metadata recovery. Without a leader, regroups the masters if
+/// they cannot elect one.
 pub async fn inquire(masters: &Masters, addresses: &[String], guard: &Guard) -> Result<Step> {
     let cause = match masters.call(pb::GetRecovery {}).await {
         Ok(recovery) => return Ok(Step::Reported(recovery)),
@@ -109,7 +112,7 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
     let (mut without, mut shown) = (None::<Vec<String>>, String::new());
     let (mut since, mut has_worked) = (Instant::now(), false);
     let mut offered = None;
-    // A leader that has changed meanwhile is asked again in the next round.
+    // Transient errors are ignored: after a change of leader, the loop sends the request again.
     let order = |request: pb::Recover| match control.block_on(masters.call(request)) {
         Err(error) if !error.is_transient() => Err(anyhow!(escape(&error.to_string()))),
         _ => Ok(()),
@@ -118,11 +121,11 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
         let obstacle = match control.block_on(inquire(&masters, &config.masters, &fabric.guard))? {
             Step::Regrouped => {
                 has_worked = true;
-                note("Most masters have lost their directories. A survivor gathers them in a new group.");
+                note("Most masters have lost their directories. A survivor is forming a new group with them.");
                 "the masters do not form a new group".to_owned()
             }
             Step::Reported(it) if it.phase() == Phase::Blank => {
-                // First, so that they take no archive from a node that has been shut out.
+                // Revocations go first, so that the masters take no archive from a revoked node.
                 if config.authority.as_ref().is_some_and(|path| path.exists()) {
                     crate::credential::repeat_revocations(config)?;
                 }
@@ -136,7 +139,7 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
                  nodes, or if the cluster was never upgraded from 0.1.0 use `cairn metadata restore`"
                     .to_owned()
             }
-            // A new leader has to hear the disks, and be told, again.
+            // A new leader needs the nodes' archives, and the request, again.
             Step::Reported(it) if it.phase() == Phase::Serving && offered.is_some_and(|id| id != it.cluster) => {
                 "the storage nodes no longer show the masters their archive; check their logs".to_owned()
             }

@@ -1,4 +1,4 @@
-//! `cairn node --check`: what a file means.
+//! `cairn node --check`: validates a configuration file, and prints the settings in force.
 
 use std::path::Path;
 

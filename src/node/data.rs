@@ -21,17 +21,17 @@ use super::sockets::{GatewaySockets, Sockets};
 use crate::config::Daemon;
 
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
-/// Without a NIC to register it, the region of buffers is just huge pages, taken as they are touched.
-/// They spare the kernel most of its work on a large direct I/O.
+/// Without a NIC to register it with, the buffer region is plain huge pages, allocated on first
+/// use. They save the kernel most of its work on a large direct I/O.
 const HUGE_BYTES_PER_THREAD: usize = 160 << 20;
 const STOPPED: &str = "a reactor thread has stopped";
 
-/// The roles' sockets are bound, and thread 0 holds them until the roles can serve.
+/// Roles that have not started yet. Their sockets are bound, and thread 0 holds them meanwhile.
 pub struct Bound<'a> {
     daemon: &'a Daemon,
     threads: &'a [Handle],
     open: oneshot::Sender<(FabricNode, Option<Gateway>)>,
-    /// Those of the program before this one.
+    /// The gateway's connections from before a reload.
     connections: Suspended,
     disks: Disks,
 }
@@ -43,7 +43,7 @@ pub struct Suspender {
 }
 
 impl Suspender {
-    /// Stops the gateway. A daemon without one has nothing to pass on.
+    /// Suspends the gateway, and returns its sockets. They are empty if the daemon has no gateway.
     pub async fn suspend(self) -> GatewaySockets {
         let (reply, sockets) = oneshot::channel();
         self.gateway.send(reply).ok();
@@ -130,7 +130,7 @@ impl Bound<'_> {
         .at(place);
         let gateway =
             daemon.gateway.as_ref().map(|role| Gateway::new(client.clone(), role.config.clone()));
-        // It starts as soon as the gateway may hold a volume.
+        // The heartbeat starts as soon as the gateway may hold a volume.
         let mut heartbeat = gateway.is_some().then_some(move || client.heartbeat());
 
         let (mut gateway_starts, mut starts) = (Vec::new(), Vec::new());

@@ -1,4 +1,5 @@
-//! What a process as a whole tells the masters and hears from them, by way of its roles' heartbeats.
+//! A process's lifecycle, carried in its roles' heartbeats: it asks the masters for permission to
+//! stop, and learns when they will no longer serve it.
 
 use std::{
     net::SocketAddr,
@@ -29,6 +30,7 @@ enum Leave {
     Granted,
 }
 
+/// What the masters' replies have said so far.
 #[derive(Default)]
 struct News {
     /// By role.
@@ -37,6 +39,7 @@ struct News {
     disowned: Option<MasterError>,
 }
 
+/// Adds the process's details to every heartbeat, and watches the masters' replies.
 pub struct Herald {
     metrics: String,
     portable_driver: bool,
@@ -60,8 +63,8 @@ impl Herald {
         (herald.clone(), masters.through(|inner| Relay { herald, inner }))
     }
 
-    /// Asks to be relieved of the work of the roles that it has, and waits for that. Returns false
-    /// if the masters do not answer.
+    /// Asks the masters to move these roles' work to other nodes, and waits until they allow the
+    /// stop. Returns false if the masters do not answer.
     pub async fn depart(&self, blockserver: bool, chunkserver: bool) -> bool {
         self.departing.store(true, Relaxed);
         let leave = |news: &News| {
@@ -73,8 +76,9 @@ impl Herald {
         news.is_ok_and(|news| leave(&news) == Leave::Granted)
     }
 
-    /// Ends if a recovery supersedes what this process joined, or the cluster's level is raised above
-    /// this release's. The process must then end too: what it knows of the cluster no longer holds.
+    /// Returns if a metadata recovery supersedes the incarnation that this process joined, or the
+    /// cluster's level rises above this release's. The process must then exit or restart, since
+    /// what it knows of the cluster no longer holds.
     pub async fn until_disowned(&self) -> MasterError {
         let mut news = self.news.subscribe();
         let news = news.wait_for(|news| news.disowned.is_some()).await.expect("self is the sender");
@@ -82,6 +86,7 @@ impl Herald {
     }
 }
 
+/// Wraps the transport to the masters, for a [`NodeLifecycle`].
 struct Relay {
     herald: Arc<Herald>,
     inner: Arc<dyn Transport>,

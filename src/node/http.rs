@@ -30,15 +30,16 @@ use super::{metrics, overview::Overview, repair::RepairCheck};
 
 /// What `/ready` says until every role has started.
 pub const STARTING: &str = "starting\n";
-/// One more closes the oldest, so that silent peers cannot keep the others out.
+/// Beyond this the oldest connection is closed, so that idle peers cannot keep others out.
 const CONNECTIONS_MAX: usize = 128;
 /// A connection serves one request, within this time.
 const CONNECTION_LIMIT: Duration = Duration::from_secs(30);
 const BUFFER_BYTES_MAX: usize = 16 << 10;
-/// With the usual 128, a burst of connections makes others wait a second to be heard.
+/// With the usual 128, a burst of connections makes others wait a second for a SYN retry.
 const BACKLOG: u32 = 1024;
 const THREAD_PATIENCE: Duration = Duration::from_secs(4);
 
+/// Where a process is in its lifecycle.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Phase {
     #[default]
@@ -47,7 +48,7 @@ pub enum Phase {
     Stopping,
 }
 
-/// What the answers are made from.
+/// The state that the HTTP endpoints report.
 #[derive(Default)]
 pub struct Vitals {
     phase: Mutex<Phase>,
@@ -80,10 +81,10 @@ impl Vitals {
         *lock(&self.threads) = threads.to_vec();
     }
 
-    /// Ends once every reactor and the master's threads have responded.
+    /// Returns once every reactor and the master's thread have responded.
     pub async fn roll_call(&self) {
         let threads = lock(&self.threads).clone();
-        // One that has been stopped on purpose answers with an error.
+        // A reactor that was stopped on purpose returns an error, which counts as a response.
         join_all(threads.iter().map(|thread| thread.spawn(async || ()))).await;
         if let Some(overview) = &self.overview {
             overview.master.ping().await;
@@ -121,7 +122,7 @@ async fn scrape(State(vitals): Shared) -> Response {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response()
 }
 
-/// It fails only for what a restart of this process could mend.
+/// Fails only for a problem that a restart of this process could fix.
 async fn health(State(vitals): Shared) -> (StatusCode, &'static str) {
     match timeout(THREAD_PATIENCE, vitals.roll_call()).await {
         Ok(()) => (StatusCode::OK, "alive\n"),

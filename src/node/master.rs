@@ -1,7 +1,7 @@
-//! The master's thread, which runs the master again after it has failed.
+//! The master's thread, which restarts the master after a failure.
 //!
-//! Each run has a tokio runtime of its own. Dropping that ends all of its tasks, and so frees its
-//! directory. Between runs the port stays open, and tells callers what is wrong.
+//! Each run has its own tokio runtime. Dropping the runtime ends all its tasks, which unlocks the
+//! master's directory. Between runs the port stays open, and tells callers what is wrong.
 
 use std::{
     net,
@@ -18,12 +18,13 @@ use tokio::{net::TcpListener, sync::watch, time::sleep};
 use super::http::Vitals;
 
 pub const ROLE: &str = "master";
-/// As much as a main thread has.
+/// As much stack as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
-/// The pause after a failure doubles up to the limit, and starts over after a run as long as that.
+/// The backoff after a failure doubles up to the maximum, and is reset by a run longer than that.
 const PAUSE_MIN: Duration = Duration::from_secs(1);
 const PAUSE_MAX: Duration = Duration::from_secs(30);
 
+/// What each run of the master needs.
 pub struct Setup {
     pub config: Config,
     pub listener: net::TcpListener,
@@ -33,14 +34,14 @@ pub struct Setup {
 }
 
 enum State {
-    /// It runs, or will once its file system has room.
+    /// The master runs, or will once its file system has room.
     Alive,
     Failed(String),
     /// The node cannot work as it is configured.
     Fatal(String),
 }
 
-/// Dropping it stops the master, and waits for that.
+/// A handle on the master's thread. Dropping it stops the master, and waits for the thread.
 pub struct MasterThread {
     state: watch::Receiver<State>,
     thread: Option<(watch::Sender<()>, JoinHandle<()>)>,
@@ -62,7 +63,7 @@ impl MasterThread {
         !matches!(*self.state.borrow(), State::Alive)
     }
 
-    /// Ends with a failure that the process must not outlive: any, if it has no other role left.
+    /// Returns an error that must end the process: a fatal one, or any if no other role is left.
     pub async fn until_fatal(&self, is_last_role: impl Fn() -> bool) -> anyhow::Error {
         let mut state = self.state.clone();
         loop {
@@ -144,7 +145,7 @@ impl Setup {
         }
     }
 
-    /// Runs `work` with the port. Returns nothing if the process stops first.
+    /// Runs `work` with the master's listener. Returns `None` if the process stops first.
     fn on_new_runtime<F: Future>(
         &self,
         stopped: &watch::Receiver<()>,

@@ -59,13 +59,13 @@ use crate::{
     spdk,
 };
 
-/// Nothing is lost by leaving abruptly, so a disk that hangs is not waited for.
+/// How long a stop waits for a disk that hangs. An abrupt exit loses no data.
 const STOP_LIMIT: Duration = Duration::from_secs(3);
 
 /// Why a daemon has stopped serving.
 enum End {
     Stop,
-    /// What it knows of the cluster is void, so it starts again and keeps nothing.
+    /// The masters were recovered, so the daemon's state is invalid and it starts afresh.
     Restart,
     Reload(Successor, Box<GatewaySockets>),
 }
@@ -77,8 +77,8 @@ struct Threads {
 }
 
 impl Threads {
-    /// The disks' last writes finish here, and a master closes its database. Returns false if one
-    /// of them hangs, and so keeps its disk locked.
+    /// Lets the disks finish their writes, and the master close its database. Returns false if
+    /// either hangs, and so keeps its disk locked.
     fn stop(self) -> bool {
         let (done, finished) = mpsc::channel::<()>();
         let also_done = done.clone();
@@ -158,7 +158,7 @@ pub fn run(path: &Path) -> Result<()> {
     }
     match end {
         Ok(End::Reload(successor, sockets)) => {
-            // It could only be waiting for a name lookup.
+            // The runtime can only be waiting for a name lookup.
             control.shutdown_timeout(Duration::ZERO);
             Err(successor.start(&daemon, *sockets))
         }
@@ -228,7 +228,8 @@ async fn serve(
             if master.has_failed() {
                 return Err(error);
             }
-            // They share the reactors and the fabric, and may have started on some threads only.
+            // Stop all data roles: they share the reactors and the fabric, and may have started on
+            // only some threads.
             let (reactors, failed) = (threads.reactors.take(), roles_but_master(&roles));
             vitals.watch(&[]);
             thread::spawn(move || drop(reactors));
@@ -270,7 +271,8 @@ async fn serve(
         let successor = Cell::new(successor);
         if hands_over && vitals.phase() == Phase::Serving {
             vitals.enter(Phase::Stopping);
-            // A second SIGTERM may be a mere echo, sent to the whole group.
+            // A second SIGTERM may be a duplicate sent to the process group, so only SIGINT ends
+            // the hand-over. Either signal cancels a reload.
             let interrupted = async {
                 loop {
                     let signal = stops.next().await;
@@ -317,7 +319,8 @@ fn roles_but_master(roles: &[&'static str]) -> Vec<&'static str> {
     roles.iter().copied().filter(|&role| role != master::ROLE).collect()
 }
 
-/// The lead goes first, so that one leader sees the rest through.
+/// Moves this node's work to others. Raft leadership moves first, so that one leader handles the
+/// rest of the hand-over.
 async fn hand_over(
     daemon: &Daemon,
     master: Option<&Control>,

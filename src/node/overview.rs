@@ -1,4 +1,4 @@
-//! The whole cluster as a master shows it to Prometheus: its targets, and the leader's metrics.
+//! What a master tells Prometheus about the whole cluster: its targets, and the leader's metrics.
 
 use std::{
     fmt::{Display, Write},
@@ -17,11 +17,11 @@ use cairn_protocol::{
 use serde_json::{Value, json};
 use tokio::{sync::Mutex, time::timeout};
 
-/// The port is open to anybody, who must not be able to keep the leader busy.
+/// Pages are cached, so that callers of this unauthenticated port cannot keep the leader busy.
 const FRESH_FOR: Duration = Duration::from_millis(500);
-/// For all the calls of one page: less than Prometheus's usual patience.
+/// For all the calls of one page. It is below Prometheus's usual scrape timeout.
 const PAGE_LIMIT: Duration = Duration::from_secs(8);
-/// Only the fullest have series of their own, and the rest share one.
+/// Only this many of the fullest volumes have their own series. The rest share one.
 const VOLUMES_MAX: usize = 500;
 const OTHERS: &str = "(others)";
 /// From 10 us, doubling up to 10 s.
@@ -29,6 +29,7 @@ const BUCKETS: u32 = 21;
 
 pub(super) type Cache<T> = Arc<Mutex<Option<(Instant, T)>>>;
 
+/// Builds and caches the cluster-wide pages.
 pub struct Overview {
     pub master: Control,
     masters: Masters,
@@ -36,8 +37,9 @@ pub struct Overview {
     metrics: Cache<Arc<str>>,
 }
 
-/// `make` runs to its end even if the caller hangs up, so only one ever runs. It has a thread to
-/// itself, since a call's future is bound to its thread and a handler's must not be.
+/// Returns the cached value, or refreshes it with `make`. `make` runs to its end even if the caller
+/// hangs up, so only one runs at a time. It gets its own thread, since a call's future is not
+/// `Send` and a handler's must be.
 pub(super) async fn cached<T: Clone + Default + Send + 'static>(
     cache: Cache<T>,
     make: impl AsyncFnOnce() -> T + Send + 'static,
@@ -133,7 +135,8 @@ fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{value}\"")
 }
 
-/// Prometheus's text format. The `prometheus` crate cannot take a histogram that is already counted.
+/// A page in Prometheus's text format. The `prometheus` crate cannot take a histogram that is
+/// already counted.
 #[derive(Default)]
 struct Page(String);
 
@@ -179,7 +182,7 @@ impl Page {
             ("level", "The level of its formats and messages.", status.level.into()),
             ("chunks", "Chunks.", status.chunks),
             ("degraded_chunks", "Chunks with too few good copies.", status.chunks_degraded),
-            ("unavailable_chunks", "Chunks with no good copy at hand.", status.chunks_unavailable),
+            ("unavailable_chunks", "Chunks with no reachable good replica.", status.chunks_unavailable),
             ("repair_left_bytes", "What repair has yet to copy.", status.repair_left_bytes),
             ("failovers_total", "Segments taken from an owner that seemed dead.", status.failovers),
             (

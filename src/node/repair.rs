@@ -9,6 +9,7 @@ use super::overview::{Cache, cached};
 /// With fewer failure domains, a chunk that has two copies cannot get a third.
 const DOMAINS_FOR_REPAIR: usize = 3;
 
+/// Asks the masters whether this node is up, and whether the cluster has finished its repairs.
 pub struct RepairCheck {
     node: String,
     masters: Masters,
@@ -36,8 +37,8 @@ fn takes_data(node: &pb::NodeStatus) -> bool {
     node.up && node.mode() == pb::Mode::InService && has_disk
 }
 
-/// It waits only for repair that can go on. Where that lacks a failure domain, the node that is
-/// missing is not ready, which holds the others in place.
+/// Readiness waits only for repair that can make progress. If repair lacks a failure domain, the
+/// missing node is itself not ready, which stops a rolling restart.
 fn obstacle(status: &pb::Status, name: &str) -> Option<&'static str> {
     let serving = || status.nodes.iter().filter(|node| takes_data(node));
     let domains: BTreeSet<_> = serving().map(|node| &node.failure_domain).collect();

@@ -30,7 +30,7 @@ fn set_of(signals: &[Signal]) -> libc::sigset_t {
     }
 }
 
-/// It must come before any thread is started, so that all of them inherit it.
+/// Call it before any thread is started, so that all threads inherit the mask.
 pub fn block(signals: &[Signal]) {
     // SAFETY: the set is initialised and outlives the call, which cannot fail with these arguments.
     unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(signals), ptr::null_mut()) };

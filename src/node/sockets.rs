@@ -19,7 +19,7 @@ impl Drop for SocketFile {
     }
 }
 
-/// A gateway's listeners in one of their forms, each with the address that it was bound to.
+/// A gateway's listeners, as descriptors or as [`Listener`]s, each with its address.
 pub struct Listeners<T> {
     pub tcp: Option<(SocketAddr, T)>,
     pub unix: Option<(SocketFile, T)>,
@@ -39,7 +39,7 @@ impl<T> Default for Listeners<T> {
 }
 
 impl Listeners<OwnedFd> {
-    /// Closes those that `role` does not name, whose addresses something else may now have.
+    /// Closes the inherited listeners that `role` no longer configures, to free their addresses.
     pub fn close_unnamed(&mut self, role: Option<&GatewayRole>) {
         let (listen, socket) =
             role.map_or((None, None), |role| (role.listen, role.socket.as_ref()));
@@ -66,7 +66,7 @@ impl Listeners<Listener> {
             }
             (None, None) => None,
         };
-        // It was made private, and one that is inherited has the rights of the last configuration.
+        // A new socket is private, and an inherited one has the previous configuration's rights.
         if let Some((SocketFile(path), _)) = &unix {
             role.socket_access.apply(path).context("`gateway.socket_owner`")?;
         }
@@ -77,10 +77,11 @@ impl Listeners<Listener> {
 async fn stop_accepting<A>(listener: Option<(A, Acceptor)>) -> Option<(A, OwnedFd)> {
     let (address, acceptor) = listener?;
     let socket = acceptor.stop().await.into_descriptor();
-    let socket = socket.inspect_err(|error| tracing::warn!(%error, "cannot pass a listener on"));
+    let socket = socket.inspect_err(|error| tracing::warn!(%error, "cannot save a listener"));
     Some((address, socket.ok()?))
 }
 
+/// The fabric's and the gateway's listeners, bound but not yet accepting.
 pub struct Sockets {
     fabric: Option<(Listener, FabricPort)>,
     nbd: Listeners<Listener>,
@@ -98,8 +99,7 @@ impl Sockets {
         Ok(Self { fabric, nbd: nbd.unwrap_or_default() })
     }
 
-    /// Accepts connections from when the roles have started, until the gateway's sockets are asked
-    /// for.
+    /// Accepts connections from when the roles have started until a reload suspends the gateway.
     pub async fn serve(
         self,
         started: oneshot::Receiver<(FabricNode, Option<Gateway>)>,

@@ -1,4 +1,4 @@
-//! Runs the watchdog beside a storage node's fabric.
+//! Runs the PFC watchdog beside a storage node's fabric.
 
 use std::{
     collections::BTreeMap,
@@ -13,6 +13,7 @@ use cairn_watchdog::{Links, Watchdog};
 
 use crate::config::Daemon;
 
+/// The watchdog's access to the fabric.
 struct Fabric(FabricNode);
 
 impl Links for Fabric {
@@ -33,7 +34,7 @@ impl Links for Fabric {
     }
 }
 
-/// Dropping it waits until the watchdog has put back what it has changed.
+/// Dropping it stops the watchdog, and waits until that has undone its changes.
 struct Running(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Drop for Running {
@@ -45,7 +46,8 @@ impl Drop for Running {
     }
 }
 
-/// It runs if the node is meant to use RDMA or has settings for it, until tokio's runtime ends.
+/// Starts the watchdog if the node is meant to use RDMA or has a `[watchdog]` section. It runs
+/// until tokio's runtime ends.
 pub fn start(daemon: &Daemon, node: &FabricNode, uses_rdma: bool) -> Result<()> {
     let config = daemon.watchdog.clone().or_else(|| uses_rdma.then(Default::default));
     let (Some(config), Some(rdma), Some(port)) = (config, &daemon.rdma, daemon.port) else {

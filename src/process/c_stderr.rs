@@ -33,7 +33,7 @@ unsafe extern "C" fn write(_: *mut c_void, text: *const c_char, length: usize) -
     length.cast_signed()
 }
 
-/// It must come before any other thread runs C code.
+/// Call it before any other thread runs C code.
 pub fn redirect() {
     let with = Functions { read: ptr::null(), write, seek: ptr::null(), close: ptr::null() };
     // SAFETY: the mode is a C string, and the other three functions may be absent. The stream is

@@ -28,7 +28,7 @@ pub const SUPERVISOR_VARIABLE: &str = "CAIRN_DEV_PID";
 /// The free buffers that a process keeps over all its threads, if it stores nothing itself.
 pub const CLIENT_POOLS_BYTES: usize = 40 << 20;
 
-/// A daemon that has lost a thread or a task would look alive and serve nothing.
+/// Makes any panic abort, since a daemon that lost a thread or task would look alive but not serve.
 pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         let (thread, trace) = (std::thread::current(), Backtrace::capture());
@@ -52,7 +52,7 @@ pub fn queue_stderr() -> Result<()> {
     Ok(())
 }
 
-/// The same for what [`say`] prints.
+/// Like [`queue_stderr`], for what [`print_stdout`] prints.
 pub fn queue_stdout() -> Result<()> {
     STDOUT.start_writer().context("cannot start a thread")
 }
@@ -63,7 +63,7 @@ pub fn flush_output() {
     STDOUT.flush();
 }
 
-/// Prints a line on standard error, even if nobody reads it any more.
+/// Prints a line on standard error. Unlike `eprintln!`, it does not panic if the reader is gone.
 pub fn complain(line: fmt::Arguments) {
     STDERR.put(format!("{line}\n").as_bytes());
 }
@@ -73,7 +73,7 @@ pub fn say(text: &str) {
     STDOUT.put(text.as_bytes());
 }
 
-/// Starts logging at `level`, unless `CAIRN_LOG` holds a filter. `CAIRN_LOG_FORMAT` overrides `json`.
+/// Starts logging. `CAIRN_LOG` overrides `level`, and `CAIRN_LOG_FORMAT` overrides `json`.
 pub fn log_to_stderr(level: &str, json: bool) -> Result<()> {
     let format = env::var("CAIRN_LOG_FORMAT").ok().filter(|format| !format.trim().is_empty());
     let json = format.map_or(Ok(json), |it| parse_log_format(&it)).context("CAIRN_LOG_FORMAT")?;
@@ -108,7 +108,7 @@ fn report(error: fmt::Arguments) {
     }
 }
 
-/// Takes over SIGINT and SIGTERM at once. The future ends when either arrives.
+/// Installs handlers for SIGINT and SIGTERM at once. The future ends when either arrives.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let mut interrupt = unix::signal(SignalKind::interrupt())?;
     let mut terminate = unix::signal(SignalKind::terminate())?;

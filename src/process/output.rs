@@ -34,6 +34,7 @@ static DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
     register_int_counter!("cairn_log_dropped_lines_total", help).expect("the name is unique")
 });
 
+/// One standard stream and its queue.
 pub struct Output {
     descriptor: Box<dyn AsFd + Send + Sync>,
     has_writer: AtomicBool,
@@ -83,7 +84,7 @@ impl Output {
         self.changed.notify_all();
     }
 
-    /// Drops the oldest lines if the queue is full, so that a process's last words get into it.
+    /// Drops the oldest lines if the queue is nearly full, so that a final error message fits.
     pub fn make_room(&self) {
         let mut queue = self.queue();
         while queue.bytes > QUEUE_BYTES_MAX / 8 * 7 && queue.pop().is_some() {
@@ -131,7 +132,7 @@ impl Output {
         }
     }
 
-    /// It takes no lock of `std::io`, on which others could then wait.
+    /// Bypasses `std::io`'s lock, on which other threads could otherwise block.
     fn write_now(&self, mut rest: &[u8]) -> Result<(), Errno> {
         while !rest.is_empty() {
             match rustix::io::write(&self.descriptor, rest) {

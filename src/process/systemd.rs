@@ -21,7 +21,7 @@ fn send(message: &str, may_wait: bool) -> io::Result<()> {
     socket.send_to_addr(message.as_bytes(), &address).map(drop)
 }
 
-/// It is said only once, so another thread waits until systemd takes it.
+/// Readiness is sent only once, so a blocking thread waits until systemd takes the message.
 pub fn notify_ready() {
     tokio::task::spawn_blocking(|| {
         if let Err(error) = send("READY=1", true) {
@@ -38,7 +38,7 @@ fn watchdog_timeout() -> Option<Duration> {
     (is_own && micros > 0).then(|| Duration::from_micros(micros))
 }
 
-/// Starts the watchdog's time anew, as before a long step in which no thread is asked.
+/// Resets the watchdog's timer, as before a long step during which no thread is pinged.
 pub fn feed_watchdog() {
     if watchdog_timeout().is_some()
         && let Err(error) = send("WATCHDOG=1", false)
@@ -47,7 +47,7 @@ pub fn feed_watchdog() {
     }
 }
 
-/// Feeds the watchdog several times within its timeout, each time after `roll_call` has ended.
+/// Feeds the watchdog several times within its timeout, each time after `ping_threads` returns.
 pub async fn keep_feeding_watchdog<F: Future>(roll_call: impl Fn() -> F) -> Infallible {
     let Some(timeout) = watchdog_timeout() else { return std::future::pending().await };
     loop {

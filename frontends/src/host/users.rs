@@ -17,7 +17,7 @@ fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// It does not ask the file's server, which may hang.
+/// Uses cached attributes, since a network file system's server may hang.
 fn block_device_at(path: &Path) -> Option<DeviceNumber> {
     let file = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
     (FileType::from_raw_mode(file.stx_mode.into()) == FileType::BlockDevice)
@@ -35,8 +35,8 @@ fn with_partitions((major, minor): DeviceNumber) -> Vec<DeviceNumber> {
     partitions.filter_map(number).chain([(major, minor)]).collect()
 }
 
-/// Says in words what uses a device or a partition of it. The kernel tells only of exclusive users,
-/// so the others are looked for.
+/// Describes what uses a device or one of its partitions. The kernel reports only exclusive users,
+/// so this searches `/sys/block` and `/proc` for the others.
 pub fn find_user(device: &Path) -> Option<String> {
     let flags = OFlags::RDONLY | OFlags::EXCL | OFlags::CLOEXEC;
     if rustix::fs::open(device, flags, Mode::empty()).err() == Some(Errno::BUSY) {

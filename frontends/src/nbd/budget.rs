@@ -1,7 +1,7 @@
 //! The bounds on requests in flight, from their header until their reply has been sent.
 //!
 //! Each connection has a little memory of its own, so that it makes progress whatever the others
-//! do, and borrows the rest from the gateway's pools.
+//! do. It reserves the rest from the gateway's shared pools.
 
 use std::{
     cell::Cell,
@@ -18,12 +18,12 @@ use cairn_reactor::{remote::oneshot, sync::Notify};
 use super::lock;
 
 const CONNECTION_REQUESTS_MAX: usize = 256;
-/// A larger request is let in when the connection has nothing else in flight.
+/// A larger request is admitted when the connection has nothing else in flight.
 const CONNECTION_MAX_BYTES: usize = 8 * footprint(1 << 20);
-/// The same for a volume with limits, whose requests hold shared memory while they wait their turn.
+/// The bound for a rate-limited volume, whose requests hold shared memory while they are throttled.
 const LIMITED_MAX_BYTES: usize = 2 * footprint(1 << 20);
 const OWN_BYTES: usize = 64 << 10;
-/// Larger requests have a pool to themselves, lest two of them shut everybody out.
+/// Larger requests have a separate pool, or two of them could block all other requests.
 const SMALL_MAX_BYTES: usize = footprint(4 << 20);
 const SMALL_POOL_BYTES: usize = 48 << 20;
 const LARGE_POOL_BYTES: usize = 2 * footprint(32 << 20);
@@ -46,13 +46,15 @@ impl Pools {
     }
 }
 
-/// Lends to any thread in order of arrival, and takes its lock only when it has run dry.
+/// Serves reservations from any thread in order of arrival. It takes its lock only when it is short
+/// of memory.
 struct Pool {
     free_bytes: AtomicUsize,
     waiting: AtomicUsize,
     queue: Mutex<VecDeque<(usize, oneshot::Sender<Loan>)>>,
 }
 
+/// Bytes taken from a pool, and returned on drop.
 struct Loan {
     pool: Arc<Pool>,
     bytes: usize,
@@ -78,7 +80,7 @@ impl Pool {
         self.waiting.fetch_add(1, SeqCst);
         lock(&self.queue).push_back((bytes, sender));
         self.serve();
-        receiver.await.expect("a waiter leaves the queue only with its loan")
+        receiver.await.expect("a waiter leaves the queue only with its reservation")
     }
 
     fn serve(self: &Arc<Self>) {
@@ -89,7 +91,7 @@ impl Pool {
             };
             let (_, waiter) = queue.pop_front().expect("just seen");
             self.waiting.fetch_sub(1, SeqCst);
-            // If the waiter is gone, the loan is dropped here, which takes the lock again.
+            // If the waiter is gone, the reservation is dropped here, which takes the lock again.
             drop(queue);
             drop(waiter.send(loan));
         }
@@ -105,18 +107,18 @@ impl Drop for Loan {
     }
 }
 
-/// What one connection has in flight. One task admits its requests.
+/// Accounts for one connection's requests in flight. Only one task may admit requests.
 pub struct Budget {
     pools: Pools,
     requests: Cell<usize>,
     bytes: Cell<usize>,
     own_bytes: Cell<usize>,
-    /// How many loans it has from each pool.
+    /// How many reservations the connection has in each pool.
     loans: [Cell<usize>; 2],
     released: Notify,
 }
 
-/// One request's share, returned when this is dropped.
+/// One request's share of the budget, returned on drop.
 pub struct Grant {
     budget: Rc<Budget>,
     bytes: usize,
@@ -154,7 +156,7 @@ impl Budget {
             if room && bytes > OWN_BYTES {
                 break Some(pool.lend(bytes).await);
             }
-            // A small request does not join the pool's queue: its own memory comes back sooner.
+            // A small request skips the pool's queue: the connection's own memory is free sooner.
             if room
                 && !pool.is_dry()
                 && let Some(loan) = pool.try_lend(bytes)
@@ -166,8 +168,8 @@ impl Budget {
         self.grant(bytes, loan)
     }
 
-    /// Accounts for replies that the program before this one left unsent. They take their memory
-    /// already, so there is nothing to wait for.
+    /// Accounts for replies that were still unsent at a reload. They are already in memory, so this
+    /// does not wait.
     pub fn admit_unsent(self: &Rc<Self>, bytes: usize) -> Grant {
         let loan = self.pools.0[pool_for(bytes)].try_lend(bytes);
         if loan.is_none() {
@@ -183,7 +185,7 @@ impl Budget {
         Grant { budget: self.clone(), bytes, loan }
     }
 
-    /// Whether it holds memory that some request is waiting for.
+    /// Whether the connection holds memory of a pool that has waiters.
     pub fn is_in_the_way(&self) -> bool {
         self.loans.iter().zip(&self.pools.0).any(|(loans, pool)| loans.get() > 0 && pool.is_dry())
     }

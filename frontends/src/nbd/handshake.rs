@@ -19,21 +19,22 @@ use super::{
 
 /// Room for a name and a few queries of the greatest length.
 const OPTION_MAX_BYTES: u32 = 16 << 10;
-/// Time spent waiting for the cluster is not held against the client, up to this much.
+/// Up to this much time spent waiting for the cluster is added to the handshake's deadline.
 const GRACE_MAX: Duration = Duration::from_secs(60);
 
+/// One connection's negotiation, from the greeting until the client has chosen an export.
 pub struct Handshake<'a> {
     desk: &'a Desk,
     reader: &'a mut Inlet,
-    /// Who the client has proved to be, once it has started TLS.
+    /// The client's authenticated identity, once it has started TLS.
     client: Option<Principal>,
-    /// Whether it is served without TLS too.
+    /// Whether the client may also be served without TLS.
     admits_plaintext: bool,
     deadline: Instant,
     grace: Duration,
     state: &'a mut Negotiation,
     interrupt: Interrupt,
-    /// The answer so far.
+    /// Replies that have not been sent yet.
     output: Vec<u8>,
 }
 
@@ -54,7 +55,7 @@ impl From<Unavailable> for Refusal {
             | Unavailable::Greedy(_)
             | Unavailable::Outdated(_)
             | Unavailable::Denied(_) => Self(reply::ERR_POLICY, cause.to_string()),
-            // No code means "try later". Clients take `ERR_UNKNOWN` for a volume that is gone.
+            // NBD has no code for "try later". Clients read `ERR_UNKNOWN` as a deleted volume.
             Unavailable::Client(ref error) if error.is_transient() => {
                 Self(reply::ERR_SHUTDOWN, cause.to_string())
             }
@@ -73,8 +74,8 @@ async fn by<T>(deadline: Instant, io: impl Future<Output = io::Result<T>>) -> io
 }
 
 impl<'a> Handshake<'a> {
-    /// Raising `interrupt` makes it fail as [`io::ErrorKind::Interrupted`] when it next waits for
-    /// an option. Another can then go on from `state`.
+    /// Raising `interrupt` makes the handshake fail with [`io::ErrorKind::Interrupted`] when it
+    /// next waits for an option. A new `Handshake` can then resume from `state`.
     pub fn new(
         desk: &'a Desk,
         reader: &'a mut Inlet,
@@ -181,13 +182,13 @@ impl<'a> Handshake<'a> {
         started.inspect_err(|error| self.desk.report_refusal(error))?;
         self.reader.set_interrupt(Some(self.interrupt.clone()));
         self.client = self.reader.client();
-        // Anybody on the way could have said what came before.
+        // Options from before TLS are not authenticated, so forget them.
         (self.state.structured, self.state.allocation) = (false, None);
         Ok(())
     }
 
     async fn next_option(&mut self) -> io::Result<Buf> {
-        // A client whose options are always there to be read never meets a time-out.
+        // Otherwise a client that always has another option ready would never time out.
         if now() > self.deadline {
             return Err(io::ErrorKind::TimedOut.into());
         }
@@ -214,7 +215,7 @@ impl<'a> Handshake<'a> {
         }
     }
 
-    /// Gives every reply to an option but the last.
+    /// Queues every reply to an option except the final one.
     async fn answer(&mut self, data: &[u8]) -> Result<Option<(Seat, Terms)>, Refusal> {
         if self.state.option == option::STARTTLS && (self.client.is_some() || self.offers_tls()) {
             return Err(Refusal::malformed());
@@ -316,8 +317,8 @@ impl<'a> Handshake<'a> {
 
 fn export_flags(terms: &Terms) -> u16 {
     use export::*;
-    // Linux, which has no structured replies, would turn the refusal of NO_HOLE into an I/O error.
-    // Without the offer it writes zeros as data.
+    // Linux's client, which has no structured replies, would turn the refusal of NO_HOLE into an
+    // I/O error. If WRITE_ZEROES is not offered, it writes zeros as data.
     let zeroes = if terms.structured { SEND_WRITE_ZEROES | SEND_FAST_ZERO } else { 0 };
     let changes = SEND_FUA | SEND_TRIM | zeroes;
     let access = if terms.read_only { READ_ONLY } else { changes };

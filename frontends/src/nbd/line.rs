@@ -1,4 +1,4 @@
-//! A connection's bytes, under TLS or not.
+//! Reads and writes a connection's bytes, with or without TLS.
 
 use std::{cell::RefCell, io, mem, os::fd::OwnedFd, rc::Rc, time::Duration};
 
@@ -22,15 +22,17 @@ pub struct Inlet {
     tls: Option<Decrypted>,
 }
 
+/// The TLS state of a [`StreamReader`].
 struct Decrypted {
     records: Rc<RefCell<RecordLayer>>,
-    /// One record or what an interrupted read has put back, and how much of it has been read.
+    /// One decrypted record, or the bytes that an interrupted read has put back. `at` bytes of it
+    /// have been read.
     plain: Vec<u8>,
     at: usize,
     ended: bool,
 }
 
-/// A connection on its way to another thread, or another program.
+/// A connection that belongs to no thread, so that it can move to another thread or be saved.
 pub struct Parcel {
     stream: DetachedStream,
     unread: Buf,
@@ -38,10 +40,11 @@ pub struct Parcel {
     tls: Option<(RecordLayer, Vec<u8>, bool)>,
 }
 
+/// The sending side.
 pub struct Outlet {
     stream: Stream,
     records: Option<Rc<RefCell<RecordLayer>>>,
-    /// Bytes as on the wire, which go before any others.
+    /// Bytes in wire format, which are sent before any others.
     unsent: BufList,
     /// Once it is raised, sending does not wait for the peer.
     pub interrupt: Interrupt,
@@ -104,7 +107,7 @@ impl Inlet {
         Self { reader, tls: None }
     }
 
-    /// No interrupt may be set: a handshake of TLS cannot be saved.
+    /// No interrupt may be set, since a TLS handshake cannot be saved half-way.
     pub async fn start_tls(&mut self, guard: &Guard) -> io::Result<()> {
         let mut handshake = ServerHandshake::new(guard)?;
         tls::shake_hands(&mut handshake.session, &mut self.reader).await?;
@@ -113,7 +116,7 @@ impl Inlet {
         Ok(())
     }
 
-    /// Who the client has proved to be, once it has started TLS.
+    /// The client's authenticated identity, once it has started TLS.
     pub fn client(&self) -> Option<Principal> {
         self.tls.as_ref().map(|tls| tls.records.borrow().peer().clone())
     }
@@ -135,11 +138,12 @@ impl Inlet {
         }
     }
 
-    /// `unsent` is from [`Outlet::into_unsent`]. Panics while there is an outlet.
+    /// `unsent` is from [`StreamWriter::into_unsent`]. Panics if a writer still shares the TLS
+    /// state.
     pub fn detach(self, unsent: Vec<u8>) -> Parcel {
         let (stream, unread) = self.reader.detach();
         let tls = self.tls.map(|Decrypted { records, mut plain, at, ended }| {
-            let records = Rc::into_inner(records).expect("there is no outlet");
+            let records = Rc::into_inner(records).expect("there is no writer");
             (records.into_inner(), plain.split_off(at), ended)
         });
         Parcel { stream, unread, unsent, tls }
@@ -181,7 +185,7 @@ impl Inlet {
 }
 
 impl Parcel {
-    /// Makes it the calling thread's. It may read `window_bytes` ahead.
+    /// Binds the connection to the calling thread. The reader may read `window_bytes` ahead.
     pub fn attach(self, window_bytes: usize) -> (Inlet, Outlet) {
         let mut reader = Reader::resume(&self.stream.attach(), &self.unread);
         reader.limit_window(window_bytes);
@@ -222,12 +226,12 @@ impl Parcel {
 }
 
 impl Outlet {
-    /// How much it has taken, and not yet sent.
+    /// The bytes that the writer has accepted and not yet sent.
     pub fn unsent_bytes(&self) -> usize {
         self.unsent.len()
     }
 
-    /// Sends something, and returns what it has not taken of `data`.
+    /// Sends some bytes, and returns the part of `data` that it has not accepted.
     pub async fn send(&mut self, mut data: BufList) -> io::Result<BufList> {
         if self.unsent.is_empty() {
             if self.records.is_none() {
@@ -266,7 +270,7 @@ impl Outlet {
         Ok(())
     }
 
-    /// What it would have sent if it had been given `data` too.
+    /// The unsent bytes followed by `data`, all in wire format.
     pub fn into_unsent(self, mut data: BufList) -> Vec<u8> {
         let mut wire = Vec::new();
         self.unsent.iter().for_each(|piece| wire.extend_from_slice(piece));

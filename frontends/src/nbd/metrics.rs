@@ -20,6 +20,7 @@ pub static STALLED: LazyLock<IntCounter> = LazyLock::new(|| {
     register_int_counter!("cairn_nbd_stalled_connections_total", help).expect(UNIQUE)
 });
 
+/// The metrics of one NBD command.
 struct Operation {
     requests: IntCounter,
     bytes: IntCounter,

@@ -40,25 +40,27 @@ use self::{budget::Pools, desk::Event, transmission::Handover};
 pub use self::{plaintext::Plaintext, saved::SavedGateway};
 use crate::lock;
 
-/// Accepted connections that thread 0 has yet to look at.
+/// The length of the dispatcher's queue, which mostly holds accepted connections.
 const ARRIVALS_MAX: usize = 64;
 
 /// The gateway's limits on its peers.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// With a certificate, clients over TCP may start TLS, and then have the rights of their own.
+    /// If it has a certificate, TCP clients may start TLS, and then have their own credential's
+    /// rights.
     pub guard: Guard,
-    /// Those who need not.
+    /// Which TCP clients are served without TLS.
     pub plaintext: Plaintext,
-    /// Only for a gateway whose sole client is the kernel, which sets that flag for `BLKZEROOUT`
-    /// without promising room to anybody, and would turn a refusal into an I/O error.
+    /// Only for a gateway whose sole client is the kernel. The kernel sets `NO_HOLE` for
+    /// `BLKZEROOUT` without promising space to its caller, and would turn a refusal into an I/O
+    /// error.
     pub ignores_no_hole: bool,
     /// The most connections past their handshake.
     pub connections_max: usize,
-    /// How long a client may take over its handshake.
+    /// How long a client's handshake may take.
     pub handshake_timeout: Duration,
-    /// How long a client may sit on shared memory, without sending or receiving, while others wait
-    /// for some.
+    /// How long a client may hold pool memory without sending or receiving, while others wait for
+    /// that pool.
     pub stall_timeout: Duration,
 }
 
@@ -75,7 +77,7 @@ impl Default for Config {
     }
 }
 
-/// A gateway's connections, on their way to the program that replaces it.
+/// A gateway's saved state and sockets, which a reload passes to the next program.
 #[derive(Default)]
 pub struct Suspended {
     pub state: SavedGateway,
@@ -105,12 +107,12 @@ struct Shared {
     client: Client,
     config: Config,
     pools: Pools,
-    /// Past their handshake, until their volume has been released.
+    /// Counts each connection from the end of its handshake until its volume has been released.
     connections: AtomicUsize,
     door: remote::Sender<Event>,
     /// Taken by thread 0 when it starts.
     arrivals: Mutex<Option<remote::Receiver<Event>>>,
-    /// The threads that have started.
+    /// A queue of new connections for each thread that has started.
     workers: Mutex<Vec<remote::Sender<Handover>>>,
 }
 
@@ -165,8 +167,8 @@ impl Gateway {
         Acceptor { interrupt, task }
     }
 
-    /// Stops serving for good, with every connection open and every volume attached. Its acceptors
-    /// must have been stopped. `None` means that thread 0 has ended.
+    /// Stops serving permanently, and leaves every connection open and every volume attached. Stop
+    /// the acceptors first. `None` means that thread 0 has ended.
     pub async fn suspend(&self) -> Option<Suspended> {
         let (reply, suspended) = remote::oneshot();
         self.0.door.send(Event::Suspend(reply)).await.ok()?;

@@ -9,7 +9,7 @@ use super::{
     wire::{self, chunk},
 };
 
-/// A request's success.
+/// What a successful request returns.
 pub enum Answer {
     Done,
     Data(BufList),
@@ -21,7 +21,7 @@ pub enum Answer {
 pub struct Outbox {
     /// Everything but the data of reads.
     heads: Vec<u8>,
-    /// The data of each read, and how much of `heads` goes before it.
+    /// The data of each read, and how much of `headers` goes before it.
     payloads: Vec<(usize, BufList)>,
     grants: Vec<Grant>,
 }
@@ -74,7 +74,7 @@ impl Outbox {
         }
     }
 
-    /// Takes everything out. `grants` is to be kept until the bytes have been sent.
+    /// Takes all queued replies. The caller keeps `grants` until the bytes have been sent.
     pub fn take(&mut self, grants: &mut Vec<Grant>) -> BufList {
         let (heads, mut batch, mut at) = (Buf::copy_from(&self.heads), BufList::new(), 0);
         for (end, data) in self.payloads.drain(..) {

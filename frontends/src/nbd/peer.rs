@@ -1,8 +1,8 @@
-//! Who is at the other end of a connection, and whether it may come back after that has ended.
+//! Identifies a connection's client, and whether it may reconnect.
 //!
-//! NBD has no sessions: a client that reconnects says just what a new one does, and QEMU checks
-//! nothing in the answer but the read-only flag. So a client is known by its process where the
-//! kernel names that, and otherwise by its host.
+//! NBD has no sessions: a client that reconnects sends the same handshake as a new one, and QEMU
+//! checks only the read-only flag in the reply. So a client is identified by its process where the
+//! kernel reports one, and otherwise by its host.
 
 use std::net::TcpStream;
 
@@ -20,21 +20,22 @@ pub enum Ending {
     Unused,
     /// With `NBD_CMD_DISC`.
     Disconnected,
-    /// Without it, by the client, by something on the way, or for a fault of the client's.
+    /// Without `NBD_CMD_DISC`: by the client, by the network, or after a protocol error.
     Closed,
     /// The gateway or its kernel gave up waiting for the client.
     TimedOut,
 }
 
+/// A connection's client.
 #[derive(Clone)]
 pub struct Peer {
     pub user: VolumeUser,
     pub stream: DetachedStream,
-    /// Whether it may reconnect by itself even after it has closed the connection.
+    /// Whether the client may reconnect by itself even after it has closed the connection.
     pub reconnects: bool,
 }
 
-/// What a client has negotiated, which is all that says what kind of program it is.
+/// The extensions that a client negotiated, which are the only hint at what program it is.
 #[derive(Clone, Copy)]
 pub struct Extensions {
     /// Linux's client is the one that lacks structured replies.
@@ -61,8 +62,8 @@ impl Peer {
             Some(_) => tcp_peer(stream.clone()).await,
         };
         let user = process::user(host, pid);
-        // The client of `cairn export nbd` is the kernel, which that process connects again.
-        // Where no process can be seen, it may be a kernel that `nbd-client -persist` does.
+        // The client of `cairn export nbd` is the kernel, which this process reconnects. A client
+        // without a visible process may be a kernel that `nbd-client -persist` reconnects.
         let reconnects =
             allocation || pid == Some(std::process::id()) || (user.pid == 0 && !structured);
         Self { user, stream, reconnects }

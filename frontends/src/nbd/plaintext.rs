@@ -9,17 +9,17 @@ use cairn_reactor::net::Stream;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 use zerocopy::{FromBytes, Immutable, IntoBytes, network_endian::U16};
 
-/// Such a client may do all that the gateway may.
+/// Which TCP clients are served without TLS. They get all of the gateway's own rights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Plaintext {
     Nobody,
-    /// The processes of this host that have this user's identifier.
+    /// Local processes with this uid.
     User(u32),
     Anybody,
 }
 
 impl Plaintext {
-    /// A Unix socket has no TLS. Its file's rights decide who connects.
+    /// A Unix socket never needs TLS: its file's permissions decide who connects.
     pub(super) fn admits(self, stream: &Stream) -> io::Result<bool> {
         let Some(peer) = stream.peer_addr() else { return Ok(true) };
         match self {
@@ -58,7 +58,7 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
-/// With an `inet_diag_req_v2`.
+/// A netlink header and an `inet_diag_req_v2`.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct Query {
@@ -70,7 +70,7 @@ struct Query {
     id: SocketId,
 }
 
-/// With an `inet_diag_msg`.
+/// A netlink header and an `inet_diag_msg`.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Reply {
@@ -91,7 +91,7 @@ fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// The user who made a socket, and the inode by which its processes have it.
+/// The user who created a socket, and its inode as `/proc/PID/fd` shows it.
 #[derive(Debug, PartialEq)]
 pub(super) struct Owner {
     pub uid: u32,
@@ -123,14 +123,14 @@ pub(super) fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<
     };
     let (domain, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
     let kernel = net::socket_with(domain, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
-    // Once connected, it takes messages from the kernel only, which answers within `send`.
+    // A connected netlink socket receives only from the kernel, which replies during `send`.
     net::connect(&kernel, &netlink::SocketAddrNetlink::new(0, 0))?;
     net::send(&kernel, query.as_bytes(), SendFlags::empty())?;
     let mut bytes = [0; size_of::<Reply>()];
     net::recv(&kernel, &mut bytes, RecvFlags::DONTWAIT)?;
     let reply: Reply = zerocopy::transmute!(bytes);
-    // For want of a connection the kernel describes a listener on that port. A connection that its
-    // process has closed has no inode, and seems to be root's.
+    // If there is no such connection, the kernel describes a listener on that port. A connection
+    // that its process has closed has no inode, and appears to be root's.
     let is_found = reply.header.kind == SOCK_DIAG_BY_FAMILY && reply.state != TCP_LISTEN;
     Ok((is_found && reply.inode != 0).then_some(Owner { uid: reply.uid, inode: reply.inode }))
 }

@@ -1,4 +1,4 @@
-//! What a request of the transmission phase asks for, and whether it may.
+//! Parses and validates the requests of the transmission phase.
 
 use std::borrow::Cow;
 
@@ -6,7 +6,7 @@ use cairn_client::Error;
 
 use super::wire::{Errno, Fields, PAYLOAD_MAX_BYTES, REQUEST_MAGIC, command, flag};
 
-/// What a connection's handshake settled.
+/// The export's size and the options that a connection's handshake negotiated.
 #[derive(Clone, Copy, prost::Message)]
 pub struct Terms {
     #[prost(uint64, tag = "1")]
@@ -20,6 +20,7 @@ pub struct Terms {
     pub allocation: bool,
 }
 
+/// A request's header.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub flags: u16,
@@ -29,6 +30,7 @@ pub struct Request {
     pub length_bytes: u32,
 }
 
+/// What a valid request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Read,

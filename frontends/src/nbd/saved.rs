@@ -12,7 +12,7 @@ use super::request::Terms;
 /// neither a file nor a log.
 #[derive(prost::Message)]
 pub struct SavedGateway {
-    /// One that no connection uses is to be detached.
+    /// A volume that no connection uses is to be detached.
     #[prost(message, repeated, tag = "1")]
     pub(super) volumes: Vec<SavedVolume>,
     #[prost(message, repeated, tag = "2")]
@@ -21,7 +21,7 @@ pub struct SavedGateway {
     pub(super) timed_out: Vec<TimedOutClient>,
 }
 
-/// A client whose connection ended for its silence, and for which a volume stays attached.
+/// A client whose connection timed out, and for which a volume stays attached.
 #[derive(prost::Message)]
 pub struct TimedOutClient {
     #[prost(uint64, tag = "1")]
@@ -36,6 +36,7 @@ impl TimedOutClient {
     }
 }
 
+/// One connection, without its socket.
 #[derive(prost::Message)]
 pub struct SavedConnection {
     #[prost(message, required, tag = "1")]
@@ -44,6 +45,7 @@ pub struct SavedConnection {
     pub phase: Option<Phase>,
 }
 
+/// The NBD phase that a connection is in, with that phase's state.
 #[derive(prost::Oneof)]
 pub enum Phase {
     #[prost(message, tag = "2")]
@@ -52,9 +54,10 @@ pub enum Phase {
     Transmission(SavedTransmission),
 }
 
+/// A connection's buffered bytes and its TLS state.
 #[derive(prost::Message)]
 pub struct SavedStream {
-    /// This and the next are as on the wire.
+    /// `unread` and `unsent` are in wire format.
     #[prost(bytes = "vec", tag = "1")]
     pub unread: Vec<u8>,
     #[prost(bytes = "vec", tag = "2")]
@@ -87,6 +90,7 @@ pub struct Negotiation {
     pub option_bytes: Option<u32>,
 }
 
+/// The state of a connection that is past its handshake.
 #[derive(prost::Message)]
 pub struct SavedTransmission {
     /// An index into the gateway's volumes.
@@ -104,7 +108,7 @@ pub struct SavedBacklog {
     /// Whole requests, the oldest first.
     #[prost(message, repeated, tag = "1")]
     pub unanswered: Vec<SavedRequest>,
-    /// The request after those. Its payload is still in the stream.
+    /// The request that follows `unanswered`. Its payload is still in the stream.
     #[prost(message, optional, tag = "2")]
     pub receiving: Option<SavedRequest>,
     /// How much of that payload has been discarded, since the request is refused.
@@ -112,6 +116,7 @@ pub struct SavedBacklog {
     pub skipped_bytes: u64,
 }
 
+/// A request that the next program must carry out.
 #[derive(prost::Message)]
 pub struct SavedRequest {
     /// As on the wire.

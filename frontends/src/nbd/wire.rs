@@ -91,6 +91,7 @@ pub mod chunk {
     pub const ERROR: u16 = (1 << 15) + 1;
 }
 
+/// The error numbers of replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Errno {
@@ -102,7 +103,7 @@ pub enum Errno {
     NotSupported = 95,
 }
 
-/// The length of something that the gateway has bounded.
+/// Encodes a length that is known to fit in 32 bits.
 pub fn length(bytes: usize) -> [u8; 4] {
     u32::try_from(bytes).expect("far below 4 GiB").to_be_bytes()
 }

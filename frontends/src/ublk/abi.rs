@@ -40,6 +40,7 @@ pub const OP_FLUSH: u32 = 2;
 pub const OP_DISCARD: u32 = 3;
 pub const OP_WRITE_ZEROES: u32 = 5;
 
+/// `ublksrv_ctrl_cmd`.
 #[derive(Default, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ControlCommand {
@@ -51,6 +52,7 @@ pub struct ControlCommand {
     pub reserved: u64,
 }
 
+/// `ublksrv_ctrl_dev_info`.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct DeviceInfo {
@@ -62,7 +64,7 @@ pub struct DeviceInfo {
     pub device: u32,
     pub server_pid: [u32; 2],
     pub flags: u64,
-    /// The server's own, which the kernel only keeps.
+    /// `ublksrv_flags`, which the kernel stores for the server and does not interpret.
     pub label: u64,
     pub reserved: [u64; 3],
 }
@@ -90,6 +92,7 @@ pub struct Parameters {
     pub padding: [u16; 3],
 }
 
+/// `ublksrv_io_desc`: one request.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 pub struct IoDescriptor {
@@ -100,6 +103,7 @@ pub struct IoDescriptor {
     pub address: u64,
 }
 
+/// `ublksrv_io_cmd`: commits a tag's result, and fetches its next request.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IoCommand {

@@ -20,7 +20,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::abi::{self, DeviceInfo, IoCommand, IoDescriptor};
 
-/// The kernel ties a queue to the thread that opens it.
+/// One queue's io_uring and buffers. The kernel ties a queue to the thread that opens it.
 pub struct Channel {
     ring: IoUring,
     device: Arc<File>,
@@ -59,11 +59,11 @@ impl Channel {
         Ok(channel)
     }
 
-    /// Makes the one descriptor that signals each later arrival.
+    /// Makes the eventfd that signals each later completion. Call it only once.
     ///
-    /// The ring's own descriptor will not do. A thread that dies while another ring polls it has
-    /// its commands cancelled before it counts as exiting. Linux 6.12 then hands it a request after
-    /// aborting the queue, and waits for that request for ever.
+    /// Polling the ring's own descriptor is not safe. If a thread dies while another ring polls its
+    /// ring, its commands are cancelled before it counts as exiting. Linux 6.12 then hands it a
+    /// request after aborting the queue, and waits for that request for ever.
     pub fn bell(&self) -> io::Result<OwnedFd> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         self.ring.submitter().register_eventfd(bell.as_raw_fd())?;
@@ -76,8 +76,8 @@ impl Channel {
         self.buffers.get_slice(start, self.buffer_bytes).expect("a tag of this queue")
     }
 
-    /// The next tag that the kernel hands over, and its request. Without one the tag is retired,
-    /// since the device is stopping.
+    /// The next tag that the kernel hands over, and its request. A tag without a request is
+    /// retired, since the device is stopping.
     pub fn receive(&mut self) -> Option<(u16, Option<IoDescriptor>)> {
         let completion = self.ring.completion().next()?;
         let tag = u16::try_from(completion.user_data()).expect("a tag");

@@ -8,6 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::abi::{self, ControlCommand, DeviceInfo, Parameters};
 
+/// `/dev/ublk-control`.
 pub struct Control(File);
 
 impl Control {
@@ -15,7 +16,7 @@ impl Control {
         File::options().read(true).write(true).open("/dev/ublk-control").map(Self)
     }
 
-    /// Makes a device, and returns what the kernel made of the wish.
+    /// Creates a device, and returns the settings that the kernel granted.
     pub fn add(&self, wish: DeviceInfo) -> io::Result<DeviceInfo> {
         let mut info = DeviceInfo { device: u32::MAX, ..wish };
         self.call(abi::ADD_DEV, u32::MAX, 0, info.as_mut_bytes())?;
@@ -32,7 +33,7 @@ impl Control {
         self.call(abi::SET_PARAMS, device, 0, parameters.as_mut_bytes())
     }
 
-    /// Any command that has no buffer.
+    /// Sends a command that has no buffer.
     pub fn order(&self, command: u32, device: u32, data: u64) -> io::Result<()> {
         self.call(command, device, data, &mut [])
     }

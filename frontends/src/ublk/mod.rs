@@ -1,7 +1,7 @@
 //! A volume as `/dev/ublkbN`, with a queue on each reactor.
 //!
-//! The device outlives the process. Its I/O then waits, and the next process for the same volume
-//! finds it by its label and is sent again what was in flight.
+//! The device outlives the process, and its I/O then waits. The next process for the volume finds
+//! the device by its label, and the kernel resends the requests that were in flight.
 //!
 //! `libublk` is not used: it brings an executor of its own, and needs libclang to build.
 
@@ -36,7 +36,7 @@ use crate::{
     lock,
 };
 
-/// Over all queues. Each has a buffer for the largest request.
+/// The tags of all queues together. Each tag has a buffer for the largest request.
 const TAGS: u16 = 256;
 const DEPTH_MAX: u16 = 128;
 const IO_MAX_BYTES: u32 = 256 << 10;
@@ -58,7 +58,7 @@ pub struct Export {
     path: PathBuf,
     /// Closes when every queue has ended.
     serving: Mutex<mpsc::Receiver<()>>,
-    /// Whether it has been removed.
+    /// Whether the device has been removed.
     removed: Mutex<bool>,
     _claim: Claim,
 }
@@ -67,7 +67,7 @@ fn block_path(info: &DeviceInfo) -> PathBuf {
     format!("/dev/ublkb{}", info.device).into()
 }
 
-/// Repeats `attempt` for as long as it fails with `passing`.
+/// Retries `attempt` while it fails with `transient`, for up to `timeout`.
 fn outwait<T>(
     passing: Errno,
     patience: Duration,
@@ -104,12 +104,12 @@ impl Driver {
         Ok(block_path(&info))
     }
 
-    /// Attaches the volume, and makes its device or takes over the one that it has.
+    /// Attaches the volume, and creates its device or resumes the existing one.
     pub fn start(self, site: &Site, claim: Claim) -> Result<Export, DeviceError> {
         let volume = site.open(&claim.name)?;
         let label = claim.label(&volume);
         let found = match self.find(&claim) {
-            // Its server died before it was started, or while it was removing it.
+            // The last server died before it started the device, or while removing it.
             Some(info) if info.state == abi::STATE_DEAD => self.remove(&claim).map(|_| None)?,
             Some(info) if Label(info.label) != label => {
                 return Err(DeviceError::Replaced(block_path(&info)));
@@ -126,7 +126,7 @@ impl Driver {
             Some(info) => self.recover(site, &volume, info),
             None => self.create(site, &volume, label),
         });
-        // A device that still waits keeps its volume.
+        // If an existing device still waits for a server, its volume stays attached.
         if served.is_err() && found.is_none() {
             drop(detach(site, &volume));
         }
@@ -144,7 +144,7 @@ impl Driver {
     }
 
     fn recover(&self, site: &Site, volume: &Volume, info: DeviceInfo) -> Served {
-        let failed = trying("take the device over from its last server");
+        let failed = trying("resume the device that its last server left");
         let begin = || self.0.order(abi::START_USER_RECOVERY, info.device, 0);
         outwait(Errno::BUSY, RECOVERY_PATIENCE, begin).map_err(&failed)?;
         let serving = open_queues(site, volume, info).map_err(&failed)?;
@@ -163,7 +163,7 @@ impl Driver {
             label: label.0,
             ..DeviceInfo::default()
         };
-        // The kernel strikes out the flags that it lacks. Before 6.4 it knows no such command.
+        // The kernel clears the flags that it lacks. Before 6.4 it does not know this command.
         let info = self.0.add(wish).map_err(|cause| match Errno::from_io_error(&cause) {
             Some(Errno::OPNOTSUPP | Errno::NODEV) => DeviceError::OldUblk,
             _ => trying("make a ublk device")(cause),
@@ -180,7 +180,7 @@ impl Driver {
 
 type Served = Result<(DeviceInfo, mpsc::Receiver<()>), DeviceError>;
 
-/// It has no volatile cache, so the kernel sends it no flushes.
+/// The device declares no volatile cache, so the kernel sends it no flushes.
 fn parameters(volume: &Volume, info: &DeviceInfo) -> Parameters {
     let read_only = volume.is_read_only();
     Parameters {

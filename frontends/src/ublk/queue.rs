@@ -17,11 +17,12 @@ use super::{
 };
 use crate::SECTOR_BYTES;
 
+/// Polls one queue, and runs each of its requests as a task.
 struct Server {
     this: Weak<Self>,
     channel: RefCell<Channel>,
     queue: Queue,
-    /// Those that the kernel has not retired.
+    /// How many tags the kernel has not retired.
     tags: Cell<u16>,
     retired: Notify,
     complained: Cell<bool>,

@@ -112,6 +112,7 @@ impl ConfigSpace {
     }
 }
 
+/// `virtio_blk_outhdr`.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct Header {
@@ -120,6 +121,7 @@ struct Header {
     sector: le::U64,
 }
 
+/// `virtio_blk_discard_write_zeroes`.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct Range {
@@ -151,12 +153,12 @@ pub fn status(result: &Result<(), Failure>) -> u8 {
     status.try_into().expect("a byte")
 }
 
-/// The guest's memory as it is now. It may be another after any wait.
+/// Access to the guest's current memory map, which may change at any `await`.
 pub trait Guest {
     fn memory(&self) -> Result<Arc<Memory>, Failure>;
 }
 
-/// A volume as one virtqueue uses it.
+/// Carries out one virtqueue's requests on the volume.
 pub struct Disk {
     pub queue: Queue,
     pub serial: Serial,
@@ -242,7 +244,7 @@ impl Disk {
         Ok(())
     }
 
-    /// Zeros are always holes: space is never reserved, so a guest could not tell the difference.
+    /// Zeroing always unmaps: space is never reserved, so a guest could not tell the difference.
     async fn clear(
         &self,
         guest: &impl Guest,
@@ -261,7 +263,7 @@ impl Disk {
             ranges.push((self.locate(range.sector.get(), length_bytes)?, length_bytes));
         }
         for (offset_bytes, length_bytes) in ranges {
-            // Once the VMM has gone, this would go under its successor's attachment.
+            // Stop if the VMM has gone, or this would run under the next VMM's attachment.
             guest.memory()?;
             match trim {
                 true => self.queue.trim(offset_bytes, length_bytes).await?,

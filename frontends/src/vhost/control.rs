@@ -26,6 +26,7 @@ use super::{
 /// How long a VMM waits for the present size of a volume that is not attached.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// What the VMM has configured for one virtqueue.
 #[derive(Default)]
 struct Queue {
     size: u16,
@@ -37,11 +38,11 @@ struct Queue {
     error: Option<Arc<File>>,
     enabled: bool,
     running: Option<(Running, Layout)>,
-    /// As it was when it last started or stopped, if that was since the guest last began to run.
+    /// The queue's ticket when it last started or stopped. Cleared when the guest begins to run.
     ticket: Option<Ticket>,
 }
 
-/// The state of one connection.
+/// Handles one VMM connection's messages, and holds the state that they set.
 pub struct Control {
     device: Arc<Device>,
     /// The VMM's process.
@@ -53,7 +54,7 @@ pub struct Control {
     queues: Vec<Queue>,
     /// Present from when the guest runs here until it migrates.
     gate: Option<Arc<Gate>>,
-    /// Unknown after a reconnect, since the VMM does not ask again.
+    /// The size that the VMM last learned. Unknown after a reconnect, since it does not ask again.
     told_size_bytes: Option<u64>,
 }
 
@@ -86,8 +87,8 @@ impl Control {
         self.is_running() && self.told_size_bytes.replace(size_bytes) != Some(size_bytes)
     }
 
-    /// Whether the volume has grown beyond `last_bytes`, which is brought up to date, and the VMM has
-    /// not read the new size.
+    /// Whether the volume has grown beyond `last_bytes` and the VMM has not read the new size.
+    /// Updates `last_bytes`.
     pub fn has_grown_unseen(&self, last_bytes: &mut u64) -> bool {
         let size_bytes = self.device.volume.size_bytes();
         std::mem::replace(last_bytes, size_bytes) < size_bytes
@@ -107,7 +108,7 @@ impl Control {
         queue.ok_or_else(|| invalid(format!("the device has at most {QUEUES_MAX} queues")))
     }
 
-    /// That of the first queue that has answered anything, or else of the first.
+    /// The ticket of the first queue that has answered a request, or else of the first queue.
     fn ticket(&self) -> Ticket {
         let tickets = self.queues.iter().filter_map(|queue| queue.ticket);
         tickets.min_by_key(|ticket| !ticket.is_used).unwrap_or_default()
@@ -337,7 +338,7 @@ impl VhostUserBackendReqHandlerMut for Control {
         let queue = self.stop(index)?;
         queue.kick = None;
         let state = VhostUserVringState::new(index, queue.base.into());
-        // Only a migration stops the queues while it has writes logged.
+        // Only a migration stops the queues while dirty pages are being logged.
         let migrating = self.has(VhostUserVirtioFeatures::LOG_ALL) && !self.is_running();
         if migrating && self.gate.take().is_some() {
             self.device.tenure.offer(self.ticket());

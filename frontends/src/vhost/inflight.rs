@@ -48,7 +48,7 @@ pub struct Region {
 }
 
 impl Region {
-    /// A blank one, for the VMM to keep.
+    /// Creates a blank region, for the VMM to keep.
     pub fn create(wish: &VhostUserInflight) -> io::Result<(VhostUserInflight, File)> {
         let bytes = (usize::from(wish.num_queues) * queue_bytes(wish.queue_size)) as u64;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -119,7 +119,7 @@ impl Record {
             self.set(USED_INDEX_AT, used_index);
             self.set(VERSION_AT, FORMAT_VERSION);
         }
-        // These reached the guest, but the process died before it could say so here.
+        // These answers reached the guest, but the process died before it recorded them here.
         let mut head: u16 = self.get(LAST_BATCH_HEAD_AT);
         for _ in 0..used_index.wrapping_sub(self.get(USED_INDEX_AT)).min(self.size) {
             if head < self.size {
@@ -143,13 +143,13 @@ impl Record {
         self.set(entry(head) + IN_FLIGHT_AT, 1u8);
     }
 
-    /// Comes before the used ring's index moves.
+    /// Call it before the used ring's index moves.
     pub fn answering(&self, head: u16) {
         self.set(entry(head) + NEXT_AT, self.get::<u16>(LAST_BATCH_HEAD_AT));
         self.set(LAST_BATCH_HEAD_AT, head);
     }
 
-    /// Comes after it has moved to `used_index`.
+    /// Call it after the used ring's index has moved to `used_index`.
     pub fn answered(&self, head: u16, used_index: u16) {
         self.set(entry(head) + IN_FLIGHT_AT, 0u8);
         self.set(USED_INDEX_AT, used_index);

@@ -7,11 +7,11 @@ use vm_memory::{
     VolatileSlice,
 };
 
-/// The kernel maps a file from a multiple of its page size, which may be a huge page's. This is a
-/// multiple of them all, and what is mapped in excess takes only addresses.
+/// A mapping must start at a multiple of the file's page size, which may be a huge page's. This is
+/// a multiple of every page size, and the excess costs only address space.
 const ALIGNMENT_BYTES: u64 = 1 << 30;
 
-/// It may begin and end anywhere in a page.
+/// A mapped range of a file. It need not be aligned to pages.
 pub struct Mapping {
     pages: MmapRegion,
     start: usize,

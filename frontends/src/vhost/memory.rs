@@ -1,4 +1,4 @@
-//! The guest's memory, and the log of what is written to it during a migration.
+//! The guest's memory, and the dirty page log that a migration uses.
 //!
 //! The guest can change any of it at any time, so it is only ever copied in and out.
 
@@ -20,10 +20,10 @@ use vm_memory::{
 use super::mapping::Mapping;
 
 pub const REGIONS_MAX: usize = 509;
-/// What one bit of the log stands for.
+/// What one bit of the dirty page log stands for.
 const LOG_PAGE_BYTES: u64 = 4096;
 
-/// Something that no correct driver does.
+/// A ring or request that no correct guest driver makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(pub &'static str);
@@ -59,7 +59,7 @@ impl GuestMemoryRegion for Region {
 
 impl GuestMemoryRegionBytes for Region {}
 
-/// One version of the memory's layout. Clones share the mappings.
+/// One version of the guest's memory map. Clones share the mappings.
 #[derive(Clone, Default)]
 pub struct Memory {
     guest: GuestRegionCollection<Region>,
@@ -89,7 +89,7 @@ impl Memory {
         Ok(())
     }
 
-    /// The guest's address for one in the VMM's own address space.
+    /// Translates an address in the VMM's address space to a guest physical address.
     pub fn translate(&self, user_address: u64) -> Result<u64, Malformed> {
         let within = |Region { place, .. }: &Region| {
             let offset = user_address.checked_sub(place.user_addr)?;
@@ -128,8 +128,8 @@ impl Memory {
         Ok(())
     }
 
-    /// Has a migration send these bytes again. It follows the write, or the VMM could copy the
-    /// page in between and forget it.
+    /// Marks these bytes dirty, so that a migration sends them again. Call it after the write, or
+    /// the VMM could copy the page and clear its bit before the write.
     pub fn mark(&self, address: u64, length_bytes: usize) {
         let Some(log) = self.log.as_ref().filter(|_| length_bytes > 0) else { return };
         let end = address + length_bytes as u64;

@@ -36,7 +36,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use self::tenure::Tenure;
 use crate::{Site, process};
 
-/// How often it looks whether the last process's VMM, which has not reconnected, still runs.
+/// How often a restarted export checks that its VMM, which has not reconnected yet, still runs.
 const VMM_CHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 
 /// A socket that VMMs can connect to. They wait until it is served.
@@ -45,6 +45,7 @@ pub struct Socket {
     file: SocketFile,
 }
 
+/// Removes the socket's file on drop.
 struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
@@ -54,7 +55,7 @@ impl Drop for SocketFile {
 }
 
 impl Socket {
-    /// Only its owner can use it. It replaces one whose server is gone.
+    /// Binds a socket that only its owner can use. Replaces a socket whose server is gone.
     pub fn bind(path: &Path) -> Result<Self, BindError> {
         let listener = cairn_reactor::net::bind_unix_blocking(path)?;
         Ok(Self { listener, file: SocketFile(path.to_owned()) })
@@ -67,7 +68,7 @@ struct Device {
     volume: Volume,
     serial: Serial,
     tenure: Tenure,
-    /// Whether a guest has begun to use it, and its VMM is connected or is expected back.
+    /// Whether a guest has started the device, and its VMM is connected or expected to reconnect.
     in_use: AtomicBool,
 }
 

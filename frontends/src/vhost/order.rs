@@ -1,9 +1,11 @@
-//! Keeps it possible to tell the unanswered requests from the guest's memory alone.
+//! Records out-of-order answers in the used ring, so that the guest's memory alone shows which
+//! requests are unanswered.
 //!
-//! A VMM migrates that memory, but not the in-flight region. If the source's back end has died, the
-//! destination's is told to go on from the used index, as if requests were answered in order. So
-//! when one overtakes another, the two change places: the one that was overtaken is noted in the
-//! used entry at the other's position. That entry is the device's until the index passes it.
+//! A VMM migrates the guest's memory, but not the in-flight region. If the source's back end has
+//! died, the destination's is told to resume from the used index, as if requests were answered in
+//! order. So when a request overtakes the oldest one, the two swap positions: the oldest is noted
+//! in the used entry at the other's position. The device owns that entry until the used index
+//! passes it.
 //!
 //! The request at a position is thus the noted one, or else that of the available ring. The process
 //! may die between any two stores, and all releases must read the notes alike.
@@ -28,7 +30,7 @@ const MARK_DISTANCE: u16 = 0x4000;
 /// An address, and the 16 bits for it.
 pub type Store = (u64, u16);
 
-/// The heads from the used index on that have been taken, each with whether it is noted.
+/// The heads of the unanswered requests from the used index on, each with whether it is noted.
 pub struct Order {
     layout: Layout,
     heads: VecDeque<(u16, bool)>,
@@ -63,15 +65,16 @@ impl Order {
         Ok(Self { layout, heads })
     }
 
-    /// Those up to the last that is out of its place. The available ring has the rest.
+    /// The heads up to the last noted one. The available ring has the rest.
     pub fn displaced(&self) -> Vec<u16> {
         let count = self.heads.iter().rposition(|&(_, is_noted)| is_noted).map_or(0, |at| at + 1);
         let heads = self.heads.iter().take(count).map(|&(head, _)| head);
         heads.filter(|&head| head < self.layout.size).collect()
     }
 
-    /// Goes on from what was read, with `taken` as the requests that have been taken. They differ
-    /// from the first that were read only after a release that made no notes.
+    /// Resumes with `taken` as the unanswered requests, and returns the stores that bring the notes
+    /// up to date. `taken` differs from the first heads read only after a release that made no
+    /// notes.
     pub fn start(&mut self, used: u16, taken: &[u16]) -> Vec<Store> {
         let beyond = self.heads.split_off(taken.len().min(self.heads.len()));
         if self.heads.len() < taken.len() || self.heads.iter().any(|it| !taken.contains(&it.0)) {
@@ -94,8 +97,8 @@ impl Order {
         self.heads.push_back((head, false));
     }
 
-    /// What must be stored before the entry at `used` is given to `head`. That is nothing for a
-    /// request that is answered in its turn. `event` is the used ring's event index.
+    /// The stores to make before the entry at `used` is given to `head`. A request that is answered
+    /// in order needs no note. `event` is the used ring's event index.
     pub fn answering(
         &mut self,
         used: u16,
@@ -110,7 +113,7 @@ impl Order {
             note(&layout, used.wrapping_add(nth), first)
         });
         let (mark, moves) = (used.wrapping_add(MARK_DISTANCE), nth > 0 || is_noted);
-        // An old event index must not pass for the next entry's mark.
+        // An old event index must not be mistaken for the next entry's mark.
         let event =
             if moves { Some(mark) } else { (event == mark.wrapping_add(1)).then_some(used) };
         let id = moves.then_some((layout.used_entry(used) + ID_AT, head));

@@ -1,4 +1,5 @@
-//! What a VMM hands from one release's back end to the next: the in-flight region, and the rings.
+//! Pins the formats that a VMM passes between releases of the back end: the in-flight region, and
+//! the notes in the used ring.
 
 use std::os::unix::fs::FileExt;
 

@@ -75,8 +75,8 @@ impl Layout {
         self.used + ENTRIES_AT + u64::from(self.size) * USED_ENTRY_BYTES
     }
 
-    /// Only the device writes the used ring, so a migration's destination finds it as the source
-    /// left it, even if the guest already runs.
+    /// A digest of the used ring. Only the device writes that ring, so a migration's destination
+    /// finds it as the source left it, even if the guest already runs.
     pub fn ticket(&self, memory: &Memory) -> Result<Ticket, Malformed> {
         let mut state = vec![0; bytes(2 + u64::from(self.size) * USED_ENTRY_BYTES)];
         memory.read(self.used + INDEX_AT, &mut state)?;
@@ -149,6 +149,7 @@ impl Buffers {
     }
 }
 
+/// One virtqueue: takes requests from the available ring, and answers them in the used ring.
 pub struct Ring {
     layout: Layout,
     record: Option<Record>,
@@ -169,7 +170,7 @@ fn bytes(count: u64) -> usize {
 }
 
 impl Ring {
-    /// Goes on from `base`, or from what `record` says.
+    /// Resumes from `base`, or from `record` if there is one.
     pub fn new(
         memory: &Memory,
         layout: Layout,
@@ -181,7 +182,7 @@ impl Ring {
         memory.check(layout.descriptors, bytes(size * DESCRIPTOR_BYTES))?;
         memory.check(layout.available, bytes(ENTRIES_AT + size * AVAILABLE_ENTRY_BYTES + 2))?;
         memory.check(layout.used, used_bytes)?;
-        // An earlier process may have died between a write and its entry in the log.
+        // An earlier process may have died between a write and marking its page dirty.
         memory.mark(layout.used, used_bytes);
         let next_used = memory.load(layout.used + INDEX_AT)?;
         let resumes = record.as_ref().is_some_and(Record::is_used);
@@ -202,10 +203,10 @@ impl Ring {
         Ok(ring)
     }
 
-    /// Must come before a request is taken. Until then a new ring and its record are as they were,
-    /// so that the next process also knows a guest that has only just migrated here.
+    /// Call it before taking a request. Until then a new ring and its record stay untouched, so
+    /// that a restarted process can still recognize a guest that has just migrated here.
     pub fn begin(&mut self, memory: &Memory) -> Result<(), Malformed> {
-        // A VMM that keeps no record, and knows better where to go on, is believed.
+        // If a VMM without an in-flight region gave a base other than the used index, trust it.
         if std::mem::replace(&mut self.has_begun, true) || self.next_available != self.next_used {
             return Ok(());
         }
@@ -227,7 +228,7 @@ impl Ring {
         self.layout.size
     }
 
-    /// Whether `next_available` counts requests that nobody has begun on.
+    /// Whether requests of an earlier process have yet to be started.
     pub fn has_inherited(&self) -> bool {
         !self.inherited.is_empty()
     }
@@ -310,7 +311,8 @@ impl Ring {
 
     /// Gives a request back to the guest.
     pub fn push(&mut self, memory: &Memory, head: u16, written: u32) -> Result<(), Malformed> {
-        // The log follows each write, which a process that dies in between would leave out.
+        // Writes mark their pages dirty afterwards. Mark first too, in case the process dies
+        // between.
         memory.mark(self.layout.used, bytes(self.layout.available_event() + 2 - self.layout.used));
         if let Some(order) = &mut self.order {
             let event = memory.load(self.layout.available_event())?;

@@ -1,4 +1,4 @@
-//! One VMM's connection: its messages, and the notices that go the other way.
+//! One VMM's connection: the loop that reads its messages, and tells it of a resize.
 
 use std::{
     io::{self, IoSliceMut},
@@ -20,8 +20,8 @@ use vhost::vhost_user::{
 use super::{Device, control::Control};
 use crate::{lock, process};
 
-/// How long the VMM must have been silent before it is sent a notice. Some versions of QEMU
-/// confuse the replies if one arrives in the midst of their own messages.
+/// How long the VMM must have been silent before it is sent a notification. Some versions of QEMU
+/// confuse the replies if a notification arrives among their own messages.
 const QUIET: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 const PROTOCOL_VERSION: u32 = 1;
 
@@ -59,8 +59,8 @@ pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
     }
 }
 
-/// A copy of the channel for notices, if the next message brings it. The `vhost` crate keeps that
-/// descriptor to itself, and has no call for a change of configuration.
+/// A copy of the socket for notifications, if the next message is `SET_BACKEND_REQ_FD`. The `vhost`
+/// crate hides that descriptor, and cannot send a configuration change.
 fn peek_channel(stream: &UnixStream) -> Option<OwnedFd> {
     let (mut request, mut space) =
         ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);

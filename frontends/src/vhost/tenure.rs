@@ -1,9 +1,11 @@
-//! Keeps the volume attached for as long as a guest has it, and passes it on when the guest does.
+//! Keeps the volume attached while a guest uses it, and passes the attachment on when the guest
+//! migrates.
 //!
 //! A VMM stops the queues at a migration's source before it starts them at the destination. The
-//! source then offers its attachment, under a [`Ticket`] that only the guest's own memory yields.
-//! The destination takes it, which fences the source. If the guest resumes at the source instead,
-//! the offer is withdrawn. A guest that is merely paused or rebooting keeps its volume.
+//! source then offers its attachment under a [`MigrationTicket`], which can be computed only from
+//! the guest's memory. The destination attaches with that ticket, which fences the source. If the
+//! guest resumes at the source instead, the source withdraws the offer. A guest that is only paused
+//! or rebooting keeps its volume.
 
 use std::{
     pin::pin,
@@ -22,9 +24,11 @@ use crate::{Site, lock, process};
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a guest that boots waits for another holder to leave.
 const IN_USE_PATIENCE: Duration = Duration::from_secs(10);
-/// How long the VMM is kept waiting for the masters. After that the call goes on without it.
+/// How long the VMM is kept waiting for the masters. After that the call continues in the
+/// background.
 const WAIT_MAX: Duration = Duration::from_secs(2);
 
+/// Whether the guest has got its volume.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Pending,
@@ -32,7 +36,7 @@ pub enum Access {
     Refused,
 }
 
-/// A digest of a queue's state, by which the two ends of a migration know the same guest.
+/// A digest of a queue's state, by which both ends of a migration recognize the same guest.
 #[derive(Clone, Copy, Default)]
 pub struct Ticket {
     pub value: u64,
@@ -40,7 +44,7 @@ pub struct Ticket {
     pub is_used: bool,
 }
 
-/// Says whether requests may be served. It is decided once.
+/// Tells the queues whether they may serve requests. It is set once.
 pub struct Gate {
     access: OnceLock<Access>,
     ticket: Mutex<Ticket>,
@@ -51,13 +55,14 @@ impl Gate {
         self.access.get().copied().unwrap_or(Access::Pending)
     }
 
-    /// Queues start one by one, and a later one may have the guest's ticket.
+    /// Queues start one by one, and the ticket that the source offered may be a later queue's.
     pub fn show(&self, ticket: Ticket) {
         *lock(&self.ticket) = ticket;
     }
 }
 
-/// Each replaces the one before, finished or not. A sender is dropped when its wish is met.
+/// A request to the [`AttachmentTask`]. Each cancels the previous one, if that is unfinished. The
+/// sender is dropped when the request is done.
 enum Wish {
     Run {
         gate: Arc<Gate>,
@@ -69,6 +74,7 @@ enum Wish {
     Leave(Ticket, mpsc::Sender<()>),
 }
 
+/// The control thread's handle on the [`AttachmentTask`].
 pub struct Tenure(mpsc::SyncSender<Wish>, remote::Sender<()>);
 
 /// The host under which the masters list an export's VMM.
@@ -78,7 +84,7 @@ pub fn vmm_host(site: &Site) -> String {
 
 impl Tenure {
     pub fn start(site: &Site, volume: Volume) -> Self {
-        // The threads that wish are not reactors, so they need a queue that can block them.
+        // The callers are not reactors, so they need a queue that can block them.
         let (wishes, waiting) = mpsc::sync_channel(16);
         let (bell, mut rung) = remote::channel(1);
         let host = vmm_host(site);
@@ -113,7 +119,8 @@ impl Tenure {
         let _ = done.recv_timeout(WAIT_MAX);
     }
 
-    /// The guest runs here.
+    /// The guest is starting to run here. Attaches the volume in the background, and then sets the
+    /// gate.
     pub fn run(&self, resumes: bool, ticket: Ticket, vmm: Option<u32>) -> Arc<Gate> {
         let gate = Arc::new(Gate { access: OnceLock::new(), ticket: ticket.into() });
         self.wish(Wish::Run { gate: gate.clone(), resumes, vmm });
@@ -125,12 +132,14 @@ impl Tenure {
         self.wait_for(|met| Wish::Offer(ticket, met));
     }
 
-    /// The guest has gone. If it was paused, it may have been migrated or saved without a sign.
+    /// The VMM has exited. A paused guest may have been migrated or saved without any message, so
+    /// the masters get its ticket too.
     pub fn leave(&self, ticket: Ticket) {
         self.wait_for(|met| Wish::Leave(ticket, met));
     }
 }
 
+/// The task on reactor 0 that attaches, offers and detaches the volume.
 struct Keeper {
     volume: Volume,
     fabric: Fabric,
@@ -138,7 +147,7 @@ struct Keeper {
     vmm: Option<VolumeUser>,
     /// Whether the VMM that stopped for a migration is the one that is connected.
     may_withdraw: bool,
-    /// One that the masters have not confirmed.
+    /// An offer that the masters have not confirmed.
     unsent_offer: Option<Ticket>,
 }
 
@@ -183,7 +192,7 @@ impl Keeper {
                 let _ = self.volume.record_users().await;
                 ("offer the volume", offered)
             }
-            // Without an attachment to offer, one that is on its way must not come between.
+            // There is nothing to offer. Detach, in case an attach is still in flight.
             Wish::Offer(ticket, _met) | Wish::Leave(ticket, _met) => {
                 self.name_vmm(None);
                 let ticket = if ticket.is_used { ticket.value } else { 0 };
@@ -203,7 +212,8 @@ impl Keeper {
         result
     }
 
-    /// Tells the next process on this socket whose end to wait for.
+    /// Records the VMM as the volume's user, so that a restarted export can tell when it has
+    /// exited.
     fn name_vmm(&mut self, pid: Option<u32>) {
         let earlier = self.volume.recorded_users().into_iter().filter(|it| it.host == self.host);
         earlier.chain(self.vmm.take()).for_each(|user| self.volume.remove_user(&user));
@@ -217,7 +227,8 @@ impl Keeper {
         }
         self.unsent_offer = None;
         if self.may_withdraw && self.volume.is_offered() {
-            // This fails for good if the guest has run elsewhere: its disk has moved on without it.
+            // This fails if the guest has run elsewhere, since the disk has changed under this
+            // copy.
             persist(async || self.volume.withdraw_offer().await).await?;
         }
         // A new attachment also voids an offer that is still on its way to the masters.
@@ -230,7 +241,7 @@ impl Keeper {
         loop {
             let ticket = *lock(&gate.ticket);
             let attach = async || self.volume.attach_with_ticket(&self.fabric, ticket.value).await;
-            // A guest that has migrated here has its disk in use, and errors would harm it.
+            // A guest that has migrated here is using its disk, so it waits and gets no errors.
             let waits = |deadline| ticket.is_used || now() < deadline;
             match persist(attach).await {
                 Err(Error::InUse(cause)) if deadline.is_none_or(waits) => {

@@ -27,13 +27,13 @@ use super::{
     tenure::{Access, Gate},
 };
 
-/// Over all threads. Each request holds a list of its buffers, of up to 32 KiB.
+/// The bound for all threads together. Each request holds a list of its buffers, of up to 32 KiB.
 const REQUESTS_MAX: usize = 1024;
 const PAYLOAD_MAX_BYTES: usize = 48 << 20;
 const GATE_INTERVAL: Duration = Duration::from_millis(2);
 
 thread_local! {
-    /// The thread's share of the two bounds.
+    /// The thread's share of `REQUESTS_MAX` and `PAYLOAD_MAX_BYTES`.
     static BUDGET: OnceCell<[Semaphore; 2]> = const { OnceCell::new() };
 }
 
@@ -47,13 +47,14 @@ pub struct Wiring {
     pub error: Option<Arc<File>>,
 }
 
+/// What the control thread tells a running queue.
 enum Order {
     Rewire(Wiring),
     Drain,
     Abandon,
 }
 
-/// The control thread's hold on a running queue. Each call blocks until it has taken effect.
+/// The control thread's handle on a running queue. Each call blocks until it has taken effect.
 pub struct Running(remote::Sender<(Order, oneshot::Sender<u16>)>);
 
 impl Running {
@@ -112,11 +113,12 @@ impl Running {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Serving,
-    /// It takes no new request.
+    /// The queue takes no new request.
     Draining,
     Abandoned,
 }
 
+/// Polls one virtqueue, and runs each of its requests as a task.
 struct Worker {
     this: Weak<Self>,
     disk: Disk,
@@ -228,12 +230,12 @@ impl Worker {
             self.idle.notify_all();
         }
         if !self.interrupt_due.replace(true) {
-            // At the end of the turn, so that one interrupt covers all of its answers.
+            // Deferred to the end of the reactor's turn, so that one interrupt covers all answers.
             defer(move || self.interrupt());
         }
     }
 
-    /// Fails only if not even the request's status can be given.
+    /// Fails only if the request's status cannot be written.
     async fn answer(&self, head: u16) -> Result<(), Failure> {
         let mut chain = self.ring.borrow().chain(&*self.memory()?, head)?;
         let status_at = chain.writable.take_last().ok_or(Malformed("a request has no status"))?;

@@ -15,11 +15,13 @@ pub const TRIM: u16 = 4;
 pub const WRITE_ZEROES: u16 = 6;
 pub const BLOCK_STATUS: u16 = 7;
 
+/// One connection to the gateway.
 pub struct Peer {
     pub reader: Reader,
     cookie: u64,
 }
 
+/// A simple reply, or the only chunk of a structured one.
 #[derive(Debug)]
 pub struct Reply {
     pub cookie: u64,

@@ -1,4 +1,4 @@
-//! The loads, and what is measured of them.
+//! The workloads of `cairn bench disk`, and their measurement.
 
 use std::{
     fs,
@@ -17,6 +17,7 @@ pub const DEPTH_MAX: u32 = 32;
 pub const FILL_BYTES: u32 = 1 << 20;
 const CHUNKS_READ: usize = 16;
 
+/// One workload: appends or random reads, of one size and queue depth.
 #[derive(Clone, Copy)]
 pub struct Job {
     pub appends: bool,
@@ -25,13 +26,15 @@ pub struct Job {
     pub depth: u32,
 }
 
+/// The result of one job on one store.
 #[derive(Clone, Copy)]
 pub struct Figures {
     pub iops: f64,
-    /// The whole machine's, since a file system also works in the kernel's threads.
+    /// CPU time for each I/O, over the whole machine, since a file system also uses kernel threads.
     pub cpu_us: f64,
 }
 
+/// Runs jobs against a store.
 #[derive(Clone, Copy)]
 pub struct Rig {
     pub time: Duration,
@@ -41,7 +44,7 @@ pub struct Rig {
 fn busy_seconds() -> Result<f64> {
     let text = fs::read_to_string("/proc/stat").context("cannot read /proc/stat")?;
     let ticks = text.split_whitespace().skip(1).take(7).map(|word| word.parse().unwrap_or(0.0));
-    // The fourth and fifth are idleness, and waiting for I/O.
+    // The fourth and fifth fields are idle and iowait.
     let busy: f64 = ticks.enumerate().filter(|(nth, _)| !matches!(nth, 3 | 4)).map(|it| it.1).sum();
     Ok(busy / rustix::param::clock_ticks_per_second() as f64)
 }

@@ -1,4 +1,4 @@
-//! `cairn bench disk`: USSFS beside a file for each chunk.
+//! `cairn bench disk`: compares USSFS with a file for each chunk.
 
 mod jobs;
 mod stores;
@@ -27,7 +27,8 @@ use self::{
 use super::{parse_time, rounded};
 use crate::{disk::parse_disk, process, spdk};
 
-/// No cluster takes a disk that an interrupted run has left, and no run takes a cluster's.
+/// A reserved ID, so that no cluster mounts the disk of an interrupted run, and no run mounts a
+/// cluster's disk.
 const CLUSTER: ClusterId = ClusterId(u64::MAX);
 const EXT4_MAGIC: rustix::fs::FsWord = 0xef53;
 const STORES: [&str; 3] = ["ussfs", "direct_files", "plain_files"];
@@ -66,12 +67,14 @@ fn parse_space(text: &str) -> Result<u64> {
     Ok(bytes)
 }
 
-/// A nameless file, written out in full so that its file system has nothing left to allocate.
+/// An unlinked file to use as a disk, written in full so that its file system has nothing left to
+/// allocate.
 fn stand_in(directory: &Path, size_bytes: u64) -> Result<File> {
     let (mut file, filling) = (tempfile::tempfile_in(directory)?, jobs::noise(FILL_BYTES));
     let (zeros, pieces) = (vec![0; filling.len()], size_bytes / u64::from(FILL_BYTES));
     for nth in 0..pieces {
-        // A blank disk has zeros at its ends. Elsewhere, a thin device under it might not store them.
+        // A blank disk has zeros at both ends. Elsewhere use data, since a thin device may not
+        // store zeros.
         file.write_all(if nth == 0 || nth == pieces - 1 { &zeros } else { &filling })?;
     }
     file.sync_all()?;
@@ -88,7 +91,7 @@ fn median(samples: &[Figures]) -> Figures {
     Figures { iops: of(|it| it.iops), cpu_us: of(|it| it.cpu_us) }
 }
 
-/// For each job, the figures of those of [`STORES`] that take part.
+/// For each job, the median measurement of each of the [`STORES`] that takes part.
 async fn measure(options: &Options, disk: &Path, directory: &Path) -> Result<Vec<Vec<Figures>>> {
     let fs = Ussfs::mount(disk, CLUSTER, cairn_ussfs::Options::default()).await?;
     ensure!(fs.granule_bytes() <= 4096, "the blocks of {disk:?} are too large for 4 KiB appends");
@@ -100,7 +103,7 @@ async fn measure(options: &Options, disk: &Path, directory: &Path) -> Result<Vec
     let (ours, files) =
         (Chunks { fs, made: Cell::new(0) }, DirectFiles { directory, made: Cell::new(0) });
     let filled = (rig.fill(&ours).await?, rig.fill(&files).await?);
-    // What one store has left to do must not be charged to the next.
+    // One store's deferred work must not be charged to the next.
     let settle = async || {
         ours.fs.sync().await?;
         anyhow::Ok(File::open(directory)?.sync_all()?)
@@ -126,7 +129,7 @@ async fn measure(options: &Options, disk: &Path, directory: &Path) -> Result<Vec
     Ok(results)
 }
 
-/// Leaves the disk fit for any cluster, unless it was refused as somebody else's.
+/// Reformats the disk so that any cluster can use it, unless it was not the benchmark's.
 async fn release(disk: &Path) -> Result<()> {
     let disk = Unmounted::open(disk)?;
     if disk.read().await?.is_some_and(|contents| contents.cluster == Some(CLUSTER)) {

@@ -15,6 +15,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 const EPOCH: Epoch = Epoch(1);
 
+/// A way to store chunks, as the benchmark uses it.
 pub trait Store {
     type Chunk;
 
@@ -25,6 +26,7 @@ pub trait Store {
     fn delete(&self, chunk: Self::Chunk) -> Result<()>;
 }
 
+/// Chunks on USSFS.
 pub struct Chunks {
     pub fs: Ussfs,
     pub made: Cell<u64>,
@@ -52,8 +54,8 @@ impl Store for Chunks {
     }
 }
 
-/// A file for each chunk, on the same reactor: direct I/O, and one write-through request for an
-/// append. A file is given all its space at once, which spares the file system its growth.
+/// A file for each chunk, on the same reactor: direct I/O, and one write-through request for each
+/// append. Files are preallocated, so that an append does not extend them.
 pub struct DirectFiles<'a> {
     pub directory: &'a Path,
     pub made: Cell<u64>,
@@ -93,7 +95,7 @@ impl PlainFile {
         Ok(Self { file: File::create_new(&path)?, path, length_bytes: 0 })
     }
 
-    /// A full file makes way for a new one.
+    /// Replaces a full file with an empty one.
     pub fn append(&mut self, data: &[u8], capacity_bytes: u32) -> Result<()> {
         if self.length_bytes + data.len() > capacity_bytes as usize {
             fs::remove_file(&self.path)?;

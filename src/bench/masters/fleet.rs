@@ -1,5 +1,5 @@
-//! Simulated storage nodes. Each is a ChunkServer and a BlockServer that make the calls of real
-//! ones on a connection of their own, keep no data, and carry out any order at once.
+//! Simulated storage nodes. Each makes the calls of a real ChunkServer and BlockServer on its own
+//! connection, stores no data, and completes every replica task at once.
 
 use std::{
     cell::{Cell, RefCell},
@@ -39,6 +39,7 @@ pub struct Traffic {
     pub bytes: AtomicU64,
 }
 
+/// Counts calls and their bytes.
 struct Metered(GrpcTransport, Arc<Traffic>);
 
 impl Transport for Metered {
@@ -103,7 +104,7 @@ struct Node {
     masters: Masters,
     disks: Vec<pb::DiskReport>,
     shelf: RefCell<Shelf>,
-    /// The disks that keep the masters' archive.
+    /// The disks that keep the masters' archive log.
     archives: RefCell<BTreeSet<u64>>,
     tasks: RefCell<Vec<JoinHandle<()>>>,
 }
@@ -115,16 +116,17 @@ pub struct Open {
     pub revision: u64,
 }
 
+/// All the simulated nodes, and what the benchmark observes through them.
 pub struct Fleet {
-    /// The masters are blank. A real node then offers its archive, and does not start its roles.
+    /// Set while the masters are blank. A real node then offers its archive, and starts no role.
     pub is_locked_out: Cell<bool>,
     nodes: Vec<Rc<Node>>,
-    /// One is taken out while its owner asks about it.
+    /// A segment is removed from here while its owner refreshes it.
     pub segments: RefCell<BTreeMap<SegmentId, Open>>,
     pub traffic: Arc<Traffic>,
-    /// When a chunk that lacks a copy was first ordered to be mended.
+    /// When the masters first sent a repair task for a chunk that lacks a replica.
     pub first_repair: Cell<Option<Instant>>,
-    /// The longest heartbeat of those that began after this moment.
+    /// A start time, and the longest heartbeat that began after it.
     longest: Cell<(Instant, Duration)>,
 }
 
@@ -189,7 +191,7 @@ impl Fleet {
         }
     }
 
-    /// Silences the node that holds most, and returns its name and how many replicas it had.
+    /// Stops the node with the most replicas, and returns its name and their number.
     pub fn lose_fullest(&self) -> (String, usize) {
         let count = |node: &&Rc<Node>| node.shelf.borrow().replicas.len();
         let node = self.nodes.iter().max_by_key(count).expect("there are nodes");
@@ -197,7 +199,7 @@ impl Fleet {
         (node.identity.name.clone(), count(&node))
     }
 
-    /// The longest heartbeat since the last time that this was asked.
+    /// The longest heartbeat since the last call of this method.
     pub fn take_longest(&self) -> Duration {
         self.longest.replace((Instant::now(), Duration::ZERO)).1
     }
@@ -301,7 +303,7 @@ impl Fleet {
         }
     }
 
-    /// Learns what has changed in a segment, or takes it over.
+    /// Fetches a segment's changes, or opens the segment as its new owner.
     async fn refresh(self: Rc<Self>, node: Rc<Node>, assignment: pb::Assignment, mut open: Open) {
         let pb::Assignment { segment, thread, revision } = assignment;
         let mut info = node.masters.call(pb::GetSegment { segment, epoch: open.epoch }).await;
@@ -316,7 +318,8 @@ impl Fleet {
     }
 }
 
-/// Keeps it in memory, so the time of a recovery leaves out the reading of one disk.
+/// Keeps the archive in memory, so the time of a metadata recovery leaves out reading it from a
+/// disk.
 async fn keep_archive(node: Rc<Node>, disk: u64) {
     let Ok(welcome) = super::load::insist(&node.masters, pb::Hello {}).await else { return };
     let (name, cluster) = (node.identity.name.clone(), welcome.cluster);
@@ -330,7 +333,7 @@ async fn keep_archive(node: Rc<Node>, disk: u64) {
     }
 }
 
-/// What every daemon asks, though its links are idle.
+/// The calls that every daemon makes each second, even if its links are idle.
 async fn report_each_second(node: Rc<Node>) {
     let (mut pause, mut known_serial) = (Duration::from_secs_f64(fastrand::f64()), 0);
     loop {

@@ -28,10 +28,11 @@ impl Drop for Daemon {
     }
 }
 
+/// The masters' processes, with their configuration and credentials.
 pub struct Group {
     running: BTreeMap<String, Daemon>,
     addresses: Vec<String>,
-    /// Where each serves its metrics, by name.
+    /// Each master's metrics address, by name.
     members: BTreeMap<String, String>,
     pub node: Guard,
     pub admin: Guard,
@@ -43,7 +44,7 @@ pub struct Group {
 pub struct Scrape(String);
 
 impl Scrape {
-    /// 0 for one that has had nothing to show yet.
+    /// Returns 0 for a metric that is not there yet.
     pub fn get(&self, name: &str) -> f64 {
         let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
         self.0.lines().find_map(value).unwrap_or(0.0)
@@ -86,12 +87,12 @@ impl Group {
         Ok(Self { running: BTreeMap::new(), addresses, members, node, admin, root, _ports: ports })
     }
 
-    /// A connection of its own.
+    /// Opens a new connection to the masters.
     pub fn connect(&self, guard: &Guard) -> GrpcTransport {
         GrpcTransport::new(self.addresses.clone(), guard.clone(), Handle::current())
     }
 
-    /// Starts those that are not running.
+    /// Starts the masters that are not running.
     pub fn start(&mut self) -> Result<()> {
         let program = std::env::current_exe().context("cannot find this program's own file")?;
         for name in self.members.keys() {
@@ -115,12 +116,12 @@ impl Group {
         Ok(())
     }
 
-    /// With SIGKILL, as in a crash.
+    /// Kills the chosen masters with SIGKILL, as in a crash.
     pub fn kill(&mut self, doomed: impl Fn(&str) -> bool) {
         self.running.retain(|name, _| !doomed(name));
     }
 
-    /// Kills all, and deletes their directories.
+    /// Kills all masters, and deletes their directories.
     pub fn wipe(&mut self) -> Result<()> {
         self.running.clear();
         Ok(self
@@ -133,7 +134,7 @@ impl Group {
         self.running.is_empty()
     }
 
-    /// Fails if one has ended unbidden.
+    /// Fails if a master has exited by itself.
     pub fn check(&mut self) -> Result<()> {
         for (name, Daemon(child)) in &mut self.running {
             if let Some(status) = child.try_wait()? {

@@ -13,14 +13,14 @@ use tokio::time::{Instant, sleep};
 
 use super::fleet::{Fleet, Open};
 
-/// Segments that are filled side by side, and that keep committing while a snapshot is awaited.
+/// How many segments are filled at once, and how many keep committing until a Raft snapshot.
 const FILLERS: usize = 256;
 const CHURNERS: u32 = 32;
 const SEGMENTS_PER_VOLUME: u32 = 32;
 const CHECKPOINT_AFTER_CHUNKS: u64 = 64;
 const RETRY: Duration = Duration::from_millis(20);
 
-/// Repeats a call for as long as it fails in a way that may pass.
+/// Retries a call for as long as its error is transient.
 pub async fn insist<C: Call + Clone>(masters: &Masters, call: C) -> Result<C::Reply, MasterError> {
     loop {
         match masters.call(call.clone()).await {
@@ -30,7 +30,7 @@ pub async fn insist<C: Call + Clone>(masters: &Masters, call: C) -> Result<C::Re
     }
 }
 
-/// Nothing if the segment has gone to another owner, as it may at any time.
+/// `None` if the segment has moved to another owner, as it may at any time.
 fn unless_moved<T>(result: Result<T, MasterError>) -> Result<Option<T>, MasterError> {
     match result {
         Err(error) if error.code() == Some(Code::Stale) => Ok(None),
@@ -42,6 +42,7 @@ fn wish() -> pb::Allocate {
     pb::Allocate { wanted_bytes: CHUNK_MAX_BYTES, minimum_bytes: CHUNK_MAX_BYTES, ..<_>::default() }
 }
 
+/// Makes the calls that segments' owners would make.
 pub struct Load<'a> {
     pub fleet: &'a Fleet,
     pub admin: &'a Masters,
@@ -106,8 +107,8 @@ impl Load<'_> {
         }
     }
 
-    /// Makes volumes of so many full chunks in all. Their segments are full too, unless that would
-    /// leave too few to fill side by side.
+    /// Creates volumes with `chunks` full chunks in all. Their segments are full too, unless that
+    /// would leave too few segments to fill concurrently.
     pub async fn fill(&self, chunks: u64) -> Result<()> {
         let full = Geometry::DEFAULT_SEGMENT_BYTES / u64::from(CHUNK_MAX_BYTES);
         let each = (chunks / FILLERS as u64).clamp(16, full);
@@ -125,7 +126,7 @@ impl Load<'_> {
         filling.buffer_unordered(FILLERS).try_collect().await
     }
 
-    /// Allocates and discards chunks while `goes_on`, and returns the longest that a commit took.
+    /// Allocates and discards chunks while `keep_going`, and returns the longest commit time.
     pub async fn churn(&self, goes_on: &Cell<bool>) -> Result<Duration> {
         let name = "churn".to_owned();
         let volume = self.create(name.clone()).await?;

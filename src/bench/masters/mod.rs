@@ -37,7 +37,7 @@ use crate::process;
 
 const POLL: Duration = Duration::from_millis(25);
 const SEARCH_TIME: Duration = Duration::from_millis(3500);
-/// No step takes nearly this long, for each 100,000 chunks or fewer, unless something is wrong.
+/// The timeout of a step, for each 100,000 chunks. A healthy run is far quicker.
 const STEP_LIMIT: Duration = Duration::from_secs(180);
 
 #[derive(clap::Args)]
@@ -62,6 +62,7 @@ pub struct Options {
     dead_after: Duration,
 }
 
+/// One run: the masters, the simulated nodes, and the steps that are measured.
 struct Bench<'a> {
     options: &'a Options,
     group: RefCell<Group>,
@@ -168,7 +169,7 @@ impl Bench<'_> {
         }
     }
 
-    /// Ends a section with what its work did to those who had no part in it.
+    /// Ends a section with its side effects: slow heartbeats, fail-overs and elections.
     async fn close(&self, sheet: &mut Sheet, before: &pb::Status, term: f64) -> Result<()> {
         sheet.time("longest_heartbeat", self.fleet.take_longest());
         let after = self.until(|_| true).await?;
@@ -199,7 +200,8 @@ impl Bench<'_> {
         self.close(sheet, &before, first.get("cairn_raft_term")).await
     }
 
-    /// Kills masters. They start again at once if that is all of them, and else once another leads.
+    /// Kills masters. If that is all of them they restart at once, and otherwise after the
+    /// measurement.
     async fn interrupt(
         &self,
         sheet: &mut Sheet,
@@ -279,7 +281,8 @@ impl Bench<'_> {
         self.close(sheet, &status, first.get("cairn_raft_term")).await
     }
 
-    /// Commits until the leader has taken a snapshot, and has had time to shorten its log.
+    /// Commits until the leader has taken a Raft snapshot, and has had time to truncate the Raft
+    /// log.
     async fn snapshot(&self, sheet: &mut Sheet) -> Result<()> {
         let (before, first) = self.open(sheet, "snapshot").await?;
         let growth = |now: &Scrape, name| now.get(name) - first.get(name);

@@ -1,4 +1,4 @@
-//! The figures of a run, by section, for people and as JSON.
+//! The results of a run, as a table and as JSON.
 
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ struct Figure {
     shown: String,
 }
 
+/// Named results, grouped in sections.
 #[derive(Default)]
 pub struct Sheet {
     section: &'static str,
@@ -23,7 +24,7 @@ pub struct Sheet {
 }
 
 impl Sheet {
-    /// Where the next figures belong.
+    /// Starts the section to which the next results belong.
     pub fn section(&mut self, name: &'static str) {
         self.section = name;
     }

@@ -24,7 +24,7 @@ use crate::{
     spdk,
 };
 
-/// A disk that hangs must not keep later reloads from being heard.
+/// A disk that hangs must not block later reloads.
 const RELOAD_LIMIT: Duration = Duration::from_secs(60);
 
 /// The configured disks, with the present names of those that have been renamed.
@@ -52,11 +52,11 @@ pub async fn locate(
 struct Started {
     server: ChunkServer,
     masters: Masters,
-    /// As the file had them at the last reload.
+    /// The disks that the configuration listed at the last reload.
     configured: Mutex<Vec<PathBuf>>,
 }
 
-/// The ChunkServer, once it has started.
+/// Changes the disks of the ChunkServer, once that has started.
 #[derive(Clone, Default)]
 pub struct Disks(Arc<OnceLock<Started>>);
 
@@ -105,7 +105,8 @@ impl Disks {
     }
 }
 
-/// The disks in the file, unless the program or another setting has changed, or SPDK has to start.
+/// The disks that the file now lists. `None` if a full reload is needed, because the program,
+/// another setting or the set of SPDK disks has changed.
 fn listed_now(daemon: &Daemon) -> Option<Vec<PathBuf>> {
     let next = Config::load(&daemon.origin.0).ok()?.daemon?;
     let before = spdk::namespaces(daemon.disks()).ok()?;

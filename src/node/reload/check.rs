@@ -1,4 +1,4 @@
-//! Asking a program whether it can take over, before anything is disturbed.
+//! Before a reload stops anything, the old program has the new one check that it can start.
 
 use std::{
     env,
@@ -21,9 +21,9 @@ use crate::{
     node::{http, load, sockets::SocketFile},
 };
 
-/// The flag of `cairn node` that asks. The record comes on standard input.
+/// The flag of `cairn node` that runs the check. The record comes on standard input.
 pub const CHECK_RELOAD: &str = "check-reload";
-/// A program that merely succeeds need not be Cairn.
+/// What the check prints. Exit status 0 alone does not prove that the program is Cairn.
 const CONSENT: &[u8] = b"ready to take over\n";
 const CHECK_LIMIT: Duration = Duration::from_secs(10);
 /// Long enough for an election.
@@ -54,7 +54,8 @@ pub async fn run(program: &Path, record: &Record) -> Result<()> {
     bail!("{program:?} cannot take over: {:.2000}", words.join(" "))
 }
 
-/// The new program's side. It tries what a start could fail on, short of what the old one holds.
+/// The new program's side. Tries each step that could fail a start, except those that need a
+/// resource of the old program.
 pub fn check_reload(path: &Path) -> Result<()> {
     let record = Record::read(File::from(io::stdin().as_fd().try_clone_to_owned()?))?;
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

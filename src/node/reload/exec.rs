@@ -17,7 +17,8 @@ use std::{
 
 const STANDARD_STREAMS: RawFd = 3;
 
-/// Takes a descriptor that the program before this one left open. No other thread may be running.
+/// Takes a descriptor that the previous program left open. No other thread may be opening or
+/// closing descriptors.
 pub fn adopt(number: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointer, and fails if the descriptor is not open.
     if number < STANDARD_STREAMS || unsafe { libc::fcntl(number, libc::F_GETFD) } != 0 {
@@ -34,8 +35,9 @@ fn set_close_on_exec(number: RawFd, close: bool) {
     unsafe { libc::fcntl(number, libc::F_SETFD, if close { libc::FD_CLOEXEC } else { 0 }) };
 }
 
-/// Starts `program` with this one's arguments and environment, and with the number of `record` in
-/// `variable`. Only that, `kept` and the standard streams stay open. It returns if it has failed.
+/// Replaces this program with `program`, keeping the arguments and environment, and puts the
+/// descriptor number of `record` in `variable`. Only `record`, `kept` and the standard streams stay
+/// open. Returns only on failure.
 pub fn replace_program(
     program: &Path,
     variable: &str,
@@ -43,7 +45,7 @@ pub fn replace_program(
     kept: &[OwnedFd],
 ) -> io::Error {
     let replace = || -> io::Result<Infallible> {
-        // Libraries such as SPDK and the RDMA providers do not mark all of theirs.
+        // SPDK and the RDMA providers do not mark all their descriptors close-on-exec.
         for entry in fs::read_dir("/proc/self/fd").into_iter().flatten().flatten() {
             if let Ok(number @ STANDARD_STREAMS..) = entry.file_name().to_string_lossy().parse() {
                 set_close_on_exec(number, true);
@@ -60,7 +62,7 @@ pub fn replace_program(
         let program = CString::new(program.as_os_str().as_encoded_bytes())?;
         let (argv, envp) = (pointers(&arguments), pointers(&environment));
         crate::process::flush_output();
-        // `Command::exec` would leave SIGPIPE deadly after a failure, and for the next program's
+        // `Command::exec` would make SIGPIPE fatal after a failure, and in the next program's
         // first moments.
         // SAFETY: both lists end with a null pointer, and point to strings that outlive the call.
         unsafe { libc::execve(program.as_ptr(), argv.as_ptr(), envp.as_ptr()) };

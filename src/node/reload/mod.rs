@@ -31,8 +31,8 @@ static FAILURES: LazyLock<IntCounter> = LazyLock::new(|| {
     register_int_counter!("cairn_reload_failures_total", help).expect("the name is unique")
 });
 
-/// What the program before this one has passed on, if there was one. Call it once, after the log
-/// has started and before any thread.
+/// The sockets that the previous program passed on, if this is a reload. Call it once, after
+/// logging has started and before any thread but the log's writer.
 pub fn inherit() -> Result<GatewaySockets> {
     let (reloads, failures) = (&*RELOADS, &*FAILURES);
     let Ok(number) = std::env::var(RECORD_VARIABLE) else { return Ok(GatewaySockets::default()) };
@@ -73,11 +73,11 @@ pub fn note_failure(cause: &str) {
     tracing::error!("not reloading, and serving on: {cause}");
 }
 
-/// A program that has been found fit to take over.
+/// An installed program that has passed the reload check.
 pub struct Successor(Program);
 
 impl Successor {
-    /// Finds the installed program and has it check itself. It logs why if that cannot take over.
+    /// Finds the installed program and has it check itself. Logs the cause if the check fails.
     pub async fn find(daemon: &Daemon) -> Option<Self> {
         let find = async {
             let program = Program::find()?;

@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Access, access};
 
+/// A program file, as it was when it was found.
 pub struct Program {
     pub path: PathBuf,
     identity: Identity,

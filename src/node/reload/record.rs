@@ -21,12 +21,13 @@ use crate::{
 };
 
 const MAGIC: [u8; 8] = *b"CAIRNHND";
-/// It rises only for a change that an older program must not ignore.
+/// Raise it only for a change that an older program must not ignore.
 const VERSION: u32 = 1;
 
+/// The body of the hand-over record. Other releases read it, so a field keeps its tag and meaning.
 #[derive(Message)]
 pub struct Record {
-    /// That of the program that wrote it.
+    /// The release of the program that wrote the record.
     #[prost(string, tag = "1")]
     pub release: String,
     #[prost(string, tag = "2")]
@@ -56,7 +57,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// One that passes no sockets on.
+    /// A record without sockets.
     pub fn new(daemon: &Daemon) -> Self {
         let socket = daemon.gateway.as_ref().and_then(|gateway| gateway.socket.clone());
         Self {
@@ -68,7 +69,8 @@ impl Record {
         }
     }
 
-    /// Returns what it now names, which must be kept until the next program starts.
+    /// Returns the descriptors and the socket file that the record now names. Keep them until the
+    /// next program starts.
     pub fn add_sockets(&mut self, sockets: GatewaySockets) -> (Vec<OwnedFd>, Option<SocketFile>) {
         let Suspended { state, sockets: mut descriptors } = sockets.connections;
         self.gateway = state;
@@ -99,7 +101,7 @@ impl Record {
         Ok(GatewaySockets { listeners, connections: Suspended { state: self.gateway, sockets } })
     }
 
-    /// Puts it in memory that no path leads to, since it holds keys.
+    /// Writes the record to a memfd and never to a file, since it holds TLS keys.
     pub fn write(&self) -> io::Result<File> {
         let mut file = File::from(memfd_create("cairn-reload", MemfdFlags::CLOEXEC)?);
         file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;

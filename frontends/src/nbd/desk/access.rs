@@ -1,4 +1,5 @@
-//! What a client's certificate lets it do. Without TLS that is all that the gateway may.
+//! Checks a client's certificate against an export. A client without TLS has all of the gateway's
+//! own rights.
 
 use cairn_client::Volume;
 use cairn_security::{Access, Principal};
@@ -11,7 +12,7 @@ fn volume_of(export: &str) -> &str {
 }
 
 impl Desk {
-    /// For an export that is not open. This attaches nothing.
+    /// The client's access to an export that is not open yet. This attaches nothing.
     pub async fn access(
         &self,
         client: Option<&Principal>,
@@ -19,7 +20,7 @@ impl Desk {
     ) -> Result<Access, Unavailable> {
         let (Some(client), name) = (client, volume_of(export)) else { return Ok(Access::Write) };
         let most = self.check(client, name, 0)?;
-        // A right that is not by name holds for any volume.
+        // A grant for all volumes does not depend on when the name was last freed.
         if client.access_to(name, u64::MAX) == most {
             return Ok(most);
         }

@@ -1,4 +1,5 @@
-//! Thread 0's part in each connection: its handshake, its place on a thread, and its export.
+//! The dispatcher, on thread 0. It runs each connection's handshake, assigns the connection to a
+//! thread, and holds its export until it closes.
 
 mod access;
 mod suspend;
@@ -34,7 +35,7 @@ use super::{
     transmission::{Backlog, Handover, Milestones, SuspendReply},
 };
 
-/// One more closes the oldest, so that silent peers cannot keep the others out.
+/// Beyond this the oldest handshake is closed, so that idle peers cannot keep others out.
 const HANDSHAKES_MAX: usize = 256;
 const HANDSHAKE_TASKS_MAX: usize = 2 * HANDSHAKES_MAX;
 /// Only this many connections read far ahead, which takes 256 KiB each.
@@ -42,7 +43,7 @@ const ROOMY_MAX: usize = 32;
 const NARROW_WINDOW_BYTES: usize = 32 << 10;
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
-/// What thread 0 is given, and takes in order.
+/// The dispatcher's input, which it handles in order.
 pub enum Event {
     Accepted(DetachedStream),
     Restore(Suspended),
@@ -50,6 +51,7 @@ pub enum Event {
     Suspend(oneshot::Sender<Suspended>),
 }
 
+/// The gateway's state on thread 0: handshakes, exports and the limits on connections.
 pub struct Desk {
     gateway: Gateway,
     pub exports: Exports,
@@ -59,28 +61,29 @@ pub struct Desk {
     /// Numbers the connections in order of arrival.
     arrivals: Cell<u64>,
     handshakes: RefCell<BTreeMap<u64, (Stream, Interrupt)>>,
-    /// A handshake that has been closed lives on for as long as it waits for the masters.
+    /// The task of a closed handshake goes on for as long as it waits for the masters.
     handshake_tasks: Semaphore,
     handshake_ended: Notify,
     suspended_handshakes: RefCell<Vec<(Parcel, Negotiation)>>,
-    /// The connections that workers have.
+    /// The connections that are past their handshake.
     served: RefCell<BTreeMap<u64, Served>>,
-    /// How many connections each worker has.
+    /// How many connections each thread serves.
     loads: RefCell<Vec<usize>>,
     next_worker: Cell<usize>,
     quiet_until: Cell<Instant>,
 }
 
-/// A connection's claim on the gateway.
+/// An admitted connection's export, and its share of the gateway's connection limits.
 pub struct Seat {
     pub export: Rc<Export>,
     pub member: Membership,
-    /// Of a client that has shown a credential.
+    /// Counts against the limit for each credential, if the client used TLS.
     _counted: Option<Counted>,
     /// A restored connection may be beyond the limit.
     _permit: Option<Permit>,
 }
 
+/// What the dispatcher needs to suspend a connection.
 struct Served {
     export: Rc<Export>,
     terms: Terms,
@@ -122,7 +125,7 @@ impl Desk {
         &self.gateway.0.config
     }
 
-    /// Whether a connection is served without TLS. In doubt it is not.
+    /// Whether a connection may be served without TLS. False if its user cannot be determined.
     pub fn admits_plaintext(&self, stream: &Stream) -> bool {
         self.config().plaintext.admits(stream).unwrap_or_else(|error| {
             let text = format!("the kernel does not say which user it runs as: {error}");
@@ -165,7 +168,7 @@ impl Desk {
         Ok(Seat { export, member, _counted: counted, _permit: Some(permit) })
     }
 
-    /// Logs a lack or failure of TLS, but not so often that strangers could fill the log.
+    /// Logs missing or failed TLS, rate-limited so that unauthenticated peers cannot fill the log.
     pub fn report_refusal(&self, error: &std::io::Error) {
         if now() >= self.quiet_until.get() {
             self.quiet_until.set(now() + WARNING_INTERVAL);
@@ -177,7 +180,7 @@ impl Desk {
         self.arrivals.replace(self.arrivals.get() + 1)
     }
 
-    /// A client with a `state` has had its greeting from the program before this one.
+    /// A `state` resumes a handshake that began before a reload, so the greeting has been sent.
     async fn start_handshake(self: &Rc<Self>, mut reader: Inlet, state: Option<Negotiation>) {
         let task = self.handshake_tasks.acquire(1).await;
         let (desk, number, interrupt) = (self.clone(), self.next_number(), Interrupt::default());
@@ -211,7 +214,7 @@ impl Desk {
         });
     }
 
-    /// Hands the connection to a worker, and holds its export until the worker is done.
+    /// Sends the connection to a thread, and holds its export until that thread is done with it.
     fn dispatch(self: &Rc<Self>, parcel: Parcel, backlog: Backlog, seat: Seat, terms: Terms) {
         let (hung_up, on_hung_up) = oneshot::channel();
         let [(settled, on_settled), (finished, on_finished), (release, released)] =
@@ -229,11 +232,11 @@ impl Desk {
         let handover =
             Handover { parcel, backlog, window_bytes, volume, terms, milestones, suspend };
         spawn(async move {
-            // Named, or the task would take only the fields that it uses.
+            // Bound whole, or the task would capture only the fields that it uses.
             let (seat, _roomy) = (seat, roomy);
-            // If the worker is gone, so are the senders, and nothing below waits.
+            // If the thread has ended, the senders are dropped and nothing below waits.
             drop(worker.send(handover).await);
-            // The kernel has no structured replies.
+            // Only a client without structured replies can be the kernel.
             let watch = (!terms.structured).then(|| seat.export.watch_process(&seat.member));
             let ending = seat.export.follow(followed, on_hung_up, on_settled).await;
             let (ending, has_written) = ending.unwrap_or((Ending::Closed, false));
@@ -251,12 +254,12 @@ impl Desk {
         });
     }
 
-    /// The least busy worker, taking turns among equals.
+    /// The thread with the fewest connections, round-robin among equals.
     fn choose_worker(&self) -> (usize, remote::Sender<Handover>) {
         let (workers, mut loads) = (lock(&self.gateway.0.workers), self.loads.borrow_mut());
         loads.resize(workers.len(), 0);
         let turns = (0..workers.len()).map(|nth| (self.next_worker.get() + nth) % workers.len());
-        let index = turns.min_by_key(|&index| loads[index]).expect("this thread is a worker");
+        let index = turns.min_by_key(|&index| loads[index]).expect("thread 0 has started");
         loads[index] += 1;
         self.next_worker.set(index + 1);
         (index, workers[index].clone())

@@ -1,4 +1,4 @@
-//! Stopping every connection for another program, and taking those of the last one over.
+//! Reload: the old program suspends and saves every connection, and the new one restores them.
 
 use std::{io, os::fd::OwnedFd, rc::Rc};
 
@@ -16,9 +16,9 @@ use crate::nbd::{
 };
 
 impl Desk {
-    /// No connection is served afterwards, and no volume that it has saved is detached.
+    /// Never returns. No connection is served afterwards, and no saved volume is detached.
     pub(super) async fn suspend(&self, reply: oneshot::Sender<Suspended>) {
-        // A handshake may have to finish with TLS or the masters, so the others go on until then.
+        // A handshake may have to wait for TLS or the masters. Other connections go on meanwhile.
         self.handshakes.borrow().values().for_each(|(_, interrupt)| interrupt.raise());
         while self.handshake_tasks.available() < HANDSHAKE_TASKS_MAX {
             self.handshake_ended.notified().await;
@@ -56,24 +56,24 @@ impl Desk {
                         .push(SavedConnection { stream, phase: Some(phase) });
                     suspended.sockets.push(socket);
                 }
-                Err(error) => tracing::warn!(%error, "cannot pass an NBD connection on"),
+                Err(error) => tracing::warn!(%error, "cannot save an NBD connection"),
             }
         }
         drop(reply.send(suspended));
-        // While `exports` lives, no connection's end is the last use of its volume.
+        // Keep `exports` alive, so that a connection's end does not detach its volume.
         std::future::pending().await
     }
 
     pub(super) async fn restore(self: &Rc<Self>, Suspended { state, sockets }: Suspended) {
         let restore = |saved| {
             let export = self.exports.restore(saved);
-            export.inspect_err(|error| tracing::warn!(%error, "cannot take an export over")).ok()
+            export.inspect_err(|error| tracing::warn!(%error, "cannot restore an export")).ok()
         };
         let exports: Vec<_> = state.volumes.iter().map(restore).collect();
         exports.iter().flatten().for_each(|export| export.restore_timed_out(&state.timed_out));
         for (connection, socket) in state.connections.into_iter().zip(sockets) {
             if let Err(error) = self.restore_connection(connection, socket, &exports).await {
-                tracing::warn!(%error, "cannot take an NBD connection over");
+                tracing::warn!(%error, "cannot restore an NBD connection");
             }
         }
         for export in exports.into_iter().flatten() {

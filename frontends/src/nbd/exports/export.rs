@@ -1,4 +1,4 @@
-//! One host's use of a volume: its connections, and what becomes of their clients when they end.
+//! One host's use of a volume: its connections, and which of their clients may reconnect.
 
 use std::{
     cell::{Cell, RefCell},
@@ -27,16 +27,16 @@ use crate::{
     process,
 };
 
-/// How long a closing connection waits for its volume to be free.
+/// How long a closing connection waits for its volume to be detached.
 const DETACH_WAIT: Duration = Duration::from_secs(1);
-/// By then a process that only sets a connection up has ended.
+/// After this long, a process that only sets a connection up, such as `nbd-client`, has exited.
 const HAND_OFF_WAIT: Duration = Duration::from_secs(1);
 
-/// A name that is in use, or about to be.
+/// The state that all exports of one volume or snapshot name share.
 #[derive(Default)]
 pub(super) struct Slot {
     pub attaching: Mutex<()>,
-    /// By host. At most one is attached, and the others stand by or have ended.
+    /// By host. At most one is attached. The others stand by, or have lost their attachment.
     pub exports: RefCell<BTreeMap<String, Weak<Export>>>,
     /// The connections that may change the volume.
     members: RefCell<Slab<Member>>,
@@ -44,6 +44,7 @@ pub(super) struct Slot {
     pub releasing: Cell<usize>,
 }
 
+/// A connection that may change the volume.
 struct Member {
     peer: Peer,
     export: Weak<Export>,
@@ -51,31 +52,32 @@ struct Member {
     has_returned: bool,
 }
 
-/// A connection's place among an export's. It is given back to [`Export::leave`].
+/// A connection's key among the name's members. Pass it back to [`Export::leave`].
 pub struct Membership(pub(super) Option<usize>);
 
-/// An attached volume or an open snapshot. Every reference is given back to [`Export::release`].
+/// An attached volume or an open snapshot. Every reference must end in [`Export::release`].
 pub struct Export {
     pub volume: Volume,
     pub(super) slot: Rc<Slot>,
     detaching: Detaching,
-    /// Readies a restored volume, so that an idle client does not need the masters later.
+    /// Attaches a restored volume right away, so that an idle client does not need the masters
+    /// later.
     pub(super) resuming: Cell<Option<Task<()>>>,
     /// Connections that have ended with changes unfinished.
     settling: Cell<usize>,
     pub(super) settled: Notify,
-    /// Connections that may still take requests. One that waits for memory reads nothing, and so
-    /// does not see its own end.
+    /// Connections that may still take requests. A connection that waits for memory does not read,
+    /// so it cannot see that its peer has closed.
     reading: RefCell<Vec<Rc<DetachedStream>>>,
-    /// Clients whose connections ended for their silence, and that have not come back.
+    /// Clients whose connections timed out, and that have not reconnected.
     timed_out: RefCell<Vec<VolumeUser>>,
-    /// A client that is known only by its host may be away. Another program there, such as
-    /// `qemu-img info`, is taken for its return only if that writes.
+    /// Whether a client that is known only by its host may reconnect. Another program on that host,
+    /// such as `qemu-img info`, counts as that client only once it writes.
     is_host_away: Cell<bool>,
 }
 
 impl Slot {
-    /// The export of a `wanted` host. One that is attached comes before one that stands by.
+    /// The export of a `wanted` host. An attached export is preferred to one that stands by.
     pub fn usable(&self, wanted: impl Fn(&str) -> bool) -> Option<Rc<Export>> {
         let mut exports = self.exports.borrow_mut();
         exports.retain(|_, export| export.strong_count() > 0);
@@ -84,7 +86,8 @@ impl Slot {
         usable.min_by_key(|export| export.volume.is_standing_by())
     }
 
-    /// The same, unless the masters say that its attachment has ended or its volume is gone.
+    /// Like [`Self::usable`], but first asks the masters whether the attachment or the volume is
+    /// gone.
     pub async fn current(
         &self,
         fabric: &Fabric,
@@ -108,7 +111,8 @@ impl Slot {
         self.releasing.get() > 0 || self.members.borrow().iter().any(has_hung_up)
     }
 
-    /// The stale user that `user` may be. Those that cannot come back are removed from the volume.
+    /// Finds a stale user that `user` may be. Also removes the volume's users that cannot
+    /// reconnect.
     pub fn screen(&self, volume: &Volume, user: &VolumeUser) -> Option<VolumeUser> {
         // A process that still has its connection is opening another, and is not reconnecting.
         let is_connected = |(_, Member { peer, .. }): (_, &Member)| {
@@ -148,20 +152,20 @@ impl Export {
         })
     }
 
-    /// For a new export, before anybody joins it.
+    /// Sets `is_host_away` from the masters' records. Call it before any connection joins.
     pub(super) fn note_absent(&self, host: &str) {
         let users = self.volume.recorded_users();
         self.is_host_away.set(users.iter().any(|user| user.pid == 0 && user.host == host));
     }
 
-    /// The connection has changed the volume.
+    /// Records that the connection has changed the volume.
     pub fn note_written(&self, Membership(key): &Membership) {
         if key.is_some_and(|key| self.slot.members.borrow()[key].peer.user.pid == 0) {
             self.is_host_away.set(false);
         }
     }
 
-    /// Whether a connection has ended whose changes may still land.
+    /// Whether a closed connection still has changes in flight.
     pub(super) fn is_settling(&self) -> bool {
         self.settling.get() > 0 || self.reading.borrow().iter().any(|stream| stream.has_hung_up())
     }
@@ -170,7 +174,7 @@ impl Export {
         self.volume.is_resuming() || self.volume.is_standing_by() || self.volume.is_attached()
     }
 
-    /// Its connections must have been suspended.
+    /// The export's connections must have been suspended.
     pub fn save(&self) -> SavedVolume {
         self.resuming.take();
         self.volume.save()
@@ -185,7 +189,7 @@ impl Export {
         self.timed_out.borrow_mut().extend(own.map(|it| it.user.clone()));
     }
 
-    /// Keeps the volume attached for a client that the gateway has cut off, as for a silent one.
+    /// Keeps the volume attached for a client that the gateway has disconnected or timed out.
     pub fn keep_for(&self, user: VolumeUser) {
         self.timed_out.borrow_mut().push(user);
     }
@@ -202,8 +206,8 @@ impl Export {
         Membership(Some(self.slot.members.borrow_mut().insert(member)))
     }
 
-    /// `nbd-client` gives its connection to the kernel and ends, and reconnects from another
-    /// process. Such a client is known only by its host from then on.
+    /// `nbd-client` gives its connection to the kernel and exits, and reconnects from another
+    /// process. This task detects that, and from then on identifies the client only by its host.
     pub fn watch_process(self: &Rc<Self>, Membership(key): &Membership) -> Task<()> {
         let (export, key) = (Rc::downgrade(self), *key);
         let watch = async move {
@@ -220,7 +224,7 @@ impl Export {
         spawn(watch).abort_on_drop()
     }
 
-    /// Ends a connection's part in the export, and detaches the volume if it was the last.
+    /// Removes a connection from the export, and detaches the volume if it was the last.
     pub async fn leave(self: Rc<Self>, Membership(key): Membership, ending: Ending) {
         let Some(key) = key else { return self.release().await };
         let (Peer { user, reconnects, .. }, has_returned) = {
@@ -233,8 +237,8 @@ impl Export {
             Ending::TimedOut => false,
             Ending::Closed if reconnects => false,
             Ending::Closed if user.pid != 0 => true,
-            // The close may be that of a client which gave up on a broken network, and arrive only
-            // when that has mended and the volume has been taken away.
+            // The client may have given up on a broken network, and its close may arrive only after
+            // the network is back and the volume has been detached by force.
             Ending::Closed => {
                 let _ = timeout(REFRESH_TIMEOUT, self.volume.refresh()).await;
                 self.is_usable()
@@ -260,8 +264,8 @@ impl Export {
         self.release().await;
     }
 
-    /// Keeps new connections waiting from when `stream` ends until `settled` is ready.
-    /// Returns what `hung_up` does.
+    /// Makes new connections wait from when `stream` closes until `drained` is ready. Returns the
+    /// output of `hung_up`.
     pub async fn follow<T>(
         &self,
         stream: DetachedStream,

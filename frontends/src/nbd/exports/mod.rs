@@ -19,10 +19,11 @@ pub use self::export::{Export, Membership};
 use self::{export::Slot, release::Detaching};
 use super::peer::{Ending, Peer};
 
-/// How long a connection to an attached volume waits for news of it, before it does without.
+/// How long a connection to an attached volume waits for the masters before it goes on without
+/// them.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long a new connection waits for those that are closing, before it is judged with them.
+/// How long a new connection waits for closing ones. After that they count as still connected.
 const CLOSING_WAIT: Duration = Duration::from_secs(2);
 const CLOSING_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -45,6 +46,7 @@ pub enum Unavailable {
     Outdated(String),
 }
 
+/// All of a gateway's exports, by name.
 pub struct Exports {
     client: Client,
     fabric: Fabric,
@@ -61,7 +63,7 @@ impl Exports {
         Ok(self.client.list().await?)
     }
 
-    /// Looks at an export without attaching it.
+    /// Opens an export's volume for its size and flags, without attaching it.
     pub async fn inspect(&self, name: &str) -> Result<Volume, Unavailable> {
         let slot = self.slot(name)?;
         let Some(export) = slot.current(&self.fabric, |_| true).await else {
@@ -95,8 +97,8 @@ impl Exports {
                 }
             }
         };
-        // This may be a client that lost its connection and is about to repeat its writes and go
-        // on. The originals must not land after that.
+        // This client may have lost a connection, and be about to repeat its writes and send newer
+        // ones. The original writes must not take effect after those.
         while export.is_settling() {
             if timeout_at(deadline, export.settled.notified()).await.is_err() {
                 export.leave(member, Ending::Unused).await;
@@ -117,7 +119,7 @@ impl Exports {
             return self.shut_out(self.client.open(&name).await?, peer, stale);
         }
         let member = export.join(peer);
-        // While the masters are away it is served all the same, and recorded later.
+        // While the masters are unreachable the client is served anyway, and recorded later.
         let _ = timeout(REFRESH_TIMEOUT, export.volume.record_users()).await;
         Ok((export, member))
     }
@@ -171,8 +173,9 @@ impl Exports {
         Ok((export, member))
     }
 
-    /// A client that is known to be the `stale` one gets a connection on which every request fails,
-    /// since after a refusal it would keep its guest waiting. Any other is told what to do.
+    /// If the client is known to be the `stale` user, it gets a connection on which every request
+    /// fails, since after a refusal it would keep its guest waiting. If it only may be, it is
+    /// refused with the remedy.
     fn shut_out(
         &self,
         volume: Volume,
@@ -201,7 +204,7 @@ impl Exports {
         Ok((self.export(self.client.open(name).await?, slot), Membership(None)))
     }
 
-    /// Takes over an export of the program before this one.
+    /// Restores an export that was saved before a reload.
     pub fn restore(&self, saved: &SavedVolume) -> Result<Rc<Export>, Unavailable> {
         let volume = self.client.restore(saved)?;
         let slot = self.slot(volume.name())?;
@@ -215,12 +218,13 @@ impl Exports {
         Ok(export)
     }
 
-    /// The volumes that have no user, and may still be attached.
+    /// Saves the volumes that have no connection but may still be attached.
     pub fn save_detaching(&self) -> Vec<SavedVolume> {
         self.detaching.save()
     }
 
-    /// The silent clients for which those and `in_use` stay attached.
+    /// Saves the timed-out clients for which a volume stays attached, whether `in_use` or
+    /// detaching.
     pub fn save_timed_out(&self, in_use: &[Rc<Export>]) -> Vec<super::saved::TimedOutClient> {
         let own = in_use.iter().flat_map(|export| export.save_timed_out());
         own.chain(self.detaching.save_timed_out()).collect()

@@ -1,7 +1,7 @@
-//! Giving up a volume that has no connection left.
+//! Detaches a volume that has no connection left.
 //!
-//! That needs no lock against a reconnect, which attaches under a newer epoch: the masters ignore a
-//! late `Detach` of the older one.
+//! This needs no lock against a reconnect, which attaches under a newer epoch: the masters ignore a
+//! late `Detach` of the older epoch.
 
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
@@ -15,14 +15,14 @@ use crate::{nbd::saved::TimedOutClient, process};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The volumes that are being given up.
+/// The volumes that are being detached.
 #[derive(Clone, Default)]
 pub struct Detaching(Rc<RefCell<Slab<Entry>>>);
 
 struct Entry {
     volume: Volume,
     timed_out: Vec<VolumeUser>,
-    /// A restored volume that is to be kept needs the attachment that this takes.
+    /// Attaches a restored volume, in case it must stay attached.
     resuming: Option<Task<()>>,
 }
 
@@ -40,8 +40,8 @@ impl Detaching {
         all.iter().flat_map(|(_, it)| TimedOutClient::all(&it.volume, &it.timed_out)).collect()
     }
 
-    /// Keeps trying in the background, since nothing else ends the attachment. `timed_out` are the
-    /// clients whose connections ended for their silence. The result is ready after the first try.
+    /// Detaches in the background and retries, since nothing else ends the attachment. `timed_out`
+    /// are the clients whose connections timed out. The result is ready after the first try.
     pub(super) fn start(
         &self,
         volume: Volume,
@@ -86,7 +86,7 @@ impl Detaching {
     }
 }
 
-/// Whether a client that did not end its own connection may still run.
+/// Whether a client that did not close its own connection may still be running.
 async fn is_kept(volume: &Volume, timed_out: &[VolumeUser]) -> Result<bool, Error> {
     let is_held = || volume.is_attached() || volume.is_resuming();
     if !is_held() {
@@ -98,7 +98,7 @@ async fn is_kept(volume: &Volume, timed_out: &[VolumeUser]) -> Result<bool, Erro
     {
         return Err(error);
     }
-    // These had the volume before the gateway was restarted.
+    // Such users had the volume before the gateway was restarted.
     let is_awaited = |user: &VolumeUser| {
         !user.stale
             && user.attachment < volume.attachment().0

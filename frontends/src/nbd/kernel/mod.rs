@@ -1,7 +1,8 @@
 //! A volume as `/dev/nbdN`, through the kernel's NBD client and a gateway in this process.
 //!
-//! `nbd-client` sets a device up so that its I/O fails when the server goes. Here it waits instead,
-//! and the next process for the same volume finds the device by its label and gives it a new socket.
+//! `nbd-client` sets a device up so that its I/O fails when the server exits. Here I/O waits
+//! instead. The next process for the volume finds the device by its label, and gives it a new
+//! socket.
 
 mod netlink;
 
@@ -30,8 +31,8 @@ use crate::{
 
 /// How long I/O waits for a server: a year, since the kernel has no setting for ever.
 const SERVER_PATIENCE_S: u64 = 365 * 86_400;
-/// How often the kernel looks at a request that is unanswered, and sends it again if the socket has
-/// been replaced. Its default is 30 s.
+/// How often the kernel checks an unanswered request, and resends it if the socket has been
+/// replaced. The kernel's default is 30 s.
 const RESEND_AFTER_MS: &str = "3000";
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -46,7 +47,7 @@ pub struct Export {
     label: Label,
     index: u32,
     path: PathBuf,
-    /// Whether it has been removed. The lock keeps that apart from a reconnect.
+    /// Whether the device has been removed. The lock serializes removal and reconnection.
     removed: Mutex<bool>,
 }
 
@@ -62,7 +63,7 @@ fn find(claim: &Claim) -> Option<(u32, Label)> {
     })
 }
 
-/// A connection past its handshake, with the export's size and flags.
+/// Connects to this process's gateway, and returns the socket with the export's size and flags.
 fn dial(claim: &Claim) -> io::Result<Result<(UnixStream, u64, u16), String>> {
     let mut stream = UnixStream::connect(claim.files.with_extension("sock"))?;
     stream.read_exact(&mut [0; wire::GREETING.len() + 2])?;
@@ -112,7 +113,7 @@ impl Driver {
         Ok(block_path(index))
     }
 
-    /// Attaches the volume, and makes its device or takes over the one that it has.
+    /// Attaches the volume, and creates its device or reconnects the existing one.
     pub fn start(self, site: &Site, claim: Claim) -> Result<Export, DeviceError> {
         let volume = site.open(&claim.name)?;
         let label = claim.label(&volume);
@@ -148,7 +149,8 @@ impl Driver {
         let failed = trying("connect the kernel's NBD client");
         let (stream, size_bytes, flags) =
             dial(claim).map_err(&failed)?.map_err(DeviceError::Refused)?;
-        // No gateway offers this to the kernel, but this one takes all that the kernel sends.
+        // Gateways do not offer WRITE_ZEROES to the kernel, but this one ignores NO_HOLE, so it
+        // can.
         let zeroes = if flags & export::READ_ONLY == 0 { export::SEND_WRITE_ZEROES } else { 0 };
         let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
         let socket = attribute(netlink::SOCKET_DESCRIPTOR, &stream.as_raw_fd().to_ne_bytes());
@@ -157,7 +159,7 @@ impl Driver {
             number(netlink::SIZE_BYTES, size_bytes),
             number(netlink::BLOCK_SIZE_BYTES, SECTOR_BYTES),
             number(netlink::SERVER_FLAGS, (flags | zeroes).into()),
-            // A slow request must not cost the connection.
+            // A slow request must not make the kernel drop the connection.
             number(netlink::TIMEOUT, 0),
             number(netlink::DEAD_CONNECTION_TIMEOUT, SERVER_PATIENCE_S),
             attribute(netlink::BACKEND_IDENTIFIER, format!("{label}\0").as_bytes()),
@@ -187,7 +189,7 @@ impl Device for Export {
             } else if self.gateway.connections() > 0 {
                 continue;
             }
-            // The kernel ignores a new socket, too, until it has seen the old one close.
+            // The kernel ignores a new socket until it has seen the old one close, so this repeats.
             let exists = || find(&self.claim) == Some((self.index, self.label));
             let connected =
                 exists().then(|| self.driver.connect(&self.claim, self.label, Some(self.index)));

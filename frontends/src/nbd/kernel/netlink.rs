@@ -48,6 +48,7 @@ pub fn find<const N: usize>(mut attributes: &[u8], wanted: u16) -> io::Result<[u
     Err(io::Error::other("the kernel's reply lacks an attribute"))
 }
 
+/// A generic netlink socket to the kernel's `nbd` family.
 pub struct Netlink {
     socket: OwnedFd,
     family: u16,

@@ -1,4 +1,5 @@
-//! The requests of a connection that have no reply yet, kept so that another program can repeat them.
+//! A connection's unanswered requests, kept so that the next program can repeat them after a
+//! reload.
 
 use std::{collections::VecDeque, io};
 

@@ -39,20 +39,20 @@ use super::{
 
 /// The payload of a refused write is skipped up to this length. Beyond it the connection is closed.
 const SKIP_MAX_BYTES: usize = 2 * PAYLOAD_MAX_BYTES as usize;
-/// What a query for extents is charged for the runs that it gathers.
+/// The memory that a `BLOCK_STATUS` request is charged for the extents that it gathers.
 const STATUS_BYTES: usize = 2 << 20;
-/// How long a connection that is being suspended waits for its requests. Every other connection
-/// waits with it, so the next program repeats those that take longer.
+/// How long a connection that is being suspended waits for its requests. All connections are paused
+/// meanwhile, so slower requests are left for the next program to repeat.
 const FINISH_LIMIT: Duration = Duration::from_millis(50);
 
-/// Where a connection that is to be suspended sends its state. One that has ended sends nothing.
+/// Where a suspended connection sends its state. A connection that has closed sends nothing.
 pub type SuspendReply = oneshot::Sender<(Parcel, SavedBacklog)>;
 
 /// A connection that has finished its handshake.
 pub struct Handover {
     pub parcel: Parcel,
     pub backlog: Backlog,
-    /// How far it may read ahead.
+    /// How far the reader may read ahead.
     pub window_bytes: usize,
     pub volume: Volume,
     pub terms: Terms,
@@ -60,19 +60,21 @@ pub struct Handover {
     pub suspend: oneshot::Receiver<SuspendReply>,
 }
 
-/// The steps of a connection's end. All but the first are signalled by dropping their sender.
+/// Signals between a closing connection and the dispatcher, in order. All but the first are given
+/// by dropping the sender.
 pub struct Milestones {
-    /// No more requests will be taken. It also says whether any was a change.
+    /// No more requests will be taken. Carries the reason, and whether any request was a change.
     pub hung_up: oneshot::Sender<(Ending, bool)>,
     /// All changes have had their final answer.
     pub settled: oneshot::Sender<()>,
     /// The volume is no longer needed.
     pub finished: oneshot::Sender<()>,
-    /// The socket stays open until then, so a client that waits for it to close finds the volume
-    /// free.
+    /// The dispatcher has released the volume. The socket stays open until then, so a client that
+    /// waits for the close finds the volume free.
     pub released: oneshot::Receiver<()>,
 }
 
+/// The state that a connection's tasks share.
 struct Connection {
     stream: Stream,
     fabric: Fabric,
@@ -86,7 +88,7 @@ struct Connection {
     ready: Notify,
     /// Raised when the connection is to be suspended.
     stop: Interrupt,
-    /// Notified only after that.
+    /// Notified for each reply, but only once `stop` is raised.
     answered: Notify,
     hung_up: Cell<bool>,
     broken: Cell<bool>,
@@ -102,7 +104,7 @@ struct Sender {
 }
 
 impl Sender {
-    /// Also returns the replies that it had taken from the outbox, and not given to the outlet.
+    /// Returns the writer, and the replies that were dequeued but not yet given to it.
     async fn stop(self) -> (Outlet, BufList) {
         self.interrupt.raise();
         self.task.await
@@ -137,7 +139,7 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
     let _sentry = credential.map(|id| {
         let (guard, connection) = (gateway.0.config.guard.clone(), connection.clone());
         let revoked = io::Error::other("its credential has been revoked");
-        // If that happened during a reload, the requests that came with it must not start.
+        // If it was revoked during a reload, the restored requests must not start.
         if guard.is_revoked(id) {
             connection.break_off(&revoked);
         }
@@ -176,8 +178,8 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
 }
 
 impl Connection {
-    /// Fails as [`io::ErrorKind::Interrupted`] once it is to be suspended. All that it has then
-    /// read and not started is in `backlog`, or back in `reader`.
+    /// Fails with [`io::ErrorKind::Interrupted`] once the connection is to be suspended. Whatever
+    /// was read and not started is then in `backlog`, or back in `reader`.
     async fn receive_requests(
         self: &Rc<Self>,
         reader: &mut Inlet,
@@ -207,7 +209,7 @@ impl Connection {
             }
             let (began, mut decision) = (now(), self.decide(&request).await?);
             if backlog.skipped_bytes > 0 && decision.is_ok() {
-                // The program before this one refused it, and part of its data is gone.
+                // The write was refused before a reload, and part of its payload was discarded.
                 decision = Err(Error::Invalid("the write was refused".to_owned()).into());
             }
             let payload_bytes = request.payload_bytes();
@@ -317,8 +319,8 @@ impl Connection {
         Some((reader.detach(unsent), backlog.save(&self.in_flight.borrow())))
     }
 
-    /// Waits for the peer, which may take as long as it likes (a VM can be paused) while that
-    /// costs nobody else anything.
+    /// Waits for the peer. There is no timeout (a VM can be paused) unless the connection is
+    /// closing, or holds memory that others wait for.
     async fn unless_stalled<T>(&self, io: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let (mut io, mut patience) = (pin!(io), self.stall_timeout);
         loop {

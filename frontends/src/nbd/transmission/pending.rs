@@ -15,8 +15,8 @@ use crate::nbd::{
 };
 
 const EXTENTS_MAX: usize = 32_768;
-/// How far a query for one extent looks at first, so that walking a fragmented volume one extent at
-/// a time does not map the rest of it each time.
+/// How much a `REQ_ONE` query maps at first, so that walking a fragmented volume one extent at a
+/// time does not map the rest of the volume each time.
 const GLANCE_BYTES: u64 = 1 << 20;
 
 /// A request that has been admitted and not yet answered.
@@ -25,7 +25,7 @@ pub struct Pending {
     request: Request,
     began: Instant,
     grant: Grant,
-    /// Among the connection's requests in flight.
+    /// The request's key in the connection's `in_flight`.
     key: usize,
 }
 
@@ -114,7 +114,7 @@ impl Pending {
         let first = connection.outbox.borrow().is_empty();
         connection.outbox.borrow_mut().push(&request, connection.terms.structured, result, grant);
         if first {
-            // At the end of the turn, so that one send carries all of its replies.
+            // Deferred to the end of the reactor's turn, so that one send carries all its replies.
             defer(move || connection.ready.notify_one());
         }
     }
