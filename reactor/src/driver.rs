@@ -1,7 +1,7 @@
-//! The seam between the executor and the world, real or simulated.
+//! The interface between the executor and the outside world, real or simulated.
 //!
 //! A driver owns its thread's loop. It takes [`Request`]s, completes each exactly once through
-//! [`Core::complete`], and calls [`Core::turn`] after every look at I/O.
+//! [`Core::complete`], and calls [`Core::turn`] after every poll for I/O.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -18,8 +18,8 @@ use crate::net::BindError;
 use crate::{Buf, BufList, BufMut, Instant};
 
 /// The kernel tears a killed process's ring down in the background, so its ports and locks outlive
-/// it for a moment. A restart must not mistake them for a live owner's, and tries again after each
-/// of these pauses.
+/// it for a moment. A restart must not mistake them for a live process's, and retries after each of
+/// these pauses.
 pub(crate) const PREVIOUS_OWNER_PAUSES_MS: [u64; 10] =
     [1, 4, 15, 40, 100, 200, 400, 800, 1000, 1000];
 
@@ -30,13 +30,14 @@ pub(crate) type Descriptor = Arc<dyn Any + Send + Sync>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Token(pub(crate) usize);
 
+/// Where a stream socket listens or connects.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Address {
     Tcp(SocketAddr),
     Unix(PathBuf),
 }
 
-/// A request owns its buffers, so they outlive a caller that stops waiting.
+/// An I/O request to a driver. It owns its buffers, so they outlive a caller that stops waiting.
 pub(crate) enum Request {
     Connect {
         to: Address,
@@ -44,7 +45,7 @@ pub(crate) enum Request {
     Accept {
         listener: Descriptor,
     },
-    /// Receives into `buf[at..]`. `fill` says that the caller has no use for less.
+    /// Receives into `buf[at..]`. `fill` asks the driver to wait until the buffer is full.
     Recv {
         socket: Descriptor,
         buf: BufMut,
@@ -77,6 +78,7 @@ pub(crate) enum Request {
     },
 }
 
+/// The result of a [`Request`] that did not fail.
 pub(crate) enum Outcome {
     Connected {
         socket: Descriptor,
@@ -95,18 +97,19 @@ pub(crate) enum Outcome {
     Cancelled(Request),
 }
 
+/// A reactor's source of time, randomness, sockets and disks: Linux, or the simulator.
 pub(crate) trait Driver {
     fn now(&self) -> Instant;
     fn random(&self) -> u64;
 
-    /// Sets simulated processes apart, which have one clock; see [`crate::next_beat`].
+    /// Staggers the ticks of simulated processes, which share one clock; see [`crate::next_tick`].
     fn beat_offset_ns(&self) -> u64 {
         0
     }
 
     fn sabotaged(&self, safeguard: Safeguard) -> bool;
     fn submit(&self, token: Token, request: Request);
-    /// Hurries a socket request to its completion, which may be [`Outcome::Cancelled`].
+    /// Makes a socket request complete soon, possibly as [`Outcome::Cancelled`].
     fn cancel(&self, token: Token);
     /// Also returns the address that a TCP listener was given.
     fn bind(&self, address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError>;
@@ -115,12 +118,12 @@ pub(crate) trait Driver {
     fn has_hung_up(&self, _socket: &Descriptor) -> bool {
         false
     }
-    /// With `blocks`, it may hold the thread while a process that has ended lets go of the disk.
+    /// With `blocking`, this may block the thread until a dead process has released the disk.
     fn open_disk(&self, path: &Path, blocks: bool) -> Result<(Descriptor, Geometry), OpenError>;
     /// The size that an open disk has now.
     fn disk_size(&self, disk: &Descriptor) -> io::Result<u64>;
-    /// Ends each sleep in which `descriptor` signals, and sets the flag. Returns a key for
-    /// [`Self::unwatch`], unless the driver has no descriptors.
+    /// Wakes the thread and sets the flag whenever `descriptor` signals. Returns a key for
+    /// [`Self::unwatch`], unless the driver has no file descriptors.
     fn watch(&self, _descriptor: OwnedFd, _signalled: Rc<Cell<bool>>) -> Option<usize> {
         None
     }
@@ -136,7 +139,7 @@ pub(crate) fn os_error(code: i32) -> io::Error {
     io::Error::from_raw_os_error(code)
 }
 
-/// A protection that a simulation can take out, to prove that it would notice the loss.
+/// A protection that a simulation can disable, to prove that its checks would notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Safeguard {
     /// Refusing writes from a deposed owner.
@@ -147,13 +150,13 @@ pub enum Safeguard {
     DuplicateCheck,
     /// Verifying checksums.
     CrcCheck,
-    /// Waiting in a take-over for a replica that may have acknowledged writes.
+    /// Waiting in segment recovery for a replica that may have acknowledged writes.
     ReplicaWait,
     /// Telling a damaged append from one that was never acknowledged.
     DamagedTail,
 }
 
-/// False, except in a simulation told to take `safeguard` out.
+/// False, except in a simulation that has disabled `safeguard`.
 pub fn sabotaged(safeguard: Safeguard) -> bool {
     Core::try_with(|core| core.driver.sabotaged(safeguard)).unwrap_or(false)
 }

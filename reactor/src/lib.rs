@@ -1,11 +1,11 @@
-//! One thread's event loop: tasks, timers, sockets, disks and buffers, and its simulated twin.
+//! One thread's event loop: tasks, timers, sockets, disks and buffers, real or simulated.
 //!
 //! This crate owns the data path's only access to time, randomness, the network and disks. It must
 //! not know what the bytes that it moves mean.
 //!
-//! Every call finds its reactor through the calling thread, and behaves alike on io_uring
-//! ([`block_on`], [`Runtime`]) and in a simulation ([`sim`]). A task runs until it waits, and
-//! never leaves its thread; [`Handle`] and [`remote`] are the ways across.
+//! Every call finds its reactor through the calling thread, and behaves alike on Linux
+//! ([`block_on`], [`Runtime`]) and in a simulation ([`sim`]). A task runs until it waits, and never
+//! leaves its thread; [`Handle`] and [`remote`] reach other threads.
 
 mod buf;
 pub mod disk;

@@ -29,7 +29,7 @@ impl Instant {
     }
 
     pub(crate) fn real() -> Self {
-        // It goes on from the host's own reading, so that all its processes agree on the beat.
+        // Continues from the host's monotonic clock, so that all its processes tick together.
         static START: LazyLock<(Instant, std::time::Instant)> = LazyLock::new(|| {
             let host = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
             let host = Duration::try_from(host).unwrap_or_default();
@@ -38,7 +38,7 @@ impl Instant {
         START.0 + START.1.elapsed()
     }
 
-    /// The time that has passed since.
+    /// The time that has passed since this moment.
     pub fn elapsed(self) -> Duration {
         now() - self
     }
@@ -79,14 +79,14 @@ impl Sub for Instant {
     }
 }
 
-/// The present moment. Off a reactor, it is the real clock's.
+/// The current time. Outside a reactor, this reads the real clock.
 pub fn now() -> Instant {
     Core::try_with(|core| core.driver.now()).unwrap_or_else(Instant::real)
 }
 
-/// The next multiple of `period` on this host's clock. Most of what a periodic call costs is waking
-/// up with cold caches, at both ends, and calls that keep to the beat share that. Hosts differ in
-/// when they booted, so those of a cluster do not all call at once.
+/// The next multiple of `period` on this host's clock. Most of a periodic call's cost is waking up
+/// with cold caches, at both ends, and calls on the same tick share that cost. Hosts boot at
+/// different times, so those of a cluster do not all call at once.
 pub fn next_beat(period: Duration) -> Instant {
     let (Instant(now), period) = (now(), nanos(period).max(1));
     let offset = Core::try_with(|core| core.driver.beat_offset_ns()).unwrap_or(0);
@@ -112,8 +112,8 @@ impl Timers {
 
 /// The future of [`sleep`] and [`sleep_until`]. It costs nothing until it is first polled.
 ///
-/// It never reads the clock: it ends when the reactor, having handled the I/O that arrived before
-/// the deadline, says so. That keeps a stall of this thread from looking like a peer's silence.
+/// It never reads the clock. The reactor ends it after handling the I/O that arrived before the
+/// deadline, so a stall of this thread is not mistaken for a peer that does not answer.
 #[must_use = "a sleep does nothing unless it is awaited"]
 pub struct Sleep {
     deadline: Instant,

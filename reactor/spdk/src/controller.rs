@@ -19,17 +19,17 @@ const PCI_COMMAND: u32 = 4;
 const BUS_MASTER: u16 = 4;
 const BLOCK_BYTES_MAX: u32 = 64 << 10;
 
-/// It stays attached until [`Self::detach`].
+/// An NVMe controller, which stays attached until [`Self::detach`].
 pub(crate) struct Controller {
     raw: *mut sys::Ctrlr,
     pci: *mut sys::PciDevice,
     pub address: String,
     failure: OnceLock<String>,
-    /// The buffers of commands that it never completed.
+    /// The buffers of commands that the controller never completed.
     unreturned: Mutex<Vec<Buf>>,
 }
 
-// SAFETY: any thread may call SPDK for a controller, one at a time, which `Admin` proves.
+// SAFETY: any thread may call SPDK for a controller, one at a time, which `AdminToken` proves.
 unsafe impl Send for Controller {}
 // SAFETY: as above.
 unsafe impl Sync for Controller {}
@@ -54,7 +54,7 @@ impl Controller {
         };
         (!raw.is_null()).then(|| Self {
             raw,
-            // SAFETY: it has just been attached, over PCI.
+            // SAFETY: the controller has just been attached, over PCI.
             pci: unsafe { sys::spdk_nvme_ctrlr_get_pci_device(raw) },
             address: address.into(),
             failure: OnceLock::new(),
@@ -66,7 +66,7 @@ impl Controller {
         self.failure.get().map(String::as_str)
     }
 
-    /// Gives it up, with all of its namespaces. The first cause stands.
+    /// Marks the controller and all its namespaces as failed. Only the first cause is kept.
     pub fn fail(&self, what: &str) -> &str {
         self.failure.get_or_init(|| {
             METRICS.controllers_lost.inc();
@@ -74,9 +74,9 @@ impl Controller {
         })
     }
 
-    /// Gives it up if it has failed, been reset or been removed.
+    /// Marks the controller as failed if it reports a fatal error, or was reset or removed.
     pub fn examine(&self, _: &Admin) {
-        // SAFETY: it is attached. SPDK turns a fault on its registers into all ones.
+        // SAFETY: the controller is attached. SPDK turns a fault on its registers into all ones.
         let ailment = unsafe {
             match sys::spdk_pci_device_is_removed(self.pci) {
                 true => Some("is being removed"),
@@ -88,23 +88,25 @@ impl Controller {
         }
     }
 
-    /// Shuts it down and hands it back to VFIO. Every [`Pair`] holds a reference, so none is left.
+    /// Shuts the controller down and hands it back to VFIO. No [`QueuePair`] is left by then, since
+    /// each holds a reference.
     pub fn detach(self, _: &Admin) {
         let is_quiet = self.failure().is_none() || self.silence();
-        // SAFETY: it is attached, and nothing can use it afterwards.
+        // SAFETY: the controller is attached, and nothing can use it afterwards.
         unsafe { sys::spdk_nvme_detach(self.raw) };
         if !is_quiet {
             tracing::warn!(self.address, "a controller may still do DMA, and keeps its buffers");
             mem::forget(self.unreturned);
         } else if self.failure().is_some() {
-            // This thread's stock would keep them for good. One that ends gives them back.
+            // This thread's pool would keep the buffers for good. A thread that exits frees its
+            // pool.
             let buffers = self.unreturned;
             std::thread::Builder::new().spawn(move || drop(buffers)).ok();
         }
     }
 
-    /// Forbids a failed controller DMA, since SPDK frees its queues before it stops it. Returns
-    /// whether that is known to have worked.
+    /// Disables DMA on a failed controller, since SPDK frees the queues before it stops the device.
+    /// Returns whether DMA is known to be off.
     fn silence(&self) -> bool {
         let command = || {
             let mut value = 0;
@@ -113,20 +115,20 @@ impl Controller {
                 unsafe { sys::spdk_pci_device_cfg_read16(self.pci, &raw mut value, PCI_COMMAND) };
             (status == 0).then_some(value)
         };
-        // SAFETY: it is attached, and no queue pair is in use. Once it is marked as failed, SPDK
-        // does not wait for its answers.
+        // SAFETY: the controller is attached, and no queue pair is in use. Once it is marked as
+        // failed, SPDK does not wait for its answers.
         unsafe {
             sys::spdk_nvme_ctrlr_fail(self.raw);
             if let Some(value) = command().filter(|&value| value != u16::MAX) {
                 sys::spdk_pci_device_cfg_write16(self.pci, value & !BUS_MASTER, PCI_COMMAND);
             }
         }
-        // The answer cannot overtake the device's earlier writes. One that is gone reads as ones.
+        // This read cannot overtake the device's earlier writes. A removed device reads as ones.
         command().is_some_and(|value| value == u16::MAX || value & BUS_MASTER == 0)
     }
 
     fn namespace(&self, _: &Admin, id: u32) -> Result<(*mut sys::Ns, Shape), String> {
-        // SAFETY: it is attached. An active namespace, and its data, live as long as it does.
+        // SAFETY: the controller is attached. An active namespace and its data live as long as it.
         unsafe {
             let first = Some(sys::spdk_nvme_ctrlr_get_first_active_ns(self.raw));
             let next = |&id: &u32| Some(sys::spdk_nvme_ctrlr_get_next_active_ns(self.raw, id));
@@ -181,8 +183,8 @@ pub(crate) enum Operation {
 }
 
 thread_local! {
-    /// Tags and statuses. A callback gets no pointer, since a controller's detachment calls those
-    /// of abandoned commands long after their queue has gone.
+    /// The tags and statuses of completed commands. A callback gets a tag and not a pointer, since
+    /// detaching a controller calls back for abandoned commands long after their queue has gone.
     static COMPLETED: RefCell<Vec<(usize, u16)>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -201,7 +203,7 @@ pub(crate) struct Pair {
 }
 
 impl Pair {
-    /// `None` if the namespace is fit for use, and the controller makes no queue for it.
+    /// `None` if the namespace is usable but the controller cannot create a queue pair.
     pub fn new(
         admin: &Admin,
         controller: Arc<Controller>,
@@ -209,7 +211,7 @@ impl Pair {
     ) -> Result<Option<Self>, String> {
         let (namespace, shape) = controller.namespace(admin, id)?;
         let size = size_of::<sys::QpairOpts>();
-        // SAFETY: it is attached, and the options are as large as C's.
+        // SAFETY: the controller is attached, and the options are as large as C's.
         let raw = unsafe {
             let mut options: sys::QpairOpts = mem::zeroed();
             sys::spdk_nvme_ctrlr_get_default_io_qpair_opts(controller.raw, &raw mut options, size);
@@ -235,7 +237,7 @@ impl Pair {
     ) -> io::Result<()> {
         let (ns, pair, tag) = (self.namespace, self.raw, ptr::without_provenance_mut(tag));
         let (first, count) = self.shape.blocks(offset, len);
-        // SAFETY: the pair is this thread's, the caller vouches for the data, and SPDK copies the
+        // SAFETY: the pair is this thread's, the caller guarantees the data, and SPDK copies the
         // range of a deallocation.
         let status = unsafe {
             match operation {
@@ -280,17 +282,17 @@ impl Pair {
 
     /// Deletes a pair that has no command in flight.
     pub fn close(self, _: &Admin) {
-        // A failed controller would not answer. Its pairs go when it is detached.
+        // A failed controller would not answer. Detaching it frees its pairs.
         if self.controller.failure().is_none() {
             // SAFETY: the pair is this thread's, and is not used again.
             unsafe { sys::spdk_nvme_ctrlr_free_io_qpair(self.raw) };
         }
     }
 
-    /// Leaves a failed controller's pair, and the buffers that it may still use, to be freed when
-    /// it is detached. This does not block.
+    /// Gives up a failed controller's pair without blocking. The pair, and the buffers that the
+    /// controller may still access, are freed when the controller is detached.
     pub fn abandon(self, buffers: Vec<Buf>) {
-        assert!(self.controller.failure().is_some(), "a working controller is not silenced");
+        assert!(self.controller.failure().is_some(), "only a failed controller is abandoned");
         self.controller.unreturned.lock().unwrap_or_else(PoisonError::into_inner).extend(buffers);
     }
 }

@@ -13,7 +13,7 @@ use crate::host::Host;
 use crate::metrics::METRICS;
 use crate::{Config, registry, sys};
 
-/// What SPDK takes of huge pages beside the pool, for the queues of a dozen controllers.
+/// The huge pages that SPDK needs besides the pool: enough for a dozen controllers' queues.
 const OWN_BYTES: usize = 32 << 20;
 
 static STARTED: OnceLock<Result<Config, String>> = OnceLock::new();
@@ -27,8 +27,9 @@ pub(crate) fn config() -> &'static Config {
     STARTED.get().and_then(|started| started.as_ref().ok()).expect("SPDK has been started")
 }
 
-/// For a process that will not use SPDK, and maps memory that others control. As it is loaded,
-/// SPDK installs a handler for SIGBUS that would retry a fault outside its own devices for ever.
+/// Restores the default action for SIGBUS, in a process that will not use SPDK but maps memory that
+/// others control. At load time SPDK installs a handler that would retry a fault outside its own
+/// devices for ever.
 pub fn stand_down() {
     // SAFETY: the default action needs nothing.
     unsafe { libc::signal(libc::SIGBUS, libc::SIG_DFL) };
@@ -38,7 +39,7 @@ fn launch(config: Config) -> Result<Config, String> {
     Host::real().require_huge_pages(config.memory_bytes + OWN_BYTES)?;
     LazyLock::force(&METRICS);
     let (report, reported) = mpsc::channel();
-    // DPDK adopts the thread that starts it, so that is none of the caller's.
+    // DPDK takes control of the thread that starts it, so it gets a thread of its own.
     let run = move || {
         let started = initialise().and_then(|()| make_pool(&config));
         let runs = started.is_ok();
@@ -74,7 +75,7 @@ fn initialise() -> Result<(), String> {
     allowed.and_then(|allowed| sched_setaffinity(None, &allowed)).ok();
     // SAFETY: DPDK returns its own static string.
     let litter = unsafe { CStr::from_ptr(sys::rte_eal_get_runtime_dir()) };
-    // It is empty, and every start would leave another.
+    // The directory is empty, and every start would leave another.
     fs::remove_dir(OsStr::from_bytes(litter.to_bytes())).ok();
     match status {
         0 => Ok(()),

@@ -1,5 +1,5 @@
-//! What the host must have ready, with the remedy for each lack. SPDK itself would only say that
-//! it found no controller.
+//! Checks of the host's prerequisites, each with its remedy. SPDK itself would only say that it
+//! found no controller.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -11,9 +11,11 @@ const NVME_CLASS: &str = "0x010802";
 /// The drivers that VFIO allows beside its own in an IOMMU group.
 const HARMLESS_DRIVERS: [&str; 3] = ["vfio-pci", "pci-stub", "pcieport"];
 
+/// The host's sysfs and /dev, under a root that tests can replace.
 pub(crate) struct Host {
     root: PathBuf,
-    /// A killed process keeps its pages and devices until the kernel has reset the latter.
+    /// For retries: a killed process keeps its huge pages and devices until the kernel has reset
+    /// the devices.
     pauses_ms: &'static [u64],
 }
 
@@ -45,7 +47,7 @@ impl Host {
         look()
     }
 
-    /// The IOMMU group of an NVMe controller that the kernel has handed over.
+    /// The IOMMU group of an NVMe controller, if the controller is bound to VFIO.
     pub fn group_of(&self, address: &str) -> Result<String, String> {
         let device = self.root.join("sys/bus/pci/devices").join(address);
         let list = "`lspci -D -d ::0108` lists the controllers";
@@ -54,7 +56,7 @@ impl Host {
         if class.trim() != NVME_CLASS {
             return Err(format!("{address} is no NVMe controller; {list}"));
         }
-        // Without one, a controller could go on writing to the pages of a process that has died.
+        // Without an IOMMU, a controller could go on writing to the pages of a dead process.
         let group = device.join("iommu_group");
         let is_fake = fs::read_to_string(group.join("name")).is_ok_and(|n| n.contains("noiommu"));
         let number = link_name(&group).filter(|_| !is_fake).ok_or_else(|| {

@@ -4,8 +4,8 @@
 //! what a disk holds. After [`start`], `Disk::open` takes names such as `spdk://0000:5e:00.0/1`.
 //!
 //! An open namespace has a queue pair that only its thread touches, without locks. A controller
-//! that hangs, is reset or is removed is never revived: its write cache may have been lost, and
-//! whoever uses it must find that out.
+//! that hangs, is reset or is removed stays failed: its write cache may have been lost, and the
+//! layer above must learn of that.
 
 mod controller;
 mod env;
@@ -22,14 +22,14 @@ use std::time::Duration;
 use cairn_reactor::disk::{NvmeName, OpenError, device};
 pub use env::stand_down;
 
-/// What holds for all of a process's disks.
+/// Settings for all of a process's SPDK disks.
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
     /// The size of the buffer pool, which comes out of huge pages.
     pub memory_bytes: usize,
-    /// How many reactors share it.
+    /// How many reactors share the pool.
     pub threads: usize,
-    /// How long a command may take before its controller is given up.
+    /// How long a command may take before its controller is marked as failed.
     pub timeout: Duration,
 }
 
@@ -41,7 +41,7 @@ impl Default for Config {
 }
 
 /// Checks that the host lets this process drive `disks`, and starts SPDK unless there are none.
-/// This blocks, and must come before anything pins buffers. The first call's `config` holds.
+/// This blocks, and must come before anything pins buffers. Only the first call's `config` counts.
 pub fn start(config: &Config, disks: &[NvmeName]) -> Result<(), OpenError> {
     let Some(first) = disks.first() else { return Ok(()) };
     if cfg!(feature = "link") {

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use prometheus::{IntCounter, register_int_counter};
 
+/// The SPDK back end's Prometheus counters.
 pub(crate) struct Metrics {
     pub copied_bytes: IntCounter,
     pub deallocated_bytes: IntCounter,
@@ -19,7 +20,7 @@ pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         ),
         deallocated_bytes: counter(
             "cairn_spdk_deallocated_bytes_total",
-            "Free space that controllers were told of",
+            "Free space that was deallocated",
         ),
         controllers_lost: counter(
             "cairn_spdk_controllers_lost_total",

@@ -16,12 +16,13 @@ use crate::registry::{self, TICK};
 use crate::{env, refusal};
 
 struct Shared {
-    /// Gone once the namespace is closed or lost.
+    /// `None` once the namespace is closed or has failed.
     queue: RefCell<Option<Queue>>,
     loss: OnceCell<String>,
     lost: Notify,
 }
 
+/// The [`Device`] behind an SPDK disk.
 struct Namespace {
     shared: Rc<Shared>,
     id: u32,
@@ -59,7 +60,7 @@ impl Shared {
         self.queue.borrow().as_ref().is_none_or(Queue::is_idle)
     }
 
-    /// Notices a time-out, or a failure that another thread has found.
+    /// Detects a timeout, or a failure that another thread has found.
     fn tick(&self) {
         let mut slot = self.queue.borrow_mut();
         let Some(queue) = slot.as_mut() else { return };
@@ -79,7 +80,7 @@ impl Poller for Shared {
         }
     }
 
-    /// A completion raises no interrupt, so the thread sleeps only while none is due.
+    /// A completion raises no interrupt, so the thread sleeps only with no request in flight.
     fn arm(&self) -> bool {
         self.is_idle()
     }
@@ -114,7 +115,7 @@ impl Device for Namespace {
 }
 
 impl Drop for Namespace {
-    /// The loop may never turn again, so what is in flight is waited for here.
+    /// The event loop may never run again, so this polls until no request is in flight.
     fn drop(&mut self) {
         let mut ticked = Instant::now();
         while !self.shared.is_idle() {

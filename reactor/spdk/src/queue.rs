@@ -1,4 +1,4 @@
-//! A namespace's requests, cut into commands. A buffer is held until its commands have completed.
+//! A namespace's requests, split into commands. A buffer is held until its commands complete.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -14,25 +14,27 @@ use crate::metrics::METRICS;
 use crate::registry::TICK;
 use crate::shape::{self, Shape};
 
-/// Commands in flight. SPDK has requests for four times as many.
+/// The most commands in flight. SPDK allocates requests for four times as many.
 const DEPTH: usize = 128;
-/// When the pool is crowded, buffers come from the heap, which a controller cannot reach. Their
-/// data passes through these, which are the queue's own so that it can always go on.
+/// When the pool is low on space, buffers come from the heap, which a controller cannot reach.
+/// Their data is copied through bounce buffers. Each queue owns its own, so it always makes
+/// progress.
 const RELAYS: usize = 16;
 const RELAY_BYTES: usize = 64 << 10;
 
+/// One request of the reactor, which may take several commands.
 struct Request {
     /// For a write or a discard, what is still to be submitted.
     command: Command,
     /// How much of a read has been submitted.
     read_bytes: usize,
-    /// Its commands in flight, and one more while it has others to submit.
+    /// Its commands in flight, plus one while it has more to submit.
     holds: usize,
     result: io::Result<()>,
     reply: Reply,
 }
 
-/// What a command in flight uses, beside its request's buffer.
+/// The memory that a command in flight uses, besides its request's buffer.
 enum Memory {
     None,
     Written(Buf),
@@ -41,6 +43,7 @@ enum Memory {
     ReadRelay(BufMut, std::ops::Range<usize>),
 }
 
+/// A command that the controller has yet to complete.
 struct Flight {
     request: usize,
     memory: Memory,
@@ -48,7 +51,7 @@ struct Flight {
     began: u64,
 }
 
-/// It must end in [`Self::into_pair`] or [`Self::abandon`].
+/// A namespace's request queue. It must end in [`Self::into_pair`] or [`Self::abandon`].
 pub(crate) struct Queue {
     pair: Pair,
     requests: Slab<Request>,
@@ -60,7 +63,7 @@ pub(crate) struct Queue {
     ticks: u64,
 }
 
-/// `None` if the pool has no room for them.
+/// `None` if the pinned region has no room for a queue's bounce buffers.
 pub(crate) fn relays() -> Option<Vec<BufMut>> {
     (0..RELAYS).map(|_| BufMut::pinned(RELAY_BYTES)).collect()
 }
@@ -99,7 +102,7 @@ impl Queue {
         }
     }
 
-    /// Answers the requests that have ended, and submits what there is room for again.
+    /// Replies to the requests that have completed, and submits waiting commands.
     pub fn poll(&mut self) {
         if self.flights.is_empty() {
             return;
@@ -113,8 +116,8 @@ impl Queue {
         self.feed();
     }
 
-    /// Gives the controller up if a command has taken longer than `timeout`. Time is counted in
-    /// calls, so a process that was stopped for a while does not blame its disks.
+    /// Fails the controller if a command has taken longer than `timeout`. Time is counted in calls,
+    /// so that a process that was stopped for a while does not fail its disks.
     pub fn tick(&mut self, timeout: Duration) {
         self.ticks += 1;
         let oldest = self.flights.iter().map(|(_, flight)| flight.began).min();
@@ -136,8 +139,8 @@ impl Queue {
         }
     }
 
-    /// Submits a request's next command and says whether that is its last, unless it must wait for
-    /// a relay.
+    /// Submits a request's next command and returns whether that is its last. `None` if it must
+    /// wait for a bounce buffer.
     fn submit_next(&mut self, key: usize) -> Option<bool> {
         let (shape, request) = (self.pair.shape, &mut self.requests[key]);
         let mut relay_for = |len: usize| {
@@ -183,8 +186,8 @@ impl Queue {
         };
         request.holds += 1;
         let tag = self.flights.insert(Flight { request: key, memory, began: self.ticks });
-        // SAFETY: the bytes are pinned, and belong to the flight or to the request that it holds.
-        // Those end in `land`, after the completion, or in `abandon`.
+        // SAFETY: the bytes are pinned, and belong to the command or to its request. Both live
+        // until `complete`, which follows the completion, or until `abandon`.
         if let Err(error) = unsafe { self.pair.submit(tag, operation, at, len) } {
             self.land(tag, Err(error));
         }
@@ -222,8 +225,8 @@ impl Queue {
         self.pair
     }
 
-    /// Fails every request at once, but keeps their buffers from reuse until the controller,
-    /// which has failed, can no longer reach them.
+    /// Fails every request at once, but keeps the buffers from reuse until the failed controller
+    /// can no longer reach them.
     pub fn abandon(self, cause: &str) {
         let mut buffers = Vec::new();
         for (_, flight) in self.flights {

@@ -13,13 +13,14 @@ use crate::controller::{Controller, Pair};
 use crate::host::Host;
 use crate::{env, refusal};
 
-/// How often controllers are examined, and commands checked against the time-out.
+/// How often controllers' health is checked, and commands are checked against the timeout.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
-/// The sole right to make the calls of SPDK that are not a queue pair's own. They may block for
-/// seconds, so a reactor takes it only to open or close a disk.
+/// Proof of the exclusive right to call SPDK other than on a queue pair. Such calls may block for
+/// seconds, so a reactor takes the token only to open or close a disk.
 pub(crate) struct Admin(());
 
+/// An attached controller, with its IOMMU group and open namespaces.
 struct Attached {
     controller: Arc<Controller>,
     group: String,
@@ -38,7 +39,7 @@ fn lock() -> MutexGuard<'static, Registry> {
 }
 
 impl Registry {
-    /// The controller's IOMMU group, if this process can have it.
+    /// The controller's IOMMU group, if this process can open it.
     fn check(&self, name: &NvmeName) -> Result<String, OpenError> {
         let host = Host::real();
         let group = host.group_of(name.address()).map_err(|cause| refusal(name, cause))?;
@@ -93,7 +94,8 @@ impl Registry {
         Ok(pair)
     }
 
-    /// Detaches the controllers that no pair refers to. A removal waits in the kernel for this.
+    /// Detaches the controllers that have no queue pair. A hot removal waits in the kernel for
+    /// this.
     fn sweep(&mut self) {
         let unused = |attached: &mut Attached| Arc::strong_count(&attached.controller) == 1;
         for attached in self.attached.extract_if(.., unused) {
@@ -113,7 +115,7 @@ fn lock_limit_bytes() -> Option<u64> {
     getrlimit(Resource::Memlock).current.filter(|_| !exempt)
 }
 
-/// Says what would keep a disk from being opened, as far as that shows without SPDK.
+/// Checks whether a disk could be opened, as far as that can be told without SPDK.
 pub(crate) fn check(name: &NvmeName) -> Result<(), OpenError> {
     lock().check(name).map(drop)
 }

@@ -1,4 +1,4 @@
-//! What a namespace can do and what its answers mean, by the NVMe specification.
+//! A namespace's capabilities and the meaning of status codes, by the NVMe specification.
 
 use std::io::{self, ErrorKind};
 
@@ -6,9 +6,10 @@ use cairn_reactor::disk::Geometry;
 
 use crate::sys::Identity;
 
-/// A deallocation holds up other commands on many drives, and must end within the time-out.
+/// A deallocation holds up other commands on many drives, and must end within the timeout.
 const DEALLOCATION_BYTES_MAX: u32 = 256 << 20;
 
+/// A namespace's geometry, limits and optional features.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub geometry: Geometry,
@@ -20,8 +21,8 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
-    /// How many of the `len` bytes at `offset` one read or write takes. SPDK would split a longer
-    /// one itself, but might then run out of requests half-way.
+    /// How many of the `len` bytes at `offset` fit in one read or write. SPDK would split a longer
+    /// command itself, but might then run out of requests half-way.
     pub fn transfer_bytes(&self, offset: u64, len: usize) -> usize {
         let block_bytes = self.geometry.logical_block_bytes;
         let mut blocks = self.transfer_bytes_max / block_bytes;
@@ -44,8 +45,8 @@ impl Shape {
     }
 }
 
-/// The preferred unit of writing, as far as it is atomic in a power cut. Linux reckons it in the
-/// same way, so a disk keeps its granule when it moves between the two drivers.
+/// The preferred unit of writing, as far as it is atomic in a power cut. Linux computes it in the
+/// same way, so a disk keeps its write alignment when it moves between the two drivers.
 pub(crate) fn physical_block_bytes(logical: u32, controller: &Identity, space: &Identity) -> u32 {
     let word = |data: &Identity, at: usize| u32::from(u16::from_le_bytes([data[at], data[at + 1]]));
     let (nsfeat, nawupf, nabo, npwg) =
@@ -62,7 +63,7 @@ pub(crate) fn physical_block_bytes(logical: u32, controller: &Identity, space: &
     bytes.filter(|bytes| bytes.is_power_of_two()).unwrap_or(logical)
 }
 
-/// What the status field of a completion says.
+/// Converts a completion's status field to a result.
 pub(crate) fn outcome(status: u16) -> io::Result<()> {
     let (class, code) = ((status >> 9) & 7, (status >> 1) & 0xff);
     let (kind, meaning) = match (class, code) {
@@ -77,7 +78,7 @@ pub(crate) fn outcome(status: u16) -> io::Result<()> {
     Err(io::Error::new(kind, text))
 }
 
-/// What a controller's status register says is wrong with it.
+/// The fault, if any, that a controller's status register shows.
 pub(crate) fn ailment(csts: u32) -> Option<&'static str> {
     const READY: u32 = 1;
     const FATAL: u32 = 2;

@@ -1,4 +1,5 @@
 //! The part of SPDK's C interface that is used. `abi.c` checks it against the installed headers.
+//! Each type mirrors the C struct of the like name; fields such as `_a` stand for unused members.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};

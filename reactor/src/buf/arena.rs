@@ -1,7 +1,7 @@
-//! The process's one region of pinned memory, which devices are told of once.
+//! The process's one region of pinned memory, which is registered with devices once.
 //!
-//! Without it, blocks come from the heap. With it they come from here while there is room, so a
-//! buffer can go from a socket to a NIC, or from a NIC to a disk, as it is.
+//! Without the region, buffers come from the heap. With it they come from here while there is room,
+//! so a buffer can go from a socket to a NIC, or from a NIC to a disk, without a copy.
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,29 +15,30 @@ use super::ALIGNMENT_BYTES;
 static ARENA: OnceLock<Arena> = OnceLock::new();
 static MAKING: Mutex<()> = Mutex::new(());
 
-/// Buffers that would do as well on the heap leave this share of the region to those that must be
-/// in it.
+/// Buffers that may fall back to the heap leave this share of the region to those that must be
+/// pinned.
 const RESERVE_DIVISOR: usize = 4;
 
+/// The allocator of the pinned region.
 pub(super) struct Arena {
     addresses: Range<usize>,
-    /// What a thread may keep in its stock, where no other can get at it.
+    /// The most that a thread may keep in its pool, where no other thread can use it.
     pub(super) stock_bytes_max: usize,
     /// Set when a buffer has had to go to the heap, until half of the region is free again.
     crowded: AtomicBool,
-    /// Threads come here only when their own stock has no block of the size.
+    /// A thread takes this lock only when its own pool has no block of the size.
     free: Mutex<FreeRanges>,
 }
 
-/// Who asks for a block.
+/// Whether an allocation may fall back to the heap.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Need {
     Preferred,
     Required,
 }
 
-/// Shows `register` the addresses of the pinned region, which is never unmapped once a call has
-/// succeeded. The first call to succeed makes the region, of `bytes`, for `threads` to share.
+/// Calls `register` with the addresses of the pinned region, which is never unmapped once a call
+/// has succeeded. The first successful call creates the region, of `bytes`, for `threads` to share.
 pub fn pin_buffers<T>(
     bytes: usize,
     threads: usize,
@@ -66,8 +67,8 @@ pub fn pin_buffers<T>(
     Ok(registered)
 }
 
-/// Makes `region`, which a disk's driver has mapped for DMA, the one that [`pin_buffers`] shows.
-/// It returns false if there is one already.
+/// Makes `region`, which a disk's driver has mapped for DMA, the region of [`pin_buffers`]. Returns
+/// false if there is a pinned region already.
 #[must_use]
 pub fn provide_buffers(region: &'static mut [u8], threads: usize) -> bool {
     let _alone = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
@@ -76,7 +77,7 @@ pub fn provide_buffers(region: &'static mut [u8], threads: usize) -> bool {
     ARENA.set(Arena::new(start..start + bytes, threads)).is_ok()
 }
 
-/// How much of the pinned region is in use, or in a thread's stock.
+/// How much of the pinned region is in use, or in a thread's pool.
 pub fn pinned_bytes_in_use() -> usize {
     Arena::get().map_or(0, |arena| arena.addresses.len() - arena.lock().bytes)
 }
@@ -103,7 +104,7 @@ impl Arena {
         self.free.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Initialised bytes that nobody else has.
+    /// Allocates `bytes` of initialised memory for the caller alone.
     pub(super) fn take(&self, bytes: usize, need: Need) -> Option<NonNull<u8>> {
         let mut free = self.lock();
         if need == Need::Preferred && free.bytes < bytes + self.addresses.len() / RESERVE_DIVISOR {
@@ -126,7 +127,7 @@ impl Arena {
     }
 }
 
-/// Best fit, with neighbours merged.
+/// A best-fit free list that merges adjacent ranges.
 #[derive(Default)]
 struct FreeRanges {
     by_start: BTreeMap<usize, usize>,

@@ -44,7 +44,7 @@ impl Block {
         Self { start, layout }
     }
 
-    /// A block of the pinned region, if that has room.
+    /// A block of the pinned region, if the region has room.
     pub(super) fn pinned(arena: &Arena, bytes: usize, need: Need) -> Option<Self> {
         let layout = Layout::from_size_align(bytes, ALIGNMENT_BYTES).expect("a size that fits");
         Some(Self { start: arena.take(bytes, need)?, layout })
@@ -119,7 +119,7 @@ impl Buf {
         self.block.as_ref().zip(Arena::get()).is_some_and(|(block, arena)| block.is_in(arena))
     }
 
-    /// Grows over `next`, if that begins in the same block where this ends.
+    /// Extends this view over `next`, if `next` follows it directly in the same block.
     pub(super) fn absorb(&mut self, next: &Self) -> bool {
         let shared = self.block.as_ref().zip(next.block.as_ref());
         let adjacent =

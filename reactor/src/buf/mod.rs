@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 /// Every [`BufMut`] starts at a multiple of this.
 pub const ALIGNMENT_BYTES: usize = 4096;
 
-/// Bytes that lie in several buffers.
+/// A sequence of bytes in several buffers, for vectored I/O.
 #[derive(Clone, Debug, Default)]
 pub struct BufList {
     parts: SmallVec<[Buf; 2]>,
@@ -34,7 +34,7 @@ impl BufList {
         }
     }
 
-    /// As [`Self::push`], but a view that continues the last one becomes part of it.
+    /// As [`Self::push`], but merges `buf` into the last buffer if the two are adjacent in memory.
     pub fn join(&mut self, buf: &Buf) {
         if self.parts.last_mut().is_some_and(|last| last.absorb(buf)) {
             self.len += buf.len();

@@ -1,4 +1,4 @@
-//! Each thread's bounded stock of free blocks, by size class.
+//! Each thread's bounded pool of free memory blocks, by size class.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ const CLASSES_PER_DOUBLING: usize = 8;
 
 static LIMIT_BYTES: AtomicUsize = AtomicUsize::new(POOL_BYTES_MAX);
 
-/// Lowers how much each of the process's threads keeps of free buffers.
+/// Lowers the limit on the free buffers that each of the process's threads keeps.
 pub fn limit_pools(bytes: usize) {
     LIMIT_BYTES.fetch_min(bytes, Relaxed);
 }
@@ -57,7 +57,7 @@ pub(super) fn take_pinned(len: usize) -> Option<Arc<Block>> {
 fn from_arena(bytes: usize, need: Need) -> Option<Arc<Block>> {
     let arena = Arena::get()?;
     let block = Block::pinned(arena, bytes, need).or_else(|| {
-        // The room may be in this thread's stock, in blocks of other sizes.
+        // The free space may be in this thread's pool, in blocks of other sizes.
         (need == Need::Required).then(|| POOL.try_with(RefCell::take).map(drop))?.ok()?;
         Block::pinned(arena, bytes, need)
     });
@@ -75,11 +75,11 @@ fn from_stock(class: usize, bytes: usize) -> Option<Arc<Block>> {
     pooled.ok().flatten()
 }
 
-/// Takes the last reference to a block.
+/// Returns a block to this thread's pool, or frees it. `block` must be the last reference.
 pub(super) fn give(block: Arc<Block>) {
     let bytes_max = match Arena::get() {
         None => LIMIT_BYTES.load(Relaxed),
-        // A block from the heap would keep a pinned one out of use.
+        // A pooled heap block would be handed out although a pinned one is available.
         Some(arena) if !block.is_in(arena) && !arena.is_crowded() => 0,
         Some(arena) => LIMIT_BYTES.load(Relaxed).min(arena.stock_bytes_max),
     };
@@ -93,7 +93,7 @@ pub(super) fn give(block: Arc<Block>) {
         if pool.classes.len() <= class {
             pool.classes.resize_with(class + 1, Vec::new);
         }
-        // Evicting, rather than refusing the newcomer, lets the stock follow the workload.
+        // Evicting old blocks, rather than freeing this one, lets the pool follow the workload.
         while pool.bytes + bytes > bytes_max {
             pool.next_victim = (pool.next_victim + 1) % pool.classes.len();
             pool.bytes -= pool.classes[pool.next_victim].pop().map_or(0, |victim| victim.bytes());
@@ -107,8 +107,8 @@ pub(super) fn poison() -> Option<u8> {
     POISON.get()
 }
 
-/// While it lives, new buffers hold a fixed byte, so that what an earlier simulation left in the
-/// pool cannot steer this one.
+/// While this guard lives, new buffers hold a fixed byte, so that what an earlier simulation left
+/// in the pool cannot affect the current one.
 pub(crate) struct Poisoning(Option<u8>);
 
 impl Poisoning {

@@ -1,4 +1,4 @@
-//! The seam for a back end that drives disks without the kernel, from a [`crate::Poller`].
+//! The interface for a back end that drives disks without the kernel, from a [`crate::Poller`].
 
 use std::io;
 use std::pin::Pin;
@@ -15,7 +15,7 @@ pub type Opener = fn(&NvmeName) -> Result<Rc<dyn Device>, OpenError>;
 
 static OPENER: OnceLock<Opener> = OnceLock::new();
 
-/// Lets [`super::Disk::open`] take the names of namespaces from now on.
+/// Installs the function with which [`super::Disk::open`] opens NVMe namespaces.
 pub fn set_opener(opener: Opener) {
     OPENER.get_or_init(|| opener);
 }
@@ -32,17 +32,17 @@ pub enum Command {
     Discard { offset: u64, len: u64 },
 }
 
-/// An open disk. Dropping it lets the requests that it has taken run to their end.
+/// An open disk. Requests that were submitted still run to completion if it is dropped.
 pub trait Device {
     fn geometry(&self) -> Geometry;
 
     fn submit(&self, command: Command, reply: Reply);
 
-    /// Ends, with the cause, once the device will carry out no more requests.
+    /// Resolves, with the cause, once the device has failed for good.
     fn lost(&self) -> Pin<Box<dyn Future<Output = String>>>;
 }
 
-/// The way back to whoever made a request.
+/// Completes one request.
 #[must_use = "every request is answered"]
 pub struct Reply {
     core: Rc<Core>,

@@ -30,29 +30,29 @@ pub enum OpenError {
     /// It is a directory, a character device or the like.
     #[error("{0:?} is neither a block device nor a regular file; check the path")]
     NotADisk(PathBuf),
-    /// It begins like an [`NvmeName`], and is none.
+    /// The path begins like an [`NvmeName`], but is malformed.
     #[error(
         "{0:?} names no NVMe namespace; give the PCI address and the namespace's number, as in \
          spdk://0000:5e:00.0/1"
     )]
     BadName(PathBuf),
-    /// It is an [`NvmeName`], and nothing can open those.
+    /// The path is an [`NvmeName`], and no back end for namespaces is installed.
     #[error(
         "the disk {0:?} needs SPDK, which this build lacks; build Cairn with `--features spdk`, or \
          give the disk to the kernel's driver and name its block device"
     )]
     NoSpdk(PathBuf),
-    /// An NVMe controller, or the host, is not fit for a driver in user space.
+    /// An NVMe controller, or the host, is not ready for a driver in user space.
     #[error("cannot open the disk {path:?}: {cause}")]
     Nvme {
         /// The disk's name.
         path: PathBuf,
         /// What is wrong, and the remedy.
         cause: String,
-        /// Whether the controller is at fault, and not the way in which it was set up.
+        /// Whether the controller is at fault, rather than the host's setup.
         broken: bool,
     },
-    /// Any other refusal.
+    /// Any other error.
     #[error("cannot open the disk {path:?}: {cause}")]
     Io {
         /// The disk's path.
@@ -62,7 +62,7 @@ pub enum OpenError {
     },
 }
 
-/// What the methods of [`Disk`] with these names return.
+/// A disk's size and block sizes; see the methods of [`Disk`] with the same names.
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
     pub size_bytes: u64,
@@ -70,6 +70,7 @@ pub struct Geometry {
     pub physical_block_bytes: u32,
 }
 
+/// What executes a disk's requests: the reactor's driver, or a device in user space.
 #[derive(Clone)]
 enum BackEnd {
     Driver(Descriptor),
@@ -99,8 +100,7 @@ impl Disk {
         Self::open_with(path.as_ref(), true)
     }
 
-    /// The same for a thread that has other work, which goes on while a disk that is in use is
-    /// waited for.
+    /// Like [`Self::open`], but waits for a disk that is in use without blocking the thread.
     pub async fn open_when_free(path: &Path) -> Result<Self, OpenError> {
         for pause_ms in PREVIOUS_OWNER_PAUSES_MS {
             match Self::open_with(path, false) {
@@ -125,8 +125,8 @@ impl Disk {
         matches!(self.back_end, BackEnd::Device(_))
     }
 
-    /// For such a disk, a future that ends with the cause once it has hung, been reset or been
-    /// removed. The kernel tells of its own disks only by failing requests.
+    /// If the disk bypasses the kernel, a future that resolves with the cause once the disk has
+    /// hung, been reset or been removed. Kernel disks report that only by failing requests.
     pub fn lost(&self) -> Option<impl Future<Output = String> + use<>> {
         match &self.back_end {
             BackEnd::Driver(_) => None,
@@ -134,7 +134,7 @@ impl Disk {
         }
     }
 
-    /// The next three at once.
+    /// The size and both block sizes.
     pub fn geometry(&self) -> Geometry {
         self.geometry
     }
@@ -144,7 +144,8 @@ impl Disk {
         self.geometry.size_bytes
     }
 
-    /// The size that it would have if it were opened now. A namespace in user space keeps its own.
+    /// The size that the disk would have if it were opened now. For a namespace in user space this
+    /// is always the size at opening.
     pub fn present_size_bytes(&self) -> io::Result<u64> {
         let BackEnd::Driver(disk) = &self.back_end else { return Ok(self.size_bytes()) };
         let size_bytes = Core::current().driver.disk_size(disk)?;
@@ -156,7 +157,7 @@ impl Disk {
         self.geometry.logical_block_bytes
     }
 
-    /// The smallest write that cannot harm its neighbours in a power cut.
+    /// The smallest write that cannot damage adjacent data in a power cut.
     pub fn physical_block_bytes(&self) -> u32 {
         self.geometry.physical_block_bytes
     }
@@ -182,7 +183,7 @@ impl Disk {
     }
 
     /// Writes all of `data` durably, and promises nothing about other writes. One such request is
-    /// cheaper than a write and a flush, which io_uring always hands to a worker thread.
+    /// cheaper than a write and a flush, which io_uring always hands to a kernel thread.
     pub fn write_durable_at(&self, offset: u64, data: impl Into<BufList>) -> DiskOp<()> {
         self.write(offset, data.into(), true)
     }

@@ -56,7 +56,7 @@ impl NvmeName {
         self.namespace
     }
 
-    /// The one spelling that all of a namespace's names have in common.
+    /// The namespace's canonical name, as a path.
     pub fn to_path(&self) -> PathBuf {
         self.to_string().into()
     }

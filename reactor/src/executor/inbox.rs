@@ -10,15 +10,17 @@ use super::{Core, Poller, spawn};
 use crate::driver::Unpark;
 use crate::remote::oneshot;
 
+/// What another thread asks of a reactor: to wake a task, or to run a closure.
 pub(super) enum Message {
     Wake(TaskId),
     Run(Box<dyn FnOnce() + Send>),
 }
 
+/// A reactor's queue of messages from other threads.
 pub(crate) struct Inbox {
     /// `None` once the reactor has stopped.
     messages: Mutex<Option<Vec<Message>>>,
-    // A sender sets `has_mail` and then reads `asleep`; the reactor does the reverse. So one of
+    // A sender sets `has_messages` and then reads `asleep`; the reactor does the reverse. So one of
     // them always sees the other.
     has_mail: AtomicBool,
     asleep: AtomicBool,
@@ -61,6 +63,7 @@ impl Inbox {
     }
 }
 
+/// Drains the inbox on the reactor's thread.
 pub(super) struct InboxPoller {
     inbox: Arc<Inbox>,
     /// Swapped with the inbox's vector, so that neither is allocated again.
@@ -119,8 +122,8 @@ impl Handle {
         Core::current().handle()
     }
 
-    /// Makes sure that the reactor's pollers see what this thread has written, by waking it if it
-    /// sleeps. It takes no lock. A poller's `arm` must have a `SeqCst` fence before it looks.
+    /// Wakes the reactor if it sleeps, so that its pollers see what this thread has written. This
+    /// takes no lock. A poller's `arm` must have a `SeqCst` fence before it checks for work.
     pub fn rouse(&self) {
         fence(SeqCst);
         self.inbox.rouse();

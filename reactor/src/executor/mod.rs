@@ -50,7 +50,7 @@ pub(crate) struct Core {
 
 /// What a driver may do between two turns.
 pub(crate) enum Idle {
-    /// Work is waiting: look at I/O, but do not sleep.
+    /// Work is waiting: poll for I/O, but do not sleep.
     Busy,
     /// Sleep until I/O completes, the reactor is unparked, or the deadline if there is one.
     Until(Option<Instant>),
@@ -110,8 +110,8 @@ impl Core {
         let yielded = mem::take(&mut *self.yielded.borrow_mut());
         yielded.into_iter().for_each(Waker::wake);
         let mut worked = self.run_ready(main);
-        // Timers come last, so that a reply that is already here beats its time-out even if it
-        // passes through several tasks.
+        // Timers come last, so that a reply that has already arrived wins over its timeout even if
+        // it passes through several tasks.
         let mut fired = false;
         while let Some(waker) = self.pop_due_timer(io_seen) {
             waker.wake();
@@ -128,7 +128,7 @@ impl Core {
     }
 
     fn run_ready(&self, main: &mut dyn FnMut()) -> bool {
-        // Whatever I/O has just woken runs, however much that is.
+        // Every task that I/O has just woken runs, however many there are.
         let allowed = POLLS_PER_TURN + self.ready.borrow().len();
         let mut spent = 0;
         while spent < allowed {
@@ -169,7 +169,7 @@ impl Core {
         }
     }
 
-    /// Lets no further task run, even in the present turn.
+    /// Lets no further task run, even in the current turn.
     pub(crate) fn halt(&self) {
         self.halted.set(true);
     }
@@ -190,7 +190,7 @@ impl Core {
     }
 }
 
-/// Runs `work` once the ready tasks have run, before the next look at I/O. This is how requests
+/// Runs `work` once the ready tasks have run, before the next poll for I/O. This is how requests
 /// that arrive together are batched without a timer.
 pub fn defer(work: impl FnOnce() + 'static) {
     Core::current().deferred.borrow_mut().push_back(Box::new(work));

@@ -8,6 +8,7 @@ use std::{io, mem};
 use super::Core;
 use crate::driver::{Outcome, Request, Token};
 
+/// The state of one request, kept by token.
 pub(super) enum State {
     Pending(Option<Waker>),
     Complete(io::Result<Outcome>),
@@ -15,7 +16,7 @@ pub(super) enum State {
     Abandoned,
 }
 
-/// A submitted request. Dropping it cancels a socket's request, and lets a disk's run on.
+/// A submitted request. Dropping it cancels a socket request; a disk request keeps running.
 pub(crate) struct Op {
     core: Rc<Core>,
     token: Option<Token>,
@@ -30,7 +31,7 @@ impl Op {
         Self { core, token: Some(token), is_the_drivers: true }
     }
 
-    /// A request that whoever `submit` gives it to will complete, and that cannot be cancelled.
+    /// A request that a back end other than the driver completes. It cannot be cancelled.
     pub(crate) fn beside_driver(submit: impl FnOnce(Rc<Core>, Token)) -> Self {
         let core = Core::current();
         let token = Token(core.ops.borrow_mut().insert(State::Pending(None)));

@@ -31,7 +31,7 @@ pub fn register_poller(poller: Rc<dyn Poller>) -> PollerGuard {
 impl Drop for PollerGuard {
     fn drop(&mut self) {
         if let Some(core) = self.core.upgrade() {
-            // Its destructor may use the table, so it runs after the borrow has ended.
+            // The poller's destructor may use the table, so it runs after the borrow has ended.
             let poller = core.pollers.borrow_mut().try_remove(self.key);
             drop(poller);
         }
@@ -39,7 +39,7 @@ impl Drop for PollerGuard {
 }
 
 impl Core {
-    /// Pollers may come and go meanwhile.
+    /// `visit` may add and remove pollers.
     pub(super) fn each_poller(&self, mut visit: impl FnMut(&dyn Poller)) {
         let keys = self.pollers.borrow().capacity();
         for key in 0..keys {

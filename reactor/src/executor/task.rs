@@ -11,7 +11,7 @@ use super::Core;
 use super::inbox::{Inbox, Message};
 use crate::sync::oneshot;
 
-/// The serial number tells a task from later users of its slot.
+/// Identifies a task. The serial number tells it from later users of its slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct TaskId {
     key: usize,
@@ -20,6 +20,7 @@ pub(super) struct TaskId {
 
 const MAIN: TaskId = TaskId { key: usize::MAX, serial: 0 };
 
+/// Puts a task on its reactor's ready queue, from any thread.
 struct Signal {
     id: TaskId,
     queued: AtomicBool,
@@ -64,6 +65,7 @@ struct Body {
     waker: Waker,
 }
 
+/// A task's entry in its reactor's table.
 pub(super) struct Slot {
     signal: Arc<Signal>,
     /// Absent while the task runs.

@@ -1,4 +1,4 @@
-//! Waking a reactor for a descriptor that it does not read, such as a device's or a peer's bell.
+//! Waking a reactor for a file descriptor that it does not read, such as a peer's eventfd.
 
 use std::cell::Cell;
 use std::os::fd::OwnedFd;
@@ -6,8 +6,8 @@ use std::rc::{Rc, Weak};
 
 use super::Core;
 
-/// While it lives, each signal of its descriptor ends the thread's sleep, so that the pollers run.
-/// A simulation has no descriptors, and never signals one.
+/// While this lives, each signal on its descriptor wakes the thread, so that the pollers run. A
+/// simulation has no descriptors, and never signals.
 pub struct Watch {
     core: Weak<Core>,
     key: Option<usize>,
@@ -15,14 +15,14 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Watches the edges of `descriptor`, which need not be read in between.
+    /// Watches `descriptor` edge-triggered, so it need not be read between signals.
     pub fn new(descriptor: OwnedFd) -> Self {
         let (core, signalled) = (Core::current(), Rc::new(Cell::new(false)));
         let key = core.driver.watch(descriptor, signalled.clone());
         Self { core: Rc::downgrade(&core), key, signalled }
     }
 
-    /// Whether it has signalled since the last call.
+    /// Whether the descriptor has signalled since the last call.
     pub fn take_signal(&self) -> bool {
         self.signalled.take()
     }

@@ -1,4 +1,4 @@
-//! Sockets as plain descriptors, in which form they can pass to another program.
+//! Converting sockets to and from file descriptors, to hand them over to another program.
 
 use std::io;
 use std::marker::PhantomData;
@@ -24,10 +24,10 @@ impl Listener {
         Ok(descriptor)
     }
 
-    /// The other half of [`Self::into_descriptor`].
+    /// The inverse of [`Self::into_descriptor`].
     pub fn from_descriptor(descriptor: OwnedFd) -> io::Result<Self> {
         let socket = Socket::from(descriptor);
-        // Its last user may have been the portable driver.
+        // The portable driver may have left the socket non-blocking.
         socket.set_nonblocking(false)?;
         let local = socket.local_addr()?.as_socket();
         Ok(Self { socket: Arc::new(socket), local, is_passed_on: false, _thread: PhantomData })
@@ -40,7 +40,7 @@ impl DetachedStream {
         duplicate(&self.socket)
     }
 
-    /// The other half of [`Self::into_descriptor`]. It fails if the peer has reset the connection.
+    /// The inverse of [`Self::into_descriptor`]. It fails if the peer has reset the connection.
     pub fn from_descriptor(descriptor: OwnedFd) -> io::Result<Self> {
         let socket = Socket::from(descriptor);
         let peer = socket.peer_addr()?.as_socket();

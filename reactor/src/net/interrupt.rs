@@ -10,7 +10,7 @@ use std::task::{Poll, Waker};
 use crate::driver::Outcome;
 use crate::executor::Op;
 
-/// Once raised, it ends the waits of one task at a time. Clones are the same interrupt.
+/// A cancellation signal for socket waits, used by one task at a time. Clones share the signal.
 #[derive(Clone, Default)]
 pub struct Interrupt(Rc<State>);
 
@@ -21,7 +21,7 @@ struct State {
 }
 
 impl Interrupt {
-    /// Ends the present wait and all later ones.
+    /// Ends the current wait and all later ones.
     pub fn raise(&self) {
         self.0.raised.set(true);
         self.0.waiter.take().into_iter().for_each(Waker::wake);
@@ -32,7 +32,7 @@ impl Interrupt {
         self.0.raised.get()
     }
 
-    /// Waits for `future`, or drops it if it has to wait once this is raised.
+    /// Waits for `future`, or drops it if it is still pending once the interrupt is raised.
     pub async fn unless_raised<F: Future>(&self, future: F) -> Option<F::Output> {
         let mut future = pin!(future);
         poll_fn(|cx| match future.as_mut().poll(cx) {

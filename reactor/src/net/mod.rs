@@ -42,10 +42,10 @@ pub enum BindError {
     /// A live process listens on this path.
     #[error("the socket {0:?} is already in use; stop its server or choose another path")]
     SocketInUse(PathBuf),
-    /// The path names something else, which is left alone.
+    /// The path names something other than a socket, which is left alone.
     #[error("{0:?} exists and is not a socket; move it or choose another path")]
     NotASocket(PathBuf),
-    /// Any other refusal.
+    /// Any other error.
     #[error("cannot listen on {address}: {cause}")]
     Io {
         /// The address or quoted path.
@@ -138,7 +138,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Connects over TCP. A silent peer makes this wait for minutes, so give it a time-out.
+    /// Connects over TCP. A silent peer makes this wait for minutes, so give it a timeout.
     pub async fn connect_tcp(address: SocketAddr) -> io::Result<Self> {
         Self::establish(Request::Connect { to: Address::Tcp(address) }).await
     }
@@ -236,7 +236,7 @@ fn received(outcome: Outcome) -> (BufMut, usize) {
     }
 }
 
-/// A connection on its way between threads.
+/// A connection that can be sent to another thread.
 #[derive(Clone, Debug)]
 pub struct DetachedStream {
     socket: Descriptor,
@@ -249,7 +249,7 @@ impl DetachedStream {
         Core::current().driver.has_hung_up(&self.socket)
     }
 
-    /// Makes it the calling thread's.
+    /// Binds the connection to the calling thread.
     pub fn attach(self) -> Stream {
         Stream { socket: self.socket, peer: self.peer, _thread: PhantomData }
     }

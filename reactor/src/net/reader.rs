@@ -7,10 +7,10 @@ use crate::driver::{Outcome, Request};
 use crate::executor::Op;
 use crate::{Buf, BufMut};
 
-/// Holds a header and one block, and is all that a quiet connection costs.
+/// Holds a header and one block, and is all that an idle connection costs.
 const WINDOW_BYTES_MIN: usize = 8 << 10;
 const WINDOW_BYTES_MAX: usize = 256 << 10;
-/// Copying less than this is cheaper than a receive that cannot bring the next frames with it.
+/// Below this, a copy is cheaper than a direct receive, which cannot read the next frames too.
 const DIRECT_BYTES_MIN: usize = 32 << 10;
 /// The window halves after this many receives in a row that left most of it unused.
 const SPARSE_RECEIVES_MAX: u32 = 16;
@@ -22,7 +22,7 @@ const SPARSE_RECEIVES_MAX: u32 = 16;
 /// for the receive that they began. Dropping any other leaves the position in the stream unknown.
 pub struct Reader {
     stream: Stream,
-    /// Lent to `receiving` while there is one.
+    /// Moved into `receiving` while a receive is in flight.
     buf: BufMut,
     start: usize,
     end: usize,
@@ -39,7 +39,7 @@ impl Reader {
         Self::resume(stream, &[])
     }
 
-    /// A reader that yields `unread` first: the other half of [`Self::detach`].
+    /// A reader that yields `unread` first: the inverse of [`Self::detach`].
     pub fn resume(stream: &Stream, unread: &[u8]) -> Self {
         Self {
             stream: stream.clone(),
@@ -54,7 +54,7 @@ impl Reader {
         }
     }
 
-    /// Keeps what it reads ahead, and so its memory, to `bytes`, or the least that it can.
+    /// Limits read-ahead, and so the reader's memory, to `bytes`, but not below the minimum window.
     pub fn limit_window(&mut self, bytes: usize) {
         self.window_max_bytes = bytes.clamp(WINDOW_BYTES_MIN, WINDOW_BYTES_MAX);
     }
@@ -135,7 +135,7 @@ impl Reader {
         }
         // Large payloads come in runs, and whatever is read ahead of the next must be copied.
         self.window_bytes = (self.window_bytes / 2).max(WINDOW_BYTES_MIN);
-        // Some kernels do not say how much a receive that waits for all had taken when cancelled.
+        // Some kernels do not report how much a cancelled `MSG_WAITALL` receive had taken.
         let fill = self.interrupt.is_none();
         while at < buf.len() {
             if self.is_interrupted() {

@@ -24,12 +24,12 @@ pub enum IoDriver {
 }
 
 impl IoDriver {
-    /// Tries whether this process can use io_uring.
+    /// Checks whether this process can use io_uring.
     pub fn try_io_uring() -> Result<(), StartError> {
         Ring::new().map(drop)
     }
 
-    /// Makes the automatic choice, and logs it if it is the slower one.
+    /// Resolves `Automatic` to a driver, and warns if that is the portable one.
     pub fn resolve(self) -> Self {
         if self != Self::Automatic {
             return self;
@@ -39,12 +39,13 @@ impl IoDriver {
                 tracing::warn!("running on the slower portable driver, since {why}");
                 Self::Portable
             }
-            // A limit that was reached is better reported than hidden.
+            // If a resource limit was reached, report it rather than hide it by falling back.
             _ => Self::IoUring,
         }
     }
 }
 
+/// The chosen I/O back end of one reactor.
 pub(super) enum Engine {
     Ring(Ring),
     Portable(Portable),

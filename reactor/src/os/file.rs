@@ -69,8 +69,8 @@ pub(super) fn is_device(disk: &File) -> bool {
     disk.metadata().is_ok_and(|metadata| metadata.file_type().is_block_device())
 }
 
-/// Blocks until it is done. Punching a hole in a device would ask it for zeros, which some devices
-/// that can discard refuse, and others write.
+/// Blocks until the discard is done. A device gets `BLKDISCARD`, since punching a hole asks it for
+/// zeros: some devices that can discard refuse that, and others write the zeros.
 pub(super) fn discard(disk: &File, offset: u64, len: u64) -> io::Result<()> {
     let result = if is_device(disk) {
         ioctl::discard(disk, offset, len)

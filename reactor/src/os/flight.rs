@@ -18,13 +18,14 @@ pub(super) const IOV_MAX: usize = 1024;
 /// Longer transfers are continued like any short one.
 const TRANSFER_BYTES_MAX: u32 = 1 << 30;
 
-/// Boxed and reused, so that what an entry points to neither moves nor is allocated again.
+/// A request in the ring. It is boxed and reused, so that the memory that its entry points to
+/// neither moves nor is allocated again.
 pub(super) struct Flight {
     request: Option<Request>,
     /// How much of a disk transfer has completed.
     done_bytes: usize,
     retries: Retries,
-    /// The next entry is a timer, after which the request is made again.
+    /// If set, the next entry is a timer, after which the request is retried.
     pause: Option<Timespec>,
     connecting: Option<(Descriptor, SockAddr)>,
     vectors: Vec<libc::iovec>,
@@ -78,7 +79,7 @@ impl Flight {
         Ok(())
     }
 
-    /// Whether it is in flight and might wait for ever.
+    /// Whether this is a socket request in flight, which might wait for ever.
     pub(super) fn waits_for_peer(&self) -> bool {
         use Request::{Accept, Connect, Recv, Send};
         matches!(self.request, Some(Connect { .. } | Accept { .. } | Recv { .. } | Send { .. }))
@@ -141,7 +142,7 @@ impl Flight {
             Request::Flush { disk } => {
                 opcode::Fsync::new(disk_fd(disk)).flags(FsyncFlags::DATASYNC).build()
             }
-            // Only a file's comes here.
+            // Only a regular file's discard comes here.
             Request::Discard { disk, offset, len } => opcode::Fallocate::new(disk_fd(disk), *len)
                 .offset(*offset)
                 .mode(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE)

@@ -1,4 +1,4 @@
-//! The driver for Linux: io_uring or its portable stand-in for requests, and plain system calls for
+//! The driver for Linux: io_uring or the portable fallback for requests, and plain system calls for
 //! setting up.
 
 mod engine;
@@ -113,7 +113,7 @@ fn outlast_previous_owner<T, E>(
     attempt()
 }
 
-/// An executor and its ring.
+/// An executor and its Linux driver.
 pub(crate) struct Reactor {
     core: Rc<Core>,
     linux: Rc<Linux>,
@@ -137,8 +137,8 @@ impl Reactor {
 
     /// Submits, waits if idle, and runs what became ready, in at most one system call.
     pub(crate) fn turn(&self, main: &mut dyn FnMut()) {
-        // Read before looking at I/O: a stall at any later point cannot expire a timer until I/O
-        // has been looked at again.
+        // Read before polling for I/O, so that a stall at any later point cannot expire a timer
+        // until I/O has been polled again.
         let now = Instant::real();
         let mut vigil = self.vigil.borrow_mut();
         let spinning = vigil.polls(now);

@@ -1,4 +1,4 @@
-//! The driver for where io_uring is forbidden: epoll for sockets, and threads for disks.
+//! The fallback where io_uring is unavailable: epoll for sockets, and threads for disks.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -23,10 +23,10 @@ use super::{Completions, socket};
 use crate::driver::{Descriptor, Outcome, Request, Token};
 
 const EVENTS_MAX: usize = 1024;
-/// An event's data is a socket's number, this plus a watch's key, or the doorbell's.
+/// An event's data is a socket's descriptor, this plus a watch's key, or `DOORBELL`.
 const FIRST_WATCH: u64 = 1 << 32;
 const DOORBELL: u64 = u64::MAX;
-/// These are never read, so each signal is an edge.
+/// Watched descriptors and the doorbell are never read, so they are edge-triggered.
 const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
 /// A request that may have to wait for its socket.
@@ -35,12 +35,13 @@ struct Attempt {
     socket: Descriptor,
 }
 
-/// Kept in order, so that a send which is given up at once is still tried once, as on a ring.
+/// Queued in order, so that a send that is cancelled at once is still tried once, as on io_uring.
 enum Step {
     Try(Token),
     Cancel(Token),
 }
 
+/// The portable back end of one reactor.
 pub(super) struct Portable {
     epoll: OwnedFd,
     doorbell: Doorbell,
@@ -73,7 +74,7 @@ impl Attempt {
                 listener.clone()
             }
             Request::Recv { socket, .. } | Request::Send { socket, .. } => socket.clone(),
-            _ => unreachable!("disks are the workers'"),
+            _ => unreachable!("disks use the blocking pool"),
         };
         Ok(Self { request, socket })
     }
@@ -85,7 +86,7 @@ impl Attempt {
         }
     }
 
-    /// Gives itself back if it has to wait.
+    /// Returns `Err(self)` if the socket is not ready.
     fn make(mut self) -> Result<io::Result<Outcome>, Self> {
         let raw = socket::of(&self.socket);
         let made: io::Result<(usize, Option<Socket>)> = match &mut self.request {
@@ -101,7 +102,7 @@ impl Attempt {
                 let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
                 raw.send_vectored_with_flags(&parts, flags).map(|bytes| (bytes, None))
             }
-            _ => unreachable!("disks are the workers'"),
+            _ => unreachable!("disks use the blocking pool"),
         };
         let is_accept = matches!(self.request, Request::Accept { .. });
         let (bytes, accepted) = match made {
@@ -126,7 +127,7 @@ impl Attempt {
 fn is_connected(socket: &Socket) -> io::Result<()> {
     match (socket.take_error()?, socket.peer_addr()) {
         (Some(error), _) => Err(error),
-        // If it has failed only just now, it is also ready, and the next attempt finds the cause.
+        // If the connect has only just failed, the socket is ready, and the next try finds why.
         (None, Err(error)) if error.kind() == io::ErrorKind::NotConnected => {
             Err(Errno::AGAIN.into())
         }
@@ -182,18 +183,18 @@ impl Portable {
         let entry = self.watches.vacant_entry();
         let (key, data) = (entry.key(), EventData::new_u64(FIRST_WATCH + entry.key() as u64));
         if let Err(error) = epoll::add(&self.epoll, &descriptor, data, EDGES) {
-            tracing::error!(%error, "cannot watch a descriptor, so its signals wake nobody");
+            tracing::error!(%error, "cannot watch a descriptor, so its signals are missed");
         }
         entry.insert((descriptor, signalled));
         key
     }
 
     pub(super) fn unwatch(&mut self, key: usize) {
-        // Closing it is not enough while a duplicate is open.
+        // Closing the descriptor is not enough while a duplicate is open.
         let _ = epoll::delete(&self.epoll, self.watches.remove(key).0);
     }
 
-    /// Tries what is new, and waits for one event for at most `patience`.
+    /// Tries new requests, and waits for one event for at most `max_wait`.
     pub(super) fn poll(&mut self, patience: Option<Duration>, completions: &mut Completions) {
         completions.append(&mut self.refused);
         let mut steps = mem::take(&mut self.steps);
@@ -212,7 +213,7 @@ impl Portable {
         let mut wait = |limit: Option<Timespec>| {
             epoll::wait(&self.epoll, spare_capacity(&mut events), limit.as_ref())
         };
-        // A signal must not make this look come back empty, or time-outs would beat their replies.
+        // A signal must not make this poll return nothing, or timeouts would fire before replies.
         let waited = wait(limit).or_else(|_| wait(Some(Timespec::default())));
         assert!(matches!(waited, Ok(_) | Err(Errno::INTR)), "epoll_wait failed: {waited:?}");
         for event in events.drain(..) {
@@ -255,7 +256,7 @@ impl Portable {
         }
     }
 
-    /// The socket stays armed, which costs one event that finds nobody waiting.
+    /// The socket stays armed, which costs one spurious event.
     fn withdraw(&mut self, token: Token, completions: &mut Completions) {
         let Some(attempt) = self.attempts[token.0].take() else { return };
         if let Some(tokens) = self.waiting.get_mut(&socket::of(&attempt.socket).as_raw_fd()) {

@@ -1,4 +1,4 @@
-//! Which failures of a disk request say nothing about the disk, and when to try again.
+//! Which failures of a disk request are transient, and when to retry.
 //!
 //! Any failure that reaches the caller can get the disk retired.
 
@@ -11,7 +11,7 @@ use crate::driver::Request;
 
 const PAUSE_FIRST: Duration = Duration::from_micros(100);
 const PAUSE_MAX: Duration = Duration::from_millis(100);
-/// About a minute of pauses. A disk that refuses for so long is of no use, whatever the cause.
+/// About a minute of backoff. A disk that fails for so long is of no use, whatever the cause.
 const RETRIES_MAX: u32 = 600;
 
 /// Counts the failures of one request.
@@ -19,7 +19,7 @@ const RETRIES_MAX: u32 = 600;
 pub(super) struct Retries(u32);
 
 impl Retries {
-    /// The pause before `request` is made again, or `None` if it has failed with `code` for good.
+    /// The pause before `request` is retried, or `None` if its failure with `code` is final.
     pub(super) fn pause(&mut self, request: &Request, code: i32) -> Option<Duration> {
         if self.0 == RETRIES_MAX || !is_transient(request, code) {
             return None;
@@ -37,7 +37,7 @@ fn is_transient(request: &Request, code: i32) -> bool {
         _ => return false,
     };
     match code {
-        // Nothing here cancels a disk's request. io_uring does when it cannot start a worker.
+        // Nothing here cancels a disk request. io_uring does when it cannot start a kernel thread.
         libc::EINTR | libc::ECANCELED => true,
         // The page cache reports a failed write-back once and drops the pages, so there a second
         // sync would succeed without them.

@@ -28,7 +28,7 @@ const COMPLETION_ENTRIES: u32 = 1024;
 const DOORBELL: u64 = u64::MAX;
 const CANCELLATION: u64 = u64::MAX - 1;
 
-/// An eventfd. The ring watches its edges, so it is never read.
+/// An eventfd that wakes a reactor. It is watched edge-triggered, so it is never read.
 #[derive(Clone)]
 pub(super) struct Doorbell(Arc<File>);
 
@@ -56,6 +56,7 @@ impl Unpark for Doorbell {
     }
 }
 
+/// The io_uring back end of one reactor.
 pub(super) struct Ring {
     ring: IoUring,
     doorbell: Doorbell,
@@ -163,7 +164,7 @@ impl Ring {
         }
     }
 
-    /// Submits everything, and waits for one completion for at most `patience`.
+    /// Submits everything, and waits for one completion for at most `max_wait`.
     pub(super) fn poll(&mut self, mut patience: Option<Duration>, completions: &mut Completions) {
         completions.append(&mut self.refused);
         loop {
@@ -193,7 +194,7 @@ impl Ring {
 
     fn fill_submission_queue(&mut self) {
         let mut queue = self.ring.submission();
-        // SAFETY: an entry points only into its boxed flight and that flight's buffers, which are
+        // SAFETY: an entry points only into its boxed `InFlightOp` and that op's buffers, which are
         // left alone until it completes. Dropping the ring waits for that, or leaks them.
         while self.backlog.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
             self.backlog.pop_front();
@@ -237,7 +238,7 @@ impl Ring {
                 id => {
                     let token = Token(usize::try_from(id).expect("a token"));
                     let flight = self.flights[token.0].as_mut().expect("a flight");
-                    // SAFETY: this is the completion of the one entry that the flight has out.
+                    // SAFETY: this is the completion of the op's only outstanding entry.
                     match unsafe { flight.finish(completion.result()) } {
                         Some(result) => {
                             self.in_flight -= 1;
@@ -251,7 +252,7 @@ impl Ring {
         reaped
     }
 
-    /// Cancels what waits for a peer, and waits until the kernel holds no buffer.
+    /// Cancels socket requests, and waits until the kernel holds no buffer.
     pub(super) fn drain(&mut self) {
         (0..self.flights.len()).for_each(|index| self.cancel(Token(index)));
         while self.in_flight > 0 || self.workers.is_busy() {
@@ -266,7 +267,7 @@ fn watch(doorbell: &Doorbell) -> squeue::Entry {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        // Only a failed drain leaves any, and the kernel may still write to their buffers.
+        // Only a failed drain leaves requests, and the kernel may still write to their buffers.
         if self.in_flight > 0 {
             mem::forget(mem::take(&mut self.flights));
         }
@@ -280,7 +281,7 @@ mod tests {
     use crate::os::retry::tests::scratch_disk;
     use crate::{Buf, BufMut};
 
-    /// Answers the request's first entry with `status` in the kernel's place.
+    /// Completes the request's first entry with `status`, in place of the kernel.
     fn complete_after(status: i32, request: Request) -> io::Result<Outcome> {
         let (mut ring, mut completions) = (Ring::new().unwrap(), Vec::new());
         ring.submit(Token(0), request);

@@ -18,7 +18,7 @@ const BACKLOG: i32 = 1024;
 /// Unix sockets do not tune themselves, and the default cuts a large reply into many wake-ups.
 /// The kernel caps this at `net.core.wmem_max`.
 const UNIX_SEND_BUFFER_BYTES: usize = 4 << 20;
-/// A peer that vanished without a word is noticed within about a minute.
+/// A peer that vanished without closing is noticed within about a minute.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(30))
     .with_interval(Duration::from_secs(10))
@@ -81,7 +81,7 @@ fn listen(address: &Address) -> io::Result<(Descriptor, Option<SocketAddr>)> {
 }
 
 fn remove_if_stale(path: &Path) -> Result<(), BindError> {
-    // Whatever hides the path from this look also fails the bind, which reports it.
+    // An error here also fails the bind, which reports it.
     let Ok(metadata) = fs::symlink_metadata(path) else { return Ok(()) };
     if !metadata.file_type().is_socket() {
         return Err(BindError::NotASocket(path.into()));

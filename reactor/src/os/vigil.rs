@@ -1,4 +1,4 @@
-//! When an idle thread polls for more work, and when it sleeps.
+//! The policy for when an idle thread busy-polls for more work, and when it sleeps.
 
 use std::time::Duration;
 
@@ -6,21 +6,23 @@ use crate::Instant;
 
 /// Somewhat longer than an SSD's read, or a local client's turn-around.
 const WINDOW: Duration = Duration::from_micros(200);
-/// A wait within the window raises the score by one, and a longer one lowers it. One that is longer
-/// than this ends the score, and a lone request has too few steps to earn it again.
+/// A gap between two pieces of work raises the score by one if it is within the window, and
+/// otherwise lowers it by two. A gap of this length resets the score. One request alone has too few
+/// steps to reach `SCORE_NEEDED` again.
 const LULL: Duration = Duration::from_micros(600);
 const SCORE_NEEDED: u8 = 8;
 const SCORE_MAX: u8 = 16;
-/// A thread that keeps the core for longer than this has more to do than our own I/O's errands.
+/// A yield that takes longer than this shows that another thread has real work for this core.
 const ERRAND: Duration = Duration::from_micros(300);
-/// Polling then rests for so many times as long, which bounds what offering the core can cost.
+/// Polling then stops for this many times the yield's length, which bounds what yielding costs.
 const REST_FACTOR: u32 = 20;
 const REST_MAX: Duration = Duration::from_secs(1);
 
 /// How long a thread goes on polling after its last work, which saves a wake-up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Spin {
-    /// Briefly, and only while work keeps coming that soon and no other thread needs the core.
+    /// Briefly, and only while work keeps arriving within that time and no other thread needs the
+    /// core.
     Adaptive,
     /// Always for this long. It pays only where each thread has a core to itself.
     For(Duration),
@@ -31,6 +33,7 @@ impl Spin {
     pub const NEVER: Self = Self::For(Duration::ZERO);
 }
 
+/// Decides for one thread whether to keep polling, from the gaps between its recent work.
 pub(super) struct Vigil {
     pub(super) spin: Spin,
     polls_until: Instant,
@@ -63,7 +66,7 @@ impl Vigil {
         };
     }
 
-    /// The thread offered its core to others, and had it back at `ended`.
+    /// Records that the thread yielded its core at `began`, and had it back at `ended`.
     pub(super) fn note_yield(&mut self, began: Instant, ended: Instant) {
         let lost = ended - began;
         if lost > ERRAND {
@@ -81,7 +84,7 @@ mod tests {
         Instant::ORIGIN + Duration::from_micros(1_000_000 + us)
     }
 
-    /// After how many of these instants' work it polls.
+    /// Notes work at each of these times, and counts how often the thread polls afterwards.
     fn polls(vigil: &mut Vigil, times_us: impl IntoIterator<Item = u64>) -> usize {
         let polls_after = |&us: &u64| {
             vigil.note_work(at(us), at(us));

@@ -1,4 +1,4 @@
-//! The ring's standing polls on descriptors of others.
+//! The ring's multishot polls on the descriptors of [`crate::FdWatch`]es.
 
 use std::cell::Cell;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -13,11 +13,12 @@ pub(super) const FIRST_ID: u64 = 1 << 62;
 
 struct Watched {
     descriptor: OwnedFd,
-    /// `None` once its owner has gone, while the kernel still polls it.
+    /// `None` once the watch was removed, while the kernel still polls the descriptor.
     signalled: Option<Rc<Cell<bool>>>,
     polled: bool,
 }
 
+/// The watched descriptors of one ring, by key.
 #[derive(Default)]
 pub(super) struct Watches(Slab<Watched>);
 
@@ -60,7 +61,7 @@ impl Watches {
             self.0.remove(key);
             return None;
         }
-        // A device that has gone would answer each new poll at once.
+        // A removed device would complete each new poll at once.
         let (events, gone) = (completion.result(), i32::from(libc::POLLERR | libc::POLLHUP));
         watched.polled = events >= 0 && events & gone == 0;
         watched.polled.then(|| edges_of(&watched.descriptor).user_data(completion.user_data()))

@@ -1,5 +1,4 @@
-//! Threads that make blocking calls to disks: all of the portable driver's, and those that io_uring
-//! lacks.
+//! Threads for blocking disk calls: all of the portable driver's, and those that io_uring lacks.
 
 use std::any::Any;
 use std::io::{self, IoSlice};
@@ -17,14 +16,14 @@ use super::ring::Doorbell;
 use super::{Completions, file};
 use crate::driver::{Outcome, Request, Token, Unpark};
 
-/// The requests that one disk has at once. Threads are started as they are needed.
+/// The most threads, and so concurrent requests, for one disk. Threads start on demand.
 const THREADS_MAX: usize = 32;
 
 type Job = (Token, Request);
 /// The request comes back, so that its buffers return to the pool that they came from.
 type Done = (Token, Request, io::Result<()>);
 
-/// Dropping it ends the threads.
+/// One reactor's threads for blocking calls. Dropping the pool ends them.
 pub(super) struct Workers {
     crews: Vec<Crew>,
     report: mpsc::Sender<Done>,
@@ -53,13 +52,13 @@ impl Workers {
         if crew.threads < crew.in_flight.min(THREADS_MAX) {
             let started = crew.start_thread(self.report.clone(), self.doorbell.clone());
             if started.is_err() && crew.threads == 0 {
-                // Blocking the reactor is better than a failure, which would retire a sound disk.
+                // Blocking the reactor is better than a failure, which would retire a good disk.
                 let result = with_retries(&mut request, carry_out);
                 self.report.send((token, request, result)).expect("self holds the receiver");
                 return self.doorbell.unpark();
             }
         }
-        crew.jobs.send((token, request)).expect("the crew holds the receiver");
+        crew.jobs.send((token, request)).expect("the group holds the receiver");
     }
 
     pub(super) fn collect(&mut self, completions: &mut Completions) {
@@ -84,7 +83,7 @@ fn crew_for<'a>(crews: &'a mut Vec<Crew>, request: &Request) -> &'a mut Crew {
     | Request::Flush { disk }
     | Request::Discard { disk, .. }) = request
     else {
-        unreachable!("sockets are the reactor's own")
+        unreachable!("sockets do not use the blocking pool")
     };
     let disk = Arc::downgrade(disk);
     let nth = crews.iter().position(|crew| crew.disk.ptr_eq(&disk)).unwrap_or_else(|| {
@@ -116,7 +115,7 @@ impl Crew {
     }
 }
 
-/// Each attempt begins again, which does no harm to what an earlier one transferred.
+/// Each attempt restarts the whole transfer, which is harmless after a partial one.
 fn with_retries(
     request: &mut Request,
     mut attempt: impl FnMut(&mut Request) -> io::Result<()>,
@@ -153,7 +152,7 @@ fn carry_out(request: &mut Request) -> io::Result<()> {
         }
         Request::Flush { disk } => file::of(disk).sync_data(),
         Request::Discard { disk, offset, len } => file::discard(file::of(disk), *offset, *len),
-        _ => unreachable!("sockets are the reactor's own"),
+        _ => unreachable!("sockets do not use the blocking pool"),
     }
 }
 

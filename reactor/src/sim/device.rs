@@ -16,9 +16,11 @@ use crate::disk::{Geometry, OpenError};
 use crate::driver::{Descriptor, Outcome, Request, os_error};
 use crate::{BufList, BufMut};
 
+/// An index into `State::devices`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct DeviceId(pub(super) usize);
 
+/// The faults that a test has injected into a disk.
 #[derive(Default)]
 pub(super) struct Faults {
     pub(super) slowdown: u32,
@@ -36,6 +38,7 @@ struct InFlight {
     barrier: u64,
 }
 
+/// The state of one simulated disk.
 pub(super) struct Device {
     pub(super) host: HostId,
     pub(super) config: DiskConfig,
@@ -163,7 +166,8 @@ impl Device {
         Ok(Outcome::Done)
     }
 
-    /// Its holder has died. Each change in flight reaches the cache, in any order, or does not.
+    /// The process that had the disk open has died. Each write or discard in flight either reaches
+    /// the cache, in any order, or is lost.
     pub(super) fn abandon(&mut self) {
         self.holder = None;
         let mut orphans: Vec<_> = std::mem::take(&mut self.in_flight).into_values().collect();

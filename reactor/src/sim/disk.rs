@@ -39,7 +39,7 @@ impl DiskConfig {
     }
 }
 
-/// A disk, whatever its path and whoever has it open.
+/// Controls over one simulated disk, whatever its path and whoever has it open.
 #[derive(Clone)]
 pub struct SimDisk {
     pub(super) world: Rc<World>,
@@ -56,7 +56,7 @@ impl SimDisk {
         self.device().config.size_bytes
     }
 
-    /// Gives it another size, also while it is open.
+    /// Changes the disk's size, even while it is open.
     pub fn resize(&self, size_bytes: u64) {
         self.device().config.size_bytes = size_bytes;
     }

@@ -1,4 +1,4 @@
-//! The simulated side of the driver seam.
+//! The simulator's implementation of [`Driver`].
 
 use std::mem;
 use std::net::{Shutdown, SocketAddr};
@@ -16,6 +16,7 @@ use crate::disk::{Geometry, OpenError};
 use crate::driver::{Address, Descriptor, Driver, Request, Safeguard, Token, Unpark, os_error};
 use crate::net::BindError;
 
+/// What a simulated descriptor refers to.
 #[derive(Clone, Copy)]
 pub(super) enum Resource {
     Socket(SocketId),
@@ -23,13 +24,14 @@ pub(super) enum Resource {
     Disk(DeviceId, ProcessId),
 }
 
+/// A wake-up or a close that the world has yet to handle.
 pub(super) enum Signal {
     Unparked(ThreadId),
     Closed(Resource),
 }
 
-/// Wakers and descriptors are `Send`, and act at any moment, so they leave notes for the world
-/// instead of touching it.
+/// Wakers and descriptors are `Send`, and may act at any moment, so they queue signals for the
+/// world instead of borrowing its state.
 #[derive(Clone, Default)]
 pub(super) struct Signals(Arc<Mutex<Vec<Signal>>>);
 
@@ -43,6 +45,7 @@ impl Signals {
     }
 }
 
+/// Wakes one simulated thread.
 pub(super) struct Unparker(pub(super) Signals, pub(super) ThreadId);
 
 impl Unpark for Unparker {
@@ -82,6 +85,7 @@ impl State {
     }
 }
 
+/// The driver of one simulated thread.
 pub(super) struct SimDriver {
     pub(super) world: Rc<World>,
     pub(super) process: ProcessId,
@@ -89,7 +93,7 @@ pub(super) struct SimDriver {
 }
 
 impl SimDriver {
-    /// A dead process's destructors still run, but reach nothing.
+    /// A dead process's destructors still run, but have no effect on the world.
     fn if_alive<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.world.state();
         (state.processes[self.process.0].life != Life::Dead).then(|| act(&mut state))

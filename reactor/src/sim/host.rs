@@ -73,7 +73,7 @@ impl Host {
         output
     }
 
-    /// Every process dies, and each unflushed write is kept, lost or torn. Peers hear nothing until
+    /// Every process dies, and each unflushed write is kept, lost or torn. Peers get no reset until
     /// the host is on again.
     pub fn power_cut(&self) {
         self.world.state().power_cut(self.id);
@@ -91,7 +91,7 @@ impl Host {
     }
 }
 
-/// One run of a program. Dropping this leaves it running.
+/// One simulated process. Dropping this handle leaves it running.
 #[derive(Clone)]
 pub struct Process {
     host: Host,

@@ -7,9 +7,10 @@ use fastrand::Rng;
 
 use crate::Buf;
 
-/// Like a real cache, it writes back its oldest entry when full.
+/// Like a real cache, the simulated one writes back its oldest entry when full.
 const CACHE_ENTRIES_MAX: usize = 1024;
 
+/// A write or a discard in the cache.
 #[derive(Clone)]
 struct Change {
     serial: u64,
@@ -42,6 +43,7 @@ impl Change {
     }
 }
 
+/// The contents of one simulated disk.
 pub(super) struct Media {
     /// By offset; no two overlap.
     durable: BTreeMap<u64, Buf>,
@@ -78,7 +80,7 @@ impl Media {
         }
     }
 
-    /// What unwritten space holds: a function of the position alone.
+    /// Fills `out` with what unwritten space holds, which depends on the position alone.
     fn blank(&self, mut offset: u64, mut out: &mut [u8]) {
         let Some(seed) = self.garbage_seed else { return out.fill(0) };
         while !out.is_empty() {
@@ -116,7 +118,7 @@ impl Media {
         }
     }
 
-    /// Names the writes so far, for a flush that begins now.
+    /// Marks the writes so far, for a flush that begins now.
     pub(super) fn barrier(&self) -> u64 {
         self.next_serial
     }
@@ -132,8 +134,8 @@ impl Media {
         }
     }
 
-    /// Keeps, loses or tears each cached write before `barrier`. Their fates are independent, which
-    /// is how a later write survives an earlier one.
+    /// Keeps, loses or tears each cached write before `barrier`. Each is decided independently, so
+    /// a later write can survive an earlier one.
     pub(super) fn crash(&mut self, barrier: u64, sector_bytes: u32, rng: &mut Rng) {
         while let Some(change) = self.pop_before(barrier) {
             for range in surviving(change.range.clone(), sector_bytes, rng) {

@@ -108,7 +108,7 @@ impl Drop for Sim {
     }
 }
 
-/// Controls over the whole world and the links between its hosts.
+/// Controls over the whole world and the network between its hosts.
 #[derive(Clone)]
 pub struct Control {
     world: Rc<World>,
@@ -192,7 +192,7 @@ impl Control {
         state.restart_stalled();
     }
 
-    /// Ends every partition, and every other setting of a link.
+    /// Ends every partition, and resets every other setting of the paths between hosts.
     pub fn heal_all(&self) {
         let mut state = self.world.state();
         state.network.links.clear();
@@ -206,7 +206,7 @@ impl Control {
 
     /// Resets the `from` end of every TCP connection between two hosts. The other end notices
     /// nothing for `delay`, then receives the bytes that were in transit, then the reset. Partition
-    /// the link for a moment first, so that there are some.
+    /// the hosts for a moment first, so that some bytes are in transit.
     pub fn break_connections_late(&self, from: &Host, to: &Host, delay: Duration) {
         self.world.state().break_connections(from.id, to.id, Some(delay));
     }

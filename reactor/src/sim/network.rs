@@ -1,4 +1,4 @@
-//! Links between hosts, listeners, and making connections.
+//! The simulated network: paths between hosts, listeners, and making connections.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -17,14 +17,16 @@ const FIRST_EPHEMERAL_PORT: u16 = 32768;
 /// As in Linux: after 1 s, doubling, for 127 s in all.
 const SYN_RETRIES: u32 = 7;
 
+/// The delay and faults from one host to another, in one direction.
 pub(super) struct Link {
     pub(super) delay: Duration,
     pub(super) blocked: bool,
-    /// While it is blocked, connects are refused.
+    /// While the path is blocked, connects are refused.
     pub(super) rejects: bool,
     pub(super) flips: u32,
 }
 
+/// An index into `Network::listeners`.
 #[derive(Clone, Copy)]
 pub(super) struct ListenerId(usize);
 
@@ -42,6 +44,7 @@ struct Connecting {
     retries: u32,
 }
 
+/// All simulated paths, sockets and listeners.
 #[derive(Default)]
 pub(super) struct Network {
     pub(super) links: BTreeMap<(HostId, HostId), Link>,
@@ -52,7 +55,7 @@ pub(super) struct Network {
     connecting: BTreeMap<u64, Connecting>,
 }
 
-/// A request that has completed, or must wait.
+/// The result of trying a socket request: it has completed, or must wait.
 pub(super) enum Attempt {
     Complete(io::Result<Outcome>),
     Blocked(Request),

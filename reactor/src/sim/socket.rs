@@ -14,7 +14,7 @@ use crate::{Buf, BufList, BufMut, Instant};
 const WINDOW_BYTES: usize = 1 << 20;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
-/// The two ends of a connection are neighbours.
+/// An index into `Network::sockets`. The two ends of a connection are adjacent.
 #[derive(Clone, Copy)]
 pub(super) struct SocketId(pub(super) usize);
 
@@ -33,11 +33,12 @@ enum Packet {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Open,
-    /// Its owner still holds it, and gets errors.
+    /// The connection was reset. The process still has the socket open, and gets errors.
     Broken,
     Closed,
 }
 
+/// One end of a simulated connection.
 pub(super) struct Socket {
     pub(super) process: ProcessId,
     /// `None` for a Unix socket, which no fault of the network touches.
@@ -52,7 +53,7 @@ pub(super) struct Socket {
     unread: VecDeque<Buf>,
     read_ended: bool,
     write_ended: bool,
-    /// It has nothing more to tell its peer.
+    /// This end has sent or received a reset, and sends no other.
     reset_sent: bool,
     readers: Vec<Waiter>,
     writers: Vec<Waiter>,
@@ -221,7 +222,7 @@ impl State {
         self.schedule_delivery(id);
     }
 
-    /// Streams that were held back go on, each in its own time.
+    /// Resumes delivery on stalled streams, each after its own delay.
     pub(super) fn restart_stalled(&mut self) {
         for id in self.sockets_where(|it| !it.in_transit.is_empty() && !it.delivery_scheduled) {
             let Socket { host, peer_host, .. } = *self.socket(id);
@@ -238,7 +239,7 @@ impl State {
         }
     }
 
-    /// What it has already received can still be read.
+    /// Resets one end. What it has already received can still be read.
     fn break_socket(&mut self, id: SocketId) {
         let socket = self.socket(id);
         socket.reset_sent = true;
@@ -273,7 +274,7 @@ impl State {
         self.socket(id).phase = Phase::Closed;
     }
 
-    /// Of what a host had in transit when it lost power, only some had left it.
+    /// Drops what a host had yet to put on the wire when it lost power.
     pub(super) fn silence_sockets_on(&mut self, host: HostId) {
         for id in self.sockets_where(|socket| socket.host == host && !socket.in_transit.is_empty())
         {
@@ -285,7 +286,7 @@ impl State {
         }
     }
 
-    /// A peer that has nothing to send finds out late.
+    /// A peer that has nothing to send learns of the power cut only from a keep-alive.
     pub(super) fn schedule_keep_alives(&mut self, host: HostId) {
         for id in self.sockets_where(|socket| socket.host == host && !socket.reset_sent) {
             if self.socket(id.peer()).phase == Phase::Open {

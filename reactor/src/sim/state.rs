@@ -1,4 +1,4 @@
-//! Everything that the world knows, and its queue of events. No task runs while this is borrowed.
+//! The state of the simulated world, and its event queue. No task runs while it is borrowed.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -28,7 +28,7 @@ pub(super) struct ProcessId(pub(super) usize);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct ThreadId(pub(super) usize);
 
-/// Who is told when a request completes.
+/// The thread and token to which a request's completion goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Waiter {
     pub(super) thread: ThreadId,
@@ -56,20 +56,22 @@ pub(super) struct ProcessState {
     pub(super) threads: Vec<ThreadId>,
 }
 
+/// The state of one simulated thread.
 pub(super) struct Thread {
     pub(super) process: ProcessId,
     /// `None` once its process is dead.
     pub(super) core: Option<Rc<Core>>,
     /// Socket requests that have not completed, by token.
     pub(super) requests: Vec<Option<Request>>,
-    /// Those of them that may be able to.
+    /// The socket requests that may now be able to complete.
     pub(super) to_attempt: Vec<Token>,
     pub(super) completions: Vec<(Token, io::Result<Outcome>)>,
-    /// It has a `Run` in the queue, or is running.
+    /// The thread has a `Run` event in the queue, or is running.
     awake: bool,
     alarm: Option<Instant>,
 }
 
+/// Something that happens at a point in virtual time.
 pub(super) enum Event {
     Run(ThreadId),
     Alarm(ThreadId),
@@ -196,7 +198,7 @@ impl State {
         thread.awake = false;
         match idle {
             Idle::Until(deadline) if thread.completions.is_empty() => {
-                // An alarm that is too early is left to ring, since most timers are cancelled.
+                // An alarm that is too early is left in the queue, since most timers are cancelled.
                 if let Some(at) = deadline.filter(|at| thread.alarm.is_none_or(|set| *at < set)) {
                     thread.alarm = Some(at);
                     self.schedule(at, Event::Alarm(id));

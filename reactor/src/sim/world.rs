@@ -39,6 +39,7 @@ pub fn log_context() -> Option<LogContext> {
     })
 }
 
+/// One simulation: its state, and which simulated thread is running.
 pub(super) struct World {
     pub(super) seed: u64,
     state: RefCell<State>,
@@ -100,7 +101,7 @@ impl World {
         loop {
             assert!(self.state().threads[home.0].core.is_some(), "block_on's process was killed");
             let next = self.state().next_thread();
-            let (id, core) = next.expect("deadlock: every simulated task waits, and for nothing");
+            let (id, core) = next.expect("deadlock: every task waits, and no event is pending");
             self.turn(id, &core, &mut || {
                 if id == home {
                     main.poll();
@@ -130,7 +131,7 @@ impl World {
         self.bury();
     }
 
-    /// Drops dead threads' tasks. One that killed itself is left until its turn is over.
+    /// Drops the tasks of dead threads. A thread that killed itself is left until its turn is over.
     pub(super) fn bury(&self) {
         loop {
             let mut state = self.state();

@@ -60,7 +60,7 @@ fn wake(wakers: impl IntoIterator<Item = Waker>) {
 #[error("the other end of the channel is gone")]
 pub struct Closed;
 
-/// The receiver is gone; here is the value back.
+/// The receiver is gone. The error holds the unsent value.
 #[derive(PartialEq, Eq, thiserror::Error)]
 #[error("the other end of the channel is gone")]
 pub struct SendError<T>(pub T);

@@ -1,4 +1,4 @@
-//! Exclusion that lasts across waits.
+//! A mutex for the tasks of one thread.
 
 use std::cell::{RefCell, RefMut};
 use std::ops::{Deref, DerefMut};

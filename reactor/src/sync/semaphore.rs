@@ -1,4 +1,4 @@
-//! Bounding how much is in flight.
+//! A semaphore for the tasks of one thread, to bound how much is in flight.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -95,7 +95,7 @@ impl Drop for Acquire {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {
             let granted = self.semaphore.0.borrow_mut().waiting.remove(&ticket).is_none();
-            // Even with nothing to return, those behind this one may now fit.
+            // Even with no permits to return, the waiters behind this one may now fit.
             self.semaphore.add_permits(if granted { self.count } else { 0 });
         }
     }

@@ -1,4 +1,4 @@
-//! What a disk's back end must get right by itself, where the kernel is not there to do it.
+//! Guarantees that a disk back end must provide by itself when it bypasses the kernel.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! What only the real driver has.
+//! Behaviour that only the Linux drivers have.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
