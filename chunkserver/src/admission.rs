@@ -1,4 +1,5 @@
-//! A mounted disk may be an old copy of one, so it serves only while the masters admit it.
+//! Running a mounted disk. It may be a stale disk clone, so it serves only while the masters admit
+//! it.
 
 use std::cell::RefCell;
 use std::pin::pin;
@@ -18,39 +19,40 @@ use crate::board::Orders;
 use crate::server::Node;
 use crate::store::Store;
 
-/// Disks are often made larger all at once, and should not all be mounted again at once. Each waits
-/// for a random time of up to this, and of up to some thirty times what its mount will take.
+/// Disks are often enlarged together, and should not all be remounted at once. Each waits for a
+/// random time of up to this, plus up to about thirty times what its mount will take.
 const GROWTH_SPREAD_MS: u64 = 2000;
 const COPIED_BYTES_PER_SPREAD_MS: u64 = 16 << 10;
 
-/// The disks for which a thread takes requests.
+/// The disks for which a worker takes requests.
 pub(crate) type Serving = Rc<RefCell<Vec<(DiskId, Weak<Store>)>>>;
 
+/// What the heartbeat task tells a disk's worker to do with the disk.
 pub(crate) enum Directive {
     Revise(u64),
     Serve,
     Withdraw,
-    /// The operator has removed it from the cluster.
+    /// The operator has removed the disk from the cluster.
     Release,
 }
 
 /// Why a disk was unmounted.
 pub(crate) enum End {
     Grown,
-    /// Another thread has found a newer copy of it.
+    /// Another worker has mounted a newer copy of the disk.
     Displaced,
     Removed,
 }
 
-/// A disk's ends of the channels from the heartbeats.
+/// A disk's receiving ends of the channels from the heartbeat task.
 pub(crate) struct Inbox {
     pub directives: remote::Receiver<Directive>,
     pub orders: remote::Receiver<Orders>,
-    /// The masters want to hear of its archive.
+    /// Signals that the disk should report its archive to the masters.
     pub archive_calls: remote::Receiver<()>,
 }
 
-/// Lets requests reach a store until it is dropped.
+/// Lets requests reach a store until this guard is dropped.
 struct Served<'a>(&'a Serving, Weak<Store>);
 
 impl<'a> Served<'a> {
@@ -72,7 +74,8 @@ async fn revise(fs: &Ussfs, revision: u64) {
     }
 }
 
-/// When this ends or is dropped, the disk is closed as soon as its last request has ended.
+/// Runs a mounted disk until it must be unmounted. When this returns or is dropped, the disk is
+/// closed as soon as its last request has ended.
 pub(crate) async fn run(
     node: &Arc<Node>,
     fabric: &Fabric,
@@ -109,7 +112,7 @@ pub(crate) async fn run(
         loop {
             let spread_ms = GROWTH_SPREAD_MS + fs.until_grown().await / COPIED_BYTES_PER_SPREAD_MS;
             sleep(Duration::from_millis(random() % spread_ms)).await;
-            // It would serve nothing until they admit it again.
+            // A remounted disk serves nothing until the masters admit it again.
             if node.masters_answer.load(Relaxed) {
                 return End::Grown;
             }

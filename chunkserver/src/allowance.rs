@@ -1,8 +1,8 @@
-//! How fast one disk may be repaired to and from while its node serves clients.
+//! The adaptive limit on repair to and from one disk while its node serves clients.
 //!
-//! While repair uses the disk, it times its clients' requests in short windows. In one window of
-//! several, repair is held to its least rate, which shows what those requests take anyway. In the
-//! others the rate rises until they take notably longer than that, and then falls.
+//! While repair uses the disk, the throttle times clients' requests in short windows. In one window
+//! of eight, repair is held to its minimum rate, which gives the baseline latency. In the others
+//! the rate rises until requests take notably longer than the baseline, and then falls.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -17,12 +17,12 @@ const WINDOW: Duration = Duration::from_millis(250);
 const WINDOWS_BETWEEN_BASELINES: u8 = 7;
 /// After so long without repair, timing stops and the rates start over.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
-/// Fewer requests in a window say nothing.
+/// A window with fewer requests than this is ignored.
 const SAMPLES_MIN: u32 = 4;
-/// A delay that is lost in the rest of a client's round trip.
+/// An added delay that is too small to matter in a client's round trip.
 const NEGLIGIBLE: Duration = Duration::from_micros(50);
 
-/// What a kind of repair gets at least, and how much longer it may make clients' requests take.
+/// The minimum rate of a kind of repair, and how much longer it may make clients' requests take.
 struct Terms {
     least_bytes_per_second: u64,
     delay_percent: u32,
@@ -38,7 +38,7 @@ fn terms_of(class: Class) -> usize {
     usize::from(class == Class::LastCopy)
 }
 
-/// A spell of repair. Arrays are by direction or by terms.
+/// Exists while repair is active. Latencies are by direction, and rates and limiters by policy.
 struct Spell {
     last_repair: Instant,
     window_began: Instant,
@@ -88,6 +88,7 @@ impl Spell {
     }
 }
 
+/// One disk's repair rate, adapted to its clients' latency.
 #[derive(Default)]
 pub(crate) struct Allowance {
     most_bytes_per_second: u64,
@@ -99,7 +100,7 @@ impl Allowance {
         Self { most_bytes_per_second, spell: RefCell::default() }
     }
 
-    /// When a client's request began, if it is to be timed. Without repair no clock is read.
+    /// The start time of a client's request, if it is to be timed. Without repair no clock is read.
     pub fn begin_request(&self) -> Option<Instant> {
         self.spell.borrow().is_some().then(now)
     }
@@ -113,12 +114,12 @@ impl Allowance {
         }
     }
 
-    /// The rate for a piece of repair that uses the disk now.
+    /// The current rate for `class`. Calling this counts as repair activity.
     pub fn bytes_per_second(&self, class: Class) -> u64 {
         self.with_spell(class, |_, rate| rate)
     }
 
-    /// When so many bytes may be fetched for this disk.
+    /// Reserves `bytes` of this disk's rate, and returns when they may be fetched.
     pub fn turn(&self, class: Class, bytes: u32) -> Instant {
         self.with_spell(class, |spell, rate| spell.clocks[terms_of(class)].turn(bytes, rate))
     }
@@ -155,8 +156,8 @@ mod tests {
     const PIECE_BYTES: u32 = 512 << 10;
     const SECONDS: u32 = 20;
 
-    /// The MiB/s of repair and the requests of four clients that never pause, on a device that does
-    /// so many things at once, each at 500 MB/s.
+    /// Returns the MiB/s of repair, and the requests of four clients that never pause. The device
+    /// serves `parallelism` requests at once, each at 500 MB/s.
     fn run(channels: usize, class: Option<Class>) -> (u32, u32) {
         Sim::new(1).block_on(async {
             let (scheduler, device) =

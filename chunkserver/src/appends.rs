@@ -31,11 +31,11 @@ impl Admitted {
     }
 }
 
-/// An append that awaits its answer.
+/// An append that was issued to the disk, and awaits its reply.
 pub(crate) type Pending = (Ticket, Incoming, Permit, Turn);
 
-/// A chunk's appends must reach the disk in order, so only the first waits in the scheduler. The
-/// others wait here.
+/// Appends that wait behind another of their chunk. A chunk's appends must reach the disk in order,
+/// so only the first waits in the scheduler.
 #[derive(Default)]
 pub(crate) struct Backlog(RefCell<BTreeMap<ChunkId, VecDeque<Admitted>>>);
 
@@ -84,13 +84,13 @@ async fn issue_in_turn(store: Rc<Store>, mut append: Admitted) {
     }
 }
 
-/// A fence that has come meanwhile refuses it here, as if it had arrived late.
+/// If the chunk was fenced while the append waited, USSFS refuses the append here.
 fn issue(store: &Store, Admitted { head, body, incoming, permit }: Admitted, turn: Turn) {
     match store.fs.append(head.replica.chunk, head.epoch, head.offset_bytes, &body) {
         Ok(ticket) => {
             metrics::APPENDS.inc();
             metrics::APPENDED_BYTES.inc_by(body.len() as u64);
-            // If it cannot be queued, dropping it refuses it.
+            // If the append cannot be queued, dropping `incoming` refuses it.
             drop(store.appends.try_send((ticket, incoming, permit, turn)));
         }
         Err(error) => incoming.refuse(refusal(error)),

@@ -1,4 +1,5 @@
-//! Where the disks' threads post what the next heartbeat says, and collect its orders.
+//! State that the workers share with the heartbeat task: what the next heartbeat reports, and the
+//! channels that carry the masters' directives to each disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -13,7 +14,7 @@ use crate::admission::{Directive, Inbox};
 use crate::metrics;
 use crate::slots::SlotId;
 
-/// Batches of orders that a disk's thread has yet to take. The masters repeat any beyond these.
+/// Batches of tasks that a disk's worker has yet to take. The masters repeat any beyond these.
 const ORDER_BATCHES_MAX: usize = 8;
 
 /// What one heartbeat's reply asks of one disk.
@@ -24,11 +25,11 @@ pub(crate) struct Orders {
 
 struct DiskEntry {
     slot: SlotId,
-    /// A heartbeat has listed it. The reply to an earlier one says nothing of it.
+    /// A heartbeat has listed the disk. The reply to an earlier heartbeat does not apply to it.
     is_reported: bool,
     /// Its `awaits_admission` is kept up to date.
     report: pb::DiskReport,
-    /// Orders copies of one disk from old to new, as far as they can tell by themselves.
+    /// Sorts clones of one disk from old to new, as far as their own contents can tell.
     recency: (u64, ChunkId, u32),
     directives: remote::Sender<Directive>,
     revision_ordered: u64,
@@ -40,7 +41,7 @@ struct DiskEntry {
 }
 
 impl DiskEntry {
-    /// What does not fit in the channel is sent after the next heartbeat.
+    /// A command that does not fit in the channel is sent after the next heartbeat.
     fn direct(&mut self, is_unused: bool, revision: Option<u64>) {
         let directive = if is_unused { Directive::Withdraw } else { Directive::Serve };
         if is_unused != self.report.awaits_admission && self.directives.try_send(directive).is_ok()
@@ -67,11 +68,12 @@ struct Posted {
     disks: BTreeMap<DiskId, DiskEntry>,
     duplicates: Vec<(SlotId, pb::DiskReport)>,
     replicas: BTreeMap<Key, pb::ReplicaReport>,
-    /// Replicas of which the masters have not heard the latest.
+    /// Replicas whose latest state has not been reported to the masters.
     changed: BTreeSet<Key>,
     /// The first replica that the inventory under way has yet to report.
     inventory_next: Option<Key>,
-    /// Drops on their way to a disk's thread, until which the replica is reported absent.
+    /// Counts the drop tasks that a worker has yet to run. Meanwhile the replica is reported
+    /// absent.
     dropping: BTreeMap<Key, u32>,
     checked_bytes: u64,
     repaired_blocks: u64,
@@ -90,6 +92,7 @@ impl Posted {
     }
 }
 
+/// The node's disks and replicas, as heartbeats report them.
 #[derive(Default)]
 pub(crate) struct Board(Mutex<Posted>);
 
@@ -98,8 +101,9 @@ impl Board {
         self.0.lock().expect("a panic stops the process")
     }
 
-    /// Puts a disk in the place of what the slot had. Of two copies of a disk, the newer is kept,
-    /// or the one that may be serving. Returns `None` if this is not that one.
+    /// Registers a disk in place of what the slot had. Of two clones of a disk, the first is kept
+    /// if it may already be serving, and otherwise the newer. Returns `None` if this one is not
+    /// kept.
     pub fn add_disk(&self, slot: SlotId, fs: &Ussfs, path: &Path, thread: u16) -> Option<Inbox> {
         let mut posted = self.lock();
         posted.remove_disk(slot);
@@ -183,7 +187,7 @@ impl Board {
         }
     }
 
-    /// Has every disk tell the masters of its archive, or that it has none.
+    /// Has every disk report its archive to the masters, or that it has none.
     pub fn call_archives(&self) {
         for entry in self.lock().disks.values() {
             entry.archive_calls.try_send(()).ok();
@@ -198,8 +202,8 @@ impl Board {
         self.lock().threads_up
     }
 
-    /// A replica that does not exist is reported while its mend waits, lest the masters choose
-    /// another disk for it.
+    /// Records a replica's state for the next heartbeat. A replica that does not exist yet is
+    /// reported while its repair is queued, so that the masters do not choose another disk for it.
     pub fn post(&self, key: Key, info: Option<&ChunkInfo>, mending: bool) {
         let report = match info {
             Some(info) => Some(describe(key, info, mending)),
@@ -218,7 +222,7 @@ impl Board {
         }
     }
 
-    /// A disk's thread has taken a drop.
+    /// A disk's worker has run a drop task.
     pub fn dropped(&self, key: Key) {
         let mut posted = self.lock();
         match posted.dropping.get_mut(&key) {
@@ -243,8 +247,8 @@ impl Board {
         }
     }
 
-    /// The next heartbeat, without its node and serial. What it reports counts as heard, unless it
-    /// is handed to [`Self::unheard`].
+    /// The next heartbeat, without its node and serial. Its replicas count as reported, unless they
+    /// are handed to [`Self::mark_unreported`].
     pub fn report(&self, begins_inventory: bool, reports_max: usize) -> pb::ChunkHeartbeat {
         let posted = &mut *self.lock();
         posted.has_reported = true;
@@ -277,7 +281,7 @@ impl Board {
             out_of_space: entry.vitals.out_of_space(),
             ..entry.report.clone()
         });
-        // A scrub has not finished, for the masters, until they have heard all that it found.
+        // A scrub is reported as finished only once all that it found has been reported.
         let finished = posted.disks.values().map(|entry| match entry.vitals.failure() {
             _ if more => 0,
             Some(_) => entry.scrub_ordered,
@@ -305,18 +309,18 @@ impl Board {
         self.lock().changed.extend(replicas);
     }
 
-    /// Whether a disk has yet to record the revision that it was ordered to.
+    /// Whether a disk has yet to record the revision that the masters gave it.
     pub fn is_revising(&self) -> bool {
         self.lock().disks.values().any(|entry| entry.vitals.revision() < entry.revision_ordered)
     }
 
-    /// Passes a reply's orders to the disks' threads.
+    /// Passes a reply's directives to the disks' workers.
     pub fn dispatch(&self, reply: pb::ChunkOrders) {
         let posted = &mut *self.lock();
         let mut batches: BTreeMap<DiskId, Vec<pb::ReplicaOrder>> = BTreeMap::new();
         for order in reply.orders {
             let key = (DiskId(order.disk), ChunkId(order.chunk));
-            // The masters gave the order without knowing that it had just been carried out.
+            // The masters issued the task without knowing that it had just been done.
             let overtaken = posted.changed.contains(&key)
                 && posted.replicas.get(&key).is_some_and(|report| {
                     report.state() == State::Sealed && !report.damaged && !report.mending
@@ -339,7 +343,7 @@ impl Board {
             let replicas = batches.remove(&disk).unwrap_or_default();
             let scrub_generation = reply.scrub_generation.max(entry.scrub_ordered);
             if entry.report.awaits_admission {
-                // It has nothing that a scrub should wait for.
+                // A disk that is not admitted must not hold up a scrub.
                 (entry.scrub_ordered, entry.scrub_finished) = (scrub_generation, scrub_generation);
                 continue;
             }
@@ -360,7 +364,7 @@ impl Board {
     }
 }
 
-/// Masters that are restored from a backup must go beyond whatever their predecessors issued.
+/// Masters that are restored from a backup must start above every incarnation on the disks.
 fn newest_incarnation(fs: &Ussfs) -> u32 {
     let newest = fs.list().into_iter().map(|(chunk, info)| chunk.0.max(info.epoch.0)).max();
     (newest.unwrap_or(0) >> INCARNATION_SHIFT).try_into().expect("16 bits")

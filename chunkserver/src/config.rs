@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+/// The settings of one node's ChunkServer.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub name: String,
@@ -15,33 +16,33 @@ pub struct Config {
     pub default_domain: bool,
     /// The same for all ChunkServers on one machine, or 0 if it is not known.
     pub machine: u64,
-    /// Block devices, existing files or NVMe namespaces, dealt to the threads in turn.
+    /// Block devices, existing files or NVMe namespaces, assigned to the workers round robin.
     pub disks: Vec<PathBuf>,
-    /// The process has no other role, so it may as well stop for a mistake in a new node's `disks`.
+    /// The process has no other role, so a mistake in a new node's `disks` may stop it.
     pub is_only_role: bool,
     /// The most that the node fetches for repair while it, or a source, serves foreground I/O.
-    /// `None` leaves that to the latency of the disks.
+    /// `None` adapts the rate to each disk's latency.
     pub repair_busy_bytes_per_second: Option<u64>,
-    /// The most otherwise.
+    /// The most that the node fetches for repair at any other time.
     pub repair_idle_bytes_per_second: u64,
-    /// How long a background pass over a disk takes. Zero turns it off.
+    /// How long a background scrub of a disk takes. Zero turns it off.
     pub scrub_interval: Duration,
     /// The unit of allocation on a disk that is formatted from now on: a power of two.
     pub extent_bytes: u32,
-    /// Whether disks are sparse files, to which freed space is given back. `None` asks the host's
-    /// file system about each; a simulation has none, and so says which.
+    /// Whether disks are sparse files, in which holes are punched for freed space. `None` asks the
+    /// host's file system about each. A simulation has no file system, and so sets this.
     pub sparse: Option<bool>,
-    /// Whether devices are told of free space.
+    /// Whether free space on devices is discarded.
     pub discard: bool,
-    /// The most that one disk holds of appends in flight, and again of reads. More is refused.
+    /// The most bytes of appends in flight on one disk, and likewise of reads. More is refused.
     pub queue_bytes: usize,
-    /// How much of large and background requests a device gets at once, each way, while there are
-    /// small ones too. 0 turns scheduling off.
+    /// How much of large and background requests a device gets at once, in each direction, while
+    /// there are small ones too. 0 turns scheduling off.
     pub device_queue_bytes: u64,
 }
 
 impl Config {
-    /// The masters take no more of one node.
+    /// The most disks that the masters accept from one node.
     pub const DISKS_MAX: usize = 1024;
 
     pub fn new(name: String, address: SocketAddr, failure_domain: String) -> Self {

@@ -1,5 +1,5 @@
-//! Disks of another cluster than the masters keep. That is a mistake, unless the masters have lost
-//! their directories and begun an empty cluster.
+//! Disks that belong to a different cluster from the masters'. That is a configuration mistake,
+//! unless the masters have lost their directories and begun an empty cluster.
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -23,7 +23,7 @@ pub(crate) fn cluster_of(error: &MountError) -> Option<ClusterId> {
     }
 }
 
-/// Waits for the masters. A process that they supersede is started afresh meanwhile.
+/// Waits until the masters answer. If they have superseded this process, it is restarted meanwhile.
 async fn greet(masters: &Masters) -> pb::Welcome {
     loop {
         match masters.call(pb::Hello {}).await {
@@ -36,12 +36,13 @@ async fn greet(masters: &Masters) -> pb::Welcome {
     }
 }
 
-/// Those that this process joined may have been lost in their turn.
+/// Asks as a new node and as a member, since the masters that this process joined may be lost too.
 async fn are_masters_blank(node: &Node) -> bool {
     greet(&node.masters.unjoined()).await.blank || greet(&node.masters).await.blank
 }
 
-/// A new disk that joined blank masters before their recovery holds nothing, and is formatted again.
+/// Mounts a disk. A disk that joined blank masters before their metadata recovery holds nothing,
+/// and is formatted again.
 pub(crate) async fn mount(
     node: &Node,
     path: &Path,
@@ -62,7 +63,7 @@ pub(crate) async fn mount(
 }
 
 /// Offers a disk's archive for as long as the masters are blank, and then fails with `refusal`.
-/// Nothing is written to the disk until they have been told to recover from it.
+/// Nothing is written to the disk until the operator has started metadata recovery from it.
 pub(crate) async fn offer(
     node: &Arc<Node>,
     path: &Path,
@@ -99,7 +100,7 @@ pub(crate) async fn offer(
     Err(refusal.into())
 }
 
-/// Ends when the masters are no longer blank, or with `true` when it would have to write.
+/// Returns false once the masters are no longer blank, or true if it must write but may not.
 async fn exchange(node: &Node, sync: &mut archive::Sync, fs: &Ussfs, may_write: bool) -> bool {
     loop {
         match sync.ask(fs).await {

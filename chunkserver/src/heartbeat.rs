@@ -1,4 +1,4 @@
-//! Reporting to the masters.
+//! The task that sends heartbeats to the masters, and dispatches their directives.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,12 +18,12 @@ const MOUNT_POLL: Duration = Duration::from_millis(20);
 /// is down, but fail if their disks are missing.
 const FIRST_DISK_WAIT: Duration = Duration::from_secs(3);
 const ARCHIVE_CALL_INTERVAL: Duration = Duration::from_secs(2);
-/// Until the masters say how much a heartbeat may bring.
+/// The most replicas in a heartbeat, until the masters set the limit.
 const FIRST_REPORTS_MAX: usize = 256;
 
 pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     metrics::register();
-    // A disk that a heartbeat leaves out is taken to be gone.
+    // The masters take a disk that a heartbeat omits to be gone.
     while node.board.threads_up() < node.threads {
         sleep(MOUNT_POLL).await;
     }
@@ -78,7 +78,8 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
                 reports_max = (orders.reports_max as usize).max(1);
                 let revises = !orders.revisions.is_empty();
                 node.board.dispatch(orders);
-                // Until the masters hear of a revision, the disk waits or a copy could pass for it.
+                // Report a new revision soon: until then the disk waits, or a clone could pass for
+                // it.
                 while revises && !goes_on && node.board.is_revising() && now() < next {
                     sleep(REVISION_POLL).await;
                 }

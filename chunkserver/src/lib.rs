@@ -1,12 +1,12 @@
 //! The ChunkServer: replicas of chunks on a node's disks, served over the fabric.
 //!
-//! This crate owns checking what is stored, scheduling, fencing, scrubbing and mending, and
-//! reports to the masters what its disks hold. It stores the masters' archive without reading it.
-//! It must not know what a segment or a volume is, and it never decides where a replica belongs or
-//! how long a chunk is.
+//! This crate owns checking what is stored, scheduling, fencing, scrubbing and repair, and reports
+//! to the masters what its disks hold. It stores the masters' archive without interpreting it. It
+//! must not know what a segment or a volume is, and it never decides where a replica belongs or how
+//! long a chunk is.
 //!
-//! Each disk has one owning thread. Threads share only the list of disks, the board from which
-//! heartbeats are made, and the pace of repair.
+//! Each disk belongs to one worker. Workers share only the list of disks, the heartbeat state and
+//! the rate limits of repair and scrub.
 
 mod admission;
 mod allowance;

@@ -1,4 +1,5 @@
-//! Making a replica whole from its own good units and those of other replicas or shards.
+//! Repair: making a replica whole from its own good units and those of other replicas or of sibling
+//! shards.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -19,14 +20,14 @@ use crate::survey::{Walk, coalesce};
 
 /// Gaps this close are fetched in one call.
 const FETCH_SLACK_BYTES: u32 = 16 << 10;
-/// A take-over waits for its mends, so it soon leaves a silent source for the next.
+/// Segment recovery waits for its repairs, so they soon give up on a source that does not answer.
 const URGENT_TIMEOUT: Duration = Duration::from_secs(1);
 const PACED_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Another replica.
+/// A replica that a repair can fetch from.
 pub(crate) struct Source {
     pub disk: DiskId,
-    /// `None` if it is not expected to answer now, though it may hold what others lack.
+    /// `None` if the source is not expected to answer now, though it may hold what others lack.
     pub endpoint: Option<Endpoint>,
     lacks_chunk: bool,
 }
@@ -37,17 +38,18 @@ impl Source {
     }
 }
 
+/// What to repair, and from which sources.
 pub(crate) struct Plan {
     pub chunk: ChunkId,
-    /// It begins with an append.
+    /// The range to repair, which starts at the start of an append.
     pub range: Range<u32>,
     pub sources: Vec<Source>,
-    /// For a shard: its group, and replicas of the other shards.
+    /// For a shard: its group, and the replicas of its siblings.
     pub group: Option<Group>,
     pub kin: Vec<(ChunkId, Source)>,
-    /// The replica was just made, so it is not worth reading.
+    /// The replica was just created, so it is not worth reading.
     pub fresh: bool,
-    /// In the foreground somebody waits, and no limit on repair applies.
+    /// In the foreground class a caller is waiting, and no rate limit applies.
     pub class: Class,
 }
 
@@ -57,17 +59,18 @@ impl Plan {
     }
 }
 
+/// What a repair copied, and what it could not find.
 #[derive(Default)]
 pub(crate) struct Outcome {
     pub copied_blocks: u32,
     pub lacking_blocks: u32,
-    /// A source that might hold some of the lacking blocks did not answer.
+    /// A source that might hold some of the missing blocks did not answer.
     pub inconclusive: bool,
-    /// Too many sources said that they have no such chunk, which is how a deletion shows first.
+    /// Too many sources said that they have no such chunk, which is the first sign of a deletion.
     pub sources_lack_chunk: bool,
 }
 
-/// Mends a fenced replica, which the caller has claimed. All that it wrote is durable.
+/// Repairs a fenced replica, which the caller has locked. On return, all writes are durable.
 pub(crate) async fn mend(store: &Store, mut plan: Plan) -> Result<Outcome, Error> {
     let (fs, chunk) = (&store.fs, plan.chunk);
     let info = fs.info(chunk)?;
@@ -85,7 +88,7 @@ pub(crate) async fn mend(store: &Store, mut plan: Plan) -> Result<Outcome, Error
             }
             bytes.copy_from_slice(&store.salvage(class, chunk, range.start, length_bytes).await?);
         }
-        // The first block ends a unit that is already settled, and that a failed read must not undo.
+        // The first block ends a unit from the previous window, which a failed read must not undo.
         let overlap = previous.1.get((range.start - previous.0) as usize..).unwrap_or_default();
         bytes[..overlap.len()].copy_from_slice(overlap);
         let mut window = Window { stamp, start_bytes: range.start, bytes, changed: Vec::new() };
@@ -152,7 +155,7 @@ fn require_same(store: &Store, chunk: ChunkId, incarnation: u64) -> Result<(), E
     if store.fs.info(chunk)?.incarnation == incarnation { Ok(()) } else { Err(Error::NoSuchChunk) }
 }
 
-/// A range of a source, if it has the chunk. One that does not answer is not asked again.
+/// Fetches a range from a source that has the chunk. A source that fails is not asked again.
 async fn pull(
     store: &Store,
     source: &mut Source,
@@ -198,7 +201,7 @@ async fn pull(
     None
 }
 
-/// A stretch of the replica, being improved in memory.
+/// A range of the replica, being repaired in memory.
 struct Window {
     stamp: Stamp,
     start_bytes: u32,
@@ -207,8 +210,9 @@ struct Window {
 }
 
 impl Window {
-    /// Takes each unit of `source` that is better than the window's own, and counts the whole ones.
-    /// Even a trailer without its data is worth having, since it tells replay which block is lost.
+    /// Takes each unit of `source` that is better than the window's own, and counts the intact
+    /// ones. Even a trailer without its data is worth having, since it tells replay which block is
+    /// lost.
     fn merge(&mut self, source: &[u8], offset_bytes: u32, granule_bytes: u32) -> u32 {
         let mut copied = 0;
         for found in self.stamp.find(source, offset_bytes) {

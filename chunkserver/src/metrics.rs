@@ -1,4 +1,4 @@
-//! What a ChunkServer tells Prometheus.
+//! A ChunkServer's Prometheus metrics.
 
 use std::sync::LazyLock;
 
@@ -26,14 +26,14 @@ counters! {
     READ_BYTES "cairn_chunkserver_read_bytes_total" "Bytes of the reads served",
     FENCES "cairn_chunkserver_fences_total" "Fences answered",
     BUSY "cairn_chunkserver_busy_total" "Requests refused because a disk's queue was full",
-    QUEUED "cairn_chunkserver_queued_total" "Requests that waited for their turn at a disk",
+    QUEUED "cairn_chunkserver_queued_total" "Requests that waited in a disk's scheduler",
     CORRUPT_APPENDS "cairn_chunkserver_corrupt_appends_total" "Appends that failed their checks",
     CHECKED_BYTES "cairn_chunkserver_checked_bytes_total" "Bytes that scrubs and checks have read",
     DAMAGED "cairn_chunkserver_damaged_replicas_total" "Replicas in which damage was found",
-    FETCHED_BYTES "cairn_chunkserver_repair_bytes_total" "Bytes fetched by mends",
+    FETCHED_BYTES "cairn_chunkserver_repair_bytes_total" "Bytes fetched by repairs",
     REBUILT_BLOCKS "cairn_chunkserver_rebuilt_blocks_total" "Blocks of shards made from other shards",
     REPAIRED_BLOCKS "cairn_chunkserver_repaired_blocks_total" "Damaged blocks that were replaced",
-    LOST_BLOCKS "cairn_chunkserver_lost_blocks_total" "Blocks that a mend found on no replica",
+    LOST_BLOCKS "cairn_chunkserver_lost_blocks_total" "Blocks that a repair found on no replica",
 }
 
 macro_rules! disk_gauges {

@@ -1,4 +1,4 @@
-//! Carrying out the masters' orders on one disk.
+//! Running the masters' replica tasks on one disk: drop, seal and repair.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,14 +18,14 @@ use crate::mend::{Plan, Source, mend};
 use crate::metrics;
 use crate::store::{Claim, Store};
 
-/// Each has one piece in flight, so this bounds repair on a disk whose flushes are slow.
+/// Each repair has one piece in flight, so this bounds repair on a disk whose flushes are slow.
 const MENDS_AT_ONCE: usize = 4;
-/// The masters repeat the orders that do not fit.
+/// The masters repeat the tasks that do not fit.
 const QUEUE_MAX: usize = 4096;
 const RETRY_MIN: Duration = Duration::from_millis(500);
 const RETRY_MAX: Duration = Duration::from_secs(16);
 
-/// A disk's mends.
+/// A disk's waiting, running and recently failed repairs.
 #[derive(Default)]
 pub(crate) struct Repairs {
     book: RefCell<Book>,
@@ -35,13 +35,13 @@ pub(crate) struct Repairs {
 #[derive(Default)]
 struct Book {
     waiting: BTreeMap<ChunkId, ReplicaOrder>,
-    /// The waiting chunks by their good copies.
+    /// The waiting chunks, those with the fewest good replicas first.
     by_danger: BTreeSet<(u32, ChunkId)>,
     running: BTreeSet<ChunkId>,
     failed: BTreeMap<ChunkId, Failure>,
 }
 
-/// Keeps the same order from being tried again at once.
+/// Keeps a failed repair from being retried at once with the same sources.
 struct Failure {
     order: ReplicaOrder,
     at: Instant,
@@ -120,12 +120,12 @@ fn take(store: &Rc<Store>, order: ReplicaOrder) {
             }
             store.node.board.dropped((store.fs.id(), chunk));
         }
-        Action::Unknown => tracing::debug!(%chunk, "ignoring an order of a later release"),
+        Action::Unknown => tracing::debug!(%chunk, "ignoring a task of a later release"),
         _ if order.group.is_some() && group_of(&order).is_none() => {
-            tracing::warn!(%chunk, "ignoring an order in an unknown code; upgrade this node");
+            tracing::warn!(%chunk, "ignoring a task of an unknown erasure code; upgrade this node");
         }
         _ if order.length_bytes > CHUNK_MAX_BYTES => {
-            tracing::warn!(%chunk, order.length_bytes, "ignoring an order of impossible length");
+            tracing::warn!(%chunk, order.length_bytes, "ignoring a task of impossible length");
         }
         Action::Seal if holds(store, chunk, order.length_bytes) => {
             if let Some(claim) = store.claim(chunk) {
@@ -148,7 +148,7 @@ fn holds(store: &Store, chunk: ChunkId, length_bytes: u32) -> bool {
 }
 
 async fn seal(store: Rc<Store>, chunk: ChunkId, length_bytes: u32, _claim: Claim) {
-    // A later order may have dropped it before this task began.
+    // A later task may have dropped the replica before this one began.
     if holds(&store, chunk, length_bytes)
         && let Err(error) = store.fs.seal(chunk, length_bytes).await
     {
@@ -157,7 +157,7 @@ async fn seal(store: Rc<Store>, chunk: ChunkId, length_bytes: u32, _claim: Claim
     store.post(chunk);
 }
 
-/// A mend that fails is reported as not running, and the masters order it again with the sources
+/// A repair that fails is reported as not running, and the masters issue it again with the sources
 /// that they know by then.
 async fn run_mends(store: Rc<Store>) {
     loop {
@@ -167,7 +167,7 @@ async fn run_mends(store: Rc<Store>) {
         };
         let finished = mend_and_seal(&store, chunk, &order).await.unwrap_or_else(|error| {
             if !matches!(error, Error::NoSuchChunk | Error::Retired) {
-                tracing::warn!(disk = %store.fs.id(), %chunk, %error, "a mend failed");
+                tracing::warn!(disk = %store.fs.id(), %chunk, %error, "a repair failed");
             }
             false
         });
@@ -207,7 +207,7 @@ async fn mend_and_seal(
         store.node.board.add_repaired(outcome.copied_blocks);
     }
     if outcome.inconclusive {
-        tracing::info!(disk = %fs.id(), %chunk, "a mend waits for a source that does not answer");
+        tracing::info!(disk = %fs.id(), %chunk, "a repair waits for an unreachable source");
         return Ok(false);
     }
     if fresh && outcome.sources_lack_chunk {
@@ -218,7 +218,7 @@ async fn mend_and_seal(
         tracing::error!(disk = %fs.id(), %chunk, lost_blocks, "no replica has some blocks");
         metrics::LOST_BLOCKS.inc_by((lost_blocks - info.lost_blocks).into());
     }
-    // Damage that was found meanwhile may lie in the part that this mend trusted.
+    // Damage that was found meanwhile may lie in the part that this repair trusted.
     let damaged = !info.damaged && fs.info(chunk)?.damaged && start_bytes > 0;
     fs.set_health(chunk, damaged, lost_blocks)?;
     fs.seal(chunk, order.length_bytes).await.map(|()| true)

@@ -14,10 +14,10 @@ use crate::allowance::Allowance;
 
 /// How long after foreground I/O the node counts as busy.
 const FOREGROUND_MEMORY: Duration = Duration::from_secs(2);
-/// Checking a local byte costs about this much less than copying one between nodes.
+/// Checking a local byte is charged this many times less than copying one between nodes.
 const CHECK_DISCOUNT: u32 = 4;
 
-/// Spaces transfers out. Time that goes unused is not saved up.
+/// Spaces transfers out at a rate. It allows no burst after idle time.
 #[derive(Default)]
 pub(crate) struct Clock(Option<Instant>);
 
@@ -31,8 +31,9 @@ impl Clock {
     }
 }
 
+/// The rate limits that all of a node's workers share.
 pub(crate) struct Pace {
-    /// If it is set, it takes the place of the disks' allowances.
+    /// If set, this fixed rate replaces the disks' adaptive throttles.
     busy_bytes_per_second: Option<u64>,
     idle_bytes_per_second: u64,
     /// A flag, so that the data path neither reads a clock nor takes a lock.
@@ -40,7 +41,7 @@ pub(crate) struct Pace {
     times: Mutex<Times>,
 }
 
-/// What a source on a busy node has last allowed.
+/// The rate that a source on a busy node last allowed.
 struct BusySource {
     bytes_per_second: u64,
     until: Instant,
@@ -50,8 +51,9 @@ struct BusySource {
 #[derive(Default)]
 struct Times {
     foreground_until: Option<Instant>,
-    /// Kept apart from the node's own, or two nodes that mend from each other would stay slow. They
-    /// are by disk, and by whether it is for last copies.
+    /// Sources on busy nodes, by disk and by whether the repair is of a last copy. They do not
+    /// count as this node's foreground I/O, or two nodes that repair from each other would stay
+    /// slow.
     busy_sources: BTreeMap<(DiskId, bool), BusySource>,
     fetches: Clock,
     checks: Clock,
@@ -83,14 +85,14 @@ impl Pace {
         }
     }
 
-    /// Dates the foreground I/O noted so far, so that it is not taken for recent much later, and
-    /// forgets the sources that have not been heard from.
+    /// Timestamps the foreground I/O noted so far, so that it does not count as recent much later,
+    /// and forgets the sources that have not replied lately.
     pub fn review(&self) {
         let at = now();
         self.with_times(|times| times.busy_sources.retain(|_, source| source.until > at));
     }
 
-    /// What a disk of this node tells a mend that pulls from it.
+    /// The rate that a disk of this node allows a repair that fetches from it.
     pub fn answer_pull(&self, allowance: &Allowance, class: Class) -> Pulled {
         let is_busy = self.with_times(|times| times.has_foreground());
         let steps = is_busy.then(|| allowance.bytes_per_second(class) / REPAIR_RATE_STEP_BYTES);
@@ -109,7 +111,7 @@ impl Pace {
         });
     }
 
-    /// Waits for the turn to fetch so many bytes from `source`, for the disk that has `allowance`.
+    /// Waits until `bytes` may be fetched from `source`, for the disk that has `throttle`.
     pub async fn fetch(&self, source: DiskId, allowance: &Allowance, class: Class, bytes: u32) {
         let turn = self.with_times(|times| {
             let fixed = self.busy_bytes_per_second.filter(|_| times.is_busy());
@@ -125,7 +127,7 @@ impl Pace {
         sleep_until(turn).await;
     }
 
-    /// Waits for the turn to read and check so many bytes of a local disk.
+    /// Waits until `bytes` of a local disk may be read and checked.
     pub async fn check(&self, bytes: u32) {
         let least = REPAIR_RATE_STEP_BYTES.min(self.idle_bytes_per_second);
         let busy = self.busy_bytes_per_second.unwrap_or(least);

@@ -1,4 +1,4 @@
-//! Making a shard's units from the other shards of its coded group.
+//! Rebuilding a shard's units from its siblings.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use cairn_protocol::code::{Coder, Group};
 use cairn_protocol::{ChunkId, ClusterId};
 use cairn_reactor::{Buf, BufMut};
 
-/// What other shards hold of one range.
+/// Collects one range from sibling shards, until there are enough to decode it.
 pub(crate) struct Rows {
     pub range: Range<u32>,
     pulled: Vec<(ChunkId, Buf)>,
@@ -17,8 +17,8 @@ impl Rows {
         Self { range, pulled: Vec::new() }
     }
 
-    /// Takes in another shard's bytes. Once there may be enough, returns the range of `target`,
-    /// with zeros for the units that they do not yield.
+    /// Adds a sibling's bytes. Once there may be enough, returns the range of `target`, with zeros
+    /// for the units that cannot be rebuilt.
     pub fn add(
         &mut self,
         (shard, bytes): (ChunkId, Buf),

@@ -73,7 +73,7 @@ trait Served: Request {
         0
     }
 
-    /// Whether the caller takes the reply's blocks gathered.
+    /// Whether the caller wants the reply's blocks gathered.
     fn gathers(&self) -> bool {
         false
     }
@@ -102,8 +102,8 @@ fn serve<R: Served>(stores: &Stores, mut incoming: Incoming) {
         }
         drop(permit);
     });
-    // Its first step is taken now, so that requests take effect in the order of their arrival: an
-    // append may follow right behind the creation of its chunk.
+    // Poll the task once now, so that requests take effect in the order of their arrival: an append
+    // may follow right behind the creation of its chunk.
     if futures_util::FutureExt::now_or_never(&mut task).is_none() {
         spawn(task);
     }
@@ -117,7 +117,7 @@ fn admit_read(store: &Store, offset_bytes: u32, length_bytes: u32) -> Result<Per
 }
 
 /// A range that the device cannot read is refused, since zeros would say that nothing is there and
-/// the error may pass. It has the replica checked.
+/// the error may be transient. Such an error also queues a check of the replica.
 async fn read(
     store: &Store,
     chunk: ChunkId,
@@ -127,8 +127,8 @@ async fn read(
 ) -> Result<BufList, Refusal> {
     let fs = &store.fs;
     let _turn = store.scheduler.turn(Direction::Read, priority, length_bytes).await;
-    // Once a check has confirmed bad blocks, they must not hide their neighbours. No check looks
-    // at a partial replica.
+    // Once a check has confirmed bad blocks, they must not fail reads of the good blocks nearby.
+    // The same goes for a partial replica, which is never checked.
     let is_flawed =
         |info: ChunkInfo| info.damaged || info.lost_blocks > 0 || info.state == ChunkState::Partial;
     let result = if fs.info(chunk).is_ok_and(is_flawed) {
@@ -246,7 +246,7 @@ impl Served for Fence {
             info = store.fs.fence(chunk, self.epoch).await.map_err(refusal)?;
         }
         let durable_bytes = info.length_bytes;
-        // A journal whose last batch was damaged still has the length from before that batch.
+        // If the journal's last batch was damaged, replay gave the length from before that batch.
         let live = info.exact && store.fs.is_live(chunk);
         let is_certain = live || info.state == ChunkState::Sealed;
         let end_bytes =
@@ -257,8 +257,8 @@ impl Served for Fence {
     }
 }
 
-/// The end of the last append that has left an intact trailer. Where a bad sector could hide a
-/// later one, it is the end of the replica's space.
+/// The end of the last append that has left an intact trailer. If a bad sector could hide a later
+/// append, this returns the end of the replica's space.
 async fn find_end(store: &Store, chunk: ChunkId, info: &ChunkInfo) -> Result<u32, Refusal> {
     let _turn = store.scan_turns.acquire(1).await;
     let mut before_bytes = info.allocated_bytes;
@@ -324,7 +324,7 @@ impl Served for Mend {
         if outcome.inconclusive {
             return Err(Code::Busy.into());
         }
-        // A known length is where later walks begin, so it must be the end of an append.
+        // Later scans begin at the known length, so it must be the end of an append.
         let whole = outcome.lacking_blocks == 0 && range.end.is_multiple_of(info.granule_bytes);
         if whole && !sealed && range.start <= info.length_bytes {
             fs.extend(chunk, range.end).await.map_err(refusal)?;

@@ -1,9 +1,9 @@
 //! The order in which requests reach a disk, after Rein (Reda et al., EuroSys '17).
 //!
-//! A device serves what it is given first come, first served, so it is given little at a time. The
-//! rest waits here: clients' requests in four queues by the cost of their bottleneck, and each kind
-//! of background work in its own. Deficit round robin drains them. Reads and writes are kept apart,
-//! since a write holds its place until it has been flushed.
+//! A device serves requests first come, first served, so it is given few at a time. The rest wait
+//! here: clients' requests in four queues by the cost of their bottleneck, and each kind of
+//! background work in its own. Deficit round robin drains the queues. Reads and writes are kept
+//! apart, since a write holds its permit until it has been flushed.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -19,17 +19,19 @@ use crate::metrics;
 /// The greatest bottleneck of each foreground queue but the last.
 const THRESHOLDS: [u32; 3] = [40 << 10, 120 << 10, 360 << 10];
 const SLOWEST: usize = THRESHOLDS.len();
-/// The shares of the foreground queues, and of collection, repair, scrub and the repair of last copies.
+/// The weights of the foreground queues, then of GC, repair, scrub and the repair of last copies.
 const WEIGHTS: [u32; 8] = [81, 27, 9, 3, 3, 3, 1, 27];
 const QUANTUM_BYTES: u32 = 16 << 10;
-/// Requests in the device's queue, each way. All but the cheapest leave half of them free.
+/// The most requests in flight in each direction. Those that are not cheap may take only half.
 const REQUESTS_MAX: usize = 256;
 /// With no cheap requests to hold up, only throughput matters, and the device gets this much more.
 const WIDE_FACTOR: u64 = 16;
-/// A cheap request adds this to the disk's wariness, and any other takes one off.
+/// A cheap request adds this to the disk's `cheap_score`, and any other takes one off. A request is
+/// cheap if it belongs to the first queue.
 const WARINESS_STEP: u32 = 8;
 const WARINESS_MAX: u32 = 64;
 
+/// Reads and writes are scheduled separately.
 #[derive(Clone, Copy)]
 pub(crate) enum Direction {
     Read,
@@ -48,7 +50,7 @@ fn queue_of(priority: Priority, cost: u32) -> usize {
     let part = priority.part_cost.max(cost);
     let bottleneck = priority.bottleneck_cost.max(part);
     let queue = THRESHOLDS.partition_point(|&threshold| threshold < bottleneck);
-    // Reordering the cheapest gains nothing, and they would lose their way past the others.
+    // Reordering cheap requests gains nothing, and they would no longer bypass the others.
     let slack = if queue == 0 { 0 } else { (bottleneck / part).ilog(3) as usize };
     (queue + slack).min(SLOWEST)
 }
@@ -59,13 +61,13 @@ struct Queue {
     deficit: u32,
 }
 
-/// One direction.
+/// The queues and the requests in flight of one direction.
 #[derive(Default)]
 struct Side {
     queues: [Queue; WEIGHTS.len()],
     waiting: u32,
     flying: usize,
-    /// Those of them that are not from the cheapest queue, and their cost.
+    /// The requests in flight that are not cheap, and their cost.
     flying_costly: usize,
     flying_cost: u64,
 }
@@ -76,7 +78,7 @@ impl Side {
             && (queue == 0 || self.flying_costly < REQUESTS_MAX / 2 && self.flying_cost < cost_max)
     }
 
-    /// The queue whose turn it is. One that finds no room earns nothing meanwhile.
+    /// The queue to serve next. A queue for which the device has no room gains no deficit.
     fn choose(&mut self, cost_max: u64) -> Option<usize> {
         let room = [0, 1].map(|queue| self.has_room(queue, cost_max));
         let is_ready = |nth: usize, queue: &Queue| room[nth.min(1)] && !queue.waiting.is_empty();
@@ -103,7 +105,7 @@ impl Side {
     }
 }
 
-/// One disk's queues.
+/// One disk's I/O scheduler.
 #[derive(Default)]
 pub(crate) struct Scheduler {
     pub allowance: Allowance,
@@ -113,13 +115,13 @@ pub(crate) struct Scheduler {
     dispatching: Cell<bool>,
 }
 
-/// A place in the device's queue, until this is dropped.
+/// The right to have one request in flight on the device, until this is dropped.
 pub(crate) struct Turn {
     scheduler: Rc<Scheduler>,
     direction: Direction,
     /// 0 for the cheapest queue.
     counted_cost: u64,
-    /// When it was asked for, if it is a client's and is timed.
+    /// When the permit was requested, if this is a client's request and is timed.
     began: Option<Instant>,
 }
 
@@ -134,7 +136,7 @@ impl Scheduler {
         self.sides[direction as usize].borrow().waiting
     }
 
-    /// A turn, if the request need not wait for it.
+    /// A permit, if the request need not wait.
     pub fn try_turn(
         self: &Rc<Self>,
         direction: Direction,
@@ -152,7 +154,7 @@ impl Scheduler {
         Some(turn)
     }
 
-    /// Waits for a turn. The callers' budgets bound how many do.
+    /// Waits for a permit. The callers' budgets bound the number of waiters.
     pub async fn turn(
         self: &Rc<Self>,
         direction: Direction,
@@ -184,7 +186,8 @@ impl Scheduler {
         self.sides[direction as usize].borrow_mut()
     }
 
-    /// A stray cheap request, such as the end of a large write, does not narrow it.
+    /// The limit on the cost in flight. One stray cheap request, such as the end of a large write,
+    /// does not lower it.
     fn cost_max(&self) -> u64 {
         let is_wary = self.wariness.get() > WARINESS_STEP;
         self.device_queue_bytes * if is_wary { 1 } else { WIDE_FACTOR }
@@ -209,7 +212,7 @@ impl Scheduler {
     }
 
     fn dispatch(self: &Rc<Self>, direction: Direction) {
-        // A waiter that has gone drops its turn, which must not lead back here.
+        // A waiter that has gone drops its permit, which must not re-enter this function.
         if self.waiting(direction) == 0 || self.dispatching.replace(true) {
             return;
         }

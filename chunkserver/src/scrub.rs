@@ -1,4 +1,4 @@
-//! Looking for damage: in the background, when an operator asks, and when a reader suspects it.
+//! Scrubbing: in the background, when an operator asks, and for one replica after a failed read.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -22,10 +22,10 @@ const SUSPECTS_MAX: usize = 1024;
 const FALSE_ALARM_PAUSE: Duration = Duration::from_millis(250);
 /// The first background check comes this soon, so that a node that often restarts still advances.
 const FIRST_CHECK_DELAY: Duration = Duration::from_secs(10);
-/// How often the background pace follows the number of chunks.
+/// How often the background scrub's rate is adjusted to the number of chunks.
 const PACE_REVIEW: Duration = Duration::from_secs(60);
 
-/// The checks that a disk has been asked for.
+/// The scrubs and single checks that a disk has been asked for.
 #[derive(Default)]
 pub(crate) struct Scrubs {
     generation: Cell<u64>,
@@ -109,7 +109,7 @@ async fn scrub_slowly(store: Rc<Store>) -> Result<(), Error> {
     }
 }
 
-/// Checks what a replica is known to hold, and says whether it awaits a mend.
+/// Checks what a replica is known to hold, and returns whether it needs repair.
 async fn check(store: &Store, chunk: ChunkId) -> Result<bool, Error> {
     match check_present(store, chunk).await {
         Err(Error::NoSuchChunk) => Ok(false),
@@ -150,7 +150,7 @@ async fn check_present(store: &Store, chunk: ChunkId) -> Result<bool, Error> {
         }
         let hidden_tail = !before.exact && !tail_is_readable(store, chunk, &before).await?;
         let after = fs.info(chunk)?;
-        // What was cut or deleted under the walk is not damage.
+        // What was cut or deleted during the scan is not damage.
         if after.incarnation != before.incarnation || after.length_bytes < before.length_bytes {
             continue;
         }

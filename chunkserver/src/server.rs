@@ -1,4 +1,4 @@
-//! Starting a ChunkServer on each of a process's threads, and changing its list of disks.
+//! Starting a ChunkServer's worker on each of a process's threads, and changing its list of disks.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -47,7 +47,7 @@ impl Error {
     }
 }
 
-/// What a ChunkServer's threads share.
+/// What a ChunkServer's workers share.
 pub(crate) struct Node {
     pub config: Config,
     pub masters: Masters,
@@ -77,9 +77,8 @@ impl ChunkServer {
         }))
     }
 
-    /// Mounts and serves the calling thread's disks, and returns why it has left some out. It is
-    /// called once on every thread, and the masters hear of the node when all those calls have
-    /// succeeded.
+    /// Mounts and serves the calling thread's disks, and returns the errors of those that it left
+    /// out. Call it once on every thread. Heartbeats begin when all those calls have succeeded.
     pub async fn start(&self, fabric: Fabric) -> Result<Vec<Error>, Error> {
         let node = &self.0;
         let config = &node.config;
@@ -100,7 +99,7 @@ impl ChunkServer {
                 spawn(slots::run(node, fabric, serving, job));
             }
         });
-        // One that has nothing to offer to blank masters must not silence the others.
+        // Mount concurrently: a disk with no archive for blank masters must not hold up the others.
         let own = config.disks.iter().skip(thread).step_by(node.threads);
         let mounts = own.map(async |path| match node.slots.add(path, Some(thread)).await.ok()? {
             Err(Error::Mount(error)) if foreign::cluster_of(&error).is_some() => {
@@ -115,7 +114,8 @@ impl ChunkServer {
             node.slots.list().iter().for_each(|slot| node.slots.remove(slot.id));
             return Err(left_out.swap_remove(nth));
         }
-        // The handler lives in the fabric, which each store holds: only tasks may own a store.
+        // The handler lives in the fabric, which each store holds. To avoid a cycle, only tasks own
+        // stores.
         fabric.serve(Service::Chunk, move |incoming| requests::handle(&serving.borrow(), incoming));
         node.board.thread_is_up();
         if thread == 0 {
@@ -124,8 +124,9 @@ impl ChunkServer {
         Ok(left_out)
     }
 
-    /// A mistake is best told to whoever starts a new node, unless that would stop other roles. A
-    /// disk of another cluster may mean that the masters are the mistake, so those are not joined.
+    /// A configuration mistake stops a new node, so that its operator sees it, unless that would
+    /// stop other roles. A disk of another cluster always does: the node may have the wrong
+    /// masters.
     fn stops_first_start(&self, error: &Error) -> bool {
         let is_foreign = matches!(error, Error::Mount(it) if foreign::cluster_of(it).is_some());
         is_foreign
@@ -146,13 +147,14 @@ impl ChunkServer {
         own.flat_map(|node| &node.roles).any(|role| role == "chunkserver")
     }
 
-    /// The paths of the disks that it holds.
+    /// The paths of the mounted disks.
     pub fn mounted(&self) -> Vec<PathBuf> {
         let slots = self.0.slots.list().into_iter();
         slots.filter(|slot| !slot.has_problem).map(|slot| slot.path).collect()
     }
 
-    /// Has the masters told of configured paths that it was not given, and why.
+    /// Sets the configured paths that the caller left out, with the causes, for heartbeats to
+    /// report.
     pub fn set_passed_over(&self, paths: Vec<pb::UnmountedDisk>) {
         self.0.slots.set_passed_over(paths);
     }
@@ -171,7 +173,7 @@ impl ChunkServer {
     }
 
     /// Mounts the disks that are new or have failed, and unmounts those that are not listed. The
-    /// others serve on. It may be called from any thread, by one caller at a time.
+    /// others keep serving. It may be called from any thread, by one caller at a time.
     ///
     /// If a path fails, it may be a misspelling of an old one. Then no disk that works is
     /// unmounted, and this returns false.
@@ -206,7 +208,7 @@ impl ChunkServer {
     }
 }
 
-/// Whether links lead from both to one place, as from `/dev/disk/by-id`.
+/// Whether both paths resolve to the same file, as through a symlink in `/dev/disk/by-id`.
 fn is_alias(a: &Path, b: &Path) -> bool {
     a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }

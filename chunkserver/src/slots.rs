@@ -1,4 +1,4 @@
-//! The paths at which a node is to have disks, each with a task that mounts and serves it.
+//! Disk slots: one for each configured path, with a task that mounts and serves its disk.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -27,7 +27,7 @@ const OPEN_RETRY: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SlotId(u64);
 
-/// Dropping it unmounts its disk.
+/// One configured path. Dropping the slot unmounts its disk.
 struct Slot {
     id: SlotId,
     path: PathBuf,
@@ -37,10 +37,10 @@ struct Slot {
     _stop: oneshot::Sender<Infallible>,
 }
 
-/// The end of a slot's first mount.
+/// The result of a slot's first mount.
 pub(crate) type Outcome = oneshot::Receiver<Result<(), Error>>;
 
-/// A new slot, on its way to its thread.
+/// Asks a worker to run a new slot.
 pub(crate) struct Job {
     id: SlotId,
     stop: oneshot::Receiver<Infallible>,
@@ -54,14 +54,15 @@ struct Table {
     passed_over: Vec<pb::UnmountedDisk>,
 }
 
+/// A node's slots, and the channels that hand new ones to the workers.
 pub(crate) struct Slots {
     table: Mutex<Table>,
     threads: Vec<remote::Sender<Job>>,
-    /// Each until its thread takes it.
+    /// Each worker's receiver, until the worker takes it.
     jobs: Mutex<Vec<Option<remote::Receiver<Job>>>>,
 }
 
-/// A slot as the node's configuration sees it.
+/// A copy of a slot's public fields.
 pub(crate) struct Listed {
     pub id: SlotId,
     pub path: PathBuf,
@@ -85,7 +86,7 @@ impl Slots {
         jobs.take().expect("a thread starts once")
     }
 
-    /// Has `thread`, or else the one with the fewest disks, mount a disk.
+    /// Has the worker on `thread`, or else the one with the fewest disks, mount a disk.
     pub fn add(&self, path: &Path, thread: Option<usize>) -> Outcome {
         let table = &mut *self.lock();
         let load = |&thread: &usize| table.slots.iter().filter(|it| it.thread == thread).count();
@@ -131,7 +132,7 @@ impl Slots {
         self.lock().slots.iter_mut().find(|slot| slot.id == id).map(work)
     }
 
-    /// Returns whether that is a change.
+    /// Returns whether the slot's problem changed.
     fn set_problem(&self, id: SlotId, problem: Option<pb::UnmountedDisk>) -> bool {
         let replace =
             |slot: &mut Slot| std::mem::replace(&mut slot.problem, problem.clone()) != problem;
@@ -158,7 +159,7 @@ async fn mount_and_serve(
 ) {
     let mut outcome = Some(outcome);
     while let Some(path) = node.slots.with(id, |slot| slot.path.clone()) {
-        // Whatever turns up at the path later may be another's, or half written.
+        // Only the first try formats. What appears later may be someone else's, or half written.
         let options = Options { formats: outcome.is_some(), ..options(&node.config, &path) };
         let mut report = |result| outcome.take().map(|outcome| outcome.send(result));
         let (fs, archive, inbox) = match mount(node, fabric, id, &path, options).await {
@@ -206,7 +207,7 @@ async fn mount_and_serve(
     }
 }
 
-/// There is no inbox for a copy of a disk that is already mounted.
+/// There is no inbox for a clone of a disk that is already mounted.
 async fn mount(
     node: &Arc<Node>,
     fabric: &Fabric,

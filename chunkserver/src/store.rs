@@ -1,4 +1,4 @@
-//! One disk, as its owning thread holds it.
+//! One serving disk, as its worker holds it.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -21,11 +21,12 @@ use crate::scrub::Scrubs;
 use crate::server::Node;
 use crate::{appends, orders, scrub};
 
-/// What a request is charged at least, which bounds their number as well as their bytes.
+/// The least that a request is charged, which bounds the number of requests as well as their bytes.
 pub(crate) const REQUEST_MIN_BYTES: usize = 4096;
 const CONTROL_REQUESTS_MAX: usize = 4096;
 const SCANS_MAX: usize = 4;
 
+/// A serving disk: its USSFS, with its scheduler, budgets and queues of background work.
 pub(crate) struct Store {
     pub node: Arc<Node>,
     pub fabric: Fabric,
@@ -34,7 +35,7 @@ pub(crate) struct Store {
     pub append_budget: Semaphore,
     pub read_budget: Semaphore,
     pub control_budget: Semaphore,
-    /// Turns for the fences and mends that read while their caller waits.
+    /// Bounds the fences and repairs that scan a replica while their caller waits.
     pub scan_turns: Semaphore,
     pub scheduler: Rc<Scheduler>,
     pub backlog: Backlog,
@@ -44,7 +45,7 @@ pub(crate) struct Store {
     claimed: RefCell<BTreeSet<ChunkId>>,
 }
 
-/// The sole right to patch or seal a chunk.
+/// The exclusive right to patch or seal a chunk.
 pub(crate) struct Claim {
     store: Rc<Store>,
     chunk: ChunkId,
@@ -94,7 +95,7 @@ impl Store {
         Stamp { cluster: self.fabric.cluster(), chunk }
     }
 
-    /// Reads what the device can, when it is the turn of `class`.
+    /// Reads whatever the device can read of a range, scheduled as `class`.
     pub async fn salvage(
         &self,
         class: Class,
@@ -111,7 +112,7 @@ impl Store {
         free.then(|| Claim { store: self.clone(), chunk })
     }
 
-    /// Has the next heartbeat tell the replica's present state.
+    /// Has the next heartbeat report the replica's current state.
     pub fn post(&self, chunk: ChunkId) {
         let (key, mending) = ((self.fs.id(), chunk), self.repairs.is_mending(chunk));
         match self.fs.info(chunk) {

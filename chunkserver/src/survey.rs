@@ -1,4 +1,4 @@
-//! Judging a chunk's bytes: whether an append is sound, and what a stretch of a replica lacks.
+//! Verifying a chunk's bytes: whether an append is valid, and which units of a replica are bad.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use cairn_protocol::unit::{self, APPEND_MAX_UNITS, Stamp, UNIT_ALIGN, UNIT_BYTES
 use cairn_protocol::wire::Code;
 use cairn_reactor::{Safeguard, sabotaged};
 
-/// How much of a replica is read at once. It exceeds a unit and two of the largest granules.
+/// How much of a replica is read at once. It exceeds a unit plus twice the largest write alignment.
 pub(crate) const WINDOW_BYTES: u32 = 512 << 10;
 
 /// Checks that `body` is one whole append, intact, and stamped for `offset_bytes`. `computed` has
@@ -46,7 +46,7 @@ pub(crate) fn check_append(
     if padding.iter().fold(0, |bits, byte| bits | byte) == 0 { Ok(()) } else { Err(Code::Corrupt) }
 }
 
-/// A walk along the units of a replica, a window at a time.
+/// A scan of a replica's units, a window at a time.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Walk {
     stamp: Stamp,
@@ -54,14 +54,14 @@ pub(crate) struct Walk {
     end_bytes: u32,
     /// Where the unit after the last intact trailer begins.
     expected_bytes: u32,
-    /// No unit that begins before this is left to find. Past `expected_bytes` only amid damage.
+    /// Where the search resumes. This is past `expected_bytes` only within a damaged range.
     from_bytes: u32,
     /// Bad or missing units so far. Where trailers are gone, it is as many as would fit.
     pub bad_blocks: u32,
 }
 
 impl Walk {
-    /// `range` begins with an append.
+    /// `range` must start at the start of an append.
     pub fn new(stamp: Stamp, granule_bytes: u32, range: Range<u32>) -> Self {
         let (expected_bytes, from_bytes) = (range.start, range.start);
         Self {
@@ -81,7 +81,7 @@ impl Walk {
         (self.from_bytes + UNIT_STRIDE <= self.end_bytes).then_some(start..end)
     }
 
-    /// Steps over a window that begins at `start_bytes`, and returns the ranges that it lacks.
+    /// Scans a window that begins at `start_bytes`, and returns its bad or missing ranges.
     pub fn step(&mut self, window: &[u8], start_bytes: u32) -> Vec<Range<u32>> {
         let length_bytes = u32::try_from(window.len()).expect("a window is short");
         let end_bytes = self.end_bytes.min(start_bytes + length_bytes);

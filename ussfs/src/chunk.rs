@@ -1,14 +1,14 @@
-//! What a disk knows of one chunk.
+//! One chunk's attributes and extents, as kept in memory.
 
 use cairn_protocol::Epoch;
 
 use crate::extents::Run;
 
-/// The numbers are stored.
+/// Where a chunk is in its life. The numbers are stored on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum ChunkState {
-    /// Made by its owner, and not sealed.
+    /// Created by its segment's owner, and not sealed.
     Open = 1,
     /// Being filled from other replicas.
     Partial = 2,
@@ -29,16 +29,17 @@ pub struct ChunkInfo {
     pub exact: bool,
     pub damaged: bool,
     pub lost_blocks: u32,
-    /// The extent of the chunk's space.
+    /// The space allocated to the chunk.
     pub allocated_bytes: u32,
-    /// Tells the chunk from one of the same name that was deleted since the mount.
+    /// Tells the chunk from an earlier one with the same identifier, deleted since the mount.
     pub incarnation: u64,
 }
 
+/// A chunk's entry in the table.
 pub(crate) struct Chunk {
     pub info: ChunkInfo,
     pub runs: Vec<Run>,
-    /// Only a chunk that was created since the mount has one.
+    /// Only a chunk that was created since the mount has a tail.
     pub tail: Option<Tail>,
     /// Writes that the device refused for lack of space.
     pub refused_writes: u64,
@@ -47,12 +48,12 @@ pub(crate) struct Chunk {
 /// The growing end of a chunk.
 #[derive(Default)]
 pub(crate) struct Tail {
-    /// Appends in flight included.
+    /// Includes the appends in flight.
     pub end_bytes: u32,
     pub closed: bool,
-    /// The last append's place in the queue.
+    /// The last append's serial in the commit queue.
     pub serial: u64,
-    /// Rounds of upkeep since the last append.
+    /// How many idle checks have run since the last append.
     pub idle_rounds: u8,
 }
 
@@ -95,7 +96,7 @@ impl Chunk {
         freed
     }
 
-    /// Where the allocated part of a range lies, in order: offsets in the data area, and lengths.
+    /// Maps the allocated part of a range to offsets in the data area and lengths, in order.
     pub fn pieces(
         &self,
         extent_bytes: u32,

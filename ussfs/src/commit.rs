@@ -1,4 +1,4 @@
-//! The task that makes a disk's queue durable, with one flush for each batch.
+//! Group commit: the task that makes a disk's queue durable, with one flush for each batch.
 
 use std::io;
 use std::rc::Rc;
@@ -92,7 +92,7 @@ fn take_update(state: &mut State, journal: &mut Journal) -> Update {
 }
 
 /// Adds the writes that were issued after the batch began and have already ended, unless they may
-/// rely on a record that is not in it. Returns the last one's serial.
+/// rely on a record that is not in the batch. Returns the serial of the last write added.
 fn admit_latecomers(shared: &Shared, batch: &mut Vec<Ended>) -> io::Result<Option<u64>> {
     let mut state = shared.state.borrow_mut();
     let mut serial = None;
@@ -107,7 +107,7 @@ fn admit_latecomers(shared: &Shared, batch: &mut Vec<Ended>) -> io::Result<Optio
     Ok(serial)
 }
 
-/// Metadata cannot be given up as data can, so it waits for space.
+/// An append can be refused for lack of space but metadata cannot, so this retries until it fits.
 async fn insist(shared: &Shared, writes: &[(u64, Buf)]) -> io::Result<()> {
     while !had_space(shared, write_and_flush(&shared.disk, writes).await)? {
         sleep(OUT_OF_SPACE_RETRY).await;

@@ -5,14 +5,14 @@ use std::{io, path::PathBuf};
 use cairn_protocol::{ClusterId, Epoch};
 use cairn_reactor::disk::OpenError;
 
-/// A request that was not carried out.
+/// Why a request to a mounted disk failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("the request is misaligned, out of range or at odds with the chunk")]
     Invalid,
     #[error("the disk has no such chunk")]
     NoSuchChunk,
-    #[error("the chunk has passed to epoch {0}")]
+    #[error("the chunk has the later epoch {0}")]
     StaleEpoch(Epoch),
     #[error("the chunk takes no more appends")]
     Closed,
@@ -26,7 +26,7 @@ pub enum Error {
     Retired,
 }
 
-/// A disk that was not mounted.
+/// Why a disk was not mounted.
 #[derive(Debug, thiserror::Error)]
 pub enum MountError {
     #[error(transparent)]
@@ -42,7 +42,7 @@ pub enum MountFailure {
         "belongs to cluster {found}, not to {expected}; check the path and the masters' addresses"
     )]
     OtherCluster { found: ClusterId, expected: ClusterId },
-    /// It may be the system's own disk under another name, so nothing suggests destroying it.
+    /// This may be the system disk under another name, so the message does not suggest formatting.
     #[error(
         "holds {0} and was left untouched; check the path, since names such as /dev/sdb can change \
          at a reboot, unlike those in /dev/disk/by-id"
@@ -91,7 +91,7 @@ impl MountError {
     }
 }
 
-/// Whether the device lacks space, which is no fault of its own.
+/// Whether the device lacks space, which does not count as a fault of the device.
 pub(crate) fn is_out_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

@@ -18,7 +18,7 @@ impl Run {
     }
 }
 
-/// A set of extents, kept as runs that do not touch.
+/// A set of extents, kept as non-adjacent runs.
 #[derive(Default)]
 pub(crate) struct RunSet {
     /// From each run's start to its end.
@@ -72,13 +72,13 @@ impl RunSet {
 /// How many free runs are tried for one that is long enough.
 const SEARCH_MAX_RUNS: usize = 32;
 
-/// The extents that can be handed out.
+/// The extent allocator of one disk.
 #[derive(Default)]
 pub(crate) struct Allocator {
     pub free: RunSet,
-    /// Not in `free`. They have real blocks in a sparse file, and go only to reserved chunks.
+    /// Extents that have real blocks in a sparse file, for reserved chunks only. Not in `free`.
     pub spare: RunSet,
-    /// Free extents that still take room in a sparse file: freed lately, and freed long ago.
+    /// Free extents that await a discard: those within their grace period, and those past it.
     young: RunSet,
     old: RunSet,
 }
@@ -105,7 +105,7 @@ impl Allocator {
         run
     }
 
-    /// Takes up to `wanted` spare extents, if there are any.
+    /// Takes up to `wanted` preallocated extents, if there are any.
     pub fn take_spare(&mut self, wanted: u32) -> Option<Run> {
         let found = self.spare.iter().next().filter(|_| wanted > 0)?;
         let run = Run { start: found.start, count: found.count.min(wanted) };
@@ -113,7 +113,7 @@ impl Allocator {
         Some(run)
     }
 
-    /// Notes that a free run should be given back to the file system unless it is reused soon.
+    /// Queues a free run for a discard, which is skipped if the run is reused soon.
     pub fn mark_backed(&mut self, run: Run) {
         self.young.insert(run);
     }
@@ -122,12 +122,12 @@ impl Allocator {
         self.young.count() + self.old.count() > 0
     }
 
-    /// Ends the grace of everything marked so far.
+    /// Ends the grace period of every run queued so far.
     pub fn age(&mut self) {
         std::mem::take(&mut self.young).iter().for_each(|run| self.old.insert(run));
     }
 
-    /// Takes up to `limit` extents whose grace has ended, so that none is written while discarded.
+    /// Allocates up to `limit` discardable extents, so that none is written during its discard.
     pub fn take_old(&mut self, limit: u32) -> Option<Run> {
         let found = self.old.iter().next()?;
         let run = Run { start: found.start, count: found.count.min(limit) };

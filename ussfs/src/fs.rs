@@ -1,4 +1,4 @@
-//! The changes that can be made to a mounted disk.
+//! The operations on a mounted disk's chunks, other than reads.
 
 use std::cell::RefMut;
 use std::ops::RangeBounds;
@@ -15,16 +15,16 @@ use crate::{ChunkInfo, ChunkState, Error, GRANULE_MAX_BYTES, Vitals, commit, spa
 
 /// A mounted disk. Dropping it is no different from a crash.
 ///
-/// An asynchronous change is durable when it returns. Other changes are durable after the next
+/// An `async` change is durable when it returns. Other changes are durable after the next
 /// [`Self::sync`], and soon in any case.
 pub struct Ussfs {
     pub(crate) shared: Rc<Shared>,
     _tasks: Vec<Task<()>>,
 }
 
-/// An append that is on its way. Those of one disk end in the order in which they began.
+/// An append in flight, for [`Ussfs::durable`]. A disk's appends end in the order they began.
 #[derive(Clone, Copy, Debug)]
-#[must_use = "an append is not durable until its ticket says so"]
+#[must_use = "an append is not known to be durable until `Ussfs::durable` returns"]
 pub struct Ticket {
     serial: u64,
     chunk: ChunkId,
@@ -50,7 +50,7 @@ impl Ussfs {
         Self { shared, _tasks: tasks }
     }
 
-    /// One that can only be read.
+    /// A read-only instance, without background tasks.
     pub(crate) fn inert(shared: Shared) -> Self {
         Self { shared: Rc::new(shared), _tasks: Vec::new() }
     }
@@ -68,7 +68,7 @@ impl Ussfs {
         self.shared.layout().extent_bytes
     }
 
-    /// The physical block, of which every write is a multiple.
+    /// The disk's write alignment: its physical block, of which every write is a multiple.
     pub fn granule_bytes(&self) -> u32 {
         self.shared.disk.physical_block_bytes()
     }
@@ -81,12 +81,13 @@ impl Ussfs {
         Ok(self.state()?.chunk(id)?.info)
     }
 
-    /// Whether a chunk was created since the mount, so that its length does not rest on the journal.
+    /// Whether a chunk was created since the mount, so that its length is known without the
+    /// journal.
     pub fn is_live(&self, id: ChunkId) -> bool {
         self.shared.state.borrow().table.chunks.get(&id).is_some_and(|chunk| chunk.tail.is_some())
     }
 
-    /// Like the next two, this leaves out reserved chunks.
+    /// Lists the chunks. Like the next two methods, this leaves out reserved chunks.
     pub fn list(&self) -> Vec<(ChunkId, ChunkInfo)> {
         self.list_range(..ChunkId::FIRST_RESERVED)
     }
@@ -106,7 +107,7 @@ impl Ussfs {
         self.list_range(ChunkId::FIRST_RESERVED..)
     }
 
-    /// Keeps so much of the disk from being taken by chunks that are not reserved. It is not stored.
+    /// Sets `bytes` of the disk aside for reserved chunks. The setting is not stored.
     pub fn set_reserved_room(&self, bytes: u64) {
         let room_bytes = &mut self.shared.state.borrow_mut().reserved_room_bytes;
         if std::mem::replace(room_bytes, bytes) != bytes {
@@ -119,7 +120,7 @@ impl Ussfs {
         state.table.chunks.range(range).map(|(&id, chunk)| (id, chunk.info)).collect()
     }
 
-    /// Makes an empty chunk that takes appends under `epoch`. A repeat succeeds.
+    /// Creates an empty chunk that takes appends under `epoch`. An identical repeat succeeds.
     pub async fn create(
         &self,
         id: ChunkId,
@@ -191,8 +192,8 @@ impl Ussfs {
         Ok(())
     }
 
-    /// Begins writing `data` at the chunk's end. Bytes that the chunk already has are not written
-    /// again.
+    /// Begins writing `data` at the chunk's end. An append that lies wholly within what the chunk
+    /// already has is taken as a retry, and not written again.
     pub fn append(
         &self,
         id: ChunkId,
@@ -241,7 +242,7 @@ impl Ussfs {
         }
     }
 
-    /// Ends all appends, lets those in flight settle, and records `epoch` unless it is stale.
+    /// Closes the chunk to appends, waits for those in flight, and records `epoch` unless stale.
     pub async fn fence(&self, id: ChunkId, epoch: Epoch) -> Result<ChunkInfo, Error> {
         let (incarnation, last_append) = {
             let mut state = self.state()?;
@@ -306,7 +307,7 @@ impl Ussfs {
         if refused { Err(Error::NoSpace) } else { Ok(()) }
     }
 
-    /// Records that a fenced, unsealed chunk is durable and whole up to `length_bytes` at least.
+    /// Records that a fenced, unsealed chunk is durable and intact up to `length_bytes` at least.
     pub async fn extend(&self, id: ChunkId, length_bytes: u32) -> Result<(), Error> {
         {
             let mut state = self.state()?;
@@ -330,7 +331,7 @@ impl Ussfs {
             chunk.close();
             chunk.info.incarnation
         };
-        // The record must not reach the disk before the data that it vouches for.
+        // The record must not reach the disk before the data that it declares durable.
         self.sync().await?;
         {
             let mut state = self.state()?;
@@ -353,7 +354,7 @@ impl Ussfs {
         self.sync().await
     }
 
-    /// Records what a check or a mend found.
+    /// Records what a check or a repair found.
     pub fn set_health(&self, id: ChunkId, damaged: bool, lost_blocks: u32) -> Result<(), Error> {
         let mut state = self.state()?;
         let info = &mut state.chunk(id)?.info;
@@ -375,7 +376,7 @@ impl Ussfs {
         Ok(())
     }
 
-    /// Where a scrub has got to, kept across restarts.
+    /// The position of the background scrub, kept across restarts.
     pub fn scrub_cursor(&self) -> ChunkId {
         self.shared.state.borrow().table.scrub_cursor
     }
@@ -388,8 +389,8 @@ impl Ussfs {
         Ok(())
     }
 
-    /// Writes the metadata afresh from memory, so that damage to one copy does not wait there for
-    /// damage to the other.
+    /// Rewrites both copies of the metadata from memory, so that latent damage to one copy is gone
+    /// before the other is damaged too.
     pub async fn refresh_metadata(&self) -> Result<(), Error> {
         {
             let mut state = self.state()?;
@@ -410,7 +411,7 @@ impl Ussfs {
         self.shared.require_working().map(|()| self.shared.state.borrow_mut())
     }
 
-    /// `data` itself, unless the device cannot take it from where it lies.
+    /// `data` itself, or a copy if its address is not aligned for the device.
     fn aligned(&self, data: &Buf) -> Buf {
         let alignment = ALIGNMENT_BYTES.min(self.shared.disk.logical_block_bytes() as usize);
         if data.as_ptr().addr().is_multiple_of(alignment) {

@@ -21,7 +21,7 @@ fn sample_layout() -> Layout {
 }
 
 /// The input is a superblock and then the first page of a table, which are given their checksums.
-/// It says whether the disk mounts, and panics if it then does not mount again.
+/// Returns whether the disk mounts, and panics if it then does not mount again.
 pub fn ussfs_metadata(input: &[u8]) -> bool {
     let (superblock, page) = input.split_at(input.len().min(size_of::<Superblock>()));
     let [mut superblock, mut page] = [superblock, page].map(<[u8]>::to_vec);

@@ -1,8 +1,8 @@
 //! Giving a disk that has grown the layout that a format would give it now.
 //!
-//! The metadata areas grow with the disk, so those at the front take the place of the first extents,
-//! whose contents move to the new room. Nothing of the old layout is overwritten until both
-//! superblocks name the new one, so a crash leaves one or the other whole.
+//! The metadata areas grow with the disk, so those at the front displace the first extents, whose
+//! contents move to the new space. Nothing of the old layout is overwritten until both superblocks
+//! name the new one, so a crash leaves one layout or the other intact.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -21,15 +21,16 @@ use crate::superblock::{Layout, Superblock};
 
 const SIZE_POLL: Duration = Duration::from_secs(1);
 
+/// The new layout, and how old extents map to it.
 struct Plan {
     layout: Layout,
-    /// The old extents below this are given up, and the numbers of the others fall by as much.
+    /// The old extents below this move, and the numbers of the others fall by as much.
     displaced: u32,
-    /// The first of the new extents that lie beyond everything old.
+    /// The first new extent that lies beyond the end of the old layout.
     first_new: u32,
 }
 
-/// `None` unless the new room holds all that must be written before the superblocks change.
+/// `None` unless the new space holds all that must be written before the superblocks change.
 fn plan(old: &Layout, size_bytes: u64) -> Option<Plan> {
     let layout = Layout::plan(size_bytes, old.page_bytes, old.extent_bytes).ok()?;
     let extent_bytes = u64::from(old.extent_bytes);
@@ -57,7 +58,7 @@ pub(crate) async fn grow(
     match fill_new_room(disk, &old, &plan, journal, table).await {
         Ok(moved) => (*journal, *table) = moved,
         Err(error) => {
-            tracing::warn!(disk = %id, %error, "cannot use a disk's new room until its next mount");
+            tracing::warn!(disk = %id, %error, "cannot use a disk's new space until remounted");
             return Ok(false);
         }
     }
@@ -112,15 +113,15 @@ async fn copy(disk: &Disk, from: u64, to: u64, length_bytes: u64) -> io::Result<
 }
 
 impl Ussfs {
-    /// Ends once the disk has grown so that mounting it again would add room, with the most bytes
-    /// that this would copy. A disk that shrinks under its contents is retired.
+    /// Returns once the disk has grown so that mounting it again would add space, with the most
+    /// bytes that the mount would copy. A disk that shrinks below its layout's end is retired.
     pub async fn until_grown(&self) -> u64 {
         let (shared, layout) = (&self.shared, self.shared.layout());
         let mut previous = None;
         loop {
             sleep(SIZE_POLL).await;
             let size = shared.disk.present_size_bytes().ok();
-            // A file that is being written out gets to its end first.
+            // Wait until the size is stable, since a file may still be being written out.
             let is_steady = std::mem::replace(&mut previous, size) == size;
             let Some(size_bytes) = size.filter(|&it| is_steady && it != shared.disk.size_bytes())
             else {

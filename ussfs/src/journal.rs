@@ -1,4 +1,5 @@
-//! Metadata on disk: two areas, used in turn, each a table and then a journal, every page twice.
+//! Metadata on disk. Two areas are used in turn, each holding a chunk table followed by a journal.
+//! Every page is stored twice.
 
 use std::io;
 
@@ -16,20 +17,21 @@ pub(crate) const PAGE_HEAD_BYTES: usize = size_of::<PageHead>();
 const PAGE_VERSION: u32 = 1;
 /// The most that one request reads or writes.
 pub(crate) const TRANSFER_BYTES: u32 = 1 << 20;
-/// The most of an area that gets real blocks ahead of its use.
+/// The most of an area that is preallocated in a sparse file.
 const BACKED_BYTES: u32 = 4 << 20;
 
+/// The header of a metadata page.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct PageHead {
-    /// Of the rest of the head, and the records.
+    /// Covers the rest of the header, and the records.
     crc: u32,
     magic: [u8; 4],
     version: u32,
     records_bytes: u32,
     table: TableId,
     index: u32,
-    /// The first page written with this one. All before that were already durable.
+    /// The first page of this page's batch. All pages before that one were already durable.
     batch_start: u32,
 }
 
@@ -55,7 +57,7 @@ impl TableId {
 /// Bytes and their offsets on the disk.
 pub(crate) type Writes = Vec<(u64, Buf)>;
 
-/// Writes everything, and returns once all has ended.
+/// Issues the writes without a flush, and returns once all have ended.
 pub(crate) async fn write_all(disk: &Disk, writes: &[(u64, Buf)]) -> io::Result<()> {
     let mut result = Ok(());
     for group in writes.chunks(16) {
@@ -73,16 +75,16 @@ pub(crate) async fn write_and_flush(disk: &Disk, writes: &[(u64, Buf)]) -> io::R
     disk.flush().await
 }
 
-/// What makes some records durable.
+/// The writes that make some records durable.
 #[derive(Default)]
 pub(crate) struct Update {
     pub pages: Writes,
-    /// Erases the table before, once `pages` are durable and before anything relies on them.
-    /// Otherwise, damage to the new table would bring the old one back unnoticed.
+    /// Zeroes the previous table's first page, once `pages` are durable and before anything relies
+    /// on them. Otherwise, damage to the new table would bring the old one back unnoticed.
     pub erasure: Writes,
 }
 
-/// Where the next records go.
+/// The journal's write position. It encodes records into pages, which the caller writes.
 pub(crate) struct Journal {
     layout: Layout,
     table: TableId,

@@ -37,5 +37,5 @@ pub use offline::{Contents, Unmounted};
 pub use probe::{IDENTITY_BYTES, Identity};
 pub use state::Vitals;
 
-/// The largest physical block of a disk, and so the largest granule of a chunk.
+/// The largest supported physical block, and so the largest write alignment of a chunk.
 pub const GRANULE_MAX_BYTES: u32 = 64 << 10;

@@ -16,16 +16,16 @@ use crate::state::Shared;
 use crate::superblock::{COPIES_AT, Layout, RESERVED_BYTES, Superblock};
 use crate::{MountError, MountFailure, Ussfs, growth};
 
-/// How to treat a disk.
+/// Options for mounting a disk.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     /// The unit of allocation, a power of two. It matters only when a blank disk is formatted.
     pub extent_bytes: u32,
-    /// The disk is a sparse file, to whose file system freed space is given back.
+    /// The disk is a sparse file, in which holes are punched for freed space.
     pub sparse: bool,
-    /// The disk is a device, which is told of free space.
+    /// The disk is a device, on which free space is discarded.
     pub discard: bool,
-    /// A blank disk is formatted, and not refused.
+    /// A blank disk is formatted, rather than refused.
     pub formats: bool,
 }
 
@@ -42,8 +42,8 @@ impl Default for Options {
 }
 
 impl Ussfs {
-    /// Mounts one of the cluster's disks, takes one that belongs to no cluster, or formats a blank
-    /// one. Any other is left untouched. A disk that has grown gets the new room.
+    /// Mounts one of the cluster's disks, adopts one that belongs to no cluster, or formats a blank
+    /// one. Any other is left untouched. A disk that has grown gets its new space.
     pub async fn mount(
         path: &Path,
         cluster: ClusterId,
@@ -80,17 +80,17 @@ pub(crate) async fn prepare(
     let (mut journal, mut table) = if is_new {
         (Journal::blank(&superblock), Table::default())
     } else {
-        // A killed process leaves writes in the device's cache, and what is read must stay true.
+        // A killed process leaves writes in the device's cache. What replay reads must be durable.
         disk.flush().await?;
         Journal::load(&disk, &superblock).await?
     };
     let mut allocator = free_space(&table, &superblock.layout)?;
-    // Before any page is written: after a growth that was cut short, they differ in their layouts.
+    // Before any page is written, since an interrupted growth leaves superblocks that differ.
     restore_superblocks(&disk, &superblock).await?;
     if !is_new && growth::grow(&disk, &mut superblock, &mut journal, &mut table).await? {
         allocator = free_space(&table, &superblock.layout)?;
     }
-    // What was freed just before a stop has not been given back, and a new device may be a used one.
+    // Space freed just before a stop was not discarded, and a new device may have been used before.
     if options.discard || options.sparse && !is_new {
         let free: Vec<_> = allocator.free.iter().collect();
         free.into_iter().for_each(|run| allocator.mark_backed(run));
@@ -167,7 +167,7 @@ async fn read_reserved(disk: &Disk) -> io::Result<BufMut> {
     if errors.len() == COPIES_AT.len() { Err(errors.remove(0)) } else { Ok(reserved) }
 }
 
-/// Writes each copy that differs, one at a time so that a power cut cannot tear both.
+/// Rewrites each superblock that differs, one at a time so that a power cut cannot tear both.
 pub(crate) async fn restore_superblocks(disk: &Disk, superblock: &Superblock) -> io::Result<()> {
     let page = superblock.encode();
     let mut stale = Vec::new();

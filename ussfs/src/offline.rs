@@ -13,7 +13,7 @@ use crate::state::Shared;
 use crate::superblock::{COPIES_AT, Layout, Superblock};
 use crate::{ChunkInfo, Error, MountError, MountFailure, Ussfs};
 
-/// A disk that is held for this process alone, and has not been looked at.
+/// A disk that is open for exclusive use, but not mounted.
 pub struct Unmounted<'a> {
     path: &'a Path,
     disk: Disk,
@@ -21,7 +21,7 @@ pub struct Unmounted<'a> {
 
 /// A disk's contents as a mount would find them. Nothing is written to it.
 pub struct Contents {
-    /// It has no task that would commit anything.
+    /// Read-only: it has no commit task.
     fs: Ussfs,
     /// `None` until a ChunkServer has mounted it.
     pub cluster: Option<ClusterId>,
@@ -52,8 +52,8 @@ impl<'a> Unmounted<'a> {
         read(&self.disk).await.map_err(|failure| self.failed(failure))
     }
 
-    /// Destroys whatever the disk holds, unless it is unfit, and makes an empty USSFS. That will
-    /// belong to the first cluster that mounts it.
+    /// Destroys whatever the disk holds and makes an empty USSFS, unless the disk's geometry is
+    /// unsuitable. The disk will belong to the first cluster that mounts it.
     pub async fn format(&self, extent_bytes: u32) -> Result<(), MountError> {
         format(&self.disk, extent_bytes).await.map_err(|failure| self.failed(failure))
     }
@@ -97,7 +97,7 @@ async fn stale_superblocks(disk: &Disk, superblock: &Superblock) -> u32 {
     stale
 }
 
-/// Each of these is as [`Ussfs`] has it.
+/// These methods forward to [`Ussfs`].
 impl Contents {
     /// Only for reading: a change would never become durable.
     pub fn fs(&self) -> &Ussfs {

@@ -9,7 +9,7 @@ use crate::superblock::{COPIES_AT, RESERVED_BYTES, Slot, Superblock};
 /// A blank disk has this many zeros at each end.
 pub(crate) const BLANK_BYTES: usize = 1 << 20;
 
-/// They only name the cause: whatever is not blank is refused anyway.
+/// Signatures serve only to name the contents in an error: any disk that is not blank is refused.
 const SIGNATURES: &[(usize, &[u8], &str)] = &[
     (0, b"LUKS\xba\xbe", "a LUKS encrypted volume"),
     (0, b"XFSB", "an XFS file system"),
@@ -33,7 +33,7 @@ const SIGNATURES: &[(usize, &[u8], &str)] = &[
     (510, b"\x55\xaa", "an MBR partition table"),
 ];
 
-/// How much of a disk's start [`Identity::of`] takes.
+/// How much of a disk's start [`DiskIdentity::of`] needs.
 pub const IDENTITY_BYTES: usize = RESERVED_BYTES;
 
 /// What the start of a disk says about it. Only a mount tells whether it can be used.
@@ -66,7 +66,7 @@ impl Identity {
 /// The disk's own superblock, if it has one. `reserved` is its first [`RESERVED_BYTES`].
 pub(crate) fn identify(reserved: &[u8]) -> Result<Option<Superblock>, MountFailure> {
     let slots = COPIES_AT.map(|at| Superblock::decode(&reserved[at..]));
-    // Making a file system on one of our disks can leave the second superblock standing.
+    // Making a file system on one of our disks can leave the second superblock intact.
     if slots[0] == Slot::Other
         && let Some((.., name)) =
             SIGNATURES.iter().find(|(at, magic, _)| reserved[*at..].starts_with(magic))
@@ -77,7 +77,7 @@ pub(crate) fn identify(reserved: &[u8]) -> Result<Option<Superblock>, MountFailu
         [Slot::Version(version), _] | [_, Slot::Version(version)] => {
             return Err(MountFailure::UnknownVersion(version));
         }
-        // A cluster was cut short as it took the disk.
+        // A crash interrupted a cluster's adoption of the disk.
         [Slot::Intact(taken), Slot::Intact(free)] | [Slot::Intact(free), Slot::Intact(taken)]
             if free.disk == taken.disk
                 && free.cluster == ClusterId::NONE

@@ -11,7 +11,7 @@ use cairn_reactor::{Buf, BufList, BufMut, Instant, now};
 use crate::state::Shared;
 use crate::{ChunkState, Error, Ussfs, metrics};
 
-/// A few bad sectors are mended. A disk is retired when reads fail at this many new places in a
+/// A few bad sectors are repaired. A disk is retired when reads fail at this many new places in a
 /// row, or at this many within the window.
 const ERRORS_IN_A_ROW_MAX: u32 = 16;
 const ERRORS_IN_WINDOW_MAX: u32 = 128;
@@ -19,13 +19,14 @@ const ERROR_WINDOW: Duration = Duration::from_secs(600);
 /// A salvage gives up on a range after this many unreadable blocks in a row.
 const SALVAGE_ERRORS_MAX: u32 = 32;
 
+/// A disk's recent read errors, which decide whether it is retired.
 #[derive(Default)]
 pub(crate) struct ReadErrors {
     in_a_row: u32,
     in_window: u32,
     window_start: Option<Instant>,
-    /// What has failed in this window and not been rewritten. Readers retry, and one bad sector
-    /// must not cost the rest of the disk.
+    /// The ranges that have failed in this window and not been rewritten. Readers retry, and one
+    /// bad sector must not retire the whole disk.
     places: Vec<(ChunkId, Range<u32>)>,
 }
 
@@ -34,7 +35,7 @@ fn overlap(a: &Range<u32>, b: &Range<u32>) -> bool {
 }
 
 impl ReadErrors {
-    /// Counts an error unless its place is known to be bad, and says whether it did.
+    /// Counts an error unless its range is known to be bad, and returns whether it was counted.
     fn count(&mut self, at: Instant, chunk: ChunkId, range: Range<u32>) -> bool {
         if self.window_start.is_none_or(|start| at.duration_since(start) > ERROR_WINDOW) {
             *self = Self { window_start: Some(at), in_a_row: self.in_a_row, ..Self::default() };
@@ -52,13 +53,13 @@ impl ReadErrors {
         self.in_a_row >= ERRORS_IN_A_ROW_MAX || self.in_window >= ERRORS_IN_WINDOW_MAX
     }
 
-    /// A place that fails again after a rewrite counts again.
+    /// Forgets errors in a rewritten range, so that a new failure there counts again.
     pub fn rewritten(&mut self, chunk: ChunkId, range: &Range<u32>) {
         self.places.retain(|(id, known)| *id != chunk || !overlap(known, range));
     }
 }
 
-/// Keeps extents that are freed from now on out of use.
+/// While a read is in flight, keeps the extents that are freed meanwhile from being reused.
 struct Pin<'a>(&'a Shared, u64);
 
 impl Drop for Pin<'_> {
@@ -70,8 +71,9 @@ impl Drop for Pin<'_> {
 }
 
 impl Ussfs {
-    /// Reads any range. Beyond a chunk's space or its sealed length it has zeros, and wherever else
-    /// nothing was written, it has whatever the device holds. Beyond an exact length it never fails.
+    /// Reads any range. Beyond a chunk's space or its sealed length the result is zeros; in other
+    /// unwritten space it is whatever the device holds. A bad sector beyond an exact length is
+    /// ignored.
     pub async fn read(
         &self,
         id: ChunkId,
@@ -80,7 +82,7 @@ impl Ussfs {
     ) -> Result<BufList, Error> {
         let mut result = self.read_once(id, offset_bytes, length_bytes).await?;
         if result.is_err() {
-            // A bad sector beyond a known end holds nothing, so nothing would ever mend it.
+            // A bad sector beyond a known end holds no data, so no repair would ever rewrite it.
             let info = self.info(id)?;
             let held_bytes = info.length_bytes.saturating_sub(offset_bytes).min(length_bytes);
             let wanted_bytes = if info.exact { held_bytes } else { length_bytes };
@@ -105,7 +107,7 @@ impl Ussfs {
     }
 
     /// Like [`Self::read`], but with [`UNREADABLE_FILL`] for the blocks that the device cannot read.
-    /// Zeros would pass for space that was never written.
+    /// Zeros would be mistaken for space that was never written.
     pub async fn salvage(
         &self,
         id: ChunkId,

@@ -19,18 +19,19 @@ const REVISION: u8 = 4;
 const EXACT: u8 = 1;
 const DAMAGED: u8 = 2;
 
-/// A whole copy of a chunk. Other kinds are left for shards of an erasure code.
+/// A chunk of units. This is the only kind so far: shards of an erasure code use it too.
 const REPLICA: u8 = 0;
 
 pub(crate) const HEAD_BYTES: usize = size_of::<Head>();
 pub(crate) const RECORD_MAX_RUNS: usize = 32;
 pub(crate) const RECORD_MAX_BYTES: usize = HEAD_BYTES + RECORD_MAX_RUNS * size_of::<Run>();
 
+/// The fixed part of a record.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Head {
     tag: u8,
-    /// How many runs follow the head.
+    /// How many runs follow the header.
     runs: u8,
     state: u8,
     flags: u8,
@@ -115,7 +116,7 @@ impl Records {
     }
 }
 
-/// Everything that records describe.
+/// A disk's metadata: the state that replaying the records produces.
 #[derive(Default)]
 pub(crate) struct Table {
     pub chunks: BTreeMap<ChunkId, Chunk>,
@@ -126,7 +127,7 @@ pub(crate) struct Table {
 impl Table {
     pub fn snapshot(&self) -> Records {
         let mut records = Records::default();
-        // The layout has room for one record besides the chunks', so this one has both.
+        // The layout has room for one record besides the chunks', so it carries both values.
         match self.revision {
             0 => records.scrub_cursor(self.scrub_cursor),
             revision => records.revision(revision, self.scrub_cursor),

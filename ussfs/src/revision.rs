@@ -1,4 +1,4 @@
-//! The number that tells a disk from an earlier copy of it, and the superblocks that announce it.
+//! A disk's revision, which tells it from a stale disk clone, and raising the superblocks' version.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -36,7 +36,7 @@ impl Ussfs {
         Ok(())
     }
 
-    /// Returns whether both are durable. The caller holds the lock on the version.
+    /// Returns whether both superblocks are durable. The caller holds the lock on the version.
     pub(crate) async fn write_superblocks(&self, version: u32) -> bool {
         let mut superblock = self.shared.superblock;
         superblock.version = version;

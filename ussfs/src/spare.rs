@@ -1,5 +1,5 @@
-//! Keeps real blocks under the room of the reserved chunks, so that they can still be written when
-//! the file system under a sparse file is full.
+//! Preallocates real blocks for the reserved chunks in a sparse file, so that they can still be
+//! written when the underlying file system is full.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::state::Shared;
 const WRITE_BYTES: u32 = 1 << 20;
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Frees the spare extents that are no longer wanted, or takes some that should become spare.
+/// Frees surplus preallocated extents, or takes the next run to preallocate.
 fn next_run(shared: &Shared) -> Option<Run> {
     let (state, extent_bytes) = (&mut *shared.state.borrow_mut(), shared.layout().extent_bytes);
     let reserved = state.table.chunks.range(ChunkId::FIRST_RESERVED..).map(|(_, chunk)| chunk);

@@ -1,4 +1,4 @@
-//! A mounted disk's memory, and the steps that every change is made of.
+//! A mounted disk's in-memory state, and the steps that every change is made of.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
@@ -17,10 +17,10 @@ use crate::record::{Records, Table};
 use crate::superblock::{Layout, Superblock};
 use crate::{Error, Options, metrics};
 
-/// The most that a chunk takes ahead of its appends.
+/// The most space that a chunk is allocated ahead of its appends.
 const RUN_AHEAD_MAX_BYTES: u32 = 4 << 20;
 
-/// A disk's condition, for any thread to read.
+/// A disk's usage, revision and health, for any thread to read.
 #[derive(Debug, Default)]
 pub struct Vitals {
     used_bytes: AtomicU64,
@@ -31,7 +31,7 @@ pub struct Vitals {
 }
 
 impl Vitals {
-    /// By chunks that are not reserved.
+    /// The space used by chunks that are not reserved.
     pub fn used_bytes(&self) -> u64 {
         self.used_bytes.load(Relaxed)
     }
@@ -41,12 +41,12 @@ impl Vitals {
         self.out_of_space.load(Relaxed)
     }
 
-    /// The last that [`crate::Ussfs::set_revision`] has made durable, or 0.
+    /// The last revision that [`crate::Ussfs::set_revision`] has made durable, or 0.
     pub fn revision(&self) -> u64 {
         self.revision.load(Relaxed)
     }
 
-    /// Whether a chunk that is not reserved may have been written since then.
+    /// Whether a chunk that is not reserved may have changed since the revision was set.
     pub fn has_changed(&self) -> bool {
         self.changed.load(Relaxed)
     }
@@ -57,7 +57,7 @@ impl Vitals {
     }
 }
 
-/// A write of a chunk's data that has been issued.
+/// A write of a chunk's data that has been issued, and not yet committed.
 pub(crate) struct Write {
     pub op: DiskOp<()>,
     pub serial: u64,
@@ -72,12 +72,13 @@ pub(crate) struct Write {
 pub(crate) struct Freed {
     chunk: ChunkId,
     runs: Vec<Run>,
-    /// The record that frees them, which comes after every write to them.
+    /// The serial of the record that frees them, which comes after every write to them.
     serial: u64,
     /// The last read that may cover them.
     read: u64,
 }
 
+/// The mutable state of a mounted disk.
 #[derive(Default)]
 pub(crate) struct State {
     pub table: Table,
@@ -88,11 +89,11 @@ pub(crate) struct State {
     pub writes: VecDeque<Write>,
     pub records: Records,
     pub compaction_due: bool,
-    /// What other chunks must leave to the reserved ones.
+    /// The space that is set aside for reserved chunks.
     pub reserved_room_bytes: u64,
-    /// The last batch was shared by several chunks' writes.
+    /// The last batch had several chunks' writes or several appends, or more writes were waiting.
     pub crowded: bool,
-    /// Chunks whose length in the journal is not exact, though it could be.
+    /// Chunks with recent appends, whose exact length is journaled once they are idle.
     pub active: BTreeSet<ChunkId>,
     pub reads_begun: u64,
     pub reads_in_flight: BTreeSet<u64>,
@@ -100,11 +101,12 @@ pub(crate) struct State {
     freed: VecDeque<Freed>,
 }
 
+/// What a mounted disk's handle and background tasks share.
 pub(crate) struct Shared {
     pub disk: Disk,
-    /// As it was mounted.
+    /// The superblock at mount time.
     pub superblock: Superblock,
-    /// The present one, locked while the superblocks are written.
+    /// The current format version, locked while the superblocks are written.
     pub version: Mutex<u32>,
     pub options: Options,
     pub vitals: Arc<Vitals>,
@@ -115,7 +117,7 @@ pub(crate) struct Shared {
     pub committed: Notify,
     pub activated: Notify,
     pub space_changed: Notify,
-    /// The reserved chunks' room, or how much of it they take.
+    /// `reserved_bytes` has changed, or a reserved chunk has freed space.
     pub room_changed: Notify,
 }
 
@@ -124,7 +126,7 @@ impl State {
         self.table.chunks.get_mut(&id).ok_or(Error::NoSuchChunk)
     }
 
-    /// The chunk, unless it was deleted since `incarnation` was seen.
+    /// The chunk, unless it was deleted since `instance` was seen.
     pub fn same_chunk(&mut self, id: ChunkId, incarnation: u64) -> Result<&mut Chunk, Error> {
         self.chunk(id).ok().filter(|c| c.info.incarnation == incarnation).ok_or(Error::NoSuchChunk)
     }
@@ -186,7 +188,7 @@ impl Shared {
         }
     }
 
-    /// Takes the next place in the queue.
+    /// Takes the next serial in the commit queue.
     pub fn enqueue(&self, state: &mut State) -> u64 {
         if state.serial == state.durable_serial {
             self.queued.notify_one();
@@ -203,20 +205,20 @@ impl Shared {
         self.enqueue(state);
     }
 
-    /// A revision is itself archived in a reserved chunk, which must not call for the next.
+    /// Reserved chunks do not count: each revision is archived in one, and would trigger the next.
     fn note_change(&self, id: ChunkId) {
         if !id.is_reserved() {
             self.vitals.changed.store(true, Relaxed);
         }
     }
 
-    /// What so many extents of a chunk add to [`Vitals::used_bytes`].
+    /// What this many extents of a chunk add to [`DiskStatus::used_bytes`].
     fn counted_bytes(&self, id: ChunkId, extents: u32) -> u64 {
         if id.is_reserved() { 0 } else { self.layout().extents_bytes(extents) }
     }
 
-    /// Gives a chunk space up to `end_bytes`. With `ahead`, it doubles while the disk has plenty,
-    /// which keeps runs long and journal records rare.
+    /// Gives a chunk space up to `end_bytes`. With `ahead`, the chunk's space doubles while the
+    /// disk has plenty, which keeps runs long and journal records rare.
     pub fn grow(
         &self,
         state: &mut State,
@@ -282,7 +284,7 @@ impl Shared {
         for (at, length) in chunk.pieces(layout.extent_bytes, offset_bytes, end_bytes) {
             let (at, piece) = (layout.data_start_bytes + at, data.slice(done..done + length));
             done += length;
-            // With nobody to share a flush with, one request can do the work of both.
+            // With no other write to share a flush with, one durable write replaces both.
             let alone = idle && !state.crowded && length == data.len() && !skips_flush();
             let op = if alone {
                 self.disk.write_durable_at(at, piece)
@@ -307,7 +309,7 @@ impl Shared {
         state.freed.push_back(Freed { chunk, runs, serial: state.serial, read: state.reads_begun });
     }
 
-    /// Hands the allocator whatever freed extents nothing can touch any more.
+    /// Returns to the allocator the freed extents that no read or write can touch any more.
     pub fn reclaim(&self, state: &mut State) {
         while let Some(freed) = state.freed.front()
             && freed.serial <= state.durable_serial
@@ -324,7 +326,7 @@ impl Shared {
         }
     }
 
-    /// Lets a run be reused, or else be discarded.
+    /// Makes a run available for reuse, and queues its discard.
     pub fn release(&self, state: &mut State, run: Run) {
         state.allocator.free.insert(run);
         if self.options.gives_back() {

@@ -1,4 +1,4 @@
-//! A disk's identity, and where everything on it lies.
+//! The superblock: a disk's identity and layout.
 
 use cairn_protocol::{CHUNK_MAX_BYTES, ClusterId, DiskId, crc32c};
 use cairn_reactor::{Buf, BufMut};
@@ -17,14 +17,14 @@ pub(crate) const NEWEST_VERSION: u32 = 2;
 /// The checksum ends the first sector in every version, and covers the rest of it.
 const CRC_AT: usize = 508;
 
-/// Where the two copies are.
+/// The offsets of the superblock's two copies.
 pub(crate) const COPIES_AT: [usize; 2] = [0, 128 << 10];
 /// The space before the first metadata area.
 pub(crate) const RESERVED_BYTES: usize = 256 << 10;
 const DISK_MIN_BYTES: u64 = 4 << 20;
 const DISK_MIN_EXTENTS: u64 = 16;
 
-/// The sizes that a format fixed.
+/// The sizes and positions of a disk's regions, chosen when it is formatted or grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Layout {
@@ -38,7 +38,7 @@ pub(crate) struct Layout {
     pub data_start_bytes: u64,
 }
 
-/// The most that a table can take.
+/// The most pages that a table can take.
 fn table_pages(chunks: u64, extents: u64, page_bytes: u64) -> u64 {
     let run_bytes = size_of::<Run>() + HEAD_BYTES.div_ceil(RECORD_MAX_RUNS);
     let table_bytes = (chunks + 1) * HEAD_BYTES as u64 + extents * run_bytes as u64;
@@ -91,7 +91,7 @@ impl Layout {
         })
     }
 
-    /// Whether its sizes fit together, as those of any plan do.
+    /// Whether the sizes agree with each other, as those from [`Self::plan`] do.
     pub fn is_sound(&self) -> bool {
         let (page, area_pages) = (u64::from(self.page_bytes), u64::from(self.area_pages));
         let is_size =
@@ -123,6 +123,7 @@ impl Layout {
     }
 }
 
+/// The on-disk superblock, without its checksum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Superblock {
@@ -130,13 +131,13 @@ pub(crate) struct Superblock {
     pub version: u32,
     /// 0 until the format is complete.
     pub ready: u32,
-    /// None on a disk that was formatted ahead of its use.
+    /// `ClusterId::NONE` on a disk that was formatted ahead of its use.
     pub cluster: ClusterId,
     pub disk: DiskId,
     pub layout: Layout,
 }
 
-/// What the place of a superblock holds.
+/// The result of decoding one copy of the superblock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
     Intact(Superblock),

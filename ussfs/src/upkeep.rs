@@ -1,4 +1,4 @@
-//! Chores that can wait: journaling quiet chunks' lengths, and discarding free space.
+//! Background tasks: journaling idle chunks' lengths, and discarding free space.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,17 +8,17 @@ use cairn_reactor::{now, sleep};
 
 use crate::state::Shared;
 
-/// A chunk is quiet after 300 to 400 ms without an append.
+/// A chunk is idle after 300 to 400 ms without an append.
 const QUIET_ROUND: Duration = Duration::from_millis(100);
 const QUIET_ROUNDS: u8 = 4;
-/// Space that is reused within this time is not worth giving back.
+/// Space that is reused within this time is not worth discarding.
 const GIVE_BACK_GRACE: Duration = Duration::from_secs(5);
 /// Many devices serve nothing else during a discard. So each is short, and is followed by a pause
 /// that is this many times as long.
 const DISCARD_MAX_BYTES: u32 = 128 << 20;
 const DISCARD_PAUSE_FACTOR: u32 = 19;
 
-/// Journals the exact length of each chunk that has gone quiet.
+/// Journals the exact length of each chunk that has become idle.
 pub(crate) async fn record_lengths(shared: Rc<Shared>) {
     while shared.require_working().is_ok() {
         if shared.state.borrow().active.is_empty() {
@@ -45,7 +45,7 @@ pub(crate) async fn record_lengths(shared: Rc<Shared>) {
     }
 }
 
-/// Discards extents that have been free for a while, and lets a device that was full be tried again.
+/// Discards extents that have been free for a while, and clears the disk's out-of-space flag.
 pub(crate) async fn give_back_space(shared: Rc<Shared>) {
     let layout = *shared.layout();
     // Extents cannot be allocated while they are discarded, so only a few go at once, and none
@@ -61,7 +61,7 @@ pub(crate) async fn give_back_space(shared: Rc<Shared>) {
         }
         shared.state.borrow_mut().allocator.age();
         sleep(GIVE_BACK_GRACE).await;
-        // A whole device takes minutes, for which a refused write must not be held against it.
+        // Discarding a whole device takes minutes, and the flag must not stay set for so long.
         let end = now() + 4 * GIVE_BACK_GRACE;
         while now() < end
             && shared.require_working().is_ok()
@@ -69,7 +69,7 @@ pub(crate) async fn give_back_space(shared: Rc<Shared>) {
         {
             let (at, began) = (layout.data_start_bytes + layout.extents_bytes(run.start), now());
             if let Err(error) = shared.disk.discard(at, layout.extents_bytes(run.count)).await {
-                tracing::debug!(disk = %shared.superblock.disk, %error, "cannot give space back");
+                tracing::debug!(disk = %shared.superblock.disk, %error, "cannot discard space");
             }
             shared.state.borrow_mut().allocator.free.insert(run);
             if !shared.options.sparse {

@@ -1,4 +1,4 @@
-//! A record of the archive as it lies in a chunk.
+//! The on-disk encoding of an archive record.
 
 use cairn_protocol::{ChunkId, ClusterId, DiskId, crc32c, pb};
 use cairn_reactor::{Buf, BufMut};
@@ -11,7 +11,8 @@ const HEAD_BYTES: usize = size_of::<Head>();
 /// The checksum covers what follows it.
 const CHECKED_FROM: usize = 12;
 
-/// Where a record belongs. It names that, so nothing that the space held before can pass for one.
+/// Where a record belongs. Each record stores this, so stale data in reused space is not mistaken
+/// for a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Address {
@@ -31,7 +32,7 @@ struct Head {
     body_bytes: u64,
 }
 
-/// An intact record of this unknown version.
+/// The error for an intact record of a version that this release does not know.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Version(pub u32);
 

@@ -10,7 +10,8 @@ use cairn_ussfs::{Error, Ussfs};
 use super::frame::{self, Address, Version};
 
 const EPOCH: Epoch = Epoch(1);
-/// A chunk holds this share of a snapshot, within these bounds. It is deleted only as a whole.
+/// A chunk holds this share of a snapshot of the masters' state, within the two bounds below. Space
+/// is freed only in whole chunks.
 const CHUNKS_PER_SNAPSHOT: u64 = 8;
 const CHUNK_MIN_GRANULES: u32 = 4;
 const CHUNK_USUAL_MAX_BYTES: u32 = 16 << 20;
@@ -28,12 +29,13 @@ impl Place {
     }
 }
 
+/// One disk's archive log, and the index of its records.
 pub struct Log {
     cluster: ClusterId,
     index: Index<Place>,
-    /// The newest record, which has all that was promised and known.
+    /// The newest record, which carries the latest `promised` and `known` positions.
     last: Option<Place>,
-    /// Where the last record's chunk must end, while it takes appends.
+    /// The capacity of the last record's chunk, while that chunk takes appends.
     capacity_bytes: Option<u32>,
     is_damaged: bool,
 }
@@ -71,7 +73,8 @@ impl Log {
         Ok(Self { cluster, index, last, capacity_bytes: None, is_damaged })
     }
 
-    /// Forgets the records that can no longer be read, but not what they promised and knew.
+    /// Drops the records that can no longer be read, but keeps the `promised` and `known`
+    /// positions.
     pub async fn scrub(&mut self, fs: &Ussfs) {
         let Ok(mut found) = Self::load(fs, self.cluster).await else { return };
         let mut remembered = pb::ArchiveRecord::default();
@@ -101,7 +104,7 @@ impl Log {
         self.is_damaged || taken.sum::<u64>() > self.usual_bytes(fs)
     }
 
-    /// What it takes at most, while a snapshot is being replaced.
+    /// The most space that the log takes, which is while a snapshot is being replaced.
     pub fn room_bytes(&self, fs: &Ussfs) -> u64 {
         let step_bytes = 4 * u64::from(smallest_chunk_bytes(fs));
         match self.index.snapshot_bytes() {
@@ -117,7 +120,7 @@ impl Log {
         let length_bytes = u32::try_from(frame::length_bytes(&record, granule_bytes));
         let length_bytes = length_bytes.ok().filter(|&it| it <= CHUNK_MAX_BYTES);
         let length_bytes = length_bytes.ok_or(Error::Invalid)?;
-        // What a snapshot or a discard makes needless must not share its chunk.
+        // The records that a snapshot or a discard makes obsolete must not share a chunk with it.
         let begins_anew = match &record.content {
             Some(Content::Piece(piece)) => piece.offset_bytes == 0,
             content => matches!(content, Some(Content::Discard(_))),
@@ -144,7 +147,7 @@ impl Log {
         Ok(())
     }
 
-    /// Returns it with its capacity.
+    /// Creates the next chunk, and returns it with its capacity.
     async fn begin_chunk(&self, fs: &Ussfs, record_bytes: u32) -> Result<(ChunkId, u32), Error> {
         let newest = fs.list_reserved().last().map(|(id, _)| id.0);
         let chunk = newest.map_or(ChunkId::FIRST_RESERVED, |id| ChunkId(id + 1));

@@ -1,4 +1,5 @@
-//! A disk's copy of the masters' archive: storing what the leader sends, and handing it back.
+//! A disk's copy of the masters' archive: storing what the leader sends, and reading it back for
+//! metadata recovery.
 
 mod frame;
 mod log;
@@ -22,7 +23,7 @@ use crate::server::Node;
 /// How often the records are read again. The leader replaces what has been damaged.
 const SCRUB_INTERVAL: Duration = Duration::from_secs(3600);
 
-/// One disk's exchange with the leader.
+/// Keeps one disk's archive log in step with the leader.
 pub(crate) struct Sync {
     node: Arc<Node>,
     path: PathBuf,
@@ -30,7 +31,8 @@ pub(crate) struct Sync {
     log: Log,
     scrubbed: Instant,
     term: u64,
-    /// The cluster's own masters do not answer, and blank ones may have taken their place.
+    /// Report to the masters of any cluster: this cluster's do not answer, and blank ones may have
+    /// replaced them.
     asks_any: bool,
     extract: Option<pb::ArchiveExtract>,
 }
@@ -57,14 +59,14 @@ impl Sync {
         })
     }
 
-    /// Keeps room for it to grow, and has the heartbeats tell of it.
+    /// Reserves space for the log to grow, and puts its state in the next heartbeats.
     pub fn post(&self, fs: &Ussfs) {
         let room_bytes = self.log.room_bytes(fs);
         fs.set_reserved_room(room_bytes);
         self.node.board.post_archive(fs.id(), self.log.summary().known, room_bytes);
     }
 
-    /// Reports, and waits for what the leader has to say.
+    /// Reports the log's state, and waits for the leader's directives.
     pub async fn ask(&mut self, fs: &Ussfs) -> Result<pb::ArchiveOrders, MasterError> {
         let report = pb::SyncArchive {
             node: self.node.config.name.clone(),
@@ -116,7 +118,7 @@ impl Sync {
             if is_idle && self.log.summary().head.is_none() && calls.recv().await.is_none() {
                 return;
             }
-            // What a retired disk holds cannot be read, and what it lacks proves nothing.
+            // A retired disk cannot be read, and its missing records would prove nothing.
             if fs.vitals().failure().is_some() {
                 return;
             }

@@ -88,7 +88,7 @@ fn damage_shortens_the_head_and_is_never_taken_for_the_end() {
             for record in [snapshot(0), command(1), command(2), command(3)] {
                 log.append(&fs, record).await.unwrap();
             }
-            // Until its length is in the journal.
+            // Wait until the chunk's length is in the journal.
             cairn_reactor::sleep(Duration::from_secs(1)).await;
         });
         let (bytes, text) = (disk.peek(0, 4 << 20), format!("command {victim};"));

@@ -35,7 +35,7 @@ fn disks_come_and_go_while_another_takes_appends() {
     assert!(server.has_disks(&[NEW.into(), PATHS[1].into()]));
     cluster.append(0, length_bytes, units(length_bytes, 1)).unwrap();
 
-    // One that comes back was let go of, and is reported with what it holds.
+    // A disk that is listed again can be reopened, and is reported with its replicas.
     let replica = cluster.replica(0);
     assert!(set_disks(&cluster, &server, &[NEW]));
     let fetch = Fetch { replica, ..Fetch::default() };

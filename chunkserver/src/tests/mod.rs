@@ -210,7 +210,7 @@ impl Cluster {
         STAMP.find(&bytes, 0).filter(|found| found.is_whole()).count()
     }
 
-    /// Of a disk's only chunk, which lies in one run.
+    /// The offset of a disk's only chunk, which lies in one run.
     fn start_of_chunk(&self, node: usize) -> u64 {
         let disk = self.disk(node);
         let first = &units(0, 1)[..8];
@@ -242,7 +242,7 @@ impl Cluster {
     }
 }
 
-/// One append.
+/// The body of one append of `count` units.
 fn units(offset_bytes: u32, count: u32) -> Buf {
     let mut bytes = BufMut::zeroed(append_bytes(count, 4096) as usize);
     for (index, unit) in (0..count).zip(bytes.chunks_exact_mut(UNIT_BYTES)) {

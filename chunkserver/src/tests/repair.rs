@@ -1,4 +1,4 @@
-//! Finding damage and mending it.
+//! Finding damage and repairing it.
 
 use cairn_protocol::wire::{Check, Mend, Scan, Source};
 use zerocopy::IntoBytes;
@@ -44,7 +44,7 @@ fn a_mend_waits_for_a_silent_source_and_resumes_after_a_restart() {
     assert_eq!((cluster.report(2).state(), cluster.report(2).mending), (State::Partial, false));
     assert_eq!(cluster.fence(2, 9), Err(Code::NoSuchChunk));
     cluster.restart(1);
-    // Only the one block is fetched now, for nobody has the others any more.
+    // Only the one missing block is fetched now, since the source no longer has the others.
     cluster.corrupt(1, 10_000, 800_000);
     cluster.order(2, Action::Mend, length_bytes, &[1]);
     cluster.wait_ms(2000);

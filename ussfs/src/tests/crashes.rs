@@ -1,4 +1,4 @@
-//! Random work, cut short again and again, against a model of what was acknowledged.
+//! Random work, interrupted by repeated crashes, against a model of what was acknowledged.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -100,7 +100,7 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
     }
     let (mut rng, model) = (Rng::with_seed(seed), Model::default());
     for _ in 0..12 {
-        // Formats and mounts are cut short too.
+        // Formats and mounts are interrupted too.
         let limit = Duration::from_micros(rng.u64(..6000));
         let interrupted =
             host.block_on(async { timeout(limit, mount()).await.map(|fs| fs.map(drop)) });
@@ -119,7 +119,7 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
             host.power_cut();
         }
         if rng.u32(..3) == 0 {
-            // Healing is up to the next mount, which must therefore run to its end.
+            // The next mount repairs the damaged copy, so it must run to its end.
             host.power_cut();
             let at = layout.page_at(0, 0)[rng.usize(..2)];
             disk.corrupt(at, (2 * layout.area_pages * layout.page_bytes) as usize);

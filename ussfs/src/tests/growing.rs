@@ -38,7 +38,7 @@ fn verify(host: &Host, chunks: &[(ChunkId, u32)]) -> u64 {
 
 #[test]
 fn a_full_disk_keeps_its_chunks_and_its_version_as_it_grows() {
-    // The last has more metadata than the disk had room before.
+    // At the last size, the metadata is larger than the whole disk was before.
     for sizes in [&[5 << 20, 64 << 20, 1 << 30][..], &[16 << 30]] {
         let (_sim, host, disk) = world(1);
         let mut chunks = fill(&host);

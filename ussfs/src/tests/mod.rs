@@ -1,3 +1,5 @@
+//! Tests of whole disks, and the helpers that they share.
+
 mod crashes;
 mod growing;
 mod mounting;

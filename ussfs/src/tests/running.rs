@@ -1,4 +1,4 @@
-//! A mounted disk's promises, one at a time.
+//! A mounted disk's guarantees, one at a time.
 
 use std::time::Duration;
 
@@ -147,7 +147,7 @@ fn slow_discards_that_leave_anything_behind_never_reach_a_reused_extent() {
 #[test]
 fn a_file_that_was_copied_with_holes_can_delete_on_a_full_file_system() {
     let (_sim, host, disk) = world(1);
-    // Formatted as a full file, it has nothing under its journal.
+    // The disk is formatted as non-sparse, so its journal has no preallocated blocks.
     host.block_on(async { create(&mount().await.unwrap(), CHUNK).await.unwrap() });
     host.block_on(async {
         let options = Options { sparse: true, ..OPTIONS };

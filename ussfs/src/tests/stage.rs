@@ -16,6 +16,7 @@ pub fn path() -> PathBuf {
     REAL.with_borrow(Clone::clone).unwrap_or_else(|| PATH.into())
 }
 
+/// Where a test runs: on a simulated host, or on a real disk.
 pub enum Stage<'a> {
     Simulated(&'a Host),
     Real,
