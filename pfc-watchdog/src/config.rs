@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+/// What the watchdog counts as a storm or as drift, and how it responds.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Between readings of the counters.
+    /// The time between readings of the counters.
     pub interval: Duration,
     /// The only priority whose pauses count, besides those of the whole port.
     pub priority: Option<u8>,
@@ -13,7 +14,7 @@ pub struct Config {
     /// does not count the time, while it receives this many pause frames a second.
     pub paused_permille: u32,
     pub pause_frames_per_second: u64,
-    /// Pressure that lasts this long is a storm, which is over after this long without any.
+    /// Pressure for `storm_after` starts a storm, and no pressure for `calm_after` ends it.
     pub storm_after: Duration,
     pub calm_after: Duration,
     pub response: Response,
@@ -21,7 +22,7 @@ pub struct Config {
     /// From this rate on, retransmissions are reported.
     pub retransmits_per_second: u64,
     pub expected: Expected,
-    /// Between comparisons with `expected`.
+    /// The time between comparisons with `expected`.
     pub drift_interval: Duration,
     /// Where the host's sysfs is mounted.
     pub sysfs: PathBuf,
@@ -33,19 +34,19 @@ pub struct Config {
 /// What is done about a storm, besides reporting it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Response {
-    /// The port's links leave it.
+    /// Links move off the port.
     Switch,
     /// The interface is taken down for a while if another is healthy. Otherwise as `Switch`.
     Shutdown,
     Alert,
 }
 
-/// How the interfaces should be set up. What is not given is not checked.
+/// How the interfaces should be set up. A setting that is not given is not checked.
 #[derive(Clone, Debug, Default)]
 pub struct Expected {
     /// A bit for each priority that has PFC.
     pub pfc: Option<u8>,
-    /// A bit for each priority on which ECN marks are answered, and the answers obeyed.
+    /// A bit for each priority on which the NIC answers ECN marks with CNPs, and reacts to CNPs.
     pub ecn: Option<u8>,
     /// Parameters by the driver's names.
     pub dcqcn: Vec<(String, u64)>,

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-/// Stands for the pauses that are not counted by priority.
+/// The pseudo-priority of pauses that are not counted by priority.
 pub const WHOLE_PORT: u8 = 8;
 
-/// Of received pause frames, with `#` for the priority: mlx5, mlx4, bnxt_en, ice, i40e and qede.
+/// Received pause frames in mlx5, mlx4, bnxt_en, ice, i40e and qede. `#` is the priority.
 const FRAMES: [&str; 9] = [
     "rx_prio#_pause",
     "rx_global_pause",
@@ -17,9 +17,9 @@ const FRAMES: [&str; 9] = [
     "port.rx_priority_#_xoff_rx",
     "port.link_xoff_rx",
 ];
-/// Of the PFC frames of all priorities together.
+/// The counter of the PFC frames of all priorities together.
 const UNSORTED_FRAMES: &str = "rx_pfc_frames";
-/// Of the microseconds for which they stopped the port.
+/// Counters of the microseconds for which pause frames stopped the port.
 const DURATIONS: [&str; 4] = [
     "rx_prio#_pause_duration",
     "rx_global_pause_duration",
@@ -62,7 +62,7 @@ pub struct Pauses {
     pub duration_us: Option<u64>,
 }
 
-/// By priority.
+/// One interface's pause counters, by priority.
 pub type Reading = BTreeMap<u8, Pauses>;
 
 fn priority_in(name: &str, patterns: &[&str]) -> Option<u8> {
@@ -98,7 +98,7 @@ pub fn pauses(statistics: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> R
     reading
 }
 
-/// The output of `ethtool -S`. A last line without its end may be cut short, and is left out.
+/// Parses the output of `ethtool -S`. An unterminated last line may be cut short, and is skipped.
 pub fn parse_statistics(text: &str) -> impl Iterator<Item = (&str, u64)> {
     text.split_inclusive('\n').filter_map(|line| {
         let (name, value) = line.strip_suffix('\n')?.rsplit_once(':')?;
@@ -106,7 +106,7 @@ pub fn parse_statistics(text: &str) -> impl Iterator<Item = (&str, u64)> {
     })
 }
 
-/// `None` if the counter is missing from either reading, or has been reset.
+/// A counter's increase. `None` if it is missing from either reading, or has been reset.
 pub fn rise(before: Option<u64>, after: Option<u64>) -> Option<u64> {
     after?.checked_sub(before?)
 }

@@ -18,6 +18,7 @@ pub const PFC_INDICATIONS_AT: usize = 72;
 
 const ROCE_UDP_PORT: u16 = 4791;
 
+/// An interface's Data Center Bridging settings and pause counts.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Dcb {
     /// A bit for each priority.
@@ -30,7 +31,7 @@ pub struct Dcb {
     pub roce_port: Option<u8>,
 }
 
-/// From the attributes of the kernel's reply.
+/// Parses the attributes of the kernel's reply.
 pub fn parse(reply: &[u8]) -> Dcb {
     let mut dcb = Dcb::default();
     let ieee = attributes(reply).filter(|&(kind, _)| kind == DCB_ATTR_IEEE);

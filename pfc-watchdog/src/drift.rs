@@ -28,7 +28,7 @@ fn plain(value: impl ToString) -> String {
     value.to_string()
 }
 
-/// Of the interface that has the address, and of those beneath it.
+/// Checks the MTU. It applies to the interface that has the address, and to those beneath it.
 pub fn mtu(sysfs: &Sysfs, interface: &str, expected: &Expected) -> Option<String> {
     let what = format!("the MTU of {interface}");
     compare(&what, expected.mtu, || sysfs.attribute(interface, "mtu"), plain)

@@ -14,11 +14,11 @@ pub const ETHTOOL_GFLAGS: u32 = 0x25;
 pub const ETH_SS_STATS: u32 = 1;
 pub const ETH_FLAG_LRO: u32 = 1 << 15;
 pub const ETH_GSTRING_LEN: usize = 32;
-/// For 32,000 names. Only the pages that the kernel fills take memory.
+/// Enough for 32,000 names. Only the pages that the kernel fills take memory.
 const ROOM_BYTES: usize = 1 << 20;
 
-/// Zeroed memory before a page that nothing can write. The kernel writes as many statistics as the
-/// driver has at that moment, whatever the room, and here it fails instead of overrunning.
+/// Zeroed memory followed by a guard page. The kernel writes as many statistics as the driver has,
+/// whatever the buffer's size, and the guard page makes it fail instead of overrunning.
 struct Room(*mut c_void, usize);
 
 impl Room {
@@ -35,7 +35,7 @@ impl Room {
     }
 
     fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: these bytes are mapped, initialised and this room's alone.
+        // SAFETY: these bytes are mapped, initialised and this buffer's alone.
         unsafe { slice::from_raw_parts_mut(self.0.cast(), ROOM_BYTES) }
     }
 
@@ -81,7 +81,7 @@ fn ethtool(interface: &str, words: &[u32]) -> io::Result<Room> {
         *to = word.to_ne_bytes();
     }
     request.ifr_ifru.ifru_data = room.0.cast();
-    // SAFETY: the kernel writes upwards from the start of the room, and cannot pass its end.
+    // SAFETY: the kernel writes upwards from the start of the buffer, and cannot pass its end.
     unsafe { ioctl(libc::SIOCETHTOOL, &mut request) }.map(|()| room)
 }
 
@@ -105,7 +105,7 @@ pub fn has_lro(interface: &str) -> io::Result<bool> {
     Ok(ethtool(interface, &[ETHTOOL_GFLAGS])?.word(1) & ETH_FLAG_LRO != 0)
 }
 
-/// It needs `CAP_NET_ADMIN`.
+/// Brings an interface up or takes it down. It needs `CAP_NET_ADMIN`.
 pub fn set_up(interface: &str, up: bool) -> io::Result<()> {
     let (mut request, flag) =
         (request_for(interface)?, c_short::try_from(libc::IFF_UP).expect("1"));

@@ -1,4 +1,4 @@
-//! One look at every RDMA port of a host, for an operator.
+//! Lists a host's RDMA ports and their settings, for `cairn doctor`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
@@ -7,6 +7,7 @@ use std::path::Path;
 use crate::sysfs::{LAYERS_MAX, Sysfs, names_in, value};
 use crate::{Config, Qos, Vendor, dcb, drift, vlan};
 
+/// One RDMA port of the host, with its addresses and interfaces.
 #[derive(Debug, Default)]
 pub struct Port {
     /// Such as `mlx5_0/1`.
@@ -14,11 +15,11 @@ pub struct Port {
     pub is_active: bool,
     /// The addresses that have a RoCE v2 GID, but for link-local ones.
     pub addresses: Vec<IpAddr>,
-    /// The interfaces that have them, with their MTUs.
+    /// The interfaces that have those addresses, with their MTUs.
     pub interfaces: Vec<(String, Option<u32>)>,
-    /// For each of those, and each physical interface beneath it.
+    /// An entry for each pair of such an interface and a physical interface beneath it.
     pub pfc: Vec<Pfc>,
-    /// How their settings differ from what the configuration expects.
+    /// How the interfaces' settings differ from what the configuration expects.
     pub drifts: Vec<String>,
 }
 

@@ -1,8 +1,8 @@
 //! Watches a node's RDMA ports for PFC storms, retransmissions and drifting settings.
 //!
-//! This crate owns the drivers' names for their counters, the ways to read them, and the verdicts
-//! on them. It must not know what a link is: it acts through [`Links`]. It blocks, so it belongs on
-//! a thread of its own.
+//! This crate owns the drivers' names for their counters, the code that reads them, and the
+//! decisions based on them. It must not know what a link is: it acts through [`Links`]. It blocks,
+//! so it belongs on a thread of its own.
 
 mod config;
 mod counters;

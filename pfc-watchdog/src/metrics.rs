@@ -9,6 +9,7 @@ use prometheus::{
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics::register().expect("new metrics"));
 
+/// The `cairn_watchdog_*` metrics.
 pub struct Metrics {
     pub readings: IntCounter,
     pub pause_frames: IntCounterVec,
@@ -24,7 +25,7 @@ impl Metrics {
         Ok(Self {
             readings: register_int_counter!(
                 "cairn_watchdog_readings_total",
-                "Looks at the counters"
+                "Readings of the counters"
             )?,
             pause_frames: register_int_counter_vec!(
                 "cairn_watchdog_pause_frames_total",

@@ -1,6 +1,6 @@
 //! The Ethernet priority that a NIC gives to RoCE packets, by Linux 6.12's drivers. No I/O.
 
-/// What a queue pair asks for.
+/// The traffic class and service level that a queue pair asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marking {
     /// The DSCP value, and two bits of ECN.
@@ -14,6 +14,7 @@ impl Marking {
     }
 }
 
+/// The NIC's vendor, which decides how a marking maps to a priority.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Vendor {
     Intel,
@@ -72,13 +73,13 @@ impl Qos {
         priority.filter(|&it| it < 8)
     }
 
-    /// Whether the priority is for a VLAN tag that the packets do not have, so that no switch learns
-    /// it. irdma adds a tag itself, and what Broadcom's firmware does is not known.
+    /// Whether the priority needs a VLAN tag that the packets lack, so that no switch sees it.
+    /// irdma adds a tag itself, and what Broadcom's firmware does is not known.
     pub fn lacks_tag(&self) -> bool {
         self.vendor == Vendor::Other && self.dscp.is_empty() && self.vlan.is_none()
     }
 
-    /// A marking that gets one of `priorities`, a bit for each. It differs from `near` in one field.
+    /// Changes one field of `near` so that it maps to a priority in the bit set `priorities`.
     pub fn marking_for(&self, priorities: u8, near: Marking) -> Option<Marking> {
         // 26 is what switches' manuals use for RoCE, and 2 marks a packet as fit for ECN.
         let classes = [26].into_iter().chain(0..64);

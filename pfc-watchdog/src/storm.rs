@@ -5,10 +5,10 @@ use std::time::Duration;
 use crate::Config;
 use crate::counters::{Reading, WHOLE_PORT, rise};
 
-/// What the counters did between two readings. The last that any priority shows counts.
+/// How much a port was paused between two readings. The highest value of any priority counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Sign {
-    /// They are missing, or were reset.
+    /// The counters are missing, or were reset.
     Unknown,
     Still,
     Mild,
@@ -39,11 +39,11 @@ fn sign(before: &Reading, after: &Reading, span: Duration, config: &Config) -> S
     signs.max().unwrap_or(Sign::Unknown)
 }
 
-/// Follows one interface.
+/// Detects the start and end of storms on one interface.
 #[derive(Default)]
 pub struct Detector {
     last: Reading,
-    /// The time since `last`, if one reading has been passed over.
+    /// The time since `last`, if one reading has been skipped.
     passed_over: Option<Duration>,
     pressure: Duration,
     calm: Duration,

@@ -6,12 +6,13 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-/// A VLAN on a bond is two.
+/// How deep interfaces may be stacked. A VLAN on a bond is two layers.
 pub const LAYERS_MAX: u32 = 4;
 
+/// Reads the sysfs that is mounted at this path.
 pub struct Sysfs(pub PathBuf);
 
-/// Where an address is.
+/// The RDMA port and the interfaces that have an address.
 #[derive(Clone, Debug)]
 pub struct Place {
     /// The RDMA port's directory.
@@ -83,7 +84,7 @@ impl Sysfs {
         self.attribute::<String>(interface, "operstate").is_some_and(|state| state == "up")
     }
 
-    /// A parameter of DCQCN, where NVIDIA's driver has it, or else the kernel's own mlx5.
+    /// A DCQCN parameter, from NVIDIA's own driver or else from the kernel's mlx5 debugfs.
     pub fn dcqcn(&self, interface: &str, name: &str) -> Option<u64> {
         let vendor = |side| self.attribute(interface, &format!("ecn/{side}/{name}"));
         vendor("roce_rp").or_else(|| vendor("roce_np")).or_else(|| {
@@ -98,7 +99,7 @@ impl Sysfs {
         })
     }
 
-    /// Adds `mark` to the end of an interface's alias, or takes it off. It outlasts this process.
+    /// Appends `mark` to an interface's alias, or removes it. The mark outlasts this process.
     pub fn set_mark(&self, interface: &str, mark: &str, is_set: bool) -> io::Result<()> {
         let path = self.net(interface).join("ifalias");
         let alias = fs::read_to_string(&path)?;

@@ -84,7 +84,7 @@ impl Host {
         Watchdog::new(config, "n", &[first, second], tcp, self.node.clone())
     }
 
-    /// Returns the events, and which ports are barred at the end.
+    /// Returns the events, and which ports are disabled at the end.
     fn run(
         &mut self,
         watchdog: &mut Watchdog<Rc<RefCell<Node>>>,
@@ -265,8 +265,8 @@ fn the_numbers_are_those_of_the_kernel_s_headers() {
     assert!(compiler.wait().unwrap().success());
 }
 
-/// Whether the calling test is in a network namespace of its own, with the host's interfaces as
-/// veths. If not, it has just been run in one.
+/// Whether the calling test has its own network namespace, with `Host`'s interfaces as veths. If
+/// not, this reruns the test in a new one.
 fn has_own_interfaces() -> bool {
     const INSIDE: &str = "CAIRN_TEST_OWN_NETWORK";
     if std::env::var_os(INSIDE).is_some() {
@@ -325,7 +325,7 @@ fn a_port_is_taken_down_only_beside_a_healthy_one_and_always_comes_back() {
     let (events, barred) = host.run(&mut watchdog, 6, &[]);
     assert_eq!((events.len(), barred, up()), (2, [false; 2], [true; 3]), "{events:?}");
 
-    // TCP has no other way than cairn-c, and then nothing is healthy.
+    // TCP has no interface but cairn-c. After that, no interface is healthy.
     assert_eq!((host.run(&mut watchdog, 4, &["cairn-c"]).1, up()), ([false, true], [true; 3]));
     let all = ["cairn-a", "cairn-b", "cairn-c"];
     assert_eq!((host.run(&mut watchdog, 4, &all).1, up()), ([true; 2], [true; 3]));

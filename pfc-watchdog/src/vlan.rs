@@ -10,17 +10,17 @@ pub const IFLA_LINKINFO: u16 = 18;
 pub const IFLA_INFO_KIND: u16 = 1;
 pub const IFLA_INFO_DATA: u16 = 2;
 pub const IFLA_VLAN_EGRESS_QOS: u16 = 3;
-/// Of `struct ifinfomsg`.
+/// The size of `struct ifinfomsg`.
 pub const LINK_BYTES: usize = 16;
 
-/// What it does not list gets priority 0.
+/// Host priorities and the tags' priorities for them. A priority that is not listed maps to 0.
 pub type EgressMap = Vec<(u32, u8)>;
 
 fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
     attributes(bytes).find_map(|(kind, value)| (kind == wanted).then_some(value))
 }
 
-/// From the attributes of the kernel's reply. `None` for an interface of another kind.
+/// Parses the attributes of the kernel's reply. `None` if the interface is not a VLAN.
 pub fn parse(reply: &[u8]) -> Option<EgressMap> {
     let info =
         find(reply, IFLA_LINKINFO).filter(|it| find(it, IFLA_INFO_KIND) == Some(b"vlan\0"))?;

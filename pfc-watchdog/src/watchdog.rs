@@ -1,4 +1,4 @@
-//! One look at every port, and what is done about it.
+//! Reads every port's counters and settings, and responds to storms, drift and retransmissions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -15,29 +15,30 @@ use crate::{Config, Response, dcb, drift, ethtool};
 const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 /// Retransmissions that go on are reported this often.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
-/// Without a link that has stumbled, those in use are named if they are no more than this.
+/// If no link was late, an event names the links in use, but only if there are at most this many.
 const SUSPECTS_MAX: usize = 8;
 
 /// What the watchdog needs of the node. Ports are numbered as their addresses were given.
 pub trait Links {
-    /// Keeps links off a port for this reason, or with `None` lets them on.
+    /// Keeps links off a port for this reason. `None` enables the port again.
     fn bar(&self, port: usize, reason: Option<String>);
     /// The peers of the links that have used a port since the last call, and how often each was late.
     fn take_activity(&self, port: usize) -> BTreeMap<String, u64>;
+    /// Records an event for `cairn events`.
     fn record(&self, kind: &str, peers: Vec<String>, reason: &str);
-    /// All that is wrong now.
+    /// Replaces the node's alerts with all that is wrong now.
     fn set_alerts(&self, alerts: Vec<String>);
 }
 
-/// When dropped, it brings up the interfaces that it has taken down.
+/// Watches a node's RDMA ports. When dropped, it brings up the interfaces that it has taken down.
 pub struct Watchdog<L: Links> {
     config: Config,
     sysfs: Sysfs,
     links: L,
-    /// What the alias of an interface ends with while this node keeps it down.
+    /// The suffix of an interface's alias while this node keeps the interface down.
     mark: String,
     tcp_address: IpAddr,
-    /// The physical interfaces that have it.
+    /// The physical interfaces beneath `tcp_address`.
     tcp_members: Vec<String>,
     ports: Vec<Port>,
     members: BTreeMap<String, Member>,
@@ -48,21 +49,22 @@ pub struct Watchdog<L: Links> {
 
 struct Port {
     address: IpAddr,
-    /// The last that was known.
+    /// The last known location of the address.
     place: Option<Place>,
     counters: BTreeMap<&'static str, u64>,
-    /// Retransmissions to report at the next look, when the links have told of their stumbles.
+    /// Retransmissions to report at the next poll, once the links have counted their late calls.
     trouble: Option<(u64, BTreeMap<String, u64>)>,
     quiet_until: Duration,
 }
 
+/// The state of a physical interface, such as a member of a bond.
 #[derive(Default)]
 struct Member {
     detector: Detector,
     last: Reading,
     in_storm: bool,
     down_until: Option<Duration>,
-    /// It could not be taken down in this storm.
+    /// The interface could not be taken down in this storm.
     is_stubborn: bool,
 }
 
@@ -81,8 +83,8 @@ fn storm_on(interface: &str) -> String {
 }
 
 impl<L: Links> Watchdog<L> {
-    /// For the node of this name, with these RDMA addresses. It brings up what a process of that
-    /// name has left down.
+    /// `addresses` are the node's RDMA addresses. This also brings up any interface that an earlier
+    /// process of the same `node` has left down.
     pub fn new(
         config: Config,
         node: &str,
@@ -225,7 +227,7 @@ impl<L: Links> Watchdog<L> {
         }
     }
 
-    /// Whether both RDMA and TCP have another way.
+    /// Whether both RDMA and TCP can do without this interface.
     fn is_dispensable(&self, interface: &str) -> bool {
         let is_healthy = |other: &String| {
             other != interface
@@ -269,7 +271,7 @@ impl<L: Links> Watchdog<L> {
         }
     }
 
-    /// Returns whether it is up.
+    /// Returns whether the interface is up.
     fn bring_up(&self, interface: &str) -> bool {
         let raised = ethtool::set_up(interface, true);
         let is_up = raised.is_ok();
@@ -288,7 +290,7 @@ impl<L: Links> Watchdog<L> {
     fn bar_for(&self, port: &Port) -> Option<String> {
         let members =
             &port.place.as_ref().filter(|_| self.config.response != Response::Alert)?.members;
-        // A bond itself leaves a member that is down.
+        // A bond stops using a member that is down, so its port can stay enabled.
         let hinders = |member: &Member| {
             member.in_storm && (member.down_until.is_none() || members.len() == 1)
         };

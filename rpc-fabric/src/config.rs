@@ -15,43 +15,43 @@ use crate::Rdma;
 pub struct Config {
     /// The node's name, under which its peers list its links.
     pub name: String,
-    /// The process's credential. Without one it can reach no cluster.
+    /// The process's credential. A process without one cannot join a cluster.
     pub guard: Guard,
-    /// The least protection of its links. Each has the stronger of what its two ends ask for.
+    /// The minimum protection of the process's links. A link uses the stronger of its two ends'.
     pub protection: Protection,
-    /// The levels that the process supports, which are the versions of the protocol that it speaks.
+    /// The levels that the process supports, which are also its versions of the fabric's protocol.
     pub levels: Levels,
-    /// No connection is made or kept whose version is below this.
+    /// No connection is made or kept with a version below this level.
     pub cluster_level: KnownLevel,
     pub rdma: Rdma,
-    /// The node's address on its other port. Callers learn it, and use it if the advertised fails.
+    /// The node's address on its other port. Callers use it if the advertised address fails.
     pub detour: Option<SocketAddr>,
     /// Whether links to processes of the same host move to shared memory. Not for a simulation.
     pub shared_memory: bool,
     pub sharing: Sharing,
-    /// For connecting and the handshake together.
+    /// The timeout for connecting and the handshake together.
     pub connect_timeout: Duration,
-    /// The least time between a link's attempts to connect. Calls wait it out.
+    /// The minimum time between a link's attempts to connect. Calls wait for the next attempt.
     pub reconnect_interval: Duration,
-    /// How long a link may stay silent after a call went unanswered, before it is torn down.
+    /// A link's channel is closed if the peer sends nothing for this long after an unanswered call.
     pub silence_timeout: Duration,
-    /// A read, write or append that takes this long counts as slow in the link's figures.
+    /// A read, write or append that takes this long counts as slow in the link's stats.
     pub slow_call_after: Duration,
-    /// What a link holds of calls not yet sent. Further calls are refused as `Busy`.
+    /// The limit on a link's unsent calls. Further calls are refused as `Busy`.
     pub queued_bytes_max: usize,
-    /// Requests of one connection that handlers may hold at once.
+    /// How many of one connection's requests a thread's handlers may hold at once.
     pub serving_requests_max: usize,
-    /// The same in bytes, counting the requests' bodies and the replies that they ask for.
+    /// The same limit in bytes, counting the requests' bodies and the replies that they ask for.
     pub serving_bytes_max: usize,
-    /// What one service of one thread may hold over all connections, closed ones included.
+    /// The limit for one service of one thread over all connections, closed ones included.
     pub service_bytes_max: usize,
-    /// A connection is not read while more than this waits to be sent on it.
+    /// A connection is not read while more than this many bytes of replies wait to be sent on it.
     pub unsent_bytes_max: usize,
-    /// Connections that the process has accepted.
+    /// The limit on accepted connections.
     pub connections_max: usize,
-    /// Connections that have yet to introduce themselves. A further one displaces the oldest.
+    /// The limit on unfinished handshakes. A further connection displaces the oldest.
     pub handshakes_max: usize,
-    /// How long an accepted connection has to introduce itself.
+    /// How long an accepted connection has to finish its handshake.
     pub handshake_timeout: Duration,
 }
 
@@ -86,12 +86,12 @@ impl Default for Config {
 /// Which threads of a peer share one link from each of this node's threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
-    /// All of them if this node is meant to use RDMA, whose NICs suffer from many connections.
-    /// Otherwise none, which spares a hand-off.
+    /// All threads if this node is meant to use RDMA, since many queue pairs slow a NIC down.
+    /// Otherwise none, which saves a hand-off between threads.
     Automatic,
-    /// Those whose numbers are equal modulo this.
+    /// Threads whose numbers are equal modulo this number.
     Groups(NonZeroU16),
-    /// None of them.
+    /// No threads share a link.
     Mesh,
 }
 
@@ -114,52 +114,52 @@ impl Config {
 /// How a storage node uses its NIC.
 #[derive(Clone, Debug)]
 pub struct RdmaConfig {
-    /// `None` uses RDMA where the host has it. `Some(true)` also warns where it has not.
+    /// `None` uses RDMA if the host has it. `Some(true)` also warns if the host does not.
     pub enabled: Option<bool>,
-    /// The device and the GID are those of this address.
+    /// The address that selects the device and the GID.
     pub address: IpAddr,
-    /// That of another port, over which links spread too.
+    /// The address of a second port. Links spread over both ports.
     pub second_address: Option<IpAddr>,
     /// Links to nodes of other podsets stay on TCP.
     pub podset: String,
     /// How much of the process's buffer memory is registered, and thereby locked.
     pub memory_bytes: usize,
-    /// The reactor threads that share it.
+    /// The number of reactor threads that share the registered memory.
     pub threads: usize,
-    /// The frames that a peer may have sent over one link before this node has taken them.
+    /// How many frames a peer may send over one link ahead of those that this node has taken.
     pub credits: u32,
     /// The RDMA READs that the process may have outstanding, shared evenly among its threads.
     pub reads_max: usize,
-    /// How long the NIC waits for an acknowledgement, and how often it then tries again. With 7
-    /// retries, some never give up.
+    /// How long the NIC waits for an acknowledgement, and how often it then retries. With 7
+    /// retries, some NICs never give up.
     pub timeout: Duration,
     pub retries: u8,
     pub traffic_class: u8,
     pub service_level: u8,
-    /// How long a link whose RDMA channel has failed stays on TCP, the first time.
+    /// How long a link stays on TCP after the first failure of its RDMA channel.
     pub retry_after: Duration,
     pub probing: Probing,
-    /// Whether mlx5's interleaved keys and its signatures are used, where they pass their trials.
+    /// Whether to use mlx5's interleaved keys and its signatures, if they pass the self-test.
     pub umr: bool,
     pub crc_offload: bool,
     pub mlx5_library: PathBuf,
 }
 
-/// How a thread probes its RDMA channels, and when it leaves one.
+/// How a thread probes its RDMA channels, and when a link fails over to TCP.
 #[derive(Clone, Copy, Debug)]
 pub struct Probing {
-    /// Between a thread's probes, which go to its busy links in turn.
+    /// The time between a thread's probes, which go to its busy links in turn.
     pub interval: Duration,
-    /// Between the probes of a link that has no calls.
+    /// The time between the probes of a link that has no calls.
     pub idle_interval: Duration,
-    /// How long RDMA's answer may come after TCP's. A call that is this old has its link probed.
+    /// How long RDMA's answer may come after TCP's. A call of this age also triggers a probe.
     pub timeout: Duration,
-    /// A link moves to TCP after more failures than this, and back after more successes.
+    /// A link moves to TCP after more failed probes than this, and back after more good ones.
     pub failures: u32,
     pub successes: u32,
-    /// What a call may spend in the network.
+    /// How long a call may spend in the network.
     pub latency_max: Duration,
-    /// The longest that a link is held on TCP. A channel that lasts as long is not flapping.
+    /// The longest hold-down on TCP. A channel that lasts this long does not count as flapping.
     pub hold_down_max: Duration,
 }
 
@@ -178,10 +178,10 @@ impl Default for Probing {
 }
 
 impl Probing {
-    /// Each failure leaves a probe on its way.
+    /// Bounds `failures`, since each failed probe stays in flight.
     pub const FAILURES_MAX: u32 = 64;
 
-    /// For measuring a channel, which must then stay in use however slow it gets.
+    /// Settings for benchmarks and tests, where a channel must stay in use however slow it gets.
     pub fn lenient() -> Self {
         let long = Duration::from_secs(60);
         Self { timeout: long, latency_max: long, ..Self::default() }
@@ -192,7 +192,7 @@ impl RdmaConfig {
     pub const PORTS_MAX: usize = 2;
     pub const CREDITS_MAX: u32 = 256;
 
-    /// If `address` is that of one of two ports, the other's.
+    /// If `address` belongs to one of two ports, returns the other port's address.
     pub fn other_than(&self, address: IpAddr) -> Option<IpAddr> {
         let ports = [self.address, self.second_address?];
         ports.into_iter().find(|&other| other != address).filter(|_| ports.contains(&address))

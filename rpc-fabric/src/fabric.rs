@@ -41,7 +41,7 @@ impl Fabric {
     }
 
     /// Queues a request at once. Calls to one endpoint reach its handler in the order of calling,
-    /// except that one which fails or is dropped may arrive late or never.
+    /// except that a call which fails or is dropped may arrive late or never.
     pub fn call<R: Request>(
         &self,
         to: Endpoint,
@@ -53,8 +53,8 @@ impl Fabric {
         Call::start(self.links.to(to), request, timeout)
     }
 
-    /// As [`Self::call`], for each of the nodes that are sent `body`. Each learns the key that
-    /// protects it on the way to the others. A split append reaches the handler laid out in units.
+    /// Like [`Self::call`], for a `body` that goes to several nodes. Each node learns the key that
+    /// protects the body on its way to the others. A split append arrives laid out in units.
     pub fn call_shared<R: Request>(
         &self,
         to: Endpoint,
@@ -66,32 +66,32 @@ impl Fabric {
         Call::start(self.links.to(to), request, timeout)
     }
 
-    /// Whether a [`crate::SplitAppend`] for `endpoint` would now be laid out as it is encrypted,
-    /// which costs nothing more, however short its runs are.
+    /// Whether the link to `endpoint` lays out a [`crate::SplitAppend`] while it encrypts it. The
+    /// layout then costs no extra copy, however short the runs are.
     pub fn encrypts_into_layout(&self, endpoint: Endpoint) -> bool {
         self.links.encrypts_into_layout(endpoint)
     }
 
-    /// What carries this thread's calls to `endpoint` now, if it is connected.
+    /// The transport of this thread's link to `endpoint`, if the link is connected.
     pub fn transport(&self, endpoint: Endpoint) -> Option<Transport> {
         self.links.transport(endpoint)
     }
 
-    /// Whether this thread has tried for a second to connect to `endpoint`, and still fails. A peer
-    /// that is merely slow never counts. One that has died is taken for dead sooner, so one that the
-    /// masters hear is behind a partition.
+    /// Whether this thread has failed to connect to `endpoint` for a second, or to finish a
+    /// handshake for three. A slow peer still accepts connections, and the masters detect a dead
+    /// peer sooner. So a peer that is cut off, but that the masters hear, is behind a partition.
     pub fn is_cut_off(&self, endpoint: Endpoint) -> bool {
         self.links.is_cut_off(endpoint)
     }
 
-    /// For how long `endpoint` has sent nothing, not even the answer to a probe, while calls waited.
-    /// A handler that holds a call does not make it silent, and nor does a stall of this thread.
+    /// For how long `endpoint` has sent nothing, not even the answer to a probe, while calls
+    /// waited. Neither a slow handler nor a stall of this thread counts as silence.
     pub fn silence(&self, endpoint: Endpoint) -> Duration {
         self.links.silence(endpoint)
     }
 
-    /// For an operator: the NIC in use and what it does, or why a node that should have one has not.
-    /// It is empty if the node is not meant to use RDMA.
+    /// A line for the operator: the NIC in use and its features, or why RDMA is not in use. It is
+    /// empty if the node is not meant to use RDMA.
     pub fn rdma_summary(&self) -> String {
         let rdma = &self.links.node.config().rdma;
         match rdma.is_expected().then(|| rdma.status()) {
@@ -103,7 +103,7 @@ impl Fabric {
         }
     }
 
-    /// Asks the node at `address` for the links that end at it.
+    /// Asks the node at `address` for its inbound links.
     pub async fn survey(
         &self,
         address: SocketAddr,
@@ -116,8 +116,8 @@ impl Fabric {
         Ok(Survey::decode(&*body).map_err(|_| CallError::Unreachable)?.links)
     }
 
-    /// Sets this thread's handler for `service`. It must not block, and it is never run from
-    /// within [`Self::call`]. Without a handler, requests are refused as `Unsupported`.
+    /// Sets this thread's handler for `service`. The handler must not block, and never runs within
+    /// [`Self::call`]. Without a handler, requests are refused as `Unsupported`.
     pub fn serve(&self, service: Service, handler: impl Fn(Incoming) + 'static) {
         self.services.set_handler(service, Some(Rc::new(handler)));
     }
@@ -138,7 +138,7 @@ impl Fabric {
     }
 }
 
-/// Lives as long as the reactor runs tasks.
+/// Serves the channels that are handed to this thread, until the reactor stops.
 struct Host(Rc<Services>, Rc<Means>);
 
 impl Host {
@@ -151,7 +151,7 @@ impl Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
-        // Handlers hold the fabric that holds them.
+        // Breaks the reference cycle between the handlers and the fabric.
         self.0.close();
     }
 }
@@ -174,7 +174,7 @@ async fn serve(services: Rc<Services>, means: Rc<Means>, arrival: Arrival) {
                 from_thread: caller.thread,
                 to_thread: services.thread.into(),
                 transport: Transport::Tcp.to_string(),
-                // A storage node makes an offer at once, and gives its own reason.
+                // A storage node offers RDMA at once, which replaces this reason.
                 reason: rdma::CLIENT.into(),
                 path: String::new(),
                 version: admitted.version.into(),

@@ -16,22 +16,23 @@ use crate::rdma::LOANS_MAX;
 
 /// No release serves this operation, so any living peer answers it at once with a refusal.
 pub(crate) const PROBE_OP: u16 = 0;
-/// The fabric itself answers this, with the links that end at its node.
+/// The fabric itself answers this operation, with the node's inbound links.
 pub(crate) const SURVEY_OP: u16 = u16::MAX;
-/// Lending a shorter run of blocks to a NIC costs more than copying it.
+/// Granting a remote read of a shorter run of blocks costs more than copying the run.
 const RUN_BYTES_MIN: usize = 16 << 10;
-/// What a frame is taken to occupy besides its body.
+/// The memory that a frame is charged for besides its body.
 pub(crate) const OVERHEAD_BYTES: usize = 256;
 
+/// What a frame carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Request,
     Reply,
     /// With the number of a [`Code`]. The head is an epoch.
     Refusal(u16),
-    /// About the connection itself.
+    /// Moves the connection between transports; see `crate::failover::control`.
     Control,
-    /// Holds another frame; see [`crate::channel::sealed::v1`]. It never leaves its channel.
+    /// Holds another frame; see [`crate::channel::protected::v1`]. It never leaves its channel.
     Sealed,
 }
 
@@ -41,11 +42,11 @@ pub(crate) enum Shape {
     #[default]
     Plain,
     Split(Split),
-    /// Units, and the checksum of each one's data as the NIC saw it arrive.
+    /// Units, with the checksum of each block as the NIC computed it on arrival.
     Summed(Box<[u32]>),
-    /// Whole units, which the receiver is glad to get [`Self::Apart`].
+    /// Whole units, which the channel may deliver as [`Self::Gathered`].
     Units,
-    /// The blocks of such units back to back, and then their trailers.
+    /// The units' blocks back to back, and then their trailers.
     Apart,
 }
 
@@ -58,7 +59,7 @@ pub(crate) struct Split {
 }
 
 impl Split {
-    /// Whether pieces of these lengths make it up.
+    /// Whether pieces of these lengths form this append.
     pub(crate) fn fits(self, mut lengths: impl DoubleEndedIterator<Item = usize>) -> bool {
         let units = usize::from(self.units);
         let blocks =
@@ -89,9 +90,9 @@ impl Split {
     }
 }
 
-/// The body of an append whose blocks still lie where they arrived. An encrypted link puts them in
-/// their units as it encrypts them, and on other RDMA links the receiver's NIC does. Any other
-/// channel copies them there.
+/// The body of an append whose blocks are still in the buffers that they arrived in. An encrypted
+/// link lays them out in units as it encrypts, and on other RDMA links the receiver's NIC does. Any
+/// other channel copies them into units.
 #[derive(Debug)]
 pub struct SplitAppend {
     pieces: BufList,
@@ -110,12 +111,12 @@ impl SplitAppend {
         let units = u16::try_from(runs.len() / BLOCK_BYTES).expect("an append has few units");
         let split = Split { units, body_bytes };
         runs.push(trailers);
-        assert!(split.fits(runs.iter().map(|piece| piece.len())), "the pieces are no append");
+        assert!(split.fits(runs.iter().map(|piece| piece.len())), "the pieces do not fit");
         Self { pieces: runs, split }
     }
 }
 
-/// The body of one request to several nodes, which is sealed once for all of them.
+/// The body of a request to several nodes. It is encrypted or authenticated once for all of them.
 #[derive(Debug)]
 pub struct SharedBody {
     pieces: BufList,
@@ -143,6 +144,7 @@ impl SharedBody {
     }
 }
 
+/// A request, a reply, a refusal or a control message.
 #[derive(Clone, Debug)]
 pub(crate) struct Frame {
     pub(crate) kind: Kind,
@@ -151,17 +153,17 @@ pub(crate) struct Frame {
     pub(crate) op: u16,
     /// The thread that serves the request.
     pub(crate) thread: u16,
-    /// Only a reply has it.
+    /// Set only in a reply.
     pub(crate) held: Held,
     pub(crate) head: Head,
     pub(crate) body: BufList,
     pub(crate) shape: Shape,
-    /// Common to the frames that have one [`SharedBody`].
+    /// Shared by the frames of one [`SharedBody`].
     pub(crate) seals: Option<Arc<SealCache>>,
 }
 
 impl Frame {
-    /// Its identifier is for the link to choose.
+    /// The link sets the request's identifier later.
     pub(crate) fn request(op: u16, thread: u16, head: &[u8], body: BufList) -> Self {
         let (kind, head, shape) = (Kind::Request, Head::new(head), Shape::Plain);
         Self { kind, id: 0, op, thread, held: Held(0), head, body, shape, seals: None }
@@ -187,12 +189,12 @@ impl Frame {
         }
     }
 
-    /// What it counts for against the limits on memory.
+    /// How much the frame counts against the limits on memory.
     pub(crate) fn weight_bytes(&self) -> usize {
         OVERHEAD_BYTES + self.body.len()
     }
 
-    /// The refusal that it carries, if any.
+    /// The refusal that the frame carries, if any.
     pub(crate) fn refusal(&self) -> Option<Refusal> {
         let Kind::Refusal(number) = self.kind else { return None };
         let code = Code::from_number(number).unwrap_or(Code::Unsupported);

@@ -44,7 +44,7 @@ fn ends(protection: Protection, version: u16) -> (Encoder, Decoder) {
     (Encoder::new(Some(&keys(true)), sealed::TCP), Decoder::new(Some(&keys(false)), sealed::TCP))
 }
 
-/// A channel's first record, and what opens it.
+/// Returns a channel's first record, and the decoder that accepts it.
 pub(crate) fn record_of(contents: &[u8]) -> (Vec<u8>, Decoder) {
     let (Encoder::Sealed(mut sealer), decoder) = ends(Protection::Encrypted, 2) else {
         unreachable!("version 2 has records")
@@ -54,7 +54,7 @@ pub(crate) fn record_of(contents: &[u8]) -> (Vec<u8>, Decoder) {
     (record, decoder)
 }
 
-/// The frame at the start of what has come over TCP.
+/// Decodes the first frame of a TCP byte stream.
 pub(crate) fn receive(decoder: &mut Decoder, bytes: &[u8]) -> Result<Frame, ChannelError> {
     let Decoder::Sealed(opener) = decoder else {
         let frame = decode(bytes).ok_or(ChannelError::Closed)?;
@@ -71,8 +71,8 @@ fn client() -> Principal {
     Principal::new(Role::Client, "client")
 }
 
-/// The input is tried as a frame, as the contents of a sealed one and of a record, as an RDMA
-/// message and as a greeting's extension. It says whether it is a frame.
+/// Tries the input as a frame, as the contents of a wrapped frame and of a record, as an RDMA
+/// message and as a greeting's extension. Returns whether it is a valid frame.
 pub fn fabric_frames(input: &[u8]) -> bool {
     if let Ok(caller) = Introduction::decode(input) {
         assert!(caller.counterpart(1, 3) < 3);
@@ -110,7 +110,7 @@ pub fn fabric_frames(input: &[u8]) -> bool {
     {
         let (mut encoder, mut decoder) = ends(protection, version);
         let sent = encoder.encode(&mut vec![frame.clone()]).into_contiguous();
-        assert_eq!(encode(receive(&mut decoder, &sent).expect("it was just sealed")), again);
+        assert_eq!(encode(receive(&mut decoder, &sent).expect("it was just encoded")), again);
     }
     drop(Control::parse(decode(&again).expect("it was just encoded")));
     true

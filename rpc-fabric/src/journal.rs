@@ -1,4 +1,4 @@
-//! What a process has to tell the masters about its links, and the task that tells them.
+//! Collects a process's link events, stats and NIC alerts, and reports them to the masters.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -14,12 +14,13 @@ use crate::{FabricNode, RdmaConfig};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
-/// Of one report. Further events are only counted.
+/// The most events in one report. Further events are only counted.
 const EVENTS_MAX: usize = 32;
 const PEERS_MAX: usize = 128;
 const ACTIVE_PEERS_MAX: usize = 4096;
 
-/// Takes entries from any thread. No request's path comes here.
+/// Holds what the next report to the masters will say. Any thread may add to it. It takes a lock,
+/// so calls only record into the meters that it hands out.
 #[derive(Default)]
 pub struct Journal(Mutex<Pages>);
 
@@ -28,7 +29,7 @@ struct Pages {
     events: Vec<(Instant, pb::Event)>,
     events_dropped: u64,
     alerts: Vec<String>,
-    /// By the node called, and whether its ChunkServer is.
+    /// Keyed by the peer's address, and by whether the calls go to its ChunkServer.
     meters: Vec<((SocketAddr, bool), Arc<Meter>)>,
     figures: BTreeMap<(SocketAddr, bool), pb::Figures>,
     activity: [BTreeMap<String, u64>; RdmaConfig::PORTS_MAX],
@@ -49,11 +50,11 @@ impl Journal {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// For `cairn events`. Those of one kind and reason that are reported together become one.
+    /// Records an event for `cairn events`. Events of one kind and reason in a report are merged.
     pub fn record(&self, kind: &str, peers: impl IntoIterator<Item = String>, reason: &str) {
         let pages = &mut *self.lock();
         let mut peers: Vec<_> = peers.into_iter().take(PEERS_MAX).collect();
-        // It joins no event that another about the same peers has followed.
+        // Merging must not move an event ahead of another event about the same peers.
         for (_, event) in pages.events.iter_mut().rev() {
             let has_room = event.peers.len() + peers.len() <= PEERS_MAX;
             if event.kind == kind && event.reason == reason && has_room {
@@ -72,13 +73,13 @@ impl Journal {
         pages.events.push((now(), pb::Event { kind, peers, reason, ..Default::default() }));
     }
 
-    /// What `cairn status` shows as wrong with this node's NICs, from now on.
+    /// Replaces the NIC alerts that `cairn status` shows for this node.
     pub fn set_alerts(&self, alerts: Vec<String>) {
         self.lock().alerts = alerts;
     }
 
-    /// The peers whose links over a port have been in use since the last call, and how often each
-    /// stumbled: a call or a probe was late, or the channel failed.
+    /// The peers whose links have used `port` since the last call. Each has a count of late calls,
+    /// late probes and channel failures.
     pub fn take_activity(&self, port: usize) -> BTreeMap<String, u64> {
         std::mem::take(&mut self.lock().activity[port])
     }
@@ -94,7 +95,7 @@ impl Journal {
 
     pub(crate) fn meter(&self, peer: SocketAddr, chunks: bool) -> Arc<Meter> {
         let (mut pages, meter) = (self.lock(), Arc::<Meter>::default());
-        // A process that makes no reports must forget its old links too.
+        // A process that sends no reports must still drop the meters of its old links.
         if pages.meters.len() == pages.meters.capacity() {
             pages.read_meters();
         }
@@ -123,8 +124,8 @@ impl Journal {
 }
 
 impl FabricNode {
-    /// Reports to the masters each second, and takes the operator's rules from them. Call it before
-    /// the node listens, and spawn the future once.
+    /// Reports to the masters each second, and applies the operator's rules from their replies.
+    /// Call it before the node listens, and spawn the future once.
     pub fn report_to(&self, masters: Masters) -> impl Future<Output = ()> + use<> {
         let node = self.clone();
         node.switchboard().await_rules();

@@ -1,12 +1,12 @@
 //! Pipelined calls between reactor threads, of one process or of different nodes.
 //!
-//! This crate owns framing, connections, time-outs and the bounds on what a peer can make a node
-//! hold. It must not know what a request does, and it never delivers one twice.
+//! This crate owns framing, connections, timeouts and the limits on how much memory a peer can make
+//! a node use. It must not know what a request does, and it never delivers a request twice.
 //!
-//! A caller's thread has a *link* to each endpoint that it calls. The link opens a *channel*, which
-//! carries frames in both directions, and at the channel's far end a *session* hands the requests
-//! to the threads' handlers. A channel to another process is a *twin*: TCP, and beside it perhaps a
-//! *lane* of RDMA or shared memory.
+//! A calling thread has a *link* to each endpoint that it calls. The link opens a *channel*, which
+//! carries frames in both directions. At the far end a *session* hands each request to the handler
+//! of the thread that it names, which on a shared link may be another thread. A channel to another
+//! process is a *fail-over connection*: TCP, and optionally a *fast path* of RDMA or shared memory.
 
 mod channel;
 mod config;

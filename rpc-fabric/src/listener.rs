@@ -24,14 +24,14 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const BIND_RETRY: Duration = Duration::from_secs(1);
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
-/// One of the node's limited number of connections.
+/// Counts a connection against the node's limit, and against its credential's quota.
 struct Seat {
     _taken: (Arc<()>, Option<Counted>),
 }
 
-/// What a connection's handshake settled. It holds the connection's seat.
+/// The result of an accepted connection's handshake, with the connection's permit.
 pub(crate) struct Admitted {
-    /// `None` in a process that checks nobody.
+    /// `None` if this process does not authenticate its peers.
     pub(crate) peer: Option<Principal>,
     pub(crate) keys: Option<Keys>,
     pub(crate) version: Level,
@@ -44,16 +44,17 @@ impl Drop for Seat {
     }
 }
 
+/// Runs the handshakes of new connections, and enforces the limits on connections.
 struct Reception {
     node: FabricNode,
-    /// Every seat holds a clone.
+    /// Every permit holds a clone, so the reference count is the number of connections plus one.
     seats: Arc<()>,
     census: Census,
     handshakes: RefCell<VecDeque<Task<()>>>,
     quiet_until: Cell<Instant>,
 }
 
-/// Also serves the node's second port, once its address is there. The two share their limits.
+/// Also listens on the node's second port, once the host has that address. Both share the limits.
 pub(crate) fn serve(node: FabricNode, listener: Listener) {
     let is_everywhere = listener.local_addr().is_some_and(|at| at.ip().is_unspecified());
     let detour = node.config().detour.filter(|_| !is_everywhere);
@@ -79,7 +80,7 @@ async fn accept_all(reception: Rc<Reception>, listener: Listener) {
             Ok(stream) => {
                 let handshakes = &mut *reception.handshakes.borrow_mut();
                 handshakes.retain(|task| !task.is_finished());
-                // A real peer greets at once, so the oldest is the least likely to be one.
+                // A real peer greets at once, so the oldest handshake is least likely to be real.
                 if handshakes.len() >= reception.node.config().handshakes_max {
                     METRICS.handshakes_failed.inc();
                     handshakes.pop_front();
@@ -135,7 +136,7 @@ impl Reception {
         self.node.hand_over(thread, Arrival::Tcp { stream, unread, caller, admitted })
     }
 
-    /// A quarter of the seats is kept for nodes, and no other credential gets more than a quarter.
+    /// A quarter of the permits is reserved for nodes. Any other credential gets a quarter at most.
     fn seat(&self, peer: Option<&Principal>) -> Option<Seat> {
         let mut seats = self.node.config().connections_max;
         let mut counted = None;
@@ -149,7 +150,7 @@ impl Reception {
         })
     }
 
-    /// Strangers must not be able to fill the log.
+    /// Rate-limited, so that unauthenticated peers cannot flood the log.
     fn warn(&self, message: impl Display) {
         if now() >= self.quiet_until.get() {
             self.quiet_until.set(now() + WARNING_INTERVAL);

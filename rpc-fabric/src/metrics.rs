@@ -1,4 +1,4 @@
-//! Counters. Those on the data path are touched once a batch, not once a frame.
+//! The fabric's metrics. Most counters on the data path are updated once a batch, not once a frame.
 
 use std::sync::LazyLock;
 
@@ -13,6 +13,7 @@ use crate::verbs::Scatter;
 
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::register);
 
+/// The `cairn_fabric_*` metrics.
 pub(crate) struct Metrics {
     traffic: [Traffic; Transport::ALL.len()],
     pub(crate) copied: Copied,
@@ -22,7 +23,7 @@ pub(crate) struct Metrics {
     pub(crate) credit_waits: IntCounter,
     pub(crate) fallbacks: IntCounter,
     pub(crate) switches: IntCounterVec,
-    /// Those that RDMA answered, and those that it missed.
+    /// Probes that RDMA answered, and probes that it missed.
     pub(crate) probes: [IntCounter; 2],
     pub(crate) queue_pairs: IntGauge,
     pub(crate) registered_bytes: IntGauge,
@@ -39,7 +40,7 @@ pub(crate) struct Metrics {
     pub(crate) connections: IntGauge,
 }
 
-/// Payload that the CPU has copied, by where.
+/// Bytes of payload that the CPU has copied, by the reason for the copy.
 pub(crate) struct Copied {
     /// To and from the kernel.
     pub(crate) tcp: IntCounter,
@@ -48,7 +49,7 @@ pub(crate) struct Copied {
     pub(crate) staging: IntCounter,
     /// Pieces into one aligned buffer.
     pub(crate) joining: IntCounter,
-    /// Into their ciphertext.
+    /// From plaintext into ciphertext.
     pub(crate) encrypting: IntCounter,
     layout: IntCounter,
 }
@@ -67,7 +68,7 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    /// Returns the bytes of the bodies.
+    /// Counts a batch, and returns the total length of its bodies.
     pub(crate) fn count(&self, batch: &[Frame]) -> u64 {
         let bytes = batch.iter().map(|frame| frame.body.len() as u64).sum();
         self.batches.inc();
@@ -99,7 +100,7 @@ impl Metrics {
         &self.traffic[transport as usize]
     }
 
-    /// `None` for a body that lands as it lay.
+    /// `scatter` is `None` for a body that is read without a change of layout.
     pub(crate) fn pulled(&self, scatter: Option<Scatter>) -> &IntCounter {
         &self.pulled[scatter.map_or(0, |scatter| 1 + scatter as usize)]
     }

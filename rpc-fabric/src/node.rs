@@ -17,14 +17,14 @@ use crate::session::Ends;
 use crate::survey::Register;
 use crate::{Config, Fabric, Journal, Switchboard};
 
-/// A channel on its way to the thread that will serve it.
+/// A channel that is passed to the thread that will serve it.
 pub(crate) enum Arrival {
     Tcp { stream: DetachedStream, unread: Buf, caller: Introduction, admitted: Box<Admitted> },
     Memory(MemoryChannel),
     Relay(Ends),
 }
 
-/// A process's place on the fabric.
+/// The fabric's state that all threads of a process share. Clones are cheap.
 #[derive(Clone)]
 pub struct FabricNode(Arc<Shared>);
 
@@ -38,7 +38,7 @@ struct Shared {
     switchboard: Switchboard,
     journal: Journal,
     doors: Vec<Sender<Arrival>>,
-    /// Each thread takes its own when it starts.
+    /// Each thread takes its receiver from here when it starts.
     unclaimed: Mutex<Vec<Option<Receiver<Arrival>>>>,
 }
 
@@ -80,7 +80,7 @@ impl FabricNode {
         listener::serve(self.clone(), listener);
     }
 
-    /// What the node at `advertised` last gave as its [`Config::detour`].
+    /// The latest [`Config::alt_address`] that the node at `advertised` has sent.
     pub(crate) fn detour_to(&self, advertised: SocketAddr) -> Option<SocketAddr> {
         self.0.detours.lock().expect("no thread panicked").get(&advertised).copied()
     }
@@ -109,8 +109,8 @@ impl FabricNode {
         &self.0.config
     }
 
-    /// Ends a connection once the cluster's level has been raised above its version. Its peer may
-    /// be cut off from the masters, and so not know that it is obsolete.
+    /// Fails once the cluster's level is above a connection's version. The peer may be cut off from
+    /// the masters, and so not know that it is obsolete.
     #[inline]
     pub(crate) fn check_version(&self, version: Level) -> Result<(), ChannelError> {
         if version < self.0.config.cluster_level.get() {

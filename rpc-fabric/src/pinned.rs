@@ -30,7 +30,7 @@ use crate::{Config, LinkReport};
 const CLUSTER: ClusterId = ClusterId(0x1112_1314_1516_1718);
 const V1: Levels = Levels { min: Level::FIRST, max: Level::FIRST };
 
-/// Pins what sending `greeting` writes, and returns what the other end makes of those bytes.
+/// Pins the bytes of `greeting`, and returns what the other end decodes from them.
 fn exchange(name: &str, greeting: Greeting, extension: Introduction) -> (Greeting, Introduction) {
     let sim = Sim::new(1);
     let host = sim.host("host");
@@ -80,7 +80,7 @@ fn a_greeting_and_each_answer() {
     }
 }
 
-/// The greeting above cannot tell the two versions apart, since they are equal.
+/// In the test above the lowest and highest versions are equal, so it would miss a swap of the two.
 #[test]
 fn a_greeting_of_later_versions_is_refused() {
     use zerocopy::{FromBytes, IntoBytes};
@@ -110,7 +110,7 @@ fn decode(bytes: &[u8]) -> Frame {
     Frame { body: Buf::copy_from(body).into(), ..header.open(prefix).expect(ADVICE) }
 }
 
-/// All of a frame that is sent.
+/// The fields of a frame that are sent.
 pub(crate) fn fields(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
     let held = (frame.kind == Kind::Reply).then_some(frame.held.0);
     let body = frame.body.clone().into_contiguous().to_vec();
@@ -155,7 +155,7 @@ fn sealed_frames_of_version_1() {
         let keys = |is_caller| Keys { secret: secret.clone(), protection, is_caller, version };
         let mut encoder = Encoder::new(Some(&keys(is_caller)), channel);
         let mut decoder = Decoder::new(Some(&keys(!is_caller)), channel);
-        // The second shows how the nonce counts.
+        // The second frame pins how the nonce advances.
         for nth in 1..=2 {
             let frame = request(Op::Mend as u16);
             let name = format!("fabric.v1.sealed.{protection}.{nth}");
@@ -178,7 +178,7 @@ fn sealed_frames_of_version_2() {
             let found = receive(&mut decoder, &bytes).expect(ADVICE);
             assert_eq!(fields(&found), fields(&frame), "{ADVICE}");
         }
-        // The record has the body's tag, which stands for its layout.
+        // Only the record is pinned. It holds the body's tag, which also fixes the body's layout.
         let units: Vec<_> = (0..=250).cycle().take(2 * UNIT_BYTES).collect();
         let (body, shape) = (Buf::copy_from(&units).into(), Shape::Units);
         let frame = Frame { kind: Kind::Reply, body, shape, ..request(Op::Fetch as u16) };
@@ -190,7 +190,7 @@ fn sealed_frames_of_version_2() {
     }
 }
 
-/// Of two flags in one message, one is set at a time.
+/// Where a message has two flags, each case sets only one, so that a swap would show.
 #[test]
 fn each_control_message() {
     let rdma = || {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 
+/// Holds the waker of one task. A wake is lost if no task waits.
 #[derive(Default)]
 pub(crate) struct Signal(Cell<Option<Waker>>);
 

@@ -1,4 +1,4 @@
-//! What a node tells the operator's commands of the links that end at it.
+//! The list of a node's inbound links, for `cairn link list`.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,7 +18,7 @@ pub enum Transport {
 impl Transport {
     pub(crate) const ALL: [Self; 4] = [Self::Memory, Self::Tcp, Self::SharedMemory, Self::Rdma];
 
-    /// As in metrics and reports.
+    /// The name that metrics and reports use.
     pub fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
@@ -35,7 +35,7 @@ impl fmt::Display for Transport {
     }
 }
 
-/// A link from another node. Its texts are that node's, and unchecked.
+/// An inbound link. Its strings come from another node, and must not be trusted.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct LinkReport {
     #[prost(string, tag = "1")]
@@ -48,10 +48,10 @@ pub struct LinkReport {
     /// A [`Transport::name`].
     #[prost(string, tag = "4")]
     pub transport: String,
-    /// Why it is on TCP.
+    /// Why the link is on TCP.
     #[prost(string, tag = "5")]
     pub reason: String,
-    /// On RDMA, the addresses of its two ports.
+    /// For a link on RDMA, the addresses of its two ports.
     #[prost(string, tag = "40")]
     pub path: String,
     /// The highest level that both ends support. Release 0.1.0 leaves it 0.
@@ -59,6 +59,7 @@ pub struct LinkReport {
     pub version: u32,
 }
 
+/// The body of the reply to `LIST_LINKS_OP`.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Survey {
     #[prost(message, repeated, tag = "1")]
@@ -69,7 +70,7 @@ pub(crate) struct Survey {
 #[derive(Clone, Default)]
 pub(crate) struct Register(Arc<Mutex<Slab<LinkReport>>>);
 
-/// Keeps a connection in the register.
+/// Keeps a connection in the registry until it is dropped.
 pub(crate) struct Entry(Register, usize);
 
 impl Register {
@@ -81,7 +82,7 @@ impl Register {
         Entry(self.clone(), self.lock().insert(link))
     }
 
-    /// Commands have no name, and are left out. So is what would not fit `bytes_max`.
+    /// Leaves out command-line clients, which have no name, and links beyond `bytes_max`.
     pub(crate) fn survey(&self, bytes_max: usize) -> Survey {
         let (links, mut bytes) = (self.lock(), 0);
         let named = links.iter().map(|(_, link)| link).filter(|link| !link.from.is_empty());

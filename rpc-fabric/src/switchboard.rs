@@ -1,4 +1,4 @@
-//! Which of a process's links must keep to TCP: the operator's rules, and ports that are barred.
+//! Which of a process's links must stay on TCP: the operator's rules, and disabled ports.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -8,7 +8,7 @@ use cairn_reactor::remote;
 
 use crate::RdmaConfig;
 
-/// Why a link that the operator has moved is on TCP.
+/// The reason shown for a link that the operator keeps on TCP.
 pub const OPERATOR_S_CHOICE: &str = "the operator's choice; `cairn link restore` ends it";
 
 /// Whether the rules keep the link between these nodes on TCP.
@@ -17,7 +17,7 @@ pub fn keeps_on_tcp(rules: &[pb::LinkRule], from: &str, to: &str) -> bool {
     rules.iter().rfind(|r| fits(&r.from, from) && fits(&r.to, to)).is_some_and(|rule| rule.tcp)
 }
 
-/// Orders for a process's links, which any thread may give.
+/// Says which transports a process's links may use. Any thread may change it.
 #[derive(Default)]
 pub struct Switchboard {
     version: AtomicU64,
@@ -37,17 +37,17 @@ impl Switchboard {
         self.orders.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `change` says whether it changed anything.
+    /// Wakes the subscribers if `change` returns true.
     fn amend(&self, change: impl FnOnce(&mut Orders) -> bool) {
         let mut orders = self.lock();
         if change(&mut orders) {
             self.version.fetch_add(1, SeqCst);
-            // A bell that is full has been rung already.
+            // A full channel already holds a wake-up.
             orders.bells.iter().for_each(|bell| drop(bell.try_send(())));
         }
     }
 
-    /// Keeps links off the first or the second port for this reason, or with `None` lets them on.
+    /// Keeps links off port 0 or 1 for this reason. `None` enables the port again.
     pub fn bar_port(&self, port: usize, reason: Option<String>) {
         self.amend(|orders| std::mem::replace(&mut orders.bars[port], reason.clone()) != reason);
     }
@@ -63,7 +63,7 @@ impl Switchboard {
         });
     }
 
-    /// Links that end at this process stay on TCP until the rules are set.
+    /// Inbound links stay on TCP until the rules are set.
     pub(crate) fn await_rules(&self) {
         self.lock().awaits_rules = true;
     }

@@ -13,11 +13,11 @@ use cairn_security::{RECORD_BYTES_MAX, Session};
 const HEADER_BYTES: usize = 5;
 /// From "change cipher spec" to "application data".
 const RECORD_TYPES: std::ops::RangeInclusive<u8> = 20..=23;
-/// A step that seemed to take longer was interrupted, and need not be made up for.
+/// The longest pause. A step that took longer was interrupted, and did not use the CPU throughout.
 const REST_MAX: Duration = Duration::from_millis(1);
 
-/// A step of a handshake takes up to a third of a millisecond. A thread takes one at a time, and
-/// rests as long after each, so that no crowd of peers can hold up its I/O.
+/// A step of a handshake takes up to a third of a millisecond. A thread runs one step at a time and
+/// pauses for as long after each, so that a flood of handshakes cannot starve its I/O.
 #[derive(Default)]
 struct Pace {
     turn: Mutex<()>,
@@ -28,8 +28,8 @@ thread_local! {
     static PACE: Rc<Pace> = Rc::default();
 }
 
-/// Waits until a whole record is buffered, and returns its length. It never takes what follows
-/// from `reader`, since that need not be TLS.
+/// Waits until a whole record is buffered, and returns its length. It consumes nothing, since the
+/// bytes after the record may not be TLS.
 pub async fn await_record(reader: &mut Reader) -> io::Result<usize> {
     let header = reader.peek(HEADER_BYTES).await?;
     let bytes = HEADER_BYTES + usize::from(u16::from_be_bytes([header[3], header[4]]));
@@ -39,7 +39,7 @@ pub async fn await_record(reader: &mut Reader) -> io::Result<usize> {
     reader.peek(bytes).await.map(|_| bytes)
 }
 
-/// Decrypts the next record onto `plain`, and says whether more may follow.
+/// Decrypts the next record and appends it to `plain`. Returns whether more may follow.
 pub async fn receive(
     session: &mut Session,
     reader: &mut Reader,
@@ -55,7 +55,7 @@ pub async fn flush(session: &mut Session, stream: &Stream) -> io::Result<()> {
     stream.send_all(Buf::copy_from(&session.take_output()).into()).await
 }
 
-/// Returns once the peer has proved who it is. What is left to send goes with the next flush.
+/// Returns once the peer is authenticated. The next flush sends any remaining handshake bytes.
 pub async fn shake_hands(session: &mut Session, reader: &mut Reader) -> io::Result<()> {
     let pace = PACE.with(Rc::clone);
     while session.is_handshaking() {

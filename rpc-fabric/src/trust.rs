@@ -1,4 +1,4 @@
-//! Keeping a process's guard up to date.
+//! Keeps a process's trusted keys and revocations up to date.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use cairn_reactor::{next_beat, sleep, timeout_at};
 use cairn_security::Guard;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// However often peers show keys that are not known.
+/// Limits the rate of requests, however often peers present unknown keys.
 const INTERVAL_MIN: Duration = Duration::from_millis(20);
 
 /// Asks the masters for keys and revocations until they answer. A node does so before it listens.
@@ -20,7 +20,7 @@ pub async fn learn_trust(guard: &Guard, masters: &Masters) {
     }
 }
 
-/// Goes on asking, and never ends. While the masters are away, what they last said holds.
+/// Keeps asking, and never returns. While the masters are unreachable, their last answer applies.
 pub async fn follow_trust(guard: Guard, masters: Masters) {
     loop {
         sleep(INTERVAL_MIN).await;

@@ -1,4 +1,4 @@
-//! Units as a read brings them.
+//! The units in the reply to a read.
 
 use cairn_protocol::BLOCK_BYTES;
 use cairn_protocol::unit::{TRAILER_BYTES, Trailer, UNIT_BYTES};
@@ -7,12 +7,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::metrics::count_layout_copy;
 
-/// Whole units, in either of two layouts.
+/// Complete units, in either of two layouts.
 #[derive(Clone, Debug)]
 pub enum Units {
-    /// As they are stored.
+    /// Each block followed by its trailer, as on disk.
     Whole(Buf),
-    /// The blocks back to back, and then their trailers, as a NIC gathers them.
+    /// The blocks back to back, and then their trailers, as gathered in transit.
     Apart(Buf),
 }
 
@@ -31,7 +31,7 @@ impl Units {
         bytes
     }
 
-    /// Where the `nth` block begins, and its trailer, unchecked. `None` past the last.
+    /// The offset of the `nth` block, and its unverified trailer. `None` past the last block.
     #[inline]
     pub fn get(&self, nth: usize) -> Option<(usize, Trailer)> {
         let count = self.bytes().len() / UNIT_BYTES;
@@ -50,7 +50,7 @@ impl Units {
         places.map(|(at, trailer)| (&self.bytes()[at..at + BLOCK_BYTES], trailer))
     }
 
-    /// The units as they are stored, which takes a copy if they are apart.
+    /// The units as they are stored, which takes a copy if they were gathered.
     pub fn into_whole(self) -> Buf {
         if let Self::Whole(bytes) = self {
             return bytes;

@@ -25,10 +25,11 @@ const KIND_CONTROL: u8 = 4;
 const KIND_SEALED: u8 = 5;
 const FLAG_BODY_CRC: u8 = 1;
 
+/// The fixed first bytes of a frame on the wire.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Header {
-    /// Of the rest of the header, and the head.
+    /// Covers the rest of the header, and the head.
     crc: u32,
     kind: u8,
     flags: u8,
@@ -77,7 +78,7 @@ impl Header {
         }
     }
 
-    /// From [`HEADER_BYTES`] bytes. Only its lengths can be used before [`Self::open`].
+    /// Parses [`HEADER_BYTES`] bytes. Use only the lengths until [`Self::verify`] has passed.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, ChannelError> {
         let header = Self::read_from_bytes(bytes).expect("a whole header");
         let growth = if header.kind == KIND_SEALED { GROWTH_BYTES_MAX } else { 0 };
@@ -108,7 +109,7 @@ impl Header {
         Ok(frame)
     }
 
-    /// As [`Self::open`], for a frame whose body has a seal in place of a checksum.
+    /// Like [`Self::verify`], for a frame whose body has an authentication tag and no checksum.
     #[inline]
     pub(crate) fn open_sealed(&self, prefix: &[u8]) -> Result<Frame, ChannelError> {
         if crc32c(&prefix[size_of::<u32>()..]) != self.crc {
@@ -153,7 +154,7 @@ pub(crate) fn write_prefix(frame: &Frame, into: &mut [u8]) -> usize {
     write(Header::describing(frame, false), frame, into)
 }
 
-/// The same, for [`Header::open_sealed`].
+/// Like [`write_prefix`], for [`Header::verify_protected`].
 pub(crate) fn write_sealed_prefix(frame: &Frame, into: &mut [u8]) -> usize {
     write(Header::describing(frame, true), frame, into)
 }
@@ -174,7 +175,7 @@ pub(crate) fn encode(batch: &mut Vec<Frame>) -> BufList {
     encode_with(batch, prefix_bytes, |frame, prefix| _ = write_prefix(frame, prefix))
 }
 
-/// As [`encode`], with what `write` puts in the `prefix_bytes` before each body.
+/// Like [`encode`], but `write` fills the `prefix_bytes` before each body.
 pub(crate) fn encode_with(
     batch: &mut Vec<Frame>,
     prefix_bytes: impl Fn(&Frame) -> usize,

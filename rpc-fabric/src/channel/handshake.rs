@@ -20,7 +20,7 @@ const REFUSED_THREAD: u16 = 3;
 const REFUSED_FULL: u16 = 4;
 const REFUSED_REVOKED: u16 = 5;
 
-/// Why two ends do not connect.
+/// Why a handshake failed, or a connection's version is no longer accepted.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Mismatch {
     #[error("the peer does not speak Cairn's fabric protocol; check the address")]
@@ -43,7 +43,7 @@ pub(crate) enum Mismatch {
     Unknown(u16),
 }
 
-/// The extension of a greeting. The first three fields are the caller's alone.
+/// The variable part of a greeting. Only the caller sets the first three fields.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Introduction {
     #[prost(string, tag = "1")]
@@ -53,18 +53,18 @@ pub(crate) struct Introduction {
     /// If not zero, the link serves the thread called and every `groups`-th after it.
     #[prost(uint32, tag = "3")]
     pub(crate) groups: u32,
-    /// The callee's [`Config::detour`], or empty.
+    /// The callee's [`Config::alt_address`], or empty.
     #[prost(string, tag = "4")]
     pub(crate) detour: String,
     /// The least [`cairn_security::Protection`] that the sender accepts.
     #[prost(uint32, tag = "50")]
     pub(crate) protection: u32,
-    /// What stands in for a certificate in a simulation. Anywhere else these are ignored.
+    /// In a simulation these three fields replace a certificate. Elsewhere they are ignored.
     #[prost(string, repeated, tag = "51")]
     pub(crate) claims: Vec<String>,
     #[prost(bytes = "vec", tag = "52")]
     pub(crate) claimed_id: Vec<u8>,
-    /// A simulated network flips bits, which TLS would notice.
+    /// Detects the bits that a simulated network flips, as TLS would.
     #[prost(fixed32, tag = "53")]
     pub(crate) claims_crc: u32,
 }
@@ -74,8 +74,8 @@ impl Introduction {
         crc32c(&[self.claims.join(" ").as_bytes(), &self.claimed_id].concat())
     }
 
-    /// The thread of `threads` that is to hold the connection: the caller's counterpart in the
-    /// group that begins with `called`.
+    /// Chooses which of `threads` holds the connection. Callers spread by their thread numbers over
+    /// the group that begins with `called`.
     pub(crate) fn counterpart(&self, called: u16, threads: usize) -> u16 {
         let (first, groups) = (usize::from(called), self.groups as usize);
         if groups == 0 || first >= threads {
@@ -86,7 +86,7 @@ impl Introduction {
     }
 }
 
-/// This layout is the same in every version.
+/// The fixed part of a connection's first message, and of the answer. All versions share it.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Greeting {
@@ -97,7 +97,7 @@ pub(crate) struct Greeting {
     pub(crate) thread: u16,
     verdict: u16,
     cluster: ClusterId,
-    /// This many bytes follow.
+    /// The length of the extension that follows.
     extension_bytes: u32,
     crc: u32,
 }
@@ -120,7 +120,7 @@ impl Greeting {
         crc32c(&self.as_bytes()[..size_of::<Self>() - size_of::<u32>()])
     }
 
-    /// It adds to `extension` what both ends say.
+    /// Adds the protection, and a simulation's claims, to `extension`.
     pub(crate) async fn send(
         mut self,
         parley: &mut Parley,
@@ -138,7 +138,7 @@ impl Greeting {
         parley.send(&[self.as_bytes(), &extension].concat()).await
     }
 
-    /// An extension that makes no sense counts as none.
+    /// An extension that cannot be decoded counts as empty.
     pub(crate) async fn receive(parley: &mut Parley) -> Result<(Self, Introduction), ChannelError> {
         let mut bytes = parley.receive(MAGIC.len()).await?;
         if bytes != MAGIC {

@@ -1,4 +1,4 @@
-//! The channel within a process. Bodies change hands by reference.
+//! The channel within a process. It passes bodies by reference.
 
 use std::{mem, vec};
 
@@ -11,6 +11,7 @@ use crate::metrics::METRICS;
 
 const BATCHES_IN_TRANSIT_MAX: usize = 4;
 
+/// One end of a channel between threads of one process.
 pub(crate) struct MemoryChannel {
     sender: Sender<Vec<Frame>>,
     receiver: Receiver<Vec<Frame>>,
@@ -45,6 +46,7 @@ impl Transmit for Sender<Vec<Frame>> {
     }
 }
 
+/// Yields the frames of each batch one at a time.
 struct Unbatcher {
     receiver: Receiver<Vec<Frame>>,
     batch: vec::IntoIter<Frame>,

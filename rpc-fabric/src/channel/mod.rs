@@ -15,7 +15,8 @@ use futures_util::future::select;
 
 use crate::frame::Frame;
 
-/// A batch ends with the frame that takes it past this. What has not joined one can be withdrawn.
+/// A batch ends with the frame that takes it past this size. A call that is not yet in a batch can
+/// still be cancelled.
 pub(crate) const BATCH_BYTES: usize = 2 << 20;
 
 /// Carries frames both ways, intact and in order, until it fails or either half is dropped.
@@ -23,11 +24,13 @@ pub(crate) trait Channel: 'static {
     fn split(self) -> (impl Transmit, impl Receive);
 }
 
+/// The sending half of a channel.
 pub(crate) trait Transmit: 'static {
     /// Sends and empties `batch`. It waits while the peer is behind.
     async fn send(&mut self, batch: &mut Vec<Frame>) -> Result<(), ChannelError>;
 }
 
+/// The receiving half of a channel.
 pub(crate) trait Receive {
     async fn receive(&mut self) -> Result<Frame, ChannelError>;
 }
@@ -56,8 +59,8 @@ impl ChannelError {
     }
 }
 
-/// Runs both directions of a channel until one fails. Sending is a task of its own, so that a
-/// receive does not start a send before the tasks that it woke have added to the batch.
+/// Runs both directions of a channel until one fails. Sending is a separate task, so that the tasks
+/// which a received frame wakes can add to the batch before it is sent.
 pub(crate) async fn duplex(
     receiving: impl Future<Output = ChannelError>,
     sending: impl Future<Output = ChannelError> + 'static,

@@ -12,6 +12,7 @@ use super::handshake::{Introduction, Mismatch};
 use super::sealed::Keys;
 use crate::{Config, tls};
 
+/// A TCP connection during its handshake.
 pub(crate) struct Parley {
     pub(crate) reader: Reader,
     /// `None` in a process without a certificate.
@@ -36,7 +37,7 @@ impl Parley {
         let mut session = None;
         if guard.has_certificate() {
             if !is_caller {
-                // Until it speaks, a connection costs no more than its reader.
+                // Allocate no TLS state until the peer has sent a whole record.
                 tls::await_record(&mut reader).await.map_err(refusal)?;
             }
             let begin = if is_caller { Session::connect } else { Session::accept };
@@ -54,7 +55,7 @@ impl Parley {
         tls::flush(session, self.reader.stream()).await
     }
 
-    /// The caller bounds `bytes`.
+    /// The caller must bound `bytes`.
     pub(crate) async fn receive(&mut self, bytes: usize) -> Result<Vec<u8>, ChannelError> {
         let Some(session) = &mut self.session else {
             return Ok(self.reader.read_buf(bytes).await?.to_vec());
@@ -67,7 +68,7 @@ impl Parley {
         Ok(self.plain.drain(..bytes).collect())
     }
 
-    /// Who the peer is, unless this process checks nobody.
+    /// The peer's identity, or `None` if this process does not authenticate its peers.
     pub(crate) fn peer(
         &self,
         guard: &Guard,
@@ -84,7 +85,7 @@ impl Parley {
         claimed.map(Some).map_err(|fault| Mismatch::Tls(format!("the peer {fault}")))
     }
 
-    /// The keys for frames under the stronger of the two ends' protections, if that needs any.
+    /// The keys for the stronger of the two ends' protections, or `None` if that needs no keys.
     pub(crate) fn keys(
         &self,
         config: &Config,

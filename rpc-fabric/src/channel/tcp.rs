@@ -45,7 +45,7 @@ impl Stream {
         self.0.socket.peer_addr()
     }
 
-    /// For the connection's other channels, if its frames are sealed.
+    /// The keys for the connection's other channels, if its frames are protected.
     pub(crate) fn keys(&self) -> Option<&Keys> {
         self.0.keys.as_ref()
     }
@@ -55,7 +55,7 @@ impl Stream {
     }
 }
 
-/// The receiving side.
+/// The receiving side of a connection whose handshake is over.
 pub(crate) struct Reader {
     bytes: net::Reader,
     decoder: Decoder,
@@ -63,7 +63,7 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// `peer` is absent in a process that checks nobody.
+    /// `peer` is `None` if this process does not authenticate its peers.
     pub(crate) fn new(
         bytes: net::Reader,
         guard: &Guard,
@@ -95,7 +95,7 @@ impl Reader {
     }
 }
 
-/// Connects to `address` or, if that is not prompt, to the node's other port.
+/// Connects to `address`. If that fails or is slow, it also tries the node's other port.
 pub(crate) async fn dial(
     address: SocketAddr,
     detour: Option<SocketAddr>,
@@ -114,7 +114,7 @@ pub(crate) async fn dial(
     }
 }
 
-/// Shakes hands over a new connection. Also returns its version.
+/// Runs the caller's handshake over a new connection. Also returns the connection's version.
 pub(crate) async fn greet(
     stream: net::Stream,
     to: Endpoint,
@@ -146,7 +146,7 @@ pub(crate) async fn send(stream: &Stream, batch: &mut Vec<Frame>) -> Result<(), 
 
 pub(crate) async fn receive(reader: &mut Reader) -> Result<Frame, ChannelError> {
     let Reader { bytes: reader, decoder, .. } = reader;
-    // A record is longer than a header too.
+    // A record is never shorter than a header, so this suits every format.
     match reader.peek(HEADER_BYTES).await {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
             return Err(ChannelError::Closed);
@@ -174,7 +174,7 @@ pub(crate) async fn receive(reader: &mut Reader) -> Result<Frame, ChannelError> 
     decoder.finish(frame, check)
 }
 
-/// `record` is no longer than [`sealed::RECORD_BYTES_MAX`].
+/// `record` is no longer than [`protected::RECORD_BYTES_MAX`].
 pub(crate) fn open_record(opener: &mut Opener, record: &[u8]) -> Result<Announced, ChannelError> {
     let copy = &mut [0; sealed::RECORD_BYTES_MAX][..record.len()];
     copy.copy_from_slice(record);

@@ -1,4 +1,4 @@
-//! A call, as its caller holds it.
+//! The future that a caller holds for a call.
 
 use std::marker::PhantomData;
 use std::pin::Pin;
@@ -15,10 +15,10 @@ use super::table::{CallId, Ended};
 use crate::frame::{Frame, Shape};
 use crate::metrics::METRICS;
 
-/// A call that brought no reply.
+/// Why a call ended without a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CallError {
-    /// The peer declined. `Busy` may also mean that too much is queued for it here.
+    /// The peer refused the request. `Busy` may also mean that this link's queue is full.
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// No connection could be made, or it broke. The request may yet take effect.
@@ -29,8 +29,8 @@ pub enum CallError {
     TimedOut,
 }
 
-/// A request's reply and its body. Dropping it abandons the call, which is then not sent if it is
-/// still queued.
+/// A call in flight, which yields the reply and its body. Dropping it abandons the call, and a
+/// request that is still queued is then not sent.
 #[must_use = "a call that is dropped may never be sent"]
 pub struct Call<R> {
     state: State,
@@ -55,13 +55,13 @@ impl<R> Call<R> {
         Self { state, came_apart: false, _request: PhantomData }
     }
 
-    /// Where its time went, once it has yielded its result.
+    /// The time that the call spent in each stage, once it has yielded its result.
     pub fn timing(&self) -> Timing {
         if let State::Finished(timing) = self.state { timing } else { Timing::default() }
     }
 
-    /// Whether the reply's units have come as their blocks, back to back, and then their trailers.
-    /// Only a reply from [`crate::Incoming::reply_units`] can.
+    /// Whether the reply's units arrived as their blocks, back to back, and then their trailers.
+    /// Only a reply from [`crate::Incoming::reply_units`] can arrive so.
     pub fn came_apart(&self) -> bool {
         self.came_apart
     }
@@ -92,7 +92,7 @@ impl<R: Request> Future for Call<R> {
         if answer.body.iter().len() > 1 {
             METRICS.copied.joining.inc_by(answer.body.len() as u64);
         }
-        // A reply that makes no sense leaves the outcome as unknown as a broken link does.
+        // A malformed reply leaves the outcome unknown, as a broken link does.
         let head = answer.head.parse().filter(|_| answer.op == R::OP as u16);
         Poll::Ready(Ok((head.ok_or(CallError::Unreachable)?, answer.body.into_contiguous())))
     }

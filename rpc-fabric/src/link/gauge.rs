@@ -12,7 +12,7 @@ use super::{CallError, Link};
 use crate::Transport;
 use crate::frame::{Frame, Kind, PROBE_OP};
 
-/// What is known of a call's progress.
+/// When a call was submitted and sent.
 #[derive(Clone, Copy)]
 pub(super) struct Stamps {
     /// See [`metered_op`].
@@ -21,7 +21,8 @@ pub(super) struct Stamps {
     pub(super) sent: Option<Instant>,
 }
 
-/// The request's operation, or none for background work, which waits at a disk on purpose.
+/// The operation to count a request under. Background work waits at a disk on purpose, so it gets
+/// `PROBE_OP`, which is not counted.
 #[inline]
 pub(super) fn metered_op(request: &Frame) -> u16 {
     let priority = match Op::from_number(request.op) {
@@ -33,7 +34,7 @@ pub(super) fn metered_op(request: &Frame) -> u16 {
 }
 
 impl Stamps {
-    /// Of a call that ends `now`.
+    /// The timing of a call that ends `now`.
     #[inline]
     pub(super) fn timing(self, answer: Option<&Frame>, now: Instant) -> Timing {
         let (mut timing, sent) = (Timing::default(), self.sent.unwrap_or(now));
@@ -42,7 +43,7 @@ impl Stamps {
         match answer {
             None => timing.set(Stage::Unanswered, away),
             Some(answer) => {
-                // A refusal does not say how long it was held.
+                // A refusal does not carry the server's time.
                 let held = if answer.kind == Kind::Reply { answer.held.time() } else { away };
                 timing.set(Stage::Server, held.min(away));
                 timing.set(Stage::Network, away.saturating_sub(held));
@@ -52,7 +53,7 @@ impl Stamps {
     }
 }
 
-/// For the calls to a peer's BlockServer, and for those to its ChunkServer.
+/// One meter for the calls to a peer's BlockServer, and one for the calls to its ChunkServer.
 pub(super) type Meters = [OnceCell<Arc<Meter>>; 2];
 
 impl Link {
@@ -64,7 +65,7 @@ impl Link {
         timing: Timing,
         outcome: Option<&Result<Frame, CallError>>,
     ) {
-        // Other requests take as long as their work does, which says nothing of the service.
+        // The time of other requests depends on their work, and says nothing about the server.
         let chunks = match Op::from_number(op) {
             Some(Op::Read | Op::Write) => false,
             Some(Op::Fetch | Op::Append) => true,
@@ -84,7 +85,7 @@ impl Link {
     }
 }
 
-/// How long a handler held a request, as its reply carries that: up to 32 ms in microseconds, and
+/// How long a handler took over a request, as the reply encodes it: up to 32 ms in microseconds, or
 /// with the top bit set, up to 32 s in milliseconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Held(pub(crate) u16);

@@ -42,7 +42,7 @@ pub(crate) struct Links {
     pub(crate) node: FabricNode,
     thread: u16,
     means: Rc<Means>,
-    /// By the first thread of the group that each serves.
+    /// Keyed by the first thread of the group that the link serves.
     by_endpoint: RefCell<BTreeMap<Endpoint, Rc<Link>>>,
 }
 
@@ -98,6 +98,7 @@ impl Links {
     }
 }
 
+/// One thread's calls to one endpoint, or to a group of a peer's threads, and their channel.
 pub(crate) struct Link {
     node: FabricNode,
     thread: u16,
@@ -107,24 +108,24 @@ pub(crate) struct Link {
     transport: Cell<Option<Transport>>,
     /// Whether [`Keys::lays_out_bodies`] held for its latest connection.
     keys_lay_out: Cell<bool>,
-    /// Why it was last on TCP, which is logged only when it changes.
+    /// The last reason for being on TCP, or the RDMA path. A reason is logged only when it changes.
     reason: RefCell<String>,
     calls: RefCell<Table>,
     meters: gauge::Meters,
     vitals: Rc<Vitals>,
-    /// Calls made up to then have had the lane probed, if they became overdue.
+    /// Overdue calls that were made up to this time have already triggered a probe.
     checked_until: Cell<Instant>,
     health: Cell<Health>,
-    /// The first and the latest failure since it last had a channel.
+    /// The times of the first and the latest failure since the link last had a channel.
     outage: Cell<Option<(Instant, Instant)>>,
     failed_dials: Cell<Option<FailedDials>>,
-    /// Which of the peer's ports its connection goes to, while it has one.
+    /// The peer's address that the current connection goes to.
     connected_to: Cell<Option<SocketAddr>>,
-    /// Ticks of the silence watch since the peer's last frame.
+    /// Ticks of `watch_silence` since the peer's last frame.
     quiet_ticks: Cell<u32>,
     called: Signal,
     probe_due: Cell<bool>,
-    /// When the watch next looks at the calls and the health.
+    /// When the timer next checks the calls' deadlines and the link's health.
     alarm: Cell<Option<Instant>>,
     alarm_moved: Signal,
     has_work: Signal,
@@ -192,7 +193,8 @@ impl Link {
         }
     }
 
-    /// Connects whenever calls are queued, or a failure is in doubt. Returns once the link has fallen out of use.
+    /// Connects whenever calls are queued, or until it is known whether the peer is cut off.
+    /// Returns once the link has fallen out of use.
     async fn run(self: Rc<Self>) {
         let _watch = spawn(self.clone().watch()).abort_on_drop();
         let is_remote = !self.node.is_local(self.peer);
@@ -219,7 +221,7 @@ impl Link {
                 tracing::warn!(peer = %self.peer, "cannot connect: {complaint}");
             }
             last_complaint = complaint;
-            // Calls wait this out rather than fail at once, which also paces callers that retry.
+            // Calls wait for this backoff and do not fail at once, which throttles their retries.
             sleep_until(next_attempt).await;
         }
     }
@@ -293,7 +295,7 @@ impl Link {
         duplex(receiving, self.clone().send_all(transmit, version)).await
     }
 
-    /// It never stops reading: the peer relies on that to be rid of its replies.
+    /// Never pauses, since the peer stops reading requests while its replies go unread.
     async fn receive_all(&self, mut channel: impl Receive) -> ChannelError {
         loop {
             match channel.receive().await {

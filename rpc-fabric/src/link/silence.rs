@@ -1,8 +1,8 @@
-//! Tells a peer that is silent from one that cannot be reached.
+//! Distinguishes a silent peer from an unreachable one.
 //!
-//! A host accepts connections for a process that is busy or frozen, and over a slow network too. So
-//! a link is cut off only when new connections fail. Both silence and failure are counted in short
-//! steps of this thread's own, so that its stalls are not held against the peer.
+//! A host accepts connections for a busy or frozen process, and over a slow network too. So a link
+//! is cut off only when new connections fail. Silence and failures are counted in this thread's own
+//! short ticks, so that a stall of this thread does not count against the peer.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,9 +18,9 @@ use crate::channel::tcp;
 use crate::metrics::METRICS;
 
 const TICK: Duration = Duration::from_millis(50);
-/// At this tick since the last frame, a whole one has passed without any, and the peer is probed.
+/// The peer is probed at this tick since its last frame, when a whole tick has passed in silence.
 const PROBE_TICK: u32 = 2;
-/// At this one, a new connection is tried beside the silent one.
+/// At this tick, a new connection is tried beside the silent one.
 const CHECK_TICK: u32 = 6;
 /// The kernel would repeat an unanswered attempt to connect only after a second.
 const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
@@ -51,8 +51,8 @@ impl Link {
         self.failed_dials().is_some_and(|failed| failed.span >= limit)
     }
 
-    /// After a refusal the link goes on trying until it connects or is blocked, so that the verdict
-    /// does not depend on how soon its callers try again.
+    /// After a refusal the link retries until it connects or is cut off, so that the result does
+    /// not depend on how soon its callers retry.
     pub(super) fn redial_after(&self) -> Option<Duration> {
         (self.failed_dials().is_some() && !self.is_blocked()).then_some(REDIAL_INTERVAL / 2)
     }
@@ -63,13 +63,13 @@ impl Link {
         self.failed_dials.set(Some(FailedDials { span, latest: now() }));
     }
 
-    /// Connects to `address` or, if that is not prompt, to the peer's other port. Once the link is
-    /// blocked, its calls do not wait for the outcome.
+    /// Connects to `address`, or to the peer's other port if that is slow. Once the link is cut
+    /// off, its calls fail without waiting for the outcome.
     pub(super) async fn dial(&self, address: SocketAddr) -> io::Result<net::Stream> {
         let advertised = self.peer.address;
         let other =
             if address == advertised { self.node.detour_to(advertised) } else { Some(advertised) };
-        // The first attempt is kept, since a round trip may take longer than the others get.
+        // The first attempt stays open, since a round trip may take longer than `REDIAL_INTERVAL`.
         let mut first = pin!(tcp::dial(address, other));
         let mut answer = timeout(REDIAL_INTERVAL, &mut first).await;
         loop {
@@ -111,7 +111,7 @@ impl Link {
         self.declare_dead();
     }
 
-    /// Runs a timer only while calls wait, or a probe does.
+    /// Counts ticks of silence, but only while a call or a probe is unanswered.
     pub(super) async fn watch_silence(self: Rc<Self>) {
         loop {
             self.called.until(|| self.calls.borrow().has_pending()).await;
@@ -140,7 +140,7 @@ impl Link {
         }
     }
 
-    /// A frame has come, or the greeting of a new connection.
+    /// Records that the peer has sent a frame, or the greeting of a new connection.
     pub(super) fn note_answer(&self) {
         self.quiet_ticks.set(0);
         self.failed_dials.set(None);

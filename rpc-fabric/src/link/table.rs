@@ -1,4 +1,4 @@
-//! A link's calls, from queueing to collection. It does no I/O and reads no clock.
+//! A link's calls, from queueing until the caller takes the result. No I/O and no clock.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -16,6 +16,7 @@ use crate::frame::Frame;
 /// The low bits of a call's identifier are its slot, and the rest is a serial number.
 const SLOT_BITS: u32 = 16;
 
+/// Identifies a call on its link. The reply echoes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct CallId(u64);
 
@@ -34,11 +35,11 @@ enum Stage {
     Done(Result<Frame, CallError>, Timing),
 }
 
-/// A call that the table has forgotten.
+/// A call that has been removed from the table.
 pub(super) struct Ended {
     pub(super) op: u16,
     pub(super) timing: Timing,
-    /// `None` if it was still unanswered.
+    /// `None` if the call was still unanswered.
     pub(super) outcome: Option<Result<Frame, CallError>>,
 }
 
@@ -55,7 +56,7 @@ impl Entry {
         !matches!(self.stage, Stage::Done(..))
     }
 
-    /// Returns the bytes that leave the queue.
+    /// Returns how many bytes this removes from the queue.
     fn finish(&mut self, outcome: Result<Frame, CallError>, now: Instant) -> usize {
         if let Some(waker) = self.waker.take() {
             waker.wake();
@@ -68,6 +69,7 @@ impl Entry {
     }
 }
 
+/// The queued, sent and finished calls of one link.
 #[derive(Default)]
 pub(super) struct Table {
     entries: Slab<Entry>,
@@ -89,7 +91,7 @@ impl Table {
         if self.queued_bytes >= queued_bytes_max || self.entries.len() >= 1 << SLOT_BITS {
             return None;
         }
-        // Nothing reaches the front while the peer is frozen.
+        // While the peer is frozen the queue does not advance, so ended calls would pile up in it.
         if self.queue.len() > 2 * self.entries.len() + 64 {
             self.queue.retain(|id| self.entries.get(id.slot()).is_some_and(|held| held.id == *id));
         }
@@ -121,7 +123,7 @@ impl Table {
         self.entries.get_mut(id.slot()).filter(|entry| entry.id == id)
     }
 
-    /// Moves the oldest requests to `batch`, and takes them for sent.
+    /// Moves the oldest requests to `batch`, and marks them as sent.
     pub(super) fn take_batch(&mut self, batch: &mut Vec<Frame>, now: Instant) {
         let mut batch_bytes = 0;
         while batch_bytes < BATCH_BYTES
@@ -138,7 +140,7 @@ impl Table {
         self.queued_bytes -= batch_bytes;
     }
 
-    /// Discards an answer that nobody waits for.
+    /// Finishes the call that `answer` names. An answer that nobody waits for is discarded.
     pub(super) fn answer(&mut self, answer: Frame, now: Instant) {
         if let Some(entry @ Entry { stage: Stage::Sent, .. }) = self.find(CallId(answer.id)) {
             entry.finish(Ok(answer), now);
@@ -167,13 +169,13 @@ impl Table {
         pending.map(|(_, entry)| entry.deadline).min()
     }
 
-    /// When the oldest pending call that was made after `time` was.
+    /// The submission time of the oldest pending call that was submitted after `time`.
     pub(super) fn oldest_after(&self, time: Instant) -> Option<Instant> {
         let pending = self.entries.iter().filter(|(_, entry)| entry.is_pending());
         pending.map(|(_, entry)| entry.stamps.submitted).filter(|&made| made > time).min()
     }
 
-    /// Forgets the call once it is ready.
+    /// Removes the call from the table once it has finished.
     pub(super) fn poll(&mut self, id: CallId, waker: &Waker) -> Poll<Ended> {
         let entry = &mut self.entries[id.slot()];
         if entry.is_pending() {

@@ -1,5 +1,5 @@
-//! A link's alarm, which ends overdue calls, has the lane probed for them, and finds
-//! a connection that has died silently.
+//! A link's timer. It times calls out, triggers a probe of the fast path for overdue calls, and
+//! detects a connection that has died silently.
 
 use std::pin::pin;
 use std::rc::Rc;
@@ -13,15 +13,15 @@ use crate::Transport;
 use crate::channel::ChannelError;
 use crate::metrics::METRICS;
 
-/// Each look goes through all calls, so looks are at least this far apart.
+/// Each check scans all calls, so checks are at least this far apart.
 const LOOK_INTERVAL_MIN: Duration = Duration::from_millis(2);
 
-/// Any frame from the peer makes a channel sound again.
+/// The state of a link's channel. Any frame from the peer makes the channel healthy again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Health {
     Down,
     Sound,
-    /// A call ended without an answer. That alone proves nothing: a handler may be holding it.
+    /// A call ended without an answer. That alone proves nothing, since its handler may be slow.
     Doubted {
         probe_at: Instant,
     },
@@ -79,8 +79,8 @@ impl Link {
         }
     }
 
-    /// The reactor has handled all that arrived before `due`. The clock may be further on, after a
-    /// stall of this thread, and must not be held against the peer.
+    /// Compares deadlines with `due`, since the reactor has handled all that arrived before then.
+    /// After a stall of this thread the clock is later, which must not count against the peer.
     fn look(&self, due: Instant) {
         self.alarm.set(None);
         let expired =
@@ -109,7 +109,7 @@ impl Link {
         }
     }
 
-    /// Each call raises the alarm once at most, since a handler may hold it for long.
+    /// Each call triggers one probe at most, since its handler may take long.
     fn look_for_overdue(&self, due: Instant) {
         let (calls, patience) = (self.calls.borrow(), self.means.rules.timeout);
         let until = self.checked_until.get().max(due - patience);

@@ -1,5 +1,5 @@
-//! Frames over a queue pair: small bodies by SEND, and large ones lent for the peer to READ, or
-//! else sent in parts.
+//! Frames over a queue pair. A small body goes in the SEND. For a large body the sender grants the
+//! peer a remote READ, or sends it in parts if either NIC lacks memory windows.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -24,22 +24,21 @@ use crate::verbs::{
 };
 use crate::{RdmaConfig, Transport};
 
-/// No further pull, or body in parts, begins while this much has gone over and not been taken.
+/// No further pull, or body in parts, begins while this much has been transferred but not taken.
 const PULLED_BYTES_MAX: usize = 4 << 20;
-/// How often a lane without registered memory looks again, and for how long.
+/// How often a channel retries when registered memory has run out, and for how long.
 const HUNGER_RETRY: Duration = Duration::from_millis(1);
 const HUNGER_MAX: Duration = Duration::from_millis(200);
 
-/// A peer that has stopped keeps what it was lent for between once and twice this, unless the NIC's
-/// own time-outs are longer.
+/// A stalled peer keeps a grant for once to twice this long, unless the NIC's timeouts are longer.
 const LEASE: Duration = Duration::from_secs(5);
 
-/// A queue pair on its thread.
+/// This end's queue pair, registered with its thread's poller.
 pub(crate) struct End {
     pair: QueuePair,
     mailbox: Rc<Mailbox>,
     station: Rc<Station>,
-    /// See [`Card::channel`].
+    /// See [`QpInfo::channel`].
     number: u64,
 }
 
@@ -107,7 +106,7 @@ impl End {
         if let Err(error) = thread.spawn(move || drop(report.send(connect()))) {
             return refuse(format!("cannot start a thread to connect a queue pair: {error}"));
         }
-        // Dropping the pair waits for that thread, so a task that nobody aborts holds it meanwhile.
+        // Dropping the pair would block on that thread, so a task that nobody aborts holds it.
         let end = match spawn(async move { (outcome.await, self) }).await {
             (Ok(Ok(())), end) => end,
             (Ok(Err(error)), _) => return refuse(error.0),
@@ -143,30 +142,31 @@ impl Drop for End {
     }
 }
 
+/// The RDMA backend of a fast path.
 struct Channel {
     end: End,
     peer: [u8; 16],
     credits: Credits,
     encoder: Encoder,
-    /// The next frame to be sent, if it has been sealed and is waiting for room.
+    /// The next frame to be sent, if it has been protected and is waiting for room.
     prepared: Option<Prepared>,
-    /// Whether large bodies go in parts, and what is left to send of the last one.
+    /// Whether large bodies go in parts, and the unsent rest of the current body.
     in_parts: bool,
     unsent: BufList,
     decoder: Decoder,
     side: Side,
-    /// A message has come from the peer.
+    /// Whether any message has arrived from the peer.
     proven: bool,
-    /// What is lent, with the number of its frame.
+    /// The open memory windows, each with the number of its frame.
     windows: VecDeque<(u64, Window)>,
     /// Frames that have been announced and not yet delivered, in order.
     arrivals: VecDeque<Arrival>,
     announced: u64,
     pulling_bytes: usize,
     out_of_credits: bool,
-    /// Since when registered memory has been lacking, and the timer for the next look.
+    /// Since when registered memory has been lacking, and the timer for the next retry.
     hunger: Option<(Instant, Task<()>)>,
-    /// A frame that was lent, when it must have been taken, and the timer for that.
+    /// A frame with a grant, the deadline for the peer to take it, and the timer for that deadline.
     lease: Option<(u64, Instant, Task<()>)>,
 }
 
@@ -191,12 +191,12 @@ impl Channel {
             self.complete(completion, queues)?;
         }
         self.deliver(queues)?;
-        // READs go first: the peer's memory and its credits wait for them.
+        // READs go first, since the peer gets its memory and credits back only after them.
         let fed = self.pull(queues)? & self.probe(queues) & self.send(queues)?;
         if self.credits.want_note(queues.taken) {
             self.note(queues, BufList::new());
         }
-        // Some NICs hold a revocation back until all before it has completed.
+        // Revocations go last: some NICs delay one until all earlier requests have completed.
         let work = &mut self.end.pair.work;
         while self.windows.front().is_some_and(|(frame, _)| *frame < queues.released)
             && work.can_post()
@@ -297,7 +297,7 @@ impl Channel {
         Ok(())
     }
 
-    /// This and the next two return false if they lack registered memory.
+    /// Like `probe` and `send`, returns false if registered memory has run out.
     fn pull(&mut self, queues: &Queues) -> Result<bool, VerbsError> {
         let End { pair, mailbox, station, .. } = &mut self.end;
         for arrival in &mut self.arrivals {
@@ -325,7 +325,7 @@ impl Channel {
         Ok(true)
     }
 
-    /// A probe is a note that reaches beyond the prefix.
+    /// A probe is an ack with filler that reaches beyond the prefix.
     fn probe(&mut self, queues: &mut Queues) -> bool {
         while let Some(&full_sized) = queues.probes.front()
             && self.credits.allow_probe()
@@ -386,13 +386,13 @@ impl Channel {
         Ok(true)
     }
 
-    /// Parts arrive unasked, so their sender keeps the limit that a puller keeps for itself.
+    /// The receiver cannot delay parts, so the sender enforces `PULLED_BYTES_MAX` for it.
     fn is_peer_full(&self, queues: &Queues) -> bool {
         let untaken = queues.outgoing.iter().take(queues.sent).map(|frame| frame.body.len());
         self.in_parts && untaken.sum::<usize>() >= PULLED_BYTES_MAX
     }
 
-    /// Returns whether none is left.
+    /// Returns whether all parts have been sent.
     fn send_parts(&mut self, taken: u64) -> bool {
         let End { pair, station, .. } = &mut self.end;
         while !self.unsent.is_empty() {
@@ -410,7 +410,7 @@ impl Channel {
         true
     }
 
-    /// Without room in the send queue it does nothing, and a completion will bring another chance.
+    /// Does nothing if the send queue is full. The next completion brings another attempt.
     fn note(&mut self, queues: &Queues, filler: BufList) {
         if self.end.pair.work.can_send(0) {
             let (tally, mut first) =
@@ -429,11 +429,12 @@ impl Channel {
         timer.abort_on_drop()
     }
 
-    /// One timer serves all loans: when it ends, the newest of its beginning must be over.
+    /// One timer serves all grants. When it expires, the peer must have taken the frame that was
+    /// the newest with a grant when the timer started.
     fn review_lease(&mut self, queues: &Queues) -> Result<(), VerbsError> {
         let expired = self.lease.take_if(|(_, until, _)| now() >= *until);
         if expired.is_some_and(|(frame, ..)| frame >= queues.released) {
-            return Err(VerbsError("the peer does not fetch what it is lent".into()));
+            return Err(VerbsError("the peer has not read a body in time".into()));
         }
         if let (None, Some(&(frame, _))) = (&self.lease, self.windows.back()) {
             let config = &self.end.station.nic.config;

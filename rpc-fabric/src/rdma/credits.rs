@@ -1,24 +1,25 @@
-//! When a message may be sent, so that it always finds a receive posted. It does no I/O.
+//! Flow control, so that every message finds a receive posted at the peer. It does no I/O.
 //!
-//! Every message takes a receive at the peer, which posts it again as soon as it has polled it. A
-//! frame takes a credit too, which comes back only when the peer has handed the frame up. Each
-//! message reports both counts, and a note is sent for that alone when no frame is going.
+//! Every message uses a receive, which the peer posts again as soon as it has polled the message. A
+//! frame also uses a credit, which returns only when the peer's link or session has taken the
+//! frame. Each message reports both counts. An *ack* reports them when there is no frame to send.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Receives beyond the credits. The last is only for a note that returns receives, so that two
-/// ends cannot both be left without one.
+/// Receives beyond the credits. The last is reserved for an ack that returns receives, so that the
+/// two ends cannot deadlock.
 const SPARE_RECEIVES: u64 = 2;
 
-/// What the sender of a message has had from its peer.
+/// How many messages and frames the sender of a message has received from its peer.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Tally {
     pub(super) messages: u64,
-    /// Those handed up.
+    /// Counts only the frames that the link or session has taken.
     pub(super) frames: u64,
 }
 
+/// The flow-control state of one end of a queue pair.
 pub(super) struct Credits {
     ours: u64,
     theirs: u64,
@@ -26,12 +27,12 @@ pub(super) struct Credits {
     confirmed: Tally,
     polled: u64,
     told: Tally,
-    /// The peer waits to hear of each frame before this one, having lent memory for one of them.
+    /// Each frame below this number is acked at once, since the peer holds a large body until then.
     awaited: u64,
 }
 
 impl Credits {
-    /// How many frames each end accepts.
+    /// `ours` and `theirs` are how many frames each end accepts.
     pub(super) fn new(ours: u32, theirs: u32) -> Self {
         let none = Tally::default();
         let (ours, theirs) = (ours.into(), theirs.into());
@@ -54,7 +55,7 @@ impl Credits {
         self.allow_probe() && self.sent.frames - self.confirmed.frames < self.theirs
     }
 
-    /// How many frames must have been taken before a note about them is due.
+    /// How many frames must have been taken before an ack is due.
     pub(super) fn note_due_at(&self) -> u64 {
         self.told.frames + if self.told.frames < self.awaited { 1 } else { self.ours.div_ceil(2) }
     }
@@ -68,7 +69,7 @@ impl Credits {
         }
     }
 
-    /// Counts a message that is about to be sent, and returns what it is to report.
+    /// Counts a message that is about to be sent, and returns the counts that it must report.
     pub(super) fn spend(&mut self, is_frame: bool, taken: u64) -> Tally {
         assert!(self.receives_left() > 0);
         self.sent.messages += 1;
@@ -77,7 +78,7 @@ impl Credits {
         self.told
     }
 
-    /// Counts a message that has come. False if it reports what cannot be.
+    /// Counts a received message. Returns false if its counts are impossible.
     pub(super) fn receive(&mut self, tally: Tally) -> bool {
         self.polled += 1;
         let possible = (self.confirmed.messages..=self.sent.messages).contains(&tally.messages)
@@ -88,7 +89,7 @@ impl Credits {
         possible
     }
 
-    /// Counts in frame `number`. False if the peer had no credit for it.
+    /// Counts received frame `number`. Returns false if the peer had no credit for it.
     pub(super) fn admit(&mut self, number: u64, is_lent: bool) -> bool {
         if is_lent {
             self.awaited = number + 1;
@@ -105,7 +106,7 @@ mod tests {
 
     struct End {
         credits: Credits,
-        /// Not yet polled: the tally, and for a frame whether it is lent.
+        /// Messages not yet polled: the counts, and for a frame whether it has a grant.
         arrived: VecDeque<(Tally, Option<bool>)>,
         unsent: u64,
         received: u64,

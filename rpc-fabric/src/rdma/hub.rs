@@ -13,32 +13,34 @@ use crate::twin::control::{Card, Decline, tidy};
 use crate::twin::lane::Bell;
 use crate::verbs::{Completion, CompletionQueue, Notifier, QueuePair, SEND_DEPTH, VerbsError};
 
-/// A queue takes queue pairs until all their requests together could fill it.
+/// A completion queue serves as many queue pairs as cannot overflow it together.
 const QUEUE_ENTRIES: usize = 8191;
 
-/// Makes a thread's queue pairs. It costs the thread nothing while there is none.
+/// Creates a thread's queue pairs on one port. The thread polls nothing while it has none.
 pub(crate) struct Hub {
     rdma: Rdma,
     threads: usize,
     station: RefCell<Weak<Station>>,
 }
 
-/// Where a queue pair's completions wait for its lane.
+/// Holds a queue pair's completions until its fast path handles them.
 pub(super) struct Mailbox {
     pub(super) completions: RefCell<VecDeque<Completion>>,
     pub(super) bell: Rc<Bell>,
 }
 
+/// One thread's use of a NIC: its completion queues, and its share of the outstanding READs.
 pub(super) struct Station {
     pub(super) nic: Arc<Nic>,
     exchange: Rc<Exchange>,
     reads_max: usize,
     reads: Cell<usize>,
-    /// The lanes that wait to READ, in turn.
+    /// The fast paths that wait to READ, first come, first served.
     readers: RefCell<VecDeque<Rc<Bell>>>,
     _poller: PollerGuard,
 }
 
+/// Polls a thread's completion queues, and sorts the completions into mailboxes.
 struct Exchange {
     notifier: Rc<Notifier>,
     watch: Watch,
@@ -104,7 +106,7 @@ impl Station {
         mailbox
     }
 
-    /// `reads` is how many the queue pair still had out.
+    /// `reads` is how many READs the queue pair still had in flight.
     pub(super) fn close_mailbox(&self, tag: u64, reads: usize) {
         if let Some(mailbox) = self.exchange.mailboxes.borrow_mut().remove(&tag) {
             self.readers.borrow_mut().retain(|bell| !Rc::ptr_eq(bell, &mailbox.bell));
@@ -112,8 +114,8 @@ impl Station {
         self.end_reads(reads);
     }
 
-    /// Whether a lane that has `held` READs out may begin another. If it must wait for its turn,
-    /// `bell` rings when that has come.
+    /// Whether a fast path with `held` READs in flight may begin another. If it must wait for its
+    /// turn, `wakeup` fires when the turn comes.
     pub(super) fn begin_read(&self, bell: &Rc<Bell>, held: usize) -> bool {
         // A stalled peer holds its READs until they time out, and must leave some for the others.
         if held >= self.reads_max.div_ceil(2) {
@@ -132,7 +134,7 @@ impl Station {
         true
     }
 
-    /// Gives up a lane's turn, if it has no use for it now.
+    /// Gives up the turn of a fast path that cannot READ now.
     pub(super) fn pass(&self, bell: &Rc<Bell>) {
         if self.readers.borrow().front().is_some_and(|first| Rc::ptr_eq(first, bell)) {
             self.readers.borrow_mut().pop_front();
@@ -150,10 +152,10 @@ impl Station {
 
 impl Exchange {
     fn queue_with_room(&self, entries: usize) -> Result<Rc<CompletionQueue>, VerbsError> {
-        // What destroyed queue pairs have left must not take the room that they gave back.
+        // Drain the completions of destroyed queue pairs, whose room is about to be reused.
         self.collect();
         let mut queues = self.queues.borrow_mut();
-        // Each queue pair holds its queue, and this list's hold stands for the newcomer.
+        // Each queue pair holds a reference to its queue. This list's stands for the new pair.
         if let Some(queue) = queues.iter().find(|q| Rc::strong_count(q) * entries <= QUEUE_ENTRIES)
         {
             return Ok(queue.clone());
@@ -186,7 +188,7 @@ impl Poller for Exchange {
             self.notifier.take_events();
         }
         for queue in self.queues.borrow().iter() {
-            // Only a device that has gone refuses, and its lanes fail when they next post.
+            // Only a removed device fails here, and its fast paths fail when they next post.
             let _ = queue.arm();
         }
         !self.collect()

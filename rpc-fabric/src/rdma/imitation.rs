@@ -1,9 +1,9 @@
-//! A RoCE network for simulations, beneath the production code that probes and switches lanes.
+//! A simulated RoCE network, beneath the production code that probes and switches fast paths.
 //!
-//! It keeps what that code relies on: messages arrive in order, one that is held up holds up those
-//! behind it, and a sender whose packets are lost gives up after its retries. Messages have
-//! the real format and are sealed as real ones are, but nothing is lent: each has its whole body,
-//! or else large bodies go in parts.
+//! It keeps the properties that this code relies on: messages arrive in order, a delayed message
+//! delays those behind it, and a sender whose packets are lost gives up after its retries. Messages
+//! have the real format and protection. There are no remote READs: a message has its whole body, or
+//! else large bodies go in parts.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -29,7 +29,7 @@ use crate::{RdmaConfig, Transport};
 
 const DELAY: Duration = Duration::from_micros(20);
 const PAUSE_POLL: Duration = Duration::from_millis(20);
-/// More than credits and probes allow.
+/// More than the credits and probes can put in flight.
 const MESSAGES_MAX: usize = 16_384;
 
 /// A message that is about to be sent.
@@ -43,18 +43,18 @@ pub struct Packet {
     pub is_request: bool,
 }
 
-/// What befalls a packet.
+/// What an injected fault does to a packet.
 #[derive(Clone, Copy, Debug)]
 pub enum Fate {
     Lost,
-    /// It waits, and no timer of the NIC runs out.
+    /// The packet waits, as under PFC, and the NIC does not time out.
     Paused,
     Delayed(Duration),
 }
 
 type Rule = Box<dyn Fn(Packet) -> Option<Fate> + Send>;
 
-/// The network that [`crate::Rdma::imitated`] ports are on.
+/// The network that [`crate::Rdma::simulated`] ports are on.
 #[derive(Clone, Default)]
 pub struct Imitation(Arc<Mutex<State>>);
 
@@ -62,7 +62,7 @@ pub struct Imitation(Arc<Mutex<State>>);
 struct State {
     issued: u32,
     in_parts: bool,
-    /// The way to each queue pair that its peer has not connected to yet.
+    /// The inbox of each queue pair whose peer has not connected yet.
     doors: BTreeMap<u32, remote::Sender<(Instant, Message)>>,
     rules: BTreeMap<u32, Rule>,
 }
@@ -82,7 +82,7 @@ impl Imitation {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The oldest rule that has a fate for a packet decides.
+    /// Injects a fault. The oldest rule that returns an effect for a packet applies to it.
     pub fn afflict(&self, rule: impl Fn(Packet) -> Option<Fate> + Send + 'static) -> Affliction {
         let state = &mut *self.lock();
         state.issued += 1;
@@ -90,7 +90,7 @@ impl Imitation {
         Affliction(self.clone(), state.issued)
     }
 
-    /// Has channels that connect from now on send large bodies as NICs without windows do.
+    /// Makes new channels send large bodies in parts, as NICs without memory windows do.
     pub fn set_in_parts(&self, in_parts: bool) {
         self.lock().in_parts = in_parts;
     }
@@ -112,7 +112,7 @@ impl Imitation {
 struct Message {
     prefix: Vec<u8>,
     rest: Buf,
-    /// For its [`Packet`].
+    /// These two fields fill in the message's [`Packet`].
     bytes: usize,
     is_request: bool,
 }
@@ -128,6 +128,7 @@ impl Message {
     }
 }
 
+/// A queue pair's entry in the network, which is removed on drop.
 struct Seat {
     network: Imitation,
     number: u32,
@@ -140,6 +141,7 @@ impl Drop for Seat {
     }
 }
 
+/// A simulated queue pair that is not connected yet.
 pub(crate) struct End {
     seat: Seat,
     arrivals: remote::Receiver<(Instant, Message)>,
@@ -232,6 +234,7 @@ struct Mailbox {
     bell: Rc<Bell>,
 }
 
+/// The simulated RDMA backend of a fast path.
 struct Channel {
     mailbox: Rc<Mailbox>,
     wire: mpsc::Sender<Message>,

@@ -1,4 +1,4 @@
-//! What a SEND holds.
+//! The format of the message in an RDMA SEND.
 
 use std::collections::VecDeque;
 
@@ -17,7 +17,7 @@ use crate::frame::{Frame, Shape, Split};
 use crate::metrics::METRICS;
 use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES, SLOT_BYTES};
 
-/// The most pieces of a body that are lent one by one.
+/// The most pieces of a body that get a grant each. A body with more is copied into one piece.
 pub(crate) const LOANS_MAX: usize = 32;
 pub(super) const FIRST_BYTES_MAX: usize =
     size_of::<Envelope>() + RECORD_BYTES_MAX + LOANS_MAX * size_of::<Loan>();
@@ -25,17 +25,17 @@ pub(super) const FIRST_BYTES_MAX: usize =
 const _: () = assert!(size_of::<Envelope>() + PREFIX_BYTES_MAX <= PREFIX_BYTES);
 const _: () = assert!(FIRST_BYTES_MAX <= SLOT_BYTES);
 
-/// It reports the tally, and any bytes after the prefix are filler.
+/// Only reports the [`AckCounts`]. Any bytes after the prefix are filler.
 pub(super) const NOTE: u16 = 0;
 /// A frame, whose body follows the prefix.
 pub(super) const WHOLE: u16 = 1;
-/// A frame, and after the prefix the loans of its body.
+/// A frame, and after the prefix the grants for its body.
 pub(super) const LENT: u16 = 2;
-/// The same, for a body of units whose blocks are to be gathered.
+/// Like `GRANTED`, for a body of units whose blocks are to be gathered.
 const LENT_UNITS: u16 = 3;
 /// A frame, whose body follows in parts before any other frame.
 const IN_PARTS: u16 = 4;
-/// After the prefix, the next bytes of that body.
+/// After the prefix, the next part of an `IN_PARTS` body.
 pub(super) const PART: u16 = 5;
 
 /// A message's first bytes. A frame's header and head follow.
@@ -44,8 +44,8 @@ pub(super) const PART: u16 = 5;
 pub(super) struct Envelope {
     pub(super) tally: Tally,
     pub(super) form: u16,
-    /// Both are zero unless the body is a split append. A part has its length, and a sealed
-    /// note its filler's.
+    /// These two fields describe a split append, and are otherwise zero. But `body_bytes` also
+    /// holds the length of a part, or of a protected ack's filler.
     units: u16,
     pub(super) body_bytes: u32,
 }
@@ -62,7 +62,7 @@ impl Envelope {
     }
 }
 
-/// A frame as it is to be sent, if that is not the frame itself, which may have to go again by TCP.
+/// A protected copy of a frame. The original is kept, since it may have to be sent again over TCP.
 pub(super) struct Prepared {
     pub(super) frame: Frame,
     pub(super) seal: Option<SealInfo>,
@@ -82,7 +82,7 @@ impl Prepared {
     }
 }
 
-/// What a message brings besides its tally.
+/// What a message carries besides its [`AckCounts`].
 // It lives for one call, and a box would cost each frame an allocation.
 #[allow(clippy::large_enum_variant)]
 pub(super) enum Content {
@@ -101,7 +101,7 @@ impl Content {
     }
 }
 
-/// A frame that has been announced.
+/// A received frame that is not delivered yet. Its body may still be in transit.
 pub(super) struct Arrival {
     pub(super) frame: Frame,
     pub(super) check: BodyCheck,
@@ -111,7 +111,7 @@ pub(super) struct Arrival {
 }
 
 impl Arrival {
-    /// The envelope says which of `body` and `loans` counts.
+    /// The envelope's form says whether `body` or `grants` applies.
     pub(super) fn new(
         Envelope { form, units, body_bytes: laid_out_bytes, .. }: Envelope,
         Announced { frame, body_bytes, check }: Announced,
@@ -221,7 +221,7 @@ fn compose_frame(
     end
 }
 
-/// The next message, whose first [`PREFIX_BYTES`] have landed apart from the rest.
+/// Parses the next message, whose first [`PREFIX_BYTES`] were received into a separate buffer.
 pub(super) fn parse(
     decoder: &mut Decoder,
     prefix: &[u8],
@@ -245,8 +245,8 @@ pub(super) fn parse(
     Ok((envelope.tally, Content::Frame(arrival)))
 }
 
-/// Makes a body one that the NIC can reach in `pieces_max` pieces, copying only what it must. False
-/// if there is no registered memory for that now.
+/// Gets a body into at most `pieces_max` pieces of registered memory, copying only what it must.
+/// Returns false if registered memory has run out.
 pub(super) fn stage(frame: &mut Frame, pieces_max: usize) -> bool {
     if frame.body.iter().len() > pieces_max {
         frame.lay_out();
@@ -277,7 +277,7 @@ fn pinned_copy(pieces: &[Buf]) -> Option<Buf> {
     Some(copy.freeze())
 }
 
-/// Tries the input as a message, and as the contents of a sealed one's record.
+/// Tries the input as a message, and as the contents of a protected message's record.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn fuzz_message(input: &[u8]) {
     let mut message = input.to_vec();

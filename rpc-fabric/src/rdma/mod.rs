@@ -1,4 +1,4 @@
-//! The RDMA lane, and a process's NIC.
+//! The RDMA fast path, and a process's NICs.
 
 mod channel;
 mod credits;
@@ -32,11 +32,12 @@ use crate::verbs::{Device, Scatter, Unusable, VerbsError};
 use crate::{Imitation, Probing, RdmaConfig};
 
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
-/// Appends for a trial, in units. They take one READ and several, and use keys again.
+/// The sizes of the start-up self-test's appends, in units. They cover one READ, several READs and
+/// the reuse of keys.
 const START_SIZES: [u16; 3] = [1, 100, 5];
 const IN_PARTS: &str = "large bodies go in SENDs and the CPU copies them";
 
-/// An open NIC that has passed its trials.
+/// An open NIC that has passed its self-test.
 struct Nic {
     device: Arc<Device>,
     config: RdmaConfig,
@@ -56,13 +57,13 @@ struct Shared {
     second: Option<Rdma>,
 }
 
-/// What a node's NIC does for it.
+/// The NIC that a node uses, and its offloads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NicStatus {
     pub device: String,
-    /// How blocks land in their units: `umr`, `list`, or `copy` if the NIC has no windows.
+    /// How blocks are put in their units: `umr`, `list`, or `copy` if the NIC has no windows.
     pub scatter: &'static str,
-    /// Who computes their checksums: `nic` or `cpu`.
+    /// What computes the blocks' checksums: `nic` or `cpu`.
     pub crc: &'static str,
 }
 
@@ -70,7 +71,7 @@ pub struct NicStatus {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Passed(String),
-    /// The NIC does not claim the feature, and Cairn does without.
+    /// The NIC does not claim the feature, and Cairn works without it.
     Absent(String),
     Failed(String),
 }
@@ -85,9 +86,9 @@ fn open_device(config: &RdmaConfig) -> Result<Arc<Device>, Unusable> {
     Device::open(config)
 }
 
-/// Whether a device that has been tried for lending has `scatter`, or else why not.
+/// Whether the device supports `scatter`, or else why not. Test its memory windows first.
 fn offers(device: &Device, scatter: Scatter) -> Result<(), String> {
-    if device.lends() { device.offers(scatter) } else { Err("nothing is lent or read".into()) }
+    if device.lends() { device.offers(scatter) } else { Err("it needs memory windows".into()) }
 }
 
 impl Nic {
@@ -184,19 +185,19 @@ fn second_of(config: &RdmaConfig) -> Option<RdmaConfig> {
 }
 
 impl Rdma {
-    /// Ports on a simulation's network.
+    /// Ports on a simulated network.
     pub fn imitated(config: &RdmaConfig, network: &Imitation) -> Self {
         Self(Some(Arc::new(Shared {
             config: config.clone(),
             expected: true,
-            nic: Mutex::new(Err(Decline { reason: "it is imitated".into(), passing: false })),
+            nic: Mutex::new(Err(Decline { reason: "it is simulated".into(), passing: false })),
             imitation: Some(network.clone()),
             second: second_of(config).map(|config| Self::imitated(&config, network)),
         })))
     }
 
-    /// Opens and tries a storage node's NIC, which blocks for a moment. If that fails it logs why,
-    /// and links stay on TCP; a cause that may pass is looked at again in the background.
+    /// Opens and self-tests a storage node's NIC, which blocks for a moment. On failure it logs
+    /// why, and links stay on TCP. After a transient failure a background thread keeps retrying.
     pub fn open(config: &RdmaConfig) -> Self {
         let nic = Nic::open(config);
         let expected = config.enabled == Some(true) || !matches!(nic, Err(Unusable::Absent(_)));
@@ -232,7 +233,7 @@ impl Rdma {
         }
     }
 
-    /// One or two. A client has one that never works.
+    /// One or two ports. A client has one port, which never works.
     pub(crate) fn ports(&self) -> impl Iterator<Item = Self> {
         [self.clone()].into_iter().chain(self.0.as_ref().and_then(|shared| shared.second.clone()))
     }
@@ -269,7 +270,7 @@ impl Rdma {
     }
 }
 
-/// Why a link of a node without RDMA settings is not on RDMA.
+/// The reason shown for a client's link being on TCP.
 pub(crate) const CLIENT: &str = "RDMA is for links between storage nodes";
 
 impl fmt::Debug for Rdma {
@@ -281,8 +282,8 @@ impl fmt::Debug for Rdma {
     }
 }
 
-/// Runs everything that Cairn asks of a NIC through loopback queue pairs, at more sizes than a
-/// daemon does when it starts. Returns each check's name and verdict.
+/// Tests every feature that Cairn uses of a NIC through loopback queue pairs, at more sizes than a
+/// daemon does when it starts. Returns each check's name and result.
 pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, Verdict)> {
     let opened = open_device(config).map_err(|unusable| excuse(unusable).reason);
     let (port, device) = match opened.and_then(|it| Ok((it.port().map_err(|why| why.0)?, it))) {
@@ -305,9 +306,9 @@ pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, Verdict)> {
     let transfers = trial::sends(&device, config);
     let windows = match trial::lending(&device, config) {
         Ok(Lending::Works) if device.registers_loans() => Verdict::Passed(
-            "a peer reads only what is lent, at the cost of registering each loan".into(),
+            "a peer reads only what it is granted, at the cost of registering each buffer".into(),
         ),
-        Ok(Lending::Works) => Verdict::Passed("a peer reads only what is lent".into()),
+        Ok(Lending::Works) => Verdict::Passed("a peer reads only what it is granted".into()),
         Ok(Lending::Absent) => Verdict::Absent(format!("it has none, so {IN_PARTS}")),
         Ok(Lending::Broken(why)) => Verdict::Failed(format!("{why}, so {IN_PARTS}")),
         Err(error) => Verdict::Failed(error.0),

@@ -1,6 +1,6 @@
 //! Large bodies as a series of SENDs, for a link on which one NIC has no memory windows.
 //!
-//! Such a NIC cannot let one peer read one buffer, so nothing is lent and nothing is read. The
+//! Such a NIC cannot give one peer access to one buffer, so the link uses no remote READs. The
 //! receiver copies each part into place.
 
 use cairn_reactor::{Buf, BufList, BufMut};

@@ -1,4 +1,4 @@
-//! What a SEND holds, as releases sent it.
+//! RDMA messages, as releases sent them.
 
 use cairn_protocol::unit::UNIT_BYTES;
 use cairn_protocol::wire::Op;
@@ -13,7 +13,7 @@ use crate::pinned::pins::{ADVICE, pinned};
 use crate::pinned::{fields, request};
 use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES};
 
-/// Pins the message, and returns what its receiver makes of it.
+/// Pins the message, and returns what its receiver decodes.
 fn exchange(name: &str, frame: Option<&Frame>, loans: &[Loan]) -> Option<Arrival> {
     let mut first = [0; FIRST_BYTES_MAX];
     let length = match frame {

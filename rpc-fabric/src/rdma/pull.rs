@@ -1,4 +1,4 @@
-//! Fetching a body that the peer has lent, by READs into the buffer that it will stay in.
+//! Fetches a body by RDMA READs of the peer's grants, straight into its final buffer.
 
 use std::collections::VecDeque;
 
@@ -10,7 +10,7 @@ use crate::frame::{Shape, Split};
 use crate::metrics::METRICS;
 use crate::verbs::{Landing, Loan, Scatter, VerbsError, Work};
 
-/// So that a cap on READs is also one on bytes.
+/// Bounds each READ, so that a limit on READs is also a limit on bytes.
 const READ_BYTES_MAX: usize = 256 << 10;
 const CRC_BYTES: usize = size_of::<u32>();
 
@@ -22,7 +22,7 @@ pub(super) struct CrcForm {
 }
 
 impl CrcForm {
-    /// What reads a stored checksum as it lies.
+    /// Reads a stored checksum unchanged.
     pub(super) const RAW: Self = Self { big_endian: false, inverted: false };
 
     pub(super) fn read(self, stored: u32) -> u32 {
@@ -31,34 +31,35 @@ impl CrcForm {
     }
 }
 
-/// The path by which split appends land.
+/// How a NIC scatters split appends, as its self-test found.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Path {
     pub(super) scatter: Scatter,
     pub(super) crc_form: CrcForm,
 }
 
-/// What the NIC does to a body's layout as it lands.
+/// How the NIC changes a body's layout as it reads the body.
 #[derive(Clone, Copy)]
 pub(super) enum Change {
     None,
     /// Blocks that lie back to back are put in their units.
     Scatter(Split),
-    /// Units are taken apart: first their blocks, and then their trailers.
+    /// The units' blocks are put back to back, with their trailers after them.
     Gather,
 }
 
+/// A body that is being read from the peer.
 pub(super) struct Pull {
     loans: VecDeque<Loan>,
     change: Change,
     body_bytes: usize,
     landing: Option<Landing>,
-    /// How far the READs have come in the body's units, or in a plain body.
+    /// The offset of the next READ in the body, counted in its stored layout.
     at: usize,
 }
 
 impl Pull {
-    /// `None` unless the loans make up `lent_bytes`, and are what `change` needs.
+    /// `None` unless the grants add up to `granted_bytes`, and their lengths suit `change`.
     pub(super) fn new(loans: VecDeque<Loan>, lent_bytes: usize, change: Change) -> Option<Self> {
         let lengths = || loans.iter().map(|loan| loan.bytes as usize);
         let (fits, body_bytes) = match change {
@@ -79,17 +80,17 @@ impl Pull {
         self.landing.is_some()
     }
 
-    /// Trailers and checksums land after the body, in the same buffer.
+    /// Trailers and checksums are read to the space after the body, in the same buffer.
     fn checksums_at(&self) -> usize {
         self.body_bytes + self.units() * TRAILER_BYTES
     }
 
-    /// How many are to be scattered.
+    /// How many units are to be scattered.
     fn units(&self) -> usize {
         if let Change::Scatter(split) = self.change { split.units.into() } else { 0 }
     }
 
-    /// False if there is no registered memory for it now.
+    /// Allocates the buffer. Returns false if registered memory has run out.
     pub(super) fn begin(&mut self) -> bool {
         self.landing = Landing::new(self.checksums_at() + self.units() * CRC_BYTES);
         self.has_begun()
@@ -99,7 +100,7 @@ impl Pull {
         !self.loans.is_empty()
     }
 
-    /// Adds the next READ to the chain, for which there must be room.
+    /// Adds the next READ to the send queue, which must have room for it.
     pub(super) fn read_next(&mut self, work: &mut Work) -> Result<(), VerbsError> {
         let checksums_at = self.checksums_at() + self.at / UNIT_BYTES * CRC_BYTES;
         let (landing, is_last) = (self.landing.as_ref().expect("begun"), self.loans.len() == 1);
@@ -127,7 +128,7 @@ impl Pull {
                     let units = (left / UNIT_BYTES).min(work.gather_units_max());
                     work.gather(loan.split_off(units * UNIT_BYTES), landing, block_at, trailer_at)?;
                 } else if within < BLOCK_BYTES {
-                    // A loan may end anywhere in a unit, as the extents of a disk do.
+                    // A grant may end anywhere in a unit, as the extents of a disk do.
                     let part = loan.split_off(left.min(BLOCK_BYTES - within));
                     work.read(part, landing, block_at + within);
                 } else {

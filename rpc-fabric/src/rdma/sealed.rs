@@ -1,7 +1,7 @@
-//! What a SEND holds on a sealed channel: a record, and perhaps a small body, a part or filler.
+//! RDMA messages on a protected channel: a record, and then any small body, part or filler.
 //!
-//! The record has all that the receiver acts on: the tally, the frame's description and the loans.
-//! So no credit is returned, no loan revoked and no READ begun on a forger's word.
+//! The record holds all that the receiver acts on: the ack counts, the frame's description and the
+//! grants. So a forged message cannot return a credit, revoke a grant or start a READ.
 
 use cairn_protocol::wire::items;
 use cairn_reactor::Buf;
@@ -56,7 +56,7 @@ pub(super) fn parse(
     let cut = || ChannelError::bad_frame("is cut short");
     let (envelope, contents) = Envelope::read_from_prefix(contents).map_err(|_| cut())?;
     if envelope.form == NOTE {
-        // Its length is what makes a note a probe.
+        // The filler's length makes an ack a probe, so the record must confirm that length.
         let is_whole = message_bytes - record_bytes == envelope.body_bytes as usize;
         return if is_whole { Ok((envelope.tally, Content::Note)) } else { Err(sealed::forged()) };
     } else if envelope.form == PART {

@@ -1,4 +1,4 @@
-//! Sealed messages and bodies in parts, without a NIC.
+//! Protected messages and bodies in parts, without a NIC.
 
 use cairn_protocol::wire::{HEAD_MAX_BYTES, Op};
 use cairn_reactor::{Buf, BufList, BufMut};
@@ -40,7 +40,7 @@ fn announce(encoder: &mut Encoder, mut frame: Frame) -> Vec<u8> {
     [&first[..bytes], &body].concat()
 }
 
-/// What a channel that lends nothing would send.
+/// What a channel without memory windows would send.
 pub(super) fn messages_in_parts(
     encoder: &mut Encoder,
     mut frame: Frame,

@@ -1,6 +1,6 @@
-//! Known patterns through loopback queue pairs, by the code that carries real traffic.
+//! The NIC's self-test: known patterns go through loopback queue pairs, by the production code.
 //!
-//! Trials block their thread, and belong to a process's start.
+//! The tests block their thread, so they must not run on a reactor that serves I/O.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -41,7 +41,7 @@ struct Loop {
     pairs: [QueuePair; 2],
     queue: Rc<CompletionQueue>,
     path: Path,
-    /// What the reader has been sent.
+    /// The messages that the reader has received.
     heard: VecDeque<Vec<u8>>,
     denied: bool,
 }
@@ -51,7 +51,7 @@ impl Loop {
         let queue = CompletionQueue::new(&Notifier::new(device)?.0, 2 * (SEND_DEPTH + RECEIVES))?;
         let pair = || QueuePair::new(&queue, RECEIVES, scatter);
         let pairs = [pair()?, pair()?];
-        // A machine that is busy starting must not fail a sound NIC.
+        // A long timeout, so that a busy host at start-up does not fail a working NIC.
         let config = RdmaConfig { timeout: Duration::from_secs(1), retries: 3, ..config.clone() };
         for side in [LENDER, READER] {
             let peer = pairs[1 - side].address();
@@ -77,7 +77,7 @@ impl Loop {
                 std::thread::sleep(Duration::from_micros(100));
             }
             self.denied |= completions.iter().any(|completion| completion.is_denied());
-            // Those that a failure has flushed say nothing of its cause.
+            // A flushed completion says nothing about the cause of the failure.
             for completion in completions.into_iter().filter(|completion| !completion.is_flushed())
             {
                 let side = usize::from(completion.tag() == self.pairs[READER].tag());
@@ -88,7 +88,7 @@ impl Loop {
         }
     }
 
-    /// Once it has arrived, all that the lender posted before has taken effect.
+    /// Once the message has arrived, all of the sender's earlier requests have taken effect.
     fn send(&mut self, first: &[u8], body: BufList) -> Outcome<Vec<u8>> {
         self.pairs[LENDER].work.send(first, body);
         self.run_until(|this| Ok(this.heard.pop_front()))
@@ -107,7 +107,7 @@ impl Loop {
 
     fn pull(&mut self, loans: VecDeque<Loan>, change: Change) -> Outcome<(Buf, Shape)> {
         let bytes = loans.iter().map(|loan| loan.bytes as usize).sum();
-        let mut pull = Pull::new(loans, bytes, change).expect("sound loans");
+        let mut pull = Pull::new(loans, bytes, change).expect("valid grants");
         if !pull.begin() {
             return Err(VerbsError::out_of_memory());
         }
@@ -121,7 +121,7 @@ impl Loop {
     }
 }
 
-/// SENDs, inline and not.
+/// Tests SENDs, inline and not.
 pub(super) fn sends(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
     let mut bench = Loop::new(device, config, Scatter::List)?;
     for bytes in [0, 16, MESSAGE_BYTES] {
@@ -133,14 +133,14 @@ pub(super) fn sends(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
     require(bench.send(&inline, BufList::new())? == *inline, "a short SEND arrived changed")
 }
 
-/// A plain READ of what is lent.
+/// Tests a plain READ of granted buffers.
 fn reads(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
     let mut bench = Loop::new(device, config, Scatter::List)?;
     let whole = pattern(70_001, 1)?;
     let (windows, loans) = bench.lend(&[whole.slice(..9999), whole.slice(9999..)])?;
     require(
         bench.pull(loans, Change::None)?.0 == whole,
-        "a READ brought other bytes than were lent",
+        "a READ brought other bytes than were granted",
     )?;
     bench.revoke(windows)
 }
@@ -172,17 +172,17 @@ fn is_refused(device: &Arc<Device>, config: &RdmaConfig, stray: Stray) -> Outcom
     }
 }
 
-/// That a peer can read nothing but what is lent to it, while it is. A device that ignores a
-/// window's bounds is first set to register each loan.
+/// Tests that a peer can read only its own grants, and only until they are revoked. A device that
+/// ignores a window's bounds is first set to register each granted buffer.
 fn confinement(device: &Arc<Device>, config: &RdmaConfig) -> Outcome {
     if !is_refused(device, config, Stray::BeyondLoan)? {
         device.distrust_window_bounds();
     }
     for (stray, failure) in [
-        (Stray::BeyondLoan, "a peer can read beyond a loan"),
-        (Stray::WithRegionKey, "a peer can read without a loan"),
-        (Stray::OfAnothersLoan, "a peer can read what is lent to another"),
-        (Stray::AfterRevocation, "a peer can read a loan that has been revoked"),
+        (Stray::BeyondLoan, "a peer can read beyond a grant"),
+        (Stray::WithRegionKey, "a peer can read without a grant"),
+        (Stray::OfAnothersLoan, "a peer can read another peer's grant"),
+        (Stray::AfterRevocation, "a peer can read a grant that has been revoked"),
     ] {
         require(is_refused(device, config, stray)?, failure)?;
     }
@@ -195,12 +195,12 @@ pub(super) enum Lending {
     Works,
     /// In SENDs, since it has no windows.
     Absent,
-    /// In SENDs, since its windows have failed in this way.
+    /// In SENDs, since its windows have failed the self-test with this error.
     Broken(VerbsError),
 }
 
-/// Leaves the device lending only if that works and is safe. Fails if even a device that lends
-/// nothing lets a peer read.
+/// Tests the memory windows, and disables them unless they work and are safe. Fails if a peer can
+/// read memory even without a window.
 pub(super) fn lending(device: &Arc<Device>, config: &RdmaConfig) -> Outcome<Lending> {
     let tried =
         device.lends().then(|| reads(device, config).and_then(|()| confinement(device, config)));
@@ -215,10 +215,10 @@ pub(super) fn lending(device: &Arc<Device>, config: &RdmaConfig) -> Outcome<Lend
     let loan =
         Loan { address: unlent.as_ptr().addr() as u64, key: device.region_key(), bytes: 1000 };
     let is_refused = bench.pull([loan].into(), Change::None).is_err();
-    require(is_refused, "a peer can read without a loan").map(|()| lending)
+    require(is_refused, "a peer can read without a grant").map(|()| lending)
 }
 
-/// Split appends of each of `sizes`, in units, and reads of them. Keys are used again from one to the next.
+/// Tests scattering and gathering at each of `sizes`, in units. Later sizes reuse the keys.
 pub(super) fn scattering(
     device: &Arc<Device>,
     config: &RdmaConfig,
@@ -229,7 +229,7 @@ pub(super) fn scattering(
     let mut forms: Vec<_> = [(true, false), (false, false), (true, true), (false, true)]
         .map(|(big_endian, inverted)| CrcForm { big_endian, inverted })
         .into();
-    // No two trials of a process share a pattern, so a reused buffer cannot pass for a result.
+    // Every pattern is random, so that stale bytes in a reused buffer cannot pass the test.
     for &units in sizes {
         let (count, seed) = (usize::from(units), cairn_reactor::random());
         let blocks = pattern(count * BLOCK_BYTES, seed)?;

@@ -1,4 +1,4 @@
-//! What a connection's requests pass before anything else looks at them.
+//! Authorizes each request of a connection before it is dispatched.
 
 use cairn_protocol::wire::{Code, Op};
 use cairn_reactor::BufList;
@@ -6,7 +6,8 @@ use cairn_security::{Pass, Role};
 
 use crate::frame::{Frame, Head, Kind, PROBE_OP, SURVEY_OP};
 
-/// The answer to a request that goes no further. Without a pass, the peer is this process itself.
+/// Returns the answer if the request is refused, or only presents capabilities. `None` lets it
+/// through. There is no authorizer for calls within a process, or if peers are not authenticated.
 #[inline]
 pub(crate) fn intercept(pass: Option<&Pass>, request: &Frame) -> Option<Frame> {
     let verdict = match (Op::from_number(request.op), pass) {

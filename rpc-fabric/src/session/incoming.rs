@@ -1,4 +1,4 @@
-//! A request in a handler's hands.
+//! A request that a handler has yet to answer.
 
 use std::rc::Rc;
 use std::{fmt, mem};
@@ -18,7 +18,7 @@ use crate::metrics::METRICS;
 /// Where a request's answer goes.
 pub(super) enum Origin {
     Session(Rc<Session>),
-    /// To the thread that holds the session, with that thread's ticket.
+    /// Back to the thread that holds the session, with that thread's ID for the request.
     Relay(Rc<Conduit>, usize),
 }
 
@@ -42,7 +42,7 @@ pub struct Incoming {
     arrived: Instant,
 }
 
-/// About how long a reply the request asks for. A short request can cost much memory.
+/// Estimates the length of the reply, since a short request can cost much memory.
 fn reply_bytes(op: Op, head: &Head) -> usize {
     let asked = match op {
         Op::Fetch => head.parse().map(|fetch: wire::Fetch| fetch.length_bytes as usize),
@@ -54,7 +54,7 @@ fn reply_bytes(op: Op, head: &Head) -> usize {
     asked.unwrap_or(0).min(BODY_MAX_BYTES)
 }
 
-/// What a request counts for until it is answered.
+/// How much a request counts against the limits on memory until it is answered.
 pub(super) fn weight_bytes(op: Op, request: &Frame) -> usize {
     request.weight_bytes() + reply_bytes(op, &request.head)
 }
@@ -81,7 +81,7 @@ impl Incoming {
         self.op
     }
 
-    /// The head. It is `Invalid` if it is too short, or not an `R`.
+    /// Parses the head. Fails as `Invalid` if the head is too short, or the request is not an `R`.
     pub fn parse<R: Request>(&self) -> Result<R, Refusal> {
         self.request.head.parse().filter(|_| R::OP == self.op).ok_or(Code::Invalid.into())
     }
@@ -101,8 +101,8 @@ impl Incoming {
         }
     }
 
-    /// The body's first `len` bytes and the rest, if it has that many. Pieces that an in-process
-    /// caller gave in just that way are not copied, and so may be unaligned.
+    /// Splits the body after `len` bytes, if it has that many. If an in-process caller sent exactly
+    /// those two pieces, they are not copied, and so may be unaligned.
     pub fn take_body_split(&mut self, len: usize) -> Option<(Buf, Buf)> {
         if let [first, rest] = self.request.body.iter().as_slice()
             && first.len() == len
@@ -115,7 +115,7 @@ impl Incoming {
         (len <= body.len()).then(|| (body.slice(..len), body.slice(len..)))
     }
 
-    /// The CRC32C of the data of each of the body's units, if the NIC computed them as they came.
+    /// The CRC32C of each block in the body, if the NIC computed them on arrival.
     pub fn block_checksums(&self) -> Option<&[u32]> {
         if let Shape::Summed(checksums) = &self.request.shape { Some(checksums) } else { None }
     }
@@ -125,8 +125,8 @@ impl Incoming {
         self.reply_as(head.as_bytes(), body, Shape::Plain);
     }
 
-    /// Answers with units. Over RDMA the caller's NIC gathers their blocks; see
-    /// [`crate::Call::came_apart`].
+    /// Answers with units. An RDMA or encrypted link may gather their blocks; see
+    /// [`crate::Call::is_gathered`].
     pub fn reply_units(self, head: &(impl IntoBytes + Immutable), body: BufList) {
         let is_whole = body.len().is_multiple_of(UNIT_BYTES);
         self.reply_as(head.as_bytes(), body, if is_whole { Shape::Units } else { Shape::Plain });

@@ -26,13 +26,13 @@ use crate::frame::{Frame, Head, Kind, SURVEY_OP};
 use crate::metrics::METRICS;
 use crate::signal::Signal;
 
-/// How long reading pauses for the handlers to catch up. What they hold may be waiting for a
-/// request further down the same connection, so after this the excess is refused instead.
+/// How long reading pauses for the handlers to catch up. Their requests may be waiting for a later
+/// request on the same connection, so after this long the excess is refused instead.
 const PAUSE_MAX: Duration = Duration::from_millis(100);
 /// A peer that leaves its replies unread for this long loses the connection.
 const CLOGGED_MAX: Duration = Duration::from_secs(30);
 
-/// What one thread holds of a connection's requests.
+/// A connection's unanswered requests on one thread.
 #[derive(Default)]
 struct Load {
     requests: Cell<usize>,
@@ -40,12 +40,13 @@ struct Load {
     shedding: Cell<bool>,
 }
 
+/// Dispatches one channel's requests, and sends their answers.
 struct Session {
     services: Rc<Services>,
     version: Level,
-    /// What the peer may ask for. `None` is anything.
+    /// Decides which requests the peer may make. `None` allows all.
     pass: Option<Pass>,
-    /// By thread, so that one which is stuck does not get a shared link's other requests refused.
+    /// By thread, so that a stuck thread does not get a shared link's other requests refused.
     loads: Vec<Load>,
     /// `None` once the channel has ended.
     outbox: RefCell<Option<VecDeque<Frame>>>,
@@ -75,7 +76,7 @@ pub(crate) async fn run(
     duplex(open.0.receive_all(receive), open.0.clone().send_all(transmit)).await
 }
 
-/// Closes the session, which handlers may still hold requests of.
+/// Closes the session on drop. Handlers may still hold its requests, whose answers are discarded.
 struct Open(Rc<Session>);
 
 impl Drop for Open {
@@ -114,7 +115,7 @@ impl Session {
         }
     }
 
-    /// A request for a thread that does not exist is refused by this one.
+    /// A request for a thread that does not exist counts against this thread, which refuses it.
     fn load(&self, thread: u16) -> &Load {
         self.loads
             .get(usize::from(thread))

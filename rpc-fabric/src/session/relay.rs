@@ -19,36 +19,39 @@ use crate::frame::Frame;
 use crate::node::Arrival;
 use crate::twin::lane::Bell;
 
-/// A frame, and the number under which its first thread remembers the request.
+/// A frame, and the ID under which the connection's thread tracks the request.
 type Parcel = (usize, Frame);
 
-/// One thread's end of two rings, on its way to that thread.
+/// One thread's ends of the two rings that join it to another thread.
 pub(crate) struct Ends {
     out: Producer<Parcel>,
     back: Consumer<Parcel>,
     peer: Handle,
-    /// Set by a producer that sleeps with frames that did not fit: ours, and the peer's.
+    /// Set by a producer that sleeps with a backlog: this thread's flag, and then the peer's.
     crowded: [Arc<AtomicBool>; 2],
 }
 
+/// The two rings to one other thread, with a backlog for when the outgoing ring is full.
 pub(super) struct Conduit {
     ends: RefCell<Ends>,
-    /// What did not fit. The sessions' limits bound it.
+    /// Frames that did not fit in the ring. The sessions' limits bound their number.
     backlog: RefCell<VecDeque<Parcel>>,
 }
 
+/// All of a thread's rings, which its reactor polls.
 #[derive(Default)]
 struct Conduits {
-    /// By the thread that they lead to. Replies come back on them.
+    /// Keyed by the thread that serves the requests. Replies come back over the same pair.
     outbound: RefCell<BTreeMap<u16, Rc<Conduit>>>,
     inbound: RefCell<Vec<Rc<Conduit>>>,
     bell: Bell,
 }
 
+/// One thread's state for relaying requests to other threads, and serving theirs.
 #[derive(Default)]
 pub(super) struct Relay {
     conduits: Rc<Conduits>,
-    /// Requests that other threads hold, and what each counts for in its session.
+    /// Requests that other threads are serving, each with its session and its cost in bytes.
     away: RefCell<Slab<(Rc<Session>, usize)>>,
     poller: OnceCell<PollerGuard>,
 }
@@ -74,7 +77,7 @@ impl Conduit {
         !(ends.back.is_empty() && (self.backlog.borrow().is_empty() || ends.out.is_full()))
     }
 
-    /// Hands over a ring's worth at most, so that the thread's other work gets its turn.
+    /// Handles one ring's worth of frames at most, so that the thread's other work gets its turn.
     fn work(&self, mut each: impl FnMut(Parcel)) {
         let mut taken = 0;
         while taken < SLOTS {
@@ -152,7 +155,7 @@ impl Services {
         Some(outbound.entry(thread).or_insert(near).clone())
     }
 
-    /// Remembers a request that is going to another thread, and returns its ticket.
+    /// Tracks a request that is going to another thread, and returns its relay ID.
     pub(super) fn remember(&self, session: Rc<Session>, weight_bytes: usize) -> usize {
         self.relay.away.borrow_mut().insert((session, weight_bytes))
     }

@@ -1,4 +1,4 @@
-//! A ring with one producer and one consumer, in which each slot says itself that it is full.
+//! A ring with one producer and one consumer, in which each slot has its own "full" marker.
 //!
 //! Moving a cache line between cores is nearly all that a hand-off costs. A ring with a shared
 //! index, such as `rtrb`, moves the index and only then the slot. Here the consumer watches the
@@ -20,7 +20,7 @@ struct Slot<T> {
     pushed: AtomicUsize,
 }
 
-/// Alone in the pair of lines that a processor fetches together.
+/// Fills the pair of cache lines that a processor fetches together, to avoid false sharing.
 #[repr(align(128))]
 struct Popped(AtomicUsize);
 
@@ -33,13 +33,15 @@ struct Ring<T> {
 // `popped` passes it. Values only move between the two threads.
 unsafe impl<T: Send> Sync for Ring<T> {}
 
+/// The pushing end of a ring.
 pub(super) struct Producer<T> {
     ring: Arc<Ring<T>>,
     pushed: usize,
-    /// Loaded only when room runs out, so that the consumer keeps that line.
+    /// Reloaded only when the ring seems full, so that the cache line stays with the consumer.
     popped_seen: Cell<usize>,
 }
 
+/// The popping end of a ring.
 pub(super) struct Consumer<T> {
     ring: Arc<Ring<T>>,
     popped: usize,
@@ -53,7 +55,7 @@ pub(super) fn ring<T>() -> (Producer<T>, Consumer<T>) {
 }
 
 impl<T> Ring<T> {
-    /// The slot of the value that has `count` before it, if that has been pushed.
+    /// The slot of value number `count`, counted from 0, if that value has been pushed.
     fn full_slot(&self, count: usize) -> Option<&Slot<T>> {
         let slot = &self.slots[count % SLOTS];
         (slot.pushed.load(Acquire) == count.wrapping_add(1)).then_some(slot)

@@ -1,4 +1,4 @@
-//! A thread's handlers, and what each holds.
+//! A thread's request handlers, and the memory that their unanswered requests use.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -13,12 +13,14 @@ use crate::{FabricNode, Incoming};
 
 type Handler = Rc<dyn Fn(Incoming)>;
 
+/// One service's handler, and the cost in bytes of its unanswered requests.
 #[derive(Default)]
 struct Desk {
     handler: RefCell<Option<Handler>>,
     held_bytes: Cell<usize>,
 }
 
+/// Dispatches a thread's requests to its BlockServer's and ChunkServer's handlers.
 pub(crate) struct Services {
     pub(crate) thread: u16,
     pub(crate) node: FabricNode,
@@ -49,7 +51,7 @@ impl Services {
         self.desk(service).handler.replace(handler);
     }
 
-    /// Lets go of all that holds the services in turn.
+    /// Drops the handlers and relayed requests, which hold references back to the services.
     pub(crate) fn close(&self) {
         self.set_handler(Service::Chunk, None);
         self.set_handler(Service::Block, None);

@@ -1,7 +1,7 @@
-//! The lane between two processes of one host, one network namespace and one user.
+//! The fast path between two processes of one host, one network namespace and one user.
 //!
 //! The caller listens on an abstract Unix socket, and names it in its offer. A callee that can
-//! reach the socket passes it the memory and two bells. Nothing is left in any file system.
+//! reach the socket passes the memory and two eventfds over it. Nothing is left in any file system.
 
 #[cfg(test)]
 mod pinned;
@@ -23,7 +23,7 @@ use rustix::net::{
 
 use crate::twin::lane::{Fault, Lane};
 
-/// Each has 4 MiB. Further connections stay on TCP.
+/// Each fast path takes 4 MiB. Further connections stay on TCP.
 const LANES_MAX: usize = 128;
 /// The one byte that goes with the descriptors.
 const LAYOUT_VERSION: [u8; 1] = [1];
@@ -31,7 +31,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 static LANES: AtomicUsize = AtomicUsize::new(0);
 
-/// One of the process's limited number of lanes.
+/// Counts a fast path against `FAST_PATHS_MAX`.
 struct Seat(());
 
 impl Seat {
@@ -58,7 +58,7 @@ fn require_same_user(socket: &OwnedFd) -> io::Result<()> {
     if same { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
-/// The caller's socket.
+/// The socket on which the caller waits for the shared memory.
 pub(crate) struct Rendezvous {
     listener: OwnedFd,
     token: u64,
@@ -78,7 +78,7 @@ impl Rendezvous {
         self.token
     }
 
-    /// Call it once the callee has accepted, when what it sent is already here.
+    /// Call it once the callee has accepted the offer. The descriptors have been sent by then.
     pub(crate) fn receive(self) -> Result<Rc<Lane>, Fault> {
         self.try_receive().map_err(|cause| format!("cannot share memory with the peer: {cause}"))
     }
@@ -104,7 +104,7 @@ impl Rendezvous {
     }
 }
 
-/// The callee's part. It fails if the caller is on another host.
+/// Creates the shared memory as the callee, and sends it. Fails if the caller is on another host.
 pub(crate) fn provide(token: u64) -> io::Result<Rc<Lane>> {
     let (seat, (socket, name)) = (Seat::take()?, socket_for(token)?);
     net::connect(&socket, &name)?;

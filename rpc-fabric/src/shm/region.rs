@@ -1,7 +1,7 @@
 //! Two byte rings in memory that two processes have mapped.
 //!
-//! The peer is a process of the same user. What it writes is copied out before it is looked at, and
-//! no number of its choosing leads outside the mapping.
+//! The peer is a process of the same user. Its bytes are copied out before they are parsed, and no
+//! counter that it writes can cause an access outside the mapping.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -20,18 +20,19 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 #[repr(C, align(128))]
 pub(super) struct Counter(pub(super) AtomicU64);
 
-/// What one process publishes.
+/// The counters that one process writes, and its peer reads.
 #[repr(C)]
 pub(super) struct Post {
-    /// Bytes that it has put in its ring, and taken from its peer's.
+    /// Bytes that the process has written to its ring, and read from its peer's.
     pub(super) written: Counter,
     pub(super) read: Counter,
-    /// While it sleeps, what it wants to be woken for.
+    /// While the process sleeps, the events that should wake it: `DATA`, `ROOM` or both.
     pub(super) waits_for: Counter,
 }
 
 const _: () = assert!(size_of::<[Post; 2]>() <= HEADER_BYTES);
 
+/// One process's mapping of the shared memory: both sides' counters, and a ring for each.
 pub(super) struct Region {
     start: NonNull<u8>,
     /// 0 or 1.
@@ -74,7 +75,7 @@ impl Region {
         &self.posts()[1 - self.side]
     }
 
-    /// The one or two stretches of a ring that hold `bytes` from `position` on.
+    /// The one or two contiguous spans of a ring that hold `bytes` from `position` on.
     fn stretches(&self, ring: usize, position: u64, bytes: usize) -> [(*mut u8, usize); 2] {
         assert!(bytes <= RING_BYTES);
         let at = usize::try_from(position % RING_BYTES as u64).expect("within a ring");
@@ -85,7 +86,7 @@ impl Region {
 
     pub(super) fn write(&self, position: u64, mut bytes: &[u8]) {
         for (to, count) in self.stretches(self.side, position, bytes.len()) {
-            // SAFETY: the stretch lies in a ring, to which no reference is ever made.
+            // SAFETY: the span lies in a ring, to which no reference is ever made.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, count) };
             bytes = &bytes[count..];
         }

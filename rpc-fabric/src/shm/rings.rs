@@ -19,14 +19,14 @@ use crate::twin::lane::{Bell, Fault, Lane, Medium, Queues};
 
 pub(super) const DATA: u64 = 1;
 pub(super) const ROOM: u64 = 2;
-/// The ring is left alone while this much waits to be taken.
+/// The ring is not read while this many received bytes wait to be taken.
 const INCOMING_BYTES_MAX: usize = 1 << 20;
 
-/// What the poller shares with the lane.
+/// Watches the peer's counters from the reactor, and wakes the fast path when they change.
 struct Lookout {
     region: Region,
     bell: Rc<Bell>,
-    /// The peer's counters when the lane last looked, if it can go on once they move.
+    /// The peer's counters as the fast path last read them. `None` if it does not wait for one.
     written_seen: Cell<Option<u64>>,
     read_seen: Cell<Option<u64>>,
     announced: Cell<bool>,
@@ -46,7 +46,7 @@ impl Poller for Lookout {
             self.region.ours().waits_for.0.store(0, Relaxed);
         }
         if self.has_news() {
-            // Until the lane has looked, there is nothing more to tell it.
+            // One wake-up is enough until the fast path has read the counters again.
             self.written_seen.take();
             self.read_seen.take();
             self.bell.ring();
@@ -63,6 +63,7 @@ impl Poller for Lookout {
     }
 }
 
+/// The shared-memory backend of a fast path.
 struct Rings {
     lookout: Rc<Lookout>,
     peer_bell: OwnedFd,
@@ -99,7 +100,7 @@ pub(super) fn lane(region: Region, own_bell: OwnedFd, peer_bell: OwnedFd, seat: 
     Lane::new(Transport::SharedMemory, Box::new(rings), bell)
 }
 
-/// How far `ahead` is past `behind`, which is never more than a ring.
+/// How many bytes `ahead` is past `behind`. More than a ring's length is an error.
 fn distance(ahead: u64, behind: u64) -> Result<usize, ChannelError> {
     let bytes = usize::try_from(ahead.wrapping_sub(behind)).ok();
     bytes.filter(|&n| n <= RING_BYTES).ok_or_else(|| ChannelError::bad_frame("overruns its ring"))
@@ -118,7 +119,7 @@ impl Rings {
         self.written += bytes.len() as u64;
     }
 
-    /// A frame is let go once it is in the ring, since shared memory loses nothing.
+    /// A frame is released once it is in the ring, since shared memory loses nothing.
     fn send(&mut self, queues: &mut Queues) -> Result<(), ChannelError> {
         while let Some(frame) = queues.outgoing.front_mut() {
             let mut rest = match self.sending.take() {

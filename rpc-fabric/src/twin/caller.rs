@@ -1,4 +1,4 @@
-//! The caller's part: offering lanes, and holding a link down between them.
+//! The caller's side of a connection: it offers fast paths, and backs off after failures.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -17,19 +17,20 @@ use crate::channel::ChannelError;
 use crate::metrics::METRICS;
 use crate::{Transport, shm};
 
-/// A link that has left its own ports tries them again after this many of the longest hold-downs.
+/// A link on another port retries its preferred ports after this many times `hold_down_max`.
 const HOMING_HOLD_DOWNS: u32 = 10;
 
+/// Offers one fast path after another, for as long as the connection lasts.
 pub(super) struct Caller<'a> {
     steward: &'a mut Steward,
     means: Rc<Means>,
     course: Course,
     prober: Prober,
-    /// Taken for true until the peer has said.
+    /// Assumed true until the peer has accepted an offer.
     peer_has_two_ports: bool,
-    /// Its latest lane is not on its own ports.
+    /// The latest fast path is not on the link's preferred ports.
     is_away: bool,
-    /// It has been held down, so its next lane must prove more.
+    /// The link has been held down, so its next fast path must pass more probes.
     is_returning: bool,
     /// The last event about this link says that it is on TCP.
     is_reported: bool,
@@ -100,14 +101,14 @@ impl<'a> Caller<'a> {
         record(self.steward, kind, reason);
     }
 
-    /// Returns when the connection is on TCP again, or still.
+    /// Offers a fast path, and uses it until it ends. Returns early if the offer fails.
     async fn offer(&mut self) -> Result<Ending, ChannelError> {
         let (config, [own_port, their_port]) = (self.means.node.config(), self.course.ports());
         let end = self.means.open_end(own_port).map_err(|excuse| match excuse {
             Excuse::Barred(reason) => refused(Cause::Held, reason),
             Excuse::Declined(decline) => declined(decline),
         });
-        // Where RDMA is meant to work, shared memory must not hide that it does not.
+        // If RDMA is meant to work, shared memory must not hide its failure.
         let shares = config.shared_memory && !config.rdma.is_expected();
         let rendezvous = shares.then(shm::Rendezvous::open).and_then(Result::ok);
         let offer = Offer {

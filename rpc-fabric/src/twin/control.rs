@@ -1,4 +1,4 @@
-//! What the two ends of a connection say to each other about its lane.
+//! The control messages with which the two ends of a connection set up and end a fast path.
 
 use cairn_reactor::Buf;
 use prost::Message;
@@ -15,33 +15,35 @@ struct Wrapper {
     control: Option<Control>,
 }
 
+/// A control message. It always goes over TCP.
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub(crate) enum Control {
-    /// From the caller, and answered by one of the next two, or by `Hold`.
+    /// From the caller. The callee answers with `Accept`, `Decline` or `Hold`.
     #[prost(message, tag = "1")]
     Offer(Offer),
     #[prost(message, tag = "2")]
     Accept(Accept),
     #[prost(message, tag = "3")]
     Decline(Decline),
-    /// The sender's further frames come over the lane.
+    /// The sender's further frames come over the fast path.
     #[prost(message, tag = "4")]
     Switch(()),
-    /// The sender has closed its end of the lane. Each end says this once of an accepted lane.
+    /// The sender has closed its end of the fast path. Each end sends this once for each `Accept`.
     #[prost(message, tag = "5")]
     Abandon(Abandon),
-    /// The callee's orders allow no lane, for this reason. It invites an offer when they change.
+    /// The callee's policy allows no fast path, for this reason. `Invite` follows when it changes.
     #[prost(string, tag = "40")]
     Hold(String),
     #[prost(message, tag = "41")]
     Invite(()),
-    /// From the caller, beside a probe of the lane. It sends no other until it has the answer.
+    /// From the caller, along with a probe of the fast path. Only one is in flight at a time.
     #[prost(message, tag = "42")]
     Ping(Ping),
     #[prost(message, tag = "43")]
     Pong(()),
 }
 
+/// The fast paths that the caller can use.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Offer {
     #[prost(message, optional, tag = "1")]
@@ -49,7 +51,7 @@ pub(crate) struct Offer {
     /// Names the socket at which the caller awaits shared memory.
     #[prost(fixed64, optional, tag = "2")]
     pub(crate) rendezvous: Option<u64>,
-    /// Why RDMA is not offered.
+    /// Why the caller does not offer RDMA.
     #[prost(string, tag = "3")]
     pub(crate) excuse: String,
     /// Which of its ports the callee is asked to use, if it has two.
@@ -57,19 +59,19 @@ pub(crate) struct Offer {
     pub(crate) second_port: bool,
 }
 
-/// Without a card, it accepts shared memory.
+/// The callee's acceptance of an offer. Without `rdma`, it accepts shared memory.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Accept {
     #[prost(message, optional, tag = "1")]
     pub(crate) rdma: Option<Card>,
     #[prost(bool, tag = "40")]
     pub(crate) two_ports: bool,
-    /// Which of them it has used.
+    /// Which port the callee has used.
     #[prost(bool, tag = "41")]
     pub(crate) second_port: bool,
 }
 
-/// How the lane has done since the last ping.
+/// Whether the fast path has carried calls since the last ping, and whether it has been late.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Ping {
     #[prost(bool, tag = "1")]
@@ -78,30 +80,32 @@ pub(crate) struct Ping {
     pub(crate) stumbled: bool,
 }
 
+/// Why an end cannot set up a fast path.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Decline {
     #[prost(string, tag = "1")]
     pub(crate) reason: String,
-    /// Whether a later offer could fare better.
+    /// Whether a later offer could succeed.
     #[prost(bool, tag = "2")]
     pub(crate) passing: bool,
 }
 
+/// Ends a fast path, and tells the peer which frames to send again.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Abandon {
-    /// How many frames the sender took from the lane. The rest are to be sent again over TCP.
-    /// It is 0 for shared memory, which the sender empties once it has its peer's `Abandon`.
+    /// How many frames the sender took from the fast path. The peer sends the rest again over TCP.
+    /// It is 0 for shared memory, which the sender drains once it has its peer's `Abandon`.
     #[prost(uint64, tag = "1")]
     pub(crate) taken: u64,
-    /// Empty if the sender only follows its peer.
+    /// Empty if the sender is only answering its peer's `Abandon`.
     #[prost(string, tag = "2")]
     pub(crate) reason: String,
-    /// The lane has not failed.
+    /// The fast path was ended on purpose, and has not failed.
     #[prost(bool, tag = "40")]
     pub(crate) orderly: bool,
 }
 
-/// One end of an RDMA channel.
+/// What the peer needs in order to connect to one end of an RDMA channel.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Card {
     #[prost(string, tag = "1")]
@@ -116,21 +120,21 @@ pub(crate) struct Card {
     pub(crate) first_packet: u32,
     #[prost(uint32, tag = "6")]
     pub(crate) reads_max: u32,
-    /// How many frames may be sent to it that it has not taken.
+    /// How many frames the peer may send ahead of those that this end has taken.
     #[prost(uint32, tag = "7")]
     pub(crate) credits: u32,
-    /// Never 0, and never given twice by one process. It chooses the key of what that end seals.
+    /// Never 0, and unique within a process. It selects the keys for what this end sends.
     #[prost(uint64, tag = "50")]
     pub(crate) channel: u64,
-    /// It can send and receive a large body as a series of SENDs. Release 0.1.0 cannot.
+    /// This end can send and receive a large body as a series of SENDs. Release 0.1.0 cannot.
     #[prost(bool, tag = "215")]
     pub(crate) knows_parts: bool,
-    /// Its NIC neither lends nor reads, so large bodies must go that way in both directions.
+    /// This end's NIC has no memory windows, so large bodies must go in parts in both directions.
     #[prost(bool, tag = "216")]
     pub(crate) needs_parts: bool,
 }
 
-/// A peer's words, made fit for a log.
+/// Truncates text from a peer and replaces its control characters, so that it is safe to log.
 pub(crate) fn tidy(text: &str) -> String {
     text.chars().take(REASON_CHARS_MAX).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
@@ -145,6 +149,6 @@ impl Control {
     pub(crate) fn parse(frame: Frame) -> Result<Option<Self>, ChannelError> {
         let body = frame.body.into_contiguous();
         let wrapper = (body.len() <= BYTES_MAX).then(|| Wrapper::decode(&*body).ok()).flatten();
-        Ok(wrapper.ok_or_else(|| ChannelError::bad_frame("is no control message"))?.control)
+        Ok(wrapper.ok_or_else(|| ChannelError::bad_frame("is not a control message"))?.control)
     }
 }

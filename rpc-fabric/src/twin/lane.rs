@@ -1,4 +1,4 @@
-//! The faster channel that may run beside a TCP connection, whatever its medium.
+//! The fast path: an RDMA or shared-memory channel beside a TCP connection.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -14,16 +14,16 @@ use crate::frame::Frame;
 use crate::signal::Signal;
 use crate::{Probing, Transport};
 
-/// Why a lane was given up, in words for an operator.
+/// Why a fast path was given up, in words for an operator.
 pub(crate) type Fault = String;
 
-/// Moves frames, and is done with all memory once dropped.
+/// Moves a fast path's frames over one transport. Once dropped, it touches no buffer again.
 pub(crate) trait Medium {
-    /// Does what can be done without waiting. The lane's [`Bell`] rings when there is more.
+    /// Does what can be done without waiting. The [`Wakeup`] fires when there is more to do.
     fn advance(&mut self, queues: &mut Queues) -> Result<(), Fault>;
 }
 
-/// Calls for a lane's medium to be advanced.
+/// Wakes one task, such as a fast path's driver. A wake is remembered until the task next waits.
 #[derive(Default)]
 pub(crate) struct Bell {
     rung: Cell<bool>,
@@ -41,24 +41,24 @@ impl Bell {
     }
 }
 
-/// Frames are counted from 0 in each direction.
+/// What a fast path shares with its backend. Frames are numbered from 0 in each direction.
 #[derive(Default)]
 pub(crate) struct Queues {
-    /// What may have to be sent again, beginning with frame `released`.
+    /// The frames that may have to be sent again, beginning with frame number `released`.
     pub(crate) outgoing: VecDeque<Frame>,
     pub(crate) released: u64,
-    /// How many of `outgoing` have left.
+    /// How many of `outgoing` have been sent.
     pub(crate) sent: usize,
     incoming: VecDeque<Frame>,
     pub(crate) incoming_bytes: usize,
-    /// How many frames have been handed up.
+    /// How many frames the link or session has taken.
     pub(crate) taken: u64,
-    /// The medium wants to be advanced once this many have.
+    /// The backend is woken once `taken` reaches this number.
     pub(crate) awaited: u64,
     /// The probes to send, and whether each is full-sized. They need no credit, and overtake frames.
     pub(crate) probes: VecDeque<bool>,
     probes_begun: u64,
-    /// How many have come back, and when the last did.
+    /// How many probes have come back, and when the last did.
     echoes: u64,
     echoed_at: Option<Instant>,
 }
@@ -79,9 +79,10 @@ impl Queues {
     }
 }
 
+/// A channel of RDMA or shared memory. It queues frames, and drives the backend that moves them.
 pub(crate) struct Lane {
     pub(crate) transport: Transport,
-    /// An error once it has failed or been closed.
+    /// An error once the backend has failed or been closed.
     medium: RefCell<Result<Box<dyn Medium>, Fault>>,
     queues: RefCell<Queues>,
     bell: Rc<Bell>,
@@ -123,7 +124,7 @@ impl Lane {
         Ok(())
     }
 
-    /// Keeps the medium going until it fails.
+    /// Drives the backend until it fails.
     pub(crate) async fn drive(self: Rc<Self>) -> Fault {
         loop {
             self.bell.wait().await;
@@ -146,7 +147,7 @@ impl Lane {
         }
     }
 
-    /// Takes all of `batch` at once, and waits until it has left or the lane is closed.
+    /// Queues all of `batch` at once, and waits until it has been sent or the fast path is closed.
     pub(crate) async fn send(&self, batch: &mut Vec<Frame>) {
         self.queues.borrow_mut().outgoing.extend(batch.drain(..));
         if self.advance().is_err() {
@@ -179,12 +180,12 @@ impl Lane {
         Some(frame)
     }
 
-    /// Such a lane keeps no frame that has left, so it must be emptied and not closed.
+    /// A lossless fast path keeps no copy of a sent frame, so it must be drained.
     pub(crate) fn is_lossless(&self) -> bool {
         self.transport == Transport::SharedMemory
     }
 
-    /// Returns the frames that have not left a lossless lane whole.
+    /// Returns the frames that a lossless fast path has not sent completely.
     pub(crate) fn stop_sending(&self) -> Result<Vec<Frame>, ChannelError> {
         self.medium.borrow().as_ref().map_err(|_| ChannelError::Closed)?;
         self.closed.set(true);
@@ -192,13 +193,13 @@ impl Lane {
         Ok(self.queues.borrow_mut().outgoing.drain(..).collect())
     }
 
-    /// The next frame of a lossless lane on which the peer has stopped sending.
+    /// The next frame of a lossless fast path on which the peer has stopped sending.
     pub(crate) fn take_remaining(&self) -> Result<Option<Frame>, ChannelError> {
         self.advance().map_err(|_| ChannelError::Closed)?;
         Ok(self.take())
     }
 
-    /// Ends the lane. Frames that have arrived and were not taken are dropped.
+    /// Ends the fast path. Frames that have arrived and were not taken are not delivered.
     pub(crate) fn close(&self) -> Queues {
         drop(self.medium.replace(Err(Fault::new())));
         self.closed.set(true);
@@ -207,7 +208,7 @@ impl Lane {
     }
 }
 
-/// Waits for the next frame of `lane`, or for ever if there is none.
+/// Waits for the next frame of `fast_path`, or for ever if there is none.
 pub(crate) async fn next_frame(lane: Option<&Lane>) -> Frame {
     poll_fn(|cx| lane.map_or(Poll::Pending, |lane| lane.poll_receive(cx))).await
 }

@@ -1,4 +1,4 @@
-//! What one thread makes lanes from, and the turns that its links take.
+//! What one thread's fast paths share: the RDMA ports, the policy, and the schedule of probes.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -18,10 +18,11 @@ use crate::{FabricNode, Probing, Rdma};
 /// Links come back to RDMA this many probe intervals apart.
 const RETURN_INTERVALS: u32 = 5;
 
+/// Creates a thread's queue pairs, and spaces out its links' probes and returns to RDMA.
 pub(crate) struct Means {
     pub(super) node: FabricNode,
     pub(crate) rules: Probing,
-    /// Of the requests and replies of this thread's links on RDMA.
+    /// The bytes of the requests and replies on this thread's RDMA links.
     pub(crate) moved_bytes: Cell<u64>,
     ports: Vec<(Rdma, Hub)>,
     new_orders: Rc<Notify>,
@@ -30,7 +31,7 @@ pub(crate) struct Means {
     next_return: Cell<Instant>,
 }
 
-/// One end of an RDMA lane, on one of this node's ports.
+/// A real or simulated queue pair that is not connected yet, and the port that it is on.
 pub(super) struct End {
     pub(super) port: usize,
     pair: Pair,
@@ -41,13 +42,13 @@ enum Pair {
     Imitated(Box<imitation::End>),
 }
 
-/// Why there is no end to be had.
+/// Why a fast path cannot be set up: the policy forbids it, or an end declines.
 pub(super) enum Excuse {
     Barred(String),
     Declined(Decline),
 }
 
-/// A lane, and for RDMA which way it goes.
+/// A connected fast path, and for RDMA its port and addresses.
 pub(super) struct Route {
     pub(super) lane: Rc<Lane>,
     pub(super) port: Option<usize>,
@@ -116,12 +117,12 @@ impl Means {
         self.ports.len()
     }
 
-    /// The port that a new link prefers.
+    /// The port that a new link prefers. Links alternate between the two.
     pub(super) fn take_home(&self) -> usize {
         self.next_home.replace(1 - self.next_home.get())
     }
 
-    /// When a link may probe. Links that each ask again after their turn take turns in a circle.
+    /// Reserves the time of a link's next probe. Busy links thereby take turns.
     pub(super) fn take_probe_turn(&self) -> Instant {
         take_turn(&self.next_probe, self.rules.interval)
     }
@@ -144,8 +145,8 @@ impl Means {
         self.ports[0].1.check_podset(card)
     }
 
-    /// On the port that is wanted, or else the other. Of two excuses it gives the one that is
-    /// sooner worth another try.
+    /// Creates a queue pair on the `wanted` port, or else on the other. If both fail, it returns
+    /// the error that is sooner worth a retry.
     pub(super) fn open_end(&self, wanted: usize) -> Result<End, Excuse> {
         let mut excuses = Vec::new();
         for port in (0..self.ports.len()).map(|nth| (wanted % 2 + nth) % self.ports.len()) {

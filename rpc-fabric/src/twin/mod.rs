@@ -1,8 +1,8 @@
-//! A connection to another process: TCP, and beside it perhaps a lane of RDMA or shared memory.
+//! A connection to another process: TCP, and optionally a fast path of RDMA or shared memory.
 //!
-//! Each direction moves to the lane with a `Switch` on TCP. When the lane fails, each end says how
-//! many frames it took from it, and the other sends the rest again over TCP. So frames arrive once
-//! and in order across any number of moves, and links and sessions know nothing of them.
+//! Each direction moves to the fast path with a `Switch` over TCP. When the fast path fails, each
+//! end says how many frames it took from it, and the other sends the rest again over TCP. So frames
+//! arrive once and in order across any number of moves, and links and sessions need not resend any.
 
 mod caller;
 pub(crate) mod control;
@@ -35,10 +35,10 @@ use crate::metrics::METRICS;
 /// A peer that keeps to the protocol is never more than four messages ahead.
 const CONTROLS_MAX: usize = 8;
 
-/// Hears of each change of transport, with the reason if it is to TCP, and the path if to RDMA.
+/// Is told of each change of transport, with the reason for TCP or the addresses for RDMA.
 pub(crate) type Observer = Box<dyn Fn(Transport, &str)>;
 
-/// A connection whose handshake is over.
+/// A TCP connection whose handshake is over, as a channel that can move to a fast path and back.
 pub(crate) struct Twin {
     pub(crate) reader: Reader,
     pub(crate) side: Side,
@@ -48,11 +48,12 @@ pub(crate) struct Twin {
 }
 
 struct Shared {
-    /// Whoever holds this may write to TCP, or hand frames to the lane that it names.
+    /// The holder of this lock may write to TCP, or queue frames on the fast path.
     outlet: Mutex<Outlet>,
     lane: RefCell<Option<Rc<Lane>>>,
 }
 
+/// Where frames are sent: the fast path once this end has switched, and otherwise TCP.
 struct Outlet {
     stream: Stream,
     lane: Option<Rc<Lane>>,
@@ -106,12 +107,13 @@ impl Drop for Sender {
     }
 }
 
+/// Where the next frame is received from.
 enum Source {
     Tcp(Reader),
-    /// TCP is then read by a task of its own, even while nobody takes frames. That returns the
-    /// reader when the peer abandons the lane.
+    /// A separate task reads TCP meanwhile, even while nobody takes frames. The task returns the
+    /// reader when the peer abandons the fast path.
     Lane(Option<Rc<Lane>>, Task<Result<Reader, ChannelError>>),
-    /// The peer has left a lane that loses nothing, and what is still in it comes first.
+    /// The peer has abandoned a lossless fast path, which must be drained before TCP is read.
     Remains(Rc<Lane>, Reader),
     Ended,
 }
@@ -123,7 +125,7 @@ struct Receiver {
     _steward: Task<()>,
 }
 
-/// Passes a control message to the steward, and returns it.
+/// Passes a control message to the transport manager, and returns it.
 fn pass_on(frame: Frame, to: &mpsc::Sender<Control>) -> Result<Option<Control>, ChannelError> {
     let control = Control::parse(frame)?;
     if let Some(control) = &control {
@@ -166,7 +168,7 @@ impl Receive for Receiver {
                     }
                 }
                 Source::Lane(lane, rest) => {
-                    // The connection comes first: a full lane must not outlast its revocation.
+                    // TCP is polled first, so that a busy fast path cannot outlast a revocation.
                     let reader = match select(rest, pin!(lane::next_frame(lane.as_deref()))).await {
                         Either::Left((reader, _)) => reader,
                         Either::Right((frame, _)) => return Ok(frame),

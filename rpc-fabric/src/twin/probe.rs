@@ -1,7 +1,7 @@
-//! Probing an RDMA lane against its TCP twin.
+//! Probes an RDMA fast path, and compares it with its TCP connection.
 //!
-//! The same thread of the peer answers both, and RDMA's time-out runs from TCP's answer. So a peer
-//! that is slow or frozen, or a stall of this thread, is never held against the lane.
+//! The same thread of the peer answers both, and RDMA's timeout runs from TCP's answer. So a slow
+//! or frozen peer, or a stall of this thread, never counts against the fast path.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -21,7 +21,7 @@ use crate::signal::Signal;
 /// One probe in this many is full-sized on a busy link. On an idle one, all are.
 const FULL_SIZED_ONE_IN: u32 = 4;
 
-/// At 128 MB/s a thread's links are taken to queue behind its own data.
+/// Above 128 MB/s, a thread's probes are assumed to queue behind its own data.
 const LOADED_BYTES_PER_US: u128 = 128;
 
 const STALLED: &str = "RoCE has stalled: probes go unanswered, while TCP answers them";
@@ -57,7 +57,7 @@ impl Vitals {
         }
     }
 
-    /// Has the lane probed out of turn.
+    /// Requests a probe at once, ahead of the link's turn.
     pub(crate) fn alarm(&self) {
         self.used.set(true);
         self.urgent.set(true);
@@ -76,15 +76,15 @@ impl Vitals {
     }
 }
 
-/// Probes the lanes of one connection.
+/// Probes the fast paths of one connection.
 pub(super) struct Prober {
     means: Rc<Means>,
     vitals: Rc<Vitals>,
     judge: Judge,
-    /// A turn that a probe out of turn has left unused is kept, so that turns do not pile up.
+    /// The link's reserved turn. An urgent probe leaves it reserved, so that turns do not pile up.
     turn: Instant,
     may_redraw_at: Instant,
-    /// When it last probed, and the thread's [`Means::moved_bytes`] then.
+    /// The time of the last probe, and the thread's [`FastPathContext::moved_bytes`] then.
     probed: Cell<(Instant, u64)>,
 }
 
@@ -118,7 +118,7 @@ impl Prober {
         Ok(round)
     }
 
-    /// Returns once a new lane may carry frames.
+    /// Returns once a new fast path has passed enough probes to carry frames.
     pub(super) async fn admit(&self, tour: &mut Tour<'_>, is_returning: bool) -> Result<(), Stop> {
         let (rules, mut probation) = (&self.means.rules, Probation::default());
         let successes = if is_returning { rules.successes } else { 0 };
@@ -144,7 +144,7 @@ impl Prober {
         Ok(())
     }
 
-    /// Probes a lane that is in use, until it is to be left.
+    /// Probes a fast path that is in use, until the link must leave it.
     pub(super) async fn keep_watch(
         &mut self,
         tour: &mut Tour<'_>,

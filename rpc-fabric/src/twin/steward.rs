@@ -1,4 +1,4 @@
-//! The task that looks after a connection's lanes, and the callee's part in agreeing on one.
+//! The task that manages a connection's transports, and the callee's handling of offers.
 
 use std::future::pending;
 use std::pin::pin;
@@ -17,12 +17,14 @@ use crate::channel::{ChannelError, tcp};
 use crate::switchboard::OPERATOR_S_CHOICE;
 use crate::{Transport, shm};
 
+/// Which end of a connection this is. The caller opened it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Caller,
     Callee,
 }
 
+/// Handles one connection's control messages, and moves it between TCP and fast paths.
 pub(super) struct Steward {
     pub(super) side: Side,
     pub(super) shared: Rc<Shared>,
@@ -59,7 +61,7 @@ impl Steward {
         }
     }
 
-    /// Its future must not be dropped, unless the connection is.
+    /// Dropping the future may leave half a frame sent, so drop it only with the connection.
     pub(super) async fn say(&self, control: Control) -> Result<(), ChannelError> {
         self.shared.outlet.lock().await.say(control).await
     }
@@ -68,7 +70,7 @@ impl Steward {
         self.inbox.recv().await.ok_or(ChannelError::Closed)
     }
 
-    /// `None` if this node's orders change first, or have since `version`.
+    /// `None` if this node's policy changes first, or has changed since `version`.
     pub(super) async fn hear_unless_orders_change(
         &mut self,
         version: u64,
@@ -90,14 +92,14 @@ impl Steward {
         }
     }
 
-    /// The operator's rules are for the callee to keep, since only it knows both nodes' names.
+    /// The callee enforces the operator's rules, since only it knows both nodes' names.
     pub(super) fn is_kept_on_tcp(&self) -> bool {
         let node = &self.means.node;
         self.side == Side::Callee
             && node.switchboard().keeps_on_tcp(&self.vitals.peer, &node.config().name)
     }
 
-    /// Says at which end the trouble is, if the caller would take it for its own.
+    /// The callee adds its name to a reason, or the caller would read the fault as its own.
     pub(super) fn locate(&self, reason: &str) -> String {
         match self.side {
             Side::Caller => reason.to_owned(),
@@ -106,7 +108,7 @@ impl Steward {
     }
 
     async fn answer_offers(&mut self) -> Result<(), ChannelError> {
-        // The version of the orders that the caller has been told to wait out.
+        // After a `Hold`, the version of the policy that caused it.
         let (means, mut held_by) = (self.means.clone(), None);
         loop {
             let control = match held_by.take() {

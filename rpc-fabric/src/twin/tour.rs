@@ -1,4 +1,4 @@
-//! One lane's time beside a connection: keeping it going, and falling back to TCP at its end.
+//! The life of one fast path: driving it, switching to it, and falling back to TCP at its end.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -16,7 +16,7 @@ use crate::channel::{ChannelError, tcp};
 use crate::metrics::METRICS;
 use crate::switchboard::OPERATOR_S_CHOICE;
 
-/// What ends a tour.
+/// Why a [`FastPathSession`] ends.
 pub(super) enum Stop {
     Broken(ChannelError),
     PeerLeft(Abandon),
@@ -29,11 +29,11 @@ impl From<ChannelError> for Stop {
     }
 }
 
-/// How an offer turned out, now that the connection is on TCP.
+/// How an offer ended. The connection is on TCP afterwards.
 pub(super) struct Ending {
     pub(super) cause: Cause,
     pub(super) reason: String,
-    /// For how long the lane was in use, if it was.
+    /// For how long the fast path was in use, if it was.
     pub(super) carried: Option<Duration>,
 }
 
@@ -44,10 +44,11 @@ enum News<T> {
     Done(T),
 }
 
+/// One fast path, from its acceptance until both ends are back on TCP.
 pub(super) struct Tour<'a> {
     pub(super) steward: &'a mut Steward,
     pub(super) route: Route,
-    /// A task of its own, so that frames flow whatever the steward waits for.
+    /// A separate task, so that frames flow whatever the manager waits for.
     driver: Task<Fault>,
     orders_seen: Option<u64>,
     pub(super) switched_at: Option<Instant>,
@@ -61,7 +62,7 @@ impl<'a> Tour<'a> {
         Self { steward, route, driver, orders_seen: None, switched_at: None, peer_switched: false }
     }
 
-    /// Sends this end's further frames over the lane.
+    /// Sends this end's further frames over the fast path.
     pub(super) async fn switch(&mut self) -> Result<(), ChannelError> {
         let Route { lane, path, .. } = &self.route;
         let mut outlet = self.steward.shared.outlet.lock().await;
@@ -77,12 +78,12 @@ impl<'a> Tour<'a> {
         self.route.port.inspect(|&port| journal.note_activity(port, peer, stumbled));
     }
 
-    /// Attends to the peer, the lane and the orders until `work` is done.
+    /// Handles control messages, faults and changes of policy until `work` is done.
     pub(super) async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Stop> {
         self.wait_or_pong(work).await?.ok_or_else(|| out_of_turn().into())
     }
 
-    /// The same, but `None` if the peer answers a ping first.
+    /// Like [`Self::wait`], but returns `None` if the peer answers a ping first.
     pub(super) async fn wait_or_pong<T>(
         &mut self,
         work: impl Future<Output = T>,
@@ -167,7 +168,7 @@ impl<'a> Tour<'a> {
             None => steward.hear_abandon().await,
         };
         let theirs = if lane.is_lossless() {
-            // The peer takes what is in the ring before it reads on.
+            // The peer drains the ring before it reads the frames after the `Abandon`.
             let mut unsent = lane.stop_sending()?;
             unsent.insert(0, abandon(0).into_frame());
             tcp::send(&outlet.stream, &mut unsent).await?;
@@ -176,8 +177,9 @@ impl<'a> Tour<'a> {
         } else {
             let mut queues = lane.close();
             outlet.say(abandon(queues.taken)).await?;
-            // New frames must wait behind those to be sent again. With none, they must not wait: the
-            // peer's answer may lie behind requests that are read only once replies have left.
+            // New frames must wait behind those to be sent again. If this end never switched, they
+            // must not wait: the peer's `Abandon` may lie behind requests that are read only once
+            // replies have been sent.
             let outlet = switched.then_some(outlet);
             let theirs = hear(steward).await?;
             let arrived: Option<usize> =
@@ -192,7 +194,7 @@ impl<'a> Tour<'a> {
         };
         shared.lane.take();
         METRICS.fallbacks.inc_by(switched.into());
-        // The caller's account comes first, so that both ends give the same.
+        // The caller's reason takes precedence, so that both ends report the same.
         let reason = match (steward.side, tidy(&theirs.reason)) {
             (_, theirs) if reason.is_empty() => theirs,
             (Side::Callee, theirs) if !theirs.is_empty() => theirs,

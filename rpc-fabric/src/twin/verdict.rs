@@ -1,29 +1,30 @@
-//! What probes and calls say of a lane, and when and where to try the next. No I/O and no clock.
+//! Decides from probes and calls whether to use a fast path, and when and where to try the next. No
+//! I/O and no clock.
 
 use std::time::Duration;
 
 use crate::Probing;
 
-/// Differences below this share of the latency allowed are the threads' scheduling, and not the path.
+/// A lag below `latency_max` divided by this comes from the threads' scheduling, not from the path.
 const NOISE_DIVISOR: u32 = 10;
-/// A link's latency stays above its baseline if it is this many times that, this often in a row.
+/// Latency counts as raised at this many times the baseline, for this many probes in a row.
 const RAISED_FACTOR: u32 = 4;
 const RAISED_PROBES: u32 = 16;
 /// If this many new paths are no better, the network has changed and the baseline follows.
 const REDRAWS_MAX: u32 = 3;
-/// A breach is more than a tenth of this many calls being late.
+/// The latency limit is breached when more than a tenth of this many calls are late.
 const STRAIN_CALLS: u8 = 64;
-/// A fault that lasts makes the wait between attempts double this often. Flapping has no such limit.
+/// A lasting fault doubles the backoff this many times at most. Flapping doubles it further.
 const REFUSAL_DOUBLINGS_MAX: u32 = 3;
 
-/// One probe, sent over both channels at once.
+/// The round-trip times of one probe, which was sent over both channels at once.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
     pub(super) tcp: Duration,
-    /// `None` if it was not back within the time-out after TCP's.
+    /// `None` if RDMA's answer was not back within the timeout after TCP's.
     pub(super) rdma: Option<Duration>,
     pub(super) full_sized: bool,
-    /// The link has been moving so much that its own data explains a delay.
+    /// The thread's RDMA links have moved so much data that it explains a delay.
     pub(super) loaded: bool,
 }
 
@@ -45,7 +46,7 @@ pub(super) struct Strain {
 }
 
 impl Strain {
-    /// Whether this call makes it a breach.
+    /// Counts a call, and returns whether the latency limit is now breached.
     pub(super) fn add(&mut self, is_late: bool) -> bool {
         (self.calls, self.late) = (self.calls + 1, self.late + u8::from(is_late));
         let is_breach = self.late > STRAIN_CALLS / 10;
@@ -56,7 +57,7 @@ impl Strain {
     }
 }
 
-/// A lane that carries nothing yet.
+/// Decides whether a new fast path may carry frames.
 #[derive(Default)]
 pub(super) struct Probation {
     successes: u32,
@@ -64,7 +65,8 @@ pub(super) struct Probation {
 }
 
 impl Probation {
-    /// Whether the lane is fit, once that is known. It must do better than what would end its use.
+    /// Returns whether the fast path passes, once that is known. The test is stricter than the one
+    /// that would end its use.
     pub(super) fn weigh(&mut self, round: Round, successes: u32, rules: &Probing) -> Option<bool> {
         if round.lag().is_some_and(|lag| lag <= rules.latency_max / 4) {
             self.successes += 1;
@@ -75,6 +77,7 @@ impl Probation {
     }
 }
 
+/// What to do with a fast path in use, after a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Stay,
@@ -83,11 +86,11 @@ pub(super) enum Verdict {
     Stalled,
     /// Calls are late, and TCP would be quicker.
     Breach,
-    /// Another path may be quicker.
+    /// Reconnect with a new flow label, since another network path may be quicker.
     Redraw,
 }
 
-/// Judges the lanes of one link, one after another.
+/// Evaluates the probes of a link's fast path. The baseline carries over to the next fast path.
 #[derive(Default)]
 pub(super) struct Judge {
     failures: u32,
@@ -150,22 +153,22 @@ impl Judge {
     }
 }
 
-/// Why a connection is on TCP again, or still.
+/// Why a connection has returned to TCP, or stayed on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Cause {
-    /// Only a restart can change it.
+    /// Only a restart can change this.
     Final,
-    /// Orders at one of the ends allow no lane.
+    /// The policy at one end allows no fast path.
     Held,
     Failed,
-    /// Orders at one of the ends allow this lane no longer.
+    /// An end has closed the fast path on purpose, as when its policy changed.
     Ordered,
     Redrawn,
-    /// It is time to see whether the link's own ports work again.
+    /// It is time to retry the link's preferred ports.
     Homing,
 }
 
-/// When to make the next offer. New orders end either wait.
+/// When to make the next offer. A change of policy ends either kind of wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
     Never,
@@ -177,7 +180,7 @@ pub(super) enum Next {
 /// Which ports a link tries, and how long it is held down.
 #[derive(Default)]
 pub(super) struct Course {
-    /// The port that it prefers at each end.
+    /// The port that the link prefers at each end.
     pub(super) home: usize,
     step: usize,
     /// Paths that have failed since the last hold-down.
@@ -191,13 +194,13 @@ impl Course {
         Self { home, ..Self::default() }
     }
 
-    /// This end's and the peer's. Like ports come first, since a network may join only those.
+    /// This end's port and the peer's. Equal numbers come first, as a network may join only those.
     pub(super) fn ports(&self) -> [usize; 2] {
         let own = self.home + self.step;
         [own % 2, (own + self.step / 2) % 2]
     }
 
-    /// `carried` is for how long the lane was in use, if it was. There are 1, 2 or 4 `paths`.
+    /// `used_for` is how long the fast path was in use, if it was. There are 1, 2 or 4 `paths`.
     pub(super) fn next(
         &mut self,
         cause: Cause,

@@ -1,4 +1,5 @@
-//! Declaring C's structures and constants so that a test can hold them against C's headers.
+//! Macros that declare C's structures, constants and functions, and load the functions at run time.
+//! A test checks the structures and constants against C's headers.
 
 /// Structures with C's layout. After `as` comes a field's path in C, where that differs.
 macro_rules! structures {
@@ -17,7 +18,7 @@ macro_rules! structures {
             }
         })*
 
-        /// What C must agree to. A structure declared with `<=` is only a prefix of C's.
+        /// Assertions for the C compiler. A structure declared with `<=` is only a prefix of C's.
         #[cfg(test)]
         pub fn layout_claims() -> Vec<String> {
             let mut claims = Vec::new();
@@ -70,6 +71,7 @@ use std::path::Path;
 
 pub(super) use {constants, functions, structures};
 
+/// A shared library that was opened with `dlopen`, and its path.
 pub(super) struct Library<'a>(*mut c_void, &'a Path);
 
 impl<'a> Library<'a> {

@@ -17,11 +17,11 @@ const BATCH: usize = 32;
 pub(super) const RECEIVE_BIT: u64 = 1 << 16;
 pub(super) const TAG_SHIFT: u32 = 17;
 
-/// The NIC's word that a work request has ended, and with it all before it in its queue.
+/// A work completion. It means that a request has ended, as have all earlier ones in its queue.
 pub(crate) struct Completion(pub(super) sys::Wc);
 
 impl Completion {
-    /// Names the queue pair. No two of a process have the same.
+    /// Identifies the queue pair. Tags are unique within a process.
     pub(crate) fn tag(&self) -> u64 {
         self.0.wr_id >> TAG_SHIFT
     }
@@ -34,7 +34,7 @@ impl Completion {
         self.0.status == sys::IBV_WC_REM_ACCESS_ERR
     }
 
-    /// Whether it failed only because its queue pair had.
+    /// Whether the request failed only because its queue pair had already failed.
     pub(crate) fn is_flushed(&self) -> bool {
         self.0.status == sys::IBV_WC_WR_FLUSH_ERR
     }
@@ -72,7 +72,7 @@ impl Notifier {
         Ok((notifier, copy.map_err(|cause| VerbsError::of("watch a completion channel", &cause))?))
     }
 
-    /// Call it after the descriptor has signalled. An mlx5 queue cannot be armed again before.
+    /// Call it after the descriptor has signalled. Until then an mlx5 queue cannot be armed again.
     pub(crate) fn take_events(&self) {
         let (verbs, mut queue, mut context) = (self.device.verbs, ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is open, and an event names a queue that has not been destroyed.
@@ -87,11 +87,12 @@ impl Notifier {
 
 impl Drop for Notifier {
     fn drop(&mut self) {
-        // SAFETY: its queues hold it, and so are gone.
+        // SAFETY: its queues hold references to it, so they are gone.
         unsafe { (self.device.verbs.ibv_destroy_comp_channel)(self.raw) };
     }
 }
 
+/// A completion queue, which several queue pairs of one thread share.
 pub(crate) struct CompletionQueue {
     pub(super) notifier: Rc<Notifier>,
     pub(super) raw: Opaque,
@@ -114,7 +115,7 @@ impl CompletionQueue {
         }))
     }
 
-    /// Hands over every completion that is there, and says whether there was one.
+    /// Passes every waiting completion to `each`, and returns whether there was any.
     pub(crate) fn poll(&self, mut each: impl FnMut(Completion)) -> bool {
         let poll = self.notifier.device.ops.poll_cq.expect("every provider polls");
         let (mut batch, mut any) = (self.batch.take(), false);
@@ -133,7 +134,7 @@ impl CompletionQueue {
         }
     }
 
-    /// Has the next completion signal the notifier. Those that came before do not.
+    /// Makes the next completion signal the notifier. Completions that are already queued do not.
     pub(crate) fn arm(&self) -> Result<(), VerbsError> {
         let round = self.notifier.round.get();
         if self.armed_in_round.replace(round) == round {

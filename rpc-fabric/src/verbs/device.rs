@@ -29,7 +29,7 @@ static VERBS: LazyLock<Result<Verbs, String>> =
 pub(crate) enum Unusable {
     /// The host is not equipped for RDMA.
     Absent(String),
-    /// It may pass, as when an interface comes up.
+    /// A transient cause, such as an interface that is not up yet.
     NotReady(String),
     Broken(String),
 }
@@ -40,7 +40,7 @@ impl From<VerbsError> for Unusable {
     }
 }
 
-/// Where a device has an address, as of now.
+/// The port and GID that currently have a device's address.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Port {
     pub(super) number: u8,
@@ -64,11 +64,11 @@ pub(crate) struct Device {
     /// The most entries in one scatter list.
     pub(crate) pieces_max: usize,
     pub(super) reads_max: u32,
-    /// Whether it has memory windows that can be relied on. Otherwise nothing is lent or read.
+    /// Whether the device has reliable memory windows. Without them it does no remote READs.
     lends: AtomicBool,
-    /// Whether a window's bounds cannot be relied on, so that each loan needs a region of its own.
+    /// Whether the device ignores a window's bounds, so that each grant needs its own region.
     registers_loans: AtomicBool,
-    /// Or why the NIC has none of mlx5's keys.
+    /// mlx5's direct verbs, or why the NIC does not have them.
     pub(super) mlx5: Result<Mlx5, String>,
 }
 
@@ -111,8 +111,7 @@ impl Drop for DeviceList {
 }
 
 impl Device {
-    /// Opens the device that has a RoCE v2 GID for the address, through libmlx5 if it is that
-    /// library's.
+    /// Opens the device that has a RoCE v2 GID for the address, through libmlx5 if it is an mlx5.
     pub(crate) fn open(config: &RdmaConfig) -> Result<Arc<Self>, Unusable> {
         let (list, address) = (DeviceList::get()?, config.address.to_canonical());
         let mlx5_library = &config.mlx5_library;
@@ -224,8 +223,9 @@ impl Device {
         Ok(())
     }
 
-    /// The device's flags do not tell: irdma has type 2 windows and does not claim them, and bnxt_re
-    /// claims them and does not offer them to programs. The self-test shows what one is worth.
+    /// Tries to allocate a window, since the device's flags are unreliable: irdma has type 2
+    /// windows and does not claim them, and bnxt_re claims them and does not offer them to
+    /// programs. The self-test then checks that they work.
     fn makes_windows(&self) -> bool {
         let (Some(allocate), Some(free)) = (self.ops.alloc_mw, self.ops.dealloc_mw) else {
             return false;
@@ -262,7 +262,7 @@ impl Device {
                  address has moved"
             ))
         })?;
-        // Later releases of the structure are longer, though this verb fills only the first.
+        // Newer releases of the structure are longer, so leave room for two.
         let mut state = [sys::PortAttr::default(); 2];
         // SAFETY: the context is open, and there is room for the structure.
         done("query the port", unsafe {
@@ -277,7 +277,7 @@ impl Device {
         Ok(Port { number, gid_index, gid, mtu_bytes })
     }
 
-    /// The key of the whole region, which opens nothing to a peer.
+    /// The remote key of the whole region, which must give a peer no access.
     pub(crate) fn region_key(&self) -> u32 {
         // SAFETY: a device that `open` has returned has a region.
         unsafe { (*self.region).rkey }

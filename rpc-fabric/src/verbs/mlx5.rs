@@ -17,7 +17,7 @@ pub(super) const CONFIGURE_REQUESTS: u64 = 3;
 /// A layout's header, its data and its checksums, rounded up as the NIC does.
 const KEY_ENTRIES: u16 = 4;
 
-/// How blocks that a peer holds back to back come to lie a unit apart.
+/// How the NIC spreads a peer's contiguous blocks out into units.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scatter {
     /// By an entry for each block in a READ's scatter list.
@@ -28,6 +28,7 @@ pub(crate) enum Scatter {
     Signed,
 }
 
+/// libmlx5's functions for a device, and whether the device computes CRC32C signatures.
 pub(super) struct Mlx5 {
     direct: Direct,
     signs: bool,
@@ -106,21 +107,21 @@ impl Device {
     }
 }
 
-/// Where a key puts what is read into it.
+/// Where an interleaved key puts the bytes that are read through it.
 pub(super) struct Layout {
     pub(super) first_block: u64,
     pub(super) blocks: usize,
     pub(super) beside: Beside,
 }
 
-/// What there is besides the blocks.
+/// What a key's layout has besides the blocks.
 #[derive(Clone, Copy)]
 pub(super) enum Beside {
-    /// A gap after each, for its trailer.
+    /// A gap after each block, for its trailer.
     Gaps,
-    /// The same, and at this address an array of their checksums. Only a signed key has it.
+    /// The gaps, and at this address an array of the blocks' checksums. It needs a signed key.
     Checksums(u64),
-    /// No gaps. What is read is units, whose trailers go to an array at this address.
+    /// No gaps. The source is units, whose trailers go to an array at this address.
     Trailers(u64),
 }
 
@@ -202,7 +203,7 @@ impl Key {
         }
     }
 
-    /// Whether the transfer that has just ended met no fault of its signature.
+    /// Fails if the key's signature reports an error for the transfer that has just ended.
     pub(super) fn check(&self) -> Result<(), VerbsError> {
         if !self.signed {
             return Ok(());

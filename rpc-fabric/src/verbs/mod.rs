@@ -1,7 +1,17 @@
 //! RDMA verbs behind safe types. libibverbs and libmlx5 are loaded at run time.
 //!
 //! A queue pair owns every buffer that the NIC may touch until the NIC is done with it, and all of
-//! them lie in the reactor's pinned region. Nothing here knows frames or links.
+//! those buffers lie in the reactor's pinned region. Nothing here knows frames or links.
+//!
+//! Cairn uses neither the `ibverbs` crate nor `sideway`; `sys` and `mlx5_sys` are its own bindings.
+//! It needs one binary that also starts on hosts without rdma-core, type 2 memory windows for
+//! remote READs, and mlx5's keys for scattering and CRC32C.
+//!
+//! - `ibverbs` 0.9.2 links libibverbs at build time, so the binary would not start without that
+//!   library. It wraps neither memory windows nor mlx5's direct verbs.
+//! - `sideway` 0.4.2 comes closer, since it needs rdma-core only where RDMA is used. But it cannot
+//!   allocate or bind a window, its `rdma-mummy-sys` 0.2.4 lacks `mlx5dv_create_mkey`, and its
+//!   build needs cmake and libclang. Windows and keys would still need unsafe code here.
 #![allow(unsafe_code)]
 
 mod abi;
@@ -44,7 +54,7 @@ impl VerbsError {
     }
 }
 
-/// For a verb that returns null and sets `errno`.
+/// Checks a verb that returns null and sets `errno` on failure.
 fn made<T>(action: &str, object: *mut T) -> Result<*mut T, VerbsError> {
     if object.is_null() {
         return Err(VerbsError::of(action, &io::Error::last_os_error()));
@@ -52,7 +62,7 @@ fn made<T>(action: &str, object: *mut T) -> Result<*mut T, VerbsError> {
     Ok(object)
 }
 
-/// For a verb that returns an error's number.
+/// Checks a verb that returns an error's number.
 fn done(action: &str, status: i32) -> Result<(), VerbsError> {
     match status {
         0 => Ok(()),
@@ -61,13 +71,13 @@ fn done(action: &str, status: i32) -> Result<(), VerbsError> {
     }
 }
 
-/// For a verb that takes memory away from the NIC. Memory must not be reused unless it worked, or
-/// the device itself has gone.
+/// Checks a verb that takes memory away from the NIC. The memory must not be reused unless the verb
+/// worked or the device has gone, so any other failure panics.
 fn destroyed(what: &str, status: i32) {
     assert!(status == 0 || status == libc::EIO, "cannot destroy {what}: error {status}");
 }
 
-/// Lengths here are bounded by those of bodies.
+/// Every length here is bounded by that of a body.
 fn narrow(count: usize) -> u32 {
     u32::try_from(count).expect("a bounded length")
 }

@@ -16,14 +16,14 @@ use super::{destroyed, done, made, narrow, sys};
 use crate::RdmaConfig;
 use crate::metrics::METRICS;
 
-/// A message's first bytes land apart from the rest, so that the rest is aligned for a disk.
+/// A message's first bytes go to a separate buffer, so that the rest is aligned for a disk.
 pub(crate) const PREFIX_BYTES: usize = 192;
 /// The most that follows the prefix: the append of a lone block.
 pub(crate) const MESSAGE_BYTES: usize = 8 << 10;
 pub(crate) const SEND_DEPTH: usize = 128;
-/// A prefix and a short body. No verb tells a device's limit, so less is tried next.
+/// Fits a prefix and a short body. No verb reports a device's limit, so less is tried on failure.
 const INLINE_BYTES: u32 = 252;
-/// What Intel's and Broadcom's NICs all take. It holds a note, or a frame with a short head.
+/// All of Intel's and Broadcom's NICs accept this. It fits an ack, or a frame with a short head.
 const SHORT_INLINE_BYTES: u32 = 96;
 /// 0.64 ms. Credits keep a sender from meeting an empty receive queue.
 const RNR_TIMER: u8 = 12;
@@ -36,7 +36,7 @@ pub(crate) struct Address {
     pub(crate) gid: [u8; 16],
     pub(crate) number: u32,
     pub(crate) first_packet: u32,
-    /// How many READs it answers at once.
+    /// How many READs this end serves at once.
     pub(crate) reads_max: u32,
 }
 
@@ -74,6 +74,7 @@ impl State {
     }
 }
 
+/// A reliable-connected queue pair. It owns its receive buffers, and reposts them itself.
 pub(crate) struct QueuePair {
     /// The send queue.
     pub(crate) work: Work,
@@ -97,8 +98,8 @@ fn timeout_exponent(timeout: Duration) -> u8 {
 }
 
 impl QueuePair {
-    /// It is ready for `receives` messages, and may put `SEND_DEPTH + receives` completions in the
-    /// queue.
+    /// The pair is ready for `receives` messages. It may put `SEND_DEPTH + receives` completions in
+    /// the queue.
     pub(crate) fn new(
         completions: &Rc<CompletionQueue>,
         receives: usize,
@@ -140,7 +141,7 @@ impl QueuePair {
             raw,
             state: Arc::new(Mutex::new(State { device: device.clone(), raw })),
             tag,
-            // A packet for an earlier queue pair of the same number is unlikely to fit.
+            // Random, so that a late packet for an earlier pair of the same number is rejected.
             first_packet: u32::try_from(cairn_reactor::random() >> 40).expect("24 bits"),
             prefixes_at: device.address_of(&prefixes),
             _prefixes: prefixes,
@@ -179,8 +180,8 @@ impl QueuePair {
         self.state.lock().unwrap_or_else(PoisonError::into_inner).modify(change, mask)
     }
 
-    /// Returns what connects the pair. That blocks while the kernel resolves the peer's GID, for a
-    /// second if nobody has it, so it can be run on another thread.
+    /// Returns a function that connects the pair, for another thread to run. It blocks while the
+    /// kernel resolves the peer's GID, for a second if no host has that GID.
     pub(crate) fn connector(
         &self,
         peer: Address,

@@ -1,7 +1,7 @@
 //! A queue pair's send queue: SENDs, READs, and the windows through which a peer may read.
 //!
-//! Requests gather in a chain, which [`Work::flush`] posts at once. Few of them ask for a
-//! completion, since one stands for all before it.
+//! Requests collect in a chain, which [`SendQueue::flush`] posts at once. Few of them ask for a
+//! completion, since one completion covers all earlier requests.
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -18,15 +18,15 @@ use super::device::Lendable;
 use super::mlx5::{Beside, CONFIGURE_REQUESTS, Key, Layout};
 use super::{Device, SEND_DEPTH, Scatter, VerbsError, destroyed, done, made, narrow, sys};
 
-/// Registered places for the first bytes of messages.
+/// The number of registered buffers for the first bytes of messages.
 const SLOTS: usize = 32;
 pub(crate) const SLOT_BYTES: usize = 768;
 const UNSIGNALLED_MAX: u64 = 8;
 const WINDOWS_MAX: usize = 64;
-/// A READ through a key is no longer, so that a cap on READs is also one on bytes.
+/// Bounds a READ through a key, so that a limit on READs is also a limit on bytes.
 const KEYED_BLOCKS_MAX: usize = 64;
 
-/// Bytes that a peer may read, as it is told of them.
+/// The address, key and length of a buffer that the peer may READ, as they are sent to the peer.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Loan {
@@ -45,11 +45,11 @@ impl Loan {
     }
 }
 
-/// A loan, as the lender holds it.
-#[must_use = "the buffer stays lent until it is revoked"]
+/// The granting side's handle on the memory window behind a [`RemoteReadGrant`].
+#[must_use = "the buffer stays readable until it is revoked"]
 pub(crate) struct Window(usize);
 
-/// A buffer that READs fill. Each holds it until it has completed.
+/// A buffer that READs fill. Each READ holds a reference to it until the READ completes.
 #[derive(Clone)]
 pub(crate) struct Landing(Rc<BufMut>);
 
@@ -64,13 +64,14 @@ impl Landing {
     }
 }
 
-/// What a request keeps until it completes.
+/// What a work request keeps alive until it completes.
 enum Hold {
     Send { _body: BufList },
     Read { _into: Landing, key: Option<Key> },
     Revocation(usize),
 }
 
+/// The send queue of one queue pair, with its memory windows and keys.
 pub(crate) struct Work {
     device: Arc<Device>,
     pair: *mut sys::Qp,
@@ -79,11 +80,11 @@ pub(crate) struct Work {
     scatter: Scatter,
     chain: Vec<sys::SendWr>,
     pieces: Vec<sys::Sge>,
-    /// Counts of places in the send queue.
+    /// Running counts of the send queue's entries.
     queued: u64,
     signalled: u64,
     completed: u64,
-    /// Something waits for the end of the chain.
+    /// The chain's last request must ask for a completion.
     urgent: bool,
     holds: VecDeque<(u64, Hold)>,
     slots: BufMut,
@@ -92,7 +93,7 @@ pub(crate) struct Work {
     reads: usize,
     windows: Vec<(*mut sys::Mw, Option<Lendable>)>,
     idle_windows: Vec<usize>,
-    /// Plain ones, and signed ones.
+    /// Plain keys, and signed keys.
     idle_keys: [Vec<Key>; 2],
 }
 
@@ -134,7 +135,7 @@ impl Work {
         self.queued - self.completed + requests <= SEND_DEPTH as u64
     }
 
-    /// Whether there is room for a SEND, after lending this many buffers.
+    /// Whether there is room for a SEND, after granting this many buffers.
     pub(crate) fn can_send(&self, loans: usize) -> bool {
         self.has_room(loans as u64 + 1)
             && self.sends_begun - self.sends_ended < SLOTS
@@ -151,7 +152,7 @@ impl Work {
         self.reads
     }
 
-    /// Whether any buffer is lent, or its revocation has yet to complete.
+    /// Whether any buffer is granted, or its revocation has yet to complete.
     pub(crate) fn has_loans(&self) -> bool {
         self.idle_windows.len() < self.windows.len()
     }
@@ -172,7 +173,7 @@ impl Work {
         self.pieces.push(sys::Sge { addr, length: narrow(bytes), lkey: self.device.local_key });
     }
 
-    /// Sends a copy of `first`, then `body`, whose pieces must be pinned and fewer than the most.
+    /// Sends a copy of `first`, then `body`, in fewer than `pieces_max` pieces, all pinned.
     pub(crate) fn send(&mut self, first: &[u8], body: BufList) {
         assert!(self.can_send(0) && body.iter().len() < self.device.pieces_max);
         let at = self.sends_begun % SLOTS * SLOT_BYTES;
@@ -192,7 +193,7 @@ impl Work {
         self.push(request, Some(Hold::Send { _body: body }));
     }
 
-    /// Has the chain ask for a completion, so that what it holds is let go soon.
+    /// Makes the chain ask for a completion, so that its buffers are released soon.
     pub(crate) fn request_completion(&mut self) {
         self.urgent = true;
     }
@@ -212,7 +213,7 @@ impl Work {
         let bind_mr = lent.insert(lendable).region;
         // SAFETY: the window exists.
         let previous = unsafe { (**raw).rkey };
-        // The low byte is the user's, and changes so that the last loan's key is dead.
+        // The key's low byte is ours to set. Changing it invalidates the last grant's key.
         let key = previous & !0xff | previous.wrapping_add(1) & 0xff;
         let loan = Loan { address: self.device.address_of(buf), key, bytes: narrow(buf.len()) };
         let request = sys::SendWr {
@@ -229,7 +230,7 @@ impl Work {
         Ok((Window(index), loan))
     }
 
-    /// Ends a loan that has been flushed. The buffer is let go once the NIC has said so.
+    /// Revokes a grant that has been flushed. The buffer is released when the revocation completes.
     pub(crate) fn revoke(&mut self, Window(index): Window) {
         let request = sys::SendWr {
             opcode: sys::IBV_WR_LOCAL_INV,
@@ -403,7 +404,7 @@ impl Work {
         Ok(())
     }
 
-    /// The last thing done before the pair is destroyed. The buffers are kept until then.
+    /// Call it just before the pair is destroyed. The granted buffers are kept until then.
     pub(super) fn close_windows(&mut self) {
         for (raw, _) in &self.windows {
             let free = self.device.ops.dealloc_mw.expect("the device has windows");

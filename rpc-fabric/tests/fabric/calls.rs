@@ -1,4 +1,4 @@
-//! What every channel does alike.
+//! The behaviour of calls, which is the same on every channel.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -134,7 +134,7 @@ fn two_hundred_reconnections_leak_nothing() {
     for medium in Medium::all() {
         let calling = medium.config(0);
         medium.config(1);
-        // A thread's stock of buffers goes when it ends, so all threads here are short-lived.
+        // A thread's buffer cache is freed when it ends, so all threads here are short-lived.
         let (before, pinned_before) = (holdings(), pinned_bytes_in_use());
         let churn = || {
             let (server, _runtime) = medium.server();
@@ -148,7 +148,7 @@ fn two_hundred_reconnections_leak_nothing() {
                         append(&fabric, to, 0, body.clone(), PATIENT).await.unwrap().1,
                         body
                     );
-                    // This one is lent, or on its way, when the connection ends.
+                    // This call's body is granted, or in transit, when the connection ends.
                     let _cut = append(&fabric, to, 1, body, PATIENT);
                     sleep(Duration::ZERO).await;
                 });

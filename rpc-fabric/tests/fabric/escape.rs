@@ -1,4 +1,4 @@
-//! Leaving a bad lane and coming back: on imitated RoCE in simulated time, and on shared memory.
+//! Link fail-over and return: on simulated RoCE in simulated time, and on shared memory.
 //!
 //! Each test has a process to itself, since the others require that no link has fallen back.
 
@@ -94,7 +94,7 @@ impl Load {
         Self { stop, longest, task }
     }
 
-    /// Requires that each call arrived once and in order, and returns the time of the longest.
+    /// Requires that each call arrived once and in order, and returns the longest call's time.
     async fn finish(self, server: &Server) -> Duration {
         self.stop.set(true);
         let made = self.task.await;
@@ -108,7 +108,7 @@ impl Rig {
         Load::start(&self.fabric, self.server.thread(0), &[0, 100, 9000])
     }
 
-    /// Returns how long the link to a thread took to get there.
+    /// Waits until the link to `thread` is on `transport`, and returns how long that took.
     async fn until_on(&self, thread: u16, transport: Transport) -> Duration {
         let began = now();
         while self.fabric.transport(self.server.thread(thread)) != Some(transport) {

@@ -133,7 +133,7 @@ fn a_frozen_peer_is_silent_and_only_a_partition_cuts_it_off() {
         let start = now();
         assert_eq!(held.await.unwrap_err(), CallError::Unreachable);
         assert!((SECOND..SECOND * 17 / 10).contains(&start.elapsed()) && fabric.is_cut_off(to));
-        // Calls no longer wait for a whole attempt to connect, and the end is noticed as soon.
+        // Calls no longer wait for a whole attempt to connect, and the healing is noticed promptly.
         let start = now();
         assert_eq!(ping(&fabric, to).await.unwrap_err(), CallError::Unreachable);
         sim.heal(&own, &host);

@@ -1,4 +1,4 @@
-//! What a slow or greedy peer can make a node hold.
+//! The limits on the memory that a slow or greedy peer can make a node use.
 
 use std::num::NonZeroU16;
 use std::time::Duration;

@@ -28,11 +28,12 @@ pub fn nic(side: u8) -> RdmaConfig {
     RdmaConfig { timeout, retry_after, probing, ..RdmaConfig::new(address, 1) }
 }
 
-/// Links between two processes that have this are sealed, without certificates.
+/// A guard whose links are protected, without certificates.
 pub fn sealing() -> Guard {
     Guard::simulated(Principal::new(Role::Node, "node"))
 }
 
+/// A transport between processes, to run a test on.
 #[derive(Clone, Copy, Debug)]
 pub struct Medium(pub Transport);
 
@@ -77,7 +78,7 @@ impl Medium {
         fabric
     }
 
-    /// Makes calls that leave no trace, until they are carried by this medium.
+    /// Makes calls that the server does not record, until the link is on this transport.
     pub async fn settle(self, fabric: &Fabric, to: Endpoint) {
         let began = now();
         loop {
@@ -120,7 +121,7 @@ pub fn rdma_objects(kind: &str) -> usize {
     objects.lines().filter(|line| !line.contains("comm [")).count()
 }
 
-/// Whether the calling test has a process to itself. If not, it has just been run in one.
+/// Whether the calling test has a process to itself. If not, this reruns the test in a new one.
 pub fn is_alone() -> bool {
     const ALONE: &str = "CAIRN_TEST_ALONE";
     if std::env::var_os(ALONE).is_some() {

@@ -1,4 +1,4 @@
-//! The suite on real verbs, in a guest, and what only RDMA can meet.
+//! The suite on real verbs, in a guest, and the cases that only RDMA has.
 
 use std::collections::VecDeque;
 use std::process::Command;

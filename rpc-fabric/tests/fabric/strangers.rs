@@ -1,4 +1,5 @@
-//! Peers that do not belong, or break the protocol. The bytes here follow the manual, not the code.
+//! Peers of other clusters or versions, and peers that break the protocol. The bytes here follow
+//! docs/fabric.md, not the code.
 
 use std::net::SocketAddr;
 
@@ -12,7 +13,7 @@ use zerocopy::IntoBytes;
 
 use crate::peer::*;
 
-/// Offers `version` alone, with an extension, and returns the answer's verdict.
+/// Offers only `version`, with an extension, and returns the answer's status.
 pub async fn greet(address: SocketAddr, cluster: ClusterId, version: u16) -> (Reader, u8) {
     let fields = [version, version, 0, 0];
     let offer = [b"CAIRNFAB", fields.as_bytes(), cluster.as_bytes(), 3u32.as_bytes()].concat();
@@ -128,7 +129,7 @@ fn a_later_release_may_send_unknown_requests_and_longer_heads() {
         assert_eq!(refusal[16..20], *[999, Code::Unsupported as u16].as_bytes());
         let mut reply: [u8; 32] = reader.read_array().await.unwrap();
         assert_eq!(reply[..4], *crc32c(&reply[4..]).as_bytes());
-        // How long the request was held.
+        // The server's time varies.
         reply[18..20].fill(0);
         assert_eq!(reply[4..], frame(2, 0, 2, &[], 0)[4..]);
     });

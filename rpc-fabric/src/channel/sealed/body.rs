@@ -1,4 +1,4 @@
-//! Sealing a frame's body, once for all the frames that share it, and opening it where it lies.
+//! Protects a body once for all the frames that share it, and verifies or decrypts it in place.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -14,13 +14,14 @@ use crate::channel::ChannelError;
 use crate::frame::{Frame, Shape};
 use crate::metrics::METRICS;
 
-/// The tag covers the body as it is stored, whatever a NIC does to its layout on the way.
+/// The tag covers the body in its stored layout, so a NIC may scatter or gather it in transit.
 const AUTHENTICATED: u8 = 1;
 const ENCRYPTED: u8 = 2;
-/// Units, which were taken [`Shape::Apart`] as they were encrypted.
+/// Units that the sender put in [`BodyLayout::Gathered`] as it encrypted them.
 const ENCRYPTED_APART: u8 = 3;
 
-/// How one body was sealed. That is its sender's choice, which nobody on the way can change.
+/// A body's method of protection, key and tag. The sender chooses the method, and the record that
+/// holds this prevents changes in transit.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct SealInfo {
@@ -28,14 +29,14 @@ pub(crate) struct SealInfo {
     seal: BodySeal,
 }
 
-/// What the first channel to send a shared body made of it, for the others.
+/// The first channel to send a shared body stores its tag or ciphertext here, for the others.
 #[derive(Default)]
 pub(crate) struct SealCache {
     authenticated: OnceLock<SealInfo>,
     encrypted: OnceLock<(SealInfo, Buf)>,
 }
 
-// It holds keys.
+// Written out so that it prints no keys.
 impl fmt::Debug for SealCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("SealCache")
@@ -68,7 +69,7 @@ fn apart(units: &BufList) -> impl Iterator<Item = &[u8]> {
     only(true).chain(only(false))
 }
 
-/// The inverse of [`apart`].
+/// The inverse of [`gathered_parts`].
 fn as_stored(apart: &[u8]) -> impl Iterator<Item = &[u8]> {
     let (blocks, trailers) = apart.split_at(apart.len() / UNIT_BYTES * BLOCK_BYTES);
     blocks.chunks(BLOCK_BYTES).zip(trailers.chunks(TRAILER_BYTES)).flat_map(<[_; 2]>::from)
@@ -81,7 +82,7 @@ fn laid_out_bytes(frame: &Frame) -> usize {
     }
 }
 
-/// Leaves the body where it is, and in its shape.
+/// Neither moves the body nor changes its layout.
 pub(super) fn authenticate(sealer: &mut BodySealer, frame: &Frame) -> SealInfo {
     let mut seal = || {
         METRICS.sealed_bytes.inc_by(laid_out_bytes(frame) as u64);
@@ -97,8 +98,8 @@ pub(super) fn authenticate(sealer: &mut BodySealer, frame: &Frame) -> SealInfo {
     }
 }
 
-/// Replaces the body. Encrypting has to write every byte to a new buffer, so it also makes the
-/// layout that the receiver wants, which then needs neither a copy nor a NIC's keys.
+/// Replaces the body with its ciphertext. Encrypting writes every byte to a new buffer anyway, so
+/// it also produces the receiver's layout. That saves a copy, or a NIC's memory key.
 pub(super) fn encrypt(sealer: &mut BodySealer, frame: &mut Frame) -> SealInfo {
     let mut seal = || {
         let (body, mut sealed) = (&frame.body, BufMut::new(laid_out_bytes(frame)));

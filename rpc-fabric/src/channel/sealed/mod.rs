@@ -1,8 +1,8 @@
-//! Frames for the protections that authenticate or encrypt each one.
+//! Encodes and decodes frames under the protections `authenticated` and `encrypted`.
 //!
-//! A *record* is a length, a tag and some encrypted bytes, and opens only as the next of its
-//! channel. It holds a frame's header and head, and the seal of its body. The body is sent apart
-//! and keeps its length, so that it can land where it will stay and be opened there.
+//! A *record* is a length, a tag and encrypted contents. It verifies only as the next record of its
+//! channel. It holds a frame's header and head, and the key and tag of the body. The body follows
+//! at its original length, so it can be received into its final buffer and verified there.
 
 mod body;
 pub(crate) mod v1;
@@ -19,32 +19,32 @@ use super::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
 use crate::frame::{Frame, Kind};
 use crate::metrics::METRICS;
 
-/// The number of a connection's TCP channel. RDMA channels have others.
+/// The channel number of a connection's TCP channel. RDMA channels have other numbers.
 pub(crate) const TCP: u64 = 0;
 const LENGTH_BYTES: usize = size_of::<u16>();
 /// Where a record's contents begin.
 pub(crate) const CONTENTS_AT: usize = LENGTH_BYTES + TAG_BYTES;
-/// Of a record that holds a frame and nothing else.
+/// The longest record that holds a frame and nothing else.
 pub(crate) const RECORD_BYTES_MAX: usize = CONTENTS_AT + PREFIX_BYTES_MAX + size_of::<SealInfo>();
 
-/// What a connection's channels get their keys from.
+/// The secret and settings from which a connection's channels derive their keys.
 #[derive(Clone)]
 pub(crate) struct Keys {
     pub(crate) secret: Secret,
     pub(crate) protection: Protection,
     pub(crate) is_caller: bool,
-    /// The connection's, which chooses the format.
+    /// The connection's version, which chooses the format.
     pub(crate) version: Level,
 }
 
-/// How one direction of a channel is sent.
+/// Encodes, and if need be protects, the frames that one end of a channel sends.
 pub(crate) enum Encoder {
     Plain,
     V1(Box<v1::Sealer>),
     Sealed(Box<Sealer>),
 }
 
-/// How one direction of a channel is received.
+/// Verifies, and if need be decrypts, the frames that one end of a channel receives.
 pub(crate) enum Decoder {
     Plain,
     V1(Box<v1::Opener>),
@@ -59,7 +59,7 @@ impl Keys {
 }
 
 impl Encoder {
-    /// At most once for each `channel` of a connection.
+    /// Call it at most once for each `channel` of a connection, or nonces would repeat.
     pub(crate) fn new(keys: Option<&Keys>, channel: u64) -> Self {
         match keys {
             None => Self::Plain,
@@ -72,7 +72,7 @@ impl Encoder {
         }
     }
 
-    /// Empties `batch` into the buffers of one vectored send, which must be the next.
+    /// Empties `batch` into the buffers of one vectored send, which must be the channel's next.
     pub(crate) fn encode(&mut self, batch: &mut Vec<Frame>) -> BufList {
         match self {
             Self::Plain => batch.iter_mut().for_each(Frame::lay_out),
@@ -84,7 +84,7 @@ impl Encoder {
 }
 
 impl Decoder {
-    /// `channel` is the peer's number for it.
+    /// `channel` is the peer's number for the channel.
     pub(crate) fn new(keys: Option<&Keys>, channel: u64) -> Self {
         match keys {
             None => Self::Plain,
@@ -95,7 +95,7 @@ impl Decoder {
         }
     }
 
-    /// Checks a frame whose body has arrived, and returns the frame that the peer meant.
+    /// Verifies a frame whose body has arrived, and returns it decrypted and unwrapped.
     #[inline]
     pub(crate) fn finish(&mut self, frame: Frame, check: BodyCheck) -> Result<Frame, ChannelError> {
         let frame = match check {
@@ -130,9 +130,10 @@ pub(crate) fn forged() -> ChannelError {
 }
 
 fn not_agreed() -> ChannelError {
-    ChannelError::bad_frame("is sealed in a way that was not agreed")
+    ChannelError::bad_frame("is protected in a way that was not agreed")
 }
 
+/// Protects the records and bodies of one direction of a channel.
 pub(crate) struct Sealer {
     records: Seal,
     bodies: BodySealer,
@@ -140,7 +141,7 @@ pub(crate) struct Sealer {
 }
 
 impl Sealer {
-    /// Makes the frame's body what is to be sent. `None` if it has none.
+    /// Authenticates the frame's body, or replaces it with ciphertext. `None` if it has no body.
     pub(crate) fn seal_body(&mut self, frame: &mut Frame) -> Option<SealInfo> {
         (!frame.body.is_empty()).then(|| match self.encrypts {
             true => body::encrypt(&mut self.bodies, frame),
@@ -148,7 +149,7 @@ impl Sealer {
         })
     }
 
-    /// Makes a record of the bytes from [`CONTENTS_AT`] on. It must be the next to be sent.
+    /// Encrypts the bytes from [`CONTENTS_AT`] on into a record, which must be the next to be sent.
     pub(crate) fn close(&mut self, record: &mut [u8]) {
         let length = u16::try_from(record.len()).expect("a record is short");
         let (front, contents) = record.split_at_mut(CONTENTS_AT);
@@ -175,12 +176,12 @@ pub(crate) fn description_bytes(frame: &Frame) -> usize {
     HEADER_BYTES + frame.head.len() + if frame.body.is_empty() { 0 } else { size_of::<SealInfo>() }
 }
 
-/// Writes what a record says of a frame, and returns its length.
+/// Writes a frame's header, head and [`BodyAuth`] into a record, and returns their length.
 pub(crate) fn describe(frame: &Frame, info: Option<SealInfo>, into: &mut [u8]) -> usize {
     let at = codec::write_sealed_prefix(frame, into);
     let info = info.as_ref().map_or(&[][..], IntoBytes::as_bytes);
     into[at..at + info.len()].copy_from_slice(info);
-    assert_eq!(at + info.len(), description_bytes(frame), "just a body has a seal");
+    assert_eq!(at + info.len(), description_bytes(frame), "only a body has a tag");
     at + info.len()
 }
 
@@ -192,7 +193,7 @@ pub(crate) struct Announced {
 }
 
 impl Announced {
-    /// From the start of what a record holds. Also returns the rest of that.
+    /// Parses the start of a record's contents, and also returns the remaining contents.
     pub(crate) fn parse(contents: &[u8]) -> Result<(Self, &[u8]), ChannelError> {
         let cut = || ChannelError::bad_frame("is cut short");
         let header = Header::parse(contents.get(..HEADER_BYTES).ok_or_else(cut)?)?;
@@ -208,9 +209,10 @@ impl Announced {
     }
 }
 
+/// Verifies and decrypts the records of one direction of a channel.
 pub(crate) struct Opener(Seal);
 
-/// The length of the record that begins with `bytes`, which is at most `bytes_max`.
+/// The length of the record at the start of `bytes`. Fails if it exceeds `bytes_max`.
 pub(crate) fn record_bytes(bytes: &[u8], bytes_max: usize) -> Result<usize, ChannelError> {
     let length = bytes.first_chunk().map(|length| usize::from(u16::from_le_bytes(*length)));
     length.filter(|length| (CONTENTS_AT..=bytes_max).contains(length)).ok_or_else(forged)

@@ -1,3 +1,5 @@
+//! Tests of protected frames, without a network.
+
 use cairn_protocol::BLOCK_BYTES;
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
 use cairn_protocol::wire::Op;
@@ -32,7 +34,7 @@ fn send(encoder: &mut Encoder, frame: &Frame) -> Vec<u8> {
 }
 
 fn seal_body(encoder: &mut Encoder, frame: &mut Frame) -> BodyCheck {
-    let Encoder::Sealed(sealer) = encoder else { panic!("the channel is not sealed") };
+    let Encoder::Sealed(sealer) = encoder else { panic!("the channel is not protected") };
     BodyCheck::Seal(sealer.seal_body(frame))
 }
 
@@ -40,7 +42,7 @@ fn addresses(frame: &Frame) -> Vec<*const u8> {
     frame.body.iter().map(|piece| piece.as_ptr()).collect()
 }
 
-/// Three blocks in two runs, and what they are to be on disk.
+/// An append of three blocks in two runs, and its bytes as they are stored.
 fn append() -> (SharedBody, Vec<u8>) {
     let (blocks, trailers) = (noise(1, 3 * BLOCK_BYTES), noise(2, 3 * TRAILER_BYTES));
     let units = blocks.chunks(BLOCK_BYTES).zip(trailers.chunks(TRAILER_BYTES));

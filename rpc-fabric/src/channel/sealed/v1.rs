@@ -1,4 +1,4 @@
-//! Sealing on a link of version 1: frames inside frames.
+//! Protection on a link of version 1, which wraps each frame in another.
 //!
 //! The outer frame's head is the tag. Its body is the inner frame's body, header and head, and one
 //! byte for the length of the last two. The body comes first so that it stays aligned.
@@ -12,9 +12,10 @@ use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
 use crate::frame::{Frame, Kind};
 use crate::metrics::METRICS;
 
-/// The most that sealing adds to a body.
+/// The most that wrapping adds to a body.
 pub(crate) const GROWTH_BYTES_MAX: usize = PREFIX_BYTES_MAX + 1;
 
+/// Wraps and protects the frames of one direction of a channel.
 pub(crate) struct Sealer(Seal);
 
 impl Sealer {
@@ -22,8 +23,7 @@ impl Sealer {
         Box::new(Self(keys.secret.seal(keys.protection, keys.is_caller, channel)))
     }
 
-    /// What it returns must be the next to be sent. The copy leaves the original fit to be sent
-    /// again.
+    /// The result must be the next frame to be sent. It is a copy, so `frame` can be sent again.
     pub(crate) fn seal(&mut self, frame: &mut Frame) -> Frame {
         frame.lay_out();
         let mut prefix = [0; GROWTH_BYTES_MAX];
@@ -40,6 +40,7 @@ impl Sealer {
     }
 }
 
+/// Verifies and unwraps the frames of one direction of a channel.
 pub(crate) struct Opener(Seal);
 
 impl Opener {
