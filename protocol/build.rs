@@ -1,3 +1,5 @@
+//! Generates the `pb` module from `proto/`.
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
     let files = protox::compile(["cairn.proto"], ["proto"])?;

@@ -1,4 +1,4 @@
-//! What the heartbeat and the threads leave for each other. No request's path comes here.
+//! The state that the heartbeat task shares with the workers. No request's path takes its lock.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 use cairn_protocol::{SegmentId, pb};
 use cairn_reactor::remote;
 
-/// The masters' latest word. A list is replaced only when it changes.
+/// The masters' latest directives. A list is replaced only when it changes.
 #[derive(Clone, Default)]
 pub struct Orders {
     pub assignments: Option<Arc<[pb::Assignment]>>,
@@ -25,6 +25,7 @@ struct State {
     bells: Vec<remote::Sender<()>>,
 }
 
+/// Passes directives from the heartbeat to the workers, and segment usage the other way.
 pub struct Board {
     pub thread_count: u16,
     state: Mutex<State>,
@@ -39,7 +40,7 @@ impl Board {
         self.state.lock().expect("a panic ends the process")
     }
 
-    /// A bell that rings when the orders have changed.
+    /// A channel that gets a message when the directives change.
     pub fn subscribe(&self) -> remote::Receiver<()> {
         let (bell, rings) = remote::channel(1);
         self.lock().bells.push(bell);
@@ -53,7 +54,7 @@ impl Board {
     pub fn post(&self, orders: Orders) {
         let mut state = self.lock();
         state.orders = orders;
-        // A bell that is full has been rung already.
+        // A full channel already has a wake-up pending.
         state.bells.iter().for_each(|bell| drop(bell.try_send(())));
     }
 
@@ -68,7 +69,7 @@ impl Board {
         }
     }
 
-    /// Forgets a segment, unless another thread has opened it since.
+    /// Forgets a segment, unless another worker has opened it since.
     pub fn withdraw(&self, segment: SegmentId, epoch: u64) {
         let mut state = self.lock();
         if state.usage.get(&segment).is_some_and(|usage| usage.epoch == epoch) {
@@ -86,8 +87,8 @@ impl Board {
         changed.iter().filter_map(|segment| state.usage.get(segment).cloned()).collect()
     }
 
-    /// Another reply from the masters contradicted the list of disks. Either may be the newer, so
-    /// the list is asked for again.
+    /// Makes the heartbeat fetch the list of disks again, after another reply from the masters
+    /// contradicted it. Either reply may be the newer.
     pub fn dispute_disks(&self) {
         self.lock().disks_disputed = true;
     }

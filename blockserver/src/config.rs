@@ -4,24 +4,25 @@ use std::{net::SocketAddr, time::Duration};
 
 use cairn_protocol::CHUNK_MAX_BYTES;
 
+/// A BlockServer's identity and tuning.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub name: String,
     /// Where others reach this node's fabric.
     pub address: SocketAddr,
     pub failure_domain: String,
-    /// Above this, the indexes of idle segments are dropped from memory. Threads share it equally.
+    /// Above this, the indexes of idle segments are dropped from memory. Workers share it equally.
     pub index_cache_bytes: u64,
     /// How long an append waits for a replica after another has answered, before the log goes on
     /// in a chunk without it.
     pub slow_replica_after: Duration,
-    /// How long a take-over waits for a silent replica that it could do without, when all that
-    /// answer have restarted. One that it needs is waited for without limit.
+    /// How long segment recovery waits for a silent replica that it could do without, when all the
+    /// replicas that answer have restarted. A replica that it needs is waited for without limit.
     pub late_replica_wait: Duration,
-    /// How long a write waits for collection to free space before it fails.
+    /// How long a write waits for GC to free space before it fails.
     pub space_patience: Duration,
-    /// A segment with no writes for this long is idle: it is collected more thoroughly, and its
-    /// index may be dropped once it has no reads either.
+    /// A segment with no writes for this long is idle: GC is more thorough with it, and its index
+    /// may be dropped once it has no reads either.
     pub idle_after: Duration,
     /// A log starts with chunks of the least size, and a busy one grows them to the greatest.
     pub chunk_min_bytes: u32,
@@ -29,10 +30,10 @@ pub struct Config {
     /// A checkpoint is taken when the log since the last is this long, and eight times as long as
     /// a checkpoint.
     pub replay_bytes: u64,
-    /// What a volume may have in flight on a thread, of reads and of appends, while another volume
-    /// there does with less. 0 turns fair shares off.
+    /// The bytes of reads, and of appends, that a volume may have in flight on a worker while
+    /// another volume there needs less. 0 turns fair shares off.
     pub share_window_bytes: u32,
-    /// The most extra reads that hedging may cause, for each hundred.
+    /// The most extra reads that hedging may cause, as a percentage of all reads.
     pub hedge_percent: u32,
     /// How long a chunk of a coded volume stays replicated while its segment is being written.
     pub encode_after: Duration,

@@ -1,4 +1,4 @@
-//! Which chunks to rewrite because they are not kept as their volume should be. There is no I/O.
+//! Chooses the chunks to rewrite because they lack their volume's redundancy. There is no I/O here.
 //!
 //! Only coding is changed here. The masters add and drop the copies of replicated chunks.
 
@@ -8,13 +8,14 @@ use cairn_protocol::{code::Redundancy, unit::UNIT_STRIDE};
 
 use crate::policy::Candidate;
 
-/// What a round of conversion may take on.
+/// The target and the thresholds of one round of conversion.
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
     pub wanted: Redundancy,
-    /// Fresh data often dies soon, so a replicated chunk is left alone until it is this old.
+    /// Fresh data is often overwritten soon, so a replicated chunk is left alone until it is this
+    /// old.
     pub least_age: Duration,
-    /// A round waits for this much, until a chunk is this old.
+    /// A round waits until it has this much data, or a chunk has reached `overdue_age`.
     pub ample_bytes: u64,
     pub overdue_age: Duration,
     /// Less is not worth a round's checkpoint.
@@ -36,7 +37,8 @@ impl Candidate {
         }
     }
 
-    /// A shared chunk goes only once every holder has coded its own part of it.
+    /// Whether coding the chunk would save space. A shared chunk is freed only once every segment
+    /// that references it has coded its own part.
     fn is_wasteful(&self, wanted: Redundancy) -> bool {
         let coded_bytes = wanted.raw_bytes(self.live_bytes()) * u64::from(self.holders.max(1));
         self.kept.scheme().is_none()
@@ -55,7 +57,7 @@ impl Candidate {
     }
 
     pub fn awaits_conversion(&self, wanted: Redundancy) -> bool {
-        // Even a dead group goes, so that a conversion visibly ends.
+        // Even a group with no live units is converted, so that a conversion visibly ends.
         let counts = self.live_units > 0 || self.kept.scheme().is_some();
         counts && (self.is_wrong(wanted) || self.is_wasteful(wanted))
     }
@@ -85,7 +87,7 @@ pub fn choose(candidates: &[Candidate], terms: Terms) -> Vec<Candidate> {
         if chosen.iter().any(is_overdue) { terms.least_bytes } else { terms.ample_bytes };
     let pays = units * u64::from(UNIT_STRIDE) >= least_bytes
         && wanted.raw_bytes(shard_bytes * width) < before_bytes;
-    // Rewriting what is merely replicated too thinly can wait a while for a round's worth.
+    // A chunk that only has too few copies can wait a while for a full round.
     let presses =
         |c: &Candidate| c.is_wrong(wanted) && (c.kept.scheme().is_some() || is_overdue(c));
     if pays || chosen.iter().any(presses) { chosen } else { Vec::new() }
@@ -100,7 +102,7 @@ mod tests {
 
     #[test]
     fn conversions_by_table() {
-        // Each chunk is how it is kept, its live units of 1000, and its holders.
+        // Each chunk is its redundancy, its live units of 1000, and its references.
         type Chunks<'a> = &'a [(&'a str, u32, u32)];
         let cases: [(&str, Chunks, &[u64]); 10] = [
             ("3x", &[("2x", 1000, 1), ("3x", 1000, 1)], &[]),
@@ -109,7 +111,7 @@ mod tests {
             ("rs4+2", &[("3x", 1000, 1), ("3x", 1000, 1), ("3x", 1000, 1)], &[0, 1]),
             ("rs4+2", &[("3x", 0, 1)], &[]),
             ("rs4+2", &[("3x", 9, 1)], &[]),
-            // Too weak to be left, however little it is and whoever shares it.
+            // Too few copies to be left, however small it is and whoever shares it.
             ("rs4+2", &[("2x", 9, 1)], &[0]),
             ("rs6+3", &[("3x", 1000, 5)], &[0]),
             ("rs4+2", &[("3x", 1000, 2)], &[]),

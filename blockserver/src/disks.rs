@@ -1,4 +1,4 @@
-//! One thread's view of the disks: where they are, and how they have treated it lately.
+//! One worker's view of the disks: their addresses, recent failures and read latencies.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,18 +24,19 @@ const FAILING_AFTER: Duration = Duration::from_secs(5);
 const LAGS_MAX: u32 = 8;
 /// One read in this many tries a replica at random, so that old measurements get corrected.
 const EXPLORE_ONE_IN: u64 = 128;
-/// A shard on a disk that is faster than this is read without a look at the others.
+/// A shard on a disk that is faster than this is read without considering its siblings.
 const SUSPECT_COST_US: u64 = 2000;
 
 /// The disks of one chunk.
 pub type DiskList = SmallVec<[DiskId; 4]>;
 
+/// A run of consecutive failed writes to a disk.
 #[derive(Clone, Copy)]
 struct Failures {
     first: Instant,
     last: Instant,
     count: u32,
-    /// It cannot be connected to, and the masters have no other owner to offer.
+    /// The disk is unreachable from here, and the masters have no other owner for the segment.
     is_partitioned: bool,
 }
 
@@ -46,10 +47,10 @@ struct Disk {
     state_since: Instant,
     removed: bool,
     replaced: bool,
-    /// By the masters' word.
+    /// The masters have marked the disk's node as slow.
     slow: bool,
     failure_domain: String,
-    /// When it last failed or was found slow, and for how long that counts.
+    /// When it last failed or was found slow, and for how long it is then avoided.
     penalty: Option<(Instant, Duration)>,
     /// The writes that have failed since the last that succeeded.
     failures: Option<Failures>,
@@ -68,6 +69,7 @@ impl Disk {
     }
 }
 
+/// Every disk that a worker knows, with its route and health.
 #[derive(Default)]
 pub struct Disks(BTreeMap<DiskId, Disk>);
 
@@ -117,7 +119,7 @@ impl Disks {
             .is_some_and(|it| it.state == State::Up && it.state_since.elapsed() >= span)
     }
 
-    /// What a take-over can expect of a disk whose state is gone.
+    /// The fence result to assume for a disk whose state is gone.
     pub fn witness_if_gone(&self, disk: DiskId) -> Witness {
         match self.0.get(&disk).filter(|disk| !disk.removed) {
             None => Witness::Gone,
@@ -142,7 +144,7 @@ impl Disks {
         disk.lags = 0;
     }
 
-    /// For a write that failed by the fault of the disk, its server or the way there.
+    /// Records a write that failed because of the disk, its server or the network.
     pub fn note_failure(&mut self, id: DiskId) {
         self.penalise(id);
         let Some(disk) = self.0.get_mut(&id) else { return };
@@ -153,7 +155,7 @@ impl Disks {
             Some(Failures { last: now(), count: earlier.count.saturating_add(1), ..earlier });
     }
 
-    /// Lets a disk whose writes have failed count as failing at once.
+    /// Marks a disk whose writes have failed as failing, without the usual delay.
     pub fn note_partition(&mut self, id: DiskId) {
         if let Some(failures) = self.0.get_mut(&id).and_then(|disk| disk.failures.as_mut()) {
             failures.is_partitioned = true;
@@ -174,7 +176,7 @@ impl Disks {
         }
     }
 
-    /// For a disk that works, though badly: it is avoided only if `copies` fit without it.
+    /// Penalises a slow but working disk, only if `copies` replicas fit without it.
     pub fn penalise_if_dispensable(&mut self, id: DiskId, copies: usize) {
         let others = self
             .0
@@ -195,7 +197,7 @@ impl Disks {
         up.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
     }
 
-    /// Those of them that the masters would give a copy.
+    /// The failure domains that are up, and in which the masters would place a replica.
     pub fn domains_writable(&self) -> usize {
         let up = self.0.values().filter(|disk| disk.state == State::Up && !disk.is_failing());
         up.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
@@ -207,7 +209,7 @@ impl Disks {
         left.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
     }
 
-    /// Whether there is any cause to look for a way round a disk.
+    /// Whether the disk is down, penalised or slow, so that a read should consider other sources.
     pub fn is_suspect(&self, id: DiskId) -> bool {
         let is_sound = |d: &Disk| {
             d.state == State::Up && !(d.is_avoided() || d.slow) && d.gauge.cost() < SUSPECT_COST_US
@@ -215,8 +217,8 @@ impl Disks {
         !self.0.get(&id).is_some_and(is_sound)
     }
 
-    /// Whether so many `reads` of disks like `other` are better than one of `id`. Now and then a
-    /// slow disk gets the read anyway, which shows when it has recovered.
+    /// Whether `reads` reads of disks like `other` would beat one read of `id`. Now and then a slow
+    /// disk gets the read anyway, which shows when it has recovered.
     pub fn is_far_worse(&self, id: DiskId, other: DiskId, reads: usize) -> bool {
         let (Some(disk), Some(other)) = (self.0.get(&id), self.0.get(&other)) else { return true };
         let standing = |disk: &Disk| (disk.state, disk.is_avoided() || disk.slow);
@@ -233,7 +235,7 @@ impl Disks {
         self.0.iter().filter(|(_, disk)| disk.is_failing()).map(|(id, _)| id.0).collect()
     }
 
-    /// Whether one of `disks` is avoided for something that it did at or after `since`.
+    /// Whether one of `disks` is avoided because of a penalty given at or after `since`.
     pub fn failed_since(&self, disks: &[DiskId], since: Instant) -> bool {
         let mut known = disks.iter().filter_map(|disk| self.0.get(disk));
         known.any(|disk| disk.penalty.is_some_and(|(at, _)| at >= since) && disk.is_avoided())

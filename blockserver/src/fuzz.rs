@@ -1,5 +1,5 @@
 //! The bodies of the fuzz targets for what a BlockServer stores. Each says whether its input was
-//! accepted, and panics if that breaks a promise.
+//! accepted, and panics if an accepted input breaks an invariant.
 
 use cairn_protocol::{BLOCK_BYTES, ChunkId, SnapshotId, unit::UNIT_STRIDE};
 
@@ -52,7 +52,7 @@ pub fn log_records_seeds() -> Vec<Vec<u8>> {
 pub fn checkpoint(input: &[u8]) -> bool {
     let Ok(mut index) = codec::decode(input) else { return false };
     assert_survives_a_checkpoint(&index);
-    // What has been loaded must bear being used.
+    // A loaded index must be usable.
     let base = index.version(SnapshotId(7)).cloned().unwrap_or_default();
     index.head().runs(&base, 0..4096);
     let mut batch = index.batch(ChunkId(9));

@@ -1,4 +1,4 @@
-//! Reports to the masters, and posts what they answer.
+//! Sends heartbeats to the masters, and publishes their directives to the workers.
 
 use std::collections::BTreeMap;
 

@@ -1,17 +1,17 @@
-//! Remembers recent changes, so that each takes effect once however often it arrives.
+//! Drops duplicate writes and trims by their write IDs, so that each takes effect once.
 
 use std::collections::BTreeMap;
 
 use cairn_protocol::wire::{Code, LANES_MAX, Ticket};
 
-/// A lane's changes that the client has not yet seen answered.
+/// The most changes of a lane whose answers the client has not yet seen.
 const UNSETTLED_MAX: usize = 1 << 16;
 
 pub type Outcome = Result<(), Code>;
 
 enum Progress<W> {
-    /// With the latest repeat, which waits for the same answer. The client has given up on earlier
-    /// ones, and keeping them would fill its connection.
+    /// With the latest retry, which waits for the same answer. The client has given up on earlier
+    /// retries, and keeping them would fill its connection.
     Pending(Option<W>),
     Done(Outcome),
 }
@@ -26,7 +26,7 @@ struct Lane<W> {
 pub enum Admission<W> {
     CarryOut(W),
     Answer(W, Outcome),
-    /// It waits for the first of its kind, and [`Lanes::finish`] returns it.
+    /// The request is a retry that waits for the original. [`Lanes::finish`] returns it.
     Joined,
 }
 
@@ -72,7 +72,7 @@ impl<W> Lanes<W> {
         self.0.get(&ticket.lane).is_some_and(|lane| ticket.serial < lane.settled_below)
     }
 
-    /// Records a change's outcome, and returns the repeat that waits for it.
+    /// Records a change's outcome, and returns the retry that waits for it.
     pub fn finish(&mut self, ticket: &Ticket, outcome: Outcome) -> Option<W> {
         let lane = self.0.get_mut(&ticket.lane);
         let progress = lane.and_then(|lane| lane.changes.get_mut(&ticket.serial));

@@ -1,16 +1,17 @@
-//! How fast disks have answered one thread's reads lately, and when to ask a second one.
+//! Tracks each disk's recent read latency on one worker, and decides when to hedge a read.
 
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use cairn_reactor::{Instant, now};
 
-/// Times are compared for each this many bytes, since a long read says little about a short one.
+/// Latencies are divided by the read's size in these steps, since a long read says little about a
+/// short one.
 const UNIT_BYTES: u32 = 64 << 10;
-/// This many reads of one's own in flight count as much as one that waits at the disk.
+/// This many of the worker's own reads in flight count as one read that waits at the disk.
 const OWN_READS_PER_WAITING: u32 = 16;
-/// A sooner hedge would mostly chase the operating system's jitter.
+/// An earlier hedge would mostly react to the operating system's jitter.
 const HEDGE_DELAY_MIN: Duration = Duration::from_millis(1);
-/// The most units that may be hedged in a burst.
+/// The most size steps that may be hedged in a burst.
 const HEDGE_BURST: u32 = 64;
 
 /// The size of a read, for comparing times and counting hedges.
@@ -22,7 +23,7 @@ fn micros(time: Duration) -> u32 {
     u32::try_from(time.as_micros()).unwrap_or(u32::MAX)
 }
 
-/// One disk's record.
+/// One disk's average read latency and queue depth.
 #[derive(Default)]
 pub struct Gauge {
     read_us: Cell<u32>,
@@ -48,7 +49,7 @@ impl Gauge {
     }
 }
 
-/// A read in flight.
+/// Times one read, and counts it as in flight until it is dropped.
 pub struct Timing {
     gauge: Rc<Gauge>,
     began: Instant,
@@ -56,7 +57,7 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// Returns the time for each unit.
+    /// Records an answer, and returns the latency for each size step.
     pub fn answered(self, waiting: u32) -> Duration {
         let took = self.began.elapsed() / self.units;
         self.gauge.note(micros(took));
@@ -64,7 +65,8 @@ impl Timing {
         took
     }
 
-    /// It would have taken longer than it has so far, so it never improves the record.
+    /// Records a read that got no answer. Its true latency is unknown, so it never lowers the
+    /// average.
     pub fn unanswered(self) {
         let guess_us = micros(self.began.elapsed() / self.units).saturating_mul(2);
         self.gauge.note(guess_us.max(self.gauge.read_us.get()));
@@ -77,12 +79,13 @@ impl Drop for Timing {
     }
 }
 
-/// Hedges are reads too, and under load unbounded ones would lengthen the tail that they chase.
+/// The delay and the budget for hedged reads. Without a budget, hedges would add to the load that
+/// causes them.
 pub struct Hedging {
     percent: u32,
-    /// In hundredths of a unit.
+    /// In hundredths of a size step.
     credit: Cell<u32>,
-    /// Settles where one read in twenty takes longer.
+    /// A running estimate of the 95th percentile.
     p95_ns: Cell<u64>,
 }
 
@@ -91,7 +94,7 @@ impl Hedging {
         Self { percent, credit: Cell::new(0), p95_ns: Cell::new(500_000) }
     }
 
-    /// How long a read waits before it is hedged, if any is.
+    /// How long a read waits before it is hedged, or `None` if hedging is off.
     pub fn delay(&self, units: u32) -> Option<Duration> {
         let usual = Duration::from_nanos(self.p95_ns.get()) * units;
         (self.percent > 0).then(|| (usual * 2).max(HEDGE_DELAY_MIN))

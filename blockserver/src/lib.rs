@@ -1,8 +1,8 @@
 //! The BlockServer: segments as logs over replicated chunks.
 //!
-//! It owns each assigned segment's log, index, snapshots and collection, and keeps nothing on a
-//! local disk. It must not know how a ChunkServer stores a chunk, how the masters agree, or which
-//! protocol a client speaks to its guest.
+//! It owns each assigned segment's log, index, snapshots and GC, and keeps nothing on a local disk.
+//! It must not know how a ChunkServer stores a chunk, how the masters agree, or which protocol a
+//! client speaks to its guest.
 
 mod board;
 mod config;
@@ -32,7 +32,7 @@ pub use config::Config;
 
 use crate::board::Board;
 
-/// A node's BlockServer, shared by its threads.
+/// A node's BlockServer, shared by its workers.
 #[derive(Clone)]
 pub struct BlockServer {
     config: Arc<Config>,
@@ -46,7 +46,7 @@ impl BlockServer {
         Self { config: Arc::new(config), masters, board: Arc::new(Board::new(thread_count)) }
     }
 
-    /// Starts serving on the calling thread. Thread 0 also reports to the masters.
+    /// Starts a worker on the calling thread. Thread 0 also reports to the masters.
     pub fn start(&self, fabric: Fabric) {
         metrics::register();
         if fabric.thread() == 0 {

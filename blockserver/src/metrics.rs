@@ -37,7 +37,7 @@ metrics! {
         register_int_counter!("cairn_blockserver_appends_total", "Appends to logs.");
     APPENDED_BYTES: IntCounter = register_int_counter!(
         "cairn_blockserver_appended_bytes_total",
-        "Bytes of one copy appended to any chunk: logs, collection and checkpoints."
+        "Bytes of one copy appended to any chunk: logs, GC and checkpoints."
     );
     CHUNKS_ABANDONED: IntCounter = register_int_counter!(
         "cairn_blockserver_chunks_abandoned_total",
@@ -55,7 +55,7 @@ metrics! {
     ENCODED_BYTES: IntCounter =
         register_int_counter!("cairn_blockserver_encoded_bytes_total", "Bytes of data coded.");
     COLLECTED_BYTES: IntCounter = register_int_counter!(
-        "cairn_blockserver_collected_bytes_total", "Bytes of live blocks that collection moved."
+        "cairn_blockserver_collected_bytes_total", "Bytes of live blocks that GC moved."
     );
     CHECKPOINTS: IntCounter =
         register_int_counter!("cairn_blockserver_checkpoints_total", "Checkpoints committed.");

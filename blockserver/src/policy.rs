@@ -1,4 +1,4 @@
-//! When to collect which chunks, and how much log to keep ready. There is no I/O here.
+//! Chooses GC's victims and speed, and how many spare chunks a log keeps. There is no I/O here.
 
 use std::time::Duration;
 
@@ -7,12 +7,13 @@ use cairn_reactor::Instant;
 
 /// With this much of the cluster's space free, in thousandths, nothing is urgent.
 pub const PLENTY_PERMILLE: u32 = 250;
-/// Below this, collection runs flat out and idle segments give up the space that they hold ready.
+/// Below this, GC runs without pauses, and idle segments soon release their large open and spare
+/// chunks.
 pub const SHORT_PERMILLE: u32 = 100;
 /// A chunk fuller than this, in thousandths, is never worth moving.
 const FULLEST_VICTIM_PERMILLE: u32 = 920;
 
-/// A sealed chunk, or a coded group by its first shard, as the last census saw it.
+/// A sealed chunk, or a coded group by its first shard, as of the last liveness scan.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     pub chunk: ChunkId,
@@ -21,11 +22,11 @@ pub struct Candidate {
     pub live_units: u32,
     pub holders: u32,
     pub kept: Redundancy,
-    /// When it was sealed, or first seen so.
+    /// When it was sealed, or first seen sealed.
     pub since: Instant,
     /// A shard of it is lost for good.
     pub is_maimed: bool,
-    /// Some of its blocks are.
+    /// Some of its blocks are damaged on every replica.
     pub has_holes: bool,
 }
 
@@ -34,8 +35,8 @@ impl Candidate {
         u64::from(self.live_units) * u64::from(UNIT_STRIDE)
     }
 
-    /// With its footprint as so much data kept as `target`, if that makes it less: collecting a
-    /// coded group into copies gains space only if little of it lives.
+    /// The candidate with its footprint scaled to `target`'s redundancy, if that shrinks it:
+    /// rewriting a coded group as copies gains space only if little of it is live.
     pub fn against(self, target: Redundancy) -> Self {
         const SCALE: u64 = 1 << 20;
         let bytes = self.footprint_bytes * self.kept.raw_bytes(SCALE) / target.raw_bytes(SCALE);
@@ -43,7 +44,8 @@ impl Candidate {
         Self { footprint_bytes: if is_less { bytes } else { self.footprint_bytes }, ..self }
     }
 
-    /// A shared chunk goes only when every holder has copied what it needs.
+    /// A shared chunk is freed only when every segment that references it has copied its live
+    /// blocks.
     fn cost_bytes(&self) -> u64 {
         self.live_bytes() * u64::from(self.holders.max(1))
     }
@@ -57,9 +59,10 @@ impl Candidate {
     }
 }
 
-/// How full a chunk may be, in thousandths, and still be collected.
+/// How full a chunk may be, in thousandths, and still be a GC victim.
 ///
-/// Waiting lets more of a chunk die, so a busy segment waits for as long as there is room.
+/// Waiting lets more of a chunk become garbage, so a busy segment waits for as long as there is
+/// room.
 pub fn victim_limit_permille(free_permille: u32, idle: bool) -> u32 {
     let busy = match free_permille {
         PLENTY_PERMILLE.. => 100,
@@ -70,7 +73,7 @@ pub fn victim_limit_permille(free_permille: u32, idle: bool) -> u32 {
     if idle { busy.max(750) } else { busy }
 }
 
-/// What a round of collection may cost, and must yield.
+/// What a round of GC may cost, and must yield.
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
     pub limit_permille: u32,
@@ -81,7 +84,7 @@ pub struct Terms {
 }
 
 /// The chunks to empty in the next round, best first, by benefit over cost. Old chunks count for
-/// more, since what still lives in them is likely to stay. `candidates` come oldest first.
+/// more, since their live blocks are likely to stay live. `candidates` come oldest first.
 pub fn choose_victims(candidates: &[Candidate], terms: Terms) -> Vec<Candidate> {
     let count = candidates.len() as u64;
     let mut ranked: Vec<(u64, Candidate)> = (0..count)
@@ -105,15 +108,15 @@ pub fn choose_victims(candidates: &[Candidate], terms: Terms) -> Vec<Candidate> 
     if gain_bytes >= terms.least_gain_bytes { victims } else { Vec::new() }
 }
 
-/// What collection would give back if the cluster were full.
+/// What GC would give back if the cluster were full.
 pub fn reclaimable_bytes(candidates: &[Candidate], least_gain_bytes: u64) -> u64 {
     let worthwhile = candidates.iter().filter(|c| c.is_below(FULLEST_VICTIM_PERMILLE));
     let gain_bytes = worthwhile.map(|c| c.gain_bytes() / u64::from(c.holders.max(1))).sum();
     if gain_bytes >= least_gain_bytes { gain_bytes } else { 0 }
 }
 
-/// How long a segment whose collection is behind waits after appending `bytes`. The allowed rate
-/// halves with each percent of free space lost, so writers slow down instead of hitting a wall.
+/// How long a segment whose GC is behind waits after appending `bytes`. The allowed rate halves
+/// with each percent of free space lost, so writers slow down gradually instead of stopping dead.
 pub fn write_delay(free_permille: u32, bytes: u32) -> Duration {
     if free_permille >= 60 {
         return Duration::ZERO;
@@ -123,7 +126,7 @@ pub fn write_delay(free_permille: u32, bytes: u32) -> Duration {
     Duration::from_nanos(u64::from(bytes) * 1_000_000_000 / bytes_per_s)
 }
 
-/// How many times as long as a step of collection took it then rests, while users do I/O.
+/// While users do I/O, GC pauses after each step for this many times the step's duration.
 pub fn collection_rest(free_permille: u32) -> u32 {
     match free_permille {
         PLENTY_PERMILLE.. => 3,
@@ -145,7 +148,7 @@ pub fn spares_max(free_permille: u32) -> usize {
 mod tests {
     use super::*;
 
-    /// Chunks of 100 units, oldest first, with these many live units and holders.
+    /// Chunks of 100 units, oldest first, with these many live units and references.
     fn candidates(chunks: &[(u32, u32)]) -> Vec<Candidate> {
         let footprint_bytes = 100 * u64::from(UNIT_STRIDE);
         let candidate = |(id, &(live_units, holders))| Candidate {

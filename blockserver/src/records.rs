@@ -22,6 +22,7 @@ pub struct Address {
     pub offset_bytes: u32,
 }
 
+/// A log record that changes the index without carrying a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record {
     /// The blocks become zeros.
@@ -40,6 +41,7 @@ struct Header {
     count: u32,
 }
 
+/// A [`Record`] in its stored layout.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Stored {

@@ -1,4 +1,4 @@
-//! One thread of a BlockServer: which segments it has open, and who gets each request.
+//! A BlockServer's worker: opens the segments assigned to its thread, and routes requests to them.
 
 use std::{
     cell::{Cell, RefCell},
@@ -40,6 +40,7 @@ enum Slot {
     Open(Rc<Segment>),
 }
 
+/// One reactor thread's part of a BlockServer: its segments and the state that they share.
 pub struct Shard {
     pub fabric: Fabric,
     pub masters: Masters,
@@ -52,23 +53,23 @@ pub struct Shard {
     pub hedging: Hedging,
     pub free_permille: Cell<u32>,
     pub last_request: Cell<Instant>,
-    /// The memory of this thread's indexes, as last measured.
+    /// The memory of this worker's indexes, as last measured.
     pub index_bytes: Cell<usize>,
     next_trim: Cell<Instant>,
     /// Keeps the refreshes that a repair causes from crowding out other calls to the masters.
     pub refreshes: Semaphore,
     /// Keeps a snapshot of thousands of segments from flooding the masters with their seals.
     pub calls: Semaphore,
-    /// Bound the replays and the rounds of collection that run at once, and so their memory.
+    /// Bound the replays and the rounds of GC that run at once, and so their memory.
     pub replays: Semaphore,
     pub collections: Semaphore,
     opens: Semaphore,
     segments: RefCell<BTreeMap<SegmentId, Slot>>,
-    /// The revision of each segment that the masters last listed for this thread.
+    /// The revision of each segment that the masters last listed for this worker.
     assigned: RefCell<BTreeMap<SegmentId, u64>>,
 }
 
-/// Segments and their shard refer to each other. This parts them when the thread ends.
+/// Segments and their worker refer to each other. This breaks the cycle when the thread ends.
 struct Running(Rc<Shard>);
 
 impl Drop for Running {
@@ -117,7 +118,7 @@ pub fn start(BlockServer { config, masters, board }: BlockServer, fabric: Fabric
     });
 }
 
-/// `new`, unless it is the very list that is known.
+/// `new`, unless it is the same allocation as `known`.
 fn replaced<'a, T>(new: &'a Option<Arc<[T]>>, known: &Option<Arc<[T]>>) -> Option<&'a [T]> {
     let new = new.as_ref()?;
     known.as_ref().is_none_or(|known| !Arc::ptr_eq(new, known)).then_some(&**new)
@@ -240,7 +241,7 @@ impl Shard {
         }
     }
 
-    /// Takes in the routes of a reply other than a heartbeat's.
+    /// Records the disk routes from a reply other than a heartbeat's.
     pub fn learn_disks(&self, routes: &[pb::DiskRoute]) {
         if self.disks.borrow_mut().learn(routes) {
             self.board.dispute_disks();
@@ -254,7 +255,8 @@ impl Shard {
 
     /// Drops idle indexes, least recently used first, until the rest fit.
     pub fn trim_index_cache(&self) {
-        // Every busy segment asks, and busy indexes can keep the cache over its limit for good.
+        // Rate-limited, since every busy segment calls this and busy indexes can keep the cache
+        // over its limit for good.
         if self.index_cache_is_over() && now() >= self.next_trim.get() {
             self.next_trim.set(now() + Duration::from_millis(50));
             let mut segments = self.open_segments();

@@ -1,8 +1,9 @@
-//! Fair shares of one thread, and of the links and disks behind it, between volumes.
+//! Fair shares of one worker, and of the links and disks behind it, between volumes.
 //!
-//! Queues further on are first come, first served, so a volume gets what it has in flight. While
-//! several are busy, each may therefore have the same number of bytes in flight, and the rest of
-//! its work waits here. No volume ever waits for another's requests, which may be stuck.
+//! Queues further on are first come, first served, so a volume's share follows what it has in
+//! flight. While several are busy, each may therefore have the same number of bytes in flight, and
+//! the rest of its work waits here. No volume ever waits for another's requests, which may be
+//! stuck.
 
 use std::{
     cell::{Cell, RefCell},
@@ -21,17 +22,17 @@ use cairn_reactor::{
 /// A volume counts as busy for this long after a request, which bridges the gaps between the
 /// requests of one that sends them one by one.
 const LINGER: Duration = Duration::from_millis(10);
-/// That time adds up, to this. Otherwise one slow request on another thread would let a neighbour's
-/// whole backlog out here, which would slow the next, and so on.
+/// That time accumulates, up to this. Otherwise one slow request on another worker would release a
+/// neighbour's whole backlog here, which would slow the next request, and so on.
 const LINGER_MAX: Duration = Duration::from_millis(250);
 /// Between volumes that all want more, only throughput matters, and windows are this much wider.
 const WIDE_FACTOR: usize = 16;
-/// A volume that had to wait this recently wants more than its window.
+/// A volume that wanted more than its window this recently counts as backlogged.
 const HUNGER: Duration = Duration::from_millis(100);
 /// Requests that have been in flight for this long, with none ending, no longer count.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
 
-/// The last two volumes that did something, and until when that counts.
+/// The last two active volumes, and until when each counts as active.
 #[derive(Clone, Copy, Default)]
 struct Recent([Option<(VolumeId, Instant)>; 2]);
 
@@ -48,16 +49,16 @@ impl Recent {
     }
 }
 
-/// One thread's volumes.
+/// The shares of all the volumes on one worker.
 pub struct Shares {
     window_bytes: usize,
     busy: Cell<Recent>,
-    /// Those that stay within the window unasked. They are the ones that feel latency.
+    /// Volumes that stay within the window without being throttled. They are sensitive to latency.
     modest: Cell<Recent>,
     volumes: RefCell<BTreeMap<VolumeId, Weak<Share>>>,
 }
 
-/// One volume's part, which its segments on the thread have in common.
+/// One volume's share, which all its segments on the worker use.
 pub struct Share {
     all: Rc<Shares>,
     volume: VolumeId,
@@ -116,7 +117,7 @@ impl Shares {
 }
 
 impl Share {
-    /// What the volume may have in flight, each way.
+    /// What the volume may have in flight, for reads and for appends each.
     fn window_bytes(&self, now: Instant) -> usize {
         let Shares { window_bytes, busy, modest, .. } = &*self.all;
         if *window_bytes == 0 || !busy.get().has_other_than(self.volume, now) {
@@ -168,7 +169,8 @@ impl Share {
         let flying = &self.flying[Flow::Reads as usize];
         while self.room_bytes(Flow::Reads, bytes) < bytes && flying.get() > 0 {
             if timeout(STUCK_AFTER, self.read_done.notified()).await.is_err() {
-                // They may be waiting for a lost disk, which the next read does not need.
+                // The stuck reads may be waiting for a lost disk, which the next read does not
+                // need.
                 flying.set(0);
                 self.write_offs.update(|count| count + 1);
             }

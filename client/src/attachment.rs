@@ -23,7 +23,8 @@ pub(crate) const TURN_INTERVAL: Duration = Duration::from_millis(1);
 /// What a volume's threads know of its attachments.
 #[derive(Default)]
 pub(crate) struct Attachments {
-    /// The token of a request that the masters may have granted, or may yet, unheard. Or 0.
+    /// The token of an unanswered `Attach` that the masters may have granted, or may yet grant. Or
+    /// 0.
     pub unanswered: AtomicU64,
     /// The latest attachment that the masters granted, announced or not.
     pub granted: AtomicU64,
@@ -31,19 +32,22 @@ pub(crate) struct Attachments {
     pub current: AtomicU64,
     /// Attachments up to this one are over.
     pub ended: AtomicU64,
-    /// The volume's epoch after this holder gave it up, which stays for as long as it is untouched.
+    /// The volume's attachment epoch after this holder detached. It changes if anyone else attaches
+    /// the volume or rolls it back.
     released: AtomicU64,
-    /// The attachment that the masters may have heard an offer of, or 0.
+    /// The attachment for which an offer may have reached the masters, or 0.
     pub offered: AtomicU64,
+    /// This holder waits for the current one to hand the volume over.
     pub standing_by: AtomicBool,
-    /// The hand-over that it stood by for will not happen.
+    /// The awaited hand-over will not happen.
     pub passed_over: AtomicBool,
-    /// One thread at a time steps in, since a second attachment would end the first.
+    /// Lets one thread at a time attach, since a second attachment would end the first.
     pub stepping_in: AtomicBool,
-    /// It was restored, and [`Volume::resume`] has yet to finish.
+    /// The volume came from [`crate::Client::restore`], and [`Volume::resume`] has yet to finish.
     pub resuming: AtomicBool,
 }
 
+/// Clears a flag that serves as a lock, when it is dropped.
 pub(crate) struct Turn<'a>(pub &'a AtomicBool);
 
 impl Drop for Turn<'_> {
@@ -73,7 +77,7 @@ impl Volume {
         self.0.attachment()
     }
 
-    /// Whether it was attached and nothing has shown that to be over.
+    /// Whether the volume was attached and the attachment is not known to have ended.
     pub fn is_attached(&self) -> bool {
         let attachment = self.0.attachment();
         attachment != Epoch::NONE && self.0.check(attachment).is_ok()
@@ -102,7 +106,8 @@ impl Volume {
         self.begin_attachment(fabric, reply).await
     }
 
-    /// Shuts earlier attachments out of the segments, and then uses the one in `reply`.
+    /// Announces the attachment in `reply` to the segments, which blocks earlier ones, and then
+    /// uses it.
     pub(crate) async fn begin_attachment(
         &self,
         fabric: &Fabric,
@@ -128,8 +133,8 @@ impl Volume {
         shared.check(attachment)
     }
 
-    /// Attaches the volume for a user that has had it all along, and has its contents in mind,
-    /// such as a guest whose back end was restarted. It fails if anybody else may have changed it.
+    /// Attaches the volume for a user that has had it all along, and has its contents cached, such
+    /// as a guest whose back end was restarted. It fails if anybody else may have changed it.
     pub async fn reattach(&self, fabric: &Fabric) -> Result<(), Error> {
         if self.0.snapshot.is_some() {
             return Err(Error::ReadOnly);
@@ -153,8 +158,8 @@ impl Volume {
         }
     }
 
-    /// Takes note of an attachment that an earlier client of this name left, so that
-    /// [`Volume::detach`] ends it. Returns whether there is one.
+    /// Adopts an attachment that an earlier client of this name left, so that [`Volume::detach`]
+    /// ends it. Returns whether there is one.
     pub async fn adopt(&self) -> Result<bool, Error> {
         let info = self.describe().await?;
         let (own, ours) = (&self.0.attachments, self.is_named_in(&info));
@@ -167,7 +172,7 @@ impl Volume {
         Ok(ours)
     }
 
-    /// An unanswered request is repeated, so that there is never more than one to call off.
+    /// An unanswered request is repeated, so that there is never more than one to cancel.
     ///
     /// From level 2, the masters refuse it if the volume's epoch is no longer the one `seen`.
     pub(crate) async fn request_attachment(
@@ -205,15 +210,15 @@ impl Volume {
         reply
     }
 
-    /// Gives the attachment up, if there is one, and calls off an attempt that was not answered.
-    /// Changes that are unfinished may or may not take effect; see [`crate::Queue::settled`]. It
-    /// can be called again if the masters were away.
+    /// Releases the attachment, if there is one, and cancels an unanswered attempt to attach.
+    /// Changes in flight may or may not take effect; see [`crate::Queue::drain`]. Call it again if
+    /// the masters were unreachable.
     pub async fn detach(&self) -> Result<(), Error> {
         self.detach_with_ticket(0).await
     }
 
-    /// [`Volume::detach`], for a guest that may go on elsewhere. It can attach with `ticket` only
-    /// if nobody else has had the volume meanwhile.
+    /// [`Volume::detach`], for a guest that may resume on another host. The guest can attach with
+    /// `ticket` only if nobody else has had the volume meanwhile.
     pub async fn detach_with_ticket(&self, ticket: u64) -> Result<(), Error> {
         let (shared, own) = (&self.0, &self.0.attachments);
         let (attach_token, attachment) = (own.unanswered.load(SeqCst), own.granted.load(SeqCst));

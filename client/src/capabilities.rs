@@ -23,6 +23,7 @@ use crate::{Error, Queue, attachment::Turn, route::lock, volume::Shared};
 /// No longer than a request waits before it asks whether its segment has moved.
 const SHOW_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// The capabilities that the client holds for one volume.
 #[derive(Default)]
 pub(crate) struct Capabilities {
     /// For writing and then for reading, the newest and the one before. A BlockServer may not have
@@ -57,7 +58,7 @@ impl Capabilities {
 }
 
 impl Shared {
-    /// Does nothing while another task is at it.
+    /// Does nothing while another task is renewing.
     async fn renew_capability(&self) -> Result<(), MasterError> {
         let own = &self.capabilities;
         if own.renewing.swap(true, SeqCst) {
@@ -71,7 +72,7 @@ impl Shared {
         own.learn(&capability);
         let rights = Capability::read_from_bytes(&capability).map(|it| it.claims.rights);
         if attachment != 0 && rights.is_ok_and(|rights| rights & right::WRITE == 0) {
-            // The attachment is over, or the credential has been replaced by one that may only read.
+            // The attachment has ended, or the credential was replaced by a read-only one.
             self.end(cairn_protocol::Epoch(attachment));
         }
         Ok(())
@@ -87,8 +88,8 @@ impl Shared {
 }
 
 impl Queue {
-    /// Answers a refusal as `Unauthorized`, and says whether to try again at once. `again` means
-    /// that showing has not helped before.
+    /// Shows the capabilities after an `Unauthorized` refusal, and returns whether to retry at
+    /// once. `again` means that showing them did not help last time.
     pub(crate) async fn show_capabilities(&self, to: Endpoint, again: bool) -> Result<bool, Error> {
         let shared = &self.volume().0;
         let body = shared.capabilities.to_show().into();

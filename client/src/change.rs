@@ -1,7 +1,7 @@
 //! Writes, zeroes and trims.
 //!
 //! Each runs in a task of its own. A change that has been sent may take effect at any time until it
-//! is answered, so it has to keep its place in the order even if its caller loses interest.
+//! is answered, so it has to keep its place in the order even if its caller drops the future.
 
 use std::{cell::RefCell, future::poll_fn};
 
@@ -83,7 +83,7 @@ impl Queue {
         spawn(async move { done(submitted.run().await) });
     }
 
-    /// Waits until the queue has no unfinished change.
+    /// Waits until the queue has no change in flight.
     pub async fn settled(&self) {
         while !self.0.unfinished.borrow().is_empty() {
             self.0.settled.notified().await;
@@ -210,8 +210,8 @@ impl Submitted {
     }
 }
 
-/// Runs `parts`, `at_once` at a time. After a failure it begins no more, but it sees those in
-/// flight to their answers, lest one land after a later change.
+/// Runs `parts`, `at_once` at a time. After a failure it starts no more, but waits for those in
+/// flight, so that none takes effect after a later change.
 async fn settle_all(
     parts: impl Iterator<Item = impl Future<Output = Result<(), Error>>>,
     at_once: usize,

@@ -1,4 +1,4 @@
-//! The process's identity towards the masters.
+//! The client's handle on a cluster: its identity, its heartbeat, and opening volumes.
 
 use std::{
     collections::BTreeMap,
@@ -22,8 +22,8 @@ const MASTERS_PATIENCE: Duration = Duration::from_secs(3);
 /// Who the client is.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The name under which it attaches volumes. A client takes over the attachments of an earlier
-    /// one of the same name and credential, once that one has gone: see [`Place`].
+    /// The name under which it attaches volumes. A client preempts the attachments of an earlier
+    /// client with the same name and credential, once that client has ended: see [`Place`].
     pub holder: String,
     /// Whether it is listed among the cluster's nodes.
     pub gateway: bool,
@@ -36,15 +36,15 @@ impl Config {
     }
 }
 
-/// Where a holder runs. Without it, a holder that is restarted waits until the masters have missed
-/// its earlier process for `holder_dead_after`, and only then takes its volumes back.
+/// Where a holder runs. Without it, a holder that is restarted waits until its earlier process has
+/// been silent for `holder_dead_after`, and only then takes its volumes back.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Place {
-    /// Stands for something that only one process can have at a time, such as a locked file during
-    /// one boot. A process with the same value takes over at once. 0 for none.
+    /// Identifies something that only one process can have at a time, such as a locked file during
+    /// one boot. A process with the same value preempts the earlier holder at once. 0 for none.
     pub lock: u64,
-    /// Stands for the machine and the holder's job on it. After a reboot, a process with the same
-    /// value takes over even under another name. 0 for none.
+    /// Identifies the machine and the holder's job on it. After a reboot, a process with the same
+    /// value preempts the earlier holder even under another name. 0 for none.
     pub origin: u64,
 }
 
@@ -56,7 +56,7 @@ pub struct Client {
     /// Drawn when it is first needed, since that takes a reactor.
     instance: Arc<OnceLock<u64>>,
     masters: Masters,
-    /// The volumes that it has attached, whose sizes and limits come with the heartbeat.
+    /// The volumes that it has opened, whose sizes and limits come with the heartbeat.
     followed: Arc<Mutex<Vec<Weak<Shared>>>>,
     pub(crate) experience: Arc<Experience>,
 }
@@ -97,8 +97,9 @@ impl Client {
         &self.masters
     }
 
-    /// Tells the masters that this holder lives, and never ends. Spawn it once: without it a second
-    /// process of its name may take its volumes, and changes of their limits go unnoticed.
+    /// Tells the masters that this holder is alive. The future never ends. Spawn it once: without
+    /// it a second process of its name may take its volumes, and changes of their limits go
+    /// unnoticed.
     pub fn heartbeat(&self) -> impl Future<Output = ()> + use<> {
         let client = self.clone();
         async move {
@@ -190,7 +191,7 @@ impl Client {
         })
     }
 
-    /// Calls the masters, and rides out an election.
+    /// Calls the masters, retrying for long enough to outlast an election.
     pub(crate) async fn ask<C: Call + Clone>(&self, call: C) -> Result<C::Reply, MasterError> {
         let deadline = now() + MASTERS_PATIENCE;
         loop {

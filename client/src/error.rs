@@ -1,8 +1,8 @@
-//! What can go wrong for good.
+//! The errors that the client returns instead of retrying.
 
 use cairn_protocol::{control::MasterError, names::BadName};
 
-/// A failure that waiting will not mend, or one of a call that needs the masters.
+/// A permanent failure, or the failure of a call that needs the masters.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("there is no volume {0:?}; `cairn volume list` shows those that exist")]
@@ -16,7 +16,7 @@ pub enum Error {
     InUse(String),
     #[error("the volume is not attached; attach it before changing it")]
     NotAttached,
-    #[error("the attachment was ended or taken over; attach the volume again to use it")]
+    #[error("the attachment was ended or preempted; attach the volume again to use it")]
     Detached,
     #[error("it is read-only; clone a snapshot, or use a credential that may change the volume")]
     ReadOnly,

@@ -1,4 +1,4 @@
-//! Gets one request answered by a segment's owner, however long that takes.
+//! Retries one request until a segment's owner answers it, however long that takes.
 
 use std::{pin::pin, rc::Rc, time::Duration};
 
@@ -19,8 +19,8 @@ use crate::{
 
 /// After this long without an answer, the masters are asked whether the segment has moved.
 const SUSPICION: Duration = Duration::from_millis(500);
-/// After this long without an answer, the request is sent again by the same way. The wait
-/// doubles each time, so that a read from very slow disks gets to its end.
+/// After this long without an answer, the request is sent again to the same owner. The wait doubles
+/// each time, so that a read from very slow disks gets to its end.
 const RESEND_FIRST_S: u32 = 5;
 const RESEND_MAX_S: u32 = 20;
 const BACKOFF_FIRST: Duration = Duration::from_millis(1);
@@ -55,7 +55,7 @@ fn judge(error: &CallError, sent: Epoch) -> Verdict {
 
 impl Queue {
     /// Sends what `make` gives until `accept` takes a reply or the refusal is final. Each attempt
-    /// goes the best way known at the time. A segment that has no owner is given one.
+    /// uses the newest route known at the time. A segment that has no owner is given one.
     pub(crate) async fn exchange<R: Request, T>(
         &self,
         link: &Rc<Link>,

@@ -1,4 +1,4 @@
-//! How much I/O each volume has, how long it takes, and which BlockServers the masters should hear of.
+//! Each volume's I/O counts and latencies, and the slow BlockServers to report to the masters.
 
 use std::{
     collections::BTreeMap,
@@ -25,11 +25,11 @@ use crate::{
     route::lock,
 };
 
-/// Until the masters have said.
+/// The threshold for a slow I/O, until the masters give one.
 const SLOW_AFTER: Duration = Duration::from_millis(500);
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What a client's threads leave for its next heartbeat.
+/// The stats that a client's threads record for its next heartbeat.
 #[derive(Default)]
 pub(crate) struct Experience {
     slow_after_us: AtomicU64,
@@ -154,12 +154,13 @@ impl<'a> Stopwatch<'a> {
         &self.queue.volume().0.client.experience
     }
 
-    /// Time passes that is no BlockServer's fault.
+    /// Notes a retry that is no BlockServer's fault.
     pub fn detour(&mut self) {
         self.is_first_attempt = false;
     }
 
-    /// An attempt came to nothing. `failed` says that the BlockServer did not merely turn it down.
+    /// Notes a failed attempt. `failed` is false if the BlockServer was merely busy or not the
+    /// owner.
     pub fn setback(&mut self, way: Way, failed: bool, attempt: Timing) {
         self.detour();
         if self.counts && (failed || attempt.total() >= self.experience().slow_after()) {
@@ -171,7 +172,8 @@ impl<'a> Stopwatch<'a> {
         if let Some(node) = self.link.route.node_at(way.owner) {
             let mut state = lock(&self.experience().state);
             *state.complaints.entry(node).or_default() += 1;
-            // The masters believe a client about the owners of the volumes that it names.
+            // The masters accept a report of an owner only from a client that names one of its
+            // volumes.
             state.figures.entry(self.link.segment.volume.0).or_default();
         }
     }

@@ -23,6 +23,7 @@ pub struct Extent {
     pub content: Content,
 }
 
+/// What an [`Extent`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
     Data,

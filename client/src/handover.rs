@@ -21,8 +21,8 @@ pub(crate) fn is_successor(info: &pb::VolumeInfo, holder: &str, host: &str) -> b
 }
 
 impl Volume {
-    /// Lets the next holder that asks take the attachment, which stays this one's until then. Offer
-    /// it only when no change is unfinished.
+    /// Lets the next holder that asks take the attachment, which this holder keeps until then.
+    /// Offer it only when no change is in flight.
     pub async fn offer(&self) -> Result<(), Error> {
         self.offer_with_ticket(0).await
     }
@@ -68,13 +68,13 @@ impl Volume {
         }
     }
 
-    /// Whether, when it was opened, its holder was to hand it over to this one.
+    /// Whether, when the volume was opened, a hand-over named this holder as the successor.
     pub fn is_promised(&self) -> bool {
         self.0.is_promised
     }
 
-    /// Attaches the volume, unless its holder is to hand it over to this one. Then it stands by,
-    /// and the holder goes on until [`Volume::step_in`] takes the attachment.
+    /// Attaches the volume, unless a hand-over names this holder. Then this holder stands by, and
+    /// the current one keeps the volume until [`Volume::prepare_io`] takes the attachment.
     pub async fn attach_or_stand_by(&self, fabric: &Fabric) -> Result<(), Error> {
         if !self.is_promised() {
             return self.attach(fabric).await;
@@ -83,13 +83,13 @@ impl Volume {
         Ok(())
     }
 
-    /// Makes every [`Volume::step_in`] fail, for a user that must not see the volume any more.
+    /// Makes every [`Volume::prepare_io`] fail, for a user that must not see the volume any more.
     pub fn shut_out(&self) {
         self.0.attachments.standing_by.store(true, SeqCst);
         self.0.attachments.passed_over.store(true, SeqCst);
     }
 
-    /// Whether it stands by, and nothing has shown that to be in vain.
+    /// Whether this holder stands by for a hand-over that is not known to be cancelled.
     pub fn is_standing_by(&self) -> bool {
         let own = &self.0.attachments;
         own.standing_by.load(SeqCst) && !own.passed_over.load(SeqCst)

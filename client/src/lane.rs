@@ -15,7 +15,7 @@ use cairn_protocol::{
 
 use crate::{Error, route::lock};
 
-/// For each of a volume's lanes, the first serial that is unused, or none while a queue has it.
+/// A volume's lanes. Each has its first unused serial, or none while a queue holds the lane.
 #[derive(Default)]
 pub(crate) struct Lanes(Mutex<Vec<Option<u64>>>);
 
@@ -66,7 +66,7 @@ impl Serials {
     }
 }
 
-/// A serial that is unsettled until this is dropped.
+/// A serial that counts as incomplete until this is dropped.
 pub(crate) struct Serial<'a> {
     serials: &'a Serials,
     serial: u64,
@@ -92,7 +92,7 @@ impl Drop for Serial<'_> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Turn(u64);
 
-/// A queue's unfinished changes. They are few, so a scan beats a tree.
+/// A queue's changes in flight. They are few, so a scan beats a tree.
 #[derive(Default)]
 pub(crate) struct Unfinished {
     changes: VecDeque<Entry>,
@@ -102,7 +102,7 @@ pub(crate) struct Unfinished {
 struct Entry {
     turn: Turn,
     range: Range<u64>,
-    /// How many unfinished earlier changes overlap it.
+    /// How many earlier changes in flight overlap it.
     blockers: usize,
     /// Whether any later change has counted this one among its blockers.
     blocks: bool,

@@ -1,4 +1,5 @@
-//! One queue's view of one segment: its copy of the route, and the search for a better one.
+//! Routes one queue's requests to one segment, and asks the masters for a new route after a
+//! failure.
 
 use std::{cell::Cell, rc::Rc, sync::Arc, time::Duration};
 
@@ -12,14 +13,14 @@ use cairn_reactor::{Instant, now, sleep, spawn, sync::Notify};
 
 use crate::{Error, Volume, lane::Serials, route::Route};
 
-/// How often a link with waiting requests looks for what other threads have learnt.
+/// How often a router with waiting requests looks for what other threads have learnt.
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 const LOCATE_URGENT_INTERVAL: Duration = Duration::from_millis(100);
 const LOCATE_INTERVAL: Duration = Duration::from_millis(200);
-/// For how long a failure to connect is worth telling the masters of.
+/// A failure to connect is reported to the masters only if it is this recent.
 const CUT_OFF_NEWS: Duration = Duration::from_secs(1);
-/// Longer than a link takes to find that the network is back. A caller that has just lacked the
-/// masters too has had an outage of its own.
+/// A partition is reported only after the masters have answered for this long, which is longer than
+/// a fabric link takes to reconnect. Otherwise the client's own network may have been down.
 const IN_TOUCH_MIN: Duration = Duration::from_millis(500);
 /// An owner that has left a probe unanswered for this long is reported to the masters.
 const SILENCE_MIN: Duration = Duration::from_millis(200);
@@ -42,6 +43,8 @@ pub(crate) enum Trouble {
     Unserved,
 }
 
+/// One queue's cached route to one segment, its serials there, and its requests that await a new
+/// route.
 pub(crate) struct Link {
     volume: Volume,
     pub segment: SegmentId,
@@ -49,7 +52,7 @@ pub(crate) struct Link {
     pub serials: Serials,
     /// The route's owner, and its version then.
     owner: Cell<(u64, Option<Endpoint>)>,
-    /// How many requests wait, for each kind of trouble.
+    /// How many requests wait, for each [`RerouteReason`].
     waiting: [Cell<u32>; 3],
     unreachable: Cell<Option<Endpoint>>,
     /// An owner that the holder cannot connect to, and when that was last seen.
@@ -74,7 +77,7 @@ impl Link {
         }
     }
 
-    /// The best way that any thread knows now.
+    /// The newest destination that any thread knows.
     pub fn way(&self) -> Option<Way> {
         let (epoch, version) = (self.route.epoch(), self.route.version());
         if self.owner.get().0 != version {
@@ -96,7 +99,7 @@ impl Link {
         Ok(self.route.epoch() != Epoch::NONE)
     }
 
-    /// Has the masters asked until the way differs from `tried`, or the volume is gone.
+    /// Asks the masters until the destination differs from `tried`, or the volume is gone.
     pub async fn moved(self: &Rc<Self>, fabric: &Fabric, tried: Option<Way>, trouble: Trouble) {
         let _waiting = Waiting::new(&self.waiting[trouble as usize]);
         if trouble == Trouble::Unreachable {
@@ -111,17 +114,17 @@ impl Link {
         }
     }
 
-    /// Has the next search ask the masters for another owner than this one.
+    /// Makes the next `Locate` ask the masters to move the segment away from `owner`.
     pub fn give_up_on(&self, owner: Endpoint) {
         self.cut_off.set(Some((owner, now())));
     }
 
-    /// The way, and whether the volume exists.
+    /// The destination, and whether the volume exists.
     fn outlook(&self) -> (Option<Way>, bool) {
         (self.way(), self.volume.0.check(Epoch::NONE).is_ok())
     }
 
-    /// One timer serves all of the link's waiting requests, and stops with the last of them.
+    /// One timer serves all of the router's waiting requests, and stops with the last of them.
     async fn watch(self: Rc<Self>, fabric: Fabric, mut seen: (Option<Way>, bool)) {
         loop {
             sleep(WATCH_INTERVAL).await;

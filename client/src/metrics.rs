@@ -1,4 +1,4 @@
-//! Counts of what the client hides from its callers.
+//! Metrics of the retries and slow I/Os that the client's callers do not see as errors.
 
 use std::sync::LazyLock;
 

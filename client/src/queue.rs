@@ -37,6 +37,7 @@ pub(crate) const SEGMENTS_AT_ONCE: usize = 64;
 #[derive(Clone)]
 pub struct Queue(pub(crate) Rc<Inner>);
 
+/// The state that a queue's clones share.
 pub(crate) struct Inner {
     volume: Volume,
     pub fabric: Fabric,
@@ -104,7 +105,8 @@ impl Queue {
                 .exchange(&self.link(route.index), Epoch::NONE, make, |(), _, _| Some(()))
                 .await
             {
-                // The segment knows of a later one still, which shuts the earlier ones out as well.
+                // The segment already has a later attachment, which blocks the earlier ones as
+                // well.
                 Err(Error::Detached) => {
                     self.volume().0.end(attachment);
                     Ok(())

@@ -1,4 +1,4 @@
-//! Reads.
+//! Reads: splits a range by segment, verifies the replies and fills in holes.
 
 use std::ops::Range;
 
@@ -19,8 +19,8 @@ use crate::{
 };
 
 impl Queue {
-    /// Reads a range. The holder sees every change that had finished when the read began. Others
-    /// may see older data for as long as they reach only an owner that has been cut off and replaced.
+    /// Reads a range. The holder sees every change that had finished when the read began. Other
+    /// readers may see older data while they reach only a partitioned owner that has been replaced.
     pub async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<BufList, Error> {
         self.volume().check_range(offset_bytes, length_bytes).await?;
         if length_bytes == 0 {
@@ -47,7 +47,7 @@ impl Queue {
         .inspect(count)
     }
 
-    /// What to name in a request for this volume's contents in a segment, or none if they are
+    /// The snapshot to name when reading this volume from a segment, or `None` if the segment is
     /// all zeros.
     pub(crate) async fn source(
         &self,

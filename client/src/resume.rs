@@ -35,7 +35,7 @@ pub struct SavedVolume {
 
 impl Client {
     /// The other half of [`Volume::save`]. It asks the masters nothing, so it also works for a
-    /// volume that is gone. [`Volume::resume`] or [`Volume::step_in`] must come before any I/O.
+    /// volume that is gone. [`Volume::resume`] or [`Volume::prepare_io`] must come before any I/O.
     pub fn restore(&self, saved: &SavedVolume) -> Result<Volume, Error> {
         let snapshot = saved.definition.snapshots.first().map(|snapshot| &*snapshot.name);
         let host = &saved.definition.client_host;
@@ -55,8 +55,8 @@ impl Client {
 }
 
 impl Volume {
-    /// No call that attaches may be running, or begin afterwards. Changes may be unfinished: the
-    /// next attachment shuts them out.
+    /// Saves the volume for [`Client::restore`]. No call that attaches may be running, or begin
+    /// afterwards. Changes may be in flight: the next attachment blocks them.
     pub fn save(&self) -> SavedVolume {
         let (shared, own) = (&self.0, &self.0.attachments);
         let attachment = own.granted.load(SeqCst);

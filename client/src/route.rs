@@ -11,7 +11,7 @@ use std::{
 use cairn_protocol::{Endpoint, Epoch, pb};
 use cairn_reactor::{Instant, now};
 
-/// The masters are in touch while their answers are less than this far apart.
+/// The masters count as responsive while their answers are less than this far apart.
 const PROMPT: Duration = Duration::from_secs(1);
 
 /// Locks state that is valid after every single assignment, so that a panic cannot spoil it.
@@ -36,12 +36,13 @@ struct State {
     assigned: Epoch,
     locating: bool,
     located: Option<Instant>,
-    /// The first and the latest of an unbroken series of searches that were answered promptly.
+    /// The first and the latest of an unbroken series of `Locate` calls that were answered
+    /// promptly.
     answered: Option<(Instant, Instant)>,
 }
 
 impl State {
-    /// A series says nothing of the present once searches have paused.
+    /// When the series began, unless it is out of date because the calls have paused.
     fn answered_since(&self) -> Option<Instant> {
         self.answered.filter(|(_, latest)| latest.elapsed() < PROMPT).map(|(first, _)| first)
     }
@@ -71,7 +72,7 @@ impl Route {
         (state.owner == Some(endpoint)).then(|| state.node.clone())
     }
 
-    /// Takes in what the masters said, unless something newer is known.
+    /// Records a route from the masters, unless a newer one is known.
     pub fn learn(&self, route: &pb::SegmentRoute) {
         let mut state = lock(&self.state);
         // An equal epoch counts, since a node may come back at another address.
@@ -87,7 +88,7 @@ impl Route {
         self.raise(Epoch(route.epoch));
     }
 
-    /// For how long the masters have answered every search promptly.
+    /// For how long the masters have answered every `Locate` promptly.
     pub fn in_touch_for(&self) -> Duration {
         lock(&self.state).answered_since().map_or(Duration::ZERO, |since| since.elapsed())
     }

@@ -24,7 +24,8 @@ const FREEZE_TIMEOUT: Duration = Duration::from_secs(1);
 const IDLE_FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 const THAW_TIMEOUT: Duration = Duration::from_secs(20);
 const IDLE_FREEZES_AT_ONCE: usize = 256;
-/// Writers wait for these, so it is as many as a BlockServer's thread takes without refusing any.
+/// Writers wait for the unfreezes, so this is as many as a BlockServer's worker takes without
+/// refusing any.
 const THAWS_AT_ONCE: usize = 2048;
 
 /// A segment that is ready to be cut.
@@ -128,7 +129,8 @@ impl Queue {
         let thaw = |it: &Prepared| {
             fabric.call(it.way.owner, &Thaw { target: it.target(), snapshot }, none(), THAW_TIMEOUT)
         };
-        // Busy segments are frozen last and thawed first, so writes do not wait for the idle ones.
+        // Busy segments are frozen last and unfrozen first, so writes do not wait for idle
+        // segments.
         let frozen = async {
             let early = stream::iter(idle).map(|it| freeze(it, IDLE_FREEZE_TIMEOUT));
             early.buffer_unordered(IDLE_FREEZES_AT_ONCE).try_for_each(async |_| Ok(())).await?;

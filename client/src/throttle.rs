@@ -1,7 +1,7 @@
 //! A volume's limits on requests and bytes, which all of its threads draw on together.
 //!
-//! They are kept by the holder, since only it sees all of a volume's I/O: the segments have
-//! different owners, and a split of the limit among them would fail any load that is uneven.
+//! The holder enforces them, since only it sees all of a volume's I/O: the segments have different
+//! owners, and a split of the limit among them would fail any load that is uneven.
 
 use std::{
     sync::{
@@ -19,6 +19,7 @@ use crate::{Error, route::lock};
 /// How often a waiting request looks for new limits.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
 
+/// Delays a volume's requests to keep them within its rate limits.
 #[derive(Default)]
 pub(crate) struct Throttle {
     /// Saves the lock for a volume without limits.
@@ -29,7 +30,7 @@ pub(crate) struct Throttle {
 #[derive(Default)]
 struct State {
     limits: pb::Limits,
-    /// Counts the changes of limits, each of which voids the turns that were given out.
+    /// Counts the changes of limits, each of which voids the start times that were reserved.
     edition: u64,
     requests: Bucket,
     bytes: Bucket,
@@ -40,7 +41,8 @@ struct State {
 struct Bucket(Option<Instant>);
 
 impl Bucket {
-    /// When `amount` may go. It needs no credit in advance, so that any size can pass.
+    /// Takes `amount` tokens, and returns when the request may start. The bucket may go into debt,
+    /// so that a request of any size can pass.
     fn draw(&mut self, amount: u64, per_second: u64, burst: Duration, now: Instant) -> Instant {
         if per_second == 0 || amount == 0 {
             return now;
@@ -65,7 +67,7 @@ impl Throttle {
         self.limited.load(Relaxed)
     }
 
-    /// Waits for the turn of a request that moves `bytes`, unless `wanted` fails meanwhile.
+    /// Waits until a request that moves `bytes` may start, unless `wanted` fails meanwhile.
     pub async fn pass(
         &self,
         bytes: u64,

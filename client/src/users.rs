@@ -18,6 +18,7 @@ use crate::{
     volume::Shared,
 };
 
+/// The programs that use a volume through this holder, and what the masters have confirmed of them.
 #[derive(Default)]
 pub(crate) struct Users {
     state: Mutex<State>,
@@ -27,7 +28,7 @@ pub(crate) struct Users {
 #[derive(Default)]
 struct State {
     present: Vec<VolumeUser>,
-    /// Those whose removal the masters have yet to confirm.
+    /// Users whose removal the masters have yet to confirm.
     removed: Vec<VolumeUser>,
     /// Counts the changes to these two.
     serial: u64,
@@ -59,7 +60,7 @@ impl Users {
 }
 
 impl Shared {
-    /// What the masters have yet to hear.
+    /// The update that the masters have yet to confirm, if any.
     fn user_update(&self) -> Option<pb::UpdateUsers> {
         let (id, state) = (self.client.id()?, lock(&self.users.state));
         let attachment = self.attachments.granted.load(SeqCst);
@@ -77,7 +78,7 @@ impl Shared {
         })
     }
 
-    /// Makes up for a call that failed, or that the cluster's level did not allow at the time.
+    /// Sends an update that failed earlier, or that the cluster's level did not allow then.
     pub fn keep_users_recorded(self: &Arc<Self>) {
         if !self.users.sending.load(SeqCst) && self.user_update().is_some() {
             let volume = Volume(self.clone());

@@ -26,6 +26,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Volume(pub(crate) Arc<Shared>);
 
+/// The state that a volume's clones share across threads.
 pub(crate) struct Shared {
     pub client: Client,
     pub id: VolumeId,
@@ -46,16 +47,17 @@ pub(crate) struct Shared {
     pub users: Users,
     /// Whether, when it was opened, the credential allowed no changes.
     read_only: bool,
-    /// Whether, when it was opened, another holder was to hand it over to this one.
+    /// Whether, when the volume was opened, a hand-over named this holder as the successor.
     pub is_promised: bool,
     pub throttle: Throttle,
     pub deleted: AtomicBool,
 }
 
+/// The snapshot that a [`Volume`] reads.
 pub(crate) struct Snapshot {
     pub id: SnapshotId,
     info: pb::SnapshotInfo,
-    /// In the other segments it is zeros.
+    /// The segments that have a cut. In the others the snapshot is zeros.
     pub cuts: BTreeSet<u32>,
 }
 
@@ -217,7 +219,7 @@ impl Shared {
         Error::Deleted
     }
 
-    /// Holds a request that moves `bytes` to the volume's limits, which bind only its holder.
+    /// Throttles a request that moves `bytes`. The volume's limits bind only its holder.
     pub async fn pace(&self, attachment: Epoch, bytes: u64) -> Result<(), Error> {
         if attachment == Epoch::NONE || !self.throttle.is_limited() {
             return Ok(());

@@ -1,11 +1,11 @@
-//! What a disk's records of the masters' archive add up to.
+//! Works out which of a disk's archive records form a usable copy of the masters' state.
 
 use crate::pb::{self, Mark, archive_record::Content};
 
 /// The bits of a position from here up are its generation.
 pub const GENERATION_SHIFT: u32 = 40;
 
-/// Follows a series of records, of which any may have been lost. `P` says where one is stored.
+/// Indexes a disk's archive records, any of which may have been lost. `P` is a record's location.
 #[derive(Debug)]
 pub struct Index<P> {
     promised: u64,
@@ -45,8 +45,8 @@ impl<P> Default for Index<P> {
 }
 
 impl<P> Index<P> {
-    /// Makes a record that is about to be stored repeat what the earlier ones promised and knew,
-    /// so that those can be deleted.
+    /// Copies the highest `promised` and `known` into a new record, so that earlier records can be
+    /// deleted.
     pub fn complete(&self, record: &mut pb::ArchiveRecord) {
         record.promised = record.promised.max(self.promised);
         record.known = record.known.max(self.known);
@@ -93,7 +93,7 @@ impl<P> Index<P> {
         }
     }
 
-    /// The batches that go on from the snapshot.
+    /// The batches that continue from the Raft snapshot.
     fn continuation(&self) -> &[Batch<P>] {
         let joins = |(snapshot, first): (&Snapshot<P>, &Batch<P>)| {
             first.after.position <= snapshot.mark.position
@@ -114,7 +114,7 @@ impl<P> Index<P> {
         }
     }
 
-    /// The length of the snapshot, or of as much as has come of a larger one.
+    /// The length of the Raft snapshot, or of the part received of a new one if that is larger.
     pub fn snapshot_bytes(&self) -> u64 {
         self.snapshot.iter().chain(&self.partial).map(|it| it.bytes).max().unwrap_or(0)
     }
@@ -133,7 +133,7 @@ impl<P> Index<P> {
 
 /// An archive that is kept in memory, for the nodes of a benchmark or a test.
 impl Index<pb::ArchiveRecord> {
-    /// Carries out `orders`, and makes `report` the next request.
+    /// Applies `directives`, and turns `report` into the next request.
     pub fn obey(&mut self, orders: pb::ArchiveOrders, report: &mut pb::SyncArchive) {
         for record in orders.store {
             self.push(&record.clone(), record);

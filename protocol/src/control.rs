@@ -21,7 +21,7 @@ pub const CLIENT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// The successor in a [`pb::HandOver`] that stands for whoever attaches next.
 pub const ANY_SUCCESSOR: &str = "*";
 
-/// A reply on its way.
+/// A future for the masters' reply.
 pub type Pending = Pin<Box<dyn Future<Output = Result<pb::Reply, MasterError>>>>;
 
 /// Carries a request to the leading master.
@@ -38,8 +38,8 @@ pub enum MasterError {
     /// The request may or may not have taken effect.
     #[error("{0}")]
     Unreachable(String),
-    /// The only masters that answered refuse this credential, or it refuses theirs. A daemon asks
-    /// again, since either may be renewed.
+    /// The only masters that answered refuse this process's credential, or it refuses theirs. A
+    /// daemon retries, since either credential may be renewed.
     #[error("{0}")]
     Distrusted(String),
     #[error("{message}")]
@@ -162,7 +162,7 @@ pub struct Masters {
     cluster: ClusterId,
     lineage: u64,
     level: KnownLevel,
-    /// As far as it has heard, the cluster has never had a volume.
+    /// According to the last reply, the cluster has never had a volume.
     is_blank: Arc<AtomicBool>,
 }
 
@@ -175,7 +175,7 @@ impl Masters {
 
     /// Learns the cluster's identifier, and returns a handle that talks to that cluster only.
     pub async fn join(&self) -> Result<Self, MasterError> {
-        // What this handle has heard may be from before the masters were restored to a lower level.
+        // This handle's level may date from before the masters were restored to a lower one.
         let fresh = Self { level: KnownLevel::default(), is_blank: Arc::default(), ..self.clone() };
         let pb::Welcome { cluster, lineage, .. } = fresh.call(pb::Hello {}).await?;
         fresh.require(Levels::SUPPORTED.min, format!("release {VERSION}")).await?;
@@ -202,12 +202,12 @@ impl Masters {
         self.level.get().require(needed, feature).map_err(refusal)
     }
 
-    /// The same handle, whose calls go through what `wrap` puts around its transport.
+    /// The same handle, with its transport wrapped by `wrap`.
     pub fn through<T: Transport>(self, wrap: impl FnOnce(Arc<dyn Transport>) -> T) -> Self {
         Self { transport: Arc::new(wrap(self.transport)), ..self }
     }
 
-    /// A handle that talks to whichever cluster answers, and whose level is its own.
+    /// A handle that talks to whichever cluster answers, and does not share this one's level.
     pub fn unjoined(&self) -> Self {
         let (level, is_blank) = (KnownLevel::default(), Arc::default());
         Self { cluster: ClusterId::NONE, lineage: 0, level, is_blank, ..self.clone() }

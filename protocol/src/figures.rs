@@ -1,11 +1,11 @@
-//! Latencies and volumes' I/O, as the data path counts them and the masters add them up.
+//! Request latencies and I/O counts, which the data path records and the masters add up.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::pb::Figures;
 
-/// Four to each doubling, from a microsecond to a minute.
+/// Histogram buckets: four for each doubling, from a microsecond to a minute.
 const BUCKETS: usize = 100;
 
 /// Where a request spends time.
@@ -13,11 +13,11 @@ const BUCKETS: usize = 100;
 pub enum Stage {
     /// At the caller, until its link could send it.
     Queue,
-    /// On the way there and back, until the threads at both ends had read it.
+    /// In transit both ways, until the threads at both ends had read it.
     Network,
     /// With the handler that served it.
     Server,
-    /// In attempts that came to nothing, and in looking for whom to ask.
+    /// In failed attempts, and in finding the segment's owner.
     Unanswered,
 }
 
@@ -89,7 +89,7 @@ fn bucket_end_us(bucket: usize) -> u64 {
     (((bucket - shift * 4 + 1) as u64) << shift) - 1
 }
 
-/// Figures that one thread adds to without a lock, and another collects.
+/// Request stats that one thread records without a lock, and another reads.
 pub struct Meter {
     buckets: [AtomicU64; BUCKETS],
     /// Never 0 once something has been counted.
@@ -164,7 +164,7 @@ fn sum(counts: &[u64]) -> u64 {
 }
 
 impl Figures {
-    /// `other` may hold anything.
+    /// Saturates and truncates, since `other` is unvalidated input.
     pub fn add(&mut self, other: &Self) {
         add_each(&mut self.buckets, &other.buckets, BUCKETS);
         add_each(&mut self.slow, &other.slow, Stage::ALL.len());
@@ -176,7 +176,7 @@ impl Figures {
         self.errors = self.errors.saturating_add(other.errors);
     }
 
-    /// What was added to `earlier` to make these. The longest is still that of all.
+    /// The growth since `earlier`. `longest_us` still covers the whole period.
     pub fn since(&self, earlier: &Self) -> Self {
         let less = |now: &[u64], then: &[u64]| {
             let then = then.iter().chain(std::iter::repeat(&0));
@@ -207,7 +207,7 @@ impl Figures {
         sum(&self.slow)
     }
 
-    /// The time within which this many requests in a thousand ended. It is at most a quarter high.
+    /// The latency at this quantile, in thousandths. The estimate is at most 25% too high.
     pub fn percentile_us(&self, permille: u32) -> u64 {
         let (wanted, mut seen) = (u128::from(self.requests()) * u128::from(permille), 0);
         let bucket = self.buckets.iter().take(BUCKETS - 1).position(|&count| {

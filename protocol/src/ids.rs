@@ -37,23 +37,23 @@ macro_rules! identifier {
 }
 
 identifier!(
-    /// Drawn at random when the masters first start.
+    /// Identifies a cluster. It is drawn at random when the masters first start.
     ClusterId, "{:016x}"
 );
 identifier!(
-    /// Drawn at random when a disk is formatted, and written on it.
+    /// Identifies a disk. It is drawn at random when the disk is formatted, and written on it.
     DiskId, "{:016x}"
 );
 identifier!(
-    /// Issued by the masters, and never reused.
+    /// Identifies a chunk. The masters issue it, and never reuse it.
     ChunkId, "{:x}"
 );
 identifier!(
-    /// Issued by the masters. A volume made under a deleted one's name gets another.
+    /// Identifies a volume. A volume created under a deleted one's name gets a new identifier.
     VolumeId, "{:x}"
 );
 identifier!(
-    /// Issued by the masters, in rising order.
+    /// Identifies a snapshot. The masters issue these in rising order.
     SnapshotId, "{:x}"
 );
 identifier!(
@@ -62,7 +62,7 @@ identifier!(
 );
 
 impl ChunkId {
-    /// The masters issue none from here on. These are for a disk's archive of their state.
+    /// The masters issue no identifier from here up. Disks use these for the masters' archive.
     pub const FIRST_RESERVED: Self = Self(0xffff << crate::INCARNATION_SHIFT);
 
     pub fn is_reserved(self) -> bool {

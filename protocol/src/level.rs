@@ -67,7 +67,7 @@ pub struct Levels {
 }
 
 impl Levels {
-    /// Those of this release.
+    /// The levels that this release supports.
     pub const SUPPORTED: Self = Self { min: Level::FIRST, max: Level(2) };
 
     pub fn contains(self, level: Level) -> bool {

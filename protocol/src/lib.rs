@@ -32,7 +32,8 @@ pub const BLOCK_BYTES: usize = 4096;
 /// No chunk is longer. An index entry has room for no larger offset.
 pub const CHUNK_MAX_BYTES: u32 = 64 << 20;
 
-/// The bits of an identifier or epoch from here up are the incarnation of the masters that issued it.
+/// The bits of an identifier or epoch from here up are the incarnation of the masters that issued
+/// it.
 pub const INCARNATION_SHIFT: u32 = 48;
 
 /// The release, as nodes report it.

@@ -1,6 +1,7 @@
-//! The unit, of which every chunk is made: a block of data, then a trailer that proves it.
+//! The unit, of which every chunk is made: a block of data, then a trailer that identifies and
+//! checksums it.
 //!
-//! An append is one or more units back to back, padded with zeros to the chunk's granule.
+//! An append is one or more units back to back, padded with zeros to the chunk's write alignment.
 
 use std::ops::Range;
 
@@ -41,7 +42,7 @@ pub enum Kind {
     Records = 2,
     /// Part of a checkpoint.
     Checkpoint = 3,
-    /// The code of a row of a coded group.
+    /// The parity of a row of a coded group.
     Parity = 4,
     /// Zeros that fill up a data shard.
     Padding = 5,
@@ -118,14 +119,15 @@ impl Trailer {
         Self { extra: [low, middle, high], ..self }
     }
 
-    /// For a unit of a log: at least so much of its chunk was acknowledged when it was sent.
+    /// For a unit of a log: at least this much of its chunk was acknowledged when the unit was
+    /// sent.
     pub fn acknowledged_bytes(&self) -> u32 {
         let [low, middle, high] = self.extra;
         u32::from_le_bytes([low, middle, high, 0]).saturating_mul(GRANULE_MIN_BYTES)
     }
 
-    /// What a code must cover of the trailer: all that does not follow from its place. The top
-    /// byte of the counter is left out, since no epoch lasts for 2^56 units.
+    /// The trailer's fields that parity covers: all that do not follow from the unit's place. The
+    /// top byte of the counter is left out, since no epoch lasts for 2^56 units.
     pub(crate) fn summary(&self) -> [u8; SUMMARY_BYTES] {
         let fields = if self.kind == Kind::Parity as u8 { CODED_SUMMARY } else { OWN_SUMMARY };
         let (mut summary, mut at) = ([0; SUMMARY_BYTES], 0);
@@ -207,7 +209,7 @@ pub struct UnknownUnit {
     kind: u8,
 }
 
-/// Why a unit is not to be believed.
+/// Why a unit fails verification.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Damage {
     #[error("no intact trailer for this place")]

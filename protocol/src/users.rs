@@ -2,7 +2,7 @@
 
 use crate::pb::VolumeUser;
 
-/// Begins the host of a user that runs on its holder's machine, and shows no credential.
+/// The prefix of the host of a user that runs on its holder's machine and has no credential.
 pub const LOCAL_HOST_PREFIX: &str = "local:";
 
 impl VolumeUser {
@@ -18,7 +18,7 @@ impl VolumeUser {
         self.is(other) || (self.host == other.host && (self.pid == 0 || other.pid == 0))
     }
 
-    /// Why a user that may be this stale one cannot have `volume`, with the remedy.
+    /// The error, with its remedy, for a client that cannot be told apart from this stale user.
     pub fn refusal(&self, volume: &str) -> String {
         let host = &self.host;
         format!(

@@ -7,7 +7,7 @@ use cairn_protocol::{ChunkId, unit::UNIT_STRIDE};
 use super::Index;
 use crate::records::Record;
 
-/// Joins neighbouring writes, so that a long one costs the index a single change. The index is up
+/// Joins neighbouring writes, so that a long run costs the index a single change. The index is up
 /// to date once this is dropped.
 pub struct Batch<'a> {
     index: &'a mut Index,

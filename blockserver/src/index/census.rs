@@ -1,7 +1,7 @@
 //! Finds the units that some version still needs.
 //!
-//! Liveness is counted from the index when collection wants it, rather than kept up to date by
-//! every write, so that it cannot drift and snapshots need no reference counts.
+//! Liveness is counted from the index when GC wants it, rather than kept up to date by every write,
+//! so that it cannot drift and snapshots need no reference counts.
 
 use std::rc::Rc;
 

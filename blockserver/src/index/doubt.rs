@@ -24,7 +24,7 @@ impl Doubt {
         self.last_touching(&blocks).is_some()
     }
 
-    /// These blocks have been written or trimmed since the gap.
+    /// Clears blocks that have been written or trimmed since the gap.
     pub fn settle(&mut self, blocks: Range<u32>) {
         while let Some((start, end)) = self.last_touching(&blocks) {
             self.0.remove(&start);

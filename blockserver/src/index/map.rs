@@ -9,6 +9,7 @@ use super::page::{Extent, PAGE_BLOCKS, Page, Place};
 
 pub type SharedPage = Rc<RefCell<Page>>;
 
+/// Maps block numbers to stored units, in copy-on-write pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BlockMap {
     pages: BTreeMap<u32, SharedPage>,

@@ -33,6 +33,7 @@ pub struct Version {
     pub doubt: Doubt,
 }
 
+/// The block maps of a segment's volume and snapshots, and the chunks that they point into.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Index {
     /// The last unit of the log that has been applied.
@@ -123,7 +124,8 @@ impl Index {
     }
 
     /// A gap begins here, and may hold the cuts of these snapshots. Until its cut is met, each has
-    /// the contents from before the gap, in doubt: they may be too old, but are never too new.
+    /// the contents from before the gap, marked suspect: those contents may be too old, but are
+    /// never too new.
     pub fn doubt_cuts(&mut self, snapshots: &[SnapshotId], segment_blocks: u32) {
         for &snapshot in snapshots {
             let before =
@@ -141,7 +143,7 @@ impl Index {
         self.versions().any(|version| !version.doubt.is_empty())
     }
 
-    /// Blocks in doubt keep their last known contents, and those in `lost` chunks become zeros.
+    /// Suspect blocks keep their last known contents, and those in `lost` chunks become zeros.
     pub fn accept_loss(&mut self, lost: &[ChunkId]) {
         let slots: Vec<Slot> = lost.iter().filter_map(|id| self.slots.get(id).copied()).collect();
         for version in self.versions_mut() {

@@ -82,7 +82,7 @@ impl Extent {
     }
 }
 
-/// Blocks are numbered from the start of the page here.
+/// The extents of one page. Blocks are numbered from the start of the page.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Page {
     extents: Vec<Packed>,

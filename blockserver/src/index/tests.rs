@@ -1,3 +1,5 @@
+//! Tests of the index and its checkpoints against a simple model.
+
 use std::collections::BTreeSet;
 
 use cairn_protocol::unit::UNIT_STRIDE;

@@ -1,4 +1,4 @@
-//! Tells the operator what a take-over waits for, and how to end the wait.
+//! Tells the operator what segment recovery waits for, and how to end the wait.
 
 use std::rc::Rc;
 
@@ -7,12 +7,13 @@ use tracing::warn;
 
 use super::{Segment, layout::Chunk};
 
-/// Why a chunk's length cannot be committed yet. The operator hears of the greatest.
+/// Why a chunk's length cannot be committed yet. Of several reasons, the last in this list is
+/// reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
-    /// The others suffice, and `late_replica_wait` has not run out.
+    /// The replicas that answered suffice, but `late_replica_wait` has not run out.
     Late,
-    /// A replica that answers has failed a read or a mend.
+    /// A replica that answers has failed a read or a repair.
     Retry,
     NoSecondCopy,
     OneRestarted,
@@ -20,10 +21,11 @@ pub enum Reason {
     NoAnswer,
 }
 
+/// A chunk that holds up segment recovery, and why.
 pub struct Wait {
     pub reason: Reason,
     pub chunk: Rc<Chunk>,
-    /// The replicas that would end it.
+    /// The disks whose replicas would end the wait.
     pub disks: Vec<DiskId>,
 }
 
@@ -45,7 +47,7 @@ impl Segment {
                               up any acknowledged writes that only they have intact";
         let (chunk, late_s) = (chunk.id, self.config().late_replica_wait.as_secs_f32());
         let why = match reason {
-            Reason::Retry => return format!("a replica of chunk {chunk} is being read or mended"),
+            Reason::Retry => return format!("a replica of chunk {chunk} is being read or repaired"),
             Reason::Late => format!("It goes on without them after {late_s} s"),
             Reason::NoSecondCopy => "Its last writes have one copy, and no disk can take another. \
                                      Bring one back, add a node, or go on with one copy by `cairn \

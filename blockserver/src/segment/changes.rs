@@ -41,6 +41,7 @@ enum Body {
     Trim(Range<u32>),
 }
 
+/// A parsed write or trim: its whole blocks, and its partial blocks.
 struct Change {
     ticket: Ticket,
     body: Body,
@@ -182,8 +183,9 @@ impl Segment {
         });
     }
 
-    /// The blocks that the patches yield; `None` for one that stays a hole. Nothing waits between
-    /// the last look at their newest versions and the return, so the caller can log them as next.
+    /// Merges each patch with its block's newest version; `None` is a block that stays a hole.
+    /// There is no await between reading those versions and returning, so the caller can log the
+    /// results as the next versions (safety rule 4).
     async fn merge(&self, change: &mut Change) -> Result<SmallVec<[Option<Block>; 2]>, Code> {
         'again: loop {
             self.check_open()?;
@@ -234,7 +236,7 @@ impl Segment {
     fn enqueue(&self, change: Change, merged: SmallVec<[Option<Block>; 2]>, request: Incoming) {
         let attachment = change.ticket.attachment;
         let mut log = self.log.borrow_mut();
-        // Data goes last: if there is no space for it, its waiter must be among what is refused.
+        // Data goes last, so that the change's waiter is refused with it if there is no space.
         let holes = change.patches.iter().zip(&merged).filter(|(_, block)| block.is_none());
         for (patch, _) in holes {
             log.push_record(Record::Trim { block: patch.block, blocks: 1 }, attachment);
@@ -262,7 +264,7 @@ impl Segment {
         self.writer.notify_one();
     }
 
-    /// Tells those who wait for a unit how it ended.
+    /// Tells a unit's waiters its outcome.
     pub(super) fn finish(&self, entry: Entry, outcome: Outcome) {
         for waiter in entry.waiters {
             match waiter {
@@ -291,7 +293,7 @@ impl Patch {
             (None, None) => return None,
             (None, Some(_)) => BufMut::zeroed(BLOCK_BYTES),
             (Some(base), _) => {
-                // The new checksum must not bless bytes that have rotted in memory.
+                // The new checksum must not cover up bytes that were corrupted in memory.
                 let intact = crc32c(&base.data) == base.crc || sabotaged(Safeguard::CrcCheck);
                 assert!(intact, "a verified block changed in memory");
                 BufMut::copy_from(&base.data)

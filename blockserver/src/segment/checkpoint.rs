@@ -1,4 +1,4 @@
-//! Stores the index in chunks, which bounds replay and lets dead chunks go.
+//! Stores the index in chunks, which bounds replay and lets chunks without live blocks be freed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -65,10 +65,11 @@ pub async fn count_live<I: std::ops::Deref<Target = Index>>(
 }
 
 impl Segment {
-    /// Whether the log since the checkpoint has grown long enough, or odd enough, to replace.
+    /// Whether a checkpoint should replace the log: it is long, has a rollback or an accepted loss,
+    /// or has lost a chunk.
     pub(super) fn checkpoint_is_due(&self) -> bool {
         const STEPS_MAX: usize = 48;
-        // Losing any chunk of the log casts doubt on all before it, so a log at rest is kept short.
+        // Losing a log chunk makes all earlier blocks suspect, so an idle log is kept short.
         const IDLE_STEPS_MAX: usize = 6;
         let layout = self.layout.borrow();
         let finished = layout.log_chunks().filter(|chunk| chunk.is_finished());
@@ -93,7 +94,7 @@ impl Segment {
         self.roll().await?;
         let mut image = self.index().clone();
         let covers_position = self.log.borrow().used_position;
-        // Chunks that are finished later hold what the image does not know of.
+        // Chunks that are finished later hold blocks that the image does not have.
         let finished: Vec<Rc<Chunk>> = {
             let layout = self.layout.borrow();
             let is_done = |c: &&Rc<Chunk>| c.is_finished() && !layout.checkpoint.contains(&c.id);

@@ -1,5 +1,5 @@
-//! Moves what still lives in mostly dead chunks to cold ones, apart from fresh writes. Moving is
-//! also how data gets into and out of coded groups.
+//! GC: moves the live blocks of mostly dead chunks to cold chunks, apart from fresh writes. The
+//! same moves take data into and out of coded groups.
 
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
@@ -31,7 +31,7 @@ use crate::{
 const SKIP_MAX_BYTES: u32 = 64 << 10;
 const READS_AT_ONCE: usize = 3;
 const READ_PATIENCE: Duration = Duration::from_secs(5);
-/// So many of a chunk's spans that lack a unit are read unit by unit. The others stay.
+/// This many of a chunk's damaged spans are read unit by unit. Further ones are not moved.
 const DAMAGED_SPANS_MAX: u32 = 4;
 const REST_MAX: Duration = Duration::from_millis(50);
 
@@ -53,7 +53,7 @@ impl Mover<'_> {
             Some(filler) => filler,
             None => Filler::new(self.segment, self.order, self.left_units).await?,
         };
-        // That length is of the old chunk, and no parity would cover it.
+        // The acknowledged length belongs to the old chunk, and no parity would cover it.
         let trailer = Trailer::of(unit).with_acknowledged(0);
         let new = filler.push(&unit[..BLOCK_BYTES], trailer).await?;
         self.filler = Some(filler);
@@ -102,7 +102,7 @@ impl Mover<'_> {
 
 impl Segment {
     /// Empties `victims` in their order, so that a round which is cut short still frees the first.
-    /// Those that cannot be read are added to `unreadable`, with the reason.
+    /// Victims that cannot be read are added to `unreadable`, with the reason.
     pub(super) async fn collect(
         &self,
         Round { victims, order, .. }: &Round,
@@ -144,7 +144,7 @@ impl Segment {
         mover.commit().await
     }
 
-    /// Returns why some unit could not be read, if one could not.
+    /// Moves the live units out of `chunk`. Returns the failure if a unit could not be read.
     async fn empty(
         &self,
         chunk: &Rc<Chunk>,

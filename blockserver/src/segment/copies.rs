@@ -1,5 +1,5 @@
-//! Keeps collection and checkpoints from replacing chunks by ones with fewer copies, as they would
-//! while a failure domain is down. A copy on a node that is down counts, since it may come back.
+//! Keeps GC and checkpoints from replacing chunks by ones with fewer copies, as they would while a
+//! failure domain is down. A copy on a node that is down counts, since it may come back.
 
 use std::borrow::Cow;
 
@@ -13,7 +13,8 @@ impl Segment {
         self.layout.borrow().redundancy.copies() as usize
     }
 
-    /// Its copies, or for a shard as many as would outlast the losses that its group does.
+    /// The chunk's remaining copies. For a shard, the copies that would survive as many further
+    /// losses as its group does.
     fn copies_left(&self, chunk: &Chunk) -> usize {
         let layout = self.layout.borrow();
         let disks = chunk.family().filter_map(|id| layout.chunks.get(&id)).flat_map(|c| c.disks());
@@ -22,8 +23,8 @@ impl Segment {
         (domains + 1).saturating_sub(needed).min(self.wanted_copies())
     }
 
-    /// Whether space is short while some of the chunk's copies are away. Moving what lives in it
-    /// would then write more copies than deleting it frees. Returns both numbers.
+    /// If space is short and some of the chunk's replicas are down, GC would write more copies than
+    /// it frees. Returns both numbers in that case.
     pub(super) fn copies_freed_and_written(&self, candidate: &Candidate) -> Option<(u64, u64)> {
         if self.shard.free_permille.get() >= policy::PLENTY_PERMILLE || candidate.live_units == 0 {
             return None;
@@ -51,7 +52,7 @@ impl Segment {
     /// The copies that a checkpoint must get. Replay needs all of the history that it replaces,
     /// which is therefore as safe as its weakest chunk.
     pub(super) fn copies_to_checkpoint(&self, frees_chunks: bool) -> usize {
-        // Deleting must give a full cluster its space back. No volume's data loses a copy by it.
+        // A full cluster must be able to free chunks. No volume's data loses a copy by this.
         if frees_chunks && self.shard.free_permille.get() < policy::SHORT_PERMILLE {
             return 0;
         }
@@ -68,7 +69,7 @@ impl Segment {
         self.copies_to_checkpoint(frees_chunks) <= self.shard.disks.borrow().domains_writable()
     }
 
-    /// Those of `candidates` that need not wait for a failure domain to return.
+    /// The candidates that need not wait for a failure domain to return.
     pub(super) fn collectable<'a>(&self, candidates: &'a [Candidate]) -> Cow<'a, [Candidate]> {
         if !self.lacks_domains() {
             return candidates.into();
@@ -80,7 +81,7 @@ impl Segment {
         candidates.iter().copied().filter(can_go).collect()
     }
 
-    /// Whether collection or a checkpoint may be waiting for that.
+    /// Whether GC or a checkpoint may be waiting for a failure domain to return.
     pub(super) fn awaits_domain(&self, candidates: &[Candidate]) -> bool {
         self.lacks_domains()
             && (!self.can_checkpoint(false)

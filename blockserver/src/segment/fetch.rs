@@ -1,4 +1,4 @@
-//! Gets verified units from whichever replicas have them.
+//! Reads verified units from a chunk's replicas, with hedging and retries.
 
 use std::{ops::Range, time::Duration};
 
@@ -15,13 +15,13 @@ use tracing::warn;
 use super::{Closed, Segment, layout::Chunk, race::Race, ways::Ways};
 use crate::{disks::DiskList, index::Extent, latency, metrics};
 
-/// How long a replica gets before the next is asked too, whatever the budget for hedges. For a
-/// call that is given up after it, it doubles with each round that fails.
+/// How long a replica has to answer before the next is asked too, whatever the hedge budget. It is
+/// also the first timeout of a retried call, which doubles with each failed round.
 pub const FIRST_PATIENCE: Duration = Duration::from_millis(300);
-/// The same for a read that waits at a disk on purpose.
+/// The same for a background read, which the disk's scheduler delays on purpose.
 const BACKGROUND_PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE_MAX: Duration = Duration::from_secs(10);
-/// A read is given up after this many times that.
+/// A read times out after this many times that delay.
 const LIMIT_FACTOR: u32 = 16;
 const LIMIT_MAX: Duration = Duration::from_secs(20);
 
@@ -54,13 +54,13 @@ impl From<Extent> for Wanted {
 /// Why a replica, or all of them, did not yield what was wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Miss {
-    /// It is not there to be had.
+    /// The data is missing or damaged.
     Absent,
     /// Asking again may help.
     Unanswered,
 }
 
-/// The wanted units, as far as the answers so far have them intact.
+/// Assembles the wanted units from the intact parts of several replicas' answers.
 struct Harvest<'a> {
     stamp: Stamp,
     wanted: &'a [Wanted],
@@ -84,7 +84,7 @@ impl Harvest<'_> {
         self.check(bytes).all(|(_, intact)| intact)
     }
 
-    /// The same for units in either layout. Only those that were all wanted come apart.
+    /// The same for units in either layout. Trailers come last only in a read of one run.
     fn accepts(&self, units: &Units) -> bool {
         if let Units::Whole(bytes) = units {
             return self.is_whole(bytes);
@@ -126,7 +126,7 @@ impl Segment {
         }
     }
 
-    /// What a failed call says about the replica.
+    /// Classifies a failed call, and penalises a disk that is unreachable.
     pub(super) fn judge(&self, disk: DiskId, error: &CallError) -> Miss {
         let mut disks = self.shard.disks.borrow_mut();
         match error {
@@ -145,7 +145,7 @@ impl Segment {
         self.shard.disks.borrow().by_preference(&chunk.disks.borrow(), is_local)
     }
 
-    /// Has a replica's ChunkServer look it over and get it mended.
+    /// Asks a replica's ChunkServer to check the replica and have it repaired.
     pub(super) fn report_damage(&self, replica @ Replica { disk, chunk }: Replica) {
         warn!(segment = %self.id, %chunk, %disk, "a replica failed its checks");
         metrics::DAMAGED_READS.inc();
@@ -156,7 +156,8 @@ impl Segment {
     /// The bytes from the first of `wanted` to the end of the last, in which every wanted unit is
     /// verified. A replica gets `limit` to answer, but the next is asked long before that.
     ///
-    /// With `gather`, for one run of units, they may come apart.
+    /// With `gather`, for one run of units, the reply may have all blocks first and the trailers
+    /// last.
     pub(super) async fn fetch(
         &self,
         chunk: &Chunk,
@@ -227,7 +228,7 @@ impl Segment {
                     metrics::HEDGED_READS.inc();
                 }
                 None => {
-                    // One that is back need not wait for one that is stuck.
+                    // Retry the replicas that failed: one may be back while another is stuck.
                     alarm = sleep(patience);
                     if began.elapsed() < limit {
                         unanswered.drain(..).for_each(|replica| race.start(replica));
@@ -253,7 +254,7 @@ impl Segment {
         self.persist(chunk, attempt).await
     }
 
-    /// As [`Self::fetch_patiently`], in the stored layout.
+    /// As [`Self::fetch_with_retry`], in the stored layout.
     pub(super) async fn fetch_stored(
         &self,
         chunk: &Chunk,

@@ -1,4 +1,4 @@
-//! Writes units into chunks beside the log: collection's and checkpoints'.
+//! Writes chunks outside the log: GC's cold chunks, and checkpoints.
 //!
 //! A coded group is filled a stripe at a time: an append of the same length to every shard. Each
 //! data shard takes a run of neighbouring units, so that a long read needs few disks.
@@ -18,12 +18,12 @@ use futures_util::future::try_join_all;
 use super::{Closed, Segment, layout::Chunk};
 use crate::{metrics, records::Address};
 
-/// This many units are a whole number of 4 KiB granules, so these appends need no padding.
+/// This many units are a multiple of 4 KiB, so these appends need no padding.
 pub const APPEND_UNITS: u32 = 256;
-/// Requests get their turn after this many rows have been coded.
+/// Coding yields to other tasks after this many rows.
 const ROWS_PER_TURN: usize = 32;
 
-/// Why work beside the log stopped.
+/// Why GC or a checkpoint stopped.
 #[derive(Clone, Copy, Debug)]
 pub enum Stop {
     Closed,
@@ -37,20 +37,21 @@ impl From<Closed> for Stop {
     }
 }
 
-/// What kind of chunk to fill.
+/// The kind of chunk to allocate.
 #[derive(Clone, Copy)]
 pub struct Order {
     pub purpose: ChunkPurpose,
     pub scheme: Option<Scheme>,
     pub from_reserve: bool,
-    /// A replicated chunk with fewer copies is of no use, since what it replaces has so many.
+    /// A replicated chunk with fewer copies is refused, since the data that it replaces has this
+    /// many.
     pub least_copies: usize,
 }
 
-/// Fills one chunk or coded group. Unless it is finished, that is discarded.
+/// Fills one chunk or coded group, which is discarded if this is dropped before `finish`.
 pub struct Filler<'a> {
     segment: &'a Segment,
-    /// All have the same capacity, granule and length.
+    /// All have the same capacity, write alignment and length.
     chunks: Vec<Rc<Chunk>>,
     /// How many of them take data.
     width: u32,
@@ -64,7 +65,7 @@ pub struct Filler<'a> {
 }
 
 impl<'a> Filler<'a> {
-    /// For up to `units`; it may have room for fewer.
+    /// Allocates space for up to `units`. The masters may grant less.
     pub async fn new(segment: &'a Segment, order: Order, units: u64) -> Result<Self, Stop> {
         let width = order.scheme.map_or(1, Scheme::data).try_into().expect("there are few shards");
         let wanted_bytes = units.div_ceil(u64::from(width)) * u64::from(UNIT_STRIDE);

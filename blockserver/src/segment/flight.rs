@@ -1,4 +1,4 @@
-//! One request on its way to every replica of a chunk.
+//! Sends one request to every replica of a chunk, and classifies their failures.
 
 use std::{
     pin::Pin,
@@ -19,9 +19,10 @@ use tracing::debug;
 use super::{Closed, Segment, layout::Chunk};
 use crate::disks::DiskList;
 
-/// How many times a slow replica's allowance they all get, when none of them answers.
+/// If no replica answers, the calls time out after this many times the lag limit.
 const ALL_SLOW_FACTOR: u32 = 6;
-/// Work beside the log waits at a disk on purpose, and gets this many times the allowance.
+/// The disk's scheduler delays GC and checkpoints on purpose, so their lag limit is this many times
+/// longer.
 const BACKGROUND_FACTOR: u32 = 4;
 /// A replica lags if it takes this much longer than the others, and several times as long.
 const LAG: Duration = Duration::from_millis(10);
@@ -29,16 +30,16 @@ const LAG: Duration = Duration::from_millis(10);
 /// The replicas that failed, and how.
 pub type Failure = (DiskList, CallError);
 
-/// What a replica's failure is put down to.
+/// The cause of a replica's failure.
 #[derive(Debug, PartialEq, Eq)]
 enum Blame {
-    /// Another owner has taken over.
+    /// A newer owner has fenced the chunk.
     Epoch,
-    /// The replica's trouble is over, or never was the disk's.
+    /// The replica takes no more appends, but its disk is not at fault.
     Nobody,
     /// A full or overloaded disk has not failed, and must not cost the log a copy.
     Load,
-    /// The disk, its server or the way there. One that corrupts what it is sent may do so always.
+    /// The disk, its server or the network. A path that corrupted one request may corrupt them all.
     Disk,
 }
 
@@ -57,11 +58,12 @@ impl Blame {
     }
 }
 
+/// One request in flight to all replicas of a chunk.
 pub struct Flight<R: Request> {
     calls: SmallVec<[(DiskId, Call<R>); 3]>,
     sent: Instant,
     allowance: Duration,
-    /// When the latest answer came, and the end of the others' allowance.
+    /// When the latest answer came, and the timer for the remaining replicas' lag limit.
     answered: Option<(Instant, Sleep)>,
     failure: Option<Failure>,
     pub laggard: Option<DiskId>,
@@ -159,14 +161,14 @@ impl Segment {
         }
     }
 
-    /// Draws the consequences of a failure: for the disks, or for this epoch.
+    /// Acts on a failure: penalises the disks, or closes the segment if it has a newer owner.
     pub(super) fn blame(&self, chunk: &Chunk, (disks, error): &Failure) -> Result<(), Closed> {
         debug!(segment = %self.id, chunk = %chunk.id, ?disks, %error, "a replica failed");
         match Blame::of(error, chunk.purpose) {
             Blame::Epoch => return Err(self.close("a newer owner fenced its chunk")),
             Blame::Nobody => {}
             Blame::Load => {
-                // A shard has one copy, but the penalty holds for the thread's logs too.
+                // A shard has one copy, but the penalty holds for the worker's logs too.
                 let copies = chunk.disks().len().max(if chunk.group.is_some() { 3 } else { 0 });
                 let mut known = self.shard.disks.borrow_mut();
                 disks.iter().for_each(|&disk| known.penalise_if_dispensable(disk, copies));

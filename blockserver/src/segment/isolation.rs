@@ -1,4 +1,4 @@
-//! Gives a segment up when a partition lies between its owner and replicas that the masters hear.
+//! Asks the masters for a fail-over when the owner cannot reach replicas that the masters can.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The owner's copy of what the masters hold about a segment.
+//! The owner's copy of a segment's metadata, which the masters hold.
 
 use std::{
     cell::{Cell, RefCell},
@@ -23,23 +23,25 @@ use crate::disks::DiskList;
 #[error("a newer release on its BlockServer, which does not know one of its {0}")]
 pub struct Unsupported(&'static str);
 
+/// Where a chunk is in its life, as its segment's owner sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Open,
-    /// Its length is final here, and on its way to the masters.
+    /// Its length is final, but the masters have not committed it yet.
     Sealing,
     Sealed,
-    /// It was open when the segment was taken over, and no replica was left to tell its length.
+    /// It was open at segment recovery, and no replica was left to tell its length.
     Lost,
 }
 
+/// The owner's record of one of the segment's chunks.
 pub struct Chunk {
     pub id: ChunkId,
     pub purpose: ChunkPurpose,
     pub granule_bytes: u32,
     pub capacity_bytes: u32,
     pub phase: Cell<Phase>,
-    /// What has been acknowledged.
+    /// The acknowledged length.
     pub length_bytes: Cell<u32>,
     pub disks: RefCell<DiskList>,
     pub holders: Cell<u32>,
@@ -47,7 +49,7 @@ pub struct Chunk {
     pub group: Option<Group>,
     copies: Cell<u32>,
     pub given_up: Cell<bool>,
-    /// It was placed on a disk that its owner avoids, so another chunk would fare no better.
+    /// It was placed on a disk that its owner avoids, so a new chunk would get that disk too.
     pub needs_slow_disk: Cell<bool>,
     /// When it was sealed, or first seen.
     pub finished: Cell<Instant>,
@@ -84,7 +86,7 @@ impl Chunk {
         self.group.map_or(Redundancy::Copies(self.copies.get()), |g| Redundancy::Coded(g.scheme))
     }
 
-    /// The chunks that are collected and released together with it, itself among them.
+    /// The chunks that GC moves and releases together with it, itself among them.
     pub fn family(&self) -> impl Iterator<Item = ChunkId> + use<> {
         let alone = self.group.is_none().then_some(self.id);
         self.group.into_iter().flat_map(Group::shards).chain(alone)
@@ -109,6 +111,7 @@ impl Chunk {
     }
 }
 
+/// A segment's chunks, log steps and snapshots, and the changes not yet committed to them.
 pub struct Layout {
     pub revision: u64,
     /// How sealed data should be kept.
@@ -120,12 +123,12 @@ pub struct Layout {
     /// These go to the masters with the next update, and stay here until it is committed.
     pub seals: Vec<pb::Seal>,
     pub discards: Vec<u64>,
-    /// A chunk that replay needs has no disk left, or is a checkpoint with holes, so only the index
-    /// in memory knows its part.
+    /// A chunk that replay needs has no disk left, or is a checkpoint with lost blocks, so only the
+    /// index in memory has its contents.
     pub history_lost: bool,
     /// The chunks of which every copy lacks some blocks.
     pub holed: Vec<ChunkId>,
-    /// What the last census counted may have changed, other than by the log.
+    /// The last liveness scan may be out of date, for a reason other than appends to the log.
     pub census_outdated: bool,
     snapshots: Vec<u64>,
     snapshot_horizon: u64,
@@ -158,7 +161,7 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Takes in what others may change within an epoch.
+    /// Applies the changes that others may make within an epoch.
     pub fn refresh(&mut self, info: &pb::SegmentInfo) -> Result<(), Unsupported> {
         let scheme = info.code.map(|code| Scheme::of(code).ok_or(Unsupported("erasure codes")));
         let scheme = scheme.transpose()?;
@@ -228,7 +231,7 @@ impl Layout {
         snapshot.0 >= self.snapshot_horizon || self.lists(snapshot)
     }
 
-    /// Ends a chunk at its acknowledged length, which `whole_on` hold.
+    /// Queues a chunk's seal at its acknowledged length, all of which the disks `complete_on` hold.
     pub fn seal(&mut self, chunk: &Rc<Chunk>, whole_on: &[DiskId]) {
         assert_eq!(chunk.phase.replace(Phase::Sealing), Phase::Open);
         chunk.finished.set(now());

@@ -1,4 +1,4 @@
-//! The end of a segment's log: the units that are not yet acknowledged, and the chunks for them.
+//! The tail of a segment's log: the units not yet acknowledged, and the open and spare chunks.
 
 use std::{collections::VecDeque, ops::Range, rc::Rc, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::records::{RECORDS_MAX, Record};
 
 /// A freeze holds a user's change back for this long at most, even if its coordinator has died.
 pub const FREEZE_MAX: Duration = Duration::from_secs(1);
-/// The same for collection's moves, which can wait for a cut of thousands of segments.
+/// The same for GC's moves, which can wait for a cut of thousands of segments.
 const OWN_HOLD_MAX: Duration = Duration::from_secs(20);
 
 /// A block's bytes, and their checksum.
@@ -21,6 +21,7 @@ pub struct Block {
     pub crc: u32,
 }
 
+/// What a unit of the log holds: a block with its number, or records.
 pub enum Content {
     Data(u32, Block),
     Records(Vec<Record>),
@@ -34,21 +35,21 @@ pub enum Waiter {
     Signal(oneshot::Sender<()>),
 }
 
-/// What a log that has no space stops waiting for.
+/// What a log without space does with its queued changes.
 #[derive(Clone, Copy)]
 pub enum GiveUp {
     Nothing,
     Data,
-    /// Trims too, since even the reserve is used up.
+    /// Fails trims as well as writes, since even the reserve is used up.
     Changes,
 }
 
 /// One unit of the log.
 pub struct Entry {
     pub content: Content,
-    /// Whose change this is; none for the segment's own records.
+    /// The attachment that made the change; none for the segment's own records.
     pub attachment: Epoch,
-    /// It comes after a snapshot's cut, and waits for the thaw.
+    /// It comes after a snapshot's cut, and waits until the segment is unfrozen.
     pub held: bool,
     pub waiters: Vec<Waiter>,
 }
@@ -64,7 +65,7 @@ impl Entry {
     }
 }
 
-/// A chunk that the masters have listed in the log.
+/// An open or spare chunk, which the masters have listed in the log.
 pub struct Ready {
     pub chunk: Rc<Chunk>,
     pub position: u64,
@@ -72,7 +73,7 @@ pub struct Ready {
     pub from_reserve: bool,
     /// The capacity that was asked for. The masters round that up to the disks' extents.
     pub wanted_bytes: u64,
-    /// Every replica was working then.
+    /// When the replicas were created, so all were working then.
     pub created: Instant,
     /// Where the next append goes.
     pub end_bytes: u32,
@@ -84,6 +85,7 @@ impl Ready {
     }
 }
 
+/// The queue of unacknowledged units, the chunks ready for them, and the state of a freeze.
 pub struct Log {
     entries: VecDeque<Entry>,
     /// How many entries, from the front, are in flight to the open chunk.
@@ -99,10 +101,10 @@ pub struct Log {
     pub used_position: u64,
     /// Chunks that the masters want sealed.
     pub unwanted: Vec<ChunkId>,
-    /// Whoever needs the appends in flight to end, with no new ones begun, holds a clone.
+    /// A task holds a clone to keep new appends from starting.
     pub pauses: Rc<()>,
     pub frozen_for: Option<SnapshotId>,
-    /// When that freeze began, and when it must end for the sake of what it holds back.
+    /// When that freeze began, and when it must end so that held entries do not wait too long.
     pub frozen_at: Instant,
     pub thaw_by: Option<Instant>,
     pub last_cut: SnapshotId,
@@ -115,7 +117,7 @@ pub struct Log {
     pub last_change: Instant,
     /// The capacity of the last chunk that was filled.
     pub filled_bytes: u32,
-    /// Bytes written or trimmed since the last census.
+    /// Bytes written or trimmed since the last liveness scan.
     pub churn_bytes: u64,
     recent: (Instant, u64),
 }
@@ -222,9 +224,9 @@ impl Log {
         })
     }
 
-    /// There is no room for users' data, and no abandoned chunk awaits its seal. Collection's moves
-    /// go ahead of what waits, since they make the room and change no contents. What is given up
-    /// is taken out and returned.
+    /// Moves GC's records to the front of the queue, since they make room and change no contents.
+    /// Removes and returns the entries that `action` fails. Call it only when there is no space for
+    /// users' data and no abandoned chunk awaits its seal.
     pub fn make_way(&mut self, give_up: GiveUp) -> Vec<Entry> {
         self.pinned = self.sent;
         let (moves, rest): (Vec<_>, Vec<_>) =
@@ -236,7 +238,7 @@ impl Log {
                 GiveUp::Changes => entry.attachment != Epoch::NONE,
             });
         self.entries.extend(moves.into_iter().chain(rest));
-        // No part of a change may take effect after its answer, be that a failure.
+        // No part of a change may take effect after its answer, even if the answer is a failure.
         if let Some(last) = self.entries.iter_mut().rfind(|entry| entry.attachment != Epoch::NONE) {
             let waiters = refused.iter_mut().flat_map(|entry| entry.waiters.drain(..));
             last.waiters.extend(waiters.map(|waiter| match waiter {

@@ -58,7 +58,7 @@ impl Segment {
         let call = pb::GetSegment { segment: Some(self.id.into()), epoch: self.epoch.0 };
         let info = self.ask(&call).await?;
         if info.revision != self.revision() && self.usage.borrow().has_gap {
-            return Err(self.close("what was missing may be back"));
+            return Err(self.close("the chunks of a gap may be back"));
         }
         self.shard.learn_disks(&info.disks);
         self.raise_attachment(Epoch(info.attachment));

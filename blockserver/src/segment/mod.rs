@@ -1,8 +1,8 @@
 //! One segment under one epoch. When the epoch ends the segment closes, and all of this is dropped.
 //!
-//! Requests are served as they arrive, and four tasks do the rest: the writer appends the log, the
-//! supplier keeps chunks ready for it, the refresher follows the masters' changes, and upkeep takes
-//! the segment over and then collects and checkpoints it.
+//! Requests are served as they arrive, and four tasks do the rest. The writer appends to the log.
+//! The allocator keeps chunks ready for it. The refresher follows the masters' changes. The
+//! background task recovers the segment, then runs GC and takes checkpoints.
 
 mod awaited;
 mod changes;
@@ -68,6 +68,7 @@ impl From<Closed> for Code {
     }
 }
 
+/// A segment that this worker owns, for one epoch.
 pub struct Segment {
     pub id: SegmentId,
     shard: Rc<Shard>,
@@ -79,16 +80,17 @@ pub struct Segment {
     lanes: RefCell<Lanes<Incoming>>,
     layout: RefCell<Layout>,
     log: RefCell<Log>,
-    /// Absent until the segment has been taken over, and after it has been dropped for idleness.
+    /// Absent until the segment has been recovered, and after an idle index has been dropped.
     index: RefCell<Option<Index>>,
-    /// Whoever needs the index to stay across a wait holds a clone.
+    /// A task holds a clone to keep the index loaded across an await.
     index_users: Rc<()>,
     index_bytes: Cell<usize>,
     /// Requests that wait for the index.
     parked: RefCell<Waiting>,
     last_used: Cell<Instant>,
     usage: RefCell<pb::SegmentUsage>,
-    /// The serial of the last update. Calls to the masters take turns, so that replies are in order.
+    /// The serial of the last update. The lock allows one call to the masters at a time, so that
+    /// replies are in order.
     conversation: Mutex<u64>,
     /// When the masters were last asked to find another owner.
     resigned: Cell<Option<Instant>>,

@@ -1,4 +1,4 @@
-//! Reads of one range from several replicas at once. None is given up because another was asked.
+//! Reads one range from several replicas at once. Starting another read cancels none.
 
 use std::{
     future::poll_fn,
@@ -23,6 +23,7 @@ struct Leg {
     timing: Option<Timing>,
 }
 
+/// The reads in flight for one range of a chunk.
 pub struct Race<'a> {
     segment: &'a Segment,
     fetch: Fetch,
@@ -31,7 +32,7 @@ pub struct Race<'a> {
 }
 
 impl<'a> Race<'a> {
-    /// Each replica is sent `fetch` under its own name, and gets `limit` to answer.
+    /// Each replica that is started is sent `fetch`, and gets `limit` to answer.
     pub fn new(segment: &'a Segment, fetch: Fetch, limit: Duration) -> Self {
         Self { segment, fetch, limit, legs: SmallVec::new() }
     }
@@ -50,7 +51,7 @@ impl<'a> Race<'a> {
         self.legs.push(Leg { replica, call, timing: gauge.map(|gauge| gauge.begin(units)) });
     }
 
-    /// The next answer, or `None` if the alarm comes first.
+    /// The next answer, or `None` if the timer fires first.
     pub async fn next(&mut self, alarm: &mut Sleep) -> Option<(Replica, Result<Units, Miss>)> {
         poll_fn(|cx| match self.poll(cx) {
             Some(answer) => Poll::Ready(Some(answer)),

@@ -18,7 +18,7 @@ use crate::{
     metrics,
 };
 
-/// Reading this much that has been overwritten costs less than another request does.
+/// Reading over this many unwanted bytes costs less than a second request.
 const SKIP_MAX_BYTES: u32 = 20 << 10;
 /// Fewer blocks are not worth a NIC's gathering.
 const GATHER_MIN_UNITS: u32 = 4;
@@ -29,7 +29,7 @@ impl Segment {
         Ok(first_block..end.ok_or(Code::Invalid)?)
     }
 
-    /// A version whose `blocks` are beyond doubt.
+    /// The version of `snapshot`, provided that none of `blocks` is suspect in it.
     fn certain<'a>(
         &self,
         index: &'a Index,
@@ -127,7 +127,7 @@ impl Segment {
         Ok((wire::Mapped { blocks }, Buf::copy_from(runs.as_bytes()).into()))
     }
 
-    /// Reads and checks neighbouring units, keeping their chunk meanwhile.
+    /// Reads and checks neighbouring units, keeping their chunk from being released meanwhile.
     pub(super) fn read_units(
         &self,
         chunk: ChunkId,

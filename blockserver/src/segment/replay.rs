@@ -38,6 +38,7 @@ use crate::{
 const CHUNKS_AT_ONCE: usize = 3;
 const RECORD_READS_AT_ONCE: usize = 32;
 
+/// Why a segment's index could not be loaded.
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
     #[error("the segment has closed")]
@@ -58,7 +59,7 @@ impl From<Closed> for LoadError {
 struct Contents {
     chunk: Rc<Chunk>,
     units: Vec<Trailer>,
-    /// The offsets of those whose data is lost, which the operator has accepted.
+    /// The offsets of the units whose data is lost, where the operator has accepted the loss.
     given_up: BTreeSet<u32>,
     /// By the offset of their unit.
     records: BTreeMap<u32, Vec<Record>>,
@@ -111,13 +112,14 @@ impl Segment {
     }
 
     fn note_gap(&self, index: &mut Index, what: &str) {
-        error!(segment = %self.id, "no good copy of {what} is left; older blocks are in doubt");
+        error!(segment = %self.id, "no good copy of {what} is left; older blocks are suspect");
         index.doubt_cuts(&self.layout.borrow().needed_cuts(), self.blocks);
         index.doubt_everything(self.blocks);
     }
 
-    /// After the masters were restored, a log can tell of moves into chunks that they do not list.
-    /// Such blocks stay where they were, which has the same contents for as long as it lasts.
+    /// After the masters were restored, a log can have moves into chunks that they do not list.
+    /// Such blocks stay at their old place, which has the same contents until that chunk is
+    /// deleted.
     fn can_follow(&self, record: &Record) -> bool {
         match record {
             Record::Move { to, .. } => self.layout.borrow().chunks.contains_key(&to.chunk),

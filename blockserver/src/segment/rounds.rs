@@ -1,4 +1,4 @@
-//! Chooses what a round of collection rewrites, and into what: garbage, or what is to be converted.
+//! Chooses what a round of GC rewrites, and into what: garbage, or what is to be converted.
 
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
@@ -22,26 +22,27 @@ use crate::{
 
 const PAUSE_MIN: Duration = Duration::from_millis(500);
 const PAUSE_MAX: Duration = Duration::from_secs(32);
-/// A segment is settled after this many times `idle_after` without a write.
+/// A segment is long idle after this many times `idle_after` without a write.
 const SETTLED_FACTOR: u32 = 5;
-/// A chunk waits for a round's worth of others for at most this many times `encode_after`.
+/// A chunk waits for a full round of conversion for at most this many times `encode_after`.
 const OVERDUE_FACTOR: u32 = 3;
-/// A settled segment's coded groups are collected up to this full, in thousandths. People code a
-/// volume for its space, and garbage in a quarter of it would undo much of the gain.
+/// In a long idle segment, GC rewrites coded groups that are up to this full, in thousandths.
+/// People code a volume for its space, and garbage in a quarter of it would undo much of the gain.
 const SETTLED_LIMIT_PERMILLE: u32 = 970;
 
+/// One round of GC: the chunks to empty, and the kind of chunk that their live blocks go to.
 pub struct Round {
     pub victims: Vec<Candidate>,
     pub order: Order,
     pub converts: bool,
 }
 
-/// Keeps a segment from coding or converting for a while, after that has failed. Meanwhile its
-/// garbage is collected into replicated chunks, which need fewer disks.
+/// Keeps a segment from coding or converting for a while, after that has failed. Meanwhile GC
+/// writes to replicated chunks, which need fewer disks.
 pub struct Setback {
     until: Instant,
     pause: Duration,
-    /// Not a setback: a busy segment's rounds take turns, so that garbage starves no conversion.
+    /// A busy segment alternates between conversion and garbage, so that neither starves the other.
     has_just_converted: bool,
 }
 
@@ -119,7 +120,7 @@ impl Segment {
         now() >= setback.until && self.wanted().scheme().is_none_or(|s| enough(s.shards()))
     }
 
-    /// What collection writes now.
+    /// The redundancy of the chunks that GC writes now.
     fn target(&self, setback: &Setback) -> Redundancy {
         let wanted = self.wanted();
         if self.can_convert(setback) { wanted } else { Redundancy::Copies(wanted.copies()) }
@@ -147,7 +148,7 @@ impl Segment {
         }
     }
 
-    /// With the footprints that collecting them into `target` would really free.
+    /// The candidates, with the footprints that rewriting them as `target` would really free.
     fn weigh(&self, candidates: &[Candidate], target: Redundancy) -> Vec<Candidate> {
         let weigh = |candidate: &Candidate| {
             let mut weighed = candidate.against(target);
@@ -184,7 +185,8 @@ impl Segment {
             least_copies: 0,
         };
         let garbage = policy::choose_victims(&self.weigh(candidates, target), terms);
-        // The cluster is degraded until such a chunk goes. Its clones would each copy a shared one.
+        // The cluster is degraded until a chunk with lost blocks is freed. A shared one is left,
+        // since each clone would copy it.
         let can_go = |c: &&Candidate| {
             c.has_holes
                 && (c.live_units == 0 || c.holders <= 1 && free_permille >= policy::SHORT_PERMILLE)

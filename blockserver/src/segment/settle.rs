@@ -36,7 +36,7 @@ struct Replica {
     units: Option<Vec<Scanned>>,
 }
 
-/// One attempt at one chunk.
+/// One attempt to agree on the tail of one chunk.
 struct Settling<'a> {
     segment: &'a Segment,
     chunk: &'a Rc<Chunk>,
@@ -86,7 +86,7 @@ impl Settling<'_> {
         self.replicas.iter().filter_map(|replica| Some((replica.disk, replica.units.as_ref()?)))
     }
 
-    /// A replica that can be fenced but never read must not keep the others from settling.
+    /// A replica that can be fenced but never read must not block the agreement for good.
     fn check_reads(&self) -> Result<(), Reason> {
         let may_pass = self.unread().next().is_some() && self.patience < PATIENCE_MAX;
         if may_pass || self.readable().next().is_none() { Err(Reason::Retry) } else { Ok(()) }
@@ -111,7 +111,8 @@ impl Settling<'_> {
         let (segment, chunk) = (self.segment.id, self.chunk);
         let found = self.readable().flat_map(|(_, units)| units).copied();
         let merged = Merged::new(found, chunk.granule_bytes);
-        // A scan does not see an append whose trailers are all damaged, so one may follow `to_bytes`.
+        // A scan does not see an append whose trailers are all damaged, so one may follow
+        // `to_bytes`.
         let is_live = tail::has_live(&self.testimony.witnesses);
         let limit_bytes = if is_live { to_bytes } else { chunk.capacity_bytes };
         let mut kept_bytes = from_bytes;
@@ -136,7 +137,7 @@ impl Settling<'_> {
         }
     }
 
-    /// Reads `append` from each replica that has no record of it either way.
+    /// Reads `append` from each replica whose answer to the fence leaves its state open.
     async fn gather(&mut self, append: Broken, merged: &Merged) -> Result<Evidence, Reason> {
         let (segment, chunk, patience) = (self.segment, self.chunk, self.patience);
         let (offset_bytes, length_bytes) = (append.offset_bytes, append.length_bytes());
@@ -170,7 +171,7 @@ impl Settling<'_> {
         })
     }
 
-    /// What is adopted will be read, so it must survive the loss of another disk.
+    /// Gives the adopted tail two durable copies, since clients will read it, and queues the seal.
     async fn adopt(
         &self,
         from_bytes: u32,
@@ -185,7 +186,7 @@ impl Settling<'_> {
             if has_all { &mut whole } else { &mut lacking }.push(disk);
         }
         // A silent replica may have what the others cannot read, or show that it was never
-        // acknowledged, so a copy with holes does not count while there is one.
+        // acknowledged, so a copy with lost blocks does not count while there is one.
         let all_heard = !witnesses.contains(&Witness::Silent)
             && (self.unread().next().is_none() || self.testimony.is_loss_accepted);
         let mend = async |disk, from_bytes| {

@@ -42,13 +42,13 @@ impl Segment {
         let (signal, durable) = oneshot::channel();
         {
             let mut log = self.log.borrow_mut();
-            // A repeat must not move a cut that has been made.
+            // A retry must not move a cut that has been made.
             let is_new = snapshot > log.last_cut && self.index().version(snapshot).is_none();
             let is_taken = log.frozen_for.is_some() && log.frozen_at.elapsed() < FREEZE_MAX;
             if !is_new || is_taken || !self.layout.borrow().keeps(snapshot) {
                 return Err(Code::Aborted);
             }
-            // An earlier freeze may have lost its coordinator. Otherwise that one tries again.
+            // End any earlier freeze. Its coordinator has died, or will try again.
             log.thaw();
             log.push_record(Record::Cut { snapshot }, Epoch::NONE);
             log.await_last(Waiter::Signal(signal));
@@ -57,14 +57,15 @@ impl Segment {
         self.writer.notify_one();
         spawn(Self::limit_freeze(Rc::downgrade(self), snapshot));
         durable.await.map_err(|_| Closed)?;
-        // It may have been abandoned while its cut was on the way.
+        // The snapshot may have been abandoned while its cut was being appended.
         if !self.layout.borrow().keeps(snapshot) {
             self.wake_refresh();
         }
         Ok(())
     }
 
-    /// A freeze that holds nothing back may last, since thousands of segments take long to cut.
+    /// Ends a freeze that has held a change for too long. One that holds nothing back may last,
+    /// since thousands of segments take long to cut.
     async fn limit_freeze(segment: Weak<Self>, snapshot: SnapshotId) -> Option<bool> {
         let deadline = loop {
             sleep(FREEZE_MAX).await;

@@ -18,16 +18,17 @@ use super::{
 };
 use crate::{index::CHUNKS_MAX, policy};
 
-/// The pause before a shortage is asked about again: while something waits, and while nothing does.
+/// The pause before a failed allocation is retried: while the log waits for it, and for a spare.
 const URGENT_RETRY: Duration = Duration::from_millis(25);
 const CALM_RETRY: Duration = Duration::from_millis(250);
 /// The masters learn of garbage from heartbeats, so their first "no space" may be out of date.
 const REPORTING_DELAY: Duration = Duration::from_millis(750);
 /// How long a trim waits for room in the reserve, which others mostly hold for moments only.
 const RESERVE_PATIENCE: Duration = Duration::from_secs(30);
-/// Slots of the index that only collection, checkpoints and trims may take.
+/// Slots of the index that only GC, checkpoints and trims may take.
 const RESERVED_CHUNKS: usize = 1024;
 
+/// How urgently the log needs another chunk.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Need {
     Nothing,
@@ -68,7 +69,7 @@ impl Segment {
             }
             let hopeless =
                 shortage == Shortage::Space && self.usage.borrow().reclaimable_bytes == 0;
-            // A trim or a deletion on a full cluster earns the writes a fresh wait.
+            // A trim or a deletion on a full cluster restarts the writes' timeout.
             if std::mem::replace(&mut was_hopeless, hopeless) && !hopeless {
                 short_since = None;
             }
@@ -107,13 +108,14 @@ impl Segment {
         }
     }
 
-    /// Lets trims and moves through on a full cluster, and fails what is given up.
+    /// Lets trims and moves through on a full cluster, and fails the changes that `action` names.
     async fn go_on_without_space(
         &self,
         give_up: GiveUp,
         reserve_short_since: &mut Option<Instant>,
     ) -> Result<(), Closed> {
-        // Until an abandoned chunk is sealed, a take-over could still adopt what was sent to it.
+        // Until an abandoned chunk is sealed, segment recovery could still adopt what was sent to
+        // it.
         if !self.layout.borrow().seals.is_empty() {
             return Ok(());
         }
@@ -170,7 +172,8 @@ impl Segment {
         Ok(Ok(()))
     }
 
-    /// Has a chunk or group allocated, and creates the replicas. Also returns when all had answered.
+    /// Allocates a chunk or group at the masters and creates its replicas. Also returns the time at
+    /// which all had answered.
     pub(super) async fn provision(
         &self,
         Order { purpose, scheme, from_reserve, least_copies }: Order,
@@ -222,7 +225,7 @@ impl Segment {
                 return Ok(Ok((chunks, now())));
             }
             self.layout.borrow_mut().discards.extend(chunks.iter().map(|chunk| chunk.id.0));
-            // A group may need every failure domain, and collection can do without one.
+            // A group may need every failure domain, and GC can do without one.
             if scheme.is_some() {
                 return self.commit_seals().await.map(|()| Err(Shortage::Domains));
             }

@@ -40,7 +40,7 @@ impl Segment {
         stream::iter(offsets).map(window).buffered(SCANS_AT_ONCE).try_concat().await
     }
 
-    /// As [`Self::survey`], with the help of the other shards if the chunk is a data shard.
+    /// As [`Self::scan_trailers`], but rebuilds a data shard's missing trailers from its siblings.
     pub(super) async fn survey_with_kin(&self, chunk: &Chunk) -> Result<Vec<Trailer>, Closed> {
         let own = self.survey(chunk).await?;
         let is_complete = tail::reach(&own, 0, chunk.granule_bytes) >= chunk.length_bytes.get();

@@ -1,7 +1,8 @@
-//! Ends the previous owner's log: fences its unsealed chunks, and agrees on their lengths.
+//! Segment recovery: fences the previous owner's unsealed chunks, and agrees on their lengths
+//! (safety rules 6 and 7).
 //!
 //! Nothing here shortens a replica, and nothing is served before the lengths are committed. So a
-//! take-over can crash at any point, and the next one simply begins again.
+//! recovery can crash at any point, and the next one simply begins again.
 
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
@@ -25,11 +26,11 @@ use crate::tail::{self, Bounds, Witness};
 
 const FIRST_PATIENCE: Duration = Duration::from_millis(750);
 pub const PATIENCE_MAX: Duration = Duration::from_secs(12);
-/// How long the last replica is waited for once the others have said enough.
+/// How long the last replica is waited for once the others have given enough evidence.
 const STRAGGLER_GRACE: Duration = Duration::from_millis(30);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-/// What came of fencing one chunk.
+/// The results of fencing one chunk's replicas.
 pub struct Testimony {
     pub chunk: Rc<Chunk>,
     /// In the order of the chunk's disks.
@@ -67,7 +68,7 @@ impl Segment {
                     };
                     waits.push(testimony.wait(reason));
                 } else if tail::is_hearsay(witnesses) {
-                    // This only delays what the evidence allows. The end of it decides nothing.
+                    // This only delays a decision that the evidence already allows.
                     let waited = hearsay_since.entry(chunk.id).or_insert_with(now).elapsed();
                     let is_early = waited < self.config().late_replica_wait;
                     waits.extend(is_early.then(|| testimony.wait(Reason::Late)));
@@ -90,11 +91,11 @@ impl Segment {
                 self.resign_if_cut_off(&wait.chunk);
             }
             let witnesses: Vec<_> = all.iter().map(|testimony| &testimony.witnesses).collect();
-            debug!(segment = %self.id, chunk = %wait.chunk.id, ?witnesses, "the take-over waits");
+            debug!(segment = %self.id, chunk = %wait.chunk.id, ?witnesses, "segment recovery waits");
             self.report_wait(wait);
             sleep(RETRY_PAUSE).await;
             self.refresh().await?;
-            // Their disks may have come back with those that are waited for.
+            // The disks of lost chunks may have come back along with the awaited ones.
             for chunk in self.layout.borrow().log_chunks() {
                 chunk.phase.update(|phase| if phase == Phase::Lost { Phase::Open } else { phase });
             }
@@ -130,7 +131,8 @@ impl Segment {
         if is_loss_accepted && testimony.has_answer() {
             let known = self.shard.disks.borrow();
             for (witness, &disk) in testimony.witnesses.iter_mut().zip(&disks) {
-                // One that is merely slow can still save what the operator was ready to lose.
+                // A replica that is merely slow can still save data that the operator was ready to
+                // lose.
                 let may_be_slow = known.state(disk) == State::Up && patience < PATIENCE_MAX;
                 if witness.may_return() && !may_be_slow {
                     *witness = Witness::Gone;

@@ -1,5 +1,5 @@
-//! Decides what a segment does besides serving: loading its index, collecting, checkpointing and
-//! giving back space. A segment that is idle and tidy has no timer running.
+//! A segment's background task: recovery, loading the index, GC, checkpoints and releasing spare
+//! chunks. An idle segment with nothing to do has no timer running.
 
 use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
@@ -18,20 +18,21 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(200);
 const FAILURE_PAUSE: Duration = Duration::from_millis(500);
-/// How long collection leaves alone a chunk that it could not read.
+/// How long GC leaves alone a chunk that it could not read.
 const UNREADABLE_PAUSE: Duration = Duration::from_secs(30);
-/// A segment gives up its large chunks after this many times `idle_after` without a need for them.
+/// A segment releases its large chunks after this many times `idle_after` without a need for them.
 const COOL_DOWN_FACTOR: u32 = 5;
-/// They are needed while they hold less than this many times what was lately written.
+/// Large chunks are needed while their capacity is at most this many times the recent writes.
 const READY_FACTOR_MAX: u64 = 64;
 
+/// What the background task remembers between its steps.
 struct Upkeep {
-    /// The last census, oldest chunk first. It outlives a dropped index.
+    /// The result of the last liveness scan, oldest chunk first. It outlives a dropped index.
     candidates: Vec<Candidate>,
     counted: Instant,
     unreadable: BTreeMap<ChunkId, Miss>,
-    /// The live units of chunks whose lost blocks were still needed. Until that number changes,
-    /// they still are.
+    /// The live units of each chunk whose lost blocks were still live at the last attempt. GC does
+    /// not try the chunk again for them until that count changes.
     stuck: BTreeMap<ChunkId, u32>,
     unreadable_since: Instant,
     not_before: Instant,
@@ -41,14 +42,14 @@ struct Upkeep {
 }
 
 impl Upkeep {
-    /// Takes out of a fresh census what another round would fail at again.
+    /// Removes from a fresh liveness scan the chunks that another round would fail to read again.
     fn pass_over_unreadable(&mut self) {
         let before = std::mem::take(&mut self.stuck);
         self.candidates.retain_mut(|candidate| {
             let (id, live_units) = (candidate.chunk, candidate.live_units);
             let miss = self.unreadable.get(&id).filter(|_| live_units > 0);
             let known = before.get(&id).copied();
-            // The count of a chunk that is being passed over stays as it was after the attempt.
+            // The count of a chunk that is being skipped stays as it was after the attempt.
             let stuck = match miss {
                 Some(Miss::Absent) => known.or(Some(live_units)),
                 _ => known.filter(|&units| units == live_units),
@@ -99,7 +100,7 @@ impl Segment {
             return Ok(());
         }
         let replay = async {
-            // A replay that waits for a disk must not keep the others from their turn.
+            // A replay that waits for a disk must release its permit for other segments.
             let mut turn = Some(self.shard.replays.acquire(1).await);
             let mut replay = std::pin::pin!(self.replay());
             loop {
@@ -138,7 +139,7 @@ impl Segment {
         });
     }
 
-    /// Does the most pressing chore, and returns whether there may be another.
+    /// Does the most urgent piece of work, and returns whether there may be another.
     async fn tend(self: &Rc<Self>, upkeep: &mut Upkeep) -> Result<bool, Closed> {
         if !self.parked.borrow().is_empty() {
             self.load().await?;
@@ -197,7 +198,7 @@ impl Segment {
         if victims.iter().any(|victim| victim.live_units > 0) {
             upkeep.setback.note(&round, collected.is_err() && !(moved && freed));
         }
-        debug!(segment = %self.id, victims = victims.len(), ?outcome, "collected");
+        debug!(segment = %self.id, victims = victims.len(), ?outcome, "a GC round ended");
         match outcome {
             Err(Stop::Closed) => return Err(Closed),
             // A round that ran out of space midway has made room for the next.
@@ -214,7 +215,8 @@ impl Segment {
         self.log.borrow().last_change.elapsed() >= self.config().idle_after
     }
 
-    /// A census costs time in proportion to the index, so it waits for that much more change.
+    /// A liveness scan costs time in proportion to the index, so it waits for that much more
+    /// change.
     fn census_is_due(&self, upkeep: &Upkeep) -> bool {
         let churn_bytes = self.log.borrow().churn_bytes;
         let worthwhile = churn_bytes >= 16 * self.index_bytes.get() as u64
@@ -255,14 +257,14 @@ impl Segment {
             upkeep.last_busy = now();
         }
         let short = self.shard.free_permille.get() < policy::SHORT_PERMILLE;
-        // Soon enough for another segment that has run out not to refuse its writes.
+        // When space is short, release chunks before another segment has to refuse writes.
         let idle_after = self.config().idle_after;
         let after = if short { idle_after / 8 } else { idle_after * COOL_DOWN_FACTOR };
         let unneeded_for = log.last_append.min(upkeep.last_busy).elapsed();
         log.is_empty() && unneeded_for >= after && self.is_warm(log)
     }
 
-    /// Trades the log's large chunks for one small one, which also lets their garbage be collected.
+    /// Trades the log's large chunks for one small one, which also lets GC reclaim their garbage.
     async fn cool_down(self: &Rc<Self>, upkeep: &mut Upkeep) -> Result<(), Closed> {
         // While the masters are away, these chunks are all that the log has.
         self.reach_masters().await?;
@@ -288,7 +290,7 @@ impl Segment {
         }
     }
 
-    /// When something becomes due by the mere passing of time.
+    /// How long until some work may become due by time alone.
     fn next_look(&self, upkeep: &Upkeep) -> Option<Duration> {
         let log = self.log.borrow();
         let droppable = self.index.borrow().is_some() && self.shard.index_cache_is_over();

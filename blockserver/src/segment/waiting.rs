@@ -6,7 +6,7 @@ use cairn_fabric::Incoming;
 use cairn_protocol::wire::{Code, Target};
 use cairn_reactor::{Instant, now};
 
-/// A client sends a request again after this long. Keeping every copy for as long as a segment
+/// A client sends a request again after this long. Keeping every retry for as long as a segment
 /// waits would fill the client's connection, and stall the other segments on it.
 pub const HOLD_MAX: Duration = Duration::from_secs(5);
 
@@ -15,12 +15,12 @@ pub fn read_hold(target: Target) -> Duration {
     Duration::from_secs(target.patience_s.into()).clamp(HOLD_MAX, HOLD_MAX * 4)
 }
 
-/// In the order of their arrival.
+/// Requests that wait for a segment to open or load its index, in order of arrival.
 #[derive(Default)]
 pub struct Waiting(VecDeque<(Instant, Incoming)>);
 
 impl Waiting {
-    /// Adds a request, and refuses those that it may be a repeat of.
+    /// Adds a request, and refuses those so old that their clients have sent them again.
     pub fn push(&mut self, request: Incoming) {
         let is_old = |(arrived, _): &(Instant, Incoming)| arrived.elapsed() >= HOLD_MAX;
         let old = self.0.partition_point(is_old);

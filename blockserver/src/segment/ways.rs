@@ -1,4 +1,4 @@
-//! The ways to a chunk's bytes, best first: its replicas and, for a shard, the rest of its group.
+//! Chooses where a read goes next: to a chunk's replicas, best first, or to a shard's siblings.
 
 use cairn_protocol::{
     ChunkId, DiskId,
@@ -9,13 +9,14 @@ use cairn_reactor::{Buf, BufMut};
 
 use super::{Segment, layout::Chunk, race::Race};
 
+/// The sources that a read has yet to try, and the siblings' bytes that it has so far.
 pub struct Ways<'a> {
     segment: &'a Segment,
     chunk: &'a Chunk,
     own: smallvec::IntoIter<[DiskId; 4]>,
-    /// The replicas of other shards that have not been asked, best last, once they are needed.
+    /// The siblings' replicas that have not been asked, best last. Listed when first needed.
     kin: Option<Vec<Replica>>,
-    /// What those that were asked hold of the range.
+    /// The range as each sibling that answered has it.
     gathered: Vec<(ChunkId, Buf)>,
     rebuilding: bool,
     /// The shard's own disk is down, or so slow that rebuilding is faster.
@@ -42,7 +43,7 @@ impl<'a> Ways<'a> {
         self.chunk.group.map_or(0, |group| group.scheme.data())
     }
 
-    /// How many other shards the next way asks.
+    /// How many siblings the next step reads.
     fn kin_wanted(&mut self) -> usize {
         if self.chunk.group.is_none() || self.own.len() > 0 && !self.kin_first {
             return 0;
@@ -52,7 +53,7 @@ impl<'a> Ways<'a> {
         if left >= wanted { wanted } else { 0 }
     }
 
-    /// How many reads the next way takes; 0 if there is none.
+    /// How many reads the next step takes; 0 if no source is left.
     pub fn next_reads(&mut self) -> u32 {
         self.kin_wanted().max(self.own.len().min(1)).try_into().expect("there are few shards")
     }
@@ -67,8 +68,8 @@ impl<'a> Ways<'a> {
         }
     }
 
-    /// Takes in another shard's bytes. Once there may be enough, returns the chunk's own, with
-    /// zeros for the units that they do not yield.
+    /// Adds a sibling's bytes. Once enough siblings have answered, returns the chunk's own bytes,
+    /// with zeros for the units that cannot be rebuilt.
     pub fn rebuild(&mut self, shard: ChunkId, bytes: Buf, offset_bytes: u32) -> Option<Buf> {
         let (group, length) = (self.chunk.group?, bytes.len());
         self.gathered.push((shard, bytes));
@@ -101,7 +102,7 @@ impl Segment {
         std::iter::once(chunk).chain(others).flat_map(replicas).collect()
     }
 
-    /// The replicas of the other shards, best last.
+    /// The replicas of the chunk's siblings, best last.
     fn kin(&self, chunk: &Chunk) -> Vec<Replica> {
         let mut kin = self.places(chunk);
         kin.retain(|replica| replica.chunk != chunk.id);

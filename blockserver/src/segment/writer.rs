@@ -31,8 +31,8 @@ use super::{
 };
 use crate::{metrics, policy, records, shares::Use, tail::APPENDS_IN_FLIGHT_MAX};
 
-/// Small appends in flight. More would only make each of them smaller. Even the second does not pay
-/// while the thread's other segments keep the disks busy.
+/// The most small appends in flight. More would only make each of them smaller. Even the second
+/// does not pay while the worker's other segments keep the disks busy.
 const SMALL_FLIGHTS_MAX: usize = 2;
 /// An append of this many units gains little from waiting for more.
 const LARGE_UNITS: usize = 64;
@@ -42,6 +42,7 @@ const BLOCKED_RECHECK: Duration = Duration::from_millis(250);
 const BUSY_PAUSE_MIN: Duration = Duration::from_millis(4);
 const BUSY_PAUSE_MAX: Duration = Duration::from_millis(256);
 
+/// An append that has been sent to the replicas and is not yet acknowledged.
 struct Append {
     flight: Flight<wire::Append>,
     chunk: Rc<Chunk>,
@@ -51,11 +52,12 @@ struct Append {
     _counted: Rc<()>,
 }
 
+/// The state of the task that appends to the log.
 struct Writer {
     appends: VecDeque<Append>,
     /// When space is short, the next append waits until then.
     not_before: Instant,
-    /// Appended since the supplier last looked.
+    /// Bytes appended since the allocator was last woken.
     unreviewed_bytes: u32,
     /// The end and the length of the last pause for an overloaded replica.
     busy: Option<(Instant, Duration)>,
@@ -165,7 +167,8 @@ impl Segment {
         None
     }
 
-    /// Returns false if the open chunk is among them, and its appends have to end first.
+    /// Seals the chunks that the masters asked for. Returns false if the open chunk is among them,
+    /// and its appends have to end first.
     fn seal_unwanted(&self, log: &mut Log) -> bool {
         let (unwanted, mut is_done) = (std::mem::take(&mut log.unwanted), true);
         self.give_up_spares(log, |spare| unwanted.contains(&spare.chunk.id));
@@ -247,13 +250,13 @@ impl Segment {
         Sequence { epoch: self.epoch, counter }
     }
 
-    /// What the units of the next append tell a take-over.
+    /// The acknowledged length that the next append's trailers record for segment recovery.
     fn acknowledged_bytes(&self, chunk: &Chunk) -> u32 {
         if self.shard.masters.level().get() >= Level(2) { chunk.length_bytes.get() } else { 0 }
     }
 
-    /// The next `units` with their blocks left where they are, if encryption or the replicas' NICs
-    /// can lay them out. Each other replica costs a copy, so one such is the most that pays.
+    /// The next `units` without copying their blocks, if encryption or the replicas' NICs can
+    /// interleave blocks and trailers. Any other replica costs a copy, so at most one is allowed.
     fn split(
         &self,
         log: &Log,
@@ -318,7 +321,8 @@ impl Segment {
         body.freeze()
     }
 
-    /// Applies an append that is durable on every replica, and answers those who wait for it.
+    /// Applies an append that is durable on every replica, and answers its waiters. This is where a
+    /// write is acknowledged (safety rule 1).
     fn acknowledge(&self, Append { flight, chunk, offset_bytes, units, .. }: &Append) {
         let (mut log, mut index) = (self.log.borrow_mut(), self.index_mut());
         let bytes = unit::append_bytes(*units, chunk.granule_bytes);

@@ -1,9 +1,10 @@
 //! Decides where an unsealed chunk ends, from what its replicas say and hold. There is no I/O here.
 //!
 //! An append was acknowledged only if every replica had made it durable. So a replica that never
-//! had an append shows that it was not acknowledged. One that has run since the chunk was created
-//! knows that for certain. One that has restarted has only its disk to go by, and a disk may lose
-//! writes, so a second replica must agree for as long as another is expected back.
+//! had an append shows that it was not acknowledged. A *live* replica, which has run since the
+//! chunk was created, knows that for certain. One that has restarted has only its disk to go by,
+//! and a disk may lose writes, so a second replica must agree for as long as another is expected
+//! back.
 
 pub mod remains;
 #[cfg(test)]
@@ -21,11 +22,11 @@ use self::remains::Remains;
 /// The most appends that a log of any release has in flight.
 pub const APPENDS_IN_FLIGHT_MAX: usize = 8;
 
-/// What became of the attempt to fence one of the replicas that a chunk was allocated on.
+/// The result of fencing one of the replicas that a chunk was allocated on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Witness {
     Fenced(Fenced),
-    /// It will never answer: the operator gave it up, or its disk is back without the chunk.
+    /// It will never answer: the operator removed it, or its disk is back without the chunk.
     Gone,
     /// Its disk is retired, or missing from its node. It takes no appends, but may return.
     Missing,
@@ -52,6 +53,7 @@ impl Witness {
     }
 }
 
+/// Where a chunk can end, judging by the fence results alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bounds {
     /// Every fenced replica held what lies below `from_bytes`, and none has an intact trailer from
@@ -74,7 +76,8 @@ pub fn has_live(witnesses: &[Witness]) -> bool {
     fenced(witnesses).any(|fenced| fenced.live == 1)
 }
 
-/// Whether only disks have spoken, which may all have lost the same writes, and a node has yet to.
+/// Whether a replica is silent while only restarted ones have answered. Their disks may all have
+/// lost the same writes.
 pub fn is_hearsay(witnesses: &[Witness]) -> bool {
     !has_live(witnesses) && witnesses.contains(&Witness::Silent)
 }
@@ -92,7 +95,7 @@ pub fn bounds(witnesses: &[Witness]) -> Bounds {
     Bounds::Between { from_bytes, to_bytes }
 }
 
-/// How far whole appends reach from `from_bytes`, given trailers in the order of their offsets.
+/// The end of the unbroken run of whole appends from `from_bytes`, given trailers in offset order.
 pub fn reach<'a>(
     units: impl IntoIterator<Item = &'a Trailer>,
     from_bytes: u32,
@@ -113,7 +116,8 @@ pub fn reach<'a>(
     reach_bytes
 }
 
-/// An append that the replicas do not have whole between them, or the place for one.
+/// An append that is incomplete even when all replicas are merged, or the offset where the next
+/// append would begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Broken {
     pub offset_bytes: u32,
@@ -154,7 +158,7 @@ impl Merged {
         self.trailers(from_bytes).map(|trailer| trailer.append_end_bytes(self.granule_bytes))
     }
 
-    /// What follows the whole appends from `from_bytes` on.
+    /// The first append from `from_bytes` on that is not whole.
     pub fn first_broken(&self, from_bytes: u32) -> Broken {
         let whole = self.units.values().filter(|unit| unit.whole == 1).map(|unit| &unit.trailer);
         let offset_bytes = reach(whole, from_bytes, self.granule_bytes);
@@ -177,7 +181,7 @@ impl Merged {
     }
 }
 
-/// What a replica's answer to the fence settles about the append at `offset_bytes`, unread.
+/// What a replica's answer to the fence shows about the append at `offset_bytes`, without a read.
 pub fn recorded(fenced: &Fenced, offset_bytes: u32) -> Option<Remains> {
     if fenced.durable_bytes > offset_bytes {
         Some(Remains::WasDurable)
@@ -190,7 +194,7 @@ pub fn recorded(fenced: &Fenced, offset_bytes: u32) -> Option<Remains> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Others {
     MayReturn,
-    /// They may return, but all are [`Witness::Replaced`].
+    /// They may return, but all are [`FenceResult::Replaced`].
     Replaced,
     /// There are none, or they are gone.
     Gone,
@@ -198,17 +202,18 @@ pub enum Others {
     GivenUp,
 }
 
-/// All that is known of a [`Broken`] append.
+/// All that is known of a [`BrokenAppend`] append.
 #[derive(Debug)]
 pub struct Evidence {
     pub is_acknowledged: bool,
     /// One for each replica that could tell.
     pub remains: Vec<Remains>,
-    /// See [`remains::lost_sectors`].
+    /// See [`diagnosis::lost_sectors`].
     pub lost_sectors: bool,
     pub others: Others,
 }
 
+/// What segment recovery does with a [`BrokenAppend`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// It was not acknowledged, so neither was anything after it.
@@ -219,6 +224,7 @@ pub enum Verdict {
     Wait,
 }
 
+/// Decides whether a broken append is cut off, kept or waited for (safety rule 7).
 pub fn verdict(evidence: &Evidence) -> Verdict {
     use Remains::{Damaged, Nothing, Torn, Unclear, WasDurable};
     let count = |kinds: &[Remains]| evidence.remains.iter().filter(|it| kinds.contains(it)).count();
@@ -229,10 +235,11 @@ pub fn verdict(evidence: &Evidence) -> Verdict {
         (Others::MayReturn | Others::Replaced, _) => {
             never_had >= 1 && never_had + count(&[Unclear]) >= 2
         }
-        // Nobody can confirm a last replica, so it is believed only where it shows no trace.
+        // No other replica can confirm the last one, so only a lack of any trace counts.
         (Others::Gone, [only]) => *only == Nothing,
         (Others::GivenUp, [_]) => never_had == 1,
-        // An append that reached one replica alone, and rotted there, must not put the log in doubt.
+        // An append that reached one replica alone, and rotted there, must not leave a gap in the
+        // log.
         _ if never_had >= 1 => never_had + count(&[Unclear, Damaged]) >= 2,
         _ => evidence.lost_sectors && count(&[WasDurable]) == 0,
     };

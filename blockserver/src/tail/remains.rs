@@ -12,17 +12,17 @@ use zerocopy::IntoBytes;
 
 use super::Broken;
 
-/// The smallest that any disk has.
+/// The smallest sector that any disk has.
 const SECTOR_BYTES: usize = 512;
 
-/// What one replica has of a [`Broken`] append.
+/// What one replica has of a [`BrokenAppend`] append.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remains {
     /// No trace of it, or of any later append.
     Nothing,
     /// A trailer of it was never written.
     Torn,
-    /// Its trailers are there, and some data is wrong. Either cause could do that.
+    /// Its trailers are there, and some data is wrong. A power cut or damage could both do that.
     Unclear,
     /// The lacking unit is wrong in a way that no power cut explains.
     Damaged,
@@ -41,7 +41,8 @@ impl Broken {
     }
 }
 
-/// Judges a replica's `bytes` of `append`. Its last intact trailer ends an append at `end_bytes`.
+/// Diagnoses a replica's `bytes` of `append`. Its last intact trailer ends an append at
+/// `end_bytes`.
 pub fn examine(stamp: Stamp, append: Broken, bytes: &[u8], end_bytes: u32) -> Remains {
     let mut remains = Remains::Unclear;
     for (nth, unit) in (0..).zip(bytes.chunks_exact(UNIT_BYTES)) {
@@ -78,7 +79,7 @@ fn examine_unit(stamp: Stamp, unit: &[u8], offset_bytes: u32) -> Remains {
 }
 
 /// Whether a change to one byte would give `data` the checksum `expected`. Of blocks that are wrong
-/// in other ways, one in 4000 passes for such.
+/// in other ways, one in 4000 gives a false positive.
 fn is_one_byte_wrong(data: &[u8], expected: u32) -> bool {
     const CRC32C_POLYNOMIAL: u32 = 0x82f6_3b78;
     // The difference of two checksums is that of the error alone, so undoing the register's shifts
@@ -94,7 +95,7 @@ fn is_one_byte_wrong(data: &[u8], expected: u32) -> bool {
     })
 }
 
-/// Whether [`Remains::Unclear`] copies of a block look as if whole sectors of them were never
+/// Whether [`Diagnosis::Unclear`] copies of a block look as if whole sectors of them were never
 /// written. Rot leaves them nearly alike, and hardly ever exactly alike.
 pub fn lost_sectors(copies: &[&[u8]]) -> bool {
     let differing = |a: &[u8], b: &[u8]| a.iter().zip(b).filter(|(a, b)| a != b).count();

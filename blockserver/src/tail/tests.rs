@@ -1,3 +1,5 @@
+//! Table tests of the rules that decide where an unsealed chunk ends.
+
 use cairn_protocol::{
     BLOCK_BYTES, ChunkId, ClusterId, crc32c,
     unit::{Kind, Sequence, Stamp, UNIT_BYTES, UNREADABLE_FILL},
@@ -169,7 +171,8 @@ fn later_appends_prove_that_one_was_acknowledged() {
     assert!(!run(8).proves_acknowledged(0) && run(9).proves_acknowledged(0));
 }
 
-/// An append of twelve units at the start of a chunk. The trailer of the eleventh spans two sectors.
+/// An append of twelve units at the start of a chunk. The trailer of the eleventh spans two
+/// sectors.
 fn append(stamp: Stamp) -> Vec<u8> {
     let mut bytes: Vec<u8> =
         (0..12 * UNIT_BYTES).map(|at| crc32c(&at.to_le_bytes()).to_le_bytes()[0]).collect();

@@ -9,6 +9,7 @@ use cairn_reactor::{Handle, net::Listener, sim::Sim};
 
 use crate::mock::Mock;
 
+/// The mock cluster, and the client's fabrics for reaching it.
 pub struct Cluster {
     pub mock: Mock,
     /// As two threads of one process would have.

@@ -366,7 +366,7 @@ fn limits_bind_all_queues_together_and_follow_the_masters() {
         assert!((1950..2050).contains(&time_ms(200, 4096).await));
         limit(100, MIB, 10).await;
         assert!((1850..2050).contains(&time_ms(32, 64 << 10).await));
-        // A second's allowance has been saved up.
+        // The token bucket is full, with a second's worth of requests.
         limit(100, 0, 1000).await;
         assert!((950..1050).contains(&time_ms(200, 4096).await));
 

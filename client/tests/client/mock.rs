@@ -36,6 +36,7 @@ pub enum Fault {
     FlipBit,
 }
 
+/// A mock segment's owner and contents.
 #[derive(Default)]
 pub struct Segment {
     pub epoch: u64,
@@ -46,6 +47,7 @@ pub struct Segment {
     applied: BTreeSet<(Epoch, u32, u64)>,
 }
 
+/// The mock cluster's state, which tests inspect and change.
 #[derive(Default)]
 pub struct State {
     pub volume: pb::VolumeInfo,
@@ -61,6 +63,7 @@ pub struct State {
     pending: pb::SnapshotInfo,
 }
 
+/// A handle that acts as both the masters and the BlockServers.
 #[derive(Clone)]
 pub struct Mock(Arc<Mutex<State>>);
 

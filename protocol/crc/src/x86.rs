@@ -12,10 +12,10 @@ use std::sync::LazyLock;
 
 use crate::BLOCK_BYTES;
 
-/// Up to here, one stream of the instruction is done before several could be joined.
+/// Up to this length, a single CRC32 stream is faster than combining several.
 const SHORT_MAX_BYTES: usize = 256;
 const VECTOR_BYTES: usize = 32;
-/// The vectors of a round, and the streams.
+/// The number of vectors in a round, and of CRC32 streams.
 const WAYS: usize = 4;
 const HALF_BYTES: usize = BLOCK_BYTES / 2;
 const STREAM_BYTES: usize = HALF_BYTES / WAYS;
@@ -52,13 +52,13 @@ const fn power(mut exponent: usize) -> i64 {
     value as i64
 }
 
-/// What moves 64 bits forward by `bytes`, onto the start of 128. A reversed product of 64 by 32
-/// bits is short of its place by 33.
+/// The multiplier that moves 64 bits forward by `bytes`, onto the start of 128. A bit-reversed
+/// product of 64 by 32 bits lands 33 bits short.
 const fn mover(bytes: usize) -> i64 {
     power(8 * bytes + 31)
 }
 
-/// What moves both halves of 128 bits forward by `BYTES`.
+/// The multipliers that move both halves of 128 bits forward by `BYTES`.
 #[inline]
 #[target_feature(enable = "sse2")]
 fn movers<const BYTES: usize>() -> __m128i {

@@ -31,7 +31,7 @@ impl Scheme {
     }
 }
 
-/// Makes the units of one shard from those of others.
+/// Computes the units of one shard from those of its siblings.
 pub struct Coder {
     cluster: ClusterId,
     group: Group,
@@ -51,7 +51,7 @@ impl Coder {
         Stamp { cluster: self.cluster, chunk }
     }
 
-    /// Whether `trailer` adds to a row that has these.
+    /// Whether `trailer` is valid and from a shard that `row` does not have yet.
     fn adds_to<'a>(&self, mut row: impl Iterator<Item = &'a Trailer>, trailer: &Trailer) -> bool {
         trailer.kind().is_ok()
             && self.group.position(trailer.chunk).is_some()
@@ -125,7 +125,7 @@ impl Coder {
         }
     }
 
-    /// The trailers of a data shard, in order, as far as the intact ones of others yield them.
+    /// The trailers of a data shard, in order, as far as its siblings' intact trailers yield them.
     pub fn trailers(&mut self, others: impl IntoIterator<Item = Trailer>) -> Vec<Trailer> {
         let needed = self.group.scheme.data();
         let mut rows = BTreeMap::<u32, Vec<Trailer>>::new();

@@ -53,7 +53,7 @@ pub enum Redundancy {
 }
 
 impl Redundancy {
-    /// The copies of a volume's logs and checkpoints, which outlast as many losses as its code.
+    /// The copies of a volume's logs and checkpoints, which survive as many losses as its code.
     pub fn copies(self) -> u32 {
         match self {
             Self::Copies(copies) => copies,
@@ -88,6 +88,7 @@ impl Redundancy {
     Scheme::DATA_MAX,
     Scheme::PARITY_MAX
 )]
+/// Text that names no redundancy.
 pub struct BadRedundancy;
 
 impl FromStr for Redundancy {

@@ -1,3 +1,5 @@
+//! Tests of the erasure code, and pins of its stored parity.
+
 use fastrand::Rng;
 
 use super::*;

@@ -1,11 +1,11 @@
-//! Capabilities, and what each request demands of its sender.
+//! Capabilities, and the access that each request requires.
 
 use zerocopy::FromBytes;
 
 use super::{Announce, Head, Op, Target, Write, Zero, fixed};
 use crate::{ClusterId, Epoch, VolumeId};
 
-/// The most capabilities in one [`Show`].
+/// The most capabilities in one [`ShowCapabilities`].
 pub const SHOWN_MAX: usize = 4;
 
 /// The bits of [`Claims::rights`].
@@ -18,10 +18,10 @@ pub mod right {
 }
 
 fixed! {
-    /// What the masters vouch for. It holds no time, so no clock matters.
+    /// The rights that the masters sign. They have no expiry time, so no clock matters.
     pub struct Claims {
         pub cluster: ClusterId,
-        /// The key that signs it. The capability ends when that is retired.
+        /// The key that signs it. The capability ends when that key is retired.
         pub key: u64,
         pub volume: VolumeId,
         pub rights: u64,
@@ -31,6 +31,7 @@ fixed! {
         pub subject: [u8; 32],
     }
 
+    /// Signed [`Claims`], which let a client use one volume on BlockServers.
     pub struct Capability {
         pub claims: Claims,
         pub signature: [[u8; 32]; 2],

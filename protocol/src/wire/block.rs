@@ -1,6 +1,6 @@
 //! Requests that a BlockServer answers.
 //!
-//! A request is served only under the very epoch that it names. An older one is refused as
+//! A request is served only under exactly the epoch that it names. An older one is refused as
 //! `StaleEpoch`, with the current one, and the client sends it again under that. A newer one, or an
 //! unknown segment, makes the BlockServer ask the masters, and then it answers `StaleEpoch` or
 //! `NotOwner`. A request may wait for as long as the segment cannot serve it.
@@ -21,11 +21,11 @@ fixed! {
         pub volume: VolumeId,
         pub epoch: Epoch,
         pub index: u32,
-        /// How long the client waits before it sends the request again, or 0 for as usual.
+        /// How long the client waits before it sends the request again, or 0 for the default.
         pub patience_s: u32,
     }
 
-    /// Identifies a change, so that it takes effect once however often it is sent.
+    /// Identifies a write or zeroing, so that it takes effect once however often it is sent.
     pub struct Ticket {
         pub attachment: Epoch,
         /// Never reused within an attachment, a lane and a segment; a retry keeps it.
@@ -37,8 +37,8 @@ fixed! {
         pub reserved: u32,
     }
 
-    /// Writes any range of bytes. The body is the data, then a 32-bit CRC32C for each block touched,
-    /// of the part of the data that falls in it; see [`block_parts`].
+    /// Writes any range of bytes. The body is the data, then a CRC32C for each block touched, of
+    /// the part of the data that falls in that block; see [`block_parts`].
     pub struct Write {
         pub target: Target,
         pub ticket: Ticket,
@@ -85,11 +85,13 @@ fixed! {
         pub blocks: u32,
     }
 
+    /// The reply to a [`Map`].
     pub struct Mapped {
         /// The runs describe this many of the blocks asked about; at least one.
         pub blocks: u32,
     }
 
+    /// Consecutive blocks that a [`Map`] found to differ.
     pub struct Run {
         pub first_block: u32,
         pub blocks: u32,
@@ -111,14 +113,14 @@ fixed! {
     }
 
     /// Logs a snapshot's cut and holds back every later change. It is answered once the cut is
-    /// durable. Changes resume at the [`Thaw`], or once one of them has waited for a second.
+    /// durable. Changes resume at the [`Unfreeze`], or once one of them has waited for a second.
     pub struct Freeze {
         pub target: Target,
         pub snapshot: SnapshotId,
     }
 
     /// Resumes changes at once, and is answered when the log up to the cut is sealed. It is refused
-    /// as `Aborted` if they had resumed without it.
+    /// as `Aborted` if changes had already resumed.
     pub struct Thaw {
         pub target: Target,
         pub snapshot: SnapshotId,

@@ -9,7 +9,7 @@ use crate::{ChunkId, DiskId, Endpoint, Epoch, unit::Trailer};
 
 /// The most that one [`Fetch`] or [`Scan`] covers.
 pub const FETCH_MAX_BYTES: u32 = 4 << 20;
-/// See [`Pulled`]. It is also the least that repair gets of a busy disk.
+/// See [`RepairFetched`]. It is also the least that repair gets of a busy disk.
 pub const REPAIR_RATE_STEP_BYTES: u64 = 24 << 20;
 
 fixed! {
@@ -42,8 +42,8 @@ fixed! {
     }
 
     /// Reads bytes of a replica, unchecked: the caller verifies the units. The reply's body has the
-    /// length asked for, and whatever the replica does not hold fails those checks. Once a check has
-    /// confirmed bad blocks, those come as [`crate::unit::UNREADABLE_FILL`].
+    /// length asked for, and whatever the replica does not hold fails those checks. Once a check
+    /// has confirmed bad blocks, those come as [`crate::unit::UNREADABLE_FILL`].
     pub struct Fetch {
         pub replica: Replica,
         pub offset_bytes: u32,
@@ -54,19 +54,21 @@ fixed! {
         pub reserved: u32,
     }
 
+    /// The reply to a [`Fetch`].
     pub struct Fetched {
         /// Reads that are waiting for their turn at the disk.
         pub waiting: u32,
     }
 
-    /// A [`Fetch`] on behalf of a mend, which is therefore not counted as foreground I/O.
+    /// A [`Fetch`] on behalf of a repair, which is therefore not counted as foreground I/O.
     pub struct Pull {
         pub fetch: Fetch,
     }
 
+    /// The reply to a [`RepairFetch`].
     pub struct Pulled {
         /// 0 unless the source's node has served foreground I/O lately. Then it is the rate at
-        /// which a node may pull in this class, in steps of [`REPAIR_RATE_STEP_BYTES`] a second.
+        /// which a node may fetch in this class, in steps of [`REPAIR_RATE_STEP_BYTES`] a second.
         pub foreground: u32,
     }
 
@@ -78,7 +80,7 @@ fixed! {
         pub length_bytes: u32,
     }
 
-    /// Ends all appends to a replica. The epoch is durable, and appends in flight have settled,
+    /// Ends all appends to a replica. The epoch is durable, and appends in flight have completed,
     /// before the answer. A greater epoch can fence again; a lesser one is refused.
     pub struct Fence {
         pub replica: Replica,
@@ -97,8 +99,8 @@ fixed! {
         /// a crash in the midst of appends, when damage could hide a later one, and if a scan finds
         /// an append beyond the end that the journal has.
         pub exact: u32,
-        /// 1 if it knows that from memory. After a restart it has only its journal's word, which a
-        /// disk that lost its last writes gets wrong.
+        /// 1 if the replica has run since it was created, and knows its end from memory. After a
+        /// restart it relies on its journal, which is wrong if the disk lost its last writes.
         pub live: u32,
     }
 
@@ -115,13 +117,14 @@ fixed! {
         pub reserved: u32,
     }
 
+    /// The reply to a [`Repair`].
     pub struct Mended {
         /// Blocks that every source lacks.
         pub lost_blocks: u32,
     }
 
     /// Says that a reader found damage in a replica. It is answered at once, and the ChunkServer
-    /// then checks the replica and has it mended.
+    /// then checks the replica and has it repaired.
     pub struct Check {
         pub replica: Replica,
     }

@@ -21,7 +21,7 @@ pub const HEAD_MAX_BYTES: usize = 128;
 /// The longest body: the largest read of a chunk, and room to spare.
 pub const BODY_MAX_BYTES: usize = (4 << 20) + (64 << 10);
 
-/// Who answers a request.
+/// The kind of server that answers a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
     Chunk,

@@ -24,12 +24,13 @@ pub enum Class {
 }
 
 fixed! {
-    /// The default is that of a client's request which has no other parts.
+    /// A request's scheduling class and costs. The default suits a client's request that has no
+    /// other parts.
     pub struct Priority {
         class: u32,
         /// The [`cost`] of all that the client's request needs from this chunk.
         pub part_cost: u32,
-        /// The same for the chunk from which it needs most, and which it is as slow as.
+        /// The same for the chunk from which the request needs most, and which bounds its latency.
         pub bottleneck_cost: u32,
         reserved: u32,
     }
@@ -40,7 +41,7 @@ impl Priority {
         Self { part_cost, bottleneck_cost, ..Self::default() }
     }
 
-    /// A class of a later release counts as collection.
+    /// A class of a later release counts as GC.
     pub fn class(&self) -> Class {
         match self.class {
             0 => Class::Foreground,
