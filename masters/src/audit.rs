@@ -19,17 +19,20 @@ const FILE: &str = "audit.log";
 const FILE_BYTES_MAX: u64 = 16 << 20;
 const OLD_FILES: u32 = 7;
 const REQUEST_CHARS_MAX: usize = 2000;
-/// So that refusals cannot quickly push the rest out. The next one says how many were left out.
+/// Keeps refusals from quickly rotating other lines out. The next refusal that is logged says how
+/// many were left out.
 const REFUSALS_A_MINUTE: u32 = 30;
 
+/// Appends to the audit log in a master's directory, and rotates it.
 pub struct Audit {
-    /// Locked while it is written.
+    /// The lock serializes writes to the file.
     path: Arc<Mutex<PathBuf>>,
-    /// When the minute began, the refusals in it, and those not yet accounted for.
+    /// When the current minute began, the refusals logged in it, and the refusals left out since
+    /// the last line.
     refusals: Mutex<(Instant, u32, u64)>,
 }
 
-/// What is known of a call before it is carried out.
+/// The fields that all of one call's lines share: the caller, the action and the request.
 pub struct Entry(serde_json::Value);
 
 impl Entry {
@@ -61,10 +64,10 @@ fn append(path: &Path, line: &str, durable: bool) -> io::Result<()> {
         (1..OLD_FILES).rev().for_each(|nth| drop(fs::rename(old(nth), old(nth + 1))));
         fs::rename(path, old(1))?;
     }
-    // It is opened each time, so that others may move it away.
+    // Reopen the file for each line, so that an operator may move it away.
     let mut file = File::options().append(true).create(true).mode(0o600).open(path)?;
     let length = file.metadata()?.len();
-    // A full file system may take a part of the line.
+    // A full file system may accept only part of the line.
     file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(length)))?;
     if length == 0 {
         File::open(path.parent().unwrap_or(path))?.sync_all()?;

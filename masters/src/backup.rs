@@ -20,7 +20,7 @@ use crate::{
 const PIECE_BYTES: usize = 16 << 20;
 const SNAPSHOT_POLL: Duration = Duration::from_millis(20);
 
-/// The backup that is being fetched, and its identifier.
+/// Holds the backup that a client is fetching piece by piece, and its identifier.
 #[derive(Default)]
 pub struct Shelf(Mutex<Option<(u64, Arc<Vec<u8>>)>>);
 
@@ -42,8 +42,8 @@ pub async fn piece(node: &Node, request: pb::GetBackup) -> Result<pb::BackupPiec
     Ok(pb::BackupPiece { id, total_bytes: bytes.len() as u64, data: bytes[start..end].to_vec() })
 }
 
-/// Has all that was committed before the call. It is one of Raft's own snapshots, which are made
-/// without holding up the heartbeats.
+/// Returns a backup of everything that was committed before the call. It uses a Raft snapshot,
+/// since building one does not delay heartbeats.
 async fn take(node: &Node) -> Option<Vec<u8>> {
     let committed = node.raft.ensure_linearizable().await.ok()?;
     let unix_s = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -62,8 +62,8 @@ pub fn back_up_directory(config: &Config) -> Result<Vec<u8>, Error> {
     Ok(Backup::encode(state.snapshot(), unix_s))
 }
 
-/// Makes a master's directory, which must have no store, that of a group of one with `backup`'s
-/// state. The other listed masters join it when they have all started.
+/// Creates a store for a group of one master, with `backup`'s state. The directory must have no
+/// store yet. The other listed masters join the group once they have all started.
 pub fn restore_directory(config: &Config, address: String, backup: Backup) -> Result<(), Error> {
     Store::seed(&config.directory, Peer { name: config.name.clone(), address }, backup)
         .map_err(|cause| Error::Store { directory: config.directory.clone(), cause })

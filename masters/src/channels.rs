@@ -1,4 +1,4 @@
-//! Connections to masters, under mutual TLS.
+//! gRPC connections to masters, under mutual TLS.
 
 use std::{
     collections::BTreeMap,
@@ -30,13 +30,13 @@ use crate::{
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
-/// A connection that is silent for twice this long is replaced. After a partition a new one works
-/// at once, where the old one would wait out TCP's back-off.
+/// A connection that is silent for twice this long is replaced. After a partition a new connection
+/// works at once, whereas the old one would wait for TCP's backoff.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
-/// Stands between a leader's address and that of the follower through which it is reached.
+/// Separates the leader's address from the relaying follower's, in a relayed address.
 const VIA: &str = " via ";
 
-/// The server's name that a master gives in its own handshakes with another.
+/// The TLS server name (SNI) that marks a connection from one master to another.
 pub const RAFT_SERVER_NAME: &str = "raft.cairn.invalid";
 
 /// One end does not accept the other's credential.
@@ -48,13 +48,13 @@ fn innermost(status: &Status) -> Option<&(dyn Error + 'static)> {
     std::iter::successors(status.source(), |&error| error.source()).last()
 }
 
-/// The innermost cause, which is the one that a person can act on.
+/// The message of the innermost error, which is the one that an operator can act on.
 pub fn cause(status: &Status) -> String {
     let message = || status.message().replace(char::is_control, "?");
     innermost(status).map_or_else(message, ToString::to_string)
 }
 
-/// Whether a credential is at fault, so that asking again will not help.
+/// Whether the call failed because of a credential, so that a retry will not help.
 pub fn is_distrust(status: &Status) -> bool {
     status.code() == tonic::Code::Unauthenticated
         || innermost(status).is_some_and(|error| error.is::<Distrusted>())
@@ -63,7 +63,7 @@ pub fn is_distrust(status: &Status) -> bool {
 /// By address: the name of the credential that last answered there.
 type Servers = Arc<Mutex<BTreeMap<String, String>>>;
 
-/// What [`Channels`] takes in the place of the leader's address, to reach it through a follower.
+/// The address that makes [`GrpcChannels`] reach `leader` through a tunnel at `follower`.
 pub fn relayed(leader: &str, follower: &str) -> String {
     format!("{leader}{VIA}{follower}")
 }
@@ -109,7 +109,8 @@ async fn connect(
     };
     let handshake = async {
         let mut stream = TlsConnector::from(config).connect(name, stream).await?;
-        // Only what a master sends next, its settings for HTTP/2, shows that it has accepted us.
+        // The client learns that the master accepted its certificate only from the master's first
+        // bytes, the HTTP/2 settings.
         tokio::io::AsyncBufReadExt::fill_buf(&mut stream).await?;
         io::Result::Ok(stream)
     };
@@ -126,13 +127,13 @@ async fn connect(
     Ok(TokioIo::new(stream))
 }
 
-/// One connection for each address, made on demand.
+/// A pool with one gRPC channel for each master's address, connected on demand.
 pub struct Channels {
     guard: Guard,
-    /// With the guard's generation when they were made.
+    /// The guard's generation when the channels were created, and the channels by address.
     open: Mutex<(u64, BTreeMap<String, Channel>)>,
     servers: Servers,
-    /// Raft's runtime, if these are its connections.
+    /// Raft's runtime, if these channels carry Raft's messages.
     raft: Option<Handle>,
 }
 
@@ -141,7 +142,8 @@ impl Channels {
         Self { guard, open: Mutex::default(), servers: Servers::default(), raft: None }
     }
 
-    /// A master's connections to the others. Both ends keep them on Raft's thread, which calls this.
+    /// The pool for a master's calls to the other masters. Both ends run these connections on
+    /// Raft's thread, so call this from that thread.
     pub fn of_raft(guard: Guard) -> Self {
         Self { raft: Some(Handle::current()), ..Self::new(guard) }
     }
@@ -157,7 +159,7 @@ impl Channels {
             None => (address.to_owned(), None),
         };
         let (generation, channels) = &mut *lock(&self.open);
-        // After a renewal or a revocation, both ends have to prove again who they are.
+        // After a renewal or a revocation, both ends must authenticate again.
         let now = self.guard.generation();
         if std::mem::replace(generation, now) != now {
             channels.clear();
@@ -184,7 +186,7 @@ impl Channels {
         Ok(channel)
     }
 
-    /// Asks a master how it stands.
+    /// Asks a master for its state in the Raft group.
     pub async fn ask(&self, address: &str, limit: Duration) -> Result<proto::Standing, Status> {
         let ask =
             async { DiscoveryClient::new(self.get(address)?).probe(proto::ProbeRequest {}).await };
@@ -192,7 +194,7 @@ impl Channels {
         reply.map(tonic::Response::into_inner)
     }
 
-    /// The same, with an error that says why it did not answer.
+    /// Like [`Self::try_probe`], with the error as text for an operator.
     pub async fn probe(&self, address: &str, limit: Duration) -> Result<proto::Standing, String> {
         self.ask(address, limit).await.map_err(|status| cause(&status))
     }

@@ -10,8 +10,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::proto;
 
-/// Drawn at random when a store is made. It is a bare integer because openraft's storage suite
-/// needs one.
+/// Identifies a master's store, and is its Raft node ID. It is drawn at random when the store is
+/// created. It is a bare integer because openraft's storage test suite needs one.
 pub type StoreId = u64;
 
 openraft::declare_raft_types!(
@@ -26,20 +26,21 @@ pub type Membership = openraft::Membership<StoreId, Peer>;
 pub type StoredMembership = openraft::StoredMembership<StoreId, Peer>;
 pub type SnapshotMeta = openraft::SnapshotMeta<StoreId, Peer>;
 
+/// A member of the Raft group, as the membership records it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub name: String,
     pub address: String,
 }
 
-/// See `Batch` in `raft.proto`.
+/// Commands that share one Raft log entry. See `Batch` in `raft.proto`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Batch {
     pub term: u64,
     pub commands: Vec<Vec<u8>>,
 }
 
-/// What became of each command of a batch; empty if the batch was skipped.
+/// The outcome of each command of a batch; empty if the batch was skipped.
 #[derive(Debug, Default)]
 pub struct Applied(pub Vec<Outcome>);
 
@@ -56,7 +57,7 @@ impl<'de> Deserialize<'de> for Applied {
     }
 }
 
-/// A message without a part that it must have.
+/// A Raft message lacks the named field, which is required.
 #[derive(Debug, thiserror::Error)]
 #[error("a Raft message lacks its {0}; it is damaged, or from a newer release")]
 pub struct Malformed(pub &'static str);

@@ -1,8 +1,8 @@
-//! What a master's process asks of it: whether it is in touch, and to give up the lead.
+//! What a process asks of the master that it runs: liveness, readiness, and leadership transfer.
 //!
-//! openraft 0.9 cannot transfer leadership. But a leader, unlike its followers, has no lease to wait
-//! out, so it votes at once for a follower that stands. In a group of three that is a quorum. In a
-//! larger one the vote only deposes it, and an ordinary election follows.
+//! openraft 0.9 cannot transfer leadership. But a leader, unlike its followers, has no lease to
+//! wait for, so it votes at once for a follower that campaigns. In a group of three that makes a
+//! quorum. In a larger group the vote only deposes the leader, and an ordinary election follows.
 
 use std::{
     sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
@@ -20,13 +20,13 @@ use crate::{
 };
 
 const IN_TOUCH_WITHIN: Duration = Duration::from_secs(3);
-/// For a follower to catch up, and again to answer.
+/// Bounds each step of a transfer: the last commit, the follower's catching up, and its answer.
 const STEP_LIMIT: Duration = Duration::from_millis(500);
 const ELECTION_LIMIT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(5);
 
-/// A handle on a master, which does nothing unless that is running. It outlasts the master's
-/// restarts.
+/// A handle on a master that stays valid across the master's restarts. Its methods do nothing while
+/// the master is not running.
 #[derive(Clone, Default)]
 pub struct Control {
     node: Arc<Mutex<Weak<Node>>>,
@@ -42,7 +42,7 @@ impl Control {
         lock(&self.node).upgrade()
     }
 
-    /// Has `cairn status` show a problem of the process, in words that follow the master's name.
+    /// Makes `cairn status` show a problem of the process. The text follows the master's name.
     pub fn report_problem(&self, problem: String) {
         *lock(&self.problem) = Some(problem);
     }
@@ -51,7 +51,7 @@ impl Control {
         lock(&self.problem).clone()
     }
 
-    /// Ends once Raft's thread and the state's have responded.
+    /// Completes once Raft's thread and the state machine's thread have both responded.
     pub async fn ping(&self) {
         if let Some((runtime, state)) = self.node().map(|it| (it.runtime.clone(), it.state.clone()))
         {
@@ -59,18 +59,18 @@ impl Control {
         }
     }
 
-    /// Whether it answers calls, as the leader.
+    /// Whether this master leads and answers calls.
     pub fn is_serving(&self) -> bool {
         self.node().is_some_and(|node| node.desk().is_some())
     }
 
-    /// Whether it serves, or has lately heard from a leader.
+    /// Whether this master serves, or has recently heard from another master that leads.
     pub fn is_in_touch(&self) -> bool {
         let follows = |node: Arc<Node>| follows_another(&node) && node.silence() < IN_TOUCH_WITHIN;
         self.is_serving() || self.node().is_some_and(follows)
     }
 
-    /// Keeps it from standing for election, and has another master lead if one can.
+    /// Stops this master from campaigning, and transfers leadership if another master can lead.
     pub async fn retire(&self) {
         let Some(node) = self.node() else { return };
         node.stopping.store(true, Relaxed);
@@ -78,31 +78,31 @@ impl Control {
     }
 }
 
-/// Has another master lead, if this one does and another can.
+/// Transfers leadership, if this master leads and another can.
 pub(crate) async fn pass_lead(node: &Node) {
     if node.metrics.borrow().state != ServerState::Leader {
         return;
     }
     let successors = successors(node);
-    // A successor needs the whole log, so no more calls are taken, and nothing more is logged.
+    // A successor needs the whole log, so stop accepting calls and appending entries.
     let desk = lock(&node.desk).take();
     let _turn = timeout(STEP_LIMIT, node.proposing.lock()).await;
     for id in successors {
         if ask_to_succeed(node, id).await.is_some() {
             if until(ELECTION_LIMIT, || follows_another(node)).await {
-                tracing::info!("another master has taken the lead");
+                tracing::info!("transferred leadership to another master");
                 return;
             }
             break;
         }
     }
-    // It goes on leading.
+    // The transfer failed, so accept calls again.
     if let Some(desk) = desk {
         lock(&node.desk).get_or_insert(desk);
     }
 }
 
-/// The other voters that are up and have room.
+/// The other voters that are up and have enough free space to lead.
 pub(crate) fn successors(node: &Node) -> Vec<StoreId> {
     let has_room = |id| node.peers.report(id).is_none_or(|report| !report.condition.is_full);
     let group = node.metrics.borrow().membership_config.clone();

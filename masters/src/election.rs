@@ -1,7 +1,8 @@
-//! When to stand for election.
+//! Deciding when to campaign for leadership.
 //!
 //! openraft 0.9 has no pre-vote, so a master that had been paused or cut off would depose a healthy
-//! leader on its return. This one asks the others first, and raises the term only if it can win.
+//! leader on its return. Here a master probes the others first, and raises the term only if it can
+//! win.
 
 use std::{
     convert::Infallible,
@@ -21,15 +22,17 @@ use crate::{
 
 /// A master votes for no one else until its leader has been silent for this long.
 pub const LEASE: Duration = Duration::from_millis(700);
-/// The silence, drawn anew each time, after which a master asks the others.
+/// The election timeout, drawn anew each time: a master probes the others once the leader has been
+/// silent for this long.
 const TIMEOUT_MS: std::ops::Range<u64> = 900..1200;
-/// A leader that answers probes but sends no heartbeats is waiting for its disk. It gets this long.
+/// A leader that answers probes but sends no heartbeats is waiting for its disk. The others wait
+/// this long before they campaign.
 const BUSY_LEADER_GRACE: Duration = Duration::from_secs(5);
-/// A master that is short of room leaves the others this long to find a leader.
+/// A master that is short of space waits this long before it campaigns, so that another can win.
 const FULL_MASTER_DELAY: Duration = Duration::from_secs(3);
 const PROBE_LIMIT: Duration = Duration::from_millis(250);
 
-/// The only voter has nobody to wait for.
+/// A group's only voter campaigns at once, since it has no leader to wait for.
 pub async fn stand_if_alone(node: &Node) {
     let id = node.id;
     let is_due = node.raft.with_raft_state(move |raft| {
@@ -67,7 +70,7 @@ pub async fn stand_when_needed(node: &Node) -> Infallible {
             });
             let answers: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
             if should_stand(&node.standing(), &answers, group.membership()) {
-                tracing::info!("no leader for {:.1?}; standing for election", node.silence());
+                tracing::info!("no leader for {:.1?}; starting an election", node.silence());
                 metrics::ELECTIONS.inc();
                 // A failure of Raft itself is reported by the task that watches its metrics.
                 node.raft.trigger().elect().await.ok();
@@ -83,8 +86,8 @@ fn should_stand(me: &Standing, others: &[Standing], group: &Membership) -> bool 
     if me.leads || (others.iter().any(|other| other.leads) && silence(me) < BUSY_LEADER_GRACE) {
         return false;
     }
-    // This one could win without the longest log, which has entries that were committed if the
-    // majority's directories have been set back.
+    // This master could win without the longest log. But if the majority's directories were
+    // reverted, the longest log holds committed entries, so let its master campaign first.
     let is_further = |other: &Standing| {
         !other.leads && other.last_log.map(LogId::from) > me.last_log.map(LogId::from)
     };
@@ -125,7 +128,7 @@ mod tests {
             ("only this one is cut off", 9000, vec![master(2, 100, 5)], false),
             ("the other knows more", 1000, vec![master(2, 900, 6)], false),
             ("a third knows more", 1000, vec![master(2, 900, 5), master(3, 900, 6)], false),
-            ("that one does not stand", 6000, vec![master(2, 900, 5), master(3, 900, 6)], true),
+            ("the third does not campaign", 6000, vec![master(2, 900, 5), master(3, 900, 6)], true),
             ("a heartbeat has just come", 10, vec![master(2, 900, 5)], false),
             ("the leader is busy", 1000, vec![master(2, 900, 5), leader.clone()], false),
             ("the leader is stuck", 6000, vec![master(2, 6000, 5), leader], true),

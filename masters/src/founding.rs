@@ -1,7 +1,7 @@
-//! Forming a new group from the configured list.
+//! Bootstrapping a new Raft group from the configured list of masters.
 //!
-//! A group is founded only when every listed master answers and none has ever belonged to one. So a
-//! master that has lost its directory cannot start a second cluster beside the first.
+//! A group is bootstrapped only when every listed master answers and none has ever belonged to a
+//! group. So a master that has lost its directory cannot start a second cluster beside the first.
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +17,7 @@ use crate::{
     proto::Standing,
 };
 
-/// Long enough for a leader that knows this address to call it.
+/// A master that lists only itself waits this long, so that an existing leader can call it first.
 const ALONE_GRACE: Duration = Duration::from_millis(500);
 
 /// Returns once this master belongs to a group.
@@ -35,9 +35,9 @@ pub async fn found(node: &Node) {
         let patient = started.elapsed() < Duration::from_secs(3);
         match decide(&node.standing(), &join_all(probes).await) {
             Ok(members) => {
-                tracing::info!("founding a new cluster with {} master(s)", members.len());
+                tracing::info!("bootstrapping a new cluster with {} master(s)", members.len());
                 if let Err(error) = node.raft.initialize(members).await {
-                    tracing::warn!("cannot found the cluster: {error}");
+                    tracing::warn!("cannot bootstrap the cluster: {error}");
                 }
             }
             Err(reason) if !patient && reason != reported => {
@@ -50,7 +50,7 @@ pub async fn found(node: &Node) {
     }
 }
 
-/// The group that `me` should found, or why it should wait.
+/// The members with which `me` should bootstrap the group, or the reason to wait.
 fn decide(
     me: &Standing,
     answers: &[(&str, Result<Standing, String>)],
@@ -60,7 +60,7 @@ fn decide(
         let mine = answers.iter().find(|(_, answer)| answer.as_ref().is_ok_and(|s| s.id == me.id));
         let address = mine.map_or("HOST:PORT", |(address, _)| address);
         return Err(format!(
-            "a cluster exists, whose leader takes this master back if it was a member at this \
+            "a cluster exists, whose leader adds this master again if it was a member at this \
              address; to join it otherwise, run `cairn master add {} {address}`",
             me.name
         ));
@@ -68,7 +68,7 @@ fn decide(
     let mut members = BTreeMap::<_, Peer>::new();
     for (address, answer) in answers {
         let other = answer.as_ref().map_err(|why| {
-            format!("a new cluster needs every listed master, and {address} is away ({why})")
+            format!("a new cluster needs every listed master, and {address} is unreachable ({why})")
         })?;
         if other.listed != me.listed {
             return Err(format!("{address} lists other masters; give them all the same list"));
@@ -86,10 +86,10 @@ fn decide(
         members.insert(other.id, Peer { name: other.name.clone(), address: (*address).to_owned() });
     }
     if !members.contains_key(&me.id) {
-        return Err("none of the addresses in `masters` leads to it; add its own".to_owned());
+        return Err("none of the addresses in `masters` is this master's; add its own".to_owned());
     }
     match members.values().map(|peer| &peer.name).min() {
-        Some(first) if *first != me.name => Err(format!("{first:?} is to found the cluster")),
+        Some(first) if *first != me.name => Err(format!("{first:?} will bootstrap the cluster")),
         _ => Ok(members),
     }
 }
@@ -109,8 +109,8 @@ mod tests {
         let with = |me: &Standing, other| decide(me, &[("x:1", Ok(a.clone())), ("y:1", other)]);
         assert_eq!(with(&a, Ok(b.clone())).unwrap().len(), 2);
         for (me, other, reason) in [
-            (&b, Ok(b.clone()), "\"a\" is to found"),
-            (&a, Err("no answer".to_owned()), "y:1 is away"),
+            (&b, Ok(b.clone()), "\"a\" will bootstrap"),
+            (&a, Err("no answer".to_owned()), "y:1 is unreachable"),
             (&a, Ok(Standing { blank: false, ..b.clone() }), "master add a x:1"),
             (&a, Ok(Standing { lost_store: true, ..b.clone() }), "a cluster exists"),
             (&a, Ok(Standing { listed: vec!["z:1".into()], ..b.clone() }), "same list"),

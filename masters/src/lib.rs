@@ -1,7 +1,8 @@
-//! Replicates the cluster's metadata with Raft, keeps its log on disk, and carries calls to it over
-//! gRPC. [`Master`] is the server and [`GrpcTransport`] the client.
+//! Replicates the cluster's metadata with Raft. This crate owns the Raft log on disk, the group's
+//! membership, and the masters' gRPC services. [`Master`] is the server and [`GrpcTransport`] the
+//! client.
 //!
-//! It does not know what a command means: `cairn-metadata` decides and applies them.
+//! It must not know what a command means: `cairn-metadata` decides and applies commands.
 
 mod audit;
 mod backup;

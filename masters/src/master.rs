@@ -38,6 +38,7 @@ use crate::{
     vouching::Vouching,
 };
 
+/// How long a master reports `lost_store` after a leader addressed it under another identifier.
 const MISTAKE_LIFE: Duration = Duration::from_secs(10);
 const RESTART_DELAY: Duration = Duration::from_millis(50);
 
@@ -46,13 +47,14 @@ const RESTART_DELAY: Duration = Duration::from_millis(50);
 pub struct Config {
     pub name: String,
     pub directory: PathBuf,
-    /// Every master as HOST:PORT, this one included. The list founds a new group; from then on the
-    /// log says who belongs to it.
+    /// Every master as HOST:PORT, this one included. The list bootstraps a new group; from then on
+    /// the Raft log records the members.
     pub masters: Vec<String>,
-    /// How long the log grows before a snapshot replaces it, unless the state is large.
+    /// How many entries the Raft log gains before a Raft snapshot is taken. A large state waits
+    /// longer.
     pub snapshot_after_entries: u64,
     pub settings: Settings,
-    /// Where its process serves metrics, for the others to tell Prometheus.
+    /// Where this process serves metrics. The other masters pass the address on to Prometheus.
     pub metrics: Option<SocketAddr>,
 }
 
@@ -78,18 +80,18 @@ pub enum Error {
     Raft(String),
     #[error("the master's gRPC service failed: {0}")]
     Service(tonic::transport::Error),
-    /// It is no failure: the master is to be opened again at once.
+    /// Not a failure: the caller must open the master again at once.
     #[error("the master sets its store aside, and starts again")]
     Restart,
 }
 
 impl Error {
-    /// Whether it passes once the file system has room.
+    /// Whether freeing space on the file system cures the error.
     pub fn is_lack_of_room(&self) -> bool {
         matches!(self, Self::Store { cause: StoreError::Full, .. })
     }
 
-    /// Whether the configuration or the program does not go with the directory.
+    /// Whether the configuration or the release does not match the directory.
     pub fn is_mismatch(&self) -> bool {
         use StoreError::{Foreign, InUse, Owner, Version};
         matches!(self, Self::Store { cause: Foreign | InUse | Owner(_) | Version(_), .. })
@@ -107,7 +109,8 @@ impl Master {
     /// Opens or creates the master's directory, and loads its snapshot.
     pub fn open(config: Config) -> Result<Self, Error> {
         let failed = |cause| Error::Store { directory: config.directory.clone(), cause };
-        // A group of one does not need its own address, and finds it when it takes in the others.
+        // A group of one does not need its own address, and learns it when it adds the other
+        // masters.
         let member = Peer { name: config.name.clone(), address: String::new() };
         Reset::finish(&config.directory, &member).map_err(failed)?;
         let store = Store::open(&config.directory, &config.name).map_err(failed)?;
@@ -117,7 +120,8 @@ impl Master {
     }
 
     /// Serves, with `guard`'s credential, until something fails. Whatever a master has acknowledged
-    /// is on disk, so to stop one it is enough to drop its runtime. Only that frees its directory.
+    /// is on disk, so dropping its runtime stops it safely. Only that releases the lock on its
+    /// directory.
     ///
     /// The future is boxed so that Raft and gRPC are compiled once, here, and not in each caller.
     pub fn run(
@@ -130,7 +134,7 @@ impl Master {
         Box::pin(async move {
             let error = self.serve(listener, guard, control).await;
             metrics::SERVING.set(0);
-            // Raft passes the store's errors on as mere text.
+            // Raft reduces the store's errors to text, so prefer the store's own error.
             store.failure().map_or(error, |cause| Error::Store { directory, cause })
         })
     }
@@ -196,7 +200,7 @@ impl Master {
             error = service::serve(node.clone(), listener) => error,
             error = term::lead_when_elected(&node, &config.settings) => error,
             () = node.restart.notified() => {
-                // The call that asked for it is still to be answered.
+                // Give the call that requested the restart time to send its reply.
                 tokio::time::sleep(RESTART_DELAY).await;
                 Error::Restart
             }
@@ -214,23 +218,23 @@ fn raft_config(config: &Config) -> openraft::Config {
     openraft::Config {
         // openraft sends a heartbeat every 1.5 times this, and waits this long for an answer.
         heartbeat_interval: 200,
-        // `election` decides when to stand, which leaves only the larger of these with a meaning.
+        // `election` decides when to campaign, so only the maximum matters: it is the lease.
         enable_elect: false,
         election_timeout_min: lease_ms - 1,
         election_timeout_max: lease_ms,
         install_snapshot_timeout: 30_000,
         snapshot_max_chunk_size: 1 << 20,
-        // The machine decides, since it knows the sizes of the log and of the state.
+        // The state machine decides, since it knows the sizes of the log and of the state.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: config.snapshot_after_entries / 4,
         ..openraft::Config::default()
     }
 }
 
-/// A call that waits for the leader of the present term.
+/// A call that is queued for the `Leader` of the current term, with the channel for its reply.
 pub(crate) type Job = (Arc<Principal>, pb::Request, oneshot::Sender<pb::Reply>);
 
-/// What a running master's tasks share.
+/// The state that a running master's tasks share.
 pub(crate) struct Node {
     pub id: StoreId,
     pub name: String,
@@ -238,6 +242,7 @@ pub(crate) struct Node {
     pub audit: Audit,
     pub directory: PathBuf,
     restart: Notify,
+    /// The masters' addresses from the configuration, sorted.
     pub listed: Vec<String>,
     pub raft: Raft,
     pub metrics: watch::Receiver<RaftMetrics<StoreId, Peer>>,
@@ -245,29 +250,32 @@ pub(crate) struct Node {
     pub state: SharedState,
     pub peers: Arc<Peers>,
     pub heard_leader: Mutex<Instant>,
-    /// When a leader last addressed it as the member whose directory it has lost.
+    /// When a leader last addressed this master under another store's identifier, which shows that
+    /// its directory was lost.
     pub mistaken_at: Mutex<Option<Instant>>,
     pub raft_callers: RaftCallers,
-    /// Where calls go while this master serves.
+    /// The queue of calls for the `Leader`. `None` unless this master serves.
     pub desk: Mutex<Option<mpsc::Sender<Job>>>,
     pub changing_members: tokio::sync::Mutex<()>,
     pub metrics_address: String,
-    /// Its process is about to end, so it stands for no election.
+    /// The process is about to exit or restart the master, so the master does not campaign.
     pub stopping: AtomicBool,
-    /// Held to log a batch, and so to keep the log from growing while the lead is handed over.
+    /// Held while a batch is committed. A leadership transfer takes it to stop the log from
+    /// growing.
     pub proposing: tokio::sync::Mutex<()>,
     pub shelf: Shelf,
     control: Control,
     pub runtime: Handle,
     pub space: Space,
-    /// The last entry that it acknowledged before its directory was set back, as in its store.
+    /// The last entry that this master acknowledged and then lost, because its directory was
+    /// reverted. The store keeps a copy.
     pub forgotten: Mutex<Option<LogId>>,
-    /// Its store is about to be set aside, so it promises nothing more.
+    /// The store is about to be set aside, so this master refuses further votes and appends.
     pub is_resetting: AtomicBool,
 }
 
 impl Node {
-    /// Keeps this master from calling one that has been revoked.
+    /// Copies revocations from the state to the guard, so that this master calls no revoked master.
     async fn follow_trust(&self) -> std::convert::Infallible {
         loop {
             let known_serial = self.guard.serial();
@@ -293,7 +301,7 @@ impl Node {
         Ok(())
     }
 
-    /// The last entry that it has, in its log or its snapshot.
+    /// The last entry in this master's Raft log or Raft snapshot.
     pub fn last_entry(&self) -> Result<Option<LogId>, StoreError> {
         Ok(self.store.log_state()?.last_log_id.max(self.state.applied().0))
     }
@@ -310,7 +318,7 @@ impl Node {
         condition
     }
 
-    /// What is wrong with a member, if more is known than that it is down.
+    /// A member's known problems, other than being down.
     pub fn problems_of(&self, id: StoreId) -> Vec<String> {
         match id == self.id {
             true => self.condition().problems,
@@ -327,7 +335,7 @@ impl Node {
     }
 
     pub fn standing(&self) -> proto::Standing {
-        // A store that cannot be read stops Raft soon enough, and until then must not look new.
+        // An unreadable store soon stops Raft, and until then must not look blank.
         let log = self.store.log_state().map(|log| log.last_log_id);
         let metrics = self.metrics.borrow();
         let members = metrics.membership_config.nodes();
@@ -342,7 +350,7 @@ impl Node {
             silence_ms: self.silence().as_millis().try_into().unwrap_or(u64::MAX),
             last_log: log.ok().flatten().map(Into::into),
             members: members.map(|(&id, peer)| self.peers.address(id, peer)).collect(),
-            // Once that leader is gone too, a whole list of blank masters may found a group.
+            // This expires so that blank masters can bootstrap once the old leader is gone too.
             lost_store: lock(&self.mistaken_at)
                 .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < MISTAKE_LIFE)
                 || self.listed.len() == 1 && self.store.is_for_rejoining(),
@@ -376,7 +384,7 @@ impl Node {
         members
     }
 
-    /// Points at the leader, if it is another master.
+    /// The error that redirects a caller to the leader, if another master leads.
     pub fn not_leader(&self) -> NotLeader {
         let metrics = self.metrics.borrow();
         let leader = metrics.current_leader.filter(|&id| id != self.id);
@@ -396,7 +404,8 @@ mod tests {
     use super::*;
     use crate::GrpcTransport;
 
-    /// After this long a command ends by itself, so that a master that waits for it fails the test.
+    /// A blocked command gives up after this long, so that a master that waits for it fails the
+    /// test.
     const COMMAND_LIMIT: Duration = Duration::from_secs(60);
 
     #[tokio::test]

@@ -15,18 +15,18 @@ use crate::{
     service::{failure, redirection},
 };
 
-/// How long a change, or a new master's catching up, may take before the caller is told.
+/// How long a change of membership, or a new master's catching up, may take before the call fails.
 const CHANGE_LIMIT: Duration = Duration::from_secs(10);
 
 type Outcome = Result<(), pb::Failure>;
 
-/// Makes the master at the given address a voter, in place of any that has its name.
+/// Makes the master at the given address a voter, replacing any member of the same name.
 pub async fn add(node: &Node, request: pb::AddMaster) -> Outcome {
     let _alone = node.changing_members.lock().await;
     add_alone(node, request).await
 }
 
-/// The same in place of the member `former`, unless an operator has just removed that.
+/// Like [`add`], to replace the member `former`. Does nothing if an operator has just removed it.
 pub async fn replace(node: &Node, former: StoreId, request: pb::AddMaster) -> Outcome {
     let _alone = node.changing_members.lock().await;
     match group(node).get_node(&former) {
@@ -62,7 +62,8 @@ async fn add_alone(node: &Node, request: pb::AddMaster) -> Outcome {
     let namesakes = &named(&before, &name) - &BTreeSet::from([id]);
     if let Some(twin) = namesakes.iter().find(|&&id| node.is_up(id)) {
         let at = before.get_node(twin).map_or("", |peer| &peer.address);
-        // One that was wiped a moment ago still counts as up, but it has given up its address.
+        // A member that was wiped a moment ago still counts as up, but the newcomer has its
+        // address.
         if at != address {
             let message = format!("another master named {name} is running at {at}");
             return Err(failure(Code::Exists, message));
@@ -117,7 +118,7 @@ pub async fn remove(node: &Node, request: pb::RemoveMaster) -> Outcome {
     Ok(())
 }
 
-/// A change has two steps, and a leader may have died between them.
+/// Leaves joint consensus, in case a leader died between the two steps of a change.
 pub async fn finish_interrupted_change(node: &Node) {
     let _alone = node.changing_members.lock().await;
     if group(node).get_joint_config().len() > 1
@@ -135,7 +136,7 @@ fn named(group: &Membership, name: &str) -> BTreeSet<StoreId> {
     group.nodes().filter(|(_, peer)| peer.name == name).map(|(&id, _)| id).collect()
 }
 
-/// Drops those of `ids` that never got a vote. The others went with theirs.
+/// Removes the learners among `ids`. Raft removed the voters among them when they lost their vote.
 async fn forget(node: &Node, ids: BTreeSet<StoreId>) -> Outcome {
     let learners: BTreeSet<_> = group(node).learner_ids().filter(|id| ids.contains(id)).collect();
     if learners.is_empty() {

@@ -1,4 +1,4 @@
-//! The Raft group, as Prometheus sees it.
+//! Prometheus metrics of a master and its Raft group.
 
 use std::sync::LazyLock;
 

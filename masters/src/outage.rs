@@ -1,5 +1,5 @@
-//! A master's port while the master cannot run. Callers are told why, so that the leader's status
-//! and a command's error give the cause.
+//! Answers on a master's port while the master cannot run. Every call gets the reason, so that
+//! `cairn status` and other commands can show it.
 
 use std::{convert::Infallible, future::ready};
 
@@ -10,7 +10,7 @@ use tonic::{Status, body::Body, codegen::http, transport::Server};
 
 use crate::{reception, store::SharedState};
 
-/// Fails each call of any of the cluster's credentials, with `reason`.
+/// Accepts any of the cluster's credentials, and fails every call with `reason`.
 pub fn refuse_calls(
     listener: TcpListener,
     guard: Guard,
@@ -21,7 +21,7 @@ pub fn refuse_calls(
     });
     let (connections, accepting) = reception::connections(guard, SharedState::default(), listener);
     Box::pin(async move {
-        // The connections never run out.
+        // The stream of connections never ends.
         tokio::join!(Server::builder().serve_with_incoming(refuse, connections), accepting).1
     })
 }

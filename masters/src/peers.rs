@@ -27,13 +27,14 @@ use crate::{
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
-/// A master that has answered the leader this lately is up.
+/// A master counts as up for this long after it answers the leader.
 const UP_WITHIN: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0:?} is not a master's address; write HOST:PORT, such as 10.0.0.1:7700 or [fd00::1]:7700"
 )]
+/// A master's address is not of the form HOST:PORT.
 pub struct BadAddress(String);
 
 /// Checks that `address` is a host name or IP address, and a port.
@@ -61,40 +62,43 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The other masters, as one of them sees them.
+/// What this master knows of the other masters, and its connections to them.
 pub struct Peers {
     pub channels: Channels,
     pub vouching: Vouching,
     contacts: Mutex<BTreeMap<StoreId, Contact>>,
-    /// For a master found away from its address in the log: that address, and where it is now.
+    /// For each master that has moved: its address in the Raft log, and its current address.
     moved: Mutex<BTreeMap<StoreId, (String, String)>>,
 }
 
+/// What the leader tracks for one follower.
 #[derive(Default)]
 struct Contact {
     answered: Option<Instant>,
     failing: bool,
     report: Option<Report>,
-    /// The vote under which this master last led it. The fields below hold only for that one.
+    /// The vote under which this master last led the peer. The fields below hold only for that
+    /// vote.
     vote: Option<Vote>,
-    /// The last entry that it has acknowledged.
+    /// The last entry that the peer has acknowledged.
     acknowledged: Option<LogId>,
-    /// When the last append that it accepted this master's lead for was sent.
+    /// The send time of the last append for which the peer accepted this master as leader.
     followed: Option<Instant>,
-    /// Why it runs but takes no part, and since when.
+    /// Why the peer runs but does not replicate, and since when.
     absence: Option<(Absence, Instant)>,
-    /// The store that it is told to set aside.
+    /// The store that the peer is told to set aside, or 0.
     discard: StoreId,
 }
 
-/// Why a master that answers takes no part in the group.
+/// Why a master that answers does not replicate the log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Absence {
-    /// Its store cannot be used, for this reason.
+    /// The master's store is unusable, for this reason.
     Failed(String),
-    /// The master at its address has another store.
+    /// The master at the member's address has a different store.
     OtherStore,
-    /// It lacks entries that it has acknowledged.
+    /// The master lacks entries that it acknowledged: its directory was reverted to an earlier
+    /// copy.
     SetBack,
 }
 
@@ -109,11 +113,11 @@ impl Absence {
     }
 }
 
-/// What a follower says of itself when it answers the leader.
+/// What a follower reports about itself in its reply to an append.
 #[derive(Clone)]
 pub struct Report {
     pub release: pb::Release,
-    /// Where it serves its metrics.
+    /// Where the follower serves its metrics.
     pub metrics: String,
     pub store_level: Level,
     pub condition: proto::Condition,
@@ -124,7 +128,7 @@ impl Peers {
         Self { channels, vouching, contacts: Mutex::default(), moved: Mutex::default() }
     }
 
-    /// Where the member `id` is to be reached.
+    /// The current address of the member `id`.
     pub fn address(&self, id: StoreId, peer: &Peer) -> String {
         match lock(&self.moved).get(&id) {
             Some((logged, found)) if *logged == peer.address => found.clone(),
@@ -132,8 +136,9 @@ impl Peers {
         }
     }
 
-    /// Asks who is at each listed address, until all have answered. This lets masters be given new
-    /// addresses all at once, when no quorum could be had at the old ones to record the change.
+    /// Probes each listed address until it answers, and records the members that have moved. So all
+    /// masters can change address at once, when no quorum is left at the old addresses to commit
+    /// the change.
     pub async fn locate(&self, listed: &[String], group: &Membership) {
         let locate = async |address: &String| {
             let began = Instant::now();
@@ -152,12 +157,12 @@ impl Peers {
         futures_util::future::join_all(listed.iter().map(locate)).await;
     }
 
-    /// A follower's latest, if it has ever answered.
+    /// A follower's latest report, if it has ever answered.
     pub fn report(&self, id: StoreId) -> Option<Report> {
         lock(&self.contacts).get(&id)?.report.clone()
     }
 
-    /// The time since it last answered, if it ever has.
+    /// The time since the member last answered, if it ever has.
     pub fn silence(&self, id: StoreId) -> Option<Duration> {
         lock(&self.contacts).get(&id)?.answered.map(|when| when.elapsed())
     }
@@ -170,7 +175,7 @@ impl Peers {
         lock(&self.contacts).get(&id)?.absence.clone()
     }
 
-    /// Whether it has accepted an append that was sent after `time`.
+    /// Whether the member has accepted an append that was sent after `time`.
     pub fn has_followed_since(&self, id: StoreId, time: Instant) -> bool {
         lock(&self.contacts).get(&id).is_some_and(|contact| contact.followed > Some(time))
     }
@@ -180,14 +185,14 @@ impl Peers {
         lock(&self.contacts).entry(id).or_default().discard = store;
     }
 
-    /// Lets a member that was set back have its entries again.
+    /// Forgets what a reverted member acknowledged, so that it accepts those entries again.
     pub fn forget_acknowledged(&self, id: StoreId) {
         let mut contacts = lock(&self.contacts);
         let contact = contacts.entry(id).or_default();
         (contact.acknowledged, contact.absence, contact.discard) = (None, None, 0);
     }
 
-    /// In words that follow its name.
+    /// The member's problems, each as text that follows the member's name.
     pub fn problems(&self, id: StoreId) -> Vec<String> {
         let lost = |what| {
             format!(
@@ -213,7 +218,7 @@ impl RaftNetworkFactory<Types> for Arc<Peers> {
     }
 }
 
-/// Raft's way to one master.
+/// Sends Raft's messages to one other master.
 pub struct Link {
     peers: Arc<Peers>,
     target: StoreId,
@@ -238,7 +243,7 @@ impl Link {
         (contact.vote == Some(vote)).then_some(proto::Expectation { acknowledged, discard })
     }
 
-    /// Notes why the master refuses a leader's message, if it does.
+    /// Records why the peer refused a leader's message, if it did.
     fn note_absence<T>(
         &self,
         vote: Vote,
@@ -250,7 +255,7 @@ impl Link {
         if contact.vote == Some(vote)
             && contact.absence.as_ref().map(|(known, _)| known) != absence.as_ref()
         {
-            // A new reason is logged, and an order that was given for the old one lapses.
+            // Log a new fault, and cancel a request to discard that was made for the old fault.
             contact.failing &= absence.is_none();
             contact.discard = 0;
             contact.absence = absence.map(|absence| (absence, Instant::now()));
@@ -258,7 +263,7 @@ impl Link {
         result
     }
 
-    /// Notes whether the master answered, and logs when that changes.
+    /// Records whether the peer answered, and logs when that changes.
     fn settle<T>(&self, result: Result<T, tonic::Status>) -> Result<T, Unreachable> {
         let mut contacts = lock(&self.peers.contacts);
         let contact = contacts.entry(self.target).or_default();
@@ -338,8 +343,8 @@ impl RaftNetwork<Types> for Link {
             done: rpc.done,
             expected: self.expectation(rpc.vote),
         };
-        // After a few failures of one piece openraft starts again from the first, which also serves
-        // a master that restarted in the middle.
+        // After a few failures of one piece openraft starts again from the first piece. That also
+        // handles a master that restarted during the transfer.
         let call = async {
             let vote = self.client()?.install(request).await?.into_inner().into();
             Ok(InstallSnapshotResponse { vote })

@@ -1,7 +1,8 @@
-//! Which nodes' credentials may speak Raft: only those of masters.
+//! Restricts the Raft service to the credentials of masters.
 //!
-//! A master's credential need not have its name, and a follower may not have heard of the newest
-//! member. So besides the members' names, a credential counts if it answers at a master's address.
+//! A master's credential need not have the master's name, and a follower may not have heard of the
+//! newest member. So a credential is accepted if it has a member's name, or answers at a master's
+//! address.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,18 +18,20 @@ use crate::{MASTERS_MAX, master::Node, metrics, peers::lock, reception::Caller};
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The state of the search for masters whose credentials are not known yet.
 #[derive(Default)]
 pub struct RaftCallers(Arc<Mutex<Search>>);
 
 #[derive(Default)]
 struct Search {
     began: Option<Instant>,
-    /// By a known master's address: the members' addresses that it gave.
+    /// For each known master's address: the members' addresses that this master reported.
     reported: BTreeMap<String, Vec<String>>,
 }
 
 impl Node {
-    /// An unknown caller is refused, and looked for meanwhile, so that a master's next try succeeds.
+    /// Refuses an unknown caller, and probes the masters in the background, so that the retry
+    /// succeeds if the caller is a master.
     pub fn check_raft_caller<T>(&self, request: &Request<T>) -> Result<(), Status> {
         let caller = request.extensions().get::<Caller>().expect("every connection has one");
         let (principal, name) = (&caller.principal, &caller.principal.name);

@@ -1,4 +1,4 @@
-//! Who gets in at a master's port: TLS, and the limits on connections and calls.
+//! Accepts connections on a master's port: TLS, roles, and the limits on connections and calls.
 
 use std::{
     collections::VecDeque,
@@ -32,11 +32,12 @@ use tower::ServiceExt;
 
 use crate::{channels::RAFT_SERVER_NAME, master::Node, metrics, peers::lock, store::SharedState};
 
-/// One more closes the oldest, so that silent peers cannot keep the others out.
+/// One more handshake aborts the oldest, so that silent peers cannot keep others out.
 const HANDSHAKES_MAX: usize = 256;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// Connections: of one node's credential, which many may share; of any other; of all those others;
-/// and of a revoked one, which is let in only to be told so.
+/// Connection limits: for a node's credential, which many nodes may share; for any other
+/// credential; for all client and read-only credentials together; and for a revoked credential,
+/// which connects only to be told that it is revoked.
 const NODE_CONNECTIONS_MAX: usize = 8192;
 const CONNECTIONS_MAX: usize = 1024;
 const GUESTS_MAX: usize = 16_384;
@@ -45,7 +46,7 @@ const REVOKED_CONNECTIONS_MAX: usize = 4;
 const CALLS_MAX: usize = 512;
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
-/// The other end of a connection.
+/// The authenticated peer of a connection.
 #[derive(Clone)]
 pub struct Caller {
     pub principal: Arc<Principal>,
@@ -53,12 +54,15 @@ pub struct Caller {
     until: SystemTime,
 }
 
+/// A connection whose TLS handshake has succeeded. It counts against its quotas until it is
+/// dropped.
 pub struct Connection {
     stream: TlsStream<TcpStream>,
     caller: Caller,
     _counted: (Counted, Option<Counted>),
 }
 
+/// Runs the TLS handshakes, and enforces the connection limits.
 struct Reception {
     guard: Guard,
     state: SharedState,
@@ -81,12 +85,12 @@ pub fn connections(
 
 pub type Connections = BoxStream<'static, Result<Connection, Infallible>>;
 
-/// Parts other masters' own connections from all the rest. The second stream is fed while the first
-/// is polled, and never ends.
+/// Splits the connections from other masters, which come first, from all the rest. The second
+/// stream gets items only while the first is polled, and never ends.
 pub fn part(
     all: impl Stream<Item = Result<Connection, Infallible>> + Send + 'static,
 ) -> (Connections, Connections) {
-    // The limits on connections bound it.
+    // The limits on connections bound this queue.
     let (door, mut arrivals) = mpsc::unbounded_channel();
     let masters = all.filter_map(move |Ok(connection)| {
         let is_for_raft = connection.caller.principal.role == Role::Node
@@ -138,7 +142,7 @@ impl Reception {
             Err(_) => io::ErrorKind::TimedOut.into(),
         };
         metrics::TURNED_AWAY.inc();
-        // Strangers must not be able to fill the log.
+        // Rate-limit the warning, so that unauthenticated peers cannot fill the log.
         let mut warned = lock(&self.warned);
         if error.kind() == io::ErrorKind::InvalidData
             && warned.is_none_or(|at| at.elapsed() > WARNING_INTERVAL)
@@ -151,7 +155,7 @@ impl Reception {
 
     async fn admit(&self, stream: TcpStream, address: SocketAddr) -> io::Result<Connection> {
         stream.set_nodelay(true)?;
-        // Until it speaks, a connection costs no buffers.
+        // Allocate no TLS buffers until the peer sends something.
         stream.peek(&mut [0]).await?;
         let config = self.guard.server_config(Service::Grpc).ok_or(io::ErrorKind::Other)?;
         let stream = TlsAcceptor::from(config).accept(stream).await?;
@@ -162,7 +166,7 @@ impl Reception {
             _ => CONNECTIONS_MAX,
         };
         let full = || {
-            io::Error::new(io::ErrorKind::InvalidData, format!("{principal} has too many already"))
+            io::Error::new(io::ErrorKind::InvalidData, format!("{principal}: too many connections"))
         };
         let own = self.connections.enter(principal.id, limit).ok_or_else(full)?;
         let guest = match principal.role {
@@ -174,21 +178,22 @@ impl Reception {
     }
 }
 
-/// A gRPC service that looks at the caller before it reads a request.
+/// Wraps a gRPC service, and checks the caller's credential and role before a request is read.
 #[derive(Clone)]
 pub struct Screened<S> {
     pub node: Arc<Node>,
-    /// Who is served by `inner`.
+    /// The roles that `inner` serves.
     pub roles: &'static [Role],
     pub inner: S,
-    /// What serves the other roles, if anything, and their calls.
+    /// The service for all other roles, if any, and the quota on their calls.
     pub guests: Option<(S, Census)>,
 }
 
 impl<S: Clone> Screened<S> {
     fn choose(&self, caller: &Caller) -> Result<(S, Option<Counted>), Status> {
         let who = &caller.principal;
-        // A node keeps its connections: an oversight must not take the cluster's quorum.
+        // A node keeps its connections past expiry, so that a missed renewal does not cost the
+        // quorum.
         if who.role != Role::Node && SystemTime::now() > caller.until {
             metrics::DENIED.inc();
             return Err(Status::unauthenticated(format!("{who} has expired")));
@@ -316,7 +321,7 @@ mod tests {
             error = master.run(listener, node.clone(), <_>::default()) => panic!("{error}"),
             codes = async { [vote(admin).await, vote(storage).await, vote(node.clone()).await] } => codes,
         };
-        // The master's gets as far as the check of whom it is meant for.
+        // The master's own credential passes, and the call fails only at the check of its target.
         let denied = tonic::Code::PermissionDenied;
         assert_eq!(codes, [denied, denied, tonic::Code::FailedPrecondition]);
     }

@@ -1,7 +1,8 @@
-//! Forming a new group around a master that has outlived the majority's directories.
+//! Forming a new group around a surviving master, after the majority have lost their directories.
 //!
 //! The survivor with the longest log becomes a group of one, as if it had been restored from a
-//! backup of itself, and the others begin blank. The archive then brings it up to date.
+//! backup of itself, and the other masters restart blank. Metadata recovery then brings the
+//! survivor up to date from the archive.
 
 use std::time::Duration;
 
@@ -18,17 +19,18 @@ use crate::{
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 
+/// What [`regroup`] did.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Regrouping {
     /// The masters have no leader for some other reason.
     NotCalledFor,
-    /// It takes the master at this address too.
+    /// Regrouping must wait for the master at this address, which does not answer.
     Awaits(String),
     Begun,
 }
 
-/// If too few of the masters at `addresses` have kept their directories to elect a leader, has one
-/// of those lead the blank ones. Fails if a master refuses.
+/// If too few of the masters at `addresses` have kept their directories to elect a leader, makes
+/// one survivor the leader of the blank masters. Fails if a master refuses.
 pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, String> {
     let channels = Channels::new(guard);
     let probe = async |address: &String| {
@@ -57,7 +59,7 @@ pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, S
         let call = async { DiscoveryClient::new(channels.get(address)?).regroup(request).await };
         match call.await {
             Ok(_) => {}
-            // A master that complies may stop before its answer is out. The caller looks again.
+            // A master may restart before it has sent its reply. The caller then checks again.
             Err(status) if std::error::Error::source(&status).is_some() => break,
             Err(status) => return Err(format!("master {name} refuses: {}", cause(&status))),
         }
@@ -65,7 +67,7 @@ pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, S
     Ok(Regrouping::Begun)
 }
 
-/// Does as [`regroup`] asks, unless this master's group might still have a quorum.
+/// Handles a request from [`regroup`]. Refuses it if this master's group might still have a quorum.
 pub async fn comply(node: &Node, request: RegroupRequest) -> Result<(), String> {
     let group = node.metrics.borrow().membership_config.clone();
     let probes = group.nodes().map(async |(&id, peer)| {

@@ -1,9 +1,10 @@
-//! Members whose directory has been lost, or set back to an earlier copy.
+//! Rejoining members whose directory has been lost, or reverted to an earlier copy.
 //!
-//! Either may have forgotten a vote or entries that it acknowledged, so neither may count as the
-//! member that it was. One that was set back learns that from the leader, which tells each follower
-//! what it has acknowledged. It sets its store aside, and so becomes one that has lost it. The
-//! leader then replaces the member by the empty store, with the consent of a quorum of the others.
+//! Such a master may have lost a vote or entries that it acknowledged, so it must not count as the
+//! member that it was. The leader tells each follower what that follower has acknowledged, which is
+//! how a reverted master finds out. A reverted master sets its store aside, and from then on is
+//! like one that lost its directory. The leader then replaces the member with the empty store,
+//! which needs a quorum of the other members.
 
 use std::{
     collections::BTreeSet,
@@ -43,7 +44,8 @@ impl Node {
             let raft = self.metrics.borrow();
             (raft.vote, raft.last_log_index)
         };
-        // A later leader may have overwritten it. Raft's figures may be late, unlike the store's.
+        // A later leader may have overwritten the entry. Raft's metrics may lag; the store does
+        // not.
         if vote < own_vote
             || vote == own_vote && last_index >= Some(entry.index)
             || self.last_entry().map_err(unavailable)? >= Some(entry)
@@ -53,18 +55,18 @@ impl Node {
         if *lock(&self.forgotten) < Some(entry) {
             *lock(&self.forgotten) = Some(entry);
             tracing::warn!(
-                "this master lacks entries that it has acknowledged, so its directory has been set \
-                 back; it takes no part until the leader has heard from enough of the others"
+                "this master lacks entries that it has acknowledged, so its directory is an \
+                 earlier copy; it waits until the leader has heard from enough other masters"
             );
         }
         if self.store.forgotten().map_err(unavailable)? < Some(entry) {
-            // The write goes on even if the leader gives its call up.
+            // The write completes even if the leader cancels its call.
             self.store.set_forgotten(Some(entry)).await.map_err(unavailable)?;
         }
-        Err(Status::data_loss(format!("the directory of {} has been set back", self.name)))
+        Err(Status::data_loss(format!("the directory of {} has been reverted", self.name)))
     }
 
-    /// Once it has the entries again, it votes like any other.
+    /// Once this master has its lost entries again, it votes like any other.
     async fn check_refilled(&self) {
         let forgotten = *lock(&self.forgotten);
         if forgotten.is_some() && self.last_entry().is_ok_and(|last| last >= forgotten) {
@@ -73,7 +75,7 @@ impl Node {
         }
     }
 
-    /// Sets the store aside if a leader of its own group names it.
+    /// Sets the store aside if a leader of this master's own group asks for that.
     pub fn discard_if_told(
         &self,
         vote: Option<Ballot>,
@@ -85,30 +87,32 @@ impl Node {
         let vote = codec::vote(vote)?;
         let is_former_member = {
             let raft = self.metrics.borrow();
-            // One that was restored from a backup has a group of its own, and is left alone.
+            // A master that was restored from a backup has a group of its own, and keeps its store.
             vote >= raft.vote
                 && raft.membership_config.nodes().any(|(&id, _)| id == vote.leader_id.node_id)
         };
         if is_former_member || lock(&self.forgotten).is_some() {
-            tracing::warn!("this master's directory is an earlier copy, so it rejoins afresh");
+            tracing::warn!("this master's directory is an earlier copy, so it rejoins blank");
             self.restart_with(Reset::Blank).map_err(unavailable)?;
         }
         Ok(())
     }
 }
 
-/// What a leader does about the members that were set back.
+/// What a leader does about members whose directories were reverted.
 #[derive(Debug, PartialEq, Eq)]
 enum Remedy {
-    /// The others are a quorum, and can replace them.
+    /// The intact members are a quorum, and can replace the reverted members.
     Replace,
-    /// The others are too few for that. But every member follows this leader, so no vote that was
-    /// forgotten can have made another one, and this one's log has all that was committed.
+    /// The intact members are no quorum. But every member follows this leader, so no lost vote can
+    /// have elected another, and this leader's log has every committed entry. Send the entries
+    /// again.
     Refill,
     Wait,
 }
 
-/// `following` are the intact members that have accepted this leader since the others were found out.
+/// `following` are the intact members that have accepted this leader since the last reverted member
+/// was detected.
 fn choose(
     group: &Membership,
     following: &BTreeSet<StoreId>,
@@ -144,7 +148,7 @@ pub async fn take_members_back(node: &Node) -> Infallible {
                 && let Err(why) = replace(node, group, id, peer).await
                 && why != logged
             {
-                tracing::warn!("cannot take master {} back: {why}", peer.name);
+                tracing::warn!("cannot add master {} again: {why}", peer.name);
                 logged = why;
             }
         }
@@ -170,7 +174,7 @@ fn treat_set_back(node: &Node, group: &Membership) {
     }
 }
 
-/// Gives the place of the member `id` to the master of its name that runs at its address.
+/// Replaces the member `id` with the master of the same name that now runs at its address.
 async fn replace(node: &Node, group: &Membership, id: StoreId, peer: &Peer) -> Result<(), String> {
     let address = node.peers.address(id, peer);
     let found = node.peers.channels.probe(&address, PROBE_LIMIT).await?;
@@ -180,12 +184,12 @@ async fn replace(node: &Node, group: &Membership, id: StoreId, peer: &Peer) -> R
     if found.id == id {
         return Ok(());
     }
-    // It is in the group already if an earlier attempt was interrupted.
+    // The new store is in the group already if an earlier attempt was interrupted.
     if found.blank || group.get_node(&found.id).is_some() {
         let request = pb::AddMaster { name: found.name, address };
         return membership::replace(node, id, request).await.map_err(|failure| failure.message);
     }
-    // A copy from before the member was last replaced.
+    // The directory is a copy from before the member was last replaced.
     node.peers.order_discard(id, found.id);
     Ok(())
 }

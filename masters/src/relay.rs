@@ -1,4 +1,4 @@
-//! Connections to the leader by way of a follower, for a caller that is cut off from the leader alone.
+//! Tunnels to the leader through a follower, for a caller that is cut off only from the leader.
 
 use std::{io, sync::Arc};
 
@@ -21,11 +21,13 @@ use crate::{
 /// Marks a call that comes through a tunnel.
 pub const HEADER: &str = "cairn-relayed";
 const PIECE_BYTES: usize = 16 << 10;
-/// Tunnels: of all nodes and admins; of any one other credential; and of all those others.
+/// Tunnel limits: for all nodes and admins together; for each client or read-only credential; and
+/// for all of those together.
 const TUNNELS_MAX: usize = 4096;
 const GUEST_TUNNELS_MAX: usize = 64;
 const GUESTS_MAX: usize = 1024;
 
+/// The follower's end of the tunnels, which forwards each to the leader.
 pub struct Follower {
     node: Arc<Node>,
     trusted: Census,
@@ -55,7 +57,7 @@ async fn write_out(mut pieces: Streaming<TunnelPiece>, mut writer: impl AsyncWri
     writer.shutdown().await.ok();
 }
 
-/// Has the master at the other end of `follower` connect to `leader`.
+/// Opens a tunnel to `leader` through the master that `follower` is connected to.
 pub async fn open(follower: Channel, leader: String) -> io::Result<DuplexStream> {
     let (near, far) = tokio::io::duplex(PIECE_BYTES);
     let (reader, writer) = tokio::io::split(far);
@@ -83,7 +85,8 @@ impl Relay for Follower {
         let counted = counted.ok_or_else(|| Status::resource_exhausted("too many tunnels"))?;
         let mut received = request.into_inner();
         let asked = received.message().await?.unwrap_or_default().leader;
-        // It connects nowhere else, so a caller gains no way into the masters' network.
+        // Connect only to the leader, so that a caller cannot reach the rest of the masters'
+        // network.
         let leader = self.node.not_leader().leader;
         if leader.is_empty() || leader != asked {
             return Err(Status::failed_precondition(

@@ -1,4 +1,4 @@
-//! How a group forms around the one master into whose directory a backup was restored.
+//! Forming a group around the one master whose directory was restored from a backup.
 
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,11 @@ use crate::{master::Node, membership, proto::Standing};
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(100);
-/// Masters that are started together are not complained of.
+/// Delays the warning, so that masters which are started together cause none.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// Holds back the first election of a restored master until every other listed one is blank. Two
-/// groups must never have the same cluster: not the old masters, nor a second restored one.
+/// Delays a restored master's first election until every other listed master is blank. Otherwise
+/// the old masters, or a second restored master, could form another group for the same cluster.
 pub async fn await_blank_peers(node: &Node) {
     let (began, mut reported) = (Instant::now(), String::new());
     while node.store.is_newly_restored() {
@@ -27,7 +27,7 @@ pub async fn await_blank_peers(node: &Node) {
                      and start the others with empty directories"
                 )),
                 Err(why) => {
-                    Some(format!("it needs every listed master, and {address} is away ({why})"))
+                    Some(format!("it needs all listed masters; {address} is unreachable ({why})"))
                 }
             });
         }
@@ -40,7 +40,7 @@ pub async fn await_blank_peers(node: &Node) {
     }
 }
 
-/// For a leader during a restoration: makes members of the listed masters that are blank.
+/// On the leader, after a restore: adds the listed masters that are blank to the group.
 pub async fn gather(node: &Node) {
     let mut left = node.listed.clone();
     let is_due = node.store.is_gathering() || node.state.inspect(State::is_restored).await;
@@ -59,7 +59,7 @@ pub async fn gather(node: &Node) {
     }
 }
 
-/// Whether nothing more is to be done about the master at `address`.
+/// Adds the master at `address` if it should join. Returns `false` if that must be retried.
 async fn settle(node: &Node, address: &str) -> bool {
     let Ok(other) = node.peers.channels.probe(address, PROBE_LIMIT).await else { return false };
     let group = node.metrics.borrow().membership_config.clone();

@@ -1,4 +1,5 @@
-//! What only the connections know of who runs where.
+//! Fills in what the state machine cannot know: the hosts in nodes' metrics addresses, and the
+//! state of the Raft group's members.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -15,7 +16,8 @@ fn port_of_any(address: &str) -> Option<u16> {
     address.parse().ok().filter(|at: &SocketAddr| at.ip().is_unspecified()).map(|at| at.port())
 }
 
-/// Gives a host to a heartbeat's address for metrics: that of its fabric, or else the caller's.
+/// Replaces a wildcard host in a heartbeat's metrics address with the host of the node's fabric
+/// address, or else with the caller's.
 pub fn locate_metrics(request: &mut pb::Request, caller: IpAddr) {
     let node = match &mut request.body {
         Some(Body::ChunkHeartbeat(beat)) => &mut beat.node,
@@ -31,7 +33,8 @@ pub fn locate_metrics(request: &mut pb::Request, caller: IpAddr) {
     }
 }
 
-/// For a call through a follower, whose connection does not show the caller's host.
+/// Keeps a gateway's recorded metrics address when its heartbeat comes through a follower, since
+/// that connection does not show the gateway's host.
 pub fn keep_metrics(request: &mut pb::Request, state: &State) {
     if let Some(Body::ClientHeartbeat(pb::ClientHeartbeat { node: Some(node), .. })) =
         &mut request.body
@@ -68,7 +71,7 @@ fn members(node: &Node) -> Vec<pb::MasterStatus> {
     members
 }
 
-/// Adds the group's members, and the metrics' address of each that has no other role.
+/// Adds the group's members to `status`, and the metrics address of each that has no other role.
 pub fn describe_masters(node: &Node, status: &mut pb::Status) {
     status.masters = members(node);
     let group = node.metrics.borrow().membership_config.clone();

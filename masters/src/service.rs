@@ -71,7 +71,7 @@ async fn serve_on(node: Arc<Node>, connections: reception::Connections) -> Error
         .add_service(Screened {
             node: node.clone(),
             roles: &[Role::Node],
-            // An append may hold a command as large as a request, after others.
+            // An append may hold a command as large as a request, after other entries.
             inner: RaftServer::from_arc(node.clone())
                 .max_decoding_message_size(2 * MESSAGE_MAX_BYTES),
             guests: None,
@@ -103,7 +103,7 @@ pub fn redirection(node: &Node) -> pb::Failure {
 }
 
 impl Node {
-    /// Checks and records a call, and has it answered.
+    /// Authorizes a call, writes it to the audit log if it is administrative, and dispatches it.
     async fn receive(
         &self,
         caller: Caller,
@@ -117,7 +117,7 @@ impl Node {
             self.audit.refused(&caller, body, &refusal.message).await;
             return Err(refusal);
         }
-        // A hand-over is a holder's own affair, unless an operator orders it.
+        // A hand-over is audited only when an admin requests it, not when the holder does.
         let is_order = matches!(body, pb::request::Body::HandOver(_));
         if Need::of(body) != Need::Admin && !(is_order && caller.principal.role == Role::Admin) {
             return self.answer(&caller, request).await;
@@ -150,7 +150,8 @@ impl Node {
     ) -> Result<pb::Reply, pb::Failure> {
         use pb::request::Body;
         let desk = self.desk().ok_or_else(|| redirection(self))?;
-        // The leader gives the reason for any that is not.
+        // A request from another cluster or an unsupported release goes to the `Leader`, which
+        // refuses it with the reason.
         let is_ours = |state: &State| {
             let release = request.release.clone().unwrap_or_else(pb::Release::first);
             [0, state.cluster().0].contains(&request.cluster)
@@ -183,8 +184,9 @@ impl Node {
         Ok(pb::reply::Body::Done(pb::Done {}).into())
     }
 
-    /// Gives the followers time to record the cluster's level in their stores, so that an older
-    /// release refuses to open those. On one that has not, it stops at the command that raised it.
+    /// Waits for the followers to record the cluster's level in their stores, so that an older
+    /// release refuses to open them. On a store without the record, an older release stops at the
+    /// command that raised the level.
     async fn await_stores(&self) {
         let (level, began) = (self.store.level(), Instant::now());
         let lags =
@@ -197,7 +199,7 @@ impl Node {
         }
     }
 
-    /// Has this master begin its log afresh if the leader's is of another history.
+    /// Restarts this master with an empty log if its history has diverged from the leader's.
     fn check_history(
         &self,
         vote: Vote,
@@ -213,7 +215,7 @@ impl Node {
         Ok(())
     }
 
-    /// Checks that a message is meant for this master's store, and notes a leader's sign of life.
+    /// Checks that a message is meant for this master's store, and records when a leader was heard.
     fn admit(&self, target: StoreId, vote: Option<proto::Ballot>) -> Result<Vote, Status> {
         if self.is_resetting.load(Ordering::Relaxed) {
             return Err(unavailable("this master is setting its store aside"));
@@ -334,7 +336,7 @@ impl Raft for Node {
         let request = request.into_inner();
         let vote = self.admit(request.target, request.vote)?;
         if !self.may_stand() || self.space.is_full() || vote != self.metrics.borrow().vote {
-            return Err(Status::failed_precondition("this master cannot take over"));
+            return Err(Status::failed_precondition("this master cannot become the leader"));
         }
         metrics::ELECTIONS.inc();
         self.raft.trigger().elect().await.map_err(unavailable)?;
@@ -348,7 +350,7 @@ impl Raft for Node {
         self.check_raft_caller(&request)?;
         let request = request.into_inner();
         let vote = self.admit(request.target, request.vote)?;
-        // It would win with a log that it cannot apply, and stop.
+        // The candidate would win with a log that it cannot apply, and then stop.
         let candidate = request.release.unwrap_or_else(pb::Release::first);
         if candidate.levels().max < self.store.level() {
             return Err(Status::failed_precondition(format!(
@@ -363,7 +365,7 @@ impl Raft for Node {
         }
         let reply = self.raft.vote(rpc).await.map_err(unavailable)?;
         if reply.vote_granted {
-            // Give the candidate time to win before standing against it.
+            // Give the candidate time to win before campaigning against it.
             *lock(&self.heard_leader) = Instant::now();
         }
         Ok(Response::new(proto::VoteReply {

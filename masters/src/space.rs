@@ -1,7 +1,7 @@
-//! The room on the file system of a master's directory.
+//! Monitors the free space on the file system of a master's directory.
 //!
-//! A master warns while there is still much, and passes the lead on before its writes would fail.
-//! It follows for as long as they succeed.
+//! A master warns early, and transfers leadership before its writes would fail. It stays a follower
+//! for as long as its writes succeed.
 
 use std::{
     convert::Infallible,
@@ -17,18 +17,19 @@ use tokio::{sync::Notify, task::spawn_blocking, time::timeout};
 use crate::{control, master::Node, metrics, peers::lock, proto::Condition};
 
 const MIB: u64 = 1 << 20;
-/// A leader needs this, and room for two more snapshots.
+/// A leader needs this much free space, plus room for two more Raft snapshots.
 const RESERVE_BYTES: u64 = 4 * MIB;
-/// The warning comes at this or a tenth of the file system, whichever is less, or at twice what a
-/// leader needs.
+/// The warning starts at this much free space or a tenth of the file system, whichever is less, and
+/// no later than at twice what a leader needs.
 const WARNING_BYTES: u64 = 1 << 30;
 const INTERVAL: Duration = Duration::from_secs(1);
-/// An attempt to pass the lead on holds calls up, so a failed one is not repeated sooner.
+/// A leadership transfer delays calls, so a failed one is retried only after this long.
 const HAND_OVER_INTERVAL: Duration = Duration::from_secs(5);
 const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
 const TRIAL_FILE: &str = "write-trial";
 const TRIAL_BYTES: usize = 64 << 10;
 
+/// The result of the latest check of free space, and the signal that triggers an early check.
 #[derive(Default)]
 pub struct Space {
     condition: Mutex<Condition>,
@@ -45,6 +46,7 @@ impl Space {
     }
 }
 
+/// `Low` causes a warning. `Full` also makes a leader transfer leadership.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Room {
     Ample,
@@ -61,7 +63,7 @@ fn judge(free_bytes: u64, total_bytes: u64, snapshot_bytes: u64) -> Room {
     }
 }
 
-/// The room and the free bytes, unless the file system does not say.
+/// The status and the free bytes, or `None` if the file system does not report them.
 fn measure(directory: &Path, snapshot_bytes: u64) -> Option<(Room, u64)> {
     let found = rustix::fs::statvfs(directory).ok().filter(|it| it.f_blocks > 0)?;
     let [free, total] =
@@ -89,7 +91,8 @@ pub fn has_room(directory: &Path) -> bool {
         && (present != directory || try_writing(directory).is_ok())
 }
 
-/// For a leader whose audit log has failed: waits until it has begun to pass the lead on, if it can.
+/// For a leader that could not write its audit log: triggers a check, and waits briefly for a
+/// leadership transfer to begin, if another master can lead.
 pub async fn after_failed_write(node: &Node) {
     node.space.write_failed.notify_one();
     if !control::successors(node).is_empty() {
@@ -125,7 +128,7 @@ pub async fn watch(node: &Node) -> Infallible {
             && !control::successors(node).is_empty()
             && handed_over.is_none_or(|at| at.elapsed() > HAND_OVER_INTERVAL)
         {
-            tracing::warn!("giving up the lead, for lack of room in {:?}", node.directory);
+            tracing::warn!("transferring leadership: no space in {:?}", node.directory);
             control::pass_lead(node).await;
             handed_over = Some(Instant::now());
         }

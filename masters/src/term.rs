@@ -1,4 +1,5 @@
-//! Leading: one [`Leader`] for each unbroken spell with a quorum, and the [`Consensus`] under it.
+//! Leading: runs one [`Leader`] for each continuous period with a quorum, and implements
+//! [`Consensus`] for it on Raft.
 
 use std::{
     convert::Infallible,
@@ -29,8 +30,8 @@ const QUORUM_TIMEOUT: Duration = Duration::from_millis(2500);
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a restored master waits for the blank ones to join, before it goes on without them.
 const GATHER_LIMIT: Duration = Duration::from_secs(20);
-/// Calls being handled at once. As many again may wait. Large ones take turns, and even one for
-/// every segment of a large cluster must leave room for heartbeats.
+/// The most calls that are handled at once; as many again may queue. Large calls take turns, and
+/// even one call for every segment of a large cluster must leave room for heartbeats.
 const CALLS_MAX: usize = 8192;
 /// A batch takes no further command once it is this large.
 const BATCH_BYTES: usize = 256 << 10;
@@ -59,6 +60,7 @@ pub async fn lead_when_elected(node: &Arc<Node>, settings: &Settings) -> Error {
     }
 }
 
+/// Follows Raft's metrics, to tell when this master leads with a quorum.
 struct Watch<'a> {
     node: &'a Node,
     metrics: tokio::sync::watch::Receiver<openraft::RaftMetrics<StoreId, Peer>>,
@@ -67,7 +69,8 @@ struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    /// Waits for `wanted` to accept the vote under which this master leads with a quorum, if any.
+    /// Waits until `wanted` accepts the leadership: this master's vote if it leads with a quorum,
+    /// and otherwise `None`.
     async fn until(
         &mut self,
         wanted: impl Fn(Option<Vote>) -> bool,
@@ -101,10 +104,11 @@ impl Watch<'_> {
     }
 }
 
-/// Returns when Raft refuses something for want of leadership, or a recovery calls for a new leader.
+/// Returns when Raft reports that this master no longer leads, or when metadata recovery needs a
+/// new `Leader`.
 async fn serve(node: &Arc<Node>, vote: Vote, settings: &Settings) {
-    // A leader that restarts resumes its old term without knowing what was committed in it. Once an
-    // entry of its own is applied, so is everything before.
+    // A new leader does not know which of its entries are committed. Once an entry of its own term
+    // is applied, so is everything before that entry.
     let barrier = Batch { term: vote.leader_id.term, commands: Vec::new() };
     if node.raft.client_write(barrier).await.is_err() {
         return;
@@ -136,7 +140,8 @@ async fn lead(
     jobs: mpsc::Receiver<Job>,
     gathered: oneshot::Receiver<()>,
 ) {
-    // Only a state that has yet to be checked says that its group is incomplete.
+    // A restored state that metadata recovery has yet to check may still lack the group's other
+    // members.
     let awaits_group = term.read(State::is_restored);
     let leader = Leader::new(term, settings);
     let decide = async {
@@ -218,7 +223,8 @@ async fn confirm(node: &Node, vote: Vote, mut asked: mpsc::Receiver<oneshot::Sen
     }
 }
 
-/// It is used on the state's thread.
+/// The [`Consensus`] of one term, which passes proposals and read barriers to Raft's thread. The
+/// `Leader` uses it on the state's thread.
 struct Term {
     node: Arc<Node>,
     proposals: mpsc::Sender<Proposal>,

@@ -7,16 +7,18 @@ use tokio::{
     task::{LocalSet, spawn_blocking, spawn_local},
 };
 
-/// Spawns a task. Each comes from a caller that waits for it, which bounds their number.
+/// A closure that spawns a task. Each job has a caller that waits for it, which bounds their
+/// number.
 type Job = Box<dyn FnOnce() + Send>;
 
-/// It starts at its first use. It ends when it is dropped, or with the runtime that first used it.
-/// That runtime waits for it, and so for the store to be closed.
+/// A thread with its own tokio runtime. It starts on first use, and ends when it is dropped or when
+/// the runtime that first used it shuts down. That runtime waits for the thread, and so for the
+/// store to close.
 #[derive(Default)]
 pub struct SideThread(OnceLock<mpsc::UnboundedSender<Job>>);
 
 impl SideThread {
-    /// Runs `work` there, until it ends or this future is dropped.
+    /// Runs `work` on the side thread, until it ends or this future is dropped.
     pub async fn run<F>(&self, work: impl FnOnce() -> F + Send + 'static) -> F::Output
     where
         F: Future<Output: Send> + 'static,

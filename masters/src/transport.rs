@@ -1,8 +1,8 @@
 //! How nodes and commands reach the leading master.
 //!
-//! The leader is found by probing all known masters at once, so a frozen one delays nothing. While a
-//! call is slow its master is probed too, which tells a busy master from a dead one. A leader that only
-//! its followers hear is called through one of them.
+//! The client finds the leader by probing all known masters at once, so a hung master delays
+//! nothing. While a call is slow the client probes that master too, to tell a busy master from a
+//! dead one. If only the followers can reach the leader, the client calls it through a follower.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,13 +32,13 @@ use crate::{
     relay,
 };
 
-/// How long a call looks for a leader: time for an election, and to spare.
+/// How long a call looks for a leader: enough for an election, with a margin.
 const SEARCH_LIMIT: Duration = Duration::from_secs(3);
-/// How long a master that answers probes may take over one call.
+/// How long one call may take on a master that still answers probes.
 const CALL_LIMIT: Duration = Duration::from_secs(30);
-/// A call that takes this long has its master probed.
+/// Once a call has taken this long, the client probes the master.
 const SLOW_CALL: Duration = Duration::from_millis(200);
-/// A master that leaves that probe unanswered for this long is left for another.
+/// If that probe gets no answer for this long, the client looks for another leader.
 const SILENT_MASTER: Duration = Duration::from_millis(500);
 /// A search that has lasted this long also tries to reach the leader through its followers.
 const RELAY_AFTER: Duration = Duration::from_millis(300);
@@ -92,51 +92,56 @@ impl<T> Drop for AbortOnDrop<T> {
     }
 }
 
+/// Finds and caches the leader's address, and retries calls when the leader changes.
 struct Finder {
     configured: Vec<String>,
     channels: Channels,
-    /// Held by the one call that searches on behalf of all, by [`Sought::kind`].
+    /// Held by the one call that searches on behalf of all. Indexed by [`TargetCluster::slot`].
     searching: [tokio::sync::Mutex<()>; 2],
     known: Mutex<Known>,
 }
 
+/// What the client has learned about the masters.
 struct Known {
-    /// By [`Sought::kind`].
+    /// Indexed by [`TargetCluster::slot`].
     leaders: [Option<String>; 2],
     /// The group's addresses, as a master last gave them.
     learned: Vec<String>,
     refreshed: Instant,
-    /// What each address last said.
+    /// The last response from each address.
     notes: BTreeMap<String, Note>,
-    /// When each master that does not lead had last heard from one that does.
+    /// When each follower last heard from its leader.
     followers: BTreeMap<String, Instant>,
 }
 
+/// Why the master at an address did not serve, for error messages and for choosing relays.
 #[derive(Clone)]
 enum Note {
     Silent(String),
     /// One end does not accept the other's credential.
     Distrust(String),
     Answers(&'static str),
-    /// Its process runs, but its store is full or damaged.
+    /// The master's process runs, but its store is full or damaged.
     Failed(String),
 }
 
-/// The masters that a call is for.
+/// The cluster that a call is meant for.
 #[derive(Clone, Copy)]
 struct Sought {
-    /// 0 for any.
+    /// 0 for any cluster.
     cluster: u64,
     is_blank: bool,
 }
 
 impl Sought {
-    /// Calls for any cluster may find blank masters, where those for this process's own must not go.
+    /// Calls for any cluster cache their leader separately. They may find blank masters, to which
+    /// calls for this process's own cluster must not go.
     fn kind(self) -> usize {
         usize::from(self.cluster == 0)
     }
 
-    /// Masters that have recovered a cluster tell those who joined a blank one to start afresh.
+    /// A process that joined blank masters also accepts masters that have since recovered a
+    /// cluster, so that they can tell it to restart.
     fn accepts(self, master: &Standing) -> bool {
         self.cluster == 0
             || [0, self.cluster].contains(&master.cluster)
@@ -146,7 +151,8 @@ impl Sought {
 
 impl Finder {
     async fn send(self: Arc<Self>, request: pb::Request) -> Result<pb::Reply, MasterError> {
-        // Time spent with a live leader is not held against the search for its successor.
+        // Time spent in a call to a live leader does not count towards the search for its
+        // successor.
         let mut deadline = Instant::now() + SEARCH_LIMIT;
         let sought = Sought { cluster: request.cluster, is_blank: request.blank };
         let last_chance = deadline + CALL_LIMIT;
@@ -191,7 +197,8 @@ impl Finder {
     async fn call(&self, address: &str, request: pb::Request) -> Result<pb::Reply, tonic::Status> {
         let mut client = MastersClient::new(self.channels.get(address)?)
             .max_decoding_message_size(MESSAGE_MAX_BYTES);
-        // This one is slow by design, and the node's heartbeats watch the master for it.
+        // `SyncArchive` is a long poll. The node's heartbeats already check that the leader is
+        // alive.
         let is_held = matches!(request.body, Some(pb::request::Body::SyncArchive(_)));
         let mut request = tonic::Request::new(request);
         if split_relayed(address).is_some() {
@@ -217,7 +224,8 @@ impl Finder {
         }
     }
 
-    /// Masters may be replaced while the leader stays, and their addresses are needed once it dies.
+    /// Refreshes the members' addresses periodically. Masters may be replaced under one leader, and
+    /// the client needs their addresses once that leader dies.
     fn keep_fresh(self: &Arc<Self>, leader: String, sought: Sought, reply: &pb::Reply) {
         let mut known = lock(&self.known);
         if matches!(&reply.body, Some(pb::reply::Body::Failure(f)) if f.code() == Code::WrongCluster)
@@ -241,7 +249,8 @@ impl Finder {
         self.configured.iter().chain(&lock(&self.known).learned).cloned().collect()
     }
 
-    /// Waits until a `sought` master serves, or a credential has been refused at every address.
+    /// Waits until a master of `target` serves. Returns `None` once a credential has been refused
+    /// at every address.
     async fn leader(&self, sought: Sought) -> Option<String> {
         let kind = sought.kind();
         if let Some(leader) = lock(&self.known).leaders[kind].clone() {
@@ -289,7 +298,8 @@ impl Finder {
         }
     }
 
-    /// Probes one address, learns from its answer, and says whether a `sought` master serves there.
+    /// Probes one address, records the response, and returns whether a master of `target` serves
+    /// there.
     async fn ask(&self, address: &str, sought: Sought) -> bool {
         let answer = self.channels.ask(address, Duration::from_secs(2)).await;
         let mut known = lock(&self.known);
@@ -325,8 +335,8 @@ impl Finder {
 }
 
 impl Known {
-    /// The ways to masters that do not answer, through those that have heard from a leader since the
-    /// search `began`. So there are none while the leader is dead.
+    /// Relayed addresses for the masters that do not answer, through each follower that has heard
+    /// from a leader since the search `began`. So there are none while the leader is dead.
     fn relays(&self, began: Instant) -> Vec<String> {
         let is_usable = |heard: &Instant| *heard > began && began.elapsed() >= RELAY_AFTER;
         let is_silent = |at: &&String| matches!(self.notes.get(*at), None | Some(Note::Silent(_)));
@@ -337,7 +347,8 @@ impl Known {
         followers.flat_map(through).collect()
     }
 
-    /// The leader's list is the truth. Another master's may be old, so it only adds.
+    /// The leader's list of members replaces the known one. A follower's may be stale, so it only
+    /// adds.
     fn learn(&mut self, standing: &Standing) {
         if standing.serving {
             self.learned.clear();

@@ -1,7 +1,8 @@
-//! Whether this master's state is known to be the latest, as only a running one's can be.
+//! Tracks whether this master's state is fresh: known to be the cluster's latest. Only a running
+//! master can know that, so it is never stored.
 //!
-//! A directory can be set back, as by restoring a VM. A leader whose group has not been serving all
-//! along therefore checks its state against the disks' archive first.
+//! A directory can be reverted, as by restoring a VM. So a leader whose group has not served
+//! continuously first checks its state against the archive on the storage disks.
 
 use std::{
     cmp::Ordering,
@@ -13,9 +14,10 @@ use cairn_protocol::pb::Mark;
 
 use crate::{codec::LogId, peers::lock, proto, store::SharedState};
 
-/// Several elections. After longer, the others may have gone on without this master.
+/// Long enough for several elections. After that, the others may have gone on without this master.
 const LIFE: Duration = Duration::from_secs(10);
 
+/// When this master's state was last confirmed to be the latest.
 pub struct Vouching {
     state: SharedState,
     at: Mutex<Option<Instant>>,
@@ -39,13 +41,13 @@ impl Vouching {
         proto::Applied { entries: last.map_or(0, |last| last.index + 1), position, digest }
     }
 
-    /// What a leader tells its followers of its state, if that is the latest.
+    /// The mark of its state that a leader sends to its followers, if that state is fresh.
     pub fn applied(&self) -> Option<proto::Applied> {
         self.holds().then(|| self.own())
     }
 
     /// Whether this master has applied entries that the leader's log lacks, as after a majority's
-    /// directories were set back. Raft would take those for the leader's own without a look.
+    /// directories were reverted. Raft would assume that they match the leader's, without checking.
     pub fn has_diverged(
         &self,
         mut logged: impl Iterator<Item = LogId>,

@@ -44,7 +44,7 @@ impl Group {
         let running = listeners.into_iter().map(|_| None).collect();
         let mut group = Self { running, addresses, root: tempfile::tempdir().unwrap() };
         let authority = Authority::create(&group.root.path().join("authority"), "test").unwrap();
-        // No credential has its master's name, so the masters must find each other's out.
+        // No credential has its master's name, so the masters must learn the names by probing.
         let hosts = (0..masters + spares).map(|index| (Role::Node, format!("host-{index}")));
         for (role, name) in hosts.chain([Role::Node, Role::Admin].map(|it| (it, it.name().into())))
         {
@@ -116,7 +116,7 @@ impl Group {
     }
 }
 
-/// Repeats a call while it fails in a way that may pass.
+/// Retries a call while its error is transient.
 async fn call<C: Call + Clone>(masters: &Masters, call: C) -> Result<C::Reply, MasterError> {
     let began = Instant::now();
     loop {
@@ -194,7 +194,7 @@ async fn a_wiped_master_has_no_vote_until_it_is_added_again() {
     group.start(1, 3);
     call(&masters, group.add(0)).await.unwrap();
     assert_eq!(members(&masters).await, ["m0", "m1", "m2"]);
-    // With the others gone, whatever it answers comes from the snapshot that it was sent.
+    // With the others gone, m0 can answer only from the Raft snapshot that it was sent.
     for index in [1, 2] {
         while call(&masters, remove(index)).await.is_err_and(|e| e.code() == Some(Code::InUse)) {}
         group.stop(index);

@@ -1,4 +1,4 @@
-//! `cairn blacklist`.
+//! `cairn blacklist`: keeps work away from nodes that are slow or failing.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crate::console::Console;
 use crate::parse;
 use crate::render::table;
 
+/// The subcommands of `cairn blacklist`.
 #[derive(Debug, clap::Subcommand)]
 pub enum BlacklistCommand {
     /// Move a node's segments away for a while, give it no new chunks, and read from it last
@@ -21,12 +22,12 @@ pub enum BlacklistCommand {
         #[arg(long = "for", value_name = "DURATION", value_parser = parse::parse_duration)]
         duration: Option<Duration>,
     },
-    /// End a node's entry now
+    /// Remove a node from the blacklist now
     Remove {
         #[arg(value_parser = parse::node_name)]
         node: String,
     },
-    /// List the entries, with their reasons
+    /// List the blacklisted nodes, with the reasons
     List,
 }
 

@@ -1,5 +1,5 @@
-//! Reaching the cluster. Only the commands that need BlockServers start a reactor, so that the
-//! others work where io_uring does not.
+//! The commands' connection to the cluster. Only the commands that need BlockServers start a
+//! reactor, so that the others work where io_uring does not.
 
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
@@ -19,9 +19,10 @@ use crate::console::note;
 use crate::render::escape;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// A wait goes on through an absence of the masters that is no longer than this.
+/// Polling tolerates an outage of the masters for this long.
 const OUTAGE_MAX: Duration = Duration::from_secs(60);
 
+/// Blocking calls to the masters, and access to the data path on demand.
 pub(crate) struct Cluster {
     masters: Masters,
     fabric: cairn_fabric::Config,
@@ -41,7 +42,7 @@ impl Cluster {
         self.try_call(call).map_err(shown)
     }
 
-    /// Refuses `feature` below the level that it needs.
+    /// Fails if the cluster is below the level that `feature` needs.
     pub(crate) fn require(&self, level: cairn_protocol::Level, feature: &str) -> Result<()> {
         wait(self.masters.require(level, feature)).map_err(shown)
     }
@@ -57,7 +58,7 @@ impl Cluster {
         }
     }
 
-    /// Deletes something temporary, or else tells the user to run `command`.
+    /// Deletes a temporary volume or snapshot. If that fails, tells the user to run `command`.
     pub(crate) fn tidy(&self, command: &str, deletion: impl Call) {
         if let Err(error) = self.try_call(deletion)
             && error.code() != Some(Code::NotFound)
@@ -81,7 +82,7 @@ impl Cluster {
         })?
     }
 
-    /// Repeats `call` until `judge` yields a result.
+    /// Repeats `call` until `check` yields a result.
     pub(crate) fn poll<C: Call + Clone, T>(
         &self,
         call: C,
@@ -102,7 +103,7 @@ impl Cluster {
     }
 }
 
-/// The way to volumes' contents.
+/// A client and its fabric, for commands that talk to BlockServers.
 pub(crate) struct DataPath {
     pub(crate) client: Client,
     pub(crate) fabric: Fabric,
@@ -118,7 +119,7 @@ impl DataPath {
         Ok(self.client.open(name).await.map_err(shown)?.queue(&self.fabric))
     }
 
-    /// Takes `volume@name`, with the other fields of `options`.
+    /// Takes the snapshot `volume@name`, with the other fields of `options`.
     pub(crate) async fn snapshot(
         &self,
         volume: &str,
@@ -130,12 +131,12 @@ impl DataPath {
     }
 }
 
-/// An error whose text came from the cluster, made safe for a terminal.
+/// Escapes an error whose text came from the cluster, so that it is safe for a terminal.
 pub(crate) fn shown(error: impl std::error::Error) -> anyhow::Error {
     anyhow!(escape(&error.to_string()))
 }
 
-/// Marks one operation, so that the masters carry it out once however often it is sent.
+/// A new idempotency token: the masters carry out an operation once, however often it is sent.
 pub(crate) fn token() -> u64 {
     RandomState::new().hash_one(std::process::id()).max(1)
 }
@@ -148,7 +149,7 @@ impl Wake for Unparker {
     }
 }
 
-/// Blocks a thread that runs no reactor.
+/// Runs `future` to completion on a thread that has no reactor.
 pub(crate) fn wait<F: Future>(future: F) -> F::Output {
     let waker = Arc::new(Unparker(thread::current())).into();
     let mut future = pin!(future);

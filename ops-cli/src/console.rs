@@ -1,4 +1,4 @@
-//! Reports, questions and progress.
+//! Terminal output: reports, confirmation prompts and progress bars.
 
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 
@@ -17,12 +17,13 @@ impl Console {
         Self { json }
     }
 
-    /// Prints one of the two. A reader that has left, as `head` does, is no error.
+    /// Prints `json` or `text`. A closed pipe, as after `head`, is not an error.
     pub fn report(self, json: Value, text: impl AsRef<str>) -> Result<()> {
         self.print(|out| writeln!(out, "{json:#}"), text.as_ref())
     }
 
-    /// The same for a list, whose items are made one at a time, and only for a script.
+    /// Like [`Self::report`] for a list. The JSON items are built one at a time, and only if
+    /// needed.
     pub fn report_list(
         self,
         items: impl Iterator<Item = Value>,
@@ -53,7 +54,7 @@ impl Console {
     }
 }
 
-/// A remark on standard error, which stays out of a report that a script reads.
+/// Prints to standard error, so that the text stays out of a report that a script reads.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
 }

@@ -1,4 +1,4 @@
-//! `cairn disk`.
+//! `cairn disk`: lists, drains and removes the cluster's disks.
 
 use anyhow::{Context, Result, ensure};
 use cairn_protocol::DiskId;
@@ -11,6 +11,7 @@ use crate::removal::Removal;
 use crate::render::{size, table};
 use crate::{node, parse};
 
+/// The subcommands of `cairn disk` that act on a running cluster.
 #[derive(Debug, clap::Subcommand)]
 pub enum DiskCommand {
     /// List the disks of all nodes
@@ -31,7 +32,7 @@ pub enum DiskCommand {
         #[arg(value_parser = parse::disk_id)]
         id: u64,
     },
-    /// Use the stale copy of a disk that `cairn status` names, in the place of the disk, which is lost
+    /// Replace a lost disk with the stale copy of it that `cairn status` names
     AcceptStale {
         #[arg(value_parser = parse::disk_id)]
         id: u64,
@@ -90,7 +91,7 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
             cluster.call(pb::RemoveDisk { disk: id, force, accept_loss })?;
             let place = disks(&before).find(|(_, disk)| disk.id == id);
             let next_step = place.map(|(node, disk)| {
-                // Its replacement may have the same path.
+                // The disk's replacement may have the same path.
                 match node.disks.iter().any(|other| other.id != id && other.path == disk.path) {
                     true => String::new(),
                     false => format!(
@@ -120,7 +121,7 @@ fn await_drained(id: u64, cluster: &Cluster) -> Result<()> {
     let line = spinner();
     cluster.poll(pb::GetStatus {}, |status| {
         let disk = find(&status, id)?;
-        ensure!(disk.mode() == Mode::Draining, "the drain of disk {} was called off", DiskId(id));
+        ensure!(disk.mode() == Mode::Draining, "the drain of disk {} was cancelled", DiskId(id));
         line.set_message(node::progress(&status, &format!("Disk {} ", DiskId(id))));
         Ok((disk.replicas == 0).then_some(()))
     })

@@ -1,4 +1,4 @@
-//! `cairn events`.
+//! `cairn events`: lists and filters the events that the masters have recorded.
 
 use anyhow::{Result, ensure};
 use cairn_protocol::pb;
@@ -10,26 +10,27 @@ use crate::console::Console;
 use crate::parse;
 use crate::render::{table, time};
 
-/// The table names no more of an event's peers.
+/// The most peers that the table names for one event.
 const PEERS_SHOWN: usize = 3;
 const LAST_DEFAULT: usize = 100;
 const AROUND_MS: i64 = 30 * 60 * 1000;
 
+/// The filters of `cairn events`.
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Only those of this node, or of links to it
+    /// Only events of this node, or of links to it
     #[arg(long, value_name = "NODE", value_parser = parse::node_name)]
     node: Option<String>,
-    /// Only those whose kind contains this word, such as disk, repair or down
+    /// Only events whose kind contains this word, such as disk, repair or down
     #[arg(long, value_name = "WORD")]
     kind: Option<String>,
-    /// Only those from then on: 03:00, "2026-03-01 03:00", or 2h for two hours ago
+    /// Only events from this time on: 03:00, "2026-03-01 03:00", or 2h for two hours ago
     #[arg(long, value_name = "TIME", value_parser = moment)]
     since: Option<i64>,
-    /// Only those until then
+    /// Only events up to this time
     #[arg(long, value_name = "TIME", value_parser = moment)]
     until: Option<i64>,
-    /// Only those within half an hour of then
+    /// Only events within half an hour of this time
     #[arg(long, value_name = "TIME", value_parser = moment, conflicts_with_all = ["since", "until"])]
     around: Option<i64>,
     /// Only the latest N [default: 100, or all with --since or --around]
@@ -45,7 +46,7 @@ fn signed_ms(event: &pb::Event) -> i64 {
     event.unix_ms.try_into().unwrap_or(i64::MAX)
 }
 
-/// In the time zone in which the options are read.
+/// Formats the time in the local zone, which is also the zone that the options use.
 fn local_time(event: &pb::Event) -> String {
     match Local.timestamp_millis_opt(signed_ms(event)).single() {
         Some(at) if at.offset().local_minus_utc() != 0 => at.format("%F %T %:z").to_string(),

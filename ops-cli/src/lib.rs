@@ -64,10 +64,10 @@ pub enum Command {
     /// List the links between nodes, and move them to TCP and back
     #[command(subcommand)]
     Link(link::LinkCommand),
-    /// Keep work away from a node that serves badly
+    /// Keep work away from a node that is slow or failing
     #[command(subcommand)]
     Blacklist(blacklist::BlacklistCommand),
-    /// Show what has switched or been blacklisted, when and why
+    /// Show the cluster's events, such as failures and fail-overs, with their causes
     Events(events::Options),
     /// Show latencies, slow I/Os and errors by volume, node and link
     Sla,
@@ -79,8 +79,8 @@ pub enum Command {
     Upgrade(upgrade::UpgradeCommand),
 }
 
-/// Carries out `command` on the calling thread, which must not be a reactor's. `masters` need not
-/// have been joined.
+/// Carries out `command` on the calling thread, which must not be a reactor's. The caller need not
+/// have called `join` on `masters`.
 pub fn run(
     command: Command,
     masters: Masters,

@@ -1,4 +1,4 @@
-//! `cairn link`.
+//! `cairn link`: lists the fabric's links, and forces them to TCP and back.
 
 use std::time::{Duration, Instant};
 
@@ -18,16 +18,18 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const EFFECT_PATIENCE: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
+/// The subcommands of `cairn link`.
 #[derive(Debug, clap::Subcommand)]
 pub enum LinkCommand {
-    /// List the links between processes, what carries each, and why it is TCP
+    /// List the links between processes, the transport of each, and why any uses TCP
     List,
     /// Move links to TCP, and keep them there until they are restored
     Failover(Selection),
-    /// Let links choose for themselves again, and end their hold-downs
+    /// Let links choose their transport again, and end their hold-downs
     Restore(Selection),
 }
 
+/// The links that a command applies to.
 #[derive(Debug, clap::Args)]
 #[group(required = true)]
 pub struct Selection {
@@ -42,7 +44,7 @@ pub struct Selection {
     all: bool,
 }
 
-/// Links with the names of their callees, and a remark for each node that did not answer.
+/// Links with the names of their callees, and a warning for each node that did not answer.
 type Survey = (Vec<(String, LinkReport)>, Vec<String>);
 
 pub(crate) fn run(command: LinkCommand, cluster: &Cluster, console: Console) -> Result<()> {
@@ -57,7 +59,7 @@ pub(crate) fn run(command: LinkCommand, cluster: &Cluster, console: Console) -> 
     }
 }
 
-/// Every link ends at a storage node, so those know of all.
+/// Asks each storage node for its incoming links. Every link ends at a storage node.
 pub(crate) async fn survey(path: &DataPath, nodes: &[pb::NodeStatus]) -> Survey {
     let serves = |node: &&pb::NodeStatus| {
         node.up && node.roles.iter().any(|role| role == "blockserver" || role == "chunkserver")

@@ -1,4 +1,4 @@
-//! `cairn master`.
+//! `cairn master`: lists, adds and removes the members of the masters' Raft group.
 
 use anyhow::Result;
 use cairn_protocol::pb;
@@ -9,6 +9,7 @@ use crate::console::Console;
 use crate::parse;
 use crate::render::{bullets, size, table};
 
+/// The subcommands of `cairn master`.
 #[derive(Debug, clap::Subcommand)]
 pub enum MasterCommand {
     /// List the masters, and say which one leads
@@ -20,7 +21,7 @@ pub enum MasterCommand {
         /// Where the other masters reach it, as HOST:PORT
         address: String,
     },
-    /// Take a master, living or dead, out of the set
+    /// Remove a master from the group, whether it is up or down
     Remove {
         #[arg(value_parser = parse::node_name)]
         name: String,
@@ -43,7 +44,7 @@ pub(crate) fn run(command: MasterCommand, cluster: &Cluster, console: Console) -
             console.report(json!({ "added": name }), text)
         }
         MasterCommand::Remove { name } => {
-            // It serves only the hint, so the removal's own error is the one to show.
+            // The status only feeds the hint, so ignore its error and show the removal's.
             let before = cluster.call(pb::GetStatus {}).unwrap_or_default();
             cluster.call(pb::RemoveMaster { name: name.clone() })?;
             let text = format!("Removed master {name}. {}", after_removal(&before, &name));
@@ -52,7 +53,7 @@ pub(crate) fn run(command: MasterCommand, cluster: &Cluster, console: Console) -
     }
 }
 
-/// A leader of release 0.1.0 lists them only among the nodes.
+/// The group's members. A leader of release 0.1.0 lists them only among the nodes.
 fn members(status: &pb::Status) -> Vec<pb::MasterStatus> {
     if !status.masters.is_empty() {
         return status.masters.clone();

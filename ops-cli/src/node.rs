@@ -1,4 +1,4 @@
-//! `cairn node`.
+//! `cairn node`: lists nodes, and takes them out of service and back.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -14,6 +14,7 @@ use crate::removal::Removal;
 use crate::render::{bullets, escape, size, table};
 use crate::{disk, parse};
 
+/// The subcommands of `cairn node`.
 #[derive(Debug, clap::Subcommand)]
 pub enum NodeCommand {
     /// List the nodes
@@ -36,14 +37,14 @@ pub enum NodeCommand {
         #[command(flatten)]
         removal: Removal,
     },
-    /// Ready a node for a reboot: move its segments away, and hold back the repair of its chunks
+    /// Prepare a node for a reboot: move its segments away, and delay the repair of its chunks
     Maintenance {
         #[arg(value_parser = parse::node_name)]
         name: String,
         /// How long, such as 30m
         #[arg(long = "for", value_name = "DURATION", value_parser = parse::parse_duration)]
         duration: Option<Duration>,
-        /// Go ahead even if I/O would stop while the node is away
+        /// Go ahead even if I/O would stop while the node is down
         #[arg(long)]
         force: bool,
     },
@@ -154,13 +155,13 @@ fn await_drained(name: &str, cluster: &Cluster) -> Result<()> {
         if is_only_master(node) {
             return Ok(Some(()));
         }
-        ensure!(node.mode() == Mode::Draining, "the drain of node {name} was called off");
+        ensure!(node.mode() == Mode::Draining, "the drain of node {name} was cancelled");
         line.set_message(progress(&status, &format!("Node {name} is draining")));
         Ok((state(node) == "drained").then_some(()))
     })
 }
 
-/// The status's sentence that begins with `subject`.
+/// The problem in `status` that begins with `subject`, which tells how far a drain has come.
 pub(crate) fn progress(status: &pb::Status, subject: &str) -> String {
     let sentence = status.problems.iter().find(|problem| problem.starts_with(subject));
     sentence.map(|sentence| escape(sentence)).unwrap_or_default()
@@ -200,7 +201,7 @@ pub(crate) fn to_json(node: &pb::NodeStatus) -> Value {
     })
 }
 
-/// The one release that runs, or each with its nodes.
+/// The release that all nodes run, or else each release with its nodes.
 pub(crate) fn releases(nodes: &[pb::NodeStatus]) -> String {
     let mut by_release = BTreeMap::<_, Vec<_>>::new();
     for node in nodes.iter().filter(|node| !node.version.is_empty()) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use cairn_protocol::names::{self, BadName};
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
-/// Text that is not what was asked for.
+/// Why a value that the user typed is invalid.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ParseError {
     #[error("{0:?} is not a size; write a number and a unit, such as 512M, 10G or 1.5T")]
@@ -142,8 +142,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
     }
 }
 
-/// A moment, in milliseconds since 1970. It is in `now`'s time zone unless it names another, and a
-/// time of day is the latest one that has passed.
+/// Parses a time into milliseconds since 1970. The text is in `now`'s time zone unless it names
+/// another, and a bare time of day means its latest occurrence in the past.
 pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64, ParseError> {
     let tidy = text.trim().to_uppercase().replace(".M.", "M");
     if let Ok(at) = tidy.parse::<DateTime<chrono::FixedOffset>>() {
@@ -152,7 +152,7 @@ pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64,
     let dated = ["%F %T", "%F %R", "%FT%T", "%FT%R"].iter();
     let dated = dated.filter_map(|format| NaiveDateTime::parse_from_str(&tidy, format).ok());
     let midnight = tidy.parse::<NaiveDate>().ok().map(|day| day.and_time(NaiveTime::MIN));
-    // A time needs its minutes, so an hour alone gets some.
+    // chrono requires minutes, so append them to a bare hour.
     let clock =
         [(&tidy, "%T"), (&tidy, "%R"), (&tidy, "%I:%M %p"), (&format!("{tidy}:0"), "%I %p:%M")]
             .into_iter()

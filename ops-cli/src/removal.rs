@@ -9,9 +9,10 @@ use crate::console::confirm;
 use crate::parse;
 use crate::render::{count, escape};
 
+/// The options that `node remove` and `disk remove` share.
 #[derive(Debug, clap::Args)]
 pub struct Removal {
-    /// Forget it even if it holds replicas, and take those for lost
+    /// Forget it even if it holds replicas, and count those as lost
     #[arg(long)]
     pub(crate) force: bool,
     /// The volumes that may lose data because it holds their last copy, separated by commas
@@ -24,7 +25,8 @@ pub struct Removal {
 }
 
 impl Removal {
-    /// Fails unless the operator agrees to all that it costs. The masters check again as they remove.
+    /// Fails unless the operator accepts every loss that the removal causes. The masters check
+    /// again when they remove the node or disk.
     pub(crate) fn confirm(&self, target: Target, cluster: &Cluster) -> Result<()> {
         if !self.force {
             return Ok(());
@@ -42,7 +44,7 @@ impl Removal {
              {number} would lose data: {names}. Bring the other copies back, or drain it; to give \
              that data up, add --accept-loss {names}"
         );
-        let mut action = format!("take every replica on {subject} for lost");
+        let mut action = format!("count every replica on {subject} as lost");
         if !volumes.is_empty() {
             action += &format!(", with the last copy of some data of {number}: {names}");
         }

@@ -1,4 +1,4 @@
-//! Text for people.
+//! Formatting of sizes, times and tables for a terminal.
 
 use std::fmt::Write;
 

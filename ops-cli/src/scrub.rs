@@ -1,4 +1,4 @@
-//! `cairn scrub`.
+//! `cairn scrub`: starts a scrub of the whole cluster, and reports its result.
 
 use anyhow::Result;
 use cairn_protocol::pb;

@@ -1,4 +1,4 @@
-//! `cairn sla`.
+//! `cairn sla`: recent latencies and errors by volume, node and link.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::cluster::Cluster;
 use crate::console::Console;
 use crate::render::table;
 
-/// The tables show only the slowest.
+/// The tables show only this many rows, the slowest first.
 const ROWS_SHOWN: usize = 20;
 
 fn mean_queue_us(figures: &pb::Figures) -> u64 {
@@ -24,7 +24,7 @@ fn slow_by_stage(figures: &pb::Figures) -> impl Iterator<Item = (&'static str, u
         .map(|(nth, stage)| (stage.name(), figures.slow.get(nth).copied().unwrap_or(0)))
 }
 
-/// `item` has what names the row.
+/// Adds the row's statistics to `item`, which holds the keys that name the row.
 fn to_json(row: &Row, mut item: Value) -> Value {
     let figures = row.figures.clone().unwrap_or_default();
     let stages: Map<_, _> =
@@ -51,7 +51,7 @@ fn to_text(title: &str, rows: &[Row], name: impl Fn(&Row) -> String) -> String {
     rows.sort_by_key(|(_, figures)| std::cmp::Reverse(figures.percentile_us(990)));
     let more = match rows.len().saturating_sub(ROWS_SHOWN) {
         0 => String::new(),
-        hidden => format!("{hidden} quicker ones are shown only by --json.\n"),
+        hidden => format!("{hidden} faster ones are shown only by --json.\n"),
     };
     let time = |us| match us {
         ..1000 => format!("{us}us"),

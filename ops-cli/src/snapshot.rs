@@ -1,4 +1,4 @@
-//! `cairn snapshot`.
+//! `cairn snapshot`: takes, lists, rolls back to and deletes snapshots.
 
 use anyhow::{Context, Result};
 use cairn_protocol::pb;
@@ -10,6 +10,7 @@ use crate::parse::{self, SnapshotPath};
 use crate::render::{escape, size, table, time};
 use crate::volume;
 
+/// The subcommands of `cairn snapshot`.
 #[derive(Debug, clap::Subcommand)]
 pub enum SnapshotCommand {
     /// Take a crash-consistent snapshot of a volume, attached or not

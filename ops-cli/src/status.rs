@@ -1,4 +1,4 @@
-//! `cairn status`.
+//! `cairn status`: the cluster's health, space and nodes.
 
 use anyhow::Result;
 use cairn_protocol::pb::status::Health;
@@ -76,7 +76,7 @@ fn growth(outlook: &pb::Outlook) -> String {
     }
 }
 
-/// What the loss of the largest failure domain would come to.
+/// Describes what the loss of the largest failure domain would mean.
 fn after_loss(outlook: &pb::Outlook) -> String {
     let (name, data) = (&outlook.largest_domain, size(outlook.data_bytes));
     let limit = format!("up to {} of data; it has {data}", size(outlook.absorbable_bytes));
@@ -96,7 +96,7 @@ fn to_text(status: &pb::Status) -> String {
         data += &format!(", {} degraded", status.chunks_degraded);
     }
     if status.chunks_unavailable > 0 {
-        data += &format!(", {} with no copy at hand", status.chunks_unavailable);
+        data += &format!(", {} unavailable", status.chunks_unavailable);
     }
     let repair = match (status.repair_done_bytes, status.repair_left_bytes) {
         (_, 0) => String::new(),

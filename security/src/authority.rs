@@ -1,5 +1,5 @@
-//! A cluster's own certificate authority: a directory with its key and a copy of every certificate
-//! that it has issued, with the place that it was written to. No daemon needs it.
+//! A cluster's own certificate authority: a directory with the authority's key, a copy of every
+//! certificate that it has issued, and the path that each was written to. No daemon needs it.
 
 use std::{
     ffi::OsString,
@@ -34,23 +34,23 @@ const REVOKED: &str = ".revoked";
 const KIND: &str = "authority";
 const YEAR_S: u64 = 365 * 24 * 3600;
 const LIFE_S: u64 = 30 * YEAR_S;
-/// Certificates begin this early, for programs that allow nothing for a wrong clock.
+/// Certificates are backdated by this much, for programs that tolerate no clock skew.
 const BACKDATING_S: u64 = 3600;
-/// A handshake's message may have 64 KiB.
+/// A TLS handshake message is limited to 64 KiB.
 const CERTIFICATE_BYTES_MAX: usize = 60 << 10;
-/// What QEMU and libnbd look for in a directory.
+/// The file names that QEMU and libnbd look for in a directory, and the files that they link to.
 const ALIASES: [(&str, &str); 3] = [
     ("ca-cert.pem", AUTHORITY_FILE),
     ("client-cert.pem", CERTIFICATE_FILE),
     ("client-key.pem", KEY_FILE),
 ];
 
-/// A credential to be made.
+/// Describes a credential for an [`Authority`] to issue.
 #[derive(Clone, Debug)]
 pub struct Order {
-    /// Its cluster and its identifier are ignored.
+    /// The principal's cluster and identifier are ignored.
     pub principal: Principal,
-    /// The names and addresses by which NBD clients reach its holder.
+    /// The host names and addresses by which NBD clients reach the credential's process.
     pub hosts: Vec<String>,
     pub life: Duration,
 }
@@ -62,7 +62,7 @@ impl Order {
         Self { principal, hosts: Vec::new(), life: Self::DEFAULT_LIFE }
     }
 
-    /// For another like one that an [`Authority`] issued.
+    /// A spec with the principal, hosts and lifetime of `old`, which an [`Authority`] issued.
     pub fn like(old: &Certificate) -> Self {
         let life_s = old.expires_unix_s.saturating_sub(old.begins_unix_s + BACKDATING_S);
         let (principal, hosts) = (old.principal.clone(), old.hosts.clone());
@@ -93,6 +93,7 @@ impl PublicKeyData for IssuedKey {
     }
 }
 
+/// Issues and renews a cluster's credentials, and keeps a record of them.
 pub struct Authority {
     directory: PathBuf,
     cluster: String,
@@ -137,8 +138,8 @@ fn make_directory(path: &Path) -> Result<(), Error> {
     made.map_err(|cause| Error::Write(path.into(), cause))
 }
 
-/// The file appears whole, and private from its first moment. It keeps the owner, and the group's
-/// rights, of one that it replaces: a daemon that is not root must be able to read on.
+/// Writes a file atomically, and never lets other users read it. A replaced file's owner and group
+/// read permission carry over, so that a daemon that is not root can still read the new file.
 fn write(directory: &Path, name: &str, bytes: &[u8]) -> Result<(), Error> {
     let (path, draft) = (directory.join(name), directory.join(format!(".{name}.new")));
     let write = || {
@@ -157,12 +158,12 @@ fn write(directory: &Path, name: &str, bytes: &[u8]) -> Result<(), Error> {
 }
 
 impl Authority {
-    /// Whether `directory` holds one.
+    /// Whether `directory` holds an authority.
     pub fn exists(directory: &Path) -> bool {
         directory.join(AUTHORITY_FILE).symlink_metadata().is_ok()
     }
 
-    /// Makes a new one for the cluster of this name. It never replaces another.
+    /// Creates an authority for `cluster`. Fails if `directory` already holds one.
     pub fn create(directory: &Path, cluster: &str) -> Result<Self, Error> {
         if Self::exists(directory) {
             return Err(Error::Write(directory.into(), io::ErrorKind::AlreadyExists.into()));
@@ -200,7 +201,8 @@ impl Authority {
         let now_s = unix_s();
         let until_s = self.until_s.min(now_s.saturating_add(order.life.as_secs()));
         let mut params = params(&order.hosts, &principal.name, principal.uris(), [now_s, until_s])?;
-        // There is no key usage, since QEMU would then demand one that is meaningless for this key.
+        // The key usage extension is left out: QEMU would demand a usage that is meaningless for
+        // this key.
         (params.is_ca, params.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
         if principal.role == Role::Node || !order.hosts.is_empty() {
@@ -213,10 +215,10 @@ impl Authority {
         Ok(certificate.pem().into())
     }
 
-    /// Makes a credential with a new key in `directory`, in the place of any that is there.
+    /// Issues a credential with a new key into `directory`, replacing any credential there.
     pub fn issue(&self, order: &Order, directory: &Path) -> Result<Certificate, Error> {
         let key = KeyPair::generate()?;
-        // While the authority is being replaced, the file has both, and must keep them.
+        // While an authority is being replaced, `ca.crt` lists the old and the new. Keep both.
         let listed = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).flatten().collect::<Vec<_>>();
         let believed = fs::read(directory.join(AUTHORITY_FILE)).ok();
         let believed = believed
@@ -228,7 +230,7 @@ impl Authority {
         };
         let Credential { files, principal, .. } = Credential::new(files, directory)?;
 
-        // It is on record before it can be used, so that it can always be revoked by name.
+        // Record the credential before it can be used, so that it can always be revoked by name.
         let (issued, record) = (self.directory.join(ISSUED), format!("{}.crt", principal.id));
         [directory, &issued].into_iter().try_for_each(make_directory)?;
         write(&issued, &record, &files.certificate)?;
@@ -237,14 +239,14 @@ impl Authority {
         write(directory, KEY_FILE, &files.key)?;
         write(directory, CERTIFICATE_FILE, &files.certificate)?;
         for (alias, file) in ALIASES {
-            // They are a convenience, and not every file system has links.
+            // The aliases are a convenience, and not every file system has symbolic links.
             symlink(file, directory.join(alias)).ok();
         }
         Certificate::read(&directory.join(CERTIFICATE_FILE))
     }
 
-    /// Certifies anew a key that it has issued, and writes the certificate to `directory/file`. A
-    /// revocation is of the key, so this cannot undo one.
+    /// Signs a new certificate for a key that this authority issued, and writes it to
+    /// `directory/file`. A revocation applies to the key, so a revoked credential stays revoked.
     pub fn extend(
         &self,
         order: &Order,
@@ -268,12 +270,12 @@ impl Authority {
         Some(OsString::from_vec(bytes).into())
     }
 
-    /// Notes a revocation with the authority in `directory`, where it outlives the masters' state.
+    /// Records a revocation in the authority's `directory`, where it outlives the masters' state.
     pub fn note_revoked(directory: &Path, id: CredentialId, name: &str) -> Result<(), Error> {
         write(&directory.join(ISSUED), &format!("{id}{REVOKED}"), name.as_bytes())
     }
 
-    /// Those notes, with the credentials' names.
+    /// The identifiers and names of the credentials that [`Self::record_revoked`] recorded.
     pub fn revoked(directory: &Path) -> Result<Vec<(CredentialId, String)>, Error> {
         let directory = directory.join(ISSUED);
         let read = || {
@@ -290,7 +292,7 @@ impl Authority {
         read().map_err(|cause| Error::Read(directory.clone(), cause))
     }
 
-    /// What the authority in `directory` has issued, by name. This needs no key.
+    /// The certificates that the authority in `directory` has issued, sorted by name. Needs no key.
     pub fn issued(directory: &Path) -> Result<Vec<Certificate>, Error> {
         let directory = directory.join(ISSUED);
         let unreadable = |cause| Error::Read(directory.clone(), cause);

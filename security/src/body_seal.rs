@@ -1,9 +1,10 @@
-//! Encrypting or authenticating one body with AEGIS, under a key that serves no other.
+//! Encrypting or authenticating a frame's body with AEGIS, under a key that is used only once.
 //!
-//! The key and the tag travel in a message that a [`Seal`] encrypts, which ties the body to its
-//! channel and its place there. So one sealed body can be sent on several channels, or sent again,
-//! and no nonce has to be kept. Whoever is sent a body learns its key, and could make another body
-//! with the same tag: send one only to peers that may already write to each other.
+//! The key and the tag travel in a message that a [`MessageCipher`] encrypts, which ties the body
+//! to its channel and to its position there. So one protected body can be sent on several channels,
+//! or sent again, and no nonce has to be kept. A receiver learns the body's key, and could forge
+//! another body with the same tag: share a body only among peers that may already write to each
+//! other.
 //!
 //! AEGIS takes its input in pieces and encrypts from one buffer to another. `ring`'s AES-GCM does
 //! neither, and authenticates alone more slowly than it encrypts.
@@ -15,10 +16,10 @@ use crate::{Seal, TAG_BYTES};
 
 type Key = [u8; 32];
 
-/// Seals the bodies of one direction of a channel.
+/// Protects the bodies that are sent in one direction of a channel.
 pub struct BodySealer(pub(crate) Seal);
 
-/// What opens one body. It must be sent encrypted.
+/// The key and tag that verify and decrypt one body. They must be sent encrypted.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct BodySeal {
@@ -45,7 +46,7 @@ impl BodySealer {
         key
     }
 
-    /// Encrypts `parts` into `output` in one pass. Panics unless they are just as long.
+    /// Encrypts `parts` into `output` in one pass. Panics unless the lengths are equal.
     pub fn encrypt<'a>(
         &mut self,
         parts: impl Iterator<Item = &'a [u8]>,
@@ -60,7 +61,7 @@ impl BodySealer {
         BodySeal { key, tag: encryptor.finalize() }
     }
 
-    /// Only reads `parts`. Where they are cut makes no difference.
+    /// Computes a tag without copying `parts`. How the body is split into parts does not matter.
     pub fn authenticate<'a>(&mut self, parts: impl Iterator<Item = &'a [u8]>) -> BodySeal {
         let key = self.next_key();
         BodySeal { key, tag: mac(&key, parts).finalize() }
@@ -68,13 +69,13 @@ impl BodySealer {
 }
 
 impl BodySeal {
-    /// Decrypts in place, and says whether this is the body that was encrypted.
+    /// Decrypts `body` in place, and returns whether it is authentic.
     #[must_use]
     pub fn decrypt(&self, body: &mut [u8]) -> bool {
         cipher(&self.key).decrypt_in_place(body, &self.tag, &[]).is_ok()
     }
 
-    /// Whether these make up the body that was authenticated.
+    /// Whether `parts` make up the body that was authenticated.
     #[must_use]
     pub fn verify<'a>(&self, parts: impl Iterator<Item = &'a [u8]>) -> bool {
         mac(&self.key, parts).verify(&self.tag).is_ok()

@@ -7,7 +7,7 @@ use ring::{
 };
 use zerocopy::IntoBytes;
 
-/// Names the format and its version. A signature over another one fails.
+/// Prefixed to what is signed, so that a signature for another format or version fails.
 const CONTEXT: &[u8] = b"cairn capability 1\0";
 
 /// Random bytes from the kernel.
@@ -15,7 +15,7 @@ pub fn secret() -> [u8; 32] {
     ring::rand::generate(&SystemRandom::new()).expect("the kernel has random bytes").expose()
 }
 
-/// A leader's key. It is never stored or sent.
+/// The leading master's key for signing capabilities. It is never stored or sent.
 pub struct Signer(Ed25519KeyPair);
 
 impl Signer {

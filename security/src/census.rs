@@ -1,4 +1,4 @@
-//! How much of something each credential holds.
+//! Limits on how many connections or calls each credential has at once.
 
 use std::{
     collections::BTreeMap,
@@ -7,14 +7,15 @@ use std::{
 
 use crate::{CredentialId, lock};
 
+/// Counts the permits that each credential holds. Clones share the counts.
 #[derive(Clone, Default)]
 pub struct Census(Arc<Mutex<BTreeMap<CredentialId, usize>>>);
 
-/// Counts until it is dropped.
+/// Counts against a credential's quota until it is dropped.
 pub struct Counted(Census, CredentialId);
 
 impl Census {
-    /// `None` if the credential holds `limit` already.
+    /// Returns `None` if the credential already holds `limit` permits.
     pub fn enter(&self, id: CredentialId, limit: usize) -> Option<Counted> {
         let mut counts = lock(&self.0);
         let count = counts.get(&id).copied().unwrap_or(0);

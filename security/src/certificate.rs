@@ -8,22 +8,23 @@ use yasna::{parse_der, tags::TAG_UTCTIME};
 
 use crate::{CredentialId, Error, Principal};
 
-/// A certificate is about to expire for this long, or for the last quarter of a shorter life.
+/// A certificate counts as expiring for this long before its end, or for the last quarter of its
+/// lifetime if that is shorter.
 const WARNING_S: u64 = 30 * 24 * 3600;
 
-/// A holder's certificate, for listing.
+/// The fields of a credential's certificate that commands list.
 #[derive(Clone, Debug)]
 pub struct Certificate {
     pub principal: Principal,
     pub begins_unix_s: u64,
     pub expires_unix_s: u64,
     pub is_expiring: bool,
-    /// The names and addresses under which it may serve.
+    /// The host names and addresses that the certificate is valid for.
     pub hosts: Vec<String>,
 }
 
 impl Certificate {
-    /// The first in a PEM file.
+    /// Reads the first certificate in a PEM file.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let text = fs::read(path).map_err(|cause| Error::Read(path.into(), cause))?;
         let parse = || {
@@ -54,7 +55,7 @@ pub(crate) fn public_key(der: &CertificateDer) -> Option<Vec<u8>> {
     parse_der(info.last()?, |reader| reader.read_bitvec_bytes()).ok().map(|(bytes, _)| bytes)
 }
 
-/// The items of a sequence.
+/// The items of a DER sequence.
 fn items(der: &[u8]) -> Option<Vec<Vec<u8>>> {
     parse_der(der, |reader| reader.collect_sequence_of(|item| item.read_der())).ok()
 }
@@ -81,7 +82,7 @@ fn hosts(certificate: &[u8]) -> Option<Vec<String>> {
     Some(items(&contents(names.last()?)?)?.iter().filter_map(host).collect())
 }
 
-/// In seconds since 1970.
+/// A certificate's validity period, in seconds since 1970.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Validity {
     pub from_s: u64,
@@ -91,7 +92,8 @@ pub(crate) struct Validity {
 impl Validity {
     pub fn of(certificate: &[u8]) -> Option<Self> {
         let fields = items(items(certificate)?.first()?)?;
-        // The serial number, the algorithm and the issuer come before it, and perhaps a version.
+        // The validity follows an optional version, the serial number, the algorithm and the
+        // issuer.
         let has_version = fields.first()?.first() == Some(&0xa0);
         let times = items(fields.get(3 + usize::from(has_version))?)?;
         let time = |der: &Vec<u8>| {

@@ -1,4 +1,4 @@
-//! A credential: a directory with a certificate, its key, and the authorities to believe. The files
+//! A credential: a directory with a certificate, its key, and the authorities to trust. The files
 //! are named as in a Kubernetes Secret.
 
 use std::{
@@ -30,7 +30,7 @@ pub(crate) const KEY_FILE: &str = "tls.key";
 pub(crate) const AUTHORITY_FILE: &str = "ca.crt";
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
-/// Why a credential or an authority cannot be used. It never quotes a key.
+/// Why a credential or an authority cannot be used. No message contains key material.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {0:?}: {1}")]
@@ -47,7 +47,8 @@ pub enum Error {
     Order(String),
 }
 
-/// What TLS is spoken for. A handshake for one does not pass for another.
+/// The protocol that a TLS connection carries. ALPN makes a handshake fail if the two ends name
+/// different protocols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
     Grpc,
@@ -65,6 +66,7 @@ impl Service {
     }
 }
 
+/// The contents of a credential's files, in PEM.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Files {
     pub certificate: Vec<u8>,
@@ -72,7 +74,8 @@ pub(crate) struct Files {
     pub authorities: Vec<u8>,
 }
 
-/// A key may be readable by its group, as one in a container's mount has to be.
+/// Refuses a secret file that other users can access. The group may, as a container's mount
+/// requires.
 pub(crate) fn read_file(path: PathBuf, is_secret: bool) -> Result<Vec<u8>, Error> {
     let read = || {
         let (file, mut bytes) = (File::open(&path)?, Vec::new());
@@ -99,19 +102,20 @@ impl Files {
     }
 }
 
-/// Files that have been found to fit together.
+/// A credential whose files have been validated against each other, and its TLS configurations.
 pub(crate) struct Credential {
     pub files: Files,
     pub principal: Principal,
     pub validity: Validity,
-    /// Of the authority that lasts longest, or of an intermediate one that ends sooner.
+    /// The validity of the longest-lived root, or of an intermediate authority that expires sooner.
     pub authority_validity: Validity,
-    /// These two are by [`Service`].
+    /// `clients` and `servers` are indexed by [`TlsService`].
     pub clients: [Arc<ClientConfig>; 3],
     pub servers: [Arc<ServerConfig>; 3],
 }
 
-// It is deprecated only for lacking a post-quantum key exchange, as the manual says.
+// The provider is deprecated only for lacking a post-quantum key exchange, which docs/security.md
+// lists as a limit.
 #[allow(deprecated)]
 pub(crate) fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
@@ -123,7 +127,7 @@ fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
 }
 
 impl Credential {
-    /// `directory` is only for errors.
+    /// Validates `files`. `directory` is used only in error messages.
     pub fn new(files: Files, directory: &Path) -> Result<Self, Error> {
         let fault = |file, text: &str| Error::Unusable(directory.join(file), text.to_owned());
         let own_fault = |text: &str| fault(CERTIFICATE_FILE, text);
@@ -142,7 +146,7 @@ impl Credential {
             cluster: principal.cluster.clone(),
             algorithms: provider.signature_verification_algorithms,
         });
-        // What peers would refuse is better reported here, where it can be mended.
+        // Report a certificate that peers would refuse here, where the operator can fix it.
         for as_server in [false].into_iter().chain((principal.role == Role::Node).then_some(true)) {
             let verdict = verifier.verify(&chain[0], &chain[1..], crate::unix_s(), as_server);
             verdict.map_err(|distrust| match distrust {

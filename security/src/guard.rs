@@ -1,4 +1,4 @@
-//! A process's credential, and what the masters have told it of keys and revocations.
+//! A process's credential, and the capability keys and revocations that it has from the masters.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,10 +27,11 @@ use crate::{
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
-/// Shared by all of a process's threads.
+/// A process's security context: its credential, the public keys that verify capabilities, and the
+/// revoked credentials. All of the process's threads share it.
 ///
-/// The default has no credential and checks nothing. It is for tests of other things: no peer with
-/// a credential will talk to it.
+/// The default has no credential and checks nothing. It is for tests that are not about security:
+/// no peer with a credential accepts it.
 #[derive(Clone, Default)]
 pub struct Guard(Arc<Shared>);
 
@@ -38,13 +39,14 @@ pub struct Guard(Arc<Shared>);
 struct Shared {
     proof: Proof,
     trust: Mutex<Trust>,
-    /// Keys below this are retired. It is all that an I/O looks at.
+    /// Capability keys with lower identifiers are retired. The I/O path reads only this field.
     oldest_key: AtomicU64,
     generation: AtomicU64,
     wants_news: AtomicBool,
     waiters: Mutex<Slab<Waker>>,
 }
 
+/// How this process proves who it is.
 #[derive(Default)]
 enum Proof {
     #[default]
@@ -53,6 +55,7 @@ enum Proof {
     Certificate(PathBuf, Mutex<Arc<Credential>>),
 }
 
+/// The masters' latest list of capability keys and revoked credentials.
 #[derive(Default)]
 struct Trust {
     serial: u64,
@@ -68,7 +71,7 @@ impl Guard {
         Ok(Self(Arc::new(Shared { proof, ..Shared::default() })))
     }
 
-    /// For a simulation: it takes its peers at their word as to who they are, and checks the rest.
+    /// For simulations: believes the identity that a peer claims, and makes all other checks.
     pub fn simulated(principal: Principal) -> Self {
         Self(Arc::new(Shared { proof: Proof::Claim(principal), ..Shared::default() }))
     }
@@ -78,12 +81,12 @@ impl Guard {
         Some(lock(credential).clone())
     }
 
-    /// Who this process is, unless it is nobody.
+    /// This process's principal, or `None` if it has no credential.
     pub fn principal(&self) -> Option<Principal> {
         self.claim().cloned().or_else(|| Some(self.credential()?.principal.clone()))
     }
 
-    /// Who it says that it is, in a simulation.
+    /// The principal that this process claims to be, in a simulation.
     pub fn claim(&self) -> Option<&Principal> {
         if let Proof::Claim(principal) = &self.0.proof { Some(principal) } else { None }
     }
@@ -92,7 +95,7 @@ impl Guard {
         matches!(self.0.proof, Proof::Certificate(..))
     }
 
-    /// `None` without a certificate, as is the next.
+    /// Like [`Self::server_config`], returns `None` without a certificate.
     pub fn client_config(&self, service: Service) -> Option<Arc<ClientConfig>> {
         Some(self.credential()?.clients[service as usize].clone())
     }
@@ -101,21 +104,21 @@ impl Guard {
         Some(self.credential()?.servers[service as usize].clone())
     }
 
-    /// Who is at the other end of a finished handshake. It may have been revoked.
+    /// The peer of a finished handshake. This does not check for revocation.
     pub fn peer_of(connection: &CommonState) -> Principal {
         let own = connection.peer_certificates().and_then(<[_]>::first);
         let own = own.filter(|_| !connection.is_handshaking()).expect("a finished handshake");
         certificate::principal(own).expect("the verifier has read it")
     }
 
-    /// When that peer's certificate stops being accepted.
+    /// When the peer's certificate stops being accepted: its expiry plus the leeway for clock skew.
     pub fn end_of(connection: &CommonState) -> SystemTime {
         let own = connection.peer_certificates().and_then(<[_]>::first);
         let until_s = own.and_then(|own| certificate::Validity::of(own)).map_or(0, |it| it.until_s);
         SystemTime::UNIX_EPOCH + Duration::from_secs(until_s + crate::verifier::LEEWAY_S)
     }
 
-    /// Whether a process that was called may be believed.
+    /// Checks that the server at the other end of a connection is a node, and is not revoked.
     pub fn check_server(&self, peer: &Principal) -> Result<(), Distrust> {
         match peer.role {
             _ if self.is_revoked(peer.id) => Err(Distrust::Revoked),
@@ -124,23 +127,24 @@ impl Guard {
         }
     }
 
-    /// Changes whenever a new handshake might end differently from an earlier one.
+    /// Changes whenever the credential or the revocations do, since a new handshake might then have
+    /// another result.
     pub fn generation(&self) -> u64 {
         self.0.generation.load(Relaxed)
     }
 
-    /// What to ask the masters for.
+    /// The request that fetches newer keys and revocations from the masters.
     pub fn question(&self) -> pb::GetTrust {
         self.0.wants_news.store(false, Relaxed);
         pb::GetTrust { known_serial: self.serial() }
     }
 
-    /// That of the newest answer.
+    /// The serial number of the newest update from the masters.
     pub fn serial(&self) -> u64 {
         lock(&self.0.trust).serial
     }
 
-    /// Takes in the masters' answer, unless something as new is known.
+    /// Applies the masters' keys and revocations, unless they are no newer than the current ones.
     pub fn learn(&self, news: &pb::Trust) {
         {
             let mut trust = lock(&self.0.trust);
@@ -166,7 +170,7 @@ impl Guard {
         key < self.0.oldest_key.load(Relaxed)
     }
 
-    /// A key that is not known has the masters asked for news.
+    /// Looks up a capability key. An unknown key wakes [`Self::until_trust_is_stale`].
     pub(crate) fn public_key(&self, key: u64) -> Option<Vec<u8>> {
         let public = lock(&self.0.trust).keys.get(&key).cloned();
         if public.is_none() && !self.0.wants_news.swap(true, Relaxed) {
@@ -179,7 +183,7 @@ impl Guard {
         self.until(|| self.is_revoked(id)).await;
     }
 
-    /// Ends when a peer has shown a key that is newer than the last answer.
+    /// Completes when a peer has presented a capability whose key this process does not know yet.
     pub async fn until_outdated(&self) {
         self.until(|| self.0.wants_news.load(Relaxed)).await;
     }
@@ -204,7 +208,8 @@ impl Guard {
         wakers.into_iter().for_each(Waker::wake);
     }
 
-    /// Starts a thread that takes new files into use, and reports when the credential expires.
+    /// Starts a thread that reloads the credential when its files change, and warns before it
+    /// expires.
     pub fn watch(&self) -> std::io::Result<()> {
         self.report_expiry();
         let shared = Arc::downgrade(&self.0);
@@ -214,7 +219,7 @@ impl Guard {
             .map(drop)
     }
 
-    /// Says whether the files had changed. After an error the credential stays as it was.
+    /// Returns whether the files had changed. After an error the old credential stays in use.
     pub(crate) fn reload(&self) -> Result<bool, Error> {
         let Proof::Certificate(directory, slot) = &self.0.proof else { return Ok(false) };
         let (files, old) = (Files::read(directory)?, lock(slot).clone());
@@ -222,7 +227,7 @@ impl Guard {
             return Ok(false);
         }
         let new = Credential::new(files, directory)?;
-        // Open connections stay under the old one, and capabilities must suit both.
+        // Open connections keep the old credential, so a capability must be valid for both.
         if new.principal.subject() != old.principal.subject() {
             let text = format!("now holds {}; another name or role needs a restart", new.principal);
             return Err(Error::Unusable(directory.clone(), text));
@@ -232,7 +237,7 @@ impl Guard {
         Ok(true)
     }
 
-    /// Sets the metrics, and says which certificate is about to expire.
+    /// Sets the expiry metrics, and returns which certificate is about to expire, if any.
     fn report_expiry(&self) -> Option<&'static str> {
         let (credential, mut expiring) = (self.credential()?, None);
         for (which, validity) in
@@ -259,7 +264,7 @@ fn watch(shared: &Weak<Shared>) {
                 let id = guard.principal().map(|own| own.id).unwrap_or_default();
                 tracing::info!(%id, "using a new credential");
             }
-            // Files that are replaced one by one do not fit together for a moment.
+            // Files that are replaced one by one mismatch for a moment, so ignore a single failure.
             Err(error) if faults == 2 => tracing::warn!("keeping the old credential: {error}"),
             _ => {}
         }

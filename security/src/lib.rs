@@ -1,7 +1,8 @@
-//! Who a peer is and what it may do: credentials and their authority, TLS, capabilities, and the
-//! sealing of frames. All cryptography is that of `rustls`, `ring` and `aegis`.
+//! Authentication and authorization. This crate owns credentials and their authority, TLS,
+//! capabilities, and the ciphers that protect frames. All cryptography comes from `rustls`, `ring`
+//! and `aegis`.
 //!
-//! It reads and writes credentials' files, and otherwise does no I/O. It must know no executor.
+//! It reads and writes credential files, and does no other I/O. It must not know any executor.
 
 mod authority;
 mod body_seal;

@@ -1,4 +1,4 @@
-//! What is counted.
+//! Prometheus metrics for credentials and capabilities.
 
 use std::sync::LazyLock;
 
@@ -7,6 +7,7 @@ use prometheus::{
     register_int_gauge_vec,
 };
 
+/// The gauges that report on this process's credential.
 pub(crate) struct CredentialMetrics {
     pub expiry: IntGaugeVec,
     pub expiring: IntGaugeVec,

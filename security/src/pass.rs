@@ -1,6 +1,7 @@
-//! What the peer of one fabric connection may ask for.
+//! Authorizing the requests of one fabric connection.
 //!
-//! A capability's signature is checked when it is shown. A request then costs a look-up.
+//! A capability's signature is checked once, when the peer presents it. Each request then costs
+//! only a look-up.
 
 use std::{cell::RefCell, collections::BTreeMap};
 
@@ -11,14 +12,15 @@ use cairn_protocol::{
 
 use crate::{Guard, Principal, Role, capability::is_signed, metrics::CAPABILITY_CHECKS};
 
-/// Beyond this many volumes one is forgotten, and its client shows its capability again.
+/// Beyond this many volumes a grant is evicted, and the client presents that capability again.
 const GRANTS_MAX: usize = 4096;
 
+/// The union of the capabilities that the peer has presented for one volume.
 #[derive(Clone, Copy)]
 struct Grant {
     rights: u64,
     attachment: Epoch,
-    /// The oldest key that it rests on.
+    /// The oldest key that signed any of those capabilities.
     key: u64,
 }
 
@@ -28,6 +30,7 @@ impl Grant {
     }
 }
 
+/// Decides which requests the peer of one connection may make, from its role and its capabilities.
 pub struct Pass {
     guard: Guard,
     cluster: ClusterId,
@@ -64,7 +67,7 @@ impl Pass {
         }
     }
 
-    /// Takes in the body of a `Show`. It succeeds if any capability in it is good.
+    /// Adds the capabilities in the body of a `ShowCapabilities` request. Succeeds if any is valid.
     pub fn show(&self, body: &[u8]) -> Result<(), Code> {
         let shown = items::<Capability>(body).filter(|shown| shown.len() <= SHOWN_MAX);
         let verdicts: Vec<_> = shown.ok_or(Code::Invalid)?.map(|it| self.examine(&it)).collect();

@@ -1,4 +1,4 @@
-//! What a credential says of its holder, and the URIs in which a certificate says it.
+//! The identity and rights in a credential, and the URIs that encode them in a certificate.
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
@@ -9,11 +9,12 @@ use crate::sha256;
 const SCHEME: &str = "cairn://";
 const WRITABLE: &str = "volume";
 const READABLE: &str = "read-only-volume";
-/// Has a scheme of its own, which release 0.1.0 ignores.
+/// This URI has another scheme, so that release 0.1.0 ignores it.
 const GRANTED: &str = "urn:cairn:granted:";
-/// In the place of a volume's name.
+/// The wildcard that grants access to every volume.
 pub const ALL_VOLUMES: &str = "*";
 
+/// The kind of a credential, which decides the calls that it may make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// A master, BlockServer or ChunkServer.
@@ -68,7 +69,7 @@ impl CredentialId {
         bytes.try_into().ok().map(Self)
     }
 
-    /// From the 32 hexadecimal digits that it is shown as.
+    /// Parses the 32 hexadecimal digits that `Display` prints.
     pub fn parse(text: &str) -> Option<Self> {
         let is_hex = text.len() == 32 && text.bytes().all(|digit| digit.is_ascii_hexdigit());
         u128::from_str_radix(text, 16).ok().filter(|_| is_hex).map(|id| Self(id.to_be_bytes()))
@@ -81,22 +82,23 @@ impl fmt::Display for CredentialId {
     }
 }
 
-/// The holder of a credential. Its names follow the rule for names, so they are safe to show.
+/// The identity and rights that a credential proves. Its names pass `names::check`, so they are
+/// safe to print.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Principal {
     /// Keeps clusters apart that share an authority.
     pub cluster: String,
     pub role: Role,
     pub name: String,
-    /// A client's, by name or as [`ALL_VOLUMES`].
+    /// The volumes that a client may use, by name or as [`ALL_VOLUMES`].
     pub volumes: BTreeMap<String, Access>,
-    /// When it was given those that it names, in milliseconds since 1970.
+    /// When `volumes` were granted, in milliseconds since 1970.
     pub granted_unix_ms: u64,
     pub id: CredentialId,
 }
 
 impl Principal {
-    /// One without a key, whose identifier comes from its name.
+    /// A principal without a key. Its identifier is derived from its name.
     pub fn new(role: Role, name: &str) -> Self {
         let (cluster, id) = ("cairn".to_owned(), CredentialId::of(name.as_bytes()));
         let (volumes, granted_unix_ms) = (BTreeMap::new(), 0);
@@ -108,14 +110,15 @@ impl Principal {
         self
     }
 
-    /// The most that it may do with a volume of this name. [`Self::access_to`] decides.
+    /// An upper bound on the access to `volume`, which ignores when the grant was made. Use
+    /// [`Self::access_to`] to authorize a call.
     pub fn access(&self, volume: &str) -> Access {
         self.access_to(volume, 0)
     }
 
-    /// What it may do with the contents of a volume and of its snapshots. `name_freed_unix_ms` is
-    /// when an earlier volume of that name was deleted, or 0. A grant from before then was for
-    /// that one.
+    /// The principal's access to the contents of a volume and of its snapshots.
+    /// `name_freed_unix_ms` is when an earlier volume of that name was deleted, or 0. A grant from
+    /// before the deletion covers only the earlier volume.
     pub fn access_to(&self, volume: &str, name_freed_unix_ms: u64) -> Access {
         let named = |name| self.volumes.get(name).copied().unwrap_or(Access::None);
         let is_outdated = name_freed_unix_ms != 0 && self.granted_unix_ms <= name_freed_unix_ms;
@@ -127,7 +130,7 @@ impl Principal {
         }
     }
 
-    /// Why it has no access to a volume that it names.
+    /// Explains that the grant for `volume` was for a deleted volume of the same name.
     pub fn outdated_grant(&self, volume: &str) -> String {
         format!(
             "was issued for an earlier volume named {volume}, which has been deleted; for this one \
@@ -136,7 +139,7 @@ impl Principal {
         )
     }
 
-    /// What capabilities are made out to. It outlasts the renewal of a credential.
+    /// The hash of the role and name, to which capabilities are bound. A renewal keeps it.
     pub fn subject(&self) -> [u8; 32] {
         sha256(format!("{}/{}", self.role.name(), self.name).as_bytes())
     }
@@ -153,8 +156,8 @@ impl Principal {
         claims.map(|(kind, name)| uri(&self.cluster, kind, name)).chain(granted).collect()
     }
 
-    /// URIs of other schemes are ignored. One of ours that is not understood might be a
-    /// restriction, so it is an error. `granted_unix_ms` stands unless a URI gives that time.
+    /// Ignores URIs of other schemes. An unknown `cairn://` URI might be a restriction, so it is an
+    /// error. `granted_unix_ms` is the default, for when no URI gives the time of the grant.
     pub fn from_uris<'a>(
         uris: impl IntoIterator<Item = &'a str>,
         mut granted_unix_ms: u64,

@@ -1,7 +1,7 @@
 //! Authenticating or encrypting a sequence of messages, with AES-256-GCM.
 //!
-//! A message's nonce is its number, which is not sent. So one that is replayed, dropped or out of
-//! order fails as a forged one does. Each direction of each channel has a key of its own.
+//! A message's nonce is its sequence number, which is not sent. So a replayed, dropped or reordered
+//! message fails verification like a forged one. Each direction of each channel has its own key.
 
 use std::{fmt, str::FromStr};
 
@@ -13,9 +13,9 @@ use ring::{
 use crate::BodySealer;
 
 pub const TAG_BYTES: usize = 16;
-/// A key is replaced after this much, a twentieth of what TLS 1.3 allows one.
+/// A key is rotated after this many bytes, a twentieth of the limit in TLS 1.3.
 const KEY_BYTES_MAX: u64 = 16 << 30;
-/// What a key is derived for. A [`Protection`]'s number is another such purpose.
+/// The purposes that keys are derived for. Each [`Protection`]'s number is a purpose too.
 const FOR_RECORDS: u8 = 0x80;
 const FOR_BODY_KEYS: u8 = 0x81;
 
@@ -26,7 +26,7 @@ pub enum Protection {
     Connection = 0,
     /// Each frame is authenticated against forgery and replay.
     Authenticated = 1,
-    /// Its body is encrypted as well.
+    /// Each frame is authenticated and encrypted.
     #[default]
     Encrypted = 2,
 }
@@ -60,7 +60,7 @@ impl FromStr for Protection {
     }
 }
 
-/// What one TLS handshake left its two ends with.
+/// The secret that both ends export from a TLS handshake, and derive their channels' keys from.
 #[derive(Clone)]
 pub struct Secret(Prk);
 
@@ -69,14 +69,14 @@ impl Secret {
         Self(Prk::new_less_safe(HKDF_SHA256, exported))
     }
 
-    /// For whole frames. Here and in the next two, no two senders may be given the same `channel`
-    /// and `from_caller`.
+    /// The cipher for whole frames. No two senders may get the same `channel` and `from_caller`,
+    /// here or in [`Self::record_cipher`] and [`Self::body_cipher`].
     pub fn seal(&self, protection: Protection, from_caller: bool, channel: u64) -> Seal {
         let encrypts = protection == Protection::Encrypted;
         Seal { encrypts, ..self.derive(protection as u8, from_caller, channel) }
     }
 
-    /// For the messages that carry a [`crate::BodySeal`]. It always encrypts.
+    /// The cipher for the messages that carry a [`crate::BodyKeyAndTag`]. It always encrypts.
     pub fn record_seal(&self, from_caller: bool, channel: u64) -> Seal {
         self.derive(FOR_RECORDS, from_caller, channel)
     }
@@ -96,7 +96,8 @@ fn key_of(chain: &Prk) -> LessSafeKey {
     LessSafeKey::new(chain.expand(&[b"key"], &AES_256_GCM).expect("a short key").into())
 }
 
-/// One end of one direction: it either closes messages or opens them.
+/// One end of one direction of a channel. The sender's protects messages, and the receiver's
+/// verifies and decrypts them.
 pub struct Seal {
     chain: Prk,
     key: LessSafeKey,
@@ -118,6 +119,7 @@ impl Seal {
         Nonce::assume_unique_for_key(nonce)
     }
 
+    /// Authenticates `message`, encrypts it in place if this cipher encrypts, and returns the tag.
     pub fn close(&mut self, message: &mut [u8]) -> [u8; TAG_BYTES] {
         let nonce = self.next_nonce(message.len());
         let (shown, hidden) = message.split_at_mut(if self.encrypts { 0 } else { message.len() });
@@ -125,7 +127,8 @@ impl Seal {
         tag.expect("messages are short").as_ref().try_into().expect("a whole tag")
     }
 
-    /// Whether this is the next message, unchanged. If not, the channel must be given up.
+    /// Verifies that `message` is the next in sequence and unchanged, and decrypts it in place if
+    /// it is encrypted. On `false` the caller must close the channel.
     #[must_use]
     pub fn open(&mut self, message: &mut [u8], tag: [u8; TAG_BYTES]) -> bool {
         let nonce = self.next_nonce(message.len());

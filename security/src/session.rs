@@ -9,10 +9,11 @@ use rustls::{ClientConnection, Connection, ServerConnection, pki_types::ServerNa
 
 use crate::{Guard, Principal, Secret, Service};
 
-/// With its header.
+/// The largest TLS record, including its header.
 pub const RECORD_BYTES_MAX: usize = 5 + (16 << 10) + 256;
 const EXPORTER_LABEL: &[u8] = b"EXPERIMENTAL cairn fabric frames";
 
+/// A TLS connection that does no I/O: the caller feeds it records, and sends its output.
 pub struct Session(pub(crate) Box<Connection>);
 
 pub(crate) fn no_certificate() -> io::Error {
@@ -20,7 +21,7 @@ pub(crate) fn no_certificate() -> io::Error {
 }
 
 impl Session {
-    /// What to give `rustls` as a server's name, which no verifier here looks at.
+    /// A placeholder for the server name, which `rustls` requires and Cairn's verifier ignores.
     pub fn any_server() -> ServerName<'static> {
         IpAddr::from(Ipv4Addr::UNSPECIFIED).into()
     }
@@ -46,7 +47,7 @@ impl Session {
         self.0.is_handshaking()
     }
 
-    /// Takes in one record, and adds what it holds to `plain`. Says whether more may follow.
+    /// Processes one record, and appends its plaintext to `plain`. Returns whether more may follow.
     pub fn absorb(&mut self, mut record: &[u8], plain: &mut Vec<u8>) -> io::Result<bool> {
         while !record.is_empty() {
             if self.0.read_tls(&mut record)? == 0 {
@@ -73,7 +74,7 @@ impl Session {
         self.0.send_close_notify();
     }
 
-    /// What is to be sent.
+    /// Takes the bytes that the caller must send to the peer.
     pub fn take_output(&mut self) -> Vec<u8> {
         let mut output = Vec::new();
         while self.0.wants_write() {
@@ -82,7 +83,7 @@ impl Session {
         output
     }
 
-    /// This and the next panic during the handshake.
+    /// The peer's principal. Like [`Self::secret`], panics until the handshake is over.
     pub fn peer(&self) -> Principal {
         Guard::peer_of(&self.0)
     }

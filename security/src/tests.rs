@@ -1,3 +1,5 @@
+//! Tests of issuing, verifying and reloading credentials.
+
 use std::path::Path;
 
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -11,7 +13,7 @@ fn issue(authority: &Authority, root: &Path, principal: Principal) -> Guard {
     Guard::load(&path).unwrap()
 }
 
-/// Returns the caller's session, or the first complaint.
+/// Returns the caller's session, or the first error of either end.
 fn shake_hands(caller: &Guard, callee: &Guard, services: [Service; 2]) -> Result<Session, String> {
     let mut client = Session::connect(caller, services[0]).unwrap();
     let mut server = Session::accept(callee, services[1]).unwrap();

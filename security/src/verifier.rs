@@ -1,6 +1,6 @@
-//! Which certificates are believed.
+//! Verifying peers' certificates.
 //!
-//! A peer is known by the role in its certificate and not by a host name, so nodes can move.
+//! A peer is identified by the role in its certificate and not by a host name, so nodes can move.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,10 +16,10 @@ use webpki::{EndEntityCert, KeyUsage};
 
 use crate::{Role, certificate};
 
-/// A clock may be wrong by this much, whoever issued the certificate.
+/// The clock skew that is tolerated, whichever authority issued the certificate.
 pub(crate) const LEEWAY_S: u64 = 15 * 60;
 
-/// Why a credential is not accepted. Each completes "the credential ...".
+/// Why a credential is not accepted. Each message completes "the credential ...".
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Distrust {
     #[error("is from another authority, and so of another cluster")]
@@ -38,7 +38,7 @@ pub enum Distrust {
     Other(String),
 }
 
-/// A failure of TLS, in words for an operator.
+/// Describes a TLS failure for an operator.
 pub fn explain(error: &std::io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::InvalidCertificate(CertificateError::Other(OtherError(distrust)))) => {
@@ -59,6 +59,7 @@ impl From<Distrust> for Error {
     }
 }
 
+/// Accepts certificates that chain to one of `anchors` and name `cluster`.
 #[derive(Debug)]
 pub(crate) struct Verifier {
     pub anchors: Vec<TrustAnchor<'static>>,
@@ -108,7 +109,7 @@ impl Verifier {
     }
 }
 
-/// The methods that the two traits have in common.
+/// The methods that `ServerCertVerifier` and `ClientCertVerifier` have in common.
 macro_rules! signatures {
     () => {
         fn verify_tls12_signature(

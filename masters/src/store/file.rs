@@ -1,7 +1,7 @@
 //! The database's file, with a checksum in memory for each page that has been read or written.
 //!
-//! redb reads and verifies every live page when it opens the file. From then on it trusts what it
-//! reads, so a page that has gone bad since would be followed to wrong records, or to a panic.
+//! redb verifies every live page when it opens the file, and trusts all later reads. A page that is
+//! corrupted after that would lead redb to wrong records, or to a panic.
 
 use std::{
     collections::BTreeMap,
@@ -20,10 +20,11 @@ use crate::peers::lock;
 const PAGE: usize = 4096;
 const PAGE_BYTES: u64 = PAGE as u64;
 
-/// redb gives the cause only to the one call that met it.
+/// The file's first I/O error. redb reports the cause only to the call that hit the error.
 pub type FirstError = Arc<OnceLock<(ErrorKind, String)>>;
 
-/// It takes no lock, since the store has locked the directory.
+/// A redb backend that verifies each page that it reads. It takes no file lock, since the store has
+/// locked the directory.
 #[derive(Debug)]
 pub struct CheckedFile {
     file: File,
@@ -42,7 +43,7 @@ fn whole_pages(offset: u64, bytes: &[u8]) -> Vec<(u64, u32)> {
 impl CheckedFile {
     pub fn open(path: &Path) -> io::Result<(Self, FirstError)> {
         let file = File::options().read(true).write(true).open(path)?;
-        // redb would make a new database of it.
+        // redb would turn an empty file into a new database.
         if file.metadata()?.len() == 0 {
             return Err(io::Error::new(ErrorKind::InvalidData, "it is empty"));
         }

@@ -1,5 +1,5 @@
-//! The snapshot on disk. The log can be written only between transactions, so a new image goes in
-//! beside the old one in many small ones, of which the last puts it in force.
+//! The Raft snapshot on disk. The log can be written only between transactions, so a new snapshot
+//! is written beside the old one in many small transactions. The last transaction activates it.
 
 use std::{
     io::Cursor,
@@ -18,7 +18,7 @@ use crate::{
 
 /// With its checksum and redb's header, a piece just fits a power of two.
 const PIECE_BYTES: usize = (256 << 10) - 256;
-/// What one transaction writes, and what one removes.
+/// The most pieces that one transaction writes, and removes.
 const STEP_PIECES: usize = 8;
 const STEP_BYTES: usize = STEP_PIECES * PIECE_BYTES;
 const REMOVALS_MAX: usize = 4 * STEP_PIECES;
@@ -46,7 +46,7 @@ fn put_in_force(
     write_record(transaction, "snapshot", meta)
 }
 
-/// The first snapshot of a store that is being made, in one step.
+/// Writes a new store's first Raft snapshot in one transaction.
 pub(super) fn write_snapshot(
     transaction: &WriteTransaction,
     meta: &proto::SnapshotMeta,
@@ -88,7 +88,7 @@ impl Store {
         bytes: &Arc<Vec<u8>>,
     ) -> Result<(), StoreError> {
         let _alone = self.0.saving.lock().await;
-        // One that was built here may finish after a newer one has come from the leader.
+        // A local snapshot may finish after a newer snapshot has come from the leader.
         if *self.0.snapshot_index.borrow() > meta.last_log_id.map(|id| id.index) {
             return Ok(());
         }
@@ -124,8 +124,8 @@ impl Store {
     }
 }
 
-/// Removes some of the pieces before `key`. Any that a crash left after the image in force are
-/// written over by a later one.
+/// Removes a batch of the pieces before `key`. Pieces that a crash left after the active snapshot
+/// are overwritten by a later snapshot.
 fn remove_pieces(transaction: &WriteTransaction, key: u64) -> Result<(), StoreError> {
     let mut table = transaction.open_table(SNAPSHOT)?;
     let Some(oldest) = table.first()?.map(|(oldest, _)| oldest.value()) else { return Ok(()) };

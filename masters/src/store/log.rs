@@ -40,7 +40,7 @@ impl Store {
         Ok(entries)
     }
 
-    /// The last entry that this master acknowledged before its directory was set back.
+    /// The last entry that this master acknowledged and lost when its directory was reverted.
     pub fn forgotten(&self) -> Result<Option<LogId>, StoreError> {
         Ok(self.record::<proto::LogId>(FORGOTTEN)?.map(Into::into))
     }
@@ -96,8 +96,8 @@ impl RaftLogStorage<Types> for Store {
     }
 
     async fn read_vote(&mut self) -> RaftResult<Option<Vote>> {
-        // A master that was leading stands for election again. Its directory may have been set back,
-        // and in its old term it would reuse the identifiers of entries that others have.
+        // A master that was leading must win a new election. Its directory may have been reverted,
+        // and in its old term it would reuse the identifiers of entries that other masters have.
         let mut ballot = self.record::<proto::Ballot>("vote")?;
         if let Some(own) = ballot.as_mut().filter(|ballot| ballot.node == self.id()) {
             own.committed = false;

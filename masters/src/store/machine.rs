@@ -19,16 +19,17 @@ use crate::{
 
 type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
 
-/// A snapshot waits for the log to be this fraction of the last one, so that its cost for each
-/// command does not grow with the state.
+/// A snapshot waits until the log has this fraction of the last snapshot's size, so that the cost
+/// per command does not grow with the state.
 const IMAGE_DIVISOR: u64 = 8;
-/// So much log calls for one even if its entries are few, or a restart would take long.
+/// This much log triggers a snapshot even if it has few entries, to keep restarts short.
 const LONG_LOG_BYTES: u64 = 8 << 20;
-/// What an entry is reckoned to take besides its commands.
+/// The estimated size of an entry without its commands.
 const ENTRY_BYTES: u64 = 64;
-/// A long log is applied in stretches of this, between which requests are answered.
+/// Applying a long log yields this often, so that requests are answered meanwhile.
 const STRETCH: Duration = Duration::from_millis(10);
 
+/// Applies committed entries to the metadata, and takes and installs Raft snapshots.
 pub struct Machine {
     store: Store,
     state: SharedState,
@@ -67,7 +68,8 @@ impl Machine {
         self.membership = meta.last_membership.clone();
     }
 
-    /// Notes an entry that is about to be applied, and returns the commands that count.
+    /// Records an entry that is about to be applied. Returns its commands, or none if they were
+    /// decided in another term.
     fn accept(&mut self, entry: Entry) -> (LogId, Vec<Vec<u8>>) {
         let commands = match entry.payload {
             EntryPayload::Normal(batch) if batch.term == entry.log_id.leader_id.term => {
@@ -116,7 +118,7 @@ impl Store {
     }
 }
 
-/// A snapshot that has been taken but not yet stored.
+/// A frozen copy of the state, which is yet to be encoded and stored as a Raft snapshot.
 pub struct Taken {
     store: Store,
     meta: SnapshotMeta,
@@ -149,7 +151,7 @@ impl RaftStateMachine<Types> for Machine {
         let entries = entries.into_iter().map(|entry| self.accept(entry)).collect();
         let state = self.state.clone();
         let results = self.state.run(move || apply_all(state, entries)).await?;
-        // Not when the command is logged, since another leader may still overwrite it.
+        // Raise the level on apply, not on append: another leader may overwrite a logged command.
         let level = self.state.inspect(State::level).await;
         self.store.raise_level(level).await?;
         if self.needs_snapshot() {

@@ -41,7 +41,8 @@ const CACHE_BYTES: usize = 8 << 20;
 
 /// `magic`, `version`, `owner` and `id`, as text. The version is the cluster's level.
 const IDENTITY: TableDefinition<&str, &str> = TableDefinition::new("identity");
-/// `vote`, `purged`, `snapshot`, `pieces` and `gathering`, as messages of `raft.proto`.
+/// `vote`, `purged`, `snapshot`, `pieces`, `gathering`, `rejoining` and `forgotten`, as messages of
+/// `raft.proto`.
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
 /// Entries by index.
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
@@ -95,7 +96,7 @@ impl From<io::Error> for StoreError {
 }
 
 impl StoreError {
-    /// For an error of the database's own file.
+    /// Classifies an I/O error of the database file.
     fn of_file(error: io::Error) -> Self {
         match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::Full,
@@ -133,6 +134,7 @@ impl From<StoreError> for openraft::StorageError<StoreId> {
     }
 }
 
+/// A master's durable Raft state: its identity, vote, log and snapshot. Clones share the database.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 
@@ -143,7 +145,7 @@ struct Inner {
     level: KnownLevel,
     /// The last index in the snapshot that is on disk.
     snapshot_index: watch::Sender<Option<u64>>,
-    /// Its length.
+    /// The length of that snapshot.
     snapshot_bytes: AtomicU64,
     /// Held while a snapshot is being stored.
     saving: tokio::sync::Mutex<()>,
@@ -163,7 +165,7 @@ impl Store {
             create(&path, owner, fastrand::u64(1..), Level::FIRST, |_| Ok(()))?;
         }
         let (file, file_error) = CheckedFile::open(&path).map_err(StoreError::of_file)?;
-        // Without the check, redb trusts a file that was closed in order, and panics on damage.
+        // Without the check, redb trusts a file that was closed cleanly, and panics on damage.
         let database = Database::builder()
             .set_cache_size(CACHE_BYTES)
             .set_check_integrity_on_open(true)
@@ -189,7 +191,7 @@ impl Store {
         self.0.id
     }
 
-    /// What went wrong with the file, after which the store fails every call.
+    /// The file's first I/O error, after which the store fails every call.
     pub fn failure(&self) -> Option<StoreError> {
         let (kind, message) = self.0.file_error.get()?;
         Some(StoreError::of_file(io::Error::new(*kind, message.clone())))
@@ -200,7 +202,7 @@ impl Store {
         self.0.snapshot_bytes.load(Ordering::Relaxed)
     }
 
-    /// The level that a release must support to open it.
+    /// The level that a release must support to open the store.
     pub fn level(&self) -> Level {
         self.0.level.get()
     }
@@ -247,9 +249,10 @@ impl Store {
     }
 }
 
-/// A commit in one phase survives a torn write too, since redb then goes back to the commit before.
-/// But after a crash it does the same when a finished commit is damaged, and the master would
-/// forget a vote or entries that it has promised to keep. After two phases that is an error.
+/// Uses two-phase commit. A one-phase commit survives a torn write too, since redb then falls back
+/// to the previous commit. But after a crash redb also falls back when a finished commit is
+/// damaged, and the master would silently lose a vote or entries that it has acknowledged. With two
+/// phases that damage is an error.
 fn begin_write(database: &Database) -> Result<WriteTransaction, StoreError> {
     let mut transaction = database.begin_write()?;
     transaction.set_two_phase_commit(true);

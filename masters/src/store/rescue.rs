@@ -13,14 +13,14 @@ use crate::{
     proto,
 };
 
-/// Where the log of a restored store begins. No other is ever purged through so early an entry.
+/// Where the log of a restored store begins. No other log is ever purged through so early an entry.
 const SEED_TERM: u64 = 1;
 const SEED_INDEX: u64 = 1;
 const GATHERING: &str = "gathering";
 
 impl Store {
-    /// The state after the whole log, which is what this master would commit if it were elected,
-    /// and when the store last changed.
+    /// Returns the state after the whole log, which this master would commit if it were elected,
+    /// and the time of the store's last change.
     pub fn salvage(directory: &Path, owner: &str) -> Result<(State, u64), StoreError> {
         let path = directory.join(FILE_NAME);
         if !path.try_exists()? {
@@ -74,7 +74,7 @@ impl Store {
         })
     }
 
-    /// Whether it was made by [`Self::seed`], and some listed master has yet to join it.
+    /// Whether the store comes from [`Self::create_restored`], and a listed master has yet to join.
     pub fn is_gathering(&self) -> bool {
         self.record::<proto::Blank>(GATHERING).is_ok_and(|record| record.is_some())
     }
@@ -86,7 +86,7 @@ impl Store {
         .await
     }
 
-    /// Whether it was made by [`Self::seed`], and has logged nothing since.
+    /// Whether the store comes from [`Self::create_restored`], and has logged nothing since.
     pub fn is_newly_restored(&self) -> bool {
         self.log_state().is_ok_and(|log| {
             let is_seed = |id: Option<LogId>| id.is_some_and(|id| id.index == SEED_INDEX);

@@ -1,5 +1,5 @@
-//! Setting a store aside. That is noted in a file while the master runs, and done when it next
-//! starts, so a crash at any point only repeats a step.
+//! Setting a store aside. The running master records the request in a file, and carries it out at
+//! its next start, so a crash at any point only repeats a step.
 
 use std::{
     fs::{self, File},
@@ -16,20 +16,21 @@ use crate::{codec::Peer, proto};
 const SET_ASIDE: &str = "set-aside";
 const REJOINING: &str = "rejoining";
 
+/// What replaces a store that is set aside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reset {
-    /// It keeps its state, in a new group of one.
+    /// The master keeps its state, in a new group of one.
     Alone,
-    /// It belongs to no group.
+    /// The master gets a new identifier, and belongs to no group.
     Blank,
-    /// It stays the member that it is, and keeps its vote. The leader sends the rest again.
+    /// The master keeps its identifier and its vote. The leader sends the log and snapshot again.
     Empty,
 }
 
 impl Reset {
     const ALL: [Self; 3] = [Self::Alone, Self::Blank, Self::Empty];
 
-    /// The file that asks for it, and what that is renamed to once the store has been moved.
+    /// The name of the request's file, and its new name once the store has been moved.
     fn files(self) -> [String; 2] {
         let name = match self {
             Self::Alone => "reset-alone",
@@ -44,7 +45,7 @@ impl Reset {
         sync(directory)
     }
 
-    /// Carries out the one that has been requested, if any.
+    /// Carries out the reset that has been requested, if any.
     pub fn finish(directory: &Path, member: &Peer) -> Result<(), StoreError> {
         let (path, aside) = (directory.join(FILE_NAME), directory.join(SET_ASIDE));
         for reset in Self::ALL {
@@ -93,7 +94,7 @@ impl Reset {
 }
 
 impl Store {
-    /// Whether it was made by [`Reset::Blank`], for a group that goes on.
+    /// Whether [`Reset::Blank`] created the store, so that it must rejoin an existing group.
     pub fn is_for_rejoining(&self) -> bool {
         !matches!(self.record::<proto::Blank>(REJOINING), Ok(None))
     }

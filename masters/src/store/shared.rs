@@ -1,8 +1,8 @@
-//! The applied state, and the thread on which it is changed and the leader decides.
+//! The applied state, and the thread that applies commands to it and runs the `Leader`.
 //!
-//! However long a command or a request takes there, Raft's own thread goes on with heartbeats and
-//! votes. So that one must never wait for the state's lock: it has [`SharedState::inspect`], and a
-//! summary for what cannot wait at all.
+//! However long a command or a request takes on that thread, Raft's thread must go on with
+//! heartbeats and votes. So Raft's thread never blocks on the state's lock: it uses
+//! [`SharedState::inspect`], or the summary where it cannot wait at all.
 
 use std::{
     collections::BTreeSet,
@@ -26,7 +26,7 @@ struct Summary {
     cluster: ClusterId,
     has_had_volumes: bool,
     revoked: BTreeSet<CredentialId>,
-    /// The lineage and the serial of the trust that `revoked` is from.
+    /// The state's lineage and trust serial when `revoked` was last rebuilt.
     trust: (u64, u64),
 }
 
@@ -43,7 +43,8 @@ impl Summary {
     }
 }
 
-/// Only the [`super::Machine`] changes it.
+/// The applied metadata, shared between a master's threads. Only [`super::StateMachine`] changes
+/// it.
 #[derive(Clone, Default)]
 pub struct SharedState(Arc<Inner>);
 
@@ -56,12 +57,13 @@ struct Inner {
 }
 
 impl SharedState {
-    /// It blocks while a command is applied, so it is not for Raft's thread.
+    /// Blocks while a command is applied, so Raft's thread must not call this.
     pub fn read(&self) -> RwLockReadGuard<'_, State> {
         self.0.state.read().expect(POISONED)
     }
 
-    /// Looks at the state, briefly, once no command is being applied.
+    /// Runs a short read of the state once no command is being applied, without blocking the
+    /// thread.
     pub async fn inspect<T>(&self, look: impl FnOnce(&State) -> T) -> T {
         loop {
             let unlocked = self.0.unlocked.notified();
@@ -82,7 +84,7 @@ impl SharedState {
         lock(&self.0.summary).has_had_volumes
     }
 
-    /// The last entry that has been applied, and where that has left the state.
+    /// The last entry that has been applied, and the state's mark after it.
     pub fn applied(&self) -> (Option<LogId>, pb::Mark) {
         let summary = lock(&self.0.summary);
         (summary.applied, summary.mark)
@@ -92,8 +94,9 @@ impl SharedState {
         lock(&self.0.summary).revoked.contains(&id)
     }
 
-    /// Brings the state to where `applied` leaves it. Once a leader may exist, this is only for
-    /// the state's thread: a leader relies on nothing changing until it next waits.
+    /// Runs `change`, and records `applied` as the last applied entry. Once a `Leader` may exist,
+    /// only the state's thread may call this: a `Leader` relies on nothing changing between its
+    /// awaits.
     pub fn change<T>(&self, applied: Option<LogId>, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.0.state.write().expect(POISONED);
         let result = change(&mut state);

@@ -1,3 +1,5 @@
+//! Tests of the store: openraft's suite, identity checks, crashes and corruption.
+
 use openraft::{
     EntryPayload,
     storage::RaftStateMachine,
@@ -84,7 +86,7 @@ async fn after_a_crash_a_torn_commit_is_undone_and_a_damaged_one_is_refused() {
     let damaged: Result<_, StoreError> = recover(&second);
     assert!(matches!(damaged, Err(StoreError::Damaged(_))), "{damaged:?}");
 
-    // Until its pages are durable, a commit leaves the header pointing at the one before.
+    // Until its pages are durable, a commit leaves the header pointing at the previous commit.
     second[..512].copy_from_slice(&first[..512]);
     assert_eq!(recover(&second).unwrap(), "first vote");
 }
@@ -192,7 +194,7 @@ async fn an_image_that_a_crash_cut_short_leaves_the_last_one_in_force() {
     save(1, 3 << 20).await;
     let before = pieces();
 
-    // Polled once, it gets no further than its first transaction while the store is held.
+    // The open transaction blocks the save, so one poll starts only its first step.
     let held = store.0.database.begin_write().unwrap();
     assert!(save(2, 3 << 20).now_or_never().is_none());
     drop(held);

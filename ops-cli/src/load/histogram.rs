@@ -1,12 +1,13 @@
-//! Latencies, to within about 3%.
+//! A latency histogram that is accurate to about 3%.
 
 use std::fmt::Write;
 use std::time::Duration;
 
-/// Buckets to each doubling.
+/// Buckets for each power of two.
 const STEPS: u64 = 32;
 const BAR_COLUMNS: u64 = 50;
 
+/// Counts latencies in log-linear buckets.
 #[derive(Default)]
 pub(super) struct Histogram {
     buckets: Vec<u64>,
@@ -65,8 +66,8 @@ impl Histogram {
         bucket.map_or(0, last_of).min(self.longest_us)
     }
 
-    /// From the first requests to the last: a power of two in microseconds, and how many took less
-    /// than that and no less than the one before.
+    /// One row for each power of two, from the first with any requests to the last: the row's upper
+    /// bound in microseconds, and how many requests fell in the row.
     pub(super) fn doublings(&self) -> impl Iterator<Item = (u64, u64)> {
         let rows = self.buckets.chunks(bucket_of(STEPS)).zip(0..);
         rows.map(|(row, nth)| (STEPS << nth, row.iter().sum())).skip_while(|row| row.1 == 0)

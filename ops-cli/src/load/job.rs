@@ -18,6 +18,7 @@ const FILL_BYTES: u64 = 1 << 20;
 const FILL_DEPTH: usize = 8;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
+/// The I/O pattern, named as in fio.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Pattern {
     Read,
@@ -36,7 +37,7 @@ impl Pattern {
     }
 }
 
-/// A way to a volume.
+/// A client that a job sends its I/O through: the native queue or NBD.
 pub(super) trait Target {
     async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<()>;
     async fn write(&self, offset_bytes: u64, data: Buf) -> Result<()>;
@@ -68,6 +69,7 @@ pub(super) async fn fill(queue: &Queue, span_bytes: u64) -> Result<()> {
     stream::iter(writes).buffer_unordered(FILL_DEPTH).try_collect().await
 }
 
+/// The parameters of one measurement.
 pub(super) struct Job {
     pub(super) pattern: Pattern,
     pub(super) block_bytes: u64,
@@ -75,6 +77,7 @@ pub(super) struct Job {
     pub(super) span_bytes: u64,
 }
 
+/// The latencies and the duration of a finished job.
 pub(super) struct Outcome {
     pub(super) latencies: Histogram,
     time: Duration,
@@ -104,7 +107,7 @@ impl Job {
             if end - began >= time {
                 return anyhow::Ok(());
             }
-            // A read of a hole ends at once, and must not keep the thread to itself.
+            // A read of a hole completes at once, so yield to let other tasks run.
             if nth % 1024 == 0 {
                 cairn_reactor::yield_now().await;
             }

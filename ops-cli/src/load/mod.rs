@@ -1,4 +1,4 @@
-//! `cairn bench`: one load on a volume through the native client, and the same through NBD.
+//! `cairn bench`: runs a workload on a volume through the native client, and again through NBD.
 
 mod histogram;
 mod job;
@@ -28,10 +28,10 @@ const BLOCK_BYTES_MAX: u64 = 4 << 20;
 const FLYING_BYTES_MAX: u64 = 256 << 20;
 const TIME_MAX: Duration = Duration::from_secs(24 * 3600);
 const SCRATCH_BYTES: u64 = 256 << 20;
-/// A gateway gives a volume up a moment after its last connection closes.
+/// A gateway detaches a volume shortly after its last connection closes.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
 
-/// A load on a volume.
+/// A workload to run on a volume.
 #[derive(Debug, clap::Args)]
 pub struct Load {
     /// The volume, or NAME@SNAPSHOT [default: a temporary one, which is filled first]
@@ -46,7 +46,7 @@ pub struct Load {
     /// Requests in flight
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=1024))]
     depth: u16,
-    /// How long each way is measured
+    /// How long each client, native and NBD, is measured
     #[arg(long, default_value = "5s", value_parser = parse::parse_duration)]
     time: Duration,
     /// How much of the volume to use, from its start [default: all, or 256M of a temporary one]
@@ -65,7 +65,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// `directory` is that of the configuration.
+    /// `directory` holds the configuration file, and perhaps a gateway's `nbd.sock`.
     pub fn run(
         self,
         masters: Masters,
@@ -77,7 +77,7 @@ impl Load {
         let cluster = Cluster::new(masters, fabric);
         let beside = Some(directory.join("nbd.sock"))
             .filter(|path| !self.no_nbd && UnixStream::connect(path).is_ok());
-        // A gateway attaches what it serves, which a mere read must not do to somebody's volume.
+        // A gateway attaches the volumes that it serves, which a read test must not do to a user's.
         let is_in_use = |name: &String| !self.pattern.writes() && !name.contains('@');
         let beside = beside.filter(|_| !self.volume.as_ref().is_some_and(is_in_use));
         let socket = self.nbd.clone().or(beside);
@@ -85,7 +85,7 @@ impl Load {
         if self.volume.is_some() && self.pattern.writes() {
             ensure!(!name.contains('@'), "a snapshot cannot be written; choose a read pattern");
             cluster.volume(&name)?;
-            confirm(&format!("overwrite {name} with noise"), self.yes)?;
+            confirm(&format!("overwrite {name} with random data"), self.yes)?;
         }
         if self.volume.as_ref().is_some_and(is_in_use) {
             let volume = cluster.volume(&name)?;
@@ -163,13 +163,15 @@ impl Load {
         if self.volume.is_none() || self.pattern.writes() {
             volume.attach(&path.fabric).await.map_err(shown)?;
         }
-        // What was never written is read without a request, and a first write opens its segment.
+        // Fill first: unwritten blocks are read without a request, and a first write opens its
+        // segment.
         if self.volume.is_none() {
             job::fill(queue, span_bytes).await?;
         }
         let native = job.run("native", queue, self.time).await?;
         let Some(socket) = socket else { return Ok((native, None)) };
-        // Another cluster may have a volume of the same name.
+        // Write a marker to check the export by: another cluster may have a volume of the same
+        // name.
         let mark = self.pattern.writes().then(|| job::noise(SECTOR_BYTES));
         if let Some(mark) = &mark {
             queue.write(0, mark.clone()).await.map_err(shown)?;

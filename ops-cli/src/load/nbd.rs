@@ -1,4 +1,4 @@
-//! As much of an NBD client as a load needs.
+//! A minimal NBD client, for `cairn bench`.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -39,6 +39,7 @@ struct Shared {
     is_broken: Cell<bool>,
 }
 
+/// One pipelined connection to a gateway's Unix socket.
 pub(super) struct Nbd {
     shared: Rc<Shared>,
     _tasks: [Task<()>; 2],
@@ -93,7 +94,7 @@ impl Shared {
 }
 
 impl Nbd {
-    /// Refuses an export that has not `size_bytes`, or does not begin with `mark`.
+    /// Fails unless the export has `size_bytes`, and begins with `mark` if that is given.
     pub(super) async fn connect(
         socket: &Path,
         export: &str,
@@ -131,7 +132,7 @@ impl Nbd {
         Ok(nbd)
     }
 
-    /// Says that it will not come back. The gateway answers by closing the connection.
+    /// Sends NBD_CMD_DISC. The gateway answers by closing the connection.
     pub(super) async fn disconnect(self) {
         let _ = timeout(HANDSHAKE_LIMIT, self.call(DISCONNECT, 0, 0, Buf::default())).await;
     }

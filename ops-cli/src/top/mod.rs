@@ -1,4 +1,4 @@
-//! `cairn top`.
+//! `cairn top`: a live view of IOPS, latency, links, repair and events.
 
 mod model;
 mod panels;
@@ -26,6 +26,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const SLOW_INTERVAL: Duration = Duration::from_secs(3);
 const KEY_INTERVAL: Duration = Duration::from_millis(50);
 
+/// The options of `cairn top`.
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// Print one screen after two seconds, as it does without a terminal or with --json
@@ -51,7 +52,7 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console, json: b
         sample_slowly(&path, &model).await?;
         let (model, (width, height)) = (model.borrow(), terminal::size());
         let mut lines = panels::draw(&model, View::Overview, width, height.max(40));
-        // The keys.
+        // Drop the last line, which lists the keys.
         lines.pop();
         let lines: Vec<_> = lines.iter().map(|line| line.plain(width)).collect();
         console.report(model.to_json(), lines.join("\n"))
@@ -75,7 +76,7 @@ async fn sample_slowly(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     Ok(())
 }
 
-/// Goes on through an outage, and ends if the masters refuse this caller.
+/// Keeps sampling through an outage of the masters, and fails if they refuse this caller.
 async fn follow(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     loop {
         sleep(INTERVAL).await;
@@ -89,13 +90,13 @@ async fn follow(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
 
 async fn follow_slowly(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     loop {
-        // `follow` says so if the masters are away.
+        // `sample_loop` reports an outage of the masters.
         let _ = sample_slowly(path, model).await;
         sleep(SLOW_INTERVAL).await;
     }
 }
 
-/// Keys are answered whatever the cluster does.
+/// Draws the screen and handles keys, without ever waiting for the cluster.
 async fn show(model: &RefCell<Model>) -> Result<()> {
     let (mut terminal, mut view) = (Terminal::take()?, View::Overview);
     let mut drawn = None::<(Instant, View, (usize, usize))>;

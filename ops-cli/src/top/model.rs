@@ -27,6 +27,7 @@ pub struct Cell {
     pub p99_us: Option<u64>,
 }
 
+/// The data that the panels draw.
 #[derive(Default)]
 pub struct Model {
     pub status: pb::Status,

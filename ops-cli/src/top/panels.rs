@@ -11,6 +11,7 @@ const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '
 const NAME_WIDTH_MAX: usize = 24;
 const CELL_WIDTH: usize = 9;
 
+/// The screen that the user has selected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum View {
     Overview,
@@ -28,7 +29,7 @@ fn latency(us: u64) -> String {
     }
 }
 
-/// Names tend to differ at their ends.
+/// Cuts the middle out of a long name, since names tend to differ at their ends.
 fn shortened(name: &str, width: usize) -> String {
     let chars: Vec<_> = name.chars().collect();
     if chars.len() <= width {
@@ -49,7 +50,7 @@ pub fn draw(model: &Model, view: View, width: usize, height: usize) -> Vec<Line>
         View::Links => vec![links(model, width)],
         View::Events => vec![events(model)],
     };
-    // Rows are dealt out in turn, so that what one panel does not need goes to the others.
+    // Share the rows round-robin, so that rows which one panel does not need go to the others.
     let (mut shares, mut left) = (vec![0; panels.len()], height.saturating_sub(lines.len() + 1));
     for row in 0..height {
         for (share, _) in shares.iter_mut().zip(&panels).filter(|(_, panel)| panel.len() > row) {

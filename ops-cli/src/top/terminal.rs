@@ -1,4 +1,4 @@
-//! A whole terminal for as long as `cairn top` runs, and lines of coloured text.
+//! The full-screen terminal of `cairn top`, and lines of coloured text.
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
@@ -19,7 +19,7 @@ pub const CTRL_C: u8 = 3;
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
 const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 
-/// The numbers are those of the terminal's own attributes.
+/// How text is drawn. The values are ANSI SGR codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Style {
     Plain = 0,
@@ -31,6 +31,7 @@ pub enum Style {
     Graph = 36,
 }
 
+/// One line of the screen, as styled parts.
 #[derive(Default)]
 pub struct Line(Vec<(Style, String)>);
 
@@ -39,7 +40,7 @@ impl Line {
         Self::default().and(style, text)
     }
 
-    /// The text may come from anywhere.
+    /// Appends a part. The text is escaped, so it may be untrusted.
     pub fn and(mut self, style: Style, text: impl AsRef<str>) -> Self {
         self.0.push((style, escape(text.as_ref())));
         self
@@ -69,7 +70,7 @@ pub fn size() -> (usize, usize) {
     size.map_or((80, 24), |size| (size.ws_col.into(), size.ws_row.into()))
 }
 
-/// Dropping it gives the terminal back as it was.
+/// The terminal in raw mode, on the alternate screen. Dropping it restores the terminal.
 pub struct Terminal {
     before: Termios,
     signalled: oneshot::Receiver<()>,

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 /// How much of a file's start is looked at.
 pub(super) const HEAD_BYTES: usize = 4096;
-/// And of its end.
+/// How much of a file's end is looked at.
 pub(super) const TAIL_BYTES: usize = 512;
 
 /// What a file is, and how to get a raw image out of it.
@@ -93,13 +93,13 @@ pub(super) fn of_head(head: &[u8]) -> Option<Container> {
     MAGIC.iter().find(|(at, magic, _)| has(*at, *magic)).map(|it| it.2).or_else(|| of_text(head))
 }
 
-/// The same for the formats that have only a footer.
+/// Like [`of_head`], for the formats that have only a footer.
 pub(super) fn of_tail(tail: &[u8]) -> Option<Container> {
     let footers: [(&[u8], _); 2] = [(b"conectix", Image("VHD")), (b"koly\0\0\0\x04", Image("DMG"))];
     footers.into_iter().find(|(magic, _)| tail.starts_with(magic)).map(|it| it.1)
 }
 
-/// The oldest kind has no magic number, but all have the header's checksum, in octal.
+/// The oldest tar format has no magic number, but every format has the header's checksum, in octal.
 fn is_tar(head: &[u8]) -> bool {
     let Some(header) = head.get(..512) else { return false };
     let stored = String::from_utf8_lossy(&header[148..156]);
@@ -108,7 +108,8 @@ fn is_tar(head: &[u8]) -> bool {
         == Ok(summed.map(|&byte| u32::from(byte)).sum())
 }
 
-/// Its magic number has only two bytes, so the first name must end where the header says.
+/// Binary cpio's magic number has only two bytes, so also check that the first name ends where the
+/// header says.
 fn is_binary_cpio(head: &[u8]) -> bool {
     let Some((header @ [0xc7, 0x71, ..], rest)) = head.split_first_chunk::<26>() else {
         return false;
@@ -117,7 +118,7 @@ fn is_binary_cpio(head: &[u8]) -> bool {
     rest.iter().position(|&byte| byte == 0).is_some_and(|end| end + 1 == name_bytes)
 }
 
-/// Descriptors are edited by hand, so only their ASCII counts, without its case and spacing.
+/// VMDK descriptors are edited by hand, so compare only visible ASCII, ignoring case and spacing.
 fn of_text(head: &[u8]) -> Option<Container> {
     let visible = head.iter().take(1024).filter(|byte| byte.is_ascii_graphic());
     let text: String = visible.map(|byte| char::from(byte.to_ascii_lowercase())).collect();
@@ -128,7 +129,7 @@ fn of_text(head: &[u8]) -> Option<Container> {
     is_markup.then_some(Other("an XML or HTML document"))
 }
 
-/// A pipe whose end is an error if its last bytes are a container's footer.
+/// Wraps a pipe, and fails at the end of input if the last bytes are a container's footer.
 pub(super) struct FooterCheck<R> {
     pipe: R,
     tail: Vec<u8>,

@@ -1,4 +1,4 @@
-//! `cairn volume export`.
+//! `cairn volume export`: writes a volume or a snapshot to a raw image or a backup stream.
 
 use std::path::PathBuf;
 use std::thread;
@@ -20,6 +20,7 @@ use crate::console::{Console, bar, note};
 use crate::parse;
 use crate::render::size;
 
+/// The arguments of `cairn volume export`.
 #[derive(Debug, clap::Args)]
 pub struct Export {
     /// A volume, or NAME@SNAPSHOT
@@ -41,7 +42,7 @@ pub struct Export {
 /// What the reactor hands to the writing thread.
 enum Item {
     Range(Extent, BufList),
-    /// Only this completes the output, so one that is cut short lacks its end.
+    /// Only this item completes the output, so an interrupted export has no end record.
     End,
 }
 
@@ -71,7 +72,7 @@ pub(crate) fn run(export: Export, cluster: &Cluster, console: Console) -> Result
     let temporary = (!source.contains('@') && !volume.holder.is_empty())
         .then(|| format!("export-{:016x}", token()));
     let copied = cluster.on_data_path(async |path| {
-        // The masters delete a temporary snapshot once these have stopped for long.
+        // The masters delete a temporary snapshot once its creator's heartbeats have long stopped.
         let _heartbeat = temporary.as_ref().map(|_| spawn(path.client.heartbeat()).abort_on_drop());
         let copying = async {
             let name = match &temporary {
@@ -117,7 +118,7 @@ impl Export {
         self.source.split_once('@').map_or(&self.source, |(volume, _)| volume)
     }
 
-    /// `--since` as `NAME@SNAPSHOT`, which may also be how it was typed.
+    /// `--since` in the form `NAME@SNAPSHOT`. The user may leave out `NAME@`.
     fn base(&self) -> Result<Option<String>> {
         let Some(since) = &self.since else { return Ok(None) };
         let (volume, snapshot) = since.split_once('@').unwrap_or(("", since));
@@ -155,10 +156,10 @@ async fn copy(
         let after = path.call(pb::GetVolume { name: before.name.clone() }).await?;
         ensure!(
             (after.id, after.attachment) == (before.id, before.attachment),
-            "the volume was put to use meanwhile; try again, or export a snapshot"
+            "the volume was attached meanwhile; try again, or export a snapshot"
         );
     }
-    // If the writer has gone, its report says why.
+    // If the writing thread has exited, its result says why.
     let _ = items.send(Item::End).await;
     let data_bytes = written.await.map_err(|_| anyhow!("the writing thread failed"))??;
     Ok(Totals { size_bytes, data_bytes })
@@ -183,7 +184,7 @@ fn header(snapshot: &Volume, base: Option<&Volume>) -> Result<Header> {
     })
 }
 
-/// Stops early, without an error of its own, if the writer has gone.
+/// Stops early, without an error of its own, if the writing thread has exited.
 async fn read_all(
     queue: &Queue,
     base: Option<&Volume>,
@@ -256,7 +257,7 @@ fn write_all(mut sink: Sink, mut items: remote::Receiver<Item>) -> Result<u64> {
                 }
             }
             Some(Item::End) => break,
-            None => bail!("the export was given up"),
+            None => bail!("the export was aborted"),
         }
     }
     sink.finish()?;

@@ -14,11 +14,13 @@ use rustix::io::Errno;
 use super::RECORD_BYTES_MAX;
 use super::record::{Record, find_zeros};
 
+/// The file, device or pipe that an import reads.
 pub(super) enum Medium {
     Seekable(File),
     Pipe(Box<dyn Read + Send>),
 }
 
+/// Reads a raw image as a sequence of records.
 pub(super) struct Image {
     medium: Medium,
     size_bytes: u64,
@@ -44,7 +46,7 @@ impl Image {
             Medium::Seekable(file) => next_data(file, self.read_bytes, size_bytes)?,
             Medium::Pipe(_) => self.read_bytes,
         };
-        // Whole requests never straddle two stripes.
+        // End at a multiple of the record size, so that no request spans two stripes.
         let end_bytes = (at + 1).next_multiple_of(RECORD_BYTES_MAX as u64).min(size_bytes);
         let mut data = BufMut::new(usize::try_from(end_bytes - at)?);
         let read = match &mut self.medium {

@@ -1,4 +1,4 @@
-//! `cairn volume import`: telling what a file is, and checking that it can be taken in.
+//! `cairn volume import`: detects a file's format, and checks that it can be imported.
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, IsTerminal, Read, Seek, SeekFrom};
@@ -22,6 +22,7 @@ use crate::volume::{self, Layout, ensure_detached};
 
 const SECTOR_BYTES: u64 = 512;
 
+/// The arguments of `cairn volume import`.
 #[derive(Debug, clap::Args)]
 pub struct Import {
     /// A raw image or a backup stream, or - for standard input
@@ -29,7 +30,7 @@ pub struct Import {
     /// The volume to create or, for an incremental stream, to bring up to date
     #[arg(value_parser = parse::volume_name)]
     name: String,
-    /// Take the file for a raw image, even if it looks like a container or an archive
+    /// Treat the file as a raw image, even if it looks like a container or an archive
     #[arg(long, conflicts_with = "stream")]
     raw: bool,
     /// Refuse the file unless it is a backup stream
@@ -54,7 +55,8 @@ pub(crate) fn run(import: Import, cluster: &Cluster, console: Console) -> Result
     console.report(json, format!("Imported {target}: {data} of data in {all}."))
 }
 
-/// A pipe's footer shows only at its end, where it fails the import.
+/// Fails if the input is a container. A pipe's footer is seen only at its end, and fails the import
+/// then.
 fn refuse_containers(head: &[u8], medium: Medium) -> Result<Medium> {
     container::of_head(head).map_or(Ok(()), Err)?;
     let mut file = match medium {
@@ -141,7 +143,8 @@ impl Import {
                 ensure!(self.layout.is_default(), "the layout of an existing volume cannot change");
                 let volume = cluster.find_volume(&self.name)?;
                 let base = find_base(volume.as_ref(), &self.name, &header, base)?;
-                // A file that can be read twice is found faulty before anything has changed.
+                // Verify a seekable file in a first pass, so that damage is found before anything
+                // changes.
                 if let Some(mut file) = again {
                     let progress = bar("Checking", header.size_bytes);
                     while let Some(record) = decoder.next()? {

@@ -11,7 +11,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::console::note;
 
-/// Tools such as `timeout` signal a process and then its group, which is one request.
+/// Signals within this time count as one, since tools such as `timeout` signal a process and then
+/// its group.
 const ECHO_MAX: Duration = Duration::from_millis(200);
 
 /// Whether the process was started with the signal ignored, as `nohup` does it for SIGHUP.
@@ -19,16 +20,16 @@ fn is_ignored(kind: SignalKind) -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    // If that is unknown, it is better left as it is.
+    // If the mask is unknown, leave the signal's handling as it is.
     mask.is_none_or(|mask| mask >> (kind.as_raw_value() - 1) & 1 == 1)
 }
 
-/// A caught signal.
+/// Lets a command stop its work, and clean up, when a signal arrives.
 pub struct Interrupt(oneshot::Receiver<()>);
 
 impl Interrupt {
-    /// Takes the signals over for the rest of the process's life. A second one ends it, unless that
-    /// is SIGHUP, which both a terminal and its shell may send.
+    /// Handles the signals for the rest of the process's life. A second signal ends the process,
+    /// unless it is SIGHUP, which both a terminal and its shell may send.
     pub fn catch() -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];

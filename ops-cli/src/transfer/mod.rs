@@ -19,10 +19,10 @@ mod uri;
 
 pub use interrupt::Interrupt;
 
-/// In the name of the volume that an import fills, and then clones.
+/// Part of the name of the staging volume, which an import fills and then clones.
 pub(crate) const STAGING_MARK: &str = ".importing-";
 
 /// The most data in one record, which is also one request to the cluster.
 const RECORD_BYTES_MAX: usize = 1 << 20;
-/// Records in flight to the cluster, and again between the threads.
+/// The most records in flight to the cluster, and also the most queued between the threads.
 const RECORDS_AT_ONCE: usize = 32;

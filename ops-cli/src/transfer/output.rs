@@ -19,6 +19,7 @@ pub(super) struct Output {
     staged: Option<Staged>,
 }
 
+/// A temporary file, and the path that it gets on commit.
 struct Staged {
     partial: Partial,
     path: PathBuf,
@@ -102,7 +103,7 @@ fn buffered(file: File) -> BufWriter<File> {
     BufWriter::with_capacity(256 << 10, file)
 }
 
-/// Takes records in the order of their offsets.
+/// Writes records in one of the output formats. They must arrive in the order of their offsets.
 pub(super) enum Sink {
     Sparse(File),
     /// An image on something that cannot have holes.

@@ -1,4 +1,4 @@
-//! The file that an export writes, which must not outlive an export that fails or is killed.
+//! The temporary file that an export writes, which must not outlive a failed or killed export.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,13 +12,16 @@ use tempfile::{Builder, TempPath};
 
 const PREFIX: &str = "cairn-export-";
 const SUFFIX: &str = ".partial";
-/// A lock alone does not tell: some network file systems keep it from other hosts.
+/// A free lock does not prove that a file is abandoned, since some network file systems hide locks
+/// from other hosts. So the file must also be this old.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
+/// An export's output until it is complete and gets its final name.
 pub(super) enum Partial {
-    /// It has no name but this one under `/proc`, so the kernel frees it with the process.
+    /// An `O_TMPFILE` file, named only by this path under `/proc`. The kernel frees it with the
+    /// process.
     Unnamed(PathBuf),
-    /// For file systems that cannot do that, such as NFS. It is locked while it is open.
+    /// For file systems without `O_TMPFILE`, such as NFS. The file is locked while it is open.
     Named(TempPath),
 }
 
@@ -29,7 +32,7 @@ fn names() -> Builder<'static, 'static> {
 }
 
 impl Partial {
-    /// The file is readable by its owner only, and must stay open until [`Partial::persist`].
+    /// The file is readable by its owner only, and must stay open until [`Self::persist`].
     pub(super) fn create(directory: &Path) -> io::Result<(File, Self)> {
         remove_abandoned(directory);
         Self::unnamed(directory).map_or_else(|| Self::named(directory), Ok)
@@ -45,7 +48,7 @@ impl Partial {
 
     fn named(directory: &Path) -> io::Result<(File, Self)> {
         let (file, path) = names().tempfile_in(directory)?.into_parts();
-        // Where this fails, so does another export's attempt, which then leaves the file alone.
+        // Where locking fails, it also fails for another export, which then leaves the file alone.
         let _ = flock(&file, FlockOperation::NonBlockingLockExclusive);
         Ok((file, Self::Named(path)))
     }

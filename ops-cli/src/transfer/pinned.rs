@@ -1,4 +1,4 @@
-//! Backup streams, as releases wrote them.
+//! Checks that backup streams from earlier releases still decode.
 
 #[path = "../../../tests/fixtures/pins.rs"]
 mod pins;

@@ -1,4 +1,4 @@
-//! What moves between a file and a volume.
+//! Records: the ranges of data or zeros that move between a file and a volume.
 
 use cairn_protocol::BLOCK_BYTES;
 use cairn_reactor::Buf;

@@ -27,8 +27,8 @@ const STAGED_SNAPSHOT: &str = "whole";
 
 /// Makes a new volume, and for a `stream` its snapshot. Returns the bytes of data written.
 ///
-/// The data goes to a volume of another name, which is then cloned. So even if this process is
-/// killed, the name asked for never stands for part of an image.
+/// The data goes to a staging volume, which is then cloned. So even if this process is killed, the
+/// requested name never refers to a partial image.
 pub(super) fn create(
     cluster: &Cluster,
     request: pb::CreateVolume,
@@ -78,14 +78,14 @@ pub(super) fn create(
     outcome
 }
 
-/// What the snapshot of a stream keeps of its original.
+/// The options that give an imported snapshot the fingerprint and creation time of its original.
 fn original(header: &Header) -> pb::BeginSnapshot {
     let (fingerprint, created_unix_s) = (header.snapshot.fingerprint, header.created_unix_s.into());
     pb::BeginSnapshot { fingerprint, created_unix_s, ..Default::default() }
 }
 
-/// Snapshots a volume that nobody has had attached, under a fingerprint that vouches for its
-/// contents.
+/// Snapshots a volume under the stream's fingerprint. Fails if anyone has attached the volume,
+/// since the contents might then not match the fingerprint.
 async fn mark(path: &DataPath, name: &str, header: &Header) -> Result<()> {
     let snapshot = &header.snapshot;
     let describe = || path.call(pb::GetVolume { name: name.to_owned() });
@@ -140,7 +140,8 @@ pub(super) fn update(
         };
         let applied = interrupt.unless_raised(applying).await;
 
-        // Whoever has taken the volume over may have written what a rollback would discard.
+        // A holder that has preempted this process may have written data that a rollback would
+        // discard.
         let ours = queue.volume().refresh().await.is_ok() && queue.volume().is_attached();
         // If this fails, the next command on the volume says what to do.
         let _ = queue.volume().detach().await;
@@ -177,7 +178,8 @@ async fn seal(
     Ok(())
 }
 
-/// Whether a volume reads like `base`, its snapshot. Blocks that were merely written again do.
+/// Whether a volume has the same contents as `base`, its snapshot. Blocks that were rewritten with
+/// the same data count as equal.
 async fn holds_the_same(volume: &Queue, base: &Queue) -> Result<bool> {
     let (size_bytes, base_bytes) = (volume.volume().size_bytes(), base.volume().size_bytes());
     let mut mapped_bytes = 0;

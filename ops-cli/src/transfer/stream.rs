@@ -20,7 +20,7 @@ const KIND_DATA: u32 = 1;
 const KIND_ZEROS: u32 = 2;
 const KIND_END: u32 = 3;
 
-/// A snapshot, as other clusters can know it.
+/// Identifies a snapshot across clusters.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Identity {
     pub(super) name: String,
@@ -38,6 +38,7 @@ pub(super) struct Header {
     pub(super) base: Option<Identity>,
 }
 
+/// Why a backup stream cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum StreamError {
     #[error("it is not a backup stream, or its beginning is damaged")]
@@ -88,7 +89,7 @@ struct StoredRecord {
     crc: u32,
 }
 
-/// Of all but the last field, which holds it.
+/// The CRC32C of all fields but the last, which stores it.
 fn checksum(stored: &(impl IntoBytes + Immutable)) -> u32 {
     crc32c(&stored.as_bytes()[..size_of_val(stored) - size_of::<u32>()])
 }
@@ -112,6 +113,7 @@ pub(super) fn is_stream(start: &[u8]) -> bool {
     !start.is_empty() && matching * 4 >= start.len().min(MAGIC.len()) * 3
 }
 
+/// Writes a backup stream.
 pub(super) struct Encoder<W> {
     output: W,
     last_crc: u32,
@@ -170,7 +172,7 @@ impl<W: Write> Encoder<W> {
     }
 }
 
-/// Yields only records that have passed their checks, and ends only at an intact end.
+/// Reads a backup stream. It yields only verified records, and ends only at an intact end record.
 pub(super) struct Decoder<R> {
     input: R,
     read_bytes: u64,

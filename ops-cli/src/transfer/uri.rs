@@ -1,8 +1,8 @@
-//! What to do instead, when an import or export is given a URI in the place of a file.
+//! Advice for a user who gives an import or export a URI instead of a file.
 
 use std::path::Path;
 
-/// By scheme. The advice leaves the URI out, since a shell would need it quoted.
+/// The kind of a URI, by scheme. The advice leaves the URI out, since a shell would need it quoted.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Uri {
     Nbd,

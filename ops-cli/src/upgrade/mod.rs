@@ -1,4 +1,4 @@
-//! `cairn upgrade`.
+//! `cairn upgrade`: shows how far an upgrade has come, and raises the cluster's level.
 
 pub(crate) mod v1;
 
@@ -11,6 +11,7 @@ use crate::cluster::{Cluster, shown};
 use crate::console::Console;
 use crate::render::{bullets, escape, fields, table};
 
+/// The subcommands of `cairn upgrade`.
 #[derive(Debug, clap::Subcommand)]
 pub enum UpgradeCommand {
     /// Show the cluster's level, each process's release, and what is left to upgrade
@@ -51,13 +52,14 @@ fn ask(
     }
 }
 
-/// A leader may have logged the command before it fell silent.
+/// Warns that the call may still take effect: a leader may have logged it before it stopped
+/// answering.
 fn in_doubt(error: MasterError) -> anyhow::Error {
     if !error.is_transient() {
         return shown(error);
     }
     anyhow!(
-        "{}. The level may still be raised, so step nothing back until `cairn upgrade status` \
+        "{}. The level may still be raised, so downgrade nothing until `cairn upgrade status` \
          shows the outcome",
         shown(error)
     )

@@ -1,9 +1,9 @@
-//! What can be told of an upgrade while a master of release 0.1.0 leads. It knows no levels, and its
-//! status gives only each node's version.
+//! The status of an upgrade while a master of release 0.1.0 leads. That release knows no levels,
+//! and reports only each node's version.
 
 use cairn_protocol::{Level, Levels, pb};
 
-/// A later release supports at least what this one does.
+/// Assumes that any release after 0.1.0 supports at least this release's levels.
 fn is_upgraded(version: &str) -> bool {
     !version.is_empty() && version != pb::Release::first().version
 }

@@ -1,11 +1,11 @@
-//! The commands that let a gateway or a host have a volume.
+//! `cairn volume handover` and `readmit`, which let a gateway or a host use a volume.
 
 use anyhow::{Result, ensure};
 use cairn_protocol::{Level, pb};
 
 use crate::{cluster::Cluster, render::escape};
 
-/// With neither a gateway nor a host, it calls the hand-over off.
+/// With neither a gateway nor a host, this cancels the hand-over.
 pub(super) fn hand_over(
     name: &str,
     gateway: Option<String>,

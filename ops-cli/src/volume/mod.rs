@@ -1,4 +1,4 @@
-//! `cairn volume`.
+//! `cairn volume`: creates, inspects, changes and deletes volumes.
 
 mod holders;
 mod report;
@@ -20,6 +20,7 @@ use crate::transfer::{export, import};
 /// Long enough for a dead BlockServer's segments to be served by another.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The subcommands of `cairn volume`.
 #[derive(Debug, clap::Subcommand)]
 pub enum VolumeCommand {
     /// Create a volume, which takes no space until it is written
@@ -67,7 +68,7 @@ pub enum VolumeCommand {
         #[arg(long, group = "settings", value_name = "SIZE", allow_hyphen_values = true)]
         #[arg(value_parser = parse::parse_rate)]
         bandwidth: Option<u64>,
-        /// For how long unused allowance is saved up, such as 30s [at first: 100ms]
+        /// The token bucket's size, as time at the limit's rate, such as 30s [at first: 100ms]
         #[arg(long, group = "settings", value_name = "TIME", value_parser = parse::parse_duration)]
         burst: Option<Duration>,
         /// 2x, 3x, or rsK+M such as rs4+2; stored data is converted in the background
@@ -84,7 +85,7 @@ pub enum VolumeCommand {
         /// The host that it migrates to: its credential's name, or without TLS its IP address
         #[arg(long, value_name = "HOST", value_parser = clap::builder::NonEmptyStringValueParser::new())]
         client: Option<String>,
-        /// Call the hand-over off
+        /// Cancel the hand-over
         #[arg(long, conflicts_with_all = ["to", "client"])]
         cancel: bool,
     },
@@ -144,7 +145,7 @@ impl Layout {
     }
 
     pub(crate) fn request(&self, name: &str, size_bytes: u64) -> Result<pb::CreateVolume> {
-        // The masters would take these for a wish for the default.
+        // The masters would read these values as a request for the default.
         ensure!(self.segment_size != Some(0), "the segment size cannot be 0; try 32G");
         ensure!(self.redundancy.as_deref() != Some(""), "the redundancy cannot be empty; try 3x");
         Ok(pb::CreateVolume {

@@ -9,14 +9,15 @@ use crate::render::{fields, size, table, time};
 use crate::snapshot;
 use crate::transfer::STAGING_MARK;
 
-/// In a list, a volume with more segments has only the written ones. This is 16 TiB by default.
+/// A list leaves out the unwritten segments of a volume with more segments than this. That is 16
+/// TiB at the default segment size.
 const UNWRITTEN_LISTED_MAX: u32 = 512;
 
 fn segment_count(volume: &pb::VolumeInfo) -> u32 {
     Geometry::of(volume).map_or(0, |geometry| geometry.segment_count())
 }
 
-/// Segments' owners, by index. One that was never written has none.
+/// Segments' owners, by index. A segment that was never written has no owner.
 fn owners(volume: &pb::VolumeInfo, unwritten_max: u32) -> BTreeMap<u32, Option<&str>> {
     let listed = Some(segment_count(volume)).filter(|&count| count <= unwritten_max);
     let unwritten = (0..listed.unwrap_or(0)).map(|index| (index, None));
@@ -29,7 +30,7 @@ fn non_empty(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-/// That an imported volume is a clone is of no interest to its user.
+/// The snapshot that a volume was cloned from. An import's staging volume is not shown.
 fn parent(volume: &pb::VolumeInfo) -> Option<&str> {
     non_empty(&volume.cloned_from).filter(|parent| !parent.contains(STAGING_MARK))
 }
@@ -51,7 +52,8 @@ fn holder(volume: &pb::VolumeInfo) -> String {
     }
 }
 
-/// The hosts that are refused. Where the process is known, only that is.
+/// The hosts whose clients are all refused as stale. If the stale process is known, only that
+/// process is refused, and its host is not listed.
 fn stale_hosts(volume: &pb::VolumeInfo) -> Vec<&str> {
     let stale = volume.users.iter().filter(|user| user.stale && user.pid == 0);
     stale.map(|user| &*user.host).collect()
@@ -65,7 +67,7 @@ fn successor(volume: &pb::VolumeInfo) -> String {
     }
 }
 
-/// Empty while nothing is sealed.
+/// How much data each redundancy scheme holds. Empty while no chunk is sealed.
 fn kept_as(volume: &pb::VolumeInfo) -> String {
     let parts = volume.stored_as.iter().map(|(kept, bytes)| format!("{} as {kept}", size(*bytes)));
     let parts = parts.collect::<Vec<_>>().join(", ");
@@ -80,7 +82,7 @@ pub(super) fn limits(volume: &pb::VolumeInfo) -> String {
         (0, bytes) => format!("{}/s", size(bytes)),
         (iops, bytes) => format!("{iops} IOPS and {}/s", size(bytes)),
     };
-    format!("{rates}, saved up for {:?}", std::time::Duration::from_millis(burst_ms.into()))
+    format!("{rates}, with a burst of {:?}", std::time::Duration::from_millis(burst_ms.into()))
 }
 
 pub(crate) fn to_json(volume: &pb::VolumeInfo) -> Value {

@@ -1,4 +1,4 @@
-//! A handshake that keeps its traffic secrets.
+//! A server's TLS handshake that captures the traffic secrets, for a [`RecordLayer`].
 
 use std::{
     fmt, io, mem,
@@ -12,14 +12,15 @@ use crate::{Guard, Service, Session, lock, session::no_certificate};
 
 const LABELS: [&str; 2] = ["SERVER_TRAFFIC_SECRET_0", "CLIENT_TRAFFIC_SECRET_0"];
 
-/// The start of an NBD connection over TLS.
+/// The server's end of an NBD connection's TLS handshake.
 pub struct ServerHandshake {
-    /// It must be given one record at a time, and none that follows the handshake.
+    /// Feed the session one record at a time, and no record that follows the handshake.
     pub session: Session,
     secrets: Arc<TrafficSecrets>,
 }
 
-/// By [`LABELS`]. The keys that `rustls` exports otherwise do not lead to the next ones.
+/// In the order of [`LABELS`]. `rustls` otherwise exports only keys, from which the keys after a
+/// KeyUpdate cannot be derived.
 #[derive(Default)]
 struct TrafficSecrets(Mutex<[Vec<u8>; 2]>);
 
@@ -47,7 +48,7 @@ impl ServerHandshake {
         Ok(Self { session: Session::new(connection), secrets })
     }
 
-    /// Call it once the handshake is over, and the session's output has been taken.
+    /// Call this once the handshake is over, and the session's output has been taken.
     pub fn finish(self) -> io::Result<RecordLayer> {
         let connection = *self.session.0;
         let certificate = connection.peer_certificates().and_then(<[_]>::first);

@@ -20,10 +20,11 @@ pub(crate) fn supports(suite: SupportedCipherSuite) -> bool {
     suite.tls13().is_some_and(|suite| suite.aead_alg.key_len() == KEY_BYTES)
 }
 
+/// The traffic secret and the record counter of one direction.
 pub(super) struct TrafficKey {
     pub suite: &'static Tls13CipherSuite,
     pub secret: OkmBlock,
-    /// That of the next record.
+    /// The sequence number of the next record.
     pub sequence: u64,
 }
 

@@ -1,7 +1,8 @@
 //! The server's end of a TLS 1.3 connection, in a form that can pass to another program.
 //!
-//! `rustls` cannot save a connection. So it does only the handshake here, and gives up the traffic
-//! secrets, as it does for the kernel's TLS. Records are then protected with its own ciphers.
+//! `rustls` cannot save a connection. So `rustls` does only the handshake, and exports the traffic
+//! secrets as it does for kernel TLS. This module then protects records with the ciphers of
+//! `rustls`.
 
 mod handshake;
 mod keys;
@@ -28,7 +29,7 @@ const FRAGMENT_BYTES_MAX: usize = 16 << 10;
 /// The type and length of a KeyUpdate. One more byte says whether the peer must update too.
 const KEY_UPDATE: [u8; 4] = [24, 0, 0, 1];
 const WARNING: u8 = 1;
-/// A peer that sends more records in a row without data is only using up the thread's time.
+/// A peer that sends more empty records than this in a row is only wasting the thread's time.
 const EMPTY_RECORDS_MAX: u32 = 64;
 
 /// Protects the records of a connection whose handshake is over.
@@ -49,7 +50,7 @@ pub struct RecordLayer {
 #[derive(Clone, PartialEq, prost::Message)]
 #[prost(skip_debug)]
 pub struct SavedRecordLayer {
-    /// Its number in the TLS registry.
+    /// The suite's number in the IANA registry.
     #[prost(uint32, tag = "1")]
     cipher_suite: u32,
     #[prost(bytes = "vec", tag = "2")]
@@ -75,7 +76,7 @@ impl std::fmt::Debug for SavedRecordLayer {
 }
 
 impl RecordLayer {
-    /// Goes on where [`Self::save`] left off.
+    /// Resumes the connection that [`Self::save`] saved.
     pub fn restore(saved: SavedRecordLayer) -> io::Result<Self> {
         let suite = u16::try_from(saved.cipher_suite).map_err(io::Error::other)?;
         let suite = CipherSuite::from(suite);
@@ -95,7 +96,7 @@ impl RecordLayer {
         })
     }
 
-    /// It takes `self`, since two users of one state would repeat a nonce.
+    /// Consumes `self`, since two users of one state would repeat a nonce.
     pub fn save(self) -> SavedRecordLayer {
         SavedRecordLayer {
             cipher_suite: u16::from(self.sending.suite.common.suite).into(),
@@ -109,7 +110,7 @@ impl RecordLayer {
         }
     }
 
-    /// Who the client proved to be in the handshake.
+    /// The principal that the client authenticated as in the handshake.
     pub fn peer(&self) -> &Principal {
         &self.peer
     }

@@ -1,9 +1,11 @@
+//! Tests of the record layer, against a `rustls` client and against a mirror image of itself.
+
 use prost::Message;
 
 use super::*;
 use crate::{Authority, Guard, Order, Role, Service, Session};
 
-/// A client that is `rustls` throughout, and its server.
+/// Connects a client that uses only `rustls` to a server that uses a `RecordLayer`.
 fn connect() -> (Session, RecordLayer) {
     let root = tempfile::tempdir().unwrap();
     let authority = Authority::create(&root.path().join("authority"), "a").unwrap();
@@ -25,7 +27,7 @@ fn reload(server: RecordLayer) -> RecordLayer {
     RecordLayer::restore(SavedRecordLayer::decode(&bytes[..]).unwrap()).unwrap()
 }
 
-/// What the server gets of the client's output, and whether more may follow.
+/// The plaintext that the server decrypts from the client's output, and whether more may follow.
 fn receive(client: &mut Session, server: &mut RecordLayer) -> (Vec<u8>, bool) {
     let (output, mut all, mut plain, mut more) = (client.take_output(), vec![], vec![], true);
     let mut rest = &output[..];
@@ -37,7 +39,7 @@ fn receive(client: &mut Session, server: &mut RecordLayer) -> (Vec<u8>, bool) {
     (all, more)
 }
 
-/// Sends data both ways, and returns how many records the server took for it.
+/// Sends data both ways, and returns how many records the server sent.
 fn exchange(client: &mut Session, server: &mut RecordLayer) -> usize {
     let data: Vec<u8> = (0..=250).cycle().take(2 * FRAGMENT_BYTES_MAX + 1).collect();
     client.write(&data).unwrap();
@@ -51,7 +53,7 @@ fn exchange(client: &mut Session, server: &mut RecordLayer) -> usize {
     records
 }
 
-/// One that can send what `rustls` never would.
+/// Returns a client that can send records which `rustls` never would, and its server.
 fn mirror(server: RecordLayer) -> (RecordLayer, RecordLayer) {
     let saved = server.save();
     let mut client = saved.clone();
