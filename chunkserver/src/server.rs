@@ -22,8 +22,6 @@ use crate::{Config, foreign, heartbeat, requests};
 /// Why a ChunkServer did not start, or does not use a disk.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("a ChunkServer needs at least one disk; list some in its configuration")]
-    NoDisks,
     #[error("a repair rate must be above zero")]
     ZeroRate,
     #[error(transparent)]
@@ -83,9 +81,6 @@ impl ChunkServer {
     pub async fn start(&self, fabric: Fabric) -> Result<Vec<Error>, Error> {
         let node = &self.0;
         let config = &node.config;
-        if config.disks.is_empty() {
-            return Err(Error::NoDisks);
-        }
         if config.repair_busy_bytes_per_second == Some(0)
             || config.repair_idle_bytes_per_second == 0
         {

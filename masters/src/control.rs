@@ -51,12 +51,14 @@ impl Control {
         lock(&self.problem).clone()
     }
 
-    /// Ends once Raft's thread and the state's have responded.
+    /// Ends once each of the master's three threads has responded.
     pub async fn ping(&self) {
-        if let Some((runtime, state)) = self.node().map(|it| (it.runtime.clone(), it.state.clone()))
-        {
-            runtime.spawn(async move { state.run(|| std::future::ready(())).await }).await.ok();
-        }
+        let Some(node) = self.node() else { return };
+        let pinging = node.runtime.clone().spawn(async move {
+            node.state.run(|| std::future::ready(())).await;
+            node.connections.run(|| std::future::ready(())).await;
+        });
+        drop(pinging.await);
     }
 
     /// Whether it answers calls, as the leader.

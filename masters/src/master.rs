@@ -35,6 +35,7 @@ use crate::{
     space::{self, Space},
     store::{Machine, Reset, SharedState, Store, StoreError},
     term,
+    thread::SideThread,
     vouching::Vouching,
 };
 
@@ -176,6 +177,7 @@ impl Master {
             shelf: Shelf::default(),
             control: control.clone(),
             runtime: Handle::current(),
+            connections: SideThread::default(),
             space: Space::default(),
             forgotten: Mutex::new(forgotten),
             is_resetting: AtomicBool::new(false),
@@ -259,6 +261,9 @@ pub(crate) struct Node {
     pub shelf: Shelf,
     control: Control,
     pub runtime: Handle,
+    /// Serves all but the masters' own connections. Thousands of calls at once would otherwise keep
+    /// Raft's heartbeats and probes waiting.
+    pub connections: SideThread,
     pub space: Space,
     /// The last entry that it acknowledged before its directory was set back, as in its store.
     pub forgotten: Mutex<Option<LogId>>,

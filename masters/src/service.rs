@@ -31,7 +31,6 @@ use crate::{
     reception::{self, Caller, Screened},
     regroup, relay, roster, space,
     store::Reset,
-    thread::SideThread,
 };
 
 const CALLS_PER_CONNECTION: u32 = 1024;
@@ -48,11 +47,10 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Error {
     let (connections, accepting) =
         reception::connections(node.guard.clone(), node.state.clone(), listener);
     let (masters, rest) = reception::part(connections);
-    // Thousands of calls at once would otherwise keep heartbeats and probes waiting.
-    let (thread, shared) = (SideThread::default(), node.clone());
+    let shared = node.clone();
     tokio::select! {
-        error = serve_on(node, masters) => error,
-        error = thread.run(move || serve_on(shared, rest)) => error,
+        error = serve_on(node.clone(), masters) => error,
+        error = node.connections.run(move || serve_on(shared, rest)) => error,
         never = accepting => match never {},
     }
 }

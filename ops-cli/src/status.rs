@@ -82,8 +82,12 @@ fn after_loss(outlook: &pb::Outlook) -> String {
     let limit = format!("up to {} of data; it has {data}", size(outlook.absorbable_bytes));
     match outlook.domains_after_loss {
         _ if name.is_empty() => String::new(),
-        ..=1 => format!("without {name}, writes would stop"),
+        left if left < outlook.domains_for_writes => format!("without {name}, writes would stop"),
         2 => format!("without {name}, the cluster goes on with two copies of {limit}"),
+        left if left < outlook.domains_for_repair => format!(
+            "without {name}, coded data stays degraded until there are {} failure domains again",
+            outlook.domains_for_repair
+        ),
         _ => format!("without {name}, the cluster can repair {limit}"),
     }
 }
@@ -144,6 +148,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_outcome_of_a_loss_depends_on_what_writes_and_repair_need() {
+        for (domains_after_loss, domains_for_writes, domains_for_repair, words) in [
+            (1, 2, 3, "writes would stop"),
+            (2, 3, 3, "writes would stop"),
+            (2, 2, 3, "goes on with two copies"),
+            (5, 2, 6, "stays degraded until there are 6"),
+            (6, 2, 6, "can repair"),
+        ] {
+            let text = after_loss(&pb::Outlook {
+                largest_domain: "a".into(),
+                domains_after_loss,
+                domains_for_writes,
+                domains_for_repair,
+                ..Default::default()
+            });
+            assert!(text.contains(words), "{text}");
+        }
+    }
+
+    #[test]
     fn a_degraded_cluster_shows_its_problems_and_its_repair() {
         let status = pb::Status {
             health: Health::Degraded.into(),
@@ -164,6 +188,8 @@ mod tests {
                 absorbable_bytes: 60 << 30,
                 growth_bytes_per_day: Some(2 << 30),
                 days_left: Some(40),
+                domains_for_writes: 2,
+                domains_for_repair: 3,
             }),
             nodes: vec![pb::NodeStatus {
                 name: "b".into(),

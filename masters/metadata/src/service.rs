@@ -48,11 +48,11 @@ fn with_rule(rules: &[LinkRule], new: &LinkRule) -> Vec<LinkRule> {
 
 /// Drops the oldest events of the kinds that there are most of, so that a link which flaps all
 /// night does not push out the outage that began it.
-/// A node's newest event of each kind goes last, or the list would tell of a state that has ended.
-fn drop_most_frequent(events: &mut Vec<Event>, excess: usize) {
+/// A member's newest event of each kind goes last, or the list would tell of a state that has ended.
+fn drop_most_frequent(events: &mut Vec<Event>, excess: usize, is_member: impl Fn(&str) -> bool) {
     let (mut seen, mut spare) = (BTreeSet::new(), BTreeMap::<&str, Vec<usize>>::new());
     for (at, event) in events.iter().enumerate().rev() {
-        if !seen.insert((&event.kind, &event.node)) {
+        if !(is_member(&event.node) && seen.insert((&event.kind, &event.node))) {
             spare.entry(&event.kind).or_default().push(at);
         }
     }
@@ -146,7 +146,10 @@ impl State {
         match known.len().saturating_sub(EVENTS_MAX) {
             0 => {}
             excess if level == Level::FIRST => drop(known.drain(..excess)),
-            excess => drop_most_frequent(known, excess),
+            excess => {
+                let is_member = |name: &str| name.is_empty() || self.nodes.contains_key(name);
+                drop_most_frequent(known, excess, is_member);
+            }
         }
         Ok(())
     }
@@ -224,11 +227,14 @@ mod tests {
         let event =
             |(unix_ms, kind): (u64, char)| Event { unix_ms, kind: kind.into(), ..<_>::default() };
         let mut events = (0..).zip("oabaaaab".chars()).map(event).collect();
-        drop_most_frequent(&mut events, 3);
+        drop_most_frequent(&mut events, 3, |_| true);
         assert!(events.iter().map(|event| event.unix_ms).eq([0, 2, 5, 6, 7]));
         events[2].node = "other".into();
-        drop_most_frequent(&mut events, 2);
+        drop_most_frequent(&mut events, 2, |_| true);
         assert!(events.iter().map(|event| event.unix_ms).eq([5, 6, 7]));
+        events[1].node = "removed".into();
+        drop_most_frequent(&mut events, 1, |name| name != "removed");
+        assert!(events.iter().map(|event| event.unix_ms).eq([5, 7]));
     }
 
     #[test]

@@ -18,7 +18,9 @@ use cairn_ussfs::{IDENTITY_BYTES, Identity, Unmounted};
 use rustix::fs::{major, minor};
 
 /// A device that has not answered by then is passed over.
-const READ_LIMIT: Duration = Duration::from_secs(5);
+const IDENTIFY_LIMIT: Duration = Duration::from_secs(5);
+/// The same for reading all of a disk's metadata.
+const VERIFY_LIMIT: Duration = Duration::from_secs(30);
 const CANDIDATES_MAX: usize = 1024;
 /// Volumes may need this very node to be read, and hold what their users wrote. The others are
 /// never disks.
@@ -48,36 +50,46 @@ pub struct Located {
     pub passed_over: Vec<pb::UnmountedDisk>,
 }
 
-/// Whether a place has the disk as the masters know it, and no snapshot or backup of it. A mount
-/// would write to it before they could tell.
-fn is_current(path: &Path, disk: &pb::DiskStatus) -> bool {
+/// Whether `path` has the disk as the masters know it, and not a snapshot or backup of it. A mount
+/// would write to it before they could tell. None if it is unreadable, or a 0.1.0 master leads.
+fn is_current(path: &Path, disk: &pb::DiskStatus) -> Option<bool> {
+    let newest_known = disk.newest_chunk?;
     let read = async {
         let contents = Unmounted::open(path).ok()?.read().await.ok()??;
         let newest = contents.fs().chunk_before(ChunkId::NONE).unwrap_or_default();
-        Some(contents.revision() >= disk.revision && newest.0 >= disk.newest_chunk)
+        Some(contents.revision() >= disk.revision && newest.0 >= newest_known)
     };
-    try_block_on(read).is_ok_and(|verdict| verdict == Some(true))
+    try_block_on(read).ok()?
 }
 
 fn is_device(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.file_type().is_block_device())
 }
 
-/// What each holds, if it can be read in time. A device that hangs keeps only a thread of its own.
-fn identify(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<PathBuf, Identity> {
-    let ((report, reports), limit) = (mpsc::channel(), Instant::now() + READ_LIMIT);
-    for path in paths.filter(|path| path.is_file() || is_device(path)) {
+/// The results of the reads that succeed in time. A device that hangs keeps only a thread of its own.
+fn read_each<T: Send + 'static>(
+    limit: Duration,
+    reads: impl Iterator<Item = (PathBuf, impl FnOnce(&Path) -> Option<T> + Send + 'static)>,
+) -> BTreeMap<PathBuf, T> {
+    let ((report, reports), limit) = (mpsc::channel(), Instant::now() + limit);
+    for (path, read) in reads {
         let report = report.clone();
-        let read = move || {
-            let mut start = Box::new([0; IDENTITY_BYTES]);
-            File::open(&path).and_then(|mut file| file.read_exact(&mut *start)).ok()?;
-            report.send((path, Identity::of(&start))).ok()
-        };
+        let read = move || read(&path).and_then(|result| report.send((path, result)).ok());
         thread::Builder::new().name("identify".into()).spawn(read).ok();
     }
     drop(report);
     let next = || reports.recv_timeout(limit.saturating_duration_since(Instant::now())).ok();
     std::iter::from_fn(next).collect()
+}
+
+fn identify(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<PathBuf, Identity> {
+    let read = |path: &Path| {
+        let mut start = Box::new([0; IDENTITY_BYTES]);
+        File::open(path).and_then(|mut file| file.read_exact(&mut *start)).ok()?;
+        Some(Identity::of(&start))
+    };
+    let readable = paths.filter(|path| path.is_file() || is_device(path));
+    read_each(IDENTIFY_LIMIT, readable.map(|path| (path, read)))
 }
 
 /// The block devices in the directories of a path and of what it links to. If it is a file, the
@@ -143,33 +155,56 @@ impl Survey {
         let held = mounted.iter().filter(|it| near.iter().any(|other| inode(other) == inode(it)));
         let near =
             held.chain(&near).filter(|path| seen.insert(inode(path))).take(CANDIDATES_MAX).cloned();
-        let mut places: BTreeMap<u64, Vec<PathBuf>> = BTreeMap::new();
-        for (path, identity) in identify(near) {
-            if let Identity::Ussfs { cluster, disk } = identity
-                && cluster == self.cluster
-                && let Some(known) = sought.iter().find(|known| known.id == disk.0)
-                && (mounted.contains(&path) || is_current(&path, known))
-            {
-                places.entry(disk.0).or_default().push(path);
+        let as_sought = |(path, identity)| match identity {
+            Identity::Ussfs { cluster, disk } if cluster == self.cluster => {
+                Some((path, *sought.iter().find(|known| known.id == disk.0)?))
             }
+            _ => None,
+        };
+        let copies: Vec<_> = identify(near).into_iter().filter_map(as_sought).collect();
+        let unmounted = copies.iter().filter(|(path, _)| !mounted.contains(path));
+        let mut current = read_each(
+            VERIFY_LIMIT,
+            unmounted.map(|(path, known)| {
+                let known = (*known).clone();
+                (path.clone(), move |path: &Path| is_current(path, &known))
+            }),
+        );
+        current.extend(mounted.iter().map(|path| (path.clone(), true)));
+        let mut unused: BTreeMap<u64, Vec<PathBuf>> = BTreeMap::new();
+        for (path, known) in copies.iter().filter(|(path, _)| current.get(path) != Some(&false)) {
+            unused.entry(known.id).or_default().push(path.clone());
         }
         // Only the operator knows which of two equal copies is to be written.
-        let only_place = |(id, mut paths): (u64, Vec<PathBuf>)| {
-            if paths.len() > 1 {
-                tracing::warn!(disk = %DiskId(id), ?paths, "found several copies of a disk; list one");
+        let mut places = BTreeMap::new();
+        for (&id, paths) in &unused {
+            let mut verified = paths.iter().filter(|path| current.contains_key(*path));
+            match (verified.next(), verified.next()) {
+                (Some(path), None) => drop(places.insert(id, path.clone())),
+                _ => tracing::warn!(
+                    disk = %DiskId(id),
+                    ?paths,
+                    "cannot tell which of these, if any, is the disk and not a copy; list the right one"
+                ),
             }
-            paths.pop().filter(|_| paths.is_empty()).map(|path| (id, path))
-        };
-        let places = places.into_iter().filter_map(only_place).collect();
-        assign(self.paths, &sought, places)
+        }
+        unused.retain(|id, _| !places.contains_key(id));
+        assign(self.paths, &sought, places, &unused)
     }
 }
 
+fn left_untouched(path: &Path, cause: String) -> pb::UnmountedDisk {
+    tracing::warn!("{cause}");
+    pb::UnmountedDisk { path: path.to_string_lossy().into_owned(), cause, ..Default::default() }
+}
+
 /// Puts the disks that were found at other `places` in the stead of paths that hold no disk of ours.
+/// `unused` are the disks that were found, but have no one place that is known to be current.
 fn assign(
     mut paths: Vec<(PathBuf, Found)>,
     sought: &[&pb::DiskStatus],
     mut places: BTreeMap<u64, PathBuf>,
+    unused: &BTreeMap<u64, Vec<PathBuf>>,
 ) -> Located {
     let mut passed_over = Vec::new();
     let was_at = |disk: &pb::DiskStatus, path: &Path| disk.path == path.to_string_lossy();
@@ -181,9 +216,7 @@ fn assign(
              reload the node",
             DiskId(disk.id)
         );
-        tracing::warn!("{cause}");
-        let listed = path.to_string_lossy().into_owned();
-        passed_over.push(pb::UnmountedDisk { path: listed, cause, ..Default::default() });
+        passed_over.push(left_untouched(path, cause));
         (*path, *found) = (place, Found::Own(DiskId(disk.id)));
         true
     };
@@ -195,10 +228,22 @@ fn assign(
     }
     // A blank device is not formatted while a disk with data is off the list. But a path whose own
     // disk is gone must not keep one that the operator has taken off it.
+    let is_wanted = |it: &&&pb::DiskStatus| it.state != "retired" && it.replicas > 0;
     for entry in paths.iter_mut().filter(is_doubtful) {
         if entry.1 == Found::BlankDevice || !sought.iter().any(|disk| was_at(disk, &entry.0)) {
-            let is_wanted = |it: &&&pb::DiskStatus| it.state != "retired" && it.replicas > 0;
             sought.iter().filter(is_wanted).any(|disk| substitute(entry, disk));
+        }
+    }
+    let unplaced = sought.iter().filter(is_wanted).find_map(|it| unused.get_key_value(&it.id));
+    if let Some((&id, copies)) = unplaced {
+        for (path, _) in paths.extract_if(.., |(_, found)| *found == Found::BlankDevice) {
+            let cause = format!(
+                "{path:?} is blank and was left untouched, since disk {} is not listed and seems \
+                 to be at {copies:?}; list that disk by its name in /dev/disk/by-id, and reload \
+                 the node",
+                DiskId(id)
+            );
+            passed_over.push(left_untouched(&path, cause));
         }
     }
     Located { paths: paths.into_iter().map(|(path, _)| path).collect(), passed_over }
@@ -234,9 +279,21 @@ mod tests {
         ] {
             let paths = vec![("a".into(), Own(DiskId(3))), ("b".into(), at_b)];
             let places = BTreeMap::from([(1, "z".into())]);
-            let found = assign(paths, &sought.iter().collect::<Vec<_>>(), places);
+            let found = assign(paths, &sought.iter().collect::<Vec<_>>(), places, &BTreeMap::new());
             assert_eq!(found.passed_over.len(), usize::from(used == "z"));
             assert_eq!(found.paths, ["a", used].map(PathBuf::from), "{at_b:?} with {sought:?}");
+        }
+    }
+
+    #[test]
+    fn a_blank_device_is_kept_blank_while_a_disk_with_replicas_has_no_certain_place() {
+        for (replicas, used) in [(9, &["a"][..]), (0, &["a", "b"])] {
+            let disk = pb::DiskStatus { id: 1, replicas, ..Default::default() };
+            let paths = vec![("a".into(), Own(DiskId(3))), ("b".into(), BlankDevice)];
+            let unused = BTreeMap::from([(1, vec!["y".into(), "z".into()])]);
+            let found = assign(paths, &[&disk], BTreeMap::new(), &unused);
+            assert_eq!(found.paths, used.iter().map(PathBuf::from).collect::<Vec<_>>());
+            assert_eq!(found.passed_over.len(), 2 - used.len());
         }
     }
 }

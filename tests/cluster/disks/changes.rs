@@ -126,7 +126,18 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
         await_disk(&cluster, &format!("/{name}"), "up");
         assert_eq!(listed(&cluster, &format!("/{name}"))["id"], id);
     }
+    // With a clone of the disk beside it, neither is used, and the blank device stays blank.
+    cluster.kill("raw");
+    cluster.tool("cp data.img clone.img");
+    let clone = LoopDevice::over(&cluster.path("clone.img"), 512);
+    name_device(&cluster, "sdd", &clone);
+    cluster.restart("raw");
+    await_problem(&cluster, "is not listed");
+    cluster.kill("raw");
+    fs::remove_file(cluster.path("sdd")).unwrap();
+    cluster.restart("raw");
     await_problem(&cluster, "in its stead");
+    await_disk(&cluster, "/sdc", "up");
     // Changing to a name that stays does not interrupt it.
     symlink("sdc", cluster.path("by-id")).unwrap();
     let mounts = cluster.log("raw").matches("mounted").count();

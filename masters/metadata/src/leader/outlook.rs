@@ -58,7 +58,7 @@ impl View<'_> {
     /// The usable space that chunks take once they have all their copies, less their garbage.
     fn data_bytes(&self) -> u64 {
         let raw_bytes: u64 = self.state.chunks.disks().map(|(_, disk)| disk.reserved_bytes).sum();
-        (raw_bytes / 3).saturating_sub(self.soft.usage.reclaimable_bytes())
+        (raw_bytes / 3).saturating_sub(self.as_data_bytes(self.soft.usage.reclaimable_bytes()))
     }
 
     /// What so much of the volumes' contents counts for in [`Self::data_bytes`]: less, where they
@@ -113,7 +113,10 @@ impl View<'_> {
         let growth = growth_bytes_per_day(&self.state.service.samples, unix_s, data_bytes);
         let daily_bytes = growth.and_then(|bytes| u64::try_from(bytes).ok());
         let sizes = self.state.blocks.volumes().map(|volume| volume.size_bytes);
+        let widths = self.redundancies_in_use().into_iter().map(|it| width_and_tolerance(it).0);
         let outlook = pb::Outlook {
+            domains_for_writes: self.settings.min_copies.try_into().unwrap_or(u32::MAX),
+            domains_for_repair: widths.max().unwrap_or(3).try_into().unwrap_or(u32::MAX),
             provisioned_bytes: sizes.fold(0, u64::saturating_add),
             data_bytes,
             largest_domain: name.to_owned(),
@@ -148,8 +151,8 @@ impl View<'_> {
         }
         let copies = widths.into_iter().fold(domains.clamp(1, 3), usize::min);
         let raw_bytes: u64 = state.chunks.disks().map(|(_, disk)| disk.sealed_bytes).sum();
-        let data_bytes =
-            (raw_bytes / copies as u64).saturating_sub(self.soft.usage.reclaimable_bytes());
+        let raw_garbage_bytes = 3 * self.as_data_bytes(self.soft.usage.reclaimable_bytes());
+        let data_bytes = raw_bytes.saturating_sub(raw_garbage_bytes) / copies as u64;
         let after = monitor.capacity_of(state, &rest, copies);
         let floor_bytes = headroom::wanted_bytes(after.usable_bytes, 0).min(after.free_bytes);
         (data_bytes + floor_bytes > after.usable_bytes).then(|| {

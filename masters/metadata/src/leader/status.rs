@@ -146,7 +146,7 @@ impl View<'_> {
             replicas: replicas as u64,
             failure: failure.clone(),
             revision: self.revision_of(&disk.record),
-            newest_chunk: self.newest_chunk_of(id),
+            newest_chunk: Some(self.newest_chunk_of(id)),
         })
     }
 

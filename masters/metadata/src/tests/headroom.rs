@@ -81,6 +81,14 @@ fn two_copies_on_three_nodes_need_room_on_the_two_that_are_left() {
     assert!(!cluster.says(WARNING));
     fill_to(&mut cluster, &mut open, 65);
     assert!(cluster.says(WARNING));
+
+    // Garbage in two copies counts for two thirds, as the data does.
+    let data_bytes = |cluster: &mut Cluster| cluster.status().outlook.unwrap().data_bytes;
+    let (before, segment) = (data_bytes(&mut cluster), cluster.owner("b1").assignments[0].segment);
+    let usage = pb::SegmentUsage { segment, reclaimable_bytes: 3 << 20, ..Default::default() };
+    (cluster.owner("b1").usage, cluster.owner("b1").usage_changed) = (vec![usage], true);
+    cluster.run_ms(250);
+    assert_eq!((before - data_bytes(&mut cluster) + (1 << 19)) >> 20, 2);
 }
 
 #[test]
