@@ -1,6 +1,11 @@
 //! `cairn disk format`, `inspect` and `check`: one of this machine's disks, without a cluster.
 
-use std::{path::PathBuf, slice};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    slice,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_ops_cli::{Console, bar, confirm, count, parse_size, size, table};
@@ -9,10 +14,19 @@ use cairn_reactor::{
     disk::{Geometry, NvmeName},
     try_block_on,
 };
-use cairn_ussfs::{ChunkInfo, ChunkState, Contents, MountError, MountFailure, Unmounted};
+use cairn_ussfs::{
+    ChunkInfo, ChunkState, Contents, IDENTITY_BYTES, Identity, MountError, MountFailure, Unmounted,
+};
 use serde_json::{Value, json};
 
 use crate::{process, spdk};
+
+/// What a device or file holds, by its first bytes. It may be in use.
+pub fn read_identity(path: &Path) -> io::Result<Identity> {
+    let mut start = Box::new([0; IDENTITY_BYTES]);
+    File::open(path)?.read_exact(&mut *start)?;
+    Ok(Identity::of(&start))
+}
 
 #[derive(clap::Args)]
 pub struct Target {

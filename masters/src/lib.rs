@@ -10,6 +10,7 @@ mod codec;
 mod control;
 mod election;
 mod founding;
+mod leaderless;
 mod master;
 mod membership;
 mod metrics;

@@ -27,7 +27,9 @@ use crate::{
     backup::Shelf,
     channels::Channels,
     codec::{LogId, Peer, Raft, StoreId},
-    election, founding, metrics,
+    election, founding,
+    leaderless::{self, LeaderContact},
+    metrics,
     peers::{Peers, lock},
     proto,
     raft_callers::RaftCallers,
@@ -158,6 +160,7 @@ impl Master {
             name: config.name,
             guard,
             audit: Audit::new(&config.directory),
+            leader_contact: LeaderContact::load(&config.directory),
             directory: config.directory,
             restart: Notify::new(),
             listed,
@@ -205,6 +208,7 @@ impl Master {
             never = elections => match never {},
             never = node.follow_trust() => match never {},
             never = node.take_snapshots() => match never {},
+            never = leaderless::record(&node) => match never {},
             never = space::watch(&node) => match never {},
             never = rejoin::take_members_back(&node) => match never {},
         }
@@ -247,6 +251,7 @@ pub(crate) struct Node {
     pub state: SharedState,
     pub peers: Arc<Peers>,
     pub heard_leader: Mutex<Instant>,
+    pub leader_contact: LeaderContact,
     /// When a leader last addressed it as the member whose directory it has lost.
     pub mistaken_at: Mutex<Option<Instant>>,
     pub raft_callers: RaftCallers,
@@ -312,6 +317,7 @@ impl Node {
     pub fn condition(&self) -> proto::Condition {
         let mut condition = self.space.condition();
         condition.problems.extend(self.control.problem());
+        condition.leaderless_ms = self.leader_contact.gap_ms();
         condition
     }
 
@@ -371,6 +377,10 @@ impl Node {
                 silence: self.peers.silence(id).filter(|_| id != self.id).unwrap_or_default(),
                 leads: id == self.id,
                 problems: self.problems_of(id),
+                leaderless_ms: match id == self.id {
+                    true => self.leader_contact.gap_ms(),
+                    false => self.peers.report(id).map_or(0, |it| it.condition.leaderless_ms),
+                },
                 release: match id == self.id {
                     true => Some(pb::Release::current()),
                     false => self.peers.report(id).map(|report| report.release),

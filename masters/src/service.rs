@@ -6,7 +6,7 @@ use std::{
 };
 
 use cairn_metadata::{Need, State};
-use cairn_protocol::{control::Code, pb};
+use cairn_protocol::{Level, control::Code, pb};
 use cairn_security::{Census, Role};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, VoteRequest,
@@ -300,6 +300,10 @@ impl Raft for Node {
         let logged = logged.chain(rpc.prev_log_id).chain(rpc.leader_commit);
         self.check_history(rpc.vote, logged, request.vouched)?;
         let last = rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id);
+        // A leader without a quorum goes on sending appends, but stops calling its state the latest.
+        if request.vouched.is_some() || self.store.level() == Level::FIRST {
+            self.leader_contact.note();
+        }
         let keeps_up = last >= rpc.leader_commit;
         let result = match self.raft.append_entries(rpc).await.map_err(unavailable)? {
             AppendEntriesResponse::Success => {

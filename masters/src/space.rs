@@ -118,6 +118,7 @@ pub async fn watch(node: &Node) -> Infallible {
             free_bytes: measured.map(|(_, free)| free),
             is_full: room == Room::Full,
             problems: problem.into_iter().collect(),
+            ..Condition::default()
         };
 
         if room == Room::Full
@@ -139,7 +140,7 @@ fn describe(
     refusal: Option<io::Error>,
 ) -> (Room, Option<String>) {
     let (room, free) = measured.unwrap_or((Room::Ample, 0));
-    let left = format!("has only {} MiB free for {directory:?}", free / MIB);
+    let left = format!("has less than {} MiB free for {directory:?}", free / MIB + 1);
     let (room, problem) = match (room, refusal) {
         (Room::Full, _) => (room, format!("{left}, so it leads only if no other can")),
         (_, Some(error)) => (Room::Full, format!("cannot write in {directory:?} ({error})")),

@@ -1,5 +1,7 @@
 //! `cairn events`.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use cairn_protocol::pb;
 use chrono::{Local, TimeZone};
@@ -8,7 +10,7 @@ use serde_json::json;
 use crate::cluster::Cluster;
 use crate::console::Console;
 use crate::parse;
-use crate::render::{table, time};
+use crate::render::{escape, table, time};
 
 /// The table names no more of an event's peers.
 const PEERS_SHOWN: usize = 3;
@@ -45,6 +47,10 @@ fn signed_ms(event: &pb::Event) -> i64 {
     event.unix_ms.try_into().unwrap_or(i64::MAX)
 }
 
+fn is_about(event: &pb::Event, node: &str) -> bool {
+    event.node == node || event.peers.iter().any(|peer| peer == node)
+}
+
 /// In the time zone in which the options are read.
 fn local_time(event: &pb::Event) -> String {
     match Local.timestamp_millis_opt(signed_ms(event)).single() {
@@ -67,7 +73,7 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console) -> Resu
     let is_wanted = |event: &&pb::Event| {
         period.contains(&signed_ms(event))
             && event.kind.contains(&kind)
-            && node.as_ref().is_none_or(|name| event.node == *name || event.peers.contains(name))
+            && node.as_ref().is_none_or(|name| is_about(event, name))
     };
     let events: Vec<_> = all.iter().filter(is_wanted).collect();
     let last = last.unwrap_or(if since.is_some() { usize::MAX } else { LAST_DEFAULT });
@@ -94,7 +100,18 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console) -> Resu
     let text = match (events, all.first()) {
         ([], None) => "There are no events.".to_owned(),
         ([], Some(oldest)) => {
-            format!("No event matches. The oldest that is kept is from {}.", local_time(oldest))
+            // A misspelt filter must not look like a quiet night.
+            let kinds = BTreeSet::from_iter(all.iter().map(|event| event.kind.as_str()));
+            let hint = match &node {
+                Some(name) if !all.iter().any(|event| is_about(event, name)) => {
+                    format!(" None names {name}; see `cairn node list`.")
+                }
+                _ if !kinds.iter().any(|known| known.contains(&kind)) => {
+                    format!(" Their kinds are {}.", escape(&Vec::from_iter(kinds).join(", ")))
+                }
+                _ => String::new(),
+            };
+            format!("No event matches. Events are kept from {} on.{hint}", local_time(oldest))
         }
         _ => table(["TIME", "EVENT", "NODE", "PEERS", "REASON"], rows),
     };

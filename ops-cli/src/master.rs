@@ -70,9 +70,21 @@ fn members(status: &pb::Status) -> Vec<pb::MasterStatus> {
 }
 
 fn after_removal(before: &pb::Status, name: &str) -> String {
-    let step = match before.nodes.iter().any(|node| node.name == name && node.roles.len() > 1) {
-        true => "Its other roles go on: take `[master]` out of its configuration, and restart it.",
-        false => "Stop it, if it runs.",
+    let step = match before.nodes.iter().find(|node| node.name == name && node.roles.len() > 1) {
+        Some(node) if node.mode() == pb::Mode::Draining => {
+            format!("Once it is drained, stop it and run `cairn node remove {name}`.")
+        }
+        Some(node) if !node.up && !before.masters.iter().any(|it| it.name == name && it.up) => {
+            format!(
+                "If the server is gone for good, run `cairn node remove {name}` once its chunks are \
+             repaired. Otherwise take `[master]` out of its configuration."
+            )
+        }
+        Some(_) => {
+            "Its other roles go on: take `[master]` out of its configuration, and restart it."
+                .into()
+        }
+        None => "Stop it, if it runs.".into(),
     };
     format!("{step} Then delete its master's directory, and its address from every `masters` list.")
 }

@@ -112,7 +112,10 @@ pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> 
         }
         NodeCommand::Resume { name } => {
             set_mode(&name, Mode::InService, 0, false)?;
-            show(&name, &|_| String::new())?;
+            show(&name, &|node| match node.up {
+                true => String::new(),
+                false => "It is in service as soon as it is up.".to_owned(),
+            })?;
         }
         NodeCommand::SafeToStop { name } => {
             let pb::StopVerdict { safe, reasons } =

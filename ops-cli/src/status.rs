@@ -83,7 +83,7 @@ fn after_loss(outlook: &pb::Outlook) -> String {
     match outlook.domains_after_loss {
         _ if name.is_empty() => String::new(),
         left if left < outlook.domains_for_writes => format!("without {name}, writes would stop"),
-        2 => format!("without {name}, the cluster goes on with two copies of {limit}"),
+        2 => format!("without {name}, the cluster goes on with two copies, and holds {limit}"),
         left if left < outlook.domains_for_repair => format!(
             "without {name}, coded data stays degraded until there are {} failure domains again",
             outlook.domains_for_repair

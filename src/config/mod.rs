@@ -63,7 +63,7 @@ pub struct Daemon {
     pub chunkserver: Option<cairn_chunkserver::Config>,
     pub spdk: crate::spdk::Settings,
     pub gateway: Option<GatewayRole>,
-    /// The file that all this came from, and its settings but for the list of disks.
+    /// The file that all this came from, and its settings but for the lists of disks and masters.
     pub origin: (PathBuf, Vec<Setting>),
 }
 
@@ -136,7 +136,8 @@ impl Config {
         let mut config = Self::read(top).with_context(|| format!("in {path:?}"))?;
         if let Some(daemon) = &mut config.daemon {
             let mut settings = ledger.borrow().clone();
-            settings.retain(|(key, ..)| key != "chunkserver.disks");
+            // A running process learns the masters' addresses from the masters.
+            settings.retain(|(key, ..)| key != "chunkserver.disks" && key != "masters");
             daemon.origin = (path.into(), settings);
         }
         Ok((config, ledger.take()))

@@ -1,4 +1,4 @@
-//! A node's disks, and its master's directory. No disk is opened.
+//! A node's disks, and its master's directory. No disk is written.
 
 use std::{
     fs,
@@ -7,10 +7,11 @@ use std::{
 };
 
 use cairn_ops_cli::size;
+use cairn_ussfs::Identity;
 use rustix::fs::{Access, access, major, minor, statfs, statvfs};
 
 use super::{Findings, Verdict, value};
-use crate::config::Daemon;
+use crate::{config::Daemon, disk::read_identity};
 
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 const MASTER_FREE_MIN_BYTES: u64 = 1 << 30;
@@ -100,6 +101,19 @@ fn disk(path: &Path, findings: &mut Findings) {
     if access(path, Access::READ_OK | Access::WRITE_OK).is_err() {
         let remedy = "run this as the daemon's user with the group of the disk, as by `runuser -u cairn -g cairn -G disk`";
         return fault(Verdict::Failed, "cannot be read and written by this user", remedy);
+    }
+    let contents = match read_identity(path) {
+        Ok(Identity::Occupied(what)) => Some(what),
+        Ok(Identity::Unknown) => Some("data that is not Cairn's"),
+        _ => None,
+    };
+    if let Some(what) = contents {
+        let remedy = "check the path, and list Cairn's own disk by its name in /dev/disk/by-id";
+        return fault(
+            Verdict::Failed,
+            &format!("holds {what}, so the node will not use it"),
+            remedy,
+        );
     }
     if file.is_file() {
         let unbacked_bytes = file.len().saturating_sub(file.blocks() * 512);

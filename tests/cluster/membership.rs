@@ -145,6 +145,8 @@ fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
         "resume node chunkserver-1",
         "--force",
     ]);
+    let check = cluster.try_cli("node safe-to-stop chunkserver-2");
+    assert!(!check.status.success() && check.stdout.contains("in maintenance"), "{check:?}");
     cluster.cli(&format!("{second} --force"));
     assert!(cluster.try_cli("node drain master-1 --wait").ok().contains("cairn master remove"));
 
@@ -167,6 +169,37 @@ fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
     assert_eq!(kinds(&cluster, "--around 10m --kind elected"), ["elected"]);
     assert!(kinds(&cluster, "--around 2h").is_empty() && kinds(&cluster, "--until 1h").is_empty());
     cluster.try_cli("events --since night").fails_naming(&["night", "03:00"]);
+    assert!(cluster.try_cli("events --kind outtage").ok().contains("kinds are"));
+    assert!(cluster.try_cli("events --node nobody").ok().contains("None names nobody"));
+}
+
+#[test]
+fn a_time_without_a_leader_is_listed_as_an_outage_and_one_master_s_absence_is_not() {
+    let mut cluster = Cluster::dev("--chunkservers 3 --blockservers 1");
+    let (masters, absence) = (cluster.names("master"), Duration::from_secs(6));
+    let outages = |cluster: &Cluster| cluster.listed("events --kind outage");
+    cluster.kill(&masters[0]);
+    thread::sleep(absence);
+    cluster.restart(&masters[0]);
+    cluster.await_health("ok");
+    let leader = cluster.leader();
+    cluster.kill(&leader);
+    eventually("the next leader has settled", || {
+        let events = cluster.listed(&format!("events --node {leader}"));
+        events.last().is_some_and(|event| event["kind"] == "master-down")
+            && cluster.listed("events --kind elected").len() > 1
+    });
+    assert!(outages(&cluster).is_empty(), "{:?}", outages(&cluster));
+
+    // No master that saw it begin is still running at its end.
+    cluster.kill_all(&masters.iter().filter(|it| **it != leader).cloned().collect::<Vec<_>>());
+    thread::sleep(absence);
+    masters.iter().for_each(|name| cluster.restart(name));
+    cluster.await_health("ok");
+    eventually("it is listed", || outages(&cluster).len() == 2);
+    let [began, ended] = <[_; 2]>::try_from(outages(&cluster)).unwrap();
+    assert!(began["reason"].text().contains("no master led") && ended["kind"] == "outage-ended");
+    assert!(ended["unix_ms"].number() - began["unix_ms"].number() >= 6000, "{began} {ended}");
 }
 
 #[test]

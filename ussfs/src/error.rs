@@ -64,8 +64,8 @@ pub enum MountFailure {
     #[error("cannot be used: {0}")]
     Geometry(String),
     #[error(
-        "has damaged metadata ({0}); once its chunks are repaired elsewhere, replace it or run \
-         `cairn disk format --force` on it"
+        "has damaged metadata ({0}); replace it, or if `cairn status` shows no data that needs \
+         it, run `cairn disk format --force` on it"
     )]
     Damaged(&'static str),
     #[error("failed a request: {0}; check the device and the free space under it")]

@@ -30,6 +30,9 @@ pub struct Member {
     pub release: Option<pb::Release>,
     /// What is known to be wrong with it, each in words that follow its name.
     pub problems: Vec<String>,
+    /// For how long it knew of no serving leader before this one, if that was longer than an
+    /// election. The largest number means that it had never known of one.
+    pub leaderless_ms: u64,
 }
 
 /// A replicated log with a [`State`] applied to it, for one term of leadership, on one thread.

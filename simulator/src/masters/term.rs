@@ -197,6 +197,7 @@ impl Consensus for Seat {
             silence: Duration::ZERO,
             leads: index == self.0.leader,
             problems: Vec::new(),
+            leaderless_ms: 0,
             release: Some(self.0.world.installed.release(Target::Master(index))),
         };
         (0..MEMBERS.len()).map(member).collect()

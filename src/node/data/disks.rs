@@ -110,6 +110,11 @@ fn listed_now(daemon: &Daemon) -> Option<Vec<PathBuf>> {
     let next = Config::load(&daemon.origin.0).ok()?.daemon?;
     let before = spdk::namespaces(daemon.disks()).ok()?;
     let has_drivers = spdk::namespaces(next.disks()).ok()? == before;
-    (next.origin == daemon.origin && has_drivers && reload::is_program_unchanged())
+    let (old, new) = (&daemon.origin.1, &next.origin.1);
+    let differing = old.iter().chain(new).find(|it| !(old.contains(it) && new.contains(it)));
+    if let Some((key, ..)) = differing {
+        tracing::info!(key, "a setting has changed, so the reload restarts every role");
+    }
+    (differing.is_none() && has_drivers && reload::is_program_unchanged())
         .then(|| next.disks().to_vec())
 }

@@ -3,8 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
-    io::Read,
+    fs,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
     sync::mpsc,
@@ -14,8 +13,10 @@ use std::{
 
 use cairn_protocol::{ChunkId, ClusterId, DiskId, pb};
 use cairn_reactor::{disk::NvmeName, try_block_on};
-use cairn_ussfs::{IDENTITY_BYTES, Identity, Unmounted};
+use cairn_ussfs::{Identity, Unmounted};
 use rustix::fs::{major, minor};
+
+use crate::disk::read_identity;
 
 /// A device that has not answered by then is passed over.
 const IDENTIFY_LIMIT: Duration = Duration::from_secs(5);
@@ -83,11 +84,7 @@ fn read_each<T: Send + 'static>(
 }
 
 fn identify(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<PathBuf, Identity> {
-    let read = |path: &Path| {
-        let mut start = Box::new([0; IDENTITY_BYTES]);
-        File::open(path).and_then(|mut file| file.read_exact(&mut *start)).ok()?;
-        Some(Identity::of(&start))
-    };
+    let read = |path: &Path| read_identity(path).ok();
     let readable = paths.filter(|path| path.is_file() || is_device(path));
     read_each(IDENTIFY_LIMIT, readable.map(|path| (path, read)))
 }

@@ -161,6 +161,8 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
     let said = [problems(&cluster), cluster.log("raw"), refusal];
     assert!(said.iter().all(|it| it.contains("by-id") && !it.contains("format --force")));
     assert!(!said[2].contains("--force"), "{}", said[2]);
+    let doctor = cluster.try_cli("doctor --host --config raw.toml");
+    assert!(!doctor.status.success() && doctor.stdout.contains("ext4 file system"), "{doctor:?}");
     assert!(fs::read(cluster.path("system.img")).unwrap() == before);
 }
 
@@ -186,6 +188,10 @@ fn a_disk_is_added_and_another_drained_and_removed_under_load_without_a_restart(
     reload_with(&cluster, node, &["nwe.img"]);
     await_problem(&cluster, "does not exist");
     assert_eq!(listed(&cluster, path)["state"], "up");
+    // A master that was added to the list meanwhile is no reason to restart.
+    let mut config = cluster.config(node);
+    config["masters"].as_array_mut().unwrap().push(crate::harness::free_address().into());
+    fs::write(cluster.path(&format!("{node}.toml")), config.to_string()).unwrap();
     reload_with(&cluster, node, &[path, "new.img"]);
     await_disk(&cluster, "new.img", "up");
 

@@ -141,12 +141,13 @@ impl Monitor {
         Headroom::new(rooms, copies, headroom::wanted_bytes(usable_bytes, garbage_bytes))
     }
 
-    /// What the cluster holds at three copies once every node is up.
+    /// What the cluster holds once every node is up: at three copies, or at two while only two
+    /// failure domains have a disk.
     pub fn nominal_capacity(&self, state: &State) -> Capacity {
         let disks = self.candidates(state, Tier::Ordinary, |watch| {
             watch.standing.presence != Presence::Gone && !watch.standing.draining
         });
-        self.capacity_of(state, &disks, 3)
+        self.capacity_of(state, &disks, placement::count_domains(&disks).clamp(2, 3))
     }
 
     pub fn capacity_of(&self, state: &State, disks: &[Candidate], copies: usize) -> Capacity {

@@ -7,7 +7,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use cairn_protocol::{DiskId, pb, pb::status::Health};
 
-use super::{Leader, View, status::FULL_PERMILLE};
+use super::{
+    Leader, View,
+    status::{FULL_PERMILLE, count},
+};
 use crate::{
     Consensus, Member,
     failure::Answer,
@@ -27,8 +30,9 @@ enum Subject {
     Master(String),
     Node(String),
     NodeMode(String),
-    Disk(DiskId),
+    /// Before `Disk`, so that a disk is listed as drained before it is listed as removed.
     DiskMode(DiskId),
+    Disk(DiskId),
     Failovers,
     Service,
     Redundancy,
@@ -65,6 +69,8 @@ pub struct Recorded {
     conditions: BTreeMap<Subject, Condition>,
     /// When this leader first looked.
     since: Option<Duration>,
+    /// It has looked for a time without a leader before its own.
+    has_checked_gap: bool,
 }
 
 impl Recorded {
@@ -134,7 +140,7 @@ impl View<'_> {
                 ("node-stopping", "it was told to stop, and hands its work over".into())
             }
             (true, true) => {
-                ("node-up", format!("its {} runs release {}", roles(&|_| true), main.version))
+                ("node-up", format!("it runs release {} as {}", main.version, roles(&|_| true)))
             }
         };
         // A restart may be too quick for the node to count as down.
@@ -187,11 +193,14 @@ impl View<'_> {
             return condition("repaired", "", "every chunk has all its copies again");
         } else if monitor.is_repairing() {
             let mib = monitor.repair_left_bytes.div_ceil(1 << 20);
-            ("repair-started", format!("{chunks} chunks lack {mib} MiB of copies"))
+            (
+                "repair-started",
+                format!("{mib} MiB of copies are to be made for {}", count(chunks, "chunk")),
+            )
         } else if monitor.unplaceable() > 0 {
-            ("repair-stalled", format!("no other failure domain has room for {chunks} chunks"))
+            ("repair-stalled", self.repair_obstacle().to_owned())
         } else {
-            ("degraded", format!("{chunks} chunks have too few good copies"))
+            ("degraded", format!("good copies are lacking for {}", count(chunks, "chunk")))
         };
         let rank = |kind| REDUNDANCY.iter().position(|&it| it == kind);
         condition(if rank(kind) < rank(before) { before } else { kind }, "", reason)
@@ -245,8 +254,8 @@ impl View<'_> {
         }
         let serial = self.state.cluster.failovers;
         let known = recorded.conditions.get(&Subject::Failovers).map_or(0, |it| it.serial);
-        let count = serial.saturating_sub(known);
-        let reason = format!("{count} segments were taken from an owner that seemed dead");
+        let moved = count(serial.saturating_sub(known), "segment");
+        let reason = format!("the masters took {moved} from an owner that seemed dead");
         all.insert(
             Subject::Failovers,
             Condition { serial, ..condition("segments-moved", "", reason) },
@@ -277,11 +286,40 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
+    /// Lists the time in which no master led as an outage, once the other masters have reported.
+    /// Every quorum has a member of the last one, so the shortest gap among them is the group's.
+    async fn record_gap(&self, recorded: &mut Recorded, members: &[Member]) -> Answer<()> {
+        let led_for = recorded.since.map(|since| self.consensus.now().saturating_sub(since));
+        let Some(led_for) = led_for.filter(|&it| it >= SETTLED_AFTER && !recorded.has_checked_gap)
+        else {
+            return Ok(());
+        };
+        let gaps = members.iter().filter(|it| it.up).map(|it| it.leaderless_ms);
+        if let Some(gap_ms @ 1..u64::MAX) = gaps.min() {
+            let began =
+                self.consensus.unix_time().saturating_sub(led_for + Duration::from_millis(gap_ms));
+            let event = stored::Event {
+                unix_ms: began.as_millis().try_into().unwrap_or_default(),
+                kind: SERVICE[1].to_owned(),
+                reason: format!(
+                    "no master led for about {} s, since too few of them ran or reached each other",
+                    (gap_ms + 500) / 1000
+                ),
+                ..stored::Event::default()
+            };
+            self.record(vec![event]).await?;
+            recorded.conditions.entry(Subject::Service).or_default().kind = SERVICE[1];
+        }
+        recorded.has_checked_gap = true;
+        Ok(())
+    }
+
     /// Commits an event for each change since the last call. Returns how long it held the thread.
     pub(super) async fn record_changes(&self) -> Answer<Duration> {
         let mut recorded = self.recorded.lock().await;
-        let (members, unix_ms, began) =
-            (self.consensus.members(), self.unix_ms(), self.consensus.now());
+        let members = self.consensus.members();
+        self.record_gap(&mut recorded, &members).await?;
+        let (unix_ms, began) = (self.unix_ms(), self.consensus.now());
         let (conditions, changes) = self.view(|view| {
             let election =
                 recorded.since.is_none().then(|| view.begin_recording(&mut recorded, &members));

@@ -1,13 +1,16 @@
 //! The operator's view: health, and each problem as a sentence with its remedy.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+};
 
 use cairn_protocol::{
     ChunkId, DiskId, VolumeId,
     pb::{self, status::Health},
 };
 
-use super::{Leader, Phase, View};
+use super::{Leader, Phase, View, outlook::width_and_tolerance};
 use crate::{
     Consensus, Member,
     chunk_master::{domains::Domains, verdict::Harm},
@@ -29,6 +32,11 @@ pub fn some_of(kind: &str, names: &BTreeSet<String>) -> String {
         count if count <= NAMES_MAX => format!("{kind}s {shown}"),
         count => format!("{kind}s {shown} and {} more", count - NAMES_MAX),
     }
+}
+
+/// "1 chunk", or "2 chunks".
+pub fn count<N: Display + PartialEq + From<u8>>(number: N, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1.into() { "" } else { "s" })
 }
 
 #[derive(Default)]
@@ -153,6 +161,7 @@ impl View<'_> {
     fn node_status(
         &self,
         node: &stored::Node,
+        is_master: bool,
         unix_s: u64,
         findings: &mut Findings,
     ) -> pb::NodeStatus {
@@ -182,8 +191,12 @@ impl View<'_> {
         let (mode, problem) = match node.mode() {
             Mode::InService => (pb::Mode::InService, None),
             Mode::Draining if replicas == 0 && segments == 0 => {
-                let problem =
-                    format!("Node {name} is drained; run `cairn node remove {name}` or {resume}.");
+                let master = format!("run `cairn master remove {name}`, ");
+                let problem = format!(
+                    "Node {name} is drained; {}stop it and run `cairn node remove {name}`, or else \
+                     {resume}.",
+                    if is_master { &master } else { "" }
+                );
                 (pb::Mode::Draining, Some(problem))
             }
             Mode::Draining => {
@@ -232,8 +245,10 @@ impl View<'_> {
         findings: &mut Findings,
     ) -> Vec<pb::NodeStatus> {
         let known = self.state.nodes.values();
-        let mut nodes: BTreeMap<_, _> =
-            known.map(|n| (&n.name, self.node_status(n, unix_s, findings))).collect();
+        let is_master = |name| members.iter().any(|member| member.name == name);
+        let mut nodes: BTreeMap<_, _> = known
+            .map(|n| (&n.name, self.node_status(n, is_master(n.name.as_str()), unix_s, findings)))
+            .collect();
         for Member { name, address, up, release, problems, .. } in members {
             let node = nodes.entry(name).or_insert_with(|| pb::NodeStatus {
                 name: name.clone(),
@@ -248,8 +263,12 @@ impl View<'_> {
                 findings.add(Health::Degraded, format!("Master {name} {}.", tame(problem)));
             }
             if !up && problems.is_empty() {
-                let remedy =
-                    format!("start it, or if it is gone for good run `cairn master remove {name}`");
+                let remedy = match node.mode() {
+                    pb::Mode::Maintenance => "start it when its maintenance is done".to_owned(),
+                    _ => format!(
+                        "start it, or if it is gone for good run `cairn master remove {name}`"
+                    ),
+                };
                 findings.add(Health::Degraded, format!("Master {name} is down; {remedy}."));
             }
         }
@@ -346,6 +365,19 @@ impl View<'_> {
         });
     }
 
+    /// Why no disk can take the copies that chunks need, with the remedy.
+    pub(super) fn repair_obstacle(&self) -> &'static str {
+        let widths = self.redundancies_in_use().into_iter().map(|it| width_and_tolerance(it).0);
+        match widths.max() > Some(self.soft.monitor.domains_in_service()) {
+            true => {
+                "too few failure domains are in service; start, resume or add a node, or replace a dead disk"
+            }
+            false => {
+                "no disk in another failure domain has room beyond what overwrites need; start or add a node, or free space"
+            }
+        }
+    }
+
     /// Returns how many chunks are degraded, and how many of those have no good copy.
     fn check_chunks(&self, findings: &mut Findings) -> (u64, u64) {
         let harmed = |picks: fn(Harm) -> bool| {
@@ -373,18 +405,19 @@ impl View<'_> {
         });
         let degraded = self.soft.monitor.harmed();
         let repairable = degraded - harmed(|harm| harm != Harm::Unreachable).count();
-        if repairable > 0 {
-            let problem =
-                format!("{repairable} chunks have too few good copies; repair needs no command.");
-            findings.add(Health::Degraded, problem);
-        }
-        let stuck = self.soft.monitor.unplaceable();
-        if stuck > 0 {
-            let problem = format!(
-                "{stuck} chunks need a new copy, and no disk in another failure domain has room \
-                 beyond what overwrites need; start or add a node, or free space."
-            );
-            findings.add(Health::Ok, problem);
+        let lack = format!("Good copies are lacking for {}", count(repairable, "chunk"));
+        match (repairable, self.soft.monitor.unplaceable()) {
+            (0, 0) => {}
+            (_, 0) => findings.add(Health::Degraded, format!("{lack}; repair needs no command.")),
+            (0, stuck) => {
+                let (stuck, obstacle) = (count(stuck, "chunk"), self.repair_obstacle());
+                findings.add(Health::Ok, format!("{stuck} cannot move, since {obstacle}."));
+            }
+            _ => {
+                let problem =
+                    format!("{lack}, and repair waits, since {}.", self.repair_obstacle());
+                findings.add(Health::Degraded, problem);
+            }
         }
         (degraded as u64, self.soft.monitor.endangered().len() as u64)
     }

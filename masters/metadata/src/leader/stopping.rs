@@ -179,6 +179,15 @@ impl<C: Consensus> Leader<C> {
         let silent = self.hear_others(name).await?;
         let members = self.consensus.members();
         let mut reasons = self.view(|view| view.objections(name, &members));
+        // A node in maintenance may be stopped at any moment.
+        let with_maintenance = self.view(|view| {
+            let mut others = view.state.nodes.values().filter(|node| node.name != *name);
+            let applies = reasons.is_empty() && others.any(|it| it.mode() == Mode::Maintenance);
+            applies.then(|| view.obstacle_to_maintenance(name, &members, &silent)).flatten()
+        });
+        reasons.extend(
+            with_maintenance.map(|it| format!("With the nodes in maintenance away, {it}.")),
+        );
         reasons.extend(silent.iter().map(|node| format!("Node {node} is silent; ask again.")));
         Ok(pb::StopVerdict { safe: reasons.is_empty(), reasons })
     }

@@ -85,6 +85,7 @@ impl Consensus for Rc<Log> {
             silence,
             leads: true,
             problems: Vec::new(),
+            leaderless_ms: 0,
             release,
         }]
     }

@@ -106,6 +106,19 @@ fn a_disk_of_a_nearly_full_cluster_is_replaced_since_writes_lose_nothing_by_it()
 }
 
 #[test]
+fn a_dead_disk_among_three_leaves_the_usable_space_and_is_named_as_what_repair_waits_for() {
+    let mut cluster = Cluster::new(3, 1);
+    let mut open = cluster.open_new("v");
+    cluster.write(&mut open, 8);
+    let usable_bytes = cluster.status().usable_bytes;
+    cluster.disk(3).disks[0].failure = "EIO".into();
+    cluster.run_ms(3000);
+    assert_eq!(cluster.status().usable_bytes, usable_bytes);
+    assert!(cluster.says("repair waits, since too few failure domains"));
+    assert!(!cluster.says("needs no command") && !cluster.says("free space"));
+}
+
+#[test]
 fn the_rate_of_growth_outlasts_an_election() {
     let mut cluster = Cluster::new(3, 1);
     let mut open = cluster.open_new("v");

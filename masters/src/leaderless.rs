@@ -1,0 +1,79 @@
+//! For how long this master knew of no serving leader, so that the next leader can list the outage.
+//!
+//! Nothing can be committed during such an outage, and the masters that end it may have restarted.
+//! So each master keeps the time of its last contact as the modification time of an empty file.
+
+use std::{
+    convert::Infallible,
+    fs::File,
+    path::Path,
+    sync::Mutex,
+    time::{Duration, Instant, SystemTime},
+};
+
+use tokio::{task::spawn_blocking, time::sleep};
+
+use crate::{master::Node, peers::lock};
+
+const FILE: &str = "last-leader-contact";
+const INTERVAL: Duration = Duration::from_secs(1);
+/// An ordinary election takes less.
+const GAP_MIN: Duration = Duration::from_secs(4);
+/// A new leader has asked by then.
+const GAP_KEPT_FOR: Duration = Duration::from_secs(10);
+
+/// This master's contact with a serving leader, which may be itself.
+pub struct LeaderContact(Mutex<State>);
+
+struct State {
+    last: Option<SystemTime>,
+    /// The length of the latest gap, and when it ended.
+    gap: Option<(Duration, Instant)>,
+}
+
+impl State {
+    fn open_gap(&self) -> Option<Duration> {
+        let elapsed = self.last.map_or(Duration::MAX, |last| last.elapsed().unwrap_or_default());
+        (elapsed >= GAP_MIN).then_some(elapsed)
+    }
+}
+
+impl LeaderContact {
+    pub fn load(directory: &Path) -> Self {
+        let last = directory.join(FILE).metadata().and_then(|file| file.modified()).ok();
+        Self(Mutex::new(State { last, gap: None }))
+    }
+
+    pub fn note(&self) {
+        let state = &mut *lock(&self.0);
+        state.gap = state.open_gap().map(|length| (length, Instant::now())).or(state.gap);
+        state.last = Some(SystemTime::now());
+    }
+
+    /// The length of a gap that goes on or has just ended: 0 if there is none, and the largest number
+    /// if this master has never had a leader before.
+    pub fn gap_ms(&self) -> u64 {
+        let state = lock(&self.0);
+        let ended = state.gap.filter(|(_, ended)| ended.elapsed() < GAP_KEPT_FOR);
+        let gap = state.open_gap().or(ended.map(|(length, _)| length)).unwrap_or_default();
+        gap.as_millis().try_into().unwrap_or(u64::MAX)
+    }
+}
+
+/// Keeps the file up to date. A failure to write it only makes an outage look longer.
+pub async fn record(node: &Node) -> Infallible {
+    let mut recorded = None;
+    loop {
+        if node.desk().is_some() && node.peers.vouching.holds() {
+            node.leader_contact.note();
+        }
+        let last = lock(&node.leader_contact.0).last;
+        if let Some(last) = last.filter(|&last| recorded.replace(last) != Some(last)) {
+            let path = node.directory.join(FILE);
+            let touch =
+                move || File::options().create(true).append(true).open(path)?.set_modified(last);
+            spawn_blocking(touch).await.ok();
+        }
+        sleep(INTERVAL).await;
+    }
+}
