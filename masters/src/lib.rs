@@ -11,6 +11,7 @@ mod codec;
 mod control;
 mod election;
 mod founding;
+mod leaderless;
 mod master;
 mod membership;
 mod metrics;

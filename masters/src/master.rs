@@ -27,7 +27,9 @@ use crate::{
     backup::Shelf,
     channels::Channels,
     codec::{LogId, Peer, Raft, StoreId},
-    election, founding, metrics,
+    election, founding,
+    leaderless::{self, LeaderContact},
+    metrics,
     peers::{Peers, lock},
     proto,
     raft_callers::RaftCallers,
@@ -35,6 +37,7 @@ use crate::{
     space::{self, Space},
     store::{Machine, Reset, SharedState, Store, StoreError},
     term,
+    thread::SideThread,
     vouching::Vouching,
 };
 
@@ -161,6 +164,7 @@ impl Master {
             name: config.name,
             guard,
             audit: Audit::new(&config.directory),
+            leader_contact: LeaderContact::load(&config.directory),
             directory: config.directory,
             restart: Notify::new(),
             listed,
@@ -180,6 +184,7 @@ impl Master {
             shelf: Shelf::default(),
             control: control.clone(),
             runtime: Handle::current(),
+            connections: SideThread::default(),
             space: Space::default(),
             forgotten: Mutex::new(forgotten),
             is_resetting: AtomicBool::new(false),
@@ -207,6 +212,7 @@ impl Master {
             never = elections => match never {},
             never = node.follow_trust() => match never {},
             never = node.take_snapshots() => match never {},
+            never = leaderless::record(&node) => match never {},
             never = space::watch(&node) => match never {},
             never = rejoin::take_members_back(&node) => match never {},
         }
@@ -250,6 +256,7 @@ pub(crate) struct Node {
     pub state: SharedState,
     pub peers: Arc<Peers>,
     pub heard_leader: Mutex<Instant>,
+    pub leader_contact: LeaderContact,
     /// When a leader last addressed this master under another store's identifier, which shows that
     /// its directory was lost.
     pub mistaken_at: Mutex<Option<Instant>>,
@@ -266,6 +273,9 @@ pub(crate) struct Node {
     pub shelf: Shelf,
     control: Control,
     pub runtime: Handle,
+    /// Serves all but the masters' own connections. Thousands of calls at once would otherwise keep
+    /// Raft's heartbeats and probes waiting.
+    pub connections: SideThread,
     pub space: Space,
     /// The last entry that this master acknowledged and then lost, because its directory was
     /// reverted. The store keeps a copy.
@@ -315,6 +325,7 @@ impl Node {
     pub fn condition(&self) -> proto::Condition {
         let mut condition = self.space.condition();
         condition.problems.extend(self.control.problem());
+        condition.leaderless_ms = self.leader_contact.gap_ms();
         condition
     }
 
@@ -374,6 +385,10 @@ impl Node {
                 silence: self.peers.silence(id).filter(|_| id != self.id).unwrap_or_default(),
                 leads: id == self.id,
                 problems: self.problems_of(id),
+                leaderless_ms: match id == self.id {
+                    true => self.leader_contact.gap_ms(),
+                    false => self.peers.report(id).map_or(0, |it| it.condition.leaderless_ms),
+                },
                 release: match id == self.id {
                     true => Some(pb::Release::current()),
                     false => self.peers.report(id).map(|report| report.release),

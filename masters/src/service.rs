@@ -6,7 +6,7 @@ use std::{
 };
 
 use cairn_metadata::{Need, State};
-use cairn_protocol::{control::Code, pb};
+use cairn_protocol::{Level, control::Code, pb};
 use cairn_security::{Census, Role};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, VoteRequest,
@@ -31,7 +31,6 @@ use crate::{
     reception::{self, Caller, Screened},
     regroup, relay, roster, space,
     store::Reset,
-    thread::SideThread,
 };
 
 const CALLS_PER_CONNECTION: u32 = 1024;
@@ -48,11 +47,10 @@ pub async fn serve(node: Arc<Node>, listener: TcpListener) -> Error {
     let (connections, accepting) =
         reception::connections(node.guard.clone(), node.state.clone(), listener);
     let (masters, rest) = reception::part(connections);
-    // Thousands of calls at once would otherwise keep heartbeats and probes waiting.
-    let (thread, shared) = (SideThread::default(), node.clone());
+    let shared = node.clone();
     tokio::select! {
-        error = serve_on(node, masters) => error,
-        error = thread.run(move || serve_on(shared, rest)) => error,
+        error = serve_on(node.clone(), masters) => error,
+        error = node.connections.run(move || serve_on(shared, rest)) => error,
         never = accepting => match never {},
     }
 }
@@ -304,6 +302,10 @@ impl Raft for Node {
         let logged = logged.chain(rpc.prev_log_id).chain(rpc.leader_commit);
         self.check_history(rpc.vote, logged, request.vouched)?;
         let last = rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id);
+        // A leader without a quorum goes on sending appends, but stops calling its state the latest.
+        if request.vouched.is_some() || self.store.level() == Level::FIRST {
+            self.leader_contact.note();
+        }
         let keeps_up = last >= rpc.leader_commit;
         let result = match self.raft.append_entries(rpc).await.map_err(unavailable)? {
             AppendEntriesResponse::Success => {

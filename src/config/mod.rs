@@ -65,7 +65,7 @@ pub struct Daemon {
     pub chunkserver: Option<cairn_chunkserver::Config>,
     pub spdk: crate::spdk::Settings,
     pub gateway: Option<GatewayRole>,
-    /// The file's path, and all its settings except the list of disks. A reload compares them.
+    /// The file's path, and all its settings except the disks and masters. A reload compares them.
     pub origin: (PathBuf, Vec<Setting>),
 }
 
@@ -139,7 +139,8 @@ impl Config {
         let mut config = Self::read(top).with_context(|| format!("in {path:?}"))?;
         if let Some(daemon) = &mut config.daemon {
             let mut settings = ledger.borrow().clone();
-            settings.retain(|(key, ..)| key != "chunkserver.disks");
+            // A running process learns the masters' addresses from the masters.
+            settings.retain(|(key, ..)| key != "chunkserver.disks" && key != "masters");
             daemon.origin = (path.into(), settings);
         }
         Ok((config, ledger.take()))

@@ -118,7 +118,7 @@ fn a_follower_with_an_earlier_vote_and_log_makes_up_no_quorum() {
     put_back(&mut cluster, &name);
     eventually("the leader has found it out", || {
         let mut logs = cluster.names("master").into_iter().map(|it| cluster.log(&it));
-        logs.any(|log| log.contains(&format!("the directory of {name} has been set back")))
+        logs.any(|log| log.contains(&format!("the directory of {name} has been reverted")))
     });
     cluster.try_cli("volume list").fails_naming(&["quorum"]);
 
@@ -155,7 +155,7 @@ fn a_master_that_lists_only_itself_founds_nothing_after_setting_its_store_aside(
     fs::write(cluster.path("master-1/reset-blank"), "").unwrap();
     cluster.restart("master-1");
     eventually("it waits", || cluster.log("master-1").contains("belongs to no group yet"));
-    assert_eq!(cluster.log("master-1").matches("founding a new cluster").count(), 1);
+    assert_eq!(cluster.log("master-1").matches("bootstrapping a new cluster").count(), 1);
 }
 
 #[test]

@@ -30,6 +30,9 @@ pub struct Member {
     pub release: Option<pb::Release>,
     /// Its known problems, each worded to follow its name in a sentence.
     pub problems: Vec<String>,
+    /// For how long it knew of no serving leader before this one, if that was longer than an
+    /// election. The largest number means that it had never known of one.
+    pub leaderless_ms: u64,
 }
 
 /// A replicated log with a [`State`] applied to it, for one term of leadership, on one thread.

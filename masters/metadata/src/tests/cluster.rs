@@ -86,6 +86,7 @@ impl Consensus for Rc<Log> {
             silence,
             leads: true,
             problems: Vec::new(),
+            leaderless_ms: 0,
             release,
         }]
     }

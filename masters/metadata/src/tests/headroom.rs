@@ -81,6 +81,14 @@ fn two_copies_on_three_nodes_need_room_on_the_two_that_are_left() {
     assert!(!cluster.says(WARNING));
     fill_to(&mut cluster, &mut open, 65);
     assert!(cluster.says(WARNING));
+
+    // Garbage in two copies counts for two thirds, as the data does.
+    let data_bytes = |cluster: &mut Cluster| cluster.status().outlook.unwrap().data_bytes;
+    let (before, segment) = (data_bytes(&mut cluster), cluster.owner("b1").assignments[0].segment);
+    let usage = pb::SegmentUsage { segment, reclaimable_bytes: 3 << 20, ..Default::default() };
+    (cluster.owner("b1").usage, cluster.owner("b1").usage_changed) = (vec![usage], true);
+    cluster.run_ms(250);
+    assert_eq!((before - data_bytes(&mut cluster) + (1 << 19)) >> 20, 2);
 }
 
 #[test]
@@ -95,6 +103,19 @@ fn a_disk_of_a_nearly_full_cluster_is_replaced_since_writes_lose_nothing_by_it()
     cluster.call(pb::SetNodeMode { node: "c3".into(), mode, ..<_>::default() });
     cluster.run_ms(10_000);
     assert!(cluster.says("Node c3 is drained"));
+}
+
+#[test]
+fn a_dead_disk_among_three_leaves_the_usable_space_and_is_named_as_what_repair_waits_for() {
+    let mut cluster = Cluster::new(3, 1);
+    let mut open = cluster.open_new("v");
+    cluster.write(&mut open, 8);
+    let usable_bytes = cluster.status().usable_bytes;
+    cluster.disk(3).disks[0].failure = "EIO".into();
+    cluster.run_ms(3000);
+    assert_eq!(cluster.status().usable_bytes, usable_bytes);
+    assert!(cluster.says("repair waits, since too few failure domains"));
+    assert!(!cluster.says("needs no command") && !cluster.says("free space"));
 }
 
 #[test]
