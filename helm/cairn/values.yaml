@@ -90,4 +90,4 @@ monitoring:
   labels: {}
   interval: 15s
   # Where alerts link to.
-  runbook: docs/runbook.md
+  runbook: docs/guide/runbook.md

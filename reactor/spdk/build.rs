@@ -38,12 +38,12 @@ fn link() -> Result<(), String> {
         words_from(
             program("PKG_CONFIG", "pkg-config").args(what).args(PACKAGES),
             "the feature `spdk` needs SPDK; install it, and set PKG_CONFIG_PATH to the directory \
-             that has spdk_nvme.pc (see docs/spdk.md)",
+             that has spdk_nvme.pc (see docs/guide/spdk.md)",
         )
     };
     words_from(
         program("CC", "cc").args(ask(&["--cflags"])?).args(["-fsyntax-only", "abi.c"]),
-        "this SPDK's headers differ from Cairn's bindings; docs/spdk.md names the releases that fit",
+        "this SPDK's headers differ from Cairn's bindings; docs/guide/spdk.md names the releases that fit",
     )?;
     let mut seen = Vec::new();
     for word in ask(&["--libs", "--static"])? {

@@ -114,7 +114,7 @@ pub(crate) struct Credential {
     pub servers: [Arc<ServerConfig>; 3],
 }
 
-// The provider is deprecated only for lacking a post-quantum key exchange, which docs/security.md
+// The provider is deprecated only for lacking a post-quantum key exchange, which docs/guide/security.md
 // lists as a limit.
 #[allow(deprecated)]
 pub(crate) fn provider() -> rustls::crypto::CryptoProvider {

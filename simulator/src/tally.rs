@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use clap::ValueEnum;
 
-/// What a seed does to its cluster. `docs/simulator.md` describes each.
+/// What a seed does to its cluster. `docs/internals/simulator.md` describes each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Fault {
     Crash,

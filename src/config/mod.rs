@@ -1,4 +1,4 @@
-//! The configuration file of daemons and commands. `docs/configuration.md` lists its keys.
+//! The configuration file of daemons and commands. `docs/reference/configuration.md` lists its keys.
 
 mod fabric;
 mod machine;

@@ -1,4 +1,4 @@
-//! Tests of the configuration reader, and of its agreement with `docs/configuration.md`.
+//! Tests of the configuration reader, and of its agreement with `docs/reference/configuration.md`.
 
 use std::time::Duration;
 
@@ -154,7 +154,7 @@ fn each_mistake_is_named() {
 
 #[test]
 fn the_manual_is_right() {
-    let manual = include_str!("../../docs/configuration.md");
+    let manual = include_str!("../../docs/reference/configuration.md");
     let examples = manual.split("```toml\n").skip(1).flat_map(|rest| rest.split("```").next());
     let daemons: Vec<_> = examples.map(|text| parse(text).unwrap().daemon.is_some()).collect();
     assert_eq!(daemons, [true, false]);

@@ -13,7 +13,7 @@ tests:
           - exp_labels: {job: c, severity: critical}
             exp_annotations:
               summary: "No master of c leads."
-              runbook_url: docs/runbook.md#cairnnoleader
+              runbook_url: docs/guide/runbook.md#cairnnoleader
   - interval: 1m
     input_series:
       - {series: 'cairn_raft_leader{job="c",instance="m"}', values: 1x40}
@@ -26,7 +26,7 @@ tests:
           - exp_labels: {job: c, severity: warning}
             exp_annotations:
               summary: "The leader of c gives no figures, so other alerts cannot fire."
-              runbook_url: docs/runbook.md#cairnleaderbusy
+              runbook_url: docs/guide/runbook.md#cairnleaderbusy
   - interval: 1m
     input_series:
       - {series: 'cairn_cluster_health{job="c"}', values: 1x20 2x20}
@@ -38,7 +38,7 @@ tests:
           - exp_labels: {job: c, severity: critical}
             exp_annotations:
               summary: "Some I/O of c waits or fails."
-              runbook_url: docs/runbook.md#cairnunavailable
+              runbook_url: docs/guide/runbook.md#cairnunavailable
   - interval: 1m
     input_series:
       - {series: 'cairn_node_up{job="c",node="a"}', values: 1x20 0x20}
@@ -52,7 +52,7 @@ tests:
           - exp_labels: {job: c, node: a, severity: warning}
             exp_annotations:
               summary: "a is down."
-              runbook_url: docs/runbook.md#cairnnodedown
+              runbook_url: docs/guide/runbook.md#cairnnodedown
   - interval: 1m
     input_series:
       - {series: 'cairn_disk_gone{job="c",node="a",disk="1f"}', values: 0x20 1x20}
@@ -64,7 +64,7 @@ tests:
           - exp_labels: {job: c, node: a, disk: 1f, severity: warning}
             exp_annotations:
               summary: "Disk 1f of a is missing or retired."
-              runbook_url: docs/runbook.md#cairndiskgone
+              runbook_url: docs/guide/runbook.md#cairndiskgone
   - interval: 1m
     input_series:
       - {series: 'cairn_cluster_degraded_chunks{job="c"}', values: 9x40}
@@ -77,7 +77,7 @@ tests:
           - exp_labels: {job: c, severity: warning}
             exp_annotations:
               summary: "Chunks of c lack copies, and repair gains nothing."
-              runbook_url: docs/runbook.md#cairnrepairstuck
+              runbook_url: docs/guide/runbook.md#cairnrepairstuck
   - interval: 1m
     input_series:
       - {series: 'cairn_chunkserver_lost_blocks_total{job="c",instance="a"}', values: 0x20 3x20}
@@ -89,7 +89,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: critical}
             exp_annotations:
               summary: "a found blocks that no replica has."
-              runbook_url: docs/runbook.md#cairnblockslost
+              runbook_url: docs/guide/runbook.md#cairnblockslost
   - interval: 1m
     input_series:
       - {series: 'cairn_chunkserver_damaged_replicas_total{job="c",instance="a"}', values: 0x20 9x20}
@@ -101,7 +101,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: warning}
             exp_annotations:
               summary: "a keeps finding damaged replicas."
-              runbook_url: docs/runbook.md#cairndiskdamage
+              runbook_url: docs/guide/runbook.md#cairndiskdamage
   - interval: 1m
     input_series:
       - {series: 'cairn_cluster_data_bytes{job="c"}', values: 60x20 75x20}
@@ -114,7 +114,7 @@ tests:
           - exp_labels: {job: c, severity: warning}
             exp_annotations:
               summary: "c could not absorb the loss of its largest failure domain."
-              runbook_url: docs/runbook.md#cairnnoroomforloss
+              runbook_url: docs/guide/runbook.md#cairnnoroomforloss
   - interval: 1m
     input_series:
       - {series: 'cairn_cluster_data_bytes{job="c"}', values: 50x800}
@@ -128,7 +128,7 @@ tests:
           - exp_labels: {job: c, severity: warning}
             exp_annotations:
               summary: "At its present rate, c is full within a week."
-              runbook_url: docs/runbook.md#cairnfullsoon
+              runbook_url: docs/guide/runbook.md#cairnfullsoon
   - interval: 1m
     input_series:
       - {series: 'cairn_cluster_usable_free_bytes{job="c"}', values: 50x20 15x20}
@@ -141,7 +141,7 @@ tests:
           - exp_labels: {job: c, severity: warning}
             exp_annotations:
               summary: "c is over 80% full."
-              runbook_url: docs/runbook.md#cairnspacelow
+              runbook_url: docs/guide/runbook.md#cairnspacelow
   - interval: 1m
     input_series:
       - {series: 'cairn_cluster_usable_free_bytes{job="c"}', values: 15x20 2x20}
@@ -154,7 +154,7 @@ tests:
           - exp_labels: {job: c, severity: critical}
             exp_annotations:
               summary: "c is nearly full, and writes slow down or fail."
-              runbook_url: docs/runbook.md#cairnspacecritical
+              runbook_url: docs/guide/runbook.md#cairnspacecritical
   - interval: 1m
     input_series:
       - {series: 'cairn_volume_io_errors_total{job="c",volume="v"}', values: 0x20 0+1x20}
@@ -167,11 +167,11 @@ tests:
           - exp_labels: {job: c, volume: v, severity: critical}
             exp_annotations:
               summary: "I/O of v fails."
-              runbook_url: docs/runbook.md#cairnioerrors
+              runbook_url: docs/guide/runbook.md#cairnioerrors
           - exp_labels: {job: c, volume: w, severity: critical}
             exp_annotations:
               summary: "I/O of w fails."
-              runbook_url: docs/runbook.md#cairnioerrors
+              runbook_url: docs/guide/runbook.md#cairnioerrors
   - interval: 1m
     input_series:
       - {series: 'cairn_volume_io_slow_total{job="c",volume="v",stage="server"}', values: 0x5 1x14 1+1x20}
@@ -183,7 +183,7 @@ tests:
           - exp_labels: {job: c, volume: v, severity: warning}
             exp_annotations:
               summary: "v keeps having slow I/Os."
-              runbook_url: docs/runbook.md#cairnslowio
+              runbook_url: docs/guide/runbook.md#cairnslowio
   - interval: 1m
     input_series:
       - {series: 'cairn_node_blacklisted{job="c",node="a"}', values: 0x20 1x20}
@@ -195,7 +195,7 @@ tests:
           - exp_labels: {job: c, node: a, severity: warning}
             exp_annotations:
               summary: "a is blacklisted."
-              runbook_url: docs/runbook.md#cairnnodeblacklisted
+              runbook_url: docs/guide/runbook.md#cairnnodeblacklisted
   - interval: 1m
     input_series:
       - {series: 'cairn_watchdog_storm{job="c",instance="a",interface="eth0"}', values: 0x20 1x20}
@@ -207,7 +207,7 @@ tests:
           - exp_labels: {job: c, instance: a, interface: eth0, severity: warning}
             exp_annotations:
               summary: "eth0 of a is in a PFC storm."
-              runbook_url: docs/runbook.md#cairnpfcstorm
+              runbook_url: docs/guide/runbook.md#cairnpfcstorm
   - interval: 1m
     input_series:
       - {series: 'cairn_fabric_switches_total{job="c",instance="a",kind="link-to-tcp"}', values: 0x5 50x14 50+1x20}
@@ -219,7 +219,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: warning}
             exp_annotations:
               summary: "Links of a keep moving to TCP."
-              runbook_url: docs/runbook.md#cairnlinksflapping
+              runbook_url: docs/guide/runbook.md#cairnlinksflapping
   - interval: 1m
     input_series:
       - {series: 'cairn_watchdog_drifted_settings{job="c",instance="a"}', values: 0x20 1x20}
@@ -231,7 +231,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: warning}
             exp_annotations:
               summary: "A NIC of a is not set up as expected."
-              runbook_url: docs/runbook.md#cairnnicdrift
+              runbook_url: docs/guide/runbook.md#cairnnicdrift
   - interval: 1m
     input_series:
       - {series: 'cairn_raft_term{job="c",instance="m"}', values: 1x20 1+1x20}
@@ -243,7 +243,7 @@ tests:
           - exp_labels: {job: c, severity: warning}
             exp_annotations:
               summary: "The masters of c keep electing."
-              runbook_url: docs/runbook.md#cairnleaderchanges
+              runbook_url: docs/guide/runbook.md#cairnleaderchanges
   - interval: 1m
     input_series:
       - {series: 'cairn_master_space_low{job="c",instance="a"}', values: 0x20 1x20}
@@ -255,7 +255,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: warning}
             exp_annotations:
               summary: "The master on a is running out of room."
-              runbook_url: docs/runbook.md#cairnmasterspacelow
+              runbook_url: docs/guide/runbook.md#cairnmasterspacelow
   - interval: 1m
     input_series:
       - {series: 'cairn_chunkserver_disks_unmounted{job="c",instance="a"}', values: 0x20 1x20}
@@ -267,7 +267,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: warning}
             exp_annotations:
               summary: "a cannot use a disk that its configuration lists."
-              runbook_url: docs/runbook.md#cairndiskunused
+              runbook_url: docs/guide/runbook.md#cairndiskunused
   - interval: 1m
     input_series:
       - {series: 'cairn_role_failed{job="c",instance="a",role="master"}', values: 0x20 1x20}
@@ -279,7 +279,7 @@ tests:
           - exp_labels: {job: c, instance: a, role: master, severity: warning}
             exp_annotations:
               summary: "A role of a has failed."
-              runbook_url: docs/runbook.md#cairnrolefailed
+              runbook_url: docs/guide/runbook.md#cairnrolefailed
   - interval: 1m
     input_series:
       - {series: 'cairn_log_dropped_lines_total{job="c",instance="a"}', values: 0x20 1+1x20}
@@ -291,7 +291,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: warning}
             exp_annotations:
               summary: "a drops lines of its log."
-              runbook_url: docs/runbook.md#cairnlogdropped
+              runbook_url: docs/guide/runbook.md#cairnlogdropped
   - interval: 1m
     input_series:
       - {series: 'cairn_credential_expiring{job="c",instance="a",certificate="own"}', values: 0x20 1x20}
@@ -303,7 +303,7 @@ tests:
           - exp_labels: {job: c, instance: a, severity: warning}
             exp_annotations:
               summary: "The credential of a needs renewing."
-              runbook_url: docs/runbook.md#cairncredentialexpiring
+              runbook_url: docs/guide/runbook.md#cairncredentialexpiring
   - interval: 1m
     input_series:
       - {series: 'cairn_cluster_restoring{job="c"}', values: 0x20 1x20}
@@ -315,4 +315,4 @@ tests:
           - exp_labels: {job: c, severity: warning}
             exp_annotations:
               summary: "The restoring of c is not finished."
-              runbook_url: docs/runbook.md#cairnrestoreunfinished
+              runbook_url: docs/guide/runbook.md#cairnrestoreunfinished

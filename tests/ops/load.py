@@ -13,7 +13,7 @@ from rig import DIES_WITH_US, PATIENCE_S, Host, Rig, expect
 VOLUME_BYTES = 1 << 30
 BLOCKS, BLOCK_BYTES = 128, 16 << 10
 PROMPT = b"qemu-io> "
-# As docs/upgrading.md has it.
+# As docs/guide/upgrading.md has it.
 RECONNECTING = "reconnect-delay=600"
 
 

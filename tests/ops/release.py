@@ -19,7 +19,7 @@ class Release:
     def commands(self, page: str, heading: str) -> list[str]:
         """The shell blocks of a page of the manual, from a heading to the next of any depth."""
         found: list[str] = []
-        text, current = (self.tree / "docs" / page).read_text(), ""
+        text, current = next((self.tree / "docs").rglob(page)).read_text(), ""
         for block, title in re.findall(r"^```sh\n(.*?)^```|^#+ ([^\n]*)", text, re.M | re.S):
             current = title or current
             if block and current == heading:

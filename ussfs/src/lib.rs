@@ -1,7 +1,7 @@
 //! Chunks on a raw device or one big file, with their own allocator and crash-safe metadata.
 //!
 //! This crate owns a disk's identity, its space and what is known of each chunk's length. It must
-//! not know what a chunk holds, nor that other disks exist. `docs/ussfs.md` gives the format.
+//! not know what a chunk holds, nor that other disks exist. `docs/internals/ussfs.md` gives the format.
 //!
 //! One thread owns a mounted disk. A change takes effect in memory at once, and joins a single
 //! queue of writes and journal records that become durable in order, a batch at a time.

@@ -26,7 +26,7 @@ kind: PrometheusRule
 metadata:
   name: {{ $name }}
   labels: {{ merge (include "cairn.labels" $all | fromYaml) $monitoring.labels | toJson }}
-spec: {{- .Files.Get "rules/alerts.yml" | replace "docs/runbook.md" $monitoring.runbook | nindent 2 }}
+spec: {{- .Files.Get "rules/alerts.yml" | replace "docs/guide/runbook.md" $monitoring.runbook | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboards }}
 ---

@@ -190,7 +190,7 @@ impl Rdma {
         Self(Some(Arc::new(Shared {
             config: config.clone(),
             expected: true,
-            nic: Mutex::new(Err(Decline { reason: "it is simulated".into(), passing: false })),
+            nic: Mutex::new(Err(Decline { reason: "it is imitated".into(), passing: false })),
             imitation: Some(network.clone()),
             second: second_of(config).map(|config| Self::imitated(&config, network)),
         })))

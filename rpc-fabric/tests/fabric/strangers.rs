@@ -1,5 +1,5 @@
 //! Peers of other clusters or versions, and peers that break the protocol. The bytes here follow
-//! docs/fabric.md, not the code.
+//! docs/internals/fabric.md, not the code.
 
 use std::net::SocketAddr;
 

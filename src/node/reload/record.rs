@@ -1,4 +1,4 @@
-//! The hand-over record: what a daemon tells the program that replaces it. See `docs/nbd.md`.
+//! The hand-over record: what a daemon tells the program that replaces it. See `docs/guide/nbd.md`.
 
 use std::{
     ffi::OsString,
