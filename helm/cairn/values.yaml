@@ -8,9 +8,9 @@ image:
 
 # Existing Secrets with tls.crt, tls.key and ca.crt, from `cairn init` or cert-manager.
 credentials:
-  # Of the role `node`, for all masters and storage nodes.
+  # A credential of the role `node`, for all masters and storage nodes.
   node: cairn-node
-  # A client's with `--volume '*'`, and `--host` for the names that NBD clients use.
+  # A client credential with `--volume '*'`, and `--host` for the names that NBD clients use.
   gateway: cairn-gateway
 
 log:
@@ -22,7 +22,7 @@ log:
 seccompProfile:
   type: RuntimeDefault
 
-# Each `config` is added to that role's file: keys of the node, and maps for its sections.
+# Each `config` is merged into that role's configuration file: top-level keys, and a map per section.
 masters:
   # 1, 3 or 5. After the first start, change it only together with `cairn master add` or `remove`.
   replicas: 3
@@ -37,7 +37,7 @@ masters:
   tolerations: []
 
 storage:
-  # Each has a host of its own, which is its failure domain.
+  # Each pod runs on a separate host, which is its failure domain.
   replicas: 3
   threads: 2
   # Each pod claims this many raw block volumes, which should be local disks.
@@ -48,17 +48,17 @@ storage:
     # The group that owns the hosts' block devices.
     group: 6
   hostNetwork: false
-  # The time between a pod's being ready, which waits for repair, and the next one's restart.
+  # The pause between a pod becoming ready, which waits for repair, and the next pod's restart.
   minReadySeconds: 10
   rdma:
     # The pod's address must be on the NIC, which usually takes `hostNetwork`.
     enabled: false
-    # What the cluster's RDMA device plugin offers.
+    # The resource that the cluster's RDMA device plugin offers.
     resource: rdma/hca_shared_devices_a
   spdk:
-    # It needs an image that was built with SPDK. The pods are privileged, and claim no volumes.
+    # The image must be built with SPDK. The pods are privileged, and claim no volumes.
     enabled: false
-    # The same on every host, such as spdk://0000:5e:00.0/1, and bound to vfio-pci.
+    # Disks such as spdk://0000:5e:00.0/1. Every host must have them, bound to vfio-pci.
     disks: []
     hugePages: 1Gi
   config: {}
@@ -72,8 +72,8 @@ gateways:
   replicas: 1
   threads: 1
   hostNetwork: false
-  # A volume has one writer, so all clients of a volume must use the same gateway. Each has a name
-  # of its own in the headless Service.
+  # A volume has one writer, so all clients of a volume must use the same gateway. Each gateway has
+  # its own name in the headless Service.
   serviceType: ClusterIP
   config: {}
   resources:
@@ -81,7 +81,7 @@ gateways:
   nodeSelector: {}
   tolerations: []
 
-# The first two need the Prometheus operator, and the dashboards Grafana's sidecar.
+# `serviceMonitor` and `rules` need the Prometheus operator. `dashboards` needs Grafana's sidecar.
 monitoring:
   serviceMonitor: false
   rules: false

@@ -24,7 +24,7 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* They differ, so that roles can share a host's network. */}}
+{{/* Each role has its own metrics port, so that roles can share a host's network. */}}
 {{- define "cairn.metricsPort" -}}
 {{ get (dict "storage" 7702 "gateway" 7703 "master" 7704) .role }}
 {{- end }}
@@ -38,7 +38,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end }}
 
-{{/* Also takes the role's own `config`, and its `values`. */}}
+{{/* A role's configuration file. Also takes the role's own `config`, and its `values`. */}}
 {{- define "cairn.file" -}}
 {{- $name := include "cairn.name" .root }}
 {{- $masters := list }}
@@ -60,7 +60,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end }}
 
-{{/* A role's file, its pods' names, and its disruption budget. Also takes a `port`. */}}
+{{/* A role's ConfigMap, headless Service and disruption budget. Also takes a `port`. */}}
 {{- define "cairn.surroundings" -}}
 {{- $name := printf "%s-%s" (include "cairn.name" .root) .role -}}
 apiVersion: v1
@@ -79,7 +79,7 @@ metadata:
   labels: {{- include "cairn.labels" . | nindent 4 }}
 spec:
   clusterIP: None
-  # No master is ready before they have found each other.
+  # The masters must resolve each other's names before any of them is ready.
   publishNotReadyAddresses: true
   selector: {{- include "cairn.selector" . | nindent 4 }}
   ports:
@@ -108,11 +108,11 @@ metadata:
 spec:
   serviceName: {{ $name }}
   replicas: {{ .values.replicas }}
-  # No master is ready alone, so in order they would never start.
+  # No master is ready alone, so an ordered start would never get past the first pod.
   podManagementPolicy: Parallel
   {{- if .holdsData }}
-  # A rolling update heeds no disruption budget, and ends a pod while another is down. The Job in
-  # restart.yaml replaces them.
+  # A rolling update ignores disruption budgets, and stops a pod while another is down. The Job in
+  # restart.yaml replaces the pods instead.
   updateStrategy: {type: OnDelete, rollingUpdate: null}
   {{- end }}
   minReadySeconds: {{ .values.minReadySeconds | default 0 }}
@@ -122,7 +122,7 @@ spec:
     metadata:
       labels: {{- include "cairn.labels" . | nindent 8 }}
       annotations:
-        # A daemon reads its file once.
+        # A daemon does not watch its file, so a changed configuration must replace the pod.
         checksum/config: {{ include "cairn.file" . | sha256sum }}
         {{- with .values.annotations }}
         {{- toYaml . | nindent 8 }}

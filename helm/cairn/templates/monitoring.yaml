@@ -14,7 +14,7 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ $monitoring.interval }}
-      # The rules and dashboards take a job for a cluster, and an instance for a node.
+      # The rules and dashboards expect `job` to name a cluster, and `instance` a node.
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ printf "%s/%s" .Release.Namespace $name | quote }}}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_name]}

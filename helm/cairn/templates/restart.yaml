@@ -14,7 +14,7 @@
 {{- $onSets := dict "apiGroups" (list "apps") "resources" (list "statefulsets") "resourceNames" $sets }}
 {{- $onPods := dict "apiGroups" (list "") "resourceNames" $pods }}
 
-{{- /* This account outlasts the hook, so that the Job goes on after Helm's time-out. */}}
+{{- /* This account outlasts the hook, so that the Job keeps running after Helm's timeout. */}}
 {{- $rules := list (merge (dict "verbs" (list "get")) $onSets) }}
 {{- $rules = append $rules (merge (dict "resources" (list "pods") "verbs" (list "get" "delete")) $onPods) }}
 {{- $rules = append $rules (merge (dict "resources" (list "pods/eviction") "verbs" (list "create")) $onPods) }}

@@ -25,7 +25,7 @@
 {{- if $values.rdma.enabled }}
   {{- $_ := set $limits $values.rdma.resource 1 }}
 {{- end }}
-{{- /* A capability, here to lock memory, has no effect for another user. */}}
+{{- /* The capability to lock memory, IPC_LOCK, takes effect only for root. */}}
 {{- $_ := set $role "asRoot" (or $values.rdma.enabled $values.spdk.enabled) }}
 {{- $_ = set $role "groups" (list $values.disks.group) }}
 {{- $_ = set $role "devices" $devices }}
