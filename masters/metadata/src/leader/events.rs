@@ -296,7 +296,7 @@ impl<C: Consensus> Leader<C> {
             return Ok(());
         };
         let gaps = members.iter().filter(|it| it.up).map(|it| it.leaderless_ms);
-        if let Some(gap_ms @ 1..u64::MAX) = gaps.min() {
+        if let Some(gap_ms) = gaps.min().filter(|&ms| ms != 0 && ms != u64::MAX) {
             let began =
                 self.consensus.unix_time().saturating_sub(led_for + Duration::from_millis(gap_ms));
             let event = stored::Event {
