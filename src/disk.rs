@@ -15,17 +15,18 @@ use cairn_reactor::{
     try_block_on,
 };
 use cairn_ussfs::{
-    ChunkInfo, ChunkState, Contents, IDENTITY_BYTES, Identity, MountError, MountFailure, Unmounted,
+    ChunkInfo, ChunkState, DiskContents, DiskIdentity, IDENTITY_BYTES, MountError, MountFailure,
+    OfflineDisk,
 };
 use serde_json::{Value, json};
 
 use crate::{process, spdk};
 
 /// What a device or file holds, by its first bytes. It may be in use.
-pub fn read_identity(path: &Path) -> io::Result<Identity> {
+pub fn read_identity(path: &Path) -> io::Result<DiskIdentity> {
     let mut start = Box::new([0; IDENTITY_BYTES]);
     File::open(path)?.read_exact(&mut *start)?;
-    Ok(Identity::of(&start))
+    Ok(DiskIdentity::of(&start))
 }
 
 #[derive(clap::Args)]
@@ -86,7 +87,7 @@ pub fn run(command: Command, console: Console) -> Result<()> {
     process::log_to_stderr("error", false)?;
     spdk::start(spdk::Settings::default(), 1, slice::from_ref(path))?;
     try_block_on(async {
-        let disk = Unmounted::open(path)?;
+        let disk = OfflineDisk::open(path)?;
         if let Command::Format { extent_size, force, yes, .. } = command {
             let found = match disk.read().await {
                 // A disk with other data may be the system's, so the error omits --force.
@@ -97,13 +98,13 @@ pub fn run(command: Command, console: Console) -> Result<()> {
                 }
                 found => found,
             };
-            if let Some(holding) = holding(found) {
+            if let Some(existing_data) = existing_data(found) {
                 ensure!(
                     force,
-                    "the disk {path:?} holds {holding}, and was left untouched; add --force to \
+                    "the disk {path:?} holds {existing_data}, and was left untouched; add --force to \
                      destroy that"
                 );
-                confirm(&format!("destroy {holding} on {path:?}"), yes)?;
+                confirm(&format!("destroy {existing_data} on {path:?}"), yes)?;
             }
             disk.format(extent_size).await?;
         }
@@ -123,7 +124,7 @@ pub fn run(command: Command, console: Console) -> Result<()> {
 }
 
 /// What a format would destroy, if anything.
-fn holding(found: Result<Option<Contents>, MountError>) -> Option<String> {
+fn existing_data(found: Result<Option<DiskContents>, MountError>) -> Option<String> {
     Some(match found.transpose()? {
         Ok(contents) => match contents.cluster {
             Some(cluster) => {
@@ -143,19 +144,19 @@ struct Report {
 }
 
 impl Report {
-    fn say(&mut self, label: &str, text: impl AsRef<str>) {
+    fn add_line(&mut self, label: &str, text: impl AsRef<str>) {
         self.text += &format!("{label:<10}{}\n", text.as_ref());
     }
 }
 
-fn describe(contents: &Contents, geometry: Geometry) -> Report {
+fn describe(contents: &DiskContents, geometry: Geometry) -> Report {
     let Geometry { size_bytes, logical_block_bytes, physical_block_bytes } = geometry;
     let chunks = contents.list();
-    let those =
+    let count_where =
         |is: &dyn Fn(&ChunkInfo) -> bool| chunks.iter().filter(|(_, info)| is(info)).count();
     let [open, partial, sealed] = [ChunkState::Open, ChunkState::Partial, ChunkState::Sealed]
-        .map(|state| those(&|info| info.state == state));
-    let damaged = those(&|info| info.damaged || info.lost_blocks > 0);
+        .map(|state| count_where(&|info| info.state == state));
+    let damaged = count_where(&|info| info.damaged || info.lost_blocks > 0);
     let cluster = contents.cluster.map(|cluster| cluster.to_string());
     let json = json!({
         "id": contents.id().to_string(),
@@ -172,28 +173,33 @@ fn describe(contents: &Contents, geometry: Geometry) -> Report {
         "replicas_partial": partial,
         "replicas_sealed": sealed,
         "replicas_marked_damaged": damaged,
-        "metadata_bad_copies": contents.lone_copies,
+        "metadata_bad_copies": contents.bad_copies,
     });
     let mut report = Report { json, text: String::new() };
-    report.say("Disk", format!("{}, revision {}", contents.id(), contents.revision()));
-    report.say("Cluster", cluster.as_deref().unwrap_or("none yet; the first to mount it takes it"));
+    report.add_line("Disk", format!("{}, revision {}", contents.id(), contents.revision()));
+    report.add_line(
+        "Cluster",
+        cluster.as_deref().unwrap_or("none yet; the first to mount it takes it"),
+    );
     let blocks =
         format!("blocks of {logical_block_bytes} B logical and {physical_block_bytes} B physical");
-    report.say("Device", format!("{}, in {blocks}", size(size_bytes)));
+    report.add_line("Device", format!("{}, in {blocks}", size(size_bytes)));
     let [used, capacity, extent] =
         [contents.used_bytes(), contents.capacity_bytes(), contents.extent_bytes().into()]
             .map(size);
-    report.say("Space", format!("{used} of {capacity} used, in extents of {extent}"));
-    report.say(
+    report.add_line("Space", format!("{used} of {capacity} used, in extents of {extent}"));
+    report.add_line(
         "Replicas",
         format!("{sealed} sealed, {open} open, {partial} partial; {damaged} marked as damaged"),
     );
-    match contents.lone_copies {
-        0 => report.say("Metadata", "both copies are intact"),
+    match contents.bad_copies {
+        0 => report.add_line("Metadata", "both copies are intact"),
         pages => {
             let pages = count(pages.into(), "page");
-            report
-                .say("Metadata", format!("one copy of {pages} is bad; the next mount repairs it"));
+            report.add_line(
+                "Metadata",
+                format!("one copy of {pages} is bad; the next mount repairs it"),
+            );
         }
     }
     report
@@ -207,7 +213,7 @@ fn state(info: &ChunkInfo) -> &'static str {
     }
 }
 
-fn list(contents: &Contents, report: &mut Report) {
+fn list(contents: &DiskContents, report: &mut Report) {
     let chunks = contents.list();
     let item = |(id, info): &(ChunkId, ChunkInfo)| {
         json!({
@@ -237,7 +243,7 @@ fn list(contents: &Contents, report: &mut Report) {
     report.text += &format!("\n{}", table(titles, chunks.iter().map(row)));
 }
 
-async fn check(contents: &Contents, mut report: Report, console: Console) -> Result<()> {
+async fn check(contents: &DiskContents, mut report: Report, console: Console) -> Result<()> {
     let mut chunks = contents.list();
     // A partial replica has holes until its repair ends.
     chunks.retain(|(_, info)| info.state != ChunkState::Partial);
@@ -263,16 +269,16 @@ async fn check(contents: &Contents, mut report: Report, console: Console) -> Res
     report.json["lost_blocks"] = lost_blocks.into();
     report.json["bad_chunks"] =
         bad.iter().map(|(id, blocks)| json!({ "id": id, "bad_blocks": blocks })).collect();
-    report.say(
+    report.add_line(
         "Checked",
         format!("{}, with {}", size(checked_bytes), count(bad_blocks, "bad block")),
     );
     if lost_blocks > 0 {
-        report.say("Lost", format!("{}, which no copy had", count(lost_blocks, "block")));
+        report.add_line("Lost", format!("{}, which no copy had", count(lost_blocks, "block")));
     }
     if unbounded > 0 {
         let replicas = count(unbounded, "replica");
-        report.say(
+        report.add_line(
             "Unchecked",
             format!("the last appends to {replicas}, whose ends segment recovery finds"),
         );

@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use cairn_client::Client;
 use cairn_fabric::FabricNode;
 use cairn_frontends::{
-    Site,
-    host::{self, Claim, Device},
+    ClientRuntime,
+    host::{self, Device, DeviceClaim},
     nbd::kernel,
     ublk,
     vhost::{self, Serial},
@@ -26,13 +26,13 @@ use tokio::task::spawn_blocking;
 
 use crate::{
     config::{Config, parse_address, parse_spin},
-    node::{herald::Herald, http},
+    node::{http, lifecycle::NodeLifecycle},
     process::{self, systemd},
     socket_access::SocketAccess,
 };
 
 /// How long a stop waits for the cluster, and for programs that have the device open.
-const STOP_LIMIT: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -107,7 +107,7 @@ impl Threads {
 }
 
 /// An export that has started.
-enum Serving {
+enum RunningExport {
     Vm(vhost::Export, PathBuf),
     Host(Arc<dyn Device>),
 }
@@ -123,20 +123,20 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
         rustix::process::configure_io_flusher_behavior(true).ok();
     }
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (masters, fabric) = config.reach(control.handle())?;
+    let (masters, fabric) = config.connect(control.handle())?;
     let fabric = cairn_fabric::Config { shared_memory: config.shared_memory, ..fabric };
     fabric.guard.watch().context("cannot start a thread")?;
-    let (herald, masters) = Herald::new(masters, None, false);
-    let vitals = Arc::new(http::Vitals::default());
+    let (lifecycle, masters) = NodeLifecycle::new(masters, None, false);
+    let health = Arc::new(http::ProcessHealth::default());
     let result = control.block_on(async {
         if let Some(address) = metrics {
             let listener = http::listen(address).context("--metrics")?;
-            tokio::spawn(http::serve(listener, &host_name(), &["export"], vitals.clone())?);
+            tokio::spawn(http::serve(listener, &host_name(), &["export"], health.clone())?);
         }
         tokio::select! {
-            result = serve(export, masters, fabric, &vitals) => result,
-            error = herald.until_disowned() => Err(error.into()),
-            never = systemd::keep_feeding_watchdog(|| vitals.roll_call()) => match never {},
+            result = serve(export, masters, fabric, &health) => result,
+            error = lifecycle.until_refused() => Err(error.into()),
+            never = systemd::keep_feeding_watchdog(|| health.ping_threads()) => match never {},
         }
     });
     control.shutdown_background();
@@ -147,31 +147,31 @@ async fn serve(
     export: Export,
     masters: Masters,
     fabric: cairn_fabric::Config,
-    vitals: &http::Vitals,
+    health: &http::ProcessHealth,
 ) -> Result<()> {
     let signal = process::stop_signal()?;
     let mut stop = std::pin::pin!(async {
         signal.await;
-        vitals.enter(http::Phase::Stopping);
+        health.set_phase(http::Phase::Stopping);
     });
     let started = tokio::select! {
-        started = start(export, masters, fabric, vitals) => started?,
+        started = start(export, masters, fabric, health) => started?,
         () = &mut stop => return Ok(()),
     };
-    vitals.enter(http::Phase::Serving);
+    health.set_phase(http::Phase::Serving);
     systemd::notify_ready();
     match started {
         None => Ok(()),
-        Some(Serving::Vm(export, socket)) => {
-            say(&format!("ready {}", socket.display()));
+        Some(RunningExport::Vm(export, socket)) => {
+            print_line(&format!("ready {}", socket.display()));
             stop.await;
             if spawn_blocking(|| export.stop()).await? {
                 tracing::warn!("the guest's I/O waits until this command is run again");
             }
             Ok(())
         }
-        Some(Serving::Host(device)) => {
-            say(&format!("ready {}", device.path().display()));
+        Some(RunningExport::Host(device)) => {
+            print_line(&format!("ready {}", device.path().display()));
             let watched = device.clone();
             tokio::select! {
                 ended = spawn_blocking(move || watched.wait()) => return Ok(ended??),
@@ -187,15 +187,15 @@ async fn serve(
                 }
                 anyhow::Ok(())
             });
-            let late = "the device was not removed in time; close the programs that have it open, \
+            let timeout_message = "the device was not removed in time; close the programs that have it open, \
                         and check `cairn status`";
-            Ok(tokio::time::timeout(STOP_LIMIT, removal).await.context(late)???)
+            Ok(tokio::time::timeout(STOP_TIMEOUT, removal).await.context(timeout_message)???)
         }
     }
 }
 
-fn say(line: &str) {
-    process::say(&(line.replace(char::is_control, "?") + "\n"));
+fn print_line(line: &str) {
+    process::print_stdout(&(line.replace(char::is_control, "?") + "\n"));
 }
 
 /// Returns `None` after `--remove`. Reports what this host lacks before it calls the masters.
@@ -203,52 +203,53 @@ async fn start(
     export: Export,
     masters: Masters,
     fabric: cairn_fabric::Config,
-    vitals: &http::Vitals,
-) -> Result<Option<Serving>> {
-    let host = |device: Arc<dyn Device>| Ok(Some(Serving::Host(device)));
+    health: &http::ProcessHealth,
+) -> Result<Option<RunningExport>> {
+    let host = |device: Arc<dyn Device>| Ok(Some(RunningExport::Host(device)));
     let removed = |path: PathBuf| {
-        say(&format!("Removed {}.", path.display()));
+        print_line(&format!("Removed {}.", path.display()));
         Ok(None)
     };
     match export {
         Export::VhostUser { source, socket: path, access, serial, threads } => {
             let socket = vhost::Socket::bind(&path)?;
             access.apply(&path).context("--socket-owner")?;
-            let holder = holder("vhost-user", &place_of(&path)?, &fs::canonicalize(&path)?);
-            let site = site(holder, masters.join().await?, fabric, &threads.config(), vitals)?;
-            let start = move || vhost::Export::start(&site, &source.name, serial, socket);
-            Ok(Some(Serving::Vm(spawn_blocking(start).await??, path)))
+            let holder = holder("vhost-user", &socket_identity(&path)?, &fs::canonicalize(&path)?);
+            let runtime =
+                start_runtime(holder, masters.join().await?, fabric, &threads.config(), health)?;
+            let start = move || vhost::Export::start(&runtime, &source.name, serial, socket);
+            Ok(Some(RunningExport::Vm(spawn_blocking(start).await??, path)))
         }
         Export::Ublk { device: HostDevice { source, remove }, threads } => {
             let (driver, masters) = (ublk::Driver::open()?, masters.join().await?);
-            let claim = Claim::new(masters.cluster(), &source.name)?;
+            let claim = DeviceClaim::new(masters.cluster(), &source.name)?;
             let holder = holder("ublk", &source.name, &source.name);
-            let site = site(holder, masters, fabric, &threads.config(), vitals)?;
+            let runtime = start_runtime(holder, masters, fabric, &threads.config(), health)?;
             if remove {
                 let path = spawn_blocking(move || driver.remove(&claim)).await??;
-                spawn_blocking(move || host::release(&site, &source.name)).await??;
+                spawn_blocking(move || host::release(&runtime, &source.name)).await??;
                 return removed(path);
             }
-            host(Arc::new(spawn_blocking(move || driver.start(&site, claim)).await??))
+            host(Arc::new(spawn_blocking(move || driver.start(&runtime, claim)).await??))
         }
         Export::Nbd { device: HostDevice { source, remove } } => {
             let (driver, masters) = (kernel::Driver::open()?, masters.join().await?);
-            let claim = Claim::new(masters.cluster(), &source.name)?;
+            let claim = DeviceClaim::new(masters.cluster(), &source.name)?;
             let config = Threads { threads: 1, spin: Spin::Adaptive }.config();
             let holder = holder("nbd", &source.name, &source.name);
-            let site = site(holder, masters, fabric, &config, vitals)?;
+            let runtime = start_runtime(holder, masters, fabric, &config, health)?;
             if remove {
                 let path = driver.remove(&claim)?;
-                spawn_blocking(move || host::release(&site, &source.name)).await??;
+                spawn_blocking(move || host::release(&runtime, &source.name)).await??;
                 return removed(path);
             }
-            host(Arc::new(spawn_blocking(move || driver.start(&site, claim)).await??))
+            host(Arc::new(spawn_blocking(move || driver.start(&runtime, claim)).await??))
         }
     }
 }
 
 /// Identifies a socket, however its path is spelt.
-fn place_of(socket: &Path) -> Result<String> {
+fn socket_identity(socket: &Path) -> Result<String> {
     let socket = fs::canonicalize(socket)?;
     let directory = fs::metadata(socket.parent().unwrap_or(&socket))?;
     Ok(format!("{}:{}:{socket:?}", directory.dev(), directory.ino()))
@@ -274,21 +275,25 @@ fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-fn site(
+fn start_runtime(
     Holder { name, job }: Holder,
     masters: Masters,
     fabric: cairn_fabric::Config,
     config: &RuntimeConfig,
-    vitals: &http::Vitals,
-) -> Result<Site> {
-    let place = cairn_frontends::take_place(masters.cluster(), &name, &job)?;
+    health: &http::ProcessHealth,
+) -> Result<ClientRuntime> {
+    let place = cairn_frontends::claim_place(masters.cluster(), &name, &job)?;
     // The reactors are never stopped: I/O in flight is for the next process to finish.
     let threads = Box::leak(Box::new(Runtime::start_with(config)?)).handles();
-    vitals.watch(threads);
+    health.set_threads(threads);
     cairn_reactor::limit_pools(process::CLIENT_POOLS_BYTES / threads.len());
-    let (guard, asked) = (fabric.guard.clone(), masters.clone());
-    drop(threads[0].spawn(move || cairn_fabric::follow_trust(guard, asked)));
+    let (guard, trust_masters) = (fabric.guard.clone(), masters.clone());
+    drop(threads[0].spawn(move || cairn_fabric::follow_trust(guard, trust_masters)));
     let fabric = cairn_fabric::Config { cluster_level: masters.level().clone(), ..fabric };
     let node = FabricNode::new(masters.cluster(), threads, fabric);
-    Ok(Site::new(Client::new(cairn_client::Config::new(name), masters).at(place), node, threads))
+    Ok(ClientRuntime::new(
+        Client::new(cairn_client::Config::new(name), masters).at(place),
+        node,
+        threads,
+    ))
 }

@@ -72,7 +72,7 @@ enum Command {
 #[command(args_conflicts_with_subcommands = true)]
 struct Bench {
     #[command(flatten)]
-    load: cairn_ops_cli::Load,
+    load: cairn_ops_cli::Workload,
     #[command(subcommand)]
     part: Option<bench::Command>,
 }
@@ -174,7 +174,7 @@ fn run() -> Result<ExitCode> {
             .map(|()| ExitCode::SUCCESS)
         }
         Command::Export(export) => {
-            spdk::stand_down();
+            spdk::restore_sigbus();
             let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
             export::run(export, config, cli.json).map(|()| ExitCode::SUCCESS)
         }
@@ -197,7 +197,7 @@ fn as_operator<T>(
         .thread_name("control")
         .enable_all()
         .build()?;
-    let (masters, fabric) = config.reach(control.handle())?;
+    let (masters, fabric) = config.connect(control.handle())?;
     let result = work(masters, fabric);
     // A name lookup that hangs must not hold up the exit.
     control.shutdown_background();

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use cairn_fabric::{RdmaConfig, Verdict};
+use cairn_fabric::{CheckResult, RdmaConfig};
 use cairn_ops_cli::{Console, table};
 use serde_json::json;
 
@@ -32,10 +32,10 @@ pub fn run(Command::Qualify { address }: Command, config: Option<&Path>, json: b
     (settings.enabled, settings.memory_bytes) = (Some(true), MEMORY_BYTES);
 
     let rows: Vec<_> = (cairn_fabric::qualify(&settings).into_iter())
-        .map(|(check, verdict)| match verdict {
-            Verdict::Passed(detail) => [check.into(), "passed".into(), detail],
-            Verdict::Absent(detail) => [check.into(), "absent".into(), detail],
-            Verdict::Failed(detail) => [check.into(), "failed".into(), detail],
+        .map(|(check, outcome)| match outcome {
+            CheckResult::Passed(detail) => [check.into(), "passed".into(), detail],
+            CheckResult::Absent(detail) => [check.into(), "absent".into(), detail],
+            CheckResult::Failed(detail) => [check.into(), "failed".into(), detail],
         })
         .collect();
     let items = rows

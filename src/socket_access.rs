@@ -21,7 +21,7 @@ const SHARED_WITH_GROUP: u32 = 0o660;
 
 /// A uid, a gid or both, as `chown` takes them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Owner {
+pub struct SocketOwner {
     user: Option<u32>,
     group: Option<u32>,
 }
@@ -31,7 +31,7 @@ pub struct Owner {
 pub struct SocketAccess {
     /// Who owns the socket: USER, USER:GROUP or :GROUP [default: whoever runs this]
     #[arg(long = "socket-owner", value_name = "OWNER", value_parser = parse_owner)]
-    pub owner: Option<Owner>,
+    pub owner: Option<SocketOwner>,
     /// The socket's mode, in octal [default: 0600, or 0660 if the owner names a group]
     #[arg(long = "socket-mode", value_name = "MODE", value_parser = parse_mode)]
     pub mode: Option<u32>,
@@ -53,11 +53,11 @@ fn parse_group(text: &str) -> Result<u32> {
     gid.with_context(|| format!("this host has no group {text:?}; see `getent group`"))
 }
 
-pub fn parse_owner(text: &str) -> Result<Owner> {
+pub fn parse_owner(text: &str) -> Result<SocketOwner> {
     let (user, group) = text.split_once(':').unwrap_or((text, ""));
     let [user, group] = [user, group].map(|name| Some(name.trim()).filter(|it| !it.is_empty()));
     ensure!(user.or(group).is_some(), "{text:?} names nobody; write USER, USER:GROUP or :GROUP");
-    Ok(Owner {
+    Ok(SocketOwner {
         user: user.map(parse_user).transpose()?,
         group: group.map(parse_group).transpose()?,
     })
@@ -80,8 +80,8 @@ impl SocketAccess {
 
     /// Checks that this process may set this owner and mode, without touching a socket.
     pub fn check(&self) -> Result<()> {
-        let stand_in = File::from(memfd_create("cairn-socket", MemfdFlags::CLOEXEC)?);
-        self.change(&stand_in, getegid().as_raw())
+        let dummy = File::from(memfd_create("cairn-socket", MemfdFlags::CLOEXEC)?);
+        self.change(&dummy, getegid().as_raw())
     }
 
     /// Gives a socket exactly these rights, whatever it had.
@@ -97,7 +97,8 @@ impl SocketAccess {
     }
 
     fn change(&self, file: &File, default_gid: u32) -> Result<()> {
-        let (Owner { user, group }, own_uid) = (self.owner.unwrap_or_default(), geteuid().as_raw());
+        let (SocketOwner { user, group }, own_uid) =
+            (self.owner.unwrap_or_default(), geteuid().as_raw());
         let (uid, gid) = (user.unwrap_or(own_uid), group.unwrap_or(default_gid));
         let now = file.metadata()?;
         // A group without rights does not matter, and some file systems choose their own.

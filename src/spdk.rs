@@ -42,7 +42,7 @@ pub fn start(settings: Settings, threads: usize, disks: &[PathBuf]) -> Result<()
 
 /// Removes the SIGBUS handler that SPDK installs when it is loaded, for a process that maps guest
 /// memory and does not use SPDK.
-pub fn stand_down() {
+pub fn restore_sigbus() {
     #[cfg(feature = "spdk")]
-    cairn_spdk::stand_down();
+    cairn_spdk::restore_sigbus();
 }

@@ -13,7 +13,7 @@ use cairn_protocol::{
 use cairn_reactor::{Instant, now, random};
 use smallvec::SmallVec;
 
-use crate::{latency::Gauge, tail::Witness};
+use crate::{latency::ReadStats, tail::FenceResult};
 
 const PENALTY_FIRST: Duration = Duration::from_secs(2);
 const PENALTY_MAX: Duration = Duration::from_secs(32);
@@ -25,7 +25,7 @@ const LAGS_MAX: u32 = 8;
 /// One read in this many tries a replica at random, so that old measurements get corrected.
 const EXPLORE_ONE_IN: u64 = 128;
 /// A shard on a disk that is faster than this is read without considering its siblings.
-const SUSPECT_COST_US: u64 = 2000;
+const SLOW_COST_US: u64 = 2000;
 
 /// The disks of one chunk.
 pub type DiskList = SmallVec<[DiskId; 4]>;
@@ -55,7 +55,7 @@ struct Disk {
     /// The writes that have failed since the last that succeeded.
     failures: Option<Failures>,
     lags: u32,
-    gauge: Rc<Gauge>,
+    stats: Rc<ReadStats>,
 }
 
 impl Disk {
@@ -71,9 +71,9 @@ impl Disk {
 
 /// Every disk that a worker knows, with its route and health.
 #[derive(Default)]
-pub struct Disks(BTreeMap<DiskId, Disk>);
+pub struct DiskTable(BTreeMap<DiskId, Disk>);
 
-impl Disks {
+impl DiskTable {
     /// Returns whether this changed what was known of a disk.
     pub fn learn(&mut self, routes: &[pb::DiskRoute]) -> bool {
         let mut changed = false;
@@ -91,7 +91,7 @@ impl Disks {
                 penalty: None,
                 failures: None,
                 lags: 0,
-                gauge: Rc::default(),
+                stats: Rc::default(),
             });
             if disk.state != state {
                 (disk.failures, disk.state_since) = (None, now());
@@ -120,11 +120,11 @@ impl Disks {
     }
 
     /// The fence result to assume for a disk whose state is gone.
-    pub fn witness_if_gone(&self, disk: DiskId) -> Witness {
+    pub fn fence_result_if_gone(&self, disk: DiskId) -> FenceResult {
         match self.0.get(&disk).filter(|disk| !disk.removed) {
-            None => Witness::Gone,
-            Some(disk) if disk.replaced => Witness::Replaced,
-            Some(_) => Witness::Missing,
+            None => FenceResult::Gone,
+            Some(disk) if disk.replaced => FenceResult::Replaced,
+            Some(_) => FenceResult::Missing,
         }
     }
 
@@ -188,8 +188,8 @@ impl Disks {
         }
     }
 
-    pub fn gauge(&self, disk: DiskId) -> Option<&Rc<Gauge>> {
-        self.0.get(&disk).map(|disk| &disk.gauge)
+    pub fn stats(&self, disk: DiskId) -> Option<&Rc<ReadStats>> {
+        self.0.get(&disk).map(|disk| &disk.stats)
     }
 
     pub fn domains_up(&self) -> usize {
@@ -210,21 +210,21 @@ impl Disks {
     }
 
     /// Whether the disk is down, penalised or slow, so that a read should consider other sources.
-    pub fn is_suspect(&self, id: DiskId) -> bool {
-        let is_sound = |d: &Disk| {
-            d.state == State::Up && !(d.is_avoided() || d.slow) && d.gauge.cost() < SUSPECT_COST_US
+    pub fn is_slow_or_down(&self, id: DiskId) -> bool {
+        let is_healthy = |d: &Disk| {
+            d.state == State::Up && !(d.is_avoided() || d.slow) && d.stats.cost() < SLOW_COST_US
         };
-        !self.0.get(&id).is_some_and(is_sound)
+        !self.0.get(&id).is_some_and(is_healthy)
     }
 
     /// Whether `reads` reads of disks like `other` would beat one read of `id`. Now and then a slow
     /// disk gets the read anyway, which shows when it has recovered.
     pub fn is_far_worse(&self, id: DiskId, other: DiskId, reads: usize) -> bool {
         let (Some(disk), Some(other)) = (self.0.get(&id), self.0.get(&other)) else { return true };
-        let standing = |disk: &Disk| (disk.state, disk.is_avoided() || disk.slow);
-        let is_slow = disk.gauge.cost() > other.gauge.cost() * 2 * reads as u64
+        let rank = |disk: &Disk| (disk.state, disk.is_avoided() || disk.slow);
+        let is_slow = disk.stats.cost() > other.stats.cost() * 2 * reads as u64
             && !random().is_multiple_of(EXPLORE_ONE_IN);
-        standing(disk) > standing(other) || standing(disk) == standing(other) && is_slow
+        rank(disk) > rank(other) || rank(disk) == rank(other) && is_slow
     }
 
     pub fn avoided(&self) -> Vec<u64> {
@@ -243,14 +243,14 @@ impl Disks {
 
     /// `disks` in the order in which to read from them.
     pub fn by_preference(&self, disks: &[DiskId], is_local: impl Fn(Endpoint) -> bool) -> DiskList {
-        let dice = random();
-        let explore = dice.is_multiple_of(EXPLORE_ONE_IN);
+        let noise = random();
+        let explore = noise.is_multiple_of(EXPLORE_ONE_IN);
         let mut order = DiskList::from_slice(disks);
         order.sort_unstable_by_key(|id| {
             let Some(disk) = self.0.get(id) else { return (State::Gone, true, 0) };
             // A local read also saves both ends the network's work, which its latency understates.
             let weight = if disk.endpoint.is_some_and(&is_local) { 1 } else { 4 };
-            let cost = if explore { dice ^ id.0 } else { disk.gauge.cost() * weight };
+            let cost = if explore { noise ^ id.0 } else { disk.stats.cost() * weight };
             (disk.state, disk.is_avoided() || disk.slow, cost)
         });
         order

@@ -8,69 +8,70 @@ use cairn_protocol::{
     control::{HEARTBEAT_INTERVAL, MasterError},
     pb,
 };
-use cairn_reactor::{next_beat, random, sleep_until};
+use cairn_reactor::{next_tick, random, sleep_until};
 use tracing::{info, warn};
 
 use crate::BlockServer;
 
-fn amended(known: &[pb::DiskRoute], changes: &[pb::DiskRoute]) -> Vec<pb::DiskRoute> {
+fn merge_routes(known: &[pb::DiskRoute], changes: &[pb::DiskRoute]) -> Vec<pb::DiskRoute> {
     let routes: BTreeMap<_, _> = known.iter().chain(changes).map(|it| (it.id, it)).collect();
     routes.into_values().cloned().collect()
 }
 
-pub async fn run(BlockServer { config, masters, board }: BlockServer, fabric: Fabric) {
+pub async fn run(BlockServer { config, masters, heartbeat_state }: BlockServer, fabric: Fabric) {
     let node = pb::NodeIdentity {
         name: config.name.clone(),
         address: config.address.to_string(),
         failure_domain: config.failure_domain.clone(),
-        threads: board.thread_count.into(),
+        threads: heartbeat_state.thread_count.into(),
         instance: random(),
         version: VERSION.to_owned(),
         ..Default::default()
     };
     let (mut assignments_digest, mut disks_digest, mut all_usage) = (0, 0, true);
-    let mut trouble: Option<MasterError> = None;
+    let mut last_error: Option<MasterError> = None;
     loop {
-        let next = next_beat(HEARTBEAT_INTERVAL);
-        if board.take_dispute() {
+        let next = next_tick(HEARTBEAT_INTERVAL);
+        if heartbeat_state.take_disks_invalid() {
             disks_digest = 0;
         }
-        let usage = board.take_usage(all_usage);
-        let beat = pb::BlockHeartbeat {
+        let usage = heartbeat_state.take_usage(all_usage);
+        let request = pb::BlockHeartbeat {
             node: Some(pb::NodeIdentity { rdma: fabric.rdma_summary(), ..node.clone() }),
             assignments_digest,
             disks_digest,
             usage,
         };
-        match masters.call(beat).await {
+        match masters.call(request).await {
             Ok(reply) => {
-                if trouble.take().is_some() {
+                if last_error.take().is_some() {
                     info!("the masters answer again");
                 }
-                let mut orders = board.orders();
-                let mut changed = orders.free_permille != reply.free_permille;
-                orders.free_permille = reply.free_permille;
+                let mut directives = heartbeat_state.directives();
+                let mut changed = directives.free_permille != reply.free_permille;
+                directives.free_permille = reply.free_permille;
                 if reply.assignments_digest != assignments_digest {
-                    (orders.assignments, changed) = (Some(reply.assignments.into()), true);
+                    (directives.assignments, changed) = (Some(reply.assignments.into()), true);
                 }
                 if reply.disks_digest != disks_digest {
-                    let disks = match orders.disks.as_deref().filter(|_| reply.disks_are_changes) {
-                        Some(known) => amended(known, &reply.disks),
-                        None => reply.disks,
-                    };
-                    (orders.disks, changed) = (Some(disks.into()), true);
+                    let disks =
+                        match directives.disks.as_deref().filter(|_| reply.disks_are_changes) {
+                            Some(known) => merge_routes(known, &reply.disks),
+                            None => reply.disks,
+                        };
+                    (directives.disks, changed) = (Some(disks.into()), true);
                 }
                 if changed {
-                    board.post(orders);
+                    heartbeat_state.publish(directives);
                 }
                 (assignments_digest, disks_digest) = (reply.assignments_digest, reply.disks_digest);
                 all_usage = reply.send_usage;
             }
             Err(error) => {
-                if trouble.as_ref().is_none_or(|known| known.code() != error.code()) {
+                if last_error.as_ref().is_none_or(|known| known.code() != error.code()) {
                     warn!(%error, "the BlockServer's heartbeat failed; it keeps trying");
                 }
-                (trouble, all_usage) = (Some(error), true);
+                (last_error, all_usage) = (Some(error), true);
             }
         }
         sleep_until(next).await;

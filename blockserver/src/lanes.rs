@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use cairn_protocol::wire::{Code, LANES_MAX, Ticket};
+use cairn_protocol::wire::{Code, LANES_MAX, WriteId};
 
 /// The most changes of a lane whose answers the client has not yet seen.
-const UNSETTLED_MAX: usize = 1 << 16;
+const INCOMPLETE_MAX: usize = 1 << 16;
 
 pub type Outcome = Result<(), Code>;
 
-enum Progress<W> {
+enum ChangeState<W> {
     /// With the latest retry, which waits for the same answer. The client has given up on earlier
     /// retries, and keeping them would fill its connection.
     Pending(Option<W>),
@@ -17,14 +17,14 @@ enum Progress<W> {
 }
 
 struct Lane<W> {
-    settled_below: u64,
-    changes: BTreeMap<u64, Progress<W>>,
+    completed_below: u64,
+    changes: BTreeMap<u64, ChangeState<W>>,
 }
 
 /// What to do with a change that has arrived.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission<W> {
-    CarryOut(W),
+    Execute(W),
     Answer(W, Outcome),
     /// The request is a retry that waits for the original. [`Lanes::finish`] returns it.
     Joined,
@@ -40,44 +40,45 @@ impl<W> Default for Lanes<W> {
 }
 
 impl<W> Lanes<W> {
-    pub fn admit(&mut self, ticket: &Ticket, waiter: W) -> Admission<W> {
-        if ticket.lane >= LANES_MAX || ticket.serial < ticket.settled_below {
+    pub fn admit(&mut self, write_id: &WriteId, waiter: W) -> Admission<W> {
+        if write_id.lane >= LANES_MAX || write_id.serial < write_id.completed_below {
             return Admission::Answer(waiter, Err(Code::Invalid));
         }
-        let fresh = || Lane { settled_below: 0, changes: BTreeMap::new() };
-        let lane = self.0.entry(ticket.lane).or_insert_with(fresh);
-        lane.settled_below = lane.settled_below.max(ticket.settled_below);
+        let fresh = || Lane { completed_below: 0, changes: BTreeMap::new() };
+        let lane = self.0.entry(write_id.lane).or_insert_with(fresh);
+        lane.completed_below = lane.completed_below.max(write_id.completed_below);
         while let Some(oldest) = lane.changes.first_entry()
-            && *oldest.key() < lane.settled_below
+            && *oldest.key() < lane.completed_below
         {
             oldest.remove();
         }
-        let refused = ticket.serial < lane.settled_below || lane.changes.len() >= UNSETTLED_MAX;
-        match lane.changes.get_mut(&ticket.serial) {
-            Some(Progress::Done(outcome)) => Admission::Answer(waiter, *outcome),
-            Some(Progress::Pending(repeat)) => match repeat.replace(waiter) {
+        let refused =
+            write_id.serial < lane.completed_below || lane.changes.len() >= INCOMPLETE_MAX;
+        match lane.changes.get_mut(&write_id.serial) {
+            Some(ChangeState::Done(outcome)) => Admission::Answer(waiter, *outcome),
+            Some(ChangeState::Pending(repeat)) => match repeat.replace(waiter) {
                 Some(earlier) => Admission::Answer(earlier, Err(Code::Busy)),
                 None => Admission::Joined,
             },
             None if refused => Admission::Answer(waiter, Err(Code::Busy)),
             None => {
-                lane.changes.insert(ticket.serial, Progress::Pending(None));
-                Admission::CarryOut(waiter)
+                lane.changes.insert(write_id.serial, ChangeState::Pending(None));
+                Admission::Execute(waiter)
             }
         }
     }
 
     /// Whether the client has moved on from this change, so that it must not take effect now.
-    pub fn is_settled(&self, ticket: &Ticket) -> bool {
-        self.0.get(&ticket.lane).is_some_and(|lane| ticket.serial < lane.settled_below)
+    pub fn is_completed(&self, write_id: &WriteId) -> bool {
+        self.0.get(&write_id.lane).is_some_and(|lane| write_id.serial < lane.completed_below)
     }
 
     /// Records a change's outcome, and returns the retry that waits for it.
-    pub fn finish(&mut self, ticket: &Ticket, outcome: Outcome) -> Option<W> {
-        let lane = self.0.get_mut(&ticket.lane);
-        let progress = lane.and_then(|lane| lane.changes.get_mut(&ticket.serial));
-        match progress.map(|progress| std::mem::replace(progress, Progress::Done(outcome))) {
-            Some(Progress::Pending(repeat)) => repeat,
+    pub fn finish(&mut self, write_id: &WriteId, outcome: Outcome) -> Option<W> {
+        let lane = self.0.get_mut(&write_id.lane);
+        let state = lane.and_then(|lane| lane.changes.get_mut(&write_id.serial));
+        match state.map(|state| std::mem::replace(state, ChangeState::Done(outcome))) {
+            Some(ChangeState::Pending(repeat)) => repeat,
             _ => None,
         }
     }
@@ -87,18 +88,18 @@ impl<W> Lanes<W> {
 mod tests {
     use super::{Admission::*, *};
 
-    fn ticket(lane: u32, serial: u64, settled_below: u64) -> Ticket {
-        Ticket { lane, serial, settled_below, ..Ticket::default() }
+    fn write_id(lane: u32, serial: u64, completed_below: u64) -> WriteId {
+        WriteId { lane, serial, completed_below, ..WriteId::default() }
     }
 
     #[test]
-    fn a_change_is_carried_out_once() {
+    fn a_change_is_executed_once() {
         let mut lanes = Lanes::default();
-        let first = ticket(0, 5, 5);
-        assert_eq!(lanes.admit(&first, "original"), CarryOut("original"));
+        let first = write_id(0, 5, 5);
+        assert_eq!(lanes.admit(&first, "original"), Execute("original"));
         assert_eq!(lanes.admit(&first, "early retry"), Joined);
         assert_eq!(lanes.admit(&first, "retry"), Answer("early retry", Err(Code::Busy)));
-        assert_eq!(lanes.admit(&ticket(1, 5, 5), "other lane"), CarryOut("other lane"));
+        assert_eq!(lanes.admit(&write_id(1, 5, 5), "other lane"), Execute("other lane"));
         assert_eq!(lanes.finish(&first, Err(Code::NoSpace)), Some("retry"));
         assert_eq!(lanes.admit(&first, "again"), Answer("again", Err(Code::NoSpace)));
     }
@@ -106,10 +107,10 @@ mod tests {
     #[test]
     fn a_late_original_is_dropped() {
         let mut lanes = Lanes::default();
-        assert_eq!(lanes.admit(&ticket(0, 8, 7), ()), CarryOut(()));
-        assert!(lanes.is_settled(&ticket(0, 6, 6)));
-        assert_eq!(lanes.admit(&ticket(0, 6, 6), ()), Answer((), Err(Code::Busy)));
-        assert_eq!(lanes.admit(&ticket(0, 7, 6), ()), CarryOut(()));
-        assert_eq!(lanes.admit(&ticket(LANES_MAX, 1, 1), ()), Answer((), Err(Code::Invalid)));
+        assert_eq!(lanes.admit(&write_id(0, 8, 7), ()), Execute(()));
+        assert!(lanes.is_completed(&write_id(0, 6, 6)));
+        assert_eq!(lanes.admit(&write_id(0, 6, 6), ()), Answer((), Err(Code::Busy)));
+        assert_eq!(lanes.admit(&write_id(0, 7, 6), ()), Execute(()));
+        assert_eq!(lanes.admit(&write_id(LANES_MAX, 1, 1), ()), Answer((), Err(Code::Invalid)));
     }
 }

@@ -6,7 +6,7 @@ use cairn_reactor::{Instant, now};
 
 /// Latencies are divided by the read's size in these steps, since a long read says little about a
 /// short one.
-const UNIT_BYTES: u32 = 64 << 10;
+const SIZE_STEP_BYTES: u32 = 64 << 10;
 /// This many of the worker's own reads in flight count as one read that waits at the disk.
 const OWN_READS_PER_WAITING: u32 = 16;
 /// An earlier hedge would mostly react to the operating system's jitter.
@@ -15,8 +15,8 @@ const HEDGE_DELAY_MIN: Duration = Duration::from_millis(1);
 const HEDGE_BURST: u32 = 64;
 
 /// The size of a read, for comparing times and counting hedges.
-pub fn units(length_bytes: u32) -> u32 {
-    length_bytes.div_ceil(UNIT_BYTES).max(1)
+pub fn size_steps(length_bytes: u32) -> u32 {
+    length_bytes.div_ceil(SIZE_STEP_BYTES).max(1)
 }
 
 fn micros(time: Duration) -> u32 {
@@ -25,23 +25,24 @@ fn micros(time: Duration) -> u32 {
 
 /// One disk's average read latency and queue depth.
 #[derive(Default)]
-pub struct Gauge {
+pub struct ReadStats {
     read_us: Cell<u32>,
-    flying: Cell<u32>,
+    in_flight: Cell<u32>,
     /// The reads that were waiting at the disk when it last answered.
     waiting: Cell<u32>,
 }
 
-impl Gauge {
+impl ReadStats {
     /// About how long a short read would take, in microseconds.
     pub fn cost(&self) -> u64 {
-        let queue = 1 + u64::from(self.waiting.get() + self.flying.get() / OWN_READS_PER_WAITING);
+        let queue =
+            1 + u64::from(self.waiting.get() + self.in_flight.get() / OWN_READS_PER_WAITING);
         (u64::from(self.read_us.get()) + 50) * queue
     }
 
-    pub fn begin(self: &Rc<Self>, units: u32) -> Timing {
-        self.flying.update(|flying| flying + 1);
-        Timing { gauge: self.clone(), began: now(), units }
+    pub fn begin(self: &Rc<Self>, steps: u32) -> ReadTimer {
+        self.in_flight.update(|in_flight| in_flight + 1);
+        ReadTimer { stats: self.clone(), began: now(), steps }
     }
 
     fn note(&self, took_us: u32) {
@@ -50,32 +51,32 @@ impl Gauge {
 }
 
 /// Times one read, and counts it as in flight until it is dropped.
-pub struct Timing {
-    gauge: Rc<Gauge>,
+pub struct ReadTimer {
+    stats: Rc<ReadStats>,
     began: Instant,
-    units: u32,
+    steps: u32,
 }
 
-impl Timing {
+impl ReadTimer {
     /// Records an answer, and returns the latency for each size step.
     pub fn answered(self, waiting: u32) -> Duration {
-        let took = self.began.elapsed() / self.units;
-        self.gauge.note(micros(took));
-        self.gauge.waiting.set(waiting.min(u16::MAX.into()));
+        let took = self.began.elapsed() / self.steps;
+        self.stats.note(micros(took));
+        self.stats.waiting.set(waiting.min(u16::MAX.into()));
         took
     }
 
     /// Records a read that got no answer. Its true latency is unknown, so it never lowers the
     /// average.
     pub fn unanswered(self) {
-        let guess_us = micros(self.began.elapsed() / self.units).saturating_mul(2);
-        self.gauge.note(guess_us.max(self.gauge.read_us.get()));
+        let guess_us = micros(self.began.elapsed() / self.steps).saturating_mul(2);
+        self.stats.note(guess_us.max(self.stats.read_us.get()));
     }
 }
 
-impl Drop for Timing {
+impl Drop for ReadTimer {
     fn drop(&mut self) {
-        self.gauge.flying.update(|flying| flying - 1);
+        self.stats.in_flight.update(|in_flight| in_flight - 1);
     }
 }
 
@@ -95,13 +96,13 @@ impl Hedging {
     }
 
     /// How long a read waits before it is hedged, or `None` if hedging is off.
-    pub fn delay(&self, units: u32) -> Option<Duration> {
-        let usual = Duration::from_nanos(self.p95_ns.get()) * units;
+    pub fn delay(&self, steps: u32) -> Option<Duration> {
+        let usual = Duration::from_nanos(self.p95_ns.get()) * steps;
         (self.percent > 0).then(|| (usual * 2).max(HEDGE_DELAY_MIN))
     }
 
-    pub fn note_read(&self, units: u32) {
-        self.credit.update(|credit| (credit + units * self.percent).min(HEDGE_BURST * 100));
+    pub fn note_read(&self, steps: u32) {
+        self.credit.update(|credit| (credit + steps * self.percent).min(HEDGE_BURST * 100));
     }
 
     pub fn note_time(&self, took: Duration) {
@@ -112,8 +113,8 @@ impl Hedging {
     }
 
     /// Pays for a hedge, if the budget allows it.
-    pub fn spend(&self, units: u32) -> bool {
-        let left = self.credit.get().checked_sub(units * 100);
+    pub fn spend(&self, steps: u32) -> bool {
+        let left = self.credit.get().checked_sub(steps * 100);
         left.inspect(|&left| self.credit.set(left)).is_some()
     }
 }
@@ -153,18 +154,18 @@ mod tests {
     #[test]
     fn slowness_and_queues_both_raise_the_cost() {
         Sim::new(1).block_on(async {
-            let gauge = Rc::<Gauge>::default();
-            let (idle, timing) = (gauge.cost(), gauge.begin(1));
+            let stats = Rc::<ReadStats>::default();
+            let (idle, timer) = (stats.cost(), stats.begin(1));
             sleep(Duration::from_millis(20)).await;
-            timing.answered(0);
-            let slow = gauge.cost();
-            gauge.begin(1).unanswered();
-            assert!(slow > 20 * idle && gauge.cost() >= slow);
-            let flying: Vec<_> = (0..OWN_READS_PER_WAITING).map(|_| gauge.begin(1)).collect();
-            assert_eq!(gauge.cost(), 2 * slow);
-            drop(flying);
-            gauge.begin(1).answered(3);
-            assert!(gauge.cost() > 3 * slow);
+            timer.answered(0);
+            let slow = stats.cost();
+            stats.begin(1).unanswered();
+            assert!(slow > 20 * idle && stats.cost() >= slow);
+            let in_flight: Vec<_> = (0..OWN_READS_PER_WAITING).map(|_| stats.begin(1)).collect();
+            assert_eq!(stats.cost(), 2 * slow);
+            drop(in_flight);
+            stats.begin(1).answered(3);
+            assert!(stats.cost() > 3 * slow);
         });
     }
 }

@@ -4,13 +4,13 @@
 //! It must not know how a ChunkServer stores a chunk, how the masters agree, or which protocol a
 //! client speaks to its guest.
 
-mod board;
 mod config;
 mod conversion;
 mod disks;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod heartbeat;
+mod heartbeat_state;
 mod index;
 mod lanes;
 mod latency;
@@ -20,9 +20,9 @@ mod pinned;
 mod policy;
 mod records;
 mod segment;
-mod shard;
 mod shares;
 mod tail;
+mod worker;
 
 use std::sync::Arc;
 
@@ -30,20 +30,24 @@ use cairn_fabric::Fabric;
 use cairn_protocol::control::Masters;
 pub use config::Config;
 
-use crate::board::Board;
+use crate::heartbeat_state::HeartbeatState;
 
 /// A node's BlockServer, shared by its workers.
 #[derive(Clone)]
 pub struct BlockServer {
     config: Arc<Config>,
     masters: Masters,
-    board: Arc<Board>,
+    heartbeat_state: Arc<HeartbeatState>,
 }
 
 impl BlockServer {
     pub fn new(config: Config, masters: Masters, thread_count: u16) -> Self {
         config.assert_valid();
-        Self { config: Arc::new(config), masters, board: Arc::new(Board::new(thread_count)) }
+        Self {
+            config: Arc::new(config),
+            masters,
+            heartbeat_state: Arc::new(HeartbeatState::new(thread_count)),
+        }
     }
 
     /// Starts a worker on the calling thread. Thread 0 also reports to the masters.
@@ -52,7 +56,7 @@ impl BlockServer {
         if fabric.thread() == 0 {
             cairn_reactor::spawn(heartbeat::run(self.clone(), fabric.clone()));
         }
-        shard::start(self.clone(), fabric);
+        worker::start(self.clone(), fabric);
     }
 }
 

@@ -54,12 +54,12 @@ metrics! {
     );
     ENCODED_BYTES: IntCounter =
         register_int_counter!("cairn_blockserver_encoded_bytes_total", "Bytes of data coded.");
-    COLLECTED_BYTES: IntCounter = register_int_counter!(
+    GC_MOVED_BYTES: IntCounter = register_int_counter!(
         "cairn_blockserver_collected_bytes_total", "Bytes of live blocks that GC moved."
     );
     CHECKPOINTS: IntCounter =
         register_int_counter!("cairn_blockserver_checkpoints_total", "Checkpoints committed.");
-    TAKE_OVER_SECONDS: Histogram = register_histogram!(
+    RECOVERY_SECONDS: Histogram = register_histogram!(
         "cairn_blockserver_take_over_seconds",
         "Time from a segment's new epoch until it serves.",
         exponential_buckets(0.001, 2.0, 16).expect("the buckets are valid")

@@ -6,48 +6,49 @@ use cairn_protocol::{ChunkId, code::Redundancy, unit::UNIT_STRIDE};
 use cairn_reactor::Instant;
 
 /// With this much of the cluster's space free, in thousandths, nothing is urgent.
-pub const PLENTY_PERMILLE: u32 = 250;
+pub const AMPLE_SPACE_PERMILLE: u32 = 250;
 /// Below this, GC runs without pauses, and idle segments soon release their large open and spare
 /// chunks.
-pub const SHORT_PERMILLE: u32 = 100;
+pub const LOW_SPACE_PERMILLE: u32 = 100;
 /// A chunk fuller than this, in thousandths, is never worth moving.
 const FULLEST_VICTIM_PERMILLE: u32 = 920;
 
 /// A sealed chunk, or a coded group by its first shard, as of the last liveness scan.
 #[derive(Clone, Copy, Debug)]
-pub struct Candidate {
+pub struct GcCandidate {
     pub chunk: ChunkId,
     /// Its length in whole extents, so that tiny ones get merged.
     pub footprint_bytes: u64,
     pub live_units: u32,
-    pub holders: u32,
-    pub kept: Redundancy,
+    pub references: u32,
+    pub redundancy: Redundancy,
     /// When it was sealed, or first seen sealed.
-    pub since: Instant,
+    pub sealed_at: Instant,
     /// A shard of it is lost for good.
-    pub is_maimed: bool,
+    pub has_lost_shard: bool,
     /// Some of its blocks are damaged on every replica.
-    pub has_holes: bool,
+    pub has_lost_blocks: bool,
 }
 
-impl Candidate {
+impl GcCandidate {
     pub fn live_bytes(&self) -> u64 {
         u64::from(self.live_units) * u64::from(UNIT_STRIDE)
     }
 
     /// The candidate with its footprint scaled to `target`'s redundancy, if that shrinks it:
     /// rewriting a coded group as copies gains space only if little of it is live.
-    pub fn against(self, target: Redundancy) -> Self {
+    pub fn relative_to(self, target: Redundancy) -> Self {
         const SCALE: u64 = 1 << 20;
-        let bytes = self.footprint_bytes * self.kept.raw_bytes(SCALE) / target.raw_bytes(SCALE);
-        let is_less = self.kept.scheme().is_some() && bytes < self.footprint_bytes;
+        let bytes =
+            self.footprint_bytes * self.redundancy.raw_bytes(SCALE) / target.raw_bytes(SCALE);
+        let is_less = self.redundancy.scheme().is_some() && bytes < self.footprint_bytes;
         Self { footprint_bytes: if is_less { bytes } else { self.footprint_bytes }, ..self }
     }
 
     /// A shared chunk is freed only when every segment that references it has copied its live
     /// blocks.
     fn cost_bytes(&self) -> u64 {
-        self.live_bytes() * u64::from(self.holders.max(1))
+        self.live_bytes() * u64::from(self.references.max(1))
     }
 
     fn gain_bytes(&self) -> u64 {
@@ -65,8 +66,8 @@ impl Candidate {
 /// room.
 pub fn victim_limit_permille(free_permille: u32, idle: bool) -> u32 {
     let busy = match free_permille {
-        PLENTY_PERMILLE.. => 100,
-        SHORT_PERMILLE.. => 600 - (free_permille - SHORT_PERMILLE) * 10 / 3,
+        AMPLE_SPACE_PERMILLE.. => 100,
+        LOW_SPACE_PERMILLE.. => 600 - (free_permille - LOW_SPACE_PERMILLE) * 10 / 3,
         40.. => FULLEST_VICTIM_PERMILLE - (free_permille - 40) * 16 / 3,
         _ => FULLEST_VICTIM_PERMILLE,
     };
@@ -75,7 +76,7 @@ pub fn victim_limit_permille(free_permille: u32, idle: bool) -> u32 {
 
 /// What a round of GC may cost, and must yield.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct GcLimits {
     pub limit_permille: u32,
     /// No further victim is added once this much has to be moved.
     pub budget_bytes: u64,
@@ -85,11 +86,11 @@ pub struct Terms {
 
 /// The chunks to empty in the next round, best first, by benefit over cost. Old chunks count for
 /// more, since their live blocks are likely to stay live. `candidates` come oldest first.
-pub fn choose_victims(candidates: &[Candidate], terms: Terms) -> Vec<Candidate> {
+pub fn choose_victims(candidates: &[GcCandidate], limits: GcLimits) -> Vec<GcCandidate> {
     let count = candidates.len() as u64;
-    let mut ranked: Vec<(u64, Candidate)> = (0..count)
+    let mut ranked: Vec<(u64, GcCandidate)> = (0..count)
         .zip(candidates)
-        .filter(|(_, candidate)| candidate.is_below(terms.limit_permille))
+        .filter(|(_, candidate)| candidate.is_below(limits.limit_permille))
         .map(|(rank, candidate)| {
             let age = 2000 - rank * 1000 / count;
             (candidate.gain_bytes() * age / (candidate.cost_bytes() + 1), *candidate)
@@ -98,20 +99,20 @@ pub fn choose_victims(candidates: &[Candidate], terms: Terms) -> Vec<Candidate> 
     ranked.sort_by_key(|&(score, _)| std::cmp::Reverse(score));
     let (mut victims, mut moved_bytes, mut gain_bytes) = (Vec::new(), 0, 0);
     for (_, candidate) in ranked {
-        if moved_bytes >= terms.budget_bytes && gain_bytes >= terms.least_gain_bytes {
+        if moved_bytes >= limits.budget_bytes && gain_bytes >= limits.least_gain_bytes {
             break;
         }
         moved_bytes += candidate.live_bytes();
         gain_bytes += candidate.gain_bytes();
         victims.push(candidate);
     }
-    if gain_bytes >= terms.least_gain_bytes { victims } else { Vec::new() }
+    if gain_bytes >= limits.least_gain_bytes { victims } else { Vec::new() }
 }
 
 /// What GC would give back if the cluster were full.
-pub fn reclaimable_bytes(candidates: &[Candidate], least_gain_bytes: u64) -> u64 {
+pub fn reclaimable_bytes(candidates: &[GcCandidate], least_gain_bytes: u64) -> u64 {
     let worthwhile = candidates.iter().filter(|c| c.is_below(FULLEST_VICTIM_PERMILLE));
-    let gain_bytes = worthwhile.map(|c| c.gain_bytes() / u64::from(c.holders.max(1))).sum();
+    let gain_bytes = worthwhile.map(|c| c.gain_bytes() / u64::from(c.references.max(1))).sum();
     if gain_bytes >= least_gain_bytes { gain_bytes } else { 0 }
 }
 
@@ -127,9 +128,9 @@ pub fn write_delay(free_permille: u32, bytes: u32) -> Duration {
 }
 
 /// While users do I/O, GC pauses after each step for this many times the step's duration.
-pub fn collection_rest(free_permille: u32) -> u32 {
+pub fn gc_pause_factor(free_permille: u32) -> u32 {
     match free_permille {
-        PLENTY_PERMILLE.. => 3,
+        AMPLE_SPACE_PERMILLE.. => 3,
         150.. => 1,
         _ => 0,
     }
@@ -138,8 +139,8 @@ pub fn collection_rest(free_permille: u32) -> u32 {
 /// The most spare chunks that a segment keeps, since they hold space that others may need.
 pub fn spares_max(free_permille: u32) -> usize {
     match free_permille {
-        PLENTY_PERMILLE.. => 8,
-        SHORT_PERMILLE.. => 3,
+        AMPLE_SPACE_PERMILLE.. => 8,
+        LOW_SPACE_PERMILLE.. => 3,
         _ => 1,
     }
 }
@@ -149,17 +150,17 @@ mod tests {
     use super::*;
 
     /// Chunks of 100 units, oldest first, with these many live units and references.
-    fn candidates(chunks: &[(u32, u32)]) -> Vec<Candidate> {
+    fn candidates(chunks: &[(u32, u32)]) -> Vec<GcCandidate> {
         let footprint_bytes = 100 * u64::from(UNIT_STRIDE);
-        let candidate = |(id, &(live_units, holders))| Candidate {
+        let candidate = |(id, &(live_units, references))| GcCandidate {
             chunk: ChunkId(id),
             footprint_bytes,
             live_units,
-            holders,
-            kept: Redundancy::Copies(3),
-            since: cairn_reactor::now(),
-            is_maimed: false,
-            has_holes: false,
+            references,
+            redundancy: Redundancy::Copies(3),
+            sealed_at: cairn_reactor::now(),
+            has_lost_shard: false,
+            has_lost_blocks: false,
         };
         (0..).zip(chunks).map(candidate).collect()
     }
@@ -167,8 +168,8 @@ mod tests {
     #[test]
     fn victims_by_table() {
         let units = |count: u64| count * u64::from(UNIT_STRIDE);
-        let terms =
-            Terms { limit_permille: 600, budget_bytes: units(70), least_gain_bytes: units(50) };
+        let limits =
+            GcLimits { limit_permille: 600, budget_bytes: units(70), least_gain_bytes: units(50) };
         let cases: [(&[_], &[u64]); 6] = [
             (&[(50, 1), (0, 1), (90, 1), (20, 1)], &[1, 3, 0]),
             // Of two that are alike, the older goes first, and the budget stops the round.
@@ -180,13 +181,13 @@ mod tests {
             (&[(0, 50)], &[0]),
         ];
         for (chunks, expected) in cases {
-            let victims = choose_victims(&candidates(chunks), terms);
+            let victims = choose_victims(&candidates(chunks), limits);
             assert!(victims.iter().map(|victim| &victim.chunk.0).eq(expected), "{chunks:?}");
         }
     }
 
     #[test]
-    fn only_what_would_be_collected_is_reclaimable() {
+    fn only_what_gc_would_free_is_reclaimable() {
         let chunks = candidates(&[(95, 1), (70, 1)]);
         assert_eq!(reclaimable_bytes(&chunks, 1), 30 * u64::from(UNIT_STRIDE));
         assert_eq!(reclaimable_bytes(&chunks, 1 << 20), 0);

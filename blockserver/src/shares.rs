@@ -28,7 +28,7 @@ const LINGER_MAX: Duration = Duration::from_millis(250);
 /// Between volumes that all want more, only throughput matters, and windows are this much wider.
 const WIDE_FACTOR: usize = 16;
 /// A volume that wanted more than its window this recently counts as backlogged.
-const HUNGER: Duration = Duration::from_millis(100);
+const BACKLOGGED_FOR: Duration = Duration::from_millis(100);
 /// Requests that have been in flight for this long, with none ending, no longer count.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
 
@@ -50,27 +50,27 @@ impl Recent {
 }
 
 /// The shares of all the volumes on one worker.
-pub struct Shares {
+pub struct FairShares {
     window_bytes: usize,
     busy: Cell<Recent>,
     /// Volumes that stay within the window without being throttled. They are sensitive to latency.
-    modest: Cell<Recent>,
-    volumes: RefCell<BTreeMap<VolumeId, Weak<Share>>>,
+    light: Cell<Recent>,
+    volumes: RefCell<BTreeMap<VolumeId, Weak<VolumeShare>>>,
 }
 
 /// One volume's share, which all its segments on the worker use.
-pub struct Share {
-    all: Rc<Shares>,
+pub struct VolumeShare {
+    all: Rc<FairShares>,
     volume: VolumeId,
     /// Bytes in flight, for each [`Flow`].
-    flying: [Cell<usize>; 2],
-    hungry_at: Cell<Option<Instant>>,
+    in_flight: [Cell<usize>; 2],
+    backlogged_at: Cell<Option<Instant>>,
     lingers_until: Cell<Instant>,
     /// Keeps waiting reads in their order of arrival.
     readers: Semaphore,
     read_done: Notify,
     /// How often the reads in flight were found stuck.
-    write_offs: Cell<u64>,
+    stuck_resets: Cell<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -80,35 +80,35 @@ enum Flow {
 }
 
 /// Bytes that are in flight until this is dropped.
-pub struct Use {
-    share: Rc<Share>,
+pub struct ShareGuard {
+    share: Rc<VolumeShare>,
     flow: Flow,
     bytes: usize,
-    write_offs: u64,
+    stuck_resets: u64,
 }
 
-impl Shares {
+impl FairShares {
     /// A window of 0 turns sharing off.
     pub fn new(window_bytes: usize) -> Rc<Self> {
-        let (busy, modest, volumes) = Default::default();
-        Rc::new(Self { window_bytes, busy, modest, volumes })
+        let (busy, light, volumes) = Default::default();
+        Rc::new(Self { window_bytes, busy, light, volumes })
     }
 
-    pub fn of(self: &Rc<Self>, volume: VolumeId) -> Rc<Share> {
+    pub fn of(self: &Rc<Self>, volume: VolumeId) -> Rc<VolumeShare> {
         let mut volumes = self.volumes.borrow_mut();
         volumes.get(&volume).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (flying, hungry_at, read_done, write_offs) = Default::default();
+            let (in_flight, backlogged_at, read_done, stuck_resets) = Default::default();
             let (all, readers) = (self.clone(), Semaphore::new(1));
             let lingers_until = Cell::new(now());
-            let share = Rc::new(Share {
+            let share = Rc::new(VolumeShare {
                 all,
                 volume,
-                flying,
-                hungry_at,
+                in_flight,
+                backlogged_at,
                 lingers_until,
                 readers,
                 read_done,
-                write_offs,
+                stuck_resets,
             });
             volumes.insert(volume, Rc::downgrade(&share));
             share
@@ -116,13 +116,13 @@ impl Shares {
     }
 }
 
-impl Share {
+impl VolumeShare {
     /// What the volume may have in flight, for reads and for appends each.
     fn window_bytes(&self, now: Instant) -> usize {
-        let Shares { window_bytes, busy, modest, .. } = &*self.all;
+        let FairShares { window_bytes, busy, light, .. } = &*self.all;
         if *window_bytes == 0 || !busy.get().has_other_than(self.volume, now) {
             usize::MAX
-        } else if modest.get().has_other_than(self.volume, now) {
+        } else if light.get().has_other_than(self.volume, now) {
             *window_bytes
         } else {
             window_bytes * WIDE_FACTOR
@@ -131,16 +131,16 @@ impl Share {
 
     /// How much more may go now, of the `wanted_bytes` that wait.
     fn room_bytes(&self, flow: Flow, wanted_bytes: usize) -> usize {
-        let (now, flying_bytes) = (now(), self.flying[flow as usize].get());
-        if flying_bytes + wanted_bytes > self.all.window_bytes {
-            self.hungry_at.set(Some(now));
+        let (now, in_flight_bytes) = (now(), self.in_flight[flow as usize].get());
+        if in_flight_bytes + wanted_bytes > self.all.window_bytes {
+            self.backlogged_at.set(Some(now));
         }
-        self.window_bytes(now).saturating_sub(flying_bytes)
+        self.window_bytes(now).saturating_sub(in_flight_bytes)
     }
 
     fn note_activity(&self) {
         let now = now();
-        let is_idle = self.flying.iter().all(|bytes| bytes.get() == 0);
+        let is_idle = self.in_flight.iter().all(|bytes| bytes.get() == 0);
         let until = if is_idle {
             self.lingers_until.update(|until| (until.max(now) + LINGER).min(now + LINGER_MAX));
             self.lingers_until.get()
@@ -152,27 +152,27 @@ impl Share {
             recent
         };
         self.all.busy.update(note);
-        if self.hungry_at.get().is_none_or(|at| now >= at + HUNGER) {
-            self.all.modest.update(note);
+        if self.backlogged_at.get().is_none_or(|at| now >= at + BACKLOGGED_FOR) {
+            self.all.light.update(note);
         }
     }
 
-    fn take(self: &Rc<Self>, flow: Flow, bytes: usize) -> Use {
-        self.flying[flow as usize].update(|flying| flying + bytes);
+    fn take(self: &Rc<Self>, flow: Flow, bytes: usize) -> ShareGuard {
+        self.in_flight[flow as usize].update(|in_flight| in_flight + bytes);
         self.note_activity();
-        Use { share: self.clone(), flow, bytes, write_offs: self.write_offs.get() }
+        ShareGuard { share: self.clone(), flow, bytes, stuck_resets: self.stuck_resets.get() }
     }
 
     /// Waits for a read's turn. One larger than the window goes alone.
-    pub async fn read(self: &Rc<Self>, bytes: usize) -> Use {
+    pub async fn read(self: &Rc<Self>, bytes: usize) -> ShareGuard {
         let _first = self.readers.acquire(1).await;
-        let flying = &self.flying[Flow::Reads as usize];
-        while self.room_bytes(Flow::Reads, bytes) < bytes && flying.get() > 0 {
+        let in_flight = &self.in_flight[Flow::Reads as usize];
+        while self.room_bytes(Flow::Reads, bytes) < bytes && in_flight.get() > 0 {
             if timeout(STUCK_AFTER, self.read_done.notified()).await.is_err() {
                 // The stuck reads may be waiting for a lost disk, which the next read does not
                 // need.
-                flying.set(0);
-                self.write_offs.update(|count| count + 1);
+                in_flight.set(0);
+                self.stuck_resets.update(|count| count + 1);
             }
         }
         self.take(Flow::Reads, bytes)
@@ -181,33 +181,33 @@ impl Share {
     /// How much of a log's backlog may be appended now. A log with nothing in flight always gets
     /// a little, since nothing would wake it; less once the volume's other logs overrun the window.
     pub fn append_room_bytes(&self, backlog_bytes: usize, log_is_idle: bool) -> usize {
-        let overruns = self.flying[Flow::Appends as usize].get() > self.all.window_bytes;
+        let overruns = self.in_flight[Flow::Appends as usize].get() > self.all.window_bytes;
         let least_bytes = self.all.window_bytes.div_ceil(if overruns { 16 } else { 4 });
         let least_bytes = if log_is_idle { least_bytes } else { 0 };
         self.room_bytes(Flow::Appends, backlog_bytes).max(least_bytes)
     }
 
-    pub fn append(self: &Rc<Self>, bytes: usize) -> Use {
+    pub fn append(self: &Rc<Self>, bytes: usize) -> ShareGuard {
         self.take(Flow::Appends, bytes)
     }
 }
 
-impl Drop for Share {
+impl Drop for VolumeShare {
     fn drop(&mut self) {
         self.all.volumes.borrow_mut().remove(&self.volume);
     }
 }
 
-impl Drop for Use {
+impl Drop for ShareGuard {
     fn drop(&mut self) {
-        let Self { share, flow, bytes, write_offs } = &*self;
+        let Self { share, flow, bytes, stuck_resets } = &*self;
         if let Flow::Reads = flow {
-            if *write_offs != share.write_offs.get() {
+            if *stuck_resets != share.stuck_resets.get() {
                 return;
             }
             share.read_done.notify_all();
         }
-        share.flying[*flow as usize].update(|flying| flying - bytes);
+        share.in_flight[*flow as usize].update(|in_flight| in_flight - bytes);
         share.note_activity();
     }
 }
@@ -224,9 +224,9 @@ mod tests {
     #[test]
     fn the_window_depends_on_who_else_is_busy() {
         Sim::new(1).block_on(async {
-            let shares = Shares::new(WINDOW);
+            let shares = FairShares::new(WINDOW);
             let [bulk, other] = [1, 2].map(|id| shares.of(VolumeId(id)));
-            let _flying = bulk.append(WINDOW);
+            let _in_flight = bulk.append(WINDOW);
             assert!(bulk.append_room_bytes(MIB, false) > 1024 * MIB);
 
             drop(other.read(4096).await);
@@ -246,7 +246,7 @@ mod tests {
     #[test]
     fn a_steady_reader_stays_protected_through_a_gap() {
         Sim::new(1).block_on(async {
-            let shares = Shares::new(WINDOW);
+            let shares = FairShares::new(WINDOW);
             let [bulk, other] = [1, 2].map(|id| shares.of(VolumeId(id)));
             for _ in 0..100 {
                 drop(other.read(4096).await);
@@ -261,20 +261,20 @@ mod tests {
     #[test]
     fn a_stuck_read_holds_up_the_next_only_briefly() {
         Sim::new(1).block_on(async {
-            let shares = Shares::new(WINDOW);
+            let shares = FairShares::new(WINDOW);
             let [bulk, other] = [1, 2].map(|id| shares.of(VolumeId(id)));
-            let (stuck, _modest, began) = (bulk.read(MIB).await, other.read(1).await, now());
+            let (stuck, _light, began) = (bulk.read(MIB).await, other.read(1).await, now());
             drop(bulk.read(MIB).await);
             assert!((STUCK_AFTER..STUCK_AFTER * 2).contains(&began.elapsed()));
             drop(stuck);
-            assert_eq!(bulk.flying[Flow::Reads as usize].get(), 0);
+            assert_eq!(bulk.in_flight[Flow::Reads as usize].get(), 0);
         });
     }
 
     #[test]
     fn a_deep_queue_gets_no_more_than_a_shallow_one() {
         Sim::new(1).block_on(async {
-            let (shares, disk) = (Shares::new(WINDOW), Semaphore::new(1));
+            let (shares, disk) = (FairShares::new(WINDOW), Semaphore::new(1));
             let served = Rc::new([0, 0].map(Cell::new));
             for (volume, depth) in [(0, 4), (1, 64)] {
                 for _ in 0..depth {
@@ -282,7 +282,7 @@ mod tests {
                     let share = shares.of(VolumeId(volume as u64));
                     spawn(async move {
                         loop {
-                            let _use = share.read(MIB).await;
+                            let _guard = share.read(MIB).await;
                             let _disk = disk.acquire(1).await;
                             sleep(Duration::from_millis(1)).await;
                             served[volume].update(|count: u32| count + 1);

@@ -15,60 +15,60 @@ use cairn_ussfs::Ussfs;
 use futures_util::future::select;
 
 use crate::archive;
-use crate::board::Orders;
+use crate::heartbeat_state::DiskDirectives;
 use crate::server::Node;
-use crate::store::Store;
+use crate::store::ChunkStore;
 
 /// Disks are often enlarged together, and should not all be remounted at once. Each waits for a
 /// random time of up to this, plus up to about thirty times what its mount will take.
-const GROWTH_SPREAD_MS: u64 = 2000;
-const COPIED_BYTES_PER_SPREAD_MS: u64 = 16 << 10;
+const GROWTH_JITTER_MS: u64 = 2000;
+const COPIED_BYTES_PER_JITTER_MS: u64 = 16 << 10;
 
 /// The disks for which a worker takes requests.
-pub(crate) type Serving = Rc<RefCell<Vec<(DiskId, Weak<Store>)>>>;
+pub(crate) type ServingDisks = Rc<RefCell<Vec<(DiskId, Weak<ChunkStore>)>>>;
 
 /// What the heartbeat task tells a disk's worker to do with the disk.
-pub(crate) enum Directive {
-    Revise(u64),
+pub(crate) enum DiskCommand {
+    SetRevision(u64),
     Serve,
-    Withdraw,
+    StopServing,
     /// The operator has removed the disk from the cluster.
-    Release,
+    Remove,
 }
 
 /// Why a disk was unmounted.
-pub(crate) enum End {
+pub(crate) enum UnmountReason {
     Grown,
     /// Another worker has mounted a newer copy of the disk.
-    Displaced,
+    NewerCopy,
     Removed,
 }
 
 /// A disk's receiving ends of the channels from the heartbeat task.
-pub(crate) struct Inbox {
-    pub directives: remote::Receiver<Directive>,
-    pub orders: remote::Receiver<Orders>,
+pub(crate) struct DiskInbox {
+    pub commands: remote::Receiver<DiskCommand>,
+    pub directives: remote::Receiver<DiskDirectives>,
     /// Signals that the disk should report its archive to the masters.
-    pub archive_calls: remote::Receiver<()>,
+    pub archive_wakeups: remote::Receiver<()>,
 }
 
 /// Lets requests reach a store until this guard is dropped.
-struct Served<'a>(&'a Serving, Weak<Store>);
+struct ServingGuard<'a>(&'a ServingDisks, Weak<ChunkStore>);
 
-impl<'a> Served<'a> {
-    fn new(serving: &'a Serving, store: &Rc<Store>) -> Self {
+impl<'a> ServingGuard<'a> {
+    fn new(serving: &'a ServingDisks, store: &Rc<ChunkStore>) -> Self {
         serving.borrow_mut().push((store.fs.id(), Rc::downgrade(store)));
         Self(serving, Rc::downgrade(store))
     }
 }
 
-impl Drop for Served<'_> {
+impl Drop for ServingGuard<'_> {
     fn drop(&mut self) {
         self.0.borrow_mut().retain(|(_, store)| !store.ptr_eq(&self.1));
     }
 }
 
-async fn revise(fs: &Ussfs, revision: u64) {
+async fn set_revision(fs: &Ussfs, revision: u64) {
     if let Err(error) = fs.set_revision(revision).await {
         tracing::debug!(disk = %fs.id(), %error, "cannot record a revision");
     }
@@ -79,44 +79,49 @@ async fn revise(fs: &Ussfs, revision: u64) {
 pub(crate) async fn run(
     node: &Arc<Node>,
     fabric: &Fabric,
-    (fs, archive): (Ussfs, archive::Sync),
-    Inbox { mut directives, orders, archive_calls }: Inbox,
-    serving: &Serving,
-) -> End {
+    (fs, archive): (Ussfs, archive::ArchiveSync),
+    DiskInbox { mut commands, directives, archive_wakeups }: DiskInbox,
+    serving: &ServingDisks,
+) -> UnmountReason {
     let (disk, fs) = (fs.id(), Rc::new(fs));
-    let _archiving = spawn(archive.run(fs.clone(), archive_calls)).abort_on_drop();
-    let directed = async {
-        let (mut orders, mut started, mut served) = (Some(orders), None, None);
+    let _archiving = spawn(archive.run(fs.clone(), archive_wakeups)).abort_on_drop();
+    let run_commands = async {
+        let (mut directives, mut started, mut guard) = (Some(directives), None, None);
         loop {
-            match directives.recv().await {
-                Some(Directive::Revise(revision)) => revise(&fs, revision).await,
-                Some(Directive::Serve) => {
-                    if let Some(orders) = orders.take() {
-                        started =
-                            Some(Store::start(node.clone(), fabric.clone(), fs.clone(), orders));
+            match commands.recv().await {
+                Some(DiskCommand::SetRevision(revision)) => set_revision(&fs, revision).await,
+                Some(DiskCommand::Serve) => {
+                    if let Some(directives) = directives.take() {
+                        started = Some(ChunkStore::start(
+                            node.clone(),
+                            fabric.clone(),
+                            fs.clone(),
+                            directives,
+                        ));
                     }
-                    drop(served.take());
-                    served = started.as_ref().map(|(store, _tasks)| Served::new(serving, store));
+                    drop(guard.take());
+                    guard =
+                        started.as_ref().map(|(store, _tasks)| ServingGuard::new(serving, store));
                 }
-                Some(Directive::Withdraw) => {
-                    if served.take().is_some() {
+                Some(DiskCommand::StopServing) => {
+                    if guard.take().is_some() {
                         tracing::warn!(%disk, "the masters no longer use a disk; `cairn status` says why");
                     }
                 }
-                Some(Directive::Release) => return End::Removed,
-                None => return End::Displaced,
+                Some(DiskCommand::Remove) => return UnmountReason::Removed,
+                None => return UnmountReason::NewerCopy,
             }
         }
     };
     let grown = async {
         loop {
-            let spread_ms = GROWTH_SPREAD_MS + fs.until_grown().await / COPIED_BYTES_PER_SPREAD_MS;
-            sleep(Duration::from_millis(random() % spread_ms)).await;
+            let jitter_ms = GROWTH_JITTER_MS + fs.until_grown().await / COPIED_BYTES_PER_JITTER_MS;
+            sleep(Duration::from_millis(random() % jitter_ms)).await;
             // A remounted disk serves nothing until the masters admit it again.
-            if node.masters_answer.load(Relaxed) {
-                return End::Grown;
+            if node.masters_reachable.load(Relaxed) {
+                return UnmountReason::Grown;
             }
         }
     };
-    select(pin!(directed), pin!(grown)).await.factor_first().0
+    select(pin!(run_commands), pin!(grown)).await.factor_first().0
 }

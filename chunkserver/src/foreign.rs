@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, Masters};
 use cairn_protocol::{ClusterId, pb};
 use cairn_reactor::sleep;
-use cairn_ussfs::{MountError, MountFailure, Options, Unmounted, Ussfs};
+use cairn_ussfs::{MountError, MountFailure, OfflineDisk, Options, Ussfs};
 
 use crate::server::Node;
 use crate::{Error, archive};
@@ -24,21 +24,21 @@ pub(crate) fn cluster_of(error: &MountError) -> Option<ClusterId> {
 }
 
 /// Waits until the masters answer. If they have superseded this process, it is restarted meanwhile.
-async fn greet(masters: &Masters) -> pb::Welcome {
+async fn hello(masters: &Masters) -> pb::HelloReply {
     loop {
         match masters.call(pb::Hello {}).await {
-            Ok(welcome) => return welcome,
+            Ok(reply) => return reply,
             Err(error) if error.is_transient() || error.code() == Some(Code::Superseded) => {
                 sleep(HEARTBEAT_INTERVAL).await;
             }
-            Err(_) => return pb::Welcome::default(),
+            Err(_) => return pb::HelloReply::default(),
         }
     }
 }
 
 /// Asks as a new node and as a member, since the masters that this process joined may be lost too.
 async fn are_masters_blank(node: &Node) -> bool {
-    greet(&node.masters.unjoined()).await.blank || greet(&node.masters).await.blank
+    hello(&node.masters.unjoined()).await.blank || hello(&node.masters).await.blank
 }
 
 /// Mounts a disk. A disk that joined blank masters before their metadata recovery holds nothing,
@@ -51,27 +51,27 @@ pub(crate) async fn mount(
 ) -> Result<Ussfs, MountError> {
     let result = Ussfs::mount(path, cluster, options).await;
     let Some(found) = result.as_ref().err().and_then(cluster_of) else { return result };
-    if !greet(&node.masters.unjoined()).await.superseded.contains(&found.0) {
+    if !hello(&node.masters.unjoined()).await.superseded.contains(&found.0) {
         return result;
     }
     tracing::info!(
         ?path,
         "formatting an empty disk that had joined the masters before their recovery"
     );
-    Unmounted::open_when_free(path).await?.format(options.extent_bytes).await?;
+    OfflineDisk::open_when_free(path).await?.format(options.extent_bytes).await?;
     Ussfs::mount(path, cluster, options).await
 }
 
 /// Offers a disk's archive for as long as the masters are blank, and then fails with `refusal`.
 /// Nothing is written to the disk until the operator has started metadata recovery from it.
-pub(crate) async fn offer(
+pub(crate) async fn offer_archive(
     node: &Arc<Node>,
     path: &Path,
     options: Options,
     refusal: MountError,
 ) -> Result<Infallible, Error> {
     let contents = match are_masters_blank(node).await {
-        true => Unmounted::open_when_free(path).await?.read().await.ok().flatten(),
+        true => OfflineDisk::open_when_free(path).await?.read().await.ok().flatten(),
         false => return Err(refusal.into()),
     };
     // Only a cluster that gives out revisions has an archive.
@@ -90,22 +90,27 @@ pub(crate) async fn offer(
         "the masters are blank, and a disk belongs to another cluster; if they have lost their \
          directories, run `cairn metadata recover`"
     );
-    let mut sync = archive::Sync::load(node, contents.fs(), path, cluster).await?;
-    if exchange(node, &mut sync, contents.fs(), false).await {
+    let mut sync = archive::ArchiveSync::load(node, contents.fs(), path, cluster).await?;
+    if sync_archive(node, &mut sync, contents.fs(), false).await {
         drop(contents);
         let fs = Ussfs::mount(path, cluster, options).await?;
-        let mut sync = archive::Sync::load(node, &fs, path, cluster).await?;
-        exchange(node, &mut sync, &fs, true).await;
+        let mut sync = archive::ArchiveSync::load(node, &fs, path, cluster).await?;
+        sync_archive(node, &mut sync, &fs, true).await;
     }
     Err(refusal.into())
 }
 
 /// Returns false once the masters are no longer blank, or true if it must write but may not.
-async fn exchange(node: &Node, sync: &mut archive::Sync, fs: &Ussfs, may_write: bool) -> bool {
+async fn sync_archive(
+    node: &Node,
+    sync: &mut archive::ArchiveSync,
+    fs: &Ussfs,
+    may_write: bool,
+) -> bool {
     loop {
-        match sync.ask(fs).await {
-            Ok(orders) if !orders.store.is_empty() && !may_write => return true,
-            Ok(orders) if !orders.idle => sync.obey(fs, orders).await,
+        match sync.send_report(fs).await {
+            Ok(directives) if !directives.store.is_empty() && !may_write => return true,
+            Ok(directives) if !directives.idle => sync.apply(fs, directives).await,
             _ if are_masters_blank(node).await => sleep(HEARTBEAT_INTERVAL).await,
             _ => return false,
         }

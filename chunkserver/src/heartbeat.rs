@@ -7,7 +7,7 @@ use std::time::Duration;
 use cairn_fabric::Fabric;
 use cairn_protocol::control::HEARTBEAT_INTERVAL;
 use cairn_protocol::{ChunkId, DiskId, VERSION, pb};
-use cairn_reactor::{Instant, next_beat, now, random, sleep, sleep_until};
+use cairn_reactor::{Instant, next_tick, now, random, sleep, sleep_until};
 
 use crate::metrics;
 use crate::server::Node;
@@ -17,18 +17,18 @@ const MOUNT_POLL: Duration = Duration::from_millis(20);
 /// At boot a node's only device may appear a little after its daemon. Reads wait for a node that
 /// is down, but fail if their disks are missing.
 const FIRST_DISK_WAIT: Duration = Duration::from_secs(3);
-const ARCHIVE_CALL_INTERVAL: Duration = Duration::from_secs(2);
+const ARCHIVE_WAKE_INTERVAL: Duration = Duration::from_secs(2);
 /// The most replicas in a heartbeat, until the masters set the limit.
 const FIRST_REPORTS_MAX: usize = 256;
 
 pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     metrics::register();
     // The masters take a disk that a heartbeat omits to be gone.
-    while node.board.threads_up() < node.threads {
+    while node.heartbeat.workers_up() < node.threads {
         sleep(MOUNT_POLL).await;
     }
     let limit = now() + FIRST_DISK_WAIT;
-    while node.board.is_empty() && now() < limit {
+    while node.heartbeat.is_empty() && now() < limit {
         sleep(MOUNT_POLL).await;
     }
     let identity = pb::NodeIdentity {
@@ -42,13 +42,13 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
         version: VERSION.to_owned(),
         ..Default::default()
     };
-    let (mut begins_inventory, mut complaint) = (true, None);
+    let (mut begins_inventory, mut last_error) = (true, None);
     let (mut reports_max, mut reported_serial) = (FIRST_REPORTS_MAX, 0);
-    let mut called = None;
+    let mut woken_at = None;
     for serial in 1.. {
-        let next = next_beat(HEARTBEAT_INTERVAL);
-        node.pace.review();
-        let report = node.board.report(begins_inventory, reports_max);
+        let next = next_tick(HEARTBEAT_INTERVAL);
+        node.limits.expire();
+        let report = node.heartbeat.report(begins_inventory, reports_max);
         begins_inventory = report.begins_inventory;
         let unmounted = node.slots.problems();
         metrics::observe_disks(&report.disks, unmounted.len());
@@ -64,37 +64,41 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
             ..report
         };
         let answer = node.masters.call(heartbeat).await;
-        node.masters_answer.store(answer.is_ok(), Relaxed);
+        node.masters_reachable.store(answer.is_ok(), Relaxed);
         match answer {
-            Ok(orders) => {
-                if complaint.take().is_some() {
+            Ok(directives) => {
+                if last_error.take().is_some() {
                     tracing::info!("the masters answer heartbeats again");
                 }
                 if begins_inventory || !changes.is_empty() {
                     reported_serial = serial;
                 }
-                let goes_on = if orders.send_inventory { !begins_inventory } else { more };
-                begins_inventory = orders.send_inventory;
-                reports_max = (orders.reports_max as usize).max(1);
-                let revises = !orders.revisions.is_empty();
-                node.board.dispatch(orders);
+                let send_again = if directives.send_inventory { !begins_inventory } else { more };
+                begins_inventory = directives.send_inventory;
+                reports_max = (directives.reports_max as usize).max(1);
+                let has_revisions = !directives.revisions.is_empty();
+                node.heartbeat.dispatch(directives);
                 // Report a new revision soon: until then the disk waits, or a clone could pass for
                 // it.
-                while revises && !goes_on && node.board.is_revising() && now() < next {
+                while has_revisions
+                    && !send_again
+                    && node.heartbeat.has_pending_revision()
+                    && now() < next
+                {
                     sleep(REVISION_POLL).await;
                 }
-                if goes_on || revises {
+                if send_again || has_revisions {
                     continue;
                 }
             }
             Err(error) => {
-                node.board.unheard(changes);
+                node.heartbeat.mark_unreported(changes);
                 // The masters may be checking their state against the disks, or be blank.
-                if called.is_none_or(|at: Instant| at.elapsed() >= ARCHIVE_CALL_INTERVAL) {
-                    called = Some(now());
-                    node.board.call_archives();
+                if woken_at.is_none_or(|at: Instant| at.elapsed() >= ARCHIVE_WAKE_INTERVAL) {
+                    woken_at = Some(now());
+                    node.heartbeat.wake_archives();
                 }
-                if complaint.replace(error.code()) != Some(error.code()) {
+                if last_error.replace(error.code()) != Some(error.code()) {
                     tracing::warn!(%error, "a heartbeat failed");
                 }
             }

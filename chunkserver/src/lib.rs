@@ -9,28 +9,28 @@
 //! the rate limits of repair and scrub.
 
 mod admission;
-mod allowance;
 mod appends;
 mod archive;
-mod board;
 mod config;
 mod foreign;
 mod heartbeat;
-mod mend;
+mod heartbeat_state;
 mod metrics;
 mod offline;
-mod orders;
-mod pace;
+mod rate_limit;
 mod rebuild;
+mod repair;
+mod replica_tasks;
 mod requests;
 mod schedule;
 mod scrub;
 mod server;
 mod slots;
 mod store;
-mod survey;
 #[cfg(test)]
 mod tests;
+mod throttle;
+mod verify;
 
 pub use config::Config;
 pub use offline::count_bad_blocks;

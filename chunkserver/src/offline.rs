@@ -2,21 +2,21 @@
 
 use cairn_protocol::ChunkId;
 use cairn_protocol::unit::Stamp;
-use cairn_ussfs::{ChunkInfo, Contents, Error};
+use cairn_ussfs::{ChunkInfo, DiskContents, Error};
 
-use crate::survey::Walk;
+use crate::verify::UnitScan;
 
 /// How many units are bad or missing in what a replica is known to hold, as a scrub counts them.
 pub async fn count_bad_blocks(
-    disk: &Contents,
+    disk: &DiskContents,
     chunk: ChunkId,
     info: &ChunkInfo,
 ) -> Result<u32, Error> {
     let stamp = Stamp { cluster: disk.cluster.unwrap_or_default(), chunk };
-    let mut walk = Walk::new(stamp, info.granule_bytes, 0..info.length_bytes);
-    while let Some(range) = walk.window(disk.granule_bytes()) {
+    let mut scan = UnitScan::new(stamp, info.alignment_bytes, 0..info.length_bytes);
+    while let Some(range) = scan.next_window(disk.alignment_bytes()) {
         let bytes = disk.salvage(chunk, range.start, range.end - range.start).await?;
-        walk.step(&bytes, range.start);
+        scan.step(&bytes, range.start);
     }
-    Ok(walk.bad_blocks)
+    Ok(scan.bad_blocks)
 }

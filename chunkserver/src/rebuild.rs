@@ -7,14 +7,14 @@ use cairn_protocol::{ChunkId, ClusterId};
 use cairn_reactor::{Buf, BufMut};
 
 /// Collects one range from sibling shards, until there are enough to decode it.
-pub(crate) struct Rows {
+pub(crate) struct RangeRebuilder {
     pub range: Range<u32>,
-    pulled: Vec<(ChunkId, Buf)>,
+    siblings: Vec<(ChunkId, Buf)>,
 }
 
-impl Rows {
+impl RangeRebuilder {
     pub fn new(range: Range<u32>) -> Self {
-        Self { range, pulled: Vec::new() }
+        Self { range, siblings: Vec::new() }
     }
 
     /// Adds a sibling's bytes. Once there may be enough, returns the range of `target`, with zeros
@@ -26,10 +26,10 @@ impl Rows {
         group: Group,
         target: ChunkId,
     ) -> Option<BufMut> {
-        self.pulled.push((shard, bytes));
-        (self.pulled.len() >= group.scheme.data()).then(|| {
+        self.siblings.push((shard, bytes));
+        (self.siblings.len() >= group.scheme.data()).then(|| {
             let mut rebuilt = BufMut::zeroed(self.range.len());
-            let sources = self.pulled.iter().map(|(shard, bytes)| (*shard, &bytes[..]));
+            let sources = self.siblings.iter().map(|(shard, bytes)| (*shard, &bytes[..]));
             Coder::new(cluster, group, target).rebuild(sources, self.range.start, &mut rebuilt);
             rebuilt
         })

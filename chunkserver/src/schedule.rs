@@ -13,8 +13,8 @@ use cairn_protocol::wire::{self, Class, Priority};
 use cairn_reactor::Instant;
 use cairn_reactor::sync::oneshot;
 
-use crate::allowance::Allowance;
 use crate::metrics;
+use crate::throttle::RepairThrottle;
 
 /// The greatest bottleneck of each foreground queue but the last.
 const THRESHOLDS: [u32; 3] = [40 << 10, 120 << 10, 360 << 10];
@@ -28,8 +28,8 @@ const REQUESTS_MAX: usize = 256;
 const WIDE_FACTOR: u64 = 16;
 /// A cheap request adds this to the disk's `cheap_score`, and any other takes one off. A request is
 /// cheap if it belongs to the first queue.
-const WARINESS_STEP: u32 = 8;
-const WARINESS_MAX: u32 = 64;
+const CHEAP_SCORE_STEP: u32 = 8;
+const CHEAP_SCORE_MAX: u32 = 64;
 
 /// Reads and writes are scheduled separately.
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ pub(crate) enum Direction {
 fn queue_of(priority: Priority, cost: u32) -> usize {
     match priority.class() {
         Class::Foreground => {}
-        Class::Collection => return SLOWEST + 1,
+        Class::Gc => return SLOWEST + 1,
         Class::Repair => return SLOWEST + 2,
         Class::Scrub => return SLOWEST + 3,
         Class::LastCopy => return SLOWEST + 4,
@@ -57,25 +57,26 @@ fn queue_of(priority: Priority, cost: u32) -> usize {
 
 #[derive(Default)]
 struct Queue {
-    waiting: VecDeque<(u32, oneshot::Sender<Turn>)>,
+    waiting: VecDeque<(u32, oneshot::Sender<IoPermit>)>,
     deficit: u32,
 }
 
 /// The queues and the requests in flight of one direction.
 #[derive(Default)]
-struct Side {
+struct DirectionState {
     queues: [Queue; WEIGHTS.len()],
     waiting: u32,
-    flying: usize,
+    in_flight: usize,
     /// The requests in flight that are not cheap, and their cost.
-    flying_costly: usize,
-    flying_cost: u64,
+    in_flight_costly: usize,
+    in_flight_cost: u64,
 }
 
-impl Side {
+impl DirectionState {
     fn has_room(&self, queue: usize, cost_max: u64) -> bool {
-        self.flying < REQUESTS_MAX
-            && (queue == 0 || self.flying_costly < REQUESTS_MAX / 2 && self.flying_cost < cost_max)
+        self.in_flight < REQUESTS_MAX
+            && (queue == 0
+                || self.in_flight_costly < REQUESTS_MAX / 2 && self.in_flight_cost < cost_max)
     }
 
     /// The queue to serve next. A queue for which the device has no room gains no deficit.
@@ -96,7 +97,7 @@ impl Side {
         Some(chosen)
     }
 
-    fn pop(&mut self, queue: usize) -> (u32, oneshot::Sender<Turn>) {
+    fn pop(&mut self, queue: usize) -> (u32, oneshot::Sender<IoPermit>) {
         let Queue { waiting, deficit } = &mut self.queues[queue];
         let (cost, waiter) = waiting.pop_front().expect("it was chosen");
         *deficit = if waiting.is_empty() { 0 } else { *deficit - cost };
@@ -108,15 +109,15 @@ impl Side {
 /// One disk's I/O scheduler.
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    pub allowance: Allowance,
+    pub throttle: RepairThrottle,
     device_queue_bytes: u64,
-    sides: [RefCell<Side>; 2],
-    wariness: Cell<u32>,
+    states: [RefCell<DirectionState>; 2],
+    cheap_score: Cell<u32>,
     dispatching: Cell<bool>,
 }
 
 /// The right to have one request in flight on the device, until this is dropped.
-pub(crate) struct Turn {
+pub(crate) struct IoPermit {
     scheduler: Rc<Scheduler>,
     direction: Direction,
     /// 0 for the cheapest queue.
@@ -128,87 +129,87 @@ pub(crate) struct Turn {
 impl Scheduler {
     /// With a `device_queue_bytes` of 0, every request goes straight to the device.
     pub fn new(device_queue_bytes: u64, repair_max_bytes_per_second: u64) -> Rc<Self> {
-        let allowance = Allowance::new(repair_max_bytes_per_second);
-        Rc::new(Self { allowance, device_queue_bytes, ..Self::default() })
+        let throttle = RepairThrottle::new(repair_max_bytes_per_second);
+        Rc::new(Self { throttle, device_queue_bytes, ..Self::default() })
     }
 
     pub fn waiting(&self, direction: Direction) -> u32 {
-        self.sides[direction as usize].borrow().waiting
+        self.states[direction as usize].borrow().waiting
     }
 
     /// A permit, if the request need not wait.
-    pub fn try_turn(
+    pub fn try_acquire(
         self: &Rc<Self>,
         direction: Direction,
         priority: Priority,
         length_bytes: u32,
-    ) -> Option<Turn> {
+    ) -> Option<IoPermit> {
         let cost = wire::cost(length_bytes);
-        let (queue, side) = (queue_of(priority, cost), &mut *self.side(direction));
+        let (queue, state) = (queue_of(priority, cost), &mut *self.state(direction));
         let is_free = self.device_queue_bytes == 0
-            || (queue == 0 || side.waiting == 0)
-                && side.queues[0].waiting.is_empty()
-                && side.has_room(queue, self.cost_max());
-        let mut turn = is_free.then(|| self.grant(side, direction, queue, cost))?;
-        turn.began = self.begin_timing(priority);
-        Some(turn)
+            || (queue == 0 || state.waiting == 0)
+                && state.queues[0].waiting.is_empty()
+                && state.has_room(queue, self.cost_max());
+        let mut io_permit = is_free.then(|| self.grant(state, direction, queue, cost))?;
+        io_permit.began = self.begin_timing(priority);
+        Some(io_permit)
     }
 
     /// Waits for a permit. The callers' budgets bound the number of waiters.
-    pub async fn turn(
+    pub async fn acquire(
         self: &Rc<Self>,
         direction: Direction,
         priority: Priority,
         length_bytes: u32,
-    ) -> Turn {
-        if let Some(turn) = self.try_turn(direction, priority, length_bytes) {
-            return turn;
+    ) -> IoPermit {
+        if let Some(io_permit) = self.try_acquire(direction, priority, length_bytes) {
+            return io_permit;
         }
         metrics::QUEUED.inc();
         let began = self.begin_timing(priority);
-        let (cost, (waiter, turn)) = (wire::cost(length_bytes), oneshot::channel());
+        let (cost, (waiter, io_permit)) = (wire::cost(length_bytes), oneshot::channel());
         {
-            let mut side = self.side(direction);
-            side.queues[queue_of(priority, cost)].waiting.push_back((cost, waiter));
-            side.waiting += 1;
+            let mut state = self.state(direction);
+            state.queues[queue_of(priority, cost)].waiting.push_back((cost, waiter));
+            state.waiting += 1;
         }
         self.dispatch(direction);
-        let mut turn = turn.await.expect("a waiter leaves its queue only with a turn");
-        turn.began = began;
-        turn
+        let mut io_permit = io_permit.await.expect("a waiter leaves its queue only with a turn");
+        io_permit.began = began;
+        io_permit
     }
 
     fn begin_timing(&self, priority: Priority) -> Option<Instant> {
-        (priority.class() == Class::Foreground).then(|| self.allowance.begin_request()).flatten()
+        (priority.class() == Class::Foreground).then(|| self.throttle.begin_request()).flatten()
     }
 
-    fn side(&self, direction: Direction) -> std::cell::RefMut<'_, Side> {
-        self.sides[direction as usize].borrow_mut()
+    fn state(&self, direction: Direction) -> std::cell::RefMut<'_, DirectionState> {
+        self.states[direction as usize].borrow_mut()
     }
 
     /// The limit on the cost in flight. One stray cheap request, such as the end of a large write,
     /// does not lower it.
     fn cost_max(&self) -> u64 {
-        let is_wary = self.wariness.get() > WARINESS_STEP;
-        self.device_queue_bytes * if is_wary { 1 } else { WIDE_FACTOR }
+        let has_cheap = self.cheap_score.get() > CHEAP_SCORE_STEP;
+        self.device_queue_bytes * if has_cheap { 1 } else { WIDE_FACTOR }
     }
 
     fn grant(
         self: &Rc<Self>,
-        side: &mut Side,
+        state: &mut DirectionState,
         direction: Direction,
         queue: usize,
         cost: u32,
-    ) -> Turn {
-        self.wariness.update(|wariness| match queue {
-            0 => (wariness + WARINESS_STEP).min(WARINESS_MAX),
-            _ => wariness.saturating_sub(1),
+    ) -> IoPermit {
+        self.cheap_score.update(|cheap_score| match queue {
+            0 => (cheap_score + CHEAP_SCORE_STEP).min(CHEAP_SCORE_MAX),
+            _ => cheap_score.saturating_sub(1),
         });
         let counted_cost = if queue == 0 { 0 } else { cost.into() };
-        side.flying += 1;
-        side.flying_costly += usize::from(counted_cost > 0);
-        side.flying_cost += counted_cost;
-        Turn { scheduler: self.clone(), direction, counted_cost, began: None }
+        state.in_flight += 1;
+        state.in_flight_costly += usize::from(counted_cost > 0);
+        state.in_flight_cost += counted_cost;
+        IoPermit { scheduler: self.clone(), direction, counted_cost, began: None }
     }
 
     fn dispatch(self: &Rc<Self>, direction: Direction) {
@@ -217,27 +218,27 @@ impl Scheduler {
             return;
         }
         loop {
-            let mut side = self.side(direction);
-            let Some(queue) = side.choose(self.cost_max()) else { break };
-            let (cost, waiter) = side.pop(queue);
-            let turn = self.grant(&mut side, direction, queue, cost);
-            drop(side);
-            drop(waiter.send(turn));
+            let mut state = self.state(direction);
+            let Some(queue) = state.choose(self.cost_max()) else { break };
+            let (cost, waiter) = state.pop(queue);
+            let io_permit = self.grant(&mut state, direction, queue, cost);
+            drop(state);
+            drop(waiter.send(io_permit));
         }
         self.dispatching.set(false);
     }
 }
 
-impl Drop for Turn {
+impl Drop for IoPermit {
     fn drop(&mut self) {
         if let Some(began) = self.began {
-            self.scheduler.allowance.end_request(self.direction, began);
+            self.scheduler.throttle.end_request(self.direction, began);
         }
-        let mut side = self.scheduler.side(self.direction);
-        side.flying -= 1;
-        side.flying_costly -= usize::from(self.counted_cost > 0);
-        side.flying_cost -= self.counted_cost;
-        drop(side);
+        let mut state = self.scheduler.state(self.direction);
+        state.in_flight -= 1;
+        state.in_flight_costly -= usize::from(self.counted_cost > 0);
+        state.in_flight_cost -= self.counted_cost;
+        drop(state);
         self.scheduler.dispatch(self.direction);
     }
 }
@@ -268,7 +269,7 @@ mod tests {
             (Priority::of_part(8 * KIB, 100 * KIB), 8 * KIB, 3),
             (Priority::of_part(8 * KIB, u32::MAX), 8 * KIB, 3),
             (Priority::of_part(8 * KIB, 32 * KIB), 8 * KIB, 0),
-            (Class::Collection.into(), 8 * KIB, 4),
+            (Class::Gc.into(), 8 * KIB, 4),
             (Class::Repair.into(), MIB, 5),
             (Class::Scrub.into(), MIB, 6),
             (Class::LastCopy.into(), MIB, 7),
@@ -290,8 +291,8 @@ mod tests {
                     spawn(async move {
                         loop {
                             let began = now();
-                            let _turn =
-                                scheduler.turn(Direction::Read, priority, length_bytes).await;
+                            let _io_permit =
+                                scheduler.acquire(Direction::Read, priority, length_bytes).await;
                             let _device = device.acquire(1).await;
                             sleep(Duration::from_nanos(wire::cost(length_bytes).into())).await;
                             latencies.borrow_mut()[nth].push(began.elapsed());
@@ -325,7 +326,7 @@ mod tests {
             part(100 * KIB),
             part(300 * KIB),
             part(MIB),
-            class(Class::Collection),
+            class(Class::Gc),
             class(Class::Repair),
             class(Class::Scrub),
             class(Class::LastCopy),

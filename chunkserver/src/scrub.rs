@@ -14,27 +14,27 @@ use futures_util::FutureExt;
 
 use crate::metrics;
 use crate::schedule::Direction;
-use crate::store::Store;
-use crate::survey::{WINDOW_BYTES, Walk};
+use crate::store::ChunkStore;
+use crate::verify::{UnitScan, WINDOW_BYTES};
 
-const SUSPECTS_MAX: usize = 1024;
+const QUEUED_CHECKS_MAX: usize = 1024;
 /// Readers of a block that is known to be lost must not keep the disk busy with checks.
 const FALSE_ALARM_PAUSE: Duration = Duration::from_millis(250);
 /// The first background check comes this soon, so that a node that often restarts still advances.
 const FIRST_CHECK_DELAY: Duration = Duration::from_secs(10);
 /// How often the background scrub's rate is adjusted to the number of chunks.
-const PACE_REVIEW: Duration = Duration::from_secs(60);
+const RATE_UPDATE_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The scrubs and single checks that a disk has been asked for.
 #[derive(Default)]
-pub(crate) struct Scrubs {
+pub(crate) struct ScrubQueue {
     generation: Cell<u64>,
     requested: Notify,
-    suspects: RefCell<BTreeSet<ChunkId>>,
-    suspected: Notify,
+    to_check: RefCell<BTreeSet<ChunkId>>,
+    check_requested: Notify,
 }
 
-impl Scrubs {
+impl ScrubQueue {
     pub fn request(&self, generation: u64) {
         if generation > self.generation.get() {
             self.generation.set(generation);
@@ -42,38 +42,38 @@ impl Scrubs {
         }
     }
 
-    pub fn suspect(&self, chunk: ChunkId) {
-        let mut suspects = self.suspects.borrow_mut();
-        if suspects.len() < SUSPECTS_MAX && suspects.insert(chunk) {
-            self.suspected.notify_one();
+    pub fn request_check(&self, chunk: ChunkId) {
+        let mut to_check = self.to_check.borrow_mut();
+        if to_check.len() < QUEUED_CHECKS_MAX && to_check.insert(chunk) {
+            self.check_requested.notify_one();
         }
     }
 }
 
 /// Each task ends when the disk is retired.
-pub(crate) fn start(store: &Rc<Store>) -> Vec<Task<()>> {
+pub(crate) fn start(store: &Rc<ChunkStore>) -> Vec<Task<()>> {
     let mut tasks = vec![
-        spawn(check_suspects(store.clone()).map(drop)).abort_on_drop(),
+        spawn(run_checks(store.clone()).map(drop)).abort_on_drop(),
         spawn(scrub_on_request(store.clone()).map(drop)).abort_on_drop(),
     ];
     if !store.node.config.scrub_interval.is_zero() {
-        tasks.push(spawn(scrub_slowly(store.clone()).map(drop)).abort_on_drop());
+        tasks.push(spawn(scrub_in_background(store.clone()).map(drop)).abort_on_drop());
     }
     tasks
 }
 
-async fn check_suspects(store: Rc<Store>) -> Result<(), Error> {
+async fn run_checks(store: Rc<ChunkStore>) -> Result<(), Error> {
     loop {
-        let next = store.scrubs.suspects.borrow_mut().pop_first();
+        let next = store.scrubs.to_check.borrow_mut().pop_first();
         match next {
-            None => store.scrubs.suspected.notified().await,
+            None => store.scrubs.check_requested.notified().await,
             Some(chunk) if !check(&store, chunk).await? => sleep(FALSE_ALARM_PAUSE).await,
             Some(_) => {}
         }
     }
 }
 
-async fn scrub_on_request(store: Rc<Store>) -> Result<(), Error> {
+async fn scrub_on_request(store: Rc<ChunkStore>) -> Result<(), Error> {
     loop {
         store.scrubs.requested.notified().await;
         let generation = store.scrubs.generation.get();
@@ -83,18 +83,18 @@ async fn scrub_on_request(store: Rc<Store>) -> Result<(), Error> {
             cursor = chunk;
         }
         store.fs.refresh_metadata().await?;
-        store.node.board.finish_scrub(store.fs.id(), generation);
+        store.node.heartbeat.finish_scrub(store.fs.id(), generation);
     }
 }
 
 /// A pass goes from the newest chunk to the oldest, so that new chunks cannot keep it from ending.
-async fn scrub_slowly(store: Rc<Store>) -> Result<(), Error> {
+async fn scrub_in_background(store: Rc<ChunkStore>) -> Result<(), Error> {
     let fs = &store.fs;
-    let share = || {
+    let per_chunk = || {
         let steps = u32::try_from(fs.chunk_count() + 1).unwrap_or(u32::MAX);
         store.node.config.scrub_interval / steps
     };
-    sleep(share().min(FIRST_CHECK_DELAY)).await;
+    sleep(per_chunk().min(FIRST_CHECK_DELAY)).await;
     loop {
         let began = now();
         let next = fs.chunk_before(fs.scrub_cursor());
@@ -103,14 +103,14 @@ async fn scrub_slowly(store: Rc<Store>) -> Result<(), Error> {
             None => fs.refresh_metadata().await?,
         }
         fs.set_scrub_cursor(next.unwrap_or(ChunkId::NONE))?;
-        while began.elapsed() < share() {
-            sleep(share().saturating_sub(began.elapsed()).min(PACE_REVIEW)).await;
+        while began.elapsed() < per_chunk() {
+            sleep(per_chunk().saturating_sub(began.elapsed()).min(RATE_UPDATE_INTERVAL)).await;
         }
     }
 }
 
 /// Checks what a replica is known to hold, and returns whether it needs repair.
-async fn check(store: &Store, chunk: ChunkId) -> Result<bool, Error> {
+async fn check(store: &ChunkStore, chunk: ChunkId) -> Result<bool, Error> {
     match check_present(store, chunk).await {
         Err(Error::NoSuchChunk) => Ok(false),
         result => result,
@@ -118,11 +118,16 @@ async fn check(store: &Store, chunk: ChunkId) -> Result<bool, Error> {
 }
 
 /// After a crash, appends may lie anywhere between a replica's known length and the end of its space.
-async fn tail_is_readable(store: &Store, chunk: ChunkId, info: &ChunkInfo) -> Result<bool, Error> {
+async fn tail_is_readable(
+    store: &ChunkStore,
+    chunk: ChunkId,
+    info: &ChunkInfo,
+) -> Result<bool, Error> {
     for at in (info.length_bytes..info.allocated_bytes).step_by(WINDOW_BYTES as usize) {
         let length_bytes = WINDOW_BYTES.min(info.allocated_bytes - at);
-        store.node.pace.check(length_bytes).await;
-        let _turn = store.scheduler.turn(Direction::Read, Class::Scrub.into(), length_bytes).await;
+        store.node.limits.wait_to_check(length_bytes).await;
+        let _io_permit =
+            store.scheduler.acquire(Direction::Read, Class::Scrub.into(), length_bytes).await;
         match store.fs.read(chunk, at, length_bytes).await {
             Err(Error::Unreadable) => return Ok(false),
             result => drop(result?),
@@ -131,35 +136,36 @@ async fn tail_is_readable(store: &Store, chunk: ChunkId, info: &ChunkInfo) -> Re
     Ok(true)
 }
 
-async fn check_present(store: &Store, chunk: ChunkId) -> Result<bool, Error> {
+async fn check_present(store: &ChunkStore, chunk: ChunkId) -> Result<bool, Error> {
     let fs = &store.fs;
     loop {
         let before = fs.info(chunk)?;
         if before.damaged || before.state == ChunkState::Partial {
             return Ok(true);
         }
-        let mut walk = Walk::new(store.stamp(chunk), before.granule_bytes, 0..before.length_bytes);
-        while let Some(range) = walk.window(fs.granule_bytes())
-            && walk.bad_blocks <= before.lost_blocks
+        let mut scan =
+            UnitScan::new(store.stamp(chunk), before.alignment_bytes, 0..before.length_bytes);
+        while let Some(range) = scan.next_window(fs.alignment_bytes())
+            && scan.bad_blocks <= before.lost_blocks
         {
             let length_bytes = range.end - range.start;
-            store.node.pace.check(length_bytes).await;
+            store.node.limits.wait_to_check(length_bytes).await;
             let bytes = store.salvage(Class::Scrub, chunk, range.start, length_bytes).await?;
-            walk.step(&bytes, range.start);
-            store.node.board.add_checked(length_bytes);
+            scan.step(&bytes, range.start);
+            store.node.heartbeat.add_checked(length_bytes);
         }
         let hidden_tail = !before.exact && !tail_is_readable(store, chunk, &before).await?;
         let after = fs.info(chunk)?;
         // What was cut or deleted during the scan is not damage.
-        if after.incarnation != before.incarnation || after.length_bytes < before.length_bytes {
+        if after.instance != before.instance || after.length_bytes < before.length_bytes {
             continue;
         }
-        let damaged = walk.bad_blocks > after.lost_blocks || hidden_tail && !after.exact;
+        let damaged = scan.bad_blocks > after.lost_blocks || hidden_tail && !after.exact;
         if damaged {
             tracing::warn!(disk = %fs.id(), %chunk, "a replica is damaged");
             metrics::DAMAGED.inc();
             fs.set_health(chunk, true, after.lost_blocks)?;
-            store.post(chunk);
+            store.report_replica(chunk);
         }
         return Ok(damaged);
     }

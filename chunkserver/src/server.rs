@@ -13,10 +13,10 @@ use cairn_reactor::{sleep, spawn};
 use cairn_ussfs::MountError;
 use futures_util::future::join_all;
 
-use crate::admission::Serving;
-use crate::board::Board;
-use crate::pace::Pace;
-use crate::slots::{self, Listed, Slots};
+use crate::admission::ServingDisks;
+use crate::heartbeat_state::HeartbeatState;
+use crate::rate_limit::RateLimits;
+use crate::slots::{self, DiskSlots, SlotInfo};
 use crate::{Config, foreign, heartbeat, requests};
 
 /// Why a ChunkServer did not start, or does not use a disk.
@@ -50,11 +50,11 @@ pub(crate) struct Node {
     pub config: Config,
     pub masters: Masters,
     /// Whether the last heartbeat was answered.
-    pub masters_answer: AtomicBool,
+    pub masters_reachable: AtomicBool,
     pub threads: usize,
-    pub slots: Slots,
-    pub board: Board,
-    pub pace: Pace,
+    pub slots: DiskSlots,
+    pub heartbeat: HeartbeatState,
+    pub limits: RateLimits,
 }
 
 /// One node's ChunkServer.
@@ -65,13 +65,13 @@ impl ChunkServer {
     pub fn new(config: Config, masters: Masters, thread_count: u16) -> Self {
         let threads = usize::from(thread_count.max(1));
         Self(Arc::new(Node {
-            pace: Pace::new(&config),
+            limits: RateLimits::new(&config),
             config,
             masters,
-            masters_answer: false.into(),
+            masters_reachable: false.into(),
             threads,
-            slots: Slots::new(threads),
-            board: Board::default(),
+            slots: DiskSlots::new(threads),
+            heartbeat: HeartbeatState::default(),
         }))
     }
 
@@ -85,7 +85,7 @@ impl ChunkServer {
         {
             return Err(Error::ZeroRate);
         }
-        let (thread, serving) = (usize::from(fabric.thread()), Serving::default());
+        let (thread, serving) = (usize::from(fabric.thread()), ServingDisks::default());
         let mut jobs = node.slots.take_jobs(thread);
         let shared = (node.clone(), fabric.clone(), serving.clone());
         spawn(async move {
@@ -98,7 +98,7 @@ impl ChunkServer {
         let own = config.disks.iter().skip(thread).step_by(node.threads);
         let mounts = own.map(async |path| match node.slots.add(path, Some(thread)).await.ok()? {
             Err(Error::Mount(error)) if foreign::cluster_of(&error).is_some() => {
-                foreign::offer(node, path, slots::options(config, path), error).await.err()
+                foreign::offer_archive(node, path, slots::options(config, path), error).await.err()
             }
             outcome => outcome.err(),
         });
@@ -112,7 +112,7 @@ impl ChunkServer {
         // The handler lives in the fabric, which each store holds. To avoid a cycle, only tasks own
         // stores.
         fabric.serve(Service::Chunk, move |incoming| requests::handle(&serving.borrow(), incoming));
-        node.board.thread_is_up();
+        node.heartbeat.worker_is_up();
         if thread == 0 {
             spawn(heartbeat::run(node.clone(), fabric));
         }
@@ -150,8 +150,8 @@ impl ChunkServer {
 
     /// Sets the configured paths that the caller left out, with the causes, for heartbeats to
     /// report.
-    pub fn set_passed_over(&self, paths: Vec<pb::UnmountedDisk>) {
-        self.0.slots.set_passed_over(paths);
+    pub fn set_skipped(&self, paths: Vec<pb::UnmountedDisk>) {
+        self.0.slots.set_skipped(paths);
     }
 
     /// Whether [`Self::set_disks`] would find nothing to do.
@@ -162,8 +162,8 @@ impl ChunkServer {
     }
 
     /// Bringing up a controller in user space would hold the thread for seconds.
-    fn is_worth_retrying(&self, slot: &Listed) -> bool {
-        (slot.has_problem || self.0.board.is_retired(slot.id))
+    fn is_worth_retrying(&self, slot: &SlotInfo) -> bool {
+        (slot.has_problem || self.0.heartbeat.is_retired(slot.id))
             && matches!(NvmeName::of(&slot.path), Ok(None))
     }
 
@@ -173,10 +173,10 @@ impl ChunkServer {
     /// If a path fails, it may be a misspelling of an old one. Then no disk that works is
     /// unmounted, and this returns false.
     pub async fn set_disks(&self, paths: &[PathBuf]) -> bool {
-        let Node { slots, board, .. } = &*self.0;
+        let Node { slots, heartbeat, .. } = &*self.0;
         let (kept, mut unlisted): (Vec<_>, Vec<_>) =
             slots.list().into_iter().partition(|slot| paths.contains(&slot.path));
-        let failed = unlisted.extract_if(.., |it| it.has_problem || board.is_retired(it.id));
+        let failed = unlisted.extract_if(.., |it| it.has_problem || heartbeat.is_retired(it.id));
         failed.for_each(|slot| slots.remove(slot.id));
         let mut added = Vec::new();
         for path in paths {
@@ -188,7 +188,7 @@ impl ChunkServer {
             } else if let Some(nth) = unlisted.iter().position(|it| is_alias(&it.path, path)) {
                 let id = unlisted.swap_remove(nth).id;
                 slots.rename(id, path);
-                board.rename_disk(id, path);
+                heartbeat.rename_disk(id, path);
             } else {
                 added.push(slots.add(path, None));
             }

@@ -16,7 +16,7 @@ use cairn_reactor::sleep;
 use cairn_ussfs::{MountError, Options, Ussfs};
 use futures_util::future::select;
 
-use crate::admission::{self, End, Inbox, Serving};
+use crate::admission::{self, DiskInbox, ServingDisks, UnmountReason};
 use crate::server::Node;
 use crate::{Config, Error, archive, foreign};
 
@@ -28,7 +28,7 @@ const OPEN_RETRY: Duration = Duration::from_secs(1);
 pub(crate) struct SlotId(u64);
 
 /// One configured path. Dropping the slot unmounts its disk.
-struct Slot {
+struct DiskSlot {
     id: SlotId,
     path: PathBuf,
     thread: usize,
@@ -38,64 +38,70 @@ struct Slot {
 }
 
 /// The result of a slot's first mount.
-pub(crate) type Outcome = oneshot::Receiver<Result<(), Error>>;
+pub(crate) type MountResult = oneshot::Receiver<Result<(), Error>>;
 
 /// Asks a worker to run a new slot.
-pub(crate) struct Job {
+pub(crate) struct MountJob {
     id: SlotId,
     stop: oneshot::Receiver<Infallible>,
     outcome: oneshot::Sender<Result<(), Error>>,
 }
 
 #[derive(Default)]
-struct Table {
-    slots: Vec<Slot>,
-    made: u64,
-    passed_over: Vec<pb::UnmountedDisk>,
+struct SlotTable {
+    slots: Vec<DiskSlot>,
+    last_id: u64,
+    skipped: Vec<pb::UnmountedDisk>,
 }
 
 /// A node's slots, and the channels that hand new ones to the workers.
-pub(crate) struct Slots {
-    table: Mutex<Table>,
-    threads: Vec<remote::Sender<Job>>,
+pub(crate) struct DiskSlots {
+    table: Mutex<SlotTable>,
+    threads: Vec<remote::Sender<MountJob>>,
     /// Each worker's receiver, until the worker takes it.
-    jobs: Mutex<Vec<Option<remote::Receiver<Job>>>>,
+    jobs: Mutex<Vec<Option<remote::Receiver<MountJob>>>>,
 }
 
 /// A copy of a slot's public fields.
-pub(crate) struct Listed {
+pub(crate) struct SlotInfo {
     pub id: SlotId,
     pub path: PathBuf,
     pub thread: usize,
     pub has_problem: bool,
 }
 
-impl Slots {
+impl DiskSlots {
     pub fn new(threads: usize) -> Self {
         let channels = (0..threads).map(|_| remote::channel(Config::DISKS_MAX));
         let (threads, jobs) = channels.map(|(sender, jobs)| (sender, Some(jobs))).unzip();
         Self { table: Mutex::default(), threads, jobs: Mutex::new(jobs) }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Table> {
+    fn lock(&self) -> MutexGuard<'_, SlotTable> {
         self.table.lock().expect("a panic stops the process")
     }
 
-    pub fn take_jobs(&self, thread: usize) -> remote::Receiver<Job> {
+    pub fn take_jobs(&self, thread: usize) -> remote::Receiver<MountJob> {
         let jobs = &mut self.jobs.lock().expect("a panic stops the process")[thread];
         jobs.take().expect("a thread starts once")
     }
 
     /// Has the worker on `thread`, or else the one with the fewest disks, mount a disk.
-    pub fn add(&self, path: &Path, thread: Option<usize>) -> Outcome {
+    pub fn add(&self, path: &Path, thread: Option<usize>) -> MountResult {
         let table = &mut *self.lock();
         let load = |&thread: &usize| table.slots.iter().filter(|it| it.thread == thread).count();
         let thread = thread.or_else(|| (0..self.threads.len()).min_by_key(load)).unwrap_or(0);
-        table.made += 1;
-        let (id, (stopper, stop)) = (SlotId(table.made), remote::oneshot());
+        table.last_id += 1;
+        let (id, (stopper, stop)) = (SlotId(table.last_id), remote::oneshot());
         let (outcome, awaited) = remote::oneshot();
-        if self.threads[thread].try_send(Job { id, stop, outcome }).is_ok() {
-            table.slots.push(Slot { id, path: path.into(), thread, problem: None, _stop: stopper });
+        if self.threads[thread].try_send(MountJob { id, stop, outcome }).is_ok() {
+            table.slots.push(DiskSlot {
+                id,
+                path: path.into(),
+                thread,
+                problem: None,
+                _stop: stopper,
+            });
         }
         awaited
     }
@@ -108,71 +114,71 @@ impl Slots {
         self.with(id, |slot| slot.path = path.into());
     }
 
-    pub fn list(&self) -> Vec<Listed> {
-        let listed = |slot: &Slot| Listed {
+    pub fn list(&self) -> Vec<SlotInfo> {
+        let info = |slot: &DiskSlot| SlotInfo {
             id: slot.id,
             path: slot.path.clone(),
             thread: slot.thread,
             has_problem: slot.problem.is_some(),
         };
-        self.lock().slots.iter().map(listed).collect()
+        self.lock().slots.iter().map(info).collect()
     }
 
     pub fn problems(&self) -> Vec<pb::UnmountedDisk> {
         let table = self.lock();
         let own = table.slots.iter().filter_map(|slot| slot.problem.as_ref());
-        own.chain(&table.passed_over).cloned().collect()
+        own.chain(&table.skipped).cloned().collect()
     }
 
-    pub fn set_passed_over(&self, paths: Vec<pb::UnmountedDisk>) {
-        self.lock().passed_over = paths;
+    pub fn set_skipped(&self, paths: Vec<pb::UnmountedDisk>) {
+        self.lock().skipped = paths;
     }
 
-    fn with<T>(&self, id: SlotId, work: impl FnOnce(&mut Slot) -> T) -> Option<T> {
+    fn with<T>(&self, id: SlotId, work: impl FnOnce(&mut DiskSlot) -> T) -> Option<T> {
         self.lock().slots.iter_mut().find(|slot| slot.id == id).map(work)
     }
 
     /// Returns whether the slot's problem changed.
     fn set_problem(&self, id: SlotId, problem: Option<pb::UnmountedDisk>) -> bool {
         let replace =
-            |slot: &mut Slot| std::mem::replace(&mut slot.problem, problem.clone()) != problem;
+            |slot: &mut DiskSlot| std::mem::replace(&mut slot.problem, problem.clone()) != problem;
         self.with(id, replace).unwrap_or(false)
     }
 }
 
 /// A slot's task. It ends with the slot.
-pub(crate) async fn run(node: Arc<Node>, fabric: Fabric, serving: Serving, job: Job) {
+pub(crate) async fn run(node: Arc<Node>, fabric: Fabric, serving: ServingDisks, job: MountJob) {
     let work = pin!(async {
         mount_and_serve(&node, &fabric, &serving, job.id, job.outcome).await;
         pending::<()>().await;
     });
     select(job.stop, work).await;
-    node.board.remove_disk(job.id);
+    node.heartbeat.remove_disk(job.id);
 }
 
 async fn mount_and_serve(
     node: &Arc<Node>,
     fabric: &Fabric,
-    serving: &Serving,
+    serving: &ServingDisks,
     id: SlotId,
     outcome: oneshot::Sender<Result<(), Error>>,
 ) {
     let mut outcome = Some(outcome);
     while let Some(path) = node.slots.with(id, |slot| slot.path.clone()) {
         // Only the first try formats. What appears later may be someone else's, or half written.
-        let options = Options { formats: outcome.is_some(), ..options(&node.config, &path) };
+        let options = Options { format_blank: outcome.is_some(), ..options(&node.config, &path) };
         let mut report = |result| outcome.take().map(|outcome| outcome.send(result));
         let (fs, archive, inbox) = match mount(node, fabric, id, &path, options).await {
             Ok(mounted) => mounted,
             Err(error) => {
-                node.board.remove_disk(id);
+                node.heartbeat.remove_disk(id);
                 if node.slots.set_problem(id, Some(describe(&path, &error))) {
                     tracing::error!(%error, "a disk is not in use");
                 }
-                let may_pass = matches!(&error, Error::Mount(MountError::Open(error))
+                let should_retry = matches!(&error, Error::Mount(MountError::Open(error))
                     if !matches!(error, OpenError::Nvme { .. }));
                 report(Err(error));
-                if !may_pass {
+                if !should_retry {
                     return;
                 }
                 sleep(OPEN_RETRY).await;
@@ -190,12 +196,14 @@ async fn mount_and_serve(
         node.slots.set_problem(id, None);
         report(Ok(()));
         match admission::run(node, fabric, (fs, archive), inbox, serving).await {
-            End::Grown => tracing::info!(?path, %disk, "mounting a disk again, as it has grown"),
-            End::Displaced => return drop(as_copy()),
-            End::Removed => {
-                node.board.remove_disk(id);
+            UnmountReason::Grown => {
+                tracing::info!(?path, %disk, "mounting a disk again, as it has grown")
+            }
+            UnmountReason::NewerCopy => return drop(as_copy()),
+            UnmountReason::Removed => {
+                node.heartbeat.remove_disk(id);
                 tracing::info!(?path, %disk, "unmounted a disk that was removed from the cluster");
-                let problem = |slot: &mut Slot| {
+                let problem = |slot: &mut DiskSlot| {
                     let path = slot.path.to_string_lossy().into_owned();
                     slot.problem =
                         Some(pb::UnmountedDisk { path, removed: disk.0, ..Default::default() });
@@ -214,13 +222,13 @@ async fn mount(
     id: SlotId,
     path: &Path,
     options: Options,
-) -> Result<(Ussfs, archive::Sync, Option<Inbox>), Error> {
+) -> Result<(Ussfs, archive::ArchiveSync, Option<DiskInbox>), Error> {
     let fs = foreign::mount(node, path, fabric.cluster(), options).await?;
-    let archive = archive::Sync::load(node, &fs, path, fabric.cluster()).await?;
+    let archive = archive::ArchiveSync::load(node, &fs, path, fabric.cluster()).await?;
     tracing::info!(?path, disk = %fs.id(), chunks = fs.chunk_count(), "mounted");
-    let inbox = node.board.add_disk(id, &fs, path, fabric.thread());
+    let inbox = node.heartbeat.add_disk(id, &fs, path, fabric.thread());
     if inbox.is_some() {
-        archive.post(&fs);
+        archive.publish(&fs);
     }
     Ok((fs, archive, inbox))
 }
@@ -244,5 +252,5 @@ pub(crate) fn options(config: &Config, path: &Path) -> Options {
         },
     };
     let discard = is_device && config.discard;
-    Options { extent_bytes: config.extent_bytes, sparse, discard, formats: true }
+    Options { extent_bytes: config.extent_bytes, sparse, discard, format_blank: true }
 }

@@ -13,13 +13,13 @@ use cairn_reactor::sync::{Semaphore, mpsc};
 use cairn_reactor::{Buf, Task, remote, spawn};
 use cairn_ussfs::{Error, Ussfs};
 
-use crate::appends::{Backlog, Pending};
-use crate::board::Orders;
-use crate::orders::Repairs;
+use crate::appends::{AppendBacklog, InFlightAppend};
+use crate::heartbeat_state::DiskDirectives;
+use crate::replica_tasks::RepairQueue;
 use crate::schedule::{Direction, Scheduler};
-use crate::scrub::Scrubs;
+use crate::scrub::ScrubQueue;
 use crate::server::Node;
-use crate::{appends, orders, scrub};
+use crate::{appends, replica_tasks, scrub};
 
 /// The least that a request is charged, which bounds the number of requests as well as their bytes.
 pub(crate) const REQUEST_MIN_BYTES: usize = 4096;
@@ -27,7 +27,7 @@ const CONTROL_REQUESTS_MAX: usize = 4096;
 const SCANS_MAX: usize = 4;
 
 /// A serving disk: its USSFS, with its scheduler, budgets and queues of background work.
-pub(crate) struct Store {
+pub(crate) struct ChunkStore {
     pub node: Arc<Node>,
     pub fabric: Fabric,
     pub fs: Rc<Ussfs>,
@@ -36,57 +36,58 @@ pub(crate) struct Store {
     pub read_budget: Semaphore,
     pub control_budget: Semaphore,
     /// Bounds the fences and repairs that scan a replica while their caller waits.
-    pub scan_turns: Semaphore,
+    pub scan_permits: Semaphore,
     pub scheduler: Rc<Scheduler>,
-    pub backlog: Backlog,
-    pub appends: mpsc::Sender<Pending>,
-    pub repairs: Repairs,
-    pub scrubs: Scrubs,
-    claimed: RefCell<BTreeSet<ChunkId>>,
+    pub backlog: AppendBacklog,
+    pub appends: mpsc::Sender<InFlightAppend>,
+    pub repairs: RepairQueue,
+    pub scrubs: ScrubQueue,
+    locked: RefCell<BTreeSet<ChunkId>>,
 }
 
 /// The exclusive right to patch or seal a chunk.
-pub(crate) struct Claim {
-    store: Rc<Store>,
+pub(crate) struct ChunkLock {
+    store: Rc<ChunkStore>,
     chunk: ChunkId,
 }
 
-impl Drop for Claim {
+impl Drop for ChunkLock {
     fn drop(&mut self) {
-        self.store.claimed.borrow_mut().remove(&self.chunk);
+        self.store.locked.borrow_mut().remove(&self.chunk);
     }
 }
 
-impl Store {
+impl ChunkStore {
     /// The tasks hold the store until they are dropped.
     pub fn start(
         node: Arc<Node>,
         fabric: Fabric,
         fs: Rc<Ussfs>,
-        orders: remote::Receiver<Orders>,
+        directives: remote::Receiver<DiskDirectives>,
     ) -> (Rc<Self>, Vec<Task<()>>) {
         let queue_bytes = node.config.queue_bytes.max(BODY_MAX_BYTES);
-        let (appends, pending) = mpsc::channel(queue_bytes / REQUEST_MIN_BYTES);
+        let (appends, in_flight) = mpsc::channel(queue_bytes / REQUEST_MIN_BYTES);
         let store = Rc::new(Self {
             scheduler: Scheduler::new(
                 node.config.device_queue_bytes,
                 node.config.repair_idle_bytes_per_second,
             ),
-            backlog: Backlog::default(),
+            backlog: AppendBacklog::default(),
             node,
             fabric,
             fs,
             append_budget: Semaphore::new(queue_bytes),
             read_budget: Semaphore::new(queue_bytes),
             control_budget: Semaphore::new(CONTROL_REQUESTS_MAX),
-            scan_turns: Semaphore::new(SCANS_MAX),
+            scan_permits: Semaphore::new(SCANS_MAX),
             appends,
-            repairs: Repairs::default(),
-            scrubs: Scrubs::default(),
-            claimed: RefCell::default(),
+            repairs: RepairQueue::default(),
+            scrubs: ScrubQueue::default(),
+            locked: RefCell::default(),
         });
-        let mut tasks = vec![spawn(appends::answer(store.clone(), pending)).abort_on_drop()];
-        tasks.extend(orders::start(&store, orders));
+        let mut tasks =
+            vec![spawn(appends::reply_when_durable(store.clone(), in_flight)).abort_on_drop()];
+        tasks.extend(replica_tasks::start(&store, directives));
         tasks.extend(scrub::start(&store));
         (store, tasks)
     }
@@ -103,21 +104,21 @@ impl Store {
         offset_bytes: u32,
         length_bytes: u32,
     ) -> Result<Buf, Error> {
-        let _turn = self.scheduler.turn(Direction::Read, class.into(), length_bytes).await;
+        let _io_permit = self.scheduler.acquire(Direction::Read, class.into(), length_bytes).await;
         self.fs.salvage(chunk, offset_bytes, length_bytes).await
     }
 
-    pub fn claim(self: &Rc<Self>, chunk: ChunkId) -> Option<Claim> {
-        let free = self.claimed.borrow_mut().insert(chunk);
-        free.then(|| Claim { store: self.clone(), chunk })
+    pub fn try_lock(self: &Rc<Self>, chunk: ChunkId) -> Option<ChunkLock> {
+        let free = self.locked.borrow_mut().insert(chunk);
+        free.then(|| ChunkLock { store: self.clone(), chunk })
     }
 
     /// Has the next heartbeat report the replica's current state.
-    pub fn post(&self, chunk: ChunkId) {
-        let (key, mending) = ((self.fs.id(), chunk), self.repairs.is_mending(chunk));
+    pub fn report_replica(&self, chunk: ChunkId) {
+        let (key, repairing) = ((self.fs.id(), chunk), self.repairs.is_repairing(chunk));
         match self.fs.info(chunk) {
-            Ok(info) => self.node.board.post(key, Some(&info), mending),
-            Err(Error::NoSuchChunk) => self.node.board.post(key, None, mending),
+            Ok(info) => self.node.heartbeat.update_replica(key, Some(&info), repairing),
+            Err(Error::NoSuchChunk) => self.node.heartbeat.update_replica(key, None, repairing),
             Err(_) => {}
         }
     }

@@ -18,7 +18,7 @@ use futures_util::future::{Either, select};
 use crate::{Error, Volume};
 
 pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-pub(crate) const TURN_INTERVAL: Duration = Duration::from_millis(1);
+pub(crate) const FLAG_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What a volume's threads know of its attachments.
 #[derive(Default)]
@@ -40,17 +40,17 @@ pub(crate) struct Attachments {
     /// This holder waits for the current one to hand the volume over.
     pub standing_by: AtomicBool,
     /// The awaited hand-over will not happen.
-    pub passed_over: AtomicBool,
+    pub handover_cancelled: AtomicBool,
     /// Lets one thread at a time attach, since a second attachment would end the first.
-    pub stepping_in: AtomicBool,
+    pub attaching: AtomicBool,
     /// The volume came from [`crate::Client::restore`], and [`Volume::resume`] has yet to finish.
     pub resuming: AtomicBool,
 }
 
 /// Clears a flag that serves as a lock, when it is dropped.
-pub(crate) struct Turn<'a>(pub &'a AtomicBool);
+pub(crate) struct FlagGuard<'a>(pub &'a AtomicBool);
 
-impl Drop for Turn<'_> {
+impl Drop for FlagGuard<'_> {
     fn drop(&mut self) {
         self.0.store(false, SeqCst);
     }
@@ -114,7 +114,7 @@ impl Volume {
         reply: Result<pb::VolumeInfo, MasterError>,
     ) -> Result<(), Error> {
         let (shared, own) = (&self.0, &self.0.attachments);
-        let info = reply.map_err(|error| self.refusal(error))?;
+        let info = reply.map_err(|error| self.convert_error(error))?;
         shared.learn(&info);
         let attachment = Epoch(info.attachment);
         let queue = self.queue(fabric);
@@ -160,7 +160,7 @@ impl Volume {
 
     /// Adopts an attachment that an earlier client of this name left, so that [`Volume::detach`]
     /// ends it. Returns whether there is one.
-    pub async fn adopt(&self) -> Result<bool, Error> {
+    pub async fn adopt_attachment(&self) -> Result<bool, Error> {
         let info = self.describe().await?;
         let (own, ours) = (&self.0.attachments, self.is_named_in(&info));
         if ours {
@@ -190,10 +190,10 @@ impl Volume {
             let (client_host, users) = (self.client_host().to_owned(), self.0.users.present());
             call = pb::Attach { if_attachment: seen, id, client_host, users, ticket, ..call };
         }
-        let mut reply = client.ask(call.clone()).await;
+        let mut reply = client.call_masters(call.clone()).await;
         while reply.as_ref().is_err_and(|error| error.code() == Some(Code::Undecided)) {
             sleep(RETRY_INTERVAL).await;
-            reply = client.ask(call.clone()).await;
+            reply = client.call_masters(call.clone()).await;
         }
         match &reply {
             Ok(info) => {
@@ -234,7 +234,7 @@ impl Volume {
         let ticket = if id.is_some() { ticket } else { 0 };
         let call =
             pb::Detach { volume, attachment, attach_token, id, ticket, ..Default::default() };
-        match shared.client.ask(call).await {
+        match shared.client.call_masters(call).await {
             Err(error) if error.code() != Some(Code::NotFound) => Err(error.into()),
             Ok(info) if held => {
                 own.released.store(info.attachment, SeqCst);
@@ -244,7 +244,7 @@ impl Volume {
         }
     }
 
-    pub(crate) fn refusal(&self, error: MasterError) -> Error {
+    pub(crate) fn convert_error(&self, error: MasterError) -> Error {
         match error.code() {
             Some(Code::NotFound) => self.0.mark_deleted(),
             _ => error.into(),

@@ -13,12 +13,12 @@ use cairn_protocol::{
     Endpoint,
     control::{Code, MasterError},
     pb,
-    wire::{self, Capability, Show, right},
+    wire::{self, Capability, ShowCapabilities, right},
 };
 use cairn_reactor::{Buf, spawn};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Error, Queue, attachment::Turn, route::lock, volume::Shared};
+use crate::{Error, Queue, attachment::FlagGuard, route::lock, volume::Shared};
 
 /// No longer than a request waits before it asks whether its segment has moved.
 const SHOW_TIMEOUT: Duration = Duration::from_millis(500);
@@ -64,7 +64,7 @@ impl Shared {
         if own.renewing.swap(true, SeqCst) {
             return Ok(());
         }
-        let _turn = Turn(&own.renewing);
+        let _guard = FlagGuard(&own.renewing);
         let attachment = own.for_writing().map_or(0, |claims| claims.attachment.0);
         let call = pb::Authorize { volume: self.id.0, attachment, id: self.client.id() };
         let reply = self.client.masters().call(call);
@@ -79,7 +79,7 @@ impl Shared {
     }
 
     /// Renews ahead of need, so that no I/O waits for the masters when a key is retired.
-    pub fn keep_up_with(self: &Arc<Self>, signing_key: u64) {
+    pub fn renew_if_outdated(self: &Arc<Self>, signing_key: u64) {
         if self.capabilities.newest_key().is_some_and(|key| key < signing_key) {
             let shared = self.clone();
             spawn(async move { shared.renew_capability().await.ok() });
@@ -93,7 +93,7 @@ impl Queue {
     pub(crate) async fn show_capabilities(&self, to: Endpoint, again: bool) -> Result<bool, Error> {
         let shared = &self.volume().0;
         let body = shared.capabilities.to_show().into();
-        match self.0.fabric.call(to, &Show::default(), body, SHOW_TIMEOUT).await {
+        match self.0.fabric.call(to, &ShowCapabilities::default(), body, SHOW_TIMEOUT).await {
             Ok(_) if !again => return Ok(true),
             Ok(_) => {}
             Err(CallError::Refused(refusal)) if refusal.code == wire::Code::Unauthorized => {}

@@ -7,7 +7,7 @@ use std::{cell::RefCell, future::poll_fn};
 
 use cairn_protocol::{
     Epoch, Piece, crc32c,
-    figures::Operation,
+    stats::Operation,
     wire::{Write, Zero, block_parts},
 };
 use cairn_reactor::{Buf, BufList, BufMut, spawn};
@@ -15,8 +15,8 @@ use futures_util::{StreamExt, stream};
 
 use crate::{
     Error, Queue,
-    lane::{Lane, Turn},
-    queue::{BLOCK, PIECES_AT_ONCE, SEGMENTS_AT_ONCE, blocks_of, in_memory},
+    lane::{ChangeSeq, Lane},
+    queue::{BLOCK, PIECES_AT_ONCE, SEGMENTS_AT_ONCE, blocks_of, to_usize},
 };
 
 /// What to do to a range.
@@ -84,17 +84,17 @@ impl Queue {
     }
 
     /// Waits until the queue has no change in flight.
-    pub async fn settled(&self) {
-        while !self.0.unfinished.borrow().is_empty() {
-            self.0.settled.notified().await;
+    pub async fn drain(&self) {
+        while !self.0.in_flight.borrow().is_empty() {
+            self.0.drained.notified().await;
         }
     }
 
-    fn enter(&self, offset_bytes: u64, change: Change) -> Submitted {
+    fn enter(&self, offset_bytes: u64, change: Change) -> SubmittedChange {
         let range = offset_bytes..offset_bytes.saturating_add(change.length_bytes());
-        let turn = self.0.unfinished.borrow_mut().enter(range);
+        let seq = self.0.in_flight.borrow_mut().enter(range);
         let attachment = self.volume().0.attachment();
-        Submitted { queue: self.clone(), turn, attachment, offset_bytes, change }
+        SubmittedChange { queue: self.clone(), seq, attachment, offset_bytes, change }
     }
 
     fn lane(&self) -> Result<&Lane, Error> {
@@ -107,25 +107,25 @@ impl Queue {
 }
 
 /// A change that holds its place in its queue's order.
-struct Submitted {
+struct SubmittedChange {
     queue: Queue,
-    turn: Turn,
+    seq: ChangeSeq,
     attachment: Epoch,
     offset_bytes: u64,
     change: Change,
 }
 
-impl Drop for Submitted {
+impl Drop for SubmittedChange {
     fn drop(&mut self) {
-        let mut unfinished = self.queue.0.unfinished.borrow_mut();
-        unfinished.leave(self.turn);
-        if unfinished.is_empty() {
-            self.queue.0.settled.notify_all();
+        let mut in_flight = self.queue.0.in_flight.borrow_mut();
+        in_flight.leave(self.seq);
+        if in_flight.is_empty() {
+            self.queue.0.drained.notify_all();
         }
     }
 }
 
-impl Submitted {
+impl SubmittedChange {
     async fn run(self) -> Result<(), Error> {
         let (queue, volume) = (&self.queue, self.queue.volume());
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
@@ -137,8 +137,8 @@ impl Submitted {
             return Ok(());
         }
         let has_data = matches!(self.change, Change::Write(_));
-        volume.0.pace(self.attachment, if has_data { length_bytes } else { 0 }).await?;
-        poll_fn(|context| queue.0.unfinished.borrow_mut().poll_clear(self.turn, context)).await;
+        volume.0.apply_limits(self.attachment, if has_data { length_bytes } else { 0 }).await?;
+        poll_fn(|context| queue.0.in_flight.borrow_mut().poll_unblocked(self.seq, context)).await;
         let operation = if has_data { Operation::Write } else { Operation::Trim };
         let count = |()| queue.0.meter.count(operation, length_bytes);
         if let Change::Write(data) = &self.change {
@@ -155,13 +155,13 @@ impl Submitted {
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
         let Change::Write(data) = &self.change else {
             let spans = self.queue.volume().0.geometry.spans(offset_bytes, length_bytes);
-            return settle_all(spans.map(|span| self.clear(span)), SEGMENTS_AT_ONCE).await;
+            return run_all(spans.map(|span| self.clear(span)), SEGMENTS_AT_ONCE).await;
         };
         let writes = self.queue.pieces(offset_bytes, length_bytes).map(async |(at, piece)| {
-            let (at, length) = (in_memory(at), in_memory(piece.length_bytes));
+            let (at, length) = (to_usize(at), to_usize(piece.length_bytes));
             self.write(piece, &data.slice(at..at + length)).await
         });
-        settle_all(writes, PIECES_AT_ONCE).await
+        run_all(writes, PIECES_AT_ONCE).await
     }
 
     async fn write(&self, piece: Piece, data: &Buf) -> Result<(), Error> {
@@ -170,15 +170,15 @@ impl Submitted {
         for (crc, part) in crcs.as_chunks_mut().0.iter_mut().zip(block_parts(offset_bytes, data)) {
             *crc = crc32c(part).to_le_bytes();
         }
-        let (crcs, link) = (crcs.freeze(), self.queue.link(segment));
-        let serial = link.serials.issue(self.queue.lane()?);
+        let (crcs, router) = (crcs.freeze(), self.queue.router(segment));
+        let serial = router.serials.issue(self.queue.lane()?);
         let make = |target| {
             let mut body = BufList::from(data.clone());
             body.push(crcs.clone());
-            let ticket = serial.ticket(self.attachment);
-            (Write { target, ticket, offset_bytes, length_bytes }, body)
+            let write_id = serial.write_id(self.attachment);
+            (Write { target, write_id, offset_bytes, length_bytes }, body)
         };
-        self.queue.exchange(&link, self.attachment, make, |(), _, _| Some(())).await
+        self.queue.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
     }
 
     async fn clear(&self, span: Piece) -> Result<(), Error> {
@@ -197,22 +197,22 @@ impl Submitted {
 
     async fn zero(&self, span: Piece) -> Result<(), Error> {
         let Piece { segment, offset_bytes, length_bytes } = span;
-        let link = self.queue.link(segment);
-        if !link.is_written(self.attachment).await? {
+        let router = self.queue.router(segment);
+        if !router.is_written(self.attachment).await? {
             return Ok(());
         }
-        let serial = link.serials.issue(self.queue.lane()?);
+        let serial = router.serials.issue(self.queue.lane()?);
         let make = |target| {
-            let ticket = serial.ticket(self.attachment);
-            (Zero { target, ticket, offset_bytes, length_bytes }, BufList::default())
+            let write_id = serial.write_id(self.attachment);
+            (Zero { target, write_id, offset_bytes, length_bytes }, BufList::default())
         };
-        self.queue.exchange(&link, self.attachment, make, |(), _, _| Some(())).await
+        self.queue.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
     }
 }
 
 /// Runs `parts`, `at_once` at a time. After a failure it starts no more, but waits for those in
 /// flight, so that none takes effect after a later change.
-async fn settle_all(
+async fn run_all(
     parts: impl Iterator<Item = impl Future<Output = Result<(), Error>>>,
     at_once: usize,
 ) -> Result<(), Error> {

@@ -12,12 +12,12 @@ use cairn_protocol::{
     control::{CLIENT_HEARTBEAT_INTERVAL, Call, Code, MasterError, Masters},
     names, pb,
 };
-use cairn_reactor::{next_beat, now, random, sleep, sleep_until};
+use cairn_reactor::{next_tick, now, random, sleep, sleep_until};
 
-use crate::{Error, Volume, experience::Experience, route::lock, volume::Shared};
+use crate::{Error, Volume, io_stats::IoStats, route::lock, volume::Shared};
 
 /// For how long a call that the masters could not serve is sent again.
-const MASTERS_PATIENCE: Duration = Duration::from_secs(3);
+const MASTERS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Who the client is.
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ pub struct Client {
     masters: Masters,
     /// The volumes that it has opened, whose sizes and limits come with the heartbeat.
     followed: Arc<Mutex<Vec<Weak<Shared>>>>,
-    pub(crate) experience: Arc<Experience>,
+    pub(crate) io_stats: Arc<IoStats>,
 }
 
 impl Client {
@@ -69,7 +69,7 @@ impl Client {
             instance: Arc::default(),
             masters,
             followed: Arc::default(),
-            experience: Arc::default(),
+            io_stats: Arc::default(),
         }
     }
 
@@ -109,32 +109,33 @@ impl Client {
                 version: VERSION.to_owned(),
                 ..Default::default()
             };
-            let mut heard = true;
+            let mut was_ok = true;
             loop {
-                let next = next_beat(CLIENT_HEARTBEAT_INTERVAL);
-                let result = client.beat(node.clone()).await;
-                if heard && let Err(error) = &result {
+                let next = next_tick(CLIENT_HEARTBEAT_INTERVAL);
+                let result = client.send_heartbeat(node.clone()).await;
+                if was_ok && let Err(error) = &result {
                     tracing::warn!(%error, "the masters do not take this client's heartbeat");
                 }
-                heard = result.is_ok();
+                was_ok = result.is_ok();
                 sleep_until(next).await;
             }
         }
     }
 
-    async fn beat(&self, node: pb::NodeIdentity) -> Result<(), MasterError> {
+    async fn send_heartbeat(&self, node: pb::NodeIdentity) -> Result<(), MasterError> {
         let followed = || lock(&self.followed).iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
         let volumes = followed().iter().map(|volume| volume.id.0).collect();
-        let (gateway, experience) = (self.config.gateway, self.experience.take());
-        let beat = pb::ClientHeartbeat { node: Some(node), gateway, volumes, experience };
-        let pb::ClientNews { volumes: news, signing_key, slow_io_us } =
-            self.masters.call(beat).await?;
-        self.experience.set_slow_after(slow_io_us);
-        let news: BTreeMap<_, _> = news.into_iter().map(|volume| (volume.id, volume)).collect();
+        let (gateway, io_stats) = (self.config.gateway, self.io_stats.take());
+        let request = pb::ClientHeartbeat { node: Some(node), gateway, volumes, io_stats };
+        let pb::ClientDirectives { volumes: updates, signing_key, slow_io_us } =
+            self.masters.call(request).await?;
+        self.io_stats.set_slow_after(slow_io_us);
+        let updates: BTreeMap<_, _> =
+            updates.into_iter().map(|volume| (volume.id, volume)).collect();
         for volume in followed() {
-            if let Some(news) = news.get(&volume.id.0) {
-                volume.learn_terms(news.size_bytes, news.limits);
-                volume.keep_up_with(signing_key);
+            if let Some(updates) = updates.get(&volume.id.0) {
+                volume.learn_size_and_limits(updates.size_bytes, updates.limits);
+                volume.renew_if_outdated(signing_key);
                 volume.keep_users_recorded();
             }
         }
@@ -165,7 +166,7 @@ impl Client {
     /// Every name that [`Client::open`] would accept now.
     pub async fn list(&self) -> Result<Vec<String>, Error> {
         let mut names = Vec::new();
-        for volume in self.ask(pb::ListVolumes {}).await?.volumes {
+        for volume in self.call_masters(pb::ListVolumes {}).await?.volumes {
             names.push(volume.name.clone());
             names.extend(volume.snapshots.iter().map(|s| format!("{}@{}", volume.name, s.name)));
         }
@@ -178,22 +179,27 @@ impl Client {
         let pb::VolumeInfo { id, attachment, .. } = self.describe(name).await?;
         let token = random().max(1);
         let call = pb::Detach { volume: id, attachment, force: true, token, ..Default::default() };
-        let info = self.ask(call).await?;
+        let info = self.call_masters(call).await?;
         let queue = Volume::new(self.clone(), &info, None, "")?.queue(fabric);
         queue.announce(&info.segments, Epoch(info.attachment)).await
     }
 
     pub(crate) async fn describe(&self, name: &str) -> Result<pb::VolumeInfo, Error> {
         names::check("volume", name)?;
-        self.ask(pb::GetVolume { name: name.to_owned() }).await.map_err(|e| match e.code() {
-            Some(Code::NotFound) => Error::NoSuchVolume(name.to_owned()),
-            _ => e.into(),
+        self.call_masters(pb::GetVolume { name: name.to_owned() }).await.map_err(|e| {
+            match e.code() {
+                Some(Code::NotFound) => Error::NoSuchVolume(name.to_owned()),
+                _ => e.into(),
+            }
         })
     }
 
     /// Calls the masters, retrying for long enough to outlast an election.
-    pub(crate) async fn ask<C: Call + Clone>(&self, call: C) -> Result<C::Reply, MasterError> {
-        let deadline = now() + MASTERS_PATIENCE;
+    pub(crate) async fn call_masters<C: Call + Clone>(
+        &self,
+        call: C,
+    ) -> Result<C::Reply, MasterError> {
+        let deadline = now() + MASTERS_TIMEOUT;
         loop {
             match self.masters.call(call.clone()).await {
                 Err(error) if error.is_transient() && now() < deadline => {

@@ -98,7 +98,7 @@ impl Queue {
                 ));
             }
         }
-        Ok(tile(
+        Ok(fill_gaps(
             found,
             offset_bytes..end_bytes,
             base.map_or(Content::Zeros, |_| Content::Unchanged),
@@ -111,19 +111,20 @@ impl Queue {
         base: Option<&Snapshot>,
         span: Piece,
     ) -> Result<(Vec<Run>, u32), Error> {
-        let (link, attachment) = (self.link(span.segment), self.volume().0.attachment());
+        let (router, attachment) = (self.router(span.segment), self.volume().0.attachment());
         let asked = blocks_of(span);
         let base = base.filter(|base| base.cuts.contains(&span.segment)).map(|base| base.id);
-        let (snapshot, base, emptied) = match (self.source(&link, attachment).await?, base) {
-            (None, None) => return Ok((Vec::new(), asked.end)),
-            (None, Some(base)) => (base, SnapshotId::NONE, true),
-            (Some(snapshot), base) => (snapshot, base.unwrap_or(SnapshotId::NONE), false),
-        };
+        let (snapshot, base, emptied) =
+            match (self.snapshot_to_read(&router, attachment).await?, base) {
+                (None, None) => return Ok((Vec::new(), asked.end)),
+                (None, Some(base)) => (base, SnapshotId::NONE, true),
+                (Some(snapshot), base) => (snapshot, base.unwrap_or(SnapshotId::NONE), false),
+            };
         let (first_block, blocks) = (asked.start, asked.end - asked.start);
         let make =
             |target| (Map { target, snapshot, base, first_block, blocks }, BufList::default());
         let (mut runs, end) = self
-            .exchange(&link, attachment, make, |mapped, body, _| parse(&asked, mapped, &body))
+            .call_owner(&router, attachment, make, |mapped, body, _| parse(&asked, mapped, &body))
             .await?;
         if emptied {
             runs.iter_mut().for_each(|run| run.data = 0);
@@ -152,16 +153,16 @@ fn clip(span: Piece, blocks: Range<u32>) -> Piece {
 }
 
 /// Covers `range` with `found`, and with `rest` between them, joining neighbours of one kind.
-fn tile(mut found: Vec<Extent>, range: Range<u64>, rest: Content) -> Vec<Extent> {
+fn fill_gaps(mut found: Vec<Extent>, range: Range<u64>, rest: Content) -> Vec<Extent> {
     found.sort_unstable_by_key(|extent| extent.offset_bytes);
-    let mut tiles: Vec<Extent> = Vec::new();
+    let mut extents: Vec<Extent> = Vec::new();
     let mut extend_to = |end_bytes: u64, content| {
-        let offset_bytes = tiles.last().map_or(range.start, Extent::end_bytes);
+        let offset_bytes = extents.last().map_or(range.start, Extent::end_bytes);
         let length_bytes = end_bytes.min(range.end).saturating_sub(offset_bytes);
-        match tiles.last_mut() {
+        match extents.last_mut() {
             _ if length_bytes == 0 => {}
             Some(last) if last.content == content => last.length_bytes += length_bytes,
-            _ => tiles.push(Extent { offset_bytes, length_bytes, content }),
+            _ => extents.push(Extent { offset_bytes, length_bytes, content }),
         }
     };
     for extent in found {
@@ -169,5 +170,5 @@ fn tile(mut found: Vec<Extent>, range: Range<u64>, rest: Content) -> Vec<Extent>
         extend_to(extent.end_bytes(), extent.content);
     }
     extend_to(range.end, rest);
-    tiles
+    extents
 }

@@ -12,7 +12,7 @@ use cairn_reactor::sleep;
 
 use crate::{
     Error, Volume,
-    attachment::{RETRY_INTERVAL, TURN_INTERVAL, Turn},
+    attachment::{FLAG_POLL_INTERVAL, FlagGuard, RETRY_INTERVAL},
 };
 
 /// Whether a hand-over names `holder`, for its clients on `host`.
@@ -58,25 +58,25 @@ impl Volume {
         if let id @ Some(_) = self.0.client.id() {
             (call.id, call.ticket) = (id, ticket);
         }
-        match self.0.client.ask(call).await {
+        match self.0.client.call_masters(call).await {
             Ok(_) => Ok(()),
             Err(error) if error.code() == Some(Code::Stale) => {
                 self.0.end(attachment);
                 Err(Error::Detached)
             }
-            Err(error) => Err(self.refusal(error)),
+            Err(error) => Err(self.convert_error(error)),
         }
     }
 
     /// Whether, when the volume was opened, a hand-over named this holder as the successor.
-    pub fn is_promised(&self) -> bool {
-        self.0.is_promised
+    pub fn awaits_handover(&self) -> bool {
+        self.0.awaits_handover
     }
 
     /// Attaches the volume, unless a hand-over names this holder. Then this holder stands by, and
     /// the current one keeps the volume until [`Volume::prepare_io`] takes the attachment.
     pub async fn attach_or_stand_by(&self, fabric: &Fabric) -> Result<(), Error> {
-        if !self.is_promised() {
+        if !self.awaits_handover() {
             return self.attach(fabric).await;
         }
         self.0.attachments.standing_by.store(true, SeqCst);
@@ -84,15 +84,15 @@ impl Volume {
     }
 
     /// Makes every [`Volume::prepare_io`] fail, for a user that must not see the volume any more.
-    pub fn shut_out(&self) {
+    pub fn block_io(&self) {
         self.0.attachments.standing_by.store(true, SeqCst);
-        self.0.attachments.passed_over.store(true, SeqCst);
+        self.0.attachments.handover_cancelled.store(true, SeqCst);
     }
 
     /// Whether this holder stands by for a hand-over that is not known to be cancelled.
     pub fn is_standing_by(&self) -> bool {
         let own = &self.0.attachments;
-        own.standing_by.load(SeqCst) && !own.passed_over.load(SeqCst)
+        own.standing_by.load(SeqCst) && !own.handover_cancelled.load(SeqCst)
     }
 
     /// Must come before each request to a volume that may stand by, or was restored; otherwise it
@@ -101,40 +101,40 @@ impl Volume {
     /// It takes the attachment if the request is a change, or the holder has left. For a read it
     /// renews the routes, so that the read sees all that the holder has written. It waits for as
     /// long as the masters are away.
-    pub async fn step_in(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
+    pub async fn prepare_io(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
         let own = &self.0.attachments;
         if self.is_resuming() {
             Box::pin(self.resume(fabric)).await;
         }
         while own.standing_by.load(SeqCst) {
-            if own.passed_over.load(SeqCst) {
+            if own.handover_cancelled.load(SeqCst) {
                 return Err(Error::Detached);
             }
-            if own.stepping_in.swap(true, SeqCst) {
-                sleep(TURN_INTERVAL).await;
+            if own.attaching.swap(true, SeqCst) {
+                sleep(FLAG_POLL_INTERVAL).await;
                 continue;
             }
-            let _turn = Turn(&own.stepping_in);
-            match Box::pin(self.try_stepping_in(fabric, is_change)).await {
+            let _guard = FlagGuard(&own.attaching);
+            match Box::pin(self.try_handover(fabric, is_change)).await {
                 Ok(()) => break,
                 Err(error) if error.is_transient() => sleep(RETRY_INTERVAL).await,
-                Err(_) => own.passed_over.store(true, SeqCst),
+                Err(_) => own.handover_cancelled.store(true, SeqCst),
             }
         }
         Ok(())
     }
 
-    async fn try_stepping_in(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
+    async fn try_handover(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
         let (own, holder) = (&self.0.attachments, self.0.client.holder());
         if !own.standing_by.load(SeqCst) {
             return Ok(());
         }
         let info = self.describe().await?;
-        let granted_unheard = self.is_named_in(&info) && own.unanswered.load(SeqCst) != 0;
-        if !is_successor(&info, holder, self.client_host()) && !granted_unheard {
+        let granted_unanswered = self.is_named_in(&info) && own.unanswered.load(SeqCst) != 0;
+        if !is_successor(&info, holder, self.client_host()) && !granted_unanswered {
             return Err(Error::Detached);
         }
-        if is_change || granted_unheard || info.holder.is_empty() {
+        if is_change || granted_unanswered || info.holder.is_empty() {
             self.attach(fabric).await?;
             own.standing_by.store(false, SeqCst);
         }

@@ -10,7 +10,7 @@ use std::{
 
 use cairn_protocol::{
     Epoch,
-    wire::{LANES_MAX, Ticket},
+    wire::{LANES_MAX, WriteId},
 };
 
 use crate::{Error, route::lock};
@@ -53,7 +53,7 @@ impl Drop for Lane {
 pub(crate) struct Serials {
     next: Cell<u64>,
     /// In rising order.
-    unsettled: RefCell<VecDeque<u64>>,
+    incomplete: RefCell<VecDeque<u64>>,
 }
 
 impl Serials {
@@ -61,7 +61,7 @@ impl Serials {
         let serial = self.next.get().max(lane.first_serial);
         self.next.set(serial + 1);
         lane.unused.set(lane.unused.get().max(serial + 1));
-        self.unsettled.borrow_mut().push_back(serial);
+        self.incomplete.borrow_mut().push_back(serial);
         Serial { serials: self, serial, lane: lane.number }
     }
 }
@@ -74,33 +74,33 @@ pub(crate) struct Serial<'a> {
 }
 
 impl Serial<'_> {
-    pub fn ticket(&self, attachment: Epoch) -> Ticket {
-        let settled_below = self.serials.unsettled.borrow()[0];
-        Ticket { attachment, serial: self.serial, settled_below, lane: self.lane, reserved: 0 }
+    pub fn write_id(&self, attachment: Epoch) -> WriteId {
+        let completed_below = self.serials.incomplete.borrow()[0];
+        WriteId { attachment, serial: self.serial, completed_below, lane: self.lane, reserved: 0 }
     }
 }
 
 impl Drop for Serial<'_> {
     fn drop(&mut self) {
-        let mut unsettled = self.serials.unsettled.borrow_mut();
-        let at = unsettled.binary_search(&self.serial).expect("listed when issued");
-        unsettled.remove(at);
+        let mut incomplete = self.serials.incomplete.borrow_mut();
+        let at = incomplete.binary_search(&self.serial).expect("listed when issued");
+        incomplete.remove(at);
     }
 }
 
 /// A change's place in the order of submission.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Turn(u64);
+pub(crate) struct ChangeSeq(u64);
 
 /// A queue's changes in flight. They are few, so a scan beats a tree.
 #[derive(Default)]
-pub(crate) struct Unfinished {
+pub(crate) struct InFlightChanges {
     changes: VecDeque<Entry>,
-    next: Turn,
+    next: ChangeSeq,
 }
 
 struct Entry {
-    turn: Turn,
+    seq: ChangeSeq,
     range: Range<u64>,
     /// How many earlier changes in flight overlap it.
     blockers: usize,
@@ -113,26 +113,26 @@ fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-impl Unfinished {
+impl InFlightChanges {
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty()
     }
 
-    pub fn enter(&mut self, range: Range<u64>) -> Turn {
-        let turn = self.next;
+    pub fn enter(&mut self, range: Range<u64>) -> ChangeSeq {
+        let seq = self.next;
         self.next.0 += 1;
         let mut blockers = 0;
         for earlier in self.changes.iter_mut().filter(|entry| overlap(&entry.range, &range)) {
             earlier.blocks = true;
             blockers += 1;
         }
-        self.changes.push_back(Entry { turn, range, blockers, blocks: false, waker: None });
-        turn
+        self.changes.push_back(Entry { seq, range, blockers, blocks: false, waker: None });
+        seq
     }
 
     /// Ready once every earlier change that overlaps this one has left.
-    pub fn poll_clear(&mut self, turn: Turn, context: &Context<'_>) -> Poll<()> {
-        let at = self.position(turn);
+    pub fn poll_unblocked(&mut self, seq: ChangeSeq, context: &Context<'_>) -> Poll<()> {
+        let at = self.position(seq);
         let entry = &mut self.changes[at];
         if entry.blockers == 0 {
             return Poll::Ready(());
@@ -141,8 +141,8 @@ impl Unfinished {
         Poll::Pending
     }
 
-    pub fn leave(&mut self, turn: Turn) {
-        let at = self.position(turn);
+    pub fn leave(&mut self, seq: ChangeSeq) {
+        let at = self.position(seq);
         let left = self.changes.remove(at).expect("just found");
         if !left.blocks {
             return;
@@ -157,8 +157,8 @@ impl Unfinished {
         }
     }
 
-    fn position(&self, turn: Turn) -> usize {
-        self.changes.binary_search_by_key(&turn, |entry| entry.turn).expect("entered, not left")
+    fn position(&self, seq: ChangeSeq) -> usize {
+        self.changes.binary_search_by_key(&seq, |entry| entry.seq).expect("entered, not left")
     }
 }
 
@@ -167,18 +167,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn serials_settle_from_the_lowest_and_outlive_their_queue() {
+    fn serials_complete_from_the_lowest_and_outlive_their_queue() {
         let lanes = Arc::<Lanes>::default();
         let (lane, serials) = (lanes.take().unwrap(), Serials::default());
         let [first, second, third] = [(); 3].map(|()| serials.issue(&lane));
         drop(second);
-        assert_eq!(third.ticket(Epoch(1)).settled_below, 1);
+        assert_eq!(third.write_id(Epoch(1)).completed_below, 1);
         drop(first);
-        assert_eq!(third.ticket(Epoch(1)).settled_below, 3);
+        assert_eq!(third.write_id(Epoch(1)).completed_below, 3);
         assert_eq!(lanes.take().unwrap().number, 1);
         drop(lane);
-        let ticket = Serials::default().issue(&lanes.take().unwrap()).ticket(Epoch(1));
-        assert_eq!((ticket.lane, ticket.serial), (0, 4));
+        let write_id = Serials::default().issue(&lanes.take().unwrap()).write_id(Epoch(1));
+        assert_eq!((write_id.lane, write_id.serial), (0, 4));
     }
 
     #[test]
@@ -190,14 +190,17 @@ mod tests {
 
     #[test]
     fn a_change_waits_for_exactly_the_earlier_ones_that_it_overlaps() {
-        let mut unfinished = Unfinished::default();
-        let turns = [0..10, 10..20, 5..15, 14..16].map(|range| unfinished.enter(range));
+        let mut in_flight = InFlightChanges::default();
+        let seqs = [0..10, 10..20, 5..15, 14..16].map(|range| in_flight.enter(range));
         let context = Context::from_waker(Waker::noop());
         for (left, clear) in [(1, [false, false]), (0, [true, false])] {
-            unfinished.leave(turns[left]);
-            assert_eq!([2, 3].map(|n| unfinished.poll_clear(turns[n], &context).is_ready()), clear);
+            in_flight.leave(seqs[left]);
+            assert_eq!(
+                [2, 3].map(|n| in_flight.poll_unblocked(seqs[n], &context).is_ready()),
+                clear
+            );
         }
-        unfinished.leave(turns[2]);
-        assert!(unfinished.poll_clear(turns[3], &context).is_ready());
+        in_flight.leave(seqs[2]);
+        assert!(in_flight.poll_unblocked(seqs[3], &context).is_ready());
     }
 }

@@ -18,9 +18,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{
     Error, Volume,
-    experience::QueueMeter,
-    lane::{Lane, Unfinished},
-    link::Link,
+    io_stats::QueueMeter,
+    lane::{InFlightChanges, Lane},
+    router::SegmentRouter,
 };
 
 pub(crate) const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -42,23 +42,23 @@ pub(crate) struct Inner {
     volume: Volume,
     pub fabric: Fabric,
     pub meter: Arc<QueueMeter>,
-    links: RefCell<BTreeMap<u32, Rc<Link>>>,
+    routers: RefCell<BTreeMap<u32, Rc<SegmentRouter>>>,
     /// Taken at the first change.
     pub lane: OnceCell<Lane>,
-    pub unfinished: RefCell<Unfinished>,
-    pub settled: Notify,
+    pub in_flight: RefCell<InFlightChanges>,
+    pub drained: Notify,
 }
 
 impl Queue {
     pub(crate) fn new(volume: Volume, fabric: Fabric) -> Self {
         Self(Rc::new(Inner {
-            meter: volume.0.client.experience.meter(volume.id()),
+            meter: volume.0.client.io_stats.meter(volume.id()),
             volume,
             fabric,
-            links: RefCell::default(),
+            routers: RefCell::default(),
             lane: OnceCell::new(),
-            unfinished: RefCell::default(),
-            settled: Notify::new(),
+            in_flight: RefCell::default(),
+            drained: Notify::new(),
         }))
     }
 
@@ -66,9 +66,9 @@ impl Queue {
         &self.0.volume
     }
 
-    pub(crate) fn link(&self, segment: u32) -> Rc<Link> {
-        let make = || Rc::new(Link::new(self.volume().clone(), segment));
-        self.0.links.borrow_mut().entry(segment).or_insert_with(make).clone()
+    pub(crate) fn router(&self, segment: u32) -> Rc<SegmentRouter> {
+        let make = || Rc::new(SegmentRouter::new(self.volume().clone(), segment));
+        self.0.routers.borrow_mut().entry(segment).or_insert_with(make).clone()
     }
 
     /// The most of a range's start that one read or write can carry.
@@ -102,7 +102,7 @@ impl Queue {
         let tell = async |route: &pb::SegmentRoute| {
             let make = |target| (Announce { target, attachment }, BufList::default());
             match self
-                .exchange(&self.link(route.index), Epoch::NONE, make, |(), _, _| Some(()))
+                .call_owner(&self.router(route.index), Epoch::NONE, make, |(), _, _| Some(()))
                 .await
             {
                 // The segment already has a later attachment, which blocks the earlier ones as
@@ -126,13 +126,12 @@ pub(crate) fn blocks_of(piece: Piece) -> Range<u32> {
 }
 
 /// A length or offset within a buffer.
-pub(crate) fn in_memory(bytes: u64) -> usize {
+pub(crate) fn to_usize(bytes: u64) -> usize {
     bytes.try_into().expect("no longer than a buffer")
 }
 
 /// Zeros, up to the length of one piece, that take no memory of their own.
 pub(crate) fn zeros(length_bytes: usize) -> Buf {
-    static ZEROS: LazyLock<Buf> =
-        LazyLock::new(|| BufMut::zeroed(in_memory(IO_MAX_BYTES)).freeze());
+    static ZEROS: LazyLock<Buf> = LazyLock::new(|| BufMut::zeroed(to_usize(IO_MAX_BYTES)).freeze());
     ZEROS.slice(0..length_bytes)
 }

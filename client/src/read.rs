@@ -5,17 +5,17 @@ use std::ops::Range;
 use cairn_fabric::Units;
 use cairn_protocol::{
     BLOCK_BYTES, Epoch, Piece, SnapshotId, crc32c,
-    figures::Operation,
+    stats::Operation,
     unit::UNIT_BYTES,
-    wire::{Present, Read},
+    wire::{PresentBlocks, Read},
 };
 use cairn_reactor::{Buf, BufList, Safeguard, sabotaged};
 use futures_util::{StreamExt, stream};
 
 use crate::{
     Error, Queue,
-    link::Link,
-    queue::{BLOCK, PIECES_AT_ONCE, blocks_of, in_memory, zeros},
+    queue::{BLOCK, PIECES_AT_ONCE, blocks_of, to_usize, zeros},
+    router::SegmentRouter,
 };
 
 impl Queue {
@@ -27,7 +27,7 @@ impl Queue {
             return Ok(BufList::default());
         }
         let shared = &self.volume().0;
-        shared.pace(shared.attachment(), length_bytes).await?;
+        shared.apply_limits(shared.attachment(), length_bytes).await?;
         let piece = self.first_piece(offset_bytes, length_bytes);
         let count = |_: &BufList| self.0.meter.count(Operation::Read, length_bytes);
         if piece.length_bytes == length_bytes {
@@ -49,38 +49,41 @@ impl Queue {
 
     /// The snapshot to name when reading this volume from a segment, or `None` if the segment is
     /// all zeros.
-    pub(crate) async fn source(
+    pub(crate) async fn snapshot_to_read(
         &self,
-        link: &Link,
+        router: &SegmentRouter,
         attachment: Epoch,
     ) -> Result<Option<SnapshotId>, Error> {
         Ok(match &self.volume().0.snapshot {
-            Some(snapshot) => snapshot.cuts.contains(&link.segment.index).then_some(snapshot.id),
-            None => link.is_written(attachment).await?.then_some(SnapshotId::NONE),
+            Some(snapshot) => snapshot.cuts.contains(&router.segment.index).then_some(snapshot.id),
+            None => router.is_written(attachment).await?.then_some(SnapshotId::NONE),
         })
     }
 
     async fn read_piece(&self, piece: Piece) -> Result<BufList, Error> {
-        let (link, attachment) = (self.link(piece.segment), self.volume().0.attachment());
-        let Some(snapshot) = self.source(&link, attachment).await? else {
-            return Ok(zeros(in_memory(piece.length_bytes)).into());
+        let (router, attachment) = (self.router(piece.segment), self.volume().0.attachment());
+        let Some(snapshot) = self.snapshot_to_read(&router, attachment).await? else {
+            return Ok(zeros(to_usize(piece.length_bytes)).into());
         };
         let range = blocks_of(piece);
         let (first_block, blocks) = (range.start, range.end - range.start);
         let make = |target| {
             (Read { target, snapshot, attachment, first_block, blocks }, BufList::default())
         };
-        self.exchange(&link, attachment, make, |present, units, _| unpack(piece, &present, units))
-            .await
+        self.call_owner(&router, attachment, make, |present, units, _| {
+            unpack(piece, &present, units)
+        })
+        .await
     }
 }
 
 /// The bytes of `piece`, as slices of a reply's `units`, or none if the reply fails a check.
-fn unpack(piece: Piece, present: &Present, units: Buf) -> Option<BufList> {
-    let (verify, units) = (!sabotaged(Safeguard::CrcCheck), Units::new(units, present.apart == 1));
+fn unpack(piece: Piece, present: &PresentBlocks, units: Buf) -> Option<BufList> {
+    let (verify, units) =
+        (!sabotaged(Safeguard::CrcCheck), Units::new(units, present.trailers_last == 1));
     let bytes = units.bytes();
-    let mut skip_bytes = in_memory(piece.offset_bytes % BLOCK);
-    let mut left_bytes = in_memory(piece.length_bytes);
+    let mut skip_bytes = to_usize(piece.offset_bytes % BLOCK);
+    let mut left_bytes = to_usize(piece.length_bytes);
     // A run of the reply and the hole after it are added once they can grow no more.
     let (mut data, mut taken, mut run, mut hole_bytes) = (BufList::default(), 0, 0..0, 0);
     for (nth, block) in (0..).zip(blocks_of(piece)) {

@@ -8,7 +8,7 @@ use cairn_reactor::sleep;
 
 use crate::{
     Client, Error, Volume,
-    attachment::{RETRY_INTERVAL, TURN_INTERVAL, Turn},
+    attachment::{FLAG_POLL_INTERVAL, FlagGuard, RETRY_INTERVAL},
 };
 
 /// An open volume or snapshot, and the state of its attachment.
@@ -30,7 +30,7 @@ pub struct SavedVolume {
     #[prost(bool, tag = "6")]
     standing_by: bool,
     #[prost(bool, tag = "7")]
-    passed_over: bool,
+    handover_cancelled: bool,
 }
 
 impl Client {
@@ -46,8 +46,8 @@ impl Client {
         own.unanswered.store(saved.unanswered, SeqCst);
         own.ended.store(if saved.ended { saved.attachment } else { 0 }, SeqCst);
         own.standing_by.store(saved.standing_by, SeqCst);
-        own.passed_over.store(saved.passed_over, SeqCst);
-        own.resuming.store(!(saved.ended || saved.deleted || saved.passed_over), SeqCst);
+        own.handover_cancelled.store(saved.handover_cancelled, SeqCst);
+        own.resuming.store(!(saved.ended || saved.deleted || saved.handover_cancelled), SeqCst);
         volume.0.deleted.store(saved.deleted, SeqCst);
         self.follow(Arc::downgrade(&volume.0));
         Ok(volume)
@@ -69,7 +69,7 @@ impl Volume {
             ended,
             deleted: shared.deleted.load(SeqCst),
             standing_by: own.standing_by.load(SeqCst) && attachment == 0,
-            passed_over: own.passed_over.load(SeqCst),
+            handover_cancelled: own.handover_cancelled.load(SeqCst),
         }
     }
 
@@ -84,11 +84,11 @@ impl Volume {
     pub async fn resume(&self, fabric: &Fabric) {
         let own = &self.0.attachments;
         while self.is_resuming() {
-            if own.stepping_in.swap(true, SeqCst) {
-                sleep(TURN_INTERVAL).await;
+            if own.attaching.swap(true, SeqCst) {
+                sleep(FLAG_POLL_INTERVAL).await;
                 continue;
             }
-            let _turn = Turn(&own.stepping_in);
+            let _guard = FlagGuard(&own.attaching);
             match self.try_resuming(fabric).await {
                 Ok(()) => {}
                 Err(error) if error.is_transient() => {

@@ -12,7 +12,7 @@ use cairn_protocol::{Endpoint, Epoch, pb};
 use cairn_reactor::{Instant, now};
 
 /// The masters count as responsive while their answers are less than this far apart.
-const PROMPT: Duration = Duration::from_secs(1);
+const RESPONSIVE_WITHIN: Duration = Duration::from_secs(1);
 
 /// Locks state that is valid after every single assignment, so that a panic cannot spoil it.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -44,7 +44,9 @@ struct State {
 impl State {
     /// When the series began, unless it is out of date because the calls have paused.
     fn answered_since(&self) -> Option<Instant> {
-        self.answered.filter(|(_, latest)| latest.elapsed() < PROMPT).map(|(first, _)| first)
+        self.answered
+            .filter(|(_, latest)| latest.elapsed() < RESPONSIVE_WITHIN)
+            .map(|(first, _)| first)
     }
 }
 
@@ -89,33 +91,34 @@ impl Route {
     }
 
     /// For how long the masters have answered every `Locate` promptly.
-    pub fn in_touch_for(&self) -> Duration {
+    pub fn masters_responsive_for(&self) -> Duration {
         lock(&self.state).answered_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// The right to ask the masters, unless somebody is asking or began to within `interval`.
-    pub fn begin_locating(self: &Arc<Self>, interval: Duration) -> Option<Locating> {
+    pub fn begin_locating(self: &Arc<Self>, interval: Duration) -> Option<LocateGuard> {
         let mut state = lock(&self.state);
         if state.locating || state.located.is_some_and(|at| now() < at + interval) {
             return None;
         }
         (state.locating, state.located) = (true, Some(now()));
-        Some(Locating(self.clone()))
+        Some(LocateGuard(self.clone()))
     }
 }
 
 /// Held while the one `Locate` of a segment is in flight.
-pub(crate) struct Locating(Arc<Route>);
+pub(crate) struct LocateGuard(Arc<Route>);
 
-impl Locating {
+impl LocateGuard {
     pub fn finish(self, answered: bool) {
         let mut state = lock(&self.0.state);
-        let is_prompt = answered && state.located.is_some_and(|at| at.elapsed() < PROMPT);
+        let is_prompt =
+            answered && state.located.is_some_and(|at| at.elapsed() < RESPONSIVE_WITHIN);
         state.answered = is_prompt.then(|| (state.answered_since().unwrap_or_else(now), now()));
     }
 }
 
-impl Drop for Locating {
+impl Drop for LocateGuard {
     fn drop(&mut self) {
         lock(&self.0.state).locating = false;
     }
@@ -126,19 +129,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_old_answer_does_not_show_that_the_masters_are_in_touch() {
+    fn an_old_answer_does_not_show_that_the_masters_are_responsive() {
         cairn_reactor::sim::Sim::new(1).block_on(async {
             let route = Arc::new(Route::default());
             let search = || route.begin_locating(Duration::ZERO).unwrap().finish(true);
             for _ in 0..4 {
                 search();
-                cairn_reactor::sleep(PROMPT / 2).await;
+                cairn_reactor::sleep(RESPONSIVE_WITHIN / 2).await;
             }
-            assert!(route.in_touch_for() >= PROMPT * 2);
-            cairn_reactor::sleep(PROMPT).await;
-            assert_eq!(route.in_touch_for(), Duration::ZERO);
+            assert!(route.masters_responsive_for() >= RESPONSIVE_WITHIN * 2);
+            cairn_reactor::sleep(RESPONSIVE_WITHIN).await;
+            assert_eq!(route.masters_responsive_for(), Duration::ZERO);
             search();
-            assert!(route.in_touch_for() < PROMPT / 10);
+            assert!(route.masters_responsive_for() < RESPONSIVE_WITHIN / 10);
         });
     }
 

@@ -7,37 +7,37 @@ use cairn_protocol::{
     Epoch, SegmentId, SnapshotId,
     control::Code,
     names, pb,
-    wire::{Freeze, Prepare, Target, Thaw},
+    wire::{Freeze, Prepare, Target, Unfreeze},
 };
 use cairn_reactor::{BufList, now, random, sleep, timeout};
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
-use crate::{Client, Error, Queue, Volume, link::Way, queue::SEGMENTS_AT_ONCE};
+use crate::{Client, Error, Queue, Volume, queue::SEGMENTS_AT_ONCE, router::Destination};
 
 const ATTEMPTS_MAX: u32 = 10;
 /// No attempt begins after this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
 /// This and the other timeouts are for each segment.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(15);
 /// By then the busy segments that did answer have resumed by themselves.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(1);
 const IDLE_FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
-const THAW_TIMEOUT: Duration = Duration::from_secs(20);
+const UNFREEZE_TIMEOUT: Duration = Duration::from_secs(20);
 const IDLE_FREEZES_AT_ONCE: usize = 256;
 /// Writers wait for the unfreezes, so this is as many as a BlockServer's worker takes without
 /// refusing any.
-const THAWS_AT_ONCE: usize = 2048;
+const UNFREEZES_AT_ONCE: usize = 2048;
 
 /// A segment that is ready to be cut.
-struct Prepared {
+struct PreparedSegment {
     id: SegmentId,
-    way: Way,
+    dest: Destination,
     is_idle: bool,
 }
 
-impl Prepared {
+impl PreparedSegment {
     fn target(&self) -> Target {
-        Target::new(self.id, self.way.epoch)
+        Target::new(self.id, self.dest.epoch)
     }
 }
 
@@ -66,7 +66,7 @@ impl Client {
         let pb::BeginSnapshot { volume, name, .. } = &request;
         names::check("volume", volume)?;
         names::check("snapshot", name)?;
-        let deadline = now() + PATIENCE;
+        let deadline = now() + RETRY_TIMEOUT;
         let mut attempts = 0;
         loop {
             attempts += 1;
@@ -88,13 +88,13 @@ impl Client {
         fabric: &Fabric,
         begin: pb::BeginSnapshot,
     ) -> Result<SnapshotId, Error> {
-        let pending = self.ask(begin).await?;
+        let pending = self.call_masters(begin).await?;
         let (info, snapshot) = (pending.volume.unwrap_or_default(), SnapshotId(pending.id));
         let queue = Volume::new(self.clone(), &info, None, "")?.queue(fabric);
         let finish =
             pb::FinishSnapshot { volume: info.id, snapshot: snapshot.0, ..Default::default() };
         match queue.cut(&info.segments, snapshot).await {
-            Ok(cuts) => match self.ask(pb::FinishSnapshot { cuts, ..finish }).await {
+            Ok(cuts) => match self.call_masters(pb::FinishSnapshot { cuts, ..finish }).await {
                 Ok(_) => Ok(snapshot),
                 Err(error) if error.code() == Some(Code::Stale) => {
                     Err(Error::SnapshotAbandoned("the volume's segments changed meanwhile".into()))
@@ -123,11 +123,16 @@ impl Queue {
         let (fabric, none) = (&self.0.fabric, BufList::default);
 
         // Neither step is retried: under another epoch or after a pause, it would be another cut.
-        let freeze = |it: &Prepared, limit| {
-            fabric.call(it.way.owner, &Freeze { target: it.target(), snapshot }, none(), limit)
+        let freeze = |it: &PreparedSegment, limit| {
+            fabric.call(it.dest.owner, &Freeze { target: it.target(), snapshot }, none(), limit)
         };
-        let thaw = |it: &Prepared| {
-            fabric.call(it.way.owner, &Thaw { target: it.target(), snapshot }, none(), THAW_TIMEOUT)
+        let unfreeze = |it: &PreparedSegment| {
+            fabric.call(
+                it.dest.owner,
+                &Unfreeze { target: it.target(), snapshot },
+                none(),
+                UNFREEZE_TIMEOUT,
+            )
         };
         // Busy segments are frozen last and unfrozen first, so writes do not wait for idle
         // segments.
@@ -137,25 +142,25 @@ impl Queue {
             try_join_all(busy.iter().map(|it| freeze(it, FREEZE_TIMEOUT))).await
         };
         let frozen = frozen.await;
-        let thaws = stream::iter(&segments).map(thaw).buffer_unordered(THAWS_AT_ONCE);
+        let unfreezes = stream::iter(&segments).map(unfreeze).buffer_unordered(UNFREEZES_AT_ONCE);
         let outcome = match frozen {
-            Ok(_) => thaws.try_for_each(async |_| Ok(())).await,
+            Ok(_) => unfreezes.try_for_each(async |_| Ok(())).await,
             Err(error) => {
                 // A dropped call may never be sent, and writers wait for these.
-                let _ = timeout(FREEZE_TIMEOUT, thaws.count()).await;
+                let _ = timeout(FREEZE_TIMEOUT, unfreezes.count()).await;
                 Err(error)
             }
         };
         outcome.map_err(|e| Error::SnapshotAbandoned(format!("a segment was not cut ({e})")))?;
-        Ok(segments.iter().map(|it| (it.id.index, it.way.epoch.0)).collect())
+        Ok(segments.iter().map(|it| (it.id.index, it.dest.epoch.0)).collect())
     }
 
-    async fn prepare(&self, segments: &[pb::SegmentRoute]) -> Result<Vec<Prepared>, Error> {
+    async fn prepare(&self, segments: &[pb::SegmentRoute]) -> Result<Vec<PreparedSegment>, Error> {
         let prepare = async |route: &pb::SegmentRoute| {
-            let link = self.link(route.index);
+            let router = self.router(route.index);
             let make = |target| (Prepare { target }, BufList::default());
-            let prepared = self.exchange(&link, Epoch::NONE, make, |(), body, way| {
-                Some(Prepared { id: link.segment, way, is_idle: !body.is_empty() })
+            let prepared = self.call_owner(&router, Epoch::NONE, make, |(), body, dest| {
+                Some(PreparedSegment { id: router.segment, dest, is_idle: !body.is_empty() })
             });
             timeout(PREPARE_TIMEOUT, prepared).await.map_err(|_| {
                 Error::SnapshotAbandoned("a segment's BlockServer does not answer".into())

@@ -17,7 +17,7 @@ use cairn_reactor::{Instant, now, sleep_until};
 use crate::{Error, route::lock};
 
 /// How often a waiting request looks for new limits.
-const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
+const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Delays a volume's requests to keep them within its rate limits.
 #[derive(Default)]
@@ -31,19 +31,19 @@ pub(crate) struct Throttle {
 struct State {
     limits: pb::Limits,
     /// Counts the changes of limits, each of which voids the start times that were reserved.
-    edition: u64,
-    requests: Bucket,
-    bytes: Bucket,
+    generation: u64,
+    requests: TokenBucket,
+    bytes: TokenBucket,
 }
 
 /// A token bucket, as the time at which it will be full again.
 #[derive(Default)]
-struct Bucket(Option<Instant>);
+struct TokenBucket(Option<Instant>);
 
-impl Bucket {
+impl TokenBucket {
     /// Takes `amount` tokens, and returns when the request may start. The bucket may go into debt,
     /// so that a request of any size can pass.
-    fn draw(&mut self, amount: u64, per_second: u64, burst: Duration, now: Instant) -> Instant {
+    fn reserve(&mut self, amount: u64, per_second: u64, burst: Duration, now: Instant) -> Instant {
         if per_second == 0 || amount == 0 {
             return now;
         }
@@ -58,7 +58,7 @@ impl Throttle {
     pub fn set(&self, limits: pb::Limits) {
         let mut state = lock(&self.state);
         if state.limits != limits {
-            *state = State { limits, edition: state.edition + 1, ..State::default() };
+            *state = State { limits, generation: state.generation + 1, ..State::default() };
             self.limited.store(limits.iops > 0 || limits.bytes_per_second > 0, Relaxed);
         }
     }
@@ -68,27 +68,30 @@ impl Throttle {
     }
 
     /// Waits until a request that moves `bytes` may start, unless `wanted` fails meanwhile.
-    pub async fn pass(
+    pub async fn acquire(
         &self,
         bytes: u64,
         wanted: impl Fn() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (mut edition, mut turn) = self.draw(bytes);
-        while now() < turn {
-            sleep_until(turn.min(now() + REVIEW_INTERVAL)).await;
+        let (mut generation, mut start_at) = self.reserve(bytes);
+        while now() < start_at {
+            sleep_until(start_at.min(now() + RECHECK_INTERVAL)).await;
             wanted()?;
-            if lock(&self.state).edition != edition {
-                (edition, turn) = self.draw(bytes);
+            if lock(&self.state).generation != generation {
+                (generation, start_at) = self.reserve(bytes);
             }
         }
         Ok(())
     }
 
-    fn draw(&self, bytes: u64) -> (u64, Instant) {
+    fn reserve(&self, bytes: u64) -> (u64, Instant) {
         let state = &mut *lock(&self.state);
         let pb::Limits { iops, bytes_per_second, burst_ms } = state.limits;
         let (burst, now) = (Duration::from_millis(burst_ms.into()), now());
-        let by_requests = state.requests.draw(1, iops, burst, now);
-        (state.edition, by_requests.max(state.bytes.draw(bytes, bytes_per_second, burst, now)))
+        let by_requests = state.requests.reserve(1, iops, burst, now);
+        (
+            state.generation,
+            by_requests.max(state.bytes.reserve(bytes, bytes_per_second, burst, now)),
+        )
     }
 }

@@ -13,7 +13,7 @@ use cairn_reactor::{sleep, spawn};
 
 use crate::{
     Error, Volume,
-    attachment::{TURN_INTERVAL, Turn},
+    attachment::{FLAG_POLL_INTERVAL, FlagGuard},
     route::lock,
     volume::Shared,
 };
@@ -120,11 +120,11 @@ impl Volume {
     pub async fn record_users(&self) -> Result<(), Error> {
         let users = &self.0.users;
         while users.sending.swap(true, SeqCst) {
-            sleep(TURN_INTERVAL).await;
+            sleep(FLAG_POLL_INTERVAL).await;
         }
-        let _turn = Turn(&users.sending);
+        let _guard = FlagGuard(&users.sending);
         let Some(update) = self.0.user_update() else { return Ok(()) };
-        self.0.client.ask(update.clone()).await?;
+        self.0.client.call_masters(update.clone()).await?;
         let mut state = lock(&users.state);
         state.confirmed = state.confirmed.max((update.attachment, update.serial));
         state.removed.retain(|user| !update.remove.contains(user));

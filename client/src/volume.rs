@@ -48,7 +48,7 @@ pub(crate) struct Shared {
     /// Whether, when it was opened, the credential allowed no changes.
     read_only: bool,
     /// Whether, when the volume was opened, a hand-over named this holder as the successor.
-    pub is_promised: bool,
+    pub awaits_handover: bool,
     pub throttle: Throttle,
     pub deleted: AtomicBool,
 }
@@ -94,7 +94,7 @@ impl Volume {
         };
         let shared = Shared {
             definition,
-            is_promised: is_successor(info, client.holder(), host) && !info.holder.is_empty(),
+            awaits_handover: is_successor(info, client.holder(), host) && !info.holder.is_empty(),
             client,
             id: VolumeId(info.id),
             name,
@@ -220,14 +220,14 @@ impl Shared {
     }
 
     /// Throttles a request that moves `bytes`. The volume's limits bind only its holder.
-    pub async fn pace(&self, attachment: Epoch, bytes: u64) -> Result<(), Error> {
+    pub async fn apply_limits(&self, attachment: Epoch, bytes: u64) -> Result<(), Error> {
         if attachment == Epoch::NONE || !self.throttle.is_limited() {
             return Ok(());
         }
-        Box::pin(self.throttle.pass(bytes, || self.check(attachment))).await
+        Box::pin(self.throttle.acquire(bytes, || self.check(attachment))).await
     }
 
-    pub fn learn_terms(&self, size_bytes: u64, limits: Option<pb::Limits>) {
+    pub fn learn_size_and_limits(&self, size_bytes: u64, limits: Option<pb::Limits>) {
         if self.snapshot.is_none() {
             self.size_bytes.fetch_max(size_bytes, SeqCst);
             self.throttle.set(limits.unwrap_or_default());
@@ -240,7 +240,7 @@ impl Shared {
         for route in &info.segments {
             self.route(route.index).learn(route);
         }
-        self.learn_terms(info.size_bytes, info.limits);
+        self.learn_size_and_limits(info.size_bytes, info.limits);
         self.end(Epoch(info.attachment.saturating_sub(1)));
     }
 }

@@ -6,7 +6,7 @@ use cairn_client::Client;
 use cairn_fabric::FabricNode;
 use cairn_protocol::{
     ClusterId,
-    control::{Masters, Pending, Transport},
+    control::{Masters, PendingReply, Transport},
     pb::{self, reply::Body as Reply, request::Body as Request},
 };
 use cairn_reactor::{
@@ -16,15 +16,15 @@ use cairn_reactor::{
     spawn,
 };
 
-use crate::nbd::{Config, Gateway, Plaintext};
+use crate::nbd::{Config, Gateway, PlaintextPolicy};
 
 const REPLY_MAGICS: [[u8; 4]; 2] = [[0x67, 0x44, 0x66, 0x98], [0x66, 0x8e, 0x33, 0xef]];
 
 /// Masters with one volume, which can only be read and has never been written.
-struct Blank;
+struct BlankMasters;
 
-impl Transport for Blank {
-    fn send(&self, request: pb::Request) -> Pending {
+impl Transport for BlankMasters {
+    fn send(&self, request: pb::Request) -> PendingReply {
         let volume = pb::VolumeInfo {
             id: 1,
             name: "v".into(),
@@ -52,8 +52,8 @@ pub fn nbd(input: &[u8]) -> bool {
     let sim = Sim::new(1);
     sim.set_time_limit(Duration::from_secs(600));
     sim.block_on(async {
-        let client = Client::new(cairn_client::Config::new("gateway"), Masters::new(Blank));
-        let config = Config { plaintext: Plaintext::Anybody, ..Config::default() };
+        let client = Client::new(cairn_client::Config::new("gateway"), Masters::new(BlankMasters));
+        let config = Config { plaintext: PlaintextPolicy::Anybody, ..Config::default() };
         let gateway = Gateway::new(client, config);
         gateway
             .start(FabricNode::new(ClusterId(1), &[Handle::current()], <_>::default()).fabric(0));

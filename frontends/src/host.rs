@@ -17,14 +17,14 @@ use cairn_client::{Error, Volume};
 use cairn_protocol::{ClusterId, crc32c};
 use rustix::fs::{Mode, OFlags};
 
-use crate::Site;
+use crate::ClientRuntime;
 
 /// No systemd unit's runtime directory can have this name, so systemd never removes or chowns it.
 const RUN_DIRECTORY: &str = "/run/cairn.exports";
 /// Where release 0.1.0 has its locks, beside a gateway's socket.
-const EARLIER_RUN_DIRECTORY: &str = "/run/cairn";
+const LEGACY_RUN_DIRECTORY: &str = "/run/cairn";
 /// udev opens a device for a moment whenever a writer has closed it.
-const BRIEF_USE: Duration = Duration::from_millis(500);
+const UDEV_OPEN_GRACE: Duration = Duration::from_millis(500);
 
 /// Why a volume cannot be a block device.
 #[derive(Debug, thiserror::Error)]
@@ -58,7 +58,7 @@ pub enum DeviceError {
 }
 
 /// For `map_err`: adds the action that failed.
-pub(crate) fn trying(action: &'static str) -> impl Fn(io::Error) -> DeviceError {
+pub(crate) fn failed_to(action: &'static str) -> impl Fn(io::Error) -> DeviceError {
     move |cause| match cause.kind() {
         io::ErrorKind::PermissionDenied if !rustix::process::geteuid().is_root() => {
             DeviceError::NotRoot
@@ -81,67 +81,67 @@ pub trait Device: Send + Sync {
     fn remove_if_unused(&self) -> Result<Option<String>, DeviceError> {
         let began = Instant::now();
         while let Some(user) = users::find_user(self.path()) {
-            if began.elapsed() > BRIEF_USE {
+            if began.elapsed() > UDEV_OPEN_GRACE {
                 return Ok(Some(user));
             }
-            thread::sleep(BRIEF_USE / 10);
+            thread::sleep(UDEV_OPEN_GRACE / 10);
         }
         // Flush first: removal would drop the cached writes of a process that this one cannot see.
         let flushed = File::open(self.path()).and_then(|device| device.sync_all());
         self.remove()?;
-        flushed.map(|()| None).map_err(trying("write out what the kernel had cached"))
+        flushed.map(|()| None).map_err(failed_to("write out what the kernel had cached"))
     }
 }
 
 /// Ends the attachment that the server of a removed device has left, if there is one.
-pub fn release(site: &Site, name: &str) -> Result<(), DeviceError> {
-    let volume = match site.open(name) {
+pub fn release(runtime: &ClientRuntime, name: &str) -> Result<(), DeviceError> {
+    let volume = match runtime.open(name) {
         Err(Error::NoSuchVolume(_) | Error::NoSuchSnapshot(_)) => return Ok(()),
         opened => opened?,
     };
-    Ok(site.run(async move |_| {
-        volume.adopt().await?;
+    Ok(runtime.run(async move |_| {
+        volume.adopt_attachment().await?;
         volume.detach().await
     })?)
 }
 
 /// An exclusive lock on exporting one volume or snapshot name as a device of this host. It lasts as
 /// long as the process.
-pub struct Claim {
+pub struct DeviceClaim {
     pub(crate) name: String,
     /// Identifies the cluster and the name in a [`DeviceLabel`].
     name_hash: u32,
     /// The path of the lock file and the socket, without an extension.
-    pub(crate) files: PathBuf,
+    pub(crate) path_stem: PathBuf,
     _lock: File,
 }
 
-impl Claim {
+impl DeviceClaim {
     /// `name` is a valid volume or snapshot name.
     pub fn new(cluster: ClusterId, name: &str) -> Result<Self, DeviceError> {
-        let failed = trying("make a lock in /run/cairn.exports");
+        let failed = failed_to("make a lock in /run/cairn.exports");
         DirBuilder::new().recursive(true).mode(0o700).create(RUN_DIRECTORY).map_err(&failed)?;
         let name_hash = name_hash(cluster, name);
-        let files = Path::new(RUN_DIRECTORY).join(format!("export-{name_hash:08x}"));
-        let lock = File::create(files.with_extension("lock")).map_err(&failed)?;
+        let path_stem = Path::new(RUN_DIRECTORY).join(format!("export-{name_hash:08x}"));
+        let lock = File::create(path_stem.with_extension("lock")).map_err(&failed)?;
         // An export of release 0.1.0 would have the same holder name, so both could write.
-        let earlier = Path::new(EARLIER_RUN_DIRECTORY).join(format!("export-{name_hash:08x}.lock"));
+        let legacy = Path::new(LEGACY_RUN_DIRECTORY).join(format!("export-{name_hash:08x}.lock"));
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let earlier = rustix::fs::open(earlier, flags, Mode::empty()).map(File::from);
-        match earlier.map_or(Ok(()), |file| file.try_lock()).and_then(|()| lock.try_lock()) {
-            Ok(()) => Ok(Self { name: name.to_owned(), name_hash, files, _lock: lock }),
+        let legacy = rustix::fs::open(legacy, flags, Mode::empty()).map(File::from);
+        match legacy.map_or(Ok(()), |file| file.try_lock()).and_then(|()| lock.try_lock()) {
+            Ok(()) => Ok(Self { name: name.to_owned(), name_hash, path_stem, _lock: lock }),
             Err(TryLockError::WouldBlock) => Err(DeviceError::AlreadyExported(name.to_owned())),
             Err(TryLockError::Error(cause)) => Err(failed(cause)),
         }
     }
 
-    pub(crate) fn label(&self, volume: &Volume) -> Label {
+    pub(crate) fn label(&self, volume: &Volume) -> DeviceLabel {
         let snapshot = volume.snapshot().map_or(0, |snapshot| snapshot.id);
-        Label::new(self.name_hash, volume.id().0, snapshot)
+        DeviceLabel::new(self.name_hash, volume.id().0, snapshot)
     }
 
     /// Whether a device was made for this name, even if for a volume that has since been deleted.
-    pub(crate) fn covers(&self, label: Label) -> bool {
+    pub(crate) fn matches_name(&self, label: DeviceLabel) -> bool {
         label.0 >> 32 == u64::from(self.name_hash)
     }
 }
@@ -152,9 +152,9 @@ pub(crate) fn name_hash(cluster: ClusterId, name: &str) -> u32 {
 
 /// A tag that the kernel stores with a device, so that a new process can find the device again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Label(pub u64);
+pub(crate) struct DeviceLabel(pub u64);
 
-impl Label {
+impl DeviceLabel {
     /// `snapshot` is 0 for the volume itself.
     pub fn new(name_hash: u32, volume: u64, snapshot: u64) -> Self {
         let contents_hash = crc32c([volume, snapshot].map(u64::to_le_bytes).as_flattened());
@@ -166,14 +166,14 @@ impl Label {
     }
 }
 
-impl fmt::Display for Label {
+impl fmt::Display for DeviceLabel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cairn-{:016x}", self.0)
     }
 }
 
 /// The number of each entry in a sysfs directory whose name is `prefix` and a number.
-pub(crate) fn numbered(directory: &str, prefix: &str) -> impl Iterator<Item = u32> {
+pub(crate) fn numbered_entries(directory: &str, prefix: &str) -> impl Iterator<Item = u32> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(move |entry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok())
 }

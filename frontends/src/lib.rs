@@ -3,6 +3,7 @@
 //! This crate owns what guests and hosts see: a protocol's framing, its error codes and the limits
 //! on what its peers can make the process hold. It must not know segments, routes or retries.
 
+mod client_runtime;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod host;
@@ -10,14 +11,13 @@ pub mod nbd;
 #[cfg(test)]
 mod pinned;
 mod process;
-mod site;
 pub mod ublk;
 pub mod vhost;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use process::take_place;
-pub use site::Site;
+pub use client_runtime::ClientRuntime;
+pub use process::claim_place;
 
 /// The unit of offsets for virtio and the kernel, whatever a device's block size.
 const SECTOR_BYTES: u64 = 512;

@@ -7,7 +7,7 @@ pub(crate) mod pins;
 use cairn_protocol::ClusterId;
 
 use self::pins::{ADVICE, pinned};
-use crate::host::{Label, name_hash};
+use crate::host::{DeviceLabel, name_hash};
 
 #[test]
 fn a_device_s_label() {
@@ -15,9 +15,9 @@ fn a_device_s_label() {
         [("label.v1.volume", "vm", 0), ("label.v1.snapshot", "vm@monday", 0x3132_3334_3536_3738)]
     {
         let name_hash = name_hash(ClusterId(0x0112_1314_1516_1718), name);
-        let label = Label::new(name_hash, 0x2122_2324_2526_2728, snapshot);
+        let label = DeviceLabel::new(name_hash, 0x2122_2324_2526_2728, snapshot);
         pinned(&format!("{pin}.ublk"), &label.0.to_le_bytes());
         let text = pinned(&format!("{pin}.nbd"), label.to_string().as_bytes());
-        assert_eq!(Label::parse(str::from_utf8(&text).unwrap()), Some(label), "{ADVICE}");
+        assert_eq!(DeviceLabel::parse(str::from_utf8(&text).unwrap()), Some(label), "{ADVICE}");
     }
 }

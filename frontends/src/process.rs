@@ -25,9 +25,9 @@ use cairn_protocol::{ClusterId, pb::VolumeUser};
 /// `PF_EXITING`, among the flags in `/proc/PID/stat`. It is set before the process's sockets close.
 const EXITING: u64 = 4;
 /// How long a holder waits for a killed predecessor to exit.
-const EXIT_WAIT: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-static PID_SPACE: LazyLock<u64> = LazyLock::new(|| during_this_boot(&namespace("pid")));
+static PID_SPACE: LazyLock<u64> = LazyLock::new(|| boot_scoped_digest(&namespace("pid")));
 
 /// SipHash-2-4, but never 0, which means none. Releases must agree on the value, so this uses the
 /// deprecated `SipHasher`: the algorithm of `DefaultHasher` may change.
@@ -46,34 +46,34 @@ fn namespace(kind: &str) -> String {
     fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default().display().to_string()
 }
 
-fn during_this_boot(text: &str) -> u64 {
+fn boot_scoped_digest(text: &str) -> u64 {
     let boot = read("/proc/sys/kernel/random/boot_id");
     boot.map_or(0, |boot| digest(format!("{boot}{text}").as_bytes()))
 }
 
 /// Makes this process the only holder called `name` in its network namespace, until it exits or
 /// reloads. `job` identifies what it serves on this machine, and is the same after a reboot.
-pub fn take_place(cluster: ClusterId, name: &str, job: &str) -> io::Result<Place> {
+pub fn claim_place(cluster: ClusterId, name: &str, job: &str) -> io::Result<Place> {
     // An abstract socket needs no directory, and nobody can delete it while the process runs.
     let lock = format!("cairn-holder-{cluster}-{:016x}", digest(name.as_bytes()));
     let (address, began) = (SocketAddr::from_abstract_name(&lock)?, Instant::now());
     while let Err(error) = UnixDatagram::bind_addr(&address).map(std::mem::forget) {
         if error.kind() != io::ErrorKind::AddrInUse {
             return Err(error);
-        } else if began.elapsed() > EXIT_WAIT {
+        } else if began.elapsed() > EXIT_TIMEOUT {
             return Err(io::Error::other(format!(
                 "another process on this host is called {name}; stop it, or give this one another \
                  name or socket"
             )));
         }
-        thread::sleep(EXIT_WAIT / 100);
+        thread::sleep(EXIT_TIMEOUT / 100);
     }
     // Hosts that were cloned from one image may have the same machine id.
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let board = read("/sys/class/dmi/id/product_uuid").unwrap_or_default();
     let origin = |machine| digest(format!("{machine}{board}{host}\n{job}").as_bytes());
     Ok(Place {
-        lock: during_this_boot(&format!("{}{lock}", namespace("net"))),
+        lock: boot_scoped_digest(&format!("{}{lock}", namespace("net"))),
         origin: read("/etc/machine-id").map_or(0, origin),
     })
 }
@@ -89,7 +89,7 @@ fn start_time(pid: u32) -> Option<u64> {
 }
 
 /// A volume user on `host`, identified by the process `pid` if that is visible.
-pub(crate) fn user(host: String, pid: Option<u32>) -> VolumeUser {
+pub(crate) fn volume_user(host: String, pid: Option<u32>) -> VolumeUser {
     let seen = pid.filter(|_| *PID_SPACE != 0).and_then(|pid| Some((pid, start_time(pid)?)));
     let Some((pid, started)) = seen else { return VolumeUser { host, ..Default::default() } };
     VolumeUser { host, pid, pid_space: *PID_SPACE, started, ..Default::default() }
@@ -117,7 +117,7 @@ pub(crate) fn unix_peer(socket: impl AsFd) -> Option<u32> {
 
 /// A process of the user `uid` that has the socket `inode` open. This reads much of `/proc`, and
 /// without privileges finds only processes of this one's user.
-pub(crate) fn socket_holder(uid: u32, inode: u32) -> Option<u32> {
+pub(crate) fn process_with_socket(uid: u32, inode: u32) -> Option<u32> {
     let wanted = format!("socket:[{inode}]");
     fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
         let pid = process.file_name().to_str()?.parse().ok()?;

@@ -12,7 +12,7 @@ use std::{
 use cairn_protocol::pb::request::Body;
 use serde_json::json;
 
-use crate::{peers::lock, reception::Caller};
+use crate::{acceptor::Caller, peers::lock};
 
 const FILE: &str = "audit.log";
 /// A full file becomes `audit.log.1`, and so on.
@@ -21,10 +21,10 @@ const OLD_FILES: u32 = 7;
 const REQUEST_CHARS_MAX: usize = 2000;
 /// Keeps refusals from quickly rotating other lines out. The next refusal that is logged says how
 /// many were left out.
-const REFUSALS_A_MINUTE: u32 = 30;
+const REFUSALS_PER_MINUTE: u32 = 30;
 
 /// Appends to the audit log in a master's directory, and rotates it.
-pub struct Audit {
+pub struct AuditLog {
     /// The lock serializes writes to the file.
     path: Arc<Mutex<PathBuf>>,
     /// When the current minute began, the refusals logged in it, and the refusals left out since
@@ -33,9 +33,9 @@ pub struct Audit {
 }
 
 /// The fields that all of one call's lines share: the caller, the action and the request.
-pub struct Entry(serde_json::Value);
+pub struct AuditEntry(serde_json::Value);
 
-impl Entry {
+impl AuditEntry {
     pub fn new(caller: &Caller, body: &Body) -> Self {
         let (who, request) = (&caller.principal, format!("{body:?}"));
         let (action, request) = request.split_once('(').unwrap_or((&request, ""));
@@ -75,13 +75,13 @@ fn append(path: &Path, line: &str, durable: bool) -> io::Result<()> {
     if durable { file.sync_data() } else { Ok(()) }
 }
 
-impl Audit {
+impl AuditLog {
     pub fn new(directory: &Path) -> Self {
         let path = Arc::new(Mutex::new(directory.join(FILE)));
         Self { path, refusals: Mutex::new((Instant::now(), 0, 0)) }
     }
 
-    async fn write(&self, entry: &Entry, outcome: &str, detail: &str) -> io::Result<()> {
+    async fn write(&self, entry: &AuditEntry, outcome: &str, detail: &str) -> io::Result<()> {
         let mut line = entry.0.clone();
         let unix_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
         line["unix_ms"] = u64::try_from(unix_ms).unwrap_or(u64::MAX).into();
@@ -93,11 +93,11 @@ impl Audit {
     }
 
     /// The call must not be carried out unless this succeeds.
-    pub async fn begin(&self, entry: &Entry) -> io::Result<()> {
+    pub async fn begin(&self, entry: &AuditEntry) -> io::Result<()> {
         self.write(entry, "begun", "").await
     }
 
-    pub async fn end(&self, entry: &Entry, failure: Option<&str>) {
+    pub async fn end(&self, entry: &AuditEntry, failure: Option<&str>) {
         self.write(entry, failure.map_or("done", |_| "failed"), failure.unwrap_or("")).await.ok();
     }
 
@@ -107,13 +107,13 @@ impl Audit {
             if began.elapsed() > Duration::from_secs(60) {
                 (*began, *count) = (Instant::now(), 0);
             }
-            if *count == REFUSALS_A_MINUTE {
+            if *count == REFUSALS_PER_MINUTE {
                 return *left_out += 1;
             }
             *count += 1;
             std::mem::take(left_out)
         };
-        let mut entry = Entry::new(caller, body);
+        let mut entry = AuditEntry::new(caller, body);
         entry.0["refusals_left_out"] = left_out.into();
         self.write(&entry, "denied", reason).await.ok();
     }

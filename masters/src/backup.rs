@@ -11,45 +11,50 @@ use cairn_protocol::{control::Code, pb};
 use crate::{
     Config, Error,
     codec::Peer,
-    master::Node,
+    master::MasterNode,
     peers::lock,
     service::{failure, redirection},
     store::Store,
 };
 
 const PIECE_BYTES: usize = 16 << 20;
-const SNAPSHOT_POLL: Duration = Duration::from_millis(20);
+const SNAPSHOT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Holds the backup that a client is fetching piece by piece, and its identifier.
 #[derive(Default)]
-pub struct Shelf(Mutex<Option<(u64, Arc<Vec<u8>>)>>);
+pub struct BackupCache(Mutex<Option<(u64, Arc<Vec<u8>>)>>);
 
-pub async fn piece(node: &Node, request: pb::GetBackup) -> Result<pb::BackupPiece, pb::Failure> {
+pub async fn get_piece(
+    node: &MasterNode,
+    request: pb::GetBackup,
+) -> Result<pb::BackupPiece, pb::Failure> {
     let (id, bytes) = if request.id == 0 {
-        let taken =
-            (fastrand::u64(1..), Arc::new(take(node).await.ok_or_else(|| redirection(node))?));
-        lock(&node.shelf.0).insert(taken).clone()
+        let taken = (
+            fastrand::u64(1..),
+            Arc::new(take_backup(node).await.ok_or_else(|| redirection(node))?),
+        );
+        lock(&node.backup_cache.0).insert(taken).clone()
     } else {
-        let kept = lock(&node.shelf.0).clone().filter(|(id, _)| *id == request.id);
+        let kept = lock(&node.backup_cache.0).clone().filter(|(id, _)| *id == request.id);
         let gone = "another backup was begun, or another master leads; run the command again";
         kept.ok_or_else(|| failure(Code::Stale, gone))?
     };
     let start = usize::try_from(request.offset_bytes).unwrap_or(usize::MAX).min(bytes.len());
     let end = bytes.len().min(start + PIECE_BYTES);
     if end == bytes.len() {
-        lock(&node.shelf.0).take_if(|(kept, _)| *kept == id);
+        lock(&node.backup_cache.0).take_if(|(kept, _)| *kept == id);
     }
     Ok(pb::BackupPiece { id, total_bytes: bytes.len() as u64, data: bytes[start..end].to_vec() })
 }
 
 /// Returns a backup of everything that was committed before the call. It uses a Raft snapshot,
 /// since building one does not delay heartbeats.
-async fn take(node: &Node) -> Option<Vec<u8>> {
+async fn take_backup(node: &MasterNode) -> Option<Vec<u8>> {
     let committed = node.raft.ensure_linearizable().await.ok()?;
     let unix_s = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     while node.metrics.borrow().snapshot < committed {
         node.raft.trigger().snapshot().await.ok()?;
-        tokio::time::sleep(SNAPSHOT_POLL).await;
+        tokio::time::sleep(SNAPSHOT_POLL_INTERVAL).await;
     }
     let image = node.raft.get_snapshot().await.ok()??.snapshot.into_inner();
     tokio::task::spawn_blocking(move || Backup::encode(image, unix_s)).await.ok()
@@ -57,7 +62,7 @@ async fn take(node: &Node) -> Option<Vec<u8>> {
 
 /// A backup of all that a stopped master has logged, dated by the last change to its store.
 pub fn back_up_directory(config: &Config) -> Result<Vec<u8>, Error> {
-    let (state, unix_s) = Store::salvage(&config.directory, &config.name)
+    let (state, unix_s) = Store::read_offline(&config.directory, &config.name)
         .map_err(|cause| Error::Store { directory: config.directory.clone(), cause })?;
     Ok(Backup::encode(state.snapshot(), unix_s))
 }
@@ -65,6 +70,6 @@ pub fn back_up_directory(config: &Config) -> Result<Vec<u8>, Error> {
 /// Creates a store for a group of one master, with `backup`'s state. The directory must have no
 /// store yet. The other listed masters join the group once they have all started.
 pub fn restore_directory(config: &Config, address: String, backup: Backup) -> Result<(), Error> {
-    Store::seed(&config.directory, Peer { name: config.name.clone(), address }, backup)
+    Store::create_restored(&config.directory, Peer { name: config.name.clone(), address }, backup)
         .map_err(|cause| Error::Store { directory: config.directory.clone(), cause })
 }

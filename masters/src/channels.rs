@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use cairn_security::{Guard, Service, Session};
+use cairn_security::{Guard, TlsService, TlsSession};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -29,7 +29,7 @@ use crate::{
     relay,
 };
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A connection that is silent for twice this long is replaced. After a partition a new connection
 /// works at once, whereas the old one would wait for TCP's backoff.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
@@ -42,7 +42,7 @@ pub const RAFT_SERVER_NAME: &str = "raft.cairn.invalid";
 /// One end does not accept the other's credential.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Distrusted(String);
+struct CredentialRejected(String);
 
 fn innermost(status: &Status) -> Option<&(dyn Error + 'static)> {
     std::iter::successors(status.source(), |&error| error.source()).last()
@@ -55,13 +55,13 @@ pub fn cause(status: &Status) -> String {
 }
 
 /// Whether the call failed because of a credential, so that a retry will not help.
-pub fn is_distrust(status: &Status) -> bool {
+pub fn is_credential_error(status: &Status) -> bool {
     status.code() == tonic::Code::Unauthenticated
-        || innermost(status).is_some_and(|error| error.is::<Distrusted>())
+        || innermost(status).is_some_and(|error| error.is::<CredentialRejected>())
 }
 
 /// By address: the name of the credential that last answered there.
-type Servers = Arc<Mutex<BTreeMap<String, String>>>;
+type ServerNames = Arc<Mutex<BTreeMap<String, String>>>;
 
 /// The address that makes [`GrpcChannels`] reach `leader` through a tunnel at `follower`.
 pub fn relayed(leader: &str, follower: &str) -> String {
@@ -73,16 +73,17 @@ pub fn split_relayed(address: &str) -> Option<(&str, &str)> {
     address.split_once(VIA)
 }
 
-trait Bytes: AsyncRead + AsyncWrite + Unpin + Send {}
+trait ByteStream: AsyncRead + AsyncWrite + Unpin + Send {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Bytes for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> ByteStream for T {}
 
-fn late(_: tokio::time::error::Elapsed) -> io::Error {
+fn timed_out(_: tokio::time::error::Elapsed) -> io::Error {
     io::ErrorKind::TimedOut.into()
 }
 
 pub async fn dial(address: &str) -> io::Result<TcpStream> {
-    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.map_err(late)??;
+    let stream =
+        timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await.map_err(timed_out)??;
     stream.set_nodelay(true)?;
     Ok(stream)
 }
@@ -91,19 +92,20 @@ async fn connect(
     guard: Guard,
     address: String,
     follower: Option<Channel>,
-    servers: Servers,
+    servers: ServerNames,
     is_for_raft: bool,
-) -> Result<TokioIo<TlsStream<Box<dyn Bytes>>>, Box<dyn Error + Send + Sync>> {
-    let mut config = guard.client_config(Service::Grpc).ok_or("this process has no credential")?;
-    let mut name = Session::any_server();
+) -> Result<TokioIo<TlsStream<Box<dyn ByteStream>>>, Box<dyn Error + Send + Sync>> {
+    let mut config =
+        guard.client_config(TlsService::Grpc).ok_or("this process has no credential")?;
+    let mut name = TlsSession::any_server();
     if is_for_raft {
         Arc::make_mut(&mut config).enable_sni = true;
         name = RAFT_SERVER_NAME.try_into()?;
     }
-    let stream: Box<dyn Bytes> = match follower {
+    let stream: Box<dyn ByteStream> = match follower {
         Some(follower) => {
             let tunnel = relay::open(follower, address.clone());
-            Box::new(timeout(2 * CONNECT_LIMIT, tunnel).await.map_err(late)??)
+            Box::new(timeout(2 * CONNECT_TIMEOUT, tunnel).await.map_err(timed_out)??)
         }
         None => Box::new(dial(&address).await?),
     };
@@ -114,37 +116,37 @@ async fn connect(
         tokio::io::AsyncBufReadExt::fill_buf(&mut stream).await?;
         io::Result::Ok(stream)
     };
-    let stream = match timeout(2 * KEEP_ALIVE, handshake).await.map_err(late)? {
+    let stream = match timeout(2 * KEEP_ALIVE, handshake).await.map_err(timed_out)? {
         Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            return Err(Distrusted(cairn_security::explain(&error)).into());
+            return Err(CredentialRejected(cairn_security::explain_tls_error(&error)).into());
         }
         other => other?,
     };
     let server = Guard::peer_of(stream.get_ref().1);
-    let verdict = guard.check_server(&server);
-    verdict.map_err(|distrust| Distrusted(format!("the peer's credential {distrust}")))?;
+    let result = guard.check_server(&server);
+    result.map_err(|rejection| CredentialRejected(format!("the peer's credential {rejection}")))?;
     lock(&servers).insert(address, server.name);
     Ok(TokioIo::new(stream))
 }
 
 /// A pool with one gRPC channel for each master's address, connected on demand.
-pub struct Channels {
+pub struct GrpcChannels {
     guard: Guard,
     /// The guard's generation when the channels were created, and the channels by address.
     open: Mutex<(u64, BTreeMap<String, Channel>)>,
-    servers: Servers,
+    servers: ServerNames,
     /// Raft's runtime, if these channels carry Raft's messages.
     raft: Option<Handle>,
 }
 
-impl Channels {
+impl GrpcChannels {
     pub fn new(guard: Guard) -> Self {
-        Self { guard, open: Mutex::default(), servers: Servers::default(), raft: None }
+        Self { guard, open: Mutex::default(), servers: ServerNames::default(), raft: None }
     }
 
     /// The pool for a master's calls to the other masters. Both ends run these connections on
     /// Raft's thread, so call this from that thread.
-    pub fn of_raft(guard: Guard) -> Self {
+    pub fn for_raft(guard: Guard) -> Self {
         Self { raft: Some(Handle::current()), ..Self::new(guard) }
     }
 
@@ -187,15 +189,23 @@ impl Channels {
     }
 
     /// Asks a master for its state in the Raft group.
-    pub async fn ask(&self, address: &str, limit: Duration) -> Result<proto::Standing, Status> {
+    pub async fn try_probe(
+        &self,
+        address: &str,
+        max_wait: Duration,
+    ) -> Result<proto::ProbeReply, Status> {
         let ask =
             async { DiscoveryClient::new(self.get(address)?).probe(proto::ProbeRequest {}).await };
-        let reply = timeout(limit, ask).await.map_err(|_| Status::unavailable("no answer"))?;
+        let reply = timeout(max_wait, ask).await.map_err(|_| Status::unavailable("no answer"))?;
         reply.map(tonic::Response::into_inner)
     }
 
     /// Like [`Self::try_probe`], with the error as text for an operator.
-    pub async fn probe(&self, address: &str, limit: Duration) -> Result<proto::Standing, String> {
-        self.ask(address, limit).await.map_err(|status| cause(&status))
+    pub async fn probe(
+        &self,
+        address: &str,
+        max_wait: Duration,
+    ) -> Result<proto::ProbeReply, String> {
+        self.try_probe(address, max_wait).await.map_err(|status| cause(&status))
     }
 }

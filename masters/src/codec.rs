@@ -15,7 +15,7 @@ use crate::proto;
 pub type StoreId = u64;
 
 openraft::declare_raft_types!(
-    pub Types: D = Batch, R = Applied, NodeId = StoreId, Node = Peer
+    pub Types: D = Batch, R = BatchOutcomes, NodeId = StoreId, Node = Peer
 );
 
 pub type Raft = openraft::Raft<Types>;
@@ -42,16 +42,16 @@ pub struct Batch {
 
 /// The outcome of each command of a batch; empty if the batch was skipped.
 #[derive(Debug, Default)]
-pub struct Applied(pub Vec<Outcome>);
+pub struct BatchOutcomes(pub Vec<Outcome>);
 
 // openraft asks for these bounds, but outcomes never leave the leader's process.
-impl Serialize for Applied {
+impl Serialize for BatchOutcomes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_unit()
     }
 }
 
-impl<'de> Deserialize<'de> for Applied {
+impl<'de> Deserialize<'de> for BatchOutcomes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         <()>::deserialize(deserializer).map(|()| Self::default())
     }

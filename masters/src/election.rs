@@ -14,10 +14,10 @@ use openraft::ServerState;
 
 use crate::{
     codec::{LogId, Membership},
-    master::Node,
+    master::MasterNode,
     metrics,
     peers::lock,
-    proto::Standing,
+    proto::ProbeReply,
 };
 
 /// A master votes for no one else until its leader has been silent for this long.
@@ -30,10 +30,10 @@ const TIMEOUT_MS: std::ops::Range<u64> = 900..1200;
 const BUSY_LEADER_GRACE: Duration = Duration::from_secs(5);
 /// A master that is short of space waits this long before it campaigns, so that another can win.
 const FULL_MASTER_DELAY: Duration = Duration::from_secs(3);
-const PROBE_LIMIT: Duration = Duration::from_millis(250);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// A group's only voter campaigns at once, since it has no leader to wait for.
-pub async fn stand_if_alone(node: &Node) {
+pub async fn campaign_if_alone(node: &MasterNode) {
     let id = node.id;
     let is_due = node.raft.with_raft_state(move |raft| {
         raft.membership_state.effective().voter_ids().eq([id])
@@ -44,7 +44,7 @@ pub async fn stand_if_alone(node: &Node) {
     }
 }
 
-pub async fn stand_when_needed(node: &Node) -> Infallible {
+pub async fn campaign_when_needed(node: &MasterNode) -> Infallible {
     loop {
         let timeout = Duration::from_millis(fastrand::u64(TIMEOUT_MS));
         let (state, group) = {
@@ -52,25 +52,25 @@ pub async fn stand_when_needed(node: &Node) -> Infallible {
             (metrics.state, metrics.membership_config.clone())
         };
         if state == ServerState::Leader {
-            *lock(&node.heard_leader) = Instant::now();
+            *lock(&node.heard_leader_at) = Instant::now();
         }
-        if let Some(left) = timeout.checked_sub(node.silence()) {
+        if let Some(left) = timeout.checked_sub(node.leader_silence()) {
             tokio::time::sleep(left).await;
-            if node.silence() < timeout || state == ServerState::Leader {
+            if node.leader_silence() < timeout || state == ServerState::Leader {
                 continue;
             }
         }
-        let is_reluctant = node.space.is_full() && node.silence() < FULL_MASTER_DELAY;
-        if group.voter_ids().any(|id| id == node.id) && node.may_stand() && !is_reluctant {
+        let should_defer = node.space.is_full() && node.leader_silence() < FULL_MASTER_DELAY;
+        if group.voter_ids().any(|id| id == node.id) && node.may_campaign() && !should_defer {
             let others = group.nodes().filter(|(id, _)| **id != node.id);
             let probes = others.map(|(&id, peer)| async move {
                 let answer =
-                    node.peers.channels.probe(&node.peers.address(id, peer), PROBE_LIMIT).await;
-                answer.ok().filter(|standing| standing.id == id)
+                    node.peers.channels.probe(&node.peers.address(id, peer), PROBE_TIMEOUT).await;
+                answer.ok().filter(|probed| probed.id == id)
             });
             let answers: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
-            if should_stand(&node.standing(), &answers, group.membership()) {
-                tracing::info!("no leader for {:.1?}; starting an election", node.silence());
+            if should_campaign(&node.probe_reply(), &answers, group.membership()) {
+                tracing::info!("no leader for {:.1?}; starting an election", node.leader_silence());
                 metrics::ELECTIONS.inc();
                 // A failure of Raft itself is reported by the task that watches its metrics.
                 node.raft.trigger().elect().await.ok();
@@ -81,20 +81,20 @@ pub async fn stand_when_needed(node: &Node) -> Infallible {
     }
 }
 
-fn should_stand(me: &Standing, others: &[Standing], group: &Membership) -> bool {
-    let silence = |standing: &Standing| Duration::from_millis(standing.silence_ms);
+fn should_campaign(me: &ProbeReply, others: &[ProbeReply], group: &Membership) -> bool {
+    let silence = |probed: &ProbeReply| Duration::from_millis(probed.silence_ms);
     if me.leads || (others.iter().any(|other| other.leads) && silence(me) < BUSY_LEADER_GRACE) {
         return false;
     }
     // This master could win without the longest log. But if the majority's directories were
     // reverted, the longest log holds committed entries, so let its master campaign first.
-    let is_further = |other: &Standing| {
+    let is_further = |other: &ProbeReply| {
         !other.leads && other.last_log.map(LogId::from) > me.last_log.map(LogId::from)
     };
     if others.iter().any(is_further) && silence(me) < BUSY_LEADER_GRACE {
         return false;
     }
-    let willing: Vec<_> = (others.iter().chain([me]))
+    let supporters: Vec<_> = (others.iter().chain([me]))
         .filter(|voter| !voter.leads && silence(voter) > LEASE)
         .filter(|voter| voter.last_log.map(LogId::from) <= me.last_log.map(LogId::from))
         .map(|voter| voter.id)
@@ -102,9 +102,9 @@ fn should_stand(me: &Standing, others: &[Standing], group: &Membership) -> bool 
     // A leader that was paused while another came and went still believes that it leads, and is
     // deposed only by a higher term.
     let stale = others.iter().filter(|other| other.leads && !other.serving).map(|other| other.id);
-    let willing: Vec<_> = willing.into_iter().chain(stale).collect();
+    let supporters: Vec<_> = supporters.into_iter().chain(stale).collect();
     (group.get_joint_config().iter())
-        .all(|voters| 2 * willing.iter().filter(|id| voters.contains(id)).count() > voters.len())
+        .all(|voters| 2 * supporters.iter().filter(|id| voters.contains(id)).count() > voters.len())
 }
 
 #[cfg(test)]
@@ -112,16 +112,16 @@ mod tests {
     use super::*;
     use crate::proto;
 
-    fn master(id: u64, silence_ms: u64, index: u64) -> Standing {
+    fn master(id: u64, silence_ms: u64, index: u64) -> ProbeReply {
         let last_log = Some(proto::LogId { term: 1, node: 3, index });
-        Standing { id, silence_ms, last_log, ..Standing::default() }
+        ProbeReply { id, silence_ms, last_log, ..ProbeReply::default() }
     }
 
     #[test]
-    fn a_master_stands_only_if_it_can_win() {
+    fn a_master_campaigns_only_if_it_can_win() {
         let group = Membership::new(vec![[1, 2, 3].into()], ());
-        let leader = Standing { leads: true, serving: true, ..master(3, 0, 5) };
-        let stale = Standing { serving: false, ..leader.clone() };
+        let leader = ProbeReply { leads: true, serving: true, ..master(3, 0, 5) };
+        let stale = ProbeReply { serving: false, ..leader.clone() };
         for (case, silence_ms, others, expected) in [
             ("the leader is gone", 1000, vec![master(2, 900, 5)], true),
             ("cut off from all", 9000, vec![], false),
@@ -135,7 +135,7 @@ mod tests {
             ("the leader is stale", 6000, vec![stale], true),
         ] {
             assert_eq!(
-                should_stand(&master(1, silence_ms, 5), &others, &group),
+                should_campaign(&master(1, silence_ms, 5), &others, &group),
                 expected,
                 "{case}"
             );

@@ -13,7 +13,7 @@ use std::{
 
 use tokio::{task::spawn_blocking, time::sleep};
 
-use crate::{master::Node, peers::lock};
+use crate::{master::MasterNode, peers::lock};
 
 const FILE: &str = "last-leader-contact";
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -61,10 +61,10 @@ impl LeaderContact {
 }
 
 /// Keeps the file up to date. A failure to write it only makes an outage look longer.
-pub async fn record(node: &Node) -> Infallible {
+pub async fn record(node: &MasterNode) -> Infallible {
     let mut recorded = None;
     loop {
-        if node.desk().is_some() && node.peers.vouching.holds() {
+        if node.call_queue().is_some() && node.peers.freshness.is_fresh() {
             node.leader_contact.note();
         }
         let last = lock(&node.leader_contact.0).last;

@@ -4,13 +4,15 @@
 //!
 //! It must not know what a command means: `cairn-metadata` decides and applies commands.
 
+mod acceptor;
 mod audit;
 mod backup;
+mod bootstrap;
 mod channels;
 mod codec;
 mod control;
 mod election;
-mod founding;
+mod freshness;
 mod leaderless;
 mod master;
 mod membership;
@@ -18,26 +20,24 @@ mod metrics;
 mod outage;
 mod peers;
 mod raft_callers;
-mod reception;
 mod regroup;
 mod rejoin;
 mod relay;
 mod restored;
-mod roster;
 mod service;
 mod space;
+mod status;
 mod store;
 mod term;
 mod thread;
 mod transport;
-mod vouching;
 
 pub use backup::{back_up_directory, restore_directory};
-pub use control::Control;
+pub use control::MasterControl;
 pub use master::{Config, Error, Master};
 pub use outage::refuse_calls;
 pub use peers::{BadAddress, check_address};
-pub use regroup::{Regrouping, regroup};
+pub use regroup::{RegroupResult, regroup};
 pub use space::has_room;
 pub use store::StoreError;
 pub use transport::GrpcTransport;

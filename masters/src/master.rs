@@ -22,27 +22,28 @@ use tokio::{
 };
 
 use crate::{
-    Control,
-    audit::Audit,
-    backup::Shelf,
-    channels::Channels,
+    MasterControl,
+    audit::AuditLog,
+    backup::BackupCache,
+    bootstrap,
+    channels::GrpcChannels,
     codec::{LogId, Peer, Raft, StoreId},
-    election, founding,
+    election,
+    freshness::Freshness,
     leaderless::{self, LeaderContact},
     metrics,
     peers::{Peers, lock},
     proto,
     raft_callers::RaftCallers,
     rejoin, restored, service,
-    space::{self, Space},
-    store::{Machine, Reset, SharedState, Store, StoreError},
+    space::{self, SpaceMonitor},
+    store::{Reset, SharedState, StateMachine, Store, StoreError},
     term,
     thread::SideThread,
-    vouching::Vouching,
 };
 
 /// How long a master reports `lost_store` after a leader addressed it under another identifier.
-const MISTAKE_LIFE: Duration = Duration::from_secs(10);
+const LOST_STORE_EXPIRY: Duration = Duration::from_secs(10);
 const RESTART_DELAY: Duration = Duration::from_millis(50);
 
 /// What a master needs to start.
@@ -90,7 +91,7 @@ pub enum Error {
 
 impl Error {
     /// Whether freeing space on the file system cures the error.
-    pub fn is_lack_of_room(&self) -> bool {
+    pub fn is_out_of_space(&self) -> bool {
         matches!(self, Self::Store { cause: StoreError::Full, .. })
     }
 
@@ -105,7 +106,7 @@ impl Error {
 pub struct Master {
     config: Config,
     store: Store,
-    machine: Machine,
+    machine: StateMachine,
 }
 
 impl Master {
@@ -117,7 +118,7 @@ impl Master {
         let member = Peer { name: config.name.clone(), address: String::new() };
         Reset::finish(&config.directory, &member).map_err(failed)?;
         let store = Store::open(&config.directory, &config.name).map_err(failed)?;
-        let mut machine = Machine::load(store.clone()).map_err(failed)?;
+        let mut machine = StateMachine::load(store.clone()).map_err(failed)?;
         machine.snapshot_after_entries = config.snapshot_after_entries;
         Ok(Self { config, store, machine })
     }
@@ -131,7 +132,7 @@ impl Master {
         self,
         listener: TcpListener,
         guard: Guard,
-        control: Control,
+        control: MasterControl,
     ) -> LocalBoxFuture<'static, Error> {
         let (store, directory) = (self.store.clone(), self.config.directory.clone());
         Box::pin(async move {
@@ -142,14 +143,14 @@ impl Master {
         })
     }
 
-    async fn serve(self, listener: TcpListener, guard: Guard, control: Control) -> Error {
+    async fn serve(self, listener: TcpListener, guard: Guard, control: MasterControl) -> Error {
         let Self { config, store, machine } = self;
-        let forgotten = match store.forgotten() {
-            Ok(forgotten) => forgotten,
+        let lost_entry = match store.lost_entry() {
+            Ok(lost_entry) => lost_entry,
             Err(cause) => return Error::Store { directory: config.directory, cause },
         };
-        let (state, channels) = (machine.state(), Channels::of_raft(guard.clone()));
-        let peers = Arc::new(Peers::new(channels, Vouching::new(state.clone())));
+        let (state, channels) = (machine.state(), GrpcChannels::for_raft(guard.clone()));
+        let peers = Arc::new(Peers::new(channels, Freshness::new(state.clone())));
         let raft_config = Arc::new(raft_config(&config));
         let raft = Raft::new(store.id(), raft_config, peers.clone(), store.clone(), machine).await;
         let raft = match raft {
@@ -159,11 +160,11 @@ impl Master {
         let mut listed = config.masters;
         listed.sort();
         listed.dedup();
-        let node = Arc::new(Node {
+        let node = Arc::new(MasterNode {
             id: store.id(),
             name: config.name,
             guard,
-            audit: Audit::new(&config.directory),
+            audit: AuditLog::new(&config.directory),
             leader_contact: LeaderContact::load(&config.directory),
             directory: config.directory,
             restart: Notify::new(),
@@ -173,20 +174,20 @@ impl Master {
             store,
             state,
             peers,
-            heard_leader: Mutex::new(Instant::now()),
-            mistaken_at: Mutex::new(None),
+            heard_leader_at: Mutex::new(Instant::now()),
+            misaddressed_at: Mutex::new(None),
             raft_callers: RaftCallers::default(),
-            desk: Mutex::new(None),
+            call_queue: Mutex::new(None),
             changing_members: tokio::sync::Mutex::new(()),
             metrics_address: config.metrics.map(|at| at.to_string()).unwrap_or_default(),
             stopping: AtomicBool::new(false),
             proposing: tokio::sync::Mutex::new(()),
-            shelf: Shelf::default(),
+            backup_cache: BackupCache::default(),
             control: control.clone(),
             runtime: Handle::current(),
             connections: SideThread::default(),
-            space: Space::default(),
-            forgotten: Mutex::new(forgotten),
+            space: SpaceMonitor::default(),
+            lost_entry: Mutex::new(lost_entry),
             is_resetting: AtomicBool::new(false),
         });
         control.attach(&node);
@@ -196,10 +197,10 @@ impl Master {
             tokio::spawn(async move { node.peers.locate(&node.listed, group.membership()).await });
         }
         let elections = async {
-            founding::found(&node).await;
+            bootstrap::bootstrap(&node).await;
             restored::await_blank_peers(&node).await;
-            election::stand_if_alone(&node).await;
-            election::stand_when_needed(&node).await
+            election::campaign_if_alone(&node).await;
+            election::campaign_when_needed(&node).await
         };
         tokio::select! {
             error = service::serve(node.clone(), listener) => error,
@@ -210,11 +211,11 @@ impl Master {
                 Error::Restart
             }
             never = elections => match never {},
-            never = node.follow_trust() => match never {},
+            never = node.refresh_trust() => match never {},
             never = node.take_snapshots() => match never {},
             never = leaderless::record(&node) => match never {},
             never = space::watch(&node) => match never {},
-            never = rejoin::take_members_back(&node) => match never {},
+            never = rejoin::rejoin_members(&node) => match never {},
         }
     }
 }
@@ -238,14 +239,14 @@ fn raft_config(config: &Config) -> openraft::Config {
 }
 
 /// A call that is queued for the `Leader` of the current term, with the channel for its reply.
-pub(crate) type Job = (Arc<Principal>, pb::Request, oneshot::Sender<pb::Reply>);
+pub(crate) type QueuedCall = (Arc<Principal>, pb::Request, oneshot::Sender<pb::Reply>);
 
 /// The state that a running master's tasks share.
-pub(crate) struct Node {
+pub(crate) struct MasterNode {
     pub id: StoreId,
     pub name: String,
     pub guard: Guard,
-    pub audit: Audit,
+    pub audit: AuditLog,
     pub directory: PathBuf,
     restart: Notify,
     /// The masters' addresses from the configuration, sorted.
@@ -255,14 +256,14 @@ pub(crate) struct Node {
     pub store: Store,
     pub state: SharedState,
     pub peers: Arc<Peers>,
-    pub heard_leader: Mutex<Instant>,
+    pub heard_leader_at: Mutex<Instant>,
     pub leader_contact: LeaderContact,
     /// When a leader last addressed this master under another store's identifier, which shows that
     /// its directory was lost.
-    pub mistaken_at: Mutex<Option<Instant>>,
+    pub misaddressed_at: Mutex<Option<Instant>>,
     pub raft_callers: RaftCallers,
     /// The queue of calls for the `Leader`. `None` unless this master serves.
-    pub desk: Mutex<Option<mpsc::Sender<Job>>>,
+    pub call_queue: Mutex<Option<mpsc::Sender<QueuedCall>>>,
     pub changing_members: tokio::sync::Mutex<()>,
     pub metrics_address: String,
     /// The process is about to exit or restart the master, so the master does not campaign.
@@ -270,27 +271,28 @@ pub(crate) struct Node {
     /// Held while a batch is committed. A leadership transfer takes it to stop the log from
     /// growing.
     pub proposing: tokio::sync::Mutex<()>,
-    pub shelf: Shelf,
-    control: Control,
+    pub backup_cache: BackupCache,
+    control: MasterControl,
     pub runtime: Handle,
     /// Serves all but the masters' own connections. Thousands of calls at once would otherwise keep
     /// Raft's heartbeats and probes waiting.
     pub connections: SideThread,
-    pub space: Space,
+    pub space: SpaceMonitor,
     /// The last entry that this master acknowledged and then lost, because its directory was
     /// reverted. The store keeps a copy.
-    pub forgotten: Mutex<Option<LogId>>,
+    pub lost_entry: Mutex<Option<LogId>>,
     /// The store is about to be set aside, so this master refuses further votes and appends.
     pub is_resetting: AtomicBool,
 }
 
-impl Node {
+impl MasterNode {
     /// Copies revocations from the state to the guard, so that this master calls no revoked master.
-    async fn follow_trust(&self) -> std::convert::Infallible {
+    async fn refresh_trust(&self) -> std::convert::Infallible {
         loop {
-            let known_serial = self.guard.serial();
-            self.guard
-                .learn(&self.state.inspect(|it| it.trust(pb::GetTrust { known_serial })).await);
+            let known_serial = self.guard.trust_serial();
+            self.guard.update_trust(
+                &self.state.inspect(|it| it.trust(pb::GetTrust { known_serial })).await,
+            );
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
@@ -316,54 +318,54 @@ impl Node {
         Ok(self.store.log_state()?.last_log_id.max(self.state.applied().0))
     }
 
-    pub fn may_stand(&self) -> bool {
-        let forgotten = *lock(&self.forgotten);
+    pub fn may_campaign(&self) -> bool {
+        let lost_entry = *lock(&self.lost_entry);
         !self.stopping.load(Ordering::Relaxed)
-            && (forgotten.is_none() || self.last_entry().is_ok_and(|last| last >= forgotten))
+            && (lost_entry.is_none() || self.last_entry().is_ok_and(|last| last >= lost_entry))
     }
 
-    pub fn condition(&self) -> proto::Condition {
-        let mut condition = self.space.condition();
-        condition.problems.extend(self.control.problem());
-        condition.leaderless_ms = self.leader_contact.gap_ms();
-        condition
+    pub fn health(&self) -> proto::MasterHealth {
+        let mut health = self.space.health();
+        health.problems.extend(self.control.problem());
+        health.leaderless_ms = self.leader_contact.gap_ms();
+        health
     }
 
     /// A member's known problems, other than being down.
     pub fn problems_of(&self, id: StoreId) -> Vec<String> {
         match id == self.id {
-            true => self.condition().problems,
+            true => self.health().problems,
             false => self.peers.problems(id),
         }
     }
 
-    pub fn desk(&self) -> Option<mpsc::Sender<Job>> {
-        lock(&self.desk).clone().filter(|desk| !desk.is_closed())
+    pub fn call_queue(&self) -> Option<mpsc::Sender<QueuedCall>> {
+        lock(&self.call_queue).clone().filter(|call_queue| !call_queue.is_closed())
     }
 
-    pub fn silence(&self) -> Duration {
-        lock(&self.heard_leader).elapsed()
+    pub fn leader_silence(&self) -> Duration {
+        lock(&self.heard_leader_at).elapsed()
     }
 
-    pub fn standing(&self) -> proto::Standing {
+    pub fn probe_reply(&self) -> proto::ProbeReply {
         // An unreadable store soon stops Raft, and until then must not look blank.
         let log = self.store.log_state().map(|log| log.last_log_id);
         let metrics = self.metrics.borrow();
         let members = metrics.membership_config.nodes();
-        proto::Standing {
+        proto::ProbeReply {
             id: self.id,
             name: self.name.clone(),
             cluster: self.state.cluster().0,
             blank: matches!(log, Ok(None)) && metrics.current_term == 0,
             listed: self.listed.clone(),
-            serving: self.desk().is_some(),
+            serving: self.call_queue().is_some(),
             leads: metrics.state == ServerState::Leader,
-            silence_ms: self.silence().as_millis().try_into().unwrap_or(u64::MAX),
+            silence_ms: self.leader_silence().as_millis().try_into().unwrap_or(u64::MAX),
             last_log: log.ok().flatten().map(Into::into),
             members: members.map(|(&id, peer)| self.peers.address(id, peer)).collect(),
             // This expires so that blank masters can bootstrap once the old leader is gone too.
-            lost_store: lock(&self.mistaken_at)
-                .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < MISTAKE_LIFE)
+            lost_store: lock(&self.misaddressed_at)
+                .is_some_and(|at| self.listed.len() == 1 || at.elapsed() < LOST_STORE_EXPIRY)
                 || self.listed.len() == 1 && self.store.is_for_rejoining(),
             release: Some(pb::Release::current()),
             has_had_volumes: self.state.has_had_volumes(),
@@ -387,7 +389,7 @@ impl Node {
                 problems: self.problems_of(id),
                 leaderless_ms: match id == self.id {
                     true => self.leader_contact.gap_ms(),
-                    false => self.peers.report(id).map_or(0, |it| it.condition.leaderless_ms),
+                    false => self.peers.report(id).map_or(0, |it| it.health.leaderless_ms),
                 },
                 release: match id == self.id {
                     true => Some(pb::Release::current()),
@@ -412,7 +414,7 @@ impl Node {
 #[cfg(test)]
 mod tests {
     use cairn_protocol::control::Masters;
-    use cairn_security::{Authority, Order, Role};
+    use cairn_security::{Authority, CredentialSpec, Role};
     use futures_util::future::{join_all, select_all};
     use tokio::time::sleep;
 
@@ -421,14 +423,14 @@ mod tests {
 
     /// A blocked command gives up after this long, so that a master that waits for it fails the
     /// test.
-    const COMMAND_LIMIT: Duration = Duration::from_secs(60);
+    const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 
     #[tokio::test]
     async fn heartbeats_go_on_however_long_a_command_takes() {
         let root = tempfile::tempdir().unwrap();
         let authority = Authority::create(&root.path().join("authority"), "test").unwrap();
         let path = root.path().join("node");
-        authority.issue(&Order::new(Principal::new(Role::Node, "node")), &path).unwrap();
+        authority.issue(&CredentialSpec::new(Principal::new(Role::Node, "node")), &path).unwrap();
         let guard = Guard::load(&path).unwrap();
         let ports = join_all([(); 3].map(|()| TcpListener::bind("127.0.0.1:0"))).await;
         let ports: Vec<_> = ports.into_iter().map(Result::unwrap).collect();
@@ -438,17 +440,17 @@ mod tests {
             let config = Config::new(name.into(), root.path().join(name), list.clone());
             let master = Master::open(config).unwrap();
             states.push(master.machine.state());
-            masters.push(master.run(port, guard.clone(), Control::default()));
+            masters.push(master.run(port, guard.clone(), MasterControl::default()));
         }
         let client =
             Masters::new(GrpcTransport::new(list.clone(), guard.clone(), Handle::current()));
         let call = async || while client.call(pb::ListVolumes {}).await.is_err() {};
-        let channels = Channels::new(guard);
+        let channels = GrpcChannels::new(guard);
         let is_led = async || {
             let probes = list.iter().map(|at| channels.probe(at, Duration::from_secs(1)));
             let all: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
             let follows =
-                |it: &&proto::Standing| u128::from(it.silence_ms) < election::LEASE.as_millis();
+                |it: &&proto::ProbeReply| u128::from(it.silence_ms) < election::LEASE.as_millis();
             all.iter().any(|it| it.leads)
                 && all.iter().filter(|it| !it.leads).filter(follows).count() == 2
         };
@@ -463,7 +465,7 @@ mod tests {
                 let command = move || {
                     std::future::ready(shared.change(shared.applied().0, |_| {
                         begin.send(()).unwrap();
-                        ended.recv_timeout(COMMAND_LIMIT)
+                        ended.recv_timeout(COMMAND_TIMEOUT)
                     }))
                 };
                 commands.push(tokio::spawn(async move { state.run(command).await }));

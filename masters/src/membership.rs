@@ -11,31 +11,31 @@ use openraft::ChangeMembers;
 use crate::{
     MASTERS_MAX, check_address,
     codec::{Membership, Peer, StoreId},
-    master::Node,
+    master::MasterNode,
     service::{failure, redirection},
 };
 
 /// How long a change of membership, or a new master's catching up, may take before the call fails.
-const CHANGE_LIMIT: Duration = Duration::from_secs(10);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 
-type Outcome = Result<(), pb::Failure>;
+type ChangeResult = Result<(), pb::Failure>;
 
 /// Makes the master at the given address a voter, replacing any member of the same name.
-pub async fn add(node: &Node, request: pb::AddMaster) -> Outcome {
-    let _alone = node.changing_members.lock().await;
-    add_alone(node, request).await
+pub async fn add(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
+    let _exclusive = node.changing_members.lock().await;
+    add_locked(node, request).await
 }
 
 /// Like [`add`], to replace the member `former`. Does nothing if an operator has just removed it.
-pub async fn replace(node: &Node, former: StoreId, request: pb::AddMaster) -> Outcome {
-    let _alone = node.changing_members.lock().await;
+pub async fn replace(node: &MasterNode, former: StoreId, request: pb::AddMaster) -> ChangeResult {
+    let _exclusive = node.changing_members.lock().await;
     match group(node).get_node(&former) {
-        Some(_) => add_alone(node, request).await,
+        Some(_) => add_locked(node, request).await,
         None => Ok(()),
     }
 }
 
-async fn add_alone(node: &Node, request: pb::AddMaster) -> Outcome {
+async fn add_locked(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
     let pb::AddMaster { name, address } = request;
     names::check("master", &name).map_err(|error| failure(Code::Invalid, error))?;
     check_address(&address).map_err(|error| failure(Code::Invalid, error))?;
@@ -59,9 +59,9 @@ async fn add_alone(node: &Node, request: pb::AddMaster) -> Outcome {
         );
         return Err(failure(Code::Invalid, message));
     }
-    let namesakes = &named(&before, &name) - &BTreeSet::from([id]);
-    if let Some(twin) = namesakes.iter().find(|&&id| node.is_up(id)) {
-        let at = before.get_node(twin).map_or("", |peer| &peer.address);
+    let same_name = &named(&before, &name) - &BTreeSet::from([id]);
+    if let Some(duplicate) = same_name.iter().find(|&&id| node.is_up(id)) {
+        let at = before.get_node(duplicate).map_or("", |peer| &peer.address);
         // A member that was wiped a moment ago still counts as up, but the newcomer has its
         // address.
         if at != address {
@@ -69,14 +69,14 @@ async fn add_alone(node: &Node, request: pb::AddMaster) -> Outcome {
             return Err(failure(Code::Exists, message));
         }
     }
-    if before.nodes().count() - namesakes.len() >= MASTERS_MAX && before.get_node(&id).is_none() {
+    if before.nodes().count() - same_name.len() >= MASTERS_MAX && before.get_node(&id).is_none() {
         return Err(failure(Code::Invalid, format!("a group has at most {MASTERS_MAX} masters")));
     }
 
     let peer = Peer { name: name.clone(), address };
     change(node, ChangeMembers::SetNodes(BTreeMap::from([(id, peer)]))).await?;
     let target = node.metrics.borrow().last_log_index;
-    let wait = node.raft.wait(Some(CHANGE_LIMIT));
+    let wait = node.raft.wait(Some(CHANGE_TIMEOUT));
     let caught_up = wait.metrics(
         |raft| {
             let matched = raft.replication.as_ref().and_then(|all| *all.get(&id)?);
@@ -87,16 +87,16 @@ async fn add_alone(node: &Node, request: pb::AddMaster) -> Outcome {
     caught_up.await.map_err(|_| {
         failure(Code::Unavailable, format!("{name} is still catching up; run the command again"))
     })?;
-    let voters = before.voter_ids().filter(|id| !namesakes.contains(id)).chain([id]).collect();
+    let voters = before.voter_ids().filter(|id| !same_name.contains(id)).chain([id]).collect();
     change(node, ChangeMembers::ReplaceAllVoters(voters)).await?;
-    forget(node, namesakes).await?;
+    remove_learners(node, same_name).await?;
     tracing::info!("master {name} has joined the group");
     Ok(())
 }
 
-pub async fn remove(node: &Node, request: pb::RemoveMaster) -> Outcome {
+pub async fn remove(node: &MasterNode, request: pb::RemoveMaster) -> ChangeResult {
     let name = request.name;
-    let _alone = node.changing_members.lock().await;
+    let _exclusive = node.changing_members.lock().await;
     let before = group(node);
     let leaving = named(&before, &name);
     if leaving.is_empty() {
@@ -113,14 +113,14 @@ pub async fn remove(node: &Node, request: pb::RemoveMaster) -> Outcome {
         return Err(failure(Code::InUse, message));
     }
     change(node, ChangeMembers::ReplaceAllVoters(staying)).await?;
-    forget(node, leaving).await?;
+    remove_learners(node, leaving).await?;
     tracing::info!("master {name} has left the group");
     Ok(())
 }
 
 /// Leaves joint consensus, in case a leader died between the two steps of a change.
-pub async fn finish_interrupted_change(node: &Node) {
-    let _alone = node.changing_members.lock().await;
+pub async fn finish_interrupted_change(node: &MasterNode) {
+    let _exclusive = node.changing_members.lock().await;
     if group(node).get_joint_config().len() > 1
         && let Err(error) = change(node, ChangeMembers::AddVoterIds(BTreeSet::new())).await
     {
@@ -128,7 +128,7 @@ pub async fn finish_interrupted_change(node: &Node) {
     }
 }
 
-fn group(node: &Node) -> Membership {
+fn group(node: &MasterNode) -> Membership {
     node.metrics.borrow().membership_config.membership().clone()
 }
 
@@ -137,7 +137,7 @@ fn named(group: &Membership, name: &str) -> BTreeSet<StoreId> {
 }
 
 /// Removes the learners among `ids`. Raft removed the voters among them when they lost their vote.
-async fn forget(node: &Node, ids: BTreeSet<StoreId>) -> Outcome {
+async fn remove_learners(node: &MasterNode, ids: BTreeSet<StoreId>) -> ChangeResult {
     let learners: BTreeSet<_> = group(node).learner_ids().filter(|id| ids.contains(id)).collect();
     if learners.is_empty() {
         Ok(())
@@ -146,8 +146,8 @@ async fn forget(node: &Node, ids: BTreeSet<StoreId>) -> Outcome {
     }
 }
 
-async fn change(node: &Node, change: ChangeMembers<StoreId, Peer>) -> Outcome {
-    match tokio::time::timeout(CHANGE_LIMIT, node.raft.change_membership(change, false)).await {
+async fn change(node: &MasterNode, change: ChangeMembers<StoreId, Peer>) -> ChangeResult {
+    match tokio::time::timeout(CHANGE_TIMEOUT, node.raft.change_membership(change, false)).await {
         Ok(Ok(_)) => Ok(()),
         Ok(Err(error)) if error.forward_to_leader::<Peer>().is_some() => Err(redirection(node)),
         Ok(Err(error)) => Err(failure(Code::Unavailable, error)),

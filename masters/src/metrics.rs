@@ -17,7 +17,7 @@ macro_rules! metrics {
 }
 
 metrics! {
-    TURNED_AWAY: IntCounter = register_int_counter!(
+    FAILED_HANDSHAKES: IntCounter = register_int_counter!(
         "cairn_master_failed_handshakes_total", "Accepted connections turned away.");
     DENIED: IntCounter = register_int_counter!(
         "cairn_master_denied_calls_total", "Calls that their credential did not allow.");

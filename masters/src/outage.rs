@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 use tonic::{Status, body::Body, codegen::http, transport::Server};
 
-use crate::{reception, store::SharedState};
+use crate::{acceptor, store::SharedState};
 
 /// Accepts any of the cluster's credentials, and fails every call with `reason`.
 pub fn refuse_calls(
@@ -19,7 +19,7 @@ pub fn refuse_calls(
     let refuse = tower::service_fn(move |_: http::Request<Body>| {
         ready(Ok::<_, Infallible>(Status::aborted(&reason).into_http::<Body>()))
     });
-    let (connections, accepting) = reception::connections(guard, SharedState::default(), listener);
+    let (connections, accepting) = acceptor::connections(guard, SharedState::default(), listener);
     Box::pin(async move {
         // The stream of connections never ends.
         tokio::join!(Server::builder().serve_with_incoming(refuse, connections), accepting).1

@@ -20,15 +20,15 @@ use openraft::{
 use tonic::{Code, transport::Channel};
 
 use crate::{
-    channels::{Channels, cause},
+    channels::{GrpcChannels, cause},
     codec::{self, LogId, Malformed, Membership, Peer, StoreId, Types, Vote},
+    freshness::Freshness,
     proto::{self, raft_client::RaftClient},
-    vouching::Vouching,
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// A master counts as up for this long after it answers the leader.
-const UP_WITHIN: Duration = Duration::from_millis(1500);
+const SILENCE_MAX: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -64,50 +64,50 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// What this master knows of the other masters, and its connections to them.
 pub struct Peers {
-    pub channels: Channels,
-    pub vouching: Vouching,
-    contacts: Mutex<BTreeMap<StoreId, Contact>>,
+    pub channels: GrpcChannels,
+    pub freshness: Freshness,
+    states: Mutex<BTreeMap<StoreId, PeerState>>,
     /// For each master that has moved: its address in the Raft log, and its current address.
     moved: Mutex<BTreeMap<StoreId, (String, String)>>,
 }
 
 /// What the leader tracks for one follower.
 #[derive(Default)]
-struct Contact {
-    answered: Option<Instant>,
+struct PeerState {
+    answered_at: Option<Instant>,
     failing: bool,
-    report: Option<Report>,
+    report: Option<FollowerReport>,
     /// The vote under which this master last led the peer. The fields below hold only for that
     /// vote.
     vote: Option<Vote>,
     /// The last entry that the peer has acknowledged.
     acknowledged: Option<LogId>,
     /// The send time of the last append for which the peer accepted this master as leader.
-    followed: Option<Instant>,
+    followed_at: Option<Instant>,
     /// Why the peer runs but does not replicate, and since when.
-    absence: Option<(Absence, Instant)>,
+    fault: Option<(PeerFault, Instant)>,
     /// The store that the peer is told to set aside, or 0.
     discard: StoreId,
 }
 
 /// Why a master that answers does not replicate the log.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Absence {
+pub enum PeerFault {
     /// The master's store is unusable, for this reason.
-    Failed(String),
+    StoreFailed(String),
     /// The master at the member's address has a different store.
     OtherStore,
     /// The master lacks entries that it acknowledged: its directory was reverted to an earlier
     /// copy.
-    SetBack,
+    Reverted,
 }
 
-impl Absence {
+impl PeerFault {
     fn of(status: &tonic::Status) -> Option<Self> {
         match status.code() {
-            Code::Aborted => Some(Self::Failed(status.message().to_owned())),
+            Code::Aborted => Some(Self::StoreFailed(status.message().to_owned())),
             Code::FailedPrecondition => Some(Self::OtherStore),
-            Code::DataLoss => Some(Self::SetBack),
+            Code::DataLoss => Some(Self::Reverted),
             _ => None,
         }
     }
@@ -115,17 +115,17 @@ impl Absence {
 
 /// What a follower reports about itself in its reply to an append.
 #[derive(Clone)]
-pub struct Report {
+pub struct FollowerReport {
     pub release: pb::Release,
     /// Where the follower serves its metrics.
     pub metrics: String,
     pub store_level: Level,
-    pub condition: proto::Condition,
+    pub health: proto::MasterHealth,
 }
 
 impl Peers {
-    pub fn new(channels: Channels, vouching: Vouching) -> Self {
-        Self { channels, vouching, contacts: Mutex::default(), moved: Mutex::default() }
+    pub fn new(channels: GrpcChannels, freshness: Freshness) -> Self {
+        Self { channels, freshness, states: Mutex::default(), moved: Mutex::default() }
     }
 
     /// The current address of the member `id`.
@@ -143,8 +143,8 @@ impl Peers {
         let locate = async |address: &String| {
             let began = Instant::now();
             let id = loop {
-                if let Ok(standing) = self.channels.probe(address, Duration::from_secs(1)).await {
-                    break standing.id;
+                if let Ok(probed) = self.channels.probe(address, Duration::from_secs(1)).await {
+                    break probed.id;
                 }
                 let pause = began.elapsed() / 4;
                 tokio::time::sleep(pause.clamp(RETRY_INTERVAL / 4, Duration::from_secs(3))).await;
@@ -158,38 +158,38 @@ impl Peers {
     }
 
     /// A follower's latest report, if it has ever answered.
-    pub fn report(&self, id: StoreId) -> Option<Report> {
-        lock(&self.contacts).get(&id)?.report.clone()
+    pub fn report(&self, id: StoreId) -> Option<FollowerReport> {
+        lock(&self.states).get(&id)?.report.clone()
     }
 
     /// The time since the member last answered, if it ever has.
     pub fn silence(&self, id: StoreId) -> Option<Duration> {
-        lock(&self.contacts).get(&id)?.answered.map(|when| when.elapsed())
+        lock(&self.states).get(&id)?.answered_at.map(|when| when.elapsed())
     }
 
     pub fn is_up(&self, id: StoreId) -> bool {
-        self.silence(id).is_some_and(|silence| silence < UP_WITHIN)
+        self.silence(id).is_some_and(|silence| silence < SILENCE_MAX)
     }
 
-    pub fn absence(&self, id: StoreId) -> Option<(Absence, Instant)> {
-        lock(&self.contacts).get(&id)?.absence.clone()
+    pub fn fault(&self, id: StoreId) -> Option<(PeerFault, Instant)> {
+        lock(&self.states).get(&id)?.fault.clone()
     }
 
     /// Whether the member has accepted an append that was sent after `time`.
     pub fn has_followed_since(&self, id: StoreId, time: Instant) -> bool {
-        lock(&self.contacts).get(&id).is_some_and(|contact| contact.followed > Some(time))
+        lock(&self.states).get(&id).is_some_and(|state| state.followed_at > Some(time))
     }
 
     /// Tells the master at the address of the member `id` to set `store` aside.
-    pub fn order_discard(&self, id: StoreId, store: StoreId) {
-        lock(&self.contacts).entry(id).or_default().discard = store;
+    pub fn request_discard(&self, id: StoreId, store: StoreId) {
+        lock(&self.states).entry(id).or_default().discard = store;
     }
 
     /// Forgets what a reverted member acknowledged, so that it accepts those entries again.
     pub fn forget_acknowledged(&self, id: StoreId) {
-        let mut contacts = lock(&self.contacts);
-        let contact = contacts.entry(id).or_default();
-        (contact.acknowledged, contact.absence, contact.discard) = (None, None, 0);
+        let mut states = lock(&self.states);
+        let state = states.entry(id).or_default();
+        (state.acknowledged, state.fault, state.discard) = (None, None, 0);
     }
 
     /// The member's problems, each as text that follows the member's name.
@@ -200,74 +200,74 @@ impl Peers {
                  `cairn master add`"
             )
         };
-        match self.absence(id) {
-            Some((Absence::Failed(reason), _)) => vec![format!("has stopped: {reason}")],
-            Some((Absence::OtherStore, _)) => vec![lost("not with the directory that it had")],
-            Some((Absence::SetBack, _)) => vec![lost("with an earlier copy of its directory")],
-            None if self.is_up(id) => self.report(id).map_or(vec![], |it| it.condition.problems),
+        match self.fault(id) {
+            Some((PeerFault::StoreFailed(reason), _)) => vec![format!("has stopped: {reason}")],
+            Some((PeerFault::OtherStore, _)) => vec![lost("not with the directory that it had")],
+            Some((PeerFault::Reverted, _)) => vec![lost("with an earlier copy of its directory")],
+            None if self.is_up(id) => self.report(id).map_or(vec![], |it| it.health.problems),
             None => Vec::new(),
         }
     }
 }
 
 impl RaftNetworkFactory<Types> for Arc<Peers> {
-    type Network = Link;
+    type Network = PeerClient;
 
-    async fn new_client(&mut self, target: StoreId, peer: &Peer) -> Link {
-        Link { peers: self.clone(), target, peer: peer.clone() }
+    async fn new_client(&mut self, target: StoreId, peer: &Peer) -> PeerClient {
+        PeerClient { peers: self.clone(), target, peer: peer.clone() }
     }
 }
 
 /// Sends Raft's messages to one other master.
-pub struct Link {
+pub struct PeerClient {
     peers: Arc<Peers>,
     target: StoreId,
     peer: Peer,
 }
 
-type LinkResult<T, E = Infallible> = Result<T, RPCError<StoreId, Peer, RaftError<StoreId, E>>>;
+type RpcResult<T, E = Infallible> = Result<T, RPCError<StoreId, Peer, RaftError<StoreId, E>>>;
 
-impl Link {
+impl PeerClient {
     fn client(&self) -> Result<RaftClient<Channel>, tonic::Status> {
         self.peers.channels.get(&self.peers.address(self.target, &self.peer)).map(RaftClient::new)
     }
 
-    fn expectation(&self, vote: Vote) -> Option<proto::Expectation> {
-        let mut contacts = lock(&self.peers.contacts);
-        let contact = contacts.entry(self.target).or_default();
-        if contact.vote < Some(vote) {
-            let Contact { answered, failing, report, .. } = std::mem::take(contact);
-            *contact = Contact { answered, failing, report, vote: Some(vote), ..<_>::default() };
+    fn expected_state(&self, vote: Vote) -> Option<proto::ExpectedState> {
+        let mut states = lock(&self.peers.states);
+        let state = states.entry(self.target).or_default();
+        if state.vote < Some(vote) {
+            let PeerState { answered_at, failing, report, .. } = std::mem::take(state);
+            *state = PeerState { answered_at, failing, report, vote: Some(vote), ..<_>::default() };
         }
-        let (acknowledged, discard) = (contact.acknowledged.map(Into::into), contact.discard);
-        (contact.vote == Some(vote)).then_some(proto::Expectation { acknowledged, discard })
+        let (acknowledged, discard) = (state.acknowledged.map(Into::into), state.discard);
+        (state.vote == Some(vote)).then_some(proto::ExpectedState { acknowledged, discard })
     }
 
     /// Records why the peer refused a leader's message, if it did.
-    fn note_absence<T>(
+    fn record_fault<T>(
         &self,
         vote: Vote,
         result: Result<T, tonic::Status>,
     ) -> Result<T, tonic::Status> {
-        let absence = result.as_ref().err().and_then(Absence::of);
-        let mut contacts = lock(&self.peers.contacts);
-        let contact = contacts.entry(self.target).or_default();
-        if contact.vote == Some(vote)
-            && contact.absence.as_ref().map(|(known, _)| known) != absence.as_ref()
+        let fault = result.as_ref().err().and_then(PeerFault::of);
+        let mut states = lock(&self.peers.states);
+        let state = states.entry(self.target).or_default();
+        if state.vote == Some(vote)
+            && state.fault.as_ref().map(|(known, _)| known) != fault.as_ref()
         {
             // Log a new fault, and cancel a request to discard that was made for the old fault.
-            contact.failing &= absence.is_none();
-            contact.discard = 0;
-            contact.absence = absence.map(|absence| (absence, Instant::now()));
+            state.failing &= fault.is_none();
+            state.discard = 0;
+            state.fault = fault.map(|fault| (fault, Instant::now()));
         }
         result
     }
 
     /// Records whether the peer answered, and logs when that changes.
-    fn settle<T>(&self, result: Result<T, tonic::Status>) -> Result<T, Unreachable> {
-        let mut contacts = lock(&self.peers.contacts);
-        let contact = contacts.entry(self.target).or_default();
-        let was_failing = std::mem::replace(&mut contact.failing, result.is_err());
+    fn record_result<T>(&self, result: Result<T, tonic::Status>) -> Result<T, Unreachable> {
+        let mut states = lock(&self.peers.states);
+        let state = states.entry(self.target).or_default();
+        let was_failing = std::mem::replace(&mut state.failing, result.is_err());
         let (name, address) = (&self.peer.name, self.peers.address(self.target, &self.peer));
         match &result {
             Ok(_) if was_failing => tracing::info!("master {name} at {address} answers again"),
@@ -277,18 +277,18 @@ impl Link {
             _ => {}
         }
         if result.is_ok() {
-            contact.answered = Some(Instant::now());
+            state.answered_at = Some(Instant::now());
         }
         result.map_err(|status| Unreachable::new(&AnyError::error(cause(&status))))
     }
 }
 
-impl RaftNetwork<Types> for Link {
+impl RaftNetwork<Types> for PeerClient {
     async fn append_entries(
         &mut self,
         rpc: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> LinkResult<AppendEntriesResponse<StoreId>> {
+    ) -> RpcResult<AppendEntriesResponse<StoreId>> {
         use proto::append_reply::Result as Reply;
         let last = rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id);
         let (vote, sent) = (rpc.vote, Instant::now());
@@ -298,24 +298,24 @@ impl RaftNetwork<Types> for Link {
             previous: rpc.prev_log_id.map(Into::into),
             entries: rpc.entries.into_iter().map(Into::into).collect(),
             committed: rpc.leader_commit.map(Into::into),
-            vouched: self.peers.vouching.applied(),
-            expected: self.expectation(vote),
+            fresh_mark: self.peers.freshness.fresh_mark(),
+            expected: self.expected_state(vote),
         };
         let call = async {
             let reply = self.client()?.append(request).await?.into_inner();
-            let mut contacts = lock(&self.peers.contacts);
-            let contact = contacts.entry(self.target).or_default();
-            if contact.vote == Some(vote) && !matches!(reply.result, Some(Reply::HigherVote(_))) {
-                contact.followed = contact.followed.max(Some(sent));
+            let mut states = lock(&self.peers.states);
+            let state = states.entry(self.target).or_default();
+            if state.vote == Some(vote) && !matches!(reply.result, Some(Reply::HigherVote(_))) {
+                state.followed_at = state.followed_at.max(Some(sent));
             }
-            if contact.vote == Some(vote) && matches!(reply.result, Some(Reply::Success(_))) {
-                contact.acknowledged = contact.acknowledged.max(last);
+            if state.vote == Some(vote) && matches!(reply.result, Some(Reply::Success(_))) {
+                state.acknowledged = state.acknowledged.max(last);
             }
-            contact.report = Some(Report {
+            state.report = Some(FollowerReport {
                 release: reply.release.unwrap_or_else(pb::Release::first),
                 metrics: reply.metrics,
                 store_level: Level::from_field(reply.store_level),
-                condition: reply.condition.unwrap_or_default(),
+                health: reply.health.unwrap_or_default(),
             });
             Ok(match reply.result.ok_or(Malformed("result"))? {
                 Reply::Success(_) => AppendEntriesResponse::Success,
@@ -326,14 +326,14 @@ impl RaftNetwork<Types> for Link {
                 Reply::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
             })
         };
-        Ok(self.settle(self.note_absence(vote, call.await))?)
+        Ok(self.record_result(self.record_fault(vote, call.await))?)
     }
 
     async fn install_snapshot(
         &mut self,
         rpc: InstallSnapshotRequest<Types>,
         _: RPCOption,
-    ) -> LinkResult<InstallSnapshotResponse<StoreId>, InstallSnapshotError> {
+    ) -> RpcResult<InstallSnapshotResponse<StoreId>, InstallSnapshotError> {
         let request = proto::InstallRequest {
             target: self.target,
             vote: Some(rpc.vote.into()),
@@ -341,7 +341,7 @@ impl RaftNetwork<Types> for Link {
             offset: rpc.offset,
             data: rpc.data,
             done: rpc.done,
-            expected: self.expectation(rpc.vote),
+            expected: self.expected_state(rpc.vote),
         };
         // After a few failures of one piece openraft starts again from the first piece. That also
         // handles a master that restarted during the transfer.
@@ -349,14 +349,14 @@ impl RaftNetwork<Types> for Link {
             let vote = self.client()?.install(request).await?.into_inner().into();
             Ok(InstallSnapshotResponse { vote })
         };
-        Ok(self.settle(self.note_absence(rpc.vote, call.await))?)
+        Ok(self.record_result(self.record_fault(rpc.vote, call.await))?)
     }
 
     async fn vote(
         &mut self,
         rpc: VoteRequest<StoreId>,
         _: RPCOption,
-    ) -> LinkResult<VoteResponse<StoreId>> {
+    ) -> RpcResult<VoteResponse<StoreId>> {
         let request = proto::VoteRequest {
             target: self.target,
             vote: Some(rpc.vote.into()),
@@ -371,7 +371,7 @@ impl RaftNetwork<Types> for Link {
                 last_log_id: reply.last_log.map(Into::into),
             })
         };
-        Ok(self.settle(call.await)?)
+        Ok(self.record_result(call.await)?)
     }
 
     fn backoff(&self) -> Backoff {

@@ -13,23 +13,23 @@ use std::{
 use futures_util::future::join_all;
 use tonic::{Request, Status};
 
-use crate::{MASTERS_MAX, master::Node, metrics, peers::lock, reception::Caller};
+use crate::{MASTERS_MAX, acceptor::Caller, master::MasterNode, metrics, peers::lock};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The state of the search for masters whose credentials are not known yet.
 #[derive(Default)]
-pub struct RaftCallers(Arc<Mutex<Search>>);
+pub struct RaftCallers(Arc<Mutex<CallerSearch>>);
 
 #[derive(Default)]
-struct Search {
+struct CallerSearch {
     began: Option<Instant>,
     /// For each known master's address: the members' addresses that this master reported.
     reported: BTreeMap<String, Vec<String>>,
 }
 
-impl Node {
+impl MasterNode {
     /// Refuses an unknown caller, and probes the masters in the background, so that the retry
     /// succeeds if the caller is a master.
     pub fn check_raft_caller<T>(&self, request: &Request<T>) -> Result<(), Status> {
@@ -53,10 +53,10 @@ impl Node {
             for address in known {
                 let (peers, search) = (self.peers.clone(), self.raft_callers.0.clone());
                 tokio::spawn(async move {
-                    let Ok(standing) = peers.channels.probe(&address, PROBE_TIMEOUT).await else {
+                    let Ok(probed) = peers.channels.probe(&address, PROBE_TIMEOUT).await else {
                         return;
                     };
-                    let members: Vec<_> = standing.members.into_iter().take(MASTERS_MAX).collect();
+                    let members: Vec<_> = probed.members.into_iter().take(MASTERS_MAX).collect();
                     lock(&search).reported.insert(address, members.clone());
                     join_all(members.iter().map(|at| peers.channels.probe(at, PROBE_TIMEOUT)))
                         .await;

@@ -10,31 +10,31 @@ use cairn_security::Guard;
 use futures_util::future::join_all;
 
 use crate::{
-    channels::{Channels, cause},
+    channels::{GrpcChannels, cause},
     codec::LogId,
-    master::Node,
-    proto::{RegroupRequest, Standing, discovery_client::DiscoveryClient},
+    master::MasterNode,
+    proto::{ProbeReply, RegroupRequest, discovery_client::DiscoveryClient},
     store::Reset,
 };
 
-const PROBE_LIMIT: Duration = Duration::from_secs(1);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What [`regroup`] did.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Regrouping {
+pub enum RegroupResult {
     /// The masters have no leader for some other reason.
-    NotCalledFor,
+    NotNeeded,
     /// Regrouping must wait for the master at this address, which does not answer.
-    Awaits(String),
+    WaitingFor(String),
     Begun,
 }
 
 /// If too few of the masters at `addresses` have kept their directories to elect a leader, makes
 /// one survivor the leader of the blank masters. Fails if a master refuses.
-pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, String> {
-    let channels = Channels::new(guard);
+pub async fn regroup(addresses: &[String], guard: Guard) -> Result<RegroupResult, String> {
+    let channels = GrpcChannels::new(guard);
     let probe = async |address: &String| {
-        Some((address.clone(), channels.probe(address, PROBE_LIMIT).await.ok()?))
+        Some((address.clone(), channels.probe(address, PROBE_TIMEOUT).await.ok()?))
     };
     // The masters' own list may have more addresses than the caller's, and other names for them.
     let first = join_all(addresses.iter().map(probe)).await.into_iter().flatten();
@@ -43,18 +43,18 @@ pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, S
     let found: Vec<_> = join_all(listed.iter().map(probe)).await.into_iter().flatten().collect();
     let absent = listed.iter().find(|&address| found.iter().all(|it| it.0 != *address));
     let (blank, mut survivors): (Vec<_>, Vec<_>) = found.into_iter().partition(|(_, it)| it.blank);
-    let lacks_quorum = |(_, it): &(String, Standing)| {
+    let lacks_quorum = |(_, it): &(String, ProbeReply)| {
         !it.leads && it.members.len() > 1 && 2 * blank.len() >= it.members.len()
     };
     if !survivors.iter().all(lacks_quorum) {
-        return Ok(Regrouping::NotCalledFor);
+        return Ok(RegroupResult::NotNeeded);
     }
     if let Some(address) = absent {
-        return Ok(Regrouping::Awaits(address.clone()));
+        return Ok(RegroupResult::WaitingFor(address.clone()));
     }
-    survivors.sort_by_key(|(_, standing)| standing.last_log.map(LogId::from));
-    let Some((_, chosen)) = survivors.last() else { return Ok(Regrouping::NotCalledFor) };
-    for (address, Standing { id, name, .. }) in &survivors {
+    survivors.sort_by_key(|(_, probed)| probed.last_log.map(LogId::from));
+    let Some((_, chosen)) = survivors.last() else { return Ok(RegroupResult::NotNeeded) };
+    for (address, ProbeReply { id, name, .. }) in &survivors {
         let request = RegroupRequest { target: *id, keep: *id == chosen.id };
         let call = async { DiscoveryClient::new(channels.get(address)?).regroup(request).await };
         match call.await {
@@ -64,28 +64,28 @@ pub async fn regroup(addresses: &[String], guard: Guard) -> Result<Regrouping, S
             Err(status) => return Err(format!("master {name} refuses: {}", cause(&status))),
         }
     }
-    Ok(Regrouping::Begun)
+    Ok(RegroupResult::Begun)
 }
 
 /// Handles a request from [`regroup`]. Refuses it if this master's group might still have a quorum.
-pub async fn comply(node: &Node, request: RegroupRequest) -> Result<(), String> {
+pub async fn handle_request(node: &MasterNode, request: RegroupRequest) -> Result<(), String> {
     let group = node.metrics.borrow().membership_config.clone();
     let probes = group.nodes().map(async |(&id, peer)| {
-        let answer = node.peers.channels.probe(&node.peers.address(id, peer), PROBE_LIMIT).await;
-        (id, answer.is_ok_and(|standing| standing.id != id))
+        let answer = node.peers.channels.probe(&node.peers.address(id, peer), PROBE_TIMEOUT).await;
+        (id, answer.is_ok_and(|probed| probed.id != id))
     });
     let lost: Vec<_> =
         join_all(probes).await.into_iter().filter(|it| it.1).map(|it| it.0).collect();
-    let is_doomed = group
+    let has_lost_quorum = group
         .membership()
         .get_joint_config()
         .iter()
         .any(|voters| 2 * voters.iter().filter(|id| lost.contains(id)).count() >= voters.len());
-    if request.target != node.id || !is_doomed {
+    if request.target != node.id || !has_lost_quorum {
         return Err("its group may still have a quorum; start blank masters at the addresses of \
                     those that are lost"
             .to_owned());
     }
-    let reset = if request.keep { Reset::Alone } else { Reset::Blank };
+    let reset = if request.keep { Reset::SingleMember } else { Reset::Blank };
     node.restart_with(reset).map_err(|error| error.to_string())
 }

@@ -19,25 +19,25 @@ use tonic::Status;
 
 use crate::{
     codec::{self, LogId, Membership, Peer, StoreId, Vote},
-    master::Node,
+    master::MasterNode,
     membership,
-    peers::{Absence, lock},
-    proto::{Ballot, Expectation},
+    peers::{PeerFault, lock},
+    proto::{Ballot, ExpectedState},
     service::unavailable,
     store::Reset,
 };
 
 const INTERVAL: Duration = Duration::from_millis(250);
-const PROBE_LIMIT: Duration = Duration::from_secs(1);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Node {
+impl MasterNode {
     /// Refuses a leader's message if this master lacks what it has acknowledged to that leader.
     pub async fn check_acknowledged(
         &self,
         vote: Vote,
-        told: Option<Expectation>,
+        expected: Option<ExpectedState>,
     ) -> Result<(), Status> {
-        let Some(entry) = told.and_then(|it| it.acknowledged).map(LogId::from) else {
+        let Some(entry) = expected.and_then(|it| it.acknowledged).map(LogId::from) else {
             return Ok(());
         };
         let (own_vote, last_index) = {
@@ -52,36 +52,36 @@ impl Node {
         {
             return Ok(());
         }
-        if *lock(&self.forgotten) < Some(entry) {
-            *lock(&self.forgotten) = Some(entry);
+        if *lock(&self.lost_entry) < Some(entry) {
+            *lock(&self.lost_entry) = Some(entry);
             tracing::warn!(
                 "this master lacks entries that it has acknowledged, so its directory is an \
                  earlier copy; it waits until the leader has heard from enough other masters"
             );
         }
-        if self.store.forgotten().map_err(unavailable)? < Some(entry) {
+        if self.store.lost_entry().map_err(unavailable)? < Some(entry) {
             // The write completes even if the leader cancels its call.
-            self.store.set_forgotten(Some(entry)).await.map_err(unavailable)?;
+            self.store.set_lost_entry(Some(entry)).await.map_err(unavailable)?;
         }
         Err(Status::data_loss(format!("the directory of {} has been reverted", self.name)))
     }
 
     /// Once this master has its lost entries again, it votes like any other.
-    async fn check_refilled(&self) {
-        let forgotten = *lock(&self.forgotten);
-        if forgotten.is_some() && self.last_entry().is_ok_and(|last| last >= forgotten) {
-            *lock(&self.forgotten) = None;
-            self.store.set_forgotten(None).await.ok();
+    async fn check_caught_up(&self) {
+        let lost_entry = *lock(&self.lost_entry);
+        if lost_entry.is_some() && self.last_entry().is_ok_and(|last| last >= lost_entry) {
+            *lock(&self.lost_entry) = None;
+            self.store.set_lost_entry(None).await.ok();
         }
     }
 
     /// Sets the store aside if a leader of this master's own group asks for that.
-    pub fn discard_if_told(
+    pub fn discard_if_requested(
         &self,
         vote: Option<Ballot>,
-        told: Option<Expectation>,
+        expected: Option<ExpectedState>,
     ) -> Result<(), Status> {
-        if told.is_none_or(|it| it.discard != self.id) || self.is_resetting.load(Relaxed) {
+        if expected.is_none_or(|it| it.discard != self.id) || self.is_resetting.load(Relaxed) {
             return Ok(());
         }
         let vote = codec::vote(vote)?;
@@ -91,7 +91,7 @@ impl Node {
             vote >= raft.vote
                 && raft.membership_config.nodes().any(|(&id, _)| id == vote.leader_id.node_id)
         };
-        if is_former_member || lock(&self.forgotten).is_some() {
+        if is_former_member || lock(&self.lost_entry).is_some() {
             tracing::warn!("this master's directory is an earlier copy, so it rejoins blank");
             self.restart_with(Reset::Blank).map_err(unavailable)?;
         }
@@ -101,13 +101,13 @@ impl Node {
 
 /// What a leader does about members whose directories were reverted.
 #[derive(Debug, PartialEq, Eq)]
-enum Remedy {
+enum RejoinAction {
     /// The intact members are a quorum, and can replace the reverted members.
     Replace,
     /// The intact members are no quorum. But every member follows this leader, so no lost vote can
     /// have elected another, and this leader's log has every committed entry. Send the entries
     /// again.
-    Refill,
+    Resend,
     Wait,
 }
 
@@ -116,23 +116,23 @@ enum Remedy {
 fn choose(
     group: &Membership,
     following: &BTreeSet<StoreId>,
-    set_back: &BTreeSet<StoreId>,
-) -> Remedy {
+    reverted: &BTreeSet<StoreId>,
+) -> RejoinAction {
     let is_quorum = |voters: &BTreeSet<_>| 2 * (voters & following).len() > voters.len();
     if group.get_joint_config().iter().all(is_quorum) {
-        Remedy::Replace
-    } else if group.voter_ids().all(|id| following.contains(&id) || set_back.contains(&id)) {
-        Remedy::Refill
+        RejoinAction::Replace
+    } else if group.voter_ids().all(|id| following.contains(&id) || reverted.contains(&id)) {
+        RejoinAction::Resend
     } else {
-        Remedy::Wait
+        RejoinAction::Wait
     }
 }
 
-pub async fn take_members_back(node: &Node) -> Infallible {
+pub async fn rejoin_members(node: &MasterNode) -> Infallible {
     let mut logged = String::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
-        node.check_refilled().await;
+        node.check_caught_up().await;
         let (state, group) = {
             let raft = node.metrics.borrow();
             (raft.state, raft.membership_config.clone())
@@ -141,10 +141,10 @@ pub async fn take_members_back(node: &Node) -> Infallible {
             continue;
         }
         let group = group.membership();
-        treat_set_back(node, group);
+        handle_reverted(node, group);
         for (&id, peer) in group.nodes() {
-            if matches!(node.peers.absence(id), Some((Absence::OtherStore, _)))
-                && node.desk().is_some()
+            if matches!(node.peers.fault(id), Some((PeerFault::OtherStore, _)))
+                && node.call_queue().is_some()
                 && let Err(why) = replace(node, group, id, peer).await
                 && why != logged
             {
@@ -155,29 +155,34 @@ pub async fn take_members_back(node: &Node) -> Infallible {
     }
 }
 
-fn treat_set_back(node: &Node, group: &Membership) {
+fn handle_reverted(node: &MasterNode, group: &Membership) {
     let members = || group.nodes().map(|(&id, _)| id);
-    let found_out = |id| match node.peers.absence(id) {
-        Some((Absence::SetBack, since)) => Some(since),
+    let detected_at = |id| match node.peers.fault(id) {
+        Some((PeerFault::Reverted, since)) => Some(since),
         _ => None::<Instant>,
     };
-    let Some(since) = members().filter_map(found_out).max() else { return };
-    let set_back: BTreeSet<_> = members().filter(|&id| found_out(id).is_some()).collect();
+    let Some(since) = members().filter_map(detected_at).max() else { return };
+    let reverted: BTreeSet<_> = members().filter(|&id| detected_at(id).is_some()).collect();
     let follows = |&id: &StoreId| id == node.id || node.peers.has_followed_since(id, since);
-    let remedy = choose(group, &members().filter(follows).collect(), &set_back);
-    for id in set_back {
-        match remedy {
-            Remedy::Replace => node.peers.order_discard(id, id),
-            Remedy::Refill => node.peers.forget_acknowledged(id),
-            Remedy::Wait => {}
+    let action = choose(group, &members().filter(follows).collect(), &reverted);
+    for id in reverted {
+        match action {
+            RejoinAction::Replace => node.peers.request_discard(id, id),
+            RejoinAction::Resend => node.peers.forget_acknowledged(id),
+            RejoinAction::Wait => {}
         }
     }
 }
 
 /// Replaces the member `id` with the master of the same name that now runs at its address.
-async fn replace(node: &Node, group: &Membership, id: StoreId, peer: &Peer) -> Result<(), String> {
+async fn replace(
+    node: &MasterNode,
+    group: &Membership,
+    id: StoreId,
+    peer: &Peer,
+) -> Result<(), String> {
     let address = node.peers.address(id, peer);
-    let found = node.peers.channels.probe(&address, PROBE_LIMIT).await?;
+    let found = node.peers.channels.probe(&address, PROBE_TIMEOUT).await?;
     if found.name != peer.name {
         return Err(format!("the master at {address} is named {:?}", found.name));
     }
@@ -190,7 +195,7 @@ async fn replace(node: &Node, group: &Membership, id: StoreId, peer: &Peer) -> R
         return membership::replace(node, id, request).await.map_err(|failure| failure.message);
     }
     // The directory is a copy from before the member was last replaced.
-    node.peers.order_discard(id, found.id);
+    node.peers.request_discard(id, found.id);
     Ok(())
 }
 
@@ -199,19 +204,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_member_that_was_set_back_never_makes_up_a_quorum_while_another_is_unheard() {
-        for (voters, following, set_back, expected) in [
-            (3, &[1, 2][..], &[3][..], Remedy::Replace),
-            (3, &[1], &[3], Remedy::Wait),
-            (3, &[1], &[2, 3], Remedy::Refill),
-            (2, &[1], &[2], Remedy::Refill),
-            (5, &[1, 2, 3], &[5], Remedy::Replace),
-            (5, &[1, 2], &[4, 5], Remedy::Wait),
+    fn a_reverted_member_never_makes_up_a_quorum_while_another_is_silent() {
+        for (voters, following, reverted, expected) in [
+            (3, &[1, 2][..], &[3][..], RejoinAction::Replace),
+            (3, &[1], &[3], RejoinAction::Wait),
+            (3, &[1], &[2, 3], RejoinAction::Resend),
+            (2, &[1], &[2], RejoinAction::Resend),
+            (5, &[1, 2, 3], &[5], RejoinAction::Replace),
+            (5, &[1, 2], &[4, 5], RejoinAction::Wait),
         ] {
             let group = Membership::new(vec![(1..=voters).collect()], ());
-            let [following, set_back] =
-                [following, set_back].map(|it| it.iter().copied().collect());
-            assert_eq!(choose(&group, &following, &set_back), expected, "{following:?}");
+            let [following, reverted] =
+                [following, reverted].map(|it| it.iter().copied().collect());
+            assert_eq!(choose(&group, &following, &reverted), expected, "{following:?}");
         }
     }
 }

@@ -2,20 +2,20 @@
 
 use std::{io, sync::Arc};
 
-use cairn_security::{Census, CredentialId, Role};
+use cairn_security::{CredentialId, CredentialQuota, Role};
 use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tonic::{Request, Response, Status, Streaming, transport::Channel};
 
 use crate::{
+    acceptor::Caller,
     channels::dial,
-    master::Node,
+    master::MasterNode,
     proto::{
         TunnelPiece,
         relay_client::RelayClient,
         relay_server::{Relay, RelayServer},
     },
-    reception::Caller,
 };
 
 /// Marks a call that comes through a tunnel.
@@ -24,18 +24,22 @@ const PIECE_BYTES: usize = 16 << 10;
 /// Tunnel limits: for all nodes and admins together; for each client or read-only credential; and
 /// for all of those together.
 const TUNNELS_MAX: usize = 4096;
-const GUEST_TUNNELS_MAX: usize = 64;
-const GUESTS_MAX: usize = 1024;
+const TUNNELS_PER_CLIENT_MAX: usize = 64;
+const CLIENT_TUNNELS_MAX: usize = 1024;
 
 /// The follower's end of the tunnels, which forwards each to the leader.
-pub struct Follower {
-    node: Arc<Node>,
-    trusted: Census,
-    guests: Census,
+pub struct RelayService {
+    node: Arc<MasterNode>,
+    trusted: CredentialQuota,
+    clients: CredentialQuota,
 }
 
-pub fn service(node: Arc<Node>) -> RelayServer<Follower> {
-    let follower = Follower { node, trusted: Census::default(), guests: Census::default() };
+pub fn service(node: Arc<MasterNode>) -> RelayServer<RelayService> {
+    let follower = RelayService {
+        node,
+        trusted: CredentialQuota::default(),
+        clients: CredentialQuota::default(),
+    };
     RelayServer::new(follower).max_decoding_message_size(2 * PIECE_BYTES)
 }
 
@@ -68,7 +72,7 @@ pub async fn open(follower: Channel, leader: String) -> io::Result<DuplexStream>
 }
 
 #[tonic::async_trait]
-impl Relay for Follower {
+impl Relay for RelayService {
     type TunnelStream = BoxStream<'static, Result<TunnelPiece, Status>>;
 
     async fn tunnel(
@@ -77,12 +81,14 @@ impl Relay for Follower {
     ) -> Result<Response<Self::TunnelStream>, Status> {
         let caller = request.extensions().get::<Caller>().expect("every connection has one");
         let all = CredentialId::default();
-        let counted = match caller.principal.role {
-            Role::Node | Role::Admin => self.trusted.enter(all, TUNNELS_MAX).map(|it| (it, None)),
-            _ => (self.guests.enter(caller.principal.id, GUEST_TUNNELS_MAX))
-                .zip(self.guests.enter(all, GUESTS_MAX).map(Some)),
+        let permit = match caller.principal.role {
+            Role::Node | Role::Admin => {
+                self.trusted.try_acquire(all, TUNNELS_MAX).map(|it| (it, None))
+            }
+            _ => (self.clients.try_acquire(caller.principal.id, TUNNELS_PER_CLIENT_MAX))
+                .zip(self.clients.try_acquire(all, CLIENT_TUNNELS_MAX).map(Some)),
         };
-        let counted = counted.ok_or_else(|| Status::resource_exhausted("too many tunnels"))?;
+        let permit = permit.ok_or_else(|| Status::resource_exhausted("too many tunnels"))?;
         let mut received = request.into_inner();
         let asked = received.message().await?.unwrap_or_default().leader;
         // Connect only to the leader, so that a caller cannot reach the rest of the masters'
@@ -97,7 +103,7 @@ impl Relay for Follower {
         let (reader, writer) = connection.into_split();
         tokio::spawn(async move {
             write_out(received, writer).await;
-            drop(counted);
+            drop(permit);
         });
         Ok(Response::new(pieces(reader).map(Ok).boxed()))
     }
@@ -105,26 +111,26 @@ impl Relay for Follower {
 
 #[cfg(test)]
 mod tests {
-    use cairn_security::{Authority, Guard, Order, Principal};
+    use cairn_security::{Authority, CredentialSpec, Guard, Principal};
     use futures_util::FutureExt;
     use tokio::net::TcpListener;
 
     use super::*;
-    use crate::{Config, Master, channels::Channels};
+    use crate::{Config, Master, channels::GrpcChannels};
 
     #[tokio::test]
     async fn a_tunnel_goes_nowhere_but_to_the_leader() {
         let root = tempfile::tempdir().unwrap();
         let authority = Authority::create(&root.path().join("authority"), "test").unwrap();
         let path = root.path().join("credential");
-        authority.issue(&Order::new(Principal::new(Role::Node, "m")), &path).unwrap();
+        authority.issue(&CredentialSpec::new(Principal::new(Role::Node, "m")), &path).unwrap();
         let guard = Guard::load(&path).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let other = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let [address, elsewhere] =
             [&listener, &other].map(|it| it.local_addr().unwrap().to_string());
         let config = Config::new("m".into(), root.path().join("m"), vec![address.clone()]);
-        let channel = Channels::new(guard.clone()).get(&address).unwrap();
+        let channel = GrpcChannels::new(guard.clone()).get(&address).unwrap();
         let refusal = tokio::select! {
             error = Master::open(config).unwrap().run(listener, guard, <_>::default()) => panic!("{error}"),
             opened = open(channel, elsewhere) => opened.unwrap_err(),

@@ -5,24 +5,24 @@ use std::time::{Duration, Instant};
 use cairn_metadata::State;
 use cairn_protocol::pb;
 
-use crate::{master::Node, membership, proto::Standing};
+use crate::{master::MasterNode, membership, proto::ProbeReply};
 
-const PROBE_LIMIT: Duration = Duration::from_secs(1);
-const PAUSE: Duration = Duration::from_millis(100);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// Delays the warning, so that masters which are started together cause none.
-const PATIENCE: Duration = Duration::from_secs(3);
+const WARNING_DELAY: Duration = Duration::from_secs(3);
 
 /// Delays a restored master's first election until every other listed master is blank. Otherwise
 /// the old masters, or a second restored master, could form another group for the same cluster.
-pub async fn await_blank_peers(node: &Node) {
+pub async fn await_blank_peers(node: &MasterNode) {
     let (began, mut reported) = (Instant::now(), String::new());
     while node.store.is_newly_restored() {
-        let mut objection = None;
+        let mut obstacle = None;
         for address in &node.listed {
-            let answer = node.peers.channels.probe(address, PROBE_LIMIT).await;
-            objection = objection.or(match answer {
+            let answer = node.peers.channels.probe(address, PROBE_TIMEOUT).await;
+            obstacle = obstacle.or(match answer {
                 Ok(other) if other.id == node.id || other.blank => None,
-                Ok(Standing { name, .. }) => Some(format!(
+                Ok(ProbeReply { name, .. }) => Some(format!(
                     "{name} at {address} has a directory of its own; restore on one master only, \
                      and start the others with empty directories"
                 )),
@@ -31,37 +31,37 @@ pub async fn await_blank_peers(node: &Node) {
                 }
             });
         }
-        let Some(objection) = objection else { return };
-        if objection != reported && began.elapsed() > PATIENCE {
-            tracing::warn!("this restored master waits: {objection}");
-            reported = objection;
+        let Some(obstacle) = obstacle else { return };
+        if obstacle != reported && began.elapsed() > WARNING_DELAY {
+            tracing::warn!("this restored master waits: {obstacle}");
+            reported = obstacle;
         }
-        tokio::time::sleep(PAUSE).await;
+        tokio::time::sleep(RETRY_INTERVAL).await;
     }
 }
 
 /// On the leader, after a restore: adds the listed masters that are blank to the group.
-pub async fn gather(node: &Node) {
+pub async fn add_blank_peers(node: &MasterNode) {
     let mut left = node.listed.clone();
-    let is_due = node.store.is_gathering() || node.state.inspect(State::is_restored).await;
+    let is_due = node.store.is_adding_peers() || node.state.inspect(State::is_restored).await;
     while is_due || node.state.inspect(State::is_restoring).await {
         for address in std::mem::take(&mut left) {
-            if !settle(node, &address).await {
+            if !add_if_needed(node, &address).await {
                 left.push(address);
             }
         }
         if left.is_empty() {
             // A store that fails stops Raft.
-            node.store.finish_gathering().await.ok();
+            node.store.finish_adding_peers().await.ok();
             return;
         }
-        tokio::time::sleep(PAUSE * 5).await;
+        tokio::time::sleep(RETRY_INTERVAL * 5).await;
     }
 }
 
 /// Adds the master at `address` if it should join. Returns `false` if that must be retried.
-async fn settle(node: &Node, address: &str) -> bool {
-    let Ok(other) = node.peers.channels.probe(address, PROBE_LIMIT).await else { return false };
+async fn add_if_needed(node: &MasterNode, address: &str) -> bool {
+    let Ok(other) = node.peers.channels.probe(address, PROBE_TIMEOUT).await else { return false };
     let group = node.metrics.borrow().membership_config.clone();
     let wanted = match group.membership().get_node(&other.id) {
         // The restored master did not know its own address.

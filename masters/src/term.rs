@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     codec::{Batch, Peer, StoreId, Vote},
-    master::{Error, Job, Node},
+    master::{Error, MasterNode, QueuedCall},
     membership, metrics,
     peers::lock,
     restored,
@@ -29,7 +29,7 @@ use crate::{
 const QUORUM_TIMEOUT: Duration = Duration::from_millis(2500);
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a restored master waits for the blank ones to join, before it goes on without them.
-const GATHER_LIMIT: Duration = Duration::from_secs(20);
+const ADD_PEERS_TIMEOUT: Duration = Duration::from_secs(20);
 /// The most calls that are handled at once; as many again may queue. Large calls take turns, and
 /// even one call for every segment of a large cluster must leave room for heartbeats.
 const CALLS_MAX: usize = 8192;
@@ -39,8 +39,9 @@ const BATCH_BYTES: usize = 256 << 10;
 type Proposal = (Vec<u8>, oneshot::Sender<Outcome>);
 
 /// Serves whenever Raft makes this master the leader. Returns only if Raft stops.
-pub async fn lead_when_elected(node: &Arc<Node>, settings: &Settings) -> Error {
-    let mut watch = Watch { node, metrics: node.metrics.clone(), reported: Instant::now() };
+pub async fn lead_when_elected(node: &Arc<MasterNode>, settings: &Settings) -> Error {
+    let mut watch =
+        LeadershipWatch { node, metrics: node.metrics.clone(), reported_at: Instant::now() };
     loop {
         let vote = match watch.until(|leadership| leadership.is_some()).await {
             Ok(vote) => vote.expect("it was waited for"),
@@ -51,7 +52,7 @@ pub async fn lead_when_elected(node: &Arc<Node>, settings: &Settings) -> Error {
             _ = watch.until(|leadership| leadership != Some(vote)) => {}
             () = serve(node, vote, settings) => tokio::time::sleep(WATCH_INTERVAL).await,
         }
-        if lock(&node.desk).take().is_some() {
+        if lock(&node.call_queue).take().is_some() {
             tracing::warn!(
                 "no longer serving: another master leads, the quorum is lost, or the state has been \
                  recovered"
@@ -61,14 +62,14 @@ pub async fn lead_when_elected(node: &Arc<Node>, settings: &Settings) -> Error {
 }
 
 /// Follows Raft's metrics, to tell when this master leads with a quorum.
-struct Watch<'a> {
-    node: &'a Node,
+struct LeadershipWatch<'a> {
+    node: &'a MasterNode,
     metrics: tokio::sync::watch::Receiver<openraft::RaftMetrics<StoreId, Peer>>,
     /// When Raft last reported. It reports nothing while it waits for the disk.
-    reported: Instant,
+    reported_at: Instant,
 }
 
-impl Watch<'_> {
+impl LeadershipWatch<'_> {
     /// Waits until `wanted` accepts the leadership: this master's vote if it leads with a quorum,
     /// and otherwise `None`.
     async fn until(
@@ -79,14 +80,14 @@ impl Watch<'_> {
             let leadership = {
                 let raft = self.metrics.borrow_and_update();
                 if raft.has_changed() {
-                    self.reported = Instant::now();
+                    self.reported_at = Instant::now();
                 }
                 if let Err(fatal) = &raft.running_state {
                     return Err(Error::Raft(fatal.to_string()));
                 }
-                metrics::observe(&raft, self.node.desk().is_some());
+                metrics::observe(&raft, self.node.call_queue().is_some());
                 let has_quorum = raft.millis_since_quorum_ack.is_some_and(|ms| {
-                    Duration::from_millis(ms) + self.reported.elapsed() < QUORUM_TIMEOUT
+                    Duration::from_millis(ms) + self.reported_at.elapsed() < QUORUM_TIMEOUT
                 });
                 // Raft keeps a leader that removed itself for a moment, to announce the change.
                 let member = raft.membership_config.voter_ids().any(|id| id == raft.id);
@@ -96,7 +97,7 @@ impl Watch<'_> {
                 return Ok(leadership);
             }
             match tokio::time::timeout(2 * WATCH_INTERVAL, self.metrics.changed()).await {
-                Ok(Ok(())) => self.reported = Instant::now(),
+                Ok(Ok(())) => self.reported_at = Instant::now(),
                 Ok(Err(_)) => return Err(Error::Raft("Raft has stopped".to_owned())),
                 Err(_) => {}
             }
@@ -106,7 +107,7 @@ impl Watch<'_> {
 
 /// Returns when Raft reports that this master no longer leads, or when metadata recovery needs a
 /// new `Leader`.
-async fn serve(node: &Arc<Node>, vote: Vote, settings: &Settings) {
+async fn serve(node: &Arc<MasterNode>, vote: Vote, settings: &Settings) {
     // A new leader does not know which of its entries are committed. Once an entry of its own term
     // is applied, so is everything before that entry.
     let barrier = Batch { term: vote.leader_id.term, commands: Vec::new() };
@@ -115,30 +116,30 @@ async fn serve(node: &Arc<Node>, vote: Vote, settings: &Settings) {
     }
     let (proposals, proposed) = mpsc::channel(CALLS_MAX);
     let (barriers, asked) = mpsc::channel(CALLS_MAX);
-    let (desk, jobs) = mpsc::channel(CALLS_MAX);
-    let term = Term { node: node.clone(), proposals, barriers, began: Instant::now() };
-    *lock(&node.desk) = Some(desk);
+    let (call_queue, calls) = mpsc::channel(CALLS_MAX);
+    let term = LeaderTerm { node: node.clone(), proposals, barriers, began: Instant::now() };
+    *lock(&node.call_queue) = Some(call_queue);
     tracing::info!(term = vote.leader_id.term, "leading");
-    let (settings, (report, gathered)) = (settings.clone(), oneshot::channel());
-    let gather = async {
+    let (settings, (report, peers_added)) = (settings.clone(), oneshot::channel());
+    let add_peers = async {
         membership::finish_interrupted_change(node).await;
-        restored::gather(node).await;
+        restored::add_blank_peers(node).await;
         report.send(()).ok();
         std::future::pending().await
     };
     tokio::select! {
-        () = node.state.run(move || lead(term, settings, jobs, gathered)) => {}
-        () = gather => {}
-        () = commit(node, vote, proposed) => {}
-        () = confirm(node, vote, asked) => {}
+        () = node.state.run(move || lead(term, settings, calls, peers_added)) => {}
+        () = add_peers => {}
+        () = commit_batches(node, vote, proposed) => {}
+        () = confirm_barriers(node, vote, asked) => {}
     }
 }
 
 async fn lead(
-    term: Term,
+    term: LeaderTerm,
     settings: Settings,
-    jobs: mpsc::Receiver<Job>,
-    gathered: oneshot::Receiver<()>,
+    calls: mpsc::Receiver<QueuedCall>,
+    peers_added: oneshot::Receiver<()>,
 ) {
     // A restored state that metadata recovery has yet to check may still lack the group's other
     // members.
@@ -146,21 +147,24 @@ async fn lead(
     let leader = Leader::new(term, settings);
     let decide = async {
         if awaits_group {
-            tokio::time::timeout(GATHER_LIMIT, gathered).await.ok();
+            tokio::time::timeout(ADD_PEERS_TIMEOUT, peers_added).await.ok();
         }
         leader.run().await;
     };
     tokio::select! {
         () = decide => {}
-        never = answer(&leader, jobs) => match never {},
+        never = answer_calls(&leader, calls) => match never {},
     }
 }
 
-async fn answer(leader: &Leader<Term>, mut jobs: mpsc::Receiver<Job>) -> Infallible {
+async fn answer_calls(
+    leader: &Leader<LeaderTerm>,
+    mut calls: mpsc::Receiver<QueuedCall>,
+) -> Infallible {
     let mut running = FuturesUnordered::new();
     loop {
         tokio::select! {
-            Some((caller, request, mut reply)) = jobs.recv(), if running.len() < CALLS_MAX => {
+            Some((caller, request, mut reply)) = calls.recv(), if running.len() < CALLS_MAX => {
                 running.push(async move {
                     tokio::select! {
                         biased;
@@ -176,7 +180,7 @@ async fn answer(leader: &Leader<Term>, mut jobs: mpsc::Receiver<Job>) -> Infalli
 }
 
 /// Group commit: whatever is proposed while one entry is being flushed shares the next.
-async fn commit(node: &Node, vote: Vote, mut proposed: mpsc::Receiver<Proposal>) {
+async fn commit_batches(node: &MasterNode, vote: Vote, mut proposed: mpsc::Receiver<Proposal>) {
     while let Some(first) = proposed.recv().await {
         let mut bytes = first.0.len();
         let mut batch = vec![first];
@@ -187,7 +191,7 @@ async fn commit(node: &Node, vote: Vote, mut proposed: mpsc::Receiver<Proposal>)
             batch.push(next);
         }
         let (commands, waiters): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let _turn = node.proposing.lock().await;
+        let _exclusive = node.proposing.lock().await;
         let _timer = metrics::COMMIT_SECONDS.start_timer();
         let written = node.raft.client_write(Batch { term: vote.leader_id.term, commands }).await;
         let outcomes = written.map(|written| written.data.0).unwrap_or_default();
@@ -202,7 +206,11 @@ async fn commit(node: &Node, vote: Vote, mut proposed: mpsc::Receiver<Proposal>)
 }
 
 /// One round of heartbeats serves every read barrier that was asked for before it began.
-async fn confirm(node: &Node, vote: Vote, mut asked: mpsc::Receiver<oneshot::Sender<()>>) {
+async fn confirm_barriers(
+    node: &MasterNode,
+    vote: Vote,
+    mut asked: mpsc::Receiver<oneshot::Sender<()>>,
+) {
     let mut waiters = Vec::new();
     while asked.recv_many(&mut waiters, CALLS_MAX).await > 0 {
         loop {
@@ -225,14 +233,14 @@ async fn confirm(node: &Node, vote: Vote, mut asked: mpsc::Receiver<oneshot::Sen
 
 /// The [`Consensus`] of one term, which passes proposals and read barriers to Raft's thread. The
 /// `Leader` uses it on the state's thread.
-struct Term {
-    node: Arc<Node>,
+struct LeaderTerm {
+    node: Arc<MasterNode>,
     proposals: mpsc::Sender<Proposal>,
     barriers: mpsc::Sender<oneshot::Sender<()>>,
     began: Instant,
 }
 
-impl Consensus for Term {
+impl Consensus for LeaderTerm {
     fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         read(&self.node.state.read())
     }
@@ -266,19 +274,19 @@ impl Consensus for Term {
     }
 
     fn secret(&self) -> [u8; 32] {
-        cairn_security::secret()
+        cairn_security::random_secret()
     }
 
     fn members(&self) -> Vec<Member> {
         self.node.voters()
     }
 
-    fn is_vouched_for(&self) -> bool {
-        self.node.peers.vouching.holds()
+    fn is_fresh(&self) -> bool {
+        self.node.peers.freshness.is_fresh()
     }
 
-    fn vouch(&self, is_latest: bool) {
-        self.node.peers.vouching.set(is_latest);
+    fn set_fresh(&self, is_latest: bool) {
+        self.node.peers.freshness.set(is_latest);
     }
 
     async fn is_refused_at(&self, address: SocketAddr) -> bool {

@@ -11,7 +11,7 @@ use cairn_protocol::{
     control::{Call, Code, MasterError, Masters},
     pb,
 };
-use cairn_security::{Authority, Guard, Order, Principal, Role};
+use cairn_security::{Authority, CredentialSpec, Guard, Principal, Role};
 use tempfile::TempDir;
 use tokio::{runtime::Handle, sync::mpsc};
 
@@ -48,8 +48,8 @@ impl Group {
         let hosts = (0..masters + spares).map(|index| (Role::Node, format!("host-{index}")));
         for (role, name) in hosts.chain([Role::Node, Role::Admin].map(|it| (it, it.name().into())))
         {
-            let order = Order::new(Principal::new(role, &name));
-            authority.issue(&order, &group.root.path().join(name)).unwrap();
+            let spec = CredentialSpec::new(Principal::new(role, &name));
+            authority.issue(&spec, &group.root.path().join(name)).unwrap();
         }
         (0..masters).for_each(|index| group.start(index, masters));
         group
@@ -73,14 +73,14 @@ impl Group {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.unwrap().block_on(async {
                 let listener = tokio::net::TcpListener::from_std(listener).unwrap();
-                let obey = async {
-                    while let Some(thaw) = freezes.recv().await {
-                        thaw.recv().ok();
+                let freeze_on_request = async {
+                    while let Some(unfreeze) = freezes.recv().await {
+                        unfreeze.recv().ok();
                     }
                 };
                 tokio::select! {
                     error = Master::open(config).unwrap().run(listener, guard, <_>::default()) => panic!("{error}"),
-                    () = obey => {}
+                    () = freeze_on_request => {}
                 }
             });
         });
@@ -98,8 +98,8 @@ impl Group {
 
     /// The master stays frozen until the result is dropped.
     fn freeze(&self, index: usize) -> std::sync::mpsc::Sender<()> {
-        let (frozen, thaw) = std::sync::mpsc::channel();
-        self.running[index].as_ref().unwrap().freezer.as_ref().unwrap().send(thaw).unwrap();
+        let (frozen, unfreeze) = std::sync::mpsc::channel();
+        self.running[index].as_ref().unwrap().freezer.as_ref().unwrap().send(unfreeze).unwrap();
         frozen
     }
 

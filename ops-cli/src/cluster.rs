@@ -35,16 +35,16 @@ impl Cluster {
     }
 
     pub(crate) fn try_call<C: Call>(&self, call: C) -> Result<C::Reply, MasterError> {
-        wait(self.masters.call(call))
+        block_on(self.masters.call(call))
     }
 
     pub(crate) fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
-        self.try_call(call).map_err(shown)
+        self.try_call(call).map_err(escape_error)
     }
 
     /// Fails if the cluster is below the level that `feature` needs.
     pub(crate) fn require(&self, level: cairn_protocol::Level, feature: &str) -> Result<()> {
-        wait(self.masters.require(level, feature)).map_err(shown)
+        block_on(self.masters.require(level, feature)).map_err(escape_error)
     }
 
     pub(crate) fn volume(&self, name: &str) -> Result<pb::VolumeInfo> {
@@ -54,16 +54,16 @@ impl Cluster {
     pub(crate) fn find_volume(&self, name: &str) -> Result<Option<pb::VolumeInfo>> {
         match self.try_call(pb::GetVolume { name: name.to_owned() }) {
             Err(error) if error.code() == Some(Code::NotFound) => Ok(None),
-            found => found.map(Some).map_err(shown),
+            found => found.map(Some).map_err(escape_error),
         }
     }
 
     /// Deletes a temporary volume or snapshot. If that fails, tells the user to run `command`.
-    pub(crate) fn tidy(&self, command: &str, deletion: impl Call) {
+    pub(crate) fn clean_up(&self, command: &str, deletion: impl Call) {
         if let Err(error) = self.try_call(deletion)
             && error.code() != Some(Code::NotFound)
         {
-            note(&format!("Cannot clean up: {}. Run `{command}`.", shown(error)));
+            note(&format!("Cannot clean up: {}. Run `{command}`.", escape_error(error)));
         }
     }
 
@@ -72,7 +72,7 @@ impl Cluster {
         &self,
         work: impl AsyncFnOnce(DataPath) -> Result<T>,
     ) -> Result<T> {
-        let masters = wait(self.masters.join()).map_err(shown)?;
+        let masters = block_on(self.masters.join()).map_err(escape_error)?;
         try_block_on(async {
             let node =
                 FabricNode::new(masters.cluster(), &[Handle::current()], self.fabric.clone());
@@ -86,17 +86,17 @@ impl Cluster {
     pub(crate) fn poll<C: Call + Clone, T>(
         &self,
         call: C,
-        mut judge: impl FnMut(C::Reply) -> Result<Option<T>>,
+        mut check: impl FnMut(C::Reply) -> Result<Option<T>>,
     ) -> Result<T> {
         let mut answered_at = Instant::now();
         loop {
             match self.try_call(call.clone()) {
-                Ok(reply) => match judge(reply)? {
+                Ok(reply) => match check(reply)? {
                     Some(result) => return Ok(result),
                     None => answered_at = Instant::now(),
                 },
                 Err(error) if error.is_transient() && answered_at.elapsed() < OUTAGE_MAX => {}
-                Err(error) => return Err(shown(error)),
+                Err(error) => return Err(escape_error(error)),
             }
             thread::sleep(POLL_INTERVAL);
         }
@@ -111,12 +111,12 @@ pub(crate) struct DataPath {
 
 impl DataPath {
     pub(crate) async fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
-        self.client.masters().call(call).await.map_err(shown)
+        self.client.masters().call(call).await.map_err(escape_error)
     }
 
     /// Opens `NAME` or `NAME@SNAPSHOT`.
     pub(crate) async fn open(&self, name: &str) -> Result<Queue> {
-        Ok(self.client.open(name).await.map_err(shown)?.queue(&self.fabric))
+        Ok(self.client.open(name).await.map_err(escape_error)?.queue(&self.fabric))
     }
 
     /// Takes the snapshot `volume@name`, with the other fields of `options`.
@@ -127,12 +127,16 @@ impl DataPath {
         options: pb::BeginSnapshot,
     ) -> Result<()> {
         let request = pb::BeginSnapshot { volume: volume.into(), name: name.into(), ..options };
-        self.client.create_snapshot_with(&self.fabric, request).await.map(drop).map_err(shown)
+        self.client
+            .create_snapshot_with(&self.fabric, request)
+            .await
+            .map(drop)
+            .map_err(escape_error)
     }
 }
 
 /// Escapes an error whose text came from the cluster, so that it is safe for a terminal.
-pub(crate) fn shown(error: impl std::error::Error) -> anyhow::Error {
+pub(crate) fn escape_error(error: impl std::error::Error) -> anyhow::Error {
     anyhow!(escape(&error.to_string()))
 }
 
@@ -150,7 +154,7 @@ impl Wake for Unparker {
 }
 
 /// Runs `future` to completion on a thread that has no reactor.
-pub(crate) fn wait<F: Future>(future: F) -> F::Output {
+pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
     let waker = Arc::new(Unparker(thread::current())).into();
     let mut future = pin!(future);
     loop {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::console::{Console, confirm, spinner};
-use crate::removal::Removal;
+use crate::removal::RemovalOptions;
 use crate::render::{size, table};
 use crate::{node, parse};
 
@@ -45,12 +45,12 @@ pub enum DiskCommand {
         #[arg(value_parser = parse::disk_id)]
         id: u64,
         #[command(flatten)]
-        removal: Removal,
+        removal: RemovalOptions,
     },
 }
 
 pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> Result<()> {
-    let now_is = |id: u64, state: &str| {
+    let report_state = |id: u64, state: &str| {
         let id = DiskId(id).to_string();
         console.report(json!({ "id": id, "state": state }), format!("Disk {id} is {state}."))
     };
@@ -65,7 +65,7 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
             if wait {
                 await_drained(id, cluster)?;
             }
-            now_is(id, if wait { "drained" } else { "draining" })
+            report_state(id, if wait { "drained" } else { "draining" })
         }
         DiskCommand::Resume { id } => {
             cluster.call(pb::SetDiskMode {
@@ -73,7 +73,7 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
                 mode: Mode::InService.into(),
                 force: false,
             })?;
-            now_is(id, &state(find(&cluster.call(pb::GetStatus {})?, id)?))
+            report_state(id, &state(find(&cluster.call(pb::GetStatus {})?, id)?))
         }
         DiskCommand::AcceptStale { id, yes } => {
             let action = format!(
@@ -82,11 +82,11 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
             );
             confirm(&action, yes)?;
             cluster.call(pb::AcceptStaleDisk { disk: id })?;
-            now_is(id, "up")
+            report_state(id, "up")
         }
         DiskCommand::Remove { id, removal } => {
             removal.confirm(Target::Disk(id), cluster)?;
-            let Removal { force, accept_loss, .. } = removal;
+            let RemovalOptions { force, accept_loss, .. } = removal;
             let before = cluster.call(pb::GetStatus {})?;
             cluster.call(pb::RemoveDisk { disk: id, force, accept_loss })?;
             let place = disks(&before).find(|(_, disk)| disk.id == id);

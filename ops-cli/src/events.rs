@@ -27,20 +27,20 @@ pub struct Options {
     #[arg(long, value_name = "WORD")]
     kind: Option<String>,
     /// Only events from this time on: 03:00, "2026-03-01 03:00", or 2h for two hours ago
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<i64>,
     /// Only events up to this time
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<i64>,
     /// Only events within half an hour of this time
-    #[arg(long, value_name = "TIME", value_parser = moment, conflicts_with_all = ["since", "until"])]
+    #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with_all = ["since", "until"])]
     around: Option<i64>,
     /// Only the latest N [default: 100, or all with --since or --around]
     #[arg(long, value_name = "N")]
     last: Option<usize>,
 }
 
-fn moment(text: &str) -> Result<i64, parse::ParseError> {
+fn parse_time(text: &str) -> Result<i64, parse::ParseError> {
     parse::unix_ms(text, &Local::now())
 }
 

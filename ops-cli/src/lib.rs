@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 use cairn_protocol::control::Masters;
 pub use console::{Console, bar, confirm, note};
-pub use load::Load;
+pub use load::Workload;
 pub use parse::{ParseError, parse_duration, parse_rate, parse_size, volume_or_snapshot};
 pub use render::{count, escape, size, table, time};
 pub use transfer::Interrupt;

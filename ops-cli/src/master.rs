@@ -100,7 +100,7 @@ fn state(master: &pb::MasterStatus, leader: &str) -> &'static str {
     }
 }
 
-fn sentences(master: &pb::MasterStatus) -> impl Iterator<Item = String> {
+fn problem_sentences(master: &pb::MasterStatus) -> impl Iterator<Item = String> {
     master.problems.iter().map(|problem| format!("Master {} {problem}.", master.name))
 }
 
@@ -113,7 +113,7 @@ fn to_json(master: &pb::MasterStatus, leader: &str) -> Value {
         "version": master.version,
         "entries_behind": master.entries_behind,
         "free_bytes": master.free_bytes,
-        "problems": sentences(master).collect::<Value>(),
+        "problems": problem_sentences(master).collect::<Value>(),
     })
 }
 
@@ -129,7 +129,7 @@ fn to_text(masters: &[pb::MasterStatus], leader: &str) -> String {
         ]
     });
     let text = table(["NAME", "STATE", "ADDRESS", "RELEASE", ">BEHIND", ">FREE"], rows);
-    match masters.iter().flat_map(sentences).collect::<Vec<_>>().as_slice() {
+    match masters.iter().flat_map(problem_sentences).collect::<Vec<_>>().as_slice() {
         [] => text,
         problems => format!("{text}\nProblems:\n{}", bullets(problems)),
     }

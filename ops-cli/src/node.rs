@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::console::{Console, spinner};
-use crate::removal::Removal;
+use crate::removal::RemovalOptions;
 use crate::render::{bullets, escape, size, table};
 use crate::{disk, parse};
 
@@ -35,7 +35,7 @@ pub enum NodeCommand {
         #[arg(value_parser = parse::node_name)]
         name: String,
         #[command(flatten)]
-        removal: Removal,
+        removal: RemovalOptions,
     },
     /// Prepare a node for a reboot: move its segments away, and delay the repair of its chunks
     Maintenance {
@@ -89,7 +89,7 @@ pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> 
         }
         NodeCommand::Remove { name, removal } => {
             removal.confirm(Target::Node(name.clone()), cluster)?;
-            let Removal { force, accept_loss, .. } = removal;
+            let RemovalOptions { force, accept_loss, .. } = removal;
             cluster.call(pb::RemoveNode { node: name.clone(), force, accept_loss })?;
             let mut text = format!("Removed node {name}.");
             if find(&cluster.call(pb::GetStatus {})?, &name).is_ok_and(is_only_master) {
@@ -119,10 +119,10 @@ pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> 
             })?;
         }
         NodeCommand::SafeToStop { name } => {
-            let pb::StopVerdict { safe, reasons } =
+            let pb::StopSafety { safe, reasons } =
                 cluster.call(pb::CheckStop { node: name.clone() })?;
-            let verdict = if safe { "safe" } else { "NOT safe" };
-            let text = format!("It is {verdict} to stop {name}.\n{}", bullets(&reasons));
+            let safety = if safe { "safe" } else { "NOT safe" };
+            let text = format!("It is {safety} to stop {name}.\n{}", bullets(&reasons));
             console.report(json!({ "name": name, "safe": safe, "reasons": reasons }), text)?;
             return Ok(if safe { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }

@@ -145,18 +145,22 @@ pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
 /// Parses a time into milliseconds since 1970. The text is in `now`'s time zone unless it names
 /// another, and a bare time of day means its latest occurrence in the past.
 pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64, ParseError> {
-    let tidy = text.trim().to_uppercase().replace(".M.", "M");
-    if let Ok(at) = tidy.parse::<DateTime<chrono::FixedOffset>>() {
+    let normalized = text.trim().to_uppercase().replace(".M.", "M");
+    if let Ok(at) = normalized.parse::<DateTime<chrono::FixedOffset>>() {
         return Ok(at.timestamp_millis());
     }
     let dated = ["%F %T", "%F %R", "%FT%T", "%FT%R"].iter();
-    let dated = dated.filter_map(|format| NaiveDateTime::parse_from_str(&tidy, format).ok());
-    let midnight = tidy.parse::<NaiveDate>().ok().map(|day| day.and_time(NaiveTime::MIN));
+    let dated = dated.filter_map(|format| NaiveDateTime::parse_from_str(&normalized, format).ok());
+    let midnight = normalized.parse::<NaiveDate>().ok().map(|day| day.and_time(NaiveTime::MIN));
     // chrono requires minutes, so append them to a bare hour.
-    let clock =
-        [(&tidy, "%T"), (&tidy, "%R"), (&tidy, "%I:%M %p"), (&format!("{tidy}:0"), "%I %p:%M")]
-            .into_iter()
-            .find_map(|(text, format)| NaiveTime::parse_from_str(text, format).ok());
+    let clock = [
+        (&normalized, "%T"),
+        (&normalized, "%R"),
+        (&normalized, "%I:%M %p"),
+        (&format!("{normalized}:0"), "%I %p:%M"),
+    ]
+    .into_iter()
+    .find_map(|(text, format)| NaiveTime::parse_from_str(text, format).ok());
     let latest = clock.and_then(|clock| {
         let today = now.date_naive();
         Some(if clock <= now.time() { today } else { today.pred_opt()? }.and_time(clock))

@@ -11,7 +11,7 @@ use crate::render::{count, escape};
 
 /// The options that `node remove` and `disk remove` share.
 #[derive(Debug, clap::Args)]
-pub struct Removal {
+pub struct RemovalOptions {
     /// Forget it even if it holds replicas, and count those as lost
     #[arg(long)]
     pub(crate) force: bool,
@@ -24,7 +24,7 @@ pub struct Removal {
     yes: bool,
 }
 
-impl Removal {
+impl RemovalOptions {
     /// Fails unless the operator accepts every loss that the removal causes. The masters check
     /// again when they remove the node or disk.
     pub(crate) fn confirm(&self, target: Target, cluster: &Cluster) -> Result<()> {
@@ -35,8 +35,8 @@ impl Removal {
             Target::Node(name) => format!("node {name}"),
             Target::Disk(id) => format!("disk {}", DiskId(*id)),
         };
-        let verdict = cluster.call(pb::CheckRemoval { target: Some(target) })?;
-        let volumes = verdict.volumes_losing_data;
+        let result = cluster.call(pb::CheckRemoval { target: Some(target) })?;
+        let volumes = result.volumes_losing_data;
         let (number, names) = (count(volumes.len() as u64, "volume"), escape(&volumes.join(",")));
         ensure!(
             volumes.iter().all(|name| self.accept_loss.contains(name)),

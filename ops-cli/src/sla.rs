@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use cairn_protocol::figures::Stage;
 use cairn_protocol::pb::{self, sla::Row};
+use cairn_protocol::stats::Stage;
 use serde_json::{Map, Value, json};
 
 use crate::cluster::Cluster;
@@ -14,30 +14,30 @@ use crate::render::table;
 /// The tables show only this many rows, the slowest first.
 const ROWS_SHOWN: usize = 20;
 
-fn mean_queue_us(figures: &pb::Figures) -> u64 {
-    figures.queued_us.checked_div(figures.requests()).unwrap_or(0)
+fn mean_queue_us(stats: &pb::RequestStats) -> u64 {
+    stats.queued_us.checked_div(stats.requests()).unwrap_or(0)
 }
 
-fn slow_by_stage(figures: &pb::Figures) -> impl Iterator<Item = (&'static str, u64)> {
+fn slow_by_stage(stats: &pb::RequestStats) -> impl Iterator<Item = (&'static str, u64)> {
     (0..)
         .zip(Stage::ALL)
-        .map(|(nth, stage)| (stage.name(), figures.slow.get(nth).copied().unwrap_or(0)))
+        .map(|(nth, stage)| (stage.name(), stats.slow.get(nth).copied().unwrap_or(0)))
 }
 
 /// Adds the row's statistics to `item`, which holds the keys that name the row.
 fn to_json(row: &Row, mut item: Value) -> Value {
-    let figures = row.figures.clone().unwrap_or_default();
+    let stats = row.stats.clone().unwrap_or_default();
     let stages: Map<_, _> =
-        slow_by_stage(&figures).map(|(name, n)| (name.into(), n.into())).collect();
+        slow_by_stage(&stats).map(|(name, n)| (name.into(), n.into())).collect();
     for (key, value) in [
-        ("requests", figures.requests()),
-        ("p50_us", figures.percentile_us(500)),
-        ("p99_us", figures.percentile_us(990)),
-        ("p999_us", figures.percentile_us(999)),
-        ("max_us", figures.longest_us),
-        ("mean_queue_us", mean_queue_us(&figures)),
-        ("slow", figures.slow_requests()),
-        ("errors", figures.errors),
+        ("requests", stats.requests()),
+        ("p50_us", stats.percentile_us(500)),
+        ("p99_us", stats.percentile_us(990)),
+        ("p999_us", stats.percentile_us(999)),
+        ("max_us", stats.longest_us),
+        ("mean_queue_us", mean_queue_us(&stats)),
+        ("slow", stats.slow_requests()),
+        ("errors", stats.errors),
     ] {
         item[key] = value.into();
     }
@@ -47,8 +47,8 @@ fn to_json(row: &Row, mut item: Value) -> Value {
 
 fn to_text(title: &str, rows: &[Row], name: impl Fn(&Row) -> String) -> String {
     let mut rows: Vec<_> =
-        rows.iter().map(|row| (name(row), row.figures.clone().unwrap_or_default())).collect();
-    rows.sort_by_key(|(_, figures)| std::cmp::Reverse(figures.percentile_us(990)));
+        rows.iter().map(|row| (name(row), row.stats.clone().unwrap_or_default())).collect();
+    rows.sort_by_key(|(_, stats)| std::cmp::Reverse(stats.percentile_us(990)));
     let more = match rows.len().saturating_sub(ROWS_SHOWN) {
         0 => String::new(),
         hidden => format!("{hidden} faster ones are shown only by --json.\n"),
@@ -57,13 +57,12 @@ fn to_text(title: &str, rows: &[Row], name: impl Fn(&Row) -> String) -> String {
         ..1000 => format!("{us}us"),
         _ => format!("{:.1?}", Duration::from_micros(us)),
     };
-    let lines = rows.into_iter().take(ROWS_SHOWN).map(|(name, figures)| {
-        let [p50, p99, p999] =
-            [500, 990, 999].map(|permille| time(figures.percentile_us(permille)));
-        let stages = slow_by_stage(&figures).filter(|&(_, count)| count > 0);
+    let lines = rows.into_iter().take(ROWS_SHOWN).map(|(name, stats)| {
+        let [p50, p99, p999] = [500, 990, 999].map(|permille| time(stats.percentile_us(permille)));
+        let stages = slow_by_stage(&stats).filter(|&(_, count)| count > 0);
         let slow: Vec<_> = stages.map(|(stage, count)| format!("{count} {stage}")).collect();
-        let (requests, errors) = (figures.requests().to_string(), figures.errors.to_string());
-        [name, requests, p50, p99, p999, time(mean_queue_us(&figures)), errors, slow.join(", ")]
+        let (requests, errors) = (stats.requests().to_string(), stats.errors.to_string());
+        [name, requests, p50, p99, p999, time(mean_queue_us(&stats)), errors, slow.join(", ")]
     });
     table([title, ">REQUESTS", ">P50", ">P99", ">P99.9", ">QUEUED", ">ERRORS", "SLOW"], lines)
         + &more

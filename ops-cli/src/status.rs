@@ -5,7 +5,7 @@ use cairn_protocol::pb::status::Health;
 use cairn_protocol::{ClusterId, pb};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, shown};
+use crate::cluster::{Cluster, escape_error};
 use crate::console::Console;
 use crate::node;
 use crate::render::{bullets, count, fields, percent, size};
@@ -17,12 +17,12 @@ pub(crate) fn run(cluster: &Cluster, console: Console) -> Result<()> {
             console.report(to_json(&status), to_text(&status))
         }
         // A refusal says nothing about the cluster's health.
-        Err(error) if !error.is_outage() => Err(shown(error)),
+        Err(error) if !error.is_outage() => Err(escape_error(error)),
         Err(error) => {
             let (health, problems) = (Health::Unavailable.into(), vec![error.to_string()]);
             let unknown = pb::Status { health, problems, ..Default::default() };
             console.report(to_json(&unknown), "Health: unavailable")?;
-            Err(shown(error))
+            Err(escape_error(error))
         }
     }
 }
@@ -36,7 +36,7 @@ pub(crate) fn health(status: &pb::Status) -> &'static str {
 }
 
 fn to_json(status: &pb::Status) -> Value {
-    let outlook = status.outlook.as_ref();
+    let forecast = status.forecast.as_ref();
     json!({
         "health": health(status),
         "problems": status.problems,
@@ -46,11 +46,11 @@ fn to_json(status: &pb::Status) -> Value {
         "raw_used_bytes": status.raw_used_bytes,
         "usable_bytes": status.usable_bytes,
         "usable_free_bytes": status.usable_free_bytes,
-        "provisioned_bytes": outlook.map(|it| it.provisioned_bytes),
-        "data_bytes": outlook.map(|it| it.data_bytes),
-        "absorbable_bytes": outlook.map(|it| it.absorbable_bytes),
-        "daily_growth_bytes": outlook.and_then(|it| it.growth_bytes_per_day),
-        "days_left": outlook.and_then(|it| it.days_left),
+        "provisioned_bytes": forecast.map(|it| it.provisioned_bytes),
+        "data_bytes": forecast.map(|it| it.data_bytes),
+        "absorbable_bytes": forecast.map(|it| it.absorbable_bytes),
+        "daily_growth_bytes": forecast.and_then(|it| it.growth_bytes_per_day),
+        "days_left": forecast.and_then(|it| it.days_left),
         "volumes": status.volumes,
         "volumes_affected": status.volumes_affected,
         "chunks": status.chunks,
@@ -65,8 +65,8 @@ fn to_json(status: &pb::Status) -> Value {
     })
 }
 
-fn growth(outlook: &pb::Outlook) -> String {
-    match (outlook.growth_bytes_per_day, outlook.days_left) {
+fn growth(forecast: &pb::CapacityForecast) -> String {
+    match (forecast.growth_bytes_per_day, forecast.days_left) {
         (None, _) => "not known yet".to_owned(),
         (Some(_), None) => "none".to_owned(),
         (Some(bytes), Some(days)) => {
@@ -77,16 +77,16 @@ fn growth(outlook: &pb::Outlook) -> String {
 }
 
 /// Describes what the loss of the largest failure domain would mean.
-fn after_loss(outlook: &pb::Outlook) -> String {
-    let (name, data) = (&outlook.largest_domain, size(outlook.data_bytes));
-    let limit = format!("up to {} of data; it has {data}", size(outlook.absorbable_bytes));
-    match outlook.domains_after_loss {
+fn after_loss(forecast: &pb::CapacityForecast) -> String {
+    let (name, data) = (&forecast.largest_domain, size(forecast.data_bytes));
+    let limit = format!("up to {} of data; it has {data}", size(forecast.absorbable_bytes));
+    match forecast.domains_after_loss {
         _ if name.is_empty() => String::new(),
-        left if left < outlook.domains_for_writes => format!("without {name}, writes would stop"),
+        left if left < forecast.domains_for_writes => format!("without {name}, writes would stop"),
         2 => format!("without {name}, the cluster goes on with two copies, and holds {limit}"),
-        left if left < outlook.domains_for_repair => format!(
+        left if left < forecast.domains_for_repair => format!(
             "without {name}, coded data stays degraded until there are {} failure domains again",
-            outlook.domains_for_repair
+            forecast.domains_for_repair
         ),
         _ => format!("without {name}, the cluster can repair {limit}"),
     }
@@ -110,10 +110,10 @@ fn to_text(status: &pb::Status) -> String {
         }
     };
     let raw_share = percent(raw_used_bytes, raw_bytes);
-    let of_outlook = |describe: &dyn Fn(&pb::Outlook) -> String| {
-        status.outlook.as_ref().map(describe).unwrap_or_default()
+    let of_forecast = |describe: &dyn Fn(&pb::CapacityForecast) -> String| {
+        status.forecast.as_ref().map(describe).unwrap_or_default()
     };
-    let provisioned = of_outlook(&|it| {
+    let provisioned = of_forecast(&|it| {
         let share = percent(it.provisioned_bytes, usable_bytes);
         format!("{} provisioned ({share} of usable)", size(it.provisioned_bytes))
     });
@@ -122,8 +122,8 @@ fn to_text(status: &pb::Status) -> String {
         ("Cluster", format!("{}, led by {}", ClusterId(status.cluster), status.master_leader)),
         ("Space", format!("{} free of {} usable", size(usable_free_bytes), size(usable_bytes))),
         ("Volumes", provisioned),
-        ("Growth", of_outlook(&growth)),
-        ("Loss", of_outlook(&after_loss)),
+        ("Growth", of_forecast(&growth)),
+        ("Loss", of_forecast(&after_loss)),
         ("Disks", format!("{} used of {} ({raw_share})", size(raw_used_bytes), size(raw_bytes))),
         ("Data", data),
         ("Release", node::releases(&status.nodes)),
@@ -156,7 +156,7 @@ mod tests {
             (5, 2, 6, "stays degraded until there are 6"),
             (6, 2, 6, "can repair"),
         ] {
-            let text = after_loss(&pb::Outlook {
+            let text = after_loss(&pb::CapacityForecast {
                 largest_domain: "a".into(),
                 domains_after_loss,
                 domains_for_writes,
@@ -180,7 +180,7 @@ mod tests {
             repair_done_bytes: 1 << 30,
             repair_left_bytes: 3 << 30,
             usable_bytes: 100 << 30,
-            outlook: Some(pb::Outlook {
+            forecast: Some(pb::CapacityForecast {
                 provisioned_bytes: 250 << 30,
                 data_bytes: 20 << 30,
                 largest_domain: "rack-1".into(),

@@ -18,7 +18,7 @@ const FRAMES: [&str; 9] = [
     "port.link_xoff_rx",
 ];
 /// The counter of the PFC frames of all priorities together.
-const UNSORTED_FRAMES: &str = "rx_pfc_frames";
+const ALL_PFC_FRAMES: &str = "rx_pfc_frames";
 /// Counters of the microseconds for which pause frames stopped the port.
 const DURATIONS: [&str; 4] = [
     "rx_prio#_pause_duration",
@@ -77,10 +77,10 @@ fn priority_in(name: &str, patterns: &[&str]) -> Option<u8> {
 
 /// Picks the pauses out of an interface's statistics.
 pub fn pauses(statistics: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> Reading {
-    let (mut reading, mut unsorted) = (Reading::new(), None);
+    let (mut reading, mut all_pfc) = (Reading::new(), None);
     for (name, value) in statistics {
-        if name.as_ref() == UNSORTED_FRAMES {
-            unsorted = Some(value);
+        if name.as_ref() == ALL_PFC_FRAMES {
+            all_pfc = Some(value);
         } else if let Some(priority) = priority_in(name.as_ref(), &FRAMES) {
             let frames = reading.entry(priority).or_default().frames.get_or_insert(0);
             *frames = frames.saturating_add(value);
@@ -89,8 +89,7 @@ pub fn pauses(statistics: impl IntoIterator<Item = (impl AsRef<str>, u64)>) -> R
         }
     }
     // bnxt_en counts these by priority too.
-    if let Some(frames) =
-        unsorted.filter(|_| reading.keys().all(|&priority| priority == WHOLE_PORT))
+    if let Some(frames) = all_pfc.filter(|_| reading.keys().all(|&priority| priority == WHOLE_PORT))
     {
         let sum = reading.entry(WHOLE_PORT).or_default().frames.get_or_insert(0);
         *sum = sum.saturating_add(frames);
@@ -107,7 +106,7 @@ pub fn parse_statistics(text: &str) -> impl Iterator<Item = (&str, u64)> {
 }
 
 /// A counter's increase. `None` if it is missing from either reading, or has been reset.
-pub fn rise(before: Option<u64>, after: Option<u64>) -> Option<u64> {
+pub fn increase(before: Option<u64>, after: Option<u64>) -> Option<u64> {
     after?.checked_sub(before?)
 }
 

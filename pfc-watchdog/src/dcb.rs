@@ -59,5 +59,5 @@ pub fn parse(reply: &[u8]) -> Dcb {
 /// It fails as `Unsupported` if the driver has no DCB.
 pub fn read(interface: &str) -> io::Result<Dcb> {
     let command = [0, DCB_CMD_IEEE_GET, 0, 0];
-    netlink::ask(RTM_GETDCB, &command, DCB_ATTR_IFNAME, interface).map(|reply| parse(&reply))
+    netlink::query(RTM_GETDCB, &command, DCB_ATTR_IFNAME, interface).map(|reply| parse(&reply))
 }

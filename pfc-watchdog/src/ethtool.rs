@@ -15,28 +15,28 @@ pub const ETH_SS_STATS: u32 = 1;
 pub const ETH_FLAG_LRO: u32 = 1 << 15;
 pub const ETH_GSTRING_LEN: usize = 32;
 /// Enough for 32,000 names. Only the pages that the kernel fills take memory.
-const ROOM_BYTES: usize = 1 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
 
 /// Zeroed memory followed by a guard page. The kernel writes as many statistics as the driver has,
 /// whatever the buffer's size, and the guard page makes it fail instead of overrunning.
-struct Room(*mut c_void, usize);
+struct GuardedBuffer(*mut c_void, usize);
 
-impl Room {
+impl GuardedBuffer {
     fn new() -> io::Result<Self> {
-        let bytes = ROOM_BYTES + rustix::param::page_size();
+        let bytes = BUFFER_BYTES + rustix::param::page_size();
         // SAFETY: a new anonymous mapping aliases nothing, and only its own pages are opened.
         unsafe {
             let start =
                 mm::mmap_anonymous(ptr::null_mut(), bytes, ProtFlags::empty(), MapFlags::PRIVATE)?;
-            let room = Self(start, bytes);
-            mm::mprotect(start, ROOM_BYTES, MprotectFlags::READ | MprotectFlags::WRITE)?;
-            Ok(room)
+            let buffer = Self(start, bytes);
+            mm::mprotect(start, BUFFER_BYTES, MprotectFlags::READ | MprotectFlags::WRITE)?;
+            Ok(buffer)
         }
     }
 
     fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: these bytes are mapped, initialised and this buffer's alone.
-        unsafe { slice::from_raw_parts_mut(self.0.cast(), ROOM_BYTES) }
+        unsafe { slice::from_raw_parts_mut(self.0.cast(), BUFFER_BYTES) }
     }
 
     fn word(&mut self, nth: usize) -> u32 {
@@ -44,7 +44,7 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for GuardedBuffer {
     fn drop(&mut self) {
         // SAFETY: it was mapped by `new`, and nothing borrows from it any more.
         let _ = unsafe { mm::munmap(self.0, self.1) };
@@ -75,14 +75,14 @@ unsafe fn ioctl(command: libc::c_ulong, request: &mut libc::ifreq) -> io::Result
 }
 
 /// Returns the structure that begins with these words, as the kernel has filled it in.
-fn ethtool(interface: &str, words: &[u32]) -> io::Result<Room> {
-    let (mut request, mut room) = (request_for(interface)?, Room::new()?);
-    for (to, word) in room.bytes().as_chunks_mut().0.iter_mut().zip(words) {
+fn ethtool(interface: &str, words: &[u32]) -> io::Result<GuardedBuffer> {
+    let (mut request, mut buffer) = (request_for(interface)?, GuardedBuffer::new()?);
+    for (to, word) in buffer.bytes().as_chunks_mut().0.iter_mut().zip(words) {
         *to = word.to_ne_bytes();
     }
-    request.ifr_ifru.ifru_data = room.0.cast();
+    request.ifr_ifru.ifru_data = buffer.0.cast();
     // SAFETY: the kernel writes upwards from the start of the buffer, and cannot pass its end.
-    unsafe { ioctl(libc::SIOCETHTOOL, &mut request) }.map(|()| room)
+    unsafe { ioctl(libc::SIOCETHTOOL, &mut request) }.map(|()| buffer)
 }
 
 /// What `ethtool -S` prints. The names are read each time, since they follow the settings.

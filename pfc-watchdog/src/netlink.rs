@@ -31,7 +31,7 @@ pub fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
 
 /// Asks about the interface whose name is sent as the attribute `name_kind`. The reply has a fixed
 /// part as long as the request's, and what follows that is returned.
-pub fn ask(kind: u16, fixed: &[u8], name_kind: u16, interface: &str) -> io::Result<Vec<u8>> {
+pub fn query(kind: u16, fixed: &[u8], name_kind: u16, interface: &str) -> io::Result<Vec<u8>> {
     let socket =
         net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
     set_socket_timeout(&socket, Timeout::Recv, Some(Duration::from_secs(1)))?;

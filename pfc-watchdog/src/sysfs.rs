@@ -14,7 +14,7 @@ pub struct Sysfs(pub PathBuf);
 
 /// The RDMA port and the interfaces that have an address.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct PortLocation {
     /// The RDMA port's directory.
     port: PathBuf,
     /// The interface that has the address.
@@ -35,7 +35,7 @@ pub fn names_in(directory: &Path) -> Vec<String> {
     names
 }
 
-impl Place {
+impl PortLocation {
     pub fn counter(&self, name: &str) -> Option<u64> {
         value(self.port.join("hw_counters").join(name))
     }
@@ -47,7 +47,7 @@ impl Sysfs {
     }
 
     /// `None` if no RDMA port has a GID for the address, as while its interface is down.
-    pub fn locate(&self, address: IpAddr) -> Option<Place> {
+    pub fn locate(&self, address: IpAddr) -> Option<PortLocation> {
         let devices = self.0.join("class/infiniband");
         let mut ports = names_in(&devices).into_iter().flat_map(|device| {
             let ports = devices.join(device).join("ports");
@@ -59,7 +59,7 @@ impl Sysfs {
                 let interface = || value(port.join("gid_attrs/ndevs").join(index));
                 (gid.to_canonical() == address.to_canonical()).then(interface)?
             })?;
-            Some(Place { members: self.members(&interface, LAYERS_MAX), interface, port })
+            Some(PortLocation { members: self.members(&interface, LAYERS_MAX), interface, port })
         })
     }
 

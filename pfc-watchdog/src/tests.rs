@@ -11,20 +11,20 @@ use std::{fs, mem};
 use crate::dcb::{self, Dcb};
 use crate::netlink::attribute;
 use crate::sysfs::Sysfs;
-use crate::watchdog::suspects;
+use crate::watchdog::likely_peers;
 use crate::{Config, Expected, Links, Response, Vendor, Watchdog, drift, ethtool, ports, vlan};
 
 #[derive(Default)]
 struct Node {
-    bars: [Option<String>; 2],
+    disabled: [Option<String>; 2],
     activity: BTreeMap<String, u64>,
     events: Vec<String>,
     alerts: Vec<String>,
 }
 
 impl Links for Rc<RefCell<Node>> {
-    fn bar(&self, port: usize, reason: Option<String>) {
-        self.borrow_mut().bars[port] = reason;
+    fn set_disabled(&self, port: usize, reason: Option<String>) {
+        self.borrow_mut().disabled[port] = reason;
     }
 
     fn take_activity(&self, _: usize) -> BTreeMap<String, u64> {
@@ -99,21 +99,21 @@ impl Host {
                     format!("     rx_prio3_pause_duration: {us}"),
                 );
             }
-            watchdog.look(Duration::from_secs(1));
+            watchdog.poll(Duration::from_secs(1));
         }
         let node = &mut *self.node.borrow_mut();
-        (mem::take(&mut node.events), node.bars.each_ref().map(Option::is_some))
+        (mem::take(&mut node.events), node.disabled.each_ref().map(Option::is_some))
     }
 }
 
 #[test]
-fn a_storm_on_a_bond_s_member_bars_its_port_unless_it_is_only_to_be_reported() {
-    for (response, barred) in [(Response::Switch, true), (Response::Alert, false)] {
+fn a_storm_on_a_bond_s_member_disables_its_port_unless_it_is_only_to_be_reported() {
+    for (response, disabled) in [(Response::Switch, true), (Response::Alert, false)] {
         let mut host = Host::new();
         let watchdog = &mut host.watchdog(Config { response, ..Config::default() }, 1);
         assert_eq!(host.run(watchdog, 3, &["cairn-b"]), (vec![], [false; 2]));
         let storm = vec!["storm: cairn-b is in a PFC storm".into()];
-        assert_eq!(host.run(watchdog, 9, &["cairn-b"]), (storm, [barred, false]));
+        assert_eq!(host.run(watchdog, 9, &["cairn-b"]), (storm, [disabled, false]));
         assert_eq!(host.node.borrow().alerts, ["cairn-b is in a PFC storm"]);
         let calm = vec!["storm-over: the PFC storm on cairn-b is over".into()];
         assert_eq!(host.run(watchdog, 5, &[]), (calm, [false; 2]));
@@ -121,7 +121,7 @@ fn a_storm_on_a_bond_s_member_bars_its_port_unless_it_is_only_to_be_reported() {
 }
 
 #[test]
-fn retransmissions_name_the_links_that_stumbled_and_a_reset_is_none() {
+fn retransmissions_name_the_late_links_and_a_counter_reset_is_ignored() {
     let mut host = Host::new();
     let watchdog = &mut host.watchdog(Config::default(), 1);
     for (count, events) in [(500, 0), (505, 0), (3, 0), (90, 0), (90, 1), (999, 0), (999, 0)] {
@@ -131,7 +131,8 @@ fn retransmissions_name_the_links_that_stumbled_and_a_reset_is_none() {
         let event = "retransmissions c a: 87 packets were sent again or came out of sequence on cairn-bond.7";
         assert_eq!(host.run(watchdog, 1, &[]).0, vec![event; events]);
     }
-    let quiet = |links| suspects((0..links).map(|nth: u8| (nth.to_string(), 0)).collect()).len();
+    let quiet =
+        |links| likely_peers((0..links).map(|nth: u8| (nth.to_string(), 0)).collect()).len();
     assert_eq!([2, 50].map(quiet), [2, 0]);
 }
 
@@ -157,8 +158,8 @@ fn each_setting_that_drifts_is_named() {
         ..Expected::default()
     };
     let sysfs = Sysfs(host.root.path().into());
-    let sound = Dcb { pfc_enabled: Some(8), dscp: vec![(26, 3)], ..Dcb::default() };
-    assert_eq!(drift::find(&sysfs, "cairn-c", Some(&sound), &expected), [""; 0]);
+    let correct = Dcb { pfc_enabled: Some(8), dscp: vec![(26, 3)], ..Dcb::default() };
+    assert_eq!(drift::find(&sysfs, "cairn-c", Some(&correct), &expected), [""; 0]);
 
     set("ecn/roce_rp/enable/3", 0);
     set("ecn/roce_np/cnp_dscp", 0);
@@ -322,8 +323,8 @@ fn a_port_is_taken_down_only_beside_a_healthy_one_and_always_comes_back() {
     let mut watchdog = host.watchdog(config.clone(), 2);
     assert_eq!(host.run(&mut watchdog, 4, &["cairn-a"]).1, [false; 2]);
     assert_eq!(up(), [false, true, true]);
-    let (events, barred) = host.run(&mut watchdog, 6, &[]);
-    assert_eq!((events.len(), barred, up()), (2, [false; 2], [true; 3]), "{events:?}");
+    let (events, disabled) = host.run(&mut watchdog, 6, &[]);
+    assert_eq!((events.len(), disabled, up()), (2, [false; 2], [true; 3]), "{events:?}");
 
     // TCP has no interface but cairn-c. After that, no interface is healthy.
     assert_eq!((host.run(&mut watchdog, 4, &["cairn-c"]).1, up()), ([false, true], [true; 3]));

@@ -33,5 +33,5 @@ pub fn parse(reply: &[u8]) -> Option<EgressMap> {
 }
 
 pub fn read(interface: &str) -> io::Result<Option<EgressMap>> {
-    netlink::ask(RTM_GETLINK, &[0; LINK_BYTES], IFLA_IFNAME, interface).map(|reply| parse(&reply))
+    netlink::query(RTM_GETLINK, &[0; LINK_BYTES], IFLA_IFNAME, interface).map(|reply| parse(&reply))
 }

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 use std::{fs, io, mem};
 
-use crate::counters::{self, OUT_OF_SEQUENCE, RETRANSMITS, Reading, WHOLE_PORT, rise};
+use crate::counters::{self, OUT_OF_SEQUENCE, RETRANSMITS, Reading, WHOLE_PORT, increase};
 use crate::metrics::METRICS;
-use crate::storm::Detector;
-use crate::sysfs::{Place, Sysfs};
+use crate::storm::StormDetector;
+use crate::sysfs::{PortLocation, Sysfs};
 use crate::{Config, Response, dcb, drift, ethtool};
 
 /// How often a port that has not been found is looked for.
@@ -16,12 +16,12 @@ const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 /// Retransmissions that go on are reported this often.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
 /// If no link was late, an event names the links in use, but only if there are at most this many.
-const SUSPECTS_MAX: usize = 8;
+const NAMED_PEERS_MAX: usize = 8;
 
 /// What the watchdog needs of the node. Ports are numbered as their addresses were given.
 pub trait Links {
     /// Keeps links off a port for this reason. `None` enables the port again.
-    fn bar(&self, port: usize, reason: Option<String>);
+    fn set_disabled(&self, port: usize, reason: Option<String>);
     /// The peers of the links that have used a port since the last call, and how often each was late.
     fn take_activity(&self, port: usize) -> BTreeMap<String, u64>;
     /// Records an event for `cairn events`.
@@ -44,37 +44,37 @@ pub struct Watchdog<L: Links> {
     members: BTreeMap<String, Member>,
     drifts: BTreeSet<String>,
     clock: Duration,
-    survey_at: Duration,
+    rescan_at: Duration,
 }
 
 struct Port {
     address: IpAddr,
     /// The last known location of the address.
-    place: Option<Place>,
+    location: Option<PortLocation>,
     counters: BTreeMap<&'static str, u64>,
     /// Retransmissions to report at the next poll, once the links have counted their late calls.
-    trouble: Option<(u64, BTreeMap<String, u64>)>,
+    pending_report: Option<(u64, BTreeMap<String, u64>)>,
     quiet_until: Duration,
 }
 
 /// The state of a physical interface, such as a member of a bond.
 #[derive(Default)]
 struct Member {
-    detector: Detector,
+    detector: StormDetector,
     last: Reading,
     in_storm: bool,
     down_until: Option<Duration>,
     /// The interface could not be taken down in this storm.
-    is_stubborn: bool,
+    shutdown_failed: bool,
 }
 
 /// The peers to name for a port's retransmissions, likeliest first.
-pub(crate) fn suspects(activity: BTreeMap<String, u64>) -> Vec<String> {
+pub(crate) fn likely_peers(activity: BTreeMap<String, u64>) -> Vec<String> {
     let mut peers: Vec<_> = activity.into_iter().collect();
-    if peers.len() > SUSPECTS_MAX || peers.iter().any(|&(_, stumbles)| stumbles > 0) {
-        peers.retain(|&(_, stumbles)| stumbles > 0);
+    if peers.len() > NAMED_PEERS_MAX || peers.iter().any(|&(_, late_count)| late_count > 0) {
+        peers.retain(|&(_, late_count)| late_count > 0);
     }
-    peers.sort_by_key(|&(_, stumbles)| std::cmp::Reverse(stumbles));
+    peers.sort_by_key(|&(_, late_count)| std::cmp::Reverse(late_count));
     peers.into_iter().map(|(peer, _)| peer).collect()
 }
 
@@ -94,9 +94,9 @@ impl<L: Links> Watchdog<L> {
     ) -> Self {
         let port = |&address| Port {
             address,
-            place: None,
+            location: None,
             counters: BTreeMap::new(),
-            trouble: None,
+            pending_report: None,
             quiet_until: Duration::ZERO,
         };
         let watchdog = Self {
@@ -110,7 +110,7 @@ impl<L: Links> Watchdog<L> {
             members: BTreeMap::new(),
             drifts: BTreeSet::new(),
             clock: Duration::ZERO,
-            survey_at: Duration::ZERO,
+            rescan_at: Duration::ZERO,
         };
         for interface in watchdog.sysfs.marked(&watchdog.mark) {
             watchdog.bring_up(&interface);
@@ -119,16 +119,16 @@ impl<L: Links> Watchdog<L> {
     }
 
     /// Call it at the configured interval, with the time since the last call.
-    pub fn look(&mut self, elapsed: Duration) {
+    pub fn poll(&mut self, elapsed: Duration) {
         self.clock += elapsed;
-        if self.clock >= self.survey_at {
-            self.survey();
+        if self.clock >= self.rescan_at {
+            self.rescan();
         }
         let interfaces: Vec<_> = self.members.keys().cloned().collect();
         interfaces.iter().for_each(|interface| self.read_pauses(interface, elapsed));
         interfaces.iter().for_each(|interface| self.respond(interface));
         for nth in 0..self.ports.len() {
-            self.links.bar(nth, self.bar_for(&self.ports[nth]));
+            self.links.set_disabled(nth, self.disable_reason(&self.ports[nth]));
             self.read_rdma_counters(nth, elapsed);
         }
         let storms = self.members.iter().filter(|(_, member)| member.in_storm);
@@ -137,22 +137,22 @@ impl<L: Links> Watchdog<L> {
         METRICS.readings.inc();
     }
 
-    fn tell(&self, kind: &str, peers: Vec<String>, reason: &str) {
+    fn report(&self, kind: &str, peers: Vec<String>, reason: &str) {
         tracing::warn!(kind, ?peers, "{reason}");
         self.links.record(kind, peers, reason);
     }
 
     /// Finds the ports' interfaces afresh, and checks their settings.
-    fn survey(&mut self) {
+    fn rescan(&mut self) {
         let (sysfs, expected, mut drifts) = (&self.sysfs, &self.config.expected, BTreeSet::new());
         for port in &mut self.ports {
-            port.place = sysfs.locate(port.address).or(port.place.take());
+            port.location = sysfs.locate(port.address).or(port.location.take());
         }
-        if let Some(place) = sysfs.locate(self.tcp_address) {
-            self.tcp_members = place.members;
+        if let Some(location) = sysfs.locate(self.tcp_address) {
+            self.tcp_members = location.members;
         }
-        let places = || self.ports.iter().filter_map(|port| port.place.as_ref());
-        let present: BTreeSet<_> = places().flat_map(|place| &place.members).collect();
+        let locations = || self.ports.iter().filter_map(|port| port.location.as_ref());
+        let present: BTreeSet<_> = locations().flat_map(|location| &location.members).collect();
         self.members.retain(|name, member| present.contains(name) || member.down_until.is_some());
         for interface in present {
             self.members.entry(interface.clone()).or_default();
@@ -163,20 +163,21 @@ impl<L: Links> Watchdog<L> {
                 expected,
             ));
         }
-        let layers = places().flat_map(|place| place.members.iter().chain([&place.interface]));
+        let layers =
+            locations().flat_map(|location| location.members.iter().chain([&location.interface]));
         drifts.extend(layers.filter_map(|interface| drift::mtu(sysfs, interface, expected)));
         for drift in drifts.difference(&self.drifts) {
-            self.tell("drift", Vec::new(), drift);
+            self.report("drift", Vec::new(), drift);
         }
         for drift in self.drifts.difference(&drifts) {
-            self.tell("drift-over", Vec::new(), &format!("no longer so: {drift}"));
+            self.report("drift-over", Vec::new(), &format!("no longer so: {drift}"));
         }
         METRICS.drifted.set(drifts.len().try_into().unwrap_or(i64::MAX));
-        let pause = match places().count() == self.ports.len() {
+        let pause = match locations().count() == self.ports.len() {
             true => self.config.drift_interval,
             false => self.config.drift_interval.min(SEARCH_INTERVAL),
         };
-        (self.drifts, self.survey_at) = (drifts, self.clock + pause);
+        (self.drifts, self.rescan_at) = (drifts, self.clock + pause);
     }
 
     fn pauses_of(&self, interface: &str) -> io::Result<Reading> {
@@ -201,23 +202,23 @@ impl<L: Links> Watchdog<L> {
             let priority =
                 if *priority == WHOLE_PORT { "all".into() } else { priority.to_string() };
             let labels = [interface, &priority];
-            if let Some(frames) = rise(then.frames, now.frames) {
+            if let Some(frames) = increase(then.frames, now.frames) {
                 METRICS.pause_frames.with_label_values(&labels).inc_by(frames);
             }
-            if let Some(us) = rise(then.duration_us, now.duration_us) {
+            if let Some(us) = increase(then.duration_us, now.duration_us) {
                 METRICS.pause_seconds.with_label_values(&labels).inc_by(us as f64 / 1e6);
             }
         }
         member.last.clone_from(&reading);
         member.detector.observe(reading, elapsed, &self.config);
         // A port that is down receives nothing, which does not end its storm.
-        let in_storm = member.detector.is_raging() || member.down_until.is_some();
+        let in_storm = member.detector.in_storm() || member.down_until.is_some();
         METRICS.storm.with_label_values(&[interface]).set(in_storm.into());
-        member.is_stubborn &= in_storm;
+        member.shutdown_failed &= in_storm;
         match (mem::replace(&mut member.in_storm, in_storm), in_storm) {
-            (false, true) => self.tell("storm", Vec::new(), &storm_on(interface)),
+            (false, true) => self.report("storm", Vec::new(), &storm_on(interface)),
             (true, false) => {
-                self.tell(
+                self.report(
                     "storm-over",
                     Vec::new(),
                     &format!("the PFC storm on {interface} is over"),
@@ -228,7 +229,7 @@ impl<L: Links> Watchdog<L> {
     }
 
     /// Whether both RDMA and TCP can do without this interface.
-    fn is_dispensable(&self, interface: &str) -> bool {
+    fn is_redundant(&self, interface: &str) -> bool {
         let is_healthy = |other: &String| {
             other != interface
                 && self.sysfs.is_up(other)
@@ -240,32 +241,34 @@ impl<L: Links> Watchdog<L> {
     }
 
     fn respond(&mut self, interface: &str) {
-        let Member { in_storm, down_until, is_stubborn, .. } = self.members[interface];
+        let Member { in_storm, down_until, shutdown_failed, .. } = self.members[interface];
         if down_until.is_some_and(|until| self.clock >= until) {
             let down_until = (!self.bring_up(interface)).then_some(self.clock + REMINDER_INTERVAL);
             let member = Member { in_storm, down_until, ..Member::default() };
             self.members.insert(interface.to_owned(), member);
         } else if self.config.response == Response::Shutdown
-            && (in_storm && down_until.is_none() && !is_stubborn)
-            && self.is_dispensable(interface)
+            && (in_storm && down_until.is_none() && !shutdown_failed)
+            && self.is_redundant(interface)
         {
             let marked = self.sysfs.set_mark(interface, &self.mark, true);
             let outcome = marked.and_then(|()| ethtool::set_up(interface, false));
-            let (term, member) = (self.config.shutdown_for, self.members.get_mut(interface));
+            let (down_for, member) = (self.config.shutdown_for, self.members.get_mut(interface));
             let member = member.expect("it was listed");
-            (member.is_stubborn, member.down_until) =
-                (outcome.is_err(), outcome.is_ok().then_some(self.clock + term));
+            (member.shutdown_failed, member.down_until) =
+                (outcome.is_err(), outcome.is_ok().then_some(self.clock + down_for));
             match outcome {
-                Ok(()) => {
-                    self.tell("port-down", Vec::new(), &format!("{interface} is down for {term:?}"))
-                }
+                Ok(()) => self.report(
+                    "port-down",
+                    Vec::new(),
+                    &format!("{interface} is down for {down_for:?}"),
+                ),
                 Err(error) => {
                     let _ = self.sysfs.set_mark(interface, &self.mark, false);
                     let reason = format!(
                         "{interface} cannot be taken down ({error}); that needs CAP_NET_ADMIN and a \
                          sysfs that can be written"
                     );
-                    self.tell("port-error", Vec::new(), &reason);
+                    self.report("port-error", Vec::new(), &reason);
                 }
             }
         }
@@ -276,20 +279,20 @@ impl<L: Links> Watchdog<L> {
         let raised = ethtool::set_up(interface, true);
         let is_up = raised.is_ok();
         match raised.and_then(|()| self.sysfs.set_mark(interface, &self.mark, false)) {
-            Ok(()) => self.tell("port-up", Vec::new(), &format!("{interface} is up again")),
+            Ok(()) => self.report("port-up", Vec::new(), &format!("{interface} is up again")),
             Err(error) => {
                 let reason = format!(
                     "{interface} may still be down ({error}); run `ip link set {interface} up`"
                 );
-                self.tell("port-error", Vec::new(), &reason);
+                self.report("port-error", Vec::new(), &reason);
             }
         }
         is_up
     }
 
-    fn bar_for(&self, port: &Port) -> Option<String> {
+    fn disable_reason(&self, port: &Port) -> Option<String> {
         let members =
-            &port.place.as_ref().filter(|_| self.config.response != Response::Alert)?.members;
+            &port.location.as_ref().filter(|_| self.config.response != Response::Alert)?.members;
         // A bond stops using a member that is down, so its port can stay enabled.
         let hinders = |member: &Member| {
             member.in_storm && (member.down_until.is_none() || members.len() == 1)
@@ -302,28 +305,29 @@ impl<L: Links> Watchdog<L> {
 
     fn read_rdma_counters(&mut self, nth: usize, elapsed: Duration) {
         let (activity, port) = (self.links.take_activity(nth), &mut self.ports[nth]);
-        let Some(place) = &port.place else { return };
+        let Some(location) = &port.location else { return };
         let (before, mut resent) = (mem::take(&mut port.counters), 0_u64);
         for (kind, names) in counters::RDMA {
-            for (name, value) in names.iter().filter_map(|&name| Some((name, place.counter(name)?)))
+            for (name, value) in
+                names.iter().filter_map(|&name| Some((name, location.counter(name)?)))
             {
                 port.counters.insert(name, value);
-                let rise = rise(before.get(name).copied(), Some(value)).unwrap_or(0);
-                METRICS.rdma.with_label_values(&[&place.interface, kind]).inc_by(rise);
+                let increase = increase(before.get(name).copied(), Some(value)).unwrap_or(0);
+                METRICS.rdma.with_label_values(&[&location.interface, kind]).inc_by(increase);
                 if [RETRANSMITS, OUT_OF_SEQUENCE].contains(&kind) {
-                    resent = resent.saturating_add(rise);
+                    resent = resent.saturating_add(increase);
                 }
             }
         }
         let limit = elapsed.as_millis() * u128::from(self.config.retransmits_per_second) / 1000;
-        if let Some((earlier, mut peers)) = port.trouble.take() {
+        if let Some((earlier, mut peers)) = port.pending_report.take() {
             activity.into_iter().for_each(|(peer, more)| *peers.entry(peer).or_default() += more);
-            let (count, interface) = (earlier.saturating_add(resent), &place.interface);
+            let (count, interface) = (earlier.saturating_add(resent), &location.interface);
             let reason =
                 format!("{count} packets were sent again or came out of sequence on {interface}");
-            self.tell("retransmissions", suspects(peers), &reason);
+            self.report("retransmissions", likely_peers(peers), &reason);
         } else if u128::from(resent) >= limit.max(1) && self.clock >= port.quiet_until {
-            (port.trouble, port.quiet_until) =
+            (port.pending_report, port.quiet_until) =
                 (Some((resent, activity)), self.clock + REMINDER_INTERVAL);
         }
     }

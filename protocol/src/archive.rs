@@ -1,13 +1,13 @@
 //! Works out which of a disk's archive records form a usable copy of the masters' state.
 
-use crate::pb::{self, Mark, archive_record::Content};
+use crate::pb::{self, HistoryMark, archive_record::Content};
 
 /// The bits of a position from here up are its generation.
 pub const GENERATION_SHIFT: u32 = 40;
 
 /// Indexes a disk's archive records, any of which may have been lost. `P` is a record's location.
 #[derive(Debug)]
-pub struct Index<P> {
+pub struct ArchiveIndex<P> {
     promised: u64,
     known: u64,
     is_blank: bool,
@@ -19,19 +19,19 @@ pub struct Index<P> {
 
 #[derive(Debug)]
 struct Snapshot<P> {
-    mark: Mark,
+    mark: HistoryMark,
     bytes: u64,
     pieces: Vec<P>,
 }
 
 #[derive(Debug)]
 struct Batch<P> {
-    after: Mark,
-    last: Mark,
+    after: HistoryMark,
+    last: HistoryMark,
     place: P,
 }
 
-impl<P> Default for Index<P> {
+impl<P> Default for ArchiveIndex<P> {
     fn default() -> Self {
         Self {
             promised: 0,
@@ -44,10 +44,10 @@ impl<P> Default for Index<P> {
     }
 }
 
-impl<P> Index<P> {
+impl<P> ArchiveIndex<P> {
     /// Copies the highest `promised` and `known` into a new record, so that earlier records can be
     /// deleted.
-    pub fn complete(&self, record: &mut pb::ArchiveRecord) {
+    pub fn carry_forward(&self, record: &mut pb::ArchiveRecord) {
         record.promised = record.promised.max(self.promised);
         record.known = record.known.max(self.known);
     }
@@ -132,13 +132,17 @@ impl<P> Index<P> {
 }
 
 /// An archive that is kept in memory, for the nodes of a benchmark or a test.
-impl Index<pb::ArchiveRecord> {
+impl ArchiveIndex<pb::ArchiveRecord> {
     /// Applies `directives`, and turns `report` into the next request.
-    pub fn obey(&mut self, orders: pb::ArchiveOrders, report: &mut pb::SyncArchive) {
-        for record in orders.store {
+    pub fn apply_directives(
+        &mut self,
+        directives: pb::ArchiveDirectives,
+        report: &mut pb::SyncArchive,
+    ) {
+        for record in directives.store {
             self.push(&record.clone(), record);
         }
-        report.extract = orders.read_from.map(|first| {
+        report.extract = directives.read_from.map(|first| {
             let mut rest = self.contents().skip(first.try_into().unwrap_or(usize::MAX));
             let mut bytes = 0;
             let records = std::iter::from_fn(|| {
@@ -150,7 +154,7 @@ impl Index<pb::ArchiveRecord> {
         });
         let batches = self.batches.iter().map(|it| prost::Message::encoded_len(&it.place) as u64);
         report.wants_snapshot = batches.sum::<u64>() > self.snapshot_bytes().max(1 << 20);
-        (report.term, report.summary) = (orders.term, Some(self.summary()));
+        (report.term, report.summary) = (directives.term, Some(self.summary()));
     }
 }
 
@@ -161,8 +165,8 @@ pub const EXTRACT_BYTES: usize = 2 << 20;
 mod tests {
     use super::*;
 
-    fn mark(position: u64) -> Option<Mark> {
-        Some(Mark { position, digest: position })
+    fn mark(position: u64) -> Option<HistoryMark> {
+        Some(HistoryMark { position, digest: position })
     }
 
     fn batch(after: u64, last: u64) -> Content {
@@ -193,7 +197,7 @@ mod tests {
             ("another history", vec![batch(3, 4), half(9, 0), half(9, 1)], Some(9), 9, vec![3, 4]),
             ("discarded", vec![batch(3, 4), Content::Discard(true)], None, 4, vec![]),
         ] {
-            let mut index = Index::default();
+            let mut index = ArchiveIndex::default();
             for (place, content) in [half(3, 0), half(3, 1)].into_iter().chain(records).enumerate()
             {
                 index.push(&pb::ArchiveRecord { content: Some(content), ..<_>::default() }, place);

@@ -22,14 +22,14 @@ pub const CLIENT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 pub const ANY_SUCCESSOR: &str = "*";
 
 /// A future for the masters' reply.
-pub type Pending = Pin<Box<dyn Future<Output = Result<pb::Reply, MasterError>>>>;
+pub type PendingReply = Pin<Box<dyn Future<Output = Result<pb::Reply, MasterError>>>>;
 
 /// Carries a request to the leading master.
 pub trait Transport: Send + Sync + 'static {
     /// Finds the leader, following redirections and leaving a silent master for another. It gives
     /// up within a few seconds as [`MasterError::Unreachable`], and never yields `NOT_LEADER`.
     /// The future can be polled on any executor.
-    fn send(&self, request: pb::Request) -> Pending;
+    fn send(&self, request: pb::Request) -> PendingReply;
 }
 
 /// A call that did not succeed.
@@ -96,14 +96,14 @@ macro_rules! calls {
 }
 
 calls! {
-    Hello -> Welcome,
+    Hello -> HelloReply,
     GetTrust -> Trust,
     Revoke -> Done,
     RotateKey -> Done,
     Authorize -> Authorization,
-    ChunkHeartbeat -> ChunkOrders,
-    BlockHeartbeat -> BlockOrders,
-    ClientHeartbeat -> ClientNews,
+    ChunkHeartbeat -> ChunkDirectives,
+    BlockHeartbeat -> BlockDirectives,
+    ClientHeartbeat -> ClientDirectives,
     Report -> LinkRules,
     SetLinks -> LinkRules,
     AddToBlacklist -> Blacklist,
@@ -138,19 +138,19 @@ calls! {
     RemoveNode -> Done,
     SetDiskMode -> Done,
     RemoveDisk -> Done,
-    CheckRemoval -> RemovalVerdict,
+    CheckRemoval -> RemovalImpact,
     AcceptStaleDisk -> Done,
-    CheckStop -> StopVerdict,
+    CheckStop -> StopSafety,
     Scrub -> ScrubProgress,
     AddMaster -> Done,
     RemoveMaster -> Done,
     GetBackup -> BackupPiece,
-    GetRestoration -> Restoration,
+    GetRestoration -> RestoreStatus,
     AcceptRestored -> Done,
     FinishRestoration -> Done,
-    SyncArchive -> ArchiveOrders,
-    GetRecovery -> Recovery,
-    Recover -> Recovery,
+    SyncArchive -> ArchiveDirectives,
+    GetRecovery -> MetadataRecovery,
+    Recover -> MetadataRecovery,
     GetUpgrade -> Upgrade,
     FinishUpgrade -> Upgrade,
 }
@@ -177,7 +177,7 @@ impl Masters {
     pub async fn join(&self) -> Result<Self, MasterError> {
         // This handle's level may date from before the masters were restored to a lower one.
         let fresh = Self { level: KnownLevel::default(), is_blank: Arc::default(), ..self.clone() };
-        let pb::Welcome { cluster, lineage, .. } = fresh.call(pb::Hello {}).await?;
+        let pb::HelloReply { cluster, lineage, .. } = fresh.call(pb::Hello {}).await?;
         fresh.require(Levels::SUPPORTED.min, format!("release {VERSION}")).await?;
         Ok(Self { cluster: ClusterId(cluster), lineage, ..fresh })
     }
@@ -203,7 +203,7 @@ impl Masters {
     }
 
     /// The same handle, with its transport wrapped by `wrap`.
-    pub fn through<T: Transport>(self, wrap: impl FnOnce(Arc<dyn Transport>) -> T) -> Self {
+    pub fn wrap_transport<T: Transport>(self, wrap: impl FnOnce(Arc<dyn Transport>) -> T) -> Self {
         Self { transport: Arc::new(wrap(self.transport)), ..self }
     }
 

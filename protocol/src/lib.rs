@@ -6,11 +6,11 @@
 pub mod archive;
 pub mod code;
 pub mod control;
-pub mod figures;
 mod geometry;
 mod ids;
 mod level;
 pub mod names;
+pub mod stats;
 pub mod unit;
 pub mod users;
 pub mod wire;

@@ -20,7 +20,7 @@ pub const APPEND_MAX_UNITS: u32 = 512;
 /// What a ChunkServer returns for each byte of a device block that it cannot read.
 pub const UNREADABLE_FILL: u8 = 0xbd;
 /// Every append begins and ends at a multiple of this.
-const GRANULE_MIN_BYTES: u32 = 512;
+const ALIGNMENT_MIN_BYTES: u32 = 512;
 /// The length of [`Trailer::summary`].
 pub(crate) const SUMMARY_BYTES: usize = 23;
 /// Where a summary lies in the trailer of a data shard, and in that of a parity shard.
@@ -115,7 +115,7 @@ impl Trailer {
 
     /// Sets [`Self::acknowledged_bytes`], which must stay 0 below level 2.
     pub fn with_acknowledged(self, length_bytes: u32) -> Self {
-        let [low, middle, high, _] = (length_bytes / GRANULE_MIN_BYTES).to_le_bytes();
+        let [low, middle, high, _] = (length_bytes / ALIGNMENT_MIN_BYTES).to_le_bytes();
         Self { extra: [low, middle, high], ..self }
     }
 
@@ -123,7 +123,7 @@ impl Trailer {
     /// sent.
     pub fn acknowledged_bytes(&self) -> u32 {
         let [low, middle, high] = self.extra;
-        u32::from_le_bytes([low, middle, high, 0]).saturating_mul(GRANULE_MIN_BYTES)
+        u32::from_le_bytes([low, middle, high, 0]).saturating_mul(ALIGNMENT_MIN_BYTES)
     }
 
     /// The trailer's fields that parity covers: all that do not follow from the unit's place. The
@@ -180,15 +180,15 @@ impl Trailer {
     }
 
     /// Where the unit's append ends, with its padding.
-    pub fn append_end_bytes(&self, granule_bytes: u32) -> u32 {
+    pub fn append_end_bytes(&self, alignment_bytes: u32) -> u32 {
         let rest_bytes = (u32::from(self.following) + 1) * UNIT_STRIDE;
-        (self.offset_bytes + rest_bytes).next_multiple_of(granule_bytes)
+        (self.offset_bytes + rest_bytes).next_multiple_of(alignment_bytes)
     }
 
     /// Where the next unit begins: right after this one, or after the append's padding.
-    pub fn next_offset_bytes(&self, granule_bytes: u32) -> u32 {
+    pub fn next_offset_bytes(&self, alignment_bytes: u32) -> u32 {
         let end_bytes = self.offset_bytes + UNIT_STRIDE;
-        if self.following == 0 { end_bytes.next_multiple_of(granule_bytes) } else { end_bytes }
+        if self.following == 0 { end_bytes.next_multiple_of(alignment_bytes) } else { end_bytes }
     }
 
     /// The checksum covers the cluster's identifier, which is not stored here. So neither a
@@ -219,8 +219,8 @@ pub enum Damage {
 }
 
 /// The length of an append of `units`, with its padding.
-pub fn append_bytes(units: u32, granule_bytes: u32) -> u32 {
-    (units * UNIT_STRIDE).next_multiple_of(granule_bytes)
+pub fn append_bytes(units: u32, alignment_bytes: u32) -> u32 {
+    (units * UNIT_STRIDE).next_multiple_of(alignment_bytes)
 }
 
 /// Writes and checks the trailers of one chunk.
@@ -275,7 +275,7 @@ impl Stamp {
 
     /// Every intact trailer whose unit lies wholly in `bytes`, which begin at `offset_bytes` of the
     /// chunk. It needs no boundary to start from, and steps over padding and damage.
-    pub fn find(self, bytes: &[u8], offset_bytes: u32) -> impl Iterator<Item = Found<'_>> {
+    pub fn find(self, bytes: &[u8], offset_bytes: u32) -> impl Iterator<Item = FoundUnit<'_>> {
         let mut at = offset_bytes.next_multiple_of(UNIT_ALIGN);
         std::iter::from_fn(move || {
             loop {
@@ -285,7 +285,7 @@ impl Stamp {
                     && let Some(trailer) = self.trailer(unit, at)
                 {
                     at += UNIT_STRIDE;
-                    return Some(Found { trailer, unit });
+                    return Some(FoundUnit { trailer, unit });
                 }
                 at += UNIT_ALIGN;
             }
@@ -295,14 +295,14 @@ impl Stamp {
 
 /// A unit whose trailer is intact.
 #[derive(Clone, Copy, Debug)]
-pub struct Found<'a> {
+pub struct FoundUnit<'a> {
     pub trailer: Trailer,
     pub unit: &'a [u8],
 }
 
-impl Found<'_> {
+impl FoundUnit<'_> {
     /// Whether the data is intact too.
-    pub fn is_whole(&self) -> bool {
+    pub fn is_intact(&self) -> bool {
         crc32c(&self.unit[..BLOCK_BYTES]) == self.trailer.data_crc
     }
 }
@@ -365,7 +365,7 @@ mod tests {
             .find(&bytes[7..], 7)
             .map(|found| {
                 let trailer = found.trailer;
-                (trailer.offset_bytes, trailer.next_offset_bytes(4096), found.is_whole())
+                (trailer.offset_bytes, trailer.next_offset_bytes(4096), found.is_intact())
             })
             .collect();
         let expected = [

@@ -24,7 +24,7 @@ fn program(variable: &str, default: &str) -> Command {
     command
 }
 
-fn words_from(command: &mut Command, remedy: &str) -> Result<Vec<String>, String> {
+fn output_words(command: &mut Command, remedy: &str) -> Result<Vec<String>, String> {
     let output = command.output().map_err(|why| format!("cannot run {command:?}: {why}"))?;
     if !output.status.success() {
         return Err(format!("{remedy}\n{}", String::from_utf8_lossy(&output.stderr)));
@@ -35,27 +35,27 @@ fn words_from(command: &mut Command, remedy: &str) -> Result<Vec<String>, String
 fn link() -> Result<(), String> {
     println!("cargo::rerun-if-env-changed=PKG_CONFIG_PATH");
     let ask = |what: &[&str]| {
-        words_from(
+        output_words(
             program("PKG_CONFIG", "pkg-config").args(what).args(PACKAGES),
             "the feature `spdk` needs SPDK; install it, and set PKG_CONFIG_PATH to the directory \
              that has spdk_nvme.pc (see docs/guide/spdk.md)",
         )
     };
-    words_from(
+    output_words(
         program("CC", "cc").args(ask(&["--cflags"])?).args(["-fsyntax-only", "abi.c"]),
         "this SPDK's headers differ from Cairn's bindings; docs/guide/spdk.md names the releases that fit",
     )?;
     let mut seen = Vec::new();
     for word in ask(&["--libs", "--static"])? {
         if !seen.contains(&word) {
-            pass_on(&word);
+            emit_link_flag(&word);
             seen.push(word);
         }
     }
     Ok(())
 }
 
-fn pass_on(word: &str) {
+fn emit_link_flag(word: &str) {
     let path = Path::new(word);
     let archive =
         path.file_name().and_then(|name| name.to_str()?.strip_prefix("lib")?.strip_suffix(".a"));

@@ -20,8 +20,7 @@ use crate::{Buf, BufList, BufMut, Instant};
 /// The kernel tears a killed process's ring down in the background, so its ports and locks outlive
 /// it for a moment. A restart must not mistake them for a live process's, and retries after each of
 /// these pauses.
-pub(crate) const PREVIOUS_OWNER_PAUSES_MS: [u64; 10] =
-    [1, 4, 15, 40, 100, 200, 400, 800, 1000, 1000];
+pub(crate) const IN_USE_BACKOFF_MS: [u64; 10] = [1, 4, 15, 40, 100, 200, 400, 800, 1000, 1000];
 
 /// A driver's open socket or disk. It closes once its owners and its requests are all gone.
 pub(crate) type Descriptor = Arc<dyn Any + Send + Sync>;
@@ -103,7 +102,7 @@ pub(crate) trait Driver {
     fn random(&self) -> u64;
 
     /// Staggers the ticks of simulated processes, which share one clock; see [`crate::next_tick`].
-    fn beat_offset_ns(&self) -> u64 {
+    fn tick_offset_ns(&self) -> u64 {
         0
     }
 
@@ -119,7 +118,7 @@ pub(crate) trait Driver {
         false
     }
     /// With `blocking`, this may block the thread until a dead process has released the disk.
-    fn open_disk(&self, path: &Path, blocks: bool) -> Result<(Descriptor, Geometry), OpenError>;
+    fn open_disk(&self, path: &Path, blocking: bool) -> Result<(Descriptor, Geometry), OpenError>;
     /// The size that an open disk has now.
     fn disk_size(&self, disk: &Descriptor) -> io::Result<u64>;
     /// Wakes the thread and sets the flag whenever `descriptor` signals. Returns a key for

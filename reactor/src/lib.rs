@@ -25,8 +25,9 @@ pub use buf::{
 };
 pub use driver::{Safeguard, random, sabotaged};
 pub use executor::{
-    Handle, JoinHandle, Poller, PollerGuard, Task, Watch, defer, register_poller, spawn, yield_now,
+    FdWatch, Handle, JoinHandle, Poller, PollerGuard, Task, defer, register_poller, spawn,
+    yield_now,
 };
 pub use os::{IoDriver, Spin};
 pub use runtime::{Runtime, RuntimeConfig, StartError, block_on, try_block_on, try_block_on_with};
-pub use time::{Elapsed, Instant, Sleep, next_beat, now, sleep, sleep_until, timeout, timeout_at};
+pub use time::{Elapsed, Instant, Sleep, next_tick, now, sleep, sleep_until, timeout, timeout_at};

@@ -87,9 +87,9 @@ pub fn now() -> Instant {
 /// The next multiple of `period` on this host's clock. Most of a periodic call's cost is waking up
 /// with cold caches, at both ends, and calls on the same tick share that cost. Hosts boot at
 /// different times, so those of a cluster do not all call at once.
-pub fn next_beat(period: Duration) -> Instant {
+pub fn next_tick(period: Duration) -> Instant {
     let (Instant(now), period) = (now(), nanos(period).max(1));
-    let offset = Core::try_with(|core| core.driver.beat_offset_ns()).unwrap_or(0);
+    let offset = Core::try_with(|core| core.driver.tick_offset_ns()).unwrap_or(0);
     Instant(now.saturating_add(period - now.wrapping_add(offset) % period))
 }
 

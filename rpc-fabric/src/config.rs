@@ -25,7 +25,7 @@ pub struct Config {
     pub cluster_level: KnownLevel,
     pub rdma: Rdma,
     /// The node's address on its other port. Callers use it if the advertised address fails.
-    pub detour: Option<SocketAddr>,
+    pub alt_address: Option<SocketAddr>,
     /// Whether links to processes of the same host move to shared memory. Not for a simulation.
     pub shared_memory: bool,
     pub sharing: Sharing,
@@ -64,7 +64,7 @@ impl Default for Config {
             levels: Levels::SUPPORTED,
             cluster_level: KnownLevel::default(),
             rdma: Rdma::default(),
-            detour: None,
+            alt_address: None,
             shared_memory: false,
             sharing: Sharing::Automatic,
             connect_timeout: Duration::from_secs(2),
@@ -193,7 +193,7 @@ impl RdmaConfig {
     pub const CREDITS_MAX: u32 = 256;
 
     /// If `address` belongs to one of two ports, returns the other port's address.
-    pub fn other_than(&self, address: IpAddr) -> Option<IpAddr> {
+    pub fn other_port_address(&self, address: IpAddr) -> Option<IpAddr> {
         let ports = [self.address, self.second_address?];
         ports.into_iter().find(|&other| other != address).filter(|_| ports.contains(&address))
     }

@@ -10,17 +10,17 @@ use cairn_protocol::{ClusterId, Endpoint};
 use cairn_reactor::net::Reader;
 use cairn_reactor::remote::Receiver;
 use cairn_reactor::{BufList, spawn};
-use cairn_security::Pass;
+use cairn_security::Authorizer;
 use prost::Message;
 
 use crate::channel::{ChannelError, tcp};
-use crate::frame::{Frame, SURVEY_OP};
+use crate::failover::control::sanitize;
+use crate::failover::{CallStats, FailoverConnection, FastPathContext, Side};
+use crate::frame::{Frame, LIST_LINKS_OP};
 use crate::link::Links;
-use crate::node::Arrival;
+use crate::link_list::LinkList;
+use crate::node::Handoff;
 use crate::session::{self, Services};
-use crate::survey::Survey;
-use crate::twin::control::tidy;
-use crate::twin::{Means, Side, Twin, Vitals};
 use crate::{
     Call, CallError, FabricNode, Incoming, LinkReport, NicStatus, SharedBody, Transport, rdma,
 };
@@ -33,11 +33,11 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    pub(crate) fn start(node: FabricNode, thread: u16, arrivals: Receiver<Arrival>) -> Self {
+    pub(crate) fn start(node: FabricNode, thread: u16, handoffs: Receiver<Handoff>) -> Self {
         let services = Rc::new(Services::new(thread, node.clone()));
-        let means = Means::new(node.clone());
-        spawn(Host(services.clone(), means.clone()).serve_all(arrivals));
-        Self { links: Rc::new(Links::new(node, thread, means)), services }
+        let context = FastPathContext::new(node.clone());
+        spawn(ChannelServer(services.clone(), context.clone()).serve_all(handoffs));
+        Self { links: Rc::new(Links::new(node, thread, context)), services }
     }
 
     /// Queues a request at once. Calls to one endpoint reach its handler in the order of calling,
@@ -104,16 +104,16 @@ impl Fabric {
     }
 
     /// Asks the node at `address` for its inbound links.
-    pub async fn survey(
+    pub async fn list_links(
         &self,
         address: SocketAddr,
         timeout: Duration,
     ) -> Result<Vec<LinkReport>, CallError> {
         let link = self.links.to(Endpoint { address, thread: 0 });
         let mut call =
-            Call::<()>::start(link, Frame::request(SURVEY_OP, 0, &[], BufList::new()), timeout);
+            Call::<()>::start(link, Frame::request(LIST_LINKS_OP, 0, &[], BufList::new()), timeout);
         let body = poll_fn(|cx| call.poll_reply(cx)).await?.body.into_contiguous();
-        Ok(Survey::decode(&*body).map_err(|_| CallError::Unreachable)?.links)
+        Ok(LinkList::decode(&*body).map_err(|_| CallError::Unreachable)?.links)
     }
 
     /// Sets this thread's handler for `service`. The handler must not block, and never runs within
@@ -139,57 +139,60 @@ impl Fabric {
 }
 
 /// Serves the channels that are handed to this thread, until the reactor stops.
-struct Host(Rc<Services>, Rc<Means>);
+struct ChannelServer(Rc<Services>, Rc<FastPathContext>);
 
-impl Host {
-    async fn serve_all(self, mut arrivals: Receiver<Arrival>) {
-        while let Some(arrival) = arrivals.recv().await {
-            spawn(serve(self.0.clone(), self.1.clone(), arrival));
+impl ChannelServer {
+    async fn serve_all(self, mut handoffs: Receiver<Handoff>) {
+        while let Some(handoff) = handoffs.recv().await {
+            spawn(serve(self.0.clone(), self.1.clone(), handoff));
         }
     }
 }
 
-impl Drop for Host {
+impl Drop for ChannelServer {
     fn drop(&mut self) {
         // Breaks the reference cycle between the handlers and the fabric.
         self.0.close();
     }
 }
 
-async fn serve(services: Rc<Services>, means: Rc<Means>, arrival: Arrival) {
-    let (peer, error) = match arrival {
-        Arrival::Memory(channel) => {
+async fn serve(services: Rc<Services>, context: Rc<FastPathContext>, handoff: Handoff) {
+    let (peer, error) = match handoff {
+        Handoff::Memory(channel) => {
             let version = services.node.config().levels.max;
             (None, session::run(services, channel, version, None).await)
         }
-        Arrival::Relay(ends) => return services.accept_relay(ends),
-        Arrival::Tcp { stream, unread, caller, admitted } => {
+        Handoff::Relay(ends) => return services.accept_relay(ends),
+        Handoff::Tcp { stream, unread, caller, admitted } => {
             let reader = Reader::resume(&stream.attach(), &unread);
             drop(unread);
-            let (guard, who) = (&services.node.config().guard, admitted.peer.as_ref());
-            let reader = tcp::Reader::new(reader, guard, who, admitted.keys.clone());
-            let pass = who.map(|who| Pass::new(guard.clone(), services.node.cluster(), who));
-            let entry = services.node.register().enter(LinkReport {
-                from: tidy(&caller.node),
+            let (guard, principal) = (&services.node.config().guard, admitted.peer.as_ref());
+            let reader = tcp::Reader::new(reader, guard, principal, admitted.keys.clone());
+            let authorizer = principal.map(|principal| {
+                Authorizer::new(guard.clone(), services.node.cluster(), principal)
+            });
+            let entry = services.node.registry().insert(LinkReport {
+                from: sanitize(&caller.node),
                 from_thread: caller.thread,
                 to_thread: services.thread.into(),
                 transport: Transport::Tcp.to_string(),
                 // A storage node offers RDMA at once, which replaces this reason.
-                reason: rdma::CLIENT.into(),
+                reason: rdma::CLIENT_REASON.into(),
                 path: String::new(),
                 version: admitted.version.into(),
             });
             let observer = Box::new(move |transport, reason: &str| entry.update(transport, reason));
             let peer = reader.stream().peer_addr();
-            let vitals = Vitals::new(tidy(&caller.node));
-            let twin = Twin { reader, side: Side::Callee, means, observer, vitals };
-            (peer, session::run(services, twin, admitted.version, pass).await)
+            let stats = CallStats::new(sanitize(&caller.node));
+            let connection =
+                FailoverConnection { reader, side: Side::Callee, context, observer, stats };
+            (peer, session::run(services, connection, admitted.version, authorizer).await)
         }
     };
     match (peer, &error) {
         (
             Some(peer),
-            ChannelError::BadFrame(_) | ChannelError::Clogged | ChannelError::Handshake(_),
+            ChannelError::BadFrame(_) | ChannelError::RepliesUnread | ChannelError::Handshake(_),
         ) => {
             tracing::warn!(%peer, "closed a fabric connection: {error}");
         }

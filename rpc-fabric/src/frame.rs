@@ -9,15 +9,15 @@ use cairn_protocol::{BLOCK_BYTES, Epoch};
 use cairn_reactor::{Buf, BufList, BufMut};
 use zerocopy::IntoBytes;
 
-use crate::channel::sealed::SealCache;
-use crate::link::Held;
+use crate::channel::protected::AuthCache;
+use crate::link::ServerTime;
 use crate::metrics::count_layout_copy;
-use crate::rdma::LOANS_MAX;
+use crate::rdma::GRANTS_MAX;
 
 /// No release serves this operation, so any living peer answers it at once with a refusal.
 pub(crate) const PROBE_OP: u16 = 0;
 /// The fabric itself answers this operation, with the node's inbound links.
-pub(crate) const SURVEY_OP: u16 = u16::MAX;
+pub(crate) const LIST_LINKS_OP: u16 = u16::MAX;
 /// Granting a remote read of a shorter run of blocks costs more than copying the run.
 const RUN_BYTES_MIN: usize = 16 << 10;
 /// The memory that a frame is charged for besides its body.
@@ -33,21 +33,21 @@ pub(crate) enum Kind {
     /// Moves the connection between transports; see `crate::failover::control`.
     Control,
     /// Holds another frame; see [`crate::channel::protected::v1`]. It never leaves its channel.
-    Sealed,
+    Wrapped,
 }
 
 /// How a frame's body lies in memory.
 #[derive(Clone, Debug, Default)]
-pub(crate) enum Shape {
+pub(crate) enum BodyLayout {
     #[default]
     Plain,
     Split(Split),
     /// Units, with the checksum of each block as the NIC computed it on arrival.
-    Summed(Box<[u32]>),
+    Checksummed(Box<[u32]>),
     /// Whole units, which the channel may deliver as [`Self::Gathered`].
     Units,
     /// The units' blocks back to back, and then their trailers.
-    Apart,
+    Gathered,
 }
 
 /// An append whose pieces are runs of whole blocks, and then one array of their trailers.
@@ -101,9 +101,9 @@ pub struct SplitAppend {
 
 impl SplitAppend {
     /// Whether these runs of blocks are few and long enough for a NIC to fetch one by one.
-    pub fn suits(runs: &BufList) -> bool {
+    pub fn is_worthwhile(runs: &BufList) -> bool {
         let count = runs.iter().len();
-        (1..LOANS_MAX).contains(&count) && runs.len() >= count * RUN_BYTES_MIN
+        (1..GRANTS_MAX).contains(&count) && runs.len() >= count * RUN_BYTES_MIN
     }
 
     /// `body_bytes` includes the padding. Panics unless there is a trailer for each block.
@@ -120,27 +120,27 @@ impl SplitAppend {
 #[derive(Debug)]
 pub struct SharedBody {
     pieces: BufList,
-    shape: Shape,
-    seals: Option<Arc<SealCache>>,
+    layout: BodyLayout,
+    auth_cache: Option<Arc<AuthCache>>,
 }
 
 impl From<Buf> for SharedBody {
     fn from(body: Buf) -> Self {
-        let seals = (!body.is_empty()).then(Arc::default);
-        Self { pieces: body.into(), shape: Shape::Plain, seals }
+        let auth_cache = (!body.is_empty()).then(Arc::default);
+        Self { pieces: body.into(), layout: BodyLayout::Plain, auth_cache }
     }
 }
 
 impl From<SplitAppend> for SharedBody {
     fn from(SplitAppend { pieces, split }: SplitAppend) -> Self {
-        Self { pieces, shape: Shape::Split(split), seals: Some(Arc::default()) }
+        Self { pieces, layout: BodyLayout::Split(split), auth_cache: Some(Arc::default()) }
     }
 }
 
 impl SharedBody {
     pub(crate) fn request(&self, op: u16, thread: u16, head: &[u8]) -> Frame {
         let request = Frame::request(op, thread, head, self.pieces.clone());
-        Frame { shape: self.shape.clone(), seals: self.seals.clone(), ..request }
+        Frame { layout: self.layout.clone(), auth_cache: self.auth_cache.clone(), ..request }
     }
 }
 
@@ -154,43 +154,63 @@ pub(crate) struct Frame {
     /// The thread that serves the request.
     pub(crate) thread: u16,
     /// Set only in a reply.
-    pub(crate) held: Held,
+    pub(crate) server_time: ServerTime,
     pub(crate) head: Head,
     pub(crate) body: BufList,
-    pub(crate) shape: Shape,
+    pub(crate) layout: BodyLayout,
     /// Shared by the frames of one [`SharedBody`].
-    pub(crate) seals: Option<Arc<SealCache>>,
+    pub(crate) auth_cache: Option<Arc<AuthCache>>,
 }
 
 impl Frame {
     /// The link sets the request's identifier later.
     pub(crate) fn request(op: u16, thread: u16, head: &[u8], body: BufList) -> Self {
-        let (kind, head, shape) = (Kind::Request, Head::new(head), Shape::Plain);
-        Self { kind, id: 0, op, thread, held: Held(0), head, body, shape, seals: None }
+        let (kind, head, layout) = (Kind::Request, Head::new(head), BodyLayout::Plain);
+        Self {
+            kind,
+            id: 0,
+            op,
+            thread,
+            server_time: ServerTime(0),
+            head,
+            body,
+            layout,
+            auth_cache: None,
+        }
     }
 
     /// The answer to this request.
-    pub(crate) fn answered(&self, kind: Kind, head: Head, body: BufList) -> Self {
+    pub(crate) fn answer(&self, kind: Kind, head: Head, body: BufList) -> Self {
         let Self { id, op, thread, .. } = *self;
-        Self { kind, id, op, thread, held: Held(0), head, body, shape: Shape::Plain, seals: None }
+        Self {
+            kind,
+            id,
+            op,
+            thread,
+            server_time: ServerTime(0),
+            head,
+            body,
+            layout: BodyLayout::Plain,
+            auth_cache: None,
+        }
     }
 
     pub(crate) fn refused(&self, refusal: Refusal) -> Self {
         let head = Head::new(refusal.epoch.as_bytes());
-        self.answered(Kind::Refusal(refusal.code as u16), head, BufList::new())
+        self.answer(Kind::Refusal(refusal.code as u16), head, BufList::new())
     }
 
     /// Puts a split body's blocks in their units.
     #[inline]
     pub(crate) fn lay_out(&mut self) {
-        if let Shape::Split(split) = self.shape {
+        if let BodyLayout::Split(split) = self.layout {
             count_layout_copy(usize::from(split.units) * BLOCK_BYTES);
-            (self.body, self.shape) = (split.lay_out(&self.body).into(), Shape::Plain);
+            (self.body, self.layout) = (split.lay_out(&self.body).into(), BodyLayout::Plain);
         }
     }
 
     /// How much the frame counts against the limits on memory.
-    pub(crate) fn weight_bytes(&self) -> usize {
+    pub(crate) fn cost_bytes(&self) -> usize {
         OVERHEAD_BYTES + self.body.len()
     }
 

@@ -11,39 +11,39 @@
 mod channel;
 mod config;
 mod fabric;
+mod failover;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod journal;
 mod link;
+mod link_list;
 mod listener;
 mod metrics;
 mod node;
 #[cfg(test)]
 mod pinned;
+mod policy;
 mod rdma;
+mod reports;
 mod session;
 mod shm;
 mod signal;
-mod survey;
-mod switchboard;
 pub mod tls;
 mod trust;
-mod twin;
 mod units;
 mod verbs;
 
 pub use config::{Config, Probing, RdmaConfig, Sharing};
 pub use fabric::Fabric;
 pub use frame::{SharedBody, SplitAppend};
-pub use journal::Journal;
 pub use link::{Call, CallError};
+pub use link_list::{LinkReport, Transport};
 pub use metrics::count_layout_copy;
 pub use node::FabricNode;
-pub use rdma::imitation::{Affliction, Fate, Imitation, Packet};
-pub use rdma::{NicStatus, Rdma, Verdict, qualify};
+pub use policy::{OPERATOR_REASON, TransportPolicy, keeps_on_tcp};
+pub use rdma::sim::{Packet, PacketEffect, RoceFault, SimRoce};
+pub use rdma::{CheckResult, NicStatus, Rdma, qualify};
+pub use reports::ReportBuffer;
 pub use session::Incoming;
-pub use survey::{LinkReport, Transport};
-pub use switchboard::{OPERATOR_S_CHOICE, Switchboard, keeps_on_tcp};
 pub use trust::{follow_trust, learn_trust};
 pub use units::Units;

@@ -10,23 +10,23 @@ use std::time::Duration;
 use cairn_protocol::Level;
 use cairn_reactor::net::{BindError, Listener, Reader, Stream};
 use cairn_reactor::{Instant, Task, now, sleep, spawn, timeout};
-use cairn_security::{Census, Counted, Principal, Role};
+use cairn_security::{CredentialQuota, Principal, QuotaPermit, Role};
 
 use crate::FabricNode;
 use crate::channel::ChannelError;
-use crate::channel::handshake::{Greeting, Introduction, Mismatch};
-use crate::channel::parley::Parley;
-use crate::channel::sealed::Keys;
+use crate::channel::handshake::{Greeting, GreetingExtension, HandshakeError};
+use crate::channel::handshake_stream::HandshakeStream;
+use crate::channel::protected::Keys;
 use crate::metrics::METRICS;
-use crate::node::Arrival;
+use crate::node::Handoff;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const BIND_RETRY: Duration = Duration::from_secs(1);
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Counts a connection against the node's limit, and against its credential's quota.
-struct Seat {
-    _taken: (Arc<()>, Option<Counted>),
+struct ConnectionPermit {
+    _taken: (Arc<()>, Option<QuotaPermit>),
 }
 
 /// The result of an accepted connection's handshake, with the connection's permit.
@@ -35,38 +35,38 @@ pub(crate) struct Admitted {
     pub(crate) peer: Option<Principal>,
     pub(crate) keys: Option<Keys>,
     pub(crate) version: Level,
-    _seat: Seat,
+    _permit: ConnectionPermit,
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         METRICS.connections.dec();
     }
 }
 
 /// Runs the handshakes of new connections, and enforces the limits on connections.
-struct Reception {
+struct Acceptor {
     node: FabricNode,
     /// Every permit holds a clone, so the reference count is the number of connections plus one.
-    seats: Arc<()>,
-    census: Census,
+    permits: Arc<()>,
+    quota: CredentialQuota,
     handshakes: RefCell<VecDeque<Task<()>>>,
     quiet_until: Cell<Instant>,
 }
 
 /// Also listens on the node's second port, once the host has that address. Both share the limits.
 pub(crate) fn serve(node: FabricNode, listener: Listener) {
-    let is_everywhere = listener.local_addr().is_some_and(|at| at.ip().is_unspecified());
-    let detour = node.config().detour.filter(|_| !is_everywhere);
-    let (seats, census, handshakes) = Default::default();
+    let is_wildcard = listener.local_addr().is_some_and(|at| at.ip().is_unspecified());
+    let alt_address = node.config().alt_address.filter(|_| !is_wildcard);
+    let (permits, quota, handshakes) = Default::default();
     let quiet_until = Cell::new(now());
-    let reception = Rc::new(Reception { node, seats, census, handshakes, quiet_until });
-    spawn(accept_all(reception.clone(), listener));
-    let Some(detour) = detour else { return };
+    let acceptor = Rc::new(Acceptor { node, permits, quota, handshakes, quiet_until });
+    spawn(accept_all(acceptor.clone(), listener));
+    let Some(alt_address) = alt_address else { return };
     spawn(async move {
         loop {
-            match Listener::bind_tcp(detour) {
-                Ok(listener) => return accept_all(reception, listener).await,
+            match Listener::bind_tcp(alt_address) {
+                Ok(listener) => return accept_all(acceptor, listener).await,
                 Err(BindError::NotLocal(_)) => sleep(BIND_RETRY).await,
                 Err(error) => return tracing::warn!("not listening on the second port: {error}"),
             }
@@ -74,28 +74,28 @@ pub(crate) fn serve(node: FabricNode, listener: Listener) {
     });
 }
 
-async fn accept_all(reception: Rc<Reception>, listener: Listener) {
+async fn accept_all(acceptor: Rc<Acceptor>, listener: Listener) {
     loop {
         match listener.accept().await {
             Ok(stream) => {
-                let handshakes = &mut *reception.handshakes.borrow_mut();
+                let handshakes = &mut *acceptor.handshakes.borrow_mut();
                 handshakes.retain(|task| !task.is_finished());
                 // A real peer greets at once, so the oldest handshake is least likely to be real.
-                if handshakes.len() >= reception.node.config().handshakes_max {
+                if handshakes.len() >= acceptor.node.config().handshakes_max {
                     METRICS.handshakes_failed.inc();
                     handshakes.pop_front();
                 }
-                handshakes.push_back(spawn(reception.clone().receive(stream)).abort_on_drop());
+                handshakes.push_back(spawn(acceptor.clone().receive(stream)).abort_on_drop());
             }
             Err(error) => {
-                reception.warn(format_args!("cannot accept a fabric connection: {error}"));
+                acceptor.warn(format_args!("cannot accept a fabric connection: {error}"));
                 sleep(ACCEPT_RETRY).await;
             }
         }
     }
 }
 
-impl Reception {
+impl Acceptor {
     async fn receive(self: Rc<Self>, stream: Stream) {
         let peer = stream.peer_addr();
         let outcome = timeout(self.node.config().handshake_timeout, self.shake_hands(stream)).await;
@@ -116,37 +116,39 @@ impl Reception {
         if reader.peek(1).await.is_err() {
             return Ok(());
         }
-        let mut parley = Parley::open(reader, &config.guard, false).await?;
-        let (offer, caller) = Greeting::receive(&mut parley).await?;
-        let peer = parley.peer(&config.guard, &caller)?;
-        let seat = self.seat(peer.as_ref());
+        let mut handshake = HandshakeStream::open(reader, &config.guard, false).await?;
+        let (offer, caller) = Greeting::receive(&mut handshake).await?;
+        let peer = handshake.peer(&config.guard, &caller)?;
+        let permit = self.acquire_permit(peer.as_ref());
         let (answer, version) = match &peer {
             Some(peer) if config.guard.is_revoked(peer.id) => {
-                (Greeting::revoked(cluster, config.versions()), Err(Mismatch::Revoked))
+                (Greeting::revoked(cluster, config.versions()), Err(HandshakeError::Revoked))
             }
-            _ => offer.answer(cluster, config.versions(), self.node.threads(), seat.is_some()),
+            _ => offer.answer(cluster, config.versions(), self.node.threads(), permit.is_some()),
         };
-        let detour = config.detour.map(|address| address.to_string()).unwrap_or_default();
-        answer.send(&mut parley, Introduction { detour, ..Default::default() }, config).await?;
-        let (version, seat) = (version?, seat.ok_or(Mismatch::Full)?);
-        let keys = parley.keys(config, &caller, version);
-        let (stream, unread) = parley.reader.detach();
+        let alt_address = config.alt_address.map(|address| address.to_string()).unwrap_or_default();
+        answer
+            .send(&mut handshake, GreetingExtension { alt_address, ..Default::default() }, config)
+            .await?;
+        let (version, permit) = (version?, permit.ok_or(HandshakeError::Full)?);
+        let keys = handshake.keys(config, &caller, version);
+        let (stream, unread) = handshake.reader.detach();
         let thread = caller.counterpart(offer.thread, self.node.threads());
-        let admitted = Box::new(Admitted { peer, keys, version, _seat: seat });
-        self.node.hand_over(thread, Arrival::Tcp { stream, unread, caller, admitted })
+        let admitted = Box::new(Admitted { peer, keys, version, _permit: permit });
+        self.node.hand_over(thread, Handoff::Tcp { stream, unread, caller, admitted })
     }
 
     /// A quarter of the permits is reserved for nodes. Any other credential gets a quarter at most.
-    fn seat(&self, peer: Option<&Principal>) -> Option<Seat> {
-        let mut seats = self.node.config().connections_max;
-        let mut counted = None;
+    fn acquire_permit(&self, peer: Option<&Principal>) -> Option<ConnectionPermit> {
+        let mut permits = self.node.config().connections_max;
+        let mut quota_permit = None;
         if let Some(peer) = peer.filter(|peer| peer.role != Role::Node) {
-            counted = Some(self.census.enter(peer.id, seats / 4)?);
-            seats -= seats / 4;
+            quota_permit = Some(self.quota.try_acquire(peer.id, permits / 4)?);
+            permits -= permits / 4;
         }
-        (Arc::strong_count(&self.seats) <= seats).then(|| {
+        (Arc::strong_count(&self.permits) <= permits).then(|| {
             METRICS.connections.inc();
-            Seat { _taken: (self.seats.clone(), counted) }
+            ConnectionPermit { _taken: (self.permits.clone(), quota_permit) }
         })
     }
 

@@ -82,7 +82,7 @@ fn counter(name: &str, help: &str) -> IntCounter {
     register_int_counter!(format!("cairn_fabric_{name}_total"), help).expect("a new metric")
 }
 
-fn family(name: &str, help: &str, label: &str) -> IntCounterVec {
+fn counters(name: &str, help: &str, label: &str) -> IntCounterVec {
     register_int_counter_vec!(format!("cairn_fabric_{name}_total"), help, &[label])
         .expect("a new metric")
 }
@@ -110,25 +110,25 @@ impl Metrics {
     }
 
     fn register() -> Self {
-        let batches = family("sent_batches", "Groups of frames sent together", "transport");
-        let frames = family("sent_frames", "Requests and replies sent", "transport");
-        let body_bytes = family("sent_bytes", "Bytes of the bodies sent", "transport");
+        let batches = counters("sent_batches", "Groups of frames sent together", "transport");
+        let frames = counters("sent_frames", "Requests and replies sent", "transport");
+        let body_bytes = counters("sent_bytes", "Bytes of the bodies sent", "transport");
         let links = gauges("links", "Connected links that this node calls over", &["transport"]);
-        let copied = family("copied_bytes", "Payload that the CPU has copied", "site");
+        let copied = counters("copied_bytes", "Payload that the CPU has copied", "site");
         let copied = |site| copied.with_label_values(&[site]);
-        let pulled = family("rdma_read_bytes", "Bodies pulled by RDMA READ", "path");
+        let pulled = counters("rdma_read_bytes", "Bodies pulled by RDMA READ", "path");
         let traffic = |transport: &str| Traffic {
             links: links.with_label_values(&[transport]),
             batches: batches.with_label_values(&[transport]),
             frames: frames.with_label_values(&[transport]),
             body_bytes: body_bytes.with_label_values(&[transport]),
         };
-        let probes = family("probes", "Probes of RDMA channels", "outcome");
-        let switches = family("switches", "Links that left a channel or came back", "kind");
+        let probes = counters("probes", "Probes of RDMA channels", "outcome");
+        let switches = counters("switches", "Links that left a channel or came back", "kind");
         for kind in ["link-to-tcp", "link-restored", "link-redrawn"] {
             switches.with_label_values(&[kind]);
         }
-        let failed = family("failed_calls", "Calls that the peer did not answer", "cause");
+        let failed = counters("failed_calls", "Calls that the peer did not answer", "cause");
         Self {
             traffic: Transport::ALL.map(Transport::name).map(traffic),
             copied: Copied {

@@ -10,18 +10,18 @@ use cairn_reactor::remote::{self, Receiver, Sender};
 use cairn_reactor::{Buf, Handle};
 
 use crate::channel::ChannelError;
-use crate::channel::handshake::{Introduction, Mismatch};
+use crate::channel::handshake::{GreetingExtension, HandshakeError};
 use crate::channel::memory::MemoryChannel;
+use crate::link_list::LinkRegistry;
 use crate::listener::{self, Admitted};
-use crate::session::Ends;
-use crate::survey::Register;
-use crate::{Config, Fabric, Journal, Switchboard};
+use crate::session::RingEnds;
+use crate::{Config, Fabric, ReportBuffer, TransportPolicy};
 
 /// A channel that is passed to the thread that will serve it.
-pub(crate) enum Arrival {
-    Tcp { stream: DetachedStream, unread: Buf, caller: Introduction, admitted: Box<Admitted> },
+pub(crate) enum Handoff {
+    Tcp { stream: DetachedStream, unread: Buf, caller: GreetingExtension, admitted: Box<Admitted> },
     Memory(MemoryChannel),
-    Relay(Ends),
+    Relay(RingEnds),
 }
 
 /// The fabric's state that all threads of a process share. Clones are cheap.
@@ -32,35 +32,35 @@ struct Shared {
     cluster: ClusterId,
     config: Config,
     advertised: OnceLock<SocketAddr>,
-    detours: Mutex<BTreeMap<SocketAddr, SocketAddr>>,
+    alt_addresses: Mutex<BTreeMap<SocketAddr, SocketAddr>>,
     handles: Vec<Handle>,
-    register: Register,
-    switchboard: Switchboard,
-    journal: Journal,
-    doors: Vec<Sender<Arrival>>,
+    registry: LinkRegistry,
+    policy: TransportPolicy,
+    reports: ReportBuffer,
+    inboxes: Vec<Sender<Handoff>>,
     /// Each thread takes its receiver from here when it starts.
-    unclaimed: Mutex<Vec<Option<Receiver<Arrival>>>>,
+    unclaimed: Mutex<Vec<Option<Receiver<Handoff>>>>,
 }
 
 impl FabricNode {
     /// A node of `cluster` that runs on `threads`.
     pub fn new(cluster: ClusterId, threads: &[Handle], config: Config) -> Self {
-        let (doors, unclaimed) = threads
+        let (inboxes, unclaimed) = threads
             .iter()
             .map(|_| remote::channel(config.connections_max + 2 * threads.len()))
-            .map(|(door, arrivals)| (door, Some(arrivals)))
+            .map(|(inbox, handoffs)| (inbox, Some(handoffs)))
             .unzip();
         let unclaimed = Mutex::new(unclaimed);
         Self(Arc::new(Shared {
             cluster,
             config,
             advertised: OnceLock::new(),
-            detours: Mutex::default(),
+            alt_addresses: Mutex::default(),
             handles: threads.to_vec(),
-            register: Register::default(),
-            switchboard: Switchboard::default(),
-            journal: Journal::default(),
-            doors,
+            registry: LinkRegistry::default(),
+            policy: TransportPolicy::default(),
+            reports: ReportBuffer::default(),
+            inboxes,
             unclaimed,
         }))
     }
@@ -69,8 +69,8 @@ impl FabricNode {
     /// each thread, with that thread's index.
     pub fn fabric(&self, thread: u16) -> Fabric {
         let mut unclaimed = self.0.unclaimed.lock().expect("no thread panicked");
-        let arrivals = unclaimed.get_mut(usize::from(thread)).and_then(Option::take);
-        Fabric::start(self.clone(), thread, arrivals.expect("one fabric for each thread"))
+        let handoffs = unclaimed.get_mut(usize::from(thread)).and_then(Option::take);
+        Fabric::start(self.clone(), thread, handoffs.expect("one fabric for each thread"))
     }
 
     /// Serves `listener` for all threads, from the calling one. From now on, this process's calls
@@ -81,24 +81,24 @@ impl FabricNode {
     }
 
     /// The latest [`Config::alt_address`] that the node at `advertised` has sent.
-    pub(crate) fn detour_to(&self, advertised: SocketAddr) -> Option<SocketAddr> {
-        self.0.detours.lock().expect("no thread panicked").get(&advertised).copied()
+    pub(crate) fn alt_address_of(&self, advertised: SocketAddr) -> Option<SocketAddr> {
+        self.0.alt_addresses.lock().expect("no thread panicked").get(&advertised).copied()
     }
 
-    pub(crate) fn learn_detour(&self, advertised: SocketAddr, detour: Option<SocketAddr>) {
-        let mut detours = self.0.detours.lock().expect("no thread panicked");
-        match detour {
-            Some(detour) => detours.insert(advertised, detour),
-            None => detours.remove(&advertised),
+    pub(crate) fn set_alt_address(&self, advertised: SocketAddr, alt_address: Option<SocketAddr>) {
+        let mut alt_addresses = self.0.alt_addresses.lock().expect("no thread panicked");
+        match alt_address {
+            Some(alt_address) => alt_addresses.insert(advertised, alt_address),
+            None => alt_addresses.remove(&advertised),
         };
     }
 
-    pub fn switchboard(&self) -> &Switchboard {
-        &self.0.switchboard
+    pub fn policy(&self) -> &TransportPolicy {
+        &self.0.policy
     }
 
-    pub fn journal(&self) -> &Journal {
-        &self.0.journal
+    pub fn reports(&self) -> &ReportBuffer {
+        &self.0.reports
     }
 
     pub(crate) fn cluster(&self) -> ClusterId {
@@ -114,29 +114,30 @@ impl FabricNode {
     #[inline]
     pub(crate) fn check_version(&self, version: Level) -> Result<(), ChannelError> {
         if version < self.0.config.cluster_level.get() {
-            return Err(Mismatch::Obsolete(version).into());
+            return Err(HandshakeError::Obsolete(version).into());
         }
         Ok(())
     }
 
     pub(crate) fn threads(&self) -> usize {
-        self.0.doors.len()
+        self.0.inboxes.len()
     }
 
     pub(crate) fn handle(&self, thread: u16) -> Option<&Handle> {
         self.0.handles.get(usize::from(thread))
     }
 
-    pub(crate) fn register(&self) -> &Register {
-        &self.0.register
+    pub(crate) fn registry(&self) -> &LinkRegistry {
+        &self.0.registry
     }
 
     pub(crate) fn is_local(&self, endpoint: Endpoint) -> bool {
         self.0.advertised.get() == Some(&endpoint.address)
     }
 
-    pub(crate) fn hand_over(&self, thread: u16, arrival: Arrival) -> Result<(), ChannelError> {
-        let door = self.0.doors.get(usize::from(thread)).ok_or(Mismatch::Thread(thread))?;
-        door.try_send(arrival).map_err(|_| ChannelError::Closed)
+    pub(crate) fn hand_over(&self, thread: u16, handoff: Handoff) -> Result<(), ChannelError> {
+        let inbox =
+            self.0.inboxes.get(usize::from(thread)).ok_or(HandshakeError::Thread(thread))?;
+        inbox.try_send(handoff).map_err(|_| ChannelError::Closed)
     }
 }

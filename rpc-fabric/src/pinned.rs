@@ -11,27 +11,31 @@ use cairn_protocol::{ClusterId, Epoch, Level, Levels};
 use cairn_reactor::net::{Listener, Reader, Stream};
 use cairn_reactor::sim::Sim;
 use cairn_reactor::{Buf, BufList};
-use cairn_security::{Protection, Secret};
+use cairn_security::{Protection, SessionSecret};
 use prost::Message;
 
 use self::pins::{ADVICE, pinned};
 use crate::channel::codec::{self, HEADER_BYTES, Header};
-use crate::channel::handshake::{Greeting, Introduction, Mismatch};
-use crate::channel::parley::Parley;
-use crate::channel::sealed::tests::{PROTECTIONS, ends};
-use crate::channel::sealed::{self, Decoder, Encoder, Keys};
-use crate::frame::{Frame, Head, Kind, PROBE_OP, SURVEY_OP, Shape};
+use crate::channel::handshake::{Greeting, GreetingExtension, HandshakeError};
+use crate::channel::handshake_stream::HandshakeStream;
+use crate::channel::protected::tests::{PROTECTIONS, codecs};
+use crate::channel::protected::{self, Decoder, Encoder, Keys};
+use crate::failover::control::{Abandon, Accept, Control, Decline, Offer, Ping, QpInfo};
+use crate::frame::{BodyLayout, Frame, Head, Kind, LIST_LINKS_OP, PROBE_OP};
 use crate::fuzz::receive;
-use crate::link::Held;
-use crate::survey::Survey;
-use crate::twin::control::{Abandon, Accept, Card, Control, Decline, Offer, Ping};
+use crate::link::ServerTime;
+use crate::link_list::LinkList;
 use crate::{Config, LinkReport};
 
 const CLUSTER: ClusterId = ClusterId(0x1112_1314_1516_1718);
 const V1: Levels = Levels { min: Level::FIRST, max: Level::FIRST };
 
 /// Pins the bytes of `greeting`, and returns what the other end decodes from them.
-fn exchange(name: &str, greeting: Greeting, extension: Introduction) -> (Greeting, Introduction) {
+fn exchange(
+    name: &str,
+    greeting: Greeting,
+    extension: GreetingExtension,
+) -> (Greeting, GreetingExtension) {
     let sim = Sim::new(1);
     let host = sim.host("host");
     let config = Config { protection: Protection::Encrypted, ..Config::default() };
@@ -39,43 +43,48 @@ fn exchange(name: &str, greeting: Greeting, extension: Introduction) -> (Greetin
         let listener = Listener::bind_tcp(host.address(9000)).unwrap();
         let near = Stream::connect_tcp(host.address(9000)).await.unwrap();
         let far = listener.accept().await.unwrap();
-        let mut parley = Parley::open(Reader::new(&near), &config.guard, true).await.unwrap();
-        greeting.send(&mut parley, extension, &config).await.unwrap();
+        let mut handshake =
+            HandshakeStream::open(Reader::new(&near), &config.guard, true).await.unwrap();
+        greeting.send(&mut handshake, extension, &config).await.unwrap();
         near.shutdown_write();
         let (mut reader, mut written) = (Reader::new(&far), Vec::new());
         while !reader.at_end().await.unwrap() {
             written.extend(reader.read_array::<1>().await.unwrap());
         }
         far.send_all(Buf::copy_from(&pinned(name, &written)).into()).await.unwrap();
-        Greeting::receive(&mut parley).await.expect(ADVICE)
+        Greeting::receive(&mut handshake).await.expect(ADVICE)
     })
 }
 
 #[test]
 fn a_greeting_and_each_answer() {
-    let extension = Introduction {
+    let extension = GreetingExtension {
         node: "node-1".to_owned(),
         thread: 3,
         groups: 4,
-        detour: "192.0.2.1:7701".to_owned(),
+        alt_address: "192.0.2.1:7701".to_owned(),
         protection: Protection::Encrypted as u32,
-        ..Introduction::default()
+        ..GreetingExtension::default()
     };
     let (offer, found) =
         exchange("fabric.v1.greeting", Greeting::new(CLUSTER, 0x0121, V1), extension.clone());
     assert_eq!((offer.thread, found), (0x0121, extension), "{ADVICE}");
 
     let (other, threads) = (ClusterId(0x3132_3334_3536_3738), 0x0122);
-    let foreign = Mismatch::Cluster { ours: CLUSTER, theirs: other };
+    let foreign = HandshakeError::Cluster { ours: CLUSTER, theirs: other };
     for (name, answer, expected) in [
         ("accepted", offer.answer(CLUSTER, V1, threads, true).0, Ok(Level::FIRST)),
         ("other-cluster", offer.answer(other, V1, threads, true).0, Err(foreign)),
-        ("no-such-thread", offer.answer(CLUSTER, V1, 1, true).0, Err(Mismatch::Thread(0x0121))),
-        ("full", offer.answer(CLUSTER, V1, threads, false).0, Err(Mismatch::Full)),
-        ("revoked", Greeting::revoked(CLUSTER, V1), Err(Mismatch::Revoked)),
+        (
+            "no-such-thread",
+            offer.answer(CLUSTER, V1, 1, true).0,
+            Err(HandshakeError::Thread(0x0121)),
+        ),
+        ("full", offer.answer(CLUSTER, V1, threads, false).0, Err(HandshakeError::Full)),
+        ("revoked", Greeting::revoked(CLUSTER, V1), Err(HandshakeError::Revoked)),
     ] {
         let name = format!("fabric.v1.answer.{name}");
-        let (answer, _) = exchange(&name, answer, Introduction::default());
+        let (answer, _) = exchange(&name, answer, GreetingExtension::default());
         assert_eq!(offer.check_answer(&answer), expected, "{ADVICE}");
     }
 }
@@ -89,8 +98,8 @@ fn a_greeting_of_later_versions_is_refused() {
     bytes[8..12].copy_from_slice(&[0x41, 0, 0x42, 0]);
     let (answer, reason) = Greeting::read_from_bytes(&bytes).unwrap().answer(CLUSTER, V1, 1, true);
     let theirs = Levels { min: Level(0x41), max: Level(0x42) };
-    assert_eq!(reason, Err(Mismatch::Version { ours: V1, theirs }), "{ADVICE}");
-    exchange("fabric.v1.answer.other-version", answer, Introduction::default());
+    assert_eq!(reason, Err(HandshakeError::Version { ours: V1, theirs }), "{ADVICE}");
+    exchange("fabric.v1.answer.other-version", answer, GreetingExtension::default());
 }
 
 pub(crate) fn request(op: u16) -> Frame {
@@ -107,37 +116,37 @@ fn decode(bytes: &[u8]) -> Frame {
     let (prefix, body) = bytes.split_at(header.prefix_bytes());
     assert_eq!(header.body_bytes(), body.len(), "{ADVICE}");
     header.check_body(body).expect(ADVICE);
-    Frame { body: Buf::copy_from(body).into(), ..header.open(prefix).expect(ADVICE) }
+    Frame { body: Buf::copy_from(body).into(), ..header.verify(prefix).expect(ADVICE) }
 }
 
 /// The fields of a frame that are sent.
 pub(crate) fn fields(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> {
-    let held = (frame.kind == Kind::Reply).then_some(frame.held.0);
+    let server_time = (frame.kind == Kind::Reply).then_some(frame.server_time.0);
     let body = frame.body.clone().into_contiguous().to_vec();
-    (frame.kind, frame.id, frame.op, frame.thread, held, frame.head.to_vec(), body)
+    (frame.kind, frame.id, frame.op, frame.thread, server_time, frame.head.to_vec(), body)
 }
 
 #[test]
 fn each_kind_of_frame() {
-    let reply = |op: Op, held| {
+    let reply = |op: Op, server_time| {
         let body = Buf::copy_from(b"a reply's body").into();
-        let frame = request(op as u16).answered(Kind::Reply, Head::new(b"its head"), body);
-        Frame { held: Held::of(held), ..frame }
+        let frame = request(op as u16).answer(Kind::Reply, Head::new(b"its head"), body);
+        Frame { server_time: ServerTime::of(server_time), ..frame }
     };
     let refusal = Refusal { code: Code::StaleEpoch, epoch: Epoch(0x3132_3334_3536_3738) };
     for (name, frame) in [
-        ("request", request(Op::Mend as u16)),
+        ("request", request(Op::Repair as u16)),
         ("reply", reply(Op::Map, Duration::from_micros(0x4142))),
         ("slow-reply", reply(Op::Map, Duration::from_millis(0x4142))),
         ("refusal", request(Op::Fence as u16).refused(refusal)),
         ("probe", Frame::request(PROBE_OP, 0, &[], BufList::new())),
-        ("survey", Frame::request(SURVEY_OP, 0, &[], BufList::new())),
+        ("survey", Frame::request(LIST_LINKS_OP, 0, &[], BufList::new())),
         // The header has no checksum for the bodies of these.
         ("append", request(Op::Append as u16)),
         ("write", request(Op::Write as u16)),
         ("fetch-reply", reply(Op::Fetch, Duration::ZERO)),
         ("read-reply", reply(Op::Read, Duration::ZERO)),
-        ("pull-reply", reply(Op::Pull, Duration::ZERO)),
+        ("pull-reply", reply(Op::RepairFetch, Duration::ZERO)),
     ] {
         let expected = fields(&frame);
         let found = decode(&pinned(&format!("fabric.v1.frame.{name}"), &encode(frame)));
@@ -147,17 +156,17 @@ fn each_kind_of_frame() {
 }
 
 #[test]
-fn sealed_frames_of_version_1() {
+fn protected_frames_of_version_1() {
     for (protection, is_caller, channel) in
-        [(Protection::Authenticated, true, sealed::TCP), (Protection::Encrypted, false, 0x5152)]
+        [(Protection::Authenticated, true, protected::TCP), (Protection::Encrypted, false, 0x5152)]
     {
-        let (secret, version) = (Secret::new(&[0x61; 32]), Level::FIRST);
+        let (secret, version) = (SessionSecret::new(&[0x61; 32]), Level::FIRST);
         let keys = |is_caller| Keys { secret: secret.clone(), protection, is_caller, version };
         let mut encoder = Encoder::new(Some(&keys(is_caller)), channel);
         let mut decoder = Decoder::new(Some(&keys(!is_caller)), channel);
         // The second frame pins how the nonce advances.
         for nth in 1..=2 {
-            let frame = request(Op::Mend as u16);
+            let frame = request(Op::Repair as u16);
             let name = format!("fabric.v1.sealed.{protection}.{nth}");
             let bytes = pinned(&name, &encoder.encode(&mut vec![frame.clone()]).into_contiguous());
             let found = receive(&mut decoder, &bytes).expect(ADVICE);
@@ -167,12 +176,12 @@ fn sealed_frames_of_version_1() {
 }
 
 #[test]
-fn sealed_frames_of_version_2() {
+fn protected_frames_of_version_2() {
     for protection in PROTECTIONS {
-        let (mut encoder, mut decoder) = ends(protection, sealed::TCP);
-        let mend = request(Op::Mend as u16);
+        let (mut encoder, mut decoder) = codecs(protection, protected::TCP);
+        let repair = request(Op::Repair as u16);
         let probe = Frame::request(PROBE_OP, 0, &[], BufList::new());
-        for (name, frame) in [("first", mend.clone()), ("probe", probe), ("again", mend)] {
+        for (name, frame) in [("first", repair.clone()), ("probe", probe), ("again", repair)] {
             let name = format!("fabric.v2.sealed.{protection}.{name}");
             let bytes = pinned(&name, &encoder.encode(&mut vec![frame.clone()]).into_contiguous());
             let found = receive(&mut decoder, &bytes).expect(ADVICE);
@@ -180,8 +189,8 @@ fn sealed_frames_of_version_2() {
         }
         // Only the record is pinned. It holds the body's tag, which also fixes the body's layout.
         let units: Vec<_> = (0..=250).cycle().take(2 * UNIT_BYTES).collect();
-        let (body, shape) = (Buf::copy_from(&units).into(), Shape::Units);
-        let frame = Frame { kind: Kind::Reply, body, shape, ..request(Op::Fetch as u16) };
+        let (body, layout) = (Buf::copy_from(&units).into(), BodyLayout::Units);
+        let frame = Frame { kind: Kind::Reply, body, layout, ..request(Op::Fetch as u16) };
         let bytes = encoder.encode(&mut vec![frame]).into_contiguous();
         pinned(
             &format!("fabric.v2.sealed.{protection}.units"),
@@ -194,7 +203,7 @@ fn sealed_frames_of_version_2() {
 #[test]
 fn each_control_message() {
     let rdma = || {
-        Some(Card {
+        Some(QpInfo {
             podset: "podset".to_owned(),
             gid: (0x10..0x20).collect(),
             mtu_bytes: 4096,
@@ -203,28 +212,28 @@ fn each_control_message() {
             reads_max: 0x41,
             credits: 0x51,
             channel: 0x6162_6364_6566_6768,
-            ..Card::default()
+            ..QpInfo::default()
         })
     };
     let (reason, rendezvous) = (|| "a reason".to_owned(), Some(0x7172_7374_7576_7778));
-    let accept = |card| Control::Accept(Accept { rdma: Some(card), ..Accept::default() });
-    let offer = Offer { rdma: rdma(), rendezvous, excuse: reason(), second_port: true };
+    let accept = |qp_info| Control::Accept(Accept { rdma: Some(qp_info), ..Accept::default() });
+    let offer = Offer { rdma: rdma(), rendezvous, no_rdma_reason: reason(), second_port: true };
     for (name, control) in [
         ("offer", Control::Offer(offer)),
-        ("accept-knows-parts", accept(Card { knows_parts: true, ..Card::default() })),
-        ("accept-needs-parts", accept(Card { needs_parts: true, ..Card::default() })),
+        ("accept-knows-parts", accept(QpInfo { knows_parts: true, ..QpInfo::default() })),
+        ("accept-needs-parts", accept(QpInfo { needs_parts: true, ..QpInfo::default() })),
         ("accept", Control::Accept(Accept { rdma: rdma(), two_ports: true, second_port: false })),
         (
             "accept-second-port",
             Control::Accept(Accept { rdma: None, two_ports: false, second_port: true }),
         ),
-        ("decline", Control::Decline(Decline { reason: reason(), passing: true })),
+        ("decline", Control::Decline(Decline { reason: reason(), transient: true })),
         ("switch", Control::Switch(())),
         ("abandon", Control::Abandon(Abandon { taken: 0x1112, reason: reason(), orderly: true })),
         ("hold", Control::Hold(reason())),
         ("invite", Control::Invite(())),
-        ("ping-in-use", Control::Ping(Ping { in_use: true, stumbled: false })),
-        ("ping-after-failure", Control::Ping(Ping { in_use: false, stumbled: true })),
+        ("ping-in-use", Control::Ping(Ping { in_use: true, was_late: false })),
+        ("ping-after-failure", Control::Ping(Ping { in_use: false, was_late: true })),
         ("pong", Control::Pong(())),
     ] {
         let name = format!("fabric.v1.control.{name}");
@@ -244,7 +253,7 @@ fn the_list_of_links() {
         path: "a path".to_owned(),
         version: 0,
     };
-    let survey = Survey { links: vec![link] };
-    let bytes = pinned("fabric.v1.links", &survey.encode_to_vec());
-    assert_eq!(Survey::decode(&bytes[..]).expect(ADVICE), survey, "{ADVICE}");
+    let list = LinkList { links: vec![link] };
+    let bytes = pinned("fabric.v1.links", &list.encode_to_vec());
+    assert_eq!(LinkList::decode(&bytes[..]).expect(ADVICE), list, "{ADVICE}");
 }

@@ -8,24 +8,24 @@ use std::time::Duration;
 use cairn_reactor::net::{Reader, Stream};
 use cairn_reactor::sync::Mutex;
 use cairn_reactor::{Buf, Instant, now, sleep_until};
-use cairn_security::{RECORD_BYTES_MAX, Session};
+use cairn_security::{RECORD_BYTES_MAX, TlsSession};
 
 const HEADER_BYTES: usize = 5;
 /// From "change cipher spec" to "application data".
 const RECORD_TYPES: std::ops::RangeInclusive<u8> = 20..=23;
 /// The longest pause. A step that took longer was interrupted, and did not use the CPU throughout.
-const REST_MAX: Duration = Duration::from_millis(1);
+const PAUSE_MAX: Duration = Duration::from_millis(1);
 
 /// A step of a handshake takes up to a third of a millisecond. A thread runs one step at a time and
 /// pauses for as long after each, so that a flood of handshakes cannot starve its I/O.
 #[derive(Default)]
-struct Pace {
+struct HandshakeThrottle {
     turn: Mutex<()>,
-    resting_until: Cell<Option<Instant>>,
+    paused_until: Cell<Option<Instant>>,
 }
 
 thread_local! {
-    static PACE: Rc<Pace> = Rc::default();
+    static THROTTLE: Rc<HandshakeThrottle> = Rc::default();
 }
 
 /// Waits until a whole record is buffered, and returns its length. It consumes nothing, since the
@@ -41,33 +41,33 @@ pub async fn await_record(reader: &mut Reader) -> io::Result<usize> {
 
 /// Decrypts the next record and appends it to `plain`. Returns whether more may follow.
 pub async fn receive(
-    session: &mut Session,
+    session: &mut TlsSession,
     reader: &mut Reader,
     plain: &mut Vec<u8>,
 ) -> io::Result<bool> {
     let bytes = await_record(reader).await?;
-    let outcome = session.absorb(&reader.buffered()[..bytes], plain);
+    let outcome = session.receive_record(&reader.buffered()[..bytes], plain);
     reader.consume(bytes);
     outcome
 }
 
-pub async fn flush(session: &mut Session, stream: &Stream) -> io::Result<()> {
+pub async fn flush(session: &mut TlsSession, stream: &Stream) -> io::Result<()> {
     stream.send_all(Buf::copy_from(&session.take_output()).into()).await
 }
 
 /// Returns once the peer is authenticated. The next flush sends any remaining handshake bytes.
-pub async fn shake_hands(session: &mut Session, reader: &mut Reader) -> io::Result<()> {
-    let pace = PACE.with(Rc::clone);
+pub async fn shake_hands(session: &mut TlsSession, reader: &mut Reader) -> io::Result<()> {
+    let throttle = THROTTLE.with(Rc::clone);
     while session.is_handshaking() {
         flush(session, reader.stream()).await?;
         await_record(reader).await?;
-        let turn = pace.turn.lock().await;
-        if let Some(until) = pace.resting_until.get().filter(|&until| until > now()) {
+        let turn = throttle.turn.lock().await;
+        if let Some(until) = throttle.paused_until.get().filter(|&until| until > now()) {
             sleep_until(until).await;
         }
         let began = now();
         let outcome = receive(session, reader, &mut Vec::new()).await;
-        pace.resting_until.set(Some(now() + began.elapsed().min(REST_MAX)));
+        throttle.paused_until.set(Some(now() + began.elapsed().min(PAUSE_MAX)));
         drop(turn);
         if !matches!(outcome, Ok(true)) {
             // The alert tells the peer why.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cairn_protocol::control::Masters;
-use cairn_reactor::{next_beat, sleep, timeout_at};
+use cairn_reactor::{next_tick, sleep, timeout_at};
 use cairn_security::Guard;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -13,8 +13,8 @@ const INTERVAL_MIN: Duration = Duration::from_millis(20);
 /// Asks the masters for keys and revocations until they answer. A node does so before it listens.
 pub async fn learn_trust(guard: &Guard, masters: &Masters) {
     loop {
-        match masters.call(guard.question()).await {
-            Ok(trust) => return guard.learn(&trust),
+        match masters.call(guard.trust_request()).await {
+            Ok(trust) => return guard.update_trust(&trust),
             Err(_) => sleep(INTERVAL / 4).await,
         }
     }
@@ -24,7 +24,7 @@ pub async fn learn_trust(guard: &Guard, masters: &Masters) {
 pub async fn follow_trust(guard: Guard, masters: Masters) {
     loop {
         sleep(INTERVAL_MIN).await;
-        timeout_at(next_beat(INTERVAL), guard.until_outdated()).await.ok();
+        timeout_at(next_tick(INTERVAL), guard.until_trust_is_stale()).await.ok();
         learn_trust(&guard, &masters).await;
     }
 }

@@ -11,23 +11,23 @@ use crate::metrics::count_layout_copy;
 #[derive(Clone, Debug)]
 pub enum Units {
     /// Each block followed by its trailer, as on disk.
-    Whole(Buf),
+    Stored(Buf),
     /// The blocks back to back, and then their trailers, as gathered in transit.
-    Apart(Buf),
+    Gathered(Buf),
 }
 
 impl Units {
-    pub fn new(bytes: Buf, is_apart: bool) -> Self {
-        if is_apart { Self::Apart(bytes) } else { Self::Whole(bytes) }
+    pub fn new(bytes: Buf, is_gathered: bool) -> Self {
+        if is_gathered { Self::Gathered(bytes) } else { Self::Stored(bytes) }
     }
 
     pub fn bytes(&self) -> &Buf {
-        let (Self::Whole(bytes) | Self::Apart(bytes)) = self;
+        let (Self::Stored(bytes) | Self::Gathered(bytes)) = self;
         bytes
     }
 
     pub fn into_bytes(self) -> Buf {
-        let (Self::Whole(bytes) | Self::Apart(bytes)) = self;
+        let (Self::Stored(bytes) | Self::Gathered(bytes)) = self;
         bytes
     }
 
@@ -37,8 +37,8 @@ impl Units {
         let count = self.bytes().len() / UNIT_BYTES;
         let (block_at, trailer_at) = match self {
             _ if nth >= count => return None,
-            Self::Whole(_) => (nth * UNIT_BYTES, nth * UNIT_BYTES + BLOCK_BYTES),
-            Self::Apart(_) => (nth * BLOCK_BYTES, count * BLOCK_BYTES + nth * TRAILER_BYTES),
+            Self::Stored(_) => (nth * UNIT_BYTES, nth * UNIT_BYTES + BLOCK_BYTES),
+            Self::Gathered(_) => (nth * BLOCK_BYTES, count * BLOCK_BYTES + nth * TRAILER_BYTES),
         };
         let (trailer, _) = Trailer::read_from_prefix(&self.bytes()[trailer_at..]).ok()?;
         Some((block_at, trailer))
@@ -51,8 +51,8 @@ impl Units {
     }
 
     /// The units as they are stored, which takes a copy if they were gathered.
-    pub fn into_whole(self) -> Buf {
-        if let Self::Whole(bytes) = self {
+    pub fn into_stored(self) -> Buf {
+        if let Self::Stored(bytes) = self {
             return bytes;
         }
         let mut whole = BufMut::zeroed(self.bytes().len());
@@ -70,15 +70,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn units_that_came_apart_are_the_same_units() {
+    fn gathered_units_are_the_same_units() {
         let mut stored = vec![0; 3 * UNIT_BYTES];
         fastrand::Rng::with_seed(1).fill(&mut stored);
         let parts = || stored.chunks(UNIT_BYTES).map(|unit| unit.split_at(BLOCK_BYTES));
-        let apart: Vec<_> = parts().map(|it| it.0).chain(parts().map(|it| it.1)).collect();
-        let apart = Units::Apart(Buf::copy_from(&apart.concat()));
-        assert!(apart.each().eq(Units::Whole(Buf::copy_from(&stored)).each()));
-        assert_eq!(apart.get(2).map(|(at, _)| at), Some(2 * BLOCK_BYTES));
-        assert_eq!(apart.get(3), None);
-        assert!(*apart.into_whole() == *stored);
+        let gathered: Vec<_> = parts().map(|it| it.0).chain(parts().map(|it| it.1)).collect();
+        let gathered = Units::Gathered(Buf::copy_from(&gathered.concat()));
+        assert!(gathered.each().eq(Units::Stored(Buf::copy_from(&stored)).each()));
+        assert_eq!(gathered.get(2).map(|(at, _)| at), Some(2 * BLOCK_BYTES));
+        assert_eq!(gathered.get(3), None);
+        assert!(*gathered.into_stored() == *stored);
     }
 }

@@ -23,7 +23,7 @@ use webpki::EndEntityCert;
 use crate::{
     CERTIFICATE_FILE, Certificate, CredentialId, Error, Principal, Role,
     certificate::{MALFORMED, Validity, public_key},
-    credential::{AUTHORITY_FILE, Credential, Files, KEY_FILE, read_file},
+    credential::{AUTHORITY_FILE, Credential, CredentialFiles, KEY_FILE, read_file},
     principal::{split_uri, uri},
     unix_s,
 };
@@ -33,7 +33,7 @@ const ISSUED: &str = "issued";
 const REVOKED: &str = ".revoked";
 const KIND: &str = "authority";
 const YEAR_S: u64 = 365 * 24 * 3600;
-const LIFE_S: u64 = 30 * YEAR_S;
+const AUTHORITY_LIFETIME_S: u64 = 30 * YEAR_S;
 /// Certificates are backdated by this much, for programs that tolerate no clock skew.
 const BACKDATING_S: u64 = 3600;
 /// A TLS handshake message is limited to 64 KiB.
@@ -47,26 +47,26 @@ const ALIASES: [(&str, &str); 3] = [
 
 /// Describes a credential for an [`Authority`] to issue.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct CredentialSpec {
     /// The principal's cluster and identifier are ignored.
     pub principal: Principal,
     /// The host names and addresses by which NBD clients reach the credential's process.
     pub hosts: Vec<String>,
-    pub life: Duration,
+    pub lifetime: Duration,
 }
 
-impl Order {
-    pub const DEFAULT_LIFE: Duration = Duration::from_secs(5 * YEAR_S);
+impl CredentialSpec {
+    pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(5 * YEAR_S);
 
     pub fn new(principal: Principal) -> Self {
-        Self { principal, hosts: Vec::new(), life: Self::DEFAULT_LIFE }
+        Self { principal, hosts: Vec::new(), lifetime: Self::DEFAULT_LIFETIME }
     }
 
     /// A spec with the principal, hosts and lifetime of `old`, which an [`Authority`] issued.
     pub fn like(old: &Certificate) -> Self {
-        let life_s = old.expires_unix_s.saturating_sub(old.begins_unix_s + BACKDATING_S);
+        let lifetime_s = old.expires_unix_s.saturating_sub(old.begins_unix_s + BACKDATING_S);
         let (principal, hosts) = (old.principal.clone(), old.hosts.clone());
-        Self { principal, hosts, life: Duration::from_secs(life_s) }
+        Self { principal, hosts, lifetime: Duration::from_secs(lifetime_s) }
     }
 }
 
@@ -104,7 +104,7 @@ pub struct Authority {
 
 impl From<rcgen::Error> for Error {
     fn from(error: rcgen::Error) -> Self {
-        Self::Order(error.to_string())
+        Self::Issue(error.to_string())
     }
 }
 
@@ -125,9 +125,9 @@ fn params(
     Ok(params)
 }
 
-fn own_params(cluster: &str) -> Result<CertificateParams, Error> {
+fn authority_params(cluster: &str) -> Result<CertificateParams, Error> {
     let (name, uris) = (format!("Cairn authority of {cluster}"), vec![uri(cluster, KIND, "root")]);
-    let mut params = params(&[], &name, uris, [unix_s(), unix_s() + LIFE_S])?;
+    let mut params = params(&[], &name, uris, [unix_s(), unix_s() + AUTHORITY_LIFETIME_S])?;
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     Ok(params)
@@ -141,17 +141,17 @@ fn make_directory(path: &Path) -> Result<(), Error> {
 /// Writes a file atomically, and never lets other users read it. A replaced file's owner and group
 /// read permission carry over, so that a daemon that is not root can still read the new file.
 fn write(directory: &Path, name: &str, bytes: &[u8]) -> Result<(), Error> {
-    let (path, draft) = (directory.join(name), directory.join(format!(".{name}.new")));
+    let (path, temporary) = (directory.join(name), directory.join(format!(".{name}.new")));
     let write = || {
-        fs::remove_file(&draft).ok();
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+        fs::remove_file(&temporary).ok();
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
         if let Ok(old) = fs::metadata(&path) {
             fchown(&file, Some(old.uid()), Some(old.gid()))?;
             file.set_permissions(Permissions::from_mode(0o600 | old.mode() & 0o040))?;
         }
         file.write_all(bytes)?;
         file.sync_all()?;
-        fs::rename(&draft, &path)?;
+        fs::rename(&temporary, &path)?;
         File::open(directory)?.sync_all()
     };
     write().map_err(|cause| Error::Write(path.clone(), cause))
@@ -169,7 +169,7 @@ impl Authority {
             return Err(Error::Write(directory.into(), io::ErrorKind::AlreadyExists.into()));
         }
         let key = KeyPair::generate()?;
-        let certificate = own_params(cluster)?.self_signed(&key)?;
+        let certificate = authority_params(cluster)?.self_signed(&key)?;
         make_directory(&directory.join(ISSUED))?;
         write(directory, AUTHORITY_KEY_FILE, key.serialize_pem().as_bytes())?;
         write(directory, AUTHORITY_FILE, certificate.pem().as_bytes())?;
@@ -192,41 +192,41 @@ impl Authority {
         let key = read_file(directory.join(AUTHORITY_KEY_FILE), true)?;
         let key = KeyPair::from_pem(&String::from_utf8_lossy(&key));
         let key = key.map_err(|_| foreign(AUTHORITY_KEY_FILE))?;
-        let issuer = Issuer::new(own_params(&cluster)?, key);
+        let issuer = Issuer::new(authority_params(&cluster)?, key);
         Ok(Self { directory: directory.into(), cluster, certificate, until_s, issuer })
     }
 
-    fn sign(&self, order: &Order, key: &impl PublicKeyData) -> Result<Vec<u8>, Error> {
-        let principal = Principal { cluster: self.cluster.clone(), ..order.principal.clone() };
+    fn sign(&self, spec: &CredentialSpec, key: &impl PublicKeyData) -> Result<Vec<u8>, Error> {
+        let principal = Principal { cluster: self.cluster.clone(), ..spec.principal.clone() };
         let now_s = unix_s();
-        let until_s = self.until_s.min(now_s.saturating_add(order.life.as_secs()));
-        let mut params = params(&order.hosts, &principal.name, principal.uris(), [now_s, until_s])?;
+        let until_s = self.until_s.min(now_s.saturating_add(spec.lifetime.as_secs()));
+        let mut params = params(&spec.hosts, &principal.name, principal.uris(), [now_s, until_s])?;
         // The key usage extension is left out: QEMU would demand a usage that is meaningless for
         // this key.
         (params.is_ca, params.use_authority_key_identifier_extension) = (IsCa::ExplicitNoCa, true);
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
-        if principal.role == Role::Node || !order.hosts.is_empty() {
+        if principal.role == Role::Node || !spec.hosts.is_empty() {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
         let certificate = params.signed_by(key, &self.issuer)?;
         if certificate.der().len() > CERTIFICATE_BYTES_MAX {
-            return Err(Error::Order("it would be over 60 KiB; name fewer volumes".to_owned()));
+            return Err(Error::Issue("it would be over 60 KiB; name fewer volumes".to_owned()));
         }
         Ok(certificate.pem().into())
     }
 
     /// Issues a credential with a new key into `directory`, replacing any credential there.
-    pub fn issue(&self, order: &Order, directory: &Path) -> Result<Certificate, Error> {
+    pub fn issue(&self, spec: &CredentialSpec, directory: &Path) -> Result<Certificate, Error> {
         let key = KeyPair::generate()?;
         // While an authority is being replaced, `ca.crt` lists the old and the new. Keep both.
         let listed = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).flatten().collect::<Vec<_>>();
-        let believed = fs::read(directory.join(AUTHORITY_FILE)).ok();
-        let believed = believed
+        let trusted = fs::read(directory.join(AUTHORITY_FILE)).ok();
+        let trusted = trusted
             .filter(|pem| listed(&self.certificate).iter().all(|own| listed(pem).contains(own)));
-        let files = Files {
-            certificate: self.sign(order, &key)?,
+        let files = CredentialFiles {
+            certificate: self.sign(spec, &key)?,
             key: key.serialize_pem().into(),
-            authorities: believed.unwrap_or_else(|| self.certificate.clone()),
+            authorities: trusted.unwrap_or_else(|| self.certificate.clone()),
         };
         let Credential { files, principal, .. } = Credential::new(files, directory)?;
 
@@ -249,15 +249,15 @@ impl Authority {
     /// `directory/file`. A revocation applies to the key, so a revoked credential stays revoked.
     pub fn extend(
         &self,
-        order: &Order,
+        spec: &CredentialSpec,
         directory: &Path,
         file: &str,
     ) -> Result<Certificate, Error> {
-        let (issued, record) = (self.directory.join(ISSUED), format!("{}.crt", order.principal.id));
+        let (issued, record) = (self.directory.join(ISSUED), format!("{}.crt", spec.principal.id));
         let old = CertificateDer::from_pem_slice(&read_file(issued.join(&record), false)?).ok();
-        let key = old.and_then(|old| IssuedKey::of(&old, order.principal.id));
+        let key = old.and_then(|old| IssuedKey::of(&old, spec.principal.id));
         let key = key.ok_or_else(|| Error::Unusable(issued.join(&record), MALFORMED.to_owned()))?;
-        let certificate = self.sign(order, &key)?;
+        let certificate = self.sign(spec, &key)?;
         make_directory(directory)?;
         write(directory, file, &certificate)?;
         write(&issued, &record, &certificate)?;
@@ -271,7 +271,7 @@ impl Authority {
     }
 
     /// Records a revocation in the authority's `directory`, where it outlives the masters' state.
-    pub fn note_revoked(directory: &Path, id: CredentialId, name: &str) -> Result<(), Error> {
+    pub fn record_revoked(directory: &Path, id: CredentialId, name: &str) -> Result<(), Error> {
         write(&directory.join(ISSUED), &format!("{id}{REVOKED}"), name.as_bytes())
     }
 

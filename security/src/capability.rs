@@ -11,14 +11,14 @@ use zerocopy::IntoBytes;
 const CONTEXT: &[u8] = b"cairn capability 1\0";
 
 /// Random bytes from the kernel.
-pub fn secret() -> [u8; 32] {
+pub fn random_secret() -> [u8; 32] {
     ring::rand::generate(&SystemRandom::new()).expect("the kernel has random bytes").expose()
 }
 
 /// The leading master's key for signing capabilities. It is never stored or sent.
-pub struct Signer(Ed25519KeyPair);
+pub struct CapabilitySigner(Ed25519KeyPair);
 
-impl Signer {
+impl CapabilitySigner {
     pub fn new(secret: &[u8; 32]) -> Self {
         Self(Ed25519KeyPair::from_seed_unchecked(secret).expect("any 32 bytes are a seed"))
     }
@@ -35,7 +35,7 @@ impl Signer {
     }
 }
 
-pub(crate) fn is_signed(capability: &Capability, public_key: &[u8]) -> bool {
+pub(crate) fn has_valid_signature(capability: &Capability, public_key: &[u8]) -> bool {
     let message = [CONTEXT, capability.claims.as_bytes()].concat();
     let key = UnparsedPublicKey::new(&ED25519, public_key);
     key.verify(&message, capability.signature.as_bytes()).is_ok()

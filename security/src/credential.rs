@@ -19,7 +19,7 @@ use rustls::{
 };
 
 use crate::{
-    Distrust, Principal, Role,
+    Principal, Role, TrustError,
     certificate::{self, MALFORMED, NO_CERTIFICATE, Validity},
     records,
     verifier::Verifier,
@@ -44,19 +44,19 @@ pub enum Error {
     #[error("{0:?} {1}")]
     Unusable(PathBuf, String),
     #[error("cannot make a certificate: {0}")]
-    Order(String),
+    Issue(String),
 }
 
 /// The protocol that a TLS connection carries. ALPN makes a handshake fail if the two ends name
 /// different protocols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Service {
+pub enum TlsService {
     Grpc,
     Fabric,
     Nbd,
 }
 
-impl Service {
+impl TlsService {
     fn protocols(self) -> Vec<Vec<u8>> {
         match self {
             Self::Grpc => vec![b"h2".into()],
@@ -68,7 +68,7 @@ impl Service {
 
 /// The contents of a credential's files, in PEM.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Files {
+pub(crate) struct CredentialFiles {
     pub certificate: Vec<u8>,
     pub key: Vec<u8>,
     pub authorities: Vec<u8>,
@@ -92,7 +92,7 @@ pub(crate) fn read_file(path: PathBuf, is_secret: bool) -> Result<Vec<u8>, Error
     }
 }
 
-impl Files {
+impl CredentialFiles {
     pub fn read(directory: &Path) -> Result<Self, Error> {
         Ok(Self {
             certificate: read_file(directory.join(CERTIFICATE_FILE), false)?,
@@ -104,7 +104,7 @@ impl Files {
 
 /// A credential whose files have been validated against each other, and its TLS configurations.
 pub(crate) struct Credential {
-    pub files: Files,
+    pub files: CredentialFiles,
     pub principal: Principal,
     pub validity: Validity,
     /// The validity of the longest-lived root, or of an intermediate authority that expires sooner.
@@ -128,7 +128,7 @@ fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
 
 impl Credential {
     /// Validates `files`. `directory` is used only in error messages.
-    pub fn new(files: Files, directory: &Path) -> Result<Self, Error> {
+    pub fn new(files: CredentialFiles, directory: &Path) -> Result<Self, Error> {
         let fault = |file, text: &str| Error::Unusable(directory.join(file), text.to_owned());
         let own_fault = |text: &str| fault(CERTIFICATE_FILE, text);
         let chain = certificates(&files.certificate).ok_or_else(|| own_fault(NO_CERTIFICATE))?;
@@ -148,26 +148,28 @@ impl Credential {
         });
         // Report a certificate that peers would refuse here, where the operator can fix it.
         for as_server in [false].into_iter().chain((principal.role == Role::Node).then_some(true)) {
-            let verdict = verifier.verify(&chain[0], &chain[1..], crate::unix_s(), as_server);
-            verdict.map_err(|distrust| match distrust {
-                Distrust::Authority => own_fault("was not issued by an authority in ca.crt"),
+            let result = verifier.verify(&chain[0], &chain[1..], crate::unix_s(), as_server);
+            result.map_err(|rejection| match rejection {
+                TrustError::UnknownAuthority => {
+                    own_fault("was not issued by an authority in ca.crt")
+                }
                 other => own_fault(&other.to_string()),
             })?;
         }
 
-        let misfit = |error| fault(KEY_FILE, &format!("is not the key of tls.crt ({error})"));
+        let key_mismatch = |error| fault(KEY_FILE, &format!("is not the key of tls.crt ({error})"));
         let mut client = ClientConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&TLS13])
             .expect("the provider has TLS 1.3")
             .dangerous()
             .with_custom_certificate_verifier(verifier.clone())
             .with_client_auth_cert(chain.clone(), key.clone_key())
-            .map_err(misfit)?;
+            .map_err(key_mismatch)?;
         // Without resumption, every connection has its certificates checked and keys of its own.
         (client.resumption, client.enable_sni) = (Resumption::disabled(), false);
-        let server = |service: Service| {
+        let server = |service: TlsService| {
             let mut provider = CryptoProvider::clone(&provider);
-            if service == Service::Nbd {
+            if service == TlsService::Nbd {
                 provider.cipher_suites.retain(|suite| records::supports(*suite));
             }
             let mut server = ServerConfig::builder_with_provider(provider.into())
@@ -175,13 +177,13 @@ impl Credential {
                 .expect("the provider has TLS 1.3")
                 .with_client_cert_verifier(verifier.clone())
                 .with_single_cert(chain.clone(), key.clone_key())
-                .map_err(misfit)?;
+                .map_err(key_mismatch)?;
             server.send_tls13_tickets = 0;
             server.session_storage = Arc::new(NoServerSessionStorage {});
             server.alpn_protocols = service.protocols();
             Ok::<_, Error>(Arc::new(server))
         };
-        let services = [Service::Grpc, Service::Fabric, Service::Nbd];
+        let services = [TlsService::Grpc, TlsService::Fabric, TlsService::Nbd];
 
         let validity = Validity::of(&chain[0]).ok_or_else(|| own_fault(MALFORMED))?;
         let root = roots.iter().filter_map(|der| Validity::of(der)).max_by_key(|it| it.until_s);
@@ -192,7 +194,11 @@ impl Credential {
                 client.alpn_protocols = service.protocols();
                 Arc::new(client.clone())
             }),
-            servers: [server(Service::Grpc)?, server(Service::Fabric)?, server(Service::Nbd)?],
+            servers: [
+                server(TlsService::Grpc)?,
+                server(TlsService::Fabric)?,
+                server(TlsService::Nbd)?,
+            ],
             files,
             principal,
             validity,

@@ -18,8 +18,8 @@ use rustls::{ClientConfig, CommonState, ServerConfig};
 use slab::Slab;
 
 use crate::{
-    CredentialId, Distrust, Error, Principal, Role, Service, certificate,
-    credential::{Credential, Files},
+    CredentialId, Error, Principal, Role, TlsService, TrustError, certificate,
+    credential::{Credential, CredentialFiles},
     lock,
     metrics::CREDENTIAL,
 };
@@ -37,27 +37,27 @@ pub struct Guard(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    proof: Proof,
-    trust: Mutex<Trust>,
+    identity: Identity,
+    trust: Mutex<TrustState>,
     /// Capability keys with lower identifiers are retired. The I/O path reads only this field.
     oldest_key: AtomicU64,
     generation: AtomicU64,
-    wants_news: AtomicBool,
+    wants_update: AtomicBool,
     waiters: Mutex<Slab<Waker>>,
 }
 
 /// How this process proves who it is.
 #[derive(Default)]
-enum Proof {
+enum Identity {
     #[default]
     None,
-    Claim(Principal),
+    Simulated(Principal),
     Certificate(PathBuf, Mutex<Arc<Credential>>),
 }
 
 /// The masters' latest list of capability keys and revoked credentials.
 #[derive(Default)]
-struct Trust {
+struct TrustState {
     serial: u64,
     keys: BTreeMap<u64, Vec<u8>>,
     revoked: BTreeSet<CredentialId>,
@@ -66,41 +66,41 @@ struct Trust {
 impl Guard {
     /// Reads the credential in `directory`.
     pub fn load(directory: &Path) -> Result<Self, Error> {
-        let credential = Arc::new(Credential::new(Files::read(directory)?, directory)?);
-        let proof = Proof::Certificate(directory.into(), Mutex::new(credential));
-        Ok(Self(Arc::new(Shared { proof, ..Shared::default() })))
+        let credential = Arc::new(Credential::new(CredentialFiles::read(directory)?, directory)?);
+        let identity = Identity::Certificate(directory.into(), Mutex::new(credential));
+        Ok(Self(Arc::new(Shared { identity, ..Shared::default() })))
     }
 
     /// For simulations: believes the identity that a peer claims, and makes all other checks.
     pub fn simulated(principal: Principal) -> Self {
-        Self(Arc::new(Shared { proof: Proof::Claim(principal), ..Shared::default() }))
+        Self(Arc::new(Shared { identity: Identity::Simulated(principal), ..Shared::default() }))
     }
 
     fn credential(&self) -> Option<Arc<Credential>> {
-        let Proof::Certificate(_, credential) = &self.0.proof else { return None };
+        let Identity::Certificate(_, credential) = &self.0.identity else { return None };
         Some(lock(credential).clone())
     }
 
     /// This process's principal, or `None` if it has no credential.
     pub fn principal(&self) -> Option<Principal> {
-        self.claim().cloned().or_else(|| Some(self.credential()?.principal.clone()))
+        self.simulated_principal().cloned().or_else(|| Some(self.credential()?.principal.clone()))
     }
 
     /// The principal that this process claims to be, in a simulation.
-    pub fn claim(&self) -> Option<&Principal> {
-        if let Proof::Claim(principal) = &self.0.proof { Some(principal) } else { None }
+    pub fn simulated_principal(&self) -> Option<&Principal> {
+        if let Identity::Simulated(principal) = &self.0.identity { Some(principal) } else { None }
     }
 
     pub fn has_certificate(&self) -> bool {
-        matches!(self.0.proof, Proof::Certificate(..))
+        matches!(self.0.identity, Identity::Certificate(..))
     }
 
     /// Like [`Self::server_config`], returns `None` without a certificate.
-    pub fn client_config(&self, service: Service) -> Option<Arc<ClientConfig>> {
+    pub fn client_config(&self, service: TlsService) -> Option<Arc<ClientConfig>> {
         Some(self.credential()?.clients[service as usize].clone())
     }
 
-    pub fn server_config(&self, service: Service) -> Option<Arc<ServerConfig>> {
+    pub fn server_config(&self, service: TlsService) -> Option<Arc<ServerConfig>> {
         Some(self.credential()?.servers[service as usize].clone())
     }
 
@@ -112,18 +112,18 @@ impl Guard {
     }
 
     /// When the peer's certificate stops being accepted: its expiry plus the leeway for clock skew.
-    pub fn end_of(connection: &CommonState) -> SystemTime {
+    pub fn expiry_of(connection: &CommonState) -> SystemTime {
         let own = connection.peer_certificates().and_then(<[_]>::first);
         let until_s = own.and_then(|own| certificate::Validity::of(own)).map_or(0, |it| it.until_s);
         SystemTime::UNIX_EPOCH + Duration::from_secs(until_s + crate::verifier::LEEWAY_S)
     }
 
     /// Checks that the server at the other end of a connection is a node, and is not revoked.
-    pub fn check_server(&self, peer: &Principal) -> Result<(), Distrust> {
+    pub fn check_server(&self, peer: &Principal) -> Result<(), TrustError> {
         match peer.role {
-            _ if self.is_revoked(peer.id) => Err(Distrust::Revoked),
+            _ if self.is_revoked(peer.id) => Err(TrustError::Revoked),
             Role::Node => Ok(()),
-            _ => Err(Distrust::NoNode),
+            _ => Err(TrustError::NotANode),
         }
     }
 
@@ -134,28 +134,28 @@ impl Guard {
     }
 
     /// The request that fetches newer keys and revocations from the masters.
-    pub fn question(&self) -> pb::GetTrust {
-        self.0.wants_news.store(false, Relaxed);
-        pb::GetTrust { known_serial: self.serial() }
+    pub fn trust_request(&self) -> pb::GetTrust {
+        self.0.wants_update.store(false, Relaxed);
+        pb::GetTrust { known_serial: self.trust_serial() }
     }
 
     /// The serial number of the newest update from the masters.
-    pub fn serial(&self) -> u64 {
+    pub fn trust_serial(&self) -> u64 {
         lock(&self.0.trust).serial
     }
 
     /// Applies the masters' keys and revocations, unless they are no newer than the current ones.
-    pub fn learn(&self, news: &pb::Trust) {
+    pub fn update_trust(&self, update: &pb::Trust) {
         {
             let mut trust = lock(&self.0.trust);
-            if news.serial <= trust.serial {
+            if update.serial <= trust.serial {
                 return;
             }
-            let revoked = news.revoked.iter().filter_map(|it| CredentialId::from_bytes(&it.id));
+            let revoked = update.revoked.iter().filter_map(|it| CredentialId::from_bytes(&it.id));
             let revoked = revoked.collect();
             self.0.generation.fetch_add((revoked != trust.revoked).into(), Relaxed);
-            let keys = news.keys.iter().map(|key| (key.id, key.public.clone())).collect();
-            *trust = Trust { serial: news.serial, keys, revoked };
+            let keys = update.keys.iter().map(|key| (key.id, key.public.clone())).collect();
+            *trust = TrustState { serial: update.serial, keys, revoked };
             self.0.oldest_key.store(trust.keys.keys().next().copied().unwrap_or(0), Relaxed);
         }
         self.wake_all();
@@ -173,7 +173,7 @@ impl Guard {
     /// Looks up a capability key. An unknown key wakes [`Self::until_trust_is_stale`].
     pub(crate) fn public_key(&self, key: u64) -> Option<Vec<u8>> {
         let public = lock(&self.0.trust).keys.get(&key).cloned();
-        if public.is_none() && !self.0.wants_news.swap(true, Relaxed) {
+        if public.is_none() && !self.0.wants_update.swap(true, Relaxed) {
             self.wake_all();
         }
         public
@@ -184,11 +184,11 @@ impl Guard {
     }
 
     /// Completes when a peer has presented a capability whose key this process does not know yet.
-    pub async fn until_outdated(&self) {
-        self.until(|| self.0.wants_news.load(Relaxed)).await;
+    pub async fn until_trust_is_stale(&self) {
+        self.until(|| self.0.wants_update.load(Relaxed)).await;
     }
 
-    async fn until(&self, holds: impl Fn() -> bool) {
+    async fn until(&self, condition: impl Fn() -> bool) {
         struct Waiter<'a>(&'a Shared, usize);
         impl Drop for Waiter<'_> {
             fn drop(&mut self) {
@@ -198,7 +198,7 @@ impl Guard {
         let waiter = Waiter(&self.0, lock(&self.0.waiters).insert(Waker::noop().clone()));
         poll_fn(|cx| {
             lock(&waiter.0.waiters)[waiter.1].clone_from(cx.waker());
-            if holds() { Poll::Ready(()) } else { Poll::Pending }
+            if condition() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
     }
@@ -221,8 +221,8 @@ impl Guard {
 
     /// Returns whether the files had changed. After an error the old credential stays in use.
     pub(crate) fn reload(&self) -> Result<bool, Error> {
-        let Proof::Certificate(directory, slot) = &self.0.proof else { return Ok(false) };
-        let (files, old) = (Files::read(directory)?, lock(slot).clone());
+        let Identity::Certificate(directory, slot) = &self.0.identity else { return Ok(false) };
+        let (files, old) = (CredentialFiles::read(directory)?, lock(slot).clone());
         if files == old.files {
             return Ok(false);
         }

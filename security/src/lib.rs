@@ -5,35 +5,35 @@
 //! It reads and writes credential files, and does no other I/O. It must not know any executor.
 
 mod authority;
-mod body_seal;
+mod authorizer;
+mod body_cipher;
 mod capability;
-mod census;
 mod certificate;
+mod cipher;
 mod credential;
 mod guard;
 mod metrics;
-mod pass;
 mod principal;
+mod quota;
 mod records;
-mod seal;
 mod session;
 #[cfg(test)]
 mod tests;
 mod verifier;
 
-pub use authority::{Authority, Order};
-pub use body_seal::{BodySeal, BodySealer};
-pub use capability::{Signer, secret};
-pub use census::{Census, Counted};
+pub use authority::{Authority, CredentialSpec};
+pub use authorizer::Authorizer;
+pub use body_cipher::{BodyCipher, BodyKeyAndTag};
+pub use capability::{CapabilitySigner, random_secret};
 pub use certificate::Certificate;
-pub use credential::{CERTIFICATE_FILE, Error, Service};
+pub use cipher::{MessageCipher, Protection, SessionSecret, TAG_BYTES};
+pub use credential::{CERTIFICATE_FILE, Error, TlsService};
 pub use guard::Guard;
-pub use pass::Pass;
 pub use principal::{ALL_VOLUMES, Access, CredentialId, Principal, Role};
+pub use quota::{CredentialQuota, QuotaPermit};
 pub use records::{RecordLayer, SavedRecordLayer, ServerHandshake};
-pub use seal::{Protection, Seal, Secret, TAG_BYTES};
-pub use session::{RECORD_BYTES_MAX, Session};
-pub use verifier::{Distrust, explain};
+pub use session::{RECORD_BYTES_MAX, TlsSession};
+pub use verifier::{TrustError, explain_tls_error};
 
 fn sha256(bytes: &[u8]) -> [u8; 32] {
     ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().try_into().expect("32 bytes")

@@ -131,7 +131,7 @@ impl Principal {
     }
 
     /// Explains that the grant for `volume` was for a deleted volume of the same name.
-    pub fn outdated_grant(&self, volume: &str) -> String {
+    pub fn outdated_grant_message(&self, volume: &str) -> String {
         format!(
             "was issued for an earlier volume named {volume}, which has been deleted; for this one \
              run `cairn credential issue {} --renew` and name its volumes",
@@ -165,15 +165,16 @@ impl Principal {
     ) -> Result<Self, String> {
         let (mut cluster, mut holder, mut volumes) = (None, None, BTreeMap::new());
         for text in uris {
-            let odd = || format!("has the malformed URI {:?}", text.get(..200).unwrap_or(text));
+            let malformed =
+                || format!("has the malformed URI {:?}", text.get(..200).unwrap_or(text));
             if let Some(time) = text.strip_prefix(GRANTED) {
-                granted_unix_ms = time.parse().map_err(|_| odd())?;
+                granted_unix_ms = time.parse().map_err(|_| malformed())?;
             }
             if !text.starts_with(SCHEME) {
                 continue;
             }
-            let (within, kind, name) = split_uri(text).ok_or_else(odd)?;
-            if *cluster.get_or_insert(within) != within {
+            let (uri_cluster, kind, name) = split_uri(text).ok_or_else(malformed)?;
+            if *cluster.get_or_insert(uri_cluster) != uri_cluster {
                 return Err("names two clusters".to_owned());
             }
             if kind == WRITABLE || kind == READABLE {
@@ -181,8 +182,8 @@ impl Principal {
                 let known = volumes.entry(name.to_owned()).or_insert(access);
                 *known = access.max(*known);
             } else if name == ALL_VOLUMES {
-                return Err(odd());
-            } else if holder.replace((kind.parse().map_err(|_| odd())?, name)).is_some() {
+                return Err(malformed());
+            } else if holder.replace((kind.parse().map_err(|_| malformed())?, name)).is_some() {
                 return Err("names two roles".to_owned());
             }
         }

@@ -7,31 +7,31 @@ use std::{
 
 use rustls::{ClientConnection, Connection, ServerConnection, pki_types::ServerName};
 
-use crate::{Guard, Principal, Secret, Service};
+use crate::{Guard, Principal, SessionSecret, TlsService};
 
 /// The largest TLS record, including its header.
 pub const RECORD_BYTES_MAX: usize = 5 + (16 << 10) + 256;
 const EXPORTER_LABEL: &[u8] = b"EXPERIMENTAL cairn fabric frames";
 
 /// A TLS connection that does no I/O: the caller feeds it records, and sends its output.
-pub struct Session(pub(crate) Box<Connection>);
+pub struct TlsSession(pub(crate) Box<Connection>);
 
 pub(crate) fn no_certificate() -> io::Error {
     io::Error::other("this process has no credential")
 }
 
-impl Session {
+impl TlsSession {
     /// A placeholder for the server name, which `rustls` requires and Cairn's verifier ignores.
     pub fn any_server() -> ServerName<'static> {
         IpAddr::from(Ipv4Addr::UNSPECIFIED).into()
     }
 
-    pub fn connect(guard: &Guard, service: Service) -> io::Result<Self> {
+    pub fn connect(guard: &Guard, service: TlsService) -> io::Result<Self> {
         let config = guard.client_config(service).ok_or_else(no_certificate)?;
         Ok(Self::new(ClientConnection::new(config, Self::any_server()).map_err(io::Error::other)?))
     }
 
-    pub fn accept(guard: &Guard, service: Service) -> io::Result<Self> {
+    pub fn accept(guard: &Guard, service: TlsService) -> io::Result<Self> {
         let config = guard.server_config(service).ok_or_else(no_certificate)?;
         Ok(Self::new(ServerConnection::new(config).map_err(io::Error::other)?))
     }
@@ -48,7 +48,7 @@ impl Session {
     }
 
     /// Processes one record, and appends its plaintext to `plain`. Returns whether more may follow.
-    pub fn absorb(&mut self, mut record: &[u8], plain: &mut Vec<u8>) -> io::Result<bool> {
+    pub fn receive_record(&mut self, mut record: &[u8], plain: &mut Vec<u8>) -> io::Result<bool> {
         while !record.is_empty() {
             if self.0.read_tls(&mut record)? == 0 {
                 return Ok(false);
@@ -88,8 +88,8 @@ impl Session {
         Guard::peer_of(&self.0)
     }
 
-    pub fn secret(&self) -> Secret {
+    pub fn secret(&self) -> SessionSecret {
         let exported = self.0.export_keying_material([0; 32], EXPORTER_LABEL, None);
-        Secret::new(&exported.expect("a finished handshake"))
+        SessionSecret::new(&exported.expect("a finished handshake"))
     }
 }

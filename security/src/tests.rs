@@ -9,17 +9,25 @@ use crate::{verifier::Verifier, *};
 fn issue(authority: &Authority, root: &Path, principal: Principal) -> Guard {
     let path = root.join(&principal.name);
     let hosts = vec!["localhost".to_owned()];
-    authority.issue(&Order { hosts, ..Order::new(principal) }, &path).unwrap();
+    authority.issue(&CredentialSpec { hosts, ..CredentialSpec::new(principal) }, &path).unwrap();
     Guard::load(&path).unwrap()
 }
 
 /// Returns the caller's session, or the first error of either end.
-fn shake_hands(caller: &Guard, callee: &Guard, services: [Service; 2]) -> Result<Session, String> {
-    let mut client = Session::connect(caller, services[0]).unwrap();
-    let mut server = Session::accept(callee, services[1]).unwrap();
+fn shake_hands(
+    caller: &Guard,
+    callee: &Guard,
+    services: [TlsService; 2],
+) -> Result<TlsSession, String> {
+    let mut client = TlsSession::connect(caller, services[0]).unwrap();
+    let mut server = TlsSession::accept(callee, services[1]).unwrap();
     while server.is_handshaking() {
-        server.absorb(&client.take_output(), &mut Vec::new()).map_err(|error| explain(&error))?;
-        client.absorb(&server.take_output(), &mut Vec::new()).map_err(|error| explain(&error))?;
+        server
+            .receive_record(&client.take_output(), &mut Vec::new())
+            .map_err(|error| explain_tls_error(&error))?;
+        client
+            .receive_record(&server.take_output(), &mut Vec::new())
+            .map_err(|error| explain_tls_error(&error))?;
     }
     assert_eq!(Some(server.peer()), caller.principal());
     Ok(client)
@@ -32,35 +40,35 @@ fn a_renewal_keeps_the_authorities_that_were_added_and_can_keep_the_hosts() {
         ["old", "new"].map(|it| Authority::create(&root.path().join(it), "a").unwrap());
     let read = |path: &str| std::fs::read_to_string(root.path().join(path)).unwrap();
     let hosts = ["gateway.example.org", "10.0.0.7", "fd00::7"].map(String::from).to_vec();
-    let order = Order { hosts, ..Order::new(Principal::new(Role::Node, "n")) };
-    assert_eq!(old.issue(&order, &root.path().join("n")).unwrap().hosts, order.hosts);
+    let spec = CredentialSpec { hosts, ..CredentialSpec::new(Principal::new(Role::Node, "n")) };
+    assert_eq!(old.issue(&spec, &root.path().join("n")).unwrap().hosts, spec.hosts);
     let both = read("old/ca.crt") + &read("new/ca.crt");
     std::fs::write(root.path().join("n/ca.crt"), &both).unwrap();
     for authority in [old, new] {
-        authority.issue(&order, &root.path().join("n")).unwrap();
+        authority.issue(&spec, &root.path().join("n")).unwrap();
         assert_eq!(read("n/ca.crt"), both);
     }
 }
 
 #[test]
-fn only_a_node_passes_for_a_server_and_each_handshake_has_its_own_keys() {
+fn only_a_node_is_accepted_as_a_server_and_each_handshake_has_its_own_keys() {
     let root = tempfile::tempdir().unwrap();
     let authority = Authority::create(&root.path().join("authority"), "a").unwrap();
     let node = issue(&authority, root.path(), Principal::new(Role::Node, "n"));
     let client = Principal::new(Role::Client, "c").with_volume("v", Access::Read);
     let client = issue(&authority, root.path(), client);
-    let fabric = [Service::Fabric; 2];
+    let fabric = [TlsService::Fabric; 2];
     let tags = [(); 2].map(|()| {
         let secret = shake_hands(&client, &node, fabric).unwrap().secret();
-        secret.seal(Protection::Encrypted, true, 0).close(&mut [0; 8])
+        secret.frame_cipher(Protection::Encrypted, true, 0).protect(&mut [0; 8])
     });
     assert_ne!(tags[0], tags[1]);
     assert!(shake_hands(&node, &client, fabric).is_err_and(|why| why.contains("not a node's")));
-    assert!(shake_hands(&client, &node, [Service::Grpc, Service::Fabric]).is_err());
+    assert!(shake_hands(&client, &node, [TlsService::Grpc, TlsService::Fabric]).is_err());
 }
 
 #[test]
-fn a_certificate_holds_for_its_cluster_and_its_time_with_some_leeway() {
+fn a_certificate_is_valid_for_its_cluster_and_its_time_with_some_leeway() {
     let root = tempfile::tempdir().unwrap();
     let authority = Authority::create(&root.path().join("authority"), "a").unwrap();
     issue(&authority, root.path(), Principal::new(Role::Node, "n"));
@@ -72,20 +80,20 @@ fn a_certificate_holds_for_its_cluster_and_its_time_with_some_leeway() {
         algorithms: credential::provider().signature_verification_algorithms,
     };
     let certificate::Validity { from_s, until_s } = certificate::Validity::of(&own).unwrap();
-    for (now_s, verdict) in [
-        (from_s - 1000, Err(Distrust::Early)),
+    for (now_s, result) in [
+        (from_s - 1000, Err(TrustError::NotYetValid)),
         (from_s - 600, Ok(())),
         (until_s + 600, Ok(())),
-        (until_s + 1000, Err(Distrust::Expired)),
+        (until_s + 1000, Err(TrustError::Expired)),
     ] {
-        assert_eq!(verifier("a").verify(&own, &[], now_s, true), verdict);
+        assert_eq!(verifier("a").verify(&own, &[], now_s, true), result);
     }
-    let verdict = verifier("b").verify(&own, &[], from_s, false);
-    assert_eq!(verdict, Err(Distrust::Cluster { ours: "b".into(), theirs: "a".into() }));
+    let result = verifier("b").verify(&own, &[], from_s, false);
+    assert_eq!(result, Err(TrustError::WrongCluster { ours: "b".into(), theirs: "a".into() }));
 }
 
 #[test]
-fn files_that_do_not_fit_leave_the_old_credential_in_use() {
+fn mismatched_files_leave_the_old_credential_in_use() {
     let root = tempfile::tempdir().unwrap();
     let authority = Authority::create(&root.path().join("authority"), "a").unwrap();
     let [guard, _] =

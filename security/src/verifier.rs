@@ -21,17 +21,17 @@ pub(crate) const LEEWAY_S: u64 = 15 * 60;
 
 /// Why a credential is not accepted. Each message completes "the credential ...".
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Distrust {
+pub enum TrustError {
     #[error("is from another authority, and so of another cluster")]
-    Authority,
+    UnknownAuthority,
     #[error("is for the cluster {theirs}, not for {ours}")]
-    Cluster { ours: String, theirs: String },
+    WrongCluster { ours: String, theirs: String },
     #[error("has expired; run `cairn credential renew`, or correct the clock")]
     Expired,
     #[error("is not valid yet; correct the clock")]
-    Early,
+    NotYetValid,
     #[error("is not a node's")]
-    NoNode,
+    NotANode,
     #[error("has been revoked")]
     Revoked,
     #[error("{0}")]
@@ -39,10 +39,10 @@ pub enum Distrust {
 }
 
 /// Describes a TLS failure for an operator.
-pub fn explain(error: &std::io::Error) -> String {
+pub fn explain_tls_error(error: &std::io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(Error::InvalidCertificate(CertificateError::Other(OtherError(distrust)))) => {
-            format!("the peer's credential {distrust}")
+        Some(Error::InvalidCertificate(CertificateError::Other(OtherError(rejection)))) => {
+            format!("the peer's credential {rejection}")
         }
         Some(Error::NoCertificatesPresented) => "the peer has shown no credential".to_owned(),
         Some(Error::AlertReceived(alert)) => {
@@ -53,9 +53,9 @@ pub fn explain(error: &std::io::Error) -> String {
     }
 }
 
-impl From<Distrust> for Error {
-    fn from(distrust: Distrust) -> Self {
-        CertificateError::Other(OtherError(Arc::new(distrust))).into()
+impl From<TrustError> for Error {
+    fn from(rejection: TrustError) -> Self {
+        CertificateError::Other(OtherError(Arc::new(rejection))).into()
     }
 }
 
@@ -70,13 +70,13 @@ pub(crate) struct Verifier {
 impl Verifier {
     pub fn verify(
         &self,
-        own: &CertificateDer,
+        leaf: &CertificateDer,
         chain: &[CertificateDer],
         now_s: u64,
         as_server: bool,
-    ) -> Result<(), Distrust> {
-        let parsed = EndEntityCert::try_from(own);
-        let parsed = parsed.map_err(|_| Distrust::Other(certificate::MALFORMED.to_owned()))?;
+    ) -> Result<(), TrustError> {
+        let parsed = EndEntityCert::try_from(leaf);
+        let parsed = parsed.map_err(|_| TrustError::Other(certificate::MALFORMED.to_owned()))?;
         let usage = if as_server { KeyUsage::server_auth() } else { KeyUsage::client_auth() };
         let check_at = |seconds| {
             let (algorithms, time) =
@@ -91,21 +91,21 @@ impl Verifier {
             other => Err(other),
         });
         path.map_err(|error| match error {
-            webpki::Error::CertExpired { .. } => Distrust::Expired,
-            webpki::Error::CertNotValidYet { .. } => Distrust::Early,
+            webpki::Error::CertExpired { .. } => TrustError::Expired,
+            webpki::Error::CertNotValidYet { .. } => TrustError::NotYetValid,
             webpki::Error::UnknownIssuer | webpki::Error::InvalidSignatureForPublicKey => {
-                Distrust::Authority
+                TrustError::UnknownAuthority
             }
-            other => Distrust::Other(format!("is not valid: {other}")),
+            other => TrustError::Other(format!("is not valid: {other}")),
         })?;
-        let principal = certificate::principal(own).map_err(Distrust::Other)?;
+        let principal = certificate::principal(leaf).map_err(TrustError::Other)?;
         if principal.cluster != self.cluster {
-            return Err(Distrust::Cluster {
+            return Err(TrustError::WrongCluster {
                 ours: self.cluster.clone(),
                 theirs: principal.cluster,
             });
         }
-        if as_server && principal.role != Role::Node { Err(Distrust::NoNode) } else { Ok(()) }
+        if as_server && principal.role != Role::Node { Err(TrustError::NotANode) } else { Ok(()) }
     }
 }
 
@@ -139,13 +139,13 @@ macro_rules! signatures {
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer,
+        leaf: &CertificateDer,
         chain: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verify(own, chain, now.as_secs(), true)?;
+        self.verify(leaf, chain, now.as_secs(), true)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -159,11 +159,11 @@ impl ClientCertVerifier for Verifier {
 
     fn verify_client_cert(
         &self,
-        own: &CertificateDer,
+        leaf: &CertificateDer,
         chain: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.verify(own, chain, now.as_secs(), false)?;
+        self.verify(leaf, chain, now.as_secs(), false)?;
         Ok(ClientCertVerified::assertion())
     }
 

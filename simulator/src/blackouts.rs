@@ -8,16 +8,16 @@ use cairn_reactor::sleep;
 use futures_util::future::select;
 
 use crate::{
-    cluster::{Cluster, Node, SHELF},
-    damage::{spoil_every_copy, spoil_tails},
+    cluster::{Cluster, Node, SPARE_DISK},
+    damage::{damage_every_replica, damage_tails},
     operator::Operator,
-    tally::Feat,
-    world::{Violation, dice},
+    stats::Activity,
+    world::{Violation, new_rng},
 };
 
 const POLL: Duration = Duration::from_millis(250);
 /// Long enough for every owner to learn whether a disk is back.
-const RETURN: Duration = Duration::from_secs(5);
+const SETTLE_TIME: Duration = Duration::from_secs(5);
 
 fn cut_power(cluster: &Cluster) {
     cluster.nodes.iter().for_each(|node| node.host.power_cut());
@@ -26,12 +26,12 @@ fn cut_power(cluster: &Cluster) {
 /// Cuts the power, and damages the last appends on two nodes. The undamaged nodes boot late, or two
 /// of them boot with a blank disk in place of their first.
 pub async fn destroy_two_tails(operator: &Operator) {
-    let (cluster, mut rng) = (&operator.cluster, dice());
+    let (cluster, mut rng) = (&operator.cluster, new_rng());
     cut_power(cluster);
     let damaged = rng.choose_multiple(cluster.stores(), 2);
     for node in &damaged {
         tracing::info!(node.name, "damaging the node's last appends after a blackout");
-        node.disks().iter().for_each(|disk| spoil_tails(disk, &mut rng));
+        node.disks().iter().for_each(|disk| damage_tails(disk, &mut rng));
     }
     let is_early =
         |node: &&Node| node.paths.is_empty() || damaged.iter().any(|d| d.index == node.index);
@@ -42,7 +42,7 @@ pub async fn destroy_two_tails(operator: &Operator) {
         // every replica of a new chunk, so at most two are swapped.
         for node in late.iter().take(2) {
             node.kill();
-            node.host.swap_disks(&node.paths[0], SHELF);
+            node.host.swap_disks(&node.paths[0], SPARE_DISK);
             cluster.boot(node);
         }
     };
@@ -57,30 +57,30 @@ pub async fn destroy_two_tails(operator: &Operator) {
     if disks_go_missing {
         swap_disks();
         late.iter().for_each(|node| cluster.boot(node));
-        sleep(RETURN).await;
+        sleep(SETTLE_TIME).await;
         cluster.world.tolerates_loss.set(false);
-        cluster.world.count(Feat::SoundDiskMissing);
+        cluster.world.count(Activity::SoundDiskMissing);
     }
     late.iter().for_each(|node| cluster.boot(node));
-    cluster.world.count(Feat::TwoTailsDestroyed);
+    cluster.world.count(Activity::TwoTailsDestroyed);
 }
 
 /// Cuts the power, and damages recent units on every replica.
 pub fn destroy_a_unit(operator: &Operator) {
     let cluster = &operator.cluster;
     cut_power(cluster);
-    if spoil_every_copy(cluster, &mut dice()) {
-        cluster.world.count(Feat::UnitDestroyed);
+    if damage_every_replica(cluster, &mut new_rng()) {
+        cluster.world.count(Activity::UnitDestroyed);
     }
     cluster.nodes.iter().for_each(|node| cluster.boot(node));
 }
 
 /// Cuts the power just after the next write. Returns the one storage node that stays down.
 pub async fn lose_a_server(operator: &Operator) -> &Node {
-    let (cluster, mut rng) = (&operator.cluster, dice());
-    let (world, writes) = (&cluster.world, cluster.world.counted(Feat::Write));
+    let (cluster, mut rng) = (&operator.cluster, new_rng());
+    let (world, writes) = (&cluster.world, cluster.world.counted(Activity::Write));
     let written = async {
-        while world.counted(Feat::Write) == writes {
+        while world.counted(Activity::Write) == writes {
             sleep(Duration::from_micros(200)).await;
         }
     };
@@ -99,33 +99,33 @@ pub async fn lose_a_server(operator: &Operator) -> &Node {
 
 /// Cuts the power, boots only one storage node, and accepts the loss for each segment that waits.
 /// Nothing is damaged, so no data may be lost.
-pub async fn accept_two_absences(operator: &Operator) -> Result<(), Violation> {
-    let (cluster, mut rng) = (&operator.cluster, dice());
+pub async fn boot_one_server(operator: &Operator) -> Result<(), Violation> {
+    let (cluster, mut rng) = (&operator.cluster, new_rng());
     cut_power(cluster);
-    let sole = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
-    tracing::info!(sole.name, "a blackout, after which only this storage node boots");
-    let is_back = |node: &&Node| node.paths.is_empty() || node.index == sole.index;
+    let survivor = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
+    tracing::info!(survivor.name, "a blackout, after which only this storage node boots");
+    let is_back = |node: &&Node| node.paths.is_empty() || node.index == survivor.index;
     cluster.nodes.iter().filter(is_back).for_each(|node| cluster.boot(node));
-    sleep(RETURN).await;
-    while let Some(problem) = find_wait(operator, "accept-loss").await {
+    sleep(SETTLE_TIME).await;
+    while let Some(problem) = find_blocked(operator, "accept-loss").await {
         let mut words = problem.split(' ');
         let name = words.find(|word| *word == "volume").and(words.next()).expect("it is named");
-        operator.demand(pb::AcceptLoss { name: name.to_owned() }).await?;
-        cluster.world.count(Feat::WaitEndedByAcceptance);
-        sleep(RETURN).await;
+        operator.require(pb::AcceptLoss { name: name.to_owned() }).await?;
+        cluster.world.count(Activity::WaitEndedByAcceptance);
+        sleep(SETTLE_TIME).await;
     }
     cluster.nodes.iter().for_each(|node| cluster.boot(node));
     Ok(())
 }
 
 /// The status's problem that contains `words` and says that a segment waits for replicas, if any.
-async fn find_wait(operator: &Operator, words: &str) -> Option<String> {
+async fn find_blocked(operator: &Operator, words: &str) -> Option<String> {
     let mut problems = operator.status().await.problems.into_iter();
     problems.find(|it| it.contains("waits for more replicas") && it.contains(words))
 }
 
-pub async fn await_wait(operator: &Operator, words: &str) {
-    while find_wait(operator, words).await.is_none() {
+pub async fn await_blocked(operator: &Operator, words: &str) {
+    while find_blocked(operator, words).await.is_none() {
         sleep(POLL).await;
     }
 }
@@ -134,10 +134,10 @@ pub async fn await_wait(operator: &Operator, words: &str) {
 pub async fn remove_destroyed_disks(operator: &Operator) {
     const WORDS: &str = "(missing or retired)";
     loop {
-        await_wait(operator, WORDS).await;
+        await_blocked(operator, WORDS).await;
         // A disk that is only unplugged returns within this time.
-        sleep(3 * RETURN).await;
-        if find_wait(operator, WORDS).await.is_none() {
+        sleep(3 * SETTLE_TIME).await;
+        if find_blocked(operator, WORDS).await.is_none() {
             continue;
         }
         let disks = operator.status().await.nodes.into_iter().flat_map(|node| node.disks);

@@ -13,7 +13,7 @@ use cairn_blockserver::BlockServer;
 use cairn_chunkserver::ChunkServer;
 use cairn_fabric::{Fabric, FabricNode, Rdma, RdmaConfig};
 use cairn_protocol::{
-    control::{Code, Masters, Pending, Transport},
+    control::{Code, Masters, PendingReply, Transport},
     pb::{self, reply::Body},
 };
 use cairn_reactor::{
@@ -27,14 +27,14 @@ use cairn_ussfs::{MountError, MountFailure};
 use futures_util::future::{join_all, try_join_all};
 
 use crate::{
-    masters::Group,
+    masters::MasterGroup,
     upgrade::Target,
     world::{Violation, World},
 };
 
 pub const PORT: u16 = 7000;
 /// The path of each storage node's spare disk, which is not in its daemon's configuration.
-pub const SHELF: &str = "/dev/shelf";
+pub const SPARE_DISK: &str = "/dev/shelf";
 
 /// A simulated host with its disks, and the daemon that runs on it.
 pub struct Node {
@@ -43,7 +43,7 @@ pub struct Node {
     pub host: Host,
     pub paths: Vec<PathBuf>,
     /// A fault has damaged the node's disks, so they may fail to mount.
-    pub harmed: Cell<bool>,
+    pub is_damaged: Cell<bool>,
     masters: Masters,
     process: RefCell<Option<Process>>,
     /// The fabric of the daemon's first thread, if `Plan::keeps_fabrics` is set.
@@ -70,10 +70,11 @@ impl Node {
     }
 
     /// Makes a running node open links to these peers.
-    pub fn greet(&self, peers: Vec<SocketAddr>) {
+    pub fn open_links(&self, peers: Vec<SocketAddr>) {
         let fabric = self.fabric.borrow().clone().expect("the node has started");
         self.process().expect("the node runs").spawn(async move {
-            join_all(peers.iter().map(|&peer| fabric.survey(peer, Duration::from_secs(1)))).await;
+            join_all(peers.iter().map(|&peer| fabric.list_links(peer, Duration::from_secs(1))))
+                .await;
         });
     }
 
@@ -85,7 +86,7 @@ impl Node {
 /// The masters, the nodes and the gateway hosts of one run.
 pub struct Cluster {
     pub world: Rc<World>,
-    pub masters: Rc<Group>,
+    pub masters: Rc<MasterGroup>,
     pub nodes: Vec<Node>,
     /// The hosts on which volumes are attached.
     pub gateways: [Host; 2],
@@ -98,13 +99,13 @@ pub fn client_fabric(principal: Principal) -> cairn_fabric::Config {
 
 /// Signals a daemon to restart once metadata recovery has superseded the incarnation that it
 /// joined.
-struct Watch {
+struct RestartWatch {
     inner: Arc<dyn Transport>,
     superseded: remote::Sender<()>,
 }
 
-impl Transport for Watch {
-    fn send(&self, request: pb::Request) -> Pending {
+impl Transport for RestartWatch {
+    fn send(&self, request: pb::Request) -> PendingReply {
         let (pending, superseded) = (self.inner.send(request), self.superseded.clone());
         Box::pin(async move {
             let reply = pending.await?;
@@ -128,24 +129,25 @@ pub async fn join(masters: &Masters) -> Masters {
 
 impl Cluster {
     pub fn start(world: &Rc<World>) -> Rc<Self> {
-        let masters = Group::start(world);
+        let masters = MasterGroup::start(world);
         let nodes = world.plan.nodes.iter().enumerate().map(|(index, plan)| {
             let name = format!("node{index}");
             let host = world.sim.host(&name);
             let paths: Vec<PathBuf> =
                 (0..plan.disks.len()).map(|disk| format!("/dev/disk{disk}").into()).collect();
             let disks = paths.iter().map(PathBuf::as_path).zip(&plan.disks);
-            for (path, config) in disks.chain(plan.disks.first().map(|like| (SHELF.as_ref(), like)))
+            for (path, config) in
+                disks.chain(plan.disks.first().map(|like| (SPARE_DISK.as_ref(), like)))
             {
                 let loose_discard = world.plan.chunkserver.sparse == Some(false);
                 host.add_disk(path, DiskConfig { loose_discard, ..config.clone() });
             }
             Node {
                 index,
-                masters: masters.line(&host, &Principal::new(Role::Node, &name)),
+                masters: masters.handle_for(&host, &Principal::new(Role::Node, &name)),
                 name,
                 paths,
-                harmed: Cell::new(false),
+                is_damaged: Cell::new(false),
                 process: RefCell::default(),
                 fabric: Rc::default(),
                 chunkserver: RefCell::default(),
@@ -158,8 +160,8 @@ impl Cluster {
             gateways: ["gateway0", "gateway1"].map(|name| world.sim.host(name)),
             masters,
         });
-        let founders = cluster.nodes.iter().filter(|node| !world.plan.nodes[node.index].joins_late);
-        founders.for_each(|node| cluster.boot(node));
+        let initial = cluster.nodes.iter().filter(|node| !world.plan.nodes[node.index].joins_late);
+        initial.for_each(|node| cluster.boot(node));
         cluster
     }
 
@@ -189,7 +191,7 @@ impl Cluster {
                 Err(cairn_chunkserver::Error::Mount(MountError::Failed {
                     path,
                     failure: MountFailure::OtherCluster { found, .. },
-                })) if cluster.masters.is_bygone(found) => {
+                })) if cluster.masters.is_interim(found) => {
                     cluster.replace_disks(node, &[node.host.disk(path)]);
                 }
                 // The node had no archive to give the blank masters. Restart it, as systemd would.
@@ -200,7 +202,7 @@ impl Cluster {
                     sleep(Duration::from_millis(500)).await;
                     cluster.replace_disks(node, &[]);
                 }
-                Err(error) if node.harmed.get() => {
+                Err(error) if node.is_damaged.get() => {
                     tracing::info!(%error, "replacing the disks");
                     cluster.replace_disks(node, &node.disks());
                 }
@@ -223,7 +225,7 @@ impl Cluster {
     }
 
     /// Starts a stopped node and kills it again. Returns the error if it failed to start.
-    pub async fn refusal_to_start(self: &Rc<Self>, node: &Node) -> Option<String> {
+    pub async fn start_error(self: &Rc<Self>, node: &Node) -> Option<String> {
         let process = node.host.start(&node.name, self.world.plan.nodes[node.index].threads.into());
         let (cluster, index, own) = (self.clone(), node.index, process.clone());
         let start = async move { cluster.start_roles(&cluster.nodes[index], &own).await };
@@ -243,21 +245,22 @@ impl Cluster {
         let listener = Listener::bind_tcp(address).expect("a host runs one daemon");
         let (installed, target) = (&self.world.installed, Target::Node(node.index));
         let levels = installed.release(target).levels();
-        let (superseded, mut news) = remote::channel(1);
+        let (superseded, mut receiver) = remote::channel(1);
         let (cluster, index) = (self.clone(), node.index);
         spawn(async move {
-            if news.recv().await.is_some() {
+            if receiver.recv().await.is_some() {
                 cluster.nodes[index].kill();
                 cluster.boot(&cluster.nodes[index]);
             }
         });
-        let masters = node.masters.clone().through(|inner| Watch { inner, superseded });
+        let masters =
+            node.masters.clone().wrap_transport(|inner| RestartWatch { inner, superseded });
         let masters = join(&installed.masters(target, masters)).await;
         let guard = Guard::simulated(Principal::new(Role::Node, name));
         cairn_fabric::learn_trust(&guard, &masters).await;
         spawn(cairn_fabric::follow_trust(guard.clone(), masters.clone()));
         let rdma = plan.rdma.clone().map_or_else(Rdma::default, |config| {
-            Rdma::imitated(&RdmaConfig { address: address.ip(), ..config }, &self.world.roce)
+            Rdma::simulated(&RdmaConfig { address: address.ip(), ..config }, &self.world.roce)
         });
         let cluster_level = masters.level().clone();
         let config = cairn_fabric::Config {

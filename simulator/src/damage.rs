@@ -10,10 +10,10 @@ use cairn_reactor::{sim::SimDisk, sleep};
 use fastrand::Rng;
 
 use crate::{
-    cluster::{Cluster, Node, SHELF},
-    faults::Strike,
-    plan::{Harm, pick},
-    tally::{Fault, Feat},
+    cluster::{Cluster, Node, SPARE_DISK},
+    faults::Injection,
+    plan::{Damage, pick},
+    stats::{Activity, Fault},
     world::Violation,
 };
 
@@ -29,7 +29,7 @@ pub fn rot(disk: &SimDisk, one_in: usize, rng: &mut Rng) {
 }
 
 /// A trailer on a disk, whether or not its chunk still exists.
-struct Sighting {
+struct FoundTrailer {
     chunk: ChunkId,
     /// Where the trailer is, in its chunk and on the disk.
     within_bytes: usize,
@@ -38,7 +38,7 @@ struct Sighting {
 }
 
 /// Finds trailers by scanning the raw disk, without its metadata. The newest come first.
-fn trailers(disk: &SimDisk) -> Vec<Sighting> {
+fn trailers(disk: &SimDisk) -> Vec<FoundTrailer> {
     /// Bytes 42 and 43: the magic number and the version. Byte 41 is the kind, of which 4 is parity.
     const MARK: [u8; 2] = [0xca, 1];
     let mut found = Vec::new();
@@ -50,32 +50,40 @@ fn trailers(disk: &SimDisk) -> Vec<Sighting> {
                 let trailer = Trailer::of(&[&[0; BLOCK_BYTES], place].concat());
                 let within_bytes = trailer.offset_bytes as usize + BLOCK_BYTES;
                 let acknowledged_bytes = trailer.acknowledged_bytes() as usize;
-                found.push(Sighting { chunk: trailer.chunk, within_bytes, at, acknowledged_bytes });
+                found.push(FoundTrailer {
+                    chunk: trailer.chunk,
+                    within_bytes,
+                    at,
+                    acknowledged_bytes,
+                });
             }
         }
     }
-    found.sort_by_key(|sighting| Reverse((sighting.chunk, sighting.within_bytes)));
+    found.sort_by_key(|it| Reverse((it.chunk, it.within_bytes)));
     found
 }
 
-fn spoil(disk: &SimDisk, at: u64, unreadable: bool) {
+fn damage_at(disk: &SimDisk, at: u64, unreadable: bool) {
     if unreadable { disk.make_unreadable(at) } else { disk.corrupt(at, 4) }
 }
 
 /// Damages the last few trailers of a disk's newest chunks, which hides those chunks' lengths.
-pub fn spoil_tails(disk: &SimDisk, rng: &mut Rng) {
+pub fn damage_tails(disk: &SimDisk, rng: &mut Rng) {
     let unreadable = rng.u8(..4) == 0;
     // A disk with a great many bad sectors is rightly retired.
     let (chunks, units) = if unreadable { (8, 1) } else { (usize::MAX, 4) };
     for chunk in trailers(disk).chunk_by(|a, b| a.chunk == b.chunk).take(chunks) {
-        chunk.iter().take(rng.usize(1..=units)).for_each(|last| spoil(disk, last.at, unreadable));
+        chunk
+            .iter()
+            .take(rng.usize(1..=units))
+            .for_each(|last| damage_at(disk, last.at, unreadable));
     }
 }
 
 /// Damages one of the last units in each of the newest few chunks, on every disk that has the unit.
 /// A unit loses a whole sector only if a later append records it as acknowledged, since otherwise
 /// the damage would look like a write torn by a power cut.
-pub fn spoil_every_copy(cluster: &Cluster, rng: &mut Rng) -> bool {
+pub fn damage_every_replica(cluster: &Cluster, rng: &mut Rng) -> bool {
     let disks: Vec<_> = cluster.stores().flat_map(Node::disks).collect();
     let found: Vec<_> = disks.iter().map(trailers).collect();
     let Some(some) = rng.choice(&found).filter(|some| !some.is_empty()) else { return false };
@@ -83,9 +91,9 @@ pub fn spoil_every_copy(cluster: &Cluster, rng: &mut Rng) -> bool {
         let victim = &chunk[rng.usize(..chunk.len().min(6))];
         let whole_sector = chunk[0].acknowledged_bytes > victim.within_bytes && rng.bool();
         let is_copy =
-            |it: &&Sighting| (it.chunk, it.within_bytes) == (victim.chunk, victim.within_bytes);
+            |it: &&FoundTrailer| (it.chunk, it.within_bytes) == (victim.chunk, victim.within_bytes);
         for (disk, found) in disks.iter().zip(&found) {
-            for &Sighting { at, .. } in found.iter().filter(is_copy) {
+            for &FoundTrailer { at, .. } in found.iter().filter(is_copy) {
                 match whole_sector {
                     true => disk.corrupt(at - at % SECTOR_BYTES as u64, SECTOR_BYTES),
                     false => disk.corrupt(at - 32 + rng.u64(..64), rng.usize(1..=16)),
@@ -97,46 +105,46 @@ pub fn spoil_every_copy(cluster: &Cluster, rng: &mut Rng) -> bool {
 }
 
 /// Lets appends reach only `node`, cuts the other nodes' power, and damages `node`'s last appends.
-async fn strand_tails(cluster: &Rc<Cluster>, node: &Node, span: Duration, rng: &mut Rng) {
+async fn damage_lone_tails(cluster: &Rc<Cluster>, node: &Node, span: Duration, rng: &mut Rng) {
     let (world, sim) = (&cluster.world, &cluster.world.sim);
     let is_cut = |other: &&Node| other.index != node.index && world.plan.may_crash(other.index);
     let others = || cluster.nodes.iter().filter(is_cut);
     let links = || cluster.blockservers().flat_map(|from| others().map(move |to| (from, to)));
     let links = || links().filter(|(_, to)| !to.paths.is_empty());
     links().for_each(|(from, to)| sim.partition(&from.host, &to.host));
-    world.rush.notify_all();
+    world.burst.notify_all();
     sleep(Duration::from_millis(20)).await;
     others().for_each(|other| other.host.power_cut());
     links().for_each(|(from, to)| sim.heal(&from.host, &to.host));
     sleep(span).await;
-    node.disks().iter().for_each(|disk| spoil_tails(disk, rng));
+    node.disks().iter().for_each(|disk| damage_tails(disk, rng));
     others().for_each(|other| cluster.boot(other));
 }
 
 /// Damages a few units on every node. Each node is assigned its own pages of a chunk, far enough
 /// from the other nodes' pages that no unit is damaged on two nodes.
-fn scatter(cluster: &Cluster, unreadable: bool, rng: &mut Rng) {
+fn damage_scattered(cluster: &Cluster, unreadable: bool, rng: &mut Rng) {
     const PAGES_APART: usize = 3;
     let nodes = cluster.stores().count();
     for node in cluster.stores() {
-        let is_dealt = |sighting: &Sighting| {
+        let is_assigned = |it: &FoundTrailer| {
             // All shards of a group use one assignment, so that no row is damaged on two nodes.
             let is_coded = cluster.world.plan.redundancies.len() > 1;
-            let shift = if is_coded { 0 } else { sighting.chunk.0.to_le_bytes()[0] };
-            let page = sighting.within_bytes / BLOCK_BYTES + usize::from(shift);
+            let shift = if is_coded { 0 } else { it.chunk.0.to_le_bytes()[0] };
+            let page = it.within_bytes / BLOCK_BYTES + usize::from(shift);
             page % (PAGES_APART * nodes) == PAGES_APART * node.index
         };
         for disk in node.disks() {
-            let dealt = trailers(&disk).into_iter().filter(is_dealt).filter(|_| rng.bool());
+            let assigned = trailers(&disk).into_iter().filter(is_assigned).filter(|_| rng.bool());
             let count = if unreadable { 3 } else { 20 };
-            dealt.take(count).for_each(|sighting| spoil(&disk, sighting.at, unreadable));
+            assigned.take(count).for_each(|it| damage_at(&disk, it.at, unreadable));
         }
     }
 }
 
 /// A node must refuse a disk of a later format, name its version and leave it unchanged (safety
 /// rule 16).
-pub async fn offer_newer_format(cluster: &Rc<Cluster>, node: &Node) -> Result<(), Violation> {
+pub async fn check_newer_format(cluster: &Rc<Cluster>, node: &Node) -> Result<(), Violation> {
     const SUPERBLOCKS_AT: [u64; 2] = [0, 128 << 10];
     const NEWER: u32 = 9999;
     node.kill();
@@ -153,7 +161,7 @@ pub async fn offer_newer_format(cluster: &Rc<Cluster>, node: &Node) -> Result<()
         ranges.map(|range| disk.peek(range.start, range.count())).collect()
     };
     let before = contents();
-    let refusal = cluster.refusal_to_start(node).await;
+    let refusal = cluster.start_error(node).await;
     if !refusal.as_ref().is_some_and(|why| why.contains(&format!("version {NEWER}")))
         || contents() != before
     {
@@ -162,43 +170,43 @@ pub async fn offer_newer_format(cluster: &Rc<Cluster>, node: &Node) -> Result<()
     }
     SUPERBLOCKS_AT.into_iter().for_each(|at| disk.poke(at, &original));
     cluster.boot(node);
-    cluster.world.count(Feat::NewerFormatRefused);
+    cluster.world.count(Activity::NewerFormatRefused);
     Ok(())
 }
 
-impl Strike {
+impl Injection {
     pub async fn hit_disk(&mut self, cluster: &Rc<Cluster>) -> Option<()> {
-        let (fault, harm) = (self.fault, cluster.world.plan.harm);
-        if harm == Harm::Scattered && matches!(fault, Fault::Rot | Fault::BadSector) {
-            self.announce("every node");
-            scatter(cluster, fault == Fault::BadSector, &mut self.rng);
+        let (fault, damage) = (self.fault, cluster.world.plan.damage);
+        if damage == Damage::Scattered && matches!(fault, Fault::Rot | Fault::BadSector) {
+            self.record("every node");
+            damage_scattered(cluster, fault == Fault::BadSector, &mut self.rng);
             return Some(());
         }
-        let is_exposed = |node: &&Node| match (fault, harm) {
+        let is_exposed = |node: &&Node| match (fault, damage) {
             (Fault::SlowDisk, _) => true,
-            (_, Harm::OneNode(victim)) => node.index == victim,
-            (Fault::Rot | Fault::BadSector | Fault::Misdirection, Harm::RottenDisks) => true,
-            (Fault::DiskErrors | Fault::LostDisk | Fault::AbsentDisk, Harm::LostDisks) => true,
+            (_, Damage::OneNode(victim)) => node.index == victim,
+            (Fault::Rot | Fault::BadSector | Fault::Misdirection, Damage::RottenDisks) => true,
+            (Fault::DiskErrors | Fault::LostDisk | Fault::AbsentDisk, Damage::LostDisks) => true,
             _ => false,
         };
         let node = self.choose(cluster.stores().filter(is_exposed))?;
         let (rng, span) = (&mut self.rng, self.span);
         let disk = &rng.choice(node.disks())?;
-        node.harmed.update(|harmed| harmed || fault != Fault::SlowDisk);
+        node.is_damaged.update(|is_damaged| is_damaged || fault != Fault::SlowDisk);
         match fault {
             Fault::SlowDisk => {
                 disk.set_slowdown(pick(rng, &[10, 100, 2000]));
                 sleep(span).await;
                 disk.set_slowdown(1);
             }
-            Fault::Rot if harm == Harm::RottenDisks => {
+            Fault::Rot if damage == Damage::RottenDisks => {
                 let one_in = pick(rng, &[20, 60, 200]);
-                cluster.stores().for_each(|node| node.harmed.set(true));
+                cluster.stores().for_each(|node| node.is_damaged.set(true));
                 cluster.stores().flat_map(Node::disks).for_each(|d| rot(&d, one_in, rng));
             }
-            Fault::Rot if rng.u8(..3) == 0 => strand_tails(cluster, node, span, rng).await,
+            Fault::Rot if rng.u8(..3) == 0 => damage_lone_tails(cluster, node, span, rng).await,
             Fault::Rot => rot(disk, pick(rng, &[30, 200, 1000]), rng),
-            Fault::BadSector if harm == Harm::RottenDisks => {
+            Fault::BadSector if damage == Damage::RottenDisks => {
                 for disk in cluster.stores().flat_map(Node::disks) {
                     trailers(&disk).iter().take(4).for_each(|unit| disk.make_unreadable(unit.at));
                 }
@@ -206,7 +214,7 @@ impl Strike {
             // Damages tails that nobody has read yet, as after a power cut.
             Fault::BadSector if rng.bool() => {
                 node.host.power_cut();
-                spoil_tails(disk, rng);
+                damage_tails(disk, rng);
                 cluster.boot(node);
             }
             Fault::BadSector => {
@@ -244,13 +252,13 @@ impl Strike {
                 let path = rng.choice(&node.paths)?;
                 for _ in 0..2 {
                     node.kill();
-                    node.host.swap_disks(path, SHELF);
+                    node.host.swap_disks(path, SPARE_DISK);
                     cluster.boot(node);
                     sleep(span).await;
                 }
             }
             _ => {
-                let others = cluster.stores().filter(|_| harm == Harm::LostDisks && rng.bool());
+                let others = cluster.stores().filter(|_| damage == Damage::LostDisks && rng.bool());
                 others.for_each(|other| cluster.replace_disks(other, &other.disks()));
                 cluster.replace_disks(node, std::slice::from_ref(disk));
             }

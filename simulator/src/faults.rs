@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Duration};
 
-use cairn_fabric::Fate;
+use cairn_fabric::PacketEffect;
 use cairn_protocol::pb::{self, Mode};
 use cairn_reactor::{now, sim::Host, sleep, spawn};
 use fastrand::Rng;
@@ -12,51 +12,51 @@ use crate::{
     cluster::{Cluster, Node},
     operator::Operator,
     plan::{CORE_NODES, millis, pick},
-    tally::{Fault, Feat},
-    world::dice,
+    stats::{Activity, Fault},
+    world::new_rng,
 };
 
 /// Injects faults for the plan's fault phase, and returns once every fault has ended.
-pub async fn storm(operator: Operator) {
-    let (world, mut rng) = (operator.world(), dice());
-    let (end, mut strikes) = (now() + world.plan.storm, Vec::new());
+pub async fn inject(operator: Operator) {
+    let (world, mut rng) = (operator.world(), new_rng());
+    let (end, mut injections) = (now() + world.plan.fault_phase, Vec::new());
     while now() < end && !world.plan.faults.is_empty() {
         sleep(world.plan.fault_interval.mul_f64(2.0 * rng.f64())).await;
-        world.rush.notify_all();
+        world.burst.notify_all();
         sleep(Duration::from_micros(200 << rng.u8(..8)).mul_f64(rng.f64())).await;
         let fault = pick(&mut rng, &world.plan.faults);
         // From 5 ms to longer than every timeout, with each power of two equally likely.
         let span = Duration::from_millis(5 << rng.u8(..10)).mul_f64(1.0 + rng.f64());
-        let mut strike = Strike { operator: operator.clone(), fault, span, rng: rng.fork() };
-        strikes.push(spawn(async move { strike.run().await }));
+        let mut injection = Injection { operator: operator.clone(), fault, span, rng: rng.fork() };
+        injections.push(spawn(async move { injection.run().await }));
     }
-    join_all(strikes).await;
+    join_all(injections).await;
     for node in &operator.cluster.nodes {
         if world.plan.nodes[node.index].joins_late {
-            world.count(Feat::NodeAdded);
+            world.count(Activity::NodeAdded);
         }
         operator.cluster.boot(node);
     }
 }
 
 /// One fault, from its beginning to its end.
-pub struct Strike {
+pub struct Injection {
     pub operator: Operator,
     pub fault: Fault,
     pub span: Duration,
     pub rng: Rng,
 }
 
-impl Strike {
+impl Injection {
     /// Logs and counts the fault, once it has a target.
-    pub fn announce(&self, target: &str) {
+    pub fn record(&self, target: &str) {
         tracing::info!(fault = ?self.fault, target, span = ?self.span, "fault");
         self.operator.world().count_fault(self.fault);
     }
 
     pub fn choose<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>) -> Option<&'a Node> {
         let node = self.rng.choice(nodes.collect::<Vec<_>>())?;
-        self.announce(&node.name);
+        self.record(&node.name);
         Some(node)
     }
 
@@ -71,7 +71,9 @@ impl Strike {
             | Fault::SwappedDisks
             | Fault::GrownDisk
             | Fault::Pause => self.hit_processes(cluster).await,
-            Fault::Partition | Fault::Isolation | Fault::OwnerCutOff => self.cut(cluster).await,
+            Fault::Partition | Fault::Isolation | Fault::OwnerCutOff => {
+                self.partition(cluster).await
+            }
             Fault::Delay | Fault::Reset | Fault::LateDuplicate | Fault::BitFlip => {
                 self.hit_link(cluster).await
             }
@@ -91,31 +93,31 @@ impl Strike {
             | Fault::SlowQuorum
             | Fault::LateMasterCalls => self.hit_masters(cluster).await,
             Fault::MasterRestart | Fault::LostMasters | Fault::RevertedMasters => {
-                crate::masters::loss::strike(self).await
+                crate::masters::loss::inject(self).await
             }
             Fault::Drain | Fault::DiskDrain | Fault::Maintenance | Fault::Scrub => {
-                self.operate(cluster).await
+                self.run_command(cluster).await
             }
         }
     }
 
     async fn hit_processes(&mut self, cluster: &Rc<Cluster>) -> Option<()> {
         let plan = &cluster.world.plan;
-        let mortal = || cluster.nodes.iter().filter(|node| plan.may_crash(node.index));
+        let crashable = || cluster.nodes.iter().filter(|node| plan.may_crash(node.index));
         match self.fault {
             Fault::Crash => {
-                let node = self.rng.choice(mortal().collect::<Vec<_>>())?;
+                let node = self.rng.choice(crashable().collect::<Vec<_>>())?;
                 self.restart(node).await;
             }
             Fault::SwappedDisks => {
-                let node = self.choose(mortal().filter(|node| node.paths.len() > 1))?;
+                let node = self.choose(crashable().filter(|node| node.paths.len() > 1))?;
                 node.kill();
                 node.host.swap_disks(&node.paths[0], &node.paths[1]);
                 cluster.boot(node);
             }
             Fault::GrownDisk => {
-                let has_disks = |node: &&Node| !node.paths.is_empty() && !plan.crowded;
-                let node = self.choose(mortal().filter(has_disks))?;
+                let has_disks = |node: &&Node| !node.paths.is_empty() && !plan.overcommit;
+                let node = self.choose(crashable().filter(has_disks))?;
                 let disk = self.rng.choice(node.disks())?;
                 disk.resize((disk.size_bytes() * self.rng.u64(11..80) / 10).min(1 << 30) & !0xfff);
                 // The node notices within seconds, or at a mount that a power cut may interrupt.
@@ -126,16 +128,16 @@ impl Strike {
                 }
             }
             Fault::PowerCut => {
-                let node = self.choose(mortal())?;
+                let node = self.choose(crashable())?;
                 node.host.power_cut();
                 sleep(self.span).await;
                 cluster.boot(node);
             }
             Fault::Blackout => {
-                self.announce("every node");
-                mortal().for_each(|node| node.host.power_cut());
+                self.record("every node");
+                crashable().for_each(|node| node.host.power_cut());
                 cluster.masters.change_leader(self.span / 8, Duration::ZERO).await;
-                for node in mortal() {
+                for node in crashable() {
                     sleep(self.span.mul_f64(self.rng.f64() / 16.0)).await;
                     cluster.boot(node);
                 }
@@ -147,7 +149,7 @@ impl Strike {
                     owner.kill();
                     cluster.boot(owner);
                     sleep(Duration::from_micros(self.rng.u64(2000..15_000))).await;
-                    let other = self.rng.choice(mortal().collect::<Vec<_>>())?;
+                    let other = self.rng.choice(crashable().collect::<Vec<_>>())?;
                     other.host.power_cut();
                     cluster.boot(other);
                 }
@@ -163,7 +165,7 @@ impl Strike {
     }
 
     async fn restart(&self, node: &Node) {
-        self.announce(&node.name);
+        self.record(&node.name);
         node.kill();
         sleep(self.span).await;
         self.operator.cluster.boot(node);
@@ -174,7 +176,7 @@ impl Strike {
         cluster.nodes.iter().map(|node| &node.host).chain(others).cloned().collect()
     }
 
-    async fn cut(&mut self, cluster: &Cluster) -> Option<()> {
+    async fn partition(&mut self, cluster: &Cluster) -> Option<()> {
         let mut hosts = self.hosts(cluster);
         self.rng.shuffle(&mut hosts);
         let links: Vec<(&Host, &Host)> = match self.fault {
@@ -186,14 +188,14 @@ impl Strike {
                 spawn(async move {
                     sleep(world.plan.masters.blockserver_dead_after).await;
                     for _ in 0..3 {
-                        world.rush.notify_all();
+                        world.burst.notify_all();
                         sleep(Duration::from_millis(80)).await;
                     }
                 });
                 vec![(&self.choose(cluster.blockservers())?.host, cluster.masters.host())]
             }
             Fault::Isolation => {
-                self.announce(&hosts[0].name());
+                self.record(&hosts[0].name());
                 hosts[1..]
                     .iter()
                     .flat_map(|other| [(&hosts[0], other), (other, &hosts[0])])
@@ -208,7 +210,7 @@ impl Strike {
                     .iter()
                     .map(|(from, to)| format!("{}>{}", from.name(), to.name()))
                     .collect();
-                self.announce(&names.join(" "));
+                self.record(&names.join(" "));
                 links
             }
         };
@@ -244,13 +246,13 @@ impl Strike {
             // The sender retries the requests that are held back, and then both copies arrive.
             _ => {
                 each(&|from, to| sim.partition(from, to));
-                world.rush.notify_all();
+                world.burst.notify_all();
                 sleep(millis(&mut self.rng, 1..10)).await;
                 let lateness = millis(&mut self.rng, 20..100) + self.span / 4;
                 each(&|from, to| sim.break_connections_late(from, to, lateness));
                 each(&|from, to| sim.heal(from, to));
                 sleep(lateness + Duration::from_millis(1)).await;
-                world.rush.notify_all();
+                world.burst.notify_all();
             }
         }
         Some(())
@@ -276,15 +278,15 @@ impl Strike {
                 }
             }
             _ => {
-                let slow = Fate::Delayed(millis(&mut self.rng, 2..200));
-                let fate = pick(&mut self.rng, &[Fate::Lost, Fate::Paused, slow]);
+                let slow = PacketEffect::Delayed(millis(&mut self.rng, 2..200));
+                let effect = pick(&mut self.rng, &[PacketEffect::Lost, PacketEffect::Paused, slow]);
                 let (ip, least_bytes) = (node.host.ip(), pick(&mut self.rng, &[0, 0, 4096]));
                 let (inbound, outbound) =
                     pick(&mut self.rng, &[(true, true), (true, false), (false, true)]);
-                let _storm = cluster.world.roce.afflict(move |packet| {
+                let _storm = cluster.world.roce.inject(move |packet| {
                     let is_on_path =
                         (inbound && packet.to == ip) || (outbound && packet.from == ip);
-                    (is_on_path && packet.bytes >= least_bytes).then_some(fate)
+                    (is_on_path && packet.bytes >= least_bytes).then_some(effect)
                 });
                 sleep(self.span).await;
             }
@@ -294,7 +296,7 @@ impl Strike {
 
     async fn hit_masters(&mut self, cluster: &Cluster) -> Option<()> {
         let (masters, election) = (&cluster.masters, millis(&mut self.rng, 1..600));
-        self.announce("masters");
+        self.record("masters");
         match self.fault {
             Fault::Election => masters.change_leader(election, Duration::ZERO).await,
             Fault::MasterOutage => masters.change_leader(self.span * 2, Duration::ZERO).await,
@@ -305,22 +307,22 @@ impl Strike {
                 masters.stall(self.span / 2);
                 sleep(self.span / 2).await;
             }
-            _ => masters.misbehave(self.span + election).await,
+            _ => masters.disturb_calls(self.span + election).await,
         }
         Some(())
     }
 
-    async fn operate(&mut self, cluster: &Rc<Cluster>) -> Option<()> {
+    async fn run_command(&mut self, cluster: &Rc<Cluster>) -> Option<()> {
         let operator = &self.operator.clone();
         match self.fault {
             Fault::Scrub => {
-                self.announce("every node");
+                self.record("every node");
                 operator.ask(pb::Scrub { generation: 0 }).await.ok().map(drop)
             }
             Fault::DiskDrain => {
                 let disks = operator.status().await.nodes.into_iter().flat_map(|node| node.disks);
                 let disk = self.rng.choice(disks.collect::<Vec<_>>())?.id;
-                self.announce(&format!("{disk:016x}"));
+                self.record(&format!("{disk:016x}"));
                 operator.set_disk_mode(disk, Mode::Draining).await.ok()?;
                 sleep(self.span).await;
                 operator.set_disk_mode(disk, Mode::InService).await.ok()
@@ -348,7 +350,7 @@ impl Strike {
                     sleep(Duration::from_secs(3)).await;
                 }
                 if spare && operator.ask(remove).await.is_ok() {
-                    cluster.world.count(Feat::NodeRemoved);
+                    cluster.world.count(Activity::NodeRemoved);
                     cluster.replace_disks(node, &node.disks());
                 }
                 operator.set_mode(&node.name, Mode::InService).await.ok()

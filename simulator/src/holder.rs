@@ -21,11 +21,11 @@ use crate::{
         Change, History, Tick,
         cells::{self, PER_BLOCK},
     },
-    operator::{RETRY_PAUSE, insist},
+    operator::{RETRY_PAUSE, retry},
     plan::{millis, pick},
-    tally::Feat,
+    stats::Activity,
     upgrade::Target,
-    world::{Violation, World, dice},
+    world::{Violation, World, new_rng},
 };
 
 /// Half of all requests go to this many blocks, so that they often overlap.
@@ -33,10 +33,10 @@ const HOT_BLOCKS: usize = 6;
 
 /// Whether a holder still has the attachment.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum HolderState {
     Current,
     /// A detach or another attach has begun. Requests may be refused, and reads may be stale.
-    Challenged,
+    Deposed,
     /// None of the holder's changes can take effect any more.
     Fenced,
 }
@@ -50,12 +50,12 @@ pub struct Holder {
     /// The process runs the previous release.
     pub is_previous: bool,
     history: Rc<RefCell<History>>,
-    pub standing: Cell<Standing>,
+    pub state: Cell<HolderState>,
     /// A queue for each thread, with the tick that identifies the queue in the model.
     queues: Vec<(Queue, Tick)>,
     hot_blocks: [usize; HOT_BLOCKS],
-    resting: Cell<bool>,
-    workers: RefCell<Vec<JoinHandle<()>>>,
+    stopping: Cell<bool>,
+    io_tasks: RefCell<Vec<JoinHandle<()>>>,
 }
 
 /// Reads some cells. Returns `None` if they are lost and the plan allows that.
@@ -67,7 +67,7 @@ pub async fn read(
     let (offset_bytes, length_bytes) = cells::span(cells);
     match queue.read(offset_bytes, length_bytes).await {
         Err(Error::Lost) if world.tolerates_loss.get() => {
-            world.count(Feat::FailedRead);
+            world.count(Activity::FailedRead);
             Ok(None)
         }
         result => result.map(|data| Some(data.into_contiguous())),
@@ -79,7 +79,7 @@ pub fn content_of(extents: &[Extent], cell: usize) -> Option<Content> {
     extents.iter().find(|e| (e.offset_bytes..e.end_bytes()).contains(&at)).map(|e| e.content)
 }
 
-pub fn blame(name: &str, error: &Error) -> Violation {
+pub fn to_violation(name: &str, error: &Error) -> Violation {
     let kind = if *error == Error::Lost { Violation::Data } else { Violation::Refusal };
     kind(format!("{name}: {error}"))
 }
@@ -99,12 +99,13 @@ impl Holder {
         name: &str,
         history: &Rc<RefCell<History>>,
     ) -> Result<Option<Rc<Self>>, Violation> {
-        let (mut rng, host) = (dice(), &cluster.gateways[gateway]);
+        let (mut rng, host) = (new_rng(), &cluster.gateways[gateway]);
         let holder = format!("{}-{name}", host.name());
         let process = host.start(&holder, rng.usize(1..=2));
         let client = Principal::new(Role::Client, &holder).with_volume(name, Access::Write);
         let installed = &cluster.world.installed;
-        let masters = installed.masters(Target::Gateways, cluster.masters.line(host, &client));
+        let masters =
+            installed.masters(Target::Gateways, cluster.masters.handle_for(host, &client));
         let levels = installed.release(Target::Gateways).levels();
         let is_previous = installed.is_previous(Target::Gateways);
         // Without a lock, a holder must wait until the masters see that the earlier process of its
@@ -124,8 +125,7 @@ impl Holder {
             let fabrics = FabricNode::new(masters.cluster(), own.handles(), config);
             let client = Client::new(Config::new(holder), masters).at(place);
             spawn(client.heartbeat());
-            let (fabric, volume) =
-                (fabrics.fabric(0), insist("open", || client.open(&name)).await?);
+            let (fabric, volume) = (fabrics.fabric(0), retry("open", || client.open(&name)).await?);
             let attach = async || loop {
                 match volume.attach(&fabric).await {
                     Err(Error::InUse(_)) => return Ok(false),
@@ -140,7 +140,7 @@ impl Holder {
                 }
                 sleep(RETRY_PAUSE).await;
             };
-            if !insist("attach", attach).await? {
+            if !retry("attach", attach).await? {
                 return Ok(None);
             }
             let mut queues = vec![volume.queue(&fabric)];
@@ -164,11 +164,11 @@ impl Holder {
             volume,
             is_previous,
             history: history.clone(),
-            standing: Cell::new(Standing::Current),
+            state: Cell::new(HolderState::Current),
             queues: queues.into_iter().map(|queue| (queue, cluster.world.tick())).collect(),
             hot_blocks: std::array::from_fn(|_| rng.usize(..blocks)),
-            resting: Cell::new(false),
-            workers: RefCell::default(),
+            stopping: Cell::new(false),
+            io_tasks: RefCell::default(),
         })))
     }
 
@@ -177,32 +177,32 @@ impl Holder {
     }
 
     pub fn start_work(self: &Rc<Self>) {
-        let mut rng = dice();
-        self.resting.set(false);
-        let workers = (0..rng.usize(1..=4)).map(|worker| {
-            let (holder, thread) = (self.clone(), worker % self.queues.len());
+        let mut rng = new_rng();
+        self.stopping.set(false);
+        let tasks = (0..rng.usize(1..=4)).map(|nth| {
+            let (holder, thread) = (self.clone(), nth % self.queues.len());
             self.process.spawn_on(thread, async move {
                 if let Err(violation) = holder.work(thread).await {
                     holder.world().fail(violation);
                 }
             })
         });
-        self.workers.replace(workers.collect());
+        self.io_tasks.replace(tasks.collect());
     }
 
     /// Waits for every request in flight to be answered.
     pub async fn finish_work(&self) {
-        self.resting.set(true);
-        self.world().rush.notify_all();
-        join_all(self.workers.take()).await;
+        self.stopping.set(true);
+        self.world().burst.notify_all();
+        join_all(self.io_tasks.take()).await;
     }
 
     async fn work(&self, thread: usize) -> Result<(), Violation> {
-        let mut rng = dice();
+        let mut rng = new_rng();
         let mut cells = self.choose_cells(&mut rng);
         loop {
             for _ in 0..rng.u8(1..8) {
-                if self.resting.get() {
+                if self.stopping.get() {
                     return Ok(());
                 }
                 // A change that takes effect twice shows only if another came in between.
@@ -210,26 +210,26 @@ impl Holder {
                     cells = self.choose_cells(&mut rng);
                 }
                 let cells = cells.clone();
-                let went_on = match rng.u8(..20) {
-                    0..11 => self.change(thread, Feat::Write, cells).await?,
-                    11 => self.change(thread, Feat::Zero, cells).await?,
-                    12 => self.change(thread, Feat::Trim, cells).await?,
+                let can_go_on = match rng.u8(..20) {
+                    0..11 => self.change(thread, Activity::Write, cells).await?,
+                    11 => self.change(thread, Activity::Zero, cells).await?,
+                    12 => self.change(thread, Activity::Trim, cells).await?,
                     13 => self.check_holes(thread, cells).await?,
                     _ => self.check(thread, cells).await?,
                 };
-                if !went_on {
+                if !can_go_on {
                     return Ok(());
                 }
             }
-            if !self.resting.get() {
-                let _lull = timeout(millis(&mut rng, 0..1500), self.world().rush.notified()).await;
+            if !self.stopping.get() {
+                let _idle = timeout(millis(&mut rng, 0..1500), self.world().burst.notified()).await;
             }
         }
     }
 
     fn choose_cells(&self, rng: &mut Rng) -> Range<usize> {
         let size = self.history.borrow().cells();
-        let bulk = self.world().plan.crowded && rng.bool();
+        let bulk = self.world().plan.overcommit && rng.bool();
         let blocks = if bulk { rng.usize(16..64) } else { pick(rng, &[1, 1, 1, 1, 1, 2, 3, 12]) };
         let first = match rng.bool() && !bulk {
             true => pick(rng, &self.hot_blocks),
@@ -243,18 +243,18 @@ impl Holder {
     }
 
     /// Checks that the error has a cause, and returns whether the holder can go on.
-    fn excuse(&self, error: &Error) -> Result<bool, Violation> {
-        let replaced = self.standing.get() > Standing::Current;
+    fn check_error(&self, error: &Error) -> Result<bool, Violation> {
+        let replaced = self.state.get() > HolderState::Current;
         match error {
             Error::Detached | Error::Deleted if replaced => {
-                self.world().count(Feat::OldHolderRefused);
+                self.world().count(Activity::OldHolderRefused);
                 Ok(false)
             }
             Error::Detached if self.cluster.masters.was_unreliable() => Ok(false),
             Error::Lost if self.world().tolerates_loss.get() => Ok(true),
             // The volume has grown, but the holder has not yet learned that from the masters.
             Error::OutOfRange { .. } if self.is_behind() => Ok(true),
-            _ => Err(blame(self.volume.name(), error)),
+            _ => Err(to_violation(self.volume.name(), error)),
         }
     }
 
@@ -265,33 +265,33 @@ impl Holder {
     async fn change(
         &self,
         thread: usize,
-        kind: Feat,
+        kind: Activity,
         cells: Range<usize>,
     ) -> Result<bool, Violation> {
         let (world, name, (queue, id)) = (self.world(), self.volume.name(), &self.queues[thread]);
         let ((offset_bytes, length_bytes), began) = (cells::span(&cells), world.tick());
         let mut promised = cells.clone();
-        if kind == Feat::Trim && world.plan.crowded {
+        if kind == Activity::Trim && world.plan.overcommit {
             let start = cells.start.next_multiple_of(PER_BLOCK).min(cells.end);
             promised = start..start.max(cells.end / PER_BLOCK * PER_BLOCK);
         }
-        let change = Change { cells, promised, zeros: kind != Feat::Write, queue: *id, began };
-        let fenced = self.standing.get() == Standing::Fenced;
+        let change = Change { cells, promised, zeros: kind != Activity::Write, queue: *id, began };
+        let fenced = self.state.get() == HolderState::Fenced;
         if !fenced {
             self.history.borrow_mut().begin(&change);
         }
         tracing::debug!(name, offset_bytes, length_bytes, "{kind:?} {began} begins");
         let result = match kind {
-            Feat::Write => {
+            Activity::Write => {
                 queue.write(offset_bytes, cells::payload(began, change.cells.clone())).await
             }
-            Feat::Zero => queue.zero(offset_bytes, length_bytes).await,
+            Activity::Zero => queue.zero(offset_bytes, length_bytes).await,
             _ => queue.trim(offset_bytes, length_bytes).await,
         };
         tracing::debug!(name, ?result, "{kind:?} {began} ends");
         let mut history = self.history.borrow_mut();
         match result {
-            Ok(()) if fenced && kind == Feat::Write => {
+            Ok(()) if fenced && kind == Activity::Write => {
                 return Err(Violation::Data(format!("{name}: a former holder's write succeeded")));
             }
             // The client sends no request to zero a segment that it believes is unwritten.
@@ -300,16 +300,16 @@ impl Holder {
                 history.acknowledge(&change, world.tick());
                 world.count(kind);
             }
-            Err(Error::NoSpace) if world.tolerates_no_space.get() && kind != Feat::Trim => {
+            Err(Error::NoSpace) if world.tolerates_no_space.get() && kind != Activity::Trim => {
                 history.settle(&change, world.tick());
-                world.count(Feat::NoSpace);
+                world.count(Activity::NoSpace);
             }
             Err(error) => {
                 if error != Error::Detached {
                     history.settle(&change, world.tick());
                 }
                 drop(history);
-                return self.excuse(&error);
+                return self.check_error(&error);
             }
         }
         Ok(true)
@@ -318,9 +318,9 @@ impl Holder {
     async fn check(&self, thread: usize, cells: Range<usize>) -> Result<bool, Violation> {
         let began = self.world().tick();
         match read(self.world(), &self.queues[thread].0, &cells).await {
-            Ok(Some(bytes)) => self.observe(Feat::Read, cells, &bytes, began).map(|()| true),
+            Ok(Some(bytes)) => self.observe(Activity::Read, cells, &bytes, began).map(|()| true),
             Ok(None) => Ok(true),
-            Err(error) => self.excuse(&error),
+            Err(error) => self.check_error(&error),
         }
     }
 
@@ -329,11 +329,11 @@ impl Holder {
         let ((offset_bytes, length_bytes), began) = (cells::span(&cells), self.world().tick());
         let extents = match self.queues[thread].0.extents(offset_bytes, length_bytes).await {
             Ok(extents) => extents,
-            Err(error) => return self.excuse(&error),
+            Err(error) => return self.check_error(&error),
         };
         for cell in cells {
             if content_of(&extents, cell) == Some(Content::Zeros) {
-                self.observe(Feat::Extents, cell..cell + 1, cells::content(None, cell), began)?;
+                self.observe(Activity::Extents, cell..cell + 1, cells::content(None, cell), began)?;
             }
         }
         Ok(true)
@@ -341,24 +341,24 @@ impl Holder {
 
     fn observe(
         &self,
-        feat: Feat,
+        activity: Activity,
         cells: Range<usize>,
         bytes: &[u8],
         began: Tick,
     ) -> Result<(), Violation> {
-        if self.standing.get() > Standing::Current {
+        if self.state.get() > HolderState::Current {
             return Ok(());
         }
-        self.world().count(feat);
-        let judged = self.history.borrow_mut().observe(cells, bytes, began..self.world().tick());
-        judged.map_err(|what| Violation::Data(format!("{}: {what}", self.volume.name())))
+        self.world().count(activity);
+        let checked = self.history.borrow_mut().observe(cells, bytes, began..self.world().tick());
+        checked.map_err(|what| Violation::Data(format!("{}: {what}", self.volume.name())))
     }
 
     /// Reads the whole volume, having first written or trimmed all of it if `change` says so.
     /// Returns false if the attachment ended meanwhile.
-    pub async fn sweep(self: &Rc<Self>, change: Option<Feat>) -> Result<bool, Violation> {
+    pub async fn check_all(self: &Rc<Self>, change: Option<Activity>) -> Result<bool, Violation> {
         let holder = self.clone();
-        let sweep = async move {
+        let checking = async move {
             let size = holder.history.borrow().cells();
             for cells in pieces(holder.world(), size) {
                 if let Some(kind) = change
@@ -372,7 +372,7 @@ impl Holder {
             }
             Ok(true)
         };
-        self.process.spawn(sweep).await
+        self.process.spawn(checking).await
     }
 
     /// Pauses the process, like a gateway that seems dead and then comes back.

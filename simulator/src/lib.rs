@@ -8,8 +8,8 @@
 mod blackouts;
 mod cluster;
 mod damage;
-mod ending;
 mod faults;
+mod final_checks;
 mod holder;
 mod masters;
 mod model;
@@ -18,7 +18,7 @@ mod plan;
 pub mod podset;
 mod stale;
 pub mod stalls;
-mod tally;
+mod stats;
 mod tenant;
 mod upgrade;
 mod world;
@@ -31,7 +31,7 @@ use futures_util::{
     future::{join, select},
 };
 
-pub use tally::Tally;
+pub use stats::Stats;
 pub use world::Violation;
 
 use crate::{cluster::Cluster, operator::Operator, plan::Plan, tenant::Tenants, world::World};
@@ -43,21 +43,21 @@ pub struct Report {
     /// A hash of every simulated event. A replay of the seed gives the same hash.
     pub digest: u64,
     pub elapsed: Duration,
-    pub tally: Tally,
+    pub stats: Stats,
 }
 
 /// Runs one seed, with the safeguard `disabled` turned off. Panics if the production code breaks
 /// one of its own invariants.
-pub fn run(seed: u64, sabotage: Option<Safeguard>) -> Report {
+pub fn run(seed: u64, disabled: Option<Safeguard>) -> Report {
     let sim = Sim::new(seed);
-    sabotage.into_iter().for_each(|safeguard| sim.sabotage(safeguard));
-    let world = Rc::new(World::new(sim.control(), Plan::draw(seed)));
+    disabled.into_iter().for_each(|safeguard| sim.sabotage(safeguard));
+    let world = Rc::new(World::new(sim.control(), Plan::from_seed(seed)));
     sim.set_scheduling_delay(world.plan.scheduling_delay);
     sim.block_on(async {
         select(pin!(world.violated()), pin!(scenario(&world))).await;
     });
-    let (violation, tally) = world.findings();
-    Report { violation, digest: sim.digest(), elapsed: sim.elapsed(), tally }
+    let (violation, stats) = world.take_results();
+    Report { violation, digest: sim.digest(), elapsed: sim.elapsed(), stats }
 }
 
 async fn scenario(world: &Rc<World>) {
@@ -65,12 +65,12 @@ async fn scenario(world: &Rc<World>) {
     let cluster = Cluster::start(world);
     let operator = Operator::join(&cluster).await;
     let tenants = Tenants::start(&operator).await;
-    let storm =
-        spawn(join(faults::storm(operator.clone()), upgrade::roll(operator.clone())).map(drop));
-    sleep(world.plan.storm).await;
-    world.is_stormy.set(false);
+    let injecting =
+        spawn(join(faults::inject(operator.clone()), upgrade::roll(operator.clone())).map(drop));
+    sleep(world.plan.fault_phase).await;
+    world.in_fault_phase.set(false);
     tenants.wind_down();
-    if let Err(violation) = ending::check(&operator, &tenants, storm).await {
+    if let Err(violation) = final_checks::check(&operator, &tenants, injecting).await {
         world.fail(violation);
     }
 }

@@ -16,7 +16,7 @@ use std::{
 };
 
 use cairn_reactor::{Safeguard, sim::log_context};
-use cairn_simulator::{Report, Tally, Violation};
+use cairn_simulator::{Report, Stats, Violation};
 use clap::{ArgGroup, Parser, ValueEnum};
 use tracing_subscriber::{EnvFilter, fmt::format::Writer};
 
@@ -52,7 +52,7 @@ struct Arguments {
     stalls: Option<String>,
     /// Take out one safeguard
     #[arg(long, value_name = "SAFEGUARD", conflicts_with = "check_safeguards")]
-    without: Option<Sabotage>,
+    without: Option<SafeguardArg>,
     /// How many seeds run at once [default: one for each core]
     #[arg(long, value_name = "J", conflicts_with = "seed")]
     jobs: Option<NonZeroUsize>,
@@ -64,7 +64,7 @@ fn parse_filter(text: &str) -> Result<String, String> {
 
 /// The values of `--without`.
 #[derive(Clone, Copy, ValueEnum)]
-enum Sabotage {
+enum SafeguardArg {
     Fence,
     Flush,
     DuplicateCheck,
@@ -73,7 +73,7 @@ enum Sabotage {
     DamagedTail,
 }
 
-impl fmt::Display for Sabotage {
+impl fmt::Display for SafeguardArg {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.to_possible_value().expect("none is hidden").get_name())
     }
@@ -83,7 +83,7 @@ impl fmt::Display for Sabotage {
 #[derive(Clone, Copy)]
 struct Case {
     seed: u64,
-    without: Option<Sabotage>,
+    without: Option<SafeguardArg>,
 }
 
 impl fmt::Display for Case {
@@ -111,21 +111,21 @@ impl Case {
     /// Returns `None` after a panic, which the panic hook has already printed.
     fn run(self) -> Option<Report> {
         let safeguard = self.without.map(|without| match without {
-            Sabotage::Fence => Safeguard::Fence,
-            Sabotage::Flush => Safeguard::Flush,
-            Sabotage::DuplicateCheck => Safeguard::DuplicateCheck,
-            Sabotage::CrcCheck => Safeguard::CrcCheck,
-            Sabotage::ReplicaWait => Safeguard::ReplicaWait,
-            Sabotage::DamagedTail => Safeguard::DamagedTail,
+            SafeguardArg::Fence => Safeguard::Fence,
+            SafeguardArg::Flush => Safeguard::Flush,
+            SafeguardArg::DuplicateCheck => Safeguard::DuplicateCheck,
+            SafeguardArg::CrcCheck => Safeguard::CrcCheck,
+            SafeguardArg::ReplicaWait => Safeguard::ReplicaWait,
+            SafeguardArg::DamagedTail => Safeguard::DamagedTail,
         });
         RUNNING.set(Some(self));
         panic::catch_unwind(|| cairn_simulator::run(self.seed, safeguard)).ok()
     }
 
     /// Runs the case and prints any failure. Returns whether it passed.
-    fn judge(self, note: impl FnOnce(&Report)) -> bool {
+    fn run_and_print(self, on_report: impl FnOnce(&Report)) -> bool {
         let Some(report) = self.run() else { return false };
-        note(&report);
+        on_report(&report);
         if let Some((at, violation)) = &report.violation {
             say!("seed {} failed after {at:.3?}: {violation}\n  replay: {self} --log", self.seed);
         }
@@ -151,17 +151,18 @@ fn for_each_seed(seeds: Range<u64>, jobs: usize, visit: impl Fn(u64) -> bool + S
     thread::scope(|scope| (0..jobs).for_each(|_| drop(scope.spawn(work))));
 }
 
-fn run_many(seeds: Range<u64>, jobs: usize, without: Option<Sabotage>) -> bool {
-    let (tally, failed) = (Mutex::new(Tally::default()), AtomicU64::new(0));
+fn run_many(seeds: Range<u64>, jobs: usize, without: Option<SafeguardArg>) -> bool {
+    let (stats, failed) = (Mutex::new(Stats::default()), AtomicU64::new(0));
     let count = seeds.end - seeds.start;
     for_each_seed(seeds, jobs, |seed| {
-        let note = |report: &Report| tally.lock().expect("adding cannot panic").add(&report.tally);
-        failed.fetch_add(u64::from(!Case { seed, without }.judge(note)), Relaxed);
+        let on_report =
+            |report: &Report| stats.lock().expect("adding cannot panic").add(&report.stats);
+        failed.fetch_add(u64::from(!Case { seed, without }.run_and_print(on_report)), Relaxed);
         true
     });
-    let (tally, failed) = (tally.into_inner().expect("adding cannot panic"), failed.into_inner());
-    let missing = if count >= THOROUGH_SEEDS { tally.missing() } else { Vec::new() };
-    say!("{}", tally.to_string().trim_end());
+    let (stats, failed) = (stats.into_inner().expect("adding cannot panic"), failed.into_inner());
+    let missing = if count >= THOROUGH_SEEDS { stats.missing() } else { Vec::new() };
+    say!("{}", stats.to_string().trim_end());
     if !missing.is_empty() {
         say!("these never occurred, so the run tested too little: {}", missing.join(", "));
     }
@@ -181,20 +182,22 @@ fn start_log(filter: String) {
 }
 
 fn replay(case: Case) -> bool {
-    let passed = case.judge(|Report { tally, digest, elapsed, .. }| {
-        say!("{tally}digest {digest:016x} after {elapsed:.3?} of simulated time");
+    let passed = case.run_and_print(|Report { stats, digest, elapsed, .. }| {
+        say!("{stats}digest {digest:016x} after {elapsed:.3?} of simulated time");
     });
     say!("{} passed, {} failed", u8::from(passed), u8::from(!passed));
     passed
 }
 
 /// Looks for a seed that sees wrong or lost data without the safeguard, and passes with it.
-fn check_safeguard(sabotage: Sabotage, jobs: usize) -> bool {
+fn check_safeguard(disabled: SafeguardArg, jobs: usize) -> bool {
     let caught = Mutex::new(Vec::new());
     for_each_seed(0..THOROUGH_SEEDS, jobs, |seed| {
-        let case = Case { seed, without: Some(sabotage) };
+        let case = Case { seed, without: Some(disabled) };
         match case.run().and_then(|report| report.violation) {
-            Some((_, Violation::Data(what))) if Case { seed, without: None }.judge(|_| {}) => {
+            Some((_, Violation::Data(what)))
+                if Case { seed, without: None }.run_and_print(|_| {}) =>
+            {
                 caught.lock().expect("pushing cannot panic").push((case, what));
                 false
             }
@@ -206,16 +209,16 @@ fn check_safeguard(sabotage: Sabotage, jobs: usize) -> bool {
     match &first {
         Some((case, what)) => {
             say!(
-                "without {sabotage}: caught by seed {}: {what}\n  replay: {case} --log",
+                "without {disabled}: caught by seed {}: {what}\n  replay: {case} --log",
                 case.seed
             );
         }
-        None => say!("without {sabotage}: NOT caught by the first {THOROUGH_SEEDS} seeds"),
+        None => say!("without {disabled}: NOT caught by the first {THOROUGH_SEEDS} seeds"),
     }
     first.is_some()
 }
 
-fn weather_storm(seed: u64) -> bool {
+fn measure_storm(seed: u64) -> bool {
     let outcome = cairn_simulator::podset::run(seed);
     say!("{}", outcome.as_ref().map_or_else(String::clone, ToString::to_string));
     let passed = outcome.is_ok_and(|outcome| outcome.meets_goals());
@@ -250,7 +253,7 @@ fn main() -> ExitCode {
         return measure_stalls(&text, first);
     }
     if storm {
-        return if weather_storm(first) { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+        return if measure_storm(first) { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     let jobs = jobs.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     // A release build aborts on a panic, so the seed has to be named before anything unwinds.
@@ -269,8 +272,8 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
         (None, None) => {
-            let checks = Sabotage::value_variants().iter();
-            checks.filter(|&&sabotage| !check_safeguard(sabotage, jobs)).count() == 0
+            let checks = SafeguardArg::value_variants().iter();
+            checks.filter(|&&disabled| !check_safeguard(disabled, jobs)).count() == 0
         }
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -28,7 +28,7 @@ pub struct Operator {
 }
 
 /// Retries `attempt` for as long as the masters are unreachable or the refusal is transient.
-pub async fn insist<T>(
+pub async fn retry<T>(
     what: &str,
     attempt: impl AsyncFn() -> Result<T, cairn_client::Error>,
 ) -> Result<T, Violation> {
@@ -49,7 +49,7 @@ impl Operator {
     pub async fn join(cluster: &Rc<Cluster>) -> Self {
         let host = cluster.world.sim.host("supervisor");
         let admin = Principal::new(Role::Admin, "operator");
-        let masters = cluster::join(&cluster.masters.line(&host, &admin)).await;
+        let masters = cluster::join(&cluster.masters.handle_for(&host, &admin)).await;
         let fabrics =
             FabricNode::new(masters.cluster(), &[Handle::current()], cluster::client_fabric(admin));
         let client = Client::new(Config::new("operator"), masters);
@@ -74,7 +74,7 @@ impl Operator {
     }
 
     /// Makes a call that the masters have no reason to refuse. A refusal is a violation.
-    pub async fn demand<C: Call + Clone + std::fmt::Debug>(
+    pub async fn require<C: Call + Clone + std::fmt::Debug>(
         &self,
         call: C,
     ) -> Result<C::Reply, Violation> {

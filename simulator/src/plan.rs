@@ -9,11 +9,11 @@ use cairn_security::Protection;
 use clap::ValueEnum;
 use fastrand::Rng;
 
-use crate::tally::Fault;
+use crate::stats::Fault;
 
 /// How much stored data a seed's faults may destroy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Harm {
+pub enum Damage {
     None,
     /// Anything on this node's disks, at any time.
     OneNode(usize),
@@ -40,9 +40,9 @@ pub struct NodePlan {
 /// A run's topology, settings, workload and kinds of fault.
 #[derive(Debug)]
 pub struct Plan {
-    pub harm: Harm,
+    pub damage: Damage,
     /// The volumes are larger than the disks.
-    pub crowded: bool,
+    pub overcommit: bool,
     pub nodes: Vec<NodePlan>,
     pub masters: Settings,
     /// Each node uses these settings, with its own name, address and disks.
@@ -56,7 +56,7 @@ pub struct Plan {
     /// How long a woken thread typically waits for its core.
     pub scheduling_delay: Duration,
     /// For how long new faults begin, and the mean interval between them.
-    pub storm: Duration,
+    pub fault_phase: Duration,
     pub fault_interval: Duration,
     /// A seed uses only a few kinds, so that rare combinations occur.
     pub faults: Vec<Fault>,
@@ -80,38 +80,41 @@ pub fn millis(rng: &mut Rng, range: std::ops::Range<u64>) -> Duration {
 }
 
 impl Plan {
-    pub fn draw(seed: u64) -> Self {
+    pub fn from_seed(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(!seed).fork();
-        let crowded = rng.u8(..10) == 0;
-        let stores = if crowded { CORE_NODES } else { rng.usize(CORE_NODES..=5) };
-        let harm = match rng.u8(..16) {
-            _ if crowded => Harm::None,
-            0..4 => Harm::None,
-            4..10 => Harm::OneNode(rng.usize(..stores)),
-            10..12 => Harm::Scattered,
-            12..14 => Harm::TwoNodes,
-            14 => Harm::LostDisks,
-            _ => Harm::RottenDisks,
+        let overcommit = rng.u8(..10) == 0;
+        let stores = if overcommit { CORE_NODES } else { rng.usize(CORE_NODES..=5) };
+        let damage = match rng.u8(..16) {
+            _ if overcommit => Damage::None,
+            0..4 => Damage::None,
+            4..10 => Damage::OneNode(rng.usize(..stores)),
+            10..12 => Damage::Scattered,
+            12..14 => Damage::TwoNodes,
+            14 => Damage::LostDisks,
+            _ => Damage::RottenDisks,
         };
-        let min_copies =
-            if matches!(harm, Harm::Scattered | Harm::TwoNodes) { 3 } else { rng.usize(2..=3) };
+        let min_copies = if matches!(damage, Damage::Scattered | Damage::TwoNodes) {
+            3
+        } else {
+            rng.usize(2..=3)
+        };
         let chunk_max_bytes = pick(rng, &[64 << 10, 128 << 10, 256 << 10]);
         let fault_interval = Duration::from_millis(pick(rng, &[20, 100, 300, 300, 700]));
         let mut plan = Self {
-            harm,
-            crowded,
+            damage,
+            overcommit,
             nodes: Vec::new(),
             masters: Settings {
                 repair_delay: millis(rng, 200..3000),
                 replica_grace: millis(rng, 600..1500),
-                mend_timeout: millis(rng, 2000..6000),
+                repair_timeout: millis(rng, 2000..6000),
                 balance_after: millis(rng, 500..4000),
                 balance_interval: millis(rng, 300..2000),
                 balance_slack_permille: pick(rng, &[5, 50]),
                 snapshot_timeout: Duration::from_secs(5),
-                orders_per_node: pick(rng, &[8, 256]),
+                tasks_per_node: pick(rng, &[8, 256]),
                 // As on real disks, the reserve is several extents for each segment.
-                reserve_permille: if crowded { 200 } else { 40 },
+                reserve_permille: if overcommit { 200 } else { 40 },
                 slow_io_after: millis(rng, 20..500),
                 blacklist_clients: rng.usize(1..=3),
                 blacklist_for: millis(rng, 1000..4000),
@@ -122,42 +125,42 @@ impl Plan {
                 key_overlap: Duration::from_secs(pick(rng, &[0, 3])),
                 // With the small values, a few chunks take the code paths meant for a million.
                 reports_per_round: pick(rng, &[4, 1 << 16]),
-                marked_max: pick(rng, &[0, 1 << 17]),
+                dirty_max: pick(rng, &[0, 1 << 17]),
                 step_chunks: 8,
                 segment_min_bytes: 0,
                 stripe_min_bytes: 0,
                 ..Settings::default()
             },
             blockserver: blockserver(rng, chunk_max_bytes),
-            chunkserver: chunkserver(rng, crowded),
+            chunkserver: chunkserver(rng, overcommit),
             fabric: cairn_fabric::Config { protection: protection(seed), ..fabric(rng) },
             rdma: (rng.u8(..3) == 0).then(|| rdma(rng)),
             keeps_fabrics: false,
             scheduling_delay: Duration::from_micros(pick(rng, &[10, 10, 100, 500])),
-            storm: fault_interval * rng.u32(6..16),
+            fault_phase: fault_interval * rng.u32(6..16),
             fault_interval,
             faults: Fault::value_variants().iter().copied().filter(|_| rng.u8(..3) == 0).collect(),
             upgrades: false,
-            volumes: if crowded { 2 } else { rng.usize(1..=2) },
-            redundancies: redundancies(rng, harm, stores),
+            volumes: if overcommit { 2 } else { rng.usize(1..=2) },
+            redundancies: redundancies(rng, damage, stores),
         };
         plan.faults.extend(plan.rdma.iter().map(|_| Fault::RoceStorm));
-        plan.faults.extend(match harm {
-            Harm::None | Harm::TwoNodes => &[][..],
-            Harm::OneNode(_) => match rng.bool() {
+        plan.faults.extend(match damage {
+            Damage::None | Damage::TwoNodes => &[][..],
+            Damage::OneNode(_) => match rng.bool() {
                 true => &[Fault::Rot, Fault::BadSector, Fault::Misdirection][..],
                 false => &[Fault::DiskErrors, Fault::LostDisk, Fault::AbsentDisk],
             },
-            Harm::Scattered => &[Fault::Rot, Fault::BadSector, Fault::BadSector, Fault::Blackout],
-            Harm::LostDisks => &[Fault::LostDisk, Fault::LostDisk, Fault::AbsentDisk],
-            Harm::RottenDisks => &[Fault::Rot, Fault::Rot, Fault::Rot, Fault::BadSector],
+            Damage::Scattered => &[Fault::Rot, Fault::BadSector, Fault::BadSector, Fault::Blackout],
+            Damage::LostDisks => &[Fault::LostDisk, Fault::LostDisk, Fault::AbsentDisk],
+            Damage::RottenDisks => &[Fault::Rot, Fault::Rot, Fault::Rot, Fault::BadSector],
         });
         // A disabled safeguard shows only if the cluster is serving when the matching fault comes.
-        if harm == Harm::None && !crowded && rng.u8(..4) > 0 {
+        if damage == Damage::None && !overcommit && rng.u8(..4) > 0 {
             let fault = pick(rng, &[Fault::OwnerCutOff, Fault::Blackout, Fault::LateDuplicate]);
             plan.faults = vec![fault];
             plan.fault_interval = Duration::from_millis(400);
-            plan.storm = Duration::from_secs(5);
+            plan.fault_phase = Duration::from_secs(5);
         }
         // Without extra weight, masters are seldom lost twice in a row or during a snapshot.
         if plan.may_lose_masters() && rng.u8(..8) == 0 {
@@ -166,10 +169,10 @@ impl Plan {
         // Where ChunkServers must not crash, BlockServers still should.
         let converged = rng.bool() && (0..stores).all(|node| plan.may_crash_store(node));
         for node in 0..stores {
-            let count = if crowded || rng.u8(..4) > 0 { 1 } else { 2 };
+            let count = if overcommit || rng.u8(..4) > 0 { 1 } else { 2 };
             plan.nodes.push(NodePlan {
                 threads: rng.u16(1..=2),
-                disks: (0..count).map(|_| disk(rng, crowded)).collect(),
+                disks: (0..count).map(|_| disk(rng, overcommit)).collect(),
                 blockserver: converged,
                 joins_late: node >= CORE_NODES && rng.u8(..4) == 0,
             });
@@ -183,7 +186,7 @@ impl Plan {
         if plan.upgrades {
             // Long enough for every restart, and then for the leader to check every node's release.
             plan.fault_interval = plan.fault_interval.max(Duration::from_millis(400));
-            plan.storm = millis(rng, 6000..12_000);
+            plan.fault_phase = millis(rng, 6000..12_000);
         }
         plan
     }
@@ -196,10 +199,10 @@ impl Plan {
             blockserver: true,
             joins_late: false,
         };
-        let (name, address) = (String::new, NOWHERE.into());
+        let (name, address) = (String::new, NO_ADDRESS.into());
         Self {
-            harm: Harm::None,
-            crowded: false,
+            damage: Damage::None,
+            overcommit: false,
             nodes: (0..nodes).map(node).collect(),
             masters: Settings::default(),
             blockserver: cairn_blockserver::Config::new(name(), address, name()),
@@ -210,25 +213,25 @@ impl Plan {
             faults: Vec::new(),
             upgrades: false,
             scheduling_delay: Duration::from_micros(10),
-            ..Self::draw(0)
+            ..Self::from_seed(0)
         }
     }
 
     /// Whether reads may fail.
     pub fn is_beyond_repair(&self) -> bool {
-        matches!(self.harm, Harm::LostDisks | Harm::RottenDisks)
+        matches!(self.damage, Damage::LostDisks | Damage::RottenDisks)
     }
 
     /// Whether the archive stays whole in all failure domains but one.
     pub fn may_lose_masters(&self) -> bool {
-        matches!(self.harm, Harm::None | Harm::OneNode(_) | Harm::TwoNodes)
+        matches!(self.damage, Damage::None | Damage::OneNode(_) | Damage::TwoNodes)
     }
 
     /// Whether undamaged disks hold three copies of everything, and writes go on without one node.
-    pub fn outlasts_a_server(&self) -> bool {
+    pub fn survives_node_loss(&self) -> bool {
         let stores = self.nodes.iter().filter(|node| !node.disks.is_empty()).count();
-        self.harm == Harm::None
-            && !self.crowded
+        self.damage == Damage::None
+            && !self.overcommit
             && !self.redundancies.contains(&"2x")
             && stores > self.masters.min_copies
     }
@@ -240,21 +243,21 @@ impl Plan {
     }
 
     fn may_crash_store(&self, node: usize) -> bool {
-        match self.harm {
-            Harm::OneNode(victim) => node == victim || self.masters.min_copies == 3,
+        match self.damage {
+            Damage::OneNode(victim) => node == victim || self.masters.min_copies == 3,
             _ => true,
         }
     }
 }
 
-fn redundancies(rng: &mut Rng, harm: Harm, stores: usize) -> Vec<&'static str> {
-    let losses = if harm == Harm::TwoNodes { 2 } else { 1 };
+fn redundancies(rng: &mut Rng, damage: Damage, stores: usize) -> Vec<&'static str> {
+    let losses = if damage == Damage::TwoNodes { 2 } else { 1 };
     let codes =
         [("rs2+1", 3, 1), ("rs3+1", 4, 1), ("rs2+2", 4, 2), ("rs3+2", 5, 2), ("rs2+3", 5, 3)];
     let fitting =
         codes.into_iter().filter(|&(_, shards, parity)| shards <= stores && parity >= losses);
     let mut all = vec!["3x"];
-    all.extend((harm == Harm::None && rng.u8(..4) == 0).then_some("2x"));
+    all.extend((damage == Damage::None && rng.u8(..4) == 0).then_some("2x"));
     if rng.u8(..5) < 3 {
         let fitting: Vec<_> = fitting.map(|(name, ..)| name).collect();
         all.extend((0..2).filter_map(|_| rng.choice(&fitting)));
@@ -262,14 +265,14 @@ fn redundancies(rng: &mut Rng, harm: Harm, stores: usize) -> Vec<&'static str> {
     all
 }
 
-fn disk(rng: &mut Rng, crowded: bool) -> DiskConfig {
+fn disk(rng: &mut Rng, overcommit: bool) -> DiskConfig {
     let (sector_bytes, physical_block_bytes) =
         pick(rng, &[(512, 512), (512, 4096), (512, 4096), (4096, 4096)]);
     DiskConfig {
         sector_bytes,
         physical_block_bytes,
         latency: Duration::from_micros(rng.u64(20..400)),
-        ..DiskConfig::new(if crowded { 4 << 20 } else { pick(rng, &[48 << 20, 64 << 20]) })
+        ..DiskConfig::new(if overcommit { 4 << 20 } else { pick(rng, &[48 << 20, 64 << 20]) })
     }
 }
 
@@ -299,11 +302,11 @@ fn rdma(rng: &mut Rng) -> RdmaConfig {
         credits: pick(rng, &[1, 4, 16]),
         retry_after: millis(rng, 10..100),
         probing: Probing { timeout, hold_down_max, successes: rng.u32(..4), ..Probing::default() },
-        ..RdmaConfig::new(NOWHERE.0.into(), 1)
+        ..RdmaConfig::new(NO_ADDRESS.0.into(), 1)
     }
 }
 
-const NOWHERE: ([u8; 4], u16) = ([0; 4], 0);
+const NO_ADDRESS: ([u8; 4], u16) = ([0; 4], 0);
 
 fn blockserver(rng: &mut Rng, chunk_max_bytes: u32) -> cairn_blockserver::Config {
     cairn_blockserver::Config {
@@ -317,16 +320,20 @@ fn blockserver(rng: &mut Rng, chunk_max_bytes: u32) -> cairn_blockserver::Config
         encode_after: millis(rng, 0..400),
         hedge_percent: pick(rng, &[5, 100]),
         replay_bytes: pick(rng, &[64 << 10, 256 << 10, 4 << 20]),
-        ..cairn_blockserver::Config::new(String::new(), NOWHERE.into(), String::new())
+        ..cairn_blockserver::Config::new(String::new(), NO_ADDRESS.into(), String::new())
     }
 }
 
-fn chunkserver(rng: &mut Rng, crowded: bool) -> cairn_chunkserver::Config {
+fn chunkserver(rng: &mut Rng, overcommit: bool) -> cairn_chunkserver::Config {
     cairn_chunkserver::Config {
         scrub_interval: Duration::from_secs(pick(rng, &[0, 0, 20])),
-        extent_bytes: if crowded { 16 << 10 } else { pick(rng, &[16 << 10, 32 << 10, 64 << 10]) },
+        extent_bytes: if overcommit {
+            16 << 10
+        } else {
+            pick(rng, &[16 << 10, 32 << 10, 64 << 10])
+        },
         sparse: Some(rng.bool()),
         device_queue_bytes: pick(rng, &[1 << 10, 16 << 10, 256 << 10]),
-        ..cairn_chunkserver::Config::new(String::new(), NOWHERE.into(), String::new())
+        ..cairn_chunkserver::Config::new(String::new(), NO_ADDRESS.into(), String::new())
     }
 }

@@ -11,16 +11,16 @@ use std::{
     time::Duration,
 };
 
-use cairn_fabric::{Fate, Packet, Transport};
+use cairn_fabric::{Packet, PacketEffect, Transport};
 use cairn_protocol::pb;
 use cairn_reactor::{BufMut, Instant, now, sim::Sim, sleep, sleep_until, spawn};
 use futures_util::future::{join_all, try_join_all};
 
 use crate::{
     cluster::{Cluster, PORT},
-    operator::{Operator, insist},
+    operator::{Operator, retry},
     plan::Plan,
-    world::{World, dice},
+    world::{World, new_rng},
 };
 
 const NODES: usize = 100;
@@ -32,7 +32,7 @@ const THINK_TIME: Duration = Duration::from_millis(50);
 const BLOCK_BYTES: usize = 4096;
 /// Throughput is measured in windows of this length.
 const WINDOW: Duration = Duration::from_millis(250);
-const SURVEY_INTERVAL: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 const BUSY_GOAL: Duration = Duration::from_secs(1);
 const IDLE_GOAL: Duration = Duration::from_secs(10);
@@ -95,7 +95,7 @@ impl fmt::Display for Outcome {
 pub fn run(seed: u64) -> Result<Outcome, String> {
     let sim = Sim::new(seed);
     let world = Rc::new(World::new(sim.control(), Plan::podset(NODES)));
-    sim.block_on(async { Podset::start(&world).await?.weather_storm().await })
+    sim.block_on(async { Podset::start(&world).await?.measure_storm().await })
 }
 
 /// The running cluster and its writers.
@@ -121,7 +121,7 @@ impl Podset {
         for node in nodes {
             let stride = if [0, NODES - 1].contains(&node.index) { 1 } else { 11 };
             let peers = (1..NODES).step_by(stride).map(|nth| &nodes[(node.index + nth) % NODES]);
-            node.greet(peers.map(|peer| peer.host.address(PORT)).collect());
+            node.open_links(peers.map(|peer| peer.host.address(PORT)).collect());
         }
         sleep(BUSY_GOAL).await;
         Ok(podset)
@@ -132,12 +132,13 @@ impl Podset {
         let attach = async {
             let volume =
                 pb::CreateVolume { name: name.clone(), size_bytes: 1 << 20, ..Default::default() };
-            self.operator.demand(volume).await?;
-            let volume = insist("open", || client.open(&name)).await?;
-            insist("attach", || volume.attach(fabric)).await.map(|()| volume.queue(fabric))
+            self.operator.require(volume).await?;
+            let volume = retry("open", || client.open(&name)).await?;
+            retry("attach", || volume.attach(fabric)).await.map(|()| volume.queue(fabric))
         };
         let queue = attach.await.map_err(|violation| violation.to_string())?;
-        let (writes, is_writing, mut rng) = (self.writes.clone(), self.is_writing.clone(), dice());
+        let (writes, is_writing, mut rng) =
+            (self.writes.clone(), self.is_writing.clone(), new_rng());
         spawn(async move {
             let block = BufMut::zeroed(BLOCK_BYTES).freeze();
             while is_writing.get() {
@@ -151,13 +152,13 @@ impl Podset {
     }
 
     /// Whether each link between nodes is on RDMA, found as `cairn link list` finds it.
-    async fn survey(&self) -> BTreeMap<Link, bool> {
+    async fn list_links(&self) -> BTreeMap<Link, bool> {
         let Operator { cluster, fabric, .. } = &self.operator;
         let ips: BTreeMap<_, _> =
             cluster.nodes.iter().map(|node| (&node.name, node.host.ip())).collect();
         let ask = async |&to: &IpAddr| {
             let links =
-                fabric.survey((to, PORT).into(), IDLE_GOAL).await.expect("every node is up");
+                fabric.list_links((to, PORT).into(), IDLE_GOAL).await.expect("every node is up");
             let on_rdma =
                 |link: &cairn_fabric::LinkReport| link.transport == Transport::Rdma.name();
             links.iter().map(|link| ((ips[&link.from], to), on_rdma(link))).collect::<Vec<_>>()
@@ -176,10 +177,10 @@ impl Podset {
         counts
     }
 
-    async fn weather_storm(&self) -> Result<Outcome, String> {
+    async fn measure_storm(&self) -> Result<Outcome, String> {
         let cluster = &self.operator.cluster;
         let usual = Self::throughput(self.writes.clone(), 4).await.iter().sum::<u32>() / 4;
-        let before = self.survey().await;
+        let before = self.list_links().await;
         if before.values().any(|&on_rdma| !on_rdma) {
             return Err("some links are on TCP before the storm".into());
         }
@@ -188,11 +189,11 @@ impl Podset {
         let is_affected = move |(from, to): Link| rack.contains(&from) || rack.contains(&to);
         let held_up = Arc::<Mutex<BTreeMap<Link, Instant>>>::default();
         let (is_paused, first_held) = (is_affected.clone(), held_up.clone());
-        let storm = cluster.world.roce.afflict(move |Packet { from, to, is_request, .. }| {
+        let storm = cluster.world.roce.inject(move |Packet { from, to, is_request, .. }| {
             if is_request && is_paused((from, to)) {
                 first_held.lock().expect("no panic").entry((from, to)).or_insert_with(now);
             }
-            is_paused((from, to)).then_some(Fate::Paused)
+            is_paused((from, to)).then_some(PacketEffect::Paused)
         });
 
         let (began, is_writing) = (now(), self.is_writing.clone());
@@ -204,9 +205,9 @@ impl Podset {
         });
         let mut moved = BTreeMap::<Link, Instant>::new();
         while began.elapsed() < IDLE_GOAL {
-            let pause = if self.is_writing.get() { SURVEY_INTERVAL } else { WINDOW * 2 };
+            let pause = if self.is_writing.get() { POLL_INTERVAL } else { WINDOW * 2 };
             sleep_until((now() + pause).min(began + IDLE_GOAL)).await;
-            for (link, _) in self.survey().await.into_iter().filter(|&(_, on_rdma)| !on_rdma) {
+            for (link, _) in self.list_links().await.into_iter().filter(|&(_, on_rdma)| !on_rdma) {
                 moved.entry(link).or_insert_with(now);
             }
         }
@@ -225,7 +226,7 @@ impl Podset {
 
         drop(storm);
         let ended = now();
-        while self.survey().await.values().any(|&on_rdma| !on_rdma) {
+        while self.list_links().await.values().any(|&on_rdma| !on_rdma) {
             if ended.elapsed() > RETURN_GOAL {
                 return Err(format!("some links are on TCP {RETURN_GOAL:?} after the storm"));
             }

@@ -39,7 +39,7 @@ fn is_stale(status: &pb::Status, disk: u64) -> bool {
 pub async fn accept_damaged_disks(operator: Operator) {
     loop {
         sleep(POLL).await;
-        for node in operator.cluster.stores().filter(|node| node.harmed.get()) {
+        for node in operator.cluster.stores().filter(|node| node.is_damaged.get()) {
             let status = operator.status().await;
             for disk in disks_of(&status, node).filter(|disk| is_stale(&status, disk.id)) {
                 drop(operator.ask(pb::AcceptStaleDisk { disk: disk.id }).await);
@@ -50,7 +50,7 @@ pub async fn accept_damaged_disks(operator: Operator) {
 
 /// Checks that an image from before a node's last start stays out of use through restarts and
 /// elections, and that the real disk then serves again. Never returns if it does not.
-pub async fn offer_old_image(operator: &Operator, node: &Node) -> Result<(), Violation> {
+pub async fn check_old_image(operator: &Operator, node: &Node) -> Result<(), Violation> {
     // An image whose revision was not yet reported is as new as the disk after its next start, so
     // only a second admission is a violation.
     if is_old_image_admitted(operator, node).await? && is_old_image_admitted(operator, node).await?

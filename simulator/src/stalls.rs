@@ -16,9 +16,9 @@ use futures_util::future::join_all;
 
 use crate::{
     cluster::{self, Cluster, Node},
-    operator::{Operator, insist},
+    operator::{Operator, retry},
     plan::{Plan, millis},
-    world::{Violation, World, dice},
+    world::{Violation, World, new_rng},
 };
 
 const VOLUME: &str = "v";
@@ -41,7 +41,7 @@ const PARTITION_GOAL: Duration = Duration::from_secs(3);
 
 /// Which hosts run which roles.
 #[derive(Clone, Copy, Debug)]
-enum Layout {
+enum Topology {
     /// The numbers of BlockServers and of ChunkServers, each on a host of its own.
     Apart(usize, usize),
     /// Three nodes with both roles.
@@ -82,7 +82,7 @@ enum Fault {
 /// A cluster, a load and a fault.
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
-    layout: Layout,
+    topology: Topology,
     writes: bool,
     fault: Fault,
 }
@@ -113,25 +113,25 @@ impl fmt::Display for Outcome {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { layout, writes, fault } = self;
-        f.pad(&format!("{layout:?} {} {fault:?}", if *writes { "writes" } else { "reads" }))
+        let Self { topology, writes, fault } = self;
+        f.pad(&format!("{topology:?} {} {fault:?}", if *writes { "writes" } else { "reads" }))
     }
 }
 
 /// Every case.
 pub fn cases() -> Vec<Case> {
-    use {Fault::*, Layout::*, Party::*};
+    use {Fault::*, Party::*, Topology::*};
     let mut cases = Vec::new();
-    let mut add = |layout, writes, faults: &[Fault]| {
-        cases.extend(faults.iter().map(|&fault| Case { layout, writes, fault }));
+    let mut add = |topology, writes, faults: &[Fault]| {
+        cases.extend(faults.iter().map(|&fault| Case { topology, writes, fault }));
     };
     let cuts = |a, b| [Drop(a, b), DropOneWay(b, a), Reject(a, b)];
-    for layout in [Apart(2, 4), Converged] {
-        add(layout, true, &[Kill(Owner), Freeze(Owner), Pause(Owner, 600)]);
-        add(layout, false, &[Kill(Owner), Freeze(Owner)]);
-        add(layout, true, &cuts(Gateway, Owner));
-        add(layout, true, &cuts(Owner, ChunkServer));
-        add(layout, true, &[Drop(Owner, Masters), Drop(ChunkServer, Masters)]);
+    for topology in [Apart(2, 4), Converged] {
+        add(topology, true, &[Kill(Owner), Freeze(Owner), Pause(Owner, 600)]);
+        add(topology, false, &[Kill(Owner), Freeze(Owner)]);
+        add(topology, true, &cuts(Gateway, Owner));
+        add(topology, true, &cuts(Owner, ChunkServer));
+        add(topology, true, &[Drop(Owner, Masters), Drop(ChunkServer, Masters)]);
     }
     add(Apart(2, 4), true, &[Drop(Gateway, Masters), Drop(Gateway, ChunkServer)]);
     add(Apart(2, 4), true, &[Pause(Gateway, 2000), Pause(Masters, 2000), PauseAll(2000)]);
@@ -140,8 +140,8 @@ pub fn cases() -> Vec<Case> {
         add(Apart(2, 4), writes, &cuts(Owner, AllChunkServers));
     }
     // Every chunk needs every ChunkServer, and with one BlockServer no segment can move.
-    for layout in [Apart(2, 3), Apart(1, 3), ConvergedWithGateway] {
-        add(layout, true, &cuts(Owner, ChunkServer));
+    for topology in [Apart(2, 3), Apart(1, 3), ConvergedWithGateway] {
+        add(topology, true, &cuts(Owner, ChunkServer));
     }
     cases
 }
@@ -149,9 +149,9 @@ pub fn cases() -> Vec<Case> {
 impl Case {
     /// Runs the case. Fails if a request fails or is never answered.
     pub fn run(self, seed: u64) -> Result<Outcome, Violation> {
-        let (blockservers, chunkservers) = match self.layout {
-            Layout::Apart(blockservers, chunkservers) => (blockservers, chunkservers),
-            Layout::Converged | Layout::ConvergedWithGateway => (0, 3),
+        let (blockservers, chunkservers) = match self.topology {
+            Topology::Apart(blockservers, chunkservers) => (blockservers, chunkservers),
+            Topology::Converged | Topology::ConvergedWithGateway => (0, 3),
         };
         let mut plan = Plan::podset(blockservers + chunkservers);
         (plan.rdma, plan.keeps_fabrics) = (None, false);
@@ -159,12 +159,12 @@ impl Case {
         plan.nodes[blockservers..].iter_mut().for_each(|node| node.blockserver = blockservers == 0);
         let sim = Sim::new(seed);
         let world = Rc::new(World::new(sim.control(), plan));
-        sim.block_on(async { Rig::start(&world, self.layout).await?.measure(self).await })
+        sim.block_on(async { Testbed::start(&world, self.topology).await?.measure(self).await })
     }
 }
 
 /// A running cluster with one volume attached.
-struct Rig {
+struct Testbed {
     operator: Operator,
     gateway: Process,
     queue: Queue,
@@ -172,38 +172,38 @@ struct Rig {
     owner: usize,
 }
 
-impl Rig {
-    async fn start(world: &Rc<World>, layout: Layout) -> Result<Self, Violation> {
+impl Testbed {
+    async fn start(world: &Rc<World>, topology: Topology) -> Result<Self, Violation> {
         let operator = Operator::join(&Cluster::start(world)).await;
         // Wait until every role has registered, and the archive has its disks.
         sleep(Duration::from_secs(2)).await;
         let (name, size_bytes) = (VOLUME.to_owned(), STRIPES * STRIPE_BYTES);
-        operator.demand(pb::CreateVolume { name, size_bytes, ..Default::default() }).await?;
+        operator.require(pb::CreateVolume { name, size_bytes, ..Default::default() }).await?;
         let cluster = &operator.cluster;
-        let host = match layout {
-            Layout::ConvergedWithGateway => &cluster.nodes[0].host,
+        let host = match topology {
+            Topology::ConvergedWithGateway => &cluster.nodes[0].host,
             _ => &cluster.gateways[0],
         };
         let (holder, gateway) = (host.name(), host.start("gateway", 1));
         let principal = Principal::new(Role::Client, &holder).with_volume(VOLUME, Access::Write);
         let (masters, handles) =
-            (cluster.masters.line(host, &principal), gateway.handles().to_vec());
+            (cluster.masters.handle_for(host, &principal), gateway.handles().to_vec());
         let attach = async move {
             let masters = cluster::join(&masters).await;
             let config = cluster::client_fabric(principal);
             let fabric = FabricNode::new(masters.cluster(), &handles, config).fabric(0);
             let client = Client::new(Config::new(holder), masters);
             spawn(client.heartbeat());
-            let volume = insist("open", || client.open(VOLUME)).await?;
-            insist("attach", || volume.attach(&fabric)).await?;
+            let volume = retry("open", || client.open(VOLUME)).await?;
+            retry("attach", || volume.attach(&fabric)).await?;
             let (queue, data) = (volume.queue(&fabric), BufMut::zeroed(BLOCK_BYTES).freeze());
             for (stripe, block) in (0..STRIPES).flat_map(|s| (0..BLOCKS).map(move |b| (s, b))) {
-                insist("write", || queue.write(offset_bytes(stripe, block), data.clone())).await?;
+                retry("write", || queue.write(offset_bytes(stripe, block), data.clone())).await?;
             }
             Ok(queue)
         };
         let queue = gateway.spawn(attach).await?;
-        let info = operator.demand(pb::GetVolume { name: VOLUME.to_owned() }).await?;
+        let info = operator.require(pb::GetVolume { name: VOLUME.to_owned() }).await?;
         let owner = cluster.nodes.iter().position(|node| node.name == info.segments[0].node);
         Ok(Self { owner: owner.expect("a segment's owner is a node"), operator, gateway, queue })
     }
@@ -234,7 +234,7 @@ impl Rig {
                 processes.iter().for_each(Process::pause);
                 sleep(Duration::from_millis(span_ms)).await;
                 processes.iter().for_each(Process::resume);
-                sleep(millis(&mut dice(), 50..500)).await;
+                sleep(millis(&mut new_rng(), 50..500)).await;
             }
         };
         match fault {
@@ -263,15 +263,15 @@ impl Rig {
     async fn measure(&self, Case { writes, fault, .. }: Case) -> Result<Outcome, Violation> {
         let is_over = Rc::new(Cell::new(false));
         let work = |stripe| work(self.queue.clone(), stripe, writes, is_over.clone());
-        let workers: Vec<_> = (0..STRIPES).map(|stripe| self.gateway.spawn(work(stripe))).collect();
+        let tasks: Vec<_> = (0..STRIPES).map(|stripe| self.gateway.spawn(work(stripe))).collect();
         // The fault comes at any point between two heartbeats.
-        sleep(millis(&mut dice(), 1000..1250)).await;
+        sleep(millis(&mut new_rng(), 1000..1250)).await;
         tracing::info!(?fault, "the fault begins");
         self.inject(fault).await;
         is_over.set(true);
         let stuck = |_| Violation::Stuck("a request is never answered".to_owned());
         let mut longest = Duration::ZERO;
-        for result in timeout(FAULT_SPAN, join_all(workers)).await.map_err(stuck)? {
+        for result in timeout(FAULT_SPAN, join_all(tasks)).await.map_err(stuck)? {
             longest = longest.max(result.map_err(|error| Violation::Refusal(error.to_string()))?);
         }
         let goal = match fault {
@@ -295,7 +295,7 @@ async fn work(
     writes: bool,
     is_over: Rc<Cell<bool>>,
 ) -> Result<Duration, cairn_client::Error> {
-    let (mut rng, data) = (dice(), BufMut::zeroed(BLOCK_BYTES).freeze());
+    let (mut rng, data) = (new_rng(), BufMut::zeroed(BLOCK_BYTES).freeze());
     let mut longest = Duration::ZERO;
     while !is_over.get() {
         let (began, offset_bytes) = (now(), offset_bytes(stripe, rng.u64(..BLOCKS)));

@@ -16,16 +16,16 @@ use fastrand::Rng;
 use futures_util::future::try_join;
 
 use crate::{
-    holder::{self, Holder, Standing},
+    holder::{self, Holder, HolderState},
     model::{
         Cut, History,
         cells::{self, PER_BLOCK},
     },
-    operator::{Operator, insist},
+    operator::{Operator, retry},
     plan::{millis, pick},
-    tally::Feat,
+    stats::Activity,
     upgrade::Target,
-    world::{Violation, World, dice},
+    world::{Violation, World, new_rng},
 };
 
 const VOLUMES_MAX: usize = 3;
@@ -36,7 +36,7 @@ const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Tenants {
     operator: Operator,
     /// Each task returns its `Tenant`, or `None` if it deleted the volume.
-    lives: RefCell<Vec<JoinHandle<Option<Tenant>>>>,
+    tasks: RefCell<Vec<JoinHandle<Option<Tenant>>>>,
     alive: Cell<usize>,
     winding_down: Cell<bool>,
 }
@@ -45,26 +45,26 @@ impl Tenants {
     pub async fn start(operator: &Operator) -> Rc<Self> {
         let tenants = Rc::new(Self {
             operator: operator.clone(),
-            lives: RefCell::default(),
+            tasks: RefCell::default(),
             alive: Cell::new(0),
             winding_down: Cell::new(false),
         });
         let plan = &operator.world().plan;
         for _ in 0..plan.volumes {
-            let blocks = dice().usize(if plan.crowded { 300..600 } else { 8..100 });
+            let blocks = new_rng().usize(if plan.overcommit { 300..600 } else { 8..100 });
             match Tenant::create(operator, blocks).await {
-                Ok(tenant) => tenants.adopt(tenant),
+                Ok(tenant) => tenants.add(tenant),
                 Err(violation) => operator.world().fail(violation),
             }
         }
         tenants
     }
 
-    fn adopt(self: &Rc<Self>, tenant: Tenant) {
+    fn add(self: &Rc<Self>, tenant: Tenant) {
         self.alive.update(|alive| alive + 1);
         let tenants = self.clone();
-        self.lives.borrow_mut().push(spawn(async move {
-            let ended = tenant.live(&tenants).await;
+        self.tasks.borrow_mut().push(spawn(async move {
+            let ended = tenant.run(&tenants).await;
             ended.map_err(|violation| tenants.operator.world().fail(violation)).ok().flatten()
         }));
     }
@@ -76,9 +76,9 @@ impl Tenants {
     /// Waits until every request has been answered, and returns the volumes that are left.
     pub async fn finish(&self) -> Vec<Tenant> {
         let mut left = Vec::new();
-        let next = || self.lives.borrow_mut().pop();
-        while let Some(life) = next() {
-            left.extend(life.await);
+        let next = || self.tasks.borrow_mut().pop();
+        while let Some(task) = next() {
+            left.extend(task.await);
         }
         left
     }
@@ -112,7 +112,7 @@ fn lacks_domains(error: &MasterError) -> bool {
 
 impl Tenant {
     pub async fn create(operator: &Operator, blocks: usize) -> Result<Self, Violation> {
-        let mut rng = dice();
+        let mut rng = new_rng();
         // Some volumes end in the midst of a block.
         let size = blocks * PER_BLOCK + pick(&mut rng, &[0, 0, 2]);
         let tenant = Self::new(operator, History::blank(size));
@@ -134,7 +134,7 @@ impl Tenant {
         // The nodes that a code needs may not have joined yet.
         let plain = pb::CreateVolume { redundancy: String::new(), ..create.clone() };
         let id = match operator.ask(create).await {
-            Err(error) if lacks_domains(&error) => operator.demand(plain).await?.id,
+            Err(error) if lacks_domains(&error) => operator.require(plain).await?.id,
             result => result.map_err(|error| Violation::Refusal(format!("create: {error}")))?.id,
         };
         tracing::info!(tenant.name, size_bytes, segment_bytes, stripe_bytes, "created {id:x}");
@@ -145,10 +145,10 @@ impl Tenant {
         Self {
             operator: operator.clone(),
             name: format!("v{}", operator.world().tick()),
-            rng: dice(),
+            rng: new_rng(),
             history: Rc::new(RefCell::new(history)),
             snapshots: Vec::new(),
-            gateway: dice().usize(..2),
+            gateway: new_rng().usize(..2),
             holder: None,
             held_by: None,
             has_stray_detach: false,
@@ -160,13 +160,13 @@ impl Tenant {
         self.operator.world()
     }
 
-    fn did(&self, feat: Feat) {
-        tracing::info!(self.name, "{feat:?}");
-        self.world().count(feat);
+    fn record(&self, activity: Activity) {
+        tracing::info!(self.name, "{activity:?}");
+        self.world().count(activity);
     }
 
-    async fn live(mut self, tenants: &Rc<Tenants>) -> Result<Option<Self>, Violation> {
-        let pace = self.world().plan.fault_interval * pick(&mut self.rng, &[1, 2, 6]);
+    async fn run(mut self, tenants: &Rc<Tenants>) -> Result<Option<Self>, Violation> {
+        let interval = self.world().plan.fault_interval * pick(&mut self.rng, &[1, 2, 6]);
         loop {
             if !self.world().installed.is_previous(Target::Gateways) {
                 self.stop_previous_gateways();
@@ -174,11 +174,11 @@ impl Tenant {
             if !self.holder.as_ref().is_some_and(|holder| holder.volume.is_attached()) {
                 self.attach().await?.start_work();
             }
-            sleep(pace.mul_f64(self.rng.f64())).await;
+            sleep(interval.mul_f64(self.rng.f64())).await;
             if tenants.winding_down.get() {
                 break;
             }
-            self.world().rush.notify_all();
+            self.world().burst.notify_all();
             sleep(Duration::from_micros(self.rng.u64(..1000))).await;
             let snapshot = self.rng.choice(0..self.snapshots.len());
             let choice = self.rng.u8(..16);
@@ -190,7 +190,7 @@ impl Tenant {
                 (6, Some(nth)) => self.check_difference(nth).await?,
                 (7..9, Some(nth)) => self.roll_back(nth).await?,
                 (9..11, Some(nth)) if tenants.alive.get() < VOLUMES_MAX => {
-                    tenants.adopt(self.clone_snapshot(nth).await?);
+                    tenants.add(self.clone_snapshot(nth).await?);
                 }
                 (11, _) => self.grow().await?,
                 (12, _) => self.crash_gateway(),
@@ -218,20 +218,20 @@ impl Tenant {
         Ok(Some(self))
     }
 
-    fn challenge(&mut self) {
+    fn depose_holder(&mut self) {
         if let Some(holder) = self.holder.take() {
-            holder.standing.set(Standing::Challenged);
+            holder.state.set(HolderState::Deposed);
             self.deposed.push(holder);
         }
     }
 
     fn fence(&self) {
-        self.deposed.iter().for_each(|holder| holder.standing.set(Standing::Fenced));
+        self.deposed.iter().for_each(|holder| holder.state.set(HolderState::Fenced));
         self.history.borrow_mut().fence(self.world().tick());
     }
 
     async fn attach(&mut self) -> Result<Rc<Holder>, Violation> {
-        self.challenge();
+        self.depose_holder();
         loop {
             let cluster = &self.operator.cluster;
             match Holder::attach(cluster, self.gateway, &self.name, &self.history).await? {
@@ -256,7 +256,7 @@ impl Tenant {
     }
 
     async fn force_detach(&mut self) -> Result<(), Violation> {
-        self.challenge();
+        self.depose_holder();
         let Operator { client, fabric, .. } = &self.operator;
         let attempts = Cell::new(0);
         // Time out, as the CLI does. Masters that were lost before they reached any disk may have
@@ -266,18 +266,18 @@ impl Tenant {
             let detached = timeout(DETACH_TIMEOUT, client.force_detach(fabric, &self.name)).await;
             detached.unwrap_or_else(|_| Err(Error::MastersUnreachable("timed out".into())))
         };
-        insist("force_detach", attempt).await?;
+        retry("force_detach", attempt).await?;
         self.has_stray_detach |= attempts.get() > 1;
         self.held_by = None;
         self.fence();
-        self.did(Feat::ForcedDetach);
+        self.record(Activity::ForcedDetach);
         Ok(())
     }
 
     /// The next holder has the same name, so it can attach without force if no other is running.
     fn crash_gateway(&mut self) {
         self.holder.take().inspect(|holder| holder.process.kill());
-        self.did(Feat::GatewayCrash);
+        self.record(Activity::GatewayCrash);
     }
 
     fn stop_previous_gateways(&mut self) {
@@ -292,7 +292,7 @@ impl Tenant {
             let longest_ms = pick(&mut self.rng, &[1000, 1000, 8000]);
             holder.pause(millis(&mut self.rng, 1..longest_ms));
         }
-        self.challenge();
+        self.depose_holder();
         self.gateway ^= 1;
     }
 
@@ -304,15 +304,15 @@ impl Tenant {
             // The snapshot may have been committed despite the error.
             Err(Error::MastersUnreachable(_) | Error::SnapshotAbandoned(_) | Error::Refused(_)) => {
                 let volume =
-                    self.operator.demand(pb::GetVolume { name: self.name.clone() }).await?;
+                    self.operator.require(pb::GetVolume { name: self.name.clone() }).await?;
                 if volume.snapshots.iter().all(|snapshot| snapshot.name != name) {
                     return Ok(());
                 }
             }
-            Err(error) => return Err(holder::blame(&self.name, &error)),
+            Err(error) => return Err(holder::to_violation(&self.name, &error)),
         }
         self.snapshots.push((name, self.history.borrow().cut(began)));
-        self.did(Feat::Snapshot);
+        self.record(Activity::Snapshot);
         // Reading the snapshot now pins down its contents. A first read much later tests more.
         if self.rng.bool() { self.check_snapshot(self.snapshots.len() - 1).await } else { Ok(()) }
     }
@@ -321,15 +321,15 @@ impl Tenant {
         let (world, Operator { client, fabric, .. }) = (self.operator.world(), &self.operator);
         let (name, cut) = &mut self.snapshots[nth];
         let name = format!("{}@{name}", self.name);
-        let queue = insist("open", || client.open(&name)).await?.queue(fabric);
+        let queue = retry("open", || client.open(&name)).await?.queue(fabric);
         for cells in holder::pieces(world, cut.cells()) {
             let read = holder::read(world, &queue, &cells).await;
-            if let Some(bytes) = read.map_err(|error| holder::blame(&name, &error))? {
-                let judged = cut.observe(cells, &bytes);
-                judged.map_err(|what| Violation::Data(format!("{name}: {what}")))?;
+            if let Some(bytes) = read.map_err(|error| holder::to_violation(&name, &error))? {
+                let checked = cut.observe(cells, &bytes);
+                checked.map_err(|what| Violation::Data(format!("{name}: {what}")))?;
             }
         }
-        self.did(Feat::SnapshotRead);
+        self.record(Activity::SnapshotRead);
         Ok(())
     }
 
@@ -337,8 +337,8 @@ impl Tenant {
     async fn check_difference(&mut self, nth: usize) -> Result<(), Violation> {
         let (world, Operator { client, fabric, .. }) = (self.operator.world(), &self.operator);
         let [base, name] = [0, nth].map(|nth| format!("{}@{}", self.name, self.snapshots[nth].0));
-        let base = insist("open", || client.open(&base)).await?.queue(fabric);
-        let queue = insist("open", || client.open(&name)).await?.queue(fabric);
+        let base = retry("open", || client.open(&base)).await?.queue(fabric);
+        let queue = retry("open", || client.open(&name)).await?.queue(fabric);
         for cells in holder::pieces(world, self.snapshots[0].1.cells()) {
             let (offset_bytes, length_bytes) = cells::span(&cells);
             let extents = queue.differences(base.volume(), offset_bytes, length_bytes);
@@ -346,7 +346,7 @@ impl Tenant {
                 match try_join(extents, base.read(offset_bytes, length_bytes)).await {
                     Ok((extents, bytes)) => (extents, bytes.into_contiguous()),
                     Err(Error::Lost) if world.tolerates_loss.get() => continue,
-                    Err(error) => return Err(holder::blame(&name, &error)),
+                    Err(error) => return Err(holder::to_violation(&name, &error)),
                 };
             for (cell, bytes) in cells::split(cells, &bytes) {
                 let implied = match holder::content_of(&extents, cell) {
@@ -354,28 +354,29 @@ impl Tenant {
                     Some(Content::Zeros) => cells::content(None, cell),
                     Some(Content::Data) | None => continue,
                 };
-                let judged = self.snapshots[nth].1.observe(cell..cell + 1, implied);
-                judged.map_err(|what| Violation::Data(format!("{name}, by difference: {what}")))?;
+                let checked = self.snapshots[nth].1.observe(cell..cell + 1, implied);
+                checked
+                    .map_err(|what| Violation::Data(format!("{name}, by difference: {what}")))?;
             }
         }
-        self.did(Feat::Difference);
+        self.record(Activity::Difference);
         Ok(())
     }
 
     async fn delete_snapshot(&mut self, nth: usize) -> Result<(), Violation> {
         let (volume, (name, _)) = (self.name.clone(), self.snapshots.remove(nth));
-        self.operator.demand(pb::DeleteSnapshot { volume, name, token: token() }).await?;
-        self.did(Feat::SnapshotDelete);
+        self.operator.require(pb::DeleteSnapshot { volume, name, token: token() }).await?;
+        self.record(Activity::SnapshotDelete);
         Ok(())
     }
 
     /// Makes a call that needs the volume detached. It forces a detach, and does not wait for the
     /// holder.
-    async fn evict_for<C>(&mut self, call: C) -> Result<(), Violation>
+    async fn call_detached<C>(&mut self, call: C) -> Result<(), Violation>
     where
         C: cairn_protocol::control::Call + Clone + std::fmt::Debug,
     {
-        self.challenge();
+        self.depose_holder();
         loop {
             match self.operator.ask(call.clone()).await {
                 Ok(_) => return self.check_was_free(),
@@ -394,42 +395,42 @@ impl Tenant {
 
     async fn roll_back(&mut self, nth: usize) -> Result<(), Violation> {
         let (volume, name) = (self.name.clone(), self.snapshots[nth].0.clone());
-        self.evict_for(pb::Rollback { volume, name, token: token() }).await?;
+        self.call_detached(pb::Rollback { volume, name, token: token() }).await?;
         // Former holders keep the old history, since nothing that they still write may show.
-        let mut history = self.snapshots[nth].1.revive();
+        let mut history = self.snapshots[nth].1.to_history();
         history.grow(self.history.borrow().cells());
         self.history = Rc::new(RefCell::new(history));
-        self.did(Feat::Rollback);
+        self.record(Activity::Rollback);
         Ok(())
     }
 
     async fn clone_snapshot(&self, nth: usize) -> Result<Self, Violation> {
         let (snapshot, cut) = &self.snapshots[nth];
-        let clone = Self::new(&self.operator, cut.revive());
+        let clone = Self::new(&self.operator, cut.to_history());
         let (volume, snapshot, name) = (self.name.clone(), snapshot.clone(), clone.name.clone());
         let call = pb::CloneVolume { volume, snapshot, name, token: token() };
-        let id = self.operator.demand(call.clone()).await?.id;
+        let id = self.operator.require(call.clone()).await?.id;
         tracing::info!(?call, "created {id:x}");
-        self.did(Feat::Clone);
+        self.record(Activity::Clone);
         Ok(clone)
     }
 
     async fn grow(&mut self) -> Result<(), Violation> {
         let size = (self.history.borrow().cells() / PER_BLOCK + self.rng.usize(1..20)) * PER_BLOCK;
         let (name, size_bytes) = (self.name.clone(), cells::start(size) as u64);
-        self.operator.demand(pb::ResizeVolume { name, size_bytes }).await?;
+        self.operator.require(pb::ResizeVolume { name, size_bytes }).await?;
         self.history.borrow_mut().grow(size);
-        self.did(Feat::Resize);
+        self.record(Activity::Resize);
         Ok(())
     }
 
     async fn convert(&mut self) -> Result<(), Violation> {
         let redundancy = pick(&mut self.rng, &self.operator.world().plan.redundancies);
-        let (name, wish) = (self.name.clone(), Some(redundancy.to_owned()));
-        let call = pb::SetVolume { name, redundancy: wish, token: token(), ..Default::default() };
+        let (name, wanted) = (self.name.clone(), Some(redundancy.to_owned()));
+        let call = pb::SetVolume { name, redundancy: wanted, token: token(), ..Default::default() };
         tracing::info!(self.name, redundancy, "converting");
         match self.operator.ask(call).await {
-            Ok(_) => self.did(Feat::Convert),
+            Ok(_) => self.record(Activity::Convert),
             Err(error) if lacks_domains(&error) => {}
             Err(error) => return Err(Violation::Refusal(format!("convert: {error}"))),
         }
@@ -437,8 +438,8 @@ impl Tenant {
     }
 
     pub async fn delete(mut self) -> Result<(), Violation> {
-        self.evict_for(pb::DeleteVolume { name: self.name.clone(), token: token() }).await?;
-        self.did(Feat::Delete);
+        self.call_detached(pb::DeleteVolume { name: self.name.clone(), token: token() }).await?;
+        self.record(Activity::Delete);
         for holder in self.deposed.drain(..) {
             holder.finish_work().await;
             holder.process.kill();
@@ -456,14 +457,14 @@ impl Tenant {
     }
 
     /// Reads the volume, having first applied `change` to all of it, and every snapshot.
-    pub async fn check_all(&mut self, change: Option<Feat>) -> Result<(), Violation> {
+    pub async fn check_all(&mut self, change: Option<Activity>) -> Result<(), Violation> {
         let mut holder = self.holder.clone().filter(|_| self.rng.bool());
         loop {
             let holder = match holder.take() {
                 Some(holder) => holder,
                 None => self.attach().await?,
             };
-            if holder.sweep(change).await? {
+            if holder.check_all(change).await? {
                 break;
             }
         }
@@ -476,10 +477,10 @@ impl Tenant {
     /// Deletes all snapshots, including those that were committed although their creation failed.
     pub async fn delete_snapshots(&mut self) -> Result<(), Violation> {
         self.snapshots.clear();
-        let volume = self.operator.demand(pb::GetVolume { name: self.name.clone() }).await?;
+        let volume = self.operator.require(pb::GetVolume { name: self.name.clone() }).await?;
         for pb::SnapshotInfo { name, .. } in volume.snapshots {
             let volume = self.name.clone();
-            self.operator.demand(pb::DeleteSnapshot { volume, name, token: token() }).await?;
+            self.operator.require(pb::DeleteSnapshot { volume, name, token: token() }).await?;
         }
         Ok(())
     }
@@ -487,8 +488,8 @@ impl Tenant {
     /// Accepts the loss of data. The contents are then unknown until they are overwritten.
     pub async fn accept_loss(&mut self) -> Result<(), Violation> {
         self.delete_snapshots().await?;
-        self.operator.demand(pb::AcceptLoss { name: self.name.clone() }).await?;
-        self.did(Feat::AcceptLoss);
+        self.operator.require(pb::AcceptLoss { name: self.name.clone() }).await?;
+        self.record(Activity::AcceptLoss);
         // Only a write of a whole block replaces a lost one, and the last block may be partial.
         self.grow().await
     }

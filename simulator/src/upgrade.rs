@@ -12,7 +12,7 @@ use std::{
 
 use cairn_protocol::{
     Level, Levels,
-    control::{Code, MasterError, Masters, Pending, Transport},
+    control::{Code, MasterError, Masters, PendingReply, Transport},
     pb,
 };
 use cairn_reactor::{sleep, spawn};
@@ -22,8 +22,8 @@ use crate::{
     masters::MEMBERS,
     operator::{Operator, RETRY_PAUSE},
     plan::{CORE_NODES, Plan, millis},
-    tally::Feat,
-    world::{Violation, dice},
+    stats::Activity,
+    world::{Violation, new_rng},
 };
 
 /// What the operator installs a release on.
@@ -59,7 +59,7 @@ impl Installed {
 
     /// How a process that starts on `target` now reaches the masters.
     pub fn masters(&self, target: Target, masters: Masters) -> Masters {
-        if self.is_previous(target) { masters.through(PreviousRelease) } else { masters }
+        if self.is_previous(target) { masters.wrap_transport(PreviousRelease) } else { masters }
     }
 }
 
@@ -67,7 +67,7 @@ impl Installed {
 struct PreviousRelease(Arc<dyn Transport>);
 
 impl Transport for PreviousRelease {
-    fn send(&self, request: pb::Request) -> Pending {
+    fn send(&self, request: pb::Request) -> PendingReply {
         let pending = self.0.send(pb::Request { release: None, ..request });
         Box::pin(async move {
             match pending.await?.body {
@@ -90,7 +90,7 @@ struct Rollout {
 /// Returns once the new release is installed everywhere. A task keeps trying to raise the level.
 pub async fn roll(operator: Operator) {
     if operator.world().plan.upgrades
-        && let Err(violation) = (Rollout { operator: operator.clone(), rng: dice() }).run().await
+        && let Err(violation) = (Rollout { operator: operator.clone(), rng: new_rng() }).run().await
     {
         operator.world().fail(violation);
     }
@@ -101,10 +101,10 @@ pub async fn check_finished(operator: &Operator) -> Result<(), Violation> {
     if !operator.world().plan.upgrades {
         return Ok(());
     }
-    let level = Level::from_field(operator.demand(pb::FinishUpgrade {}).await?.level);
-    match operator.client.masters().clone().through(PreviousRelease).join().await {
+    let level = Level::from_field(operator.require(pb::FinishUpgrade {}).await?.level);
+    match operator.client.masters().clone().wrap_transport(PreviousRelease).join().await {
         Err(error) if level == Levels::SUPPORTED.max && error.to_string().contains("0.1.0") => {
-            operator.world().count(Feat::PreviousReleaseRefused);
+            operator.world().count(Activity::PreviousReleaseRefused);
             Ok(())
         }
         _ => Err(Violation::Data(format!("the previous release is admitted at level {level}"))),
@@ -131,13 +131,15 @@ impl Rollout {
         for target in others {
             self.upgrade(target).await;
             if target != Target::Gateways && self.rng.u8(..4) == 0 {
-                self.step_back(target).await;
+                self.downgrade(target).await;
                 self.upgrade(target).await;
             }
         }
         if self.rng.bool() {
             match self.operator.ask(pb::FinishUpgrade {}).await {
-                Err(error) if error.to_string().contains(&name) => world.count(Feat::FinishRefused),
+                Err(error) if error.to_string().contains(&name) => {
+                    world.count(Activity::FinishRefused)
+                }
                 other => return Err(Violation::Data(format!("{name} is old, yet {other:?}"))),
             }
         }
@@ -151,7 +153,7 @@ impl Rollout {
         if self.rng.bool() {
             let target = Target::Node(self.rng.usize(..world.plan.nodes.len()));
             sleep(millis(&mut self.rng, 0..1500)).await;
-            self.step_back(target).await;
+            self.downgrade(target).await;
             sleep(millis(&mut self.rng, 0..1500)).await;
             self.upgrade(target).await;
         }
@@ -164,10 +166,10 @@ impl Rollout {
         self.restart(target).await;
     }
 
-    async fn step_back(&mut self, target: Target) {
+    async fn downgrade(&mut self, target: Target) {
         tracing::info!(?target, "downgrading");
         self.operator.world().installed.previous.borrow_mut().insert(target);
-        self.operator.world().count(Feat::SteppedBack);
+        self.operator.world().count(Activity::SteppedBack);
         self.restart(target).await;
     }
 
@@ -199,7 +201,7 @@ async fn finish(operator: Operator) {
     while operator.ask(pb::FinishUpgrade {}).await.is_err() {
         sleep(RETRY_PAUSE).await;
     }
-    if operator.world().is_stormy.get() {
-        operator.world().count(Feat::LevelRaisedAmidFaults);
+    if operator.world().in_fault_phase.get() {
+        operator.world().count(Activity::LevelRaisedAmidFaults);
     }
 }

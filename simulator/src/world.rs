@@ -13,7 +13,7 @@ use fastrand::Rng;
 use crate::{
     model::Tick,
     plan::Plan,
-    tally::{Fault, Feat, Tally},
+    stats::{Activity, Fault, Stats},
     upgrade::Installed,
 };
 
@@ -46,44 +46,44 @@ pub struct World {
     /// The highest level that any leader has committed.
     pub level: KnownLevel,
     /// New faults are still being injected.
-    pub is_stormy: Cell<bool>,
-    pub roce: cairn_fabric::Imitation,
+    pub in_fault_phase: Cell<bool>,
+    pub roce: cairn_fabric::SimRoce,
     /// Wakes every I/O task at once. Faults and snapshots follow, so that they meet I/O in flight.
-    pub rush: Notify,
+    pub burst: Notify,
     /// Reads may fail.
     pub tolerates_loss: Cell<bool>,
     /// Writes may fail for lack of space.
     pub tolerates_no_space: Cell<bool>,
     ticks: Cell<Tick>,
-    tally: RefCell<Tally>,
+    stats: RefCell<Stats>,
     violation: RefCell<Option<(Duration, Violation)>>,
-    alarm: Notify,
+    failed: Notify,
 }
 
 /// A random number generator for one task, derived from the seed.
-pub fn dice() -> Rng {
+pub fn new_rng() -> Rng {
     Rng::with_seed(random())
 }
 
 impl World {
     pub fn new(sim: Control, plan: Plan) -> Self {
         // Clusters of an odd size have NICs without memory windows.
-        let roce = cairn_fabric::Imitation::default();
+        let roce = cairn_fabric::SimRoce::default();
         roce.set_in_parts(plan.nodes.len() % 2 == 1);
         Self {
             sim,
             tolerates_loss: Cell::new(plan.is_beyond_repair()),
-            tolerates_no_space: Cell::new(plan.crowded),
+            tolerates_no_space: Cell::new(plan.overcommit),
             installed: Installed::new(&plan),
             level: KnownLevel::default(),
-            is_stormy: Cell::new(true),
+            in_fault_phase: Cell::new(true),
             plan,
             roce,
-            rush: Notify::new(),
+            burst: Notify::new(),
             ticks: Cell::new(0),
-            tally: RefCell::default(),
+            stats: RefCell::default(),
             violation: RefCell::default(),
-            alarm: Notify::new(),
+            failed: Notify::new(),
         }
     }
 
@@ -93,30 +93,30 @@ impl World {
         self.ticks.get()
     }
 
-    pub fn count(&self, feat: Feat) {
-        *self.tally.borrow_mut().feats.entry(feat).or_default() += 1;
+    pub fn count(&self, activity: Activity) {
+        *self.stats.borrow_mut().activities.entry(activity).or_default() += 1;
     }
 
-    pub fn counted(&self, feat: Feat) -> u64 {
-        self.tally.borrow().feats.get(&feat).copied().unwrap_or(0)
+    pub fn counted(&self, activity: Activity) -> u64 {
+        self.stats.borrow().activities.get(&activity).copied().unwrap_or(0)
     }
 
     pub fn count_fault(&self, fault: Fault) {
-        *self.tally.borrow_mut().faults.entry(fault).or_default() += 1;
+        *self.stats.borrow_mut().faults.entry(fault).or_default() += 1;
     }
 
     /// Records the first violation, and ends the run.
     pub fn fail(&self, violation: Violation) {
         tracing::error!("{violation}");
         self.violation.borrow_mut().get_or_insert((self.sim.elapsed(), violation));
-        self.alarm.notify_one();
+        self.failed.notify_one();
     }
 
     pub async fn violated(&self) {
-        self.alarm.notified().await;
+        self.failed.notified().await;
     }
 
-    pub fn findings(&self) -> (Option<(Duration, Violation)>, Tally) {
-        (self.violation.take(), self.tally.take())
+    pub fn take_results(&self) -> (Option<(Duration, Violation)>, Stats) {
+        (self.violation.take(), self.stats.take())
     }
 }

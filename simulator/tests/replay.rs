@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 fn a_seed_replays_exactly_on_any_thread_and_after_any_other() {
     let outcome = |seed| {
         let report = cairn_simulator::run(seed, None);
-        (report.digest, report.elapsed, report.violation, report.tally)
+        (report.digest, report.elapsed, report.violation, report.stats)
     };
     let first: Vec<_> = (0..8).map(outcome).collect();
     let replay = std::thread::spawn(move || (0..8).rev().map(outcome).collect::<Vec<_>>());

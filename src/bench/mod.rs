@@ -2,8 +2,8 @@
 
 mod coding;
 mod disk;
+mod fabric;
 mod masters;
-mod rig;
 
 use std::{
     hint::black_box,
@@ -18,7 +18,7 @@ use cairn_protocol::{BLOCK_BYTES, crc32c};
 use cairn_security::Protection;
 use serde_json::json;
 
-use self::rig::{Figures, LARGE_BYTES, Rig};
+use self::fabric::{FabricBench, LARGE_BYTES, Measurement};
 use crate::{dev::parse_rdma, process};
 
 #[derive(clap::Subcommand)]
@@ -83,12 +83,12 @@ pub fn run(command: Command, json: bool) -> Result<()> {
         Command::Masters(options) => return masters::run(&options, json),
     };
     process::log_to_stderr("error", false)?;
-    let rig = Rig { time, polls: !sleep, protection: Protection::Connection };
+    let bench = FabricBench { time, polls: !sleep, protection: Protection::Connection };
     let mut results = Vec::new();
     for transport in [Transport::Memory, Transport::SharedMemory] {
-        results.push((transport, rig.protection, rig.measure(transport, None)?));
+        results.push((transport, bench.protection, bench.measure(transport, None)?));
     }
-    let hand_off_us = rounded(rig.hand_off_us()?);
+    let hand_off_us = rounded(bench.hand_off_us()?);
     for (transport, nics) in
         [(Transport::Tcp, None)].into_iter().chain(rdma.map(|_| (Transport::Rdma, rdma)))
     {
@@ -96,37 +96,38 @@ pub fn run(command: Command, json: bool) -> Result<()> {
             results.push((
                 transport,
                 protection,
-                Rig { protection, ..rig }.measure(transport, nics)?,
+                FabricBench { protection, ..bench }.measure(transport, nics)?,
             ));
         }
     }
     let crc_gb = rounded(crc_rate(time) / 1e9);
 
-    let bytes_per_second = |figures: &Figures| figures.large.calls_per_second * LARGE_BYTES as f64;
-    let items = results.iter().map(|(transport, protection, figures)| {
+    let bytes_per_second =
+        |measured: &Measurement| measured.large.calls_per_second * LARGE_BYTES as f64;
+    let items = results.iter().map(|(transport, protection, measured)| {
         json!({
             "transport": transport.name(),
             "protection": protection.name(),
-            "latency_p50_us": rounded(figures.median_us),
-            "latency_p99_us": rounded(figures.p99_us),
-            "calls_per_s": figures.small.calls_per_second.round(),
-            "bytes_per_s": bytes_per_second(figures).round(),
-            "cpu_us_per_4k": rounded(figures.small.cpu_us),
-            "cpu_us_per_1m": rounded(figures.large.cpu_us),
+            "latency_p50_us": rounded(measured.median_us),
+            "latency_p99_us": rounded(measured.p99_us),
+            "calls_per_s": measured.small.calls_per_second.round(),
+            "bytes_per_s": bytes_per_second(measured).round(),
+            "cpu_us_per_4k": rounded(measured.small.cpu_us),
+            "cpu_us_per_1m": rounded(measured.large.cpu_us),
         })
     });
-    let row = |(transport, protection, figures): &(Transport, Protection, Figures)| {
+    let row = |(transport, protection, measured): &(Transport, Protection, Measurement)| {
         [
             match protection {
                 Protection::Connection => transport.to_string(),
-                sealed => format!("{transport}, {sealed}"),
+                protected => format!("{transport}, {protected}"),
             },
-            format!("{:.1} us", figures.median_us),
-            format!("{:.1} us", figures.p99_us),
-            format!("{:.0}/s", figures.small.calls_per_second),
-            format!("{:.1} us", figures.small.cpu_us),
-            format!("{:.2} GB/s", bytes_per_second(figures) / 1e9),
-            format!("{:.0} us", figures.large.cpu_us),
+            format!("{:.1} us", measured.median_us),
+            format!("{:.1} us", measured.p99_us),
+            format!("{:.0}/s", measured.small.calls_per_second),
+            format!("{:.1} us", measured.small.cpu_us),
+            format!("{:.2} GB/s", bytes_per_second(measured) / 1e9),
+            format!("{:.0} us", measured.large.cpu_us),
         ]
     };
     let titles = [

@@ -66,7 +66,7 @@ pub struct Daemon {
     pub spdk: crate::spdk::Settings,
     pub gateway: Option<GatewayRole>,
     /// The file's path, and all its settings except the disks and masters. A reload compares them.
-    pub origin: (PathBuf, Vec<Setting>),
+    pub source: (PathBuf, Vec<Setting>),
 }
 
 /// The address that the fabric listens on, and the one that peers are told.
@@ -135,19 +135,19 @@ impl Config {
             text::read(path).with_context(|| format!("cannot read the configuration {path:?}"))?;
         let absolute = std::path::absolute(path)?;
         let top = Section::top(table, absolute.parent().unwrap_or(&absolute));
-        let ledger = top.ledger();
+        let effective = top.effective();
         let mut config = Self::read(top).with_context(|| format!("in {path:?}"))?;
         if let Some(daemon) = &mut config.daemon {
-            let mut settings = ledger.borrow().clone();
+            let mut settings = effective.borrow().clone();
             // A running process learns the masters' addresses from the masters.
             settings.retain(|(key, ..)| key != "chunkserver.disks" && key != "masters");
-            daemon.origin = (path.into(), settings);
+            daemon.source = (path.into(), settings);
         }
-        Ok((config, ledger.take()))
+        Ok((config, effective.take()))
     }
 
     /// Loads the credential, and returns a handle on the masters and a client's fabric settings.
-    pub fn reach(
+    pub fn connect(
         &self,
         control: &tokio::runtime::Handle,
     ) -> Result<(Masters, cairn_fabric::Config)> {
@@ -197,16 +197,17 @@ impl Config {
 
         // Sections are parsed first, so that a top-level key that was put in one by mistake is
         // reported as unknown there, and not as missing here.
-        let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        let unspecified = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         let (node, address) =
-            (name.clone().unwrap_or_default(), advertise.or(listen).unwrap_or(nowhere));
+            (name.clone().unwrap_or_default(), advertise.or(listen).unwrap_or(unspecified));
         let default_domain = domain.is_none();
         let domain = domain.unwrap_or_else(|| node.clone());
         let has_rdma_keys = rdma.is_some();
         let defaults = RdmaConfig::new(address.ip(), runtime.threads);
         let rdma = rdma.map_or(Ok(defaults.clone()), |keys| fabric::rdma(keys, defaults))?;
-        let detour = rdma.other_than(address.ip()).map(|ip| SocketAddr::new(ip, address.port()));
-        let fabric = cairn_fabric::Config { name: node.clone(), detour, ..fabric };
+        let detour =
+            rdma.other_port_address(address.ip()).map(|ip| SocketAddr::new(ip, address.port()));
+        let fabric = cairn_fabric::Config { name: node.clone(), alt_address: detour, ..fabric };
         let spdk = roles::spdk(spdk, rdma.memory_bytes)?;
         let listed = masters.as_deref().unwrap_or_default();
         let master = master.map(|keys| roles::master(keys, &node, listed)).transpose()?;
@@ -273,7 +274,7 @@ impl Config {
             chunkserver,
             spdk,
             gateway,
-            origin: Default::default(),
+            source: Default::default(),
         };
         daemon.check_ports()?;
         Ok(Self { daemon: Some(daemon), ..config })

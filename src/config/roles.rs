@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use cairn_frontends::nbd::Plaintext;
+use cairn_frontends::nbd::PlaintextPolicy;
 use cairn_protocol::CHUNK_MAX_BYTES;
 use cairn_reactor::disk::NvmeName;
 
@@ -115,8 +115,8 @@ pub fn chunkserver(
         "`chunkserver.extent_size` is not a power of two"
     );
     config.disks = disks.context("`chunkserver.disks` is missing; list its devices or files")?;
-    let most = cairn_chunkserver::Config::DISKS_MAX;
-    ensure!(config.disks.len() <= most, "`chunkserver.disks` lists more than {most}");
+    let max = cairn_chunkserver::Config::DISKS_MAX;
+    ensure!(config.disks.len() <= max, "`chunkserver.disks` lists more than {max}");
     Ok(config)
 }
 
@@ -156,11 +156,11 @@ fn socket_access(keys: &mut Section) -> Result<SocketAccess> {
         usual.into_iter().find(|mode| mode.to_string() == text).map_or_else(|| parse_mode(text), Ok)
     })?;
     let access = SocketAccess { owner, mode };
-    keys.note("socket_mode", format!("{:04o}", access.mode()));
+    keys.record_value("socket_mode", format!("{:04o}", access.mode()));
     Ok(access)
 }
 
-fn plaintext(keys: &mut Section, listen: Option<SocketAddr>) -> Result<Plaintext> {
+fn plaintext(keys: &mut Section, listen: Option<SocketAddr>) -> Result<PlaintextPolicy> {
     let mut exposed = false;
     keys.flag("allow_remote_without_tls", &mut exposed)?;
     let user = keys.value("allow_user_without_tls", parse_user)?;
@@ -171,10 +171,12 @@ fn plaintext(keys: &mut Section, listen: Option<SocketAddr>) -> Result<Plaintext
         "`gateway.require_tls` and `gateway.allow_remote_without_tls` contradict each other"
     );
     Ok(match user {
-        _ if required => Plaintext::Nobody,
-        _ if exposed => Plaintext::Anybody,
-        Some(uid) => Plaintext::User(uid),
-        None if listen.is_some_and(|address| address.ip().is_loopback()) => Plaintext::Anybody,
-        None => Plaintext::Nobody,
+        _ if required => PlaintextPolicy::Nobody,
+        _ if exposed => PlaintextPolicy::Anybody,
+        Some(uid) => PlaintextPolicy::User(uid),
+        None if listen.is_some_and(|address| address.ip().is_loopback()) => {
+            PlaintextPolicy::Anybody
+        }
+        None => PlaintextPolicy::Nobody,
     })
 }

@@ -17,7 +17,7 @@ use toml::{Table, Value};
 pub type Setting = (String, Value, bool);
 
 /// The settings of a whole file, in the order in which they were read.
-pub type Ledger = Rc<RefCell<Vec<Setting>>>;
+pub type EffectiveSettings = Rc<RefCell<Vec<Setting>>>;
 
 pub struct Section<'a> {
     /// What goes before a key in messages: nothing, or the section's name and a dot.
@@ -26,23 +26,29 @@ pub struct Section<'a> {
     base: &'a Path,
     table: Table,
     known: Vec<&'static str>,
-    ledger: Ledger,
+    effective: EffectiveSettings,
 }
 
 impl<'a> Section<'a> {
     pub fn top(table: Table, base: &'a Path) -> Self {
-        Self { prefix: String::new(), base, table, known: Vec::new(), ledger: Ledger::default() }
+        Self {
+            prefix: String::new(),
+            base,
+            table,
+            known: Vec::new(),
+            effective: EffectiveSettings::default(),
+        }
     }
 
-    pub fn ledger(&self) -> Ledger {
-        self.ledger.clone()
+    pub fn effective(&self) -> EffectiveSettings {
+        self.effective.clone()
     }
 
     /// Enters a key's value, in place of what the file said.
-    pub fn note(&self, key: &str, value: impl Into<Value>) {
-        let (key, mut ledger) = (format!("{}{key}", self.prefix), self.ledger.borrow_mut());
-        let given = ledger.pop_if(|(last, ..)| *last == key).is_some();
-        ledger.push((key, value.into(), given));
+    pub fn record_value(&self, key: &str, value: impl Into<Value>) {
+        let (key, mut effective) = (format!("{}{key}", self.prefix), self.effective.borrow_mut());
+        let given = effective.pop_if(|(last, ..)| *last == key).is_some();
+        effective.push((key, value.into(), given));
     }
 
     fn take<T>(
@@ -59,7 +65,7 @@ impl<'a> Section<'a> {
             let shown = value
                 .as_array()
                 .map_or_else(|| shown(value), |all| Value::Array(all.iter().map(shown).collect()));
-            self.ledger.borrow_mut().push((format!("{}{key}", self.prefix), shown, true));
+            self.effective.borrow_mut().push((format!("{}{key}", self.prefix), shown, true));
         }
         self.table
             .remove(key)
@@ -75,7 +81,7 @@ impl<'a> Section<'a> {
         })?;
         Ok(table.map(|table| Self {
             prefix: format!("{key}."),
-            ledger: self.ledger(),
+            effective: self.effective(),
             ..Self::top(table, self.base)
         }))
     }
@@ -121,7 +127,7 @@ impl<'a> Section<'a> {
     }
 
     pub fn flag(&mut self, key: &'static str, setting: &mut bool) -> Result<()> {
-        self.set(key, setting, parse_flag).map(|()| self.note(key, *setting))
+        self.set(key, setting, parse_flag).map(|()| self.record_value(key, *setting))
     }
 
     pub fn count<T: Number>(
@@ -136,7 +142,7 @@ impl<'a> Section<'a> {
                 format!("{text:?} is not a whole number from {} to {}", range.start(), range.end())
             })
         })?;
-        self.note(key, i64::try_from(wide(*setting)).unwrap_or(i64::MAX));
+        self.record_value(key, i64::try_from(to_u64(*setting)).unwrap_or(i64::MAX));
         Ok(())
     }
 
@@ -147,7 +153,7 @@ impl<'a> Section<'a> {
         range: RangeInclusive<u64>,
     ) -> Result<()> {
         self.set(key, setting, |text| size_within(parse_size(text)?, text, range))?;
-        self.note(key, show_size(wide(*setting)));
+        self.record_value(key, show_size(to_u64(*setting)));
         Ok(())
     }
 
@@ -159,7 +165,7 @@ impl<'a> Section<'a> {
         range: RangeInclusive<u64>,
     ) -> Result<()> {
         self.set(key, setting, |text| size_within(parse_rate(text)?, text, range))?;
-        self.note(key, show_size(*setting) + "/s");
+        self.record_value(key, show_size(*setting) + "/s");
         Ok(())
     }
 
@@ -174,7 +180,7 @@ impl<'a> Section<'a> {
             true => Ok(None),
             false => size_within(parse_rate(text)?, text, range).map(Some),
         })?;
-        self.note(key, setting.map_or("auto".into(), |rate| show_size(rate) + "/s"));
+        self.record_value(key, setting.map_or("auto".into(), |rate| show_size(rate) + "/s"));
         Ok(())
     }
 
@@ -182,20 +188,20 @@ impl<'a> Section<'a> {
         &mut self,
         key: &'static str,
         setting: &mut Duration,
-        least_ms: u64,
+        min_ms: u64,
     ) -> Result<()> {
         self.set(key, setting, |text| {
             let bare = text.parse::<f64>().is_ok_and(|number| number != 0.0);
             ensure!(!bare, "{text:?} has no unit; write \"{text}s\" or \"{text}ms\"");
             let duration = parse_duration(text)?;
-            let range = Duration::from_millis(least_ms)..=Duration::from_secs(366 * 24 * 3600);
+            let range = Duration::from_millis(min_ms)..=Duration::from_secs(366 * 24 * 3600);
             ensure!(
                 range.contains(&duration),
-                "{text:?} is out of range; give from {least_ms}ms to 366d"
+                "{text:?} is out of range; give from {min_ms}ms to 366d"
             );
             Ok(duration)
         })?;
-        self.note(key, show_duration(*setting));
+        self.record_value(key, show_duration(*setting));
         Ok(())
     }
 
@@ -232,14 +238,17 @@ impl<'a> Section<'a> {
 
 fn text(value: Value) -> Result<String> {
     match value {
-        Value::String(text) => expanded(text.trim(), |name| std::env::var(name).ok()),
+        Value::String(text) => expand_variables(text.trim(), |name| std::env::var(name).ok()),
         Value::Array(_) | Value::Table(_) => bail!("it takes one value, not a list or a section"),
         other => Ok(other.to_string()),
     }
 }
 
 /// Replaces each `${NAME}`, so that one file can serve many nodes.
-pub fn expanded(mut text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<String> {
+pub fn expand_variables(
+    mut text: &str,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<String> {
     let mut done = String::new();
     while let Some((before, rest)) = text.split_once("${") {
         let (name, after) = rest.split_once('}').context("a `${` has no `}`")?;
@@ -255,15 +264,15 @@ pub trait Number: Copy + TryFrom<u64> + TryInto<u64> {}
 
 impl<T: Copy + TryFrom<u64> + TryInto<u64>> Number for T {}
 
-fn wide(number: impl Number) -> u64 {
+fn to_u64(number: impl Number) -> u64 {
     number.try_into().unwrap_or(u64::MAX)
 }
 
 fn size_within<T: Number>(bytes: u64, text: &str, range: RangeInclusive<u64>) -> Result<T> {
     let bytes = Some(bytes).filter(|size| range.contains(size));
     bytes.and_then(|bytes| T::try_from(bytes).ok()).with_context(|| {
-        let (least, most) = (show_size(*range.start()), show_size(*range.end()));
-        format!("{text:?} is out of range; give a size from {least} to {most}")
+        let (min, max) = (show_size(*range.start()), show_size(*range.end()));
+        format!("{text:?} is out of range; give a size from {min} to {max}")
     })
 }
 

@@ -44,7 +44,7 @@ fn one_file_gives_every_role() {
 
 #[test]
 fn nbd_over_tcp_needs_tls_unless_the_file_says_otherwise() {
-    use cairn_frontends::nbd::Plaintext::*;
+    use cairn_frontends::nbd::PlaintextPolicy::*;
     for (host, keys, expected) in [
         ("127.0.0.1", "", Nobody),
         ("0.0.0.0", "", Nobody),

@@ -33,14 +33,14 @@ pub fn parse(bytes: &[u8]) -> Result<Table> {
     for _ in 0..BARE_VALUES_MAX {
         let text = lines.join("\n");
         let error = match text.parse() {
-            Ok(table) => return with_plain_keys(table),
+            Ok(table) => return normalize_keys(table),
             Err(error) => error,
         };
         let error: toml::de::Error = error;
         let start = error.span().map_or(0, |span| span.start);
         let index = text.bytes().take(start).filter(|&byte| byte == b'\n').count();
         let line = lines.get_mut(index).ok_or_else(|| anyhow!("{}", error.message()))?;
-        *line = mended(line).with_context(|| {
+        *line = fix_line(line).with_context(|| {
             let shown: String = line.trim().chars().take(100).collect();
             format!("line {}, {shown:?}, is not TOML: {}", index + 1, error.message())
         })?;
@@ -67,7 +67,7 @@ fn decode(bytes: &[u8]) -> Result<String> {
 
 /// Mends a line that TOML refuses but that has one meaning: one with a no-break space in it, or
 /// with a bare value, such as `delay = 10s` or `enabled = True`.
-fn mended(line: &str) -> Option<String> {
+fn fix_line(line: &str) -> Option<String> {
     if line.contains('\u{a0}') {
         return Some(line.replace('\u{a0}', " "));
     }
@@ -78,11 +78,11 @@ fn mended(line: &str) -> Option<String> {
         .then(|| format!("{key}= \"{value}\""))
 }
 
-fn with_plain_keys(table: Table) -> Result<Table> {
+fn normalize_keys(table: Table) -> Result<Table> {
     let mut plain = Table::new();
     for (key, value) in table {
         let value = match value {
-            Value::Table(inner) => Value::Table(with_plain_keys(inner)?),
+            Value::Table(inner) => Value::Table(normalize_keys(inner)?),
             other => other,
         };
         let key = key.trim().to_lowercase().replace(['-', ' '], "_");

@@ -9,11 +9,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use cairn_ops_cli::{Console, escape};
-use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, Order, Principal, Role};
+use cairn_security::{
+    Access, Authority, CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role,
+};
 use serde_json::json;
 use toml::Table;
 
-use super::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS, describe, parse_holder};
+use super::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS, describe, parse_credential_name};
 use crate::config::{parse_master, parse_name};
 
 #[derive(clap::Args)]
@@ -27,7 +29,7 @@ pub struct Options {
     masters: Vec<String>,
     /// Also issue credentials for these nodes
     #[arg(long, alias = "node", value_name = "NAME,...", value_delimiter = ',')]
-    #[arg(value_parser = parse_holder)]
+    #[arg(value_parser = parse_credential_name)]
     nodes: Vec<String>,
     /// The cluster's name in its certificates
     #[arg(long, default_value = "cairn", value_parser = |text: &str| parse_name("cluster", text))]
@@ -39,24 +41,25 @@ pub struct Options {
 }
 
 /// The credentials to issue, by name.
-fn orders(nodes: &[String], old: &[Certificate]) -> Result<BTreeMap<String, Order>> {
-    let new = |role, name: &str| (name.to_owned(), Order::new(Principal::new(role, name)));
-    let mut orders: BTreeMap<_, _> = nodes.iter().map(|name| new(Role::Node, name)).collect();
-    for order in old.iter().map(Order::like) {
-        let name = parse_holder(&order.principal.name)?;
-        let rights = |order: &Order| (order.principal.to_string(), order.principal.volumes.clone());
+fn specs(nodes: &[String], old: &[Certificate]) -> Result<BTreeMap<String, CredentialSpec>> {
+    let new = |role, name: &str| (name.to_owned(), CredentialSpec::new(Principal::new(role, name)));
+    let mut specs: BTreeMap<_, _> = nodes.iter().map(|name| new(Role::Node, name)).collect();
+    for spec in old.iter().map(CredentialSpec::like) {
+        let name = parse_credential_name(&spec.principal.name)?;
+        let rights =
+            |spec: &CredentialSpec| (spec.principal.to_string(), spec.principal.volumes.clone());
         ensure!(
-            orders.get(&name).is_none_or(|other| rights(other) == rights(&order)),
+            specs.get(&name).is_none_or(|other| rights(other) == rights(&spec)),
             "two credentials are called {name}, and differ in their rights; leave one out"
         );
-        orders.insert(name, order);
+        specs.insert(name, spec);
     }
     let (name, admin) = new(Role::Admin, ADMIN);
     ensure!(
-        orders.entry(name).or_insert(admin).principal.role == Role::Admin,
+        specs.entry(name).or_insert(admin).principal.role == Role::Admin,
         "a node cannot be named {ADMIN}"
     );
-    Ok(orders)
+    Ok(specs)
 }
 
 /// Writes a configuration for commands, unless there is one.
@@ -87,16 +90,16 @@ pub fn run(mut options: Options, console: Console) -> Result<()> {
         |path: &PathBuf| if path.is_dir() { path.join(CERTIFICATE_FILE) } else { path.clone() };
     let old = options.like.iter().map(|path| Certificate::read(&file(path)));
     let old = old.collect::<Result<Vec<_>, _>>()?;
-    let mut orders = Vec::from_iter(orders(&options.nodes, &old)?.into_values());
-    orders.sort_by_key(|order| order.principal.name != ADMIN);
+    let mut specs = Vec::from_iter(specs(&options.nodes, &old)?.into_values());
+    specs.sort_by_key(|spec| spec.principal.name != ADMIN);
     let clusters: BTreeSet<_> = old.iter().map(|it| &it.principal.cluster).collect();
     ensure!(clusters.len() < 2, "the credentials of --like are of several clusters: {clusters:?}");
     let cluster = clusters.first().copied().unwrap_or(&options.cluster);
     let authority = Authority::create(&directory.join(AUTHORITY), cluster)?;
     let (mut items, mut text) = (Vec::new(), String::new());
-    for order in &orders {
-        let path = directory.join(CREDENTIALS).join(&order.principal.name);
-        let issued = authority.issue(order, &path)?;
+    for spec in &specs {
+        let path = directory.join(CREDENTIALS).join(&spec.principal.name);
+        let issued = authority.issue(spec, &path)?;
         let volumes = issued.principal.volumes.iter().map(|(name, access)| match access {
             Access::Read => format!("{name} (read-only)"),
             Access::Write => name.clone(),

@@ -5,9 +5,14 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, ensure};
 use cairn_ops_cli::{Console, time};
 use cairn_protocol::pb;
-use cairn_security::{ALL_VOLUMES, Access, CERTIFICATE_FILE, Certificate, Order, Principal, Role};
+use cairn_security::{
+    ALL_VOLUMES, Access, CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role,
+};
 
-use super::{CONFIG_FILE, describe, init, now, parse_holder, parse_life, records::Records};
+use super::{
+    CONFIG_FILE, describe, init, now, parse_credential_name, parse_lifetime,
+    records::AuthorityRecords,
+};
 use crate::config::{Config, parse_name};
 
 /// How long to wait for the masters' clock.
@@ -16,7 +21,7 @@ const CLOCK_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub struct Options {
     /// Whom it is for, as the audit log will say
-    #[arg(value_parser = parse_holder)]
+    #[arg(value_parser = parse_credential_name)]
     name: String,
     /// node, admin, read-only or client [default: client]
     #[arg(long)]
@@ -31,7 +36,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', value_parser = parse_host)]
     host: Vec<String>,
     /// How long it lasts [default: 1825d]
-    #[arg(long = "for", value_name = "TIME", value_parser = parse_life)]
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_lifetime)]
     life: Option<Duration>,
     /// Where to put it [default: credentials/NAME beside the authority]
     #[arg(long, value_name = "DIR")]
@@ -66,7 +71,7 @@ impl Options {
         Ok(volumes)
     }
 
-    fn directory(&self, records: &Records) -> Result<PathBuf> {
+    fn directory(&self, records: &AuthorityRecords) -> Result<PathBuf> {
         match &self.out {
             Some(out) => std::path::absolute(out).context("--out is empty"),
             None if self.renew => records.directory_to_renew(&self.name, self.role),
@@ -80,17 +85,17 @@ impl Options {
 fn grant_time_ms(config: &Config) -> u64 {
     let ask = || {
         let control = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
-        let (masters, _) = config.reach(control.handle()).ok()?;
+        let (masters, _) = config.connect(control.handle()).ok()?;
         let hello = async { tokio::time::timeout(CLOCK_TIMEOUT, masters.call(pb::Hello {})).await };
-        let welcome = control.block_on(hello);
+        let reply = control.block_on(hello);
         control.shutdown_background();
-        Some(welcome.ok()?.ok()?.unix_ms).filter(|&unix_ms| unix_ms != 0)
+        Some(reply.ok()?.ok()?.unix_ms).filter(|&unix_ms| unix_ms != 0)
     };
     ask().unwrap_or_else(|| now().as_millis().try_into().unwrap_or(u64::MAX))
 }
 
 pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
-    let records = Records::open(config)?;
+    let records = AuthorityRecords::open(config)?;
     let (path, volumes) = (options.directory(&records)?, options.volumes()?);
     let is_occupied = path.read_dir().is_ok_and(|mut entries| entries.next().is_some());
     let present = Certificate::read(&path.join(CERTIFICATE_FILE)).ok();
@@ -100,16 +105,16 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
         Some(present) => earlier.find(|it| it.principal.id == present.principal.id),
         None => earlier.max_by_key(|it| (it.begins_unix_s, it.principal.granted_unix_ms)),
     };
-    let mut order = earlier.map(Order::like).unwrap_or_else(|| {
+    let mut spec = earlier.map(CredentialSpec::like).unwrap_or_else(|| {
         let hosts = present.as_ref().map(|it| it.hosts.clone()).unwrap_or_default();
         let principal = Principal::new(options.role.unwrap_or(Role::Client), &options.name);
-        Order { hosts, ..Order::new(principal) }
+        CredentialSpec { hosts, ..CredentialSpec::new(principal) }
     });
-    order.life = options.life.unwrap_or(order.life);
+    spec.lifetime = options.life.unwrap_or(spec.lifetime);
     if !options.host.is_empty() {
-        order.hosts = options.host;
+        spec.hosts = options.host;
     }
-    let principal = &mut order.principal;
+    let principal = &mut spec.principal;
     match principal.role {
         Role::Client => ensure!(
             !(volumes.is_empty() && principal.volumes.is_empty()),
@@ -133,7 +138,7 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
     if !volumes.is_empty() {
         principal.volumes = volumes;
     }
-    let issued = records.authority.issue(&order, &path)?;
+    let issued = records.authority.issue(&spec, &path)?;
     init::write_config(&path, &config.masters, &[("credential", ".")])?;
     let mut report = describe(&issued);
     report["directory"] = path.to_string_lossy().into();

@@ -43,11 +43,11 @@ pub enum Command {
     },
 }
 
-fn parse_holder(text: &str) -> Result<String> {
+fn parse_credential_name(text: &str) -> Result<String> {
     parse_name("credential", text)
 }
 
-fn parse_life(text: &str) -> Result<Duration> {
+fn parse_lifetime(text: &str) -> Result<Duration> {
     let life = parse_duration(text)?;
     ensure!(life >= Duration::from_secs(60), "it is under a minute; give a unit, as in 90d");
     Ok(life)
@@ -72,7 +72,7 @@ fn describe(certificate: &Certificate) -> Value {
 
 fn call<C: Call>(config: &Config, call: C) -> Result<C::Reply> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (masters, _) = config.reach(control.handle())?;
+    let (masters, _) = config.connect(control.handle())?;
     let reply = control.block_on(masters.call(call));
     control.shutdown_background();
     reply.map_err(|error| anyhow!(escape(&error.to_string())))
@@ -139,7 +139,7 @@ fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
     call(config, revocation(&chosen))?;
     if let Some(authority) = &config.authority
         && let Err(error) =
-            chosen.iter().try_for_each(|(id, name)| Authority::note_revoked(authority, *id, name))
+            chosen.iter().try_for_each(|(id, name)| Authority::record_revoked(authority, *id, name))
     {
         note(&format!("{error}; revoke it again if the masters are restored from an older backup"));
     }

@@ -12,7 +12,7 @@ use super::CREDENTIALS;
 use crate::config::Config;
 
 /// An open authority, and the certificates that it has issued.
-pub struct Records {
+pub struct AuthorityRecords {
     pub authority: Authority,
     pub issued: Vec<Certificate>,
     /// The parent of the authority's directory.
@@ -28,11 +28,11 @@ pub enum Location {
     Unknown,
 }
 
-fn holder(directory: &Path) -> Option<Principal> {
+fn principal_in(directory: &Path) -> Option<Principal> {
     Certificate::read(&directory.join(CERTIFICATE_FILE)).ok().map(|it| it.principal)
 }
 
-impl Records {
+impl AuthorityRecords {
     pub fn open(config: &Config) -> Result<Self> {
         let home = std::path::absolute(config.authority.as_ref().context(
             "the configuration names no `authority`; use the cairn.toml that `cairn init` wrote",
@@ -60,11 +60,12 @@ impl Records {
     pub fn locate(&self, credential: &Principal) -> Location {
         let default = self.default_directory(&credential.name);
         let recorded = self.authority.destination(credential.id);
-        let holds_it = |path: &&PathBuf| holder(path).is_some_and(|it| it.id == credential.id);
+        let holds_it =
+            |path: &&PathBuf| principal_in(path).is_some_and(|it| it.id == credential.id);
         if let Some(path) = [&default].into_iter().chain(&recorded).find(holds_it) {
             return Location::Directory(path.clone());
         }
-        match recorded.as_deref().and_then(holder) {
+        match recorded.as_deref().and_then(principal_in) {
             Some(other) if other.subject() == credential.subject() => Location::Replaced,
             _ => Location::Unknown,
         }
@@ -73,14 +74,15 @@ impl Records {
     /// Where the credential of this name was issued to.
     pub fn directory_to_renew(&self, name: &str, role: Option<Role>) -> Result<PathBuf> {
         let default = self.default_directory(name);
-        let is_it = |it: Principal| it.name == name && role.is_none_or(|role| role == it.role);
-        if holder(&default).is_some_and(is_it) || self.named(name, role).next().is_none() {
+        let is_wanted = |it: Principal| it.name == name && role.is_none_or(|role| role == it.role);
+        if principal_in(&default).is_some_and(is_wanted) || self.named(name, role).next().is_none()
+        {
             return Ok(default);
         }
         let recorded = self.named(name, role).map(|it| self.authority.destination(it.principal.id));
         let mut paths: BTreeSet<_> = recorded.flatten().collect();
-        if paths.iter().any(|path| holder(path).is_some_and(is_it)) {
-            paths.retain(|path| holder(path).is_some_and(is_it));
+        if paths.iter().any(|path| principal_in(path).is_some_and(is_wanted)) {
+            paths.retain(|path| principal_in(path).is_some_and(is_wanted));
         }
         match paths.len() {
             0 => bail!("{name} is not in {default:?}; give its directory with --out"),

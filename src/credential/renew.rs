@@ -4,12 +4,12 @@ use std::{fmt::Write, time::Duration};
 
 use anyhow::{Result, ensure};
 use cairn_ops_cli::{Console, time};
-use cairn_security::{CERTIFICATE_FILE, Certificate, Order, Principal, Role};
+use cairn_security::{CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role};
 use serde_json::json;
 
 use super::{
-    describe, now, parse_holder, parse_life,
-    records::{Location, Records},
+    describe, now, parse_credential_name, parse_lifetime,
+    records::{AuthorityRecords, Location},
 };
 use crate::config::Config;
 
@@ -20,25 +20,26 @@ const RENEWED: &str = "renewed";
 #[derive(clap::Args)]
 pub struct Options {
     /// Whose
-    #[arg(value_name = "NAME", value_parser = parse_holder, required_unless_present = "all")]
+    #[arg(value_name = "NAME", value_parser = parse_credential_name, required_unless_present = "all")]
     names: Vec<String>,
     /// All that the authority has issued, except short-lived ones that have expired and are no node's
     #[arg(long, conflicts_with = "names")]
     all: bool,
     /// How long they last from now [default: as long as each did]
-    #[arg(long = "for", value_name = "TIME", value_parser = parse_life)]
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_lifetime)]
     life: Option<Duration>,
 }
 
 /// Whether `old` was temporary access that has expired, which `--all` must not bring back.
-fn has_lapsed(old: &Certificate) -> bool {
+fn is_expired_short_lived(old: &Certificate) -> bool {
     // Release 0.1.0 read the clock twice, so its default life can be a second short.
-    let is_short = Order::like(old).life + Duration::from_secs(60) < Order::DEFAULT_LIFE;
+    let is_short = CredentialSpec::like(old).lifetime + Duration::from_secs(60)
+        < CredentialSpec::DEFAULT_LIFETIME;
     is_short && old.principal.role != Role::Node && old.expires_unix_s < now().as_secs()
 }
 
 pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
-    let records = Records::open(config)?;
+    let records = AuthorityRecords::open(config)?;
     for name in &options.names {
         ensure!(
             records.named(name, None).next().is_some(),
@@ -61,14 +62,14 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
                 continue;
             }
         };
-        if options.all && has_lapsed(old) {
+        if options.all && is_expired_short_lived(old) {
             writeln!(text, "Left out {principal}, which has expired; to renew it, name it.")?;
             left_out.push(describe(old));
             continue;
         }
-        let mut order = Order::like(old);
-        order.life = options.life.unwrap_or(order.life);
-        match records.authority.extend(&order, &directory, &file) {
+        let mut spec = CredentialSpec::like(old);
+        spec.lifetime = options.life.unwrap_or(spec.lifetime);
+        match records.authority.extend(&spec, &directory, &file) {
             Ok(new) => {
                 let (path, until) = (directory.join(file), time(new.expires_unix_s));
                 writeln!(text, "Renewed {principal} until {until}: {path:?}")?;

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use cairn_security::{
-    ALL_VOLUMES, Access, Authority, CERTIFICATE_FILE, Certificate, Guard, Order, Principal,
-    Role as Holder,
+    ALL_VOLUMES, Access, Authority, CERTIFICATE_FILE, Certificate, CredentialSpec, Guard,
+    Principal, Role as CredentialRole,
 };
 
-use super::layout::{Layout, Role};
+use super::layout::{ClusterLayout, Role};
 use crate::credential::{ADMIN, AUTHORITY, CREDENTIALS};
 
 /// Relative to the cluster's directory.
@@ -17,7 +17,7 @@ pub fn path_of(name: &str) -> String {
 }
 
 /// Issues each credential that is missing, unusable or about to expire.
-pub fn provide(directory: &Path, layout: &Layout) -> Result<()> {
+pub fn issue_missing(directory: &Path, layout: &ClusterLayout) -> Result<()> {
     let home = directory.join(AUTHORITY);
     let is_new = !Authority::exists(&home);
     if is_new {
@@ -30,19 +30,20 @@ pub fn provide(directory: &Path, layout: &Layout) -> Result<()> {
     }
     let daemons = layout.processes.iter().map(|process| {
         let principal = match process.roles[..] {
-            [Role::Gateway] => Principal::new(Holder::Client, &process.name)
+            [Role::Gateway] => Principal::new(CredentialRole::Client, &process.name)
                 .with_volume(ALL_VOLUMES, Access::Write),
-            _ => Principal::new(Holder::Node, &process.name),
+            _ => Principal::new(CredentialRole::Node, &process.name),
         };
         let hosts = ["localhost", "127.0.0.1", "::1"].map(str::to_owned);
         let hosts = if process.is(Role::Gateway) { hosts.into() } else { Vec::new() };
-        Order { hosts, ..Order::new(principal) }
+        CredentialSpec { hosts, ..CredentialSpec::new(principal) }
     });
-    for order in daemons.chain([Order::new(Principal::new(Holder::Admin, ADMIN))]) {
-        let path = directory.join(path_of(&order.principal.name));
-        let lasts = Certificate::read(&path.join(CERTIFICATE_FILE)).is_ok_and(|it| !it.is_expiring);
-        if is_new || !lasts || Guard::load(&path).is_err() {
-            Authority::open(&home)?.issue(&order, &path)?;
+    for spec in daemons.chain([CredentialSpec::new(Principal::new(CredentialRole::Admin, ADMIN))]) {
+        let path = directory.join(path_of(&spec.principal.name));
+        let is_valid =
+            Certificate::read(&path.join(CERTIFICATE_FILE)).is_ok_and(|it| !it.is_expiring);
+        if is_new || !is_valid || Guard::load(&path).is_err() {
+            Authority::open(&home)?.issue(&spec, &path)?;
         }
     }
     Ok(())

@@ -20,11 +20,11 @@ use tokio::{
 
 use super::{
     directory::Directory,
-    layout::{Layout, Role, loopback},
+    layout::{ClusterLayout, Role, loopback},
 };
 use crate::{node::http::STARTING, process::SUPERVISOR_VARIABLE};
 
-const STOP_LIMIT: Duration = Duration::from_secs(4);
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// One running `cairn node` process.
 pub struct Daemon {
@@ -41,7 +41,11 @@ pub struct Daemons(pub Vec<Daemon>);
 
 impl Daemons {
     /// Starts every process, and returns the contents of `cluster.json`.
-    pub fn start(&mut self, directory: &Directory, layout: &Layout) -> Result<serde_json::Value> {
+    pub fn start(
+        &mut self,
+        directory: &Directory,
+        layout: &ClusterLayout,
+    ) -> Result<serde_json::Value> {
         let program = std::env::current_exe().context("cannot find this program's own file")?;
         let mut processes = Vec::new();
         for process in &layout.processes {
@@ -80,7 +84,7 @@ impl Daemons {
     }
 
     /// Waits for a daemon to end, and says which one and how.
-    pub async fn next_death(&mut self) -> String {
+    pub async fn next_exit(&mut self) -> String {
         if self.0.is_empty() {
             return std::future::pending().await;
         }
@@ -96,7 +100,7 @@ impl Daemons {
 
     /// Stops the gateway first and the masters last, so that no daemon reacts to another's exit.
     pub async fn stop(&mut self) {
-        let deadline = Instant::now() + STOP_LIMIT;
+        let deadline = Instant::now() + STOP_TIMEOUT;
         for role in [Role::Gateway, Role::BlockServer, Role::ChunkServer, Role::Master] {
             let group: Vec<_> =
                 self.0.extract_if(.., |daemon| daemon.roles.contains(&role)).collect();

@@ -17,20 +17,20 @@ use toml::{Table, Value};
 
 use super::{
     Options, credentials,
-    layout::{Layout, Process, Role, loopback},
+    layout::{ClusterLayout, Process, Role, loopback},
 };
 pub use crate::credential::CONFIG_FILE;
 use crate::{
     config,
     credential::{ADMIN, AUTHORITY, CREDENTIALS},
-    process::complain,
+    process::print_stderr,
 };
 
 pub const CLUSTER_FILE: &str = "cluster.json";
 const LAYOUT_FILE: &str = "dev.json";
 const SOCKET_FILE: &str = "nbd.sock";
 /// How long a `cairn dev` that was just killed, and its daemons, may take to release their locks.
-const RELEASE_LIMIT: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A directory that no other `cairn dev` can open while this value lives.
 pub struct Directory {
@@ -81,18 +81,18 @@ impl Directory {
     }
 
     /// The layout of the cluster that is here, if there is one.
-    pub fn layout(&self) -> Result<Option<Layout>> {
+    pub fn layout(&self) -> Result<Option<ClusterLayout>> {
         let path = self.path.join(LAYOUT_FILE);
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => {
-                Layout::parse(&read?).map(Some).with_context(|| format!("cannot read {path:?}"))
-            }
+            read => ClusterLayout::parse(&read?)
+                .map(Some)
+                .with_context(|| format!("cannot read {path:?}")),
         }
     }
 
     /// Makes sure that a new cluster would overwrite nothing.
-    pub fn check_vacant(&self, layout: &Layout) -> Result<()> {
+    pub fn check_no_overwrite(&self, layout: &ClusterLayout) -> Result<()> {
         let own =
             layout.processes.iter().flat_map(|p| [self.config_of(p), self.path.join(&p.name)]);
         for path in own.chain(
@@ -108,7 +108,7 @@ impl Directory {
 
     /// Makes sure that no daemon of this directory, such as one restarted by hand, is still
     /// running.
-    pub fn check_stopped(&self, layout: &Layout) -> Result<()> {
+    pub fn check_stopped(&self, layout: &ClusterLayout) -> Result<()> {
         for process in &layout.processes {
             let config = self.config_of(process);
             if let Ok(file) = File::open(&config) {
@@ -122,14 +122,14 @@ impl Directory {
         Ok(())
     }
 
-    pub fn save_layout(&self, layout: &Layout) -> Result<()> {
+    pub fn save_layout(&self, layout: &ClusterLayout) -> Result<()> {
         self.write(&self.path.join(LAYOUT_FILE), &(serde_json::to_string_pretty(layout)? + "\n"))
     }
 
     /// Brings the addresses in every configuration file up to date, and keeps the user's settings.
     pub fn write_configs(
         &self,
-        layout: &Layout,
+        layout: &ClusterLayout,
         nbd: Option<SocketAddr>,
         &Options { rdma, protection, .. }: &Options,
     ) -> Result<()> {
@@ -148,7 +148,7 @@ impl Directory {
                 (true, true) => rdma.map(|addresses| addresses[nth % 2]),
                 (_, stores) => rdma.map(|addresses| addresses[usize::from(stores)]),
             };
-            self.update(&self.config_of(process), first_config(process, threads), |file| {
+            self.update(&self.config_of(process), initial_config(process, threads), |file| {
                 file.insert("masters".into(), masters.clone());
                 file.entry("credential").or_insert(credentials::path_of(&process.name).into());
                 if process.is(Role::ChunkServer) {
@@ -185,13 +185,13 @@ impl Directory {
         if old.as_ref() == Some(&new) { Ok(()) } else { self.write(path, &new.to_string()) }
     }
 
-    fn missing_disks(&self, layout: &Layout) -> Vec<PathBuf> {
+    fn missing_disks(&self, layout: &ClusterLayout) -> Vec<PathBuf> {
         let disks = layout.processes.iter().filter_map(|process| self.disk_of(process));
         disks.filter(|disk| disk.symlink_metadata().is_err()).collect()
     }
 
     /// Makes sure that the missing disks would fit.
-    pub fn check_room(&self, layout: &Layout) -> Result<()> {
+    pub fn check_space(&self, layout: &ClusterLayout) -> Result<()> {
         let missing = self.missing_disks(layout);
         for disk in &missing {
             fs::remove_file(disk.with_extension("new")).ok();
@@ -217,16 +217,16 @@ impl Directory {
     }
 
     /// Creates the disks that are not there.
-    pub fn make_disks(&self, layout: &Layout) -> Result<()> {
+    pub fn make_disks(&self, layout: &ClusterLayout) -> Result<()> {
         for disk in self.missing_disks(layout) {
             if layout.preallocated {
-                complain(format_args!(
+                print_stderr(format_args!(
                     "writing {} to {disk:?}",
                     config::show_size(layout.disk_bytes)
                 ));
             }
             if layout.complete {
-                complain(format_args!("{disk:?} is gone; putting an empty disk in its place"));
+                print_stderr(format_args!("{disk:?} is gone; putting an empty disk in its place"));
             }
             make_disk(&disk, layout).with_context(|| format!("cannot create {disk:?}"))?;
         }
@@ -245,7 +245,7 @@ fn lock(file: &File) -> Result<bool> {
         match file.try_lock() {
             Ok(()) => return Ok(true),
             Err(TryLockError::Error(error)) => bail!("cannot take a lock: {error}"),
-            Err(TryLockError::WouldBlock) if began.elapsed() > RELEASE_LIMIT => return Ok(false),
+            Err(TryLockError::WouldBlock) if began.elapsed() > LOCK_TIMEOUT => return Ok(false),
             Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
         }
     }
@@ -256,7 +256,7 @@ fn disk_name(process: &Process) -> String {
 }
 
 /// Paths are relative, so that the directory can be moved or copied.
-fn first_config(process: &Process, threads: usize) -> Table {
+fn initial_config(process: &Process, threads: usize) -> Table {
     let one = |key: &str, value: Value| Value::Table(Table::from_iter([(key.to_owned(), value)]));
     let mut file = Table::new();
     file.insert("name".into(), process.name.as_str().into());
@@ -313,7 +313,7 @@ fn set_nbd(gateway: &mut Table, address: Option<SocketAddr>) {
     };
 }
 
-fn make_disk(path: &Path, layout: &Layout) -> Result<()> {
+fn make_disk(path: &Path, layout: &ClusterLayout) -> Result<()> {
     let parent = path.parent().ok_or_else(|| anyhow!("it has no directory"))?;
     DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
     replace(path, |file| {
@@ -333,12 +333,12 @@ fn make_disk(path: &Path, layout: &Layout) -> Result<()> {
 }
 
 fn replace(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<()>) -> Result<()> {
-    let draft = path.with_extension("new");
+    let temporary = path.with_extension("new");
     let mut file =
-        OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
     fill(&mut file)
         .and_then(|()| file.sync_all())
-        .inspect_err(|_| drop(fs::remove_file(&draft)))?;
-    fs::rename(&draft, path)?;
+        .inspect_err(|_| drop(fs::remove_file(&temporary)))?;
+    fs::rename(&temporary, path)?;
     Ok(File::open(path.parent().unwrap_or(path))?.sync_all()?)
 }

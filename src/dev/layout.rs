@@ -37,7 +37,7 @@ impl Process {
 
 /// The contents of `dev.json`.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Layout {
+pub struct ClusterLayout {
     magic: String,
     /// The cluster's level, so that an older release refuses the directory before it writes there.
     pub version: u16,
@@ -48,7 +48,7 @@ pub struct Layout {
     pub processes: Vec<Process>,
 }
 
-impl Layout {
+impl ClusterLayout {
     /// A new layout, without ports.
     pub fn new(options: &Options) -> Self {
         let mut processes = Vec::new();
@@ -155,15 +155,16 @@ mod tests {
 
     #[test]
     fn the_first_converged_process_holds_the_gateway() {
-        let layout = Layout::new(&options("--converged --chunkservers 3 --masters 1"));
+        let layout = ClusterLayout::new(&options("--converged --chunkservers 3 --masters 1"));
         let roles: Vec<_> = layout.processes.iter().map(|process| process.roles.len()).collect();
         assert_eq!(roles, [1, 3, 2, 2]);
     }
 
     #[test]
     fn reopening_accepts_only_flags_that_agree() {
-        let stored = serde_json::to_vec(&Layout::new(&options("--masters 1 --disk-size 2G")));
-        let layout = Layout::parse(&stored.unwrap()).unwrap();
+        let stored =
+            serde_json::to_vec(&ClusterLayout::new(&options("--masters 1 --disk-size 2G")));
+        let layout = ClusterLayout::parse(&stored.unwrap()).unwrap();
         for flags in ["", "--masters 1 --chunkservers 4 --disk-size 2048M", "--nbd 10809"] {
             layout.check_against(&options(flags)).unwrap();
         }
@@ -180,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_by_name() {
-        let error = Layout::parse(br#"{"magic": "cairn dev", "version": 9}"#).unwrap_err();
+        let error = ClusterLayout::parse(br#"{"magic": "cairn dev", "version": 9}"#).unwrap_err();
         assert!(error.to_string().contains("version 9"), "{error}");
     }
 }

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_protocol::{
     Levels,
     control::{Code, MasterError, Masters},
-    pb::{self, recovery::Phase},
+    pb::{self, metadata_recovery::Phase},
 };
 use cairn_security::Protection;
 use clap::value_parser;
@@ -26,21 +26,21 @@ pub use self::ports::Ports;
 use self::{
     daemons::Daemons,
     directory::{CLUSTER_FILE, CONFIG_FILE, Directory},
-    layout::{Layout, Role},
+    layout::{ClusterLayout, Role},
 };
 use crate::{
     config::{self, show_size},
-    metadata::recover::{self, Step},
-    process::{self, complain},
+    metadata::recover::{self, RecoveryProgress},
+    process::{self, print_stderr},
 };
 
 const DEMO: &str = "demo";
 const DISK_MIN_BYTES: u64 = 128 << 20;
-const START_LIMIT: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A reopened cluster may have a node or disk that never comes up. It is waited for this long.
-const STRAGGLER_LIMIT: Duration = Duration::from_secs(3);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_secs(3);
 /// The masters' metadata recovery may then wait for those disks. That is reported after this long.
-const WAIT_LIMIT: Duration = Duration::from_secs(20);
+const RECOVERY_WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -144,8 +144,8 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
             layout
         }
         None => {
-            let layout = Layout::new(options);
-            directory.check_vacant(&layout)?;
+            let layout = ClusterLayout::new(options);
+            directory.check_no_overwrite(&layout)?;
             layout
         }
     };
@@ -153,10 +153,10 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
     let nbd = options.nbd.map(|address| claim_nbd(address, &mut ports)).transpose()?;
     layout.claim_ports(&mut ports)?;
     // Checked before the layout is saved, so that the user can still choose another size.
-    directory.check_room(&layout)?;
+    directory.check_space(&layout)?;
     directory.save_layout(&layout)?;
     directory.make_disks(&layout)?;
-    credentials::provide(directory.path(), &layout)?;
+    credentials::issue_missing(directory.path(), &layout)?;
     directory.write_configs(&layout, nbd, options)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -187,7 +187,7 @@ fn claim_nbd(mut address: SocketAddr, ports: &mut Ports) -> Result<SocketAddr> {
 /// Returns only if the cluster cannot start.
 async fn supervise(
     directory: &Directory,
-    layout: &mut Layout,
+    layout: &mut ClusterLayout,
     nbd: Option<SocketAddr>,
     daemons: &mut Daemons,
     json: bool,
@@ -195,25 +195,25 @@ async fn supervise(
     let cluster = daemons.start(directory, layout)?;
     directory.write(&directory.path().join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
     let config = config::Config::load(&directory.path().join(CONFIG_FILE))?;
-    let (masters, fabric) = config.reach(&tokio::runtime::Handle::current())?;
+    let (masters, fabric) = config.connect(&tokio::runtime::Handle::current())?;
 
     let (began, mut has_recovered) = (Instant::now(), false);
     let volume = loop {
-        let patient = !layout.complete || began.elapsed() < STRAGGLER_LIMIT;
+        let requires_up = !layout.complete || began.elapsed() < STRAGGLER_TIMEOUT;
         let progress = tokio::select! {
             biased;
-            death = daemons.next_death() => {
-                ensure!(layout.complete && can_serve(daemons, layout), "{death}");
-                complain(format_args!("{death}"));
+            exit = daemons.next_exit() => {
+                ensure!(layout.complete && can_serve(daemons, layout), "{exit}");
+                print_stderr(format_args!("{exit}"));
                 continue;
             }
             status = masters.call(pb::GetStatus {}) => status,
         };
         if layout.complete {
-            match recover::inquire(&masters, &config.masters, &fabric.guard).await {
-                Ok(Step::Reported(it)) if it.phase() == Phase::Blank => {
+            match recover::poll_recovery(&masters, &config.masters, &fabric.guard).await {
+                Ok(RecoveryProgress::Reported(it)) if it.phase() == Phase::Blank => {
                     if !std::mem::replace(&mut has_recovered, true) {
-                        complain(format_args!(
+                        print_stderr(format_args!(
                             "the masters are blank; recovering them from the disks"
                         ));
                     }
@@ -222,15 +222,17 @@ async fn supervise(
                 }
                 // Restart all daemons now. Each would do so by itself, but some only after the
                 // first client had connected.
-                Ok(Step::Reported(it)) if it.phase() == Phase::Serving && has_recovered => {
+                Ok(RecoveryProgress::Reported(it))
+                    if it.phase() == Phase::Serving && has_recovered =>
+                {
                     daemons.stop().await;
                     return Box::pin(supervise(directory, layout, nbd, daemons, json)).await;
                 }
                 // Nothing more will start, so the rest is up to the operator.
-                Ok(Step::Reported(it))
-                    if it.phase() == Phase::Waiting && began.elapsed() > WAIT_LIMIT =>
+                Ok(RecoveryProgress::Reported(it))
+                    if it.phase() == Phase::Waiting && began.elapsed() > RECOVERY_WAIT_TIMEOUT =>
                 {
-                    complain(format_args!("{}", cairn_ops_cli::escape(&it.obstacle)));
+                    print_stderr(format_args!("{}", cairn_ops_cli::escape(&it.obstacle)));
                     break None;
                 }
                 _ => {}
@@ -238,7 +240,7 @@ async fn supervise(
         }
         let waiting_for = match progress {
             Err(error) => error.to_string(),
-            Ok(status) => match straggler(daemons, &status, patient).await {
+            Ok(status) => match find_straggler(daemons, &status, requires_up).await {
                 Some(name) => format!("{name} is not up"),
                 None => match first_volume(&masters, layout).await {
                     Ok(volume) => break volume,
@@ -246,7 +248,7 @@ async fn supervise(
                 },
             },
         };
-        if began.elapsed() > START_LIMIT {
+        if began.elapsed() > START_TIMEOUT {
             bail!(
                 "the cluster did not start: {waiting_for}; see the logs in {:?}",
                 directory.path()
@@ -258,8 +260,8 @@ async fn supervise(
     // cluster that it cannot run.
     (layout.complete, layout.version) = (true, Levels::SUPPORTED.max.0);
     directory.save_layout(layout)?;
-    if let Err(obstacle) = raise_level(&masters).await {
-        complain(format_args!("{obstacle}\n  then run `cairn upgrade finish`"));
+    if let Err(cause) = raise_level(&masters).await {
+        print_stderr(format_args!("{cause}\n  then run `cairn upgrade finish`"));
     }
     drop(masters);
     // The cluster goes on even if nobody reads this.
@@ -267,10 +269,10 @@ async fn supervise(
         true => welcome::json(directory, cluster, nbd),
         false => welcome::text(directory, layout, volume.as_deref(), nbd),
     };
-    process::say(&welcome);
+    process::print_stdout(&welcome);
     loop {
-        let death = daemons.next_death().await;
-        complain(format_args!("{death}\n  to restart it, run its `argv` in {CLUSTER_FILE}"));
+        let exit = daemons.next_exit().await;
+        print_stderr(format_args!("{exit}\n  to restart it, run its `argv` in {CLUSTER_FILE}"));
     }
 }
 
@@ -282,7 +284,7 @@ async fn raise_level(masters: &Masters) -> Result<(), MasterError> {
     Ok(())
 }
 
-fn can_serve(daemons: &Daemons, layout: &Layout) -> bool {
+fn can_serve(daemons: &Daemons, layout: &ClusterLayout) -> bool {
     2 * daemons.count(Role::Master) > layout.with(Role::Master).count()
         && [Role::Gateway, Role::BlockServer, Role::ChunkServer]
             .iter()
@@ -290,10 +292,10 @@ fn can_serve(daemons: &Daemons, layout: &Layout) -> bool {
 }
 
 /// Finds a daemon that has not started or, with `requires_up`, that the masters do not list as up.
-async fn straggler<'a>(
+async fn find_straggler<'a>(
     daemons: &'a Daemons,
     status: &pb::Status,
-    patient: bool,
+    requires_up: bool,
 ) -> Option<&'a str> {
     for daemon in &daemons.0 {
         let is_up = |node: &pb::NodeStatus| {
@@ -303,7 +305,7 @@ async fn straggler<'a>(
                 && node.roles.len() >= daemon.roles.len()
                 && (has_disk || !daemon.roles.contains(&Role::ChunkServer))
         };
-        if (patient && !status.nodes.iter().any(is_up)) || !daemon.is_ready().await {
+        if (requires_up && !status.nodes.iter().any(is_up)) || !daemon.is_ready().await {
             return Some(&daemon.name);
         }
     }
@@ -311,7 +313,7 @@ async fn straggler<'a>(
 }
 
 /// Creates the demo volume on the first start, and names a volume to try commands on.
-async fn first_volume(masters: &Masters, layout: &Layout) -> Result<Option<String>> {
+async fn first_volume(masters: &Masters, layout: &ClusterLayout) -> Result<Option<String>> {
     if !layout.complete {
         let (name, token) = (DEMO.to_owned(), fastrand::u64(1..));
         match masters

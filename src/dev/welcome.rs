@@ -4,13 +4,13 @@ use std::{net::SocketAddr, path::Path};
 
 use super::{
     directory::{CONFIG_FILE, Directory},
-    layout::{Layout, Role},
+    layout::{ClusterLayout, Role},
 };
 
 /// The greeting, with commands to try. `volume` names an existing volume, if there is one.
 pub fn text(
     directory: &Directory,
-    layout: &Layout,
+    layout: &ClusterLayout,
     volume: Option<&str>,
     nbd: Option<SocketAddr>,
 ) -> String {

@@ -12,20 +12,23 @@ use cairn_security::{CERTIFICATE_FILE, Certificate, Role};
 use futures_util::{StreamExt, stream};
 use tokio::{net::TcpStream, time::timeout};
 
-use super::{Findings, Verdict};
-use crate::{config::Config, node::overview::hidden_nodes};
+use super::{Findings, Severity};
+use crate::{config::Config, node::overview::unscrapable_nodes};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const CONNECTIONS_AT_ONCE: usize = 64;
 
 pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match config.reach(control.handle()) {
-        Err(error) => {
-            findings.relay(Verdict::Failed, "credential", &format!("{error:#}"), "issue a new one")
-        }
+    match config.connect(control.handle()) {
+        Err(error) => findings.problem_from_message(
+            Severity::Failed,
+            "credential",
+            &format!("{error:#}"),
+            "issue a new one",
+        ),
         Ok((masters, fabric)) => control.block_on(async {
-            credential(config, findings);
+            check_credential(config, findings);
             let is_client = fabric.guard.principal().is_some_and(|it| it.role == Role::Client);
             let status = match is_client {
                 true => masters.join().await.map(|_| None),
@@ -42,15 +45,20 @@ pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
                         }
                         _ => ("masters", "check `masters` in the configuration"),
                     };
-                    findings.relay(Verdict::Failed, check, &error.to_string(), remedy)
+                    findings.problem_from_message(
+                        Severity::Failed,
+                        check,
+                        &error.to_string(),
+                        remedy,
+                    )
                 }
                 Ok(None) => {
                     findings.ok("masters", "they answer; a client's credential sees no more")
                 }
                 Ok(Some(mut status)) => {
                     cairn_ops_cli::complete_status(&mut status);
-                    judge(&status, findings);
-                    reach(&status, findings).await;
+                    check_status(&status, findings);
+                    check_reachability(&status, findings).await;
                 }
             }
         }),
@@ -59,14 +67,14 @@ pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
     Ok(())
 }
 
-fn credential(config: &Config, findings: &mut Findings) {
+fn check_credential(config: &Config, findings: &mut Findings) {
     let read = config.credential.as_ref().map(|it| Certificate::read(&it.join(CERTIFICATE_FILE)));
     let Some(Ok(Certificate { principal, expires_unix_s, is_expiring, .. })) = read else { return };
     let detail = format!("{principal} expires {}", time(expires_unix_s));
     match is_expiring {
         false => findings.ok("credential", detail),
-        true => findings.fault(
-            Verdict::Warning,
+        true => findings.problem(
+            Severity::Warning,
             "credential",
             detail,
             "renew it with `cairn credential issue --renew`",
@@ -78,7 +86,7 @@ fn joined<'a>(words: impl IntoIterator<Item = &'a String>) -> String {
     words.into_iter().map(String::as_str).collect::<Vec<_>>().join(", ")
 }
 
-fn judge(status: &pb::Status, findings: &mut Findings) {
+fn check_status(status: &pb::Status, findings: &mut Findings) {
     if status.health() == Health::Ok {
         findings.ok(
             "health",
@@ -91,24 +99,24 @@ fn judge(status: &pb::Status, findings: &mut Findings) {
     }
     // The worst comes first.
     for (nth, problem) in status.problems.iter().enumerate() {
-        let is_grave = nth == 0 && status.health() != Health::Ok;
-        let verdict = if is_grave { Verdict::Failed } else { Verdict::Warning };
-        findings.relay(verdict, "health", problem, "see `cairn status`");
+        let is_failure = nth == 0 && status.health() != Health::Ok;
+        let severity = if is_failure { Severity::Failed } else { Severity::Warning };
+        findings.problem_from_message(severity, "health", problem, "see `cairn status`");
     }
     let having = |role: &'static str| {
         status.nodes.iter().filter(move |it| it.roles.iter().any(|held| held == role))
     };
     let domains: BTreeSet<_> = having("chunkserver").map(|node| &node.failure_domain).collect();
-    for (check, noun, number, least, remedy) in [
+    for (check, noun, number, min, remedy) in [
         ("masters", "master", having("master").count(), 3, "run three, with `cairn master add`"),
         ("blockservers", "BlockServer", having("blockserver").count(), 2, "start another"),
         ("domains", "failure domain", domains.len(), 3, "add a ChunkServer on another machine"),
     ] {
         let detail = count(number as u64, noun);
-        match number >= least {
+        match number >= min {
             true => findings.ok(check, detail),
-            false => findings.fault(
-                Verdict::Warning,
+            false => findings.problem(
+                Severity::Warning,
                 check,
                 detail + ", so one failure can stop I/O",
                 remedy,
@@ -119,18 +127,18 @@ fn judge(status: &pb::Status, findings: &mut Findings) {
         status.nodes.iter().map(|it| &it.version).filter(|it| !it.is_empty()).collect();
     match releases.len() {
         ..=1 => findings.ok("releases", joined(releases)),
-        _ => findings.fault(
-            Verdict::Warning,
+        _ => findings.problem(
+            Severity::Warning,
             "releases",
             joined(releases),
             "`cairn upgrade status` says who runs which",
         ),
     }
-    let hidden = joined(hidden_nodes(status).map(|node| &node.name));
+    let hidden = joined(unscrapable_nodes(status).map(|node| &node.name));
     if !hidden.is_empty() {
         let detail = format!("only their own hosts can scrape {hidden}");
-        findings.fault(
-            Verdict::Warning,
+        findings.problem(
+            Severity::Warning,
             "metrics",
             detail,
             "set `metrics` to an address that Prometheus reaches",
@@ -139,21 +147,21 @@ fn judge(status: &pb::Status, findings: &mut Findings) {
 }
 
 /// Connects to each node's data port, which a firewall may block even if the masters' is open.
-async fn reach(status: &pb::Status, findings: &mut Findings) {
-    let knock = async |node: &NodeStatus| {
-        let connected = timeout(CONNECT_LIMIT, TcpStream::connect(&node.address)).await;
+async fn check_reachability(status: &pb::Status, findings: &mut Findings) {
+    let try_connect = async |node: &NodeStatus| {
+        let connected = timeout(CONNECT_TIMEOUT, TcpStream::connect(&node.address)).await;
         (!matches!(connected, Ok(Ok(_)))).then(|| format!("{} at {}", node.name, node.address))
     };
     let nodes = status.nodes.iter().filter(|node| node.up && !node.address.is_empty());
     let answers: Vec<_> =
-        stream::iter(nodes).map(knock).buffered(CONNECTIONS_AT_ONCE).collect().await;
+        stream::iter(nodes).map(try_connect).buffered(CONNECTIONS_AT_ONCE).collect().await;
     match joined(answers.iter().flatten()).as_str() {
         "" => findings
             .ok("network", format!("this host reaches {}", count(answers.len() as u64, "server"))),
-        silent => findings.fault(
-            Verdict::Failed,
+        unreachable => findings.problem(
+            Severity::Failed,
             "network",
-            format!("this host cannot connect to {silent}"),
+            format!("this host cannot connect to {unreachable}"),
             "open those ports in the firewall, or correct `advertise`",
         ),
     }

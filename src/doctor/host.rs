@@ -9,7 +9,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::{Findings, Verdict, huge_pages};
+use super::{Findings, Severity, huge_pages};
 use crate::config::Daemon;
 
 /// For a few hundred peers with a few threads each.
@@ -20,20 +20,20 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     match (IoDriver::try_io_uring(), daemon.map(|daemon| daemon.runtime.driver)) {
         (Ok(()), Some(IoDriver::Portable)) => {
             let detail = "it works, but the configuration asks for the slower portable driver";
-            findings.fault(Verdict::Warning, "io_uring", detail, "remove `io_driver`");
+            findings.problem(Severity::Warning, "io_uring", detail, "remove `io_driver`");
         }
         (Ok(()), _) => findings.ok("io_uring", format!("it works on Linux {release}")),
         (Err(error), wanted) => {
-            let has_stand_in = wanted.unwrap_or_default().resolve() == IoDriver::Portable;
-            let verdict = if has_stand_in { Verdict::Warning } else { Verdict::Failed };
-            let lead =
-                if has_stand_in { "the slower portable driver stands in, since " } else { "" };
-            findings.relay(verdict, "io_uring", &format!("{lead}{error}"), "");
+            let has_fallback = wanted.unwrap_or_default().resolve() == IoDriver::Portable;
+            let severity = if has_fallback { Severity::Warning } else { Severity::Failed };
+            let prefix =
+                if has_fallback { "the slower portable driver stands in, since " } else { "" };
+            findings.problem_from_message(severity, "io_uring", &format!("{prefix}{error}"), "");
         }
     }
     match getrlimit(Resource::Nofile).maximum {
-        Some(limit @ ..OPEN_FILES_MIN) => findings.fault(
-            Verdict::Warning,
+        Some(limit @ ..OPEN_FILES_MIN) => findings.problem(
+            Severity::Warning,
             "open files",
             format!("the hard limit is {limit}, and each thread of each peer takes one"),
             "raise it with `ulimit -Hn`, or LimitNOFILE under systemd",
@@ -45,7 +45,7 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     if let Some(threads) = daemon.map(|daemon| daemon.runtime.threads).filter(|&it| it > cores) {
         let detail = format!("{threads} threads share {cores} cores");
-        findings.fault(Verdict::Warning, "threads", detail, "lower `threads`");
+        findings.problem(Severity::Warning, "threads", detail, "lower `threads`");
     }
     huge_pages::check(daemon, findings);
     let drivers = [("ublk", "/dev/ublk-control"), ("nbd", "/sys/module/nbd")];
@@ -60,7 +60,7 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
 }
 
 /// `needed_bytes` is 0 where nothing is registered with a device.
-pub fn locked_memory(needed_bytes: u64, findings: &mut Findings) {
+pub fn check_locked_memory(needed_bytes: u64, findings: &mut Findings) {
     let is_exempt =
         capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
     match getrlimit(Resource::Memlock).current.filter(|_| !is_exempt) {
@@ -68,8 +68,8 @@ pub fn locked_memory(needed_bytes: u64, findings: &mut Findings) {
         Some(limit) if limit >= needed_bytes => {
             findings.ok("locked memory", format!("up to {}", size(limit)))
         }
-        Some(limit) => findings.fault(
-            Verdict::Warning,
+        Some(limit) => findings.problem(
+            Severity::Warning,
             "locked memory",
             format!("the limit here is {}, and devices need {}", size(limit), size(needed_bytes)),
             "give the daemon `ulimit -l unlimited`, or LimitMEMLOCK=infinity as Cairn's units do",

@@ -30,7 +30,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Verdict {
+enum Severity {
     Ok,
     /// The check does not apply here.
     Skipped,
@@ -38,7 +38,7 @@ enum Verdict {
     Failed,
 }
 
-impl Verdict {
+impl Severity {
     fn name(self) -> &'static str {
         ["ok", "skipped", "warning", "failed"][self as usize]
     }
@@ -47,7 +47,7 @@ impl Verdict {
 /// The result of one check.
 struct Finding {
     check: &'static str,
-    verdict: Verdict,
+    severity: Severity,
     detail: String,
     remedy: Option<String>,
 }
@@ -57,36 +57,47 @@ struct Findings(Vec<Finding>);
 
 impl Findings {
     fn ok(&mut self, check: &'static str, detail: impl Into<String>) {
-        self.0.push(Finding { check, verdict: Verdict::Ok, detail: detail.into(), remedy: None });
+        self.0.push(Finding { check, severity: Severity::Ok, detail: detail.into(), remedy: None });
     }
 
     fn skip(&mut self, check: &'static str, detail: impl Into<String>) {
         self.0.push(Finding {
             check,
-            verdict: Verdict::Skipped,
+            severity: Severity::Skipped,
             detail: detail.into(),
             remedy: None,
         });
     }
 
-    fn fault(
+    fn problem(
         &mut self,
-        verdict: Verdict,
+        severity: Severity,
         check: &'static str,
         detail: impl Into<String>,
         remedy: impl Into<String>,
     ) {
-        self.0.push(Finding { check, verdict, detail: detail.into(), remedy: Some(remedy.into()) });
+        self.0.push(Finding {
+            check,
+            severity,
+            detail: detail.into(),
+            remedy: Some(remedy.into()),
+        });
     }
 
     /// Adds a problem from one of Cairn's error messages, whose remedy follows the last semicolon.
-    fn relay(&mut self, verdict: Verdict, check: &'static str, message: &str, otherwise: &str) {
-        let (detail, remedy) = message.rsplit_once("; ").unwrap_or((message, otherwise));
-        self.fault(verdict, check, detail, remedy.trim_end_matches('.'));
+    fn problem_from_message(
+        &mut self,
+        severity: Severity,
+        check: &'static str,
+        message: &str,
+        default_remedy: &str,
+    ) {
+        let (detail, remedy) = message.rsplit_once("; ").unwrap_or((message, default_remedy));
+        self.problem(severity, check, detail, remedy.trim_end_matches('.'));
     }
 }
 
-fn value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+fn read_value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
@@ -105,7 +116,12 @@ fn wrapped(text: &str) -> String {
 pub fn run(options: &Options, path: Option<&Path>, console: Console) -> Result<ExitCode> {
     let mut findings = Findings::default();
     let config = path.map(Config::load).transpose().unwrap_or_else(|error| {
-        findings.relay(Verdict::Failed, "configuration", &format!("{error:#}"), "correct that");
+        findings.problem_from_message(
+            Severity::Failed,
+            "configuration",
+            &format!("{error:#}"),
+            "correct that",
+        );
         None
     });
     let daemon = config.as_ref().and_then(|config| config.daemon.as_ref());
@@ -117,8 +133,8 @@ pub fn run(options: &Options, path: Option<&Path>, console: Console) -> Result<E
     match &config {
         _ if options.host => {}
         Some(config) => cluster::check(config, &mut findings)?,
-        None if options.cluster => findings.fault(
-            Verdict::Failed,
+        None if options.cluster => findings.problem(
+            Severity::Failed,
             "cluster",
             "no usable configuration names one",
             "give --config FILE, or set CAIRN_CONFIG",
@@ -127,18 +143,18 @@ pub fn run(options: &Options, path: Option<&Path>, console: Console) -> Result<E
     }
 
     let mut text = String::new();
-    for Finding { check, verdict, detail, remedy } in &findings.0 {
-        text += &format!("{:9}{check:16}{}\n", verdict.name(), wrapped(detail));
+    for Finding { check, severity, detail, remedy } in &findings.0 {
+        text += &format!("{:9}{check:16}{}\n", severity.name(), wrapped(detail));
         if let Some(remedy) = remedy {
             text += &format!("{:>INDENT$}{}\n", "remedy: ", wrapped(remedy));
         }
     }
-    let tally = |verdict| findings.0.iter().filter(|it| it.verdict == verdict).count() as u64;
-    let (failed, warnings) = (tally(Verdict::Failed), tally(Verdict::Warning));
+    let count_of = |severity| findings.0.iter().filter(|it| it.severity == severity).count() as u64;
+    let (failed, warnings) = (count_of(Severity::Failed), count_of(Severity::Warning));
     text += &format!("\n{} and {}.", count(failed, "failure"), count(warnings, "warning"));
     let items = findings.0.iter().map(|it| {
         let check = it.check.to_lowercase().replace(' ', "_");
-        json!({ "check": check, "result": it.verdict.name(), "detail": it.detail, "remedy": it.remedy })
+        json!({ "check": check, "result": it.severity.name(), "detail": it.detail, "remedy": it.remedy })
     });
     console.report(items.collect::<Value>(), text)?;
     Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -2,7 +2,7 @@
 
 use cairn_watchdog::{Marking, Pfc, Vendor};
 
-use super::{Findings, Verdict};
+use super::{Findings, Severity};
 
 /// `watched` is `watchdog.priority`.
 pub fn check(pfc: &Pfc, marking: Marking, watched: Option<u8>, findings: &mut Findings) {
@@ -10,7 +10,7 @@ pub fn check(pfc: &Pfc, marking: Marking, watched: Option<u8>, findings: &mut Fi
     let Some(enabled) = pfc.enabled else {
         return findings.skip("PFC", format!("the driver of {interface} does not tell"));
     };
-    let mut warn = |detail, remedy| findings.fault(Verdict::Warning, "PFC", detail, remedy);
+    let mut warn = |detail, remedy| findings.problem(Severity::Warning, "PFC", detail, remedy);
     let on: Vec<_> =
         (0..8).filter(|bit| enabled >> bit & 1 == 1).map(|it| it.to_string()).collect();
     let on = if on.is_empty() { "off".to_owned() } else { format!("on for {}", on.join(", ")) };

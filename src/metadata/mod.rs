@@ -13,7 +13,7 @@ use cairn_metadata::{Backup, BackupError};
 use cairn_ops_cli::{Console, confirm, count, escape, size, table, time};
 use cairn_protocol::{
     control::{Call, Code, Masters},
-    pb::{self, recovery::Phase},
+    pb::{self, metadata_recovery::Phase},
 };
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -58,12 +58,12 @@ pub enum Command {
 }
 
 /// Blocking calls to the masters.
-struct Link(Masters, Runtime);
+struct MasterClient(Masters, Runtime);
 
-impl Link {
+impl MasterClient {
     fn open(config: &Config) -> Result<Self> {
         let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Self(config.reach(control.handle())?.0, control))
+        Ok(Self(config.connect(control.handle())?.0, control))
     }
 
     fn call<C: Call>(&self, call: C) -> Result<C::Reply> {
@@ -71,7 +71,7 @@ impl Link {
     }
 
     /// `None` from masters of release 0.1.0, which do not know the request.
-    fn recovery(&self) -> Result<Option<pb::Recovery>> {
+    fn recovery(&self) -> Result<Option<pb::MetadataRecovery>> {
         match self.1.block_on(self.0.call(pb::GetRecovery {})) {
             Err(error) if error.code() == Some(Code::Invalid) => Ok(None),
             result => result.map(Some).map_err(|error| anyhow!(escape(&error.to_string()))),
@@ -79,9 +79,9 @@ impl Link {
     }
 
     /// Waits for masters that are catching up from the disks.
-    fn restoration(&self) -> Result<pb::Restoration> {
+    fn restoration(&self) -> Result<pb::RestoreStatus> {
         while self.recovery()?.is_some_and(|it| it.phase() == Phase::Loading) {
-            std::thread::sleep(recover::POLL);
+            std::thread::sleep(recover::POLL_INTERVAL);
         }
         self.call(pb::GetRestoration {})
     }
@@ -105,15 +105,15 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
         Command::Restore { file } => restore(&file, config, console),
         Command::Recover(options) => recover::run(&options, config, console),
         Command::Status => {
-            let link = Link::open(config)?;
-            match link.recovery()?.filter(|it| it.phase() != Phase::Serving) {
+            let client = MasterClient::open(config)?;
+            match client.recovery()?.filter(|it| it.phase() != Phase::Serving) {
                 Some(recovery) => recover::status(&recovery, console),
-                None => status(&link.call(pb::GetRestoration {})?, console),
+                None => status(&client.call(pb::GetRestoration {})?, console),
             }
         }
         Command::Accept { mut volumes, all, yes } => {
-            let link = Link::open(config)?;
-            let restoration = link.restoration()?;
+            let client = MasterClient::open(config)?;
+            let restoration = client.restoration()?;
             if restoration.backup_unix_s == 0 {
                 return console.report(json!({ "accepted": [] }), "No volume is held.");
             }
@@ -128,7 +128,7 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
             confirm(&action, yes || volumes.is_empty())?;
             crate::credential::repeat_revocations(config)?;
             for name in &volumes {
-                link.call(pb::AcceptRestored { name: name.clone() })?;
+                client.call(pb::AcceptRestored { name: name.clone() })?;
             }
             let text = format!(
                 "Accepted {}. Reboot their guests, and check their file systems.\n\
@@ -138,9 +138,9 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
             console.report(json!({ "accepted": volumes }), text)
         }
         Command::Finish { yes } => {
-            let link = Link::open(config)?;
-            let pb::Restoration { unlisted_chunks, held, backup_unix_s, .. } =
-                link.restoration()?;
+            let client = MasterClient::open(config)?;
+            let pb::RestoreStatus { unlisted_chunks, held, backup_unix_s, .. } =
+                client.restoration()?;
             if backup_unix_s == 0 && unlisted_chunks == 0 {
                 return console
                     .report(json!({ "deleted_chunks": 0 }), "Nothing is left to finish.");
@@ -150,23 +150,23 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
                 "delete {chunks} for good, with all that was written after the state that the \
                  masters went on from, so that no later state is of use"
             );
-            if let Some(pb::restoration::Volume { name, .. }) = held.first() {
+            if let Some(pb::restore_status::Volume { name, .. }) = held.first() {
                 anyhow::bail!(
                     "volume {name} is still held; run `cairn metadata accept {name}`, or delete it"
                 );
             }
             confirm(&action, yes)?;
-            link.call(pb::FinishRestoration {})?;
+            client.call(pb::FinishRestoration {})?;
             let text = format!("Finished. The disks are dropping {chunks}.");
             console.report(json!({ "deleted_chunks": unlisted_chunks }), text)
         }
     }
 }
 
-fn fetch(link: &Link) -> Result<Vec<u8>> {
+fn fetch(client: &MasterClient) -> Result<Vec<u8>> {
     let (mut bytes, mut id) = (Vec::new(), 0);
     loop {
-        let piece = link.call(pb::GetBackup { id, offset_bytes: bytes.len() as u64 })?;
+        let piece = client.call(pb::GetBackup { id, offset_bytes: bytes.len() as u64 })?;
         bytes.extend(&piece.data);
         if piece.data.is_empty() || bytes.len() as u64 >= piece.total_bytes {
             return Ok(bytes);
@@ -180,7 +180,7 @@ fn back_up(path: &Path, offline: bool, config: &Config, console: Console) -> Res
     ensure!(!(to_output && io::stdout().is_terminal()), "a backup is not text; give a file's name");
     let bytes = match offline {
         true => cairn_masters::back_up_directory(&master_of(config)?.config)?,
-        false => fetch(&Link::open(config)?)?,
+        false => fetch(&MasterClient::open(config)?)?,
     };
     let backup = Backup::decode(&bytes).context("the backup is unusable")?;
     let (report, text) = describe(&backup);
@@ -201,14 +201,14 @@ fn check_replaceable(path: &Path, new: &Backup, offline: bool) -> Result<()> {
     if old.len() == 0 {
         return Ok(());
     }
-    let objection = match Backup::decode(&read_backup(File::open(path)?)?) {
+    let reason = match Backup::decode(&read_backup(File::open(path)?)?) {
         Ok(_) if offline => Some("it is a backup that may be newer than this master's directory"),
-        Ok(old) => new.fails_to_supersede(&old),
+        Ok(old) => new.reason_to_keep(&old),
         Err(BackupError::Foreign) => Some("it exists and is no backup"),
         Err(BackupError::TooNew(_)) => Some("it is a backup from a newer release"),
         Err(BackupError::Damaged(_) | BackupError::Empty) => None,
     };
-    objection.map_or(Ok(()), |why| Err(anyhow!("{why}; choose another name")))
+    reason.map_or(Ok(()), |why| Err(anyhow!("{why}; choose another name")))
 }
 
 fn read_backup(mut source: impl Read) -> io::Result<Vec<u8>> {
@@ -225,9 +225,9 @@ fn read_backup(mut source: impl Read) -> io::Result<Vec<u8>> {
 fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let path = std::path::absolute(path)?;
     let directory = path.parent().context("it has no directory")?;
-    let mut draft = tempfile::Builder::new().prefix(".cairn-backup-").tempfile_in(directory)?;
-    draft.write_all(bytes).and_then(|()| draft.as_file().sync_all())?;
-    draft.persist(&path)?;
+    let mut temporary = tempfile::Builder::new().prefix(".cairn-backup-").tempfile_in(directory)?;
+    temporary.write_all(bytes).and_then(|()| temporary.as_file().sync_all())?;
+    temporary.persist(&path)?;
     Ok(File::open(directory)?.sync_all()?)
 }
 
@@ -256,8 +256,8 @@ fn restore(path: &Path, config: &Config, console: Console) -> Result<()> {
     console.report(report, text)
 }
 
-fn restoration_json(restoration: &pb::Restoration) -> Value {
-    let pb::Restoration { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
+fn restoration_json(restoration: &pb::RestoreStatus) -> Value {
+    let pb::RestoreStatus { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
         restoration;
     let items = held.iter().map(
         |it| json!({ "name": it.name, "changed": it.changed, "missing_chunks": it.missing_chunks }),
@@ -272,8 +272,8 @@ fn restoration_json(restoration: &pb::Restoration) -> Value {
     })
 }
 
-fn status(restoration: &pb::Restoration, console: Console) -> Result<()> {
-    let pb::Restoration { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
+fn status(restoration: &pb::RestoreStatus, console: Console) -> Result<()> {
+    let pb::RestoreStatus { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
         restoration;
     let report = restoration_json(restoration);
     if *backup_unix_s == 0 {

@@ -3,19 +3,19 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use cairn_masters::Regrouping;
+use cairn_masters::RegroupResult;
 use cairn_ops_cli::{Console, confirm, count, escape, note, parse_duration};
 use cairn_protocol::{
     ClusterId,
     control::{MasterError, Masters},
-    pb::{self, recovery::Phase},
+    pb::{self, metadata_recovery::Phase},
 };
 use cairn_security::Guard;
 use serde_json::{Value, json};
 
 use crate::config::Config;
 
-pub const POLL: Duration = Duration::from_millis(100);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long `--force` waits for nodes that are still starting, before it goes on without them.
 const FORCE_DELAY: Duration = Duration::from_secs(3);
 
@@ -33,34 +33,38 @@ pub struct Options {
 }
 
 /// What one poll of the masters found.
-pub enum Step {
+pub enum RecoveryProgress {
     /// A surviving master has begun to form a new Raft group.
     Regrouped,
-    Reported(pb::Recovery),
+    Reported(pb::MetadataRecovery),
     /// No master leads, for this reason.
     Leaderless(String),
 }
 
 /// Asks the leader for the state of metadata recovery. Without a leader, regroups the masters if
 /// they cannot elect one.
-pub async fn inquire(masters: &Masters, addresses: &[String], guard: &Guard) -> Result<Step> {
+pub async fn poll_recovery(
+    masters: &Masters,
+    addresses: &[String],
+    guard: &Guard,
+) -> Result<RecoveryProgress> {
     let cause = match masters.call(pb::GetRecovery {}).await {
-        Ok(recovery) => return Ok(Step::Reported(recovery)),
+        Ok(recovery) => return Ok(RecoveryProgress::Reported(recovery)),
         Err(MasterError::Unreachable(cause)) => cause,
         Err(refusal) => bail!("{}", escape(&refusal.to_string())),
     };
     let regrouping = cairn_masters::regroup(addresses, guard.clone()).await;
     Ok(match regrouping.map_err(|refusal| anyhow!(escape(&refusal)))? {
-        Regrouping::Begun => Step::Regrouped,
-        Regrouping::NotCalledFor => Step::Leaderless(cause),
-        Regrouping::Awaits(address) => Step::Leaderless(format!(
+        RegroupResult::Begun => RecoveryProgress::Regrouped,
+        RegroupResult::NotNeeded => RecoveryProgress::Leaderless(cause),
+        RegroupResult::WaitingFor(address) => RecoveryProgress::Leaderless(format!(
             "a new group needs every listed master, and {address} is away; start it, with an empty \
              directory if it has lost its own"
         )),
     })
 }
 
-fn contents(recovery: &pb::Recovery) -> String {
+fn contents(recovery: &pb::MetadataRecovery) -> String {
     format!(
         "cluster {}, with {} and {} in {}",
         ClusterId(recovery.cluster),
@@ -70,7 +74,7 @@ fn contents(recovery: &pb::Recovery) -> String {
     )
 }
 
-fn describe(recovery: &pb::Recovery) -> String {
+fn describe(recovery: &pb::MetadataRecovery) -> String {
     let mut lines = Vec::new();
     if recovery.from_disks {
         lines.push(format!("Found on the disks: {}.", contents(recovery)));
@@ -83,7 +87,7 @@ fn describe(recovery: &pb::Recovery) -> String {
     lines.join("\n")
 }
 
-fn to_json(recovery: &pb::Recovery) -> Value {
+fn to_json(recovery: &pb::MetadataRecovery) -> Value {
     json!({
         "phase": recovery.phase().as_str_name().to_lowercase(),
         "cluster": ClusterId(recovery.cluster).to_string(),
@@ -96,8 +100,8 @@ fn to_json(recovery: &pb::Recovery) -> Value {
 }
 
 /// `cairn metadata status`, for masters that do not serve yet.
-pub fn status(recovery: &pb::Recovery, console: Console) -> Result<()> {
-    let mut report = super::restoration_json(&pb::Restoration::default());
+pub fn status(recovery: &pb::MetadataRecovery, console: Console) -> Result<()> {
+    let mut report = super::restoration_json(&pb::RestoreStatus::default());
     report["restoring"] = true.into();
     report["awaited_nodes"] = recovery.awaited_nodes.clone().into();
     report["recovery"] = to_json(recovery);
@@ -108,43 +112,43 @@ pub fn status(recovery: &pb::Recovery, console: Console) -> Result<()> {
 
 pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (masters, fabric) = config.reach(control.handle())?;
+    let (masters, fabric) = config.connect(control.handle())?;
     let (mut without, mut shown) = (None::<Vec<String>>, String::new());
     let (mut since, mut has_worked) = (Instant::now(), false);
     let mut offered = None;
     // Transient errors are ignored: after a change of leader, the loop sends the request again.
-    let order = |request: pb::Recover| match control.block_on(masters.call(request)) {
+    let send = |request: pb::Recover| match control.block_on(masters.call(request)) {
         Err(error) if !error.is_transient() => Err(anyhow!(escape(&error.to_string()))),
         _ => Ok(()),
     };
     let recovery = loop {
-        let obstacle = match control.block_on(inquire(&masters, &config.masters, &fabric.guard))? {
-            Step::Regrouped => {
+        let waiting_for = match control.block_on(poll_recovery(&masters, &config.masters, &fabric.guard))? {
+            RecoveryProgress::Regrouped => {
                 has_worked = true;
                 note("Most masters have lost their directories. A survivor is forming a new group with them.");
                 "the masters do not form a new group".to_owned()
             }
-            Step::Reported(it) if it.phase() == Phase::Blank => {
+            RecoveryProgress::Reported(it) if it.phase() == Phase::Blank => {
                 // Revocations go first, so that the masters take no archive from a revoked node.
                 if config.authority.as_ref().is_some_and(|path| path.exists()) {
                     crate::credential::repeat_revocations(config)?;
                 }
                 (has_worked, offered) = (true, Some(it.cluster));
-                order(pb::Recover::default())?;
+                send(pb::Recover::default())?;
                 it.obstacle
             }
-            Step::Leaderless(cause) => cause,
-            Step::Reported(it) if it.phase() == Phase::Serving && it.blank && !has_worked => {
+            RecoveryProgress::Leaderless(cause) => cause,
+            RecoveryProgress::Reported(it) if it.phase() == Phase::Serving && it.blank && !has_worked => {
                 "the masters are blank, and no storage node has shown them an archive; start the \
                  nodes, or if the cluster was never upgraded from 0.1.0 use `cairn metadata restore`"
                     .to_owned()
             }
             // A new leader needs the nodes' archives, and the request, again.
-            Step::Reported(it) if it.phase() == Phase::Serving && offered.is_some_and(|id| id != it.cluster) => {
+            RecoveryProgress::Reported(it) if it.phase() == Phase::Serving && offered.is_some_and(|id| id != it.cluster) => {
                 "the storage nodes no longer show the masters their archive; check their logs".to_owned()
             }
-            Step::Reported(it) if it.phase() == Phase::Serving => break it,
-            Step::Reported(it) => {
+            RecoveryProgress::Reported(it) if it.phase() == Phase::Serving => break it,
+            RecoveryProgress::Reported(it) => {
                 has_worked = true;
                 let text = describe(&it);
                 if !text.is_empty() && std::mem::replace(&mut shown, text) != shown {
@@ -154,20 +158,20 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
                 if !is_waiting {
                     since = Instant::now();
                 } else if options.force && without.is_none() && since.elapsed() > FORCE_DELAY {
-                    confirm(&cost(&it), options.yes)?;
+                    confirm(&describe_loss(&it), options.yes)?;
                     (without, since) = (Some(it.awaited_nodes), Instant::now());
                 }
                 if let Some(without) = without.clone().filter(|_| is_waiting) {
-                    order(pb::Recover { force: true, without })?;
+                    send(pb::Recover { force: true, without })?;
                 }
                 it.obstacle
             }
         };
         let limit = if options.force { options.wait.max(2 * FORCE_DELAY) } else { options.wait };
         if since.elapsed() > limit {
-            bail!("{}", escape(&obstacle));
+            bail!("{}", escape(&waiting_for));
         }
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL_INTERVAL);
     };
     let mut text = match has_worked {
         true => format!("Recovered {}.", contents(&recovery)),
@@ -182,7 +186,7 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
     console.report(report, text)
 }
 
-fn cost(recovery: &pb::Recovery) -> String {
+fn describe_loss(recovery: &pb::MetadataRecovery) -> String {
     let nodes = match &recovery.awaited_nodes[..] {
         [] => "the disks that are lost".to_owned(),
         nodes => escape(&nodes.join(", ")),

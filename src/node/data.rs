@@ -10,7 +10,7 @@ use cairn_blockserver::BlockServer;
 use cairn_chunkserver::ChunkServer;
 use cairn_client::{Client, Place};
 use cairn_fabric::{FabricNode, Rdma};
-use cairn_frontends::nbd::{Gateway, Suspended};
+use cairn_frontends::nbd::{Gateway, SuspendedGateway};
 use cairn_protocol::control::Masters;
 use cairn_reactor::{Handle, spawn};
 use futures_util::future::try_join_all;
@@ -20,29 +20,29 @@ use self::disks::Disks;
 use super::sockets::{GatewaySockets, Sockets};
 use crate::config::Daemon;
 
-const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 /// Without a NIC to register it with, the buffer region is plain huge pages, allocated on first
 /// use. They save the kernel most of its work on a large direct I/O.
 const HUGE_BYTES_PER_THREAD: usize = 160 << 20;
 const STOPPED: &str = "a reactor thread has stopped";
 
 /// Roles that have not started yet. Their sockets are bound, and thread 0 holds them meanwhile.
-pub struct Bound<'a> {
+pub struct BoundRoles<'a> {
     daemon: &'a Daemon,
     threads: &'a [Handle],
     open: oneshot::Sender<(FabricNode, Option<Gateway>)>,
     /// The gateway's connections from before a reload.
-    connections: Suspended,
+    connections: SuspendedGateway,
     disks: Disks,
 }
 
 /// What a reload needs of the roles.
-pub struct Suspender {
+pub struct ReloadHandle {
     gateway: oneshot::Sender<oneshot::Sender<GatewaySockets>>,
     pub disks: Disks,
 }
 
-impl Suspender {
+impl ReloadHandle {
     /// Suspends the gateway, and returns its sockets. They are empty if the daemon has no gateway.
     pub async fn suspend(self) -> GatewaySockets {
         let (reply, sockets) = oneshot::channel();
@@ -55,11 +55,11 @@ pub async fn bind<'a>(
     daemon: &'a Daemon,
     threads: &'a [Handle],
     GatewaySockets { listeners, connections }: GatewaySockets,
-) -> Result<(Bound<'a>, Suspender)> {
+) -> Result<(BoundRoles<'a>, ReloadHandle)> {
     let (port, gateway) = (daemon.port, daemon.gateway.clone());
     let (report, bound) = oneshot::channel();
     let (open, opened) = oneshot::channel();
-    let (suspender, suspend) = oneshot::channel();
+    let (reload_handle, suspend) = oneshot::channel();
     drop(threads[0].spawn(async move || match Sockets::bind(port, gateway, listeners) {
         Ok(sockets) => {
             report.send(Ok(())).ok();
@@ -69,11 +69,11 @@ pub async fn bind<'a>(
     }));
     bound.await.context(STOPPED)??;
     let disks = Disks::default();
-    let suspender = Suspender { gateway: suspender, disks: disks.clone() };
-    Ok((Bound { daemon, threads, open, connections, disks }, suspender))
+    let reload_handle = ReloadHandle { gateway: reload_handle, disks: disks.clone() };
+    Ok((BoundRoles { daemon, threads, open, connections, disks }, reload_handle))
 }
 
-impl Bound<'_> {
+impl BoundRoles<'_> {
     /// Waits for the masters, then starts every role on every thread.
     pub async fn start(self, masters: Masters) -> Result<()> {
         let Self { daemon, threads, open, connections, disks } = self;
@@ -94,15 +94,15 @@ impl Bound<'_> {
         let mut place = Place::default();
         if daemon.gateway.is_some() {
             let (cluster, name) = (masters.cluster(), daemon.name.clone());
-            let take = move || cairn_frontends::take_place(cluster, &name, &name);
+            let take = move || cairn_frontends::claim_place(cluster, &name, &name);
             place = tokio::task::spawn_blocking(take).await??;
         }
-        let (guard, asked) = (daemon.fabric.guard.clone(), masters.clone());
-        let trusting = threads[0].spawn(async move || {
-            cairn_fabric::learn_trust(&guard, &asked).await;
-            cairn_reactor::spawn(cairn_fabric::follow_trust(guard, asked));
+        let (guard, trust_masters) = (daemon.fabric.guard.clone(), masters.clone());
+        let trust_loaded = threads[0].spawn(async move || {
+            cairn_fabric::learn_trust(&guard, &trust_masters).await;
+            cairn_reactor::spawn(cairn_fabric::follow_trust(guard, trust_masters));
         });
-        trusting.await.ok().context(STOPPED)?;
+        trust_loaded.await.ok().context(STOPPED)?;
         let count = u16::try_from(threads.len())?;
         let uses_rdma = rdma.is_expected();
         let cluster_level = masters.level().clone();
@@ -117,7 +117,7 @@ impl Bound<'_> {
             let found = disks::locate(&daemon.name, &config.disks, Vec::new(), &masters).await?;
             let config = cairn_chunkserver::Config { disks: found.paths, ..config };
             let server = chunkserver.insert(ChunkServer::new(config, masters.clone(), count));
-            server.set_passed_over(found.passed_over);
+            server.set_skipped(found.passed_over);
         }
         let blockserver = daemon
             .blockserver
@@ -183,7 +183,7 @@ async fn join(masters: &Masters) -> Masters {
         match masters.join().await {
             Ok(joined) => return joined,
             Err(error)
-                if reported.as_ref() != Some(&error) || when.elapsed() > REMINDER_INTERVAL =>
+                if reported.as_ref() != Some(&error) || when.elapsed() > WARNING_INTERVAL =>
             {
                 tracing::warn!("waiting for the masters: {error}");
                 (reported, when) = (Some(error), Instant::now());

@@ -26,18 +26,18 @@ use tokio::{
     time::timeout,
 };
 
-use super::{metrics, overview::Overview, repair::RepairCheck};
+use super::{metrics, overview::ClusterOverview, repair::RepairCheck};
 
 /// What `/ready` says until every role has started.
 pub const STARTING: &str = "starting\n";
 /// Beyond this the oldest connection is closed, so that idle peers cannot keep others out.
 const CONNECTIONS_MAX: usize = 128;
 /// A connection serves one request, within this time.
-const CONNECTION_LIMIT: Duration = Duration::from_secs(30);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const BUFFER_BYTES_MAX: usize = 16 << 10;
 /// With the usual 128, a burst of connections makes others wait a second for a SYN retry.
 const BACKLOG: u32 = 1024;
-const THREAD_PATIENCE: Duration = Duration::from_secs(4);
+const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Where a process is in its lifecycle.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -50,21 +50,21 @@ pub enum Phase {
 
 /// The state that the HTTP endpoints report.
 #[derive(Default)]
-pub struct Vitals {
+pub struct ProcessHealth {
     phase: Mutex<Phase>,
     threads: Mutex<Vec<Handle>>,
     /// The roles that have failed.
     failures: Mutex<BTreeSet<&'static str>>,
     /// Present on a master.
-    overview: Option<Arc<Overview>>,
+    overview: Option<Arc<ClusterOverview>>,
     /// Present on a ChunkServer.
     repair: Option<RepairCheck>,
 }
 
-impl Vitals {
+impl ProcessHealth {
     pub fn new(
         threads: &[Handle],
-        overview: Option<Overview>,
+        overview: Option<ClusterOverview>,
         repair: Option<RepairCheck>,
     ) -> Self {
         Self {
@@ -77,12 +77,12 @@ impl Vitals {
     }
 
     /// For a process whose reactors start later than its port, or end sooner.
-    pub fn watch(&self, threads: &[Handle]) {
+    pub fn set_threads(&self, threads: &[Handle]) {
         *lock(&self.threads) = threads.to_vec();
     }
 
     /// Returns once every reactor and the master's thread have responded.
-    pub async fn roll_call(&self) {
+    pub async fn ping_threads(&self) {
         let threads = lock(&self.threads).clone();
         // A reactor that was stopped on purpose returns an error, which counts as a response.
         join_all(threads.iter().map(|thread| thread.spawn(async || ()))).await;
@@ -95,7 +95,7 @@ impl Vitals {
         *lock(&self.phase)
     }
 
-    pub fn enter(&self, phase: Phase) {
+    pub fn set_phase(&self, phase: Phase) {
         *lock(&self.phase) = phase;
     }
 
@@ -112,52 +112,52 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-type Shared = State<Arc<Vitals>>;
+type Shared = State<Arc<ProcessHealth>>;
 
-async fn scrape(State(vitals): Shared) -> Response {
+async fn get_metrics(State(health): Shared) -> Response {
     let mut text = metrics::render();
-    if let Some(overview) = &vitals.overview {
+    if let Some(overview) = &health.overview {
         text += &overview.clone().metrics().await;
     }
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response()
 }
 
 /// Fails only for a problem that a restart of this process could fix.
-async fn health(State(vitals): Shared) -> (StatusCode, &'static str) {
-    match timeout(THREAD_PATIENCE, vitals.roll_call()).await {
+async fn get_health(State(health): Shared) -> (StatusCode, &'static str) {
+    match timeout(PING_TIMEOUT, health.ping_threads()).await {
         Ok(()) => (StatusCode::OK, "alive\n"),
         Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "a thread does not answer\n"),
     }
 }
 
-async fn ready(State(vitals): Shared, RawQuery(query): RawQuery) -> (StatusCode, String) {
+async fn get_ready(State(health): Shared, RawQuery(query): RawQuery) -> (StatusCode, String) {
     // The port is open to anybody, so the cause stays in the log and the status.
-    if let Some(role) = lock(&vitals.failures).first() {
+    if let Some(role) = lock(&health.failures).first() {
         return (StatusCode::SERVICE_UNAVAILABLE, format!("the {role} has failed\n"));
     }
     let asks_for_repair =
         query.iter().flat_map(|it| it.split(['&', '='])).any(|it| it == "repaired");
-    let obstacle = match &vitals.repair {
-        Some(repair) if asks_for_repair && vitals.phase() == Phase::Serving => {
-            repair.obstacle().await
+    let reason = match &health.repair {
+        Some(repair) if asks_for_repair && health.phase() == Phase::Serving => {
+            repair.not_ready_reason().await
         }
         _ => None,
     };
-    let is_adrift = vitals.overview.as_ref().is_some_and(|it| !it.master.is_in_touch());
-    let why_not = match vitals.phase() {
+    let is_leaderless = health.overview.as_ref().is_some_and(|it| !it.master.has_leader());
+    let why_not = match health.phase() {
         Phase::Starting => STARTING,
         Phase::Stopping => "stopping\n",
-        Phase::Serving if is_adrift => "this master knows no leader\n",
-        Phase::Serving => match obstacle {
-            Some(obstacle) => obstacle,
+        Phase::Serving if is_leaderless => "this master knows no leader\n",
+        Phase::Serving => match reason {
+            Some(reason) => reason,
             None => return (StatusCode::OK, "ready\n".to_owned()),
         },
     };
     (StatusCode::SERVICE_UNAVAILABLE, why_not.to_owned())
 }
 
-async fn targets(State(vitals): Shared) -> Response {
-    let Some(overview) = &vitals.overview else {
+async fn get_targets(State(health): Shared) -> Response {
+    let Some(overview) = &health.overview else {
         return (StatusCode::NOT_FOUND, "this node is no master\n").into_response();
     };
     match overview.clone().targets().await {
@@ -171,15 +171,15 @@ pub fn serve(
     listener: TcpListener,
     name: &str,
     roles: &[&str],
-    vitals: Arc<Vitals>,
+    health: Arc<ProcessHealth>,
 ) -> Result<impl Future<Output = Infallible> + use<>> {
     metrics::register(name, roles)?;
     let routes = Router::new()
-        .route("/metrics", get(scrape))
-        .route("/health", get(health))
-        .route("/ready", get(ready))
-        .route("/targets", get(targets));
-    Ok(accept_all(listener, routes.with_state(vitals)))
+        .route("/metrics", get(get_metrics))
+        .route("/health", get(get_health))
+        .route("/ready", get(get_ready))
+        .route("/targets", get(get_targets));
+    Ok(accept_all(listener, routes.with_state(health)))
 }
 
 async fn accept_all(listener: TcpListener, routes: Router) -> Infallible {
@@ -197,7 +197,7 @@ async fn accept_all(listener: TcpListener, routes: Router) -> Infallible {
         }
         let service = TowerToHyperService::new(routes.clone());
         let serving = http.serve_connection(TokioIo::new(stream), service);
-        connections.push_back(tokio::spawn(timeout(CONNECTION_LIMIT, serving)));
+        connections.push_back(tokio::spawn(timeout(CONNECTION_TIMEOUT, serving)));
         tokio::task::yield_now().await;
     }
 }

@@ -11,26 +11,26 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use cairn_masters::{Config, Control, Error, Master};
+use cairn_masters::{Config, Error, Master, MasterControl};
 use cairn_security::Guard;
 use tokio::{net::TcpListener, sync::watch, time::sleep};
 
-use super::http::Vitals;
+use super::http::ProcessHealth;
 
 pub const ROLE: &str = "master";
 /// As much stack as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
 /// The backoff after a failure doubles up to the maximum, and is reset by a run longer than that.
-const PAUSE_MIN: Duration = Duration::from_secs(1);
-const PAUSE_MAX: Duration = Duration::from_secs(30);
+const BACKOFF_MIN: Duration = Duration::from_secs(1);
+const BACKOFF_MAX: Duration = Duration::from_secs(30);
 
 /// What each run of the master needs.
 pub struct Setup {
     pub config: Config,
     pub listener: net::TcpListener,
     pub guard: Guard,
-    pub control: Control,
-    pub vitals: Arc<Vitals>,
+    pub control: MasterControl,
+    pub health: Arc<ProcessHealth>,
 }
 
 enum State {
@@ -89,7 +89,7 @@ impl Drop for MasterThread {
 
 impl Setup {
     fn supervise(&self, state: &watch::Sender<State>, stopped: &watch::Receiver<()>) -> Result<()> {
-        let (mut is_first, mut pause, mut logged) = (true, PAUSE_MIN, String::new());
+        let (mut is_first, mut backoff, mut logged) = (true, BACKOFF_MIN, String::new());
         loop {
             let began = Instant::now();
             let error = match Master::open(self.config.clone()) {
@@ -99,7 +99,7 @@ impl Setup {
                     if !std::mem::take(&mut logged).is_empty() {
                         tracing::info!("the master runs again");
                     }
-                    self.vitals.set_failed(ROLE, false);
+                    self.health.set_failed(ROLE, false);
                     state.send_replace(State::Alive);
                     let run = |port| master.run(port, self.guard.clone(), self.control.clone());
                     let Some(error) = self.on_new_runtime(stopped, run)? else { return Ok(()) };
@@ -112,36 +112,36 @@ impl Setup {
                 continue;
             }
 
-            let (mut reason, lacks_room) = (error.to_string(), error.is_lack_of_room());
-            if lacks_room {
+            let (mut reason, is_out_of_space) = (error.to_string(), error.is_out_of_space());
+            if is_out_of_space {
                 reason += ", and the master goes on by itself";
             }
             if logged != reason {
                 tracing::error!("the master has stopped: {reason}");
                 logged.clone_from(&reason);
             }
-            self.vitals.set_failed(ROLE, true);
-            state.send_replace(if lacks_room {
+            self.health.set_failed(ROLE, true);
+            state.send_replace(if is_out_of_space {
                 State::Alive
             } else {
                 State::Failed(reason.clone())
             });
 
-            pause = if began.elapsed() > PAUSE_MAX { PAUSE_MIN } else { pause };
-            let recovery = async {
-                sleep(pause).await;
-                while lacks_room && !cairn_masters::has_room(&self.config.directory) {
-                    sleep(PAUSE_MIN).await;
+            backoff = if began.elapsed() > BACKOFF_MAX { BACKOFF_MIN } else { backoff };
+            let restart_due = async {
+                sleep(backoff).await;
+                while is_out_of_space && !cairn_masters::has_room(&self.config.directory) {
+                    sleep(BACKOFF_MIN).await;
                 }
             };
             let wait = async |port| {
                 tokio::select! {
                     never = cairn_masters::refuse_calls(port, self.guard.clone(), reason) => match never {},
-                    () = recovery => {}
+                    () = restart_due => {}
                 }
             };
             let Some(()) = self.on_new_runtime(stopped, wait)? else { return Ok(()) };
-            pause = PAUSE_MAX.min(2 * pause);
+            backoff = BACKOFF_MAX.min(2 * backoff);
         }
     }
 

@@ -6,8 +6,8 @@
 
 mod check;
 mod data;
-pub mod herald;
 pub mod http;
+pub mod lifecycle;
 mod master;
 mod metrics;
 pub mod overview;
@@ -31,7 +31,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use cairn_masters::Control;
+use cairn_masters::MasterControl;
 use cairn_protocol::control::{Code, Masters};
 use cairn_reactor::{IoDriver, Runtime};
 use cairn_security::{ALL_VOLUMES, Access, Role};
@@ -44,11 +44,11 @@ pub use self::{
     reload::{CHECK_RELOAD, check_reload},
 };
 use self::{
-    herald::Herald,
-    http::{Phase, Vitals, listen},
+    http::{Phase, ProcessHealth, listen},
+    lifecycle::NodeLifecycle,
     master::MasterThread,
-    overview::Overview,
-    reload::Successor,
+    overview::ClusterOverview,
+    reload::NextProgram,
     repair::RepairCheck,
     signals::Signals,
     sockets::GatewaySockets,
@@ -60,14 +60,14 @@ use crate::{
 };
 
 /// How long a stop waits for a disk that hangs. An abrupt exit loses no data.
-const STOP_LIMIT: Duration = Duration::from_secs(3);
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Why a daemon has stopped serving.
-enum End {
+enum ExitReason {
     Stop,
     /// The masters were recovered, so the daemon's state is invalid and it starts afresh.
     Restart,
-    Reload(Successor, Box<GatewaySockets>),
+    Reload(NextProgram, Box<GatewaySockets>),
 }
 
 /// The threads on which the roles run.
@@ -84,7 +84,7 @@ impl Threads {
         let also_done = done.clone();
         thread::spawn(move || drop((self.master, done)));
         thread::spawn(move || drop((self.reactors, also_done)));
-        finished.recv_timeout(STOP_LIMIT) != Err(RecvTimeoutError::Timeout)
+        finished.recv_timeout(STOP_TIMEOUT) != Err(RecvTimeoutError::Timeout)
     }
 }
 
@@ -97,7 +97,7 @@ fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
         )
     })?;
     spdk::namespaces(daemon.disks()).with_context(|| format!("in {path:?}"))?;
-    let (masters, fabric) = config.reach(control).with_context(|| format!("in {path:?}"))?;
+    let (masters, fabric) = config.connect(control).with_context(|| format!("in {path:?}"))?;
     let own = fabric.guard.principal().context("there is no credential")?;
     let is_gateway = daemon.master.is_none() && daemon.port.is_none();
     ensure!(
@@ -125,7 +125,7 @@ fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
 /// Runs the daemon until it is told to stop, or fails.
 pub fn run(path: &Path) -> Result<()> {
     signals::block(signals::RELOAD);
-    process::follow_supervisor()?;
+    process::exit_with_supervisor()?;
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (config, mut daemon, masters) = load(path, control.handle())?;
     signals::block(signals::STOP);
@@ -136,7 +136,7 @@ pub fn run(path: &Path) -> Result<()> {
     process::queue_stderr()?;
     systemd::feed_watchdog();
     let mut inherited = reload::inherit()?;
-    inherited.listeners.close_unnamed(daemon.gateway.as_ref());
+    inherited.listeners.close_unconfigured(daemon.gateway.as_ref());
     if daemon.has_data_role() {
         daemon.runtime.driver = daemon.runtime.driver.resolve();
     }
@@ -150,24 +150,24 @@ pub fn run(path: &Path) -> Result<()> {
     let reactors =
         daemon.has_data_role().then(|| Runtime::start_with(&daemon.runtime)).transpose()?;
     let mut threads = Threads { reactors, master: None };
-    let end = control.block_on(serve(&daemon, masters, &mut threads, inherited));
+    let exit = control.block_on(serve(&daemon, masters, &mut threads, inherited));
     systemd::feed_watchdog();
     let has_stopped = threads.stop();
     if !has_stopped {
         tracing::warn!("leaving while I/O is still under way");
     }
-    match end {
-        Ok(End::Reload(successor, sockets)) => {
+    match exit {
+        Ok(ExitReason::Reload(next_program, sockets)) => {
             // The runtime can only be waiting for a name lookup.
             control.shutdown_timeout(Duration::ZERO);
-            Err(successor.start(&daemon, *sockets))
+            Err(next_program.start(&daemon, *sockets))
         }
-        Ok(End::Restart) => {
+        Ok(ExitReason::Restart) => {
             control.shutdown_timeout(Duration::ZERO);
             Err(reload::restart(&daemon))
         }
         ended => {
-            control.shutdown_timeout(if has_stopped { STOP_LIMIT } else { Duration::ZERO });
+            control.shutdown_timeout(if has_stopped { STOP_TIMEOUT } else { Duration::ZERO });
             ended.map(drop)
         }
     }
@@ -178,7 +178,7 @@ async fn serve(
     masters: Masters,
     threads: &mut Threads,
     inherited: GatewaySockets,
-) -> Result<End> {
+) -> Result<ExitReason> {
     let (stops, reloads) = (Signals::new(signals::STOP)?, Signals::new(signals::RELOAD)?);
     let roles = daemon.roles();
     tracing::info!(node = daemon.name, ?roles, version = cairn_protocol::VERSION, "starting");
@@ -191,23 +191,23 @@ async fn serve(
     };
     let reactors = threads.reactors.as_ref().map_or(&[][..], Runtime::handles).to_vec();
     let bound = daemon.has_data_role().then(|| data::bind(daemon, &reactors, inherited));
-    let (data, suspender) = OptionFuture::from(bound).await.transpose()?.unzip();
+    let (data, reload_handle) = OptionFuture::from(bound).await.transpose()?.unzip();
     let metrics = http.local_addr()?;
-    let (herald, masters) =
-        Herald::new(masters, Some(metrics), daemon.runtime.driver == IoDriver::Portable);
-    let control = grpc.as_ref().map(|_| Control::default());
-    let overview = control.clone().map(|control| Overview::new(control, masters.clone()));
+    let (lifecycle, masters) =
+        NodeLifecycle::new(masters, Some(metrics), daemon.runtime.driver == IoDriver::Portable);
+    let control = grpc.as_ref().map(|_| MasterControl::default());
+    let overview = control.clone().map(|control| ClusterOverview::new(control, masters.clone()));
     let repair =
         daemon.chunkserver.as_ref().map(|_| RepairCheck::new(&daemon.name, masters.clone()));
-    let vitals = Arc::new(Vitals::new(&reactors, overview, repair));
-    let http = http::serve(http, &daemon.name, &roles, vitals.clone())?;
+    let health = Arc::new(ProcessHealth::new(&reactors, overview, repair));
+    let http = http::serve(http, &daemon.name, &roles, health.clone())?;
     if let Some(((listener, role), control)) = grpc.zip(control.clone()) {
         threads.master = Some(MasterThread::start(master::Setup {
             config: cairn_masters::Config { metrics: Some(metrics), ..role.config.clone() },
             listener: listener.into_std()?,
             guard: daemon.fabric.guard.clone(),
             control,
-            vitals: vitals.clone(),
+            health: health.clone(),
         })?);
     }
 
@@ -231,10 +231,10 @@ async fn serve(
             // Stop all data roles: they share the reactors and the fabric, and may have started on
             // only some threads.
             let (reactors, failed) = (threads.reactors.take(), roles_but_master(&roles));
-            vitals.watch(&[]);
+            health.set_threads(&[]);
             thread::spawn(move || drop(reactors));
             has_data_roles.set(false);
-            failed.iter().for_each(|role| vitals.set_failed(role, true));
+            failed.iter().for_each(|role| health.set_failed(role, true));
             let failed = failed.join(" and ");
             tracing::error!("the {failed} cannot start, and the master goes on alone: {error:#}");
             control.report_problem(format!(
@@ -244,74 +244,74 @@ async fn serve(
         } else {
             tracing::info!("started");
         }
-        vitals.enter(Phase::Serving);
+        health.set_phase(Phase::Serving);
         started.notify_one();
         pending().await
     };
-    let end = async {
-        let successor = async {
+    let exit = async {
+        let next_program = async {
             // A SIGHUP stays pending until it can be acted on, if need be by the next program.
             started.notified().await;
             loop {
                 reloads.next().await;
-                if let Some(roles) = &suspender
+                if let Some(roles) = &reload_handle
                     && roles.disks.reload(daemon).await
                 {
                     continue;
                 }
-                if let Some(successor) = Successor::find(daemon).await {
-                    return successor;
+                if let Some(next_program) = NextProgram::find(daemon).await {
+                    return next_program;
                 }
             }
         };
-        let (successor, hands_over) = tokio::select! {
+        let (next_program, hands_over) = tokio::select! {
             signal = stops.next() => (None, signal == Signal::TERM),
-            successor = successor => (Some(successor), true),
+            next_program = next_program => (Some(next_program), true),
         };
-        let successor = Cell::new(successor);
-        if hands_over && vitals.phase() == Phase::Serving {
-            vitals.enter(Phase::Stopping);
+        let next_program = Cell::new(next_program);
+        if hands_over && health.phase() == Phase::Serving {
+            health.set_phase(Phase::Stopping);
             // A second SIGTERM may be a duplicate sent to the process group, so only SIGINT ends
             // the hand-over. Either signal cancels a reload.
             let interrupted = async {
                 loop {
                     let signal = stops.next().await;
-                    successor.set(None);
+                    next_program.set(None);
                     if signal == Signal::INT {
                         return;
                     }
                 }
             };
             tokio::select! {
-                () = hand_over(daemon, control.as_ref(), &herald, has_data_roles.get()) => {}
+                () = hand_over(daemon, control.as_ref(), &lifecycle, has_data_roles.get()) => {}
                 () = interrupted => {}
             }
         }
-        if let Some(successor) = successor.into_inner() {
+        if let Some(next_program) = next_program.into_inner() {
             tracing::info!("reloading");
             tokio::select! {
-                sockets = OptionFuture::from(suspender.map(data::Suspender::suspend)) => {
-                    return End::Reload(successor, sockets.unwrap_or_default().into());
+                sockets = OptionFuture::from(reload_handle.map(data::ReloadHandle::suspend)) => {
+                    return ExitReason::Reload(next_program, sockets.unwrap_or_default().into());
                 }
                 _ = stops.next() => {}
             }
         }
         tracing::info!("stopping");
-        End::Stop
+        ExitReason::Stop
     };
     tokio::select! {
         error = master => Err(error),
         result = data => result,
         never = http => match never {},
-        never = systemd::keep_feeding_watchdog(|| vitals.roll_call()) => match never {},
-        error = herald.until_disowned() => match error.code() {
+        never = systemd::keep_feeding_watchdog(|| health.ping_threads()) => match never {},
+        error = lifecycle.until_refused() => match error.code() {
             Some(Code::Superseded) => {
                 tracing::warn!("restarting: the masters have been recovered");
-                Ok(End::Restart)
+                Ok(ExitReason::Restart)
             }
             _ => Err(error.into()),
         },
-        end = end => Ok(end),
+        exit = exit => Ok(exit),
     }
 }
 
@@ -323,17 +323,19 @@ fn roles_but_master(roles: &[&'static str]) -> Vec<&'static str> {
 /// rest of the hand-over.
 async fn hand_over(
     daemon: &Daemon,
-    master: Option<&Control>,
-    herald: &Herald,
+    master: Option<&MasterControl>,
+    lifecycle: &NodeLifecycle,
     has_data_roles: bool,
 ) {
     tracing::info!("handing over before stopping; SIGINT cuts that short");
     let handed_over = async {
         if let Some(master) = master {
-            master.retire().await;
+            master.prepare_to_stop().await;
         }
         !has_data_roles
-            || herald.depart(daemon.blockserver.is_some(), daemon.chunkserver.is_some()).await
+            || lifecycle
+                .request_stop(daemon.blockserver.is_some(), daemon.chunkserver.is_some())
+                .await
     };
     match tokio::time::timeout(daemon.hand_over_limit, handed_over).await {
         Ok(true) => tracing::info!("handed over what others could take"),

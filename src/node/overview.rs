@@ -7,20 +7,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cairn_masters::Control;
+use cairn_masters::MasterControl;
 use cairn_protocol::{
     ClusterId, DiskId,
     control::{Call, Masters},
-    figures::{Operation, Stage},
     pb,
+    stats::{Operation, Stage},
 };
 use serde_json::{Value, json};
 use tokio::{sync::Mutex, time::timeout};
 
 /// Pages are cached, so that callers of this unauthenticated port cannot keep the leader busy.
-const FRESH_FOR: Duration = Duration::from_millis(500);
+const CACHE_TTL: Duration = Duration::from_millis(500);
 /// For all the calls of one page. It is below Prometheus's usual scrape timeout.
-const PAGE_LIMIT: Duration = Duration::from_secs(8);
+const PAGE_TIMEOUT: Duration = Duration::from_secs(8);
 /// Only this many of the fullest volumes have their own series. The rest share one.
 const VOLUMES_MAX: usize = 500;
 const OTHERS: &str = "(others)";
@@ -30,8 +30,8 @@ const BUCKETS: u32 = 21;
 pub(super) type Cache<T> = Arc<Mutex<Option<(Instant, T)>>>;
 
 /// Builds and caches the cluster-wide pages.
-pub struct Overview {
-    pub master: Control,
+pub struct ClusterOverview {
+    pub master: MasterControl,
     masters: Masters,
     targets: Cache<Option<Value>>,
     metrics: Cache<Arc<str>>,
@@ -45,19 +45,19 @@ pub(super) async fn cached<T: Clone + Default + Send + 'static>(
     make: impl AsyncFnOnce() -> T + Send + 'static,
 ) -> T {
     let mut cache = cache.lock_owned().await;
-    if let Some((_, kept)) = cache.as_ref().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
+    if let Some((_, kept)) = cache.as_ref().filter(|(at, _)| at.elapsed() < CACHE_TTL) {
         return kept.clone();
     }
     let runtime = tokio::runtime::Handle::current();
     let refresh = move || {
-        let made = runtime.block_on(async { timeout(PAGE_LIMIT, make()).await });
+        let made = runtime.block_on(async { timeout(PAGE_TIMEOUT, make()).await });
         cache.insert((Instant::now(), made.unwrap_or_default())).1.clone()
     };
     tokio::task::spawn_blocking(refresh).await.unwrap_or_default()
 }
 
-impl Overview {
-    pub fn new(master: Control, masters: Masters) -> Self {
+impl ClusterOverview {
+    pub fn new(master: MasterControl, masters: Masters) -> Self {
         Self { master, masters, targets: Cache::default(), metrics: Cache::default() }
     }
 
@@ -78,10 +78,10 @@ impl Overview {
         }
         let cache = self.metrics.clone();
         let gather = async move || {
-            let mut page = Page::default();
+            let mut page = MetricsPage::default();
             let Some(status) = self.ask(pb::GetStatus {}).await else { return "".into() };
             page.cluster(&status);
-            status.outlook.iter().for_each(|outlook| page.outlook(outlook));
+            status.forecast.iter().for_each(|outlook| page.outlook(outlook));
             page.nodes(&status.nodes);
             if let Some(list) = self.ask(pb::GetBlacklist {}).await {
                 let listed =
@@ -108,14 +108,14 @@ fn is_loopback(address: &str) -> bool {
 }
 
 /// The nodes whose metrics only their own host can read, in a cluster of several hosts.
-pub fn hidden_nodes(status: &pb::Status) -> impl Iterator<Item = &pb::NodeStatus> {
+pub fn unscrapable_nodes(status: &pb::Status) -> impl Iterator<Item = &pb::NodeStatus> {
     let is_spread =
         status.nodes.iter().any(|it| !it.address.is_empty() && !is_loopback(&it.address));
     status.nodes.iter().filter(move |node| is_spread && is_loopback(&node.metrics))
 }
 
 fn targets(status: &pb::Status) -> Value {
-    let hidden: Vec<_> = hidden_nodes(status).map(|node| &node.name).collect();
+    let hidden: Vec<_> = unscrapable_nodes(status).map(|node| &node.name).collect();
     let shown =
         status.nodes.iter().filter(|it| !it.metrics.is_empty() && !hidden.contains(&&it.name));
     let group = |node: &pb::NodeStatus| {
@@ -138,9 +138,9 @@ fn label(name: &str, value: &str) -> String {
 /// A page in Prometheus's text format. The `prometheus` crate cannot take a histogram that is
 /// already counted.
 #[derive(Default)]
-struct Page(String);
+struct MetricsPage(String);
 
-impl Page {
+impl MetricsPage {
     fn head(&mut self, name: &str, kind: &str, help: &str) {
         let _ = write!(self.0, "# HELP cairn_{name} {help}\n# TYPE cairn_{name} {kind}\n");
     }
@@ -182,7 +182,11 @@ impl Page {
             ("level", "The level of its formats and messages.", status.level.into()),
             ("chunks", "Chunks.", status.chunks),
             ("degraded_chunks", "Chunks with too few good copies.", status.chunks_degraded),
-            ("unavailable_chunks", "Chunks with no reachable good replica.", status.chunks_unavailable),
+            (
+                "unavailable_chunks",
+                "Chunks with no reachable good replica.",
+                status.chunks_unavailable,
+            ),
             ("repair_left_bytes", "What repair has yet to copy.", status.repair_left_bytes),
             ("failovers_total", "Segments taken from an owner that seemed dead.", status.failovers),
             (
@@ -195,7 +199,7 @@ impl Page {
         }
     }
 
-    fn outlook(&mut self, outlook: &pb::Outlook) {
+    fn outlook(&mut self, outlook: &pb::CapacityForecast) {
         let growth_bytes = outlook.growth_bytes_per_day.unwrap_or(0);
         for (name, help, value) in [
             ("provisioned_bytes", "The sizes of all volumes.", outlook.provisioned_bytes.into()),
@@ -224,8 +228,8 @@ impl Page {
             "1 if every role of a node answers the leader.",
             each(|it| it.up.into()),
         );
-        let resting = each(|it| (it.mode() != pb::Mode::InService).into());
-        self.family("node_out_of_service", "1 during a drain or maintenance.", resting);
+        let out_of_service = each(|it| (it.mode() != pb::Mode::InService).into());
+        self.family("node_out_of_service", "1 during a drain or maintenance.", out_of_service);
         self.family("node_segments", "The segments that a node owns.", each(|it| it.segments));
         let portable = each(|it| it.portable_driver.into());
         self.family("node_portable_driver", "1 if a node runs without io_uring.", portable);
@@ -276,9 +280,9 @@ impl Page {
             &totals.volumes,
             volume,
         );
-        let each = |counts: fn(&pb::Figures) -> &[u64]| {
+        let each = |counts: fn(&pb::RequestStats) -> &[u64]| {
             totals.volumes.iter().flat_map(move |row| {
-                let counts = row.figures.as_ref().map_or(&[][..], counts);
+                let counts = row.stats.as_ref().map_or(&[][..], counts);
                 Operation::ALL.map(|op| {
                     let count = counts.get(op as usize).copied().unwrap_or(0);
                     ([volume(row), label("op", op.name())].join(","), count)
@@ -302,7 +306,7 @@ impl Page {
         name: impl Fn(&pb::sla::Row) -> String,
     ) {
         let rows: Vec<_> =
-            rows.iter().filter_map(|row| Some((name(row), row.figures.as_ref()?))).collect();
+            rows.iter().filter_map(|row| Some((name(row), row.stats.as_ref()?))).collect();
         let histogram = format!("{stem}_duration_seconds");
         self.head(&histogram, "histogram", &format!("{what}."));
         let [bucket, sum, count] = ["bucket", "sum", "count"].map(|it| format!("{histogram}_{it}"));
@@ -339,7 +343,7 @@ mod tests {
     #[test]
     fn volumes_beyond_the_limit_share_a_series() {
         let (mut page, volume) =
-            (Page::default(), pb::VolumeInfo { size_bytes: 7, ..<_>::default() });
+            (MetricsPage::default(), pb::VolumeInfo { size_bytes: 7, ..<_>::default() });
         page.volumes(vec![volume; VOLUMES_MAX + 3]);
         assert!(page.0.contains("cairn_volume_size_bytes{volume=\"(others)\"} 21\n"));
     }

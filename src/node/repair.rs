@@ -22,11 +22,11 @@ impl RepairCheck {
     }
 
     /// Why the node is not ready, if it is not.
-    pub async fn obstacle(&self) -> Option<&'static str> {
+    pub async fn not_ready_reason(&self) -> Option<&'static str> {
         let masters = self.masters.clone();
         let ask = async move || masters.call(pb::GetStatus {}).await.ok().map(Arc::new);
         match cached(self.status.clone(), ask).await {
-            Some(status) => obstacle(&status, &self.node),
+            Some(status) => not_ready_reason(&status, &self.node),
             None => Some("the masters do not answer\n"),
         }
     }
@@ -39,17 +39,18 @@ fn takes_data(node: &pb::NodeStatus) -> bool {
 
 /// Readiness waits only for repair that can make progress. If repair lacks a failure domain, the
 /// missing node is itself not ready, which stops a rolling restart.
-fn obstacle(status: &pb::Status, name: &str) -> Option<&'static str> {
+fn not_ready_reason(status: &pb::Status, name: &str) -> Option<&'static str> {
     let serving = || status.nodes.iter().filter(|node| takes_data(node));
     let domains: BTreeSet<_> = serving().map(|node| &node.failure_domain).collect();
     // A node that drains or is in maintenance must be able to finish a restart too.
     let is_up = |node: &pb::NodeStatus| node.up && node.disks.iter().any(|it| it.state == "up");
-    let is_held_back = status.nodes.iter().any(|it| !it.up && it.mode() == pb::Mode::Maintenance);
+    let is_repair_deferred =
+        status.nodes.iter().any(|it| !it.up && it.mode() == pb::Mode::Maintenance);
     if !status.nodes.iter().any(|node| node.name == name && is_up(node)) {
         Some("the masters have no disk of this node in service\n")
     } else if status.chunks_degraded > status.chunks_unavailable
         && domains.len() >= DOMAINS_FOR_REPAIR
-        && !is_held_back
+        && !is_repair_deferred
     {
         Some("waiting for repair\n")
     } else {
@@ -62,7 +63,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_repair_that_can_go_on_is_waited_for() {
+    fn readiness_waits_only_for_repair_that_can_progress() {
         for (up, chunks_degraded, chunks_unavailable, ready) in [
             ("abc", 0, 0, "abc"),
             ("abc", 1, 0, ""),
@@ -81,13 +82,13 @@ mod tests {
             let nodes = "abcd".chars().map(node).collect();
             let status =
                 pb::Status { nodes, chunks_degraded, chunks_unavailable, ..<_>::default() };
-            let is_ready = |name: &char| obstacle(&status, &name.to_string()).is_none();
+            let is_ready = |name: &char| not_ready_reason(&status, &name.to_string()).is_none();
             assert_eq!("abcde".chars().filter(is_ready).collect::<String>(), ready, "{up}");
         }
     }
 
     #[test]
-    fn maintenance_and_a_drain_hold_no_restart_up() {
+    fn maintenance_and_a_drain_do_not_delay_a_restart() {
         use pb::Mode::{Draining, InService, Maintenance};
         let modes = [InService, InService, InService, Draining, Maintenance];
         let node = |(name, mode): (char, pb::Mode)| pb::NodeStatus {
@@ -100,6 +101,9 @@ mod tests {
         };
         let nodes = "abcde".chars().zip(modes).map(node).collect();
         let status = pb::Status { nodes, chunks_degraded: 9, ..<_>::default() };
-        assert_eq!(["a", "d", "e"].map(|it| obstacle(&status, it).is_none()), [true, true, false]);
+        assert_eq!(
+            ["a", "d", "e"].map(|it| not_ready_reason(&status, it).is_none()),
+            [true, true, false]
+        );
     }
 }

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, os::fd::OwnedFd, path::PathBuf};
 
 use anyhow::{Context, Result};
 use cairn_fabric::FabricNode;
-use cairn_frontends::nbd::{Acceptor, Gateway, Suspended};
+use cairn_frontends::nbd::{Acceptor, Gateway, SuspendedGateway};
 use cairn_reactor::net::Listener;
 use tokio::sync::oneshot;
 
@@ -29,7 +29,7 @@ pub struct Listeners<T> {
 #[derive(Default)]
 pub struct GatewaySockets {
     pub listeners: Listeners<OwnedFd>,
-    pub connections: Suspended,
+    pub connections: SuspendedGateway,
 }
 
 impl<T> Default for Listeners<T> {
@@ -40,7 +40,7 @@ impl<T> Default for Listeners<T> {
 
 impl Listeners<OwnedFd> {
     /// Closes the inherited listeners that `role` no longer configures, to free their addresses.
-    pub fn close_unnamed(&mut self, role: Option<&GatewayRole>) {
+    pub fn close_unconfigured(&mut self, role: Option<&GatewayRole>) {
         let (listen, socket) =
             role.map_or((None, None), |role| (role.listen, role.socket.as_ref()));
         self.tcp.take_if(|(address, _)| listen != Some(*address));

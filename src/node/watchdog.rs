@@ -14,30 +14,30 @@ use cairn_watchdog::{Links, Watchdog};
 use crate::config::Daemon;
 
 /// The watchdog's access to the fabric.
-struct Fabric(FabricNode);
+struct FabricLinks(FabricNode);
 
-impl Links for Fabric {
-    fn bar(&self, port: usize, reason: Option<String>) {
-        self.0.switchboard().bar_port(port, reason);
+impl Links for FabricLinks {
+    fn set_disabled(&self, port: usize, reason: Option<String>) {
+        self.0.policy().set_port_disabled(port, reason);
     }
 
     fn take_activity(&self, port: usize) -> BTreeMap<String, u64> {
-        self.0.journal().take_activity(port)
+        self.0.reports().take_activity(port)
     }
 
     fn record(&self, kind: &str, peers: Vec<String>, reason: &str) {
-        self.0.journal().record(kind, peers, reason);
+        self.0.reports().record(kind, peers, reason);
     }
 
     fn set_alerts(&self, alerts: Vec<String>) {
-        self.0.journal().set_alerts(alerts);
+        self.0.reports().set_alerts(alerts);
     }
 }
 
 /// Dropping it stops the watchdog, and waits until that has undone its changes.
-struct Running(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+struct WatchdogThread(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
-impl Drop for Running {
+impl Drop for WatchdogThread {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.0.take() {
             drop(stop);
@@ -55,16 +55,16 @@ pub fn start(daemon: &Daemon, node: &FabricNode, uses_rdma: bool) -> Result<()> 
     };
     let addresses: Vec<_> = [rdma.address].into_iter().chain(rdma.second_address).collect();
     let (name, links, (stop, stopped)) =
-        (daemon.name.clone(), Fabric(node.clone()), mpsc::channel());
+        (daemon.name.clone(), FabricLinks(node.clone()), mpsc::channel());
     let watch = move || {
-        let (interval, mut looked) = (config.interval, Instant::now());
+        let (interval, mut last_poll) = (config.interval, Instant::now());
         let mut watchdog = Watchdog::new(config, &name, &addresses, port.advertise.ip(), links);
         while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
-            watchdog.look(std::mem::replace(&mut looked, Instant::now()).elapsed());
+            watchdog.poll(std::mem::replace(&mut last_poll, Instant::now()).elapsed());
         }
     };
     let thread = thread::Builder::new().name("watchdog".into()).spawn(watch);
-    let running = Running(Some((stop, thread.context("cannot start the watchdog")?)));
+    let running = WatchdogThread(Some((stop, thread.context("cannot start the watchdog")?)));
     tokio::spawn(async move {
         let _running = running;
         std::future::pending::<()>().await;

@@ -37,7 +37,10 @@ pub fn abort_on_panic() {
             _ => String::new(),
         };
         STDERR.make_room();
-        complain(format_args!("thread '{}' {panic}{trace}", thread.name().unwrap_or("<unnamed>")));
+        print_stderr(format_args!(
+            "thread '{}' {panic}{trace}",
+            thread.name().unwrap_or("<unnamed>")
+        ));
         flush_output();
         std::process::abort();
     }));
@@ -64,12 +67,12 @@ pub fn flush_output() {
 }
 
 /// Prints a line on standard error. Unlike `eprintln!`, it does not panic if the reader is gone.
-pub fn complain(line: fmt::Arguments) {
+pub fn print_stderr(line: fmt::Arguments) {
     STDERR.put(format!("{line}\n").as_bytes());
 }
 
 /// Prints `text` on standard output in the same way.
-pub fn say(text: &str) {
+pub fn print_stdout(text: &str) {
     STDOUT.put(text.as_bytes());
 }
 
@@ -104,7 +107,7 @@ pub fn report_failure(error: &anyhow::Error) {
 fn report(error: fmt::Arguments) {
     match LOGS_JSON.load(Relaxed) {
         true => tracing::error!("{error}"),
-        false => complain(format_args!("error: {error}")),
+        false => print_stderr(format_args!("error: {error}")),
     }
 }
 
@@ -121,7 +124,7 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>> {
 }
 
 /// Makes a daemon of `cairn dev` die with it, however it ends.
-pub fn follow_supervisor() -> Result<()> {
+pub fn exit_with_supervisor() -> Result<()> {
     if let Ok(supervisor) = env::var(SUPERVISOR_VARIABLE) {
         os::set_parent_process_death_signal(Some(Signal::KILL))?;
         let parent = std::os::unix::process::parent_id();

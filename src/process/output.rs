@@ -23,8 +23,8 @@ use rustix::{
 
 const QUEUE_BYTES_MAX: usize = 256 << 10;
 /// A flush gives up once the reader has taken nothing for this long.
-const STALL_LIMIT: Duration = Duration::from_secs(1);
-const FLUSH_LIMIT: Duration = Duration::from_secs(3);
+const STALL_TIMEOUT: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub static STDERR: LazyLock<Output> = LazyLock::new(|| Output::new(io::stderr()));
 pub static STDOUT: LazyLock<Output> = LazyLock::new(|| Output::new(io::stdout()));
@@ -96,11 +96,11 @@ impl Output {
     pub fn flush(&self) {
         let (began, mut queue) = (Instant::now(), self.queue());
         while !queue.lines.is_empty() || queue.writing_since.is_some() {
-            let is_stuck = queue.writing_since.is_some_and(|at| at.elapsed() > STALL_LIMIT);
-            if is_stuck || began.elapsed() > FLUSH_LIMIT {
+            let is_stuck = queue.writing_since.is_some_and(|at| at.elapsed() > STALL_TIMEOUT);
+            if is_stuck || began.elapsed() > FLUSH_TIMEOUT {
                 return;
             }
-            let waited = self.changed.wait_timeout(queue, STALL_LIMIT / 10);
+            let waited = self.changed.wait_timeout(queue, STALL_TIMEOUT / 10);
             queue = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
     }
@@ -179,7 +179,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stuck_reader_costs_lines_but_not_the_last_words() {
+    fn a_stuck_reader_loses_lines_but_not_the_final_message() {
         let (reader, writer) = io::pipe().unwrap();
         let output: &'static _ = Box::leak(Box::new(Output::new(writer)));
         output.start_writer().unwrap();

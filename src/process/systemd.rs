@@ -48,10 +48,10 @@ pub fn feed_watchdog() {
 }
 
 /// Feeds the watchdog several times within its timeout, each time after `ping_threads` returns.
-pub async fn keep_feeding_watchdog<F: Future>(roll_call: impl Fn() -> F) -> Infallible {
+pub async fn keep_feeding_watchdog<F: Future>(ping_threads: impl Fn() -> F) -> Infallible {
     let Some(timeout) = watchdog_timeout() else { return std::future::pending().await };
     loop {
-        roll_call().await;
+        ping_threads().await;
         feed_watchdog();
         tokio::time::sleep(timeout / 8).await;
     }

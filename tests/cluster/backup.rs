@@ -10,13 +10,13 @@ use std::{
 use rustix::process::Signal;
 
 use crate::harness::{
-    Cluster, Json, MIB, Model, Process, assert_same, eventually, index, noise, send_signal, tool,
+    Cluster, Json, MIB, Model, Process, assert_same, eventually, noise, send_signal, to_usize, tool,
 };
 
 #[test]
 fn raw_images_go_in_and_out_with_their_holes() {
     let cluster = Cluster::dev("--masters 1");
-    let (mut rng, mut image) = (fastrand::Rng::with_seed(1), vec![0; index(64 * MIB + 512)]);
+    let (mut rng, mut image) = (fastrand::Rng::with_seed(1), vec![0; to_usize(64 * MIB + 512)]);
     let file = File::create(cluster.path("in.img")).unwrap();
     for (offset, length) in [(0, 5000), (7 * MIB + 3, 3 * MIB), (64 * MIB, 512)] {
         let data = noise(&mut rng, length);
@@ -24,7 +24,7 @@ fn raw_images_go_in_and_out_with_their_holes() {
         image[Model::span(offset, length)].copy_from_slice(&data);
     }
     // Zeros that are written out count as a hole too.
-    file.write_all_at(&vec![0; index(16 * MIB)], 20 * MIB).unwrap();
+    file.write_all_at(&vec![0; to_usize(16 * MIB)], 20 * MIB).unwrap();
 
     cluster.cli("volume import in.img vm");
     assert_same("the volume", &cluster.connect("vm").read(0, 64 * MIB + 512).unwrap(), &image);
@@ -91,48 +91,48 @@ fn containers_and_archives_are_not_taken_for_raw_images() {
 
 #[test]
 fn differences_between_snapshots_keep_another_cluster_up_to_date() {
-    let [source, vault] = [(); 2].map(|()| Cluster::dev("--masters 1 --chunkservers 3"));
+    let [source, remote] = [(); 2].map(|()| Cluster::dev("--masters 1 --chunkservers 3"));
     let mut volume = Model::filled(&source, "vm", 16 * MIB);
     let _in_use = source.connect("vm");
     let back_up = |volume: &Model, day: &str, flags: &str| {
         source.cli(&format!("snapshot create vm@{day}"));
         source.cli(&format!("volume export vm@{day} {day} {flags}"));
-        fs::rename(source.path(day), vault.path(day)).unwrap();
+        fs::rename(source.path(day), remote.path(day)).unwrap();
         volume.named(&format!("copy@{day}"))
     };
     let monday = back_up(&volume, "monday", "--stream");
-    volume.scribble(&source);
+    volume.mutate(&source);
     volume.trim(&mut source.connect("vm"), 3 * MIB, 4 * MIB);
     let tuesday = back_up(&volume, "tuesday", "--since monday");
     source.cli("volume resize vm --size 24M");
-    volume.bytes.resize(index(24 * MIB), 0);
+    volume.bytes.resize(to_usize(24 * MIB), 0);
     volume.write(&mut source.connect("vm"), 23 * MIB, MIB);
     let wednesday = back_up(&volume, "wednesday", "--since tuesday");
-    assert!(vault.path("tuesday").metadata().unwrap().len() < MIB);
+    assert!(remote.path("tuesday").metadata().unwrap().len() < MIB);
 
-    vault.cli("volume import monday copy");
-    vault.try_cli("volume import wednesday copy").fails_naming(&["tuesday"]);
-    let mut stream = fs::read(vault.path("tuesday")).unwrap();
+    remote.cli("volume import monday copy");
+    remote.try_cli("volume import wednesday copy").fails_naming(&["tuesday"]);
+    let mut stream = fs::read(remote.path("tuesday")).unwrap();
     let middle = stream.len() / 2;
-    fs::write(vault.path("short"), &stream[..middle]).unwrap();
+    fs::write(remote.path("short"), &stream[..middle]).unwrap();
     stream[middle] ^= 1;
-    fs::write(vault.path("flipped"), stream).unwrap();
+    fs::write(remote.path("flipped"), stream).unwrap();
     for file in ["short", "flipped"] {
-        vault.try_cli(&format!("volume import {file} copy")).fails_naming(&[file]);
-        monday.named("copy").check(&vault);
-        vault.await_detached("copy");
+        remote.try_cli(&format!("volume import {file} copy")).fails_naming(&[file]);
+        monday.named("copy").check(&remote);
+        remote.await_detached("copy");
     }
 
-    vault.cli("volume import tuesday copy");
-    vault.cli("volume import wednesday copy");
+    remote.cli("volume import tuesday copy");
+    remote.cli("volume import wednesday copy");
     for mut model in [monday, tuesday, wednesday, volume.named("copy")] {
-        model.check(&vault);
+        model.check(&remote);
     }
     let dates = |cluster: &Cluster, volume: &str| -> Vec<_> {
         let list = cluster.cli(&format!("snapshot list {volume}"));
         list.items().iter().map(|snapshot| snapshot["created_unix_s"].number()).collect()
     };
-    assert_eq!(dates(&vault, "copy"), dates(&source, "vm"));
+    assert_eq!(dates(&remote, "copy"), dates(&source, "vm"));
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn an_export_that_is_hung_up_on_or_killed_leaves_no_file() {
     let start = |mut command: Command| {
         let begun = || cluster.log("master-1/audit").matches("BeginSnapshot").count();
         let before = begun();
-        cluster.freeze("blockserver-1");
+        cluster.pause("blockserver-1");
         command.args(["volume", "export", "vm", "out/vm.img"]);
         let export = Process::logging_to(&cluster.path("export.log"), &mut command);
         eventually("the export has begun", || begun() > before);
@@ -158,7 +158,7 @@ fn an_export_that_is_hung_up_on_or_killed_leaves_no_file() {
         send_signal(export.pid(), signal);
         assert!(!export.wait("the export").success());
         assert_eq!(files(), 0);
-        cluster.thaw("blockserver-1");
+        cluster.resume("blockserver-1");
     }
 
     let mut nohup = tool("nohup");
@@ -166,7 +166,7 @@ fn an_export_that_is_hung_up_on_or_killed_leaves_no_file() {
     nohup.env("CAIRN_CONFIG", cluster.path("cairn.toml"));
     let mut export = start(nohup);
     send_signal(export.pid(), Signal::HUP);
-    cluster.thaw("blockserver-1");
+    cluster.resume("blockserver-1");
     assert!(export.wait("the export").success(), "{}", cluster.log("export"));
     assert_same("the export", &fs::read(cluster.path("out/vm.img")).unwrap(), &model.bytes);
 

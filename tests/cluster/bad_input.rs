@@ -7,11 +7,11 @@ use std::{
 };
 
 use cairn_protocol::{crc32c, wire::Op};
-use cairn_security::{Guard, Service, Session};
+use cairn_security::{Guard, TlsService, TlsSession};
 use fastrand::Rng;
 
 use crate::harness::{
-    BLOCK, Cluster, Json, Load, MIB, Model, Nbd, PATIENCE,
+    BLOCK, Cluster, Json, Load, MIB, Model, Nbd, TIMEOUT,
     nbd::{self, EINVAL, ENOSPC, expect_closed},
     noise,
 };
@@ -51,13 +51,13 @@ fn bad_nbd_requests_get_errors_and_change_nothing() {
     expect_closed(&mut nbd.stream);
 
     // Clients that request gibibytes and never read the replies.
-    let mut hoarder = cluster.connect("target");
+    let mut not_reading = cluster.connect("target");
     for _ in 0..100 {
-        hoarder.send(nbd::READ, 0, 0, MIB, &[]).unwrap();
+        not_reading.send(nbd::READ, 0, 0, MIB, &[]).unwrap();
     }
-    let mut hoarder = cluster.connect("demo");
+    let mut not_reading = cluster.connect("demo");
     for _ in 0..100 {
-        hoarder.send(nbd::READ, 0, 0, 32 * MIB, &[]).unwrap();
+        not_reading.send(nbd::READ, 0, 0, 32 * MIB, &[]).unwrap();
     }
     model.check(&cluster);
     load.finish(&cluster);
@@ -101,7 +101,7 @@ const KIND_REFUSAL: u8 = 3;
 
 fn dial(address: &str) -> TcpStream {
     let stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
@@ -117,13 +117,13 @@ fn greet(
     let mut greeting = [b"CAIRNFAB", &fields[..], &cluster.to_le_bytes(), &[0; 4]].concat();
     greeting.extend(crc32c(&greeting).to_le_bytes());
     let (mut stream, mut answer) = (dial(address), Vec::new());
-    let mut session = Session::connect(guard, Service::Fabric).unwrap();
+    let mut session = TlsSession::connect(guard, TlsService::Fabric).unwrap();
     session.write(&greeting).unwrap();
     while answer.len() < GREETING_BYTES {
         stream.write_all(&session.take_output()).unwrap();
         let mut received = [0; 4096];
         let bytes = stream.read(&mut received).unwrap();
-        assert!(bytes > 0 && session.absorb(&received[..bytes], &mut answer).unwrap());
+        assert!(bytes > 0 && session.receive_record(&received[..bytes], &mut answer).unwrap());
     }
     (stream, answer[14..16] == [0, 0])
 }
@@ -154,9 +154,9 @@ fn bad_fabric_requests_are_refused_or_end_their_connection() {
     let mut rng = Rng::with_seed(1);
     for node in ["chunkserver-1", "blockserver-1"].map(|name| cluster.node(name)) {
         let address = node["address"].text();
-        let mut stranger = dial(address);
-        stranger.write_all(&noise(&mut rng, 200)).unwrap();
-        expect_closed(&mut stranger);
+        let mut garbled = dial(address);
+        garbled.write_all(&noise(&mut rng, 200)).unwrap();
+        expect_closed(&mut garbled);
         for (id, version, thread) in [(!id, 2, 0), (id, 1, 0), (id, u16::MAX, 0), (id, 2, u16::MAX)]
         {
             let (mut stream, accepted) = greet(address, id, version, thread);
@@ -194,9 +194,9 @@ fn bad_fabric_requests_are_refused_or_end_their_connection() {
     for key in
         [&cluster.config("master-1")["master"]["listen"], &cluster.config("master-1")["metrics"]]
     {
-        let mut stranger = dial(key.as_str().unwrap());
-        stranger.write_all(&noise(&mut rng, 200)).unwrap();
-        expect_closed(&mut stranger);
+        let mut garbled = dial(key.as_str().unwrap());
+        garbled.write_all(&noise(&mut rng, 200)).unwrap();
+        expect_closed(&mut garbled);
     }
     load.finish(&cluster);
 }

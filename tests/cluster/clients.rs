@@ -6,7 +6,7 @@ use fastrand::Rng;
 use serde_json::Value;
 
 use crate::harness::{
-    BLOCK, Cluster, Json, MIB, Model, Nbd, assert_same, index, nbd, noise, run, tool,
+    BLOCK, Cluster, Json, MIB, Model, Nbd, assert_same, nbd, noise, run, to_usize, tool,
 };
 
 #[test]
@@ -136,7 +136,7 @@ fn libnbd_maps_lists_and_copies() {
 
 /// Sends overlapping changes to one small window, on two connections at once. NBD does not order
 /// them, so each byte may come from any change that covers it, and from nothing else.
-fn crowd(model: &mut Model, connections: &mut [Nbd; 2]) {
+fn overlap_changes(model: &mut Model, connections: &mut [Nbd; 2]) {
     let (size_bytes, rng) = (model.size_bytes(), &mut model.rng);
     let width = [600, 3 * BLOCK, 40 * BLOCK][rng.usize(..3)];
     // Half of the windows lie across the boundary of two segments.
@@ -173,7 +173,7 @@ fn crowd(model: &mut Model, connections: &mut [Nbd; 2]) {
             covering.map(|(span, data)| *data.get(at - span.start).unwrap_or(&0)).peekable();
         let right =
             if allowed.peek().is_some() { allowed.any(|b| b == byte) } else { byte == window[at] };
-        assert!(right, "the byte at {} is wrong", index(start) + at);
+        assert!(right, "the byte at {} is wrong", to_usize(start) + at);
     }
     window.copy_from_slice(&found);
 }
@@ -186,7 +186,7 @@ fn unaligned_overlapping_changes_match_a_model_and_replay_the_same() {
     let mut model = Model::blank(&cluster, "model", 35 * MIB + 512, flags);
     let mut connections = [(); 2].map(|()| cluster.connect("model"));
     for round in 0..500 {
-        crowd(&mut model, &mut connections);
+        overlap_changes(&mut model, &mut connections);
         if round % 50 == 0 {
             let length = model.rng.u64(1..9 * MIB);
             let offset = model.rng.u64(..model.size_bytes() - length);
@@ -206,12 +206,12 @@ fn a_request_that_waits_does_not_hold_up_later_ones() {
     let mut model = Model::blank(&cluster, "vm", 8 * MIB, "");
     let mut nbd = cluster.connect("vm");
     model.write(&mut nbd, 0, BLOCK);
-    cluster.freeze("blockserver-1");
+    cluster.pause("blockserver-1");
     let slow = nbd.send(nbd::READ, 0, 0, BLOCK, &[]).unwrap();
     let quick = nbd.send(nbd::FLUSH, 0, 0, 0, &[]).unwrap();
     assert_eq!(nbd.receive().unwrap(), (quick, Ok(Vec::new())));
-    cluster.thaw("blockserver-1");
-    assert_eq!(nbd.receive().unwrap(), (slow, Ok(model.bytes[..index(BLOCK)].to_vec())));
+    cluster.resume("blockserver-1");
+    assert_eq!(nbd.receive().unwrap(), (slow, Ok(model.bytes[..to_usize(BLOCK)].to_vec())));
 }
 
 #[test]
@@ -219,10 +219,10 @@ fn the_benchmark_loads_a_volume_natively_and_over_nbd_and_overwrites_none_unaske
     let cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
     for pattern in ["randread", "WRITE"] {
         let report = cluster.cli(&format!("bench --pattern {pattern} --size 4M --time 100ms"));
-        for way in [&report["native"], &report["nbd"]] {
-            let rows = way["histogram"].items().iter();
-            assert_eq!(rows.map(|row| row["requests"].number()).sum::<u64>(), way["requests"]);
-            assert!(way["requests"].number() >= 32 && way["p50_us"].number() > 0, "{report}");
+        for result in [&report["native"], &report["nbd"]] {
+            let rows = result["histogram"].items().iter();
+            assert_eq!(rows.map(|row| row["requests"].number()).sum::<u64>(), result["requests"]);
+            assert!(result["requests"].number() >= 32 && result["p50_us"].number() > 0, "{report}");
         }
     }
     assert_eq!(cluster.cli("volume list").items().len(), 1);
@@ -256,7 +256,7 @@ fn the_stripe_width_decides_how_many_segments_share_a_range() {
         let info = cluster.cli(&format!("volume info {name}"));
         let written = info["segments"].items().iter().filter(|it| !it["blockserver"].is_null());
         assert_eq!((info["stripe_width"].number(), written.count() as u64), (width, width));
-        model.scribble(&cluster);
+        model.mutate(&cluster);
         model
     });
     cluster.crash_and_restart();
@@ -267,7 +267,7 @@ fn the_stripe_width_decides_how_many_segments_share_a_range() {
 }
 
 #[test]
-fn zeros_that_promise_room_are_refused_and_qemu_writes_them_itself() {
+fn write_zeroes_with_no_hole_is_refused_and_qemu_writes_them_itself() {
     const ENOTSUP: u32 = 95;
     let cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
     let mut client = cluster.connect("demo");

@@ -5,8 +5,8 @@ use crate::harness::{Cluster, Json, Load, MIB, Model, eventually};
 const REBUILT_READS: &str = "cairn_blockserver_rebuilt_reads_total";
 
 /// How many of the volume's bytes are in sealed chunks with this redundancy.
-fn stored_as(cluster: &Cluster, volume: &str, kept: &str) -> u64 {
-    cluster.cli(&format!("volume info {volume}"))["stored_as"][kept].as_u64().unwrap_or(0)
+fn stored_as(cluster: &Cluster, volume: &str, redundancy: &str) -> u64 {
+    cluster.cli(&format!("volume info {volume}"))["stored_as"][redundancy].as_u64().unwrap_or(0)
 }
 
 fn total(cluster: &Cluster, role: &str, metric: &str) -> f64 {
@@ -44,10 +44,10 @@ fn a_coded_volume_takes_half_the_space_and_outlasts_two_chunkservers_twice() {
     let rebuilt_before = total(&cluster, "blockserver", REBUILT_READS);
     for round in 0..2 {
         let names = cluster.names("chunkserver");
-        let doomed = &names[2 * round..][..2];
-        cluster.kill_all(doomed);
+        let victims = &names[2 * round..][..2];
+        cluster.kill_all(victims);
         model.check(&cluster);
-        for name in doomed {
+        for name in victims {
             cluster.await_state(name, "down");
             cluster.disk(name).wipe();
             cluster.restart(name);
@@ -67,15 +67,15 @@ fn shards_are_scrubbed_drained_and_shared_with_clones() {
     model.write(&mut cluster.connect("vm"), 0, 16 * MIB);
     cluster.cli("snapshot create vm@before");
     let mut before = model.named("vm@before");
-    model.scribble(&cluster);
+    model.mutate(&cluster);
     eventually("it is coded, and its copies are gone", || {
         stored_as(&cluster, "vm", "rs2+1") >= 16 * MIB
             && stored_as(&cluster, "vm", "3x") < 2 * MIB
             && cluster.status()["raw_used_bytes"].number() < 40 * MIB
     });
     cluster.cli("volume clone vm@before twin");
-    let mut twin = before.named("twin");
-    twin.scribble(&cluster);
+    let mut cloned = before.named("twin");
+    cloned.mutate(&cluster);
     assert!(stored_as(&cluster, "twin", "rs2+1") >= 16 * MIB);
 
     cluster.cli("node drain chunkserver-4");
@@ -93,7 +93,7 @@ fn shards_are_scrubbed_drained_and_shared_with_clones() {
 
     // With this node gone, reads depend on the repaired shards.
     cluster.kill("chunkserver-3");
-    [&mut model, &mut before, &mut twin].into_iter().for_each(|model| model.check(&cluster));
+    [&mut model, &mut before, &mut cloned].into_iter().for_each(|model| model.check(&cluster));
 }
 
 #[test]
@@ -104,19 +104,19 @@ fn conversions_under_load_survive_crashes() {
     }
     cluster.crash_and_restart();
     let mut model = Model::filled(&cluster, "vm", 48 * MIB);
-    for (round, kept) in ["rs4+2", "2x", "rs3+2", "3x"].into_iter().enumerate() {
+    for (round, redundancy) in ["rs4+2", "2x", "rs3+2", "3x"].into_iter().enumerate() {
         let load = Load::start(&cluster, model);
         let encoded = || total(&cluster, "blockserver", "cairn_blockserver_encoded_bytes_total");
         let before = encoded();
-        cluster.cli(&format!("volume set vm --redundancy {kept}"));
-        if kept.starts_with("rs") {
+        cluster.cli(&format!("volume set vm --redundancy {redundancy}"));
+        if redundancy.starts_with("rs") {
             eventually("encoding is under way", || encoded() > before);
         } else {
-            load.goes_on();
+            load.await_progress();
         }
         let load = if round.is_multiple_of(3) {
             cluster.crash_and_restart();
-            let mut model = load.cut_off();
+            let mut model = load.into_model();
             model.check(&cluster);
             Load::start(&cluster, model)
         } else {
@@ -125,11 +125,12 @@ fn conversions_under_load_survive_crashes() {
             names.iter().for_each(|name| cluster.restart(name));
             load
         };
-        eventually(&format!("it is kept as {kept}"), || {
+        eventually(&format!("it is kept as {redundancy}"), || {
             let stored = cluster.cli("volume info vm")["stored_as"].clone();
             let mut kinds = stored.as_object().unwrap().keys();
-            kinds.all(|kind| kind == kept || kept.starts_with("rs") && kind.ends_with('x'))
-                && stored[kept].as_u64() >= Some(24 * MIB)
+            kinds.all(|kind| {
+                kind == redundancy || redundancy.starts_with("rs") && kind.ends_with('x')
+            }) && stored[redundancy].as_u64() >= Some(24 * MIB)
         });
         model = load.finish(&cluster);
     }

@@ -11,7 +11,7 @@ fn acknowledged_writes_survive_repeated_kills_of_every_process() {
     for _ in 0..3 {
         let loads = models.map(|model| Load::start(&cluster, model));
         cluster.crash_and_restart();
-        models = loads.map(Load::cut_off);
+        models = loads.map(Load::into_model);
         models.iter_mut().for_each(|model| model.check(&cluster));
     }
     cluster.await_health("ok");
@@ -23,11 +23,11 @@ fn dev_takes_its_daemons_with_it_and_reopens_their_data() {
     cluster.cli("volume delete demo --yes");
     let load = Load::on_new_volume(&cluster);
     cluster.stop_dev(Signal::KILL);
-    let mut model = load.cut_off();
+    let mut model = load.into_model();
     for signal in [Signal::TERM, Signal::INT] {
         cluster.start_dev("");
         model.check(&cluster);
-        model.scribble(&cluster);
+        model.mutate(&cluster);
         assert_eq!(cluster.cli("volume list").items().len(), 1, "`demo` must not come back");
         assert!(cluster.stop_dev(signal).success());
     }

@@ -4,7 +4,9 @@ use std::{thread, time::Duration};
 
 use serde_json::json;
 
-use crate::harness::{BLOCK, Cluster, Json, Load, MIB, Model, assert_same, eventually, index, nbd};
+use crate::harness::{
+    BLOCK, Cluster, Json, Load, MIB, Model, assert_same, eventually, nbd, to_usize,
+};
 
 fn replace_disks(cluster: &mut Cluster, names: &[String]) {
     cluster.kill_all(names);
@@ -21,15 +23,15 @@ fn await_copies(cluster: &Cluster, names: &[String], blocks: &[&[u8]]) {
             cluster.disk(name).count(blocks) == blocks.len()
         });
     }
-    cluster.await_whole();
+    cluster.await_replicated();
 }
 
 /// Leaves each of the blocks intact on just one of three disks, and a third of them on each.
 fn corrupt_two_copies(cluster: &Cluster, blocks: &[&[u8]]) {
     await_copies(cluster, &cluster.names("chunkserver"), blocks);
     for (spared, name) in cluster.names("chunkserver").iter().enumerate() {
-        let doomed = blocks.iter().enumerate().filter(|(nth, _)| nth % 3 != spared);
-        cluster.disk(name).corrupt(&doomed.map(|(_, block)| *block).collect::<Vec<_>>());
+        let victims = blocks.iter().enumerate().filter(|(nth, _)| nth % 3 != spared);
+        cluster.disk(name).corrupt(&victims.map(|(_, block)| *block).collect::<Vec<_>>());
     }
 }
 
@@ -39,8 +41,8 @@ fn two_destroyed_replicas_are_rebuilt_from_the_third() {
     let mut model = Model::filled(&cluster, "vm", 16 * MIB);
     let names = cluster.names("chunkserver");
     await_copies(&cluster, &names, &model.sample(64));
-    for doomed in [&names[..2], &names[1..]] {
-        replace_disks(&mut cluster, doomed);
+    for victims in [&names[..2], &names[1..]] {
+        replace_disks(&mut cluster, victims);
         // The owners forget their indexes too, so the logs must come from the one copy left.
         cluster.crash_and_restart();
         model.check(&cluster);
@@ -92,7 +94,7 @@ fn a_block_that_is_corrupt_everywhere_fails_alone() {
     let cluster = Cluster::dev("--chunkservers 3");
     let mut model = Model::filled(&cluster, "vm", 8 * MIB);
     let mut bystander = Model::filled(&cluster, "bystander", MIB);
-    cluster.await_whole();
+    cluster.await_replicated();
     for name in cluster.names("chunkserver") {
         cluster.disk(&name).corrupt(&[&model.bytes[Model::span(MIB, BLOCK)]]);
     }
@@ -140,8 +142,8 @@ fn disks_that_lost_their_last_writes_do_not_overrule_one_that_boots_late() {
     model.write(&mut nbd, 0, BLOCK);
     // The replicas record that the chunk ends here.
     thread::sleep(Duration::from_secs(1));
-    let forgetful = ["chunkserver-1", "chunkserver-2"];
-    let before = forgetful.map(|name| {
+    let reverted = ["chunkserver-1", "chunkserver-2"];
+    let before = reverted.map(|name| {
         let image = cluster.new_disk(&format!("{name}.before"));
         cluster.disk(name).copy_to(&image);
         image
@@ -150,10 +152,10 @@ fn disks_that_lost_their_last_writes_do_not_overrule_one_that_boots_late() {
 
     let names = cluster.names("");
     cluster.kill_all(&names);
-    forgetful.iter().zip(&before).for_each(|(name, image)| image.copy_to(&cluster.disk(name)));
+    reverted.iter().zip(&before).for_each(|(name, image)| image.copy_to(&cluster.disk(name)));
     names.iter().filter(|name| *name != "chunkserver-3").for_each(|name| cluster.restart(name));
     eventually("segment recovery waits", || {
-        cluster.ask("status")["problems"].to_string().contains("more replicas")
+        cluster.cli_retry("status")["problems"].to_string().contains("more replicas")
     });
     cluster.restart("chunkserver-3");
     model.check(&cluster);
@@ -170,7 +172,7 @@ fn after_a_blackout_a_node_that_stays_away_is_waited_for_only_so_long() {
     let load = Load::on_new_volume(&cluster);
     let names = cluster.names("");
     cluster.kill_all(&names);
-    let mut model = load.cut_off();
+    let mut model = load.into_model();
     names.iter().filter(|name| *name != "chunkserver-3").for_each(|name| cluster.restart(name));
     model.check(&cluster);
 }
@@ -199,20 +201,20 @@ fn with_all_replicas_gone_only_their_reads_fail() {
     let is_on = |cluster: &Cluster, name: &str, model: &Model| {
         cluster.disk(name).count(&model.sample(1)) == 1
     };
-    let (holders, spared): (Vec<_>, Vec<_>) = cluster
+    let (with_replica, spared): (Vec<_>, Vec<_>) = cluster
         .names("chunkserver")
         .into_iter()
         .partition(|name| is_on(&cluster, name, &models[0]));
     let (mut kept, mut lost): (Vec<_>, Vec<_>) =
         models.into_iter().partition(|model| is_on(&cluster, &spared[0], model));
-    assert!(holders.len() == 3 && !kept.is_empty());
+    assert!(with_replica.len() == 3 && !kept.is_empty());
 
     // Two come back without their replicas, and the operator gives up on the third.
-    cluster.kill(&holders[0]);
-    replace_disks(&mut cluster, &holders[1..]);
-    cluster.await_state(&holders[0], "down");
-    cluster.try_cli(&format!("node remove {}", holders[0])).fails_naming(&["--force"]);
-    let remove = format!("node remove {} --force --yes", holders[0]);
+    cluster.kill(&with_replica[0]);
+    replace_disks(&mut cluster, &with_replica[1..]);
+    cluster.await_state(&with_replica[0], "down");
+    cluster.try_cli(&format!("node remove {}", with_replica[0])).fails_naming(&["--force"]);
+    let remove = format!("node remove {} --force --yes", with_replica[0]);
     let names = lost.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(",");
     cluster.try_cli(&remove).fails_naming(&[&format!("--accept-loss {names}\n")]);
     cluster.cli(&format!("{remove} --accept-loss {names}"));
@@ -234,8 +236,8 @@ fn with_all_replicas_gone_only_their_reads_fail() {
 
     let model = &mut lost[0];
     cluster.cli(&format!("volume accept-loss {} --yes", model.name));
-    assert_eq!(cluster.connect(&model.name).read(0, BLOCK), Ok(vec![0; index(BLOCK)]));
+    assert_eq!(cluster.connect(&model.name).read(0, BLOCK), Ok(vec![0; to_usize(BLOCK)]));
     model.bytes.fill(0);
-    model.scribble(&cluster);
+    model.mutate(&cluster);
     model.check(&cluster);
 }

@@ -11,7 +11,7 @@ fn the_default_cluster_is_described_and_every_daemon_has_metrics() {
     let mut cluster = Cluster::empty();
     cluster.start_dev("");
     Load::on_new_volume(&cluster).finish(&cluster);
-    cluster.await_whole();
+    cluster.await_replicated();
     assert_eq!(cluster.cli("volume info demo")["size_bytes"], 1024 * MIB);
     let (description, status) = (cluster.description(), cluster.cli("status"));
     assert_eq!(Path::new(description["nbd_socket"].text()), cluster.path("nbd.sock"));
@@ -92,7 +92,7 @@ fn nodes_with_every_role_and_several_threads_and_disks() {
     }
     cluster.crash_and_restart();
     for load in loads {
-        load.cut_off().check(&cluster);
+        load.into_model().check(&cluster);
     }
 }
 
@@ -132,7 +132,7 @@ fn copies_go_to_distinct_failure_domains() {
     });
     let model = Model::filled(&cluster, "vm", 16 * MIB);
     let blocks = model.sample(64);
-    cluster.await_whole();
+    cluster.await_replicated();
     assert_eq!(rack.iter().map(|disk| disk.count(&blocks)).sum::<usize>(), 64);
     for name in cluster.names("chunkserver") {
         assert_eq!(cluster.disk(&name).count(&blocks), 64);

@@ -71,7 +71,7 @@ fn a_block_device_serves_as_a_disk() {
     assert_refused(&cluster, Path::new(&device.0), "in use");
     let load = Load::on_new_volume(&cluster);
     cluster.crash_and_restart();
-    let mut model = load.cut_off();
+    let mut model = load.into_model();
     model.check(&cluster);
     cluster.await_health("ok");
 
@@ -111,7 +111,7 @@ fn disks_are_known_by_their_identity_when_they_swap_paths() {
 }
 
 #[test]
-fn a_failing_disk_is_retired_and_its_neighbour_takes_over() {
+fn a_failing_disk_is_retired_and_repaired_onto_its_neighbour() {
     if !have_root() {
         return;
     }
@@ -121,7 +121,8 @@ fn a_failing_disk_is_retired_and_its_neighbour_takes_over() {
     let memory = fs::File::from(memfd_create("failing", flags).unwrap());
     memory.set_len(512 * MIB).unwrap();
     let path = format!("/proc/{}/fd/{}", std::process::id(), memory.as_raw_fd());
-    let (failing, sound) = (LoopDevice::over(Path::new(&path), 512), cluster.new_disk("sound.img"));
+    let (failing, healthy) =
+        (LoopDevice::over(Path::new(&path), 512), cluster.new_disk("sound.img"));
     cluster.add_node("pair", &format!("[chunkserver]\ndisks = [{:?}, 'sound.img']", failing.0));
     let load = Load::on_new_volume(&cluster);
     eventually("the disk is in use", || listed(&cluster, &failing.0)["replicas"].number() > 0);
@@ -131,8 +132,8 @@ fn a_failing_disk_is_retired_and_its_neighbour_takes_over() {
     assert!(listed(&cluster, &failing.0)["failure"].is_string());
     assert_eq!(listed(&cluster, "sound.img")["state"], "up");
     let model = load.finish(&cluster);
-    eventually("the other disk has a copy", || sound.count(&model.sample(64)) == 64);
-    cluster.await_whole();
+    eventually("the other disk has a copy", || healthy.count(&model.sample(64)) == 64);
+    cluster.await_replicated();
     let remove = format!("disk remove {}", listed(&cluster, &failing.0)["id"].text());
     eventually("the disk can be removed", || cluster.try_cli(&remove).status.success());
 }
@@ -150,7 +151,7 @@ fn with_old_copy() -> (Cluster, Model, String) {
     cluster.restart("chunkserver-1");
     cluster.await_health("ok");
     model.write(&mut cluster.connect("vm"), 0, 2 * MIB);
-    cluster.await_whole();
+    cluster.await_replicated();
     cluster.kill("chunkserver-1");
     cluster.await_state("chunkserver-1", "down");
     (cluster, model, id)
@@ -161,7 +162,7 @@ fn with_old_copy() -> (Cluster, Model, String) {
 fn await_stale(cluster: &Cluster, path: &str) -> String {
     let mut sentences = Vec::new();
     eventually(&format!("{path} is named as stale"), || {
-        let problems = cluster.ask("status")["problems"].take();
+        let problems = cluster.cli_retry("status")["problems"].take();
         let problems = problems.items().iter().map(|problem| problem.text().to_owned());
         sentences =
             problems.filter(|it| it.contains("stale copy") || it.contains("wipe")).collect();
@@ -175,7 +176,7 @@ fn await_stale(cluster: &Cluster, path: &str) -> String {
 #[track_caller]
 fn await_serving(cluster: &mut Cluster, model: &mut Model, path: &str) {
     eventually(&format!("{path} is up"), || listed(cluster, path)["state"] == "up");
-    cluster.await_whole();
+    cluster.await_replicated();
     let mut nbd = cluster.connect("vm");
     model.check_on(&mut nbd);
     cluster.kill_all(&["chunkserver-2", "chunkserver-3"].map(String::from));

@@ -4,7 +4,9 @@ use std::{thread, time::Duration};
 
 use rustix::process::Signal;
 
-use crate::harness::{BLOCK, Cluster, Json, Load, MIB, Model, eventually, index, nbd, send_signal};
+use crate::harness::{
+    BLOCK, Cluster, Json, Load, MIB, Model, eventually, nbd, send_signal, to_usize,
+};
 
 /// Kills or pauses a daemon, runs `meanwhile`, and brings the daemon back.
 fn outage(cluster: &mut Cluster, name: &str, signal: Signal, meanwhile: impl FnOnce(&Cluster)) {
@@ -13,9 +15,9 @@ fn outage(cluster: &mut Cluster, name: &str, signal: Signal, meanwhile: impl FnO
         meanwhile(cluster);
         cluster.restart(name);
     } else {
-        cluster.freeze(name);
+        cluster.pause(name);
         meanwhile(cluster);
-        cluster.thaw(name);
+        cluster.resume(name);
     }
 }
 
@@ -24,12 +26,12 @@ fn chunkserver_outage(signal: Signal) {
     let load = Load::on_new_volume(&cluster);
     let victim = cluster.fullest();
     outage(&mut cluster, &victim, signal, |cluster| {
-        load.goes_on();
+        load.await_progress();
         cluster.await_state(&victim, "down");
         let status = cluster.status();
         assert_eq!(status["health"], "degraded");
         assert!(status["problems"].to_string().contains(&victim), "{status:#}");
-        load.goes_on();
+        load.await_progress();
     });
     load.finish(&cluster);
     cluster.await_health("ok");
@@ -53,11 +55,11 @@ fn blockserver_outage(signal: Signal) {
     for _ in 0..2 {
         let (owner, failovers) = (cluster.owner("vm"), cluster.status()["failovers"].number());
         outage(&mut cluster, &owner, signal, |cluster| {
-            load.goes_on();
+            load.await_progress();
             assert_ne!(cluster.owner("vm"), owner);
             assert!(cluster.status()["failovers"].number() > failovers);
         });
-        load.goes_on();
+        load.await_progress();
         cluster.await_state(&owner, "up");
     }
     let mut model = load.finish(&cluster);
@@ -81,7 +83,7 @@ fn leader_outage(signal: Signal) {
     let load = Load::on_new_volume(&cluster);
     let leader = cluster.leader();
     outage(&mut cluster, &leader, signal, |cluster| {
-        load.goes_on();
+        load.await_progress();
         Model::filled(cluster, "meanwhile", MIB).check(cluster);
         assert_ne!(cluster.leader(), leader);
     });
@@ -103,9 +105,9 @@ fn the_leading_master_is_frozen() {
 fn a_frozen_gateway_goes_on_where_it_was() {
     let cluster = Cluster::dev("");
     let load = Load::on_new_volume(&cluster);
-    cluster.freeze("gateway-1");
+    cluster.pause("gateway-1");
     eventually("the holder is silent", || cluster.cli("volume info vm")["holder_alive"] == false);
-    cluster.thaw("gateway-1");
+    cluster.resume("gateway-1");
     load.finish(&cluster);
 }
 
@@ -122,7 +124,7 @@ fn without_a_quorum_reads_go_on_and_writes_wait_once_the_chunks_are_full() {
     // The same data again, so that reads have one right answer. No chunk is as large as a disk.
     writer.stream.set_read_timeout(Some(Duration::from_secs(3))).unwrap();
     let stalled = (0..512).any(|_| {
-        writer.send(nbd::WRITE, 0, 0, MIB, &model.bytes[..index(MIB)]).unwrap();
+        writer.send(nbd::WRITE, 0, 0, MIB, &model.bytes[..to_usize(MIB)]).unwrap();
         writer.receive().map(|(_, answer)| assert_eq!(answer, Ok(Vec::new()))).is_err()
     });
     assert!(stalled);
@@ -149,8 +151,8 @@ fn two_failure_domains_take_two_copies_and_one_makes_writes_wait() {
     let mut nbd = cluster.connect("vm");
     cluster.kill("chunkserver-2");
     model.check_on(&mut nbd);
-    model.bytes[..index(BLOCK)].fill(7);
-    nbd.send(nbd::WRITE, 0, 0, BLOCK, &model.bytes[..index(BLOCK)]).unwrap();
+    model.bytes[..to_usize(BLOCK)].fill(7);
+    nbd.send(nbd::WRITE, 0, 0, BLOCK, &model.bytes[..to_usize(BLOCK)]).unwrap();
     nbd.expect_silence(Duration::from_secs(3));
     cluster.restart("chunkserver-1");
     assert_eq!(nbd.receive().unwrap().1, Ok(Vec::new()));

@@ -18,7 +18,7 @@ const CHURN: &str = "churn() { n=0; until [ -e /tmp/stop ]; do n=$((n + 1)); \
 
 /// Waits until the guest completes a round of `CHURN` that begins after this call.
 #[track_caller]
-fn goes_on(vm: &mut Vm) {
+fn await_progress(vm: &mut Vm) {
     vm.sh("g=$(($(cat /tmp/n) + 2)); \
         until [ $(cat /tmp/n) -ge $g ] || [ -e /tmp/failed ]; do sleep 0.2; done; \
         cat /tmp/errors; [ ! -e /tmp/failed ]");
@@ -56,11 +56,11 @@ fn a_guest_boots_from_a_clone_outlives_every_server_and_migrates() {
     );
     vm.sh(CHURN);
     vm.sh("echo 0 >/tmp/n; { churn || touch /tmp/failed; } >/tmp/errors 2>&1 &");
-    goes_on(&mut vm);
+    await_progress(&mut vm);
 
     for victim in [cluster.fullest(), cluster.owner("data")] {
         cluster.kill(&victim);
-        goes_on(&mut vm);
+        await_progress(&mut vm);
         cluster.restart(&victim);
     }
     // At this limit the guest has requests waiting in the back end when it dies.
@@ -70,7 +70,7 @@ fn a_guest_boots_from_a_clone_outlives_every_server_and_migrates() {
     data.end(Signal::KILL);
     cluster.cli("volume set data --iops 0");
     data = Export::start(&cluster, "a-data", "data --threads 2");
-    goes_on(&mut vm);
+    await_progress(&mut vm);
 
     cluster.cli("volume resize data --size 128M");
     eventually("the guest sees the new size", || {
@@ -83,24 +83,24 @@ fn a_guest_boots_from_a_clone_outlives_every_server_and_migrates() {
     let _exports = ["root", "data"].map(|name| Export::start(&cluster, &format!("b-{name}"), name));
     let arguments = format!("{} -incoming unix:migration", disks("b", "b-gateway.sock"));
     let mut moved = Vm::start(&cluster, "b", &arguments);
-    goes_on(&mut vm);
-    vm.ask("migrate-set-parameters", json!({ "downtime-limit": 100 }));
-    vm.ask("migrate", json!({ "uri": "unix:migration" }));
+    await_progress(&mut vm);
+    vm.qmp("migrate-set-parameters", json!({ "downtime-limit": 100 }));
+    vm.qmp("migrate", json!({ "uri": "unix:migration" }));
     eventually("the migration completes", || {
-        let progress = vm.ask("query-migrate", json!({}));
+        let progress = vm.qmp("query-migrate", json!({}));
         assert_ne!(progress["status"], "failed", "{progress}");
         // On a busy machine the migration might never catch up with the guest.
         if progress["ram"]["dirty-sync-count"].as_u64() > Some(5) {
-            vm.ask("migrate-set-parameters", json!({ "downtime-limit": 60_000 }));
+            vm.qmp("migrate-set-parameters", json!({ "downtime-limit": 60_000 }));
         }
         progress["status"] == "completed"
     });
-    eventually("the guest runs", || moved.ask("query-status", json!({}))["running"] == true);
-    goes_on(&mut moved);
+    eventually("the guest runs", || moved.qmp("query-status", json!({}))["running"] == true);
+    await_progress(&mut moved);
     assert_ne!(cluster.cli("volume info data")["holder"], source);
     assert_eq!(cluster.cli("volume info extra")["holder"], "b-gateway");
     drop((vm, data));
-    goes_on(&mut moved);
+    await_progress(&mut moved);
 
     moved.sh("touch /tmp/stop; wait; [ ! -e /tmp/failed ]");
     for disk in ["b", "c"] {

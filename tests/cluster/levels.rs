@@ -54,7 +54,7 @@ fn the_level_rises_when_every_process_answers_and_the_operator_says_so() {
     }
 
     cluster.kill_all(&absent);
-    let status = cluster.ask("upgrade status");
+    let status = cluster.cli_retry("upgrade status");
     assert_eq!([&status["level"], &status["level_max"]], [1, 1], "{status}");
     cluster.try_cli("upgrade finish").fails_naming(&[&absent[0], &absent[1], "does not answer"]);
     absent.iter().for_each(|name| cluster.restart(name));
@@ -71,7 +71,7 @@ fn the_level_rises_when_every_process_answers_and_the_operator_says_so() {
     for _ in 0..2 {
         assert_eq!(cluster.cli("upgrade finish")["level"], 2);
     }
-    let events = cluster.listed("events");
+    let events = cluster.cli_list("events");
     assert_eq!(events.iter().filter(|event| event["kind"] == "upgraded").count(), 1);
     cluster.crash_and_restart();
     assert!(!cluster.try_cli("status").ok().contains("unfinished"));

@@ -20,14 +20,14 @@ impl Contents {
         vm.write(&mut cluster.connect("vm"), 0, vm.size_bytes());
         cluster.cli("snapshot create vm@then");
         let then = vm.named("vm@then");
-        vm.scribble(cluster);
+        vm.mutate(cluster);
         cluster.cli("volume clone vm@then child");
         let mut child = then.named("child");
         cluster.cli("snapshot create child@new");
-        child.named("child").scribble(cluster);
+        child.named("child").mutate(cluster);
         cluster.await_detached("child");
         cluster.cli("snapshot rollback child@new --yes");
-        child.scribble(cluster);
+        child.mutate(cluster);
 
         let mut coded = Model::blank(cluster, "coded", 4 * MIB, "--redundancy rs2+1");
         coded.write(&mut cluster.connect("coded"), 0, 4 * MIB);
@@ -57,7 +57,7 @@ impl Contents {
             .fails_naming(&["revoked"]);
         let writable = self.exports.iter_mut().filter(|model| !model.name.contains('@'));
         for model in writable {
-            model.scribble(cluster);
+            model.mutate(cluster);
             model.check(cluster);
         }
     }
@@ -65,8 +65,8 @@ impl Contents {
 
 fn volumes(cluster: &Cluster) -> Value {
     let describe = |volume: &Value| {
-        let info = cluster.ask(&format!("volume info {}", volume["name"].text()));
-        let snapshots = cluster.ask(&format!("snapshot list {}", volume["name"].text()));
+        let info = cluster.cli_retry(&format!("volume info {}", volume["name"].text()));
+        let snapshots = cluster.cli_retry(&format!("snapshot list {}", volume["name"].text()));
         let facts = ["name", "size_bytes", "redundancy"].map(|key| info[key].clone());
         assert!(!facts.contains(&Value::Null), "{info}");
         let facts = facts.into_iter().chain([info["iops_limit"].clone()]);
@@ -74,7 +74,7 @@ fn volumes(cluster: &Cluster) -> Value {
             facts.into_iter().chain(snapshots.items().iter().map(|it| it["name"].clone())),
         )
     };
-    cluster.listed("volume list").iter().map(describe).collect()
+    cluster.cli_list("volume list").iter().map(describe).collect()
 }
 
 fn start(flags: &str) -> (Cluster, Model) {
@@ -95,7 +95,7 @@ fn copy_directories(cluster: &mut Cluster) {
         cluster.tool(&format!("cp -a {name} {name}.copy"));
         cluster.restart(name);
     }
-    cluster.ask("volume list");
+    cluster.cli_retry("volume list");
 }
 
 fn put_back(cluster: &Cluster, masters: &[String]) {
@@ -128,7 +128,7 @@ fn dev_recovers_deleted_masters_also_when_a_disk_is_gone_with_them() {
         assert_eq!(cluster.status()["cluster"], identity);
         cluster.await_health("ok");
     }
-    assert!(cluster.listed("events").iter().any(|event| event["kind"] == "recovered"));
+    assert!(cluster.cli_list("events").iter().any(|event| event["kind"] == "recovered"));
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn masters_that_are_put_back_catch_up_before_they_answer() {
     put_back(&cluster, &masters);
     everyone.iter().filter(|name| !stores.contains(name)).for_each(|name| cluster.restart(name));
     eventually("they name the nodes", || {
-        cluster.ask("metadata status")["awaited_nodes"].items().len() == stores.len()
+        cluster.cli_retry("metadata status")["awaited_nodes"].items().len() == stores.len()
     });
     cluster.try_cli("volume list").fails_naming(&["chunkserver-1", "recover --force"]);
     assert_eq!(cluster.status()["health"], "unavailable");
@@ -176,7 +176,7 @@ fn recover_brings_blank_masters_back_under_running_guests() {
     });
     let report = cluster.cli("metadata recover");
     assert!(report["recovered"] == true && report["volumes"] == 4, "{report}");
-    load.goes_on();
+    load.await_progress();
     load.finish(&cluster);
     contents.check(&cluster);
 }
@@ -231,7 +231,7 @@ fn a_master_that_was_not_put_back_rejoins_the_two_that_were() {
     cluster.kill_all(&masters);
     put_back(&cluster, &masters[..2]);
     masters[..2].iter().for_each(|name| cluster.restart(name));
-    cluster.ask("volume list");
+    cluster.cli_retry("volume list");
     cluster.cli("volume create later --size 1M");
     cluster.cli("volume delete later --yes");
     cluster.restart(&masters[2]);
@@ -253,9 +253,9 @@ fn a_command_that_no_disk_could_store_is_refused() {
     cluster.kill_all(&stores[1..]);
     stores[1..].iter().for_each(|name| cluster.await_state(name, "down"));
     cluster.try_cli("volume delete demo --yes").fails_naming(&["2 failure domains"]);
-    assert_eq!(cluster.listed("volume list").len(), 2);
+    assert_eq!(cluster.cli_list("volume list").len(), 2);
     cluster.restart(&stores[1]);
-    cluster.ask("volume delete demo --yes");
+    cluster.cli_retry("volume delete demo --yes");
     vm.check(&cluster);
 }
 
@@ -280,7 +280,7 @@ fn a_lost_authority_is_replaced_while_the_cluster_serves() {
         let has =
             |name: &String| cluster.log(name).matches("using a new credential").count() >= round;
         eventually("every daemon has the new files", || daemons.iter().all(has));
-        load.goes_on();
+        load.await_progress();
     };
     let (former, new) = (read("credentials/admin/ca.crt"), read("new/authority/ca.crt"));
     install(1, &|_| vec![("ca.crt", former.clone() + &new)]);

@@ -22,7 +22,7 @@ fn a_new_node_takes_a_share_and_old_ones_are_drained_and_removed() {
         cluster.kill(old);
         cluster.cli(&format!("node remove {old}"));
         assert!(cluster.node(old).is_null());
-        load.goes_on();
+        load.await_progress();
     }
     load.finish(&cluster);
     cold.check(&cluster);
@@ -41,7 +41,7 @@ fn a_dead_node_is_repaired_around_and_swept_when_it_returns() {
             cluster.disk(name).count(&model.sample(64)) == 64
         });
     }
-    cluster.await_whole();
+    cluster.await_replicated();
     model.check(&cluster);
 
     cluster.await_detached("vm");
@@ -77,7 +77,7 @@ fn maintenance_holds_repair_back_and_the_node_keeps_its_chunks() {
     cluster.kill(&node);
     eventually("it is down", || cluster.node(&node)["up"] == false);
     thread::sleep(Duration::from_secs(4));
-    load.goes_on();
+    load.await_progress();
     assert_eq!(cold_copies(&cluster), before, "its chunks were copied elsewhere");
 
     cluster.restart(&node);
@@ -96,9 +96,9 @@ fn safe_to_stop_weighs_copies_owners_and_the_quorum() {
     let load = Load::on_new_volume(&cluster);
     let is_safe = |cluster: &Cluster, name: &str| {
         let outcome = cluster.try_cli(&format!("node safe-to-stop {name} --json"));
-        let verdict: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
-        assert_eq!(verdict["safe"], outcome.status.success());
-        assert!(outcome.status.success() || !verdict["reasons"].items().is_empty());
+        let answer: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
+        assert_eq!(answer["safe"], outcome.status.success());
+        assert!(outcome.status.success() || !answer["reasons"].items().is_empty());
         outcome.status.success()
     };
     for role in ["chunkserver", "blockserver", "master"] {
@@ -107,7 +107,7 @@ fn safe_to_stop_weighs_copies_owners_and_the_quorum() {
         cluster.kill(&first);
         // The masters do not know yet that it is down.
         assert!(!is_safe(&cluster, &second), "{second}");
-        load.goes_on();
+        load.await_progress();
     }
     load.finish(&cluster);
 }
@@ -135,7 +135,7 @@ fn a_drain_that_cannot_end_says_why_and_outlasts_a_call_for_maintenance() {
 }
 
 #[test]
-fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
+fn a_second_node_in_maintenance_needs_force_and_the_events_record_it() {
     let mut cluster = Cluster::dev("--masters 1 --chunkservers 3 --blockservers 1");
     let _filled = Model::filled(&cluster, "vm", MIB);
     cluster.cli("node maintenance chunkserver-1");
@@ -151,7 +151,7 @@ fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
     assert!(cluster.try_cli("node drain master-1 --wait").ok().contains("cairn master remove"));
 
     let kinds = |cluster: &Cluster, flags: &str| -> Vec<String> {
-        let events = cluster.listed(&format!("events {flags}"));
+        let events = cluster.cli_list(&format!("events {flags}"));
         events.iter().map(|event| event["kind"].text().to_owned()).collect()
     };
     let stopped = ["chunkserver-1", "chunkserver-2"];
@@ -161,10 +161,10 @@ fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
     eventually("its end is too", || kinds(&cluster, "--kind Outage") == ["outage", "outage-ended"]);
     cluster.await_health("ok");
     cluster.cli("node resume chunkserver-1");
-    let story = kinds(&cluster, "--node chunkserver-1 --since 1h");
+    let history = kinds(&cluster, "--node chunkserver-1 --since 1h");
     assert!(
-        story.ends_with(&["maintenance", "node-down", "node-up", "resumed"].map(String::from)),
-        "{story:?}"
+        history.ends_with(&["maintenance", "node-down", "node-up", "resumed"].map(String::from)),
+        "{history:?}"
     );
     assert_eq!(kinds(&cluster, "--around 10m --kind elected"), ["elected"]);
     assert!(kinds(&cluster, "--around 2h").is_empty() && kinds(&cluster, "--until 1h").is_empty());
@@ -177,7 +177,7 @@ fn a_second_node_in_maintenance_needs_force_and_the_events_tell_the_story() {
 fn a_time_without_a_leader_is_listed_as_an_outage_and_one_master_s_absence_is_not() {
     let mut cluster = Cluster::dev("--chunkservers 3 --blockservers 1");
     let (masters, absence) = (cluster.names("master"), Duration::from_secs(6));
-    let outages = |cluster: &Cluster| cluster.listed("events --kind outage");
+    let outages = |cluster: &Cluster| cluster.cli_list("events --kind outage");
     cluster.kill(&masters[0]);
     thread::sleep(absence);
     cluster.restart(&masters[0]);
@@ -185,9 +185,9 @@ fn a_time_without_a_leader_is_listed_as_an_outage_and_one_master_s_absence_is_no
     let leader = cluster.leader();
     cluster.kill(&leader);
     eventually("the next leader has settled", || {
-        let events = cluster.listed(&format!("events --node {leader}"));
+        let events = cluster.cli_list(&format!("events --node {leader}"));
         events.last().is_some_and(|event| event["kind"] == "master-down")
-            && cluster.listed("events --kind elected").len() > 1
+            && cluster.cli_list("events --kind elected").len() > 1
     });
     assert!(outages(&cluster).is_empty(), "{:?}", outages(&cluster));
 
@@ -217,7 +217,7 @@ fn the_status_follows_a_repair_that_is_held_to_its_rate() {
         let is_some = |field: &str| status[field].number() > 0;
         ["repair_done_bytes", "repair_left_bytes", "chunks_degraded"].into_iter().all(is_some)
     });
-    cluster.await_whole();
+    cluster.await_replicated();
     assert_eq!(cluster.status()["repair_left_bytes"], 0);
 }
 
@@ -303,7 +303,7 @@ fn nothing_is_destroyed_unconfirmed_and_a_last_copy_needs_its_own_acceptance() {
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
     let mut model = Model::filled(&cluster, "vm", MIB);
     cluster.cli("snapshot create vm@old");
-    model.scribble(&cluster);
+    model.mutate(&cluster);
     cluster.await_detached("vm");
     let disk = cluster.node("chunkserver-3")["disks"][0]["id"].text().to_owned();
     let removals = ["node remove chunkserver-3 --force", &format!("disk remove {disk} --force")];
@@ -328,7 +328,7 @@ fn nothing_is_destroyed_unconfirmed_and_a_last_copy_needs_its_own_acceptance() {
 }
 
 #[test]
-fn writes_do_without_a_node_that_only_the_masters_hear_and_the_status_says_so() {
+fn writes_avoid_a_node_that_reaches_only_the_masters_and_the_status_says_so() {
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2");
     cluster.new_disk("deaf.img");
     let closed = crate::harness::free_address();

@@ -15,11 +15,11 @@ fn a_disk_is_formatted_used_inspected_and_checked() {
     eventually("it has the disk", || cluster.node("own")["disks"][0]["id"] == new["id"]);
     let model = Model::filled(&cluster, "vm", 4 * MIB);
     eventually("the disk has a copy", || disk.count(&model.sample(16)) == 16);
-    cluster.await_whole();
+    cluster.await_replicated();
     // A scrub makes the ChunkServers record every replica's length.
     cluster.cli("scrub --wait");
     cluster.try_cli("disk format d.img --force --yes").fails_naming(&["in use"]);
-    let id = cluster.ask("status")["cluster"].take();
+    let id = cluster.cli_retry("status")["cluster"].take();
     cluster.kill_all(&["blockserver-1", "own"].map(String::from));
     eventually("the disk is free", || cluster.try_cli("disk inspect d.img").status.success());
 
@@ -29,8 +29,8 @@ fn a_disk_is_formatted_used_inspected_and_checked() {
     assert_eq!((&found["id"], &found["cluster"]), (&new["id"], &id));
     let spaces = found["chunks"].items().iter().map(|chunk| chunk["allocated_bytes"].number());
     assert_eq!(spaces.sum::<u64>(), found["used_bytes"].number());
-    let sound = cluster.cli("disk check d.img");
-    assert!(sound["bad_blocks"] == 0 && sound["checked_bytes"].number() > 2 * MIB, "{sound}");
+    let intact = cluster.cli("disk check d.img");
+    assert!(intact["bad_blocks"] == 0 && intact["checked_bytes"].number() > 2 * MIB, "{intact}");
     cluster.try_cli("disk format d.img").fails_naming(&[id.text(), "--force"]);
     cluster.try_cli("disk format d.img --force").fails_naming(&["--yes"]);
     assert_eq!(modified(), before);

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::{
-    Cluster, Json, Load, MIB, Model, PATIENCE, Process, cairn, eventually, free_address, run,
+    Cluster, Json, Load, MIB, Model, Process, TIMEOUT, cairn, eventually, free_address, run,
     send_signal, tool,
 };
 
@@ -21,23 +21,25 @@ fn a_rolling_restart_hands_everything_over() {
     // A busy machine may elect a leader or fail a segment over at any time, so the test requires
     // only that each daemon completes its hand-over with the masters.
     for name in [cluster.owner("vm"), cluster.fullest(), cluster.leader()] {
-        cluster.ask(&format!("node safe-to-stop {name}"));
+        cluster.cli_retry(&format!("node safe-to-stop {name}"));
         send_signal(cluster.pid(&name), Signal::TERM);
         cluster.await_end(&name);
         assert!(cluster.log(&name).contains("handed over"), "{name}");
-        load.goes_on();
+        load.await_progress();
         assert_ne!(cluster.owner("vm"), name);
         cluster.restart(&name);
         cluster.await_health("ok");
     }
     load.finish(&cluster);
     // All are in service again, and the masters know where to scrape each.
-    eventually("nothing is left to say", || cluster.ask("status")["problems"].items().is_empty());
+    eventually("nothing is left to say", || {
+        cluster.cli_retry("status")["problems"].items().is_empty()
+    });
     eventually("each node has a release and metrics", || {
         let is_known = |node: &Value| {
             node["version"] == cairn_protocol::VERSION && node["metrics"].is_string()
         };
-        cluster.listed("node list").iter().all(is_known)
+        cluster.cli_list("node list").iter().all(is_known)
     });
 }
 
@@ -52,7 +54,7 @@ fn without_io_uring_the_portable_driver_serves_and_says_so() {
     let load = Load::on_new_volume(&cluster);
     model.check(&cluster);
     eventually("the status says so", || {
-        cluster.ask("status")["problems"].to_string().contains("portable driver")
+        cluster.cli_retry("status")["problems"].to_string().contains("portable driver")
     });
     assert!(cluster.log("storage-2").contains("slower portable driver"));
     eventually("top shows the load", || {
@@ -161,7 +163,7 @@ fn an_export_serves_metrics_and_logs_json() {
     export.arg(cluster.path("vm.sock"));
     let get = |path: &str| {
         let (mut stream, mut reply) = (TcpStream::connect(&address).ok()?, String::new());
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(stream, "GET {path} HTTP/1.0\r\n\r\n").ok()?;
         stream.read_to_string(&mut reply).ok().map(|_| reply)
     };

@@ -102,7 +102,7 @@ fn io_goes_on_through_whole_one_way_and_partial_partitions() {
     let load = Load::on_new_volume(&cluster);
     let heal = |name: &str| {
         network.heal(host_of(name));
-        load.goes_on();
+        load.await_progress();
         cluster.await_health("ok");
     };
 
@@ -112,7 +112,7 @@ fn io_goes_on_through_whole_one_way_and_partial_partitions() {
     let rules = format!("{first} tcp flags syn drop; {first} reject with tcp reset; {first}");
     network.block(host_of(&owner), "input", &rules);
     eventually("it is called at its second address", || {
-        load.goes_on();
+        load.await_progress();
         let line = format!("ip netns exec {} ss -Htn", network.name(0));
         let second = format!("{}:7701", second_address(host_of(&owner)));
         run(&mut tool(&line)).ok().contains(&second)
@@ -123,14 +123,14 @@ fn io_goes_on_through_whole_one_way_and_partial_partitions() {
     let owner = cluster.owner("vm");
     network.block(host_of(&owner), "input", "iifname lan");
     network.block(host_of(&owner), "output", "oifname lan");
-    load.goes_on();
+    load.await_progress();
     assert_ne!(cluster.owner("vm"), owner);
     heal(&owner);
 
     // The leader can send, but receives nothing.
     let leader = cluster.leader();
     network.block(host_of(&leader), "input", "iifname lan");
-    load.goes_on();
+    load.await_progress();
     Model::filled(&cluster, "meanwhile", MIB).check(&cluster);
     assert_ne!(cluster.leader(), leader);
     heal(&leader);
@@ -140,7 +140,7 @@ fn io_goes_on_through_whole_one_way_and_partial_partitions() {
     network.block(host_of(&owner), "output", "tcp dport 7700");
     network.block(host_of(&owner), "input", "tcp dport 7700");
     eventually("it is deposed", || cluster.owner("vm") != owner);
-    load.goes_on();
+    load.await_progress();
     heal(&owner);
 
     load.finish(&cluster);
@@ -160,9 +160,9 @@ fn segments_leave_an_owner_that_only_the_masters_hear() {
         let owner = cluster.owner("vm");
         network.block(host_of(&owner), hook, rule);
         eventually("it loses its segments", || cluster.node(&owner)["segments"] == 0);
-        load.goes_on();
+        load.await_progress();
         assert_eq!(cluster.node(&owner)["up"], true);
-        let events = cluster.listed(&format!("events --node {owner}"));
+        let events = cluster.cli_list(&format!("events --node {owner}"));
         assert!(events.iter().any(|event| event["kind"] == "cut-off"), "{events:?}");
         network.heal(host_of(&owner));
     }

@@ -16,7 +16,8 @@ use serde_json::Value;
 
 use crate::{
     harness::{
-        BLOCK, Cluster, Json, MIB, Model, assert_same, eventually, free_address, index, run, tool,
+        BLOCK, Cluster, Json, MIB, Model, assert_same, eventually, free_address, run, to_usize,
+        tool,
     },
     lost_masters::wipe,
 };
@@ -42,7 +43,7 @@ pub struct Fixture {
     manifest: Value,
     /// What each volume and snapshot should hold.
     exports: Vec<Export>,
-    _turn: MutexGuard<'static, ()>,
+    _guard: MutexGuard<'static, ()>,
 }
 
 /// All copies of a fixture are one cluster, and a host runs only one gateway of a name per cluster.
@@ -57,7 +58,7 @@ struct Export {
 impl Export {
     /// Each sector that was written repeats the number of that write and its own.
     fn new(name: &str, description: &Value) -> Self {
-        let mut bytes = vec![0; index(description["size_bytes"].number())];
+        let mut bytes = vec![0; to_usize(description["size_bytes"].number())];
         for run in description["runs"].items() {
             let [first, sectors, write] = [0, 1, 2].map(|nth| run[nth].number());
             for sector in first..first + sectors {
@@ -101,14 +102,14 @@ fn assert_includes(found: &Value, expected: &Value, what: &str) {
 
 impl Fixture {
     fn unpack(release: &Path, cluster: Cluster) -> Self {
-        let turn = ONE_COPY.lock().unwrap_or_else(PoisonError::into_inner);
+        let guard = ONE_COPY.lock().unwrap_or_else(PoisonError::into_inner);
         eprintln!("opening {release:?}");
         let archive = release.join("cluster.tar.xz");
         run(tool("tar --no-same-owner -xJf").arg(archive).current_dir(cluster.path(""))).ok();
         let manifest = read_json(&cluster.path("manifest.json"));
         let exports = manifest["exports"].as_object().unwrap().iter();
         let exports = exports.map(|(name, description)| Export::new(name, description)).collect();
-        Self { cluster, manifest, exports, _turn: turn }
+        Self { cluster, manifest, exports, _guard: guard }
     }
 
     /// With new credentials and addresses, for `cairn node`. Nothing runs yet.
@@ -160,8 +161,8 @@ impl Fixture {
     #[track_caller]
     fn check_metadata(&self) {
         let (cluster, manifest) = (&self.cluster, &self.manifest);
-        assert_eq!(cluster.ask("status")["cluster"], manifest["cluster"]);
-        let mut volumes = cluster.ask("volume list");
+        assert_eq!(cluster.cli_retry("status")["cluster"], manifest["cluster"]);
+        let mut volumes = cluster.cli_retry("volume list");
         // 0.1.0 has one field for a clone's source, whether that is still there or not.
         for volume in volumes.as_array_mut().unwrap() {
             if volume["cloned_from"].is_null() {
@@ -170,7 +171,7 @@ impl Fixture {
         }
         assert_includes(&volumes, &manifest["volumes"], "volumes");
         for (command, key) in [("credential list", "revoked"), ("events --last 1000", "events")] {
-            let found = cluster.listed(command);
+            let found = cluster.cli_list(command);
             for item in manifest[key].items() {
                 let fields = item.as_object().unwrap();
                 let matches = |it: &Value| fields.iter().all(|(key, value)| it[key] == *value);
@@ -184,7 +185,7 @@ impl Fixture {
         for volume in self.exports.iter_mut().filter(|export| !export.name.contains('@')) {
             let mut connection = self.cluster.connect(&volume.name);
             let offset = u64::from(fill) * 16 * BLOCK + SECTOR;
-            connection.write(offset, &vec![fill; index(3 * BLOCK)]).unwrap();
+            connection.write(offset, &vec![fill; to_usize(3 * BLOCK)]).unwrap();
             volume.bytes[Model::span(offset, 3 * BLOCK)].fill(fill);
             connection.trim(offset + 8 * BLOCK, 2 * BLOCK).unwrap();
             volume.bytes[Model::span(offset + 8 * BLOCK, 2 * BLOCK)].fill(0);
@@ -256,7 +257,7 @@ fn cairn_dev_reopens_its_directory_and_imports_the_streams() {
         for stream in fixture.manifest["streams"].items() {
             cluster.cli(&format!("volume import {} imported", stream["file"].text()));
         }
-        let imported = cluster.listed("snapshot list imported");
+        let imported = cluster.cli_list("snapshot list imported");
         assert_eq!(imported.len(), fixture.manifest["streams"].items().len());
         for (stream, snapshot) in fixture.manifest["streams"].items().iter().zip(imported) {
             assert_eq!(snapshot["fingerprint"], stream["fingerprint"]);
@@ -277,9 +278,9 @@ fn the_masters_backup_restores() {
         fixture.cluster.cli("--config master-1.toml metadata restore masters.backup");
         fixture.launch();
         eventually("every disk is heard", || {
-            fixture.cluster.ask("metadata status")["awaited_nodes"].items().is_empty()
+            fixture.cluster.cli_retry("metadata status")["awaited_nodes"].items().is_empty()
         });
-        fixture.cluster.ask("metadata accept --all --yes");
+        fixture.cluster.cli_retry("metadata accept --all --yes");
         fixture.check_metadata();
         fixture.check_listed("unchanged_since_backup");
     }
@@ -295,7 +296,7 @@ fn once_it_is_upgraded_its_disks_bring_back_lost_masters_and_those_from_before()
             .for_each(|name| drop(fixture.cluster.tool(&format!("cp -a {name} {name}.old"))));
         fixture.launch();
         fixture.cluster.await_health("ok");
-        fixture.cluster.ask("upgrade finish");
+        fixture.cluster.cli_retry("upgrade finish");
         for (fill, is_put_back) in [(1, false), (2, true)] {
             let (cluster, everyone) = (&mut fixture.cluster, fixture.manifest["nodes"].items());
             cluster.kill_all(&cluster.names(""));

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use crate::harness::{
     BLOCK, Cluster, Load, MIB, Model, Nbd, Process, assert_same, cairn, eventually, free_address,
-    index, nbd, noise, send_signal, tool,
+    nbd, noise, send_signal, to_usize, tool,
 };
 
 const SMALL: &str = "--masters 1 --blockservers 1 --chunkservers 3";
@@ -74,7 +74,7 @@ fn reload_under(cluster: &Cluster, name: &str, volume: &str, client: &str) {
         let mut process = Process::logging_to(&log, tool(client).current_dir(cluster.path("")));
         eventually("the client connects", || {
             process.ended().is_some()
-                || cluster.ask(&format!("volume info {volume}"))["holder"] == name
+                || cluster.cli_retry(&format!("volume info {volume}"))["holder"] == name
         });
         while reloads < 3 && process.ended().is_none() {
             reload(cluster, name);
@@ -158,7 +158,7 @@ fn slow_clients_are_carried_over(cluster: &Cluster, volume: &str) {
     model.write(&mut idle, 0, 8 * MIB);
     cluster.cli(&format!("snapshot create {volume}@s"));
     let mut snapshot = cluster.connect(&format!("{volume}@s"));
-    let frozen = model.bytes[..index(8 * MIB)].to_vec();
+    let frozen = model.bytes[..to_usize(8 * MIB)].to_vec();
 
     let mut not_reading = cluster.connect(volume);
     for _ in 0..3 {
@@ -181,12 +181,12 @@ fn slow_clients_are_carried_over(cluster: &Cluster, volume: &str) {
     let mut reply = [0; 20];
     mid_option.stream.read_exact(&mut reply).unwrap();
     assert_eq!(reply[8..16], [0, 0, 0, 0x63, 0x80, 0, 0, 1], "that option is not supported");
-    refused.stream.write_all(&data[500_001..index(MIB)]).unwrap();
+    refused.stream.write_all(&data[500_001..to_usize(MIB)]).unwrap();
     assert_eq!(refused.receive().unwrap().1, Err(nbd::ENOSPC));
     model.write(&mut refused, 9 * MIB, BLOCK);
     half_sent.stream.write_all(&data[6_000_000..]).unwrap();
     assert_eq!(half_sent.receive().unwrap().1, Ok(Vec::new()));
-    model.bytes[index(16 * MIB)..].copy_from_slice(&data);
+    model.bytes[to_usize(16 * MIB)..].copy_from_slice(&data);
     for _ in 0..3 {
         assert_same("a late reply", &not_reading.receive().unwrap().1.unwrap(), &frozen);
     }

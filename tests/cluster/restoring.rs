@@ -14,7 +14,7 @@ use crate::{
 fn an_old_backup_catches_up_from_the_disks() {
     let mut cluster = Cluster::dev("--converged --chunkservers 3");
     let vm = Model::filled(&cluster, "vm", 4 * MIB);
-    cluster.ask("metadata backup old.backup");
+    cluster.cli_retry("metadata backup old.backup");
     let (mut contents, masters) = (Contents::make(&cluster, vm), cluster.names("master"));
     cluster.try_cli("metadata backup cairn.toml").fails_naming(&["is no backup"]);
     cluster.kill_all(&masters);
@@ -31,9 +31,9 @@ fn an_old_backup_catches_up_from_the_disks() {
 
     // The steps that release 0.1.0 needed find nothing to do.
     eventually("every disk is heard", || {
-        cluster.ask("metadata status")["awaited_nodes"].items().is_empty()
+        cluster.cli_retry("metadata status")["awaited_nodes"].items().is_empty()
     });
-    assert!(cluster.ask("metadata accept --all --yes")["accepted"].items().is_empty());
+    assert!(cluster.cli_retry("metadata accept --all --yes")["accepted"].items().is_empty());
     assert_eq!(cluster.cli("metadata finish --yes")["deleted_chunks"], 0);
     contents.check(&cluster);
     masters.iter().for_each(|name| cluster.await_state(name, "up"));
@@ -43,17 +43,17 @@ fn an_old_backup_catches_up_from_the_disks() {
         cluster.cli(&format!("volume delete {name} --yes"));
     }
     let is_empty = |disk: &Value| disk["used_bytes"] == 0;
-    eventually("all space is back", || cluster.listed("disk list").iter().all(is_empty));
+    eventually("all space is back", || cluster.cli_list("disk list").iter().all(is_empty));
 }
 
 #[test]
 fn masters_that_start_afresh_keep_the_backup() {
     let mut cluster = Cluster::dev("--masters 1 --converged --chunkservers 3");
-    cluster.ask("metadata backup masters.backup");
+    cluster.cli_retry("metadata backup masters.backup");
     cluster.kill_all(&cluster.names(""));
     wipe(&cluster, &cluster.names("master"));
     cluster.restart("master-1");
-    cluster.ask("metadata backup fresh.backup");
+    cluster.cli_retry("metadata backup fresh.backup");
     cluster.try_cli("metadata backup masters.backup").fails_naming(&["another cluster"]);
 }
 
@@ -74,11 +74,11 @@ fn without_an_archive_an_old_backup_deletes_nothing_and_hides_nothing() {
     cluster.await_health("ok");
     // Too little for a spare chunk or a checkpoint, so nothing about it changes later.
     let mut cold = Model::filled(cluster, "cold", 16 * BLOCK);
-    let taken = cluster.ask("metadata backup old.backup");
+    let taken = cluster.cli_retry("metadata backup old.backup");
     cluster.cli("credential issue intruder --role admin");
     cluster.cli("credential revoke intruder");
     let mut later = Model::filled(cluster, "later", 4 * MIB);
-    cluster.ask("metadata backup new.backup");
+    cluster.cli_retry("metadata backup new.backup");
 
     let others: Vec<_> =
         cluster.names("").into_iter().filter(|it| !it.starts_with("master")).collect();
@@ -88,25 +88,25 @@ fn without_an_archive_an_old_backup_deletes_nothing_and_hides_nothing() {
             cluster.await_end(name);
             assert!(cluster.log(name).contains("restored from a backup"), "{name}");
         }
-        assert!(!cluster.ask("metadata status")["awaited_nodes"].items().is_empty());
+        assert!(!cluster.cli_retry("metadata status")["awaited_nodes"].items().is_empty());
         others.iter().for_each(|name| cluster.restart(name));
         eventually("every disk is heard", || {
-            cluster.ask("metadata status")["awaited_nodes"].items().is_empty()
+            cluster.cli_retry("metadata status")["awaited_nodes"].items().is_empty()
         });
     };
     restore_all(cluster, "old.backup");
-    let status = cluster.ask("status");
+    let status = cluster.cli_retry("status");
     assert!(status["health"] == "unavailable" && status["problems"][0].text().contains("restored"));
     eventually("the gateway says why it refuses", || {
         Nbd::connect(&cluster.path("nbd.sock"), "cold").err().unwrap().contains("is held")
     });
     // A scheduled backup neither replaces one that may be needed, nor passes old data for new.
     cluster.try_cli("metadata backup new.backup").fails_naming(&["not finished"]);
-    assert_eq!(cluster.ask("metadata backup during.backup")["unix_s"], taken["unix_s"]);
+    assert_eq!(cluster.cli_retry("metadata backup during.backup")["unix_s"], taken["unix_s"]);
     cluster.try_cli("metadata accept cold").fails_naming(&["--yes"]);
     cluster.try_cli("metadata finish --yes").fails_naming(&["still held"]);
-    assert!(cluster.ask("metadata status")["unlisted_chunks"].number() > 0);
-    cluster.ask("metadata accept cold --yes");
+    assert!(cluster.cli_retry("metadata status")["unlisted_chunks"].number() > 0);
+    cluster.cli_retry("metadata accept cold --yes");
     let intruder = cluster.try_cli("--config credentials/intruder/cairn.toml volume list");
     intruder.fails_naming(&["revoked"]);
     cold.check(cluster);
@@ -115,8 +115,8 @@ fn without_an_archive_an_old_backup_deletes_nothing_and_hides_nothing() {
 
     // So the newer backup, when it turns up, still finds all of its data.
     restore_all(cluster, "new.backup");
-    cluster.ask("metadata accept --all --yes");
-    assert!(cluster.ask("metadata status")["unlisted_chunks"].number() > 0);
+    cluster.cli_retry("metadata accept --all --yes");
+    assert!(cluster.cli_retry("metadata status")["unlisted_chunks"].number() > 0);
     cluster.cli("metadata finish --yes");
     later.check(cluster);
 }

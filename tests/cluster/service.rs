@@ -10,11 +10,11 @@ use std::{
 
 use serde_json::Value;
 
-use crate::harness::{Cluster, Json, Load, MIB, Model, Nbd, PATIENCE, Relay, eventually};
+use crate::harness::{Cluster, Json, Load, MIB, Model, Nbd, Relay, TIMEOUT, eventually};
 
 /// The reasons of a node's events of one kind.
 pub fn events(cluster: &Cluster, node: &str, kind: &str) -> Vec<String> {
-    let events = cluster.listed("events --last 4096");
+    let events = cluster.cli_list("events --last 4096");
     let wanted = events.iter().filter(|event| event["node"] == node && event["kind"] == kind);
     wanted.map(|event| event["reason"].text().to_owned()).collect()
 }
@@ -53,14 +53,14 @@ fn put(path: &Path, text: &str) {
 }
 
 /// The statistics that a node's watchdog reads for one interface, as mlx5 gives them.
-pub struct Pauses<'a> {
+pub struct PauseCounters<'a> {
     cluster: &'a Cluster,
     node: &'a str,
     interface: &'a str,
     seconds: u64,
 }
 
-impl<'a> Pauses<'a> {
+impl<'a> PauseCounters<'a> {
     /// Gives a node a fast watchdog from its next start, with these further settings.
     pub fn configure(cluster: &Cluster, node: &str, settings: &str) {
         let path = cluster.path(&format!("{node}.toml"));
@@ -119,13 +119,13 @@ fn a_daemon_tells_a_storm_from_a_burst_and_reports_drift_and_retransmissions() {
     put(&port.join("gid_attrs/ndevs/3"), "cairn-nic\n");
     put(&port.join("hw_counters/packet_seq_err"), "0\n");
     put(&root.join("net/cairn-nic/mtu"), "9000\n");
-    Pauses::configure(&cluster, node, "sysfs = 'sys'\nmtu = 9000\ndrift_interval = '100ms'");
+    PauseCounters::configure(&cluster, node, "sysfs = 'sys'\nmtu = 9000\ndrift_interval = '100ms'");
     cluster.kill(node);
     let started = cluster.log(node).matches("started").count();
     cluster.restart(node);
     eventually("it has started", || cluster.log(node).matches("started").count() > started);
 
-    let mut pauses = Pauses::new(&cluster, node, "cairn-nic");
+    let mut pauses = PauseCounters::new(&cluster, node, "cairn-nic");
     pauses.burst();
     put(&root.join("net/cairn-nic/mtu"), "1500\n");
     put(&port.join("hw_counters/packet_seq_err"), "4000\n");
@@ -145,7 +145,7 @@ fn a_daemon_tells_a_storm_from_a_burst_and_reports_drift_and_retransmissions() {
 #[track_caller]
 fn await_links(cluster: &Cluster, store: &str, is_moved: bool) {
     eventually("the links follow the rule", || {
-        let links = cluster.listed("link list");
+        let links = cluster.cli_list("link list");
         let is_right = |link: &Value| match is_moved && link["to"] == store {
             true => link["transport"] == "tcp" && link["reason"].text().contains("operator"),
             false => link["transport"] == "shm",
@@ -167,7 +167,7 @@ fn an_operator_s_choices_take_effect_under_load_and_outlast_restarts_and_the_lea
     assert!(
         moved.items().len() >= 4 && moved.items().iter().all(|link| link["transport"] == "tcp")
     );
-    load.goes_on();
+    load.await_progress();
     cluster.cli("link restore --all");
     cluster.cli(&format!("link failover --to {store}"));
     await_links(&cluster, store, true);
@@ -188,7 +188,7 @@ fn an_operator_s_choices_take_effect_under_load_and_outlast_restarts_and_the_lea
     cluster.kill_all(&[leader, store.to_owned()]);
     cluster.restart(store);
     eventually("it is called again", || {
-        load.goes_on();
+        load.await_progress();
         let links = cluster.try_cli("link list").stdout;
         links.contains(store)
     });
@@ -205,14 +205,14 @@ fn an_operator_s_choices_take_effect_under_load_and_outlast_restarts_and_the_lea
     cluster.cli("blacklist add chunkserver-3");
     eventually("a blacklisted ChunkServer is not read", || {
         let before = reads();
-        load.goes_on();
+        load.await_progress();
         reads() == before
     });
     load.finish(&cluster);
 }
 
 #[test]
-fn a_slow_blockserver_is_blacklisted_on_the_word_of_three_clients_and_not_of_one() {
+fn a_slow_blockserver_is_blacklisted_on_the_reports_of_three_clients_and_not_of_one() {
     let mut cluster = Cluster::dev("--masters 1 --chunkservers 3");
     for (key, value) in [
         ("slow_io_after", "700ms"),
@@ -268,7 +268,7 @@ fn a_slow_blockserver_is_blacklisted_on_the_word_of_three_clients_and_not_of_one
     );
 
     // Latency has recovered, since no I/O would end if it still depended on that server.
-    *relay.lock() = PATIENCE * 2;
+    *relay.lock() = TIMEOUT * 2;
     for (model, nbd) in &mut clients {
         model.exercise(nbd).unwrap();
         model.check_on(nbd);
@@ -321,7 +321,7 @@ fn a_chunkserver_that_answers_slowly_is_found_and_gets_no_new_chunk() {
     eventually("the masters find it", || {
         made += 1;
         let mut model = Model::filled(&cluster, &format!("v{made}"), MIB / 16);
-        model.scribble(&cluster);
+        model.mutate(&cluster);
         !events(&cluster, slow, "slow-chunkserver").is_empty()
     });
     let model = Model::filled(&cluster, "later", 8 * MIB);

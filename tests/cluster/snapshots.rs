@@ -5,7 +5,7 @@ use std::{
     thread,
 };
 
-use crate::harness::{BLOCK, Cluster, Json, Load, MIB, Model, eventually, index, nbd};
+use crate::harness::{BLOCK, Cluster, Json, Load, MIB, Model, eventually, nbd, to_usize};
 
 fn snapshot(cluster: &Cluster, volume: &Model, name: &str) -> Model {
     let path = format!("{}@{name}", volume.name);
@@ -66,9 +66,9 @@ fn snapshots_are_read_only_and_a_volume_rolls_back_to_any() {
     let mut empty = snapshot(&cluster, &volume, "empty");
     volume.write(&mut cluster.connect("vm"), 0, 3 * MIB);
     let mut early = snapshot(&cluster, &volume, "early");
-    volume.scribble(&cluster);
+    volume.mutate(&cluster);
     let mut late = snapshot(&cluster, &volume, "late");
-    volume.scribble(&cluster);
+    volume.mutate(&cluster);
     let list = cluster.cli("snapshot list vm");
     let names: Vec<_> = list.items().iter().map(|snapshot| snapshot["name"].text()).collect();
     assert_eq!(names, ["empty", "early", "late"]);
@@ -87,7 +87,7 @@ fn snapshots_are_read_only_and_a_volume_rolls_back_to_any() {
         cluster.cli(&format!("snapshot rollback {} --yes", target.name));
         volume = target.named("vm");
         volume.check(&cluster);
-        volume.scribble(&cluster);
+        volume.mutate(&cluster);
     }
     early.check_on(&mut reader);
 
@@ -107,8 +107,8 @@ fn generations_of_clones_outlive_their_parents() {
         let parent = line.last_mut().unwrap();
         let mut child =
             clone(&cluster, &snapshot(&cluster, parent, "s"), &format!("g{generation}"));
-        parent.scribble(&cluster);
-        child.scribble(&cluster);
+        parent.mutate(&cluster);
+        child.mutate(&cluster);
         line.push(child);
     }
     line.iter_mut().for_each(|model| model.check(&cluster));
@@ -169,7 +169,7 @@ fn huge_volumes_cost_what_was_written_to_them() {
 
     let list = cluster.cli("volume list");
     let listed = list.items().iter().map(|it| (it["name"].text(), it["segments"].items().len()));
-    let written = index(SEGMENTS);
+    let written = to_usize(SEGMENTS);
     assert!(listed.eq([("copy", written), ("demo", 4), ("empty", 0), ("vm", written)]), "{list}");
 
     cluster.cli("snapshot delete vm@s --yes");
@@ -194,7 +194,7 @@ fn a_volume_grows_while_in_use_and_never_shrinks() {
     model.write(&mut nbd, MIB, MIB);
 
     // NBD tells a client the size only when it connects.
-    model.bytes.resize(index(20 * MIB), 0);
+    model.bytes.resize(to_usize(20 * MIB), 0);
     model.check(&cluster);
     model.write(&mut cluster.connect("vm"), 3 * MIB, 17 * MIB);
     cluster.try_cli("volume resize vm --size 19M").fails_naming(&["shrink"]);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::harness::{
-    BLOCK, Cluster, Json, MIB, Model, PATIENCE, assert_same, eventually, index, nbd, noise,
+    BLOCK, Cluster, Json, MIB, Model, TIMEOUT, assert_same, eventually, nbd, noise, to_usize,
 };
 
 fn raw_used_bytes(cluster: &Cluster) -> u64 {
@@ -47,7 +47,7 @@ fn a_volume_of_16_tib_takes_no_space_until_it_is_written() {
     assert_eq!(cluster.cli("volume create huge --size 16T")["size_bytes"], 16 * MIB * MIB);
     let mut nbd = cluster.connect("huge");
     let last = nbd.size_bytes - BLOCK;
-    assert_eq!(nbd.read(last, BLOCK), Ok(vec![0; index(BLOCK)]));
+    assert_eq!(nbd.read(last, BLOCK), Ok(vec![0; to_usize(BLOCK)]));
     assert_eq!(nbd.trim(last / 2, 1 << 30), Ok(()));
     assert_eq!((cluster.status()["chunks"].number(), raw_used_bytes(&cluster)), (0, 0));
 
@@ -95,7 +95,7 @@ fn a_cluster_at_70_percent_is_overwritten_three_times() {
     let (mut written_bytes, began) = (0, Instant::now());
     while written_bytes < 3 * size_bytes {
         // A cluster that merely crawls answers each request in time, and would never finish.
-        assert!(began.elapsed() < 4 * PATIENCE, "stuck at {written_bytes} bytes over {size_bytes}");
+        assert!(began.elapsed() < 4 * TIMEOUT, "stuck at {written_bytes} bytes over {size_bytes}");
         // One write in each sixteenth of the volume, so that none overlap.
         let part_bytes = size_bytes / 16;
         for part in 0..16 {
@@ -133,7 +133,7 @@ fn overwrites_go_on_after_one_of_four_nodes_is_lost_at_three_quarters_full() {
     assert!(cluster.try_cli("doctor --cluster").stdout.contains("could not absorb"));
 
     cluster.kill("chunkserver-4");
-    eventually("repair stops", || !cluster.listed("events --kind repair-stalled").is_empty());
+    eventually("repair stops", || !cluster.cli_list("events --kind repair-stalled").is_empty());
     let mut nbd = cluster.connect("vm");
     for _ in 0..1000 {
         let offset = model.rng.u64(..size_bytes / BLOCK - 4) * BLOCK;
@@ -143,7 +143,7 @@ fn overwrites_go_on_after_one_of_four_nodes_is_lost_at_three_quarters_full() {
     assert!(says(&cluster, "beyond what overwrites need"));
 
     cluster.restart("chunkserver-4");
-    cluster.await_whole();
+    cluster.await_replicated();
     model.check_on(&mut nbd);
 }
 
@@ -234,7 +234,7 @@ fn many_tiny_volumes_take_little_space_and_leave_the_disks_alone() {
 }
 
 #[test]
-fn collection_waits_rather_than_trade_three_copies_for_two() {
+fn gc_waits_rather_than_trade_three_copies_for_two() {
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3");
     let mut model = Model::filled(&cluster, "vm", 16 * MIB);
     cluster.kill("chunkserver-1");

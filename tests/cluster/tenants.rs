@@ -35,7 +35,7 @@ fn limits_change_under_a_running_client() {
 }
 
 #[test]
-fn a_gateway_that_stands_by_reads_fresh_data_and_takes_over_at_its_first_write() {
+fn a_standby_gateway_reads_fresh_data_and_preempts_the_holder_at_its_first_write() {
     let mut cluster = Cluster::dev("--masters 1 --chunkservers 3");
     let other = cluster.add_gateway("other");
     let mut model = Model::blank(&cluster, "vm", 16 * MIB, "");
@@ -72,7 +72,7 @@ fn a_reconnect_waits_for_writes_that_the_gateway_has_not_even_read() {
     let cluster = Cluster::dev("--masters 1 --chunkservers 3");
     let (mut old, servers) = (cluster.connect("demo"), cluster.names("chunkserver"));
     old.write(0, b"old").unwrap();
-    servers.iter().for_each(|name| cluster.freeze(name));
+    servers.iter().for_each(|name| cluster.pause(name));
     // One more than a connection may have in flight.
     (0..257).for_each(|_| _ = old.send(nbd::WRITE, 0, 0, 3, b"old").unwrap());
     // A child of another test may hold the descriptor for a moment.
@@ -81,7 +81,7 @@ fn a_reconnect_waits_for_writes_that_the_gateway_has_not_even_read() {
     let reconnect = std::thread::spawn(move || Nbd::connect(&socket, "demo").unwrap());
     std::thread::sleep(Duration::from_millis(700));
     assert!(!reconnect.is_finished());
-    servers.iter().for_each(|name| cluster.thaw(name));
+    servers.iter().for_each(|name| cluster.resume(name));
     let mut new = reconnect.join().unwrap();
     new.write(0, b"new").unwrap();
     assert_eq!(new.read(0, 3).unwrap(), b"new");

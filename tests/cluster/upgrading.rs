@@ -231,9 +231,9 @@ impl Upgrade {
     /// Follows the guide, except that a gateway's clients stay.
     fn stop(&mut self, name: &str) {
         eventually(&format!("{name} is safe to stop"), || {
-            let verdict = self.cluster.try_cli(&format!("node safe-to-stop {name} --json")).stdout;
-            serde_json::from_str(&verdict).is_ok_and(|verdict: serde_json::Value| {
-                verdict["reasons"].items().iter().all(|it| it.text().starts_with("Clients use"))
+            let answer = self.cluster.try_cli(&format!("node safe-to-stop {name} --json")).stdout;
+            serde_json::from_str(&answer).is_ok_and(|answer: serde_json::Value| {
+                answer["reasons"].items().iter().all(|it| it.text().starts_with("Clients use"))
             })
         });
         send_signal(self.cluster.pid(name), Signal::TERM);
@@ -261,7 +261,7 @@ impl Upgrade {
             _ => [&programs.new, &programs.old],
         };
         let name = format!("copy{}", kept.len());
-        quiet.scribble(cluster);
+        quiet.mutate(cluster);
         cluster.program.clone_from(writer);
         cluster.cli(&format!("snapshot create quiet@{name}"));
         cluster.cli(&format!("volume clone quiet@{name} {name}"));
@@ -311,7 +311,7 @@ impl Upgrade {
             Crash::BeforeTheCommit => calls() > calls_before,
             Crash::AfterTheCommit => self.cluster.log(&leader).contains("level has been raised"),
         } {
-            assert!(began.elapsed() < crate::harness::PATIENCE, "{}", self.cluster.log("finish"));
+            assert!(began.elapsed() < crate::harness::TIMEOUT, "{}", self.cluster.log("finish"));
             thread::sleep(Duration::from_millis(2));
         }
         self.cluster.kill(&leader);

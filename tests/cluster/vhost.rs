@@ -140,7 +140,7 @@ fn requests_in_flight_are_answered_once_after_a_restart() {
     for (round, signal) in [(0, Signal::KILL), (1, Signal::TERM)] {
         let before = vmm.answered().len();
         let servers = cluster.names("chunkserver");
-        servers.iter().for_each(|name| cluster.freeze(name));
+        servers.iter().for_each(|name| cluster.pause(name));
         vmm.poke(DATA, &[round + 2; 4096]);
         let stuck = [8, 16].map(|sector| vmm.submit(OUT, sector, &[(DATA, 4096, 0)]));
         // The flush overtakes the writes, so the rings alone no longer say what is in flight.
@@ -148,7 +148,7 @@ fn requests_in_flight_are_answered_once_after_a_restart() {
         eventually("the flush is answered", || vmm.answered()[before..] == [quick]);
         export.end(signal);
         let late = vmm.submit(FLUSH, 0, &[]);
-        servers.iter().for_each(|name| cluster.thaw(name));
+        servers.iter().for_each(|name| cluster.resume(name));
 
         export = Export::start(&cluster, "disk", "demo");
         vmm.reconnect(&export);
@@ -275,13 +275,13 @@ fn a_migration_loses_no_request_when_either_export_is_killed() {
     let (mut source, mut destination) = (Vmm::running(&here), Vmm::connect(&there));
     assert_eq!(source.write(0, &[1; 512]), OK);
     let servers = cluster.names("chunkserver");
-    servers.iter().for_each(|name| cluster.freeze(name));
+    servers.iter().for_each(|name| cluster.pause(name));
     source.poke(DATA, &[2; 4096]);
     let stuck = [8, 16].map(|sector| source.submit(OUT, sector, &[(DATA, 4096, 0)]));
     let quick = source.submit(FLUSH, 0, &[]);
     eventually("the flush is answered", || source.answered()[1..] == [quick]);
     here.end(Signal::KILL);
-    servers.iter().for_each(|name| cluster.thaw(name));
+    servers.iter().for_each(|name| cluster.resume(name));
 
     copy_guest(&source, &mut destination);
     destination.start();

@@ -22,7 +22,7 @@ pub struct ChunkInfo {
     /// The epoch that created the chunk, or the greatest that has fenced it.
     pub epoch: Epoch,
     pub capacity_bytes: u32,
-    pub granule_bytes: u32,
+    pub alignment_bytes: u32,
     /// The sealed length, or how much is known to be durable.
     pub length_bytes: u32,
     /// No append beyond `length_bytes` has been acknowledged or is in flight.
@@ -32,7 +32,7 @@ pub struct ChunkInfo {
     /// The space allocated to the chunk.
     pub allocated_bytes: u32,
     /// Tells the chunk from an earlier one with the same identifier, deleted since the mount.
-    pub incarnation: u64,
+    pub instance: u64,
 }
 
 /// A chunk's entry in the table.
@@ -54,7 +54,7 @@ pub(crate) struct Tail {
     /// The last append's serial in the commit queue.
     pub serial: u64,
     /// How many idle checks have run since the last append.
-    pub idle_rounds: u8,
+    pub idle_checks: u8,
 }
 
 impl Chunk {

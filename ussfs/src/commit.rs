@@ -8,14 +8,14 @@ use cairn_reactor::{Buf, sleep};
 use futures_util::FutureExt;
 
 use crate::error::is_out_of_space;
-use crate::journal::{Journal, Update, write_all, write_and_flush};
+use crate::journal::{Journal, JournalUpdate, write_all, write_and_flush};
 use crate::metrics;
-use crate::state::{Shared, State, Write};
+use crate::state::{InFlightWrite, Shared, State};
 
 const OUT_OF_SPACE_RETRY: Duration = Duration::from_millis(200);
 
 /// A write that has ended, and whether the device had space for it.
-type Ended = (Write, bool);
+type FinishedWrite = (InFlightWrite, bool);
 
 pub(crate) async fn run(shared: Rc<Shared>, mut journal: Journal) {
     let mut batch = Vec::new();
@@ -32,7 +32,11 @@ pub(crate) async fn run(shared: Rc<Shared>, mut journal: Journal) {
     }
 }
 
-async fn commit(shared: &Shared, journal: &mut Journal, batch: &mut Vec<Ended>) -> io::Result<()> {
+async fn commit(
+    shared: &Shared,
+    journal: &mut Journal,
+    batch: &mut Vec<FinishedWrite>,
+) -> io::Result<()> {
     let (mut serial, update) = {
         let mut state = shared.state.borrow_mut();
         batch.extend(state.writes.drain(..).map(|write| (write, true)));
@@ -43,7 +47,7 @@ async fn commit(shared: &Shared, journal: &mut Journal, batch: &mut Vec<Ended>) 
         *stored = had_space(shared, (&mut write.op).await)?;
     }
     if !update.pages.is_empty() || batch.iter().any(|(write, _)| write.needs_flush) {
-        serial = admit_latecomers(shared, batch)?.unwrap_or(serial);
+        serial = add_late_writes(shared, batch)?.unwrap_or(serial);
         metrics::FLUSHES.inc();
         if !had_space(shared, shared.disk.flush().await)? {
             batch.iter_mut().for_each(|(_, stored)| *stored = false);
@@ -51,17 +55,17 @@ async fn commit(shared: &Shared, journal: &mut Journal, batch: &mut Vec<Ended>) 
         }
     }
     if !journaled {
-        insist(shared, &update.pages).await?;
+        retry_until_space(shared, &update.pages).await?;
     }
-    if !update.erasure.is_empty() {
-        insist(shared, &update.erasure).await?;
+    if !update.invalidation.is_empty() {
+        retry_until_space(shared, &update.invalidation).await?;
     }
     let mut state = shared.state.borrow_mut();
-    state.crowded = batch.windows(2).any(|pair| pair[0].0.chunk != pair[1].0.chunk)
+    state.last_batch_shared = batch.windows(2).any(|pair| pair[0].0.chunk != pair[1].0.chunk)
         || batch.iter().filter(|(write, _)| write.completes_bytes.is_some()).count() > 1
         || !state.writes.is_empty();
     for (write, stored) in batch.drain(..) {
-        let Ok(chunk) = state.same_chunk(write.chunk, write.incarnation) else { continue };
+        let Ok(chunk) = state.same_chunk(write.chunk, write.instance) else { continue };
         if !stored {
             // Later appends may be on the disk, but they would follow a hole.
             chunk.refused_writes += 1;
@@ -76,11 +80,11 @@ async fn commit(shared: &Shared, journal: &mut Journal, batch: &mut Vec<Ended>) 
     Ok(())
 }
 
-fn take_update(state: &mut State, journal: &mut Journal) -> Update {
+fn take_update(state: &mut State, journal: &mut Journal) -> JournalUpdate {
     let records = std::mem::take(&mut state.records);
     if !std::mem::take(&mut state.compaction_due) {
         if records.is_empty() {
-            return Update::default();
+            return JournalUpdate::default();
         }
         if let Some(update) = journal.append(&records) {
             metrics::JOURNAL_COMMITS.inc();
@@ -93,7 +97,7 @@ fn take_update(state: &mut State, journal: &mut Journal) -> Update {
 
 /// Adds the writes that were issued after the batch began and have already ended, unless they may
 /// rely on a record that is not in the batch. Returns the serial of the last write added.
-fn admit_latecomers(shared: &Shared, batch: &mut Vec<Ended>) -> io::Result<Option<u64>> {
+fn add_late_writes(shared: &Shared, batch: &mut Vec<FinishedWrite>) -> io::Result<Option<u64>> {
     let mut state = shared.state.borrow_mut();
     let mut serial = None;
     while state.records.is_empty()
@@ -108,7 +112,7 @@ fn admit_latecomers(shared: &Shared, batch: &mut Vec<Ended>) -> io::Result<Optio
 }
 
 /// An append can be refused for lack of space but metadata cannot, so this retries until it fits.
-async fn insist(shared: &Shared, writes: &[(u64, Buf)]) -> io::Result<()> {
+async fn retry_until_space(shared: &Shared, writes: &[(u64, Buf)]) -> io::Result<()> {
     while !had_space(shared, write_and_flush(&shared.disk, writes).await)? {
         sleep(OUT_OF_SPACE_RETRY).await;
     }

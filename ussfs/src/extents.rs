@@ -77,10 +77,10 @@ const SEARCH_MAX_RUNS: usize = 32;
 pub(crate) struct Allocator {
     pub free: RunSet,
     /// Extents that have real blocks in a sparse file, for reserved chunks only. Not in `free`.
-    pub spare: RunSet,
+    pub prealloc: RunSet,
     /// Free extents that await a discard: those within their grace period, and those past it.
-    young: RunSet,
-    old: RunSet,
+    recently_freed: RunSet,
+    discardable: RunSet,
 }
 
 impl Allocator {
@@ -100,38 +100,40 @@ impl Allocator {
 
     fn claim(&mut self, run: Run) -> Run {
         self.free.remove(run);
-        self.young.remove(run);
-        self.old.remove(run);
+        self.recently_freed.remove(run);
+        self.discardable.remove(run);
         run
     }
 
     /// Takes up to `wanted` preallocated extents, if there are any.
-    pub fn take_spare(&mut self, wanted: u32) -> Option<Run> {
-        let found = self.spare.iter().next().filter(|_| wanted > 0)?;
+    pub fn take_prealloc(&mut self, wanted: u32) -> Option<Run> {
+        let found = self.prealloc.iter().next().filter(|_| wanted > 0)?;
         let run = Run { start: found.start, count: found.count.min(wanted) };
-        self.spare.remove(run);
+        self.prealloc.remove(run);
         Some(run)
     }
 
     /// Queues a free run for a discard, which is skipped if the run is reused soon.
-    pub fn mark_backed(&mut self, run: Run) {
-        self.young.insert(run);
+    pub fn queue_discard(&mut self, run: Run) {
+        self.recently_freed.insert(run);
     }
 
-    pub fn has_backed(&self) -> bool {
-        self.young.count() + self.old.count() > 0
+    pub fn has_pending_discards(&self) -> bool {
+        self.recently_freed.count() + self.discardable.count() > 0
     }
 
     /// Ends the grace period of every run queued so far.
-    pub fn age(&mut self) {
-        std::mem::take(&mut self.young).iter().for_each(|run| self.old.insert(run));
+    pub fn end_grace_period(&mut self) {
+        std::mem::take(&mut self.recently_freed)
+            .iter()
+            .for_each(|run| self.discardable.insert(run));
     }
 
     /// Allocates up to `limit` discardable extents, so that none is written during its discard.
-    pub fn take_old(&mut self, limit: u32) -> Option<Run> {
-        let found = self.old.iter().next()?;
+    pub fn take_discardable(&mut self, limit: u32) -> Option<Run> {
+        let found = self.discardable.iter().next()?;
         let run = Run { start: found.start, count: found.count.min(limit) };
-        self.old.remove(run);
+        self.discardable.remove(run);
         assert_eq!(self.free.remove(run), run.count, "only free extents are discarded");
         Some(run)
     }

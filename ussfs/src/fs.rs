@@ -11,7 +11,9 @@ use cairn_reactor::{ALIGNMENT_BYTES, Buf, Task, spawn};
 use crate::chunk::{Chunk, Tail};
 use crate::journal::Journal;
 use crate::state::{Shared, State};
-use crate::{ChunkInfo, ChunkState, Error, GRANULE_MAX_BYTES, Vitals, commit, spare, upkeep};
+use crate::{
+    ALIGNMENT_MAX_BYTES, ChunkInfo, ChunkState, DiskStatus, Error, background, commit, prealloc,
+};
 
 /// A mounted disk. Dropping it is no different from a crash.
 ///
@@ -25,10 +27,10 @@ pub struct Ussfs {
 /// An append in flight, for [`Ussfs::durable`]. A disk's appends end in the order they began.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "an append is not known to be durable until `Ussfs::durable` returns"]
-pub struct Ticket {
+pub struct AppendHandle {
     serial: u64,
     chunk: ChunkId,
-    incarnation: u64,
+    instance: u64,
     end_bytes: u32,
 }
 
@@ -37,11 +39,11 @@ impl Ussfs {
         let shared = Rc::new(shared);
         let mut tasks = vec![
             spawn(commit::run(shared.clone(), journal)).abort_on_drop(),
-            spawn(upkeep::record_lengths(shared.clone())).abort_on_drop(),
-            spawn(upkeep::give_back_space(shared.clone())).abort_on_drop(),
+            spawn(background::record_lengths(shared.clone())).abort_on_drop(),
+            spawn(background::discard_free_space(shared.clone())).abort_on_drop(),
         ];
         if shared.options.sparse && !shared.disk.bypasses_kernel() {
-            tasks.push(spawn(spare::run(shared.clone())).abort_on_drop());
+            tasks.push(spawn(prealloc::run(shared.clone())).abort_on_drop());
         }
         if let Some(lost) = shared.disk.lost() {
             let shared = shared.clone();
@@ -51,7 +53,7 @@ impl Ussfs {
     }
 
     /// A read-only instance, without background tasks.
-    pub(crate) fn inert(shared: Shared) -> Self {
+    pub(crate) fn read_only(shared: Shared) -> Self {
         Self { shared: Rc::new(shared), _tasks: Vec::new() }
     }
 
@@ -69,12 +71,12 @@ impl Ussfs {
     }
 
     /// The disk's write alignment: its physical block, of which every write is a multiple.
-    pub fn granule_bytes(&self) -> u32 {
+    pub fn alignment_bytes(&self) -> u32 {
         self.shared.disk.physical_block_bytes()
     }
 
-    pub fn vitals(&self) -> &Arc<Vitals> {
-        &self.shared.vitals
+    pub fn status(&self) -> &Arc<DiskStatus> {
+        &self.shared.status
     }
 
     pub fn info(&self, id: ChunkId) -> Result<ChunkInfo, Error> {
@@ -83,7 +85,7 @@ impl Ussfs {
 
     /// Whether a chunk was created since the mount, so that its length is known without the
     /// journal.
-    pub fn is_live(&self, id: ChunkId) -> bool {
+    pub fn created_since_mount(&self, id: ChunkId) -> bool {
         self.shared.state.borrow().table.chunks.get(&id).is_some_and(|chunk| chunk.tail.is_some())
     }
 
@@ -108,10 +110,10 @@ impl Ussfs {
     }
 
     /// Sets `bytes` of the disk aside for reserved chunks. The setting is not stored.
-    pub fn set_reserved_room(&self, bytes: u64) {
-        let room_bytes = &mut self.shared.state.borrow_mut().reserved_room_bytes;
-        if std::mem::replace(room_bytes, bytes) != bytes {
-            self.shared.room_changed.notify_one();
+    pub fn set_reserved_space(&self, bytes: u64) {
+        let reserved_bytes = &mut self.shared.state.borrow_mut().reserved_bytes;
+        if std::mem::replace(reserved_bytes, bytes) != bytes {
+            self.shared.reserved_changed.notify_one();
         }
     }
 
@@ -126,9 +128,10 @@ impl Ussfs {
         id: ChunkId,
         epoch: Epoch,
         capacity_bytes: u32,
-        granule_bytes: u32,
+        alignment_bytes: u32,
     ) -> Result<(), Error> {
-        if granule_bytes < self.granule_bytes() || !(1..=CHUNK_MAX_BYTES).contains(&capacity_bytes)
+        if alignment_bytes < self.alignment_bytes()
+            || !(1..=CHUNK_MAX_BYTES).contains(&capacity_bytes)
         {
             return Err(Error::Invalid);
         }
@@ -136,12 +139,12 @@ impl Ussfs {
             self.raise_version().await?;
         }
         match self.info(id) {
-            Err(_) => self.insert(id, ChunkState::Open, epoch, capacity_bytes, granule_bytes)?,
+            Err(_) => self.insert(id, ChunkState::Open, epoch, capacity_bytes, alignment_bytes)?,
             Ok(info) if epoch < info.epoch => return Err(Error::StaleEpoch(info.epoch)),
             Ok(info) if info.state != ChunkState::Open => return Err(Error::Closed),
             Ok(info) => {
-                let made = (info.epoch, info.capacity_bytes, info.granule_bytes);
-                if made != (epoch, capacity_bytes, granule_bytes) {
+                let made = (info.epoch, info.capacity_bytes, info.alignment_bytes);
+                if made != (epoch, capacity_bytes, alignment_bytes) {
                     return Err(Error::Invalid);
                 }
             }
@@ -150,8 +153,8 @@ impl Ussfs {
     }
 
     /// Makes a chunk to be filled by [`Self::patch`].
-    pub fn create_partial(&self, id: ChunkId, granule_bytes: u32) -> Result<(), Error> {
-        self.insert(id, ChunkState::Partial, Epoch::NONE, CHUNK_MAX_BYTES, granule_bytes)
+    pub fn create_partial(&self, id: ChunkId, alignment_bytes: u32) -> Result<(), Error> {
+        self.insert(id, ChunkState::Partial, Epoch::NONE, CHUNK_MAX_BYTES, alignment_bytes)
     }
 
     fn insert(
@@ -160,13 +163,13 @@ impl Ussfs {
         chunk_state: ChunkState,
         epoch: Epoch,
         capacity_bytes: u32,
-        granule_bytes: u32,
+        alignment_bytes: u32,
     ) -> Result<(), Error> {
         let mut state = self.state()?;
         if id == ChunkId::NONE
             || state.table.chunks.contains_key(&id)
-            || !granule_bytes.is_power_of_two()
-            || !(512..=GRANULE_MAX_BYTES).contains(&granule_bytes)
+            || !alignment_bytes.is_power_of_two()
+            || !(512..=ALIGNMENT_MAX_BYTES).contains(&alignment_bytes)
         {
             return Err(Error::Invalid);
         }
@@ -178,13 +181,13 @@ impl Ussfs {
             state: chunk_state,
             epoch,
             capacity_bytes,
-            granule_bytes,
+            alignment_bytes,
             length_bytes: 0,
             exact: open,
             damaged: false,
             lost_blocks: 0,
             allocated_bytes: 0,
-            incarnation: state.serial + 1,
+            instance: state.serial + 1,
         });
         chunk.tail = open.then(Tail::default);
         state.table.chunks.insert(id, chunk);
@@ -200,7 +203,7 @@ impl Ussfs {
         epoch: Epoch,
         offset_bytes: u32,
         data: &Buf,
-    ) -> Result<Ticket, Error> {
+    ) -> Result<AppendHandle, Error> {
         let state = &mut *self.state()?;
         let chunk = state.chunk(id)?;
         let info = chunk.info;
@@ -209,7 +212,7 @@ impl Ussfs {
         }
         let tail = chunk.tail.as_ref().filter(|tail| !tail.closed && epoch == info.epoch);
         let tail_bytes = tail.ok_or(Error::Closed)?.end_bytes;
-        let end_bytes = checked_end(offset_bytes, data, info.granule_bytes, info.capacity_bytes)?;
+        let end_bytes = checked_end(offset_bytes, data, info.alignment_bytes, info.capacity_bytes)?;
         if end_bytes > tail_bytes {
             if offset_bytes != tail_bytes {
                 return Err(Error::OutOfOrder);
@@ -227,15 +230,15 @@ impl Ussfs {
             let tail = Tail { end_bytes, serial: state.serial, ..Tail::default() };
             state.chunk(id)?.tail = Some(tail);
         }
-        Ok(Ticket { serial: state.serial, chunk: id, incarnation: info.incarnation, end_bytes })
+        Ok(AppendHandle { serial: state.serial, chunk: id, instance: info.instance, end_bytes })
     }
 
     /// Waits until an append, and every one before it in its chunk, is durable.
-    pub async fn durable(&self, ticket: Ticket) -> Result<(), Error> {
-        self.shared.reach(ticket.serial).await?;
+    pub async fn durable(&self, handle: AppendHandle) -> Result<(), Error> {
+        self.shared.wait_durable(handle.serial).await?;
         let mut state = self.state()?;
-        let chunk = state.same_chunk(ticket.chunk, ticket.incarnation)?;
-        match (chunk.info.length_bytes >= ticket.end_bytes, chunk.refused_writes) {
+        let chunk = state.same_chunk(handle.chunk, handle.instance)?;
+        match (chunk.info.length_bytes >= handle.end_bytes, chunk.refused_writes) {
             (true, _) => Ok(()),
             (false, 0) => Err(Error::Closed),
             (false, _) => Err(Error::NoSpace),
@@ -244,27 +247,27 @@ impl Ussfs {
 
     /// Closes the chunk to appends, waits for those in flight, and records `epoch` unless stale.
     pub async fn fence(&self, id: ChunkId, epoch: Epoch) -> Result<ChunkInfo, Error> {
-        let (incarnation, last_append) = {
+        let (instance, last_append) = {
             let mut state = self.state()?;
             let chunk = state.chunk(id)?;
             if epoch < chunk.info.epoch {
                 return Err(Error::StaleEpoch(chunk.info.epoch));
             }
             chunk.close();
-            let found = (chunk.info.incarnation, chunk.tail.as_ref().map_or(0, |tail| tail.serial));
+            let found = (chunk.info.instance, chunk.tail.as_ref().map_or(0, |tail| tail.serial));
             if std::mem::replace(&mut chunk.info.epoch, epoch) < epoch {
                 self.shared.journal(&mut state, id);
             }
             found
         };
-        self.shared.reach(last_append).await?;
+        self.shared.wait_durable(last_append).await?;
         let info = {
             let mut state = self.state()?;
-            let chunk = state.same_chunk(id, incarnation)?;
-            let learnt = chunk.tail.is_some() && !chunk.info.exact;
-            chunk.info.exact |= learnt;
+            let chunk = state.same_chunk(id, instance)?;
+            let became_exact = chunk.tail.is_some() && !chunk.info.exact;
+            chunk.info.exact |= became_exact;
             let info = chunk.info;
-            if learnt {
+            if became_exact {
                 self.shared.journal(&mut state, id);
             }
             info
@@ -289,21 +292,25 @@ impl Ussfs {
 
     /// Writes whole device blocks anywhere in the space of a chunk that takes no appends.
     pub async fn patch(&self, id: ChunkId, offset_bytes: u32, data: &Buf) -> Result<(), Error> {
-        let (incarnation, refused_writes) = {
+        let (instance, refused_writes) = {
             let mut state = self.state()?;
             let chunk = state.chunk(id)?;
-            let end_bytes =
-                checked_end(offset_bytes, data, self.granule_bytes(), chunk.info.allocated_bytes)?;
+            let end_bytes = checked_end(
+                offset_bytes,
+                data,
+                self.alignment_bytes(),
+                chunk.info.allocated_bytes,
+            )?;
             if chunk.tail.as_ref().is_some_and(|tail| !tail.closed) {
                 return Err(Error::Invalid);
             }
-            let before = (chunk.info.incarnation, chunk.refused_writes);
+            let before = (chunk.info.instance, chunk.refused_writes);
             state.read_errors.rewritten(id, &(offset_bytes..end_bytes));
             self.shared.write(&mut state, id, offset_bytes, &self.aligned(data), false);
             before
         };
         self.sync().await?;
-        let refused = self.state()?.same_chunk(id, incarnation)?.refused_writes > refused_writes;
+        let refused = self.state()?.same_chunk(id, instance)?.refused_writes > refused_writes;
         if refused { Err(Error::NoSpace) } else { Ok(()) }
     }
 
@@ -325,17 +332,17 @@ impl Ussfs {
 
     /// Cuts a chunk to `length_bytes`, which the caller knows it to hold, and frees the rest.
     pub async fn seal(&self, id: ChunkId, length_bytes: u32) -> Result<(), Error> {
-        let incarnation = {
+        let instance = {
             let mut state = self.state()?;
             let chunk = state.chunk(id)?;
             chunk.close();
-            chunk.info.incarnation
+            chunk.info.instance
         };
         // The record must not reach the disk before the data that it declares durable.
         self.sync().await?;
         {
             let mut state = self.state()?;
-            let chunk = state.same_chunk(id, incarnation)?;
+            let chunk = state.same_chunk(id, instance)?;
             if length_bytes > chunk.info.allocated_bytes {
                 return Err(Error::Invalid);
             }
@@ -404,7 +411,7 @@ impl Ussfs {
     /// Waits until every change so far is durable.
     pub async fn sync(&self) -> Result<(), Error> {
         let serial = self.shared.state.borrow().serial;
-        self.shared.reach(serial).await
+        self.shared.wait_durable(serial).await
     }
 
     pub(crate) fn state(&self) -> Result<RefMut<'_, State>, Error> {

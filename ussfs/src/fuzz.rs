@@ -7,17 +7,17 @@ use cairn_reactor::sim::{DiskConfig, Sim};
 
 use crate::chunk::Chunk;
 use crate::extents::Run;
-use crate::journal::{Journal, PAGE_HEAD_BYTES};
-use crate::record::Table;
-use crate::superblock::{COPIES_AT, Layout, RESERVED_BYTES, Superblock};
+use crate::journal::{Journal, PAGE_HEADER_BYTES};
+use crate::record::ChunkTable;
+use crate::superblock::{COPIES_AT, DiskLayout, RESERVED_BYTES, Superblock};
 use crate::{ChunkInfo, ChunkState, Options, Ussfs};
 
 const CLUSTER: ClusterId = ClusterId(1);
 const DISK_BYTES: u64 = 4 << 20;
 const PAGE_BYTES: usize = 4096;
 
-fn sample_layout() -> Layout {
-    Layout::plan(DISK_BYTES, 4096, 64 << 10).expect("the disk is large enough")
+fn sample_layout() -> DiskLayout {
+    DiskLayout::plan(DISK_BYTES, 4096, 64 << 10).expect("the disk is large enough")
 }
 
 /// The input is a superblock and then the first page of a table, which are given their checksums.
@@ -29,7 +29,7 @@ pub fn ussfs_metadata(input: &[u8]) -> bool {
     superblock.extend(crc32c(&superblock).to_le_bytes());
     page.resize(PAGE_BYTES, 0);
     let records_bytes = u32::from_le_bytes(*page[12..].first_chunk().expect("it is long")) as usize;
-    let crc = crc32c(&page[4..PAGE_BYTES.min(PAGE_HEAD_BYTES + records_bytes)]);
+    let crc = crc32c(&page[4..PAGE_BYTES.min(PAGE_HEADER_BYTES + records_bytes)]);
     page[..4].copy_from_slice(&crc.to_le_bytes());
 
     let (sim, path) = (Sim::new(1), Path::new("/disk"));
@@ -56,19 +56,19 @@ pub fn ussfs_metadata(input: &[u8]) -> bool {
 pub fn ussfs_metadata_seeds() -> Vec<Vec<u8>> {
     let mut superblock = Superblock::new(CLUSTER, DiskId(2), sample_layout());
     superblock.ready = 1;
-    let mut table = Table::default();
+    let mut table = ChunkTable::default();
     for (nth, state) in (1..).zip([ChunkState::Open, ChunkState::Partial, ChunkState::Sealed]) {
         let mut chunk = Chunk::new(ChunkInfo {
             state,
             epoch: Epoch(3),
             capacity_bytes: 1 << 20,
-            granule_bytes: 4096,
+            alignment_bytes: 4096,
             length_bytes: 8192,
             exact: true,
             damaged: false,
             lost_blocks: 0,
             allocated_bytes: 0,
-            incarnation: 0,
+            instance: 0,
         });
         [0, 3].iter().for_each(|gap| chunk.push(Run { start: 8 * nth + gap, count: 2 }));
         table.chunks.insert(ChunkId(nth.into()), chunk);

@@ -15,15 +15,15 @@ use crate::Ussfs;
 use crate::chunk::Chunk;
 use crate::extents::Run;
 use crate::journal::{Journal, TRANSFER_BYTES, write_and_flush};
-use crate::mount::restore_superblocks;
-use crate::record::Table;
-use crate::superblock::{Layout, Superblock};
+use crate::mount::sync_superblocks;
+use crate::record::ChunkTable;
+use crate::superblock::{DiskLayout, Superblock};
 
 const SIZE_POLL: Duration = Duration::from_secs(1);
 
 /// The new layout, and how old extents map to it.
-struct Plan {
-    layout: Layout,
+struct GrowthPlan {
+    layout: DiskLayout,
     /// The old extents below this move, and the numbers of the others fall by as much.
     displaced: u32,
     /// The first new extent that lies beyond the end of the old layout.
@@ -31,8 +31,8 @@ struct Plan {
 }
 
 /// `None` unless the new space holds all that must be written before the superblocks change.
-fn plan(old: &Layout, size_bytes: u64) -> Option<Plan> {
-    let layout = Layout::plan(size_bytes, old.page_bytes, old.extent_bytes).ok()?;
+fn plan(old: &DiskLayout, size_bytes: u64) -> Option<GrowthPlan> {
+    let layout = DiskLayout::plan(size_bytes, old.page_bytes, old.extent_bytes).ok()?;
     let extent_bytes = u64::from(old.extent_bytes);
     let shift_bytes = layout.data_start_bytes.checked_sub(old.data_start_bytes)?;
     let displaced = u32::try_from(shift_bytes / extent_bytes).ok()?;
@@ -42,7 +42,7 @@ fn plan(old: &Layout, size_bytes: u64) -> Option<Plan> {
         && layout.max_chunks >= old.max_chunks
         && layout.extents > old.extents
         && layout.extents >= first_new.checked_add(displaced.min(old.extents))?;
-    fits.then_some(Plan { layout, displaced, first_new })
+    fits.then_some(GrowthPlan { layout, displaced, first_new })
 }
 
 /// Returns whether the disk has a new layout. A compaction must follow, since the table has only
@@ -51,11 +51,11 @@ pub(crate) async fn grow(
     disk: &Disk,
     superblock: &mut Superblock,
     journal: &mut Journal,
-    table: &mut Table,
+    table: &mut ChunkTable,
 ) -> io::Result<bool> {
     let (id, old) = (superblock.disk, superblock.layout);
     let Some(plan) = plan(&old, disk.size_bytes()) else { return Ok(false) };
-    match fill_new_room(disk, &old, &plan, journal, table).await {
+    match fill_new_space(disk, &old, &plan, journal, table).await {
         Ok(moved) => (*journal, *table) = moved,
         Err(error) => {
             tracing::warn!(disk = %id, %error, "cannot use a disk's new space until remounted");
@@ -63,21 +63,21 @@ pub(crate) async fn grow(
         }
     }
     superblock.layout = plan.layout;
-    restore_superblocks(disk, superblock).await?;
+    sync_superblocks(disk, superblock).await?;
     let [from_bytes, to_bytes] = [old, plan.layout].map(|it| it.extents_bytes(it.extents));
     tracing::info!(disk = %id, from_bytes, to_bytes, "a disk has grown");
     Ok(true)
 }
 
 /// Copies the displaced extents, and writes the second copy of a table in the new layout.
-async fn fill_new_room(
+async fn fill_new_space(
     disk: &Disk,
-    old: &Layout,
-    plan: &Plan,
+    old: &DiskLayout,
+    plan: &GrowthPlan,
     journal: &Journal,
-    table: &Table,
-) -> io::Result<(Journal, Table)> {
-    let &Plan { layout, displaced, first_new } = plan;
+    table: &ChunkTable,
+) -> io::Result<(Journal, ChunkTable)> {
+    let &GrowthPlan { layout, displaced, first_new } = plan;
     let mut chunks = BTreeMap::new();
     for (&id, chunk) in &table.chunks {
         let mut moved = Chunk::new(chunk.info);
@@ -96,7 +96,7 @@ async fn fill_new_room(
         }
         chunks.insert(id, moved);
     }
-    let (mut journal, table) = (journal.moved_to(layout), Table { chunks, ..*table });
+    let (mut journal, table) = (journal.moved_to(layout), ChunkTable { chunks, ..*table });
     let mut pages = journal.compact(&table).pages;
     pages.retain(|&(at, _)| at >= layout.data_start_bytes);
     write_and_flush(disk, &pages).await?;
@@ -120,7 +120,7 @@ impl Ussfs {
         let mut previous = None;
         loop {
             sleep(SIZE_POLL).await;
-            let size = shared.disk.present_size_bytes().ok();
+            let size = shared.disk.current_size_bytes().ok();
             // Wait until the size is stable, since a file may still be being written out.
             let is_steady = std::mem::replace(&mut previous, size) == size;
             let Some(size_bytes) = size.filter(|&it| is_steady && it != shared.disk.size_bytes())

@@ -6,6 +6,7 @@
 //! One thread owns a mounted disk. A change takes effect in memory at once, and joins a single
 //! queue of writes and journal records that become durable in order, a batch at a time.
 
+mod background;
 mod chunk;
 mod commit;
 mod error;
@@ -18,24 +19,23 @@ mod journal;
 mod metrics;
 mod mount;
 mod offline;
+mod prealloc;
 mod probe;
 mod read;
 mod record;
 mod revision;
-mod spare;
 mod state;
 mod superblock;
 #[cfg(test)]
 mod tests;
-mod upkeep;
 
 pub use chunk::{ChunkInfo, ChunkState};
 pub use error::{Error, MountError, MountFailure};
-pub use fs::{Ticket, Ussfs};
+pub use fs::{AppendHandle, Ussfs};
 pub use mount::Options;
-pub use offline::{Contents, Unmounted};
-pub use probe::{IDENTITY_BYTES, Identity};
-pub use state::Vitals;
+pub use offline::{DiskContents, OfflineDisk};
+pub use probe::{DiskIdentity, IDENTITY_BYTES};
+pub use state::DiskStatus;
 
 /// The largest supported physical block, and so the largest write alignment of a chunk.
-pub const GRANULE_MAX_BYTES: u32 = 64 << 10;
+pub const ALIGNMENT_MAX_BYTES: u32 = 64 << 10;

@@ -11,9 +11,9 @@ use crate::error::is_out_of_space;
 use crate::extents::{Allocator, Run};
 use crate::journal::{Journal, write_and_flush};
 use crate::probe::{self, BLANK_BYTES};
-use crate::record::Table;
+use crate::record::ChunkTable;
 use crate::state::Shared;
-use crate::superblock::{COPIES_AT, Layout, RESERVED_BYTES, Superblock};
+use crate::superblock::{COPIES_AT, DiskLayout, RESERVED_BYTES, Superblock};
 use crate::{MountError, MountFailure, Ussfs, growth};
 
 /// Options for mounting a disk.
@@ -26,18 +26,18 @@ pub struct Options {
     /// The disk is a device, on which free space is discarded.
     pub discard: bool,
     /// A blank disk is formatted, rather than refused.
-    pub formats: bool,
+    pub format_blank: bool,
 }
 
 impl Options {
-    pub(crate) fn gives_back(&self) -> bool {
+    pub(crate) fn discards(&self) -> bool {
         self.sparse || self.discard
     }
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { extent_bytes: 256 << 10, sparse: false, discard: false, formats: true }
+        Self { extent_bytes: 256 << 10, sparse: false, discard: false, format_blank: true }
     }
 }
 
@@ -62,23 +62,26 @@ pub(crate) async fn prepare(
     cluster: ClusterId,
     options: Options,
 ) -> Result<(Shared, Journal), MountFailure> {
-    let mut superblock = match examine(&disk).await? {
-        Some(found) if found.cluster == ClusterId::NONE => found.taken_by(cluster),
+    let mut superblock = match read_superblock(&disk).await? {
+        Some(found) if found.cluster == ClusterId::NONE => found.with_cluster(cluster),
         Some(found) if found.cluster == cluster => found,
         Some(found) => {
             return Err(MountFailure::OtherCluster { found: found.cluster, expected: cluster });
         }
-        None if !options.formats => return Err(MountFailure::Blank),
+        None if !options.format_blank => return Err(MountFailure::Blank),
         None => {
-            let plan =
-                Layout::plan(disk.size_bytes(), disk.physical_block_bytes(), options.extent_bytes);
+            let plan = DiskLayout::plan(
+                disk.size_bytes(),
+                disk.physical_block_bytes(),
+                options.extent_bytes,
+            );
             Superblock::new(cluster, DiskId(random().max(1)), plan?)
         }
     };
     check_fit(&disk, &superblock.layout)?;
     let is_new = superblock.ready == 0;
     let (mut journal, mut table) = if is_new {
-        (Journal::blank(&superblock), Table::default())
+        (Journal::blank(&superblock), ChunkTable::default())
     } else {
         // A killed process leaves writes in the device's cache. What replay reads must be durable.
         disk.flush().await?;
@@ -86,33 +89,33 @@ pub(crate) async fn prepare(
     };
     let mut allocator = free_space(&table, &superblock.layout)?;
     // Before any page is written, since an interrupted growth leaves superblocks that differ.
-    restore_superblocks(&disk, &superblock).await?;
+    sync_superblocks(&disk, &superblock).await?;
     if !is_new && growth::grow(&disk, &mut superblock, &mut journal, &mut table).await? {
         allocator = free_space(&table, &superblock.layout)?;
     }
     // Space freed just before a stop was not discarded, and a new device may have been used before.
     if options.discard || options.sparse && !is_new {
         let free: Vec<_> = allocator.free.iter().collect();
-        free.into_iter().for_each(|run| allocator.mark_backed(run));
+        free.into_iter().for_each(|run| allocator.queue_discard(run));
     }
     // A new generation has two good copies of everything, and no torn end to write after.
     let update = journal.compact(&table);
     write_and_flush(&disk, &update.pages).await?;
-    write_and_flush(&disk, &update.erasure).await?;
+    write_and_flush(&disk, &update.invalidation).await?;
     if options.sparse {
         // The file may have been copied with holes. If its file system is full, it is too late.
-        match write_and_flush(&disk, &journal.backing()).await {
+        match write_and_flush(&disk, &journal.prealloc_writes()).await {
             Err(error) if is_out_of_space(&error) && !is_new => {}
             result => result?,
         }
     }
     superblock.ready = 1;
-    restore_superblocks(&disk, &superblock).await?;
+    sync_superblocks(&disk, &superblock).await?;
     Ok((Shared::new(disk, superblock, options, table, allocator), journal))
 }
 
-pub(crate) fn check_fit(disk: &Disk, layout: &Layout) -> Result<(), MountFailure> {
-    if !layout.is_sound() {
+pub(crate) fn check_fit(disk: &Disk, layout: &DiskLayout) -> Result<(), MountFailure> {
+    if !layout.is_consistent() {
         return Err(MountFailure::Damaged("the sizes in its superblock contradict each other"));
     }
     if disk.size_bytes() < layout.end_bytes() {
@@ -128,7 +131,10 @@ pub(crate) fn check_fit(disk: &Disk, layout: &Layout) -> Result<(), MountFailure
     Ok(())
 }
 
-pub(crate) fn free_space(table: &Table, layout: &Layout) -> Result<Allocator, MountFailure> {
+pub(crate) fn free_space(
+    table: &ChunkTable,
+    layout: &DiskLayout,
+) -> Result<Allocator, MountFailure> {
     let mut allocator = Allocator::default();
     allocator.free.insert(Run { start: 0, count: layout.extents });
     for &run in table.chunks.values().flat_map(|chunk| &chunk.runs) {
@@ -140,7 +146,7 @@ pub(crate) fn free_space(table: &Table, layout: &Layout) -> Result<Allocator, Mo
 }
 
 /// The disk's superblock, or `None` if it is blank or too small to tell.
-pub(crate) async fn examine(disk: &Disk) -> Result<Option<Superblock>, MountFailure> {
+pub(crate) async fn read_superblock(disk: &Disk) -> Result<Option<Superblock>, MountFailure> {
     let size_bytes = disk.size_bytes();
     if size_bytes >= BLANK_BYTES as u64 {
         if let Some(found) = probe::identify(&read_reserved(disk).await?)? {
@@ -168,7 +174,7 @@ async fn read_reserved(disk: &Disk) -> io::Result<BufMut> {
 }
 
 /// Rewrites each superblock that differs, one at a time so that a power cut cannot tear both.
-pub(crate) async fn restore_superblocks(disk: &Disk, superblock: &Superblock) -> io::Result<()> {
+pub(crate) async fn sync_superblocks(disk: &Disk, superblock: &Superblock) -> io::Result<()> {
     let page = superblock.encode();
     let mut stale = Vec::new();
     for at in COPIES_AT.map(|at| at as u64) {

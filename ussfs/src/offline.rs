@@ -10,26 +10,26 @@ use crate::journal::{Journal, write_and_flush};
 use crate::mount::{self, Options};
 use crate::probe::BLANK_BYTES;
 use crate::state::Shared;
-use crate::superblock::{COPIES_AT, Layout, Superblock};
+use crate::superblock::{COPIES_AT, DiskLayout, Superblock};
 use crate::{ChunkInfo, Error, MountError, MountFailure, Ussfs};
 
 /// A disk that is open for exclusive use, but not mounted.
-pub struct Unmounted<'a> {
+pub struct OfflineDisk<'a> {
     path: &'a Path,
     disk: Disk,
 }
 
 /// A disk's contents as a mount would find them. Nothing is written to it.
-pub struct Contents {
+pub struct DiskContents {
     /// Read-only: it has no commit task.
     fs: Ussfs,
     /// `None` until a ChunkServer has mounted it.
     pub cluster: Option<ClusterId>,
     /// Superblocks and metadata pages of which one copy is bad. The next mount rewrites them.
-    pub lone_copies: u32,
+    pub bad_copies: u32,
 }
 
-impl<'a> Unmounted<'a> {
+impl<'a> OfflineDisk<'a> {
     pub fn open(path: &'a Path) -> Result<Self, MountError> {
         Ok(Self { path, disk: Disk::open(path)? })
     }
@@ -48,7 +48,7 @@ impl<'a> Unmounted<'a> {
     }
 
     /// `None` if the disk is blank.
-    pub async fn read(&self) -> Result<Option<Contents>, MountError> {
+    pub async fn read(&self) -> Result<Option<DiskContents>, MountError> {
         read(&self.disk).await.map_err(|failure| self.failed(failure))
     }
 
@@ -60,7 +60,7 @@ impl<'a> Unmounted<'a> {
 }
 
 async fn format(disk: &Disk, extent_bytes: u32) -> Result<(), MountFailure> {
-    Layout::plan(disk.size_bytes(), disk.physical_block_bytes(), extent_bytes)?;
+    DiskLayout::plan(disk.size_bytes(), disk.physical_block_bytes(), extent_bytes)?;
     let zeros = BufMut::zeroed(BLANK_BYTES).freeze();
     let ends = [0, disk.size_bytes() - BLANK_BYTES as u64].map(|at| (at, zeros.clone()));
     write_and_flush(disk, &ends).await?;
@@ -68,18 +68,18 @@ async fn format(disk: &Disk, extent_bytes: u32) -> Result<(), MountFailure> {
     mount::prepare(disk.clone(), ClusterId::NONE, options).await.map(drop)
 }
 
-async fn read(disk: &Disk) -> Result<Option<Contents>, MountFailure> {
-    let Some(superblock) = mount::examine(disk).await? else { return Ok(None) };
+async fn read(disk: &Disk) -> Result<Option<DiskContents>, MountFailure> {
+    let Some(superblock) = mount::read_superblock(disk).await? else { return Ok(None) };
     mount::check_fit(disk, &superblock.layout)?;
     let (journal, table) = match superblock.ready {
         0 => (Journal::blank(&superblock), Default::default()),
         _ => Journal::load(disk, &superblock).await?,
     };
     let allocator = mount::free_space(&table, &superblock.layout)?;
-    Ok(Some(Contents {
+    Ok(Some(DiskContents {
         cluster: Some(superblock.cluster).filter(|&cluster| cluster != ClusterId::NONE),
-        lone_copies: journal.lone_pages + stale_superblocks(disk, &superblock).await,
-        fs: Ussfs::inert(Shared::new(
+        bad_copies: journal.bad_copies + stale_superblocks(disk, &superblock).await,
+        fs: Ussfs::read_only(Shared::new(
             disk.clone(),
             superblock,
             Options::default(),
@@ -98,7 +98,7 @@ async fn stale_superblocks(disk: &Disk, superblock: &Superblock) -> u32 {
 }
 
 /// These methods forward to [`Ussfs`].
-impl Contents {
+impl DiskContents {
     /// Only for reading: a change would never become durable.
     pub fn fs(&self) -> &Ussfs {
         &self.fs
@@ -109,7 +109,7 @@ impl Contents {
     }
 
     pub fn revision(&self) -> u64 {
-        self.fs.vitals().revision()
+        self.fs.status().revision()
     }
 
     pub fn capacity_bytes(&self) -> u64 {
@@ -117,15 +117,15 @@ impl Contents {
     }
 
     pub fn used_bytes(&self) -> u64 {
-        self.fs.vitals().used_bytes()
+        self.fs.status().used_bytes()
     }
 
     pub fn extent_bytes(&self) -> u32 {
         self.fs.extent_bytes()
     }
 
-    pub fn granule_bytes(&self) -> u32 {
-        self.fs.granule_bytes()
+    pub fn alignment_bytes(&self) -> u32 {
+        self.fs.alignment_bytes()
     }
 
     pub fn list(&self) -> Vec<(ChunkId, ChunkInfo)> {

@@ -4,7 +4,7 @@ use cairn_protocol::{ClusterId, DiskId};
 
 use crate::MountFailure;
 use crate::journal::PAGE_MAGIC;
-use crate::superblock::{COPIES_AT, RESERVED_BYTES, Slot, Superblock};
+use crate::superblock::{COPIES_AT, Decoded, RESERVED_BYTES, Superblock};
 
 /// A blank disk has this many zeros at each end.
 pub(crate) const BLANK_BYTES: usize = 1 << 20;
@@ -38,7 +38,7 @@ pub const IDENTITY_BYTES: usize = RESERVED_BYTES;
 
 /// What the start of a disk says about it. Only a mount tells whether it can be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Identity {
+pub enum DiskIdentity {
     Ussfs {
         cluster: ClusterId,
         disk: DiskId,
@@ -51,7 +51,7 @@ pub enum Identity {
     Unknown,
 }
 
-impl Identity {
+impl DiskIdentity {
     pub fn of(start: &[u8; IDENTITY_BYTES]) -> Self {
         match identify(start) {
             Ok(Some(Superblock { cluster, disk, .. })) => Self::Ussfs { cluster, disk },
@@ -65,34 +65,35 @@ impl Identity {
 
 /// The disk's own superblock, if it has one. `reserved` is its first [`RESERVED_BYTES`].
 pub(crate) fn identify(reserved: &[u8]) -> Result<Option<Superblock>, MountFailure> {
-    let slots = COPIES_AT.map(|at| Superblock::decode(&reserved[at..]));
+    let copies = COPIES_AT.map(|at| Superblock::decode(&reserved[at..]));
     // Making a file system on one of our disks can leave the second superblock intact.
-    if slots[0] == Slot::Other
+    if copies[0] == Decoded::Other
         && let Some((.., name)) =
             SIGNATURES.iter().find(|(at, magic, _)| reserved[*at..].starts_with(magic))
     {
         return Err(MountFailure::Occupied(name));
     }
-    let found = match slots {
-        [Slot::Version(version), _] | [_, Slot::Version(version)] => {
+    let found = match copies {
+        [Decoded::Version(version), _] | [_, Decoded::Version(version)] => {
             return Err(MountFailure::UnknownVersion(version));
         }
         // A crash interrupted a cluster's adoption of the disk.
-        [Slot::Intact(taken), Slot::Intact(free)] | [Slot::Intact(free), Slot::Intact(taken)]
+        [Decoded::Intact(taken), Decoded::Intact(free)]
+        | [Decoded::Intact(free), Decoded::Intact(taken)]
             if free.disk == taken.disk
                 && free.cluster == ClusterId::NONE
                 && taken.cluster != ClusterId::NONE =>
         {
             taken
         }
-        [Slot::Intact(a), Slot::Intact(b)] if (a.cluster, a.disk) != (b.cluster, b.disk) => {
+        [Decoded::Intact(a), Decoded::Intact(b)] if (a.cluster, a.disk) != (b.cluster, b.disk) => {
             return Err(MountFailure::Damaged("its superblocks name different disks"));
         }
-        [Slot::Intact(a), Slot::Intact(b)] if a.ready == 0 => b,
-        [Slot::Intact(found), _] | [_, Slot::Intact(found)] => found,
-        [Slot::Broken(Some(version)), _] => return Err(MountFailure::UnknownVersion(version)),
-        [Slot::Broken(_), _] | [_, Slot::Broken(_)] => return Err(NO_SUPERBLOCK),
-        [Slot::Other, Slot::Other] => return Ok(None),
+        [Decoded::Intact(a), Decoded::Intact(b)] if a.ready == 0 => b,
+        [Decoded::Intact(found), _] | [_, Decoded::Intact(found)] => found,
+        [Decoded::Broken(Some(version)), _] => return Err(MountFailure::UnknownVersion(version)),
+        [Decoded::Broken(_), _] | [_, Decoded::Broken(_)] => return Err(NO_SUPERBLOCK),
+        [Decoded::Other, Decoded::Other] => return Ok(None),
     };
     Ok(Some(found))
 }

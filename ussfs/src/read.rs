@@ -27,7 +27,7 @@ pub(crate) struct ReadErrors {
     window_start: Option<Instant>,
     /// The ranges that have failed in this window and not been rewritten. Readers retry, and one
     /// bad sector must not retire the whole disk.
-    places: Vec<(ChunkId, Range<u32>)>,
+    bad_ranges: Vec<(ChunkId, Range<u32>)>,
 }
 
 fn overlap(a: &Range<u32>, b: &Range<u32>) -> bool {
@@ -40,9 +40,10 @@ impl ReadErrors {
         if self.window_start.is_none_or(|start| at.duration_since(start) > ERROR_WINDOW) {
             *self = Self { window_start: Some(at), in_a_row: self.in_a_row, ..Self::default() };
         }
-        let is_new = !self.places.iter().any(|(id, known)| *id == chunk && overlap(known, &range));
+        let is_new =
+            !self.bad_ranges.iter().any(|(id, known)| *id == chunk && overlap(known, &range));
         if is_new {
-            self.places.push((chunk, range));
+            self.bad_ranges.push((chunk, range));
             self.in_a_row += 1;
             self.in_window += 1;
         }
@@ -55,14 +56,14 @@ impl ReadErrors {
 
     /// Forgets errors in a rewritten range, so that a new failure there counts again.
     pub fn rewritten(&mut self, chunk: ChunkId, range: &Range<u32>) {
-        self.places.retain(|(id, known)| *id != chunk || !overlap(known, range));
+        self.bad_ranges.retain(|(id, known)| *id != chunk || !overlap(known, range));
     }
 }
 
 /// While a read is in flight, keeps the extents that are freed meanwhile from being reused.
-struct Pin<'a>(&'a Shared, u64);
+struct ReadGuard<'a>(&'a Shared, u64);
 
-impl Drop for Pin<'_> {
+impl Drop for ReadGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state.borrow_mut();
         state.reads_in_flight.remove(&self.1);
@@ -147,7 +148,7 @@ impl Ussfs {
         if end_bytes > CHUNK_MAX_BYTES {
             return Err(Error::Invalid);
         }
-        let (ops, _pin) = {
+        let (ops, _guard) = {
             let mut state = shared.state.borrow_mut();
             let chunk = state.chunk(id)?;
             let sealed = chunk.info.state == ChunkState::Sealed;
@@ -166,7 +167,7 @@ impl Ussfs {
             state.reads_begun += 1;
             let read = state.reads_begun;
             state.reads_in_flight.insert(read);
-            (ops, Pin(shared, read))
+            (ops, ReadGuard(shared, read))
         };
         let mut bytes = BufList::new();
         for (op, range) in ops {

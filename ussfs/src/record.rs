@@ -7,8 +7,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::chunk::{Chunk, ChunkInfo, ChunkState};
 use crate::extents::Run;
-use crate::superblock::Layout;
-use crate::{GRANULE_MAX_BYTES, MountFailure};
+use crate::superblock::DiskLayout;
+use crate::{ALIGNMENT_MAX_BYTES, MountFailure};
 
 const PUT: u8 = 1;
 const DELETE: u8 = 2;
@@ -22,21 +22,21 @@ const DAMAGED: u8 = 2;
 /// A chunk of units. This is the only kind so far: shards of an erasure code use it too.
 const REPLICA: u8 = 0;
 
-pub(crate) const HEAD_BYTES: usize = size_of::<Head>();
+pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
 pub(crate) const RECORD_MAX_RUNS: usize = 32;
-pub(crate) const RECORD_MAX_BYTES: usize = HEAD_BYTES + RECORD_MAX_RUNS * size_of::<Run>();
+pub(crate) const RECORD_MAX_BYTES: usize = HEADER_BYTES + RECORD_MAX_RUNS * size_of::<Run>();
 
 /// The fixed part of a record.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Head {
+struct Header {
     tag: u8,
     /// How many runs follow the header.
     runs: u8,
     state: u8,
     flags: u8,
     kind: u8,
-    granule_log2: u8,
+    alignment_log2: u8,
     reserved: u16,
     chunk: ChunkId,
     epoch: Epoch,
@@ -59,13 +59,13 @@ impl Records {
     /// Sets a chunk's attributes, and puts `runs` after its first `kept_extents`.
     pub fn put(&mut self, chunk: ChunkId, info: &ChunkInfo, mut kept_extents: u32, runs: &[Run]) {
         for group in runs.chunks(RECORD_MAX_RUNS).chain(runs.is_empty().then_some(runs)) {
-            let head = Head {
+            let header = Header {
                 tag: PUT,
                 runs: group.len().try_into().expect("a group is short"),
                 state: info.state as u8,
                 flags: u8::from(info.exact) * EXACT + u8::from(info.damaged) * DAMAGED,
                 kind: REPLICA,
-                granule_log2: info.granule_bytes.ilog2().try_into().expect("below 32"),
+                alignment_log2: info.alignment_bytes.ilog2().try_into().expect("below 32"),
                 reserved: 0,
                 chunk,
                 epoch: info.epoch,
@@ -74,37 +74,37 @@ impl Records {
                 lost_blocks: info.lost_blocks,
                 kept_extents,
             };
-            self.0.extend_from_slice(head.as_bytes());
+            self.0.extend_from_slice(header.as_bytes());
             self.0.extend_from_slice(group.as_bytes());
             kept_extents += group.iter().map(|run| run.count).sum::<u32>();
         }
     }
 
     pub fn delete(&mut self, chunk: ChunkId) {
-        self.0.extend_from_slice(Head { tag: DELETE, chunk, ..Head::new_zeroed() }.as_bytes());
+        self.0.extend_from_slice(Header { tag: DELETE, chunk, ..Header::new_zeroed() }.as_bytes());
     }
 
     pub fn scrub_cursor(&mut self, chunk: ChunkId) {
-        let head = Head { tag: SCRUB_CURSOR, chunk, ..Head::new_zeroed() };
-        self.0.extend_from_slice(head.as_bytes());
+        let header = Header { tag: SCRUB_CURSOR, chunk, ..Header::new_zeroed() };
+        self.0.extend_from_slice(header.as_bytes());
     }
 
     pub fn revision(&mut self, revision: u64, scrub_cursor: ChunkId) {
-        let head = Head {
+        let header = Header {
             tag: REVISION,
             chunk: scrub_cursor,
             epoch: Epoch(revision),
-            ..Head::new_zeroed()
+            ..Header::new_zeroed()
         };
-        self.0.extend_from_slice(head.as_bytes());
+        self.0.extend_from_slice(header.as_bytes());
     }
 
     /// Cuts the records into groups of at most `limit_bytes`.
     pub fn pack(&self, limit_bytes: usize) -> Vec<&[u8]> {
         let (mut groups, mut start, mut end) = (Vec::new(), 0, 0);
         while end < self.0.len() {
-            let runs = usize::from(self.0[end + std::mem::offset_of!(Head, runs)]);
-            let next = end + HEAD_BYTES + runs * size_of::<Run>();
+            let runs = usize::from(self.0[end + std::mem::offset_of!(Header, runs)]);
+            let next = end + HEADER_BYTES + runs * size_of::<Run>();
             if next - start > limit_bytes {
                 groups.push(&self.0[start..end]);
                 start = end;
@@ -118,14 +118,14 @@ impl Records {
 
 /// A disk's metadata: the state that replaying the records produces.
 #[derive(Default)]
-pub(crate) struct Table {
+pub(crate) struct ChunkTable {
     pub chunks: BTreeMap<ChunkId, Chunk>,
     pub scrub_cursor: ChunkId,
     pub revision: u64,
 }
 
-impl Table {
-    pub fn snapshot(&self) -> Records {
+impl ChunkTable {
+    pub fn to_records(&self) -> Records {
         let mut records = Records::default();
         // The layout has room for one record besides the chunks', so it carries both values.
         match self.revision {
@@ -138,17 +138,17 @@ impl Table {
         records
     }
 
-    pub fn replay(&mut self, mut bytes: &[u8], layout: &Layout) -> Result<(), MountFailure> {
+    pub fn replay(&mut self, mut bytes: &[u8], layout: &DiskLayout) -> Result<(), MountFailure> {
         while !bytes.is_empty() {
-            let (head, rest) = Head::read_from_prefix(bytes).map_err(|_| IMPOSSIBLE)?;
-            let runs_bytes = usize::from(head.runs) * size_of::<Run>();
+            let (header, rest) = Header::read_from_prefix(bytes).map_err(|_| IMPOSSIBLE)?;
+            let runs_bytes = usize::from(header.runs) * size_of::<Run>();
             let (runs, rest) = rest.split_at_checked(runs_bytes).ok_or(IMPOSSIBLE)?;
             bytes = rest;
-            match head.tag {
-                PUT => self.replay_put(&head, runs, layout)?,
-                DELETE => drop(self.chunks.remove(&head.chunk)),
-                SCRUB_CURSOR => self.scrub_cursor = head.chunk,
-                REVISION => (self.revision, self.scrub_cursor) = (head.epoch.0, head.chunk),
+            match header.tag {
+                PUT => self.replay_put(&header, runs, layout)?,
+                DELETE => drop(self.chunks.remove(&header.chunk)),
+                SCRUB_CURSOR => self.scrub_cursor = header.chunk,
+                REVISION => (self.revision, self.scrub_cursor) = (header.epoch.0, header.chunk),
                 _ => return Err(MountFailure::UnknownRecord),
             }
         }
@@ -157,36 +157,36 @@ impl Table {
 
     fn replay_put(
         &mut self,
-        head: &Head,
+        header: &Header,
         runs: &[u8],
-        layout: &Layout,
+        layout: &DiskLayout,
     ) -> Result<(), MountFailure> {
         let states = [ChunkState::Open, ChunkState::Partial, ChunkState::Sealed];
-        let state = states.into_iter().find(|&state| state as u8 == head.state);
-        let known = head.kind == REPLICA && head.flags & !(EXACT | DAMAGED) == 0;
+        let state = states.into_iter().find(|&state| state as u8 == header.state);
+        let known = header.kind == REPLICA && header.flags & !(EXACT | DAMAGED) == 0;
         let state = state.filter(|_| known).ok_or(MountFailure::UnknownRecord)?;
-        if u32::from(head.granule_log2) > GRANULE_MAX_BYTES.ilog2()
-            || head.capacity_bytes.max(head.length_bytes) > CHUNK_MAX_BYTES
+        if u32::from(header.alignment_log2) > ALIGNMENT_MAX_BYTES.ilog2()
+            || header.capacity_bytes.max(header.length_bytes) > CHUNK_MAX_BYTES
         {
             return Err(IMPOSSIBLE);
         }
         let info = ChunkInfo {
             state,
-            epoch: head.epoch,
-            capacity_bytes: head.capacity_bytes,
-            granule_bytes: 1 << head.granule_log2,
-            length_bytes: head.length_bytes,
-            exact: head.flags & EXACT != 0,
-            damaged: head.flags & DAMAGED != 0,
-            lost_blocks: head.lost_blocks,
+            epoch: header.epoch,
+            capacity_bytes: header.capacity_bytes,
+            alignment_bytes: 1 << header.alignment_log2,
+            length_bytes: header.length_bytes,
+            exact: header.flags & EXACT != 0,
+            damaged: header.flags & DAMAGED != 0,
+            lost_blocks: header.lost_blocks,
             allocated_bytes: 0,
-            incarnation: 0,
+            instance: 0,
         };
-        let chunk = self.chunks.entry(head.chunk).or_insert_with(|| Chunk::new(info));
+        let chunk = self.chunks.entry(header.chunk).or_insert_with(|| Chunk::new(info));
         chunk.info = info;
-        chunk.cut(head.kept_extents);
+        chunk.cut(header.kept_extents);
         let mut extents = chunk.extents();
-        if extents != head.kept_extents {
+        if extents != header.kept_extents {
             return Err(IMPOSSIBLE);
         }
         for run in runs.chunks_exact(size_of::<Run>()) {

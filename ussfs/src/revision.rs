@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::is_out_of_space;
-use crate::mount::restore_superblocks;
+use crate::mount::sync_superblocks;
 use crate::superblock::NEWEST_VERSION;
 use crate::{Error, Ussfs};
 
@@ -20,10 +20,10 @@ impl Ussfs {
             state.table.revision = revision;
             state.records.revision(revision, state.table.scrub_cursor);
             self.shared.enqueue(state);
-            self.shared.vitals.changed.store(false, Relaxed);
+            self.shared.status.changed.store(false, Relaxed);
         }
         self.sync().await?;
-        self.shared.vitals.revision.fetch_max(revision, Relaxed);
+        self.shared.status.revision.fetch_max(revision, Relaxed);
         Ok(())
     }
 
@@ -40,7 +40,7 @@ impl Ussfs {
     pub(crate) async fn write_superblocks(&self, version: u32) -> bool {
         let mut superblock = self.shared.superblock;
         superblock.version = version;
-        match restore_superblocks(&self.shared.disk, &superblock).await {
+        match sync_superblocks(&self.shared.disk, &superblock).await {
             Err(error) if is_out_of_space(&error) => self.shared.note_out_of_space(),
             Err(error) => self.shared.retire(format!("a superblock cannot be written: {error}")),
             Ok(()) => return true,

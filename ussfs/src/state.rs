@@ -13,16 +13,16 @@ use cairn_reactor::sync::{Mutex, Notify};
 use crate::chunk::Chunk;
 use crate::extents::{Allocator, Run};
 use crate::read::ReadErrors;
-use crate::record::{Records, Table};
-use crate::superblock::{Layout, Superblock};
+use crate::record::{ChunkTable, Records};
+use crate::superblock::{DiskLayout, Superblock};
 use crate::{Error, Options, metrics};
 
 /// The most space that a chunk is allocated ahead of its appends.
-const RUN_AHEAD_MAX_BYTES: u32 = 4 << 20;
+const ALLOC_AHEAD_MAX_BYTES: u32 = 4 << 20;
 
 /// A disk's usage, revision and health, for any thread to read.
 #[derive(Debug, Default)]
-pub struct Vitals {
+pub struct DiskStatus {
     used_bytes: AtomicU64,
     pub(crate) out_of_space: AtomicBool,
     failure: OnceLock<String>,
@@ -30,7 +30,7 @@ pub struct Vitals {
     pub(crate) changed: AtomicBool,
 }
 
-impl Vitals {
+impl DiskStatus {
     /// The space used by chunks that are not reserved.
     pub fn used_bytes(&self) -> u64 {
         self.used_bytes.load(Relaxed)
@@ -58,18 +58,18 @@ impl Vitals {
 }
 
 /// A write of a chunk's data that has been issued, and not yet committed.
-pub(crate) struct Write {
+pub(crate) struct InFlightWrite {
     pub op: DiskOp<()>,
     pub serial: u64,
     pub needs_flush: bool,
     pub chunk: ChunkId,
-    pub incarnation: u64,
+    pub instance: u64,
     /// The chunk's length once this write is durable, if it ends an append.
     pub completes_bytes: Option<u32>,
 }
 
 /// Extents that no chunk holds, but that cannot be reused yet.
-pub(crate) struct Freed {
+pub(crate) struct FreedExtents {
     chunk: ChunkId,
     runs: Vec<Run>,
     /// The serial of the record that frees them, which comes after every write to them.
@@ -81,24 +81,24 @@ pub(crate) struct Freed {
 /// The mutable state of a mounted disk.
 #[derive(Default)]
 pub(crate) struct State {
-    pub table: Table,
+    pub table: ChunkTable,
     pub allocator: Allocator,
     /// Every write and record takes the next number, and they become durable in that order.
     pub serial: u64,
     pub durable_serial: u64,
-    pub writes: VecDeque<Write>,
+    pub writes: VecDeque<InFlightWrite>,
     pub records: Records,
     pub compaction_due: bool,
     /// The space that is set aside for reserved chunks.
-    pub reserved_room_bytes: u64,
+    pub reserved_bytes: u64,
     /// The last batch had several chunks' writes or several appends, or more writes were waiting.
-    pub crowded: bool,
+    pub last_batch_shared: bool,
     /// Chunks with recent appends, whose exact length is journaled once they are idle.
     pub active: BTreeSet<ChunkId>,
     pub reads_begun: u64,
     pub reads_in_flight: BTreeSet<u64>,
     pub read_errors: ReadErrors,
-    freed: VecDeque<Freed>,
+    freed: VecDeque<FreedExtents>,
 }
 
 /// What a mounted disk's handle and background tasks share.
@@ -109,7 +109,7 @@ pub(crate) struct Shared {
     /// The current format version, locked while the superblocks are written.
     pub version: Mutex<u32>,
     pub options: Options,
-    pub vitals: Arc<Vitals>,
+    pub status: Arc<DiskStatus>,
     pub state: RefCell<State>,
     /// Something awaits a commit.
     pub queued: Notify,
@@ -118,7 +118,7 @@ pub(crate) struct Shared {
     pub activated: Notify,
     pub space_changed: Notify,
     /// `reserved_bytes` has changed, or a reserved chunk has freed space.
-    pub room_changed: Notify,
+    pub reserved_changed: Notify,
 }
 
 impl State {
@@ -127,8 +127,8 @@ impl State {
     }
 
     /// The chunk, unless it was deleted since `instance` was seen.
-    pub fn same_chunk(&mut self, id: ChunkId, incarnation: u64) -> Result<&mut Chunk, Error> {
-        self.chunk(id).ok().filter(|c| c.info.incarnation == incarnation).ok_or(Error::NoSuchChunk)
+    pub fn same_chunk(&mut self, id: ChunkId, instance: u64) -> Result<&mut Chunk, Error> {
+        self.chunk(id).ok().filter(|c| c.info.instance == instance).ok_or(Error::NoSuchChunk)
     }
 }
 
@@ -137,7 +137,7 @@ impl Shared {
         disk: Disk,
         superblock: Superblock,
         options: Options,
-        table: Table,
+        table: ChunkTable,
         allocator: Allocator,
     ) -> Self {
         let layout = superblock.layout;
@@ -148,40 +148,40 @@ impl Shared {
             superblock,
             version: Mutex::new(superblock.version),
             options,
-            vitals: Arc::new(Vitals {
+            status: Arc::new(DiskStatus {
                 used_bytes: used_bytes.into(),
                 revision: table.revision.into(),
                 changed: true.into(),
-                ..Vitals::default()
+                ..DiskStatus::default()
             }),
             state: RefCell::new(State { table, allocator, ..State::default() }),
             queued: Notify::new(),
             committed: Notify::new(),
             activated: Notify::new(),
             space_changed: Notify::new(),
-            room_changed: Notify::new(),
+            reserved_changed: Notify::new(),
         }
     }
 
-    pub fn layout(&self) -> &Layout {
+    pub fn layout(&self) -> &DiskLayout {
         &self.superblock.layout
     }
 
     pub fn require_working(&self) -> Result<(), Error> {
-        if self.vitals.failure().is_some() { Err(Error::Retired) } else { Ok(()) }
+        if self.status.failure().is_some() { Err(Error::Retired) } else { Ok(()) }
     }
 
     pub fn retire(&self, cause: String) {
-        if self.vitals.failure().is_none() {
+        if self.status.failure().is_none() {
             tracing::error!(disk = %self.superblock.disk, cause, "retiring the disk");
             metrics::RETIRED.inc();
-            self.vitals.failure.get_or_init(|| cause);
+            self.status.failure.get_or_init(|| cause);
             self.committed.notify_all();
         }
     }
 
     pub fn note_out_of_space(&self) {
-        if !self.vitals.out_of_space.swap(true, Relaxed) {
+        if !self.status.out_of_space.swap(true, Relaxed) {
             let disk = self.superblock.disk;
             tracing::warn!(%disk, "the device has no space left; free some under it");
             self.space_changed.notify_one();
@@ -208,7 +208,7 @@ impl Shared {
     /// Reserved chunks do not count: each revision is archived in one, and would trigger the next.
     fn note_change(&self, id: ChunkId) {
         if !id.is_reserved() {
-            self.vitals.changed.store(true, Relaxed);
+            self.status.changed.store(true, Relaxed);
         }
     }
 
@@ -236,24 +236,25 @@ impl Shared {
         let mut count = end_bytes.div_ceil(extent_bytes) - held;
         let mut free = state.allocator.free.count();
         if id.is_reserved() {
-            free += state.allocator.spare.count();
+            free += state.allocator.prealloc.count();
         } else {
-            let taken_bytes = self.vitals.used_bytes() + state.reserved_room_bytes;
+            let taken_bytes = self.status.used_bytes() + state.reserved_bytes;
             let open_bytes = layout.extents_bytes(layout.extents).saturating_sub(taken_bytes);
             free = free.min((open_bytes / u64::from(extent_bytes)).try_into().unwrap_or(u32::MAX));
         }
         let left = free.checked_sub(count).ok_or(Error::NoSpace)?;
         if ahead {
             let room = chunk.info.capacity_bytes.div_ceil(extent_bytes) - held;
-            let plenty = left.saturating_sub(layout.extents / 16);
-            count = count.max(held.min(RUN_AHEAD_MAX_BYTES / extent_bytes).min(room).min(plenty));
+            let surplus = left.saturating_sub(layout.extents / 16);
+            count =
+                count.max(held.min(ALLOC_AHEAD_MAX_BYTES / extent_bytes).min(room).min(surplus));
         }
         chunk.info.allocated_bytes += count * extent_bytes;
-        self.vitals.used_bytes.fetch_add(self.counted_bytes(id, count), Relaxed);
+        self.status.used_bytes.fetch_add(self.counted_bytes(id, count), Relaxed);
         let mut runs = Vec::new();
         while count > 0 {
-            let spare = id.is_reserved().then(|| state.allocator.take_spare(count)).flatten();
-            let run = spare.unwrap_or_else(|| state.allocator.take(count));
+            let prealloc = id.is_reserved().then(|| state.allocator.take_prealloc(count)).flatten();
+            let run = prealloc.unwrap_or_else(|| state.allocator.take(count));
             count -= run.count;
             chunk.push(run);
             runs.push(run);
@@ -285,19 +286,19 @@ impl Shared {
             let (at, piece) = (layout.data_start_bytes + at, data.slice(done..done + length));
             done += length;
             // With no other write to share a flush with, one durable write replaces both.
-            let alone = idle && !state.crowded && length == data.len() && !skips_flush();
+            let alone = idle && !state.last_batch_shared && length == data.len() && !skips_flush();
             let op = if alone {
                 self.disk.write_durable_at(at, piece)
             } else {
                 self.disk.write_at(at, piece)
             };
             state.serial += 1;
-            state.writes.push_back(Write {
+            state.writes.push_back(InFlightWrite {
                 op,
                 serial: state.serial,
                 needs_flush: !(alone || append && skips_flush()),
                 chunk: id,
-                incarnation: chunk.info.incarnation,
+                instance: chunk.info.instance,
                 completes_bytes: (append && done == data.len()).then_some(end_bytes),
             });
         }
@@ -306,7 +307,12 @@ impl Shared {
 
     /// Frees extents that the latest record took from a chunk.
     pub fn free(&self, state: &mut State, chunk: ChunkId, runs: Vec<Run>) {
-        state.freed.push_back(Freed { chunk, runs, serial: state.serial, read: state.reads_begun });
+        state.freed.push_back(FreedExtents {
+            chunk,
+            runs,
+            serial: state.serial,
+            read: state.reads_begun,
+        });
     }
 
     /// Returns to the allocator the freed extents that no read or write can touch any more.
@@ -318,10 +324,10 @@ impl Shared {
             let chunk = freed.chunk;
             for run in state.freed.pop_front().into_iter().flat_map(|freed| freed.runs) {
                 self.release(state, run);
-                self.vitals.used_bytes.fetch_sub(self.counted_bytes(chunk, run.count), Relaxed);
+                self.status.used_bytes.fetch_sub(self.counted_bytes(chunk, run.count), Relaxed);
             }
             if chunk.is_reserved() {
-                self.room_changed.notify_one();
+                self.reserved_changed.notify_one();
             }
         }
     }
@@ -329,14 +335,14 @@ impl Shared {
     /// Makes a run available for reuse, and queues its discard.
     pub fn release(&self, state: &mut State, run: Run) {
         state.allocator.free.insert(run);
-        if self.options.gives_back() {
-            state.allocator.mark_backed(run);
+        if self.options.discards() {
+            state.allocator.queue_discard(run);
             self.space_changed.notify_one();
         }
     }
 
     /// Waits until everything up to `serial` is durable.
-    pub async fn reach(&self, serial: u64) -> Result<(), Error> {
+    pub async fn wait_durable(&self, serial: u64) -> Result<(), Error> {
         loop {
             self.require_working()?;
             if self.state.borrow().durable_serial >= serial {

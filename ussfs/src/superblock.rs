@@ -5,9 +5,9 @@ use cairn_reactor::{Buf, BufMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::extents::Run;
-use crate::journal::PAGE_HEAD_BYTES;
-use crate::record::{HEAD_BYTES, RECORD_MAX_BYTES, RECORD_MAX_RUNS};
-use crate::{GRANULE_MAX_BYTES, MountFailure};
+use crate::journal::PAGE_HEADER_BYTES;
+use crate::record::{HEADER_BYTES, RECORD_MAX_BYTES, RECORD_MAX_RUNS};
+use crate::{ALIGNMENT_MAX_BYTES, MountFailure};
 
 const MAGIC: [u8; 8] = *b"CAIRNUSS";
 /// A disk is formatted in the first version, and raised to the second before it gets a revision or
@@ -27,7 +27,7 @@ const DISK_MIN_EXTENTS: u64 = 16;
 /// The sizes and positions of a disk's regions, chosen when it is formatted or grows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Layout {
+pub(crate) struct DiskLayout {
     pub page_bytes: u32,
     pub extent_bytes: u32,
     pub extents: u32,
@@ -40,19 +40,19 @@ pub(crate) struct Layout {
 
 /// The most pages that a table can take.
 fn table_pages(chunks: u64, extents: u64, page_bytes: u64) -> u64 {
-    let run_bytes = size_of::<Run>() + HEAD_BYTES.div_ceil(RECORD_MAX_RUNS);
-    let table_bytes = (chunks + 1) * HEAD_BYTES as u64 + extents * run_bytes as u64;
-    table_bytes.div_ceil(page_bytes - (PAGE_HEAD_BYTES + RECORD_MAX_BYTES) as u64)
+    let run_bytes = size_of::<Run>() + HEADER_BYTES.div_ceil(RECORD_MAX_RUNS);
+    let table_bytes = (chunks + 1) * HEADER_BYTES as u64 + extents * run_bytes as u64;
+    table_bytes.div_ceil(page_bytes - (PAGE_HEADER_BYTES + RECORD_MAX_BYTES) as u64)
 }
 
-impl Layout {
+impl DiskLayout {
     pub fn plan(
         size_bytes: u64,
         block_bytes: u32,
         extent_bytes: u32,
     ) -> Result<Self, MountFailure> {
         let page_bytes = block_bytes.max(4096);
-        if !page_bytes.is_power_of_two() || page_bytes > GRANULE_MAX_BYTES {
+        if !page_bytes.is_power_of_two() || page_bytes > ALIGNMENT_MAX_BYTES {
             let cause = format!("its blocks of {block_bytes} bytes are not supported");
             return Err(MountFailure::Geometry(cause));
         }
@@ -92,11 +92,11 @@ impl Layout {
     }
 
     /// Whether the sizes agree with each other, as those from [`Self::plan`] do.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_consistent(&self) -> bool {
         let (page, area_pages) = (u64::from(self.page_bytes), u64::from(self.area_pages));
         let is_size =
             |bytes: u32, least, most| bytes.is_power_of_two() && (least..=most).contains(&bytes);
-        is_size(self.page_bytes, 4096, GRANULE_MAX_BYTES)
+        is_size(self.page_bytes, 4096, ALIGNMENT_MAX_BYTES)
             && is_size(self.extent_bytes, self.page_bytes, CHUNK_MAX_BYTES)
             && self.extents.min(self.journal_pages) > 0
             && table_pages(self.max_chunks.into(), self.extents.into(), page)
@@ -134,12 +134,12 @@ pub(crate) struct Superblock {
     /// `ClusterId::NONE` on a disk that was formatted ahead of its use.
     pub cluster: ClusterId,
     pub disk: DiskId,
-    pub layout: Layout,
+    pub layout: DiskLayout,
 }
 
 /// The result of decoding one copy of the superblock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Slot {
+pub(crate) enum Decoded {
     Intact(Superblock),
     /// Intact, and of an unknown version.
     Version(u32),
@@ -149,11 +149,11 @@ pub(crate) enum Slot {
 }
 
 impl Superblock {
-    pub fn new(cluster: ClusterId, disk: DiskId, layout: Layout) -> Self {
+    pub fn new(cluster: ClusterId, disk: DiskId, layout: DiskLayout) -> Self {
         Self { magic: MAGIC, version: FIRST_VERSION, ready: 0, cluster, disk, layout }
     }
 
-    pub fn taken_by(self, cluster: ClusterId) -> Self {
+    pub fn with_cluster(self, cluster: ClusterId) -> Self {
         Self { cluster, ..self }
     }
 
@@ -165,15 +165,15 @@ impl Superblock {
         page.freeze()
     }
 
-    pub fn decode(bytes: &[u8]) -> Slot {
+    pub fn decode(bytes: &[u8]) -> Decoded {
         let (found, _) = Self::read_from_prefix(bytes).expect("a sector is longer");
         let intact = bytes[CRC_AT..CRC_AT + 4] == crc32c(&bytes[..CRC_AT]).to_le_bytes();
         let is_known = (FIRST_VERSION..=NEWEST_VERSION).contains(&found.version);
         match (found.magic == MAGIC, intact, is_known) {
-            (false, _, _) => Slot::Other,
-            (true, true, true) => Slot::Intact(found),
-            (true, true, false) => Slot::Version(found.version),
-            (true, false, _) => Slot::Broken((!is_known).then_some(found.version)),
+            (false, _, _) => Decoded::Other,
+            (true, true, true) => Decoded::Intact(found),
+            (true, true, false) => Decoded::Version(found.version),
+            (true, false, _) => Decoded::Broken((!is_known).then_some(found.version)),
         }
     }
 }
@@ -190,8 +190,8 @@ mod tests {
             (8 << 30, 4096, 256 << 10, 998),
             (64 << 40, 4096, 256 << 10, 999),
         ] {
-            let layout = Layout::plan(size_bytes, block_bytes, extent_bytes).unwrap();
-            assert!(layout.is_sound() && layout.end_bytes() <= size_bytes);
+            let layout = DiskLayout::plan(size_bytes, block_bytes, extent_bytes).unwrap();
+            assert!(layout.is_consistent() && layout.end_bytes() <= size_bytes);
             assert!(layout.page_at(1, layout.area_pages)[0] <= layout.data_start_bytes);
             assert!(layout.extents_bytes(layout.extents) * 1000 / size_bytes >= data_permille);
         }

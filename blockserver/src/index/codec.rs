@@ -32,7 +32,7 @@ fn count(items: usize) -> u32 {
 }
 
 pub fn encode(index: &Index) -> Vec<u8> {
-    assert!(!index.has_doubt(), "a checkpoint would make a gap's guesses permanent");
+    assert!(!index.has_suspect_blocks(), "a checkpoint would make a gap's guesses permanent");
     // A page that several versions share is stored once, and is shared again when it is loaded.
     let mut ordinals = BTreeMap::new();
     let (mut pages, mut versions) = (Vec::new(), Vec::new());

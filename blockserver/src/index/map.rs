@@ -27,7 +27,7 @@ fn within(number: u32, blocks: &Range<u32>) -> (u32, u32) {
 }
 
 /// Copies the page first if another version shares it.
-fn own(page: &mut SharedPage) -> &mut Page {
+fn unshare(page: &mut SharedPage) -> &mut Page {
     Rc::make_mut(page).get_mut()
 }
 
@@ -66,7 +66,8 @@ impl BlockMap {
         for number in page_numbers(&blocks) {
             let (from, to) = within(number, &blocks);
             let place = extent.place.plus(number * PAGE_BLOCKS + from - extent.block);
-            let replaced = own(self.pages.entry(number).or_default()).set(from, to, Some(place));
+            let replaced =
+                unshare(self.pages.entry(number).or_default()).set(from, to, Some(place));
             self.mapped_blocks += to - from - replaced;
         }
     }
@@ -76,7 +77,7 @@ impl BlockMap {
         for (&number, page) in self.pages.range_mut(page_numbers(&blocks)) {
             let (from, to) = within(number, &blocks);
             if page.borrow().range(from, to).next().is_some() {
-                let page = own(page);
+                let page = unshare(page);
                 self.mapped_blocks -= page.set(from, to, None);
                 if page.packed().is_empty() {
                     emptied.push(number);
@@ -92,13 +93,13 @@ impl BlockMap {
     ///
     /// A shared page is changed in place: every version that shares it names the old place too.
     pub fn relocate(&self, old: Extent, new: Place) {
-        let mut still = smallvec::SmallVec::<[Extent; 4]>::new();
+        let mut unchanged = smallvec::SmallVec::<[Extent; 4]>::new();
         self.visit(old.block..old.end(), |extent| {
             if extent.place == old.place.plus(extent.block - old.block) {
-                still.push(extent);
+                unchanged.push(extent);
             }
         });
-        for extent in still {
+        for extent in unchanged {
             let number = extent.block / PAGE_BLOCKS;
             let (from, to) = within(number, &(extent.block..extent.end()));
             let place = new.plus(extent.block - old.block);

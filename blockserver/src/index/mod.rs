@@ -3,11 +3,11 @@
 //! The live log and replay change it through the same methods, so they cannot disagree.
 
 mod batch;
-mod census;
 pub mod codec;
-mod doubt;
+mod liveness;
 mod map;
 mod page;
+mod suspect;
 #[cfg(test)]
 mod tests;
 
@@ -17,9 +17,9 @@ use cairn_protocol::{ChunkId, SnapshotId, unit::Sequence, wire};
 pub use page::Extent;
 
 use self::{
-    doubt::Doubt,
     map::BlockMap,
     page::{PAGE_BLOCKS, Place, Slot},
+    suspect::SuspectRanges,
 };
 use crate::records::Record;
 
@@ -30,7 +30,7 @@ pub const CHUNKS_MAX: usize = Slot::MAX as usize;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Version {
     pub map: BlockMap,
-    pub doubt: Doubt,
+    pub suspect: SuspectRanges,
 }
 
 /// The block maps of a segment's volume and snapshots, and the chunks that they point into.
@@ -91,14 +91,14 @@ impl Index {
         let place = Place { slot: self.slot(chunk), offset_bytes };
         let extent = Extent { block: blocks.start, blocks: blocks.end - blocks.start, place };
         self.head.map.insert(extent);
-        self.head.doubt.settle(blocks);
+        self.head.suspect.clear(blocks);
     }
 
     fn apply(&mut self, record: &Record) {
         match *record {
             Record::Trim { block, blocks } => {
                 self.head.map.remove(block..block + blocks);
-                self.head.doubt.settle(block..block + blocks);
+                self.head.suspect.clear(block..block + blocks);
             }
             Record::Move { block, blocks, from, to } => {
                 let Some(&slot) = self.slots.get(&from.chunk) else { return };
@@ -126,28 +126,30 @@ impl Index {
     /// A gap begins here, and may hold the cuts of these snapshots. Until its cut is met, each has
     /// the contents from before the gap, marked suspect: those contents may be too old, but are
     /// never too new.
-    pub fn doubt_cuts(&mut self, snapshots: &[SnapshotId], segment_blocks: u32) {
+    pub fn mark_cuts_suspect(&mut self, snapshots: &[SnapshotId], segment_blocks: u32) {
         for &snapshot in snapshots {
-            let before =
-                || Version { map: self.head.map.clone(), doubt: Doubt::all(segment_blocks) };
+            let before = || Version {
+                map: self.head.map.clone(),
+                suspect: SuspectRanges::all(segment_blocks),
+            };
             self.snapshots.entry(snapshot).or_insert_with(before);
         }
     }
 
     /// Part of the log is missing, and might have changed any block.
-    pub fn doubt_everything(&mut self, segment_blocks: u32) {
-        self.head.doubt = Doubt::all(segment_blocks);
+    pub fn mark_all_suspect(&mut self, segment_blocks: u32) {
+        self.head.suspect = SuspectRanges::all(segment_blocks);
     }
 
-    pub fn has_doubt(&self) -> bool {
-        self.versions().any(|version| !version.doubt.is_empty())
+    pub fn has_suspect_blocks(&self) -> bool {
+        self.versions().any(|version| !version.suspect.is_empty())
     }
 
     /// Suspect blocks keep their last known contents, and those in `lost` chunks become zeros.
     pub fn accept_loss(&mut self, lost: &[ChunkId]) {
         let slots: Vec<Slot> = lost.iter().filter_map(|id| self.slots.get(id).copied()).collect();
         for version in self.versions_mut() {
-            version.doubt = Doubt::default();
+            version.suspect = SuspectRanges::default();
             let mut gone = Vec::new();
             version.map.visit(0..u32::MAX, |extent| {
                 if slots.contains(&extent.place.slot) {
@@ -182,7 +184,7 @@ impl Index {
 
 impl Version {
     fn unknown(segment_blocks: u32) -> Self {
-        Self { map: BlockMap::default(), doubt: Doubt::all(segment_blocks) }
+        Self { map: BlockMap::default(), suspect: SuspectRanges::all(segment_blocks) }
     }
 
     /// The runs of `blocks` that differ from `base`, and how many blocks that answer covers. It

@@ -85,7 +85,7 @@ fn every_version_follows_its_model() {
 }
 
 #[test]
-fn the_census_counts_each_needed_unit_once() {
+fn the_liveness_scan_counts_each_needed_unit_once() {
     for seed in 0..10 {
         let (index, models) = exercise(&mut Rng::with_seed(seed));
         let needed: BTreeSet<_> = models.values().flatten().map(|(b, p)| (*b, *p)).collect();
@@ -179,34 +179,35 @@ fn a_snapshot_whose_cut_is_lost_never_gets_later_writes() {
     let (lost, found) = (SnapshotId(1), SnapshotId(2));
     let mut index = Index::default();
     index.write(0..1, ChunkId(1), 0);
-    index.doubt_cuts(&[lost, found], BLOCKS);
-    index.doubt_everything(BLOCKS);
+    index.mark_cuts_suspect(&[lost, found], BLOCKS);
+    index.mark_all_suspect(BLOCKS);
     index.write(1..2, ChunkId(3), 0);
     index.apply(&Record::Cut { snapshot: found });
-    assert!(index.version(lost).unwrap().doubt.touches(1..2));
-    assert!(!index.version(found).unwrap().doubt.touches(1..2));
+    assert!(index.version(lost).unwrap().suspect.touches(1..2));
+    assert!(!index.version(found).unwrap().suspect.touches(1..2));
     index.accept_loss(&[]);
     index.revert(lost, BLOCKS);
-    assert!(!index.has_doubt());
+    assert!(!index.has_suspect_blocks());
     assert_eq!([0, 1].map(|block| index.head().map.get(block).is_some()), [true, false]);
 }
 
 #[test]
-fn a_gap_casts_doubt_until_blocks_are_rewritten_or_the_loss_is_accepted() {
+fn a_gap_makes_blocks_suspect_until_they_are_rewritten_or_the_loss_is_accepted() {
     let mut index = Index::default();
     index.write(0..4, ChunkId(1), 0);
     index.write(4..6, ChunkId(2), 0);
     index.apply(&Record::Cut { snapshot: SnapshotId(1) });
-    index.doubt_everything(BLOCKS);
+    index.mark_all_suspect(BLOCKS);
     index.write(2..3, ChunkId(3), 0);
     index.apply(&Record::Trim { block: 7, blocks: 2 });
-    let certain: Vec<_> = (0..BLOCKS).filter(|&b| !index.head().doubt.touches(b..b + 1)).collect();
+    let certain: Vec<_> =
+        (0..BLOCKS).filter(|&b| !index.head().suspect.touches(b..b + 1)).collect();
     assert_eq!(certain, [2, 7, 8]);
-    assert!(index.version(SnapshotId(1)).unwrap().doubt.is_empty());
+    assert!(index.version(SnapshotId(1)).unwrap().suspect.is_empty());
 
     index.accept_loss(&[ChunkId(2)]);
-    assert!(!index.has_doubt());
+    assert!(!index.has_suspect_blocks());
     assert!(contents(&index, SnapshotId::NONE).keys().eq(&[0, 1, 2, 3]));
     index.revert(SnapshotId(2), BLOCKS);
-    assert!(index.has_doubt());
+    assert!(index.has_suspect_blocks());
 }

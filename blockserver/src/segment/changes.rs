@@ -6,14 +6,14 @@ use cairn_fabric::Incoming;
 use cairn_protocol::{
     BLOCK_BYTES, Epoch, crc32c,
     unit::Trailer,
-    wire::{self, Code, IO_MAX_BLOCKS, Ticket},
+    wire::{self, Code, IO_MAX_BLOCKS, WriteId},
 };
 use cairn_reactor::{Buf, BufMut, Safeguard, now, sabotaged, spawn};
 use smallvec::SmallVec;
 
 use super::{
     Segment, answer,
-    fetch::Wanted,
+    fetch::UnitRange,
     head,
     log::{Block, Content, Entry, Waiter},
 };
@@ -43,7 +43,7 @@ enum Body {
 
 /// A parsed write or trim: its whole blocks, and its partial blocks.
 struct Change {
-    ticket: Ticket,
+    write_id: WriteId,
     body: Body,
     patches: SmallVec<[Patch; 2]>,
 }
@@ -107,7 +107,7 @@ fn parse_write(
     };
     let patches = [before.map(|p| patch(p, 0..start)), after.map(|p| patch(p, end..length_bytes))];
     Ok(Change {
-        ticket: write.ticket,
+        write_id: write.write_id,
         body: Body::Blocks(whole.start, data.slice(start..end), crcs.slice(first_crc..)),
         patches: patches.into_iter().flatten().collect(),
     })
@@ -132,7 +132,7 @@ impl Segment {
                 let patch = |(block, within)| Patch { block, within, data: None, base: None };
                 let patches = before.into_iter().chain(after).map(patch).collect();
                 self.admit(
-                    Change { ticket: zero.ticket, body: Body::Trim(whole), patches },
+                    Change { write_id: zero.write_id, body: Body::Trim(whole), patches },
                     request,
                 );
             }
@@ -157,15 +157,15 @@ impl Segment {
     }
 
     fn admit(self: &Rc<Self>, mut change: Change, mut request: Incoming) {
-        let ticket = change.ticket;
-        self.raise_attachment(ticket.attachment);
-        if ticket.attachment != self.attachment.get() || ticket.attachment == Epoch::NONE {
+        let write_id = change.write_id;
+        self.raise_attachment(write_id.attachment);
+        if write_id.attachment != self.attachment.get() || write_id.attachment == Epoch::NONE {
             return answer(request, Err(Code::Detached));
         }
         if !sabotaged(Safeguard::DuplicateCheck) {
-            let admission = self.lanes.borrow_mut().admit(&ticket, request);
+            let admission = self.lanes.borrow_mut().admit(&write_id, request);
             request = match admission {
-                Admission::CarryOut(request) => request,
+                Admission::Execute(request) => request,
                 Admission::Answer(request, outcome) => return answer(request, outcome),
                 Admission::Joined => return,
             };
@@ -177,7 +177,7 @@ impl Segment {
         spawn(async move {
             match segment.merge(&mut change).await {
                 Ok(merged) => segment.enqueue(change, merged, request),
-                Err(code) => segment.conclude(&ticket, request, Err(code)),
+                Err(code) => segment.complete_change(&write_id, request, Err(code)),
             }
             drop(index_use);
         });
@@ -189,10 +189,10 @@ impl Segment {
     async fn merge(&self, change: &mut Change) -> Result<SmallVec<[Option<Block>; 2]>, Code> {
         'again: loop {
             self.check_open()?;
-            if change.ticket.attachment != self.attachment.get() {
+            if change.write_id.attachment != self.attachment.get() {
                 return Err(Code::Detached);
             }
-            if self.lanes.borrow().is_settled(&change.ticket) {
+            if self.lanes.borrow().is_completed(&change.write_id) {
                 return Err(Code::Busy);
             }
             let mut merged = SmallVec::new();
@@ -220,7 +220,7 @@ impl Segment {
 
     fn stored_at(&self, block: u32) -> Result<Option<Address>, Code> {
         let index = self.index();
-        if index.head().doubt.touches(block..block + 1) {
+        if index.head().suspect.touches(block..block + 1) {
             return Err(Code::Lost);
         }
         let place = index.head().map.get(block);
@@ -228,13 +228,13 @@ impl Segment {
     }
 
     async fn read_block(&self, block: u32, at: Address) -> Result<Block, Code> {
-        let wanted = Wanted { offset_bytes: at.offset_bytes, units: 1, first_block: block };
+        let wanted = UnitRange { offset_bytes: at.offset_bytes, units: 1, first_block: block };
         let unit = self.read_units(at.chunk, wanted).await?;
         Ok(Block { data: unit.slice(..BLOCK_BYTES), crc: Trailer::of(&unit).data_crc })
     }
 
     fn enqueue(&self, change: Change, merged: SmallVec<[Option<Block>; 2]>, request: Incoming) {
-        let attachment = change.ticket.attachment;
+        let attachment = change.write_id.attachment;
         let mut log = self.log.borrow_mut();
         // Data goes last, so that the change's waiter is refused with it if there is no space.
         let holes = change.patches.iter().zip(&merged).filter(|(_, block)| block.is_none());
@@ -259,7 +259,7 @@ impl Segment {
                 log.push(Content::Data(patch.block, block), attachment);
             }
         }
-        log.await_last(Waiter::Change(change.ticket, request));
+        log.await_last(Waiter::Change(change.write_id, request));
         (log.expects_writes, log.last_change) = (true, now());
         self.writer.notify_one();
     }
@@ -268,9 +268,11 @@ impl Segment {
     pub(super) fn finish(&self, entry: Entry, outcome: Outcome) {
         for waiter in entry.waiters {
             match waiter {
-                Waiter::Change(ticket, request) => self.conclude(&ticket, request, outcome),
-                Waiter::Refused(ticket, request) => {
-                    self.conclude(&ticket, request, outcome.and(Err(Code::NoSpace)));
+                Waiter::Change(write_id, request) => {
+                    self.complete_change(&write_id, request, outcome)
+                }
+                Waiter::Refused(write_id, request) => {
+                    self.complete_change(&write_id, request, outcome.and(Err(Code::NoSpace)));
                 }
                 Waiter::Signal(signal) if outcome.is_ok() => drop(signal.send(())),
                 Waiter::Signal(_) => {}
@@ -278,10 +280,10 @@ impl Segment {
         }
     }
 
-    fn conclude(&self, ticket: &Ticket, request: Incoming, outcome: Outcome) {
+    fn complete_change(&self, write_id: &WriteId, request: Incoming, outcome: Outcome) {
         answer(request, outcome);
-        if ticket.attachment == self.attachment.get() {
-            let repeat = self.lanes.borrow_mut().finish(ticket, outcome);
+        if write_id.attachment == self.attachment.get() {
+            let repeat = self.lanes.borrow_mut().finish(write_id, outcome);
             repeat.into_iter().for_each(|repeat| answer(repeat, outcome));
         }
     }

@@ -12,28 +12,28 @@ use cairn_protocol::{
 use cairn_reactor::{Buf, BufList, BufMut, Safeguard, now, sabotaged, sleep, sleep_until};
 use tracing::warn;
 
-use super::{Closed, Segment, layout::Chunk, race::Race, ways::Ways};
+use super::{Closed, Segment, in_flight_reads::InFlightReads, meta::Chunk, read_plan::ReadPlan};
 use crate::{disks::DiskList, index::Extent, latency, metrics};
 
 /// How long a replica has to answer before the next is asked too, whatever the hedge budget. It is
 /// also the first timeout of a retried call, which doubles with each failed round.
-pub const FIRST_PATIENCE: Duration = Duration::from_millis(300);
+pub const FIRST_TIMEOUT: Duration = Duration::from_millis(300);
 /// The same for a background read, which the disk's scheduler delays on purpose.
-const BACKGROUND_PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE_MAX: Duration = Duration::from_secs(10);
+const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(2);
+const TIMEOUT_MAX: Duration = Duration::from_secs(10);
 /// A read times out after this many times that delay.
 const LIMIT_FACTOR: u32 = 16;
 const LIMIT_MAX: Duration = Duration::from_secs(20);
 
 /// Neighbouring units, and the block number that the first must have.
 #[derive(Clone, Copy, Debug)]
-pub struct Wanted {
+pub struct UnitRange {
     pub offset_bytes: u32,
     pub units: u32,
     pub first_block: u32,
 }
 
-impl Wanted {
+impl UnitRange {
     pub fn end_bytes(&self) -> u32 {
         self.offset_bytes + self.units * UNIT_STRIDE
     }
@@ -44,7 +44,7 @@ impl Wanted {
     }
 }
 
-impl From<Extent> for Wanted {
+impl From<Extent> for UnitRange {
     fn from(extent: Extent) -> Self {
         let offset_bytes = extent.place.offset_bytes;
         Self { offset_bytes, units: extent.blocks, first_block: extent.block }
@@ -53,7 +53,7 @@ impl From<Extent> for Wanted {
 
 /// Why a replica, or all of them, did not yield what was wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Miss {
+pub enum ReadFailure {
     /// The data is missing or damaged.
     Absent,
     /// Asking again may help.
@@ -61,17 +61,17 @@ pub enum Miss {
 }
 
 /// Assembles the wanted units from the intact parts of several replicas' answers.
-struct Harvest<'a> {
+struct ReadAssembler<'a> {
     stamp: Stamp,
-    wanted: &'a [Wanted],
+    wanted: &'a [UnitRange],
     patched: Option<BufMut>,
 }
 
-impl Harvest<'_> {
+impl ReadAssembler<'_> {
     /// Where each wanted unit lies in `bytes`, and whether it is intact there.
     fn check(&self, bytes: &[u8]) -> impl Iterator<Item = (Range<usize>, bool)> {
         let (stamp, unchecked) = (self.stamp, sabotaged(Safeguard::CrcCheck));
-        self.wanted.iter().flat_map(Wanted::each).map(move |(at, block)| {
+        self.wanted.iter().flat_map(UnitRange::each).map(move |(at, block)| {
             let start = (at - self.wanted[0].offset_bytes) as usize;
             let unit = &bytes[start..start + UNIT_BYTES];
             let trailer =
@@ -80,14 +80,14 @@ impl Harvest<'_> {
         })
     }
 
-    fn is_whole(&self, bytes: &[u8]) -> bool {
+    fn is_intact(&self, bytes: &[u8]) -> bool {
         self.check(bytes).all(|(_, intact)| intact)
     }
 
     /// The same for units in either layout. Trailers come last only in a read of one run.
     fn accepts(&self, units: &Units) -> bool {
-        if let Units::Whole(bytes) = units {
-            return self.is_whole(bytes);
+        if let Units::Stored(bytes) = units {
+            return self.is_intact(bytes);
         }
         units.each().zip(self.wanted[0].each()).all(|((data, trailer), (at, block))| {
             self.stamp.owns_at(&trailer, at)
@@ -102,7 +102,7 @@ impl Harvest<'_> {
         for (span, _) in self.check(bytes).filter(|&(_, intact)| intact) {
             best[span.clone()].copy_from_slice(&bytes[span]);
         }
-        if self.is_whole(&best) {
+        if self.is_intact(&best) {
             return Some(best.freeze());
         }
         self.patched = Some(best);
@@ -117,32 +117,32 @@ impl Segment {
         disk: DiskId,
         request: &R,
         body: BufList,
-        patience: Duration,
+        timeout: Duration,
     ) -> impl Future<Output = Result<(R::Reply, Buf), CallError>> + Unpin + use<R> {
         use futures_util::future::{Either, ready};
-        match self.shard.disks.borrow().endpoint(disk) {
-            Some(to) => Either::Left(self.shard.fabric.call(to, request, body, patience)),
+        match self.worker.disks.borrow().endpoint(disk) {
+            Some(to) => Either::Left(self.worker.fabric.call(to, request, body, timeout)),
             None => Either::Right(ready(Err(CallError::Unreachable))),
         }
     }
 
     /// Classifies a failed call, and penalises a disk that is unreachable.
-    pub(super) fn judge(&self, disk: DiskId, error: &CallError) -> Miss {
-        let mut disks = self.shard.disks.borrow_mut();
+    pub(super) fn classify_failure(&self, disk: DiskId, error: &CallError) -> ReadFailure {
+        let mut disks = self.worker.disks.borrow_mut();
         match error {
             CallError::Refused(refusal) if refusal.code == Code::NoSuchChunk => {
-                return Miss::Absent;
+                return ReadFailure::Absent;
             }
             CallError::Unreachable => disks.penalise(disk),
             // A read error may pass. If it lasts, the replica answers with what it can read.
             CallError::Refused(_) | CallError::TimedOut => {}
         }
-        if disks.state(disk) == State::Gone { Miss::Absent } else { Miss::Unanswered }
+        if disks.state(disk) == State::Gone { ReadFailure::Absent } else { ReadFailure::Unanswered }
     }
 
     pub(super) fn read_order(&self, chunk: &Chunk) -> DiskList {
-        let is_local = |endpoint| self.shard.fabric.is_local(endpoint);
-        self.shard.disks.borrow().by_preference(&chunk.disks.borrow(), is_local)
+        let is_local = |endpoint| self.worker.fabric.is_local(endpoint);
+        self.worker.disks.borrow().by_preference(&chunk.disks.borrow(), is_local)
     }
 
     /// Asks a replica's ChunkServer to check the replica and have it repaired.
@@ -150,7 +150,7 @@ impl Segment {
         warn!(segment = %self.id, %chunk, %disk, "a replica failed its checks");
         metrics::DAMAGED_READS.inc();
         let check = wire::Check { replica };
-        cairn_reactor::spawn(self.call(disk, &check, BufList::new(), FIRST_PATIENCE));
+        cairn_reactor::spawn(self.call(disk, &check, BufList::new(), FIRST_TIMEOUT));
     }
 
     /// The bytes from the first of `wanted` to the end of the last, in which every wanted unit is
@@ -161,11 +161,11 @@ impl Segment {
     pub(super) async fn fetch(
         &self,
         chunk: &Chunk,
-        wanted: &[Wanted],
+        wanted: &[UnitRange],
         priority: Priority,
         gather: bool,
         limit: Duration,
-    ) -> Result<Units, Miss> {
+    ) -> Result<Units, ReadFailure> {
         assert!(!gather || wanted.len() == 1);
         let offset_bytes = wanted[0].offset_bytes;
         let length_bytes = wanted[wanted.len() - 1].end_bytes() - offset_bytes;
@@ -176,52 +176,53 @@ impl Segment {
             gather: gather.into(),
             ..Default::default()
         };
-        let mut race = Race::new(self, fetch, limit);
-        let mut harvest = Harvest { stamp: self.stamp(chunk.id), wanted, patched: None };
-        let mut ways = Ways::new(self, chunk);
+        let mut in_flight = InFlightReads::new(self, fetch, limit);
+        let mut assembler = ReadAssembler { stamp: self.stamp(chunk.id), wanted, patched: None };
+        let mut plan = ReadPlan::new(self, chunk);
         let mut unanswered = Vec::new();
 
-        let (hedging, units) = (&self.shard.hedging, latency::units(length_bytes));
-        let (mut hedge_after, mut patience) = (None, BACKGROUND_PATIENCE);
+        let (hedging, units) = (&self.worker.hedging, latency::size_steps(length_bytes));
+        let (mut hedge_after, mut timeout) = (None, BACKGROUND_TIMEOUT);
         if priority.class() == Class::Foreground {
-            patience = FIRST_PATIENCE;
+            timeout = FIRST_TIMEOUT;
             hedging.note_read(units);
-            let delay = hedging.delay(latency::units(length_bytes.max(priority.bottleneck_cost)));
-            hedge_after = delay.filter(|&delay| delay < FIRST_PATIENCE);
+            let delay =
+                hedging.delay(latency::size_steps(length_bytes.max(priority.bottleneck_cost)));
+            hedge_after = delay.filter(|&delay| delay < FIRST_TIMEOUT);
         }
         let began = now();
-        let mut alarm = sleep_until(began + hedge_after.unwrap_or(patience));
-        ways.start_next(&mut race);
-        while !race.is_empty() {
-            match race.next(&mut alarm).await {
+        let mut timer = sleep_until(began + hedge_after.unwrap_or(timeout));
+        plan.start_next(&mut in_flight);
+        while !in_flight.is_empty() {
+            match in_flight.next(&mut timer).await {
                 Some((replica, Ok(bytes))) if replica.chunk != chunk.id => {
                     let Some(rebuilt) =
-                        ways.rebuild(replica.chunk, bytes.into_whole(), offset_bytes)
+                        plan.rebuild(replica.chunk, bytes.into_stored(), offset_bytes)
                     else {
                         continue;
                     };
-                    let is_whole = harvest.is_whole(&rebuilt);
+                    let is_intact = assembler.is_intact(&rebuilt);
                     if let Some(whole) =
-                        if is_whole { Some(rebuilt) } else { harvest.patch(&rebuilt) }
+                        if is_intact { Some(rebuilt) } else { assembler.patch(&rebuilt) }
                     {
                         metrics::REBUILT_READS.inc();
-                        return Ok(Units::Whole(whole));
+                        return Ok(Units::Stored(whole));
                     }
                 }
                 Some((replica, Ok(units))) => {
-                    if harvest.accepts(&units) {
+                    if assembler.accepts(&units) {
                         return Ok(units);
                     }
                     self.report_damage(replica);
-                    if let Some(whole) = harvest.patch(&units.into_whole()) {
-                        return Ok(Units::Whole(whole));
+                    if let Some(whole) = assembler.patch(&units.into_stored()) {
+                        return Ok(Units::Stored(whole));
                     }
                 }
-                Some((replica, Err(Miss::Unanswered))) => unanswered.push(replica),
-                Some((_, Err(Miss::Absent))) => {}
+                Some((replica, Err(ReadFailure::Unanswered))) => unanswered.push(replica),
+                Some((_, Err(ReadFailure::Absent))) => {}
                 None if hedge_after.take().is_some() => {
-                    alarm = sleep(patience);
-                    let reads = ways.next_reads();
+                    timer = sleep(timeout);
+                    let reads = plan.next_reads();
                     if reads == 0 || !hedging.spend(reads * units) {
                         continue;
                     }
@@ -229,62 +230,62 @@ impl Segment {
                 }
                 None => {
                     // Retry the replicas that failed: one may be back while another is stuck.
-                    alarm = sleep(patience);
+                    timer = sleep(timeout);
                     if began.elapsed() < limit {
-                        unanswered.drain(..).for_each(|replica| race.start(replica));
+                        unanswered.drain(..).for_each(|replica| in_flight.start(replica));
                     }
                 }
             }
-            ways.start_next(&mut race);
+            plan.start_next(&mut in_flight);
         }
-        Err(if ways.may_help(&unanswered) { Miss::Unanswered } else { Miss::Absent })
+        Err(if plan.may_help(&unanswered) { ReadFailure::Unanswered } else { ReadFailure::Absent })
     }
 
     /// As [`Self::fetch`], waiting for as long as a replica may come back. `None` if it is lost.
-    pub(super) async fn fetch_patiently(
+    pub(super) async fn fetch_with_retry(
         &self,
         chunk: &Chunk,
-        wanted: &[Wanted],
+        wanted: &[UnitRange],
         priority: Priority,
         gather: bool,
     ) -> Result<Option<Units>, Closed> {
-        let limit = |patience: Duration| (patience * LIMIT_FACTOR).min(LIMIT_MAX);
+        let limit = |timeout: Duration| (timeout * LIMIT_FACTOR).min(LIMIT_MAX);
         let attempt =
-            async |patience| self.fetch(chunk, wanted, priority, gather, limit(patience)).await;
-        self.persist(chunk, attempt).await
+            async |timeout| self.fetch(chunk, wanted, priority, gather, limit(timeout)).await;
+        self.retry_on_replicas(chunk, attempt).await
     }
 
     /// As [`Self::fetch_with_retry`], in the stored layout.
     pub(super) async fn fetch_stored(
         &self,
         chunk: &Chunk,
-        wanted: &[Wanted],
+        wanted: &[UnitRange],
         priority: Priority,
     ) -> Result<Option<Buf>, Closed> {
-        Ok(self.fetch_patiently(chunk, wanted, priority, false).await?.map(Units::into_whole))
+        Ok(self.fetch_with_retry(chunk, wanted, priority, false).await?.map(Units::into_stored))
     }
 
     /// Repeats an attempt on a chunk's replicas until it works or the loss is certain.
-    pub(super) async fn persist<T>(
+    pub(super) async fn retry_on_replicas<T>(
         &self,
         chunk: &Chunk,
-        mut attempt: impl AsyncFnMut(Duration) -> Result<T, Miss>,
+        mut attempt: impl AsyncFnMut(Duration) -> Result<T, ReadFailure>,
     ) -> Result<Option<T>, Closed> {
-        let (mut patience, mut absences) = (FIRST_PATIENCE, 0);
+        let (mut timeout, mut absences) = (FIRST_TIMEOUT, 0);
         loop {
-            match attempt(patience).await {
+            match attempt(timeout).await {
                 Ok(value) => return Ok(Some(value)),
-                Err(Miss::Unanswered) => {
-                    self.resign_if_cut_off(chunk);
-                    sleep((patience / 8).min(Duration::from_millis(250))).await;
+                Err(ReadFailure::Unanswered) => {
+                    self.fail_over_if_partitioned(chunk);
+                    sleep((timeout / 8).min(Duration::from_millis(250))).await;
                     self.check_open()?;
-                    patience = (patience * 2).min(PATIENCE_MAX);
+                    timeout = (timeout * 2).min(TIMEOUT_MAX);
                 }
                 // Repair may have moved the replicas, or a newer owner may have released the chunk.
-                Err(Miss::Absent) => {
-                    let asked = self.places(chunk);
+                Err(ReadFailure::Absent) => {
+                    let asked = self.group_replicas(chunk);
                     Box::pin(self.refresh()).await?;
-                    absences = if asked == self.places(chunk) { absences + 1 } else { 0 };
+                    absences = if asked == self.group_replicas(chunk) { absences + 1 } else { 0 };
                     if absences == 2 {
                         return Ok(None);
                     }

@@ -3,16 +3,16 @@
 use std::{collections::VecDeque, ops::Range, rc::Rc, time::Duration};
 
 use cairn_fabric::Incoming;
-use cairn_protocol::{ChunkId, Epoch, SnapshotId, wire::Ticket};
+use cairn_protocol::{ChunkId, Epoch, SnapshotId, wire::WriteId};
 use cairn_reactor::{Buf, Instant, now, sync::oneshot};
 
-use super::layout::Chunk;
+use super::meta::Chunk;
 use crate::records::{RECORDS_MAX, Record};
 
 /// A freeze holds a user's change back for this long at most, even if its coordinator has died.
 pub const FREEZE_MAX: Duration = Duration::from_secs(1);
 /// The same for GC's moves, which can wait for a cut of thousands of segments.
-const OWN_HOLD_MAX: Duration = Duration::from_secs(20);
+const MOVE_HOLD_MAX: Duration = Duration::from_secs(20);
 
 /// A block's bytes, and their checksum.
 #[derive(Clone)]
@@ -29,19 +29,19 @@ pub enum Content {
 
 /// Who is told when a unit is durable.
 pub enum Waiter {
-    Change(Ticket, Incoming),
+    Change(WriteId, Incoming),
     /// A change that found no space, of which a part may lie in the units up to this one.
-    Refused(Ticket, Incoming),
+    Refused(WriteId, Incoming),
     Signal(oneshot::Sender<()>),
 }
 
 /// What a log without space does with its queued changes.
 #[derive(Clone, Copy)]
-pub enum GiveUp {
-    Nothing,
-    Data,
+pub enum NoSpaceAction {
+    Wait,
+    FailData,
     /// Fails trims as well as writes, since even the reserve is used up.
-    Changes,
+    FailChanges,
 }
 
 /// One unit of the log.
@@ -66,7 +66,7 @@ impl Entry {
 }
 
 /// An open or spare chunk, which the masters have listed in the log.
-pub struct Ready {
+pub struct ReadyChunk {
     pub chunk: Rc<Chunk>,
     pub position: u64,
     /// It was taken from the space that disks keep back, so it holds no user's data.
@@ -79,7 +79,7 @@ pub struct Ready {
     pub end_bytes: u32,
 }
 
-impl Ready {
+impl ReadyChunk {
     pub fn room_units(&self) -> u32 {
         self.chunk.room_units(self.end_bytes)
     }
@@ -95,18 +95,18 @@ pub struct Log {
     pinned: usize,
     /// The counter of the last unit acknowledged.
     pub counter: u64,
-    pub open: Option<Ready>,
-    pub spares: VecDeque<Ready>,
+    pub open: Option<ReadyChunk>,
+    pub spares: VecDeque<ReadyChunk>,
     /// No entry of the masters' list up to this one takes any more appends, but for the open chunk.
     pub used_position: u64,
     /// Chunks that the masters want sealed.
-    pub unwanted: Vec<ChunkId>,
+    pub to_seal: Vec<ChunkId>,
     /// A task holds a clone to keep new appends from starting.
     pub pauses: Rc<()>,
     pub frozen_for: Option<SnapshotId>,
     /// When that freeze began, and when it must end so that held entries do not wait too long.
     pub frozen_at: Instant,
-    pub thaw_by: Option<Instant>,
+    pub unfreeze_by: Option<Instant>,
     pub last_cut: SnapshotId,
     /// Whether to keep a chunk ready even with nothing to write.
     pub expects_writes: bool,
@@ -132,11 +132,11 @@ impl Log {
             open: None,
             spares: VecDeque::new(),
             used_position,
-            unwanted: Vec::new(),
+            to_seal: Vec::new(),
             pauses: Rc::default(),
             frozen_for: None,
             frozen_at: now(),
-            thaw_by: None,
+            unfreeze_by: None,
             last_cut: SnapshotId::NONE,
             expects_writes: false,
             wants_spare: false,
@@ -163,8 +163,8 @@ impl Log {
     pub fn push(&mut self, content: Content, attachment: Epoch) {
         let held = self.frozen_for.is_some();
         if held {
-            let due = now() + if attachment == Epoch::NONE { OWN_HOLD_MAX } else { FREEZE_MAX };
-            self.thaw_by = Some(self.thaw_by.map_or(due, |earlier| earlier.min(due)));
+            let due = now() + if attachment == Epoch::NONE { MOVE_HOLD_MAX } else { FREEZE_MAX };
+            self.unfreeze_by = Some(self.unfreeze_by.map_or(due, |earlier| earlier.min(due)));
         }
         self.entries.push_back(Entry { content, attachment, held, waiters: Vec::new() });
     }
@@ -205,8 +205,8 @@ impl Log {
         std::mem::take(&mut self.entries)
     }
 
-    pub fn thaw(&mut self) {
-        (self.frozen_for, self.thaw_by) = (None, None);
+    pub fn unfreeze(&mut self) {
+        (self.frozen_for, self.unfreeze_by) = (None, None);
         self.entries.iter_mut().for_each(|entry| entry.held = false);
     }
 
@@ -227,22 +227,22 @@ impl Log {
     /// Moves GC's records to the front of the queue, since they make room and change no contents.
     /// Removes and returns the entries that `action` fails. Call it only when there is no space for
     /// users' data and no abandoned chunk awaits its seal.
-    pub fn make_way(&mut self, give_up: GiveUp) -> Vec<Entry> {
+    pub fn prioritize_gc(&mut self, action: NoSpaceAction) -> Vec<Entry> {
         self.pinned = self.sent;
         let (moves, rest): (Vec<_>, Vec<_>) =
             self.entries.drain(self.sent..).partition(|entry| entry.only_moves() && !entry.held);
         let (mut refused, rest): (Vec<_>, Vec<_>) =
-            rest.into_iter().partition(|entry| match give_up {
-                GiveUp::Nothing => false,
-                GiveUp::Data => entry.is_data(),
-                GiveUp::Changes => entry.attachment != Epoch::NONE,
+            rest.into_iter().partition(|entry| match action {
+                NoSpaceAction::Wait => false,
+                NoSpaceAction::FailData => entry.is_data(),
+                NoSpaceAction::FailChanges => entry.attachment != Epoch::NONE,
             });
         self.entries.extend(moves.into_iter().chain(rest));
         // No part of a change may take effect after its answer, even if the answer is a failure.
         if let Some(last) = self.entries.iter_mut().rfind(|entry| entry.attachment != Epoch::NONE) {
             let waiters = refused.iter_mut().flat_map(|entry| entry.waiters.drain(..));
             last.waiters.extend(waiters.map(|waiter| match waiter {
-                Waiter::Change(ticket, request) => Waiter::Refused(ticket, request),
+                Waiter::Change(write_id, request) => Waiter::Refused(write_id, request),
                 other => other,
             }));
         }
@@ -268,7 +268,7 @@ impl Log {
     }
 
     /// Forgets how busy the log was, so that it starts again with small chunks.
-    pub fn cool_down(&mut self) {
+    pub fn reset_write_rate(&mut self) {
         (self.filled_bytes, self.recent.1) = (0, 0);
     }
 }

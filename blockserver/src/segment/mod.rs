@@ -4,32 +4,32 @@
 //! The allocator keeps chunks ready for it. The refresher follows the masters' changes. The
 //! background task recovers the segment, then runs GC and takes checkpoints.
 
-mod awaited;
+mod allocator;
+mod background;
 mod changes;
 mod checkpoint;
-mod collect;
+mod chunk_writer;
 mod copies;
+mod fan_out;
 mod fetch;
-mod filler;
-mod flight;
-mod isolation;
-mod layout;
+mod gc;
+mod gc_rounds;
+mod in_flight_reads;
 mod log;
+mod log_writer;
 mod masters;
-mod race;
+mod meta;
+mod parked;
+mod partition;
+mod read_plan;
 mod reads;
+mod recovery;
+mod recovery_wait;
 mod replay;
-mod rounds;
-mod settle;
+mod scan;
 mod snapshots;
 mod spans;
-mod supply;
-mod survey;
-mod take_over;
-mod upkeep;
-mod waiting;
-mod ways;
-mod writer;
+mod tail_agreement;
 
 use std::{
     cell::{Cell, Ref, RefCell, RefMut},
@@ -50,13 +50,13 @@ use cairn_reactor::{
 use tracing::debug;
 use zerocopy::{Immutable, IntoBytes};
 
-pub use self::waiting::Waiting;
+pub use self::parked::ParkedRequests;
 use self::{
-    layout::{Layout, Unsupported},
     log::Log,
-    waiting::HOLD_MAX,
+    meta::{SegmentMeta, Unsupported},
+    parked::HOLD_MAX,
 };
-use crate::{Config, index::Index, lanes::Lanes, metrics, shard::Shard, shares::Share};
+use crate::{Config, index::Index, lanes::Lanes, metrics, shares::VolumeShare, worker::Worker};
 
 /// The segment's epoch has ended.
 #[derive(Clone, Copy, Debug)]
@@ -71,14 +71,14 @@ impl From<Closed> for Code {
 /// A segment that this worker owns, for one epoch.
 pub struct Segment {
     pub id: SegmentId,
-    shard: Rc<Shard>,
-    share: Rc<Share>,
+    worker: Rc<Worker>,
+    share: Rc<VolumeShare>,
     epoch: Epoch,
     blocks: u32,
     closed: Cell<bool>,
     attachment: Cell<Epoch>,
     lanes: RefCell<Lanes<Incoming>>,
-    layout: RefCell<Layout>,
+    meta: RefCell<SegmentMeta>,
     log: RefCell<Log>,
     /// Absent until the segment has been recovered, and after an idle index has been dropped.
     index: RefCell<Option<Index>>,
@@ -86,20 +86,20 @@ pub struct Segment {
     index_users: Rc<()>,
     index_bytes: Cell<usize>,
     /// Requests that wait for the index.
-    parked: RefCell<Waiting>,
+    parked: RefCell<ParkedRequests>,
     last_used: Cell<Instant>,
     usage: RefCell<pb::SegmentUsage>,
     /// The serial of the last update. The lock allows one call to the masters at a time, so that
     /// replies are in order.
-    conversation: Mutex<u64>,
+    update_serial: Mutex<u64>,
     /// When the masters were last asked to find another owner.
-    resigned: Cell<Option<Instant>>,
+    failover_asked: Cell<Option<Instant>>,
     /// Tells all who wait that the log has advanced or the segment has closed.
     progress: Notify,
     writer: Notify,
-    supplier: Notify,
+    allocator: Notify,
     refresher: Notify,
-    upkeep: Notify,
+    background: Notify,
     tasks: RefCell<Vec<Task<Result<(), Closed>>>>,
 }
 
@@ -113,7 +113,7 @@ pub fn target_of(request: &Incoming) -> Result<Target, Refusal> {
         Op::Announce => request.parse::<wire::Announce>()?.target,
         Op::Prepare => request.parse::<wire::Prepare>()?.target,
         Op::Freeze => request.parse::<wire::Freeze>()?.target,
-        Op::Thaw => request.parse::<wire::Thaw>()?.target,
+        Op::Unfreeze => request.parse::<wire::Unfreeze>()?.target,
         _ => return Err(Code::Unsupported.into()),
     })
 }
@@ -135,24 +135,24 @@ fn respond(request: Incoming, result: Result<(impl IntoBytes + Immutable, BufLis
 
 impl Segment {
     pub fn open(
-        shard: Rc<Shard>,
+        worker: Rc<Worker>,
         id: SegmentId,
         info: &pb::SegmentInfo,
     ) -> Result<Rc<Self>, Unsupported> {
         debug!(segment = %id, epoch = %Epoch(info.epoch), "opening");
-        shard.learn_disks(&info.disks);
-        let layout = Layout::new(info)?;
+        worker.learn_disks(&info.disks);
+        let meta = SegmentMeta::new(info)?;
         let segment = Rc::new(Self {
             id,
-            share: shard.shares.of(id.volume),
-            shard,
+            share: worker.shares.of(id.volume),
+            worker,
             epoch: Epoch(info.epoch),
             blocks: (info.size_bytes / BLOCK_BYTES as u64).try_into().expect("at most 256 GiB"),
             closed: Cell::new(false),
             attachment: Cell::new(Epoch(info.attachment)),
             lanes: RefCell::default(),
-            log: RefCell::new(Log::new(layout.last_position())),
-            layout: RefCell::new(layout),
+            log: RefCell::new(Log::new(meta.last_position())),
+            meta: RefCell::new(meta),
             index: RefCell::new(None),
             index_users: Rc::default(),
             index_bytes: Cell::new(0),
@@ -163,19 +163,19 @@ impl Segment {
                 epoch: info.epoch,
                 ..Default::default()
             }),
-            conversation: Mutex::new(0),
-            resigned: Cell::new(None),
+            update_serial: Mutex::new(0),
+            failover_asked: Cell::new(None),
             progress: Notify::new(),
             writer: Notify::new(),
-            supplier: Notify::new(),
+            allocator: Notify::new(),
             refresher: Notify::new(),
-            upkeep: Notify::new(),
+            background: Notify::new(),
             tasks: RefCell::default(),
         });
         segment.tasks.replace(vec![
-            spawn(segment.clone().run_upkeep()).abort_on_drop(),
+            spawn(segment.clone().run_background()).abort_on_drop(),
             spawn(segment.clone().run_writer()).abort_on_drop(),
-            spawn(segment.clone().run_supplier()).abort_on_drop(),
+            spawn(segment.clone().run_allocator()).abort_on_drop(),
             spawn(segment.clone().run_refresher()).abort_on_drop(),
         ]);
         Ok(segment)
@@ -203,10 +203,10 @@ impl Segment {
             return;
         }
         self.last_used.set(now());
-        self.shard.last_request.set(now());
+        self.worker.last_request.set(now());
         if self.index.borrow().is_none() {
             self.parked.borrow_mut().push(request);
-            return self.wake_upkeep();
+            return self.wake_background();
         }
         match request.op() {
             Op::Write => self.write(request),
@@ -219,7 +219,7 @@ impl Segment {
             Op::Announce => self.serve_later(request, Self::announce, answer),
             Op::Prepare => self.serve_later(request, Self::prepare, respond),
             Op::Freeze => self.serve_later(request, Self::freeze, answer),
-            Op::Thaw => self.serve_later(request, Self::thaw, answer),
+            Op::Unfreeze => self.serve_later(request, Self::unfreeze, answer),
             _ => unreachable!("no other request has a target"),
         }
     }
@@ -252,8 +252,8 @@ impl Segment {
                 .for_each(|request| answer(request, Err(Code::NotOwner)));
             self.progress.notify_all();
             self.account_index(0);
-            self.shard.board.withdraw(self.id, self.epoch.0);
-            self.shard.closed(self.id);
+            self.worker.heartbeat_state.remove_usage(self.id, self.epoch.0);
+            self.worker.closed(self.id);
         }
         Closed
     }
@@ -274,11 +274,11 @@ impl Segment {
     }
 
     fn config(&self) -> &Config {
-        &self.shard.config
+        &self.worker.config
     }
 
     fn stamp(&self, chunk: ChunkId) -> Stamp {
-        Stamp { cluster: self.shard.fabric.cluster(), chunk }
+        Stamp { cluster: self.worker.fabric.cluster(), chunk }
     }
 
     fn index(&self) -> Ref<'_, Index> {
@@ -291,7 +291,7 @@ impl Segment {
 
     fn account_index(&self, bytes: usize) {
         let before = self.index_bytes.replace(bytes);
-        self.shard.index_bytes.update(|total| total - before + bytes);
+        self.worker.index_bytes.update(|total| total - before + bytes);
         let signed = |bytes| i64::try_from(bytes).expect("it fits in memory");
         metrics::INDEX_BYTES.add(signed(bytes) - signed(before));
     }
@@ -300,7 +300,7 @@ impl Segment {
     fn report(&self, change: impl FnOnce(&mut pb::SegmentUsage)) {
         change(&mut self.usage.borrow_mut());
         if !self.closed.get() {
-            self.shard.board.report(self.id, self.usage.borrow().clone());
+            self.worker.heartbeat_state.report_usage(self.id, self.usage.borrow().clone());
         }
     }
 
@@ -319,14 +319,14 @@ impl Segment {
     }
 
     pub fn revision(&self) -> u64 {
-        self.layout.borrow().revision
+        self.meta.borrow().revision
     }
 
     pub fn wake_refresh(&self) {
         self.refresher.notify_one();
     }
 
-    pub fn wake_upkeep(&self) {
-        self.upkeep.notify_one();
+    pub fn wake_background(&self) {
+        self.background.notify_one();
     }
 }

@@ -26,8 +26,8 @@ use tracing::error;
 
 use super::{
     Closed, Segment,
-    fetch::Wanted,
-    layout::{Chunk, Phase},
+    fetch::UnitRange,
+    meta::{Chunk, ChunkState},
 };
 use crate::{
     FormatError,
@@ -56,11 +56,11 @@ impl From<Closed> for LoadError {
 }
 
 /// What could be read of one chunk of the log.
-struct Contents {
+struct ChunkContents {
     chunk: Rc<Chunk>,
     units: Vec<Trailer>,
     /// The offsets of the units whose data is lost, where the operator has accepted the loss.
-    given_up: BTreeSet<u32>,
+    loss_accepted: BTreeSet<u32>,
     /// By the offset of their unit.
     records: BTreeMap<u32, Vec<Record>>,
 }
@@ -72,16 +72,16 @@ fn follows(last: Sequence, next: Sequence) -> bool {
 impl Segment {
     pub(super) async fn replay(&self) -> Result<Index, LoadError> {
         let steps: Vec<(Step, Option<Rc<Chunk>>)> = {
-            let layout = self.layout.borrow();
+            let meta = self.meta.borrow();
             let chunk = |step: &Step| match step {
-                Step::Chunk(id) => layout.chunks.get(&ChunkId(*id)).cloned(),
+                Step::Chunk(id) => meta.chunks.get(&ChunkId(*id)).cloned(),
                 _ => None,
             };
-            layout.log.values().map(|step| (step.clone(), chunk(step))).collect()
+            meta.log.values().map(|step| (step.clone(), chunk(step))).collect()
         };
         let accepted = steps.iter().any(|(step, _)| matches!(step, Step::AcceptedLoss(_)));
         let mut index = match self.read_checkpoint().await? {
-            Some(index) if !(accepted && self.layout.borrow().checkpoint.is_empty()) => index,
+            Some(index) if !(accepted && self.meta.borrow().checkpoint.is_empty()) => index,
             _ if accepted => self.salvage().await?,
             _ => {
                 let mut index = Index::default();
@@ -106,62 +106,67 @@ impl Segment {
             }
             yield_now().await;
         }
-        let layout = self.layout.borrow();
-        index.retain_snapshots(|snapshot| layout.keeps(snapshot));
+        let meta = self.meta.borrow();
+        index.retain_snapshots(|snapshot| meta.keeps_snapshot(snapshot));
         Ok(index)
     }
 
     fn note_gap(&self, index: &mut Index, what: &str) {
         error!(segment = %self.id, "no good copy of {what} is left; older blocks are suspect");
-        index.doubt_cuts(&self.layout.borrow().needed_cuts(), self.blocks);
-        index.doubt_everything(self.blocks);
+        index.mark_cuts_suspect(&self.meta.borrow().needed_cuts(), self.blocks);
+        index.mark_all_suspect(self.blocks);
     }
 
     /// After the masters were restored, a log can have moves into chunks that they do not list.
     /// Such blocks stay at their old place, which has the same contents until that chunk is
     /// deleted.
-    fn can_follow(&self, record: &Record) -> bool {
+    fn can_apply(&self, record: &Record) -> bool {
         match record {
-            Record::Move { to, .. } => self.layout.borrow().chunks.contains_key(&to.chunk),
+            Record::Move { to, .. } => self.meta.borrow().chunks.contains_key(&to.chunk),
             Record::Trim { .. } | Record::Cut { .. } => true,
         }
     }
 
-    async fn read_contents(&self, chunk: Rc<Chunk>) -> Result<Contents, LoadError> {
-        let is_loss_accepted = self.layout.borrow().accepts_loss_in(chunk.id);
-        let (units, given_up): (Vec<_>, BTreeSet<_>) = if is_loss_accepted {
-            let found = self.survey_after_loss(&chunk).await?;
-            let lost = found.iter().filter(|unit| unit.whole != 1);
+    async fn read_contents(&self, chunk: Rc<Chunk>) -> Result<ChunkContents, LoadError> {
+        let is_loss_accepted = self.meta.borrow().accepts_loss_in(chunk.id);
+        let (units, loss_accepted): (Vec<_>, BTreeSet<_>) = if is_loss_accepted {
+            let found = self.scan_after_loss(&chunk).await?;
+            let lost = found.iter().filter(|unit| unit.intact != 1);
             let lost = lost.map(|unit| unit.trailer.offset_bytes).collect();
             (found.iter().map(|unit| unit.trailer).collect(), lost)
         } else {
-            (self.survey(&chunk).await?, BTreeSet::new())
+            (self.scan_trailers(&chunk).await?, BTreeSet::new())
         };
         let read = async |unit: &Trailer| {
-            let wanted = Wanted { offset_bytes: unit.offset_bytes, units: 1, first_block: 0 };
+            let wanted = UnitRange { offset_bytes: unit.offset_bytes, units: 1, first_block: 0 };
             let bytes = self.fetch_stored(&chunk, &[wanted], Priority::default()).await?;
             let mut records =
                 bytes.map(|bytes| records::decode(&bytes[..BLOCK_BYTES])).transpose()?;
-            records.iter_mut().for_each(|records| records.retain(|record| self.can_follow(record)));
+            records.iter_mut().for_each(|records| records.retain(|record| self.can_apply(record)));
             Ok::<_, LoadError>(records.map(|records| (unit.offset_bytes, records)))
         };
         let with_records = units.iter().filter(|unit| {
-            unit.kind() == Ok(Kind::Records) && !given_up.contains(&unit.offset_bytes)
+            unit.kind() == Ok(Kind::Records) && !loss_accepted.contains(&unit.offset_bytes)
         });
         let read: Vec<_> = stream::iter(with_records)
             .map(read)
             .buffered(RECORD_READS_AT_ONCE)
             .try_collect()
             .await?;
-        Ok(Contents { records: read.into_iter().flatten().collect(), units, given_up, chunk })
+        Ok(ChunkContents {
+            records: read.into_iter().flatten().collect(),
+            units,
+            loss_accepted,
+            chunk,
+        })
     }
 
-    fn apply_contents(&self, index: &mut Index, contents: &Contents) -> Result<(), LoadError> {
-        let Contents { chunk, units, given_up, records } = contents;
+    fn apply_contents(&self, index: &mut Index, contents: &ChunkContents) -> Result<(), LoadError> {
+        let ChunkContents { chunk, units, loss_accepted, records } = contents;
         let (mut last, mut next_bytes) = (index.sequence, 0);
         let mut batch = index.batch(chunk.id);
         for unit in units {
-            next_bytes = unit.next_offset_bytes(chunk.granule_bytes);
+            next_bytes = unit.next_offset_bytes(chunk.alignment_bytes);
             if unit.sequence <= last {
                 continue;
             }
@@ -170,7 +175,7 @@ impl Segment {
             }
             last = unit.sequence;
             match (unit.kind()?, records.get(&unit.offset_bytes)) {
-                (Kind::Data, _) if given_up.contains(&unit.offset_bytes) => {}
+                (Kind::Data, _) if loss_accepted.contains(&unit.offset_bytes) => {}
                 (Kind::Data, _) if unit.block < self.blocks => {
                     batch.write(unit.block, unit.offset_bytes)
                 }
@@ -181,7 +186,7 @@ impl Segment {
         }
         drop(batch);
         index.sequence = last;
-        if next_bytes < chunk.length_bytes.get() || chunk.phase.get() == Phase::Lost {
+        if next_bytes < chunk.length_bytes.get() || chunk.state.get() == ChunkState::Lost {
             self.note_gap(index, "the end of a chunk of its log");
         }
         Ok(())
@@ -192,19 +197,19 @@ impl Segment {
     /// snapshots are empty.
     async fn salvage(&self) -> Result<Index, LoadError> {
         let covered: Vec<Rc<Chunk>> = {
-            let layout = self.layout.borrow();
-            let in_log = |chunk: &Chunk| layout.log_chunks().any(|logged| logged.id == chunk.id);
-            let chunks = layout.chunks.values();
+            let meta = self.meta.borrow();
+            let in_log = |chunk: &Chunk| meta.log_chunks().any(|logged| logged.id == chunk.id);
+            let chunks = meta.chunks.values();
             chunks
                 .filter(|c| c.purpose != ChunkPurpose::Checkpoint && !in_log(c))
                 .cloned()
                 .collect()
         };
         let mut index = Index::default();
-        index.doubt_cuts(&self.layout.borrow().needed_cuts(), self.blocks);
+        index.mark_cuts_suspect(&self.meta.borrow().needed_cuts(), self.blocks);
         let mut newest = BTreeMap::new();
         for chunk in covered {
-            let units = self.survey_with_kin(&chunk).await?;
+            let units = self.scan_with_siblings(&chunk).await?;
             let mut batch = index.batch(chunk.id);
             for unit in units.iter().filter(|unit| unit.kind() == Ok(Kind::Data)) {
                 let known = newest.entry(unit.block).or_insert(unit.sequence);

@@ -45,11 +45,11 @@ impl Segment {
             // A retry must not move a cut that has been made.
             let is_new = snapshot > log.last_cut && self.index().version(snapshot).is_none();
             let is_taken = log.frozen_for.is_some() && log.frozen_at.elapsed() < FREEZE_MAX;
-            if !is_new || is_taken || !self.layout.borrow().keeps(snapshot) {
+            if !is_new || is_taken || !self.meta.borrow().keeps_snapshot(snapshot) {
                 return Err(Code::Aborted);
             }
             // End any earlier freeze. Its coordinator has died, or will try again.
-            log.thaw();
+            log.unfreeze();
             log.push_record(Record::Cut { snapshot }, Epoch::NONE);
             log.await_last(Waiter::Signal(signal));
             (log.frozen_for, log.frozen_at, log.last_cut) = (Some(snapshot), now(), snapshot);
@@ -58,7 +58,7 @@ impl Segment {
         spawn(Self::limit_freeze(Rc::downgrade(self), snapshot));
         durable.await.map_err(|_| Closed)?;
         // The snapshot may have been abandoned while its cut was being appended.
-        if !self.layout.borrow().keeps(snapshot) {
+        if !self.meta.borrow().keeps_snapshot(snapshot) {
             self.wake_refresh();
         }
         Ok(())
@@ -71,10 +71,10 @@ impl Segment {
             sleep(FREEZE_MAX).await;
             let segment = segment.upgrade()?;
             let log = segment.log.borrow();
-            if log.frozen_for != Some(snapshot) || !segment.layout.borrow().keeps(snapshot) {
+            if log.frozen_for != Some(snapshot) || !segment.meta.borrow().keeps_snapshot(snapshot) {
                 break now();
             }
-            if let Some(due) = log.thaw_by.filter(|&due| due <= now() + FREEZE_MAX) {
+            if let Some(due) = log.unfreeze_by.filter(|&due| due <= now() + FREEZE_MAX) {
                 break due;
             }
         };
@@ -87,13 +87,16 @@ impl Segment {
         let mut log = self.log.borrow_mut();
         let was_frozen = log.frozen_for == Some(snapshot);
         if was_frozen {
-            log.thaw();
+            log.unfreeze();
             self.writer.notify_one();
         }
         was_frozen
     }
 
-    pub(super) async fn thaw(self: &Rc<Self>, wire::Thaw { snapshot, .. }: wire::Thaw) -> Outcome {
+    pub(super) async fn unfreeze(
+        self: &Rc<Self>,
+        wire::Unfreeze { snapshot, .. }: wire::Unfreeze,
+    ) -> Outcome {
         self.check_open()?;
         if !self.resume(snapshot) || self.index().version(snapshot).is_none() {
             return Err(Code::Aborted);

@@ -6,7 +6,7 @@
 //! and a disk may lose writes, so a second replica must agree for as long as another is expected
 //! back.
 
-pub mod remains;
+pub mod diagnosis;
 #[cfg(test)]
 mod tests;
 
@@ -17,14 +17,14 @@ use cairn_protocol::{
     wire::{Fenced, Scanned},
 };
 
-use self::remains::Remains;
+use self::diagnosis::Diagnosis;
 
 /// The most appends that a log of any release has in flight.
 pub const APPENDS_IN_FLIGHT_MAX: usize = 8;
 
 /// The result of fencing one of the replicas that a chunk was allocated on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Witness {
+pub enum FenceResult {
     Fenced(Fenced),
     /// It will never answer: the operator removed it, or its disk is back without the chunk.
     Gone,
@@ -35,7 +35,7 @@ pub enum Witness {
     Silent,
 }
 
-impl Witness {
+impl FenceResult {
     pub fn fenced(&self) -> Option<&Fenced> {
         match self {
             Self::Fenced(fenced) => Some(fenced),
@@ -55,7 +55,7 @@ impl Witness {
 
 /// Where a chunk can end, judging by the fence results alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bounds {
+pub enum TailBounds {
     /// Every fenced replica held what lies below `from_bytes`, and none has an intact trailer from
     /// `to_bytes` on. If one is live, nothing from there on was acknowledged.
     Between {
@@ -67,59 +67,60 @@ pub enum Bounds {
     Wait,
 }
 
-fn fenced(witnesses: &[Witness]) -> impl Iterator<Item = &Fenced> {
-    witnesses.iter().filter_map(Witness::fenced)
+fn fenced(results: &[FenceResult]) -> impl Iterator<Item = &Fenced> {
+    results.iter().filter_map(FenceResult::fenced)
 }
 
 /// Whether a replica that has run since the chunk was created has answered.
-pub fn has_live(witnesses: &[Witness]) -> bool {
-    fenced(witnesses).any(|fenced| fenced.live == 1)
+pub fn has_live(results: &[FenceResult]) -> bool {
+    fenced(results).any(|fenced| fenced.from_memory == 1)
 }
 
 /// Whether a replica is silent while only restarted ones have answered. Their disks may all have
 /// lost the same writes.
-pub fn is_hearsay(witnesses: &[Witness]) -> bool {
-    !has_live(witnesses) && witnesses.contains(&Witness::Silent)
+pub fn should_await_silent(results: &[FenceResult]) -> bool {
+    !has_live(results) && results.contains(&FenceResult::Silent)
 }
 
 /// Narrows down the end before anything is read.
-pub fn bounds(witnesses: &[Witness]) -> Bounds {
-    let ends = || fenced(witnesses).map(|fenced| fenced.end_bytes);
-    let is_corroborated = ends().count() >= 2 || !witnesses.iter().any(Witness::is_expected);
-    let live = fenced(witnesses).filter(|fenced| fenced.live == 1).map(|fenced| fenced.end_bytes);
+pub fn bounds(results: &[FenceResult]) -> TailBounds {
+    let ends = || fenced(results).map(|fenced| fenced.end_bytes);
+    let is_corroborated = ends().count() >= 2 || !results.iter().any(FenceResult::is_expected);
+    let live =
+        fenced(results).filter(|fenced| fenced.from_memory == 1).map(|fenced| fenced.end_bytes);
     let Some(to_bytes) = live.min().or(ends().max().filter(|_| is_corroborated)) else {
-        let is_lost = ends().next().is_none() && !witnesses.contains(&Witness::Silent);
-        return if is_lost { Bounds::Lost } else { Bounds::Wait };
+        let is_lost = ends().next().is_none() && !results.contains(&FenceResult::Silent);
+        return if is_lost { TailBounds::Lost } else { TailBounds::Wait };
     };
-    let from_bytes = fenced(witnesses).map(|fenced| fenced.durable_bytes).fold(to_bytes, u32::min);
-    Bounds::Between { from_bytes, to_bytes }
+    let from_bytes = fenced(results).map(|fenced| fenced.durable_bytes).fold(to_bytes, u32::min);
+    TailBounds::Between { from_bytes, to_bytes }
 }
 
 /// The end of the unbroken run of whole appends from `from_bytes`, given trailers in offset order.
-pub fn reach<'a>(
+pub fn complete_end_bytes<'a>(
     units: impl IntoIterator<Item = &'a Trailer>,
     from_bytes: u32,
-    granule_bytes: u32,
+    alignment_bytes: u32,
 ) -> u32 {
-    let (mut reach_bytes, mut next_bytes) = (from_bytes, from_bytes);
+    let (mut end_bytes, mut next_bytes) = (from_bytes, from_bytes);
     for unit in units {
         if unit.offset_bytes > next_bytes {
             break;
         }
         if unit.offset_bytes == next_bytes {
-            next_bytes = unit.next_offset_bytes(granule_bytes);
+            next_bytes = unit.next_offset_bytes(alignment_bytes);
             if unit.following == 0 {
-                reach_bytes = next_bytes;
+                end_bytes = next_bytes;
             }
         }
     }
-    reach_bytes
+    end_bytes
 }
 
 /// An append that is incomplete even when all replicas are merged, or the offset where the next
 /// append would begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Broken {
+pub struct BrokenAppend {
     pub offset_bytes: u32,
     /// How many units it is known to have, and at least 1.
     pub units: u32,
@@ -128,21 +129,21 @@ pub struct Broken {
 }
 
 /// The best copy of each unit that the scans of a chunk's replicas found.
-pub struct Merged {
+pub struct MergedUnits {
     units: BTreeMap<u32, Scanned>,
-    granule_bytes: u32,
+    alignment_bytes: u32,
 }
 
-impl Merged {
-    pub fn new(found: impl IntoIterator<Item = Scanned>, granule_bytes: u32) -> Self {
-        let mut merged = Self { units: BTreeMap::new(), granule_bytes };
+impl MergedUnits {
+    pub fn new(found: impl IntoIterator<Item = Scanned>, alignment_bytes: u32) -> Self {
+        let mut merged = Self { units: BTreeMap::new(), alignment_bytes };
         merged.add(found);
         merged
     }
 
     pub fn add(&mut self, found: impl IntoIterator<Item = Scanned>) {
         for unit in found {
-            self.units.entry(unit.trailer.offset_bytes).or_insert(unit).whole |= unit.whole;
+            self.units.entry(unit.trailer.offset_bytes).or_insert(unit).intact |= unit.intact;
         }
     }
 
@@ -155,17 +156,17 @@ impl Merged {
     }
 
     fn append_ends(&self, from_bytes: u32) -> impl Iterator<Item = u32> {
-        self.trailers(from_bytes).map(|trailer| trailer.append_end_bytes(self.granule_bytes))
+        self.trailers(from_bytes).map(|trailer| trailer.append_end_bytes(self.alignment_bytes))
     }
 
     /// The first append from `from_bytes` on that is not whole.
-    pub fn first_broken(&self, from_bytes: u32) -> Broken {
-        let whole = self.units.values().filter(|unit| unit.whole == 1).map(|unit| &unit.trailer);
-        let offset_bytes = reach(whole, from_bytes, self.granule_bytes);
+    pub fn first_broken(&self, from_bytes: u32) -> BrokenAppend {
+        let whole = self.units.values().filter(|unit| unit.intact == 1).map(|unit| &unit.trailer);
+        let offset_bytes = complete_end_bytes(whole, from_bytes, self.alignment_bytes);
         let unit = |nth: u32| self.units.get(&(offset_bytes + nth * UNIT_STRIDE));
         let units = unit(0).map_or(1, |first| u32::from(first.trailer.following) + 1);
-        let lacking = (0..units).find(|&nth| unit(nth).is_none_or(|unit| unit.whole != 1));
-        Broken { offset_bytes, units, lacking: lacking.unwrap_or(0) }
+        let lacking = (0..units).find(|&nth| unit(nth).is_none_or(|unit| unit.intact != 1));
+        BrokenAppend { offset_bytes, units, lacking: lacking.unwrap_or(0) }
     }
 
     /// Whether later appends prove that the one at `offset_bytes` was acknowledged.
@@ -182,40 +183,40 @@ impl Merged {
 }
 
 /// What a replica's answer to the fence shows about the append at `offset_bytes`, without a read.
-pub fn recorded(fenced: &Fenced, offset_bytes: u32) -> Option<Remains> {
+pub fn diagnose_from_fence(fenced: &Fenced, offset_bytes: u32) -> Option<Diagnosis> {
     if fenced.durable_bytes > offset_bytes {
-        Some(Remains::WasDurable)
+        Some(Diagnosis::WasDurable)
     } else {
-        (fenced.exact == 1).then_some(Remains::Nothing)
+        (fenced.exact == 1).then_some(Diagnosis::Nothing)
     }
 }
 
 /// What is known of the replicas that did not answer, or could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Others {
+pub enum AbsentReplicas {
     MayReturn,
     /// They may return, but all are [`FenceResult::Replaced`].
     Replaced,
     /// There are none, or they are gone.
     Gone,
     /// The operator has accepted the loss of whatever only they hold.
-    GivenUp,
+    LossAccepted,
 }
 
-/// All that is known of a [`BrokenAppend`] append.
+/// All that is known of a [`BrokenAppend`].
 #[derive(Debug)]
 pub struct Evidence {
     pub is_acknowledged: bool,
     /// One for each replica that could tell.
-    pub remains: Vec<Remains>,
+    pub diagnoses: Vec<Diagnosis>,
     /// See [`diagnosis::lost_sectors`].
     pub lost_sectors: bool,
-    pub others: Others,
+    pub absent: AbsentReplicas,
 }
 
 /// What segment recovery does with a [`BrokenAppend`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum TailDecision {
     /// It was not acknowledged, so neither was anything after it.
     Cut,
     /// It may have been acknowledged. It stays in the log, where what is damaged fails reads.
@@ -225,27 +226,28 @@ pub enum Verdict {
 }
 
 /// Decides whether a broken append is cut off, kept or waited for (safety rule 7).
-pub fn verdict(evidence: &Evidence) -> Verdict {
-    use Remains::{Damaged, Nothing, Torn, Unclear, WasDurable};
-    let count = |kinds: &[Remains]| evidence.remains.iter().filter(|it| kinds.contains(it)).count();
+pub fn decide(evidence: &Evidence) -> TailDecision {
+    use Diagnosis::{Damaged, Nothing, Torn, Unclear, WasDurable};
+    let count =
+        |kinds: &[Diagnosis]| evidence.diagnoses.iter().filter(|it| kinds.contains(it)).count();
     let never_had = count(&[Nothing, Torn]);
-    let is_unacknowledged = match (evidence.others, &evidence.remains[..]) {
+    let is_unacknowledged = match (evidence.absent, &evidence.diagnoses[..]) {
         _ if evidence.is_acknowledged => false,
-        (Others::Replaced, [Nothing]) => true,
-        (Others::MayReturn | Others::Replaced, _) => {
+        (AbsentReplicas::Replaced, [Nothing]) => true,
+        (AbsentReplicas::MayReturn | AbsentReplicas::Replaced, _) => {
             never_had >= 1 && never_had + count(&[Unclear]) >= 2
         }
         // No other replica can confirm the last one, so only a lack of any trace counts.
-        (Others::Gone, [only]) => *only == Nothing,
-        (Others::GivenUp, [_]) => never_had == 1,
+        (AbsentReplicas::Gone, [only]) => *only == Nothing,
+        (AbsentReplicas::LossAccepted, [_]) => never_had == 1,
         // An append that reached one replica alone, and rotted there, must not leave a gap in the
         // log.
         _ if never_had >= 1 => never_had + count(&[Unclear, Damaged]) >= 2,
         _ => evidence.lost_sectors && count(&[WasDurable]) == 0,
     };
-    match evidence.others {
-        _ if is_unacknowledged => Verdict::Cut,
-        Others::MayReturn | Others::Replaced => Verdict::Wait,
-        Others::Gone | Others::GivenUp => Verdict::Keep,
+    match evidence.absent {
+        _ if is_unacknowledged => TailDecision::Cut,
+        AbsentReplicas::MayReturn | AbsentReplicas::Replaced => TailDecision::Wait,
+        AbsentReplicas::Gone | AbsentReplicas::LossAccepted => TailDecision::Keep,
     }
 }

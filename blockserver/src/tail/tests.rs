@@ -6,8 +6,8 @@ use cairn_protocol::{
 };
 
 use super::{
-    Witness::{Gone, Missing, Replaced, Silent},
-    remains::Remains::{Damaged, Nothing, Torn, Unclear, WasDurable},
+    FenceResult::{Gone, Missing, Replaced, Silent},
+    diagnosis::Diagnosis::{Damaged, Nothing, Torn, Unclear, WasDurable},
     *,
 };
 
@@ -15,22 +15,22 @@ const STAMP: Stamp = Stamp { cluster: ClusterId(7), chunk: ChunkId(9) };
 /// An append of one unit, with its padding.
 const LONE: u32 = 8192;
 
-fn exact(end_bytes: u32) -> Witness {
-    Witness::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 1 })
+fn exact(end_bytes: u32) -> FenceResult {
+    FenceResult::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 1 })
 }
 
-fn journaled(end_bytes: u32) -> Witness {
-    Witness::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 0 })
+fn journaled(end_bytes: u32) -> FenceResult {
+    FenceResult::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 0 })
 }
 
-fn scanned(durable_bytes: u32, end_bytes: u32) -> Witness {
-    Witness::Fenced(Fenced { durable_bytes, end_bytes, exact: 0, live: 0 })
+fn scanned(durable_bytes: u32, end_bytes: u32) -> FenceResult {
+    FenceResult::Fenced(Fenced { durable_bytes, end_bytes, exact: 0, from_memory: 0 })
 }
 
 #[test]
 fn bounds_by_table() {
-    let between = |from_bytes, to_bytes| Bounds::Between { from_bytes, to_bytes };
-    for (witnesses, expected) in [
+    let between = |from_bytes, to_bytes| TailBounds::Between { from_bytes, to_bytes };
+    for (results, expected) in [
         ([exact(8), exact(6), exact(7)], between(6, 6)),
         ([exact(8), Silent, Silent], between(8, 8)),
         ([exact(8), Missing, Missing], between(8, 8)),
@@ -42,47 +42,47 @@ fn bounds_by_table() {
         ([journaled(5), journaled(5), scanned(2, 8)], between(2, 8)),
         ([journaled(8), exact(6), journaled(7)], between(6, 6)),
         ([journaled(5), journaled(5), Missing], between(5, 5)),
-        ([journaled(5), Silent, Silent], Bounds::Wait),
-        ([journaled(5), Missing, Missing], Bounds::Wait),
-        ([scanned(2, 5), Gone, Silent], Bounds::Wait),
-        ([scanned(2, 5), Gone, Missing], Bounds::Wait),
-        ([scanned(2, 5), Replaced, Missing], Bounds::Wait),
+        ([journaled(5), Silent, Silent], TailBounds::Wait),
+        ([journaled(5), Missing, Missing], TailBounds::Wait),
+        ([scanned(2, 5), Gone, Silent], TailBounds::Wait),
+        ([scanned(2, 5), Gone, Missing], TailBounds::Wait),
+        ([scanned(2, 5), Replaced, Missing], TailBounds::Wait),
         ([scanned(2, 5), Replaced, Replaced], between(2, 5)),
         ([scanned(2, 5), Gone, Gone], between(2, 5)),
-        ([Gone, Missing, Silent], Bounds::Wait),
-        ([Gone, Missing, Missing], Bounds::Lost),
-        ([Gone, Gone, Gone], Bounds::Lost),
+        ([Gone, Missing, Silent], TailBounds::Wait),
+        ([Gone, Missing, Missing], TailBounds::Lost),
+        ([Gone, Gone, Gone], TailBounds::Lost),
     ] {
-        assert_eq!(bounds(&witnesses), expected, "{witnesses:?}");
+        assert_eq!(bounds(&results), expected, "{results:?}");
     }
 }
 
 #[test]
-fn a_silent_replica_is_missed_unless_a_live_one_has_spoken() {
-    for (witnesses, expected) in [
+fn a_silent_replica_is_awaited_unless_a_live_one_has_answered() {
+    for (results, expected) in [
         ([journaled(5), scanned(2, 5), Silent], true),
         ([journaled(5), exact(5), Silent], false),
         ([journaled(5), scanned(2, 5), Gone], false),
     ] {
-        assert_eq!(is_hearsay(&witnesses), expected, "{witnesses:?}");
+        assert_eq!(should_await_silent(&results), expected, "{results:?}");
     }
 }
 
 #[test]
 fn what_a_replica_recorded_needs_no_reading() {
-    for (witness, expected) in [
+    for (result, expected) in [
         (journaled(5), Some(Nothing)),
         (journaled(6), Some(WasDurable)),
         (scanned(6, 8), Some(WasDurable)),
         (scanned(5, 5), None),
     ] {
-        assert_eq!(recorded(witness.fenced().unwrap(), 5), expected, "{witness:?}");
+        assert_eq!(diagnose_from_fence(result.fenced().unwrap(), 5), expected, "{result:?}");
     }
 }
 
 #[test]
-fn verdict_by_table() {
-    use Verdict::{Cut, Keep, Wait};
+fn decisions_by_table() {
+    use TailDecision::{Cut, Keep, Wait};
     // While another replica may return, once it is gone, and once the loss is accepted.
     let table: &[(&[_], bool, _)] = &[
         (&[Nothing, Nothing], false, [Cut, Cut, Cut]),
@@ -104,70 +104,76 @@ fn verdict_by_table() {
         (&[Nothing, Torn, WasDurable], false, [Cut, Cut, Cut]),
         (&[Nothing, WasDurable, WasDurable], false, [Wait, Keep, Keep]),
     ];
-    for &(remains, lost_sectors, expected) in table {
-        let verdicts = |is_acknowledged| {
-            [Others::MayReturn, Others::Gone, Others::GivenUp].map(|others| {
-                let remains = remains.to_vec();
-                verdict(&Evidence { is_acknowledged, remains, lost_sectors, others })
-            })
+    for &(diagnoses, lost_sectors, expected) in table {
+        let decisions = |is_acknowledged| {
+            [AbsentReplicas::MayReturn, AbsentReplicas::Gone, AbsentReplicas::LossAccepted].map(
+                |absent| {
+                    let diagnoses = diagnoses.to_vec();
+                    decide(&Evidence { is_acknowledged, diagnoses, lost_sectors, absent })
+                },
+            )
         };
-        assert_eq!(verdicts(false), expected, "{remains:?}");
-        assert_eq!(verdicts(true), [Wait, Keep, Keep], "{remains:?}");
+        assert_eq!(decisions(false), expected, "{diagnoses:?}");
+        assert_eq!(decisions(true), [Wait, Keep, Keep], "{diagnoses:?}");
     }
 }
 
 #[test]
 fn a_replaced_disk_is_waited_for_only_if_there_is_a_sign_of_more() {
-    for (remains, is_acknowledged, expected) in [
-        (vec![Nothing], false, Verdict::Cut),
-        (vec![Nothing], true, Verdict::Wait),
-        (vec![Torn], false, Verdict::Wait),
-        (vec![Damaged], false, Verdict::Wait),
-        (vec![Torn, Torn], false, Verdict::Cut),
-        (vec![Unclear, Unclear], false, Verdict::Wait),
+    for (diagnoses, is_acknowledged, expected) in [
+        (vec![Nothing], false, TailDecision::Cut),
+        (vec![Nothing], true, TailDecision::Wait),
+        (vec![Torn], false, TailDecision::Wait),
+        (vec![Damaged], false, TailDecision::Wait),
+        (vec![Torn, Torn], false, TailDecision::Cut),
+        (vec![Unclear, Unclear], false, TailDecision::Wait),
     ] {
-        let evidence =
-            Evidence { is_acknowledged, remains, lost_sectors: true, others: Others::Replaced };
-        assert_eq!(verdict(&evidence), expected, "{evidence:?}");
+        let evidence = Evidence {
+            is_acknowledged,
+            diagnoses,
+            lost_sectors: true,
+            absent: AbsentReplicas::Replaced,
+        };
+        assert_eq!(decide(&evidence), expected, "{evidence:?}");
     }
 }
 
 fn unit(offset_bytes: u32, following: u16, acknowledged_bytes: u32) -> Scanned {
     let trailer = Trailer::new(Kind::Data, 0, Sequence::default(), 0);
     let trailer = trailer.with_acknowledged(acknowledged_bytes);
-    Scanned { trailer: STAMP.place(trailer, offset_bytes, following), whole: 1 }
+    Scanned { trailer: STAMP.place(trailer, offset_bytes, following), intact: 1 }
 }
 
 #[test]
-fn reach_ends_with_the_last_whole_append() {
+fn the_complete_part_ends_with_the_last_whole_append() {
     let units = [(0, 0), (8192, 1), (12_336, 0), (20_480, 0)].map(|(at, n)| unit(at, n, 0).trailer);
-    assert_eq!(reach(&units, 0, 4096), 28_672);
-    assert_eq!(reach(&units[..2], 0, 4096), 8192);
-    assert_eq!(reach([&units[0], &units[2], &units[3]], 0, 4096), 8192);
-    assert_eq!(reach(&units, 20_480, 4096), 28_672);
+    assert_eq!(complete_end_bytes(&units, 0, 4096), 28_672);
+    assert_eq!(complete_end_bytes(&units[..2], 0, 4096), 8192);
+    assert_eq!(complete_end_bytes([&units[0], &units[2], &units[3]], 0, 4096), 8192);
+    assert_eq!(complete_end_bytes(&units, 20_480, 4096), 28_672);
 }
 
 #[test]
 fn replicas_are_merged_unit_by_unit() {
-    let bad = |unit| Scanned { whole: 0, ..unit };
+    let bad = |unit| Scanned { intact: 0, ..unit };
     let [lone, first, second] = [unit(0, 0, 0), unit(LONE, 2, 0), unit(LONE + 4144, 1, 0)];
-    let merged = Merged::new([bad(lone), first, bad(second), lone, bad(first)], 4096);
-    assert_eq!(merged.first_broken(0), Broken { offset_bytes: LONE, units: 3, lacking: 1 });
+    let merged = MergedUnits::new([bad(lone), first, bad(second), lone, bad(first)], 4096);
+    assert_eq!(merged.first_broken(0), BrokenAppend { offset_bytes: LONE, units: 3, lacking: 1 });
     assert_eq!(merged.next_end(LONE), Some(3 * LONE));
     assert_eq!(
         merged.first_broken(3 * LONE),
-        Broken { offset_bytes: 3 * LONE, units: 1, lacking: 0 }
+        BrokenAppend { offset_bytes: 3 * LONE, units: 1, lacking: 0 }
     );
     assert_eq!(merged.next_end(3 * LONE), None);
 }
 
 #[test]
 fn later_appends_prove_that_one_was_acknowledged() {
-    let after_a_hole = Merged::new([unit(LONE, 0, LONE)], 4096);
+    let after_a_hole = MergedUnits::new([unit(LONE, 0, LONE)], 4096);
     assert!(after_a_hole.proves_acknowledged(0) && !after_a_hole.proves_acknowledged(LONE));
     assert_eq!(after_a_hole.next_end(0), Some(LONE));
     // These do not say what was acknowledged, as below level 2.
-    let run = |appends| Merged::new((0..appends).map(|nth| unit(nth * LONE, 0, 0)), 4096);
+    let run = |appends| MergedUnits::new((0..appends).map(|nth| unit(nth * LONE, 0, 0)), 4096);
     assert!(!run(8).proves_acknowledged(0) && run(9).proves_acknowledged(0));
 }
 
@@ -206,12 +212,12 @@ fn a_tear_is_told_from_damage() {
     ] {
         let mut bytes = whole.clone();
         bytes[range.clone()].copy_from_slice(&source[range.clone()]);
-        let broken = Broken { offset_bytes: 0, units: 12, lacking };
-        assert_eq!(remains::examine(STAMP, broken, &bytes, 53_248), expected, "{range:?}");
+        let broken = BrokenAppend { offset_bytes: 0, units: 12, lacking };
+        assert_eq!(diagnosis::diagnose(STAMP, broken, &bytes, 53_248), expected, "{range:?}");
     }
-    let place = Broken { offset_bytes: 0, units: 1, lacking: 0 };
+    let place = BrokenAppend { offset_bytes: 0, units: 1, lacking: 0 };
     for bytes in [blank, stale] {
-        assert_eq!(remains::examine(STAMP, place, &bytes[..UNIT_BYTES], 0), Nothing);
+        assert_eq!(diagnosis::diagnose(STAMP, place, &bytes[..UNIT_BYTES], 0), Nothing);
     }
 }
 
@@ -228,7 +234,7 @@ fn copies_that_lost_sectors_are_told_from_copies_that_rotted() {
         (0..16, 600..616, false),
         (0..16, 0..16, false),
     ] {
-        let found = remains::lost_sectors(&[&zeroed(a.clone()), &zeroed(b.clone())]);
+        let found = diagnosis::lost_sectors(&[&zeroed(a.clone()), &zeroed(b.clone())]);
         assert_eq!(found, expected, "{a:?} and {b:?}");
     }
 }

@@ -13,14 +13,14 @@ use cairn_reactor::sim::{DiskConfig, Sim};
 use cairn_ussfs::{Options, Ussfs};
 
 use self::pins::{ADVICE, pinned};
-use super::frame::{self, Address};
-use super::log::Log;
+use super::frame::{self, RecordAddress};
+use super::log::ArchiveLog;
 
 const CLUSTER: ClusterId = ClusterId(7);
 const PATH: &str = "/dev/a";
 
-fn mark(position: u64) -> Option<pb::Mark> {
-    Some(pb::Mark { position, digest: !position })
+fn mark(position: u64) -> Option<pb::HistoryMark> {
+    Some(pb::HistoryMark { position, digest: !position })
 }
 
 fn record(content: archive_record::Content) -> pb::ArchiveRecord {
@@ -40,15 +40,15 @@ fn command(position: u64) -> pb::ArchiveRecord {
     record(archive_record::Content::Commands(archive_record::Commands { after, last, commands }))
 }
 
-async fn mount() -> (Ussfs, Log) {
+async fn mount() -> (Ussfs, ArchiveLog) {
     let options = Options { extent_bytes: 16 << 10, ..Options::default() };
     let fs = Ussfs::mount(PATH.as_ref(), CLUSTER, options).await.unwrap();
-    let log = Log::load(&fs, CLUSTER).await.unwrap();
+    let log = ArchiveLog::load(&fs, CLUSTER).await.unwrap();
     (fs, log)
 }
 
 #[test]
-fn what_was_stored_outlasts_power_cuts_within_its_room() {
+fn what_was_stored_survives_power_cuts_within_its_reserved_space() {
     for seed in 0..40 {
         let sim = Sim::new(seed);
         let (host, stored) = (sim.host("a"), Rc::new(Cell::new(0)));
@@ -66,8 +66,11 @@ fn what_was_stored_outlasts_power_cuts_within_its_room() {
                     log.append(&fs, command(position)).await.unwrap();
                     stored.set(position);
                     let taken = fs.list_reserved().into_iter().map(|it| it.1.allocated_bytes);
-                    assert!(u64::from(taken.sum::<u32>()) <= log.room_bytes(&fs), "seed {seed}");
-                    assert_eq!((fs.vitals().used_bytes(), fs.chunk_count()), (0, 0));
+                    assert!(
+                        u64::from(taken.sum::<u32>()) <= log.reserved_bytes(&fs),
+                        "seed {seed}"
+                    );
+                    assert_eq!((fs.status().used_bytes(), fs.chunk_count()), (0, 0));
                 }
             });
             sim.run_for(Duration::from_micros(5000 + 1777 * seed + 313 * round));
@@ -107,18 +110,21 @@ fn damage_shortens_the_head_and_is_never_taken_for_the_end() {
 }
 
 #[test]
-fn replicas_cannot_take_its_room() {
+fn replicas_cannot_take_its_reserved_space() {
     let sim = Sim::new(1);
     let host = sim.host("a");
     host.add_disk(PATH, DiskConfig::new(4 << 20));
     host.start("chunkserver", 1).block_on(async {
         let (fs, mut log) = mount().await;
         log.append(&fs, snapshot(0)).await.unwrap();
-        fs.set_reserved_room(log.room_bytes(&fs));
+        fs.set_reserved_space(log.reserved_bytes(&fs));
         fs.create_partial(ChunkId(1), 4096).unwrap();
         let fitting =
             (1..).map(|extents| extents << 14).take_while(|&it| fs.reserve(ChunkId(1), it).is_ok());
-        assert_eq!(u64::from(fitting.last().unwrap()), fs.capacity_bytes() - log.room_bytes(&fs));
+        assert_eq!(
+            u64::from(fitting.last().unwrap()),
+            fs.capacity_bytes() - log.reserved_bytes(&fs)
+        );
         for position in 1..100 {
             log.append(&fs, command(position)).await.unwrap();
             if log.wants_snapshot(&fs) {
@@ -131,9 +137,9 @@ fn replicas_cannot_take_its_room() {
 #[test]
 fn pinned_record() {
     let (disk, chunk) = (DiskId(0x1112_1314), ChunkId::FIRST_RESERVED);
-    let address = Address { cluster: CLUSTER, disk, chunk, offset_bytes: 512 };
+    let address = RecordAddress { cluster: CLUSTER, disk, chunk, offset_bytes: 512 };
     let written = pb::ArchiveRecord { promised: 3, known: 4, ..command(5) };
     let bytes = pinned("archive.v2.record", &frame::encode(&written, address, 512));
     assert_eq!(frame::decode(&bytes, address), Ok(Some(written)), "{ADVICE}");
-    assert_eq!(frame::decode(&bytes, Address { offset_bytes: 0, ..address }), Ok(None));
+    assert_eq!(frame::decode(&bytes, RecordAddress { offset_bytes: 0, ..address }), Ok(None));
 }

@@ -79,17 +79,17 @@ fn a_copy_that_is_added_never_displaces_the_disk_that_serves() {
 #[test]
 fn a_disk_that_grows_is_never_missing_and_waits_for_the_masters() {
     let (cluster, _, length_bytes) = running();
-    cluster.view(0).away = true;
+    cluster.view(0).is_down = true;
     cluster.disk(0).resize(1 << 30);
     cluster.wait_ms(10_000);
     cluster.append(0, length_bytes, units(length_bytes, 1)).unwrap();
-    cluster.view(0).away = false;
+    cluster.view(0).is_down = false;
     for _ in 0..80 {
         cluster.wait_ms(100);
         assert_eq!(mounted(&cluster), PATHS);
     }
     assert!(cluster.view(0).disks.iter().any(|disk| disk.capacity_bytes > 1000 << 20));
-    assert_eq!(cluster.whole_units(0, length_bytes + 8192), 3);
+    assert_eq!(cluster.intact_units(0, length_bytes + 8192), 3);
 }
 
 #[test]
@@ -99,12 +99,12 @@ fn the_reply_to_a_heartbeat_from_before_its_mount_does_not_admit_a_disk() {
     host.add_disk(NEW, DiskConfig::new(16 << 20));
     host.block_on(async {
         let fs = cairn_ussfs::Ussfs::mount(NEW.as_ref(), CLUSTER, <_>::default()).await.unwrap();
-        let board = crate::board::Board::default();
-        board.report(true, 1);
-        let _inbox = board.add_disk(<_>::default(), &fs, NEW.as_ref(), 0);
-        board.dispatch(pb::ChunkOrders::default());
-        assert!(board.report(false, 1).disks[0].awaits_admission);
-        board.dispatch(pb::ChunkOrders::default());
-        assert!(!board.awaits_admission(fs.id()));
+        let heartbeat = crate::heartbeat_state::HeartbeatState::default();
+        heartbeat.report(true, 1);
+        let _inbox = heartbeat.add_disk(<_>::default(), &fs, NEW.as_ref(), 0);
+        heartbeat.dispatch(pb::ChunkDirectives::default());
+        assert!(heartbeat.report(false, 1).disks[0].awaits_admission);
+        heartbeat.dispatch(pb::ChunkDirectives::default());
+        assert!(!heartbeat.awaits_admission(fs.id()));
     });
 }

@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use cairn_fabric::{CallError, Fabric, FabricNode};
-use cairn_protocol::control::{MasterError, Masters, Pending, Transport};
-use cairn_protocol::pb::{self, replica_order::Action, replica_report::State};
+use cairn_protocol::control::{MasterError, Masters, PendingReply, Transport};
+use cairn_protocol::pb::{self, replica_report::State, replica_task::Action};
 use cairn_protocol::unit::{Kind, Sequence, Stamp, Trailer, UNIT_BYTES, UNIT_STRIDE, append_bytes};
 use cairn_protocol::wire::{Append, Code, Create, Fence, Fenced, Fetch, Replica, Request};
 use cairn_protocol::{BLOCK_BYTES, ChunkId, ClusterId, DiskId, Endpoint, Epoch, crc32c};
@@ -29,22 +29,22 @@ const PATHS: [&str; 2] = ["/dev/a", "/dev/b"];
 
 /// What the masters know of one node, and what they will tell it next.
 #[derive(Default)]
-struct View {
-    away: bool,
+struct MastersView {
+    is_down: bool,
     disks: Vec<pb::DiskReport>,
     unmounted: Vec<pb::UnmountedDisk>,
     replicas: BTreeMap<(u64, u64), pb::ReplicaReport>,
     scrub: pb::ScrubReport,
-    orders: pb::ChunkOrders,
+    directives: pb::ChunkDirectives,
 }
 
 #[derive(Clone, Default)]
-struct Recorder(Arc<Mutex<View>>);
+struct FakeMasters(Arc<Mutex<MastersView>>);
 
-impl Transport for Recorder {
-    fn send(&self, request: pb::Request) -> Pending {
-        let beat = match request.body {
-            Some(pb::request::Body::ChunkHeartbeat(beat)) => beat,
+impl Transport for FakeMasters {
+    fn send(&self, request: pb::Request) -> PendingReply {
+        let heartbeat = match request.body {
+            Some(pb::request::Body::ChunkHeartbeat(heartbeat)) => heartbeat,
             Some(pb::request::Body::SyncArchive(_)) => {
                 return Box::pin(async { Err(MasterError::Unreachable("no archive".into())) });
             }
@@ -62,23 +62,23 @@ impl Transport for Recorder {
             other => panic!("a ChunkServer does not send {other:?}"),
         };
         let mut view = self.0.lock().unwrap();
-        if view.away {
+        if view.is_down {
             return Box::pin(async { Err(MasterError::Unreachable("away".into())) });
         }
-        if beat.begins_inventory {
+        if heartbeat.begins_inventory {
             view.replicas.clear();
         }
-        view.replicas.extend(beat.replicas.iter().map(|r| ((r.disk, r.chunk), *r)));
-        view.unmounted = beat.unmounted;
-        (view.disks, view.scrub) = (beat.disks, beat.scrub.unwrap());
-        let body = Some(pb::reply::Body::ChunkOrders(std::mem::take(&mut view.orders)));
+        view.replicas.extend(heartbeat.replicas.iter().map(|r| ((r.disk, r.chunk), *r)));
+        view.unmounted = heartbeat.unmounted;
+        (view.disks, view.scrub) = (heartbeat.disks, heartbeat.scrub.unwrap());
+        let body = Some(pb::reply::Body::ChunkDirectives(std::mem::take(&mut view.directives)));
         Box::pin(async { Ok(pb::Reply { body, ..Default::default() }) })
     }
 }
 
 /// Nodes of two threads and two disks. A node's replica is on its second disk.
 struct Cluster {
-    nodes: Vec<(Host, Recorder)>,
+    nodes: Vec<(Host, FakeMasters)>,
     client: Process,
     fabric: Fabric,
     sim: Sim,
@@ -91,7 +91,7 @@ impl Cluster {
         let fabric = client.block_on(async {
             FabricNode::new(CLUSTER, client.handles(), Default::default()).fabric(0)
         });
-        let nodes = (0..count).map(|i| (sim.host(&format!("node-{i}")), Recorder::default()));
+        let nodes = (0..count).map(|i| (sim.host(&format!("node-{i}")), FakeMasters::default()));
         let cluster = Self { nodes: nodes.collect(), client, fabric, sim };
         for (node, (host, _)) in cluster.nodes.iter().enumerate() {
             PATHS.iter().for_each(|path| drop(host.add_disk(path, DiskConfig::new(16 << 20))));
@@ -101,7 +101,7 @@ impl Cluster {
     }
 
     fn start(&self, node: usize) -> Result<ChunkServer, Error> {
-        let (host, recorder) = &self.nodes[node];
+        let (host, masters) = &self.nodes[node];
         let (process, address) = (host.start("chunkserver", 2), host.address(PORT));
         let config = Config {
             disks: PATHS.map(Into::into).into(),
@@ -113,7 +113,7 @@ impl Cluster {
             repair_busy_bytes_per_second: Some(1 << 20),
             ..Config::new(host.name(), address, host.name())
         };
-        let server = ChunkServer::new(config, Masters::new(recorder.clone()), 2);
+        let server = ChunkServer::new(config, Masters::new(masters.clone()), 2);
         let fabrics = FabricNode::new(CLUSTER, process.handles(), Default::default());
         for thread in 0..2 {
             let (server, fabrics) = (server.clone(), fabrics.clone());
@@ -142,7 +142,7 @@ impl Cluster {
         self.sim.run_for(Duration::from_millis(milliseconds));
     }
 
-    fn view(&self, node: usize) -> MutexGuard<'_, View> {
+    fn view(&self, node: usize) -> MutexGuard<'_, MastersView> {
         self.nodes[node].1.0.lock().unwrap()
     }
 
@@ -196,7 +196,7 @@ impl Cluster {
     fn fill(&self, node: usize, appends: &[u32]) -> u32 {
         let replica = self.replica(node);
         let create =
-            Create { replica, epoch: EPOCH, capacity_bytes: 12 << 20, granule_bytes: 4096 };
+            Create { replica, epoch: EPOCH, capacity_bytes: 12 << 20, alignment_bytes: 4096 };
         self.call(node, create, Buf::default()).unwrap();
         appends.iter().fold(0, |offset_bytes, &count| {
             self.append(node, offset_bytes, units(offset_bytes, count)).unwrap();
@@ -204,10 +204,10 @@ impl Cluster {
         })
     }
 
-    fn whole_units(&self, node: usize, length_bytes: u32) -> usize {
+    fn intact_units(&self, node: usize, length_bytes: u32) -> usize {
         let fetch = Fetch { replica: self.replica(node), length_bytes, ..Fetch::default() };
         let (_, bytes) = self.call(node, fetch, Buf::default()).unwrap();
-        STAMP.find(&bytes, 0).filter(|found| found.is_whole()).count()
+        STAMP.find(&bytes, 0).filter(|found| found.is_intact()).count()
     }
 
     /// The offset of a disk's only chunk, which lies in one run.
@@ -221,24 +221,24 @@ impl Cluster {
         self.disk(node).corrupt(self.start_of_chunk(node) + u64::from(offset_bytes), length);
     }
 
-    fn order(&self, node: usize, action: Action, length_bytes: u32, sources: &[usize]) {
+    fn assign(&self, node: usize, action: Action, length_bytes: u32, sources: &[usize]) {
         let sources = sources.iter().map(|&source| pb::DiskRoute {
             id: self.replica(source).disk.0,
             address: self.endpoint(source).address.to_string(),
             thread: 1,
             ..Default::default()
         });
-        let order = pb::ReplicaOrder {
+        let task = pb::ReplicaTask {
             action: action.into(),
             disk: self.replica(node).disk.0,
             chunk: CHUNK.0,
             length_bytes,
-            granule_bytes: 4096,
+            alignment_bytes: 4096,
             sources: sources.collect(),
             good_copies: 1,
             ..Default::default()
         };
-        self.view(node).orders.orders.push(order);
+        self.view(node).directives.tasks.push(task);
     }
 }
 

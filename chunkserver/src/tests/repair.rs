@@ -1,6 +1,6 @@
 //! Finding damage and repairing it.
 
-use cairn_protocol::wire::{Check, Mend, Scan, Source};
+use cairn_protocol::wire::{Check, Repair, Scan, Source};
 use zerocopy::IntoBytes;
 
 use super::*;
@@ -22,38 +22,38 @@ fn scattered_damage_on_every_replica_is_merged_away() {
             at += damaged_bytes + UNIT_STRIDE + rng.u32(..50_000);
         }
         for (node, sources) in [(2, [0, 1]), (0, [1, 0])] {
-            cluster.order(node, Action::Mend, length_bytes, &sources);
+            cluster.assign(node, Action::Repair, length_bytes, &sources);
             cluster.wait_ms(6000);
             let report = cluster.report(node);
             assert_eq!((report.state(), report.lost_blocks), (State::Sealed, 0), "seed {seed}");
-            assert_eq!(cluster.whole_units(node, length_bytes), count, "seed {seed}");
+            assert_eq!(cluster.intact_units(node, length_bytes), count, "seed {seed}");
         }
     }
 }
 
 #[test]
-fn a_mend_waits_for_a_silent_source_and_resumes_after_a_restart() {
+fn a_repair_waits_for_a_silent_source_and_resumes_after_a_restart() {
     let cluster = Cluster::new(1, 3);
     let length_bytes = cluster.fill(0, &[100, 100]);
     cluster.fill(1, &[100, 100]);
     cluster.corrupt(0, 5000, 1);
     cluster.nodes[1].0.power_cut();
-    cluster.order(2, Action::Mend, length_bytes, &[0, 1]);
+    cluster.assign(2, Action::Repair, length_bytes, &[0, 1]);
     cluster.wait_ms(8000);
     cluster.restart(2);
-    assert_eq!((cluster.report(2).state(), cluster.report(2).mending), (State::Partial, false));
+    assert_eq!((cluster.report(2).state(), cluster.report(2).repairing), (State::Partial, false));
     assert_eq!(cluster.fence(2, 9), Err(Code::NoSuchChunk));
     cluster.restart(1);
     // Only the one missing block is fetched now, since the source no longer has the others.
     cluster.corrupt(1, 10_000, 800_000);
-    cluster.order(2, Action::Mend, length_bytes, &[1]);
+    cluster.assign(2, Action::Repair, length_bytes, &[1]);
     cluster.wait_ms(2000);
     assert_eq!((cluster.report(2).state(), cluster.report(2).lost_blocks), (State::Sealed, 0));
-    assert_eq!(cluster.whole_units(2, length_bytes), 200);
+    assert_eq!(cluster.intact_units(2, length_bytes), 200);
 }
 
 #[test]
-fn a_scrub_finds_damage_and_a_mend_reports_what_is_lost() {
+fn a_scrub_finds_damage_and_a_repair_reports_what_is_lost() {
     let cluster = Cluster::new(1, 2);
     let length_bytes = cluster.fill(0, &[10]);
     cluster.fill(1, &[10]);
@@ -61,13 +61,13 @@ fn a_scrub_finds_damage_and_a_mend_reports_what_is_lost() {
         .into_iter()
         .for_each(|(node, at)| cluster.corrupt(node, at, 1));
     let scrub = |generation| {
-        cluster.view(0).orders.scrub_generation = generation;
+        cluster.view(0).directives.scrub_generation = generation;
         cluster.wait_ms(1000);
         assert_eq!(cluster.view(0).scrub.finished_generation, generation);
         cluster.report(0).damaged
     };
     assert!(scrub(1));
-    cluster.order(0, Action::Mend, length_bytes, &[1]);
+    cluster.assign(0, Action::Repair, length_bytes, &[1]);
     cluster.wait_ms(1000);
     assert_eq!(cluster.view(0).scrub.repaired_blocks, 1);
     cluster.restart(0);
@@ -78,7 +78,7 @@ fn a_scrub_finds_damage_and_a_mend_reports_what_is_lost() {
 #[test]
 fn a_copy_of_a_chunk_that_was_just_deleted_reports_no_loss() {
     let cluster = Cluster::new(1, 2);
-    cluster.order(1, Action::Mend, 8192, &[0]);
+    cluster.assign(1, Action::Repair, 8192, &[0]);
     cluster.wait_ms(1000);
     assert_eq!((cluster.report(1).state(), cluster.report(1).lost_blocks), (State::Partial, 0));
 }
@@ -88,15 +88,15 @@ fn a_queued_copy_is_reported_before_it_exists() {
     let cluster = Cluster::new(1, 2);
     let length_bytes = cluster.fill(0, &[1]);
     cluster.disk(1).set_slowdown(10_000);
-    cluster.order(1, Action::Mend, length_bytes, &[0]);
+    cluster.assign(1, Action::Repair, length_bytes, &[0]);
     {
-        let orders = &mut cluster.view(1).orders.orders;
-        let urgent = |chunk| pb::ReplicaOrder { chunk, good_copies: 0, ..orders[0].clone() };
+        let tasks = &mut cluster.view(1).directives.tasks;
+        let urgent = |chunk| pb::ReplicaTask { chunk, good_copies: 0, ..tasks[0].clone() };
         let ahead = [2, 3, 4, 5].map(urgent);
-        orders.extend(ahead);
+        tasks.extend(ahead);
     }
     cluster.wait_ms(700);
-    assert_eq!((cluster.report(1).state(), cluster.report(1).mending), (State::Absent, true));
+    assert_eq!((cluster.report(1).state(), cluster.report(1).repairing), (State::Absent, true));
 }
 
 #[test]
@@ -137,26 +137,32 @@ fn a_check_or_the_background_scrub_finds_damage() {
 }
 
 #[test]
-fn a_take_over_copies_a_tail_without_sealing_it() {
+fn segment_recovery_copies_a_tail_without_sealing_it() {
     let cluster = Cluster::new(1, 3);
     let length_bytes = cluster.fill(0, &[1, 30]);
     cluster.fill(1, &[1]);
-    let mend = |node, offset_bytes| {
+    let repair = |node, offset_bytes| {
         let (replica, epoch) = (cluster.replica(node), Epoch(2));
-        let head =
-            Mend { replica, epoch, offset_bytes, length_bytes, granule_bytes: 4096, reserved: 0 };
+        let head = Repair {
+            replica,
+            epoch,
+            offset_bytes,
+            length_bytes,
+            alignment_bytes: 4096,
+            reserved: 0,
+        };
         let sources = [Source::new(cluster.replica(0).disk, cluster.endpoint(0))];
         cluster.call(node, head, Buf::copy_from(sources.as_bytes())).map(|(m, _)| m.lost_blocks)
     };
-    assert_eq!(mend(1, 8192), Ok(0));
+    assert_eq!(repair(1, 8192), Ok(0));
     cluster.restart(1);
     assert_eq!(cluster.fence(1, 3).unwrap().durable_bytes, length_bytes);
-    assert_eq!(cluster.whole_units(1, length_bytes), 31);
-    assert_eq!(mend(1, 8192), Err(Code::StaleEpoch));
-    assert_eq!(mend(2, 8192), Ok(0));
+    assert_eq!(cluster.intact_units(1, length_bytes), 31);
+    assert_eq!(repair(1, 8192), Err(Code::StaleEpoch));
+    assert_eq!(repair(2, 8192), Ok(0));
     assert_eq!(cluster.fence(2, 3), Err(Code::NoSuchChunk));
     cluster.nodes[0].0.power_cut();
-    assert_eq!(mend(2, 0), Err(Code::Busy));
+    assert_eq!(repair(2, 0), Err(Code::Busy));
 }
 
 #[test]
@@ -164,14 +170,20 @@ fn a_bad_sector_in_a_partial_replica_hides_only_its_own_unit() {
     let cluster = Cluster::new(1, 2);
     let length_bytes = cluster.fill(0, &[1, 1, 1]);
     let (replica, epoch) = (cluster.replica(1), Epoch(2));
-    let head =
-        Mend { replica, epoch, offset_bytes: 0, length_bytes, granule_bytes: 4096, reserved: 0 };
+    let head = Repair {
+        replica,
+        epoch,
+        offset_bytes: 0,
+        length_bytes,
+        alignment_bytes: 4096,
+        reserved: 0,
+    };
     let sources = [Source::new(cluster.replica(0).disk, cluster.endpoint(0))];
     cluster.call(1, head, Buf::copy_from(sources.as_bytes())).unwrap();
     cluster.wait_ms(500);
     assert_eq!(cluster.report(1).state(), State::Partial);
     cluster.disk(1).make_unreadable(cluster.start_of_chunk(1));
-    assert_eq!(cluster.whole_units(1, length_bytes), 2);
+    assert_eq!(cluster.intact_units(1, length_bytes), 2);
 }
 
 #[test]
@@ -180,10 +192,10 @@ fn repair_is_slower_while_a_source_serves_foreground_reads() {
         let cluster = Cluster::new(1, 2);
         let length_bytes = cluster.fill(0, &[500, 500]);
         cluster.wait_ms(3000);
-        cluster.order(1, Action::Mend, length_bytes, &[0]);
+        cluster.assign(1, Action::Repair, length_bytes, &[0]);
         let sealed = |_: &u32| {
             if busy {
-                assert_eq!(cluster.whole_units(0, UNIT_STRIDE), 1);
+                assert_eq!(cluster.intact_units(0, UNIT_STRIDE), 1);
             }
             cluster.wait_ms(100);
             cluster.report(1).state() == State::Sealed

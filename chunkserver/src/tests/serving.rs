@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::*;
 
 #[test]
-fn unsound_requests_are_refused() {
+fn invalid_requests_are_refused() {
     let cluster = Cluster::new(1, 1);
     cluster.fill(0, &[]);
     let flipped = |at: usize| {
@@ -39,7 +39,7 @@ fn unsound_requests_are_refused() {
     }
     assert_eq!(
         cluster.fence(0, 2),
-        Ok(Fenced { durable_bytes: 0, end_bytes: 0, exact: 1, live: 1 })
+        Ok(Fenced { durable_bytes: 0, end_bytes: 0, exact: 1, from_memory: 1 })
     );
 }
 
@@ -50,12 +50,12 @@ fn a_scan_lists_the_units_that_begin_in_its_range() {
     cluster.corrupt(0, 9000, 1);
     let scan = Scan { replica: cluster.replica(0), offset_bytes: 1, length_bytes: 16_384 };
     let (_, body) = cluster.call(0, scan, Buf::default()).unwrap();
-    let found = wire::items::<Scanned>(&body).unwrap().map(|s| (s.trailer.offset_bytes, s.whole));
+    let found = wire::items::<Scanned>(&body).unwrap().map(|s| (s.trailer.offset_bytes, s.intact));
     assert_eq!(found.collect::<Vec<_>>(), [(4144, 1), (8288, 0), (16_384, 1)]);
 }
 
 #[test]
-fn a_fence_finds_the_end_after_a_power_cut_and_outlasts_another() {
+fn a_fence_finds_the_end_after_a_power_cut_and_survives_another() {
     let cluster = Cluster::new(1, 1);
     let end_bytes = cluster.fill(0, &[200, 1, 3]);
     cluster.restart(0);
@@ -68,12 +68,12 @@ fn a_fence_finds_the_end_after_a_power_cut_and_outlasts_another() {
 }
 
 #[test]
-fn a_quiet_replica_s_end_is_exact_after_a_restart_but_not_live() {
+fn an_idle_replica_s_end_is_exact_after_a_restart_but_not_from_memory() {
     let cluster = Cluster::new(1, 1);
     let end_bytes = cluster.fill(0, &[1]);
     cluster.wait_ms(1000);
     cluster.restart(0);
-    let expected = Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, live: 0 };
+    let expected = Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 0 };
     assert_eq!(cluster.fence(0, 2), Ok(expected));
 }
 
@@ -94,21 +94,21 @@ fn a_fence_stops_appends_unless_it_is_sabotaged() {
 #[test]
 fn seals_and_drops_are_reported_even_across_an_outage() {
     let cluster = Cluster::new(1, 1);
-    cluster.view(0).away = true;
+    cluster.view(0).is_down = true;
     cluster.fill(0, &[1, 100]);
     cluster.wait_ms(1000);
-    cluster.view(0).away = false;
+    cluster.view(0).is_down = false;
     cluster.wait_ms(300);
     assert_eq!(cluster.report(0).state(), State::Open);
-    cluster.order(0, Action::Seal, 8192, &[]);
+    cluster.assign(0, Action::Seal, 8192, &[]);
     cluster.wait_ms(600);
     assert_eq!((cluster.report(0).state(), cluster.report(0).length_bytes), (State::Sealed, 8192));
     assert_eq!(
         cluster.fence(0, 2),
-        Ok(Fenced { durable_bytes: 8192, end_bytes: 8192, exact: 1, live: 1 })
+        Ok(Fenced { durable_bytes: 8192, end_bytes: 8192, exact: 1, from_memory: 1 })
     );
-    assert_eq!(cluster.whole_units(0, 1 << 20), 1);
-    cluster.order(0, Action::Drop, 0, &[]);
+    assert_eq!(cluster.intact_units(0, 1 << 20), 1);
+    cluster.assign(0, Action::Drop, 0, &[]);
     cluster.wait_ms(600);
     assert_eq!(cluster.report(0).state(), State::Absent);
     assert!(cluster.view(0).disks.iter().all(|disk| disk.used_bytes == 0));
@@ -155,7 +155,7 @@ fn appends_that_wait_for_the_disk_keep_their_order() {
         join_all(calls).await
     });
     assert!(results.iter().all(Result::is_ok) && crate::metrics::QUEUED.get() > queued);
-    assert_eq!(cluster.whole_units(0, end_bytes), 3 + counts.iter().sum::<u32>() as usize);
+    assert_eq!(cluster.intact_units(0, end_bytes), 3 + counts.iter().sum::<u32>() as usize);
 }
 
 #[test]

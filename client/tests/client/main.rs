@@ -65,7 +65,7 @@ async fn walk(queue: &Queue, base: Option<&Volume>) -> Vec<Extent> {
 }
 
 /// Submits overlapping changes in bursts, with faults, and does the same to `model`.
-async fn scribble(cluster: &Cluster, queue: &Queue, model: &mut [u8], seed: u64) {
+async fn random_changes(cluster: &Cluster, queue: &Queue, model: &mut [u8], seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
     for _ in 0..12 {
         cluster.mock.state().faults.extend([
@@ -89,7 +89,7 @@ async fn scribble(cluster: &Cluster, queue: &Queue, model: &mut [u8], seed: u64)
         }
         sleep(ms(rng.u64(..3))).await;
         reassign(cluster, rng.usize(..2));
-        queue.settled().await;
+        queue.drain().await;
     }
     cluster.mock.state().faults.clear();
 }
@@ -116,7 +116,7 @@ fn dropped_overlapping_changes_match_a_model_through_faults_and_snapshots() {
         let queue = attach(&cluster, "a").await;
         let mut model = vec![0; 64 << 20];
         client.create_snapshot(fabric, "disk", "empty", None).await.unwrap();
-        scribble(&cluster, &queue, &mut model, 1).await;
+        random_changes(&cluster, &queue, &mut model, 1).await;
         assert!(
             queue.read(3, 64 * MIB - 5).await.unwrap().into_contiguous()[..]
                 == model[3..(64 << 20) - 2]
@@ -129,7 +129,7 @@ fn dropped_overlapping_changes_match_a_model_through_faults_and_snapshots() {
         apply(&one.queue(fabric), None, &mut image).await;
         assert!(image == model);
 
-        scribble(&cluster, &queue, &mut model, 2).await;
+        random_changes(&cluster, &queue, &mut model, 2).await;
         apply(&queue, Some(&one), &mut image).await;
         assert!(image == model);
         apply(&one.queue(fabric), None, &mut image).await;
@@ -300,21 +300,21 @@ fn growth_and_deletion_are_noticed() {
 }
 
 #[test]
-fn a_snapshot_thaws_only_after_every_freeze_and_is_tried_again() {
+fn a_snapshot_unfreezes_only_after_every_freeze_and_is_tried_again() {
     run(async |cluster| {
         let (client, fabric) = (cluster.client("b"), &cluster.fabrics[1]);
         attach(&cluster, "a").await.write(2 * MIB - 1, bytes(1, 2)).await.unwrap();
         cluster.mock.state().served.clear();
         cluster.mock.state().faults.push((Op::Freeze, Fault::Delay(ms(50))));
         assert_eq!(client.create_snapshot(fabric, "disk", "a", None).await.unwrap().0, 1);
-        let steps = [Op::Prepare, Op::Freeze, Op::Thaw].map(|op| [op; 2]);
+        let steps = [Op::Prepare, Op::Freeze, Op::Unfreeze].map(|op| [op; 2]);
         assert_eq!(cluster.mock.state().served, steps.concat());
 
         cluster.mock.state().faults.extend([
             (Op::Freeze, Fault::Refuse(Code::NotOwner)),
-            (Op::Thaw, Fault::Delay(ms(1))),
-            (Op::Thaw, Fault::Delay(ms(1))),
-            (Op::Thaw, Fault::Refuse(Code::Aborted)),
+            (Op::Unfreeze, Fault::Delay(ms(1))),
+            (Op::Unfreeze, Fault::Delay(ms(1))),
+            (Op::Unfreeze, Fault::Refuse(Code::Aborted)),
         ]);
         assert_eq!(client.create_snapshot(fabric, "disk", "b", None).await.unwrap().0, 4);
 

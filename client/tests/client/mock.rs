@@ -10,11 +10,11 @@ use std::{
 use cairn_fabric::{Fabric, Incoming};
 use cairn_protocol::{
     BLOCK_BYTES, Epoch, SnapshotId,
-    control::{self, MasterError, Pending, Transport},
+    control::{self, MasterError, PendingReply, Transport},
     crc32c,
     pb::{self, reply::Body as Reply, request::Body as Call},
     unit::{Kind, Sequence, Trailer},
-    wire::{self, Code, Op, Refusal, Target, Ticket},
+    wire::{self, Code, Op, Refusal, Target, WriteId},
 };
 use cairn_reactor::{Buf, sleep, spawn};
 use zerocopy::{FromBytes, IntoBytes};
@@ -116,7 +116,7 @@ impl Mock {
                 let body = Buf::copy_from(&body).into();
                 match incoming.op() {
                     Op::Read => {
-                        incoming.reply(&wire::Present::read_from_bytes(&head).unwrap(), body)
+                        incoming.reply(&wire::PresentBlocks::read_from_bytes(&head).unwrap(), body)
                     }
                     Op::Map => incoming.reply(&<[u8; 4]>::read_from_bytes(&head).unwrap(), body),
                     _ => incoming.reply(&(), body),
@@ -127,7 +127,7 @@ impl Mock {
 }
 
 impl Transport for Mock {
-    fn send(&self, request: pb::Request) -> Pending {
+    fn send(&self, request: pb::Request) -> PendingReply {
         let mock = self.clone();
         Box::pin(async move {
             sleep(Duration::from_millis(1)).await;
@@ -163,11 +163,14 @@ impl State {
             |code, message: &str| Err(MasterError::Refused { code, message: message.into() });
         let volume = &mut self.volume;
         match call {
-            Call::ClientHeartbeat(beat) => {
+            Call::ClientHeartbeat(request) => {
                 let pb::VolumeInfo { id, size_bytes, limits, .. } = *volume;
-                let news = pb::client_news::Volume { id, size_bytes, limits };
-                let volumes = beat.volumes.contains(&id).then_some(news).into_iter().collect();
-                return Ok(Reply::ClientNews(pb::ClientNews { volumes, ..Default::default() }));
+                let update = pb::client_directives::Volume { id, size_bytes, limits };
+                let volumes = request.volumes.contains(&id).then_some(update).into_iter().collect();
+                return Ok(Reply::ClientDirectives(pb::ClientDirectives {
+                    volumes,
+                    ..Default::default()
+                }));
             }
             Call::ListVolumes(_) => {
                 return Ok(Reply::VolumeList(pb::VolumeList { volumes: vec![self.info()] }));
@@ -239,12 +242,12 @@ impl State {
                     wire::block_parts(head.offset_bytes, data).map(crc32c).collect();
                 assert_eq!(crcs, expected.as_bytes());
                 assert!(expected.len() <= wire::IO_MAX_BLOCKS as usize);
-                segment.change(head.ticket, head.offset_bytes, data, false)?;
+                segment.change(head.write_id, head.offset_bytes, data, false)?;
             }
             Op::Zero => {
                 let (segment, head) = parse!(Zero);
                 let zeros = vec![0; head.length_bytes.try_into().unwrap()];
-                segment.change(head.ticket, head.offset_bytes, &zeros, true)?;
+                segment.change(head.write_id, head.offset_bytes, &zeros, true)?;
             }
             Op::Read => {
                 let (segment, head) = parse!(Read);
@@ -263,7 +266,7 @@ impl State {
                 segment.cuts.insert(head.snapshot, segment.blocks.clone());
             }
             Op::Prepare => _ = parse!(Prepare),
-            Op::Thaw => _ = parse!(Thaw),
+            Op::Unfreeze => _ = parse!(Unfreeze),
             _ => return Err(Code::Unsupported.into()),
         }
         Ok(Default::default())
@@ -282,12 +285,18 @@ impl State {
 }
 
 impl Segment {
-    fn change(&mut self, ticket: Ticket, mut at: u64, data: &[u8], free: bool) -> Result<(), Code> {
-        if ticket.attachment < self.attachment {
+    fn change(
+        &mut self,
+        write_id: WriteId,
+        mut at: u64,
+        data: &[u8],
+        free: bool,
+    ) -> Result<(), Code> {
+        if write_id.attachment < self.attachment {
             return Err(Code::Detached);
         }
-        assert!(ticket.settled_below <= ticket.serial);
-        if !self.applied.insert((ticket.attachment, ticket.lane, ticket.serial)) {
+        assert!(write_id.completed_below <= write_id.serial);
+        if !self.applied.insert((write_id.attachment, write_id.lane, write_id.serial)) {
             return Ok(());
         }
         for part in wire::block_parts(at, data) {
@@ -312,16 +321,16 @@ impl Segment {
         if head.attachment != Epoch::NONE && head.attachment < self.attachment {
             return Err(Code::Detached.into());
         }
-        let (mut present, mut units) = (wire::Present::default(), Vec::new());
+        let (mut present, mut units) = (wire::PresentBlocks::default(), Vec::new());
         // As a NIC gathers them, for half of the reads.
         let mut trailers = Vec::new();
-        present.apart = head.first_block % 2;
+        present.trailers_last = head.first_block % 2;
         let range = head.first_block..head.first_block + head.blocks;
         for (&number, data) in self.contents(head.snapshot).range(range) {
             present.set(number - head.first_block);
             let trailer = Trailer::new(Kind::Data, number, Sequence::default(), crc32c(data));
             units.extend_from_slice(data);
-            let place = if present.apart == 1 { &mut trailers } else { &mut units };
+            let place = if present.trailers_last == 1 { &mut trailers } else { &mut units };
             place.extend_from_slice(trailer.as_bytes());
         }
         units.append(&mut trailers);

@@ -51,143 +51,148 @@ impl Pools {
 struct Pool {
     free_bytes: AtomicUsize,
     waiting: AtomicUsize,
-    queue: Mutex<VecDeque<(usize, oneshot::Sender<Loan>)>>,
+    queue: Mutex<VecDeque<(usize, oneshot::Sender<Reservation>)>>,
 }
 
 /// Bytes taken from a pool, and returned on drop.
-struct Loan {
+struct Reservation {
     pool: Arc<Pool>,
     bytes: usize,
 }
 
 impl Pool {
-    fn is_dry(&self) -> bool {
+    fn has_waiters(&self) -> bool {
         self.waiting.load(SeqCst) > 0
     }
 
-    fn try_lend(self: &Arc<Self>, bytes: usize) -> Option<Loan> {
+    fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Reservation> {
         self.free_bytes.fetch_update(SeqCst, SeqCst, |free| free.checked_sub(bytes)).ok()?;
-        Some(Loan { pool: self.clone(), bytes })
+        Some(Reservation { pool: self.clone(), bytes })
     }
 
-    async fn lend(self: &Arc<Self>, bytes: usize) -> Loan {
-        if !self.is_dry()
-            && let Some(loan) = self.try_lend(bytes)
+    async fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
+        if !self.has_waiters()
+            && let Some(reservation) = self.try_reserve(bytes)
         {
-            return loan;
+            return reservation;
         }
         let (sender, receiver) = oneshot::channel();
         self.waiting.fetch_add(1, SeqCst);
         lock(&self.queue).push_back((bytes, sender));
-        self.serve();
+        self.wake_waiters();
         receiver.await.expect("a waiter leaves the queue only with its reservation")
     }
 
-    fn serve(self: &Arc<Self>) {
+    fn wake_waiters(self: &Arc<Self>) {
         loop {
             let mut queue = lock(&self.queue);
-            let Some(loan) = queue.front().and_then(|(bytes, _)| self.try_lend(*bytes)) else {
+            let Some(reservation) = queue.front().and_then(|(bytes, _)| self.try_reserve(*bytes))
+            else {
                 return;
             };
             let (_, waiter) = queue.pop_front().expect("just seen");
             self.waiting.fetch_sub(1, SeqCst);
             // If the waiter is gone, the reservation is dropped here, which takes the lock again.
             drop(queue);
-            drop(waiter.send(loan));
+            drop(waiter.send(reservation));
         }
     }
 }
 
-impl Drop for Loan {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.pool.free_bytes.fetch_add(self.bytes, SeqCst);
-        if self.pool.is_dry() {
-            self.pool.serve();
+        if self.pool.has_waiters() {
+            self.pool.wake_waiters();
         }
     }
 }
 
 /// Accounts for one connection's requests in flight. Only one task may admit requests.
-pub struct Budget {
+pub struct MemoryBudget {
     pools: Pools,
     requests: Cell<usize>,
     bytes: Cell<usize>,
     own_bytes: Cell<usize>,
     /// How many reservations the connection has in each pool.
-    loans: [Cell<usize>; 2],
+    reservations: [Cell<usize>; 2],
     released: Notify,
 }
 
 /// One request's share of the budget, returned on drop.
-pub struct Grant {
-    budget: Rc<Budget>,
+pub struct MemoryGrant {
+    budget: Rc<MemoryBudget>,
     bytes: usize,
-    loan: Option<Loan>,
+    reservation: Option<Reservation>,
 }
 
 fn pool_for(bytes: usize) -> usize {
     usize::from(bytes > SMALL_MAX_BYTES)
 }
 
-impl Budget {
+impl MemoryBudget {
     pub fn new(pools: Pools) -> Rc<Self> {
         Rc::new(Self {
             pools,
             requests: Cell::default(),
             bytes: Cell::default(),
             own_bytes: Cell::default(),
-            loans: Default::default(),
+            reservations: Default::default(),
             released: Notify::new(),
         })
     }
 
     /// Waits for room for a request.
-    pub async fn admit(self: &Rc<Self>, payload_bytes: usize, limited: bool) -> Grant {
-        let most_bytes = if limited { LIMITED_MAX_BYTES } else { CONNECTION_MAX_BYTES };
+    pub async fn admit(self: &Rc<Self>, payload_bytes: usize, limited: bool) -> MemoryGrant {
+        let max_bytes = if limited { LIMITED_MAX_BYTES } else { CONNECTION_MAX_BYTES };
         let bytes = footprint(payload_bytes);
         let pool = &self.pools.0[pool_for(bytes)];
-        let loan = loop {
-            let room = self.requests.get() < CONNECTION_REQUESTS_MAX
-                && (self.requests.get() == 0 || self.bytes.get() + bytes <= most_bytes);
-            if room && self.own_bytes.get() + bytes <= OWN_BYTES {
+        let reservation = loop {
+            let fits = self.requests.get() < CONNECTION_REQUESTS_MAX
+                && (self.requests.get() == 0 || self.bytes.get() + bytes <= max_bytes);
+            if fits && self.own_bytes.get() + bytes <= OWN_BYTES {
                 self.own_bytes.update(|own| own + bytes);
                 break None;
             }
-            if room && bytes > OWN_BYTES {
-                break Some(pool.lend(bytes).await);
+            if fits && bytes > OWN_BYTES {
+                break Some(pool.reserve(bytes).await);
             }
             // A small request skips the pool's queue: the connection's own memory is free sooner.
-            if room
-                && !pool.is_dry()
-                && let Some(loan) = pool.try_lend(bytes)
+            if fits
+                && !pool.has_waiters()
+                && let Some(reservation) = pool.try_reserve(bytes)
             {
-                break Some(loan);
+                break Some(reservation);
             }
             self.released.notified().await;
         };
-        self.grant(bytes, loan)
+        self.grant(bytes, reservation)
     }
 
     /// Accounts for replies that were still unsent at a reload. They are already in memory, so this
     /// does not wait.
-    pub fn admit_unsent(self: &Rc<Self>, bytes: usize) -> Grant {
-        let loan = self.pools.0[pool_for(bytes)].try_lend(bytes);
-        if loan.is_none() {
+    pub fn admit_unsent(self: &Rc<Self>, bytes: usize) -> MemoryGrant {
+        let reservation = self.pools.0[pool_for(bytes)].try_reserve(bytes);
+        if reservation.is_none() {
             self.own_bytes.update(|own| own + bytes);
         }
-        self.grant(bytes, loan)
+        self.grant(bytes, reservation)
     }
 
-    fn grant(self: &Rc<Self>, bytes: usize, loan: Option<Loan>) -> Grant {
-        self.loans[pool_for(bytes)].update(|loans| loans + usize::from(loan.is_some()));
+    fn grant(self: &Rc<Self>, bytes: usize, reservation: Option<Reservation>) -> MemoryGrant {
+        self.reservations[pool_for(bytes)]
+            .update(|reservations| reservations + usize::from(reservation.is_some()));
         self.requests.update(|requests| requests + 1);
         self.bytes.update(|held| held + bytes);
-        Grant { budget: self.clone(), bytes, loan }
+        MemoryGrant { budget: self.clone(), bytes, reservation }
     }
 
     /// Whether the connection holds memory of a pool that has waiters.
-    pub fn is_in_the_way(&self) -> bool {
-        self.loans.iter().zip(&self.pools.0).any(|(loans, pool)| loans.get() > 0 && pool.is_dry())
+    pub fn is_blocking_others(&self) -> bool {
+        self.reservations
+            .iter()
+            .zip(&self.pools.0)
+            .any(|(reservations, pool)| reservations.get() > 0 && pool.has_waiters())
     }
 
     /// Waits until nothing is in flight.
@@ -198,11 +203,13 @@ impl Budget {
     }
 }
 
-impl Drop for Grant {
+impl Drop for MemoryGrant {
     fn drop(&mut self) {
-        let Self { budget, bytes, loan } = self;
-        match loan {
-            Some(_) => budget.loans[pool_for(*bytes)].update(|loans| loans - 1),
+        let Self { budget, bytes, reservation } = self;
+        match reservation {
+            Some(_) => {
+                budget.reservations[pool_for(*bytes)].update(|reservations| reservations - 1)
+            }
             None => budget.own_bytes.update(|own| own - *bytes),
         }
         budget.requests.update(|requests| requests - 1);

@@ -4,17 +4,17 @@
 //! busy thread, which serves its requests from start to finish.
 
 mod budget;
-mod desk;
+mod dispatcher;
 mod exports;
 mod handshake;
 pub mod kernel;
-mod line;
 mod metrics;
-mod outbox;
 mod peer;
 mod plaintext;
+mod replies;
 mod request;
 mod saved;
+mod stream;
 mod transmission;
 mod wire;
 
@@ -36,12 +36,12 @@ use cairn_reactor::{
 };
 use cairn_security::Guard;
 
-use self::{budget::Pools, desk::Event, transmission::Handover};
-pub use self::{plaintext::Plaintext, saved::SavedGateway};
+use self::{budget::Pools, dispatcher::Event, transmission::NewConnection};
+pub use self::{plaintext::PlaintextPolicy, saved::SavedGateway};
 use crate::lock;
 
 /// The length of the dispatcher's queue, which mostly holds accepted connections.
-const ARRIVALS_MAX: usize = 64;
+const EVENTS_MAX: usize = 64;
 
 /// The gateway's limits on its peers.
 #[derive(Clone, Debug)]
@@ -50,7 +50,7 @@ pub struct Config {
     /// rights.
     pub guard: Guard,
     /// Which TCP clients are served without TLS.
-    pub plaintext: Plaintext,
+    pub plaintext: PlaintextPolicy,
     /// Only for a gateway whose sole client is the kernel. The kernel sets `NO_HOLE` for
     /// `BLKZEROOUT` without promising space to its caller, and would turn a refusal into an I/O
     /// error.
@@ -68,7 +68,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             guard: Guard::default(),
-            plaintext: Plaintext::Nobody,
+            plaintext: PlaintextPolicy::Nobody,
             ignores_no_hole: false,
             connections_max: 512,
             handshake_timeout: Duration::from_secs(10),
@@ -79,7 +79,7 @@ impl Default for Config {
 
 /// A gateway's saved state and sockets, which a reload passes to the next program.
 #[derive(Default)]
-pub struct Suspended {
+pub struct SuspendedGateway {
     pub state: SavedGateway,
     /// One for each of the state's connections, in their order.
     pub sockets: Vec<OwnedFd>,
@@ -109,35 +109,43 @@ struct Shared {
     pools: Pools,
     /// Counts each connection from the end of its handshake until its volume has been released.
     connections: AtomicUsize,
-    door: remote::Sender<Event>,
+    events: remote::Sender<Event>,
     /// Taken by thread 0 when it starts.
-    arrivals: Mutex<Option<remote::Receiver<Event>>>,
+    event_receiver: Mutex<Option<remote::Receiver<Event>>>,
     /// A queue of new connections for each thread that has started.
-    workers: Mutex<Vec<remote::Sender<Handover>>>,
+    threads: Mutex<Vec<remote::Sender<NewConnection>>>,
 }
 
 impl Gateway {
     /// The caller keeps `client`'s heartbeat running.
     pub fn new(client: Client, config: Config) -> Self {
-        let (door, arrivals) = remote::channel(ARRIVALS_MAX);
-        let (arrivals, workers) = (Mutex::new(Some(arrivals)), Mutex::default());
+        let (events, event_receiver) = remote::channel(EVENTS_MAX);
+        let (event_receiver, threads) = (Mutex::new(Some(event_receiver)), Mutex::default());
         let (pools, connections) = (Pools::new(), 0.into());
-        Self(Arc::new(Shared { client, config, pools, connections, door, arrivals, workers }))
+        Self(Arc::new(Shared {
+            client,
+            config,
+            pools,
+            connections,
+            events,
+            event_receiver,
+            threads,
+        }))
     }
 
     /// Starts the calling thread's share of the work. Call it once on each thread.
     pub fn start(&self, fabric: Fabric) {
         metrics::register();
-        let (worker, mut handovers) = remote::channel(self.0.config.connections_max.max(1));
-        lock(&self.0.workers).push(worker);
+        let (sender, mut receiver) = remote::channel(self.0.config.connections_max.max(1));
+        lock(&self.0.threads).push(sender);
         if fabric.thread() == 0 {
-            let arrivals = lock(&self.0.arrivals).take().expect("thread 0 starts once");
-            spawn(desk::run(self.clone(), fabric.clone(), arrivals));
+            let event_receiver = lock(&self.0.event_receiver).take().expect("thread 0 starts once");
+            spawn(dispatcher::run(self.clone(), fabric.clone(), event_receiver));
         }
         let gateway = self.clone();
         spawn(async move {
-            while let Some(handover) = handovers.recv().await {
-                spawn(transmission::serve(gateway.clone(), fabric.clone(), handover));
+            while let Some(incoming) = receiver.recv().await {
+                spawn(transmission::serve(gateway.clone(), fabric.clone(), incoming));
             }
         });
     }
@@ -149,12 +157,12 @@ impl Gateway {
     /// Accepts connections from `listener`, for as long as the calling thread's reactor runs. A
     /// gateway can have several listeners.
     pub fn listen(&self, listener: Listener) -> Acceptor {
-        let (door, interrupt) = (self.0.door.clone(), Interrupt::default());
+        let (events, interrupt) = (self.0.events.clone(), Interrupt::default());
         let stop = interrupt.clone();
         let task = spawn(async move {
-            while !door.is_closed() {
+            while !events.is_closed() {
                 match listener.accept_unless(&stop).await {
-                    Ok(Some(stream)) => drop(door.send(Event::Accepted(stream.detach())).await),
+                    Ok(Some(stream)) => drop(events.send(Event::Accepted(stream.detach())).await),
                     Ok(None) => break,
                     Err(error) => {
                         tracing::warn!(%error, "cannot accept an NBD connection");
@@ -169,15 +177,15 @@ impl Gateway {
 
     /// Stops serving permanently, and leaves every connection open and every volume attached. Stop
     /// the acceptors first. `None` means that thread 0 has ended.
-    pub async fn suspend(&self) -> Option<Suspended> {
+    pub async fn suspend(&self) -> Option<SuspendedGateway> {
         let (reply, suspended) = remote::oneshot();
-        self.0.door.send(Event::Suspend(reply)).await.ok()?;
+        self.0.events.send(Event::Suspend(reply)).await.ok()?;
         suspended.await.ok()
     }
 
     /// Serves the connections of a suspended gateway of the same name. Call it once every thread
     /// has started, and before listening.
-    pub async fn restore(&self, suspended: Suspended) {
-        drop(self.0.door.send(Event::Restore(suspended)).await);
+    pub async fn restore(&self, suspended: SuspendedGateway) {
+        drop(self.0.events.send(Event::Restore(suspended)).await);
     }
 }

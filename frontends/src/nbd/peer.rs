@@ -15,7 +15,7 @@ use crate::process;
 
 /// How a connection ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum CloseReason {
     /// The client never learned that it had the export.
     Unused,
     /// With `NBD_CMD_DISC`.
@@ -61,7 +61,7 @@ impl Peer {
             None => stream.clone().into_descriptor().ok().and_then(process::unix_peer),
             Some(_) => tcp_peer(stream.clone()).await,
         };
-        let user = process::user(host, pid);
+        let user = process::volume_user(host, pid);
         // The client of `cairn export nbd` is the kernel, which this process reconnects. A client
         // without a visible process may be a kernel that `nbd-client -persist` reconnects.
         let reconnects =
@@ -74,7 +74,7 @@ async fn tcp_peer(stream: DetachedStream) -> Option<u32> {
     let own = TcpStream::from(stream.into_descriptor().ok()?);
     let owner = socket_owner(own.peer_addr().ok()?, own.local_addr().ok()?).ok()??;
     let (found, pid) = oneshot::channel();
-    let search = move || found.send(process::socket_holder(owner.uid, owner.inode)).ok();
+    let search = move || found.send(process::process_with_socket(owner.uid, owner.inode)).ok();
     std::thread::Builder::new().spawn(search).ok()?;
     pid.await.ok()?
 }

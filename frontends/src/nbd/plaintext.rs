@@ -11,14 +11,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, network_endian::U16};
 
 /// Which TCP clients are served without TLS. They get all of the gateway's own rights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plaintext {
+pub enum PlaintextPolicy {
     Nobody,
     /// Local processes with this uid.
     User(u32),
     Anybody,
 }
 
-impl Plaintext {
+impl PlaintextPolicy {
     /// A Unix socket never needs TLS: its file's permissions decide who connects.
     pub(super) fn admits(self, stream: &Stream) -> io::Result<bool> {
         let Some(peer) = stream.peer_addr() else { return Ok(true) };
@@ -93,14 +93,17 @@ fn octets(address: IpAddr) -> [u8; 16] {
 
 /// The user who created a socket, and its inode as `/proc/PID/fd` shows it.
 #[derive(Debug, PartialEq)]
-pub(super) struct Owner {
+pub(super) struct SocketOwner {
     pub uid: u32,
     pub inode: u32,
 }
 
 /// The owner of the socket of this host that is bound to `local` and connected to `remote`, if a
 /// process has one open.
-pub(super) fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>> {
+pub(super) fn socket_owner(
+    local: SocketAddr,
+    remote: SocketAddr,
+) -> io::Result<Option<SocketOwner>> {
     let is_v4 = local.ip().to_canonical().is_ipv4();
     let family = if is_v4 { AddressFamily::INET } else { AddressFamily::INET6 };
     let query = Query {
@@ -132,7 +135,7 @@ pub(super) fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<
     // If there is no such connection, the kernel describes a listener on that port. A connection
     // that its process has closed has no inode, and appears to be root's.
     let is_found = reply.header.kind == SOCK_DIAG_BY_FAMILY && reply.state != TCP_LISTEN;
-    Ok((is_found && reply.inode != 0).then_some(Owner { uid: reply.uid, inode: reply.inode }))
+    Ok((is_found && reply.inode != 0).then_some(SocketOwner { uid: reply.uid, inode: reply.inode }))
 }
 
 #[cfg(test)]

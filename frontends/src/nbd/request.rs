@@ -4,11 +4,11 @@ use std::borrow::Cow;
 
 use cairn_client::Error;
 
-use super::wire::{Errno, Fields, PAYLOAD_MAX_BYTES, REQUEST_MAGIC, command, flag};
+use super::wire::{Errno, FieldReader, PAYLOAD_MAX_BYTES, REQUEST_MAGIC, command, flag};
 
 /// The export's size and the options that a connection's handshake negotiated.
 #[derive(Clone, Copy, prost::Message)]
-pub struct Terms {
+pub struct ExportParams {
     #[prost(uint64, tag = "1")]
     pub size_bytes: u64,
     #[prost(bool, tag = "2")]
@@ -43,12 +43,12 @@ pub enum Action {
 
 /// An error reply.
 #[derive(Debug)]
-pub struct Failure {
+pub struct ErrorReply {
     pub errno: Errno,
     pub text: Cow<'static, str>,
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ErrorReply {
     fn from(error: Error) -> Self {
         let errno = match error {
             Error::Detached | Error::NotAttached | Error::ReadOnly => Errno::Permission,
@@ -63,7 +63,7 @@ impl From<Error> for Failure {
 impl Request {
     /// `None` if the bytes are not a request.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let mut fields = Fields(bytes);
+        let mut fields = FieldReader(bytes);
         fields.u32().filter(|&magic| magic == REQUEST_MAGIC)?;
         Some(Self {
             flags: fields.u16()?,
@@ -95,31 +95,31 @@ impl Request {
         if self.command == command::WRITE { self.length_bytes as usize } else { 0 }
     }
 
-    pub fn decide(&self, terms: &Terms) -> Result<Action, Failure> {
+    pub fn decide(&self, params: &ExportParams) -> Result<Action, ErrorReply> {
         use Action::*;
-        let refuse = |errno, text: &'static str| Err(Failure { errno, text: text.into() });
+        let refuse = |errno, text: &'static str| Err(ErrorReply { errno, text: text.into() });
         let (action, flags) = match self.command {
-            command::READ => (Read, if terms.structured { flag::DF } else { 0 }),
+            command::READ => (Read, if params.structured { flag::DF } else { 0 }),
             command::WRITE => (Write, 0),
             command::FLUSH => (Flush, 0),
             command::TRIM => (Trim, 0),
             command::WRITE_ZEROES => (Zero, flag::NO_HOLE | flag::FAST_ZERO),
-            command::BLOCK_STATUS if terms.allocation => (Status, flag::REQ_ONE),
+            command::BLOCK_STATUS if params.allocation => (Status, flag::REQ_ONE),
             _ => return refuse(Errno::Invalid, "the command is unknown or was not negotiated"),
         };
         let end_bytes = self.offset_bytes.checked_add(self.length_bytes.into());
-        let beyond = end_bytes.is_none_or(|end_bytes| end_bytes > terms.size_bytes);
+        let beyond = end_bytes.is_none_or(|end_bytes| end_bytes > params.size_bytes);
         let oversized = self.length_bytes > PAYLOAD_MAX_BYTES;
         match action {
             // Every change is durable when it is answered, so FUA is met on any command.
             _ if self.has(!(flags | flag::FUA)) => {
                 refuse(Errno::Invalid, "a flag does not apply to this command")
             }
-            Write | Trim | Zero if terms.read_only => Err(Error::ReadOnly.into()),
+            Write | Trim | Zero if params.read_only => Err(Error::ReadOnly.into()),
             Flush if end_bytes != Some(0) => refuse(Errno::Invalid, "a flush takes no range"),
             Write | Zero if beyond => refuse(Errno::NoSpace, "beyond the end of the export"),
             _ if beyond => refuse(Errno::Invalid, "beyond the end of the export"),
-            Read if oversized && terms.structured => refuse(Errno::Overflow, "over 32 MiB"),
+            Read if oversized && params.structured => refuse(Errno::Overflow, "over 32 MiB"),
             Read | Write if oversized => refuse(Errno::Invalid, "over 32 MiB"),
             Status if self.length_bytes == 0 => refuse(Errno::Invalid, "the range is empty"),
             // The flag promises that later writes find room, and in a log each takes new space.
@@ -139,10 +139,11 @@ mod tests {
     #[test]
     fn requests_get_the_specifications_errors() {
         const SIZE: u64 = 1 << 30;
-        let full = Terms { size_bytes: SIZE, read_only: false, structured: true, allocation: true };
-        let plain = Terms { structured: false, allocation: false, ..full };
-        let snapshot = Terms { read_only: true, ..full };
-        for (terms, command, flags, offset_bytes, length_bytes, expected) in [
+        let full =
+            ExportParams { size_bytes: SIZE, read_only: false, structured: true, allocation: true };
+        let plain = ExportParams { structured: false, allocation: false, ..full };
+        let snapshot = ExportParams { read_only: true, ..full };
+        for (params, command, flags, offset_bytes, length_bytes, expected) in [
             (full, READ, DF | FUA, SIZE - 1, 1, Ok(Action::Read)),
             (plain, READ, DF, 0, 1, Err(Errno::Invalid)),
             (full, READ, 0, SIZE, 1, Err(Errno::Invalid)),
@@ -168,7 +169,7 @@ mod tests {
             (full, 99, 0, 0, 1, Err(Errno::Invalid)),
         ] {
             let request = Request { flags, command, cookie: 0, offset_bytes, length_bytes };
-            assert_eq!(request.decide(&terms).map_err(|f| f.errno), expected, "{request:?}");
+            assert_eq!(request.decide(&params).map_err(|f| f.errno), expected, "{request:?}");
         }
     }
 }

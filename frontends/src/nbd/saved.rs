@@ -6,7 +6,7 @@ use cairn_client::{SavedVolume, Volume};
 use cairn_protocol::pb::VolumeUser;
 use cairn_security::SavedRecordLayer;
 
-use super::request::Terms;
+use super::request::ExportParams;
 
 /// A gateway's volumes and connections. It holds the keys of TLS connections, and must reach
 /// neither a file nor a log.
@@ -49,7 +49,7 @@ pub struct SavedConnection {
 #[derive(prost::Oneof)]
 pub enum Phase {
     #[prost(message, tag = "2")]
-    Handshake(Negotiation),
+    Handshake(HandshakeState),
     #[prost(message, tag = "3")]
     Transmission(SavedTransmission),
 }
@@ -74,7 +74,7 @@ pub struct SavedStream {
 
 /// How far a handshake has come since the greeting.
 #[derive(prost::Message)]
-pub struct Negotiation {
+pub struct HandshakeState {
     #[prost(uint32, optional, tag = "1")]
     pub client_flags: Option<u32>,
     #[prost(bool, tag = "2")]
@@ -97,7 +97,7 @@ pub struct SavedTransmission {
     #[prost(uint32, tag = "1")]
     pub volume: u32,
     #[prost(message, required, tag = "2")]
-    pub terms: Terms,
+    pub params: ExportParams,
     #[prost(message, required, tag = "3")]
     pub backlog: SavedBacklog,
 }

@@ -115,9 +115,9 @@ pub fn string(text: &str) -> &[u8] {
 }
 
 /// Takes fields off the front of a message. Each is `None` if the message is too short.
-pub struct Fields<'a>(pub &'a [u8]);
+pub struct FieldReader<'a>(pub &'a [u8]);
 
-impl<'a> Fields<'a> {
+impl<'a> FieldReader<'a> {
     fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
     }

@@ -17,8 +17,8 @@ impl Control {
     }
 
     /// Creates a device, and returns the settings that the kernel granted.
-    pub fn add(&self, wish: DeviceInfo) -> io::Result<DeviceInfo> {
-        let mut info = DeviceInfo { device: u32::MAX, ..wish };
+    pub fn add(&self, requested: DeviceInfo) -> io::Result<DeviceInfo> {
+        let mut info = DeviceInfo { device: u32::MAX, ..requested };
         self.call(abi::ADD_DEV, u32::MAX, 0, info.as_mut_bytes())?;
         Ok(info)
     }
@@ -34,7 +34,7 @@ impl Control {
     }
 
     /// Sends a command that has no buffer.
-    pub fn order(&self, command: u32, device: u32, data: u64) -> io::Result<()> {
+    pub fn send_command(&self, command: u32, device: u32, data: u64) -> io::Result<()> {
         self.call(command, device, data, &mut [])
     }
 

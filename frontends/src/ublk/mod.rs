@@ -6,8 +6,8 @@
 //! `libublk` is not used: it brings an executor of its own, and needs libclang to build.
 
 mod abi;
-mod channel;
 mod control;
+mod kernel_queue;
 mod queue;
 
 use std::{
@@ -27,12 +27,12 @@ use rustix::io::Errno;
 
 use self::{
     abi::{DeviceInfo, Parameters},
-    channel::Channel,
     control::Control,
+    kernel_queue::KernelQueue,
 };
 use crate::{
-    SECTOR_BYTES, Site,
-    host::{self, Claim, Device, DeviceError, Label, trying},
+    ClientRuntime, SECTOR_BYTES,
+    host::{self, Device, DeviceClaim, DeviceError, DeviceLabel, failed_to},
     lock,
 };
 
@@ -40,18 +40,18 @@ use crate::{
 const TAGS: u16 = 256;
 const DEPTH_MAX: u16 = 128;
 const IO_MAX_BYTES: u32 = 256 << 10;
-const CLEAR_MAX_SECTORS: u32 = 1 << 22;
+const DISCARD_MAX_SECTORS: u32 = 1 << 22;
 /// Some kernels notice a server's death only when one of its requests times out, after 30 s.
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(45);
-const NODE_PATIENCE: Duration = Duration::from_secs(2);
-const SIZE_INTERVAL: Duration = Duration::from_millis(500);
+const USER_RECOVERY_TIMEOUT: Duration = Duration::from_secs(45);
+const DEVICE_NODE_TIMEOUT: Duration = Duration::from_secs(2);
+const SIZE_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The kernel's ublk driver.
 pub struct Driver(Control);
 
 /// A device that is being served.
 pub struct Export {
-    site: Site,
+    runtime: ClientRuntime,
     volume: Volume,
     control: Control,
     info: DeviceInfo,
@@ -60,7 +60,7 @@ pub struct Export {
     serving: Mutex<mpsc::Receiver<()>>,
     /// Whether the device has been removed.
     removed: Mutex<bool>,
-    _claim: Claim,
+    _claim: DeviceClaim,
 }
 
 fn block_path(info: &DeviceInfo) -> PathBuf {
@@ -68,15 +68,15 @@ fn block_path(info: &DeviceInfo) -> PathBuf {
 }
 
 /// Retries `attempt` while it fails with `transient`, for up to `timeout`.
-fn outwait<T>(
-    passing: Errno,
-    patience: Duration,
+fn retry_while<T>(
+    transient: Errno,
+    timeout: Duration,
     attempt: impl Fn() -> io::Result<T>,
 ) -> io::Result<T> {
     let began = Instant::now();
     loop {
         match attempt() {
-            Err(e) if Errno::from_io_error(&e) == Some(passing) && began.elapsed() < patience => {
+            Err(e) if Errno::from_io_error(&e) == Some(transient) && began.elapsed() < timeout => {
                 thread::sleep(Duration::from_millis(20));
             }
             result => return result,
@@ -88,30 +88,34 @@ impl Driver {
     pub fn open() -> Result<Self, DeviceError> {
         Control::open().map(Self).map_err(|cause| match cause.kind() {
             ErrorKind::NotFound => DeviceError::NoUblk,
-            _ => trying("open /dev/ublk-control")(cause),
+            _ => failed_to("open /dev/ublk-control")(cause),
         })
     }
 
-    fn find(&self, claim: &Claim) -> Option<DeviceInfo> {
-        let devices = host::numbered("/sys/class/ublk-char", "ublkc");
-        devices.filter_map(|n| self.0.describe(n).ok()).find(|info| claim.covers(Label(info.label)))
+    fn find(&self, claim: &DeviceClaim) -> Option<DeviceInfo> {
+        let devices = host::numbered_entries("/sys/class/ublk-char", "ublkc");
+        devices
+            .filter_map(|n| self.0.describe(n).ok())
+            .find(|info| claim.matches_name(DeviceLabel(info.label)))
     }
 
     /// Removes a device that has no server, and returns its path. Its waiting I/O fails.
-    pub fn remove(&self, claim: &Claim) -> Result<PathBuf, DeviceError> {
+    pub fn remove(&self, claim: &DeviceClaim) -> Result<PathBuf, DeviceError> {
         let info = self.find(claim).ok_or_else(|| DeviceError::NoDevice(claim.name.clone()))?;
-        self.0.order(abi::DEL_DEV, info.device, 0).map_err(trying("remove the device"))?;
+        self.0
+            .send_command(abi::DEL_DEV, info.device, 0)
+            .map_err(failed_to("remove the device"))?;
         Ok(block_path(&info))
     }
 
     /// Attaches the volume, and creates its device or resumes the existing one.
-    pub fn start(self, site: &Site, claim: Claim) -> Result<Export, DeviceError> {
-        let volume = site.open(&claim.name)?;
+    pub fn start(self, runtime: &ClientRuntime, claim: DeviceClaim) -> Result<Export, DeviceError> {
+        let volume = runtime.open(&claim.name)?;
         let label = claim.label(&volume);
         let found = match self.find(&claim) {
             // The last server died before it started the device, or while removing it.
             Some(info) if info.state == abi::STATE_DEAD => self.remove(&claim).map(|_| None)?,
-            Some(info) if Label(info.label) != label => {
+            Some(info) if DeviceLabel(info.label) != label => {
                 return Err(DeviceError::Replaced(block_path(&info)));
             }
             found => found,
@@ -119,20 +123,20 @@ impl Driver {
         let attaching = volume.clone();
         let attached = match volume.is_read_only() {
             true => Ok(()),
-            false if found.is_some() => site.run(async move |f| attaching.reattach(&f).await),
-            false => site.run(async move |fabric| attaching.attach(&fabric).await),
+            false if found.is_some() => runtime.run(async move |f| attaching.reattach(&f).await),
+            false => runtime.run(async move |fabric| attaching.attach(&fabric).await),
         };
         let served = attached.map_err(DeviceError::from).and_then(|()| match found {
-            Some(info) => self.recover(site, &volume, info),
-            None => self.create(site, &volume, label),
+            Some(info) => self.resume_device(runtime, &volume, info),
+            None => self.create(runtime, &volume, label),
         });
         // If an existing device still waits for a server, its volume stays attached.
         if served.is_err() && found.is_none() {
-            drop(detach(site, &volume));
+            drop(detach(runtime, &volume));
         }
         let (info, serving) = served?;
         Ok(Export {
-            site: site.clone(),
+            runtime: runtime.clone(),
             volume,
             control: self.0,
             info,
@@ -143,19 +147,24 @@ impl Driver {
         })
     }
 
-    fn recover(&self, site: &Site, volume: &Volume, info: DeviceInfo) -> Served {
-        let failed = trying("resume the device that its last server left");
-        let begin = || self.0.order(abi::START_USER_RECOVERY, info.device, 0);
-        outwait(Errno::BUSY, RECOVERY_PATIENCE, begin).map_err(&failed)?;
-        let serving = open_queues(site, volume, info).map_err(&failed)?;
+    fn resume_device(
+        &self,
+        runtime: &ClientRuntime,
+        volume: &Volume,
+        info: DeviceInfo,
+    ) -> StartResult {
+        let failed = failed_to("resume the device that its last server left");
+        let begin = || self.0.send_command(abi::START_USER_RECOVERY, info.device, 0);
+        retry_while(Errno::BUSY, USER_RECOVERY_TIMEOUT, begin).map_err(&failed)?;
+        let serving = open_queues(runtime, volume, info).map_err(&failed)?;
         let pid = std::process::id().into();
-        self.0.order(abi::END_USER_RECOVERY, info.device, pid).map_err(failed)?;
+        self.0.send_command(abi::END_USER_RECOVERY, info.device, pid).map_err(failed)?;
         Ok((info, serving))
     }
 
-    fn create(&self, site: &Site, volume: &Volume, label: Label) -> Served {
-        let queues = u16::try_from(site.thread_count()).expect("few threads");
-        let wish = DeviceInfo {
+    fn create(&self, runtime: &ClientRuntime, volume: &Volume, label: DeviceLabel) -> StartResult {
+        let queues = u16::try_from(runtime.thread_count()).expect("few threads");
+        let requested = DeviceInfo {
             queues,
             depth: (TAGS / queues).min(DEPTH_MAX),
             io_max_bytes: IO_MAX_BYTES,
@@ -164,21 +173,21 @@ impl Driver {
             ..DeviceInfo::default()
         };
         // The kernel clears the flags that it lacks. Before 6.4 it does not know this command.
-        let info = self.0.add(wish).map_err(|cause| match Errno::from_io_error(&cause) {
+        let info = self.0.add(requested).map_err(|cause| match Errno::from_io_error(&cause) {
             Some(Errno::OPNOTSUPP | Errno::NODEV) => DeviceError::OldUblk,
-            _ => trying("make a ublk device")(cause),
+            _ => failed_to("make a ublk device")(cause),
         })?;
         let started =
             self.0.set_parameters(info.device, parameters(volume, &info)).and_then(|()| {
-                let serving = open_queues(site, volume, info)?;
-                self.0.order(abi::START_DEV, info.device, std::process::id().into())?;
+                let serving = open_queues(runtime, volume, info)?;
+                self.0.send_command(abi::START_DEV, info.device, std::process::id().into())?;
                 Ok((info, serving))
             });
-        started.map_err(trying("start the ublk device"))
+        started.map_err(failed_to("start the ublk device"))
     }
 }
 
-type Served = Result<(DeviceInfo, mpsc::Receiver<()>), DeviceError>;
+type StartResult = Result<(DeviceInfo, mpsc::Receiver<()>), DeviceError>;
 
 /// The device declares no volatile cache, so the kernel sends it no flushes.
 fn parameters(volume: &Volume, info: &DeviceInfo) -> Parameters {
@@ -194,22 +203,26 @@ fn parameters(volume: &Volume, info: &DeviceInfo) -> Parameters {
         io_max_sectors: info.io_max_bytes >> 9,
         sectors: volume.size_bytes() / SECTOR_BYTES,
         discard_granularity: 1 << 12,
-        discard_max_sectors: CLEAR_MAX_SECTORS,
-        zeroes_max_sectors: CLEAR_MAX_SECTORS,
+        discard_max_sectors: DISCARD_MAX_SECTORS,
+        zeroes_max_sectors: DISCARD_MAX_SECTORS,
         discard_ranges_max: 1,
         ..Parameters::default()
     }
 }
 
-fn open_queues(site: &Site, volume: &Volume, info: DeviceInfo) -> io::Result<mpsc::Receiver<()>> {
+fn open_queues(
+    runtime: &ClientRuntime,
+    volume: &Volume,
+    info: DeviceInfo,
+) -> io::Result<mpsc::Receiver<()>> {
     let open = || File::options().read(true).write(true).open(format!("/dev/ublkc{}", info.device));
-    let device = Arc::new(outwait(Errno::NOENT, NODE_PATIENCE, open)?);
+    let device = Arc::new(retry_while(Errno::NOENT, DEVICE_NODE_TIMEOUT, open)?);
     let (alive, serving) = mpsc::channel();
     for number in 0..info.queues {
         let (device, volume, alive) = (device.clone(), volume.clone(), alive.clone());
-        let opened = site.spawn(number.into(), async move |fabric| {
-            let channel = Channel::open(device, &info, number)?;
-            let served = queue::serve(channel, info.depth, volume.queue(&fabric))?;
+        let opened = runtime.spawn(number.into(), async move |fabric| {
+            let kernel = KernelQueue::open(device, &info, number)?;
+            let served = queue::serve(kernel, info.depth, volume.queue(&fabric))?;
             cairn_reactor::spawn(async move {
                 served.await;
                 drop(alive);
@@ -221,16 +234,20 @@ fn open_queues(site: &Site, volume: &Volume, info: DeviceInfo) -> io::Result<mps
     Ok(serving)
 }
 
-fn detach(site: &Site, volume: &Volume) -> Result<(), DeviceError> {
+fn detach(runtime: &ClientRuntime, volume: &Volume) -> Result<(), DeviceError> {
     let volume = volume.clone();
-    Ok(site.run(async move |_| volume.detach().await)?)
+    Ok(runtime.run(async move |_| volume.detach().await)?)
 }
 
 impl Export {
     fn announce_size(&self, size_bytes: u64) {
         let resized = match self.info.flags & abi::F_UPDATE_SIZE {
             0 => Err(io::Error::other("that needs Linux 6.16; unmount it, and export it again")),
-            _ => self.control.order(abi::UPDATE_SIZE, self.info.device, size_bytes / SECTOR_BYTES),
+            _ => self.control.send_command(
+                abi::UPDATE_SIZE,
+                self.info.device,
+                size_bytes / SECTOR_BYTES,
+            ),
         };
         if let Err(error) = resized {
             tracing::warn!(%error, "the volume has grown, but its device cannot");
@@ -246,11 +263,13 @@ impl Device for Export {
     fn wait(&self) -> Result<(), DeviceError> {
         let sectors = std::fs::read_to_string(format!("/sys/block/ublkb{}/size", self.info.device));
         let sectors = sectors.ok().and_then(|text| text.trim().parse::<u64>().ok());
-        let mut told_bytes = sectors.map_or(self.volume.size_bytes(), |n| n * SECTOR_BYTES);
-        while lock(&self.serving).recv_timeout(SIZE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-            if self.volume.size_bytes() > told_bytes {
-                told_bytes = self.volume.size_bytes();
-                self.announce_size(told_bytes);
+        let mut reported_bytes = sectors.map_or(self.volume.size_bytes(), |n| n * SECTOR_BYTES);
+        while lock(&self.serving).recv_timeout(SIZE_CHECK_INTERVAL)
+            == Err(RecvTimeoutError::Timeout)
+        {
+            if self.volume.size_bytes() > reported_bytes {
+                reported_bytes = self.volume.size_bytes();
+                self.announce_size(reported_bytes);
             }
         }
         self.remove()
@@ -262,12 +281,12 @@ impl Device for Export {
             return Ok(());
         }
         // Somebody else may have done either step.
-        let order = |command| match self.control.order(command, self.info.device, 0) {
+        let send = |command| match self.control.send_command(command, self.info.device, 0) {
             Err(cause) if Errno::from_io_error(&cause) == Some(Errno::NODEV) => Ok(()),
-            result => result.map_err(trying("remove the device")),
+            result => result.map_err(failed_to("remove the device")),
         };
-        order(abi::STOP_DEV)?;
-        let detached = detach(&self.site, &self.volume);
-        order(abi::DEL_DEV).and(detached)
+        send(abi::STOP_DEV)?;
+        let detached = detach(&self.runtime, &self.volume);
+        send(abi::DEL_DEV).and(detached)
     }
 }

@@ -7,59 +7,63 @@ use std::{
 };
 
 use cairn_client::{Error, Queue};
-use cairn_reactor::{BufMut, Poller, Watch, register_poller, spawn, sync::Notify};
+use cairn_reactor::{BufMut, FdWatch, Poller, register_poller, spawn, sync::Notify};
 use rustix::io::Errno;
 use vm_memory::Bytes;
 
 use super::{
     abi::{self, IoDescriptor},
-    channel::Channel,
+    kernel_queue::KernelQueue,
 };
 use crate::SECTOR_BYTES;
 
 /// Polls one queue, and runs each of its requests as a task.
-struct Server {
+struct QueueWorker {
     this: Weak<Self>,
-    channel: RefCell<Channel>,
+    kernel: RefCell<KernelQueue>,
     queue: Queue,
     /// How many tags the kernel has not retired.
     tags: Cell<u16>,
     retired: Notify,
-    complained: Cell<bool>,
+    has_logged_error: Cell<bool>,
 }
 
 /// The future ends when the device has stopped.
-pub fn serve(channel: Channel, depth: u16, queue: Queue) -> io::Result<impl Future<Output = ()>> {
-    let watch = Watch::new(channel.bell()?);
-    let server = Rc::new_cyclic(|this| Server {
+pub fn serve(
+    kernel: KernelQueue,
+    depth: u16,
+    queue: Queue,
+) -> io::Result<impl Future<Output = ()>> {
+    let watch = FdWatch::new(kernel.completion_eventfd()?);
+    let worker = Rc::new_cyclic(|this| QueueWorker {
         this: this.clone(),
-        channel: RefCell::new(channel),
+        kernel: RefCell::new(kernel),
         queue,
         tags: Cell::new(depth),
         retired: Notify::new(),
-        complained: Cell::new(false),
+        has_logged_error: Cell::new(false),
     });
     Ok(async move {
-        let _polled = (watch, register_poller(server.clone()));
-        while server.tags.get() > 0 {
-            server.retired.notified().await;
+        let _polled = (watch, register_poller(worker.clone()));
+        while worker.tags.get() > 0 {
+            worker.retired.notified().await;
         }
     })
 }
 
-impl Server {
-    async fn attend(self: Rc<Self>, tag: u16, request: IoDescriptor) {
-        let result = self.carry_out(tag, &request).await.unwrap_or_else(|error| {
-            if !self.complained.replace(true) {
+impl QueueWorker {
+    async fn handle_request(self: Rc<Self>, tag: u16, request: IoDescriptor) {
+        let result = self.execute(tag, &request).await.unwrap_or_else(|error| {
+            if !self.has_logged_error.replace(true) {
                 tracing::warn!(%error, "a request failed; later ones on its queue are not logged");
             }
             -if error == Error::NoSpace { Errno::NOSPC } else { Errno::IO }.raw_os_error()
         });
-        self.channel.borrow_mut().answer(tag, result);
+        self.kernel.borrow_mut().answer(tag, result);
     }
 
     /// Returns how many bytes of the buffer it used.
-    async fn carry_out(&self, tag: u16, request: &IoDescriptor) -> Result<i32, Error> {
+    async fn execute(&self, tag: u16, request: &IoDescriptor) -> Result<i32, Error> {
         const FITS: &str = "the kernel keeps to the device's largest request";
         let (queue, volume) = (&self.queue, self.queue.volume());
         let offset_bytes = request.first_sector.wrapping_mul(SECTOR_BYTES);
@@ -68,14 +72,14 @@ impl Server {
             abi::OP_READ => {
                 let (data, mut at) = (queue.read(offset_bytes, length_bytes).await?, 0);
                 for part in &data {
-                    self.channel.borrow().buffer(tag).write_slice(part, at).expect(FITS);
+                    self.kernel.borrow().buffer(tag).write_slice(part, at).expect(FITS);
                     at += part.len();
                 }
                 Ok(length_bytes.try_into().expect(FITS))
             }
             abi::OP_WRITE => {
                 let mut data = BufMut::new(length_bytes.try_into().expect(FITS));
-                self.channel.borrow().buffer(tag).read_slice(&mut data, 0).expect(FITS);
+                self.kernel.borrow().buffer(tag).read_slice(&mut data, 0).expect(FITS);
                 queue.write(offset_bytes, data.freeze()).await?;
                 Ok(length_bytes.try_into().expect(FITS))
             }
@@ -88,14 +92,19 @@ impl Server {
     }
 }
 
-impl Poller for Server {
+impl Poller for QueueWorker {
     fn poll(&self) {
-        let mut channel = self.channel.borrow_mut();
-        channel.flush();
-        while let Some((tag, request)) = channel.receive() {
+        let mut kernel = self.kernel.borrow_mut();
+        kernel.flush();
+        while let Some((tag, request)) = kernel.receive() {
             match request {
                 Some(request) => {
-                    spawn(self.this.upgrade().expect("it is being polled").attend(tag, request));
+                    spawn(
+                        self.this
+                            .upgrade()
+                            .expect("it is being polled")
+                            .handle_request(tag, request),
+                    );
                 }
                 None => {
                     self.tags.update(|tags| tags - 1);
@@ -106,8 +115,8 @@ impl Poller for Server {
     }
 
     fn arm(&self) -> bool {
-        let mut channel = self.channel.borrow_mut();
-        channel.flush();
-        channel.is_idle()
+        let mut kernel = self.kernel.borrow_mut();
+        kernel.flush();
+        kernel.is_idle()
     }
 }

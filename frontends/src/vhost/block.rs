@@ -132,7 +132,7 @@ struct Range {
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum RequestError {
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error(transparent)]
@@ -144,31 +144,35 @@ pub enum Failure {
     Abandoned,
 }
 
-pub fn status(result: &Result<(), Failure>) -> u8 {
+pub fn status(result: &Result<(), RequestError>) -> u8 {
     let status = match result {
         Ok(()) => VIRTIO_BLK_S_OK,
-        Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
+        Err(RequestError::Unsupported) => VIRTIO_BLK_S_UNSUPP,
         Err(_) => VIRTIO_BLK_S_IOERR,
     };
     status.try_into().expect("a byte")
 }
 
 /// Access to the guest's current memory map, which may change at any `await`.
-pub trait Guest {
-    fn memory(&self) -> Result<Arc<Memory>, Failure>;
+pub trait GuestAccess {
+    fn memory(&self) -> Result<Arc<Memory>, RequestError>;
 }
 
 /// Carries out one virtqueue's requests on the volume.
-pub struct Disk {
+pub struct BlockHandler {
     pub queue: Queue,
     pub serial: Serial,
     /// Bytes of payload, shared with the thread's other virtqueues.
     pub buffers: Semaphore,
 }
 
-impl Disk {
+impl BlockHandler {
     /// Carries out a request whose status byte has been taken off.
-    pub async fn serve(&self, guest: &impl Guest, chain: &mut Chain) -> Result<(), Failure> {
+    pub async fn serve(
+        &self,
+        guest: &impl GuestAccess,
+        chain: &mut Chain,
+    ) -> Result<(), RequestError> {
         let mut header = Header::new_zeroed();
         {
             let memory = guest.memory()?;
@@ -192,14 +196,14 @@ impl Disk {
                 let serial = &self.serial.0[..chain.writable.left_bytes.min(SERIAL_BYTES)];
                 Ok(chain.writable.write(&*guest.memory()?, serial)?)
             }
-            VIRTIO_BLK_T_DISCARD => Box::pin(self.clear(guest, chain, true)).await,
-            VIRTIO_BLK_T_WRITE_ZEROES => Box::pin(self.clear(guest, chain, false)).await,
-            _ => Err(Failure::Unsupported),
+            VIRTIO_BLK_T_DISCARD => Box::pin(self.discard_or_zero(guest, chain, true)).await,
+            VIRTIO_BLK_T_WRITE_ZEROES => Box::pin(self.discard_or_zero(guest, chain, false)).await,
+            _ => Err(RequestError::Unsupported),
         }
     }
 
     /// The offset of a range that lies wholly within the volume.
-    fn locate(&self, sector: u64, length_bytes: u64) -> Result<u64, Malformed> {
+    fn checked_offset(&self, sector: u64, length_bytes: u64) -> Result<u64, Malformed> {
         let fits = |offset: &u64| {
             let end = offset.checked_add(length_bytes);
             end.is_some_and(|end| end <= self.queue.volume().size_bytes())
@@ -211,13 +215,13 @@ impl Disk {
 
     async fn read(
         &self,
-        guest: &impl Guest,
+        guest: &impl GuestAccess,
         sector: u64,
         chain: &mut Chain,
-    ) -> Result<(), Failure> {
-        let mut offset_bytes = self.locate(sector, chain.writable.left_bytes as u64)?;
+    ) -> Result<(), RequestError> {
+        let mut offset_bytes = self.checked_offset(sector, chain.writable.left_bytes as u64)?;
         while let bytes @ 1.. = chain.writable.left_bytes.min(PART_BYTES) {
-            let _room = self.buffers.acquire(bytes).await;
+            let _permit = self.buffers.acquire(bytes).await;
             let data = self.queue.read(offset_bytes, bytes as u64).await?;
             let memory = guest.memory()?;
             data.iter().try_for_each(|part| chain.writable.write(&memory, part))?;
@@ -228,13 +232,13 @@ impl Disk {
 
     async fn write(
         &self,
-        guest: &impl Guest,
+        guest: &impl GuestAccess,
         sector: u64,
         chain: &mut Chain,
-    ) -> Result<(), Failure> {
-        let mut offset_bytes = self.locate(sector, chain.readable.left_bytes as u64)?;
+    ) -> Result<(), RequestError> {
+        let mut offset_bytes = self.checked_offset(sector, chain.readable.left_bytes as u64)?;
         while let bytes @ 1.. = chain.readable.left_bytes.min(PART_BYTES) {
-            let _room = self.buffers.acquire(bytes).await;
+            let _permit = self.buffers.acquire(bytes).await;
             // The checksums are of this copy, which the guest cannot change under them.
             let mut data = BufMut::new(bytes);
             chain.readable.read(&*guest.memory()?, &mut data)?;
@@ -245,22 +249,22 @@ impl Disk {
     }
 
     /// Zeroing always unmaps: space is never reserved, so a guest could not tell the difference.
-    async fn clear(
+    async fn discard_or_zero(
         &self,
-        guest: &impl Guest,
+        guest: &impl GuestAccess,
         chain: &mut Chain,
         trim: bool,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), RequestError> {
         let allowed_flags = if trim { 0 } else { VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP };
         let mut ranges = Vec::new();
         while ranges.is_empty() || chain.readable.left_bytes > 0 {
             let mut range = Range::new_zeroed();
             chain.readable.read(&*guest.memory()?, range.as_mut_bytes())?;
             if range.flags.get() & !allowed_flags != 0 || ranges.len() == RANGES_MAX as usize {
-                return Err(Failure::Unsupported);
+                return Err(RequestError::Unsupported);
             }
             let length_bytes = u64::from(range.sectors.get()) * SECTOR_BYTES;
-            ranges.push((self.locate(range.sector.get(), length_bytes)?, length_bytes));
+            ranges.push((self.checked_offset(range.sector.get(), length_bytes)?, length_bytes));
         }
         for (offset_bytes, length_bytes) in ranges {
             // Stop if the VMM has gone, or this would run under the next VMM's attachment.

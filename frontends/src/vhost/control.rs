@@ -14,13 +14,13 @@ use zerocopy::IntoBytes;
 
 use super::{
     Device,
+    attachment::{Access, AccessGate, MigrationTicket},
     block::{self, ConfigSpace, QUEUES_MAX},
     inflight,
     mapping::Mapping,
     memory::{Memory, REGIONS_MAX},
-    ring::{self, Layout, Ring},
-    tenure::{Access, Gate, Ticket},
-    worker::{Running, Wiring},
+    queue_worker::{QueueHandle, QueueResources},
+    ring::{self, Ring, RingLayout},
 };
 
 /// How long a VMM waits for the present size of a volume that is not attached.
@@ -28,7 +28,7 @@ const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the VMM has configured for one virtqueue.
 #[derive(Default)]
-struct Queue {
+struct QueueState {
     size: u16,
     /// Of the descriptors, the available ring and the used ring, in the VMM's address space.
     addresses: [u64; 3],
@@ -37,25 +37,25 @@ struct Queue {
     call: Option<Arc<File>>,
     error: Option<Arc<File>>,
     enabled: bool,
-    running: Option<(Running, Layout)>,
+    running: Option<(QueueHandle, RingLayout)>,
     /// The queue's ticket when it last started or stopped. Cleared when the guest begins to run.
-    ticket: Option<Ticket>,
+    ticket: Option<MigrationTicket>,
 }
 
 /// Handles one VMM connection's messages, and holds the state that they set.
-pub struct Control {
+pub struct MessageHandler {
     device: Arc<Device>,
     /// The VMM's process.
     vmm: Option<u32>,
     features: u64,
     memory: Arc<Memory>,
-    log: Option<Arc<Mapping>>,
-    inflight: Option<inflight::Region>,
-    queues: Vec<Queue>,
+    dirty_log: Option<Arc<Mapping>>,
+    inflight: Option<inflight::InFlightRegion>,
+    queues: Vec<QueueState>,
     /// Present from when the guest runs here until it migrates.
-    gate: Option<Arc<Gate>>,
+    gate: Option<Arc<AccessGate>>,
     /// The size that the VMM last learned. Unknown after a reconnect, since it does not ask again.
-    told_size_bytes: Option<u64>,
+    reported_size_bytes: Option<u64>,
 }
 
 fn invalid(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
@@ -66,25 +66,25 @@ fn unsupported<T>() -> Result<T> {
     Err(Error::InvalidOperation("it is not for a block device"))
 }
 
-impl Control {
+impl MessageHandler {
     pub fn new(device: Arc<Device>, vmm: Option<u32>) -> Self {
         Self {
             device,
             vmm,
             features: 0,
             memory: Arc::default(),
-            log: None,
+            dirty_log: None,
             inflight: None,
-            queues: (0..QUEUES_MAX).map(|_| Queue::default()).collect(),
+            queues: (0..QUEUES_MAX).map(|_| QueueState::default()).collect(),
             gate: None,
-            told_size_bytes: None,
+            reported_size_bytes: None,
         }
     }
 
     /// Whether a running guest should be told to look at the disk's size again.
-    pub fn take_size_news(&mut self) -> bool {
+    pub fn take_size_change(&mut self) -> bool {
         let size_bytes = self.device.volume.size_bytes();
-        self.is_running() && self.told_size_bytes.replace(size_bytes) != Some(size_bytes)
+        self.is_running() && self.reported_size_bytes.replace(size_bytes) != Some(size_bytes)
     }
 
     /// Whether the volume has grown beyond `last_bytes` and the VMM has not read the new size.
@@ -92,7 +92,7 @@ impl Control {
     pub fn has_grown_unseen(&self, last_bytes: &mut u64) -> bool {
         let size_bytes = self.device.volume.size_bytes();
         std::mem::replace(last_bytes, size_bytes) < size_bytes
-            && self.told_size_bytes != Some(size_bytes)
+            && self.reported_size_bytes != Some(size_bytes)
     }
 
     fn has(&self, feature: VhostUserVirtioFeatures) -> bool {
@@ -103,18 +103,18 @@ impl Control {
         self.queues.iter().any(|queue| queue.running.is_some())
     }
 
-    fn queue(&mut self, index: impl Into<u32>) -> Result<&mut Queue> {
+    fn queue(&mut self, index: impl Into<u32>) -> Result<&mut QueueState> {
         let queue = self.queues.get_mut(index.into() as usize);
         queue.ok_or_else(|| invalid(format!("the device has at most {QUEUES_MAX} queues")))
     }
 
     /// The ticket of the first queue that has answered a request, or else of the first queue.
-    fn ticket(&self) -> Ticket {
+    fn ticket(&self) -> MigrationTicket {
         let tickets = self.queues.iter().filter_map(|queue| queue.ticket);
         tickets.min_by_key(|ticket| !ticket.is_used).unwrap_or_default()
     }
 
-    fn stop(&mut self, index: impl Into<u32>) -> Result<&mut Queue> {
+    fn stop(&mut self, index: impl Into<u32>) -> Result<&mut QueueState> {
         let memory = self.memory.clone();
         let queue = self.queue(index)?;
         if let Some((running, layout)) = queue.running.take() {
@@ -124,21 +124,29 @@ impl Control {
         Ok(queue)
     }
 
-    fn wiring(&self, queue: &Queue) -> Wiring {
-        Wiring { memory: self.memory.clone(), call: queue.call.clone(), error: queue.error.clone() }
+    fn resources(&self, queue: &QueueState) -> QueueResources {
+        QueueResources {
+            memory: self.memory.clone(),
+            call: queue.call.clone(),
+            error: queue.error.clone(),
+        }
     }
 
-    fn rewire(&self, queue: &Queue) {
-        queue.running.iter().for_each(|(running, _)| running.rewire(self.wiring(queue)));
+    fn update_resources(&self, queue: &QueueState) {
+        queue
+            .running
+            .iter()
+            .for_each(|(running, _)| running.update_resources(self.resources(queue)));
     }
 
     /// Returns once every queue uses the changed memory, and logs its writes if it should.
     fn change_memory(&mut self, change: impl FnOnce(&mut Memory) -> io::Result<()>) -> Result<()> {
         let mut memory = Memory::clone(&self.memory);
         change(&mut memory).map_err(invalid)?;
-        memory.log = self.log.clone().filter(|_| self.has(VhostUserVirtioFeatures::LOG_ALL));
+        memory.dirty_log =
+            self.dirty_log.clone().filter(|_| self.has(VhostUserVirtioFeatures::LOG_ALL));
         self.memory = Arc::new(memory);
-        self.queues.iter().for_each(|queue| self.rewire(queue));
+        self.queues.iter().for_each(|queue| self.update_resources(queue));
         Ok(())
     }
 
@@ -147,7 +155,7 @@ impl Control {
         let queue = &self.queues[index];
         let enabled = queue.enabled || !self.has(VhostUserVirtioFeatures::PROTOCOL_FEATURES);
         // A VMM that reconnects during a migration may send the log last.
-        let lacks_log = self.has(VhostUserVirtioFeatures::LOG_ALL) && self.log.is_none();
+        let lacks_log = self.has(VhostUserVirtioFeatures::LOG_ALL) && self.dirty_log.is_none();
         let is_due = enabled && !lacks_log && queue.running.is_none();
         let Some(kick) = queue.kick.as_ref().filter(|_| is_due) else {
             return Ok(());
@@ -158,7 +166,7 @@ impl Control {
         }
         let [descriptors, available, used] =
             queue.addresses.map(|address| self.memory.translate(address).map_err(invalid));
-        let layout = Layout {
+        let layout = RingLayout {
             size: queue.size,
             descriptors: descriptors?,
             available: available?,
@@ -167,7 +175,7 @@ impl Control {
         };
         let record = self.inflight.as_ref().map(|region| region.record(index, queue.size));
         let record = record.transpose().map_err(invalid)?;
-        let resumes = record.as_ref().is_some_and(inflight::Record::is_used);
+        let resumes = record.as_ref().is_some_and(inflight::InFlightRecord::is_used);
         let ticket = layout.ticket(&self.memory).map_err(invalid)?;
         let ring = Ring::new(&self.memory, layout, queue.base, record).map_err(invalid)?;
 
@@ -178,29 +186,29 @@ impl Control {
         self.queues[index].ticket = Some(ticket);
         // A guest that was refused the volume may try again when it reboots.
         let gate = self.gate.take().filter(|gate| !(idle && gate.access() == Access::Refused));
-        let gate = gate.unwrap_or_else(|| self.device.tenure.run(resumes, ticket, self.vmm));
-        gate.show(self.ticket());
+        let gate = gate.unwrap_or_else(|| self.device.attachment.run(resumes, ticket, self.vmm));
+        gate.set_ticket(self.ticket());
         self.gate = Some(gate.clone());
         self.device.in_use.store(true, SeqCst);
-        let wiring = self.wiring(&self.queues[index]);
-        let running = Running::start(&self.device, index, ring, kick, wiring, gate);
+        let resources = self.resources(&self.queues[index]);
+        let running = QueueHandle::start(&self.device, index, ring, kick, resources, gate);
         self.queues[index].running = Some((running, layout));
         Ok(())
     }
 }
 
-impl Drop for Control {
+impl Drop for MessageHandler {
     fn drop(&mut self) {
         let running = self.queues.iter_mut().filter_map(|queue| queue.running.take());
         running.for_each(|(running, _)| running.abandon());
         if self.device.in_use.swap(false, SeqCst) {
             tracing::info!("the VMM has gone");
-            self.device.tenure.leave(self.ticket());
+            self.device.attachment.leave(self.ticket());
         }
     }
 }
 
-impl VhostUserBackendReqHandlerMut for Control {
+impl VhostUserBackendReqHandlerMut for MessageHandler {
     fn set_owner(&mut self) -> Result<()> {
         Ok(())
     }
@@ -211,7 +219,7 @@ impl VhostUserBackendReqHandlerMut for Control {
 
     fn reset_device(&mut self) -> Result<()> {
         for index in 0..QUEUES_MAX {
-            *self.stop(index)? = Queue::default();
+            *self.stop(index)? = QueueState::default();
         }
         self.inflight = None;
         Ok(())
@@ -232,8 +240,8 @@ impl VhostUserBackendReqHandlerMut for Control {
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
         use VhostUserProtocolFeatures as F;
-        let recovery = F::INFLIGHT_SHMFD | F::LOG_SHMFD;
-        Ok(F::MQ | F::CONFIG | F::BACKEND_REQ | F::CONFIGURE_MEM_SLOTS | recovery)
+        let shared_regions = F::INFLIGHT_SHMFD | F::LOG_SHMFD;
+        Ok(F::MQ | F::CONFIG | F::BACKEND_REQ | F::CONFIGURE_MEM_SLOTS | shared_regions)
     }
 
     fn set_protocol_features(&mut self, _: u64) -> Result<()> {
@@ -249,10 +257,11 @@ impl VhostUserBackendReqHandlerMut for Control {
         if !volume.is_attached() && !volume.is_read_only() {
             let _ = self
                 .device
-                .site
+                .runtime
                 .run(async move |_| timeout(REFRESH_TIMEOUT, volume.refresh()).await);
         }
-        let space = ConfigSpace::new(*self.told_size_bytes.insert(self.device.volume.size_bytes()));
+        let space =
+            ConfigSpace::new(*self.reported_size_bytes.insert(self.device.volume.size_bytes()));
         let bytes = space.as_bytes().iter().copied().chain(std::iter::repeat(0));
         Ok(bytes.skip(offset as usize).take(size as usize).collect())
     }
@@ -294,17 +303,20 @@ impl VhostUserBackendReqHandlerMut for Control {
 
     fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {
         let log = Mapping::new(file, log.mmap_offset, log.mmap_size).map_err(invalid)?;
-        self.log = Some(Arc::new(log));
+        self.dirty_log = Some(Arc::new(log));
         self.change_memory(|_| Ok(()))?;
         (0..self.queues.len()).try_for_each(|index| self.start(index))
     }
 
-    fn get_inflight_fd(&mut self, wish: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
-        inflight::Region::create(wish).map_err(invalid)
+    fn get_inflight_fd(
+        &mut self,
+        requested: &VhostUserInflight,
+    ) -> Result<(VhostUserInflight, File)> {
+        inflight::InFlightRegion::create(requested).map_err(invalid)
     }
 
     fn set_inflight_fd(&mut self, shape: &VhostUserInflight, file: File) -> Result<()> {
-        self.inflight = Some(inflight::Region::open(shape, file).map_err(invalid)?);
+        self.inflight = Some(inflight::InFlightRegion::open(shape, file).map_err(invalid)?);
         Ok(())
     }
 
@@ -341,7 +353,7 @@ impl VhostUserBackendReqHandlerMut for Control {
         // Only a migration stops the queues while dirty pages are being logged.
         let migrating = self.has(VhostUserVirtioFeatures::LOG_ALL) && !self.is_running();
         if migrating && self.gate.take().is_some() {
-            self.device.tenure.offer(self.ticket());
+            self.device.attachment.offer(self.ticket());
         }
         Ok(state)
     }
@@ -353,13 +365,13 @@ impl VhostUserBackendReqHandlerMut for Control {
 
     fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
         self.queue(index)?.call = file.map(Arc::new);
-        self.rewire(&self.queues[usize::from(index)]);
+        self.update_resources(&self.queues[usize::from(index)]);
         Ok(())
     }
 
     fn set_vring_err(&mut self, index: u8, file: Option<File>) -> Result<()> {
         self.queue(index)?.error = file.map(Arc::new);
-        self.rewire(&self.queues[usize::from(index)]);
+        self.update_resources(&self.queues[usize::from(index)]);
         Ok(())
     }
 

@@ -41,21 +41,21 @@ fn entry(head: u16) -> usize {
 }
 
 /// The records of all of a device's queues.
-pub struct Region {
+pub struct InFlightRegion {
     mapping: Arc<Mapping>,
     queues: u16,
     queue_size: u16,
 }
 
-impl Region {
+impl InFlightRegion {
     /// Creates a blank region, for the VMM to keep.
-    pub fn create(wish: &VhostUserInflight) -> io::Result<(VhostUserInflight, File)> {
-        let bytes = (usize::from(wish.num_queues) * queue_bytes(wish.queue_size)) as u64;
+    pub fn create(requested: &VhostUserInflight) -> io::Result<(VhostUserInflight, File)> {
+        let bytes = (usize::from(requested.num_queues) * queue_bytes(requested.queue_size)) as u64;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(rustix::fs::memfd_create("cairn-inflight", flags)?);
         file.set_len(bytes)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((VhostUserInflight::new(bytes, 0, wish.num_queues, wish.queue_size), file))
+        Ok((VhostUserInflight::new(bytes, 0, requested.num_queues, requested.queue_size), file))
     }
 
     pub fn open(shape: &VhostUserInflight, file: File) -> io::Result<Self> {
@@ -71,12 +71,12 @@ impl Region {
     }
 
     /// The record of a ring of `size` entries.
-    pub fn record(&self, queue: usize, size: u16) -> io::Result<Record> {
+    pub fn record(&self, queue: usize, size: u16) -> io::Result<InFlightRecord> {
         if queue >= self.queues.into() || size > self.queue_size {
             return Err(io::Error::other("a queue does not fit the in-flight region"));
         }
         let (mapping, start) = (self.mapping.clone(), queue * queue_bytes(self.queue_size));
-        let record = Record { mapping, start, size, counter: 0 };
+        let record = InFlightRecord { mapping, start, size, counter: 0 };
         match record.get(VERSION_AT) {
             0 | FORMAT_VERSION => Ok(record),
             version => Err(io::Error::other(format!(
@@ -87,14 +87,14 @@ impl Region {
 }
 
 /// One queue's record. Every head that it is given is below the ring's size.
-pub struct Record {
+pub struct InFlightRecord {
     mapping: Arc<Mapping>,
     start: usize,
     size: u16,
     counter: u64,
 }
 
-impl Record {
+impl InFlightRecord {
     fn get<T: AtomicAccess>(&self, at: usize) -> T {
         let slice = self.mapping.as_volatile_slice();
         slice.load(self.start + at, Ordering::Acquire).expect("within the region, and aligned")
@@ -112,9 +112,9 @@ impl Record {
 
     /// The heads that were taken and never answered, oldest first. A blank record begins with
     /// `migrated`.
-    pub fn recover(&mut self, used_index: u16, migrated: &[u16]) -> Vec<u16> {
+    pub fn find_unanswered(&mut self, used_index: u16, migrated: &[u16]) -> Vec<u16> {
         if !self.is_used() {
-            migrated.iter().for_each(|&head| self.taken(head));
+            migrated.iter().for_each(|&head| self.mark_taken(head));
             self.set(ENTRIES_AT, self.size);
             self.set(USED_INDEX_AT, used_index);
             self.set(VERSION_AT, FORMAT_VERSION);
@@ -129,28 +129,29 @@ impl Record {
         }
         self.set(USED_INDEX_AT, used_index);
 
-        let flying = (0..self.size).filter(|&head| self.get::<u8>(entry(head) + IN_FLIGHT_AT) != 0);
+        let in_flight =
+            (0..self.size).filter(|&head| self.get::<u8>(entry(head) + IN_FLIGHT_AT) != 0);
         let mut heads: Vec<(u64, u16)> =
-            flying.map(|head| (self.get(entry(head) + COUNTER_AT), head)).collect();
+            in_flight.map(|head| (self.get(entry(head) + COUNTER_AT), head)).collect();
         heads.sort_unstable();
         self.counter = heads.last().map_or(0, |&(counter, _)| counter);
         heads.into_iter().map(|(_, head)| head).collect()
     }
 
-    pub fn taken(&mut self, head: u16) {
+    pub fn mark_taken(&mut self, head: u16) {
         self.counter = self.counter.wrapping_add(1);
         self.set(entry(head) + COUNTER_AT, self.counter);
         self.set(entry(head) + IN_FLIGHT_AT, 1u8);
     }
 
     /// Call it before the used ring's index moves.
-    pub fn answering(&self, head: u16) {
+    pub fn begin_answer(&self, head: u16) {
         self.set(entry(head) + NEXT_AT, self.get::<u16>(LAST_BATCH_HEAD_AT));
         self.set(LAST_BATCH_HEAD_AT, head);
     }
 
     /// Call it after the used ring's index has moved to `used_index`.
-    pub fn answered(&self, head: u16, used_index: u16) {
+    pub fn finish_answer(&self, head: u16, used_index: u16) {
         self.set(entry(head) + IN_FLIGHT_AT, 0u8);
         self.set(USED_INDEX_AT, used_index);
     }
@@ -163,26 +164,27 @@ mod tests {
     #[test]
     fn whenever_the_process_dies_the_unanswered_requests_are_found_in_order() {
         for steps in 0..=4 {
-            let (shape, file) = Region::create(&VhostUserInflight::new(0, 0, 2, 8)).unwrap();
-            let region = Region::open(&shape, file).unwrap();
+            let (shape, file) =
+                InFlightRegion::create(&VhostUserInflight::new(0, 0, 2, 8)).unwrap();
+            let region = InFlightRegion::open(&shape, file).unwrap();
             let mut record = region.record(1, 8).unwrap();
-            assert!(record.recover(u16::MAX, &[]).is_empty());
-            [7, 2, 5].into_iter().for_each(|head| record.taken(head));
+            assert!(record.find_unanswered(u16::MAX, &[]).is_empty());
+            [7, 2, 5].into_iter().for_each(|head| record.mark_taken(head));
             if steps >= 1 {
-                record.answering(2);
+                record.begin_answer(2);
             }
             let used_index = if steps >= 2 { 0 } else { u16::MAX };
             match steps {
                 3 => record.set(entry(2) + IN_FLIGHT_AT, 0u8),
-                4 => record.answered(2, 0),
+                4 => record.finish_answer(2, 0),
                 _ => {}
             }
             let mut next = region.record(1, 8).unwrap();
             let expected = if steps >= 2 { vec![7, 5] } else { vec![7, 2, 5] };
-            assert_eq!(next.recover(used_index, &[]), expected);
-            next.taken(0);
-            assert_eq!(next.recover(used_index, &[]), [expected, vec![0]].concat());
-            assert!(region.record(0, 8).unwrap().recover(0, &[]).is_empty());
+            assert_eq!(next.find_unanswered(used_index, &[]), expected);
+            next.mark_taken(0);
+            assert_eq!(next.find_unanswered(used_index, &[]), [expected, vec![0]].concat());
+            assert!(region.record(0, 8).unwrap().find_unanswered(0, &[]).is_empty());
         }
     }
 }

@@ -31,7 +31,7 @@ pub struct Malformed(pub &'static str);
 const OUTSIDE: Malformed = Malformed("an address is outside the guest's memory");
 
 struct Region {
-    place: VhostUserMemoryRegion,
+    info: VhostUserMemoryRegion,
     mapping: Mapping,
 }
 
@@ -39,11 +39,11 @@ impl GuestMemoryRegion for Region {
     type B = ();
 
     fn len(&self) -> u64 {
-        self.place.memory_size
+        self.info.memory_size
     }
 
     fn start_addr(&self) -> GuestAddress {
-        GuestAddress(self.place.guest_phys_addr)
+        GuestAddress(self.info.guest_phys_addr)
     }
 
     fn bitmap(&self) {}
@@ -64,36 +64,34 @@ impl GuestMemoryRegionBytes for Region {}
 pub struct Memory {
     guest: GuestRegionCollection<Region>,
     /// Present while writes are to be logged.
-    pub log: Option<Arc<Mapping>>,
+    pub dirty_log: Option<Arc<Mapping>>,
 }
 
 impl Memory {
-    pub fn add(&mut self, place: VhostUserMemoryRegion, file: File) -> io::Result<()> {
+    pub fn add(&mut self, info: VhostUserMemoryRegion, file: File) -> io::Result<()> {
         if self.guest.num_regions() == REGIONS_MAX {
             return Err(io::Error::other("the guest's memory has too many regions"));
         }
-        if place.memory_size == 0 || place.guest_phys_addr.checked_add(place.memory_size).is_none()
-        {
+        if info.memory_size == 0 || info.guest_phys_addr.checked_add(info.memory_size).is_none() {
             return Err(io::Error::other(OUTSIDE));
         }
-        let mapping = Mapping::new(file, place.mmap_offset, place.memory_size)?;
-        let region = Arc::new(Region { place, mapping });
+        let mapping = Mapping::new(file, info.mmap_offset, info.memory_size)?;
+        let region = Arc::new(Region { info, mapping });
         self.guest = self.guest.insert_region(region).map_err(io::Error::other)?;
         Ok(())
     }
 
-    pub fn remove(&mut self, place: &VhostUserMemoryRegion) -> io::Result<()> {
-        let start = GuestAddress(place.guest_phys_addr);
-        self.guest =
-            self.guest.remove_region(start, place.memory_size).map_err(io::Error::other)?.0;
+    pub fn remove(&mut self, info: &VhostUserMemoryRegion) -> io::Result<()> {
+        let start = GuestAddress(info.guest_phys_addr);
+        self.guest = self.guest.remove_region(start, info.memory_size).map_err(io::Error::other)?.0;
         Ok(())
     }
 
     /// Translates an address in the VMM's address space to a guest physical address.
     pub fn translate(&self, user_address: u64) -> Result<u64, Malformed> {
-        let within = |Region { place, .. }: &Region| {
-            let offset = user_address.checked_sub(place.user_addr)?;
-            (offset < { place.memory_size }).then(|| place.guest_phys_addr + offset)
+        let within = |Region { info, .. }: &Region| {
+            let offset = user_address.checked_sub(info.user_addr)?;
+            (offset < { info.memory_size }).then(|| info.guest_phys_addr + offset)
         };
         self.guest.iter().find_map(within).ok_or(OUTSIDE)
     }
@@ -110,7 +108,7 @@ impl Memory {
 
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Malformed> {
         self.guest.write_slice(bytes, GuestAddress(address)).map_err(|_| OUTSIDE)?;
-        self.mark(address, bytes.len());
+        self.mark_dirty(address, bytes.len());
         Ok(())
     }
 
@@ -124,14 +122,14 @@ impl Memory {
     pub fn store(&self, address: u64, value: u16) -> Result<(), Malformed> {
         let stored = self.guest.store(value.to_le(), GuestAddress(address), Ordering::Release);
         stored.map_err(|_| OUTSIDE)?;
-        self.mark(address, size_of::<u16>());
+        self.mark_dirty(address, size_of::<u16>());
         Ok(())
     }
 
     /// Marks these bytes dirty, so that a migration sends them again. Call it after the write, or
     /// the VMM could copy the page and clear its bit before the write.
-    pub fn mark(&self, address: u64, length_bytes: usize) {
-        let Some(log) = self.log.as_ref().filter(|_| length_bytes > 0) else { return };
+    pub fn mark_dirty(&self, address: u64, length_bytes: usize) {
+        let Some(log) = self.dirty_log.as_ref().filter(|_| length_bytes > 0) else { return };
         let end = address + length_bytes as u64;
         for page in address / LOG_PAGE_BYTES..end.div_ceil(LOG_PAGE_BYTES) {
             let at = usize::try_from(page / 8).unwrap_or(usize::MAX);

@@ -3,18 +3,18 @@
 //! A thread of its own answers the VMM's messages, which are few and may block. Each virtqueue is
 //! polled by a reactor, which carries its requests from start to finish.
 
+mod attachment;
 mod block;
 mod control;
 mod inflight;
 mod mapping;
 mod memory;
-mod order;
 #[cfg(test)]
 mod pinned;
+mod queue_worker;
+mod request_order;
 mod ring;
 mod session;
-mod tenure;
-mod worker;
 
 use std::{
     fs,
@@ -33,8 +33,8 @@ use cairn_client::{Error, Volume};
 use cairn_reactor::net::BindError;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use self::tenure::Tenure;
-use crate::{Site, process};
+use self::attachment::AttachmentManager;
+use crate::{ClientRuntime, process};
 
 /// How often a restarted export checks that its VMM, which has not reconnected yet, still runs.
 const VMM_CHECK_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
@@ -64,10 +64,10 @@ impl Socket {
 
 /// What all of a device's connections have in common.
 struct Device {
-    site: Site,
+    runtime: ClientRuntime,
     volume: Volume,
     serial: Serial,
-    tenure: Tenure,
+    attachment: AttachmentManager,
     /// Whether a guest has started the device, and its VMM is connected or expected to reconnect.
     in_use: AtomicBool,
 }
@@ -82,20 +82,21 @@ impl Export {
     /// Opens the volume or snapshot `name`. A volume is attached only once a guest runs, so the
     /// destination of a migration can be made ready while the source has it.
     pub fn start(
-        site: &Site,
+        runtime: &ClientRuntime,
         name: &str,
         serial: Option<Serial>,
         socket: Socket,
     ) -> Result<Self, Error> {
-        let volume = site.open(name)?;
+        let volume = runtime.open(name)?;
         let opened = volume.clone();
-        let adopted = !volume.is_read_only() && site.run(async move |_| opened.adopt().await)?;
-        let host = tenure::vmm_host(site);
+        let adopted = !volume.is_read_only()
+            && runtime.run(async move |_| opened.adopt_attachment().await)?;
+        let host = attachment::vmm_host(runtime);
         let vmm = volume.recorded_users().into_iter().find(|user| user.host == host);
         let device = Arc::new(Device {
-            site: site.clone(),
+            runtime: runtime.clone(),
             serial: serial.unwrap_or_else(|| Serial::of_name(name)),
-            tenure: Tenure::start(site, volume.clone()),
+            attachment: AttachmentManager::start(runtime, volume.clone()),
             volume,
             in_use: adopted.into(),
         });
@@ -105,7 +106,7 @@ impl Export {
             while adopted && rustix::event::poll(&mut polled, Some(&VMM_CHECK_INTERVAL)) == Ok(0) {
                 if vmm.as_ref().and_then(process::is_running) == Some(false) {
                     served.in_use.store(false, SeqCst);
-                    served.tenure.leave(<_>::default());
+                    served.attachment.leave(<_>::default());
                     break;
                 }
             }
@@ -124,7 +125,7 @@ impl Export {
     pub fn stop(self) -> bool {
         let in_use = self.device.in_use.load(SeqCst);
         if !in_use {
-            self.device.tenure.leave(<_>::default());
+            self.device.attachment.leave(<_>::default());
         }
         in_use
     }

@@ -14,10 +14,10 @@ use virtio_bindings::virtio_ring::{
 use zerocopy::{FromBytes, FromZeros, IntoBytes, little_endian as le};
 
 use super::{
-    inflight::Record,
+    attachment::MigrationTicket,
+    inflight::InFlightRecord,
     memory::{Malformed, Memory},
-    order::Order,
-    tenure::Ticket,
+    request_order::RequestOrder,
 };
 use crate::process::digest;
 
@@ -43,7 +43,7 @@ struct Descriptor {
 
 /// Where a ring is in the guest's memory.
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct RingLayout {
     pub size: u16,
     pub descriptors: u64,
     pub available: u64,
@@ -52,7 +52,7 @@ pub struct Layout {
     pub event_index: bool,
 }
 
-impl Layout {
+impl RingLayout {
     pub fn available_index(&self) -> u64 {
         self.available + INDEX_AT
     }
@@ -77,12 +77,12 @@ impl Layout {
 
     /// A digest of the used ring. Only the device writes that ring, so a migration's destination
     /// finds it as the source left it, even if the guest already runs.
-    pub fn ticket(&self, memory: &Memory) -> Result<Ticket, Malformed> {
+    pub fn ticket(&self, memory: &Memory) -> Result<MigrationTicket, Malformed> {
         let mut state = vec![0; bytes(2 + u64::from(self.size) * USED_ENTRY_BYTES)];
         memory.read(self.used + INDEX_AT, &mut state)?;
         let is_used = state.iter().any(|&byte| byte != 0);
         state.extend([self.descriptors, self.available, self.used].map(u64::to_le_bytes).concat());
-        Ok(Ticket { value: digest(&state), is_used })
+        Ok(MigrationTicket { value: digest(&state), is_used })
     }
 }
 
@@ -121,9 +121,9 @@ impl Buffers {
     }
 
     /// Takes up to `most_bytes` that lie together off the front.
-    fn take(&mut self, most_bytes: usize) -> Result<(u64, usize), Malformed> {
+    fn take(&mut self, max_bytes: usize) -> Result<(u64, usize), Malformed> {
         let first = self.parts.front_mut().ok_or(Malformed("a request is too short"))?;
-        let (address, bytes) = (first.0, first.1.min(most_bytes));
+        let (address, bytes) = (first.0, first.1.min(max_bytes));
         *first = (address.wrapping_add(bytes as u64), first.1 - bytes);
         if first.1 == 0 {
             self.parts.pop_front();
@@ -151,9 +151,9 @@ impl Buffers {
 
 /// One virtqueue: takes requests from the available ring, and answers them in the used ring.
 pub struct Ring {
-    layout: Layout,
-    record: Option<Record>,
-    order: Option<Order>,
+    layout: RingLayout,
+    record: Option<InFlightRecord>,
+    order: Option<RequestOrder>,
     has_begun: bool,
     /// Heads that an earlier process took, and did not answer.
     inherited: VecDeque<u16>,
@@ -173,9 +173,9 @@ impl Ring {
     /// Resumes from `base`, or from `record` if there is one.
     pub fn new(
         memory: &Memory,
-        layout: Layout,
+        layout: RingLayout,
         base: u16,
-        record: Option<Record>,
+        record: Option<InFlightRecord>,
     ) -> Result<Self, Malformed> {
         let size = u64::from(layout.size);
         let used_bytes = bytes(ENTRIES_AT + size * USED_ENTRY_BYTES + 2);
@@ -183,9 +183,9 @@ impl Ring {
         memory.check(layout.available, bytes(ENTRIES_AT + size * AVAILABLE_ENTRY_BYTES + 2))?;
         memory.check(layout.used, used_bytes)?;
         // An earlier process may have died between a write and marking its page dirty.
-        memory.mark(layout.used, used_bytes);
+        memory.mark_dirty(layout.used, used_bytes);
         let next_used = memory.load(layout.used + INDEX_AT)?;
-        let resumes = record.as_ref().is_some_and(Record::is_used);
+        let resumes = record.as_ref().is_some_and(InFlightRecord::is_used);
         let mut ring = Self {
             layout,
             next_available: if record.is_some() { next_used } else { base },
@@ -210,10 +210,10 @@ impl Ring {
         if std::mem::replace(&mut self.has_begun, true) || self.next_available != self.next_used {
             return Ok(());
         }
-        let mut order = Order::read(memory, self.layout, self.next_used)?;
+        let mut order = RequestOrder::read(memory, self.layout, self.next_used)?;
         let mut heads = order.displaced();
         if let Some(record) = &mut self.record {
-            heads = record.recover(self.next_used, &heads);
+            heads = record.find_unanswered(self.next_used, &heads);
         }
         for (address, value) in order.start(self.next_used, &heads) {
             memory.store(address, value)?;
@@ -250,10 +250,10 @@ impl Ring {
             return Err(Malformed("a request's head is not in its table"));
         }
         if let Some(record) = &mut self.record {
-            record.taken(head);
+            record.mark_taken(head);
         }
         if let Some(order) = &mut self.order {
-            order.taken(head);
+            order.mark_taken(head);
         }
         self.next_available = self.next_available.wrapping_add(1);
         if !self.layout.event_index && self.kick_wanted_at.take().is_some() {
@@ -313,10 +313,13 @@ impl Ring {
     pub fn push(&mut self, memory: &Memory, head: u16, written: u32) -> Result<(), Malformed> {
         // Writes mark their pages dirty afterwards. Mark first too, in case the process dies
         // between.
-        memory.mark(self.layout.used, bytes(self.layout.available_event() + 2 - self.layout.used));
+        memory.mark_dirty(
+            self.layout.used,
+            bytes(self.layout.available_event() + 2 - self.layout.used),
+        );
         if let Some(order) = &mut self.order {
             let event = memory.load(self.layout.available_event())?;
-            for (address, value) in order.answering(self.next_used, head, event) {
+            for (address, value) in order.begin_answer(self.next_used, head, event) {
                 memory.store(address, value)?;
                 self.kick_wanted_at.take_if(|_| self.layout.event_index);
             }
@@ -324,9 +327,9 @@ impl Ring {
         let entry = [head.into(), written].map(u32::to_le_bytes);
         memory.write(self.layout.used_entry(self.next_used), entry.as_flattened())?;
         self.next_used = self.next_used.wrapping_add(1);
-        self.record.iter().for_each(|record| record.answering(head));
+        self.record.iter().for_each(|record| record.begin_answer(head));
         memory.store(self.layout.used + INDEX_AT, self.next_used)?;
-        self.record.iter().for_each(|record| record.answered(head, self.next_used));
+        self.record.iter().for_each(|record| record.finish_answer(head, self.next_used));
         Ok(())
     }
 

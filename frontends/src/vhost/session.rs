@@ -17,26 +17,26 @@ use vhost::vhost_user::{
     message::{BackendReq, FrontendReq},
 };
 
-use super::{Device, control::Control};
+use super::{Device, control::MessageHandler};
 use crate::{lock, process};
 
 /// How long the VMM must have been silent before it is sent a notification. Some versions of QEMU
 /// confuse the replies if a notification arrives among their own messages.
-const QUIET: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+const QUIET_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 const PROTOCOL_VERSION: u32 = 1;
 
 /// Returns when the VMM has gone.
 pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
     let vmm = process::unix_peer(&stream);
-    let control = Arc::new(Mutex::new(Control::new(device.clone(), vmm)));
+    let control = Arc::new(Mutex::new(MessageHandler::new(device.clone(), vmm)));
     let mut handler = BackendReqHandler::from_stream(stream.try_clone()?, control.clone());
-    let (mut notices, mut size_bytes) = (None, device.volume.size_bytes());
+    let (mut backend_socket, mut size_bytes) = (None, device.volume.size_bytes());
     loop {
-        match rustix::event::poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&QUIET)) {
+        match rustix::event::poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&QUIET_PERIOD)) {
             Ok(1..) => {}
             Ok(0) | Err(Errno::INTR) => {
-                match &notices {
-                    Some(channel) if lock(&control).take_size_news() => announce_change(channel),
+                match &backend_socket {
+                    Some(socket) if lock(&control).take_size_change() => send_config_change(socket),
                     None if lock(&control).has_grown_unseen(&mut size_bytes) => {
                         tracing::warn!(
                             "the volume has grown, but this VMM takes no notices, so its guest \
@@ -50,7 +50,7 @@ pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
             }
             Err(error) => return Err(error.into()),
         }
-        notices = peek_channel(&stream).or(notices);
+        backend_socket = peek_backend_socket(&stream).or(backend_socket);
         match handler.handle_request() {
             Ok(()) => {}
             Err(Error::Disconnected | Error::SocketBroken(_)) => return Ok(()),
@@ -61,7 +61,7 @@ pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
 
 /// A copy of the socket for notifications, if the next message is `SET_BACKEND_REQ_FD`. The `vhost`
 /// crate hides that descriptor, and cannot send a configuration change.
-fn peek_channel(stream: &UnixStream) -> Option<OwnedFd> {
+fn peek_backend_socket(stream: &UnixStream) -> Option<OwnedFd> {
     let (mut request, mut space) =
         ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut extras = RecvAncillaryBuffer::new(&mut space);
@@ -74,10 +74,10 @@ fn peek_channel(stream: &UnixStream) -> Option<OwnedFd> {
     descriptor.filter(|_| u32::from_ne_bytes(request) == u32::from(FrontendReq::SET_BACKEND_REQ_FD))
 }
 
-fn announce_change(channel: &OwnedFd) {
+fn send_config_change(socket: &OwnedFd) {
     let header = [BackendReq::CONFIG_CHANGE_MSG.into(), PROTOCOL_VERSION, 0].map(u32::to_ne_bytes);
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    if let Err(error) = rustix::net::send(channel, header.as_flattened(), flags) {
+    if let Err(error) = rustix::net::send(socket, header.as_flattened(), flags) {
         tracing::warn!(%error, "cannot tell the VMM of the disk's new size");
     }
 }

@@ -8,7 +8,7 @@ mod peer;
 
 use std::{net::SocketAddr, time::Duration};
 
-use cairn_frontends::nbd::{Config, Gateway, Plaintext};
+use cairn_frontends::nbd::{Config, Gateway, PlaintextPolicy};
 use cairn_protocol::wire::{Code, Op};
 use cairn_reactor::{net::Listener, now, sleep};
 use cluster::{Cluster, run};
@@ -18,7 +18,7 @@ use peer::*;
 const SECOND: Duration = Duration::from_secs(1);
 
 fn start(cluster: &Cluster, config: Config) -> SocketAddr {
-    let config = Config { plaintext: Plaintext::Anybody, ..config };
+    let config = Config { plaintext: PlaintextPolicy::Anybody, ..config };
     let gateway = Gateway::new(cluster.client("gateway"), config);
     cluster.fabrics.iter().for_each(|fabric| gateway.start(fabric.clone()));
     let listener = Listener::bind_tcp(([127, 0, 0, 1], 0).into()).unwrap();
@@ -97,7 +97,7 @@ fn replies_overtake_and_a_disconnect_finishes_what_is_in_flight() {
 }
 
 #[test]
-fn looking_attaches_nothing_and_refusals_name_their_cause() {
+fn listing_and_info_attach_nothing_and_refusals_name_their_cause() {
     run(async |cluster| {
         let address = start(&cluster, Config { connections_max: 1, ..Config::default() });
         let client = cluster.client("other");
@@ -210,7 +210,7 @@ fn bad_input_harms_only_its_own_connection() {
 }
 
 #[test]
-fn stalled_clients_are_closed_only_when_they_are_in_the_way() {
+fn stalled_clients_are_closed_only_when_they_block_others() {
     run(async |cluster| {
         let address = start(&cluster, Config::default());
         let (mut paused, mut good) = (open(address).await, open(address).await);
@@ -218,9 +218,9 @@ fn stalled_clients_are_closed_only_when_they_are_in_the_way() {
         sleep(SECOND * 60).await;
         assert_eq!(paused.reply().await.payload.len(), (32 << 20) + 8);
 
-        let (mut deaf, mut mute) = (open(address).await, open(address).await);
-        deaf.request(READ, 0, 0, 32 << 20).await;
-        mute.request(WRITE, 0, 0, 32 << 20).await;
+        let (mut not_reading, mut not_sending) = (open(address).await, open(address).await);
+        not_reading.request(READ, 0, 0, 32 << 20).await;
+        not_sending.request(WRITE, 0, 0, 32 << 20).await;
         sleep(SECOND).await;
         let began = now();
         assert_eq!(good.write(0, &vec![1; 1 << 20]).await, 0);

@@ -5,41 +5,41 @@ use cairn_security::{Access, Principal, Role};
 
 use crate::{
     State,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
 };
 
 /// The permission that a call requires of its caller's credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need<'a> {
+pub enum Permission<'a> {
     /// Any credential of the cluster. A reply to a client leaves out other clients' volumes.
-    Credential,
+    AnyCredential,
     Node,
     /// Any credential but a client's.
     Observer,
     /// These calls go to the audit log.
     Admin,
     /// An observer's credential, or that of a client of the named volume.
-    Sight(&'a str),
-    Contents(VolumeId, Access),
+    VolumeInfo(&'a str),
+    VolumeData(VolumeId, Access),
     /// The credential of a node, of a client of all volumes, or of a client with this name.
     Gateway(&'a str),
 }
 
-impl<'a> Need<'a> {
+impl<'a> Permission<'a> {
     pub fn of(body: &'a Body) -> Self {
-        let contents = |volume, access| Self::Contents(VolumeId(volume), access);
+        let contents = |volume, access| Self::VolumeData(VolumeId(volume), access);
         match body {
-            Body::Hello(_) | Body::GetTrust(_) | Body::ListVolumes(_) => Self::Credential,
-            Body::ClientHeartbeat(beat) if !beat.gateway => Self::Credential,
-            Body::ClientHeartbeat(beat) => {
-                Self::Gateway(beat.node.as_ref().map_or("", |n| &n.name))
+            Body::Hello(_) | Body::GetTrust(_) | Body::ListVolumes(_) => Self::AnyCredential,
+            Body::ClientHeartbeat(heartbeat) if !heartbeat.gateway => Self::AnyCredential,
+            Body::ClientHeartbeat(heartbeat) => {
+                Self::Gateway(heartbeat.node.as_ref().map_or("", |n| &n.name))
             }
 
             Body::Report(report) => Self::Gateway(&report.node),
 
-            Body::GetVolume(call) => Self::Sight(&call.name),
+            Body::GetVolume(call) => Self::VolumeInfo(&call.name),
             Body::Locate(call) => {
-                let access = if call.cut_off.is_empty() { Access::Read } else { Access::Write };
+                let access = if call.partitioned.is_empty() { Access::Read } else { Access::Write };
                 contents(call.segment.unwrap_or_default().volume, access)
             }
             Body::Authorize(call) => contents(call.volume, Access::Read),
@@ -97,29 +97,29 @@ impl<'a> Need<'a> {
 
 impl State {
     /// Refuses a call that `caller` may not make.
-    pub fn permit(&self, caller: &Principal, body: &Body) -> Answer<()> {
+    pub fn check_permission(&self, caller: &Principal, body: &Body) -> ApiResult<()> {
         if self.is_revoked(caller.id) {
             return refuse(Code::Denied, format!("{caller} has been revoked; issue a new one"));
         }
         let is_client = caller.role == Role::Client;
-        let fault = match Need::of(body) {
-            Need::Node if caller.role != Role::Node => "is not a node's".to_owned(),
-            Need::Admin if caller.role != Role::Admin => {
+        let reason = match Permission::of(body) {
+            Permission::Node if caller.role != Role::Node => "is not a node's".to_owned(),
+            Permission::Admin if caller.role != Role::Admin => {
                 "may not do that; use an admin credential".to_owned()
             }
-            Need::Observer if is_client => {
+            Permission::Observer if is_client => {
                 "may not do that; use an admin or read-only credential".to_owned()
             }
-            Need::Sight(name) if is_client && caller.access(name) == Access::None => {
-                format!("is not for the volume {:?}; use one that names it", tame(name))
+            Permission::VolumeInfo(name) if is_client && caller.access(name) == Access::None => {
+                format!("is not for the volume {:?}; use one that names it", sanitize(name))
             }
-            Need::Sight(name) => match self.blocks.volume_named(name) {
+            Permission::VolumeInfo(name) => match self.blocks.volume_named(name) {
                 Ok(volume) if is_client && volume.access(caller) == Access::None => {
-                    caller.outdated_grant(name)
+                    caller.outdated_grant_message(name)
                 }
                 _ => return Ok(()),
             },
-            Need::Contents(id, needed) => match self.blocks.volume(id) {
+            Permission::VolumeData(id, needed) => match self.blocks.volume(id) {
                 Ok(volume) if volume.access(caller) < needed => {
                     let verb = if needed == Access::Write { "change" } else { "read" };
                     format!("may not {verb} that volume; use one that may")
@@ -128,14 +128,14 @@ impl State {
                 _ => return Ok(()),
             },
             // The masters list each gateway as a node, so a caller must not invent gateways.
-            Need::Gateway(name)
+            Permission::Gateway(name)
                 if caller.access(cairn_security::ALL_VOLUMES) == Access::None
                     && !(is_client && caller.name == name) =>
             {
-                format!("is not for the gateway {:?}; issue one of that name", tame(name))
+                format!("is not for the gateway {:?}; issue one of that name", sanitize(name))
             }
             _ => return Ok(()),
         };
-        refuse(Code::Denied, format!("{caller} {fault}"))
+        refuse(Code::Denied, format!("{caller} {reason}"))
     }
 }

@@ -47,7 +47,7 @@ impl Backup {
 
     pub fn decode(bytes: &[u8]) -> Result<Self, BackupError> {
         let stored::Backup { unix_s, image } = BACKUP.decode(bytes)?;
-        let state = State::restore(&image)?;
+        let state = State::from_snapshot(&image)?;
         if state.cluster() == ClusterId::NONE {
             return Err(BackupError::Empty);
         }
@@ -58,14 +58,14 @@ impl Backup {
     pub fn of(state: State, unix_s: u64) -> Self {
         // Volumes that are still held are as old as the backup that they came from.
         let holds = state.blocks.volumes().any(|volume| volume.held);
-        let restored = state.cluster.restoration.as_ref().filter(|_| holds);
+        let restored = state.cluster.restore.as_ref().filter(|_| holds);
         let unchecked = Some(state.cluster.restored_unix_s).filter(|_| state.is_restored());
         let origin = unchecked.or(restored.map(|it| it.backup_unix_s));
         Self { unix_s: origin.map_or(unix_s, |it| it.min(unix_s)), state }
     }
 
     /// Why this backup must not replace `earlier`, if there is a reason.
-    pub fn fails_to_supersede(&self, earlier: &Self) -> Option<&'static str> {
+    pub fn reason_to_keep(&self, earlier: &Self) -> Option<&'static str> {
         if self.cluster() != earlier.cluster() {
             Some("it is a backup of another cluster, perhaps of one that these masters have lost")
         } else if self.state.is_restoring() && self.state.lineage() != earlier.state.lineage() {
@@ -104,7 +104,7 @@ impl Backup {
             self.state.cluster.restored_unix_s = self.unix_s.max(1);
         } else {
             self.state.free_all_names(unix_ms);
-            self.state.begin_restoration(self.unix_s, lineage);
+            self.state.begin_restore(self.unix_s, lineage);
         }
         self.state
     }

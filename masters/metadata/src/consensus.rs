@@ -69,11 +69,11 @@ pub trait Consensus {
 
     /// Whether this master has recently served, or kept up with a leader that did. Its state then
     /// cannot be older than the archive, whereas the state of a newly started master can.
-    fn is_vouched_for(&self) -> bool;
+    fn is_fresh(&self) -> bool;
 
     /// Records whether this leader's state is known to be the latest, for followers and later
     /// terms.
-    fn vouch(&self, is_latest: bool);
+    fn set_fresh(&self, is_latest: bool);
 
     /// Opens a TCP connection and closes it again. Returns whether the connection was refused,
     /// which means that nothing listens there. This may take minutes.

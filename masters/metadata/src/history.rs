@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use cairn_protocol::{Level, archive::GENERATION_SHIFT, crc32c, pb::Mark};
+use cairn_protocol::{Level, archive::GENERATION_SHIFT, crc32c, pb::HistoryMark};
 
 use crate::State;
 
@@ -16,18 +16,18 @@ const ENTRY_BYTES: usize = 64;
 
 /// The latest commands, each with the mark that follows it. They are kept in memory only.
 #[derive(Debug, Default)]
-pub struct Recent {
-    before: Mark,
-    commands: VecDeque<(Mark, Vec<u8>)>,
+pub struct RecentCommands {
+    before: HistoryMark,
+    commands: VecDeque<(HistoryMark, Vec<u8>)>,
     bytes: usize,
 }
 
-impl Recent {
-    pub fn starting_at(before: Mark) -> Self {
+impl RecentCommands {
+    pub fn starting_at(before: HistoryMark) -> Self {
         Self { before, ..Self::default() }
     }
 
-    fn push(&mut self, mark: Mark, frame: &[u8]) {
+    fn push(&mut self, mark: HistoryMark, frame: &[u8]) {
         self.commands.push_back((mark, frame.into()));
         self.bytes += frame.len() + ENTRY_BYTES;
         while self.bytes > RECENT_MAX_BYTES
@@ -38,7 +38,10 @@ impl Recent {
     }
 
     /// The commands after `mark`. `None` if `mark` is too old, or of another history.
-    pub fn after(&self, mark: Mark) -> Option<impl Iterator<Item = &(Mark, Vec<u8>)>> {
+    pub fn after(
+        &self,
+        mark: HistoryMark,
+    ) -> Option<impl Iterator<Item = &(HistoryMark, Vec<u8>)>> {
         let next = self.commands.partition_point(|(it, _)| it.position <= mark.position);
         let found = next.checked_sub(1).map_or(self.before, |last| self.commands[last].0);
         (found == mark).then(|| self.commands.range(next..))
@@ -66,12 +69,12 @@ impl State {
         self.cluster.position
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark { position: self.cluster.position, digest: self.cluster.digest }
+    pub fn mark(&self) -> HistoryMark {
+        HistoryMark { position: self.cluster.position, digest: self.cluster.digest }
     }
 
     /// Whether `mark` is no later than this state, and known to be of another history.
-    pub(crate) fn is_forked_from(&self, mark: Mark) -> bool {
+    pub(crate) fn is_forked_from(&self, mark: HistoryMark) -> bool {
         (self.recent.before.position..=self.position()).contains(&mark.position)
             && self.recent.after(mark).is_none()
     }

@@ -5,14 +5,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::failure::{Answer, Code, refuse};
+use crate::failure::{ApiResult, Code, refuse};
 
 const PROCESSES_MAX: usize = 1 << 16;
 /// A heartbeat this long after another process's first is not merely late: both processes run.
 const OVERLAP_MIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
-struct Heard {
+struct HeardTimes {
     first: Duration,
     last: Duration,
     /// The process has run alongside an earlier process of its name, so it is not a restart.
@@ -21,16 +21,16 @@ struct Heard {
 
 /// The holders' processes, by name and instance. The instance is 0 if a request gives none.
 #[derive(Default)]
-pub struct Holders(BTreeMap<(String, u64), Heard>);
+pub struct HolderTracker(BTreeMap<(String, u64), HeardTimes>);
 
-impl Holders {
-    pub fn hear(&mut self, name: &str, instance: u64, now: Duration) -> Answer<()> {
+impl HolderTracker {
+    pub fn hear(&mut self, name: &str, instance: u64, now: Duration) -> ApiResult<()> {
         let key = (name.to_owned(), instance);
         if self.0.len() >= PROCESSES_MAX && !self.0.contains_key(&key) {
             let message = format!("the masters already serve {PROCESSES_MAX} clients");
             return refuse(Code::Unavailable, message);
         }
-        let new = Heard { first: now, last: now, is_duplicate: false };
+        let new = HeardTimes { first: now, last: now, is_duplicate: false };
         let own = self.0.entry(key).or_insert(new);
         own.last = now;
         let rank = (own.first, instance);
@@ -45,15 +45,15 @@ impl Holders {
         self.0.retain(|_, heard| heard.last > time);
     }
 
-    fn named(&self, name: &str) -> impl Iterator<Item = (u64, Heard)> {
+    fn named(&self, name: &str) -> impl Iterator<Item = (u64, HeardTimes)> {
         let named = self.0.range((name.to_owned(), 0)..=(name.to_owned(), u64::MAX));
         named.map(|(&(_, instance), &heard)| (instance, heard))
     }
 
     /// When the process was last heard. With `instance` 0, any process of that name counts.
     pub fn last_heard(&self, name: &str, instance: u64) -> Option<Duration> {
-        let meant = self.named(name).filter(|&(other, _)| instance == 0 || other == instance);
-        meant.map(|(_, heard)| heard.last).max()
+        let matching = self.named(name).filter(|&(other, _)| instance == 0 || other == instance);
+        matching.map(|(_, heard)| heard.last).max()
     }
 
     /// Whether the process has run alongside an earlier process of its name. With `instance` 0,

@@ -4,7 +4,7 @@ use cairn_protocol::{Level, pb};
 
 use crate::{
     State,
-    failure::{Answer, Code, failure, refuse, tame},
+    failure::{ApiResult, Code, failure, refuse, sanitize},
     stored::{self, command::Action},
 };
 
@@ -35,17 +35,17 @@ impl State {
     }
 
     /// Refuses `feature`, with the command to run, unless the cluster's level allows it.
-    pub(crate) fn require(&self, needed: Level, feature: &str) -> Answer<()> {
+    pub(crate) fn require(&self, needed: Level, feature: &str) -> ApiResult<()> {
         self.level().require(needed, feature).map_err(|error| failure(Code::LevelTooLow, error))
     }
 
     /// Refuses a process that cannot take part in a cluster of this level.
-    pub fn admit_release(&self, release: &pb::Release) -> Answer<()> {
+    pub fn admit_release(&self, release: &pb::Release) -> ApiResult<()> {
         let (level, levels) = (self.level(), release.levels());
         if levels.contains(level) {
             return Ok(());
         }
-        let name = format!("release {}", tame(&release.version));
+        let name = format!("release {}", sanitize(&release.version));
         self.require(levels.min, &name)?;
         let message = format!(
             "{name} supports {levels}, and this cluster has been upgraded to level {level}; run \
@@ -55,7 +55,7 @@ impl State {
         refuse(Code::Obsolete, message)
     }
 
-    pub(crate) fn raise_level(&mut self, command: stored::RaiseLevel) -> Answer<()> {
+    pub(crate) fn raise_level(&mut self, command: stored::RaiseLevel) -> ApiResult<()> {
         let (from, to, unix_ms) = (self.level(), Level::from_field(command.level), command.unix_ms);
         if to <= from {
             return Ok(());

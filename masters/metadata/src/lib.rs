@@ -30,10 +30,10 @@ mod stored;
 mod tests;
 mod trust;
 
-pub use access::Need;
+pub use access::Permission;
 pub use backup::{Backup, BackupError};
 pub use consensus::{Consensus, Member, NotLeader};
 pub use leader::Leader;
 pub use settings::Settings;
-pub use state::{Frozen, Outcome, State};
+pub use state::{CapturedState, Outcome, State};
 pub use stored::FormatError;

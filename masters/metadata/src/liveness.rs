@@ -6,7 +6,7 @@ use cairn_protocol::control::HEARTBEAT_INTERVAL;
 
 use crate::{
     Settings, State,
-    holders::Holders,
+    holders::HolderTracker,
     stored::{self, Role},
 };
 
@@ -15,15 +15,15 @@ const PORT_CHECK_INTERVAL: Duration = Duration::from_millis(30);
 
 /// Whether one role of a node is up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Life {
+pub enum ProcessStatus {
     Up,
     Down,
     /// Down for so long that its chunks are repaired elsewhere.
     Overdue,
 }
 
-struct Pulse {
-    life: Life,
+struct ProcessLiveness {
+    status: ProcessStatus,
     /// When the process came up or went down.
     since: Duration,
     /// When this leader last heard the process.
@@ -40,8 +40,8 @@ struct PortChecks {
 /// One leader's failure detector, for nodes and for holders of attachments.
 pub struct Liveness {
     port_checks: BTreeMap<String, PortChecks>,
-    pulses: BTreeMap<String, BTreeMap<Role, Pulse>>,
-    pub holders: Holders,
+    processes: BTreeMap<String, BTreeMap<Role, ProcessLiveness>>,
+    pub holders: HolderTracker,
     /// Silence before this time does not count.
     listening_since: Duration,
     last_ran: Duration,
@@ -54,8 +54,8 @@ impl Liveness {
     pub fn new(now: Duration) -> Self {
         Self {
             port_checks: BTreeMap::new(),
-            pulses: BTreeMap::new(),
-            holders: Holders::default(),
+            processes: BTreeMap::new(),
+            holders: HolderTracker::default(),
             listening_since: now,
             last_ran: now,
             topology_stamp: None,
@@ -75,47 +75,57 @@ impl Liveness {
 
     /// Detects a stall of the leader itself, and updates the list of processes from `state`.
     pub fn observe(&mut self, state: &State, settings: &Settings, now: Duration) {
-        if now.saturating_sub(self.last_ran) > settings.tick + settings.stall {
+        if now.saturating_sub(self.last_ran) > settings.tick + settings.stall_after {
             self.restart_clocks(now);
         }
         self.last_ran = now;
         if self.topology_stamp.replace(state.topology_stamp) == Some(state.topology_stamp) {
             return;
         }
-        self.pulses.retain(|name, _| state.nodes.contains_key(name));
+        self.processes.retain(|name, _| state.nodes.contains_key(name));
         self.port_checks.retain(|name, _| state.nodes.contains_key(name));
         for node in state.nodes.values() {
-            let pulses = self.pulses.entry(node.name.clone()).or_default();
-            pulses.retain(|&role, _| node.process(role).is_some());
+            let processes = self.processes.entry(node.name.clone()).or_default();
+            processes.retain(|&role, _| node.process(role).is_some());
             for process in &node.processes {
-                let life = if process.down { Life::Down } else { Life::Up };
-                pulses.entry(process.role()).or_insert(Pulse { life, since: now, heard: None });
+                let status = if process.down { ProcessStatus::Down } else { ProcessStatus::Up };
+                processes.entry(process.role()).or_insert(ProcessLiveness {
+                    status,
+                    since: now,
+                    heard: None,
+                });
             }
         }
     }
 
-    fn pulse(&self, node: &str, role: Role) -> Option<&Pulse> {
-        self.pulses.get(node)?.get(&role)
+    fn process(&self, node: &str, role: Role) -> Option<&ProcessLiveness> {
+        self.processes.get(node)?.get(&role)
     }
 
-    fn set(&mut self, node: &str, role: Role, life: Life, now: Duration) -> Option<&mut Pulse> {
-        let pulse = self.pulses.get_mut(node)?.get_mut(&role)?;
-        if (pulse.life == Life::Up) != (life == Life::Up) {
-            tracing::info!(node, role = role.name(), ?life, "liveness changed");
-            (pulse.life, pulse.since) = (life, now);
+    fn set(
+        &mut self,
+        node: &str,
+        role: Role,
+        status: ProcessStatus,
+        now: Duration,
+    ) -> Option<&mut ProcessLiveness> {
+        let entry = self.processes.get_mut(node)?.get_mut(&role)?;
+        if (entry.status == ProcessStatus::Up) != (status == ProcessStatus::Up) {
+            tracing::info!(node, role = role.name(), ?status, "liveness changed");
+            (entry.status, entry.since) = (status, now);
             self.stamp += 1;
         }
-        Some(pulse)
+        Some(entry)
     }
 
     pub fn hear(&mut self, node: &str, role: Role, now: Duration) {
-        if let Some(pulse) = self.set(node, role, Life::Up, now) {
-            pulse.heard = Some(now);
+        if let Some(entry) = self.set(node, role, ProcessStatus::Up, now) {
+            entry.heard = Some(now);
         }
     }
 
     pub fn declare_down(&mut self, node: &str, role: Role, now: Duration) {
-        self.set(node, role, Life::Down, now);
+        self.set(node, role, ProcessStatus::Down, now);
     }
 
     /// Whether to check a BlockServer's port now. If this process was heard after a refused
@@ -139,20 +149,22 @@ impl Liveness {
     }
 
     /// Declares processes down, and later overdue, once they have been silent for too long.
-    pub fn sweep(&mut self, settings: &Settings, now: Duration) {
+    pub fn check_timeouts(&mut self, settings: &Settings, now: Duration) {
         let mut silent = Vec::new();
-        for (node, pulses) in &mut self.pulses {
-            for (&role, pulse) in pulses {
+        for (node, processes) in &mut self.processes {
+            for (&role, entry) in processes {
                 let limit = match role {
                     Role::Chunkserver => settings.chunkserver_down_after,
                     Role::Blockserver => settings.blockserver_dead_after,
                     Role::Gateway => settings.holder_dead_after,
                 };
-                let quiet_since = pulse.heard.unwrap_or(pulse.since).max(self.listening_since);
-                if pulse.life == Life::Up && now >= quiet_since + limit {
+                let quiet_since = entry.heard.unwrap_or(entry.since).max(self.listening_since);
+                if entry.status == ProcessStatus::Up && now >= quiet_since + limit {
                     silent.push((node.clone(), role));
-                } else if pulse.life == Life::Down && now >= pulse.since + settings.repair_delay {
-                    pulse.life = Life::Overdue;
+                } else if entry.status == ProcessStatus::Down
+                    && now >= entry.since + settings.repair_delay
+                {
+                    entry.status = ProcessStatus::Overdue;
                     self.stamp += 1;
                 }
             }
@@ -161,21 +173,21 @@ impl Liveness {
         self.holders.forget_until(now.saturating_sub(settings.holder_dead_after));
     }
 
-    pub fn life(&self, node: &str, role: Role) -> Life {
-        self.pulse(node, role).map_or(Life::Overdue, |pulse| pulse.life)
+    pub fn status(&self, node: &str, role: Role) -> ProcessStatus {
+        self.process(node, role).map_or(ProcessStatus::Overdue, |entry| entry.status)
     }
 
     pub fn is_up(&self, node: &str, role: Role) -> bool {
-        self.life(node, role) == Life::Up
+        self.status(node, role) == ProcessStatus::Up
     }
 
     /// When this leader last heard the process, if it is up.
     pub fn heard(&self, node: &str, role: Role) -> Option<Duration> {
-        self.pulse(node, role).filter(|pulse| pulse.life == Life::Up)?.heard
+        self.process(node, role).filter(|entry| entry.status == ProcessStatus::Up)?.heard
     }
 
     pub fn silence(&self, node: &str, role: Role, now: Duration) -> Duration {
-        let heard = self.pulse(node, role).map(|pulse| pulse.heard.unwrap_or(pulse.since));
+        let heard = self.process(node, role).map(|entry| entry.heard.unwrap_or(entry.since));
         now.saturating_sub(heard.unwrap_or_default().max(self.listening_since))
     }
 
@@ -183,15 +195,15 @@ impl Liveness {
     pub fn is_steady(&self, node: &str, role: Role, settings: &Settings, now: Duration) -> bool {
         self.heard(node, role).is_some()
             && self.silence(node, role, now) < settings.blockserver_unreachable_after
-            && self.pulse(node, role).is_some_and(|p| now >= p.since + settings.balance_after)
+            && self.process(node, role).is_some_and(|p| now >= p.since + settings.balance_after)
     }
 
-    pub fn holder_lives(&self, holder: &str, settings: &Settings, now: Duration) -> bool {
-        self.process_lives(holder, 0, settings, now)
+    pub fn is_holder_alive(&self, holder: &str, settings: &Settings, now: Duration) -> bool {
+        self.is_process_alive(holder, 0, settings, now)
     }
 
     /// With `instance` 0, any process of the holder's name counts.
-    pub fn process_lives(
+    pub fn is_process_alive(
         &self,
         holder: &str,
         instance: u64,
@@ -203,7 +215,7 @@ impl Liveness {
     }
 
     /// The processes whose stored `down` flag differs from this leader's view.
-    pub fn news(&self, state: &State) -> Vec<stored::set_down::Change> {
+    pub fn down_changes(&self, state: &State) -> Vec<stored::set_down::Change> {
         let all = state.nodes.values().flat_map(|n| n.processes.iter().map(move |p| (&n.name, p)));
         all.filter(|(node, process)| process.down == self.is_up(node, process.role()))
             .map(|(node, p)| stored::set_down::Change {

@@ -6,14 +6,14 @@ use cairn_protocol::{DiskId, Level, pb};
 
 use crate::{
     State,
-    failure::{Answer, Code, failure, refuse, tame},
+    failure::{ApiResult, Code, failure, refuse, sanitize},
     stored::{self, Mode, Role, disk::Condition},
 };
 
 const REMOVED_MAX: usize = 1024;
 
 pub fn no_such_node(name: &str) -> pb::Failure {
-    let name = tame(name);
+    let name = sanitize(name);
     failure(Code::NotFound, format!("there is no node {name:?}; `cairn node list` shows them"))
 }
 
@@ -39,8 +39,8 @@ impl State {
     pub(crate) fn disk_changes(&self, node: &str, listed: &[stored::Disk]) -> Vec<stored::Disk> {
         let is_replaced = |old: &stored::Disk| {
             let is_new = |disk: &stored::Disk| self.chunks.disk(DiskId(disk.id)).is_none();
-            let is_heir = |disk: &stored::Disk| disk.path == old.path && is_new(disk);
-            old.replaced || (self.level() > Level::FIRST && listed.iter().any(is_heir))
+            let is_replacement = |disk: &stored::Disk| disk.path == old.path && is_new(disk);
+            old.replaced || (self.level() > Level::FIRST && listed.iter().any(is_replacement))
         };
         let mut changes = Vec::new();
         for disk in listed {
@@ -54,7 +54,8 @@ impl State {
                 next.replaced = is_replaced(known);
                 // A failed disk may no longer report its capacity and geometry.
                 next.capacity_bytes = known.capacity_bytes;
-                (next.granule_bytes, next.extent_bytes) = (known.granule_bytes, known.extent_bytes);
+                (next.alignment_bytes, next.extent_bytes) =
+                    (known.alignment_bytes, known.extent_bytes);
             }
             if !known.is_removed() && next != *known {
                 changes.push(next);
@@ -76,7 +77,7 @@ impl State {
         changes
     }
 
-    pub(crate) fn register(&mut self, command: stored::Register) -> Answer<()> {
+    pub(crate) fn register(&mut self, command: stored::Register) -> ApiResult<()> {
         let (name, process) = (command.node, command.process.unwrap_or_default());
         if self.cluster.removed_instances.contains(&process.instance) {
             return Err(was_removed(&name));
@@ -120,8 +121,8 @@ impl State {
             && !known.record.is_present()
         {
             // Owners may have given up on these replicas.
-            let holders = known.chunks.iter().flat_map(|&chunk| self.chunks.holders(chunk));
-            self.blocks.revise(holders.copied().collect::<BTreeSet<_>>());
+            let holders = known.chunks.iter().flat_map(|&chunk| self.chunks.referrers(chunk));
+            self.blocks.bump_revisions(holders.copied().collect::<BTreeSet<_>>());
         }
         self.chunks.put_disk(disk);
         self.topology_stamp += 1;
@@ -135,7 +136,7 @@ impl State {
         }
     }
 
-    pub(crate) fn set_node_mode(&mut self, command: &stored::SetNodeMode) -> Answer<()> {
+    pub(crate) fn set_node_mode(&mut self, command: &stored::SetNodeMode) -> ApiResult<()> {
         let node = self.nodes.get_mut(&command.node).ok_or_else(|| no_such_node(&command.node))?;
         (node.mode, node.maintenance_until_unix_s) = (command.mode, command.until_unix_s);
         self.topology_stamp += 1;
@@ -149,7 +150,7 @@ impl State {
         self.topology_stamp += 1;
     }
 
-    pub(crate) fn remove_node(&mut self, command: &stored::RemoveNode) -> Answer<()> {
+    pub(crate) fn remove_node(&mut self, command: &stored::RemoveNode) -> ApiResult<()> {
         let name = &command.node;
         let Some(node) = self.nodes.get(name) else {
             let repeated = self.cluster.removed_nodes.contains(name);
@@ -179,7 +180,7 @@ impl State {
         Ok(())
     }
 
-    fn disk_record(&self, id: DiskId) -> Answer<stored::Disk> {
+    fn disk_record(&self, id: DiskId) -> ApiResult<stored::Disk> {
         match self.chunks.disk(id) {
             Some(disk) => Ok(disk.record.clone()),
             None => refuse(
@@ -189,7 +190,7 @@ impl State {
         }
     }
 
-    pub(crate) fn set_disk_mode(&mut self, command: stored::SetDiskMode) -> Answer<()> {
+    pub(crate) fn set_disk_mode(&mut self, command: stored::SetDiskMode) -> ApiResult<()> {
         let id = DiskId(command.disk);
         let disk = self.disk_record(id)?;
         if disk.is_removed() {
@@ -202,7 +203,7 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn remove_disk(&mut self, command: stored::RemoveDisk) -> Answer<()> {
+    pub(crate) fn remove_disk(&mut self, command: stored::RemoveDisk) -> ApiResult<()> {
         let id = DiskId(command.disk);
         let disk = self.disk_record(id)?;
         let replicas = self.chunks.disk(id).map_or(0, |disk| disk.chunks.len());

@@ -4,7 +4,7 @@ use cairn_protocol::{ChunkId, ClusterId, INCARNATION_SHIFT, archive::GENERATION_
 
 use crate::{
     State,
-    failure::{Answer, Code, failure, refuse},
+    failure::{ApiResult, Code, failure, refuse},
     history::{GENERATION_END, generation_of},
     level::ARCHIVE_LEVEL,
     stored::{self, ChunkRange, Lineage},
@@ -42,7 +42,7 @@ impl State {
     }
 
     /// Whether the chunk's identifier is in a range that a metadata recovery skipped.
-    pub(crate) fn may_be_unknown(&self, ChunkId(chunk): ChunkId) -> bool {
+    pub(crate) fn is_in_skipped_range(&self, ChunkId(chunk): ChunkId) -> bool {
         self.cluster.unknown_chunks.iter().any(|range| (range.first..range.end).contains(&chunk))
     }
 
@@ -56,7 +56,7 @@ impl State {
         self.cluster.previous_archive_disks = command.previous;
     }
 
-    pub(crate) fn stage(&mut self, piece: &stored::Stage) -> Answer<()> {
+    pub(crate) fn stage(&mut self, piece: &stored::Stage) -> ApiResult<()> {
         if piece.offset_bytes == 0 {
             self.staged.clear();
         }
@@ -68,8 +68,8 @@ impl State {
     }
 
     /// Replaces this state with the one that has been staged.
-    pub(crate) fn install(&mut self) -> Answer<()> {
-        let found = Self::restore(&std::mem::take(&mut self.staged));
+    pub(crate) fn install(&mut self) -> ApiResult<()> {
+        let found = Self::from_snapshot(&std::mem::take(&mut self.staged));
         let found = found.map_err(|error| failure(Code::Stale, error))?;
         if found.cluster() != self.cluster() && !self.is_blank() {
             return refuse(Code::Stale, "the masters have gone on since the recovery began");
@@ -78,7 +78,7 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn begin_generation(&mut self, command: stored::BeginGeneration) -> Answer<()> {
+    pub(crate) fn begin_generation(&mut self, command: stored::BeginGeneration) -> ApiResult<()> {
         let steps = command.generation.saturating_sub(generation_of(self.position()));
         if steps == 0 {
             return refuse(Code::Stale, "the masters have gone on since the recovery began");
@@ -105,7 +105,7 @@ impl State {
         }
         if command.hold {
             let unix_s = Some(restored_unix_s).filter(|&it| it != 0);
-            self.begin_restoration(unix_s.unwrap_or(command.unix_ms / 1000), self.cluster.lineage);
+            self.begin_restore(unix_s.unwrap_or(command.unix_ms / 1000), self.cluster.lineage);
         } else if command.incarnations > 0 && !self.lacks_incarnation() {
             self.skip_incarnations(command.incarnations);
         }

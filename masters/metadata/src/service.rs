@@ -6,7 +6,7 @@ use cairn_protocol::Level;
 
 use crate::{
     State,
-    failure::{Answer, Code, refuse},
+    failure::{ApiResult, Code, refuse},
     nodes::no_such_node,
     stored::{self, Event, LinkRule, Mode, Role, service_change::Change},
 };
@@ -28,7 +28,7 @@ impl LinkRule {
     }
 
     /// Such as "the links from a to any node".
-    pub fn in_words(&self) -> String {
+    pub fn describe(&self) -> String {
         let [from, to] =
             [&*self.from, &*self.to].map(|n| if n.is_empty() { "any node" } else { n });
         format!("the links from {from} to {to}")
@@ -50,13 +50,13 @@ fn with_rule(rules: &[LinkRule], new: &LinkRule) -> Vec<LinkRule> {
 /// push out the outage that began it. A member's newest event of each kind goes last, or the list
 /// would end on a condition that no longer holds.
 fn drop_most_frequent(events: &mut Vec<Event>, excess: usize, is_member: impl Fn(&str) -> bool) {
-    let (mut seen, mut spare) = (BTreeSet::new(), BTreeMap::<&str, Vec<usize>>::new());
+    let (mut seen, mut droppable) = (BTreeSet::new(), BTreeMap::<&str, Vec<usize>>::new());
     for (at, event) in events.iter().enumerate().rev() {
         if !(is_member(&event.node) && seen.insert((&event.kind, &event.node))) {
-            spare.entry(&event.kind).or_default().push(at);
+            droppable.entry(&event.kind).or_default().push(at);
         }
     }
-    let next = |_| spare.values_mut().max_by_key(|places| places.len())?.pop();
+    let next = |_| droppable.values_mut().max_by_key(|places| places.len())?.pop();
     let dropped: BTreeSet<_> = (0..excess).map_while(next).collect();
     let mut places = 0..;
     events.retain(|_| places.next().is_some_and(|at| !dropped.contains(&at)));
@@ -72,7 +72,7 @@ impl State {
     }
 
     /// The blacklist entries that have expired, or whose node was removed.
-    pub(crate) fn lapsed_bans(&self, unix_ms: u64) -> impl Iterator<Item = &String> {
+    pub(crate) fn expired_bans(&self, unix_ms: u64) -> impl Iterator<Item = &String> {
         let bans = self.service.blacklist.iter();
         bans.filter(move |(node, ban)| {
             ban.until_unix_ms <= unix_ms || !self.nodes.contains_key(*node)
@@ -80,7 +80,7 @@ impl State {
         .map(|(node, _)| node)
     }
 
-    pub(crate) fn change_service(&mut self, command: stored::ServiceChange) -> Answer<()> {
+    pub(crate) fn change_service(&mut self, command: stored::ServiceChange) -> ApiResult<()> {
         let unix_ms = command.unix_ms;
         let event = |kind: &str, node: &str, reason: String| Event {
             unix_ms,
@@ -106,7 +106,7 @@ impl State {
                 vec![event(
                     kind,
                     &rule.from,
-                    format!("the operator {verb} {}{place}", rule.in_words()),
+                    format!("the operator {verb} {}{place}", rule.describe()),
                 )]
             }
             Some(Change::AddBan(add)) => {
@@ -126,7 +126,7 @@ impl State {
                 vec![event("unblacklisted", &node, "the operator removed the entry".into())]
             }
             Some(Change::ExpireBans(_)) => {
-                let lapsed: Vec<_> = self.lapsed_bans(unix_ms).cloned().collect();
+                let lapsed: Vec<_> = self.expired_bans(unix_ms).cloned().collect();
                 self.service.blacklist.retain(|node, _| !lapsed.contains(node));
                 let expired =
                     |node: &String| event("unblacklisted", node, "the entry expired".into());
@@ -155,13 +155,18 @@ impl State {
     }
 
     /// Records an event of the cluster as a whole.
-    pub(crate) fn record_event(&mut self, unix_ms: u64, kind: &str, reason: String) -> Answer<()> {
+    pub(crate) fn record_event(
+        &mut self,
+        unix_ms: u64,
+        kind: &str,
+        reason: String,
+    ) -> ApiResult<()> {
         let event = Event { unix_ms, kind: kind.to_owned(), reason, ..Event::default() };
         let record = Change::Record(stored::service_change::Events { events: vec![event] });
         self.change_service(stored::ServiceChange { unix_ms, change: Some(record) })
     }
 
-    fn set_links(&mut self, rule: &LinkRule) -> Answer<()> {
+    fn set_links(&mut self, rule: &LinkRule) -> ApiResult<()> {
         let rules = &self.service.link_rules;
         for name in [&rule.from, &rule.to] {
             // A rule may outlive its node.
@@ -184,7 +189,7 @@ impl State {
         Ok(())
     }
 
-    fn check_ban(&self, name: &str, entries_max: usize) -> Answer<()> {
+    fn check_ban(&self, name: &str, entries_max: usize) -> ApiResult<()> {
         let node = self.nodes.get(name).ok_or_else(|| no_such_node(name))?;
         let serves = |node: &stored::Node| node.process(Role::Blockserver).is_some();
         if !serves(node) && node.process(Role::Chunkserver).is_none() {
@@ -204,13 +209,13 @@ impl State {
         }
         let mut others = self.nodes.values().filter(|other| other.name != name);
         if serves(node) && !others.any(|other| serves(other) && self.takes_segments(other)) {
-            return Err(the_last(name));
+            return Err(last_blockserver_error(name));
         }
         Ok(())
     }
 }
 
-pub fn the_last(name: &str) -> cairn_protocol::pb::Failure {
+pub fn last_blockserver_error(name: &str) -> cairn_protocol::pb::Failure {
     let message = format!(
         "{name} is the last blockserver that can take segments; start or resume another, or take \
          one off the blacklist"

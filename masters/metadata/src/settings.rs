@@ -11,7 +11,7 @@ pub struct Settings {
     /// How often the leader looks for something to do.
     pub tick: Duration,
     /// A tick that is this late means that the leader stalled, so nodes' silence proves nothing.
-    pub stall: Duration,
+    pub stall_after: Duration,
     /// How long one key signs capabilities, and how long the key stays valid after that.
     pub key_lifetime: Duration,
     pub key_overlap: Duration,
@@ -39,15 +39,15 @@ pub struct Settings {
     /// How long a replica may lag behind its chunk's creation or seal before that is a fault.
     pub replica_grace: Duration,
     /// How long a ChunkServer may leave a new replica untouched, before another disk is tried.
-    pub mend_timeout: Duration,
+    pub repair_timeout: Duration,
     /// The most seal tasks, and the most repair tasks, that one ChunkServer is given at a time.
-    pub orders_per_node: usize,
+    pub tasks_per_node: usize,
     /// The most bytes that one ChunkServer's repair tasks may add up to.
-    pub order_bytes_per_node: u64,
+    pub task_bytes_per_node: u64,
     /// The most replica reports in one round of heartbeats, all nodes together.
     pub reports_per_round: usize,
     /// When more chunks than this would be marked dirty, the leader scans all chunks instead.
-    pub marked_max: usize,
+    pub dirty_max: usize,
     /// The fewest copies that a new chunk of a three-copy volume may have: 2 or 3.
     pub min_copies: usize,
     /// The most capacity that a chunk gets, unless its owner's minimum is more.
@@ -69,7 +69,7 @@ pub struct Settings {
     /// How long a snapshot may stay pending, and how long a pending clone may make no progress.
     pub snapshot_timeout: Duration,
     /// The silence of an import or export after which its temporary volume or snapshot is deleted.
-    pub temporary_life: Duration,
+    pub temporary_ttl: Duration,
     /// About how many chunks one command visits to delete, clone or convert a volume.
     pub step_chunks: u32,
     /// The smallest segment and stripe of a new volume. No configuration key sets these.
@@ -81,7 +81,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             tick: Duration::from_millis(100),
-            stall: Duration::from_millis(250),
+            stall_after: Duration::from_millis(250),
             key_lifetime: Duration::from_secs(24 * 3600),
             key_overlap: Duration::from_secs(3600),
             blockserver_dead_after: Duration::from_secs(2),
@@ -98,11 +98,11 @@ impl Default for Settings {
             slow_chunkserver_for: Duration::from_secs(30),
             repair_delay: Duration::from_secs(10),
             replica_grace: Duration::from_secs(3),
-            mend_timeout: Duration::from_secs(30),
-            orders_per_node: 256,
-            order_bytes_per_node: 512 << 20,
+            repair_timeout: Duration::from_secs(30),
+            tasks_per_node: 256,
+            task_bytes_per_node: 512 << 20,
             reports_per_round: 1 << 16,
-            marked_max: 1 << 17,
+            dirty_max: 1 << 17,
             min_copies: 2,
             chunk_max_bytes: CHUNK_MAX_BYTES,
             reserve_permille: 40,
@@ -113,7 +113,7 @@ impl Default for Settings {
             near_segments: 8,
             maintenance_default: Duration::from_secs(30 * 60),
             snapshot_timeout: Duration::from_secs(60),
-            temporary_life: Duration::from_secs(10 * 60),
+            temporary_ttl: Duration::from_secs(10 * 60),
             step_chunks: 8192,
             segment_min_bytes: 16 << 20,
             stripe_min_bytes: 1 << 20,

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use cairn_protocol::pb::Figures;
+use cairn_protocol::pb::RequestStats;
 
 use crate::Settings;
 
@@ -20,23 +20,23 @@ const CALLS_MIN: u64 = 8;
 const SLOW_FACTOR: u64 = 4;
 
 /// I/O stats by key, for the current period and the previous one.
-pub struct Recent<K> {
-    rows: BTreeMap<K, [Figures; 2]>,
+pub struct RecentStats<K> {
+    rows: BTreeMap<K, [RequestStats; 2]>,
     began: [Duration; 2],
 }
 
-impl<K: Ord> Recent<K> {
+impl<K: Ord> RecentStats<K> {
     pub fn new(now: Duration) -> Self {
         Self { rows: BTreeMap::new(), began: [now; 2] }
     }
 
-    pub fn add(&mut self, key: K, figures: &Figures) {
+    pub fn add(&mut self, key: K, stats: &RequestStats) {
         if self.rows.len() < ROWS_MAX || self.rows.contains_key(&key) {
-            self.rows.entry(key).or_default()[0].add(figures);
+            self.rows.entry(key).or_default()[0].add(stats);
         }
     }
 
-    pub fn age(&mut self, now: Duration) {
+    pub fn expire(&mut self, now: Duration) {
         if now >= self.began[0] + PERIOD {
             self.began = [now, self.began[0]];
             self.rows.retain(|_, [present, last]| {
@@ -50,7 +50,7 @@ impl<K: Ord> Recent<K> {
         self.began[1]
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = (&K, Figures)> {
+    pub fn rows(&self) -> impl Iterator<Item = (&K, RequestStats)> {
         self.rows.iter().map(|(key, [present, last])| {
             let mut both = present.clone();
             both.add(last);
@@ -77,7 +77,7 @@ impl Complaints {
     }
 
     /// Forgets old complaints, and all complaints against a node for which `counts` is false.
-    pub fn age(&mut self, window: Duration, now: Duration, counts: impl Fn(&str) -> bool) {
+    pub fn expire(&mut self, window: Duration, now: Duration, counts: impl Fn(&str) -> bool) {
         self.0.retain(|node, clients| {
             clients.retain(|_, heard| {
                 heard.retain(|&(at, _)| now < at + window);
@@ -88,31 +88,30 @@ impl Complaints {
     }
 
     /// Whether any client has complained of a BlockServer more than once.
-    pub fn is_troubled(&self, node: &str) -> bool {
+    pub fn has_complaints(&self, node: &str) -> bool {
         self.0.get(node).is_some_and(|clients| clients.values().any(|heard| heard.len() > 1))
     }
 
     /// The BlockServers that enough clients keep complaining of, with those clients.
-    pub fn accused(&self, settings: &Settings) -> BTreeMap<&str, BTreeSet<String>> {
-        let insists = |heard: &[(Duration, u64)]| {
+    pub fn offenders(&self, settings: &Settings) -> BTreeMap<&str, BTreeSet<String>> {
+        let keeps_complaining = |heard: &[(Duration, u64)]| {
             let requests = heard.iter().map(|&(_, count)| count).fold(0, u64::saturating_add);
             heard.len() >= HEARTBEATS_MIN && requests >= settings.blacklist_ios
         };
         let all = self.0.iter().map(|(node, clients)| {
-            let accusers = clients.iter().filter(|(_, heard)| insists(heard));
-            (node.as_str(), accusers.map(|(client, _)| client.clone()).collect::<BTreeSet<_>>())
+            let complainers = clients.iter().filter(|(_, heard)| keeps_complaining(heard));
+            (node.as_str(), complainers.map(|(client, _)| client.clone()).collect::<BTreeSet<_>>())
         });
-        all.filter(|(_, accusers)| accusers.len() >= settings.blacklist_clients).collect()
+        all.filter(|(_, complainers)| complainers.len() >= settings.blacklist_clients).collect()
     }
 }
 
 /// The ChunkServers that are slower than `floor` and far slower than most, each with its median
 /// latency and the overall median in microseconds. If all are slow, the cause is the load, and
 /// avoiding some would make it worse.
-pub fn laggards<K>(served: &BTreeMap<K, Figures>, floor: Duration) -> Vec<(&K, u64, u64)> {
-    let judged = served.iter().filter(|(_, figures)| figures.requests() >= CALLS_MIN);
-    let mut medians: Vec<_> =
-        judged.map(|(key, figures)| (key, figures.percentile_us(500))).collect();
+pub fn slow_servers<K>(served: &BTreeMap<K, RequestStats>, floor: Duration) -> Vec<(&K, u64, u64)> {
+    let sampled = served.iter().filter(|(_, stats)| stats.requests() >= CALLS_MIN);
+    let mut medians: Vec<_> = sampled.map(|(key, stats)| (key, stats.percentile_us(500))).collect();
     medians.sort_by_key(|&(_, us)| us);
     let Some(&(_, usual_us)) = medians.get(medians.len() / 2) else { return Vec::new() };
     let is_slow =
@@ -126,12 +125,12 @@ pub fn laggards<K>(served: &BTreeMap<K, Figures>, floor: Duration) -> Vec<(&K, u
 
 #[cfg(test)]
 pub mod tests {
-    use cairn_protocol::figures::{Meter, Stage, Timing};
+    use cairn_protocol::stats::{Meter, Stage, Timing};
 
     use super::*;
 
     /// The stats of requests that each took `each_ms`.
-    pub fn figures(requests: u64, each_ms: u64) -> Figures {
+    pub fn uniform_stats(requests: u64, each_ms: u64) -> RequestStats {
         let (meter, mut timing) = (Meter::default(), Timing::default());
         timing.set(Stage::Server, Duration::from_millis(each_ms));
         for _ in 0..requests {
@@ -152,16 +151,16 @@ pub mod tests {
             (&[(9, 40), (9, 1), (9, 1), (9, 2), (9, 900)], &[0, 4]),
             (&[], &[]),
         ] {
-            let served = servers.iter().map(|&(n, ms)| figures(n, ms)).enumerate().collect();
-            let found = laggards(&served, Duration::from_millis(20));
+            let served = servers.iter().map(|&(n, ms)| uniform_stats(n, ms)).enumerate().collect();
+            let found = slow_servers(&served, Duration::from_millis(20));
             assert!(found.iter().map(|(key, ..)| *key).eq(slow), "{servers:?}");
         }
     }
 
     #[test]
-    fn an_accusation_takes_several_clients_who_each_insist() {
+    fn an_offender_needs_repeated_complaints_from_several_clients() {
         // Clients, heartbeats per client, milliseconds between heartbeats, and requests in each.
-        for (clients, heartbeats, apart_ms, requests, accused) in [
+        for (clients, heartbeats, apart_ms, requests, offenders) in [
             (3, 3, 1000, 2, true),
             (2, 9, 1000, u64::MAX, false),
             (9, 2, 1000, 1000, false),
@@ -172,21 +171,21 @@ pub mod tests {
             let (mut complaints, settings) = (Complaints::default(), Settings::default());
             for now in (0..heartbeats).map(|nth| Duration::from_millis(nth * apart_ms)) {
                 (0..clients).for_each(|nth| complaints.hear("b", &nth.to_string(), requests, now));
-                complaints.age(settings.blacklist_window, now, |_| true);
+                complaints.expire(settings.blacklist_window, now, |_| true);
             }
-            assert_eq!(complaints.accused(&settings).len(), usize::from(accused));
+            assert_eq!(complaints.offenders(&settings).len(), usize::from(offenders));
         }
     }
 
     #[test]
-    fn figures_last_for_two_periods() {
-        let mut recent = Recent::new(Duration::ZERO);
-        recent.add("a", &figures(2, 1));
-        recent.age(PERIOD);
-        recent.add("a", &figures(3, 1));
+    fn stats_last_for_two_periods() {
+        let mut recent = RecentStats::new(Duration::ZERO);
+        recent.add("a", &uniform_stats(2, 1));
+        recent.expire(PERIOD);
+        recent.add("a", &uniform_stats(3, 1));
         for (periods, requests) in [(1, Some(5)), (2, Some(3)), (3, None)] {
-            recent.age(PERIOD * periods);
-            assert_eq!(recent.rows().next().map(|(_, figures)| figures.requests()), requests);
+            recent.expire(PERIOD * periods);
+            assert_eq!(recent.rows().next().map(|(_, stats)| stats.requests()), requests);
         }
     }
 }

@@ -11,8 +11,8 @@ use crate::{
     FormatError,
     block_master::BlockTable,
     chunk_master::{Chunk, ChunkTable},
-    failure::{Answer, Code, refuse},
-    history::Recent,
+    failure::{ApiResult, Code, refuse},
+    history::RecentCommands,
     stored::{self, COMMAND, IMAGE, Image, command::Action},
 };
 
@@ -21,7 +21,7 @@ const RECEIPTS_MAX: usize = 8192;
 
 /// The result of applying a command. Only the [`crate::Leader`] that proposed it can read it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Outcome(pub(crate) Answer<Issued>);
+pub struct Outcome(pub(crate) ApiResult<Issued>);
 
 /// The identifier, epoch or generation that a command issued or concerned, or else 0.
 pub(crate) type Issued = u64;
@@ -33,14 +33,14 @@ impl Default for Outcome {
 }
 
 /// A point-in-time copy of the state. It is cheap to take, and later commands do not change it.
-pub struct Frozen {
+pub struct CapturedState {
     level: Level,
     head: Image,
     chunks: Vec<Arc<Chunk>>,
     tail: Image,
 }
 
-impl Frozen {
+impl CapturedState {
     /// The bytes of [`State::snapshot`].
     pub fn encode(self) -> Vec<u8> {
         // Chunks are encoded one record at a time, so that they are never in memory twice.
@@ -60,7 +60,7 @@ pub struct State {
     pub(crate) blocks: BlockTable,
     receipts: BTreeMap<u64, Issued>,
     tokens: VecDeque<u64>,
-    pub(crate) recent: Recent,
+    pub(crate) recent: RecentCommands,
     /// The pieces received so far of a state that is to replace this one.
     pub(crate) staged: Vec<u8>,
     /// Changes whenever a node's or disk's record does. It is not stored.
@@ -83,7 +83,7 @@ impl State {
     pub fn apply(&mut self, command: &[u8]) -> Result<Outcome, FormatError> {
         let stored::Command { token, action } = COMMAND.decode(command)?;
         let action = action.ok_or(FormatError::UnknownCommand)?;
-        let answer = match action {
+        let result = match action {
             Action::Stage(piece) => self.stage(&piece).map(|()| 0),
             Action::Install(install) => match self.install() {
                 Ok(()) => return self.apply(&install.then),
@@ -91,27 +91,27 @@ impl State {
             },
             action => {
                 self.staged = Vec::new();
-                let answer = self.act_once(token, action);
+                let result = self.apply_once(token, action);
                 self.advance(command);
-                answer
+                result
             }
         };
-        Ok(Outcome(answer))
+        Ok(Outcome(result))
     }
 
-    fn act_once(&mut self, token: u64, action: Action) -> Answer<Issued> {
+    fn apply_once(&mut self, token: u64, action: Action) -> ApiResult<Issued> {
         if let Some(issued) = self.receipt(token) {
             return Ok(issued);
         }
-        let answer = self.check_restraints(&action).and_then(|()| self.act(action));
+        let result = self.check_restore_rules(&action).and_then(|()| self.apply_action(action));
         self.begin_incarnation_if_due();
-        if let Ok(issued) = answer {
+        if let Ok(issued) = result {
             self.keep_receipt(stored::Receipt { token, issued });
         }
-        answer
+        result
     }
 
-    fn act(&mut self, action: Action) -> Answer<Issued> {
+    fn apply_action(&mut self, action: Action) -> ApiResult<Issued> {
         match action {
             Action::Barrier(_) | Action::Stage(_) | Action::Install(_) => {}
             Action::Bootstrap(_) if self.cluster.id != 0 => {}
@@ -162,10 +162,10 @@ impl State {
             Action::PrepareClone(c) => self.prepare_clone(c)?,
             Action::AbandonClone(c) => self.abandon_clone(VolumeId(c.id)),
             Action::ReleaseDeleted(c) => self.release_deleted(c),
-            Action::FitCopies(c) => self.continue_fitting(c),
+            Action::ConvertChunks(c) => self.continue_conversion(c),
             Action::ExpireTemporary(c) => self.expire_temporary(c)?,
             Action::AcceptRestored(c) => self.accept_restored(c)?,
-            Action::FinishRestoration(_) => self.finish_restoration()?,
+            Action::FinishRestoration(_) => self.finish_restore()?,
             Action::SetArchiveDisks(c) => self.set_archive_disks(c),
             Action::BeginGeneration(c) => self.begin_generation(c)?,
         }
@@ -177,7 +177,7 @@ impl State {
     }
 
     /// Makes a command with this token do nothing, if it has not been applied yet.
-    pub(crate) fn void_token(&mut self, token: u64) {
+    pub(crate) fn cancel_token(&mut self, token: u64) {
         if self.receipt(token).is_none() {
             self.keep_receipt(stored::Receipt { token, issued: 0 });
         }
@@ -232,21 +232,23 @@ impl State {
     /// Whether the chunk's deletion was committed. A chunk that is merely unknown is not deleted.
     pub(crate) fn is_deleted(&self, chunk: ChunkId) -> bool {
         // Chunks of earlier incarnations count as deleted only once the restore is finished.
-        let first = match &self.cluster.restoration {
+        let first = match &self.cluster.restore {
             None => 1,
-            Some(restoration) if restoration.has_incarnation => self.identifier(1),
+            Some(restore) if restore.has_incarnation => self.identifier(1),
             Some(_) => return false,
         };
         let issued = first..=self.identifier(self.cluster.chunks_issued);
-        issued.contains(&chunk.0) && self.chunks.get(chunk).is_none() && !self.may_be_unknown(chunk)
+        issued.contains(&chunk.0)
+            && self.chunks.get(chunk).is_none()
+            && !self.is_in_skipped_range(chunk)
     }
 
     /// The whole state. Equal states give equal bytes.
     pub fn snapshot(&self) -> Vec<u8> {
-        self.freeze().encode()
+        self.capture().encode()
     }
 
-    pub fn freeze(&self) -> Frozen {
+    pub fn capture(&self) -> CapturedState {
         let receipt = |&token| stored::Receipt { token, issued: self.receipts[&token] };
         let head = Image {
             cluster: Some(self.cluster.clone()),
@@ -265,21 +267,21 @@ impl State {
             pending_clones: self.blocks.pending_clones.values().cloned().collect(),
             ..Image::default()
         };
-        Frozen { level: self.level(), head, chunks, tail }
+        CapturedState { level: self.level(), head, chunks, tail }
     }
 
     /// Decodes the bytes of [`Self::snapshot`].
-    pub fn restore(snapshot: &[u8]) -> Result<Self, FormatError> {
+    pub fn from_snapshot(snapshot: &[u8]) -> Result<Self, FormatError> {
         let image: Image = IMAGE.decode(snapshot)?;
         let mut state = Self { cluster: image.cluster.unwrap_or_default(), ..Self::default() };
         state.nodes = image.nodes.into_iter().map(|node| (node.name.clone(), node)).collect();
-        (state.recent, state.staged) = (Recent::starting_at(state.mark()), image.staged);
+        (state.recent, state.staged) = (RecentCommands::starting_at(state.mark()), image.staged);
         state.service = image.service.unwrap_or_default();
         image.receipts.into_iter().for_each(|receipt| state.keep_receipt(receipt));
         image.disks.into_iter().for_each(|disk| state.chunks.put_disk(disk));
         image.volumes.into_iter().for_each(|volume| state.blocks.insert_volume(volume));
         for chunk in image.chunks {
-            if chunk.charged_disks().any(|disk| state.chunks.disk(disk).is_none()) {
+            if chunk.reserved_disks().any(|disk| state.chunks.disk(disk).is_none()) {
                 return Err(IMAGE.damaged(format!("chunk {:x} names an unknown disk", chunk.id)));
             }
             state.chunks.insert(chunk);
@@ -290,7 +292,7 @@ impl State {
             if segment.chunks().any(|chunk| state.chunks.get(chunk).is_none()) {
                 return Err(IMAGE.damaged(format!("segment {id} names an unknown chunk")));
             }
-            segment.chunks().for_each(|chunk| state.chunks.hold(chunk, id));
+            segment.chunks().for_each(|chunk| state.chunks.add_reference(chunk, id));
         }
         for segment in image.segments {
             let id = segment.id();

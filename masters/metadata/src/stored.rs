@@ -104,7 +104,7 @@ impl From<code::Redundancy> for Redundancy {
     }
 }
 
-fn kept(stored: Option<Redundancy>) -> code::Redundancy {
+fn to_redundancy(stored: Option<Redundancy>) -> code::Redundancy {
     match stored.and_then(|stored| stored.scheme) {
         Some(redundancy::Scheme::Copies(copies)) => code::Redundancy::Copies(copies),
         Some(redundancy::Scheme::Code(Code { data, parity })) => code::Redundancy::Coded(
@@ -115,8 +115,8 @@ fn kept(stored: Option<Redundancy>) -> code::Redundancy {
 }
 
 impl Volume {
-    pub fn kept(&self) -> code::Redundancy {
-        kept(self.redundancy)
+    pub fn redundancy_type(&self) -> code::Redundancy {
+        to_redundancy(self.redundancy)
     }
 }
 
@@ -162,12 +162,15 @@ impl Chunk {
         self.sealed_bytes.unwrap_or(self.capacity_bytes)
     }
 
-    pub fn kept(&self) -> code::Redundancy {
-        kept(self.redundancy)
+    pub fn redundancy_type(&self) -> code::Redundancy {
+        to_redundancy(self.redundancy)
     }
 
     pub fn group(&self) -> Option<code::Group> {
-        Some(code::Group { first: ChunkId(self.first_shard), scheme: self.kept().scheme()? })
+        Some(code::Group {
+            first: ChunkId(self.first_shard),
+            scheme: self.redundancy_type().scheme()?,
+        })
     }
 
     pub fn is_parity(&self) -> bool {
@@ -175,7 +178,11 @@ impl Chunk {
     }
 
     pub fn copies(&self) -> usize {
-        if let code::Redundancy::Copies(copies) = self.kept() { copies as usize } else { 1 }
+        if let code::Redundancy::Copies(copies) = self.redundancy_type() {
+            copies as usize
+        } else {
+            1
+        }
     }
 
     pub fn disk_ids(&self) -> impl Iterator<Item = DiskId> {
@@ -183,7 +190,7 @@ impl Chunk {
     }
 
     /// Every disk on which space is reserved for the chunk.
-    pub fn charged_disks(&self) -> impl Iterator<Item = DiskId> {
+    pub fn reserved_disks(&self) -> impl Iterator<Item = DiskId> {
         self.disks.iter().chain(&self.placed).copied().map(DiskId)
     }
 }
@@ -206,7 +213,7 @@ impl Segment {
     /// The chunks that hold the segment's data.
     pub fn listed(&self) -> impl Iterator<Item = ChunkId> {
         let log = self.log.iter().filter_map(Entry::chunk);
-        self.checkpoint.iter().chain(&self.held).copied().chain(log).map(ChunkId)
+        self.checkpoint.iter().chain(&self.retained).copied().chain(log).map(ChunkId)
     }
 
     /// All chunks that the segment references, including those that are only allocated.

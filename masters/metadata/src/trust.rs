@@ -5,7 +5,7 @@ use cairn_security::CredentialId;
 
 use crate::{
     State,
-    failure::{Answer, Code, refuse},
+    failure::{ApiResult, Code, refuse},
     stored::{self, Revocation},
 };
 
@@ -14,7 +14,7 @@ const KEYS_MAX: usize = 256;
 const REVOKED_MAX: usize = 65_536;
 
 impl State {
-    pub(crate) fn change_trust(&mut self, change: stored::ChangeTrust) -> Answer<()> {
+    pub(crate) fn change_trust(&mut self, change: stored::ChangeTrust) -> ApiResult<()> {
         if self.cluster.revoked.len() + change.revoke.len() > REVOKED_MAX {
             let message = format!("at most {REVOKED_MAX} credentials can be revoked");
             return refuse(Code::Invalid, message + "; replace the authority instead");

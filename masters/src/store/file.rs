@@ -52,7 +52,7 @@ impl CheckedFile {
         Ok((Self { file, checksums, first_error: first_error.clone() }, first_error))
     }
 
-    fn noted<T>(&self, result: io::Result<T>) -> Result<T, BackendError> {
+    fn record_error<T>(&self, result: io::Result<T>) -> Result<T, BackendError> {
         result.map_err(|error| {
             self.first_error.get_or_init(|| (error.kind(), error.to_string()));
             error.into()
@@ -72,24 +72,26 @@ impl CheckedFile {
 
 impl StorageBackend for CheckedFile {
     fn len(&self) -> Result<u64, BackendError> {
-        self.noted(self.file.metadata().map(|file| file.len()))
+        self.record_error(self.file.metadata().map(|file| file.len()))
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        self.noted(self.file.read_exact_at(out, offset).and_then(|()| self.verify(offset, out)))
+        self.record_error(
+            self.file.read_exact_at(out, offset).and_then(|()| self.verify(offset, out)),
+        )
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
         lock(&self.checksums).split_off(&(len / PAGE_BYTES));
-        self.noted(self.file.set_len(len))
+        self.record_error(self.file.set_len(len))
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        self.noted(self.file.sync_data())
+        self.record_error(self.file.sync_data())
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        self.noted(self.file.write_all_at(data, offset))?;
+        self.record_error(self.file.write_all_at(data, offset))?;
         let (pages, mut known) = (whole_pages(offset, data), lock(&self.checksums));
         // Only the header is written in part, and that is not read again.
         let last_byte = (offset + data.len() as u64).saturating_sub(1);

@@ -9,7 +9,7 @@ use openraft::{
 use prost::Message;
 use redb::{ReadableDatabase, ReadableTable};
 
-use super::{LOG, RECORDS, Store, StoreError, decode, seal, write_record};
+use super::{LOG, RECORDS, Store, StoreError, append_crc, decode, write_record};
 use crate::{
     codec::{Entry, LogId, StoreId, Types, Vote},
     proto,
@@ -19,7 +19,7 @@ type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
 
 /// An append must cross the network within one heartbeat interval, so it stops growing here.
 const APPEND_BYTES: usize = 512 << 10;
-const FORGOTTEN: &str = "forgotten";
+const LOST_ENTRY: &str = "forgotten";
 
 impl Store {
     pub(super) fn entries(
@@ -41,14 +41,14 @@ impl Store {
     }
 
     /// The last entry that this master acknowledged and lost when its directory was reverted.
-    pub fn forgotten(&self) -> Result<Option<LogId>, StoreError> {
-        Ok(self.record::<proto::LogId>(FORGOTTEN)?.map(Into::into))
+    pub fn lost_entry(&self) -> Result<Option<LogId>, StoreError> {
+        Ok(self.record::<proto::LogId>(LOST_ENTRY)?.map(Into::into))
     }
 
-    pub async fn set_forgotten(&self, entry: Option<LogId>) -> Result<(), StoreError> {
+    pub async fn set_lost_entry(&self, entry: Option<LogId>) -> Result<(), StoreError> {
         self.write(move |transaction| match entry {
-            Some(entry) => write_record(transaction, FORGOTTEN, &proto::LogId::from(entry)),
-            None => Ok(transaction.open_table(RECORDS)?.remove(FORGOTTEN).map(drop)?),
+            Some(entry) => write_record(transaction, LOST_ENTRY, &proto::LogId::from(entry)),
+            None => Ok(transaction.open_table(RECORDS)?.remove(LOST_ENTRY).map(drop)?),
         })
         .await
     }
@@ -110,7 +110,9 @@ impl RaftLogStorage<Types> for Store {
         I: IntoIterator<Item = Entry> + Send,
     {
         let rows: Vec<_> = (entries.into_iter())
-            .map(|entry| (entry.log_id.index, seal(proto::Entry::from(entry).encode_to_vec())))
+            .map(|entry| {
+                (entry.log_id.index, append_crc(proto::Entry::from(entry).encode_to_vec()))
+            })
             .collect();
         self.write(move |transaction| {
             let mut log = transaction.open_table(LOG)?;

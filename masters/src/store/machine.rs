@@ -8,12 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cairn_metadata::{Frozen, State};
+use cairn_metadata::{CapturedState, State};
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, storage::RaftStateMachine};
 
 use super::{SharedState, Store, StoreError, blocking};
 use crate::{
-    codec::{Applied, Entry, LogId, SnapshotMeta, StoreId, StoredMembership, Types},
+    codec::{BatchOutcomes, Entry, LogId, SnapshotMeta, StoreId, StoredMembership, Types},
     metrics,
 };
 
@@ -21,16 +21,16 @@ type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
 
 /// A snapshot waits until the log has this fraction of the last snapshot's size, so that the cost
 /// per command does not grow with the state.
-const IMAGE_DIVISOR: u64 = 8;
+const SNAPSHOT_DIVISOR: u64 = 8;
 /// This much log triggers a snapshot even if it has few entries, to keep restarts short.
 const LONG_LOG_BYTES: u64 = 8 << 20;
 /// The estimated size of an entry without its commands.
 const ENTRY_BYTES: u64 = 64;
 /// Applying a long log yields this often, so that requests are answered meanwhile.
-const STRETCH: Duration = Duration::from_millis(10);
+const YIELD_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Applies committed entries to the metadata, and takes and installs Raft snapshots.
-pub struct Machine {
+pub struct StateMachine {
     store: Store,
     state: SharedState,
     applied: Option<LogId>,
@@ -40,7 +40,7 @@ pub struct Machine {
     pub snapshot_after_entries: u64,
 }
 
-impl Machine {
+impl StateMachine {
     pub fn load(store: Store) -> Result<Self, StoreError> {
         let mut machine = Self {
             store,
@@ -51,10 +51,10 @@ impl Machine {
             snapshot_after_entries: u64::MAX,
         };
         if let Some(snapshot) = machine.store.snapshot()? {
-            let restored = State::restore(snapshot.snapshot.get_ref())?;
+            let restored = State::from_snapshot(snapshot.snapshot.get_ref())?;
             machine.state.change(snapshot.meta.last_log_id, |state| *state = restored);
-            machine.adopt(&snapshot.meta);
-            machine.store.note_snapshot(&snapshot.meta, snapshot.snapshot.get_ref().len());
+            machine.adopt_snapshot(&snapshot.meta);
+            machine.store.record_snapshot(&snapshot.meta, snapshot.snapshot.get_ref().len());
         }
         Ok(machine)
     }
@@ -63,7 +63,7 @@ impl Machine {
         self.state.clone()
     }
 
-    fn adopt(&mut self, meta: &SnapshotMeta) {
+    fn adopt_snapshot(&mut self, meta: &SnapshotMeta) {
         (self.applied, self.logged) = (meta.last_log_id, (0, 0));
         self.membership = meta.last_membership.clone();
     }
@@ -89,7 +89,7 @@ impl Machine {
 
     fn needs_snapshot(&self) -> bool {
         let (entries, bytes) = self.logged;
-        bytes >= self.store.0.snapshot_bytes.load(Ordering::Relaxed) / IMAGE_DIVISOR
+        bytes >= self.store.0.snapshot_bytes.load(Ordering::Relaxed) / SNAPSHOT_DIVISOR
             && (entries >= self.snapshot_after_entries || bytes >= LONG_LOG_BYTES)
     }
 }
@@ -97,17 +97,17 @@ impl Machine {
 async fn apply_all(
     state: SharedState,
     entries: Vec<(LogId, Vec<Vec<u8>>)>,
-) -> Result<Vec<Applied>, StoreError> {
+) -> Result<Vec<BatchOutcomes>, StoreError> {
     let (mut results, mut began) = (Vec::new(), Instant::now());
     for (id, commands) in entries {
-        if began.elapsed() > STRETCH {
+        if began.elapsed() > YIELD_INTERVAL {
             tokio::task::yield_now().await;
             began = Instant::now();
         }
         let outcomes = state.change(Some(id), |state| {
             commands.iter().map(|command| state.apply(command)).collect::<Result<_, _>>()
         });
-        results.push(Applied(outcomes?));
+        results.push(BatchOutcomes(outcomes?));
     }
     Ok(results)
 }
@@ -119,14 +119,14 @@ impl Store {
 }
 
 /// A frozen copy of the state, which is yet to be encoded and stored as a Raft snapshot.
-pub struct Taken {
+pub struct SnapshotBuilder {
     store: Store,
     meta: SnapshotMeta,
     began: Instant,
-    state: Option<Result<Frozen, StoreError>>,
+    state: Option<Result<CapturedState, StoreError>>,
 }
 
-impl RaftSnapshotBuilder<Types> for Taken {
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     async fn build_snapshot(&mut self) -> RaftResult<Snapshot<Types>> {
         let state = self.state.take().expect("a builder is used once")?;
         let bytes = Arc::new(blocking(move || Ok(state.encode())).await?);
@@ -137,14 +137,14 @@ impl RaftSnapshotBuilder<Types> for Taken {
     }
 }
 
-impl RaftStateMachine<Types> for Machine {
-    type SnapshotBuilder = Taken;
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotBuilder = SnapshotBuilder;
 
     async fn applied_state(&mut self) -> RaftResult<(Option<LogId>, StoredMembership)> {
         Ok((self.applied, self.membership.clone()))
     }
 
-    async fn apply<I>(&mut self, entries: I) -> RaftResult<Vec<Applied>>
+    async fn apply<I>(&mut self, entries: I) -> RaftResult<Vec<BatchOutcomes>>
     where
         I: IntoIterator<Item = Entry> + Send,
     {
@@ -160,7 +160,7 @@ impl RaftStateMachine<Types> for Machine {
         Ok(results)
     }
 
-    async fn get_snapshot_builder(&mut self) -> Taken {
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
         let (state, began) = (self.state.clone(), Instant::now());
         self.logged = (0, 0);
         let meta = SnapshotMeta {
@@ -169,8 +169,8 @@ impl RaftStateMachine<Types> for Machine {
             snapshot_id: format!("{:016x}", fastrand::u64(..)),
         };
         // Nothing is applied meanwhile, but heartbeats and reads go on.
-        let state = blocking(move || Ok(state.read().freeze())).await;
-        Taken { store: self.store.clone(), meta, began, state: Some(state) }
+        let state = blocking(move || Ok(state.read().capture())).await;
+        SnapshotBuilder { store: self.store.clone(), meta, began, state: Some(state) }
     }
 
     async fn begin_receiving_snapshot(&mut self) -> RaftResult<Box<Cursor<Vec<u8>>>> {
@@ -184,13 +184,13 @@ impl RaftStateMachine<Types> for Machine {
         snapshot: Box<Cursor<Vec<u8>>>,
     ) -> RaftResult<()> {
         let bytes = snapshot.into_inner();
-        let (state, bytes) = blocking(move || Ok((State::restore(&bytes)?, bytes))).await?;
+        let (state, bytes) = blocking(move || Ok((State::from_snapshot(&bytes)?, bytes))).await?;
         self.store.raise_level(state.level()).await?;
         self.store.save_snapshot(meta, &Arc::new(bytes)).await?;
         let (shared, last) = (self.state.clone(), meta.last_log_id);
         let replace = move || ready(shared.change(last, |old| std::mem::replace(old, state)));
         let replaced = self.state.run(replace).await;
-        self.adopt(meta);
+        self.adopt_snapshot(meta);
         tokio::task::spawn_blocking(move || drop(replaced));
         Ok(())
     }

@@ -4,12 +4,12 @@
 //! Each value in the tables `log`, `snapshot` and `records` also ends in its CRC32C.
 
 mod file;
-mod image;
 mod log;
 mod machine;
-mod rescue;
+mod offline;
 mod reset;
 mod shared;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 
@@ -25,7 +25,7 @@ use std::{
 };
 
 use cairn_protocol::{KnownLevel, Level, Levels, crc32c};
-pub use machine::Machine;
+pub use machine::StateMachine;
 use prost::Message;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 pub use reset::Reset;
@@ -159,7 +159,7 @@ struct Inner {
 impl Store {
     /// Opens the store of the master `owner`, or makes an empty one under a new identifier.
     pub fn open(directory: &Path, owner: &str) -> Result<Self, StoreError> {
-        let lock = claim(directory)?;
+        let lock = lock_directory(directory)?;
         let path = directory.join(FILE_NAME);
         if !path.try_exists()? {
             create(&path, owner, fastrand::u64(1..), Level::FIRST, |_| Ok(()))?;
@@ -266,7 +266,7 @@ async fn blocking<T: Send + 'static>(
 }
 
 /// Makes the directory if need be, and locks it.
-fn claim(directory: &Path) -> Result<File, StoreError> {
+fn lock_directory(directory: &Path) -> Result<File, StoreError> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let lock = File::open(directory)?;
     lock.try_lock().map_err(|error| match error {
@@ -284,9 +284,9 @@ fn create(
     level: Level,
     fill: impl FnOnce(&WriteTransaction) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
-    let draft: PathBuf = path.with_extension("new");
-    File::create(&draft)?;
-    let database = Database::create(&draft)?;
+    let temporary: PathBuf = path.with_extension("new");
+    File::create(&temporary)?;
+    let database = Database::create(&temporary)?;
     let transaction = begin_write(&database)?;
     let id = format!("{id:016x}");
     for (key, value) in
@@ -300,7 +300,7 @@ fn create(
     fill(&transaction)?;
     transaction.commit()?;
     drop(database);
-    fs::rename(&draft, path)?;
+    fs::rename(&temporary, path)?;
     // The directory may be as new as the file.
     for directory in fs::canonicalize(path)?.ancestors().skip(1).take(2) {
         File::open(directory)?.sync_all()?;
@@ -326,13 +326,13 @@ fn check_identity(database: &Database, owner: &str) -> Result<(StoreId, Level), 
     Ok((id.map_err(|_| StoreError::Damaged("its id".into()))?, level))
 }
 
-fn seal(mut bytes: Vec<u8>) -> Vec<u8> {
+fn append_crc(mut bytes: Vec<u8>) -> Vec<u8> {
     let crc = crc32c(&bytes);
     bytes.extend(crc.to_le_bytes());
     bytes
 }
 
-fn unseal(value: &[u8]) -> Result<&[u8], StoreError> {
+fn verify_crc(value: &[u8]) -> Result<&[u8], StoreError> {
     match value.split_last_chunk() {
         Some((bytes, crc)) if crc32c(bytes) == u32::from_le_bytes(*crc) => Ok(bytes),
         _ => Err(StoreError::Damaged("a checksum does not match".into())),
@@ -340,7 +340,7 @@ fn unseal(value: &[u8]) -> Result<&[u8], StoreError> {
 }
 
 fn decode<M: Message + Default>(value: &[u8]) -> Result<M, StoreError> {
-    M::decode(unseal(value)?).map_err(|error| StoreError::Damaged(error.to_string()))
+    M::decode(verify_crc(value)?).map_err(|error| StoreError::Damaged(error.to_string()))
 }
 
 fn read_record<M: Message + Default>(
@@ -355,6 +355,6 @@ fn write_record(
     key: &str,
     record: &impl Message,
 ) -> Result<(), StoreError> {
-    transaction.open_table(RECORDS)?.insert(key, seal(record.encode_to_vec()).as_slice())?;
+    transaction.open_table(RECORDS)?.insert(key, append_crc(record.encode_to_vec()).as_slice())?;
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::{
 use cairn_metadata::Backup;
 use cairn_protocol::Level;
 
-use super::{FILE_NAME, Store, StoreError, claim, create, write_record};
+use super::{FILE_NAME, Store, StoreError, create, lock_directory, write_record};
 use crate::{codec::Peer, proto};
 
 /// Where the earlier store stays, until the next reset.
@@ -20,22 +20,22 @@ const REJOINING: &str = "rejoining";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reset {
     /// The master keeps its state, in a new group of one.
-    Alone,
+    SingleMember,
     /// The master gets a new identifier, and belongs to no group.
     Blank,
     /// The master keeps its identifier and its vote. The leader sends the log and snapshot again.
-    Empty,
+    EmptyLog,
 }
 
 impl Reset {
-    const ALL: [Self; 3] = [Self::Alone, Self::Blank, Self::Empty];
+    const ALL: [Self; 3] = [Self::SingleMember, Self::Blank, Self::EmptyLog];
 
     /// The name of the request's file, and its new name once the store has been moved.
     fn files(self) -> [String; 2] {
         let name = match self {
-            Self::Alone => "reset-alone",
+            Self::SingleMember => "reset-alone",
             Self::Blank => "reset-blank",
-            Self::Empty => "reset-empty",
+            Self::EmptyLog => "reset-empty",
         };
         [name.to_owned(), format!("{name}.begun")]
     }
@@ -51,7 +51,7 @@ impl Reset {
         for reset in Self::ALL {
             let [requested, begun] = reset.files().map(|name| directory.join(name));
             if requested.try_exists()? {
-                let _locks = (claim(directory)?, claim(&aside)?);
+                let _locks = (lock_directory(directory)?, lock_directory(&aside)?);
                 if path.try_exists()? {
                     fs::rename(&path, aside.join(FILE_NAME))?;
                 }
@@ -73,17 +73,17 @@ impl Reset {
     fn rebuild(self, directory: &Path, aside: &Path, member: &Peer) -> Result<(), StoreError> {
         match self {
             Self::Blank => {
-                let (_lock, id) = (claim(directory)?, fastrand::u64(1..));
+                let (_lock, id) = (lock_directory(directory)?, fastrand::u64(1..));
                 create(&directory.join(FILE_NAME), &member.name, id, Level::FIRST, |it| {
                     write_record(it, REJOINING, &proto::Blank {})
                 })
             }
-            Self::Alone => {
-                let (state, unix_s) = Store::salvage(aside, &member.name)?;
-                Store::seed(directory, member.clone(), Backup::of(state, unix_s))
+            Self::SingleMember => {
+                let (state, unix_s) = Store::read_offline(aside, &member.name)?;
+                Store::create_restored(directory, member.clone(), Backup::of(state, unix_s))
             }
-            Self::Empty => {
-                let (_lock, old) = (claim(directory)?, Store::open(aside, &member.name)?);
+            Self::EmptyLog => {
+                let (_lock, old) = (lock_directory(directory)?, Store::open(aside, &member.name)?);
                 let vote = old.record::<proto::Ballot>("vote")?;
                 create(&directory.join(FILE_NAME), &member.name, old.id(), old.level(), |it| {
                     vote.map_or(Ok(()), |vote| write_record(it, "vote", &vote))

@@ -22,7 +22,7 @@ const POISONED: &str = "applying a command panicked";
 #[derive(Default)]
 struct Summary {
     applied: Option<LogId>,
-    mark: pb::Mark,
+    mark: pb::HistoryMark,
     cluster: ClusterId,
     has_had_volumes: bool,
     revoked: BTreeSet<CredentialId>,
@@ -64,11 +64,11 @@ impl SharedState {
 
     /// Runs a short read of the state once no command is being applied, without blocking the
     /// thread.
-    pub async fn inspect<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+    pub async fn inspect<T>(&self, read_state: impl FnOnce(&State) -> T) -> T {
         loop {
             let unlocked = self.0.unlocked.notified();
             match self.0.state.try_read() {
-                Ok(state) => return look(&state),
+                Ok(state) => return read_state(&state),
                 Err(TryLockError::Poisoned(_)) => panic!("{POISONED}"),
                 Err(TryLockError::WouldBlock) => {}
             }
@@ -85,7 +85,7 @@ impl SharedState {
     }
 
     /// The last entry that has been applied, and the state's mark after it.
-    pub fn applied(&self) -> (Option<LogId>, pb::Mark) {
+    pub fn applied(&self) -> (Option<LogId>, pb::HistoryMark) {
         let summary = lock(&self.0.summary);
         (summary.applied, summary.mark)
     }

@@ -10,19 +10,21 @@ use tempfile::TempDir;
 use super::*;
 use crate::codec::{Batch, Entry, Types};
 
-struct Fresh;
+struct TempStore;
 
-impl StoreBuilder<Types, Store, Machine, TempDir> for Fresh {
-    async fn build(&self) -> Result<(TempDir, Store, Machine), openraft::StorageError<StoreId>> {
+impl StoreBuilder<Types, Store, StateMachine, TempDir> for TempStore {
+    async fn build(
+        &self,
+    ) -> Result<(TempDir, Store, StateMachine), openraft::StorageError<StoreId>> {
         let directory = tempfile::tempdir().unwrap();
         let store = Store::open(directory.path(), "m")?;
-        Ok((directory, store.clone(), Machine::load(store)?))
+        Ok((directory, store.clone(), StateMachine::load(store)?))
     }
 }
 
 #[test]
 fn passes_the_storage_suite_of_openraft() {
-    Suite::test_all(Fresh).unwrap();
+    Suite::test_all(TempStore).unwrap();
 }
 
 #[test]
@@ -39,7 +41,7 @@ fn a_store_keeps_its_identity_and_serves_one_owner() {
 
 #[tokio::test]
 async fn an_unknown_version_is_refused_by_name() {
-    let (directory, store, _) = Fresh.build().await.unwrap();
+    let (directory, store, _) = TempStore.build().await.unwrap();
     let bump = store.write(|transaction| {
         transaction.open_table(IDENTITY)?.insert("version", "7")?;
         Ok(())
@@ -61,7 +63,7 @@ fn another_file_is_refused_untouched() {
 
 #[tokio::test]
 async fn after_a_crash_a_torn_commit_is_undone_and_a_damaged_one_is_refused() {
-    let (directory, store, _) = Fresh.build().await.unwrap();
+    let (directory, store, _) = TempStore.build().await.unwrap();
     // What a crash would leave after the record was committed.
     let image_with = async |value: &'static [u8]| {
         let insert = move |transaction: &WriteTransaction| {
@@ -93,7 +95,7 @@ async fn after_a_crash_a_torn_commit_is_undone_and_a_damaged_one_is_refused() {
 
 /// A store with enough rows for several levels of pages, and those rows.
 async fn filled() -> (TempDir, Store, Vec<(u64, Vec<u8>)>) {
-    let (directory, store, _) = Fresh.build().await.unwrap();
+    let (directory, store, _) = TempStore.build().await.unwrap();
     let rows: Vec<_> = (0..40).map(|key| (key, format!("{key:0>300}").into_bytes())).collect();
     let written = rows.clone();
     let fill = move |transaction: &WriteTransaction| {
@@ -162,26 +164,26 @@ async fn a_page_that_goes_bad_while_the_store_is_open_is_never_used() {
 
 #[test]
 fn a_flipped_bit_is_noticed() {
-    let mut value = seal(b"entry".to_vec());
-    assert_eq!(unseal(&value).unwrap(), b"entry");
+    let mut value = append_crc(b"entry".to_vec());
+    assert_eq!(verify_crc(&value).unwrap(), b"entry");
     value[0] ^= 1;
-    assert!(matches!(unseal(&value), Err(StoreError::Damaged(_))));
+    assert!(matches!(verify_crc(&value), Err(StoreError::Damaged(_))));
 }
 
 #[tokio::test]
 async fn commands_decided_in_an_earlier_term_are_skipped() {
-    let (_directory, _, mut machine) = Fresh.build().await.unwrap();
+    let (_directory, _, mut machine) = TempStore.build().await.unwrap();
     let batch = Batch { term: 1, commands: vec![b"would be refused".to_vec()] };
     let entry = Entry { log_id: log_id(2, 1, 0), payload: EntryPayload::Normal(batch) };
     assert!(machine.apply([entry]).await.unwrap()[0].0.is_empty());
 }
 
 #[tokio::test]
-async fn an_image_that_a_crash_cut_short_leaves_the_last_one_in_force() {
+async fn a_snapshot_that_a_crash_cut_short_leaves_the_previous_one_active() {
     use futures_util::FutureExt;
     use redb::ReadableTableMetadata;
 
-    let (_directory, store, _) = Fresh.build().await.unwrap();
+    let (_directory, store, _) = TempStore.build().await.unwrap();
     let save = |index: u8, bytes: usize| {
         let last_log_id = Some(log_id(1, 1, index.into()));
         let meta = crate::codec::SnapshotMeta { last_log_id, ..Default::default() };

@@ -22,7 +22,7 @@ fn bucket_of(us: u64) -> usize {
 }
 
 /// The longest time that falls in a bucket.
-fn last_of(bucket: usize) -> u64 {
+fn bucket_max_us(bucket: usize) -> u64 {
     let shift = (bucket as u64 / STEPS).saturating_sub(1);
     ((bucket as u64 - shift * STEPS + 1) << shift) - 1
 }
@@ -63,19 +63,19 @@ impl Histogram {
             seen += count;
             seen * 1000 >= self.count * permille
         });
-        bucket.map_or(0, last_of).min(self.longest_us)
+        bucket.map_or(0, bucket_max_us).min(self.longest_us)
     }
 
     /// One row for each power of two, from the first with any requests to the last: the row's upper
     /// bound in microseconds, and how many requests fell in the row.
-    pub(super) fn doublings(&self) -> impl Iterator<Item = (u64, u64)> {
+    pub(super) fn log2_buckets(&self) -> impl Iterator<Item = (u64, u64)> {
         let rows = self.buckets.chunks(bucket_of(STEPS)).zip(0..);
         rows.map(|(row, nth)| (STEPS << nth, row.iter().sum())).skip_while(|row| row.1 == 0)
     }
 
     pub(super) fn plot(&self) -> String {
-        let most = self.doublings().map(|(_, count)| count).max().unwrap_or(0).max(1);
-        self.doublings().fold(String::new(), |mut text, (end_us, count)| {
+        let most = self.log2_buckets().map(|(_, count)| count).max().unwrap_or(0).max(1);
+        self.log2_buckets().fold(String::new(), |mut text, (end_us, count)| {
             let bar: String = (0..(count * BAR_COLUMNS).div_ceil(most)).map(|_| '#').collect();
             let share = count as f64 * 100.0 / self.count as f64;
             let line = format!("  < {:>8} {share:6.2}% {bar}", duration(end_us));
@@ -96,6 +96,6 @@ mod tests {
         assert_eq!([500, 990, 1000].map(|at| histogram.percentile_us(at)), [607, 1099, 1099]);
         assert_eq!(histogram.mean_us(), 599);
         let rows = [(128, 28), (256, 128), (512, 256), (1024, 512), (2048, 76)];
-        assert!(histogram.doublings().eq(rows));
+        assert!(histogram.log2_buckets().eq(rows));
     }
 }

@@ -11,7 +11,7 @@ use futures_util::future::{Either, select};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::histogram::{Histogram, duration};
-use crate::cluster::shown;
+use crate::cluster::escape_error;
 use crate::console::{bar, spinner};
 
 const FILL_BYTES: u64 = 1 << 20;
@@ -45,22 +45,22 @@ pub(super) trait Target {
 
 impl Target for Queue {
     async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<()> {
-        Queue::read(self, offset_bytes, length_bytes).await.map(drop).map_err(shown)
+        Queue::read(self, offset_bytes, length_bytes).await.map(drop).map_err(escape_error)
     }
 
     async fn write(&self, offset_bytes: u64, data: Buf) -> Result<()> {
-        Queue::write(self, offset_bytes, data).await.map_err(shown)
+        Queue::write(self, offset_bytes, data).await.map_err(escape_error)
     }
 }
 
-pub(super) fn noise(length_bytes: u64) -> Buf {
+pub(super) fn random_data(length_bytes: u64) -> Buf {
     let mut data = BufMut::zeroed(usize::try_from(length_bytes).expect("a few MiB at most"));
     data.chunks_exact_mut(8).for_each(|word| word.copy_from_slice(&random().to_le_bytes()));
     data.freeze()
 }
 
 pub(super) async fn fill(queue: &Queue, span_bytes: u64) -> Result<()> {
-    let (data, progress) = (noise(FILL_BYTES), bar("Filling", span_bytes));
+    let (data, progress) = (random_data(FILL_BYTES), bar("Filling", span_bytes));
     let writes = (0..span_bytes.div_ceil(FILL_BYTES)).map(async |nth| {
         let length_bytes = (span_bytes - nth * FILL_BYTES).min(FILL_BYTES);
         let part = data.slice(..usize::try_from(length_bytes).expect("at most the data's"));
@@ -78,20 +78,25 @@ pub(super) struct Job {
 }
 
 /// The latencies and the duration of a finished job.
-pub(super) struct Outcome {
+pub(super) struct JobResult {
     pub(super) latencies: Histogram,
     time: Duration,
 }
 
-impl Outcome {
+impl JobResult {
     pub(super) fn iops(&self) -> f64 {
         self.latencies.count() as f64 / self.time.as_secs_f64()
     }
 }
 
 impl Job {
-    pub(super) async fn run(&self, way: &str, to: &impl Target, time: Duration) -> Result<Outcome> {
-        let (data, issued) = (noise(self.block_bytes), Cell::new(0));
+    pub(super) async fn run(
+        &self,
+        label: &str,
+        to: &impl Target,
+        time: Duration,
+    ) -> Result<JobResult> {
+        let (data, issued) = (random_data(self.block_bytes), Cell::new(0));
         let (latencies, began) = (RefCell::new(Histogram::default()), now());
         let work = async |_| loop {
             let (start, nth) = (now(), issued.replace(issued.get() + 1));
@@ -112,7 +117,7 @@ impl Job {
                 cairn_reactor::yield_now().await;
             }
         };
-        let workers = stream::iter((0..self.depth).map(work)).buffer_unordered(self.depth.into());
+        let requests = stream::iter((0..self.depth).map(work)).buffer_unordered(self.depth.into());
         let showing = async {
             let line = spinner();
             loop {
@@ -122,12 +127,12 @@ impl Job {
                 let iops = (so_far.count() - before) as f64 / since.elapsed().as_secs_f64();
                 let mib = iops * self.block_bytes as f64 / f64::from(1 << 20);
                 let p99 = duration(so_far.percentile_us(990));
-                line.set_message(format!("{way}: {iops:.0} IOPS, {mib:.1} MiB/s, p99 {p99}"));
+                line.set_message(format!("{label}: {iops:.0} IOPS, {mib:.1} MiB/s, p99 {p99}"));
             }
         };
         let (Either::Left((ended, _)) | Either::Right((ended, _))) =
-            select(pin!(workers.try_collect::<()>()), pin!(showing)).await;
+            select(pin!(requests.try_collect::<()>()), pin!(showing)).await;
         ended?;
-        Ok(Outcome { time: began.elapsed(), latencies: latencies.take() })
+        Ok(JobResult { time: began.elapsed(), latencies: latencies.take() })
     }
 }

@@ -15,9 +15,9 @@ use cairn_reactor::{now, sleep, spawn};
 use serde_json::{Value, json};
 
 use self::histogram::duration;
-use self::job::{Job, Outcome, Pattern};
-use self::nbd::Nbd;
-use crate::cluster::{Cluster, DataPath, shown, token};
+use self::job::{Job, JobResult, Pattern};
+use self::nbd::NbdClient;
+use crate::cluster::{Cluster, DataPath, escape_error, token};
 use crate::console::{Console, confirm, note};
 use crate::parse;
 use crate::render::{size, table};
@@ -25,15 +25,15 @@ use crate::transfer::Interrupt;
 
 const SECTOR_BYTES: u64 = 512;
 const BLOCK_BYTES_MAX: u64 = 4 << 20;
-const FLYING_BYTES_MAX: u64 = 256 << 20;
+const IN_FLIGHT_BYTES_MAX: u64 = 256 << 20;
 const TIME_MAX: Duration = Duration::from_secs(24 * 3600);
 const SCRATCH_BYTES: u64 = 256 << 20;
 /// A gateway detaches a volume shortly after its last connection closes.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A workload to run on a volume.
 #[derive(Debug, clap::Args)]
-pub struct Load {
+pub struct Workload {
     /// The volume, or NAME@SNAPSHOT [default: a temporary one, which is filled first]
     #[arg(long, value_name = "NAME", value_parser = parse::volume_or_snapshot)]
     volume: Option<String>,
@@ -64,7 +64,7 @@ pub struct Load {
     yes: bool,
 }
 
-impl Load {
+impl Workload {
     /// `directory` holds the configuration file, and perhaps a gateway's `nbd.sock`.
     pub fn run(
         self,
@@ -75,12 +75,13 @@ impl Load {
     ) -> Result<()> {
         self.check()?;
         let cluster = Cluster::new(masters, fabric);
-        let beside = Some(directory.join("nbd.sock"))
+        let default_socket = Some(directory.join("nbd.sock"))
             .filter(|path| !self.no_nbd && UnixStream::connect(path).is_ok());
         // A gateway attaches the volumes that it serves, which a read test must not do to a user's.
         let is_in_use = |name: &String| !self.pattern.writes() && !name.contains('@');
-        let beside = beside.filter(|_| !self.volume.as_ref().is_some_and(is_in_use));
-        let socket = self.nbd.clone().or(beside);
+        let default_socket =
+            default_socket.filter(|_| !self.volume.as_ref().is_some_and(is_in_use));
+        let socket = self.nbd.clone().or(default_socket);
         let name = self.volume.clone().unwrap_or_else(|| format!("bench-{:08x}", token() >> 32));
         if self.volume.is_some() && self.pattern.writes() {
             ensure!(!name.contains('@'), "a snapshot cannot be written; choose a read pattern");
@@ -124,7 +125,7 @@ impl Load {
         });
         if self.volume.is_none() {
             let command = format!("cairn volume delete {name}");
-            cluster.tidy(&command, pb::DeleteVolume { name, token: token() });
+            cluster.clean_up(&command, pb::DeleteVolume { name, token: token() });
         }
         let (native, nbd) = outcomes?;
         console.report(self.json(&native, nbd.as_ref()), self.text(&native, nbd.as_ref()))
@@ -136,7 +137,7 @@ impl Load {
             "--block must be a multiple of 512 bytes, up to 4M"
         );
         ensure!(
-            self.block * u64::from(self.depth) <= FLYING_BYTES_MAX,
+            self.block * u64::from(self.depth) <= IN_FLIGHT_BYTES_MAX,
             "more than 256M would be in flight; lower --depth or --block"
         );
         ensure!(!self.time.is_zero() && self.time <= TIME_MAX, "--time must be above 0, up to 24h");
@@ -150,7 +151,7 @@ impl Load {
         queue: &cairn_client::Queue,
         name: &str,
         socket: Option<&Path>,
-    ) -> Result<(Outcome, Option<Outcome>)> {
+    ) -> Result<(JobResult, Option<JobResult>)> {
         let volume = queue.volume();
         let span_bytes = self.size.unwrap_or(volume.size_bytes());
         ensure!(
@@ -161,7 +162,7 @@ impl Load {
         let job =
             Job { pattern: self.pattern, block_bytes: self.block, depth: self.depth, span_bytes };
         if self.volume.is_none() || self.pattern.writes() {
-            volume.attach(&path.fabric).await.map_err(shown)?;
+            volume.attach(&path.fabric).await.map_err(escape_error)?;
         }
         // Fill first: unwritten blocks are read without a request, and a first write opens its
         // segment.
@@ -172,12 +173,12 @@ impl Load {
         let Some(socket) = socket else { return Ok((native, None)) };
         // Write a marker to check the export by: another cluster may have a volume of the same
         // name.
-        let mark = self.pattern.writes().then(|| job::noise(SECTOR_BYTES));
+        let mark = self.pattern.writes().then(|| job::random_data(SECTOR_BYTES));
         if let Some(mark) = &mark {
-            queue.write(0, mark.clone()).await.map_err(shown)?;
+            queue.write(0, mark.clone()).await.map_err(escape_error)?;
         }
-        volume.detach().await.map_err(shown)?;
-        let nbd = Nbd::connect(socket, name, volume.size_bytes(), mark).await.with_context(|| {
+        volume.detach().await.map_err(escape_error)?;
+        let nbd = NbdClient::connect(socket, name, volume.size_bytes(), mark).await.with_context(|| {
             format!(
                 "cannot use {name} through {socket:?}; name a gateway with --nbd, or add --no-nbd"
             )
@@ -187,11 +188,11 @@ impl Load {
         Ok((native, Some(outcome)))
     }
 
-    fn json(&self, native: &Outcome, nbd: Option<&Outcome>) -> Value {
-        let figures = |outcome: &Outcome| {
+    fn json(&self, native: &JobResult, nbd: Option<&JobResult>) -> Value {
+        let to_json = |outcome: &JobResult| {
             let latencies = &outcome.latencies;
             let rows = latencies
-                .doublings()
+                .log2_buckets()
                 .map(|(end_us, requests)| json!({ "below_us": end_us, "requests": requests }));
             json!({
                 "requests": latencies.count(),
@@ -209,17 +210,17 @@ impl Load {
             "pattern": self.pattern.name(),
             "block_bytes": self.block,
             "depth": self.depth,
-            "native": figures(native),
-            "nbd": nbd.map(figures),
+            "native": to_json(native),
+            "nbd": nbd.map(to_json),
         })
     }
 
-    fn text(&self, native: &Outcome, nbd: Option<&Outcome>) -> String {
-        let ways = [Some(("native", native)), nbd.map(|nbd| ("NBD", nbd))];
-        let rows = ways.iter().flatten().map(|&(way, outcome)| {
+    fn text(&self, native: &JobResult, nbd: Option<&JobResult>) -> String {
+        let runs = [Some(("native", native)), nbd.map(|nbd| ("NBD", nbd))];
+        let rows = runs.iter().flatten().map(|&(label, outcome)| {
             let at = |permille| duration(outcome.latencies.percentile_us(permille));
             [
-                way.to_owned(),
+                label.to_owned(),
                 format!("{:.0}", outcome.iops()),
                 format!("{:.1}", outcome.iops() * self.block as f64 / f64::from(1 << 20)),
                 duration(outcome.latencies.mean_us()),
@@ -233,8 +234,8 @@ impl Load {
         let (pattern, block) = (self.pattern.name(), size(self.block));
         let mut text = format!("{pattern} of {block}, {} deep\n\n", self.depth);
         text += &table(titles, rows);
-        for (way, outcome) in ways.iter().flatten() {
-            text += &format!("\nLatency, {way}\n{}", outcome.latencies.plot());
+        for (label, outcome) in runs.iter().flatten() {
+            text += &format!("\nLatency, {label}\n{}", outcome.latencies.plot());
         }
         text + &match nbd {
             None => "\nTo see what NBD costs, name a gateway's socket with --nbd.".to_owned(),
@@ -253,7 +254,7 @@ impl Load {
 
 async fn await_release(path: &DataPath, name: &str) {
     let began = now();
-    while began.elapsed() < RELEASE_PATIENCE
+    while began.elapsed() < RELEASE_TIMEOUT
         && let Ok(volume) = path.call(pb::GetVolume { name: name.to_owned() }).await
         && !volume.holder.is_empty()
     {

@@ -14,7 +14,7 @@ use cairn_reactor::{Buf, BufList, Task, spawn, timeout};
 use super::job::Target;
 use crate::render::escape;
 
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const FIXED_NEWSTYLE: u32 = 1;
 const OPTION_GO: u32 = 7;
 const REPLY_ACK: u32 = 1;
@@ -32,7 +32,7 @@ type Answer = Result<Buf, u32>;
 #[derive(Default)]
 struct Shared {
     /// By cookie: the length of the answer's data, and who waits for it.
-    flying: RefCell<BTreeMap<u64, (usize, oneshot::Sender<Answer>)>>,
+    in_flight: RefCell<BTreeMap<u64, (usize, oneshot::Sender<Answer>)>>,
     last_cookie: Cell<u64>,
     unsent: RefCell<BufList>,
     has_unsent: Notify,
@@ -40,7 +40,7 @@ struct Shared {
 }
 
 /// One pipelined connection to a gateway's Unix socket.
-pub(super) struct Nbd {
+pub(super) struct NbdClient {
     shared: Rc<Shared>,
     _tasks: [Task<()>; 2],
 }
@@ -50,7 +50,7 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 }
 
 /// Returns the export's size.
-async fn shake_hands(reader: &mut Reader, export: &str) -> Result<u64> {
+async fn handshake(reader: &mut Reader, export: &str) -> Result<u64> {
     let greeting = reader.read_array::<18>().await?;
     ensure!(greeting.starts_with(b"NBDMAGICIHAVEOPT"), "it does not speak NBD");
     let length = u32::try_from(export.len())?;
@@ -85,7 +85,7 @@ impl Shared {
     async fn receive(&self, reader: &mut Reader) -> Option<()> {
         let head = reader.read_array::<16>().await.ok()?;
         let [magic, error] = [0, 4].map(|at| u32::from_be_bytes(field(&head, at)));
-        let found = self.flying.borrow_mut().remove(&u64::from_be_bytes(field(&head, 8)));
+        let found = self.in_flight.borrow_mut().remove(&u64::from_be_bytes(field(&head, 8)));
         let (length, waiter) = found.filter(|_| magic == SIMPLE_REPLY_MAGIC)?;
         let answer = if error == 0 { Ok(reader.read_buf(length).await.ok()?) } else { Err(error) };
         let _ = waiter.send(answer);
@@ -93,7 +93,7 @@ impl Shared {
     }
 }
 
-impl Nbd {
+impl NbdClient {
     /// Fails unless the export has `size_bytes`, and begins with `mark` if that is given.
     pub(super) async fn connect(
         socket: &Path,
@@ -103,10 +103,10 @@ impl Nbd {
     ) -> Result<Self> {
         let stream = Stream::connect_unix(socket).await?;
         let mut reader = Reader::new(&stream);
-        let found = timeout(HANDSHAKE_LIMIT, shake_hands(&mut reader, export)).await;
+        let found = timeout(HANDSHAKE_TIMEOUT, handshake(&mut reader, export)).await;
         let found = found.ok().context("it does not answer")??;
-        const ANOTHER: &str = "the export of that name is another volume";
-        ensure!(found == size_bytes, ANOTHER);
+        const WRONG_VOLUME: &str = "the export of that name is another volume";
+        ensure!(found == size_bytes, WRONG_VOLUME);
         let shared = Rc::<Shared>::default();
         let (sending, receiving) = (shared.clone(), shared.clone());
         let send = async move {
@@ -122,19 +122,19 @@ impl Nbd {
         let receive = async move {
             while receiving.receive(&mut reader).await.is_some() {}
             receiving.is_broken.set(true);
-            receiving.flying.take();
+            receiving.in_flight.take();
         };
         let nbd =
             Self { shared, _tasks: [spawn(send).abort_on_drop(), spawn(receive).abort_on_drop()] };
         if let Some(mark) = mark {
-            ensure!(nbd.call(READ, 0, mark.len(), Buf::default()).await? == mark, ANOTHER);
+            ensure!(nbd.call(READ, 0, mark.len(), Buf::default()).await? == mark, WRONG_VOLUME);
         }
         Ok(nbd)
     }
 
     /// Sends NBD_CMD_DISC. The gateway answers by closing the connection.
     pub(super) async fn disconnect(self) {
-        let _ = timeout(HANDSHAKE_LIMIT, self.call(DISCONNECT, 0, 0, Buf::default())).await;
+        let _ = timeout(HANDSHAKE_TIMEOUT, self.call(DISCONNECT, 0, 0, Buf::default())).await;
     }
 
     async fn call(&self, command: u16, offset_bytes: u64, length: usize, data: Buf) -> Result<Buf> {
@@ -143,7 +143,7 @@ impl Nbd {
         ensure!(!shared.is_broken.get(), BROKEN);
         shared.last_cookie.update(|cookie| cookie + 1);
         let (cookie, (waiter, answer)) = (shared.last_cookie.get(), oneshot::channel());
-        shared.flying.borrow_mut().insert(cookie, (length - data.len(), waiter));
+        shared.in_flight.borrow_mut().insert(cookie, (length - data.len(), waiter));
         let head = [
             &REQUEST_MAGIC.to_be_bytes()[..],
             &[0, 0],
@@ -160,7 +160,7 @@ impl Nbd {
     }
 }
 
-impl Target for Nbd {
+impl Target for NbdClient {
     async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<()> {
         self.call(READ, offset_bytes, length_bytes.try_into()?, Buf::default()).await.map(drop)
     }

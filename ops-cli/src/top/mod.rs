@@ -17,13 +17,13 @@ use futures_util::future::{Either, select, try_join};
 use self::model::Model;
 use self::panels::View;
 use self::terminal::Terminal;
-use crate::cluster::{Cluster, DataPath, shown};
+use crate::cluster::{Cluster, DataPath, escape_error};
 use crate::console::Console;
 use crate::link;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Links and events are costlier to ask for, and change seldom.
-const SLOW_INTERVAL: Duration = Duration::from_secs(3);
+const DETAILS_INTERVAL: Duration = Duration::from_secs(3);
 const KEY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The options of `cairn top`.
@@ -39,17 +39,17 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console, json: b
         !(options.once || json) && io::stdin().is_terminal() && io::stdout().is_terminal();
     cluster.on_data_path(async |path| {
         let model = RefCell::new(Model::default());
-        sample(&path, &model).await.map_err(shown)?;
+        sample(&path, &model).await.map_err(escape_error)?;
         if is_live {
-            let following = try_join(follow(&path, &model), follow_slowly(&path, &model));
-            return match select(pin!(show(&model)), pin!(following)).await {
+            let sampling = try_join(sample_loop(&path, &model), details_loop(&path, &model));
+            return match select(pin!(show(&model)), pin!(sampling)).await {
                 Either::Left((result, _)) => result,
                 Either::Right((result, _)) => result.map(drop),
             };
         }
         sleep(2 * INTERVAL).await;
-        sample(&path, &model).await.map_err(shown)?;
-        sample_slowly(&path, &model).await?;
+        sample(&path, &model).await.map_err(escape_error)?;
+        sample_details(&path, &model).await?;
         let (model, (width, height)) = (model.borrow(), terminal::size());
         let mut lines = panels::draw(&model, View::Overview, width, height.max(40));
         // Drop the last line, which lists the keys.
@@ -67,38 +67,38 @@ async fn sample(path: &DataPath, model: &RefCell<Model>) -> Result<(), MasterErr
     Ok(())
 }
 
-async fn sample_slowly(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
+async fn sample_details(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     let (events, sla) = (path.call(pb::GetEvents {}).await?, path.call(pb::GetSla {}).await?);
     let nodes = model.borrow().status.nodes.clone();
     model.borrow_mut().events = events.events;
-    let (links, _) = link::survey(path, &nodes).await;
+    let (links, _) = link::list_links(path, &nodes).await;
     model.borrow_mut().set_links(&links, &sla.links);
     Ok(())
 }
 
 /// Keeps sampling through an outage of the masters, and fails if they refuse this caller.
-async fn follow(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
+async fn sample_loop(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     loop {
         sleep(INTERVAL).await;
-        let trouble = match sample(path, model).await {
-            Err(error) if !error.is_outage() => return Err(shown(error)),
+        let last_error = match sample(path, model).await {
+            Err(error) if !error.is_outage() => return Err(escape_error(error)),
             result => result.err(),
         };
-        model.borrow_mut().trouble = trouble.map(|error| shown(error).to_string());
+        model.borrow_mut().last_error = last_error.map(|error| escape_error(error).to_string());
     }
 }
 
-async fn follow_slowly(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
+async fn details_loop(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     loop {
         // `sample_loop` reports an outage of the masters.
-        let _ = sample_slowly(path, model).await;
-        sleep(SLOW_INTERVAL).await;
+        let _ = sample_details(path, model).await;
+        sleep(DETAILS_INTERVAL).await;
     }
 }
 
 /// Draws the screen and handles keys, without ever waiting for the cluster.
 async fn show(model: &RefCell<Model>) -> Result<()> {
-    let (mut terminal, mut view) = (Terminal::take()?, View::Overview);
+    let (mut terminal, mut view) = (Terminal::enter()?, View::Overview);
     let mut drawn = None::<(Instant, View, (usize, usize))>;
     while let Some(keys) = terminal.keys() {
         for key in keys {

@@ -17,12 +17,12 @@ const IDLE_AFTER_MS: u64 = 2500;
 #[derive(Clone, Default)]
 pub struct Activity {
     pub iops: u64,
-    pub figures: pb::Figures,
+    pub stats: pb::RequestStats,
 }
 
 /// The links from one node to another.
 #[derive(Default)]
-pub struct Cell {
+pub struct LinkCell {
     pub transport: String,
     pub p99_us: Option<u64>,
 }
@@ -32,11 +32,11 @@ pub struct Cell {
 pub struct Model {
     pub status: pb::Status,
     /// Why the last sample failed.
-    pub trouble: Option<String>,
+    pub last_error: Option<String>,
     pub volumes: BTreeMap<String, Activity>,
     /// All volumes together, oldest first.
     pub history: VecDeque<Activity>,
-    pub links: BTreeMap<(String, String), Cell>,
+    pub links: BTreeMap<(String, String), LinkCell>,
     pub events: Vec<pb::Event>,
     last: Option<pb::Sla>,
 }
@@ -53,19 +53,19 @@ impl Model {
             let (gap_ms, none) = (totals.span_ms - last.span_ms, pb::sla::Row::default());
             for row in &totals.volumes {
                 let earlier = before.get(&row.name).copied().unwrap_or(&none);
-                let figures = row.figures.clone().unwrap_or_default();
-                let figures = figures.since(&earlier.figures.clone().unwrap_or_default());
-                let activity = if figures.requests() > 0 {
+                let stats = row.stats.clone().unwrap_or_default();
+                let stats = stats.since(&earlier.stats.clone().unwrap_or_default());
+                let activity = if stats.requests() > 0 {
                     let ms = row.as_of_ms.saturating_sub(earlier.as_of_ms);
                     let ms = ms.clamp(REPORT_MS / 2, gap_ms + REPORT_MS);
-                    Activity { iops: figures.requests().saturating_mul(1000).div_ceil(ms), figures }
+                    Activity { iops: stats.requests().saturating_mul(1000).div_ceil(ms), stats }
                 } else if totals.span_ms < row.as_of_ms + IDLE_AFTER_MS {
                     known.remove(&row.name).unwrap_or_default()
                 } else {
                     continue;
                 };
                 all.iops = all.iops.saturating_add(activity.iops);
-                all.figures.add(&activity.figures);
+                all.stats.add(&activity.stats);
                 self.volumes.insert(row.name.clone(), activity);
             }
             self.history.push_back(all);
@@ -74,7 +74,7 @@ impl Model {
         (self.status, self.last) = (status, Some(totals));
     }
 
-    pub fn set_links(&mut self, links: &[(String, LinkReport)], figures: &[pb::sla::Row]) {
+    pub fn set_links(&mut self, links: &[(String, LinkReport)], stats: &[pb::sla::Row]) {
         self.links.clear();
         for (to, link) in links {
             let cell = self.links.entry((link.from.clone(), to.clone())).or_default();
@@ -83,24 +83,24 @@ impl Model {
                 cell.transport.clone_from(&link.transport);
             }
         }
-        for row in figures {
+        for row in stats {
             if let Some(cell) = self.links.get_mut(&(row.from.clone(), row.name.clone())) {
-                cell.p99_us = cell.p99_us.max(row.figures.as_ref().map(|it| it.percentile_us(990)));
+                cell.p99_us = cell.p99_us.max(row.stats.as_ref().map(|it| it.percentile_us(990)));
             }
         }
     }
 
     pub fn to_json(&self) -> Value {
-        let describe = |Activity { iops, figures }: &Activity| {
-            let [p50, p99] = [500, 990].map(|permille| figures.percentile_us(permille));
-            json!({ "iops": iops, "p50_us": p50, "p99_us": p99, "errors": figures.errors })
+        let describe = |Activity { iops, stats }: &Activity| {
+            let [p50, p99] = [500, 990].map(|permille| stats.percentile_us(permille));
+            json!({ "iops": iops, "p50_us": p50, "p99_us": p99, "errors": stats.errors })
         };
         let volumes = self.volumes.iter().map(|(name, activity)| {
             let mut item = describe(activity);
             item["name"] = name.as_str().into();
             item
         });
-        let links = self.links.iter().map(|((from, to), Cell { transport, p99_us })| {
+        let links = self.links.iter().map(|((from, to), LinkCell { transport, p99_us })| {
             json!({ "from": from, "to": to, "transport": transport, "p99_us": p99_us })
         });
         let mut report = describe(&self.history.back().cloned().unwrap_or_default());
@@ -128,8 +128,8 @@ mod tests {
             ("b", 7000, 6500, 9000, Some(0)),
             ("b", 8000, 7500, 9050, Some(50)),
         ] {
-            let figures = Some(pb::Figures { buckets: vec![requests], ..<_>::default() });
-            let volumes = vec![pb::sla::Row { figures, as_of_ms, ..<_>::default() }];
+            let stats = Some(pb::RequestStats { buckets: vec![requests], ..<_>::default() });
+            let volumes = vec![pb::sla::Row { stats, as_of_ms, ..<_>::default() }];
             let status = pb::Status { master_leader: leader.into(), ..<_>::default() };
             model.advance(status, pb::Sla { span_ms, volumes, ..<_>::default() });
             assert_eq!(model.history.back().map(|all| all.iops), iops, "at {span_ms}");

@@ -74,7 +74,7 @@ pub fn draw(model: &Model, view: View, width: usize, height: usize) -> Vec<Line>
 
 fn summary(model: &Model) -> Vec<Line> {
     let status = &model.status;
-    let word = if model.trouble.is_some() { "unavailable" } else { health(status) };
+    let word = if model.last_error.is_some() { "unavailable" } else { health(status) };
     let style = match word {
         "ok" => Style::Good,
         "degraded" => Style::Warning,
@@ -101,7 +101,7 @@ fn summary(model: &Model) -> Vec<Line> {
         let facts = format!(" {}, {} to go, {degraded} degraded", percent(done, whole), size(left));
         repair.and(Style::Warning, bar).and(Style::Plain, facts)
     });
-    let problem = model.trouble.as_ref().or(status.problems.first());
+    let problem = model.last_error.as_ref().or(status.problems.first());
     lines.extend(
         problem.map(|problem| Line::of(if word == "ok" { Style::Plain } else { style }, problem)),
     );
@@ -122,7 +122,7 @@ fn graphs(model: &Model, width: usize, rows: usize) -> Vec<Line> {
     let each = width.saturating_sub(2) / 2;
     let shown = || model.history.iter().skip(model.history.len().saturating_sub(each));
     let iops: Vec<_> = shown().map(|all| all.iops).collect();
-    let p99: Vec<_> = shown().map(|all| all.figures.percentile_us(990)).collect();
+    let p99: Vec<_> = shown().map(|all| all.stats.percentile_us(990)).collect();
     let title = |name: &str, values: &[u64], show: fn(u64) -> String| {
         let [now, most] = [values.last(), values.iter().max()].map(|it| show(*it.unwrap_or(&0)));
         format!("{:each$.each$}", format!("{name} {now}, peak {most}"))
@@ -149,9 +149,9 @@ fn volumes(model: &Model, width: usize) -> Vec<Line> {
     let mut lines = vec![Line::of(Style::Title, row("VOLUME", titles))];
     let mut busy: Vec<_> = model.volumes.iter().filter(|(_, it)| it.iops > 0).collect();
     busy.sort_by_key(|(_, activity)| std::cmp::Reverse(activity.iops));
-    for (name, Activity { iops, figures }) in &busy {
-        let [p50, p99, p999] = [500, 990, 999].map(|it| latency(figures.percentile_us(it)));
-        let (slow, errors) = (figures.slow_requests(), figures.errors);
+    for (name, Activity { iops, stats }) in &busy {
+        let [p50, p99, p999] = [500, 990, 999].map(|it| latency(stats.percentile_us(it)));
+        let (slow, errors) = (stats.slow_requests(), stats.errors);
         let cells = [iops.to_string(), p50, p99, p999, slow.to_string(), errors.to_string()];
         let style = if slow > 0 || errors > 0 { Style::Bad } else { Style::Plain };
         lines.push(Line::of(style, row(if name.is_empty() { "(others)" } else { name }, cells)));
@@ -213,7 +213,7 @@ mod tests {
     use cairn_protocol::pb;
 
     use super::*;
-    use crate::top::model::Cell;
+    use crate::top::model::LinkCell;
 
     #[test]
     fn every_view_fits_every_size_and_text_stays_text() {
@@ -223,7 +223,7 @@ mod tests {
             let activity = Activity { iops: 1 << (2 * nth), ..<_>::default() };
             model.volumes.insert(name.clone(), activity.clone());
             model.history.push_back(activity);
-            let cell = Cell { transport: "rdma".into(), p99_us: Some(nth) };
+            let cell = LinkCell { transport: "rdma".into(), p99_us: Some(nth) };
             model.links.insert((name.clone(), name.clone()), cell);
             model.events.push(pb::Event { reason: name, ..<_>::default() });
         }

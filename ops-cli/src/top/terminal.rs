@@ -79,7 +79,7 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    pub fn take() -> Result<Self> {
+    pub fn enter() -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let (mut interrupt, mut terminate) = {
             let _entered = runtime.enter();

@@ -13,9 +13,9 @@ use serde_json::json;
 use super::interrupt::Interrupt;
 use super::output::{Output, Sink};
 use super::record::{Record, find_zeros};
-use super::stream::{Header, Identity};
-use super::{RECORD_BYTES_MAX, RECORDS_AT_ONCE, uri};
-use crate::cluster::{Cluster, DataPath, shown, token, wait};
+use super::stream::{Header, SnapshotIdentity};
+use super::{RECORD_BYTES_MAX, RECORDS_IN_FLIGHT, uri};
+use crate::cluster::{Cluster, DataPath, block_on, escape_error, token};
 use crate::console::{Console, bar, note};
 use crate::parse;
 use crate::render::size;
@@ -90,8 +90,10 @@ pub(crate) fn run(export: Export, cluster: &Cluster, console: Console) -> Result
     });
     if let Some(name) = temporary {
         let deletion = pb::DeleteSnapshot { volume: source.clone(), name, token: token() };
-        cluster
-            .tidy(&format!("cairn snapshot delete {source}@{}", deletion.name), deletion.clone());
+        cluster.clean_up(
+            &format!("cairn snapshot delete {source}@{}", deletion.name),
+            deletion.clone(),
+        );
     }
     let Totals { size_bytes, data_bytes } =
         copied.with_context(|| format!("cannot export {source} to {file:?}"))?;
@@ -147,7 +149,7 @@ async fn copy(
         true => output.stream(&header(queue.volume(), base.as_ref())?)?,
         false => output.image(size_bytes)?,
     };
-    let (items, received) = remote::channel(RECORDS_AT_ONCE);
+    let (items, received) = remote::channel(RECORDS_IN_FLIGHT);
     let (report, written) = remote::oneshot();
     thread::spawn(move || report.send(write_all(sink, received)));
 
@@ -168,7 +170,7 @@ async fn copy(
 fn header(snapshot: &Volume, base: Option<&Volume>) -> Result<Header> {
     let identity = |volume: &Volume| {
         let info = volume.snapshot().expect("it was opened as a snapshot");
-        Identity { name: info.name.clone(), fingerprint: info.fingerprint }
+        SnapshotIdentity { name: info.name.clone(), fingerprint: info.fingerprint }
     };
     let size_bytes = snapshot.size_bytes();
     ensure!(
@@ -207,15 +209,15 @@ async fn read_all(
             Some(base) => queue.differences(base, mapped_bytes, size_bytes - mapped_bytes).await,
             None => queue.extents(mapped_bytes, size_bytes - mapped_bytes).await,
         };
-        let extents = extents.map_err(shown)?;
+        let extents = extents.map_err(escape_error)?;
         mapped_bytes = extents.last().map_or(mapped_bytes, Extent::end_bytes);
         let pieces = extents.into_iter().filter(wanted).flat_map(|extent| match extent.content {
             Content::Data => pieces(extent, RECORD_BYTES_MAX as u64),
             _ => pieces(extent, u64::MAX),
         });
-        let mut reads = stream::iter(pieces).map(read).buffered(RECORDS_AT_ONCE);
+        let mut reads = stream::iter(pieces).map(read).buffered(RECORDS_IN_FLIGHT);
         while let Some((piece, data)) = reads.next().await {
-            let data = data.map_err(shown);
+            let data = data.map_err(escape_error);
             let data = data.with_context(|| format!("cannot read at {}", piece.offset_bytes))?;
             if items.send(Item::Range(piece, data)).await.is_err() {
                 return Ok(());
@@ -242,7 +244,7 @@ pub(super) fn pieces(extent: Extent, step_bytes: u64) -> impl Iterator<Item = Ex
 fn write_all(mut sink: Sink, mut items: remote::Receiver<Item>) -> Result<u64> {
     let mut data_bytes = 0;
     loop {
-        match wait(items.recv()) {
+        match block_on(items.recv()) {
             Some(Item::Range(Extent { offset_bytes, length_bytes, .. }, data))
                 if data.is_empty() =>
             {

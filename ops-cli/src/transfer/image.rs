@@ -15,22 +15,22 @@ use super::RECORD_BYTES_MAX;
 use super::record::{Record, find_zeros};
 
 /// The file, device or pipe that an import reads.
-pub(super) enum Medium {
+pub(super) enum Input {
     Seekable(File),
     Pipe(Box<dyn Read + Send>),
 }
 
 /// Reads a raw image as a sequence of records.
 pub(super) struct Image {
-    medium: Medium,
+    input: Input,
     size_bytes: u64,
     read_bytes: u64,
     found: VecDeque<Record>,
 }
 
 impl Image {
-    pub(super) fn new(medium: Medium, size_bytes: u64) -> Self {
-        Self { medium, size_bytes, read_bytes: 0, found: VecDeque::new() }
+    pub(super) fn new(input: Input, size_bytes: u64) -> Self {
+        Self { input, size_bytes, read_bytes: 0, found: VecDeque::new() }
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Record>> {
@@ -42,21 +42,21 @@ impl Image {
 
     fn read_more(&mut self) -> Result<()> {
         let size_bytes = self.size_bytes;
-        let at = match &self.medium {
-            Medium::Seekable(file) => next_data(file, self.read_bytes, size_bytes)?,
-            Medium::Pipe(_) => self.read_bytes,
+        let at = match &self.input {
+            Input::Seekable(file) => next_data(file, self.read_bytes, size_bytes)?,
+            Input::Pipe(_) => self.read_bytes,
         };
         // End at a multiple of the record size, so that no request spans two stripes.
         let end_bytes = (at + 1).next_multiple_of(RECORD_BYTES_MAX as u64).min(size_bytes);
         let mut data = BufMut::new(usize::try_from(end_bytes - at)?);
-        let read = match &mut self.medium {
-            Medium::Seekable(file) => file.read_exact_at(&mut data, at),
-            Medium::Pipe(pipe) if data.is_empty() => {
+        let read = match &mut self.input {
+            Input::Seekable(file) => file.read_exact_at(&mut data, at),
+            Input::Pipe(pipe) if data.is_empty() => {
                 let surplus = io::copy(&mut pipe.take(1), &mut io::sink())?;
                 ensure!(surplus == 0, "the image is longer than the {size_bytes} bytes of --size");
                 Ok(())
             }
-            Medium::Pipe(pipe) => pipe.read_exact(&mut data),
+            Input::Pipe(pipe) => pipe.read_exact(&mut data),
         };
         match read {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
@@ -105,14 +105,14 @@ mod tests {
         file.write_all_at(&[0; 8192], 0).unwrap();
         file.write_all_at(&[1; 2], (64 << 20) - 1).unwrap();
         file.write_all_at(&[1], (128 << 20) + 99).unwrap();
-        let image = Image::new(Medium::Seekable(file), (128 << 20) + 100);
+        let image = Image::new(Input::Seekable(file), (128 << 20) + 100);
         let expected = [((64 << 20) - 4096, 4096), (64 << 20, 4096), (128 << 20, 100)];
         assert_eq!(data_of(image).unwrap(), expected);
     }
 
     #[test]
     fn a_pipe_must_have_the_size_promised() {
-        let piped = |size| data_of(Image::new(Medium::Pipe(Box::new(&[1; 5000][..])), size));
+        let piped = |size| data_of(Image::new(Input::Pipe(Box::new(&[1; 5000][..])), size));
         assert_eq!(piped(5000).unwrap(), [(0, 5000)]);
         assert!(piped(5001).unwrap_err().to_string().contains("ends before"));
         assert!(piped(4999).unwrap_err().to_string().contains("is longer"));

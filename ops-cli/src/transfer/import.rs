@@ -10,15 +10,15 @@ use cairn_protocol::pb;
 use serde_json::json;
 
 use super::container::{self, FooterCheck, HEAD_BYTES, TAIL_BYTES};
-use super::image::{Image, Medium};
+use super::image::{Image, Input};
 use super::restore::{self, Source};
-use super::stream::{self, Decoder, Header, Identity};
+use super::stream::{self, Decoder, Header, SnapshotIdentity};
 use super::uri;
 use crate::cluster::Cluster;
 use crate::console::{Console, bar};
 use crate::parse;
 use crate::render::{escape, size};
-use crate::volume::{self, Layout, ensure_detached};
+use crate::volume::{self, VolumeLayout, ensure_detached};
 
 const SECTOR_BYTES: u64 = 512;
 
@@ -40,13 +40,14 @@ pub struct Import {
     #[arg(long, value_parser = parse::parse_size)]
     size: Option<u64>,
     #[command(flatten)]
-    layout: Layout,
+    layout: VolumeLayout,
 }
 
 pub(crate) fn run(import: Import, cluster: &Cluster, console: Console) -> Result<()> {
     let Import { file, name, .. } = &import;
-    let (data_bytes, snapshot) =
-        import.take_in(cluster).with_context(|| format!("cannot import {file:?} into {name}"))?;
+    let (data_bytes, snapshot) = import
+        .import_file(cluster)
+        .with_context(|| format!("cannot import {file:?} into {name}"))?;
     let volume = cluster.volume(name)?;
     let mut json = volume::to_json(&volume);
     (json["data_bytes"], json["snapshot"]) = (json!(data_bytes), json!(snapshot));
@@ -57,32 +58,32 @@ pub(crate) fn run(import: Import, cluster: &Cluster, console: Console) -> Result
 
 /// Fails if the input is a container. A pipe's footer is seen only at its end, and fails the import
 /// then.
-fn refuse_containers(head: &[u8], medium: Medium) -> Result<Medium> {
+fn refuse_containers(head: &[u8], reader: Input) -> Result<Input> {
     container::of_head(head).map_or(Ok(()), Err)?;
-    let mut file = match medium {
-        Medium::Pipe(pipe) => return Ok(Medium::Pipe(Box::new(FooterCheck::new(pipe)))),
-        Medium::Seekable(file) => file,
+    let mut file = match reader {
+        Input::Pipe(pipe) => return Ok(Input::Pipe(Box::new(FooterCheck::new(pipe)))),
+        Input::Seekable(file) => file,
     };
     if let Some(at) = file.seek(SeekFrom::End(0))?.checked_sub(TAIL_BYTES as u64) {
         let mut tail = [0; TAIL_BYTES];
         file.read_exact_at(&mut tail, at)?;
         container::of_tail(&tail).map_or(Ok(()), Err)?;
     }
-    Ok(Medium::Seekable(file))
+    Ok(Input::Seekable(file))
 }
 
 impl Import {
     /// Returns the bytes of data written, and the snapshot made.
-    fn take_in(&self, cluster: &Cluster) -> Result<(u64, Option<String>)> {
-        let (start, medium) = self.open()?;
+    fn import_file(&self, cluster: &Cluster) -> Result<(u64, Option<String>)> {
+        let (start, reader) = self.open()?;
         ensure!(!start.is_empty(), "it is empty");
         let magic = &start[..start.len().min(stream::MAGIC.len())];
         if self.stream || (!self.raw && stream::is_stream(magic)) {
-            return self.take_in_stream(medium, cluster);
+            return self.import_stream(reader, cluster);
         }
-        let medium = if self.raw { medium } else { refuse_containers(&start, medium)? };
-        let size_bytes = match (&medium, self.size) {
-            (Medium::Seekable(file), expected) => {
+        let reader = if self.raw { reader } else { refuse_containers(&start, reader)? };
+        let size_bytes = match (&reader, self.size) {
+            (Input::Seekable(file), expected) => {
                 let size_bytes = { file }.seek(SeekFrom::End(0))?;
                 ensure!(
                     expected.is_none_or(|expected| expected == size_bytes),
@@ -91,17 +92,17 @@ impl Import {
                 );
                 size_bytes
             }
-            (Medium::Pipe(_), Some(size_bytes)) => size_bytes,
-            (Medium::Pipe(_), None) => bail!("an image in a pipe has no size; give it with --size"),
+            (Input::Pipe(_), Some(size_bytes)) => size_bytes,
+            (Input::Pipe(_), None) => bail!("an image in a pipe has no size; give it with --size"),
         };
         let volume_bytes = size_bytes.checked_next_multiple_of(SECTOR_BYTES).unwrap_or(u64::MAX);
         let request = self.layout.request(&self.name, volume_bytes)?;
-        let mut image = Image::new(medium, size_bytes);
+        let mut image = Image::new(reader, size_bytes);
         Ok((restore::create(cluster, request, Box::new(move || image.next()), None)?, None))
     }
 
     /// The file's first bytes, and the file from its beginning.
-    fn open(&self) -> Result<(Vec<u8>, Medium)> {
+    fn open(&self) -> Result<(Vec<u8>, Input)> {
         let first_bytes = |input: &mut dyn Read| {
             let mut start = Vec::new();
             input.take(HEAD_BYTES as u64).read_to_end(&mut start).map(|_| start)
@@ -118,19 +119,19 @@ impl Import {
             if kind.is_file() || kind.is_block_device() {
                 let start = first_bytes(&mut file)?;
                 file.rewind()?;
-                return Ok((start, Medium::Seekable(file)));
+                return Ok((start, Input::Seekable(file)));
             }
             Box::new(file)
         };
         let start = first_bytes(&mut pipe)?;
-        Ok((start.clone(), Medium::Pipe(Box::new(Cursor::new(start).chain(pipe)))))
+        Ok((start.clone(), Input::Pipe(Box::new(Cursor::new(start).chain(pipe)))))
     }
 
-    fn take_in_stream(&self, medium: Medium, cluster: &Cluster) -> Result<(u64, Option<String>)> {
+    fn import_stream(&self, reader: Input, cluster: &Cluster) -> Result<(u64, Option<String>)> {
         ensure!(self.size.is_none(), "a backup stream has a size of its own; leave out --size");
-        let (again, input): (_, Box<dyn Read + Send>) = match medium {
-            Medium::Seekable(file) => (Some(file.try_clone()?), Box::new(file)),
-            Medium::Pipe(pipe) => (None, pipe),
+        let (again, input): (_, Box<dyn Read + Send>) = match reader {
+            Input::Seekable(file) => (Some(file.try_clone()?), Box::new(file)),
+            Input::Pipe(pipe) => (None, pipe),
         };
         let (header, mut decoder) = Decoder::begin(BufReader::new(input))?;
         let source = |mut decoder: Decoder<_>| -> Source { Box::new(move || Ok(decoder.next()?)) };
@@ -167,7 +168,7 @@ fn find_base<'a>(
     volume: Option<&'a pb::VolumeInfo>,
     name: &str,
     header: &Header,
-    base: &Identity,
+    base: &SnapshotIdentity,
 ) -> Result<&'a pb::SnapshotInfo> {
     let (from, to) = (&base.name, &header.snapshot.name);
     let lacking = |fault: &str| {
@@ -196,10 +197,11 @@ mod tests {
 
     #[test]
     fn a_difference_applies_only_to_its_own_base() {
-        let identity = |name: &str, fingerprint| Identity { name: name.into(), fingerprint };
+        let identity =
+            |name: &str, fingerprint| SnapshotIdentity { name: name.into(), fingerprint };
         let header =
             Header { size_bytes: 512, snapshot: identity("b", 2), created_unix_s: 0, base: None };
-        let judge = |snapshots: &[(&str, u64)], holder: &str| {
+        let check = |snapshots: &[(&str, u64)], holder: &str| {
             let snapshots = snapshots.iter().map(|&(name, fingerprint)| pb::SnapshotInfo {
                 name: name.into(),
                 fingerprint,
@@ -216,7 +218,7 @@ mod tests {
                 Err(error) => error.to_string(),
             }
         };
-        for (snapshots, holder, verdict) in [
+        for (snapshots, holder, expected) in [
             (&[("a", 1)][..], "", "onto a"),
             (&[("a", 7), ("older", 1)], "", "onto older"),
             (&[], "", "lacks that base"),
@@ -225,7 +227,7 @@ mod tests {
             (&[("a", 1), ("b", 7)], "", "another snapshot named b"),
             (&[("a", 1)], "gateway", "attached to gateway"),
         ] {
-            assert!(judge(snapshots, holder).contains(verdict), "{}", judge(snapshots, holder));
+            assert!(check(snapshots, holder).contains(expected), "{}", check(snapshots, holder));
         }
     }
 }

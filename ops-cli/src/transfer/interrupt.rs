@@ -13,7 +13,7 @@ use crate::console::note;
 
 /// Signals within this time count as one, since tools such as `timeout` signal a process and then
 /// its group.
-const ECHO_MAX: Duration = Duration::from_millis(200);
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(200);
 
 /// Whether the process was started with the signal ignored, as `nohup` does it for SIGHUP.
 fn is_ignored(kind: SignalKind) -> bool {
@@ -48,7 +48,7 @@ impl Interrupt {
             let _ = raise.send(());
             let raised_at = Instant::now();
             any(&mut signals[..2]);
-            while raised_at.elapsed() < ECHO_MAX {
+            while raised_at.elapsed() < DUPLICATE_WINDOW {
                 any(&mut signals[..2]);
             }
             process::exit(130);

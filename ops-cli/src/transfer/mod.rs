@@ -9,12 +9,12 @@ mod image;
 pub(crate) mod import;
 mod interrupt;
 mod output;
-mod partial;
 #[cfg(test)]
 mod pinned;
 mod record;
 mod restore;
 mod stream;
+mod temp_file;
 mod uri;
 
 pub use interrupt::Interrupt;
@@ -25,4 +25,4 @@ pub(crate) const STAGING_MARK: &str = ".importing-";
 /// The most data in one record, which is also one request to the cluster.
 const RECORD_BYTES_MAX: usize = 1 << 20;
 /// The most records in flight to the cluster, and also the most queued between the threads.
-const RECORDS_AT_ONCE: usize = 32;
+const RECORDS_IN_FLIGHT: usize = 32;

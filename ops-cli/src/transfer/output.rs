@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 
-use super::partial::Partial;
 use super::record::Record;
 use super::stream::{Encoder, Header};
+use super::temp_file::TempFile;
 
 /// An open destination. A regular file gets its name only from [`Output::commit`].
 pub(super) struct Output {
@@ -21,7 +21,7 @@ pub(super) struct Output {
 
 /// A temporary file, and the path that it gets on commit.
 struct Staged {
-    partial: Partial,
+    temp_file: TempFile,
     path: PathBuf,
     overwrite: bool,
 }
@@ -57,8 +57,8 @@ impl Output {
     fn stage(path: PathBuf, overwrite: bool) -> Result<Self> {
         let directory = path.parent().context("it is a directory; name a file")?;
         ensure!(directory.is_dir(), "there is no directory {directory:?}");
-        let (file, partial) = Partial::create(directory)?;
-        Ok(Self { file, staged: Some(Staged { partial, path, overwrite }) })
+        let (file, temp_file) = TempFile::create(directory)?;
+        Ok(Self { file, staged: Some(Staged { temp_file, path, overwrite }) })
     }
 
     /// Whether a report on standard output would end up in the export.
@@ -93,8 +93,8 @@ impl Output {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput && self.staged.is_none() => {}
             synced => synced?,
         }
-        let Some(Staged { partial, path, overwrite }) = self.staged else { return Ok(()) };
-        partial.persist(&path, overwrite)?;
+        let Some(Staged { temp_file, path, overwrite }) = self.staged else { return Ok(()) };
+        temp_file.persist(&path, overwrite)?;
         Ok(File::open(path.parent().expect("it was staged there"))?.sync_all()?)
     }
 }

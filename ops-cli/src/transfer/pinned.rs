@@ -7,7 +7,7 @@ use cairn_reactor::Buf;
 
 use self::pins::{ADVICE, pinned};
 use super::record::Record;
-use super::stream::{Decoder, Encoder, Header, Identity};
+use super::stream::{Decoder, Encoder, Header, SnapshotIdentity};
 
 /// The offset, the end, and the data unless it is zeros.
 fn contents(record: &Record) -> (u64, u64, Option<Vec<u8>>) {
@@ -21,7 +21,8 @@ fn contents(record: &Record) -> (u64, u64, Option<Vec<u8>>) {
 
 #[test]
 fn a_full_and_an_incremental_stream() {
-    let identity = |name: &str, fingerprint| Identity { name: name.to_owned(), fingerprint };
+    let identity =
+        |name: &str, fingerprint| SnapshotIdentity { name: name.to_owned(), fingerprint };
     let records = [
         Record::Data { offset_bytes: 0x01_3132_3000, data: Buf::copy_from(b"some data") },
         Record::Zeros { offset_bytes: 0x02_4142_4000, length_bytes: 0x03_5152_5000 },

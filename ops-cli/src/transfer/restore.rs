@@ -15,8 +15,8 @@ use super::export::pieces;
 use super::interrupt::Interrupt;
 use super::record::{Record, is_zeros};
 use super::stream::Header;
-use super::{RECORD_BYTES_MAX, RECORDS_AT_ONCE, STAGING_MARK};
-use crate::cluster::{Cluster, DataPath, shown, token, wait};
+use super::{RECORD_BYTES_MAX, RECORDS_IN_FLIGHT, STAGING_MARK};
+use crate::cluster::{Cluster, DataPath, block_on, escape_error, token};
 use crate::console::{bar, note};
 use crate::render::escape;
 
@@ -51,9 +51,9 @@ pub(super) fn create(
         let queue = path.open(&staged).await?;
         let _heartbeat = spawn(path.client.heartbeat()).abort_on_drop();
         let filling = async {
-            queue.volume().attach(&path.fabric).await.map_err(shown)?;
+            queue.volume().attach(&path.fabric).await.map_err(escape_error)?;
             let data_bytes = write_all(&queue, source, false).await?;
-            seal(&path, &queue, STAGED_SNAPSHOT, pb::BeginSnapshot::default()).await?;
+            snapshot_attached(&path, &queue, STAGED_SNAPSHOT, pb::BeginSnapshot::default()).await?;
             Ok(data_bytes)
         };
         let filled = interrupt.unless_raised(filling).await;
@@ -65,7 +65,7 @@ pub(super) fn create(
         path.call(pb::CloneVolume { volume, snapshot: whole, name: name.clone(), token: token() })
             .await?;
         if let Some(header) = stream {
-            mark(&path, &name, header).await.with_context(|| {
+            snapshot_unattached(&path, &name, header).await.with_context(|| {
                 format!("the volume is whole but lacks its snapshot; delete {name} and try again")
             })?;
         }
@@ -73,25 +73,25 @@ pub(super) fn create(
     });
     if may_exist {
         let deletion = pb::DeleteVolume { name: staged.clone(), token: token() };
-        cluster.tidy(&format!("cairn volume delete {staged}"), deletion);
+        cluster.clean_up(&format!("cairn volume delete {staged}"), deletion);
     }
     outcome
 }
 
 /// The options that give an imported snapshot the fingerprint and creation time of its original.
-fn original(header: &Header) -> pb::BeginSnapshot {
+fn snapshot_options(header: &Header) -> pb::BeginSnapshot {
     let (fingerprint, created_unix_s) = (header.snapshot.fingerprint, header.created_unix_s.into());
     pb::BeginSnapshot { fingerprint, created_unix_s, ..Default::default() }
 }
 
 /// Snapshots a volume under the stream's fingerprint. Fails if anyone has attached the volume,
 /// since the contents might then not match the fingerprint.
-async fn mark(path: &DataPath, name: &str, header: &Header) -> Result<()> {
+async fn snapshot_unattached(path: &DataPath, name: &str, header: &Header) -> Result<()> {
     let snapshot = &header.snapshot;
     let describe = || path.call(pb::GetVolume { name: name.to_owned() });
     let before = describe().await?;
     ensure!(before.holder.is_empty(), "it has been attached");
-    path.snapshot(name, &snapshot.name, original(header)).await?;
+    path.snapshot(name, &snapshot.name, snapshot_options(header)).await?;
     if describe().await?.attachment != before.attachment {
         let (volume, name) = (name.to_owned(), snapshot.name.clone());
         path.call(pb::DeleteSnapshot { volume, name, token: token() }).await?;
@@ -122,20 +122,20 @@ pub(super) fn update(
         let _heartbeat = spawn(path.client.heartbeat()).abort_on_drop();
         let mut touched = false;
         let applying = async {
-            queue.volume().attach(&path.fabric).await.map_err(shown)?;
+            queue.volume().attach(&path.fabric).await.map_err(escape_error)?;
             ensure!(
-                holds_the_same(&queue, &old).await?,
+                has_same_contents(&queue, &old).await?,
                 "the volume has changed since {base_path}; to discard those changes, run \
                  `cairn snapshot rollback {base_path}`"
             );
             let size_bytes = header.size_bytes;
             if queue.volume().size_bytes() < size_bytes {
                 path.call(pb::ResizeVolume { name: name.to_owned(), size_bytes }).await?;
-                queue.volume().refresh().await.map_err(shown)?;
+                queue.volume().refresh().await.map_err(escape_error)?;
             }
             touched = true;
             let data_bytes = write_all(&queue, source, true).await?;
-            seal(&path, &queue, &header.snapshot.name, original(header)).await?;
+            snapshot_attached(&path, &queue, &header.snapshot.name, snapshot_options(header)).await?;
             Ok(data_bytes)
         };
         let applied = interrupt.unless_raised(applying).await;
@@ -161,7 +161,7 @@ pub(super) fn update(
 }
 
 /// Snapshots what this process has written, and keeps the snapshot only if nobody else could write.
-async fn seal(
+async fn snapshot_attached(
     path: &DataPath,
     queue: &Queue,
     name: &str,
@@ -169,23 +169,23 @@ async fn seal(
 ) -> Result<()> {
     let volume = queue.volume();
     path.snapshot(volume.name(), name, options).await?;
-    volume.refresh().await.map_err(shown)?;
+    volume.refresh().await.map_err(escape_error)?;
     if !volume.is_attached() {
         let (volume, name) = (volume.name().to_owned(), name.to_owned());
         path.call(pb::DeleteSnapshot { volume, name, token: token() }).await?;
-        return Err(shown(cairn_client::Error::Detached));
+        return Err(escape_error(cairn_client::Error::Detached));
     }
     Ok(())
 }
 
 /// Whether a volume has the same contents as `base`, its snapshot. Blocks that were rewritten with
 /// the same data count as equal.
-async fn holds_the_same(volume: &Queue, base: &Queue) -> Result<bool> {
+async fn has_same_contents(volume: &Queue, base: &Queue) -> Result<bool> {
     let (size_bytes, base_bytes) = (volume.volume().size_bytes(), base.volume().size_bytes());
     let mut mapped_bytes = 0;
     while mapped_bytes < size_bytes {
         let extents = volume.differences(base.volume(), mapped_bytes, size_bytes - mapped_bytes);
-        let extents = extents.await.map_err(shown)?;
+        let extents = extents.await.map_err(escape_error)?;
         mapped_bytes = extents.last().map_or(mapped_bytes, Extent::end_bytes);
         let changed = extents.into_iter().filter(|extent| extent.content != Content::Unchanged);
         for piece in changed.flat_map(|extent| pieces(extent, RECORD_BYTES_MAX as u64)) {
@@ -195,7 +195,7 @@ async fn holds_the_same(volume: &Queue, base: &Queue) -> Result<bool> {
                 volume.read(piece.offset_bytes, piece.length_bytes),
                 base.read(from, to - from),
             );
-            let (new, old) = reads.await.map_err(shown)?;
+            let (new, old) = reads.await.map_err(escape_error)?;
             let (new, old) = (new.into_contiguous(), old.into_contiguous());
             if !new.strip_prefix(&*old).is_some_and(is_zeros) {
                 return Ok(false);
@@ -207,12 +207,12 @@ async fn holds_the_same(volume: &Queue, base: &Queue) -> Result<bool> {
 
 /// Returns the bytes of data written. A blank volume needs no zeros.
 async fn write_all(queue: &Queue, mut source: Source, with_zeros: bool) -> Result<u64> {
-    let (records, mut received) = remote::channel(RECORDS_AT_ONCE);
+    let (records, mut received) = remote::channel(RECORDS_IN_FLIGHT);
     thread::spawn(move || {
         loop {
             let record = source();
             let more = matches!(record, Ok(Some(_)));
-            if wait(records.send(record)).is_err() || !more {
+            if block_on(records.send(record)).is_err() || !more {
                 return;
             }
         }
@@ -232,12 +232,12 @@ async fn write_all(queue: &Queue, mut source: Source, with_zeros: bool) -> Resul
             }
             Record::Zeros { .. } => {}
         }
-        if changes.len() == RECORDS_AT_ONCE {
-            changes.pop_front().expect("it is not empty").await.map_err(shown)?;
+        if changes.len() == RECORDS_IN_FLIGHT {
+            changes.pop_front().expect("it is not empty").await.map_err(escape_error)?;
         }
     }
     for change in changes {
-        change.await.map_err(shown)?;
+        change.await.map_err(escape_error)?;
     }
     Ok(data_bytes)
 }

@@ -22,7 +22,7 @@ const KIND_END: u32 = 3;
 
 /// Identifies a snapshot across clusters.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Identity {
+pub(super) struct SnapshotIdentity {
     pub(super) name: String,
     pub(super) fingerprint: u64,
 }
@@ -31,11 +31,11 @@ pub(super) struct Identity {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub(super) size_bytes: u64,
-    pub(super) snapshot: Identity,
+    pub(super) snapshot: SnapshotIdentity,
     /// When the snapshot was taken, or 0 if the stream does not say.
     pub(super) created_unix_s: u32,
     /// What the records apply to. `None` is a volume of zeros.
-    pub(super) base: Option<Identity>,
+    pub(super) base: Option<SnapshotIdentity>,
 }
 
 /// Why a backup stream cannot be read.
@@ -100,10 +100,10 @@ fn pack_name(name: &str) -> [u8; NAME_MAX_BYTES] {
     field
 }
 
-fn unpack_identity(field: &[u8], fingerprint: u64) -> Result<Identity, StreamError> {
+fn unpack_identity(field: &[u8], fingerprint: u64) -> Result<SnapshotIdentity, StreamError> {
     let name = String::from_utf8_lossy(field).trim_end_matches('\0').to_owned();
-    let sound = names::check("snapshot", &name).is_ok() && fingerprint != 0;
-    sound.then_some(Identity { name, fingerprint }).ok_or(StreamError::Damaged(0))
+    let is_valid = names::check("snapshot", &name).is_ok() && fingerprint != 0;
+    is_valid.then_some(SnapshotIdentity { name, fingerprint }).ok_or(StreamError::Damaged(0))
 }
 
 /// Whether a file that begins with `start` was meant as a stream. A damaged or truncated magic
@@ -262,7 +262,8 @@ mod tests {
     const HEADER_BYTES: usize = size_of::<StoredHeader>();
 
     fn header() -> Header {
-        let identity = |name: &str, fingerprint| Identity { name: name.into(), fingerprint };
+        let identity =
+            |name: &str, fingerprint| SnapshotIdentity { name: name.into(), fingerprint };
         let base = Some(identity(&"b".repeat(NAME_MAX_BYTES), 1));
         Header { size_bytes: 1 << 30, snapshot: identity("tuesday", 2), created_unix_s: 3, base }
     }

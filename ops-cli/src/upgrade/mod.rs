@@ -7,7 +7,7 @@ use cairn_protocol::control::{Call, Code, MasterError};
 use cairn_protocol::pb;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, shown};
+use crate::cluster::{Cluster, escape_error};
 use crate::console::Console;
 use crate::render::{bullets, escape, fields, table};
 
@@ -22,17 +22,19 @@ pub enum UpgradeCommand {
 
 pub(crate) fn run(command: UpgradeCommand, cluster: &Cluster, console: Console) -> Result<()> {
     let upgrade = match command {
-        UpgradeCommand::Status => match ask(cluster, pb::GetUpgrade {}).map_err(shown)? {
+        UpgradeCommand::Status => match ask(cluster, pb::GetUpgrade {}).map_err(escape_error)? {
             Some(upgrade) => upgrade,
             None => v1::upgrade(&cluster.call(pb::GetStatus {})?),
         },
-        UpgradeCommand::Finish => match ask(cluster, pb::FinishUpgrade {}).map_err(in_doubt)? {
-            Some(upgrade) => upgrade,
-            None => {
-                let obstacles = v1::upgrade(&cluster.call(pb::GetStatus {})?).obstacles;
-                bail!("the cluster stays at level 1. {}", escape(&obstacles.join(" ")));
+        UpgradeCommand::Finish => {
+            match ask(cluster, pb::FinishUpgrade {}).map_err(unknown_outcome)? {
+                Some(upgrade) => upgrade,
+                None => {
+                    let obstacles = v1::upgrade(&cluster.call(pb::GetStatus {})?).obstacles;
+                    bail!("the cluster stays at level 1. {}", escape(&obstacles.join(" ")));
+                }
             }
-        },
+        }
     };
     let text = match command {
         UpgradeCommand::Status => to_text(&upgrade),
@@ -54,14 +56,14 @@ fn ask(
 
 /// Warns that the call may still take effect: a leader may have logged it before it stopped
 /// answering.
-fn in_doubt(error: MasterError) -> anyhow::Error {
+fn unknown_outcome(error: MasterError) -> anyhow::Error {
     if !error.is_transient() {
-        return shown(error);
+        return escape_error(error);
     }
     anyhow!(
         "{}. The level may still be raised, so downgrade nothing until `cairn upgrade status` \
          shows the outcome",
-        shown(error)
+        escape_error(error)
     )
 }
 

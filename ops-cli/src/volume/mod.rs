@@ -11,7 +11,7 @@ use cairn_reactor::timeout;
 pub(crate) use report::to_json;
 use serde_json::json;
 
-use crate::cluster::{Cluster, shown, token};
+use crate::cluster::{Cluster, escape_error, token};
 use crate::console::{Console, confirm};
 use crate::parse::{self, SnapshotPath};
 use crate::render::{count, escape, size};
@@ -31,7 +31,7 @@ pub enum VolumeCommand {
         #[arg(long, value_parser = parse::parse_size, allow_hyphen_values = true)]
         size: u64,
         #[command(flatten)]
-        layout: Layout,
+        layout: VolumeLayout,
     },
     /// List the volumes
     List,
@@ -127,7 +127,7 @@ pub enum VolumeCommand {
 
 /// How a new volume is stored.
 #[derive(Debug, clap::Args)]
-pub struct Layout {
+pub struct VolumeLayout {
     /// How much of the volume one thread serves, from 16M to 256G [default: 32G]
     #[arg(long, value_name = "SIZE", value_parser = parse::parse_size)]
     segment_size: Option<u64>,
@@ -139,7 +139,7 @@ pub struct Layout {
     redundancy: Option<String>,
 }
 
-impl Layout {
+impl VolumeLayout {
     pub(crate) fn is_default(&self) -> bool {
         self.segment_size.is_none() && self.stripe_width.is_none() && self.redundancy.is_none()
     }
@@ -247,7 +247,7 @@ fn detach(name: &str, cluster: &Cluster) -> Result<()> {
         let detached = timeout(DETACH_TIMEOUT, path.client.force_detach(&path.fabric, name)).await;
         let silent = "a segment does not answer, so the old holder may still be able to write to \
                       it; check `cairn status` and try again";
-        detached.context(silent)?.map_err(shown)
+        detached.context(silent)?.map_err(escape_error)
     })
 }
 

@@ -54,21 +54,21 @@ const fn power(mut exponent: usize) -> i64 {
 
 /// The multiplier that moves 64 bits forward by `bytes`, onto the start of 128. A bit-reversed
 /// product of 64 by 32 bits lands 33 bits short.
-const fn mover(bytes: usize) -> i64 {
+const fn shift_constant(bytes: usize) -> i64 {
     power(8 * bytes + 31)
 }
 
 /// The multipliers that move both halves of 128 bits forward by `BYTES`.
 #[inline]
 #[target_feature(enable = "sse2")]
-fn movers<const BYTES: usize>() -> __m128i {
-    _mm_set_epi64x(const { mover(BYTES - 8) }, const { mover(BYTES) })
+fn shift_constants<const BYTES: usize>() -> __m128i {
+    _mm_set_epi64x(const { shift_constant(BYTES - 8) }, const { shift_constant(BYTES) })
 }
 
 #[inline]
 #[target_feature(enable = "avx2,vpclmulqdq")]
 fn fold<const BYTES: usize>(earlier: __m256i, later: __m256i) -> __m256i {
-    let by = _mm256_broadcastsi128_si256(movers::<BYTES>());
+    let by = _mm256_broadcastsi128_si256(shift_constants::<BYTES>());
     let first = _mm256_clmulepi64_epi128::<0x00>(earlier, by);
     let second = _mm256_clmulepi64_epi128::<0x11>(earlier, by);
     _mm256_xor_si256(_mm256_xor_si256(first, later), second)
@@ -120,7 +120,7 @@ fn block(bytes: &[u8; BLOCK_BYTES]) -> u32 {
     let [a, b, c, d] = vectors;
     let (early, late) = (fold::<VECTOR_BYTES>(a, b), fold::<VECTOR_BYTES>(c, d));
     let last = fold::<{ 2 * VECTOR_BYTES }>(early, late);
-    let (low, by) = (_mm256_extracti128_si256::<0>(last), movers::<16>());
+    let (low, by) = (_mm256_extracti128_si256::<0>(last), shift_constants::<16>());
     let moved =
         _mm_xor_si128(_mm_clmulepi64_si128::<0x00>(low, by), _mm_clmulepi64_si128::<0x11>(low, by));
     let rest = _mm_xor_si128(moved, _mm256_extracti128_si256::<1>(last));

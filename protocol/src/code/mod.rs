@@ -113,7 +113,7 @@ impl Coder {
                 let (trailers, units) = rows.entry(found.trailer.offset_bytes).or_default();
                 if units.len() < needed
                     && self.adds_to(trailers.iter(), &found.trailer)
-                    && found.is_whole()
+                    && found.is_intact()
                 {
                     trailers.push(found.trailer);
                     units.push(found.unit);

@@ -6,7 +6,7 @@ use super::{Announce, Head, Op, Target, Write, Zero, fixed};
 use crate::{ClusterId, Epoch, VolumeId};
 
 /// The most capabilities in one [`ShowCapabilities`].
-pub const SHOWN_MAX: usize = 4;
+pub const CAPABILITIES_MAX: usize = 4;
 
 /// The bits of [`Claims::rights`].
 pub mod right {
@@ -39,32 +39,32 @@ fixed! {
 
     /// Makes the capabilities in its body hold for the rest of the connection. It is refused as
     /// `Unauthorized` if none is good, and as `Busy` while a key is too new to be known.
-    pub struct Show {
+    pub struct ShowCapabilities {
         pub reserved: u64,
     }
 }
 
 /// What a request's sender must be, or have shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Demand {
+pub enum RequiredAccess {
     Nothing,
     Node,
     Capability { volume: VolumeId, rights: u64, attachment: Epoch },
 }
 
-impl Demand {
+impl RequiredAccess {
     /// `None` if the head is too short.
     #[inline]
     pub fn of(op: Op, head: &[u8]) -> Option<Self> {
         let (rights, attachment) = match op {
             // ChunkServers serve storage nodes only, whatever the request.
             _ if op.service() == super::Service::Chunk => return Some(Self::Node),
-            Op::Show => return Some(Self::Nothing),
+            Op::ShowCapabilities => return Some(Self::Nothing),
             Op::Read | Op::Map => (right::READ, Epoch::NONE),
-            Op::Write => (right::WRITE, Write::parse(head)?.ticket.attachment),
-            Op::Zero => (right::WRITE, Zero::parse(head)?.ticket.attachment),
+            Op::Write => (right::WRITE, Write::parse(head)?.write_id.attachment),
+            Op::Zero => (right::WRITE, Zero::parse(head)?.write_id.attachment),
             Op::Announce => (right::WRITE, Announce::parse(head)?.attachment),
-            Op::Prepare | Op::Freeze | Op::Thaw => (right::SNAPSHOT, Epoch::NONE),
+            Op::Prepare | Op::Freeze | Op::Unfreeze => (right::SNAPSHOT, Epoch::NONE),
             // A request that is not listed is closed to clients.
             _ => return Some(Self::Node),
         };

@@ -22,16 +22,16 @@ fixed! {
         pub epoch: Epoch,
         pub index: u32,
         /// How long the client waits before it sends the request again, or 0 for the default.
-        pub patience_s: u32,
+        pub timeout_s: u32,
     }
 
     /// Identifies a write or zeroing, so that it takes effect once however often it is sent.
-    pub struct Ticket {
+    pub struct WriteId {
         pub attachment: Epoch,
         /// Never reused within an attachment, a lane and a segment; a retry keeps it.
         pub serial: u64,
         /// Every change of this lane and segment with a lower serial has had its final answer.
-        pub settled_below: u64,
+        pub completed_below: u64,
         /// One sender of the attachment, such as a thread.
         pub lane: u32,
         pub reserved: u32,
@@ -41,7 +41,7 @@ fixed! {
     /// the part of the data that falls in that block; see [`block_parts`].
     pub struct Write {
         pub target: Target,
-        pub ticket: Ticket,
+        pub write_id: WriteId,
         pub offset_bytes: u64,
         pub length_bytes: u64,
     }
@@ -50,7 +50,7 @@ fixed! {
     /// it is refused as `NoSpace` only if it has to change part of a block that holds data.
     pub struct Zero {
         pub target: Target,
-        pub ticket: Ticket,
+        pub write_id: WriteId,
         pub offset_bytes: u64,
         pub length_bytes: u64,
     }
@@ -68,10 +68,10 @@ fixed! {
     }
 
     /// Which of a read's blocks hold data. The others are zeros.
-    pub struct Present {
+    pub struct PresentBlocks {
         bits: [u64; 4],
         /// 1 if the body has the blocks back to back, and then their trailers.
-        pub apart: u32,
+        pub trailers_last: u32,
         reserved: u32,
     }
 
@@ -121,7 +121,7 @@ fixed! {
 
     /// Resumes changes at once, and is answered when the log up to the cut is sealed. It is refused
     /// as `Aborted` if changes had already resumed.
-    pub struct Thaw {
+    pub struct Unfreeze {
         pub target: Target,
         pub snapshot: SnapshotId,
     }
@@ -129,7 +129,7 @@ fixed! {
 
 impl Target {
     pub fn new(segment: SegmentId, epoch: Epoch) -> Self {
-        Self { volume: segment.volume, epoch, index: segment.index, patience_s: 0 }
+        Self { volume: segment.volume, epoch, index: segment.index, timeout_s: 0 }
     }
 
     pub fn segment(&self) -> SegmentId {
@@ -137,7 +137,7 @@ impl Target {
     }
 }
 
-impl Present {
+impl PresentBlocks {
     /// Marks the `nth` block of the read.
     pub fn set(&mut self, nth: u32) {
         self.bits[nth as usize / 64] |= 1 << (nth % 64);

@@ -24,7 +24,7 @@ fixed! {
         pub replica: Replica,
         pub epoch: Epoch,
         pub capacity_bytes: u32,
-        pub granule_bytes: u32,
+        pub alignment_bytes: u32,
     }
 
     /// Writes the body, one whole append with its padding, at the replica's end. It is answered
@@ -61,15 +61,15 @@ fixed! {
     }
 
     /// A [`Fetch`] on behalf of a repair, which is therefore not counted as foreground I/O.
-    pub struct Pull {
+    pub struct RepairFetch {
         pub fetch: Fetch,
     }
 
     /// The reply to a [`RepairFetch`].
-    pub struct Pulled {
+    pub struct RepairFetched {
         /// 0 unless the source's node has served foreground I/O lately. Then it is the rate at
         /// which a node may fetch in this class, in steps of [`REPAIR_RATE_STEP_BYTES`] a second.
-        pub foreground: u32,
+        pub rate_steps: u32,
     }
 
     /// Lists the units that begin in a range, which need not start or end with one. The reply's
@@ -101,24 +101,24 @@ fixed! {
         pub exact: u32,
         /// 1 if the replica has run since it was created, and knows its end from memory. After a
         /// restart it relies on its journal, which is wrong if the disk lost its last writes.
-        pub live: u32,
+        pub from_memory: u32,
     }
 
     /// Makes a replica of an unsealed chunk durable and whole from `offset_bytes` (the start of an
     /// append) to `length_bytes`, fetching what it lacks from the body's array of [`Source`]. The
     /// replica is made if it is missing, and then never answers a [`Fence`]. Nothing is cut or
     /// sealed. It is refused as `Busy` if a block is still lacking and a source did not answer.
-    pub struct Mend {
+    pub struct Repair {
         pub replica: Replica,
         pub epoch: Epoch,
         pub offset_bytes: u32,
         pub length_bytes: u32,
-        pub granule_bytes: u32,
+        pub alignment_bytes: u32,
         pub reserved: u32,
     }
 
     /// The reply to a [`Repair`].
-    pub struct Mended {
+    pub struct Repaired {
         /// Blocks that every source lacks.
         pub lost_blocks: u32,
     }
@@ -145,7 +145,7 @@ fixed! {
 pub struct Scanned {
     pub trailer: Trailer,
     /// 1 if the data passes its checksum too.
-    pub whole: u64,
+    pub intact: u64,
 }
 
 impl Source {

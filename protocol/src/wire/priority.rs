@@ -16,7 +16,7 @@ pub fn cost(length_bytes: u32) -> u32 {
 pub enum Class {
     /// A client waits for it.
     Foreground = 0,
-    Collection = 1,
+    Gc = 1,
     Repair = 2,
     Scrub = 3,
     /// The repair of a chunk that one more failure would lose.
@@ -48,7 +48,7 @@ impl Priority {
             2 => Class::Repair,
             3 => Class::Scrub,
             4 => Class::LastCopy,
-            _ => Class::Collection,
+            _ => Class::Gc,
         }
     }
 }

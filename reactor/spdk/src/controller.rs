@@ -9,9 +9,9 @@ use std::{io, iter, mem, ptr};
 use cairn_reactor::Buf;
 use cairn_reactor::disk::Geometry;
 
+use crate::caps::{self, NamespaceCaps};
 use crate::metrics::METRICS;
-use crate::registry::Admin;
-use crate::shape::{self, Shape};
+use crate::registry::AdminToken;
 use crate::sys;
 
 /// In a device's PCI configuration space: the command register, and its bit that allows DMA.
@@ -26,7 +26,7 @@ pub(crate) struct Controller {
     pub address: String,
     failure: OnceLock<String>,
     /// The buffers of commands that the controller never completed.
-    unreturned: Mutex<Vec<Buf>>,
+    abandoned_buffers: Mutex<Vec<Buf>>,
 }
 
 // SAFETY: any thread may call SPDK for a controller, one at a time, which `AdminToken` proves.
@@ -36,7 +36,7 @@ unsafe impl Sync for Controller {}
 
 impl Controller {
     /// Resets the controller and brings it up.
-    pub fn attach(_: &Admin, address: &str) -> Option<Self> {
+    pub fn attach(_: &AdminToken, address: &str) -> Option<Self> {
         let text = CString::new(format!("trtype:PCIe traddr:{address}")).ok()?;
         let (mut id, size) = (sys::TransportId([0; 1024]), size_of::<sys::CtrlrOpts>());
         // SAFETY: the structures are as large as C's, and zeros are valid in them.
@@ -58,7 +58,7 @@ impl Controller {
             pci: unsafe { sys::spdk_nvme_ctrlr_get_pci_device(raw) },
             address: address.into(),
             failure: OnceLock::new(),
-            unreturned: Mutex::default(),
+            abandoned_buffers: Mutex::default(),
         })
     }
 
@@ -75,39 +75,39 @@ impl Controller {
     }
 
     /// Marks the controller as failed if it reports a fatal error, or was reset or removed.
-    pub fn examine(&self, _: &Admin) {
+    pub fn check_health(&self, _: &AdminToken) {
         // SAFETY: the controller is attached. SPDK turns a fault on its registers into all ones.
-        let ailment = unsafe {
+        let fault = unsafe {
             match sys::spdk_pci_device_is_removed(self.pci) {
                 true => Some("is being removed"),
-                false => shape::ailment(sys::spdk_nvme_ctrlr_get_regs_csts(self.raw)),
+                false => caps::controller_fault(sys::spdk_nvme_ctrlr_get_regs_csts(self.raw)),
             }
         };
-        if let Some(ailment) = ailment {
-            self.fail(ailment);
+        if let Some(fault) = fault {
+            self.fail(fault);
         }
     }
 
     /// Shuts the controller down and hands it back to VFIO. No [`QueuePair`] is left by then, since
     /// each holds a reference.
-    pub fn detach(self, _: &Admin) {
-        let is_quiet = self.failure().is_none() || self.silence();
+    pub fn detach(self, _: &AdminToken) {
+        let is_dma_off = self.failure().is_none() || self.disable_dma();
         // SAFETY: the controller is attached, and nothing can use it afterwards.
         unsafe { sys::spdk_nvme_detach(self.raw) };
-        if !is_quiet {
+        if !is_dma_off {
             tracing::warn!(self.address, "a controller may still do DMA, and keeps its buffers");
-            mem::forget(self.unreturned);
+            mem::forget(self.abandoned_buffers);
         } else if self.failure().is_some() {
             // This thread's pool would keep the buffers for good. A thread that exits frees its
             // pool.
-            let buffers = self.unreturned;
+            let buffers = self.abandoned_buffers;
             std::thread::Builder::new().spawn(move || drop(buffers)).ok();
         }
     }
 
     /// Disables DMA on a failed controller, since SPDK frees the queues before it stops the device.
     /// Returns whether DMA is known to be off.
-    fn silence(&self) -> bool {
+    fn disable_dma(&self) -> bool {
         let command = || {
             let mut value = 0;
             // SAFETY: the device is attached, and the pointer is to a live integer.
@@ -127,7 +127,7 @@ impl Controller {
         command().is_some_and(|value| value == u16::MAX || value & BUS_MASTER == 0)
     }
 
-    fn namespace(&self, _: &Admin, id: u32) -> Result<(*mut sys::Ns, Shape), String> {
+    fn namespace(&self, _: &AdminToken, id: u32) -> Result<(*mut sys::Ns, NamespaceCaps), String> {
         // SAFETY: the controller is attached. An active namespace and its data live as long as it.
         unsafe {
             let first = Some(sys::spdk_nvme_ctrlr_get_first_active_ns(self.raw));
@@ -150,17 +150,17 @@ impl Controller {
                 ));
             }
             let flags = sys::spdk_nvme_ns_get_flags(raw);
-            let (controller, space) =
+            let (controller, ns_data) =
                 (sys::spdk_nvme_ctrlr_get_data(self.raw), sys::spdk_nvme_ns_get_data(raw));
-            let shape = Shape {
+            let caps = NamespaceCaps {
                 geometry: Geometry {
                     size_bytes: sys::spdk_nvme_ns_get_num_sectors(raw)
                         .saturating_mul(logical.into()),
                     logical_block_bytes: logical,
-                    physical_block_bytes: shape::physical_block_bytes(
+                    physical_block_bytes: caps::physical_block_bytes(
                         logical,
                         &*controller,
-                        &*space,
+                        &*ns_data,
                     ),
                 },
                 transfer_bytes_max,
@@ -168,7 +168,7 @@ impl Controller {
                 has_volatile_cache: flags & sys::NS_FLUSH_SUPPORTED != 0,
                 can_deallocate: flags & sys::NS_DEALLOCATE_SUPPORTED != 0,
             };
-            Ok((raw, shape))
+            Ok((raw, caps))
         }
     }
 }
@@ -195,21 +195,21 @@ unsafe extern "C" fn completed(tag: *mut c_void, completion: *const sys::Complet
 }
 
 /// One thread's queue pair, for one namespace.
-pub(crate) struct Pair {
+pub(crate) struct QueuePair {
     raw: *mut sys::Qpair,
     namespace: *mut sys::Ns,
-    pub shape: Shape,
+    pub caps: NamespaceCaps,
     pub controller: Arc<Controller>,
 }
 
-impl Pair {
+impl QueuePair {
     /// `None` if the namespace is usable but the controller cannot create a queue pair.
     pub fn new(
-        admin: &Admin,
+        admin: &AdminToken,
         controller: Arc<Controller>,
         id: u32,
     ) -> Result<Option<Self>, String> {
-        let (namespace, shape) = controller.namespace(admin, id)?;
+        let (namespace, caps) = controller.namespace(admin, id)?;
         let size = size_of::<sys::QpairOpts>();
         // SAFETY: the controller is attached, and the options are as large as C's.
         let raw = unsafe {
@@ -219,7 +219,7 @@ impl Pair {
             options.delay_cmd_submit = true;
             sys::spdk_nvme_ctrlr_alloc_io_qpair(controller.raw, &raw const options, size)
         };
-        Ok((!raw.is_null()).then(|| Self { raw, namespace, shape, controller }))
+        Ok((!raw.is_null()).then(|| Self { raw, namespace, caps, controller }))
     }
 
     /// Queues a command for `len` bytes at `offset`.
@@ -236,7 +236,7 @@ impl Pair {
         len: usize,
     ) -> io::Result<()> {
         let (ns, pair, tag) = (self.namespace, self.raw, ptr::without_provenance_mut(tag));
-        let (first, count) = self.shape.blocks(offset, len);
+        let (first, count) = self.caps.blocks(offset, len);
         // SAFETY: the pair is this thread's, the caller guarantees the data, and SPDK copies the
         // range of a deallocation.
         let status = unsafe {
@@ -252,7 +252,7 @@ impl Pair {
                     0,
                 ),
                 Operation::Write { from, durable } => {
-                    let forced = durable && self.shape.has_volatile_cache;
+                    let forced = durable && self.caps.has_volatile_cache;
                     let flags = if forced { sys::FORCE_UNIT_ACCESS } else { 0 };
                     let from = from.cast_mut().cast();
                     sys::spdk_nvme_ns_cmd_write(ns, pair, from, first, count, completed, tag, flags)
@@ -281,7 +281,7 @@ impl Pair {
     }
 
     /// Deletes a pair that has no command in flight.
-    pub fn close(self, _: &Admin) {
+    pub fn close(self, _: &AdminToken) {
         // A failed controller would not answer. Detaching it frees its pairs.
         if self.controller.failure().is_none() {
             // SAFETY: the pair is this thread's, and is not used again.
@@ -293,6 +293,10 @@ impl Pair {
     /// controller may still access, are freed when the controller is detached.
     pub fn abandon(self, buffers: Vec<Buf>) {
         assert!(self.controller.failure().is_some(), "only a failed controller is abandoned");
-        self.controller.unreturned.lock().unwrap_or_else(PoisonError::into_inner).extend(buffers);
+        self.controller
+            .abandoned_buffers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend(buffers);
     }
 }

@@ -30,7 +30,7 @@ pub(crate) fn config() -> &'static Config {
 /// Restores the default action for SIGBUS, in a process that will not use SPDK but maps memory that
 /// others control. At load time SPDK installs a handler that would retry a fault outside its own
 /// devices for ever.
-pub fn stand_down() {
+pub fn restore_sigbus() {
     // SAFETY: the default action needs nothing.
     unsafe { libc::signal(libc::SIGBUS, libc::SIG_DFL) };
 }
@@ -74,9 +74,9 @@ fn initialise() -> Result<(), String> {
     };
     allowed.and_then(|allowed| sched_setaffinity(None, &allowed)).ok();
     // SAFETY: DPDK returns its own static string.
-    let litter = unsafe { CStr::from_ptr(sys::rte_eal_get_runtime_dir()) };
+    let runtime_dir = unsafe { CStr::from_ptr(sys::rte_eal_get_runtime_dir()) };
     // The directory is empty, and every start would leave another.
-    fs::remove_dir(OsStr::from_bytes(litter.to_bytes())).ok();
+    fs::remove_dir(OsStr::from_bytes(runtime_dir.to_bytes())).ok();
     match status {
         0 => Ok(()),
         _ => Err(format!(

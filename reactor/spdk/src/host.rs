@@ -16,7 +16,7 @@ pub(crate) struct Host {
     root: PathBuf,
     /// For retries: a killed process keeps its huge pages and devices until the kernel has reset
     /// the devices.
-    pauses_ms: &'static [u64],
+    backoff_ms: &'static [u64],
 }
 
 fn link_name(path: &Path) -> Option<String> {
@@ -34,17 +34,17 @@ fn entries(directory: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> 
 
 impl Host {
     pub fn real() -> Self {
-        Self { root: "/".into(), pauses_ms: &[10, 40, 150, 300, 500, 1000] }
+        Self { root: "/".into(), backoff_ms: &[10, 40, 150, 300, 500, 1000] }
     }
 
-    fn patiently<T>(&self, look: impl Fn() -> T, may_pass: impl Fn(&T) -> bool) -> T {
-        for &pause_ms in self.pauses_ms {
-            match look() {
-                seen if may_pass(&seen) => thread::sleep(Duration::from_millis(pause_ms)),
+    fn retry_while<T>(&self, probe: impl Fn() -> T, should_retry: impl Fn(&T) -> bool) -> T {
+        for &pause_ms in self.backoff_ms {
+            match probe() {
+                seen if should_retry(&seen) => thread::sleep(Duration::from_millis(pause_ms)),
                 seen => return seen,
             }
         }
-        look()
+        probe()
     }
 
     /// The IOMMU group of an NVMe controller, if the controller is bound to VFIO.
@@ -105,7 +105,7 @@ impl Host {
             }
         };
         open("vfio")?;
-        self.patiently(|| open(group), |taken| *taken == Ok(true))
+        self.retry_while(|| open(group), |taken| *taken == Ok(true))
     }
 
     pub fn require_huge_pages(&self, bytes: usize) -> Result<(), String> {
@@ -116,9 +116,9 @@ impl Host {
                 ["free", "resv"].map(|count| number_in(&path.join(format!("{count}_hugepages"))));
             Some(free.saturating_sub(promised) * (kib << 10))
         };
-        let look = || entries(&sizes).filter_map(free_bytes_of).sum::<usize>();
+        let probe = || entries(&sizes).filter_map(free_bytes_of).sum::<usize>();
         let small = number_in(&sizes.join("hugepages-2048kB/nr_hugepages"));
-        let free_bytes = self.patiently(look, |&free_bytes| free_bytes < bytes);
+        let free_bytes = self.retry_while(probe, |&free_bytes| free_bytes < bytes);
         if free_bytes >= bytes {
             return Ok(());
         }
@@ -141,9 +141,9 @@ mod tests {
     const ADDRESS: &str = "0000:5e:00.0";
 
     #[test]
-    fn each_lack_is_named_with_its_remedy() {
+    fn each_missing_prerequisite_is_named_with_its_remedy() {
         let root = tempfile::tempdir().unwrap();
-        let host = Host { root: root.path().into(), pauses_ms: &[] };
+        let host = Host { root: root.path().into(), backoff_ms: &[] };
         let place = |path: &str| {
             let path = root.path().join(path.replace("DEVICE", "sys/bus/pci/devices/0000:5e:00.0"));
             fs::create_dir_all(path.parent().unwrap()).unwrap();

@@ -7,6 +7,7 @@
 //! that hangs, is reset or is removed stays failed: its write cache may have been lost, and the
 //! layer above must learn of that.
 
+mod caps;
 mod controller;
 mod env;
 mod host;
@@ -14,13 +15,12 @@ mod metrics;
 mod namespace;
 mod queue;
 mod registry;
-mod shape;
 mod sys;
 
 use std::time::Duration;
 
 use cairn_reactor::disk::{NvmeName, OpenError, device};
-pub use env::stand_down;
+pub use env::restore_sigbus;
 
 /// Settings for all of a process's SPDK disks.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +46,7 @@ pub fn start(config: &Config, disks: &[NvmeName]) -> Result<(), OpenError> {
     let Some(first) = disks.first() else { return Ok(()) };
     if cfg!(feature = "link") {
         disks.iter().try_for_each(registry::check)?;
-        env::start(config).map_err(|cause| refusal(first, cause))?;
+        env::start(config).map_err(|cause| setup_error(first, cause))?;
         device::set_opener(namespace::open);
         Ok(())
     } else {
@@ -54,6 +54,6 @@ pub fn start(config: &Config, disks: &[NvmeName]) -> Result<(), OpenError> {
     }
 }
 
-fn refusal(name: &NvmeName, cause: String) -> OpenError {
+fn setup_error(name: &NvmeName, cause: String) -> OpenError {
     OpenError::Nvme { path: name.to_path(), cause, broken: false }
 }

@@ -13,12 +13,12 @@ use cairn_reactor::{Poller, PollerGuard, Task, register_poller, sleep, spawn};
 
 use crate::queue::{self, Queue};
 use crate::registry::{self, TICK};
-use crate::{env, refusal};
+use crate::{env, setup_error};
 
 struct Shared {
     /// `None` once the namespace is closed or has failed.
     queue: RefCell<Option<Queue>>,
-    loss: OnceCell<String>,
+    failure: OnceCell<String>,
     lost: Notify,
 }
 
@@ -32,23 +32,24 @@ struct Namespace {
 }
 
 pub(crate) fn open(name: &NvmeName) -> Result<Rc<dyn Device>, OpenError> {
-    let relays = queue::relays()
-        .ok_or_else(|| refusal(name, "the buffer pool is used up; raise `spdk.memory`".into()))?;
+    let bounce_bufs = queue::new_bounce_bufs().ok_or_else(|| {
+        setup_error(name, "the buffer pool is used up; raise `spdk.memory`".into())
+    })?;
     let pair = registry::open(name)?;
-    let shape = pair.shape;
-    tracing::info!(disk = %name, ?shape, "opened through SPDK");
-    let queue = RefCell::new(Some(Queue::new(pair, relays)));
-    let shared = Rc::new(Shared { queue, loss: OnceCell::new(), lost: Notify::new() });
+    let caps = pair.caps;
+    tracing::info!(disk = %name, ?caps, "opened through SPDK");
+    let queue = RefCell::new(Some(Queue::new(pair, bounce_bufs)));
+    let shared = Rc::new(Shared { queue, failure: OnceCell::new(), lost: Notify::new() });
     let ticking = shared.clone();
     let clock = async move {
-        while ticking.loss.get().is_none() {
+        while ticking.failure.get().is_none() {
             sleep(TICK).await;
             ticking.tick();
         }
     };
     Ok(Rc::new(Namespace {
         id: name.namespace(),
-        geometry: shape.geometry,
+        geometry: caps.geometry,
         _poller: register_poller(shared.clone()),
         _clock: spawn(clock).abort_on_drop(),
         shared,
@@ -66,7 +67,7 @@ impl Shared {
         let Some(queue) = slot.as_mut() else { return };
         queue.tick(env::config().timeout);
         if let Some(cause) = queue.controller().failure() {
-            let cause = self.loss.get_or_init(|| cause.into());
+            let cause = self.failure.get_or_init(|| cause.into());
             self.lost.notify_all();
             slot.take().expect("it was just used").abandon(cause);
         }
@@ -95,7 +96,8 @@ impl Device for Namespace {
         match self.shared.queue.borrow_mut().as_mut() {
             Some(queue) => queue.push(command, reply),
             None => {
-                let cause = self.shared.loss.get().expect("an open namespace has lost its queue");
+                let cause =
+                    self.shared.failure.get().expect("an open namespace has lost its queue");
                 reply.send(Err(io::Error::other(cause.as_str())));
             }
         }
@@ -105,7 +107,7 @@ impl Device for Namespace {
         let shared = self.shared.clone();
         Box::pin(async move {
             loop {
-                match shared.loss.get() {
+                match shared.failure.get() {
                     Some(cause) => return cause.clone(),
                     None => shared.lost.notified().await,
                 }

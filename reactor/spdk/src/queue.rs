@@ -9,18 +9,18 @@ use cairn_reactor::disk::device::{Command, Reply};
 use cairn_reactor::{Buf, BufMut};
 use slab::Slab;
 
-use crate::controller::{Controller, Operation, Pair};
+use crate::caps::{self, NamespaceCaps};
+use crate::controller::{Controller, Operation, QueuePair};
 use crate::metrics::METRICS;
 use crate::registry::TICK;
-use crate::shape::{self, Shape};
 
 /// The most commands in flight. SPDK allocates requests for four times as many.
 const DEPTH: usize = 128;
 /// When the pool is low on space, buffers come from the heap, which a controller cannot reach.
 /// Their data is copied through bounce buffers. Each queue owns its own, so it always makes
 /// progress.
-const RELAYS: usize = 16;
-const RELAY_BYTES: usize = 64 << 10;
+const BOUNCE_BUFS: usize = 16;
+const BOUNCE_BYTES: usize = 64 << 10;
 
 /// One request of the reactor, which may take several commands.
 struct Request {
@@ -29,7 +29,7 @@ struct Request {
     /// How much of a read has been submitted.
     read_bytes: usize,
     /// Its commands in flight, plus one while it has more to submit.
-    holds: usize,
+    refs: usize,
     result: io::Result<()>,
     reply: Reply,
 }
@@ -38,13 +38,13 @@ struct Request {
 enum Memory {
     None,
     Written(Buf),
-    Relay(BufMut),
+    WriteBounce(BufMut),
     /// The bytes are copied to this range of the request's buffer afterwards.
-    ReadRelay(BufMut, std::ops::Range<usize>),
+    ReadBounce(BufMut, std::ops::Range<usize>),
 }
 
 /// A command that the controller has yet to complete.
-struct Flight {
+struct InFlightCommand {
     request: usize,
     memory: Memory,
     /// The tick in which it was submitted.
@@ -53,29 +53,29 @@ struct Flight {
 
 /// A namespace's request queue. It must end in [`Self::into_pair`] or [`Self::abandon`].
 pub(crate) struct Queue {
-    pair: Pair,
+    pair: QueuePair,
     requests: Slab<Request>,
     /// The requests that have commands left to submit, oldest first.
     waiting: VecDeque<usize>,
-    flights: Slab<Flight>,
-    relays: Vec<BufMut>,
+    in_flight: Slab<InFlightCommand>,
+    bounce_bufs: Vec<BufMut>,
     completions: Vec<(usize, u16)>,
     ticks: u64,
 }
 
 /// `None` if the pinned region has no room for a queue's bounce buffers.
-pub(crate) fn relays() -> Option<Vec<BufMut>> {
-    (0..RELAYS).map(|_| BufMut::pinned(RELAY_BYTES)).collect()
+pub(crate) fn new_bounce_bufs() -> Option<Vec<BufMut>> {
+    (0..BOUNCE_BUFS).map(|_| BufMut::pinned(BOUNCE_BYTES)).collect()
 }
 
 impl Queue {
-    pub fn new(pair: Pair, relays: Vec<BufMut>) -> Self {
+    pub fn new(pair: QueuePair, bounce_bufs: Vec<BufMut>) -> Self {
         Self {
             pair,
             requests: Slab::new(),
             waiting: VecDeque::new(),
-            flights: Slab::with_capacity(DEPTH),
-            relays,
+            in_flight: Slab::with_capacity(DEPTH),
+            bounce_bufs,
             completions: Vec::new(),
             ticks: 0,
         }
@@ -90,45 +90,45 @@ impl Queue {
     }
 
     pub fn push(&mut self, command: Command, reply: Reply) {
-        let Shape { has_volatile_cache, can_deallocate, .. } = self.pair.shape;
+        let NamespaceCaps { has_volatile_cache, can_deallocate, .. } = self.pair.caps;
         match command {
             Command::Flush if !has_volatile_cache => reply.send(Ok(None)),
             Command::Discard { .. } if !can_deallocate => reply.send(Ok(None)),
             command => {
-                let request = Request { command, read_bytes: 0, holds: 1, result: Ok(()), reply };
+                let request = Request { command, read_bytes: 0, refs: 1, result: Ok(()), reply };
                 self.waiting.push_back(self.requests.insert(request));
-                self.feed();
+                self.submit_waiting();
             }
         }
     }
 
     /// Replies to the requests that have completed, and submits waiting commands.
     pub fn poll(&mut self) {
-        if self.flights.is_empty() {
+        if self.in_flight.is_empty() {
             return;
         }
         let mut completions = mem::take(&mut self.completions);
         self.pair.poll(&mut completions);
         for (tag, status) in completions.drain(..) {
-            self.land(tag, shape::outcome(status));
+            self.complete(tag, caps::decode_status(status));
         }
         self.completions = completions;
-        self.feed();
+        self.submit_waiting();
     }
 
     /// Fails the controller if a command has taken longer than `timeout`. Time is counted in calls,
     /// so that a process that was stopped for a while does not fail its disks.
     pub fn tick(&mut self, timeout: Duration) {
         self.ticks += 1;
-        let oldest = self.flights.iter().map(|(_, flight)| flight.began).min();
+        let oldest = self.in_flight.iter().map(|(_, cmd)| cmd.began).min();
         let whole_ticks = oldest.map_or(0, |began| self.ticks - began - 1);
         if u128::from(whole_ticks) * TICK.as_millis() >= timeout.as_millis().max(1) {
             self.controller().fail(&format!("has not completed a command within {timeout:?}"));
         }
     }
 
-    fn feed(&mut self) {
-        while self.flights.len() < DEPTH
+    fn submit_waiting(&mut self) {
+        while self.in_flight.len() < DEPTH
             && let Some(&key) = self.waiting.front()
         {
             let Some(is_last) = self.submit_next(key) else { return };
@@ -142,34 +142,34 @@ impl Queue {
     /// Submits a request's next command and returns whether that is its last. `None` if it must
     /// wait for a bounce buffer.
     fn submit_next(&mut self, key: usize) -> Option<bool> {
-        let (shape, request) = (self.pair.shape, &mut self.requests[key]);
-        let mut relay_for = |len: usize| {
-            let (relay, len) = (self.relays.pop()?, len.min(RELAY_BYTES));
+        let (caps, request) = (self.pair.caps, &mut self.requests[key]);
+        let mut bounce_for = |len: usize| {
+            let (bounce, len) = (self.bounce_bufs.pop()?, len.min(BOUNCE_BYTES));
             METRICS.copied_bytes.inc_by(len as u64);
-            Some((relay, len))
+            Some((bounce, len))
         };
         let (operation, at, len, memory, is_last) = match &mut request.command {
             Command::Read { offset, buf } => {
                 let (start, at) = (request.read_bytes, *offset + request.read_bytes as u64);
-                let len = shape.transfer_bytes(at, buf.len() - start);
+                let len = caps.transfer_bytes(at, buf.len() - start);
                 let (into, len, memory) = if buf.is_pinned() {
                     (buf[start..].as_mut_ptr(), len, Memory::None)
                 } else {
-                    let (mut relay, len) = relay_for(len)?;
-                    (relay.as_mut_ptr(), len, Memory::ReadRelay(relay, start..start + len))
+                    let (mut bounce, len) = bounce_for(len)?;
+                    (bounce.as_mut_ptr(), len, Memory::ReadBounce(bounce, start..start + len))
                 };
                 request.read_bytes += len;
                 (Operation::Read(into), at, len, memory, request.read_bytes == buf.len())
             }
             Command::Write { offset, data, durable } => {
                 let (part, at) = (data.iter().next().expect("a write is not empty"), *offset);
-                let len = shape.transfer_bytes(at, part.len());
+                let len = caps.transfer_bytes(at, part.len());
                 let (from, len, memory) = if part.is_pinned() {
                     (part.as_ptr(), len, Memory::Written(part.clone()))
                 } else {
-                    let (mut relay, len) = relay_for(len)?;
-                    relay[..len].copy_from_slice(&part[..len]);
-                    (relay.as_ptr(), len, Memory::Relay(relay))
+                    let (mut bounce, len) = bounce_for(len)?;
+                    bounce[..len].copy_from_slice(&part[..len]);
+                    (bounce.as_ptr(), len, Memory::WriteBounce(bounce))
                 };
                 tracing::trace!(target: "buffers", address = ?from, bytes = len, "writing to a disk");
                 data.advance(len);
@@ -178,49 +178,50 @@ impl Queue {
             }
             Command::Flush => (Operation::Flush, 0, 0, Memory::None, true),
             Command::Discard { offset, len: left } => {
-                let (at, len) = (*offset, Shape::deallocation_bytes(*left));
+                let (at, len) = (*offset, NamespaceCaps::deallocation_bytes(*left));
                 (*offset, *left) = (at + len as u64, *left - len as u64);
                 METRICS.deallocated_bytes.inc_by(len as u64);
                 (Operation::Deallocate, at, len, Memory::None, *left == 0)
             }
         };
-        request.holds += 1;
-        let tag = self.flights.insert(Flight { request: key, memory, began: self.ticks });
+        request.refs += 1;
+        let tag =
+            self.in_flight.insert(InFlightCommand { request: key, memory, began: self.ticks });
         // SAFETY: the bytes are pinned, and belong to the command or to its request. Both live
         // until `complete`, which follows the completion, or until `abandon`.
         if let Err(error) = unsafe { self.pair.submit(tag, operation, at, len) } {
-            self.land(tag, Err(error));
+            self.complete(tag, Err(error));
         }
         Some(is_last)
     }
 
-    fn land(&mut self, tag: usize, result: io::Result<()>) {
-        let flight = self.flights.remove(tag);
-        let request = &mut self.requests[flight.request];
-        match flight.memory {
+    fn complete(&mut self, tag: usize, result: io::Result<()>) {
+        let cmd = self.in_flight.remove(tag);
+        let request = &mut self.requests[cmd.request];
+        match cmd.memory {
             Memory::None | Memory::Written(_) => {}
-            Memory::Relay(relay) => self.relays.push(relay),
-            Memory::ReadRelay(relay, range) => {
+            Memory::WriteBounce(bounce) => self.bounce_bufs.push(bounce),
+            Memory::ReadBounce(bounce, range) => {
                 let Command::Read { buf, .. } = &mut request.command else { unreachable!() };
-                buf[range.clone()].copy_from_slice(&relay[..range.len()]);
-                self.relays.push(relay);
+                buf[range.clone()].copy_from_slice(&bounce[..range.len()]);
+                self.bounce_bufs.push(bounce);
             }
         }
         if request.result.is_ok() {
             request.result = result;
         }
-        self.release(flight.request);
+        self.release(cmd.request);
     }
 
     fn release(&mut self, key: usize) {
-        self.requests[key].holds -= 1;
-        if self.requests[key].holds == 0 {
+        self.requests[key].refs -= 1;
+        if self.requests[key].refs == 0 {
             let Request { command, result, reply, .. } = self.requests.remove(key);
-            reply.send(result.map(|()| filled_by(command)));
+            reply.send(result.map(|()| read_buffer(command)));
         }
     }
 
-    pub fn into_pair(self) -> Pair {
+    pub fn into_pair(self) -> QueuePair {
         assert!(self.is_idle(), "a controller still has buffers");
         self.pair
     }
@@ -229,22 +230,24 @@ impl Queue {
     /// can no longer reach them.
     pub fn abandon(self, cause: &str) {
         let mut buffers = Vec::new();
-        for (_, flight) in self.flights {
-            buffers.extend(match flight.memory {
+        for (_, cmd) in self.in_flight {
+            buffers.extend(match cmd.memory {
                 Memory::None => None,
                 Memory::Written(buf) => Some(buf),
-                Memory::Relay(relay) | Memory::ReadRelay(relay, _) => Some(relay.freeze()),
+                Memory::WriteBounce(bounce) | Memory::ReadBounce(bounce, _) => {
+                    Some(bounce.freeze())
+                }
             });
         }
         for (_, request) in self.requests {
-            buffers.extend(filled_by(request.command));
+            buffers.extend(read_buffer(request.command));
             request.reply.send(Err(io::Error::other(cause)));
         }
         self.pair.abandon(buffers);
     }
 }
 
-fn filled_by(command: Command) -> Option<Buf> {
+fn read_buffer(command: Command) -> Option<Buf> {
     match command {
         Command::Read { buf, .. } => Some(buf.freeze()),
         _ => None,

@@ -9,16 +9,16 @@ use cairn_reactor::disk::{NvmeName, OpenError};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::controller::{Controller, Pair};
+use crate::controller::{Controller, QueuePair};
 use crate::host::Host;
-use crate::{env, refusal};
+use crate::{env, setup_error};
 
 /// How often controllers' health is checked, and commands are checked against the timeout.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
 /// Proof of the exclusive right to call SPDK other than on a queue pair. Such calls may block for
 /// seconds, so a reactor takes the token only to open or close a disk.
-pub(crate) struct Admin(());
+pub(crate) struct AdminToken(());
 
 /// An attached controller, with its IOMMU group and open namespaces.
 struct Attached {
@@ -28,11 +28,12 @@ struct Attached {
 }
 
 struct Registry {
-    admin: Admin,
+    admin: AdminToken,
     attached: Vec<Attached>,
 }
 
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry { admin: Admin(()), attached: Vec::new() });
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { admin: AdminToken(()), attached: Vec::new() });
 
 fn lock() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
@@ -42,9 +43,9 @@ impl Registry {
     /// The controller's IOMMU group, if this process can open it.
     fn check(&self, name: &NvmeName) -> Result<String, OpenError> {
         let host = Host::real();
-        let group = host.group_of(name.address()).map_err(|cause| refusal(name, cause))?;
+        let group = host.group_of(name.address()).map_err(|cause| setup_error(name, cause))?;
         let is_ours = self.attached.iter().any(|attached| attached.group == group);
-        if !is_ours && host.is_taken(&group).map_err(|cause| refusal(name, cause))? {
+        if !is_ours && host.is_taken(&group).map_err(|cause| setup_error(name, cause))? {
             return Err(OpenError::InUse(name.to_path()));
         }
         Ok(group)
@@ -57,7 +58,7 @@ impl Registry {
     fn attach(&mut self, name: &NvmeName) -> Result<usize, OpenError> {
         let group = self.check(name)?;
         let controller = Controller::attach(&self.admin, name.address()).ok_or_else(|| match lock_limit_bytes() {
-            Some(limit) if limit < 2 * env::config().memory_bytes as u64 + (64 << 20) => refusal(
+            Some(limit) if limit < 2 * env::config().memory_bytes as u64 + (64 << 20) => setup_error(
                 name,
                 format!(
                     "SPDK cannot bring it up within the locked-memory limit of {} KiB; lift that \
@@ -65,7 +66,7 @@ impl Registry {
                     limit >> 10
                 ),
             ),
-            _ => broken(name, "its controller does not come up; SPDK's messages and the kernel's say why"),
+            _ => controller_error(name, "its controller does not come up; SPDK's messages and the kernel's say why"),
         })?;
         self.attached.push(Attached {
             controller: Arc::new(controller),
@@ -75,20 +76,20 @@ impl Registry {
         Ok(self.attached.len() - 1)
     }
 
-    fn open(&mut self, name: &NvmeName) -> Result<Pair, OpenError> {
+    fn open(&mut self, name: &NvmeName) -> Result<QueuePair, OpenError> {
         let index = self.find(name.address()).map_or_else(|| self.attach(name), Ok)?;
         let attached = &mut self.attached[index];
         if let Some(failure) = attached.controller.failure() {
-            return Err(broken(name, failure));
+            return Err(controller_error(name, failure));
         }
         if attached.open.contains(&name.namespace()) {
             return Err(OpenError::InUse(name.to_path()));
         }
-        let pair = Pair::new(&self.admin, attached.controller.clone(), name.namespace());
-        let pair = pair.map_err(|cause| refusal(name, cause))?.ok_or_else(|| {
+        let pair = QueuePair::new(&self.admin, attached.controller.clone(), name.namespace());
+        let pair = pair.map_err(|cause| setup_error(name, cause))?.ok_or_else(|| {
             let cause = "no queue pair can be made for it; the controller is failing, or its \
                          queues or the huge pages are used up";
-            broken(name, cause)
+            controller_error(name, cause)
         })?;
         attached.open.insert(name.namespace());
         Ok(pair)
@@ -96,7 +97,7 @@ impl Registry {
 
     /// Detaches the controllers that have no queue pair. A hot removal waits in the kernel for
     /// this.
-    fn sweep(&mut self) {
+    fn detach_unused(&mut self) {
         let unused = |attached: &mut Attached| Arc::strong_count(&attached.controller) == 1;
         for attached in self.attached.extract_if(.., unused) {
             Arc::into_inner(attached.controller).expect("the last reference").detach(&self.admin);
@@ -104,7 +105,7 @@ impl Registry {
     }
 }
 
-fn broken(name: &NvmeName, cause: &str) -> OpenError {
+fn controller_error(name: &NvmeName, cause: &str) -> OpenError {
     OpenError::Nvme { path: name.to_path(), cause: cause.into(), broken: true }
 }
 
@@ -120,17 +121,17 @@ pub(crate) fn check(name: &NvmeName) -> Result<(), OpenError> {
     lock().check(name).map(drop)
 }
 
-pub(crate) fn open(name: &NvmeName) -> Result<Pair, OpenError> {
+pub(crate) fn open(name: &NvmeName) -> Result<QueuePair, OpenError> {
     let mut registry = lock();
-    registry.open(name).inspect_err(|_| registry.sweep())
+    registry.open(name).inspect_err(|_| registry.detach_unused())
 }
 
-pub(crate) fn close(pair: Pair, namespace: u32) {
+pub(crate) fn close(pair: QueuePair, namespace: u32) {
     let mut registry = lock();
     let index = registry.find(&pair.controller.address).expect("a pair's controller is attached");
     registry.attached[index].open.remove(&namespace);
     pair.close(&registry.admin);
-    registry.sweep();
+    registry.detach_unused();
 }
 
 pub(crate) fn watch() -> ! {
@@ -138,8 +139,8 @@ pub(crate) fn watch() -> ! {
         thread::sleep(TICK);
         let mut registry = lock();
         for attached in &registry.attached {
-            attached.controller.examine(&registry.admin);
+            attached.controller.check_health(&registry.admin);
         }
-        registry.sweep();
+        registry.detach_unused();
     }
 }

@@ -11,7 +11,7 @@ pub enum Qpair {}
 pub enum PciDevice {}
 
 /// The data of an Identify command, laid out as the NVMe specification says.
-pub type Identity = [u8; 4096];
+pub type IdentifyData = [u8; 4096];
 
 pub const LOG_DISABLED: c_int = -1;
 pub const LOG_WARN: c_int = 1;
@@ -100,7 +100,7 @@ unsafe extern "C" {
     pub fn spdk_nvme_ctrlr_fail(ctrlr: *mut Ctrlr);
     pub fn spdk_nvme_ctrlr_get_pci_device(ctrlr: *mut Ctrlr) -> *mut PciDevice;
     pub fn spdk_nvme_ctrlr_get_regs_csts(ctrlr: *mut Ctrlr) -> u32;
-    pub fn spdk_nvme_ctrlr_get_data(ctrlr: *mut Ctrlr) -> *const Identity;
+    pub fn spdk_nvme_ctrlr_get_data(ctrlr: *mut Ctrlr) -> *const IdentifyData;
     pub fn spdk_nvme_ctrlr_get_first_active_ns(ctrlr: *mut Ctrlr) -> u32;
     pub fn spdk_nvme_ctrlr_get_next_active_ns(ctrlr: *mut Ctrlr, previous: u32) -> u32;
     pub fn spdk_nvme_ctrlr_get_ns(ctrlr: *mut Ctrlr, id: u32) -> *mut Ns;
@@ -118,7 +118,7 @@ unsafe extern "C" {
     pub fn spdk_nvme_ctrlr_free_io_qpair(qpair: *mut Qpair) -> c_int;
     pub fn spdk_nvme_qpair_process_completions(qpair: *mut Qpair, most: u32) -> i32;
 
-    pub fn spdk_nvme_ns_get_data(ns: *mut Ns) -> *const Identity;
+    pub fn spdk_nvme_ns_get_data(ns: *mut Ns) -> *const IdentifyData;
     pub fn spdk_nvme_ns_get_csi(ns: *const Ns) -> u32;
     pub fn spdk_nvme_ns_get_flags(ns: *mut Ns) -> u32;
     pub fn spdk_nvme_ns_get_sector_size(ns: *mut Ns) -> u32;

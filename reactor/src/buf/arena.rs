@@ -13,7 +13,7 @@ use std::{io, ops::Range};
 use super::ALIGNMENT_BYTES;
 
 static ARENA: OnceLock<Arena> = OnceLock::new();
-static MAKING: Mutex<()> = Mutex::new(());
+static INIT_LOCK: Mutex<()> = Mutex::new(());
 
 /// Buffers that may fall back to the heap leave this share of the region to those that must be
 /// pinned.
@@ -23,16 +23,16 @@ const RESERVE_DIVISOR: usize = 4;
 pub(super) struct Arena {
     addresses: Range<usize>,
     /// The most that a thread may keep in its pool, where no other thread can use it.
-    pub(super) stock_bytes_max: usize,
+    pub(super) pool_bytes_max: usize,
     /// Set when a buffer has had to go to the heap, until half of the region is free again.
-    crowded: AtomicBool,
+    low_on_space: AtomicBool,
     /// A thread takes this lock only when its own pool has no block of the size.
     free: Mutex<FreeRanges>,
 }
 
 /// Whether an allocation may fall back to the heap.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Need {
+pub(super) enum Pinning {
     Preferred,
     Required,
 }
@@ -44,7 +44,7 @@ pub fn pin_buffers<T>(
     threads: usize,
     register: impl FnOnce(Range<usize>) -> io::Result<T>,
 ) -> io::Result<T> {
-    let _alone = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = INIT_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(arena) = Arena::get() {
         return register(arena.addresses.clone());
     }
@@ -71,7 +71,7 @@ pub fn pin_buffers<T>(
 /// false if there is a pinned region already.
 #[must_use]
 pub fn provide_buffers(region: &'static mut [u8], threads: usize) -> bool {
-    let _alone = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = INIT_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
     let (start, bytes) = (region.as_mut_ptr().expose_provenance(), region.len());
     assert!(start.is_multiple_of(ALIGNMENT_BYTES) && bytes.is_multiple_of(ALIGNMENT_BYTES));
     ARENA.set(Arena::new(start..start + bytes, threads)).is_ok()
@@ -85,9 +85,9 @@ pub fn pinned_bytes_in_use() -> usize {
 impl Arena {
     fn new(addresses: Range<usize>, threads: usize) -> Self {
         let mut free = FreeRanges::default();
-        free.give(addresses.start, addresses.len());
-        let stock_bytes_max = addresses.len() / threads.max(1) / RESERVE_DIVISOR;
-        Self { addresses, stock_bytes_max, crowded: false.into(), free: Mutex::new(free) }
+        free.release(addresses.start, addresses.len());
+        let pool_bytes_max = addresses.len() / threads.max(1) / RESERVE_DIVISOR;
+        Self { addresses, pool_bytes_max, low_on_space: false.into(), free: Mutex::new(free) }
     }
 
     #[inline]
@@ -105,25 +105,27 @@ impl Arena {
     }
 
     /// Allocates `bytes` of initialised memory for the caller alone.
-    pub(super) fn take(&self, bytes: usize, need: Need) -> Option<NonNull<u8>> {
+    pub(super) fn take(&self, bytes: usize, pinning: Pinning) -> Option<NonNull<u8>> {
         let mut free = self.lock();
-        if need == Need::Preferred && free.bytes < bytes + self.addresses.len() / RESERVE_DIVISOR {
-            self.crowded.store(true, Relaxed);
+        if pinning == Pinning::Preferred
+            && free.bytes < bytes + self.addresses.len() / RESERVE_DIVISOR
+        {
+            self.low_on_space.store(true, Relaxed);
             return None;
         }
         NonNull::new(ptr::with_exposed_provenance_mut(free.take(bytes)?))
     }
 
-    pub(super) fn give(&self, start: NonNull<u8>, bytes: usize) {
+    pub(super) fn release(&self, start: NonNull<u8>, bytes: usize) {
         let mut free = self.lock();
-        free.give(start.addr().get(), bytes);
+        free.release(start.addr().get(), bytes);
         if free.bytes > self.addresses.len() / 2 {
-            self.crowded.store(false, Relaxed);
+            self.low_on_space.store(false, Relaxed);
         }
     }
 
-    pub(super) fn is_crowded(&self) -> bool {
-        self.crowded.load(Relaxed)
+    pub(super) fn is_low_on_space(&self) -> bool {
+        self.low_on_space.load(Relaxed)
     }
 }
 
@@ -145,7 +147,7 @@ impl FreeRanges {
         Some(start)
     }
 
-    fn give(&mut self, mut start: usize, mut bytes: usize) {
+    fn release(&mut self, mut start: usize, mut bytes: usize) {
         if let Some(&length) = self.by_start.get(&(start + bytes)) {
             self.remove(start + bytes, length);
             bytes += length;
@@ -180,7 +182,7 @@ mod tests {
     fn ranges_never_overlap_and_merge_back_into_one() {
         let (mut rng, mut free) = (fastrand::Rng::with_seed(1), FreeRanges::default());
         let (mut owned, mut taken) = ([false; 1000], Vec::new());
-        free.give(0, owned.len());
+        free.release(0, owned.len());
         for _ in 0..20_000 {
             let bytes = rng.usize(1..60);
             if let Some(start) = rng.bool().then(|| free.take(bytes)).flatten() {
@@ -190,11 +192,11 @@ mod tests {
             } else if !taken.is_empty() {
                 let (start, bytes) = taken.swap_remove(rng.usize(..taken.len()));
                 owned[start..start + bytes].fill(false);
-                free.give(start, bytes);
+                free.release(start, bytes);
             }
             assert_eq!(free.bytes, owned.iter().filter(|&&owned| !owned).count());
         }
-        taken.into_iter().for_each(|(start, bytes)| free.give(start, bytes));
+        taken.into_iter().for_each(|(start, bytes)| free.release(start, bytes));
         assert_eq!(free.take(owned.len()), Some(0));
     }
 }

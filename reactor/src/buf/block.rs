@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::{fmt, slice};
 
-use super::arena::{Arena, Need};
+use super::arena::{Arena, Pinning};
 use super::{ALIGNMENT_BYTES, pool};
 
 /// Blocks of this size are mapped: they cost nothing until touched, and go back to the kernel when
@@ -16,17 +16,17 @@ use super::{ALIGNMENT_BYTES, pool};
 const MAPPED_BYTES: usize = 128 << 10;
 
 /// An allocation whose every byte is initialised.
-pub(super) struct Block {
+pub(super) struct MemBlock {
     start: NonNull<u8>,
     layout: Layout,
 }
 
 // SAFETY: a block is plain bytes, written only through the `BufMut` that is its sole owner.
-unsafe impl Send for Block {}
+unsafe impl Send for MemBlock {}
 // SAFETY: as above; a shared block is only read.
-unsafe impl Sync for Block {}
+unsafe impl Sync for MemBlock {}
 
-impl Block {
+impl MemBlock {
     pub(super) fn new(bytes: usize) -> Self {
         assert!(bytes > 0);
         let layout = Layout::from_size_align(bytes, ALIGNMENT_BYTES).expect("a size that fits");
@@ -45,9 +45,9 @@ impl Block {
     }
 
     /// A block of the pinned region, if the region has room.
-    pub(super) fn pinned(arena: &Arena, bytes: usize, need: Need) -> Option<Self> {
+    pub(super) fn pinned(arena: &Arena, bytes: usize, pinning: Pinning) -> Option<Self> {
         let layout = Layout::from_size_align(bytes, ALIGNMENT_BYTES).expect("a size that fits");
-        Some(Self { start: arena.take(bytes, need)?, layout })
+        Some(Self { start: arena.take(bytes, pinning)?, layout })
     }
 
     #[inline]
@@ -60,10 +60,10 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for MemBlock {
     fn drop(&mut self) {
         if let Some(arena) = Arena::get().filter(|arena| self.is_in(arena)) {
-            arena.give(self.start, self.bytes());
+            arena.release(self.start, self.bytes());
         } else if self.bytes() >= MAPPED_BYTES {
             // SAFETY: `new` mapped exactly this range, and no view of it is left.
             unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes()) };
@@ -77,7 +77,7 @@ impl Drop for Block {
 /// A shared, read-only view of a pooled buffer. Cloning and slicing copy nothing.
 #[derive(Clone, Default)]
 pub struct Buf {
-    block: Option<Arc<Block>>,
+    block: Option<Arc<MemBlock>>,
     // `offset + len` never exceeds the block's size, and both are zero without a block.
     offset: usize,
     len: usize,
@@ -120,7 +120,7 @@ impl Buf {
     }
 
     /// Extends this view over `next`, if `next` follows it directly in the same block.
-    pub(super) fn absorb(&mut self, next: &Self) -> bool {
+    pub(super) fn try_merge(&mut self, next: &Self) -> bool {
         let shared = self.block.as_ref().zip(next.block.as_ref());
         let adjacent =
             shared.is_some_and(|(a, b)| Arc::ptr_eq(a, b)) && self.offset + self.len == next.offset;
@@ -155,7 +155,7 @@ impl Drop for Buf {
         {
             // Other threads' reads must be over before the next owner writes.
             fence(Ordering::Acquire);
-            pool::give(block);
+            pool::release(block);
         }
     }
 }

@@ -6,7 +6,7 @@ mod pool;
 
 pub use arena::{pin_buffers, pinned_bytes_in_use, provide_buffers};
 pub use block::{Buf, BufMut};
-pub(crate) use pool::Poisoning;
+pub(crate) use pool::PoisonGuard;
 pub use pool::limit_pools;
 use smallvec::SmallVec;
 
@@ -36,7 +36,7 @@ impl BufList {
 
     /// As [`Self::push`], but merges `buf` into the last buffer if the two are adjacent in memory.
     pub fn join(&mut self, buf: &Buf) {
-        if self.parts.last_mut().is_some_and(|last| last.absorb(buf)) {
+        if self.parts.last_mut().is_some_and(|last| last.try_merge(buf)) {
             self.len += buf.len();
         } else {
             self.push(buf.clone());

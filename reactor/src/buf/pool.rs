@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::ALIGNMENT_BYTES;
-use super::arena::{Arena, Need};
-use super::block::Block;
+use super::arena::{Arena, Pinning};
+use super::block::MemBlock;
 
 const POOL_BYTES_MAX: usize = 40 << 20;
 /// Common sizes lie just over a power of two, so plain doubling would waste half of each block.
@@ -21,7 +21,7 @@ pub fn limit_pools(bytes: usize) {
 
 #[derive(Default)]
 struct Pool {
-    classes: Vec<Vec<Arc<Block>>>,
+    classes: Vec<Vec<Arc<MemBlock>>>,
     bytes: usize,
     next_victim: usize,
 }
@@ -40,32 +40,32 @@ fn class_of(len: usize) -> (usize, usize) {
 }
 
 /// A block of at least `len` bytes that nobody else refers to.
-pub(super) fn take(len: usize) -> Arc<Block> {
+pub(super) fn take(len: usize) -> Arc<MemBlock> {
     let (class, bytes) = class_of(len);
-    from_stock(class, bytes)
-        .or_else(|| from_arena(bytes, Need::Preferred))
-        .unwrap_or_else(|| Arc::new(Block::new(bytes)))
+    from_pool(class, bytes)
+        .or_else(|| from_arena(bytes, Pinning::Preferred))
+        .unwrap_or_else(|| Arc::new(MemBlock::new(bytes)))
 }
 
 /// As [`take`], from the pinned region.
-pub(super) fn take_pinned(len: usize) -> Option<Arc<Block>> {
+pub(super) fn take_pinned(len: usize) -> Option<Arc<MemBlock>> {
     let (arena, (class, bytes)) = (Arena::get()?, class_of(len));
-    let stocked = from_stock(class, bytes).filter(|block| block.is_in(arena));
-    stocked.or_else(|| from_arena(bytes, Need::Required))
+    let pooled = from_pool(class, bytes).filter(|block| block.is_in(arena));
+    pooled.or_else(|| from_arena(bytes, Pinning::Required))
 }
 
-fn from_arena(bytes: usize, need: Need) -> Option<Arc<Block>> {
+fn from_arena(bytes: usize, pinning: Pinning) -> Option<Arc<MemBlock>> {
     let arena = Arena::get()?;
-    let block = Block::pinned(arena, bytes, need).or_else(|| {
+    let block = MemBlock::pinned(arena, bytes, pinning).or_else(|| {
         // The free space may be in this thread's pool, in blocks of other sizes.
-        (need == Need::Required).then(|| POOL.try_with(RefCell::take).map(drop))?.ok()?;
-        Block::pinned(arena, bytes, need)
+        (pinning == Pinning::Required).then(|| POOL.try_with(RefCell::take).map(drop))?.ok()?;
+        MemBlock::pinned(arena, bytes, pinning)
     });
     block.map(Arc::new)
 }
 
 #[inline]
-fn from_stock(class: usize, bytes: usize) -> Option<Arc<Block>> {
+fn from_pool(class: usize, bytes: usize) -> Option<Arc<MemBlock>> {
     let pooled = POOL.try_with(|pool| {
         let mut pool = pool.borrow_mut();
         let block = pool.classes.get_mut(class)?.pop()?;
@@ -76,12 +76,12 @@ fn from_stock(class: usize, bytes: usize) -> Option<Arc<Block>> {
 }
 
 /// Returns a block to this thread's pool, or frees it. `block` must be the last reference.
-pub(super) fn give(block: Arc<Block>) {
+pub(super) fn release(block: Arc<MemBlock>) {
     let bytes_max = match Arena::get() {
         None => LIMIT_BYTES.load(Relaxed),
         // A pooled heap block would be handed out although a pinned one is available.
-        Some(arena) if !block.is_in(arena) && !arena.is_crowded() => 0,
-        Some(arena) => LIMIT_BYTES.load(Relaxed).min(arena.stock_bytes_max),
+        Some(arena) if !block.is_in(arena) && !arena.is_low_on_space() => 0,
+        Some(arena) => LIMIT_BYTES.load(Relaxed).min(arena.pool_bytes_max),
     };
     if block.bytes() > bytes_max {
         return;
@@ -109,15 +109,15 @@ pub(super) fn poison() -> Option<u8> {
 
 /// While this guard lives, new buffers hold a fixed byte, so that what an earlier simulation left
 /// in the pool cannot affect the current one.
-pub(crate) struct Poisoning(Option<u8>);
+pub(crate) struct PoisonGuard(Option<u8>);
 
-impl Poisoning {
+impl PoisonGuard {
     pub(crate) fn begin() -> Self {
         Self(POISON.replace(Some(0xA5)))
     }
 }
 
-impl Drop for Poisoning {
+impl Drop for PoisonGuard {
     fn drop(&mut self) {
         POISON.set(self.0);
     }

@@ -58,5 +58,5 @@ impl Reply {
 }
 
 pub(super) fn submit(device: &dyn Device, command: Command) -> Op {
-    Op::beside_driver(|core, token| device.submit(command, Reply { core, token }))
+    Op::submit_external(|core, token| device.submit(command, Reply { core, token }))
 }

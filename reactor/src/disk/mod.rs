@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use self::device::{Command, Device};
 pub use self::nvme_name::NvmeName;
-use crate::driver::{Descriptor, Outcome, PREVIOUS_OWNER_PAUSES_MS, Request};
+use crate::driver::{Descriptor, IN_USE_BACKOFF_MS, Outcome, Request};
 use crate::executor::{Core, Op};
 use crate::{ALIGNMENT_BYTES, Buf, BufList, BufMut, sleep};
 
@@ -102,7 +102,7 @@ impl Disk {
 
     /// Like [`Self::open`], but waits for a disk that is in use without blocking the thread.
     pub async fn open_when_free(path: &Path) -> Result<Self, OpenError> {
-        for pause_ms in PREVIOUS_OWNER_PAUSES_MS {
+        for pause_ms in IN_USE_BACKOFF_MS {
             match Self::open_with(path, false) {
                 Err(OpenError::InUse(_)) => sleep(Duration::from_millis(pause_ms)).await,
                 result => return result,
@@ -111,12 +111,12 @@ impl Disk {
         Self::open_with(path, false)
     }
 
-    fn open_with(path: &Path, blocks: bool) -> Result<Self, OpenError> {
+    fn open_with(path: &Path, blocking: bool) -> Result<Self, OpenError> {
         if let Some(name) = NvmeName::of(path)? {
             let device = device::open(&name)?;
             return Ok(Self { geometry: device.geometry(), back_end: BackEnd::Device(device) });
         }
-        let (disk, geometry) = Core::current().driver.open_disk(path, blocks)?;
+        let (disk, geometry) = Core::current().driver.open_disk(path, blocking)?;
         Ok(Self { back_end: BackEnd::Driver(disk), geometry })
     }
 
@@ -146,7 +146,7 @@ impl Disk {
 
     /// The size that the disk would have if it were opened now. For a namespace in user space this
     /// is always the size at opening.
-    pub fn present_size_bytes(&self) -> io::Result<u64> {
+    pub fn current_size_bytes(&self) -> io::Result<u64> {
         let BackEnd::Driver(disk) = &self.back_end else { return Ok(self.size_bytes()) };
         let size_bytes = Core::current().driver.disk_size(disk)?;
         Ok(size_bytes - size_bytes % u64::from(self.logical_block_bytes()))

@@ -73,7 +73,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_has_one_spelling_and_a_slip_is_never_taken_for_a_file() {
+    fn a_name_has_one_spelling_and_a_typo_is_never_taken_for_a_file() {
         let read = |text| NvmeName::of(Path::new(text)).map(|name| Some(name?.to_string())).ok();
         for text in ["spdk://0000:5e:00.0/1", "SPDK://5E:0.0/01"] {
             assert_eq!(read(text), Some(Some("spdk://0000:5e:00.0/1".into())));

@@ -22,7 +22,7 @@ pub(crate) struct Inbox {
     messages: Mutex<Option<Vec<Message>>>,
     // A sender sets `has_messages` and then reads `asleep`; the reactor does the reverse. So one of
     // them always sees the other.
-    has_mail: AtomicBool,
+    has_messages: AtomicBool,
     asleep: AtomicBool,
     unpark: Box<dyn Unpark>,
 }
@@ -31,7 +31,7 @@ impl Inbox {
     pub(crate) fn new(unpark: impl Unpark + 'static) -> Arc<Self> {
         Arc::new(Self {
             messages: Mutex::new(Some(Vec::new())),
-            has_mail: AtomicBool::new(false),
+            has_messages: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
             unpark: Box::new(unpark),
         })
@@ -46,11 +46,11 @@ impl Inbox {
             Some(messages) => messages.push(message),
             None => return,
         }
-        self.has_mail.store(true, SeqCst);
-        self.rouse();
+        self.has_messages.store(true, SeqCst);
+        self.wake_if_asleep();
     }
 
-    fn rouse(&self) {
+    fn wake_if_asleep(&self) {
         if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
             self.unpark.unpark();
         }
@@ -82,10 +82,10 @@ impl Poller for InboxPoller {
         if self.inbox.asleep.load(SeqCst) {
             self.inbox.asleep.store(false, SeqCst);
         }
-        if !self.inbox.has_mail.load(SeqCst) {
+        if !self.inbox.has_messages.load(SeqCst) {
             return;
         }
-        self.inbox.has_mail.store(false, SeqCst);
+        self.inbox.has_messages.store(false, SeqCst);
         let mut batch = self.spare.take();
         if let Some(messages) = &mut *self.inbox.lock() {
             mem::swap(messages, &mut batch);
@@ -102,7 +102,7 @@ impl Poller for InboxPoller {
 
     fn arm(&self) -> bool {
         self.inbox.asleep.store(true, SeqCst);
-        !self.inbox.has_mail.load(SeqCst)
+        !self.inbox.has_messages.load(SeqCst)
     }
 }
 
@@ -124,9 +124,9 @@ impl Handle {
 
     /// Wakes the reactor if it sleeps, so that its pollers see what this thread has written. This
     /// takes no lock. A poller's `arm` must have a `SeqCst` fence before it checks for work.
-    pub fn rouse(&self) {
+    pub fn wake(&self) {
         fence(SeqCst);
-        self.inbox.rouse();
+        self.inbox.wake_if_asleep();
     }
 
     /// Calls `make` on the reactor's thread and runs its future there. Calls from one thread start

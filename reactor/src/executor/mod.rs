@@ -20,7 +20,7 @@ pub use poller::{Poller, PollerGuard, register_poller};
 use slab::Slab;
 pub(crate) use task::MainTask;
 pub use task::{JoinHandle, Task, spawn, yield_now};
-pub use watch::Watch;
+pub use watch::FdWatch;
 
 use crate::Instant;
 use crate::driver::Driver;
@@ -38,7 +38,7 @@ pub(crate) struct Core {
     pub(crate) driver: Rc<dyn Driver>,
     pub(crate) timers: RefCell<Timers>,
     inbox: Arc<Inbox>,
-    tasks: RefCell<Slab<task::Slot>>,
+    tasks: RefCell<Slab<task::TaskSlot>>,
     tasks_spawned: Cell<u64>,
     ready: RefCell<VecDeque<task::TaskId>>,
     yielded: RefCell<Vec<Waker>>,
@@ -57,9 +57,9 @@ pub(crate) enum Idle {
 }
 
 /// Restores the thread's previous reactor when dropped.
-pub(crate) struct Entered(Option<Rc<Core>>);
+pub(crate) struct EnterGuard(Option<Rc<Core>>);
 
-impl Drop for Entered {
+impl Drop for EnterGuard {
     fn drop(&mut self) {
         CURRENT.replace(self.0.take());
     }
@@ -84,8 +84,8 @@ impl Core {
         })
     }
 
-    pub(crate) fn enter(self: &Rc<Self>) -> Entered {
-        Entered(CURRENT.replace(Some(self.clone())))
+    pub(crate) fn enter(self: &Rc<Self>) -> EnterGuard {
+        EnterGuard(CURRENT.replace(Some(self.clone())))
     }
 
     /// `f` must not enter another reactor.

@@ -20,7 +20,7 @@ pub(super) enum State {
 pub(crate) struct Op {
     core: Rc<Core>,
     token: Option<Token>,
-    is_the_drivers: bool,
+    in_driver: bool,
 }
 
 impl Op {
@@ -28,26 +28,26 @@ impl Op {
         let core = Core::current();
         let token = Token(core.ops.borrow_mut().insert(State::Pending(None)));
         core.driver.submit(token, request);
-        Self { core, token: Some(token), is_the_drivers: true }
+        Self { core, token: Some(token), in_driver: true }
     }
 
     /// A request that a back end other than the driver completes. It cannot be cancelled.
-    pub(crate) fn beside_driver(submit: impl FnOnce(Rc<Core>, Token)) -> Self {
+    pub(crate) fn submit_external(submit: impl FnOnce(Rc<Core>, Token)) -> Self {
         let core = Core::current();
         let token = Token(core.ops.borrow_mut().insert(State::Pending(None)));
         submit(core.clone(), token);
-        Self { core, token: Some(token), is_the_drivers: false }
+        Self { core, token: Some(token), in_driver: false }
     }
 
     pub(crate) fn ready(result: io::Result<Outcome>) -> Self {
         let core = Core::current();
         let token = Token(core.ops.borrow_mut().insert(State::Complete(result)));
-        Self { core, token: Some(token), is_the_drivers: false }
+        Self { core, token: Some(token), in_driver: false }
     }
 
     /// Asks the driver to end the request soon. Unlike dropping it, this keeps its outcome.
     pub(crate) fn cancel(&self) {
-        let Some(token) = self.token.filter(|_| self.is_the_drivers) else { return };
+        let Some(token) = self.token.filter(|_| self.in_driver) else { return };
         if matches!(self.core.ops.borrow()[token.0], State::Pending(_)) {
             self.core.driver.cancel(token);
         }
@@ -62,7 +62,7 @@ impl Future for Op {
         let token = this.token.expect("a request was polled after it completed");
         let mut ops = this.core.ops.borrow_mut();
         if let State::Pending(waker) = &mut ops[token.0] {
-            crate::sync::remember(waker, cx);
+            crate::sync::store_waker(waker, cx);
             return Poll::Pending;
         }
         this.token = None;
@@ -80,7 +80,7 @@ impl Drop for Op {
         if matches!(ops[token.0], State::Pending(_)) {
             ops[token.0] = State::Abandoned;
             drop(ops);
-            if self.is_the_drivers {
+            if self.in_driver {
                 self.core.driver.cancel(token);
             }
         } else {

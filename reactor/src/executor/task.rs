@@ -21,18 +21,18 @@ pub(super) struct TaskId {
 const MAIN: TaskId = TaskId { key: usize::MAX, serial: 0 };
 
 /// Puts a task on its reactor's ready queue, from any thread.
-struct Signal {
+struct TaskWaker {
     id: TaskId,
     queued: AtomicBool,
     inbox: Arc<Inbox>,
 }
 
-impl Signal {
+impl TaskWaker {
     fn new(core: &Core, id: TaskId) -> Arc<Self> {
-        let signal =
+        let task_waker =
             Arc::new(Self { id, queued: AtomicBool::new(false), inbox: core.inbox.clone() });
-        signal.wake_by_ref();
-        signal
+        task_waker.wake_by_ref();
+        task_waker
     }
 
     /// A swap, so that the task sees what was written by a waker that found it already queued.
@@ -41,7 +41,7 @@ impl Signal {
     }
 }
 
-impl Wake for Signal {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -60,16 +60,16 @@ impl Wake for Signal {
     }
 }
 
-struct Body {
+struct TaskBody {
     future: Pin<Box<dyn Future<Output = ()>>>,
     waker: Waker,
 }
 
 /// A task's entry in its reactor's table.
-pub(super) struct Slot {
-    signal: Arc<Signal>,
+pub(super) struct TaskSlot {
+    task_waker: Arc<TaskWaker>,
     /// Absent while the task runs.
-    body: Option<Body>,
+    body: Option<TaskBody>,
     aborted: bool,
 }
 
@@ -80,9 +80,9 @@ impl Core {
         self.tasks_spawned.set(self.tasks_spawned.get() + 1);
         let mut tasks = self.tasks.borrow_mut();
         let id = TaskId { key: tasks.vacant_key(), serial: self.tasks_spawned.get() };
-        let signal = Signal::new(self, id);
-        let body = Some(Body { future, waker: signal.clone().into() });
-        tasks.insert(Slot { signal, body, aborted: false });
+        let task_waker = TaskWaker::new(self, id);
+        let body = Some(TaskBody { future, waker: task_waker.clone().into() });
+        tasks.insert(TaskSlot { task_waker, body, aborted: false });
         JoinHandle { core: Rc::downgrade(self), id, result }
     }
 
@@ -92,10 +92,10 @@ impl Core {
         }
         let (mut body, aborted) = {
             let mut tasks = self.tasks.borrow_mut();
-            let Some(slot) = tasks.get_mut(id.key).filter(|slot| slot.signal.id == id) else {
+            let Some(slot) = tasks.get_mut(id.key).filter(|slot| slot.task_waker.id == id) else {
                 return;
             };
-            slot.signal.dequeue();
+            slot.task_waker.dequeue();
             (slot.body.take().expect("a task ran within itself"), slot.aborted)
         };
         if aborted || body.future.as_mut().poll(&mut Context::from_waker(&body.waker)).is_ready() {
@@ -109,19 +109,19 @@ impl Core {
 /// The future of a `block_on`, which may borrow and so stays on its caller's stack.
 pub(crate) struct MainTask<'a, F: Future> {
     future: Pin<&'a mut F>,
-    signal: Arc<Signal>,
+    task_waker: Arc<TaskWaker>,
     pub(crate) output: Option<F::Output>,
 }
 
 impl<'a, F: Future> MainTask<'a, F> {
     pub(crate) fn new(core: &Core, future: Pin<&'a mut F>) -> Self {
-        Self { future, signal: Signal::new(core, MAIN), output: None }
+        Self { future, task_waker: TaskWaker::new(core, MAIN), output: None }
     }
 
     pub(crate) fn poll(&mut self) {
         if self.output.is_none() {
-            self.signal.dequeue();
-            let waker = self.signal.clone().into();
+            self.task_waker.dequeue();
+            let waker = self.task_waker.clone().into();
             if let Poll::Ready(output) = self.future.as_mut().poll(&mut Context::from_waker(&waker))
             {
                 self.output = Some(output);
@@ -161,9 +161,10 @@ impl<T> JoinHandle<T> {
     pub fn abort(&self) {
         let Some(core) = self.core.upgrade() else { return };
         let mut tasks = core.tasks.borrow_mut();
-        if let Some(slot) = tasks.get_mut(self.id.key).filter(|slot| slot.signal.id == self.id) {
+        if let Some(slot) = tasks.get_mut(self.id.key).filter(|slot| slot.task_waker.id == self.id)
+        {
             slot.aborted = true;
-            slot.signal.wake_by_ref();
+            slot.task_waker.wake_by_ref();
         }
     }
 
@@ -174,7 +175,7 @@ impl<T> JoinHandle<T> {
 
     /// Whether the task has returned or been dropped.
     pub fn is_finished(&self) -> bool {
-        self.result.is_settled()
+        self.result.is_closed()
     }
 }
 

@@ -8,13 +8,13 @@ use super::Core;
 
 /// While this lives, each signal on its descriptor wakes the thread, so that the pollers run. A
 /// simulation has no descriptors, and never signals.
-pub struct Watch {
+pub struct FdWatch {
     core: Weak<Core>,
     key: Option<usize>,
     signalled: Rc<Cell<bool>>,
 }
 
-impl Watch {
+impl FdWatch {
     /// Watches `descriptor` edge-triggered, so it need not be read between signals.
     pub fn new(descriptor: OwnedFd) -> Self {
         let (core, signalled) = (Core::current(), Rc::new(Cell::new(false)));
@@ -28,7 +28,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for FdWatch {
     fn drop(&mut self) {
         if let (Some(core), Some(key)) = (self.core.upgrade(), self.key) {
             core.driver.unwatch(key);

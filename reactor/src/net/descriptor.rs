@@ -20,7 +20,7 @@ impl Listener {
     /// A descriptor that goes on listening. No accept may be in flight.
     pub fn into_descriptor(mut self) -> io::Result<OwnedFd> {
         let descriptor = duplicate(&self.socket)?;
-        self.is_passed_on = true;
+        self.is_handed_over = true;
         Ok(descriptor)
     }
 
@@ -30,7 +30,7 @@ impl Listener {
         // The portable driver may have left the socket non-blocking.
         socket.set_nonblocking(false)?;
         let local = socket.local_addr()?.as_socket();
-        Ok(Self { socket: Arc::new(socket), local, is_passed_on: false, _thread: PhantomData })
+        Ok(Self { socket: Arc::new(socket), local, is_handed_over: false, _thread: PhantomData })
     }
 }
 

@@ -73,7 +73,7 @@ pub struct Listener {
     socket: Descriptor,
     local: Option<SocketAddr>,
     /// Another descriptor goes on listening after this is dropped.
-    is_passed_on: bool,
+    is_handed_over: bool,
     _thread: ThreadBound,
 }
 
@@ -90,7 +90,7 @@ impl Listener {
 
     fn bind(address: &Address) -> Result<Self, BindError> {
         let (socket, local) = Core::current().driver.bind(address)?;
-        Ok(Self { socket, local, is_passed_on: false, _thread: PhantomData })
+        Ok(Self { socket, local, is_handed_over: false, _thread: PhantomData })
     }
 
     /// The address of a TCP listener; `None` for a Unix one.
@@ -120,7 +120,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.is_passed_on {
+        if self.is_handed_over {
             return;
         }
         // An accept that is still being cancelled would otherwise keep the address taken.

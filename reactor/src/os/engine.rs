@@ -78,7 +78,7 @@ impl Engine {
         cancel(token: Token);
         watch(descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize;
         unwatch(key: usize);
-        poll(patience: Option<Duration>, completions: &mut Completions);
+        poll(max_wait: Option<Duration>, completions: &mut Completions);
         drain();
     }
 }

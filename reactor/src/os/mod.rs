@@ -1,16 +1,16 @@
 //! The driver for Linux: io_uring or the portable fallback for requests, and plain system calls for
 //! setting up.
 
+mod blocking_pool;
 mod engine;
 mod file;
-mod flight;
+mod in_flight;
 mod portable;
 mod retry;
 mod ring;
 mod socket;
-mod vigil;
+mod spin;
 mod watches;
-mod workers;
 
 use std::cell::{Cell, RefCell};
 use std::net::{Shutdown, SocketAddr};
@@ -24,11 +24,11 @@ use rustix::event::{PollFd, PollFlags};
 
 use self::engine::Engine;
 pub use self::engine::IoDriver;
-pub use self::vigil::Spin;
-use self::vigil::Vigil;
+pub use self::spin::Spin;
+use self::spin::SpinPolicy;
 use crate::disk::{Geometry, OpenError};
 use crate::driver::{
-    Address, Descriptor, Driver, Outcome, PREVIOUS_OWNER_PAUSES_MS, Request, Safeguard, Token,
+    Address, Descriptor, Driver, IN_USE_BACKOFF_MS, Outcome, Request, Safeguard, Token,
 };
 use crate::executor::{Core, Idle, Inbox};
 use crate::net::BindError;
@@ -64,7 +64,7 @@ impl Driver for Linux {
     fn bind(&self, address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError> {
         let taken =
             |error: &_| matches!(error, BindError::PortTaken(_) | BindError::SocketInUse(_));
-        outlast_previous_owner(|| socket::bind(address), taken)
+        retry_while_in_use(|| socket::bind(address), taken)
     }
 
     fn shutdown(&self, socket: &Descriptor, how: Shutdown) {
@@ -77,9 +77,9 @@ impl Driver for Linux {
         rustix::event::poll(&mut polled, Some(&Default::default())) == Ok(1)
     }
 
-    fn open_disk(&self, path: &Path, blocks: bool) -> Result<(Descriptor, Geometry), OpenError> {
-        let taken = |error: &_| blocks && matches!(error, OpenError::InUse(_));
-        outlast_previous_owner(|| file::open(path), taken)
+    fn open_disk(&self, path: &Path, blocking: bool) -> Result<(Descriptor, Geometry), OpenError> {
+        let taken = |error: &_| blocking && matches!(error, OpenError::InUse(_));
+        retry_while_in_use(|| file::open(path), taken)
     }
 
     fn disk_size(&self, disk: &Descriptor) -> io::Result<u64> {
@@ -100,11 +100,11 @@ pub(crate) fn bind_blocking(address: &Address) -> Result<OwnedFd, BindError> {
     Ok(std::sync::Arc::into_inner(socket).expect("not yet shared").into())
 }
 
-fn outlast_previous_owner<T, E>(
+fn retry_while_in_use<T, E>(
     attempt: impl Fn() -> Result<T, E>,
     taken: impl Fn(&E) -> bool,
 ) -> Result<T, E> {
-    for pause_ms in PREVIOUS_OWNER_PAUSES_MS {
+    for pause_ms in IN_USE_BACKOFF_MS {
         match attempt() {
             Err(error) if taken(&error) => thread::sleep(Duration::from_millis(pause_ms)),
             result => return result,
@@ -117,7 +117,7 @@ fn outlast_previous_owner<T, E>(
 pub(crate) struct Reactor {
     core: Rc<Core>,
     linux: Rc<Linux>,
-    vigil: RefCell<Vigil>,
+    spin_policy: RefCell<SpinPolicy>,
     completions: Cell<Completions>,
 }
 
@@ -127,8 +127,8 @@ impl Reactor {
         let inbox = Inbox::new(engine.doorbell());
         let linux = Rc::new(Linux { engine: RefCell::new(engine) });
         let core = Core::new(linux.clone(), inbox);
-        let vigil = RefCell::new(Vigil::new(spin));
-        Ok(Self { core, linux, vigil, completions: Cell::default() })
+        let policy = RefCell::new(SpinPolicy::new(spin));
+        Ok(Self { core, linux, spin_policy: policy, completions: Cell::default() })
     }
 
     pub(crate) fn core(&self) -> &Rc<Core> {
@@ -140,27 +140,27 @@ impl Reactor {
         // Read before polling for I/O, so that a stall at any later point cannot expire a timer
         // until I/O has been polled again.
         let now = Instant::real();
-        let mut vigil = self.vigil.borrow_mut();
-        let spinning = vigil.polls(now);
-        let patience = match if spinning { Idle::Busy } else { self.core.prepare_to_sleep() } {
+        let mut policy = self.spin_policy.borrow_mut();
+        let spinning = policy.should_poll(now);
+        let max_wait = match if spinning { Idle::Busy } else { self.core.prepare_to_sleep() } {
             Idle::Busy => Some(Duration::ZERO),
             Idle::Until(deadline) => deadline.map(|deadline| deadline - now),
         };
         let mut completions = self.completions.take();
-        self.linux.engine.borrow_mut().poll(patience, &mut completions);
+        self.linux.engine.borrow_mut().poll(max_wait, &mut completions);
         for (token, result) in completions.drain(..) {
             self.core.complete(token, result);
         }
         self.completions.set(completions);
-        let adapts = vigil.spin == Spin::Adaptive;
-        let woke = if adapts && patience != Some(Duration::ZERO) { Instant::real() } else { now };
+        let adapts = policy.spin == Spin::Adaptive;
+        let woke = if adapts && max_wait != Some(Duration::ZERO) { Instant::real() } else { now };
         let worked = self.core.turn(now, main);
-        if worked && vigil.spin != Spin::NEVER {
-            vigil.note_work(woke, Instant::real());
+        if worked && policy.spin != Spin::NEVER {
+            policy.note_work(woke, Instant::real());
         } else if spinning && adapts {
             let offered = Instant::real();
             thread::yield_now();
-            vigil.note_yield(offered, Instant::real());
+            policy.note_yield(offered, Instant::real());
         }
     }
 }

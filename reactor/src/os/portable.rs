@@ -16,9 +16,9 @@ use rustix::net::RecvFlags;
 use slab::Slab;
 use socket2::Socket;
 
-use super::flight::IOV_MAX;
+use super::blocking_pool::BlockingPool;
+use super::in_flight::IOV_MAX;
 use super::ring::Doorbell;
-use super::workers::Workers;
 use super::{Completions, socket};
 use crate::driver::{Descriptor, Outcome, Request, Token};
 
@@ -30,7 +30,7 @@ const DOORBELL: u64 = u64::MAX;
 const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
 /// A request that may have to wait for its socket.
-struct Attempt {
+struct SocketOp {
     request: Request,
     socket: Descriptor,
 }
@@ -45,18 +45,18 @@ enum Step {
 pub(super) struct Portable {
     epoll: OwnedFd,
     doorbell: Doorbell,
-    workers: Workers,
+    blocking_pool: BlockingPool,
     /// By token.
-    attempts: Vec<Option<Attempt>>,
+    ops: Vec<Option<SocketOp>>,
     /// Each socket is armed for one event at a time, since it may move to another thread.
     waiting: HashMap<RawFd, Vec<Token>>,
     steps: Vec<Step>,
-    refused: Completions,
+    failed_early: Completions,
     watches: Slab<(OwnedFd, Rc<Cell<bool>>)>,
     events: Vec<Event>,
 }
 
-impl Attempt {
+impl SocketOp {
     fn begin(request: Request) -> io::Result<Self> {
         let socket = match &request {
             Request::Connect { to } => {
@@ -87,7 +87,7 @@ impl Attempt {
     }
 
     /// Returns `Err(self)` if the socket is not ready.
-    fn make(mut self) -> Result<io::Result<Outcome>, Self> {
+    fn try_complete(mut self) -> Result<io::Result<Outcome>, Self> {
         let raw = socket::of(&self.socket);
         let made: io::Result<(usize, Option<Socket>)> = match &mut self.request {
             Request::Connect { .. } => is_connected(raw).map(|()| (0, None)),
@@ -140,13 +140,13 @@ impl Portable {
         let (epoll, doorbell) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Doorbell::new()?);
         epoll::add(&epoll, &doorbell, EventData::new_u64(DOORBELL), EDGES)?;
         Ok(Self {
-            workers: Workers::new(doorbell.clone()),
+            blocking_pool: BlockingPool::new(doorbell.clone()),
             epoll,
             doorbell,
-            attempts: Vec::new(),
+            ops: Vec::new(),
             waiting: HashMap::new(),
             steps: Vec::new(),
-            refused: Vec::new(),
+            failed_early: Vec::new(),
             watches: Slab::new(),
             events: Vec::with_capacity(EVENTS_MAX),
         })
@@ -159,22 +159,22 @@ impl Portable {
     pub(super) fn submit(&mut self, token: Token, request: Request) {
         use Request::{Accept, Connect, Recv, Send};
         if !matches!(request, Connect { .. } | Accept { .. } | Recv { .. } | Send { .. }) {
-            return self.workers.submit(token, request);
+            return self.blocking_pool.submit(token, request);
         }
-        if self.attempts.len() <= token.0 {
-            self.attempts.resize_with(token.0 + 1, || None);
+        if self.ops.len() <= token.0 {
+            self.ops.resize_with(token.0 + 1, || None);
         }
-        match Attempt::begin(request) {
-            Ok(attempt) => {
-                self.attempts[token.0] = Some(attempt);
+        match SocketOp::begin(request) {
+            Ok(op) => {
+                self.ops[token.0] = Some(op);
                 self.steps.push(Step::Try(token));
             }
-            Err(error) => self.refused.push((token, Err(error))),
+            Err(error) => self.failed_early.push((token, Err(error))),
         }
     }
 
     pub(super) fn cancel(&mut self, token: Token) {
-        if self.attempts.get(token.0).is_some_and(Option::is_some) {
+        if self.ops.get(token.0).is_some_and(Option::is_some) {
             self.steps.push(Step::Cancel(token));
         }
     }
@@ -195,19 +195,19 @@ impl Portable {
     }
 
     /// Tries new requests, and waits for one event for at most `max_wait`.
-    pub(super) fn poll(&mut self, patience: Option<Duration>, completions: &mut Completions) {
-        completions.append(&mut self.refused);
+    pub(super) fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions) {
+        completions.append(&mut self.failed_early);
         let mut steps = mem::take(&mut self.steps);
         for step in steps.drain(..) {
             match step {
                 Step::Try(token) => self.attempt(token, completions),
-                Step::Cancel(token) => self.withdraw(token, completions),
+                Step::Cancel(token) => self.cancel_now(token, completions),
             }
         }
         self.steps = steps;
 
-        let patience = if completions.is_empty() { patience } else { Some(Duration::ZERO) };
-        let limit = patience.map(|it| it.min(Duration::from_secs(86_400)));
+        let max_wait = if completions.is_empty() { max_wait } else { Some(Duration::ZERO) };
+        let limit = max_wait.map(|it| it.min(Duration::from_secs(86_400)));
         let limit = limit.map(|it| Timespec::try_from(it).expect("a day fits"));
         let mut events = mem::take(&mut self.events);
         let mut wait = |limit: Option<Timespec>| {
@@ -229,19 +229,18 @@ impl Portable {
             }
         }
         self.events = events;
-        self.workers.collect(completions);
+        self.blocking_pool.collect(completions);
     }
 
     fn attempt(&mut self, token: Token, completions: &mut Completions) {
-        let attempt = match self.attempts[token.0].take().expect("a request in flight").make() {
+        let op = match self.ops[token.0].take().expect("a request in flight").try_complete() {
             Ok(result) => return completions.push((token, result)),
-            Err(attempt) => attempt,
+            Err(op) => op,
         };
-        let raw = socket::of(&attempt.socket);
+        let raw = socket::of(&op.socket);
         let others = self.waiting.get(&raw.as_raw_fd()).into_iter().flatten();
-        let others = others.filter_map(|other| self.attempts[other.0].as_ref());
-        let flags =
-            others.fold(EventFlags::ONESHOT | attempt.interest(), |all, it| all | it.interest());
+        let others = others.filter_map(|other| self.ops[other.0].as_ref());
+        let flags = others.fold(EventFlags::ONESHOT | op.interest(), |all, it| all | it.interest());
         let data = EventData::new_u64(raw.as_raw_fd().cast_unsigned().into());
         let armed = match epoll::modify(&self.epoll, raw, data, flags) {
             Err(Errno::NOENT) => epoll::add(&self.epoll, raw, data, flags),
@@ -250,26 +249,26 @@ impl Portable {
         match armed {
             Ok(()) => {
                 self.waiting.entry(raw.as_raw_fd()).or_default().push(token);
-                self.attempts[token.0] = Some(attempt);
+                self.ops[token.0] = Some(op);
             }
             Err(error) => completions.push((token, Err(error.into()))),
         }
     }
 
     /// The socket stays armed, which costs one spurious event.
-    fn withdraw(&mut self, token: Token, completions: &mut Completions) {
-        let Some(attempt) = self.attempts[token.0].take() else { return };
-        if let Some(tokens) = self.waiting.get_mut(&socket::of(&attempt.socket).as_raw_fd()) {
+    fn cancel_now(&mut self, token: Token, completions: &mut Completions) {
+        let Some(op) = self.ops[token.0].take() else { return };
+        if let Some(tokens) = self.waiting.get_mut(&socket::of(&op.socket).as_raw_fd()) {
             tokens.retain(|&other| other != token);
         }
-        completions.push((token, Ok(Outcome::Cancelled(attempt.request))));
+        completions.push((token, Ok(Outcome::Cancelled(op.request))));
     }
 
     /// Tries the last sends, and waits until the disks have finished.
     pub(super) fn drain(&mut self) {
         self.poll(Some(Duration::ZERO), &mut Vec::new());
-        (self.attempts, self.waiting) = Default::default();
-        while self.workers.is_busy() {
+        (self.ops, self.waiting) = Default::default();
+        while self.blocking_pool.is_busy() {
             self.poll(None, &mut Vec::new());
         }
     }

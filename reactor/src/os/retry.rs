@@ -9,8 +9,8 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use super::file;
 use crate::driver::Request;
 
-const PAUSE_FIRST: Duration = Duration::from_micros(100);
-const PAUSE_MAX: Duration = Duration::from_millis(100);
+const BACKOFF_FIRST: Duration = Duration::from_micros(100);
+const BACKOFF_MAX: Duration = Duration::from_millis(100);
 /// About a minute of backoff. A disk that fails for so long is of no use, whatever the cause.
 const RETRIES_MAX: u32 = 600;
 
@@ -20,12 +20,12 @@ pub(super) struct Retries(u32);
 
 impl Retries {
     /// The pause before `request` is retried, or `None` if its failure with `code` is final.
-    pub(super) fn pause(&mut self, request: &Request, code: i32) -> Option<Duration> {
+    pub(super) fn next_backoff(&mut self, request: &Request, code: i32) -> Option<Duration> {
         if self.0 == RETRIES_MAX || !is_transient(request, code) {
             return None;
         }
         self.0 += 1;
-        Some(PAUSE_FIRST.saturating_mul(2u32.saturating_pow(self.0 - 1)).min(PAUSE_MAX))
+        Some(BACKOFF_FIRST.saturating_mul(2u32.saturating_pow(self.0 - 1)).min(BACKOFF_MAX))
     }
 }
 
@@ -88,7 +88,8 @@ pub(super) mod tests {
     fn retries_end_after_about_a_minute() {
         let (disk, mut retries) = (scratch_disk().0, Retries::default());
         let request = Request::Discard { disk, offset: 0, len: 4096 };
-        let total: Duration = std::iter::from_fn(|| retries.pause(&request, libc::EAGAIN)).sum();
+        let total: Duration =
+            std::iter::from_fn(|| retries.next_backoff(&request, libc::EAGAIN)).sum();
         assert!((55..65).contains(&total.as_secs()), "{total:?}");
     }
 }

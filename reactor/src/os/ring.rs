@@ -15,9 +15,9 @@ use io_uring::types::{SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
 use super::Completions;
-use super::flight::Flight;
+use super::in_flight::InFlightOp;
 use super::watches::{self, Watches};
-use super::{file, workers::Workers};
+use super::{blocking_pool::BlockingPool, file};
 use crate::StartError;
 use crate::driver::{Request, Token, Unpark};
 
@@ -61,17 +61,17 @@ pub(super) struct Ring {
     ring: IoUring,
     doorbell: Doorbell,
     /// Whether the kernel raises a flag when it has completions to post.
-    flags_work: bool,
+    has_taskrun_flag: bool,
     /// By token.
-    flights: Vec<Option<Box<Flight>>>,
+    ops: Vec<Option<Box<InFlightOp>>>,
     in_flight: usize,
     /// Entries not yet in the submission queue, in order.
     backlog: VecDeque<squeue::Entry>,
     /// Requests that failed before they reached the kernel.
-    refused: Completions,
+    failed_early: Completions,
     watches: Watches,
     /// For discards on block devices, which io_uring has only since Linux 6.12.
-    workers: Box<Workers>,
+    blocking_pool: Box<BlockingPool>,
 }
 
 /// The best ring that the kernel offers, and whether it has `IORING_SETUP_TASKRUN_FLAG`.
@@ -95,7 +95,7 @@ fn create() -> io::Result<(IoUring, bool)> {
 
 impl Ring {
     pub(super) fn new() -> Result<Self, StartError> {
-        let (ring, flags_work) = create().map_err(|error| match error.raw_os_error() {
+        let (ring, has_taskrun_flag) = create().map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => StartError::Forbidden(error),
             Some(libc::EINVAL) => StartError::KernelTooOld,
             _ => StartError::Resources(error),
@@ -107,13 +107,13 @@ impl Ring {
         let doorbell = Doorbell::new().map_err(StartError::Resources)?;
         let mut ring = Self {
             ring,
-            workers: Box::new(Workers::new(doorbell.clone())),
+            blocking_pool: Box::new(BlockingPool::new(doorbell.clone())),
             doorbell,
-            flags_work,
-            flights: Vec::new(),
+            has_taskrun_flag,
+            ops: Vec::new(),
             in_flight: 0,
             backlog: VecDeque::new(),
-            refused: Vec::new(),
+            failed_early: Vec::new(),
             watches: Watches::default(),
         };
         ring.backlog.push_back(watch(&ring.doorbell));
@@ -126,26 +126,26 @@ impl Ring {
 
     pub(super) fn submit(&mut self, token: Token, request: Request) {
         if matches!(&request, Request::Discard { disk, .. } if file::is_device(file::of(disk))) {
-            return self.workers.submit(token, request);
+            return self.blocking_pool.submit(token, request);
         }
-        if self.flights.len() <= token.0 {
-            self.flights.resize_with(token.0 + 1, || None);
+        if self.ops.len() <= token.0 {
+            self.ops.resize_with(token.0 + 1, || None);
         }
-        let flight = self.flights[token.0].get_or_insert_with(Flight::new);
-        match flight.begin(request) {
+        let op = self.ops[token.0].get_or_insert_with(InFlightOp::new);
+        match op.begin(request) {
             Ok(()) => {
                 self.in_flight += 1;
-                self.backlog.push_back(flight.entry().user_data(token.0 as u64));
+                self.backlog.push_back(op.entry().user_data(token.0 as u64));
             }
-            Err(error) => self.refused.push((token, Err(error))),
+            Err(error) => self.failed_early.push((token, Err(error))),
         }
     }
 
     /// Entries are submitted in order, so this cannot hit a later user of the token.
     pub(super) fn cancel(&mut self, token: Token) {
-        if let Some(Some(flight)) = self.flights.get_mut(token.0)
-            && flight.waits_for_peer()
-            && !mem::replace(&mut flight.cancelled, true)
+        if let Some(Some(op)) = self.ops.get_mut(token.0)
+            && op.waits_for_peer()
+            && !mem::replace(&mut op.cancelled, true)
         {
             let entry = opcode::AsyncCancel::new(token.0 as u64).build();
             self.backlog.push_back(entry.user_data(CANCELLATION));
@@ -165,17 +165,17 @@ impl Ring {
     }
 
     /// Submits everything, and waits for one completion for at most `max_wait`.
-    pub(super) fn poll(&mut self, mut patience: Option<Duration>, completions: &mut Completions) {
-        completions.append(&mut self.refused);
+    pub(super) fn poll(&mut self, mut max_wait: Option<Duration>, completions: &mut Completions) {
+        completions.append(&mut self.failed_early);
         loop {
             self.fill_submission_queue();
             if !self.backlog.is_empty() || !completions.is_empty() {
-                patience = Some(Duration::ZERO);
+                max_wait = Some(Duration::ZERO);
             }
-            self.enter(patience);
+            self.enter(max_wait);
             let reaped = self.reap(completions);
-            if self.workers.is_busy() {
-                self.workers.collect(completions);
+            if self.blocking_pool.is_busy() {
+                self.blocking_pool.collect(completions);
             }
             // A kernel that posts deferred completions in batches flags the remainder, which must
             // be seen before any timer expires.
@@ -183,7 +183,7 @@ impl Ring {
             if self.backlog.is_empty() && !(unposted && self.in_flight > 0) {
                 return;
             }
-            patience = Some(Duration::ZERO);
+            max_wait = Some(Duration::ZERO);
         }
     }
 
@@ -201,28 +201,28 @@ impl Ring {
         }
     }
 
-    fn enter(&mut self, patience: Option<Duration>) {
+    fn enter(&mut self, max_wait: Option<Duration>) {
         let queued = u32::try_from(self.ring.submission().len()).expect("a small queue");
-        let result = match patience {
+        let result = match max_wait {
             None => self.ring.submit_and_wait(1),
             Some(Duration::ZERO) => {
-                if queued == 0 && self.flags_work && !self.has_unposted() {
+                if queued == 0 && self.has_taskrun_flag && !self.has_unposted() {
                     return;
                 }
                 let flags = EnterFlags::GETEVENTS.bits();
                 // SAFETY: no argument is passed, and the queued entries are valid.
                 unsafe { self.ring.submitter().enter::<libc::sigset_t>(queued, 0, flags, None) }
             }
-            Some(patience) => {
-                let limit = Timespec::from(patience.min(Duration::from_secs(86_400)));
+            Some(max_wait) => {
+                let limit = Timespec::from(max_wait.min(Duration::from_secs(86_400)));
                 self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&limit))
             }
         };
         if let Err(error) = result {
             // After any of these, what was not submitted stays queued for the next turn.
-            let passing = [libc::ETIME, libc::EINTR, libc::EBUSY, libc::EAGAIN, libc::ENOMEM];
+            let transient = [libc::ETIME, libc::EINTR, libc::EBUSY, libc::EAGAIN, libc::ENOMEM];
             let code = error.raw_os_error().unwrap_or_default();
-            assert!(passing.contains(&code), "io_uring_enter failed: {error}");
+            assert!(transient.contains(&code), "io_uring_enter failed: {error}");
         }
     }
 
@@ -237,14 +237,14 @@ impl Ring {
                 watches::FIRST_ID.. => self.backlog.extend(self.watches.complete(&completion)),
                 id => {
                     let token = Token(usize::try_from(id).expect("a token"));
-                    let flight = self.flights[token.0].as_mut().expect("a flight");
+                    let op = self.ops[token.0].as_mut().expect("a flight");
                     // SAFETY: this is the completion of the op's only outstanding entry.
-                    match unsafe { flight.finish(completion.result()) } {
+                    match unsafe { op.finish(completion.result()) } {
                         Some(result) => {
                             self.in_flight -= 1;
                             completions.push((token, result));
                         }
-                        None => self.backlog.push_back(flight.entry().user_data(id)),
+                        None => self.backlog.push_back(op.entry().user_data(id)),
                     }
                 }
             }
@@ -254,8 +254,8 @@ impl Ring {
 
     /// Cancels socket requests, and waits until the kernel holds no buffer.
     pub(super) fn drain(&mut self) {
-        (0..self.flights.len()).for_each(|index| self.cancel(Token(index)));
-        while self.in_flight > 0 || self.workers.is_busy() {
+        (0..self.ops.len()).for_each(|index| self.cancel(Token(index)));
+        while self.in_flight > 0 || self.blocking_pool.is_busy() {
             self.poll(None, &mut Vec::new());
         }
     }
@@ -269,7 +269,7 @@ impl Drop for Ring {
     fn drop(&mut self) {
         // Only a failed drain leaves requests, and the kernel may still write to their buffers.
         if self.in_flight > 0 {
-            mem::forget(mem::take(&mut self.flights));
+            mem::forget(mem::take(&mut self.ops));
         }
     }
 }
@@ -286,12 +286,12 @@ mod tests {
         let (mut ring, mut completions) = (Ring::new().unwrap(), Vec::new());
         ring.submit(Token(0), request);
         ring.backlog.pop_back();
-        let flight = ring.flights[0].as_mut().unwrap();
+        let op = ring.ops[0].as_mut().unwrap();
         // SAFETY: the kernel never saw the entry, and a disk's status is only a number.
-        if let Some(result) = unsafe { flight.finish(status) } {
+        if let Some(result) = unsafe { op.finish(status) } {
             return result;
         }
-        ring.backlog.push_back(flight.entry().user_data(0));
+        ring.backlog.push_back(op.entry().user_data(0));
         while completions.is_empty() {
             ring.poll(None, &mut completions);
         }
@@ -299,7 +299,7 @@ mod tests {
     }
 
     #[test]
-    fn a_disk_request_outlasts_transient_errors_and_short_transfers() {
+    fn a_disk_request_survives_transient_errors_and_short_transfers() {
         let (disk, is_direct) = scratch_disk();
         let statuses = [-libc::EAGAIN, -libc::ENOMEM, -libc::EINTR, -libc::ECANCELED, 4096];
         for (fill, status) in (1..).zip(statuses) {

@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use super::DiskConfig;
 use super::driver::Resource;
-use super::media::{Media, surviving};
+use super::media::{Media, surviving_ranges};
 use super::state::{Event, HostId, ProcessId, State, Waiter};
 use crate::disk::{Geometry, OpenError};
 use crate::driver::{Descriptor, Outcome, Request, os_error};
@@ -47,7 +47,7 @@ pub(super) struct Device {
     /// The offsets of sectors that fail every read until they are written.
     pub(super) unreadable: BTreeSet<u64>,
     pub(super) rng: Rng,
-    pub(super) holder: Option<ProcessId>,
+    pub(super) opened_by: Option<ProcessId>,
     in_flight: BTreeMap<u64, InFlight>,
 }
 
@@ -61,7 +61,7 @@ impl Device {
             faults: Faults::default(),
             unreadable: BTreeSet::new(),
             rng: Rng::with_seed(seed),
-            holder: None,
+            opened_by: None,
             in_flight: BTreeMap::new(),
         }
     }
@@ -106,7 +106,8 @@ impl Device {
     fn store_torn(&mut self, offset: u64, data: BufList) {
         let data = data.into_contiguous();
         let index = |at| usize::try_from(at).expect("an offset within a buffer");
-        for part in surviving(0..data.len() as u64, self.config.sector_bytes, &mut self.rng) {
+        for part in surviving_ranges(0..data.len() as u64, self.config.sector_bytes, &mut self.rng)
+        {
             let bytes = data.slice(index(part.start)..index(part.end));
             self.media.write(offset + part.start, bytes, false);
         }
@@ -169,7 +170,7 @@ impl Device {
     /// The process that had the disk open has died. Each write or discard in flight either reaches
     /// the cache, in any order, or is lost.
     pub(super) fn abandon(&mut self) {
-        self.holder = None;
+        self.opened_by = None;
         let mut orphans: Vec<_> = std::mem::take(&mut self.in_flight).into_values().collect();
         self.rng.shuffle(&mut orphans);
         for orphan in orphans {
@@ -204,12 +205,12 @@ impl State {
         let disks = &self.hosts[self.processes[process.0].host.0].disks;
         let id = *disks.get(path).ok_or_else(|| OpenError::NotFound(path.into()))?;
         let device = &mut self.devices[id.0];
-        if device.holder.is_some() {
+        if device.opened_by.is_some() {
             return Err(OpenError::InUse(path.into()));
         }
-        device.holder = Some(process);
+        device.opened_by = Some(process);
         let geometry = device.geometry();
-        Ok((self.describe(Resource::Disk(id, process)), geometry))
+        Ok((self.new_descriptor(Resource::Disk(id, process)), geometry))
     }
 
     pub(super) fn start_disk_request(&mut self, id: DeviceId, waiter: Waiter, request: Request) {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::device::DeviceId;
 use super::network::ListenerId;
 use super::socket::SocketId;
-use super::state::{Life, ProcessId, State, ThreadId, Waiter};
+use super::state::{ProcessId, RunState, State, ThreadId, Waiter};
 use super::world::World;
 use crate::Instant;
 use crate::disk::{Geometry, OpenError};
@@ -54,21 +54,21 @@ impl Unpark for Unparker {
     }
 }
 
-struct Open(Signals, Resource);
+struct SimDescriptor(Signals, Resource);
 
-impl Drop for Open {
+impl Drop for SimDescriptor {
     fn drop(&mut self) {
         self.0.raise(Signal::Closed(self.1));
     }
 }
 
 pub(super) fn resource(descriptor: &Descriptor) -> Resource {
-    descriptor.downcast_ref::<Open>().expect("a descriptor of another driver").1
+    descriptor.downcast_ref::<SimDescriptor>().expect("a descriptor of another driver").1
 }
 
 impl State {
-    pub(super) fn describe(&self, resource: Resource) -> Descriptor {
-        Arc::new(Open(self.signals.clone(), resource))
+    pub(super) fn new_descriptor(&self, resource: Resource) -> Descriptor {
+        Arc::new(SimDescriptor(self.signals.clone(), resource))
     }
 
     pub(super) fn handle_signals(&mut self) {
@@ -78,7 +78,7 @@ impl State {
                 Signal::Closed(Resource::Socket(id)) => self.close_socket(id, false),
                 Signal::Closed(Resource::Listener(id)) => self.close_listener(id),
                 Signal::Closed(Resource::Disk(id, process)) => {
-                    self.devices[id.0].holder.take_if(|holder| *holder == process);
+                    self.devices[id.0].opened_by.take_if(|opener| *opener == process);
                 }
             }
         }
@@ -96,7 +96,7 @@ impl SimDriver {
     /// A dead process's destructors still run, but have no effect on the world.
     fn if_alive<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.world.state();
-        (state.processes[self.process.0].life != Life::Dead).then(|| act(&mut state))
+        (state.processes[self.process.0].run_state != RunState::Dead).then(|| act(&mut state))
     }
 }
 
@@ -109,7 +109,7 @@ impl Driver for SimDriver {
         self.world.state().rng.u64(..)
     }
 
-    fn beat_offset_ns(&self) -> u64 {
+    fn tick_offset_ns(&self) -> u64 {
         self.process.0 as u64 * 618_033_989
     }
 

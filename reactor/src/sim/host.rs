@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::device::Device;
-use super::state::{HostId, Life, ProcessId, ThreadId};
+use super::state::{HostId, ProcessId, RunState, ThreadId};
 use super::world::World;
 use super::{DiskConfig, SimDisk};
 use crate::executor::Core;
@@ -77,7 +77,7 @@ impl Host {
     /// the host is on again.
     pub fn power_cut(&self) {
         self.world.state().power_cut(self.id);
-        self.world.bury();
+        self.world.reap_threads();
     }
 
     /// The host answers again, with resets and refusals until a process listens.
@@ -122,8 +122,8 @@ impl Process {
         let (id, core) = &self.threads[thread];
         let task = core.spawn(future);
         if !self.is_alive() {
-            self.host.world.state().graveyard.push((*id, core.clone()));
-            self.host.world.bury();
+            self.host.world.state().dead_threads.push((*id, core.clone()));
+            self.host.world.reap_threads();
         }
         task
     }
@@ -139,29 +139,29 @@ impl Process {
     /// lands or does not.
     pub fn kill(&self) {
         self.host.world.state().kill(self.id);
-        self.host.world.bury();
+        self.host.world.reap_threads();
     }
 
     /// As SIGSTOP: no task runs, while its host goes on accepting connections and bytes for it.
     pub fn pause(&self) {
-        self.change(Life::Running, Life::Paused);
+        self.change(RunState::Running, RunState::Paused);
     }
 
     /// As SIGCONT.
     pub fn resume(&self) {
-        self.change(Life::Paused, Life::Running);
+        self.change(RunState::Paused, RunState::Running);
         self.threads.iter().for_each(|(id, _)| self.host.world.state().wake(*id));
     }
 
     /// False once it has been killed, or its host's power cut.
     pub fn is_alive(&self) -> bool {
-        self.host.world.state().processes[self.id.0].life != Life::Dead
+        self.host.world.state().processes[self.id.0].run_state != RunState::Dead
     }
 
-    fn change(&self, from: Life, to: Life) {
-        let life = &mut self.host.world.state().processes[self.id.0].life;
-        if *life == from {
-            *life = to;
+    fn change(&self, from: RunState, to: RunState) {
+        let run_state = &mut self.host.world.state().processes[self.id.0].run_state;
+        if *run_state == from {
+            *run_state = to;
         }
     }
 }

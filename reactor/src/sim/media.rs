@@ -65,23 +65,23 @@ impl Media {
         for (&start, data) in self.durable.range(first..wanted.end) {
             if let Some(part) = common(&wanted, &span(start, data)) {
                 let to = within(&part, offset);
-                self.blank(offset + filled as u64, &mut out[filled..to.start]);
+                self.fill_unwritten(offset + filled as u64, &mut out[filled..to.start]);
                 filled = to.end;
                 out[to].copy_from_slice(&data[within(&part, start)]);
             }
         }
-        self.blank(offset + filled as u64, &mut out[filled..]);
+        self.fill_unwritten(offset + filled as u64, &mut out[filled..]);
         for change in self.cache.iter().filter_map(|change| change.part(wanted.clone())) {
             let to = &mut out[within(&change.range, offset)];
             match &change.data {
                 Some(data) => to.copy_from_slice(data),
-                None => self.blank(change.range.start, to),
+                None => self.fill_unwritten(change.range.start, to),
             }
         }
     }
 
     /// Fills `out` with what unwritten space holds, which depends on the position alone.
-    fn blank(&self, mut offset: u64, mut out: &mut [u8]) {
+    fn fill_unwritten(&self, mut offset: u64, mut out: &mut [u8]) {
         let Some(seed) = self.garbage_seed else { return out.fill(0) };
         while !out.is_empty() {
             let word = Rng::with_seed(seed ^ (offset / 8)).u64(..).to_le_bytes();
@@ -138,7 +138,7 @@ impl Media {
     /// a later write can survive an earlier one.
     pub(super) fn crash(&mut self, barrier: u64, sector_bytes: u32, rng: &mut Rng) {
         while let Some(change) = self.pop_before(barrier) {
-            for range in surviving(change.range.clone(), sector_bytes, rng) {
+            for range in surviving_ranges(change.range.clone(), sector_bytes, rng) {
                 change.part(range).into_iter().for_each(|part| self.persist(part));
             }
         }
@@ -182,7 +182,11 @@ impl Media {
 }
 
 /// The parts of an interrupted write that reach the media.
-pub(super) fn surviving(range: Range<u64>, sector_bytes: u32, rng: &mut Rng) -> Vec<Range<u64>> {
+pub(super) fn surviving_ranges(
+    range: Range<u64>,
+    sector_bytes: u32,
+    rng: &mut Rng,
+) -> Vec<Range<u64>> {
     let sector = u64::from(sector_bytes);
     let sectors = (range.end - range.start).div_ceil(sector);
     let part = |from: u64, to: u64| {

@@ -159,13 +159,13 @@ impl Control {
 
     /// The typical delay from one host to another; 100 µs unless set.
     pub fn set_delay(&self, from: &Host, to: &Host, typical: Duration) {
-        self.world.state().link(from.id, to.id).delay = typical;
+        self.world.state().net_path(from.id, to.id).delay = typical;
     }
 
     /// Holds back everything from one host to another, in that direction only. Streams stall
     /// without losing a byte, and connects either way hang.
     pub fn partition(&self, from: &Host, to: &Host) {
-        self.world.state().link(from.id, to.id).blocked = true;
+        self.world.state().net_path(from.id, to.id).blocked = true;
     }
 
     /// Partitions two hosts both ways, as a firewall that answers does: their connections are
@@ -173,8 +173,8 @@ impl Control {
     pub fn reject(&self, a: &Host, b: &Host) {
         let mut state = self.world.state();
         for (from, to) in [(a.id, b.id), (b.id, a.id)] {
-            let link = state.link(from, to);
-            (link.blocked, link.rejects) = (true, true);
+            let path = state.net_path(from, to);
+            (path.blocked, path.rejects) = (true, true);
         }
         state.break_connections(a.id, b.id, None);
     }
@@ -187,15 +187,15 @@ impl Control {
     /// Ends one [`Self::partition`].
     pub fn heal(&self, from: &Host, to: &Host) {
         let mut state = self.world.state();
-        let link = state.link(from.id, to.id);
-        (link.blocked, link.rejects) = (false, false);
+        let path = state.net_path(from.id, to.id);
+        (path.blocked, path.rejects) = (false, false);
         state.restart_stalled();
     }
 
     /// Ends every partition, and resets every other setting of the paths between hosts.
     pub fn heal_all(&self) {
         let mut state = self.world.state();
-        state.network.links.clear();
+        state.network.paths.clear();
         state.restart_stalled();
     }
 
@@ -213,6 +213,6 @@ impl Control {
 
     /// Flips one bit of the next TCP send from one host to another.
     pub fn flip_bit(&self, from: &Host, to: &Host) {
-        self.world.state().link(from.id, to.id).flips += 1;
+        self.world.state().net_path(from.id, to.id).flips += 1;
     }
 }

@@ -11,14 +11,14 @@ use super::state::{Event, HostId, ProcessId, State, ThreadId, Waiter};
 use crate::driver::{Address, Descriptor, Outcome, Request, os_error};
 use crate::net::BindError;
 
-const LINK_DELAY: Duration = Duration::from_micros(100);
+const NETWORK_DELAY: Duration = Duration::from_micros(100);
 const LOOPBACK_DELAY: Duration = Duration::from_micros(10);
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 /// As in Linux: after 1 s, doubling, for 127 s in all.
 const SYN_RETRIES: u32 = 7;
 
 /// The delay and faults from one host to another, in one direction.
-pub(super) struct Link {
+pub(super) struct NetPath {
     pub(super) delay: Duration,
     pub(super) blocked: bool,
     /// While the path is blocked, connects are refused.
@@ -30,7 +30,7 @@ pub(super) struct Link {
 #[derive(Clone, Copy)]
 pub(super) struct ListenerId(usize);
 
-struct Listener {
+struct SimListener {
     process: ProcessId,
     /// `None` once closed.
     key: Option<(HostId, Address)>,
@@ -47,40 +47,40 @@ struct Connecting {
 /// All simulated paths, sockets and listeners.
 #[derive(Default)]
 pub(super) struct Network {
-    pub(super) links: BTreeMap<(HostId, HostId), Link>,
+    pub(super) paths: BTreeMap<(HostId, HostId), NetPath>,
     pub(super) sockets: Vec<Socket>,
-    listeners: Vec<Listener>,
+    listeners: Vec<SimListener>,
     /// A TCP address is keyed with its host's own IP, however it was written.
     bound: BTreeMap<(HostId, Address), ListenerId>,
     connecting: BTreeMap<u64, Connecting>,
 }
 
 /// The result of trying a socket request: it has completed, or must wait.
-pub(super) enum Attempt {
+pub(super) enum AttemptResult {
     Complete(io::Result<Outcome>),
     Blocked(Request),
 }
 
-pub(super) fn enlist(waiters: &mut Vec<Waiter>, waiter: Waiter) {
+pub(super) fn add_waiter(waiters: &mut Vec<Waiter>, waiter: Waiter) {
     if !waiters.contains(&waiter) {
         waiters.push(waiter);
     }
 }
 
 impl State {
-    pub(super) fn link(&mut self, from: HostId, to: HostId) -> &mut Link {
-        let delay = if from == to { LOOPBACK_DELAY } else { LINK_DELAY };
-        let sound = Link { delay, blocked: false, rejects: false, flips: 0 };
-        self.network.links.entry((from, to)).or_insert(sound)
+    pub(super) fn net_path(&mut self, from: HostId, to: HostId) -> &mut NetPath {
+        let delay = if from == to { LOOPBACK_DELAY } else { NETWORK_DELAY };
+        let healthy = NetPath { delay, blocked: false, rejects: false, flips: 0 };
+        self.network.paths.entry((from, to)).or_insert(healthy)
     }
 
     pub(super) fn transit_time(&mut self, from: HostId, to: HostId) -> Duration {
-        let typical = self.link(from, to).delay;
+        let typical = self.net_path(from, to).delay;
         self.latency(typical)
     }
 
     pub(super) fn reaches(&mut self, from: HostId, to: HostId) -> bool {
-        self.hosts[to.0].powered && !self.link(from, to).blocked
+        self.hosts[to.0].powered && !self.net_path(from, to).blocked
     }
 
     /// The host that `address` means on `from`, and the address in its form as a key.
@@ -121,8 +121,8 @@ impl State {
         let id = ListenerId(self.network.listeners.len());
         self.network.bound.insert((host, key.clone()), id);
         let (key, backlog, waiters) = (Some((host, key)), VecDeque::new(), Vec::new());
-        self.network.listeners.push(Listener { process, key, backlog, waiters });
-        Ok((self.describe(Resource::Listener(id)), local))
+        self.network.listeners.push(SimListener { process, key, backlog, waiters });
+        Ok((self.new_descriptor(Resource::Listener(id)), local))
     }
 
     pub(super) fn close_listener(&mut self, id: ListenerId) {
@@ -166,7 +166,7 @@ impl State {
         let Some(mut connecting) = self.network.connecting.remove(&serial) else { return };
         let (waiter, from) = (connecting.waiter, self.host_of(connecting.waiter.thread));
         let key = self.resolve(from, &connecting.to);
-        if key.as_ref().is_some_and(|&(to, _)| self.link(from, to).rejects) {
+        if key.as_ref().is_some_and(|&(to, _)| self.net_path(from, to).rejects) {
             return self.complete(waiter, Err(os_error(libc::ECONNREFUSED)));
         }
         let key = key.filter(|(to, address)| {
@@ -206,7 +206,7 @@ impl State {
 
     fn connected(&self, id: SocketId) -> Outcome {
         let peer = self.network.sockets[id.0].peer_address;
-        Outcome::Connected { socket: self.describe(Resource::Socket(id)), peer }
+        Outcome::Connected { socket: self.new_descriptor(Resource::Socket(id)), peer }
     }
 
     /// As with io_uring, the request is first tried when its thread's turn ends.
@@ -250,17 +250,17 @@ impl State {
         let attempt = match resource(descriptor) {
             Resource::Socket(id) => self.attempt_transfer(id, waiter, request),
             Resource::Listener(id) => match self.network.listeners[id.0].backlog.pop_front() {
-                Some(socket) => Attempt::Complete(Ok(self.connected(socket))),
+                Some(socket) => AttemptResult::Complete(Ok(self.connected(socket))),
                 None => {
-                    enlist(&mut self.network.listeners[id.0].waiters, waiter);
-                    Attempt::Blocked(request)
+                    add_waiter(&mut self.network.listeners[id.0].waiters, waiter);
+                    AttemptResult::Blocked(request)
                 }
             },
             Resource::Disk(..) => unreachable!("a socket's request names a disk"),
         };
         match attempt {
-            Attempt::Complete(result) => self.complete(waiter, result),
-            Attempt::Blocked(request) => {
+            AttemptResult::Complete(result) => self.complete(waiter, result),
+            AttemptResult::Blocked(request) => {
                 self.threads[waiter.thread.0].requests[waiter.token.0] = Some(request);
             }
         }

@@ -5,7 +5,7 @@ use std::mem;
 use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
-use super::network::{Attempt, enlist};
+use super::network::{AttemptResult, add_waiter};
 use super::state::{Event, HostId, ProcessId, State, Waiter};
 use crate::driver::{Outcome, Request, os_error};
 use crate::{Buf, BufList, BufMut, Instant};
@@ -31,7 +31,7 @@ enum Packet {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum SocketState {
     Open,
     /// The connection was reset. The process still has the socket open, and gets errors.
     Broken,
@@ -45,7 +45,7 @@ pub(super) struct Socket {
     pub(super) peer_address: Option<SocketAddr>,
     host: HostId,
     peer_host: HostId,
-    phase: Phase,
+    state: SocketState,
     /// Sent and not yet delivered, in order, each with its earliest arrival.
     in_transit: VecDeque<(Instant, Packet)>,
     delivery_scheduled: bool,
@@ -71,7 +71,7 @@ impl Socket {
             peer_address,
             host,
             peer_host,
-            phase: Phase::Open,
+            state: SocketState::Open,
             in_transit: VecDeque::new(),
             delivery_scheduled: false,
             window_used_bytes: 0,
@@ -112,25 +112,25 @@ impl State {
         id: SocketId,
         waiter: Waiter,
         request: Request,
-    ) -> Attempt {
+    ) -> AttemptResult {
         let socket = self.socket(id);
-        let is_open = socket.phase == Phase::Open;
-        Attempt::Complete(match request {
+        let is_open = socket.state == SocketState::Open;
+        AttemptResult::Complete(match request {
             Request::Recv { buf, at, .. } if !socket.unread.is_empty() || socket.read_ended => {
                 Ok(self.recv(id, buf, at))
             }
             Request::Recv { .. } if !is_open => Err(os_error(libc::ECONNRESET)),
             Request::Recv { .. } => {
-                enlist(&mut socket.readers, waiter);
-                return Attempt::Blocked(request);
+                add_waiter(&mut socket.readers, waiter);
+                return AttemptResult::Blocked(request);
             }
             Request::Send { .. } if !is_open || socket.write_ended => Err(os_error(libc::EPIPE)),
             Request::Send { data, .. } if socket.window_used_bytes < WINDOW_BYTES => {
                 Ok(self.send(id, data))
             }
             _ => {
-                enlist(&mut socket.writers, waiter);
-                return Attempt::Blocked(request);
+                add_waiter(&mut socket.writers, waiter);
+                return AttemptResult::Blocked(request);
             }
         })
     }
@@ -174,8 +174,8 @@ impl State {
         }
         socket.window_used_bytes += sent.len();
         let (from, to, is_tcp) = (socket.host, socket.peer_host, socket.peer_address.is_some());
-        if is_tcp && self.link(from, to).flips > 0 {
-            self.link(from, to).flips -= 1;
+        if is_tcp && self.net_path(from, to).flips > 0 {
+            self.net_path(from, to).flips -= 1;
             let mut damaged = BufMut::copy_from(&sent.into_contiguous());
             let at = self.rng.usize(..damaged.len());
             damaged[at] ^= 1 << self.rng.u8(..8);
@@ -212,9 +212,9 @@ impl State {
             let (_, packet) = self.socket(id).in_transit.pop_front().expect("a packet");
             let peer = self.socket(id.peer());
             match packet {
-                Packet::Data(data) if peer.phase == Phase::Open => peer.unread.extend(data),
+                Packet::Data(data) if peer.state == SocketState::Open => peer.unread.extend(data),
                 Packet::Data(_) => self.answer_with_reset(id.peer()),
-                Packet::Fin => peer.read_ended |= peer.phase == Phase::Open,
+                Packet::Fin => peer.read_ended |= peer.state == SocketState::Open,
                 Packet::Reset => self.break_socket(id.peer()),
             }
         }
@@ -244,8 +244,8 @@ impl State {
         let socket = self.socket(id);
         socket.reset_sent = true;
         socket.in_transit.clear();
-        if socket.phase == Phase::Open {
-            socket.phase = Phase::Broken;
+        if socket.state == SocketState::Open {
+            socket.state = SocketState::Broken;
             self.retry_readers(id);
             self.retry_writers(id);
         }
@@ -254,7 +254,7 @@ impl State {
     pub(super) fn shutdown_socket(&mut self, id: SocketId, how: Shutdown) {
         let socket = self.socket(id);
         socket.read_ended |= how == Shutdown::Both;
-        if socket.phase == Phase::Open && !mem::replace(&mut socket.write_ended, true) {
+        if socket.state == SocketState::Open && !mem::replace(&mut socket.write_ended, true) {
             self.transmit(id, Packet::Fin);
         }
         self.retry_readers(id);
@@ -262,7 +262,7 @@ impl State {
     }
 
     pub(super) fn close_socket(&mut self, id: SocketId, abruptly: bool) {
-        if self.socket(id).phase == Phase::Closed {
+        if self.socket(id).state == SocketState::Closed {
             return;
         }
         let unread = mem::take(&mut self.socket(id).unread);
@@ -271,11 +271,11 @@ impl State {
         } else {
             self.shutdown_socket(id, Shutdown::Both);
         }
-        self.socket(id).phase = Phase::Closed;
+        self.socket(id).state = SocketState::Closed;
     }
 
     /// Drops what a host had yet to put on the wire when it lost power.
-    pub(super) fn silence_sockets_on(&mut self, host: HostId) {
+    pub(super) fn drop_unsent_on(&mut self, host: HostId) {
         for id in self.sockets_where(|socket| socket.host == host && !socket.in_transit.is_empty())
         {
             let left = self.rng.usize(..=self.network.sockets[id.0].in_transit.len());
@@ -289,7 +289,7 @@ impl State {
     /// A peer that has nothing to send learns of the power cut only from a keep-alive.
     pub(super) fn schedule_keep_alives(&mut self, host: HostId) {
         for id in self.sockets_where(|socket| socket.host == host && !socket.reset_sent) {
-            if self.socket(id.peer()).phase == Phase::Open {
+            if self.socket(id.peer()).state == SocketState::Open {
                 self.schedule(self.now + KEEP_ALIVE, Event::KeepAlive(id));
             }
         }
@@ -304,14 +304,14 @@ impl State {
                 continue;
             };
             // Within one host both ends match, and the first is taken as the sender.
-            if self.socket(id).phase != Phase::Open || self.socket(id.peer()).reset_sent {
+            if self.socket(id).state != SocketState::Open || self.socket(id.peer()).reset_sent {
                 continue;
             }
-            let mut stragglers = mem::take(&mut self.socket(id).in_transit);
+            let mut delayed = mem::take(&mut self.socket(id).in_transit);
             self.break_socket(id);
-            stragglers.push_back((self.now, Packet::Reset));
-            stragglers.iter_mut().for_each(|(arrival, _)| *arrival = self.now + delay);
-            self.socket(id).in_transit = stragglers;
+            delayed.push_back((self.now, Packet::Reset));
+            delayed.iter_mut().for_each(|(arrival, _)| *arrival = self.now + delay);
+            self.socket(id).in_transit = delayed;
             self.schedule_delivery(id);
         }
     }

@@ -43,7 +43,7 @@ pub(super) struct HostState {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Life {
+pub(super) enum RunState {
     Running,
     Paused,
     Dead,
@@ -52,7 +52,7 @@ pub(super) enum Life {
 pub(super) struct ProcessState {
     pub(super) name: Rc<str>,
     pub(super) host: HostId,
-    pub(super) life: Life,
+    pub(super) run_state: RunState,
     pub(super) threads: Vec<ThreadId>,
 }
 
@@ -96,7 +96,7 @@ pub(super) struct State {
     pub(super) network: Network,
     pub(super) signals: Signals,
     /// Dead threads whose tasks have yet to be dropped.
-    pub(super) graveyard: Vec<(ThreadId, Rc<Core>)>,
+    pub(super) dead_threads: Vec<(ThreadId, Rc<Core>)>,
     /// Time, serial number, and key in `events`.
     queue: BinaryHeap<Reverse<(Instant, u64, usize)>>,
     events: Slab<Event>,
@@ -118,7 +118,7 @@ impl State {
             devices: Vec::new(),
             network: Network::default(),
             signals: Signals::default(),
-            graveyard: Vec::new(),
+            dead_threads: Vec::new(),
             queue: BinaryHeap::new(),
             events: Slab::new(),
             serial: 0,
@@ -167,7 +167,7 @@ impl State {
                 Event::Run(id) => {
                     self.record(id.0 as u64);
                     let thread = &mut self.threads[id.0];
-                    if self.processes[thread.process.0].life == Life::Running {
+                    if self.processes[thread.process.0].run_state == RunState::Running {
                         return Some((id, thread.core.clone().expect("a live thread")));
                     }
                     thread.awake = false;
@@ -224,8 +224,8 @@ impl State {
     }
 
     pub(super) fn add_process(&mut self, host: HostId, name: &str) -> ProcessId {
-        let (name, life) = (name.into(), Life::Running);
-        self.processes.push(ProcessState { name, host, life, threads: Vec::new() });
+        let (name, run_state) = (name.into(), RunState::Running);
+        self.processes.push(ProcessState { name, host, run_state, threads: Vec::new() });
         ProcessId(self.processes.len() - 1)
     }
 
@@ -247,17 +247,17 @@ impl State {
     pub(super) fn kill(&mut self, id: ProcessId) {
         self.handle_signals();
         let process = &mut self.processes[id.0];
-        process.life = Life::Dead;
+        process.run_state = RunState::Dead;
         for &thread_id in &process.threads {
             let thread = &mut self.threads[thread_id.0];
             let Some(core) = thread.core.take() else { return };
             core.halt();
-            self.graveyard.push((thread_id, core));
+            self.dead_threads.push((thread_id, core));
             thread.requests = Vec::new();
             thread.completions = Vec::new();
         }
         self.close_sockets_of(id);
-        let held = self.devices.iter_mut().filter(|device| device.holder == Some(id));
+        let held = self.devices.iter_mut().filter(|device| device.opened_by == Some(id));
         held.for_each(Device::abandon);
     }
 
@@ -268,7 +268,7 @@ impl State {
                 self.kill(ProcessId(id));
             }
         }
-        self.silence_sockets_on(host);
+        self.drop_unsent_on(host);
         self.devices.iter_mut().filter(|device| device.host == host).for_each(Device::lose_power);
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::driver::{SimDriver, Unparker};
 use super::state::{ProcessId, State, ThreadId};
 use crate::Instant;
-use crate::buf::Poisoning;
+use crate::buf::PoisonGuard;
 use crate::executor::{Core, Inbox, MainTask};
 
 thread_local! {
@@ -29,7 +29,7 @@ pub struct LogContext {
 /// What a log line should say of its origin, or `None` outside a simulated task.
 pub fn log_context() -> Option<LogContext> {
     let world = RUNNING.with_borrow(Clone::clone)?;
-    let id = world.on_core.get()?;
+    let id = world.current_thread.get()?;
     let state = world.state();
     let process = &state.processes[state.threads[id.0].process.0];
     Some(LogContext {
@@ -43,33 +43,37 @@ pub fn log_context() -> Option<LogContext> {
 pub(super) struct World {
     pub(super) seed: u64,
     state: RefCell<State>,
-    on_core: Cell<Option<ThreadId>>,
+    current_thread: Cell<Option<ThreadId>>,
 }
 
 /// Marks a world as this real thread's running one, until dropped.
 struct Running {
-    _buffers: Poisoning,
+    _buffers: PoisonGuard,
 }
 
 impl Running {
     fn begin(world: &Rc<World>) -> Self {
         assert!(Core::try_with(|_| ()).is_none(), "a task cannot run a simulation: await instead");
         RUNNING.set(Some(world.clone()));
-        Self { _buffers: Poisoning::begin() }
+        Self { _buffers: PoisonGuard::begin() }
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         if let Some(world) = RUNNING.take() {
-            world.on_core.set(None);
+            world.current_thread.set(None);
         }
     }
 }
 
 impl World {
     pub(super) fn new(seed: u64) -> Rc<Self> {
-        Rc::new(Self { seed, state: RefCell::new(State::new(seed)), on_core: Cell::new(None) })
+        Rc::new(Self {
+            seed,
+            state: RefCell::new(State::new(seed)),
+            current_thread: Cell::new(None),
+        })
     }
 
     pub(super) fn state(&self) -> RefMut<'_, State> {
@@ -123,22 +127,24 @@ impl World {
             core.complete(token, result);
         }
         drop(state);
-        self.on_core.set(Some(id));
+        self.current_thread.set(Some(id));
         core.turn(now, main);
         let idle = core.prepare_to_sleep();
-        self.on_core.set(None);
+        self.current_thread.set(None);
         self.state().end_turn(id, idle);
-        self.bury();
+        self.reap_threads();
     }
 
     /// Drops the tasks of dead threads. A thread that killed itself is left until its turn is over.
-    pub(super) fn bury(&self) {
+    pub(super) fn reap_threads(&self) {
         loop {
             let mut state = self.state();
-            let at_rest =
-                state.graveyard.iter().position(|(id, _)| Some(*id) != self.on_core.get());
-            let Some(index) = at_rest else { return };
-            let (_, core) = state.graveyard.remove(index);
+            let not_running = state
+                .dead_threads
+                .iter()
+                .position(|(id, _)| Some(*id) != self.current_thread.get());
+            let Some(index) = not_running else { return };
+            let (_, core) = state.dead_threads.remove(index);
             drop(state);
             core.shut_down();
         }
@@ -148,6 +154,6 @@ impl World {
     pub(super) fn end(&self) {
         let processes = self.state().processes.len();
         (0..processes).for_each(|id| self.state().kill(ProcessId(id)));
-        self.bury();
+        self.reap_threads();
     }
 }

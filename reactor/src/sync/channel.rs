@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::{fmt, mem};
 
-use super::remember;
+use super::store_waker;
 
 /// How the halves of a channel share their state.
 pub trait Sharing {
@@ -138,7 +138,7 @@ impl<T, S: Sharing> OnceReceiver<T, S> {
         S::with(&self.0, |once| once.value.take())
     }
 
-    pub(crate) fn is_settled(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         S::with(&self.0, |once| once.closed)
     }
 }
@@ -151,7 +151,7 @@ impl<T, S: Sharing> Future for OnceReceiver<T, S> {
             if once.closed || once.value.is_some() {
                 return Poll::Ready(once.value.take().ok_or(Closed));
             }
-            remember(&mut once.waker, cx);
+            store_waker(&mut once.waker, cx);
             Poll::Pending
         })
     }
@@ -263,7 +263,7 @@ impl<T, S: Sharing> Receiver<T, S> {
     pub fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Option<T>> {
         let (next, blocked) = S::with(&self.0, |queue| {
             if queue.values.is_empty() && queue.senders > 0 {
-                remember(&mut queue.receiver, cx);
+                store_waker(&mut queue.receiver, cx);
                 return (Poll::Pending, Vec::new());
             }
             (Poll::Ready(queue.values.pop_front()), mem::take(&mut queue.blocked))

@@ -8,32 +8,32 @@ use super::{Permit, Semaphore};
 /// A lock that a task may hold while it waits, granted in order of arrival.
 #[derive(Debug)]
 pub struct Mutex<T> {
-    turn: Semaphore,
+    semaphore: Semaphore,
     value: RefCell<T>,
 }
 
 /// Holds a [`Mutex`] until dropped.
 pub struct MutexGuard<'a, T> {
     value: RefMut<'a, T>,
-    _turn: Permit,
+    _permit: Permit,
 }
 
 impl<T> Mutex<T> {
     /// Unlocked.
     pub fn new(value: T) -> Self {
-        Self { turn: Semaphore::new(1), value: RefCell::new(value) }
+        Self { semaphore: Semaphore::new(1), value: RefCell::new(value) }
     }
 
     /// Waits for the lock.
     pub async fn lock(&self) -> MutexGuard<'_, T> {
-        let turn = self.turn.acquire(1).await;
-        MutexGuard { value: self.value.borrow_mut(), _turn: turn }
+        let permit = self.semaphore.acquire(1).await;
+        MutexGuard { value: self.value.borrow_mut(), _permit: permit }
     }
 
     /// Takes the lock if it is free.
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        let turn = self.turn.try_acquire(1)?;
-        Some(MutexGuard { value: self.value.borrow_mut(), _turn: turn })
+        let permit = self.semaphore.try_acquire(1)?;
+        Some(MutexGuard { value: self.value.borrow_mut(), _permit: permit })
     }
 }
 

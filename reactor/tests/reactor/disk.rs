@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use cairn_reactor::disk::{Disk, NvmeName, OpenError};
 use cairn_reactor::{BufList, BufMut, sleep};
 
-use crate::{Bench, ms, noise};
+use crate::{Fixture, ms, noise};
 
 on_both!(
     a_disk_takes_any_run_of_blocks_from_anywhere_in_memory,
@@ -13,16 +13,16 @@ on_both!(
 );
 
 /// A device of 16 MiB that is overwritten in place of a file. `scripts/test-spdk` sets it.
-pub fn given() -> Option<PathBuf> {
+pub fn disk_from_env() -> Option<PathBuf> {
     let path = PathBuf::from(std::env::var_os("CAIRN_TEST_DISK")?);
     let name = NvmeName::of(&path).unwrap();
     cairn_spdk::start(&cairn_spdk::Config::default(), name.as_slice()).unwrap();
     Some(path)
 }
 
-async fn a_disk_takes_any_run_of_blocks_from_anywhere_in_memory(bench: Bench) {
+async fn a_disk_takes_any_run_of_blocks_from_anywhere_in_memory(fixture: Fixture) {
     const BYTES: usize = 3 << 20;
-    let disk = Disk::open(&bench.disk).unwrap();
+    let disk = Disk::open(&fixture.disk).unwrap();
     let (block, mut rng) = (disk.logical_block_bytes() as usize, fastrand::Rng::with_seed(1));
     let mut model = noise(1, BYTES).to_vec();
     disk.write_at(0, BufMut::copy_from(&model)).await.unwrap();
@@ -49,8 +49,8 @@ async fn a_disk_takes_any_run_of_blocks_from_anywhere_in_memory(bench: Bench) {
     }
 }
 
-async fn a_disk_finishes_requests_that_nobody_awaits(bench: Bench) {
-    let (disk, data) = (Disk::open(&bench.disk).unwrap(), noise(7, 1 << 20));
+async fn a_disk_finishes_requests_that_nobody_awaits(fixture: Fixture) {
+    let (disk, data) = (Disk::open(&fixture.disk).unwrap(), noise(7, 1 << 20));
     disk.write_at(0, BufMut::zeroed(data.len())).await.unwrap();
     drop(disk.write_at(0, data.clone()));
     drop(disk.read_at(4 << 20, data.len()));
@@ -62,7 +62,7 @@ async fn a_disk_finishes_requests_that_nobody_awaits(bench: Bench) {
     drop(disk);
     last.await.unwrap();
     let disk = loop {
-        match Disk::open(&bench.disk) {
+        match Disk::open(&fixture.disk) {
             Err(OpenError::InUse(_)) => sleep(ms(1)).await,
             opened => break opened.unwrap(),
         }

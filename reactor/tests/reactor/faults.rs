@@ -13,19 +13,19 @@ use cairn_reactor::{Buf, BufMut, Safeguard, now, sabotaged, sleep, spawn, timeou
 
 use crate::{ms, noise};
 
-type Heard = Rc<RefCell<Vec<u8>>>;
+type Received = Rc<RefCell<Vec<u8>>>;
 
-fn start_echo(host: &Host, heard: &Heard) -> Process {
-    let (process, address, heard) = (host.start("echo", 1), host.address(7), heard.clone());
+fn start_echo(host: &Host, received: &Received) -> Process {
+    let (process, address, received) = (host.start("echo", 1), host.address(7), received.clone());
     process.spawn(async move {
         let listener = Listener::bind_tcp(address).unwrap();
         loop {
-            let (stream, heard) = (listener.accept().await.unwrap(), heard.clone());
+            let (stream, received) = (listener.accept().await.unwrap(), received.clone());
             spawn(async move {
                 while let Ok(data) = stream.recv(BufMut::new(100)).await
                     && !data.is_empty()
                 {
-                    heard.borrow_mut().extend_from_slice(&data);
+                    received.borrow_mut().extend_from_slice(&data);
                     let _ = stream.send_all(data.into()).await;
                 }
             });
@@ -38,7 +38,7 @@ struct Echo<'a> {
     sim: &'a Sim,
     client: Host,
     server: Process,
-    heard: Heard,
+    received: Received,
     reader: Reader,
 }
 
@@ -59,11 +59,11 @@ impl Echo<'_> {
 }
 
 fn with_echo(seed: u64, test: impl AsyncFn(Echo)) -> u64 {
-    let (sim, heard) = (Sim::new(seed), Heard::default());
-    let (client, server) = (sim.host("client"), start_echo(&sim.host("server"), &heard));
+    let (sim, received) = (Sim::new(seed), Received::default());
+    let (client, server) = (sim.host("client"), start_echo(&sim.host("server"), &received));
     client.block_on(async {
         let reader = Reader::new(&Stream::connect_tcp(server.host().address(7)).await.unwrap());
-        test(Echo { sim: &sim, client: client.clone(), server, heard, reader }).await;
+        test(Echo { sim: &sim, client: client.clone(), server, received, reader }).await;
     });
     sim.digest()
 }
@@ -97,7 +97,7 @@ fn a_pause_or_a_partition_stalls_and_loses_nothing() {
         echo.send(2).await;
         assert_eq!(echo.reply().await, Err(ErrorKind::TimedOut));
         assert_eq!(echo.connect().await, Err(ErrorKind::TimedOut));
-        assert_eq!(*echo.heard.borrow(), [1, 2]);
+        assert_eq!(*echo.received.borrow(), [1, 2]);
         echo.sim.heal(echo.server.host(), &echo.client);
         assert_eq!(echo.reply().await, Ok(2));
     });
@@ -115,15 +115,15 @@ fn a_kill_resets_at_once_and_a_power_cut_only_later() {
         echo.send(1).await;
         assert_eq!(echo.reply().await, Err(ErrorKind::TimedOut));
         assert_eq!(echo.connect().await, Err(ErrorKind::TimedOut));
-        start_echo(echo.server.host(), &echo.heard);
+        start_echo(echo.server.host(), &echo.received);
         assert_eq!(echo.reply().await, Err(ErrorKind::ConnectionReset));
         assert_eq!(echo.connect().await, Ok(()));
-        assert!(echo.heard.borrow().is_empty());
+        assert!(echo.received.borrow().is_empty());
     });
 }
 
 #[test]
-fn links_delay_flip_and_break() {
+fn the_network_delays_flips_and_breaks() {
     with_echo(1, async |mut echo| {
         echo.sim.flip_bit(&echo.client, echo.server.host());
         echo.sim.set_delay(&echo.client, echo.server.host(), ms(20));
@@ -135,7 +135,7 @@ fn links_delay_flip_and_break() {
         echo.sim.break_connections(&echo.client, echo.server.host());
         assert_eq!(echo.reply().await, Err(ErrorKind::ConnectionReset));
         sleep(ms(1000)).await;
-        assert_eq!(echo.heard.borrow().len(), 1);
+        assert_eq!(echo.received.borrow().len(), 1);
     });
     with_echo(1, async |mut echo| {
         echo.sim.partition(&echo.client, echo.server.host());
@@ -144,9 +144,9 @@ fn links_delay_flip_and_break() {
         echo.sim.heal_all();
         assert_eq!(echo.reply().await, Err(ErrorKind::ConnectionReset));
         sleep(ms(400)).await;
-        assert!(echo.heard.borrow().is_empty());
+        assert!(echo.received.borrow().is_empty());
         sleep(ms(200)).await;
-        assert_eq!(*echo.heard.borrow(), [5]);
+        assert_eq!(*echo.received.borrow(), [5]);
     });
 }
 
@@ -160,7 +160,7 @@ fn with_disk(seed: u64) -> (Sim, Host, SimDisk) {
 #[test]
 fn a_power_cut_spares_only_what_was_made_durable() {
     let data = noise(1, 4096);
-    let mut fates = BTreeSet::new();
+    let mut outcomes = BTreeSet::new();
     for seed in 0..100 {
         let (_sim, host, media) = with_disk(seed);
         host.block_on(async {
@@ -177,9 +177,9 @@ fn a_power_cut_spares_only_what_was_made_durable() {
         let racing = media.peek(8192, 4096);
         let sectors = racing.chunks(512).zip(data.chunks(512));
         assert!(sectors.clone().all(|(got, new)| got == new || got == [0; 512]));
-        fates.insert(sectors.filter(|(got, new)| got == new).count());
+        outcomes.insert(sectors.filter(|(got, new)| got == new).count());
     }
-    assert!(fates.contains(&0) && fates.contains(&8) && fates.len() > 4);
+    assert!(outcomes.contains(&0) && outcomes.contains(&8) && outcomes.len() > 4);
 }
 
 #[test]

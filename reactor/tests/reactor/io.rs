@@ -6,7 +6,7 @@ use cairn_reactor::disk::{Disk, OpenError};
 use cairn_reactor::net::{BindError, Listener, Reader, Stream};
 use cairn_reactor::{ALIGNMENT_BYTES, Buf, BufList, BufMut, sleep, spawn, timeout};
 
-use crate::{Bench, DISK_BYTES, ms, noise};
+use crate::{DISK_BYTES, Fixture, ms, noise};
 
 on_both!(
     frames_of_every_size_arrive_intact,
@@ -25,8 +25,8 @@ pub async fn tcp_pair() -> (Stream, Stream) {
     (client, listener.accept().await.unwrap())
 }
 
-async fn frames_of_every_size_arrive_intact(bench: Bench) {
-    let path = bench.dir.join("socket");
+async fn frames_of_every_size_arrive_intact(fixture: Fixture) {
+    let path = fixture.dir.join("socket");
     let listener = Listener::bind_unix(&path).unwrap();
     let unix = (Stream::connect_unix(&path).await.unwrap(), listener.accept().await.unwrap());
     let source = noise(1, 5 << 20);
@@ -48,7 +48,7 @@ async fn frames_of_every_size_arrive_intact(bench: Bench) {
     }
 }
 
-async fn a_timed_out_read_loses_nothing(_: Bench) {
+async fn a_timed_out_read_loses_nothing(_: Fixture) {
     let (client, server) = tcp_pair().await;
     assert!(timeout(ms(2), server.recv(BufMut::new(10))).await.is_err());
     sleep(ms(1)).await;
@@ -61,7 +61,7 @@ async fn a_timed_out_read_loses_nothing(_: Bench) {
     assert_eq!(reader.peek(1).await.unwrap(), b"e");
 }
 
-async fn shutdown_and_close_end_the_stream(_: Bench) {
+async fn shutdown_and_close_end_the_stream(_: Fixture) {
     let (client, server) = tcp_pair().await;
     let mut reader = Reader::new(&server);
     let waiting = spawn(async move { reader.read_array::<1>().await });
@@ -78,21 +78,21 @@ async fn shutdown_and_close_end_the_stream(_: Bench) {
     while client.send_all(noise(0, 100).into()).await.is_ok() {}
 }
 
-async fn a_stream_moves_to_another_thread(bench: Bench) {
+async fn a_stream_moves_to_another_thread(fixture: Fixture) {
     let (client, server) = tcp_pair().await;
     client.send_all(Buf::copy_from(b"123").into()).await.unwrap();
     let mut reader = Reader::new(&server);
     assert_eq!(&reader.read_array().await.unwrap(), b"1");
     let (detached, unread) = reader.detach();
     drop(server);
-    let rest = bench.other_thread.spawn(move || async move {
+    let rest = fixture.other_thread.spawn(move || async move {
         Reader::resume(&detached.attach(), &unread).read_array().await.unwrap()
     });
     client.send_all(Buf::copy_from(b"4").into()).await.unwrap();
     assert_eq!(&rest.await.unwrap(), b"234");
 }
 
-async fn binding_names_what_is_wrong(bench: Bench) {
+async fn binding_names_what_is_wrong(fixture: Fixture) {
     let listener = Listener::bind_tcp(([127, 0, 0, 1], 0).into()).unwrap();
     let address = listener.local_addr().unwrap();
     assert!(matches!(Listener::bind_tcp(address), Err(BindError::PortTaken(_))));
@@ -100,9 +100,9 @@ async fn binding_names_what_is_wrong(bench: Bench) {
     drop(listener);
     drop(Listener::bind_tcp(address).unwrap());
 
-    let long = bench.dir.join("x".repeat(108));
+    let long = fixture.dir.join("x".repeat(108));
     assert!(matches!(Listener::bind_unix(&long), Err(BindError::PathTooLong(_))));
-    let path = bench.dir.join("socket");
+    let path = fixture.dir.join("socket");
     let live = Listener::bind_unix(&path).unwrap();
     assert!(matches!(Listener::bind_unix(&path), Err(BindError::SocketInUse(_))));
     drop(live);
@@ -111,10 +111,10 @@ async fn binding_names_what_is_wrong(bench: Bench) {
     Listener::bind_unix(&path).unwrap();
 }
 
-async fn a_disk_keeps_what_is_written(bench: Bench) {
-    let disk = Disk::open(&bench.disk).unwrap();
+async fn a_disk_keeps_what_is_written(fixture: Fixture) {
+    let disk = Disk::open(&fixture.disk).unwrap();
     assert_eq!(disk.size_bytes(), DISK_BYTES);
-    assert!(disk.physical_block_bytes() >= if bench.disk.is_file() { 4096 } else { 512 });
+    assert!(disk.physical_block_bytes() >= if fixture.disk.is_file() { 4096 } else { 512 });
     let data = noise(2, 1200 * 4096);
     let blocks = || (0..data.len()).step_by(4096).map(|at| (at, data.slice(at..at + 4096)));
     // More requests than the ring has entries, and more buffers than one write takes.
@@ -130,15 +130,15 @@ async fn a_disk_keeps_what_is_written(bench: Bench) {
     assert_eq!(disk.read_at(8 << 20, data.len()).await.unwrap(), data);
 }
 
-async fn a_disk_refuses_misuse(bench: Bench) {
-    let disk = Disk::open(&bench.disk).unwrap();
-    assert!(matches!(Disk::open(&bench.disk), Err(OpenError::InUse(_))));
-    assert!(matches!(Disk::open(bench.dir.join("none")), Err(OpenError::NotFound(_))));
+async fn a_disk_refuses_misuse(fixture: Fixture) {
+    let disk = Disk::open(&fixture.disk).unwrap();
+    assert!(matches!(Disk::open(&fixture.disk), Err(OpenError::InUse(_))));
+    assert!(matches!(Disk::open(fixture.dir.join("none")), Err(OpenError::NotFound(_))));
     let data = noise(3, 8192);
     for (offset, part) in [(1, 0..4096), (0, 0..100), (0, 1..4097), (DISK_BYTES, 0..4096)] {
         let error = disk.write_at(offset, data.slice(part)).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
     }
     drop(disk);
-    Disk::open(&bench.disk).unwrap();
+    Disk::open(&fixture.disk).unwrap();
 }

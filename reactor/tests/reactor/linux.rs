@@ -9,29 +9,29 @@ use cairn_reactor::sync::oneshot;
 use cairn_reactor::{IoDriver, Runtime, RuntimeConfig, Spin, block_on, sleep, spawn, timeout};
 
 use crate::io::tcp_pair;
-use crate::{Bench, ms, noise, on_linux, on_uring};
+use crate::{Fixture, ms, noise, on_linux, on_uring};
 
 const DRIVERS: [IoDriver; 2] = [IoDriver::IoUring, IoDriver::Portable];
 
-fn on_each(test: impl AsyncFn(Bench)) {
+fn on_each(test: impl AsyncFn(Fixture)) {
     DRIVERS.into_iter().for_each(|driver| on_linux(driver, &test));
 }
 
 #[test]
 fn files_are_private_or_left_alone() {
-    on_uring(async |bench| {
-        let path = bench.dir.join("socket");
+    on_uring(async |fixture| {
+        let path = fixture.dir.join("socket");
         let _listener = Listener::bind_unix(&path).unwrap();
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
-        assert!(matches!(Listener::bind_unix(&bench.disk), Err(BindError::NotASocket(_))));
-        assert!(bench.disk.exists());
-        assert!(matches!(Disk::open(&bench.dir), Err(OpenError::NotADisk(_))));
+        assert!(matches!(Listener::bind_unix(&fixture.disk), Err(BindError::NotASocket(_))));
+        assert!(fixture.disk.exists());
+        assert!(matches!(Disk::open(&fixture.dir), Err(OpenError::NotADisk(_))));
     });
 }
 
 #[test]
-fn a_reply_that_came_during_a_stall_beats_its_time_out() {
-    on_each(async |bench| {
+fn a_reply_that_came_during_a_stall_wins_over_its_timeout() {
+    on_each(async |fixture| {
         let (client, server) = tcp_pair().await;
         let (relay, reply) = oneshot::channel();
         spawn(async move { relay.send(Reader::new(&server).read_array::<1>().await.is_ok()) });
@@ -40,7 +40,7 @@ fn a_reply_that_came_during_a_stall_beats_its_time_out() {
         let call = timeout(ms(1), reply);
         spawn(async move {
             let send = move || async move { client.attach().send_all(noise(0, 1).into()).await };
-            bench.other_thread.spawn(send).wait().unwrap().unwrap();
+            fixture.other_thread.spawn(send).wait().unwrap().unwrap();
             std::thread::sleep(ms(20));
         });
         assert_eq!(call.await, Ok(Ok(true)));

@@ -29,34 +29,35 @@ mod tasks;
 
 const DISK_BYTES: u64 = 16 << 20;
 
-struct Bench {
+struct Fixture {
     dir: PathBuf,
     disk: PathBuf,
     other_thread: Handle,
 }
 
-fn on_uring(test: impl AsyncFn(Bench)) {
+fn on_uring(test: impl AsyncFn(Fixture)) {
     on_linux(IoDriver::IoUring, test);
 }
 
-fn on_linux(driver: IoDriver, test: impl AsyncFn(Bench)) {
+fn on_linux(driver: IoDriver, test: impl AsyncFn(Fixture)) {
     let dir = tempfile::tempdir().unwrap();
     let disk = dir.path().join("disk");
     std::fs::File::create(&disk).unwrap().set_len(DISK_BYTES).unwrap();
-    let disk = disk::given().unwrap_or(disk);
+    let disk = disk::disk_from_env().unwrap_or(disk);
     let runtime = Runtime::start_with(&RuntimeConfig { driver, ..RuntimeConfig::new(1) }).unwrap();
-    let bench = Bench { dir: dir.path().into(), disk, other_thread: runtime.handles()[0].clone() };
-    cairn_reactor::try_block_on_with(driver, test(bench)).unwrap();
+    let fixture =
+        Fixture { dir: dir.path().into(), disk, other_thread: runtime.handles()[0].clone() };
+    cairn_reactor::try_block_on_with(driver, test(fixture)).unwrap();
 }
 
-fn simulated(test: impl AsyncFn(Bench)) {
+fn simulated(test: impl AsyncFn(Fixture)) {
     for seed in 0..5 {
         let sim = Sim::new(seed);
         let host = sim.host("a");
         host.add_disk("/disk", DiskConfig::new(DISK_BYTES));
         let process = host.start("test", 2);
         let other_thread = process.handles()[1].clone();
-        process.block_on(test(Bench { dir: "/".into(), disk: "/disk".into(), other_thread }));
+        process.block_on(test(Fixture { dir: "/".into(), disk: "/disk".into(), other_thread }));
     }
 }
 

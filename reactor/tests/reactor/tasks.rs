@@ -10,7 +10,7 @@ use cairn_reactor::{
     Elapsed, Poller, defer, now, register_poller, remote, sleep, spawn, timeout, yield_now,
 };
 
-use crate::{Bench, ms};
+use crate::{Fixture, ms};
 
 on_both!(
     deferred_work_follows_ready_tasks,
@@ -24,7 +24,7 @@ on_both!(
     threads_wake_each_other,
 );
 
-async fn deferred_work_follows_ready_tasks(_: Bench) {
+async fn deferred_work_follows_ready_tasks(_: Fixture) {
     let log = Rc::new(RefCell::new(Vec::new()));
     let note = |step| {
         let log = log.clone();
@@ -40,7 +40,7 @@ async fn deferred_work_follows_ready_tasks(_: Bench) {
     assert_eq!(*log.borrow(), [1, 2, 3]);
 }
 
-async fn an_aborted_task_is_dropped(_: Bench) {
+async fn an_aborted_task_is_dropped(_: Fixture) {
     let (held, released) = oneshot::channel::<()>();
     let task = spawn(async move {
         let _held = held;
@@ -53,7 +53,7 @@ async fn an_aborted_task_is_dropped(_: Bench) {
     assert_eq!(spawn(async { 7 }).await, 7);
 }
 
-async fn a_spinning_task_does_not_starve_timers(_: Bench) {
+async fn a_spinning_task_does_not_starve_timers(_: Fixture) {
     let _spinner = spawn(poll_fn(|cx| {
         cx.waker().wake_by_ref();
         Poll::<()>::Pending
@@ -65,7 +65,7 @@ async fn a_spinning_task_does_not_starve_timers(_: Bench) {
     assert_eq!(timeout(std::time::Duration::MAX, sleep(ms(1))).await, Ok(()));
 }
 
-async fn a_poller_runs_until_its_guard_is_dropped(_: Bench) {
+async fn a_poller_runs_until_its_guard_is_dropped(_: Fixture) {
     struct Countdown(Cell<u32>, Notify);
     impl Poller for Countdown {
         fn poll(&self) {
@@ -86,7 +86,7 @@ async fn a_poller_runs_until_its_guard_is_dropped(_: Bench) {
     assert_eq!((countdown.0.get(), Rc::strong_count(&countdown)), (0, 1));
 }
 
-async fn a_semaphore_is_fair_and_survives_cancellation(_: Bench) {
+async fn a_semaphore_is_fair_and_survives_cancellation(_: Fixture) {
     let semaphore = Semaphore::new(4);
     let held = semaphore.acquire(3).await;
     let (large, small) = (spawn(semaphore.acquire(4)), spawn(semaphore.acquire(1)));
@@ -102,7 +102,7 @@ async fn a_semaphore_is_fair_and_survives_cancellation(_: Bench) {
     assert_eq!(semaphore.available(), 4);
 }
 
-async fn a_notification_is_not_lost(_: Bench) {
+async fn a_notification_is_not_lost(_: Fixture) {
     let notify = Rc::new(Notify::new());
     let wait = |notify: Rc<Notify>| spawn(async move { notify.notified().await });
     let (first, second) = (wait(notify.clone()), wait(notify.clone()));
@@ -116,7 +116,7 @@ async fn a_notification_is_not_lost(_: Bench) {
     assert_eq!(timeout(ms(1), notify.notified()).await, Err(Elapsed));
 }
 
-async fn a_mutex_excludes_across_waits(_: Bench) {
+async fn a_mutex_excludes_across_waits(_: Fixture) {
     let mutex = Rc::new(Mutex::new(Vec::new()));
     for task in 0..2 {
         let mutex = mutex.clone();
@@ -131,7 +131,7 @@ async fn a_mutex_excludes_across_waits(_: Bench) {
     assert_eq!(*mutex.lock().await, [0, 0, 1, 1]);
 }
 
-async fn a_full_queue_holds_its_sender_back(_: Bench) {
+async fn a_full_queue_holds_its_sender_back(_: Fixture) {
     let (sender, mut receiver) = mpsc::channel(1);
     sender.try_send(1).unwrap();
     assert_eq!(sender.try_send(2), Err(mpsc::TrySendError::Full(2)));
@@ -142,9 +142,9 @@ async fn a_full_queue_holds_its_sender_back(_: Bench) {
     }
 }
 
-async fn threads_wake_each_other(bench: Bench) {
+async fn threads_wake_each_other(fixture: Fixture) {
     let (sender, mut receiver) = remote::channel(1);
-    let sum = bench.other_thread.spawn(move || async move {
+    let sum = fixture.other_thread.spawn(move || async move {
         let mut sum = 0;
         while let Some(value) = receiver.recv().await {
             sum += value;

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::ChannelError;
-use super::sealed::v1::GROWTH_BYTES_MAX;
-use crate::frame::{Frame, Head, Kind, Shape};
-use crate::link::Held;
+use super::protected::v1::GROWTH_BYTES_MAX;
+use crate::frame::{BodyLayout, Frame, Head, Kind};
+use crate::link::ServerTime;
 
 pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
 pub(crate) const PREFIX_BYTES_MAX: usize = HEADER_BYTES + HEAD_MAX_BYTES;
@@ -22,7 +22,7 @@ const KIND_REQUEST: u8 = 1;
 const KIND_REPLY: u8 = 2;
 const KIND_REFUSAL: u8 = 3;
 const KIND_CONTROL: u8 = 4;
-const KIND_SEALED: u8 = 5;
+const KIND_WRAPPED: u8 = 5;
 const FLAG_BODY_CRC: u8 = 1;
 
 /// The fixed first bytes of a frame on the wire.
@@ -49,20 +49,21 @@ fn needs_body_crc(kind: Kind, op: u16) -> bool {
         (kind, Op::from_number(op)),
         (Kind::Request, Some(Op::Append | Op::Write) | None)
             | (Kind::Reply, Some(Op::Fetch | Op::Read))
-            | (Kind::Sealed, _)
+            | (Kind::Wrapped, _)
     )
 }
 
 impl Header {
-    fn describing(frame: &Frame, is_sealed: bool) -> Self {
+    fn for_frame(frame: &Frame, is_protected: bool) -> Self {
         let (kind, code) = match frame.kind {
             Kind::Request => (KIND_REQUEST, 0),
-            Kind::Reply => (KIND_REPLY, frame.held.0),
+            Kind::Reply => (KIND_REPLY, frame.server_time.0),
             Kind::Refusal(code) => (KIND_REFUSAL, code),
             Kind::Control => (KIND_CONTROL, 0),
-            Kind::Sealed => (KIND_SEALED, 0),
+            Kind::Wrapped => (KIND_WRAPPED, 0),
         };
-        let summed = !is_sealed && !frame.body.is_empty() && needs_body_crc(frame.kind, frame.op);
+        let summed =
+            !is_protected && !frame.body.is_empty() && needs_body_crc(frame.kind, frame.op);
         Self {
             crc: 0,
             kind,
@@ -81,7 +82,7 @@ impl Header {
     /// Parses [`HEADER_BYTES`] bytes. Use only the lengths until [`Self::verify`] has passed.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, ChannelError> {
         let header = Self::read_from_bytes(bytes).expect("a whole header");
-        let growth = if header.kind == KIND_SEALED { GROWTH_BYTES_MAX } else { 0 };
+        let growth = if header.kind == KIND_WRAPPED { GROWTH_BYTES_MAX } else { 0 };
         if usize::from(header.head_bytes) > HEAD_MAX_BYTES
             || header.body_bytes() > BODY_MAX_BYTES + growth
         {
@@ -100,10 +101,10 @@ impl Header {
     }
 
     /// Checks the header and the head, and yields the frame without its body.
-    pub(crate) fn open(&self, prefix: &[u8]) -> Result<Frame, ChannelError> {
-        let frame = self.open_sealed(prefix)?;
-        let is_summed = self.flags & FLAG_BODY_CRC != 0;
-        if self.body_bytes > 0 && !is_summed && needs_body_crc(frame.kind, self.op) {
+    pub(crate) fn verify(&self, prefix: &[u8]) -> Result<Frame, ChannelError> {
+        let frame = self.verify_protected(prefix)?;
+        let has_crc = self.flags & FLAG_BODY_CRC != 0;
+        if self.body_bytes > 0 && !has_crc && needs_body_crc(frame.kind, self.op) {
             return Err(ChannelError::bad_frame("lacks its body's checksum"));
         }
         Ok(frame)
@@ -111,7 +112,7 @@ impl Header {
 
     /// Like [`Self::verify`], for a frame whose body has an authentication tag and no checksum.
     #[inline]
-    pub(crate) fn open_sealed(&self, prefix: &[u8]) -> Result<Frame, ChannelError> {
+    pub(crate) fn verify_protected(&self, prefix: &[u8]) -> Result<Frame, ChannelError> {
         if crc32c(&prefix[size_of::<u32>()..]) != self.crc {
             return Err(ChannelError::bad_frame("fails its checksum"));
         }
@@ -120,7 +121,7 @@ impl Header {
             KIND_REPLY => Kind::Reply,
             KIND_REFUSAL => Kind::Refusal(self.code),
             KIND_CONTROL => Kind::Control,
-            KIND_SEALED => Kind::Sealed,
+            KIND_WRAPPED => Kind::Wrapped,
             _ => return Err(ChannelError::bad_frame("is of an unknown kind")),
         };
         if self.flags & !FLAG_BODY_CRC != 0 {
@@ -132,11 +133,11 @@ impl Header {
             id: self.id,
             op: self.op,
             thread: self.thread,
-            held: Held(self.code),
+            server_time: ServerTime(self.code),
             head,
             body: BufList::new(),
-            shape: Shape::Plain,
-            seals: None,
+            layout: BodyLayout::Plain,
+            auth_cache: None,
         })
     }
 
@@ -151,12 +152,12 @@ impl Header {
 
 /// Writes a frame's header and head, and returns their length.
 pub(crate) fn write_prefix(frame: &Frame, into: &mut [u8]) -> usize {
-    write(Header::describing(frame, false), frame, into)
+    write(Header::for_frame(frame, false), frame, into)
 }
 
 /// Like [`write_prefix`], for [`Header::verify_protected`].
-pub(crate) fn write_sealed_prefix(frame: &Frame, into: &mut [u8]) -> usize {
-    write(Header::describing(frame, true), frame, into)
+pub(crate) fn write_protected_prefix(frame: &Frame, into: &mut [u8]) -> usize {
+    write(Header::for_frame(frame, true), frame, into)
 }
 
 fn write(header: Header, frame: &Frame, into: &mut [u8]) -> usize {
@@ -229,7 +230,7 @@ mod tests {
     fn decode(bytes: &[u8]) -> Option<Frame> {
         let header = Header::parse(&bytes[..HEADER_BYTES]).ok()?;
         let (prefix, rest) = bytes.split_at_checked(header.prefix_bytes())?;
-        let frame = header.open(prefix).ok()?;
+        let frame = header.verify(prefix).ok()?;
         header.check_body(rest.get(..header.body_bytes())?).ok()?;
         Some(frame)
     }
@@ -251,7 +252,7 @@ mod tests {
     #[test]
     fn any_flipped_bit_is_caught_where_the_body_has_no_checksums_of_its_own() {
         for (kind, op) in
-            [(Kind::Reply, Op::Map), (Kind::Reply, Op::Scan), (Kind::Request, Op::Mend)]
+            [(Kind::Reply, Op::Map), (Kind::Reply, Op::Scan), (Kind::Request, Op::Repair)]
         {
             let mut bytes =
                 encode(&mut vec![frame(kind, op, &[24, 12])]).into_contiguous().to_vec();

@@ -7,7 +7,7 @@ use prost::Message;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::ChannelError;
-use super::parley::Parley;
+use super::handshake_stream::HandshakeStream;
 use crate::Config;
 
 const MAGIC: [u8; 8] = *b"CAIRNFAB";
@@ -22,9 +22,9 @@ const REFUSED_REVOKED: u16 = 5;
 
 /// Why a handshake failed, or a connection's version is no longer accepted.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Mismatch {
+pub(crate) enum HandshakeError {
     #[error("the peer does not speak Cairn's fabric protocol; check the address")]
-    Foreign,
+    NotCairn,
     #[error("the peer accepts {theirs} and this process {ours}; upgrade the older one")]
     Version { ours: Levels, theirs: Levels },
     #[error("the peer supports no level above {0}, and the cluster has been upgraded; upgrade it")]
@@ -45,7 +45,7 @@ pub(crate) enum Mismatch {
 
 /// The variable part of a greeting. Only the caller sets the first three fields.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Introduction {
+pub(crate) struct GreetingExtension {
     #[prost(string, tag = "1")]
     pub(crate) node: String,
     #[prost(uint32, tag = "2")]
@@ -55,7 +55,7 @@ pub(crate) struct Introduction {
     pub(crate) groups: u32,
     /// The callee's [`Config::alt_address`], or empty.
     #[prost(string, tag = "4")]
-    pub(crate) detour: String,
+    pub(crate) alt_address: String,
     /// The least [`cairn_security::Protection`] that the sender accepts.
     #[prost(uint32, tag = "50")]
     pub(crate) protection: u32,
@@ -69,7 +69,7 @@ pub(crate) struct Introduction {
     pub(crate) claims_crc: u32,
 }
 
-impl Introduction {
+impl GreetingExtension {
     pub(crate) fn checksum_of_claims(&self) -> u32 {
         crc32c(&[self.claims.join(" ").as_bytes(), &self.claimed_id].concat())
     }
@@ -95,7 +95,7 @@ pub(crate) struct Greeting {
     version_min: u16,
     version_max: u16,
     pub(crate) thread: u16,
-    verdict: u16,
+    status: u16,
     cluster: ClusterId,
     /// The length of the extension that follows.
     extension_bytes: u32,
@@ -109,7 +109,7 @@ impl Greeting {
             version_min: versions.min.0,
             version_max: versions.max.0,
             thread,
-            verdict: ACCEPTED,
+            status: ACCEPTED,
             cluster,
             extension_bytes: 0,
             crc: 0,
@@ -123,39 +123,41 @@ impl Greeting {
     /// Adds the protection, and a simulation's claims, to `extension`.
     pub(crate) async fn send(
         mut self,
-        parley: &mut Parley,
-        mut extension: Introduction,
+        handshake: &mut HandshakeStream,
+        mut extension: GreetingExtension,
         config: &Config,
     ) -> io::Result<()> {
         extension.protection = config.protection as u32;
-        if let Some(own) = config.guard.claim() {
+        if let Some(own) = config.guard.simulated_principal() {
             (extension.claims, extension.claimed_id) = (own.uris(), own.id.0.into());
             extension.claims_crc = extension.checksum_of_claims();
         }
         let extension = extension.encode_to_vec();
         self.extension_bytes = extension.len().try_into().expect("a short extension");
         self.crc = self.checksum();
-        parley.send(&[self.as_bytes(), &extension].concat()).await
+        handshake.send(&[self.as_bytes(), &extension].concat()).await
     }
 
     /// An extension that cannot be decoded counts as empty.
-    pub(crate) async fn receive(parley: &mut Parley) -> Result<(Self, Introduction), ChannelError> {
-        let mut bytes = parley.receive(MAGIC.len()).await?;
+    pub(crate) async fn receive(
+        handshake: &mut HandshakeStream,
+    ) -> Result<(Self, GreetingExtension), ChannelError> {
+        let mut bytes = handshake.receive(MAGIC.len()).await?;
         if bytes != MAGIC {
-            return Err(Mismatch::Foreign.into());
+            return Err(HandshakeError::NotCairn.into());
         }
-        bytes.extend(parley.receive(size_of::<Self>() - MAGIC.len()).await?);
+        bytes.extend(handshake.receive(size_of::<Self>() - MAGIC.len()).await?);
         let greeting = Self::read_from_bytes(&bytes).expect("a whole greeting");
         if greeting.crc != greeting.checksum() || greeting.extension_bytes > EXTENSION_BYTES_MAX {
-            return Err(Mismatch::Foreign.into());
+            return Err(HandshakeError::NotCairn.into());
         }
-        let extension = parley.receive(greeting.extension_bytes as usize).await?;
-        Ok((greeting, Introduction::decode(&*extension).unwrap_or_default()))
+        let extension = handshake.receive(greeting.extension_bytes as usize).await?;
+        Ok((greeting, GreetingExtension::decode(&*extension).unwrap_or_default()))
     }
 
     /// The answer to a caller whose credential has been revoked.
     pub(crate) fn revoked(cluster: ClusterId, versions: Levels) -> Self {
-        Self { verdict: REFUSED_REVOKED, ..Self::new(cluster, 0, versions) }
+        Self { status: REFUSED_REVOKED, ..Self::new(cluster, 0, versions) }
     }
 
     fn versions(&self) -> Levels {
@@ -163,13 +165,16 @@ impl Greeting {
     }
 
     /// The newest version that both ends speak.
-    fn agree(&self, theirs: &Self) -> Result<Level, Mismatch> {
+    fn agree(&self, theirs: &Self) -> Result<Level, HandshakeError> {
         let version = Level(self.version_max.min(theirs.version_max));
         if !(self.versions().contains(version) && theirs.versions().contains(version)) {
-            return Err(Mismatch::Version { ours: self.versions(), theirs: theirs.versions() });
+            return Err(HandshakeError::Version {
+                ours: self.versions(),
+                theirs: theirs.versions(),
+            });
         }
         if theirs.cluster != self.cluster {
-            return Err(Mismatch::Cluster { ours: self.cluster, theirs: theirs.cluster });
+            return Err(HandshakeError::Cluster { ours: self.cluster, theirs: theirs.cluster });
         }
         Ok(version)
     }
@@ -181,15 +186,15 @@ impl Greeting {
         versions: Levels,
         threads: usize,
         has_room: bool,
-    ) -> (Self, Result<Level, Mismatch>) {
+    ) -> (Self, Result<Level, HandshakeError>) {
         let ours = Self::new(cluster, self.thread, versions);
-        let (verdict, reason) = match ours.agree(self) {
-            Err(reason @ Mismatch::Version { .. }) => (REFUSED_VERSION, reason),
+        let (status, reason) = match ours.agree(self) {
+            Err(reason @ HandshakeError::Version { .. }) => (REFUSED_VERSION, reason),
             Err(reason) => (REFUSED_CLUSTER, reason),
             Ok(_) if usize::from(self.thread) >= threads => {
-                (REFUSED_THREAD, Mismatch::Thread(self.thread))
+                (REFUSED_THREAD, HandshakeError::Thread(self.thread))
             }
-            Ok(_) if !has_room => (REFUSED_FULL, Mismatch::Full),
+            Ok(_) if !has_room => (REFUSED_FULL, HandshakeError::Full),
             Ok(version) => {
                 return (
                     Self { version_min: version.0, version_max: version.0, ..ours },
@@ -197,18 +202,18 @@ impl Greeting {
                 );
             }
         };
-        (Self { verdict, ..ours }, Err(reason))
+        (Self { status, ..ours }, Err(reason))
     }
 
     /// Returns the connection's version.
-    pub(crate) fn check_answer(&self, answer: &Self) -> Result<Level, Mismatch> {
+    pub(crate) fn check_answer(&self, answer: &Self) -> Result<Level, HandshakeError> {
         let version = self.agree(answer)?;
-        match answer.verdict {
+        match answer.status {
             ACCEPTED => Ok(version),
-            REFUSED_THREAD => Err(Mismatch::Thread(self.thread)),
-            REFUSED_FULL => Err(Mismatch::Full),
-            REFUSED_REVOKED => Err(Mismatch::Revoked),
-            other => Err(Mismatch::Unknown(other)),
+            REFUSED_THREAD => Err(HandshakeError::Thread(self.thread)),
+            REFUSED_FULL => Err(HandshakeError::Full),
+            REFUSED_REVOKED => Err(HandshakeError::Revoked),
+            other => Err(HandshakeError::Unknown(other)),
         }
     }
 }
@@ -220,7 +225,8 @@ mod tests {
     #[test]
     fn callers_spread_over_the_threads_of_a_group() {
         let counterparts = |groups, called, threads| {
-            let caller = |thread| Introduction { thread, groups, ..Introduction::default() };
+            let caller =
+                |thread| GreetingExtension { thread, groups, ..GreetingExtension::default() };
             [0, 1, 2, 3].map(|thread| caller(thread).counterpart(called, threads))
         };
         assert_eq!(counterparts(0, 2, 4), [2, 2, 2, 2]);
@@ -232,21 +238,21 @@ mod tests {
 
     #[test]
     fn both_ends_learn_the_version_or_why_they_do_not_connect() {
-        use Mismatch::{Cluster, Full, Thread, Version};
+        use HandshakeError::{Cluster, Full, Thread, Version};
         let (ours, theirs) = (ClusterId(1), ClusterId(2));
         let levels = |min, max| Levels { min: Level(min), max: Level(max) };
         let own = levels(2, 3);
         let offer = |min, max| Greeting::new(ours, 1, levels(min, max));
         let agreed = |version| [Ok(Level(version)), Ok(Level(version))];
-        let apart = |other| {
+        let mismatch = |other| {
             [Version { ours: own, theirs: other }, Version { ours: other, theirs: own }].map(Err)
         };
         let foreign = [Cluster { ours, theirs }, Cluster { ours: theirs, theirs: ours }].map(Err);
         for (offer, has_room, at_callee_and_caller) in [
             (offer(1, 2), true, agreed(2)),
             (offer(1, 9), true, agreed(3)),
-            (offer(1, 1), true, apart(levels(1, 1))),
-            (offer(8, 9), true, apart(levels(8, 9))),
+            (offer(1, 1), true, mismatch(levels(1, 1))),
+            (offer(8, 9), true, mismatch(levels(8, 9))),
             (Greeting::new(theirs, 1, own), true, foreign),
             (Greeting::new(ours, 2, own), true, [Thread(2), Thread(2)].map(Err)),
             (offer(2, 3), false, [Full, Full].map(Err)),

@@ -2,9 +2,9 @@
 
 pub(crate) mod codec;
 pub(crate) mod handshake;
+pub(crate) mod handshake_stream;
 pub(crate) mod memory;
-pub(crate) mod parley;
-pub(crate) mod sealed;
+pub(crate) mod protected;
 pub(crate) mod tcp;
 
 use std::io;
@@ -45,11 +45,11 @@ pub(crate) enum ChannelError {
     #[error("the peer does not answer")]
     Silent,
     #[error("the peer does not read its replies")]
-    Clogged,
+    RepliesUnread,
     #[error("the peer sent a frame that {0}")]
     BadFrame(&'static str),
     #[error(transparent)]
-    Handshake(#[from] handshake::Mismatch),
+    Handshake(#[from] handshake::HandshakeError),
 }
 
 impl ChannelError {

@@ -14,14 +14,14 @@ use futures_util::future::{Either, select};
 
 use super::ChannelError;
 use super::codec::{HEADER_BYTES, Header};
-use super::handshake::{Greeting, Introduction, Mismatch};
-use super::parley::Parley;
-use super::sealed::{self, Announced, BodyCheck, Decoder, Encoder, Keys, Opener};
+use super::handshake::{Greeting, GreetingExtension, HandshakeError};
+use super::handshake_stream::HandshakeStream;
+use super::protected::{self, AnnouncedFrame, BodyCheck, Decoder, Encoder, Keys, Verifier};
 use crate::frame::Frame;
 use crate::metrics::METRICS;
 use crate::{FabricNode, Transport};
 
-const DETOUR_AFTER: Duration = Duration::from_millis(100);
+const ALT_ADDRESS_AFTER: Duration = Duration::from_millis(100);
 
 /// The sending side of a connection whose handshake is over. Clones share it.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ struct Shared {
     encoder: RefCell<Encoder>,
     peer_is_node: bool,
     /// Ends the connection if the peer's credential is revoked.
-    _sentry: Option<Task<()>>,
+    _revocation_watch: Option<Task<()>>,
 }
 
 impl Stream {
@@ -70,7 +70,7 @@ impl Reader {
         peer: Option<&Principal>,
         keys: Option<Keys>,
     ) -> Self {
-        let sentry = peer.map(|peer| {
+        let revocation_watch = peer.map(|peer| {
             let (guard, id, socket) = (guard.clone(), peer.id, bytes.stream().clone());
             let watch = async move {
                 guard.until_revoked(id).await;
@@ -79,13 +79,13 @@ impl Reader {
             };
             spawn(watch).abort_on_drop()
         });
-        let decoder = Decoder::new(keys.as_ref(), sealed::TCP);
+        let decoder = Decoder::new(keys.as_ref(), protected::TCP);
         let shared = Shared {
             socket: bytes.stream().clone(),
-            encoder: RefCell::new(Encoder::new(keys.as_ref(), sealed::TCP)),
+            encoder: RefCell::new(Encoder::new(keys.as_ref(), protected::TCP)),
             keys,
             peer_is_node: peer.is_none_or(|peer| peer.role == Role::Node),
-            _sentry: sentry,
+            _revocation_watch: revocation_watch,
         };
         Self { bytes, decoder, stream: Stream(Rc::new(shared)) }
     }
@@ -98,17 +98,17 @@ impl Reader {
 /// Connects to `address`. If that fails or is slow, it also tries the node's other port.
 pub(crate) async fn dial(
     address: SocketAddr,
-    detour: Option<SocketAddr>,
+    alt_address: Option<SocketAddr>,
 ) -> io::Result<net::Stream> {
     let mut direct = pin!(net::Stream::connect_tcp(address));
-    let Some(detour) = detour else { return direct.await };
-    let around = pin!(net::Stream::connect_tcp(detour));
-    match timeout(DETOUR_AFTER, &mut direct).await {
+    let Some(alt_address) = alt_address else { return direct.await };
+    let alternate = pin!(net::Stream::connect_tcp(alt_address));
+    match timeout(ALT_ADDRESS_AFTER, &mut direct).await {
         Ok(Ok(stream)) => Ok(stream),
-        Ok(Err(error)) => around.await.map_err(|_| error),
-        Err(_) => match select(direct, around).await {
+        Ok(Err(error)) => alternate.await.map_err(|_| error),
+        Err(_) => match select(direct, alternate).await {
             Either::Left((Ok(stream), _)) | Either::Right((Ok(stream), _)) => Ok(stream),
-            Either::Left((Err(error), around)) => around.await.map_err(|_| error),
+            Either::Left((Err(error), alternate)) => alternate.await.map_err(|_| error),
             Either::Right((Err(_), direct)) => direct.await,
         },
     }
@@ -119,22 +119,22 @@ pub(crate) async fn greet(
     stream: net::Stream,
     to: Endpoint,
     node: &FabricNode,
-    introduction: &Introduction,
+    extension: &GreetingExtension,
 ) -> Result<(Reader, Level), ChannelError> {
     let reader = net::Reader::new(&stream);
     let config = node.config();
     let offer = Greeting::new(node.cluster(), to.thread, config.versions());
-    let mut parley = Parley::open(reader, &config.guard, true).await?;
-    offer.send(&mut parley, introduction.clone(), config).await?;
-    let (answer, callee) = Greeting::receive(&mut parley).await?;
+    let mut handshake = HandshakeStream::open(reader, &config.guard, true).await?;
+    offer.send(&mut handshake, extension.clone(), config).await?;
+    let (answer, callee) = Greeting::receive(&mut handshake).await?;
     let version = offer.check_answer(&answer)?;
-    let peer = parley.peer(&config.guard, &callee)?;
-    if let Some(Err(distrust)) = peer.as_ref().map(|peer| config.guard.check_server(peer)) {
-        return Err(Mismatch::Tls(format!("the peer's credential {distrust}")).into());
+    let peer = handshake.peer(&config.guard, &callee)?;
+    if let Some(Err(rejection)) = peer.as_ref().map(|peer| config.guard.check_server(peer)) {
+        return Err(HandshakeError::Tls(format!("the peer's credential {rejection}")).into());
     }
-    node.learn_detour(to.address, callee.detour.parse().ok());
-    let keys = parley.keys(config, &callee, version);
-    Ok((Reader::new(parley.reader, &config.guard, peer.as_ref(), keys), version))
+    node.set_alt_address(to.address, callee.alt_address.parse().ok());
+    let keys = handshake.keys(config, &callee, version);
+    Ok((Reader::new(handshake.reader, &config.guard, peer.as_ref(), keys), version))
 }
 
 /// Sends and empties `batch`. Only one task may send at a time.
@@ -153,18 +153,22 @@ pub(crate) async fn receive(reader: &mut Reader) -> Result<Frame, ChannelError> 
         }
         other => other?,
     };
-    let Announced { mut frame, body_bytes, check } = match decoder {
-        Decoder::Sealed(opener) => {
-            let bytes = sealed::record_bytes(reader.buffered(), sealed::RECORD_BYTES_MAX)?;
-            let announced = open_record(opener, reader.peek(bytes).await?)?;
+    let AnnouncedFrame { mut frame, body_bytes, check } = match decoder {
+        Decoder::Protected(verifier) => {
+            let bytes = protected::record_bytes(reader.buffered(), protected::RECORD_BYTES_MAX)?;
+            let announced = decode_record(verifier, reader.peek(bytes).await?)?;
             reader.consume(bytes);
             announced
         }
         Decoder::Plain | Decoder::V1(_) => {
             let header = Header::parse(&reader.buffered()[..HEADER_BYTES])?;
-            let frame = header.open(reader.peek(header.prefix_bytes()).await?)?;
+            let frame = header.verify(reader.peek(header.prefix_bytes()).await?)?;
             reader.consume(header.prefix_bytes());
-            Announced { frame, body_bytes: header.body_bytes(), check: BodyCheck::Checksum(header) }
+            AnnouncedFrame {
+                frame,
+                body_bytes: header.body_bytes(),
+                check: BodyCheck::Checksum(header),
+            }
         }
     };
     if body_bytes > 0 {
@@ -175,8 +179,11 @@ pub(crate) async fn receive(reader: &mut Reader) -> Result<Frame, ChannelError> 
 }
 
 /// `record` is no longer than [`protected::RECORD_BYTES_MAX`].
-pub(crate) fn open_record(opener: &mut Opener, record: &[u8]) -> Result<Announced, ChannelError> {
-    let copy = &mut [0; sealed::RECORD_BYTES_MAX][..record.len()];
+pub(crate) fn decode_record(
+    verifier: &mut Verifier,
+    record: &[u8],
+) -> Result<AnnouncedFrame, ChannelError> {
+    let copy = &mut [0; protected::RECORD_BYTES_MAX][..record.len()];
     copy.copy_from_slice(record);
-    Ok(Announced::parse(opener.open(copy)?)?.0)
+    Ok(AnnouncedFrame::parse(verifier.decrypt_record(copy)?)?.0)
 }

@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use cairn_protocol::figures::Timing;
+use cairn_protocol::stats::Timing;
 use cairn_protocol::wire::{BODY_MAX_BYTES, Code, Refusal, Request};
 use cairn_reactor::{Buf, now};
 
 use super::Link;
-use super::table::{CallId, Ended};
-use crate::frame::{Frame, Shape};
+use super::table::{CallId, EndedCall};
+use crate::frame::{BodyLayout, Frame};
 use crate::metrics::METRICS;
 
 /// Why a call ended without a reply.
@@ -34,7 +34,7 @@ pub enum CallError {
 #[must_use = "a call that is dropped may never be sent"]
 pub struct Call<R> {
     state: State,
-    came_apart: bool,
+    is_gathered: bool,
     _request: PhantomData<fn() -> R>,
 }
 
@@ -52,7 +52,7 @@ impl<R> Call<R> {
             let id = link.submit(request, timeout);
             id.map_or(State::Refused(Code::Busy), |id| State::Pending(link, id))
         };
-        Self { state, came_apart: false, _request: PhantomData }
+        Self { state, is_gathered: false, _request: PhantomData }
     }
 
     /// The time that the call spent in each stage, once it has yielded its result.
@@ -62,14 +62,14 @@ impl<R> Call<R> {
 
     /// Whether the reply's units arrived as their blocks, back to back, and then their trailers.
     /// Only a reply from [`crate::Incoming::reply_units`] can arrive so.
-    pub fn came_apart(&self) -> bool {
-        self.came_apart
+    pub fn is_gathered(&self) -> bool {
+        self.is_gathered
     }
 
     pub(crate) fn poll_reply(&mut self, cx: &Context<'_>) -> Poll<Result<Frame, CallError>> {
         let (outcome, timing) = match &self.state {
             State::Pending(link, id) => {
-                let Ended { op, timing, outcome } =
+                let EndedCall { op, timing, outcome } =
                     ready!(link.calls.borrow_mut().poll(*id, cx.waker()));
                 link.count(op, timing, outcome.as_ref());
                 (outcome.expect("the call has ended"), timing)
@@ -88,7 +88,7 @@ impl<R: Request> Future for Call<R> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let answer = ready!(self.poll_reply(cx))?;
-        self.came_apart = matches!(answer.shape, Shape::Apart);
+        self.is_gathered = matches!(answer.layout, BodyLayout::Gathered);
         if answer.body.iter().len() > 1 {
             METRICS.copied.joining.inc_by(answer.body.len() as u64);
         }
@@ -101,10 +101,10 @@ impl<R: Request> Future for Call<R> {
 impl<R> Drop for Call<R> {
     fn drop(&mut self) {
         if let State::Pending(link, id) = &self.state {
-            let Ended { op, timing, outcome } = link.calls.borrow_mut().forget(*id, now);
+            let EndedCall { op, timing, outcome } = link.calls.borrow_mut().remove(*id, now);
             link.count(op, timing, outcome.as_ref());
             if outcome.is_none() {
-                link.doubt();
+                link.note_unanswered();
             }
         }
     }

@@ -1,10 +1,10 @@
 //! The calling end: a link to each endpoint, which opens a channel when it has something to send.
 
 mod call;
-mod gauge;
 mod silence;
 mod table;
-mod watch;
+mod timer;
+mod timing;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -15,25 +15,25 @@ use std::time::Duration;
 use cairn_protocol::{Endpoint, Level};
 use cairn_reactor::{BufList, Instant, now, sleep_until, spawn, timeout};
 pub use call::{Call, CallError};
-pub(crate) use gauge::Held;
 use silence::FailedDials;
-use table::{CallId, Table};
-use watch::Health;
+use table::{CallId, CallTable};
+use timer::Health;
+pub(crate) use timing::ServerTime;
 
-use crate::channel::handshake::Introduction;
-use crate::channel::sealed::Keys;
+use crate::channel::handshake::GreetingExtension;
+use crate::channel::protected::Keys;
 use crate::channel::{Channel, ChannelError, Receive, Transmit, duplex, memory, tcp};
+use crate::failover::{CallStats, FailoverConnection, FastPathContext, Observer, Side};
 use crate::frame::{Frame, Kind, PROBE_OP};
 use crate::metrics::METRICS;
-use crate::node::Arrival;
+use crate::node::Handoff;
 use crate::signal::Signal;
-use crate::twin::{Means, Observer, Side, Twin, Vitals};
 use crate::{FabricNode, Transport};
 
 /// A link without a channel is forgotten after this long without a call.
 const UNUSED_MAX: Duration = Duration::from_secs(60);
 /// How long a failure to connect is remembered, beyond the time that the next attempt may take.
-const OUTAGE_MEMORY: Duration = Duration::from_secs(3);
+const OUTAGE_EXPIRY: Duration = Duration::from_secs(3);
 /// A peer that accepts connections, and has completed no greeting for this long, is cut off too.
 const OUTAGE_MAX: Duration = Duration::from_secs(3);
 
@@ -41,14 +41,14 @@ const OUTAGE_MAX: Duration = Duration::from_secs(3);
 pub(crate) struct Links {
     pub(crate) node: FabricNode,
     thread: u16,
-    means: Rc<Means>,
+    context: Rc<FastPathContext>,
     /// Keyed by the first thread of the group that the link serves.
     by_endpoint: RefCell<BTreeMap<Endpoint, Rc<Link>>>,
 }
 
 impl Links {
-    pub(crate) fn new(node: FabricNode, thread: u16, means: Rc<Means>) -> Self {
-        Self { node, thread, means, by_endpoint: RefCell::default() }
+    pub(crate) fn new(node: FabricNode, thread: u16, context: Rc<FastPathContext>) -> Self {
+        Self { node, thread, context, by_endpoint: RefCell::default() }
     }
 
     fn group_of(&self, peer: Endpoint) -> Endpoint {
@@ -73,7 +73,7 @@ impl Links {
 
     pub(crate) fn is_cut_off(&self, peer: Endpoint) -> bool {
         self.by_endpoint.borrow().get(&self.group_of(peer)).is_some_and(|link| {
-            link.is_blocked()
+            link.cannot_connect()
                 || link.outage().is_some_and(|(first, last)| last - first >= OUTAGE_MAX)
         })
     }
@@ -102,7 +102,7 @@ impl Links {
 pub(crate) struct Link {
     node: FabricNode,
     thread: u16,
-    means: Rc<Means>,
+    context: Rc<FastPathContext>,
     peer: Endpoint,
     /// `None` without a channel.
     transport: Cell<Option<Transport>>,
@@ -110,9 +110,9 @@ pub(crate) struct Link {
     keys_lay_out: Cell<bool>,
     /// The last reason for being on TCP, or the RDMA path. A reason is logged only when it changes.
     reason: RefCell<String>,
-    calls: RefCell<Table>,
-    meters: gauge::Meters,
-    vitals: Rc<Vitals>,
+    calls: RefCell<CallTable>,
+    meters: timing::Meters,
+    stats: Rc<CallStats>,
     /// Overdue calls that were made up to this time have already triggered a probe.
     checked_until: Cell<Instant>,
     health: Cell<Health>,
@@ -137,14 +137,14 @@ impl Link {
         Self {
             node: links.node.clone(),
             thread: links.thread,
-            means: links.means.clone(),
+            context: links.context.clone(),
             peer,
             transport: Cell::new(None),
             keys_lay_out: Cell::new(false),
             reason: RefCell::default(),
             calls: RefCell::default(),
             meters: Default::default(),
-            vitals: Vitals::new(peer.address.to_string()),
+            stats: CallStats::new(peer.address.to_string()),
             checked_until: Cell::new(now()),
             health: Cell::new(Health::Down),
             outage: Cell::new(None),
@@ -170,36 +170,36 @@ impl Link {
         };
         self.set_alarm(deadline);
         if self.transport.get() == Some(Transport::Rdma) {
-            self.vitals.note_call();
-            self.set_alarm(now + self.means.rules.timeout);
+            self.stats.note_call();
+            self.set_alarm(now + self.context.probing.timeout);
         }
         self.has_work.wake_after_turn();
         self.called.wake();
         Some(id)
     }
 
-    fn outage_memory(&self) -> Duration {
-        self.node.config().connect_timeout.saturating_add(OUTAGE_MEMORY)
+    fn outage_expiry(&self) -> Duration {
+        self.node.config().connect_timeout.saturating_add(OUTAGE_EXPIRY)
     }
 
     fn outage(&self) -> Option<(Instant, Instant)> {
-        self.outage.get().filter(|(_, last)| last.elapsed() < self.outage_memory())
+        self.outage.get().filter(|(_, last)| last.elapsed() < self.outage_expiry())
     }
 
     #[inline]
     fn note_bytes(&self, bytes: usize) {
         if self.transport.get() == Some(Transport::Rdma) {
-            self.means.moved_bytes.update(|moved| moved + bytes as u64);
+            self.context.moved_bytes.update(|moved| moved + bytes as u64);
         }
     }
 
     /// Connects whenever calls are queued, or until it is known whether the peer is cut off.
     /// Returns once the link has fallen out of use.
     async fn run(self: Rc<Self>) {
-        let _watch = spawn(self.clone().watch()).abort_on_drop();
+        let _timer = spawn(self.clone().run_timer()).abort_on_drop();
         let is_remote = !self.node.is_local(self.peer);
         let _silence = is_remote.then(|| spawn(self.clone().watch_silence()).abort_on_drop());
-        let mut last_complaint = String::new();
+        let mut last_message = String::new();
         loop {
             let wanted = self.has_work.until(|| self.calls.borrow().has_queued());
             let redial = self.redial_after();
@@ -207,52 +207,55 @@ impl Link {
                 return;
             }
             let next_attempt = now() + self.node.config().reconnect_interval;
-            let error = self.connect_and_carry().await;
+            let error = self.connect_and_run().await;
             self.set_transport(None);
             self.connected_to.set(None);
             self.outage.set(Some((self.outage().map_or_else(now, |(first, _)| first), now())));
             let was_up = self.health.replace(Health::Down) != Health::Down;
             self.fail_calls();
             METRICS.link_failures.inc();
-            let complaint = error.to_string();
+            let message = error.to_string();
             if was_up {
-                tracing::info!(peer = %self.peer, "a link broke: {complaint}");
-            } else if complaint != last_complaint {
-                tracing::warn!(peer = %self.peer, "cannot connect: {complaint}");
+                tracing::info!(peer = %self.peer, "a link broke: {message}");
+            } else if message != last_message {
+                tracing::warn!(peer = %self.peer, "cannot connect: {message}");
             }
-            last_complaint = complaint;
+            last_message = message;
             // Calls wait for this backoff and do not fail at once, which throttles their retries.
             sleep_until(next_attempt).await;
         }
     }
 
-    async fn connect_and_carry(self: &Rc<Self>) -> ChannelError {
+    async fn connect_and_run(self: &Rc<Self>) -> ChannelError {
         if self.node.is_local(self.peer) {
             let (near, far) = memory::pair();
-            return match self.node.hand_over(self.peer.thread, Arrival::Memory(far)) {
-                Ok(()) => self.carry(near, Transport::Memory, self.node.config().levels.max).await,
+            return match self.node.hand_over(self.peer.thread, Handoff::Memory(far)) {
+                Ok(()) => {
+                    self.run_channel(near, Transport::Memory, self.node.config().levels.max).await
+                }
                 Err(error) => error,
             };
         }
         let config = self.node.config();
-        let introduction = Introduction {
+        let extension = GreetingExtension {
             node: config.name.clone(),
             thread: self.thread.into(),
             groups: config.groups().map_or(0, |groups| groups.get().into()),
-            ..Introduction::default()
+            ..GreetingExtension::default()
         };
         let connecting = async {
             let stream = self.dial(self.peer.address).await?;
-            tcp::greet(stream, self.peer, &self.node, &introduction).await
+            tcp::greet(stream, self.peer, &self.node, &extension).await
         };
         match timeout(config.connect_timeout, connecting).await {
             Ok(Ok((reader, version))) => {
                 self.connected_to.set(reader.stream().peer_addr());
                 self.keys_lay_out.set(reader.stream().keys().is_some_and(Keys::lays_out_bodies));
-                let (means, observer) = (self.means.clone(), self.observer());
-                let vitals = self.vitals.clone();
-                let twin = Twin { reader, side: Side::Caller, means, observer, vitals };
-                self.carry(twin, Transport::Tcp, version).await
+                let (context, observer) = (self.context.clone(), self.observer());
+                let stats = self.stats.clone();
+                let connection =
+                    FailoverConnection { reader, side: Side::Caller, context, observer, stats };
+                self.run_channel(connection, Transport::Tcp, version).await
             }
             Ok(Err(error)) => error,
             Err(_) => ChannelError::Silent,
@@ -279,14 +282,14 @@ impl Link {
         })
     }
 
-    async fn carry(
+    async fn run_channel(
         self: &Rc<Self>,
         channel: impl Channel,
         transport: Transport,
         version: Level,
     ) -> ChannelError {
         self.set_transport(Some(transport));
-        self.health.set(Health::Sound);
+        self.health.set(Health::Healthy);
         self.outage.set(None);
         self.note_answer();
         self.probe_due.set(false);
@@ -303,7 +306,7 @@ impl Link {
                     return ChannelError::bad_frame("is not a reply");
                 }
                 Ok(answer) => {
-                    self.health.set(Health::Sound);
+                    self.health.set(Health::Healthy);
                     self.note_answer();
                     self.note_bytes(answer.body.len());
                     self.calls.borrow_mut().answer(answer, now());

@@ -40,12 +40,12 @@ impl Link {
     }
 
     fn failed_dials(&self) -> Option<FailedDials> {
-        self.failed_dials.get().filter(|failed| failed.latest.elapsed() < self.outage_memory())
+        self.failed_dials.get().filter(|failed| failed.latest.elapsed() < self.outage_expiry())
     }
 
     /// Whether the peer's port has refused or ignored every attempt to connect, for a second unless
     /// the timeouts have been raised.
-    pub(super) fn is_blocked(&self) -> bool {
+    pub(super) fn cannot_connect(&self) -> bool {
         let config = self.node.config();
         let limit = CUT_OFF_MIN.max(config.connect_timeout / 2).max(config.silence_timeout / 3);
         self.failed_dials().is_some_and(|failed| failed.span >= limit)
@@ -54,7 +54,7 @@ impl Link {
     /// After a refusal the link retries until it connects or is cut off, so that the result does
     /// not depend on how soon its callers retry.
     pub(super) fn redial_after(&self) -> Option<Duration> {
-        (self.failed_dials().is_some() && !self.is_blocked()).then_some(REDIAL_INTERVAL / 2)
+        (self.failed_dials().is_some() && !self.cannot_connect()).then_some(REDIAL_INTERVAL / 2)
     }
 
     fn note_failed_dial(&self) {
@@ -67,8 +67,11 @@ impl Link {
     /// off, its calls fail without waiting for the outcome.
     pub(super) async fn dial(&self, address: SocketAddr) -> io::Result<net::Stream> {
         let advertised = self.peer.address;
-        let other =
-            if address == advertised { self.node.detour_to(advertised) } else { Some(advertised) };
+        let other = if address == advertised {
+            self.node.alt_address_of(advertised)
+        } else {
+            Some(advertised)
+        };
         // The first attempt stays open, since a round trip may take longer than `REDIAL_INTERVAL`.
         let mut first = pin!(tcp::dial(address, other));
         let mut answer = timeout(REDIAL_INTERVAL, &mut first).await;
@@ -84,7 +87,7 @@ impl Link {
                 }
                 Err(_) => self.note_failed_dial(),
             }
-            if self.is_blocked() {
+            if self.cannot_connect() {
                 self.fail_calls();
                 self.declare_dead();
             }
@@ -101,7 +104,7 @@ impl Link {
 
     /// Ends a silent connection to `address` if new ones fail too, or only the other port works.
     async fn check_path(self: Rc<Self>, address: SocketAddr) {
-        while !self.is_blocked() {
+        while !self.cannot_connect() {
             match self.dial(address).await {
                 Ok(stream) if stream.peer_addr() == Some(address) => return,
                 Ok(_) => break,

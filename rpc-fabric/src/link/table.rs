@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::mem;
 use std::task::{Poll, Waker};
 
-use cairn_protocol::figures::Timing;
+use cairn_protocol::stats::Timing;
 use cairn_reactor::Instant;
 use slab::Slab;
 
 use super::CallError;
-use super::gauge::{Stamps, metered_op};
+use super::timing::{Timestamps, metered_op};
 use crate::channel::BATCH_BYTES;
 use crate::frame::Frame;
 
@@ -36,7 +36,7 @@ enum Stage {
 }
 
 /// A call that has been removed from the table.
-pub(super) struct Ended {
+pub(super) struct EndedCall {
     pub(super) op: u16,
     pub(super) timing: Timing,
     /// `None` if the call was still unanswered.
@@ -45,7 +45,7 @@ pub(super) struct Ended {
 
 struct Entry {
     id: CallId,
-    stamps: Stamps,
+    stamps: Timestamps,
     deadline: Instant,
     stage: Stage,
     waker: Option<Waker>,
@@ -63,7 +63,7 @@ impl Entry {
         }
         let timing = self.stamps.timing(outcome.as_ref().ok(), now);
         match mem::replace(&mut self.stage, Stage::Done(outcome, timing)) {
-            Stage::Queued(request) => request.weight_bytes(),
+            Stage::Queued(request) => request.cost_bytes(),
             _ => 0,
         }
     }
@@ -71,7 +71,7 @@ impl Entry {
 
 /// The queued, sent and finished calls of one link.
 #[derive(Default)]
-pub(super) struct Table {
+pub(super) struct CallTable {
     entries: Slab<Entry>,
     /// In the order of calling. Calls that have ended are skipped when they reach the front.
     queue: VecDeque<CallId>,
@@ -79,7 +79,7 @@ pub(super) struct Table {
     serial: u64,
 }
 
-impl Table {
+impl CallTable {
     /// `None` if there is no room.
     pub(super) fn insert(
         &mut self,
@@ -98,8 +98,8 @@ impl Table {
         self.serial += 1;
         let id = CallId(self.serial << SLOT_BITS | self.entries.vacant_key() as u64);
         request.id = id.0;
-        self.queued_bytes += request.weight_bytes();
-        let stamps = Stamps { op: metered_op(&request), submitted: now, sent: None };
+        self.queued_bytes += request.cost_bytes();
+        let stamps = Timestamps { op: metered_op(&request), submitted: now, sent: None };
         self.entries.insert(Entry {
             id,
             stamps,
@@ -133,7 +133,7 @@ impl Table {
                 && let Stage::Queued(request) = mem::replace(&mut entry.stage, Stage::Sent)
             {
                 entry.stamps.sent = Some(now);
-                batch_bytes += request.weight_bytes();
+                batch_bytes += request.cost_bytes();
                 batch.push(request);
             }
         }
@@ -176,7 +176,7 @@ impl Table {
     }
 
     /// Removes the call from the table once it has finished.
-    pub(super) fn poll(&mut self, id: CallId, waker: &Waker) -> Poll<Ended> {
+    pub(super) fn poll(&mut self, id: CallId, waker: &Waker) -> Poll<EndedCall> {
         let entry = &mut self.entries[id.slot()];
         if entry.is_pending() {
             match &mut entry.waker {
@@ -185,18 +185,20 @@ impl Table {
             }
             return Poll::Pending;
         }
-        Poll::Ready(self.forget(id, || unreachable!("the call was not pending")))
+        Poll::Ready(self.remove(id, || unreachable!("the call was not pending")))
     }
 
     #[inline]
-    pub(super) fn forget(&mut self, id: CallId, now: impl FnOnce() -> Instant) -> Ended {
+    pub(super) fn remove(&mut self, id: CallId, now: impl FnOnce() -> Instant) -> EndedCall {
         let Entry { stamps, stage, .. } = self.entries.remove(id.slot());
         if let Stage::Queued(request) = &stage {
-            self.queued_bytes -= request.weight_bytes();
+            self.queued_bytes -= request.cost_bytes();
         }
         match stage {
-            Stage::Done(outcome, timing) => Ended { op: stamps.op, timing, outcome: Some(outcome) },
-            _ => Ended { op: stamps.op, timing: stamps.timing(None, now()), outcome: None },
+            Stage::Done(outcome, timing) => {
+                EndedCall { op: stamps.op, timing, outcome: Some(outcome) }
+            }
+            _ => EndedCall { op: stamps.op, timing: stamps.timing(None, now()), outcome: None },
         }
     }
 }

@@ -9,49 +9,50 @@ use std::time::Duration;
 use cairn_reactor::{BufList, BufMut, Instant, Task, now, remote, sleep, spawn};
 use smallvec::SmallVec;
 
-use super::credits::{Credits, Tally};
-use super::hub::{Mailbox, Station};
-use super::message::{self, Arrival, Content, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
+use super::credits::{AckCounts, Credits};
+use super::message::{self, Content, FIRST_BYTES_MAX, GRANTS_MAX, PendingFrame, PreparedFrame};
 use super::parts::next_part;
+use super::thread_nic::{Mailbox, ThreadNic};
 use crate::channel::ChannelError;
-use crate::channel::sealed::{self, Decoder, Encoder, Keys};
+use crate::channel::protected::{self, Decoder, Encoder, Keys};
+use crate::failover::Side;
+use crate::failover::control::{Decline, QpInfo};
+use crate::failover::fast_path::{Backend, FastPath, Fault, FrameQueues};
 use crate::metrics::METRICS;
-use crate::twin::Side;
-use crate::twin::control::{Card, Decline};
-use crate::twin::lane::{Fault, Lane, Medium, Queues};
 use crate::verbs::{
-    Address, Completion, Loan, MESSAGE_BYTES, PREFIX_BYTES, QueuePair, VerbsError, Window, show_gid,
+    Completion, MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, RemoteReadGrant, VerbsError,
+    Window, gid_to_ip,
 };
 use crate::{RdmaConfig, Transport};
 
 /// No further pull, or body in parts, begins while this much has been transferred but not taken.
 const PULLED_BYTES_MAX: usize = 4 << 20;
 /// How often a channel retries when registered memory has run out, and for how long.
-const HUNGER_RETRY: Duration = Duration::from_millis(1);
-const HUNGER_MAX: Duration = Duration::from_millis(200);
+const MEMORY_RETRY: Duration = Duration::from_millis(1);
+const MEMORY_WAIT_MAX: Duration = Duration::from_millis(200);
 
 /// A stalled peer keeps a grant for once to twice this long, unless the NIC's timeouts are longer.
-const LEASE: Duration = Duration::from_secs(5);
+const GRANT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// This end's queue pair, registered with its thread's poller.
-pub(crate) struct End {
+pub(crate) struct LocalQp {
     pair: QueuePair,
     mailbox: Rc<Mailbox>,
-    station: Rc<Station>,
+    thread_nic: Rc<ThreadNic>,
     /// See [`QpInfo::channel`].
     number: u64,
 }
 
-impl End {
-    pub(super) fn new(station: Rc<Station>, pair: QueuePair) -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(sealed::TCP + 1);
+impl LocalQp {
+    pub(super) fn new(thread_nic: Rc<ThreadNic>, pair: QueuePair) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(protected::TCP + 1);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        Self { mailbox: station.open_mailbox(pair.tag()), pair, station, number }
+        Self { mailbox: thread_nic.open_mailbox(pair.tag()), pair, thread_nic, number }
     }
 
-    pub(crate) fn card(&self) -> Card {
-        let (address, config) = (self.pair.address(), &self.station.nic.config);
-        Card {
+    pub(crate) fn qp_info(&self) -> QpInfo {
+        let (address, config) = (self.pair.address(), &self.thread_nic.nic.config);
+        QpInfo {
             podset: config.podset.clone(),
             gid: address.gid.into(),
             mtu_bytes: self.pair.port.mtu_bytes,
@@ -61,23 +62,23 @@ impl End {
             credits: config.credits,
             channel: self.number,
             knows_parts: true,
-            needs_parts: !self.station.nic.device.lends(),
+            needs_parts: !self.thread_nic.nic.device.has_windows(),
         }
     }
 
     pub(crate) async fn connect(
         self,
-        peer: &Card,
+        peer: &QpInfo,
         side: Side,
         keys: Option<&Keys>,
-    ) -> Result<Rc<Lane>, Decline> {
-        let refuse = |reason| Err(Decline { reason, passing: true });
+    ) -> Result<Rc<FastPath>, Decline> {
+        let refuse = |reason| Err(Decline { reason, transient: true });
         let (Ok(gid), 1..=RdmaConfig::CREDITS_MAX) =
             (<[u8; 16]>::try_from(&*peer.gid), peer.credits)
         else {
             return refuse("the peer's queue pair is not described as this release expects".into());
         };
-        let (ours, theirs) = (show_gid(self.pair.port.gid), show_gid(gid));
+        let (ours, theirs) = (gid_to_ip(self.pair.port.gid), gid_to_ip(gid));
         if ours.is_ipv4() != theirs.is_ipv4() {
             return refuse(format!(
                 "the GIDs do not match: {theirs} and {ours} are of different IP versions; set \
@@ -91,83 +92,83 @@ impl End {
                 peer.mtu_bytes, self.pair.port.mtu_bytes
             ));
         }
-        let in_parts = peer.needs_parts || !self.station.nic.device.lends();
+        let in_parts = peer.needs_parts || !self.thread_nic.nic.device.has_windows();
         if in_parts && !peer.knows_parts {
             return refuse(format!(
                 "the NIC at {ours} has no memory windows, and the release at {theirs} needs them; \
                  upgrade that node"
             ));
         }
-        let Card { queue_pair: number, first_packet, reads_max, .. } = *peer;
-        let address = Address { gid, number, first_packet, reads_max };
+        let QpInfo { queue_pair: number, first_packet, reads_max, .. } = *peer;
+        let address = QpAddress { gid, number, first_packet, reads_max };
         let (connect, (report, outcome)) =
-            (self.pair.connector(address, &self.station.nic.config), remote::oneshot());
+            (self.pair.connector(address, &self.thread_nic.nic.config), remote::oneshot());
         let thread = std::thread::Builder::new().name("rdma-connect".into());
         if let Err(error) = thread.spawn(move || drop(report.send(connect()))) {
             return refuse(format!("cannot start a thread to connect a queue pair: {error}"));
         }
         // Dropping the pair would block on that thread, so a task that nobody aborts holds it.
-        let end = match spawn(async move { (outcome.await, self) }).await {
-            (Ok(Ok(())), end) => end,
+        let qp = match spawn(async move { (outcome.await, self) }).await {
+            (Ok(Ok(())), qp) => qp,
             (Ok(Err(error)), _) => return refuse(error.0),
             (Err(_), _) => return refuse("the thread that connects a queue pair has died".into()),
         };
-        let bell = end.mailbox.bell.clone();
+        let wakeup = qp.mailbox.wakeup.clone();
         let channel = Channel {
-            credits: Credits::new(end.station.nic.config.credits, peer.credits),
-            encoder: Encoder::new(keys, end.number),
+            credits: Credits::new(qp.thread_nic.nic.config.credits, peer.credits),
+            encoder: Encoder::new(keys, qp.number),
             prepared: None,
             in_parts,
             unsent: BufList::new(),
             decoder: Decoder::new(keys, peer.channel),
-            end,
+            qp,
             peer: gid,
             side,
-            proven: false,
+            has_received: false,
             windows: VecDeque::new(),
-            arrivals: VecDeque::new(),
+            pending_frames: VecDeque::new(),
             announced: 0,
             pulling_bytes: 0,
             out_of_credits: false,
-            hunger: None,
-            lease: None,
+            memory_wait: None,
+            grant_deadline: None,
         };
-        Ok(Lane::new(Transport::Rdma, Box::new(channel), bell))
+        Ok(FastPath::new(Transport::Rdma, Box::new(channel), wakeup))
     }
 }
 
-impl Drop for End {
+impl Drop for LocalQp {
     fn drop(&mut self) {
-        self.station.close_mailbox(self.pair.tag(), self.pair.work.reads());
+        self.thread_nic.close_mailbox(self.pair.tag(), self.pair.sq.reads());
     }
 }
 
 /// The RDMA backend of a fast path.
 struct Channel {
-    end: End,
+    qp: LocalQp,
     peer: [u8; 16],
     credits: Credits,
     encoder: Encoder,
     /// The next frame to be sent, if it has been protected and is waiting for room.
-    prepared: Option<Prepared>,
+    prepared: Option<PreparedFrame>,
     /// Whether large bodies go in parts, and the unsent rest of the current body.
     in_parts: bool,
     unsent: BufList,
     decoder: Decoder,
     side: Side,
     /// Whether any message has arrived from the peer.
-    proven: bool,
+    has_received: bool,
     /// The open memory windows, each with the number of its frame.
     windows: VecDeque<(u64, Window)>,
     /// Frames that have been announced and not yet delivered, in order.
-    arrivals: VecDeque<Arrival>,
+    pending_frames: VecDeque<PendingFrame>,
     announced: u64,
     pulling_bytes: usize,
     out_of_credits: bool,
     /// Since when registered memory has been lacking, and the timer for the next retry.
-    hunger: Option<(Instant, Task<()>)>,
+    memory_wait: Option<(Instant, Task<()>)>,
     /// A frame with a grant, the deadline for the peer to take it, and the timer for that deadline.
-    lease: Option<(u64, Instant, Task<()>)>,
+    grant_deadline: Option<(u64, Instant, Task<()>)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -178,57 +179,61 @@ enum Failure {
     Peer(#[from] ChannelError),
 }
 
-impl Medium for Channel {
-    fn advance(&mut self, queues: &mut Queues) -> Result<(), Fault> {
+impl Backend for Channel {
+    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Fault> {
         self.step(queues).map_err(|failure| failure.to_string())
     }
 }
 
 impl Channel {
-    fn step(&mut self, queues: &mut Queues) -> Result<(), Failure> {
-        let mailbox = self.end.mailbox.clone();
+    fn step(&mut self, queues: &mut FrameQueues) -> Result<(), Failure> {
+        let mailbox = self.qp.mailbox.clone();
         for completion in mailbox.completions.borrow_mut().drain(..) {
             self.complete(completion, queues)?;
         }
         self.deliver(queues)?;
         // READs go first, since the peer gets its memory and credits back only after them.
-        let fed = self.pull(queues)? & self.probe(queues) & self.send(queues)?;
-        if self.credits.want_note(queues.taken) {
-            self.note(queues, BufList::new());
+        let has_memory = self.pull(queues)? & self.probe(queues) & self.send(queues)?;
+        if self.credits.want_ack(queues.taken) {
+            self.send_ack(queues, BufList::new());
         }
         // Revocations go last: some NICs delay one until all earlier requests have completed.
-        let work = &mut self.end.pair.work;
+        let sq = &mut self.qp.pair.sq;
         while self.windows.front().is_some_and(|(frame, _)| *frame < queues.released)
-            && work.can_post()
+            && sq.can_post()
         {
-            work.revoke(self.windows.pop_front().expect("it was seen").1);
+            sq.revoke(self.windows.pop_front().expect("it was seen").1);
         }
-        work.flush()?;
-        queues.awaited = self.credits.note_due_at().max(queues.taken + 1);
-        self.review_lease(queues)?;
-        Ok(self.note_hunger(!fed)?)
+        sq.flush()?;
+        queues.awaited = self.credits.ack_due_at().max(queues.taken + 1);
+        self.check_grant_deadline(queues)?;
+        Ok(self.wait_for_memory(!has_memory)?)
     }
 
-    fn complete(&mut self, completion: Completion, queues: &mut Queues) -> Result<(), Failure> {
-        let (unanswered, flushed) = (completion.is_unanswered(), completion.is_flushed());
-        let reads = self.end.pair.work.reads();
-        let outcome = self.end.pair.complete(completion);
-        if reads > self.end.pair.work.reads() {
-            self.end.station.end_reads(reads - self.end.pair.work.reads());
+    fn complete(
+        &mut self,
+        completion: Completion,
+        queues: &mut FrameQueues,
+    ) -> Result<(), Failure> {
+        let (unanswered, flushed) = (completion.is_retry_exceeded(), completion.is_flushed());
+        let reads = self.qp.pair.sq.reads();
+        let outcome = self.qp.pair.complete(completion);
+        if reads > self.qp.pair.sq.reads() {
+            self.qp.thread_nic.end_reads(reads - self.qp.pair.sq.reads());
         }
-        let explain = |error| self.explain(error, unanswered || flushed, self.proven);
+        let explain = |error| self.explain(error, unanswered || flushed, self.has_received);
         let Some(mut message) = outcome.map_err(explain)? else { return Ok(()) };
         let rest = std::mem::take(&mut message.body);
         let rest_bytes = rest.len();
-        let (tally, content) = message::parse(&mut self.decoder, message.prefix(), rest)?;
-        self.confirm(tally, queues)?;
-        self.proven = true;
+        let (acks, content) = message::parse(&mut self.decoder, message.prefix(), rest)?;
+        self.confirm(acks, queues)?;
+        self.has_received = true;
         match content {
-            Content::Note if rest_bytes == 0 => {}
-            Content::Note => queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2),
-            Content::Frame(arrival) => self.admit(arrival)?,
+            Content::Ack if rest_bytes == 0 => {}
+            Content::Ack => queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2),
+            Content::Frame(pending) => self.admit(pending)?,
             Content::Part(part) => {
-                let parts = self.arrivals.back_mut().and_then(|last| last.parts.as_mut());
+                let parts = self.pending_frames.back_mut().and_then(|last| last.parts.as_mut());
                 if !parts.is_some_and(|parts| parts.add(&part)) {
                     return Err(ChannelError::bad_frame("has more parts than its length").into());
                 }
@@ -237,28 +242,28 @@ impl Channel {
         Ok(())
     }
 
-    fn admit(&mut self, arrival: Arrival) -> Result<(), ChannelError> {
-        let last_parts = self.arrivals.back().and_then(|last| last.parts.as_ref());
+    fn admit(&mut self, pending: PendingFrame) -> Result<(), ChannelError> {
+        let last_parts = self.pending_frames.back().and_then(|last| last.parts.as_ref());
         if last_parts.is_some_and(|parts| !parts.is_complete()) {
             return Err(ChannelError::bad_frame("is cut short"));
         }
-        let (is_lent, is_in_parts) = (arrival.pull.is_some(), arrival.parts.is_some());
-        if (is_lent && self.in_parts) || (is_in_parts && !self.in_parts) {
+        let (is_granted, is_in_parts) = (pending.pull.is_some(), pending.parts.is_some());
+        if (is_granted && self.in_parts) || (is_in_parts && !self.in_parts) {
             return Err(ChannelError::bad_frame("is sent in a way that was not agreed"));
         }
-        if !self.credits.admit(self.announced, is_lent || is_in_parts) {
+        if !self.credits.admit(self.announced, is_granted || is_in_parts) {
             return Err(ChannelError::bad_frame("exceeds its credits"));
         }
         self.announced += 1;
-        self.arrivals.push_back(arrival);
+        self.pending_frames.push_back(pending);
         Ok(())
     }
 
-    fn explain(&self, error: VerbsError, is_path: bool, proven: bool) -> VerbsError {
-        let (ours, theirs) = (show_gid(self.end.pair.port.gid), show_gid(self.peer));
-        match self.end.station.nic.device.port() {
+    fn explain(&self, error: VerbsError, is_path: bool, has_received: bool) -> VerbsError {
+        let (ours, theirs) = (gid_to_ip(self.qp.pair.port.gid), gid_to_ip(self.peer));
+        match self.qp.thread_nic.nic.device.port() {
             Err(down) => down,
-            Ok(_) if is_path && proven => {
+            Ok(_) if is_path && has_received => {
                 VerbsError(format!("RoCE from {ours} to {theirs} has stalled ({error})"))
             }
             Ok(port) if is_path => VerbsError(format!(
@@ -270,38 +275,39 @@ impl Channel {
         }
     }
 
-    fn confirm(&mut self, tally: Tally, queues: &mut Queues) -> Result<(), ChannelError> {
-        if !self.credits.receive(tally) {
+    fn confirm(&mut self, acks: AckCounts, queues: &mut FrameQueues) -> Result<(), ChannelError> {
+        if !self.credits.receive(acks) {
             return Err(ChannelError::bad_frame("confirms what was not sent"));
         }
-        while queues.released < tally.frames {
+        while queues.released < acks.frames {
             queues.outgoing.pop_front();
             (queues.released, queues.sent) = (queues.released + 1, queues.sent - 1);
         }
         Ok(())
     }
 
-    fn deliver(&mut self, queues: &mut Queues) -> Result<(), ChannelError> {
-        while let Some(arrival) = self.arrivals.front_mut() {
-            if let Arrival { frame, pull: Some(pull), .. } = arrival {
-                let Some((body, shape)) = pull.finish(self.end.station.nic.path) else { break };
+    fn deliver(&mut self, queues: &mut FrameQueues) -> Result<(), ChannelError> {
+        while let Some(pending) = self.pending_frames.front_mut() {
+            if let PendingFrame { frame, pull: Some(pull), .. } = pending {
+                let Some((body, layout)) = pull.finish(self.qp.thread_nic.nic.mode) else { break };
                 self.pulling_bytes -= pull.body_bytes();
-                (frame.body, frame.shape) = (body.into(), shape);
-            } else if let Arrival { frame, parts: Some(parts), .. } = arrival {
+                (frame.body, frame.layout) = (body.into(), layout);
+            } else if let PendingFrame { frame, parts: Some(parts), .. } = pending {
                 let Some(body) = parts.finish() else { break };
                 frame.body = body.into();
             }
-            let Arrival { frame, check, .. } = self.arrivals.pop_front().expect("it was seen");
+            let PendingFrame { frame, check, .. } =
+                self.pending_frames.pop_front().expect("it was seen");
             queues.deliver(self.decoder.finish(frame, check)?);
         }
         Ok(())
     }
 
     /// Like `probe` and `send`, returns false if registered memory has run out.
-    fn pull(&mut self, queues: &Queues) -> Result<bool, VerbsError> {
-        let End { pair, mailbox, station, .. } = &mut self.end;
-        for arrival in &mut self.arrivals {
-            let Some(pull) = &mut arrival.pull else { continue };
+    fn pull(&mut self, queues: &FrameQueues) -> Result<bool, VerbsError> {
+        let LocalQp { pair, mailbox, thread_nic, .. } = &mut self.qp;
+        for pending in &mut self.pending_frames {
+            let Some(pull) = &mut pending.pull else { continue };
             if !pull.has_begun() {
                 if self.pulling_bytes + queues.incoming_bytes >= PULLED_BYTES_MAX {
                     break;
@@ -312,35 +318,35 @@ impl Channel {
                 self.pulling_bytes += pull.body_bytes();
             }
             while pull.wants_read() {
-                if !pair.work.can_post() {
-                    station.pass(&mailbox.bell);
+                if !pair.sq.can_post() {
+                    thread_nic.skip_turn(&mailbox.wakeup);
                     return Ok(true);
                 }
-                if !station.begin_read(&mailbox.bell, pair.work.reads()) {
+                if !thread_nic.begin_read(&mailbox.wakeup, pair.sq.reads()) {
                     return Ok(true);
                 }
-                pull.read_next(&mut pair.work).inspect_err(|_| station.end_reads(1))?;
+                pull.read_next(&mut pair.sq).inspect_err(|_| thread_nic.end_reads(1))?;
             }
         }
         Ok(true)
     }
 
     /// A probe is an ack with filler that reaches beyond the prefix.
-    fn probe(&mut self, queues: &mut Queues) -> bool {
+    fn probe(&mut self, queues: &mut FrameQueues) -> bool {
         while let Some(&full_sized) = queues.probes.front()
             && self.credits.allow_probe()
-            && self.end.pair.work.can_send(0)
+            && self.qp.pair.sq.can_send(0)
         {
             let bytes = if full_sized { MESSAGE_BYTES } else { PREFIX_BYTES };
             let Some(mut filler) = BufMut::pinned(bytes) else { return false };
             filler.fill(0);
-            self.note(queues, filler.into());
+            self.send_ack(queues, filler.into());
             queues.probes.pop_front();
         }
         true
     }
 
-    fn send(&mut self, queues: &mut Queues) -> Result<bool, VerbsError> {
+    fn send(&mut self, queues: &mut FrameQueues) -> Result<bool, VerbsError> {
         while self.send_parts(queues.taken) && queues.sent < queues.outgoing.len() {
             if !self.credits.allow_frame() || self.is_peer_full(queues) {
                 METRICS.credit_waits.inc_by((!self.out_of_credits).into());
@@ -348,38 +354,38 @@ impl Channel {
                 break;
             }
             self.out_of_credits = false;
-            let (work, frame) = (&mut self.end.pair.work, &mut queues.outgoing[queues.sent]);
+            let (sq, frame) = (&mut self.qp.pair.sq, &mut queues.outgoing[queues.sent]);
             if self.prepared.is_none() {
-                self.prepared = Prepared::new(&mut self.encoder, frame);
+                self.prepared = PreparedFrame::new(&mut self.encoder, frame);
             }
-            let (frame, seal) =
-                self.prepared.as_mut().map_or((frame, None), |it| (&mut it.frame, it.seal));
+            let (frame, auth) =
+                self.prepared.as_mut().map_or((frame, None), |it| (&mut it.frame, it.auth));
             if self.in_parts {
                 frame.lay_out();
             }
             let is_small = message::is_small(&self.encoder, frame);
-            let is_lent = !is_small && !self.in_parts;
-            let gathered_max = self.end.station.nic.device.pieces_max - 1;
-            if !message::stage(frame, if is_small { gathered_max } else { LOANS_MAX }) {
+            let is_granted = !is_small && !self.in_parts;
+            let gathered_max = self.qp.thread_nic.nic.device.pieces_max - 1;
+            if !message::stage(frame, if is_small { gathered_max } else { GRANTS_MAX }) {
                 return Ok(false);
             }
-            if !work.can_send(if is_lent { frame.body.iter().len() } else { 0 }) {
+            if !sq.can_send(if is_granted { frame.body.iter().len() } else { 0 }) {
                 break;
             }
-            let mut loans = SmallVec::<[Loan; 4]>::new();
-            for piece in frame.body.iter().filter(|_| is_lent) {
-                let (window, loan) = work.lend(piece)?;
+            let mut grants = SmallVec::<[RemoteReadGrant; 4]>::new();
+            for piece in frame.body.iter().filter(|_| is_granted) {
+                let (window, grant) = sq.grant_read(piece)?;
                 self.windows.push_back((queues.released + queues.sent as u64, window));
-                loans.push(loan);
+                grants.push(grant);
             }
-            let (tally, mut first) = (self.credits.spend(true, queues.taken), [0; FIRST_BYTES_MAX]);
-            let bytes = if is_small || is_lent {
-                message::compose(&mut first, &mut self.encoder, tally, (frame, seal), &loans)
+            let (acks, mut first) = (self.credits.spend(true, queues.taken), [0; FIRST_BYTES_MAX]);
+            let bytes = if is_small || is_granted {
+                message::compose(&mut first, &mut self.encoder, acks, (frame, auth), &grants)
             } else {
                 self.unsent = frame.body.clone();
-                message::compose_in_parts(&mut first, &mut self.encoder, tally, (frame, seal))
+                message::compose_in_parts(&mut first, &mut self.encoder, acks, (frame, auth))
             };
-            work.send(&first[..bytes], if is_small { frame.body.clone() } else { BufList::new() });
+            sq.send(&first[..bytes], if is_small { frame.body.clone() } else { BufList::new() });
             queues.sent += 1;
             self.prepared = None;
         }
@@ -387,71 +393,70 @@ impl Channel {
     }
 
     /// The receiver cannot delay parts, so the sender enforces `PULLED_BYTES_MAX` for it.
-    fn is_peer_full(&self, queues: &Queues) -> bool {
+    fn is_peer_full(&self, queues: &FrameQueues) -> bool {
         let untaken = queues.outgoing.iter().take(queues.sent).map(|frame| frame.body.len());
         self.in_parts && untaken.sum::<usize>() >= PULLED_BYTES_MAX
     }
 
     /// Returns whether all parts have been sent.
     fn send_parts(&mut self, taken: u64) -> bool {
-        let End { pair, station, .. } = &mut self.end;
+        let LocalQp { pair, thread_nic, .. } = &mut self.qp;
         while !self.unsent.is_empty() {
-            if !self.credits.allow_probe() || !pair.work.can_send(0) {
+            if !self.credits.allow_probe() || !pair.sq.can_send(0) {
                 return false;
             }
-            let part = next_part(&mut self.unsent, station.nic.device.pieces_max - 1);
-            let (tally, mut first) = (self.credits.spend(false, taken), [0; FIRST_BYTES_MAX]);
-            let bytes = message::compose_part(&mut first, &mut self.encoder, tally, part.len());
-            pair.work.send(&first[..bytes], part);
+            let part = next_part(&mut self.unsent, thread_nic.nic.device.pieces_max - 1);
+            let (acks, mut first) = (self.credits.spend(false, taken), [0; FIRST_BYTES_MAX]);
+            let bytes = message::compose_part(&mut first, &mut self.encoder, acks, part.len());
+            pair.sq.send(&first[..bytes], part);
             if self.unsent.is_empty() {
-                pair.work.request_completion();
+                pair.sq.request_completion();
             }
         }
         true
     }
 
     /// Does nothing if the send queue is full. The next completion brings another attempt.
-    fn note(&mut self, queues: &Queues, filler: BufList) {
-        if self.end.pair.work.can_send(0) {
-            let (tally, mut first) =
-                (self.credits.spend(false, queues.taken), [0; FIRST_BYTES_MAX]);
-            let bytes = message::compose_note(&mut first, &mut self.encoder, tally, filler.len());
-            self.end.pair.work.send(&first[..bytes], filler);
+    fn send_ack(&mut self, queues: &FrameQueues, filler: BufList) {
+        if self.qp.pair.sq.can_send(0) {
+            let (acks, mut first) = (self.credits.spend(false, queues.taken), [0; FIRST_BYTES_MAX]);
+            let bytes = message::compose_ack(&mut first, &mut self.encoder, acks, filler.len());
+            self.qp.pair.sq.send(&first[..bytes], filler);
         }
     }
 
-    fn ring_after(&self, delay: Duration) -> Task<()> {
-        let bell = self.end.mailbox.bell.clone();
+    fn wake_after(&self, delay: Duration) -> Task<()> {
+        let wakeup = self.qp.mailbox.wakeup.clone();
         let timer = spawn(async move {
             sleep(delay).await;
-            bell.ring();
+            wakeup.wake();
         });
         timer.abort_on_drop()
     }
 
     /// One timer serves all grants. When it expires, the peer must have taken the frame that was
     /// the newest with a grant when the timer started.
-    fn review_lease(&mut self, queues: &Queues) -> Result<(), VerbsError> {
-        let expired = self.lease.take_if(|(_, until, _)| now() >= *until);
+    fn check_grant_deadline(&mut self, queues: &FrameQueues) -> Result<(), VerbsError> {
+        let expired = self.grant_deadline.take_if(|(_, until, _)| now() >= *until);
         if expired.is_some_and(|(frame, ..)| frame >= queues.released) {
             return Err(VerbsError("the peer has not read a body in time".into()));
         }
-        if let (None, Some(&(frame, _))) = (&self.lease, self.windows.back()) {
-            let config = &self.end.station.nic.config;
-            let term = LEASE.max(config.timeout * 2 * (u32::from(config.retries) + 1));
-            self.lease = Some((frame, now() + term, self.ring_after(term)));
+        if let (None, Some(&(frame, _))) = (&self.grant_deadline, self.windows.back()) {
+            let config = &self.qp.thread_nic.nic.config;
+            let timeout = GRANT_TIMEOUT.max(config.timeout * 2 * (u32::from(config.retries) + 1));
+            self.grant_deadline = Some((frame, now() + timeout, self.wake_after(timeout)));
         }
         Ok(())
     }
 
-    fn note_hunger(&mut self, is_hungry: bool) -> Result<(), VerbsError> {
-        let since = self.hunger.take().map(|(since, _)| since);
-        if is_hungry {
+    fn wait_for_memory(&mut self, lacks_memory: bool) -> Result<(), VerbsError> {
+        let since = self.memory_wait.take().map(|(since, _)| since);
+        if lacks_memory {
             let since = since.unwrap_or_else(now);
-            if since.elapsed() > HUNGER_MAX {
+            if since.elapsed() > MEMORY_WAIT_MAX {
                 return Err(VerbsError::out_of_memory());
             }
-            self.hunger = Some((since, self.ring_after(HUNGER_RETRY)));
+            self.memory_wait = Some((since, self.wake_after(MEMORY_RETRY)));
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ const SPARE_RECEIVES: u64 = 2;
 /// How many messages and frames the sender of a message has received from its peer.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Tally {
+pub(super) struct AckCounts {
     pub(super) messages: u64,
     /// Counts only the frames that the link or session has taken.
     pub(super) frames: u64,
@@ -23,10 +23,10 @@ pub(super) struct Tally {
 pub(super) struct Credits {
     ours: u64,
     theirs: u64,
-    sent: Tally,
-    confirmed: Tally,
+    sent: AckCounts,
+    confirmed: AckCounts,
     polled: u64,
-    told: Tally,
+    reported: AckCounts,
     /// Each frame below this number is acked at once, since the peer holds a large body until then.
     awaited: u64,
 }
@@ -34,9 +34,9 @@ pub(super) struct Credits {
 impl Credits {
     /// `ours` and `theirs` are how many frames each end accepts.
     pub(super) fn new(ours: u32, theirs: u32) -> Self {
-        let none = Tally::default();
+        let none = AckCounts::default();
         let (ours, theirs) = (ours.into(), theirs.into());
-        Self { ours, theirs, sent: none, confirmed: none, polled: 0, told: none, awaited: 0 }
+        Self { ours, theirs, sent: none, confirmed: none, polled: 0, reported: none, awaited: 0 }
     }
 
     pub(super) fn receives(credits: u32) -> usize {
@@ -56,45 +56,47 @@ impl Credits {
     }
 
     /// How many frames must have been taken before an ack is due.
-    pub(super) fn note_due_at(&self) -> u64 {
-        self.told.frames + if self.told.frames < self.awaited { 1 } else { self.ours.div_ceil(2) }
+    pub(super) fn ack_due_at(&self) -> u64 {
+        self.reported.frames
+            + if self.reported.frames < self.awaited { 1 } else { self.ours.div_ceil(2) }
     }
 
-    pub(super) fn want_note(&self, taken: u64) -> bool {
-        let returns_receives = self.polled - self.told.messages > (self.ours + SPARE_RECEIVES) / 2;
+    pub(super) fn want_ack(&self, taken: u64) -> bool {
+        let returns_receives =
+            self.polled - self.reported.messages > (self.ours + SPARE_RECEIVES) / 2;
         match self.receives_left() {
             0 => false,
             1 => returns_receives,
-            _ => returns_receives || taken >= self.note_due_at(),
+            _ => returns_receives || taken >= self.ack_due_at(),
         }
     }
 
     /// Counts a message that is about to be sent, and returns the counts that it must report.
-    pub(super) fn spend(&mut self, is_frame: bool, taken: u64) -> Tally {
+    pub(super) fn spend(&mut self, is_frame: bool, taken: u64) -> AckCounts {
         assert!(self.receives_left() > 0);
         self.sent.messages += 1;
         self.sent.frames += u64::from(is_frame);
-        self.told = Tally { messages: self.polled, frames: taken };
-        self.told
+        self.reported = AckCounts { messages: self.polled, frames: taken };
+        self.reported
     }
 
     /// Counts a received message. Returns false if its counts are impossible.
-    pub(super) fn receive(&mut self, tally: Tally) -> bool {
+    pub(super) fn receive(&mut self, acks: AckCounts) -> bool {
         self.polled += 1;
-        let possible = (self.confirmed.messages..=self.sent.messages).contains(&tally.messages)
-            && (self.confirmed.frames..=self.sent.frames).contains(&tally.frames);
+        let possible = (self.confirmed.messages..=self.sent.messages).contains(&acks.messages)
+            && (self.confirmed.frames..=self.sent.frames).contains(&acks.frames);
         if possible {
-            self.confirmed = tally;
+            self.confirmed = acks;
         }
         possible
     }
 
     /// Counts received frame `number`. Returns false if the peer had no credit for it.
-    pub(super) fn admit(&mut self, number: u64, is_lent: bool) -> bool {
-        if is_lent {
+    pub(super) fn admit(&mut self, number: u64, is_granted: bool) -> bool {
+        if is_granted {
             self.awaited = number + 1;
         }
-        number - self.told.frames < self.ours
+        number - self.reported.frames < self.ours
     }
 }
 
@@ -107,14 +109,14 @@ mod tests {
     struct End {
         credits: Credits,
         /// Messages not yet polled: the counts, and for a frame whether it has a grant.
-        arrived: VecDeque<(Tally, Option<bool>)>,
+        arrived: VecDeque<(AckCounts, Option<bool>)>,
         unsent: u64,
         received: u64,
         taken: u64,
     }
 
     #[test]
-    fn no_receive_is_overrun_every_frame_arrives_and_the_notes_end() {
+    fn no_receive_is_overrun_every_frame_arrives_and_the_acks_end() {
         for seed in 0..300 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (sizes, frames) = ([rng.u32(1..8), rng.u32(1..8)], [rng.u64(..60), rng.u64(..60)]);
@@ -132,10 +134,10 @@ mod tests {
                 match rng.u8(..3) {
                     0 => end.taken = end.received.min(end.taken + 1),
                     1 => {
-                        let Some((tally, frame)) = end.arrived.pop_front() else { continue };
-                        assert!(end.credits.receive(tally));
-                        if let Some(is_lent) = frame {
-                            assert!(end.credits.admit(end.received, is_lent));
+                        let Some((acks, frame)) = end.arrived.pop_front() else { continue };
+                        assert!(end.credits.receive(acks));
+                        if let Some(is_granted) = frame {
+                            assert!(end.credits.admit(end.received, is_granted));
                             end.received += 1;
                         }
                     }
@@ -146,7 +148,7 @@ mod tests {
                         end.unsent -= 1;
                         message = Some((end.credits.spend(true, end.taken), Some(rng.bool())));
                     }
-                    _ if end.credits.want_note(end.taken) => {
+                    _ if end.credits.want_ack(end.taken) => {
                         message = Some((end.credits.spend(false, end.taken), None));
                     }
                     _ => {}
@@ -156,7 +158,7 @@ mod tests {
             }
             for (side, end) in ends.iter().enumerate() {
                 assert_eq!(end.taken, frames[1 - side], "seed {seed}");
-                assert!(end.arrived.is_empty() && !end.credits.want_note(end.taken), "seed {seed}");
+                assert!(end.arrived.is_empty() && !end.credits.want_ack(end.taken), "seed {seed}");
                 assert!(
                     ends[1 - side].credits.confirmed.frames >= end.credits.awaited,
                     "seed {seed}"

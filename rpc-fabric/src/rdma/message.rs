@@ -6,33 +6,35 @@ use cairn_protocol::wire::items;
 use cairn_reactor::{Buf, BufList, BufMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::credits::Tally;
+use super::credits::AckCounts;
 use super::parts::Assembly;
-use super::pull::{Change, Pull};
-use super::sealed;
+use super::protected;
+use super::pull::{LayoutChange, Pull};
 use crate::channel::ChannelError;
 use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
-use crate::channel::sealed::{Announced, BodyCheck, Decoder, Encoder, RECORD_BYTES_MAX, SealInfo};
-use crate::frame::{Frame, Shape, Split};
+use crate::channel::protected::{
+    AnnouncedFrame, BodyAuth, BodyCheck, Decoder, Encoder, RECORD_BYTES_MAX,
+};
+use crate::frame::{BodyLayout, Frame, Split};
 use crate::metrics::METRICS;
-use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES, SLOT_BYTES};
+use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, RemoteReadGrant, SLOT_BYTES};
 
 /// The most pieces of a body that get a grant each. A body with more is copied into one piece.
-pub(crate) const LOANS_MAX: usize = 32;
+pub(crate) const GRANTS_MAX: usize = 32;
 pub(super) const FIRST_BYTES_MAX: usize =
-    size_of::<Envelope>() + RECORD_BYTES_MAX + LOANS_MAX * size_of::<Loan>();
+    size_of::<Envelope>() + RECORD_BYTES_MAX + GRANTS_MAX * size_of::<RemoteReadGrant>();
 
 const _: () = assert!(size_of::<Envelope>() + PREFIX_BYTES_MAX <= PREFIX_BYTES);
 const _: () = assert!(FIRST_BYTES_MAX <= SLOT_BYTES);
 
 /// Only reports the [`AckCounts`]. Any bytes after the prefix are filler.
-pub(super) const NOTE: u16 = 0;
+pub(super) const ACK: u16 = 0;
 /// A frame, whose body follows the prefix.
 pub(super) const WHOLE: u16 = 1;
 /// A frame, and after the prefix the grants for its body.
-pub(super) const LENT: u16 = 2;
+pub(super) const GRANTED: u16 = 2;
 /// Like `GRANTED`, for a body of units whose blocks are to be gathered.
-const LENT_UNITS: u16 = 3;
+const GRANTED_UNITS: u16 = 3;
 /// A frame, whose body follows in parts before any other frame.
 const IN_PARTS: u16 = 4;
 /// After the prefix, the next part of an `IN_PARTS` body.
@@ -42,7 +44,7 @@ pub(super) const PART: u16 = 5;
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Envelope {
-    pub(super) tally: Tally,
+    pub(super) acks: AckCounts,
     pub(super) form: u16,
     /// These two fields describe a split append, and are otherwise zero. But `body_bytes` also
     /// holds the length of a part, or of a protected ack's filler.
@@ -51,32 +53,32 @@ pub(super) struct Envelope {
 }
 
 impl Envelope {
-    fn of(tally: Tally, frame: &Frame, loans: &[Loan]) -> Self {
-        let (form, units, body_bytes) = match frame.shape {
-            _ if loans.is_empty() => (WHOLE, 0, 0),
-            Shape::Units => (LENT_UNITS, 0, 0),
-            Shape::Split(split) => (LENT, split.units, split.body_bytes),
-            _ => (LENT, 0, 0),
+    fn of(acks: AckCounts, frame: &Frame, grants: &[RemoteReadGrant]) -> Self {
+        let (form, units, body_bytes) = match frame.layout {
+            _ if grants.is_empty() => (WHOLE, 0, 0),
+            BodyLayout::Units => (GRANTED_UNITS, 0, 0),
+            BodyLayout::Split(split) => (GRANTED, split.units, split.body_bytes),
+            _ => (GRANTED, 0, 0),
         };
-        Self { tally, form, units, body_bytes }
+        Self { acks, form, units, body_bytes }
     }
 }
 
 /// A protected copy of a frame. The original is kept, since it may have to be sent again over TCP.
-pub(super) struct Prepared {
+pub(super) struct PreparedFrame {
     pub(super) frame: Frame,
-    pub(super) seal: Option<SealInfo>,
+    pub(super) auth: Option<BodyAuth>,
 }
 
-impl Prepared {
+impl PreparedFrame {
     /// `frame` must be the next to be sent.
     pub(super) fn new(encoder: &mut Encoder, frame: &mut Frame) -> Option<Self> {
         match encoder {
             Encoder::Plain => None,
-            Encoder::V1(sealer) => Some(Self { frame: sealer.seal(frame), seal: None }),
-            Encoder::Sealed(sealer) => {
+            Encoder::V1(protector) => Some(Self { frame: protector.wrap(frame), auth: None }),
+            Encoder::Protected(protector) => {
                 let mut frame = frame.clone();
-                Some(Self { seal: sealer.seal_body(&mut frame), frame })
+                Some(Self { auth: protector.protect_body(&mut frame), frame })
             }
         }
     }
@@ -86,8 +88,8 @@ impl Prepared {
 // It lives for one call, and a box would cost each frame an allocation.
 #[allow(clippy::large_enum_variant)]
 pub(super) enum Content {
-    Note,
-    Frame(Arrival),
+    Ack,
+    Frame(PendingFrame),
     Part(Buf),
 }
 
@@ -102,7 +104,7 @@ impl Content {
 }
 
 /// A received frame that is not delivered yet. Its body may still be in transit.
-pub(super) struct Arrival {
+pub(super) struct PendingFrame {
     pub(super) frame: Frame,
     pub(super) check: BodyCheck,
     /// Both are `None` if the frame has its body.
@@ -110,13 +112,13 @@ pub(super) struct Arrival {
     pub(super) parts: Option<Assembly>,
 }
 
-impl Arrival {
+impl PendingFrame {
     /// The envelope's form says whether `body` or `grants` applies.
     pub(super) fn new(
         Envelope { form, units, body_bytes: laid_out_bytes, .. }: Envelope,
-        Announced { frame, body_bytes, check }: Announced,
+        AnnouncedFrame { frame, body_bytes, check }: AnnouncedFrame,
         body: Buf,
-        loans: Option<impl ExactSizeIterator<Item = Loan>>,
+        grants: Option<impl ExactSizeIterator<Item = RemoteReadGrant>>,
     ) -> Result<Self, ChannelError> {
         let mismatch = || ChannelError::bad_frame("does not match its body");
         let change = match (form, units) {
@@ -128,34 +130,36 @@ impl Arrival {
                 let parts = Some(Assembly::new(body_bytes));
                 return Ok(Self { frame, check, pull: None, parts });
             }
-            (LENT, 0) => Change::None,
-            (LENT, _) => Change::Scatter(Split { units, body_bytes: laid_out_bytes }),
-            (LENT_UNITS, _) => Change::Gather,
+            (GRANTED, 0) => LayoutChange::None,
+            (GRANTED, _) => LayoutChange::Scatter(Split { units, body_bytes: laid_out_bytes }),
+            (GRANTED_UNITS, _) => LayoutChange::Gather,
             _ => return Err(mismatch()),
         };
-        let loans = loans.filter(|loans| (1..=LOANS_MAX).contains(&loans.len()));
-        let pull = Pull::new(VecDeque::from_iter(loans.ok_or_else(mismatch)?), body_bytes, change);
+        let grants = grants.filter(|grants| (1..=GRANTS_MAX).contains(&grants.len()));
+        let pull = Pull::new(VecDeque::from_iter(grants.ok_or_else(mismatch)?), body_bytes, change);
         Ok(Self { frame, check, pull: Some(pull.ok_or_else(mismatch)?), parts: None })
     }
 }
 
 /// Whether the body goes in the SEND itself.
 pub(super) fn is_small(encoder: &Encoder, frame: &Frame) -> bool {
-    let at = if let Encoder::Sealed(_) = encoder { sealed::body_at(frame) } else { PREFIX_BYTES };
-    at + frame.body.len() <= PREFIX_BYTES + MESSAGE_BYTES && !matches!(frame.shape, Shape::Split(_))
+    let at =
+        if let Encoder::Protected(_) = encoder { protected::body_at(frame) } else { PREFIX_BYTES };
+    at + frame.body.len() <= PREFIX_BYTES + MESSAGE_BYTES
+        && !matches!(frame.layout, BodyLayout::Split(_))
 }
 
 /// Writes all of the next message but its filler, and returns its length.
-pub(super) fn compose_note(
+pub(super) fn compose_ack(
     into: &mut [u8; FIRST_BYTES_MAX],
     encoder: &mut Encoder,
-    tally: Tally,
+    acks: AckCounts,
     filler_bytes: usize,
 ) -> usize {
-    let envelope = Envelope { tally, form: NOTE, units: 0, body_bytes: 0 };
-    if let Encoder::Sealed(sealer) = encoder {
+    let envelope = Envelope { acks, form: ACK, units: 0, body_bytes: 0 };
+    if let Encoder::Protected(protector) = encoder {
         let body_bytes = filler_bytes.try_into().expect("a filler is short");
-        return sealed::compose(into, sealer, Envelope { body_bytes, ..envelope }, None, &[]);
+        return protected::compose(into, protector, Envelope { body_bytes, ..envelope }, None, &[]);
     }
     into[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
     size_of::<Envelope>()
@@ -165,21 +169,21 @@ pub(super) fn compose_note(
 pub(super) fn compose(
     into: &mut [u8; FIRST_BYTES_MAX],
     encoder: &mut Encoder,
-    tally: Tally,
-    (frame, seal): (&Frame, Option<SealInfo>),
-    loans: &[Loan],
+    acks: AckCounts,
+    (frame, auth): (&Frame, Option<BodyAuth>),
+    grants: &[RemoteReadGrant],
 ) -> usize {
-    compose_frame(into, encoder, Envelope::of(tally, frame, loans), (frame, seal), loans)
+    compose_frame(into, encoder, Envelope::of(acks, frame, grants), (frame, auth), grants)
 }
 
 /// Writes the message that announces a frame whose body follows in parts, and returns its length.
 pub(super) fn compose_in_parts(
     into: &mut [u8; FIRST_BYTES_MAX],
     encoder: &mut Encoder,
-    tally: Tally,
-    frame: (&Frame, Option<SealInfo>),
+    acks: AckCounts,
+    frame: (&Frame, Option<BodyAuth>),
 ) -> usize {
-    let envelope = Envelope { tally, form: IN_PARTS, units: 0, body_bytes: 0 };
+    let envelope = Envelope { acks, form: IN_PARTS, units: 0, body_bytes: 0 };
     compose_frame(into, encoder, envelope, frame, &[])
 }
 
@@ -187,13 +191,13 @@ pub(super) fn compose_in_parts(
 pub(super) fn compose_part(
     into: &mut [u8; FIRST_BYTES_MAX],
     encoder: &mut Encoder,
-    tally: Tally,
+    acks: AckCounts,
     part_bytes: usize,
 ) -> usize {
     let body_bytes = part_bytes.try_into().expect("a part is short");
-    let envelope = Envelope { tally, form: PART, units: 0, body_bytes };
-    if let Encoder::Sealed(sealer) = encoder {
-        sealed::compose(into, sealer, envelope, None, &[]);
+    let envelope = Envelope { acks, form: PART, units: 0, body_bytes };
+    if let Encoder::Protected(protector) = encoder {
+        protected::compose(into, protector, envelope, None, &[]);
     } else {
         into[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
     }
@@ -204,11 +208,11 @@ fn compose_frame(
     into: &mut [u8; FIRST_BYTES_MAX],
     encoder: &mut Encoder,
     envelope: Envelope,
-    (frame, seal): (&Frame, Option<SealInfo>),
-    loans: &[Loan],
+    (frame, auth): (&Frame, Option<BodyAuth>),
+    grants: &[RemoteReadGrant],
 ) -> usize {
-    if let Encoder::Sealed(sealer) = encoder {
-        return sealed::compose(into, sealer, envelope, Some((frame, seal)), loans);
+    if let Encoder::Protected(protector) = encoder {
+        return protected::compose(into, protector, envelope, Some((frame, auth)), grants);
     }
     let (first, rest) = into.split_at_mut(size_of::<Envelope>());
     first.copy_from_slice(envelope.as_bytes());
@@ -216,8 +220,8 @@ fn compose_frame(
     if frame.body.is_empty() {
         return bytes;
     }
-    let end = PREFIX_BYTES + size_of_val(loans);
-    into[PREFIX_BYTES..end].copy_from_slice(loans.as_bytes());
+    let end = PREFIX_BYTES + size_of_val(grants);
+    into[PREFIX_BYTES..end].copy_from_slice(grants.as_bytes());
     end
 }
 
@@ -226,23 +230,23 @@ pub(super) fn parse(
     decoder: &mut Decoder,
     prefix: &[u8],
     rest: Buf,
-) -> Result<(Tally, Content), ChannelError> {
-    if let Decoder::Sealed(opener) = decoder {
-        return sealed::parse(opener, prefix, rest);
+) -> Result<(AckCounts, Content), ChannelError> {
+    if let Decoder::Protected(verifier) = decoder {
+        return protected::parse(verifier, prefix, rest);
     }
     let cut = || ChannelError::bad_frame("is cut short");
     let (envelope, prefix) = Envelope::read_from_prefix(prefix).map_err(|_| cut())?;
     match envelope.form {
-        NOTE => return Ok((envelope.tally, Content::Note)),
-        PART => return Ok((envelope.tally, Content::part(envelope, rest)?)),
+        ACK => return Ok((envelope.acks, Content::Ack)),
+        PART => return Ok((envelope.acks, Content::part(envelope, rest)?)),
         _ => {}
     }
     let header = Header::parse(prefix.get(..HEADER_BYTES).ok_or_else(cut)?)?;
-    let frame = header.open(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
+    let frame = header.verify(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
     let (body_bytes, check) = (header.body_bytes(), BodyCheck::Checksum(header));
-    let announced = Announced { frame, body_bytes, check };
-    let arrival = Arrival::new(envelope, announced, rest.clone(), items(&rest))?;
-    Ok((envelope.tally, Content::Frame(arrival)))
+    let announced = AnnouncedFrame { frame, body_bytes, check };
+    let pending = PendingFrame::new(envelope, announced, rest.clone(), items(&rest))?;
+    Ok((envelope.acks, Content::Frame(pending)))
 }
 
 /// Gets a body into at most `pieces_max` pieces of registered memory, copying only what it must.
@@ -281,11 +285,11 @@ fn pinned_copy(pieces: &[Buf]) -> Option<Buf> {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn fuzz_message(input: &[u8]) {
     let mut message = input.to_vec();
-    message.get_mut(size_of::<Envelope>()..).and_then(crate::fuzz::mend_checksums);
-    let (record, opener) = crate::fuzz::record_of(&message[..message.len().min(600)]);
-    for (mut decoder, message) in [(Decoder::Plain, message), (opener, record)] {
+    message.get_mut(size_of::<Envelope>()..).and_then(crate::fuzz::fix_checksums);
+    let (record, verifier) = crate::fuzz::record_of(&message[..message.len().min(600)]);
+    for (mut decoder, message) in [(Decoder::Plain, message), (verifier, record)] {
         let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
-        if let Ok((_, Content::Frame(Arrival { pull: Some(pull), .. }))) =
+        if let Ok((_, Content::Frame(PendingFrame { pull: Some(pull), .. }))) =
             parse(&mut decoder, prefix, Buf::copy_from(rest))
         {
             assert!(pull.body_bytes() <= cairn_protocol::wire::BODY_MAX_BYTES + PREFIX_BYTES);
@@ -304,16 +308,21 @@ mod tests {
     fn no_damaged_message_leads_a_read_outside_its_buffer() {
         let lengths = [8192, 4096, 3 * 48];
         let body = lengths.iter().map(|&bytes| BufMut::zeroed(bytes as usize).freeze()).collect();
-        let shape = Shape::Split(Split { units: 3, body_bytes: 16_384 });
-        let frame = Frame { shape, ..Frame::request(Op::Append as u16, 0, b"head", body) };
-        let loans = lengths.map(|bytes| Loan { address: 0, key: 0, bytes });
+        let layout = BodyLayout::Split(Split { units: 3, body_bytes: 16_384 });
+        let frame = Frame { layout, ..Frame::request(Op::Append as u16, 0, b"head", body) };
+        let grants = lengths.map(|bytes| RemoteReadGrant { address: 0, key: 0, bytes });
         let mut intact = [0; FIRST_BYTES_MAX];
-        let bytes =
-            compose(&mut intact, &mut Encoder::Plain, Tally::default(), (&frame, None), &loans);
+        let bytes = compose(
+            &mut intact,
+            &mut Encoder::Plain,
+            AckCounts::default(),
+            (&frame, None),
+            &grants,
+        );
         let body_bytes = |message: &[u8]| {
             let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
             match parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)) {
-                Ok((_, Content::Frame(Arrival { pull: Some(pull), .. }))) => {
+                Ok((_, Content::Frame(PendingFrame { pull: Some(pull), .. }))) => {
                     Some(pull.body_bytes())
                 }
                 _ => None,

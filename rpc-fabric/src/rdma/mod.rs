@@ -2,34 +2,34 @@
 
 mod channel;
 mod credits;
-mod hub;
-pub(crate) mod imitation;
 mod message;
 mod parts;
 #[cfg(test)]
 mod pinned;
+mod protected;
 mod pull;
-mod sealed;
+mod self_test;
+pub(crate) mod sim;
 #[cfg(test)]
 mod tests;
-mod trial;
+mod thread_nic;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-pub(crate) use channel::End;
-pub(crate) use hub::Hub;
-pub(crate) use message::LOANS_MAX;
+pub(crate) use channel::LocalQp;
+pub(crate) use message::GRANTS_MAX;
 #[cfg(any(test, fuzzing))]
 pub(crate) use message::fuzz_message;
-use pull::{CrcForm, Path};
-use trial::Lending;
+use pull::{CrcForm, ScatterMode};
+use self_test::WindowSupport;
+pub(crate) use thread_nic::QpFactory;
 
+use crate::failover::control::Decline;
 use crate::metrics::METRICS;
-use crate::twin::control::Decline;
-use crate::verbs::{Device, Scatter, Unusable, VerbsError};
-use crate::{Imitation, Probing, RdmaConfig};
+use crate::verbs::{Device, OpenError, Scatter, VerbsError};
+use crate::{Probing, RdmaConfig, SimRoce};
 
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
 /// The sizes of the start-up self-test's appends, in units. They cover one READ, several READs and
@@ -41,7 +41,7 @@ const IN_PARTS: &str = "large bodies go in SENDs and the CPU copies them";
 struct Nic {
     device: Arc<Device>,
     config: RdmaConfig,
-    path: Path,
+    mode: ScatterMode,
 }
 
 /// A process's access to RDMA. The default is a client's, which has none.
@@ -53,7 +53,7 @@ struct Shared {
     /// Whether the operator would be surprised to find the node without RDMA.
     expected: bool,
     nic: Mutex<Result<Arc<Nic>, Decline>>,
-    imitation: Option<Imitation>,
+    sim: Option<SimRoce>,
     second: Option<Rdma>,
 }
 
@@ -69,42 +69,46 @@ pub struct NicStatus {
 
 /// The result of one of [`qualify`]'s checks.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum CheckResult {
     Passed(String),
     /// The NIC does not claim the feature, and Cairn works without it.
     Absent(String),
     Failed(String),
 }
 
-fn open_device(config: &RdmaConfig) -> Result<Arc<Device>, Unusable> {
+fn open_device(config: &RdmaConfig) -> Result<Arc<Device>, OpenError> {
     if config.enabled == Some(false) {
-        return Err(Unusable::Absent("RDMA is turned off by `rdma.enabled`".into()));
+        return Err(OpenError::Absent("RDMA is turned off by `rdma.enabled`".into()));
     }
     if config.address.is_loopback() && config.enabled.is_none() {
-        return Err(Unusable::Absent(format!("{} is a loopback address", config.address)));
+        return Err(OpenError::Absent(format!("{} is a loopback address", config.address)));
     }
     Device::open(config)
 }
 
 /// Whether the device supports `scatter`, or else why not. Test its memory windows first.
 fn offers(device: &Device, scatter: Scatter) -> Result<(), String> {
-    if device.lends() { device.offers(scatter) } else { Err("it needs memory windows".into()) }
+    if device.has_windows() {
+        device.offers(scatter)
+    } else {
+        Err("it needs memory windows".into())
+    }
 }
 
 impl Nic {
-    fn open(config: &RdmaConfig) -> Result<Arc<Self>, Unusable> {
+    fn open(config: &RdmaConfig) -> Result<Arc<Self>, OpenError> {
         let device = open_device(config)?;
         let name = &device.name;
         let failed = |why| VerbsError(format!("{name} fails its self-test: {why}"));
-        trial::sends(&device, config).map_err(failed)?;
-        let mut path = Path { scatter: Scatter::List, crc_form: CrcForm::RAW };
-        match trial::lending(&device, config).map_err(failed)? {
-            Lending::Works => {
-                path = trial::scattering(&device, config, Scatter::List, &START_SIZES)
+        self_test::sends(&device, config).map_err(failed)?;
+        let mut mode = ScatterMode { scatter: Scatter::List, crc_form: CrcForm::RAW };
+        match self_test::memory_windows(&device, config).map_err(failed)? {
+            WindowSupport::Works => {
+                mode = self_test::scattering(&device, config, Scatter::List, &START_SIZES)
                     .map_err(failed)?;
             }
-            Lending::Absent => tracing::info!("{name} has no memory windows, so {IN_PARTS}"),
-            Lending::Broken(why) => {
+            WindowSupport::Absent => tracing::info!("{name} has no memory windows, so {IN_PARTS}"),
+            WindowSupport::Broken(why) => {
                 tracing::warn!(
                     "{name}'s memory windows fail their self-test ({why}), so {IN_PARTS}"
                 )
@@ -115,9 +119,9 @@ impl Nic {
             (Scatter::Signed, "CRC32C offload", config.crc_offload),
         ] {
             let offered = if wanted { offers(&device, scatter) } else { Err("turned off".into()) };
-            match offered.map(|()| trial::scattering(&device, config, scatter, &START_SIZES)) {
+            match offered.map(|()| self_test::scattering(&device, config, scatter, &START_SIZES)) {
                 Ok(Ok(better)) => {
-                    path = better;
+                    mode = better;
                     continue;
                 }
                 Ok(Err(why)) => {
@@ -128,10 +132,10 @@ impl Nic {
             // Signatures are a kind of interleaved key.
             break;
         }
-        let nic = Self { device, config: config.clone(), path };
+        let nic = Self { device, config: config.clone(), mode };
         let NicStatus { device, scatter, crc } = nic.status();
-        let registers_loans = nic.device.registers_loans();
-        tracing::info!(device, scatter, crc, registers_loans, address = %config.address, "RDMA is ready");
+        let registers_grants = nic.device.registers_grants();
+        tracing::info!(device, scatter, crc, registers_grants, address = %config.address, "RDMA is ready");
         METRICS.nic.with_label_values(&[&device, scatter, crc]).set(1);
         METRICS.registered_bytes.set(nic.device.registered.len().try_into().unwrap_or(i64::MAX));
         Ok(Arc::new(nic))
@@ -140,20 +144,22 @@ impl Nic {
     fn status(&self) -> NicStatus {
         NicStatus {
             device: self.device.name.clone(),
-            scatter: match self.path.scatter {
-                _ if !self.device.lends() => "copy",
+            scatter: match self.mode.scatter {
+                _ if !self.device.has_windows() => "copy",
                 Scatter::List => "list",
                 Scatter::Interleaved | Scatter::Signed => "umr",
             },
-            crc: if self.path.scatter == Scatter::Signed { "nic" } else { "cpu" },
+            crc: if self.mode.scatter == Scatter::Signed { "nic" } else { "cpu" },
         }
     }
 }
 
-fn excuse(unusable: Unusable) -> Decline {
+fn to_decline(unusable: OpenError) -> Decline {
     match unusable {
-        Unusable::NotReady(reason) => Decline { reason, passing: true },
-        Unusable::Absent(reason) | Unusable::Broken(reason) => Decline { reason, passing: false },
+        OpenError::NotReady(reason) => Decline { reason, transient: true },
+        OpenError::Absent(reason) | OpenError::Broken(reason) => {
+            Decline { reason, transient: false }
+        }
     }
 }
 
@@ -166,11 +172,11 @@ impl Shared {
         loop {
             std::thread::sleep(REOPEN_INTERVAL);
             let Some(shared) = shared.upgrade() else { return };
-            let nic = Nic::open(&shared.config).map_err(excuse);
-            if let Err(Decline { reason, passing: false }) = &nic {
+            let nic = Nic::open(&shared.config).map_err(to_decline);
+            if let Err(Decline { reason, transient: false }) = &nic {
                 tracing::warn!("serving over TCP: {reason}");
             }
-            let is_final = !matches!(nic, Err(Decline { passing: true, .. }));
+            let is_final = !matches!(nic, Err(Decline { transient: true, .. }));
             *shared.nic() = nic;
             if is_final {
                 return;
@@ -186,13 +192,13 @@ fn second_of(config: &RdmaConfig) -> Option<RdmaConfig> {
 
 impl Rdma {
     /// Ports on a simulated network.
-    pub fn imitated(config: &RdmaConfig, network: &Imitation) -> Self {
+    pub fn simulated(config: &RdmaConfig, network: &SimRoce) -> Self {
         Self(Some(Arc::new(Shared {
             config: config.clone(),
             expected: true,
-            nic: Mutex::new(Err(Decline { reason: "it is imitated".into(), passing: false })),
-            imitation: Some(network.clone()),
-            second: second_of(config).map(|config| Self::imitated(&config, network)),
+            nic: Mutex::new(Err(Decline { reason: "it is imitated".into(), transient: false })),
+            sim: Some(network.clone()),
+            second: second_of(config).map(|config| Self::simulated(&config, network)),
         })))
     }
 
@@ -200,18 +206,18 @@ impl Rdma {
     /// why, and links stay on TCP. After a transient failure a background thread keeps retrying.
     pub fn open(config: &RdmaConfig) -> Self {
         let nic = Nic::open(config);
-        let expected = config.enabled == Some(true) || !matches!(nic, Err(Unusable::Absent(_)));
-        let nic = nic.map_err(excuse);
+        let expected = config.enabled == Some(true) || !matches!(nic, Err(OpenError::Absent(_)));
+        let nic = nic.map_err(to_decline);
         match &nic {
-            Err(excuse) if expected => tracing::warn!("serving over TCP: {}", excuse.reason),
-            Err(excuse) => tracing::info!("not using RDMA: {}", excuse.reason),
+            Err(decline) if expected => tracing::warn!("serving over TCP: {}", decline.reason),
+            Err(decline) => tracing::info!("not using RDMA: {}", decline.reason),
             Ok(_) => {}
         }
-        let may_come = matches!(nic, Err(Decline { passing: true, .. }));
+        let is_transient = matches!(nic, Err(Decline { transient: true, .. }));
         let second = second_of(config).map(|config| Self::open(&config));
         let (config, nic) = (config.clone(), Mutex::new(nic));
-        let shared = Arc::new(Shared { config, expected, nic, imitation: None, second });
-        if may_come {
+        let shared = Arc::new(Shared { config, expected, nic, sim: None, second });
+        if is_transient {
             let weak = Arc::downgrade(&shared);
             let thread = std::thread::Builder::new().name("rdma-open".into());
             if let Err(error) = thread.spawn(move || Shared::keep_trying(&weak)) {
@@ -223,7 +229,7 @@ impl Rdma {
 
     /// The NIC in use, or why there is none.
     pub fn status(&self) -> Result<NicStatus, String> {
-        let first = self.nic().map(|nic| nic.status()).map_err(|excuse| excuse.reason);
+        let first = self.nic().map(|nic| nic.status()).map_err(|decline| decline.reason);
         match (first, self.ports().nth(1).and_then(|second| second.status().ok())) {
             (Ok(first), Some(second)) if first.device != second.device => {
                 Ok(NicStatus { device: format!("{} and {}", first.device, second.device), ..first })
@@ -238,9 +244,9 @@ impl Rdma {
         [self.clone()].into_iter().chain(self.0.as_ref().and_then(|shared| shared.second.clone()))
     }
 
-    pub(crate) fn imitated_end(&self) -> Option<imitation::End> {
+    pub(crate) fn create_sim_qp(&self) -> Option<sim::SimQp> {
         let shared = self.0.as_ref()?;
-        Some(shared.imitation.as_ref()?.open_end(&shared.config))
+        Some(shared.sim.as_ref()?.create_qp(&shared.config))
     }
 
     pub(crate) fn probing(&self) -> Probing {
@@ -248,7 +254,7 @@ impl Rdma {
     }
 
     fn nic(&self) -> Result<Arc<Nic>, Decline> {
-        let client = || Err(Decline { reason: CLIENT.into(), passing: false });
+        let client = || Err(Decline { reason: CLIENT_REASON.into(), transient: false });
         self.0.as_ref().map_or_else(client, |shared| shared.nic().clone())
     }
 
@@ -271,7 +277,7 @@ impl Rdma {
 }
 
 /// The reason shown for a client's link being on TCP.
-pub(crate) const CLIENT: &str = "RDMA is for links between storage nodes";
+pub(crate) const CLIENT_REASON: &str = "RDMA is for links between storage nodes";
 
 impl fmt::Debug for Rdma {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -284,43 +290,45 @@ impl fmt::Debug for Rdma {
 
 /// Tests every feature that Cairn uses of a NIC through loopback queue pairs, at more sizes than a
 /// daemon does when it starts. Returns each check's name and result.
-pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, Verdict)> {
-    let opened = open_device(config).map_err(|unusable| excuse(unusable).reason);
+pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, CheckResult)> {
+    let opened = open_device(config).map_err(|unusable| to_decline(unusable).reason);
     let (port, device) = match opened.and_then(|it| Ok((it.port().map_err(|why| why.0)?, it))) {
         Ok(found) => found,
-        Err(reason) => return vec![("device", Verdict::Failed(reason))],
+        Err(reason) => return vec![("device", CheckResult::Failed(reason))],
     };
-    let judge = |outcome: Result<(), VerbsError>, shown: &str| match outcome {
-        Ok(()) => Verdict::Passed(shown.into()),
-        Err(error) => Verdict::Failed(error.0),
+    let to_result = |outcome: Result<(), VerbsError>, shown: &str| match outcome {
+        Ok(()) => CheckResult::Passed(shown.into()),
+        Err(error) => CheckResult::Failed(error.0),
     };
     let scattering = |scatter, shown| match offers(&device, scatter) {
-        Err(why) => Verdict::Absent(why),
+        Err(why) => CheckResult::Absent(why),
         Ok(()) => {
             let sizes = [1, 2, 16, 17, 64, 65, 200, 512, 3];
-            judge(trial::scattering(&device, config, scatter, &sizes).map(drop), shown)
+            to_result(self_test::scattering(&device, config, scatter, &sizes).map(drop), shown)
         }
     };
     let (name, firmware, mtu) = (&device.name, &device.firmware, port.mtu_bytes);
     let memory = device.registered.len() >> 20;
-    let transfers = trial::sends(&device, config);
-    let windows = match trial::lending(&device, config) {
-        Ok(Lending::Works) if device.registers_loans() => Verdict::Passed(
+    let transfers = self_test::sends(&device, config);
+    let windows = match self_test::memory_windows(&device, config) {
+        Ok(WindowSupport::Works) if device.registers_grants() => CheckResult::Passed(
             "a peer reads only what it is granted, at the cost of registering each buffer".into(),
         ),
-        Ok(Lending::Works) => Verdict::Passed("a peer reads only what it is granted".into()),
-        Ok(Lending::Absent) => Verdict::Absent(format!("it has none, so {IN_PARTS}")),
-        Ok(Lending::Broken(why)) => Verdict::Failed(format!("{why}, so {IN_PARTS}")),
-        Err(error) => Verdict::Failed(error.0),
+        Ok(WindowSupport::Works) => {
+            CheckResult::Passed("a peer reads only what it is granted".into())
+        }
+        Ok(WindowSupport::Absent) => CheckResult::Absent(format!("it has none, so {IN_PARTS}")),
+        Ok(WindowSupport::Broken(why)) => CheckResult::Failed(format!("{why}, so {IN_PARTS}")),
+        Err(error) => CheckResult::Failed(error.0),
     };
     vec![
         (
             "device",
-            Verdict::Passed(format!(
+            CheckResult::Passed(format!(
                 "{name}, firmware {firmware}, RoCE MTU {mtu}, {memory} MiB registered"
             )),
         ),
-        ("transfers", judge(transfers, "SENDs bring the right bytes")),
+        ("transfers", to_result(transfers, "SENDs bring the right bytes")),
         ("windows", windows),
         ("scatter", scattering(Scatter::List, "blocks enter and leave units by scatter lists")),
         (

@@ -4,38 +4,38 @@ use cairn_protocol::unit::UNIT_BYTES;
 use cairn_protocol::wire::Op;
 use cairn_reactor::{Buf, BufMut};
 
-use super::message::{Arrival, Content, FIRST_BYTES_MAX, compose, compose_note, parse};
-use super::tests::{TALLY, messages, messages_in_parts};
-use crate::channel::sealed::tests::{PROTECTIONS, ends};
-use crate::channel::sealed::{Decoder, Encoder};
-use crate::frame::{Frame, Shape, Split};
+use super::message::{Content, FIRST_BYTES_MAX, PendingFrame, compose, compose_ack, parse};
+use super::tests::{ACKS, messages, messages_in_parts};
+use crate::channel::protected::tests::{PROTECTIONS, codecs};
+use crate::channel::protected::{Decoder, Encoder};
+use crate::frame::{BodyLayout, Frame, Split};
 use crate::pinned::pins::{ADVICE, pinned};
 use crate::pinned::{fields, request};
-use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES};
+use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, RemoteReadGrant};
 
 /// Pins the message, and returns what its receiver decodes.
-fn exchange(name: &str, frame: Option<&Frame>, loans: &[Loan]) -> Option<Arrival> {
+fn exchange(name: &str, frame: Option<&Frame>, grants: &[RemoteReadGrant]) -> Option<PendingFrame> {
     let mut first = [0; FIRST_BYTES_MAX];
     let length = match frame {
-        Some(frame) => compose(&mut first, &mut Encoder::Plain, TALLY, (frame, None), loans),
-        None => compose_note(&mut first, &mut Encoder::Plain, TALLY, 0),
+        Some(frame) => compose(&mut first, &mut Encoder::Plain, ACKS, (frame, None), grants),
+        None => compose_ack(&mut first, &mut Encoder::Plain, ACKS, 0),
     };
     let mut written = first[..length].to_vec();
-    if let Some(frame) = frame.filter(|_| loans.is_empty()) {
+    if let Some(frame) = frame.filter(|_| grants.is_empty()) {
         written.extend_from_slice(&frame.body.clone().into_contiguous());
     }
     let bytes = pinned(&format!("rdma.v1.{name}"), &written);
     let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
-    let (tally, content) = parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)).expect(ADVICE);
-    assert_eq!((tally.messages, tally.frames), (TALLY.messages, TALLY.frames), "{ADVICE}");
-    if let Content::Frame(arrival) = content { Some(arrival) } else { None }
+    let (acks, content) = parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)).expect(ADVICE);
+    assert_eq!((acks.messages, acks.frames), (ACKS.messages, ACKS.frames), "{ADVICE}");
+    if let Content::Frame(pending) = content { Some(pending) } else { None }
 }
 
 #[test]
-fn a_note_and_a_whole_frame() {
+fn an_ack_and_a_whole_frame() {
     assert!(exchange("note", None, &[]).is_none(), "{ADVICE}");
-    let frame = request(Op::Mend as u16);
-    let Some(Arrival { frame: found, pull: None, .. }) = exchange("whole", Some(&frame), &[])
+    let frame = request(Op::Repair as u16);
+    let Some(PendingFrame { frame: found, pull: None, .. }) = exchange("whole", Some(&frame), &[])
     else {
         panic!("{ADVICE}")
     };
@@ -46,23 +46,23 @@ fn a_note_and_a_whole_frame() {
 }
 
 #[test]
-fn each_form_of_a_lent_body() {
-    let split = Shape::Split(Split { units: 3, body_bytes: 16_384 });
-    for (name, shape, lengths, body_bytes) in [
-        ("lent", Shape::Plain, &[9000, 500][..], 9500),
+fn each_form_of_a_granted_body() {
+    let split = BodyLayout::Split(Split { units: 3, body_bytes: 16_384 });
+    for (name, layout, lengths, body_bytes) in [
+        ("lent", BodyLayout::Plain, &[9000, 500][..], 9500),
         ("lent-split", split, &[8192, 4096, 3 * 48], 16_384),
-        ("lent-units", Shape::Units, &[3 * UNIT_BYTES], 3 * UNIT_BYTES),
+        ("lent-units", BodyLayout::Units, &[3 * UNIT_BYTES], 3 * UNIT_BYTES),
     ] {
         let body = lengths.iter().map(|&bytes| BufMut::zeroed(bytes).freeze()).collect();
-        let frame = Frame { body, shape, ..request(Op::Append as u16) };
-        let loan = |(nth, &bytes): (u32, &usize)| Loan {
+        let frame = Frame { body, layout, ..request(Op::Append as u16) };
+        let grant = |(nth, &bytes): (u32, &usize)| RemoteReadGrant {
             address: 0x5152_5354_5556_5700 + u64::from(nth),
             key: 0x6162_6300 + nth,
             bytes: bytes.try_into().unwrap(),
         };
-        let loans: Vec<_> = (1..).zip(lengths).map(loan).collect();
-        let Some(Arrival { frame: found, pull: Some(pull), .. }) =
-            exchange(name, Some(&frame), &loans)
+        let grants: Vec<_> = (1..).zip(lengths).map(grant).collect();
+        let Some(PendingFrame { frame: found, pull: Some(pull), .. }) =
+            exchange(name, Some(&frame), &grants)
         else {
             panic!("{name}: {ADVICE}")
         };
@@ -74,9 +74,10 @@ fn each_form_of_a_lent_body() {
 
 #[test]
 fn a_body_in_parts() {
-    let sealed = PROTECTIONS.map(|it| (it.to_string(), ends(it, 0x5152).0));
-    for (protection, mut encoder) in sealed.into_iter().chain([("plain".into(), Encoder::Plain)]) {
-        let frame = Frame { body: Buf::copy_from(b"a body").into(), ..request(Op::Mend as u16) };
+    let encoders = PROTECTIONS.map(|it| (it.to_string(), codecs(it, 0x5152).0));
+    for (protection, mut encoder) in encoders.into_iter().chain([("plain".into(), Encoder::Plain)])
+    {
+        let frame = Frame { body: Buf::copy_from(b"a body").into(), ..request(Op::Repair as u16) };
         let sent = messages_in_parts(&mut encoder, frame, 1);
         for (name, message) in ["in-parts", "part"].into_iter().zip(sent) {
             pinned(&format!("rdma.v2.{protection}.{name}"), &message);
@@ -85,14 +86,14 @@ fn a_body_in_parts() {
 }
 
 #[test]
-fn each_sealed_message() {
+fn each_protected_message() {
     for protection in PROTECTIONS {
-        let (mut encoder, mut decoder) = ends(protection, 0x5152);
+        let (mut encoder, mut decoder) = codecs(protection, 0x5152);
         for (name, message) in messages(&mut encoder) {
             let bytes = pinned(&format!("rdma.v2.{protection}.{name}"), &message);
             let (prefix, rest) = bytes.split_at(bytes.len().min(PREFIX_BYTES));
-            let (tally, _) = parse(&mut decoder, prefix, Buf::copy_from(rest)).expect(ADVICE);
-            assert_eq!((tally.messages, tally.frames), (TALLY.messages, TALLY.frames), "{ADVICE}");
+            let (acks, _) = parse(&mut decoder, prefix, Buf::copy_from(rest)).expect(ADVICE);
+            assert_eq!((acks.messages, acks.frames), (ACKS.messages, ACKS.frames), "{ADVICE}");
         }
     }
 }

@@ -6,9 +6,9 @@ use cairn_protocol::BLOCK_BYTES;
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
 use cairn_reactor::Buf;
 
-use crate::frame::{Shape, Split};
+use crate::frame::{BodyLayout, Split};
 use crate::metrics::METRICS;
-use crate::verbs::{Landing, Loan, Scatter, VerbsError, Work};
+use crate::verbs::{ReadBuffer, RemoteReadGrant, Scatter, SendQueue, VerbsError};
 
 /// Bounds each READ, so that a limit on READs is also a limit on bytes.
 const READ_BYTES_MAX: usize = 256 << 10;
@@ -33,14 +33,14 @@ impl CrcForm {
 
 /// How a NIC scatters split appends, as its self-test found.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Path {
+pub(super) struct ScatterMode {
     pub(super) scatter: Scatter,
     pub(super) crc_form: CrcForm,
 }
 
 /// How the NIC changes a body's layout as it reads the body.
 #[derive(Clone, Copy)]
-pub(super) enum Change {
+pub(super) enum LayoutChange {
     None,
     /// Blocks that lie back to back are put in their units.
     Scatter(Split),
@@ -50,26 +50,30 @@ pub(super) enum Change {
 
 /// A body that is being read from the peer.
 pub(super) struct Pull {
-    loans: VecDeque<Loan>,
-    change: Change,
+    grants: VecDeque<RemoteReadGrant>,
+    change: LayoutChange,
     body_bytes: usize,
-    landing: Option<Landing>,
+    buffer: Option<ReadBuffer>,
     /// The offset of the next READ in the body, counted in its stored layout.
     at: usize,
 }
 
 impl Pull {
     /// `None` unless the grants add up to `granted_bytes`, and their lengths suit `change`.
-    pub(super) fn new(loans: VecDeque<Loan>, lent_bytes: usize, change: Change) -> Option<Self> {
-        let lengths = || loans.iter().map(|loan| loan.bytes as usize);
+    pub(super) fn new(
+        grants: VecDeque<RemoteReadGrant>,
+        granted_bytes: usize,
+        change: LayoutChange,
+    ) -> Option<Self> {
+        let lengths = || grants.iter().map(|grant| grant.bytes as usize);
         let (fits, body_bytes) = match change {
-            Change::None => (true, lent_bytes),
-            Change::Scatter(split) => (split.fits(lengths()), split.body_bytes as usize),
-            Change::Gather => (lent_bytes.is_multiple_of(UNIT_BYTES), lent_bytes),
+            LayoutChange::None => (true, granted_bytes),
+            LayoutChange::Scatter(split) => (split.fits(lengths()), split.body_bytes as usize),
+            LayoutChange::Gather => (granted_bytes.is_multiple_of(UNIT_BYTES), granted_bytes),
         };
-        let sound =
-            fits && lengths().all(|bytes| bytes > 0) && lengths().sum::<usize>() == lent_bytes;
-        sound.then_some(Self { loans, change, body_bytes, landing: None, at: 0 })
+        let is_valid =
+            fits && lengths().all(|bytes| bytes > 0) && lengths().sum::<usize>() == granted_bytes;
+        is_valid.then_some(Self { grants, change, body_bytes, buffer: None, at: 0 })
     }
 
     pub(super) fn body_bytes(&self) -> usize {
@@ -77,7 +81,7 @@ impl Pull {
     }
 
     pub(super) fn has_begun(&self) -> bool {
-        self.landing.is_some()
+        self.buffer.is_some()
     }
 
     /// Trailers and checksums are read to the space after the body, in the same buffer.
@@ -87,80 +91,82 @@ impl Pull {
 
     /// How many units are to be scattered.
     fn units(&self) -> usize {
-        if let Change::Scatter(split) = self.change { split.units.into() } else { 0 }
+        if let LayoutChange::Scatter(split) = self.change { split.units.into() } else { 0 }
     }
 
     /// Allocates the buffer. Returns false if registered memory has run out.
     pub(super) fn begin(&mut self) -> bool {
-        self.landing = Landing::new(self.checksums_at() + self.units() * CRC_BYTES);
+        self.buffer = ReadBuffer::new(self.checksums_at() + self.units() * CRC_BYTES);
         self.has_begun()
     }
 
     pub(super) fn wants_read(&self) -> bool {
-        !self.loans.is_empty()
+        !self.grants.is_empty()
     }
 
     /// Adds the next READ to the send queue, which must have room for it.
-    pub(super) fn read_next(&mut self, work: &mut Work) -> Result<(), VerbsError> {
+    pub(super) fn read_next(&mut self, sq: &mut SendQueue) -> Result<(), VerbsError> {
         let checksums_at = self.checksums_at() + self.at / UNIT_BYTES * CRC_BYTES;
-        let (landing, is_last) = (self.landing.as_ref().expect("begun"), self.loans.len() == 1);
-        let loan = self.loans.front_mut().expect("a READ is wanted");
-        let left = loan.bytes as usize;
+        let (buffer, is_last) = (self.buffer.as_ref().expect("begun"), self.grants.len() == 1);
+        let grant = self.grants.front_mut().expect("a READ is wanted");
+        let left = grant.bytes as usize;
         match self.change {
-            Change::None => {
+            LayoutChange::None => {
                 let bytes = left.min(READ_BYTES_MAX);
-                work.read(loan.split_off(bytes), landing, self.at);
+                sq.read(grant.split_off(bytes), buffer, self.at);
                 self.at += bytes;
             }
-            Change::Scatter(_) if is_last => {
-                work.read(loan.split_off(left), landing, self.body_bytes)
+            LayoutChange::Scatter(_) if is_last => {
+                sq.read(grant.split_off(left), buffer, self.body_bytes)
             }
-            Change::Scatter(_) => {
-                let blocks = (left / BLOCK_BYTES).min(work.scatter_blocks_max());
-                work.scatter(loan.split_off(blocks * BLOCK_BYTES), landing, self.at, checksums_at)?;
+            LayoutChange::Scatter(_) => {
+                let blocks = (left / BLOCK_BYTES).min(sq.scatter_blocks_max());
+                sq.scatter(grant.split_off(blocks * BLOCK_BYTES), buffer, self.at, checksums_at)?;
                 self.at += blocks * UNIT_BYTES;
             }
-            Change::Gather => {
+            LayoutChange::Gather => {
                 let (nth, within) = (self.at / UNIT_BYTES, self.at % UNIT_BYTES);
                 let block_at = nth * BLOCK_BYTES;
                 let trailer_at = self.body_bytes / UNIT_BYTES * BLOCK_BYTES + nth * TRAILER_BYTES;
                 if within == 0 && left >= UNIT_BYTES {
-                    let units = (left / UNIT_BYTES).min(work.gather_units_max());
-                    work.gather(loan.split_off(units * UNIT_BYTES), landing, block_at, trailer_at)?;
+                    let units = (left / UNIT_BYTES).min(sq.gather_units_max());
+                    sq.gather(grant.split_off(units * UNIT_BYTES), buffer, block_at, trailer_at)?;
                 } else if within < BLOCK_BYTES {
                     // A grant may end anywhere in a unit, as the extents of a disk do.
-                    let part = loan.split_off(left.min(BLOCK_BYTES - within));
-                    work.read(part, landing, block_at + within);
+                    let part = grant.split_off(left.min(BLOCK_BYTES - within));
+                    sq.read(part, buffer, block_at + within);
                 } else {
-                    let part = loan.split_off(left.min(UNIT_BYTES - within));
-                    work.read(part, landing, trailer_at + within - BLOCK_BYTES);
+                    let part = grant.split_off(left.min(UNIT_BYTES - within));
+                    sq.read(part, buffer, trailer_at + within - BLOCK_BYTES);
                 }
-                self.at += left - loan.bytes as usize;
+                self.at += left - grant.bytes as usize;
             }
         }
-        if loan.bytes == 0 {
-            self.loans.pop_front();
+        if grant.bytes == 0 {
+            self.grants.pop_front();
         }
         Ok(())
     }
 
     /// The body, once all of it has come.
-    pub(super) fn finish(&mut self, path: Path) -> Option<(Buf, Shape)> {
-        let mut buf = self.landing.as_mut().filter(|_| self.loans.is_empty())?.take()?;
-        let (counter, shape) = match self.change {
-            Change::None => (METRICS.pulled(None), Shape::Plain),
-            Change::Scatter(_) => (METRICS.pulled(Some(path.scatter)), self.close(&mut buf, path)),
-            Change::Gather => (METRICS.gathered(path.scatter), Shape::Apart),
+    pub(super) fn finish(&mut self, mode: ScatterMode) -> Option<(Buf, BodyLayout)> {
+        let mut buf = self.buffer.as_mut().filter(|_| self.grants.is_empty())?.take()?;
+        let (counter, layout) = match self.change {
+            LayoutChange::None => (METRICS.pulled(None), BodyLayout::Plain),
+            LayoutChange::Scatter(_) => {
+                (METRICS.pulled(Some(mode.scatter)), self.insert_trailers(&mut buf, mode))
+            }
+            LayoutChange::Gather => (METRICS.gathered(mode.scatter), BodyLayout::Gathered),
         };
         counter.inc_by(self.body_bytes as u64);
         buf.truncate(self.body_bytes);
         let (address, bytes) = (buf.as_ptr(), buf.len());
         tracing::trace!(target: "buffers", ?address, bytes, "filled by RDMA READ");
-        Some((buf.freeze(), shape))
+        Some((buf.freeze(), layout))
     }
 
     /// Puts the trailers between the scattered blocks.
-    fn close(&self, buf: &mut [u8], path: Path) -> Shape {
+    fn insert_trailers(&self, buf: &mut [u8], mode: ScatterMode) -> BodyLayout {
         let (body, side) = buf.split_at_mut(self.body_bytes);
         let (trailers, stored) = side.split_at(self.units() * TRAILER_BYTES);
         let (units, padding) = body.split_at_mut(self.units() * UNIT_BYTES);
@@ -168,10 +174,12 @@ impl Pull {
             unit[BLOCK_BYTES..].copy_from_slice(trailer);
         }
         padding.fill(0);
-        let read = |crc: &[u8; CRC_BYTES]| path.crc_form.read(u32::from_le_bytes(*crc));
-        match path.scatter {
-            Scatter::Signed => Shape::Summed(stored.as_chunks().0.iter().map(read).collect()),
-            Scatter::List | Scatter::Interleaved => Shape::Plain,
+        let read = |crc: &[u8; CRC_BYTES]| mode.crc_form.read(u32::from_le_bytes(*crc));
+        match mode.scatter {
+            Scatter::Signed => {
+                BodyLayout::Checksummed(stored.as_chunks().0.iter().map(read).collect())
+            }
+            Scatter::List | Scatter::Interleaved => BodyLayout::Plain,
         }
     }
 }

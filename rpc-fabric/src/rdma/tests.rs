@@ -3,40 +3,40 @@
 use cairn_protocol::wire::{HEAD_MAX_BYTES, Op};
 use cairn_reactor::{Buf, BufList, BufMut};
 
-use super::credits::Tally;
-use super::message::{self, Content, FIRST_BYTES_MAX, LOANS_MAX, Prepared};
+use super::credits::AckCounts;
+use super::message::{self, Content, FIRST_BYTES_MAX, GRANTS_MAX, PreparedFrame};
 use super::parts::next_part;
 use crate::channel::ChannelError;
-use crate::channel::sealed::tests::{PROTECTIONS, ends};
-use crate::channel::sealed::{Decoder, Encoder};
+use crate::channel::protected::tests::{PROTECTIONS, codecs};
+use crate::channel::protected::{Decoder, Encoder};
 use crate::frame::{Frame, Head};
 use crate::pinned::{fields, request};
-use crate::verbs::{Loan, MESSAGE_BYTES, PREFIX_BYTES};
+use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, RemoteReadGrant};
 use crate::{SharedBody, SplitAppend};
 
-pub(super) const TALLY: Tally =
-    Tally { messages: 0x3132_3334_3536_3738, frames: 0x4142_4344_4546_4748 };
+pub(super) const ACKS: AckCounts =
+    AckCounts { messages: 0x3132_3334_3536_3738, frames: 0x4142_4344_4546_4748 };
 
-fn note(encoder: &mut Encoder, filler_bytes: usize) -> Vec<u8> {
+fn ack(encoder: &mut Encoder, filler_bytes: usize) -> Vec<u8> {
     let mut first = [0; FIRST_BYTES_MAX];
-    let bytes = message::compose_note(&mut first, encoder, TALLY, filler_bytes);
+    let bytes = message::compose_ack(&mut first, encoder, ACKS, filler_bytes);
     [&first[..bytes], &vec![0; filler_bytes]].concat()
 }
 
 /// What the channel would send.
 fn announce(encoder: &mut Encoder, mut frame: Frame) -> Vec<u8> {
-    let Prepared { frame, seal } = Prepared::new(encoder, &mut frame).unwrap();
-    let loan = |(nth, piece): (u32, &Buf)| Loan {
+    let PreparedFrame { frame, auth } = PreparedFrame::new(encoder, &mut frame).unwrap();
+    let grant = |(nth, piece): (u32, &Buf)| RemoteReadGrant {
         address: 0x5152_5354_5556_5700 + u64::from(nth),
         key: 0x6162_6300 + nth,
         bytes: piece.len().try_into().unwrap(),
     };
-    let (loans, body) = match message::is_small(encoder, &frame) {
+    let (grants, body) = match message::is_small(encoder, &frame) {
         true => (Vec::new(), frame.body.clone().into_contiguous()),
-        false => ((1..).zip(&frame.body).map(loan).collect(), Buf::default()),
+        false => ((1..).zip(&frame.body).map(grant).collect(), Buf::default()),
     };
     let mut first = [0; FIRST_BYTES_MAX];
-    let bytes = message::compose(&mut first, encoder, TALLY, (&frame, seal), &loans);
+    let bytes = message::compose(&mut first, encoder, ACKS, (&frame, auth), &grants);
     [&first[..bytes], &body].concat()
 }
 
@@ -46,16 +46,16 @@ pub(super) fn messages_in_parts(
     mut frame: Frame,
     pieces_max: usize,
 ) -> Vec<Vec<u8>> {
-    let Prepared { mut frame, seal } =
-        Prepared::new(encoder, &mut frame).unwrap_or(Prepared { frame, seal: None });
+    let PreparedFrame { mut frame, auth } =
+        PreparedFrame::new(encoder, &mut frame).unwrap_or(PreparedFrame { frame, auth: None });
     frame.lay_out();
     let mut first = [0; FIRST_BYTES_MAX];
-    let bytes = message::compose_in_parts(&mut first, encoder, TALLY, (&frame, seal));
+    let bytes = message::compose_in_parts(&mut first, encoder, ACKS, (&frame, auth));
     let mut messages = vec![first[..bytes].to_vec()];
     while !frame.body.is_empty() {
         let (part, mut first) = (next_part(&mut frame.body, pieces_max), [0; FIRST_BYTES_MAX]);
         assert!(part.iter().len() <= pieces_max && part.len() <= MESSAGE_BYTES);
-        let bytes = message::compose_part(&mut first, encoder, TALLY, part.len());
+        let bytes = message::compose_part(&mut first, encoder, ACKS, part.len());
         messages.push([&first[..bytes], &part.into_contiguous()].concat());
     }
     messages
@@ -63,13 +63,13 @@ pub(super) fn messages_in_parts(
 
 /// The frame that these messages make up, if they pass every check.
 fn assemble(decoder: &mut Decoder, messages: &[Vec<u8>]) -> Option<Frame> {
-    let Ok(Content::Frame(arrival)) = parse(decoder, &messages[0]) else { return None };
-    let mut parts = arrival.parts?;
+    let Ok(Content::Frame(pending)) = parse(decoder, &messages[0]) else { return None };
+    let mut parts = pending.parts?;
     for message in &messages[1..] {
         let Ok(Content::Part(part)) = parse(decoder, message) else { return None };
         parts.add(&part).then_some(())?;
     }
-    decoder.finish(Frame { body: parts.finish()?.into(), ..arrival.frame }, arrival.check).ok()
+    decoder.finish(Frame { body: parts.finish()?.into(), ..pending.frame }, pending.check).ok()
 }
 
 fn noise(bytes: usize) -> Buf {
@@ -79,16 +79,18 @@ fn noise(bytes: usize) -> Buf {
 }
 
 #[test]
-fn a_body_in_parts_arrives_whole_whatever_its_pieces_and_shape() {
+fn a_body_in_parts_arrives_whole_whatever_its_pieces_and_layout() {
     let pieces = [1, 8191, 8192, 3, 3, 3, 20_000].map(noise).into_iter().collect();
     let split =
         SplitAppend::new([8192, 4096].map(noise).into_iter().collect(), noise(3 * 48), 16_384);
     let frames = [
-        Frame { body: pieces, ..request(Op::Mend as u16) },
+        Frame { body: pieces, ..request(Op::Repair as u16) },
         SharedBody::from(split).request(Op::Append as u16, 1, &[7; HEAD_MAX_BYTES]),
     ];
-    let sealed = PROTECTIONS.map(|protection| ends(protection, 1));
-    for (mut encoder, mut decoder) in sealed.into_iter().chain([(Encoder::Plain, Decoder::Plain)]) {
+    let all_codecs = PROTECTIONS.map(|protection| codecs(protection, 1));
+    for (mut encoder, mut decoder) in
+        all_codecs.into_iter().chain([(Encoder::Plain, Decoder::Plain)])
+    {
         for (frame, pieces_max) in frames.iter().flat_map(|frame| [(frame, 1), (frame, 5)]) {
             let sent = messages_in_parts(&mut encoder, frame.clone(), pieces_max);
             let mut expected = frame.clone();
@@ -109,13 +111,13 @@ fn parts_are_not_changed_dropped_repeated_or_reordered() {
         |sent| sent.swap(1, 2),
     ];
     for protection in PROTECTIONS {
-        let frame = Frame { body: noise(20_000).into(), ..request(Op::Mend as u16) };
-        let sent = messages_in_parts(&mut ends(protection, 1).0, frame, 5);
-        assert!(assemble(&mut ends(protection, 1).1, &sent).is_some());
+        let frame = Frame { body: noise(20_000).into(), ..request(Op::Repair as u16) };
+        let sent = messages_in_parts(&mut codecs(protection, 1).0, frame, 5);
+        assert!(assemble(&mut codecs(protection, 1).1, &sent).is_some());
         for (nth, change) in changes.iter().enumerate() {
             let mut changed = sent.clone();
             change(&mut changed);
-            assert!(assemble(&mut ends(protection, 1).1, &changed).is_none(), "change {nth}");
+            assert!(assemble(&mut codecs(protection, 1).1, &changed).is_none(), "change {nth}");
         }
     }
 }
@@ -129,11 +131,14 @@ pub(super) fn messages(encoder: &mut Encoder) -> [(&'static str, Vec<u8>); 5] {
     let runs = [zeros(8192), zeros(4096)].into_iter().collect();
     let split = SharedBody::from(SplitAppend::new(runs, zeros(3 * 48), 16_384));
     [
-        ("note", note(encoder, 0)),
-        ("probe", note(encoder, PREFIX_BYTES)),
-        ("lent", announce(encoder, Frame { body: zeros(9000).into(), ..request(Op::Mend as u16) })),
+        ("note", ack(encoder, 0)),
+        ("probe", ack(encoder, PREFIX_BYTES)),
+        (
+            "lent",
+            announce(encoder, Frame { body: zeros(9000).into(), ..request(Op::Repair as u16) }),
+        ),
         ("lent-split", announce(encoder, split.request(Op::Append as u16, 1, b"a head"))),
-        ("whole", announce(encoder, request(Op::Mend as u16))),
+        ("whole", announce(encoder, request(Op::Repair as u16))),
     ]
 }
 
@@ -143,12 +148,12 @@ fn parse(decoder: &mut Decoder, bytes: &[u8]) -> Result<Content, ChannelError> {
 }
 
 #[test]
-fn credits_and_loans_are_not_changed_replayed_or_skipped() {
+fn credits_and_grants_are_not_changed_replayed_or_skipped() {
     for protection in PROTECTIONS {
-        let sent = messages(&mut ends(protection, 1).0);
+        let sent = messages(&mut codecs(protection, 1).0);
         for (nth, (name, message)) in sent.iter().enumerate() {
             let is_next = |bytes: &[u8]| {
-                let mut decoder = ends(protection, 1).1;
+                let mut decoder = codecs(protection, 1).1;
                 sent[..nth].iter().for_each(|(_, it)| drop(parse(&mut decoder, it).unwrap()));
                 parse(&mut decoder, bytes).is_ok()
             };
@@ -167,11 +172,11 @@ fn credits_and_loans_are_not_changed_replayed_or_skipped() {
 }
 
 #[test]
-fn every_head_fits_with_every_body_and_the_most_loans() {
+fn every_head_fits_with_every_body_and_the_most_grants() {
     for protection in PROTECTIONS {
-        let (mut encoder, mut decoder) = ends(protection, 1);
+        let (mut encoder, mut decoder) = codecs(protection, 1);
         for head in (0..=HEAD_MAX_BYTES).map(|bytes| Head::new(&vec![7; bytes])) {
-            let many: BufList = (0..LOANS_MAX).map(|_| zeros(300)).collect();
+            let many: BufList = (0..GRANTS_MAX).map(|_| zeros(300)).collect();
             let sizes = [0, 1, MESSAGE_BYTES - 20, MESSAGE_BYTES].map(|it| zeros(it).into());
             for body in sizes.into_iter().chain([many]) {
                 let frame = Frame { head, body, ..request(Op::Append as u16) };
@@ -185,8 +190,8 @@ fn every_head_fits_with_every_body_and_the_most_loans() {
                     assert!(head.len() > 64 || frame.body.len() > MESSAGE_BYTES);
                     assert_eq!(pull.body_bytes(), frame.body.len());
                 } else {
-                    let opened = decoder.finish(found.frame, found.check).unwrap();
-                    assert_eq!(fields(&opened), fields(&frame));
+                    let verified = decoder.finish(found.frame, found.check).unwrap();
+                    assert_eq!(fields(&verified), fields(&frame));
                 }
             }
         }

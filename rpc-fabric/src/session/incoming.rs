@@ -9,24 +9,24 @@ use cairn_protocol::wire::{self, BODY_MAX_BYTES, Code, Op, Refusal, Request};
 use cairn_reactor::{ALIGNMENT_BYTES, Buf, BufList, Instant, now};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::relay::Conduit;
+use super::relay::RingPair;
 use super::{Services, Session};
-use crate::frame::{Frame, Head, Kind, Shape};
-use crate::link::Held;
+use crate::frame::{BodyLayout, Frame, Head, Kind};
+use crate::link::ServerTime;
 use crate::metrics::METRICS;
 
 /// Where a request's answer goes.
 pub(super) enum Origin {
     Session(Rc<Session>),
     /// Back to the thread that holds the session, with that thread's ID for the request.
-    Relay(Rc<Conduit>, usize),
+    Relay(Rc<RingPair>, usize),
 }
 
 impl Origin {
     pub(super) fn answer(self, answer: Frame) {
         match self {
             Self::Session(session) => session.queue(answer),
-            Self::Relay(conduit, ticket) => conduit.send(ticket, answer),
+            Self::Relay(rings, relay_id) => rings.send(relay_id, answer),
         }
     }
 }
@@ -38,7 +38,7 @@ pub struct Incoming {
     services: Rc<Services>,
     op: Op,
     request: Frame,
-    weight_bytes: usize,
+    cost_bytes: usize,
     arrived: Instant,
 }
 
@@ -55,23 +55,23 @@ fn reply_bytes(op: Op, head: &Head) -> usize {
 }
 
 /// How much a request counts against the limits on memory until it is answered.
-pub(super) fn weight_bytes(op: Op, request: &Frame) -> usize {
-    request.weight_bytes() + reply_bytes(op, &request.head)
+pub(super) fn cost_bytes(op: Op, request: &Frame) -> usize {
+    request.cost_bytes() + reply_bytes(op, &request.head)
 }
 
 impl Incoming {
     pub(super) fn new(services: &Rc<Services>, origin: Origin, op: Op, request: Frame) -> Self {
-        let weight_bytes = weight_bytes(op, &request);
-        services.held_bytes(op.service()).update(|held| held + weight_bytes);
+        let cost_bytes = cost_bytes(op, &request);
+        services.held_bytes(op.service()).update(|held| held + cost_bytes);
         if let Origin::Session(session) = &origin {
-            session.hold(request.thread, weight_bytes);
+            session.hold(request.thread, cost_bytes);
         }
         Self {
             origin: Some(origin),
             services: services.clone(),
             op,
             request,
-            weight_bytes,
+            cost_bytes,
             arrived: now(),
         }
     }
@@ -117,25 +117,33 @@ impl Incoming {
 
     /// The CRC32C of each block in the body, if the NIC computed them on arrival.
     pub fn block_checksums(&self) -> Option<&[u32]> {
-        if let Shape::Summed(checksums) = &self.request.shape { Some(checksums) } else { None }
+        if let BodyLayout::Checksummed(checksums) = &self.request.layout {
+            Some(checksums)
+        } else {
+            None
+        }
     }
 
     /// Answers. Panics if the head or the body is longer than the protocol allows.
     pub fn reply(self, head: &(impl IntoBytes + Immutable), body: BufList) {
-        self.reply_as(head.as_bytes(), body, Shape::Plain);
+        self.reply_as(head.as_bytes(), body, BodyLayout::Plain);
     }
 
     /// Answers with units. An RDMA or encrypted link may gather their blocks; see
     /// [`crate::Call::is_gathered`].
     pub fn reply_units(self, head: &(impl IntoBytes + Immutable), body: BufList) {
         let is_whole = body.len().is_multiple_of(UNIT_BYTES);
-        self.reply_as(head.as_bytes(), body, if is_whole { Shape::Units } else { Shape::Plain });
+        self.reply_as(
+            head.as_bytes(),
+            body,
+            if is_whole { BodyLayout::Units } else { BodyLayout::Plain },
+        );
     }
 
-    fn reply_as(mut self, head: &[u8], body: BufList, shape: Shape) {
+    fn reply_as(mut self, head: &[u8], body: BufList, layout: BodyLayout) {
         assert!(body.len() <= BODY_MAX_BYTES, "a reply of {} bytes is too long", body.len());
-        let reply = self.request.answered(Kind::Reply, Head::new(head), body);
-        self.answer(Frame { held: Held::of(self.arrived.elapsed()), shape, ..reply });
+        let reply = self.request.answer(Kind::Reply, Head::new(head), body);
+        self.answer(Frame { server_time: ServerTime::of(self.arrived.elapsed()), layout, ..reply });
     }
 
     /// Answers that the request was not carried out.
@@ -145,9 +153,9 @@ impl Incoming {
 
     fn answer(&mut self, answer: Frame) {
         let origin = self.origin.take().expect("a request is answered once");
-        self.services.held_bytes(self.op.service()).update(|held| held - self.weight_bytes);
+        self.services.held_bytes(self.op.service()).update(|held| held - self.cost_bytes);
         if let Origin::Session(session) = &origin {
-            session.release(self.request.thread, self.weight_bytes);
+            session.release(self.request.thread, self.cost_bytes);
         }
         origin.answer(answer);
     }

@@ -1,6 +1,6 @@
 //! The serving end of a channel.
 
-pub(crate) mod gate;
+pub(crate) mod access;
 mod incoming;
 mod relay;
 mod ring;
@@ -14,15 +14,15 @@ use std::time::Duration;
 use cairn_protocol::Level;
 use cairn_protocol::wire::{BODY_MAX_BYTES, Code, Op};
 use cairn_reactor::{Buf, timeout};
-use cairn_security::Pass;
+use cairn_security::Authorizer;
 pub use incoming::Incoming;
 use incoming::Origin;
 use prost::Message;
-pub(crate) use relay::Ends;
+pub(crate) use relay::RingEnds;
 pub(crate) use services::Services;
 
 use crate::channel::{BATCH_BYTES, Channel, ChannelError, Receive, Transmit, duplex};
-use crate::frame::{Frame, Head, Kind, SURVEY_OP};
+use crate::frame::{Frame, Head, Kind, LIST_LINKS_OP};
 use crate::metrics::METRICS;
 use crate::signal::Signal;
 
@@ -30,7 +30,7 @@ use crate::signal::Signal;
 /// request on the same connection, so after this long the excess is refused instead.
 const PAUSE_MAX: Duration = Duration::from_millis(100);
 /// A peer that leaves its replies unread for this long loses the connection.
-const CLOGGED_MAX: Duration = Duration::from_secs(30);
+const UNREAD_MAX: Duration = Duration::from_secs(30);
 
 /// A connection's unanswered requests on one thread.
 #[derive(Default)]
@@ -45,7 +45,7 @@ struct Session {
     services: Rc<Services>,
     version: Level,
     /// Decides which requests the peer may make. `None` allows all.
-    pass: Option<Pass>,
+    authorizer: Option<Authorizer>,
     /// By thread, so that a stuck thread does not get a shared link's other requests refused.
     loads: Vec<Load>,
     /// `None` once the channel has ended.
@@ -60,13 +60,13 @@ pub(crate) async fn run(
     services: Rc<Services>,
     channel: impl Channel,
     version: Level,
-    pass: Option<Pass>,
+    authorizer: Option<Authorizer>,
 ) -> ChannelError {
-    let open = Open(Rc::new(Session {
+    let open = CloseOnDrop(Rc::new(Session {
         loads: (0..services.node.threads()).map(|_| Load::default()).collect(),
         services,
         version,
-        pass,
+        authorizer,
         outbox: RefCell::new(Some(VecDeque::new())),
         unsent_bytes: Cell::new(0),
         has_replies: Signal::default(),
@@ -77,9 +77,9 @@ pub(crate) async fn run(
 }
 
 /// Closes the session on drop. Handlers may still hold its requests, whose answers are discarded.
-struct Open(Rc<Session>);
+struct CloseOnDrop(Rc<Session>);
 
-impl Drop for Open {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.outbox.take();
     }
@@ -90,8 +90,8 @@ impl Session {
         loop {
             let flowing =
                 || self.unsent_bytes.get() <= self.services.node.config().unsent_bytes_max;
-            if !flowing() && timeout(CLOGGED_MAX, self.has_room.until(flowing)).await.is_err() {
-                return ChannelError::Clogged;
+            if !flowing() && timeout(UNREAD_MAX, self.has_room.until(flowing)).await.is_err() {
+                return ChannelError::RepliesUnread;
             }
             let request = match channel.receive().await {
                 Ok(frame) if frame.kind == Kind::Request => frame,
@@ -101,7 +101,7 @@ impl Session {
             if let Err(error) = self.services.node.check_version(self.version) {
                 return error;
             }
-            if let Some(answer) = gate::intercept(self.pass.as_ref(), &request) {
+            if let Some(answer) = access::intercept(self.authorizer.as_ref(), &request) {
                 self.queue(answer);
                 continue;
             }
@@ -130,43 +130,43 @@ impl Session {
 
     fn dispatch(self: &Rc<Self>, request: Frame, shedding: bool) {
         let services = &self.services;
-        if request.op == SURVEY_OP {
-            let survey = services.node.register().survey(BODY_MAX_BYTES).encode_to_vec();
-            let body = Buf::copy_from(&survey).into();
-            return self.queue(request.answered(Kind::Reply, Head::new(&[]), body));
+        if request.op == LIST_LINKS_OP {
+            let list = services.node.registry().list(BODY_MAX_BYTES).encode_to_vec();
+            let body = Buf::copy_from(&list).into();
+            return self.queue(request.answer(Kind::Reply, Head::new(&[]), body));
         }
         if request.thread != services.thread
             && let Some(op) = Op::from_number(request.op)
-            && let Some(conduit) = services.conduit_to(request.thread)
+            && let Some(rings) = services.rings_to(request.thread)
         {
             if shedding {
                 METRICS.requests_shed.inc();
                 return self.queue(request.refused(Code::Busy.into()));
             }
-            let weight_bytes = incoming::weight_bytes(op, &request);
-            self.hold(request.thread, weight_bytes);
-            conduit.send(services.remember(self.clone(), weight_bytes), request);
+            let cost_bytes = incoming::cost_bytes(op, &request);
+            self.hold(request.thread, cost_bytes);
+            rings.send(services.track_relayed(self.clone(), cost_bytes), request);
             return METRICS.requests_relayed.inc();
         }
         services.dispatch(request, Origin::Session(self.clone()), shedding);
     }
 
-    fn hold(&self, thread: u16, weight_bytes: usize) {
+    fn hold(&self, thread: u16, cost_bytes: usize) {
         let load = self.load(thread);
         load.requests.update(|held| held + 1);
-        load.bytes.update(|held| held + weight_bytes);
+        load.bytes.update(|held| held + cost_bytes);
     }
 
-    fn release(&self, thread: u16, weight_bytes: usize) {
+    fn release(&self, thread: u16, cost_bytes: usize) {
         let load = self.load(thread);
         load.requests.update(|held| held - 1);
-        load.bytes.update(|held| held - weight_bytes);
+        load.bytes.update(|held| held - cost_bytes);
         self.has_room.wake();
     }
 
     fn queue(&self, answer: Frame) {
         if let Some(outbox) = &mut *self.outbox.borrow_mut() {
-            self.unsent_bytes.update(|unsent| unsent + answer.weight_bytes());
+            self.unsent_bytes.update(|unsent| unsent + answer.cost_bytes());
             outbox.push_back(answer);
             self.has_replies.wake_after_turn();
         }
@@ -191,7 +191,7 @@ impl Session {
         while batch_bytes < BATCH_BYTES
             && let Some(answer) = outbox.as_mut().and_then(VecDeque::pop_front)
         {
-            batch_bytes += answer.weight_bytes();
+            batch_bytes += answer.cost_bytes();
             batch.push(answer);
         }
         batch_bytes

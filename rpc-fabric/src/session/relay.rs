@@ -15,60 +15,60 @@ use slab::Slab;
 use super::incoming::Origin;
 use super::ring::{Consumer, Producer, SLOTS, ring};
 use super::{Services, Session};
+use crate::failover::fast_path::Wakeup;
 use crate::frame::Frame;
-use crate::node::Arrival;
-use crate::twin::lane::Bell;
+use crate::node::Handoff;
 
 /// A frame, and the ID under which the connection's thread tracks the request.
-type Parcel = (usize, Frame);
+type RelayedFrame = (usize, Frame);
 
 /// One thread's ends of the two rings that join it to another thread.
-pub(crate) struct Ends {
-    out: Producer<Parcel>,
-    back: Consumer<Parcel>,
+pub(crate) struct RingEnds {
+    out: Producer<RelayedFrame>,
+    back: Consumer<RelayedFrame>,
     peer: Handle,
     /// Set by a producer that sleeps with a backlog: this thread's flag, and then the peer's.
-    crowded: [Arc<AtomicBool>; 2],
+    backlogged: [Arc<AtomicBool>; 2],
 }
 
 /// The two rings to one other thread, with a backlog for when the outgoing ring is full.
-pub(super) struct Conduit {
-    ends: RefCell<Ends>,
+pub(super) struct RingPair {
+    ends: RefCell<RingEnds>,
     /// Frames that did not fit in the ring. The sessions' limits bound their number.
-    backlog: RefCell<VecDeque<Parcel>>,
+    backlog: RefCell<VecDeque<RelayedFrame>>,
 }
 
 /// All of a thread's rings, which its reactor polls.
 #[derive(Default)]
-struct Conduits {
+struct RingPairs {
     /// Keyed by the thread that serves the requests. Replies come back over the same pair.
-    outbound: RefCell<BTreeMap<u16, Rc<Conduit>>>,
-    inbound: RefCell<Vec<Rc<Conduit>>>,
-    bell: Bell,
+    outbound: RefCell<BTreeMap<u16, Rc<RingPair>>>,
+    inbound: RefCell<Vec<Rc<RingPair>>>,
+    wakeup: Wakeup,
 }
 
 /// One thread's state for relaying requests to other threads, and serving theirs.
 #[derive(Default)]
 pub(super) struct Relay {
-    conduits: Rc<Conduits>,
+    ring_pairs: Rc<RingPairs>,
     /// Requests that other threads are serving, each with its session and its cost in bytes.
-    away: RefCell<Slab<(Rc<Session>, usize)>>,
+    in_flight: RefCell<Slab<(Rc<Session>, usize)>>,
     poller: OnceCell<PollerGuard>,
 }
 
-impl Conduit {
-    fn new(ends: Ends) -> Rc<Self> {
+impl RingPair {
+    fn new(ends: RingEnds) -> Rc<Self> {
         Rc::new(Self { ends: RefCell::new(ends), backlog: RefCell::default() })
     }
 
-    pub(super) fn send(&self, ticket: usize, frame: Frame) {
+    pub(super) fn send(&self, relay_id: usize, frame: Frame) {
         let (mut ends, mut backlog) = (self.ends.borrow_mut(), self.backlog.borrow_mut());
         if !backlog.is_empty() {
-            return backlog.push_back((ticket, frame));
+            return backlog.push_back((relay_id, frame));
         }
-        match ends.out.push((ticket, frame)) {
-            Ok(()) => ends.peer.rouse(),
-            Err(parcel) => backlog.push_back(parcel),
+        match ends.out.push((relay_id, frame)) {
+            Ok(()) => ends.peer.wake(),
+            Err(relayed) => backlog.push_back(relayed),
         }
     }
 
@@ -78,11 +78,11 @@ impl Conduit {
     }
 
     /// Handles one ring's worth of frames at most, so that the thread's other work gets its turn.
-    fn work(&self, mut each: impl FnMut(Parcel)) {
+    fn process(&self, mut each: impl FnMut(RelayedFrame)) {
         let mut taken = 0;
         while taken < SLOTS {
-            let Some(parcel) = self.ends.borrow_mut().back.pop() else { break };
-            each(parcel);
+            let Some(relayed) = self.ends.borrow_mut().back.pop() else { break };
+            each(relayed);
             taken += 1;
         }
         let (mut ends, mut backlog) = (self.ends.borrow_mut(), self.backlog.borrow_mut());
@@ -92,34 +92,34 @@ impl Conduit {
         }
         if taken > 0 {
             fence(Ordering::SeqCst);
-            moved |= ends.crowded[1].load(Ordering::Relaxed);
+            moved |= ends.backlogged[1].load(Ordering::Relaxed);
         }
         if moved {
-            ends.peer.rouse();
+            ends.peer.wake();
         }
     }
 }
 
-impl Conduits {
-    fn any(&self, mut holds: impl FnMut(&Conduit) -> bool) -> bool {
-        self.outbound.borrow().values().any(|conduit| holds(conduit))
-            || self.inbound.borrow().iter().any(|conduit| holds(conduit))
+impl RingPairs {
+    fn any(&self, mut holds: impl FnMut(&RingPair) -> bool) -> bool {
+        self.outbound.borrow().values().any(|rings| holds(rings))
+            || self.inbound.borrow().iter().any(|rings| holds(rings))
     }
 }
 
-impl Poller for Conduits {
+impl Poller for RingPairs {
     fn poll(&self) {
-        if self.any(Conduit::has_work) {
-            self.bell.ring();
+        if self.any(RingPair::has_work) {
+            self.wakeup.wake();
         }
     }
 
     fn arm(&self) -> bool {
-        !self.any(|conduit| {
-            let is_crowded = !conduit.backlog.borrow().is_empty();
-            conduit.ends.borrow().crowded[0].store(is_crowded, Ordering::Relaxed);
+        !self.any(|rings| {
+            let has_backlog = !rings.backlog.borrow().is_empty();
+            rings.ends.borrow().backlogged[0].store(has_backlog, Ordering::Relaxed);
             fence(Ordering::SeqCst);
-            conduit.has_work()
+            rings.has_work()
         })
     }
 }
@@ -127,59 +127,59 @@ impl Poller for Conduits {
 impl Relay {
     /// Breaks the cycle through the sessions.
     pub(super) fn close(&self) {
-        drop(self.away.take());
+        drop(self.in_flight.take());
     }
 }
 
 impl Services {
     /// Takes the far ends of rings that another thread has made.
-    pub(crate) fn accept_relay(self: &Rc<Self>, ends: Ends) {
-        self.relay.conduits.inbound.borrow_mut().push(Conduit::new(ends));
+    pub(crate) fn accept_relay(self: &Rc<Self>, ends: RingEnds) {
+        self.relay.ring_pairs.inbound.borrow_mut().push(RingPair::new(ends));
         self.start_relay();
     }
 
     /// The rings to `thread`, unless there is no such thread.
-    pub(super) fn conduit_to(self: &Rc<Self>, thread: u16) -> Option<Rc<Conduit>> {
-        let mut outbound = self.relay.conduits.outbound.borrow_mut();
-        if let Some(conduit) = outbound.get(&thread) {
-            return Some(conduit.clone());
+    pub(super) fn rings_to(self: &Rc<Self>, thread: u16) -> Option<Rc<RingPair>> {
+        let mut outbound = self.relay.ring_pairs.outbound.borrow_mut();
+        if let Some(rings) = outbound.get(&thread) {
+            return Some(rings.clone());
         }
         let peer = self.node.handle(thread)?.clone();
         let ((out, requests), (replies, back)) = (ring(), ring());
         let [ours, theirs]: [Arc<AtomicBool>; 2] = Default::default();
-        let crowded = [theirs.clone(), ours.clone()];
-        let far = Ends { out: replies, back: requests, peer: Handle::current(), crowded };
-        self.node.hand_over(thread, Arrival::Relay(far)).ok()?;
+        let backlogged = [theirs.clone(), ours.clone()];
+        let far = RingEnds { out: replies, back: requests, peer: Handle::current(), backlogged };
+        self.node.hand_over(thread, Handoff::Relay(far)).ok()?;
         self.start_relay();
-        let near = Conduit::new(Ends { out, back, peer, crowded: [ours, theirs] });
+        let near = RingPair::new(RingEnds { out, back, peer, backlogged: [ours, theirs] });
         Some(outbound.entry(thread).or_insert(near).clone())
     }
 
     /// Tracks a request that is going to another thread, and returns its relay ID.
-    pub(super) fn remember(&self, session: Rc<Session>, weight_bytes: usize) -> usize {
-        self.relay.away.borrow_mut().insert((session, weight_bytes))
+    pub(super) fn track_relayed(&self, session: Rc<Session>, cost_bytes: usize) -> usize {
+        self.relay.in_flight.borrow_mut().insert((session, cost_bytes))
     }
 
     fn start_relay(self: &Rc<Self>) {
         self.relay.poller.get_or_init(|| {
             spawn(self.clone().run_relay());
-            register_poller(self.relay.conduits.clone())
+            register_poller(self.relay.ring_pairs.clone())
         });
     }
 
     async fn run_relay(self: Rc<Self>) {
-        let conduits = &self.relay.conduits;
+        let ring_pairs = &self.relay.ring_pairs;
         loop {
-            conduits.bell.wait().await;
-            for conduit in conduits.inbound.borrow().iter() {
-                conduit.work(|(ticket, request)| {
-                    self.dispatch(request, Origin::Relay(conduit.clone(), ticket), false);
+            ring_pairs.wakeup.wait().await;
+            for rings in ring_pairs.inbound.borrow().iter() {
+                rings.process(|(relay_id, request)| {
+                    self.dispatch(request, Origin::Relay(rings.clone(), relay_id), false);
                 });
             }
-            for conduit in conduits.outbound.borrow().values() {
-                conduit.work(|(ticket, answer)| {
-                    let (session, weight_bytes) = self.relay.away.borrow_mut().remove(ticket);
-                    session.release(answer.thread, weight_bytes);
+            for rings in ring_pairs.outbound.borrow().values() {
+                rings.process(|(relay_id, answer)| {
+                    let (session, cost_bytes) = self.relay.in_flight.borrow_mut().remove(relay_id);
+                    session.release(answer.thread, cost_bytes);
                     session.queue(answer);
                 });
             }

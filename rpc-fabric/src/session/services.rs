@@ -15,7 +15,7 @@ type Handler = Rc<dyn Fn(Incoming)>;
 
 /// One service's handler, and the cost in bytes of its unanswered requests.
 #[derive(Default)]
-struct Desk {
+struct ServiceSlot {
     handler: RefCell<Option<Handler>>,
     held_bytes: Cell<usize>,
 }
@@ -25,8 +25,8 @@ pub(crate) struct Services {
     pub(crate) thread: u16,
     pub(crate) node: FabricNode,
     pub(super) relay: Relay,
-    chunk: Desk,
-    block: Desk,
+    chunk: ServiceSlot,
+    block: ServiceSlot,
 }
 
 impl Services {
@@ -35,12 +35,12 @@ impl Services {
             thread,
             node,
             relay: Relay::default(),
-            chunk: Desk::default(),
-            block: Desk::default(),
+            chunk: ServiceSlot::default(),
+            block: ServiceSlot::default(),
         }
     }
 
-    fn desk(&self, service: Service) -> &Desk {
+    fn slot(&self, service: Service) -> &ServiceSlot {
         match service {
             Service::Chunk => &self.chunk,
             Service::Block => &self.block,
@@ -48,7 +48,7 @@ impl Services {
     }
 
     pub(crate) fn set_handler(&self, service: Service, handler: Option<Handler>) {
-        self.desk(service).handler.replace(handler);
+        self.slot(service).handler.replace(handler);
     }
 
     /// Drops the handlers and relayed requests, which hold references back to the services.
@@ -59,13 +59,13 @@ impl Services {
     }
 
     pub(super) fn held_bytes(&self, service: Service) -> &Cell<usize> {
-        &self.desk(service).held_bytes
+        &self.slot(service).held_bytes
     }
 
     /// Gives a request to its handler, or refuses it.
     pub(super) fn dispatch(self: &Rc<Self>, request: Frame, origin: Origin, shedding: bool) {
         let op = Op::from_number(request.op).filter(|_| request.thread == self.thread);
-        let handler = |op: Op| Some((op, self.desk(op.service()).handler.borrow().clone()?));
+        let handler = |op: Op| Some((op, self.slot(op.service()).handler.borrow().clone()?));
         let bytes_max = self.node.config().service_bytes_max;
         let code = match op.and_then(handler) {
             None => Code::Unsupported,

@@ -21,29 +21,30 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::twin::lane::{Fault, Lane};
+use crate::failover::fast_path::{FastPath, Fault};
 
 /// Each fast path takes 4 MiB. Further connections stay on TCP.
-const LANES_MAX: usize = 128;
+const FAST_PATHS_MAX: usize = 128;
 /// The one byte that goes with the descriptors.
 const LAYOUT_VERSION: [u8; 1] = [1];
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-static LANES: AtomicUsize = AtomicUsize::new(0);
+static FAST_PATHS: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts a fast path against `FAST_PATHS_MAX`.
-struct Seat(());
+struct Permit(());
 
-impl Seat {
+impl Permit {
     fn take() -> io::Result<Self> {
-        let taken = LANES.fetch_update(Relaxed, Relaxed, |n| (n < LANES_MAX).then_some(n + 1));
+        let taken =
+            FAST_PATHS.fetch_update(Relaxed, Relaxed, |n| (n < FAST_PATHS_MAX).then_some(n + 1));
         taken.map(|_| Self(())).map_err(|_| io::ErrorKind::QuotaExceeded.into())
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
-        LANES.fetch_sub(1, Relaxed);
+        FAST_PATHS.fetch_sub(1, Relaxed);
     }
 }
 
@@ -62,16 +63,16 @@ fn require_same_user(socket: &OwnedFd) -> io::Result<()> {
 pub(crate) struct Rendezvous {
     listener: OwnedFd,
     token: u64,
-    seat: Seat,
+    permit: Permit,
 }
 
 impl Rendezvous {
     pub(crate) fn open() -> io::Result<Self> {
-        let (seat, token) = (Seat::take()?, cairn_reactor::random());
+        let (permit, token) = (Permit::take()?, cairn_reactor::random());
         let (listener, name) = socket_for(token)?;
         net::bind(&listener, &name)?;
         net::listen(&listener, 1)?;
-        Ok(Self { listener, token, seat })
+        Ok(Self { listener, token, permit })
     }
 
     pub(crate) fn token(&self) -> u64 {
@@ -79,11 +80,11 @@ impl Rendezvous {
     }
 
     /// Call it once the callee has accepted the offer. The descriptors have been sent by then.
-    pub(crate) fn receive(self) -> Result<Rc<Lane>, Fault> {
+    pub(crate) fn receive(self) -> Result<Rc<FastPath>, Fault> {
         self.try_receive().map_err(|cause| format!("cannot share memory with the peer: {cause}"))
     }
 
-    fn try_receive(self) -> io::Result<Rc<Lane>> {
+    fn try_receive(self) -> io::Result<Rc<FastPath>> {
         let socket = net::accept_with(&self.listener, FLAGS)?;
         require_same_user(&socket)?;
         let (mut version, mut space) =
@@ -96,26 +97,29 @@ impl Rendezvous {
             _ => Vec::new(),
         };
         match (version, <[OwnedFd; 3]>::try_from(descriptors)) {
-            (LAYOUT_VERSION, Ok([file, own_bell, peer_bell])) => {
-                Ok(rings::lane(Region::map(&file, false)?, own_bell, peer_bell, self.seat))
-            }
+            (LAYOUT_VERSION, Ok([file, own_eventfd, peer_eventfd])) => Ok(rings::fast_path(
+                Region::map(&file, false)?,
+                own_eventfd,
+                peer_eventfd,
+                self.permit,
+            )),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 }
 
 /// Creates the shared memory as the callee, and sends it. Fails if the caller is on another host.
-pub(crate) fn provide(token: u64) -> io::Result<Rc<Lane>> {
-    let (seat, (socket, name)) = (Seat::take()?, socket_for(token)?);
+pub(crate) fn provide(token: u64) -> io::Result<Rc<FastPath>> {
+    let (permit, (socket, name)) = (Permit::take()?, socket_for(token)?);
     net::connect(&socket, &name)?;
     require_same_user(&socket)?;
-    let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-    let (file, peer_bell, own_bell) = (Region::create()?, bell()?, bell()?);
+    let new_eventfd = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+    let (file, peer_eventfd, own_eventfd) = (Region::create()?, new_eventfd()?, new_eventfd()?);
     let region = Region::map(&file, true)?;
-    let descriptors = [file.as_fd(), peer_bell.as_fd(), own_bell.as_fd()];
+    let descriptors = [file.as_fd(), peer_eventfd.as_fd(), own_eventfd.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut extras = SendAncillaryBuffer::new(&mut space);
     assert!(extras.push(SendAncillaryMessage::ScmRights(&descriptors)));
     net::sendmsg(&socket, &[IoSlice::new(&LAYOUT_VERSION)], &mut extras, SendFlags::NOSIGNAL)?;
-    Ok(rings::lane(region, own_bell, peer_bell, seat))
+    Ok(rings::fast_path(region, own_eventfd, peer_eventfd, permit))
 }

@@ -22,7 +22,7 @@ pub(super) struct Counter(pub(super) AtomicU64);
 
 /// The counters that one process writes, and its peer reads.
 #[repr(C)]
-pub(super) struct Post {
+pub(super) struct SideCounters {
     /// Bytes that the process has written to its ring, and read from its peer's.
     pub(super) written: Counter,
     pub(super) read: Counter,
@@ -30,7 +30,7 @@ pub(super) struct Post {
     pub(super) waits_for: Counter,
 }
 
-const _: () = assert!(size_of::<[Post; 2]>() <= HEADER_BYTES);
+const _: () = assert!(size_of::<[SideCounters; 2]>() <= HEADER_BYTES);
 
 /// One process's mapping of the shared memory: both sides' counters, and a ring for each.
 pub(super) struct Region {
@@ -62,21 +62,21 @@ impl Region {
         Ok(Self { start: start.ok_or_else(io::Error::last_os_error)?, side: is_creator.into() })
     }
 
-    fn posts(&self) -> &[Post; 2] {
+    fn counters(&self) -> &[SideCounters; 2] {
         // SAFETY: the mapping is aligned to a page and long enough, and any bits are atomics.
         unsafe { self.start.cast().as_ref() }
     }
 
-    pub(super) fn ours(&self) -> &Post {
-        &self.posts()[self.side]
+    pub(super) fn ours(&self) -> &SideCounters {
+        &self.counters()[self.side]
     }
 
-    pub(super) fn theirs(&self) -> &Post {
-        &self.posts()[1 - self.side]
+    pub(super) fn theirs(&self) -> &SideCounters {
+        &self.counters()[1 - self.side]
     }
 
     /// The one or two contiguous spans of a ring that hold `bytes` from `position` on.
-    fn stretches(&self, ring: usize, position: u64, bytes: usize) -> [(*mut u8, usize); 2] {
+    fn spans(&self, ring: usize, position: u64, bytes: usize) -> [(*mut u8, usize); 2] {
         assert!(bytes <= RING_BYTES);
         let at = usize::try_from(position % RING_BYTES as u64).expect("within a ring");
         let ring = self.start.as_ptr().wrapping_add(HEADER_BYTES + ring * RING_BYTES);
@@ -85,7 +85,7 @@ impl Region {
     }
 
     pub(super) fn write(&self, position: u64, mut bytes: &[u8]) {
-        for (to, count) in self.stretches(self.side, position, bytes.len()) {
+        for (to, count) in self.spans(self.side, position, bytes.len()) {
             // SAFETY: the span lies in a ring, to which no reference is ever made.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, count) };
             bytes = &bytes[count..];
@@ -93,7 +93,7 @@ impl Region {
     }
 
     pub(super) fn read(&self, position: u64, mut into: &mut [u8]) {
-        for (from, count) in self.stretches(1 - self.side, position, into.len()) {
+        for (from, count) in self.spans(1 - self.side, position, into.len()) {
             // SAFETY: as in `write`.
             unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), count) };
             into = &mut into[count..];

@@ -6,16 +6,16 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
-use cairn_reactor::{BufList, BufMut, Poller, PollerGuard, Watch, register_poller};
+use cairn_reactor::{BufList, BufMut, FdWatch, Poller, PollerGuard, register_poller};
 
-use super::Seat;
+use super::Permit;
 use super::region::{RING_BYTES, Region};
 use crate::Transport;
 use crate::channel::ChannelError;
 use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
+use crate::failover::fast_path::{Backend, FastPath, Fault, FrameQueues, Wakeup};
 use crate::frame::Frame;
 use crate::metrics::METRICS;
-use crate::twin::lane::{Bell, Fault, Lane, Medium, Queues};
 
 pub(super) const DATA: u64 = 1;
 pub(super) const ROOM: u64 = 2;
@@ -23,50 +23,50 @@ pub(super) const ROOM: u64 = 2;
 const INCOMING_BYTES_MAX: usize = 1 << 20;
 
 /// Watches the peer's counters from the reactor, and wakes the fast path when they change.
-struct Lookout {
+struct RingPoller {
     region: Region,
-    bell: Rc<Bell>,
+    wakeup: Rc<Wakeup>,
     /// The peer's counters as the fast path last read them. `None` if it does not wait for one.
     written_seen: Cell<Option<u64>>,
     read_seen: Cell<Option<u64>>,
-    announced: Cell<bool>,
+    is_armed: Cell<bool>,
 }
 
-impl Lookout {
-    fn has_news(&self) -> bool {
+impl RingPoller {
+    fn has_changed(&self) -> bool {
         let theirs = self.region.theirs();
         self.written_seen.get().is_some_and(|seen| theirs.written.0.load(Relaxed) != seen)
             || self.read_seen.get().is_some_and(|seen| theirs.read.0.load(Relaxed) != seen)
     }
 }
 
-impl Poller for Lookout {
+impl Poller for RingPoller {
     fn poll(&self) {
-        if self.announced.take() {
+        if self.is_armed.take() {
             self.region.ours().waits_for.0.store(0, Relaxed);
         }
-        if self.has_news() {
+        if self.has_changed() {
             // One wake-up is enough until the fast path has read the counters again.
             self.written_seen.take();
             self.read_seen.take();
-            self.bell.ring();
+            self.wakeup.wake();
         }
     }
 
     fn arm(&self) -> bool {
-        let wish = self.written_seen.get().map_or(0, |_| DATA);
-        let wish = wish | self.read_seen.get().map_or(0, |_| ROOM);
-        self.announced.set(true);
-        self.region.ours().waits_for.0.store(wish, Relaxed);
+        let waits_for = self.written_seen.get().map_or(0, |_| DATA);
+        let waits_for = waits_for | self.read_seen.get().map_or(0, |_| ROOM);
+        self.is_armed.set(true);
+        self.region.ours().waits_for.0.store(waits_for, Relaxed);
         fence(SeqCst);
-        !self.has_news()
+        !self.has_changed()
     }
 }
 
 /// The shared-memory backend of a fast path.
 struct Rings {
-    lookout: Rc<Lookout>,
-    peer_bell: OwnedFd,
+    poller: Rc<RingPoller>,
+    peer_eventfd: OwnedFd,
     written: u64,
     read: u64,
     /// The peer's count of bytes read, as last loaded. It is loaded only when room runs out.
@@ -75,29 +75,34 @@ struct Rings {
     sending: Option<BufList>,
     /// A frame, its body, and how much of that has come.
     receiving: Option<(Header, Frame, BufMut, usize)>,
-    _held: (PollerGuard, Watch, Seat),
+    _held: (PollerGuard, FdWatch, Permit),
 }
 
-pub(super) fn lane(region: Region, own_bell: OwnedFd, peer_bell: OwnedFd, seat: Seat) -> Rc<Lane> {
-    let bell = Rc::new(Bell::default());
-    let lookout = Rc::new(Lookout {
+pub(super) fn fast_path(
+    region: Region,
+    own_eventfd: OwnedFd,
+    peer_eventfd: OwnedFd,
+    permit: Permit,
+) -> Rc<FastPath> {
+    let wakeup = Rc::new(Wakeup::default());
+    let poller = Rc::new(RingPoller {
         region,
-        bell: bell.clone(),
+        wakeup: wakeup.clone(),
         written_seen: Cell::new(None),
         read_seen: Cell::new(None),
-        announced: Cell::new(false),
+        is_armed: Cell::new(false),
     });
     let rings = Rings {
-        _held: (register_poller(lookout.clone()), Watch::new(own_bell), seat),
-        lookout,
-        peer_bell,
+        _held: (register_poller(poller.clone()), FdWatch::new(own_eventfd), permit),
+        poller,
+        peer_eventfd,
         written: 0,
         read: 0,
         freed: 0,
         sending: None,
         receiving: None,
     };
-    Lane::new(Transport::SharedMemory, Box::new(rings), bell)
+    FastPath::new(Transport::SharedMemory, Box::new(rings), wakeup)
 }
 
 /// How many bytes `ahead` is past `behind`. More than a ring's length is an error.
@@ -109,18 +114,18 @@ fn distance(ahead: u64, behind: u64) -> Result<usize, ChannelError> {
 impl Rings {
     fn room(&mut self, wanted: usize) -> Result<usize, ChannelError> {
         if RING_BYTES - distance(self.written, self.freed)? < wanted {
-            self.freed = self.lookout.region.theirs().read.0.load(Acquire);
+            self.freed = self.poller.region.theirs().read.0.load(Acquire);
         }
         Ok(RING_BYTES - distance(self.written, self.freed)?)
     }
 
     fn put(&mut self, bytes: &[u8]) {
-        self.lookout.region.write(self.written, bytes);
+        self.poller.region.write(self.written, bytes);
         self.written += bytes.len() as u64;
     }
 
     /// A frame is released once it is in the ring, since shared memory loses nothing.
-    fn send(&mut self, queues: &mut Queues) -> Result<(), ChannelError> {
+    fn send(&mut self, queues: &mut FrameQueues) -> Result<(), ChannelError> {
         while let Some(frame) = queues.outgoing.front_mut() {
             let mut rest = match self.sending.take() {
                 Some(rest) => rest,
@@ -148,34 +153,34 @@ impl Rings {
             queues.outgoing.pop_front();
             queues.released += 1;
         }
-        self.lookout.read_seen.set((!queues.outgoing.is_empty()).then_some(self.freed));
+        self.poller.read_seen.set((!queues.outgoing.is_empty()).then_some(self.freed));
         Ok(())
     }
 
     /// A header and its head are always published together.
-    fn open_frame(&mut self, available: usize) -> Result<(Header, Frame), ChannelError> {
+    fn read_prefix(&mut self, available: usize) -> Result<(Header, Frame), ChannelError> {
         let mut prefix = [0; PREFIX_BYTES_MAX];
         let prefix = &mut prefix[..available.min(PREFIX_BYTES_MAX)];
-        self.lookout.region.read(self.read, prefix);
+        self.poller.region.read(self.read, prefix);
         let cut = || ChannelError::bad_frame("is cut short");
         let header = Header::parse(prefix.get(..HEADER_BYTES).ok_or_else(cut)?)?;
-        let frame = header.open(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
+        let frame = header.verify(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
         self.read += header.prefix_bytes() as u64;
         Ok((header, frame))
     }
 
-    fn receive(&mut self, queues: &mut Queues) -> Result<(), ChannelError> {
-        let published = self.lookout.region.theirs().written.0.load(Acquire);
+    fn receive(&mut self, queues: &mut FrameQueues) -> Result<(), ChannelError> {
+        let published = self.poller.region.theirs().written.0.load(Acquire);
         while self.read != published && queues.incoming_bytes < INCOMING_BYTES_MAX {
             let (header, mut frame, mut body, filled) = match self.receiving.take() {
                 Some(begun) => begun,
                 None => {
-                    let (header, frame) = self.open_frame(distance(published, self.read)?)?;
+                    let (header, frame) = self.read_prefix(distance(published, self.read)?)?;
                     (header, frame, BufMut::new(header.body_bytes()), 0)
                 }
             };
             let end = body.len().min(filled + distance(published, self.read)?);
-            self.lookout.region.read(self.read, &mut body[filled..end]);
+            self.poller.region.read(self.read, &mut body[filled..end]);
             self.read += (end - filled) as u64;
             if end < body.len() {
                 self.receiving = Some((header, frame, body, end));
@@ -186,35 +191,35 @@ impl Rings {
             queues.deliver(frame);
         }
         let is_behind = self.read != published;
-        self.lookout.written_seen.set((!is_behind).then_some(published));
+        self.poller.written_seen.set((!is_behind).then_some(published));
         queues.awaited = if is_behind { queues.taken + 1 } else { u64::MAX };
         Ok(())
     }
 }
 
-impl Medium for Rings {
-    fn advance(&mut self, queues: &mut Queues) -> Result<(), Fault> {
+impl Backend for Rings {
+    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Fault> {
         let (written, read) = (self.written, self.read);
         let fault = |error: ChannelError| error.to_string();
         self.send(queues).map_err(fault)?;
-        let mut news = 0;
+        let mut events = 0;
         if self.written != written {
-            self.lookout.region.ours().written.0.store(self.written, Release);
-            news |= DATA;
+            self.poller.region.ours().written.0.store(self.written, Release);
+            events |= DATA;
         }
         self.receive(queues).map_err(fault)?;
-        let region = &self.lookout.region;
+        let region = &self.poller.region;
         if self.read != read {
             region.ours().read.0.store(self.read, Release);
-            news |= ROOM;
+            events |= ROOM;
         }
-        if news != 0 {
+        if events != 0 {
             METRICS.copied.shared_memory.inc_by(self.written - written + self.read - read);
             fence(SeqCst);
-            let wish = &region.theirs().waits_for.0;
-            if wish.load(Relaxed) & news != 0 && wish.swap(0, Relaxed) != 0 {
-                let rung = rustix::io::write(&self.peer_bell, &1u64.to_ne_bytes());
-                rung.map_err(|cause| format!("cannot wake the peer: {cause}"))?;
+            let waits_for = &region.theirs().waits_for.0;
+            if waits_for.load(Relaxed) & events != 0 && waits_for.swap(0, Relaxed) != 0 {
+                let result = rustix::io::write(&self.peer_eventfd, &1u64.to_ne_bytes());
+                result.map_err(|cause| format!("cannot wake the peer: {cause}"))?;
             }
         }
         Ok(())

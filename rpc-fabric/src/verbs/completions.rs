@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::sys::{self, Opaque};
-use super::{Device, VerbsError, done, made};
+use super::{Device, VerbsError, check_ptr, check_status};
 
 const BATCH: usize = 32;
 /// A work request's identifier is its queue pair's tag, this bit if it receives, and a count.
@@ -26,7 +26,7 @@ impl Completion {
         self.0.wr_id >> TAG_SHIFT
     }
 
-    pub(crate) fn is_unanswered(&self) -> bool {
+    pub(crate) fn is_retry_exceeded(&self) -> bool {
         self.0.status == sys::IBV_WC_RETRY_EXC_ERR
     }
 
@@ -62,7 +62,7 @@ impl Notifier {
     pub(crate) fn new(device: &Arc<Device>) -> Result<(Rc<Self>, OwnedFd), VerbsError> {
         // SAFETY: the context is open.
         let raw = unsafe { (device.verbs.ibv_create_comp_channel)(device.context) };
-        let raw = made("make a completion channel", raw)?;
+        let raw = check_ptr("make a completion channel", raw)?;
         let notifier = Rc::new(Self { device: device.clone(), raw, round: Cell::new(1) });
         // SAFETY: the channel keeps its descriptor open.
         let descriptor = unsafe { BorrowedFd::borrow_raw((*raw).fd) };
@@ -108,7 +108,7 @@ impl CompletionQueue {
             (device.verbs.ibv_create_cq)(device.context, entries, ptr::null_mut(), notifier.raw, 0)
         };
         Ok(Rc::new(Self {
-            raw: made("make a completion queue", raw)?,
+            raw: check_ptr("make a completion queue", raw)?,
             notifier: notifier.clone(),
             armed_in_round: Cell::new(0),
             batch: Cell::default(),
@@ -142,7 +142,7 @@ impl CompletionQueue {
         }
         let notify = self.notifier.device.ops.req_notify_cq.expect("every provider notifies");
         // SAFETY: the queue exists.
-        done("arm a completion queue", unsafe { notify(self.raw, 0) })
+        check_status("arm a completion queue", unsafe { notify(self.raw, 0) })
     }
 }
 

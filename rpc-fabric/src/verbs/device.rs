@@ -12,7 +12,7 @@ use cairn_reactor::Buf;
 
 use super::mlx5::Mlx5;
 use super::sys::{self, Opaque, Verbs};
-use super::{VerbsError, destroyed, done, made};
+use super::{VerbsError, check_freed, check_ptr, check_status};
 use crate::RdmaConfig;
 
 /// The kernel takes the length of the table as 16 bits.
@@ -26,7 +26,7 @@ static VERBS: LazyLock<Result<Verbs, String>> =
 
 /// Why no device can be used.
 #[derive(Debug)]
-pub(crate) enum Unusable {
+pub(crate) enum OpenError {
     /// The host is not equipped for RDMA.
     Absent(String),
     /// A transient cause, such as an interface that is not up yet.
@@ -34,7 +34,7 @@ pub(crate) enum Unusable {
     Broken(String),
 }
 
-impl From<VerbsError> for Unusable {
+impl From<VerbsError> for OpenError {
     fn from(error: VerbsError) -> Self {
         Self::Broken(error.0)
     }
@@ -65,9 +65,9 @@ pub(crate) struct Device {
     pub(crate) pieces_max: usize,
     pub(super) reads_max: u32,
     /// Whether the device has reliable memory windows. Without them it does no remote READs.
-    lends: AtomicBool,
+    has_windows: AtomicBool,
     /// Whether the device ignores a window's bounds, so that each grant needs its own region.
-    registers_loans: AtomicBool,
+    registers_grants: AtomicBool,
     /// mlx5's direct verbs, or why the NIC does not have them.
     pub(super) mlx5: Result<Mlx5, String>,
 }
@@ -78,23 +78,23 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 /// A RoCE v2 GID is an IP address.
-pub(crate) fn show_gid(gid: [u8; 16]) -> IpAddr {
+pub(crate) fn gid_to_ip(gid: [u8; 16]) -> IpAddr {
     Ipv6Addr::from(gid).to_canonical()
 }
 
 struct DeviceList(&'static Verbs, *mut Opaque, usize);
 
 impl DeviceList {
-    fn get() -> Result<Self, Unusable> {
+    fn get() -> Result<Self, OpenError> {
         let verbs = VERBS.as_ref().map_err(|why| {
-            Unusable::Absent(format!("libibverbs cannot be loaded ({why}); install rdma-core"))
+            OpenError::Absent(format!("libibverbs cannot be loaded ({why}); install rdma-core"))
         })?;
         let mut count: c_int = 0;
         // SAFETY: the pointer is to a live integer.
         let list = unsafe { (verbs.ibv_get_device_list)(&raw mut count) };
         let list = (!list.is_null()).then(|| Self(verbs, list, count.try_into().unwrap_or(0)));
         list.filter(|list| list.2 > 0)
-            .ok_or_else(|| Unusable::Absent("this host has no RDMA device".into()))
+            .ok_or_else(|| OpenError::Absent("this host has no RDMA device".into()))
     }
 
     fn devices(&self) -> &[Opaque] {
@@ -112,7 +112,7 @@ impl Drop for DeviceList {
 
 impl Device {
     /// Opens the device that has a RoCE v2 GID for the address, through libmlx5 if it is an mlx5.
-    pub(crate) fn open(config: &RdmaConfig) -> Result<Arc<Self>, Unusable> {
+    pub(crate) fn open(config: &RdmaConfig) -> Result<Arc<Self>, OpenError> {
         let (list, address) = (DeviceList::get()?, config.address.to_canonical());
         let mlx5_library = &config.mlx5_library;
         let mut others = Vec::new();
@@ -132,16 +132,16 @@ impl Device {
                     continue;
                 }
             };
-            if gids.iter().any(|entry| show_gid(entry.gid) == address) {
-                device.port().map_err(|error| Unusable::NotReady(error.0))?;
+            if gids.iter().any(|entry| gid_to_ip(entry.gid) == address) {
+                device.port().map_err(|error| OpenError::NotReady(error.0))?;
                 device.prepare(config.memory_bytes, config.threads)?;
                 return Ok(Arc::new(device));
             }
-            let gids: Vec<_> = gids.iter().map(|entry| show_gid(entry.gid).to_string()).collect();
+            let gids: Vec<_> = gids.iter().map(|entry| gid_to_ip(entry.gid).to_string()).collect();
             let gids = if gids.is_empty() { "none".to_owned() } else { gids.join(", ") };
             others.push(format!("{} has {gids}", device.name));
         }
-        Err(Unusable::NotReady(format!(
+        Err(OpenError::NotReady(format!(
             "no RDMA device has a RoCE v2 GID for {address} ({}); check that its interface is up, \
              or set `rdma.address`",
             others.join("; ")
@@ -164,7 +164,7 @@ impl Device {
             let (context, mlx5) = match Mlx5::open(mlx5_library, listed) {
                 Ok((context, mlx5)) => (context, Ok(mlx5)),
                 Err(why) => {
-                    (made(&format!("open {name}"), (verbs.ibv_open_device)(listed))?, Err(why))
+                    (check_ptr(&format!("open {name}"), (verbs.ibv_open_device)(listed))?, Err(why))
                 }
             };
             Ok(Self {
@@ -180,8 +180,8 @@ impl Device {
                 registered: 0..0,
                 pieces_max: 0,
                 reads_max: 0,
-                lends: AtomicBool::new(false),
-                registers_loans: AtomicBool::new(false),
+                has_windows: AtomicBool::new(false),
+                registers_grants: AtomicBool::new(false),
                 mlx5,
             })
         }
@@ -190,7 +190,7 @@ impl Device {
     fn prepare(&mut self, memory_bytes: usize, threads: usize) -> Result<(), VerbsError> {
         let (verbs, mut limits) = (self.verbs, sys::DeviceAttr::default());
         // SAFETY: the context is open, and the structure is of C's size.
-        done("query the device", unsafe {
+        check_status("query the device", unsafe {
             (verbs.ibv_query_device)(self.context, &raw mut limits)
         })?;
         let firmware = CStr::from_bytes_until_nul(&limits.fw_ver).unwrap_or_default();
@@ -202,11 +202,11 @@ impl Device {
         }
         // SAFETY: the context is open.
         let domain = unsafe { (verbs.ibv_alloc_pd)(self.context) };
-        self.domain = made("make a protection domain", domain)?;
+        self.domain = check_ptr("make a protection domain", domain)?;
         let mut access = sys::IBV_ACCESS_LOCAL_WRITE;
-        if limits.max_sge_rd >= 2 && self.makes_windows() {
+        if limits.max_sge_rd >= 2 && self.can_allocate_window() {
             self.pieces_max = self.pieces_max.min(limits.max_sge_rd as usize);
-            self.lends = AtomicBool::new(true);
+            self.has_windows = AtomicBool::new(true);
             access |= sys::IBV_ACCESS_MW_BIND;
         }
         let registration = cairn_reactor::pin_buffers(memory_bytes, threads, |addresses| {
@@ -226,7 +226,7 @@ impl Device {
     /// Tries to allocate a window, since the device's flags are unreliable: irdma has type 2
     /// windows and does not claim them, and bnxt_re claims them and does not offer them to
     /// programs. The self-test then checks that they work.
-    fn makes_windows(&self) -> bool {
+    fn can_allocate_window(&self) -> bool {
         let (Some(allocate), Some(free)) = (self.ops.alloc_mw, self.ops.dealloc_mw) else {
             return false;
         };
@@ -243,7 +243,7 @@ impl Device {
         let (query, entry_bytes) = (self.verbs._ibv_query_gid_table, size_of::<sys::GidEntry>());
         // SAFETY: the context is open, and there is room for this many entries of this size.
         let count = unsafe { query(self.context, entries.as_mut_ptr(), GIDS_MAX, 0, entry_bytes) };
-        done("read the GID table", count.min(0).try_into().unwrap_or(-libc::EIO))?;
+        check_status("read the GID table", count.min(0).try_into().unwrap_or(-libc::EIO))?;
         entries.truncate(count.cast_unsigned());
         entries.retain(|entry| entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2);
         Ok(entries)
@@ -252,7 +252,7 @@ impl Device {
     /// Looks the address up afresh, since ports go down and GIDs move.
     pub(crate) fn port(&self) -> Result<Port, VerbsError> {
         let Self { name, address, .. } = self;
-        let entry = self.gids()?.into_iter().find(|entry| show_gid(entry.gid) == *address);
+        let entry = self.gids()?.into_iter().find(|entry| gid_to_ip(entry.gid) == *address);
         let place = entry.and_then(|entry| {
             Some((entry.gid, entry.port_num.try_into().ok()?, entry.gid_index.try_into().ok()?))
         });
@@ -265,7 +265,7 @@ impl Device {
         // Newer releases of the structure are longer, so leave room for two.
         let mut state = [sys::PortAttr::default(); 2];
         // SAFETY: the context is open, and there is room for the structure.
-        done("query the port", unsafe {
+        check_status("query the port", unsafe {
             (self.verbs.ibv_query_port)(self.context, number, state.as_mut_ptr())
         })?;
         if state[0].state != sys::IBV_PORT_ACTIVE {
@@ -283,22 +283,22 @@ impl Device {
         unsafe { (*self.region).rkey }
     }
 
-    pub(crate) fn lends(&self) -> bool {
-        self.lends.load(Ordering::Relaxed)
+    pub(crate) fn has_windows(&self) -> bool {
+        self.has_windows.load(Ordering::Relaxed)
     }
 
     /// For a device whose windows have failed the self-test.
-    pub(crate) fn stop_lending(&self) {
-        self.lends.store(false, Ordering::Relaxed);
+    pub(crate) fn disable_windows(&self) {
+        self.has_windows.store(false, Ordering::Relaxed);
     }
 
     /// Soft-RoCE checks a READ against a window's region, and not against the window.
     pub(crate) fn distrust_window_bounds(&self) {
-        self.registers_loans.store(true, Ordering::Relaxed);
+        self.registers_grants.store(true, Ordering::Relaxed);
     }
 
-    pub(crate) fn registers_loans(&self) -> bool {
-        self.registers_loans.load(Ordering::Relaxed)
+    pub(crate) fn registers_grants(&self) -> bool {
+        self.registers_grants.load(Ordering::Relaxed)
     }
 
     /// The address of `bytes`, which must be registered.
@@ -310,30 +310,32 @@ impl Device {
 }
 
 /// A pinned buffer that a window may be bound to.
-pub(super) struct Lendable {
+pub(super) struct GrantedBuffer {
     device: Arc<Device>,
     pub(super) region: *mut sys::Mr,
     _buf: Buf,
 }
 
-impl Lendable {
+impl GrantedBuffer {
     pub(super) fn new(device: &Arc<Device>, buf: &Buf) -> Result<Self, VerbsError> {
         let mut region = device.region;
-        if device.registers_loans() {
+        if device.registers_grants() {
             let (start, access) = (buf.as_ptr().cast_mut().cast(), sys::IBV_ACCESS_MW_BIND);
             // SAFETY: nothing can write through the region, and the buffer outlives it.
             let own = unsafe { (device.verbs.ibv_reg_mr)(device.domain, start, buf.len(), access) };
-            region = made("register a buffer", own)?;
+            region = check_ptr("register a buffer", own)?;
         }
         Ok(Self { device: device.clone(), region, _buf: buf.clone() })
     }
 }
 
-impl Drop for Lendable {
+impl Drop for GrantedBuffer {
     fn drop(&mut self) {
         if self.region != self.device.region {
             // SAFETY: the region is this buffer's own, and its window has been revoked or freed.
-            destroyed("a memory region", unsafe { (self.device.verbs.ibv_dereg_mr)(self.region) });
+            check_freed("a memory region", unsafe {
+                (self.device.verbs.ibv_dereg_mr)(self.region)
+            });
         }
     }
 }

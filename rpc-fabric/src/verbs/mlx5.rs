@@ -9,7 +9,7 @@ use cairn_protocol::unit::TRAILER_BYTES;
 
 use super::mlx5_sys::{self as dv, Direct};
 use super::sys::{self, Opaque};
-use super::{Device, VerbsError, done, made, narrow};
+use super::{Device, VerbsError, check_ptr, check_status, to_u32};
 
 /// The places in the send queue that configuring a key may take: its own request, and one for
 /// each of a signature's two domains.
@@ -45,7 +45,7 @@ impl Mlx5 {
         listed: Opaque,
     ) -> Result<(*mut sys::Context, Self), String> {
         let direct = Direct::load(library)?;
-        let mut wish = dv::ContextAttr { flags: dv::MLX5DV_CONTEXT_FLAGS_DEVX, comp_mask: 0 };
+        let mut attr = dv::ContextAttr { flags: dv::MLX5DV_CONTEXT_FLAGS_DEVX, comp_mask: 0 };
         let signatures = dv::MLX5DV_CONTEXT_MASK_SIGNATURE_OFFLOAD;
         let mut caps = dv::Caps { comp_mask: signatures, ..Default::default() };
         // SAFETY: the caller vouches for the device, and the structures reach as far as is asked.
@@ -53,8 +53,8 @@ impl Mlx5 {
             if !(direct.mlx5dv_is_supported)(listed) {
                 return Err("the NIC is not an mlx5 device".into());
             }
-            let context = (direct.mlx5dv_open_device)(listed, &raw mut wish);
-            let context = made("open the NIC with DEVX", context).map_err(|error| error.0)?;
+            let context = (direct.mlx5dv_open_device)(listed, &raw mut attr);
+            let context = check_ptr("open the NIC with DEVX", context).map_err(|error| error.0)?;
             let signs = (direct.mlx5dv_query_device)(context, &raw mut caps) == 0
                 && caps.comp_mask & signatures != 0
                 && caps.block_prot & dv::MLX5DV_SIG_PROT_CAP_CRC != 0
@@ -87,14 +87,14 @@ impl Device {
     /// # Safety
     ///
     /// `wish` must name live completion queues of this device.
-    pub(super) unsafe fn create_keyed_pair(&self, wish: &mut sys::QpInitAttr) -> *mut sys::Qp {
-        wish.comp_mask = sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        wish.pd = self.domain;
-        wish.send_ops_flags = sys::IBV_QP_EX_WITH_SEND
+    pub(super) unsafe fn create_keyed_pair(&self, attr: &mut sys::QpInitAttr) -> *mut sys::Qp {
+        attr.comp_mask = sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        attr.pd = self.domain;
+        attr.send_ops_flags = sys::IBV_QP_EX_WITH_SEND
             | sys::IBV_QP_EX_WITH_RDMA_READ
             | sys::IBV_QP_EX_WITH_LOCAL_INV
             | sys::IBV_QP_EX_WITH_BIND_MW;
-        let mut direct_wish = dv::QpInitAttr {
+        let mut direct_attr = dv::QpInitAttr {
             comp_mask: dv::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS
                 | dv::MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS,
             // Otherwise the library would copy short data to a key's offset as if to an address.
@@ -103,20 +103,20 @@ impl Device {
             ..Default::default()
         };
         // SAFETY: the context is open, and the caller vouches for the rest.
-        unsafe { (self.direct().mlx5dv_create_qp)(self.context, wish, &raw mut direct_wish) }
+        unsafe { (self.direct().mlx5dv_create_qp)(self.context, attr, &raw mut direct_attr) }
     }
 }
 
 /// Where an interleaved key puts the bytes that are read through it.
-pub(super) struct Layout {
+pub(super) struct KeyLayout {
     pub(super) first_block: u64,
     pub(super) blocks: usize,
-    pub(super) beside: Beside,
+    pub(super) extras: KeyExtras,
 }
 
 /// What a key's layout has besides the blocks.
 #[derive(Clone, Copy)]
-pub(super) enum Beside {
+pub(super) enum KeyExtras {
     /// A gap after each block, for its trailer.
     Gaps,
     /// The gaps, and at this address an array of the blocks' checksums. It needs a signed key.
@@ -135,14 +135,14 @@ pub(super) struct Key {
 impl Key {
     pub(super) fn new(device: &Arc<Device>, signed: bool) -> Result<Self, VerbsError> {
         let signature = if signed { dv::MLX5DV_MKEY_INIT_ATTR_FLAGS_BLOCK_SIGNATURE } else { 0 };
-        let mut wish = dv::MkeyInitAttr {
+        let mut attr = dv::MkeyInitAttr {
             pd: device.domain,
             create_flags: dv::MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT | signature,
             max_entries: KEY_ENTRIES,
         };
         // SAFETY: the protection domain exists.
-        let raw = unsafe { (device.direct().mlx5dv_create_mkey)(&raw mut wish) };
-        Ok(Self { device: device.clone(), raw: made("make a memory key", raw)?, signed })
+        let raw = unsafe { (device.direct().mlx5dv_create_mkey)(&raw mut attr) };
+        Ok(Self { device: device.clone(), raw: check_ptr("make a memory key", raw)?, signed })
     }
 
     /// Posts the key's new layout, and returns the key to name in the READ that follows.
@@ -155,20 +155,20 @@ impl Key {
         &self,
         pair: *mut sys::Qp,
         id: u64,
-        layout: &Layout,
+        layout: &KeyLayout,
     ) -> Result<u32, VerbsError> {
-        assert_eq!(self.signed, matches!(layout.beside, Beside::Checksums(_)));
+        assert_eq!(self.signed, matches!(layout.extras, KeyExtras::Checksums(_)));
         let entry = |addr, bytes, skipped| dv::Interleaved {
             addr,
-            bytes_count: narrow(bytes),
-            bytes_skip: narrow(skipped),
+            bytes_count: to_u32(bytes),
+            bytes_skip: to_u32(skipped),
             lkey: self.device.local_key,
         };
         // In memory the NIC follows each block with its signature, which the second entry diverts.
-        let (gap_bytes, second, used) = match layout.beside {
-            Beside::Gaps => (TRAILER_BYTES, entry(0, 0, 0), 1),
-            Beside::Checksums(array) => (TRAILER_BYTES, entry(array, size_of::<u32>(), 0), 2),
-            Beside::Trailers(array) => (0, entry(array, TRAILER_BYTES, 0), 2),
+        let (gap_bytes, second, used) = match layout.extras {
+            KeyExtras::Gaps => (TRAILER_BYTES, entry(0, 0, 0), 1),
+            KeyExtras::Checksums(array) => (TRAILER_BYTES, entry(array, size_of::<u32>(), 0), 2),
+            KeyExtras::Trailers(array) => (0, entry(array, TRAILER_BYTES, 0), 2),
         };
         let entries = [entry(layout.first_block, BLOCK_BYTES, gap_bytes), second];
         let crc = dv::SigCrc { kind: dv::MLX5DV_SIG_CRC_TYPE_CRC32C, seed: u32::MAX.into() };
@@ -194,11 +194,11 @@ impl Key {
             (*direct).wr_mkey_configure.expect(SET)(direct, self.raw, setters, &raw mut plain);
             (*direct).wr_set_mkey_access_flags.expect(SET)(direct, sys::IBV_ACCESS_LOCAL_WRITE);
             let interleave = (*direct).wr_set_mkey_layout_interleaved.expect(SET);
-            interleave(direct, narrow(layout.blocks), used, entries.as_ptr());
+            interleave(direct, to_u32(layout.blocks), used, entries.as_ptr());
             if self.signed {
                 (*direct).wr_set_mkey_sig_block.expect(SET)(direct, &raw const signature);
             }
-            done("configure a memory key", (*extended).wr_complete.expect(SET)(extended))?;
+            check_status("configure a memory key", (*extended).wr_complete.expect(SET)(extended))?;
             Ok((*self.raw).lkey)
         }
     }
@@ -210,7 +210,7 @@ impl Key {
         }
         let (check, mut fault) = (self.device.direct()._mlx5dv_mkey_check, dv::MkeyErr::default());
         // SAFETY: the key exists, and the structure is of the size given.
-        done("check a memory key", unsafe {
+        check_status("check a memory key", unsafe {
             check(self.raw, &raw mut fault, size_of_val(&fault))
         })?;
         match fault.err_type {

@@ -20,16 +20,16 @@ mod device;
 mod mlx5;
 mod mlx5_sys;
 mod pair;
+mod send_queue;
 mod sys;
-mod work;
 
 use std::io;
 
 pub(crate) use completions::{Completion, CompletionQueue, Notifier};
-pub(crate) use device::{Device, Port, Unusable, show_gid};
+pub(crate) use device::{Device, OpenError, Port, gid_to_ip};
 pub(crate) use mlx5::Scatter;
-pub(crate) use pair::{Address, MESSAGE_BYTES, PREFIX_BYTES, QueuePair, SEND_DEPTH};
-pub(crate) use work::{Landing, Loan, SLOT_BYTES, Window, Work};
+pub(crate) use pair::{MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, SEND_DEPTH};
+pub(crate) use send_queue::{ReadBuffer, RemoteReadGrant, SLOT_BYTES, SendQueue, Window};
 
 /// Why an RDMA operation failed, in words for an operator.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -55,7 +55,7 @@ impl VerbsError {
 }
 
 /// Checks a verb that returns null and sets `errno` on failure.
-fn made<T>(action: &str, object: *mut T) -> Result<*mut T, VerbsError> {
+fn check_ptr<T>(action: &str, object: *mut T) -> Result<*mut T, VerbsError> {
     if object.is_null() {
         return Err(VerbsError::of(action, &io::Error::last_os_error()));
     }
@@ -63,7 +63,7 @@ fn made<T>(action: &str, object: *mut T) -> Result<*mut T, VerbsError> {
 }
 
 /// Checks a verb that returns an error's number.
-fn done(action: &str, status: i32) -> Result<(), VerbsError> {
+fn check_status(action: &str, status: i32) -> Result<(), VerbsError> {
     match status {
         0 => Ok(()),
         -1 => Err(VerbsError::of(action, &io::Error::last_os_error())),
@@ -73,11 +73,11 @@ fn done(action: &str, status: i32) -> Result<(), VerbsError> {
 
 /// Checks a verb that takes memory away from the NIC. The memory must not be reused unless the verb
 /// worked or the device has gone, so any other failure panics.
-fn destroyed(what: &str, status: i32) {
+fn check_freed(what: &str, status: i32) {
     assert!(status == 0 || status == libc::EIO, "cannot destroy {what}: error {status}");
 }
 
 /// Every length here is bounded by that of a body.
-fn narrow(count: usize) -> u32 {
+fn to_u32(count: usize) -> u32 {
     u32::try_from(count).expect("a bounded length")
 }

@@ -10,9 +10,9 @@ use std::time::Duration;
 use cairn_reactor::{Buf, BufMut};
 
 use super::completions::{RECEIVE_BIT, TAG_SHIFT};
-use super::work::Work;
+use super::send_queue::SendQueue;
 use super::{Completion, CompletionQueue, Device, Port, Scatter, VerbsError};
-use super::{destroyed, done, made, narrow, sys};
+use super::{check_freed, check_ptr, check_status, sys, to_u32};
 use crate::RdmaConfig;
 use crate::metrics::METRICS;
 
@@ -32,7 +32,7 @@ const HOP_LIMIT: u8 = 64;
 
 /// What the other end needs in order to connect.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Address {
+pub(crate) struct QpAddress {
     pub(crate) gid: [u8; 16],
     pub(crate) number: u32,
     pub(crate) first_packet: u32,
@@ -70,14 +70,14 @@ impl State {
         let modify = self.device.verbs.ibv_modify_qp;
         // SAFETY: the queue pair exists, and the structure is of C's size.
         let status = unsafe { modify(self.raw, &raw mut change, sys::IBV_QP_STATE | mask) };
-        done("set up a queue pair", status)
+        check_status("set up a queue pair", status)
     }
 }
 
 /// A reliable-connected queue pair. It owns its receive buffers, and reposts them itself.
 pub(crate) struct QueuePair {
     /// The send queue.
-    pub(crate) work: Work,
+    pub(crate) sq: SendQueue,
     pub(crate) port: Port,
     device: Arc<Device>,
     raw: *mut sys::Qp,
@@ -109,14 +109,14 @@ impl QueuePair {
         let device = completions.notifier.device.clone();
         let port = device.port()?;
         let pinned = |bytes| BufMut::pinned(bytes).ok_or_else(VerbsError::out_of_memory);
-        let (prefixes, slots) = (pinned(receives * PREFIX_BYTES)?, pinned(Work::SLOTS_BYTES)?);
+        let (prefixes, slots) = (pinned(receives * PREFIX_BYTES)?, pinned(SendQueue::SLOTS_BYTES)?);
         let create = |max_inline_data| {
-            let mut wish = sys::QpInitAttr {
+            let mut attr = sys::QpInitAttr {
                 send_cq: completions.raw,
                 recv_cq: completions.raw,
-                max_send_wr: narrow(SEND_DEPTH),
-                max_recv_wr: narrow(receives),
-                max_send_sge: narrow(device.pieces_max),
+                max_send_wr: to_u32(SEND_DEPTH),
+                max_recv_wr: to_u32(receives),
+                max_send_sge: to_u32(device.pieces_max),
                 max_recv_sge: 2,
                 max_inline_data,
                 qp_type: sys::IBV_QPT_RC,
@@ -125,18 +125,18 @@ impl QueuePair {
             // SAFETY: the protection domain and the completion queue exist.
             let raw = unsafe {
                 match scatter {
-                    Scatter::List => (device.verbs.ibv_create_qp)(device.domain, &raw mut wish),
-                    _ => device.create_keyed_pair(&mut wish),
+                    Scatter::List => (device.verbs.ibv_create_qp)(device.domain, &raw mut attr),
+                    _ => device.create_keyed_pair(&mut attr),
                 }
             };
-            made("make a queue pair", raw).map(|raw| (raw, max_inline_data as usize))
+            check_ptr("make a queue pair", raw).map(|raw| (raw, max_inline_data as usize))
         };
         let (raw, inline_bytes) =
             create(INLINE_BYTES).or_else(|_| create(SHORT_INLINE_BYTES)).or_else(|_| create(0))?;
         METRICS.queue_pairs.inc();
         let tag = TAGS.fetch_add(1, Ordering::Relaxed);
         let mut pair = Self {
-            work: Work::new(device.clone(), raw, tag, slots, inline_bytes, scatter),
+            sq: SendQueue::new(device.clone(), raw, tag, slots, inline_bytes, scatter),
             port,
             raw,
             state: Arc::new(Mutex::new(State { device: device.clone(), raw })),
@@ -166,8 +166,8 @@ impl QueuePair {
         self.tag
     }
 
-    pub(crate) fn address(&self) -> Address {
-        Address {
+    pub(crate) fn address(&self) -> QpAddress {
+        QpAddress {
             gid: self.port.gid,
             // SAFETY: the queue pair exists.
             number: unsafe { (*self.raw).qp_num },
@@ -184,7 +184,7 @@ impl QueuePair {
     /// kernel resolves the peer's GID, for a second if no host has that GID.
     pub(crate) fn connector(
         &self,
-        peer: Address,
+        peer: QpAddress,
         config: &RdmaConfig,
     ) -> impl FnOnce() -> Result<(), VerbsError> + Send + use<> {
         let depth = |reads: u32| u8::try_from(reads.clamp(1, self.device.reads_max)).expect("few");
@@ -221,7 +221,7 @@ impl QueuePair {
             | sys::IBV_QP_RNR_RETRY
             | sys::IBV_QP_SQ_PSN
             | sys::IBV_QP_MAX_QP_RD_ATOMIC;
-        let (ours, theirs) = (super::show_gid(self.port.gid), super::show_gid(peer.gid));
+        let (ours, theirs) = (super::gid_to_ip(self.port.gid), super::gid_to_ip(peer.gid));
         let state = self.state.clone();
         move || {
             let state = state.lock().unwrap_or_else(PoisonError::into_inner);
@@ -241,8 +241,8 @@ impl QueuePair {
     fn post_receive(&mut self, slot: usize, rest: BufMut) -> Result<(), VerbsError> {
         let lkey = self.device.local_key;
         let mut pieces = [
-            sys::Sge { addr: self.prefix_at(slot), length: narrow(PREFIX_BYTES), lkey },
-            sys::Sge { addr: self.device.address_of(&rest), length: narrow(rest.len()), lkey },
+            sys::Sge { addr: self.prefix_at(slot), length: to_u32(PREFIX_BYTES), lkey },
+            sys::Sge { addr: self.device.address_of(&rest), length: to_u32(rest.len()), lkey },
         ];
         self.receives.push_back((slot, rest));
         let mut request = sys::RecvWr {
@@ -253,7 +253,7 @@ impl QueuePair {
         };
         let (post, mut bad) = (self.device.ops.post_recv.expect("a verb"), ptr::null_mut());
         // SAFETY: both pieces are left alone until the request completes or the pair is destroyed.
-        done("post a receive", unsafe { post(self.raw, &raw mut request, &raw mut bad) })
+        check_status("post a receive", unsafe { post(self.raw, &raw mut request, &raw mut bad) })
     }
 
     /// Takes one of this pair's completions, in order. A receive is posted again at once. After an
@@ -262,7 +262,7 @@ impl QueuePair {
         assert_eq!(ended.tag(), self.tag);
         ended.check(&self.device)?;
         if ended.0.wr_id & RECEIVE_BIT == 0 {
-            return self.work.complete(ended.0.wr_id).map(|()| None);
+            return self.sq.complete(ended.0.wr_id).map(|()| None);
         }
         let (slot, mut rest) = self.receives.pop_front().expect("a receive was posted");
         let bytes = ended.0.byte_len as usize;
@@ -293,9 +293,9 @@ impl Drop for QueuePair {
         let _ = state.modify(sys::QpAttr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, 0);
         state.raw = ptr::null_mut();
         // Soft-RoCE cannot destroy a queue pair to which a window is bound.
-        self.work.close_windows();
+        self.sq.close_windows();
         // SAFETY: the queue pair is destroyed once. Its buffers are freed only after this.
-        destroyed("a queue pair", unsafe { (self.device.verbs.ibv_destroy_qp)(self.raw) });
+        check_freed("a queue pair", unsafe { (self.device.verbs.ibv_destroy_qp)(self.raw) });
         METRICS.queue_pairs.dec();
     }
 }
@@ -305,7 +305,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_time_out_is_rounded_up_to_what_a_nic_can_count() {
+    fn a_timeout_is_rounded_up_to_what_a_nic_can_count() {
         for (ms, exponent) in [(0, 1), (1, 8), (60, 14), (67, 14), (68, 15), (1 << 40, 31)] {
             assert_eq!(timeout_exponent(Duration::from_millis(ms)), exponent, "{ms} ms");
         }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use cairn_fabric::{CallError, Config, Fabric, SplitAppend, Transport};
 use cairn_protocol::unit::TRAILER_BYTES;
-use cairn_protocol::wire::{Append, BODY_MAX_BYTES, Check, Code, Fence, Refusal, Scan, Thaw};
+use cairn_protocol::wire::{Append, BODY_MAX_BYTES, Check, Code, Fence, Refusal, Scan, Unfreeze};
 use cairn_protocol::{BLOCK_BYTES, Endpoint, Epoch, Level, Levels};
 use cairn_reactor::sim::Sim;
 use cairn_reactor::{Buf, BufList, BufMut, block_on};
 use cairn_security::Protection;
 
-use crate::media::{Medium, metric, sealing};
+use crate::media::{Medium, metric, simulated_guard};
 use crate::peer::*;
 
 #[test]
@@ -31,7 +31,7 @@ fn pipelined_calls_arrive_in_order_and_intact() {
                 99 => noise.clone().into(),
                 _ => (0..number % 4).map(piece).collect::<BufList>(),
             };
-            calls.push((append(fabric, to, number, body.clone(), PATIENT), body));
+            calls.push((append(fabric, to, number, body.clone(), TIMEOUT), body));
         }
         // The last is polled first: the order is that of calling.
         for (call, body) in calls.into_iter().rev() {
@@ -45,17 +45,17 @@ fn pipelined_calls_arrive_in_order_and_intact() {
 fn replies_and_refusals_reach_their_callers() {
     on_every_channel(async |_, fabric, to| {
         let fence = |epoch| Fence { epoch, ..Default::default() };
-        let held = fabric.call(to, &Thaw::default(), BufList::new(), PATIENT);
+        let held = fabric.call(to, &Unfreeze::default(), BufList::new(), TIMEOUT);
         let (fenced, _) =
-            fabric.call(to, &fence(Epoch::NONE), BufList::new(), PATIENT).await.unwrap();
+            fabric.call(to, &fence(Epoch::NONE), BufList::new(), TIMEOUT).await.unwrap();
         assert_eq!(fenced.end_bytes, u32::from(to.thread));
-        let stale = fabric.call(to, &fence(Epoch(4)), BufList::new(), PATIENT).await;
+        let stale = fabric.call(to, &fence(Epoch(4)), BufList::new(), TIMEOUT).await;
         assert_eq!(stale.unwrap_err(), CallError::Refused(Refusal::stale(Epoch(5))));
-        let dropped = fabric.call(to, &Scan::default(), BufList::new(), PATIENT).await;
+        let dropped = fabric.call(to, &Scan::default(), BufList::new(), TIMEOUT).await;
         assert_eq!(dropped.unwrap_err(), CallError::Refused(Code::Busy.into()));
-        let oversized = append(fabric, to, 0, BufMut::zeroed(BODY_MAX_BYTES + 1), PATIENT).await;
+        let oversized = append(fabric, to, 0, BufMut::zeroed(BODY_MAX_BYTES + 1), TIMEOUT).await;
         assert_eq!(oversized.unwrap_err(), CallError::Refused(Code::Invalid.into()));
-        fabric.call(to, &Check::default(), BufList::new(), PATIENT).await.unwrap();
+        fabric.call(to, &Check::default(), BufList::new(), TIMEOUT).await.unwrap();
         held.await.unwrap();
     });
 }
@@ -64,10 +64,10 @@ fn replies_and_refusals_reach_their_callers() {
 fn a_late_reply_is_not_taken_for_that_of_the_next_call() {
     on_every_channel(async |_, fabric, to| {
         ping(fabric, to).await.unwrap();
-        let late = fabric.call(to, &Thaw::default(), BufList::new(), Duration::from_millis(5));
+        let late = fabric.call(to, &Unfreeze::default(), BufList::new(), Duration::from_millis(5));
         assert_eq!(late.await.unwrap_err(), CallError::TimedOut);
         // This takes the slot of the first, whose reply then arrives before its own.
-        fabric.call(to, &Check::default(), BufList::new(), PATIENT).await.unwrap();
+        fabric.call(to, &Check::default(), BufList::new(), TIMEOUT).await.unwrap();
     });
 }
 
@@ -98,7 +98,7 @@ async fn echo_split_appends(fabric: &Fabric, to: Endpoint) {
         let mut expected = units.flat_map(<[_; 2]>::from).collect::<Vec<_>>().concat();
         expected.resize(expected.len().next_multiple_of(4096), 0);
         let body = SplitAppend::new(runs, trailers, expected.len().try_into().unwrap()).into();
-        let ((), echo) = fabric.call_shared(to, &Append::default(), &body, PATIENT).await.unwrap();
+        let ((), echo) = fabric.call_shared(to, &Append::default(), &body, TIMEOUT).await.unwrap();
         assert!(*echo == *expected);
     }
 }
@@ -109,7 +109,7 @@ fn a_split_append_arrives_laid_out_in_units() {
 }
 
 #[test]
-fn sealed_links_of_each_version_carry_bodies_of_every_size_and_shape() {
+fn protected_links_of_each_version_carry_bodies_of_every_size_and_layout() {
     let first = Levels { min: Level::FIRST, max: Level::FIRST };
     for medium in Medium::all().into_iter().filter(|it| it.0 != Transport::SharedMemory) {
         for (protection, levels) in [
@@ -117,14 +117,15 @@ fn sealed_links_of_each_version_carry_bodies_of_every_size_and_shape() {
             (Protection::Authenticated, Levels::SUPPORTED),
             (Protection::Encrypted, first),
         ] {
-            let config = |side| Config { guard: sealing(), protection, ..medium.config(side) };
+            let config =
+                |side| Config { guard: simulated_guard(), protection, ..medium.config(side) };
             let (server, _runtime) = Server::real_at(loopback(), Config { levels, ..config(1) });
             block_on(async {
                 let (fabric, to) = (client(CLUSTER, config(0)), server.thread(1));
-                medium.settle(&fabric, to).await;
+                medium.until_in_use(&fabric, to).await;
                 let before = metric("sealed_bytes_total");
                 let bodies = [0, 1, 4096, 8192, 8193, BODY_MAX_BYTES].map(|bytes| noise(1, bytes));
-                let calls = bodies.clone().map(|body| append(&fabric, to, 0, body, PATIENT));
+                let calls = bodies.clone().map(|body| append(&fabric, to, 0, body, TIMEOUT));
                 for (call, body) in calls.into_iter().zip(bodies) {
                     assert_eq!(call.await.unwrap().1, body);
                 }
@@ -143,7 +144,7 @@ fn a_local_call_neither_copies_its_body_nor_reenters() {
         for thread in [0, 0, 1] {
             server.seen.lock().unwrap().clear();
             let body = Buf::copy_from(&[1; 8192]);
-            let call = append(fabric, server.thread(thread), 0, body.clone(), PATIENT);
+            let call = append(fabric, server.thread(thread), 0, body.clone(), TIMEOUT);
             assert!(server.seen.lock().unwrap().is_empty());
             assert_eq!(call.await.unwrap().1.as_ptr(), body.as_ptr());
         }
@@ -151,12 +152,12 @@ fn a_local_call_neither_copies_its_body_nor_reenters() {
 }
 
 #[test]
-fn a_killed_process_lets_go_of_its_handlers() {
+fn a_killed_process_drops_its_handlers() {
     let sim = Sim::new(1);
     let (server, process) = Server::simulated(&sim.host("server"), Config::default());
     sim.block_on(async {
         let fabric = plain_client();
-        let _held = fabric.call(server.thread(0), &Thaw::default(), BufList::new(), PATIENT);
+        let _held = fabric.call(server.thread(0), &Unfreeze::default(), BufList::new(), TIMEOUT);
         ping(&fabric, server.thread(0)).await.unwrap();
     });
     process.kill();

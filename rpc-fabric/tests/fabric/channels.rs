@@ -21,13 +21,14 @@ const SHARED: Sharing = Sharing::Groups(NonZeroU16::MIN);
 
 /// Keeps a thread from running until the result is dropped.
 async fn freeze(thread: &Handle) -> mpsc::Sender<()> {
-    let ((thaw, thawed), (frozen, is_frozen)) = (mpsc::channel(), cairn_reactor::remote::oneshot());
+    let ((unfreeze, unfrozen), (frozen, is_frozen)) =
+        (mpsc::channel(), cairn_reactor::remote::oneshot());
     drop(thread.spawn(async move || {
         frozen.send(()).unwrap();
-        thawed.recv().unwrap_err();
+        unfrozen.recv().unwrap_err();
     }));
     is_frozen.await.unwrap();
-    thaw
+    unfreeze
 }
 
 /// Starts the calling test again in a child process, which serves on `medium`. In that child it
@@ -57,10 +58,10 @@ fn a_peer_s_death_in_mid_transfer_fails_the_calls_and_its_successor_is_found() {
         let (mut child, to) = server_process(medium);
         block_on(async {
             let fabric = client(CLUSTER, Config { sharing: SHARED, ..medium.config(0) });
-            medium.settle(&fabric, to).await;
+            medium.until_in_use(&fabric, to).await;
             // More than the channel holds, so that the peer cannot finish while this thread kills it.
             let (body, count) = (noise(1, BODY_MAX_BYTES), if in_guest() { 6 } else { 16 });
-            let mut calls = (0..count).map(|nth| append(&fabric, to, nth, body.clone(), PATIENT));
+            let mut calls = (0..count).map(|nth| append(&fabric, to, nth, body.clone(), TIMEOUT));
             let (first, rest) = (calls.next().unwrap(), calls.collect::<Vec<_>>());
             assert_eq!(first.await.unwrap().1, body);
             assert_eq!(fabric.transport(to), Some(medium.0));
@@ -79,9 +80,9 @@ fn a_peer_s_death_in_mid_transfer_fails_the_calls_and_its_successor_is_found() {
             assert!(failed > 0, "{medium:?}");
 
             let (successor, _runtime) = medium.server_at(to.address);
-            medium.settle(&fabric, to).await;
+            medium.until_in_use(&fabric, to).await;
             let body = body.slice(..100_000);
-            assert_eq!(append(&fabric, to, 99, body.clone(), PATIENT).await.unwrap().1, body);
+            assert_eq!(append(&fabric, to, 99, body.clone(), TIMEOUT).await.unwrap().1, body);
             assert_eq!(*successor.seen.lock().unwrap(), [99]);
         });
     }
@@ -99,7 +100,7 @@ fn a_sender_that_runs_out_of_credits_or_room_waits_and_loses_nothing() {
                 let (waits, frozen) = (metric("rdma_credit_waits_total"), freeze(thread).await);
                 let size = |nth| if nth % 50 == 49 { 1 << 20 } else { 100 + nth as usize * 20 };
                 let bodies: Vec<_> = (0..400).map(|nth| noise(nth, size(nth))).collect();
-                let call = |(nth, body)| append(&fabric, to, nth, Clone::clone(body), PATIENT);
+                let call = |(nth, body)| append(&fabric, to, nth, Clone::clone(body), TIMEOUT);
                 let mut calls: Vec<_> =
                     (0..).zip::<&[cairn_reactor::Buf]>(&bodies).map(call).collect();
                 assert!(timeout(Duration::from_millis(300), &mut calls[0]).await.is_err());
@@ -116,7 +117,7 @@ fn a_sender_that_runs_out_of_credits_or_room_waits_and_loses_nothing() {
 }
 
 /// Descriptors, shared mappings, and the kernel's RDMA objects and locked memory.
-fn holdings() -> (usize, usize, Option<([usize; 4], String)>) {
+fn resources() -> (usize, usize, Option<([usize; 4], String)>) {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let locked = status.lines().find(|line| line.starts_with("VmPin")).unwrap().to_owned();
     (
@@ -135,32 +136,32 @@ fn two_hundred_reconnections_leak_nothing() {
         let calling = medium.config(0);
         medium.config(1);
         // A thread's buffer cache is freed when it ends, so all threads here are short-lived.
-        let (before, pinned_before) = (holdings(), pinned_bytes_in_use());
+        let (before, pinned_before) = (resources(), pinned_bytes_in_use());
         let churn = || {
             let (server, _runtime) = medium.server();
-            let listening = holdings();
+            let listening = resources();
             for round in 0..200 {
                 block_on(async {
                     let (fabric, to) = (client(CLUSTER, calling.clone()), server.thread(1));
-                    medium.settle(&fabric, to).await;
+                    medium.until_in_use(&fabric, to).await;
                     let body = noise(round, 20_000);
                     assert_eq!(
-                        append(&fabric, to, 0, body.clone(), PATIENT).await.unwrap().1,
+                        append(&fabric, to, 0, body.clone(), TIMEOUT).await.unwrap().1,
                         body
                     );
                     // This call's body is granted, or in transit, when the connection ends.
-                    let _cut = append(&fabric, to, 1, body, PATIENT);
+                    let _cut = append(&fabric, to, 1, body, TIMEOUT);
                     sleep(Duration::ZERO).await;
                 });
             }
             let began = Instant::now();
-            while holdings() != listening {
-                assert!(began.elapsed() < WAIT_MAX, "{:?} against {listening:?}", holdings());
+            while resources() != listening {
+                assert!(began.elapsed() < WAIT_MAX, "{:?} against {listening:?}", resources());
                 thread::sleep(Duration::from_millis(20));
             }
         };
         thread::scope(|scope| scope.spawn(churn).join().unwrap());
-        assert_eq!(holdings(), before);
+        assert_eq!(resources(), before);
         assert!(pinned_bytes_in_use() <= pinned_before);
         assert_eq!((metric("rdma_queue_pairs"), metric("links")), (0.0, 0.0));
     }
@@ -203,7 +204,7 @@ fn the_links_of_a_mesh_of_groups_and_of_all_shared_are_as_many_as_the_formula_sa
                         let at =
                             |&address| (0..THREADS).map(move |thread| Endpoint { address, thread });
                         for to in addresses.iter().flat_map(at).filter(|&to| !fabric.is_local(to)) {
-                            medium.settle(fabric, to).await;
+                            medium.until_in_use(fabric, to).await;
                             let served_by = fence(fabric, to).await.unwrap().0.end_bytes;
                             assert_eq!(served_by, u32::from(to.thread));
                         }
@@ -219,7 +220,7 @@ fn the_links_of_a_mesh_of_groups_and_of_all_shared_are_as_many_as_the_formula_sa
                 assert_eq!(rdma_objects("qp"), node_count * 2 * ending_at_one, "{sharing:?}");
             }
             let links =
-                block_on(async { plain_client().survey(addresses[0], PATIENT).await.unwrap() });
+                block_on(async { plain_client().list_links(addresses[0], TIMEOUT).await.unwrap() });
             assert_eq!(links.len(), ending_at_one, "{sharing:?}");
             assert!(links.iter().all(|link| link.transport == medium.0.name()), "{links:?}");
             for thread in 0..THREADS.into() {

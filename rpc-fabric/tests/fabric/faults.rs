@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cairn_fabric::{CallError, Config};
-use cairn_protocol::wire::{Check, Thaw};
+use cairn_protocol::wire::{Check, Unfreeze};
 use cairn_reactor::sim::Sim;
 use cairn_reactor::{Buf, BufList, block_on, now, sleep};
 
@@ -19,7 +19,7 @@ fn a_death_fails_calls_at_once_and_a_restart_is_found() {
     let to = server.thread(1);
     let fabric = sim.block_on(async {
         let fabric = plain_client();
-        let held = fabric.call(to, &Thaw::default(), BufList::new(), PATIENT);
+        let held = fabric.call(to, &Unfreeze::default(), BufList::new(), TIMEOUT);
         ping(&fabric, to).await.unwrap();
         process.kill();
         let killed_at = now();
@@ -41,7 +41,7 @@ fn a_real_peer_s_death_fails_its_calls() {
     let (server, runtime) = Server::real();
     block_on(async {
         let (fabric, to) = (plain_client(), server.thread(1));
-        let held = fabric.call(to, &Thaw::default(), BufList::new(), PATIENT);
+        let held = fabric.call(to, &Unfreeze::default(), BufList::new(), TIMEOUT);
         ping(&fabric, to).await.unwrap();
         drop(runtime);
         assert_eq!(held.await.unwrap_err(), CallError::Unreachable);
@@ -56,7 +56,7 @@ fn each_call_times_out_at_its_own_deadline() {
         let (fabric, start) = (plain_client(), now());
         let call = |ms| {
             let limit = Duration::from_millis(ms);
-            (limit, fabric.call(server.thread(0), &Thaw::default(), BufList::new(), limit))
+            (limit, fabric.call(server.thread(0), &Unfreeze::default(), BufList::new(), limit))
         };
         for (limit, call) in [900, 51, 50, 7].map(call).into_iter().rev() {
             assert_eq!(call.await.unwrap_err(), CallError::TimedOut);
@@ -71,17 +71,17 @@ fn a_silent_link_is_torn_down_but_not_one_whose_handler_is_slow() {
     let (server, process) = Server::simulated(&sim.host("server"), Config::default());
     sim.block_on(async {
         let (fabric, to) = (plain_client(), server.thread(0));
-        let thaw = |timeout| fabric.call(to, &Thaw::default(), BufList::new(), timeout);
-        let slow = thaw(PATIENT);
+        let unfreeze = |timeout| fabric.call(to, &Unfreeze::default(), BufList::new(), timeout);
+        let slow = unfreeze(TIMEOUT);
         for _ in 0..10 {
-            assert_eq!(thaw(SECOND).await.unwrap_err(), CallError::TimedOut);
+            assert_eq!(unfreeze(SECOND).await.unwrap_err(), CallError::TimedOut);
         }
-        fabric.call(to, &Check::default(), BufList::new(), PATIENT).await.unwrap();
+        fabric.call(to, &Check::default(), BufList::new(), TIMEOUT).await.unwrap();
         slow.await.unwrap();
 
         process.pause();
-        let (start, lost) = (now(), thaw(PATIENT));
-        assert_eq!(thaw(SECOND).await.unwrap_err(), CallError::TimedOut);
+        let (start, lost) = (now(), unfreeze(TIMEOUT));
+        assert_eq!(unfreeze(SECOND).await.unwrap_err(), CallError::TimedOut);
         assert_eq!(lost.await.unwrap_err(), CallError::Unreachable);
         assert!(start.elapsed() < SECOND * 5);
         assert_eq!(ping(&fabric, to).await.unwrap_err(), CallError::Unreachable);
@@ -117,7 +117,7 @@ fn a_frozen_peer_is_silent_and_only_a_partition_cuts_it_off() {
     let (server, process) = Server::simulated(&host, Config::default());
     sim.block_on(async {
         let (fabric, to) = (plain_client(), server.thread(0));
-        let held = fabric.call(to, &Thaw::default(), BufList::new(), PATIENT);
+        let held = fabric.call(to, &Unfreeze::default(), BufList::new(), TIMEOUT);
         sleep(SECOND * 2).await;
         assert_eq!(fabric.silence(to), Duration::ZERO);
 

@@ -4,14 +4,14 @@ use std::num::NonZeroU16;
 use std::time::Duration;
 
 use cairn_fabric::{CallError, Config, Sharing};
-use cairn_protocol::wire::{Append, Check, Code, Read, Thaw};
+use cairn_protocol::wire::{Append, Check, Code, Read, Unfreeze};
 use cairn_reactor::net::{Reader, Stream};
 use cairn_reactor::sim::Sim;
 use cairn_reactor::{BufList, BufMut, sleep, timeout};
 use futures_util::future::join_all;
 
+use crate::bad_peers::{greet, request};
 use crate::peer::*;
-use crate::strangers::{greet, request};
 
 const SOON: Duration = Duration::from_millis(100);
 
@@ -34,7 +34,7 @@ fn the_queue_to_a_frozen_peer_is_capped_and_emptied_of_dead_calls() {
                 join_all(calls).await.into_iter().map(Result::unwrap_err).collect();
             assert_eq!(errors, [[CallError::TimedOut; 32].as_slice(), &[busy(); 8]].concat());
         }
-        (0..1000).for_each(|_| drop(append(&fabric, to, 2, body.clone(), PATIENT)));
+        (0..1000).for_each(|_| drop(append(&fabric, to, 2, body.clone(), TIMEOUT)));
         process.resume();
         ping(&fabric, to).await.unwrap();
         let seen = server.seen.lock().unwrap();
@@ -50,13 +50,14 @@ fn held_requests_are_capped_without_blocking_the_connection_for_good() {
     let (server, _process) = Server::simulated(&sim.host("server"), config);
     sim.block_on(async {
         let (fabric, other, to) = (plain_client(), plain_client(), server.thread(0));
-        let mut thaws: Vec<_> =
-            (0..15).map(|_| fabric.call(to, &Thaw::default(), BufList::new(), PATIENT)).collect();
-        for excess in thaws.split_off(10) {
+        let mut unfreezes: Vec<_> = (0..15)
+            .map(|_| fabric.call(to, &Unfreeze::default(), BufList::new(), TIMEOUT))
+            .collect();
+        for excess in unfreezes.split_off(10) {
             assert_eq!(excess.await.unwrap_err(), busy());
         }
-        other.call(to, &Check::default(), BufList::new(), PATIENT).await.unwrap();
-        assert!(join_all(thaws).await.iter().all(Result::is_ok));
+        other.call(to, &Check::default(), BufList::new(), TIMEOUT).await.unwrap();
+        assert!(join_all(unfreezes).await.iter().all(Result::is_ok));
 
         // A read is short, but counts as the reply that it asks for.
         let read = Read { blocks: 256, ..Default::default() };
@@ -74,7 +75,7 @@ fn a_full_thread_does_not_get_a_shared_link_s_other_requests_refused() {
     sim.block_on(async {
         let sharing = Sharing::Groups(NonZeroU16::MIN);
         let fabric = client(CLUSTER, Config { sharing, ..Config::default() });
-        let hold = |_| fabric.call(server.thread(1), &Thaw::default(), BufList::new(), PATIENT);
+        let hold = |_| fabric.call(server.thread(1), &Unfreeze::default(), BufList::new(), TIMEOUT);
         let mut held: Vec<_> = (0..11).map(hold).collect();
         assert_eq!(held.pop().unwrap().await.unwrap_err(), busy());
         ping(&fabric, server.thread(0)).await.unwrap();

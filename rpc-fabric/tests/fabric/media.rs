@@ -29,7 +29,7 @@ pub fn nic(side: u8) -> RdmaConfig {
 }
 
 /// A guard whose links are protected, without certificates.
-pub fn sealing() -> Guard {
+pub fn simulated_guard() -> Guard {
     Guard::simulated(Principal::new(Role::Node, "node"))
 }
 
@@ -73,13 +73,13 @@ impl Medium {
     pub async fn connect(self, server: &Server, sharing: Sharing) -> Fabric {
         let fabric = client(CLUSTER, Config { sharing, ..self.config(0) });
         for thread in 0..2 {
-            self.settle(&fabric, server.thread(thread)).await;
+            self.until_in_use(&fabric, server.thread(thread)).await;
         }
         fabric
     }
 
     /// Makes calls that the server does not record, until the link is on this transport.
-    pub async fn settle(self, fabric: &Fabric, to: Endpoint) {
+    pub async fn until_in_use(self, fabric: &Fabric, to: Endpoint) {
         let began = now();
         loop {
             let was_there = fabric.transport(to) == Some(self.0);
@@ -88,7 +88,7 @@ impl Medium {
                 return;
             }
             if began.elapsed() > WAIT_MAX {
-                panic!("not on {self:?}: {:?}", fabric.survey(to.address, PATIENT).await);
+                panic!("not on {self:?}: {:?}", fabric.list_links(to.address, TIMEOUT).await);
             }
             sleep(Duration::from_millis(1)).await;
         }

@@ -16,7 +16,7 @@ use cairn_reactor::{ALIGNMENT_BYTES, Buf, BufList, BufMut, Handle, Runtime, bloc
 use crate::media::Medium;
 
 pub const CLUSTER: ClusterId = ClusterId(0xc1);
-pub const PATIENT: Duration = Duration::from_secs(100);
+pub const TIMEOUT: Duration = Duration::from_secs(100);
 
 /// Two threads. `Append` is echoed, `Fence` is refused as stale unless its epoch is 0, and `Block`
 /// requests are held until a `Check` comes.
@@ -118,7 +118,7 @@ pub fn append(
 }
 
 pub fn ping(fabric: &Fabric, to: Endpoint) -> Call<Append> {
-    append(fabric, to, 0, Buf::default(), PATIENT)
+    append(fabric, to, 0, Buf::default(), TIMEOUT)
 }
 
 /// Runs `test` against a server in another process, simulated and then real.
@@ -176,7 +176,7 @@ pub fn on_every_channel(test: impl AsyncFn(&Server, &Fabric, Endpoint)) {
 
 /// A call that the server answers at once, and does not record.
 pub fn fence(fabric: &Fabric, to: Endpoint) -> Call<Fence> {
-    fabric.call(to, &Fence::default(), BufList::new(), PATIENT)
+    fabric.call(to, &Fence::default(), BufList::new(), TIMEOUT)
 }
 
 /// Bytes that depend on `seed`.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::process::Command;
 use std::time::Duration;
 
-use cairn_fabric::{Config, Fabric, Rdma, RdmaConfig, Sharing, Transport, Verdict, qualify};
+use cairn_fabric::{CheckResult, Config, Fabric, Rdma, RdmaConfig, Sharing, Transport, qualify};
 use cairn_protocol::{Endpoint, wire::BODY_MAX_BYTES};
 use cairn_reactor::{BufList, block_on, now, sleep};
 use cairn_security::Protection;
@@ -51,7 +51,7 @@ fn with(config: &RdmaConfig, side: usize) -> Config {
 async fn await_reason(fabric: &Fabric, to: Endpoint, words: &str) {
     let began = now();
     loop {
-        let links = fabric.survey(to.address, PATIENT).await.unwrap();
+        let links = fabric.list_links(to.address, TIMEOUT).await.unwrap();
         if matches!(&links[..], [link] if link.transport == "tcp" && link.reason.contains(words)) {
             return;
         }
@@ -69,7 +69,7 @@ fn other_podsets_and_clients_stay_on_tcp() {
             let (fabric, to) = (client(CLUSTER, config), server.thread(1));
             await_reason(&fabric, to, words).await;
             assert_eq!(
-                append(&fabric, to, 0, noise(0, 99_999), PATIENT).await.unwrap().1.len(),
+                append(&fabric, to, 0, noise(0, 99_999), TIMEOUT).await.unwrap().1.len(),
                 99_999
             );
             assert_eq!((fabric.transport(to), rdma_objects("qp")), (Some(Transport::Tcp), 0));
@@ -83,8 +83,8 @@ fn nics_with_other_limits_carry_every_size() {
     for (side, passes) in [(INTEL, 4), (BROADCOM, 2)] {
         let checks = qualify(&nic(side));
         let (passed, absent) = checks.split_at(passes);
-        assert!(passed.iter().all(|(_, it)| matches!(it, Verdict::Passed(_))), "{checks:?}");
-        assert!(absent.iter().all(|(_, it)| matches!(it, Verdict::Absent(_))), "{checks:?}");
+        assert!(passed.iter().all(|(_, it)| matches!(it, CheckResult::Passed(_))), "{checks:?}");
+        assert!(absent.iter().all(|(_, it)| matches!(it, CheckResult::Absent(_))), "{checks:?}");
     }
     // With one credit, every part waits for a receive.
     let nics = [(INTEL, 16), (BROADCOM, 16), (BROADCOM, 1)]
@@ -100,7 +100,7 @@ fn nics_with_other_limits_carry_every_size() {
     ] {
         let config = |side, nth: usize| Config {
             rdma: nics[nth].clone(),
-            guard: sealing(),
+            guard: simulated_guard(),
             protection,
             sharing: Sharing::Mesh,
             ..Medium(Transport::Tcp).config(side)
@@ -110,11 +110,11 @@ fn nics_with_other_limits_carry_every_size() {
         block_on(async {
             let (fabric, medium) = (client(CLUSTER, config(0, caller)), Medium(Transport::Rdma));
             for thread in 0..2 {
-                medium.settle(&fabric, server.thread(thread)).await;
+                medium.until_in_use(&fabric, server.thread(thread)).await;
             }
             let large = BufList::from(noise(2, large_bytes));
             let call = |body: &BufList| {
-                (append(&fabric, server.thread(1), 0, body.clone(), PATIENT), body.clone())
+                (append(&fabric, server.thread(1), 0, body.clone(), TIMEOUT), body.clone())
             };
             let all = [&large].into_iter().chain(&bodies).chain([&large]);
             for (call, body) in all.map(call).collect::<Vec<_>>() {
@@ -138,9 +138,9 @@ fn links_take_turns_at_a_single_read() {
     block_on(async {
         let (fabric, body) = (client(CLUSTER, calling), noise(1, 300_000));
         for thread in 0..2 {
-            medium.settle(&fabric, server.thread(thread)).await;
+            medium.until_in_use(&fabric, server.thread(thread)).await;
         }
-        let call = |nth: u16| append(&fabric, server.thread(nth % 2), 0, body.clone(), PATIENT);
+        let call = |nth: u16| append(&fabric, server.thread(nth % 2), 0, body.clone(), TIMEOUT);
         for call in (0..12).map(call).collect::<Vec<_>>() {
             assert_eq!(call.await.unwrap().1, body);
         }
@@ -149,11 +149,11 @@ fn links_take_turns_at_a_single_read() {
 }
 
 fn a_stall_moves_a_busy_link_to_tcp_and_back_with_each_call_arriving_once() {
-    let hasty = |side: u8| {
+    let short_timeout = |side: u8| {
         with(&RdmaConfig { timeout: Duration::from_millis(200), ..nic(side) }, side.into())
     };
-    let (server, _runtime) = Server::real_at(loopback(), hasty(1));
-    let calling = hasty(0);
+    let (server, _runtime) = Server::real_at(loopback(), short_timeout(1));
+    let calling = short_timeout(0);
     let switch = |position| {
         let script = format!("{SCRIPTS}/soft-roce {position}");
         std::thread::spawn(move || shell(&script))
@@ -169,7 +169,7 @@ fn a_stall_moves_a_busy_link_to_tcp_and_back_with_each_call_arriving_once() {
             while settled < 40 {
                 assert!(began.elapsed() < WAIT_MAX, "the link did not move to {transport}");
                 let body = noise(made, [0, 100, 8192, 8193, 70_000][made as usize % 5]);
-                calls.push_back((append(&fabric, to, made, body.clone(), PATIENT), body));
+                calls.push_back((append(&fabric, to, made, body.clone(), TIMEOUT), body));
                 made += 1;
                 if calls.len() == 24 {
                     let (call, body) = calls.pop_front().unwrap();

@@ -8,14 +8,14 @@ use std::{
 use rustls::{KeyLog, ServerConfig, ServerConnection};
 
 use super::{RecordLayer, SavedRecordLayer};
-use crate::{Guard, Service, Session, lock, session::no_certificate};
+use crate::{Guard, TlsService, TlsSession, lock, session::no_certificate};
 
 const LABELS: [&str; 2] = ["SERVER_TRAFFIC_SECRET_0", "CLIENT_TRAFFIC_SECRET_0"];
 
 /// The server's end of an NBD connection's TLS handshake.
 pub struct ServerHandshake {
     /// Feed the session one record at a time, and no record that follows the handshake.
-    pub session: Session,
+    pub session: TlsSession,
     secrets: Arc<TrafficSecrets>,
 }
 
@@ -40,12 +40,12 @@ impl fmt::Debug for TrafficSecrets {
 
 impl ServerHandshake {
     pub fn new(guard: &Guard) -> io::Result<Self> {
-        let config = guard.server_config(Service::Nbd).ok_or_else(no_certificate)?;
+        let config = guard.server_config(TlsService::Nbd).ok_or_else(no_certificate)?;
         let (mut config, secrets) =
             (ServerConfig::clone(&config), Arc::<TrafficSecrets>::default());
         (config.key_log, config.enable_secret_extraction) = (secrets.clone(), true);
         let connection = ServerConnection::new(config.into()).map_err(io::Error::other)?;
-        Ok(Self { session: Session::new(connection), secrets })
+        Ok(Self { session: TlsSession::new(connection), secrets })
     }
 
     /// Call this once the handshake is over, and the session's output has been taken.

@@ -3,19 +3,21 @@
 use prost::Message;
 
 use super::*;
-use crate::{Authority, Guard, Order, Role, Service, Session};
+use crate::{Authority, CredentialSpec, Guard, Role, TlsService, TlsSession};
 
 /// Connects a client that uses only `rustls` to a server that uses a `RecordLayer`.
-fn connect() -> (Session, RecordLayer) {
+fn connect() -> (TlsSession, RecordLayer) {
     let root = tempfile::tempdir().unwrap();
     let authority = Authority::create(&root.path().join("authority"), "a").unwrap();
-    authority.issue(&Order::new(Principal::new(Role::Node, "n")), &root.path().join("n")).unwrap();
+    authority
+        .issue(&CredentialSpec::new(Principal::new(Role::Node, "n")), &root.path().join("n"))
+        .unwrap();
     let guard = Guard::load(&root.path().join("n")).unwrap();
-    let mut client = Session::connect(&guard, Service::Nbd).unwrap();
+    let mut client = TlsSession::connect(&guard, TlsService::Nbd).unwrap();
     let mut server = ServerHandshake::new(&guard).unwrap();
     while server.session.is_handshaking() {
-        server.session.absorb(&client.take_output(), &mut Vec::new()).unwrap();
-        client.absorb(&server.session.take_output(), &mut Vec::new()).unwrap();
+        server.session.receive_record(&client.take_output(), &mut Vec::new()).unwrap();
+        client.receive_record(&server.session.take_output(), &mut Vec::new()).unwrap();
     }
     let server = server.finish().unwrap();
     assert_eq!(Some(server.peer()), guard.principal().as_ref());
@@ -28,7 +30,7 @@ fn reload(server: RecordLayer) -> RecordLayer {
 }
 
 /// The plaintext that the server decrypts from the client's output, and whether more may follow.
-fn receive(client: &mut Session, server: &mut RecordLayer) -> (Vec<u8>, bool) {
+fn receive(client: &mut TlsSession, server: &mut RecordLayer) -> (Vec<u8>, bool) {
     let (output, mut all, mut plain, mut more) = (client.take_output(), vec![], vec![], true);
     let mut rest = &output[..];
     while let [_, _, _, high, low, ..] = *rest {
@@ -40,13 +42,13 @@ fn receive(client: &mut Session, server: &mut RecordLayer) -> (Vec<u8>, bool) {
 }
 
 /// Sends data both ways, and returns how many records the server sent.
-fn exchange(client: &mut Session, server: &mut RecordLayer) -> usize {
+fn exchange(client: &mut TlsSession, server: &mut RecordLayer) -> usize {
     let data: Vec<u8> = (0..=250).cycle().take(2 * FRAGMENT_BYTES_MAX + 1).collect();
     client.write(&data).unwrap();
     assert!(receive(client, server) == (data.clone(), true));
     let (mut plain, mut records) = (Vec::new(), 0);
     server.encrypt(&data, |record| {
-        assert!(client.absorb(record, &mut plain).unwrap());
+        assert!(client.receive_record(record, &mut plain).unwrap());
         records += 1;
     });
     assert!(plain == data);
@@ -77,7 +79,7 @@ fn data_key_updates_and_the_close_survive_a_save() {
     }
     client.finish();
     assert_eq!(receive(&mut client, &mut server), (vec![], false));
-    assert!(!client.absorb(&server.close_notify(), &mut Vec::new()).unwrap());
+    assert!(!client.receive_record(&server.close_notify(), &mut Vec::new()).unwrap());
 }
 
 #[test]

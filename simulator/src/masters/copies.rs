@@ -16,7 +16,7 @@ use cairn_protocol::{
 use cairn_reactor::{Instant, now};
 
 /// An allocation must count a node as up once it has sent heartbeats for this long.
-const SETTLING: Duration = Duration::from_millis(300);
+const SETTLE_TIME: Duration = Duration::from_millis(300);
 
 /// An unbroken series of answered heartbeats with the same working disks.
 struct Uptime {
@@ -58,22 +58,22 @@ impl CopyCheck {
 
     pub fn note_request(&mut self, request: &pb::Request) -> Option<Call> {
         match request.body.as_ref()? {
-            Request::ChunkHeartbeat(beat) => {
-                let working = beat.disks.iter().filter(|disk| disk.failure.is_empty());
+            Request::ChunkHeartbeat(heartbeat) => {
+                let working = heartbeat.disks.iter().filter(|disk| disk.failure.is_empty());
                 let disks = working.map(|disk| disk.id).collect();
                 Some(Call::Heartbeat {
-                    node: beat.node.as_ref()?.name.clone(),
-                    address: beat.node.as_ref()?.address.parse().ok()?,
+                    node: heartbeat.node.as_ref()?.name.clone(),
+                    address: heartbeat.node.as_ref()?.address.parse().ok()?,
                     disks,
                     arrived: now(),
                 })
             }
             Request::UpdateSegment(update) => {
-                let (segment, wish) = (update.segment?, update.allocate.as_ref()?);
+                let (segment, allocate) = (update.segment?, update.allocate.as_ref()?);
                 // Release 0.1.0 does not say which of the disks that it avoids are failing.
                 let is_first =
                     request.release.as_ref().is_none_or(|it| it.levels().max == Level::FIRST);
-                let failing = if is_first { &wish.avoid } else { &wish.failing }.clone();
+                let failing = if is_first { &allocate.avoid } else { &allocate.failing }.clone();
                 let key = (segment.volume, segment.index, update.epoch, update.serial);
                 self.updates.insert(key).then(|| Call::Allocation { failing, arrived: now() })
             }
@@ -91,17 +91,20 @@ impl CopyCheck {
 
     /// Checks a reply of the current leader, and returns the violation if there is one.
     pub fn check(&mut self, call: Call, reply: &pb::Reply, settings: &Settings) -> Option<String> {
-        let silence = settings.blockserver_unreachable_after.min(settings.chunkserver_down_after);
+        let limit = settings.blockserver_unreachable_after.min(settings.chunkserver_down_after);
         let is_unbroken = |uptime: &Uptime| {
-            uptime.last.elapsed() < silence
-                && self.refusals.get(&uptime.address) < Some(&uptime.last)
+            uptime.last.elapsed() < limit && self.refusals.get(&uptime.address) < Some(&uptime.last)
         };
         match (call, reply.body.as_ref()?) {
-            (Call::Heartbeat { node, address, mut disks, arrived }, Reply::ChunkOrders(orders)) => {
-                disks.retain(|disk| !orders.unused_disks.contains(disk));
+            (
+                Call::Heartbeat { node, address, mut disks, arrived },
+                Reply::ChunkDirectives(directives),
+            ) => {
+                disks.retain(|disk| !directives.unused_disks.contains(disk));
                 let earlier = self.nodes.remove(&node);
                 let earlier = earlier.filter(|it| is_unbroken(it) && it.disks == disks);
-                let since = earlier.filter(|_| !orders.send_inventory).map_or(now(), |it| it.since);
+                let since =
+                    earlier.filter(|_| !directives.send_inventory).map_or(now(), |it| it.since);
                 self.nodes.insert(node, Uptime { address, since, last: arrived, disks });
                 None
             }
@@ -119,7 +122,7 @@ impl CopyCheck {
                 let chunk = updated.allocated.as_ref().filter(|chunk| chunk.group.is_none())?;
                 let is_up = |it: &&Uptime| {
                     is_unbroken(it)
-                        && it.since + SETTLING <= arrived
+                        && it.since + SETTLE_TIME <= arrived
                         && it.disks.iter().any(|disk| !failing.contains(disk))
                 };
                 let (copies, up) = (chunk.disks.len(), self.nodes.values().filter(is_up).count());

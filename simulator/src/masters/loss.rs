@@ -6,27 +6,27 @@ use std::{rc::Rc, time::Duration};
 use cairn_metadata::State;
 use cairn_protocol::{
     ClusterId,
-    pb::{self, recovery::Phase},
+    pb::{self, metadata_recovery::Phase},
 };
 use cairn_reactor::sleep;
 
-use super::{Group, Reign, Stored};
+use super::{LeaderRc, MasterGroup, RaftStore};
 use crate::{
     cluster::Node,
-    faults::Strike,
+    faults::Injection,
     operator::{Operator, RETRY_PAUSE},
     plan::millis,
-    tally::{Fault, Feat},
-    world::dice,
+    stats::{Activity, Fault},
+    world::new_rng,
 };
 
-fn blank() -> Stored {
+fn blank() -> RaftStore {
     (State::default().snapshot(), Vec::new())
 }
 
-impl Group {
+impl MasterGroup {
     /// Whether blank masters bootstrapped `cluster` after the real one was lost.
-    pub fn is_bygone(&self, cluster: ClusterId) -> bool {
+    pub fn is_interim(&self, cluster: ClusterId) -> bool {
         self.lost_cluster.get().is_some_and(|lost| lost != cluster)
     }
 
@@ -34,21 +34,21 @@ impl Group {
     pub fn is_blank(&self) -> bool {
         let leader = self.leader.borrow();
         let cluster = leader.as_ref().map(|leader| leader.consensus().0.state.borrow().cluster());
-        self.is_bygone(cluster.unwrap_or(ClusterId::NONE))
+        self.is_interim(cluster.unwrap_or(ClusterId::NONE))
     }
 
     /// A copy of the masters' directories, or `None` if they are blank or the disks have no
     /// archive.
-    fn copy_directories(&self) -> Option<Stored> {
+    fn copy_directories(&self) -> Option<RaftStore> {
         let leader = self.leader.borrow().clone()?;
         let state = leader.consensus().0.state.borrow();
         (self.has_archive.get() && !self.is_blank()).then(|| (state.snapshot(), Vec::new()))
     }
 
     /// Stops every master, and starts them again after `gap` with these directories or their own.
-    async fn restart(self: &Rc<Self>, gap: Duration, directories: Option<Stored>) -> bool {
-        let replace = |stored: &mut Stored| {
-            self.is_vouched_for.set(false);
+    async fn restart(self: &Rc<Self>, gap: Duration, directories: Option<RaftStore>) -> bool {
+        let replace = |stored: &mut RaftStore| {
+            self.is_fresh.set(false);
             if let Some(directories) = directories {
                 *stored = directories;
             }
@@ -69,35 +69,36 @@ impl Group {
 async fn recover(operator: &Operator) {
     let (masters, cluster) =
         (operator.client.masters().unjoined(), operator.client.masters().cluster());
-    let is_back = |it: pb::Recovery| it.phase() == Phase::Serving && it.cluster == cluster.0;
+    let is_back =
+        |it: pb::MetadataRecovery| it.phase() == Phase::Serving && it.cluster == cluster.0;
     while !masters.call(pb::Recover::default()).await.is_ok_and(is_back) {
         sleep(RETRY_PAUSE).await;
     }
-    operator.world().count(Feat::MastersRecovered);
+    operator.world().count(Activity::MastersRecovered);
 }
 
-pub async fn strike(strike: &mut Strike) -> Option<()> {
-    let operator = &strike.operator.clone();
+pub async fn inject(injection: &mut Injection) -> Option<()> {
+    let operator = &injection.operator.clone();
     let (world, masters) = (operator.world(), &operator.cluster.masters);
     world.plan.may_lose_masters().then_some(())?;
-    let gap = millis(&mut strike.rng, 1..300);
+    let gap = millis(&mut injection.rng, 1..300);
     let mut directories = None;
-    if strike.fault == Fault::RevertedMasters {
+    if injection.fault == Fault::RevertedMasters {
         directories = Some(masters.copy_directories()?);
-        sleep(strike.span).await;
-        world.rush.notify_all();
-        sleep(millis(&mut strike.rng, 0..20)).await;
+        sleep(injection.span).await;
+        world.burst.notify_all();
+        sleep(millis(&mut injection.rng, 0..20)).await;
     }
-    let is_unchecked = |leader: &Reign| !leader.consensus().0.is_vouched_for.get();
+    let is_unchecked = |leader: &LeaderRc| !leader.consensus().0.is_fresh.get();
     let is_recovering =
         masters.is_blank() || masters.leader.borrow().as_ref().is_some_and(is_unchecked);
-    match strike.fault {
+    match injection.fault {
         Fault::LostMasters => masters.lose(operator, gap).await?,
         _ => masters.restart(gap, directories).await.then_some(())?,
     }
-    strike.announce("masters");
+    injection.record("masters");
     if is_recovering {
-        world.count(Feat::RecoveryInterrupted);
+        world.count(Activity::RecoveryInterrupted);
     }
     recover(operator).await;
     Some(())
@@ -106,7 +107,7 @@ pub async fn strike(strike: &mut Strike) -> Option<()> {
 /// Destroys every master and one storage node in a blackout. The node comes back with blank disks,
 /// before or after metadata recovery.
 pub async fn lose_with_a_node(operator: &Operator) {
-    let (cluster, mut rng) = (&operator.cluster, dice());
+    let (cluster, mut rng) = (&operator.cluster, new_rng());
     if !cluster.masters.has_archive.get() {
         return;
     }
@@ -122,5 +123,5 @@ pub async fn lose_with_a_node(operator: &Operator) {
     starting.for_each(|node| cluster.boot(node));
     recover(operator).await;
     cluster.boot(victim);
-    cluster.world.count(Feat::RecoveredWithLostNode);
+    cluster.world.count(Activity::RecoveredWithLostNode);
 }

@@ -27,37 +27,37 @@ use cairn_security::{Principal, Role};
 use futures_util::future::{join, select};
 
 use self::{
-    term::{Seat, Term},
-    transport::{Envelope, Line},
+    term::{SimConsensus, Term},
+    transport::{CallAttempt, SimTransport},
 };
 use crate::{
     plan::millis,
-    world::{World, dice},
+    world::{World, new_rng},
 };
 
 /// How long a caller waits for a master that is silent.
-const SILENCE: Duration = Duration::from_millis(700);
+const CALL_TIMEOUT: Duration = Duration::from_millis(700);
 /// No call arrives later than this.
 const LATENESS_MAX_MS: u64 = 2000;
 
 pub const MEMBERS: [&str; 3] = ["m1", "m2", "m3"];
 
-type Reign = Rc<Leader<Seat>>;
+type LeaderRc = Rc<Leader<SimConsensus>>;
 /// A Raft snapshot, and the commands committed after it.
-type Stored = (Vec<u8>, Vec<Vec<u8>>);
+type RaftStore = (Vec<u8>, Vec<Vec<u8>>);
 
 /// The masters' Raft group, modelled as one process that runs one leader after another.
-pub struct Group {
+pub struct MasterGroup {
     world: Rc<World>,
     process: Process,
-    door: remote::Sender<Envelope>,
+    inbox: remote::Sender<CallAttempt>,
     callers: RefCell<Vec<Host>>,
-    leader: RefCell<Option<Reign>>,
+    leader: RefCell<Option<LeaderRc>>,
     /// A deposed leader, and a bit for each caller that still talks to it.
-    stale: RefCell<Option<(Reign, u64)>>,
+    stale: RefCell<Option<(LeaderRc, u64)>>,
     /// What the next leader starts from.
-    stored: RefCell<Stored>,
-    is_vouched_for: Cell<bool>,
+    stored: RefCell<RaftStore>,
+    is_fresh: Cell<bool>,
     /// The ID of the real cluster, once the masters have lost their state.
     lost_cluster: Cell<Option<ClusterId>>,
     /// The masters have allocated a chunk at level 2, so the disks must hold an archive.
@@ -68,18 +68,18 @@ pub struct Group {
     copies: RefCell<copies::CopyCheck>,
 }
 
-impl Group {
+impl MasterGroup {
     pub fn start(world: &Rc<World>) -> Rc<Self> {
-        let (door, mut calls) = remote::channel(1 << 16);
+        let (inbox, mut calls) = remote::channel(1 << 16);
         let group = Rc::new(Self {
             world: world.clone(),
             process: world.sim.host("masters").start("masters", 1),
-            door,
+            inbox,
             callers: RefCell::default(),
             leader: RefCell::default(),
             stale: RefCell::default(),
             stored: RefCell::new((State::default().snapshot(), Vec::new())),
-            is_vouched_for: Cell::new(false),
+            is_fresh: Cell::new(false),
             lost_cluster: Cell::new(None),
             has_archive: Cell::new(false),
             unreliable: Cell::new(0),
@@ -89,8 +89,8 @@ impl Group {
         group.elect();
         let server = group.clone();
         group.process.spawn(async move {
-            while let Some(envelope) = calls.recv().await {
-                spawn(server.clone().serve(envelope));
+            while let Some(attempt) = calls.recv().await {
+                spawn(server.clone().serve(attempt));
             }
         });
         group
@@ -105,11 +105,15 @@ impl Group {
     }
 
     /// A handle to the masters for the processes of `host`. Partitions of that host cut its calls.
-    pub fn line(&self, host: &Host, principal: &Principal) -> Masters {
+    pub fn handle_for(&self, host: &Host, principal: &Principal) -> Masters {
         let mut callers = self.callers.borrow_mut();
         callers.push(host.clone());
         let principal = principal.clone().into();
-        Masters::new(Line { caller: callers.len() - 1, principal, door: self.door.clone() })
+        Masters::new(SimTransport {
+            caller: callers.len() - 1,
+            principal,
+            inbox: self.inbox.clone(),
+        })
     }
 
     /// Whether this one of [`MEMBERS`] leads.
@@ -134,8 +138,8 @@ impl Group {
 
     /// Leaves the masters without a leader for `gap`. For `stale_for`, the old leader goes on
     /// answering some callers from its old state.
-    pub async fn change_leader(self: &Rc<Self>, gap: Duration, lingering: Duration) {
-        self.interrupt(gap, lingering, |_| {}).await;
+    pub async fn change_leader(self: &Rc<Self>, gap: Duration, stale_for: Duration) {
+        self.interrupt(gap, stale_for, |_| {}).await;
     }
 
     /// Like `change_leader`, but also applies `meanwhile` to the masters' store. Returns false if
@@ -143,30 +147,33 @@ impl Group {
     async fn interrupt(
         self: &Rc<Self>,
         gap: Duration,
-        lingering: Duration,
-        meanwhile: impl FnOnce(&mut Stored),
+        stale_for: Duration,
+        meanwhile: impl FnOnce(&mut RaftStore),
     ) -> bool {
         let Some(old) = self.leader.take() else { return false };
         let term = old.consensus().0.clone();
         self.stored.borrow_mut().1.append(&mut term.applied.borrow_mut());
         let image = term.state.borrow().snapshot();
-        assert!(self.recover().snapshot() == image, "a follower's state differs from the leader's");
-        if dice().bool() {
+        assert!(
+            self.load_state().snapshot() == image,
+            "a follower's state differs from the leader's"
+        );
+        if new_rng().bool() {
             self.stored.replace((image, Vec::new()));
         }
         self.stored.borrow_mut().1.extend(term.depose());
-        self.is_vouched_for.set(term.is_vouched_for.get());
+        self.is_fresh.set(term.is_fresh.get());
         meanwhile(&mut self.stored.borrow_mut());
         self.stale.replace(Some((old, random())));
         let end = async {
-            sleep(lingering).await;
+            sleep(stale_for).await;
             term.end();
         };
-        let succeed = async {
+        let election = async {
             sleep(gap).await;
             self.elect();
         };
-        join(end, succeed).await;
+        join(end, election).await;
         true
     }
 
@@ -178,25 +185,25 @@ impl Group {
     }
 
     /// For `span`, some calls arrive after their retries, and some replies are late or lost.
-    pub async fn misbehave(&self, span: Duration) {
+    pub async fn disturb_calls(&self, span: Duration) {
         self.was_unreliable.set(true);
-        self.unreliable.update(|spells| spells + 1);
+        self.unreliable.update(|count| count + 1);
         sleep(span).await;
-        self.unreliable.update(|spells| spells - 1);
+        self.unreliable.update(|count| count - 1);
         sleep(Duration::from_millis(LATENESS_MAX_MS)).await;
     }
 
-    fn recover(&self) -> State {
+    fn load_state(&self) -> State {
         let (snapshot, commands) = &*self.stored.borrow();
-        let mut state = State::restore(snapshot).expect("a readable snapshot");
+        let mut state = State::from_snapshot(snapshot).expect("a readable snapshot");
         commands.iter().for_each(|command| drop(state.apply(command).expect("a readable command")));
         state
     }
 
     fn elect(self: &Rc<Self>) {
-        let term =
-            Rc::new(Term::new(self.world.clone(), self.recover(), self.is_vouched_for.get()));
-        let leader = Rc::new(Leader::new(Seat(term.clone()), self.world.plan.masters.clone()));
+        let term = Rc::new(Term::new(self.world.clone(), self.load_state(), self.is_fresh.get()));
+        let leader =
+            Rc::new(Leader::new(SimConsensus(term.clone()), self.world.plan.masters.clone()));
         self.leader.replace(Some(leader.clone()));
         self.copies.borrow_mut().note_election();
         let group = Rc::downgrade(self);
@@ -208,35 +215,35 @@ impl Group {
             let (ended, commit, run) = (pin!(term.ended()), pin!(commit), pin!(leader.run()));
             select(select(ended, commit), run).await;
             // `Leader::run` returns after metadata recovery, and a new leader takes its place.
-            if let Some(group) = group.upgrade().filter(|group| group.is_present(&leader)) {
-                group.change_leader(millis(&mut dice(), 1..250), Duration::ZERO).await;
+            if let Some(group) = group.upgrade().filter(|group| group.is_current(&leader)) {
+                group.change_leader(millis(&mut new_rng(), 1..250), Duration::ZERO).await;
             }
         });
     }
 
-    fn is_present(&self, leader: &Reign) -> bool {
-        self.leader.borrow().as_ref().is_some_and(|present| Rc::ptr_eq(present, leader))
+    fn is_current(&self, leader: &LeaderRc) -> bool {
+        self.leader.borrow().as_ref().is_some_and(|current| Rc::ptr_eq(current, leader))
     }
 
-    async fn serve(self: Rc<Self>, Envelope { caller, principal, request, reply }: Envelope) {
+    async fn serve(self: Rc<Self>, CallAttempt { caller, principal, request, reply }: CallAttempt) {
         let (sim, host) = (&self.world.sim, self.callers.borrow()[caller].clone());
         if !sim.reaches(&host, self.host()) {
-            return sleep(SILENCE).await;
+            return sleep(CALL_TIMEOUT).await;
         }
-        let mut rng = dice();
-        let mishap = if self.unreliable.get() > 0 { rng.u8(..8) } else { u8::MAX };
-        if mishap == 0 {
+        let mut rng = new_rng();
+        let fault = if self.unreliable.get() > 0 { rng.u8(..8) } else { u8::MAX };
+        if fault == 0 {
             drop(reply);
             sleep(millis(&mut rng, 0..LATENESS_MAX_MS)).await;
             return drop(self.answer(caller, &principal, request).await);
         }
         let Some(answer) = self.answer(caller, &principal, request).await else { return };
-        if mishap <= 2 {
-            sleep(SILENCE.mul_f64(rng.f64())).await;
+        if fault <= 2 {
+            sleep(CALL_TIMEOUT.mul_f64(rng.f64())).await;
         }
         if !sim.reaches(self.host(), &host) {
-            sleep(SILENCE).await;
-        } else if mishap != 1 {
+            sleep(CALL_TIMEOUT).await;
+        } else if fault != 1 {
             drop(reply.send(answer));
         }
     }
@@ -247,13 +254,13 @@ impl Group {
         principal: &Principal,
         request: pb::Request,
     ) -> Option<pb::Reply> {
-        let stale = self.stale.borrow().clone().filter(|(leader, loyal)| {
-            !leader.consensus().0.has_ended() && loyal >> (caller % 64) & 1 == 1
+        let stale = self.stale.borrow().clone().filter(|(leader, caller_mask)| {
+            !leader.consensus().0.has_ended() && caller_mask >> (caller % 64) & 1 == 1
         });
         let leader = stale.map(|(leader, _)| leader).or_else(|| self.leader.borrow().clone())?;
         // A gateway that joined blank masters would rightly be told that its volume does not exist.
         let cluster = leader.consensus().0.state.borrow().cluster();
-        if self.is_bygone(cluster) && principal.role == Role::Client {
+        if self.is_interim(cluster) && principal.role == Role::Client {
             return None;
         }
         let call = self.copies.borrow_mut().note_request(&request);
@@ -265,7 +272,7 @@ impl Group {
         }
         self.copies.borrow_mut().note_refusals(&leader.consensus().0.refused.take());
         if let Some(call) = call
-            && self.is_present(&leader)
+            && self.is_current(&leader)
             && let Some(what) =
                 self.copies.borrow_mut().check(call, &reply, &self.world.plan.masters)
         {

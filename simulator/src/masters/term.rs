@@ -20,7 +20,7 @@ use cairn_reactor::{
 use super::MEMBERS;
 use crate::{
     upgrade::Target,
-    world::{Violation, World, dice},
+    world::{Violation, World, new_rng},
 };
 
 /// How long a leader that has lost its followers still believes that they are up.
@@ -47,7 +47,7 @@ pub struct Term {
     proposed: Notify,
     pub stalled_until: Cell<Instant>,
     /// The masters have been running since their state was checked against the disks.
-    pub is_vouched_for: Cell<bool>,
+    pub is_fresh: Cell<bool>,
     /// When the leader lost its quorum. It commits nothing after that, though it may not know.
     deposed: Cell<Option<Instant>>,
     ended: Cell<bool>,
@@ -55,11 +55,11 @@ pub struct Term {
 }
 
 impl Term {
-    pub fn new(world: Rc<World>, state: State, is_vouched_for: bool) -> Self {
+    pub fn new(world: Rc<World>, state: State, is_fresh: bool) -> Self {
         world.level.raise(state.level());
         Self {
             world,
-            leader: dice().usize(..MEMBERS.len()),
+            leader: new_rng().usize(..MEMBERS.len()),
             began: now(),
             state: RefCell::new(state),
             applied: RefCell::default(),
@@ -67,7 +67,7 @@ impl Term {
             uncommitted: RefCell::default(),
             proposed: Notify::new(),
             stalled_until: Cell::new(now()),
-            is_vouched_for: Cell::new(is_vouched_for),
+            is_fresh: Cell::new(is_fresh),
             deposed: Cell::new(None),
             ended: Cell::new(false),
             end: Notify::new(),
@@ -76,7 +76,7 @@ impl Term {
 
     /// Commits proposals in batches, until the term is deposed.
     pub async fn commit(&self) {
-        let mut rng = dice();
+        let mut rng = new_rng();
         loop {
             self.proposed.notified().await;
             sleep(Duration::from_micros(rng.u64(100..2000))).await;
@@ -116,7 +116,7 @@ impl Term {
     pub fn depose(&self) -> Vec<Vec<u8>> {
         self.deposed.set(Some(now()));
         let uncommitted = self.uncommitted.borrow();
-        let replicated = &uncommitted[..dice().usize(..=uncommitted.len())];
+        let replicated = &uncommitted[..new_rng().usize(..=uncommitted.len())];
         replicated.iter().filter_map(|(command, _)| command.clone()).collect()
     }
 
@@ -149,9 +149,9 @@ impl Term {
 }
 
 /// Implements [`Consensus`] on a `Term`.
-pub struct Seat(pub Rc<Term>);
+pub struct SimConsensus(pub Rc<Term>);
 
-impl Consensus for Seat {
+impl Consensus for SimConsensus {
     fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         read(&self.0.state.borrow())
     }
@@ -205,13 +205,13 @@ impl Consensus for Seat {
         (0..MEMBERS.len()).map(member).collect()
     }
 
-    fn is_vouched_for(&self) -> bool {
-        self.0.is_vouched_for.get()
+    fn is_fresh(&self) -> bool {
+        self.0.is_fresh.get()
     }
 
-    fn vouch(&self, is_latest: bool) {
+    fn set_fresh(&self, is_latest: bool) {
         if self.0.deposed.get().is_none() {
-            self.0.is_vouched_for.set(is_latest);
+            self.0.is_fresh.set(is_latest);
         }
     }
 
@@ -223,7 +223,7 @@ impl Consensus for Seat {
     }
 
     async fn offload<T>(&self, work: impl FnOnce() -> T) -> T {
-        sleep(Duration::from_micros(dice().u64(..5000))).await;
+        sleep(Duration::from_micros(new_rng().u64(..5000))).await;
         work()
     }
 }

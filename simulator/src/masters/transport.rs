@@ -3,17 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use cairn_protocol::{
-    control::{MasterError, Pending, Transport},
+    control::{MasterError, PendingReply, Transport},
     pb,
 };
 use cairn_reactor::{now, remote, sleep};
 use cairn_security::Principal;
 
-const SEARCH_LIMIT: Duration = Duration::from_secs(3);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(3);
 const SEARCH_PAUSE: Duration = Duration::from_millis(100);
 
 /// One attempt at a call. Dropping it tells the caller to look for another master.
-pub struct Envelope {
+pub struct CallAttempt {
     pub caller: usize,
     pub principal: Arc<Principal>,
     pub request: pb::Request,
@@ -21,21 +21,21 @@ pub struct Envelope {
 }
 
 /// One caller's transport to the `MasterGroup`.
-pub struct Line {
+pub struct SimTransport {
     pub caller: usize,
     pub principal: Arc<Principal>,
-    pub door: remote::Sender<Envelope>,
+    pub inbox: remote::Sender<CallAttempt>,
 }
 
-impl Transport for Line {
-    fn send(&self, request: pb::Request) -> Pending {
-        let (caller, principal, door) = (self.caller, self.principal.clone(), self.door.clone());
+impl Transport for SimTransport {
+    fn send(&self, request: pb::Request) -> PendingReply {
+        let (caller, principal, inbox) = (self.caller, self.principal.clone(), self.inbox.clone());
         Box::pin(async move {
-            let deadline = now() + SEARCH_LIMIT;
+            let deadline = now() + SEARCH_TIMEOUT;
             while now() < deadline {
                 let (reply, answer) = remote::oneshot();
                 let (principal, request) = (principal.clone(), request.clone());
-                drop(door.try_send(Envelope { caller, principal, request, reply }));
+                drop(inbox.try_send(CallAttempt { caller, principal, request, reply }));
                 match answer.await {
                     Ok(reply) => return Ok(reply),
                     Err(_) => sleep(SEARCH_PAUSE).await,

@@ -175,7 +175,7 @@ impl Cut {
     }
 
     /// The history of a clone of the snapshot, or of a volume that is rolled back to it.
-    pub fn revive(&self) -> History {
+    pub fn to_history(&self) -> History {
         let past = |version: &Version| Version { settled: 0, outdated: NEVER, ..*version };
         History(self.0.iter().map(|versions| versions.iter().map(past).collect()).collect())
     }

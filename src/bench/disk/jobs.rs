@@ -28,7 +28,7 @@ pub struct Job {
 
 /// The result of one job on one store.
 #[derive(Clone, Copy)]
-pub struct Figures {
+pub struct Measurement {
     pub iops: f64,
     /// CPU time for each I/O, over the whole machine, since a file system also uses kernel threads.
     pub cpu_us: f64,
@@ -36,7 +36,7 @@ pub struct Figures {
 
 /// Runs jobs against a store.
 #[derive(Clone, Copy)]
-pub struct Rig {
+pub struct DiskBench {
     pub time: Duration,
     pub chunk_bytes: u32,
 }
@@ -59,22 +59,22 @@ impl Stopwatch {
         Ok(Self { busy_seconds: busy_seconds()?, began: Instant::now() })
     }
 
-    fn stop(&self, counts: impl IntoIterator<Item = u32>) -> Result<Figures> {
+    fn stop(&self, counts: impl IntoIterator<Item = u32>) -> Result<Measurement> {
         let ios: f64 = counts.into_iter().map(f64::from).sum();
         let iops = ios / self.began.elapsed().as_secs_f64();
-        Ok(Figures { iops, cpu_us: (busy_seconds()? - self.busy_seconds) * 1e6 / ios })
+        Ok(Measurement { iops, cpu_us: (busy_seconds()? - self.busy_seconds) * 1e6 / ios })
     }
 }
 
-pub fn noise(bytes: u32) -> Buf {
+pub fn random_data(bytes: u32) -> Buf {
     let mut data = BufMut::new(bytes as usize);
     fastrand::Rng::with_seed(1).fill(&mut data);
     data.freeze()
 }
 
-impl Rig {
-    pub async fn append(self, store: &impl Store, job: Job) -> Result<Figures> {
-        let data = noise(job.bytes);
+impl DiskBench {
+    pub async fn append(self, store: &impl Store, job: Job) -> Result<Measurement> {
+        let data = random_data(job.bytes);
         let chunks = try_join_all((0..job.depth).map(|_| store.create(self.chunk_bytes))).await?;
         let watch = Stopwatch::start()?;
         let streams = chunks.into_iter().map(async |mut chunk| {
@@ -90,13 +90,13 @@ impl Rig {
             anyhow::Ok((chunk, count))
         });
         let ended = try_join_all(streams).await?;
-        let figures = watch.stop(ended.iter().map(|(_, count)| *count));
+        let measured = watch.stop(ended.iter().map(|(_, count)| *count));
         ended.into_iter().try_for_each(|(chunk, _)| store.delete(chunk))?;
-        figures
+        measured
     }
 
-    pub fn append_plainly(self, directory: &Path, job: Job) -> Result<Figures> {
-        let (data, directory) = (noise(job.bytes), tempfile::tempdir_in(directory)?);
+    pub fn append_buffered(self, directory: &Path, job: Job) -> Result<Measurement> {
+        let (data, directory) = (random_data(job.bytes), tempfile::tempdir_in(directory)?);
         let files =
             (0..job.depth).map(|nth| PlainFile::create(directory.path().join(nth.to_string())));
         let files = files.collect::<Result<Vec<_>>>()?;
@@ -122,7 +122,7 @@ impl Rig {
 
     /// Full chunks, for [`Self::read`].
     pub async fn fill<S: Store>(self, store: &S) -> Result<Vec<S::Chunk>> {
-        let (data, mut chunks) = (noise(FILL_BYTES), Vec::new());
+        let (data, mut chunks) = (random_data(FILL_BYTES), Vec::new());
         for _ in 0..CHUNKS_READ {
             let chunk = store.create(self.chunk_bytes).await?;
             for at in (0..self.chunk_bytes).step_by(data.len()) {
@@ -133,15 +133,20 @@ impl Rig {
         Ok(chunks)
     }
 
-    pub async fn read<S: Store>(self, store: &S, chunks: &[S::Chunk], job: Job) -> Result<Figures> {
-        let (filling, watch) = (noise(FILL_BYTES), Stopwatch::start()?);
+    pub async fn read<S: Store>(
+        self,
+        store: &S,
+        chunks: &[S::Chunk],
+        job: Job,
+    ) -> Result<Measurement> {
+        let (pattern, watch) = (random_data(FILL_BYTES), Stopwatch::start()?);
         let streams = (0..job.depth).map(async |_| {
             let mut count = 0;
             while count == 0 || watch.began.elapsed() < self.time {
                 let chunk = &chunks[fastrand::usize(..chunks.len())];
                 let at = fastrand::u32(..self.chunk_bytes / job.bytes) * job.bytes;
                 let found = store.read(chunk, at, job.bytes).await?;
-                let written = &filling[(at % FILL_BYTES) as usize..];
+                let written = &pattern[(at % FILL_BYTES) as usize..];
                 ensure!(found[..8] == written[..8], "a read did not return what was written");
                 count += 1;
             }

@@ -17,12 +17,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cairn_ops_cli::{Console, Interrupt, parse_size, table};
 use cairn_protocol::{CHUNK_MAX_BYTES, ClusterId};
 use cairn_reactor::try_block_on;
-use cairn_ussfs::{Unmounted, Ussfs};
+use cairn_ussfs::{OfflineDisk, Ussfs};
 use serde_json::json;
 
 use self::{
-    jobs::{DEPTH_MAX, FILL_BYTES, Figures, Job, Rig},
-    stores::{Chunks, DirectFiles},
+    jobs::{DEPTH_MAX, DiskBench, FILL_BYTES, Job, Measurement},
+    stores::{DirectFiles, UssfsChunks},
 };
 use super::{parse_time, rounded};
 use crate::{disk::parse_disk, process, spdk};
@@ -69,60 +69,67 @@ fn parse_space(text: &str) -> Result<u64> {
 
 /// An unlinked file to use as a disk, written in full so that its file system has nothing left to
 /// allocate.
-fn stand_in(directory: &Path, size_bytes: u64) -> Result<File> {
-    let (mut file, filling) = (tempfile::tempfile_in(directory)?, jobs::noise(FILL_BYTES));
-    let (zeros, pieces) = (vec![0; filling.len()], size_bytes / u64::from(FILL_BYTES));
+fn make_disk_file(directory: &Path, size_bytes: u64) -> Result<File> {
+    let (mut file, pattern) = (tempfile::tempfile_in(directory)?, jobs::random_data(FILL_BYTES));
+    let (zeros, pieces) = (vec![0; pattern.len()], size_bytes / u64::from(FILL_BYTES));
     for nth in 0..pieces {
         // A blank disk has zeros at both ends. Elsewhere use data, since a thin device may not
         // store zeros.
-        file.write_all(if nth == 0 || nth == pieces - 1 { &zeros } else { &filling })?;
+        file.write_all(if nth == 0 || nth == pieces - 1 { &zeros } else { &pattern })?;
     }
     file.sync_all()?;
     rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
     Ok(file)
 }
 
-fn median(samples: &[Figures]) -> Figures {
-    let of = |field: fn(&Figures) -> f64| {
+fn median(samples: &[Measurement]) -> Measurement {
+    let of = |field: fn(&Measurement) -> f64| {
         let mut values: Vec<_> = samples.iter().map(field).collect();
         values.sort_by(f64::total_cmp);
         values[values.len() / 2]
     };
-    Figures { iops: of(|it| it.iops), cpu_us: of(|it| it.cpu_us) }
+    Measurement { iops: of(|it| it.iops), cpu_us: of(|it| it.cpu_us) }
 }
 
 /// For each job, the median measurement of each of the [`STORES`] that takes part.
-async fn measure(options: &Options, disk: &Path, directory: &Path) -> Result<Vec<Vec<Figures>>> {
+async fn measure(
+    options: &Options,
+    disk: &Path,
+    directory: &Path,
+) -> Result<Vec<Vec<Measurement>>> {
     let fs = Ussfs::mount(disk, CLUSTER, cairn_ussfs::Options::default()).await?;
-    ensure!(fs.granule_bytes() <= 4096, "the blocks of {disk:?} are too large for 4 KiB appends");
+    ensure!(fs.alignment_bytes() <= 4096, "the blocks of {disk:?} are too large for 4 KiB appends");
     ensure!(fs.capacity_bytes() >= options.size / 8 * 7, "{disk:?} is too small; lower --size");
     fs.list().into_iter().try_for_each(|(id, _)| fs.delete(id))?;
     // Half of the space is appended to, and a quarter is read.
     let chunk_bytes = u32::try_from(options.size / 64)?.min(CHUNK_MAX_BYTES);
-    let rig = Rig { time: options.time, chunk_bytes: chunk_bytes - chunk_bytes % FILL_BYTES };
-    let (ours, files) =
-        (Chunks { fs, made: Cell::new(0) }, DirectFiles { directory, made: Cell::new(0) });
-    let filled = (rig.fill(&ours).await?, rig.fill(&files).await?);
+    let bench =
+        DiskBench { time: options.time, chunk_bytes: chunk_bytes - chunk_bytes % FILL_BYTES };
+    let (ussfs, files) = (
+        UssfsChunks { fs, created: Cell::new(0) },
+        DirectFiles { directory, created: Cell::new(0) },
+    );
+    let filled = (bench.fill(&ussfs).await?, bench.fill(&files).await?);
     // One store's deferred work must not be charged to the next.
-    let settle = async || {
-        ours.fs.sync().await?;
+    let sync_all = async || {
+        ussfs.fs.sync().await?;
         anyhow::Ok(File::open(directory)?.sync_all()?)
     };
     let mut results = Vec::new();
     for job in JOBS {
         let mut samples = vec![Vec::new(); if job.appends { 3 } else { 2 }];
         for store in (0..options.rounds).flat_map(|_| 0..3) {
-            settle().await?;
-            let figures = match (job.appends, store) {
-                (true, 0) => rig.append(&ours, job).await,
-                (true, 1) => rig.append(&files, job).await,
-                (true, _) => rig.append_plainly(directory, job),
-                (false, 0) => rig.read(&ours, &filled.0, job).await,
-                (false, 1) => rig.read(&files, &filled.1, job).await,
+            sync_all().await?;
+            let measured = match (job.appends, store) {
+                (true, 0) => bench.append(&ussfs, job).await,
+                (true, 1) => bench.append(&files, job).await,
+                (true, _) => bench.append_buffered(directory, job),
+                (false, 0) => bench.read(&ussfs, &filled.0, job).await,
+                (false, 1) => bench.read(&files, &filled.1, job).await,
                 // Reads through the page cache would not reach the disk.
                 (false, _) => continue,
             };
-            samples[store].push(figures?);
+            samples[store].push(measured?);
         }
         results.push(samples.iter().map(|samples| median(samples)).collect());
     }
@@ -131,7 +138,7 @@ async fn measure(options: &Options, disk: &Path, directory: &Path) -> Result<Vec
 
 /// Reformats the disk so that any cluster can use it, unless it was not the benchmark's.
 async fn release(disk: &Path) -> Result<()> {
-    let disk = Unmounted::open(disk)?;
+    let disk = OfflineDisk::open(disk)?;
     if disk.read().await?.is_some_and(|contents| contents.cluster == Some(CLUSTER)) {
         disk.format(cairn_ussfs::Options::default().extent_bytes).await?;
     }
@@ -147,15 +154,15 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
         Some(disk) => (disk.clone(), None),
         None => {
             let file =
-                stand_in(scratch.path(), options.size).context("cannot make USSFS's file")?;
+                make_disk_file(scratch.path(), options.size).context("cannot make USSFS's file")?;
             (format!("/proc/self/fd/{}", file.as_raw_fd()).into(), Some(file))
         }
     };
     spdk::start(spdk::Settings::default(), 1, slice::from_ref(&disk))?;
     let results = try_block_on(interrupt.unless_raised(measure(options, &disk, scratch.path())));
-    let tidied = if options.disk.is_some() { try_block_on(release(&disk))? } else { Ok(()) };
+    let released = if options.disk.is_some() { try_block_on(release(&disk))? } else { Ok(()) };
     let results = results??;
-    tidied?;
+    released?;
 
     let name = |job: &Job| {
         format!(
@@ -165,21 +172,21 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
             job.depth
         )
     };
-    let items = JOBS.iter().zip(&results).map(|(job, figures)| {
+    let items = JOBS.iter().zip(&results).map(|(job, measured)| {
         let mut item = json!({ "job": name(job) });
-        for (store, figures) in STORES.into_iter().zip(figures) {
+        for (store, measured) in STORES.into_iter().zip(measured) {
             item[store] =
-                json!({ "iops": rounded(figures.iops), "cpu_us": rounded(figures.cpu_us) });
+                json!({ "iops": rounded(measured.iops), "cpu_us": rounded(measured.cpu_us) });
         }
         item
     });
-    let rows = JOBS.iter().zip(&results).map(|(job, figures)| {
+    let rows = JOBS.iter().zip(&results).map(|(job, measured)| {
         let cell = |nth: usize| {
-            let show = |it: &Figures| format!("{:.0}/s, {:.0} us", it.iops, it.cpu_us);
-            figures.get(nth).map(show).unwrap_or_default()
+            let show = |it: &Measurement| format!("{:.0}/s, {:.0} us", it.iops, it.cpu_us);
+            measured.get(nth).map(show).unwrap_or_default()
         };
-        let best = figures[1..].iter().map(|it| it.iops).fold(0.0, f64::max);
-        [name(job), cell(0), cell(1), cell(2), format!("{:.2}", figures[0].iops / best)]
+        let best = measured[1..].iter().map(|it| it.iops).fold(0.0, f64::max);
+        [name(job), cell(0), cell(1), cell(2), format!("{:.2}", measured[0].iops / best)]
     });
     let is_ext4 = rustix::fs::statfs(scratch.path())?.f_type == EXT4_MAGIC;
     let text = format!(

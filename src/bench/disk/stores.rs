@@ -27,17 +27,17 @@ pub trait Store {
 }
 
 /// Chunks on USSFS.
-pub struct Chunks {
+pub struct UssfsChunks {
     pub fs: Ussfs,
-    pub made: Cell<u64>,
+    pub created: Cell<u64>,
 }
 
-impl Store for Chunks {
+impl Store for UssfsChunks {
     type Chunk = ChunkId;
 
     async fn create(&self, capacity_bytes: u32) -> Result<ChunkId> {
-        let id = ChunkId(self.made.replace(self.made.get() + 1) + 1);
-        self.fs.create(id, EPOCH, capacity_bytes, self.fs.granule_bytes()).await?;
+        let id = ChunkId(self.created.replace(self.created.get() + 1) + 1);
+        self.fs.create(id, EPOCH, capacity_bytes, self.fs.alignment_bytes()).await?;
         Ok(id)
     }
 
@@ -58,14 +58,14 @@ impl Store for Chunks {
 /// append. Files are preallocated, so that an append does not extend them.
 pub struct DirectFiles<'a> {
     pub directory: &'a Path,
-    pub made: Cell<u64>,
+    pub created: Cell<u64>,
 }
 
 impl Store for DirectFiles<'_> {
     type Chunk = (Disk, PathBuf);
 
     async fn create(&self, capacity_bytes: u32) -> Result<Self::Chunk> {
-        let path = self.directory.join(self.made.replace(self.made.get() + 1).to_string());
+        let path = self.directory.join(self.created.replace(self.created.get() + 1).to_string());
         fallocate(File::create_new(&path)?, FallocateFlags::empty(), 0, capacity_bytes.into())?;
         Ok((Disk::open(&path)?, path))
     }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use cairn_masters::GrpcTransport;
-use cairn_security::{Authority, Guard, Order, Principal, Role};
+use cairn_security::{Authority, CredentialSpec, Guard, Principal, Role};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -29,7 +29,7 @@ impl Drop for Daemon {
 }
 
 /// The masters' processes, with their configuration and credentials.
-pub struct Group {
+pub struct MasterGroup {
     running: BTreeMap<String, Daemon>,
     addresses: Vec<String>,
     /// Each master's metrics address, by name.
@@ -53,11 +53,11 @@ impl Scrape {
 
 fn issue(authority: &Authority, root: &Path, role: Role) -> Result<Guard> {
     let path = root.join(role.name());
-    authority.issue(&Order::new(Principal::new(role, "bench")), &path)?;
+    authority.issue(&CredentialSpec::new(Principal::new(role, "bench")), &path)?;
     Ok(Guard::load(&path)?)
 }
 
-impl Group {
+impl MasterGroup {
     /// Configures the masters, and starts none.
     pub fn new(options: &Options) -> Result<Self> {
         let parent = options.dir.clone().unwrap_or_else(std::env::temp_dir);
@@ -117,8 +117,8 @@ impl Group {
     }
 
     /// Kills the chosen masters with SIGKILL, as in a crash.
-    pub fn kill(&mut self, doomed: impl Fn(&str) -> bool) {
-        self.running.retain(|name, _| !doomed(name));
+    pub fn kill(&mut self, should_kill: impl Fn(&str) -> bool) {
+        self.running.retain(|name, _| !should_kill(name));
     }
 
     /// Kills all masters, and deletes their directories.

@@ -11,20 +11,23 @@ use cairn_protocol::{
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use tokio::time::{Instant, sleep};
 
-use super::fleet::{Fleet, Open};
+use super::sim_nodes::{OpenedSegment, SimNodes};
 
 /// How many segments are filled at once, and how many keep committing until a Raft snapshot.
-const FILLERS: usize = 256;
-const CHURNERS: u32 = 32;
+const FILL_CONCURRENCY: usize = 256;
+const CHURN_CONCURRENCY: u32 = 32;
 const SEGMENTS_PER_VOLUME: u32 = 32;
 const CHECKPOINT_AFTER_CHUNKS: u64 = 64;
-const RETRY: Duration = Duration::from_millis(20);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Retries a call for as long as its error is transient.
-pub async fn insist<C: Call + Clone>(masters: &Masters, call: C) -> Result<C::Reply, MasterError> {
+pub async fn call_with_retry<C: Call + Clone>(
+    masters: &Masters,
+    call: C,
+) -> Result<C::Reply, MasterError> {
     loop {
         match masters.call(call.clone()).await {
-            Err(error) if error.is_transient() => sleep(RETRY).await,
+            Err(error) if error.is_transient() => sleep(RETRY_INTERVAL).await,
             result => return result,
         }
     }
@@ -38,13 +41,13 @@ fn unless_moved<T>(result: Result<T, MasterError>) -> Result<Option<T>, MasterEr
     }
 }
 
-fn wish() -> pb::Allocate {
+fn full_chunk_request() -> pb::Allocate {
     pb::Allocate { wanted_bytes: CHUNK_MAX_BYTES, minimum_bytes: CHUNK_MAX_BYTES, ..<_>::default() }
 }
 
 /// Makes the calls that segments' owners would make.
 pub struct Load<'a> {
-    pub fleet: &'a Fleet,
+    pub sim: &'a SimNodes,
     pub admin: &'a Masters,
     /// With a node's credential.
     pub owners: Masters,
@@ -55,7 +58,7 @@ impl Load<'_> {
         let size_bytes = u64::from(SEGMENTS_PER_VOLUME) * Geometry::DEFAULT_SEGMENT_BYTES;
         let call =
             pb::CreateVolume { name, size_bytes, token: fastrand::u64(1..), ..<_>::default() };
-        Ok(insist(self.admin, call).await?.id)
+        Ok(call_with_retry(self.admin, call).await?.id)
     }
 
     /// Opens a segment in the name of whichever node it is assigned to.
@@ -63,8 +66,10 @@ impl Load<'_> {
         let segment = Some(key);
         loop {
             let locate = pb::Locate { segment, activate: true, ..<_>::default() };
-            let pb::SegmentRoute { node, thread, .. } = insist(&self.owners, locate).await?;
-            let opened = insist(&self.owners, pb::OpenSegment { segment, node, thread }).await;
+            let pb::SegmentRoute { node, thread, .. } =
+                call_with_retry(&self.owners, locate).await?;
+            let opened =
+                call_with_retry(&self.owners, pb::OpenSegment { segment, node, thread }).await;
             if let Some(info) = unless_moved(opened)? {
                 return Ok(info);
             }
@@ -75,7 +80,7 @@ impl Load<'_> {
     async fn fill_segment(&self, key: pb::SegmentKey, count: u64) -> Result<()> {
         'opening: loop {
             let pb::SegmentInfo { segment, epoch, revision, chunks, .. } = self.open(key).await?;
-            chunks.iter().for_each(|chunk| self.fleet.store(chunk));
+            chunks.iter().for_each(|chunk| self.sim.store(chunk));
             let (mut done, mut position) = (chunks.len() as u64, 0);
             let mut written: Option<pb::ChunkInfo> = None;
             for serial in 1.. {
@@ -86,23 +91,24 @@ impl Load<'_> {
                 if let Some(pb::ChunkInfo { id, disks, .. }) = &written {
                     let (length_bytes, whole_on) = (CHUNK_MAX_BYTES, disks.clone());
                     update.activate = vec![*id];
-                    update.seal = vec![pb::Seal { chunk: *id, length_bytes, whole_on }];
+                    update.seal =
+                        vec![pb::Seal { chunk: *id, length_bytes, complete_on: whole_on }];
                     done += 1;
                 }
-                update.allocate = (done < count).then(wish);
+                update.allocate = (done < count).then(full_chunk_request);
                 update.checkpoint = (done.is_multiple_of(CHECKPOINT_AFTER_CHUNKS) && position != 0)
                     .then(|| pb::CommitCheckpoint { covers_position: position, ..<_>::default() });
-                let Some(reply) = unless_moved(insist(&self.owners, update).await)? else {
+                let Some(reply) = unless_moved(call_with_retry(&self.owners, update).await)? else {
                     continue 'opening;
                 };
-                written.inspect(|chunk| self.fleet.store(chunk));
+                written.inspect(|chunk| self.sim.store(chunk));
                 position = reply.positions.first().copied().unwrap_or(position);
                 written = reply.allocated;
                 if written.is_none() && done < count {
-                    sleep(RETRY).await;
+                    sleep(RETRY_INTERVAL).await;
                 }
             }
-            self.fleet.segments.borrow_mut().insert(key.into(), Open { epoch, revision });
+            self.sim.segments.borrow_mut().insert(key.into(), OpenedSegment { epoch, revision });
             return Ok(());
         }
     }
@@ -111,7 +117,7 @@ impl Load<'_> {
     /// would leave too few segments to fill concurrently.
     pub async fn fill(&self, chunks: u64) -> Result<()> {
         let full = Geometry::DEFAULT_SEGMENT_BYTES / u64::from(CHUNK_MAX_BYTES);
-        let each = (chunks / FILLERS as u64).clamp(16, full);
+        let each = (chunks / FILL_CONCURRENCY as u64).clamp(16, full);
         let (mut segments, mut left) = (Vec::new(), chunks);
         while left > 0 {
             let volume = self.create(format!("volume-{}", segments.len())).await?;
@@ -122,17 +128,17 @@ impl Load<'_> {
                 left = left.saturating_sub(each);
             }
         }
-        let filling = stream::iter(segments).map(|(key, count)| self.fill_segment(key, count));
-        filling.buffer_unordered(FILLERS).try_collect().await
+        let fills = stream::iter(segments).map(|(key, count)| self.fill_segment(key, count));
+        fills.buffer_unordered(FILL_CONCURRENCY).try_collect().await
     }
 
     /// Allocates and discards chunks while `keep_going`, and returns the longest commit time.
-    pub async fn churn(&self, goes_on: &Cell<bool>) -> Result<Duration> {
+    pub async fn churn(&self, keep_going: &Cell<bool>) -> Result<Duration> {
         let name = "churn".to_owned();
         let volume = self.create(name.clone()).await?;
         let churn = async |index| {
             let (mut update, mut longest) = (None, Duration::ZERO);
-            while goes_on.get() {
+            while keep_going.get() {
                 let next = match update.take() {
                     Some(next) => next,
                     None => {
@@ -142,13 +148,13 @@ impl Load<'_> {
                             segment,
                             epoch,
                             serial: 1,
-                            allocate: Some(wish()),
+                            allocate: Some(full_chunk_request()),
                             ..<_>::default()
                         }
                     }
                 };
                 let began = Instant::now();
-                let reply = unless_moved(insist(&self.owners, next.clone()).await)?;
+                let reply = unless_moved(call_with_retry(&self.owners, next.clone()).await)?;
                 longest = longest.max(began.elapsed());
                 update = reply.map(|reply| pb::UpdateSegment {
                     serial: next.serial + 1,
@@ -158,8 +164,8 @@ impl Load<'_> {
             }
             anyhow::Ok(longest)
         };
-        let longest = try_join_all((0..CHURNERS).map(&churn)).await?;
-        insist(self.admin, pb::DeleteVolume { name, token: fastrand::u64(1..) }).await?;
+        let longest = try_join_all((0..CHURN_CONCURRENCY).map(&churn)).await?;
+        call_with_retry(self.admin, pb::DeleteVolume { name, token: fastrand::u64(1..) }).await?;
         Ok(longest.into_iter().max().unwrap_or_default())
     }
 }

@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::search::{Located, Survey};
+use super::search::{DiskScan, LocatedDisks};
 use crate::{
     config::{Config, Daemon},
     node::reload,
@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// A disk that hangs must not block later reloads.
-const RELOAD_LIMIT: Duration = Duration::from_secs(60);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The configured disks, with the present names of those that have been renamed.
 pub async fn locate(
@@ -33,11 +33,11 @@ pub async fn locate(
     configured: &[PathBuf],
     mounted: Vec<PathBuf>,
     masters: &Masters,
-) -> Result<Located> {
+) -> Result<LocatedDisks> {
     let (cluster, paths) = (masters.cluster(), configured.to_vec());
-    let survey = spawn_blocking(move || Survey::new(cluster, paths)).await?;
-    if !survey.has_doubts() {
-        return Ok(Located { paths: configured.to_vec(), ..Located::default() });
+    let scan = spawn_blocking(move || DiskScan::new(cluster, paths)).await?;
+    if !scan.has_unmatched_paths() {
+        return Ok(LocatedDisks { paths: configured.to_vec(), ..LocatedDisks::default() });
     }
     let nodes = loop {
         match masters.call(pb::GetStatus {}).await {
@@ -46,7 +46,7 @@ pub async fn locate(
         }
     };
     let known = nodes.into_iter().find(|it| it.name == node).unwrap_or_default().disks;
-    Ok(spawn_blocking(move || survey.search(&known, &mounted)).await?)
+    Ok(spawn_blocking(move || scan.search(&known, &mounted)).await?)
 }
 
 struct Started {
@@ -75,11 +75,11 @@ impl Disks {
         let Some(Started { server, masters, configured: last }) = self.0.get() else {
             return false;
         };
-        let Some(configured) = listed_now(daemon) else { return false };
+        let Some(configured) = reloadable_disks(daemon) else { return false };
         let change = async {
-            let Located { paths, passed_over } =
+            let LocatedDisks { paths, passed_over } =
                 locate(&daemon.name, &configured, server.mounted(), masters).await?;
-            server.set_passed_over(passed_over);
+            server.set_skipped(passed_over);
             let last = last
                 .lock()
                 .map(|mut last| std::mem::replace(&mut *last, configured.clone()))
@@ -95,7 +95,7 @@ impl Disks {
             }
             anyhow::Ok(true)
         };
-        let cause = match timeout(RELOAD_LIMIT, change).await {
+        let cause = match timeout(RELOAD_TIMEOUT, change).await {
             Ok(Ok(has_changed)) => return has_changed,
             Ok(Err(error)) => error.to_string(),
             Err(_) => "a disk hangs, or the masters do not answer; reload again later".into(),
@@ -107,11 +107,11 @@ impl Disks {
 
 /// The disks that the file now lists. `None` if a full reload is needed, because the program,
 /// another setting or the set of SPDK disks has changed.
-fn listed_now(daemon: &Daemon) -> Option<Vec<PathBuf>> {
-    let next = Config::load(&daemon.origin.0).ok()?.daemon?;
+fn reloadable_disks(daemon: &Daemon) -> Option<Vec<PathBuf>> {
+    let next = Config::load(&daemon.source.0).ok()?.daemon?;
     let before = spdk::namespaces(daemon.disks()).ok()?;
     let has_drivers = spdk::namespaces(next.disks()).ok()? == before;
-    let (old, new) = (&daemon.origin.1, &next.origin.1);
+    let (old, new) = (&daemon.source.1, &next.source.1);
     let differing = old.iter().chain(new).find(|it| !(old.contains(it) && new.contains(it)));
     if let Some((key, ..)) = differing {
         tracing::info!(key, "a setting has changed, so the reload restarts every role");

@@ -13,7 +13,7 @@ use std::{
 
 use cairn_protocol::{ChunkId, ClusterId, DiskId, pb};
 use cairn_reactor::{disk::NvmeName, try_block_on};
-use cairn_ussfs::{Identity, Unmounted};
+use cairn_ussfs::{DiskIdentity, OfflineDisk};
 use rustix::fs::{major, minor};
 
 use crate::disk::read_identity;
@@ -29,7 +29,7 @@ const NEVER_SEARCHED: [&str; 5] = ["nbd", "ublkb", "sr", "fd", "zram"];
 
 /// What is at a configured path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Found {
+enum PathContents {
     Own(DiskId),
     BlankDevice,
     /// Nothing, or something that a mount would refuse.
@@ -39,14 +39,14 @@ enum Found {
 }
 
 /// The configured paths, and what is at each.
-pub struct Survey {
+pub struct DiskScan {
     cluster: ClusterId,
-    paths: Vec<(PathBuf, Found)>,
+    paths: Vec<(PathBuf, PathContents)>,
 }
 
 /// The paths to mount, and the configured ones in whose stead some of them are.
 #[derive(Default)]
-pub struct Located {
+pub struct LocatedDisks {
     pub paths: Vec<PathBuf>,
     pub passed_over: Vec<pb::UnmountedDisk>,
 }
@@ -56,7 +56,7 @@ pub struct Located {
 fn is_current(path: &Path, disk: &pb::DiskStatus) -> Option<bool> {
     let newest_known = disk.newest_chunk?;
     let read = async {
-        let contents = Unmounted::open(path).ok()?.read().await.ok()??;
+        let contents = OfflineDisk::open(path).ok()?.read().await.ok()??;
         let newest = contents.fs().chunk_before(ChunkId::NONE).unwrap_or_default();
         Some(contents.revision() >= disk.revision && newest.0 >= newest_known)
     };
@@ -83,7 +83,7 @@ fn read_each<T: Send + 'static>(
     std::iter::from_fn(next).collect()
 }
 
-fn identify(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<PathBuf, Identity> {
+fn identify(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<PathBuf, DiskIdentity> {
     let read = |path: &Path| read_identity(path).ok();
     let readable = paths.filter(|path| path.is_file() || is_device(path));
     read_each(IDENTIFY_LIMIT, readable.map(|path| (path, read)))
@@ -98,8 +98,8 @@ fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
         let name = link.as_deref().unwrap_or(device).file_name().unwrap_or_default();
         !NEVER_SEARCHED.iter().any(|kind| name.to_string_lossy().starts_with(kind))
     };
-    let places = [Some(path.to_owned()), path.canonicalize().ok()].into_iter().flatten();
-    let entries = places.filter_map(|it| fs::read_dir(it.parent()?).ok()).flatten().flatten();
+    let locations = [Some(path.to_owned()), path.canonicalize().ok()].into_iter().flatten();
+    let entries = locations.filter_map(|it| fs::read_dir(it.parent()?).ok()).flatten().flatten();
     let takes_files = path.is_file();
     let fits = move |it: &PathBuf| is_device(it) && is_searched(it) || takes_files && it.is_file();
     entries.map(|entry| entry.path()).filter(fits)
@@ -111,50 +111,56 @@ fn inode(path: &Path) -> Option<(u64, u64)> {
     Some(if file.is_file() { (file.dev(), file.ino()) } else { (0, file.rdev()) })
 }
 
-impl Survey {
+impl DiskScan {
     /// This blocks, as does [`Self::search`].
     pub fn new(cluster: ClusterId, paths: Vec<PathBuf>) -> Self {
         let identities = identify(paths.iter().cloned());
-        let judge = |path: &PathBuf| match identities.get(path) {
-            Some(&Identity::Ussfs { cluster: of, disk }) if of == cluster => Found::Own(disk),
-            Some(Identity::Ussfs { cluster: ClusterId::NONE, .. }) => Found::Undecided,
-            Some(Identity::Zeros) if is_device(path) => Found::BlankDevice,
-            Some(Identity::Zeros | Identity::Unreadable) => Found::Undecided,
-            Some(_) => Found::Wrong,
-            None if !matches!(NvmeName::of(path), Ok(None)) => Found::Undecided,
+        let classify = |path: &PathBuf| match identities.get(path) {
+            Some(&DiskIdentity::Ussfs { cluster: of, disk }) if of == cluster => {
+                PathContents::Own(disk)
+            }
+            Some(DiskIdentity::Ussfs { cluster: ClusterId::NONE, .. }) => PathContents::Undecided,
+            Some(DiskIdentity::Zeros) if is_device(path) => PathContents::BlankDevice,
+            Some(DiskIdentity::Zeros | DiskIdentity::Unreadable) => PathContents::Undecided,
+            Some(_) => PathContents::Wrong,
+            None if !matches!(NvmeName::of(path), Ok(None)) => PathContents::Undecided,
             // One that cannot be read may be ours and failing, with a backup of it nearby.
-            None if path.try_exists().is_ok_and(|exists| !exists) => Found::Wrong,
-            None => Found::Undecided,
+            None if path.try_exists().is_ok_and(|exists| !exists) => PathContents::Wrong,
+            None => PathContents::Undecided,
         };
-        Self { cluster, paths: paths.iter().map(|path| (path.clone(), judge(path))).collect() }
+        Self { cluster, paths: paths.iter().map(|path| (path.clone(), classify(path))).collect() }
     }
 
-    fn doubtful(&self) -> impl Iterator<Item = &PathBuf> {
+    fn unmatched_paths(&self) -> impl Iterator<Item = &PathBuf> {
         let paths = self.paths.iter();
         paths
-            .filter(|(_, it)| matches!(it, Found::Wrong | Found::BlankDevice))
+            .filter(|(_, it)| matches!(it, PathContents::Wrong | PathContents::BlankDevice))
             .map(|(path, _)| path)
     }
 
     /// Whether a search could change anything.
-    pub fn has_doubts(&self) -> bool {
-        self.doubtful().next().is_some()
+    pub fn has_unmatched_paths(&self) -> bool {
+        self.unmatched_paths().next().is_some()
     }
 
     /// `known` are the disks that the masters list for this node, and `mounted` those that it holds.
-    pub fn search(self, known: &[pb::DiskStatus], mounted: &[PathBuf]) -> Located {
-        let is_listed = |id| self.paths.iter().any(|(_, found)| *found == Found::Own(DiskId(id)));
-        let sought: Vec<_> = known.iter().filter(|disk| !is_listed(disk.id)).collect();
+    pub fn search(self, known: &[pb::DiskStatus], mounted: &[PathBuf]) -> LocatedDisks {
+        let is_listed =
+            |id| self.paths.iter().any(|(_, found)| *found == PathContents::Own(DiskId(id)));
+        let missing: Vec<_> = known.iter().filter(|disk| !is_listed(disk.id)).collect();
         let mut seen: BTreeSet<_> = self.paths.iter().map(|(path, _)| inode(path)).collect();
-        let near: BTreeSet<_> =
-            self.doubtful().filter(|_| !sought.is_empty()).flat_map(|it| neighbours(it)).collect();
+        let near: BTreeSet<_> = self
+            .unmatched_paths()
+            .filter(|_| !missing.is_empty())
+            .flat_map(|it| neighbours(it))
+            .collect();
         // A disk that is mounted keeps the name by which it was.
         let held = mounted.iter().filter(|it| near.iter().any(|other| inode(other) == inode(it)));
         let near =
             held.chain(&near).filter(|path| seen.insert(inode(path))).take(CANDIDATES_MAX).cloned();
         let as_sought = |(path, identity)| match identity {
-            Identity::Ussfs { cluster, disk } if cluster == self.cluster => {
-                Some((path, *sought.iter().find(|known| known.id == disk.0)?))
+            DiskIdentity::Ussfs { cluster, disk } if cluster == self.cluster => {
+                Some((path, *missing.iter().find(|known| known.id == disk.0)?))
             }
             _ => None,
         };
@@ -173,11 +179,11 @@ impl Survey {
             unused.entry(known.id).or_default().push(path.clone());
         }
         // Only the operator knows which of two equal copies is to be written.
-        let mut places = BTreeMap::new();
+        let mut locations = BTreeMap::new();
         for (&id, paths) in &unused {
             let mut verified = paths.iter().filter(|path| current.contains_key(*path));
             match (verified.next(), verified.next()) {
-                (Some(path), None) => drop(places.insert(id, path.clone())),
+                (Some(path), None) => drop(locations.insert(id, path.clone())),
                 _ => tracing::warn!(
                     disk = %DiskId(id),
                     ?paths,
@@ -185,8 +191,8 @@ impl Survey {
                 ),
             }
         }
-        unused.retain(|id, _| !places.contains_key(id));
-        assign(self.paths, &sought, places, &unused)
+        unused.retain(|id, _| !locations.contains_key(id));
+        assign(self.paths, &missing, locations, &unused)
     }
 }
 
@@ -198,42 +204,46 @@ fn left_untouched(path: &Path, cause: String) -> pb::UnmountedDisk {
 /// Puts the disks that were found at other `places` in the stead of paths that hold no disk of ours.
 /// `unused` are the disks that were found, but have no one place that is known to be current.
 fn assign(
-    mut paths: Vec<(PathBuf, Found)>,
-    sought: &[&pb::DiskStatus],
-    mut places: BTreeMap<u64, PathBuf>,
+    mut paths: Vec<(PathBuf, PathContents)>,
+    missing: &[&pb::DiskStatus],
+    mut locations: BTreeMap<u64, PathBuf>,
     unused: &BTreeMap<u64, Vec<PathBuf>>,
-) -> Located {
+) -> LocatedDisks {
     let mut passed_over = Vec::new();
     let was_at = |disk: &pb::DiskStatus, path: &Path| disk.path == path.to_string_lossy();
-    let mut substitute = |(path, found): &mut (PathBuf, Found), disk: &pb::DiskStatus| {
-        let Some(place) = places.remove(&disk.id) else { return false };
+    let mut substitute = |(path, found): &mut (PathBuf, PathContents), disk: &pb::DiskStatus| {
+        let Some(location) = locations.remove(&disk.id) else { return false };
         let cause = format!(
             "{path:?} holds no disk of this node and was left untouched, and disk {} serves from \
-             {place:?} in its stead; list that disk by its name in /dev/disk/by-id, and \
+             {location:?} in its stead; list that disk by its name in /dev/disk/by-id, and \
              reload the node",
             DiskId(disk.id)
         );
         passed_over.push(left_untouched(path, cause));
-        (*path, *found) = (place, Found::Own(DiskId(disk.id)));
+        (*path, *found) = (location, PathContents::Own(DiskId(disk.id)));
         true
     };
-    let is_doubtful = |it: &&mut (_, Found)| matches!(it.1, Found::Wrong | Found::BlankDevice);
-    for entry in paths.iter_mut().filter(is_doubtful) {
+    let is_unmatched = |it: &&mut (_, PathContents)| {
+        matches!(it.1, PathContents::Wrong | PathContents::BlankDevice)
+    };
+    for entry in paths.iter_mut().filter(is_unmatched) {
         let path = entry.0.clone();
-        let mut previous = sought.iter().filter(|disk| was_at(disk, &path));
+        let mut previous = missing.iter().filter(|disk| was_at(disk, &path));
         previous.any(|disk| disk.state != "retired" && substitute(entry, disk));
     }
     // A blank device is not formatted while a disk with data is off the list. But a path whose own
     // disk is gone must not keep one that the operator has taken off it.
     let is_wanted = |it: &&&pb::DiskStatus| it.state != "retired" && it.replicas > 0;
-    for entry in paths.iter_mut().filter(is_doubtful) {
-        if entry.1 == Found::BlankDevice || !sought.iter().any(|disk| was_at(disk, &entry.0)) {
-            sought.iter().filter(is_wanted).any(|disk| substitute(entry, disk));
+    for entry in paths.iter_mut().filter(is_unmatched) {
+        if entry.1 == PathContents::BlankDevice
+            || !missing.iter().any(|disk| was_at(disk, &entry.0))
+        {
+            missing.iter().filter(is_wanted).any(|disk| substitute(entry, disk));
         }
     }
-    let unplaced = sought.iter().filter(is_wanted).find_map(|it| unused.get_key_value(&it.id));
+    let unplaced = missing.iter().filter(is_wanted).find_map(|it| unused.get_key_value(&it.id));
     if let Some((&id, copies)) = unplaced {
-        for (path, _) in paths.extract_if(.., |(_, found)| *found == Found::BlankDevice) {
+        for (path, _) in paths.extract_if(.., |(_, found)| *found == PathContents::BlankDevice) {
             let cause = format!(
                 "{path:?} is blank and was left untouched, since disk {} is not listed and seems \
                  to be at {copies:?}; list that disk by its name in /dev/disk/by-id, and reload \
@@ -243,15 +253,15 @@ fn assign(
             passed_over.push(left_untouched(&path, cause));
         }
     }
-    Located { paths: paths.into_iter().map(|(path, _)| path).collect(), passed_over }
+    LocatedDisks { paths: paths.into_iter().map(|(path, _)| path).collect(), passed_over }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Found::*, *};
+    use super::{PathContents::*, *};
 
     #[test]
-    fn a_disk_that_was_found_elsewhere_stands_in_by_table() {
+    fn a_disk_found_at_another_path_is_substituted_by_table() {
         let disk = |id, path: &str, state: &str, replicas| pb::DiskStatus {
             id,
             path: path.into(),
@@ -260,7 +270,7 @@ mod tests {
             ..Default::default()
         };
         // Disk 1 is at z, and disk 2 nowhere.
-        for (at_b, sought, used) in [
+        for (at_b, missing, used) in [
             (Wrong, vec![disk(1, "b", "down", 0)], "z"),
             (BlankDevice, vec![disk(1, "b", "down", 9)], "z"),
             // The names have changed a second time, or three have gone round.
@@ -275,10 +285,11 @@ mod tests {
             (Wrong, vec![], "b"),
         ] {
             let paths = vec![("a".into(), Own(DiskId(3))), ("b".into(), at_b)];
-            let places = BTreeMap::from([(1, "z".into())]);
-            let found = assign(paths, &sought.iter().collect::<Vec<_>>(), places, &BTreeMap::new());
+            let locations = BTreeMap::from([(1, "z".into())]);
+            let found =
+                assign(paths, &missing.iter().collect::<Vec<_>>(), locations, &BTreeMap::new());
             assert_eq!(found.passed_over.len(), usize::from(used == "z"));
-            assert_eq!(found.paths, ["a", used].map(PathBuf::from), "{at_b:?} with {sought:?}");
+            assert_eq!(found.paths, ["a", used].map(PathBuf::from), "{at_b:?} with {missing:?}");
         }
     }
 

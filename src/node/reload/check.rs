@@ -24,10 +24,10 @@ use crate::{
 /// The flag of `cairn node` that runs the check. The record comes on standard input.
 pub const CHECK_RELOAD: &str = "check-reload";
 /// What the check prints. Exit status 0 alone does not prove that the program is Cairn.
-const CONSENT: &[u8] = b"ready to take over\n";
-const CHECK_LIMIT: Duration = Duration::from_secs(10);
+const CHECK_PASSED: &[u8] = b"ready to take over\n";
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for an election.
-const JOIN_LIMIT: Duration = Duration::from_secs(5);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The old program's side.
 pub async fn run(program: &Path, record: &Record) -> Result<()> {
@@ -36,21 +36,21 @@ pub async fn run(program: &Path, record: &Record) -> Result<()> {
     command.env_remove(RECORD_VARIABLE).stdin(record.write()?).kill_on_drop(true);
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let child = child.with_context(|| format!("cannot run {program:?}"))?;
-    let output = tokio::time::timeout(CHECK_LIMIT, child.wait_with_output())
+    let output = tokio::time::timeout(CHECK_TIMEOUT, child.wait_with_output())
         .await
-        .map_err(|_| anyhow!("{program:?} has not finished its check in {CHECK_LIMIT:?}"))??;
-    if output.status.success() && output.stdout == CONSENT {
+        .map_err(|_| anyhow!("{program:?} has not finished its check in {CHECK_TIMEOUT:?}"))??;
+    if output.status.success() && output.stdout == CHECK_PASSED {
         return Ok(());
     }
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    if complaint.is_empty() || complaint.contains(CHECK_RELOAD) {
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    if stderr.is_empty() || stderr.contains(CHECK_RELOAD) {
         bail!(
             "{program:?} is no release of Cairn that can take over ({}); to run it, restart the \
              daemon",
             output.status
         );
     }
-    let words: Vec<_> = complaint.trim_start_matches("error: ").split_whitespace().collect();
+    let words: Vec<_> = stderr.trim_start_matches("error: ").split_whitespace().collect();
     bail!("{program:?} cannot take over: {:.2000}", words.join(" "))
 }
 
@@ -79,7 +79,7 @@ pub fn check_reload(path: &Path) -> Result<()> {
     // A name lookup that hangs must not hold up the exit.
     control.shutdown_background();
     checked?;
-    Ok(io::stdout().write_all(CONSENT)?)
+    Ok(io::stdout().write_all(CHECK_PASSED)?)
 }
 
 fn check_new_addresses(daemon: &Daemon, record: &Record) -> Result<()> {
@@ -103,7 +103,7 @@ async fn check_admission(masters: &Masters) -> Result<()> {
     let began = Instant::now();
     loop {
         match masters.join().await {
-            Err(error) if error.is_transient() && began.elapsed() < JOIN_LIMIT => {
+            Err(error) if error.is_transient() && began.elapsed() < JOIN_TIMEOUT => {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             joined => return joined.map(drop).context("the masters have not admitted it"),

@@ -74,9 +74,9 @@ pub fn note_failure(cause: &str) {
 }
 
 /// An installed program that has passed the reload check.
-pub struct Successor(Program);
+pub struct NextProgram(Program);
 
-impl Successor {
+impl NextProgram {
     /// Finds the installed program and has it check itself. Logs the cause if the check fails.
     pub async fn find(daemon: &Daemon) -> Option<Self> {
         let find = async {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use cairn_frontends::nbd::{SavedGateway, Suspended};
+use cairn_frontends::nbd::{SavedGateway, SuspendedGateway};
 use prost::Message;
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -72,7 +72,7 @@ impl Record {
     /// Returns the descriptors and the socket file that the record now names. Keep them until the
     /// next program starts.
     pub fn add_sockets(&mut self, sockets: GatewaySockets) -> (Vec<OwnedFd>, Option<SocketFile>) {
-        let Suspended { state, sockets: mut descriptors } = sockets.connections;
+        let SuspendedGateway { state, sockets: mut descriptors } = sockets.connections;
         self.gateway = state;
         self.connections = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
         let (address, tcp) = sockets.listeners.tcp.unzip();
@@ -98,7 +98,10 @@ impl Record {
                 Some((SocketFile(OsString::from_vec(self.socket_path).into()), socket));
         }
         let sockets = self.connections.into_iter().map(adopt).collect::<Result<_, _>>()?;
-        Ok(GatewaySockets { listeners, connections: Suspended { state: self.gateway, sockets } })
+        Ok(GatewaySockets {
+            listeners,
+            connections: SuspendedGateway { state: self.gateway, sockets },
+        })
     }
 
     /// Writes the record to a memfd and never to a file, since it holds TLS keys.

@@ -22,7 +22,7 @@ fn a_restarted_gateway_takes_its_volumes_back() {
     let mut cluster = Cluster::dev("");
     let load = Load::on_new_volume(&cluster);
     cluster.kill("gateway-1");
-    let mut model = load.cut_off();
+    let mut model = load.into_model();
     cluster.restart("gateway-1");
     model.check(&cluster);
     Load::start(&cluster, model).finish(&cluster);
@@ -70,7 +70,7 @@ fn a_frozen_holder_is_replaced_only_by_force_and_its_queued_writes_never_land() 
     let mut model = Model::filled(&cluster, "vm", 16 * MIB);
     cluster.cli("snapshot create vm@s");
     let mut old = cluster.connect("vm");
-    cluster.freeze("gateway-1");
+    cluster.pause("gateway-1");
     eventually("the holder is silent", || cluster.cli("volume info vm")["holder_alive"] == false);
     old.send(nbd::WRITE, 0, 0, 5, b"stale").unwrap();
     for line in ["snapshot rollback vm@s --yes", "volume delete vm --yes"] {
@@ -81,7 +81,7 @@ fn a_frozen_holder_is_replaced_only_by_force_and_its_queued_writes_never_land() 
     cluster.cli("volume detach vm --force");
     let mut new = Nbd::connect(&other, "vm").unwrap();
     model.write(&mut new, 0, BLOCK);
-    cluster.thaw("gateway-1");
+    cluster.resume("gateway-1");
     assert_eq!(old.receive().unwrap().1, Err(nbd::EPERM));
     assert_fenced(&mut old);
     model.check_on(&mut new);
@@ -92,9 +92,9 @@ fn a_second_gateway_of_one_name_does_not_start_on_the_same_host() {
     let cluster = Cluster::dev(SMALL);
     let mut model = Model::filled(&cluster, "vm", MIB);
     let mut nbd = cluster.connect("vm");
-    let mut twin = cluster.config("gateway-1");
-    twin.insert("metrics".into(), free_address().into());
-    fs::write(cluster.path("twin.toml"), twin.to_string()).unwrap();
+    let mut duplicate = cluster.config("gateway-1");
+    duplicate.insert("metrics".into(), free_address().into());
+    fs::write(cluster.path("twin.toml"), duplicate.to_string()).unwrap();
     cluster.configure("twin", "gateway", "socket", "twin.sock");
     cluster.try_cli("node --config twin.toml").fails_naming(&["another process", "gateway-1"]);
     model.write(&mut nbd, 0, BLOCK);

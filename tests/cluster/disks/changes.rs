@@ -23,7 +23,7 @@ use crate::{
 const SMALL: &str = "--masters 1 --blockservers 1 --chunkservers 2";
 
 fn problems(cluster: &Cluster) -> String {
-    cluster.ask("status")["problems"].to_string()
+    cluster.cli_retry("status")["problems"].to_string()
 }
 
 #[track_caller]
@@ -88,14 +88,14 @@ fn a_node_with_a_misspelt_disk_stays_down_and_says_why() {
 #[test]
 fn a_disk_that_has_vanished_is_left_out_until_it_returns() {
     let mut cluster = Cluster::dev(SMALL);
-    let [_, sound] = ["doomed.img", "sound.img"].map(|name| cluster.new_disk(name));
+    let [_, healthy] = ["doomed.img", "sound.img"].map(|name| cluster.new_disk(name));
     cluster.add_node("pair", "threads = 2\n[chunkserver]\ndisks = ['doomed.img', 'sound.img']");
     let model = Model::filled(&cluster, "vm", 16 * MIB);
     cluster.kill("pair");
     cluster.tool("mv doomed.img aside.img");
     cluster.restart("pair");
     await_disk(&cluster, "doomed.img", "missing");
-    eventually("the other disk has a copy", || sound.count(&model.sample(64)) == 64);
+    eventually("the other disk has a copy", || healthy.count(&model.sample(64)) == 64);
     cluster.tool("mv aside.img doomed.img");
     await_disk(&cluster, "doomed.img", "up");
 }
@@ -116,8 +116,8 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
     let id = listed(&cluster, "/sdb")["id"].clone();
 
     let blank = cluster.new_disk("blank.img");
-    let stranger = LoopDevice::over(&blank.0, 512);
-    for (name, other) in [("sda", &system), ("sdc", &stranger)] {
+    let unrelated = LoopDevice::over(&blank.0, 512);
+    for (name, other) in [("sda", &system), ("sdc", &unrelated)] {
         cluster.kill("raw");
         fs::remove_file(cluster.path("sda")).ok();
         name_device(&cluster, "sdb", other);
@@ -146,7 +146,7 @@ fn a_disk_is_found_when_a_reboot_swaps_its_name_with_the_system_disk_s() {
     assert_eq!(cluster.log("raw").matches("mounted").count(), mounts);
     assert!(!problems(&cluster).contains("in its stead"));
     assert!(blank.read(0, MIB).iter().all(|&byte| byte == 0));
-    cluster.await_whole();
+    cluster.await_replicated();
     let mut nbd = cluster.connect("vm");
     cluster.kill_all(&cluster.names("chunkserver"));
     model.check_on(&mut nbd);
@@ -218,9 +218,9 @@ fn disks_that_grow_under_load_are_used_in_full() {
     let load = Load::on_new_volume(&cluster);
     cluster.names("chunkserver").iter().for_each(|it| resize(&cluster.disk(it), 8192 * MIB));
     eventually("the disks grow", || cluster.status()["raw_bytes"].number() > 3 * 8000 * MIB);
-    load.goes_on();
+    load.await_progress();
     load.finish(&cluster);
-    cluster.await_whole();
+    cluster.await_replicated();
     assert_eq!(cluster.cli("scrub --wait")["repaired_blocks"], 0);
 }
 
@@ -243,7 +243,7 @@ fn the_previous_release_serves_disks_that_this_one_has_grown() {
         cluster.restart(name);
     }
     model.check(&cluster);
-    model.scribble(&cluster);
+    model.mutate(&cluster);
     model.check(&cluster);
 }
 
@@ -267,7 +267,7 @@ fn a_block_device_discards_what_is_free_and_can_grow() {
 
     eventually("it has grown", || listed(&cluster, "/sdb")["capacity_bytes"].number() > 1000 * MIB);
     eventually("the blocks are gone", || backing.count(&doomed.sample(64)) == 0);
-    cluster.await_whole();
+    cluster.await_replicated();
     let mut nbd = cluster.connect("kept");
     cluster.kill_all(&cluster.names("chunkserver"));
     kept.check_on(&mut nbd);

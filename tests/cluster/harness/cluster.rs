@@ -14,7 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{
-    Disk, Json, MIB, Nbd, PATIENCE, Process, cairn, eventually, free_address,
+    Disk, Json, MIB, Nbd, Process, TIMEOUT, cairn, eventually, free_address,
     process::{Outcome, cairn_at, is_alive, status_field},
     run, send_signal, tool,
 };
@@ -147,7 +147,7 @@ impl Cluster {
     /// Retries an idempotent command until it succeeds, and returns its JSON. The masters may be
     /// away for longer than one attempt waits.
     #[track_caller]
-    pub fn ask(&self, line: &str) -> Value {
+    pub fn cli_retry(&self, line: &str) -> Value {
         let mut report = None;
         eventually(&format!("`{line}` succeeds"), || {
             let outcome = self.try_cli(&format!("{line} --json"));
@@ -158,8 +158,8 @@ impl Cluster {
     }
 
     #[track_caller]
-    pub fn listed(&self, line: &str) -> Vec<Value> {
-        self.ask(line).items().to_vec()
+    pub fn cli_list(&self, line: &str) -> Vec<Value> {
+        self.cli_retry(line).items().to_vec()
     }
 
     /// Runs another program, which must succeed, in the cluster's directory.
@@ -175,7 +175,7 @@ impl Cluster {
 
     /// A node's entry in the status, or null.
     pub fn node(&self, name: &str) -> Value {
-        self.ask("status")["nodes"]
+        self.cli_retry("status")["nodes"]
             .items()
             .iter()
             .find(|node| node["name"] == name)
@@ -196,11 +196,13 @@ impl Cluster {
 
     /// The BlockServer of a volume's first segment.
     pub fn owner(&self, volume: &str) -> String {
-        self.ask(&format!("volume info {volume}"))["segments"][0]["blockserver"].text().to_owned()
+        self.cli_retry(&format!("volume info {volume}"))["segments"][0]["blockserver"]
+            .text()
+            .to_owned()
     }
 
     pub fn leader(&self) -> String {
-        self.ask("status")["master_leader"].text().to_owned()
+        self.cli_retry("status")["master_leader"].text().to_owned()
     }
 
     #[track_caller]
@@ -215,7 +217,7 @@ impl Cluster {
 
     /// Waits until every chunk has all of its copies.
     #[track_caller]
-    pub fn await_whole(&self) {
+    pub fn await_replicated(&self) {
         eventually("no chunk is degraded", || {
             let status = self.status();
             status["chunks"] != 0 && status["chunks_degraded"] == 0
@@ -329,13 +331,13 @@ impl Cluster {
         self.daemons[self.position(name)].pid.expect("a running daemon")
     }
 
-    pub fn freeze(&self, name: &str) {
+    pub fn pause(&self, name: &str) {
         let pid = self.pid(name);
         send_signal(pid, Signal::STOP);
         eventually("it has stopped", || status_field(pid, "State").as_deref() == Some("T"));
     }
 
-    pub fn thaw(&self, name: &str) {
+    pub fn resume(&self, name: &str) {
         send_signal(self.pid(name), Signal::CONT);
     }
 
@@ -408,7 +410,7 @@ impl Cluster {
         let url = &self.daemons[self.position(name)].metrics;
         let (address, path) = url.strip_prefix("http://").unwrap().split_once('/').unwrap();
         let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(stream, "GET /{path} HTTP/1.0\r\n\r\n").unwrap();
         stream.read_to_string(&mut reply).unwrap();
         let (head, body) = reply.split_once("\r\n\r\n").unwrap();
@@ -423,7 +425,7 @@ impl Cluster {
         samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
-    fn print_evidence(&self) {
+    fn print_diagnostics(&self) {
         // Nothing here may panic or hang, since the test is already unwinding.
         let mut status = self.command();
         if let Ok(output) = status.arg("status").output() {
@@ -442,7 +444,7 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         let died = self.daemons.iter().find(|daemon| daemon.pid.is_some_and(|pid| !is_alive(pid)));
         if thread::panicking() || died.is_some() {
-            self.print_evidence();
+            self.print_diagnostics();
         }
         // Daemons that `cairn dev` started die with it, and the others with their `Process`.
         if let Some(daemon) = died.filter(|_| !thread::panicking()) {

@@ -9,7 +9,7 @@ use std::{
 use cairn_protocol::unit::UNIT_ALIGN;
 use rustix::fs::{SeekFrom, seek};
 
-use super::{MIB, index, run, tool};
+use super::{MIB, run, to_usize, tool};
 
 /// Blocks are stored verbatim at multiples of this, and this many bytes identify a random block.
 const MARK_BYTES: usize = UNIT_ALIGN as usize;
@@ -39,7 +39,8 @@ impl Disk {
         let mut marks: Vec<_> = blocks.iter().map(|block| mark(block)).zip(0..).collect();
         marks.sort_unstable();
         let mut places = vec![Vec::new(); blocks.len()];
-        let (file, mut window, mut from) = (File::open(&self.0).unwrap(), vec![0; index(MIB)], 0);
+        let (file, mut window, mut from) =
+            (File::open(&self.0).unwrap(), vec![0; to_usize(MIB)], 0);
         while let Ok(start) = seek(&file, SeekFrom::Data(from)) {
             let length = file.read_at(&mut window, start).unwrap();
             for (nth, piece) in window[..length].chunks_exact(MARK_BYTES).enumerate() {
@@ -59,7 +60,7 @@ impl Disk {
     }
 
     pub fn read(&self, at: u64, length: u64) -> Vec<u8> {
-        let mut bytes = vec![0; index(length)];
+        let mut bytes = vec![0; to_usize(length)];
         File::open(&self.0).unwrap().read_exact_at(&mut bytes, at).unwrap();
         bytes
     }

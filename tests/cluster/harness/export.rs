@@ -15,7 +15,7 @@ use vhost::{
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use super::{Cluster, MIB, Process, eventually, index, send_signal};
+use super::{Cluster, MIB, Process, eventually, send_signal, to_usize};
 
 /// A running `cairn export vhost-user`, which listens on `LABEL.sock`.
 pub struct Export {
@@ -117,7 +117,7 @@ impl Vmm {
         let (memory, frontend) = (shared_file(MEMORY_BYTES), Frontend::connect(&export.socket, 1));
         let frontend = frontend.unwrap();
         let rings = FileOffset::new(memory.try_clone().unwrap(), 0);
-        let rings = MmapRegion::from_file(rings, index(SLOTS)).unwrap();
+        let rings = MmapRegion::from_file(rings, to_usize(SLOTS)).unwrap();
         let mut vmm =
             Self { memory, rings, frontend, inflight: None, kick, call, error, offered: 0 };
         vmm.negotiate();
@@ -151,9 +151,9 @@ impl Vmm {
             ..Default::default()
         };
         frontend.set_mem_table(&[region]).unwrap();
-        let wish = VhostUserInflight::new(0, 0, 1, SIZE);
+        let wanted = VhostUserInflight::new(0, 0, 1, SIZE);
         let (shape, file) =
-            self.inflight.get_or_insert_with(|| frontend.get_inflight_fd(&wish).unwrap());
+            self.inflight.get_or_insert_with(|| frontend.get_inflight_fd(&wanted).unwrap());
         frontend.set_inflight_fd(shape, file.as_raw_fd()).unwrap();
     }
 
@@ -213,7 +213,7 @@ impl Vmm {
     }
 
     pub fn peek(&self, address: u64, length: u64) -> Vec<u8> {
-        let mut bytes = vec![0; index(length)];
+        let mut bytes = vec![0; to_usize(length)];
         self.memory.read_exact_at(&mut bytes, address).unwrap();
         bytes
     }
@@ -223,7 +223,7 @@ impl Vmm {
     }
 
     fn used_index(&self) -> u16 {
-        self.rings.as_volatile_slice().load(index(USED + 2), SeqCst).unwrap()
+        self.rings.as_volatile_slice().load(to_usize(USED + 2), SeqCst).unwrap()
     }
 
     /// Offers any chain of descriptors, each of which points to the next. The last points to the
@@ -242,7 +242,10 @@ impl Vmm {
         }
         self.poke(AVAILABLE + 4 + u64::from(self.offered % SIZE) * 2, &head.to_le_bytes());
         self.offered = self.offered.wrapping_add(1);
-        self.rings.as_volatile_slice().store(self.offered, index(AVAILABLE + 2), SeqCst).unwrap();
+        self.rings
+            .as_volatile_slice()
+            .store(self.offered, to_usize(AVAILABLE + 2), SeqCst)
+            .unwrap();
         self.kick.write(1).unwrap();
         head
     }

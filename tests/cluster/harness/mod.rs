@@ -25,21 +25,21 @@ pub use disk::{Disk, LoopDevice};
 pub use model::{Load, Model, assert_same, noise};
 pub use nbd::Nbd;
 pub use process::{Process, cairn, run, send_signal, tool};
-pub use relay::{Meddler, Relay};
+pub use relay::{Interceptor, Relay};
 use serde_json::Value;
 pub use vm::Vm;
 
 pub const BLOCK: u64 = 4096;
 pub const MIB: u64 = 1 << 20;
 /// The timeout of every wait. It is generous, since a test that passes never reaches it.
-pub const PATIENCE: Duration = Duration::from_secs(150);
+pub const TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Polls until `holds` returns true, and fails the test after the timeout.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(began.elapsed() < TIMEOUT, "timed out waiting until {what}");
         thread::sleep(
             (began.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(250)),
         );
@@ -92,6 +92,6 @@ impl Json for Value {
 }
 
 /// Converts a count or offset of bytes for use in memory.
-pub fn index(bytes: u64) -> usize {
+pub fn to_usize(bytes: u64) -> usize {
     bytes.try_into().unwrap()
 }

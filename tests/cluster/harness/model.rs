@@ -13,12 +13,12 @@ use std::{
 
 use fastrand::Rng;
 
-use super::{BLOCK, Cluster, Nbd, eventually, index, nbd};
+use super::{BLOCK, Cluster, Nbd, eventually, nbd, to_usize};
 
 const BATCH_REQUESTS: usize = 12;
 
 pub fn noise(rng: &mut Rng, length: u64) -> Vec<u8> {
-    let mut bytes = vec![0; index(length)];
+    let mut bytes = vec![0; to_usize(length)];
     rng.fill(&mut bytes);
     bytes
 }
@@ -50,7 +50,7 @@ impl Model {
     /// Creates a volume, and writes nothing.
     pub fn blank(cluster: &Cluster, name: &str, size_bytes: u64, flags: &str) -> Self {
         cluster.cli(&format!("volume create {name} --size {size_bytes} {flags}"));
-        let bytes = vec![0; index(size_bytes)];
+        let bytes = vec![0; to_usize(size_bytes)];
         Self { name: String::new(), bytes, rng: Rng::with_seed(0), unanswered: Vec::new() }
             .named(name)
     }
@@ -73,12 +73,12 @@ impl Model {
     }
 
     pub fn span(offset: u64, length: u64) -> Range<usize> {
-        index(offset)..index(offset + length)
+        to_usize(offset)..to_usize(offset + length)
     }
 
     /// `count` blocks, spread evenly over the volume.
     pub fn sample(&self, count: usize) -> Vec<&[u8]> {
-        let blocks = self.bytes.chunks(index(BLOCK));
+        let blocks = self.bytes.chunks(to_usize(BLOCK));
         blocks.clone().step_by(blocks.len() / count).take(count).collect()
     }
 
@@ -98,7 +98,7 @@ impl Model {
 
     /// Makes a few unaligned writes and a trim, anywhere.
     #[track_caller]
-    pub fn scribble(&mut self, cluster: &Cluster) {
+    pub fn mutate(&mut self, cluster: &Cluster) {
         let mut nbd = cluster.connect(&self.name);
         for round in 0..12 {
             let length = self.rng.u64(1..16 * BLOCK);
@@ -197,7 +197,7 @@ impl Load {
             (model, Ok(()))
         });
         let load = Self { signals, thread };
-        load.goes_on();
+        load.await_progress();
         load
     }
 
@@ -208,7 +208,7 @@ impl Load {
 
     /// Waits until several hundred more requests have been answered.
     #[track_caller]
-    pub fn goes_on(&self) {
+    pub fn await_progress(&self) {
         let goal = self.signals.batches.load(Relaxed) + 40;
         eventually("I/O goes on", || {
             assert!(!self.thread.is_finished(), "the load has failed, or lost its connection");
@@ -219,7 +219,7 @@ impl Load {
     /// Stops, and checks the whole volume.
     #[track_caller]
     pub fn finish(self, cluster: &Cluster) -> Model {
-        self.goes_on();
+        self.await_progress();
         self.signals.stop.store(true, Relaxed);
         let (mut model, end) = self.thread.join().expect("the load has failed");
         end.expect("the load has lost its connection");
@@ -229,7 +229,7 @@ impl Load {
 
     /// What the volume must hold, now that its gateway has been killed.
     #[track_caller]
-    pub fn cut_off(self) -> Model {
+    pub fn into_model(self) -> Model {
         self.thread.join().expect("the load has failed").0
     }
 }

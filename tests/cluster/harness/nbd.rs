@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use super::{MIB, PATIENCE, eventually, index};
+use super::{MIB, TIMEOUT, eventually, to_usize};
 
 pub const READ: u16 = 0;
 pub const WRITE: u16 = 1;
@@ -50,8 +50,8 @@ impl Nbd {
         // A killed gateway's socket takes connections for a moment more, and then resets them.
         eventually("the gateway greets", || {
             greeted = UnixStream::connect(socket).ok().and_then(|stream| {
-                stream.set_read_timeout(Some(PATIENCE)).unwrap();
-                stream.set_write_timeout(Some(PATIENCE)).unwrap();
+                stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+                stream.set_write_timeout(Some(TIMEOUT)).unwrap();
                 let mut nbd = Self { stream, size_bytes: 0, waiting: Vec::new(), last_cookie: 0 };
                 Some((nbd.take::<18>().ok()?, nbd))
             });
@@ -133,7 +133,7 @@ impl Nbd {
         if error != 0 {
             return Ok((cookie, Err(error)));
         }
-        let mut data = vec![0; index(length)];
+        let mut data = vec![0; to_usize(length)];
         self.stream.read_exact(&mut data).map(|()| (cookie, Ok(data)))
     }
 
@@ -143,7 +143,7 @@ impl Nbd {
         self.stream.set_read_timeout(Some(duration)).unwrap();
         let heard = self.receive().map(|(_, answer)| answer.map(|data| data.len()));
         assert_eq!(heard.map_err(|error| error.kind()), Err(ErrorKind::WouldBlock));
-        self.stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     }
 
     #[track_caller]
@@ -156,7 +156,7 @@ impl Nbd {
     #[track_caller]
     pub fn read(&mut self, offset: u64, length: u64) -> Answer {
         let (end, mut data) = (offset + length, Vec::new());
-        for at in (offset..end).step_by(index(4 * MIB)) {
+        for at in (offset..end).step_by(to_usize(4 * MIB)) {
             data.extend(self.call(READ, at, (end - at).min(4 * MIB), &[])?);
         }
         Ok(data)
@@ -164,7 +164,8 @@ impl Nbd {
 
     #[track_caller]
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), u32> {
-        for (piece, at) in data.chunks(index(4 * MIB)).zip((offset..).step_by(index(4 * MIB))) {
+        for (piece, at) in data.chunks(to_usize(4 * MIB)).zip((offset..).step_by(to_usize(4 * MIB)))
+        {
             self.call(WRITE, at, piece.len() as u64, piece)?;
         }
         Ok(())

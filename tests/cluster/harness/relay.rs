@@ -11,14 +11,14 @@ use std::{
 use super::{Cluster, eventually, free_address};
 
 /// What the relay does to the bytes that pass.
-pub trait Meddler: Default + Send + 'static {
+pub trait Interceptor: Default + Send + 'static {
     /// May change the bytes, and returns how long to delay them.
-    fn meddle(&mut self, data: &mut Vec<u8>, is_request: bool) -> Duration;
+    fn intercept(&mut self, data: &mut Vec<u8>, is_request: bool) -> Duration;
 }
 
 /// Delays every reply by this long.
-impl Meddler for Duration {
-    fn meddle(&mut self, _: &mut Vec<u8>, is_request: bool) -> Duration {
+impl Interceptor for Duration {
+    fn intercept(&mut self, _: &mut Vec<u8>, is_request: bool) -> Duration {
         if is_request { Self::ZERO } else { *self }
     }
 }
@@ -26,8 +26,8 @@ impl Meddler for Duration {
 /// A TCP relay that passes a node's fabric traffic through the `Interceptor` `M`.
 pub struct Relay<M>(Arc<Mutex<M>>);
 
-fn pump<M: Meddler>(mut from: TcpStream, mut to: TcpStream, with: &Mutex<M>, requests: bool) {
-    let (line, held) = mpsc::channel::<(Instant, Vec<u8>)>();
+fn pump<M: Interceptor>(mut from: TcpStream, mut to: TcpStream, with: &Mutex<M>, requests: bool) {
+    let (sender, held) = mpsc::channel::<(Instant, Vec<u8>)>();
     thread::spawn(move || {
         for (due, data) in held {
             thread::sleep(due.saturating_duration_since(Instant::now()));
@@ -40,14 +40,14 @@ fn pump<M: Meddler>(mut from: TcpStream, mut to: TcpStream, with: &Mutex<M>, req
     let mut buffer = vec![0; 1 << 16];
     while let Ok(bytes @ 1..) = from.read(&mut buffer) {
         let mut data = buffer[..bytes].to_vec();
-        let delay = with.lock().unwrap().meddle(&mut data, requests);
-        if line.send((Instant::now() + delay, data)).is_err() {
+        let delay = with.lock().unwrap().intercept(&mut data, requests);
+        if sender.send((Instant::now() + delay, data)).is_err() {
             break;
         }
     }
 }
 
-impl<M: Meddler> Relay<M> {
+impl<M: Interceptor> Relay<M> {
     /// Moves a node to another port, and relays to it from the one that the others know.
     pub fn interpose(cluster: &mut Cluster, name: &str) -> Self {
         cluster.configure(name, "fabric", "shared_memory", false);

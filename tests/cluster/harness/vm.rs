@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{Cluster, Process, eventually, run, tool};
 
 /// An emulated guest is slow, and shares the machine with other tests.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// A running QEMU, with connections to the guest's shell and to the QMP monitor.
 pub struct Vm {
@@ -64,11 +64,11 @@ impl Vm {
                 accepted.is_some()
             });
             let (stream, _) = accepted.unwrap();
-            stream.set_read_timeout(Some(PATIENCE)).unwrap();
+            stream.set_read_timeout(Some(TIMEOUT)).unwrap();
             BufReader::new(stream)
         });
         let mut vm = Self { shell, monitor, logs, _qemu: qemu };
-        vm.ask("qmp_capabilities", json!({}));
+        vm.qmp("qmp_capabilities", json!({}));
         vm
     }
 
@@ -94,7 +94,7 @@ impl Vm {
     }
 
     #[track_caller]
-    pub fn ask(&mut self, command: &str, arguments: Value) -> Value {
+    pub fn qmp(&mut self, command: &str, arguments: Value) -> Value {
         let request = json!({ "execute": command, "arguments": arguments });
         writeln!(self.monitor.get_mut(), "{request}").unwrap();
         loop {

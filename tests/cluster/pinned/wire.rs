@@ -7,7 +7,7 @@ use cairn_protocol::{
     unit::{Kind, Sequence, Stamp, Trailer},
     wire::*,
 };
-use cairn_security::{Principal, Role, Signer};
+use cairn_security::{CapabilitySigner, Principal, Role};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::pins::{ADVICE, pinned};
@@ -73,18 +73,19 @@ fn requests_to_a_chunkserver() {
     let (offset_bytes, length_bytes, reserved) = (A, B, 0);
     let priority = Priority::of_part(C, D);
     let fetch = Fetch { replica, offset_bytes, length_bytes, priority, gather: 1, reserved };
-    call("create", Chunk, 1, Create { replica, epoch, capacity_bytes: A, granule_bytes: B }, ());
+    call("create", Chunk, 1, Create { replica, epoch, capacity_bytes: A, alignment_bytes: B }, ());
     call("append", Chunk, 2, Append { replica, epoch, offset_bytes, reserved, priority }, ());
     call("fetch", Chunk, 3, fetch, Fetched { waiting: A });
     call("scan", Chunk, 4, Scan { replica, offset_bytes, length_bytes }, ());
-    let fenced = Fenced { durable_bytes: A, end_bytes: B, exact: C, live: D };
+    let fenced = Fenced { durable_bytes: A, end_bytes: B, exact: C, from_memory: D };
     call("fence", Chunk, 5, Fence { replica, epoch }, fenced);
-    let mend = Mend { replica, epoch, offset_bytes, length_bytes, granule_bytes: C, reserved };
-    call("mend", Chunk, 6, mend, Mended { lost_blocks: A });
+    let repair =
+        Repair { replica, epoch, offset_bytes, length_bytes, alignment_bytes: C, reserved };
+    call("mend", Chunk, 6, repair, Repaired { lost_blocks: A });
     call("check", Chunk, 7, Check { replica }, ());
-    call("pull", Chunk, 8, Pull { fetch }, Pulled { foreground: 1 });
+    call("pull", Chunk, 8, RepairFetch { fetch }, RepairFetched { rate_steps: 1 });
 
-    item("wire.v1.scanned", Scanned { trailer: trailer(Kind::Data), whole: 1 });
+    item("wire.v1.scanned", Scanned { trailer: trailer(Kind::Data), intact: 1 });
     for (name, address) in [("ipv4", "192.0.2.1:7701"), ("ipv6", "[2001:db8::1]:7701")] {
         let endpoint = Endpoint::parse(address, 0x0121).unwrap();
         let source = Source::new(DISK, endpoint);
@@ -93,7 +94,7 @@ fn requests_to_a_chunkserver() {
     }
     for (name, class) in [
         ("foreground", Class::Foreground),
-        ("collection", Class::Collection),
+        ("collection", Class::Gc),
         ("repair", Class::Repair),
         ("scrub", Class::Scrub),
         ("last-copy", Class::LastCopy),
@@ -107,24 +108,25 @@ fn requests_to_a_chunkserver() {
 fn requests_to_a_blockserver() {
     use Service::Block;
 
-    let target = Target { volume: VOLUME, epoch: EPOCH, index: A, patience_s: B };
+    let target = Target { volume: VOLUME, epoch: EPOCH, index: A, timeout_s: B };
     let (attachment, snapshot, base) = (ATTACHMENT, SNAPSHOT, SnapshotId(0x7172_7374_7576_7778));
     let (serial, settled_below) = (0x8182_8384_8586_8788, 0x9192_9394_9596_9798);
-    let ticket = Ticket { attachment, serial, settled_below, lane: C, reserved: 0 };
+    let write_id =
+        WriteId { attachment, serial, completed_below: settled_below, lane: C, reserved: 0 };
     let (offset_bytes, length_bytes) = (0xe1e2_e3e4_e5e6_e7e8, 0xf1f2_f3f4_f5f6_f7f8);
     let (first_block, blocks) = (C, D);
-    let mut present = Present::default();
+    let mut present = PresentBlocks::default();
     [0, 9, 66, 131, 255].into_iter().for_each(|nth| present.set(nth));
-    present.apart = 1;
-    call("write", Block, 32, Write { target, ticket, offset_bytes, length_bytes }, ());
-    call("zero", Block, 33, Zero { target, ticket, offset_bytes, length_bytes }, ());
+    present.trailers_last = 1;
+    call("write", Block, 32, Write { target, write_id, offset_bytes, length_bytes }, ());
+    call("zero", Block, 33, Zero { target, write_id, offset_bytes, length_bytes }, ());
     call("read", Block, 34, Read { target, snapshot, attachment, first_block, blocks }, present);
     call("map", Block, 35, Map { target, snapshot, base, first_block, blocks }, Mapped { blocks });
     call("announce", Block, 36, Announce { target, attachment }, ());
     call("prepare", Block, 37, Prepare { target }, ());
     call("freeze", Block, 38, Freeze { target, snapshot }, ());
-    call("thaw", Block, 39, Thaw { target, snapshot }, ());
-    call("show", Block, 50, Show { reserved: 0 }, ());
+    call("thaw", Block, 39, Unfreeze { target, snapshot }, ());
+    call("show", Block, 50, ShowCapabilities { reserved: 0 }, ());
     item("wire.v1.run", Run { first_block, blocks, data: 1 });
 }
 
@@ -140,7 +142,7 @@ fn a_capability() {
         attachment: ATTACHMENT,
         subject: Principal::new(Role::Client, "host-7").subject(),
     };
-    item("wire.v1.capability", Signer::new(&[1; 32]).sign(claims));
+    item("wire.v1.capability", CapabilitySigner::new(&[1; 32]).sign(claims));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `cairn dev --rdma` on Soft-RoCE. One test boots a guest, and runs again inside it.
 
-mod escape;
+mod link_failover;
 mod spdk;
 
 use std::{fs, path::Path, process::Command, time::Instant};
@@ -14,15 +14,15 @@ use serde_json::Value;
 use crate::harness::{Cluster, Json, MIB, cairn, eventually, noise, run, tool};
 
 /// Set only in the guest: the directory of the stub libraries that replace libmlx5.
-const STAND_INS: &str = "CAIRN_TEST_STAND_INS";
+const STUBS: &str = "CAIRN_TEST_STAND_INS";
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest");
 const STORES: [&str; 3] = ["chunkserver-1", "chunkserver-2", "chunkserver-3"];
 const OWNER: &str = "blockserver-1";
 
 #[test]
 fn a_cluster_runs_on_soft_roce() {
-    if let Some(stand_ins) = std::env::var_os(STAND_INS) {
-        return in_the_guest(Path::new(&stand_ins));
+    if let Some(stubs) = std::env::var_os(STUBS) {
+        return in_the_guest(Path::new(&stubs));
     }
     let directory = tempfile::tempdir().unwrap();
     for build in ["SOUND", "WRONG_CRC", "WRONG_LAYOUT"] {
@@ -35,7 +35,7 @@ fn a_cluster_runs_on_soft_roce() {
         r#"fio --version & "$0"/soft-roce up && exec "$1" --nocapture rdma::a_cluster_runs"#;
     let mut guest = Command::new(format!("{SCRIPTS}/guest-run"));
     guest.current_dir(directory.path()).args(["-t", "900", "-m", "3072"]);
-    guest.arg("-e").arg(format!("{STAND_INS}={}", directory.path().display()));
+    guest.arg("-e").arg(format!("{STUBS}={}", directory.path().display()));
     guest.args(["-e", "CAIRN_LOG=info,buffers=trace", "--", "sh", "-c", script, SCRIPTS]);
     let output = guest.arg(std::env::current_exe().unwrap()).output().unwrap();
     let [report, errors] =
@@ -48,7 +48,7 @@ fn a_cluster_runs_on_soft_roce() {
 fn without_a_device_links_say_why_they_are_on_tcp() {
     let cluster =
         Cluster::dev("--masters 1 --blockservers 1 --chunkservers 3 --rdma 127.0.0.1,127.0.0.2");
-    assert!(cluster.listed("link list").iter().all(|link| link["transport"] != "rdma"));
+    assert!(cluster.cli_list("link list").iter().all(|link| link["transport"] != "rdma"));
     for store in STORES {
         await_link(&cluster, store, "tcp", &[]);
         let reason = link(&cluster, store)["reason"].text().to_owned();
@@ -67,14 +67,17 @@ fn the_fabric_s_benchmark_reports_on_each_transport() {
         report["transports"].items().iter().filter(|it| it["bytes_per_s"].as_f64() > Some(0.0));
     assert!(measured.map(|it| it["transport"].text()).eq(["memory", "shm", "tcp"]), "{report}");
     let line = "bench fabric --sleep --time 10ms --protection authenticated,encrypted";
-    let sealed = run(cairn().args(line.split(' '))).ok();
-    assert!(sealed.contains("tcp, authenticated") && sealed.contains("tcp, encrypted"), "{sealed}");
+    let protected = run(cairn().args(line.split(' '))).ok();
+    assert!(
+        protected.contains("tcp, authenticated") && protected.contains("tcp, encrypted"),
+        "{protected}"
+    );
     assert!(report["transports"][2]["cpu_us_per_1m"].as_f64() > Some(0.0));
     assert_eq!(report["transports"][2]["protection"], "encrypted");
     assert!(report["hand_off_us"].is_number() && report["crc32c_gb_per_s"].as_f64() > Some(0.0));
 }
 
-fn in_the_guest(stand_ins: &Path) {
+fn in_the_guest(stubs: &Path) {
     let began = Instant::now();
     let mut cluster = Cluster::dev(
         "--masters 1 --blockservers 1 --chunkservers 3 --disk-size 256M --rdma 10.77.0.1,10.77.0.2",
@@ -91,7 +94,7 @@ fn in_the_guest(stand_ins: &Path) {
         cluster.configure("master-1", "master", key, "30s");
     }
     done("first start");
-    let sound = STORES.map(|store| cluster.config(store));
+    let configs = STORES.map(|store| cluster.config(store));
     cluster.crash_and_restart();
     cluster.await_health("ok");
     done("ready");
@@ -109,18 +112,18 @@ fn in_the_guest(stand_ins: &Path) {
     a_large_write_reaches_the_disk_uncopied(&cluster, "list");
     // Only its answers to commands are encrypted, since those keep the default.
     assert!(sample(&cluster, STORES[0], "copied_bytes_total{site=\"encrypting\"}") < MIB / 16);
-    reads_are_gathered(&mut cluster, stand_ins);
+    reads_are_gathered(&mut cluster, stubs);
     done("authenticated");
     for store in &STORES[1..] {
         cluster.configure(store, "fabric", "protection", "connection");
     }
-    mlx5_keys_are_used_only_where_they_work(&mut cluster, stand_ins);
+    mlx5_keys_are_used_only_where_they_work(&mut cluster, stubs);
     done("mlx5");
-    escape::links_leave_every_storm_and_return(&mut cluster, done);
+    link_failover::links_fail_over_in_every_storm_and_return(&mut cluster, done);
     done("watchdog");
     each_misconfiguration_yields_tcp_and_its_cause(&mut cluster);
     done("causes");
-    escape::links_use_the_other_port_when_one_fails(&mut cluster, &sound, done);
+    link_failover::links_use_the_other_port_when_one_fails(&mut cluster, &configs, done);
     done("delay");
     drop(cluster);
     let bench = "bench fabric --json --sleep --time 50ms --rdma 10.77.0.1,10.77.0.2";
@@ -131,7 +134,7 @@ fn in_the_guest(stand_ins: &Path) {
 
 /// The BlockServer's link to a ChunkServer, or null.
 fn link(cluster: &Cluster, to: &str) -> Value {
-    let links = cluster.listed("link list");
+    let links = cluster.cli_list("link list");
     let found = links.iter().find(|link| link["from"] == OWNER && link["to"] == to);
     found.cloned().unwrap_or_default()
 }
@@ -195,7 +198,7 @@ fn fio_verifies_what_crossed_the_devices(cluster: &Cluster) {
     // A packet holds 4 KiB at most. Three replicas are written, and one is read.
     let [at_owner, at_stores] = [0, 1].map(|side| (packets()[side] - before[side]) * 4096);
     assert!(at_stores >= 3 * bytes && at_owner >= bytes, "{at_stores} and {at_owner} for {bytes}");
-    let links = cluster.listed("link list");
+    let links = cluster.cli_list("link list");
     assert!(links.iter().any(|link| link["from"] == "gateway-1" && link["transport"] != "rdma"));
     let status = cluster.node(STORES[0]);
     assert_eq!(status["rdma"], "rxe1, scatter by list, CRC by cpu");
@@ -256,7 +259,7 @@ fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster, path: &str) {
 }
 
 /// Leaves the BlockServer running with the stub's keys, but restores its configuration file.
-fn reads_are_gathered(cluster: &mut Cluster, stand_ins: &Path) {
+fn reads_are_gathered(cluster: &mut Cluster, stubs: &Path) {
     let gathered_by = |cluster: &Cluster, path| {
         STORES.iter().for_each(|store| await_link(cluster, store, "rdma", &[]));
         let (mut nbd, before) = (cluster.connect("demo"), pulled(cluster, OWNER, path));
@@ -270,7 +273,7 @@ fn reads_are_gathered(cluster: &mut Cluster, stand_ins: &Path) {
     };
     gathered_by(cluster, "gather_list");
     let plain = cluster.config(OWNER);
-    cluster.configure(OWNER, "rdma", "mlx5_library", stand_ins.join("SOUND").to_str().unwrap());
+    cluster.configure(OWNER, "rdma", "mlx5_library", stubs.join("SOUND").to_str().unwrap());
     cluster.kill(OWNER);
     cluster.restart(OWNER);
     gathered_by(cluster, "gather_umr");
@@ -283,14 +286,14 @@ fn restart_stores(cluster: &mut Cluster) {
     STORES.iter().for_each(|store| cluster.restart(store));
 }
 
-fn mlx5_keys_are_used_only_where_they_work(cluster: &mut Cluster, stand_ins: &Path) {
+fn mlx5_keys_are_used_only_where_they_work(cluster: &mut Cluster, stubs: &Path) {
     let cases = [
         ("SOUND", "umr_crc", "scatter by umr, CRC by nic", ["passed", "passed"]),
         ("WRONG_CRC", "umr", "scatter by umr, CRC by cpu", ["passed", "failed"]),
         ("WRONG_LAYOUT", "list", "scatter by list, CRC by cpu", ["failed", "failed"]),
     ];
     for (store, (build, ..)) in STORES.iter().zip(cases) {
-        cluster.configure(store, "rdma", "mlx5_library", stand_ins.join(build).to_str().unwrap());
+        cluster.configure(store, "rdma", "mlx5_library", stubs.join(build).to_str().unwrap());
     }
     restart_stores(cluster);
     STORES.iter().for_each(|store| await_link(cluster, store, "rdma", &[]));

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{OWNER, audit};
-use crate::harness::{Cluster, Json, Load, MIB, Model, Nbd, PATIENCE, eventually, nbd};
+use crate::harness::{Cluster, Json, Load, MIB, Model, Nbd, TIMEOUT, eventually, nbd};
 
 const EXPIRING: &str = "cairn_credential_expiring";
 const EXPIRY: &str = "cairn_credential_expiry_timestamp_seconds";
@@ -55,7 +55,7 @@ fn io_goes_on_while_the_authority_the_keys_and_the_clocks_change() {
     cluster.crash_and_restart();
     let load = Load::start(&cluster, Model::filled(&cluster, "vm", 4 * MIB));
     let (daemons, home) = (cluster.names(""), cluster.path(""));
-    let holders = || daemons.iter().map(String::as_str).chain(["admin"]);
+    let subjects = || daemons.iter().map(String::as_str).chain(["admin"]);
     let read = |path: &str| fs::read_to_string(home.join(path)).unwrap();
     let await_reloads = |cluster: &Cluster, count| {
         let has =
@@ -71,13 +71,13 @@ fn io_goes_on_while_the_authority_the_keys_and_the_clocks_change() {
     certify(&cluster, "root", None, &format!("-newkey rsa:2048 -days 900 {is_authority}"));
     certify(&cluster, "branch", Some("root"), &format!("{curve} -days 800 {is_authority}"));
     let both = read("authority/ca.crt") + &read("root.crt");
-    for name in holders() {
+    for name in subjects() {
         let own = |file| read(&format!("credentials/{name}/{file}"));
         mount(&cluster, name, "..1", [own("tls.crt"), own("tls.key"), both.clone()]);
     }
     await_reloads(&cluster, 1);
     let old_expiry = cluster.metric(OWNER, EXPIRY);
-    for name in holders() {
+    for name in subjects() {
         let claims = match name {
             "admin" => "admin/admin".to_owned(),
             "gateway-1" => "client/gateway-1,URI:cairn://dev/volume/*".to_owned(),
@@ -91,23 +91,23 @@ fn io_goes_on_while_the_authority_the_keys_and_the_clocks_change() {
     await_reloads(&cluster, 2);
     eventually("the metric follows", || cluster.metric(OWNER, EXPIRY) < old_expiry);
     assert_eq!(cluster.metric(OWNER, EXPIRING), 0.0);
-    load.goes_on();
+    load.await_progress();
 
     // Keys have been rotating all along. Now retire the current one at once.
     let checks = || cluster.metric(OWNER, "cairn_capability_checks_total");
     let before = checks();
     cluster.cli("credential rotate-key --retire");
     eventually("two more keys are in use", || checks() >= before + 2.0);
-    load.goes_on();
+    load.await_progress();
 
     // New handshakes succeed although the certificates are not valid yet by half of the clocks.
     for (name, jump) in daemons.iter().zip(["-600", "600"].into_iter().cycle()) {
         fs::write(cluster.path(&format!("{name}.clock")), jump).unwrap();
     }
-    load.goes_on();
+    load.await_progress();
     cluster.kill(OWNER);
     cluster.restart(OWNER);
-    load.goes_on();
+    load.await_progress();
     cluster.cli("snapshot create vm@s");
     let times: Vec<_> = audit(&cluster).iter().map(|line| line["unix_ms"].number()).collect();
     assert!(times[times.len() - 1] + 300_000 < times[0], "the clock has not jumped");
@@ -152,12 +152,12 @@ fn an_idle_reader_renews_ahead_and_a_client_that_has_expired_is_refused() {
         cluster.cli("credential rotate-key --retire");
         std::thread::sleep(pause);
         pause *= 2;
-        cluster.freeze("master-1");
+        cluster.pause("master-1");
         nbd.send(nbd::READ, 0, 0, 4096, &[]).unwrap();
         nbd.stream.set_read_timeout(Some(pause)).unwrap();
         let in_time = nbd.receive().is_ok();
-        cluster.thaw("master-1");
-        nbd.stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        cluster.resume("master-1");
+        nbd.stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         assert!(in_time || nbd.receive().is_ok());
         in_time && checks(&cluster) > before
     });

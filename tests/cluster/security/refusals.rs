@@ -8,17 +8,20 @@ use cairn_protocol::{
     ClusterId, Endpoint, Epoch, SegmentId, SnapshotId, VolumeId,
     control::{Code as Refused, Masters},
     crc32c, pb,
-    wire::{Announce, Code, Fetch, Freeze, Read, Request, Show, Target, Ticket, Write as Change},
+    wire::{
+        Announce, Code, Fetch, Freeze, Read, Request, ShowCapabilities, Target, Write as Change,
+        WriteId,
+    },
 };
 use cairn_reactor::{Buf, Handle, block_on};
 use cairn_security::Guard;
 
 use super::{OWNER, SMALL, audit, listen};
-use crate::harness::{Cluster, Json, MIB, Model, PATIENCE, eventually, nbd::expect_closed};
+use crate::harness::{Cluster, Json, MIB, Model, TIMEOUT, eventually, nbd::expect_closed};
 
 /// Makes another cluster's admin, which trusts this cluster's authority and so does not disconnect
 /// first.
-fn make_stranger(cluster: &Cluster) {
+fn make_foreign_admin(cluster: &Cluster) {
     let master = listen(cluster, "master-1", Some("master"));
     cluster.cli(&format!("init --dir other --cluster dev --masters {master}"));
     let status = || cluster.try_cli("status --config other/cairn.toml");
@@ -41,9 +44,9 @@ fn commands_need_the_right_credential() {
 
     let mut plain = TcpStream::connect(listen(&cluster, "master-1", Some("master"))).unwrap();
     plain.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
-    plain.set_read_timeout(Some(PATIENCE)).unwrap();
+    plain.set_read_timeout(Some(TIMEOUT)).unwrap();
     expect_closed(&mut plain);
-    make_stranger(&cluster);
+    make_foreign_admin(&cluster);
 
     cluster.cli("credential issue tenant --volume mine");
     cluster.cli("credential issue watcher --role read-only");
@@ -129,7 +132,7 @@ impl Peer {
     ) -> Self {
         let master = vec![listen(cluster, "master-1", Some("master")).to_string()];
         let transport = GrpcTransport::new(master, guard.clone(), control.handle().clone());
-        let config = cairn_fabric::Config { guard, connect_timeout: PATIENCE, ..<_>::default() };
+        let config = cairn_fabric::Config { guard, connect_timeout: TIMEOUT, ..<_>::default() };
         let fabric = FabricNode::new(id, &[Handle::current()], config).fabric(0);
         Self { masters: Masters::new(transport), fabric }
     }
@@ -145,7 +148,7 @@ impl Peer {
         head: &impl Request,
         body: &[u8],
     ) -> Option<Result<(), Code>> {
-        match self.fabric.call(to, head, Buf::copy_from(body).into(), PATIENCE).await {
+        match self.fabric.call(to, head, Buf::copy_from(body).into(), TIMEOUT).await {
             Ok(_) => Some(Ok(())),
             Err(CallError::Refused(refusal)) => Some(Err(refusal.code)),
             Err(CallError::Unreachable) => None,
@@ -171,7 +174,7 @@ fn the_fabric_serves_only_what_a_capability_allows() {
     let mut models = ["mine", "theirs"].map(|name| Model::filled(&cluster, name, MIB));
     cluster.cli("credential issue writer --volume mine");
     cluster.cli("credential issue reader --read-only-volume mine");
-    make_stranger(&cluster);
+    make_foreign_admin(&cluster);
     cluster.await_detached("mine");
     let id = ClusterId(u64::from_str_radix(cluster.cli("status")["cluster"].text(), 16).unwrap());
     let control =
@@ -191,9 +194,10 @@ fn the_fabric_serves_only_what_a_capability_allows() {
         };
         let mine = writer.masters.call(attach(writer.volume("mine").await.id)).await.unwrap();
         let ((to, target), attachment) = (first_segment(&mine), Epoch(mine.attachment));
-        let (show, read) = (Show::default(), Read { target, blocks: 1, ..Read::default() });
-        let ticket = Ticket { attachment, serial: 1, ..Ticket::default() };
-        let write = Change { target, ticket, offset_bytes: 0, length_bytes: 1 };
+        let (show, read) =
+            (ShowCapabilities::default(), Read { target, blocks: 1, ..Read::default() });
+        let write_id = WriteId { attachment, serial: 1, ..WriteId::default() };
+        let write = Change { target, write_id, offset_bytes: 0, length_bytes: 1 };
         let change = |byte: u8| [&[byte][..], &crc32c(&[byte]).to_le_bytes()].concat();
         let (harmless, harmful) = (change(models[0].bytes[0]), change(!models[0].bytes[0]));
 
@@ -242,8 +246,8 @@ fn the_fabric_serves_only_what_a_capability_allows() {
         cluster.cli("credential rotate-key --retire");
         let began = std::time::Instant::now();
         while reader.ask(to, &read, &[]).await == OK {
-            assert!(began.elapsed() < PATIENCE, "the retired key still serves");
-            cairn_reactor::sleep(PATIENCE / 1000).await;
+            assert!(began.elapsed() < TIMEOUT, "the retired key still serves");
+            cairn_reactor::sleep(TIMEOUT / 1000).await;
         }
         assert_eq!(reader.ask(to, &show, &own).await, NO);
         cluster.cli("credential revoke credentials/writer");

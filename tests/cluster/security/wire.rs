@@ -10,7 +10,7 @@ use std::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{OWNER, SMALL, listen};
-use crate::harness::{Cluster, MIB, Meddler, Model, Relay, eventually, free_address};
+use crate::harness::{Cluster, Interceptor, MIB, Model, Relay, eventually, free_address};
 use crate::rdma::sample;
 use crate::upgrading::Programs;
 
@@ -18,7 +18,7 @@ const TWO_STORES: &str = "--masters 1 --blockservers 1 --chunkservers 2";
 
 /// What a `Tap` does to one frame.
 #[derive(Clone, Copy)]
-enum Mischief {
+enum Tampering {
     ChangeHead,
     ChangeBody,
     Replay,
@@ -29,19 +29,19 @@ enum Mischief {
 struct Tap {
     seen: Vec<u8>,
     /// What to do to the next request that comes whole, with one block.
-    next: Option<Mischief>,
+    next: Option<Tampering>,
 }
 
-impl Meddler for Tap {
-    fn meddle(&mut self, data: &mut Vec<u8>, is_request: bool) -> Duration {
+impl Interceptor for Tap {
+    fn intercept(&mut self, data: &mut Vec<u8>, is_request: bool) -> Duration {
         // The record gives its own length. The block's checksum follows the block.
         let is_frame = data.len() > 4096
             && usize::from(u16::from_le_bytes([data[0], data[1]])) + 4096 + 4 == data.len();
         self.seen.extend(&*data);
         match self.next.take_if(|_| is_request && is_frame) {
-            Some(Mischief::ChangeHead) => data[60] ^= 1,
-            Some(Mischief::ChangeBody) => data[1000] ^= 1,
-            Some(Mischief::Replay) => data.extend_from_within(..),
+            Some(Tampering::ChangeHead) => data[60] ^= 1,
+            Some(Tampering::ChangeBody) => data[1000] ^= 1,
+            Some(Tampering::Replay) => data.extend_from_within(..),
             None => {}
         }
         Duration::ZERO
@@ -87,7 +87,7 @@ fn no_link_shows_data(mut cluster: Cluster) {
 }
 
 #[test]
-fn sealed_frames_cannot_be_changed_replayed_or_read() {
+fn protected_frames_cannot_be_changed_replayed_or_read() {
     let mut cluster = Cluster::dev(&format!("{TWO_STORES} --protection connection"));
     let mut model = Model::filled(&cluster, "vm", MIB);
     let checks = |cluster: &Cluster| cluster.metric(OWNER, "cairn_capability_checks_total");
@@ -118,10 +118,10 @@ fn sealed_frames_cannot_be_changed_replayed_or_read() {
         for (name, tap) in nodes.iter().zip(&taps) {
             assert_eq!(tap.lock().take_has_seen(payload), is_readable, "{name}");
         }
-        for mischief in [Mischief::ChangeHead, Mischief::ChangeBody, Mischief::Replay] {
+        for tampering in [Tampering::ChangeHead, Tampering::ChangeBody, Tampering::Replay] {
             let forged = || cluster.metric(OWNER, "cairn_fabric_forged_frames_total");
             let before = forged();
-            taps[0].lock().next = Some(mischief);
+            taps[0].lock().next = Some(tampering);
             eventually("the frame is refused", || {
                 model.write(&mut nbd, 8192, 4096);
                 forged() > before
@@ -132,7 +132,7 @@ fn sealed_frames_cannot_be_changed_replayed_or_read() {
 }
 
 #[test]
-fn an_append_is_sealed_once_for_its_replicas_and_only_encrypting_copies_it() {
+fn an_append_is_protected_once_for_its_replicas_and_only_encrypting_copies_it() {
     const STORES: [&str; 3] = ["chunkserver-1", "chunkserver-2", "chunkserver-3"];
     for (flags, encrypts) in [("", true), ("--protection authenticated", false)] {
         let mut cluster =
@@ -189,7 +189,7 @@ fn a_thousand_silent_connections_on_each_port_stop_nobody() {
     cluster.cli("snapshot create vm@s");
     cluster.tool(&format!("nbdcopy nbd://{gateway}/vm@s copy"));
     assert!(std::fs::read(cluster.path("copy")).unwrap() == model.bytes);
-    model.scribble(&cluster);
+    model.mutate(&cluster);
     model.check(&cluster);
     for (name, (before, after)) in names.iter().zip(before.into_iter().zip(peaks())) {
         assert!(cluster.metric(name, "process_open_fds") < 1100.0, "{name}");

@@ -12,7 +12,7 @@ use super::*;
 use crate::ChunkState;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Promised {
+struct Acked {
     exists: bool,
     may_be_deleted: bool,
     length_bytes: u32,
@@ -20,30 +20,30 @@ struct Promised {
     sealed: bool,
 }
 
-type Model = RefCell<BTreeMap<ChunkId, Promised>>;
+type Model = RefCell<BTreeMap<ChunkId, Acked>>;
 
 async fn work(fs: &Ussfs, model: &Model, mut rng: Rng) {
     loop {
         let chunk = ChunkId(model.borrow().len() as u64 + 1);
-        let promise =
-            |change: &dyn Fn(&mut Promised)| change(model.borrow_mut().entry(chunk).or_default());
-        promise(&|p| p.may_be_deleted = true);
+        let record =
+            |change: &dyn Fn(&mut Acked)| change(model.borrow_mut().entry(chunk).or_default());
+        record(&|p| p.may_be_deleted = true);
         create(fs, chunk).await.unwrap();
-        promise(&|p| (p.exists, p.may_be_deleted) = (true, false));
+        record(&|p| (p.exists, p.may_be_deleted) = (true, false));
         let mut sent_bytes = 0;
         for _ in 0..rng.u32(..6) {
-            let mut tickets = Vec::new();
+            let mut handles = Vec::new();
             for _ in 0..rng.u32(1..4) {
                 let length_bytes = 4096 * rng.u32(1..7);
                 let data = contents(chunk, sent_bytes, length_bytes);
-                if let Ok(ticket) = fs.append(chunk, EPOCH, sent_bytes, &data) {
+                if let Ok(handle) = fs.append(chunk, EPOCH, sent_bytes, &data) {
                     sent_bytes += length_bytes;
-                    tickets.push((ticket, sent_bytes));
+                    handles.push((handle, sent_bytes));
                 }
             }
-            for (ticket, end_bytes) in tickets {
-                fs.durable(ticket).await.unwrap();
-                promise(&|p| p.length_bytes = end_bytes);
+            for (handle, end_bytes) in handles {
+                fs.durable(handle).await.unwrap();
+                record(&|p| p.length_bytes = end_bytes);
             }
             if rng.u32(..30) == 0 {
                 sleep(Duration::from_millis(rng.u64(380..420))).await;
@@ -52,44 +52,44 @@ async fn work(fs: &Ussfs, model: &Model, mut rng: Rng) {
         if rng.bool() {
             let fenced = fs.fence(chunk, Epoch(5)).await.unwrap();
             assert_eq!((fenced.length_bytes, fenced.exact), (sent_bytes, true));
-            promise(&|p| p.epoch = Epoch(5));
+            record(&|p| p.epoch = Epoch(5));
         }
         if rng.bool() {
             let length_bytes = 4096 * rng.u32(..=sent_bytes / 4096);
-            promise(&|p| p.length_bytes = length_bytes);
+            record(&|p| p.length_bytes = length_bytes);
             fs.seal(chunk, length_bytes).await.unwrap();
-            promise(&|p| p.sealed = true);
+            record(&|p| p.sealed = true);
         }
         if rng.u32(..4) > 0 {
-            promise(&|p| p.may_be_deleted = true);
+            record(&|p| p.may_be_deleted = true);
             fs.delete(chunk).unwrap();
             fs.sync().await.unwrap();
-            promise(&|p| p.exists = false);
+            record(&|p| p.exists = false);
         }
     }
 }
 
-async fn kept_promises(fs: &Ussfs, model: &Model) -> Result<(), String> {
-    let promises = model.borrow().clone();
-    for (chunk, promised) in promises {
+async fn check_acked(fs: &Ussfs, model: &Model) -> Result<(), String> {
+    let all_acked = model.borrow().clone();
+    for (chunk, acked) in all_acked {
         let kept = match fs.info(chunk) {
-            Err(_) => promised.may_be_deleted,
-            Ok(info) if !promised.exists => info.allocated_bytes == 0 && promised.length_bytes == 0,
+            Err(_) => acked.may_be_deleted,
+            Ok(info) if !acked.exists => info.allocated_bytes == 0 && acked.length_bytes == 0,
             Ok(info) => {
-                info.epoch >= promised.epoch
-                    && (!info.exact || info.length_bytes >= promised.length_bytes)
-                    && (!promised.sealed
+                info.epoch >= acked.epoch
+                    && (!info.exact || info.length_bytes >= acked.length_bytes)
+                    && (!acked.sealed
                         || (info.state, info.length_bytes)
-                            == (ChunkState::Sealed, promised.length_bytes))
-                    && holds(fs, chunk, info.length_bytes.max(promised.length_bytes)).await
+                            == (ChunkState::Sealed, acked.length_bytes))
+                    && holds(fs, chunk, info.length_bytes.max(acked.length_bytes)).await
             }
         };
         if !kept {
-            return Err(format!("{chunk}: promised {promised:?}, found {:?}", fs.info(chunk)));
+            return Err(format!("{chunk}: promised {acked:?}, found {:?}", fs.info(chunk)));
         }
     }
     let allocated_bytes = fs.list().into_iter().map(|(_, info)| u64::from(info.allocated_bytes));
-    assert_eq!(fs.vitals().used_bytes(), allocated_bytes.sum::<u64>());
+    assert_eq!(fs.status().used_bytes(), allocated_bytes.sum::<u64>());
     Ok(())
 }
 
@@ -108,11 +108,11 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
         host.power_cut();
         let layout = host.block_on(async {
             let fs = mount().await.unwrap();
-            kept_promises(&fs, &model).await?;
-            let workers = (0..rng.u32(1..4)).map(|_| work(&fs, &model, rng.fork()));
-            let workers = join_all(workers);
+            check_acked(&fs, &model).await?;
+            let writers = (0..rng.u32(1..4)).map(|_| work(&fs, &model, rng.fork()));
+            let writers = join_all(writers);
             let limit_ms = if rng.u32(..4) == 0 { 450 } else { 20 };
-            let _ = timeout(Duration::from_micros(rng.u64(..limit_ms * 1000)), workers).await;
+            let _ = timeout(Duration::from_micros(rng.u64(..limit_ms * 1000)), writers).await;
             Ok::<_, String>(*fs.shared.layout())
         })?;
         if rng.u32(..4) > 0 {
@@ -123,7 +123,7 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
             host.power_cut();
             let at = layout.page_at(0, 0)[rng.usize(..2)];
             disk.corrupt(at, (2 * layout.area_pages * layout.page_bytes) as usize);
-            host.block_on(async { kept_promises(&mount().await.unwrap(), &model).await })?;
+            host.block_on(async { check_acked(&mount().await.unwrap(), &model).await })?;
         }
     }
     Ok(())
@@ -148,23 +148,23 @@ mod real {
 
     #[test]
     fn what_was_acknowledged_survives_the_end_of_its_process() {
-        stage::on_a_real_disk(|stage| {
+        fixture::on_a_real_disk(|fixture| {
             let (mut rng, model) = (Rng::with_seed(1), Model::default());
             for round in 1..=8 {
-                stage.block_on(async {
+                fixture.block_on(async {
                     let fs = mount().await.unwrap();
-                    assert_eq!(kept_promises(&fs, &model).await, Ok(()));
-                    let workers = join_all((0..3).map(|_| work(&fs, &model, rng.fork())));
+                    assert_eq!(check_acked(&fs, &model).await, Ok(()));
+                    let writers = join_all((0..3).map(|_| work(&fs, &model, rng.fork())));
                     let enough = async {
                         while model.borrow().len() < 6 * round {
                             sleep(Duration::from_micros(100)).await;
                         }
                     };
-                    select(workers, Box::pin(enough)).await;
+                    select(writers, Box::pin(enough)).await;
                 });
             }
             let kept =
-                stage.block_on(async { kept_promises(&mount().await.unwrap(), &model).await });
+                fixture.block_on(async { check_acked(&mount().await.unwrap(), &model).await });
             assert_eq!(kept, Ok(()));
         });
     }

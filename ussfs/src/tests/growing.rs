@@ -74,7 +74,7 @@ fn a_power_cut_at_any_moment_of_a_growth_loses_nothing() {
 }
 
 #[test]
-fn a_bad_sector_in_the_way_only_puts_the_growth_off() {
+fn a_bad_sector_in_a_displaced_extent_only_postpones_the_growth() {
     let (_sim, host, disk) = world(1);
     let chunks = fill(&host);
     let first = host.block_on(async { mount().await.unwrap().shared.layout().data_start_bytes });
@@ -100,7 +100,7 @@ fn a_mounted_disk_notices_a_new_size() {
             let fs = mount().await.unwrap();
             disk.resize(size_bytes);
             assert_eq!(timeout(Duration::from_secs(10), fs.until_grown()).await.is_ok(), grows);
-            assert_eq!(fs.vitals().failure().is_some_and(|it| it.contains("shrunk")), is_retired);
+            assert_eq!(fs.status().failure().is_some_and(|it| it.contains("shrunk")), is_retired);
         });
     }
 }

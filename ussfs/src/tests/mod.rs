@@ -1,12 +1,12 @@
 //! Tests of whole disks, and the helpers that they share.
 
 mod crashes;
+mod fixture;
 mod growing;
 mod mounting;
 mod offline;
 mod pinned;
 mod running;
-mod stage;
 
 use std::path::Path;
 
@@ -14,13 +14,13 @@ use cairn_protocol::{ChunkId, ClusterId, Epoch};
 use cairn_reactor::sim::{DiskConfig, Host, Sim, SimDisk};
 use cairn_reactor::{Buf, BufMut};
 
-use self::stage::{Stage, on_both};
+use self::fixture::{Fixture, on_both};
 use crate::{Error, MountError, Options, Ussfs};
 
 const CLUSTER: ClusterId = ClusterId(7);
 const PATH: &str = "/dev/a";
 const OPTIONS: Options =
-    Options { extent_bytes: 16 << 10, sparse: false, discard: false, formats: true };
+    Options { extent_bytes: 16 << 10, sparse: false, discard: false, format_blank: true };
 const CAPACITY_BYTES: u32 = 512 << 10;
 const EPOCH: Epoch = Epoch(1);
 const CHUNK: ChunkId = ChunkId(1);
@@ -33,7 +33,7 @@ fn world(seed: u64) -> (Sim, Host, SimDisk) {
 }
 
 async fn mount() -> Result<Ussfs, MountError> {
-    Ussfs::mount(&stage::path(), CLUSTER, OPTIONS).await
+    Ussfs::mount(&fixture::path(), CLUSTER, OPTIONS).await
 }
 
 /// What a chunk holds in a range of whole blocks.

@@ -4,7 +4,7 @@ use cairn_protocol::crc32c;
 use cairn_reactor::disk::OpenError;
 
 use super::*;
-use crate::superblock::{COPIES_AT, Layout};
+use crate::superblock::{COPIES_AT, DiskLayout};
 
 /// The message of a mount that fails and writes nothing.
 fn refusal(host: &Host, disk: &SimDisk, is_fault: bool) -> String {
@@ -17,7 +17,7 @@ fn refusal(host: &Host, disk: &SimDisk, is_fault: bool) -> String {
 }
 
 /// A disk in generation 1: a table in page 0, then a creation, an append and a fence.
-fn used_disk() -> (Sim, Host, SimDisk, Layout) {
+fn used_disk() -> (Sim, Host, SimDisk, DiskLayout) {
     let (sim, host, disk) = world(1);
     let layout = host.block_on(async {
         let fs = mount().await.unwrap();
@@ -66,7 +66,7 @@ fn another_cluster_or_version_is_refused() {
 }
 
 #[test]
-fn a_revision_raises_the_version_and_outlasts_new_tables() {
+fn a_revision_raises_the_version_and_survives_compaction() {
     let (_sim, host, disk) = world(1);
     let versions = || [8, 8 + (128 << 10)].map(|at| disk.peek(at, 1)[0]);
     let mount = async || Ussfs::mount(Path::new(PATH), ClusterId(8), OPTIONS).await.unwrap();
@@ -76,11 +76,11 @@ fn a_revision_raises_the_version_and_outlasts_new_tables() {
         fs.set_revision(7).await.unwrap();
         fs.set_revision(6).await.unwrap();
         fs.refresh_metadata().await.unwrap();
-        assert!(!fs.vitals().has_changed());
+        assert!(!fs.status().has_changed());
         fs.create(ChunkId(1), Epoch(1), 4096, 4096).await.unwrap();
-        assert!(fs.vitals().has_changed());
+        assert!(fs.status().has_changed());
     });
-    let revision = host.block_on(async { mount().await.vitals().revision() });
+    let revision = host.block_on(async { mount().await.status().revision() });
     assert_eq!((revision, versions()), (7, [2, 2]));
 }
 
@@ -107,7 +107,7 @@ fn a_disk_that_has_shrunk_is_left_alone() {
 }
 
 #[test]
-fn one_superblock_is_enough_and_restores_the_other() {
+fn one_superblock_is_enough_and_repairs_the_other() {
     let (_sim, host, disk, _) = used_disk();
     for at in COPIES_AT {
         disk.corrupt(at as u64, 4096);

@@ -12,11 +12,11 @@ use super::*;
 use crate::chunk::Chunk;
 use crate::extents::Run;
 use crate::journal::Journal;
-use crate::record::{Records, Table};
-use crate::superblock::{COPIES_AT, Layout, Slot, Superblock};
+use crate::record::{ChunkTable, Records};
+use crate::superblock::{COPIES_AT, Decoded, DiskLayout, Superblock};
 use crate::{ChunkInfo, ChunkState};
 
-const LAYOUT: Layout = Layout {
+const LAYOUT: DiskLayout = DiskLayout {
     page_bytes: 4096,
     extent_bytes: 16 << 10,
     extents: 200,
@@ -40,13 +40,13 @@ fn info(state: ChunkState, exact: bool, damaged: bool, extents: u32) -> ChunkInf
         state,
         epoch: Epoch(0x3132_3334_3536_3738),
         capacity_bytes: 0x0041_0000,
-        granule_bytes: 8192,
+        alignment_bytes: 8192,
         length_bytes: 0x6000,
         exact,
         damaged,
         lost_blocks: 5,
         allocated_bytes: extents * LAYOUT.extent_bytes,
-        incarnation: 0,
+        instance: 0,
     }
 }
 
@@ -63,13 +63,13 @@ fn records() -> Records {
     records
 }
 
-fn table_before_records() -> Table {
+fn table_before_records() -> ChunkTable {
     let chunk = Chunk::new(info(ChunkState::Sealed, true, false, 0));
-    Table { chunks: [(IDS[3], chunk)].into(), scrub_cursor: IDS[3], revision: 0 }
+    ChunkTable { chunks: [(IDS[3], chunk)].into(), scrub_cursor: IDS[3], revision: 0 }
 }
 
 #[track_caller]
-fn assert_records_applied(table: &Table) {
+fn assert_records_applied(table: &ChunkTable) {
     let runs = |chunk: &Chunk| chunk.runs.iter().map(|run| (run.start, run.count)).collect();
     let found: Vec<_> = table.chunks.iter().map(|(&id, it)| (id, it.info, runs(it))).collect();
     let expected = [
@@ -83,7 +83,7 @@ fn assert_records_applied(table: &Table) {
 #[test]
 fn the_superblock() {
     let bytes = pinned("ussfs.v1.superblock", &superblock().encode());
-    assert_eq!(Superblock::decode(&bytes), Slot::Intact(superblock()), "{ADVICE}");
+    assert_eq!(Superblock::decode(&bytes), Decoded::Intact(superblock()), "{ADVICE}");
     pinned("ussfs.v1.superblock-offsets", COPIES_AT.map(|at| at as u64).as_bytes());
 }
 
@@ -92,11 +92,12 @@ fn a_revision_and_its_superblock() {
     let mut raised = superblock();
     raised.version = 2;
     let bytes = pinned("ussfs.v2.superblock", &raised.encode());
-    assert_eq!(Superblock::decode(&bytes), Slot::Intact(raised), "{ADVICE}");
+    assert_eq!(Superblock::decode(&bytes), Decoded::Intact(raised), "{ADVICE}");
 
-    let written = Table { scrub_cursor: IDS[1], revision: 0x4142_4344_4546, ..Table::default() };
-    let bytes = pinned("ussfs.v2.revision", &written.snapshot().pack(4096).concat());
-    let mut table = Table::default();
+    let written =
+        ChunkTable { scrub_cursor: IDS[1], revision: 0x4142_4344_4546, ..ChunkTable::default() };
+    let bytes = pinned("ussfs.v2.revision", &written.to_records().pack(4096).concat());
+    let mut table = ChunkTable::default();
     table.replay(&bytes, &LAYOUT).expect(ADVICE);
     assert_eq!((table.revision, table.scrub_cursor), (written.revision, IDS[1]), "{ADVICE}");
 }
@@ -116,9 +117,9 @@ fn a_table_and_its_journal() {
         let mut journal = Journal::blank(&superblock());
         let table = journal.compact(&table_before_records()).pages;
         // Two pages in one batch, so that a page's index and its batch's start differ.
-        let mut filler = Records::default();
-        (0..110).for_each(|_| filler.delete(ChunkId::NONE));
-        let earlier = journal.append(&filler).unwrap().pages;
+        let mut padding = Records::default();
+        (0..110).for_each(|_| padding.delete(ChunkId::NONE));
+        let earlier = journal.append(&padding).unwrap().pages;
         (table, [earlier, journal.append(&records()).unwrap().pages].concat())
     });
     let writes = [table, journal].concat();

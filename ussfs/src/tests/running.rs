@@ -15,8 +15,8 @@ on_both!(
     a_sealed_chunk_is_kept_and_read_at_any_offset,
 );
 
-fn appends_are_ordered_repeatable_and_ended_by_a_fence_or_a_restart(stage: &Stage) {
-    stage.block_on(async {
+fn appends_are_ordered_repeatable_and_ended_by_a_fence_or_a_restart(fixture: &Fixture) {
+    fixture.block_on(async {
         let fs = mount().await.unwrap();
         create(&fs, CHUNK).await.unwrap();
         create(&fs, CHUNK).await.unwrap();
@@ -31,8 +31,8 @@ fn appends_are_ordered_repeatable_and_ended_by_a_fence_or_a_restart(stage: &Stag
         fs.durable(in_flight).await.unwrap();
         assert_eq!(append(&fs, CHUNK, 12_288, 4096).await, Err(Error::StaleEpoch(Epoch(3))));
     });
-    stage.power_cut_if_simulated();
-    stage.block_on(async {
+    fixture.power_cut_if_simulated();
+    fixture.block_on(async {
         let fs = mount().await.unwrap();
         assert_eq!(fs.fence(CHUNK, Epoch(2)).await, Err(Error::StaleEpoch(Epoch(3))));
         assert_eq!(append(&fs, ChunkId(2), 0, 4096).await, Err(Error::Closed));
@@ -40,7 +40,7 @@ fn appends_are_ordered_repeatable_and_ended_by_a_fence_or_a_restart(stage: &Stag
 }
 
 #[test]
-fn a_length_is_exact_after_a_crash_only_if_the_chunk_was_quiet() {
+fn a_length_is_exact_after_a_crash_only_if_the_chunk_was_idle() {
     let (_sim, host, _) = world(1);
     let chunks = [1, 2, 3].map(ChunkId);
     host.block_on(async {
@@ -59,8 +59,8 @@ fn a_length_is_exact_after_a_crash_only_if_the_chunk_was_quiet() {
     assert_eq!(found, [(0, true), (4096, true), (4096, false)]);
 }
 
-fn a_full_disk_refuses_appends_and_reuses_space_only_after_reads_end(stage: &Stage) {
-    stage.block_on(async {
+fn a_full_disk_refuses_appends_and_reuses_space_only_after_reads_end(fixture: &Fixture) {
+    fixture.block_on(async {
         let fs = mount().await.unwrap();
         'fill: for chunk in (1..).map(ChunkId) {
             create(&fs, chunk).await.unwrap();
@@ -71,7 +71,7 @@ fn a_full_disk_refuses_appends_and_reuses_space_only_after_reads_end(stage: &Sta
                 }
             }
         }
-        assert_eq!(fs.vitals().used_bytes(), fs.capacity_bytes());
+        assert_eq!(fs.status().used_bytes(), fs.capacity_bytes());
         let mut reading = Box::pin(holds(&fs, CHUNK, CAPACITY_BYTES));
         assert_eq!((&mut reading).now_or_never(), None);
         fs.delete(CHUNK).unwrap();
@@ -82,19 +82,19 @@ fn a_full_disk_refuses_appends_and_reuses_space_only_after_reads_end(stage: &Sta
     });
 }
 
-fn the_most_chunks_in_the_most_runs_still_fit_the_table(stage: &Stage) {
-    let before = stage.block_on(async {
+fn the_most_chunks_in_the_most_runs_still_fit_the_table(fixture: &Fixture) {
+    let before = fixture.block_on(async {
         let fs = mount().await.unwrap();
         let made = (1..).take_while(|&id| fs.create_partial(ChunkId(id), 4096).is_ok()).count();
         assert_eq!(made, 1024);
         let grow = |step: &u32| fs.reserve(ChunkId(u64::from(step % 2 + 1)), (step / 2 + 1) << 14);
         assert!((0..).take_while(|step| grow(step).is_ok()).count() > 200);
         fs.refresh_metadata().await.unwrap();
-        fs.vitals().used_bytes()
+        fs.status().used_bytes()
     });
-    stage.block_on(async {
+    fixture.block_on(async {
         let fs = mount().await.unwrap();
-        assert_eq!((fs.chunk_count(), fs.vitals().used_bytes()), (1024, before));
+        assert_eq!((fs.chunk_count(), fs.status().used_bytes()), (1024, before));
     });
 }
 
@@ -166,7 +166,7 @@ fn reserved_chunks_have_room_when_the_file_system_under_a_sparse_file_is_full() 
     host.block_on(async {
         let options = Options { sparse: true, ..OPTIONS };
         let fs = Ussfs::mount(Path::new(PATH), CLUSTER, options).await.unwrap();
-        fs.set_reserved_room(3 * 65_536);
+        fs.set_reserved_space(3 * 65_536);
         sleep(Duration::from_secs(11)).await;
         disk.refuse_new_space();
         for round in 0..20 {
@@ -202,7 +202,7 @@ fn a_failed_write_or_many_failed_reads_retire_the_disk() {
                 disk.fail_writes(1.0);
             }
             assert_eq!(append(&fs, CHUNK, 65_536, 4096).await, Err(Error::Retired));
-            assert!(fs.vitals().failure().is_some());
+            assert!(fs.status().failure().is_some());
         });
     }
 }
@@ -226,8 +226,8 @@ fn a_bad_sector_beyond_an_exact_end_fails_no_read() {
     });
 }
 
-fn a_sealed_chunk_is_kept_and_read_at_any_offset(stage: &Stage) {
-    let id = stage.block_on(async {
+fn a_sealed_chunk_is_kept_and_read_at_any_offset(fixture: &Fixture) {
+    let id = fixture.block_on(async {
         let fs = mount().await.unwrap();
         create(&fs, CHUNK).await.unwrap();
         for offset_bytes in (0..400 << 10).step_by(40 << 10) {
@@ -236,9 +236,9 @@ fn a_sealed_chunk_is_kept_and_read_at_any_offset(stage: &Stage) {
         fs.seal(CHUNK, 200 << 10).await.unwrap();
         fs.id()
     });
-    stage.block_on(async {
+    fixture.block_on(async {
         let fs = mount().await.unwrap();
-        assert_eq!((fs.id(), fs.vitals().used_bytes()), (id, 208 << 10));
+        assert_eq!((fs.id(), fs.status().used_bytes()), (id, 208 << 10));
         assert_eq!(fs.info(CHUNK).unwrap().state, ChunkState::Sealed);
         let mut expected = contents(CHUNK, 0, 200 << 10)[4144..].to_vec();
         expected.resize(300_000, 0);

@@ -23,18 +23,18 @@ use slab::Slab;
 use super::{REFRESH_TIMEOUT, release::Detaching};
 use crate::nbd::saved::TimedOutClient;
 use crate::{
-    nbd::peer::{Ending, Peer},
+    nbd::peer::{CloseReason, Peer},
     process,
 };
 
 /// How long a closing connection waits for its volume to be detached.
-const DETACH_WAIT: Duration = Duration::from_secs(1);
+const DETACH_TIMEOUT: Duration = Duration::from_secs(1);
 /// After this long, a process that only sets a connection up, such as `nbd-client`, has exited.
-const HAND_OFF_WAIT: Duration = Duration::from_secs(1);
+const HAND_OFF_DELAY: Duration = Duration::from_secs(1);
 
 /// The state that all exports of one volume or snapshot name share.
 #[derive(Default)]
-pub(super) struct Slot {
+pub(super) struct NameSlot {
     pub attaching: Mutex<()>,
     /// By host. At most one is attached. The others stand by, or have lost their attachment.
     pub exports: RefCell<BTreeMap<String, Weak<Export>>>,
@@ -58,14 +58,14 @@ pub struct Membership(pub(super) Option<usize>);
 /// An attached volume or an open snapshot. Every reference must end in [`Export::release`].
 pub struct Export {
     pub volume: Volume,
-    pub(super) slot: Rc<Slot>,
+    pub(super) slot: Rc<NameSlot>,
     detaching: Detaching,
     /// Attaches a restored volume right away, so that an idle client does not need the masters
     /// later.
     pub(super) resuming: Cell<Option<Task<()>>>,
     /// Connections that have ended with changes unfinished.
-    settling: Cell<usize>,
-    pub(super) settled: Notify,
+    draining: Cell<usize>,
+    pub(super) drained: Notify,
     /// Connections that may still take requests. A connection that waits for memory does not read,
     /// so it cannot see that its peer has closed.
     reading: RefCell<Vec<Rc<DetachedStream>>>,
@@ -76,7 +76,7 @@ pub struct Export {
     is_host_away: Cell<bool>,
 }
 
-impl Slot {
+impl NameSlot {
     /// The export of a `wanted` host. An attached export is preferred to one that stands by.
     pub fn usable(&self, wanted: impl Fn(&str) -> bool) -> Option<Rc<Export>> {
         let mut exports = self.exports.borrow_mut();
@@ -113,12 +113,12 @@ impl Slot {
 
     /// Finds a stale user that `user` may be. Also removes the volume's users that cannot
     /// reconnect.
-    pub fn screen(&self, volume: &Volume, user: &VolumeUser) -> Option<VolumeUser> {
+    pub fn find_stale_user(&self, volume: &Volume, user: &VolumeUser) -> Option<VolumeUser> {
         // A process that still has its connection is opening another, and is not reconnecting.
         let is_connected = |(_, Member { peer, .. }): (_, &Member)| {
             peer.user.is(user) && !peer.user.stale && !peer.stream.has_hung_up()
         };
-        let is_afresh = user.pid != 0 && self.members.borrow().iter().any(is_connected);
+        let is_extra_connection = user.pid != 0 && self.members.borrow().iter().any(is_connected);
         let is_local = |old: &VolumeUser| {
             old.host == user.host && old.host.starts_with(LOCAL_HOST_PREFIX) && old.pid != 0
         };
@@ -126,7 +126,7 @@ impl Slot {
         for old in volume.recorded_users() {
             // A local process that cannot be seen is from before a reboot.
             let has_ended = process::is_running(&old).map_or(is_local(&old), |runs| !runs);
-            if has_ended || (old.stale && is_afresh && old.is(user)) {
+            if has_ended || (old.stale && is_extra_connection && old.is(user)) {
                 volume.remove_user(&old);
             } else if old.stale && old.may_be(user) {
                 found = Some(old);
@@ -137,15 +137,15 @@ impl Slot {
 }
 
 impl Export {
-    pub(super) fn new(volume: Volume, slot: Rc<Slot>, detaching: Detaching) -> Rc<Self> {
-        let (resuming, settling, settled, reading, timed_out) = Default::default();
+    pub(super) fn new(volume: Volume, slot: Rc<NameSlot>, detaching: Detaching) -> Rc<Self> {
+        let (resuming, draining, drained, reading, timed_out) = Default::default();
         Rc::new(Self {
             volume,
             slot,
             detaching,
             resuming,
-            settling,
-            settled,
+            draining,
+            drained,
             reading,
             timed_out,
             is_host_away: Cell::new(false),
@@ -153,7 +153,7 @@ impl Export {
     }
 
     /// Sets `is_host_away` from the masters' records. Call it before any connection joins.
-    pub(super) fn note_absent(&self, host: &str) {
+    pub(super) fn note_host_away(&self, host: &str) {
         let users = self.volume.recorded_users();
         self.is_host_away.set(users.iter().any(|user| user.pid == 0 && user.host == host));
     }
@@ -166,8 +166,8 @@ impl Export {
     }
 
     /// Whether a closed connection still has changes in flight.
-    pub(super) fn is_settling(&self) -> bool {
-        self.settling.get() > 0 || self.reading.borrow().iter().any(|stream| stream.has_hung_up())
+    pub(super) fn is_draining(&self) -> bool {
+        self.draining.get() > 0 || self.reading.borrow().iter().any(|stream| stream.has_hung_up())
     }
 
     fn is_usable(&self) -> bool {
@@ -190,7 +190,7 @@ impl Export {
     }
 
     /// Keeps the volume attached for a client that the gateway has disconnected or timed out.
-    pub fn keep_for(&self, user: VolumeUser) {
+    pub fn keep_attached_for(&self, user: VolumeUser) {
         self.timed_out.borrow_mut().push(user);
     }
 
@@ -211,12 +211,12 @@ impl Export {
     pub fn watch_process(self: &Rc<Self>, Membership(key): &Membership) -> Task<()> {
         let (export, key) = (Rc::downgrade(self), *key);
         let watch = async move {
-            sleep(HAND_OFF_WAIT).await;
+            sleep(HAND_OFF_DELAY).await;
             let Some((export, key)) = export.upgrade().zip(key) else { return };
             let Peer { user, stream, reconnects } = &mut export.slot.members.borrow_mut()[key].peer;
             if process::is_running(user) == Some(false) && !user.stale && !stream.has_hung_up() {
                 export.volume.remove_user(user);
-                *user = process::user(std::mem::take(&mut user.host), None);
+                *user = process::volume_user(std::mem::take(&mut user.host), None);
                 export.volume.add_user(user);
                 *reconnects = true;
             }
@@ -225,27 +225,27 @@ impl Export {
     }
 
     /// Removes a connection from the export, and detaches the volume if it was the last.
-    pub async fn leave(self: Rc<Self>, Membership(key): Membership, ending: Ending) {
+    pub async fn leave(self: Rc<Self>, Membership(key): Membership, close_reason: CloseReason) {
         let Some(key) = key else { return self.release().await };
         let (Peer { user, reconnects, .. }, has_returned) = {
             let member = &self.slot.members.borrow()[key];
             (member.peer.clone(), member.has_returned)
         };
-        let is_done = match ending {
-            Ending::Disconnected => true,
-            Ending::Unused => !has_returned,
-            Ending::TimedOut => false,
-            Ending::Closed if reconnects => false,
-            Ending::Closed if user.pid != 0 => true,
+        let is_done = match close_reason {
+            CloseReason::Disconnected => true,
+            CloseReason::Unused => !has_returned,
+            CloseReason::TimedOut => false,
+            CloseReason::Closed if reconnects => false,
+            CloseReason::Closed if user.pid != 0 => true,
             // The client may have given up on a broken network, and its close may arrive only after
             // the network is back and the volume has been detached by force.
-            Ending::Closed => {
+            CloseReason::Closed => {
                 let _ = timeout(REFRESH_TIMEOUT, self.volume.refresh()).await;
                 self.is_usable()
             }
         };
         self.slot.members.borrow_mut().remove(key);
-        if user.pid == 0 && !is_done && ending != Ending::Unused {
+        if user.pid == 0 && !is_done && close_reason != CloseReason::Unused {
             self.is_host_away.set(true);
         }
         let is_same = |(_, other): (_, &Member)| {
@@ -254,8 +254,8 @@ impl Export {
         if !self.slot.members.borrow().iter().any(is_same) {
             if is_done && !(user.pid == 0 && self.is_host_away.get()) {
                 self.volume.remove_user(&user);
-            } else if ending == Ending::TimedOut {
-                self.keep_for(user);
+            } else if close_reason == CloseReason::TimedOut {
+                self.keep_attached_for(user);
             }
         }
         if Rc::strong_count(&self) > 1 {
@@ -266,27 +266,27 @@ impl Export {
 
     /// Makes new connections wait from when `stream` closes until `drained` is ready. Returns the
     /// output of `hung_up`.
-    pub async fn follow<T>(
+    pub async fn track_connection<T>(
         &self,
         stream: DetachedStream,
         hung_up: impl Future<Output = T>,
-        settled: impl Future,
+        drained: impl Future,
     ) -> T {
         let stream = Rc::new(stream);
         self.reading.borrow_mut().push(stream.clone());
-        let ending = hung_up.await;
+        let close_reason = hung_up.await;
         self.reading.borrow_mut().retain(|other| !Rc::ptr_eq(other, &stream));
-        self.settling.update(|count| count + 1);
-        settled.await;
-        self.settling.update(|count| count - 1);
-        self.settled.notify_all();
-        ending
+        self.draining.update(|count| count + 1);
+        drained.await;
+        self.draining.update(|count| count - 1);
+        self.drained.notify_all();
+        close_reason
     }
 
     /// Detaches the volume if this was its last user.
     pub async fn release(self: Rc<Self>) {
         if let Some(detached) = self.start_release() {
-            let _ = timeout(DETACH_WAIT, detached).await;
+            let _ = timeout(DETACH_TIMEOUT, detached).await;
         }
     }
 

@@ -16,20 +16,20 @@ use cairn_protocol::pb::VolumeUser;
 use cairn_reactor::{Instant, now, sleep, spawn, timeout, timeout_at};
 
 pub use self::export::{Export, Membership};
-use self::{export::Slot, release::Detaching};
-use super::peer::{Ending, Peer};
+use self::{export::NameSlot, release::Detaching};
+use super::peer::{CloseReason, Peer};
 
 /// How long a connection to an attached volume waits for the masters before it goes on without
 /// them.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a new connection waits for closing ones. After that they count as still connected.
-const CLOSING_WAIT: Duration = Duration::from_secs(2);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 const CLOSING_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Why a client cannot have an export.
 #[derive(Debug, thiserror::Error)]
-pub enum Unavailable {
+pub enum ExportError {
     #[error(transparent)]
     Client(#[from] Error),
     #[error("there is no default export; name a volume, as in nbd+unix:///NAME?socket=PATH")]
@@ -37,20 +37,20 @@ pub enum Unavailable {
     #[error("the cluster did not answer for the volume in time; see `cairn status`")]
     TimedOut,
     #[error("the gateway has reached its limit of {0} connections; close some")]
-    Crowded(usize),
+    TooManyConnections(usize),
     #[error("{0} has half of the gateway's connections already; close some")]
-    Greedy(String),
+    CredentialLimit(String),
     #[error("{0} does not give access to that volume")]
     Denied(String),
     #[error("{0}")]
-    Outdated(String),
+    OutdatedGrant(String),
 }
 
 /// All of a gateway's exports, by name.
 pub struct Exports {
     client: Client,
     fabric: Fabric,
-    slots: RefCell<BTreeMap<String, Weak<Slot>>>,
+    slots: RefCell<BTreeMap<String, Weak<NameSlot>>>,
     detaching: Detaching,
 }
 
@@ -59,12 +59,12 @@ impl Exports {
         Self { client, fabric, slots: RefCell::default(), detaching: Detaching::default() }
     }
 
-    pub async fn list(&self) -> Result<Vec<String>, Unavailable> {
+    pub async fn list(&self) -> Result<Vec<String>, ExportError> {
         Ok(self.client.list().await?)
     }
 
     /// Opens an export's volume for its size and flags, without attaching it.
-    pub async fn inspect(&self, name: &str) -> Result<Volume, Unavailable> {
+    pub async fn inspect(&self, name: &str) -> Result<Volume, ExportError> {
         let slot = self.slot(name)?;
         let Some(export) = slot.current(&self.fabric, |_| true).await else {
             return Ok(self.client.open(name).await?);
@@ -80,17 +80,17 @@ impl Exports {
         &self,
         name: &str,
         peer: Peer,
-    ) -> Result<(Rc<Export>, Membership), Unavailable> {
+    ) -> Result<(Rc<Export>, Membership), ExportError> {
         let (slot, deadline) = (self.slot(name)?, now() + ATTACH_TIMEOUT);
         let is_own = |host: &str| host == peer.user.host;
         let (export, member) = match slot.current(&self.fabric, is_own).await {
             Some(export) => self.share(export, peer).await?,
             None => {
-                let turn = timeout_at(deadline, slot.attaching.lock()).await;
-                let turn = turn.map_err(|_| Unavailable::TimedOut)?;
+                let attach_guard = timeout_at(deadline, slot.attaching.lock()).await;
+                let attach_guard = attach_guard.map_err(|_| ExportError::TimedOut)?;
                 match slot.usable(is_own) {
                     Some(export) => {
-                        drop(turn);
+                        drop(attach_guard);
                         self.share(export, peer).await?
                     }
                     None => self.attach(name, &slot, peer, deadline).await?,
@@ -99,10 +99,10 @@ impl Exports {
         };
         // This client may have lost a connection, and be about to repeat its writes and send newer
         // ones. The original writes must not take effect after those.
-        while export.is_settling() {
-            if timeout_at(deadline, export.settled.notified()).await.is_err() {
-                export.leave(member, Ending::Unused).await;
-                return Err(Unavailable::TimedOut);
+        while export.is_draining() {
+            if timeout_at(deadline, export.drained.notified()).await.is_err() {
+                export.leave(member, CloseReason::Unused).await;
+                return Err(ExportError::TimedOut);
             }
         }
         Ok((export, member))
@@ -112,11 +112,11 @@ impl Exports {
         &self,
         export: Rc<Export>,
         peer: Peer,
-    ) -> Result<(Rc<Export>, Membership), Unavailable> {
-        if let Some(stale) = export.slot.screen(&export.volume, &peer.user) {
+    ) -> Result<(Rc<Export>, Membership), ExportError> {
+        if let Some(stale) = export.slot.find_stale_user(&export.volume, &peer.user) {
             let name = export.volume.name().to_owned();
             export.release().await;
-            return self.shut_out(self.client.open(&name).await?, peer, stale);
+            return self.reject_stale(self.client.open(&name).await?, peer, stale);
         }
         let member = export.join(peer);
         // While the masters are unreachable the client is served anyway, and recorded later.
@@ -127,23 +127,23 @@ impl Exports {
     async fn attach(
         &self,
         name: &str,
-        slot: &Rc<Slot>,
+        slot: &Rc<NameSlot>,
         peer: Peer,
         deadline: Instant,
-    ) -> Result<(Rc<Export>, Membership), Unavailable> {
-        let (host, waited) = (peer.user.host.clone(), now() + CLOSING_WAIT);
-        while slot.is_closing() && now() < waited {
+    ) -> Result<(Rc<Export>, Membership), ExportError> {
+        let (host, closing_deadline) = (peer.user.host.clone(), now() + CLOSING_TIMEOUT);
+        while slot.is_closing() && now() < closing_deadline {
             sleep(CLOSING_INTERVAL).await;
         }
         let volume = self.client.open_for(&host, name).await?;
         if volume.is_read_only() {
             return Ok((self.export(volume, slot.clone()), Membership(None)));
         }
-        if let Some(stale) = slot.screen(&volume, &peer.user) {
-            return self.shut_out(volume, peer, stale);
+        if let Some(stale) = slot.find_stale_user(&volume, &peer.user) {
+            return self.reject_stale(volume, peer, stale);
         }
         // The masters refuse this too, but not below level 2.
-        if !volume.is_promised()
+        if !volume.awaits_handover()
             && let Some(other) = slot.current(&self.fabric, |other| other != host).await
         {
             let (holds, other_host) = (other.volume.is_attached(), other.volume.client_host());
@@ -162,11 +162,11 @@ impl Exports {
             volume.attach_or_stand_by(&self.fabric).await
         };
         let export = self.export(volume.clone(), slot.clone());
-        export.note_absent(&host);
+        export.note_host_away(&host);
         let member = export.join(peer);
-        let attached = timeout_at(deadline, attach).await.map_err(|_| Unavailable::TimedOut);
+        let attached = timeout_at(deadline, attach).await.map_err(|_| ExportError::TimedOut);
         if let Err(cause) = attached.and_then(|attached| Ok(attached?)) {
-            export.leave(member, Ending::Unused).await;
+            export.leave(member, CloseReason::Unused).await;
             return Err(cause);
         }
         slot.exports.borrow_mut().insert(host, Rc::downgrade(&export));
@@ -176,12 +176,12 @@ impl Exports {
     /// If the client is known to be the `stale` user, it gets a connection on which every request
     /// fails, since after a refusal it would keep its guest waiting. If it only may be, it is
     /// refused with the remedy.
-    fn shut_out(
+    fn reject_stale(
         &self,
         volume: Volume,
         peer: Peer,
         stale: VolumeUser,
-    ) -> Result<(Rc<Export>, Membership), Unavailable> {
+    ) -> Result<(Rc<Export>, Membership), ExportError> {
         if stale.pid == 0 || peer.user.pid == 0 {
             return Err(Error::InUse(stale.refusal(volume.name())).into());
         }
@@ -191,7 +191,7 @@ impl Exports {
             "a client has reconnected to a volume that changed while it was away; its requests \
              fail until it is restarted"
         );
-        volume.shut_out();
+        volume.block_io();
         let slot = self.slot(volume.name())?;
         let export = self.export(volume, slot);
         let member = export.join(Peer { user: stale, ..peer });
@@ -199,13 +199,13 @@ impl Exports {
     }
 
     /// Opens an export for one client that may only read it, and attaches nothing.
-    pub async fn open(&self, name: &str) -> Result<(Rc<Export>, Membership), Unavailable> {
+    pub async fn open(&self, name: &str) -> Result<(Rc<Export>, Membership), ExportError> {
         let slot = self.slot(name)?;
         Ok((self.export(self.client.open(name).await?, slot), Membership(None)))
     }
 
     /// Restores an export that was saved before a reload.
-    pub fn restore(&self, saved: &SavedVolume) -> Result<Rc<Export>, Unavailable> {
+    pub fn restore(&self, saved: &SavedVolume) -> Result<Rc<Export>, ExportError> {
         let volume = self.client.restore(saved)?;
         let slot = self.slot(volume.name())?;
         let export = self.export(volume.clone(), slot.clone());
@@ -230,13 +230,13 @@ impl Exports {
         own.chain(self.detaching.save_timed_out()).collect()
     }
 
-    fn export(&self, volume: Volume, slot: Rc<Slot>) -> Rc<Export> {
+    fn export(&self, volume: Volume, slot: Rc<NameSlot>) -> Rc<Export> {
         Export::new(volume, slot, self.detaching.clone())
     }
 
-    fn slot(&self, name: &str) -> Result<Rc<Slot>, Unavailable> {
+    fn slot(&self, name: &str) -> Result<Rc<NameSlot>, ExportError> {
         if name.is_empty() {
-            return Err(Unavailable::Unnamed);
+            return Err(ExportError::Unnamed);
         }
         let mut slots = self.slots.borrow_mut();
         slots.retain(|_, slot| slot.strong_count() > 0);

@@ -10,7 +10,7 @@ use cairn_protocol::pb::VolumeUser;
 use cairn_reactor::{Task, remote::oneshot, sleep, spawn};
 use slab::Slab;
 
-use super::Slot;
+use super::NameSlot;
 use crate::{nbd::saved::TimedOutClient, process};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,7 +45,7 @@ impl Detaching {
     pub(super) fn start(
         &self,
         volume: Volume,
-        slot: Rc<Slot>,
+        slot: Rc<NameSlot>,
         timed_out: Vec<VolumeUser>,
         resuming: Option<Task<()>>,
     ) -> oneshot::Receiver<()> {
@@ -55,7 +55,7 @@ impl Detaching {
         slot.releasing.update(|count| count + 1);
         spawn(async move {
             let try_detach = async || {
-                if is_kept(&volume, &timed_out).await? {
+                if must_stay_attached(&volume, &timed_out).await? {
                     return Ok(false);
                 }
                 all.borrow_mut()[key].resuming = None;
@@ -87,7 +87,7 @@ impl Detaching {
 }
 
 /// Whether a client that did not close its own connection may still be running.
-async fn is_kept(volume: &Volume, timed_out: &[VolumeUser]) -> Result<bool, Error> {
+async fn must_stay_attached(volume: &Volume, timed_out: &[VolumeUser]) -> Result<bool, Error> {
     let is_held = || volume.is_attached() || volume.is_resuming();
     if !is_held() {
         return Ok(false);

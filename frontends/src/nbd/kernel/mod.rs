@@ -21,16 +21,16 @@ use cairn_reactor::net::Listener;
 use self::netlink::{Netlink, attribute};
 use super::{
     Config, Gateway,
-    wire::{self, Fields, export, info, option, reply},
+    wire::{self, FieldReader, export, info, option, reply},
 };
 use crate::{
-    SECTOR_BYTES, Site,
-    host::{self, Claim, Device, DeviceError, Label, trying},
+    ClientRuntime, SECTOR_BYTES,
+    host::{self, Device, DeviceClaim, DeviceError, DeviceLabel, failed_to},
     lock,
 };
 
 /// How long I/O waits for a server: a year, since the kernel has no setting for ever.
-const SERVER_PATIENCE_S: u64 = 365 * 86_400;
+const DEAD_CONNECTION_TIMEOUT_S: u64 = 365 * 86_400;
 /// How often the kernel checks an unanswered request, and resends it if the socket has been
 /// replaced. The kernel's default is 30 s.
 const RESEND_AFTER_MS: &str = "3000";
@@ -43,8 +43,8 @@ pub struct Driver(Mutex<Netlink>);
 pub struct Export {
     driver: Driver,
     gateway: Gateway,
-    claim: Claim,
-    label: Label,
+    claim: DeviceClaim,
+    label: DeviceLabel,
     index: u32,
     path: PathBuf,
     /// Whether the device has been removed. The lock serializes removal and reconnection.
@@ -55,17 +55,17 @@ fn block_path(index: u32) -> PathBuf {
     format!("/dev/nbd{index}").into()
 }
 
-fn find(claim: &Claim) -> Option<(u32, Label)> {
-    host::numbered("/sys/block", "nbd").find_map(|index| {
+fn find(claim: &DeviceClaim) -> Option<(u32, DeviceLabel)> {
+    host::numbered_entries("/sys/block", "nbd").find_map(|index| {
         let label =
-            Label::parse(&fs::read_to_string(format!("/sys/block/nbd{index}/backend")).ok()?);
-        Some((index, label.filter(|&label| claim.covers(label))?))
+            DeviceLabel::parse(&fs::read_to_string(format!("/sys/block/nbd{index}/backend")).ok()?);
+        Some((index, label.filter(|&label| claim.matches_name(label))?))
     })
 }
 
 /// Connects to this process's gateway, and returns the socket with the export's size and flags.
-fn dial(claim: &Claim) -> io::Result<Result<(UnixStream, u64, u16), String>> {
-    let mut stream = UnixStream::connect(claim.files.with_extension("sock"))?;
+fn connect_gateway(claim: &DeviceClaim) -> io::Result<Result<(UnixStream, u64, u16), String>> {
+    let mut stream = UnixStream::connect(claim.path_stem.with_extension("sock"))?;
     stream.read_exact(&mut [0; wire::GREETING.len() + 2])?;
     let name = claim.name.as_bytes();
     let hello = [
@@ -78,17 +78,17 @@ fn dial(claim: &Claim) -> io::Result<Result<(UnixStream, u64, u16), String>> {
         &[0; 2],
     ];
     stream.write_all(&hello.concat())?;
-    let mut terms = None;
+    let mut params = None;
     loop {
         let mut head = [[0; 4]; 5];
         stream.read_exact(head.as_flattened_mut())?;
         let [.., kind, length] = head.map(u32::from_be_bytes);
         let mut body = vec![0; length as usize];
         stream.read_exact(&mut body)?;
-        let mut fields = Fields(&body);
-        match (kind, terms) {
+        let mut fields = FieldReader(&body);
+        match (kind, params) {
             (reply::INFO, None) if fields.u16() == Some(info::EXPORT) => {
-                terms = fields.u64().zip(fields.u16());
+                params = fields.u64().zip(fields.u16());
             }
             (reply::INFO, _) => {}
             (reply::ACK, Some((size_bytes, flags))) => return Ok(Ok((stream, size_bytes, flags))),
@@ -101,33 +101,33 @@ impl Driver {
     pub fn open() -> Result<Self, DeviceError> {
         Netlink::open().map(|netlink| Self(netlink.into())).map_err(|cause| match cause.kind() {
             ErrorKind::NotFound => DeviceError::NoNbd,
-            _ => trying("reach the kernel's NBD client")(cause),
+            _ => failed_to("reach the kernel's NBD client")(cause),
         })
     }
 
     /// Removes the name's device, and returns its path. Its waiting I/O fails.
-    pub fn remove(&self, claim: &Claim) -> Result<PathBuf, DeviceError> {
+    pub fn remove(&self, claim: &DeviceClaim) -> Result<PathBuf, DeviceError> {
         let (index, _) = find(claim).ok_or_else(|| DeviceError::NoDevice(claim.name.clone()))?;
         let target = attribute(netlink::INDEX, &index.to_ne_bytes());
-        lock(&self.0).call(netlink::DISCONNECT, &target).map_err(trying("remove the device"))?;
+        lock(&self.0).call(netlink::DISCONNECT, &target).map_err(failed_to("remove the device"))?;
         Ok(block_path(index))
     }
 
     /// Attaches the volume, and creates its device or reconnects the existing one.
-    pub fn start(self, site: &Site, claim: Claim) -> Result<Export, DeviceError> {
-        let volume = site.open(&claim.name)?;
+    pub fn start(self, runtime: &ClientRuntime, claim: DeviceClaim) -> Result<Export, DeviceError> {
+        let volume = runtime.open(&claim.name)?;
         let label = claim.label(&volume);
         let found = find(&claim);
         if let Some((index, _)) = found.filter(|&(_, found)| found != label) {
             return Err(DeviceError::Replaced(block_path(index)));
         }
         if found.is_some() && !volume.is_read_only() {
-            site.run(async move |fabric| volume.reattach(&fabric).await)?;
+            runtime.run(async move |fabric| volume.reattach(&fabric).await)?;
         }
         let config = Config { ignores_no_hole: true, ..Config::default() };
-        let gateway = Gateway::new(site.client.clone(), config);
-        let (serving, socket) = (gateway.clone(), claim.files.with_extension("sock"));
-        let listening = site.run(async move |fabric| {
+        let gateway = Gateway::new(runtime.client.clone(), config);
+        let (serving, socket) = (gateway.clone(), claim.path_stem.with_extension("sock"));
+        let listening = runtime.run(async move |fabric| {
             serving.start(fabric);
             Listener::bind_unix(&socket).map(|listener| drop(serving.listen(listener)))
         });
@@ -145,10 +145,15 @@ impl Driver {
     }
 
     /// Gives a new connection to the device `index`, or else to a free one.
-    fn connect(&self, claim: &Claim, label: Label, index: Option<u32>) -> Result<u32, DeviceError> {
-        let failed = trying("connect the kernel's NBD client");
+    fn connect(
+        &self,
+        claim: &DeviceClaim,
+        label: DeviceLabel,
+        index: Option<u32>,
+    ) -> Result<u32, DeviceError> {
+        let failed = failed_to("connect the kernel's NBD client");
         let (stream, size_bytes, flags) =
-            dial(claim).map_err(&failed)?.map_err(DeviceError::Refused)?;
+            connect_gateway(claim).map_err(&failed)?.map_err(DeviceError::Refused)?;
         // Gateways do not offer WRITE_ZEROES to the kernel, but this one ignores NO_HOLE, so it
         // can.
         let zeroes = if flags & export::READ_ONLY == 0 { export::SEND_WRITE_ZEROES } else { 0 };
@@ -161,7 +166,7 @@ impl Driver {
             number(netlink::SERVER_FLAGS, (flags | zeroes).into()),
             // A slow request must not make the kernel drop the connection.
             number(netlink::TIMEOUT, 0),
-            number(netlink::DEAD_CONNECTION_TIMEOUT, SERVER_PATIENCE_S),
+            number(netlink::DEAD_CONNECTION_TIMEOUT, DEAD_CONNECTION_TIMEOUT_S),
             attribute(netlink::BACKEND_IDENTIFIER, format!("{label}\0").as_bytes()),
             attribute(netlink::SOCKETS, &attribute(netlink::SOCKET_ITEM, &socket)),
         ];
@@ -208,7 +213,7 @@ impl Device for Export {
         while self.gateway.connections() > 0 {
             thread::sleep(WATCH_INTERVAL / 10);
         }
-        fs::remove_file(self.claim.files.with_extension("sock")).ok();
+        fs::remove_file(self.claim.path_stem.with_extension("sock")).ok();
         Ok(())
     }
 }

@@ -13,13 +13,13 @@ use crate::nbd::{
 
 /// Requests that are being carried out.
 #[derive(Default)]
-pub struct InFlight {
+pub struct InFlightRequests {
     /// Each with its place in the order of arrival, and its payload.
     requests: Slab<(u64, Request, Buf)>,
     arrivals: u64,
 }
 
-impl InFlight {
+impl InFlightRequests {
     pub fn insert(&mut self, request: Request, payload: Buf) -> usize {
         self.arrivals += 1;
         self.requests.insert((self.arrivals, request, payload))
@@ -44,7 +44,7 @@ pub struct Backlog {
 
 impl Backlog {
     /// Overlapping changes keep their order, since none is answered before an earlier one.
-    pub fn save(&self, in_flight: &InFlight) -> SavedBacklog {
+    pub fn save(&self, in_flight: &InFlightRequests) -> SavedBacklog {
         let mut started: Vec<_> = in_flight.requests.iter().map(|(_, entry)| entry).collect();
         started.sort_unstable_by_key(|(arrival, ..)| arrival);
         let save = |request: &Request, payload: &[u8]| SavedRequest {

@@ -24,16 +24,16 @@ use cairn_reactor::{
 };
 
 pub use self::backlog::Backlog;
-use self::{backlog::InFlight, pending::Pending};
+use self::{backlog::InFlightRequests, pending::PendingRequest};
 use super::{
     Gateway,
-    budget::{Budget, Grant},
-    line::{Inlet, Outlet, Parcel},
+    budget::{MemoryBudget, MemoryGrant},
     metrics,
-    outbox::Outbox,
-    peer::Ending,
-    request::{Action, Failure, Request, Terms},
+    peer::CloseReason,
+    replies::ReplyQueue,
+    request::{Action, ErrorReply, ExportParams, Request},
     saved::SavedBacklog,
+    stream::{DetachedConnection, StreamReader, StreamWriter},
     wire::{PAYLOAD_MAX_BYTES, REQUEST_BYTES, command, flag},
 };
 
@@ -43,30 +43,30 @@ const SKIP_MAX_BYTES: usize = 2 * PAYLOAD_MAX_BYTES as usize;
 const STATUS_BYTES: usize = 2 << 20;
 /// How long a connection that is being suspended waits for its requests. All connections are paused
 /// meanwhile, so slower requests are left for the next program to repeat.
-const FINISH_LIMIT: Duration = Duration::from_millis(50);
+const SUSPEND_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// Where a suspended connection sends its state. A connection that has closed sends nothing.
-pub type SuspendReply = oneshot::Sender<(Parcel, SavedBacklog)>;
+pub type SuspendReply = oneshot::Sender<(DetachedConnection, SavedBacklog)>;
 
 /// A connection that has finished its handshake.
-pub struct Handover {
-    pub parcel: Parcel,
+pub struct NewConnection {
+    pub detached: DetachedConnection,
     pub backlog: Backlog,
     /// How far the reader may read ahead.
     pub window_bytes: usize,
     pub volume: Volume,
-    pub terms: Terms,
-    pub milestones: Milestones,
+    pub params: ExportParams,
+    pub signals: CloseSignals,
     pub suspend: oneshot::Receiver<SuspendReply>,
 }
 
 /// Signals between a closing connection and the dispatcher, in order. All but the first are given
 /// by dropping the sender.
-pub struct Milestones {
+pub struct CloseSignals {
     /// No more requests will be taken. Carries the reason, and whether any request was a change.
-    pub hung_up: oneshot::Sender<(Ending, bool)>,
+    pub hung_up: oneshot::Sender<(CloseReason, bool)>,
     /// All changes have had their final answer.
-    pub settled: oneshot::Sender<()>,
+    pub drained: oneshot::Sender<()>,
     /// The volume is no longer needed.
     pub finished: oneshot::Sender<()>,
     /// The dispatcher has released the volume. The socket stays open until then, so a client that
@@ -79,12 +79,12 @@ struct Connection {
     stream: Stream,
     fabric: Fabric,
     queue: Queue,
-    terms: Terms,
-    budget: Rc<Budget>,
+    params: ExportParams,
+    budget: Rc<MemoryBudget>,
     stall_timeout: Duration,
     ignored_flags: u16,
-    in_flight: RefCell<InFlight>,
-    outbox: RefCell<Outbox>,
+    in_flight: RefCell<InFlightRequests>,
+    replies: RefCell<ReplyQueue>,
     ready: Notify,
     /// Raised when the connection is to be suspended.
     stop: Interrupt,
@@ -92,60 +92,60 @@ struct Connection {
     answered: Notify,
     hung_up: Cell<bool>,
     broken: Cell<bool>,
-    ending: Cell<Ending>,
+    close_reason: Cell<CloseReason>,
     has_written: Cell<bool>,
-    complained: Cell<bool>,
+    has_logged_error: Cell<bool>,
 }
 
 /// The task that sends a connection's replies.
-struct Sender {
-    task: Task<(Outlet, BufList)>,
+struct ReplySender {
+    task: Task<(StreamWriter, BufList)>,
     interrupt: Interrupt,
 }
 
-impl Sender {
+impl ReplySender {
     /// Returns the writer, and the replies that were dequeued but not yet given to it.
-    async fn stop(self) -> (Outlet, BufList) {
+    async fn stop(self) -> (StreamWriter, BufList) {
         self.interrupt.raise();
         self.task.await
     }
 }
 
-pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
-    let Handover { parcel, mut backlog, window_bytes, volume, terms, milestones, suspend } =
-        handover;
-    let credential = parcel.client().map(|client| client.id);
-    let (mut reader, outlet) = parcel.attach(window_bytes);
+pub async fn serve(gateway: Gateway, fabric: Fabric, incoming: NewConnection) {
+    let NewConnection { detached, mut backlog, window_bytes, volume, params, signals, suspend } =
+        incoming;
+    let credential = detached.client().map(|client| client.id);
+    let (mut reader, writer) = detached.attach(window_bytes);
     let connection = Rc::new(Connection {
         stream: reader.stream().clone(),
         queue: volume.queue(&fabric),
         fabric,
-        terms,
-        budget: Budget::new(gateway.0.pools.clone()),
+        params,
+        budget: MemoryBudget::new(gateway.0.pools.clone()),
         stall_timeout: gateway.0.config.stall_timeout,
         ignored_flags: if gateway.0.config.ignores_no_hole { flag::NO_HOLE } else { 0 },
         in_flight: RefCell::default(),
-        outbox: RefCell::default(),
+        replies: RefCell::default(),
         ready: Notify::new(),
         stop: Interrupt::default(),
         answered: Notify::new(),
         hung_up: Cell::new(false),
         broken: Cell::new(false),
-        ending: Cell::new(Ending::Closed),
+        close_reason: Cell::new(CloseReason::Closed),
         has_written: Cell::new(false),
-        complained: Cell::new(false),
+        has_logged_error: Cell::new(false),
     });
-    let sender = connection.start_sender(outlet);
-    let _sentry = credential.map(|id| {
+    let sender = connection.start_sender(writer);
+    let _revocation_watch = credential.map(|id| {
         let (guard, connection) = (gateway.0.config.guard.clone(), connection.clone());
         let revoked = io::Error::other("its credential has been revoked");
         // If it was revoked during a reload, the restored requests must not start.
         if guard.is_revoked(id) {
-            connection.break_off(&revoked);
+            connection.abort(&revoked);
         }
         let watch = async move {
             guard.until_revoked(id).await;
-            connection.break_off(&revoked);
+            connection.abort(&revoked);
         };
         spawn(watch).abort_on_drop()
     });
@@ -153,20 +153,20 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, handover: Handover) {
     reader.set_interrupt(Some(stop.clone()));
     let suspension = spawn(async move { suspend.await.inspect(|_| stop.raise()) }).abort_on_drop();
 
-    let Milestones { hung_up, settled, finished, released } = milestones;
-    let life = async {
+    let CloseSignals { hung_up, drained, finished, released } = signals;
+    let serving = async {
         match connection.receive_requests(&mut reader, &mut backlog).await {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return None,
-            Err(error) => connection.break_off(&error),
+            Err(error) => connection.abort(&error),
             Ok(()) => {}
         }
         connection.hung_up.set(true);
-        let _ = hung_up.send((connection.ending.get(), connection.has_written.get()));
-        connection.stop.unless_raised(connection.queue.settled()).await?;
-        drop(settled);
+        let _ = hung_up.send((connection.close_reason.get(), connection.has_written.get()));
+        connection.stop.unless_raised(connection.queue.drain()).await?;
+        drop(drained);
         connection.stop.unless_raised(connection.budget.idle()).await
     };
-    if life.await.is_some() {
+    if serving.await.is_some() {
         drop((reader, suspension, finished));
         let _ = released.await;
         sender.stop().await.0.close().await;
@@ -182,7 +182,7 @@ impl Connection {
     /// was read and not started is then in `backlog`, or back in `reader`.
     async fn receive_requests(
         self: &Rc<Self>,
-        reader: &mut Inlet,
+        reader: &mut StreamReader,
         backlog: &mut Backlog,
     ) -> io::Result<()> {
         while let Some(&(request, _)) = backlog.unanswered.front() {
@@ -192,7 +192,7 @@ impl Connection {
             if self.broken.get() {
                 return Ok(());
             }
-            Pending::start(self.clone(), request, payload, decision, began, grant);
+            PendingRequest::start(self.clone(), request, payload, decision, began, grant);
         }
         let malformed = |text| io::Error::new(io::ErrorKind::InvalidData, text);
         while !self.broken.get() {
@@ -204,7 +204,7 @@ impl Connection {
             };
             backlog.receiving = Some(request);
             if request.command == command::DISC {
-                self.ending.set(Ending::Disconnected);
+                self.close_reason.set(CloseReason::Disconnected);
                 break;
             }
             let (began, mut decision) = (now(), self.decide(&request).await?);
@@ -230,17 +230,17 @@ impl Connection {
                 _ => Buf::default(),
             };
             (backlog.receiving, backlog.skipped_bytes) = (None, 0);
-            Pending::start(self.clone(), request, payload, decision, began, grant);
+            PendingRequest::start(self.clone(), request, payload, decision, began, grant);
         }
         Ok(())
     }
 
-    async fn decide(&self, request: &Request) -> io::Result<Result<Action, Failure>> {
+    async fn decide(&self, request: &Request) -> io::Result<Result<Action, ErrorReply>> {
         let decision = async {
             let flags = request.flags & !self.ignored_flags;
-            let action = Request { flags, ..*request }.decide(&self.terms)?;
+            let action = Request { flags, ..*request }.decide(&self.params)?;
             let is_change = !matches!(action, Action::Read | Action::Status | Action::Flush);
-            self.queue.volume().step_in(&self.fabric, is_change).await?;
+            self.queue.volume().prepare_io(&self.fabric, is_change).await?;
             self.has_written.update(|before| before || is_change);
             Ok(action)
         };
@@ -250,8 +250,8 @@ impl Connection {
     async fn admit(
         &self,
         request: &Request,
-        decision: &Result<Action, Failure>,
-    ) -> io::Result<Grant> {
+        decision: &Result<Action, ErrorReply>,
+    ) -> io::Result<MemoryGrant> {
         let needed_bytes = match decision {
             Ok(Action::Read | Action::Write) => request.length_bytes as usize,
             Ok(Action::Status) => STATUS_BYTES,
@@ -265,34 +265,37 @@ impl Connection {
         done.ok_or_else(|| io::ErrorKind::Interrupted.into())
     }
 
-    fn start_sender(self: &Rc<Self>, outlet: Outlet) -> Sender {
-        let (interrupt, bytes) = (outlet.interrupt.clone(), outlet.unsent_bytes());
+    fn start_sender(self: &Rc<Self>, writer: StreamWriter) -> ReplySender {
+        let (interrupt, bytes) = (writer.interrupt.clone(), writer.unsent_bytes());
         let grants = Vec::from_iter((bytes > 0).then(|| self.budget.admit_unsent(bytes)));
-        Sender { task: spawn(self.clone().send_replies(outlet, grants)).abort_on_drop(), interrupt }
+        ReplySender {
+            task: spawn(self.clone().send_replies(writer, grants)).abort_on_drop(),
+            interrupt,
+        }
     }
 
     async fn send_replies(
         self: Rc<Self>,
-        mut outlet: Outlet,
-        mut grants: Vec<Grant>,
-    ) -> (Outlet, BufList) {
+        mut writer: StreamWriter,
+        mut grants: Vec<MemoryGrant>,
+    ) -> (StreamWriter, BufList) {
         let mut batch = BufList::new();
         loop {
-            while (!batch.is_empty() || outlet.unsent_bytes() > 0) && !self.broken.get() {
-                if outlet.interrupt.is_raised() {
-                    return (outlet, batch);
+            while (!batch.is_empty() || writer.unsent_bytes() > 0) && !self.broken.get() {
+                if writer.interrupt.is_raised() {
+                    return (writer, batch);
                 }
-                let sent = self.unless_stalled(outlet.send(batch)).await;
-                batch = sent.inspect_err(|error| self.break_off(error)).unwrap_or_default();
+                let sent = self.unless_stalled(writer.send(batch)).await;
+                batch = sent.inspect_err(|error| self.abort(error)).unwrap_or_default();
             }
             batch = BufList::new();
             grants.clear();
-            while self.outbox.borrow().is_empty() {
-                if outlet.interrupt.unless_raised(self.ready.notified()).await.is_none() {
-                    return (outlet, batch);
+            while self.replies.borrow().is_empty() {
+                if writer.interrupt.unless_raised(self.ready.notified()).await.is_none() {
+                    return (writer, batch);
                 }
             }
-            batch = self.outbox.borrow_mut().take(&mut grants);
+            batch = self.replies.borrow_mut().take(&mut grants);
         }
     }
 
@@ -300,46 +303,46 @@ impl Connection {
     /// requests is either in the backlog, or has its reply sent or among the unsent bytes.
     async fn suspend(
         &self,
-        reader: Inlet,
-        sender: Sender,
+        reader: StreamReader,
+        sender: ReplySender,
         backlog: &Backlog,
-    ) -> Option<(Parcel, SavedBacklog)> {
+    ) -> Option<(DetachedConnection, SavedBacklog)> {
         let finish = async {
             while !self.in_flight.borrow().is_empty() {
                 self.answered.notified().await;
             }
         };
-        timeout(FINISH_LIMIT, finish).await.ok();
-        let (outlet, mut replies) = sender.stop().await;
+        timeout(SUSPEND_TIMEOUT, finish).await.ok();
+        let (writer, mut replies) = sender.stop().await;
         if self.broken.get() {
             return None;
         }
-        replies.extend(self.outbox.borrow_mut().take(&mut Vec::new()));
-        let unsent = outlet.into_unsent(replies);
+        replies.extend(self.replies.borrow_mut().take(&mut Vec::new()));
+        let unsent = writer.into_unsent(replies);
         Some((reader.detach(unsent), backlog.save(&self.in_flight.borrow())))
     }
 
     /// Waits for the peer. There is no timeout (a VM can be paused) unless the connection is
     /// closing, or holds memory that others wait for.
     async fn unless_stalled<T>(&self, io: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let (mut io, mut patience) = (pin!(io), self.stall_timeout);
+        let (mut io, mut wait) = (pin!(io), self.stall_timeout);
         loop {
-            if let Ok(result) = timeout(patience, &mut io).await {
+            if let Ok(result) = timeout(wait, &mut io).await {
                 return result;
             }
-            if self.hung_up.get() || self.budget.is_in_the_way() {
+            if self.hung_up.get() || self.budget.is_blocking_others() {
                 metrics::STALLED.inc();
                 let text = "the client has stalled, and holds memory that is needed";
                 return Err(io::Error::new(io::ErrorKind::TimedOut, text));
             }
-            patience = patience.min(Duration::from_secs(1));
+            wait = wait.min(Duration::from_secs(1));
         }
     }
 
-    fn break_off(&self, error: &io::Error) {
+    fn abort(&self, error: &io::Error) {
         if !self.broken.replace(true) {
             if error.kind() == io::ErrorKind::TimedOut {
-                self.ending.set(Ending::TimedOut);
+                self.close_reason.set(CloseReason::TimedOut);
             }
             let (export, peer) = (self.queue.volume().name(), self.stream.peer_addr());
             tracing::info!(export, ?peer, %error, "closing an NBD connection");

@@ -7,37 +7,37 @@ use cairn_reactor::{Buf, Instant, defer, spawn};
 
 use super::Connection;
 use crate::nbd::{
-    budget::Grant,
+    budget::MemoryGrant,
     metrics,
-    outbox::Answer,
-    request::{Action, Failure, Request},
+    replies::ReplyBody,
+    request::{Action, ErrorReply, Request},
     wire::flag,
 };
 
 const EXTENTS_MAX: usize = 32_768;
 /// How much a `REQ_ONE` query maps at first, so that walking a fragmented volume one extent at a
 /// time does not map the rest of the volume each time.
-const GLANCE_BYTES: u64 = 1 << 20;
+const FIRST_QUERY_BYTES: u64 = 1 << 20;
 
 /// A request that has been admitted and not yet answered.
-pub struct Pending {
+pub struct PendingRequest {
     connection: Rc<Connection>,
     request: Request,
     began: Instant,
-    grant: Grant,
+    grant: MemoryGrant,
     /// The request's key in the connection's `in_flight`.
     key: usize,
 }
 
-impl Pending {
+impl PendingRequest {
     /// Carries a request out, or refuses it. Only a write that is allowed has a `payload`.
     pub(super) fn start(
         connection: Rc<Connection>,
         request: Request,
         payload: Buf,
-        decision: Result<Action, Failure>,
+        decision: Result<Action, ErrorReply>,
         began: Instant,
-        grant: Grant,
+        grant: MemoryGrant,
     ) {
         let key = connection.in_flight.borrow_mut().insert(request, payload.clone());
         let pending = Self { connection, request, began, grant, key };
@@ -56,13 +56,13 @@ impl Pending {
     async fn read(self) {
         let Request { offset_bytes, length_bytes, .. } = self.request;
         let result = self.connection.queue.read(offset_bytes, length_bytes.into()).await;
-        self.finish(result.map(Answer::Data));
+        self.finish(result.map(ReplyBody::Data));
     }
 
     fn change(self, change: Change) {
         let queue = self.connection.queue.clone();
         queue.submit(self.request.offset_bytes, change, |result| {
-            self.finish(result.map(|()| Answer::Done));
+            self.finish(result.map(|()| ReplyBody::Done));
         });
     }
 
@@ -70,21 +70,21 @@ impl Pending {
     fn flush(self) {
         let volume = self.connection.queue.volume();
         let usable =
-            self.connection.terms.read_only || volume.is_standing_by() || volume.is_attached();
-        self.finish(if usable { Ok(Answer::Done) } else { Err(Error::Detached) });
+            self.connection.params.read_only || volume.is_standing_by() || volume.is_attached();
+        self.finish(if usable { Ok(ReplyBody::Done) } else { Err(Error::Detached) });
     }
 
     async fn status(self) {
         let result = self.extents().await;
-        self.finish(result.map(Answer::Extents));
+        self.finish(result.map(ReplyBody::Extents));
     }
 
     async fn extents(&self) -> Result<Vec<Extent>, Error> {
         let (queue, offset_bytes) = (&self.connection.queue, self.request.offset_bytes);
         let length_bytes = u64::from(self.request.length_bytes);
         let one = self.request.has(flag::REQ_ONE);
-        if one && length_bytes > GLANCE_BYTES {
-            let near = queue.extents(offset_bytes, GLANCE_BYTES).await?;
+        if one && length_bytes > FIRST_QUERY_BYTES {
+            let near = queue.extents(offset_bytes, FIRST_QUERY_BYTES).await?;
             if let [first, _, ..] = near[..] {
                 return Ok(vec![first]);
             }
@@ -94,25 +94,25 @@ impl Pending {
         Ok(extents)
     }
 
-    fn finish(self, result: Result<Answer, Error>) {
+    fn finish(self, result: Result<ReplyBody, Error>) {
         if let Err(error) = &result
-            && !self.connection.complained.replace(true)
+            && !self.connection.has_logged_error.replace(true)
         {
             let export = self.connection.queue.volume().name();
             tracing::warn!(export, %error, "a request failed; later ones are only counted");
         }
-        self.answer(result.map_err(Failure::from));
+        self.answer(result.map_err(ErrorReply::from));
     }
 
-    fn answer(self, result: Result<Answer, Failure>) {
+    fn answer(self, result: Result<ReplyBody, ErrorReply>) {
         let Self { connection, request, began, grant, key } = self;
         connection.in_flight.borrow_mut().remove(key);
         if connection.stop.is_raised() {
             connection.answered.notify_all();
         }
         metrics::record(&request, result.is_ok(), began.elapsed());
-        let first = connection.outbox.borrow().is_empty();
-        connection.outbox.borrow_mut().push(&request, connection.terms.structured, result, grant);
+        let first = connection.replies.borrow().is_empty();
+        connection.replies.borrow_mut().push(&request, connection.params.structured, result, grant);
         if first {
             // Deferred to the end of the reactor's turn, so that one send carries all its replies.
             defer(move || connection.ready.notify_one());

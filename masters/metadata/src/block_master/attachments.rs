@@ -4,13 +4,13 @@ use cairn_protocol::{Epoch, VolumeId, control::ANY_SUCCESSOR, users::LOCAL_HOST_
 
 use crate::{
     State,
-    failure::{Answer, Code, refuse},
+    failure::{ApiResult, Code, refuse},
     stored::{self, Volume},
 };
 
 /// Refuses unless the volume is detached. Only the commands of release 0.1.0's leaders have a
 /// `dead_attachment`, which counts as ended.
-pub(super) fn check_detached(volume: &Volume, dead_attachment: u64) -> Answer<()> {
+pub(super) fn check_detached(volume: &Volume, dead_attachment: u64) -> ApiResult<()> {
     if volume.holder.is_empty() || volume.attachment == dead_attachment {
         return Ok(());
     }
@@ -23,7 +23,7 @@ pub(super) fn check_detached(volume: &Volume, dead_attachment: u64) -> Answer<()
     refuse(Code::InUse, message)
 }
 
-fn check_attachment(volume: &Volume, attachment: u64) -> Answer<()> {
+fn check_attachment(volume: &Volume, attachment: u64) -> ApiResult<()> {
     if volume.attachment == attachment {
         return Ok(());
     }
@@ -91,7 +91,7 @@ impl State {
         (volume.attach_token, volume.holder_id, volume.client_host) = Default::default();
         (volume.successor, volume.successor_host, volume.ticket) = Default::default();
         volume.users_serial = 0;
-        self.blocks.revise(self.blocks.segment_ids(id));
+        self.blocks.bump_revisions(self.blocks.segment_ids(id));
         epoch
     }
 
@@ -108,7 +108,7 @@ impl State {
         epoch
     }
 
-    pub(crate) fn attach(&mut self, mut command: stored::Attach) -> Answer<Epoch> {
+    pub(crate) fn attach(&mut self, mut command: stored::Attach) -> ApiResult<Epoch> {
         let id = VolumeId(command.volume);
         let volume = self.blocks.volume(id)?;
         if let Some(attachment) = command.if_attachment {
@@ -146,7 +146,7 @@ impl State {
             self.blocks.volume_mut(id).last_ticket = 0;
         }
         if !continues {
-            self.outdate_users(id, &command.users);
+            self.mark_users_stale(id, &command.users);
         }
         let volume = self.blocks.volume_mut(id);
         (volume.attach_token, volume.holder_id) = (command.token, command.id);
@@ -159,7 +159,7 @@ impl State {
         Ok(epoch)
     }
 
-    pub(crate) fn detach(&mut self, command: stored::Detach) -> Answer<()> {
+    pub(crate) fn detach(&mut self, command: stored::Detach) -> ApiResult<()> {
         let id = VolumeId(command.volume);
         let volume = self.blocks.volume(id)?;
         let by_token = command.attach_token != 0 && volume.attach_token == command.attach_token;
@@ -169,11 +169,11 @@ impl State {
             self.renew_holder(id, String::new());
             self.blocks.volume_mut(id).last_ticket = command.ticket;
         }
-        self.void_token(command.attach_token);
+        self.cancel_token(command.attach_token);
         Ok(())
     }
 
-    pub(crate) fn hand_over(&mut self, command: stored::HandOver) -> Answer<()> {
+    pub(crate) fn hand_over(&mut self, command: stored::HandOver) -> ApiResult<()> {
         let id = VolumeId(command.volume);
         let volume @ Volume { name, holder, .. } = self.blocks.volume(id)?;
         check_attachment(volume, command.attachment)?;

@@ -11,7 +11,7 @@ use cairn_protocol::{ChunkId, Level, SegmentId, VolumeId};
 use super::steps::Budget;
 use crate::{
     State,
-    failure::{Answer, Code, refuse},
+    failure::{ApiResult, Code, refuse},
     stored::{self, PendingClone, Segment, Snapshot, Volume, entry::Step},
 };
 
@@ -66,23 +66,23 @@ impl State {
                 revision: 1,
                 log: log.collect(),
                 checkpoint: source.checkpoint,
-                held: source.held,
-                forsaken: source.forsaken,
+                retained: source.retained,
+                loss_accepted: source.loss_accepted,
                 last_position: source.last_position,
                 ..Segment::default()
             };
             segment.append(Step::RevertTo(snapshot));
             for chunk in segment.listed() {
-                sharers.extend(self.chunks.holders(chunk));
-                self.chunks.hold(chunk, segment.id());
+                sharers.extend(self.chunks.referrers(chunk));
+                self.chunks.add_reference(chunk, segment.id());
             }
             segments.push(segment);
         }
-        self.blocks.revise(sharers);
+        self.blocks.bump_revisions(sharers);
         segments
     }
 
-    pub(crate) fn prepare_clone(&mut self, command: stored::PrepareClone) -> Answer<()> {
+    pub(crate) fn prepare_clone(&mut self, command: stored::PrepareClone) -> ApiResult<()> {
         let Some(sources) = self.clone_step(&command) else { return Ok(()) };
         let parent = self.blocks.volume_named(&command.volume)?;
         let snapshot = parent.snapshot_named(&command.snapshot)?.id;
@@ -100,7 +100,7 @@ impl State {
         }
     }
 
-    pub(crate) fn clone_volume(&mut self, mut command: stored::CloneVolume) -> Answer<VolumeId> {
+    pub(crate) fn clone_volume(&mut self, mut command: stored::CloneVolume) -> ApiResult<VolumeId> {
         let parent = self.blocks.volume_named(&command.volume)?;
         let snapshot = parent.snapshot_named(&command.snapshot)?;
         let owner = |index| command.owners.remove(index).filter(|owner| self.can_own(owner));
@@ -120,7 +120,7 @@ impl State {
             cloned_from: format!("{}@{}", parent.name, snapshot.name),
             cloned_from_snapshot: if self.level() > Level::FIRST { snapshot.id } else { 0 },
             // The parent's redundancy may have changed since the first step.
-            fit_from: pending.map(|_| 0),
+            convert_from: pending.map(|_| 0),
             created_unix_s: command.unix_s,
             ..Volume::default()
         };

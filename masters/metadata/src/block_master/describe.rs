@@ -4,7 +4,7 @@ use cairn_protocol::{ChunkId, SegmentId, VolumeId, pb};
 
 use crate::{
     State,
-    failure::Answer,
+    failure::ApiResult,
     stored::{self, Purpose, Role, entry::Step},
 };
 
@@ -12,7 +12,7 @@ use crate::{
 const DEFAULT_BURST_MS: u32 = 100;
 
 impl stored::Volume {
-    pub(crate) fn limits_in_force(&self) -> pb::Limits {
+    pub(crate) fn effective_limits(&self) -> pb::Limits {
         let stored::Limits { iops, bytes_per_second, burst_ms } = self.limits.unwrap_or_default();
         pb::Limits { iops, bytes_per_second, burst_ms: burst_ms.unwrap_or(DEFAULT_BURST_MS) }
     }
@@ -51,8 +51,8 @@ impl State {
         let segments = self.blocks.segments_of(VolumeId(volume.id)).map(|segment| {
             pb::SegmentRoute { index: segment.index, node: segment.node.clone(), ..<_>::default() }
         });
-        let holding = self.chunks.holding(VolumeId(volume.id));
-        let stored_as = holding.stored_as.into_iter();
+        let space = self.chunks.space_of(VolumeId(volume.id));
+        let stored_as = space.stored_as.into_iter();
         let snapshots = volume.snapshots.iter().filter(|snapshot| !snapshot.pending);
         let snapshots = snapshots.map(|snapshot| pb::SnapshotInfo {
             id: snapshot.id,
@@ -69,7 +69,7 @@ impl State {
             segment_bytes: volume.segment_bytes,
             stripe_bytes: volume.stripe_bytes,
             stripe_width: volume.stripe_width,
-            redundancy: volume.kept().to_string(),
+            redundancy: volume.redundancy_type().to_string(),
             segments: segments.collect(),
             attachment: volume.attachment,
             holder: volume.holder.clone(),
@@ -77,14 +77,16 @@ impl State {
             client_host: volume.client_host.clone(),
             successor_host: volume.successor_host.clone(),
             users: self.users_of(volume).map(Into::into).collect(),
-            limits: Some(volume.limits_in_force()),
+            limits: Some(volume.effective_limits()),
             snapshots: snapshots.collect(),
-            stored_bytes: holding.stored_bytes,
-            raw_bytes: holding.raw_bytes,
-            stored_as: stored_as.map(|(kept, bytes)| (kept.to_string(), bytes)).collect(),
+            stored_bytes: space.stored_bytes,
+            raw_bytes: space.raw_bytes,
+            stored_as: stored_as
+                .map(|(redundancy, bytes)| (redundancy.to_string(), bytes))
+                .collect(),
             cloned_from: volume.cloned_from.clone(),
             parent_deleted: self.is_parent_deleted(volume),
-            hold: volume.hold(),
+            hold: volume.hold_reason(),
             created_unix_s: volume.created_unix_s,
             name_freed_unix_ms: volume.name_freed_unix_ms,
             ..Default::default()
@@ -101,19 +103,19 @@ impl State {
         Some(pb::ChunkInfo {
             id: id.0,
             purpose: purpose.into(),
-            granule_bytes: chunk.granule_bytes,
+            alignment_bytes: chunk.alignment_bytes,
             capacity_bytes: chunk.capacity_bytes,
             sealed_bytes: chunk.sealed_bytes,
             disks: chunk.disks.clone(),
-            holders: self.chunks.holders(id).len().try_into().unwrap_or(u32::MAX),
+            references: self.chunks.referrers(id).len().try_into().unwrap_or(u32::MAX),
             group: chunk.group().map(Into::into),
             copies: chunk.copies().try_into().unwrap_or(u32::MAX),
-            given_up: false,
+            loss_accepted: false,
         })
     }
 
     /// Fills in all fields but `revision`, `disks`, `chunks_to_seal` and `chunks_to_evacuate`.
-    pub(crate) fn segment_info(&self, segment: &stored::Segment) -> Answer<pb::SegmentInfo> {
+    pub(crate) fn segment_info(&self, segment: &stored::Segment) -> ApiResult<pb::SegmentInfo> {
         let volume = self.blocks.volume(VolumeId(segment.volume))?;
         let log = segment.log.iter().map(|entry| pb::LogEntry {
             position: entry.position,
@@ -126,12 +128,12 @@ impl State {
             }),
         });
         let describe = |chunk: ChunkId| {
-            let given_up = segment.forsaken.binary_search(&chunk.0).is_ok();
-            Some(pb::ChunkInfo { given_up, ..self.chunk_info(chunk)? })
+            let loss_accepted = segment.loss_accepted.binary_search(&chunk.0).is_ok();
+            Some(pb::ChunkInfo { loss_accepted, ..self.chunk_info(chunk)? })
         };
         Ok(pb::SegmentInfo {
-            code: volume.kept().scheme().map(Into::into),
-            copies: volume.kept().copies(),
+            code: volume.redundancy_type().scheme().map(Into::into),
+            copies: volume.redundancy_type().copies(),
             segment: Some(segment.id().into()),
             epoch: segment.epoch,
             size_bytes: volume.segment_bytes,

@@ -7,7 +7,7 @@ mod attachments;
 mod clones;
 mod describe;
 pub mod owners;
-mod restoration;
+mod restore;
 mod segments;
 mod snapshots;
 mod steps;

@@ -15,16 +15,16 @@ type Counts = BTreeMap<String, Vec<usize>>;
 
 /// By volume: the node whose gateway attached it last, if that node is also a BlockServer. Serving
 /// the volume's segments there saves a network hop.
-pub type Homes = Rc<BTreeMap<VolumeId, String>>;
+pub type PreferredNodes = Rc<BTreeMap<VolumeId, String>>;
 
 /// Chooses owners. It tracks the candidate nodes' load as it would be after the choices so far.
-pub struct Spread<'a> {
+pub struct OwnerPlanner<'a> {
     table: &'a BlockTable,
     all: Counts,
     by_volume: BTreeMap<VolumeId, Counts>,
-    homes: Homes,
+    preferred_nodes: PreferredNodes,
     /// How many more segments than the least loaded node a preferred node may have.
-    home_slack: usize,
+    preferred_slack: usize,
 }
 
 fn total(threads: &[usize]) -> usize {
@@ -35,7 +35,7 @@ fn slot<'c>(counts: &'c mut Counts, owner: &Owner) -> Option<&'c mut usize> {
     counts.get_mut(&owner.node)?.get_mut(owner.thread as usize)
 }
 
-impl<'a> Spread<'a> {
+impl<'a> OwnerPlanner<'a> {
     /// `nodes` are the candidates, with their thread counts.
     pub fn new(table: &'a BlockTable, nodes: impl IntoIterator<Item = (String, u32)>) -> Self {
         let count = |(node, threads): (String, u32)| {
@@ -44,11 +44,17 @@ impl<'a> Spread<'a> {
             (node, (0..threads).map(on).collect())
         };
         let all = nodes.into_iter().map(count).collect();
-        Self { table, all, by_volume: BTreeMap::new(), homes: Homes::default(), home_slack: 0 }
+        Self {
+            table,
+            all,
+            by_volume: BTreeMap::new(),
+            preferred_nodes: PreferredNodes::default(),
+            preferred_slack: 0,
+        }
     }
 
-    pub fn with_homes(self, homes: Homes, home_slack: usize) -> Self {
-        Self { homes, home_slack, ..self }
+    pub fn with_preferred(self, preferred_nodes: PreferredNodes, preferred_slack: usize) -> Self {
+        Self { preferred_nodes, preferred_slack, ..self }
     }
 
     fn least(&self) -> usize {
@@ -56,9 +62,10 @@ impl<'a> Spread<'a> {
     }
 
     /// The volume's preferred node, if that is a candidate with fewer segments than `limit`.
-    fn home_below(&self, volume: VolumeId, limit: usize) -> Option<&String> {
-        let has_room = |home: &&String| self.all.get(*home).is_some_and(|on| total(on) < limit);
-        self.homes.get(&volume).filter(has_room)
+    fn preferred_below(&self, volume: VolumeId, limit: usize) -> Option<&String> {
+        let has_room =
+            |preferred: &&String| self.all.get(*preferred).is_some_and(|on| total(on) < limit);
+        self.preferred_nodes.get(&volume).filter(has_room)
     }
 
     fn of_volume(&mut self, volume: VolumeId) -> &mut Counts {
@@ -83,9 +90,10 @@ impl<'a> Spread<'a> {
     /// counts.
     pub fn choose(&mut self, volume: VolumeId) -> Option<Owner> {
         self.of_volume(volume);
-        let home = self.home_below(volume, self.least() + self.home_slack);
+        let preferred = self.preferred_below(volume, self.least() + self.preferred_slack);
         let nodes = self.by_volume[&volume].iter().zip(self.all.values());
-        let nodes = nodes.filter(|((node, _), _)| home.is_none_or(|home| home == *node));
+        let nodes =
+            nodes.filter(|((node, _), _)| preferred.is_none_or(|preferred| preferred == *node));
         let ((node, own), all) = nodes.min_by_key(|((_, own), all)| (total(own), total(all)))?;
         let (thread, _) = (0..).zip(own.iter().zip(all)).min_by_key(|&(_, counts)| counts)?;
         let owner = Owner { node: node.clone(), thread };
@@ -95,43 +103,53 @@ impl<'a> Spread<'a> {
 
     /// A move of a segment to its preferred node, or else a move that evens out the counts: between
     /// nodes or, failing that, within a node. Counts must differ by two, so no move is ever undone.
-    pub fn even_out(&mut self, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
-        if let Some(homeward) = self.take_home(&movable) {
-            return Some(homeward);
+    pub fn next_balance_move(&mut self, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
+        if let Some(to_preferred) = self.move_to_preferred(&movable) {
+            return Some(to_preferred);
         }
         let mut nodes: Vec<_> = self.all.iter().map(|(n, on)| (total(on), n.clone())).collect();
         nodes.sort_by_key(|&(count, _)| Reverse(count));
         let (least, emptiest) = nodes.iter().min_by_key(|&(count, _)| count)?;
-        let homes = self.homes.clone();
+        let preferred_nodes = self.preferred_nodes.clone();
         for (count, node) in nodes.iter().take_while(|(count, _)| *count >= least + 2) {
-            let is_crowded = *count >= least + self.home_slack + 2;
-            let is_free = |id: SegmentId| is_crowded || homes.get(&id.volume) != Some(node);
-            if let Some(found) = self.shift(node, emptiest, |id| movable(id) && is_free(id)) {
+            let is_crowded = *count >= least + self.preferred_slack + 2;
+            let is_free =
+                |id: SegmentId| is_crowded || preferred_nodes.get(&id.volume) != Some(node);
+            if let Some(found) = self.move_between(node, emptiest, |id| movable(id) && is_free(id))
+            {
                 return Some(found);
             }
         }
         let uneven =
             |threads: &[usize]| threads.iter().any(|a| threads.iter().any(|b| a + 2 <= *b));
         let node = self.all.iter().find(|(_, threads)| uneven(threads))?.0.clone();
-        self.shift(&node, &node, movable)
+        self.move_between(&node, &node, movable)
     }
 
-    fn take_home(&mut self, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
-        let (table, limit) = (self.table, self.least() + self.home_slack);
-        let homes = self.homes.keys().filter_map(|&id| Some((id, self.home_below(id, limit)?)));
-        let mut strays = homes.flat_map(|(volume, home)| {
-            table.segments_of(volume).filter(move |segment| segment.node != *home)
+    fn move_to_preferred(&mut self, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
+        let (table, limit) = (self.table, self.least() + self.preferred_slack);
+        let preferred_nodes = self
+            .preferred_nodes
+            .keys()
+            .filter_map(|&id| Some((id, self.preferred_below(id, limit)?)));
+        let mut misplaced = preferred_nodes.flat_map(|(volume, preferred)| {
+            table.segments_of(volume).filter(move |segment| segment.node != *preferred)
         });
-        let stray = strays.find(|s| self.all.contains_key(&s.node) && movable(s.id()))?;
-        let (id, from) = (stray.id(), stray.owner());
+        let elsewhere = misplaced.find(|s| self.all.contains_key(&s.node) && movable(s.id()))?;
+        let (id, from) = (elsewhere.id(), elsewhere.owner());
         let to = self.choose(id.volume);
-        self.take(id.volume, &from);
+        self.remove(id.volume, &from);
         Some(Move { volume: id.volume.0, index: id.index, from: Some(from), to })
     }
 
     /// Moves a segment to the idlest thread of `to`, from the busiest thread of `from` that has a
     /// movable segment. Within a node, only the busiest thread of all gives up a segment.
-    fn shift(&mut self, from: &str, to: &str, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
+    fn move_between(
+        &mut self,
+        from: &str,
+        to: &str,
+        movable: impl Fn(SegmentId) -> bool,
+    ) -> Option<Move> {
         let counts = self.all[from].clone();
         let count_on = |segment: &Segment| counts.get(segment.thread as usize).copied();
         let table = self.table;
@@ -149,13 +167,13 @@ impl<'a> Spread<'a> {
         let (idlest, _) = (0..).zip(&self.all[to]).min_by_key(|&(_, count)| count)?;
         let (id, from) = (segment.id(), segment.owner());
         let to = Owner { node: to.to_owned(), thread: idlest };
-        self.take(id.volume, &from);
+        self.remove(id.volume, &from);
         self.add(id.volume, &to);
         Some(Move { volume: id.volume.0, index: id.index, from: Some(from), to: Some(to) })
     }
 
     /// Counts a segment that is leaving this owner.
-    fn take(&mut self, volume: VolumeId, owner: &Owner) {
+    fn remove(&mut self, volume: VolumeId, owner: &Owner) {
         slot(self.of_volume(volume), owner).into_iter().for_each(|count| *count -= 1);
         slot(&mut self.all, owner).into_iter().for_each(|count| *count -= 1);
     }

@@ -6,7 +6,7 @@ use cairn_protocol::{ChunkId, DiskId, Epoch, SegmentId, VolumeId};
 
 use crate::{
     State,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{self, Owner, Role, Segment, entry::Step, segment_id},
 };
 
@@ -38,7 +38,7 @@ impl State {
             }
             if change.from.is_some() {
                 let epoch = self.issue_epoch();
-                self.blocks.hand_over(id, to, epoch);
+                self.blocks.reassign(id, to, epoch);
                 self.cluster.failovers += u64::from(command.failover);
             } else {
                 let segment = self.new_segment(id, to);
@@ -52,17 +52,17 @@ impl State {
         let stranded = self.blocks.owned_by(node).filter(|segment| segment.thread >= threads);
         for (id, thread) in stranded.map(|s| (s.id(), s.thread % threads)).collect::<Vec<_>>() {
             let epoch = self.issue_epoch();
-            self.blocks.hand_over(id, Owner { node: node.to_owned(), thread }, epoch);
+            self.blocks.reassign(id, Owner { node: node.to_owned(), thread }, epoch);
         }
     }
 
     /// Appends a step that the owner did not write, and ends the epoch so that the owner replays.
-    pub(super) fn intervene(&mut self, id: SegmentId, step: Step) {
+    pub(super) fn append_master_step(&mut self, id: SegmentId, step: Step) {
         let epoch = self.issue_epoch();
         let segment = self.blocks.segment_mut(id);
         segment.append(step);
         let owner = segment.owner();
-        self.blocks.hand_over(id, owner, epoch);
+        self.blocks.reassign(id, owner, epoch);
     }
 
     /// Removes a segment's references to chunks, and notifies the segments that still share them.
@@ -70,18 +70,18 @@ impl State {
         let mut sharers = BTreeSet::new();
         for chunk in chunks {
             self.chunks.release(chunk, id);
-            self.fit_copies(chunk);
-            sharers.extend(self.chunks.holders(chunk));
+            self.update_copy_count(chunk);
+            sharers.extend(self.chunks.referrers(chunk));
         }
-        self.blocks.revise(sharers);
+        self.blocks.bump_revisions(sharers);
     }
 
-    pub(crate) fn open_segment(&mut self, command: &stored::OpenSegment) -> Answer<Epoch> {
+    pub(crate) fn open_segment(&mut self, command: &stored::OpenSegment) -> ApiResult<Epoch> {
         let id = segment_id(command.volume, command.index);
         let owner = command.owner.clone().unwrap_or_default();
         self.blocks.volume(id.volume)?;
         if self.blocks.segment(id).is_none_or(|segment| segment.owner() != owner) {
-            let (node, thread) = (tame(&owner.node), owner.thread);
+            let (node, thread) = (sanitize(&owner.node), owner.thread);
             return refuse(
                 Code::Stale,
                 format!("segment {id} is not assigned to thread {thread} of {node}"),
@@ -101,25 +101,27 @@ impl State {
         id: SegmentId,
         epoch: Epoch,
         chunk: ChunkId,
-    ) -> Answer<&stored::Chunk> {
-        self.blocks.segment_under(id, epoch)?;
+    ) -> ApiResult<&stored::Chunk> {
+        self.blocks.segment_at_epoch(id, epoch)?;
         match self.chunks.get(chunk) {
-            Some(record) if record.sealed_bytes.is_none() && self.chunks.holders(chunk) == [id] => {
+            Some(record)
+                if record.sealed_bytes.is_none() && self.chunks.referrers(chunk) == [id] =>
+            {
                 Ok(record)
             }
             _ => refuse(Code::Invalid, format!("segment {id} has no unsealed chunk {chunk}")),
         }
     }
 
-    pub(crate) fn place_copy(&mut self, command: stored::PlaceCopy) -> Answer<()> {
+    pub(crate) fn place_copy(&mut self, command: stored::PlaceCopy) -> ApiResult<()> {
         let id = segment_id(command.volume, command.index);
         let (chunk, disk) = (ChunkId(command.chunk), DiskId(command.disk));
         let record = self.unsealed_chunk(id, Epoch(command.epoch), chunk)?;
-        if record.charged_disks().any(|charged| charged == disk) {
+        if record.reserved_disks().any(|charged| charged == disk) {
             return Ok(());
         }
         let claim = stored::Claim { disk: disk.0, keep_bytes: 0 };
-        if !self.chunks.admits(&claim, record.capacity_bytes) {
+        if !self.chunks.has_room_for(&claim, record.capacity_bytes) {
             return refuse(
                 Code::Unavailable,
                 format!("disk {disk} can no longer take chunk {chunk}"),
@@ -143,17 +145,17 @@ impl State {
             });
             let segment = self.blocks.segment_mut(id);
             segment.log.retain(|e| e.chunk().is_none_or(|c| !unsealed.contains(&ChunkId(c))));
-            segment.forsaken.extend(sealed.iter().map(|chunk| chunk.0));
-            segment.forsaken.sort_unstable();
-            segment.forsaken.dedup();
-            sealed.into_iter().for_each(|chunk| self.chunks.reconsider(chunk));
+            segment.loss_accepted.extend(sealed.iter().map(|chunk| chunk.0));
+            segment.loss_accepted.sort_unstable();
+            segment.loss_accepted.dedup();
+            sealed.into_iter().for_each(|chunk| self.chunks.mark_changed(chunk));
             self.release(id, unsealed);
-            self.intervene(id, Step::AcceptedLoss(loss));
+            self.append_master_step(id, Step::AcceptedLoss(loss));
         }
     }
 
     /// Whether the segment still needs the chunk, as it does until its loss is accepted.
     pub(crate) fn needs(&self, id: SegmentId, chunk: ChunkId) -> bool {
-        self.blocks.segment(id).is_some_and(|s| s.forsaken.binary_search(&chunk.0).is_err())
+        self.blocks.segment(id).is_some_and(|s| s.loss_accepted.binary_search(&chunk.0).is_err())
     }
 }

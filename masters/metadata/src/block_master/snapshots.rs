@@ -5,17 +5,17 @@ use cairn_protocol::{SnapshotId, VolumeId};
 use super::attachments::check_detached;
 use crate::{
     State,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{self, Segment, Snapshot, Volume, entry::Step},
 };
 
 impl Volume {
     /// A finished snapshot.
-    pub fn snapshot_named(&self, name: &str) -> Answer<&Snapshot> {
+    pub fn snapshot_named(&self, name: &str) -> ApiResult<&Snapshot> {
         if let Some(found) = self.snapshots.iter().find(|s| s.name == name && !s.pending) {
             return Ok(found);
         }
-        let (volume, name) = (&self.name, tame(name));
+        let (volume, name) = (&self.name, sanitize(name));
         let message = format!(
             "volume {volume} has no snapshot {name:?}; `cairn snapshot list {volume}` shows them"
         );
@@ -31,11 +31,14 @@ impl State {
             self.blocks.pending.remove(&SnapshotId(snapshot.id));
         }
         if !dropped.is_empty() {
-            self.blocks.revise(self.blocks.segment_ids(id));
+            self.blocks.bump_revisions(self.blocks.segment_ids(id));
         }
     }
 
-    pub(crate) fn begin_snapshot(&mut self, command: stored::BeginSnapshot) -> Answer<SnapshotId> {
+    pub(crate) fn begin_snapshot(
+        &mut self,
+        command: stored::BeginSnapshot,
+    ) -> ApiResult<SnapshotId> {
         let volume = self.blocks.volume_named(&command.volume)?;
         if volume.snapshot_named(&command.name).is_ok() {
             let message = format!(
@@ -60,7 +63,7 @@ impl State {
         Ok(id)
     }
 
-    pub(crate) fn finish_snapshot(&mut self, command: &stored::FinishSnapshot) -> Answer<()> {
+    pub(crate) fn finish_snapshot(&mut self, command: &stored::FinishSnapshot) -> ApiResult<()> {
         let id = VolumeId(command.volume);
         let volume = self.blocks.volume(id)?;
         let at = match volume.snapshots.iter().position(|s| s.id == command.snapshot) {
@@ -86,23 +89,23 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn delete_snapshot(&mut self, command: &stored::DeleteSnapshot) -> Answer<()> {
+    pub(crate) fn delete_snapshot(&mut self, command: &stored::DeleteSnapshot) -> ApiResult<()> {
         let volume = self.blocks.volume_named(&command.volume)?;
         let id = volume.snapshot_named(&command.name)?.id;
         self.drop_snapshots(VolumeId(volume.id), |snapshot| snapshot.id == id);
         Ok(())
     }
 
-    pub(crate) fn rollback(&mut self, command: &stored::Rollback) -> Answer<VolumeId> {
+    pub(crate) fn rollback(&mut self, command: &stored::Rollback) -> ApiResult<VolumeId> {
         let volume = self.blocks.volume_named(&command.volume)?;
         let (id, snapshot) = (VolumeId(volume.id), volume.snapshot_named(&command.name)?.clone());
         check_detached(volume, command.dead_attachment)?;
         self.drop_snapshots(id, |snapshot| snapshot.pending);
         self.set_holder(id, String::new());
-        self.outdate_users(id, &[]);
+        self.mark_users_stale(id, &[]);
         for segment in self.blocks.segment_ids(id) {
             let has_cut = snapshot.segments.binary_search(&segment.index).is_ok();
-            self.intervene(segment, Step::RevertTo(if has_cut { snapshot.id } else { 0 }));
+            self.append_master_step(segment, Step::RevertTo(if has_cut { snapshot.id } else { 0 }));
         }
         Ok(id)
     }

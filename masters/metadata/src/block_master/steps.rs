@@ -25,7 +25,7 @@ impl Budget {
 
     /// A chunk costs as much as it has references, since each of them is visited.
     pub fn charge(&mut self, state: &State, segment: &Segment) {
-        let visits = segment.chunks().map(|chunk| state.chunks.holders(chunk).len());
+        let visits = segment.chunks().map(|chunk| state.chunks.referrers(chunk).len());
         self.0 = self.0.saturating_sub(1 + visits.sum::<usize>());
     }
 }
@@ -43,31 +43,32 @@ impl State {
     }
 
     /// Sets the number of copies of the chunks in a volume's next segments. Returns those segments.
-    pub(super) fn fit_segments(&mut self, volume: VolumeId, step: u32) -> Vec<SegmentId> {
-        let Some(first) = self.blocks.volume(volume).ok().and_then(|volume| volume.fit_from) else {
+    pub(super) fn convert_segments(&mut self, volume: VolumeId, step: u32) -> Vec<SegmentId> {
+        let Some(first) = self.blocks.volume(volume).ok().and_then(|volume| volume.convert_from)
+        else {
             return Vec::new();
         };
-        let (mut budget, mut fitted, mut chunks) = (Budget::new(step), Vec::new(), Vec::new());
+        let (mut budget, mut converted, mut chunks) = (Budget::new(step), Vec::new(), Vec::new());
         let mut segments = self.blocks.segments_from(SegmentId { volume, index: first });
         while !budget.is_spent()
             && let Some(segment) = segments.next()
         {
             budget.charge(self, segment);
-            fitted.push(segment.id());
+            converted.push(segment.id());
             chunks.extend(segment.chunks());
         }
         let next = segments.map(|segment| segment.index).next();
         for chunk in chunks {
-            self.fit_copies(chunk);
+            self.update_copy_count(chunk);
             // While only a pending clone referenced the chunk, its loss did not count as unhealthy.
-            self.chunks.reconsider(chunk);
+            self.chunks.mark_changed(chunk);
         }
-        self.blocks.set_fit_from(volume, next);
-        fitted
+        self.blocks.set_convert_from(volume, next);
+        converted
     }
 
-    pub(crate) fn continue_fitting(&mut self, command: stored::VolumeStep) {
-        let fitted = self.fit_segments(VolumeId(command.volume), command.step);
-        self.blocks.revise(fitted);
+    pub(crate) fn continue_conversion(&mut self, command: stored::VolumeStep) {
+        let converted = self.convert_segments(VolumeId(command.volume), command.step);
+        self.blocks.bump_revisions(converted);
     }
 }

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use cairn_protocol::{Epoch, SegmentId, SnapshotId, VolumeId};
 
 use crate::{
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{Owner, PendingClone, Segment, Volume},
 };
 
 /// The segments that one node owns.
 #[derive(Debug, Default)]
-pub struct Owned {
+pub struct OwnedSegments {
     pub segments: BTreeSet<SegmentId>,
     pub per_thread: BTreeMap<u32, usize>,
     /// Changes whenever the node's assignments do. It is not stored.
@@ -25,13 +25,13 @@ pub struct BlockTable {
     names: BTreeMap<String, VolumeId>,
     /// Only the segments that have been activated.
     segments: BTreeMap<SegmentId, Segment>,
-    owners: BTreeMap<String, Owned>,
+    owners: BTreeMap<String, OwnedSegments>,
     pub(super) pending: BTreeMap<SnapshotId, VolumeId>,
     pub pending_clones: BTreeMap<VolumeId, PendingClone>,
     /// Segments of deleted volumes, which still reference their chunks.
     deleted: BTreeMap<SegmentId, Segment>,
     /// The volumes that have a `convert_from`.
-    fitting: BTreeSet<VolumeId>,
+    converting: BTreeSet<VolumeId>,
     stamp: u64,
     /// Changes whenever segments cease to exist. It is not stored.
     deletion_stamp: u64,
@@ -43,18 +43,18 @@ impl BlockTable {
         self.names.values().map(|id| &self.volumes[id])
     }
 
-    pub fn volume(&self, id: VolumeId) -> Answer<&Volume> {
+    pub fn volume(&self, id: VolumeId) -> ApiResult<&Volume> {
         match self.volumes.get(&id) {
             Some(volume) => Ok(volume),
             None => refuse(Code::NotFound, format!("volume {id} has been deleted")),
         }
     }
 
-    pub fn volume_named(&self, name: &str) -> Answer<&Volume> {
+    pub fn volume_named(&self, name: &str) -> ApiResult<&Volume> {
         match self.names.get(name) {
             Some(&id) => self.volume(id),
             None => {
-                let name = tame(name);
+                let name = sanitize(name);
                 refuse(
                     Code::NotFound,
                     format!("there is no volume {name:?}; `cairn volume list` shows them"),
@@ -76,7 +76,7 @@ impl BlockTable {
     }
 
     /// The segment, if `epoch` is its current epoch.
-    pub fn segment_under(&self, id: SegmentId, epoch: Epoch) -> Answer<&Segment> {
+    pub fn segment_at_epoch(&self, id: SegmentId, epoch: Epoch) -> ApiResult<&Segment> {
         self.volume(id.volume)?;
         match self.segment(id) {
             Some(segment) if segment.epoch == epoch.0 => Ok(segment),
@@ -116,14 +116,14 @@ impl BlockTable {
         if id.volume == volume { self.deleted.remove(&id) } else { None }
     }
 
-    pub fn fitting(&self) -> impl Iterator<Item = VolumeId> {
-        self.fitting.iter().copied()
+    pub fn converting(&self) -> impl Iterator<Item = VolumeId> {
+        self.converting.iter().copied()
     }
 
-    pub(super) fn set_fit_from(&mut self, id: VolumeId, index: Option<u32>) {
-        self.volume_mut(id).fit_from = index;
-        self.fitting.remove(&id);
-        self.fitting.extend(index.map(|_| id));
+    pub(super) fn set_convert_from(&mut self, id: VolumeId, index: Option<u32>) {
+        self.volume_mut(id).convert_from = index;
+        self.converting.remove(&id);
+        self.converting.extend(index.map(|_| id));
     }
 
     pub(super) fn segment_ids(&self, volume: VolumeId) -> Vec<SegmentId> {
@@ -131,7 +131,7 @@ impl BlockTable {
     }
 
     /// The nodes that own a segment. A node that was removed by force can be among them.
-    pub fn owners(&self) -> &BTreeMap<String, Owned> {
+    pub fn owners(&self) -> &BTreeMap<String, OwnedSegments> {
         &self.owners
     }
 
@@ -147,7 +147,7 @@ impl BlockTable {
         let id = VolumeId(volume.id);
         let pending = volume.snapshots.iter().filter(|snapshot| snapshot.pending);
         self.pending.extend(pending.map(|snapshot| (SnapshotId(snapshot.id), id)));
-        self.fitting.extend(volume.fit_from.map(|_| id));
+        self.converting.extend(volume.convert_from.map(|_| id));
         self.names.insert(volume.name.clone(), id);
         self.volumes.insert(id, volume);
     }
@@ -158,7 +158,7 @@ impl BlockTable {
         self.names.remove(&volume.name);
         self.pending.retain(|_, volume| *volume != id);
         self.deletion_stamp += 1;
-        self.fitting.remove(&id);
+        self.converting.remove(&id);
         let segments = self.segment_ids(id).into_iter().map(|id| self.remove_segment(id)).collect();
         self.add_deleted(segments);
     }
@@ -186,7 +186,7 @@ impl BlockTable {
     }
 
     /// Ends the segment's epoch, and assigns it to `to`, which may be the current owner.
-    pub(super) fn hand_over(&mut self, id: SegmentId, to: Owner, epoch: Epoch) {
+    pub(super) fn reassign(&mut self, id: SegmentId, to: Owner, epoch: Epoch) {
         let segment = self.remove_segment(id);
         self.insert_segment(Segment {
             node: to.node,
@@ -199,7 +199,7 @@ impl BlockTable {
     }
 
     /// Raises the segments' revisions, which makes their owners fetch them again.
-    pub fn revise(&mut self, ids: impl IntoIterator<Item = SegmentId>) {
+    pub fn bump_revisions(&mut self, ids: impl IntoIterator<Item = SegmentId>) {
         self.stamp += 1;
         for id in ids {
             if let Some(segment) = self.segments.get_mut(&id) {

@@ -7,7 +7,7 @@ use cairn_protocol::{ChunkId, Epoch, SegmentId, code::Redundancy};
 use crate::{
     State,
     chunk_master::ChunkTable,
-    failure::{Answer, Code, failure, refuse},
+    failure::{ApiResult, Code, failure, refuse},
     stored::{
         self, Purpose, Segment, Shortage,
         entry::Step,
@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A segment as it would be after the changes so far.
-struct Draft<'a> {
+struct SegmentDraft<'a> {
     table: &'a ChunkTable,
     segment: Segment,
     seals: BTreeMap<u64, Seal>,
@@ -30,11 +30,11 @@ fn take(list: &mut Vec<u64>, item: u64) -> bool {
     list.iter().position(|&other| other == item).map(|at| list.remove(at)).is_some()
 }
 
-impl<'a> Draft<'a> {
+impl<'a> SegmentDraft<'a> {
     /// A chunk that the segment references.
     fn chunk(&self, chunk: u64) -> Option<&'a stored::Chunk> {
-        let held = self.table.holders(ChunkId(chunk)).contains(&self.segment.id());
-        self.table.get(ChunkId(chunk)).filter(|_| held && !self.released.contains(&chunk))
+        let retained = self.table.referrers(ChunkId(chunk)).contains(&self.segment.id());
+        self.table.get(ChunkId(chunk)).filter(|_| retained && !self.released.contains(&chunk))
     }
 
     fn is_sealed(&self, chunk: u64) -> bool {
@@ -74,7 +74,7 @@ impl<'a> Draft<'a> {
         if was_allocated && chunk.purpose() == Purpose::Log {
             return Err(format!("log chunk {id:x} was never activated"));
         }
-        self.segment.held.extend(was_allocated.then_some(id));
+        self.segment.retained.extend(was_allocated.then_some(id));
         self.seals.insert(id, seal);
         Ok(())
     }
@@ -93,11 +93,11 @@ impl<'a> Draft<'a> {
         if checkpoint.covers_position > self.segment.last_position {
             return Err(format!("its log has no position {}", checkpoint.covers_position));
         }
-        let mut held: BTreeSet<u64> = self.segment.held.iter().copied().collect();
+        let mut retained: BTreeSet<u64> = self.segment.retained.iter().copied().collect();
         let mut previous: BTreeSet<u64> = self.segment.checkpoint.iter().copied().collect();
         for &id in &checkpoint.chunks {
             let fits = self.chunk(id).is_some_and(|chunk| chunk.purpose() == Purpose::Checkpoint);
-            if !fits || !(held.remove(&id) || previous.remove(&id)) {
+            if !fits || !(retained.remove(&id) || previous.remove(&id)) {
                 return Err(format!("chunk {id:x} is no sealed checkpoint chunk"));
             }
         }
@@ -108,10 +108,10 @@ impl<'a> Draft<'a> {
             if !self.is_sealed(id) {
                 return Err(format!("the checkpoint covers chunk {id:x}, which is not sealed"));
             }
-            held.insert(id);
+            retained.insert(id);
         }
         for id in checkpoint.release {
-            if held.remove(&id) {
+            if retained.remove(&id) {
                 self.released.insert(id);
             } else if self.chunk(id).is_some() {
                 return Err(format!("chunk {id:x} is still needed and cannot be released"));
@@ -119,8 +119,8 @@ impl<'a> Draft<'a> {
         }
         self.segment.log.drain(..covered);
         self.segment.checkpoint = checkpoint.chunks;
-        self.segment.held = held.into_iter().collect();
-        self.segment.forsaken.retain(|id| !self.released.contains(id));
+        self.segment.retained = retained.into_iter().collect();
+        self.segment.loss_accepted.retain(|id| !self.released.contains(id));
         Ok(())
     }
 
@@ -136,11 +136,13 @@ impl<'a> Draft<'a> {
 
     /// Any shard may be needed to rebuild another, so a group is sealed and released as a whole.
     fn check_groups(&self) -> Result<(), String> {
-        let fate =
+        let outcome =
             |id: u64| (self.seals.get(&id).map(|s| s.length_bytes), self.released.contains(&id));
         for &id in self.seals.keys().chain(&self.released) {
             let group = self.table.get(ChunkId(id)).and_then(stored::Chunk::group);
-            if group.is_some_and(|group| group.shards().any(|shard| fate(shard.0) != fate(id))) {
+            if group
+                .is_some_and(|group| group.shards().any(|shard| outcome(shard.0) != outcome(id)))
+            {
                 return Err(format!("shard {id:x} must change together with its group"));
             }
         }
@@ -150,9 +152,9 @@ impl<'a> Draft<'a> {
 
 impl State {
     /// Leaves the reply in the segment's `last_update`.
-    pub(crate) fn update_segment(&mut self, mut command: stored::UpdateSegment) -> Answer<()> {
+    pub(crate) fn update_segment(&mut self, mut command: stored::UpdateSegment) -> ApiResult<()> {
         let (id, serial) = (segment_id(command.volume, command.index), command.serial);
-        let segment = self.blocks.segment_under(id, Epoch(command.epoch))?;
+        let segment = self.blocks.segment_at_epoch(id, Epoch(command.epoch))?;
         let last = segment.last_update.as_ref().map_or(0, |last| last.serial);
         if serial == 0 || serial < last {
             return refuse(
@@ -162,7 +164,7 @@ impl State {
         } else if serial == last {
             return Ok(());
         }
-        let mut draft = Draft {
+        let mut draft = SegmentDraft {
             table: &self.chunks,
             segment: segment.clone(),
             seals: BTreeMap::new(),
@@ -171,31 +173,32 @@ impl State {
         let positions = draft.change(&mut command).map_err(|cause| {
             failure(Code::Invalid, format!("segment {id} cannot be updated: {cause}"))
         })?;
-        let Draft { mut segment, seals, released, .. } = draft;
+        let SegmentDraft { mut segment, seals, released, .. } = draft;
 
         command.activate.iter().for_each(|&chunk| self.chunks.activate(ChunkId(chunk)));
         seals.values().for_each(|seal| self.chunks.seal(seal));
         self.release(id, released.into_iter().map(ChunkId));
-        let mut answer =
+        let mut reply =
             stored::LastUpdate { serial, positions, allocated: 0, shortage: command.shortage };
         match command.allocation.map(|allocation| self.allocate(id, &allocation)) {
             Some(Some(chunks)) => {
-                answer.allocated = chunks[0];
+                reply.allocated = chunks[0];
                 segment.allocated.extend(chunks);
             }
             // Another command took the space first. The leader's next placement will see that.
-            Some(None) => answer.set_shortage(Shortage::SpaceForNow),
+            Some(None) => reply.set_shortage(Shortage::SpaceForNow),
             None => {}
         }
-        segment.last_update = Some(answer);
+        segment.last_update = Some(reply);
         *self.blocks.segment_mut(id) = segment;
         Ok(())
     }
 
     /// Returns the chunk, or the shards of the group.
-    fn allocate(&mut self, holder: SegmentId, allocation: &Allocation) -> Option<Vec<u64>> {
-        let copies = self.blocks.volume(holder.volume).ok()?.kept().copies();
-        if !allocation.claims.iter().all(|c| self.chunks.admits(c, allocation.capacity_bytes)) {
+    fn allocate(&mut self, referrer: SegmentId, allocation: &Allocation) -> Option<Vec<u64>> {
+        let copies = self.blocks.volume(referrer.volume).ok()?.redundancy_type().copies();
+        if !allocation.claims.iter().all(|c| self.chunks.has_room_for(c, allocation.capacity_bytes))
+        {
             return None;
         }
         let disks: Vec<_> = allocation.claims.iter().map(|claim| claim.disk).collect();
@@ -212,12 +215,12 @@ impl State {
                 purpose: allocation.purpose,
                 redundancy: Some(redundancy),
                 first_shard: allocation.code.map_or(0, |_| ids[0]),
-                granule_bytes: allocation.granule_bytes,
+                alignment_bytes: allocation.alignment_bytes,
                 capacity_bytes: allocation.capacity_bytes,
                 disks: disks.to_vec(),
                 ..stored::Chunk::default()
             };
-            self.chunks.allocate(record, holder);
+            self.chunks.allocate(record, referrer);
         }
         Some(ids).filter(|ids| !ids.is_empty())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cairn_protocol::{SegmentId, VolumeId, pb};
 
-use crate::{State, failure::tame, stored::Segment};
+use crate::{State, failure::sanitize, stored::Segment};
 
 /// The latest usage report of each segment. It is soft state.
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn absorb(&mut self, state: &State, node: &str, reports: Vec<pb::SegmentUsage>) {
+    pub fn apply_reports(&mut self, state: &State, node: &str, reports: Vec<pb::SegmentUsage>) {
         if self.deletion_stamp != state.blocks.deletion_stamp() {
             self.deletion_stamp = state.blocks.deletion_stamp();
             self.segments.retain(|&id, _| state.blocks.segment(id).is_some());
@@ -25,7 +25,7 @@ impl Usage {
             if state.blocks.segment(id).is_some_and(|segment| segment.node == node)
                 && self.segments.get(&id).is_none_or(|known| age(known) <= age(&report))
             {
-                report.waiting_for = tame(&report.waiting_for);
+                report.waiting_for = sanitize(&report.waiting_for);
                 self.segments.insert(id, report);
             }
         }

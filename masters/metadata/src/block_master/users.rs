@@ -4,7 +4,7 @@ use cairn_protocol::{VolumeId, pb};
 
 use crate::{
     State,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{self, DeletedUser, User, Volume},
 };
 
@@ -21,7 +21,7 @@ impl From<&User> for pb::VolumeUser {
 impl From<&pb::VolumeUser> for User {
     fn from(user: &pb::VolumeUser) -> Self {
         let pb::VolumeUser { pid, pid_space, started, attachment, .. } = *user;
-        Self { host: tame(&user.host), pid, pid_space, started, attachment, stale: false }
+        Self { host: sanitize(&user.host), pid, pid_space, started, attachment, stale: false }
     }
 }
 
@@ -52,7 +52,7 @@ impl State {
         volume.users.iter().chain(deleted.flat_map(|it| &it.user))
     }
 
-    pub(super) fn check_users(&self, volume: &Volume, users: &[User]) -> Answer<()> {
+    pub(super) fn check_users(&self, volume: &Volume, users: &[User]) -> ApiResult<()> {
         let mut stale = self.users_of(volume).filter(|it| it.stale).map(pb::VolumeUser::from);
         match stale.find(|old| users.iter().any(|new| old.may_be(&new.into()))) {
             Some(user) => refuse(Code::InUse, user.refusal(&volume.name)),
@@ -62,7 +62,7 @@ impl State {
 
     /// Marks the volume's users as stale, since its contents may have changed under them. Users
     /// that cannot be told apart from `new_users` are skipped, or those would lock themselves out.
-    pub(super) fn outdate_users(&mut self, id: VolumeId, newcomers: &[User]) {
+    pub(super) fn mark_users_stale(&mut self, id: VolumeId, new_users: &[User]) {
         const STALE_TICKETS_MAX: usize = 64;
         let volume = self.blocks.volume_mut(id);
         if volume.last_ticket != 0 {
@@ -71,12 +71,12 @@ impl State {
         }
         for user in &mut volume.users {
             let old = pb::VolumeUser::from(&*user);
-            user.stale |= !newcomers.iter().any(|new| old.may_be(&new.into()));
+            user.stale |= !new_users.iter().any(|new| old.may_be(&new.into()));
         }
     }
 
     pub(super) fn keep_users_of_deleted(&mut self, id: VolumeId) {
-        self.outdate_users(id, &[]);
+        self.mark_users_stale(id, &[]);
         let (Volume { name, users, .. }, kept) =
             (self.blocks.volume_mut(id), &mut self.cluster.deleted_users);
         let keep = |user| DeletedUser { volume: id.0, name: name.clone(), user: Some(user) };
@@ -89,8 +89,8 @@ impl State {
         let id = VolumeId(command.volume);
         let name = self.blocks.volume(id).ok().map(|volume| volume.name.clone());
         self.cluster.deleted_users.retain(|it| {
-            let is_meant = it.volume == id.0 || Some(&it.name) == name.as_ref();
-            !(is_meant && it.user.as_ref().is_some_and(|user| user.is_among(remove)))
+            let is_of_volume = it.volume == id.0 || Some(&it.name) == name.as_ref();
+            !(is_of_volume && it.user.as_ref().is_some_and(|user| user.is_among(remove)))
         });
         if name.is_none() {
             return;

@@ -12,7 +12,7 @@ pub struct Machine {
     /// 0 if it is not known.
     pub id: u64,
     /// The ChunkServer's configuration names no failure domain.
-    pub decides_domain: bool,
+    pub default_domain: bool,
 }
 
 /// The failure domain of every ChunkServer.
@@ -38,19 +38,20 @@ impl Domains {
             let Some(process) = node.process(Role::Chunkserver) else { continue };
             let machine = match process.machine {
                 0 => heard.get(name).copied().unwrap_or_default(),
-                id => Machine { id, decides_domain: process.default_domain },
+                id => Machine { id, default_domain: process.default_domain },
             };
             domains.by_node.insert(name.clone(), process.failure_domain.clone());
             if machine.id != 0 {
-                machines.entry(machine.id).or_default().push((name, machine.decides_domain));
+                machines.entry(machine.id).or_default().push((name, machine.default_domain));
             }
         }
-        machines.values().for_each(|nodes| domains.join(nodes));
+        machines.values().for_each(|nodes| domains.merge_machine(nodes));
         let has_disk = |node| state.chunks.disks_of(node).any(|(_, it)| it.record.is_present());
         let stores = domains.by_node.iter().filter(|it| has_disk(it.0));
         domains.count = stores.map(|(_, domain)| domain).collect::<BTreeSet<_>>().len();
         if !domains.shared.is_empty() {
-            let codes = state.blocks.volumes().filter_map(|volume| volume.kept().scheme());
+            let codes =
+                state.blocks.volumes().filter_map(|volume| volume.redundancy_type().scheme());
             domains.needed = codes.map(|scheme| scheme.shards()).fold(3, usize::max);
             domains.places_by_node = state.level() == Level::FIRST
                 || state.cluster.had_node_domains && domains.count < domains.needed;
@@ -60,7 +61,7 @@ impl Domains {
 
     /// Puts a machine's nodes that name no domain in the domain that its other nodes agree on, or
     /// else in the domain of the first unnamed node.
-    fn join(&mut self, nodes: &[(&String, bool)]) {
+    fn merge_machine(&mut self, nodes: &[(&String, bool)]) {
         let having = |unnamed| nodes.iter().filter(move |it| it.1 == unnamed).map(|it| it.0);
         let Some(first) = having(true).next() else { return };
         let named: BTreeSet<_> = having(false).map(|node| &self.by_node[node]).collect();

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use cairn_protocol::{ChunkId, DiskId};
 
 use super::{
-    Monitor,
-    kin::family,
-    verdict::{Content, Part, Replica},
+    ChunkMonitor,
+    diagnosis::{Content, Membership, Replica},
+    siblings::with_siblings,
 };
 use crate::State;
 
@@ -20,7 +20,7 @@ fn lost_blocks(replica: &Replica) -> Option<u32> {
     }
 }
 
-impl Monitor {
+impl ChunkMonitor {
     /// The chunks of which the `removed` disks, all of one node, may hold data that the other disks
     /// can neither serve nor rebuild. A disk that is down or `doubtful` may never answer again, so
     /// it does not count. Every diagnosis must be up to date.
@@ -31,10 +31,10 @@ impl Monitor {
         doubtful: &BTreeSet<DiskId>,
     ) -> BTreeSet<ChunkId> {
         // A chunk or group without a work item survives the loss of any one node.
-        let ailing = self.cases.keys().flat_map(|&id| family(state, id));
+        let with_work = self.work_items.keys().flat_map(|&id| with_siblings(state, id));
         let unsure = doubtful.iter().filter_map(|&id| state.chunks.disk(id));
-        let unsure = unsure.flat_map(|disk| &disk.chunks).flat_map(|&id| family(state, id));
-        ailing.chain(unsure).filter(|&id| self.is_lost(state, id, removed, doubtful)).collect()
+        let unsure = unsure.flat_map(|disk| &disk.chunks).flat_map(|&id| with_siblings(state, id));
+        with_work.chain(unsure).filter(|&id| self.is_lost(state, id, removed, doubtful)).collect()
     }
 
     fn is_lost(
@@ -46,16 +46,18 @@ impl Monitor {
     ) -> bool {
         let Some(chunk) = state.chunks.get(id).filter(|chunk| chunk.in_use) else { return false };
         // A relocation may be committed before the removal is.
-        let joining = self.verdict(id).map_or(&[][..], |verdict| &verdict.join);
+        let joining = self.diagnosis(id).map_or(&[][..], |diagnosis| &diagnosis.join);
         if !chunk.disk_ids().chain(joining.iter().copied()).any(|disk| removed.contains(&disk)) {
             return false;
         }
         let stays = |id: ChunkId, replica: &Replica| {
-            replica.part == Part::Listed
+            replica.membership == Membership::Listed
                 && replica.is_up()
                 && !removed.contains(&replica.disk)
                 && !doubtful.contains(&replica.disk)
-                && self.verdict(id).is_none_or(|verdict| !verdict.retire.contains(&replica.disk))
+                && self
+                    .diagnosis(id)
+                    .is_none_or(|diagnosis| !diagnosis.retire.contains(&replica.disk))
         };
         let replicas = self.replicas(state, chunk, &[]);
         let going = replicas.iter().filter(|r| removed.contains(&r.disk));
@@ -67,8 +69,8 @@ impl Monitor {
         if staying.filter_map(lost_blocks).any(|lost| lost <= best_going) {
             return false;
         }
-        let mut kin = self.kin(state, id);
-        kin.replicas.retain(|(shard, replica)| stays(*shard, replica));
-        !kin.are_whole()
+        let mut siblings = self.siblings(state, id);
+        siblings.replicas.retain(|(shard, replica)| stays(*shard, replica));
+        !siblings.are_whole()
     }
 }

@@ -4,22 +4,22 @@
 //! reports. The decisions themselves are the pure functions of [`placement`] and [`diagnosis`].
 
 mod backlog;
-mod cases;
+pub mod diagnosis;
 pub mod domains;
 pub mod headroom;
-mod holdings;
-pub mod kin;
 mod last_copies;
 mod monitor;
 pub mod placement;
 mod repair;
+pub mod siblings;
 mod space;
 mod table;
-pub mod verdict;
+mod volume_space;
+mod work;
 
-pub use cases::Case;
-pub use monitor::Monitor;
+pub use monitor::ChunkMonitor;
 #[cfg(test)]
-pub use repair::Fill;
-pub use space::Tier;
+pub use repair::DiskFill;
+pub use space::ReserveTier;
 pub use table::{Chunk, ChunkTable};
+pub use work::WorkItem;

@@ -7,27 +7,27 @@ use std::{
 
 use cairn_protocol::{
     ChunkId, DiskId, Level,
-    pb::{self, disk_route, replica_order::Action, replica_report},
+    pb::{self, disk_route, replica_report, replica_task::Action},
 };
 use fastrand::Rng;
 
 use super::{
-    backlog::Lap,
-    cases::Case,
+    backlog::FullScan,
+    diagnosis::Presence,
     domains::{Domains, Machine},
     placement::Domain,
     table::Change,
-    verdict::Presence,
+    work::WorkItem,
 };
 use crate::{
     Settings, State,
-    liveness::{Life, Liveness},
+    liveness::{Liveness, ProcessStatus},
     stored::{self, Mode, Role},
 };
 
 /// The facts about a disk that affect the placement and health of its chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct DiskStatus {
     pub domain: Domain,
     /// Differs from `domain` only while [`Domains::places_by_node`] is set.
     pub actual_domain: Domain,
@@ -41,15 +41,15 @@ pub struct Standing {
 
 /// What a disk last reported of one replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Report {
+pub struct ReplicaState {
     pub state: replica_report::State,
     pub length_bytes: u32,
     pub lost_blocks: u32,
     pub damaged: bool,
-    pub mending: bool,
+    pub repairing: bool,
 }
 
-impl Report {
+impl ReplicaState {
     /// Sealed, with nothing known to be wrong.
     pub fn is_clean(&self) -> bool {
         self.state == replica_report::State::Sealed && !self.damaged && self.lost_blocks == 0
@@ -58,19 +58,19 @@ impl Report {
 
 /// What this leader knows of one disk, and the tasks that are queued for it.
 #[derive(Default)]
-pub struct Watch {
-    pub standing: Standing,
+pub struct TrackedDisk {
+    pub status: DiskStatus,
     /// The inventory is complete, so `reported` is all that the disk holds.
     pub inventoried: bool,
     /// Part of the disk's inventory has arrived.
-    pub arriving: bool,
+    pub inventory_begun: bool,
     pub reported: BTreeSet<ChunkId>,
     /// Replicas with a drop task that the reports may not show yet. They do not count as sources.
     pub dropping: BTreeSet<ChunkId>,
     /// For how many more heartbeats `used_bytes` may still count dropped replicas.
-    pub sweeping_beats: u8,
+    pub freeing_heartbeats: u8,
     /// The queued tasks by action, the chunk with the fewest good copies first.
-    pub orders: BTreeMap<Action, BTreeSet<(usize, ChunkId)>>,
+    pub tasks: BTreeMap<Action, BTreeSet<(usize, ChunkId)>>,
     pub used_bytes: u64,
     /// Kept free for the masters' archive.
     pub archive_room_bytes: u64,
@@ -84,31 +84,31 @@ pub struct Watch {
 
 /// The ChunkMaster's soft state. Its work is in proportion to what changes: a chunk that needs
 /// nothing has no [`WorkItem`], and is not examined until it is marked dirty.
-pub struct Monitor {
+pub struct ChunkMonitor {
     pub(super) settings: Settings,
     pub(super) rng: Rng,
-    pub(super) disks: BTreeMap<DiskId, Watch>,
-    pub(super) reports: BTreeMap<(ChunkId, DiskId), Report>,
-    pub(super) cases: BTreeMap<ChunkId, Case>,
+    pub(super) disks: BTreeMap<DiskId, TrackedDisk>,
+    pub(super) reports: BTreeMap<(ChunkId, DiskId), ReplicaState>,
+    pub(super) work_items: BTreeMap<ChunkId, WorkItem>,
     /// How many chunks are unhealthy, and which of them cannot be read in full.
-    pub(super) harmed: usize,
-    pub(super) endangered: BTreeSet<ChunkId>,
+    pub(super) unhealthy: usize,
+    pub(super) unreadable: BTreeSet<ChunkId>,
     pub(super) dirty: BTreeSet<ChunkId>,
-    pub(super) lap: Lap,
+    pub(super) scan: FullScan,
     pub(super) timers: BTreeSet<(Duration, ChunkId)>,
     /// Chunks whose replicas may not have been reported yet, and until when.
-    pub(super) young: BTreeMap<ChunkId, Duration>,
+    pub(super) settling: BTreeMap<ChunkId, Duration>,
     /// The space that deleted chunks had reserved, until their work items account for it.
     pub(super) deleted_bytes: BTreeMap<ChunkId, u32>,
     /// Chunks that need a target, by good copies; and chunks for which no target was found.
-    pub(super) needy: BTreeSet<(usize, ChunkId)>,
+    pub(super) needs_target: BTreeSet<(usize, ChunkId)>,
     pub(super) parked: BTreeSet<(usize, ChunkId)>,
     /// Space was freed since the parked chunks were tried.
     pub(super) space_freed: bool,
     pub(super) unparked_at: Duration,
     /// Chunks whose list of disks should change, and chunks for which the change is being proposed.
-    pub(super) ready: BTreeSet<ChunkId>,
-    pub(super) frozen: BTreeSet<ChunkId>,
+    pub(super) to_relocate: BTreeSet<ChunkId>,
+    pub(super) relocating: BTreeSet<ChunkId>,
     /// Chunks whose owners must newly be asked to seal or empty them.
     pub(super) owner_requests: Vec<ChunkId>,
     pub(super) disks_in_service: Vec<DiskId>,
@@ -125,32 +125,32 @@ pub struct Monitor {
     machines: BTreeMap<String, Machine>,
     machines_changed: bool,
     domain_numbers: BTreeMap<String, Domain>,
-    journal_end: usize,
+    change_log_end: usize,
     stamps: Option<(u64, u64)>,
     kept_unlisted: bool,
 }
 
-impl Monitor {
+impl ChunkMonitor {
     pub fn new(settings: Settings, seed: u64) -> Self {
         Self {
             settings,
             rng: Rng::with_seed(seed),
             disks: BTreeMap::new(),
             reports: BTreeMap::new(),
-            cases: BTreeMap::new(),
-            harmed: 0,
-            endangered: BTreeSet::new(),
+            work_items: BTreeMap::new(),
+            unhealthy: 0,
+            unreadable: BTreeSet::new(),
             dirty: BTreeSet::new(),
-            lap: Lap::default(),
+            scan: FullScan::default(),
             timers: BTreeSet::new(),
-            young: BTreeMap::new(),
+            settling: BTreeMap::new(),
             deleted_bytes: BTreeMap::new(),
-            needy: BTreeSet::new(),
+            needs_target: BTreeSet::new(),
             parked: BTreeSet::new(),
             space_freed: false,
             unparked_at: Duration::ZERO,
-            ready: BTreeSet::new(),
-            frozen: BTreeSet::new(),
+            to_relocate: BTreeSet::new(),
+            relocating: BTreeSet::new(),
             owner_requests: Vec::new(),
             disks_in_service: Vec::new(),
             domains_in_service: 0,
@@ -163,46 +163,48 @@ impl Monitor {
             machines: BTreeMap::new(),
             machines_changed: false,
             domain_numbers: BTreeMap::new(),
-            journal_end: 0,
+            change_log_end: 0,
             stamps: None,
             kept_unlisted: false,
         }
     }
 
     /// Catches up with committed state and with timers. Returns whether a node or disk has changed.
-    pub fn follow(&mut self, state: &State, liveness: &Liveness, now: Duration) -> bool {
-        let end = std::mem::replace(&mut self.journal_end, state.chunks.journal_end());
+    pub fn catch_up(&mut self, state: &State, liveness: &Liveness, now: Duration) -> bool {
+        let end = std::mem::replace(&mut self.change_log_end, state.chunks.change_log_end());
         match state.chunks.changes_since(end) {
             // A new leader marks every chunk anyway, when it first sees the chunk's disks.
             _ if self.stamps.is_none() => {}
-            Some(changes) => changes.for_each(|&(chunk, change)| self.note(chunk, change, now)),
-            None => self.lap.begin(),
+            Some(changes) => {
+                changes.for_each(|&(chunk, change)| self.note_change(chunk, change, now))
+            }
+            None => self.scan.begin(),
         }
         if std::mem::replace(&mut self.kept_unlisted, state.keeps_unlisted())
             && !state.keeps_unlisted()
         {
-            self.lap.begin();
+            self.scan.begin();
         }
         while let Some(&(due, chunk)) = self.timers.first()
             && due <= now
         {
             self.timers.pop_first();
             self.dirty.insert(chunk);
-            if self.young.get(&chunk).is_some_and(|&until| until <= now) {
-                self.young.remove(&chunk);
+            if self.settling.get(&chunk).is_some_and(|&until| until <= now) {
+                self.settling.remove(&chunk);
             }
         }
         let stamps = Some((state.topology_stamp, liveness.stamp));
         let changed = std::mem::replace(&mut self.stamps, stamps) != stamps;
         let changed = std::mem::take(&mut self.machines_changed) || changed;
         if changed {
-            self.survey(state, liveness);
+            self.update_disks(state, liveness);
         }
         changed
     }
 
     pub fn domain_of(&self, disk: DiskId) -> Option<Domain> {
-        self.disks.get(&disk).map(|watch| watch.standing.domain)
+        self.disks.get(&disk).map(|tracked| tracked.status.domain)
     }
 
     pub fn note_machine(&mut self, node: &str, machine: Machine) {
@@ -212,13 +214,13 @@ impl Monitor {
         }
     }
 
-    fn note(&mut self, chunk: ChunkId, change: Change, now: Duration) {
+    fn note_change(&mut self, chunk: ChunkId, change: Change, now: Duration) {
         self.dirty.insert(chunk);
         self.space_freed = true;
         match change {
             Change::Advanced => {
                 let until = now + self.settings.replica_grace;
-                self.young.insert(chunk, until);
+                self.settling.insert(chunk, until);
                 self.timers.insert((until, chunk));
             }
             Change::Deleted { reserved_bytes } => {
@@ -228,7 +230,12 @@ impl Monitor {
         }
     }
 
-    fn standing(&mut self, state: &State, liveness: &Liveness, disk: &stored::Disk) -> Standing {
+    fn disk_status(
+        &mut self,
+        state: &State,
+        liveness: &Liveness,
+        disk: &stored::Disk,
+    ) -> DiskStatus {
         let mode = state.nodes.get(&disk.node).map_or(Mode::InService, stored::Node::mode);
         let process = state.process(&disk.node, Role::Chunkserver);
         let actual = self.domains.actual(&disk.node).unwrap_or_default();
@@ -237,14 +244,14 @@ impl Monitor {
                 let next = Domain(self.domain_numbers.len());
                 *self.domain_numbers.entry(name.to_owned()).or_insert(next)
             });
-        let presence = match liveness.life(&disk.node, Role::Chunkserver) {
+        let presence = match liveness.status(&disk.node, Role::Chunkserver) {
             _ if !disk.is_present() => Presence::Gone,
-            Life::Up => Presence::Up,
-            Life::Overdue if mode != Mode::Maintenance => Presence::Overdue,
-            Life::Down | Life::Overdue => Presence::Away,
+            ProcessStatus::Up => Presence::Up,
+            ProcessStatus::Overdue if mode != Mode::Maintenance => Presence::Overdue,
+            ProcessStatus::Down | ProcessStatus::Overdue => Presence::Down,
         };
         let writable = presence == Presence::Up && !process.is_some_and(|it| it.departing);
-        Standing {
+        DiskStatus {
             domain,
             actual_domain,
             presence,
@@ -254,51 +261,53 @@ impl Monitor {
         }
     }
 
-    fn survey(&mut self, state: &State, liveness: &Liveness) {
+    fn update_disks(&mut self, state: &State, liveness: &Liveness) {
         self.machines.retain(|node, _| state.nodes.contains_key(node));
         self.domains = Domains::of(state, &self.machines);
         let mut changed = false;
         for (id, disk) in state.chunks.disks() {
-            let standing = self.standing(state, liveness, &disk.record);
-            if self.disks.get(&id).is_some_and(|watch| watch.standing == standing) {
+            let status = self.disk_status(state, liveness, &disk.record);
+            if self.disks.get(&id).is_some_and(|tracked| tracked.status == status) {
                 continue;
             }
             changed = true;
-            self.disks.entry(id).or_default().standing = standing;
-            if standing.presence == Presence::Gone {
+            self.disks.entry(id).or_default().status = status;
+            if status.presence == Presence::Gone {
                 self.forget_inventory(state, id);
             }
             self.mark_disk(state, id);
         }
         if changed {
-            let in_service = || self.standings().filter(|(_, standing)| standing.in_service);
-            let domains: BTreeSet<_> = in_service().map(|(_, standing)| standing.domain).collect();
+            let in_service = || self.disk_statuses().filter(|(_, status)| status.in_service);
+            let domains: BTreeSet<_> = in_service().map(|(_, status)| status.domain).collect();
             self.disks_in_service = in_service().map(|(id, _)| id).collect();
             if std::mem::replace(&mut self.domains_in_service, domains.len()) < domains.len() {
                 // Open chunks may no longer need the fallback disks.
-                let stand_ins = self.standings().filter(|(_, s)| s.writable && !s.in_service);
-                for id in stand_ins.map(|(id, _)| id).collect::<Vec<_>>() {
+                let fallbacks = self.disk_statuses().filter(|(_, s)| s.writable && !s.in_service);
+                for id in fallbacks.map(|(id, _)| id).collect::<Vec<_>>() {
                     self.mark_disk(state, id);
                 }
             }
-            let writable = self.standings().filter(|(_, standing)| standing.writable);
+            let writable = self.disk_statuses().filter(|(_, status)| status.writable);
             self.domains_writable = writable.map(|(_, s)| s.domain).collect::<BTreeSet<_>>().len();
-            self.mark_cases();
+            self.mark_work_items();
         }
-        self.needy.append(&mut self.parked);
+        self.needs_target.append(&mut self.parked);
     }
 
-    pub(super) fn watch(&mut self, disk: DiskId) -> &mut Watch {
+    pub(super) fn tracked_disk(&mut self, disk: DiskId) -> &mut TrackedDisk {
         self.disks.entry(disk).or_default()
     }
 
     pub fn is_inventoried(&self, disk: DiskId) -> bool {
-        self.disks.get(&disk).is_some_and(|watch| watch.inventoried)
+        self.disks.get(&disk).is_some_and(|tracked| tracked.inventoried)
     }
 
     /// Whether the server of these disks has to begin its inventory anew.
     pub fn lacks_inventory(&self, disks: &[DiskId]) -> bool {
-        !disks.iter().all(|disk| self.disks.get(disk).is_some_and(|w| w.inventoried || w.arriving))
+        !disks
+            .iter()
+            .all(|disk| self.disks.get(disk).is_some_and(|w| w.inventoried || w.inventory_begun))
     }
 
     pub fn count_reported(&self, disks: &[DiskId]) -> usize {
@@ -307,68 +316,76 @@ impl Monitor {
 
     /// Discards what a disk has reported, as when its server restarts.
     pub fn forget_inventory(&mut self, state: &State, disk: DiskId) {
-        if self.watch(disk).inventoried || self.watch(disk).arriving {
+        if self.tracked_disk(disk).inventoried || self.tracked_disk(disk).inventory_begun {
             self.mark_disk(state, disk);
         }
-        let watch = self.watch(disk);
-        (watch.inventoried, watch.arriving) = (false, false);
-        for chunk in std::mem::take(&mut watch.reported) {
+        let tracked = self.tracked_disk(disk);
+        (tracked.inventoried, tracked.inventory_begun) = (false, false);
+        for chunk in std::mem::take(&mut tracked.reported) {
             self.reports.remove(&(chunk, disk));
         }
     }
 
     /// Applies a heartbeat's reports on these disks.
-    pub fn absorb(&mut self, state: &State, disks: &[DiskId], beat: &pb::ChunkHeartbeat) {
-        for report in beat.disks.iter().filter(|report| disks.contains(&DiskId(report.id))) {
+    pub fn apply_reports(
+        &mut self,
+        state: &State,
+        disks: &[DiskId],
+        heartbeat: &pb::ChunkHeartbeat,
+    ) {
+        for report in heartbeat.disks.iter().filter(|report| disks.contains(&DiskId(report.id))) {
             let id = DiskId(report.id);
-            if beat.begins_inventory {
+            if heartbeat.begins_inventory {
                 self.forget_inventory(state, id);
             }
-            let watch = self.disks.entry(id).or_default();
-            watch.arriving |= beat.begins_inventory;
-            self.space_freed |= report.used_bytes < watch.used_bytes;
-            (watch.used_bytes, watch.archive_room_bytes) =
+            let tracked = self.disks.entry(id).or_default();
+            tracked.inventory_begun |= heartbeat.begins_inventory;
+            self.space_freed |= report.used_bytes < tracked.used_bytes;
+            (tracked.used_bytes, tracked.archive_room_bytes) =
                 (report.used_bytes, report.archive_room_bytes.min(report.capacity_bytes));
-            if !beat.more {
-                watch.sweeping_beats = watch.sweeping_beats.saturating_sub(1);
-                self.dirty.extend(std::mem::take(&mut watch.dropping));
+            if !heartbeat.more {
+                tracked.freeing_heartbeats = tracked.freeing_heartbeats.saturating_sub(1);
+                self.dirty.extend(std::mem::take(&mut tracked.dropping));
             }
-            if std::mem::replace(&mut watch.out_of_space, report.out_of_space)
+            if std::mem::replace(&mut tracked.out_of_space, report.out_of_space)
                 != report.out_of_space
             {
-                self.mark_cases();
+                self.mark_work_items();
                 self.space_freed = true;
             }
         }
-        for replica in beat.replicas.iter().filter(|r| disks.contains(&DiskId(r.disk))) {
-            self.absorb_replica(replica);
+        for replica in heartbeat.replicas.iter().filter(|r| disks.contains(&DiskId(r.disk))) {
+            self.apply_replica_report(replica);
         }
-        for &disk in disks.iter().filter(|_| !beat.more) {
-            if std::mem::take(&mut self.watch(disk).arriving) {
-                self.watch(disk).inventoried = true;
+        for &disk in disks.iter().filter(|_| !heartbeat.more) {
+            if std::mem::take(&mut self.tracked_disk(disk).inventory_begun) {
+                self.tracked_disk(disk).inventoried = true;
                 self.mark_disk(state, disk);
-                self.needy.append(&mut self.parked);
+                self.needs_target.append(&mut self.parked);
             }
         }
     }
 
-    fn absorb_replica(&mut self, replica: &pb::ReplicaReport) {
+    fn apply_replica_report(&mut self, replica: &pb::ReplicaReport) {
         let (chunk, disk) = (ChunkId(replica.chunk), DiskId(replica.disk));
-        let Some(watch) = self.disks.get_mut(&disk).filter(|w| w.inventoried || w.arriving) else {
+        let Some(tracked) =
+            self.disks.get_mut(&disk).filter(|w| w.inventoried || w.inventory_begun)
+        else {
             return;
         };
-        let pb::ReplicaReport { length_bytes, lost_blocks, damaged, mending, .. } = *replica;
-        let report = Report { state: replica.state(), length_bytes, lost_blocks, damaged, mending };
+        let pb::ReplicaReport { length_bytes, lost_blocks, damaged, repairing, .. } = *replica;
+        let report =
+            ReplicaState { state: replica.state(), length_bytes, lost_blocks, damaged, repairing };
         // The end of an inventory marks the whole disk, which is soon enough for a clean replica.
-        if watch.inventoried || !report.is_clean() || self.cases.contains_key(&chunk) {
+        if tracked.inventoried || !report.is_clean() || self.work_items.contains_key(&chunk) {
             self.dirty.insert(chunk);
         }
         // A queued repair has created no replica yet, but its report keeps the target alive.
-        if report.state == replica_report::State::Absent && !mending {
-            watch.reported.remove(&chunk);
+        if report.state == replica_report::State::Absent && !repairing {
+            tracked.reported.remove(&chunk);
             self.reports.remove(&(chunk, disk));
         } else {
-            watch.reported.insert(chunk);
+            tracked.reported.insert(chunk);
             self.reports.insert((chunk, disk), report);
         }
     }
@@ -376,9 +393,9 @@ impl Monitor {
     pub fn route(&self, state: &State, id: DiskId) -> Option<pb::DiskRoute> {
         let disk = &state.chunks.disk(id)?.record;
         let process = state.process(&disk.node, Role::Chunkserver);
-        let presence = match self.disks.get(&id)?.standing.presence {
+        let presence = match self.disks.get(&id)?.status.presence {
             Presence::Up => disk_route::State::Up,
-            Presence::Away | Presence::Overdue => disk_route::State::Down,
+            Presence::Down | Presence::Overdue => disk_route::State::Down,
             Presence::Gone => disk_route::State::Gone,
         };
         let is_in_its_place = |other: &stored::Disk| other.is_present() && other.path == disk.path;
@@ -400,11 +417,11 @@ impl Monitor {
     }
 
     /// Every replica that has been reported, in the order of the chunks.
-    pub fn reports(&self) -> impl Iterator<Item = (ChunkId, &Report)> {
+    pub fn reports(&self) -> impl Iterator<Item = (ChunkId, &ReplicaState)> {
         self.reports.iter().map(|(&(chunk, _), report)| (chunk, report))
     }
 
-    pub fn standings(&self) -> impl Iterator<Item = (DiskId, Standing)> {
-        self.disks.iter().map(|(&id, watch)| (id, watch.standing))
+    pub fn disk_statuses(&self) -> impl Iterator<Item = (DiskId, DiskStatus)> {
+        self.disks.iter().map(|(&id, tracked)| (id, tracked.status))
     }
 }

@@ -10,7 +10,7 @@ use crate::stored::Shortage;
 /// No allocation takes more than this fraction of what is free, unless its minimum is more.
 const SHARE_DIVISOR: u64 = 16;
 /// The same limit for a GC chunk, which is filled at once and frees more space than it takes.
-const COLLECTION_SHARE_DIVISOR: u64 = 4;
+const GC_SHARE_DIVISOR: u64 = 4;
 
 /// A failure domain, numbered by one leader.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,19 +26,19 @@ pub struct Candidate {
     /// The longest replica that the disk can take.
     pub room_bytes: u64,
     /// A power of two.
-    pub granule_bytes: u32,
+    pub alignment_bytes: u32,
     /// The unit of allocation, a power of two.
     pub extent_bytes: u32,
 }
 
 /// What a new chunk or coded group needs.
 #[derive(Clone, Copy)]
-pub struct Demand<'a> {
+pub struct PlacementRequest<'a> {
     pub copies: usize,
     pub min_copies: usize,
     pub wanted_bytes: u32,
     pub minimum_bytes: u32,
-    pub for_collection: bool,
+    pub for_gc: bool,
     /// Disks to use only if the chunk would otherwise lack a replica.
     pub avoid: &'a [u64],
     /// Disks that cannot be written to, so their domains do not count as working.
@@ -49,10 +49,10 @@ pub struct Demand<'a> {
 
 /// The disks and the size chosen for a new chunk or coded group.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Plan {
+pub struct Placement {
     pub disks: Vec<DiskId>,
     pub capacity_bytes: u32,
-    pub granule_bytes: u32,
+    pub alignment_bytes: u32,
 }
 
 pub fn count_domains<'a>(disks: impl IntoIterator<Item = &'a Candidate>) -> usize {
@@ -71,15 +71,15 @@ pub fn placeable_bytes(rooms: impl IntoIterator<Item = (Domain, u64)>, copies: u
 }
 
 /// Picks a disk at random, with odds in proportion to its free space.
-pub fn draw<'a>(
+pub fn pick_weighted<'a>(
     disks: impl Iterator<Item = &'a Candidate> + Clone,
     rng: &mut Rng,
 ) -> Option<&'a Candidate> {
     let total: u64 = disks.clone().map(|disk| disk.room_bytes).sum();
-    let mut ticket = rng.u64(..total.max(1));
+    let mut point = rng.u64(..total.max(1));
     disks.into_iter().find(|disk| {
-        let hit = ticket < disk.room_bytes;
-        ticket = ticket.saturating_sub(disk.room_bytes);
+        let hit = point < disk.room_bytes;
+        point = point.saturating_sub(disk.room_bytes);
         hit
     })
 }
@@ -96,15 +96,20 @@ fn longest_bytes(disks: &[&Candidate], copies: usize) -> u64 {
     rooms.into_iter().nth_back(copies - 1).unwrap_or(0)
 }
 
-fn fit(disks: &[&Candidate], copies: usize, demand: &Demand, rng: &mut Rng) -> Option<Plan> {
-    let step = u64::from(disks.iter().map(|disk| disk.granule_bytes).max()?);
+fn try_place(
+    disks: &[&Candidate],
+    copies: usize,
+    request: &PlacementRequest,
+    rng: &mut Rng,
+) -> Option<Placement> {
+    let step = u64::from(disks.iter().map(|disk| disk.alignment_bytes).max()?);
     let free_bytes = placeable_bytes(disks.iter().map(|d| (d.domain, d.room_bytes)), copies);
-    let least = u64::from(demand.minimum_bytes.max(1)).next_multiple_of(step);
+    let least = u64::from(request.minimum_bytes.max(1)).next_multiple_of(step);
     let most = longest_bytes(disks, copies).min(CHUNK_MAX_BYTES.into()) / step * step;
     // Disks give whole extents, so a chunk that ends within one would waste the rest.
     let extent = u64::from(disks.iter().map(|disk| disk.extent_bytes).min()?).max(step);
-    let divisor = if demand.for_collection { COLLECTION_SHARE_DIVISOR } else { SHARE_DIVISOR };
-    let fair = u64::from(demand.wanted_bytes).min(free_bytes / divisor).next_multiple_of(extent);
+    let divisor = if request.for_gc { GC_SHARE_DIVISOR } else { SHARE_DIVISOR };
+    let fair = u64::from(request.wanted_bytes).min(free_bytes / divisor).next_multiple_of(extent);
     let capacity_bytes = fair.min(most).max(least);
     if capacity_bytes > most {
         return None;
@@ -114,38 +119,42 @@ fn fit(disks: &[&Candidate], copies: usize, demand: &Demand, rng: &mut Rng) -> O
         let open = disks.iter().copied().filter(|disk| {
             disk.room_bytes >= capacity_bytes && chosen.iter().all(|c| c.domain != disk.domain)
         });
-        let welcome = open.clone().filter(|disk| !demand.avoid.contains(&disk.disk.0));
+        let preferred = open.clone().filter(|disk| !request.avoid.contains(&disk.disk.0));
         let is_apart = |d: &&Candidate| chosen.iter().all(|c| c.actual_domain != d.actual_domain);
-        let disk = draw(welcome.clone().filter(is_apart), rng)
-            .or_else(|| draw(open.clone().filter(is_apart), rng))
-            .or_else(|| draw(welcome, rng))
-            .or_else(|| draw(open, rng))?;
+        let disk = pick_weighted(preferred.clone().filter(is_apart), rng)
+            .or_else(|| pick_weighted(open.clone().filter(is_apart), rng))
+            .or_else(|| pick_weighted(preferred, rng))
+            .or_else(|| pick_weighted(open, rng))?;
         chosen.push(disk);
     }
-    Some(Plan {
+    Some(Placement {
         disks: chosen.iter().map(|disk| disk.disk).collect(),
         capacity_bytes: capacity_bytes.try_into().ok()?,
-        granule_bytes: chosen.iter().map(|disk| disk.granule_bytes).max()?,
+        alignment_bytes: chosen.iter().map(|disk| disk.alignment_bytes).max()?,
     })
 }
 
 /// The number of copies depends on how many domains work, never on how full or slow they are.
-pub fn plan(disks: &[Candidate], demand: &Demand, rng: &mut Rng) -> Result<Plan, Shortage> {
-    let fewest = demand.min_copies.min(demand.copies);
+pub fn plan(
+    disks: &[Candidate],
+    request: &PlacementRequest,
+    rng: &mut Rng,
+) -> Result<Placement, Shortage> {
+    let fewest = request.min_copies.min(request.copies);
     if count_domains(disks) < fewest {
         return Err(Shortage::Domains);
     }
     let all: Vec<_> = disks.iter().collect();
-    let working: Vec<_> = disks.iter().filter(|d| !demand.failing.contains(&d.disk.0)).collect();
-    let mut welcome = working.clone();
-    welcome.retain(|d| !demand.avoid.contains(&d.disk.0));
-    let copies = count_domains(working.iter().copied()).clamp(fewest, demand.copies);
-    let spread = |disks: &[&Candidate]| {
+    let working: Vec<_> = disks.iter().filter(|d| !request.failing.contains(&d.disk.0)).collect();
+    let mut preferred = working.clone();
+    preferred.retain(|d| !request.avoid.contains(&d.disk.0));
+    let copies = count_domains(working.iter().copied()).clamp(fewest, request.copies);
+    let domains_spanned = |disks: &[&Candidate]| {
         disks.iter().map(|disk| disk.actual_domain).collect::<BTreeSet<_>>().len().min(copies)
     };
-    if spread(&welcome) < spread(&working) {
-        welcome.clear();
+    if domains_spanned(&preferred) < domains_spanned(&working) {
+        preferred.clear();
     }
-    let choices = [welcome, working, all];
-    choices.iter().find_map(|disks| fit(disks, copies, demand, rng)).ok_or(Shortage::Space)
+    let choices = [preferred, working, all];
+    choices.iter().find_map(|disks| try_place(disks, copies, request, rng)).ok_or(Shortage::Space)
 }

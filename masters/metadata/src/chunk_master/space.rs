@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use cairn_protocol::{CHUNK_MAX_BYTES, DiskId, pb::replica_order::Action};
+use cairn_protocol::{CHUNK_MAX_BYTES, DiskId, pb::replica_task::Action};
 
 use super::{
-    Monitor,
+    ChunkMonitor,
+    diagnosis::Presence,
     headroom::{self, Headroom},
-    monitor::Watch,
-    placement::{self, Candidate, Demand, Plan, draw, placeable_bytes},
-    verdict::Presence,
+    monitor::TrackedDisk,
+    placement::{self, Candidate, Placement, PlacementRequest, pick_weighted, placeable_bytes},
 };
 use crate::{
     Settings, State,
@@ -23,14 +23,14 @@ const SAMPLE_PER_COPY: usize = 8;
 /// so that GC leaves room for trims, and trims leave room for the checkpoints that free chunks
 /// (safety rule 13).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tier {
+pub enum ReserveTier {
     Ordinary,
-    Collection,
+    Gc,
     Trim,
     Essential,
 }
 
-impl Tier {
+impl ReserveTier {
     /// What must stay free on a disk of this size.
     pub fn keep_bytes(self, settings: &Settings, capacity_bytes: u64) -> u64 {
         let floor_bytes = settings.reserve_floor_bytes.min(capacity_bytes / 8);
@@ -38,7 +38,7 @@ impl Tier {
             (capacity_bytes / 1000 * settings.reserve_permille.min(500)).max(floor_bytes);
         match self {
             Self::Ordinary => reserve_bytes,
-            Self::Collection => reserve_bytes / 2,
+            Self::Gc => reserve_bytes / 2,
             Self::Trim => reserve_bytes / 8,
             Self::Essential => 0,
         }
@@ -59,32 +59,37 @@ impl Capacity {
     }
 }
 
-impl Monitor {
-    fn open_bytes(&self, disk: &stored::Disk, tier: Tier) -> u64 {
+impl ChunkMonitor {
+    fn usable_bytes_of(&self, disk: &stored::Disk, tier: ReserveTier) -> u64 {
         let keep_bytes = tier.keep_bytes(&self.settings, disk.capacity_bytes);
         (disk.capacity_bytes - keep_bytes).saturating_sub(self.archive_room_bytes(DiskId(disk.id)))
     }
 
     pub fn archive_room_bytes(&self, disk: DiskId) -> u64 {
-        self.disks.get(&disk).map_or(0, |watch| watch.archive_room_bytes)
+        self.disks.get(&disk).map_or(0, |tracked| tracked.archive_room_bytes)
     }
 
-    pub(super) fn candidate(&self, state: &State, id: DiskId, tier: Tier) -> Option<Candidate> {
-        let (disk, watch) = (state.chunks.disk(id)?, self.disks.get(&id)?);
+    pub(super) fn candidate(
+        &self,
+        state: &State,
+        id: DiskId,
+        tier: ReserveTier,
+    ) -> Option<Candidate> {
+        let (disk, tracked) = (state.chunks.disk(id)?, self.disks.get(&id)?);
         // The disk's own figure also covers replicas that no chunk accounts for.
-        let taken_bytes = (disk.reserved_bytes + watch.unlisted_bytes).max(watch.used_bytes);
-        let room_bytes = self.open_bytes(&disk.record, tier).saturating_sub(taken_bytes);
+        let taken_bytes = (disk.reserved_bytes + tracked.unlisted_bytes).max(tracked.used_bytes);
+        let room_bytes = self.usable_bytes_of(&disk.record, tier).saturating_sub(taken_bytes);
         let extent_bytes = u64::from(disk.record.extent_bytes.max(1));
         Some(Candidate {
             disk: id,
-            domain: watch.standing.domain,
-            actual_domain: watch.standing.actual_domain,
-            room_bytes: if watch.out_of_space {
+            domain: tracked.status.domain,
+            actual_domain: tracked.status.actual_domain,
+            room_bytes: if tracked.out_of_space {
                 0
             } else {
                 room_bytes / extent_bytes * extent_bytes
             },
-            granule_bytes: disk.record.granule_bytes,
+            alignment_bytes: disk.record.alignment_bytes,
             extent_bytes: disk.record.extent_bytes,
         })
     }
@@ -92,10 +97,10 @@ impl Monitor {
     pub fn candidates(
         &self,
         state: &State,
-        tier: Tier,
-        admit: impl Fn(&Watch) -> bool,
+        tier: ReserveTier,
+        admit: impl Fn(&TrackedDisk) -> bool,
     ) -> Vec<Candidate> {
-        let disks = self.disks.iter().filter(|(_, watch)| admit(watch));
+        let disks = self.disks.iter().filter(|(_, tracked)| admit(tracked));
         disks.filter_map(|(&id, _)| self.candidate(state, id, tier)).collect()
     }
 
@@ -110,20 +115,20 @@ impl Monitor {
 
     /// The failure domains that take data once every node is up.
     pub fn nominal_domains(&self) -> usize {
-        let standings =
-            self.standings().filter(|(_, s)| s.presence != Presence::Gone && !s.draining);
-        standings.map(|(_, standing)| standing.domain).collect::<BTreeSet<_>>().len()
+        let statuses =
+            self.disk_statuses().filter(|(_, s)| s.presence != Presence::Gone && !s.draining);
+        statuses.map(|(_, status)| status.domain).collect::<BTreeSet<_>>().len()
     }
 
     /// The disks that writes go to now, and how many copies the writes get. While fewer than two
     /// domains are writable, these are the disks that writes would go to if every node were up.
     fn disks_for_writes(&self, state: &State) -> (Vec<Candidate>, usize) {
         let mut disks =
-            self.candidates(state, Tier::Ordinary, |watch| match self.domains_writable {
-                0 | 1 => watch.standing.presence != Presence::Gone,
-                _ => watch.standing.in_service,
+            self.candidates(state, ReserveTier::Ordinary, |tracked| match self.domains_writable {
+                0 | 1 => tracked.status.presence != Presence::Gone,
+                _ => tracked.status.in_service,
             });
-        disks.extend(self.stand_ins(state, Tier::Ordinary, &disks, 3));
+        disks.extend(self.fallback_disks(state, ReserveTier::Ordinary, &disks, 3));
         let copies = placement::count_domains(&disks).clamp(2, 3);
         (disks, copies)
     }
@@ -145,8 +150,8 @@ impl Monitor {
     /// What the cluster holds once every node is up: at three copies, or at two while only two
     /// failure domains have a disk.
     pub fn nominal_capacity(&self, state: &State) -> Capacity {
-        let disks = self.candidates(state, Tier::Ordinary, |watch| {
-            watch.standing.presence != Presence::Gone && !watch.standing.draining
+        let disks = self.candidates(state, ReserveTier::Ordinary, |tracked| {
+            tracked.status.presence != Presence::Gone && !tracked.status.draining
         });
         self.capacity_of(state, &disks, placement::count_domains(&disks).clamp(2, 3))
     }
@@ -155,7 +160,7 @@ impl Monitor {
         let open = disks.iter().filter_map(|disk| {
             Some((
                 disk.domain,
-                self.open_bytes(&state.chunks.disk(disk.disk)?.record, Tier::Ordinary),
+                self.usable_bytes_of(&state.chunks.disk(disk.disk)?.record, ReserveTier::Ordinary),
             ))
         });
         Capacity {
@@ -165,10 +170,10 @@ impl Monitor {
     }
 
     /// Disks that are draining or in maintenance, if `disks` span too few domains without them.
-    fn stand_ins<'a>(
+    fn fallback_disks<'a>(
         &self,
         state: &State,
-        tier: Tier,
+        tier: ReserveTier,
         disks: impl IntoIterator<Item = &'a Candidate>,
         copies: usize,
     ) -> Vec<Candidate> {
@@ -176,14 +181,19 @@ impl Monitor {
         if domains.len() >= copies {
             return Vec::new();
         }
-        self.candidates(state, tier, |Watch { standing, .. }| {
-            standing.writable && !standing.in_service && !domains.contains(&standing.domain)
+        self.candidates(state, tier, |TrackedDisk { status, .. }| {
+            status.writable && !status.in_service && !domains.contains(&status.domain)
         })
     }
 
     /// A placement among a random sample of disks, if it is as good as a choice among all could be.
-    fn plan_among_few(&mut self, state: &State, tier: Tier, demand: &Demand) -> Option<Plan> {
-        let (count, all) = (SAMPLE_PER_COPY * demand.copies, &self.disks_in_service);
+    fn plan_from_sample(
+        &mut self,
+        state: &State,
+        tier: ReserveTier,
+        request: &PlacementRequest,
+    ) -> Option<Placement> {
+        let (count, all) = (SAMPLE_PER_COPY * request.copies, &self.disks_in_service);
         if all.len() <= 2 * count {
             return None;
         }
@@ -194,94 +204,102 @@ impl Monitor {
             !self.slow_nodes.is_empty()
                 && state.chunks.disk(id).is_some_and(|d| self.slow_nodes.contains(&d.record.node))
         };
-        ids.retain(|&id| !demand.avoid.contains(&id.0) && !is_slow(id));
-        let few: Vec<_> = ids.iter().filter_map(|&id| self.candidate(state, id, tier)).collect();
-        placement::plan(&few, demand, &mut self.rng).ok().filter(|plan| {
-            plan.disks.len() == demand.copies
-                && plan.capacity_bytes >= demand.wanted_bytes.min(CHUNK_MAX_BYTES)
+        ids.retain(|&id| !request.avoid.contains(&id.0) && !is_slow(id));
+        let sample: Vec<_> = ids.iter().filter_map(|&id| self.candidate(state, id, tier)).collect();
+        placement::plan(&sample, request, &mut self.rng).ok().filter(|plan| {
+            plan.disks.len() == request.copies
+                && plan.capacity_bytes >= request.wanted_bytes.min(CHUNK_MAX_BYTES)
         })
     }
 
-    pub fn plan(&mut self, state: &State, tier: Tier, demand: &Demand) -> Result<Plan, Shortage> {
-        if let Some(plan) = self.plan_among_few(state, tier, demand) {
+    pub fn plan(
+        &mut self,
+        state: &State,
+        tier: ReserveTier,
+        request: &PlacementRequest,
+    ) -> Result<Placement, Shortage> {
+        if let Some(plan) = self.plan_from_sample(state, tier, request) {
             return Ok(plan);
         }
-        let mut disks = self.candidates(state, tier, |watch| watch.standing.in_service);
+        let mut disks = self.candidates(state, tier, |tracked| tracked.status.in_service);
         if !self.slow_nodes.is_empty() {
             let slow = self.slow_nodes.iter().flat_map(|node| state.chunks.disks_of(node));
             let slow: BTreeSet<_> = slow.map(|(id, _)| id).collect();
             let quick: Vec<_> = disks.iter().filter(|d| !slow.contains(&d.disk)).copied().collect();
-            let plan = placement::plan(&quick, demand, &mut self.rng);
-            if plan.as_ref().is_ok_and(|plan| plan.disks.len() >= demand.copies) {
+            let plan = placement::plan(&quick, request, &mut self.rng);
+            if plan.as_ref().is_ok_and(|plan| plan.disks.len() >= request.copies) {
                 return plan;
             }
         }
-        let mut avoid = demand.avoid.to_vec();
-        if !demand.is_coded {
-            let working = disks.iter().filter(|disk| !demand.failing.contains(&disk.disk.0));
-            let stand_ins = self.stand_ins(state, tier, working, demand.copies);
-            avoid.extend(stand_ins.iter().map(|disk| disk.disk.0));
-            disks.extend(stand_ins);
+        let mut avoid = request.avoid.to_vec();
+        if !request.is_coded {
+            let working = disks.iter().filter(|disk| !request.failing.contains(&disk.disk.0));
+            let fallbacks = self.fallback_disks(state, tier, working, request.copies);
+            avoid.extend(fallbacks.iter().map(|disk| disk.disk.0));
+            disks.extend(fallbacks);
         }
-        placement::plan(&disks, &Demand { avoid: &avoid, ..*demand }, &mut self.rng)
+        placement::plan(&disks, &PlacementRequest { avoid: &avoid, ..*request }, &mut self.rng)
     }
 
     /// Whether dropped replicas are about to free their space, or may be.
-    pub fn is_sweeping(&self) -> bool {
-        if !self.deleted_bytes.is_empty() || self.lap.is_under_way() {
+    pub fn is_freeing_space(&self) -> bool {
+        if !self.deleted_bytes.is_empty() || self.scan.is_under_way() {
             return true;
         }
-        let mut up = self.disks.values().filter(|watch| watch.standing.presence == Presence::Up);
-        up.any(|watch| {
-            !watch.inventoried
-                || watch.sweeping_beats > 0
-                || watch.orders.get(&Action::Drop).is_some_and(|o| !o.is_empty())
+        let mut up = self.disks.values().filter(|tracked| tracked.status.presence == Presence::Up);
+        up.any(|tracked| {
+            !tracked.inventoried
+                || tracked.freeing_heartbeats > 0
+                || tracked.tasks.get(&Action::Drop).is_some_and(|o| !o.is_empty())
         })
     }
 
     /// Sets space aside while an allocation is being committed.
-    pub fn promise(&mut self, disk: DiskId, bytes: u64) {
-        self.watch(disk).unlisted_bytes += bytes;
+    pub fn reserve(&mut self, disk: DiskId, bytes: u64) {
+        self.tracked_disk(disk).unlisted_bytes += bytes;
     }
 
-    pub fn redeem(&mut self, disk: DiskId, bytes: u64) {
-        self.watch(disk).unlisted_bytes -= bytes;
+    pub fn unreserve(&mut self, disk: DiskId, bytes: u64) {
+        self.tracked_disk(disk).unlisted_bytes -= bytes;
     }
 
     pub fn used_bytes(&self, disk: DiskId) -> Option<u64> {
-        self.disks.get(&disk).filter(|watch| watch.inventoried).map(|watch| watch.used_bytes)
+        self.disks
+            .get(&disk)
+            .filter(|tracked| tracked.inventoried)
+            .map(|tracked| tracked.used_bytes)
     }
 
     pub fn is_out_of_space(&self, disk: DiskId) -> bool {
-        self.disks.get(&disk).is_some_and(|watch| watch.out_of_space)
+        self.disks.get(&disk).is_some_and(|tracked| tracked.out_of_space)
     }
 
     /// A disk for a further replica of an unsealed chunk: a disk that already has a placed replica,
     /// else a new disk, else one of the chunk's own disks.
-    pub fn place_beside(
+    pub fn place_extra_replica(
         &mut self,
         state: &State,
         chunk: &stored::Chunk,
-        beside: &[u64],
+        existing: &[u64],
     ) -> Option<DiskId> {
         let domains_of = |disks: &[u64]| -> BTreeSet<_> {
-            let watches = disks.iter().filter_map(|&disk| self.disks.get(&DiskId(disk)));
-            watches.map(|watch| watch.standing.domain).collect()
+            let tracked_disks = disks.iter().filter_map(|&disk| self.disks.get(&DiskId(disk)));
+            tracked_disks.map(|tracked| tracked.status.domain).collect()
         };
-        let (barred, used) = (domains_of(beside), domains_of(&chunk.disks));
-        let up = self.candidates(state, Tier::Essential, |watch| {
-            watch.standing.presence == Presence::Up && !barred.contains(&watch.standing.domain)
+        let (barred, used) = (domains_of(existing), domains_of(&chunk.disks));
+        let up = self.candidates(state, ReserveTier::Essential, |tracked| {
+            tracked.status.presence == Presence::Up && !barred.contains(&tracked.status.domain)
         });
         let among = |disks: &[u64]| up.iter().find(|disk| disks.contains(&disk.disk.0));
         let fresh = up.iter().filter(|disk| {
             disk.room_bytes >= chunk.capacity_bytes.into() && !chunk.disks.contains(&disk.disk.0)
         });
         let best = fresh.clone().filter(|disk| {
-            self.disks[&disk.disk].standing.in_service && !used.contains(&disk.domain)
+            self.disks[&disk.disk].status.in_service && !used.contains(&disk.domain)
         });
         let found = among(&chunk.placed)
-            .or_else(|| draw(best, &mut self.rng))
-            .or_else(|| draw(fresh, &mut self.rng))
+            .or_else(|| pick_weighted(best, &mut self.rng))
+            .or_else(|| pick_weighted(fresh, &mut self.rng))
             .or_else(|| among(&chunk.disks));
         found.map(|disk| disk.disk)
     }

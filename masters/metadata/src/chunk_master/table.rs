@@ -8,10 +8,10 @@ use std::{
 
 use cairn_protocol::{ChunkId, DiskId, SegmentId, VolumeId, code::Redundancy};
 
-use super::holdings::{ADD, Holding, Holdings, SUBTRACT, Sign};
+use super::volume_space::{ADD, SUBTRACT, Sign, SpaceByVolume, VolumeSpace};
 use crate::{State, stored};
 
-const JOURNAL_MAX: usize = 1 << 16;
+const CHANGE_LOG_MAX: usize = 1 << 16;
 
 /// A disk's record, with the chunks that have space reserved on it.
 #[derive(Debug, Default)]
@@ -27,7 +27,7 @@ pub struct Disk {
 #[derive(Clone, Debug)]
 pub struct Chunk {
     pub record: stored::Chunk,
-    pub holders: Vec<SegmentId>,
+    pub referrers: Vec<SegmentId>,
 }
 
 /// What happened to a chunk.
@@ -50,10 +50,10 @@ pub struct ChunkTable {
     by_node: BTreeMap<String, BTreeSet<DiskId>>,
     /// A captured state shares the chunks while it is encoded, so a change may have to copy one.
     chunks: BTreeMap<ChunkId, Arc<Chunk>>,
-    holdings: Holdings,
+    volume_space: SpaceByVolume,
     /// The latest changes, so that a leader need examine only those chunks. Not stored.
-    journal: VecDeque<(ChunkId, Change)>,
-    journal_end: usize,
+    change_log: VecDeque<(ChunkId, Change)>,
+    change_log_end: usize,
 }
 
 impl ChunkTable {
@@ -74,8 +74,8 @@ impl ChunkTable {
         self.chunks.get(&id).map(|chunk| &chunk.record)
     }
 
-    pub fn holders(&self, id: ChunkId) -> &[SegmentId] {
-        self.chunks.get(&id).map_or(&[], |chunk| &chunk.holders)
+    pub fn referrers(&self, id: ChunkId) -> &[SegmentId] {
+        self.chunks.get(&id).map_or(&[], |chunk| &chunk.referrers)
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (ChunkId, &Arc<Chunk>)> {
@@ -86,31 +86,31 @@ impl ChunkTable {
         self.chunks.range(range).map(|(&id, _)| id)
     }
 
-    pub fn holding(&self, volume: VolumeId) -> Holding {
-        self.holdings.of(volume)
+    pub fn space_of(&self, volume: VolumeId) -> VolumeSpace {
+        self.volume_space.of(volume)
     }
 
-    pub fn journal_end(&self) -> usize {
-        self.journal_end
+    pub fn change_log_end(&self) -> usize {
+        self.change_log_end
     }
 
     /// The changes since the change log ended at `end`, unless they have been forgotten.
     pub fn changes_since(&self, end: usize) -> Option<impl Iterator<Item = &(ChunkId, Change)>> {
-        let start = self.journal.len().checked_sub(self.journal_end.checked_sub(end)?)?;
-        Some(self.journal.range(start..))
+        let start = self.change_log.len().checked_sub(self.change_log_end.checked_sub(end)?)?;
+        Some(self.change_log.range(start..))
     }
 
-    pub fn note(&mut self, id: ChunkId, change: Change) {
-        if self.journal.len() == JOURNAL_MAX {
-            self.journal.pop_front();
+    pub fn note_change(&mut self, id: ChunkId, change: Change) {
+        if self.change_log.len() == CHANGE_LOG_MAX {
+            self.change_log.pop_front();
         }
-        self.journal.push_back((id, change));
-        self.journal_end += 1;
+        self.change_log.push_back((id, change));
+        self.change_log_end += 1;
     }
 
     fn count_disk(&mut self, sign: Sign, id: DiskId) {
         for chunk in self.disks[&id].chunks.iter().map(|chunk| &self.chunks[chunk]) {
-            self.holdings.count(sign, &chunk.record, &chunk.holders, &self.disks);
+            self.volume_space.count(sign, &chunk.record, &chunk.referrers, &self.disks);
         }
     }
 
@@ -131,7 +131,7 @@ impl ChunkTable {
         if reshaped {
             (disk.reserved_bytes, disk.sealed_bytes) = (0, 0);
             for chunk in std::mem::take(&mut disk.chunks) {
-                disk.charge(&self.chunks[&chunk].record);
+                disk.reserve(&self.chunks[&chunk].record);
             }
             self.count_disk(ADD, id);
         }
@@ -154,7 +154,7 @@ impl ChunkTable {
     }
 
     /// Whether the disk has room for the claim, beyond the space that it must keep free.
-    pub fn admits(&self, claim: &stored::Claim, length_bytes: u32) -> bool {
+    pub fn has_room_for(&self, claim: &stored::Claim, length_bytes: u32) -> bool {
         self.disk(DiskId(claim.disk)).is_some_and(|disk| {
             let after_bytes = disk.reserved_bytes + disk.record.footprint_bytes(length_bytes);
             disk.record.is_present()
@@ -165,33 +165,33 @@ impl ChunkTable {
     /// Adds a chunk, whose disks must be known.
     pub fn insert(&mut self, record: stored::Chunk) {
         let id = ChunkId(record.id);
-        for disk in record.charged_disks() {
-            self.disks.get_mut(&disk).expect("a known disk").charge(&record);
+        for disk in record.reserved_disks() {
+            self.disks.get_mut(&disk).expect("a known disk").reserve(&record);
         }
-        self.chunks.insert(id, Arc::new(Chunk { record, holders: Vec::with_capacity(1) }));
+        self.chunks.insert(id, Arc::new(Chunk { record, referrers: Vec::with_capacity(1) }));
     }
 
     /// Changes a chunk, and updates the space accounts of its disks and volumes.
     pub fn edit(&mut self, id: ChunkId, change: Change, edit: impl FnOnce(&mut stored::Chunk)) {
-        let Chunk { record, holders } =
+        let Chunk { record, referrers } =
             Arc::make_mut(self.chunks.get_mut(&id).expect("a known chunk"));
-        self.holdings.count(SUBTRACT, record, holders, &self.disks);
-        for disk in record.charged_disks() {
-            self.disks.get_mut(&disk).expect("a known disk").refund(record);
+        self.volume_space.count(SUBTRACT, record, referrers, &self.disks);
+        for disk in record.reserved_disks() {
+            self.disks.get_mut(&disk).expect("a known disk").unreserve(record);
         }
         edit(record);
-        for disk in record.charged_disks() {
-            self.disks.get_mut(&disk).expect("a known disk").charge(record);
+        for disk in record.reserved_disks() {
+            self.disks.get_mut(&disk).expect("a known disk").reserve(record);
         }
-        self.holdings.count(ADD, record, holders, &self.disks);
-        self.note(id, change);
+        self.volume_space.count(ADD, record, referrers, &self.disks);
+        self.note_change(id, change);
     }
 
-    pub fn allocate(&mut self, record: stored::Chunk, holder: SegmentId) {
+    pub fn allocate(&mut self, record: stored::Chunk, referrer: SegmentId) {
         let id = ChunkId(record.id);
         self.insert(record);
-        self.hold(id, holder);
-        self.note(id, Change::Advanced);
+        self.add_reference(id, referrer);
+        self.note_change(id, Change::Advanced);
     }
 
     pub fn activate(&mut self, id: ChunkId) {
@@ -200,7 +200,7 @@ impl ChunkTable {
 
     pub fn seal(&mut self, seal: &stored::update_segment::Seal) {
         self.edit(ChunkId(seal.chunk), Change::Advanced, |chunk| {
-            let whole = |disk: &u64| seal.whole_on.contains(disk);
+            let whole = |disk: &u64| seal.complete_on.contains(disk);
             chunk.behind = chunk.disks.iter().copied().filter(|disk| !whole(disk)).collect();
             chunk.disks.extend(chunk.placed.drain(..).filter(whole));
             (chunk.sealed_bytes, chunk.in_use) = (Some(seal.length_bytes), true);
@@ -227,24 +227,24 @@ impl ChunkTable {
     }
 
     /// Makes the leader examine a chunk again, because a segment that references it has changed.
-    pub fn reconsider(&mut self, id: ChunkId) {
-        self.note(id, Change::Rearranged);
+    pub fn mark_changed(&mut self, id: ChunkId) {
+        self.note_change(id, Change::Rearranged);
     }
 
-    pub fn hold(&mut self, id: ChunkId, holder: SegmentId) {
+    pub fn add_reference(&mut self, id: ChunkId, referrer: SegmentId) {
         let chunk = Arc::make_mut(self.chunks.get_mut(&id).expect("a known chunk"));
-        chunk.holders.push(holder);
-        self.holdings.count(ADD, &chunk.record, &[holder], &self.disks);
+        chunk.referrers.push(referrer);
+        self.volume_space.count(ADD, &chunk.record, &[referrer], &self.disks);
     }
 
     /// Removes a segment's reference to a chunk, and deletes the chunk if that was the last.
-    pub fn release(&mut self, id: ChunkId, holder: SegmentId) {
+    pub fn release(&mut self, id: ChunkId, referrer: SegmentId) {
         let chunk = Arc::make_mut(self.chunks.get_mut(&id).expect("a held chunk"));
-        for holder in chunk.holders.extract_if(.., |other| *other == holder) {
-            self.holdings.count(SUBTRACT, &chunk.record, &[holder], &self.disks);
+        for referrer in chunk.referrers.extract_if(.., |other| *other == referrer) {
+            self.volume_space.count(SUBTRACT, &chunk.record, &[referrer], &self.disks);
         }
-        if !chunk.holders.is_empty() {
-            return self.note(id, Change::Rearranged);
+        if !chunk.referrers.is_empty() {
+            return self.note_change(id, Change::Rearranged);
         }
         let change = Change::Deleted { reserved_bytes: chunk.record.reserved_bytes() };
         self.edit(id, change, |chunk| (chunk.disks, chunk.placed) = Default::default());
@@ -253,14 +253,14 @@ impl ChunkTable {
 }
 
 impl Disk {
-    fn charge(&mut self, chunk: &stored::Chunk) {
+    fn reserve(&mut self, chunk: &stored::Chunk) {
         if self.chunks.insert(ChunkId(chunk.id)) {
             self.reserved_bytes += self.record.footprint_bytes(chunk.reserved_bytes());
             self.sealed_bytes += self.record.footprint_bytes(chunk.sealed_bytes());
         }
     }
 
-    fn refund(&mut self, chunk: &stored::Chunk) {
+    fn unreserve(&mut self, chunk: &stored::Chunk) {
         if self.chunks.remove(&ChunkId(chunk.id)) {
             self.reserved_bytes -= self.record.footprint_bytes(chunk.reserved_bytes());
             self.sealed_bytes -= self.record.footprint_bytes(chunk.sealed_bytes());
@@ -270,7 +270,7 @@ impl Disk {
 
 impl State {
     pub(crate) fn relocate(&mut self, command: stored::Relocate) {
-        let mut holders = BTreeSet::new();
+        let mut referrers = BTreeSet::new();
         for change in command.changes {
             let id = ChunkId(change.chunk);
             let disk = |&disk: &u64| self.chunks.disk(DiskId(disk));
@@ -283,9 +283,9 @@ impl State {
                     chunk.behind.retain(|d| change.to.contains(d) && !change.relies_on.contains(d));
                     chunk.disks = change.to;
                 });
-                holders.extend(self.chunks.holders(id));
+                referrers.extend(self.chunks.referrers(id));
             }
         }
-        self.blocks.revise(holders);
+        self.blocks.bump_revisions(referrers);
     }
 }

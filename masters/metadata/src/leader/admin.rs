@@ -8,11 +8,11 @@ use cairn_protocol::{
 use super::{Leader, View};
 use crate::{
     Consensus,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{self, Mode, Role, command::Action},
 };
 
-fn mode(number: i32) -> Answer<Mode> {
+fn mode(number: i32) -> ApiResult<Mode> {
     match pb::Mode::try_from(number) {
         Ok(pb::Mode::InService) => Ok(Mode::InService),
         Ok(pb::Mode::Draining) => Ok(Mode::Draining),
@@ -23,7 +23,7 @@ fn mode(number: i32) -> Answer<Mode> {
     }
 }
 
-fn refuse_unless_forced(obstacle: Option<String>) -> Answer<()> {
+fn refuse_unless_forced(obstacle: Option<String>) -> ApiResult<()> {
     obstacle.map_or(Ok(()), |it| refuse(Code::InUse, format!("{it}, or go ahead with --force")))
 }
 
@@ -51,11 +51,11 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Refuses maintenance for a node that cannot stop, and a drain that cannot end.
-    async fn check_mode(&self, name: &str, mode: Mode) -> Answer<()> {
+    async fn check_mode(&self, name: &str, mode: Mode) -> ApiResult<()> {
         let obstacle = match mode {
             Mode::InService => None,
             Mode::Draining => {
-                self.settle().await?;
+                self.await_reports().await?;
                 let obstacle = self.view(|view| view.obstacle_to_drain(name));
                 obstacle.map(|it| format!("a drain of node {name} could not end: {it}"))
             }
@@ -70,7 +70,7 @@ impl<C: Consensus> Leader<C> {
         refuse_unless_forced(obstacle)
     }
 
-    pub(super) async fn set_node_mode(&self, request: pb::SetNodeMode) -> Answer<()> {
+    pub(super) async fn set_node_mode(&self, request: pb::SetNodeMode) -> ApiResult<()> {
         let mode = mode(request.mode)?;
         let _turn = self.removals.lock().await;
         let present = self.view(|view| view.state.nodes.get(&request.node).map(stored::Node::mode));
@@ -95,13 +95,13 @@ impl<C: Consensus> Leader<C> {
             _ => 0,
         };
         let command =
-            stored::SetNodeMode { node: tame(&request.node), mode: mode.into(), until_unix_s };
+            stored::SetNodeMode { node: sanitize(&request.node), mode: mode.into(), until_unix_s };
         self.commit(Action::SetNodeMode(command)).await?;
         self.record_changes().await.map(drop)
     }
 
-    pub(super) async fn remove_node(&self, request: pb::RemoveNode) -> Answer<()> {
-        let node = tame(&request.node);
+    pub(super) async fn remove_node(&self, request: pb::RemoveNode) -> ApiResult<()> {
+        let node = sanitize(&request.node);
         if self.is_only_master(&node) {
             return refuse(
                 Code::Invalid,
@@ -113,7 +113,7 @@ impl<C: Consensus> Leader<C> {
         self.remove(action, &target, force, &request.accept_loss).await
     }
 
-    pub(super) async fn set_disk_mode(&self, request: pb::SetDiskMode) -> Answer<()> {
+    pub(super) async fn set_disk_mode(&self, request: pb::SetDiskMode) -> ApiResult<()> {
         let draining = match mode(request.mode)? {
             Mode::Maintenance => {
                 return refuse(
@@ -125,7 +125,7 @@ impl<C: Consensus> Leader<C> {
         };
         let (_turn, id) = (self.removals.lock().await, DiskId(request.disk));
         if draining && !request.force {
-            self.settle().await?;
+            self.await_reports().await?;
             let obstacle = self.view(|view| {
                 view.state.chunks.disk(id).filter(|disk| !disk.record.draining)?;
                 view.obstacle_to_emptying(&[id].into())
@@ -138,7 +138,7 @@ impl<C: Consensus> Leader<C> {
         self.record_changes().await.map(drop)
     }
 
-    pub(super) async fn remove_disk(&self, request: pb::RemoveDisk) -> Answer<()> {
+    pub(super) async fn remove_disk(&self, request: pb::RemoveDisk) -> ApiResult<()> {
         let pb::RemoveDisk { disk, force, accept_loss } = request;
         let action = Action::RemoveDisk(stored::RemoveDisk { disk, force });
         self.remove(action, &Target::Disk(disk), force, &accept_loss).await

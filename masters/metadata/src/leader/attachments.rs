@@ -7,12 +7,16 @@ use super::{Leader, View};
 use crate::{
     Consensus,
     block_master::{Relation, USERS_MAX},
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{self, Volume, command::Action},
 };
 
-pub fn holder_name(name: &str) -> Answer<String> {
-    if name.is_empty() { refuse(Code::Invalid, "a holder needs a name") } else { Ok(tame(name)) }
+pub fn holder_name(name: &str) -> ApiResult<String> {
+    if name.is_empty() {
+        refuse(Code::Invalid, "a holder needs a name")
+    } else {
+        Ok(sanitize(name))
+    }
 }
 
 fn stored_id(caller: &Principal, id: pb::HolderId) -> stored::HolderId {
@@ -20,7 +24,7 @@ fn stored_id(caller: &Principal, id: pb::HolderId) -> stored::HolderId {
     stored::HolderId { subject: caller.subject().into(), instance, lock, origin }
 }
 
-fn stored_users(users: &[pb::VolumeUser]) -> Answer<Vec<stored::User>> {
+fn stored_users(users: &[pb::VolumeUser]) -> ApiResult<Vec<stored::User>> {
     if users.len() > USERS_MAX {
         return refuse(Code::Invalid, format!("a volume has at most {USERS_MAX} users"));
     }
@@ -34,7 +38,7 @@ pub fn is_holder(volume: &Volume, caller: &Principal, id: pb::HolderId) -> bool 
         && volume.relation(&volume.holder, Some(&stored_id(caller, id))) == Relation::Same
 }
 
-fn check_holder(volume: &Volume, caller: &Principal, id: Option<pb::HolderId>) -> Answer<()> {
+fn check_holder(volume: &Volume, caller: &Principal, id: Option<pb::HolderId>) -> ApiResult<()> {
     let Volume { name, holder, .. } = volume;
     if holder.is_empty() || is_holder(volume, caller, id.unwrap_or_default()) {
         return Ok(());
@@ -49,11 +53,11 @@ fn instance_of(volume: &Volume) -> u64 {
 impl View<'_> {
     pub(super) fn hears_holder(&self, volume: &Volume) -> bool {
         let liveness = &self.soft.liveness;
-        liveness.process_lives(&volume.holder, instance_of(volume), self.settings, self.now)
+        liveness.is_process_alive(&volume.holder, instance_of(volume), self.settings, self.now)
     }
 
     /// Records a holder's heartbeat. Returns whether an earlier process of that name still runs.
-    pub(super) fn hear_holder(&mut self, name: &str, instance: u64) -> Answer<bool> {
+    pub(super) fn hear_holder(&mut self, name: &str, instance: u64) -> ApiResult<bool> {
         let holders = &mut self.soft.liveness.holders;
         holders.hear(name, instance, self.now)?;
         Ok(holders.is_duplicate(name, instance) && holders.has_several(name))
@@ -61,7 +65,7 @@ impl View<'_> {
 
     /// The volume's attachment, if `command` comes from the holder's replacement and the holder's
     /// own process is silent. Otherwise 0, which grants the command nothing.
-    fn abandoned(&self, volume: &Volume, command: &stored::Attach) -> Answer<u64> {
+    fn abandoned_attachment(&self, volume: &Volume, command: &stored::Attach) -> ApiResult<u64> {
         let (Volume { name, holder, .. }, holders) = (volume, &self.soft.liveness.holders);
         let instance = command.id.as_ref().map_or(0, |id| id.instance);
         let duplicate = || {
@@ -100,7 +104,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    async fn require_level_2(&self, feature: &str) -> Answer<()> {
+    async fn require_level_2(&self, feature: &str) -> ApiResult<()> {
         if self.view(|view| view.state.level()) < Level(2) {
             // A new leader may not have applied the command that raised the level yet.
             self.confirm().await?;
@@ -112,7 +116,7 @@ impl<C: Consensus> Leader<C> {
         &self,
         caller: &Principal,
         request: pb::Attach,
-    ) -> Answer<pb::VolumeInfo> {
+    ) -> ApiResult<pb::VolumeInfo> {
         let pb::Attach { volume, token, if_attachment, id, ticket, .. } = request;
         let holder = holder_name(&request.holder)?;
         if if_attachment.is_some() || id.is_some() {
@@ -125,21 +129,22 @@ impl<C: Consensus> Leader<C> {
             if view.state.process(&command.holder, stored::Role::Gateway).is_some() {
                 let node =
                     Some(pb::NodeIdentity { name: command.holder.clone(), ..<_>::default() });
-                let beat = pb::ClientHeartbeat { node, gateway: true, ..Default::default() };
-                view.state.permit(caller, &pb::request::Body::ClientHeartbeat(beat))?;
+                let heartbeat = pb::ClientHeartbeat { node, gateway: true, ..Default::default() };
+                view.state
+                    .check_permission(caller, &pb::request::Body::ClientHeartbeat(heartbeat))?;
             }
             if view.state.level() >= Level(2) {
                 command.id = Some(stored_id(caller, id.unwrap_or_default()));
-                (command.client_host, command.ticket) = (tame(&request.client_host), ticket);
+                (command.client_host, command.ticket) = (sanitize(&request.client_host), ticket);
                 command.users = stored_users(&request.users)?;
             }
             view.hear_holder(&command.holder, id.unwrap_or_default().instance)?;
             let record = view.state.blocks.volume(VolumeId(volume))?;
-            command.abandoned = view.abandoned(record, &command)?;
-            Answer::Ok(())
+            command.abandoned = view.abandoned_attachment(record, &command)?;
+            ApiResult::Ok(())
         })?;
         let attachment = self.commit_once(token, Action::Attach(command)).await?;
-        self.view(|view| view.note_home(VolumeId(volume)));
+        self.view(|view| view.note_preferred_node(VolumeId(volume)));
         let info = self.describe(volume)?;
         if info.attachment != attachment {
             return refuse(
@@ -154,7 +159,7 @@ impl<C: Consensus> Leader<C> {
         &self,
         caller: &Principal,
         request: pb::Detach,
-    ) -> Answer<pb::VolumeInfo> {
+    ) -> ApiResult<pb::VolumeInfo> {
         let pb::Detach { volume, mut attachment, force, attach_token, token, id, ticket } = request;
         self.view(|view| match view.state.blocks.volume(VolumeId(volume)) {
             Ok(volume) if !force && volume.attachment == attachment => {
@@ -177,7 +182,7 @@ impl<C: Consensus> Leader<C> {
         &self,
         caller: &Principal,
         request: pb::HandOver,
-    ) -> Answer<pb::VolumeInfo> {
+    ) -> ApiResult<pb::VolumeInfo> {
         let pb::HandOver { volume, mut attachment, successor, id, successor_host, ticket } =
             request;
         if ticket != 0 || !successor_host.is_empty() {
@@ -190,9 +195,9 @@ impl<C: Consensus> Leader<C> {
             } else if caller.role != Role::Admin {
                 check_holder(volume, caller, id)?;
             }
-            Answer::Ok(())
+            ApiResult::Ok(())
         })?;
-        let (successor, successor_host) = (tame(&successor), tame(&successor_host));
+        let (successor, successor_host) = (sanitize(&successor), sanitize(&successor_host));
         let command = stored::HandOver { volume, attachment, successor, successor_host, ticket };
         self.commit(Action::HandOver(command)).await?;
         self.describe(volume)
@@ -202,13 +207,13 @@ impl<C: Consensus> Leader<C> {
         &self,
         caller: &Principal,
         request: pb::UpdateUsers,
-    ) -> Answer<()> {
+    ) -> ApiResult<()> {
         self.require_level_2("a list of a volume's clients").await?;
         let id = request.id.unwrap_or_default();
         let holds = self.view(|view| {
             view.state.blocks.volume(VolumeId(request.volume)).is_ok_and(|volume| {
                 volume.attachment == request.attachment
-                    && volume.holder == tame(&request.holder)
+                    && volume.holder == sanitize(&request.holder)
                     && is_holder(volume, caller, id)
             })
         });
@@ -216,7 +221,7 @@ impl<C: Consensus> Leader<C> {
             volume: request.volume,
             attachment: if holds { request.attachment } else { 0 },
             id: Some(stored_id(caller, id)),
-            client_host: tame(&request.client_host),
+            client_host: sanitize(&request.client_host),
             serial: request.serial,
             add: stored_users(&request.add)?,
             remove: stored_users(&request.remove)?,

@@ -10,25 +10,25 @@ use cairn_protocol::{
     pb::{self, reply::Body as Reply, request::Body as Request},
     wire::{Claims, right},
 };
-use cairn_security::{Access, CredentialId, Principal, Role, Signer};
+use cairn_security::{Access, CapabilitySigner, CredentialId, Principal, Role};
 use zerocopy::IntoBytes;
 
 use super::{Leader, attachments::is_holder};
 use crate::{
     Consensus,
-    failure::{Answer, Code, failure, refuse, tame},
+    failure::{ApiResult, Code, failure, refuse, sanitize},
     stored::{ChangeTrust, Revocation, command::Action},
 };
 
 const KEY_TICK: Duration = Duration::from_secs(1);
 
 /// A key whose public half is committed, and its identifier.
-struct Pen(Rc<Signer>, u64);
+struct SigningKey(Rc<CapabilitySigner>, u64);
 
 impl<C: Consensus> Leader<C> {
-    async fn pen(&self) -> Answer<Pen> {
-        let draw = || Rc::new(Signer::new(&self.consensus.secret()));
-        let signer = self.soft.borrow_mut().signer.get_or_insert_with(draw).clone();
+    async fn signing_key(&self) -> ApiResult<SigningKey> {
+        let generate = || Rc::new(CapabilitySigner::new(&self.consensus.secret()));
+        let signer = self.soft.borrow_mut().signer.get_or_insert_with(generate).clone();
         let find = || {
             self.consensus.read(|state| {
                 let mut keys = state.cluster.keys.iter().rev();
@@ -40,10 +40,16 @@ impl<C: Consensus> Leader<C> {
             self.commit(Action::ChangeTrust(change)).await?;
         }
         let id = find().ok_or_else(|| failure(Code::Unavailable, "the signing key is changing"))?;
-        Ok(Pen(signer, id))
+        Ok(SigningKey(signer, id))
     }
 
-    fn sign(&self, pen: &Pen, caller: &Principal, id: u64, attachment: u64) -> Answer<Vec<u8>> {
+    fn sign(
+        &self,
+        signing_key: &SigningKey,
+        caller: &Principal,
+        id: u64,
+        attachment: u64,
+    ) -> ApiResult<Vec<u8>> {
         self.consensus.read(|state| {
             let volume = state.blocks.volume(VolumeId(id))?;
             let writes = attachment != 0 && volume.access(caller) == Access::Write;
@@ -54,19 +60,19 @@ impl<C: Consensus> Leader<C> {
             ];
             let claims = Claims {
                 cluster: state.cluster(),
-                key: pen.1,
+                key: signing_key.1,
                 volume: VolumeId(id),
                 rights: rights.into_iter().filter(|(held, _)| *held).map(|(_, bit)| bit).sum(),
                 // A capability for a future epoch would lock out all holders before that epoch.
                 attachment: Epoch(if writes { attachment.min(volume.attachment) } else { 0 }),
                 subject: caller.subject(),
             };
-            Ok(pen.0.sign(claims).as_bytes().to_vec())
+            Ok(signing_key.0.sign(claims).as_bytes().to_vec())
         })
     }
 
     /// Executes a permitted request, then adds a capability to the reply and filters it.
-    pub(super) async fn serve(&self, caller: &Principal, mut body: Request) -> Answer<Reply> {
+    pub(super) async fn serve(&self, caller: &Principal, mut body: Request) -> ApiResult<Reply> {
         let access = |id| {
             let volume = VolumeId(id);
             let of = |volume: &crate::stored::Volume| volume.access(caller);
@@ -81,20 +87,22 @@ impl<C: Consensus> Leader<C> {
             Request::GetVolume(_) | Request::BeginSnapshot(_) if caller.role != Role::ReadOnly => {
                 writes = Some(false);
             }
-            Request::ClientHeartbeat(beat) => beat.volumes.retain(|&id| access(id) > Access::None),
+            Request::ClientHeartbeat(heartbeat) => {
+                heartbeat.volumes.retain(|&id| access(id) > Access::None)
+            }
             Request::Locate(call) => {
                 call.activate &= access(call.segment.unwrap_or_default().volume) == Access::Write;
             }
             _ => {}
         }
-        let pen = if writes.is_some() { Some(self.pen().await?) } else { None };
-        let mut reply = self.carry_out(caller, body).await?;
+        let signing_key = if writes.is_some() { Some(self.signing_key().await?) } else { None };
+        let mut reply = self.execute(caller, body).await?;
         match &mut reply {
             Reply::VolumeInfo(info)
             | Reply::PendingSnapshot(pb::PendingSnapshot { volume: Some(info), .. }) => {
-                if let Some((pen, writes)) = pen.zip(writes) {
+                if let Some((signing_key, writes)) = signing_key.zip(writes) {
                     let attachment = if writes { info.attachment } else { 0 };
-                    info.capability = self.sign(&pen, caller, info.id, attachment)?;
+                    info.capability = self.sign(&signing_key, caller, info.id, attachment)?;
                     info.read_only =
                         caller.access_to(&info.name, info.name_freed_unix_ms) < Access::Write;
                 }
@@ -106,9 +114,9 @@ impl<C: Consensus> Leader<C> {
             Reply::Trust(trust) if caller.role == Role::Client => {
                 trust.revoked.iter_mut().for_each(|it| (it.name, it.unix_s) = <_>::default());
             }
-            Reply::ClientNews(news) => {
+            Reply::ClientDirectives(directives) => {
                 let newest = self.consensus.read(|state| state.cluster.keys.last().map(|k| k.id));
-                news.signing_key = newest.unwrap_or(0);
+                directives.signing_key = newest.unwrap_or(0);
             }
             _ => {}
         }
@@ -119,33 +127,33 @@ impl<C: Consensus> Leader<C> {
         &self,
         caller: &Principal,
         request: pb::Authorize,
-    ) -> Answer<pb::Authorization> {
+    ) -> ApiResult<pb::Authorization> {
         self.confirm().await?;
-        let pen = self.pen().await?;
+        let signing_key = self.signing_key().await?;
         let is_entitled = self.consensus.read(|state| {
             let volume = state.blocks.volume(VolumeId(request.volume))?;
             let holds = volume.attachment == request.attachment
                 && is_holder(volume, caller, request.id.unwrap_or_default());
             // An admin announces the epoch of a forced detach, which nobody holds.
-            Answer::Ok(holds || caller.role == Role::Admin)
+            ApiResult::Ok(holds || caller.role == Role::Admin)
         })?;
         let attachment = if is_entitled { request.attachment } else { 0 };
-        let capability = self.sign(&pen, caller, request.volume, attachment)?;
+        let capability = self.sign(&signing_key, caller, request.volume, attachment)?;
         Ok(pb::Authorization { capability })
     }
 
-    pub(super) async fn rotate_key(&self, request: pb::RotateKey) -> Answer<()> {
+    pub(super) async fn rotate_key(&self, request: pb::RotateKey) -> ApiResult<()> {
         self.soft.borrow_mut().signer = None;
-        let Pen(_, id) = self.pen().await?;
+        let SigningKey(_, id) = self.signing_key().await?;
         if request.retire { self.retire_below(id).await } else { Ok(()) }
     }
 
-    async fn retire_below(&self, retire_below: u64) -> Answer<()> {
+    async fn retire_below(&self, retire_below: u64) -> ApiResult<()> {
         let change = ChangeTrust { retire_below, ..ChangeTrust::default() };
         self.commit(Action::ChangeTrust(change)).await.map(drop)
     }
 
-    pub(super) async fn revoke(&self, caller: &Principal, request: pb::Revoke) -> Answer<()> {
+    pub(super) async fn revoke(&self, caller: &Principal, request: pb::Revoke) -> ApiResult<()> {
         let mut revoke = Vec::new();
         for pb::Revocation { id, name, .. } in request.credentials {
             match CredentialId::from_bytes(&id) {
@@ -154,7 +162,9 @@ impl<C: Consensus> Leader<C> {
                     let message = format!("{caller} cannot revoke itself; use another admin's");
                     return refuse(Code::Invalid, message);
                 }
-                Some(_) => revoke.push(Revocation { id, name: tame(&name), unix_s: self.unix_s() }),
+                Some(_) => {
+                    revoke.push(Revocation { id, name: sanitize(&name), unix_s: self.unix_s() })
+                }
             }
         }
         self.commit(Action::ChangeTrust(ChangeTrust { revoke, ..<_>::default() })).await?;
@@ -165,7 +175,7 @@ impl<C: Consensus> Leader<C> {
 
     /// Rotates the key when it is old, and retires keys that were replaced long enough ago. Ages
     /// are on this leader's monotonic clock, so an election can only extend a key's life.
-    pub(super) async fn tend_keys(&self) {
+    pub(super) async fn key_loop(&self) {
         let mut first_seen = BTreeMap::new();
         loop {
             self.consensus.sleep(KEY_TICK).await;

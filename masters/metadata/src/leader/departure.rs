@@ -10,7 +10,7 @@ use crate::stored::{Mode, Node, Role};
 
 impl Node {
     /// Whether the node may be given segments when no better node can take them.
-    pub(super) fn can_stand_in(&self) -> bool {
+    pub(super) fn can_be_fallback(&self) -> bool {
         self.mode() == Mode::InService && !self.is_departing(Role::Blockserver)
     }
 }
@@ -22,7 +22,7 @@ impl View<'_> {
 
     fn has_blockserver(&self) -> bool {
         let is_up = |node: &Node| self.soft.liveness.is_up(&node.name, Role::Blockserver);
-        self.state.nodes.values().any(|node| node.can_stand_in() && is_up(node))
+        self.state.nodes.values().any(|node| node.can_be_fallback() && is_up(node))
     }
 
     pub(super) fn blockserver_may_stop(&self, name: &str) -> bool {
@@ -34,7 +34,7 @@ impl View<'_> {
         let chunks = &self.state.chunks;
         let is_open = |&id: &ChunkId| {
             chunks.get(id).is_some_and(|chunk| chunk.in_use && chunk.sealed_bytes.is_none())
-                && !chunks.holders(id).iter().any(|&segment| self.state.is_held(segment))
+                && !chunks.referrers(id).iter().any(|&segment| self.state.is_held(segment))
         };
         let has_open = || chunks.disks_of(name).any(|(_, d)| d.chunks.iter().rev().any(is_open));
         self.is_departing(name, Role::Chunkserver)

@@ -13,13 +13,13 @@ use super::{
 };
 use crate::{
     Consensus, Member,
-    failure::Answer,
+    failure::ApiResult,
     stored::{self, Mode, disk::Condition as DiskCondition},
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// In a large cluster the leader pauses this many times as long as a round took, if that is longer.
-const REST_FACTOR: u32 = 100;
+const PAUSE_FACTOR: u32 = 100;
 /// After this long, a new leader has heard from every live node.
 const SETTLED_AFTER: Duration = Duration::from_secs(3);
 /// A full cluster counts as full until it falls below this, so that GC causes no stream of events.
@@ -66,7 +66,7 @@ fn condition(kind: &'static str, node: &str, reason: impl ToString) -> Condition
 
 /// The conditions that the events have recorded so far.
 #[derive(Default)]
-pub struct Recorded {
+pub struct RecordedConditions {
     conditions: BTreeMap<Subject, Condition>,
     /// When this leader first recorded events.
     since: Option<Duration>,
@@ -74,7 +74,7 @@ pub struct Recorded {
     has_checked_gap: bool,
 }
 
-impl Recorded {
+impl RecordedConditions {
     fn kind(&self, subject: &Subject) -> &'static str {
         self.conditions.get(subject).map_or("", |condition| condition.kind)
     }
@@ -104,16 +104,16 @@ impl Recorded {
 
     /// The conditions in `now` that differ from the recorded ones.
     fn changes(&self, now: &BTreeMap<Subject, Condition>) -> Vec<Condition> {
-        let is_news = |&(subject, new): &(&Subject, &Condition)| match self.conditions.get(subject)
-        {
-            Some(old) => (old.kind, old.serial) != (new.kind, new.serial),
-            // A node that joins is one event, however many disks it has.
-            None if matches!(subject, Subject::Disk(_)) => {
-                self.conditions.contains_key(&Subject::Node(new.node.clone()))
-            }
-            None => !["resumed", "disk-resumed", SERVICE[0], REDUNDANCY[0], SPACE[0]]
-                .contains(&new.kind),
-        };
+        let is_changed =
+            |&(subject, new): &(&Subject, &Condition)| match self.conditions.get(subject) {
+                Some(old) => (old.kind, old.serial) != (new.kind, new.serial),
+                // A node that joins is one event, however many disks it has.
+                None if matches!(subject, Subject::Disk(_)) => {
+                    self.conditions.contains_key(&Subject::Node(new.node.clone()))
+                }
+                None => !["resumed", "disk-resumed", SERVICE[0], REDUNDANCY[0], SPACE[0]]
+                    .contains(&new.kind),
+            };
         let gone = self.conditions.keys().filter(|subject| !now.contains_key(subject));
         let removals = gone.filter_map(|subject| match subject {
             Subject::Master(name) => {
@@ -122,7 +122,7 @@ impl Recorded {
             Subject::Node(name) => Some(condition(NODE_REMOVED, name, "the operator removed it")),
             _ => None,
         });
-        now.iter().filter(is_news).map(|(_, new)| new.clone()).chain(removals).collect()
+        now.iter().filter(is_changed).map(|(_, new)| new.clone()).chain(removals).collect()
     }
 }
 
@@ -189,7 +189,7 @@ impl View<'_> {
 
     /// Until every chunk is healthy again, this only advances in the order of [`REDUNDANCY`].
     fn redundancy_condition(&self, before: &'static str) -> Condition {
-        let (monitor, chunks) = (&self.soft.monitor, self.soft.monitor.harmed());
+        let (monitor, chunks) = (&self.soft.monitor, self.soft.monitor.unhealthy());
         let (kind, reason) = if chunks == 0 {
             return condition("repaired", "", "every chunk has all its copies again");
         } else if monitor.is_repairing() {
@@ -210,7 +210,7 @@ impl View<'_> {
     /// The conditions that depend on this leader's soft state, and not only on committed state.
     fn heard_conditions(
         &self,
-        recorded: &Recorded,
+        recorded: &RecordedConditions,
         members: &[Member],
         unix_s: u64,
     ) -> Vec<(Subject, Condition)> {
@@ -230,7 +230,7 @@ impl View<'_> {
             None => condition("outage-ended", "", "every volume can be served again"),
         };
         let before = recorded.kind(&Subject::Redundancy);
-        let redundancy = match self.unheard().next() {
+        let redundancy = match self.without_inventory().next() {
             Some(_) if !before.is_empty() => recorded.conditions[&Subject::Redundancy].clone(),
             _ => self.redundancy_condition(before),
         };
@@ -247,7 +247,7 @@ impl View<'_> {
         all
     }
 
-    fn committed_conditions(&self, recorded: &Recorded) -> BTreeMap<Subject, Condition> {
+    fn committed_conditions(&self, recorded: &RecordedConditions) -> BTreeMap<Subject, Condition> {
         let mut all: BTreeMap<_, _> = self.disk_conditions().collect();
         for (name, node) in &self.state.nodes {
             all.insert(Subject::Node(name.clone()), self.node_condition(node));
@@ -272,7 +272,7 @@ impl View<'_> {
     }
 
     /// Starts from what earlier leaders have recorded, and returns the event of this one's election.
-    fn begin_recording(&self, recorded: &mut Recorded, members: &[Member]) -> Condition {
+    fn begin_recording(&self, recorded: &mut RecordedConditions, members: &[Member]) -> Condition {
         recorded.conditions = self.committed_conditions(recorded);
         let events = &self.state.service.events;
         events.iter().for_each(|event| recorded.replay(event));
@@ -289,7 +289,11 @@ impl View<'_> {
 impl<C: Consensus> Leader<C> {
     /// Lists the time in which no master led as an outage, once the other masters have reported.
     /// Every quorum has a member of the last one, so the shortest gap among them is the group's.
-    async fn record_gap(&self, recorded: &mut Recorded, members: &[Member]) -> Answer<()> {
+    async fn record_gap(
+        &self,
+        recorded: &mut RecordedConditions,
+        members: &[Member],
+    ) -> ApiResult<()> {
         let led_for = recorded.since.map(|since| self.consensus.now().saturating_sub(since));
         let Some(led_for) = led_for.filter(|&it| it >= SETTLED_AFTER && !recorded.has_checked_gap)
         else {
@@ -316,7 +320,7 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Commits an event for each change since the last call. Returns how long it took to find them.
-    pub(super) async fn record_changes(&self) -> Answer<Duration> {
+    pub(super) async fn record_changes(&self) -> ApiResult<Duration> {
         let mut recorded = self.recorded.lock().await;
         let members = self.consensus.members();
         self.record_gap(&mut recorded, &members).await?;
@@ -354,7 +358,7 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Keeps the events and the samples of growth up to date.
-    pub(super) async fn keep_history(&self) {
+    pub(super) async fn event_loop(&self) {
         loop {
             let round = async {
                 let took = self.record_changes().await?;
@@ -364,11 +368,11 @@ impl<C: Consensus> Leader<C> {
                 tracing::debug!(cause = failure.message, "could not record the events");
                 Duration::ZERO
             });
-            self.consensus.sleep(INTERVAL.max(took * REST_FACTOR)).await;
+            self.consensus.sleep(INTERVAL.max(took * PAUSE_FACTOR)).await;
         }
     }
 
-    pub(super) async fn events(&self) -> Answer<pb::Events> {
+    pub(super) async fn events(&self) -> ApiResult<pb::Events> {
         self.confirm().await?;
         let shown = |stored::Event { unix_ms, kind, node, peers, reason, .. }| pb::Event {
             unix_ms,

@@ -7,11 +7,11 @@ use std::{
 
 use cairn_protocol::{DiskId, Level, pb};
 
-use super::{Leader, REVIEW_MAX, View, pacing::SLICE};
+use super::{EXAMINE_MAX, Leader, View, slicing::SLICE_CHUNKS};
 use crate::{
     Consensus, State,
     chunk_master::domains::Machine,
-    failure::{Answer, Code, check_name, refuse, tame},
+    failure::{ApiResult, Code, check_name, refuse, sanitize},
     history::{generation_of, mix},
     nodes::was_removed,
     stored::{self, Process, Role, command::Action, disk::Condition},
@@ -20,7 +20,7 @@ use crate::{
 const THREADS_MAX: u32 = 1024;
 const DISKS_MAX: usize = 1024;
 const DISK_MAX_BYTES: u64 = 1 << 50;
-const GRANULE_MAX_BYTES: u32 = 1 << 20;
+const ALIGNMENT_MAX_BYTES: u32 = 1 << 20;
 const NOTICES_MAX: usize = 64;
 /// The bounds on a node's share of [`crate::Settings::reports_per_round`].
 const REPORTS_MIN: usize = 256;
@@ -46,7 +46,7 @@ pub struct BlockSession {
 }
 
 /// Validates the identity that a node reports, and converts it to a stored record.
-fn identify(node: Option<pb::NodeIdentity>, role: Role) -> Answer<(String, Process)> {
+fn identify(node: Option<pb::NodeIdentity>, role: Role) -> ApiResult<(String, Process)> {
     let node = node.unwrap_or_default();
     check_name("node", &node.name)?;
     if role == Role::Chunkserver {
@@ -60,19 +60,19 @@ fn identify(node: Option<pb::NodeIdentity>, role: Role) -> Answer<(String, Proce
             "node {} must have an address of the form IP:PORT and 1 to {THREADS_MAX} threads, not \
              {:?} and {}",
             node.name,
-            tame(&node.address),
+            sanitize(&node.address),
             node.threads
         );
         return refuse(Code::Invalid, message);
     }
     let process = Process {
         role: role.into(),
-        address: tame(&node.address),
-        failure_domain: tame(&node.failure_domain),
+        address: sanitize(&node.address),
+        failure_domain: sanitize(&node.failure_domain),
         threads: node.threads,
         instance: node.instance,
-        version: tame(&node.version),
-        rdma: tame(&node.rdma),
+        version: sanitize(&node.version),
+        rdma: sanitize(&node.rdma),
         metrics: node.metrics.parse().map(|at: SocketAddr| at.to_string()).unwrap_or_default(),
         portable_driver: node.portable_driver,
         departing: node.departing,
@@ -83,7 +83,7 @@ fn identify(node: Option<pb::NodeIdentity>, role: Role) -> Answer<(String, Proce
     Ok((node.name, process))
 }
 
-fn disk_records(node: &str, reports: &[pb::DiskReport]) -> Answer<Vec<stored::Disk>> {
+fn disk_records(node: &str, reports: &[pb::DiskReport]) -> ApiResult<Vec<stored::Disk>> {
     let ids: BTreeSet<_> = reports.iter().map(|disk| disk.id).collect();
     if ids.len() < reports.len() || ids.len() > DISKS_MAX {
         let message = format!("node {node} reports one disk twice, or more than {DISKS_MAX} disks");
@@ -91,8 +91,8 @@ fn disk_records(node: &str, reports: &[pb::DiskReport]) -> Answer<Vec<stored::Di
     }
     let record = |disk: &pb::DiskReport| {
         let works = disk.failure.is_empty();
-        let sound = disk.granule_bytes.is_power_of_two()
-            && disk.granule_bytes <= GRANULE_MAX_BYTES
+        let sound = disk.alignment_bytes.is_power_of_two()
+            && disk.alignment_bytes <= ALIGNMENT_MAX_BYTES
             && disk.extent_bytes > 0;
         if disk.capacity_bytes > DISK_MAX_BYTES
             || disk.incarnation >= u16::MAX.into()
@@ -105,13 +105,13 @@ fn disk_records(node: &str, reports: &[pb::DiskReport]) -> Answer<Vec<stored::Di
         Ok(stored::Disk {
             id: disk.id,
             node: node.to_owned(),
-            path: tame(&disk.path),
+            path: sanitize(&disk.path),
             thread: disk.thread,
             capacity_bytes: disk.capacity_bytes,
-            granule_bytes: disk.granule_bytes,
+            alignment_bytes: disk.alignment_bytes,
             extent_bytes: disk.extent_bytes,
             condition: if works { Condition::Present } else { Condition::Retired }.into(),
-            failure: tame(&disk.failure),
+            failure: sanitize(&disk.failure),
             draining: false,
             revision: 0,
             replaced: false,
@@ -121,7 +121,7 @@ fn disk_records(node: &str, reports: &[pb::DiskReport]) -> Answer<Vec<stored::Di
 }
 
 /// How every notice about a node's unused disks begins.
-fn does_not_use(node: &str) -> String {
+fn unused_disk_prefix(node: &str) -> String {
     format!("Node {node} does not use")
 }
 
@@ -129,7 +129,7 @@ fn describe_removed(node: &str, id: DiskId, path: &str) -> String {
     format!(
         "{} disk {id} ({path}), which was removed; take it out of `chunkserver.disks`, and reload \
          the node.",
-        does_not_use(node)
+        unused_disk_prefix(node)
     )
 }
 
@@ -141,7 +141,7 @@ impl View<'_> {
     }
 
     /// Refuses a process that may not use its node name.
-    fn check_claim(&mut self, name: &str, process: &Process) -> Answer<()> {
+    fn check_name_claim(&mut self, name: &str, process: &Process) -> ApiResult<()> {
         let role = process.role();
         if self.state.cluster.removed_instances.contains(&process.instance) {
             self.notice(format!("Node {name} was removed but still runs; stop it."));
@@ -158,7 +158,7 @@ impl View<'_> {
         if let Some(rival @ Process { address, .. }) = rival {
             // A node that has moved counts as up at its old address until that address is silent.
             let key = (name.to_owned(), process.address.clone());
-            let first_seen = *self.soft.newcomers.entry(key).or_insert(self.now);
+            let first_seen = *self.soft.name_claims.entry(key).or_insert(self.now);
             if self.soft.liveness.heard(name, rival.role()).is_none_or(|at| at <= first_seen) {
                 let message = format!(
                     "node {name} was at {address} a moment ago; it joins from its new address once \
@@ -178,8 +178,8 @@ impl View<'_> {
     }
 
     /// Records a heartbeat, if the process may use its name. Returns whether its record is current.
-    fn admit(&mut self, name: &str, process: &Process) -> Answer<bool> {
-        self.check_claim(name, process)?;
+    fn admit(&mut self, name: &str, process: &Process) -> ApiResult<bool> {
+        self.check_name_claim(name, process)?;
         self.soft.liveness.hear(name, process.role(), self.now);
         let known = self.state.nodes.get(name).map_or(&[][..], |node| &node.processes);
         Ok(known.iter().any(|known| *known == Process { down: known.down, ..process.clone() }))
@@ -188,25 +188,31 @@ impl View<'_> {
     /// Adds notices for the paths at which a ChunkServer has no disk. Returns whether the server
     /// still counts as down: it started with no disk, and nothing shows that its disks are lost.
     /// Reads then wait for the server, whereas they would fail if its disks counted as missing.
-    fn hear_unmounted(&mut self, name: &str, instance: u64, beat: &pb::ChunkHeartbeat) -> bool {
-        let start = does_not_use(name);
+    fn hear_unmounted(
+        &mut self,
+        name: &str,
+        instance: u64,
+        heartbeat: &pb::ChunkHeartbeat,
+    ) -> bool {
+        let start = unused_disk_prefix(name);
         self.soft.notices.retain(|notice, _| !notice.starts_with(&start));
-        for disk in beat.unmounted.iter().take(DISKS_MAX) {
+        for disk in heartbeat.unmounted.iter().take(DISKS_MAX) {
             self.notice(match disk.removed {
-                0 => format!("{start} one of its `chunkserver.disks`: {}.", tame(&disk.cause)),
-                id => describe_removed(name, DiskId(id), &tame(&disk.path)),
+                0 => format!("{start} one of its `chunkserver.disks`: {}.", sanitize(&disk.cause)),
+                id => describe_removed(name, DiskId(id), &sanitize(&disk.path)),
             });
         }
-        let is_lost = |path| beat.unmounted.iter().any(|it| it.is_lost && tame(&it.path) == path);
+        let is_lost =
+            |path| heartbeat.unmounted.iter().any(|it| it.is_lost && sanitize(&it.path) == path);
         let mut known = self.state.chunks.disks_of(name).map(|(_, disk)| &disk.record);
-        beat.disks.is_empty()
-            && !beat.unmounted.is_empty()
+        heartbeat.disks.is_empty()
+            && !heartbeat.unmounted.is_empty()
             && self.state.process(name, Role::Chunkserver).is_some_and(|it| it.instance != instance)
             && known.any(|disk| disk.is_present() && !is_lost(disk.path.as_str()))
     }
 
     /// Leaves out disks that were removed.
-    fn screen_disks(&mut self, name: &str, disks: &mut Vec<stored::Disk>) -> Answer<()> {
+    fn skip_removed_disks(&mut self, name: &str, disks: &mut Vec<stored::Disk>) -> ApiResult<()> {
         let mut removed = 0;
         disks.retain(|disk| {
             let (id, path) = (DiskId(disk.id), &disk.path);
@@ -233,9 +239,9 @@ impl View<'_> {
     }
 
     /// Whether this leader has received all that the process reported before this heartbeat.
-    fn is_in_step(&self, name: &str, instance: u64, beat: &pb::ChunkHeartbeat) -> bool {
+    fn is_in_sync(&self, name: &str, instance: u64, heartbeat: &pb::ChunkHeartbeat) -> bool {
         let session = self.soft.chunk_sessions.get(name);
-        session.is_some_and(|s| s.instance == instance && s.serial >= beat.reported_serial)
+        session.is_some_and(|s| s.instance == instance && s.serial >= heartbeat.reported_serial)
     }
 
     /// The most replica reports per heartbeat. After a change of leader every node sends its
@@ -246,26 +252,26 @@ impl View<'_> {
         share.min(REPORTS_MAX).try_into().expect("a small number")
     }
 
-    fn absorb(
+    fn apply_heartbeat(
         &mut self,
         name: &str,
         instance: u64,
         disks: Vec<DiskId>,
-        beat: &mut pb::ChunkHeartbeat,
+        heartbeat: &mut pb::ChunkHeartbeat,
     ) {
-        let in_step = self.is_in_step(name, instance, beat);
-        let session = ChunkSession { instance, serial: beat.serial, disks: disks.clone() };
+        let in_sync = self.is_in_sync(name, instance, heartbeat);
+        let session = ChunkSession { instance, serial: heartbeat.serial, disks: disks.clone() };
         let previous = self.soft.chunk_sessions.insert(name.to_owned(), session);
         let restarted = previous.as_ref().is_some_and(|previous| previous.instance != instance);
         // This could be a late heartbeat of a process that has died. So an inventory counts only if
         // it follows a reply to the same process.
-        beat.begins_inventory &= !restarted;
-        let known = previous.filter(|_| in_step).map(|p| p.disks).unwrap_or_default();
+        heartbeat.begins_inventory &= !restarted;
+        let known = previous.filter(|_| in_sync).map(|p| p.disks).unwrap_or_default();
         for &disk in disks.iter().filter(|disk| !known.contains(disk)) {
             self.soft.monitor.forget_inventory(self.state, disk);
         }
-        self.soft.scrubs.absorb(name, instance, beat.scrub.unwrap_or_default());
-        self.soft.monitor.absorb(self.state, &disks, beat);
+        self.soft.scrubs.apply_report(name, instance, heartbeat.scrub.unwrap_or_default());
+        self.soft.monitor.apply_reports(self.state, &disks, heartbeat);
     }
 
     fn assignments(&self, name: &str) -> impl Iterator<Item = pb::Assignment> {
@@ -296,31 +302,35 @@ impl View<'_> {
         self.soft.free_permille.insert(known).1
     }
 
-    fn block_orders(&mut self, name: &str, beat: pb::BlockHeartbeat) -> pb::BlockOrders {
-        self.soft.usage.absorb(self.state, name, beat.usage);
+    fn block_directives(
+        &mut self,
+        name: &str,
+        heartbeat: pb::BlockHeartbeat,
+    ) -> pb::BlockDirectives {
+        self.soft.usage.apply_reports(self.state, name, heartbeat.usage);
         let (stamp, digest) = self.assignments_digest(name);
         let session = self.soft.block_sessions.entry(name.to_owned()).or_default();
         // Unless the node got the last reply, some of its reports may have gone to another leader.
         session.usage_known =
-            session.sent_digest != 0 && beat.assignments_digest == session.sent_digest;
+            session.sent_digest != 0 && heartbeat.assignments_digest == session.sent_digest;
         (session.digest, session.sent_digest) = (Some((stamp, digest)), digest);
-        let mut orders = pb::BlockOrders {
+        let mut directives = pb::BlockDirectives {
             assignments_digest: digest,
             send_usage: !session.usage_known,
             free_permille: self.free_permille(),
             may_stop: self.blockserver_may_stop(name),
             ..Default::default()
         };
-        if digest != beat.assignments_digest {
-            orders.assignments = self.assignments(name).collect();
+        if digest != heartbeat.assignments_digest {
+            directives.assignments = self.assignments(name).collect();
         }
         if !self.soft.disk_routes.is_current {
             let (state, monitor) = (self.state, &self.soft.monitor);
             let table = state.chunks.disks().filter_map(|(id, _)| monitor.route(state, id));
             self.soft.disk_routes.update(table.collect());
         }
-        self.soft.disk_routes.tell(beat.disks_digest, &mut orders);
-        orders
+        self.soft.disk_routes.add_missing(heartbeat.disks_digest, &mut directives);
+        directives
     }
 }
 
@@ -331,7 +341,7 @@ impl<C: Consensus> Leader<C> {
         process: &Process,
         disks: Vec<stored::Disk>,
         incarnations: BTreeMap<u64, u32>,
-    ) -> Answer<()> {
+    ) -> ApiResult<()> {
         let (node, record) = (name.to_owned(), Some(process.clone()));
         let command = stored::Register { node, process: record, disks, incarnations };
         self.commit(Action::Register(command)).await?;
@@ -340,53 +350,60 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Keeps a leader that may have been deposed from holding on to the nodes.
-    async fn confirm_if_doubtful(&self) -> Answer<()> {
-        let doubtful = self.soft.borrow().doubtful;
-        if doubtful { self.confirm().await } else { Ok(()) }
+    async fn confirm_if_no_quorum(&self) -> ApiResult<()> {
+        let lacks_quorum = self.soft.borrow().lacks_quorum;
+        if lacks_quorum { self.confirm().await } else { Ok(()) }
     }
 
     pub(super) async fn chunk_heartbeat(
         &self,
-        mut beat: pb::ChunkHeartbeat,
-    ) -> Answer<pb::ChunkOrders> {
-        let machine = beat
+        mut heartbeat: pb::ChunkHeartbeat,
+    ) -> ApiResult<pb::ChunkDirectives> {
+        let machine = heartbeat
             .node
             .as_ref()
-            .map(|it| Machine { id: it.machine, decides_domain: it.default_domain });
+            .map(|it| Machine { id: it.machine, default_domain: it.default_domain });
         let machine = machine.unwrap_or_default();
-        let (name, mut process) = identify(beat.node.take(), Role::Chunkserver)?;
+        let (name, mut process) = identify(heartbeat.node.take(), Role::Chunkserver)?;
         if self.consensus.read(State::level) > Level::FIRST {
-            (process.machine, process.default_domain) = (machine.id, machine.decides_domain);
+            (process.machine, process.default_domain) = (machine.id, machine.default_domain);
         }
-        let mut disks = disk_records(&name, &beat.disks)?;
-        if let Some(known) = self.view(|view| view.lead_of(&beat)) {
+        let mut disks = disk_records(&name, &heartbeat.disks)?;
+        if let Some(known) = self.view(|view| view.position_ahead(&heartbeat)) {
             self.check_generation(generation_of(known))?;
             self.check_not_behind(known, 0, None).await?;
         }
-        let (instance, serial) = (process.instance, beat.serial);
-        if self.view(|view| view.hear_unmounted(&name, instance, &beat)) {
-            self.confirm_if_doubtful().await?;
-            return Ok(pb::ChunkOrders { send_inventory: true, may_stop: true, ..<_>::default() });
+        let (instance, serial) = (process.instance, heartbeat.serial);
+        if self.view(|view| view.hear_unmounted(&name, instance, &heartbeat)) {
+            self.confirm_if_no_quorum().await?;
+            return Ok(pb::ChunkDirectives {
+                send_inventory: true,
+                may_stop: true,
+                ..<_>::default()
+            });
         }
-        let marked = beat.disks.iter().filter(|disk| disk.incarnation != 0);
+        let marked = heartbeat.disks.iter().filter(|disk| disk.incarnation != 0);
         let incarnations: BTreeMap<_, _> = marked.map(|disk| (disk.id, disk.incarnation)).collect();
-        let admission = self.view(|view| -> Answer<_> {
-            let descent = view.state.check_incarnations(&name, &incarnations);
-            descent.inspect_err(|refusal| view.notice(refusal.message.clone()))?;
-            let admission = view.admit_disks(&name, &process, &beat);
+        let admission = self.view(|view| -> ApiResult<_> {
+            let checked = view.state.check_incarnations(&name, &incarnations);
+            checked.inspect_err(|refusal| view.notice(refusal.message.clone()))?;
+            let admission = view.admit_disks(&name, &process, &heartbeat);
             // A disk clone that is serving must be told to stop, even if its node's name is taken.
             let serves = |disk: &pb::DiskReport| !disk.awaits_admission && disk.revision > 0;
-            if !beat.disks.iter().any(|disk| serves(disk) && admission.left_out.contains(&disk.id))
+            if !heartbeat
+                .disks
+                .iter()
+                .any(|disk| serves(disk) && admission.left_out.contains(&disk.id))
             {
-                view.check_claim(&name, &process)?;
+                view.check_name_claim(&name, &process)?;
             }
             Ok(admission)
         })?;
         if admission.is_deferred {
             self.confirm().await?;
             let awaiting =
-                beat.disks.iter().filter(|disk| disk.awaits_admission).map(|disk| disk.id);
-            return Ok(pb::ChunkOrders {
+                heartbeat.disks.iter().filter(|disk| disk.awaits_admission).map(|disk| disk.id);
+            return Ok(pb::ChunkDirectives {
                 send_inventory: true,
                 reports_max: self.view(|view| view.reports_max()),
                 revisions: admission.revisions,
@@ -398,67 +415,67 @@ impl<C: Consensus> Leader<C> {
             self.commit_revisions().await?;
         }
         disks.retain(|disk| !admission.left_out.contains(&disk.id));
-        let current = self.view(|view| -> Answer<bool> {
+        let current = self.view(|view| -> ApiResult<bool> {
             let known = view.admit(&name, &process)?;
-            view.screen_disks(&name, &mut disks)?;
+            view.skip_removed_disks(&name, &mut disks)?;
             let unchanged = known && view.state.disk_changes(&name, &disks).is_empty();
             Ok(unchanged || view.is_outdated(&name, instance, serial))
         })?;
         let ids: Vec<_> = disks.iter().filter(|d| d.is_present()).map(|d| DiskId(d.id)).collect();
-        let reported = beat.disks.iter().map(|disk| disk.id);
+        let reported = heartbeat.disks.iter().map(|disk| disk.id);
         let unused_disks: Vec<_> =
             reported.filter(|&id| disks.iter().all(|disk| disk.id != id)).collect();
         if !current {
             self.register(&name, &process, disks, incarnations).await?;
         }
         let discarded = self.view(|view| {
-            let keeps = !beat.begins_inventory && view.is_in_step(&name, instance, &beat);
+            let keeps = !heartbeat.begins_inventory && view.is_in_sync(&name, instance, &heartbeat);
             if keeps { 0 } else { view.soft.monitor.count_reported(&ids) }
         });
-        if discarded >= SLICE {
+        if discarded >= SLICE_CHUNKS {
             self.take_turn(discarded).await;
         }
         // A ChunkServer does not repeat an answered report, so only the real leader may answer it.
-        let has_news = beat.begins_inventory
-            || !beat.replicas.is_empty()
-            || beat.disks.iter().any(|disk| disk.awaits_admission);
+        let has_reports = heartbeat.begins_inventory
+            || !heartbeat.replicas.is_empty()
+            || heartbeat.disks.iter().any(|disk| disk.awaits_admission);
         let (fresh, send_inventory, has_drops) = self.view(|view| {
             let fresh = !view.is_outdated(&name, instance, serial);
             if fresh {
                 view.soft.monitor.note_machine(&name, machine);
-                view.absorb(&name, instance, ids.clone(), &mut beat);
+                view.apply_heartbeat(&name, instance, ids.clone(), &mut heartbeat);
             }
-            view.catch_up(REVIEW_MAX);
+            view.catch_up(EXAMINE_MAX);
             (fresh, view.soft.monitor.lacks_inventory(&ids), view.soft.monitor.has_drops(&ids))
         });
-        let confirmed = has_news || has_drops;
+        let confirmed = has_reports || has_drops;
         if confirmed {
             self.confirm().await?
         } else {
-            self.confirm_if_doubtful().await?
+            self.confirm_if_no_quorum().await?
         }
         Ok(self.view(|view| {
             let session = view.soft.chunk_sessions.get(&name);
             let latest = session.is_some_and(|s| (s.instance, s.serial) == (instance, serial));
-            let mut orders = match fresh && latest && !view.state.lacks_incarnation() {
-                true => view.soft.monitor.orders(view.state, &ids, confirmed),
+            let mut directives = match fresh && latest && !view.state.lacks_incarnation() {
+                true => view.soft.monitor.tasks(view.state, &ids, confirmed),
                 false => Vec::new(),
             };
-            view.withhold_drops(&name, &mut orders);
+            view.withhold_drops(&name, &mut directives);
             let mut revisions = admission.revisions;
             if fresh && latest {
-                revisions.extend(view.due_revisions(&beat.disks, &ids));
+                revisions.extend(view.due_revisions(&heartbeat.disks, &ids));
             }
             let is_removed = |id: &u64| {
                 view.state.chunks.disk(DiskId(*id)).is_some_and(|disk| disk.record.is_removed())
             };
-            pb::ChunkOrders {
+            pb::ChunkDirectives {
                 revisions,
                 removed_disks: unused_disks.iter().copied().filter(is_removed).collect(),
                 unused_disks,
                 send_inventory,
                 reports_max: view.reports_max(),
-                orders,
+                tasks: directives,
                 scrub_generation: view.scrub_under_way().unwrap_or(0),
                 may_stop: view.chunkserver_may_stop(&name),
                 archive_disks: view
@@ -471,37 +488,38 @@ impl<C: Consensus> Leader<C> {
 
     pub(super) async fn block_heartbeat(
         &self,
-        mut beat: pb::BlockHeartbeat,
-    ) -> Answer<pb::BlockOrders> {
-        let (name, process) = identify(beat.node.take(), Role::Blockserver)?;
+        mut heartbeat: pb::BlockHeartbeat,
+    ) -> ApiResult<pb::BlockDirectives> {
+        let (name, process) = identify(heartbeat.node.take(), Role::Blockserver)?;
         if !self.view(|view| view.admit(&name, &process))? {
             self.register(&name, &process, Vec::new(), BTreeMap::new()).await?;
         }
-        self.confirm_if_doubtful().await?;
-        Ok(self.view(|view| view.block_orders(&name, beat)))
+        self.confirm_if_no_quorum().await?;
+        Ok(self.view(|view| view.block_directives(&name, heartbeat)))
     }
 
     pub(super) async fn client_heartbeat(
         &self,
         caller: &cairn_security::Principal,
-        beat: pb::ClientHeartbeat,
-    ) -> Answer<pb::ClientNews> {
-        let (name, instance) = beat.node.as_ref().map_or(("", 0), |it| (&it.name, it.instance));
+        heartbeat: pb::ClientHeartbeat,
+    ) -> ApiResult<pb::ClientDirectives> {
+        let (name, instance) =
+            heartbeat.node.as_ref().map_or(("", 0), |it| (&it.name, it.instance));
         let holder = super::attachments::holder_name(name)?;
         let is_duplicate = self.view(|view| view.hear_holder(&holder, instance))?;
-        if let Some(experience) = &beat.experience {
-            self.view(|view| view.absorb_experience(caller, &holder, experience));
+        if let Some(io_stats) = &heartbeat.io_stats {
+            self.view(|view| view.apply_io_stats(caller, &holder, io_stats));
         }
-        if beat.gateway && is_duplicate {
+        if heartbeat.gateway && is_duplicate {
             let problem = format!("Two gateways are called {holder}; stop one or rename it.");
             self.view(|view| view.notice(problem));
-        } else if beat.gateway {
-            let (name, process) = identify(beat.node, Role::Gateway)?;
+        } else if heartbeat.gateway {
+            let (name, process) = identify(heartbeat.node, Role::Gateway)?;
             if !self.view(|view| view.admit(&name, &process))? {
                 self.register(&name, &process, Vec::new(), BTreeMap::new()).await?;
             }
         }
-        self.confirm_if_doubtful().await?;
-        Ok(self.client_news(&beat.volumes))
+        self.confirm_if_no_quorum().await?;
+        Ok(self.client_directives(&heartbeat.volumes))
     }
 }

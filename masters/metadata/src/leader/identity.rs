@@ -10,7 +10,7 @@ use cairn_security::Principal;
 use super::Leader;
 use crate::{
     Consensus, State,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{self, Role, command::Action, segment_id},
 };
 
@@ -29,8 +29,8 @@ impl State {
     }
 
     /// The node that a request acts for, and the role, unless the request is for all its roles.
-    fn speaker<'a>(&'a self, body: &'a Body) -> Option<(&'a str, Option<Role>)> {
-        let beat =
+    fn acting_node<'a>(&'a self, body: &'a Body) -> Option<(&'a str, Option<Role>)> {
+        let of_heartbeat =
             |node: &'a Option<pb::NodeIdentity>, role| Some((&*node.as_ref()?.name, Some(role)));
         // Under any other epoch the call is refused as stale.
         let owner = |key: Option<pb::SegmentKey>, epoch| {
@@ -38,9 +38,9 @@ impl State {
             (segment.epoch == epoch).then_some((&*segment.node, Some(Role::Blockserver)))
         };
         match body {
-            Body::ChunkHeartbeat(call) => beat(&call.node, Role::Chunkserver),
-            Body::BlockHeartbeat(call) => beat(&call.node, Role::Blockserver),
-            Body::ClientHeartbeat(call) if call.gateway => beat(&call.node, Role::Gateway),
+            Body::ChunkHeartbeat(call) => of_heartbeat(&call.node, Role::Chunkserver),
+            Body::BlockHeartbeat(call) => of_heartbeat(&call.node, Role::Blockserver),
+            Body::ClientHeartbeat(call) if call.gateway => of_heartbeat(&call.node, Role::Gateway),
             Body::SyncArchive(call) => Some((&call.node, Some(Role::Chunkserver))),
             Body::Report(call) => Some((&call.node, None)),
             Body::OpenSegment(call) => Some((&call.node, Some(Role::Blockserver))),
@@ -72,9 +72,9 @@ impl stored::Node {
 impl<C: Consensus> Leader<C> {
     /// Refuses a request that acts for a node which is not `caller`'s. Returns whether the request
     /// was verified to act for one of `caller`'s nodes.
-    pub(super) fn check_speaker(&self, caller: &Principal, body: &Body) -> Answer<bool> {
-        let verdict = self.consensus.read(|state| {
-            let (name, role) = state.speaker(body).filter(|_| state.level() > Level::FIRST)?;
+    pub(super) fn check_acting_node(&self, caller: &Principal, body: &Body) -> ApiResult<bool> {
+        let result = self.consensus.read(|state| {
+            let (name, role) = state.acting_node(body).filter(|_| state.level() > Level::FIRST)?;
             let is_shared = || {
                 !state.nodes.contains_key(&caller.name)
                     && !state.cluster.removed_nodes.contains(&caller.name)
@@ -85,9 +85,9 @@ impl<C: Consensus> Leader<C> {
                     Some(node) => node.admits(&caller.name, role, is_shared),
                     None => is_shared(),
                 };
-            Some(if is_own { Ok(()) } else { Err(tame(name)) })
+            Some(if is_own { Ok(()) } else { Err(sanitize(name)) })
         });
-        let Some(Err(name)) = verdict else { return Ok(verdict.is_some()) };
+        let Some(Err(name)) = result else { return Ok(result.is_some()) };
         let message = format!(
             "{caller} is not for the node {name:?}; give that node a credential of its own name, \
              or of the name that it joined with"
@@ -99,7 +99,7 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Records the credential of a process whose heartbeat has been accepted.
-    pub(super) async fn bind(&self, caller: &Principal, node: &str, role: Role) -> Answer<()> {
+    pub(super) async fn bind(&self, caller: &Principal, node: &str, role: Role) -> ApiResult<()> {
         let is_due = self.consensus.read(|state| {
             let known = state.nodes.get(node).filter(|known| known.process(role).is_some());
             known.is_some_and(|it| it.credentials.get(&role.into()) != Some(&caller.name))

@@ -3,29 +3,29 @@
 mod admin;
 mod archive;
 mod attachments;
-mod avoided;
+mod avoided_disks;
+mod background;
 mod blacklist;
 mod capabilities;
+mod complaints;
 mod departure;
-mod disk_copies;
-mod duties;
+mod disk_clones;
 mod events;
+mod forecast;
 mod heartbeats;
 mod identity;
-mod outlook;
-mod pacing;
 mod partitions;
 mod recovery;
 mod removal;
 mod reports;
-mod restoration;
+mod restore;
 mod routes;
 mod scrub;
 mod segments;
+mod slicing;
 mod stale_disks;
 mod status;
 mod stopping;
-mod suspects;
 mod totals;
 mod upgrade;
 mod volumes;
@@ -42,16 +42,16 @@ use cairn_protocol::{
     ClusterId, DiskId, Level, SegmentId,
     pb::{self, reply::Body as Reply, request::Body as Request},
 };
-use cairn_security::{Principal, Role, Signer};
+use cairn_security::{CapabilitySigner, Principal, Role};
 use futures_util::future::{Either, select};
 use tokio::sync::Notify;
 
 use self::archive::durability::Durability;
 use crate::{
-    Consensus, Need, NotLeader, Settings, State,
-    block_master::{Usage, owners::Homes},
-    chunk_master::Monitor,
-    failure::{Answer, Code, failure, refuse},
+    Consensus, NotLeader, Permission, Settings, State,
+    block_master::{Usage, owners::PreferredNodes},
+    chunk_master::ChunkMonitor,
+    failure::{ApiResult, Code, failure, refuse},
     history::mix,
     level::stored_level,
     liveness::Liveness,
@@ -60,7 +60,7 @@ use crate::{
 };
 
 /// How many dirty chunks each access to the state examines. The rest wait: see [`slicing`].
-const REVIEW_MAX: usize = 64;
+const EXAMINE_MAX: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
@@ -79,8 +79,8 @@ pub struct Leader<C> {
     started: Cell<bool>,
     phase: Cell<Phase>,
     phase_changed: Notify,
-    soft: RefCell<Soft>,
-    recovery: RefCell<recovery::Recovery>,
+    soft: RefCell<SoftState>,
+    recovery: RefCell<recovery::MetadataRecovery>,
     /// In turn: there may be something to send to the archive's disks; a disk has reported; a disk
     /// waits for a snapshot.
     archive_work: Notify,
@@ -91,47 +91,47 @@ pub struct Leader<C> {
     turns: tokio::sync::Mutex<usize>,
     /// Serializes forced removals, drains and maintenance, or two could rely on each other's node.
     removals: tokio::sync::Mutex<()>,
-    recorded: tokio::sync::Mutex<events::Recorded>,
+    recorded: tokio::sync::Mutex<events::RecordedConditions>,
 }
 
 /// What the leader keeps in memory only. The next leader learns it again from the nodes.
-struct Soft {
+struct SoftState {
     liveness: Liveness,
     archive: archive::Archive,
     releases: upgrade::Releases,
-    signer: Option<Rc<Signer>>,
-    monitor: Monitor,
+    signer: Option<Rc<CapabilitySigner>>,
+    monitor: ChunkMonitor,
     usage: Usage,
-    observed: reports::Observed,
+    io_stats: reports::ReportedStats,
     scrubs: scrub::Scrubs,
-    disk_copies: disk_copies::DiskCopies,
+    disk_clones: disk_clones::DiskClones,
     chunk_sessions: BTreeMap<String, heartbeats::ChunkSession>,
     block_sessions: BTreeMap<String, heartbeats::BlockSession>,
     /// Added to a segment's revision. It changes when the owner has another chunk to seal or empty.
-    nudges: BTreeMap<SegmentId, u64>,
+    revision_offsets: BTreeMap<SegmentId, u64>,
     /// Makes digests differ from other leaders'.
     salt: u64,
-    disk_routes: routes::Routes,
+    disk_routes: routes::DiskRoutes,
     /// The cached share of free space, and when it was computed.
     free_permille: Option<(Duration, u32)>,
     /// New segments whose first owner is being committed.
     activating: Vec<(SegmentId, Owner)>,
-    homes: Homes,
-    escapes: partitions::Escapes,
+    preferred_nodes: PreferredNodes,
+    partition_moves: partitions::PartitionMoves,
     /// Nodes whose segments are being moved.
     evacuating: BTreeSet<String>,
     /// Too few masters answer, so another master may be the leader.
-    doubtful: bool,
+    lacks_quorum: bool,
     /// Problems that only heartbeats show, and when each was last seen.
     notices: BTreeMap<String, Duration>,
     /// By name and address: when a process first claimed the name of a node that counts as up.
-    newcomers: BTreeMap<(String, String), Duration>,
+    name_claims: BTreeMap<(String, String), Duration>,
 }
 
 /// The committed state and the soft state at one moment, consistent with each other.
 struct View<'a> {
     state: &'a State,
-    soft: &'a mut Soft,
+    soft: &'a mut SoftState,
     settings: &'a Settings,
     now: Duration,
 }
@@ -152,19 +152,19 @@ fn superseded() -> pb::Failure {
 }
 
 impl View<'_> {
-    fn catch_up(&mut self, review_max: usize) {
+    fn catch_up(&mut self, examine_max: usize) {
         let Self { state, soft, settings, now } = self;
         soft.liveness.observe(state, settings, *now);
-        if soft.monitor.follow(state, &soft.liveness, *now) {
+        if soft.monitor.catch_up(state, &soft.liveness, *now) {
             (soft.disk_routes.is_current, soft.free_permille) = (false, None);
         }
-        soft.monitor.review(state, *now, review_max);
+        soft.monitor.examine_dirty(state, *now, examine_max);
         for chunk in soft.monitor.take_owner_requests() {
             for segment in
-                state.chunks.holders(chunk).iter().filter_map(|&id| state.blocks.segment(id))
+                state.chunks.referrers(chunk).iter().filter_map(|&id| state.blocks.segment(id))
             {
-                let nudge = soft.nudges.entry(segment.id()).or_insert(soft.salt);
-                *nudge = mix(*nudge, chunk.0);
+                let offset = soft.revision_offsets.entry(segment.id()).or_insert(soft.salt);
+                *offset = mix(*offset, chunk.0);
                 if let Some(session) = soft.block_sessions.get_mut(&segment.node) {
                     session.digest = None;
                 }
@@ -173,7 +173,9 @@ impl View<'_> {
     }
 
     fn revision(&self, segment: &stored::Segment) -> u64 {
-        segment.revision.wrapping_add(self.soft.nudges.get(&segment.id()).copied().unwrap_or(0))
+        segment
+            .revision
+            .wrapping_add(self.soft.revision_offsets.get(&segment.id()).copied().unwrap_or(0))
     }
 
     fn routes<'c>(
@@ -191,29 +193,29 @@ impl View<'_> {
 impl<C: Consensus> Leader<C> {
     pub fn new(consensus: C, mut settings: Settings) -> Self {
         settings.min_copies = settings.min_copies.clamp(2, 3);
-        let soft = Soft {
+        let soft = SoftState {
             liveness: Liveness::new(consensus.now()),
             archive: archive::Archive::new(consensus.random()),
             releases: upgrade::Releases::default(),
             signer: None,
-            monitor: Monitor::new(settings.clone(), consensus.random()),
+            monitor: ChunkMonitor::new(settings.clone(), consensus.random()),
             usage: Usage::default(),
-            observed: reports::Observed::new(consensus.now()),
+            io_stats: reports::ReportedStats::new(consensus.now()),
             scrubs: scrub::Scrubs::default(),
-            disk_copies: disk_copies::DiskCopies::default(),
+            disk_clones: disk_clones::DiskClones::default(),
             chunk_sessions: BTreeMap::new(),
             block_sessions: BTreeMap::new(),
-            nudges: BTreeMap::new(),
+            revision_offsets: BTreeMap::new(),
             salt: consensus.random(),
-            disk_routes: routes::Routes::default(),
+            disk_routes: routes::DiskRoutes::default(),
             free_permille: None,
             activating: Vec::new(),
-            homes: Homes::default(),
-            escapes: partitions::Escapes::default(),
+            preferred_nodes: PreferredNodes::default(),
+            partition_moves: partitions::PartitionMoves::default(),
             evacuating: BTreeSet::new(),
-            doubtful: false,
+            lacks_quorum: false,
             notices: BTreeMap::new(),
-            newcomers: BTreeMap::new(),
+            name_claims: BTreeMap::new(),
         };
         Self {
             consensus,
@@ -247,7 +249,7 @@ impl<C: Consensus> Leader<C> {
         pb::Reply { level, blank: self.consensus.read(State::is_blank), body }
     }
 
-    async fn dispatch(&self, caller: &Principal, request: pb::Request) -> Answer<Reply> {
+    async fn dispatch(&self, caller: &Principal, request: pb::Request) -> ApiResult<Reply> {
         self.start().await?;
         let (ours, theirs) = (self.consensus.read(State::cluster), ClusterId(request.cluster));
         self.check_lineage(theirs, request.lineage)?;
@@ -277,8 +279,8 @@ impl<C: Consensus> Leader<C> {
             upgrade::complete_v1_request(&mut body);
         }
         let (sender, arrived) = (upgrade::Releases::sender(&body), self.consensus.now());
-        let speaks_for_node = self.check_speaker(caller, &body)?;
-        self.consensus.read(|state| state.permit(caller, &body))?;
+        let acts_for_node = self.check_acting_node(caller, &body)?;
+        self.consensus.read(|state| state.check_permission(caller, &body))?;
         if !self.await_check(&body).await? {
             return self.serve(caller, body).await;
         }
@@ -286,7 +288,7 @@ impl<C: Consensus> Leader<C> {
         let served = self.while_serving(self.serve_durably(caller, body)).await;
         let reply = served.ok_or_else(NotLeader::default)??;
         if let Some(sender) = sender {
-            if speaks_for_node {
+            if acts_for_node {
                 self.bind(caller, &sender.0, sender.1).await?;
             }
             self.soft.borrow_mut().releases.hear(sender, release, arrived);
@@ -295,7 +297,7 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Refuses a process whose state was made invalid by a metadata recovery or a restore.
-    fn check_lineage(&self, cluster: ClusterId, lineage: u64) -> Answer<()> {
+    fn check_lineage(&self, cluster: ClusterId, lineage: u64) -> ApiResult<()> {
         if self.consensus.read(|state| state.supersedes(cluster, lineage)) {
             return Err(superseded());
         }
@@ -310,9 +312,9 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Holds the reply back until the archive has the state that the reply reveals.
-    async fn serve_durably(&self, caller: &Principal, body: Request) -> Answer<Reply> {
+    async fn serve_durably(&self, caller: &Principal, body: Request) -> ApiResult<Reply> {
         let durability = Durability::of(&body);
-        if durability == Durability::Full && Need::of(&body) == Need::Admin {
+        if durability == Durability::Full && Permission::of(&body) == Permission::Admin {
             self.check_archivable()?;
         }
         let reply = self.serve(caller, body).await;
@@ -341,24 +343,26 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    async fn carry_out(&self, caller: &Principal, body: Request) -> Answer<Reply> {
+    async fn execute(&self, caller: &Principal, body: Request) -> ApiResult<Reply> {
         let done = |()| Reply::Done(pb::Done {});
         match body {
-            Request::Hello(_) => Ok(Reply::Welcome(self.consensus.read(|state| pb::Welcome {
-                cluster: state.cluster().0,
-                lineage: state.lineage(),
-                unix_ms: self.unix_ms() + 1,
-                blank: state.is_blank(),
-                superseded: state.superseded_clusters(),
-            }))),
+            Request::Hello(_) => {
+                Ok(Reply::HelloReply(self.consensus.read(|state| pb::HelloReply {
+                    cluster: state.cluster().0,
+                    lineage: state.lineage(),
+                    unix_ms: self.unix_ms() + 1,
+                    blank: state.is_blank(),
+                    superseded: state.superseded_clusters(),
+                })))
+            }
             Request::GetTrust(r) => Ok(Reply::Trust(self.consensus.read(|state| state.trust(r)))),
             Request::Revoke(r) => self.revoke(caller, r).await.map(done),
             Request::RotateKey(r) => self.rotate_key(r).await.map(done),
             Request::Authorize(r) => self.authorize(caller, r).await.map(Reply::Authorization),
-            Request::ChunkHeartbeat(r) => self.chunk_heartbeat(r).await.map(Reply::ChunkOrders),
-            Request::BlockHeartbeat(r) => self.block_heartbeat(r).await.map(Reply::BlockOrders),
+            Request::ChunkHeartbeat(r) => self.chunk_heartbeat(r).await.map(Reply::ChunkDirectives),
+            Request::BlockHeartbeat(r) => self.block_heartbeat(r).await.map(Reply::BlockDirectives),
             Request::ClientHeartbeat(r) => {
-                self.client_heartbeat(caller, r).await.map(Reply::ClientNews)
+                self.client_heartbeat(caller, r).await.map(Reply::ClientDirectives)
             }
             Request::Report(r) => self.report(caller, r).await.map(Reply::LinkRules),
             Request::SetLinks(r) => self.set_links(r).await.map(Reply::LinkRules),
@@ -396,16 +400,16 @@ impl<C: Consensus> Leader<C> {
             Request::SetDiskMode(r) => self.set_disk_mode(r).await.map(done),
             Request::RemoveDisk(r) => self.remove_disk(r).await.map(done),
             Request::AcceptStaleDisk(r) => self.accept_stale_disk(r).await.map(done),
-            Request::CheckRemoval(r) => self.check_removal(r).await.map(Reply::RemovalVerdict),
-            Request::CheckStop(r) => self.check_stop(r).await.map(Reply::StopVerdict),
+            Request::CheckRemoval(r) => self.check_removal(r).await.map(Reply::RemovalImpact),
+            Request::CheckStop(r) => self.check_stop(r).await.map(Reply::StopSafety),
             Request::Scrub(r) => self.scrub(r).await.map(Reply::ScrubProgress),
             Request::GetTotals(_) => self.totals().await.map(Reply::Sla),
-            Request::GetRestoration(_) => self.restoration().await.map(Reply::Restoration),
+            Request::GetRestoration(_) => self.restore_status().await.map(Reply::RestoreStatus),
             Request::AcceptRestored(r) => self.accept_restored(r).await.map(done),
-            Request::FinishRestoration(_) => self.finish_restoration().await.map(done),
-            Request::SyncArchive(r) => self.sync_archive(r).await.map(Reply::ArchiveOrders),
-            Request::GetRecovery(_) => Ok(Reply::Recovery(self.recovery_report())),
-            Request::Recover(r) => self.recover(&r).map(Reply::Recovery),
+            Request::FinishRestoration(_) => self.finish_restore().await.map(done),
+            Request::SyncArchive(r) => self.sync_archive(r).await.map(Reply::ArchiveDirectives),
+            Request::GetRecovery(_) => Ok(Reply::MetadataRecovery(self.recovery_report())),
+            Request::Recover(r) => self.recover(&r).map(Reply::MetadataRecovery),
             Request::GetUpgrade(_) => self.get_upgrade().await.map(Reply::Upgrade),
             Request::FinishUpgrade(_) => self.finish_upgrade().await.map(Reply::Upgrade),
             Request::GetBackup(_) => {
@@ -417,7 +421,7 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    async fn start(&self) -> Answer<()> {
+    async fn start(&self) -> ApiResult<()> {
         if self.started.get() {
             return Ok(());
         }
@@ -431,7 +435,7 @@ impl<C: Consensus> Leader<C> {
         }
         if !self.started.replace(true) {
             self.soft.borrow_mut().liveness.restart_clocks(self.consensus.now());
-            self.soft.borrow_mut().archive.newcomer_at = self.consensus.now();
+            self.soft.borrow_mut().archive.new_disk_at = self.consensus.now();
             self.skip_needless_check();
         }
         Ok(())
@@ -442,14 +446,17 @@ impl<C: Consensus> Leader<C> {
         self.consensus.read(|state| {
             let soft = &mut *self.soft.borrow_mut();
             let mut view = View { state, soft, settings: &self.settings, now };
-            view.catch_up(REVIEW_MAX);
+            view.catch_up(EXAMINE_MAX);
             look(&mut view)
         })
     }
 
     /// Awaits a call that needs a quorum. Nodes leave a leader without a quorum to look for
     /// another, so their silence during a failed or slow call does not count.
-    async fn with_quorum<T>(&self, wait: impl Future<Output = Result<T, NotLeader>>) -> Answer<T> {
+    async fn with_quorum<T>(
+        &self,
+        wait: impl Future<Output = Result<T, NotLeader>>,
+    ) -> ApiResult<T> {
         let began = self.consensus.now();
         let result = wait.await;
         let now = self.consensus.now();
@@ -459,22 +466,22 @@ impl<C: Consensus> Leader<C> {
         Ok(result?)
     }
 
-    async fn confirm(&self) -> Answer<()> {
+    async fn confirm(&self) -> ApiResult<()> {
         self.with_quorum(self.consensus.confirm_leadership()).await
     }
 
-    async fn commit(&self, action: Action) -> Answer<Issued> {
+    async fn commit(&self, action: Action) -> ApiResult<Issued> {
         self.commit_once(0, action).await
     }
 
-    async fn commit_once(&self, token: u64, action: Action) -> Answer<Issued> {
+    async fn commit_once(&self, token: u64, action: Action) -> ApiResult<Issued> {
         if self.phase.get() != Phase::Serving {
             return Err(NotLeader::default().into());
         }
         self.propose(token, action).await
     }
 
-    async fn propose(&self, token: u64, action: Action) -> Answer<Issued> {
+    async fn propose(&self, token: u64, action: Action) -> ApiResult<Issued> {
         tracing::trace!(?action, "proposing");
         let level = action.new_level().unwrap_or_else(|| self.consensus.read(State::level));
         let command = COMMAND.encode(level, [stored::Command { token, action: Some(action) }]);

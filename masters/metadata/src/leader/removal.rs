@@ -7,10 +7,10 @@ use cairn_protocol::{
     pb::{self, check_removal::Target},
 };
 
-use super::{Leader, View, status::some_of};
+use super::{Leader, View, status::list_names};
 use crate::{
     Consensus,
-    failure::{Answer, Code, failure, refuse},
+    failure::{ApiResult, Code, failure, refuse},
     stored::{self, command::Action},
 };
 
@@ -23,13 +23,17 @@ impl View<'_> {
             Target::Node(node) => disks_of(node.as_str()).collect(),
             Target::Disk(disk) => BTreeSet::from([DiskId(*disk)]),
         };
-        let unheard = unheard.iter().map(String::as_str).chain(self.unheard());
+        let unheard = unheard.iter().map(String::as_str).chain(self.without_inventory());
         let doubtful = unheard.flat_map(disks_of).collect();
         let chunks = monitor.lost_without(state, &removed, &doubtful);
-        let holders = chunks.into_iter().flat_map(|chunk| {
-            state.chunks.holders(chunk).iter().filter(move |&&holder| state.needs(holder, chunk))
+        let referrers = chunks.into_iter().flat_map(|chunk| {
+            state
+                .chunks
+                .referrers(chunk)
+                .iter()
+                .filter(move |&&referrer| state.needs(referrer, chunk))
         });
-        let mut volumes: BTreeSet<_> = holders.map(|holder| holder.volume).collect();
+        let mut volumes: BTreeSet<_> = referrers.map(|referrer| referrer.volume).collect();
         // A segment recovery that waits for a replica has found that the others may not be enough.
         let is_awaited = |chunk: &stored::Chunk| {
             chunk.sealed_bytes.is_none() && chunk.disk_ids().any(|disk| removed.contains(&disk))
@@ -44,7 +48,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    async fn volumes_losing_data(&self, target: &Target) -> Answer<BTreeSet<String>> {
+    async fn volumes_losing_data(&self, target: &Target) -> ApiResult<BTreeSet<String>> {
         let node = if let Target::Node(node) = target { node } else { "" };
         let silent = self.hear_others(node).await?;
         Ok(self.view(|view| view.volumes_losing_data(target, &silent)))
@@ -53,10 +57,10 @@ impl<C: Consensus> Leader<C> {
     pub(super) async fn check_removal(
         &self,
         request: pb::CheckRemoval,
-    ) -> Answer<pb::RemovalVerdict> {
+    ) -> ApiResult<pb::RemovalImpact> {
         let nothing = || failure(Code::Invalid, "the request names no node or disk");
         let volumes = self.volumes_losing_data(&request.target.ok_or_else(nothing)?).await?;
-        Ok(pb::RemovalVerdict { volumes_losing_data: volumes.into_iter().collect() })
+        Ok(pb::RemovalImpact { volumes_losing_data: volumes.into_iter().collect() })
     }
 
     /// Commits `action`, which removes `target`, unless a volume that is not `accepted` would lose
@@ -67,7 +71,7 @@ impl<C: Consensus> Leader<C> {
         target: &Target,
         force: bool,
         accepted: &[String],
-    ) -> Answer<()> {
+    ) -> ApiResult<()> {
         if !force {
             return self.commit(action).await.map(drop);
         }
@@ -80,7 +84,7 @@ impl<C: Consensus> Leader<C> {
             let message = format!(
                 "{} would lose data of which no other disk that is up has a copy; bring the other \
                  copies back or wait for repair, or name each volume with --accept-loss",
-                some_of("volume", &volumes)
+                list_names("volume", &volumes)
             );
             return refuse(Code::InUse, message);
         }

@@ -8,8 +8,8 @@ use cairn_security::Principal;
 use super::{Leader, View, totals::Totals};
 use crate::{
     Consensus,
-    failure::{Answer, Code, check_name, failure, tame},
-    sla::{Complaints, Recent},
+    failure::{ApiResult, Code, check_name, failure, sanitize},
+    sla::{Complaints, RecentStats},
     stored::{self, command::Action, service_change::Change},
 };
 
@@ -19,30 +19,30 @@ const PEERS_MAX: usize = 128;
 const ALERTS_MAX: usize = 16;
 
 /// The soft state that concerns the quality of service.
-pub struct Observed {
-    pub volumes: Recent<u64>,
+pub struct ReportedStats {
+    pub volumes: RecentStats<u64>,
     /// By caller, by called node, and by whether the calls went to its ChunkServer.
-    pub links: Recent<(String, String, bool)>,
+    pub links: RecentStats<(String, String, bool)>,
     pub complaints: Complaints,
     pub totals: Totals,
     /// The calls to each ChunkServer since latencies were last compared, and when that was.
-    pub served: BTreeMap<String, pb::Figures>,
-    pub judged_at: Duration,
+    pub served: BTreeMap<String, pb::RequestStats>,
+    pub compared_at: Duration,
     /// The ChunkServers that were found slow, and until when that counts.
     pub slow: BTreeMap<String, Duration>,
     /// The topology stamp at which this cache was built, and node names by address.
     names: (Option<u64>, BTreeMap<String, String>),
 }
 
-impl Observed {
+impl ReportedStats {
     pub fn new(now: Duration) -> Self {
         Self {
-            volumes: Recent::new(now),
-            links: Recent::new(now),
+            volumes: RecentStats::new(now),
+            links: RecentStats::new(now),
             complaints: Complaints::default(),
             totals: Totals::default(),
             served: BTreeMap::new(),
-            judged_at: now,
+            compared_at: now,
             slow: BTreeMap::new(),
             names: (None, BTreeMap::new()),
         }
@@ -51,7 +51,7 @@ impl Observed {
 
 impl View<'_> {
     fn name_at(&mut self, address: &str) -> Option<String> {
-        let (stamp, names) = &mut self.soft.observed.names;
+        let (stamp, names) = &mut self.soft.io_stats.names;
         if stamp.replace(self.state.topology_stamp) != Some(self.state.topology_stamp) {
             let nodes = self.state.nodes.values();
             let all =
@@ -61,21 +61,21 @@ impl View<'_> {
         names.get(address).cloned()
     }
 
-    fn absorb_report(&mut self, report: &pb::Report) {
+    fn apply_report(&mut self, report: &pb::Report) {
         let from = &report.node;
         for alert in report.alerts.iter().take(ALERTS_MAX) {
-            self.notice(format!("On {from}, {}; see `cairn events`.", tame(alert)));
+            self.notice(format!("On {from}, {}; see `cairn events`.", sanitize(alert)));
         }
         for link in report.links.iter().filter(|_| self.state.nodes.contains_key(from)) {
-            let (Some(to), Some(figures)) = (self.name_at(&link.address), &link.figures) else {
+            let (Some(to), Some(stats)) = (self.name_at(&link.address), &link.stats) else {
                 continue;
             };
-            let observed = &mut self.soft.observed;
+            let observed = &mut self.soft.io_stats;
             if link.chunks && self.state.process(from, stored::Role::Blockserver).is_some() {
-                observed.served.entry(to.clone()).or_default().add(figures);
+                observed.served.entry(to.clone()).or_default().add(stats);
             }
-            observed.totals.add_calls(&to, link.chunks, figures, self.now);
-            observed.links.add((from.clone(), to, link.chunks), figures);
+            observed.totals.add_calls(&to, link.chunks, stats, self.now);
+            observed.links.add((from.clone(), to, link.chunks), stats);
         }
     }
 
@@ -88,10 +88,10 @@ impl View<'_> {
             });
             stored::Event {
                 unix_ms: unix_ms.saturating_sub(event.age_ms),
-                kind: tame(&event.kind),
+                kind: sanitize(&event.kind),
                 node: report.node.clone(),
                 peers: peers.collect(),
-                reason: tame(&event.reason),
+                reason: sanitize(&event.reason),
                 token: report.token,
             }
         };
@@ -106,22 +106,22 @@ impl View<'_> {
     }
 
     fn sla(&self) -> pb::Sla {
-        let observed = &self.soft.observed;
-        let row = |from: &str, name: &str, role: &str, figures| pb::sla::Row {
+        let observed = &self.soft.io_stats;
+        let row = |from: &str, name: &str, role: &str, stats| pb::sla::Row {
             from: from.to_owned(),
             name: name.to_owned(),
             role: role.to_owned(),
-            figures: Some(figures),
+            stats: Some(stats),
             as_of_ms: 0,
         };
-        let volumes = observed.volumes.rows().filter_map(|(&id, figures)| {
-            Some(row("", &self.state.blocks.volume(VolumeId(id)).ok()?.name, "", figures))
+        let volumes = observed.volumes.rows().filter_map(|(&id, stats)| {
+            Some(row("", &self.state.blocks.volume(VolumeId(id)).ok()?.name, "", stats))
         });
-        let (mut links, mut nodes) = (Vec::new(), BTreeMap::<_, pb::Figures>::new());
-        for ((from, to, chunks), figures) in observed.links.rows() {
+        let (mut links, mut nodes) = (Vec::new(), BTreeMap::<_, pb::RequestStats>::new());
+        for ((from, to, chunks), stats) in observed.links.rows() {
             let role = if *chunks { "chunkserver" } else { "blockserver" };
-            nodes.entry((to, role)).or_default().add(&figures);
-            links.push(row(from, to, role, figures));
+            nodes.entry((to, role)).or_default().add(&stats);
+            links.push(row(from, to, role, stats));
         }
         let span = self.now.saturating_sub(observed.links.since());
         pb::Sla {
@@ -138,12 +138,12 @@ impl<C: Consensus> Leader<C> {
         self.consensus.unix_time().as_millis().try_into().unwrap_or(u64::MAX)
     }
 
-    pub(super) async fn change_service(&self, token: u64, change: Change) -> Answer<()> {
+    pub(super) async fn change_service(&self, token: u64, change: Change) -> ApiResult<()> {
         let command = stored::ServiceChange { unix_ms: self.unix_ms(), change: Some(change) };
         self.commit_once(token, Action::ServiceChange(command)).await.map(drop)
     }
 
-    pub(super) async fn record(&self, events: Vec<stored::Event>) -> Answer<()> {
+    pub(super) async fn record(&self, events: Vec<stored::Event>) -> ApiResult<()> {
         if events.is_empty() {
             return Ok(());
         }
@@ -155,7 +155,7 @@ impl<C: Consensus> Leader<C> {
         &self,
         caller: &Principal,
         mut report: pb::Report,
-    ) -> Answer<pb::LinkRules> {
+    ) -> ApiResult<pb::LinkRules> {
         check_name("node", &report.node)?;
         // A gateway with a client's credential may report only its calls to BlockServers. Those
         // stats are not stored, and no decision depends on them.
@@ -166,19 +166,20 @@ impl<C: Consensus> Leader<C> {
         let unix_ms = self.unix_ms();
         self.record(self.view(|view| view.events_of(&report, unix_ms))).await?;
         Ok(self.view(|view| {
-            view.absorb_report(&report);
+            view.apply_report(&report);
             view.link_rules(|rule| rule.to.is_empty() || rule.to == report.node)
         }))
     }
 
-    pub(super) async fn set_links(&self, request: pb::SetLinks) -> Answer<pb::LinkRules> {
+    pub(super) async fn set_links(&self, request: pb::SetLinks) -> ApiResult<pb::LinkRules> {
         let rule = request.rule.ok_or_else(|| failure(Code::Invalid, "the request has no rule"))?;
-        let rule = stored::LinkRule { from: tame(&rule.from), to: tame(&rule.to), tcp: rule.tcp };
+        let rule =
+            stored::LinkRule { from: sanitize(&rule.from), to: sanitize(&rule.to), tcp: rule.tcp };
         self.change_service(request.token, Change::SetLinks(rule)).await?;
         Ok(self.view(|view| view.link_rules(|_| true)))
     }
 
-    pub(super) async fn sla(&self) -> Answer<pb::Sla> {
+    pub(super) async fn sla(&self) -> ApiResult<pb::Sla> {
         self.confirm().await?;
         Ok(self.view(|view| view.sla()))
     }

@@ -11,13 +11,13 @@ const VERSIONS_MAX: usize = 8;
 
 /// The latest versions of the table of disk routes.
 #[derive(Default)]
-pub(super) struct Routes {
+pub(super) struct DiskRoutes {
     pub is_current: bool,
     /// Each with its digest, the newest first.
     versions: VecDeque<(u64, Vec<pb::DiskRoute>)>,
 }
 
-impl Routes {
+impl DiskRoutes {
     pub fn update(&mut self, table: Vec<pb::DiskRoute>) {
         self.is_current = true;
         if self.versions.front().is_none_or(|(_, newest)| *newest != table) {
@@ -28,9 +28,9 @@ impl Routes {
     }
 
     /// Adds the routes that a BlockServer lacks, given that its table has the digest `known`.
-    pub fn tell(&self, known: u64, orders: &mut pb::BlockOrders) {
+    pub fn add_missing(&self, known: u64, directives: &mut pb::BlockDirectives) {
         let Some((digest, newest)) = self.versions.front() else { return };
-        orders.disks_digest = *digest;
+        directives.disks_digest = *digest;
         if *digest == known {
             return;
         }
@@ -39,10 +39,10 @@ impl Routes {
         match self.versions.iter().find(|(digest, old)| *digest == known && has_same_disks(old)) {
             Some((_, old)) => {
                 let changed = newest.iter().zip(old).filter(|(new, old)| new != old);
-                orders.disks = changed.map(|(new, _)| new.clone()).collect();
-                orders.disks_are_changes = true;
+                directives.disks = changed.map(|(new, _)| new.clone()).collect();
+                directives.disks_are_changes = true;
             }
-            None => orders.disks.clone_from(newest),
+            None => directives.disks.clone_from(newest),
         }
     }
 }
@@ -53,14 +53,14 @@ mod tests {
 
     #[test]
     fn only_changes_are_sent_while_the_disks_stay_the_same() {
-        let mut routes = Routes::default();
+        let mut routes = DiskRoutes::default();
         let mut step = |disks: u64, slow: u64, known: u64| {
             let route = |id| pb::DiskRoute { id, slow: id == slow, ..Default::default() };
             routes.update((1..=disks).map(route).collect());
-            let mut orders = pb::BlockOrders::default();
-            routes.tell(known, &mut orders);
-            let sent: Vec<_> = orders.disks.iter().map(|route| route.id).collect();
-            (orders.disks_digest, (sent, orders.disks_are_changes))
+            let mut directives = pb::BlockDirectives::default();
+            routes.add_missing(known, &mut directives);
+            let sent: Vec<_> = directives.disks.iter().map(|route| route.id).collect();
+            (directives.disks_digest, (sent, directives.disks_are_changes))
         };
         let (first, sent) = step(3, 0, 0);
         assert_eq!(sent, (vec![1, 2, 3], false));

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use cairn_protocol::{pb, unit::UNIT_STRIDE};
 
-use super::{Leader, View, pacing::SLICE};
+use super::{Leader, View, slicing::SLICE_CHUNKS};
 use crate::{
     Consensus,
-    chunk_master::verdict::Harm,
-    failure::{Answer, Code, refuse},
+    chunk_master::diagnosis::ChunkHealth,
+    failure::{ApiResult, Code, refuse},
     stored::{self, Role, command::Action},
 };
 
@@ -23,7 +23,7 @@ pub struct Scrubs {
 }
 
 impl Scrubs {
-    pub fn absorb(&mut self, node: &str, instance: u64, report: pb::ScrubReport) {
+    pub fn apply_report(&mut self, node: &str, instance: u64, report: pb::ScrubReport) {
         let before = match self.servers.insert(node.to_owned(), (instance, report)) {
             Some((same, before)) if same == instance => before,
             Some(_) => pb::ScrubReport::default(),
@@ -54,10 +54,10 @@ impl View<'_> {
 
     fn scrub_so_far(&self, generation: u64) -> stored::ScrubResult {
         let holds_blocks = |id| self.state.chunks.get(id).is_none_or(|chunk| !chunk.is_parity());
-        let cases = self.soft.monitor.cases().filter(|&(id, _)| holds_blocks(id));
-        let lost = cases.map(|(_, case)| match case.verdict.harm {
-            Harm::LostBlocks(blocks) => blocks,
-            Harm::Lost => case.length_bytes / UNIT_STRIDE,
+        let items = self.soft.monitor.work_items().filter(|&(id, _)| holds_blocks(id));
+        let lost = items.map(|(_, item)| match item.diagnosis.health {
+            ChunkHealth::LostBlocks(blocks) => blocks,
+            ChunkHealth::Lost => item.length_bytes / UNIT_STRIDE,
             _ => 0,
         });
         stored::ScrubResult {
@@ -71,7 +71,7 @@ impl View<'_> {
 
     fn finished_scrub(&mut self) -> Option<stored::ScrubResult> {
         let generation = self.scrub_under_way()?;
-        self.catch_up(SLICE);
+        self.catch_up(SLICE_CHUNKS);
         let checked = |name: &String| {
             self.soft
                 .scrubs
@@ -79,25 +79,25 @@ impl View<'_> {
                 .get(name)
                 .is_some_and(|(_, r)| r.finished_generation >= generation)
         };
-        if !self.chunkservers(true).all(checked) || self.unheard().next().is_some() {
+        if !self.chunkservers(true).all(checked) || self.without_inventory().next().is_some() {
             return None;
         }
         let monitor = &self.soft.monitor;
-        let mended =
-            !monitor.has_backlog() && !monitor.cases().any(|(_, case)| case.verdict.damaged);
-        mended.then(|| self.scrub_so_far(generation))
+        let repaired =
+            !monitor.has_backlog() && !monitor.work_items().any(|(_, item)| item.diagnosis.damaged);
+        repaired.then(|| self.scrub_so_far(generation))
     }
 }
 
 impl<C: Consensus> Leader<C> {
-    pub(super) async fn finish_scrub(&self) -> Answer<()> {
+    pub(super) async fn finish_scrub(&self) -> ApiResult<()> {
         match self.view(|view| view.finished_scrub()) {
             Some(result) => self.commit(Action::FinishScrub(result)).await.map(drop),
             None => Ok(()),
         }
     }
 
-    pub(super) async fn scrub(&self, request: pb::Scrub) -> Answer<pb::ScrubProgress> {
+    pub(super) async fn scrub(&self, request: pb::Scrub) -> ApiResult<pb::ScrubProgress> {
         let generation = if request.generation == 0 {
             self.view(|view| {
                 if view.scrub_under_way().is_none() {

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch, SegmentId, code::Scheme, pb};
 
-use super::{Leader, Undo, View, suspects::Complaint, volumes::geometry};
+use super::{Leader, Undo, View, complaints::Complaint, volumes::geometry};
 use crate::{
     Consensus,
-    block_master::owners::Spread,
-    chunk_master::{Tier, kin::family, placement::Demand},
-    failure::{Answer, Code, failure, refuse, tame},
+    block_master::owners::OwnerPlanner,
+    chunk_master::{ReserveTier, placement::PlacementRequest, siblings::with_siblings},
+    failure::{ApiResult, Code, failure, refuse, sanitize},
     stored::{
         self, Owner, Purpose, Role, Shortage,
         assign::Move,
@@ -19,46 +19,46 @@ use crate::{
 };
 
 /// How often a waiting request checks its condition.
-pub(super) const POLL: Duration = Duration::from_millis(10);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A writer does not wait for GC to free less than this fraction of the usable space.
 const WORTHWHILE_DIVISOR: u64 = 500;
 
-fn key(segment: Option<pb::SegmentKey>) -> Answer<SegmentId> {
+fn key(segment: Option<pb::SegmentKey>) -> ApiResult<SegmentId> {
     segment.map(Into::into).ok_or_else(|| failure(Code::Invalid, "the request names no segment"))
 }
 
 impl<'a> View<'a> {
     /// A planner over the BlockServers that are up and pass `admit`.
-    pub(super) fn spread(&self, admit: impl Fn(&stored::Node) -> bool) -> Spread<'a> {
+    pub(super) fn owner_planner(&self, admit: impl Fn(&stored::Node) -> bool) -> OwnerPlanner<'a> {
         let nodes = self.state.nodes.values();
         let up = nodes.filter(|n| self.soft.liveness.is_up(&n.name, Role::Blockserver) && admit(n));
         let threads =
             up.filter_map(|n| Some((n.name.clone(), n.process(Role::Blockserver)?.threads)));
-        let mut spread = Spread::new(&self.state.blocks, threads)
-            .with_homes(self.soft.homes.clone(), self.settings.near_segments);
+        let mut planner = OwnerPlanner::new(&self.state.blocks, threads)
+            .with_preferred(self.soft.preferred_nodes.clone(), self.settings.near_segments);
         for (id, owner) in &self.soft.activating {
             if self.state.blocks.segment(*id).is_none() {
-                spread.add(id.volume, owner);
+                planner.add(id.volume, owner);
             }
         }
-        spread
+        planner
     }
 
     /// A planner for segments without a live owner: over the BlockServers in service, or else all.
-    pub(super) fn rescuers(&self) -> Spread<'a> {
+    pub(super) fn failover_planner(&self) -> OwnerPlanner<'a> {
         let serves = |node: &stored::Node| self.state.takes_segments(node);
         let is_up = |node: &stored::Node| self.soft.liveness.is_up(&node.name, Role::Blockserver);
         let any_serves = self.state.nodes.values().any(|node| serves(node) && is_up(node));
-        self.spread(|node| serves(node) || !any_serves)
+        self.owner_planner(|node| serves(node) || !any_serves)
     }
 
-    fn segment_info(&self, id: SegmentId, epoch: Epoch) -> Answer<pb::SegmentInfo> {
-        let segment = self.state.blocks.segment_under(id, epoch)?;
+    fn segment_info(&self, id: SegmentId, epoch: Epoch) -> ApiResult<pb::SegmentInfo> {
+        let segment = self.state.blocks.segment_at_epoch(id, epoch)?;
         let mut info = self.state.segment_info(segment)?;
         for chunk in segment.chunks() {
-            let Some(verdict) = self.soft.monitor.verdict(chunk) else { continue };
-            info.please_seal.extend(verdict.please_seal.then_some(chunk.0));
-            info.please_empty.extend(verdict.please_empty.then_some(chunk.0));
+            let Some(diagnosis) = self.soft.monitor.diagnosis(chunk) else { continue };
+            info.chunks_to_seal.extend(diagnosis.needs_seal.then_some(chunk.0));
+            info.chunks_to_evacuate.extend(diagnosis.needs_evacuation.then_some(chunk.0));
         }
         info.revision = self.revision(segment);
         info.disks = self.routes(&info.chunks);
@@ -76,35 +76,36 @@ impl<'a> View<'a> {
         let usable_bytes = self.soft.monitor.capacity(self.state).usable_bytes;
         let worthwhile_bytes = (usable_bytes / WORTHWHILE_DIVISOR).max(minimum_bytes.into()).max(1);
         self.soft.usage.reclaimable_bytes() >= worthwhile_bytes
-            || self.soft.monitor.is_sweeping()
+            || self.soft.monitor.is_freeing_space()
             || self.state.blocks.owners().keys().any(|node| self.lacks_usage(node))
     }
 
     pub(super) fn copies_of(&self, id: SegmentId) -> usize {
-        self.state.blocks.volume(id.volume).map_or(3, |volume| volume.kept().copies()) as usize
+        self.state.blocks.volume(id.volume).map_or(3, |volume| volume.redundancy_type().copies())
+            as usize
     }
 
-    fn allocate(&mut self, id: SegmentId, wish: &pb::Allocate) -> Result<Allocation, Shortage> {
-        let (purpose, reserve_tier) = match wish.purpose() {
-            pb::ChunkPurpose::Log => (Purpose::Log, Tier::Trim),
-            pb::ChunkPurpose::Cold => (Purpose::Cold, Tier::Collection),
-            pb::ChunkPurpose::Checkpoint => (Purpose::Checkpoint, Tier::Essential),
+    fn allocate(&mut self, id: SegmentId, wanted: &pb::Allocate) -> Result<Allocation, Shortage> {
+        let (purpose, reserve_tier) = match wanted.purpose() {
+            pb::ChunkPurpose::Log => (Purpose::Log, ReserveTier::Trim),
+            pb::ChunkPurpose::Cold => (Purpose::Cold, ReserveTier::Gc),
+            pb::ChunkPurpose::Checkpoint => (Purpose::Checkpoint, ReserveTier::Essential),
         };
-        let tier = if wish.from_reserve { reserve_tier } else { Tier::Ordinary };
-        let (scheme, copies) = (wish.code.and_then(Scheme::of), self.copies_of(id));
-        let demand = Demand {
+        let tier = if wanted.from_reserve { reserve_tier } else { ReserveTier::Ordinary };
+        let (scheme, copies) = (wanted.code.and_then(Scheme::of), self.copies_of(id));
+        let request = PlacementRequest {
             copies: scheme.map_or(copies, Scheme::shards),
             min_copies: scheme.map_or(self.settings.min_copies, Scheme::shards),
-            wanted_bytes: wish.wanted_bytes.min(self.settings.chunk_max_bytes),
-            minimum_bytes: wish.minimum_bytes,
-            for_collection: purpose == Purpose::Cold,
-            avoid: &wish.avoid,
-            failing: &wish.failing,
+            wanted_bytes: wanted.wanted_bytes.min(self.settings.chunk_max_bytes),
+            minimum_bytes: wanted.minimum_bytes,
+            for_gc: purpose == Purpose::Cold,
+            avoid: &wanted.avoid,
+            failing: &wanted.failing,
             is_coded: scheme.is_some(),
         };
-        self.note_failing(id, &wish.failing);
-        let plan = match self.soft.monitor.plan(self.state, tier, &demand) {
-            Err(Shortage::Space) if self.expects_space(wish.minimum_bytes) => {
+        self.note_failing(id, &wanted.failing);
+        let plan = match self.soft.monitor.plan(self.state, tier, &request) {
+            Err(Shortage::Space) if self.expects_space(wanted.minimum_bytes) => {
                 Err(Shortage::SpaceForNow)
             }
             plan => plan,
@@ -120,7 +121,7 @@ impl<'a> View<'a> {
         };
         Ok(Allocation {
             purpose: purpose.into(),
-            granule_bytes: plan.granule_bytes,
+            alignment_bytes: plan.alignment_bytes,
             capacity_bytes: plan.capacity_bytes,
             claims: plan.disks.into_iter().map(claim).collect(),
             code: scheme.map(Into::into),
@@ -128,19 +129,19 @@ impl<'a> View<'a> {
     }
 
     /// Keeps other allocations out of this allocation's space while it is being committed.
-    fn promise(&mut self, allocation: &Allocation) -> Vec<(DiskId, u64)> {
+    fn reserve(&mut self, allocation: &Allocation) -> Vec<(DiskId, u64)> {
         let disks = allocation.claims.iter().filter_map(|c| self.state.chunks.disk(DiskId(c.disk)));
         let bytes = |disk: &stored::Disk| {
             (DiskId(disk.id), disk.footprint_bytes(allocation.capacity_bytes))
         };
-        let promised: Vec<_> = disks.map(|disk| bytes(&disk.record)).collect();
-        promised.iter().for_each(|&(disk, bytes)| self.soft.monitor.promise(disk, bytes));
-        promised
+        let reserved: Vec<_> = disks.map(|disk| bytes(&disk.record)).collect();
+        reserved.iter().for_each(|&(disk, bytes)| self.soft.monitor.reserve(disk, bytes));
+        reserved
     }
 
-    fn updated(&self, id: SegmentId, epoch: Epoch, serial: u64) -> Answer<pb::SegmentUpdated> {
+    fn updated(&self, id: SegmentId, epoch: Epoch, serial: u64) -> ApiResult<pb::SegmentUpdated> {
         use pb::segment_updated::Shortage as Reported;
-        let segment = self.state.blocks.segment_under(id, epoch)?;
+        let segment = self.state.blocks.segment_at_epoch(id, epoch)?;
         let Some(last) = segment.last_update.as_ref().filter(|last| last.serial == serial) else {
             return refuse(
                 Code::Invalid,
@@ -154,7 +155,7 @@ impl<'a> View<'a> {
             Shortage::Space => Reported::Space,
         };
         let allocated = self.state.chunk_info(ChunkId(last.allocated));
-        let others = family(self.state, ChunkId(last.allocated)).skip(1);
+        let others = with_siblings(self.state, ChunkId(last.allocated)).skip(1);
         let other_shards: Vec<_> =
             others.filter_map(|shard| self.state.chunk_info(shard)).collect();
         let disks = self.routes(allocated.iter().chain(&other_shards));
@@ -164,23 +165,26 @@ impl<'a> View<'a> {
 }
 
 impl<C: Consensus> Leader<C> {
-    pub(super) async fn open_segment(&self, request: pb::OpenSegment) -> Answer<pb::SegmentInfo> {
+    pub(super) async fn open_segment(
+        &self,
+        request: pb::OpenSegment,
+    ) -> ApiResult<pb::SegmentInfo> {
         let id = key(request.segment)?;
-        let owner = Some(Owner { node: tame(&request.node), thread: request.thread });
+        let owner = Some(Owner { node: sanitize(&request.node), thread: request.thread });
         let command = stored::OpenSegment { volume: id.volume.0, index: id.index, owner };
         let epoch = Epoch(self.commit(Action::OpenSegment(command)).await?);
         self.describe_segment(id, epoch).await
     }
 
     /// Takes turns: when a disk returns or a node is repaired, most segments' owners ask at once.
-    async fn describe_segment(&self, id: SegmentId, epoch: Epoch) -> Answer<pb::SegmentInfo> {
-        let count = |segment: &stored::Segment| segment.held.len() + segment.log.len();
+    async fn describe_segment(&self, id: SegmentId, epoch: Epoch) -> ApiResult<pb::SegmentInfo> {
+        let count = |segment: &stored::Segment| segment.retained.len() + segment.log.len();
         self.take_turn(self.consensus.read(|state| state.blocks.segment(id).map_or(0, count)))
             .await;
         self.view(|view| view.segment_info(id, epoch))
     }
 
-    pub(super) async fn get_segment(&self, request: pb::GetSegment) -> Answer<pb::SegmentInfo> {
+    pub(super) async fn get_segment(&self, request: pb::GetSegment) -> ApiResult<pb::SegmentInfo> {
         let id = key(request.segment)?;
         self.confirm().await?;
         self.describe_segment(id, Epoch(request.epoch)).await
@@ -189,14 +193,14 @@ impl<C: Consensus> Leader<C> {
     pub(super) async fn update_segment(
         &self,
         request: pb::UpdateSegment,
-    ) -> Answer<pb::SegmentUpdated> {
+    ) -> ApiResult<pb::SegmentUpdated> {
         let (id, epoch, serial) = (key(request.segment)?, Epoch(request.epoch), request.serial);
         let frees_space =
             !request.seal.is_empty() || !request.discard.is_empty() || request.checkpoint.is_some();
         let seal = |s: pb::Seal| Seal {
             chunk: s.chunk,
             length_bytes: s.length_bytes,
-            whole_on: s.whole_on,
+            complete_on: s.complete_on,
         };
         let mut command = stored::UpdateSegment {
             volume: id.volume.0,
@@ -213,36 +217,36 @@ impl<C: Consensus> Leader<C> {
             }),
             ..Default::default()
         };
-        let mut promised = Vec::new();
-        if let Some(wish) = &request.allocate {
-            if wish.minimum_bytes > CHUNK_MAX_BYTES
-                || pb::ChunkPurpose::try_from(wish.purpose).is_err()
+        let mut reserved = Vec::new();
+        if let Some(wanted) = &request.allocate {
+            if wanted.minimum_bytes > CHUNK_MAX_BYTES
+                || pb::ChunkPurpose::try_from(wanted.purpose).is_err()
             {
                 let message =
                     format!("a chunk needs a known purpose and at most {CHUNK_MAX_BYTES} bytes");
                 return refuse(Code::Invalid, message);
             }
-            let is_cold = wish.purpose() == pb::ChunkPurpose::Cold;
-            if wish.code.is_some_and(|code| !is_cold || Scheme::of(code).is_none()) {
+            let is_cold = wanted.purpose() == pb::ChunkPurpose::Cold;
+            if wanted.code.is_some_and(|code| !is_cold || Scheme::of(code).is_none()) {
                 return refuse(Code::Invalid, "only cold chunks are coded, and in a known code");
             }
-            self.check_avoided(id, &wish.avoid).await?;
-            self.view(|view| match view.allocate(id, wish) {
-                Ok(allocation) => promised = view.promise(command.allocation.insert(allocation)),
+            self.check_avoided(id, &wanted.avoid).await?;
+            self.view(|view| match view.allocate(id, wanted) {
+                Ok(allocation) => reserved = view.reserve(command.allocation.insert(allocation)),
                 Err(Shortage::Space) if frees_space => command.set_shortage(Shortage::SpaceForNow),
                 Err(shortage) => command.set_shortage(shortage),
             });
         }
-        let promise = Undo(|| {
+        let reservation = Undo(|| {
             let monitor = &mut self.soft.borrow_mut().monitor;
-            promised.iter().for_each(|&(disk, bytes)| monitor.redeem(disk, bytes));
+            reserved.iter().for_each(|&(disk, bytes)| monitor.unreserve(disk, bytes));
         });
         self.commit(Action::UpdateSegment(command)).await?;
-        drop(promise);
+        drop(reservation);
         self.view(|view| view.updated(id, epoch, serial))
     }
 
-    pub(super) async fn place_copy(&self, request: pb::PlaceCopy) -> Answer<pb::DiskRoute> {
+    pub(super) async fn place_copy(&self, request: pb::PlaceCopy) -> ApiResult<pb::DiskRoute> {
         let (id, chunk) = (key(request.segment)?, ChunkId(request.chunk));
         let nowhere = || {
             let message =
@@ -252,7 +256,10 @@ impl<C: Consensus> Leader<C> {
         self.confirm().await?;
         let disk = self.view(|view| {
             let record = view.state.unsealed_chunk(id, Epoch(request.epoch), chunk)?;
-            view.soft.monitor.place_beside(view.state, record, &request.beside).ok_or_else(nowhere)
+            view.soft
+                .monitor
+                .place_extra_replica(view.state, record, &request.existing_disks)
+                .ok_or_else(nowhere)
         })?;
         let (volume, index, epoch) = (id.volume.0, id.index, request.epoch);
         let command = stored::PlaceCopy { volume, index, epoch, chunk: chunk.0, disk: disk.0 };
@@ -260,7 +267,7 @@ impl<C: Consensus> Leader<C> {
         self.view(|view| view.soft.monitor.route(view.state, disk)).ok_or_else(nowhere)
     }
 
-    pub(super) async fn locate(&self, request: pb::Locate) -> Answer<pb::SegmentRoute> {
+    pub(super) async fn locate(&self, request: pb::Locate) -> ApiResult<pb::SegmentRoute> {
         let id = key(request.segment)?;
         self.confirm().await?;
         let owner = self.view(|view| {
@@ -279,20 +286,21 @@ impl<C: Consensus> Leader<C> {
             None => {}
             Some(node) => {
                 if let Some(complaint) = Complaint::against(&node, &request) {
-                    self.examine(&node, complaint).await;
+                    self.check_complaint(&node, complaint).await;
                 }
                 self.fail_over(&node).await?;
-                if node == request.cut_off {
-                    self.escape(id, &node, &request.unreached_disks).await?;
+                if node == request.partitioned {
+                    self.move_from_partition(id, &node, &request.unreached_disks).await?;
                 }
             }
         }
         self.view(|view| view.state.blocks.volume(id.volume).map(|_| view.state.segment_route(id)))
     }
 
-    async fn activate(&self, id: SegmentId) -> Answer<()> {
+    async fn activate(&self, id: SegmentId) -> ApiResult<()> {
         let nobody = || failure(Code::Unavailable, "no blockserver is up; start one");
-        let entry = (id, self.view(|view| view.rescuers().choose(id.volume)).ok_or_else(nobody)?);
+        let entry =
+            (id, self.view(|view| view.failover_planner().choose(id.volume)).ok_or_else(nobody)?);
         self.soft.borrow_mut().activating.push(entry.clone());
         let _counted = Undo(|| self.soft.borrow_mut().activating.retain(|other| *other != entry));
         let first =
@@ -305,7 +313,7 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Moves all of a node's segments to other nodes, if the node is down and another is up.
-    pub(super) async fn fail_over(&self, node: &str) -> Answer<()> {
+    pub(super) async fn fail_over(&self, node: &str) -> ApiResult<()> {
         let is_dead = |view: &mut View| !view.soft.liveness.is_up(node, Role::Blockserver);
         let began = self.consensus.now();
         while self.view(|view| is_dead(view) && view.soft.evacuating.contains(node)) {
@@ -315,11 +323,11 @@ impl<C: Consensus> Leader<C> {
                     format!("the segments of {node} are still being moved"),
                 );
             }
-            self.consensus.sleep(POLL).await;
+            self.consensus.sleep(POLL_INTERVAL).await;
         }
         let moves = self.view(|view| {
             if is_dead(view) {
-                view.moves_from(node, view.rescuers(), usize::MAX)
+                view.moves_from(node, view.failover_planner(), usize::MAX)
             } else {
                 Vec::new()
             }

@@ -10,11 +10,11 @@ use cairn_protocol::{
     pb::{self, status::Health},
 };
 
-use super::{Leader, Phase, View, outlook::width_and_tolerance};
+use super::{Leader, Phase, View, forecast::width_and_tolerance};
 use crate::{
     Consensus, Member,
-    chunk_master::{domains::Domains, verdict::Harm},
-    failure::{Answer, tame},
+    chunk_master::{diagnosis::ChunkHealth, domains::Domains},
+    failure::{ApiResult, sanitize},
     stored::{self, Mode, Role, disk::Condition},
 };
 
@@ -25,7 +25,7 @@ pub(super) const FULL_PERMILLE: u32 = 980;
 const NAMES_MAX: usize = 8;
 
 /// "volume a", or "volumes a, b and 3 more".
-pub fn some_of(kind: &str, names: &BTreeSet<String>) -> String {
+pub fn list_names(kind: &str, names: &BTreeSet<String>) -> String {
     let shown = names.iter().take(NAMES_MAX).map(String::as_str).collect::<Vec<_>>().join(", ");
     match names.len() {
         1 => format!("{kind} {shown}"),
@@ -52,14 +52,14 @@ impl Findings {
     }
 
     /// `problem` gets the volumes' names in words.
-    fn affect(
+    fn add_for_volumes(
         &mut self,
         health: Health,
         volumes: BTreeSet<String>,
         problem: impl Fn(&str) -> String,
     ) {
         if !volumes.is_empty() {
-            self.add(health, problem(&some_of("volume", &volumes)));
+            self.add(health, problem(&list_names("volume", &volumes)));
             self.affected.extend(volumes);
         }
     }
@@ -67,7 +67,7 @@ impl Findings {
 
 impl View<'_> {
     /// The ChunkServers that count as up, but whose inventory this leader lacks.
-    pub(super) fn unheard(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn without_inventory(&self) -> impl Iterator<Item = &str> {
         self.state.nodes.keys().map(String::as_str).filter(|node| {
             let mut present =
                 self.state.chunks.disks_of(node).filter(|(_, d)| d.record.is_present());
@@ -84,11 +84,11 @@ impl View<'_> {
     pub(super) fn volumes_of(&self, chunks: impl Iterator<Item = ChunkId>) -> BTreeSet<String> {
         let ids: BTreeSet<_> = chunks
             .flat_map(|chunk| {
-                let holders = self.state.chunks.holders(chunk).iter();
+                let referrers = self.state.chunks.referrers(chunk).iter();
                 // The restore's status reports what a held volume lacks, with another remedy.
                 let counts =
                     move |&&id: &&_| self.state.needs(id, chunk) && !self.state.is_held(id);
-                holders.filter(counts).map(|id| id.volume)
+                referrers.filter(counts).map(|id| id.volume)
             })
             .collect();
         ids.into_iter().filter_map(|id| self.volume_name(id)).collect()
@@ -97,7 +97,7 @@ impl View<'_> {
     /// What keeps a drain from ending, as a clause that follows the count of what is left.
     fn drain_obstacle(&self, replicas: u64, segments: usize) -> &'static str {
         let can_own = |node: &stored::Node| {
-            node.can_stand_in() && self.soft.liveness.is_up(&node.name, Role::Blockserver)
+            node.can_be_fallback() && self.soft.liveness.is_up(&node.name, Role::Blockserver)
         };
         if segments > 0 && !self.state.nodes.values().any(can_own) {
             ", and waits for another blockserver"
@@ -255,13 +255,13 @@ impl View<'_> {
                 name: name.clone(),
                 up: true,
                 address: address.clone(),
-                version: release.iter().map(|release| tame(&release.version)).collect(),
+                version: release.iter().map(|release| sanitize(&release.version)).collect(),
                 ..Default::default()
             });
             node.roles.insert(0, "master".to_owned());
             node.up &= up;
             for problem in problems {
-                findings.add(Health::Degraded, format!("Master {name} {}.", tame(problem)));
+                findings.add(Health::Degraded, format!("Master {name} {}.", sanitize(problem)));
             }
             if !up && problems.is_empty() {
                 let remedy = match node.mode() {
@@ -273,7 +273,7 @@ impl View<'_> {
                 findings.add(Health::Degraded, format!("Master {name} is down; {remedy}."));
             }
         }
-        for node in self.unheard() {
+        for node in self.without_inventory() {
             findings.add(
                 Health::Degraded,
                 format!("Node {node} has not yet said what its disks hold; wait."),
@@ -302,7 +302,7 @@ impl View<'_> {
             ),
         };
         for nodes in shared.iter().take(NAMES_MAX) {
-            let nodes = some_of("Node", nodes);
+            let nodes = list_names("Node", nodes);
             findings.add(Health::Ok, format!("{nodes} run on one machine and {effect}; {remedy}."));
         }
     }
@@ -328,7 +328,7 @@ impl View<'_> {
         }
         let domains = self.soft.monitor.domains_in_service();
         let lacks_domains = |volume: &&stored::Volume| {
-            volume.kept().scheme().is_some_and(|scheme| scheme.shards() > domains)
+            volume.redundancy_type().scheme().is_some_and(|scheme| scheme.shards() > domains)
         };
         let uncoded = self.state.blocks.volumes().filter(lacks_domains);
         let uncoded: BTreeSet<_> = uncoded.map(|volume| volume.name.clone()).collect();
@@ -336,7 +336,7 @@ impl View<'_> {
             let problem = format!(
                 "New data of {} stays replicated, since {domains} failure domains are too few for \
                  its code; start, resume or add chunkservers.",
-                some_of("volume", &uncoded)
+                list_names("volume", &uncoded)
             );
             findings.add(Health::Ok, problem);
         }
@@ -358,7 +358,7 @@ impl View<'_> {
                 }
             }
         }
-        findings.affect(Health::Unavailable, gaps, |volumes| {
+        findings.add_for_volumes(Health::Unavailable, gaps, |volumes| {
             format!(
                 "Part of the log of {volumes} is missing, so reads of what was written before it \
                  fail; bring back the disks that held it, or run `cairn volume accept-loss NAME`."
@@ -381,31 +381,36 @@ impl View<'_> {
 
     /// Returns how many chunks are unhealthy, and how many of those cannot be read in full.
     fn check_chunks(&self, findings: &mut Findings) -> (u64, u64) {
-        let harmed = |picks: fn(Harm) -> bool| {
-            self.soft.monitor.endangered().filter(move |&(_, harm)| picks(harm)).map(|(id, _)| id)
+        let chunks_with = |picks: fn(ChunkHealth) -> bool| {
+            self.soft
+                .monitor
+                .unreadable()
+                .filter(move |&(_, health)| picks(health))
+                .map(|(id, _)| id)
         };
-        findings.affect(Health::Unavailable, self.volumes_of(harmed(|h| h == Harm::Lost)), |volumes| {
+        findings.add_for_volumes(Health::Unavailable, self.volumes_of(chunks_with(|h| h == ChunkHealth::Lost)), |volumes| {
             format!(
                 "Some data of {volumes} has no copy left, so reads of it fail; bring back a disk \
                  that held it, or run `cairn volume accept-loss NAME`."
             )
         });
-        findings.affect(
+        findings.add_for_volumes(
             Health::Unavailable,
-            self.volumes_of(harmed(|h| h == Harm::Unreachable)),
+            self.volumes_of(chunks_with(|h| h == ChunkHealth::Unreachable)),
             |volumes| {
                 format!("Some data of {volumes} is only on nodes that are down; start one of them.")
             },
         );
-        let holed = harmed(|harm| matches!(harm, Harm::LostBlocks(_)));
-        findings.affect(Health::Degraded, self.volumes_of(holed), |volumes| {
+        let with_lost_blocks = chunks_with(|health| matches!(health, ChunkHealth::LostBlocks(_)));
+        findings.add_for_volumes(Health::Degraded, self.volumes_of(with_lost_blocks), |volumes| {
             format!(
                 "Some blocks of {volumes} are damaged on every copy, so reads of them fail; \
                  overwrite them, or restore from a backup."
             )
         });
-        let degraded = self.soft.monitor.harmed();
-        let repairable = degraded - harmed(|harm| harm != Harm::Unreachable).count();
+        let degraded = self.soft.monitor.unhealthy();
+        let repairable =
+            degraded - chunks_with(|health| health != ChunkHealth::Unreachable).count();
         let lack = format!("Good copies are lacking for {}", count(repairable, "chunk"));
         match (repairable, self.soft.monitor.unplaceable()) {
             (0, 0) => {}
@@ -420,12 +425,12 @@ impl View<'_> {
                 findings.add(Health::Degraded, problem);
             }
         }
-        (degraded as u64, self.soft.monitor.endangered().len() as u64)
+        (degraded as u64, self.soft.monitor.unreadable().len() as u64)
     }
 
     pub(super) fn status(&self, members: &[Member], unix_s: u64) -> pb::Status {
         let (mut findings, monitor) = (Findings::default(), &self.soft.monitor);
-        if let Some((health, problem, held)) = self.restoration_problem() {
+        if let Some((health, problem, held)) = self.restore_problem() {
             findings.add(health, problem);
             findings.affected.extend(held);
         }
@@ -433,7 +438,7 @@ impl View<'_> {
         self.check_service(&mut findings);
         self.check_machines(&mut findings);
         self.archive_problems().into_iter().for_each(|it| findings.add(Health::Ok, it));
-        self.unused_copies().into_iter().for_each(|it| findings.add(Health::Ok, it));
+        self.unused_clones().into_iter().for_each(|it| findings.add(Health::Ok, it));
         let (chunks_degraded, chunks_unavailable) = self.check_chunks(&mut findings);
         let full_permille = 1000 - monitor.capacity(self.state).free_permille().min(1000);
         if full_permille >= WARN_FULL_PERMILLE {
@@ -446,19 +451,19 @@ impl View<'_> {
             findings.add(health, problem);
         }
         let capacity = monitor.nominal_capacity(self.state);
-        let (outlook, warning) = self.outlook(capacity.usable_bytes, unix_s);
+        let (forecast, warning) = self.forecast(capacity.usable_bytes, unix_s);
         findings.problems.extend(warning.map(|it| (Health::Ok, it)));
         let portable = nodes.iter().filter(|node| node.portable_driver && node.up);
         let portable: BTreeSet<_> = portable.map(|node| node.name.clone()).collect();
         if !portable.is_empty() {
             let problem = format!(
                 "The slower portable driver stands in for io_uring on {}; `cairn doctor` there says why.",
-                some_of("node", &portable)
+                list_names("node", &portable)
             );
             findings.add(Health::Ok, problem);
         }
         findings.problems.extend(self.unfinished_upgrade(members).map(|it| (Health::Ok, it)));
-        self.service_remarks().into_iter().for_each(|remark| findings.add(Health::Ok, remark));
+        self.service_problems().into_iter().for_each(|sentence| findings.add(Health::Ok, sentence));
         self.soft.notices.keys().for_each(|notice| findings.add(Health::Ok, notice.clone()));
         findings.problems.sort_by_key(|&(health, _)| std::cmp::Reverse(health));
 
@@ -487,7 +492,7 @@ impl View<'_> {
             failovers: self.state.cluster.failovers,
             restoring: self.state.is_restoring(),
             level: self.state.level().into(),
-            outlook: Some(outlook),
+            forecast: Some(forecast),
             nodes,
             masters: Vec::new(),
         }
@@ -496,13 +501,13 @@ impl View<'_> {
 
 impl<C: Consensus> Leader<C> {
     /// Gives a new leader a moment to hear from the nodes, and brings every diagnosis up to date.
-    pub(super) async fn settle(&self) -> Answer<()> {
+    pub(super) async fn await_reports(&self) -> ApiResult<()> {
         self.confirm().await?;
         let deadline = self.consensus.now() + self.settings.chunkserver_down_after / 2;
         let waits = |view: &mut View| {
             let mut owners = view.state.blocks.owners().keys();
             let usage_lacking = owners.any(|node| view.lacks_usage(node));
-            view.now < deadline && (usage_lacking || view.unheard().next().is_some())
+            view.now < deadline && (usage_lacking || view.without_inventory().next().is_some())
         };
         while self.view(waits) {
             self.consensus.sleep(self.settings.tick / 2).await;
@@ -511,10 +516,10 @@ impl<C: Consensus> Leader<C> {
         Ok(())
     }
 
-    pub(super) async fn status(&self) -> Answer<pb::Status> {
+    pub(super) async fn status(&self) -> ApiResult<pb::Status> {
         let is_serving = self.phase.get() == Phase::Serving;
         if is_serving {
-            self.settle().await?;
+            self.await_reports().await?;
         }
         let (members, unix_s) = (self.consensus.members(), self.unix_s());
         let mut status = self.view(|view| view.status(&members, unix_s));

@@ -4,17 +4,17 @@ use std::{collections::BTreeSet, time::Duration};
 
 use cairn_protocol::pb;
 
-use super::{Leader, View, outlook::width_and_tolerance, status::some_of};
+use super::{Leader, View, forecast::width_and_tolerance, status::list_names};
 use crate::{
     Consensus, Member,
-    failure::Answer,
+    failure::ApiResult,
     nodes::no_such_node,
     stored::{self, Mode, Role},
 };
 
 const SERVERS: [Role; 2] = [Role::Chunkserver, Role::Blockserver];
 /// How long a poll waits for every node to be heard. By default a dead node is down by then.
-pub(super) const ROLL_CALL: Duration = Duration::from_millis(2500);
+pub(super) const POLL_TIMEOUT: Duration = Duration::from_millis(2500);
 
 impl View<'_> {
     /// The other masters and servers that count as up, but have not been heard after `since`.
@@ -32,7 +32,7 @@ impl View<'_> {
     }
 
     /// The reasons why a node is not safe to stop.
-    fn objections(&self, name: &str, members: &[Member]) -> Vec<String> {
+    fn obstacles_to_stop(&self, name: &str, members: &[Member]) -> Vec<String> {
         let (state, monitor, liveness) = (self.state, &self.soft.monitor, &self.soft.liveness);
         let mut reasons = Vec::new();
         let staying = members.iter().filter(|member| member.up && member.name != name).count();
@@ -46,7 +46,8 @@ impl View<'_> {
         }
         if liveness.is_up(name, Role::Chunkserver) {
             let disks: BTreeSet<_> = state.chunks.disks_of(name).map(|(id, _)| id).collect();
-            let others = monitor.standings().filter(|(id, s)| s.writable && !disks.contains(id));
+            let others =
+                monitor.disk_statuses().filter(|(id, s)| s.writable && !disks.contains(id));
             let domains = others.map(|(_, s)| s.domain).collect::<BTreeSet<_>>().len();
             if domains < self.settings.min_copies {
                 reasons.push(format!(
@@ -55,17 +56,17 @@ impl View<'_> {
                 ));
             }
             let endangered =
-                monitor.cases().filter(|&case| monitor.would_endanger(state, case, &disks));
+                monitor.work_items().filter(|&item| monitor.would_endanger(state, item, &disks));
             let volumes = self.volumes_of(endangered.map(|(chunk, _)| chunk));
             if !volumes.is_empty() {
                 reasons.push(format!(
                     "Some data of {} would have one good copy or none; wait for repair.",
-                    some_of("volume", &volumes)
+                    list_names("volume", &volumes)
                 ));
             }
             let unheard =
                 |node: &str| format!("The masters do not know yet what {node} holds; ask again.");
-            reasons.extend(self.unheard().filter(|&node| node != name).map(unheard));
+            reasons.extend(self.without_inventory().filter(|&node| node != name).map(unheard));
         }
         let is_stopping = |node: &&stored::Node| {
             let shares = |role| liveness.is_up(name, role) && liveness.is_up(&node.name, role);
@@ -80,10 +81,10 @@ impl View<'_> {
         }
         let attached = state.blocks.volumes().filter(|volume| volume.holder == name);
         let attached: BTreeSet<_> = attached.map(|volume| volume.name.clone()).collect();
-        if !attached.is_empty() && liveness.holder_lives(name, self.settings, self.now) {
+        if !attached.is_empty() && liveness.is_holder_alive(name, self.settings, self.now) {
             reasons.push(format!(
                 "Clients use {} through it; disconnect them.",
-                some_of("volume", &attached)
+                list_names("volume", &attached)
             ));
         }
         reasons
@@ -98,13 +99,13 @@ impl View<'_> {
         silent: &BTreeSet<String>,
     ) -> Option<String> {
         let (state, monitor, liveness) = (self.state, &self.soft.monitor, &self.soft.liveness);
-        let is_resting = |node: &str| {
+        let is_out = |node: &str| {
             silent.contains(node)
                 || state.nodes.get(node).is_some_and(|it| it.mode() == Mode::Maintenance)
         };
         let stays = |node: &str, role| {
             node != name
-                && !is_resting(node)
+                && !is_out(node)
                 && liveness.is_up(node, role)
                 && !state.nodes[node].is_departing(role)
         };
@@ -120,7 +121,7 @@ impl View<'_> {
         let tolerance =
             self.redundancies_in_use().into_iter().map(|it| width_and_tolerance(it).1).min();
         let voters =
-            members.iter().filter(|it| it.up && it.name != name && !is_resting(&it.name)).count();
+            members.iter().filter(|it| it.up && it.name != name && !is_out(&it.name)).count();
         let obstacle = if stores && working.len() < self.settings.min_copies {
             let (needed, left) = (self.settings.min_copies, working.len());
             format!("writes need {needed} failure domains, and {left} would be left")
@@ -142,13 +143,12 @@ impl View<'_> {
             node.name != name
                 && SERVERS.iter().any(|&it| node.process(it).is_some() && !stays(&node.name, it))
         };
-        let masters =
-            members.iter().filter(|it| it.name != name && (!it.up || is_resting(&it.name)));
+        let masters = members.iter().filter(|it| it.name != name && (!it.up || is_out(&it.name)));
         let away = state.nodes.values().filter(is_away).map(|node| &node.name);
         let away: BTreeSet<_> = away.chain(masters.map(|it| &it.name)).cloned().collect();
         Some(match away.is_empty() {
             true => format!("{obstacle}; add a node first"),
-            false => format!("{obstacle}; start and resume {} first", some_of("node", &away)),
+            false => format!("{obstacle}; start and resume {} first", list_names("node", &away)),
         })
     }
 }
@@ -156,20 +156,20 @@ impl View<'_> {
 impl<C: Consensus> Leader<C> {
     /// A node that was stopped a moment ago still counts as up, so this waits until each node but
     /// `name` has been heard again or is declared down. Returns the nodes that are still neither.
-    pub(super) async fn hear_others(&self, name: &str) -> Answer<BTreeSet<String>> {
+    pub(super) async fn hear_others(&self, name: &str) -> ApiResult<BTreeSet<String>> {
         let began = self.consensus.now();
         let silent = || {
             let members = self.consensus.members();
             self.view(|view| view.silent(name, &members, began))
         };
-        while !silent().is_empty() && self.consensus.now() < began + ROLL_CALL {
+        while !silent().is_empty() && self.consensus.now() < began + POLL_TIMEOUT {
             self.consensus.sleep(self.settings.tick / 4).await;
         }
-        self.settle().await?;
+        self.await_reports().await?;
         Ok(silent())
     }
 
-    pub(super) async fn check_stop(&self, request: pb::CheckStop) -> Answer<pb::StopVerdict> {
+    pub(super) async fn check_stop(&self, request: pb::CheckStop) -> ApiResult<pb::StopSafety> {
         let name = &request.node;
         self.confirm().await?;
         let is_master = self.consensus.members().iter().any(|member| member.name == *name);
@@ -178,7 +178,7 @@ impl<C: Consensus> Leader<C> {
         }
         let silent = self.hear_others(name).await?;
         let members = self.consensus.members();
-        let mut reasons = self.view(|view| view.objections(name, &members));
+        let mut reasons = self.view(|view| view.obstacles_to_stop(name, &members));
         // A node in maintenance may be stopped at any moment.
         let with_maintenance = self.view(|view| {
             let mut others = view.state.nodes.values().filter(|node| node.name != *name);
@@ -189,6 +189,6 @@ impl<C: Consensus> Leader<C> {
             with_maintenance.map(|it| format!("With the nodes in maintenance away, {it}.")),
         );
         reasons.extend(silent.iter().map(|node| format!("Node {node} is silent; ask again.")));
-        Ok(pb::StopVerdict { safe: reasons.is_empty(), reasons })
+        Ok(pb::StopSafety { safe: reasons.is_empty(), reasons })
     }
 }

@@ -13,10 +13,10 @@ use cairn_protocol::{
     pb::{self, request::Body},
 };
 
-use super::{Leader, View, status::some_of, stopping::ROLL_CALL};
+use super::{Leader, View, status::list_names, stopping::POLL_TIMEOUT};
 use crate::{
     Consensus, Member,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     stored::{self, Role, command::Action},
 };
 
@@ -31,8 +31,8 @@ pub struct Releases(BTreeMap<(String, Role), (pb::Release, Duration)>);
 /// Release 0.1.0 does not distinguish a failing disk from an avoided one. Its BlockServer would
 /// never write again if each of its chunks were given a disk that hangs.
 pub(super) fn complete_v1_request(body: &mut Body) {
-    if let Body::UpdateSegment(pb::UpdateSegment { allocate: Some(wish), .. }) = body {
-        wish.failing.clone_from(&wish.avoid);
+    if let Body::UpdateSegment(pb::UpdateSegment { allocate: Some(wanted), .. }) = body {
+        wanted.failing.clone_from(&wanted.avoid);
     }
 }
 
@@ -40,16 +40,16 @@ impl Releases {
     /// The process that sent `request`, if that is a heartbeat.
     pub fn sender(request: &Body) -> Option<(String, Role)> {
         let (node, role) = match request {
-            Body::ChunkHeartbeat(beat) => (&beat.node, Role::Chunkserver),
-            Body::BlockHeartbeat(beat) => (&beat.node, Role::Blockserver),
-            Body::ClientHeartbeat(beat) => (&beat.node, Role::Gateway),
+            Body::ChunkHeartbeat(heartbeat) => (&heartbeat.node, Role::Chunkserver),
+            Body::BlockHeartbeat(heartbeat) => (&heartbeat.node, Role::Blockserver),
+            Body::ClientHeartbeat(heartbeat) => (&heartbeat.node, Role::Gateway),
             _ => return None,
         };
-        Some((tame(&node.as_ref()?.name), role))
+        Some((sanitize(&node.as_ref()?.name), role))
     }
 
     pub fn hear(&mut self, sender: (String, Role), release: pb::Release, at: Duration) {
-        self.0.insert(sender, (pb::Release { version: tame(&release.version), ..release }, at));
+        self.0.insert(sender, (pb::Release { version: sanitize(&release.version), ..release }, at));
     }
 
     pub fn forget_before(&mut self, time: Duration) {
@@ -84,7 +84,7 @@ impl Participant {
                  run `{removal}`."
             )),
             Some(release) if release.levels().contains(target) => None,
-            Some(release) => Some(tame(&release.too_old(title))),
+            Some(release) => Some(sanitize(&release.too_old(title))),
         }
     }
 }
@@ -114,7 +114,7 @@ impl View<'_> {
                 role: "master",
                 title: format!("Master {name}"),
                 release: release.clone().filter(|_| is_heard),
-                last_version: release.iter().map(|release| tame(&release.version)).collect(),
+                last_version: release.iter().map(|release| sanitize(&release.version)).collect(),
                 removal: format!("cairn master remove {name}"),
             });
         }
@@ -147,7 +147,7 @@ impl View<'_> {
             role: "client",
             title: match volumes.is_empty() {
                 true => format!("Client {name}"),
-                false => format!("Client {name}, which holds {},", some_of("volume", &volumes)),
+                false => format!("Client {name}, which holds {},", list_names("volume", &volumes)),
             },
             release: releases.heard_after(name, Role::Gateway, since),
             last_version: String::new(),
@@ -160,15 +160,16 @@ impl View<'_> {
     }
 
     /// Whether every process has answered a poll that began at `since`.
-    fn is_roll_call_complete(&self, members: &[Member], since: Duration) -> bool {
+    fn is_poll_complete(&self, members: &[Member], since: Duration) -> bool {
         let target = self.target_level(members);
         // A client without an attachment is known only by its heartbeats. A new leader may not have
         // had one yet, and an older client's last heartbeat does not show whether it still runs.
-        let is_in_doubt = |(release, at): &(pb::Release, Duration)| {
+        let may_be_too_old = |(release, at): &(pb::Release, Duration)| {
             *at <= since && !release.levels().contains(target)
         };
-        (self.state.level() == target || self.soft.liveness.has_listened_for(ROLL_CALL, self.now))
-            && !self.soft.releases.0.values().any(is_in_doubt)
+        (self.state.level() == target
+            || self.soft.liveness.has_listened_for(POLL_TIMEOUT, self.now))
+            && !self.soft.releases.0.values().any(may_be_too_old)
             && self.participants(members, since).iter().all(|it| it.release.is_some())
     }
 
@@ -186,7 +187,7 @@ impl View<'_> {
         let mut processes = BTreeMap::<_, pb::upgrade::Process>::new();
         for Participant { name, role, release, last_version, .. } in participants {
             let (release, level_max) = match release {
-                Some(release) => (tame(&release.version), release.levels().max.into()),
+                Some(release) => (sanitize(&release.version), release.levels().max.into()),
                 None => (last_version, 0),
             };
             let role_alone = pb::upgrade::Process { name, roles: Vec::new(), release, level_max };
@@ -202,13 +203,13 @@ impl View<'_> {
 
 impl<C: Consensus> Leader<C> {
     /// Waits until every process has been heard again, or the poll has timed out.
-    async fn call_roll(&self) -> Answer<(pb::Upgrade, Level)> {
+    async fn poll_releases(&self) -> ApiResult<(pb::Upgrade, Level)> {
         let began = self.consensus.now();
         self.confirm().await?;
         loop {
             let members = self.consensus.members();
             let result = self.view(|view| {
-                (view.now >= began + ROLL_CALL || view.is_roll_call_complete(&members, began))
+                (view.now >= began + POLL_TIMEOUT || view.is_poll_complete(&members, began))
                     .then(|| view.upgrade(&members, began))
             });
             match result {
@@ -218,14 +219,14 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    pub(super) async fn get_upgrade(&self) -> Answer<pb::Upgrade> {
-        self.call_roll().await.map(|(upgrade, _)| upgrade)
+    pub(super) async fn get_upgrade(&self) -> ApiResult<pb::Upgrade> {
+        self.poll_releases().await.map(|(upgrade, _)| upgrade)
     }
 
     /// A process that is downgraded between its answer and the commit is refused afterwards, like
     /// any other process of an old release.
-    pub(super) async fn finish_upgrade(&self) -> Answer<pb::Upgrade> {
-        let (upgrade, target) = self.call_roll().await?;
+    pub(super) async fn finish_upgrade(&self) -> ApiResult<pb::Upgrade> {
+        let (upgrade, target) = self.poll_releases().await?;
         if !upgrade.obstacles.is_empty() {
             let (shown, more) =
                 upgrade.obstacles.split_at(upgrade.obstacles.len().min(OBSTACLES_SHOWN));

@@ -11,9 +11,9 @@ use std::{
 };
 
 use cairn_protocol::{
-    archive::Index,
+    archive::ArchiveIndex,
     control::{Call, Code},
-    pb::{self, replica_order::Action, replica_report::State as Replica},
+    pb::{self, replica_report::State as Replica, replica_task::Action},
 };
 
 use crate::{Consensus, Leader, Member, NotLeader, Outcome, Settings, State};
@@ -24,7 +24,7 @@ const STEP: Duration = Duration::from_millis(10);
 
 /// A [`Consensus`] of one member that commits at once.
 #[derive(Default)]
-pub struct Log {
+pub struct RaftLog {
     pub state: RefCell<State>,
     pub commands: RefCell<Vec<Vec<u8>>>,
     pub now: Cell<Duration>,
@@ -34,13 +34,13 @@ pub struct Log {
     pub origin: RefCell<Option<Vec<u8>>>,
     /// What the master runs.
     pub release: RefCell<pb::Release>,
-    pub is_vouched_for: Cell<bool>,
+    pub is_fresh: Cell<bool>,
     /// The ports that refuse connections.
     pub closed_ports: RefCell<BTreeSet<u16>>,
     draws: Cell<u64>,
 }
 
-impl Consensus for Rc<Log> {
+impl Consensus for Rc<RaftLog> {
     fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
         read(&self.state.borrow())
     }
@@ -74,7 +74,7 @@ impl Consensus for Rc<Log> {
     }
 
     fn secret(&self) -> [u8; 32] {
-        cairn_security::secret()
+        cairn_security::random_secret()
     }
 
     fn members(&self) -> Vec<Member> {
@@ -91,12 +91,12 @@ impl Consensus for Rc<Log> {
         }]
     }
 
-    fn is_vouched_for(&self) -> bool {
-        self.is_vouched_for.get()
+    fn is_fresh(&self) -> bool {
+        self.is_fresh.get()
     }
 
-    fn vouch(&self, is_latest: bool) {
-        self.is_vouched_for.set(is_latest);
+    fn set_fresh(&self, is_latest: bool) {
+        self.is_fresh.set(is_latest);
     }
 
     async fn is_refused_at(&self, address: std::net::SocketAddr) -> bool {
@@ -115,12 +115,12 @@ pub struct ChunkServer {
     pub silent: bool,
     pub disks: Vec<pb::DiskReport>,
     pub replicas: BTreeMap<u64, pb::ReplicaReport>,
-    pub orders: Vec<pb::ReplicaOrder>,
+    pub tasks: Vec<pb::ReplicaTask>,
     /// How many blocks each repair fails to find.
     pub loses_blocks: u32,
     /// The server offers its archive and sends no heartbeat, as to another cluster's masters.
     pub is_locked_out: bool,
-    pub archive: Index<pb::ArchiveRecord>,
+    pub archive: ArchiveIndex<pb::ArchiveRecord>,
     sync: pb::SyncArchive,
     /// The server's long-poll call about the archive.
     syncing: Option<Pin<Box<dyn Future<Output = pb::Reply>>>>,
@@ -159,12 +159,12 @@ impl ChunkServer {
         }
     }
 
-    pub fn replace_archive(&mut self, archive: Index<pb::ArchiveRecord>) {
+    pub fn replace_archive(&mut self, archive: ArchiveIndex<pb::ArchiveRecord>) {
         (self.sync.summary, self.archive) = (Some(archive.summary()), archive);
     }
 
     /// Stores all that the leader has for the archive. Returns whether there was anything.
-    fn sync_archive(&mut self, leader: &Rc<Leader<Rc<Log>>>) -> bool {
+    fn sync_archive(&mut self, leader: &Rc<Leader<Rc<RaftLog>>>) -> bool {
         let Some(disk) = self.disks.first().filter(|it| !self.silent && it.failure.is_empty())
         else {
             self.syncing = None;
@@ -187,29 +187,29 @@ impl ChunkServer {
             return false;
         };
         self.syncing = None;
-        let Ok(orders) = answer::<pb::SyncArchive>(reply) else { return false };
-        let is_busy = !orders.idle;
-        self.archive.obey(orders, &mut self.sync);
+        let Ok(directives) = answer::<pb::SyncArchive>(reply) else { return false };
+        let is_busy = !directives.idle;
+        self.archive.apply_directives(directives, &mut self.sync);
         is_busy
     }
 
-    fn obey(&mut self, reply: pb::ChunkOrders) {
+    fn apply_directives(&mut self, reply: pb::ChunkDirectives) {
         self.changed.clear();
         self.has_reported = !reply.send_inventory;
         self.scrub.finished_generation = self.scrub.finished_generation.max(reply.scrub_generation);
-        for order in &reply.orders {
+        for task in &reply.tasks {
             let mut after = pb::ReplicaReport::default();
-            if order.action() != Action::Drop {
+            if task.action() != Action::Drop {
                 after.set_state(Replica::Sealed);
-                after.length_bytes = order.length_bytes;
+                after.length_bytes = task.length_bytes;
             }
-            if order.action() == Action::Mend {
+            if task.action() == Action::Repair {
                 after.lost_blocks = self.loses_blocks;
                 self.scrub.repaired_blocks += 1;
             }
-            self.set(order.chunk, |replica| *replica = after);
+            self.set(task.chunk, |replica| *replica = after);
         }
-        self.orders.extend(reply.orders);
+        self.tasks.extend(reply.tasks);
     }
 }
 
@@ -222,11 +222,11 @@ pub struct BlockServer {
     /// Sent only when the leader asks for all of it, or `usage_changed` is set.
     pub usage: Vec<pb::SegmentUsage>,
     pub usage_changed: bool,
-    pub last: pb::BlockOrders,
+    pub last: pb::BlockDirectives,
 }
 
 /// A segment as its owner has it open.
-pub struct Open {
+pub struct OpenSegment {
     pub segment: Option<pb::SegmentKey>,
     pub epoch: u64,
     pub serial: u64,
@@ -234,14 +234,14 @@ pub struct Open {
 
 /// A leader with its fake nodes.
 pub struct Cluster {
-    pub log: Rc<Log>,
+    pub log: Rc<RaftLog>,
     pub settings: Settings,
     pub chunkservers: BTreeMap<u64, ChunkServer>,
     pub blockservers: BTreeMap<String, BlockServer>,
     /// The nodes that run the first release.
     pub old: BTreeSet<String>,
-    leader: Rc<Leader<Rc<Log>>>,
-    duties: Pin<Box<dyn Future<Output = ()>>>,
+    leader: Rc<Leader<Rc<RaftLog>>>,
+    background: Pin<Box<dyn Future<Output = ()>>>,
 }
 
 fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
@@ -249,10 +249,14 @@ fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
 }
 
 /// Makes the call with a role that is permitted to.
-async fn handle(leader: &Leader<Rc<Log>>, call: impl Call, is_old: bool) -> pb::Reply {
+async fn handle(leader: &Leader<Rc<RaftLog>>, call: impl Call, is_old: bool) -> pb::Reply {
     use cairn_security::{Principal, Role};
     let body = call.into_body();
-    let role = if crate::Need::of(&body) == crate::Need::Admin { Role::Admin } else { Role::Node };
+    let role = if crate::Permission::of(&body) == crate::Permission::Admin {
+        Role::Admin
+    } else {
+        Role::Node
+    };
     let release = (!is_old).then(pb::Release::current);
     leader
         .handle(
@@ -285,15 +289,15 @@ pub fn identity(name: &str, instance: u64) -> pb::NodeIdentity {
 
 impl Cluster {
     pub fn new(chunkservers: u64, blockservers: u64) -> Self {
-        Self::founded_by(pb::Release::current(), chunkservers, blockservers)
+        Self::bootstrapped_by(pb::Release::current(), chunkservers, blockservers)
     }
 
-    pub fn founded_by(release: pb::Release, chunkservers: u64, blockservers: u64) -> Self {
-        let log = Rc::new(Log { release: release.into(), ..Log::default() });
+    pub fn bootstrapped_by(release: pb::Release, chunkservers: u64, blockservers: u64) -> Self {
+        let log = Rc::new(RaftLog { release: release.into(), ..RaftLog::default() });
         let settings = Settings::default();
         let mut cluster = Self {
             leader: Rc::new(Leader::new(log.clone(), settings.clone())),
-            duties: Box::pin(async {}),
+            background: Box::pin(async {}),
             chunkservers: BTreeMap::new(),
             blockservers: BTreeMap::new(),
             old: BTreeSet::new(),
@@ -310,11 +314,11 @@ impl Cluster {
     /// Begins a new term, on a state that is restored from a snapshot.
     pub fn elect(&mut self) {
         let snapshot = self.log.state.borrow().snapshot();
-        *self.log.state.borrow_mut() = State::restore(&snapshot).unwrap();
+        *self.log.state.borrow_mut() = State::from_snapshot(&snapshot).unwrap();
         let leader = Rc::new(Leader::new(self.log.clone(), self.settings.clone()));
         self.chunkservers.values_mut().for_each(|server| server.syncing = None);
         self.leader = leader.clone();
-        self.duties = Box::pin(async move { leader.run().await });
+        self.background = Box::pin(async move { leader.run().await });
     }
 
     pub fn add_chunkserver(&mut self, id: u64) {
@@ -322,7 +326,7 @@ impl Cluster {
             id,
             path: "/dev/a".into(),
             capacity_bytes: DISK_BYTES,
-            granule_bytes: 4096,
+            alignment_bytes: 4096,
             extent_bytes: EXTENT_BYTES,
             ..Default::default()
         };
@@ -346,7 +350,7 @@ impl Cluster {
     /// Lets the leader and the archive's disks do all that takes no time.
     fn settle(&mut self) {
         for round in 0.. {
-            if poll(self.duties.as_mut()).is_ready() {
+            if poll(self.background.as_mut()).is_ready() {
                 self.elect();
             }
             let new = self.chunkservers.values_mut().filter(|it| !self.old.contains(&it.node.name));
@@ -380,8 +384,8 @@ impl Cluster {
         for id in stores.map(|(&id, _)| id).collect::<Vec<_>>() {
             let is_old = self.old.contains(&self.chunkservers[&id].node.name);
             let heartbeat = self.disk(id).heartbeat();
-            if let Some(Ok(orders)) = self.at_once(heartbeat, is_old) {
-                self.disk(id).obey(orders);
+            if let Some(Ok(directives)) = self.at_once(heartbeat, is_old) {
+                self.disk(id).apply_directives(directives);
             }
         }
         let owners = self.blockservers.iter().filter(|(_, server)| !server.silent);
@@ -395,12 +399,12 @@ impl Cluster {
                 usage: if reports { server.usage.clone() } else { Vec::new() },
             };
             let is_old = self.old.contains(&self.blockservers[&name].node.name);
-            if let Some(Ok(orders)) = self.at_once(heartbeat, is_old) {
+            if let Some(Ok(directives)) = self.at_once(heartbeat, is_old) {
                 let server = self.owner(&name);
-                if orders.assignments_digest != server.last.assignments_digest {
-                    server.assignments = orders.assignments.clone();
+                if directives.assignments_digest != server.last.assignments_digest {
+                    server.assignments = directives.assignments.clone();
                 }
-                server.last = orders;
+                server.last = directives;
             }
         }
     }
@@ -441,7 +445,7 @@ impl Cluster {
         self.call(pb::GetStatus {})
     }
 
-    pub fn says(&mut self, words: &str) -> bool {
+    pub fn has_problem(&mut self, words: &str) -> bool {
         self.status().problems.iter().any(|problem| problem.contains(words))
     }
 
@@ -476,10 +480,10 @@ impl Cluster {
         self.call(pb::Locate { segment, activate: true, unreachable, ..Default::default() })
     }
 
-    pub fn open(&mut self, volume: u64) -> Open {
+    pub fn open(&mut self, volume: u64) -> OpenSegment {
         let pb::SegmentRoute { node, thread, .. } = self.locate(volume, 0, "");
         let segment = Some(pb::SegmentKey { volume, index: 0 });
-        Open {
+        OpenSegment {
             segment,
             epoch: self.call(pb::OpenSegment { segment, node, thread }).epoch,
             serial: 0,
@@ -487,22 +491,22 @@ impl Cluster {
     }
 
     /// Opens the first segment of a new volume.
-    pub fn open_new(&mut self, name: &str) -> Open {
+    pub fn open_new(&mut self, name: &str) -> OpenSegment {
         let volume = self.create(name);
         self.open(volume)
     }
 
-    pub fn info(&mut self, open: &Open) -> pb::SegmentInfo {
+    pub fn info(&mut self, open: &OpenSegment) -> pb::SegmentInfo {
         self.call(pb::GetSegment { segment: open.segment, epoch: open.epoch })
     }
 
-    pub fn allocate(&mut self, open: &mut Open, wish: pb::Allocate) -> pb::SegmentUpdated {
-        self.call(pb::UpdateSegment { allocate: Some(wish), ..open.next() })
+    pub fn allocate(&mut self, open: &mut OpenSegment, wanted: pb::Allocate) -> pb::SegmentUpdated {
+        self.call(pb::UpdateSegment { allocate: Some(wanted), ..open.next() })
     }
 
     /// Allocates a log chunk, creates it and activates it.
-    pub fn begin_chunk(&mut self, open: &mut Open) -> pb::ChunkInfo {
-        let chunk = self.allocate(open, wish(256 << 10)).allocated.unwrap();
+    pub fn begin_chunk(&mut self, open: &mut OpenSegment) -> pb::ChunkInfo {
+        let chunk = self.allocate(open, allocation(256 << 10)).allocated.unwrap();
         for &disk in &chunk.disks {
             self.disk(disk).set(chunk.id, |replica| replica.set_state(Replica::Open));
         }
@@ -510,13 +514,14 @@ impl Cluster {
         chunk
     }
 
-    pub fn seal(&mut self, open: &mut Open, chunk: &pb::ChunkInfo, whole_on: &[u64]) {
-        let seal = pb::Seal { chunk: chunk.id, length_bytes: 128 << 10, whole_on: whole_on.into() };
+    pub fn seal(&mut self, open: &mut OpenSegment, chunk: &pb::ChunkInfo, complete_on: &[u64]) {
+        let seal =
+            pb::Seal { chunk: chunk.id, length_bytes: 128 << 10, complete_on: complete_on.into() };
         self.call(pb::UpdateSegment { seal: vec![seal], ..open.next() });
     }
 
     /// Writes sealed chunks, and lets their replicas catch up.
-    pub fn write(&mut self, open: &mut Open, count: usize) -> Vec<pb::ChunkInfo> {
+    pub fn write(&mut self, open: &mut OpenSegment, count: usize) -> Vec<pb::ChunkInfo> {
         let mut chunks = Vec::new();
         for _ in 0..count {
             let chunk = self.begin_chunk(open);
@@ -529,12 +534,13 @@ impl Cluster {
 
     /// The disks that hold something of a chunk.
     pub fn copies(&self, chunk: u64) -> Vec<u64> {
-        let holding = self.chunkservers.iter().filter(|(_, s)| s.replicas.contains_key(&chunk));
-        holding.map(|(&disk, _)| disk).collect()
+        let with_replica =
+            self.chunkservers.iter().filter(|(_, s)| s.replicas.contains_key(&chunk));
+        with_replica.map(|(&disk, _)| disk).collect()
     }
 
-    pub fn count_orders(&self, action: Action) -> usize {
-        self.chunkservers.values().flat_map(|s| &s.orders).filter(|o| o.action() == action).count()
+    pub fn count_tasks(&self, action: Action) -> usize {
+        self.chunkservers.values().flat_map(|s| &s.tasks).filter(|o| o.action() == action).count()
     }
 }
 
@@ -545,13 +551,14 @@ impl Drop for Cluster {
             return;
         }
         let origin = self.log.origin.take();
-        let mut replayed = origin.map_or_else(State::default, |it| State::restore(&it).unwrap());
+        let mut replayed =
+            origin.map_or_else(State::default, |it| State::from_snapshot(&it).unwrap());
         self.log
             .commands
             .borrow()
             .iter()
             .for_each(|command| drop(replayed.apply(command).unwrap()));
-        let restored = State::restore(&self.log.state.borrow().snapshot()).unwrap();
+        let restored = State::from_snapshot(&self.log.state.borrow().snapshot()).unwrap();
         assert_eq!(replayed.snapshot(), restored.snapshot());
         let accounts = |state: &State| -> Vec<_> {
             state
@@ -561,18 +568,21 @@ impl Drop for Cluster {
                 .collect()
         };
         assert_eq!(accounts(&replayed), accounts(&restored));
-        check_holdings(&replayed);
+        check_volume_space(&replayed);
         // Stale and repeated commands, in any order, leave a consistent state.
         let mut commands = self.log.commands.take();
         fastrand::Rng::with_seed(1).shuffle(&mut commands);
         commands.iter().for_each(|command| drop(replayed.apply(command).unwrap()));
-        assert_eq!(accounts(&State::restore(&replayed.snapshot()).unwrap()), accounts(&replayed));
-        check_holdings(&replayed);
+        assert_eq!(
+            accounts(&State::from_snapshot(&replayed.snapshot()).unwrap()),
+            accounts(&replayed)
+        );
+        check_volume_space(&replayed);
     }
 }
 
 /// The running sums are what the segments' lists add up to.
-fn check_holdings(state: &State) {
+fn check_volume_space(state: &State) {
     for volume in state.blocks.volumes().map(|volume| cairn_protocol::VolumeId(volume.id)) {
         let (mut stored_bytes, mut raw_bytes, mut stored_as) = (0, 0, BTreeMap::new());
         for id in state.blocks.segments_of(volume).flat_map(|segment| segment.listed()) {
@@ -582,11 +592,12 @@ fn check_holdings(state: &State) {
             }
             if !chunk.is_parity() {
                 stored_bytes += u64::from(chunk.reserved_bytes());
-                *stored_as.entry(chunk.kept()).or_default() += u64::from(chunk.sealed_bytes());
+                *stored_as.entry(chunk.redundancy_type()).or_default() +=
+                    u64::from(chunk.sealed_bytes());
             }
         }
         stored_as.retain(|_, bytes| *bytes > 0);
-        let kept = state.chunks.holding(volume);
+        let kept = state.chunks.space_of(volume);
         assert_eq!(
             (kept.stored_bytes, kept.raw_bytes, kept.stored_as),
             (stored_bytes, raw_bytes, stored_as)
@@ -594,7 +605,7 @@ fn check_holdings(state: &State) {
     }
 }
 
-impl Open {
+impl OpenSegment {
     pub fn next(&mut self) -> pb::UpdateSegment {
         self.serial += 1;
         let Self { segment, epoch, serial } = *self;
@@ -606,6 +617,6 @@ impl Open {
     }
 }
 
-pub fn wish(wanted_bytes: u32) -> pb::Allocate {
+pub fn allocation(wanted_bytes: u32) -> pb::Allocate {
     pb::Allocate { wanted_bytes, minimum_bytes: EXTENT_BYTES, ..Default::default() }
 }

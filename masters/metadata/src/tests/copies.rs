@@ -2,11 +2,16 @@
 
 use cairn_protocol::pb::{self, Mode, replica_report::State as Replica};
 
-use super::cluster::{Cluster, Open, wish};
+use super::cluster::{Cluster, OpenSegment, allocation};
 
-fn disks(cluster: &mut Cluster, open: &mut Open, avoid: &[u64], failing: &[u64]) -> Vec<u64> {
-    let wish = pb::Allocate { avoid: avoid.into(), failing: failing.into(), ..wish(1) };
-    let mut disks = cluster.allocate(open, wish).allocated.unwrap().disks;
+fn disks(
+    cluster: &mut Cluster,
+    open: &mut OpenSegment,
+    avoid: &[u64],
+    failing: &[u64],
+) -> Vec<u64> {
+    let wanted = pb::Allocate { avoid: avoid.into(), failing: failing.into(), ..allocation(1) };
+    let mut disks = cluster.allocate(open, wanted).allocated.unwrap().disks;
     disks.sort_unstable();
     disks
 }
@@ -17,26 +22,26 @@ fn an_avoided_disk_gets_its_copy_until_it_is_silent_or_failing() {
     let open = &mut cluster.open_new("v");
     assert_eq!(disks(&mut cluster, open, &[1], &[]), [1, 2, 3]);
     assert_eq!(disks(&mut cluster, open, &[1], &[1]), [2, 3]);
-    assert!(cluster.says("Every write from b1 to disk"));
+    assert!(cluster.has_problem("Every write from b1 to disk"));
     cluster.run_ms(3000);
 
     cluster.disk(2).silent = true;
     cluster.run_ms(400);
     assert_eq!(disks(&mut cluster, open, &[], &[]), [1, 2, 3]);
     assert_eq!(disks(&mut cluster, open, &[2], &[]), [1, 3]);
-    assert!(cluster.says("c2 (chunkserver) is down"));
+    assert!(cluster.has_problem("c2 (chunkserver) is down"));
 
     let short = cluster.begin_chunk(open);
     cluster.disk(2).silent = false;
     cluster.run_ms(300);
-    assert!(cluster.info(open).please_seal.contains(&short.id));
+    assert!(cluster.info(open).chunks_to_seal.contains(&short.id));
 }
 
 #[test]
 fn an_owner_of_the_first_release_can_do_without_a_disk_that_hangs() {
-    let mut cluster = Cluster::founded_by(pb::Release::first(), 3, 1);
+    let mut cluster = Cluster::bootstrapped_by(pb::Release::first(), 3, 1);
     let mut open = cluster.open_new("v");
-    let allocate = Some(pb::Allocate { avoid: vec![1], ..wish(1) });
+    let allocate = Some(pb::Allocate { avoid: vec![1], ..allocation(1) });
     let updated = cluster.call_as_first_release(pb::UpdateSegment { allocate, ..open.next() });
     assert!(!updated.allocated.unwrap().disks.contains(&1));
 }
@@ -49,11 +54,11 @@ fn a_node_that_is_out_of_service_takes_only_the_copies_that_no_other_can() {
         cluster.set_mode("c1", mode, 0);
         let chunk = cluster.begin_chunk(open);
         cluster.run_ms(4000);
-        assert_eq!((chunk.disks.len(), cluster.info(open).please_seal), (3, vec![]));
+        assert_eq!((chunk.disks.len(), cluster.info(open).chunks_to_seal), (3, vec![]));
 
         cluster.add_chunkserver(4);
         cluster.run_ms(500);
-        assert_eq!(cluster.info(open).please_seal, [chunk.id]);
+        assert_eq!(cluster.info(open).chunks_to_seal, [chunk.id]);
         assert_eq!(disks(&mut cluster, open, &[2], &[]), [2, 3, 4]);
     }
 }
@@ -63,11 +68,15 @@ fn two_shards_in_one_domain_are_degraded_and_count_once() {
     let mut cluster = Cluster::new(4, 1);
     let open = &mut cluster.open_new("v");
     let (purpose, code) = (pb::ChunkPurpose::Cold.into(), Some(pb::Code { data: 2, parity: 2 }));
-    let group = cluster.allocate(open, pb::Allocate { purpose, code, ..wish(1) });
+    let group = cluster.allocate(open, pb::Allocate { purpose, code, ..allocation(1) });
     let mut seal = Vec::new();
     for shard in group.allocated.iter().chain(&group.other_shards) {
         cluster.disk(shard.disks[0]).set(shard.id, |replica| replica.set_state(Replica::Open));
-        seal.push(pb::Seal { chunk: shard.id, length_bytes: 8192, whole_on: shard.disks.clone() });
+        seal.push(pb::Seal {
+            chunk: shard.id,
+            length_bytes: 8192,
+            complete_on: shard.disks.clone(),
+        });
     }
     cluster.call(pb::UpdateSegment { seal, ..open.next() });
     cluster.run_ms(1000);

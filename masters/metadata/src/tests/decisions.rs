@@ -1,15 +1,15 @@
 //! Placement, diagnoses, balancing and formats.
 
-use cairn_protocol::{ChunkId, DiskId, pb::replica_order::Action};
+use cairn_protocol::{ChunkId, DiskId, pb::replica_task::Action};
 use fastrand::Rng;
 
 use crate::{
     FormatError, State,
     chunk_master::{
-        Fill,
-        kin::Kin,
-        placement::{Candidate, Demand, Domain, placeable_bytes, plan},
-        verdict::{self, Content, Harm, Part, Presence, Replica, Verdict},
+        DiskFill,
+        diagnosis::{self, ChunkDiagnosis, ChunkHealth, Content, Membership, Presence, Replica},
+        placement::{Candidate, Domain, PlacementRequest, placeable_bytes, plan},
+        siblings::SiblingShards,
     },
     stored::{self, COMMAND, Shortage},
 };
@@ -23,7 +23,7 @@ fn disks(rooms: &[(usize, u64)]) -> Vec<Candidate> {
         domain: Domain(domain),
         actual_domain: Domain(domain),
         room_bytes: room * MIB,
-        granule_bytes: if id == 0 { 4096 } else { 512 },
+        alignment_bytes: if id == 0 { 4096 } else { 512 },
         extent_bytes: 1 << 20,
     };
     (0..).zip(rooms).map(disk).collect()
@@ -47,18 +47,18 @@ fn placement_table() {
         (&[(0, 999), (1, 999), (2, 1)], 2, &[], Ok((&[0, 1, 2], 1))),
     ];
     for (rooms, min_copies, avoid, expected) in rows {
-        let demand = Demand {
+        let request = PlacementRequest {
             copies: 3,
             min_copies,
             wanted_bytes: 8 << 20,
             minimum_bytes: 1 << 20,
-            for_collection: false,
+            for_gc: false,
             avoid,
             failing: &[],
             is_coded: false,
         };
-        let got = plan(&disks(rooms), &demand, &mut Rng::with_seed(1)).map(|mut plan| {
-            assert_eq!(plan.granule_bytes, 4096);
+        let got = plan(&disks(rooms), &request, &mut Rng::with_seed(1)).map(|mut plan| {
+            assert_eq!(plan.alignment_bytes, 4096);
             plan.disks.sort();
             (plan.disks.iter().map(|disk| disk.0).collect(), u64::from(plan.capacity_bytes))
         });
@@ -73,18 +73,18 @@ fn placement_table() {
 #[test]
 fn placement_follows_free_space() {
     let disks = disks(&[(0, 900), (0, 100), (1, 500), (2, 500)]);
-    let demand = Demand {
+    let request = PlacementRequest {
         copies: 3,
         min_copies: 2,
         wanted_bytes: 1,
         minimum_bytes: 0,
-        for_collection: false,
+        for_gc: false,
         avoid: &[],
         failing: &[],
         is_coded: false,
     };
     let mut rng = Rng::with_seed(2);
-    let plans = (0..1000).map(|_| plan(&disks, &demand, &mut rng).unwrap());
+    let plans = (0..1000).map(|_| plan(&disks, &request, &mut rng).unwrap());
     let on_fuller = plans.filter(|plan| plan.disks.contains(&DiskId(1))).count();
     assert!((60..140).contains(&on_fuller), "{on_fuller}");
 }
@@ -109,7 +109,7 @@ fn replicas(text: &str) -> Vec<Replica> {
         let mut r = Replica {
             disk: DiskId(id as u64),
             domain: Domain(id),
-            part: Part::Listed,
+            membership: Membership::Listed,
             presence: Presence::Up,
             content: Content::Sealed { lost_blocks: 0 },
             leaving: false,
@@ -124,11 +124,11 @@ fn replicas(text: &str) -> Vec<Replica> {
                 "damaged" => r.content = Content::Damaged,
                 "absent" => r.content = Content::Absent,
                 "holed" => r.content = Content::Sealed { lost_blocks: 2 },
-                "away" => r.presence = Presence::Away,
+                "away" => r.presence = Presence::Down,
                 "overdue" => r.presence = Presence::Overdue,
                 "gone" => r.presence = Presence::Gone,
-                "target" => r.part = Part::Target,
-                "stray" => r.part = Part::Stray,
+                "target" => r.membership = Membership::Target,
+                "stray" => r.membership = Membership::Stray,
                 "leaving" => r.leaving = true,
                 "domain0" => r.domain = Domain(0),
                 _ => panic!("{word}"),
@@ -140,22 +140,22 @@ fn replicas(text: &str) -> Vec<Replica> {
     text.split(' ').enumerate().map(replica).collect()
 }
 
-fn steps(verdict: &Verdict) -> String {
-    let orders = verdict.orders.iter().map(|&(disk, action): &(DiskId, Action)| {
+fn steps(diagnosis: &ChunkDiagnosis) -> String {
+    let tasks = diagnosis.tasks.iter().map(|&(disk, action): &(DiskId, Action)| {
         format!("{}{}", action.as_str_name().to_lowercase(), disk.0)
     });
-    let join = verdict.join.iter().map(|disk| format!("join{}", disk.0));
-    let retire = verdict.retire.iter().map(|disk| format!("retire{}", disk.0));
-    let copy = verdict.wants_target.iter().map(|_| "copy".to_owned());
-    orders.chain(join).chain(retire).chain(copy).collect::<Vec<_>>().join(" ")
+    let join = diagnosis.join.iter().map(|disk| format!("join{}", disk.0));
+    let retire = diagnosis.retire.iter().map(|disk| format!("retire{}", disk.0));
+    let copy = diagnosis.wants_target.iter().map(|_| "copy".to_owned());
+    tasks.chain(join).chain(retire).chain(copy).collect::<Vec<_>>().join(" ")
 }
 
 #[test]
 fn sealed_chunk_table() {
-    use Harm::{Degraded, Lost, LostBlocks, None, Unreachable};
-    for (text, harm, expected) in [
-        ("ok ok ok", None, ""),
-        ("ok open presumed", None, "seal1"),
+    use ChunkHealth::{Degraded, Healthy, Lost, LostBlocks, Unreachable};
+    for (text, health, expected) in [
+        ("ok ok ok", Healthy, ""),
+        ("ok open presumed", Healthy, "seal1"),
         ("ok ok", Degraded, "copy"),
         ("ok ok domain0", Degraded, "copy"),
         ("ok absent partial", Degraded, "repair1 repair2"),
@@ -168,14 +168,14 @@ fn sealed_chunk_table() {
         ("ok overdue overdue target", Degraded, "join3 copy"),
         ("ok ok overdue holed+target", Degraded, "join3"),
         ("ok ok gone stray", Degraded, "join3 retire2 copy"),
-        ("ok ok ok partial+target", None, "drop3"),
-        ("ok ok ok stray", None, "drop3"),
-        ("ok ok presumed stray", None, ""),
+        ("ok ok ok partial+target", Healthy, "drop3"),
+        ("ok ok ok stray", Healthy, "drop3"),
+        ("ok ok presumed stray", Healthy, ""),
         ("ok ok away open+stray", Degraded, ""),
-        ("ok ok ok holed", None, "retire3"),
-        ("leaving ok ok", None, "copy"),
-        ("leaving ok ok target", None, "join3 retire0"),
-        ("leaving ok ok holed+target", None, "join3"),
+        ("ok ok ok holed", Healthy, "retire3"),
+        ("leaving ok ok", Healthy, "copy"),
+        ("leaving ok ok target", Healthy, "join3 retire0"),
+        ("leaving ok ok holed+target", Healthy, "join3"),
         ("leaving ok target+domain0", Degraded, "join2 retire0 copy"),
         ("absent away away", Unreachable, ""),
         ("damaged away gone", Degraded, "copy"),
@@ -183,37 +183,38 @@ fn sealed_chunk_table() {
         ("holed holed holed", LostBlocks(2), ""),
         ("absent absent gone", Lost, ""),
     ] {
-        let verdict = verdict::sealed(&replicas(text), 3, &Kin::default(), false);
-        assert_eq!((verdict.harm, steps(&verdict).as_str()), (harm, expected), "{text}");
+        let diagnosis = diagnosis::sealed(&replicas(text), 3, &SiblingShards::default(), false);
+        assert_eq!((diagnosis.health, steps(&diagnosis).as_str()), (health, expected), "{text}");
     }
-    let verdict = verdict::sealed(&replicas("damaged holed ok"), 3, &Kin::default(), true);
+    let diagnosis =
+        diagnosis::sealed(&replicas("damaged holed ok"), 3, &SiblingShards::default(), true);
     assert_eq!(
-        (steps(&verdict).as_str(), verdict.sources),
+        (steps(&diagnosis).as_str(), diagnosis.sources),
         ("repair0 repair1", [2, 1, 0].map(DiskId).into())
     );
 }
 
 #[test]
 fn unsealed_chunk_table() {
-    for (text, could_be_whole, harm, please_seal) in [
-        ("open open presumed", true, Harm::None, false),
-        ("open open open open+stray", true, Harm::None, false),
-        ("open open", false, Harm::Degraded, false),
-        ("open open", true, Harm::Degraded, true),
-        ("open open open+leaving", true, Harm::None, true),
-        ("open open damaged", true, Harm::Degraded, true),
-        ("open open open+away", false, Harm::Degraded, true),
-        ("absent open+gone partial partial+stray", true, Harm::Lost, true),
+    for (text, could_be_whole, health, needs_seal) in [
+        ("open open presumed", true, ChunkHealth::Healthy, false),
+        ("open open open open+stray", true, ChunkHealth::Healthy, false),
+        ("open open", false, ChunkHealth::Degraded, false),
+        ("open open", true, ChunkHealth::Degraded, true),
+        ("open open open+leaving", true, ChunkHealth::Healthy, true),
+        ("open open damaged", true, ChunkHealth::Degraded, true),
+        ("open open open+away", false, ChunkHealth::Degraded, true),
+        ("absent open+gone partial partial+stray", true, ChunkHealth::Lost, true),
     ] {
-        let verdict = verdict::unsealed(&replicas(text), 3, could_be_whole);
-        assert_eq!((verdict.harm, verdict.please_seal), (harm, please_seal), "{text}");
-        assert_eq!(steps(&verdict), "");
+        let diagnosis = diagnosis::unsealed(&replicas(text), 3, could_be_whole);
+        assert_eq!((diagnosis.health, diagnosis.needs_seal), (health, needs_seal), "{text}");
+        assert_eq!(steps(&diagnosis), "");
     }
 }
 
 #[test]
 fn balancing_table() {
-    let fill = |bytes| Fill { bytes, capacity_bytes: 1000 };
+    let fill = |bytes| DiskFill { bytes, capacity_bytes: 1000 };
     for (from, to, bytes, expected) in [
         (500, 400, 10, true),
         (500, 460, 10, false),
@@ -221,7 +222,7 @@ fn balancing_table() {
         (20, 0, 5, true),
         (20, 12, 1, false),
     ] {
-        assert_eq!(fill(from).should_shed(fill(to), bytes, 50), expected, "{from} {to} {bytes}");
+        assert_eq!(fill(from).should_move_to(fill(to), bytes, 50), expected, "{from} {to} {bytes}");
     }
 }
 
@@ -236,31 +237,38 @@ fn unknown_formats_are_refused_by_name() {
     assert_eq!(state.apply(&unknown), Err(FormatError::UnknownCommand));
     let mut newer = snapshot.clone();
     newer[8] = 9;
-    assert!(State::restore(&newer).unwrap_err().to_string().contains("format version 9"));
-    let cut = State::restore(&snapshot[..snapshot.len() - 1]);
+    assert!(State::from_snapshot(&newer).unwrap_err().to_string().contains("format version 9"));
+    let cut = State::from_snapshot(&snapshot[..snapshot.len() - 1]);
     assert!(matches!(cut, Err(FormatError::Damaged { .. })));
 }
 
 #[test]
-fn shard_verdict_table() {
-    use Action::Mend;
+fn shard_diagnosis_table() {
+    use Action::Repair;
     // A shard of rs2+2, then its siblings; its health, its tasks, and whether it wants a disk.
-    let rows: [(&str, Harm, &[Action], bool); 7] = [
-        ("ok ok ok ok", Harm::None, &[], false),
-        ("ok+gone ok ok ok+gone", Harm::Degraded, &[], true),
-        ("ok+away ok ok ok", Harm::Degraded, &[], false),
-        ("damaged ok ok ok+gone", Harm::Degraded, &[Mend], false),
-        ("damaged ok ok+away ok+gone", Harm::Degraded, &[], false),
-        ("ok+gone ok ok+away ok+gone", Harm::Unreachable, &[], false),
-        ("ok+gone ok ok+gone ok+gone", Harm::Lost, &[], false),
+    let rows: [(&str, ChunkHealth, &[Action], bool); 7] = [
+        ("ok ok ok ok", ChunkHealth::Healthy, &[], false),
+        ("ok+gone ok ok ok+gone", ChunkHealth::Degraded, &[], true),
+        ("ok+away ok ok ok", ChunkHealth::Degraded, &[], false),
+        ("damaged ok ok ok+gone", ChunkHealth::Degraded, &[Repair], false),
+        ("damaged ok ok+away ok+gone", ChunkHealth::Degraded, &[], false),
+        ("ok+gone ok ok+away ok+gone", ChunkHealth::Unreachable, &[], false),
+        ("ok+gone ok ok+gone ok+gone", ChunkHealth::Lost, &[], false),
     ];
-    for (text, harm, actions, wants_target) in rows {
+    for (text, health, actions, wants_target) in rows {
         let all = replicas(text);
-        let kin = Kin { needed: 2, replicas: (1..).map(ChunkId).zip(all[1..].to_vec()).collect() };
-        let verdict = verdict::sealed(&all[..1], 1, &kin, false);
-        assert_eq!((verdict.harm, verdict.wants_target.is_some()), (harm, wants_target), "{text}");
-        assert!(verdict.orders.iter().map(|(_, action)| action).eq(actions), "{text}");
-        assert!(verdict.wants_target.is_none_or(|barred| barred.contains(&Domain(1))), "{text}");
+        let siblings = SiblingShards {
+            needed: 2,
+            replicas: (1..).map(ChunkId).zip(all[1..].to_vec()).collect(),
+        };
+        let diagnosis = diagnosis::sealed(&all[..1], 1, &siblings, false);
+        assert_eq!(
+            (diagnosis.health, diagnosis.wants_target.is_some()),
+            (health, wants_target),
+            "{text}"
+        );
+        assert!(diagnosis.tasks.iter().map(|(_, action)| action).eq(actions), "{text}");
+        assert!(diagnosis.wants_target.is_none_or(|barred| barred.contains(&Domain(1))), "{text}");
     }
 }
 
@@ -268,8 +276,11 @@ fn shard_verdict_table() {
 fn a_shard_that_moves_leaves_a_lost_one_its_place() {
     for (text, is_barred) in [("ok+leaving ok ok+gone", true), ("ok+gone ok ok ok+gone", false)] {
         let all = replicas(text);
-        let kin = Kin { needed: 2, replicas: (1..).map(ChunkId).zip(all[1..].to_vec()).collect() };
-        let barred = verdict::sealed(&all[..1], 1, &kin, false).wants_target.unwrap();
+        let siblings = SiblingShards {
+            needed: 2,
+            replicas: (1..).map(ChunkId).zip(all[1..].to_vec()).collect(),
+        };
+        let barred = diagnosis::sealed(&all[..1], 1, &siblings, false).wants_target.unwrap();
         assert_eq!(barred.contains(&all[all.len() - 1].domain), is_barred, "{text}");
     }
 }

@@ -35,7 +35,7 @@ fn a_chunkserver_may_stop_once_its_chunks_are_sealed_and_serves_again_when_it_re
     };
     cluster.disk(1).node.departing = true;
     assert!(!may_stop(&mut cluster));
-    assert_eq!(cluster.info(&open).please_seal, [chunk.id]);
+    assert_eq!(cluster.info(&open).chunks_to_seal, [chunk.id]);
     assert!(!cluster.begin_chunk(&mut open).disks.contains(&1));
     cluster.seal(&mut open, &chunk, &chunk.disks);
     assert!(may_stop(&mut cluster));

@@ -2,7 +2,7 @@
 
 use cairn_protocol::pb::{self, segment_updated::Shortage, status::Health};
 
-use super::cluster::{Cluster, wish};
+use super::cluster::{Cluster, allocation};
 
 /// Restarts the ChunkServers from the first on these machines.
 fn run_on(cluster: &mut Cluster, machines: &[u64]) {
@@ -26,8 +26,8 @@ fn a_machine_is_one_domain_through_its_reboot_and_an_election() {
     let mut cluster = Cluster::new(3, 1);
     run_on(&mut cluster, &[7, 7, 7]);
     let mut open = cluster.open_new("v");
-    assert_eq!(cluster.allocate(&mut open, wish(1)).shortage(), Shortage::Domains);
-    assert!(cluster.says("Nodes c1, c2, c3 run on one machine and are one failure domain"));
+    assert_eq!(cluster.allocate(&mut open, allocation(1)).shortage(), Shortage::Domains);
+    assert!(cluster.has_problem("Nodes c1, c2, c3 run on one machine and are one failure domain"));
 
     (2..=3).for_each(|disk| cluster.disk(disk).silent = true);
     run_on(&mut cluster, &[8]);
@@ -47,7 +47,7 @@ fn a_machine_is_one_domain_through_its_reboot_and_an_election() {
 
 #[test]
 fn an_upgraded_cluster_keeps_writing_and_spreads_its_copies_once_it_can() {
-    let mut cluster = Cluster::founded_by(pb::Release::first(), 3, 1);
+    let mut cluster = Cluster::bootstrapped_by(pb::Release::first(), 3, 1);
     cluster.log.release.replace(pb::Release::current());
     run_on(&mut cluster, &[7, 7, 7]);
     let (mut open, mut chunks) = (cluster.open_new("v"), Vec::new());
@@ -56,7 +56,7 @@ fn an_upgraded_cluster_keeps_writing_and_spreads_its_copies_once_it_can() {
         cluster.run_ms(500);
         chunks.extend(cluster.write(&mut open, 2));
         assert!(chunks.iter().all(|chunk| chunk.disks.len() == 3));
-        assert!(cluster.says("losing that machine can lose data"));
+        assert!(cluster.has_problem("losing that machine can lose data"));
         assert_eq!(
             (domains(&mut cluster), cluster.status().health()),
             (vec!["c1".into(); 3], Health::Ok)
@@ -66,12 +66,12 @@ fn an_upgraded_cluster_keeps_writing_and_spreads_its_copies_once_it_can() {
 
     run_on(&mut cluster, &[7, 7, 7, 8]);
     assert!(cluster.write(&mut open, 20).iter().all(|chunk| chunk.disks.contains(&4)));
-    let avoiding = cluster.allocate(&mut open, pb::Allocate { avoid: vec![4], ..wish(1) });
+    let avoiding = cluster.allocate(&mut open, pb::Allocate { avoid: vec![4], ..allocation(1) });
     assert!(avoiding.allocated.unwrap().disks.contains(&4));
     run_on(&mut cluster, &[7, 7, 7, 8, 9]);
     cluster.run_ms(5000);
     assert!(chunks.iter().all(|chunk| cluster.copies(chunk.id)[1..] == [4, 5]));
-    assert!(!cluster.says("one machine") && cluster.status().health() == Health::Ok);
+    assert!(!cluster.has_problem("one machine") && cluster.status().health() == Health::Ok);
 
     // Machines whose disks have failed do not count.
     (4..=5).for_each(|disk| cluster.disk(disk).disks[0].failure = "dead".into());

@@ -55,7 +55,7 @@ fn a_node_that_moves_is_not_taken_for_two() {
     cluster.owner("b1").node = identity("b1", 777);
     for _ in 0..16 {
         cluster.run_ms(250);
-        assert!(!cluster.says("is used both"));
+        assert!(!cluster.has_problem("is used both"));
     }
     assert!(cluster.status().nodes.iter().any(|it| it.up && it.address == "127.0.0.1:777"));
 }

@@ -2,7 +2,7 @@
 
 use cairn_protocol::pb;
 
-use super::cluster::{Cluster, Open};
+use super::cluster::{Cluster, OpenSegment};
 
 const WARNING: &str = "could not absorb the loss of failure domain c1";
 
@@ -11,7 +11,7 @@ fn full_percent(cluster: &mut Cluster) -> u64 {
     100 - status.usable_free_bytes * 100 / status.usable_bytes
 }
 
-pub fn fill_to(cluster: &mut Cluster, open: &mut Open, percent: u64) {
+pub fn fill_to(cluster: &mut Cluster, open: &mut OpenSegment, percent: u64) {
     while full_percent(cluster) < percent {
         cluster.write(open, 8);
     }
@@ -31,16 +31,16 @@ fn repair_stops_where_overwrites_would_lose_their_room() {
     let mut cluster = Cluster::new(4, 1);
     let mut open = cluster.open_new("v");
     fill_to(&mut cluster, &mut open, 60);
-    assert!(!cluster.says(WARNING));
+    assert!(!cluster.has_problem(WARNING));
     fill_to(&mut cluster, &mut open, 75);
-    assert!(cluster.says(WARNING));
-    let outlook = cluster.status().outlook.unwrap();
-    assert!(outlook.data_bytes > outlook.absorbable_bytes, "{outlook:?}");
-    assert_eq!((outlook.provisioned_bytes, outlook.domains_after_loss), (16 << 40, 3));
+    assert!(cluster.has_problem(WARNING));
+    let forecast = cluster.status().forecast.unwrap();
+    assert!(forecast.data_bytes > forecast.absorbable_bytes, "{forecast:?}");
+    assert_eq!((forecast.provisioned_bytes, forecast.domains_after_loss), (16 << 40, 3));
 
     lose(&mut cluster, 4);
     assert!((120..135).contains(&free_permille(&mut cluster)), "{}", free_permille(&mut cluster));
-    assert!(cluster.says("beyond what overwrites need"));
+    assert!(cluster.has_problem("beyond what overwrites need"));
     assert_eq!(cluster.events(&["repair-stalled"]).len(), 1);
 
     // A chunk that is down to one copy may have that room.
@@ -64,7 +64,7 @@ fn a_cluster_that_gave_no_warning_repairs_a_loss_in_full() {
     let mut cluster = Cluster::new(4, 1);
     let mut open = cluster.open_new("v");
     fill_to(&mut cluster, &mut open, 64);
-    assert!(!cluster.says("could not absorb"));
+    assert!(!cluster.has_problem("could not absorb"));
     lose(&mut cluster, 1);
     assert_eq!(cluster.status().chunks_degraded, 0);
 }
@@ -78,12 +78,12 @@ fn two_copies_on_three_nodes_need_room_on_the_two_that_are_left() {
     let volume = cluster.call(volume).id;
     let mut open = cluster.open(volume);
     fill_to(&mut cluster, &mut open, 55);
-    assert!(!cluster.says(WARNING));
+    assert!(!cluster.has_problem(WARNING));
     fill_to(&mut cluster, &mut open, 65);
-    assert!(cluster.says(WARNING));
+    assert!(cluster.has_problem(WARNING));
 
     // Garbage in two copies counts for two thirds, as the data does.
-    let data_bytes = |cluster: &mut Cluster| cluster.status().outlook.unwrap().data_bytes;
+    let data_bytes = |cluster: &mut Cluster| cluster.status().forecast.unwrap().data_bytes;
     let (before, segment) = (data_bytes(&mut cluster), cluster.owner("b1").assignments[0].segment);
     let usage = pb::SegmentUsage { segment, reclaimable_bytes: 3 << 20, ..Default::default() };
     (cluster.owner("b1").usage, cluster.owner("b1").usage_changed) = (vec![usage], true);
@@ -102,7 +102,7 @@ fn a_disk_of_a_nearly_full_cluster_is_replaced_since_writes_lose_nothing_by_it()
     let mode = pb::Mode::Draining.into();
     cluster.call(pb::SetNodeMode { node: "c3".into(), mode, ..<_>::default() });
     cluster.run_ms(10_000);
-    assert!(cluster.says("Node c3 is drained"));
+    assert!(cluster.has_problem("Node c3 is drained"));
 }
 
 #[test]
@@ -114,8 +114,8 @@ fn a_dead_disk_among_three_leaves_the_usable_space_and_is_named_as_what_repair_w
     cluster.disk(3).disks[0].failure = "EIO".into();
     cluster.run_ms(3000);
     assert_eq!(cluster.status().usable_bytes, usable_bytes);
-    assert!(cluster.says("repair waits, since too few failure domains"));
-    assert!(!cluster.says("needs no command") && !cluster.says("free space"));
+    assert!(cluster.has_problem("repair waits, since too few failure domains"));
+    assert!(!cluster.has_problem("needs no command") && !cluster.has_problem("free space"));
 }
 
 #[test]
@@ -124,12 +124,12 @@ fn the_rate_of_growth_outlasts_an_election() {
     let mut open = cluster.open_new("v");
     cluster.run_ms(2000);
     cluster.write(&mut open, 1);
-    assert_eq!(cluster.status().outlook.unwrap().growth_bytes_per_day, None);
+    assert_eq!(cluster.status().forecast.unwrap().growth_bytes_per_day, None);
     cluster.log.now.set(cluster.log.now.get() + std::time::Duration::from_secs(24 * 3600));
     cluster.elect();
     cluster.run_ms(2000);
     let status = cluster.status();
-    let outlook = status.outlook.unwrap();
-    assert_eq!(outlook.growth_bytes_per_day, Some(128 << 10));
-    assert_eq!(outlook.days_left, Some(status.usable_bytes / (128 << 10) - 1));
+    let forecast = status.forecast.unwrap();
+    assert_eq!(forecast.growth_bytes_per_day, Some(128 << 10));
+    assert_eq!(forecast.days_left, Some(status.usable_bytes / (128 << 10) - 1));
 }

@@ -35,7 +35,7 @@ fn a_holder_comes_back_only_if_its_earlier_process_has_gone() {
     cluster.call(attach(volume, 2, 1));
     cluster.refuses(attach(volume, 3, 3), Code::Undecided);
     run_gateways(&mut cluster, &[2, 3], 4);
-    assert!(cluster.says("Two gateways are called g"));
+    assert!(cluster.has_problem("Two gateways are called g"));
     // The holder pauses, and the other process is known to be a duplicate.
     run_gateways(&mut cluster, &[3], 7);
     assert!(cluster.refuses(attach(volume, 3, 3), Code::InUse).contains("another process"));

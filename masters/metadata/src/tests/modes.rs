@@ -69,5 +69,5 @@ fn a_drain_is_refused_where_it_could_not_end() {
     cluster.run_ms(500);
     cluster.call(set("c4", Mode::Draining));
     cluster.run_ms(10_000);
-    assert!(cluster.says("Node c4 is drained"));
+    assert!(cluster.has_problem("Node c4 is drained"));
 }

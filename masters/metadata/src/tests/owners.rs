@@ -140,31 +140,36 @@ fn an_owner_gives_a_segment_up_only_for_disks_that_the_masters_hear() {
     let (mut cluster, volume) = with_segments(2, 1);
     cluster.disk(1).silent = true;
     cluster.run_ms(1000);
-    let mut resign = |disk| {
-        let (segment, cut_off) = (Some(pb::SegmentKey { volume, index: 0 }), "b1".to_owned());
-        cluster.call(pb::Locate { segment, cut_off, unreached_disks: vec![disk], ..<_>::default() })
+    let mut give_up = |disk| {
+        let (segment, partitioned) = (Some(pb::SegmentKey { volume, index: 0 }), "b1".to_owned());
+        cluster.call(pb::Locate {
+            segment,
+            partitioned,
+            unreached_disks: vec![disk],
+            ..<_>::default()
+        })
     };
-    assert_eq!(resign(1).node, "b1");
-    assert_eq!(resign(2).node, "b2");
+    assert_eq!(give_up(1).node, "b1");
+    assert_eq!(give_up(2).node, "b2");
 }
 
 #[test]
-fn a_segment_flees_a_partition_but_neither_in_circles_nor_back() {
+fn a_segment_leaves_a_partition_but_neither_in_circles_nor_back() {
     let (mut cluster, volume) = with_segments(2, 2);
     let segment = Some(pb::SegmentKey { volume, index: 0 });
-    let flee = |cluster: &mut Cluster, node: &str| {
-        cluster.call(pb::Locate { segment, cut_off: node.into(), ..Default::default() }).node
+    let report_cut_off = |cluster: &mut Cluster, node: &str| {
+        cluster.call(pb::Locate { segment, partitioned: node.into(), ..Default::default() }).node
     };
-    assert_eq!(flee(&mut cluster, "b2"), "b1");
-    assert_eq!(flee(&mut cluster, "b1"), "b2");
-    assert_eq!(flee(&mut cluster, "b2"), "b2");
+    assert_eq!(report_cut_off(&mut cluster, "b2"), "b1");
+    assert_eq!(report_cut_off(&mut cluster, "b1"), "b2");
+    assert_eq!(report_cut_off(&mut cluster, "b2"), "b2");
     cluster.run_ms(60_000);
     assert_eq!((counts(&cluster), cluster.status().failovers), (vec![0, 2], 1));
     cluster.run_ms(600_000);
     assert_eq!(counts(&cluster), [1, 1]);
 
     let (mut cluster, _) = with_segments(6, 1);
-    let last = (0..6).fold("b1".to_owned(), |node, _| flee(&mut cluster, &node));
+    let last = (0..6).fold("b1".to_owned(), |node, _| report_cut_off(&mut cluster, &node));
     assert_eq!((last.as_str(), cluster.status().failovers), ("b4", 3));
 }
 
@@ -185,7 +190,7 @@ fn a_new_leader_knows_who_was_down() {
     cluster.disk(4).silent = true;
     cluster.run_ms(2500);
     cluster.elect();
-    assert!(cluster.says("Node c4 (chunkserver) is down"));
+    assert!(cluster.has_problem("Node c4 (chunkserver) is down"));
 }
 
 #[test]
@@ -206,12 +211,12 @@ fn segments_follow_threads_and_modes() {
 #[test]
 fn two_processes_cannot_share_a_name() {
     let mut cluster = Cluster::new(3, 1);
-    let twin = pb::BlockHeartbeat { node: Some(identity("b1", 7)), ..Default::default() };
-    cluster.refuses(twin.clone(), Code::InUse);
+    let duplicate = pb::BlockHeartbeat { node: Some(identity("b1", 7)), ..Default::default() };
+    cluster.refuses(duplicate.clone(), Code::InUse);
     cluster.run_ms(500);
-    let message = cluster.refuses(twin.clone(), Code::InUse);
+    let message = cluster.refuses(duplicate.clone(), Code::InUse);
     assert!(message.contains("127.0.0.1:101") && message.contains("127.0.0.1:7"), "{message}");
     cluster.owner("b1").silent = true;
     cluster.run_ms(2500);
-    cluster.call(twin);
+    cluster.call(duplicate);
 }

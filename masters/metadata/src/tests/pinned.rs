@@ -25,7 +25,7 @@ fn a_command_its_image_and_their_backup() {
     let mut state = State::default();
     state.apply(&bytes).expect(ADVICE);
     let image = pinned("masters.v1.image", &state.snapshot());
-    let restored = State::restore(&image).expect(ADVICE);
+    let restored = State::from_snapshot(&image).expect(ADVICE);
     assert_eq!((restored.cluster(), &restored.snapshot()), (CLUSTER, &image), "{ADVICE}");
 
     let bytes = pinned("masters.v1.backup", &Backup::encode(image, UNIX_S));

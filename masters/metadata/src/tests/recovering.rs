@@ -1,16 +1,16 @@
 //! Masters whose state was lost or set back, and the archive on the disks.
 
 use cairn_protocol::{
-    archive::Index,
+    archive::ArchiveIndex,
     control::Code,
-    pb::{self, recovery::Phase, replica_order::Action},
+    pb::{self, metadata_recovery::Phase, replica_task::Action},
 };
 
 use super::cluster::Cluster;
 use crate::{Backup, State, stored};
 
 fn copy(cluster: &Cluster) -> State {
-    State::restore(&cluster.log.state.borrow().snapshot()).unwrap()
+    State::from_snapshot(&cluster.log.state.borrow().snapshot()).unwrap()
 }
 
 /// Starts the masters afresh with this state.
@@ -18,7 +18,7 @@ fn restart(cluster: &mut Cluster, state: State) {
     cluster.log.origin.replace(Some(state.snapshot()));
     cluster.log.state.replace(state);
     cluster.log.commands.take();
-    cluster.log.is_vouched_for.set(false);
+    cluster.log.is_fresh.set(false);
     cluster.elect();
     cluster.run_ms(2000);
 }
@@ -36,7 +36,7 @@ fn silence(cluster: &mut Cluster, disks: &[u64], silent: bool) {
 }
 
 #[test]
-fn disks_that_were_away_cannot_vouch_for_an_old_state_by_themselves() {
+fn disks_that_were_down_cannot_confirm_an_old_state_by_themselves() {
     let mut cluster = Cluster::new(4, 1);
     let old = copy(&cluster);
     silence(&mut cluster, &[1, 2], true);
@@ -57,7 +57,7 @@ fn disks_that_were_away_cannot_vouch_for_an_old_state_by_themselves() {
     silence(&mut cluster, &[4], false);
     cluster.run_ms(2000);
     assert_eq!(names(&mut cluster), ["v"]);
-    assert!(cluster.copies(chunk.id).len() >= 2 && cluster.count_orders(Action::Drop) == 0);
+    assert!(cluster.copies(chunk.id).len() >= 2 && cluster.count_tasks(Action::Drop) == 0);
 }
 
 #[test]
@@ -141,8 +141,8 @@ fn a_backup_of_masters_that_were_set_back_does_not_replace_a_later_one() {
     let old = copy(&cluster);
     cluster.create("v");
     let (later, set_back) = (Backup::of(copy(&cluster), 1), Backup::of(old, 2));
-    assert!(set_back.fails_to_supersede(&later).unwrap().contains("set back"));
-    assert_eq!(later.fails_to_supersede(&set_back), None);
+    assert!(set_back.reason_to_keep(&later).unwrap().contains("set back"));
+    assert_eq!(later.reason_to_keep(&set_back), None);
 }
 
 #[test]
@@ -158,13 +158,13 @@ fn drained_nodes_are_not_awaited() {
 }
 
 #[test]
-fn blank_masters_take_on_a_cluster_only_when_they_are_told_to() {
+fn blank_masters_adopt_a_cluster_only_when_they_are_told_to() {
     let mut cluster = Cluster::new(3, 1);
     cluster.create("v");
     cluster.chunkservers.values_mut().for_each(|server| server.is_locked_out = true);
     restart(&mut cluster, State::default());
     cluster.run_ms(20_000);
-    assert!(cluster.says("cairn metadata recover"));
+    assert!(cluster.has_problem("cairn metadata recover"));
     assert!(cluster.refuses(pb::ListVolumes {}, Code::InUse).contains("cairn metadata recover"));
     let first = pb::CreateVolume { name: "w".into(), size_bytes: 1 << 20, ..<_>::default() };
     cluster.refuses(first, Code::InUse);
@@ -195,7 +195,10 @@ fn a_backup_that_no_archive_can_bring_up_to_date_is_held() {
     let mut open = cluster.open_new("v");
     let backup = Backup::of(copy(&cluster), 1);
     let later = cluster.write(&mut open, 1).remove(0);
-    cluster.chunkservers.values_mut().for_each(|server| server.replace_archive(Index::default()));
+    cluster
+        .chunkservers
+        .values_mut()
+        .for_each(|server| server.replace_archive(ArchiveIndex::default()));
     restart(&mut cluster, backup.into_restored(7, 0));
     cluster.run_ms(20_000);
     assert_eq!(cluster.call(pb::GetRestoration {}).held[0].name, "v");
@@ -205,7 +208,7 @@ fn a_backup_that_no_archive_can_bring_up_to_date_is_held() {
 #[test]
 fn a_report_that_would_use_up_the_generations_is_refused() {
     let mut cluster = Cluster::new(3, 1);
-    let mut archive = Index::default();
+    let mut archive = ArchiveIndex::default();
     archive.push(&pb::ArchiveRecord { promised: u64::MAX, ..<_>::default() }, <_>::default());
     cluster.disk(1).replace_archive(archive);
     let state = copy(&cluster);

@@ -3,14 +3,14 @@
 use cairn_protocol::{
     INCARNATION_SHIFT,
     control::Code,
-    pb::{self, replica_order::Action},
+    pb::{self, replica_task::Action},
 };
 
 use super::cluster::Cluster;
 use crate::Backup;
 
 fn at_first_level() -> Cluster {
-    Cluster::founded_by(pb::Release::first(), 3, 1)
+    Cluster::bootstrapped_by(pb::Release::first(), 3, 1)
 }
 
 fn back_up(cluster: &Cluster) -> Vec<u8> {
@@ -27,7 +27,7 @@ fn restore(cluster: &mut Cluster, backup: &[u8]) {
     for server in cluster.chunkservers.values_mut() {
         let newest = server.replicas.keys().max().unwrap_or(&0) >> INCARNATION_SHIFT;
         server.disks[0].incarnation = newest.try_into().unwrap();
-        server.orders.clear();
+        server.tasks.clear();
     }
     cluster.run_ms(1000);
 }
@@ -68,7 +68,7 @@ fn nothing_is_dropped_or_served_until_the_operator_says_so() {
     let new = cluster.write(&mut open, 1).remove(0);
     cluster.call(pb::DeleteVolume { name: "v".into(), token: 2 });
     cluster.run_ms(20_000);
-    assert_eq!((cluster.copies(new.id), cluster.count_orders(Action::Drop)), (vec![], 3));
+    assert_eq!((cluster.copies(new.id), cluster.count_tasks(Action::Drop)), (vec![], 3));
     let kept = || [&old, &tail].into_iter().chain(&later);
     assert!(kept().all(|chunk| cluster.copies(chunk.id).len() == 3));
 
@@ -90,5 +90,5 @@ fn a_backup_that_is_restored_again_repeats_no_identifier() {
     cluster.add_chunkserver(4);
     cluster.disk(4).disks[0].incarnation = 3;
     cluster.run_ms(500);
-    assert!(cluster.says("do not descend from") && cluster.status().nodes.len() == 5);
+    assert!(cluster.has_problem("do not descend from") && cluster.status().nodes.len() == 5);
 }

@@ -1,8 +1,8 @@
 //! The code paths that a leader uses for many chunks or disks, tested with few.
 
-use cairn_protocol::pb::{self, replica_order::Action, status::Health};
+use cairn_protocol::pb::{self, replica_task::Action, status::Health};
 
-use super::cluster::{Cluster, DISK_BYTES, wish};
+use super::cluster::{Cluster, DISK_BYTES, allocation};
 
 /// A new leader, and the inventory of c1, which the test is left to send.
 fn awaiting_an_inventory() -> (Cluster, pb::ChunkHeartbeat) {
@@ -35,15 +35,15 @@ fn a_replica_is_missed_only_once_the_last_piece_of_the_inventory_has_come() {
     let (mut cluster, whole) = awaiting_an_inventory();
     for number in 0..2 {
         let reply = cluster.call(piece(&whole, number));
-        assert!(!reply.send_inventory && reply.orders.is_empty() && reply.reports_max > 0);
+        assert!(!reply.send_inventory && reply.tasks.is_empty() && reply.reports_max > 0);
     }
     let status = cluster.status();
     assert_eq!(status.chunks_degraded, 0);
     assert!(status.problems[0].contains("c1 has not yet said"), "{:?}", status.problems);
     let mut last = piece(&whole, 2);
     let left_out = last.replicas.pop().unwrap().chunk;
-    let orders = cluster.call(last).orders;
-    assert!(orders.iter().map(|o| (o.action(), o.chunk)).eq([(Action::Mend, left_out)]));
+    let tasks = cluster.call(last).tasks;
+    assert!(tasks.iter().map(|o| (o.action(), o.chunk)).eq([(Action::Repair, left_out)]));
 }
 
 #[test]
@@ -55,9 +55,9 @@ fn an_inventory_of_which_another_leader_took_a_piece_is_asked_for_again() {
 }
 
 #[test]
-fn laps_find_what_marks_would() {
+fn full_scans_find_what_dirty_marks_would() {
     let mut cluster = Cluster::new(4, 1);
-    cluster.settings.marked_max = 0;
+    cluster.settings.dirty_max = 0;
     let (mut kept, mut deleted) = (cluster.open_new("kept"), cluster.open_new("deleted"));
     let chunks = cluster.write(&mut kept, 200);
     cluster.write(&mut deleted, 200);
@@ -69,7 +69,7 @@ fn laps_find_what_marks_would() {
     cluster.run_ms(3000);
     assert_eq!(cluster.status().chunks_degraded, lost as u64);
     cluster.run_ms(12_000);
-    assert_eq!((cluster.status().chunks_degraded, cluster.count_orders(Action::Mend)), (0, lost));
+    assert_eq!((cluster.status().chunks_degraded, cluster.count_tasks(Action::Repair)), (0, lost));
     cluster.disk(1).silent = false;
     cluster.run_ms(1000);
     let held: Vec<_> = cluster.chunkservers.values().map(|server| server.replicas.len()).collect();
@@ -83,8 +83,8 @@ fn among_many_disks_chunks_still_follow_free_space_and_find_the_last_of_it() {
     let mut open = cluster.open_new("v");
     let mut allocate = |cluster: &mut Cluster, count| -> Vec<u64> {
         cluster.run_ms(250);
-        let wish = pb::Allocate { avoid: vec![60], ..wish(32 << 10) };
-        let chunks = (0..count).map(|_| cluster.allocate(&mut open, wish.clone()).allocated);
+        let wanted = pb::Allocate { avoid: vec![60], ..allocation(32 << 10) };
+        let chunks = (0..count).map(|_| cluster.allocate(&mut open, wanted.clone()).allocated);
         chunks.flat_map(|chunk| chunk.unwrap().disks).collect()
     };
     let disks = allocate(&mut cluster, 300);
@@ -99,14 +99,14 @@ fn among_many_disks_chunks_still_follow_free_space_and_find_the_last_of_it() {
 }
 
 #[test]
-fn a_frozen_state_is_untouched_by_later_commands() {
+fn a_captured_state_is_untouched_by_later_commands() {
     let mut cluster = Cluster::new(3, 1);
     let mut open = cluster.open_new("v");
     let chunk = cluster.begin_chunk(&mut open);
-    let (frozen, image) =
-        (cluster.log.state.borrow().freeze(), cluster.log.state.borrow().snapshot());
+    let (captured, image) =
+        (cluster.log.state.borrow().capture(), cluster.log.state.borrow().snapshot());
     cluster.seal(&mut open, &chunk, &chunk.disks);
     cluster.disk(1).disks[0].extent_bytes = 1 << 20;
     cluster.run_ms(250);
-    assert!(frozen.encode() == image && cluster.log.state.borrow().snapshot() != image);
+    assert!(captured.encode() == image && cluster.log.state.borrow().snapshot() != image);
 }

@@ -3,7 +3,7 @@
 use cairn_protocol::{control::Code, pb};
 
 use super::cluster::{Cluster, identity};
-use crate::sla::tests::figures;
+use crate::sla::tests::uniform_stats;
 
 /// Three clients, each holding a volume that has a segment on each of three BlockServers.
 fn with_clients() -> (Cluster, [u64; 3]) {
@@ -21,12 +21,12 @@ fn with_clients() -> (Cluster, [u64; 3]) {
 fn complain(cluster: &mut Cluster, clients: &[(&str, u64)], nodes: &[&str]) {
     for _ in 0..5 {
         for &(client, id) in clients {
-            let experience = pb::Experience {
-                volumes: vec![pb::experience::Volume { id, figures: Some(figures(9, 900)) }],
-                complaints: nodes.iter().map(|&node| (node.into(), 9)).collect(),
+            let io_stats = pb::IoStats {
+                volumes: vec![pb::io_stats::Volume { id, stats: Some(uniform_stats(9, 900)) }],
+                slow_or_failed: nodes.iter().map(|&node| (node.into(), 9)).collect(),
             };
-            let (node, experience) = (Some(identity(client, 1)), Some(experience));
-            cluster.call(pb::ClientHeartbeat { node, experience, ..Default::default() });
+            let (node, io_stats) = (Some(identity(client, 1)), Some(io_stats));
+            cluster.call(pb::ClientHeartbeat { node, io_stats, ..Default::default() });
         }
         cluster.run_ms(1000);
     }
@@ -68,7 +68,7 @@ fn nobody_is_blacklisted_where_all_are_slow() {
     complain(&mut cluster, &[("g1", v1), ("g2", v2)], &["b1"]);
     assert_eq!(listed(&mut cluster), [""; 0]);
     let volumes = cluster.call(pb::GetSla {}).volumes;
-    assert!(volumes.iter().map(|row| row.figures.as_ref().unwrap().slow_requests()).eq([45; 3]));
+    assert!(volumes.iter().map(|row| row.stats.as_ref().unwrap().slow_requests()).eq([45; 3]));
 }
 
 #[test]
@@ -101,13 +101,13 @@ fn a_slow_chunkserver_gets_new_chunks_only_to_make_up_the_copies() {
     let link = |(number, ms)| pb::report::Link {
         address: format!("127.0.0.1:{number}"),
         chunks: true,
-        figures: Some(figures(20, ms)),
+        stats: Some(uniform_stats(20, ms)),
     };
     let links = [(1, 1), (2, 80), (3, 1), (4, 2)].map(link).into();
     cluster.call(pb::Report { node: "b1".into(), links, ..Default::default() });
     cluster.run_ms(4000);
     assert!(cluster.status().problems[0].starts_with("Node c2 is slow"));
-    let allocate = |cluster: &mut Cluster, open: &mut super::cluster::Open| {
+    let allocate = |cluster: &mut Cluster, open: &mut super::cluster::OpenSegment| {
         open.serial += 1;
         let (segment, epoch, serial) = (open.segment, open.epoch, open.serial);
         let allocate = Some(pb::Allocate { wanted_bytes: 4096, ..Default::default() });

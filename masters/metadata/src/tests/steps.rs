@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cairn_protocol::{Level, control::Code, pb};
 
-use super::cluster::{Cluster, Open, identity};
+use super::cluster::{Cluster, OpenSegment, identity};
 use crate::{
     State,
     stored::{self, COMMAND, command::Action},
@@ -18,7 +18,7 @@ const STEP: usize = 2 * (1 + CHUNKS_EACH);
 
 /// The volume `v` with its snapshot `s`.
 fn written(release: pb::Release) -> Cluster {
-    let mut cluster = Cluster::founded_by(release, 3, 2);
+    let mut cluster = Cluster::bootstrapped_by(release, 3, 2);
     cluster.settings.step_chunks = STEP.try_into().unwrap();
     cluster.elect();
     cluster.run_ms(600);
@@ -27,7 +27,7 @@ fn written(release: pb::Release) -> Cluster {
         let pb::SegmentRoute { node, thread, .. } = cluster.locate(volume, index, "");
         let segment = Some(pb::SegmentKey { volume, index });
         let epoch = cluster.call(pb::OpenSegment { segment, node, thread }).epoch;
-        let mut open = Open { segment, epoch, serial: 0 };
+        let mut open = OpenSegment { segment, epoch, serial: 0 };
         for _ in 0..CHUNKS_EACH {
             let chunk = cluster.begin_chunk(&mut open);
             cluster.seal(&mut open, &chunk, &chunk.disks);
@@ -75,12 +75,12 @@ fn begin_clone(cluster: &mut Cluster) {
 
 /// Each chunk's number of copies and of references.
 fn chunks(state: &State) -> BTreeMap<u64, (usize, usize)> {
-    state.chunks.iter().map(|(id, it)| (id.0, (it.record.copies(), it.holders.len()))).collect()
+    state.chunks.iter().map(|(id, it)| (id.0, (it.record.copies(), it.referrers.len()))).collect()
 }
 
-fn count(cluster: &Cluster, copies: usize, holders: usize) -> u64 {
+fn count(cluster: &Cluster, copies: usize, references: usize) -> u64 {
     let chunks = chunks(&cluster.log.state.borrow());
-    chunks.into_values().filter(|&it| it == (copies, holders)).count() as u64
+    chunks.into_values().filter(|&it| it == (copies, references)).count() as u64
 }
 
 /// The most chunks that one command of the log has changed or deleted.

@@ -17,7 +17,7 @@ fn versions(cluster: &Cluster) -> Vec<u8> {
 
 /// Its master runs this release, and the nodes named still run the first.
 fn half_upgraded(old: &[&str]) -> Cluster {
-    let mut cluster = Cluster::founded_by(pb::Release::first(), 3, 1);
+    let mut cluster = Cluster::bootstrapped_by(pb::Release::first(), 3, 1);
     cluster.log.release.replace(pb::Release::current());
     cluster.old = old.iter().map(|name| (*name).to_owned()).collect();
     cluster.elect();
@@ -28,7 +28,7 @@ fn half_upgraded(old: &[&str]) -> Cluster {
 fn a_new_cluster_begins_at_the_newest_level() {
     let mut cluster = Cluster::new(3, 1);
     assert_eq!((cluster.status().level, versions(&cluster)), (2, vec![2]));
-    assert!(!cluster.says("upgrade"));
+    assert!(!cluster.has_problem("upgrade"));
     assert_eq!(cluster.call(pb::FinishUpgrade {}).level, 2);
 }
 
@@ -37,7 +37,7 @@ fn the_level_rises_only_once_every_node_has_just_said_that_it_supports_it() {
     let mut cluster = half_upgraded(&["c2"]);
     cluster.disk(3).silent = true;
     cluster.create("v");
-    assert!(cluster.says("`cairn upgrade finish`"));
+    assert!(cluster.has_problem("`cairn upgrade finish`"));
     let refusal = cluster.refuses(pb::FinishUpgrade {}, Code::InUse);
     for words in ["Node c2 runs release 0.1.0", "Node c3 does not answer"] {
         assert!(refusal.contains(words) && !refusal.contains("c1"), "{refusal}");
@@ -55,7 +55,7 @@ fn the_level_rises_only_once_every_node_has_just_said_that_it_supports_it() {
     cluster.create("w");
     cluster.elect();
     assert_eq!((cluster.status().level, versions(&cluster)), (2, vec![1, 2]));
-    assert!(!cluster.says("upgrade"));
+    assert!(!cluster.has_problem("upgrade"));
 }
 
 #[test]
@@ -112,8 +112,8 @@ fn a_release_is_admitted_only_to_the_levels_that_it_supports() {
     assert_eq!(admit(&cluster, &first).unwrap_err().code(), Code::Obsolete);
     cluster.old.insert("c1".into());
     cluster.run_ms(3000);
-    assert!(cluster.says("Node c1 (chunkserver) is down"));
-    assert!(cluster.says("is refused: release 0.1.0 supports only level 1"));
+    assert!(cluster.has_problem("Node c1 (chunkserver) is down"));
+    assert!(cluster.has_problem("is refused: release 0.1.0 supports only level 1"));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use cairn_protocol::{
     pb::{self, log_entry::Step},
 };
 
-use super::cluster::{Cluster, Open, identity, wish};
+use super::cluster::{Cluster, OpenSegment, allocation, identity};
 
 fn begin(cluster: &mut Cluster, name: &str) -> u64 {
     cluster
@@ -13,7 +13,7 @@ fn begin(cluster: &mut Cluster, name: &str) -> u64 {
         .id
 }
 
-fn finish(open: &Open, snapshot: u64) -> pb::FinishSnapshot {
+fn finish(open: &OpenSegment, snapshot: u64) -> pb::FinishSnapshot {
     let cuts = [(0, open.epoch)].into();
     pb::FinishSnapshot { volume: open.volume(), snapshot, cuts, abandon: false }
 }
@@ -86,7 +86,7 @@ fn an_attachment_is_exclusive_however_silent_its_holder() {
     cluster.run_ms(60_000);
     cluster.refuses(pb::DeleteVolume { name: "v".into(), token: 4 }, Code::InUse);
     cluster.refuses(attach("g2", 3), Code::InUse);
-    assert!(cluster.says("Node g1 (gateway) is down"));
+    assert!(cluster.has_problem("Node g1 (gateway) is down"));
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn updates_are_atomic_and_can_be_repeated() {
     let mut cluster = Cluster::new(4, 1);
     let mut open = cluster.open_new("v");
     let revision = cluster.info(&open).revision;
-    let update = pb::UpdateSegment { allocate: Some(wish(1 << 20)), ..open.next() };
+    let update = pb::UpdateSegment { allocate: Some(allocation(1 << 20)), ..open.next() };
     let reply = cluster.call(update.clone());
     assert_eq!((cluster.call(update.clone()), reply.disks.len()), (reply.clone(), 3));
     let chunk = reply.allocated.unwrap();
@@ -150,7 +150,7 @@ fn updates_are_atomic_and_can_be_repeated() {
     assert!(cluster.refuses(covering.clone(), Code::Invalid).contains("not sealed"));
     assert_eq!(cluster.info(&open).log, []);
     let seal =
-        |length_bytes| pb::Seal { chunk: chunk.id, length_bytes, whole_on: chunk.disks.clone() };
+        |length_bytes| pb::Seal { chunk: chunk.id, length_bytes, complete_on: chunk.disks.clone() };
     let sealing = pb::UpdateSegment { seal: vec![seal(4096), seal(8192)], ..covering };
     assert_eq!(cluster.call(sealing).positions, [1]);
     cluster.refuses(update, Code::Invalid);
@@ -183,14 +183,14 @@ fn a_clone_shares_chunks_and_outlives_its_parent() {
     let before = cluster.info(&child);
     let steps: Vec<_> = before.log.iter().filter_map(|entry| entry.step.clone()).collect();
     assert_eq!(
-        (steps, before.chunks[0].holders),
+        (steps, before.chunks[0].references),
         (vec![Step::Chunk(shared), Step::RevertTo(snapshot)], 2)
     );
 
     cluster.call(pb::DeleteVolume { name: "v".into(), token: 2 });
     cluster.run_ms(1000);
     let after = cluster.info(&child);
-    assert!(after.chunks[0].holders == 1 && after.revision != before.revision);
+    assert!(after.chunks[0].references == 1 && after.revision != before.revision);
     assert_eq!((cluster.copies(shared).len(), cluster.copies(unsealed).len()), (3, 0));
 }
 
@@ -223,7 +223,7 @@ fn a_snapshot_needs_every_cut_and_a_rollback_reverts_every_segment() {
 #[test]
 fn a_new_leader_asks_for_usage() {
     let mut cluster = Cluster::new(3, 1);
-    let Open { segment, epoch, .. } = cluster.open_new("v");
+    let OpenSegment { segment, epoch, .. } = cluster.open_new("v");
     let usage = pb::SegmentUsage {
         segment,
         epoch,
@@ -234,21 +234,21 @@ fn a_new_leader_asks_for_usage() {
     cluster.run_ms(1000);
     cluster.owner("b1").usage = vec![usage];
     cluster.elect();
-    assert!(cluster.says("accept-loss"));
+    assert!(cluster.has_problem("accept-loss"));
     assert_eq!(cluster.call(pb::AcceptLoss { name: "v".into() }).used_bytes, 4096);
-    assert!(!cluster.says("accept-loss") && !cluster.owner("b1").last.send_usage);
+    assert!(!cluster.has_problem("accept-loss") && !cluster.owner("b1").last.send_usage);
 }
 
 #[test]
 fn a_delayed_report_of_usage_undoes_nothing() {
     let mut cluster = Cluster::new(3, 1);
-    let Open { segment, epoch, .. } = cluster.open_new("v");
+    let OpenSegment { segment, epoch, .. } = cluster.open_new("v");
     for (serial, waiting_for) in [(2, String::new()), (1, "a disk".to_owned())] {
         let usage = pb::SegmentUsage { segment, epoch, serial, waiting_for, ..Default::default() };
         let node = Some(cluster.owner("b1").node.clone());
         cluster.call(pb::BlockHeartbeat { node, usage: vec![usage], ..Default::default() });
     }
-    assert!(!cluster.says("cannot be served"));
+    assert!(!cluster.has_problem("cannot be served"));
 }
 
 #[test]

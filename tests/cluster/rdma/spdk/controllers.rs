@@ -41,7 +41,7 @@ impl Controller {
     }
 
     /// Makes the kernel `reset` or `remove` the controller.
-    pub fn suffer(&self, action: &str) {
+    pub fn trigger(&self, action: &str) {
         fs::write(self.file(action), "1").unwrap();
     }
 

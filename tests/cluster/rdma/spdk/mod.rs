@@ -57,7 +57,7 @@ fn the_suites_pass_on_both_back_ends_with_both_sizes_of_block() {
 }
 
 /// An emulated CPU that shares its core is slow enough to pass for any fault.
-fn be_patient(cluster: &Cluster) {
+fn raise_timeouts(cluster: &Cluster) {
     cluster.configure(OWNER, "blockserver", "slow_replica_after", "20s");
     for key in ["blockserver_dead_after", "chunkserver_down_after"] {
         cluster.configure("master-1", "master", key, "30s");
@@ -66,7 +66,7 @@ fn be_patient(cluster: &Cluster) {
 
 /// The entry in `disk list`, or null.
 fn listed(cluster: &Cluster, path: &str) -> Value {
-    let disks = cluster.ask("disk list");
+    let disks = cluster.cli_retry("disk list");
     let found = disks.items().iter().find(|disk| disk["path"].text().ends_with(path));
     found.cloned().unwrap_or_default()
 }
@@ -89,7 +89,7 @@ fn a_cluster_verifies_over_rdma_and_after_a_kill_and_its_disks_move_to_the_kerne
         "--masters 1 --blockservers 1 --chunkservers 3 --disk-size 256M --rdma 10.77.0.1,10.77.0.2",
     );
     cluster.cli(&format!("disk format {}", disks[0]));
-    be_patient(&cluster);
+    raise_timeouts(&cluster);
     for node in STORES.into_iter().chain([OWNER]) {
         for (key, value) in [("timeout", "2s"), ("probe_timeout", "60s"), ("latency_max", "60s")] {
             cluster.configure(node, "rdma", key, value);
@@ -134,14 +134,14 @@ fn a_cluster_verifies_over_rdma_and_after_a_kill_and_its_disks_move_to_the_kerne
     nodes.iter().for_each(|node| cluster.restart(node));
     STORES.iter().for_each(|store| await_link(&cluster, store, "rdma", &[]));
     let mut model = load.finish(&cluster);
-    cluster.await_whole();
+    cluster.await_replicated();
     fio(&cluster, &format!("--offset=16M {SHAPE}"));
     // What fio wrote before the kill, from the SPDK disks alone.
     cluster.kill(STORES[2]);
     fio(&cluster, &format!("--verify_only {shape}"));
     cluster.restart(STORES[2]);
     await_link(&cluster, STORES[2], "rdma", &[]);
-    cluster.await_whole();
+    cluster.await_replicated();
     cluster.cli("scrub --wait");
 
     cluster.kill_all(&nodes);
@@ -158,7 +158,7 @@ fn a_cluster_verifies_over_rdma_and_after_a_kill_and_its_disks_move_to_the_kerne
         cluster.restart(node);
     }
     await_disks(&cluster, &devices);
-    cluster.await_whole();
+    cluster.await_replicated();
     let mut nbd = cluster.connect("vm");
     assert!(cluster.metric(STORES[0], "cairn_chunkserver_repair_bytes_total") < MIB as f64);
     cluster.kill_all(&[STORES[1], STORES[2]].map(String::from));
@@ -178,7 +178,7 @@ fn a_controller_that_hangs_is_reset_or_is_removed_has_its_disk_retired() {
         return;
     }
     let mut cluster = Cluster::dev("--masters 1 --blockservers 1 --chunkservers 2");
-    be_patient(&cluster);
+    raise_timeouts(&cluster);
     cluster.crash_and_restart();
     let slow = SLOW.for_spdk(1);
     cluster.cli(&format!("disk format {slow}"));
@@ -191,21 +191,21 @@ fn a_controller_that_hangs_is_reset_or_is_removed_has_its_disk_retired() {
     await_retirement(&cluster, &slow, "within 1s");
 
     let [reset, removed] = SPARES.each_ref().map(|spare| spare.for_spdk(1));
-    let sound = DOUBLE.for_spdk(1);
-    cluster.cli(&format!("disk format {sound} --force --yes"));
-    let disks = [&reset, &removed, &sound];
+    let healthy = DOUBLE.for_spdk(1);
+    cluster.cli(&format!("disk format {healthy} --force --yes"));
+    let disks = [&reset, &removed, &healthy];
     cluster.add_node("three", &format!("[chunkserver]\ndisks = {disks:?}\n{small_pool}"));
     let load = Load::start(&cluster, model);
     eventually("both are in use", || {
         [&reset, &removed].iter().all(|disk| listed(&cluster, disk)["replicas"].as_u64() > Some(0))
     });
-    SPARES[0].suffer("reset");
+    SPARES[0].trigger("reset");
     await_retirement(&cluster, &reset, "reset");
     // This returns once the daemon has let go of the device.
-    SPARES[1].suffer("remove");
+    SPARES[1].trigger("remove");
     await_retirement(&cluster, &removed, "removed");
     load.finish(&cluster);
-    assert_eq!(listed(&cluster, &sound)["state"], "up");
+    assert_eq!(listed(&cluster, &healthy)["state"], "up");
     eventually("another process can have the controller that was reset", || {
         cluster.try_cli(&format!("disk check {reset}")).status.success()
     });

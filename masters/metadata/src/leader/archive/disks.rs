@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cairn_protocol::{DiskId, Level};
 
-use super::durability::{STALL, count_domains};
+use super::durability::{STALL_TIMEOUT, count_domains};
 use crate::{
     chunk_master::placement::Domain,
     leader::View,
-    liveness::Life,
+    liveness::ProcessStatus,
     stored::{self, Mode, Role, disk::Condition},
 };
 
@@ -61,12 +61,13 @@ impl View<'_> {
         if !(self.is_in_use(disk) || is_current && may_return) {
             return None;
         }
-        let patience = if is_urgent { STALL } else { STALL + self.settings.repair_delay };
+        let timeout =
+            if is_urgent { STALL_TIMEOUT } else { STALL_TIMEOUT + self.settings.repair_delay };
         let progress = self.soft.archive.progress.get(&id).filter(|_| is_current);
-        let is_unfit = match self.soft.liveness.life(&disk.node, Role::Chunkserver) {
-            Life::Up => progress.is_some_and(|it| self.now >= it.at + patience),
-            Life::Down => is_urgent,
-            Life::Overdue => true,
+        let is_unfit = match self.soft.liveness.status(&disk.node, Role::Chunkserver) {
+            ProcessStatus::Up => progress.is_some_and(|it| self.now >= it.at + timeout),
+            ProcessStatus::Down => is_urgent,
+            ProcessStatus::Overdue => true,
         };
         let is_draining = disk.draining || node.mode() == Mode::Draining;
         Some(Candidate {
@@ -83,7 +84,7 @@ impl View<'_> {
     pub(super) fn next_archive_disks(&mut self) -> Option<stored::SetArchiveDisks> {
         let (state, archive) = (self.state, &self.soft.archive);
         let current = &state.cluster.archive_disks;
-        let copies = self.copies(current);
+        let copies = self.disk_positions(current);
         let responsive = count_domains(copies.iter().filter(|it| it.is_responsive));
         let is_urgent =
             responsive < archive.copies_wanted.min(self.soft.monitor.domains_writable());

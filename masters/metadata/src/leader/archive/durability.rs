@@ -4,14 +4,14 @@ use std::{collections::BTreeSet, time::Duration};
 
 use cairn_protocol::{
     DiskId, Level,
-    pb::{self, replica_order::Action, reply::Body as Reply, request::Body as Request},
+    pb::{self, replica_task::Action, reply::Body as Reply, request::Body as Request},
 };
 
-use super::Progress;
+use super::DiskProgress;
 use crate::{
     Consensus, State,
     chunk_master::placement::Domain,
-    failure::{Answer, Code, refuse},
+    failure::{ApiResult, Code, refuse},
     leader::{Leader, View},
     stored::Role,
 };
@@ -20,8 +20,8 @@ use crate::{
 /// metadata recovery therefore needs to hear all domains but one.
 pub const DOMAINS_MIN: usize = 2;
 /// A disk that is behind and makes no progress for this long is not waited for.
-pub(super) const STALL: Duration = Duration::from_secs(3);
-const WAIT_LIMIT: Duration = Duration::from_secs(10);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How widely the archive must have the state before a reply is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub enum Durability {
     /// No wait: nobody relies on the reply, or it is needed to bring the disks back.
     None,
     /// On as many disks as answer, up to the wanted copies. So reads go on with one node.
-    Possible,
+    BestEffort,
     /// As [`Self::BestEffort`], and in at least [`DOMAINS_MIN`] failure domains.
     Full,
 }
@@ -37,7 +37,7 @@ pub enum Durability {
 /// The positions up to which each [`Durability`] has been reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Archived {
-    possibly: u64,
+    best_effort: u64,
     pub(super) fully: u64,
 }
 
@@ -52,28 +52,30 @@ impl Durability {
             R::GetTotals(_) | R::GetRestoration(_) | R::GetUpgrade(_) => Self::None,
             R::CheckStop(_) | R::CheckRemoval(_) | R::GetRecovery(_) | R::Recover(_) => Self::None,
 
-            R::UpdateSegment(update) if update.activate.is_empty() => Self::Possible,
-            R::OpenSegment(_) | R::GetSegment(_) | R::PlaceCopy(_) | R::Locate(_) => Self::Possible,
-            R::GetVolume(_) | R::ListVolumes(_) | R::Authorize(_) => Self::Possible,
-            R::Attach(_) | R::Detach(_) | R::HandOver(_) | R::UpdateUsers(_) => Self::Possible,
-            R::ClientHeartbeat(_) => Self::Possible,
+            R::UpdateSegment(update) if update.activate.is_empty() => Self::BestEffort,
+            R::OpenSegment(_) | R::GetSegment(_) | R::PlaceCopy(_) | R::Locate(_) => {
+                Self::BestEffort
+            }
+            R::GetVolume(_) | R::ListVolumes(_) | R::Authorize(_) => Self::BestEffort,
+            R::Attach(_) | R::Detach(_) | R::HandOver(_) | R::UpdateUsers(_) => Self::BestEffort,
+            R::ClientHeartbeat(_) => Self::BestEffort,
             // An operator needs these most when the disks are down.
             R::SetNodeMode(_) | R::RemoveNode(_) | R::SetDiskMode(_) | R::RemoveDisk(_) => {
-                Self::Possible
+                Self::BestEffort
             }
-            R::AcceptStaleDisk(_) | R::AcceptLoss(_) | R::Scrub(_) => Self::Possible,
-            R::AcceptRestored(_) => Self::Possible,
-            R::Revoke(_) | R::RotateKey(_) | R::SetLinks(_) => Self::Possible,
-            R::AddToBlacklist(_) | R::RemoveFromBlacklist(_) => Self::Possible,
+            R::AcceptStaleDisk(_) | R::AcceptLoss(_) | R::Scrub(_) => Self::BestEffort,
+            R::AcceptRestored(_) => Self::BestEffort,
+            R::Revoke(_) | R::RotateKey(_) | R::SetLinks(_) => Self::BestEffort,
+            R::AddToBlacklist(_) | R::RemoveFromBlacklist(_) => Self::BestEffort,
             _ => Self::Full,
         }
     }
 
     /// A new chunk's identifier must never be issued again, and a refusal changes nothing.
-    pub fn for_reply(self, reply: &Answer<Reply>) -> Self {
+    pub fn for_reply(self, reply: &ApiResult<Reply>) -> Self {
         match reply {
             Ok(Reply::SegmentUpdated(updated)) if updated.allocated.is_some() => Self::Full,
-            Err(_) if self == Self::Full => Self::Possible,
+            Err(_) if self == Self::Full => Self::BestEffort,
             _ => self,
         }
     }
@@ -81,53 +83,59 @@ impl Durability {
 
 /// How far one archive disk has stored the history.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Copy {
+pub(super) struct DiskPosition {
     pub domain: Domain,
     pub stored: u64,
     /// The disk is worth waiting for: it is up, has a snapshot, and makes progress.
     pub is_responsive: bool,
 }
 
-pub(super) fn count_domains<'a>(copies: impl IntoIterator<Item = &'a Copy>) -> usize {
-    copies.into_iter().map(|copy| copy.domain).collect::<BTreeSet<_>>().len()
+pub(super) fn count_domains<'a>(disks: impl IntoIterator<Item = &'a DiskPosition>) -> usize {
+    disks.into_iter().map(|copy| copy.domain).collect::<BTreeSet<_>>().len()
 }
 
 /// The furthest position that `domains` failure domains have stored.
-fn reached_by(copies: &[Copy], domains: usize) -> u64 {
+fn reached_by(disks: &[DiskPosition], domains: usize) -> u64 {
     let is_reached =
-        |&at: &u64| count_domains(copies.iter().filter(|it| it.stored >= at)) >= domains;
-    copies.iter().map(|it| it.stored).chain([u64::MAX]).filter(is_reached).max().unwrap_or(0)
+        |&at: &u64| count_domains(disks.iter().filter(|it| it.stored >= at)) >= domains;
+    disks.iter().map(|it| it.stored).chain([u64::MAX]).filter(is_reached).max().unwrap_or(0)
 }
 
-fn archived(current: &[Copy], previous: &[Copy], wanted: usize, least: usize) -> Archived {
-    let responsive = |copy: &&Copy| copy.is_responsive;
+fn archived(
+    current: &[DiskPosition],
+    previous: &[DiskPosition],
+    wanted: usize,
+    least: usize,
+) -> Archived {
+    let responsive = |copy: &&DiskPosition| copy.is_responsive;
     let everywhere = current.iter().filter(responsive).map(|it| it.stored).min();
     let wide = reached_by(current, wanted).max(everywhere.unwrap_or(u64::MAX));
     // Masters that are set back to the previous disks must learn from them that they were replaced.
     let handed_over = DOMAINS_MIN.min(count_domains(previous.iter().filter(responsive)));
-    let possibly = wide.min(reached_by(previous, handed_over));
-    Archived { possibly, fully: possibly.min(reached_by(current, least)) }
+    let best_effort = wide.min(reached_by(previous, handed_over));
+    Archived { best_effort, fully: best_effort.min(reached_by(current, least)) }
 }
 
 impl View<'_> {
     /// Leaves out disks that have been removed.
-    pub(super) fn copies(&self, disks: &[u64]) -> Vec<Copy> {
+    pub(super) fn disk_positions(&self, disks: &[u64]) -> Vec<DiskPosition> {
         let copy = |&id: &u64| {
             let disk = &self.state.chunks.disk(DiskId(id))?.record;
             let progress = self.soft.archive.progress.get(&DiskId(id));
             let silence = self.soft.liveness.silence(&disk.node, Role::Chunkserver, self.now);
             let is_responsive = self.is_in_use(disk)
                 && silence < self.settings.blockserver_unreachable_after
-                && progress.is_none_or(|it| self.now < it.at + STALL && it.stored != Some(0));
+                && progress
+                    .is_none_or(|it| self.now < it.at + STALL_TIMEOUT && it.stored != Some(0));
             let domain = self.soft.monitor.domain_of(DiskId(id))?;
             let stored = progress.and_then(|it| it.stored).unwrap_or(0);
-            (!disk.is_removed()).then_some(Copy { domain, stored, is_responsive })
+            (!disk.is_removed()).then_some(DiskPosition { domain, stored, is_responsive })
         };
         disks.iter().filter_map(copy).collect()
     }
 
     /// [`DOMAINS_MIN`], or fewer while a cluster that is being set up has fewer domains.
-    fn archive_domains_needed(&self, current: &[Copy]) -> usize {
+    fn archive_domains_needed(&self, current: &[DiskPosition]) -> usize {
         DOMAINS_MIN.min(count_domains(current).max(self.soft.monitor.domains_writable()))
     }
 
@@ -136,13 +144,13 @@ impl View<'_> {
         let (cluster, position, now) = (&self.state.cluster, self.state.position(), self.now);
         for id in self.archive_disks().map(DiskId).collect::<Vec<_>>() {
             let is_away = self.state.chunks.disk(id).is_none_or(|it| !self.is_in_use(&it.record));
-            let progress = self.soft.archive.progress.entry(id).or_insert(Progress::new(now));
+            let progress = self.soft.archive.progress.entry(id).or_insert(DiskProgress::new(now));
             if progress.stored >= Some(position) || is_away {
                 progress.at = now;
             }
         }
-        let current = self.copies(&cluster.archive_disks);
-        let previous = self.copies(&cluster.previous_archive_disks);
+        let current = self.disk_positions(&cluster.archive_disks);
+        let previous = self.disk_positions(&cluster.previous_archive_disks);
         let (wanted, least) =
             (self.soft.archive.copies_wanted, self.archive_domains_needed(&current));
         let reached = match current.is_empty() && least > 0 && self.state.level() > Level::FIRST {
@@ -152,7 +160,7 @@ impl View<'_> {
         };
         let known = &mut self.soft.archive.archived;
         let next = Archived {
-            possibly: known.possibly.max(reached.possibly.min(position)),
+            best_effort: known.best_effort.max(reached.best_effort.min(position)),
             fully: known.fully.max(reached.fully.min(position)),
         };
         std::mem::replace(known, next) != next
@@ -163,21 +171,21 @@ impl View<'_> {
     pub(in crate::leader) fn withhold_drops(
         &mut self,
         node: &str,
-        orders: &mut Vec<pb::ReplicaOrder>,
+        tasks: &mut Vec<pb::ReplicaTask>,
     ) {
-        let is_drop = |order: &pb::ReplicaOrder| order.action() == Action::Drop;
+        let is_drop = |task: &pb::ReplicaTask| task.action() == Action::Drop;
         let (position, archived) = (self.state.position(), self.soft.archive.archived.fully);
         // On a full file system that copies on write, only drops can make room for the archive.
         let is_full = self.archive_disks().any(|id| self.soft.monitor.is_out_of_space(DiskId(id)));
-        if archived >= position || is_full || !orders.iter().any(is_drop) {
+        if archived >= position || is_full || !tasks.iter().any(is_drop) {
             return;
         }
         let withheld = &mut self.soft.archive.withheld;
         let earlier = withheld.get(node).filter(|(at, _)| *at <= archived).map(|(_, drops)| drops);
         let (ready, mut waiting) = (earlier.is_some(), BTreeSet::new());
-        orders.retain(|order| {
-            let key = (order.disk, order.chunk);
-            let may_go = !is_drop(order) || earlier.is_some_and(|drops| drops.contains(&key));
+        tasks.retain(|task| {
+            let key = (task.disk, task.chunk);
+            let may_go = !is_drop(task) || earlier.is_some_and(|drops| drops.contains(&key));
             waiting.extend((!may_go).then_some(key));
             may_go
         });
@@ -191,7 +199,7 @@ impl View<'_> {
         let stalled = self.state.cluster.archive_disks.iter().filter_map(|&id| {
             let (id, archive) = (DiskId(id), &self.soft.archive);
             let disk = &self.state.chunks.disk(id)?.record;
-            let is_stalled = self.now >= archive.progress.get(&id)?.at + STALL;
+            let is_stalled = self.now >= archive.progress.get(&id)?.at + STALL_TIMEOUT;
             (is_stalled && self.is_in_use(disk)).then(|| {
                 format!(
                     "Disk {id} ({} on {}) is behind with the masters' archive; if that lasts, check \
@@ -206,15 +214,15 @@ impl View<'_> {
 
 impl<C: Consensus> Leader<C> {
     /// Refuses a command that could not be acknowledged, before it has any effect.
-    pub(in crate::leader) fn check_archivable(&self) -> Answer<()> {
+    pub(in crate::leader) fn check_archivable(&self) -> ApiResult<()> {
         let (up, needed) = self.view(|view| {
             let disks = &view.state.cluster.archive_disks;
             let is_up = |&id: &u64| {
                 view.state.chunks.disk(DiskId(id)).is_some_and(|it| view.is_in_use(&it.record))
             };
-            let up = view.copies(&disks.iter().copied().filter(is_up).collect::<Vec<_>>());
+            let up = view.disk_positions(&disks.iter().copied().filter(is_up).collect::<Vec<_>>());
             let up = count_domains(&up).max(view.soft.monitor.domains_writable());
-            (up, view.archive_domains_needed(&view.copies(disks)))
+            (up, view.archive_domains_needed(&view.disk_positions(disks)))
         });
         if up >= needed {
             return Ok(());
@@ -227,14 +235,14 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Waits until the current state has reached `durability`.
-    pub(in crate::leader) async fn await_archive(&self, durability: Durability) -> Answer<()> {
+    pub(in crate::leader) async fn await_archive(&self, durability: Durability) -> ApiResult<()> {
         let position = self.consensus.read(State::position);
-        let deadline = self.consensus.now() + WAIT_LIMIT;
+        let deadline = self.consensus.now() + WAIT_TIMEOUT;
         let is_reached = || {
             let archived = self.soft.borrow().archive.archived;
             match durability {
                 Durability::None => true,
-                Durability::Possible => archived.possibly >= position,
+                Durability::BestEffort => archived.best_effort >= position,
                 Durability::Full => archived.fully >= position,
             }
         };
@@ -282,15 +290,19 @@ mod tests {
                 [4; 2],
             ),
         ];
-        for (case, current, previous, [possibly, fully]) in cases {
-            let copy = |&(domain, stored, is_responsive)| Copy {
+        for (item, current, previous, [best_effort, fully]) in cases {
+            let copy = |&(domain, stored, is_responsive)| DiskPosition {
                 domain: Domain(domain),
                 stored,
                 is_responsive,
             };
             let [current, previous] =
                 [current, previous].map(|it| Vec::from_iter(it.iter().map(copy)));
-            assert_eq!(archived(&current, &previous, 3, 2), Archived { possibly, fully }, "{case}");
+            assert_eq!(
+                archived(&current, &previous, 3, 2),
+                Archived { best_effort, fully },
+                "{item}"
+            );
         }
     }
 }

@@ -3,9 +3,9 @@
 //! Only committed commands are sent, so every disk holds a part of one history. No reply reveals a
 //! command's effect until enough disks have the command: see [`durability`].
 
+mod directives;
 mod disks;
 pub mod durability;
-mod orders;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,22 +18,22 @@ use cairn_protocol::{DiskId, Level, pb};
 use super::{Leader, Phase, View};
 use crate::{
     Consensus, State,
-    failure::{Answer, Code, refuse, tame},
+    failure::{ApiResult, Code, refuse, sanitize},
     history::{GENERATION_END, generation_of},
     stored::command::Action,
 };
 
 /// How long a disk's long-poll call waits for work.
-const HOLD: Duration = Duration::from_secs(1);
+const LONG_POLL: Duration = Duration::from_secs(1);
 /// A report counts for this long, and an unused snapshot is kept as long.
-const REPORT_LIFE: Duration = Duration::from_secs(5);
+const REPORT_TTL: Duration = Duration::from_secs(5);
 const GENERATION_LEAD_MAX: u64 = 1 << 16;
 const REPORTS_MAX: usize = 1 << 16;
 /// How often the leader recomputes the most copies that any volume keeps.
 const COPIES_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a disk last reported of its archive.
-pub struct Report {
+pub struct ArchiveReport {
     pub sync: pb::SyncArchive,
     pub summary: pb::ArchiveSummary,
     heard: Duration,
@@ -41,7 +41,7 @@ pub struct Report {
 
 /// How much of this leader's history an archive disk has stored.
 #[derive(Clone, Copy)]
-struct Progress {
+struct DiskProgress {
     /// `None` until the disk has reported, and 0 while it lacks a snapshot of this history.
     stored: Option<u64>,
     partial_bytes: u64,
@@ -53,24 +53,24 @@ struct Progress {
     receives_at: Option<Duration>,
 }
 
-impl Progress {
+impl DiskProgress {
     fn new(at: Duration) -> Self {
         Self { stored: None, partial_bytes: 0, at, waits_from: None, receives_at: None }
     }
 }
 
 struct Snapshot {
-    mark: pb::Mark,
+    mark: pb::HistoryMark,
     bytes: Vec<u8>,
 }
 
 /// The leader's soft state about the archive's disks.
 pub struct Archive {
     term: u64,
-    pub reports: BTreeMap<DiskId, Report>,
+    pub reports: BTreeMap<DiskId, ArchiveReport>,
     /// When a disk last reported for the first time.
-    pub newcomer_at: Duration,
-    progress: BTreeMap<DiskId, Progress>,
+    pub new_disk_at: Duration,
+    progress: BTreeMap<DiskId, DiskProgress>,
     /// The cached snapshot, and when it was last used.
     snapshot: Option<(Rc<Snapshot>, Duration)>,
     is_snapshot_wanted: bool,
@@ -90,7 +90,7 @@ impl Archive {
         Self {
             term: term.max(1),
             reports: BTreeMap::new(),
-            newcomer_at: Duration::ZERO,
+            new_disk_at: Duration::ZERO,
             progress: BTreeMap::new(),
             snapshot: None,
             is_snapshot_wanted: false,
@@ -103,23 +103,23 @@ impl Archive {
     }
 
     /// Records a report, unless a newer clone of the disk has reported. Returns whether it did.
-    fn note(&mut self, sync: &pb::SyncArchive, now: Duration) -> bool {
+    fn note_report(&mut self, sync: &pb::SyncArchive, now: Duration) -> bool {
         let (id, summary) = (DiskId(sync.disk), sync.summary.unwrap_or_default());
         match self.reports.get(&id) {
             Some(known) if known.sync.revision > sync.revision => return false,
             None if self.reports.len() >= REPORTS_MAX => return false,
             Some(_) => {}
-            None => self.newcomer_at = now,
+            None => self.new_disk_at = now,
         }
-        let (node, path) = (tame(&sync.node), tame(&sync.path));
+        let (node, path) = (sanitize(&sync.node), sanitize(&sync.path));
         let sync = pb::SyncArchive { node, path, ..sync.clone() };
-        self.reports.insert(id, Report { sync, summary, heard: now });
+        self.reports.insert(id, ArchiveReport { sync, summary, heard: now });
         true
     }
 
     pub fn forget_silent(&mut self, now: Duration) {
-        self.reports.retain(|_, report| now < report.heard + REPORT_LIFE);
-        self.snapshot.take_if(|(_, used)| now >= *used + REPORT_LIFE);
+        self.reports.retain(|_, report| now < report.heard + REPORT_TTL);
+        self.snapshot.take_if(|(_, used)| now >= *used + REPORT_TTL);
     }
 }
 
@@ -131,10 +131,10 @@ impl View<'_> {
     }
 
     /// The furthest position that a heartbeat's disks know of, if it is ahead of the masters' own.
-    pub(super) fn lead_of(&self, beat: &pb::ChunkHeartbeat) -> Option<u64> {
+    pub(super) fn position_ahead(&self, heartbeat: &pb::ChunkHeartbeat) -> Option<u64> {
         // Only level 2 gives out revisions. Restored masters know that they are behind.
         let has_no_revisions = self.state.level() == Level::FIRST && !self.state.is_restoring();
-        let known = beat
+        let known = heartbeat
             .disks
             .iter()
             .map(|disk| disk.archive_known.max((has_no_revisions && disk.revision > 0).into()));
@@ -146,18 +146,18 @@ impl<C: Consensus> Leader<C> {
     pub(super) async fn sync_archive(
         &self,
         mut sync: pb::SyncArchive,
-    ) -> Answer<pb::ArchiveOrders> {
-        let (term, deadline) = (self.soft.borrow().archive.term, self.consensus.now() + HOLD);
+    ) -> ApiResult<pb::ArchiveDirectives> {
+        let (term, deadline) = (self.soft.borrow().archive.term, self.consensus.now() + LONG_POLL);
         if sync.term != term {
-            return Ok(pb::ArchiveOrders { term, ..<_>::default() });
+            return Ok(pb::ArchiveDirectives { term, ..<_>::default() });
         }
         let (extract, summary) = (sync.extract.take(), sync.summary.unwrap_or_default());
         let is_ours = self.consensus.read(|state| state.cluster().0 == sync.cluster);
         let head = summary.head.unwrap_or_default().position;
         self.check_generation(summary.promised.max(generation_of(summary.known.max(head))))?;
-        if !self.soft.borrow_mut().archive.note(&sync, self.consensus.now()) {
-            self.consensus.sleep(HOLD).await;
-            return Ok(pb::ArchiveOrders { term, ..idle() });
+        if !self.soft.borrow_mut().archive.note_report(&sync, self.consensus.now()) {
+            self.consensus.sleep(LONG_POLL).await;
+            return Ok(pb::ArchiveDirectives { term, ..idle() });
         }
         self.take_extract(&sync, extract);
         if self.phase.get() == Phase::Serving && is_ours {
@@ -167,27 +167,27 @@ impl<C: Consensus> Leader<C> {
         self.archive_progress.notify_waiters();
         loop {
             let woken = self.archive_work.notified();
-            let orders = match self.phase.get() {
-                Phase::Serving if is_ours => self.view(|view| view.archive_orders(&sync)),
+            let directives = match self.phase.get() {
+                Phase::Serving if is_ours => self.view(|view| view.archive_directives(&sync)),
                 Phase::Serving => summary.head.is_none().then(idle),
-                Phase::Checking => self.recovery_orders(&sync),
+                Phase::Checking => self.recovery_directives(&sync),
                 Phase::Ended => return Err(crate::NotLeader::default().into()),
             };
-            if let Some(orders) = orders {
-                return Ok(pb::ArchiveOrders { term, ..orders });
+            if let Some(directives) = directives {
+                return Ok(pb::ArchiveDirectives { term, ..directives });
             }
             if self.soft.borrow().archive.is_snapshot_wanted {
                 self.snapshot_wanted.notify_one();
             }
             if !self.wait(woken, deadline).await {
                 let idle = !is_ours && !self.consensus.read(State::is_blank);
-                return Ok(pb::ArchiveOrders { term, idle, ..<_>::default() });
+                return Ok(pb::ArchiveDirectives { term, idle, ..<_>::default() });
             }
         }
     }
 
     /// Refuses a report that would use up the generations.
-    pub(super) fn check_generation(&self, generation: u64) -> Answer<()> {
+    pub(super) fn check_generation(&self, generation: u64) -> ApiResult<()> {
         let own = generation_of(self.consensus.read(State::position));
         match generation <= (GENERATION_END / 2).max(own + GENERATION_LEAD_MAX) {
             true => Ok(()),
@@ -201,8 +201,8 @@ impl<C: Consensus> Leader<C> {
         &self,
         known: u64,
         promised: u64,
-        head: Option<pb::Mark>,
-    ) -> Answer<()> {
+        head: Option<pb::HistoryMark>,
+    ) -> ApiResult<()> {
         let is_behind = || {
             let position = self.consensus.read(State::position);
             position < known
@@ -216,29 +216,33 @@ impl<C: Consensus> Leader<C> {
         if !is_behind() {
             return Ok(());
         }
-        self.begin_check(|recovery| recovery.suspected = recovery.suspected.max(known));
+        self.begin_check(|recovery| recovery.position_ahead = recovery.position_ahead.max(known));
         refuse(Code::Unavailable, "the masters are behind the disks, and are catching up")
     }
 
     /// Keeps the archive on the right disks.
-    pub(super) async fn tend_archive(&self) {
+    pub(super) async fn archive_loop(&self) {
         let mut counted = None;
         loop {
-            let (change, has_news) = self.view(|view| {
+            let (change, has_advanced) = self.view(|view| {
                 let is_due = |(position, at)| {
                     position != view.state.position() && view.now >= at + COPIES_INTERVAL
                 };
                 if counted.is_none_or(is_due) {
                     counted = Some((view.state.position(), view.now));
-                    let copies = view.state.blocks.volumes().map(|it| it.kept().copies() as usize);
+                    let copies = view
+                        .state
+                        .blocks
+                        .volumes()
+                        .map(|it| it.redundancy_type().copies() as usize);
                     view.soft.archive.copies_wanted = copies.fold(3, usize::max);
                 }
                 view.soft.archive.forget_silent(view.now);
                 view.soft.archive.withheld.retain(|node, _| view.state.nodes.contains_key(node));
-                let has_news = view.update_archived();
-                (view.next_archive_disks(), has_news)
+                let has_advanced = view.update_archived();
+                (view.next_archive_disks(), has_advanced)
             });
-            if has_news {
+            if has_advanced {
                 self.archive_progress.notify_waiters();
             }
             if let Some(command) = change
@@ -250,12 +254,12 @@ impl<C: Consensus> Leader<C> {
         }
     }
 
-    pub(super) async fn make_snapshots(&self) {
+    pub(super) async fn snapshot_loop(&self) {
         loop {
             self.snapshot_wanted.notified().await;
             if self.soft.borrow().archive.is_snapshot_wanted {
-                let (mark, frozen) = self.consensus.read(|state| (state.mark(), state.freeze()));
-                let bytes = self.consensus.offload(move || frozen.encode()).await;
+                let (mark, captured) = self.consensus.read(|state| (state.mark(), state.capture()));
+                let bytes = self.consensus.offload(move || captured.encode()).await;
                 let archive = &mut self.soft.borrow_mut().archive;
                 archive.snapshot = Some((Rc::new(Snapshot { mark, bytes }), self.consensus.now()));
                 archive.is_snapshot_wanted = false;
@@ -265,6 +269,6 @@ impl<C: Consensus> Leader<C> {
     }
 }
 
-pub(super) fn idle() -> pb::ArchiveOrders {
-    pb::ArchiveOrders { idle: true, ..<_>::default() }
+pub(super) fn idle() -> pb::ArchiveDirectives {
+    pb::ArchiveDirectives { idle: true, ..<_>::default() }
 }

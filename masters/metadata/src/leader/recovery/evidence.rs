@@ -10,13 +10,13 @@ use cairn_protocol::{ClusterId, DiskId, pb};
 use crate::{
     State,
     chunk_master::domains::Domains,
-    leader::archive::{Report, durability::DOMAINS_MIN},
+    leader::archive::{ArchiveReport, durability::DOMAINS_MIN},
     stored::disk::Condition,
 };
 
 /// An archive disk, as a state records it.
 #[derive(Clone, Debug)]
-pub struct Member {
+pub struct ArchiveDisk {
     pub disk: DiskId,
     pub node: String,
     pub path: String,
@@ -28,18 +28,18 @@ pub struct Member {
 
 /// What a metadata recovery needs to know of a state.
 #[derive(Debug, Default)]
-pub struct Outline {
+pub struct StateSummary {
     pub cluster: ClusterId,
     pub position: u64,
     /// The archive's disks, and during a change the previous set.
-    pub sets: [Vec<Member>; 2],
+    pub sets: [Vec<ArchiveDisk>; 2],
     pub disks: BTreeSet<DiskId>,
     pub volumes: u64,
     pub snapshots: u64,
     pub chunks: u64,
 }
 
-impl Outline {
+impl StateSummary {
     pub fn of(state: &State) -> Self {
         let (domains, cluster) = (Domains::of(state, &BTreeMap::new()), &state.cluster);
         let member = |&id: &u64| {
@@ -47,7 +47,14 @@ impl Outline {
             let (node, path) = (disk.node.clone(), disk.path.clone());
             let domain = domains.for_placement(state, &node).to_owned();
             let is_gone = disk.replaced || disk.condition() == Condition::Retired;
-            Some(Member { disk: DiskId(id), node, path, domain, revision: disk.revision, is_gone })
+            Some(ArchiveDisk {
+                disk: DiskId(id),
+                node,
+                path,
+                domain,
+                revision: disk.revision,
+                is_gone,
+            })
         };
         let sets = [&cluster.archive_disks, &cluster.previous_archive_disks];
         Self {
@@ -68,9 +75,9 @@ impl Outline {
 
 /// What one archive disk's report shows about a state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Testimony {
+enum DiskEvidence {
     /// The disk has never been ahead of the state.
-    Vouches,
+    Confirms,
     /// The disk has not reported, or only a stale clone of it has.
     Absent,
     /// The disk's last records are unreadable, or a new disk has replaced it.
@@ -79,23 +86,27 @@ enum Testimony {
     Contradicts,
 }
 
-fn testimony(member: &Member, state: &Outline, reports: &BTreeMap<DiskId, Report>) -> Testimony {
-    let is_heir = |(id, Report { sync, .. }): (&DiskId, &Report)| {
+fn disk_evidence(
+    member: &ArchiveDisk,
+    state: &StateSummary,
+    reports: &BTreeMap<DiskId, ArchiveReport>,
+) -> DiskEvidence {
+    let is_replacement = |(id, ArchiveReport { sync, .. }): (&DiskId, &ArchiveReport)| {
         (&sync.node, &sync.path) == (&member.node, &member.path) && !state.disks.contains(id)
     };
     match reports.get(&member.disk).filter(|it| it.sync.cluster == state.cluster.0) {
-        Some(report) if report.summary.known > state.position => Testimony::Contradicts,
-        Some(report) if report.sync.revision < member.revision => Testimony::Absent,
-        Some(report) if report.sync.damaged => Testimony::Lost,
-        Some(_) => Testimony::Vouches,
-        None if member.is_gone || reports.iter().any(is_heir) => Testimony::Lost,
-        None => Testimony::Absent,
+        Some(report) if report.summary.known > state.position => DiskEvidence::Contradicts,
+        Some(report) if report.sync.revision < member.revision => DiskEvidence::Absent,
+        Some(report) if report.sync.damaged => DiskEvidence::Lost,
+        Some(_) => DiskEvidence::Confirms,
+        None if member.is_gone || reports.iter().any(is_replacement) => DiskEvidence::Lost,
+        None => DiskEvidence::Absent,
     }
 }
 
 /// What all reports together show about whether a state is the latest.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Verdict {
+pub struct Evidence {
     pub heard: BTreeSet<String>,
     /// Nodes that have not reported, and whether the masters must wait for some of them.
     pub absent: BTreeSet<String>,
@@ -105,7 +116,7 @@ pub struct Verdict {
     /// A disk knows of a later state, which may have been acknowledged.
     pub is_outdated: bool,
     /// The disks that confirm the state, in each set.
-    witnesses: [Vec<(DiskId, String)>; 2],
+    confirming: [Vec<(DiskId, String)>; 2],
 }
 
 fn count_domains<'a>(domains: impl Iterator<Item = &'a String>) -> usize {
@@ -113,44 +124,44 @@ fn count_domains<'a>(domains: impl Iterator<Item = &'a String>) -> usize {
 }
 
 /// `without` are the nodes that an operator has said not to wait for.
-pub fn judge(
-    state: &Outline,
-    reports: &BTreeMap<DiskId, Report>,
+pub fn weigh_reports(
+    state: &StateSummary,
+    reports: &BTreeMap<DiskId, ArchiveReport>,
     without: &BTreeSet<String>,
-) -> Verdict {
-    let mut verdict = Verdict::default();
-    for (set, witnesses) in state.sets.iter().zip(&mut verdict.witnesses) {
-        let all: Vec<_> = set.iter().map(|it| (it, testimony(it, state, reports))).collect();
+) -> Evidence {
+    let mut evidence = Evidence::default();
+    for (set, confirming) in state.sets.iter().zip(&mut evidence.confirming) {
+        let all: Vec<_> = set.iter().map(|it| (it, disk_evidence(it, state, reports))).collect();
         let having = |wanted| all.iter().filter(move |it| it.1 == wanted).map(|it| it.0);
-        let silent = all.iter().filter(|it| it.1 != Testimony::Vouches).map(|it| &it.0.domain);
+        let silent = all.iter().filter(|it| it.1 != DiskEvidence::Confirms).map(|it| &it.0.domain);
         let least = DOMAINS_MIN.min(count_domains(set.iter().map(|it| &it.domain)));
         let is_doubtful = !set.is_empty() && count_domains(silent) >= least;
-        let absent = || having(Testimony::Absent).map(|it| it.node.clone());
-        verdict.is_doubtful |= is_doubtful;
-        verdict.is_outdated |= is_doubtful && having(Testimony::Contradicts).next().is_some();
-        verdict.must_wait |= is_doubtful && absent().any(|node| !without.contains(&node));
-        verdict.absent.extend(absent());
-        witnesses.extend(having(Testimony::Vouches).map(|it| (it.disk, it.domain.clone())));
+        let absent = || having(DiskEvidence::Absent).map(|it| it.node.clone());
+        evidence.is_doubtful |= is_doubtful;
+        evidence.is_outdated |= is_doubtful && having(DiskEvidence::Contradicts).next().is_some();
+        evidence.must_wait |= is_doubtful && absent().any(|node| !without.contains(&node));
+        evidence.absent.extend(absent());
+        confirming.extend(having(DiskEvidence::Confirms).map(|it| (it.disk, it.domain.clone())));
     }
-    for (&disk, Report { sync, summary, .. }) in reports {
+    for (&disk, ArchiveReport { sync, summary, .. }) in reports {
         if sync.cluster == state.cluster.0 {
-            verdict.heard.insert(sync.node.clone());
-            verdict.is_outdated |= summary.known > state.position && !state.has_member(disk);
+            evidence.heard.insert(sync.node.clone());
+            evidence.is_outdated |= summary.known > state.position && !state.has_member(disk);
         }
     }
-    verdict
+    evidence
 }
 
-impl Verdict {
-    pub fn is_witness(&self, disk: DiskId) -> bool {
-        self.witnesses.iter().flatten().any(|it| it.0 == disk)
+impl Evidence {
+    pub fn is_confirming(&self, disk: DiskId) -> bool {
+        self.confirming.iter().flatten().any(|it| it.0 == disk)
     }
 
     /// Whether any later metadata recovery is sure to see the generation, and so to exceed it.
-    pub fn is_promised(&self, reports: &BTreeMap<DiskId, Report>, generation: u64) -> bool {
+    pub fn is_promised(&self, reports: &BTreeMap<DiskId, ArchiveReport>, generation: u64) -> bool {
         let summary = |disk| reports.get(disk).map(|it| it.summary);
         let has_promised = |summary: pb::ArchiveSummary| summary.promised >= generation;
-        self.witnesses.iter().all(|set| {
+        self.confirming.iter().all(|set| {
             let promised = set.iter().filter(|it| summary(&it.0).is_some_and(has_promised));
             count_domains(promised.map(|it| &it.1))
                 >= DOMAINS_MIN.min(count_domains(set.iter().map(|it| &it.1)))

@@ -7,35 +7,38 @@ use cairn_protocol::{
     pb::{self, archive_record::Content},
 };
 
-use super::evidence::Outline;
+use super::evidence::StateSummary;
 use crate::{Consensus, FormatError, State, leader::Leader, stored::IMAGE};
 
 /// How long a disk may take over one extract.
-const EXTRACT_LIMIT: Duration = Duration::from_secs(10);
+const EXTRACT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The archive that is being read.
 pub struct Fetch {
     pub disk: DiskId,
-    head: pb::Mark,
+    head: pb::HistoryMark,
     pub records: Vec<pb::ArchiveRecord>,
     is_complete: bool,
     /// The disk's head has changed since the reading began.
-    is_void: bool,
+    is_outdated: bool,
 }
 
 /// A state that was replayed from a disk's archive.
-pub struct Found {
-    pub outline: Outline,
+pub struct FetchedState {
+    pub summary: StateSummary,
     pub snapshot: Vec<u8>,
 }
 
 impl Fetch {
     pub fn is_under_way(&self) -> bool {
-        !self.is_complete && !self.is_void
+        !self.is_complete && !self.is_outdated
     }
 }
 
-fn replay(records: Vec<pb::ArchiveRecord>, head: pb::Mark) -> Result<Found, FormatError> {
+fn replay(
+    records: Vec<pb::ArchiveRecord>,
+    head: pb::HistoryMark,
+) -> Result<FetchedState, FormatError> {
     let (mut snapshot, mut commands) = (Vec::new(), Vec::new());
     for content in records.into_iter().filter_map(|record| record.content) {
         match content {
@@ -44,7 +47,7 @@ fn replay(records: Vec<pb::ArchiveRecord>, head: pb::Mark) -> Result<Found, Form
             Content::Discard(_) => {}
         }
     }
-    let mut state = State::restore(&std::mem::take(&mut snapshot))?;
+    let mut state = State::from_snapshot(&std::mem::take(&mut snapshot))?;
     for command in commands {
         if command.position > state.position() {
             state.apply(&command.frame)?;
@@ -53,7 +56,7 @@ fn replay(records: Vec<pb::ArchiveRecord>, head: pb::Mark) -> Result<Found, Form
     if state.mark() != head {
         return Err(IMAGE.damaged("its commands do not lead to the state that they name"));
     }
-    Ok(Found { outline: Outline::of(&state), snapshot: state.snapshot() })
+    Ok(FetchedState { summary: StateSummary::of(&state), snapshot: state.snapshot() })
 }
 
 impl<C: Consensus> Leader<C> {
@@ -65,7 +68,7 @@ impl<C: Consensus> Leader<C> {
         let recovery = &mut *self.recovery.borrow_mut();
         let is_awaited = |it: &&mut Fetch| it.disk.0 == sync.disk && it.is_under_way();
         let Some(fetch) = recovery.fetch.as_mut().filter(is_awaited) else { return };
-        fetch.is_void = sync.summary.and_then(|summary| summary.head) != Some(fetch.head);
+        fetch.is_outdated = sync.summary.and_then(|summary| summary.head) != Some(fetch.head);
         if let Some(extract) = extract.filter(|it| it.first == fetch.records.len() as u64) {
             fetch.records.extend(extract.records);
             fetch.is_complete = !extract.more;
@@ -76,9 +79,10 @@ impl<C: Consensus> Leader<C> {
     pub(super) async fn fetch(
         &self,
         disk: DiskId,
-        head: pb::Mark,
-    ) -> Option<Result<Found, FormatError>> {
-        let fetch = Fetch { disk, head, records: Vec::new(), is_complete: false, is_void: false };
+        head: pb::HistoryMark,
+    ) -> Option<Result<FetchedState, FormatError>> {
+        let fetch =
+            Fetch { disk, head, records: Vec::new(), is_complete: false, is_outdated: false };
         self.recovery.borrow_mut().fetch = Some(fetch);
         self.archive_work.notify_waiters();
         let count = || {
@@ -88,14 +92,14 @@ impl<C: Consensus> Leader<C> {
         let (mut seen, mut deadline) = (None, Duration::ZERO);
         while let Some(count) = count() {
             if seen.replace(count) != Some(count) {
-                deadline = self.consensus.now() + EXTRACT_LIMIT;
+                deadline = self.consensus.now() + EXTRACT_TIMEOUT;
             }
             if !self.wait(self.archive_progress.notified(), deadline).await {
                 break;
             }
         }
         let fetch = self.recovery.borrow_mut().fetch.take();
-        let Fetch { records, .. } = fetch.filter(|it| it.is_complete && !it.is_void)?;
+        let Fetch { records, .. } = fetch.filter(|it| it.is_complete && !it.is_outdated)?;
         Some(self.consensus.offload(move || replay(records, head)).await)
     }
 }

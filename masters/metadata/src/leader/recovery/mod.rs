@@ -13,17 +13,17 @@ use std::{collections::BTreeSet, time::Duration};
 
 use cairn_protocol::{
     ClusterId, DiskId,
-    pb::{self, recovery::Phase as Stage},
+    pb::{self, metadata_recovery::Phase as Stage},
 };
 
 use self::{
-    evidence::{Member, Outline, Verdict, judge},
-    fetch::{Fetch, Found},
+    evidence::{ArchiveDisk, Evidence, StateSummary, weigh_reports},
+    fetch::{Fetch, FetchedState},
 };
-use super::{Leader, Phase, archive::idle, status::some_of};
+use super::{Leader, Phase, archive::idle, status::list_names};
 use crate::{
     Consensus, State,
-    failure::Answer,
+    failure::ApiResult,
     history::generation_of,
     level::ARCHIVE_LEVEL,
     stored::{self, BeginGeneration, COMMAND, command::Action},
@@ -34,7 +34,7 @@ const GRACE: Duration = Duration::from_secs(1);
 /// Several disks have the archive. The first to report may not have the newest.
 const FETCH_DELAY: Duration = Duration::from_millis(200);
 /// A disk that has not stored a promise after this long probably cannot.
-const PROMISE_LIMIT: Duration = Duration::from_secs(5);
+const PROMISE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The check pauses this long per report in each round, since requests share its thread.
 const PAUSE_PER_REPORT: Duration = Duration::from_micros(20);
 const STAGE_BYTES: usize = 256 << 10;
@@ -44,11 +44,11 @@ const DOUBTFUL_INCARNATIONS: u32 = 16;
 
 /// The progress of a check against the archive, and the operator's choices for it.
 #[derive(Default)]
-pub struct Recovery {
+pub struct MetadataRecovery {
     /// Another cluster, which blank masters have been told to adopt.
     cluster: Option<ClusterId>,
     /// A position that a disk has reported, ahead of the masters' own.
-    pub suspected: u64,
+    pub position_ahead: u64,
     /// At level 1, a heartbeat from any known disk shows whether the level has since been raised.
     awaits_heartbeat: bool,
     /// The operator has said to go on, without these nodes.
@@ -59,16 +59,16 @@ pub struct Recovery {
     unusable: (BTreeSet<(DiskId, u64)>, String),
     /// The disks whose reports count, and the generation that they are to promise.
     members: BTreeSet<DiskId>,
-    promise: Option<(u64, Verdict)>,
+    promise: Option<(u64, Evidence)>,
     /// When the disks were first asked for that generation.
     promise_asked: Duration,
     /// The disks did not promise in time, and the operator has said to go on.
     skips_promise: bool,
-    report: pb::Recovery,
+    report: pb::MetadataRecovery,
 }
 
 /// The generation with which the masters go on, and how safe that is.
-struct Decision {
+struct RecoveryDecision {
     generation: u64,
     is_doubtful: bool,
     /// The state is known or likely to be out of date, so its volumes are held.
@@ -86,7 +86,7 @@ impl<C: Consensus> Leader<C> {
                 state.level() < ARCHIVE_LEVEL && !state.is_restoring() && has_disks,
             )
         });
-        if self.consensus.is_vouched_for() || !(has_archive || may_be_upgraded) {
+        if self.consensus.is_fresh() || !(has_archive || may_be_upgraded) {
             self.enter(Phase::Serving);
         } else if may_be_upgraded {
             let recovery = &mut *self.recovery.borrow_mut();
@@ -100,54 +100,57 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Stops serving, if this leader serves, so that [`Self::check_archive`] runs.
-    pub(super) fn begin_check(&self, prepare: impl FnOnce(&mut Recovery)) {
+    pub(super) fn begin_check(&self, prepare: impl FnOnce(&mut MetadataRecovery)) {
         prepare(&mut self.recovery.borrow_mut());
         if self.phase.get() == Phase::Serving {
-            self.consensus.vouch(false);
-            self.soft.borrow_mut().archive.newcomer_at = self.consensus.now();
+            self.consensus.set_fresh(false);
+            self.soft.borrow_mut().archive.new_disk_at = self.consensus.now();
             self.enter(Phase::Checking);
         }
     }
 
-    pub(super) fn recovery_orders(&self, sync: &pb::SyncArchive) -> Option<pb::ArchiveOrders> {
+    pub(super) fn recovery_directives(
+        &self,
+        sync: &pb::SyncArchive,
+    ) -> Option<pb::ArchiveDirectives> {
         let (recovery, disk) = (self.recovery.borrow(), DiskId(sync.disk));
         let summary = sync.summary.unwrap_or_default();
         if let Some(fetch) =
             recovery.fetch.as_ref().filter(|it| it.disk == disk && it.is_under_way())
         {
             let read_from = Some(fetch.records.len() as u64);
-            return Some(pb::ArchiveOrders { read_from, ..<_>::default() });
+            return Some(pb::ArchiveDirectives { read_from, ..<_>::default() });
         }
         match &recovery.promise {
-            Some((promised, verdict))
-                if verdict.is_witness(disk) && summary.promised < *promised =>
+            Some((promised, evidence))
+                if evidence.is_confirming(disk) && summary.promised < *promised =>
             {
                 let store = vec![pb::ArchiveRecord { promised: *promised, ..<_>::default() }];
-                Some(pb::ArchiveOrders { store, ..<_>::default() })
+                Some(pb::ArchiveDirectives { store, ..<_>::default() })
             }
             _ => (summary.head.is_none() && !recovery.members.contains(&disk)).then(idle),
         }
     }
 
     /// Returns once the masters may serve, or their state has been replaced and the phase has ended.
-    pub(super) async fn check(&self) -> Answer<()> {
+    pub(super) async fn check_archive(&self) -> ApiResult<()> {
         while self.recovery.borrow().awaits_heartbeat {
             self.phase_changed.notified().await;
         }
         if self.phase.get() == Phase::Serving {
             return Ok(());
         }
-        let mut own = self.consensus.read(Outline::of);
-        let (mut found, mut prefers_own) = (None::<Found>, false);
+        let mut own = self.consensus.read(StateSummary::of);
+        let (mut found, mut prefers_own) = (None::<FetchedState>, false);
         let decision = loop {
             let (woken, now) = (self.archive_progress.notified(), self.consensus.now());
             if let Some(cluster) = self.recovery.borrow().cluster.filter(|&it| it != own.cluster) {
-                (own, found) = (Outline { cluster, ..Outline::default() }, None);
+                (own, found) = (StateSummary { cluster, ..StateSummary::default() }, None);
             }
-            let outline = found.as_ref().map_or(&own, |it| &it.outline);
-            let quiet = now.saturating_sub(self.soft.borrow().archive.newcomer_at);
-            let is_better = |&(_, head): &(DiskId, pb::Mark)| {
-                head.position > outline.position
+            let summary = found.as_ref().map_or(&own, |it| &it.summary);
+            let quiet = now.saturating_sub(self.soft.borrow().archive.new_disk_at);
+            let is_better = |&(_, head): &(DiskId, pb::HistoryMark)| {
+                head.position > summary.position
                     || found.is_none() && !prefers_own && self.may_be_forked_from(head)
             };
             match self.newest_head(own.cluster).filter(is_better) {
@@ -157,8 +160,8 @@ impl<C: Consensus> Leader<C> {
                     continue;
                 }
                 Some(_) => self.report_loading(),
-                None => match self.decide(outline, found.is_some(), quiet) {
-                    Some(it) if it.is_doubtful && outline.position < own.position => {
+                None => match self.decide(summary, found.is_some(), quiet) {
+                    Some(it) if it.is_doubtful && summary.position < own.position => {
                         (found, prefers_own) = (None, true);
                     }
                     Some(decision) => break decision,
@@ -171,21 +174,21 @@ impl<C: Consensus> Leader<C> {
         };
         self.report_loading();
         self.commit_generation(found, decision).await?;
-        self.consensus.vouch(true);
+        self.consensus.set_fresh(true);
         self.recovery.take();
         Ok(())
     }
 
     /// Whether the masters' last commands may be ones that a later leader discarded. An old
     /// directory or a survivor's Raft log can have such commands, and be as long as the archive.
-    pub(super) fn may_be_forked_from(&self, head: pb::Mark) -> bool {
+    pub(super) fn may_be_forked_from(&self, head: pb::HistoryMark) -> bool {
         self.consensus.read(|state| {
             generation_of(head.position) == generation_of(state.position())
                 && (state.is_forked_from(head) || state.is_restored() && head != state.mark())
         })
     }
 
-    fn newest_head(&self, cluster: ClusterId) -> Option<(DiskId, pb::Mark)> {
+    fn newest_head(&self, cluster: ClusterId) -> Option<(DiskId, pb::HistoryMark)> {
         let (archive, recovery) = (&mut self.soft.borrow_mut().archive, self.recovery.borrow());
         archive.forget_silent(self.consensus.now());
         let ours = archive.reports.iter().filter(|(_, it)| it.sync.cluster == cluster.0);
@@ -195,7 +198,7 @@ impl<C: Consensus> Leader<C> {
         usable.max_by_key(|(_, head)| head.position)
     }
 
-    async fn load(&self, disk: DiskId, head: pb::Mark) -> Option<Found> {
+    async fn load(&self, disk: DiskId, head: pb::HistoryMark) -> Option<FetchedState> {
         tracing::warn!(%disk, "a disk has a later state than the masters; reading it");
         match self.fetch(disk, head).await {
             Some(Ok(found)) => return Some(found),
@@ -217,24 +220,30 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// `None` while the masters have to wait, or the disks have yet to promise.
-    fn decide(&self, state: &Outline, from_disks: bool, quiet: Duration) -> Option<Decision> {
+    fn decide(
+        &self,
+        state: &StateSummary,
+        from_disks: bool,
+        quiet: Duration,
+    ) -> Option<RecoveryDecision> {
         let (soft, recovery) = (self.soft.borrow(), &mut *self.recovery.borrow_mut());
         let reports = &soft.archive.reports;
-        let mut verdict = judge(state, reports, &recovery.without);
-        verdict.is_outdated |= state.sets[0].is_empty() && recovery.suspected > state.position;
+        let mut evidence = weigh_reports(state, reports, &recovery.without);
+        evidence.is_outdated |=
+            state.sets[0].is_empty() && recovery.position_ahead > state.position;
         recovery.members = state.sets.iter().flatten().map(|it| it.disk).collect();
         let obstacle = if recovery.cluster.is_some() && !from_disks {
             format!(
                 "no disk has shown a usable archive{}; start the storage nodes",
                 recovery.unusable.1
             )
-        } else if verdict.must_wait {
+        } else if evidence.must_wait {
             format!(
                 "the masters cannot tell whether their state is the latest until they hear more of \
                  {}; start them, or if they are gone for good run `cairn metadata recover --force`",
-                some_of("node", &verdict.absent)
+                list_names("node", &evidence.absent)
             )
-        } else if verdict.is_outdated && !recovery.is_forced {
+        } else if evidence.is_outdated && !recovery.is_forced {
             format!(
                 "the masters are behind the disks, and no disk has shown the later state{}; start \
                  the storage nodes, or if that state is lost run `cairn metadata recover --force`",
@@ -244,19 +253,19 @@ impl<C: Consensus> Leader<C> {
             String::new()
         };
         let is_blocked = !obstacle.is_empty();
-        recovery.report = pb::Recovery {
+        recovery.report = pb::MetadataRecovery {
             phase: if is_blocked { Stage::Waiting } else { Stage::Loading }.into(),
             cluster: state.cluster.0,
             volumes: state.volumes,
             snapshots: state.snapshots,
             chunks: state.chunks,
             from_disks,
-            heard_nodes: verdict.heard.iter().cloned().collect(),
-            awaited_nodes: verdict.absent.iter().cloned().collect(),
+            heard_nodes: evidence.heard.iter().cloned().collect(),
+            awaited_nodes: evidence.absent.iter().cloned().collect(),
             obstacle,
             blank: false,
         };
-        let is_unanimous = verdict.absent.is_empty() && recovery.suspected <= state.position;
+        let is_unanimous = evidence.absent.is_empty() && recovery.position_ahead <= state.position;
         if is_blocked || !is_unanimous && quiet < GRACE {
             recovery.promise = None;
             return None;
@@ -265,13 +274,13 @@ impl<C: Consensus> Leader<C> {
         let is_unconfirmed = !from_disks
             && self.consensus.read(State::is_restored)
             && ours().all(|it| it.summary.head.is_none());
-        let holds = verdict.is_outdated || is_unconfirmed;
+        let holds = evidence.is_outdated || is_unconfirmed;
         // For masters that kept their directories, disks that are gone for good raise no doubt.
         let is_doubtful = holds
             || recovery.skips_promise
-            || verdict.is_doubtful && (from_disks || !verdict.absent.is_empty());
+            || evidence.is_doubtful && (from_disks || !evidence.absent.is_empty());
         let positions =
-            ours().map(|it| it.summary.known).chain([state.position, recovery.suspected]);
+            ours().map(|it| it.summary.known).chain([state.position, recovery.position_ahead]);
         let used = positions.map(generation_of).max().unwrap_or(0);
         let promised = ours().map(|it| it.summary.promised).max().unwrap_or(0);
         let step = if is_doubtful { DOUBTFUL_GENERATIONS } else { 1 };
@@ -281,8 +290,8 @@ impl<C: Consensus> Leader<C> {
         if kept.is_none() {
             recovery.promise_asked = self.consensus.now();
         }
-        let mut is_promised = recovery.skips_promise || verdict.is_promised(reports, generation);
-        if !is_promised && self.consensus.now() >= recovery.promise_asked + PROMISE_LIMIT {
+        let mut is_promised = recovery.skips_promise || evidence.is_promised(reports, generation);
+        if !is_promised && self.consensus.now() >= recovery.promise_asked + PROMISE_TIMEOUT {
             // Full disks must not keep masters from freeing space, if all confirm the state.
             is_promised = is_unanimous && !from_disks && !is_doubtful;
             recovery.skips_promise = recovery.is_forced;
@@ -292,25 +301,32 @@ impl<C: Consensus> Leader<C> {
                                         recover --force`"
                 .to_owned();
         }
-        let is_given_up = |it: &&Member| is_doubtful && verdict.absent.contains(&it.node);
+        let is_given_up = |it: &&ArchiveDisk| is_doubtful && evidence.absent.contains(&it.node);
         let without_disks = state.sets.iter().flatten().filter(is_given_up);
         let without_disks = without_disks.map(|member| member.disk.0).collect();
-        let next = (generation, verdict);
+        let next = (generation, evidence);
         if recovery.promise.as_ref() != Some(&next) {
             recovery.promise = Some(next);
             self.archive_work.notify_waiters();
         }
-        is_promised.then_some(Decision { generation, is_doubtful, holds, without_disks })
+        is_promised.then_some(RecoveryDecision { generation, is_doubtful, holds, without_disks })
     }
 
-    async fn commit_generation(&self, found: Option<Found>, decision: Decision) -> Answer<()> {
-        let Decision { generation, is_doubtful, holds, without_disks } = decision;
+    async fn commit_generation(
+        &self,
+        found: Option<FetchedState>,
+        decision: RecoveryDecision,
+    ) -> ApiResult<()> {
+        let RecoveryDecision { generation, is_doubtful, holds, without_disks } = decision;
         let absent = BTreeSet::from_iter(self.recovery.borrow().report.awaited_nodes.clone());
         let source = if found.is_some() { "the disks' archive" } else { "their own state" };
         let event = match (is_doubtful, found.is_some()) {
             (false, false) => String::new(),
             _ if absent.is_empty() => format!("the masters went on from {source}"),
-            _ => format!("the masters went on from {source}, without {}", some_of("node", &absent)),
+            _ => format!(
+                "the masters went on from {source}, without {}",
+                list_names("node", &absent)
+            ),
         };
         if !event.is_empty() {
             tracing::warn!("{event}");
@@ -325,7 +341,7 @@ impl<C: Consensus> Leader<C> {
             without_disks,
             ..BeginGeneration::default()
         };
-        let Some(Found { snapshot, .. }) = found else {
+        let Some(FetchedState { snapshot, .. }) = found else {
             return self.propose(0, Action::BeginGeneration(command)).await.map(drop);
         };
         for (offset_bytes, data) in (0..).step_by(STAGE_BYTES).zip(snapshot.chunks(STAGE_BYTES)) {

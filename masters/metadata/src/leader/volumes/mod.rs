@@ -9,8 +9,8 @@ use cairn_protocol::{Geometry, Level, VolumeId, code::Redundancy, pb};
 use super::{Leader, View};
 use crate::{
     Consensus, Settings,
-    chunk_master::verdict::Harm,
-    failure::{Answer, Code, check_name, failure, refuse, tame},
+    chunk_master::diagnosis::ChunkHealth,
+    failure::{ApiResult, Code, check_name, failure, refuse, sanitize},
     stored::{self, Volume, command::Action},
 };
 
@@ -18,7 +18,7 @@ const SNAPSHOTS_MAX: usize = 4096;
 const BANDWIDTH_MIN_BYTES: u64 = 64 << 10;
 const BURST_MS: RangeInclusive<u32> = 10..=3_600_000;
 
-pub fn geometry(volume: &Volume) -> Answer<Geometry> {
+pub fn geometry(volume: &Volume) -> ApiResult<Geometry> {
     Geometry::new(volume.size_bytes, volume.segment_bytes, volume.stripe_bytes, volume.stripe_width)
         .map_err(|error| failure(Code::Invalid, error))
 }
@@ -30,7 +30,7 @@ fn default_stripe_bytes(segment_bytes: u64) -> u32 {
 }
 
 /// Refuses a geometry that wastes space or requests. Existing volumes that have one still work.
-fn check_shape(volume: &Volume, settings: &Settings) -> Answer<()> {
+fn check_geometry(volume: &Volume, settings: &Settings) -> ApiResult<()> {
     let (segment_mib, stripe_mib) =
         (settings.segment_min_bytes >> 20, settings.stripe_min_bytes >> 20);
     let message = if volume.segment_bytes < settings.segment_min_bytes {
@@ -51,9 +51,9 @@ fn check_shape(volume: &Volume, settings: &Settings) -> Answer<()> {
 
 impl View<'_> {
     /// A code needs all its failure domains, whereas replication can make do with fewer.
-    fn redundancy(&self, text: &str) -> Answer<stored::Redundancy> {
+    fn redundancy(&self, text: &str) -> ApiResult<stored::Redundancy> {
         let redundancy: Redundancy = text.parse().map_err(|remedy| {
-            failure(Code::Invalid, format!("there is no redundancy {:?}; {remedy}", tame(text)))
+            failure(Code::Invalid, format!("there is no redundancy {:?}; {remedy}", sanitize(text)))
         })?;
         let domains = self.soft.monitor.nominal_domains();
         if let Some(needed) = redundancy.scheme().map(|s| s.shards()).filter(|&n| n > domains) {
@@ -83,7 +83,10 @@ impl View<'_> {
         let mut losses = BTreeMap::new();
         for segment in self.state.blocks.segments_of(volume) {
             let lost = segment.listed().filter(|&chunk| {
-                self.soft.monitor.verdict(chunk).is_some_and(|verdict| verdict.harm == Harm::Lost)
+                self.soft
+                    .monitor
+                    .diagnosis(chunk)
+                    .is_some_and(|diagnosis| diagnosis.health == ChunkHealth::Lost)
                     && self.state.needs(segment.id(), chunk)
             });
             let chunks: Vec<_> = lost.map(|chunk| chunk.0).collect();
@@ -106,11 +109,14 @@ impl<C: Consensus> Leader<C> {
         self.at_level_2(self.settings.step_chunks)
     }
 
-    pub(super) fn describe(&self, id: u64) -> Answer<pb::VolumeInfo> {
+    pub(super) fn describe(&self, id: u64) -> ApiResult<pb::VolumeInfo> {
         self.view(|view| Ok(view.volume_info(view.state.blocks.volume(VolumeId(id))?)))
     }
 
-    pub(super) async fn create_volume(&self, request: pb::CreateVolume) -> Answer<pb::VolumeInfo> {
+    pub(super) async fn create_volume(
+        &self,
+        request: pb::CreateVolume,
+    ) -> ApiResult<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
         let segment_bytes = match request.segment_bytes {
             0 => Geometry::DEFAULT_SEGMENT_BYTES,
@@ -131,20 +137,23 @@ impl<C: Consensus> Leader<C> {
             },
             redundancy: Some(self.view(|view| view.redundancy(redundancy))?),
             created_unix_s: self.unix_s(),
-            temporary_for: self.at_level_2(tame(&request.temporary_for)),
+            temporary_for: self.at_level_2(sanitize(&request.temporary_for)),
             ..Volume::default()
         };
-        check_shape(&volume, &self.settings)?;
+        check_geometry(&volume, &self.settings)?;
         self.describe(self.commit_once(request.token, Action::CreateVolume(volume)).await?)
     }
 
-    pub(super) async fn delete_volume(&self, request: pb::DeleteVolume) -> Answer<()> {
-        let (name, unix_ms) = (tame(&request.name), self.at_level_2(self.unix_ms()));
+    pub(super) async fn delete_volume(&self, request: pb::DeleteVolume) -> ApiResult<()> {
+        let (name, unix_ms) = (sanitize(&request.name), self.at_level_2(self.unix_ms()));
         let command = stored::DeleteVolume { name, dead_attachment: 0, unix_ms, step: self.step() };
         self.commit_once(request.token, Action::DeleteVolume(command)).await.map(drop)
     }
 
-    pub(super) async fn resize_volume(&self, request: pb::ResizeVolume) -> Answer<pb::VolumeInfo> {
+    pub(super) async fn resize_volume(
+        &self,
+        request: pb::ResizeVolume,
+    ) -> ApiResult<pb::VolumeInfo> {
         self.confirm().await?;
         let size_bytes = request.size_bytes;
         let volume = self.view(|view| view.state.blocks.volume_named(&request.name).cloned())?;
@@ -154,12 +163,12 @@ impl<C: Consensus> Leader<C> {
         self.describe(command.volume)
     }
 
-    pub(super) async fn get_volume(&self, request: pb::GetVolume) -> Answer<pb::VolumeInfo> {
+    pub(super) async fn get_volume(&self, request: pb::GetVolume) -> ApiResult<pb::VolumeInfo> {
         self.confirm().await?;
         self.view(|view| Ok(view.volume_info(view.state.blocks.volume_named(&request.name)?)))
     }
 
-    pub(super) async fn list_volumes(&self) -> Answer<pb::VolumeList> {
+    pub(super) async fn list_volumes(&self) -> ApiResult<pb::VolumeList> {
         self.confirm().await?;
         let volumes = self.view(|view| {
             let summary = |volume| view.with_soft_state(volume, view.state.volume_summary(volume));
@@ -168,7 +177,7 @@ impl<C: Consensus> Leader<C> {
         Ok(pb::VolumeList { volumes })
     }
 
-    pub(super) async fn set_volume(&self, request: pb::SetVolume) -> Answer<pb::VolumeInfo> {
+    pub(super) async fn set_volume(&self, request: pb::SetVolume) -> ApiResult<pb::VolumeInfo> {
         let pb::SetVolume { name, iops, bytes_per_second, burst_ms, redundancy, token } = request;
         if let Some(bytes @ 1..BANDWIDTH_MIN_BYTES) = bytes_per_second {
             let message = format!(
@@ -191,31 +200,31 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// The sizes and limits that holders track while attached. A deleted volume is left out.
-    pub(super) fn client_news(&self, volumes: &[u64]) -> pb::ClientNews {
-        let news = |volume: &Volume| pb::client_news::Volume {
+    pub(super) fn client_directives(&self, volumes: &[u64]) -> pb::ClientDirectives {
+        let directive = |volume: &Volume| pb::client_directives::Volume {
             id: volume.id,
             size_bytes: volume.size_bytes,
-            limits: Some(volume.limits_in_force()),
+            limits: Some(volume.effective_limits()),
         };
         let volumes = self.view(|view| {
             let known =
                 volumes.iter().filter_map(|&id| view.state.blocks.volume(VolumeId(id)).ok());
-            known.map(news).collect()
+            known.map(directive).collect()
         });
         let slow_io_us = self.settings.slow_io_after.as_micros().try_into().unwrap_or(u64::MAX);
-        pb::ClientNews { volumes, slow_io_us, ..pb::ClientNews::default() }
+        pb::ClientDirectives { volumes, slow_io_us, ..pb::ClientDirectives::default() }
     }
 
-    pub(super) async fn accept_loss(&self, request: pb::AcceptLoss) -> Answer<pb::VolumeInfo> {
-        self.settle().await?;
+    pub(super) async fn accept_loss(&self, request: pb::AcceptLoss) -> ApiResult<pb::VolumeInfo> {
+        self.await_reports().await?;
         let command = self.view(|view| {
             let volume = view.state.blocks.volume_named(&request.name)?.id;
             // The node may have the last replica of a chunk.
-            if let Some(node) = view.unheard().next() {
+            if let Some(node) = view.without_inventory().next() {
                 let text = format!("the masters do not know yet what {node} holds; ask again");
                 return refuse(Code::Unavailable, text);
             }
-            Answer::Ok(stored::AcceptLoss { volume, losses: view.losses(VolumeId(volume)) })
+            ApiResult::Ok(stored::AcceptLoss { volume, losses: view.losses(VolumeId(volume)) })
         })?;
         let volume = command.volume;
         self.commit(Action::AcceptLoss(command)).await?;
@@ -225,9 +234,9 @@ impl<C: Consensus> Leader<C> {
     pub(super) async fn begin_snapshot(
         &self,
         request: pb::BeginSnapshot,
-    ) -> Answer<pb::PendingSnapshot> {
+    ) -> ApiResult<pb::PendingSnapshot> {
         check_name("snapshot", &request.name)?;
-        let volume = tame(&request.volume);
+        let volume = sanitize(&request.volume);
         let count = self
             .view(|view| view.state.blocks.volume_named(&volume).map_or(0, |v| v.snapshots.len()));
         if count >= SNAPSHOTS_MAX {
@@ -250,7 +259,7 @@ impl<C: Consensus> Leader<C> {
                 0 => self.unix_s(),
                 given => given,
             },
-            temporary_for: self.at_level_2(tame(&request.temporary_for)),
+            temporary_for: self.at_level_2(sanitize(&request.temporary_for)),
         };
         let id = self.commit_once(request.token, Action::BeginSnapshot(command)).await?;
         self.view(|view| {
@@ -262,27 +271,29 @@ impl<C: Consensus> Leader<C> {
         })
     }
 
-    pub(super) async fn finish_snapshot(&self, request: pb::FinishSnapshot) -> Answer<()> {
+    pub(super) async fn finish_snapshot(&self, request: pb::FinishSnapshot) -> ApiResult<()> {
         let pb::FinishSnapshot { volume, snapshot, cuts, abandon } = request;
         let command = stored::FinishSnapshot { volume, snapshot, cuts, abandon };
         self.commit(Action::FinishSnapshot(command)).await.map(drop)
     }
 
-    pub(super) async fn delete_snapshot(&self, request: pb::DeleteSnapshot) -> Answer<()> {
-        let command =
-            stored::DeleteSnapshot { volume: tame(&request.volume), name: tame(&request.name) };
+    pub(super) async fn delete_snapshot(&self, request: pb::DeleteSnapshot) -> ApiResult<()> {
+        let command = stored::DeleteSnapshot {
+            volume: sanitize(&request.volume),
+            name: sanitize(&request.name),
+        };
         self.commit_once(request.token, Action::DeleteSnapshot(command)).await.map(drop)
     }
 
-    pub(super) async fn rollback(&self, request: pb::Rollback) -> Answer<pb::VolumeInfo> {
-        let (volume, name) = (tame(&request.volume), tame(&request.name));
+    pub(super) async fn rollback(&self, request: pb::Rollback) -> ApiResult<pb::VolumeInfo> {
+        let (volume, name) = (sanitize(&request.volume), sanitize(&request.name));
         let command = stored::Rollback { volume, name, dead_attachment: 0 };
         self.describe(self.commit_once(request.token, Action::Rollback(command)).await?)
     }
 
-    pub(super) async fn clone_volume(&self, request: pb::CloneVolume) -> Answer<pb::VolumeInfo> {
+    pub(super) async fn clone_volume(&self, request: pb::CloneVolume) -> ApiResult<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
-        let (volume, snapshot) = (tame(&request.volume), tame(&request.snapshot));
+        let (volume, snapshot) = (sanitize(&request.volume), sanitize(&request.snapshot));
         let prepare = stored::PrepareClone {
             volume: volume.clone(),
             snapshot: snapshot.clone(),
@@ -295,9 +306,9 @@ impl<C: Consensus> Leader<C> {
         let owners = self.view(|view| {
             let cut =
                 view.state.blocks.volume_named(&volume).and_then(|v| v.snapshot_named(&snapshot));
-            let mut spread = view.rescuers();
+            let mut planner = view.failover_planner();
             let segments = cut.into_iter().flat_map(|snapshot| &snapshot.segments);
-            segments.filter_map(|&index| Some((index, spread.choose(VolumeId::NONE)?))).collect()
+            segments.filter_map(|&index| Some((index, planner.choose(VolumeId::NONE)?))).collect()
         });
         let (name, unix_s) = (request.name, self.unix_s());
         let command = stored::CloneVolume { volume, snapshot, name, unix_s, owners };

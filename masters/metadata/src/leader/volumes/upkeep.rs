@@ -30,16 +30,16 @@ impl View<'_> {
         let blocks = &self.state.blocks;
         let of = |volume: VolumeId| stored::VolumeStep { volume: volume.0, step };
         let release = blocks.deleted().next().map(|it| Action::ReleaseDeleted(of(it.id().volume)));
-        let fit = blocks.fitting().next().map(|volume| Action::FitCopies(of(volume)));
-        release.into_iter().chain(fit).collect()
+        let convert = blocks.converting().next().map(|volume| Action::ConvertChunks(of(volume)));
+        release.into_iter().chain(convert).collect()
     }
 
     fn overdue_snapshots(&self, ages: &mut Ages<(VolumeId, u64)>) -> Vec<Action> {
         let (blocks, timeout) = (&self.state.blocks, self.settings.snapshot_timeout);
         let pending = blocks.pending_snapshots().iter().map(|(id, &volume)| (volume, id.0));
-        let allowance = |volume| blocks.segments_of(volume).map(|_| CUT_TIME).sum::<Duration>();
+        let extra_time = |volume| blocks.segments_of(volume).map(|_| CUT_TIME).sum::<Duration>();
         let overdue = (ages.update(pending, self.now).into_iter())
-            .filter(|&((volume, _), age)| age >= timeout && age >= timeout + allowance(volume));
+            .filter(|&((volume, _), age)| age >= timeout && age >= timeout + extra_time(volume));
         let abandon = |((volume, snapshot), _): ((VolumeId, u64), _)| {
             let (volume, cuts) = (volume.0, BTreeMap::new());
             Action::FinishSnapshot(stored::FinishSnapshot { volume, snapshot, cuts, abandon: true })
@@ -58,7 +58,8 @@ impl View<'_> {
     /// The temporary volumes and snapshots whose processes have been silent for too long.
     fn expired(&self, ages: &mut Ages<(u64, u64)>, unix_ms: u64) -> Vec<Action> {
         let is_silent = |holder: &str| {
-            !holder.is_empty() && !self.soft.liveness.holder_lives(holder, self.settings, self.now)
+            !holder.is_empty()
+                && !self.soft.liveness.is_holder_alive(holder, self.settings, self.now)
         };
         let silent = self.state.blocks.volumes().flat_map(|volume| {
             let snapshots = volume.snapshots.iter().map(|it| (it.id, &it.temporary_for));
@@ -66,7 +67,7 @@ impl View<'_> {
             all.filter(|(_, holder)| is_silent(holder)).map(|(snapshot, _)| (volume.id, snapshot))
         });
         let ages = ages.update(silent, self.now);
-        let expired = ages.into_iter().filter(|&(_, age)| age >= self.settings.temporary_life);
+        let expired = ages.into_iter().filter(|&(_, age)| age >= self.settings.temporary_ttl);
         let expire = |((volume, snapshot), _)| {
             tracing::info!(volume, snapshot, "deleting what a killed import or export left behind");
             Action::ExpireTemporary(stored::ExpireTemporary { volume, snapshot, unix_ms })
@@ -76,7 +77,7 @@ impl View<'_> {
 }
 
 impl<C: Consensus> Leader<C> {
-    pub(in crate::leader) async fn tend_volumes(&self) {
+    pub(in crate::leader) async fn volume_loop(&self) {
         let (mut snapshots, mut clones) = (Ages(BTreeMap::new()), Ages(BTreeMap::new()));
         let (mut temporaries, mut searched_at) = (Ages(BTreeMap::new()), Duration::ZERO);
         loop {

@@ -1,0 +1,198 @@
+//! GC: moves the live blocks of mostly dead chunks to cold chunks, apart from fresh writes. The
+//! same moves take data into and out of coded groups.
+
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
+
+use cairn_fabric::Units;
+use cairn_protocol::{
+    BLOCK_BYTES, ChunkId, Epoch,
+    unit::{Trailer, UNIT_BYTES, UNIT_STRIDE},
+    wire::Class,
+};
+use cairn_reactor::{Buf, now, sleep, sync::oneshot};
+use futures_util::{StreamExt, stream};
+
+use super::{
+    Closed, Segment,
+    checkpoint::visit_live,
+    chunk_writer::{BackgroundError, ChunkSpec, ChunkWriter},
+    fetch::{ReadFailure, UnitRange},
+    gc_rounds::GcRound,
+    log::Waiter,
+    meta::Chunk,
+    spans::spans,
+};
+use crate::{
+    metrics, policy,
+    records::{Address, Record},
+};
+
+/// Live units are read together with the dead ones between them, up to this many bytes.
+const SKIP_MAX_BYTES: u32 = 64 << 10;
+const READS_AT_ONCE: usize = 3;
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
+/// This many of a chunk's damaged spans are read unit by unit. Further ones are not moved.
+const DAMAGED_SPANS_MAX: u32 = 4;
+const PAUSE_MAX: Duration = Duration::from_millis(50);
+
+/// The cold chunk that is being filled, and the moves into it.
+struct BlockMover<'a> {
+    segment: &'a Segment,
+    spec: ChunkSpec,
+    writer: Option<ChunkWriter<'a>>,
+    moves: Vec<Record>,
+    left_units: u64,
+}
+
+impl BlockMover<'_> {
+    async fn move_unit(&mut self, unit: &[u8]) -> Result<(), BackgroundError> {
+        if self.writer.as_ref().is_some_and(ChunkWriter::is_full) {
+            self.commit().await?;
+        }
+        let mut writer = match self.writer.take() {
+            Some(writer) => writer,
+            None => ChunkWriter::new(self.segment, self.spec, self.left_units).await?,
+        };
+        // The acknowledged length belongs to the old chunk, and no parity would cover it.
+        let trailer = Trailer::of(unit).with_acknowledged(0);
+        let new = writer.push(&unit[..BLOCK_BYTES], trailer).await?;
+        self.writer = Some(writer);
+        self.left_units -= 1;
+
+        let old = Address { chunk: trailer.chunk, offset_bytes: trailer.offset_bytes };
+        let after = |at: Address, units: u32| Address {
+            offset_bytes: at.offset_bytes + units * UNIT_STRIDE,
+            ..at
+        };
+        match self.moves.last_mut() {
+            Some(Record::Move { block, blocks, from, to })
+                if (*block + *blocks, after(*from, *blocks), after(*to, *blocks))
+                    == (trailer.block, old, new) =>
+            {
+                *blocks += 1;
+            }
+            _ => self.moves.push(Record::Move {
+                block: trailer.block,
+                blocks: 1,
+                from: old,
+                to: new,
+            }),
+        }
+        Ok(())
+    }
+
+    /// Seals the cold chunk, and only then logs the moves, so that no log names an unsealed one.
+    async fn commit(&mut self) -> Result<(), BackgroundError> {
+        let Some(mut writer) = self.writer.take() else { return Ok(()) };
+        writer.flush().await?;
+        let (_, bytes) = writer.finish();
+        self.segment.commit_seals().await?;
+        let (signal, durable) = oneshot::channel();
+        {
+            let mut log = self.segment.log.borrow_mut();
+            self.moves.drain(..).for_each(|record| log.push_record(record, Epoch::NONE));
+            log.await_last(Waiter::Signal(signal));
+        }
+        self.segment.writer.notify_one();
+        durable.await.map_err(|_| Closed)?;
+        metrics::GC_MOVED_BYTES.inc_by(bytes);
+        Ok(())
+    }
+}
+
+impl Segment {
+    /// Empties `victims` in their order, so that a round which is cut short still frees the first.
+    /// Victims that cannot be read are added to `unreadable`, with the reason.
+    pub(super) async fn run_gc(
+        &self,
+        GcRound { victims, spec, .. }: &GcRound,
+        unreadable: &mut BTreeMap<ChunkId, ReadFailure>,
+    ) -> Result<(), BackgroundError> {
+        let occupied: Vec<(ChunkId, ChunkId)> = {
+            let meta = self.meta.borrow();
+            let occupied = victims.iter().filter(|victim| victim.live_units > 0).map(|v| v.chunk);
+            occupied
+                .flat_map(|id| meta.chunks[&id].group_members().map(move |part| (id, part)))
+                .collect()
+        };
+        let mut live: BTreeMap<_, Vec<UnitRange>> =
+            occupied.iter().map(|&(_, part)| (part, Vec::new())).collect();
+        if live.is_empty() {
+            return Ok(());
+        }
+        let _permit = self.worker.gc_rounds.acquire(1).await;
+        visit_live(
+            || self.index(),
+            |index, extent| {
+                if let Some(extents) = live.get_mut(&index.chunk(extent.place.slot)) {
+                    extents.push(extent.into());
+                }
+            },
+        )
+        .await;
+        let left_units = live.values().flatten().map(|wanted| u64::from(wanted.units)).sum();
+        let mut mover =
+            BlockMover { segment: self, spec: *spec, writer: None, moves: Vec::new(), left_units };
+        for (victim, part) in occupied {
+            let Some(mut extents) = live.remove(&part) else { continue };
+            extents.sort_unstable_by_key(|wanted| wanted.offset_bytes);
+            let chunk = self.meta.borrow().chunks[&part].clone();
+            if let Some(failure) = self.evacuate(&chunk, &extents, &mut mover).await? {
+                unreadable.insert(victim, failure);
+            }
+        }
+        mover.commit().await
+    }
+
+    /// Moves the live units out of `chunk`. Returns the failure if a unit could not be read.
+    async fn evacuate(
+        &self,
+        chunk: &Rc<Chunk>,
+        extents: &[UnitRange],
+        mover: &mut BlockMover<'_>,
+    ) -> Result<Option<ReadFailure>, BackgroundError> {
+        let read = async |span| (span, self.fetch_to_move(chunk, span).await);
+        let mut reads = std::pin::pin!(
+            stream::iter(spans(extents, SKIP_MAX_BYTES)).map(read).buffered(READS_AT_ONCE)
+        );
+        let (mut began, mut damaged_spans) = (now(), 0);
+        while let Some((span, bytes)) = reads.next().await {
+            let units = span.iter().flat_map(UnitRange::each);
+            match bytes {
+                Ok(bytes) => {
+                    for (offset_bytes, _) in units {
+                        let start = (offset_bytes - span[0].offset_bytes) as usize;
+                        mover.move_unit(&bytes[start..start + UNIT_BYTES]).await?;
+                    }
+                }
+                // One lost block must not keep its neighbours where they are.
+                Err(ReadFailure::Absent) if damaged_spans < DAMAGED_SPANS_MAX => {
+                    damaged_spans += 1;
+                    for (offset_bytes, first_block) in units {
+                        let one = [UnitRange { offset_bytes, units: 1, first_block }];
+                        match self.fetch_to_move(chunk, &one).await {
+                            Ok(unit) => mover.move_unit(&unit).await?,
+                            Err(ReadFailure::Absent) => {}
+                            Err(ReadFailure::Unanswered) => {
+                                return Ok(Some(ReadFailure::Unanswered));
+                            }
+                        }
+                    }
+                }
+                Err(ReadFailure::Absent) => {}
+                Err(ReadFailure::Unanswered) => return Ok(Some(ReadFailure::Unanswered)),
+            }
+            let pause_factor = policy::gc_pause_factor(self.worker.free_permille.get());
+            if pause_factor > 0 && self.worker.last_request.get() > began {
+                sleep((began.elapsed() * pause_factor).min(PAUSE_MAX)).await;
+            }
+            began = now();
+        }
+        Ok((damaged_spans > 0).then_some(ReadFailure::Absent))
+    }
+
+    async fn fetch_to_move(&self, chunk: &Chunk, span: &[UnitRange]) -> Result<Buf, ReadFailure> {
+        let units = self.fetch(chunk, span, Class::Gc.into(), false, READ_TIMEOUT).await;
+        units.map(Units::into_stored)
+    }
+}

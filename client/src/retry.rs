@@ -1,0 +1,179 @@
+//! Retries one request until a segment's owner answers it, however long that takes.
+
+use std::{pin::pin, rc::Rc, time::Duration};
+
+use cairn_fabric::CallError;
+use cairn_protocol::{
+    Epoch,
+    wire::{Code, Request, Target},
+};
+use cairn_reactor::{Buf, BufList, sleep, timeout};
+use futures_util::future::{Either, select};
+
+use crate::{
+    Error, Queue,
+    io_stats::Stopwatch,
+    metrics::count_retry,
+    router::{Destination, RerouteReason, SegmentRouter},
+};
+
+/// After this long without an answer, the masters are asked whether the segment has moved.
+const LOCATE_AFTER: Duration = Duration::from_millis(500);
+/// After this long without an answer, the request is sent again to the same owner. The wait doubles
+/// each time, so that a read from very slow disks gets to its end.
+const RESEND_FIRST_S: u32 = 5;
+const RESEND_MAX_S: u32 = 20;
+const BACKOFF_FIRST: Duration = Duration::from_millis(1);
+const BACKOFF_MAX: Duration = Duration::from_millis(250);
+
+/// What to do about a call that failed.
+#[derive(Debug, PartialEq, Eq)]
+enum RetryDecision {
+    RaiseEpoch(Epoch),
+    ShowCapabilities,
+    Retry(RerouteReason, &'static str),
+    Fail(Code),
+}
+
+fn decide_retry(error: &CallError, sent: Epoch) -> RetryDecision {
+    let refusal = match error {
+        CallError::Unreachable => {
+            return RetryDecision::Retry(RerouteReason::Unreachable, "unreachable");
+        }
+        CallError::TimedOut => return RetryDecision::Retry(RerouteReason::Unserved, "timeout"),
+        CallError::Refused(refusal) => refusal,
+    };
+    match refusal.code {
+        Code::StaleEpoch if refusal.epoch > sent => RetryDecision::RaiseEpoch(refusal.epoch),
+        Code::StaleEpoch | Code::NotOwner => {
+            RetryDecision::Retry(RerouteReason::Unserved, "not_owner")
+        }
+        Code::Unauthorized => RetryDecision::ShowCapabilities,
+        Code::Corrupt => RetryDecision::Retry(RerouteReason::Unserved, "corrupt"),
+        Code::Lost | Code::NoSpace | Code::Detached | Code::NoSuchSnapshot | Code::Invalid => {
+            RetryDecision::Fail(refusal.code)
+        }
+        _ => RetryDecision::Retry(RerouteReason::Unserved, "busy"),
+    }
+}
+
+impl Queue {
+    /// Sends what `make` gives until `accept` takes a reply or the refusal is final. Each attempt
+    /// uses the newest route known at the time. A segment that has no owner is given one.
+    pub(crate) async fn call_owner<R: Request, T>(
+        &self,
+        router: &Rc<SegmentRouter>,
+        attachment: Epoch,
+        make: impl Fn(Target) -> (R, BufList),
+        accept: impl Fn(R::Reply, Buf, Destination) -> Option<T>,
+    ) -> Result<T, Error> {
+        let (mut backoff, mut shown) = (BACKOFF_FIRST, false);
+        let mut watch = Stopwatch::start(self, router, R::OP);
+        let fabric = &self.0.fabric;
+        let mut timeout_s = RESEND_FIRST_S;
+        loop {
+            self.volume().0.check(attachment)?;
+            let Some(dest) = router.destination() else {
+                watch.note_retry();
+                router.wait_for_new_route(fabric, None, RerouteReason::Unowned).await;
+                continue;
+            };
+            let mut call = {
+                let (head, body) =
+                    make(Target { timeout_s, ..Target::new(router.segment, dest.epoch) });
+                fabric.call(dest.owner, &head, body, Duration::from_secs(timeout_s.into()))
+            };
+            let outcome = match timeout(LOCATE_AFTER, &mut call).await {
+                Ok(outcome) => outcome,
+                Err(_) => {
+                    timeout_s = (timeout_s * 2).min(RESEND_MAX_S);
+                    let moved =
+                        router.wait_for_new_route(fabric, Some(dest), RerouteReason::Unserved);
+                    match select(&mut call, pin!(moved)).await {
+                        Either::Left((outcome, _)) => outcome,
+                        Either::Right(_) => {
+                            count_retry("moved");
+                            watch.note_retry();
+                            continue;
+                        }
+                    }
+                }
+            };
+            let decision = match outcome.map(|(head, body)| accept(head, body, dest)) {
+                Ok(Some(value)) => {
+                    watch.stop(dest, call.timing(), false);
+                    return Ok(value);
+                }
+                Ok(None) => RetryDecision::Retry(RerouteReason::Unserved, "corrupt"),
+                Err(error) => decide_retry(&error, dest.epoch),
+            };
+            let again = std::mem::replace(&mut shown, decision == RetryDecision::ShowCapabilities);
+            match decision {
+                RetryDecision::ShowCapabilities => {
+                    count_retry("capability");
+                    watch.note_retry();
+                    if !Box::pin(self.show_capabilities(dest.owner, again)).await? {
+                        sleep(backoff).await;
+                        backoff = (backoff * 2).min(BACKOFF_MAX);
+                    }
+                }
+                RetryDecision::RaiseEpoch(epoch) => {
+                    count_retry("stale_epoch");
+                    watch.note_retry();
+                    router.route.raise(epoch);
+                }
+                RetryDecision::Retry(reason, cause) => {
+                    count_retry(cause);
+                    watch.note_failed_attempt(
+                        dest,
+                        !matches!(cause, "not_owner" | "busy"),
+                        call.timing(),
+                    );
+                    if attachment != Epoch::NONE && fabric.is_cut_off(dest.owner) {
+                        router.report_partitioned(dest.owner);
+                    }
+                    // The known owner is tried again whatever the masters do: they may be away.
+                    let moved = router.wait_for_new_route(fabric, Some(dest), reason);
+                    select(pin!(moved), pin!(sleep(backoff))).await;
+                    backoff = (backoff * 2).min(BACKOFF_MAX);
+                }
+                RetryDecision::Fail(code) => {
+                    watch.stop(dest, call.timing(), true);
+                    return Err(self.failure(code, attachment));
+                }
+            }
+        }
+    }
+
+    fn failure(&self, code: Code, attachment: Epoch) -> Error {
+        match code {
+            Code::Lost => Error::Lost,
+            Code::NoSpace => Error::NoSpace,
+            Code::NoSuchSnapshot => Error::NoSuchSnapshot(self.volume().name().to_owned()),
+            Code::Detached => {
+                self.volume().0.end(attachment);
+                Error::Detached
+            }
+            _ => Error::Invalid(format!("a BlockServer refused the request: {code}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cairn_protocol::wire::Refusal;
+
+    use super::*;
+
+    #[test]
+    fn only_a_newer_epoch_is_retried_at_once() {
+        for (refusal, decision) in [
+            (Refusal::stale(Epoch(6)), RetryDecision::RaiseEpoch(Epoch(6))),
+            (Refusal::stale(Epoch(5)), RetryDecision::Retry(RerouteReason::Unserved, "not_owner")),
+            (Code::DiskError.into(), RetryDecision::Retry(RerouteReason::Unserved, "busy")),
+            (Code::Lost.into(), RetryDecision::Fail(Code::Lost)),
+        ] {
+            assert_eq!(decide_retry(&CallError::Refused(refusal), Epoch(5)), decision);
+        }
+    }
+}

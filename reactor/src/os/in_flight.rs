@@ -1,0 +1,218 @@
+//! A request as the kernel sees it: its submission entry, and the memory that the entry points to.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::Arc;
+use std::{io, mem, ptr};
+
+use io_uring::types::{Fd, FsyncFlags, Timespec};
+use io_uring::{opcode, squeue};
+use socket2::{SockAddr, Socket};
+
+use super::retry::Retries;
+use super::{file, socket};
+use crate::BufList;
+use crate::driver::{Descriptor, Outcome, Request, os_error};
+
+pub(super) const IOV_MAX: usize = 1024;
+/// Longer transfers are continued like any short one.
+const TRANSFER_BYTES_MAX: u32 = 1 << 30;
+
+/// A request in the ring. It is boxed and reused, so that the memory that its entry points to
+/// neither moves nor is allocated again.
+pub(super) struct InFlightOp {
+    request: Option<Request>,
+    /// How much of a disk transfer has completed.
+    done_bytes: usize,
+    retries: Retries,
+    /// If set, the next entry is a timer, after which the request is retried.
+    pause: Option<Timespec>,
+    connecting: Option<(Descriptor, SockAddr)>,
+    vectors: Vec<libc::iovec>,
+    message: libc::msghdr,
+    pub(super) cancelled: bool,
+}
+
+fn socket_fd(descriptor: &Descriptor) -> Fd {
+    Fd(socket::of(descriptor).as_raw_fd())
+}
+
+fn disk_fd(descriptor: &Descriptor) -> Fd {
+    Fd(file::of(descriptor).as_raw_fd())
+}
+
+fn capped(len: usize) -> u32 {
+    u32::try_from(len).unwrap_or(u32::MAX).min(TRANSFER_BYTES_MAX)
+}
+
+fn gather(vectors: &mut Vec<libc::iovec>, data: &BufList) {
+    vectors.clear();
+    vectors.extend(data.iter().take(IOV_MAX).map(|part| libc::iovec {
+        iov_base: part.as_ptr().cast_mut().cast(),
+        iov_len: part.len(),
+    }));
+}
+
+impl InFlightOp {
+    pub(super) fn new() -> Box<Self> {
+        Box::new(Self {
+            request: None,
+            done_bytes: 0,
+            retries: Retries::default(),
+            pause: None,
+            connecting: None,
+            vectors: Vec::new(),
+            // SAFETY: a message header of zeros is valid, and empty.
+            message: unsafe { mem::zeroed() },
+            cancelled: false,
+        })
+    }
+
+    pub(super) fn begin(&mut self, request: Request) -> io::Result<()> {
+        assert!(self.request.is_none(), "a token was reused while in flight");
+        if let Request::Connect { to } = &request {
+            let (socket, address) = socket::create(to)?;
+            self.connecting = Some((Arc::new(socket), address));
+        }
+        (self.request, self.done_bytes, self.cancelled) = (Some(request), 0, false);
+        self.retries = Retries::default();
+        Ok(())
+    }
+
+    /// Whether this is a socket request in flight, which might wait for ever.
+    pub(super) fn waits_for_peer(&self) -> bool {
+        use Request::{Accept, Connect, Recv, Send};
+        matches!(self.request, Some(Connect { .. } | Accept { .. } | Recv { .. } | Send { .. }))
+    }
+
+    /// The entry for what remains. Its pointers and descriptor stay valid until [`Self::finish`].
+    pub(super) fn entry(&mut self) -> squeue::Entry {
+        if let Some(pause) = &self.pause {
+            return opcode::Timeout::new(pause).build();
+        }
+        let done = self.done_bytes;
+        match self.request.as_mut().expect("a request in flight") {
+            Request::Connect { .. } => {
+                let (socket, to) = self.connecting.as_ref().expect("a socket to connect");
+                opcode::Connect::new(socket_fd(socket), to.as_ptr().cast(), to.len()).build()
+            }
+            Request::Accept { listener } => {
+                opcode::Accept::new(socket_fd(listener), ptr::null_mut(), ptr::null_mut())
+                    .flags(libc::SOCK_CLOEXEC)
+                    .build()
+            }
+            Request::Recv { socket, buf, at, fill } => {
+                let room = &mut buf[*at..];
+                opcode::Recv::new(socket_fd(socket), room.as_mut_ptr(), capped(room.len()))
+                    .flags(if *fill { libc::MSG_WAITALL } else { 0 })
+                    .build()
+            }
+            Request::Send { socket, data } => {
+                if let [only] = data.iter().as_slice() {
+                    return opcode::Send::new(socket_fd(socket), only.as_ptr(), capped(only.len()))
+                        .flags(libc::MSG_NOSIGNAL)
+                        .build();
+                }
+                gather(&mut self.vectors, data);
+                self.message.msg_iov = self.vectors.as_mut_ptr();
+                self.message.msg_iovlen = self.vectors.len();
+                opcode::SendMsg::new(socket_fd(socket), &raw const self.message)
+                    .flags(libc::MSG_NOSIGNAL.cast_unsigned())
+                    .build()
+            }
+            Request::Read { disk, offset, buf } => {
+                let room = &mut buf[done..];
+                opcode::Read::new(disk_fd(disk), room.as_mut_ptr(), capped(room.len()))
+                    .offset(*offset + done as u64)
+                    .build()
+            }
+            Request::Write { disk, offset, data, durable } => {
+                gather(&mut self.vectors, data);
+                let (address, bytes) = (self.vectors.first().map(|v| v.iov_base), data.len());
+                tracing::trace!(target: "buffers", ?address, bytes, "writing to a disk");
+                opcode::Writev::new(
+                    disk_fd(disk),
+                    self.vectors.as_ptr(),
+                    capped(self.vectors.len()),
+                )
+                .offset(*offset + done as u64)
+                .rw_flags(if *durable { libc::RWF_DSYNC } else { 0 })
+                .build()
+            }
+            Request::Flush { disk } => {
+                opcode::Fsync::new(disk_fd(disk)).flags(FsyncFlags::DATASYNC).build()
+            }
+            // Only a regular file's discard comes here.
+            Request::Discard { disk, offset, len } => opcode::Fallocate::new(disk_fd(disk), *len)
+                .offset(*offset)
+                .mode(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE)
+                .build(),
+        }
+    }
+
+    /// Takes the result of the last entry. `None` means that another entry must be submitted.
+    ///
+    /// # Safety
+    ///
+    /// `status` must be the kernel's completion of that entry.
+    pub(super) unsafe fn finish(&mut self, status: i32) -> Option<io::Result<Outcome>> {
+        if self.pause.take().is_some() {
+            return None;
+        }
+        if status < 0
+            && let Some(request) = &self.request
+            && let Some(pause) = self.retries.next_backoff(request, -status)
+        {
+            self.pause = Some(pause.into());
+            return None;
+        }
+        let is_accept = matches!(self.request, Some(Request::Accept { .. }));
+        let transient = status == -libc::EINTR || (is_accept && status == -libc::ECONNABORTED);
+        if transient && self.waits_for_peer() && !self.cancelled {
+            return None;
+        }
+        let mut request = self.request.take().expect("a completion without a request");
+        let connecting = self.connecting.take();
+        let Ok(bytes) = usize::try_from(status) else {
+            return Some(match request {
+                Request::Discard { .. } if status == -libc::EOPNOTSUPP => Ok(Outcome::Done),
+                _ if self.cancelled && (transient || status == -libc::ECANCELED) => {
+                    Ok(Outcome::Cancelled(request))
+                }
+                _ => Err(os_error(-status)),
+            });
+        };
+        self.done_bytes += bytes;
+        let is_short = match &mut request {
+            Request::Read { buf, .. } => self.done_bytes < buf.len(),
+            Request::Write { data, .. } => {
+                data.advance(bytes);
+                !data.is_empty()
+            }
+            _ => false,
+        };
+        if is_short {
+            if bytes == 0 {
+                return Some(Err(io::Error::other("the disk has shrunk since it was opened")));
+            }
+            self.request = Some(request);
+            return None;
+        }
+        Some(match request {
+            Request::Connect { .. } => socket::established(connecting.expect("a socket").0),
+            Request::Accept { .. } => {
+                // SAFETY: an accept completes with a new descriptor, which nothing else owns.
+                socket::established(Arc::new(unsafe { Socket::from_raw_fd(status) }))
+            }
+            Request::Recv { buf, .. } => Ok(Outcome::Received { buf, bytes }),
+            Request::Send { mut data, .. } => {
+                data.advance(bytes);
+                Ok(Outcome::Sent { rest: data })
+            }
+            Request::Read { buf, .. } => Ok(Outcome::Read(buf.freeze())),
+            Request::Write { .. } | Request::Flush { .. } | Request::Discard { .. } => {
+                Ok(Outcome::Done)
+            }
+        })
+    }
+}
