@@ -170,16 +170,17 @@ impl Acceptor {
             Role::Node => NODE_CONNECTIONS_MAX,
             _ => CREDENTIAL_CONNECTIONS_MAX,
         };
-        let full = || {
-            io::Error::new(io::ErrorKind::InvalidData, format!("{principal}: too many connections"))
+        let full = |whose: &dyn std::fmt::Display| {
+            io::Error::new(io::ErrorKind::InvalidData, format!("{whose}: too many connections"))
         };
-        let own = self.connections.try_acquire(principal.id, limit).ok_or_else(full)?;
+        let own =
+            self.connections.try_acquire(principal.id, limit).ok_or_else(|| full(&principal))?;
         let client = match principal.role {
             Role::Node | Role::Admin => None,
             _ => Some(
                 self.clients
                     .try_acquire(CredentialId::default(), CLIENT_CONNECTIONS_MAX)
-                    .ok_or_else(full)?,
+                    .ok_or_else(|| full(&"all clients together"))?,
             ),
         };
         let caller =

@@ -263,7 +263,10 @@ impl<'a> Handshake<'a> {
                 return Ok(Some((permit, params)));
             }
             _ => {
-                return Err(OptionError(reply::ERR_UNSUP, "the option is not supported".to_owned()));
+                return Err(OptionError(
+                    reply::ERR_UNSUP,
+                    "the option is not supported".to_owned(),
+                ));
             }
         }
         Ok(None)

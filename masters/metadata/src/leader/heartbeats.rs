@@ -457,11 +457,11 @@ impl<C: Consensus> Leader<C> {
         Ok(self.view(|view| {
             let session = view.soft.chunk_sessions.get(&name);
             let latest = session.is_some_and(|s| (s.instance, s.serial) == (instance, serial));
-            let mut directives = match fresh && latest && !view.state.lacks_incarnation() {
+            let mut tasks = match fresh && latest && !view.state.lacks_incarnation() {
                 true => view.soft.monitor.tasks(view.state, &ids, confirmed),
                 false => Vec::new(),
             };
-            view.withhold_drops(&name, &mut directives);
+            view.withhold_drops(&name, &mut tasks);
             let mut revisions = admission.revisions;
             if fresh && latest {
                 revisions.extend(view.due_revisions(&heartbeat.disks, &ids));
@@ -475,7 +475,7 @@ impl<C: Consensus> Leader<C> {
                 unused_disks,
                 send_inventory,
                 reports_max: view.reports_max(),
-                tasks: directives,
+                tasks,
                 scrub_generation: view.scrub_under_way().unwrap_or(0),
                 may_stop: view.chunkserver_may_stop(&name),
                 archive_disks: view
