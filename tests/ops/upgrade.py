@@ -1,4 +1,4 @@
-"""The procedure of docs/guide/upgrading.md, with the commands that a page gives for each of its steps."""
+"""The procedure of docs/guide/upgrading.md, with the commands that a page gives for each step."""
 
 import json
 from abc import ABC, abstractmethod
