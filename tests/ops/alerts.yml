@@ -67,6 +67,18 @@ tests:
               runbook_url: docs/guide/runbook.md#cairndiskgone
   - interval: 1m
     input_series:
+      - {series: 'cairn_chunkserver_disks_unmounted{job="c",instance="a"}', values: 0x20 1x20}
+    alert_rule_test:
+      - {alertname: CairnDiskUnused, eval_time: 19m}
+      - alertname: CairnDiskUnused
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a cannot use a disk that its configuration lists."
+              runbook_url: docs/guide/runbook.md#cairndiskunused
+  - interval: 1m
+    input_series:
       - {series: 'cairn_cluster_degraded_chunks{job="c"}', values: 9x40}
       - {series: 'cairn_cluster_repair_left_bytes{job="c"}', values: 100-1x20 80x20}
     alert_rule_test:
@@ -256,18 +268,6 @@ tests:
             exp_annotations:
               summary: "The master on a is running out of room."
               runbook_url: docs/guide/runbook.md#cairnmasterspacelow
-  - interval: 1m
-    input_series:
-      - {series: 'cairn_chunkserver_disks_unmounted{job="c",instance="a"}', values: 0x20 1x20}
-    alert_rule_test:
-      - {alertname: CairnDiskUnused, eval_time: 19m}
-      - alertname: CairnDiskUnused
-        eval_time: 39m
-        exp_alerts:
-          - exp_labels: {job: c, instance: a, severity: warning}
-            exp_annotations:
-              summary: "a cannot use a disk that its configuration lists."
-              runbook_url: docs/guide/runbook.md#cairndiskunused
   - interval: 1m
     input_series:
       - {series: 'cairn_role_failed{job="c",instance="a",role="master"}', values: 0x20 1x20}

@@ -236,9 +236,9 @@ fn a_large_write_reaches_the_disk_uncopied(cluster: &Cluster, path: &str) {
     for (is_filled, range) in buffers(&cluster.log(STORES[0])[before.0..]) {
         if is_filled {
             filled.push(range);
-        } else if filled.iter().any(|filled| filled.start <= range.start && range.end <= filled.end)
-        {
-            written_from_there += range.end - range.start;
+        } else if let Some(source) = filled.iter().rfind(|it| it.contains(&range.start)) {
+            // A write may gather several appends. The log has the address of the first.
+            written_from_there += range.end.min(source.end) - range.start;
         } else {
             assert!(range.end - range.start < MIB / 16, "{range:x?} is in none of {filled:x?}");
         }
