@@ -38,6 +38,7 @@ struct PortChecks {
 }
 
 /// One leader's failure detector, for nodes and for holders of attachments.
+#[derive(Default)]
 pub struct Liveness {
     port_checks: BTreeMap<String, PortChecks>,
     processes: BTreeMap<String, BTreeMap<Role, ProcessLiveness>>,
@@ -52,20 +53,12 @@ pub struct Liveness {
 
 impl Liveness {
     pub fn new(now: Duration) -> Self {
-        Self {
-            port_checks: BTreeMap::new(),
-            processes: BTreeMap::new(),
-            holders: HolderTracker::default(),
-            listening_since: now,
-            last_ran: now,
-            topology_stamp: None,
-            stamp: 0,
-        }
+        Self { listening_since: now, last_ran: now, ..Self::default() }
     }
 
-    /// Restarts the silence timeout of every process that is up. Processes that are down stay down.
-    pub fn restart_clocks(&mut self, now: Duration) {
-        self.listening_since = now;
+    /// Restarts the silence timeout of every process that is up, unless it began after `at`.
+    pub fn restart_clocks(&mut self, at: Duration) {
+        self.listening_since = self.listening_since.max(at);
     }
 
     /// Whether this leader has been able to hear heartbeats for the last `span`, without a break.

@@ -30,6 +30,16 @@ impl State {
         self.nodes.get(node)?.process(role)
     }
 
+    pub(crate) fn disk(&self, id: DiskId) -> Option<&stored::Disk> {
+        self.chunks.disk(id).map(|disk| &disk.record)
+    }
+
+    /// How many replicas and segments a node has.
+    pub(crate) fn load_of(&self, node: &str) -> (usize, usize) {
+        let replicas = self.chunks.disks_of(node).map(|(_, disk)| disk.chunks.len()).sum();
+        (replicas, self.blocks.owners().get(node).map_or(0, |owned| owned.segments.len()))
+    }
+
     /// The last known address at which a gateway serves its metrics, or an empty string.
     pub fn gateway_metrics(&self, node: &str) -> &str {
         self.process(node, Role::Gateway).map_or("", |process| &process.metrics)
@@ -38,13 +48,13 @@ impl State {
     /// The records that a ChunkServer's list of its disks would change.
     pub(crate) fn disk_changes(&self, node: &str, listed: &[stored::Disk]) -> Vec<stored::Disk> {
         let is_replaced = |old: &stored::Disk| {
-            let is_new = |disk: &stored::Disk| self.chunks.disk(DiskId(disk.id)).is_none();
+            let is_new = |disk: &stored::Disk| self.disk(DiskId(disk.id)).is_none();
             let is_replacement = |disk: &stored::Disk| disk.path == old.path && is_new(disk);
             old.replaced || (self.level() > Level::FIRST && listed.iter().any(is_replacement))
         };
         let mut changes = Vec::new();
         for disk in listed {
-            let Some(known) = self.chunks.disk(DiskId(disk.id)).map(|disk| &disk.record) else {
+            let Some(known) = self.disk(DiskId(disk.id)) else {
                 changes.push(disk.clone());
                 continue;
             };
@@ -156,8 +166,7 @@ impl State {
             let repeated = self.cluster.removed_nodes.contains(name);
             return if repeated { Ok(()) } else { Err(no_such_node(name)) };
         };
-        let replicas: usize = self.chunks.disks_of(name).map(|(_, disk)| disk.chunks.len()).sum();
-        let segments = self.blocks.owned_by(name).count();
+        let (replicas, segments) = self.load_of(name);
         if !command.force && replicas + segments > 0 {
             let message = format!(
                 "node {name} still has {replicas} replicas and {segments} segments; move them with \
@@ -181,13 +190,8 @@ impl State {
     }
 
     fn disk_record(&self, id: DiskId) -> ApiResult<stored::Disk> {
-        match self.chunks.disk(id) {
-            Some(disk) => Ok(disk.record.clone()),
-            None => refuse(
-                Code::NotFound,
-                format!("there is no disk {id}; `cairn disk list` shows them"),
-            ),
-        }
+        let message = || format!("there is no disk {id}; `cairn disk list` shows them");
+        self.disk(id).cloned().ok_or_else(|| failure(Code::NotFound, message()))
     }
 
     pub(crate) fn set_disk_mode(&mut self, command: stored::SetDiskMode) -> ApiResult<()> {

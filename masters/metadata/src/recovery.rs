@@ -1,6 +1,7 @@
-//! The commands of a metadata recovery: install a state from the disks, and begin a generation.
+//! How the state compares with the archive, and the commands of a metadata recovery: install a
+//! state from the disks, and begin a generation.
 
-use cairn_protocol::{ChunkId, ClusterId, INCARNATION_SHIFT, archive::GENERATION_SHIFT};
+use cairn_protocol::{ChunkId, ClusterId, INCARNATION_SHIFT, Level, archive::GENERATION_SHIFT, pb};
 
 use crate::{
     State,
@@ -14,6 +15,7 @@ use crate::{
 /// archived. The leader reveals nothing else unarchived, and these only while the disks are down.
 const UNARCHIVED_MAX: u64 = 1 << 20;
 const SUPERSEDED_MAX: usize = 64;
+const GENERATION_LEAD_MAX: u64 = 1 << 16;
 
 impl State {
     /// Whether this state has never had a volume, so that another cluster's state may replace it.
@@ -28,6 +30,37 @@ impl State {
 
     pub(crate) fn has_archive(&self) -> bool {
         !self.cluster.archive_disks.is_empty()
+    }
+
+    /// The disks that are sent commands. While the set changes, this includes the previous set.
+    pub(crate) fn archive_disks(&self) -> impl Iterator<Item = u64> {
+        self.cluster.archive_disks.iter().chain(&self.cluster.previous_archive_disks).copied()
+    }
+
+    /// The furthest position that a heartbeat's disks know of, if it is ahead of the masters' own.
+    pub(crate) fn position_ahead(&self, heartbeat: &pb::ChunkHeartbeat) -> Option<u64> {
+        // Only level 2 gives out revisions. Restored masters know that they are behind.
+        let has_no_revisions = self.level() == Level::FIRST && !self.is_restoring();
+        let known = |disk: &pb::DiskReport| {
+            disk.archive_known.max((has_no_revisions && disk.revision > 0).into())
+        };
+        heartbeat.disks.iter().map(known).max().filter(|&known| known > self.position())
+    }
+
+    /// Refuses a report that would use up the generations.
+    pub(crate) fn check_generation(&self, generation: u64) -> ApiResult<()> {
+        let own = generation_of(self.position());
+        match generation <= (GENERATION_END / 2).max(own + GENERATION_LEAD_MAX) {
+            true => Ok(()),
+            false => refuse(Code::Invalid, "a disk reports an impossible archive; wipe it"),
+        }
+    }
+
+    /// Whether the masters' last commands may be ones that a later leader discarded. An old
+    /// directory or a survivor's Raft log can have such commands, and be as long as the archive.
+    pub(crate) fn may_be_forked_from(&self, head: pb::HistoryMark) -> bool {
+        generation_of(head.position) == generation_of(self.position())
+            && (self.is_forked_from(head) || self.is_restored() && head != self.mark())
     }
 
     /// The empty clusters that blank masters created before they recovered this cluster.

@@ -8,7 +8,7 @@ use crate::{
     State,
     failure::{ApiResult, Code, refuse},
     nodes::no_such_node,
-    stored::{self, Event, LinkRule, Mode, Role, service_change::Change},
+    stored::{self, Event, LinkRule, Role, service_change::Change},
 };
 
 const EVENTS_MAX: usize = 4096;
@@ -66,9 +66,7 @@ fn drop_most_frequent(events: &mut Vec<Event>, excess: usize, is_member: impl Fn
 impl State {
     /// Whether a node's BlockServer may be given segments.
     pub(crate) fn takes_segments(&self, node: &stored::Node) -> bool {
-        node.mode() == Mode::InService
-            && !node.is_departing(Role::Blockserver)
-            && !self.service.blacklist.contains_key(&node.name)
+        node.can_be_fallback() && !self.service.blacklist.contains_key(&node.name)
     }
 
     /// The blacklist entries that have expired, or whose node was removed.
@@ -82,13 +80,7 @@ impl State {
 
     pub(crate) fn change_service(&mut self, command: stored::ServiceChange) -> ApiResult<()> {
         let unix_ms = command.unix_ms;
-        let event = |kind: &str, node: &str, reason: String| Event {
-            unix_ms,
-            kind: kind.to_owned(),
-            node: node.to_owned(),
-            reason,
-            ..Event::default()
-        };
+        let event = |kind: &str, node: &str, reason| Event::new(unix_ms, kind, node, reason);
         let events = match command.change {
             None => Vec::new(),
             Some(Change::Record(stored::service_change::Events { mut events })) => {
@@ -103,11 +95,8 @@ impl State {
                 let (kind, verb) =
                     if rule.tcp { ("failover", "moved") } else { ("restore", "freed") };
                 let place = if rule.tcp { " to TCP" } else { "" };
-                vec![event(
-                    kind,
-                    &rule.from,
-                    format!("the operator {verb} {}{place}", rule.describe()),
-                )]
+                let reason = format!("the operator {verb} {}{place}", rule.describe());
+                vec![event(kind, &rule.from, reason)]
             }
             Some(Change::AddBan(add)) => {
                 let ban = add.ban.unwrap_or_default();
@@ -161,7 +150,7 @@ impl State {
         kind: &str,
         reason: String,
     ) -> ApiResult<()> {
-        let event = Event { unix_ms, kind: kind.to_owned(), reason, ..Event::default() };
+        let event = Event::new(unix_ms, kind, "", reason);
         let record = Change::Record(stored::service_change::Events { events: vec![event] });
         self.change_service(stored::ServiceChange { unix_ms, change: Some(record) })
     }

@@ -200,6 +200,10 @@ impl State {
         self.cluster.last_scrub.as_ref().map_or(0, |scrub| scrub.generation)
     }
 
+    pub(crate) fn scrub_under_way(&self) -> Option<u64> {
+        Some(self.cluster.scrubs_begun).filter(|&begun| begun > self.scrubs_finished())
+    }
+
     pub(crate) fn identifier(&self, count: u64) -> u64 {
         u64::from(self.cluster.incarnation) << INCARNATION_SHIFT | count
     }

@@ -120,6 +120,12 @@ impl Volume {
     }
 }
 
+impl Event {
+    pub fn new(unix_ms: u64, kind: &str, node: &str, reason: String) -> Self {
+        Self { unix_ms, kind: kind.to_owned(), node: node.to_owned(), reason, ..Self::default() }
+    }
+}
+
 impl Role {
     pub fn name(self) -> &'static str {
         match self {
@@ -138,6 +144,11 @@ impl Node {
     /// Whether the role's process has been told to stop, and has not restarted since.
     pub fn is_departing(&self, role: Role) -> bool {
         self.process(role).is_some_and(|process| process.departing)
+    }
+
+    /// Whether the node may be given segments when no better node can take them.
+    pub fn can_be_fallback(&self) -> bool {
+        self.mode() == Mode::InService && !self.is_departing(Role::Blockserver)
     }
 }
 

@@ -1,10 +1,12 @@
 //! Converts stored records to the API's messages, as far as replicated state can fill them in.
 
-use cairn_protocol::{ChunkId, SegmentId, VolumeId, pb};
+use std::collections::BTreeSet;
+
+use cairn_protocol::{ChunkId, Geometry, SegmentId, VolumeId, code::Redundancy, pb};
 
 use crate::{
     State,
-    failure::ApiResult,
+    failure::{ApiResult, Code, failure},
     stored::{self, Purpose, Role, entry::Step},
 };
 
@@ -12,6 +14,11 @@ use crate::{
 const DEFAULT_BURST_MS: u32 = 100;
 
 impl stored::Volume {
+    pub(crate) fn geometry(&self) -> ApiResult<Geometry> {
+        Geometry::new(self.size_bytes, self.segment_bytes, self.stripe_bytes, self.stripe_width)
+            .map_err(|error| failure(Code::Invalid, error))
+    }
+
     pub(crate) fn effective_limits(&self) -> pb::Limits {
         let stored::Limits { iops, bytes_per_second, burst_ms } = self.limits.unwrap_or_default();
         pb::Limits { iops, bytes_per_second, burst_ms: burst_ms.unwrap_or(DEFAULT_BURST_MS) }
@@ -19,6 +26,39 @@ impl stored::Volume {
 }
 
 impl State {
+    pub(crate) fn volume_name(&self, id: VolumeId) -> Option<String> {
+        self.blocks.volume(id).ok().map(|volume| volume.name.clone())
+    }
+
+    /// The volumes that need any of these chunks.
+    pub(crate) fn volumes_of(&self, chunks: impl Iterator<Item = ChunkId>) -> BTreeSet<String> {
+        let ids: BTreeSet<_> = chunks
+            .flat_map(|chunk| {
+                let referrers = self.chunks.referrers(chunk).iter();
+                // The restore's status reports what a held volume lacks, with another remedy.
+                let counts = move |&&id: &&_| self.needs(id, chunk) && !self.is_held(id);
+                referrers.filter(counts).map(|id| id.volume)
+            })
+            .collect();
+        ids.into_iter().filter_map(|id| self.volume_name(id)).collect()
+    }
+
+    pub(crate) fn copies_of(&self, id: SegmentId) -> usize {
+        self.blocks.volume(id.volume).map_or(3, |it| it.redundancy_type().copies() as usize)
+    }
+
+    /// The redundancies with which volumes' data is stored now.
+    pub(crate) fn redundancies_in_use(&self) -> BTreeSet<Redundancy> {
+        let mut all = BTreeSet::new();
+        for volume in self.blocks.volumes() {
+            let space = self.chunks.space_of(VolumeId(volume.id));
+            all.extend(space.stored_as.keys());
+            let log = Redundancy::Copies(volume.redundancy_type().copies());
+            all.extend((space.raw_bytes > 0).then_some(log));
+        }
+        all
+    }
+
     pub(crate) fn segment_route(&self, id: SegmentId) -> pb::SegmentRoute {
         let Some(segment) = self.blocks.segment(id) else {
             return pb::SegmentRoute { index: id.index, ..Default::default() };

@@ -3,6 +3,7 @@
 //! [`BlockTable`] is the replicated half, and [`Usage`] is what a leader learns from owners.
 //! [`owners::OwnerPlanner`] chooses owners, without I/O.
 
+mod assignments;
 mod attachments;
 mod clones;
 mod describe;
@@ -17,6 +18,7 @@ mod usage;
 mod users;
 mod volumes;
 
+pub use assignments::Assignments;
 pub use attachments::Relation;
 pub use table::BlockTable;
 pub use usage::Usage;

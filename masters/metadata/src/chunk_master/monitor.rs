@@ -39,6 +39,13 @@ pub struct DiskStatus {
     pub writable: bool,
 }
 
+impl DiskStatus {
+    /// Whether the disk takes data once every node is up.
+    pub fn is_nominal(self) -> bool {
+        self.presence != Presence::Gone && !self.draining
+    }
+}
+
 /// What a disk last reported of one replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReplicaState {
@@ -82,8 +89,15 @@ pub struct TrackedDisk {
     pub incoming_bytes: u64,
 }
 
+impl TrackedDisk {
+    pub fn has_task(&self, action: Action) -> bool {
+        self.tasks.get(&action).is_some_and(|queue| !queue.is_empty())
+    }
+}
+
 /// The ChunkMaster's soft state. Its work is in proportion to what changes: a chunk that needs
 /// nothing has no [`WorkItem`], and is not examined until it is marked dirty.
+#[derive(Default)]
 pub struct ChunkMonitor {
     pub(super) settings: Settings,
     pub(super) rng: Rng,
@@ -121,6 +135,8 @@ pub struct ChunkMonitor {
     pub repair_left_bytes: u64,
     pub repair_done_bytes: u64,
     pub domains: Domains,
+    /// Changes whenever a node or disk does.
+    pub disks_stamp: u64,
     /// Each ChunkServer's machine according to its heartbeats, and whether any has changed.
     machines: BTreeMap<String, Machine>,
     machines_changed: bool,
@@ -132,45 +148,11 @@ pub struct ChunkMonitor {
 
 impl ChunkMonitor {
     pub fn new(settings: Settings, seed: u64) -> Self {
-        Self {
-            settings,
-            rng: Rng::with_seed(seed),
-            disks: BTreeMap::new(),
-            reports: BTreeMap::new(),
-            work_items: BTreeMap::new(),
-            unhealthy: 0,
-            unreadable: BTreeSet::new(),
-            dirty: BTreeSet::new(),
-            scan: FullScan::default(),
-            timers: BTreeSet::new(),
-            settling: BTreeMap::new(),
-            deleted_bytes: BTreeMap::new(),
-            needs_target: BTreeSet::new(),
-            parked: BTreeSet::new(),
-            space_freed: false,
-            unparked_at: Duration::ZERO,
-            to_relocate: BTreeSet::new(),
-            relocating: BTreeSet::new(),
-            owner_requests: Vec::new(),
-            disks_in_service: Vec::new(),
-            domains_in_service: 0,
-            domains_writable: 0,
-            failing_seen: None,
-            slow_nodes: BTreeSet::new(),
-            repair_left_bytes: 0,
-            repair_done_bytes: 0,
-            domains: Domains::default(),
-            machines: BTreeMap::new(),
-            machines_changed: false,
-            domain_numbers: BTreeMap::new(),
-            change_log_end: 0,
-            stamps: None,
-            kept_unlisted: false,
-        }
+        Self { settings, rng: Rng::with_seed(seed), ..Self::default() }
     }
 
-    /// Catches up with committed state and with timers. Returns whether a node or disk has changed.
-    pub fn catch_up(&mut self, state: &State, liveness: &Liveness, now: Duration) -> bool {
+    /// Catches up with committed state and with timers.
+    pub fn catch_up(&mut self, state: &State, liveness: &Liveness, now: Duration) {
         let end = std::mem::replace(&mut self.change_log_end, state.chunks.change_log_end());
         match state.chunks.changes_since(end) {
             // A new leader marks every chunk anyway, when it first sees the chunk's disks.
@@ -196,11 +178,10 @@ impl ChunkMonitor {
         }
         let stamps = Some((state.topology_stamp, liveness.stamp));
         let changed = std::mem::replace(&mut self.stamps, stamps) != stamps;
-        let changed = std::mem::take(&mut self.machines_changed) || changed;
-        if changed {
+        if std::mem::take(&mut self.machines_changed) || changed {
+            self.disks_stamp += 1;
             self.update_disks(state, liveness);
         }
-        changed
     }
 
     pub fn domain_of(&self, disk: DiskId) -> Option<Domain> {
@@ -391,7 +372,7 @@ impl ChunkMonitor {
     }
 
     pub fn route(&self, state: &State, id: DiskId) -> Option<pb::DiskRoute> {
-        let disk = &state.chunks.disk(id)?.record;
+        let disk = state.disk(id)?;
         let process = state.process(&disk.node, Role::Chunkserver);
         let presence = match self.disks.get(&id)?.status.presence {
             Presence::Up => disk_route::State::Up,

@@ -81,7 +81,7 @@ impl ChunkMonitor {
 
     /// The disks of a node, if the node has reached its limit of incoming replicas.
     fn busy_disks(&self, state: &State, node: &str) -> Vec<DiskId> {
-        let disks = || state.chunks.disks_of(node).map(|(id, _)| id);
+        let disks = || state.chunks.disk_ids_of(node);
         let tracked_disks = disks().filter_map(|id| self.disks.get(&id));
         let (count, bytes) =
             tracked_disks.fold((0, 0), |(n, b), w| (n + w.incoming, b + w.incoming_bytes));
@@ -156,7 +156,7 @@ impl ChunkMonitor {
             };
             headroom.take(domain, length_bytes);
             self.add_target(state, id, to, None, now);
-            let node = state.chunks.disk(to).map_or("", |disk| &disk.record.node);
+            let node = state.disk(to).map_or("", |disk| &disk.node);
             for id in self.busy_disks(state, node) {
                 if let Ok(at) = disks.binary_search_by_key(&id, |(disk, _)| disk.disk) {
                     disks[at].1 = true;
@@ -177,10 +177,7 @@ impl ChunkMonitor {
 
     /// Whether some ChunkServer has replicas to create or repair.
     pub fn is_repairing(&self) -> bool {
-        self.disks.values().any(|tracked| {
-            tracked.incoming > 0
-                || tracked.tasks.get(&Action::Repair).is_some_and(|it| !it.is_empty())
-        })
+        self.disks.values().any(|tracked| tracked.incoming > 0 || tracked.has_task(Action::Repair))
     }
 
     /// Starts a few moves from fuller to emptier disks on `steady` nodes, unless repair is running.
@@ -282,8 +279,7 @@ impl ChunkMonitor {
     }
 
     pub fn has_drops(&self, disks: &[DiskId]) -> bool {
-        let mut tracked_disks = disks.iter().filter_map(|disk| self.disks.get(disk));
-        tracked_disks.any(|tracked| tracked.tasks.get(&Action::Drop).is_some_and(|o| !o.is_empty()))
+        disks.iter().filter_map(|disk| self.disks.get(disk)).any(|it| it.has_task(Action::Drop))
     }
 
     /// The tasks for one node's disks. `may_drop` requires that leadership was confirmed after the

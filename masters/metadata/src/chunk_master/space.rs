@@ -115,8 +115,7 @@ impl ChunkMonitor {
 
     /// The failure domains that take data once every node is up.
     pub fn nominal_domains(&self) -> usize {
-        let statuses =
-            self.disk_statuses().filter(|(_, s)| s.presence != Presence::Gone && !s.draining);
+        let statuses = self.disk_statuses().filter(|(_, status)| status.is_nominal());
         statuses.map(|(_, status)| status.domain).collect::<BTreeSet<_>>().len()
     }
 
@@ -150,18 +149,13 @@ impl ChunkMonitor {
     /// What the cluster holds once every node is up: at three copies, or at two while only two
     /// failure domains have a disk.
     pub fn nominal_capacity(&self, state: &State) -> Capacity {
-        let disks = self.candidates(state, ReserveTier::Ordinary, |tracked| {
-            tracked.status.presence != Presence::Gone && !tracked.status.draining
-        });
+        let disks = self.candidates(state, ReserveTier::Ordinary, |it| it.status.is_nominal());
         self.capacity_of(state, &disks, placement::count_domains(&disks).clamp(2, 3))
     }
 
     pub fn capacity_of(&self, state: &State, disks: &[Candidate], copies: usize) -> Capacity {
-        let open = disks.iter().filter_map(|disk| {
-            Some((
-                disk.domain,
-                self.usable_bytes_of(&state.chunks.disk(disk.disk)?.record, ReserveTier::Ordinary),
-            ))
+        let open = disks.iter().filter_map(|it| {
+            Some((it.domain, self.usable_bytes_of(state.disk(it.disk)?, ReserveTier::Ordinary)))
         });
         Capacity {
             usable_bytes: placeable_bytes(open, copies),
@@ -200,10 +194,7 @@ impl ChunkMonitor {
         let mut ids: Vec<_> = (0..count).map(|_| all[self.rng.usize(..all.len())]).collect();
         ids.sort_unstable();
         ids.dedup();
-        let is_slow = |id| {
-            !self.slow_nodes.is_empty()
-                && state.chunks.disk(id).is_some_and(|d| self.slow_nodes.contains(&d.record.node))
-        };
+        let is_slow = |id| state.disk(id).is_some_and(|it| self.slow_nodes.contains(&it.node));
         ids.retain(|&id| !request.avoid.contains(&id.0) && !is_slow(id));
         let sample: Vec<_> = ids.iter().filter_map(|&id| self.candidate(state, id, tier)).collect();
         placement::plan(&sample, request, &mut self.rng).ok().filter(|plan| {
@@ -223,8 +214,8 @@ impl ChunkMonitor {
         }
         let mut disks = self.candidates(state, tier, |tracked| tracked.status.in_service);
         if !self.slow_nodes.is_empty() {
-            let slow = self.slow_nodes.iter().flat_map(|node| state.chunks.disks_of(node));
-            let slow: BTreeSet<_> = slow.map(|(id, _)| id).collect();
+            let slow = self.slow_nodes.iter().flat_map(|node| state.chunks.disk_ids_of(node));
+            let slow: BTreeSet<_> = slow.collect();
             let quick: Vec<_> = disks.iter().filter(|d| !slow.contains(&d.disk)).copied().collect();
             let plan = placement::plan(&quick, request, &mut self.rng);
             if plan.as_ref().is_ok_and(|plan| plan.disks.len() >= request.copies) {
@@ -248,9 +239,7 @@ impl ChunkMonitor {
         }
         let mut up = self.disks.values().filter(|tracked| tracked.status.presence == Presence::Up);
         up.any(|tracked| {
-            !tracked.inventoried
-                || tracked.freeing_heartbeats > 0
-                || tracked.tasks.get(&Action::Drop).is_some_and(|o| !o.is_empty())
+            !tracked.inventoried || tracked.freeing_heartbeats > 0 || tracked.has_task(Action::Drop)
         })
     }
 

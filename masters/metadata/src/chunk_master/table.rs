@@ -70,6 +70,10 @@ impl ChunkTable {
         self.by_node.get(node).into_iter().flatten().map(|id| (*id, &self.disks[id]))
     }
 
+    pub fn disk_ids_of(&self, node: &str) -> impl Iterator<Item = DiskId> {
+        self.disks_of(node).map(|(id, _)| id)
+    }
+
     pub fn get(&self, id: ChunkId) -> Option<&stored::Chunk> {
         self.chunks.get(&id).map(|chunk| &chunk.record)
     }

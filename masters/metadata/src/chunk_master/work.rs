@@ -167,9 +167,7 @@ impl ChunkMonitor {
             .filter(|&(disk, _)| {
                 chunk.is_none_or(|chunk| chunk.reserved_disks().all(|d| d != disk))
             })
-            .filter_map(|(id, bytes)| {
-                Some((id, state.chunks.disk(id)?.record.footprint_bytes(bytes)))
-            })
+            .filter_map(|(id, bytes)| Some((id, state.disk(id)?.footprint_bytes(bytes))))
             .collect();
 
         if item.owner_requests() != asked && item.owner_requests().contains(&true) {
@@ -201,7 +199,7 @@ impl ChunkMonitor {
             && chunk.in_use
             && !self.settling.contains_key(&id);
         let mut content = content(chunk, self.reports.get(&(id, disk)), was_complete, trusted);
-        if state.chunks.disk(disk).is_some_and(|disk| disk.record.is_removed())
+        if state.disk(disk).is_some_and(stored::Disk::is_removed)
             || tracked.dropping.contains(&id) && membership != Membership::Listed
         {
             content = Content::Absent;

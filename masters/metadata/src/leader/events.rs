@@ -3,18 +3,23 @@
 //! The leader computes the condition of each node, each disk and the cluster as a whole, and
 //! commits an event for each condition that has changed. So no other code has to record events.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
-use cairn_protocol::{DiskId, pb, pb::status::Health};
+use cairn_protocol::{
+    DiskId,
+    pb::{self, status::Health},
+};
+use tokio::sync::Mutex;
 
 use super::{
-    Leader, View,
-    status::{FULL_PERMILLE, count},
+    forecast::{repair_obstacle, sample_growth},
+    status::{FULL_PERMILLE, StatusReporter},
 };
 use crate::{
-    Consensus, Member,
-    failure::ApiResult,
-    stored::{self, Mode, disk::Condition as DiskCondition},
+    ClusterTracker, Committer, Consensus, Member, View,
+    committer::millis,
+    failure::{ApiResult, count, log_failure},
+    stored::{self, Event, Mode, disk::Condition as DiskCondition},
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -66,7 +71,7 @@ fn condition(kind: &'static str, node: &str, reason: impl ToString) -> Condition
 
 /// The conditions that the events have recorded so far.
 #[derive(Default)]
-pub struct RecordedConditions {
+struct RecordedConditions {
     conditions: BTreeMap<Subject, Condition>,
     /// When this leader first recorded events.
     since: Option<Duration>,
@@ -80,7 +85,7 @@ impl RecordedConditions {
     }
 
     /// Applies an event that an earlier leader recorded.
-    fn replay(&mut self, event: &stored::Event) {
+    fn replay(&mut self, event: &Event) {
         let node = || event.node.clone();
         for (subject, kinds) in [
             (Subject::Master(node()), &MASTER[..]),
@@ -126,167 +131,166 @@ impl RecordedConditions {
     }
 }
 
-impl View<'_> {
-    fn node_condition(&self, node: &stored::Node) -> Condition {
-        let roles = |pick: &dyn Fn(&stored::Process) -> bool| {
-            let picked = node.processes.iter().filter(|it| pick(it)).map(|it| it.role().name());
-            picked.collect::<Vec<_>>().join(" and ")
-        };
-        let down = roles(&|process| !self.soft.liveness.is_up(&node.name, process.role()));
-        let main = node.processes.first().cloned().unwrap_or_default();
-        let (kind, reason) = match (down.is_empty(), roles(&|it| it.departing).is_empty()) {
-            (false, true) => ("node-down", format!("its {down} stopped answering")),
-            (false, false) => ("node-down", "it was stopped".to_owned()),
-            (true, false) => {
-                ("node-stopping", "it was told to stop, and hands its work over".into())
-            }
-            (true, true) => {
-                ("node-up", format!("it runs release {} as {}", main.version, roles(&|_| true)))
-            }
-        };
-        // A restart may be too quick for the node to count as down.
-        Condition { serial: main.instance, ..condition(kind, &node.name, reason) }
-    }
-
-    fn mode_condition(&self, node: &stored::Node) -> Condition {
-        let name = &node.name;
-        let replicas: usize = self.state.chunks.disks_of(name).map(|(_, it)| it.chunks.len()).sum();
-        let is_empty = replicas == 0 && self.state.blocks.owned_by(name).next().is_none();
-        match node.mode() {
-            Mode::InService => condition("resumed", name, "it is in service again"),
-            Mode::Draining if is_empty => condition("drained", name, "it holds nothing any more"),
-            Mode::Draining => condition("draining", name, "the operator began to drain it"),
-            Mode::Maintenance => {
-                condition("maintenance", name, "the operator readied it for a stop")
-            }
+fn node_condition(view: &View, node: &stored::Node) -> Condition {
+    let roles = |pick: &dyn Fn(&stored::Process) -> bool| {
+        let picked = node.processes.iter().filter(|it| pick(it)).map(|it| it.role().name());
+        picked.collect::<Vec<_>>().join(" and ")
+    };
+    let down = roles(&|process| !view.liveness.is_up(&node.name, process.role()));
+    let main = node.processes.first().cloned().unwrap_or_default();
+    let (kind, reason) = match (down.is_empty(), roles(&|it| it.departing).is_empty()) {
+        (false, true) => ("node-down", format!("its {down} stopped answering")),
+        (false, false) => ("node-down", "it was stopped".to_owned()),
+        (true, false) => ("node-stopping", "it was told to stop, and hands its work over".into()),
+        (true, true) => {
+            ("node-up", format!("it runs release {} as {}", main.version, roles(&|_| true)))
         }
-    }
+    };
+    // A restart may be too quick for the node to count as down.
+    Condition { serial: main.instance, ..condition(kind, &node.name, reason) }
+}
 
-    fn disk_conditions(&self) -> impl Iterator<Item = (Subject, Condition)> {
-        let disks = self.state.chunks.disks();
-        disks.filter(|(_, it)| self.state.nodes.contains_key(&it.record.node)).flat_map(
-            |(id, disk)| {
-                let stored::Disk { node, path, failure, draining, .. } = &disk.record;
-                let say =
-                    |kind, what: &str| condition(kind, node, format!("disk {id} ({path}) {what}"));
-                let state = match disk.record.condition() {
-                    DiskCondition::Present => say("disk-up", "is in use"),
-                    DiskCondition::Missing => say("disk-missing", "is missing"),
-                    DiskCondition::Retired => {
-                        say("disk-failed", &format!("was retired: {failure}"))
-                    }
-                    DiskCondition::Removed => say("disk-removed", "was removed by the operator"),
-                };
-                let mode = match (draining, disk.chunks.is_empty()) {
-                    (false, _) => say("disk-resumed", "is in service again"),
-                    (true, false) => say("disk-draining", "began to drain"),
-                    (true, true) => say("disk-drained", "holds nothing any more"),
-                };
-                [(Subject::Disk(id), state), (Subject::DiskMode(id), mode)]
-            },
-        )
-    }
-
-    /// Until every chunk is healthy again, this only advances in the order of [`REDUNDANCY`].
-    fn redundancy_condition(&self, before: &'static str) -> Condition {
-        let (monitor, chunks) = (&self.soft.monitor, self.soft.monitor.unhealthy());
-        let (kind, reason) = if chunks == 0 {
-            return condition("repaired", "", "every chunk has all its copies again");
-        } else if monitor.is_repairing() {
-            let mib = monitor.repair_left_bytes.div_ceil(1 << 20);
-            (
-                "repair-started",
-                format!("{mib} MiB of copies are to be made for {}", count(chunks, "chunk")),
-            )
-        } else if monitor.unplaceable() > 0 {
-            ("repair-stalled", self.repair_obstacle().to_owned())
-        } else {
-            ("degraded", format!("good copies are lacking for {}", count(chunks, "chunk")))
-        };
-        let rank = |kind| REDUNDANCY.iter().position(|&it| it == kind);
-        condition(if rank(kind) < rank(before) { before } else { kind }, "", reason)
-    }
-
-    /// The conditions that depend on this leader's soft state, and not only on committed state.
-    fn heard_conditions(
-        &self,
-        recorded: &RecordedConditions,
-        members: &[Member],
-        unix_s: u64,
-    ) -> Vec<(Subject, Condition)> {
-        let mut all = Vec::new();
-        for Member { name, address, up, .. } in members {
-            let (kind, verb) =
-                if *up { ("master-up", "answers") } else { ("master-down", "is silent") };
-            all.push((
-                Subject::Master(name.clone()),
-                condition(kind, name, format!("it {verb} at {address}")),
-            ));
-        }
-        let status: pb::Status = self.status(members, unix_s);
-        let is_out = status.health() == Health::Unavailable && status.volumes > 0;
-        let service = match status.problems.first().filter(|_| is_out) {
-            Some(problem) => condition("outage", "", problem),
-            None => condition("outage-ended", "", "every volume can be served again"),
-        };
-        let before = recorded.kind(&Subject::Redundancy);
-        let redundancy = match self.without_inventory().next() {
-            Some(_) if !before.is_empty() => recorded.conditions[&Subject::Redundancy].clone(),
-            _ => self.redundancy_condition(before),
-        };
-        let full_permille = 1000 - self.soft.monitor.capacity(self.state).free_permille().min(1000);
-        let was_full = recorded.kind(&Subject::Space) == "full";
-        let is_full = full_permille >= if was_full { FREED_PERMILLE } else { FULL_PERMILLE };
-        let reason = format!("the cluster is {}% full", full_permille / 10);
-        let space = condition(SPACE[usize::from(is_full)], "", reason);
-        all.extend([
-            (Subject::Service, service),
-            (Subject::Redundancy, redundancy),
-            (Subject::Space, space),
-        ]);
-        all
-    }
-
-    fn committed_conditions(&self, recorded: &RecordedConditions) -> BTreeMap<Subject, Condition> {
-        let mut all: BTreeMap<_, _> = self.disk_conditions().collect();
-        for (name, node) in &self.state.nodes {
-            all.insert(Subject::Node(name.clone()), self.node_condition(node));
-            all.insert(Subject::NodeMode(name.clone()), self.mode_condition(node));
-        }
-        let serial = self.state.cluster.failovers;
-        let known = recorded.conditions.get(&Subject::Failovers).map_or(0, |it| it.serial);
-        let moved = count(serial.saturating_sub(known), "segment");
-        let reason = format!("the masters took {moved} from an owner that seemed dead");
-        all.insert(
-            Subject::Failovers,
-            Condition { serial, ..condition("segments-moved", "", reason) },
-        );
-        if let Some(scrub) = &self.state.cluster.last_scrub {
-            let stored::ScrubResult { repaired_blocks, lost_blocks, .. } = scrub;
-            let reason =
-                format!("{repaired_blocks} blocks were repaired, and {lost_blocks} are lost");
-            let serial = scrub.generation;
-            all.insert(Subject::Scrub, Condition { serial, ..condition("scrubbed", "", reason) });
-        }
-        all
-    }
-
-    /// Starts from what earlier leaders have recorded, and returns the event of this one's election.
-    fn begin_recording(&self, recorded: &mut RecordedConditions, members: &[Member]) -> Condition {
-        recorded.conditions = self.committed_conditions(recorded);
-        let events = &self.state.service.events;
-        events.iter().for_each(|event| recorded.replay(event));
-        let name = members.iter().find(|member| member.leads).map_or("", |member| &member.name);
-        let reason = match events.iter().rfind(|event| event.kind == "elected") {
-            Some(last) if last.node == name => "it leads the masters again".to_owned(),
-            Some(last) => format!("it leads the masters, in place of {}", last.node),
-            None => "it leads the masters".to_owned(),
-        };
-        condition("elected", name, reason)
+fn mode_condition(view: &View, node: &stored::Node) -> Condition {
+    let name = &node.name;
+    let is_empty = view.state.load_of(name) == (0, 0);
+    match node.mode() {
+        Mode::InService => condition("resumed", name, "it is in service again"),
+        Mode::Draining if is_empty => condition("drained", name, "it holds nothing any more"),
+        Mode::Draining => condition("draining", name, "the operator began to drain it"),
+        Mode::Maintenance => condition("maintenance", name, "the operator readied it for a stop"),
     }
 }
 
-impl<C: Consensus> Leader<C> {
+fn disk_conditions(view: &View) -> impl Iterator<Item = (Subject, Condition)> {
+    let disks = view.state.chunks.disks();
+    let disks = disks.filter(|(_, it)| view.state.nodes.contains_key(&it.record.node));
+    disks.flat_map(|(id, disk)| {
+        let stored::Disk { node, path, failure, draining, .. } = &disk.record;
+        let say = |kind, what: &str| condition(kind, node, format!("disk {id} ({path}) {what}"));
+        let state = match disk.record.condition() {
+            DiskCondition::Present => say("disk-up", "is in use"),
+            DiskCondition::Missing => say("disk-missing", "is missing"),
+            DiskCondition::Retired => say("disk-failed", &format!("was retired: {failure}")),
+            DiskCondition::Removed => say("disk-removed", "was removed by the operator"),
+        };
+        let mode = match (draining, disk.chunks.is_empty()) {
+            (false, _) => say("disk-resumed", "is in service again"),
+            (true, false) => say("disk-draining", "began to drain"),
+            (true, true) => say("disk-drained", "holds nothing any more"),
+        };
+        [(Subject::Disk(id), state), (Subject::DiskMode(id), mode)]
+    })
+}
+
+/// Until every chunk is healthy again, this only advances in the order of [`REDUNDANCY`].
+fn redundancy_condition(view: &View, before: &'static str) -> Condition {
+    let (monitor, chunks) = (&view.monitor, view.monitor.unhealthy());
+    let (kind, reason) = if chunks == 0 {
+        return condition("repaired", "", "every chunk has all its copies again");
+    } else if monitor.is_repairing() {
+        let mib = monitor.repair_left_bytes.div_ceil(1 << 20);
+        let chunks = count(chunks, "chunk");
+        ("repair-started", format!("{mib} MiB of copies are to be made for {chunks}"))
+    } else if monitor.unplaceable() > 0 {
+        ("repair-stalled", repair_obstacle(view).to_owned())
+    } else {
+        ("degraded", format!("good copies are lacking for {}", count(chunks, "chunk")))
+    };
+    let rank = |kind| REDUNDANCY.iter().position(|&it| it == kind);
+    condition(if rank(kind) < rank(before) { before } else { kind }, "", reason)
+}
+
+/// The conditions that depend on this leader's soft state, and not only on committed state.
+fn heard_conditions(
+    view: &View,
+    recorded: &RecordedConditions,
+    members: &[Member],
+    status: &pb::Status,
+) -> Vec<(Subject, Condition)> {
+    let mut all = Vec::new();
+    for Member { name, address, up, .. } in members {
+        let (kind, verb) =
+            if *up { ("master-up", "answers") } else { ("master-down", "is silent") };
+        let reason = format!("it {verb} at {address}");
+        all.push((Subject::Master(name.clone()), condition(kind, name, reason)));
+    }
+    let is_out = status.health() == Health::Unavailable && status.volumes > 0;
+    let service = match status.problems.first().filter(|_| is_out) {
+        Some(problem) => condition("outage", "", problem),
+        None => condition("outage-ended", "", "every volume can be served again"),
+    };
+    let before = recorded.kind(&Subject::Redundancy);
+    let redundancy = match view.without_inventory().next() {
+        Some(_) if !before.is_empty() => recorded.conditions[&Subject::Redundancy].clone(),
+        _ => redundancy_condition(view, before),
+    };
+    let full_permille = view.full_permille();
+    let was_full = recorded.kind(&Subject::Space) == "full";
+    let is_full = full_permille >= if was_full { FREED_PERMILLE } else { FULL_PERMILLE };
+    let reason = format!("the cluster is {}% full", full_permille / 10);
+    let space = condition(SPACE[usize::from(is_full)], "", reason);
+    all.extend([
+        (Subject::Service, service),
+        (Subject::Redundancy, redundancy),
+        (Subject::Space, space),
+    ]);
+    all
+}
+
+fn committed_conditions(
+    view: &View,
+    recorded: &RecordedConditions,
+) -> BTreeMap<Subject, Condition> {
+    let mut all: BTreeMap<_, _> = disk_conditions(view).collect();
+    for (name, node) in &view.state.nodes {
+        all.insert(Subject::Node(name.clone()), node_condition(view, node));
+        all.insert(Subject::NodeMode(name.clone()), mode_condition(view, node));
+    }
+    let serial = view.state.cluster.failovers;
+    let known = recorded.conditions.get(&Subject::Failovers).map_or(0, |it| it.serial);
+    let moved = count(serial.saturating_sub(known), "segment");
+    let reason = format!("the masters took {moved} from an owner that seemed dead");
+    all.insert(Subject::Failovers, Condition { serial, ..condition("segments-moved", "", reason) });
+    if let Some(scrub) = &view.state.cluster.last_scrub {
+        let stored::ScrubResult { repaired_blocks, lost_blocks, .. } = scrub;
+        let reason = format!("{repaired_blocks} blocks were repaired, and {lost_blocks} are lost");
+        let serial = scrub.generation;
+        all.insert(Subject::Scrub, Condition { serial, ..condition("scrubbed", "", reason) });
+    }
+    all
+}
+
+/// Starts from what earlier leaders have recorded, and returns the event of this one's election.
+fn begin_recording(
+    view: &View,
+    recorded: &mut RecordedConditions,
+    members: &[Member],
+) -> Condition {
+    recorded.conditions = committed_conditions(view, recorded);
+    let events = &view.state.service.events;
+    events.iter().for_each(|event| recorded.replay(event));
+    let name = members.iter().find(|member| member.leads).map_or("", |member| &member.name);
+    let reason = match events.iter().rfind(|event| event.kind == "elected") {
+        Some(last) if last.node == name => "it leads the masters again".to_owned(),
+        Some(last) => format!("it leads the masters, in place of {}", last.node),
+        None => "it leads the masters".to_owned(),
+    };
+    condition("elected", name, reason)
+}
+
+/// Commits an event whenever a condition differs from the one that was last recorded.
+pub struct EventRecorder<C> {
+    committer: Rc<Committer<C>>,
+    cluster: Rc<ClusterTracker<C>>,
+    status: Rc<StatusReporter<C>>,
+    recorded: Mutex<RecordedConditions>,
+}
+
+impl<C: Consensus> EventRecorder<C> {
+    pub fn new(cluster: Rc<ClusterTracker<C>>, status: Rc<StatusReporter<C>>) -> Self {
+        Self { committer: cluster.committer.clone(), cluster, status, recorded: Mutex::default() }
+    }
+
     /// Lists the time in which no master led as an outage, once the other masters have reported.
     /// Every quorum has a member of the last one, so the shortest gap among them is the group's.
     async fn record_gap(
@@ -294,25 +298,20 @@ impl<C: Consensus> Leader<C> {
         recorded: &mut RecordedConditions,
         members: &[Member],
     ) -> ApiResult<()> {
-        let led_for = recorded.since.map(|since| self.consensus.now().saturating_sub(since));
+        let led_for = recorded.since.map(|since| self.committer.now().saturating_sub(since));
         let Some(led_for) = led_for.filter(|&it| it >= SETTLED_AFTER && !recorded.has_checked_gap)
         else {
             return Ok(());
         };
         let gaps = members.iter().filter(|it| it.up).map(|it| it.leaderless_ms);
         if let Some(gap_ms) = gaps.min().filter(|&ms| ms != 0 && ms != u64::MAX) {
-            let began =
-                self.consensus.unix_time().saturating_sub(led_for + Duration::from_millis(gap_ms));
-            let event = stored::Event {
-                unix_ms: began.as_millis().try_into().unwrap_or_default(),
-                kind: SERVICE[1].to_owned(),
-                reason: format!(
-                    "no master led for about {} s, since too few of them ran or reached each other",
-                    (gap_ms + 500) / 1000
-                ),
-                ..stored::Event::default()
-            };
-            self.record(vec![event]).await?;
+            let unix_time = self.committer.consensus().unix_time();
+            let began = unix_time.saturating_sub(led_for + Duration::from_millis(gap_ms));
+            let reason = format!(
+                "no master led for about {} s, since too few of them ran or reached each other",
+                (gap_ms + 500) / 1000
+            );
+            self.committer.record(vec![Event::new(millis(began), SERVICE[1], "", reason)]).await?;
             recorded.conditions.entry(Subject::Service).or_default().kind = SERVICE[1];
         }
         recorded.has_checked_gap = true;
@@ -320,17 +319,18 @@ impl<C: Consensus> Leader<C> {
     }
 
     /// Commits an event for each change since the last call. Returns how long it took to find them.
-    pub(super) async fn record_changes(&self) -> ApiResult<Duration> {
+    pub async fn record_changes(&self) -> ApiResult<Duration> {
         let mut recorded = self.recorded.lock().await;
-        let members = self.consensus.members();
+        let members = self.committer.members();
         self.record_gap(&mut recorded, &members).await?;
-        let (unix_ms, began) = (self.unix_ms(), self.consensus.now());
-        let (conditions, changes) = self.view(|view| {
+        let (unix_ms, began) = (self.committer.unix_ms(), self.committer.now());
+        let (conditions, changes) = self.cluster.view(|view| {
             let election =
-                recorded.since.is_none().then(|| view.begin_recording(&mut recorded, &members));
-            let mut conditions = view.committed_conditions(&recorded);
+                recorded.since.is_none().then(|| begin_recording(view, &mut recorded, &members));
+            let mut conditions = committed_conditions(view, &recorded);
             if recorded.since.is_some_and(|since| began >= since + SETTLED_AFTER) {
-                conditions.extend(view.heard_conditions(&recorded, &members, unix_ms / 1000));
+                let status = self.status.current(view, &members, unix_ms / 1000);
+                conditions.extend(heard_conditions(view, &recorded, &members, &status));
             } else {
                 let is_heard = |subject: &Subject| {
                     use Subject::{Master, Redundancy, Service, Space};
@@ -343,38 +343,29 @@ impl<C: Consensus> Leader<C> {
                 election.into_iter().chain(recorded.changes(&conditions)).collect();
             (conditions, changes)
         });
-        let took = self.consensus.now().saturating_sub(began);
-        let event = |Condition { kind, node, reason, .. }| stored::Event {
-            unix_ms,
-            kind: kind.to_owned(),
-            node,
-            reason,
-            ..stored::Event::default()
-        };
-        self.record(changes.into_iter().map(event).collect()).await?;
+        let took = self.committer.now().saturating_sub(began);
+        let event = |it: Condition| Event::new(unix_ms, it.kind, &it.node, it.reason);
+        self.committer.record(changes.into_iter().map(event).collect()).await?;
         recorded.conditions = conditions;
         recorded.since.get_or_insert(began);
         Ok(took)
     }
 
     /// Keeps the events and the samples of growth up to date.
-    pub(super) async fn event_loop(&self) {
+    pub async fn event_loop(&self) {
         loop {
             let round = async {
                 let took = self.record_changes().await?;
-                self.sample_growth().await.map(|()| took)
+                sample_growth(&self.cluster).await.map(|()| took)
             };
-            let took = round.await.unwrap_or_else(|failure| {
-                tracing::debug!(cause = failure.message, "could not record the events");
-                Duration::ZERO
-            });
-            self.consensus.sleep(INTERVAL.max(took * PAUSE_FACTOR)).await;
+            let took = log_failure(round.await, "could not record the events").unwrap_or_default();
+            self.committer.sleep(INTERVAL.max(took * PAUSE_FACTOR)).await;
         }
     }
 
-    pub(super) async fn events(&self) -> ApiResult<pb::Events> {
-        self.confirm().await?;
-        let shown = |stored::Event { unix_ms, kind, node, peers, reason, .. }| pb::Event {
+    pub async fn list(&self) -> ApiResult<pb::Events> {
+        self.committer.confirm().await?;
+        let shown = |Event { unix_ms, kind, node, peers, reason, .. }| pb::Event {
             unix_ms,
             age_ms: 0,
             kind,
@@ -382,8 +373,39 @@ impl<C: Consensus> Leader<C> {
             peers,
             reason,
         };
-        let mut events = self.view(|view| view.state.service.events.clone());
+        let mut events = self.cluster.view(|view| view.state.service.events.clone());
         events.sort_by_key(|event| event.unix_ms);
         Ok(pb::Events { events: events.into_iter().map(shown).collect() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        stored::{Role, command::Action},
+        tests::fixture::Fixture,
+    };
+
+    #[test]
+    fn only_a_changed_condition_is_an_event() {
+        let (fixture, mut recorded) = (Fixture::new(1, 1), RecordedConditions::default());
+        assert_eq!(
+            fixture.cluster.view(|it| begin_recording(it, &mut recorded, &[])).kind,
+            "elected"
+        );
+        let mut changes = || {
+            let conditions = fixture.cluster.view(|view| committed_conditions(view, &recorded));
+            let changes = recorded.changes(&conditions);
+            recorded.conditions = conditions;
+            Vec::from_iter(changes.iter().map(|it| format!("{} {}", it.kind, it.node)))
+        };
+        assert!(changes().is_empty());
+        fixture.declare_down("b1", Role::Blockserver);
+        fixture.commit(Action::SetDiskMode(stored::SetDiskMode { disk: 1, draining: true }));
+        assert_eq!(changes(), ["node-down b1", "disk-drained c1"]);
+        assert!(changes().is_empty());
+        fixture.commit(Action::RemoveNode(stored::RemoveNode { node: "b1".into(), force: false }));
+        assert_eq!(changes(), ["node-removed b1"]);
     }
 }

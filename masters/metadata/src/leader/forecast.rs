@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cairn_protocol::{DiskId, Level, VolumeId, code::Redundancy, pb};
 
-use super::{Leader, View};
 use crate::{
-    Consensus,
+    ClusterTracker, Consensus, State, View,
     chunk_master::{
         ReserveTier,
         diagnosis::Presence,
@@ -36,80 +35,76 @@ fn percent(part: u64, whole: u64) -> u128 {
 }
 
 /// How many failure domains a redundancy spans, and how many of them it can lose.
-pub(super) fn width_and_tolerance(redundancy: Redundancy) -> (usize, usize) {
+pub fn width_and_tolerance(redundancy: Redundancy) -> (usize, usize) {
     match redundancy {
         Redundancy::Copies(copies) => (copies as usize, copies as usize - 1),
         Redundancy::Coded(scheme) => (scheme.shards(), scheme.shards() - scheme.data()),
     }
 }
 
-impl View<'_> {
-    /// The redundancies with which volumes' data is stored now.
-    pub(super) fn redundancies_in_use(&self) -> BTreeSet<Redundancy> {
-        let mut all = BTreeSet::new();
-        for volume in self.state.blocks.volumes() {
-            let space = self.state.chunks.space_of(VolumeId(volume.id));
-            all.extend(space.stored_as.keys());
-            all.extend(
-                (space.raw_bytes > 0)
-                    .then(|| Redundancy::Copies(volume.redundancy_type().copies())),
-            );
-        }
-        all
-    }
+/// How many failure domains each redundancy in use spans.
+fn widths(state: &State) -> impl Iterator<Item = usize> {
+    state.redundancies_in_use().into_iter().map(|it| width_and_tolerance(it).0)
+}
 
-    /// The usable space that chunks take once they have all their copies, less their garbage.
-    fn data_bytes(&self) -> u64 {
-        let raw_bytes: u64 = self.state.chunks.disks().map(|(_, disk)| disk.reserved_bytes).sum();
-        (raw_bytes / 3).saturating_sub(self.as_data_bytes(self.soft.usage.reclaimable_bytes()))
+/// Why no disk can take the copies that chunks need, with the remedy.
+pub fn repair_obstacle(view: &View) -> &'static str {
+    if widths(view.state).max() > Some(view.monitor.domains_in_service()) {
+        "too few failure domains are in service; start, resume or add a node, or replace a dead disk"
+    } else {
+        "no disk in another failure domain has room beyond what overwrites need; start or add a \
+         node, or free space"
     }
+}
 
-    /// Converts bytes of volume data to the unit of [`Self::data_bytes`]. The result is smaller if
-    /// the volumes take less space than three copies would.
-    fn as_data_bytes(&self, bytes: u64) -> u64 {
-        let (mut stored_bytes, mut raw_bytes) = (0u128, 0u128);
-        for volume in self.state.blocks.volumes() {
-            let space = self.state.chunks.space_of(VolumeId(volume.id));
-            stored_bytes += u128::from(space.stored_bytes);
-            raw_bytes += u128::from(space.raw_bytes);
-        }
-        let scaled = (u128::from(bytes) * raw_bytes).checked_div(3 * stored_bytes);
-        scaled.and_then(|it| it.try_into().ok()).unwrap_or(bytes).min(bytes)
+/// The usable space that chunks take once they have all their copies, less their garbage.
+fn used_data_bytes(view: &View) -> u64 {
+    let raw_bytes: u64 = view.state.chunks.disks().map(|(_, disk)| disk.reserved_bytes).sum();
+    (raw_bytes / 3).saturating_sub(as_data_bytes(view, view.usage.reclaimable_bytes()))
+}
+
+/// Converts bytes of volume data to the unit of [`used_data_bytes`]. The result is smaller if
+/// the volumes take less space than three copies would.
+fn as_data_bytes(view: &View, bytes: u64) -> u64 {
+    let (mut stored_bytes, mut raw_bytes) = (0u128, 0u128);
+    for volume in view.state.blocks.volumes() {
+        let space = view.state.chunks.space_of(VolumeId(volume.id));
+        stored_bytes += u128::from(space.stored_bytes);
+        raw_bytes += u128::from(space.raw_bytes);
     }
+    let scaled = (u128::from(bytes) * raw_bytes).checked_div(3 * stored_bytes);
+    scaled.and_then(|it| it.try_into().ok()).unwrap_or(bytes).min(bytes)
+}
 
-    /// The disks that are meant to keep data, and are up or still waited for.
-    fn remaining_disks(&self) -> Vec<Candidate> {
-        self.soft.monitor.candidates(self.state, ReserveTier::Ordinary, |tracked| {
-            matches!(tracked.status.presence, Presence::Up | Presence::Down)
-                && !tracked.status.draining
-        })
+/// The disks that are meant to keep data, and are up or still waited for.
+fn remaining_disks(view: &View) -> Vec<Candidate> {
+    view.monitor.candidates(view.state, ReserveTier::Ordinary, |tracked| {
+        matches!(tracked.status.presence, Presence::Up | Presence::Down) && !tracked.status.draining
+    })
+}
+
+/// The forecast, and a warning if the cluster could not absorb the loss of its largest domain.
+pub fn capacity_forecast(
+    view: &View,
+    usable_bytes: u64,
+    unix_s: u64,
+) -> (pb::CapacityForecast, Option<String>) {
+    let (monitor, mut disks, data_bytes) =
+        (&view.monitor, remaining_disks(view), used_data_bytes(view));
+    let mut sizes = BTreeMap::<_, (u64, &str)>::new();
+    for disk in &disks {
+        let Some(record) = view.state.disk(disk.disk) else { continue };
+        sizes.entry(disk.domain).or_insert((0, &record.node)).0 += record.capacity_bytes;
     }
-
-    /// The forecast, and a warning if the cluster could not absorb the loss of its largest domain.
-    pub(super) fn forecast(
-        &self,
-        usable_bytes: u64,
-        unix_s: u64,
-    ) -> (pb::CapacityForecast, Option<String>) {
-        let (monitor, mut disks, data_bytes) =
-            (&self.soft.monitor, self.remaining_disks(), self.data_bytes());
-        let mut sizes = BTreeMap::<_, (u64, &str)>::new();
-        for disk in &disks {
-            let Some(record) = self.state.chunks.disk(disk.disk).map(|it| &it.record) else {
-                continue;
-            };
-            sizes.entry(disk.domain).or_insert((0, &record.node)).0 += record.capacity_bytes;
-        }
-        let largest =
-            sizes.iter().max_by_key(|&(_, &(bytes, node))| (bytes, std::cmp::Reverse(node)));
-        disks.retain(|disk| Some(&disk.domain) != largest.map(|it| it.0));
-        let name = largest.map_or("", |(_, it)| monitor.domains.for_placement(self.state, it.1));
-        let left = count_domains(&disks);
-        let rest_bytes = monitor.capacity_of(self.state, &disks, left.clamp(2, 3)).usable_bytes;
-        let rest_bytes = if left < 3 { self.as_data_bytes(rest_bytes) } else { rest_bytes };
-        let absorbable_bytes = rest_bytes - headroom::wanted_bytes(rest_bytes, 0);
-        // With fewer domains, the status says that instead.
-        let warning = (left >= 2 && data_bytes > absorbable_bytes).then(|| {
+    let largest = sizes.iter().max_by_key(|&(_, &(bytes, node))| (bytes, std::cmp::Reverse(node)));
+    disks.retain(|disk| Some(&disk.domain) != largest.map(|it| it.0));
+    let name = largest.map_or("", |(_, it)| monitor.domains.for_placement(view.state, it.1));
+    let left = count_domains(&disks);
+    let rest_bytes = monitor.capacity_of(view.state, &disks, left.clamp(2, 3)).usable_bytes;
+    let rest_bytes = if left < 3 { as_data_bytes(view, rest_bytes) } else { rest_bytes };
+    let absorbable_bytes = rest_bytes - headroom::wanted_bytes(rest_bytes, 0);
+    // With fewer domains, the status says that instead.
+    let warning = (left >= 2 && data_bytes > absorbable_bytes).then(|| {
             format!(
                 "The cluster could not absorb the loss of failure domain {name}: the others would \
                  be {}% full, and repair and overwrites need them below {REPAIR_FULL_PERCENT}%; add \
@@ -117,79 +112,72 @@ impl View<'_> {
                 percent(data_bytes, rest_bytes)
             )
         });
-        let growth = growth_bytes_per_day(&self.state.service.samples, unix_s, data_bytes);
-        let daily_bytes = growth.and_then(|bytes| u64::try_from(bytes).ok());
-        let sizes = self.state.blocks.volumes().map(|volume| volume.size_bytes);
-        let widths = self.redundancies_in_use().into_iter().map(|it| width_and_tolerance(it).0);
-        let forecast = pb::CapacityForecast {
-            domains_for_writes: self.settings.min_copies.try_into().unwrap_or(u32::MAX),
-            domains_for_repair: widths.max().unwrap_or(3).try_into().unwrap_or(u32::MAX),
-            provisioned_bytes: sizes.fold(0, u64::saturating_add),
-            data_bytes,
-            largest_domain: name.to_owned(),
-            domains_after_loss: left.try_into().unwrap_or(u32::MAX),
-            absorbable_bytes,
-            growth_bytes_per_day: growth,
-            days_left: daily_bytes
-                .and_then(|daily| usable_bytes.saturating_sub(data_bytes).checked_div(daily)),
-        };
-        (forecast, warning)
-    }
+    let growth = growth_bytes_per_day(&view.state.service.samples, unix_s, data_bytes);
+    let daily_bytes = growth.and_then(|bytes| u64::try_from(bytes).ok());
+    let sizes = view.state.blocks.volumes().map(|volume| volume.size_bytes);
 
-    /// Why the other disks can never take the data on `leaving`. If unsure, this returns `None`.
-    pub(super) fn obstacle_to_emptying(&self, leaving: &BTreeSet<DiskId>) -> Option<String> {
-        let (state, monitor) = (self.state, &self.soft.monitor);
-        if leaving.iter().filter_map(|&id| state.chunks.disk(id)).all(|it| it.chunks.is_empty()) {
-            return None;
-        }
-        let mut rest = monitor.candidates(state, ReserveTier::Ordinary, |tracked| {
-            tracked.status.presence != Presence::Gone && !tracked.status.draining
-        });
-        let domains_before = count_domains(&rest);
-        rest.retain(|disk| !leaving.contains(&disk.disk));
-        let domains = count_domains(&rest);
-        let widths: Vec<_> =
-            self.redundancies_in_use().into_iter().map(|it| width_and_tolerance(it).0).collect();
-        let widest = widths.iter().copied().max()?;
-        if domains < domains_before.min(widest) {
-            return Some(format!(
-                "its data needs {widest} failure domains, and {domains} would be left; add a node first"
-            ));
-        }
-        let copies = widths.into_iter().fold(domains.clamp(1, 3), usize::min);
-        let raw_bytes: u64 = state.chunks.disks().map(|(_, disk)| disk.sealed_bytes).sum();
-        let raw_garbage_bytes = 3 * self.as_data_bytes(self.soft.usage.reclaimable_bytes());
-        let data_bytes = raw_bytes.saturating_sub(raw_garbage_bytes) / copies as u64;
-        let after = monitor.capacity_of(state, &rest, copies);
-        let floor_bytes = headroom::wanted_bytes(after.usable_bytes, 0).min(after.free_bytes);
-        (data_bytes + floor_bytes > after.usable_bytes).then(|| {
-            format!(
-                "the other disks would be {}% full, and it stops at {REPAIR_FULL_PERCENT}% to leave \
-                 room for overwrites; add disks or free space first",
-                percent(data_bytes, after.usable_bytes)
-            )
-        })
-    }
-
-    fn due_sample(&self, unix_s: u64) -> Option<Sample> {
-        let last = self.state.service.samples.last();
-        let is_due = self.state.level() > Level::FIRST
-            && self.state.blocks.volumes().len() > 0
-            && last.is_none_or(|last| last.unix_s.abs_diff(unix_s) >= SAMPLE_INTERVAL_S)
-            && !self.state.blocks.owners().keys().any(|node| self.lacks_usage(node));
-        let sample = is_due.then(|| Sample { unix_s, data_bytes: self.data_bytes() })?;
-        last.is_none_or(|last| last.data_bytes != sample.data_bytes).then_some(sample)
-    }
+    let forecast = pb::CapacityForecast {
+        domains_for_writes: view.settings.min_copies.try_into().unwrap_or(u32::MAX),
+        domains_for_repair: widths(view.state).max().unwrap_or(3).try_into().unwrap_or(u32::MAX),
+        provisioned_bytes: sizes.fold(0, u64::saturating_add),
+        data_bytes,
+        largest_domain: name.to_owned(),
+        domains_after_loss: left.try_into().unwrap_or(u32::MAX),
+        absorbable_bytes,
+        growth_bytes_per_day: growth,
+        days_left: daily_bytes
+            .and_then(|daily| usable_bytes.saturating_sub(data_bytes).checked_div(daily)),
+    };
+    (forecast, warning)
 }
 
-impl<C: Consensus> Leader<C> {
-    /// Commits the data size at most once an hour, so that the growth rate survives an election.
-    pub(super) async fn sample_growth(&self) -> ApiResult<()> {
-        let unix_s = self.unix_s();
-        match self.view(|view| view.due_sample(unix_s)) {
-            Some(sample) => self.change_service(0, Change::Sample(sample)).await,
-            None => Ok(()),
-        }
+/// Why the other disks can never take the data on `leaving`. If unsure, this returns `None`.
+pub fn obstacle_to_emptying(view: &View, leaving: &BTreeSet<DiskId>) -> Option<String> {
+    let (state, monitor) = (view.state, &view.monitor);
+    if leaving.iter().filter_map(|&id| state.chunks.disk(id)).all(|it| it.chunks.is_empty()) {
+        return None;
+    }
+    let mut rest = monitor.candidates(state, ReserveTier::Ordinary, |it| it.status.is_nominal());
+    let domains_before = count_domains(&rest);
+    rest.retain(|disk| !leaving.contains(&disk.disk));
+    let domains = count_domains(&rest);
+    let widest = widths(state).max()?;
+    if domains < domains_before.min(widest) {
+        return Some(format!(
+            "its data needs {widest} failure domains, and {domains} would be left; add a node first"
+        ));
+    }
+    let copies = widths(state).fold(domains.clamp(1, 3), usize::min);
+    let raw_bytes: u64 = state.chunks.disks().map(|(_, disk)| disk.sealed_bytes).sum();
+    let raw_garbage_bytes = 3 * as_data_bytes(view, view.usage.reclaimable_bytes());
+    let data_bytes = raw_bytes.saturating_sub(raw_garbage_bytes) / copies as u64;
+    let after = monitor.capacity_of(state, &rest, copies);
+    let floor_bytes = headroom::wanted_bytes(after.usable_bytes, 0).min(after.free_bytes);
+    (data_bytes + floor_bytes > after.usable_bytes).then(|| {
+        format!(
+            "the other disks would be {}% full, and it stops at {REPAIR_FULL_PERCENT}% to leave \
+             room for overwrites; add disks or free space first",
+            percent(data_bytes, after.usable_bytes)
+        )
+    })
+}
+
+fn due_sample(view: &View, unix_s: u64) -> Option<Sample> {
+    let last = view.state.service.samples.last();
+    let is_due = view.state.level() > Level::FIRST
+        && view.state.blocks.volumes().len() > 0
+        && last.is_none_or(|last| last.unix_s.abs_diff(unix_s) >= SAMPLE_INTERVAL_S)
+        && !view.lacks_usage();
+    let sample = is_due.then(|| Sample { unix_s, data_bytes: used_data_bytes(view) })?;
+    last.is_none_or(|last| last.data_bytes != sample.data_bytes).then_some(sample)
+}
+
+/// Commits the data size at most once an hour, so that the growth rate survives an election.
+pub async fn sample_growth(cluster: &ClusterTracker<impl Consensus>) -> ApiResult<()> {
+    let unix_s = cluster.committer.unix_s();
+    match cluster.view(|view| due_sample(view, unix_s)) {
+        Some(sample) => cluster.committer.change_service(0, Change::Sample(sample)).await,
+        None => Ok(()),
     }
 }
 

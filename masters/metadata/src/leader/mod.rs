@@ -1,149 +1,66 @@
-//! One term of leadership: its soft state, and the dispatch of requests.
+//! One term of leadership: builds the owners of its soft state, dispatches requests to them, and
+//! runs their background work.
+//!
+//! [`Committer`] is the lowest layer, and [`ClusterTracker`] the next. Every other owner is given
+//! the owners that it needs when it is built, so [`Leader::new`] lists them from the bottom up.
 
 mod admin;
+mod allocator;
 mod archive;
+mod archive_sync;
+mod assigner;
 mod attachments;
-mod avoided_disks;
-mod background;
 mod blacklist;
 mod capabilities;
-mod complaints;
-mod departure;
-mod disk_clones;
 mod events;
+mod failure_detector;
 mod forecast;
 mod heartbeats;
-mod identity;
-mod partitions;
 mod recovery;
-mod removal;
+mod registry;
+mod repair;
 mod reports;
 mod restore;
-mod routes;
 mod scrub;
-mod segments;
-mod slicing;
-mod stale_disks;
 mod status;
-mod stopping;
-mod totals;
 mod upgrade;
 mod volumes;
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::{BTreeMap, BTreeSet},
-    pin::pin,
-    rc::Rc,
-    time::Duration,
-};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
 use cairn_protocol::{
-    ClusterId, DiskId, Level, SegmentId,
+    ClusterId, Level,
     pb::{self, reply::Body as Reply, request::Body as Request},
 };
-use cairn_security::{CapabilitySigner, Principal, Role};
-use futures_util::future::{Either, select};
-use tokio::sync::Notify;
+use cairn_security::{Principal, Role};
+use futures_util::future::join5;
 
-use self::archive::durability::Durability;
-use crate::{
-    Consensus, NotLeader, Permission, Settings, State,
-    block_master::{Usage, owners::PreferredNodes},
-    chunk_master::ChunkMonitor,
-    failure::{ApiResult, Code, failure, refuse},
-    history::mix,
-    level::stored_level,
-    liveness::Liveness,
-    state::Issued,
-    stored::{self, COMMAND, Owner, command::Action},
+use self::{
+    admin::NodeAdmin,
+    allocator::ChunkAllocator,
+    archive::{Archive, durability::Durability},
+    archive_sync::sync_archive,
+    assigner::SegmentAssigner,
+    attachments::Attachments,
+    blacklist::Blacklist,
+    capabilities::Capabilities,
+    events::EventRecorder,
+    failure_detector::FailureDetector,
+    heartbeats::Heartbeats,
+    recovery::MetadataRecovery,
+    registry::NodeRegistry,
+    repair::move_replicas,
+    reports::Reports,
+    scrub::Scrubs,
+    status::StatusReporter,
+    upgrade::{Upgrades, complete_v1_request, heartbeat_sender},
+    volumes::{Volumes, upkeep::volume_loop},
 };
-
-/// How many dirty chunks each access to the state examines. The rest wait: see [`slicing`].
-const EXAMINE_MAX: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    /// The state may be behind the archive: see [`recovery`].
-    Checking,
-    Serving,
-    /// The state is being replaced, and another [`Leader`] will serve it.
-    Ended,
-}
-
-/// Answers requests and makes decisions for one term. Make a new one for each.
-pub struct Leader<C> {
-    consensus: C,
-    settings: Settings,
-    /// The state includes all earlier terms, and the cluster has its identifier.
-    started: Cell<bool>,
-    phase: Cell<Phase>,
-    phase_changed: Notify,
-    soft: RefCell<SoftState>,
-    recovery: RefCell<recovery::MetadataRecovery>,
-    /// In turn: there may be something to send to the archive's disks; a disk has reported; a disk
-    /// waits for a snapshot.
-    archive_work: Notify,
-    archive_progress: Notify,
-    snapshot_wanted: Notify,
-    /// How many chunks large requests have visited since one of them paused. This lock is first
-    /// come, first served, and needs no runtime.
-    turns: tokio::sync::Mutex<usize>,
-    /// Serializes forced removals, drains and maintenance, or two could rely on each other's node.
-    removals: tokio::sync::Mutex<()>,
-    recorded: tokio::sync::Mutex<events::RecordedConditions>,
-}
-
-/// What the leader keeps in memory only. The next leader learns it again from the nodes.
-struct SoftState {
-    liveness: Liveness,
-    archive: archive::Archive,
-    releases: upgrade::Releases,
-    signer: Option<Rc<CapabilitySigner>>,
-    monitor: ChunkMonitor,
-    usage: Usage,
-    io_stats: reports::ReportedStats,
-    scrubs: scrub::Scrubs,
-    disk_clones: disk_clones::DiskClones,
-    chunk_sessions: BTreeMap<String, heartbeats::ChunkSession>,
-    block_sessions: BTreeMap<String, heartbeats::BlockSession>,
-    /// Added to a segment's revision. It changes when the owner has another chunk to seal or empty.
-    revision_offsets: BTreeMap<SegmentId, u64>,
-    /// Makes digests differ from other leaders'.
-    salt: u64,
-    disk_routes: routes::DiskRoutes,
-    /// The cached share of free space, and when it was computed.
-    free_permille: Option<(Duration, u32)>,
-    /// New segments whose first owner is being committed.
-    activating: Vec<(SegmentId, Owner)>,
-    preferred_nodes: PreferredNodes,
-    partition_moves: partitions::PartitionMoves,
-    /// Nodes whose segments are being moved.
-    evacuating: BTreeSet<String>,
-    /// Too few masters answer, so another master may be the leader.
-    lacks_quorum: bool,
-    /// Problems that only heartbeats show, and when each was last seen.
-    notices: BTreeMap<String, Duration>,
-    /// By name and address: when a process first claimed the name of a node that counts as up.
-    name_claims: BTreeMap<(String, String), Duration>,
-}
-
-/// The committed state and the soft state at one moment, consistent with each other.
-struct View<'a> {
-    state: &'a State,
-    soft: &'a mut SoftState,
-    settings: &'a Settings,
-    now: Duration,
-}
-
-/// Undoes a change to soft state, even if the request that made it is dropped.
-struct Undo<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for Undo<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
-}
+use crate::{
+    ClusterTracker, Committer, Consensus, NotLeader, Permission, Settings, State, View,
+    committer::Phase,
+    failure::{ApiResult, Code, failure, log_failure, refuse},
+};
 
 fn superseded() -> pb::Failure {
     let message = "the masters have been recovered since this process joined them, so what it knows \
@@ -151,91 +68,99 @@ fn superseded() -> pb::Failure {
     failure(Code::Superseded, message)
 }
 
-impl View<'_> {
-    fn catch_up(&mut self, examine_max: usize) {
-        let Self { state, soft, settings, now } = self;
-        soft.liveness.observe(state, settings, *now);
-        if soft.monitor.catch_up(state, &soft.liveness, *now) {
-            (soft.disk_routes.is_current, soft.free_permille) = (false, None);
-        }
-        soft.monitor.examine_dirty(state, *now, examine_max);
-        for chunk in soft.monitor.take_owner_requests() {
-            for segment in
-                state.chunks.referrers(chunk).iter().filter_map(|&id| state.blocks.segment(id))
-            {
-                let offset = soft.revision_offsets.entry(segment.id()).or_insert(soft.salt);
-                *offset = mix(*offset, chunk.0);
-                if let Some(session) = soft.block_sessions.get_mut(&segment.node) {
-                    session.digest = None;
-                }
-            }
-        }
-    }
-
-    fn revision(&self, segment: &stored::Segment) -> u64 {
-        segment
-            .revision
-            .wrapping_add(self.soft.revision_offsets.get(&segment.id()).copied().unwrap_or(0))
-    }
-
-    fn routes<'c>(
-        &self,
-        chunks: impl IntoIterator<Item = &'c pb::ChunkInfo>,
-    ) -> Vec<pb::DiskRoute> {
-        let disks: BTreeSet<_> = chunks.into_iter().flat_map(|chunk| &chunk.disks).collect();
-        disks
-            .into_iter()
-            .filter_map(|&id| self.soft.monitor.route(self.state, DiskId(id)))
-            .collect()
-    }
+/// Answers requests and makes decisions for one term. Make a new one for each.
+pub struct Leader<C> {
+    /// The state includes all earlier terms, and the cluster has its identifier.
+    started: Cell<bool>,
+    committer: Rc<Committer<C>>,
+    cluster: Rc<ClusterTracker<C>>,
+    detector: Rc<FailureDetector<C>>,
+    registry: Rc<NodeRegistry<C>>,
+    archive: Rc<Archive<C>>,
+    recovery: Rc<MetadataRecovery<C>>,
+    scrubs: Rc<Scrubs<C>>,
+    upgrades: Rc<Upgrades<C>>,
+    blacklist: Rc<Blacklist<C>>,
+    reports: Rc<Reports<C>>,
+    assigner: Rc<SegmentAssigner<C>>,
+    status: Rc<StatusReporter<C>>,
+    events: Rc<EventRecorder<C>>,
+    heartbeats: Heartbeats<C>,
+    allocator: ChunkAllocator<C>,
+    volumes: Volumes<C>,
+    attachments: Attachments<C>,
+    capabilities: Capabilities<C>,
+    admin: NodeAdmin<C>,
 }
 
 impl<C: Consensus> Leader<C> {
-    pub fn new(consensus: C, mut settings: Settings) -> Self {
-        settings.min_copies = settings.min_copies.clamp(2, 3);
-        let soft = SoftState {
-            liveness: Liveness::new(consensus.now()),
-            archive: archive::Archive::new(consensus.random()),
-            releases: upgrade::Releases::default(),
-            signer: None,
-            monitor: ChunkMonitor::new(settings.clone(), consensus.random()),
-            usage: Usage::default(),
-            io_stats: reports::ReportedStats::new(consensus.now()),
-            scrubs: scrub::Scrubs::default(),
-            disk_clones: disk_clones::DiskClones::default(),
-            chunk_sessions: BTreeMap::new(),
-            block_sessions: BTreeMap::new(),
-            revision_offsets: BTreeMap::new(),
-            salt: consensus.random(),
-            disk_routes: routes::DiskRoutes::default(),
-            free_permille: None,
-            activating: Vec::new(),
-            preferred_nodes: PreferredNodes::default(),
-            partition_moves: partitions::PartitionMoves::default(),
-            evacuating: BTreeSet::new(),
-            lacks_quorum: false,
-            notices: BTreeMap::new(),
-            name_claims: BTreeMap::new(),
-        };
+    pub fn new(consensus: C, settings: Settings) -> Self {
+        let term = consensus.random().max(1);
+        let committer = Rc::new(Committer::new(consensus, settings));
+        let cluster = Rc::new(ClusterTracker::new(committer.clone()));
+        let detector = Rc::new(FailureDetector::new(cluster.clone()));
+        let registry = Rc::new(NodeRegistry::new(cluster.clone()));
+        let archive = Rc::new(Archive::new(cluster.clone(), term));
+        let recovery = Rc::new(MetadataRecovery::new(cluster.clone()));
+        let scrubs = Rc::new(Scrubs::new(cluster.clone()));
+        let upgrades = Rc::new(Upgrades::new(cluster.clone()));
+        let blacklist = Rc::new(Blacklist::new(cluster.clone()));
+        let reports = Rc::new(Reports::new(cluster.clone(), blacklist.clone()));
+        let assigner = Rc::new(SegmentAssigner::new(cluster.clone(), detector.clone()));
+        let status = Rc::new(StatusReporter::new(
+            cluster.clone(),
+            registry.clone(),
+            archive.clone(),
+            recovery.clone(),
+            blacklist.clone(),
+            upgrades.clone(),
+        ));
+        let events = Rc::new(EventRecorder::new(cluster.clone(), status.clone()));
         Self {
-            consensus,
-            settings,
+            heartbeats: Heartbeats::new(
+                cluster.clone(),
+                detector.clone(),
+                registry.clone(),
+                archive.clone(),
+                recovery.clone(),
+                scrubs.clone(),
+                reports.clone(),
+            ),
+            allocator: ChunkAllocator::new(cluster.clone(), detector.clone()),
+            volumes: Volumes::new(cluster.clone(), assigner.clone()),
+            attachments: Attachments::new(cluster.clone(), assigner.clone()),
+            capabilities: Capabilities::new(committer.clone()),
+            admin: NodeAdmin::new(cluster.clone(), events.clone()),
             started: Cell::new(false),
-            phase: Cell::new(Phase::Checking),
-            phase_changed: Notify::new(),
-            soft: RefCell::new(soft),
-            recovery: RefCell::default(),
-            archive_work: Notify::new(),
-            archive_progress: Notify::new(),
-            snapshot_wanted: Notify::new(),
-            turns: 0.into(),
-            removals: ().into(),
-            recorded: <_>::default(),
+            committer,
+            cluster,
+            detector,
+            registry,
+            archive,
+            recovery,
+            scrubs,
+            upgrades,
+            blacklist,
+            reports,
+            assigner,
+            status,
+            events,
         }
     }
 
     pub fn consensus(&self) -> &C {
-        &self.consensus
+        self.committer.consensus()
+    }
+
+    async fn start(&self) -> ApiResult<()> {
+        if !self.started.get() {
+            self.committer.bootstrap().await?;
+        }
+        if !self.started.replace(true) {
+            self.committer.restart_clocks();
+            self.recovery.start();
+        }
+        Ok(())
     }
 
     /// Answers a request. Many may run at once, and any may be dropped. Lost leadership is a
@@ -245,17 +170,17 @@ impl<C: Consensus> Leader<C> {
         // A caller from another cluster must not mistake this cluster's level for its own.
         let is_foreign = matches!(&body, Some(Reply::Failure(it))
             if matches!(it.code(), Code::WrongCluster | Code::Superseded));
-        let level = if is_foreign { 0 } else { self.consensus.read(State::level).into() };
-        pb::Reply { level, blank: self.consensus.read(State::is_blank), body }
+        let level = if is_foreign { 0 } else { self.committer.read(State::level).into() };
+        pb::Reply { level, blank: self.committer.read(State::is_blank), body }
     }
 
     async fn dispatch(&self, caller: &Principal, request: pb::Request) -> ApiResult<Reply> {
         self.start().await?;
-        let (ours, theirs) = (self.consensus.read(State::cluster), ClusterId(request.cluster));
+        let (ours, theirs) = (self.committer.read(State::cluster), ClusterId(request.cluster));
         self.check_lineage(theirs, request.lineage)?;
         if theirs != ClusterId::NONE && theirs != ours {
             // The caller joined masters that had lost their state, and has no data of its own.
-            if request.blank && !self.consensus.read(State::is_blank) {
+            if request.blank && !self.committer.read(State::is_blank) {
                 return Err(superseded());
             }
             let message = format!(
@@ -265,10 +190,10 @@ impl<C: Consensus> Leader<C> {
             return refuse(Code::WrongCluster, message);
         }
         let release = request.release.unwrap_or_else(pb::Release::first);
-        if let Err(refusal) = self.consensus.read(|state| state.admit_release(&release)) {
+        if let Err(refusal) = self.committer.read(|state| state.admit_release(&release)) {
             if caller.role == Role::Node {
                 let problem = format!("A daemon with {caller} is refused: {}.", refusal.message);
-                self.view(|view| view.notice(problem));
+                self.cluster.update(|view| view.notice(problem));
             }
             return Err(refusal);
         }
@@ -276,34 +201,34 @@ impl<C: Consensus> Leader<C> {
             return refuse(Code::Invalid, "the masters do not know this request; upgrade them");
         };
         if release.levels().max == Level::FIRST {
-            upgrade::complete_v1_request(&mut body);
+            complete_v1_request(&mut body);
         }
-        let (sender, arrived) = (upgrade::Releases::sender(&body), self.consensus.now());
-        let acts_for_node = self.check_acting_node(caller, &body)?;
-        self.consensus.read(|state| state.check_permission(caller, &body))?;
-        if !self.await_check(&body).await? {
+        let (sender, arrived) = (heartbeat_sender(&body), self.committer.now());
+        let acts_for_node = self.registry.check_acting_node(caller, &body)?;
+        self.committer.read(|state| state.check_permission(caller, &body))?;
+        if !self.recovery.await_check(&body).await? {
             return self.serve(caller, body).await;
         }
         self.check_lineage(theirs, request.lineage)?;
-        let served = self.while_serving(self.serve_durably(caller, body)).await;
+        let served = self.committer.while_serving(self.serve_durably(caller, body)).await;
         let reply = served.ok_or_else(NotLeader::default)??;
         if let Some(sender) = sender {
             if acts_for_node {
-                self.bind(caller, &sender.0, sender.1).await?;
+                self.registry.bind(caller, &sender.0, sender.1).await?;
             }
-            self.soft.borrow_mut().releases.hear(sender, release, arrived);
+            self.upgrades.hear(sender, release, arrived);
         }
         Ok(reply)
     }
 
     /// Refuses a process whose state was made invalid by a metadata recovery or a restore.
     fn check_lineage(&self, cluster: ClusterId, lineage: u64) -> ApiResult<()> {
-        if self.consensus.read(|state| state.supersedes(cluster, lineage)) {
+        if self.committer.read(|state| state.supersedes(cluster, lineage)) {
             return Err(superseded());
         }
         // Masters that have yet to check their state may be the ones that are out of date.
         let differs = |state: &State| cluster == state.cluster() && lineage != state.lineage();
-        if self.phase.get() == Phase::Serving && self.consensus.read(differs) {
+        if self.committer.phase() == Phase::Serving && self.committer.read(differs) {
             let message = "the masters have been restored from a backup since this process started, \
                            so what it knows is void; start it again";
             return refuse(Code::Obsolete, message);
@@ -315,182 +240,192 @@ impl<C: Consensus> Leader<C> {
     async fn serve_durably(&self, caller: &Principal, body: Request) -> ApiResult<Reply> {
         let durability = Durability::of(&body);
         if durability == Durability::Full && Permission::of(&body) == Permission::Admin {
-            self.check_archivable()?;
+            self.archive.check_archivable()?;
         }
         let reply = self.serve(caller, body).await;
         if !reply.as_ref().is_err_and(|failure| failure.code() == Code::NotLeader) {
-            self.await_archive(durability.for_reply(&reply)).await?;
+            self.archive.wait_for(durability.for_reply(&reply)).await?;
         }
         reply
     }
 
-    fn enter(&self, phase: Phase) {
-        self.phase.set(phase);
-        self.phase_changed.notify_waiters();
-        self.archive_work.notify_waiters();
-    }
-
-    /// Runs `work`, or cancels it and returns `None` if the masters stop serving first.
-    async fn while_serving<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let halted = async {
-            while self.phase.get() == Phase::Serving {
-                self.phase_changed.notified().await;
-            }
-        };
-        match select(pin!(halted), pin!(work)).await {
-            Either::Left(_) => None,
-            Either::Right((result, _)) => Some(result),
-        }
+    async fn serve(&self, caller: &Principal, body: Request) -> ApiResult<Reply> {
+        self.capabilities.serve(caller, body, async |body| self.execute(caller, body).await).await
     }
 
     async fn execute(&self, caller: &Principal, body: Request) -> ApiResult<Reply> {
+        use Request as R;
+        let Self { cluster, heartbeats, allocator, volumes, attachments, .. } = self;
+        let Self { capabilities, reports, blacklist, admin, recovery, upgrades, .. } = self;
         let done = |()| Reply::Done(pb::Done {});
         match body {
-            Request::Hello(_) => {
-                Ok(Reply::HelloReply(self.consensus.read(|state| pb::HelloReply {
-                    cluster: state.cluster().0,
-                    lineage: state.lineage(),
-                    unix_ms: self.unix_ms() + 1,
-                    blank: state.is_blank(),
-                    superseded: state.superseded_clusters(),
-                })))
+            R::Hello(_) => Ok(Reply::HelloReply(self.committer.read(|state| pb::HelloReply {
+                cluster: state.cluster().0,
+                lineage: state.lineage(),
+                unix_ms: self.committer.unix_ms() + 1,
+                blank: state.is_blank(),
+                superseded: state.superseded_clusters(),
+            }))),
+            R::GetTrust(r) => Ok(Reply::Trust(self.committer.read(|state| state.trust(r)))),
+            R::Revoke(r) => capabilities.revoke(caller, r).await.map(done),
+            R::RotateKey(r) => capabilities.rotate_key(r).await.map(done),
+            R::Authorize(r) => capabilities.authorize(caller, r).await.map(Reply::Authorization),
+            R::ChunkHeartbeat(r) => heartbeats.chunkserver(r).await.map(Reply::ChunkDirectives),
+            R::BlockHeartbeat(r) => heartbeats.blockserver(r).await.map(Reply::BlockDirectives),
+            R::ClientHeartbeat(r) => {
+                heartbeats.client(caller, r).await.map(Reply::ClientDirectives)
             }
-            Request::GetTrust(r) => Ok(Reply::Trust(self.consensus.read(|state| state.trust(r)))),
-            Request::Revoke(r) => self.revoke(caller, r).await.map(done),
-            Request::RotateKey(r) => self.rotate_key(r).await.map(done),
-            Request::Authorize(r) => self.authorize(caller, r).await.map(Reply::Authorization),
-            Request::ChunkHeartbeat(r) => self.chunk_heartbeat(r).await.map(Reply::ChunkDirectives),
-            Request::BlockHeartbeat(r) => self.block_heartbeat(r).await.map(Reply::BlockDirectives),
-            Request::ClientHeartbeat(r) => {
-                self.client_heartbeat(caller, r).await.map(Reply::ClientDirectives)
+            R::Report(r) => reports.report(caller, r).await.map(Reply::LinkRules),
+            R::SetLinks(r) => reports.set_links(r).await.map(Reply::LinkRules),
+            R::AddToBlacklist(r) => blacklist.add(r).await.map(Reply::Blacklist),
+            R::RemoveFromBlacklist(r) => blacklist.remove(r).await.map(Reply::Blacklist),
+            R::GetBlacklist(_) => blacklist.list().await.map(Reply::Blacklist),
+            R::GetEvents(_) => self.events.list().await.map(Reply::Events),
+            R::GetSla(_) => reports.sla().await.map(Reply::Sla),
+            R::OpenSegment(r) => allocator.open_segment(r).await.map(Reply::SegmentInfo),
+            R::GetSegment(r) => allocator.get_segment(r).await.map(Reply::SegmentInfo),
+            R::UpdateSegment(r) => allocator.update_segment(r).await.map(Reply::SegmentUpdated),
+            R::PlaceCopy(r) => allocator.place_copy(r).await.map(Reply::DiskRoute),
+            R::Locate(r) => self.assigner.locate(r).await.map(Reply::SegmentRoute),
+            R::CreateVolume(r) => volumes.create(r).await.map(Reply::VolumeInfo),
+            R::DeleteVolume(r) => volumes.delete(r).await.map(done),
+            R::SetVolume(r) => volumes.set(r).await.map(Reply::VolumeInfo),
+            R::HandOver(r) => attachments.hand_over(caller, r).await.map(Reply::VolumeInfo),
+            R::ResizeVolume(r) => volumes.resize(r).await.map(Reply::VolumeInfo),
+            R::GetVolume(r) => volumes.get(r).await.map(Reply::VolumeInfo),
+            R::ListVolumes(_) => volumes.list().await.map(Reply::VolumeList),
+            R::Attach(r) => attachments.attach(caller, r).await.map(Reply::VolumeInfo),
+            R::Detach(r) => attachments.detach(caller, r).await.map(Reply::VolumeInfo),
+            R::UpdateUsers(r) => attachments.update_users(caller, r).await.map(done),
+            R::AcceptLoss(r) => volumes.accept_loss(r).await.map(Reply::VolumeInfo),
+            R::BeginSnapshot(r) => volumes.begin_snapshot(r).await.map(Reply::PendingSnapshot),
+            R::FinishSnapshot(r) => volumes.finish_snapshot(r).await.map(done),
+            R::DeleteSnapshot(r) => volumes.delete_snapshot(r).await.map(done),
+            R::Rollback(r) => volumes.rollback(r).await.map(Reply::VolumeInfo),
+            R::CloneVolume(r) => volumes.clone_volume(r).await.map(Reply::VolumeInfo),
+            R::GetStatus(_) => self.status.get().await.map(Reply::Status),
+            R::SetNodeMode(r) => admin.set_node_mode(r).await.map(done),
+            R::RemoveNode(r) => admin.remove_node(r).await.map(done),
+            R::SetDiskMode(r) => admin.set_disk_mode(r).await.map(done),
+            R::RemoveDisk(r) => admin.remove_disk(r).await.map(done),
+            R::AcceptStaleDisk(r) => self.registry.accept_stale_disk(r).await.map(done),
+            R::CheckRemoval(r) => admin.check_removal(r).await.map(Reply::RemovalImpact),
+            R::CheckStop(r) => admin.check_stop(r).await.map(Reply::StopSafety),
+            R::Scrub(r) => self.scrubs.scrub(r).await.map(Reply::ScrubProgress),
+            R::GetTotals(_) => reports.totals().await.map(Reply::Sla),
+            R::GetRestoration(_) => restore::status(cluster).await.map(Reply::RestoreStatus),
+            R::AcceptRestored(r) => restore::accept(cluster, r).await.map(done),
+            R::FinishRestoration(_) => restore::finish(cluster).await.map(done),
+            R::SyncArchive(r) => {
+                let directives = sync_archive(&self.committer, &self.archive, recovery, r).await;
+                directives.map(Reply::ArchiveDirectives)
             }
-            Request::Report(r) => self.report(caller, r).await.map(Reply::LinkRules),
-            Request::SetLinks(r) => self.set_links(r).await.map(Reply::LinkRules),
-            Request::AddToBlacklist(r) => self.add_to_blacklist(r).await.map(Reply::Blacklist),
-            Request::RemoveFromBlacklist(r) => {
-                self.remove_from_blacklist(r).await.map(Reply::Blacklist)
-            }
-            Request::GetBlacklist(_) => self.get_blacklist().await.map(Reply::Blacklist),
-            Request::GetEvents(_) => self.events().await.map(Reply::Events),
-            Request::GetSla(_) => self.sla().await.map(Reply::Sla),
-            Request::OpenSegment(r) => self.open_segment(r).await.map(Reply::SegmentInfo),
-            Request::GetSegment(r) => self.get_segment(r).await.map(Reply::SegmentInfo),
-            Request::UpdateSegment(r) => self.update_segment(r).await.map(Reply::SegmentUpdated),
-            Request::PlaceCopy(r) => self.place_copy(r).await.map(Reply::DiskRoute),
-            Request::Locate(r) => self.locate(r).await.map(Reply::SegmentRoute),
-            Request::CreateVolume(r) => self.create_volume(r).await.map(Reply::VolumeInfo),
-            Request::DeleteVolume(r) => self.delete_volume(r).await.map(done),
-            Request::SetVolume(r) => self.set_volume(r).await.map(Reply::VolumeInfo),
-            Request::HandOver(r) => self.hand_over(caller, r).await.map(Reply::VolumeInfo),
-            Request::ResizeVolume(r) => self.resize_volume(r).await.map(Reply::VolumeInfo),
-            Request::GetVolume(r) => self.get_volume(r).await.map(Reply::VolumeInfo),
-            Request::ListVolumes(_) => self.list_volumes().await.map(Reply::VolumeList),
-            Request::Attach(r) => self.attach(caller, r).await.map(Reply::VolumeInfo),
-            Request::Detach(r) => self.detach(caller, r).await.map(Reply::VolumeInfo),
-            Request::UpdateUsers(r) => self.update_users(caller, r).await.map(done),
-            Request::AcceptLoss(r) => self.accept_loss(r).await.map(Reply::VolumeInfo),
-            Request::BeginSnapshot(r) => self.begin_snapshot(r).await.map(Reply::PendingSnapshot),
-            Request::FinishSnapshot(r) => self.finish_snapshot(r).await.map(done),
-            Request::DeleteSnapshot(r) => self.delete_snapshot(r).await.map(done),
-            Request::Rollback(r) => self.rollback(r).await.map(Reply::VolumeInfo),
-            Request::CloneVolume(r) => self.clone_volume(r).await.map(Reply::VolumeInfo),
-            Request::GetStatus(_) => self.status().await.map(Reply::Status),
-            Request::SetNodeMode(r) => self.set_node_mode(r).await.map(done),
-            Request::RemoveNode(r) => self.remove_node(r).await.map(done),
-            Request::SetDiskMode(r) => self.set_disk_mode(r).await.map(done),
-            Request::RemoveDisk(r) => self.remove_disk(r).await.map(done),
-            Request::AcceptStaleDisk(r) => self.accept_stale_disk(r).await.map(done),
-            Request::CheckRemoval(r) => self.check_removal(r).await.map(Reply::RemovalImpact),
-            Request::CheckStop(r) => self.check_stop(r).await.map(Reply::StopSafety),
-            Request::Scrub(r) => self.scrub(r).await.map(Reply::ScrubProgress),
-            Request::GetTotals(_) => self.totals().await.map(Reply::Sla),
-            Request::GetRestoration(_) => self.restore_status().await.map(Reply::RestoreStatus),
-            Request::AcceptRestored(r) => self.accept_restored(r).await.map(done),
-            Request::FinishRestoration(_) => self.finish_restore().await.map(done),
-            Request::SyncArchive(r) => self.sync_archive(r).await.map(Reply::ArchiveDirectives),
-            Request::GetRecovery(_) => Ok(Reply::MetadataRecovery(self.recovery_report())),
-            Request::Recover(r) => self.recover(&r).map(Reply::MetadataRecovery),
-            Request::GetUpgrade(_) => self.get_upgrade().await.map(Reply::Upgrade),
-            Request::FinishUpgrade(_) => self.finish_upgrade().await.map(Reply::Upgrade),
-            Request::GetBackup(_) => {
-                refuse(Code::Invalid, "these masters keep no store to back up")
-            }
-            Request::AddMaster(_) | Request::RemoveMaster(_) => {
+            R::GetRecovery(_) => Ok(Reply::MetadataRecovery(recovery.report())),
+            R::Recover(r) => recovery.recover(&r).map(Reply::MetadataRecovery),
+            R::GetUpgrade(_) => upgrades.poll().await.map(|(it, _)| Reply::Upgrade(it)),
+            R::FinishUpgrade(_) => upgrades.finish().await.map(Reply::Upgrade),
+            R::GetBackup(_) => refuse(Code::Invalid, "these masters keep no store to back up"),
+            R::AddMaster(_) | R::RemoveMaster(_) => {
                 refuse(Code::Invalid, "this group of masters cannot change its members")
             }
         }
     }
 
-    async fn start(&self) -> ApiResult<()> {
-        if self.started.get() {
-            return Ok(());
+    /// Runs the background loops. Drop the future when the term ends. It returns only around a
+    /// metadata recovery, and a new [`Leader`] must then replace this one.
+    pub async fn run(&self) {
+        while self.start().await.is_err() {
+            self.committer.sleep(self.committer.settings.tick).await;
         }
-        self.confirm().await?;
-        if self.consensus.read(State::cluster) == ClusterId::NONE {
-            let cluster = self.consensus.random().max(1);
-            let own = self.consensus.members().into_iter().find(|member| member.leads);
-            let newest = own.and_then(|own| own.release).map_or(Level::FIRST, |it| it.levels().max);
-            let command = stored::Bootstrap { cluster, level: stored_level(newest) };
-            self.propose(0, Action::Bootstrap(command)).await?;
+        let mut checked = self.recovery.check_archive().await;
+        if checked.is_ok() && self.committer.phase() != Phase::Ended {
+            self.committer.enter(Phase::Serving);
+            self.committer.while_serving(self.run_loops()).await;
+            checked = self.recovery.check_archive().await;
         }
-        if !self.started.replace(true) {
-            self.soft.borrow_mut().liveness.restart_clocks(self.consensus.now());
-            self.soft.borrow_mut().archive.new_disk_at = self.consensus.now();
-            self.skip_needless_check();
+        if let Err(failure) = checked {
+            tracing::warn!(cause = failure.message, "the check against the disks begins again");
         }
-        Ok(())
+        self.committer.enter(Phase::Ended);
     }
 
-    fn view<T>(&self, look: impl FnOnce(&mut View) -> T) -> T {
-        let now = self.consensus.now();
-        self.consensus.read(|state| {
-            let soft = &mut *self.soft.borrow_mut();
-            let mut view = View { state, soft, settings: &self.settings, now };
-            view.catch_up(EXAMINE_MAX);
-            look(&mut view)
-        })
+    /// The loops are separate, so that a slow commit neither looks like a stall nor delays a
+    /// fail-over. An idle round's cost grows with the nodes, not with the chunks.
+    async fn run_loops(&self) {
+        self.committer.restart_clocks();
+        self.assigner.start();
+        let archive = async || {
+            self.recovery.reader.forget_silent();
+            log_failure(self.archive.maintain().await, "could not move the archive");
+        };
+        join5(
+            self.every_tick(async || self.detector.check_timeouts()),
+            self.every_tick(async || self.cluster.clear_backlog().await),
+            self.segment_loop(),
+            self.chunk_loop(),
+            join5(
+                volume_loop(&self.cluster),
+                self.capabilities.key_loop(),
+                self.events.event_loop(),
+                self.every_tick(archive),
+                self.archive.snapshot_loop(),
+            ),
+        )
+        .await;
     }
 
-    /// Awaits a call that needs a quorum. Nodes leave a leader without a quorum to look for
-    /// another, so their silence during a failed or slow call does not count.
-    async fn with_quorum<T>(
-        &self,
-        wait: impl Future<Output = Result<T, NotLeader>>,
-    ) -> ApiResult<T> {
-        let began = self.consensus.now();
-        let result = wait.await;
-        let now = self.consensus.now();
-        if result.is_err() || now.saturating_sub(began) > self.settings.blockserver_dead_after / 2 {
-            self.soft.borrow_mut().liveness.restart_clocks(now);
+    async fn every_tick(&self, round: impl AsyncFn()) {
+        loop {
+            round().await;
+            self.committer.next_tick().await;
         }
-        Ok(result?)
     }
 
-    async fn confirm(&self) -> ApiResult<()> {
-        self.with_quorum(self.consensus.confirm_leadership()).await
-    }
-
-    async fn commit(&self, action: Action) -> ApiResult<Issued> {
-        self.commit_once(0, action).await
-    }
-
-    async fn commit_once(&self, token: u64, action: Action) -> ApiResult<Issued> {
-        if self.phase.get() != Phase::Serving {
-            return Err(NotLeader::default().into());
+    /// Whether the next round of balancing is due. If so, it counts as begun.
+    fn begin_balancing(&self, last: &mut Duration) -> bool {
+        let now = self.committer.now();
+        let is_due = now >= *last + self.committer.settings.balance_interval;
+        if is_due {
+            *last = now;
         }
-        self.propose(token, action).await
+        is_due
     }
 
-    async fn propose(&self, token: u64, action: Action) -> ApiResult<Issued> {
-        tracing::trace!(?action, "proposing");
-        let level = action.new_level().unwrap_or_else(|| self.consensus.read(State::level));
-        let command = COMMAND.encode(level, [stored::Command { token, action: Some(action) }]);
-        let outcome = self.with_quorum(self.consensus.propose(command)).await?;
-        self.archive_work.notify_waiters();
-        outcome.0
+    async fn segment_loop(&self) {
+        let mut balanced_at = self.committer.now();
+        loop {
+            self.committer.next_tick().await;
+            let round = async {
+                let begin_balancing = |view: &mut View| {
+                    self.begin_balancing(&mut balanced_at).then(|| self.forget_old(view)).is_some()
+                };
+                self.assigner.move_segments(begin_balancing).await?;
+                self.detector.commit_node_changes().await?;
+                self.reports.expire();
+                self.blacklist.update().await
+            };
+            log_failure(round.await, "could not update the segments");
+        }
     }
 
-    fn unix_s(&self) -> u64 {
-        self.consensus.unix_time().as_secs()
+    /// Drops the soft state that has expired, or whose subject has been removed.
+    fn forget_old(&self, view: &mut View) {
+        view.forget_removed();
+        self.heartbeats.forget_removed(view.state);
+        self.scrubs.forget_removed(view.state);
+        self.reports.forget_removed(view.state);
+        self.upgrades.forget_silent(view.now);
+        self.registry.forget_old_claims(view.now);
+    }
+
+    async fn chunk_loop(&self) {
+        let mut balanced_at = self.committer.now();
+        loop {
+            self.committer.next_tick().await;
+            move_replicas(&self.cluster, self.begin_balancing(&mut balanced_at)).await;
+            let committed = self.registry.commit_revisions().await;
+            log_failure(committed, "could not record the disks' revisions");
+            log_failure(self.scrubs.finish().await, "could not record the scrub");
+        }
     }
 }

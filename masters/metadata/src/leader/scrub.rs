@@ -1,60 +1,63 @@
 //! Scrubs that an operator asks for: their generations and totals.
 
-use std::collections::BTreeMap;
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+};
 
 use cairn_protocol::{pb, unit::UNIT_STRIDE};
 
-use super::{Leader, View, slicing::SLICE_CHUNKS};
 use crate::{
-    Consensus,
+    ClusterTracker, Committer, Consensus, State, View,
     chunk_master::diagnosis::ChunkHealth,
     failure::{ApiResult, Code, refuse},
     stored::{self, Role, command::Action},
+    tracker::SLICE_CHUNKS,
 };
 
-/// The ChunkServers' scrub progress, as this leader has heard it.
-#[derive(Default)]
-pub struct Scrubs {
-    /// Each ChunkServer's instance and last report.
-    servers: BTreeMap<String, (u64, pb::ScrubReport)>,
-    /// Since the running scrub began, or since this term began.
-    checked_bytes: u64,
-    repaired_blocks: u64,
+fn chunkservers<'a>(view: &'a View, up: bool) -> impl Iterator<Item = &'a String> {
+    let all = view.state.nodes.values().filter(|node| node.process(Role::Chunkserver).is_some());
+    all.map(|node| &node.name)
+        .filter(move |name| view.liveness.is_up(name, Role::Chunkserver) == up)
 }
 
-impl Scrubs {
-    pub fn apply_report(&mut self, node: &str, instance: u64, report: pb::ScrubReport) {
-        let before = match self.servers.insert(node.to_owned(), (instance, report)) {
+/// Starts scrubs, adds up the ChunkServers' progress, and commits the results.
+pub struct Scrubs<C> {
+    committer: Rc<Committer<C>>,
+    cluster: Rc<ClusterTracker<C>>,
+    /// Each ChunkServer's instance and last report.
+    servers: RefCell<BTreeMap<String, (u64, pb::ScrubReport)>>,
+    /// Since the running scrub began, or since this term began.
+    checked_bytes: Cell<u64>,
+    repaired_blocks: Cell<u64>,
+}
+
+impl<C: Consensus> Scrubs<C> {
+    pub fn new(cluster: Rc<ClusterTracker<C>>) -> Self {
+        let (committer, (servers, checked_bytes, repaired_blocks)) =
+            (cluster.committer.clone(), <_>::default());
+        Self { committer, cluster, servers, checked_bytes, repaired_blocks }
+    }
+
+    pub fn apply_report(&self, node: &str, instance: u64, report: pb::ScrubReport) {
+        let before = match self.servers.borrow_mut().insert(node.to_owned(), (instance, report)) {
             Some((same, before)) if same == instance => before,
             Some(_) => pb::ScrubReport::default(),
             None => report,
         };
-        let add = |sum: u64, now: u64, before: u64| sum.saturating_add(now.saturating_sub(before));
-        self.checked_bytes = add(self.checked_bytes, report.checked_bytes, before.checked_bytes);
-        self.repaired_blocks =
-            add(self.repaired_blocks, report.repaired_blocks, before.repaired_blocks);
+        let add = |sum: &Cell<u64>, more| sum.set(sum.get().saturating_add(more));
+        add(&self.checked_bytes, report.checked_bytes.saturating_sub(before.checked_bytes));
+        add(&self.repaired_blocks, report.repaired_blocks.saturating_sub(before.repaired_blocks));
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
-        self.servers.retain(|name, _| keep(name));
-    }
-}
-
-impl View<'_> {
-    pub(super) fn scrub_under_way(&self) -> Option<u64> {
-        Some(self.state.cluster.scrubs_begun).filter(|&begun| begun > self.state.scrubs_finished())
+    pub fn forget_removed(&self, state: &State) {
+        self.servers.borrow_mut().retain(|name, _| state.nodes.contains_key(name));
     }
 
-    fn chunkservers(&self, up: bool) -> impl Iterator<Item = &String> {
-        let all =
-            self.state.nodes.values().filter(|node| node.process(Role::Chunkserver).is_some());
-        all.map(|node| &node.name)
-            .filter(move |name| self.soft.liveness.is_up(name, Role::Chunkserver) == up)
-    }
-
-    fn scrub_so_far(&self, generation: u64) -> stored::ScrubResult {
-        let holds_blocks = |id| self.state.chunks.get(id).is_none_or(|chunk| !chunk.is_parity());
-        let items = self.soft.monitor.work_items().filter(|&(id, _)| holds_blocks(id));
+    fn so_far(&self, view: &View, generation: u64) -> stored::ScrubResult {
+        let holds_blocks = |id| view.state.chunks.get(id).is_none_or(|chunk| !chunk.is_parity());
+        let items = view.monitor.work_items().filter(|&(id, _)| holds_blocks(id));
         let lost = items.map(|(_, item)| match item.diagnosis.health {
             ChunkHealth::LostBlocks(blocks) => blocks,
             ChunkHealth::Lost => item.length_bytes / UNIT_STRIDE,
@@ -62,78 +65,86 @@ impl View<'_> {
         });
         stored::ScrubResult {
             generation,
-            checked_bytes: self.soft.scrubs.checked_bytes,
-            repaired_blocks: self.soft.scrubs.repaired_blocks,
+            checked_bytes: self.checked_bytes.get(),
+            repaired_blocks: self.repaired_blocks.get(),
             lost_blocks: lost.map(u64::from).sum(),
-            skipped_nodes: self.chunkservers(false).cloned().collect(),
+            skipped_nodes: chunkservers(view, false).cloned().collect(),
         }
     }
 
-    fn finished_scrub(&mut self) -> Option<stored::ScrubResult> {
-        let generation = self.scrub_under_way()?;
-        self.catch_up(SLICE_CHUNKS);
-        let checked = |name: &String| {
-            self.soft
-                .scrubs
-                .servers
-                .get(name)
-                .is_some_and(|(_, r)| r.finished_generation >= generation)
-        };
-        if !self.chunkservers(true).all(checked) || self.without_inventory().next().is_some() {
-            return None;
-        }
-        let monitor = &self.soft.monitor;
-        let repaired =
-            !monitor.has_backlog() && !monitor.work_items().any(|(_, item)| item.diagnosis.damaged);
-        repaired.then(|| self.scrub_so_far(generation))
-    }
-}
-
-impl<C: Consensus> Leader<C> {
-    pub(super) async fn finish_scrub(&self) -> ApiResult<()> {
-        match self.view(|view| view.finished_scrub()) {
-            Some(result) => self.commit(Action::FinishScrub(result)).await.map(drop),
-            None => Ok(()),
-        }
+    fn finished(&self, view: &mut View) -> Option<stored::ScrubResult> {
+        let generation = view.state.scrub_under_way()?;
+        view.catch_up(SLICE_CHUNKS);
+        let servers = self.servers.borrow();
+        let checked =
+            |name| servers.get(name).is_some_and(|(_, it)| it.finished_generation >= generation);
+        let is_finished = chunkservers(view, true).all(checked)
+            && view.without_inventory().next().is_none()
+            && !view.monitor.has_backlog()
+            && !view.monitor.work_items().any(|(_, item)| item.diagnosis.damaged);
+        is_finished.then(|| self.so_far(view, generation))
     }
 
-    pub(super) async fn scrub(&self, request: pb::Scrub) -> ApiResult<pb::ScrubProgress> {
+    /// Commits the running scrub's result, once all servers have finished and nothing is damaged.
+    pub async fn finish(&self) -> ApiResult<()> {
+        let Some(result) = self.cluster.update(|view| self.finished(view)) else { return Ok(()) };
+        self.committer.commit(Action::FinishScrub(result)).await.map(drop)
+    }
+
+    pub async fn scrub(&self, request: pb::Scrub) -> ApiResult<pb::ScrubProgress> {
         let generation = if request.generation == 0 {
-            self.view(|view| {
-                if view.scrub_under_way().is_none() {
-                    (view.soft.scrubs.checked_bytes, view.soft.scrubs.repaired_blocks) = (0, 0);
-                }
-            });
-            self.commit(Action::BeginScrub(stored::BeginScrub {})).await?
+            if self.cluster.view(|view| view.state.scrub_under_way().is_none()) {
+                self.checked_bytes.set(0);
+                self.repaired_blocks.set(0);
+            }
+            self.committer.commit(Action::BeginScrub(stored::BeginScrub {})).await?
         } else {
-            self.confirm().await?;
+            self.committer.confirm().await?;
             request.generation
         };
-        self.view(|view| {
+        self.cluster.view(|view| {
             if generation > view.state.cluster.scrubs_begun {
-                return refuse(
-                    Code::NotFound,
-                    format!("there is no scrub {generation}; `cairn scrub` starts one"),
-                );
+                let message = format!("there is no scrub {generation}; `cairn scrub` starts one");
+                return refuse(Code::NotFound, message);
             }
             let last =
-                view.state.cluster.last_scrub.clone().filter(|last| last.generation >= generation);
+                view.state.cluster.last_scrub.clone().filter(|it| it.generation >= generation);
             let finished = last.is_some();
-            let stored::ScrubResult {
-                checked_bytes,
-                repaired_blocks,
-                lost_blocks,
-                skipped_nodes,
-                ..
-            } = last.unwrap_or_else(|| view.scrub_so_far(generation));
+            let result = last.unwrap_or_else(|| self.so_far(view, generation));
             Ok(pb::ScrubProgress {
                 generation,
                 finished,
-                checked_bytes,
-                repaired_blocks,
-                lost_blocks,
-                skipped_nodes,
+                checked_bytes: result.checked_bytes,
+                repaired_blocks: result.repaired_blocks,
+                lost_blocks: result.lost_blocks,
+                skipped_nodes: result.skipped_nodes,
             })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::fixture::{Fixture, at_once};
+
+    #[test]
+    fn a_scrub_adds_up_across_restarts_and_ends_with_the_last_server_that_is_up() {
+        let fixture = Fixture::new(3, 0);
+        let scrubs = Scrubs::new(fixture.cluster.clone());
+        let report = |node, instance, checked_bytes, finished_generation| {
+            let report = pb::ScrubReport { checked_bytes, finished_generation, ..<_>::default() };
+            scrubs.apply_report(node, instance, report);
+            at_once(scrubs.finish()).unwrap();
+        };
+        report("c1", 1, 1000, 0);
+        let generation = at_once(scrubs.scrub(pb::Scrub::default())).unwrap().generation;
+        let progress = || at_once(scrubs.scrub(pb::Scrub { generation })).unwrap();
+        fixture.declare_down("c3", Role::Chunkserver);
+        report("c1", 1, 1020, 0);
+        report("c1", 9, 3, generation);
+        assert_eq!((progress().checked_bytes, progress().finished), (23, false));
+        report("c2", 2, 0, generation);
+        assert_eq!((progress().skipped_nodes, progress().finished), (vec!["c3".to_owned()], true));
     }
 }

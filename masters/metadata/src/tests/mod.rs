@@ -1,11 +1,12 @@
 //! Table tests of the pure decisions, and scenarios of a leader with fake nodes.
 
-mod cluster;
+pub mod cluster;
 mod copies;
 mod decisions;
 mod departing;
 mod domains;
 mod events;
+pub mod fixture;
 mod headroom;
 mod holders;
 mod modes;

@@ -230,10 +230,7 @@ fn a_disk_counts_again_on_another_node() {
     let (mut cluster, open, _) = written(3, 2);
     let disks = std::mem::take(&mut cluster.disk(3).disks);
     cluster.run_ms(500);
-    assert!(
-        cluster.has_problem("is missing")
-            && cluster.has_problem("no disk in another failure domain")
-    );
+    assert!(cluster.has_problem("is missing") && cluster.has_problem("too few failure domains"));
     let revision = cluster.info(&open).revision;
     cluster.add_chunkserver(4);
     cluster.disk(4).disks = disks;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cairn_protocol::{DiskId, Level};
 
-use super::durability::{STALL_TIMEOUT, count_domains};
+use super::progress::{ArchiveProgress, STALL_TIMEOUT, count_domains};
 use crate::{
+    View,
     chunk_master::placement::Domain,
-    leader::View,
     liveness::ProcessStatus,
     stored::{self, Mode, Role, disk::Condition},
 };
@@ -48,70 +48,78 @@ fn choose(mut candidates: Vec<Candidate>) -> BTreeSet<u64> {
     chosen
 }
 
-impl View<'_> {
-    fn archive_candidate<'a>(
-        &self,
-        disk: &'a stored::Disk,
-        is_urgent: bool,
-    ) -> Option<Candidate<'a>> {
-        let (id, node) = (DiskId(disk.id), self.state.nodes.get(&disk.node)?);
-        let is_current = self.state.cluster.archive_disks.contains(&disk.id);
-        let may_return =
-            disk.is_present() || disk.condition() == Condition::Missing && !disk.replaced;
-        if !(self.is_in_use(disk) || is_current && may_return) {
-            return None;
-        }
-        let timeout =
-            if is_urgent { STALL_TIMEOUT } else { STALL_TIMEOUT + self.settings.repair_delay };
-        let progress = self.soft.archive.progress.get(&id).filter(|_| is_current);
-        let is_unfit = match self.soft.liveness.status(&disk.node, Role::Chunkserver) {
-            ProcessStatus::Up => progress.is_some_and(|it| self.now >= it.at + timeout),
-            ProcessStatus::Down => is_urgent,
-            ProcessStatus::Overdue => true,
-        };
-        let is_draining = disk.draining || node.mode() == Mode::Draining;
-        Some(Candidate {
-            disk: disk.id,
-            node: &disk.node,
-            domain: self.soft.monitor.domain_of(id)?,
-            is_current,
-            is_unfit: is_unfit || !disk.is_present() || is_draining,
-            is_leaving: is_draining && !is_unfit && self.is_in_use(disk),
-        })
+fn candidate<'a>(
+    view: &View,
+    progress: &ArchiveProgress,
+    disk: &'a stored::Disk,
+    is_urgent: bool,
+) -> Option<Candidate<'a>> {
+    let (id, node) = (DiskId(disk.id), view.state.nodes.get(&disk.node)?);
+    let is_current = view.state.cluster.archive_disks.contains(&disk.id);
+    let may_return = disk.is_present() || disk.condition() == Condition::Missing && !disk.replaced;
+    if !(view.is_in_use(disk) || is_current && may_return) {
+        return None;
     }
+    let timeout =
+        if is_urgent { STALL_TIMEOUT } else { STALL_TIMEOUT + view.settings.repair_delay };
 
+    let is_unfit = match view.liveness.status(&disk.node, Role::Chunkserver) {
+        ProcessStatus::Up => is_current && progress.is_stalled(id, timeout, view.now),
+        ProcessStatus::Down => is_urgent,
+        ProcessStatus::Overdue => true,
+    };
+    let is_draining = disk.draining || node.mode() == Mode::Draining;
+    Some(Candidate {
+        disk: disk.id,
+        node: &disk.node,
+        domain: view.monitor.domain_of(id)?,
+        is_current,
+        is_unfit: is_unfit || !disk.is_present() || is_draining,
+        is_leaving: is_draining && !is_unfit && view.is_in_use(disk),
+    })
+}
+
+/// Decides when the archive moves to other disks, and when a move is complete.
+#[derive(Default)]
+pub struct DiskChooser {
+    /// The inputs for which the current disks were chosen.
+    chosen_for: Option<(u64, u64, usize)>,
+    /// The position that must be archived to complete a change of disks.
+    changed_at: Option<u64>,
+}
+
+impl DiskChooser {
     /// A change has two steps, so that no command is missing from both the old and the new disks.
-    pub(super) fn next_archive_disks(&mut self) -> Option<stored::SetArchiveDisks> {
-        let (state, archive) = (self.state, &self.soft.archive);
-        let current = &state.cluster.archive_disks;
-        let copies = self.disk_positions(current);
+    pub fn next_change(
+        &mut self,
+        view: &View,
+        progress: &mut ArchiveProgress,
+    ) -> Option<stored::SetArchiveDisks> {
+        let (state, current) = (view.state, &view.state.cluster.archive_disks);
+        let copies = progress.disk_positions(view, current);
         let responsive = count_domains(copies.iter().filter(|it| it.is_responsive));
-        let is_urgent =
-            responsive < archive.copies_wanted.min(self.soft.monitor.domains_writable());
-        let stamps = (state.topology_stamp, self.soft.liveness.stamp, responsive);
-        let is_settled = responsive == count_domains(&copies) && archive.chosen_for == Some(stamps);
+        let is_urgent = responsive < progress.copies_wanted().min(view.monitor.domains_writable());
+        let stamps = (state.topology_stamp, view.liveness.stamp, responsive);
+        let is_settled = responsive == count_domains(&copies) && self.chosen_for == Some(stamps);
         let mut previous = state.cluster.previous_archive_disks.clone();
         if state.level() == Level::FIRST || is_settled && previous.is_empty() {
             return None;
         }
         if !previous.is_empty() {
-            let since = *self.soft.archive.changed_at.get_or_insert(state.position());
-            if self.soft.archive.archived.fully >= since {
-                self.soft.archive.changed_at = None;
-                return Some(stored::SetArchiveDisks {
-                    disks: current.clone(),
-                    previous: Vec::new(),
-                });
+            let since = *self.changed_at.get_or_insert(state.position());
+            if progress.archived().fully >= since {
+                self.changed_at = None;
+                return Some(stored::SetArchiveDisks { disks: current.clone(), previous: vec![] });
             }
             if !is_urgent {
                 return None;
             }
         }
         let disks = state.chunks.disks().map(|(_, disk)| &disk.record);
-        let chosen = choose(disks.filter_map(|it| self.archive_candidate(it, is_urgent)).collect());
-        let disks = Vec::from_iter(chosen);
+        let candidates = disks.filter_map(|it| candidate(view, progress, it, is_urgent));
+        let disks = Vec::from_iter(choose(candidates.collect()));
         if disks == *current {
-            self.soft.archive.chosen_for = Some(stamps);
+            self.chosen_for = Some(stamps);
             return None;
         }
         let ids = Vec::from_iter(disks.iter().copied().map(DiskId));
@@ -120,9 +128,8 @@ impl View<'_> {
         if previous.is_empty() {
             previous.clone_from(current);
         }
-        let archive = &mut self.soft.archive;
-        archive.progress.retain(|id, _| current.contains(&id.0) || previous.contains(&id.0));
-        archive.changed_at = None;
+        progress.retain(|id| current.contains(id) || previous.contains(id));
+        self.changed_at = None;
         Some(stored::SetArchiveDisks { disks, previous })
     }
 }

@@ -3,16 +3,24 @@
 //! An acknowledged command is in two failure domains of the archive's disks. So is the command that
 //! replaces those disks. So a state is the latest once all but one of its domains confirm it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use cairn_protocol::{ClusterId, DiskId, pb};
 
 use crate::{
-    State,
-    chunk_master::domains::Domains,
-    leader::archive::{ArchiveReport, durability::DOMAINS_MIN},
+    State, chunk_master::domains::Domains, leader::archive::progress::DOMAINS_MIN,
     stored::disk::Condition,
 };
+
+/// What a disk last reported of its archive.
+pub struct ArchiveReport {
+    pub sync: pb::SyncArchive,
+    pub summary: pb::ArchiveSummary,
+    pub heard: Duration,
+}
 
 /// An archive disk, as a state records it.
 #[derive(Clone, Debug)]
@@ -34,27 +42,28 @@ pub struct StateSummary {
     /// The archive's disks, and during a change the previous set.
     pub sets: [Vec<ArchiveDisk>; 2],
     pub disks: BTreeSet<DiskId>,
-    pub volumes: u64,
-    pub snapshots: u64,
-    pub chunks: u64,
+    /// The counts that the operator is shown.
+    pub counts: pb::MetadataRecovery,
+}
+
+pub fn count_contents(state: &State) -> pb::MetadataRecovery {
+    pb::MetadataRecovery {
+        volumes: state.blocks.volumes().len() as u64,
+        snapshots: state.blocks.volumes().map(|it| it.snapshots.len() as u64).sum(),
+        chunks: state.chunks.iter().len() as u64,
+        ..<_>::default()
+    }
 }
 
 impl StateSummary {
     pub fn of(state: &State) -> Self {
         let (domains, cluster) = (Domains::of(state, &BTreeMap::new()), &state.cluster);
         let member = |&id: &u64| {
-            let disk = &state.chunks.disk(DiskId(id)).filter(|it| !it.record.is_removed())?.record;
-            let (node, path) = (disk.node.clone(), disk.path.clone());
+            let record = state.disk(DiskId(id)).filter(|it| !it.is_removed())?;
+            let (disk, node, path) = (DiskId(id), record.node.clone(), record.path.clone());
             let domain = domains.for_placement(state, &node).to_owned();
-            let is_gone = disk.replaced || disk.condition() == Condition::Retired;
-            Some(ArchiveDisk {
-                disk: DiskId(id),
-                node,
-                path,
-                domain,
-                revision: disk.revision,
-                is_gone,
-            })
+            let is_gone = record.replaced || record.condition() == Condition::Retired;
+            Some(ArchiveDisk { disk, node, path, domain, revision: record.revision, is_gone })
         };
         let sets = [&cluster.archive_disks, &cluster.previous_archive_disks];
         Self {
@@ -62,9 +71,7 @@ impl StateSummary {
             position: state.position(),
             sets: sets.map(|set| set.iter().filter_map(member).collect()),
             disks: state.chunks.disks().map(|(id, _)| id).collect(),
-            volumes: state.blocks.volumes().len() as u64,
-            snapshots: state.blocks.volumes().map(|it| it.snapshots.len() as u64).sum(),
-            chunks: state.chunks.iter().len() as u64,
+            counts: count_contents(state),
         }
     }
 

@@ -5,311 +5,192 @@
 //! commits that generation. Any command that was partly archived and never acknowledged is then of
 //! an older generation, and can never appear newer than the commands that follow.
 
+mod check;
 mod evidence;
-mod fetch;
-mod requests;
+mod reader;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{cell::RefCell, collections::BTreeSet, rc::Rc, time::Duration};
 
 use cairn_protocol::{
     ClusterId, DiskId,
-    pb::{self, metadata_recovery::Phase as Stage},
+    pb::{self, metadata_recovery::Phase as Stage, request::Body as Request},
 };
 
 use self::{
-    evidence::{ArchiveDisk, Evidence, StateSummary, weigh_reports},
-    fetch::{Fetch, FetchedState},
+    check::{Check, RecoveryDecision},
+    evidence::{StateSummary, count_contents},
+    reader::{ArchiveReader, FetchedState},
 };
-use super::{Leader, Phase, archive::idle, status::list_names};
 use crate::{
-    Consensus, State,
-    failure::ApiResult,
+    ClusterTracker, Committer, Consensus, NotLeader, State,
+    committer::Phase,
+    failure::{ApiResult, Code, list_names, refuse, sanitize},
     history::generation_of,
     level::ARCHIVE_LEVEL,
     stored::{self, BeginGeneration, COMMAND, command::Action},
 };
 
-/// How long the leader waits for disks that it does not need, after the last new disk reported.
-const GRACE: Duration = Duration::from_secs(1);
 /// Several disks have the archive. The first to report may not have the newest.
 const FETCH_DELAY: Duration = Duration::from_millis(200);
-/// A disk that has not stored a promise after this long probably cannot.
-const PROMISE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The check pauses this long per report in each round, since requests share its thread.
 const PAUSE_PER_REPORT: Duration = Duration::from_micros(20);
 const STAGE_BYTES: usize = 256 << 10;
-/// Masters that go on without enough disks skip the numbers that those disks may have seen.
-const DOUBTFUL_GENERATIONS: u64 = 1024;
+/// Masters that go on without enough disks skip the incarnations that those disks may have seen.
 const DOUBTFUL_INCARNATIONS: u32 = 16;
+/// How long a request waits for the check to end. A refused heartbeat makes its disks report.
+const REQUEST_WAIT: Duration = Duration::from_secs(3);
+const HEARTBEAT_WAIT: Duration = Duration::from_millis(300);
+const WITHOUT_MAX: usize = 64;
+const CHECKING: &str = "the masters are checking their state against the disks; wait";
+const LOADING: &str = "the masters are catching up from the disks; wait";
 
-/// The progress of a check against the archive, and the operator's choices for it.
-#[derive(Default)]
-pub struct MetadataRecovery {
-    /// Another cluster, which blank masters have been told to adopt.
-    cluster: Option<ClusterId>,
-    /// A position that a disk has reported, ahead of the masters' own.
-    pub position_ahead: u64,
-    /// At level 1, a heartbeat from any known disk shows whether the level has since been raised.
-    awaits_heartbeat: bool,
-    /// The operator has said to go on, without these nodes.
-    is_forced: bool,
-    without: BTreeSet<String>,
-    fetch: Option<Fetch>,
-    /// Heads that could not be replayed, and why the last one could not.
-    unusable: (BTreeSet<(DiskId, u64)>, String),
-    /// The disks whose reports count, and the generation that they are to promise.
-    members: BTreeSet<DiskId>,
-    promise: Option<(u64, Evidence)>,
-    /// When the disks were first asked for that generation.
-    promise_asked: Duration,
-    /// The disks did not promise in time, and the operator has said to go on.
-    skips_promise: bool,
-    report: pb::MetadataRecovery,
+/// The requests that a node needs to start and report its disks, and an operator to see progress.
+fn is_answered_while_checking(request: &Request) -> bool {
+    use Request as R;
+    matches!(
+        request,
+        R::Hello(_) | R::GetTrust(_) | R::SyncArchive(_) | R::GetRecovery(_) | R::Recover(_)
+    )
 }
 
-/// The generation with which the masters go on, and how safe that is.
-struct RecoveryDecision {
-    generation: u64,
-    is_doubtful: bool,
-    /// The state is known or likely to be out of date, so its volumes are held.
-    holds: bool,
-    without_disks: Vec<u64>,
+/// Decides whether the leader serves, and makes requests wait while it checks its state.
+pub struct MetadataRecovery<C> {
+    committer: Rc<Committer<C>>,
+    cluster: Rc<ClusterTracker<C>>,
+    pub reader: ArchiveReader<C>,
+    check: RefCell<Check>,
 }
 
-impl<C: Consensus> Leader<C> {
+impl<C: Consensus> MetadataRecovery<C> {
+    pub fn new(cluster: Rc<ClusterTracker<C>>) -> Self {
+        let reader = ArchiveReader::new(cluster.committer.clone());
+        Self { committer: cluster.committer.clone(), cluster, reader, check: RefCell::default() }
+    }
+
     /// For a new leader: serves at once if the state cannot be behind the disks.
-    pub(super) fn skip_needless_check(&self) {
-        let (has_archive, may_be_upgraded) = self.consensus.read(|state| {
+    pub fn start(&self) {
+        self.reader.restart_quiet();
+        let may_be_upgraded = self.committer.read(|state| {
             let has_disks = state.chunks.disks().any(|(_, disk)| disk.record.is_present());
-            (
-                state.has_archive(),
-                state.level() < ARCHIVE_LEVEL && !state.is_restoring() && has_disks,
-            )
+            state.level() < ARCHIVE_LEVEL && !state.is_restoring() && has_disks
         });
-        if self.consensus.is_fresh() || !(has_archive || may_be_upgraded) {
-            self.enter(Phase::Serving);
+        let may_be_behind = may_be_upgraded || self.committer.read(State::has_archive);
+        if self.committer.consensus().is_fresh() || !may_be_behind {
+            self.committer.enter(Phase::Serving);
         } else if may_be_upgraded {
-            let recovery = &mut *self.recovery.borrow_mut();
-            recovery.awaits_heartbeat = true;
-            recovery.report.set_phase(Stage::Waiting);
-            recovery.report.obstacle = "the masters cannot tell whether their state is the latest \
-                                        until they hear a storage node; start one, or if all are \
-                                        gone run `cairn metadata recover --force`"
-                .to_owned();
+            let obstacle = "the masters cannot tell whether their state is the latest until they \
+                            hear a storage node; start one, or if all are gone run `cairn metadata \
+                            recover --force`";
+            self.check.borrow_mut().awaits_heartbeat = true;
+            self.check.borrow_mut().set_stage(Stage::Waiting, obstacle);
         }
+    }
+
+    /// Stops serving if a disk has been further than the masters are, has promised other masters a
+    /// later generation, or has commands that they lack.
+    pub async fn check_not_behind(
+        &self,
+        known: u64,
+        promised: u64,
+        head: Option<pb::HistoryMark>,
+    ) -> ApiResult<()> {
+        let is_behind = |state: &State| {
+            state.position() < known
+                || generation_of(state.position()) < promised
+                || head.is_some_and(|head| state.may_be_forked_from(head))
+        };
+        if self.committer.read(is_behind) {
+            // A deposed leader is behind too, and must not start a check.
+            self.committer.confirm().await?;
+        }
+        if !self.committer.read(is_behind) {
+            return Ok(());
+        }
+        self.begin_check(|check| check.position_ahead = check.position_ahead.max(known));
+        refuse(Code::Unavailable, "the masters are behind the disks, and are catching up")
     }
 
     /// Stops serving, if this leader serves, so that [`Self::check_archive`] runs.
-    pub(super) fn begin_check(&self, prepare: impl FnOnce(&mut MetadataRecovery)) {
-        prepare(&mut self.recovery.borrow_mut());
-        if self.phase.get() == Phase::Serving {
-            self.consensus.set_fresh(false);
-            self.soft.borrow_mut().archive.new_disk_at = self.consensus.now();
-            self.enter(Phase::Checking);
+    fn begin_check(&self, prepare: impl FnOnce(&mut Check)) {
+        prepare(&mut self.check.borrow_mut());
+        if self.committer.phase() == Phase::Serving {
+            self.committer.consensus().set_fresh(false);
+            self.reader.restart_quiet();
+            self.committer.enter(Phase::Checking);
         }
     }
 
-    pub(super) fn recovery_directives(
-        &self,
-        sync: &pb::SyncArchive,
-    ) -> Option<pb::ArchiveDirectives> {
-        let (recovery, disk) = (self.recovery.borrow(), DiskId(sync.disk));
-        let summary = sync.summary.unwrap_or_default();
-        if let Some(fetch) =
-            recovery.fetch.as_ref().filter(|it| it.disk == disk && it.is_under_way())
-        {
-            let read_from = Some(fetch.records.len() as u64);
-            return Some(pb::ArchiveDirectives { read_from, ..<_>::default() });
-        }
-        match &recovery.promise {
-            Some((promised, evidence))
-                if evidence.is_confirming(disk) && summary.promised < *promised =>
-            {
-                let store = vec![pb::ArchiveRecord { promised: *promised, ..<_>::default() }];
-                Some(pb::ArchiveDirectives { store, ..<_>::default() })
-            }
-            _ => (summary.head.is_none() && !recovery.members.contains(&disk)).then(idle),
+    /// What a disk is to do during the check. `None` while there is nothing to do but wait.
+    pub fn directives(&self, sync: &pb::SyncArchive) -> Option<pb::ArchiveDirectives> {
+        match self.reader.next_record(DiskId(sync.disk)) {
+            None => self.check.borrow().directives(sync),
+            read_from => Some(pb::ArchiveDirectives { read_from, ..<_>::default() }),
         }
     }
 
     /// Returns once the masters may serve, or their state has been replaced and the phase has ended.
-    pub(super) async fn check_archive(&self) -> ApiResult<()> {
-        while self.recovery.borrow().awaits_heartbeat {
-            self.phase_changed.notified().await;
+    pub async fn check_archive(&self) -> ApiResult<()> {
+        while self.check.borrow().awaits_heartbeat {
+            self.committer.phase_changed().await;
         }
-        if self.phase.get() == Phase::Serving {
+        if self.committer.phase() == Phase::Serving {
             return Ok(());
         }
-        let mut own = self.consensus.read(StateSummary::of);
-        let (mut found, mut prefers_own) = (None::<FetchedState>, false);
-        let decision = loop {
-            let (woken, now) = (self.archive_progress.notified(), self.consensus.now());
-            if let Some(cluster) = self.recovery.borrow().cluster.filter(|&it| it != own.cluster) {
-                (own, found) = (StateSummary { cluster, ..StateSummary::default() }, None);
-            }
-            let summary = found.as_ref().map_or(&own, |it| &it.summary);
-            let quiet = now.saturating_sub(self.soft.borrow().archive.new_disk_at);
-            let is_better = |&(_, head): &(DiskId, pb::HistoryMark)| {
-                head.position > summary.position
-                    || found.is_none() && !prefers_own && self.may_be_forked_from(head)
-            };
-            match self.newest_head(own.cluster).filter(is_better) {
-                Some((disk, head)) if quiet >= FETCH_DELAY => {
-                    self.report_loading();
-                    found = self.load(disk, head).await.or(found);
-                    continue;
-                }
-                Some(_) => self.report_loading(),
-                None => match self.decide(summary, found.is_some(), quiet) {
-                    Some(it) if it.is_doubtful && summary.position < own.position => {
-                        (found, prefers_own) = (None, true);
-                    }
-                    Some(decision) => break decision,
-                    None => {}
-                },
-            }
-            self.wait(woken, now + self.settings.tick).await;
-            let reports = u32::try_from(self.soft.borrow().archive.reports.len());
-            self.consensus.sleep(PAUSE_PER_REPORT * reports.unwrap_or(u32::MAX)).await;
-        };
-        self.report_loading();
+        let (found, decision) = self.find_latest_state().await;
+        self.check.borrow_mut().set_stage(Stage::Loading, LOADING);
         self.commit_generation(found, decision).await?;
-        self.consensus.set_fresh(true);
-        self.recovery.take();
+        self.committer.consensus().set_fresh(true);
+        self.check.take();
         Ok(())
     }
 
-    /// Whether the masters' last commands may be ones that a later leader discarded. An old
-    /// directory or a survivor's Raft log can have such commands, and be as long as the archive.
-    pub(super) fn may_be_forked_from(&self, head: pb::HistoryMark) -> bool {
-        self.consensus.read(|state| {
-            generation_of(head.position) == generation_of(state.position())
-                && (state.is_forked_from(head) || state.is_restored() && head != state.mark())
-        })
-    }
-
-    fn newest_head(&self, cluster: ClusterId) -> Option<(DiskId, pb::HistoryMark)> {
-        let (archive, recovery) = (&mut self.soft.borrow_mut().archive, self.recovery.borrow());
-        archive.forget_silent(self.consensus.now());
-        let ours = archive.reports.iter().filter(|(_, it)| it.sync.cluster == cluster.0);
-        let heads = ours.filter_map(|(&disk, report)| Some((disk, report.summary.head?)));
-        let usable =
-            heads.filter(|(disk, it)| !recovery.unusable.0.contains(&(*disk, it.position)));
-        usable.max_by_key(|(_, head)| head.position)
-    }
-
-    async fn load(&self, disk: DiskId, head: pb::HistoryMark) -> Option<FetchedState> {
-        tracing::warn!(%disk, "a disk has a later state than the masters; reading it");
-        match self.fetch(disk, head).await {
-            Some(Ok(found)) => return Some(found),
-            Some(Err(error)) => {
-                tracing::error!(%disk, %error, "cannot replay a disk's archive");
-                let unusable = &mut self.recovery.borrow_mut().unusable;
-                unusable.0.insert((disk, head.position));
-                unusable.1 = format!(" (on disk {disk}, {error})");
+    /// Returns no state if the masters are to go on from their own.
+    async fn find_latest_state(&self) -> (Option<FetchedState>, RecoveryDecision) {
+        let Self { committer, reader, check, .. } = self;
+        let mut own = committer.read(StateSummary::of);
+        let (mut found, mut prefers_own) = (None::<FetchedState>, false);
+        // The heads that could not be replayed.
+        let mut unusable = BTreeSet::new();
+        loop {
+            let (woken, now, quiet) = (reader.next_report(), committer.now(), reader.quiet());
+            if let Some(cluster) = check.borrow().cluster.filter(|&it| it != own.cluster) {
+                (own, found) = (StateSummary { cluster, ..StateSummary::default() }, None);
             }
-            None => drop(self.soft.borrow_mut().archive.reports.remove(&disk)),
+            let summary = found.as_ref().map_or(&own, |it| &it.summary);
+            let is_better = |&(_, head): &(DiskId, pb::HistoryMark)| {
+                let is_forked = || committer.read(|state| state.may_be_forked_from(head));
+                head.position > summary.position || found.is_none() && !prefers_own && is_forked()
+            };
+            if let Some((disk, head)) = reader.newest_head(own.cluster, &unusable).filter(is_better)
+            {
+                check.borrow_mut().set_stage(Stage::Loading, LOADING);
+                if quiet >= FETCH_DELAY {
+                    tracing::warn!(%disk, "a disk has a later state than the masters; reading it");
+                    match reader.fetch(disk, head).await {
+                        Some(Ok(fetched)) => found = Some(fetched),
+                        Some(Err(error)) => {
+                            tracing::error!(%disk, %error, "cannot replay a disk's archive");
+                            unusable.insert((disk, head.position));
+                            check.borrow_mut().replay_error = format!(" (on disk {disk}, {error})");
+                        }
+                        None => {}
+                    }
+                    continue;
+                }
+            } else {
+                let (mut check, reports) = (check.borrow_mut(), reader.reports());
+                match check.decide(committer, &reports, summary, found.is_some(), quiet) {
+                    Some(it) if it.is_doubtful && summary.position < own.position => {
+                        (found, prefers_own) = (None, true);
+                    }
+                    Some(decision) => return (found, decision),
+                    None => {}
+                }
+            }
+            committer.wait(woken, now + committer.settings.tick).await;
+            let reports = u32::try_from(reader.reports().len());
+            committer.sleep(PAUSE_PER_REPORT * reports.unwrap_or(u32::MAX)).await;
         }
-        None
-    }
-
-    fn report_loading(&self) {
-        let report = &mut self.recovery.borrow_mut().report;
-        report.set_phase(Stage::Loading);
-        report.obstacle = "the masters are catching up from the disks; wait".to_owned();
-    }
-
-    /// `None` while the masters have to wait, or the disks have yet to promise.
-    fn decide(
-        &self,
-        state: &StateSummary,
-        from_disks: bool,
-        quiet: Duration,
-    ) -> Option<RecoveryDecision> {
-        let (soft, recovery) = (self.soft.borrow(), &mut *self.recovery.borrow_mut());
-        let reports = &soft.archive.reports;
-        let mut evidence = weigh_reports(state, reports, &recovery.without);
-        evidence.is_outdated |=
-            state.sets[0].is_empty() && recovery.position_ahead > state.position;
-        recovery.members = state.sets.iter().flatten().map(|it| it.disk).collect();
-        let obstacle = if recovery.cluster.is_some() && !from_disks {
-            format!(
-                "no disk has shown a usable archive{}; start the storage nodes",
-                recovery.unusable.1
-            )
-        } else if evidence.must_wait {
-            format!(
-                "the masters cannot tell whether their state is the latest until they hear more of \
-                 {}; start them, or if they are gone for good run `cairn metadata recover --force`",
-                list_names("node", &evidence.absent)
-            )
-        } else if evidence.is_outdated && !recovery.is_forced {
-            format!(
-                "the masters are behind the disks, and no disk has shown the later state{}; start \
-                 the storage nodes, or if that state is lost run `cairn metadata recover --force`",
-                recovery.unusable.1
-            )
-        } else {
-            String::new()
-        };
-        let is_blocked = !obstacle.is_empty();
-        recovery.report = pb::MetadataRecovery {
-            phase: if is_blocked { Stage::Waiting } else { Stage::Loading }.into(),
-            cluster: state.cluster.0,
-            volumes: state.volumes,
-            snapshots: state.snapshots,
-            chunks: state.chunks,
-            from_disks,
-            heard_nodes: evidence.heard.iter().cloned().collect(),
-            awaited_nodes: evidence.absent.iter().cloned().collect(),
-            obstacle,
-            blank: false,
-        };
-        let is_unanimous = evidence.absent.is_empty() && recovery.position_ahead <= state.position;
-        if is_blocked || !is_unanimous && quiet < GRACE {
-            recovery.promise = None;
-            return None;
-        }
-        let ours = || reports.values().filter(|it| it.sync.cluster == state.cluster.0);
-        let is_unconfirmed = !from_disks
-            && self.consensus.read(State::is_restored)
-            && ours().all(|it| it.summary.head.is_none());
-        let holds = evidence.is_outdated || is_unconfirmed;
-        // For masters that kept their directories, disks that are gone for good raise no doubt.
-        let is_doubtful = holds
-            || recovery.skips_promise
-            || evidence.is_doubtful && (from_disks || !evidence.absent.is_empty());
-        let positions =
-            ours().map(|it| it.summary.known).chain([state.position, recovery.position_ahead]);
-        let used = positions.map(generation_of).max().unwrap_or(0);
-        let promised = ours().map(|it| it.summary.promised).max().unwrap_or(0);
-        let step = if is_doubtful { DOUBTFUL_GENERATIONS } else { 1 };
-        let begun = recovery.promise.as_ref().map(|it| it.0);
-        let kept = begun.filter(|&it| it >= (used + step).max(promised));
-        let generation = kept.unwrap_or(used.max(promised) + step);
-        if kept.is_none() {
-            recovery.promise_asked = self.consensus.now();
-        }
-        let mut is_promised = recovery.skips_promise || evidence.is_promised(reports, generation);
-        if !is_promised && self.consensus.now() >= recovery.promise_asked + PROMISE_TIMEOUT {
-            // Full disks must not keep masters from freeing space, if all confirm the state.
-            is_promised = is_unanimous && !from_disks && !is_doubtful;
-            recovery.skips_promise = recovery.is_forced;
-            recovery.report.set_phase(Stage::Waiting);
-            recovery.report.obstacle = "the masters cannot write to the archive's disks; check \
-                                        those and the space under them, or run `cairn metadata \
-                                        recover --force`"
-                .to_owned();
-        }
-        let is_given_up = |it: &&ArchiveDisk| is_doubtful && evidence.absent.contains(&it.node);
-        let without_disks = state.sets.iter().flatten().filter(is_given_up);
-        let without_disks = without_disks.map(|member| member.disk.0).collect();
-        let next = (generation, evidence);
-        if recovery.promise.as_ref() != Some(&next) {
-            recovery.promise = Some(next);
-            self.archive_work.notify_waiters();
-        }
-        is_promised.then_some(RecoveryDecision { generation, is_doubtful, holds, without_disks })
     }
 
     async fn commit_generation(
@@ -318,7 +199,7 @@ impl<C: Consensus> Leader<C> {
         decision: RecoveryDecision,
     ) -> ApiResult<()> {
         let RecoveryDecision { generation, is_doubtful, holds, without_disks } = decision;
-        let absent = BTreeSet::from_iter(self.recovery.borrow().report.awaited_nodes.clone());
+        let absent = BTreeSet::from_iter(self.check.borrow().report.awaited_nodes.clone());
         let source = if found.is_some() { "the disks' archive" } else { "their own state" };
         let event = match (is_doubtful, found.is_some()) {
             (false, false) => String::new(),
@@ -334,22 +215,22 @@ impl<C: Consensus> Leader<C> {
         let mut command = BeginGeneration {
             generation,
             incarnations: if is_doubtful { DOUBTFUL_INCARNATIONS } else { found.is_some().into() },
-            lineage: is_doubtful.then(|| self.consensus.random().max(1)),
+            lineage: is_doubtful.then(|| self.committer.consensus().random().max(1)),
             hold: holds,
-            unix_ms: self.unix_ms(),
+            unix_ms: self.committer.unix_ms(),
             event,
             without_disks,
             ..BeginGeneration::default()
         };
         let Some(FetchedState { snapshot, .. }) = found else {
-            return self.propose(0, Action::BeginGeneration(command)).await.map(drop);
+            return self.committer.propose(0, Action::BeginGeneration(command)).await.map(drop);
         };
         for (offset_bytes, data) in (0..).step_by(STAGE_BYTES).zip(snapshot.chunks(STAGE_BYTES)) {
-            self.propose(0, Action::Stage(stored::Stage { offset_bytes, data: data.into() }))
-                .await?;
+            let piece = stored::Stage { offset_bytes, data: data.into() };
+            self.committer.propose(0, Action::Stage(piece)).await?;
         }
         // No archive can undo a revocation, whichever node it came from.
-        self.consensus.read(|State { cluster, .. }| {
+        self.committer.read(|State { cluster, .. }| {
             command.replaced =
                 Some(stored::Lineage { cluster: cluster.id, lineage: cluster.lineage });
             command.revoke.clone_from(&cluster.revoked);
@@ -357,7 +238,166 @@ impl<C: Consensus> Leader<C> {
         let action = Some(Action::BeginGeneration(command));
         let then = COMMAND.encode(ARCHIVE_LEVEL, [stored::Command { token: 0, action }]);
         // The soft state is invalid once the committed state is replaced.
-        self.enter(Phase::Ended);
-        self.propose(0, Action::Install(stored::Install { then })).await.map(drop)
+        self.committer.enter(Phase::Ended);
+        self.committer.propose(0, Action::Install(stored::Install { then })).await.map(drop)
+    }
+
+    /// Returns `true` once the masters serve, or `false` if the request need not wait for that.
+    pub async fn await_check(&self, request: &Request) -> ApiResult<bool> {
+        if self.committer.phase() != Phase::Ended && is_answered_while_checking(request) {
+            return Ok(false);
+        }
+        let mut wait = REQUEST_WAIT;
+        if let Request::ChunkHeartbeat(heartbeat) = request {
+            wait = HEARTBEAT_WAIT;
+            self.hear_at_first_level(heartbeat);
+        }
+        let deadline = self.committer.now() + wait;
+        while self.committer.phase() == Phase::Checking
+            && self.committer.wait(self.committer.phase_changed(), deadline).await
+        {}
+        match self.committer.phase() {
+            Phase::Serving => self.check_not_blank(request).map(|()| true),
+            Phase::Ended => Err(NotLeader::default().into()),
+            Phase::Checking if matches!(request, Request::GetStatus(_)) => Ok(false),
+            Phase::Checking => refuse(Code::Unavailable, self.obstacle()),
+        }
+    }
+
+    /// A first volume would rule out a metadata recovery, and an empty list would invite one.
+    fn check_not_blank(&self, request: &Request) -> ApiResult<()> {
+        let is_of_volumes = matches!(request, Request::CreateVolume(_) | Request::ListVolumes(_));
+        if !is_of_volumes || self.reader.foreign_archives().0.is_empty() {
+            return Ok(());
+        }
+        let obstacle = self.report().obstacle;
+        refuse(Code::InUse, format!("{obstacle}, or give those disks up with `cairn disk format`"))
+    }
+
+    fn hear_at_first_level(&self, heartbeat: &pb::ChunkHeartbeat) {
+        let is_known =
+            |state: &State| heartbeat.disks.iter().any(|it| state.disk(DiskId(it.id)).is_some());
+        let is_possible = |at| self.committer.read(|it| it.check_generation(at).is_ok());
+        if !self.check.borrow().awaits_heartbeat {
+            return;
+        }
+        match self.cluster.view(|view| view.state.position_ahead(heartbeat)) {
+            Some(known) if is_possible(generation_of(known)) => {
+                self.check.take();
+                self.check.borrow_mut().position_ahead = known;
+                self.reader.restart_quiet();
+                self.committer.enter(Phase::Checking);
+            }
+            None if self.committer.read(is_known) => self.serve_unchecked(),
+            _ => {}
+        }
+    }
+
+    fn serve_unchecked(&self) {
+        self.check.take();
+        self.committer.enter(Phase::Serving);
+    }
+
+    fn obstacle(&self) -> String {
+        let obstacle = &self.check.borrow().report.obstacle;
+        if obstacle.is_empty() { CHECKING } else { obstacle }.to_owned()
+    }
+
+    pub fn report(&self) -> pb::MetadataRecovery {
+        let (clusters, nodes) = self.reader.foreign_archives();
+        let check = self.check.borrow();
+        match clusters.first() {
+            Some(cluster) if self.may_adopt() => pb::MetadataRecovery {
+                phase: Stage::Blank.into(),
+                cluster: cluster.0,
+                heard_nodes: nodes.into_iter().collect(),
+                obstacle: format!(
+                    "the masters are blank, and storage nodes have disks of cluster {cluster}; run \
+                     `cairn metadata recover`"
+                ),
+                ..<_>::default()
+            },
+            _ if self.committer.phase() == Phase::Serving => {
+                self.committer.read(|state| pb::MetadataRecovery {
+                    cluster: state.cluster().0,
+                    blank: state.is_blank(),
+                    ..count_contents(state)
+                })
+            }
+            _ => {
+                let is_waiting = check.report.phase() == Stage::Waiting;
+                let phase = if is_waiting { Stage::Waiting } else { Stage::Loading }.into();
+                pb::MetadataRecovery { phase, obstacle: self.obstacle(), ..check.report.clone() }
+            }
+        }
+    }
+
+    /// Whether blank masters may adopt a cluster now. After a restart they may be waiting for new
+    /// disks of their own, and a cluster that they were told to adopt may have lost its last disk.
+    fn may_adopt(&self) -> bool {
+        let check = self.check.borrow();
+        let is_gone =
+            |it| !check.report.from_disks && !self.reader.foreign_archives().0.contains(&it);
+        self.committer.phase() == Phase::Serving
+            || check.report.phase() == Stage::Waiting && check.cluster.is_none_or(is_gone)
+    }
+
+    pub fn recover(&self, request: &pb::Recover) -> ApiResult<pb::MetadataRecovery> {
+        let (clusters, _) = self.reader.foreign_archives();
+        let clusters = Vec::from_iter(clusters.into_iter().filter(|_| self.may_adopt()));
+        match clusters[..] {
+            [] if !request.force || self.committer.phase() != Phase::Checking => {}
+            [] if self.check.borrow().awaits_heartbeat => self.serve_unchecked(),
+            [] => {
+                let check = &mut *self.check.borrow_mut();
+                let without = request.without.iter().take(WITHOUT_MAX).map(|node| sanitize(node));
+                (check.is_forced, check.without) = (true, without.collect());
+            }
+            [cluster] => self.begin_check(|check| check.cluster = Some(cluster)),
+            _ => {
+                let clusters = clusters.iter().map(ClusterId::to_string).collect::<Vec<_>>();
+                let message = format!(
+                    "the storage nodes have disks of several clusters ({}); stop the nodes of all \
+                     but one, which `cairn disk inspect` tells apart",
+                    clusters.join(", ")
+                );
+                return refuse(Code::InUse, message);
+            }
+        }
+        Ok(self.report())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use super::*;
+    use crate::tests::{cluster::poll, fixture::Fixture};
+
+    #[test]
+    fn masters_go_on_once_enough_disks_have_promised_a_generation() {
+        let fixture = Fixture::new(3, 0);
+        let mut reports = fixture.keep_archive_on(&[1, 2, 3]);
+        fixture.committer.enter(Phase::Checking);
+        let recovery = MetadataRecovery::new(fixture.cluster.clone());
+        recovery.start();
+        let mut check = pin!(recovery.check_archive());
+        let mut is_done_after = |reports: &[pb::SyncArchive]| {
+            reports.iter().for_each(|report| assert!(recovery.reader.note_report(report, None)));
+            (0..30).any(|_| {
+                fixture.run_ms(10);
+                poll(check.as_mut()).is_ready()
+            })
+        };
+        assert!(!is_done_after(&reports[..1]));
+        assert_eq!(recovery.report().awaited_nodes, ["c2", "c3"]);
+        assert!(!is_done_after(&reports));
+
+        let promised = recovery.directives(&reports[0]).unwrap().store[0].promised;
+        reports.iter_mut().for_each(|it| it.summary.as_mut().unwrap().promised = promised);
+        assert!(!is_done_after(&reports[..1]));
+        assert!(is_done_after(&reports[..2]));
+        assert_eq!(generation_of(fixture.committer.read(State::position)), promised);
     }
 }

@@ -1,15 +1,14 @@
 //! Requests about volumes, snapshots and clones.
 
-mod upkeep;
+pub mod upkeep;
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{collections::BTreeMap, ops::RangeInclusive, rc::Rc};
 
-use cairn_protocol::{Geometry, Level, VolumeId, code::Redundancy, pb};
+use cairn_protocol::{ChunkId, Geometry, VolumeId, code::Redundancy, pb};
 
-use super::{Leader, View};
+use super::assigner::SegmentAssigner;
 use crate::{
-    Consensus, Settings,
-    chunk_master::diagnosis::ChunkHealth,
+    ClusterTracker, Committer, Consensus, Settings, View,
     failure::{ApiResult, Code, check_name, failure, refuse, sanitize},
     stored::{self, Volume, command::Action},
 };
@@ -17,11 +16,6 @@ use crate::{
 const SNAPSHOTS_MAX: usize = 4096;
 const BANDWIDTH_MIN_BYTES: u64 = 64 << 10;
 const BURST_MS: RangeInclusive<u32> = 10..=3_600_000;
-
-pub fn geometry(volume: &Volume) -> ApiResult<Geometry> {
-    Geometry::new(volume.size_bytes, volume.segment_bytes, volume.stripe_bytes, volume.stripe_width)
-        .map_err(|error| failure(Code::Invalid, error))
-}
 
 /// The stripe of a volume that specifies none: the default, or less if the segment size needs it.
 fn default_stripe_bytes(segment_bytes: u64) -> u32 {
@@ -44,79 +38,54 @@ fn check_geometry(volume: &Volume, settings: &Settings) -> ApiResult<()> {
              large requests are cut into many small ones"
         )
     } else {
-        return geometry(volume).map(drop);
+        return volume.geometry().map(drop);
     };
     refuse(Code::Invalid, message)
 }
 
-impl View<'_> {
-    /// A code needs all its failure domains, whereas replication can make do with fewer.
-    fn redundancy(&self, text: &str) -> ApiResult<stored::Redundancy> {
-        let redundancy: Redundancy = text.parse().map_err(|remedy| {
-            failure(Code::Invalid, format!("there is no redundancy {:?}; {remedy}", sanitize(text)))
-        })?;
-        let domains = self.soft.monitor.nominal_domains();
-        if let Some(needed) = redundancy.scheme().map(|s| s.shards()).filter(|&n| n > domains) {
-            let message = format!(
-                "{redundancy} needs {needed} failure domains and the cluster has {domains}; add \
-                 chunkservers, or choose fewer shards or 3x"
-            );
-            return refuse(Code::Invalid, message);
-        }
-        Ok(redundancy.into())
+/// A code needs all its failure domains, whereas replication can make do with fewer.
+fn parse_redundancy(view: &View, text: &str) -> ApiResult<stored::Redundancy> {
+    let redundancy: Redundancy = text.parse().map_err(|remedy| {
+        failure(Code::Invalid, format!("there is no redundancy {:?}; {remedy}", sanitize(text)))
+    })?;
+    let domains = view.monitor.nominal_domains();
+    if let Some(needed) = redundancy.scheme().map(|s| s.shards()).filter(|&n| n > domains) {
+        let message = format!(
+            "{redundancy} needs {needed} failure domains and the cluster has {domains}; add \
+             chunkservers, or choose fewer shards or 3x"
+        );
+        return refuse(Code::Invalid, message);
     }
-
-    fn volume_info(&self, volume: &Volume) -> pb::VolumeInfo {
-        self.with_soft_state(volume, self.state.volume_info(volume))
-    }
-
-    fn with_soft_state(&self, volume: &Volume, stored: pb::VolumeInfo) -> pb::VolumeInfo {
-        pb::VolumeInfo {
-            holder_alive: self.hears_holder(volume),
-            used_bytes: self.soft.usage.mapped_bytes(self.state, VolumeId(volume.id)),
-            ..stored
-        }
-    }
-
-    /// The segments that have lost something, with their chunks that have no replica left.
-    fn losses(&self, volume: VolumeId) -> BTreeMap<u32, stored::Loss> {
-        let mut losses = BTreeMap::new();
-        for segment in self.state.blocks.segments_of(volume) {
-            let lost = segment.listed().filter(|&chunk| {
-                self.soft
-                    .monitor
-                    .diagnosis(chunk)
-                    .is_some_and(|diagnosis| diagnosis.health == ChunkHealth::Lost)
-                    && self.state.needs(segment.id(), chunk)
-            });
-            let chunks: Vec<_> = lost.map(|chunk| chunk.0).collect();
-            let usage = self.soft.usage.current(segment);
-            if !chunks.is_empty() || usage.is_some_and(|u| u.has_gap || u.awaits_replicas) {
-                losses.insert(segment.index, stored::Loss { chunks });
-            }
-        }
-        losses
-    }
+    Ok(redundancy.into())
 }
 
-impl<C: Consensus> Leader<C> {
-    /// `value`, or below level 2 the default, which leaves the field out of a command.
-    fn at_level_2<T: Default>(&self, value: T) -> T {
-        if self.consensus.read(|state| state.level()) > Level::FIRST { value } else { T::default() }
+/// The segments that have lost something, with their chunks that have no replica left.
+fn losses(view: &View, volume: VolumeId) -> BTreeMap<u32, stored::Loss> {
+    let mut losses = BTreeMap::new();
+    for segment in view.state.blocks.segments_of(volume) {
+        let is_lost = |&id: &ChunkId| view.is_lost(id) && view.state.needs(segment.id(), id);
+        let chunks: Vec<_> = segment.listed().filter(is_lost).map(|chunk| chunk.0).collect();
+        let usage = view.usage.current(segment);
+        if !chunks.is_empty() || usage.is_some_and(|u| u.has_gap || u.awaits_replicas) {
+            losses.insert(segment.index, stored::Loss { chunks });
+        }
+    }
+    losses
+}
+
+/// Checks requests about volumes and their snapshots, and turns them into commands.
+pub struct Volumes<C> {
+    committer: Rc<Committer<C>>,
+    cluster: Rc<ClusterTracker<C>>,
+    assigner: Rc<SegmentAssigner<C>>,
+}
+
+impl<C: Consensus> Volumes<C> {
+    pub fn new(cluster: Rc<ClusterTracker<C>>, assigner: Rc<SegmentAssigner<C>>) -> Self {
+        Self { committer: cluster.committer.clone(), cluster, assigner }
     }
 
-    fn step(&self) -> u32 {
-        self.at_level_2(self.settings.step_chunks)
-    }
-
-    pub(super) fn describe(&self, id: u64) -> ApiResult<pb::VolumeInfo> {
-        self.view(|view| Ok(view.volume_info(view.state.blocks.volume(VolumeId(id))?)))
-    }
-
-    pub(super) async fn create_volume(
-        &self,
-        request: pb::CreateVolume,
-    ) -> ApiResult<pb::VolumeInfo> {
+    pub async fn create(&self, request: pb::CreateVolume) -> ApiResult<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
         let segment_bytes = match request.segment_bytes {
             0 => Geometry::DEFAULT_SEGMENT_BYTES,
@@ -135,49 +104,50 @@ impl<C: Consensus> Leader<C> {
                 0 => Geometry::DEFAULT_STRIPE_WIDTH,
                 width => width,
             },
-            redundancy: Some(self.view(|view| view.redundancy(redundancy))?),
-            created_unix_s: self.unix_s(),
-            temporary_for: self.at_level_2(sanitize(&request.temporary_for)),
+            redundancy: Some(self.cluster.view(|view| parse_redundancy(view, redundancy))?),
+            created_unix_s: self.committer.unix_s(),
+            temporary_for: self.committer.at_level_2(sanitize(&request.temporary_for)),
             ..Volume::default()
         };
-        check_geometry(&volume, &self.settings)?;
-        self.describe(self.commit_once(request.token, Action::CreateVolume(volume)).await?)
+        check_geometry(&volume, &self.committer.settings)?;
+        let id = self.committer.commit_once(request.token, Action::CreateVolume(volume)).await?;
+        self.cluster.describe(id)
     }
 
-    pub(super) async fn delete_volume(&self, request: pb::DeleteVolume) -> ApiResult<()> {
-        let (name, unix_ms) = (sanitize(&request.name), self.at_level_2(self.unix_ms()));
-        let command = stored::DeleteVolume { name, dead_attachment: 0, unix_ms, step: self.step() };
-        self.commit_once(request.token, Action::DeleteVolume(command)).await.map(drop)
+    pub async fn delete(&self, request: pb::DeleteVolume) -> ApiResult<()> {
+        let unix_ms = self.committer.at_level_2(self.committer.unix_ms());
+        let (name, step) = (sanitize(&request.name), self.committer.step());
+        let command = stored::DeleteVolume { name, dead_attachment: 0, unix_ms, step };
+        self.committer.commit_once(request.token, Action::DeleteVolume(command)).await.map(drop)
     }
 
-    pub(super) async fn resize_volume(
-        &self,
-        request: pb::ResizeVolume,
-    ) -> ApiResult<pb::VolumeInfo> {
-        self.confirm().await?;
+    pub async fn resize(&self, request: pb::ResizeVolume) -> ApiResult<pb::VolumeInfo> {
+        self.committer.confirm().await?;
         let size_bytes = request.size_bytes;
-        let volume = self.view(|view| view.state.blocks.volume_named(&request.name).cloned())?;
+        let volume =
+            self.cluster.view(|view| view.state.blocks.volume_named(&request.name).cloned())?;
         let command = stored::ResizeVolume { volume: volume.id, size_bytes };
-        geometry(&Volume { size_bytes, ..volume })?;
-        self.commit(Action::ResizeVolume(command)).await?;
-        self.describe(command.volume)
+        Volume { size_bytes, ..volume }.geometry()?;
+        self.committer.commit(Action::ResizeVolume(command)).await?;
+        self.cluster.describe(command.volume)
     }
 
-    pub(super) async fn get_volume(&self, request: pb::GetVolume) -> ApiResult<pb::VolumeInfo> {
-        self.confirm().await?;
-        self.view(|view| Ok(view.volume_info(view.state.blocks.volume_named(&request.name)?)))
+    pub async fn get(&self, request: pb::GetVolume) -> ApiResult<pb::VolumeInfo> {
+        self.committer.confirm().await?;
+        self.cluster
+            .view(|view| Ok(view.volume_info(view.state.blocks.volume_named(&request.name)?)))
     }
 
-    pub(super) async fn list_volumes(&self) -> ApiResult<pb::VolumeList> {
-        self.confirm().await?;
-        let volumes = self.view(|view| {
+    pub async fn list(&self) -> ApiResult<pb::VolumeList> {
+        self.committer.confirm().await?;
+        let volumes = self.cluster.view(|view| {
             let summary = |volume| view.with_soft_state(volume, view.state.volume_summary(volume));
             view.state.blocks.volumes().map(summary).collect()
         });
         Ok(pb::VolumeList { volumes })
     }
 
-    pub(super) async fn set_volume(&self, request: pb::SetVolume) -> ApiResult<pb::VolumeInfo> {
+    pub async fn set(&self, request: pb::SetVolume) -> ApiResult<pb::VolumeInfo> {
         let pb::SetVolume { name, iops, bytes_per_second, burst_ms, redundancy, token } = request;
         if let Some(bytes @ 1..BANDWIDTH_MIN_BYTES) = bytes_per_second {
             let message = format!(
@@ -188,67 +158,49 @@ impl<C: Consensus> Leader<C> {
         if burst_ms.is_some_and(|ms| !BURST_MS.contains(&ms)) {
             return refuse(Code::Invalid, "a burst lasts from 10ms to 1h");
         }
-        self.confirm().await?;
-        let volume = self.view(|view| view.state.blocks.volume_named(&name).map(|v| v.id))?;
-        let redundancy =
-            redundancy.map(|text| self.view(|view| view.redundancy(&text))).transpose()?;
-        let step = self.step();
+        self.committer.confirm().await?;
+        let volume =
+            self.cluster.view(|view| view.state.blocks.volume_named(&name).map(|v| v.id))?;
+        let parse = |text: String| self.cluster.view(|view| parse_redundancy(view, &text));
+        let (redundancy, step) = (redundancy.map(parse).transpose()?, self.committer.step());
         let command =
             stored::SetVolume { volume, iops, bytes_per_second, burst_ms, redundancy, step };
-        self.commit_once(token, Action::SetVolume(command)).await?;
-        self.describe(volume)
+        self.committer.commit_once(token, Action::SetVolume(command)).await?;
+        self.cluster.describe(volume)
     }
 
-    /// The sizes and limits that holders track while attached. A deleted volume is left out.
-    pub(super) fn client_directives(&self, volumes: &[u64]) -> pb::ClientDirectives {
-        let directive = |volume: &Volume| pb::client_directives::Volume {
-            id: volume.id,
-            size_bytes: volume.size_bytes,
-            limits: Some(volume.effective_limits()),
-        };
-        let volumes = self.view(|view| {
-            let known =
-                volumes.iter().filter_map(|&id| view.state.blocks.volume(VolumeId(id)).ok());
-            known.map(directive).collect()
-        });
-        let slow_io_us = self.settings.slow_io_after.as_micros().try_into().unwrap_or(u64::MAX);
-        pb::ClientDirectives { volumes, slow_io_us, ..pb::ClientDirectives::default() }
-    }
-
-    pub(super) async fn accept_loss(&self, request: pb::AcceptLoss) -> ApiResult<pb::VolumeInfo> {
-        self.await_reports().await?;
-        let command = self.view(|view| {
+    pub async fn accept_loss(&self, request: pb::AcceptLoss) -> ApiResult<pb::VolumeInfo> {
+        self.cluster.await_reports().await?;
+        let command = self.cluster.view(|view| {
             let volume = view.state.blocks.volume_named(&request.name)?.id;
             // The node may have the last replica of a chunk.
             if let Some(node) = view.without_inventory().next() {
                 let text = format!("the masters do not know yet what {node} holds; ask again");
                 return refuse(Code::Unavailable, text);
             }
-            ApiResult::Ok(stored::AcceptLoss { volume, losses: view.losses(VolumeId(volume)) })
+            ApiResult::Ok(stored::AcceptLoss { volume, losses: losses(view, VolumeId(volume)) })
         })?;
         let volume = command.volume;
-        self.commit(Action::AcceptLoss(command)).await?;
-        self.describe(volume)
+        self.committer.commit(Action::AcceptLoss(command)).await?;
+        self.cluster.describe(volume)
     }
 
-    pub(super) async fn begin_snapshot(
+    pub async fn begin_snapshot(
         &self,
         request: pb::BeginSnapshot,
     ) -> ApiResult<pb::PendingSnapshot> {
         check_name("snapshot", &request.name)?;
         let volume = sanitize(&request.volume);
-        let count = self
-            .view(|view| view.state.blocks.volume_named(&volume).map_or(0, |v| v.snapshots.len()));
-        if count >= SNAPSHOTS_MAX {
-            return refuse(
-                Code::Invalid,
-                format!(
-                    "volume {volume} has {SNAPSHOTS_MAX} snapshots, which is the limit; delete some"
-                ),
+        let count =
+            |it: &View| it.state.blocks.volume_named(&volume).map_or(0, |v| v.snapshots.len());
+        if self.cluster.view(count) >= SNAPSHOTS_MAX {
+            let message = format!(
+                "volume {volume} has {SNAPSHOTS_MAX} snapshots, which is the limit; delete some"
             );
+            return refuse(Code::Invalid, message);
         }
         let fingerprint = match request.fingerprint {
-            0 => self.consensus.random().max(1),
+            0 => self.committer.consensus().random().max(1),
             given => given,
         };
         let command = stored::BeginSnapshot {
@@ -256,13 +208,13 @@ impl<C: Consensus> Leader<C> {
             name: request.name,
             fingerprint,
             unix_s: match request.created_unix_s {
-                0 => self.unix_s(),
+                0 => self.committer.unix_s(),
                 given => given,
             },
-            temporary_for: self.at_level_2(sanitize(&request.temporary_for)),
+            temporary_for: self.committer.at_level_2(sanitize(&request.temporary_for)),
         };
-        let id = self.commit_once(request.token, Action::BeginSnapshot(command)).await?;
-        self.view(|view| {
+        let id = self.committer.commit_once(request.token, Action::BeginSnapshot(command)).await?;
+        self.cluster.view(|view| {
             let volume = view.state.blocks.volume_named(&volume)?;
             if volume.snapshots.iter().all(|snapshot| snapshot.id != id) {
                 return refuse(Code::Stale, "the snapshot was abandoned; take it again");
@@ -271,47 +223,88 @@ impl<C: Consensus> Leader<C> {
         })
     }
 
-    pub(super) async fn finish_snapshot(&self, request: pb::FinishSnapshot) -> ApiResult<()> {
+    pub async fn finish_snapshot(&self, request: pb::FinishSnapshot) -> ApiResult<()> {
         let pb::FinishSnapshot { volume, snapshot, cuts, abandon } = request;
         let command = stored::FinishSnapshot { volume, snapshot, cuts, abandon };
-        self.commit(Action::FinishSnapshot(command)).await.map(drop)
+        self.committer.commit(Action::FinishSnapshot(command)).await.map(drop)
     }
 
-    pub(super) async fn delete_snapshot(&self, request: pb::DeleteSnapshot) -> ApiResult<()> {
-        let command = stored::DeleteSnapshot {
-            volume: sanitize(&request.volume),
-            name: sanitize(&request.name),
-        };
-        self.commit_once(request.token, Action::DeleteSnapshot(command)).await.map(drop)
+    pub async fn delete_snapshot(&self, request: pb::DeleteSnapshot) -> ApiResult<()> {
+        let (volume, name) = (sanitize(&request.volume), sanitize(&request.name));
+        let command = stored::DeleteSnapshot { volume, name };
+        self.committer.commit_once(request.token, Action::DeleteSnapshot(command)).await.map(drop)
     }
 
-    pub(super) async fn rollback(&self, request: pb::Rollback) -> ApiResult<pb::VolumeInfo> {
+    pub async fn rollback(&self, request: pb::Rollback) -> ApiResult<pb::VolumeInfo> {
         let (volume, name) = (sanitize(&request.volume), sanitize(&request.name));
         let command = stored::Rollback { volume, name, dead_attachment: 0 };
-        self.describe(self.commit_once(request.token, Action::Rollback(command)).await?)
+        let id = self.committer.commit_once(request.token, Action::Rollback(command)).await?;
+        self.cluster.describe(id)
     }
 
-    pub(super) async fn clone_volume(&self, request: pb::CloneVolume) -> ApiResult<pb::VolumeInfo> {
+    pub async fn clone_volume(&self, request: pb::CloneVolume) -> ApiResult<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
         let (volume, snapshot) = (sanitize(&request.volume), sanitize(&request.snapshot));
         let prepare = stored::PrepareClone {
             volume: volume.clone(),
             snapshot: snapshot.clone(),
             name: request.name.clone(),
-            step: self.step(),
+            step: self.committer.step(),
         };
-        while self.consensus.read(|state| state.clone_step(&prepare).is_some()) {
-            self.commit(Action::PrepareClone(prepare.clone())).await?;
+        while self.committer.read(|state| state.clone_step(&prepare).is_some()) {
+            self.committer.commit(Action::PrepareClone(prepare.clone())).await?;
         }
-        let owners = self.view(|view| {
+        let owners = self.cluster.view(|view| {
             let cut =
                 view.state.blocks.volume_named(&volume).and_then(|v| v.snapshot_named(&snapshot));
-            let mut planner = view.failover_planner();
+            let mut planner = self.assigner.first_owners(view);
             let segments = cut.into_iter().flat_map(|snapshot| &snapshot.segments);
             segments.filter_map(|&index| Some((index, planner.choose(VolumeId::NONE)?))).collect()
         });
-        let (name, unix_s) = (request.name, self.unix_s());
+        let (name, unix_s) = (request.name, self.committer.unix_s());
         let command = stored::CloneVolume { volume, snapshot, name, unix_s, owners };
-        self.describe(self.commit_once(request.token, Action::CloneVolume(command)).await?)
+        let id = self.committer.commit_once(request.token, Action::CloneVolume(command)).await?;
+        self.cluster.describe(id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        leader::failure_detector::FailureDetector,
+        tests::fixture::{Fixture, at_once},
+    };
+
+    #[test]
+    fn a_bad_volume_is_refused_before_a_commit_and_a_retry_creates_no_second() {
+        let fixture = Fixture::new(3, 0);
+        let detector = Rc::new(FailureDetector::new(fixture.cluster.clone()));
+        let assigner = Rc::new(SegmentAssigner::new(fixture.cluster.clone(), detector));
+        let (volumes, commits) =
+            (Volumes::new(fixture.cluster.clone(), assigner), fixture.commits());
+        let good = || pb::CreateVolume {
+            name: "v".into(),
+            size_bytes: 1 << 30,
+            token: 7,
+            ..<_>::default()
+        };
+        for (request, words) in [
+            (pb::CreateVolume { segment_bytes: 1 << 20, ..good() }, "at least 16M"),
+            (pb::CreateVolume { stripe_bytes: 4096, ..good() }, "a stripe at least"),
+            (pb::CreateVolume { redundancy: "9y".into(), ..good() }, "no redundancy"),
+            (pb::CreateVolume { redundancy: "rs4+2".into(), ..good() }, "needs 6 failure domains"),
+        ] {
+            let message = at_once(volumes.create(request)).unwrap_err().message;
+            assert!(message.contains(words), "{message}");
+        }
+        assert_eq!(fixture.commits(), commits);
+        let created = at_once(volumes.create(good())).unwrap();
+        assert_eq!(
+            (&*created.redundancy, created.segment_bytes),
+            ("3x", Geometry::DEFAULT_SEGMENT_BYTES)
+        );
+        assert_eq!(at_once(volumes.create(good())), Ok(created));
+        assert_eq!(at_once(volumes.list()).unwrap().volumes.len(), 1);
     }
 }

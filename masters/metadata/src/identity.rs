@@ -4,14 +4,11 @@
 //! shared, as by the pods of a chart, and acts for the nodes that joined with it. The masters
 //! record this from level 2 on. A node that joined earlier is bound by its next heartbeat.
 
-use cairn_protocol::{Level, pb, pb::request::Body};
-use cairn_security::Principal;
+use cairn_protocol::{pb, pb::request::Body};
 
-use super::Leader;
 use crate::{
-    Consensus, State,
-    failure::{ApiResult, Code, refuse, sanitize},
-    stored::{self, Role, command::Action, segment_id},
+    State,
+    stored::{self, Role, segment_id},
 };
 
 impl State {
@@ -29,7 +26,7 @@ impl State {
     }
 
     /// The node that a request acts for, and the role, unless the request is for all its roles.
-    fn acting_node<'a>(&'a self, body: &'a Body) -> Option<(&'a str, Option<Role>)> {
+    pub(crate) fn acting_node<'a>(&'a self, body: &'a Body) -> Option<(&'a str, Option<Role>)> {
         let of_heartbeat =
             |node: &'a Option<pb::NodeIdentity>, role| Some((&*node.as_ref()?.name, Some(role)));
         // Under any other epoch the call is refused as stale.
@@ -53,7 +50,12 @@ impl State {
 }
 
 impl stored::Node {
-    fn admits(&self, credential: &str, role: Option<Role>, is_shared: impl Fn() -> bool) -> bool {
+    pub fn admits(
+        &self,
+        credential: &str,
+        role: Option<Role>,
+        is_shared: impl Fn() -> bool,
+    ) -> bool {
         let runs = |process: &stored::Process| match self.credentials.get(&process.role) {
             None => true,
             Some(bound) if bound.is_empty() => is_shared(),
@@ -66,49 +68,5 @@ impl stored::Node {
             Some(None) => self.credentials.values().any(|bound| bound == credential),
             None => self.processes.iter().any(runs),
         }
-    }
-}
-
-impl<C: Consensus> Leader<C> {
-    /// Refuses a request that acts for a node which is not `caller`'s. Returns whether the request
-    /// was verified to act for one of `caller`'s nodes.
-    pub(super) fn check_acting_node(&self, caller: &Principal, body: &Body) -> ApiResult<bool> {
-        let result = self.consensus.read(|state| {
-            let (name, role) = state.acting_node(body).filter(|_| state.level() > Level::FIRST)?;
-            let is_shared = || {
-                !state.nodes.contains_key(&caller.name)
-                    && !state.cluster.removed_nodes.contains(&caller.name)
-                    && self.consensus.members().iter().all(|master| master.name != caller.name)
-            };
-            let is_own = name == caller.name
-                || match state.nodes.get(name) {
-                    Some(node) => node.admits(&caller.name, role, is_shared),
-                    None => is_shared(),
-                };
-            Some(if is_own { Ok(()) } else { Err(sanitize(name)) })
-        });
-        let Some(Err(name)) = result else { return Ok(result.is_some()) };
-        let message = format!(
-            "{caller} is not for the node {name:?}; give that node a credential of its own name, \
-             or of the name that it joined with"
-        );
-        if caller.role == cairn_security::Role::Node {
-            self.view(|view| view.notice(format!("A daemon is refused: {message}.")));
-        }
-        refuse(Code::Denied, message)
-    }
-
-    /// Records the credential of a process whose heartbeat has been accepted.
-    pub(super) async fn bind(&self, caller: &Principal, node: &str, role: Role) -> ApiResult<()> {
-        let is_due = self.consensus.read(|state| {
-            let known = state.nodes.get(node).filter(|known| known.process(role).is_some());
-            known.is_some_and(|it| it.credentials.get(&role.into()) != Some(&caller.name))
-        });
-        if is_due {
-            let (node, credential) = (node.to_owned(), caller.name.clone());
-            let command = stored::BindCredential { node, role: role.into(), credential };
-            self.commit(Action::BindCredential(command)).await?;
-        }
-        Ok(())
     }
 }

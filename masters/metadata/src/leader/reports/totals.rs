@@ -4,8 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use cairn_protocol::{VolumeId, pb};
 
-use super::Leader;
-use crate::{Consensus, State, failure::ApiResult};
+use crate::{State, committer::millis, stored::Role};
 
 /// Each volume is about 35 series in Prometheus. Further volumes share the row without a name.
 const VOLUMES_MAX: usize = 500;
@@ -26,6 +25,12 @@ fn grow((sum, as_of): &mut Total, stats: &pb::RequestStats, now: Duration) {
     *as_of = now;
 }
 
+/// A row of a table of stats. `from` is the caller, if the row is about one link.
+pub fn sla_row(from: &str, name: &str, role: &str, stats: pb::RequestStats) -> pb::sla::Row {
+    let [from, name, role] = [from, name, role].map(str::to_owned);
+    pb::sla::Row { from, name, role, stats: Some(stats), as_of_ms: 0 }
+}
+
 impl Totals {
     pub fn add_volume(&mut self, id: VolumeId, stats: &pb::RequestStats, now: Duration) {
         let has_row = self.volumes.len() < VOLUMES_MAX || self.volumes.contains_key(&id);
@@ -33,9 +38,8 @@ impl Totals {
         grow(self.volumes.entry(row).or_default(), stats, now);
     }
 
-    pub fn add_calls(&mut self, node: &str, chunks: bool, stats: &pb::RequestStats, now: Duration) {
-        let role = if chunks { "chunkserver" } else { "blockserver" };
-        grow(self.nodes.entry((node.to_owned(), role)).or_default(), stats, now);
+    pub fn add_calls(&mut self, node: &str, role: Role, stats: &pb::RequestStats, now: Duration) {
+        grow(self.nodes.entry((node.to_owned(), role.name())).or_default(), stats, now);
     }
 
     pub fn forget_removed(&mut self, state: &State) {
@@ -43,32 +47,16 @@ impl Totals {
         self.nodes.retain(|(node, _), _| state.nodes.contains_key(node));
     }
 
-    fn report(&self, state: &State, now: Duration) -> pb::Sla {
-        let ms = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+    pub fn report(&self, state: &State, now: Duration) -> pb::Sla {
         let row = |name: &str, role: &str, (stats, as_of): &Total| pb::sla::Row {
-            from: String::new(),
-            name: name.to_owned(),
-            role: role.to_owned(),
-            stats: Some(stats.clone()),
-            as_of_ms: ms(*as_of),
+            as_of_ms: millis(*as_of),
+            ..sla_row("", name, role, stats.clone())
         };
         let volumes = self.volumes.iter().filter_map(|(&id, total)| {
             let name = if id == VolumeId::NONE { "" } else { &state.blocks.volume(id).ok()?.name };
             Some(row(name, "", total))
         });
-        let nodes = self.nodes.iter().map(|((node, role), total)| row(node, role, total));
-        pb::Sla {
-            span_ms: ms(now),
-            volumes: volumes.collect(),
-            links: Vec::new(),
-            nodes: nodes.collect(),
-        }
-    }
-}
-
-impl<C: Consensus> Leader<C> {
-    pub(super) async fn totals(&self) -> ApiResult<pb::Sla> {
-        self.confirm().await?;
-        Ok(self.view(|view| view.soft.io_stats.totals.report(view.state, view.now)))
+        let nodes = self.nodes.iter().map(|((node, role), total)| row(node, role, total)).collect();
+        pb::Sla { span_ms: millis(now), volumes: volumes.collect(), links: Vec::new(), nodes }
     }
 }

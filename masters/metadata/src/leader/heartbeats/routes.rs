@@ -1,25 +1,35 @@
 //! The table of disks that BlockServers are sent, and what has changed in it lately.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use cairn_protocol::pb;
 
-use crate::history::mix;
+use crate::{View, history::mix};
 
 /// A BlockServer that is further behind than this gets the whole table.
 const VERSIONS_MAX: usize = 8;
 
 /// The latest versions of the table of disk routes.
 #[derive(Default)]
-pub(super) struct DiskRoutes {
-    pub is_current: bool,
+pub struct DiskRoutes {
+    /// The monitor's stamp and slow nodes when the table was last built.
+    built_for: Option<(u64, BTreeSet<String>)>,
     /// Each with its digest, the newest first.
     versions: VecDeque<(u64, Vec<pb::DiskRoute>)>,
 }
 
 impl DiskRoutes {
-    pub fn update(&mut self, table: Vec<pb::DiskRoute>) {
-        self.is_current = true;
+    pub fn refresh(&mut self, View { state, monitor, .. }: &View) {
+        let inputs = Some((monitor.disks_stamp, monitor.slow_nodes.clone()));
+        if self.built_for != inputs {
+            self.built_for = inputs;
+            self.update(
+                state.chunks.disks().filter_map(|(id, _)| monitor.route(state, id)).collect(),
+            );
+        }
+    }
+
+    fn update(&mut self, table: Vec<pb::DiskRoute>) {
         if self.versions.front().is_none_or(|(_, newest)| *newest != table) {
             let bytes = table.iter().flat_map(prost::Message::encode_to_vec);
             self.versions.push_front((bytes.map(u64::from).fold(0, mix).max(1), table));
