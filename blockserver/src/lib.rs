@@ -3,25 +3,37 @@
 //! It owns each assigned segment's log, index, snapshots and GC, and keeps nothing on a local disk.
 //! It must not know how a ChunkServer stores a chunk, how the masters agree, or which protocol a
 //! client speaks to its guest.
+//!
+//! Each part imports only those after it: `worker`, `segment`, `gc`, `log`, then `map` and `stream`
+//! side by side, `chunks`, `meta` and `cluster`.
 
+mod chunks;
+mod cluster;
 mod config;
-mod conversion;
 mod disks;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod gc;
 mod heartbeat;
 mod heartbeat_state;
 mod index;
 mod lanes;
 mod latency;
+mod log;
+mod map;
+mod meta;
 mod metrics;
 #[cfg(test)]
 mod pinned;
 mod policy;
 mod records;
+mod requests;
 mod segment;
 mod shares;
+mod stream;
 mod tail;
+#[cfg(test)]
+mod testing;
 mod worker;
 
 use std::sync::Arc;

@@ -3,11 +3,46 @@
 //! Liveness is counted from the index when GC wants it, rather than kept up to date by every write,
 //! so that it cannot drift and snapshots need no reference counts.
 
-use std::rc::Rc;
+use std::{collections::BTreeMap, ops::Deref, rc::Rc};
 
-use cairn_protocol::unit::UNIT_STRIDE;
+use cairn_protocol::{ChunkId, unit::UNIT_STRIDE};
+use cairn_reactor::yield_now;
 
 use super::{Extent, Index, PAGE_BLOCKS, map::SharedPage};
+
+/// Calls `visit` with every live extent, letting other tasks run in between. The index is asked
+/// for afresh each time, so it may change meanwhile.
+pub async fn visit_live<I: Deref<Target = Index>>(
+    index: impl Fn() -> I,
+    mut visit: impl FnMut(&Index, Extent),
+) {
+    const EXTENTS_PER_YIELD: u32 = 16_384;
+    let mut page = Some(0);
+    while page.is_some() {
+        {
+            let (index, mut extents) = (index(), 0);
+            while let Some(number) = page.filter(|_| extents < EXTENTS_PER_YIELD) {
+                page = index.visit_live(number, |extent| {
+                    extents += 1;
+                    visit(&index, extent);
+                });
+            }
+        }
+        yield_now().await;
+    }
+}
+
+/// The live units of each chunk that has any.
+pub async fn count_live<I: Deref<Target = Index>>(index: impl Fn() -> I) -> BTreeMap<ChunkId, u32> {
+    let mut by_slot: Vec<(ChunkId, u32)> = Vec::new();
+    visit_live(index, |index, extent| {
+        let slot = usize::from(extent.place.slot);
+        by_slot.resize(by_slot.len().max(slot + 1), (ChunkId::NONE, 0));
+        by_slot[slot] = (index.chunk(extent.place.slot), by_slot[slot].1 + extent.blocks);
+    })
+    .await;
+    by_slot.into_iter().filter(|&(_, units)| units > 0).collect()
+}
 
 impl Index {
     /// Calls `visit` with the live extents of the first mapped page from `number` on, each unit

@@ -13,7 +13,9 @@ mod tests;
 
 use std::{collections::BTreeMap, ops::Range, rc::Rc};
 
+pub use batch::Batch;
 use cairn_protocol::{ChunkId, SnapshotId, unit::Sequence, wire};
+pub use liveness::{count_live, visit_live};
 pub use page::Extent;
 
 use self::{

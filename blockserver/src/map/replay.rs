@@ -1,0 +1,200 @@
+//! Builds a segment's index from its checkpoint and the log since.
+//!
+//! | What replay meets | What it does |
+//! |---|---|
+//! | A unit at or before the last one applied | Skips it: it was sent again to the next chunk |
+//! | The next counter, or 1 of a later epoch | Applies it |
+//! | Any other counter, a missing trailer, lost records, a lost chunk or checkpoint | A gap |
+//! | A data unit whose data is damaged | Applies it; reading that block fails |
+//! | The same before an accepted loss | Skips it; the block keeps its older contents |
+//! | A format of a later release | Stops, and the segment does not serve |
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
+
+use cairn_protocol::{
+    BLOCK_BYTES, ChunkId, SnapshotId,
+    pb::{ChunkPurpose, log_entry::Step},
+    unit::{Kind, Sequence, Trailer},
+};
+use cairn_reactor::yield_now;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tracing::error;
+
+use super::checkpoint::{LoadError, read_checkpoint};
+use crate::{
+    FormatError,
+    chunks::{ChunkClient, UnitRange, scan},
+    index::Index,
+    meta::{Chunk, ChunkState, MetaClient},
+    records::{self, Record},
+};
+
+const CHUNKS_AT_ONCE: usize = 3;
+const RECORD_READS_AT_ONCE: usize = 32;
+
+/// What could be read of one chunk of the log.
+struct ChunkContents {
+    chunk: Rc<Chunk>,
+    units: Vec<Trailer>,
+    /// The offsets of the units whose data is lost, where the operator has accepted the loss.
+    loss_accepted: BTreeSet<u32>,
+    /// By the offset of their unit.
+    records: BTreeMap<u32, Vec<Record>>,
+}
+
+fn follows(last: Sequence, next: Sequence) -> bool {
+    next.counter == if next.epoch == last.epoch { last.counter + 1 } else { 1 }
+}
+
+/// One replay of a segment of `blocks` blocks.
+pub struct Replay<'a> {
+    pub chunks: &'a ChunkClient,
+    pub meta: &'a MetaClient,
+    pub blocks: u32,
+}
+
+impl Replay<'_> {
+    pub async fn run(&self) -> Result<Index, LoadError> {
+        let steps: Vec<(Step, Option<Rc<Chunk>>)> = {
+            let meta = self.meta.borrow();
+            let chunk = |step: &Step| match step {
+                Step::Chunk(id) => meta.chunks.get(&ChunkId(*id)).cloned(),
+                _ => None,
+            };
+            meta.log.values().map(|step| (step.clone(), chunk(step))).collect()
+        };
+        let accepted = steps.iter().any(|(step, _)| matches!(step, Step::AcceptedLoss(_)));
+        let mut index = match read_checkpoint(self.chunks).await? {
+            Some(index) if !(accepted && self.meta.borrow().checkpoint.is_empty()) => index,
+            _ if accepted => self.salvage().await?,
+            _ => {
+                let mut index = Index::default();
+                self.note_gap(&mut index, "its checkpoint");
+                index
+            }
+        };
+
+        let read = async |(step, chunk): (Step, Option<Rc<Chunk>>)| match chunk {
+            Some(chunk) => self.read_contents(chunk).await.map(|contents| (step, Some(contents))),
+            None => Ok((step, None)),
+        };
+        let mut steps = std::pin::pin!(stream::iter(steps).map(read).buffered(CHUNKS_AT_ONCE));
+        while let Some((step, contents)) = steps.try_next().await? {
+            match (step, contents) {
+                (Step::Chunk(_), Some(contents)) => self.apply_contents(&mut index, &contents)?,
+                (Step::Chunk(_), None) => self.note_gap(&mut index, "a chunk of its log"),
+                (Step::RevertTo(snapshot), _) => index.revert(SnapshotId(snapshot), self.blocks),
+                (Step::AcceptedLoss(loss), _) => {
+                    index.accept_loss(&loss.chunks.into_iter().map(ChunkId).collect::<Vec<_>>());
+                }
+            }
+            yield_now().await;
+        }
+        let meta = self.meta.borrow();
+        index.retain_snapshots(|snapshot| meta.keeps_snapshot(snapshot));
+        Ok(index)
+    }
+
+    fn note_gap(&self, index: &mut Index, what: &str) {
+        error!(segment = %self.meta.id, "no good copy of {what} is left; older blocks are suspect");
+        index.mark_cuts_suspect(&self.meta.borrow().needed_cuts(), self.blocks);
+        index.mark_all_suspect(self.blocks);
+    }
+
+    /// After the masters were restored, a log can have moves into chunks that they do not list.
+    /// Such blocks stay at their old place, which has the same contents until that chunk is
+    /// deleted.
+    fn can_apply(&self, record: &Record) -> bool {
+        match record {
+            Record::Move { to, .. } => self.meta.borrow().chunks.contains_key(&to.chunk),
+            Record::Trim { .. } | Record::Cut { .. } => true,
+        }
+    }
+
+    async fn read_contents(&self, chunk: Rc<Chunk>) -> Result<ChunkContents, LoadError> {
+        let is_loss_accepted = self.meta.borrow().accepts_loss_in(chunk.id);
+        let (units, loss_accepted): (Vec<_>, BTreeSet<_>) = if is_loss_accepted {
+            let found = scan::after_loss(self.chunks, &chunk).await?;
+            let lost = found.iter().filter(|unit| unit.intact != 1);
+            let lost = lost.map(|unit| unit.trailer.offset_bytes).collect();
+            (found.iter().map(|unit| unit.trailer).collect(), lost)
+        } else {
+            (scan::trailers(self.chunks, &chunk).await?, BTreeSet::new())
+        };
+        let read = async |unit: &Trailer| {
+            let wanted = UnitRange { offset_bytes: unit.offset_bytes, units: 1, first_block: 0 };
+            let bytes = self.chunks.read(chunk.id, wanted).await?;
+            let mut records =
+                bytes.map(|bytes| records::decode(&bytes[..BLOCK_BYTES])).transpose()?;
+            records.iter_mut().for_each(|records| records.retain(|record| self.can_apply(record)));
+            Ok::<_, LoadError>(records.map(|records| (unit.offset_bytes, records)))
+        };
+        let with_records = units.iter().filter(|unit| {
+            unit.kind() == Ok(Kind::Records) && !loss_accepted.contains(&unit.offset_bytes)
+        });
+        let reads = stream::iter(with_records).map(read).buffered(RECORD_READS_AT_ONCE);
+        let records = reads.try_collect::<Vec<_>>().await?.into_iter().flatten().collect();
+        Ok(ChunkContents { chunk, units, loss_accepted, records })
+    }
+
+    fn apply_contents(&self, index: &mut Index, contents: &ChunkContents) -> Result<(), LoadError> {
+        let ChunkContents { chunk, units, loss_accepted, records } = contents;
+        let (mut last, mut next_bytes) = (index.sequence, 0);
+        let mut batch = index.batch(chunk.id);
+        for unit in units {
+            next_bytes = unit.next_offset_bytes(chunk.alignment_bytes);
+            if unit.sequence <= last {
+                continue;
+            }
+            if !follows(last, unit.sequence) {
+                self.note_gap(batch.index(), "part of its log");
+            }
+            last = unit.sequence;
+            match (unit.kind()?, records.get(&unit.offset_bytes)) {
+                (Kind::Data, _) if loss_accepted.contains(&unit.offset_bytes) => {}
+                (Kind::Data, _) if unit.block < self.blocks => {
+                    batch.write(unit.block, unit.offset_bytes)
+                }
+                (Kind::Records, Some(records)) => drop(batch.apply(records)),
+                (Kind::Records, None) => self.note_gap(batch.index(), "some records of its log"),
+                _ => return Err(FormatError::Malformed("unit of the log").into()),
+            }
+        }
+        drop(batch);
+        index.sequence = last;
+        if next_bytes < chunk.length_bytes.get() || chunk.state.get() == ChunkState::Lost {
+            self.note_gap(index, "the end of a chunk of its log");
+        }
+        Ok(())
+    }
+
+    /// The best guess at a lost checkpoint, once an operator has accepted the loss: the newest
+    /// version of each block in the chunks that it covered. Their trims are gone, and their
+    /// snapshots are empty.
+    async fn salvage(&self) -> Result<Index, LoadError> {
+        let covered: Vec<Rc<Chunk>> = {
+            let meta = self.meta.borrow();
+            let in_log = |chunk: &Chunk| meta.log_chunks().any(|logged| logged.id == chunk.id);
+            let chunks = meta.chunks.values().filter(|c| c.purpose != ChunkPurpose::Checkpoint);
+            chunks.filter(|chunk| !in_log(chunk)).cloned().collect()
+        };
+        let mut index = Index::default();
+        index.mark_cuts_suspect(&self.meta.borrow().needed_cuts(), self.blocks);
+        let mut newest = BTreeMap::new();
+        for chunk in covered {
+            let units = scan::with_siblings(self.chunks, &chunk).await?;
+            let mut batch = index.batch(chunk.id);
+            for unit in units.iter().filter(|unit| unit.kind() == Ok(Kind::Data)) {
+                let known = newest.entry(unit.block).or_insert(unit.sequence);
+                if unit.sequence >= *known {
+                    *known = unit.sequence;
+                    batch.write(unit.block, unit.offset_bytes);
+                }
+            }
+        }
+        Ok(index)
+    }
+}
