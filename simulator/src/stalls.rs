@@ -36,6 +36,7 @@ const PAUSE_DELAY: Duration = Duration::from_millis(6);
 const FAULT_SPAN: Duration = Duration::from_secs(6);
 
 const KILL_GOAL: Duration = Duration::from_millis(300);
+const RESTART_DELAY: Duration = Duration::from_millis(100);
 const FREEZE_GOAL: Duration = Duration::from_secs(1);
 const PARTITION_GOAL: Duration = Duration::from_secs(3);
 
@@ -67,6 +68,8 @@ enum Party {
 enum Fault {
     Kill(Party),
     Freeze(Party),
+    /// A ChunkServer is killed, and starts again before the masters count it as silent.
+    QuickRestart,
     /// The party is descheduled repeatedly, for this many milliseconds each time.
     Pause(Party, u64),
     /// The whole cluster is descheduled, as on a machine that is short of memory.
@@ -136,6 +139,9 @@ pub fn cases() -> Vec<Case> {
     add(Apart(2, 4), true, &[Drop(Gateway, Masters), Drop(Gateway, ChunkServer)]);
     add(Apart(2, 4), true, &[Pause(Gateway, 2000), Pause(Masters, 2000), PauseAll(2000)]);
     add(Apart(2, 3), true, &[Delay(Gateway, Owner, 300), Pause(ChunkServer, 1500)]);
+    for topology in [Apart(2, 3), Converged] {
+        add(topology, true, &[QuickRestart]);
+    }
     for writes in [true, false] {
         add(Apart(2, 4), writes, &cuts(Owner, AllChunkServers));
     }
@@ -240,6 +246,14 @@ impl Testbed {
         match fault {
             Fault::Kill(party) => self.processes(party).iter().for_each(Process::kill),
             Fault::Freeze(party) => self.processes(party).iter().for_each(Process::pause),
+            Fault::QuickRestart => {
+                let cluster = &self.operator.cluster;
+                let node = cluster.stores().find(|node| node.index != self.owner);
+                let node = node.expect("every topology has several ChunkServers");
+                node.kill();
+                sleep(RESTART_DELAY).await;
+                cluster.boot(node);
+            }
             Fault::Pause(party, span_ms) => pause(self.processes(party), span_ms).await,
             Fault::PauseAll(span_ms) => {
                 let nodes = self.operator.cluster.nodes.iter().filter_map(Node::process);
@@ -275,7 +289,7 @@ impl Testbed {
             longest = longest.max(result.map_err(|error| Violation::Refusal(error.to_string()))?);
         }
         let goal = match fault {
-            Fault::Kill(_) => Some(KILL_GOAL),
+            Fault::Kill(_) | Fault::QuickRestart => Some(KILL_GOAL),
             Fault::Freeze(_) => Some(FREEZE_GOAL),
             Fault::Drop(..) | Fault::DropOneWay(..) | Fault::Reject(..) => Some(PARTITION_GOAL),
             Fault::Pause(..) | Fault::PauseAll(_) | Fault::Delay(..) => None,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cairn_protocol::pb;
+use cairn_protocol::{DiskId, pb};
 
 use super::{
     archive::{Archive, directives::idle},
@@ -15,6 +15,9 @@ use crate::{
 
 /// How long a disk's long-poll call waits for work.
 const LONG_POLL: Duration = Duration::from_secs(1);
+/// How long it waits if the disk's admission is on its way. Replies wait for that disk's archive,
+/// and the disk gets no records until it reports that it has been admitted.
+const ADMISSION_POLL: Duration = Duration::from_millis(25);
 
 /// Passes on a disk's report, and holds the call until there are directives for the disk.
 pub async fn sync_archive<C: Consensus>(
@@ -23,7 +26,7 @@ pub async fn sync_archive<C: Consensus>(
     recovery: &MetadataRecovery<C>,
     mut sync: pb::SyncArchive,
 ) -> ApiResult<pb::ArchiveDirectives> {
-    let (term, deadline) = (archive.term, committer.now() + LONG_POLL);
+    let (term, mut deadline) = (archive.term, committer.now() + LONG_POLL);
     if sync.term != term {
         return Ok(pb::ArchiveDirectives { term, ..<_>::default() });
     }
@@ -50,6 +53,15 @@ pub async fn sync_archive<C: Consensus>(
         };
         if let Some(directives) = directives {
             return Ok(pb::ArchiveDirectives { term, ..directives });
+        }
+        let is_present = |state: &State| {
+            state.disk(DiskId(sync.disk)).is_some_and(|it| it.is_present() && it.node == sync.node)
+        };
+        if sync.awaits_admission
+            && committer.phase() == Phase::Serving
+            && committer.read(is_present)
+        {
+            deadline = deadline.min(committer.now() + ADMISSION_POLL);
         }
         if !committer.wait(woken, deadline).await {
             let idle = !is_ours && !committer.read(State::is_blank);
