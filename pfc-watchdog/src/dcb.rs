@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::netlink::{self, attributes};
+use cairn_netlink::{attributes, query};
 
 pub const RTM_GETDCB: u16 = 78;
 pub const DCB_CMD_IEEE_GET: u8 = 21;
@@ -59,5 +59,5 @@ pub fn parse(reply: &[u8]) -> Dcb {
 /// It fails as `Unsupported` if the driver has no DCB.
 pub fn read(interface: &str) -> io::Result<Dcb> {
     let command = [0, DCB_CMD_IEEE_GET, 0, 0];
-    netlink::query(RTM_GETDCB, &command, DCB_ATTR_IFNAME, interface).map(|reply| parse(&reply))
+    query(RTM_GETDCB, &command, DCB_ATTR_IFNAME, interface).map(|reply| parse(&reply))
 }

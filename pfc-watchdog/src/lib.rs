@@ -11,7 +11,6 @@ mod drift;
 mod ethtool;
 mod inspect;
 mod metrics;
-mod netlink;
 mod priority;
 mod storm;
 mod sysfs;

@@ -8,8 +8,9 @@ use std::rc::Rc;
 use std::time::Duration;
 use std::{fs, mem};
 
+use cairn_netlink::attribute;
+
 use crate::dcb::{self, Dcb};
-use crate::netlink::attribute;
 use crate::sysfs::Sysfs;
 use crate::watchdog::likely_peers;
 use crate::{Config, Expected, Links, Response, Vendor, Watchdog, drift, ethtool, ports, vlan};

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::netlink::{self, attributes};
+use cairn_netlink::{attributes, find, query};
 
 pub const RTM_GETLINK: u16 = 18;
 pub const IFLA_IFNAME: u16 = 3;
@@ -15,10 +15,6 @@ pub const LINK_BYTES: usize = 16;
 
 /// Host priorities and the tags' priorities for them. A priority that is not listed maps to 0.
 pub type EgressMap = Vec<(u32, u8)>;
-
-fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
-    attributes(bytes).find_map(|(kind, value)| (kind == wanted).then_some(value))
-}
 
 /// Parses the attributes of the kernel's reply. `None` if the interface is not a VLAN.
 pub fn parse(reply: &[u8]) -> Option<EgressMap> {
@@ -33,5 +29,5 @@ pub fn parse(reply: &[u8]) -> Option<EgressMap> {
 }
 
 pub fn read(interface: &str) -> io::Result<Option<EgressMap>> {
-    netlink::query(RTM_GETLINK, &[0; LINK_BYTES], IFLA_IFNAME, interface).map(|reply| parse(&reply))
+    query(RTM_GETLINK, &[0; LINK_BYTES], IFLA_IFNAME, interface).map(|reply| parse(&reply))
 }

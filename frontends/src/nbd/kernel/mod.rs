@@ -4,7 +4,7 @@
 //! instead. The next process for the volume finds the device by its label, and gives it a new
 //! socket.
 
-mod netlink;
+mod commands;
 
 use std::{
     fs,
@@ -16,28 +16,26 @@ use std::{
     time::Duration,
 };
 
+use cairn_netlink::{Family, require};
 use cairn_reactor::net::Listener;
 
-use self::netlink::{Netlink, attribute};
 use super::{
     Config, Gateway,
     wire::{self, FieldReader, export, info, option, reply},
 };
 use crate::{
-    ClientRuntime, SECTOR_BYTES,
+    ClientRuntime,
     host::{self, Device, DeviceClaim, DeviceError, DeviceLabel, failed_to},
     lock,
 };
 
-/// How long I/O waits for a server: a year, since the kernel has no setting for ever.
-const DEAD_CONNECTION_TIMEOUT_S: u64 = 365 * 86_400;
 /// How often the kernel checks an unanswered request, and resends it if the socket has been
 /// replaced. The kernel's default is 30 s.
 const RESEND_AFTER_MS: &str = "3000";
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The kernel's NBD driver.
-pub struct Driver(Mutex<Netlink>);
+pub struct Driver(Mutex<Family>);
 
 /// A device that is being served.
 pub struct Export {
@@ -99,7 +97,7 @@ fn connect_gateway(claim: &DeviceClaim) -> io::Result<Result<(UnixStream, u64, u
 
 impl Driver {
     pub fn open() -> Result<Self, DeviceError> {
-        Netlink::open().map(|netlink| Self(netlink.into())).map_err(|cause| match cause.kind() {
+        Family::open("nbd").map(|family| Self(family.into())).map_err(|cause| match cause.kind() {
             ErrorKind::NotFound => DeviceError::NoNbd,
             _ => failed_to("reach the kernel's NBD client")(cause),
         })
@@ -108,8 +106,10 @@ impl Driver {
     /// Removes the name's device, and returns its path. Its waiting I/O fails.
     pub fn remove(&self, claim: &DeviceClaim) -> Result<PathBuf, DeviceError> {
         let (index, _) = find(claim).ok_or_else(|| DeviceError::NoDevice(claim.name.clone()))?;
-        let target = attribute(netlink::INDEX, &index.to_ne_bytes());
-        lock(&self.0).call(netlink::DISCONNECT, &target).map_err(failed_to("remove the device"))?;
+        let target = commands::device(index);
+        lock(&self.0)
+            .call(commands::DISCONNECT, &target)
+            .map_err(failed_to("remove the device"))?;
         Ok(block_path(index))
     }
 
@@ -157,22 +157,11 @@ impl Driver {
         // Gateways do not offer WRITE_ZEROES to the kernel, but this one ignores NO_HOLE, so it
         // can.
         let zeroes = if flags & export::READ_ONLY == 0 { export::SEND_WRITE_ZEROES } else { 0 };
-        let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
-        let socket = attribute(netlink::SOCKET_DESCRIPTOR, &stream.as_raw_fd().to_ne_bytes());
-        let attributes = [
-            index.map(|index| attribute(netlink::INDEX, &index.to_ne_bytes())).unwrap_or_default(),
-            number(netlink::SIZE_BYTES, size_bytes),
-            number(netlink::BLOCK_SIZE_BYTES, SECTOR_BYTES),
-            number(netlink::SERVER_FLAGS, (flags | zeroes).into()),
-            // A slow request must not make the kernel drop the connection.
-            number(netlink::TIMEOUT, 0),
-            number(netlink::DEAD_CONNECTION_TIMEOUT, DEAD_CONNECTION_TIMEOUT_S),
-            attribute(netlink::BACKEND_IDENTIFIER, format!("{label}\0").as_bytes()),
-            attribute(netlink::SOCKETS, &attribute(netlink::SOCKET_ITEM, &socket)),
-        ];
-        let command = if index.is_some() { netlink::RECONFIGURE } else { netlink::CONNECT };
-        let reply = lock(&self.0).call(command, &attributes.concat()).map_err(&failed)?;
-        let given = || netlink::find(&reply, netlink::INDEX).map(u32::from_ne_bytes);
+        let (label, socket) = (label.to_string(), stream.as_raw_fd());
+        let settings = commands::settings(index, size_bytes, flags | zeroes, &label, socket);
+        let command = if index.is_some() { commands::RECONFIGURE } else { commands::CONNECT };
+        let reply = lock(&self.0).call(command, &settings).map_err(&failed)?;
+        let given = || require(&reply, commands::INDEX).map(u32::from_ne_bytes);
         let index = index.map_or_else(given, Ok).map_err(&failed)?;
         fs::write(format!("/sys/block/nbd{index}/queue/io_timeout"), RESEND_AFTER_MS)
             .map_err(failed)?;
