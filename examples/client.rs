@@ -30,7 +30,7 @@ fn main() -> Result<()> {
 
 async fn play(name: &str, masters: Masters, guard: Guard) -> Result<()> {
     let cluster_level = masters.level().clone();
-    let settings = cairn_fabric::Config { guard, cluster_level, ..Default::default() };
+    let settings = cairn_fabric::Config { cluster_level, ..cairn_fabric::Config::new(guard) };
     let node = FabricNode::new(masters.cluster(), &[Handle::current()], settings);
     let fabric = node.fabric(0);
     let holder = format!("example-{}", std::process::id());

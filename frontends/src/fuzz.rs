@@ -53,10 +53,11 @@ pub fn nbd(input: &[u8]) -> bool {
     sim.set_time_limit(Duration::from_secs(600));
     sim.block_on(async {
         let client = Client::new(cairn_client::Config::new("gateway"), Masters::new(BlankMasters));
-        let config = Config { plaintext: PlaintextPolicy::Anybody, ..Config::default() };
+        let fabric = cairn_fabric::Config::unchecked();
+        let config =
+            Config { plaintext: PlaintextPolicy::Anybody, ..Config::new(fabric.guard.clone()) };
         let gateway = Gateway::new(client, config);
-        gateway
-            .start(FabricNode::new(ClusterId(1), &[Handle::current()], <_>::default()).fabric(0));
+        gateway.start(FabricNode::new(ClusterId(1), &[Handle::current()], fabric).fabric(0));
         let listener = Listener::bind_tcp(([127, 0, 0, 1], 0).into()).expect("a free port");
         let address = listener.local_addr().expect("it is TCP");
         gateway.listen(listener);

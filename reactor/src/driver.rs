@@ -106,7 +106,9 @@ pub(crate) trait Driver {
         0
     }
 
-    fn sabotaged(&self, safeguard: Safeguard) -> bool;
+    fn sabotaged(&self, _safeguard: Safeguard) -> bool {
+        false
+    }
     fn submit(&self, token: Token, request: Request);
     /// Makes a socket request complete soon, possibly as [`Outcome::Cancelled`].
     fn cancel(&self, token: Token);
@@ -155,9 +157,11 @@ pub enum Safeguard {
     DamagedTail,
 }
 
-/// False, except in a simulation that has disabled `safeguard`.
+/// False, except in a simulation that has disabled `safeguard`. In a release it is a constant.
+#[inline]
 pub fn sabotaged(safeguard: Safeguard) -> bool {
-    Core::try_with(|core| core.driver.sabotaged(safeguard)).unwrap_or(false)
+    cfg!(feature = "simulation")
+        && Core::try_with(|core| core.driver.sabotaged(safeguard)).unwrap_or(false)
 }
 
 /// A random number, drawn from the seed in a simulation. It is not fit for secrets.

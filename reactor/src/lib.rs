@@ -4,8 +4,8 @@
 //! not know what the bytes that it moves mean.
 //!
 //! Every call finds its reactor through the calling thread, and behaves alike on Linux
-//! ([`block_on`], [`Runtime`]) and in a simulation ([`sim`]). A task runs until it waits, and never
-//! leaves its thread; [`Handle`] and [`remote`] reach other threads.
+//! ([`block_on`], [`Runtime`]) and in a simulation (`sim`, with the feature `simulation`). A task
+//! runs until it waits, and never leaves its thread; [`Handle`] and [`remote`] reach other threads.
 
 mod buf;
 pub mod disk;
@@ -15,6 +15,7 @@ pub mod net;
 mod os;
 pub mod remote;
 mod runtime;
+#[cfg(feature = "simulation")]
 pub mod sim;
 pub mod sync;
 mod time;

@@ -55,11 +55,12 @@ pub struct Config {
     pub handshake_timeout: Duration,
 }
 
-impl Default for Config {
-    fn default() -> Self {
+impl Config {
+    /// The default settings, for a process with this credential.
+    pub fn new(guard: Guard) -> Self {
         Self {
             name: String::new(),
-            guard: Guard::default(),
+            guard,
             protection: Protection::default(),
             levels: Levels::SUPPORTED,
             cluster_level: KnownLevel::default(),
@@ -81,21 +82,13 @@ impl Default for Config {
             handshake_timeout: Duration::from_secs(5),
         }
     }
-}
 
-/// Which threads of a peer share one link from each of this node's threads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sharing {
-    /// All threads if this node is meant to use RDMA, since many queue pairs slow a NIC down.
-    /// Otherwise none, which saves a hand-off between threads.
-    Automatic,
-    /// Threads whose numbers are equal modulo this number.
-    Groups(NonZeroU16),
-    /// No threads share a link.
-    Mesh,
-}
+    /// The default settings with [`Guard::unchecked`].
+    #[cfg(feature = "simulation")]
+    pub fn unchecked() -> Self {
+        Self::new(Guard::unchecked())
+    }
 
-impl Config {
     /// The versions that a new connection may have.
     pub(crate) fn versions(&self) -> Levels {
         Levels { min: self.levels.min.max(self.cluster_level.get()), ..self.levels }
@@ -109,6 +102,18 @@ impl Config {
             Sharing::Mesh => None,
         }
     }
+}
+
+/// Which threads of a peer share one link from each of this node's threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// All threads if this node is meant to use RDMA, since many queue pairs slow a NIC down.
+    /// Otherwise none, which saves a hand-off between threads.
+    Automatic,
+    /// Threads whose numbers are equal modulo this number.
+    Groups(NonZeroU16),
+    /// No threads share a link.
+    Mesh,
 }
 
 /// How a storage node uses its NIC.

@@ -41,6 +41,7 @@ pub use link_list::{LinkReport, Transport};
 pub use metrics::count_layout_copy;
 pub use node::FabricNode;
 pub use policy::{OPERATOR_REASON, TransportPolicy, keeps_on_tcp};
+#[cfg(feature = "simulation")]
 pub use rdma::sim::{Packet, PacketEffect, RoceFault, SimRoce};
 pub use rdma::{CheckResult, NicStatus, Rdma, qualify};
 pub use reports::ReportBuffer;

@@ -38,7 +38,7 @@ fn exchange(
 ) -> (Greeting, GreetingExtension) {
     let sim = Sim::new(1);
     let host = sim.host("host");
-    let config = Config { protection: Protection::Encrypted, ..Config::default() };
+    let config = Config { protection: Protection::Encrypted, ..Config::unchecked() };
     host.block_on(async {
         let listener = Listener::bind_tcp(host.address(9000)).unwrap();
         let near = Stream::connect_tcp(host.address(9000)).await.unwrap();

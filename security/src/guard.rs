@@ -29,10 +29,7 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
 /// A process's security context: its credential, the public keys that verify capabilities, and the
 /// revoked credentials. All of the process's threads share it.
-///
-/// The default has no credential and checks nothing. It is for tests that are not about security:
-/// no peer with a credential accepts it.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Guard(Arc<Shared>);
 
 #[derive(Default)]
@@ -51,7 +48,9 @@ struct Shared {
 enum Identity {
     #[default]
     None,
-    Simulated(Principal),
+    /// There is no TLS. Without a principal, peers are not checked at all.
+    #[cfg(feature = "simulation")]
+    Simulated(Option<Principal>),
     Certificate(PathBuf, Mutex<Arc<Credential>>),
 }
 
@@ -67,13 +66,28 @@ impl Guard {
     /// Reads the credential in `directory`.
     pub fn load(directory: &Path) -> Result<Self, Error> {
         let credential = Arc::new(Credential::new(CredentialFiles::read(directory)?, directory)?);
-        let identity = Identity::Certificate(directory.into(), Mutex::new(credential));
-        Ok(Self(Arc::new(Shared { identity, ..Shared::default() })))
+        Ok(Self::new(Identity::Certificate(directory.into(), Mutex::new(credential))))
+    }
+
+    /// Fails every TLS handshake, so it can neither make nor accept a connection of the fabric.
+    pub fn without_credential() -> Self {
+        Self::new(Identity::None)
     }
 
     /// For simulations: believes the identity that a peer claims, and makes all other checks.
+    #[cfg(feature = "simulation")]
     pub fn simulated(principal: Principal) -> Self {
-        Self(Arc::new(Shared { identity: Identity::Simulated(principal), ..Shared::default() }))
+        Self::new(Identity::Simulated(Some(principal)))
+    }
+
+    /// For tests that are not about security: checks nothing. No peer with a credential accepts it.
+    #[cfg(feature = "simulation")]
+    pub fn unchecked() -> Self {
+        Self::new(Identity::Simulated(None))
+    }
+
+    fn new(identity: Identity) -> Self {
+        Self(Arc::new(Shared { identity, ..Shared::default() }))
     }
 
     fn credential(&self) -> Option<Arc<Credential>> {
@@ -87,8 +101,19 @@ impl Guard {
     }
 
     /// The principal that this process claims to be, in a simulation.
+    #[inline]
     pub fn simulated_principal(&self) -> Option<&Principal> {
-        if let Identity::Simulated(principal) = &self.0.identity { Some(principal) } else { None }
+        match &self.0.identity {
+            Identity::None | Identity::Certificate(..) => None,
+            #[cfg(feature = "simulation")]
+            Identity::Simulated(principal) => principal.as_ref(),
+        }
+    }
+
+    /// Whether the fabric's connections begin with TLS, as they always do in a release.
+    #[inline]
+    pub fn needs_tls(&self) -> bool {
+        matches!(self.0.identity, Identity::None | Identity::Certificate(..))
     }
 
     pub fn has_certificate(&self) -> bool {

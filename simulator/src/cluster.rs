@@ -94,7 +94,7 @@ pub struct Cluster {
 
 /// The fabric's settings for a process that stores nothing.
 pub fn client_fabric(principal: Principal) -> cairn_fabric::Config {
-    cairn_fabric::Config { guard: Guard::simulated(principal), ..Default::default() }
+    cairn_fabric::Config::new(Guard::simulated(principal))
 }
 
 /// Signals a daemon to restart once metadata recovery has superseded the incarnation that it

@@ -207,7 +207,7 @@ impl Plan {
             masters: Settings::default(),
             blockserver: cairn_blockserver::Config::new(name(), address, name()),
             chunkserver: cairn_chunkserver::Config::new(name(), address, name()),
-            fabric: cairn_fabric::Config::default(),
+            fabric: cairn_fabric::Config::unchecked(),
             rdma: Some(RdmaConfig::new(address.ip(), 1)),
             keeps_fabrics: true,
             faults: Vec::new(),
@@ -278,7 +278,7 @@ fn disk(rng: &mut Rng, overcommit: bool) -> DiskConfig {
 
 /// In some seeds the limits are so low that senders are throttled and refused.
 fn fabric(rng: &mut Rng) -> cairn_fabric::Config {
-    let mut config = cairn_fabric::Config::default();
+    let mut config = cairn_fabric::Config::unchecked();
     if rng.u8(..4) == 0 {
         config.serving_requests_max = rng.usize(2..8);
         config.queued_bytes_max = pick(rng, &[64 << 10, 1 << 20]);

@@ -64,13 +64,13 @@ fn serve(node: &FabricNode, thread: u16) -> Fabric {
     fabric
 }
 
-/// A node's credential, from a temporary authority.
-fn guard() -> Result<Guard> {
+/// The default settings, with a node's credential from a temporary authority.
+fn base_config(protection: Protection) -> Result<Config> {
     let directory = tempfile::tempdir()?;
     let (spec, path) =
         (CredentialSpec::new(Principal::new(Role::Node, "bench")), directory.path().join("node"));
     Authority::create(directory.path(), "bench")?.issue(&spec, &path)?;
-    Ok(Guard::load(&path)?)
+    Ok(Config { protection, ..Config::new(Guard::load(&path)?) })
 }
 
 impl FabricBench {
@@ -81,12 +81,6 @@ impl FabricBench {
         (ip, calling, serving): (IpAddr, Config, Config),
         work: impl AsyncFnOnce(Caller) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let guard = guard()?;
-        let [calling, serving] = [calling, serving].map(|config| Config {
-            guard: guard.clone(),
-            protection: self.protection,
-            ..config
-        });
         let spin = if self.polls { Spin::For(TIMEOUT) } else { Spin::NEVER };
         let runtime = Runtime::start_with(&RuntimeConfig { spin, ..RuntimeConfig::new(2) })?;
         let cluster = ClusterId(random());
@@ -119,6 +113,7 @@ impl FabricBench {
     }
 
     pub fn measure(self, transport: Transport, nics: Option<[IpAddr; 2]>) -> Result<Measurement> {
+        let base = base_config(self.protection)?;
         let config = |side: usize| {
             let rdma = nics.map_or_else(Rdma::default, |nics| {
                 let memory_bytes = 64 << 20;
@@ -133,7 +128,7 @@ impl FabricBench {
                 bail!("cannot measure RDMA: {reason}");
             }
             let shared_memory = transport == Transport::SharedMemory;
-            Ok(Config { rdma, shared_memory, sharing: Sharing::Mesh, ..Config::default() })
+            Ok(Config { rdma, shared_memory, sharing: Sharing::Mesh, ..base.clone() })
         };
         let ends = (nics.map_or(LOOPBACK, |nics| nics[1]), config(0)?, config(1)?);
         self.run(transport, ends, async move |caller| {
@@ -154,7 +149,7 @@ impl FabricBench {
     /// and the reply's.
     pub fn hand_off_us(self) -> Result<f64> {
         let sharing = Sharing::Groups(NonZeroU16::MIN);
-        let config = Config { shared_memory: true, sharing, ..Config::default() };
+        let config = Config { shared_memory: true, sharing, ..base_config(self.protection)? };
         self.run(Transport::SharedMemory, (LOOPBACK, config.clone(), config), async move |caller| {
             let targets = [Endpoint { thread: 0, ..caller.to }, caller.to];
             let [direct, relayed] = caller.latencies(targets, &Buf::default(), self.time).await?;

@@ -8,7 +8,9 @@ use cairn_fabric::{Probing, RdmaConfig, Sharing};
 use super::{parse_name, section::Section};
 
 pub fn fabric(keys: Option<Section>) -> Result<cairn_fabric::Config> {
-    let mut config = cairn_fabric::Config { shared_memory: true, ..Default::default() };
+    // The daemon puts its own guard in, once it has loaded the credential.
+    let mut config = cairn_fabric::Config::new(cairn_security::Guard::without_credential());
+    config.shared_memory = true;
     let Some(mut keys) = keys else { return Ok(config) };
     keys.set("protection", &mut config.protection, |text| {
         text.parse().map_err(anyhow::Error::msg)

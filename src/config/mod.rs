@@ -157,7 +157,10 @@ impl Config {
         )?;
         let guard = Guard::load(path).context("cannot use the credential")?;
         let transport = GrpcTransport::new(self.masters.clone(), guard.clone(), control.clone());
-        let fabric = cairn_fabric::Config { guard, protection: self.protection, ..<_>::default() };
+        let fabric = cairn_fabric::Config {
+            protection: self.protection,
+            ..cairn_fabric::Config::new(guard)
+        };
         Ok((Masters::new(transport), fabric))
     }
 

@@ -135,7 +135,8 @@ pub fn gateway(mut keys: Section) -> Result<GatewayRole> {
     let socket_access = socket_access(&mut keys)?;
     let listen = keys.value("listen", parse_fixed_address)?;
     let plaintext = plaintext(&mut keys, listen)?;
-    let mut config = cairn_frontends::nbd::Config { plaintext, ..<_>::default() };
+    let mut config = cairn_frontends::nbd::Config::new(cairn_security::Guard::without_credential());
+    config.plaintext = plaintext;
     keys.count("connections_max", &mut config.connections_max, 1..=65_536)?;
     keys.duration("handshake_timeout", &mut config.handshake_timeout, 100)?;
     keys.duration("stall_timeout", &mut config.stall_timeout, 100)?;

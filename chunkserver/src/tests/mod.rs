@@ -89,7 +89,7 @@ impl Cluster {
         let sim = Sim::new(seed);
         let client = sim.host("client").start("client", 1);
         let fabric = client.block_on(async {
-            FabricNode::new(CLUSTER, client.handles(), Default::default()).fabric(0)
+            FabricNode::new(CLUSTER, client.handles(), cairn_fabric::Config::unchecked()).fabric(0)
         });
         let nodes = (0..count).map(|i| (sim.host(&format!("node-{i}")), FakeMasters::default()));
         let cluster = Self { nodes: nodes.collect(), client, fabric, sim };
@@ -114,7 +114,8 @@ impl Cluster {
             ..Config::new(host.name(), address, host.name())
         };
         let server = ChunkServer::new(config, Masters::new(masters.clone()), 2);
-        let fabrics = FabricNode::new(CLUSTER, process.handles(), Default::default());
+        let fabrics =
+            FabricNode::new(CLUSTER, process.handles(), cairn_fabric::Config::unchecked());
         for thread in 0..2 {
             let (server, fabrics) = (server.clone(), fabrics.clone());
             self.sim.block_on(process.spawn_on(thread.into(), async move {

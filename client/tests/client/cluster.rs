@@ -20,7 +20,11 @@ impl Cluster {
     /// Servers 0 and 1 work. Nothing listens at the address of server 2.
     fn start() -> Self {
         let node = |threads| {
-            FabricNode::new(ClusterId(1), &vec![Handle::current(); threads], Default::default())
+            FabricNode::new(
+                ClusterId(1),
+                &vec![Handle::current(); threads],
+                cairn_fabric::Config::unchecked(),
+            )
         };
         let mock = Mock::new();
         for server in 0..3 {

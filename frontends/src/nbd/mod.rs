@@ -64,10 +64,10 @@ pub struct Config {
     pub stall_timeout: Duration,
 }
 
-impl Default for Config {
-    fn default() -> Self {
+impl Config {
+    pub fn new(guard: Guard) -> Self {
         Self {
-            guard: Guard::default(),
+            guard,
             plaintext: PlaintextPolicy::Nobody,
             ignores_no_hole: false,
             connections_max: 512,

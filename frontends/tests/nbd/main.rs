@@ -17,6 +17,10 @@ use peer::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 
+fn config() -> Config {
+    Config::new(cairn_security::Guard::without_credential())
+}
+
 fn start(cluster: &Cluster, config: Config) -> SocketAddr {
     let config = Config { plaintext: PlaintextPolicy::Anybody, ..config };
     let gateway = Gateway::new(cluster.client("gateway"), config);
@@ -42,7 +46,7 @@ fn holder(cluster: &Cluster) -> String {
 #[test]
 fn every_command_works() {
     run(async |cluster| {
-        let mut peer = open(start(&cluster, Config::default())).await;
+        let mut peer = open(start(&cluster, config())).await;
         let data: Vec<u8> = std::iter::repeat_with(|| 1..=251).flatten().take(3 << 20).collect();
         cluster.mock.state().faults.push((Op::Write, Fault::LoseReply));
         assert_eq!(peer.write(7, &data).await, 0);
@@ -70,7 +74,7 @@ fn every_command_works() {
 #[test]
 fn an_old_client_gets_simple_replies() {
     run(async |cluster| {
-        let mut peer = Peer::connect(start(&cluster, Config::default())).await;
+        let mut peer = Peer::connect(start(&cluster, config())).await;
         peer.send_option(1, b"disk").await;
         assert_eq!(number(&peer.take(10).await[..8]), 64 * MIB);
         assert_eq!(peer.write(1, b"abc").await, 0);
@@ -83,7 +87,7 @@ fn an_old_client_gets_simple_replies() {
 #[test]
 fn replies_overtake_and_a_disconnect_finishes_what_is_in_flight() {
     run(async |cluster| {
-        let mut peer = open(start(&cluster, Config::default())).await;
+        let mut peer = open(start(&cluster, config())).await;
         cluster.mock.state().faults.extend([(Op::Write, Fault::Delay(SECOND))]);
         let slow = peer.begin_write(0, b"x").await;
         let fast = peer.begin_write(4096, b"y").await;
@@ -99,7 +103,7 @@ fn replies_overtake_and_a_disconnect_finishes_what_is_in_flight() {
 #[test]
 fn listing_and_info_attach_nothing_and_refusals_name_their_cause() {
     run(async |cluster| {
-        let address = start(&cluster, Config { connections_max: 1, ..Config::default() });
+        let address = start(&cluster, Config { connections_max: 1, ..config() });
         let client = cluster.client("other");
         client.create_snapshot(&cluster.fabrics[0], "disk", "s", None).await.unwrap();
         let mut peer = Peer::connect(address).await;
@@ -130,7 +134,7 @@ fn listing_and_info_attach_nothing_and_refusals_name_their_cause() {
 #[test]
 fn connections_share_an_attachment_and_follow_the_volume() {
     run(async |cluster| {
-        let address = start(&cluster, Config::default());
+        let address = start(&cluster, config());
         let mut first = open(address).await;
         assert_eq!(first.write(0, b"1").await, 0);
         cluster.mock.state().masters_away = true;
@@ -157,7 +161,7 @@ fn connections_share_an_attachment_and_follow_the_volume() {
 #[test]
 fn a_reconnect_is_never_overtaken_or_detached_by_its_predecessor() {
     run(async |cluster| {
-        let address = start(&cluster, Config::default());
+        let address = start(&cluster, config());
         for delay_ms in [0, 1, 2, 400] {
             let mut old = open(address).await;
             let delay = Fault::Delay(Duration::from_millis(delay_ms));
@@ -180,7 +184,7 @@ fn a_reconnect_is_never_overtaken_or_detached_by_its_predecessor() {
 #[test]
 fn bad_input_harms_only_its_own_connection() {
     run(async |cluster| {
-        let address = start(&cluster, Config::default());
+        let address = start(&cluster, config());
         let mut good = open(address).await;
         assert_eq!(good.write(64 * MIB - 1, &[1; 9000]).await, 28);
         assert_eq!(good.call(READ, 0, 0, u32::MAX).await.errno, 22);
@@ -212,7 +216,7 @@ fn bad_input_harms_only_its_own_connection() {
 #[test]
 fn stalled_clients_are_closed_only_when_they_block_others() {
     run(async |cluster| {
-        let address = start(&cluster, Config::default());
+        let address = start(&cluster, config());
         let (mut paused, mut good) = (open(address).await, open(address).await);
         paused.request(READ, 0, 0, 32 << 20).await;
         sleep(SECOND * 60).await;

@@ -6,6 +6,7 @@ mod pool;
 
 pub use arena::{pin_buffers, pinned_bytes_in_use, provide_buffers};
 pub use block::{Buf, BufMut};
+#[cfg(feature = "simulation")]
 pub(crate) use pool::PoisonGuard;
 pub use pool::limit_pools;
 use smallvec::SmallVec;

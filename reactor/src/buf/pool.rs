@@ -109,14 +109,17 @@ pub(super) fn poison() -> Option<u8> {
 
 /// While this guard lives, new buffers hold a fixed byte, so that what an earlier simulation left
 /// in the pool cannot affect the current one.
+#[cfg(feature = "simulation")]
 pub(crate) struct PoisonGuard(Option<u8>);
 
+#[cfg(feature = "simulation")]
 impl PoisonGuard {
     pub(crate) fn begin() -> Self {
         Self(POISON.replace(Some(0xA5)))
     }
 }
 
+#[cfg(feature = "simulation")]
 impl Drop for PoisonGuard {
     fn drop(&mut self) {
         POISON.set(self.0);

@@ -27,9 +27,7 @@ pub use self::engine::IoDriver;
 pub use self::spin::Spin;
 use self::spin::SpinPolicy;
 use crate::disk::{Geometry, OpenError};
-use crate::driver::{
-    Address, Descriptor, Driver, IN_USE_BACKOFF_MS, Outcome, Request, Safeguard, Token,
-};
+use crate::driver::{Address, Descriptor, Driver, IN_USE_BACKOFF_MS, Outcome, Request, Token};
 use crate::executor::{Core, Idle, Inbox};
 use crate::net::BindError;
 use crate::{Instant, StartError};
@@ -47,10 +45,6 @@ impl Driver for Linux {
 
     fn random(&self) -> u64 {
         fastrand::u64(..)
-    }
-
-    fn sabotaged(&self, _: Safeguard) -> bool {
-        false
     }
 
     fn submit(&self, token: Token, request: Request) {

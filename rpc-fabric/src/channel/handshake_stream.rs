@@ -17,7 +17,7 @@ use crate::{Config, tls};
 /// A TCP connection during its handshake.
 pub(crate) struct HandshakeStream {
     pub(crate) reader: Reader,
-    /// `None` in a process without a certificate.
+    /// `None` only in simulations and tests.
     session: Option<TlsSession>,
     is_caller: bool,
     plain: Vec<u8>,
@@ -39,7 +39,7 @@ impl HandshakeStream {
         is_caller: bool,
     ) -> Result<Self, ChannelError> {
         let mut session = None;
-        if guard.has_certificate() {
+        if guard.needs_tls() {
             if !is_caller {
                 // Allocate no TLS state until the peer has sent a whole record.
                 tls::await_record(&mut reader).await.map_err(tls_error)?;

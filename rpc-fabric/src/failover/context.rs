@@ -11,7 +11,7 @@ use super::Side;
 use super::control::{Decline, QpInfo};
 use super::fast_path::FastPath;
 use super::manager::TransportManager;
-use crate::rdma::{self, QpFactory, sim};
+use crate::rdma::{self, QpFactory};
 use crate::verbs::gid_to_ip;
 use crate::{FabricNode, Probing, Rdma};
 
@@ -39,7 +39,8 @@ pub(super) struct PortQp {
 
 enum Pair {
     Real(Box<rdma::LocalQp>),
-    Simulated(Box<sim::SimQp>),
+    #[cfg(feature = "simulation")]
+    Simulated(Box<rdma::sim::SimQp>),
 }
 
 /// Why a fast path cannot be set up: the policy forbids it, or an end declines.
@@ -66,6 +67,7 @@ impl PortQp {
     pub(super) fn qp_info(&self) -> QpInfo {
         match &self.pair {
             Pair::Real(qp) => qp.qp_info(),
+            #[cfg(feature = "simulation")]
             Pair::Simulated(qp) => qp.qp_info(),
         }
     }
@@ -83,6 +85,7 @@ impl PortQp {
         };
         let fast_path = match self.pair {
             Pair::Real(qp) => qp.connect(peer, side, manager.stream.keys()).await?,
+            #[cfg(feature = "simulation")]
             Pair::Simulated(qp) => qp.connect(peer, side, manager.stream.keys()),
         };
         Ok(ConnectedPath { fast_path, port: Some(self.port), path })
@@ -155,10 +158,14 @@ impl FastPathContext {
     pub(super) fn create_qp(&self, wanted: usize) -> Result<PortQp, FastPathError> {
         let mut errors = Vec::new();
         for port in (0..self.ports.len()).map(|nth| (wanted % 2 + nth) % self.ports.len()) {
-            let (rdma, factory) = &self.ports[port];
-            let pair = match (self.node.policy().disabled_reason(port), rdma.create_sim_qp()) {
+            #[cfg(feature = "simulation")]
+            let simulated = self.ports[port].0.create_sim_qp().map(|qp| Pair::Simulated(qp.into()));
+            #[cfg(not(feature = "simulation"))]
+            let simulated = None;
+            let (_, factory) = &self.ports[port];
+            let pair = match (self.node.policy().disabled_reason(port), simulated) {
                 (Some(reason), _) => Err(FastPathError::Disabled(reason)),
-                (None, Some(qp)) => Ok(Pair::Simulated(qp.into())),
+                (None, Some(pair)) => Ok(pair),
                 (None, None) => factory
                     .create_qp()
                     .map(|qp| Pair::Real(qp.into()))

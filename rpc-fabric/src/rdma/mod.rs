@@ -9,6 +9,7 @@ mod pinned;
 mod protected;
 mod pull;
 mod self_test;
+#[cfg(feature = "simulation")]
 pub(crate) mod sim;
 #[cfg(test)]
 mod tests;
@@ -29,7 +30,7 @@ pub(crate) use thread_nic::QpFactory;
 use crate::failover::control::Decline;
 use crate::metrics::METRICS;
 use crate::verbs::{Device, OpenError, Scatter, VerbsError};
-use crate::{Probing, RdmaConfig, SimRoce};
+use crate::{Probing, RdmaConfig};
 
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
 /// The sizes of the start-up self-test's appends, in units. They cover one READ, several READs and
@@ -53,7 +54,8 @@ struct Shared {
     /// Whether the operator would be surprised to find the node without RDMA.
     expected: bool,
     nic: Mutex<Result<Arc<Nic>, Decline>>,
-    sim: Option<SimRoce>,
+    #[cfg(feature = "simulation")]
+    sim: Option<sim::SimRoce>,
     second: Option<Rdma>,
 }
 
@@ -192,7 +194,8 @@ fn second_of(config: &RdmaConfig) -> Option<RdmaConfig> {
 
 impl Rdma {
     /// Ports on a simulated network.
-    pub fn simulated(config: &RdmaConfig, network: &SimRoce) -> Self {
+    #[cfg(feature = "simulation")]
+    pub fn simulated(config: &RdmaConfig, network: &sim::SimRoce) -> Self {
         Self(Some(Arc::new(Shared {
             config: config.clone(),
             expected: true,
@@ -216,7 +219,14 @@ impl Rdma {
         let is_transient = matches!(nic, Err(Decline { transient: true, .. }));
         let second = second_of(config).map(|config| Self::open(&config));
         let (config, nic) = (config.clone(), Mutex::new(nic));
-        let shared = Arc::new(Shared { config, expected, nic, sim: None, second });
+        let shared = Arc::new(Shared {
+            config,
+            expected,
+            nic,
+            #[cfg(feature = "simulation")]
+            sim: None,
+            second,
+        });
         if is_transient {
             let weak = Arc::downgrade(&shared);
             let thread = std::thread::Builder::new().name("rdma-open".into());
@@ -244,6 +254,7 @@ impl Rdma {
         [self.clone()].into_iter().chain(self.0.as_ref().and_then(|shared| shared.second.clone()))
     }
 
+    #[cfg(feature = "simulation")]
     pub(crate) fn create_sim_qp(&self) -> Option<sim::SimQp> {
         let shared = self.0.as_ref()?;
         Some(shared.sim.as_ref()?.create_qp(&shared.config))

@@ -9,6 +9,7 @@ use cairn_protocol::{ClusterId, Level, Levels, crc32c};
 use cairn_reactor::Buf;
 use cairn_reactor::net::{Reader, Stream};
 use cairn_reactor::sim::Sim;
+use cairn_security::Guard;
 use zerocopy::IntoBytes;
 
 use crate::peer::*;
@@ -57,7 +58,7 @@ fn other_clusters_versions_and_protocols_are_refused() {
             assert_eq!(answered, status);
             assert!(is_closed(&mut reader).await);
         }
-        let foreign = ping(&client(ClusterId(2), Config::default()), server.thread(0)).await;
+        let foreign = ping(&client(ClusterId(2), Config::unchecked()), server.thread(0)).await;
         assert_eq!(foreign.unwrap_err(), CallError::Unreachable);
 
         let mut reader = Reader::new(&Stream::connect_tcp(server.address).await.unwrap());
@@ -71,7 +72,7 @@ fn other_clusters_versions_and_protocols_are_refused() {
 fn either_end_drops_an_older_peer_once_the_level_is_raised() {
     let first = Levels { min: Level::FIRST, max: Level::FIRST };
     for server_is_old in [false, true] {
-        let (old, new) = (Config { levels: first, ..Config::default() }, Config::default());
+        let (old, new) = (Config { levels: first, ..Config::unchecked() }, Config::unchecked());
         let level = new.cluster_level.clone();
         let [serving, calling] = if server_is_old { [old, new] } else { [new, old] };
         let sim = Sim::new(1);
@@ -133,4 +134,19 @@ fn a_later_release_may_send_unknown_requests_and_longer_heads() {
         reply[18..20].fill(0);
         assert_eq!(reply[4..], frame(2, 0, 2, &[], 0)[4..]);
     });
+}
+
+#[test]
+fn a_process_without_a_credential_neither_calls_nor_serves() {
+    let configs = [Config::new(Guard::without_credential()), Config::unchecked()];
+    for (calling, serving) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        let sim = Sim::new(1);
+        let (server, _process) = Server::simulated(&sim.host("server"), configs[serving].clone());
+        let result = sim.block_on(async {
+            ping(&client(CLUSTER, configs[calling].clone()), server.thread(0)).await.map(drop)
+        });
+        let expected =
+            if (calling, serving) == (1, 1) { Ok(()) } else { Err(CallError::Unreachable) };
+        assert_eq!(result, expected, "{calling} calls {serving}");
+    }
 }

@@ -154,7 +154,7 @@ fn a_local_call_neither_copies_its_body_nor_reenters() {
 #[test]
 fn a_killed_process_drops_its_handlers() {
     let sim = Sim::new(1);
-    let (server, process) = Server::simulated(&sim.host("server"), Config::default());
+    let (server, process) = Server::simulated(&sim.host("server"), Config::unchecked());
     sim.block_on(async {
         let fabric = plain_client();
         let _held = fabric.call(server.thread(0), &Unfreeze::default(), BufList::new(), TIMEOUT);

@@ -50,7 +50,7 @@ fn on_roce(ports: u8, test: impl AsyncFnOnce(&Rig)) {
             rdma,
             guard: simulated_guard(),
             sharing: Sharing::Mesh,
-            ..Config::default()
+            ..Config::unchecked()
         }
     };
     let (server, process) = Server::simulated(&sim.host("server"), config(1));
@@ -119,7 +119,7 @@ impl Rig {
     }
 
     async fn links(&self) -> Vec<LinkReport> {
-        let mut links = client(CLUSTER, Config { guard: simulated_guard(), ..Config::default() })
+        let mut links = client(CLUSTER, Config::new(simulated_guard()))
             .list_links(self.server.address, TIMEOUT)
             .await
             .unwrap();

@@ -15,7 +15,7 @@ const SECOND: Duration = Duration::from_secs(1);
 fn a_death_fails_calls_at_once_and_a_restart_is_found() {
     let sim = Sim::new(1);
     let host = sim.host("server");
-    let (server, process) = Server::simulated(&host, Config::default());
+    let (server, process) = Server::simulated(&host, Config::unchecked());
     let to = server.thread(1);
     let fabric = sim.block_on(async {
         let fabric = plain_client();
@@ -32,7 +32,7 @@ fn a_death_fails_calls_at_once_and_a_restart_is_found() {
         sleep(SECOND * 100).await;
         fabric
     });
-    Server::simulated(&host, Config::default());
+    Server::simulated(&host, Config::unchecked());
     sim.block_on(async { ping(&fabric, to).await.unwrap() });
 }
 
@@ -51,7 +51,7 @@ fn a_real_peer_s_death_fails_its_calls() {
 #[test]
 fn each_call_times_out_at_its_own_deadline() {
     let sim = Sim::new(1);
-    let (server, _process) = Server::simulated(&sim.host("server"), Config::default());
+    let (server, _process) = Server::simulated(&sim.host("server"), Config::unchecked());
     sim.block_on(async {
         let (fabric, start) = (plain_client(), now());
         let call = |ms| {
@@ -68,7 +68,7 @@ fn each_call_times_out_at_its_own_deadline() {
 #[test]
 fn a_silent_link_is_torn_down_but_not_one_whose_handler_is_slow() {
     let sim = Sim::new(1);
-    let (server, process) = Server::simulated(&sim.host("server"), Config::default());
+    let (server, process) = Server::simulated(&sim.host("server"), Config::unchecked());
     sim.block_on(async {
         let (fabric, to) = (plain_client(), server.thread(0));
         let unfreeze = |timeout| fabric.call(to, &Unfreeze::default(), BufList::new(), timeout);
@@ -94,9 +94,9 @@ fn a_peer_whose_packets_vanish_is_found_cut_off_whatever_the_connect_timeout() {
     for connect_timeout in [SECOND / 10, SECOND * 2, SECOND * 10] {
         let sim = Sim::new(1);
         let host = sim.host("server");
-        let (server, _process) = Server::simulated(&host, Config::default());
+        let (server, _process) = Server::simulated(&host, Config::unchecked());
         sim.block_on(async {
-            let fabric = client(CLUSTER, Config { connect_timeout, ..Config::default() });
+            let fabric = client(CLUSTER, Config { connect_timeout, ..Config::unchecked() });
             let (to, start) = (server.thread(0), now());
             host.power_cut();
             while !fabric.is_cut_off(to) {
@@ -114,7 +114,7 @@ fn a_peer_whose_packets_vanish_is_found_cut_off_whatever_the_connect_timeout() {
 fn a_frozen_peer_is_silent_and_only_a_partition_cuts_it_off() {
     let sim = Sim::new(1);
     let (host, own) = (sim.host("server"), sim.host("supervisor"));
-    let (server, process) = Server::simulated(&host, Config::default());
+    let (server, process) = Server::simulated(&host, Config::unchecked());
     sim.block_on(async {
         let (fabric, to) = (plain_client(), server.thread(0));
         let held = fabric.call(to, &Unfreeze::default(), BufList::new(), TIMEOUT);
@@ -146,7 +146,7 @@ fn a_frozen_peer_is_silent_and_only_a_partition_cuts_it_off() {
 fn one_call_is_enough_to_find_that_a_peer_keeps_refusing() {
     let sim = Sim::new(1);
     let (host, own) = (sim.host("server"), sim.host("supervisor"));
-    let (server, _process) = Server::simulated(&host, Config::default());
+    let (server, _process) = Server::simulated(&host, Config::unchecked());
     sim.block_on(async {
         let (fabric, to) = (plain_client(), server.thread(0));
         sim.reject(&own, &host);
@@ -163,7 +163,7 @@ fn a_flipped_bit_never_reaches_a_handler() {
     for seed in 0..50 {
         let sim = Sim::new(seed);
         let host = sim.host("server");
-        let (server, _process) = Server::simulated(&host, Config::default());
+        let (server, _process) = Server::simulated(&host, Config::unchecked());
         sim.block_on(async {
             let (fabric, to) = (plain_client(), server.thread(0));
             ping(&fabric, to).await.unwrap();

@@ -22,9 +22,9 @@ fn busy() -> CallError {
 #[test]
 fn the_queue_to_a_frozen_peer_is_capped_and_emptied_of_dead_calls() {
     let sim = Sim::new(1);
-    let (server, process) = Server::simulated(&sim.host("server"), Config::default());
+    let (server, process) = Server::simulated(&sim.host("server"), Config::unchecked());
     sim.block_on(async {
-        let fabric = client(CLUSTER, Config { queued_bytes_max: 32 << 20, ..Config::default() });
+        let fabric = client(CLUSTER, Config { queued_bytes_max: 32 << 20, ..Config::unchecked() });
         let (to, body) = (server.thread(0), BufMut::zeroed(1 << 20).freeze());
         ping(&fabric, to).await.unwrap();
         process.pause();
@@ -46,7 +46,7 @@ fn the_queue_to_a_frozen_peer_is_capped_and_emptied_of_dead_calls() {
 fn held_requests_are_capped_without_blocking_the_connection_for_good() {
     let sim = Sim::new(1);
     let config =
-        Config { serving_requests_max: 10, serving_bytes_max: 3 << 20, ..Config::default() };
+        Config { serving_requests_max: 10, serving_bytes_max: 3 << 20, ..Config::unchecked() };
     let (server, _process) = Server::simulated(&sim.host("server"), config);
     sim.block_on(async {
         let (fabric, other, to) = (plain_client(), plain_client(), server.thread(0));
@@ -70,11 +70,11 @@ fn held_requests_are_capped_without_blocking_the_connection_for_good() {
 #[test]
 fn a_full_thread_does_not_get_a_shared_link_s_other_requests_refused() {
     let sim = Sim::new(1);
-    let config = Config { serving_requests_max: 10, ..Config::default() };
+    let config = Config { serving_requests_max: 10, ..Config::unchecked() };
     let (server, _process) = Server::simulated(&sim.host("server"), config);
     sim.block_on(async {
         let sharing = Sharing::Groups(NonZeroU16::MIN);
-        let fabric = client(CLUSTER, Config { sharing, ..Config::default() });
+        let fabric = client(CLUSTER, Config { sharing, ..Config::unchecked() });
         let hold = |_| fabric.call(server.thread(1), &Unfreeze::default(), BufList::new(), TIMEOUT);
         let mut held: Vec<_> = (0..11).map(hold).collect();
         assert_eq!(held.pop().unwrap().await.unwrap_err(), busy());
@@ -85,7 +85,7 @@ fn a_full_thread_does_not_get_a_shared_link_s_other_requests_refused() {
 #[test]
 fn a_peer_that_reads_no_replies_is_not_read_either_and_then_dropped() {
     let sim = Sim::new(1);
-    let (server, _process) = Server::simulated(&sim.host("server"), Config::default());
+    let (server, _process) = Server::simulated(&sim.host("server"), Config::unchecked());
     sim.block_on(async {
         let (reader, _) = greet(server.address, CLUSTER, 1).await;
         let mut append = BufList::from(request(2, &[0; size_of::<Append>()], 1 << 20));
@@ -102,7 +102,7 @@ fn a_peer_that_reads_no_replies_is_not_read_either_and_then_dropped() {
 #[test]
 fn silent_and_surplus_connections_are_turned_away() {
     let sim = Sim::new(1);
-    let config = Config { connections_max: 2, handshakes_max: 8, ..Config::default() };
+    let config = Config { connections_max: 2, handshakes_max: 8, ..Config::unchecked() };
     let (server, _process) = Server::simulated(&sim.host("server"), config);
     sim.block_on(async {
         let mut silent = Vec::new();

@@ -57,7 +57,7 @@ impl Medium {
             shared_memory: self.0 == Transport::SharedMemory,
             connect_timeout: WAIT_MAX,
             silence_timeout: WAIT_MAX,
-            ..Config::default()
+            ..Config::unchecked()
         }
     }
 

@@ -50,7 +50,7 @@ impl Server {
     }
 
     pub fn real() -> (Self, Runtime) {
-        Self::real_at(loopback(), Config::default())
+        Self::real_at(loopback(), Config::unchecked())
     }
 
     pub fn real_at(at: SocketAddr, config: Config) -> (Self, Runtime) {
@@ -104,7 +104,7 @@ pub fn client(cluster: ClusterId, config: Config) -> Fabric {
 }
 
 pub fn plain_client() -> Fabric {
-    client(CLUSTER, Config::default())
+    client(CLUSTER, Config::unchecked())
 }
 
 pub fn append(
@@ -124,7 +124,7 @@ pub fn ping(fabric: &Fabric, to: Endpoint) -> Call<Append> {
 /// Runs `test` against a server in another process, simulated and then real.
 pub fn over_tcp(test: impl AsyncFn(&Server)) {
     let sim = Sim::new(1);
-    let (server, _process) = Server::simulated(&sim.host("server"), Config::default());
+    let (server, _process) = Server::simulated(&sim.host("server"), Config::unchecked());
     sim.block_on(test(&server));
     drop(sim);
     let (server, _runtime) = Server::real();
@@ -134,7 +134,7 @@ pub fn over_tcp(test: impl AsyncFn(&Server)) {
 /// Runs `test` on thread 0 of the server's own process, simulated and then real.
 pub fn within_a_process(test: impl AsyncFn(&Server, &Fabric)) {
     let run = async |threads, at| {
-        let (server, fabric) = Server::start(threads, at, Config::default()).await;
+        let (server, fabric) = Server::start(threads, at, Config::unchecked()).await;
         assert!(fabric.is_local(server.thread(1)));
         test(&server, &fabric).await;
     };
@@ -158,8 +158,8 @@ pub fn on_every_channel(test: impl AsyncFn(&Server, &Fabric, Endpoint)) {
     };
     for sharing in [Sharing::Mesh, Sharing::Groups(NonZeroU16::MIN)] {
         let sim = Sim::new(1);
-        let (server, _process) = Server::simulated(&sim.host("server"), Config::default());
-        let config = Config { sharing, ..Config::default() };
+        let (server, _process) = Server::simulated(&sim.host("server"), Config::unchecked());
+        let config = Config { sharing, ..Config::unchecked() };
         sim.block_on(async { both(&server, &client(CLUSTER, config)).await });
         drop(sim);
         for medium in Medium::all() {

@@ -63,7 +63,7 @@ async fn await_reason(fabric: &Fabric, to: Endpoint, words: &str) {
 fn other_podsets_and_clients_stay_on_tcp() {
     let (server, _runtime) = Medium(Transport::Rdma).server();
     let elsewhere = with(&RdmaConfig { podset: "far".into(), ..nic(0) }, 0);
-    let guest = Config { name: "gateway".into(), ..Config::default() };
+    let guest = Config { name: "gateway".into(), ..Config::unchecked() };
     for (config, words) in [(elsewhere, "podsets, far and default"), (guest, "storage nodes")] {
         block_on(async {
             let (fabric, to) = (client(CLUSTER, config), server.thread(1));

@@ -132,7 +132,8 @@ impl Peer {
     ) -> Self {
         let master = vec![listen(cluster, "master-1", Some("master")).to_string()];
         let transport = GrpcTransport::new(master, guard.clone(), control.handle().clone());
-        let config = cairn_fabric::Config { guard, connect_timeout: TIMEOUT, ..<_>::default() };
+        let config =
+            cairn_fabric::Config { connect_timeout: TIMEOUT, ..cairn_fabric::Config::new(guard) };
         let fabric = FabricNode::new(id, &[Handle::current()], config).fabric(0);
         Self { masters: Masters::new(transport), fabric }
     }
@@ -202,7 +203,7 @@ fn the_fabric_serves_only_what_a_capability_allows() {
         let (harmless, harmful) = (change(models[0].bytes[0]), change(!models[0].bytes[0]));
 
         // No credential, and another cluster's.
-        for guard in [Guard::default(), load("other/credentials/admin")] {
+        for guard in [Guard::unchecked(), load("other/credentials/admin")] {
             assert_eq!(peer(guard).ask(to, &read, &[]).await, None);
         }
 

@@ -18,6 +18,7 @@ use std::{
 
 use cairn_netlink::{Family, require};
 use cairn_reactor::net::Listener;
+use cairn_security::Guard;
 
 use super::{
     Config, Gateway,
@@ -124,7 +125,7 @@ impl Driver {
         if found.is_some() && !volume.is_read_only() {
             runtime.run(async move |fabric| volume.reattach(&fabric).await)?;
         }
-        let config = Config { ignores_no_hole: true, ..Config::default() };
+        let config = Config { ignores_no_hole: true, ..Config::new(Guard::without_credential()) };
         let gateway = Gateway::new(runtime.client.clone(), config);
         let (serving, socket) = (gateway.clone(), claim.path_stem.with_extension("sock"));
         let listening = runtime.run(async move |fabric| {
