@@ -1,8 +1,12 @@
 //! A ChunkServer's settings.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use cairn_protocol::wire::BODY_MAX_BYTES;
+use cairn_ussfs::Options;
 
 /// The settings of one node's ChunkServer.
 #[derive(Clone, Debug)]
@@ -57,11 +61,28 @@ impl Config {
             repair_busy_bytes_per_second: None,
             repair_idle_bytes_per_second: 400 << 20,
             scrub_interval: Duration::from_secs(7 * 24 * 3600),
-            extent_bytes: cairn_ussfs::Options::default().extent_bytes,
+            extent_bytes: Options::default().extent_bytes,
             sparse: None,
             discard: true,
             queue_bytes: 64 << 20,
             device_queue_bytes: 1 << 20,
         }
+    }
+
+    /// `queue_bytes`, but enough for the largest request.
+    pub(crate) fn budget_bytes(&self) -> usize {
+        self.queue_bytes.max(BODY_MAX_BYTES)
+    }
+
+    pub(crate) fn mount_options(&self, path: &Path) -> Options {
+        let (sparse, is_device) = match self.sparse {
+            Some(sparse) => (sparse, !sparse),
+            None => match path.metadata() {
+                Ok(file) if file.is_file() => (file.blocks() * 512 < file.len(), false),
+                _ => (false, true),
+            },
+        };
+        let discard = is_device && self.discard;
+        Options { extent_bytes: self.extent_bytes, sparse, discard, format_blank: true }
     }
 }

@@ -3,15 +3,15 @@
 
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::Arc;
 
 use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, Masters};
 use cairn_protocol::{ClusterId, pb};
 use cairn_reactor::sleep;
 use cairn_ussfs::{MountError, MountFailure, OfflineDisk, Options, Ussfs};
 
-use crate::server::Node;
-use crate::{Error, archive};
+use crate::Error;
+use crate::archive::ArchiveSync;
+use crate::node::Node;
 
 /// The other cluster, if that is why a disk was not mounted.
 pub(crate) fn cluster_of(error: &MountError) -> Option<ClusterId> {
@@ -37,21 +37,21 @@ async fn hello(masters: &Masters) -> pb::HelloReply {
 }
 
 /// Asks as a new node and as a member, since the masters that this process joined may be lost too.
-async fn are_masters_blank(node: &Node) -> bool {
-    hello(&node.masters.unjoined()).await.blank || hello(&node.masters).await.blank
+async fn are_masters_blank(masters: &Masters) -> bool {
+    hello(&masters.unjoined()).await.blank || hello(masters).await.blank
 }
 
 /// Mounts a disk. A disk that joined blank masters before their metadata recovery holds nothing,
 /// and is formatted again.
 pub(crate) async fn mount(
-    node: &Node,
+    masters: &Masters,
     path: &Path,
     cluster: ClusterId,
     options: Options,
 ) -> Result<Ussfs, MountError> {
     let result = Ussfs::mount(path, cluster, options).await;
     let Some(found) = result.as_ref().err().and_then(cluster_of) else { return result };
-    if !hello(&node.masters.unjoined()).await.superseded.contains(&found.0) {
+    if !hello(&masters.unjoined()).await.superseded.contains(&found.0) {
         return result;
     }
     tracing::info!(
@@ -65,12 +65,12 @@ pub(crate) async fn mount(
 /// Offers a disk's archive for as long as the masters are blank, and then fails with `refusal`.
 /// Nothing is written to the disk until the operator has started metadata recovery from it.
 pub(crate) async fn offer_archive(
-    node: &Arc<Node>,
+    node: &Node,
     path: &Path,
-    options: Options,
     refusal: MountError,
 ) -> Result<Infallible, Error> {
-    let contents = match are_masters_blank(node).await {
+    let (masters, options) = (&node.masters, node.config.mount_options(path));
+    let contents = match are_masters_blank(masters).await {
         true => OfflineDisk::open_when_free(path).await?.read().await.ok().flatten(),
         false => return Err(refusal.into()),
     };
@@ -90,20 +90,20 @@ pub(crate) async fn offer_archive(
         "the masters are blank, and a disk belongs to another cluster; if they have lost their \
          directories, run `cairn metadata recover`"
     );
-    let mut sync = archive::ArchiveSync::load(node, contents.fs(), path, cluster).await?;
-    if sync_archive(node, &mut sync, contents.fs(), false).await {
+    let mut sync = ArchiveSync::load(node, contents.fs(), path, cluster).await?;
+    if sync_archive(masters, &mut sync, contents.fs(), false).await {
         drop(contents);
         let fs = Ussfs::mount(path, cluster, options).await?;
-        let mut sync = archive::ArchiveSync::load(node, &fs, path, cluster).await?;
-        sync_archive(node, &mut sync, &fs, true).await;
+        let mut sync = ArchiveSync::load(node, &fs, path, cluster).await?;
+        sync_archive(masters, &mut sync, &fs, true).await;
     }
     Err(refusal.into())
 }
 
 /// Returns false once the masters are no longer blank, or true if it must write but may not.
 async fn sync_archive(
-    node: &Node,
-    sync: &mut archive::ArchiveSync,
+    masters: &Masters,
+    sync: &mut ArchiveSync,
     fs: &Ussfs,
     may_write: bool,
 ) -> bool {
@@ -111,7 +111,7 @@ async fn sync_archive(
         match sync.send_report(fs).await {
             Ok(directives) if !directives.store.is_empty() && !may_write => return true,
             Ok(directives) if !directives.idle => sync.apply(fs, directives).await,
-            _ if are_masters_blank(node).await => sleep(HEARTBEAT_INTERVAL).await,
+            _ if are_masters_blank(masters).await => sleep(HEARTBEAT_INTERVAL).await,
             _ => return false,
         }
     }

@@ -1,7 +1,7 @@
 //! The task that sends heartbeats to the masters, and dispatches their directives.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use cairn_fabric::Fabric;
@@ -10,7 +10,7 @@ use cairn_protocol::{ChunkId, DiskId, VERSION, pb};
 use cairn_reactor::{Instant, next_tick, now, random, sleep, sleep_until};
 
 use crate::metrics;
-use crate::server::Node;
+use crate::node::Node;
 
 const REVISION_POLL: Duration = Duration::from_millis(5);
 const MOUNT_POLL: Duration = Duration::from_millis(20);
@@ -24,7 +24,7 @@ const FIRST_REPORTS_MAX: usize = 256;
 pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     metrics::register();
     // The masters take a disk that a heartbeat omits to be gone.
-    while node.heartbeat.workers_up() < node.threads {
+    while node.workers_up.load(Acquire) < node.threads {
         sleep(MOUNT_POLL).await;
     }
     let limit = now() + FIRST_DISK_WAIT;

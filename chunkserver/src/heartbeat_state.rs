@@ -10,7 +10,6 @@ use cairn_protocol::{ChunkId, DiskId, INCARNATION_SHIFT};
 use cairn_reactor::remote;
 use cairn_ussfs::{ChunkInfo, ChunkState, DiskStatus, Ussfs};
 
-use crate::admission::{DiskCommand, DiskInbox};
 use crate::metrics;
 use crate::slots::SlotId;
 
@@ -21,6 +20,23 @@ const BATCHES_MAX: usize = 8;
 pub(crate) struct DiskDirectives {
     pub tasks: Vec<pb::ReplicaTask>,
     pub scrub_generation: u64,
+}
+
+/// What the heartbeat task tells a disk's worker to do with the disk.
+pub(crate) enum DiskCommand {
+    SetRevision(u64),
+    Serve,
+    StopServing,
+    /// The operator has removed the disk from the cluster.
+    Remove,
+}
+
+/// A disk's receiving ends of the channels from the heartbeat task.
+pub(crate) struct DiskInbox {
+    pub commands: remote::Receiver<DiskCommand>,
+    pub directives: remote::Receiver<DiskDirectives>,
+    /// Signals that the disk should report its archive to the masters.
+    pub archive_wakeups: remote::Receiver<()>,
 }
 
 struct DiskEntry {
@@ -59,7 +75,6 @@ type ReplicaKey = (DiskId, ChunkId);
 
 #[derive(Default)]
 struct Inner {
-    workers_up: usize,
     /// A heartbeat has been made, so any of the disks may be serving.
     has_reported: bool,
     /// A disk has been mounted since the last inventory began.
@@ -200,14 +215,6 @@ impl HeartbeatState {
         for entry in self.lock().disks.values() {
             entry.archive_wakeups.try_send(()).ok();
         }
-    }
-
-    pub fn worker_is_up(&self) {
-        self.lock().workers_up += 1;
-    }
-
-    pub fn workers_up(&self) -> usize {
-        self.lock().workers_up
     }
 
     /// Records a replica's state for the next heartbeat. A replica that does not exist yet is

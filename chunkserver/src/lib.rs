@@ -6,20 +6,28 @@
 //! long a chunk is.
 //!
 //! Each disk belongs to one worker. Workers share only the list of disks, the heartbeat state and
-//! the rate limits of repair and scrub.
+//! the rate limits of repair and scrub. A serving disk has these parts, and each uses only those of
+//! the later lines:
+//!
+//! - `DiskService` answers requests, and `TaskRunner` runs the masters' tasks.
+//! - `Appender`, `Repairer` and `Scrubber` write, repair and verify replicas.
+//! - `ChunkStore` has the USSFS, the scheduler and the chunks' locks.
 
-mod admission;
 mod appends;
 mod archive;
 mod config;
+mod dispatch;
+mod error;
 mod foreign;
 mod heartbeat;
 mod heartbeat_state;
 mod metrics;
+mod node;
 mod offline;
 mod rate_limit;
-mod rebuild;
+mod refusals;
 mod repair;
+mod repair_queue;
 mod replica_tasks;
 mod requests;
 mod schedule;
@@ -31,7 +39,9 @@ mod store;
 mod tests;
 mod throttle;
 mod verify;
+mod worker;
 
 pub use config::Config;
+pub use error::Error;
 pub use offline::count_bad_blocks;
-pub use server::{ChunkServer, Error};
+pub use server::ChunkServer;

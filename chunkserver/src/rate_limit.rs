@@ -10,26 +10,12 @@ use cairn_protocol::wire::{Class, REPAIR_RATE_STEP_BYTES, RepairFetched};
 use cairn_reactor::{Instant, now, sleep_until};
 
 use crate::Config;
-use crate::throttle::RepairThrottle;
+use crate::throttle::{RateLimiter, RepairThrottle};
 
 /// How long after foreground I/O the node counts as busy.
 const BUSY_WINDOW: Duration = Duration::from_secs(2);
 /// Checking a local byte is charged this many times less than copying one between nodes.
 const CHECK_DISCOUNT: u32 = 4;
-
-/// Spaces transfers out at a rate. It allows no burst after idle time.
-#[derive(Default)]
-pub(crate) struct RateLimiter(Option<Instant>);
-
-impl RateLimiter {
-    pub fn reserve(&mut self, bytes: u32, bytes_per_second: u64) -> Instant {
-        let at = now();
-        let start = self.0.map_or(at, |start| start.max(at));
-        let cost = Duration::from_nanos(u64::from(bytes) * 1_000_000_000 / bytes_per_second);
-        self.0 = Some(start + cost);
-        start
-    }
-}
 
 /// The rate limits that all of a node's workers share.
 pub(crate) struct RateLimits {

@@ -32,7 +32,7 @@ const CHEAP_SCORE_STEP: u32 = 8;
 const CHEAP_SCORE_MAX: u32 = 64;
 
 /// Reads and writes are scheduled separately.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Direction {
     Read,
     Write,
@@ -109,7 +109,7 @@ impl DirectionState {
 /// One disk's I/O scheduler.
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    pub throttle: RepairThrottle,
+    throttle: RepairThrottle,
     device_queue_bytes: u64,
     states: [RefCell<DirectionState>; 2],
     cheap_score: Cell<u32>,
@@ -131,6 +131,10 @@ impl Scheduler {
     pub fn new(device_queue_bytes: u64, repair_max_bytes_per_second: u64) -> Rc<Self> {
         let throttle = RepairThrottle::new(repair_max_bytes_per_second);
         Rc::new(Self { throttle, device_queue_bytes, ..Self::default() })
+    }
+
+    pub fn throttle(&self) -> &RepairThrottle {
+        &self.throttle
     }
 
     pub fn waiting(&self, direction: Direction) -> u32 {
@@ -232,7 +236,7 @@ impl Scheduler {
 impl Drop for IoPermit {
     fn drop(&mut self) {
         if let Some(began) = self.began {
-            self.scheduler.throttle.end_request(self.direction, began);
+            self.scheduler.throttle.end_request(self.direction == Direction::Write, began);
         }
         let mut state = self.scheduler.state(self.direction);
         state.in_flight -= 1;

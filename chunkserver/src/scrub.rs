@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_protocol::ChunkId;
@@ -12,8 +13,8 @@ use cairn_reactor::{Task, now, sleep, spawn};
 use cairn_ussfs::{ChunkInfo, ChunkState, Error};
 use futures_util::FutureExt;
 
+use crate::heartbeat_state::HeartbeatState;
 use crate::metrics;
-use crate::schedule::Direction;
 use crate::store::ChunkStore;
 use crate::verify::{UnitScan, WINDOW_BYTES};
 
@@ -25,17 +26,33 @@ const FIRST_CHECK_DELAY: Duration = Duration::from_secs(10);
 /// How often the background scrub's rate is adjusted to the number of chunks.
 const RATE_UPDATE_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The scrubs and single checks that a disk has been asked for.
-#[derive(Default)]
-pub(crate) struct ScrubQueue {
+/// Verifies one disk's replicas, and reports the damaged ones.
+pub(crate) struct Scrubber {
+    store: Rc<ChunkStore>,
+    heartbeat: Arc<HeartbeatState>,
     generation: Cell<u64>,
     requested: Notify,
     to_check: RefCell<BTreeSet<ChunkId>>,
     check_requested: Notify,
 }
 
-impl ScrubQueue {
-    pub fn request(&self, generation: u64) {
+impl Scrubber {
+    pub fn new(store: &Rc<ChunkStore>, heartbeat: &Arc<HeartbeatState>) -> Rc<Self> {
+        let (store, heartbeat) = (store.clone(), heartbeat.clone());
+        let (generation, requested, to_check, check_requested) = Default::default();
+        Rc::new(Self { store, heartbeat, generation, requested, to_check, check_requested })
+    }
+
+    /// Each task ends when the disk is retired. A zero `interval` means no background scrub.
+    pub fn start(self: &Rc<Self>, interval: Duration, tasks: &mut Vec<Task<()>>) {
+        tasks.push(spawn(self.clone().run_checks().map(drop)).abort_on_drop());
+        tasks.push(spawn(self.clone().scrub_on_request().map(drop)).abort_on_drop());
+        if !interval.is_zero() {
+            tasks.push(spawn(self.clone().scrub_in_background(interval).map(drop)).abort_on_drop());
+        }
+    }
+
+    pub fn request_scrub(&self, generation: u64) {
         if generation > self.generation.get() {
             self.generation.set(generation);
             self.requested.notify_one();
@@ -48,125 +65,100 @@ impl ScrubQueue {
             self.check_requested.notify_one();
         }
     }
-}
 
-/// Each task ends when the disk is retired.
-pub(crate) fn start(store: &Rc<ChunkStore>) -> Vec<Task<()>> {
-    let mut tasks = vec![
-        spawn(run_checks(store.clone()).map(drop)).abort_on_drop(),
-        spawn(scrub_on_request(store.clone()).map(drop)).abort_on_drop(),
-    ];
-    if !store.node.config.scrub_interval.is_zero() {
-        tasks.push(spawn(scrub_in_background(store.clone()).map(drop)).abort_on_drop());
-    }
-    tasks
-}
-
-async fn run_checks(store: Rc<ChunkStore>) -> Result<(), Error> {
-    loop {
-        let next = store.scrubs.to_check.borrow_mut().pop_first();
-        match next {
-            None => store.scrubs.check_requested.notified().await,
-            Some(chunk) if !check(&store, chunk).await? => sleep(FALSE_ALARM_PAUSE).await,
-            Some(_) => {}
+    async fn run_checks(self: Rc<Self>) -> Result<(), Error> {
+        loop {
+            let next = self.to_check.borrow_mut().pop_first();
+            match next {
+                None => self.check_requested.notified().await,
+                Some(chunk) if !self.check(chunk).await? => sleep(FALSE_ALARM_PAUSE).await,
+                Some(_) => {}
+            }
         }
     }
-}
 
-async fn scrub_on_request(store: Rc<ChunkStore>) -> Result<(), Error> {
-    loop {
-        store.scrubs.requested.notified().await;
-        let generation = store.scrubs.generation.get();
-        let mut cursor = ChunkId::NONE;
-        while let Some(chunk) = store.fs.chunk_before(cursor) {
-            check(&store, chunk).await?;
-            cursor = chunk;
-        }
-        store.fs.refresh_metadata().await?;
-        store.node.heartbeat.finish_scrub(store.fs.id(), generation);
-    }
-}
-
-/// A pass goes from the newest chunk to the oldest, so that new chunks cannot keep it from ending.
-async fn scrub_in_background(store: Rc<ChunkStore>) -> Result<(), Error> {
-    let fs = &store.fs;
-    let per_chunk = || {
-        let steps = u32::try_from(fs.chunk_count() + 1).unwrap_or(u32::MAX);
-        store.node.config.scrub_interval / steps
-    };
-    sleep(per_chunk().min(FIRST_CHECK_DELAY)).await;
-    loop {
-        let began = now();
-        let next = fs.chunk_before(fs.scrub_cursor());
-        match next {
-            Some(chunk) => drop(check(&store, chunk).await?),
-            None => fs.refresh_metadata().await?,
-        }
-        fs.set_scrub_cursor(next.unwrap_or(ChunkId::NONE))?;
-        while began.elapsed() < per_chunk() {
-            sleep(per_chunk().saturating_sub(began.elapsed()).min(RATE_UPDATE_INTERVAL)).await;
+    async fn scrub_on_request(self: Rc<Self>) -> Result<(), Error> {
+        loop {
+            self.requested.notified().await;
+            let generation = self.generation.get();
+            let mut cursor = ChunkId::NONE;
+            while let Some(chunk) = self.store.fs().chunk_before(cursor) {
+                self.check(chunk).await?;
+                cursor = chunk;
+            }
+            self.store.fs().refresh_metadata().await?;
+            self.heartbeat.finish_scrub(self.store.fs().id(), generation);
         }
     }
-}
 
-/// Checks what a replica is known to hold, and returns whether it needs repair.
-async fn check(store: &ChunkStore, chunk: ChunkId) -> Result<bool, Error> {
-    match check_present(store, chunk).await {
-        Err(Error::NoSuchChunk) => Ok(false),
-        result => result,
-    }
-}
-
-/// After a crash, appends may lie anywhere between a replica's known length and the end of its space.
-async fn tail_is_readable(
-    store: &ChunkStore,
-    chunk: ChunkId,
-    info: &ChunkInfo,
-) -> Result<bool, Error> {
-    for at in (info.length_bytes..info.allocated_bytes).step_by(WINDOW_BYTES as usize) {
-        let length_bytes = WINDOW_BYTES.min(info.allocated_bytes - at);
-        store.node.limits.wait_to_check(length_bytes).await;
-        let _io_permit =
-            store.scheduler.acquire(Direction::Read, Class::Scrub.into(), length_bytes).await;
-        match store.fs.read(chunk, at, length_bytes).await {
-            Err(Error::Unreadable) => return Ok(false),
-            result => drop(result?),
+    /// A pass goes from the newest chunk to the oldest, so that new chunks cannot prolong it.
+    async fn scrub_in_background(self: Rc<Self>, interval: Duration) -> Result<(), Error> {
+        let fs = self.store.fs();
+        let per_chunk = || interval / u32::try_from(fs.chunk_count() + 1).unwrap_or(u32::MAX);
+        sleep(per_chunk().min(FIRST_CHECK_DELAY)).await;
+        loop {
+            let began = now();
+            let next = fs.chunk_before(fs.scrub_cursor());
+            match next {
+                Some(chunk) => drop(self.check(chunk).await?),
+                None => fs.refresh_metadata().await?,
+            }
+            fs.set_scrub_cursor(next.unwrap_or(ChunkId::NONE))?;
+            while began.elapsed() < per_chunk() {
+                sleep(per_chunk().saturating_sub(began.elapsed()).min(RATE_UPDATE_INTERVAL)).await;
+            }
         }
     }
-    Ok(true)
-}
 
-async fn check_present(store: &ChunkStore, chunk: ChunkId) -> Result<bool, Error> {
-    let fs = &store.fs;
-    loop {
-        let before = fs.info(chunk)?;
-        if before.damaged || before.state == ChunkState::Partial {
-            return Ok(true);
+    /// Checks what a replica is known to hold, and returns whether it needs repair.
+    async fn check(&self, chunk: ChunkId) -> Result<bool, Error> {
+        match self.check_present(chunk).await {
+            Err(Error::NoSuchChunk) => Ok(false),
+            result => result,
         }
-        let mut scan =
-            UnitScan::new(store.stamp(chunk), before.alignment_bytes, 0..before.length_bytes);
-        while let Some(range) = scan.next_window(fs.alignment_bytes())
-            && scan.bad_blocks <= before.lost_blocks
-        {
-            let length_bytes = range.end - range.start;
-            store.node.limits.wait_to_check(length_bytes).await;
-            let bytes = store.salvage(Class::Scrub, chunk, range.start, length_bytes).await?;
-            scan.step(&bytes, range.start);
-            store.node.heartbeat.add_checked(length_bytes);
+    }
+
+    /// After a crash, appends may lie anywhere in a replica's space beyond its known length.
+    async fn tail_is_readable(&self, chunk: ChunkId, info: &ChunkInfo) -> Result<bool, Error> {
+        for at in (info.length_bytes..info.allocated_bytes).step_by(WINDOW_BYTES as usize) {
+            let length_bytes = WINDOW_BYTES.min(info.allocated_bytes - at);
+            let _io_permit = self.store.wait_to_check(Class::Scrub, length_bytes).await;
+            match self.store.fs().read(chunk, at, length_bytes).await {
+                Err(Error::Unreadable) => return Ok(false),
+                result => drop(result?),
+            }
         }
-        let hidden_tail = !before.exact && !tail_is_readable(store, chunk, &before).await?;
-        let after = fs.info(chunk)?;
-        // What was cut or deleted during the scan is not damage.
-        if after.instance != before.instance || after.length_bytes < before.length_bytes {
-            continue;
+        Ok(true)
+    }
+
+    async fn check_present(&self, chunk: ChunkId) -> Result<bool, Error> {
+        let (fs, stamp) = (self.store.fs(), self.store.stamp(chunk));
+        loop {
+            let before = fs.info(chunk)?;
+            if before.damaged || before.state == ChunkState::Partial {
+                return Ok(true);
+            }
+            let mut scan = UnitScan::new(stamp, before.alignment_bytes, 0..before.length_bytes);
+            while let Some(range) = scan.next_window(fs.alignment_bytes())
+                && scan.bad_blocks <= before.lost_blocks
+            {
+                scan.step(&self.store.salvage(Class::Scrub, chunk, &range).await?, range.start);
+                self.heartbeat.add_checked(range.end - range.start);
+            }
+            let hidden_tail = !before.exact && !self.tail_is_readable(chunk, &before).await?;
+            let after = fs.info(chunk)?;
+            // What was cut or deleted during the scan is not damage.
+            if after.instance != before.instance || after.length_bytes < before.length_bytes {
+                continue;
+            }
+            let damaged = scan.bad_blocks > after.lost_blocks || hidden_tail && !after.exact;
+            if damaged {
+                tracing::warn!(disk = %fs.id(), %chunk, "a replica is damaged");
+                metrics::DAMAGED.inc();
+                fs.set_health(chunk, true, after.lost_blocks)?;
+                self.store.report_replica(chunk);
+            }
+            return Ok(damaged);
         }
-        let damaged = scan.bad_blocks > after.lost_blocks || hidden_tail && !after.exact;
-        if damaged {
-            tracing::warn!(disk = %fs.id(), %chunk, "a replica is damaged");
-            metrics::DAMAGED.inc();
-            fs.set_health(chunk, true, after.lost_blocks)?;
-            store.report_replica(chunk);
-        }
-        return Ok(damaged);
     }
 }

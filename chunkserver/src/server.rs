@@ -1,61 +1,22 @@
 //! Starting a ChunkServer's worker on each of a process's threads, and changing its list of disks.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, atomic::Ordering::Release};
 
 use cairn_fabric::Fabric;
 use cairn_protocol::control::{HEARTBEAT_INTERVAL, Masters};
+use cairn_protocol::pb;
 use cairn_protocol::wire::Service;
-use cairn_protocol::{DiskId, pb};
 use cairn_reactor::disk::NvmeName;
 use cairn_reactor::{sleep, spawn};
-use cairn_ussfs::MountError;
 use futures_util::future::join_all;
 
-use crate::admission::ServingDisks;
-use crate::heartbeat_state::HeartbeatState;
+use crate::dispatch::ServingDisks;
+use crate::node::Node;
 use crate::rate_limit::RateLimits;
-use crate::slots::{self, DiskSlots, SlotInfo};
-use crate::{Config, foreign, heartbeat, requests};
-
-/// Why a ChunkServer did not start, or does not use a disk.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("a repair rate must be above zero")]
-    ZeroRate,
-    #[error(transparent)]
-    Mount(#[from] MountError),
-    #[error(
-        "the disk {0:?} has an archive of version {1}, which this release does not know; upgrade \
-         this node"
-    )]
-    ArchiveVersion(PathBuf, u32),
-    #[error(
-        "{0:?} is a copy of disk {1}, which is mounted from another path; list only one of them, and \
-         restart the node to change from one to the other"
-    )]
-    Copy(PathBuf, DiskId),
-}
-
-impl Error {
-    /// Whether a disk has broken, as opposed to being one that should not have been configured.
-    pub fn is_fault(&self) -> bool {
-        matches!(self, Self::Mount(error) if error.is_fault())
-    }
-}
-
-/// What a ChunkServer's workers share.
-pub(crate) struct Node {
-    pub config: Config,
-    pub masters: Masters,
-    /// Whether the last heartbeat was answered.
-    pub masters_reachable: AtomicBool,
-    pub threads: usize,
-    pub slots: DiskSlots,
-    pub heartbeat: HeartbeatState,
-    pub limits: RateLimits,
-}
+use crate::slots::{DiskSlot, DiskSlots};
+use crate::worker::Worker;
+use crate::{Config, Error, foreign, heartbeat};
 
 /// One node's ChunkServer.
 #[derive(Clone)]
@@ -65,13 +26,14 @@ impl ChunkServer {
     pub fn new(config: Config, masters: Masters, thread_count: u16) -> Self {
         let threads = usize::from(thread_count.max(1));
         Self(Arc::new(Node {
-            limits: RateLimits::new(&config),
+            limits: RateLimits::new(&config).into(),
             config,
             masters,
             masters_reachable: false.into(),
             threads,
+            workers_up: 0.into(),
             slots: DiskSlots::new(threads),
-            heartbeat: HeartbeatState::default(),
+            heartbeat: Arc::default(),
         }))
     }
 
@@ -86,19 +48,12 @@ impl ChunkServer {
             return Err(Error::ZeroRate);
         }
         let (thread, serving) = (usize::from(fabric.thread()), ServingDisks::default());
-        let mut jobs = node.slots.take_jobs(thread);
-        let shared = (node.clone(), fabric.clone(), serving.clone());
-        spawn(async move {
-            while let Some(job) = jobs.recv().await {
-                let (node, fabric, serving) = shared.clone();
-                spawn(slots::run(node, fabric, serving, job));
-            }
-        });
+        Worker::start(node.clone(), fabric.clone(), serving.clone());
         // Mount concurrently: a disk with no archive for blank masters must not hold up the others.
         let own = config.disks.iter().skip(thread).step_by(node.threads);
         let mounts = own.map(async |path| match node.slots.add(path, Some(thread)).await.ok()? {
             Err(Error::Mount(error)) if foreign::cluster_of(&error).is_some() => {
-                foreign::offer_archive(node, path, slots::options(config, path), error).await.err()
+                foreign::offer_archive(node, path, error).await.err()
             }
             outcome => outcome.err(),
         });
@@ -109,10 +64,8 @@ impl ChunkServer {
             node.slots.list().iter().for_each(|slot| node.slots.remove(slot.id));
             return Err(left_out.swap_remove(nth));
         }
-        // The handler lives in the fabric, which each store holds. To avoid a cycle, only tasks own
-        // stores.
-        fabric.serve(Service::Chunk, move |incoming| requests::handle(&serving.borrow(), incoming));
-        node.heartbeat.worker_is_up();
+        fabric.serve(Service::Chunk, move |incoming| serving.handle(incoming));
+        node.workers_up.fetch_add(1, Release);
         if thread == 0 {
             spawn(heartbeat::run(node.clone(), fabric));
         }
@@ -145,7 +98,7 @@ impl ChunkServer {
     /// The paths of the mounted disks.
     pub fn mounted(&self) -> Vec<PathBuf> {
         let slots = self.0.slots.list().into_iter();
-        slots.filter(|slot| !slot.has_problem).map(|slot| slot.path).collect()
+        slots.filter(|slot| slot.problem.is_none()).map(|slot| slot.path).collect()
     }
 
     /// Sets the configured paths that the caller left out, with the causes, for heartbeats to
@@ -161,10 +114,13 @@ impl ChunkServer {
             && slots.iter().all(|slot| paths.contains(&slot.path) && !self.is_worth_retrying(slot))
     }
 
+    fn has_failed(&self, slot: &DiskSlot) -> bool {
+        slot.problem.is_some() || self.0.heartbeat.is_retired(slot.id)
+    }
+
     /// Bringing up a controller in user space would hold the thread for seconds.
-    fn is_worth_retrying(&self, slot: &SlotInfo) -> bool {
-        (slot.has_problem || self.0.heartbeat.is_retired(slot.id))
-            && matches!(NvmeName::of(&slot.path), Ok(None))
+    fn is_worth_retrying(&self, slot: &DiskSlot) -> bool {
+        self.has_failed(slot) && matches!(NvmeName::of(&slot.path), Ok(None))
     }
 
     /// Mounts the disks that are new or have failed, and unmounts those that are not listed. The
@@ -176,7 +132,7 @@ impl ChunkServer {
         let Node { slots, heartbeat, .. } = &*self.0;
         let (kept, mut unlisted): (Vec<_>, Vec<_>) =
             slots.list().into_iter().partition(|slot| paths.contains(&slot.path));
-        let failed = unlisted.extract_if(.., |it| it.has_problem || heartbeat.is_retired(it.id));
+        let failed = unlisted.extract_if(.., |it| self.has_failed(it));
         failed.for_each(|slot| slots.remove(slot.id));
         let mut added = Vec::new();
         for path in paths {

@@ -1,55 +1,40 @@
-//! Disk slots: one for each configured path, with a task that mounts and serves its disk.
+//! The node's list of disks: a slot for each configured path, which belongs to one worker.
 
 use std::convert::Infallible;
-use std::future::pending;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard};
 
-use cairn_fabric::Fabric;
 use cairn_protocol::pb;
-use cairn_reactor::disk::OpenError;
 use cairn_reactor::remote::{self, oneshot};
-use cairn_reactor::sleep;
-use cairn_ussfs::{MountError, Options, Ussfs};
-use futures_util::future::select;
 
-use crate::admission::{self, DiskInbox, ServingDisks, UnmountReason};
-use crate::server::Node;
-use crate::{Config, Error, archive, foreign};
-
-/// How often a path that cannot be opened is tried again.
-const OPEN_RETRY: Duration = Duration::from_secs(1);
+use crate::{Config, Error};
 
 /// Tells a slot from an earlier one at the same path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SlotId(u64);
 
-/// One configured path. Dropping the slot unmounts its disk.
-struct DiskSlot {
-    id: SlotId,
-    path: PathBuf,
-    thread: usize,
+/// One configured path, and the thread whose worker mounts it.
+#[derive(Clone)]
+pub(crate) struct DiskSlot {
+    pub id: SlotId,
+    pub path: PathBuf,
+    pub thread: usize,
     /// Why its disk is not mounted, once that has been tried.
-    problem: Option<pb::UnmountedDisk>,
-    _stop: oneshot::Sender<Infallible>,
+    pub problem: Option<pb::UnmountedDisk>,
 }
-
-/// The result of a slot's first mount.
-pub(crate) type MountResult = oneshot::Receiver<Result<(), Error>>;
 
 /// Asks a worker to run a new slot.
 pub(crate) struct MountJob {
-    id: SlotId,
-    stop: oneshot::Receiver<Infallible>,
-    outcome: oneshot::Sender<Result<(), Error>>,
+    pub id: SlotId,
+    /// Fails when the slot is removed.
+    pub stop: oneshot::Receiver<Infallible>,
+    pub outcome: oneshot::Sender<Result<(), Error>>,
 }
 
 #[derive(Default)]
 struct SlotTable {
-    slots: Vec<DiskSlot>,
+    /// Dropping a slot's sender unmounts its disk.
+    slots: Vec<(DiskSlot, oneshot::Sender<Infallible>)>,
     last_id: u64,
     skipped: Vec<pb::UnmountedDisk>,
 }
@@ -60,14 +45,6 @@ pub(crate) struct DiskSlots {
     threads: Vec<remote::Sender<MountJob>>,
     /// Each worker's receiver, until the worker takes it.
     jobs: Mutex<Vec<Option<remote::Receiver<MountJob>>>>,
-}
-
-/// A copy of a slot's public fields.
-pub(crate) struct SlotInfo {
-    pub id: SlotId,
-    pub path: PathBuf,
-    pub thread: usize,
-    pub has_problem: bool,
 }
 
 impl DiskSlots {
@@ -86,47 +63,41 @@ impl DiskSlots {
         jobs.take().expect("a thread starts once")
     }
 
-    /// Has the worker on `thread`, or else the one with the fewest disks, mount a disk.
-    pub fn add(&self, path: &Path, thread: Option<usize>) -> MountResult {
+    /// Has the worker on `thread`, or else the one with the fewest disks, mount a disk. The
+    /// receiver gets the result of the first attempt.
+    pub fn add(&self, path: &Path, thread: Option<usize>) -> oneshot::Receiver<Result<(), Error>> {
         let table = &mut *self.lock();
-        let load = |&thread: &usize| table.slots.iter().filter(|it| it.thread == thread).count();
+        let load = |&thread: &usize| table.slots.iter().filter(|it| it.0.thread == thread).count();
         let thread = thread.or_else(|| (0..self.threads.len()).min_by_key(load)).unwrap_or(0);
         table.last_id += 1;
         let (id, (stopper, stop)) = (SlotId(table.last_id), remote::oneshot());
         let (outcome, awaited) = remote::oneshot();
         if self.threads[thread].try_send(MountJob { id, stop, outcome }).is_ok() {
-            table.slots.push(DiskSlot {
-                id,
-                path: path.into(),
-                thread,
-                problem: None,
-                _stop: stopper,
-            });
+            table.slots.push((DiskSlot { id, path: path.into(), thread, problem: None }, stopper));
         }
         awaited
     }
 
     pub fn remove(&self, id: SlotId) {
-        self.lock().slots.retain(|slot| slot.id != id);
+        self.lock().slots.retain(|(slot, _)| slot.id != id);
     }
 
     pub fn rename(&self, id: SlotId, path: &Path) {
         self.with(id, |slot| slot.path = path.into());
     }
 
-    pub fn list(&self) -> Vec<SlotInfo> {
-        let info = |slot: &DiskSlot| SlotInfo {
-            id: slot.id,
-            path: slot.path.clone(),
-            thread: slot.thread,
-            has_problem: slot.problem.is_some(),
-        };
-        self.lock().slots.iter().map(info).collect()
+    /// `None` once the slot has been removed.
+    pub fn path(&self, id: SlotId) -> Option<PathBuf> {
+        self.with(id, |slot| slot.path.clone())
+    }
+
+    pub fn list(&self) -> Vec<DiskSlot> {
+        self.lock().slots.iter().map(|(slot, _)| slot.clone()).collect()
     }
 
     pub fn problems(&self) -> Vec<pb::UnmountedDisk> {
         let table = self.lock();
-        let own = table.slots.iter().filter_map(|slot| slot.problem.as_ref());
+        let own = table.slots.iter().filter_map(|(slot, _)| slot.problem.as_ref());
         own.chain(&table.skipped).cloned().collect()
     }
 
@@ -135,122 +106,40 @@ impl DiskSlots {
     }
 
     fn with<T>(&self, id: SlotId, work: impl FnOnce(&mut DiskSlot) -> T) -> Option<T> {
-        self.lock().slots.iter_mut().find(|slot| slot.id == id).map(work)
+        self.lock().slots.iter_mut().map(|(slot, _)| slot).find(|slot| slot.id == id).map(work)
     }
 
     /// Returns whether the slot's problem changed.
-    fn set_problem(&self, id: SlotId, problem: Option<pb::UnmountedDisk>) -> bool {
+    pub fn set_problem(&self, id: SlotId, problem: Option<pb::UnmountedDisk>) -> bool {
         let replace =
             |slot: &mut DiskSlot| std::mem::replace(&mut slot.problem, problem.clone()) != problem;
         self.with(id, replace).unwrap_or(false)
     }
 }
 
-/// A slot's task. It ends with the slot.
-pub(crate) async fn run(node: Arc<Node>, fabric: Fabric, serving: ServingDisks, job: MountJob) {
-    let work = pin!(async {
-        mount_and_serve(&node, &fabric, &serving, job.id, job.outcome).await;
-        pending::<()>().await;
-    });
-    select(job.stop, work).await;
-    node.heartbeat.remove_disk(job.id);
-}
+#[cfg(test)]
+mod tests {
+    use cairn_reactor::sim::Sim;
 
-async fn mount_and_serve(
-    node: &Arc<Node>,
-    fabric: &Fabric,
-    serving: &ServingDisks,
-    id: SlotId,
-    outcome: oneshot::Sender<Result<(), Error>>,
-) {
-    let mut outcome = Some(outcome);
-    while let Some(path) = node.slots.with(id, |slot| slot.path.clone()) {
-        // Only the first try formats. What appears later may be someone else's, or half written.
-        let options = Options { format_blank: outcome.is_some(), ..options(&node.config, &path) };
-        let mut report = |result| outcome.take().map(|outcome| outcome.send(result));
-        let (fs, archive, inbox) = match mount(node, fabric, id, &path, options).await {
-            Ok(mounted) => mounted,
-            Err(error) => {
-                node.heartbeat.remove_disk(id);
-                if node.slots.set_problem(id, Some(describe(&path, &error))) {
-                    tracing::error!(%error, "a disk is not in use");
-                }
-                let should_retry = matches!(&error, Error::Mount(MountError::Open(error))
-                    if !matches!(error, OpenError::Nvme { .. }));
-                report(Err(error));
-                if !should_retry {
-                    return;
-                }
-                sleep(OPEN_RETRY).await;
-                continue;
+    use super::*;
+
+    #[test]
+    fn a_slot_goes_to_the_least_loaded_worker_and_its_removal_stops_its_job() {
+        Sim::new(1).block_on(async {
+            let slots = DiskSlots::new(2);
+            let mut jobs = [0, 1].map(|thread| slots.take_jobs(thread));
+            for (path, thread) in [("a", Some(0)), ("b", Some(0)), ("c", None), ("d", None)] {
+                drop(slots.add(path.as_ref(), thread));
             }
-        };
-        let disk = fs.id();
-        let as_copy = || {
-            let error = Error::Copy(path.clone(), disk);
-            tracing::error!(%error, "a disk is not in use");
-            node.slots.set_problem(id, Some(describe(&path, &error)));
-            error
-        };
-        let Some(inbox) = inbox else { return drop(report(Err(as_copy()))) };
-        node.slots.set_problem(id, None);
-        report(Ok(()));
-        match admission::run(node, fabric, (fs, archive), inbox, serving).await {
-            UnmountReason::Grown => {
-                tracing::info!(?path, %disk, "mounting a disk again, as it has grown")
-            }
-            UnmountReason::NewerCopy => return drop(as_copy()),
-            UnmountReason::Removed => {
-                node.heartbeat.remove_disk(id);
-                tracing::info!(?path, %disk, "unmounted a disk that was removed from the cluster");
-                let problem = |slot: &mut DiskSlot| {
-                    let path = slot.path.to_string_lossy().into_owned();
-                    slot.problem =
-                        Some(pb::UnmountedDisk { path, removed: disk.0, ..Default::default() });
-                };
-                node.slots.with(id, problem);
-                return;
-            }
-        }
-    }
-}
+            assert!(slots.list().iter().map(|slot| slot.thread).eq([0, 0, 1, 1]));
 
-/// There is no inbox for a clone of a disk that is already mounted.
-async fn mount(
-    node: &Arc<Node>,
-    fabric: &Fabric,
-    id: SlotId,
-    path: &Path,
-    options: Options,
-) -> Result<(Ussfs, archive::ArchiveSync, Option<DiskInbox>), Error> {
-    let fs = foreign::mount(node, path, fabric.cluster(), options).await?;
-    let archive = archive::ArchiveSync::load(node, &fs, path, fabric.cluster()).await?;
-    tracing::info!(?path, disk = %fs.id(), chunks = fs.chunk_count(), "mounted");
-    let inbox = node.heartbeat.add_disk(id, &fs, path, fabric.thread());
-    if inbox.is_some() {
-        archive.publish(&fs);
+            let job = jobs[1].recv().await.unwrap();
+            assert_eq!(slots.path(job.id), Some("c".into()));
+            let problem = || Some(pb::UnmountedDisk::default());
+            assert!(slots.set_problem(job.id, problem()) && !slots.set_problem(job.id, problem()));
+            assert_eq!(slots.problems().len(), 1);
+            slots.remove(job.id);
+            assert!(job.stop.await.is_err() && slots.problems().is_empty());
+        });
     }
-    Ok((fs, archive, inbox))
-}
-
-fn describe(path: &Path, error: &Error) -> pb::UnmountedDisk {
-    let is_absent = matches!(error, Error::Mount(MountError::Open(OpenError::NotFound(_))));
-    pb::UnmountedDisk {
-        path: path.to_string_lossy().into_owned(),
-        cause: error.to_string(),
-        is_lost: is_absent || error.is_fault(),
-        removed: 0,
-    }
-}
-
-pub(crate) fn options(config: &Config, path: &Path) -> Options {
-    let (sparse, is_device) = match config.sparse {
-        Some(sparse) => (sparse, !sparse),
-        None => match path.metadata() {
-            Ok(file) if file.is_file() => (file.blocks() * 512 < file.len(), false),
-            _ => (false, true),
-        },
-    };
-    let discard = is_device && config.discard;
-    Options { extent_bytes: config.extent_bytes, sparse, discard, format_blank: true }
 }

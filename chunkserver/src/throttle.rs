@@ -10,9 +10,6 @@ use std::time::Duration;
 use cairn_protocol::wire::{Class, REPAIR_RATE_STEP_BYTES};
 use cairn_reactor::{Instant, now};
 
-use crate::rate_limit::RateLimiter;
-use crate::schedule::Direction;
-
 const WINDOW: Duration = Duration::from_millis(250);
 const WINDOWS_BETWEEN_BASELINES: u8 = 7;
 /// After so long without repair, timing stops and the rates start over.
@@ -21,6 +18,20 @@ const IDLE_AFTER: Duration = Duration::from_secs(2);
 const SAMPLES_MIN: u32 = 4;
 /// An added delay that is too small to matter in a client's round trip.
 const NEGLIGIBLE_DELAY: Duration = Duration::from_micros(50);
+
+/// Spaces transfers out at a rate. It allows no burst after idle time.
+#[derive(Default)]
+pub(crate) struct RateLimiter(Option<Instant>);
+
+impl RateLimiter {
+    pub fn reserve(&mut self, bytes: u32, bytes_per_second: u64) -> Instant {
+        let at = now();
+        let start = self.0.map_or(at, |start| start.max(at));
+        let cost = Duration::from_nanos(u64::from(bytes) * 1_000_000_000 / bytes_per_second);
+        self.0 = Some(start + cost);
+        start
+    }
+}
 
 /// The minimum rate of a kind of repair, and how much longer it may make clients' requests take.
 struct RepairPolicy {
@@ -38,7 +49,8 @@ fn policy_index(class: Class) -> usize {
     usize::from(class == Class::LastCopy)
 }
 
-/// Exists while repair is active. Latencies are by direction, and rates and limiters by policy.
+/// Exists while repair is active. Latencies are of reads and of writes, and rates and limiters
+/// by policy.
 struct State {
     last_repair: Instant,
     window_began: Instant,
@@ -105,11 +117,11 @@ impl RepairThrottle {
         self.state.borrow().is_some().then(now)
     }
 
-    pub fn end_request(&self, direction: Direction, began: Instant) {
+    pub fn end_request(&self, is_write: bool, began: Instant) {
         let (at, state) = (now(), &mut *self.state.borrow_mut());
         state.take_if(|state| at.duration_since(state.last_repair) > IDLE_AFTER);
         if let Some(state) = state {
-            let (sum, count) = &mut state.latencies[direction as usize];
+            let (sum, count) = &mut state.latencies[usize::from(is_write)];
             (*sum, *count) = (*sum + at.duration_since(began), *count + 1);
         }
     }
@@ -140,66 +152,5 @@ impl RepairThrottle {
             _ => state.bytes_per_second[policy_index(class)],
         };
         work(state, rate)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::cell::Cell;
-    use std::rc::Rc;
-
-    use cairn_protocol::wire::Priority;
-    use cairn_reactor::sync::Semaphore;
-    use cairn_reactor::{sim::Sim, sleep, sleep_until, spawn};
-
-    use super::*;
-    use crate::schedule::Scheduler;
-
-    const PIECE_BYTES: u32 = 512 << 10;
-    const SECONDS: u32 = 20;
-
-    /// Returns the MiB/s of repair, and the requests of four clients that never pause. The device
-    /// serves `parallelism` requests at once, each at 500 MB/s.
-    fn run(parallelism: usize, class: Option<Class>) -> (u32, u32) {
-        Sim::new(1).block_on(async {
-            let (scheduler, device) =
-                (Scheduler::new(1 << 20, 400 << 20), Semaphore::new(parallelism));
-            let counts = Rc::new([Cell::new(0), Cell::new(0)]);
-            for class in [Class::Foreground; 4].into_iter().chain(class) {
-                let (scheduler, device, counts) =
-                    (scheduler.clone(), device.clone(), counts.clone());
-                let is_repair = class != Class::Foreground;
-                let bytes = if is_repair { PIECE_BYTES } else { 32 << 10 };
-                spawn(async move {
-                    loop {
-                        if is_repair {
-                            sleep_until(scheduler.throttle.reserve(class, bytes)).await;
-                        }
-                        let priority = Priority::from(class);
-                        let _io_permit = scheduler.acquire(Direction::Read, priority, bytes).await;
-                        let _device = device.acquire(1).await;
-                        sleep(Duration::from_nanos(u64::from(bytes) * 2 + 200_000)).await;
-                        counts[usize::from(is_repair)].update(|count| count + 1);
-                    }
-                });
-            }
-            sleep(Duration::from_secs(SECONDS.into())).await;
-            (counts[1].get() / 2 / SECONDS, counts[0].get())
-        })
-    }
-
-    #[test]
-    fn repair_takes_what_clients_do_not_notice() {
-        let (alone, (rate, requests)) = (run(8, None).1, run(8, Some(Class::Repair)));
-        assert!(rate > 250 && requests * 100 > alone * 99, "{rate}, {requests} of {alone}");
-    }
-
-    #[test]
-    fn repair_yields_on_a_saturated_disk_but_less_for_a_last_copy() {
-        let [(_, alone), ordinary, last] =
-            [None, Some(Class::Repair), Some(Class::LastCopy)].map(|class| run(1, class));
-        let shown = format!("{ordinary:?} and {last:?} against {alone}");
-        assert!(ordinary.0 > 48 && ordinary.1 * 100 > alone * 70, "{shown}");
-        assert!(last.0 > ordinary.0 * 3 / 2 && last.1 * 100 > alone * 33, "{shown}");
     }
 }

@@ -50,8 +50,8 @@ pub(crate) fn check_append(
 /// A scan of a replica's units, a window at a time.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct UnitScan {
-    stamp: Stamp,
-    alignment_bytes: u32,
+    pub stamp: Stamp,
+    pub alignment_bytes: u32,
     end_bytes: u32,
     /// Where the unit after the last intact trailer begins.
     expected_bytes: u32,

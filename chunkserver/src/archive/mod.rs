@@ -11,21 +11,24 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, MasterError};
+use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, MasterError, Masters};
 use cairn_protocol::{ClusterId, pb};
 use cairn_reactor::{Instant, now, remote, sleep};
 use cairn_ussfs::Ussfs;
 
 use self::log::ArchiveLog;
 use crate::Error;
-use crate::server::Node;
+use crate::heartbeat_state::HeartbeatState;
+use crate::node::Node;
 
 /// How often the records are read again. The leader replaces what has been damaged.
 const SCRUB_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Keeps one disk's archive log in step with the leader.
 pub(crate) struct ArchiveSync {
-    node: Arc<Node>,
+    node_name: String,
+    masters: Masters,
+    heartbeat: Arc<HeartbeatState>,
     path: PathBuf,
     cluster: ClusterId,
     log: ArchiveLog,
@@ -39,7 +42,7 @@ pub(crate) struct ArchiveSync {
 
 impl ArchiveSync {
     pub async fn load(
-        node: &Arc<Node>,
+        node: &Node,
         fs: &Ussfs,
         path: &Path,
         cluster: ClusterId,
@@ -47,10 +50,11 @@ impl ArchiveSync {
         let log = ArchiveLog::load(fs, cluster).await;
         let log =
             log.map_err(|frame::UnknownVersion(it)| Error::ArchiveVersion(path.into(), it))?;
-        let (node, path) = (node.clone(), path.into());
         Ok(Self {
-            node,
-            path,
+            node_name: node.config.name.clone(),
+            masters: node.masters.clone(),
+            heartbeat: node.heartbeat.clone(),
+            path: path.into(),
             cluster,
             log,
             scrubbed_at: now(),
@@ -64,28 +68,27 @@ impl ArchiveSync {
     pub fn publish(&self, fs: &Ussfs) {
         let reserved_bytes = self.log.reserved_bytes(fs);
         fs.set_reserved_space(reserved_bytes);
-        self.node.heartbeat.update_archive(fs.id(), self.log.summary().known, reserved_bytes);
+        self.heartbeat.update_archive(fs.id(), self.log.summary().known, reserved_bytes);
     }
 
     /// Reports the log's state, and waits for the leader's directives.
     pub async fn send_report(&mut self, fs: &Ussfs) -> Result<pb::ArchiveDirectives, MasterError> {
         let report = pb::SyncArchive {
-            node: self.node.config.name.clone(),
+            node: self.node_name.clone(),
             disk: fs.id().0,
             path: self.path.to_string_lossy().into_owned(),
             cluster: self.cluster.0,
             revision: fs.status().revision(),
-            awaits_admission: self.node.heartbeat.awaits_admission(fs.id()),
+            awaits_admission: self.heartbeat.awaits_admission(fs.id()),
             term: self.term,
             summary: Some(self.log.summary()),
             damaged: self.log.is_damaged(),
             wants_snapshot: self.log.wants_snapshot(fs),
             extract: self.extract.take(),
         };
-        let masters = &self.node.masters;
         let result = match self.any_cluster {
-            true => masters.unjoined().call(report).await,
-            false => masters.call(report).await,
+            true => self.masters.unjoined().call(report).await,
+            false => self.masters.call(report).await,
         };
         match &result {
             Ok(directives) => self.any_cluster &= !directives.idle,

@@ -1,8 +1,10 @@
 //! Whole ChunkServers in a simulation, with the test as their client and their masters.
 
 mod disks;
+mod parts;
 mod repair;
 mod serving;
+mod throttle;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};

@@ -1,0 +1,24 @@
+//! The state that a ChunkServer's threads share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use cairn_protocol::control::Masters;
+
+use crate::Config;
+use crate::heartbeat_state::HeartbeatState;
+use crate::rate_limit::RateLimits;
+use crate::slots::DiskSlots;
+
+/// For the code that mounts disks and sends heartbeats. A disk's parts get only what they use.
+pub(crate) struct Node {
+    pub config: Config,
+    pub masters: Masters,
+    /// Whether the last heartbeat was answered.
+    pub masters_reachable: AtomicBool,
+    pub threads: usize,
+    pub workers_up: AtomicUsize,
+    pub slots: DiskSlots,
+    pub heartbeat: Arc<HeartbeatState>,
+    pub limits: Arc<RateLimits>,
+}
