@@ -108,14 +108,6 @@ impl SimDisk {
         device.media.write(offset, Buf::copy_from(&bytes), true);
     }
 
-    /// Corrupts a random sector that has been written, if there is one, and returns its offset.
-    pub fn corrupt_random_sector(&self) -> Option<u64> {
-        let offset = self.device().random_written_sector()?;
-        let len = self.device().config.sector_bytes as usize;
-        self.corrupt(offset, len);
-        Some(offset)
-    }
-
     /// Reads of the sector that holds `offset` fail until it is written again.
     pub fn make_unreadable(&self, offset: u64) {
         let mut device = self.device();

@@ -84,11 +84,6 @@ impl Host {
     pub fn power_on(&self) {
         self.world.state().power_on(self.id);
     }
-
-    /// Whether it has power.
-    pub fn is_on(&self) -> bool {
-        self.world.state().hosts[self.id.0].powered
-    }
 }
 
 /// One simulated process. Dropping this handle leaves it running.

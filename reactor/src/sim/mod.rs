@@ -192,13 +192,6 @@ impl Control {
         state.restart_stalled();
     }
 
-    /// Ends every partition, and resets every other setting of the paths between hosts.
-    pub fn heal_all(&self) {
-        let mut state = self.world.state();
-        state.network.paths.clear();
-        state.restart_stalled();
-    }
-
     /// Resets both ends of every TCP connection between two hosts. Bytes in transit are lost.
     pub fn break_connections(&self, a: &Host, b: &Host) {
         self.world.state().break_connections(a.id, b.id, None);

@@ -29,12 +29,6 @@ impl<T> Mutex<T> {
         let permit = self.semaphore.acquire(1).await;
         MutexGuard { value: self.value.borrow_mut(), _permit: permit }
     }
-
-    /// Takes the lock if it is free.
-    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        let permit = self.semaphore.try_acquire(1)?;
-        Some(MutexGuard { value: self.value.borrow_mut(), _permit: permit })
-    }
 }
 
 impl<T: Default> Default for Mutex<T> {

@@ -114,11 +114,6 @@ impl Permit {
     pub fn count(&self) -> usize {
         self.count
     }
-
-    /// Destroys the permits instead of returning them.
-    pub fn forget(mut self) {
-        self.count = 0;
-    }
 }
 
 impl Drop for Permit {

@@ -141,7 +141,7 @@ fn the_network_delays_flips_and_breaks() {
         echo.sim.partition(&echo.client, echo.server.host());
         echo.send(5).await;
         echo.sim.break_connections_late(&echo.client, echo.server.host(), ms(500));
-        echo.sim.heal_all();
+        echo.sim.heal(&echo.client, echo.server.host());
         assert_eq!(echo.reply().await, Err(ErrorKind::ConnectionReset));
         sleep(ms(400)).await;
         assert!(echo.received.borrow().is_empty());
@@ -223,7 +223,7 @@ fn disks_fail_as_told() {
         media.misdirect_next_write(Some(8192));
         disk.write_at(0, data.clone()).await.unwrap();
         assert_eq!((media.peek(0, 4096), media.peek(8192, 4096)), (vec![0; 4096], data.to_vec()));
-        assert!((8192..12288).contains(&media.corrupt_random_sector().unwrap()));
+        media.corrupt(8192, 512);
         assert_ne!(disk.read_at(8192, 4096).await.unwrap(), data);
 
         media.fail_reads(1.0);
