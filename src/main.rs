@@ -21,6 +21,7 @@ mod spdk;
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
+use cairn_admin::Admin;
 use cairn_ops_cli::Console;
 use cairn_protocol::control::Masters;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -169,7 +170,7 @@ fn run() -> Result<ExitCode> {
             let (config, directory) = (Config::load(&path)?, path.parent().unwrap_or(&path));
             as_operator(&config, |masters, fabric| {
                 let fabric = cairn_fabric::Config { shared_memory: config.shared_memory, ..fabric };
-                load.run(masters, fabric, directory, Console::new(cli.json))
+                load.run(&Admin::new(masters, fabric), directory, Console::new(cli.json))
             })
             .map(|()| ExitCode::SUCCESS)
         }
@@ -181,7 +182,7 @@ fn run() -> Result<ExitCode> {
         Command::Operator(command) => {
             let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
             as_operator(&config, |masters, fabric| {
-                cairn_ops_cli::run(command, masters, fabric, cli.json)
+                cairn_ops_cli::run(command, &Admin::new(masters, fabric), cli.json)
             })
         }
     }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use cairn_admin::{Admin, token};
 use cairn_protocol::pb;
 use serde_json::json;
 
-use crate::cluster::{Cluster, token};
 use crate::console::Console;
 use crate::parse;
 use crate::render::table;
@@ -31,20 +31,16 @@ pub enum BlacklistCommand {
     List,
 }
 
-pub(crate) fn run(command: BlacklistCommand, cluster: &Cluster, console: Console) -> Result<()> {
+pub(crate) fn run(command: BlacklistCommand, admin: &Admin, console: Console) -> Result<()> {
     let pb::Blacklist { entries } = match command {
         BlacklistCommand::Add { node, duration } => {
-            let seconds = |duration: Duration| {
-                let seconds = u32::try_from(duration.as_secs()).ok().filter(|&seconds| seconds > 0);
-                seconds.context("--for must be between a second and a century")
-            };
-            let duration_s = duration.map_or(Ok(0), seconds)?;
-            cluster.call(pb::AddToBlacklist { node, duration_s, token: token() })
+            let duration_s = parse::period_s(duration)?;
+            admin.call(pb::AddToBlacklist { node, duration_s, token: token() })
         }
         BlacklistCommand::Remove { node } => {
-            cluster.call(pb::RemoveFromBlacklist { node, token: token() })
+            admin.call(pb::RemoveFromBlacklist { node, token: token() })
         }
-        BlacklistCommand::List => cluster.call(pb::GetBlacklist {}),
+        BlacklistCommand::List => admin.call(pb::GetBlacklist {}),
     }?;
     let items = entries.iter().map(|entry| {
         json!({ "node": entry.node, "reason": entry.reason, "expires_in_s": entry.expires_in_s })

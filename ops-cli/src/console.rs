@@ -1,9 +1,11 @@
 //! Terminal output: reports, confirmation prompts and progress bars.
 
+use std::borrow::Cow;
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serializer;
 use serde_json::Value;
 
 /// Standard output, for a person or for a script.
@@ -30,12 +32,8 @@ impl Console {
         text: impl AsRef<str>,
     ) -> Result<()> {
         let json = |out: &mut dyn Write| {
-            let mut is_first = true;
-            for item in items {
-                let before = if std::mem::take(&mut is_first) { '[' } else { ',' };
-                write!(out, "{before}\n  {}", format!("{item:#}").replace('\n', "\n  "))?;
-            }
-            writeln!(out, "{}", if is_first { "[]" } else { "\n]" })
+            serde_json::Serializer::pretty(&mut *out).collect_seq(items)?;
+            writeln!(out)
         };
         self.print(json, text.as_ref())
     }
@@ -90,7 +88,7 @@ pub(crate) fn spinner() -> ProgressBar {
 }
 
 /// How far through a volume a transfer has come. It shows only on a terminal.
-pub fn bar(action: &'static str, size_bytes: u64) -> ProgressBar {
+pub fn bar(action: impl Into<Cow<'static, str>>, size_bytes: u64) -> ProgressBar {
     let template = "{msg} [{wide_bar}] {binary_bytes} of {binary_total_bytes}, {eta} left";
     progress(Some(size_bytes), template).with_message(action)
 }

@@ -1,15 +1,15 @@
 //! `cairn disk`: lists, drains and removes the cluster's disks.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use cairn_admin::{Admin, cluster};
 use cairn_protocol::DiskId;
 use cairn_protocol::pb::{self, Mode, check_removal::Target};
 use serde_json::{Value, json};
 
-use crate::cluster::Cluster;
-use crate::console::{Console, confirm, spinner};
+use crate::console::{Console, confirm};
 use crate::removal::RemovalOptions;
 use crate::render::{size, table};
-use crate::{node, parse};
+use crate::{parse, progress::ProgressLine};
 
 /// The subcommands of `cairn disk` that act on a running cluster.
 #[derive(Debug, clap::Subcommand)]
@@ -49,31 +49,27 @@ pub enum DiskCommand {
     },
 }
 
-pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> Result<()> {
+pub(crate) fn run(command: DiskCommand, admin: &Admin, console: Console) -> Result<()> {
     let report_state = |id: u64, state: &str| {
         let id = DiskId(id).to_string();
         console.report(json!({ "id": id, "state": state }), format!("Disk {id} is {state}."))
     };
     match command {
         DiskCommand::List => {
-            let status = cluster.call(pb::GetStatus {})?;
-            let json = disks(&status).map(|(node, disk)| to_json(node, disk)).collect();
+            let status = admin.call(pb::GetStatus {})?;
+            let json = cluster::disks(&status).map(|(node, disk)| to_json(node, disk)).collect();
             console.report(json, to_table(&status))
         }
         DiskCommand::Drain { id, wait, force } => {
-            cluster.call(pb::SetDiskMode { disk: id, mode: Mode::Draining.into(), force })?;
+            admin.call(pb::SetDiskMode { disk: id, mode: Mode::Draining.into(), force })?;
             if wait {
-                await_drained(id, cluster)?;
+                cluster::await_disk_drained(admin, id, &ProgressLine::default())?;
             }
             report_state(id, if wait { "drained" } else { "draining" })
         }
         DiskCommand::Resume { id } => {
-            cluster.call(pb::SetDiskMode {
-                disk: id,
-                mode: Mode::InService.into(),
-                force: false,
-            })?;
-            report_state(id, &state(find(&cluster.call(pb::GetStatus {})?, id)?))
+            admin.call(pb::SetDiskMode { disk: id, mode: Mode::InService.into(), force: false })?;
+            report_state(id, &state(cluster::disk(&admin.call(pb::GetStatus {})?, id)?))
         }
         DiskCommand::AcceptStale { id, yes } => {
             let action = format!(
@@ -81,15 +77,15 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
                 DiskId(id)
             );
             confirm(&action, yes)?;
-            cluster.call(pb::AcceptStaleDisk { disk: id })?;
+            admin.call(pb::AcceptStaleDisk { disk: id })?;
             report_state(id, "up")
         }
         DiskCommand::Remove { id, removal } => {
-            removal.confirm(Target::Disk(id), cluster)?;
+            removal.confirm(Target::Disk(id), admin)?;
             let RemovalOptions { force, accept_loss, .. } = removal;
-            let before = cluster.call(pb::GetStatus {})?;
-            cluster.call(pb::RemoveDisk { disk: id, force, accept_loss })?;
-            let place = disks(&before).find(|(_, disk)| disk.id == id);
+            let before = admin.call(pb::GetStatus {})?;
+            admin.call(pb::RemoveDisk { disk: id, force, accept_loss })?;
+            let place = cluster::disks(&before).find(|(_, disk)| disk.id == id);
             let next_step = place.map(|(node, disk)| {
                 // The disk's replacement may have the same path.
                 match node.disks.iter().any(|other| other.id != id && other.path == disk.path) {
@@ -106,25 +102,6 @@ pub(crate) fn run(command: DiskCommand, cluster: &Cluster, console: Console) -> 
             console.report(json!({ "id": id, "state": "removed" }), text)
         }
     }
-}
-
-fn disks(status: &pb::Status) -> impl Iterator<Item = (&pb::NodeStatus, &pb::DiskStatus)> {
-    status.nodes.iter().flat_map(|node| node.disks.iter().map(move |disk| (node, disk)))
-}
-
-fn find(status: &pb::Status, id: u64) -> Result<&pb::DiskStatus> {
-    let found = disks(status).map(|(_, disk)| disk).find(|disk| disk.id == id);
-    found.with_context(|| format!("disk {} has been removed", DiskId(id)))
-}
-
-fn await_drained(id: u64, cluster: &Cluster) -> Result<()> {
-    let line = spinner();
-    cluster.poll(pb::GetStatus {}, |status| {
-        let disk = find(&status, id)?;
-        ensure!(disk.mode() == Mode::Draining, "the drain of disk {} was cancelled", DiskId(id));
-        line.set_message(node::progress(&status, &format!("Disk {} ", DiskId(id))));
-        Ok((disk.replicas == 0).then_some(()))
-    })
 }
 
 fn state(disk: &pb::DiskStatus) -> String {
@@ -150,7 +127,7 @@ pub(crate) fn to_json(node: &pb::NodeStatus, disk: &pb::DiskStatus) -> Value {
 }
 
 fn to_table(status: &pb::Status) -> String {
-    let rows = disks(status).map(|(node, disk)| {
+    let rows = cluster::disks(status).map(|(node, disk)| {
         [
             DiskId(disk.id).to_string(),
             node.name.clone(),

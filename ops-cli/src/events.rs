@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use cairn_admin::Admin;
 use cairn_protocol::pb;
 use chrono::{Local, TimeZone};
 use serde_json::json;
 
-use crate::cluster::Cluster;
 use crate::console::Console;
 use crate::parse;
 use crate::render::{escape, table, time};
@@ -60,7 +60,7 @@ fn local_time(event: &pb::Event) -> String {
     }
 }
 
-pub(crate) fn run(options: Options, cluster: &Cluster, console: Console) -> Result<()> {
+pub(crate) fn run(options: Options, admin: &Admin, console: Console) -> Result<()> {
     let Options { node, kind, since, until, around, last } = options;
     let since = since.or(around.map(|at| at - AROUND_MS));
     let until = until.or(around.map(|at| at + AROUND_MS));
@@ -70,7 +70,7 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console) -> Resu
         "--since is later than --until; a time of day is the latest that has passed"
     );
     let kind = kind.unwrap_or_default().trim().to_lowercase();
-    let all = cluster.call(pb::GetEvents {})?.events;
+    let all = admin.call(pb::GetEvents {})?.events;
     let is_wanted = |event: &&pb::Event| {
         period.contains(&signed_ms(event))
             && event.kind.contains(&kind)

@@ -1,18 +1,19 @@
 //! The operator's commands.
 //!
-//! This crate owns their arguments, their output and the format of backup streams. It must not
-//! know where the masters are or how they are reached, and it decides nothing for the cluster.
+//! This crate owns their arguments and their output, and `cairn-admin` does their work. It must
+//! not know where the masters are or how they are reached, and it decides nothing for the cluster.
 
 mod blacklist;
-mod cluster;
 mod console;
 mod disk;
 mod events;
+mod interrupt;
 mod link;
 mod load;
 mod master;
 mod node;
 mod parse;
+mod progress;
 mod removal;
 mod render;
 mod scrub;
@@ -20,21 +21,19 @@ mod sla;
 mod snapshot;
 mod status;
 mod top;
-mod transfer;
 mod upgrade;
 mod volume;
 
 use std::process::ExitCode;
 
-use cairn_protocol::control::Masters;
+use cairn_admin::Admin;
 pub use console::{Console, bar, confirm, note};
+pub use interrupt::cancel_on_signal;
 pub use load::Workload;
 pub use parse::{ParseError, parse_duration, parse_rate, parse_size, volume_or_snapshot};
 pub use render::{count, escape, size, table, time};
-pub use transfer::Interrupt;
-pub use upgrade::v1::complete_status;
 
-use crate::cluster::Cluster;
+use crate::render::escape_error;
 
 /// A command that acts on a running cluster.
 #[derive(Debug, clap::Subcommand)]
@@ -79,29 +78,23 @@ pub enum Command {
     Upgrade(upgrade::UpgradeCommand),
 }
 
-/// Carries out `command` on the calling thread, which must not be a reactor's. The caller need not
-/// have called `join` on `masters`.
-pub fn run(
-    command: Command,
-    masters: Masters,
-    fabric: cairn_fabric::Config,
-    json: bool,
-) -> anyhow::Result<ExitCode> {
-    let (cluster, console) = (Cluster::new(masters, fabric), Console::new(json));
-    match command {
-        Command::Status => status::run(&cluster, console)?,
-        Command::Top(options) => top::run(options, &cluster, console, json)?,
-        Command::Volume(command) => volume::run(command, &cluster, console)?,
-        Command::Snapshot(command) => snapshot::run(command, &cluster, console)?,
-        Command::Scrub { wait } => scrub::run(wait, &cluster, console)?,
-        Command::Node(command) => return node::run(command, &cluster, console),
-        Command::Disk(command) => disk::run(command, &cluster, console)?,
-        Command::Link(command) => link::run(command, &cluster, console)?,
-        Command::Blacklist(command) => blacklist::run(command, &cluster, console)?,
-        Command::Events(options) => events::run(options, &cluster, console)?,
-        Command::Sla => sla::run(&cluster, console)?,
-        Command::Master(command) => master::run(command, &cluster, console)?,
-        Command::Upgrade(command) => upgrade::run(command, &cluster, console)?,
-    }
-    Ok(ExitCode::SUCCESS)
+/// Carries out `command` on the calling thread, which must not be a reactor's.
+pub fn run(command: Command, admin: &Admin, json: bool) -> anyhow::Result<ExitCode> {
+    let console = Console::new(json);
+    let outcome = match command {
+        Command::Status => status::run(admin, console),
+        Command::Top(options) => top::run(options, admin, console, json),
+        Command::Volume(command) => volume::run(command, admin, console),
+        Command::Snapshot(command) => snapshot::run(command, admin, console),
+        Command::Scrub { wait } => scrub::run(wait, admin, console),
+        Command::Node(command) => return node::run(command, admin, console).map_err(escape_error),
+        Command::Disk(command) => disk::run(command, admin, console),
+        Command::Link(command) => link::run(command, admin, console),
+        Command::Blacklist(command) => blacklist::run(command, admin, console),
+        Command::Events(options) => events::run(options, admin, console),
+        Command::Sla => sla::run(admin, console),
+        Command::Master(command) => master::run(command, admin, console),
+        Command::Upgrade(command) => upgrade::run(command, admin, console),
+    };
+    outcome.map(|()| ExitCode::SUCCESS).map_err(escape_error)
 }

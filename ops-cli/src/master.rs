@@ -1,10 +1,10 @@
 //! `cairn master`: lists, adds and removes the members of the masters' Raft group.
 
 use anyhow::Result;
+use cairn_admin::{Admin, cluster};
 use cairn_protocol::pb;
 use serde_json::{Value, json};
 
-use crate::cluster::Cluster;
 use crate::console::Console;
 use crate::parse;
 use crate::render::{bullets, size, table};
@@ -28,16 +28,16 @@ pub enum MasterCommand {
     },
 }
 
-pub(crate) fn run(command: MasterCommand, cluster: &Cluster, console: Console) -> Result<()> {
+pub(crate) fn run(command: MasterCommand, admin: &Admin, console: Console) -> Result<()> {
     match command {
         MasterCommand::List => {
-            let status = cluster.call(pb::GetStatus {})?;
-            let (masters, leader) = (members(&status), &status.master_leader);
+            let status = admin.call(pb::GetStatus {})?;
+            let (masters, leader) = (cluster::masters(&status), &status.master_leader);
             let report = masters.iter().map(|master| to_json(master, leader)).collect();
             console.report(report, to_text(&masters, leader))
         }
         MasterCommand::Add { name, address } => {
-            cluster.call(pb::AddMaster { name: name.clone(), address: address.clone() })?;
+            admin.call(pb::AddMaster { name: name.clone(), address: address.clone() })?;
             let text = format!(
                 "Added master {name}. See that `masters` in every configuration has {address}."
             );
@@ -45,29 +45,12 @@ pub(crate) fn run(command: MasterCommand, cluster: &Cluster, console: Console) -
         }
         MasterCommand::Remove { name } => {
             // The status only feeds the hint, so ignore its error and show the removal's.
-            let before = cluster.call(pb::GetStatus {}).unwrap_or_default();
-            cluster.call(pb::RemoveMaster { name: name.clone() })?;
+            let before = admin.call(pb::GetStatus {}).unwrap_or_default();
+            admin.call(pb::RemoveMaster { name: name.clone() })?;
             let text = format!("Removed master {name}. {}", after_removal(&before, &name));
             console.report(json!({ "removed": name }), text)
         }
     }
-}
-
-/// The group's members. A leader of release 0.1.0 lists them only among the nodes.
-fn members(status: &pb::Status) -> Vec<pb::MasterStatus> {
-    if !status.masters.is_empty() {
-        return status.masters.clone();
-    }
-    let nodes = status.nodes.iter().filter(|node| node.roles.iter().any(|role| role == "master"));
-    let describe = |node: &pb::NodeStatus| pb::MasterStatus {
-        name: node.name.clone(),
-        address: if node.roles.len() == 1 { node.address.clone() } else { String::new() },
-        votes: true,
-        up: node.up,
-        version: node.version.clone(),
-        ..Default::default()
-    };
-    nodes.map(describe).collect()
 }
 
 fn after_removal(before: &pb::Status, name: &str) -> String {

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use cairn_admin::Admin;
+use cairn_admin::cluster::{self, has_role, is_drained, is_only_master};
 use cairn_protocol::pb::{self, Mode, check_removal::Target};
 use serde_json::{Value, json};
 
-use crate::cluster::Cluster;
-use crate::console::{Console, spinner};
+use crate::console::Console;
 use crate::removal::RemovalOptions;
-use crate::render::{bullets, escape, size, table};
-use crate::{disk, parse};
+use crate::render::{bullets, size, table};
+use crate::{disk, parse, progress::ProgressLine};
 
 /// The subcommands of `cairn node`.
 #[derive(Debug, clap::Subcommand)]
@@ -60,52 +61,40 @@ pub enum NodeCommand {
     },
 }
 
-pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> Result<ExitCode> {
+pub(crate) fn run(command: NodeCommand, admin: &Admin, console: Console) -> Result<ExitCode> {
     let set_mode = |name: &str, mode: Mode, duration_s: u32, force: bool| {
-        cluster.call(pb::SetNodeMode {
-            node: name.to_owned(),
-            mode: mode.into(),
-            duration_s,
-            force,
-        })
+        admin.call(pb::SetNodeMode { node: name.to_owned(), mode: mode.into(), duration_s, force })
     };
     let show = |name: &str, advice: &dyn Fn(&pb::NodeStatus) -> String| {
-        let status = cluster.call(pb::GetStatus {})?;
-        let node = find(&status, name)?;
+        let status = admin.call(pb::GetStatus {})?;
+        let node = cluster::node(&status, name)?;
         let state = state(node).replace("maintenance", "in maintenance");
         console.report(to_json(node), format!("Node {name} is {state}. {}", advice(node)))
     };
     match command {
         NodeCommand::List => {
-            let nodes = cluster.call(pb::GetStatus {})?.nodes;
+            let nodes = admin.call(pb::GetStatus {})?.nodes;
             console.report(nodes.iter().map(to_json).collect(), to_table(&nodes))?;
         }
         NodeCommand::Drain { name, wait, force } => {
             set_mode(&name, Mode::Draining, 0, force)?;
             if wait {
-                await_drained(&name, cluster)?;
+                cluster::await_node_drained(admin, &name, &ProgressLine::default())?;
             }
             show(&name, &after_drain)?;
         }
         NodeCommand::Remove { name, removal } => {
-            removal.confirm(Target::Node(name.clone()), cluster)?;
+            removal.confirm(Target::Node(name.clone()), admin)?;
             let RemovalOptions { force, accept_loss, .. } = removal;
-            cluster.call(pb::RemoveNode { node: name.clone(), force, accept_loss })?;
+            admin.call(pb::RemoveNode { node: name.clone(), force, accept_loss })?;
             let mut text = format!("Removed node {name}.");
-            if find(&cluster.call(pb::GetStatus {})?, &name).is_ok_and(is_only_master) {
+            if cluster::node(&admin.call(pb::GetStatus {})?, &name).is_ok_and(is_only_master) {
                 text += &format!(" It is still a master; `cairn master remove {name}` ends that.");
             }
             console.report(json!({ "removed": name }), text)?;
         }
         NodeCommand::Maintenance { name, duration, force } => {
-            let duration_s = match duration.map(|duration| u32::try_from(duration.as_secs())) {
-                None => 0,
-                Some(seconds) => seconds
-                    .ok()
-                    .filter(|&seconds| seconds > 0)
-                    .context("--for must be between a second and a century")?,
-            };
-            set_mode(&name, Mode::Maintenance, duration_s, force)?;
+            set_mode(&name, Mode::Maintenance, parse::period_s(duration)?, force)?;
             show(&name, &|node| match is_only_master(node) {
                 true => "It is only a master, and needs no maintenance to be stopped.".to_owned(),
                 false => format!("End that with `cairn node resume {name}`."),
@@ -120,7 +109,7 @@ pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> 
         }
         NodeCommand::SafeToStop { name } => {
             let pb::StopSafety { safe, reasons } =
-                cluster.call(pb::CheckStop { node: name.clone() })?;
+                admin.call(pb::CheckStop { node: name.clone() })?;
             let safety = if safe { "safe" } else { "NOT safe" };
             let text = format!("It is {safety} to stop {name}.\n{}", bullets(&reasons));
             console.report(json!({ "name": name, "safe": safe, "reasons": reasons }), text)?;
@@ -130,15 +119,6 @@ pub(crate) fn run(command: NodeCommand, cluster: &Cluster, console: Console) -> 
     Ok(ExitCode::SUCCESS)
 }
 
-fn find<'a>(status: &'a pb::Status, name: &str) -> Result<&'a pb::NodeStatus> {
-    let found = status.nodes.iter().find(|node| node.name == name);
-    found.with_context(|| format!("node {name} has been removed"))
-}
-
-fn is_only_master(node: &pb::NodeStatus) -> bool {
-    node.roles == ["master"]
-}
-
 /// The steps that take a node out of the cluster. Its master goes first, while it can still vote.
 fn after_drain(node: &pb::NodeStatus) -> String {
     let name = &node.name;
@@ -146,28 +126,9 @@ fn after_drain(node: &pb::NodeStatus) -> String {
     if is_only_master(node) {
         return format!("It is only a master, and has nothing to drain; to take it out, {master}.");
     }
-    let when = if state(node) == "drained" { "Now" } else { "Once it is drained," };
-    let master = if node.roles.iter().any(|it| it == "master") { master + ", " } else { "".into() };
+    let when = if is_drained(node) { "Now" } else { "Once it is drained," };
+    let master = if has_role(node, "master") { master + ", " } else { "".into() };
     format!("{when} {master}stop it, and run `cairn node remove {name}`.")
-}
-
-fn await_drained(name: &str, cluster: &Cluster) -> Result<()> {
-    let line = spinner();
-    cluster.poll(pb::GetStatus {}, |status| {
-        let node = find(&status, name)?;
-        if is_only_master(node) {
-            return Ok(Some(()));
-        }
-        ensure!(node.mode() == Mode::Draining, "the drain of node {name} was cancelled");
-        line.set_message(progress(&status, &format!("Node {name} is draining")));
-        Ok((state(node) == "drained").then_some(()))
-    })
-}
-
-/// The problem in `status` that begins with `subject`, which tells how far a drain has come.
-pub(crate) fn progress(status: &pb::Status, subject: &str) -> String {
-    let sentence = status.problems.iter().find(|problem| problem.starts_with(subject));
-    sentence.map(|sentence| escape(sentence)).unwrap_or_default()
 }
 
 fn total(node: &pb::NodeStatus, of: impl Fn(&pb::DiskStatus) -> u64) -> u64 {
@@ -178,9 +139,7 @@ fn total(node: &pb::NodeStatus, of: impl Fn(&pb::DiskStatus) -> u64) -> u64 {
 fn state(node: &pb::NodeStatus) -> &'static str {
     match node.mode() {
         Mode::Maintenance => "maintenance",
-        Mode::Draining if node.segments == 0 && node.disks.iter().all(|d| d.replicas == 0) => {
-            "drained"
-        }
+        _ if is_drained(node) => "drained",
         _ if !node.up => "down",
         Mode::Draining => "draining",
         Mode::InService => "up",
@@ -220,7 +179,7 @@ pub(crate) fn releases(nodes: &[pb::NodeStatus]) -> String {
 pub(crate) fn to_table(nodes: &[pb::NodeStatus]) -> String {
     let rows = nodes.iter().map(|node| {
         let if_role = |role: &str, cell: String| {
-            if node.roles.iter().any(|held| held == role) { cell } else { String::new() }
+            if has_role(node, role) { cell } else { String::new() }
         };
         let masked = !node.up && state(node) != "down";
         [

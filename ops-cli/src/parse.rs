@@ -34,6 +34,8 @@ pub enum ParseError {
         "{0:?} is skipped or repeated as the clocks change; add its offset, as in 2026-03-29T02:30:00+01:00"
     )]
     AmbiguousTime(String),
+    #[error("--for must be between a second and a century")]
+    Period,
     #[error("{0:?} is too large")]
     TooLarge(String),
     #[error("{0:?} is not a whole number of bytes; use a smaller unit")]
@@ -142,6 +144,12 @@ pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
     }
 }
 
+/// `--for` in seconds, or 0 for the masters' default.
+pub(crate) fn period_s(duration: Option<Duration>) -> Result<u32, ParseError> {
+    let Some(duration) = duration else { return Ok(0) };
+    duration.as_secs().try_into().ok().filter(|&seconds| seconds > 0).ok_or(ParseError::Period)
+}
+
 /// Parses a time into milliseconds since 1970. The text is in `now`'s time zone unless it names
 /// another, and a bare time of day means its latest occurrence in the past.
 pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64, ParseError> {
@@ -183,11 +191,6 @@ pub(crate) fn volume_name(text: &str) -> Result<String, ParseError> {
     Ok(text.to_owned())
 }
 
-pub(crate) fn snapshot_name(text: &str) -> Result<String, ParseError> {
-    names::check("snapshot", text)?;
-    Ok(text.to_owned())
-}
-
 /// `NAME` or `NAME@SNAPSHOT`, checked.
 pub fn volume_or_snapshot(text: &str) -> Result<String, ParseError> {
     match text.contains('@') {
@@ -218,7 +221,9 @@ impl FromStr for SnapshotPath {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let (volume, snapshot) =
             text.split_once('@').ok_or_else(|| ParseError::NoSnapshot(text.to_owned()))?;
-        Ok(Self { volume: volume_name(volume)?, snapshot: snapshot_name(snapshot)? })
+        let volume = volume_name(volume)?;
+        names::check("snapshot", snapshot)?;
+        Ok(Self { volume, snapshot: snapshot.to_owned() })
     }
 }
 

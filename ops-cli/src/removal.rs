@@ -1,10 +1,10 @@
 //! What `node remove` and `disk remove` ask of the operator before they give up replicas.
 
 use anyhow::{Result, ensure};
+use cairn_admin::Admin;
 use cairn_protocol::DiskId;
 use cairn_protocol::pb::{self, check_removal::Target};
 
-use crate::cluster::Cluster;
 use crate::console::confirm;
 use crate::parse;
 use crate::render::{count, escape};
@@ -27,7 +27,7 @@ pub struct RemovalOptions {
 impl RemovalOptions {
     /// Fails unless the operator accepts every loss that the removal causes. The masters check
     /// again when they remove the node or disk.
-    pub(crate) fn confirm(&self, target: Target, cluster: &Cluster) -> Result<()> {
+    pub(crate) fn confirm(&self, target: Target, admin: &Admin) -> Result<()> {
         if !self.force {
             return Ok(());
         }
@@ -35,7 +35,7 @@ impl RemovalOptions {
             Target::Node(name) => format!("node {name}"),
             Target::Disk(id) => format!("disk {}", DiskId(*id)),
         };
-        let result = cluster.call(pb::CheckRemoval { target: Some(target) })?;
+        let result = admin.call(pb::CheckRemoval { target: Some(target) })?;
         let volumes = result.volumes_losing_data;
         let (number, names) = (count(volumes.len() as u64, "volume"), escape(&volumes.join(",")));
         ensure!(

@@ -16,6 +16,11 @@ pub fn escape(text: &str) -> String {
     shown
 }
 
+/// An error may quote the cluster or a file, so every command's error is escaped as a whole.
+pub(crate) fn escape_error(error: anyhow::Error) -> anyhow::Error {
+    anyhow::anyhow!(escape(&format!("{error:#}")))
+}
+
 /// Such as `512 B`, `10 GiB` or `1.5 TiB`.
 pub fn size(bytes: u64) -> String {
     let tenths_of = |power: usize| (u128::from(bytes) * 20 / (1 << (10 * power))).div_ceil(2);

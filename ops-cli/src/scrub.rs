@@ -1,21 +1,17 @@
 //! `cairn scrub`: starts a scrub of the whole cluster, and reports its result.
 
 use anyhow::Result;
+use cairn_admin::{Admin, cluster::await_scrub};
 use cairn_protocol::pb;
 use serde_json::json;
 
-use crate::cluster::Cluster;
-use crate::console::{Console, spinner};
 use crate::render::{count, escape, size};
+use crate::{console::Console, progress::ProgressLine};
 
-pub(crate) fn run(wait: bool, cluster: &Cluster, console: Console) -> Result<()> {
-    let mut scrub = cluster.call(pb::Scrub { generation: 0 })?;
+pub(crate) fn run(wait: bool, admin: &Admin, console: Console) -> Result<()> {
+    let mut scrub = admin.call(pb::Scrub { generation: 0 })?;
     if wait && !scrub.finished {
-        let line = spinner();
-        scrub = cluster.poll(pb::Scrub { generation: scrub.generation }, |progress| {
-            line.set_message(format!("Scrubbing: {} checked", size(progress.checked_bytes)));
-            Ok(progress.finished.then_some(progress))
-        })?;
+        scrub = await_scrub(admin, scrub.generation, &ProgressLine::default())?;
     }
     let json = json!({
         "finished": scrub.finished,

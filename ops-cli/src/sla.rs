@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use cairn_admin::Admin;
 use cairn_protocol::pb::{self, sla::Row};
 use cairn_protocol::stats::Stage;
 use serde_json::{Map, Value, json};
 
-use crate::cluster::Cluster;
 use crate::console::Console;
 use crate::render::table;
 
@@ -68,8 +68,8 @@ fn to_text(title: &str, rows: &[Row], name: impl Fn(&Row) -> String) -> String {
         + &more
 }
 
-pub(crate) fn run(cluster: &Cluster, console: Console) -> Result<()> {
-    let pb::Sla { span_ms, volumes, links, nodes } = cluster.call(pb::GetSla {})?;
+pub(crate) fn run(admin: &Admin, console: Console) -> Result<()> {
+    let pb::Sla { span_ms, volumes, links, nodes } = admin.call(pb::GetSla {})?;
     let each = |rows: &[Row], names: fn(&Row) -> Value| -> Value {
         rows.iter().map(|row| to_json(row, names(row))).collect()
     };

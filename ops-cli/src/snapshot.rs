@@ -1,13 +1,14 @@
 //! `cairn snapshot`: takes, lists, rolls back to and deletes snapshots.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use cairn_admin::volume::{create_snapshot, snapshot};
+use cairn_admin::{Admin, token};
 use cairn_protocol::pb;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, token};
 use crate::console::{Console, confirm};
 use crate::parse::{self, SnapshotPath};
-use crate::render::{escape, size, table, time};
+use crate::render::{size, table, time};
 use crate::volume;
 
 /// The subcommands of `cairn snapshot`.
@@ -41,52 +42,42 @@ pub enum SnapshotCommand {
     },
 }
 
-pub(crate) fn run(command: SnapshotCommand, cluster: &Cluster, console: Console) -> Result<()> {
+pub(crate) fn run(command: SnapshotCommand, admin: &Admin, console: Console) -> Result<()> {
     match command {
         SnapshotCommand::Create { path } => {
-            cluster.on_data_path(async |data| {
-                data.snapshot(&path.volume, &path.snapshot, pb::BeginSnapshot::default()).await
-            })?;
-            let volume = cluster.volume(&path.volume)?;
-            let json = to_json(&volume, find(&volume, &path.snapshot)?);
+            let json =
+                to_json(&path.volume, &create_snapshot(admin, &path.volume, &path.snapshot)?);
             console.report(json, format!("Created snapshot {path}."))
         }
         SnapshotCommand::List { name } => {
-            let volume = cluster.volume(&name)?;
-            let json = volume.snapshots.iter().map(|snapshot| to_json(&volume, snapshot)).collect();
+            let volume = admin.volume(&name)?;
+            let json = volume.snapshots.iter().map(|snapshot| to_json(&name, snapshot)).collect();
             console.report(json, to_table(&volume))
         }
         SnapshotCommand::Rollback { path, yes } => {
-            find(&cluster.volume(&path.volume)?, &path.snapshot)?;
+            snapshot(admin, &path.volume, &path.snapshot)?;
             let action = format!("discard all that was written to the volume since {path}");
             confirm(&action, yes)?;
             let text = format!("Rolled volume {} back to {path}.", path.volume);
             let rollback =
                 pb::Rollback { volume: path.volume, name: path.snapshot, token: token() };
-            console.report(volume::to_json(&cluster.call(rollback)?), text)
+            console.report(volume::to_json(&admin.call(rollback)?), text)
         }
         SnapshotCommand::Delete { path, yes } => {
-            find(&cluster.volume(&path.volume)?, &path.snapshot)?;
+            snapshot(admin, &path.volume, &path.snapshot)?;
             confirm(&format!("delete snapshot {path} for good"), yes)?;
             let SnapshotPath { volume, snapshot: name } = path.clone();
-            cluster.call(pb::DeleteSnapshot { volume, name, token: token() })?;
+            admin.call(pb::DeleteSnapshot { volume, name, token: token() })?;
             let text = format!("Deleted snapshot {path}.");
             console.report(json!({ "deleted": path.to_string() }), text)
         }
     }
 }
 
-fn find<'a>(volume: &'a pb::VolumeInfo, name: &str) -> Result<&'a pb::SnapshotInfo> {
-    volume.snapshots.iter().find(|snapshot| snapshot.name == name).with_context(|| {
-        let volume = escape(&volume.name);
-        format!("volume {volume} has no snapshot {name}; `cairn snapshot list {volume}` shows them")
-    })
-}
-
-pub(crate) fn to_json(volume: &pb::VolumeInfo, snapshot: &pb::SnapshotInfo) -> Value {
+pub(crate) fn to_json(volume: &str, snapshot: &pb::SnapshotInfo) -> Value {
     json!({
         "name": snapshot.name,
-        "volume": volume.name,
+        "volume": volume,
         "size_bytes": snapshot.size_bytes,
         "created_unix_s": snapshot.created_unix_s,
         "fingerprint": format!("{:016x}", snapshot.fingerprint),

@@ -1,28 +1,28 @@
 //! `cairn status`: the cluster's health, space and nodes.
 
 use anyhow::Result;
+use cairn_admin::{Admin, upgrade::complete_status};
 use cairn_protocol::pb::status::Health;
 use cairn_protocol::{ClusterId, pb};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, escape_error};
 use crate::console::Console;
 use crate::node;
 use crate::render::{bullets, count, fields, percent, size};
 
-pub(crate) fn run(cluster: &Cluster, console: Console) -> Result<()> {
-    match cluster.try_call(pb::GetStatus {}) {
+pub(crate) fn run(admin: &Admin, console: Console) -> Result<()> {
+    match admin.call(pb::GetStatus {}) {
         Ok(mut status) => {
-            crate::complete_status(&mut status);
+            complete_status(&mut status);
             console.report(to_json(&status), to_text(&status))
         }
         // A refusal says nothing about the cluster's health.
-        Err(error) if !error.is_outage() => Err(escape_error(error)),
+        Err(error) if !error.is_outage() => Err(error.into()),
         Err(error) => {
             let (health, problems) = (Health::Unavailable.into(), vec![error.to_string()]);
             let unknown = pb::Status { health, problems, ..Default::default() };
             console.report(to_json(&unknown), "Health: unavailable")?;
-            Err(escape_error(error))
+            Err(error.into())
         }
     }
 }

@@ -18,13 +18,13 @@ use cairn_reactor::{
     Buf, BufList, BufMut, Handle, Runtime, RuntimeConfig, Spin, net::Listener, now, random, sleep,
 };
 use cairn_security::{Authority, CredentialSpec, Guard, Principal, Protection, Role};
+use hdrhistogram::Histogram;
 use rustix::time::{ClockId, clock_gettime};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const STOPPED: &str = "a reactor thread has stopped";
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub const LARGE_BYTES: usize = 1 << 20;
-const SAMPLES_MAX: usize = 1 << 22;
 
 /// The settings of a run.
 #[derive(Clone, Copy)]
@@ -141,8 +141,8 @@ impl FabricBench {
             caller.rate(&large, 8, self.time / 10).await?;
             let [times] = caller.latencies([caller.to], &small, self.time).await?;
             Ok(Measurement {
-                median_us: percentile(&times, 50),
-                p99_us: percentile(&times, 99),
+                median_us: quantile_us(&times, 0.5),
+                p99_us: quantile_us(&times, 0.99),
                 small: caller.rate(&small, 32, self.time).await?,
                 large: caller.rate(&large, 8, self.time).await?,
             })
@@ -158,7 +158,7 @@ impl FabricBench {
         self.run(Transport::SharedMemory, (LOOPBACK, config.clone(), config), async move |caller| {
             let targets = [Endpoint { thread: 0, ..caller.to }, caller.to];
             let [direct, relayed] = caller.latencies(targets, &Buf::default(), self.time).await?;
-            Ok((percentile(&relayed, 50) - percentile(&direct, 50)) / 2.0)
+            Ok((quantile_us(&relayed, 0.5) - quantile_us(&direct, 0.5)) / 2.0)
         })
     }
 }
@@ -174,8 +174,8 @@ fn cpu_us() -> f64 {
     used.tv_sec as f64 * 1e6 + used.tv_nsec as f64 / 1e3
 }
 
-fn percentile(sorted: &[Duration], percent: usize) -> f64 {
-    sorted[sorted.len() * percent / 100].as_secs_f64() * 1e6
+fn quantile_us(times_ns: &Histogram<u64>, quantile: f64) -> f64 {
+    times_ns.value_at_quantile(quantile) as f64 / 1e3
 }
 
 impl Caller {
@@ -192,22 +192,22 @@ impl Caller {
         Ok(())
     }
 
-    /// The sorted times of single calls to each target, which take turns.
+    /// The nanoseconds of single calls to each target, which take turns.
     async fn latencies<const N: usize>(
         &self,
         targets: [Endpoint; N],
         body: &Buf,
         time: Duration,
-    ) -> Result<[Vec<Duration>; N]> {
-        let (mut times, end) = ([const { Vec::new() }; N], now() + time);
-        while times[0].is_empty() || (now() < end && times[0].len() < SAMPLES_MAX) {
+    ) -> Result<[Histogram<u64>; N]> {
+        let empty = Histogram::new(3)?;
+        let (mut times, end) = (targets.map(|_| empty.clone()), now() + time);
+        while times[0].is_empty() || now() < end {
             for (&to, times) in targets.iter().zip(&mut times) {
                 let began = now();
                 self.call(to, body).await?;
-                times.push(began.elapsed());
+                times.record(began.elapsed().as_nanos().try_into()?)?;
             }
         }
-        times.iter_mut().for_each(|times| times.sort_unstable());
         Ok(times)
     }
 

@@ -56,7 +56,7 @@ pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
                     findings.ok("masters", "they answer; a client's credential sees no more")
                 }
                 Ok(Some(mut status)) => {
-                    cairn_ops_cli::complete_status(&mut status);
+                    cairn_admin::upgrade::complete_status(&mut status);
                     check_status(&status, findings);
                     check_reachability(&status, findings).await;
                 }

@@ -9,9 +9,9 @@ use cairn_client::Queue;
 use cairn_reactor::{Buf, BufMut, now, random, sleep};
 use futures_util::future::{Either, select};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use hdrhistogram::Histogram;
 
-use super::histogram::{Histogram, duration};
-use crate::cluster::escape_error;
+use super::latencies::duration;
 use crate::console::{bar, spinner};
 
 const FILL_BYTES: u64 = 1 << 20;
@@ -45,11 +45,11 @@ pub(super) trait Target {
 
 impl Target for Queue {
     async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<()> {
-        Queue::read(self, offset_bytes, length_bytes).await.map(drop).map_err(escape_error)
+        Ok(Queue::read(self, offset_bytes, length_bytes).await.map(drop)?)
     }
 
     async fn write(&self, offset_bytes: u64, data: Buf) -> Result<()> {
-        Queue::write(self, offset_bytes, data).await.map_err(escape_error)
+        Ok(Queue::write(self, offset_bytes, data).await?)
     }
 }
 
@@ -79,13 +79,14 @@ pub(super) struct Job {
 
 /// The latencies and the duration of a finished job.
 pub(super) struct JobResult {
-    pub(super) latencies: Histogram,
+    /// In microseconds.
+    pub(super) latencies: Histogram<u64>,
     time: Duration,
 }
 
 impl JobResult {
     pub(super) fn iops(&self) -> f64 {
-        self.latencies.count() as f64 / self.time.as_secs_f64()
+        self.latencies.len() as f64 / self.time.as_secs_f64()
     }
 }
 
@@ -97,7 +98,7 @@ impl Job {
         time: Duration,
     ) -> Result<JobResult> {
         let (data, issued) = (random_data(self.block_bytes), Cell::new(0));
-        let (latencies, began) = (RefCell::new(Histogram::default()), now());
+        let (latencies, began) = (RefCell::new(Histogram::new(3)?), now());
         let work = async |_| loop {
             let (start, nth) = (now(), issued.replace(issued.get() + 1));
             let is_random = matches!(self.pattern, Pattern::Randread | Pattern::Randwrite);
@@ -108,7 +109,7 @@ impl Job {
                 false => to.read(offset_bytes, self.block_bytes).await?,
             }
             let end = now();
-            latencies.borrow_mut().record(end - start);
+            latencies.borrow_mut().record((end - start).as_micros().try_into()?)?;
             if end - began >= time {
                 return anyhow::Ok(());
             }
@@ -121,18 +122,18 @@ impl Job {
         let showing = async {
             let line = spinner();
             loop {
-                let (before, since) = (latencies.borrow().count(), now());
+                let (before, since) = (latencies.borrow().len(), now());
                 sleep(PROGRESS_INTERVAL).await;
                 let so_far = latencies.borrow();
-                let iops = (so_far.count() - before) as f64 / since.elapsed().as_secs_f64();
+                let iops = (so_far.len() - before) as f64 / since.elapsed().as_secs_f64();
                 let mib = iops * self.block_bytes as f64 / f64::from(1 << 20);
-                let p99 = duration(so_far.percentile_us(990));
+                let p99 = duration(so_far.value_at_quantile(0.99));
                 line.set_message(format!("{label}: {iops:.0} IOPS, {mib:.1} MiB/s, p99 {p99}"));
             }
         };
         let (Either::Left((ended, _)) | Either::Right((ended, _))) =
             select(pin!(requests.try_collect::<()>()), pin!(showing)).await;
         ended?;
-        Ok(JobResult { time: began.elapsed(), latencies: latencies.take() })
+        Ok(JobResult { time: began.elapsed(), latencies: latencies.into_inner() })
     }
 }

@@ -1,7 +1,7 @@
 //! `cairn bench`: runs a workload on a volume through the native client, and again through NBD.
 
-mod histogram;
 mod job;
+mod latencies;
 mod nbd;
 
 use std::os::unix::net::UnixStream;
@@ -9,19 +9,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cairn_protocol::control::Masters;
+use cairn_admin::{Admin, DataPath, Observer, token, unless_cancelled, volume::Layout};
 use cairn_protocol::pb;
 use cairn_reactor::{now, sleep, spawn};
 use serde_json::{Value, json};
 
-use self::histogram::duration;
 use self::job::{Job, JobResult, Pattern};
+use self::latencies::{duration, log2_buckets, mean_us, plot};
 use self::nbd::NbdClient;
-use crate::cluster::{Cluster, DataPath, escape_error, token};
 use crate::console::{Console, confirm, note};
-use crate::parse;
-use crate::render::{size, table};
-use crate::transfer::Interrupt;
+use crate::render::{escape_error, size, table};
+use crate::{cancel_on_signal, parse, progress::ProgressLine};
 
 const SECTOR_BYTES: u64 = 512;
 const BLOCK_BYTES_MAX: u64 = 4 << 20;
@@ -66,15 +64,12 @@ pub struct Workload {
 
 impl Workload {
     /// `directory` holds the configuration file, and perhaps a gateway's `nbd.sock`.
-    pub fn run(
-        self,
-        masters: Masters,
-        fabric: cairn_fabric::Config,
-        directory: &Path,
-        console: Console,
-    ) -> Result<()> {
+    pub fn run(self, admin: &Admin, directory: &Path, console: Console) -> Result<()> {
         self.check()?;
-        let cluster = Cluster::new(masters, fabric);
+        self.measure_and_report(admin, directory, console).map_err(escape_error)
+    }
+
+    fn measure_and_report(self, admin: &Admin, directory: &Path, console: Console) -> Result<()> {
         let default_socket = Some(directory.join("nbd.sock"))
             .filter(|path| !self.no_nbd && UnixStream::connect(path).is_ok());
         // A gateway attaches the volumes that it serves, which a read test must not do to a user's.
@@ -85,37 +80,33 @@ impl Workload {
         let name = self.volume.clone().unwrap_or_else(|| format!("bench-{:08x}", token() >> 32));
         if self.volume.is_some() && self.pattern.writes() {
             ensure!(!name.contains('@'), "a snapshot cannot be written; choose a read pattern");
-            cluster.volume(&name)?;
+            admin.volume(&name)?;
             confirm(&format!("overwrite {name} with random data"), self.yes)?;
         }
         if self.volume.as_ref().is_some_and(is_in_use) {
-            let volume = cluster.volume(&name)?;
+            let volume = admin.volume(&name)?;
             if volume.used_bytes < self.size.unwrap_or(volume.size_bytes) / 2 {
                 note("Most of this volume is unwritten, and reads of that part reach no disk.");
             }
         }
-        let interrupt = Interrupt::catch()?;
+        let progress = ProgressLine::default();
+        cancel_on_signal(progress.cancellation())?;
         if self.volume.is_none() {
-            let (name, size_bytes) = (name.clone(), self.size.unwrap_or(SCRATCH_BYTES));
-            let free_bytes = cluster.call(pb::GetStatus {})?.usable_free_bytes;
+            let size_bytes = self.size.unwrap_or(SCRATCH_BYTES);
+            let free_bytes = admin.call(pb::GetStatus {})?.usable_free_bytes;
             ensure!(
                 size_bytes <= free_bytes / 2,
                 "{} is over half of the cluster's free {}; lower --size",
                 size(size_bytes),
                 size(free_bytes)
             );
-            cluster.call(pb::CreateVolume {
-                name,
-                size_bytes,
-                token: token(),
-                ..<_>::default()
-            })?;
+            admin.call(Layout::default().request(&name, size_bytes)?)?;
         }
-        let outcomes = cluster.on_data_path(async |path| {
+        let outcomes = admin.on_data_path(async |path| {
             let queue = path.open(&name).await?;
             let _heartbeat = spawn(path.client.heartbeat()).abort_on_drop();
             let measuring = self.measure(&path, &queue, &name, socket.as_deref());
-            let outcomes = interrupt.unless_raised(measuring).await;
+            let outcomes = unless_cancelled(progress.cancellation(), measuring).await;
             // If this fails, the next command on the volume says what to do.
             let _ = queue.volume().detach().await;
             if self.volume.is_none() {
@@ -124,8 +115,7 @@ impl Workload {
             outcomes
         });
         if self.volume.is_none() {
-            let command = format!("cairn volume delete {name}");
-            cluster.clean_up(&command, pb::DeleteVolume { name, token: token() });
+            admin.clean_up(&name, &progress);
         }
         let (native, nbd) = outcomes?;
         console.report(self.json(&native, nbd.as_ref()), self.text(&native, nbd.as_ref()))
@@ -162,7 +152,7 @@ impl Workload {
         let job =
             Job { pattern: self.pattern, block_bytes: self.block, depth: self.depth, span_bytes };
         if self.volume.is_none() || self.pattern.writes() {
-            volume.attach(&path.fabric).await.map_err(escape_error)?;
+            volume.attach(&path.fabric).await?;
         }
         // Fill first: unwritten blocks are read without a request, and a first write opens its
         // segment.
@@ -175,9 +165,9 @@ impl Workload {
         // name.
         let mark = self.pattern.writes().then(|| job::random_data(SECTOR_BYTES));
         if let Some(mark) = &mark {
-            queue.write(0, mark.clone()).await.map_err(escape_error)?;
+            queue.write(0, mark.clone()).await?;
         }
-        volume.detach().await.map_err(escape_error)?;
+        volume.detach().await?;
         let nbd = NbdClient::connect(socket, name, volume.size_bytes(), mark).await.with_context(|| {
             format!(
                 "cannot use {name} through {socket:?}; name a gateway with --nbd, or add --no-nbd"
@@ -191,18 +181,17 @@ impl Workload {
     fn json(&self, native: &JobResult, nbd: Option<&JobResult>) -> Value {
         let to_json = |outcome: &JobResult| {
             let latencies = &outcome.latencies;
-            let rows = latencies
-                .log2_buckets()
+            let rows = log2_buckets(latencies)
                 .map(|(end_us, requests)| json!({ "below_us": end_us, "requests": requests }));
             json!({
-                "requests": latencies.count(),
+                "requests": latencies.len(),
                 "iops": outcome.iops().round(),
                 "bytes_per_s": (outcome.iops() * self.block as f64).round(),
-                "mean_us": latencies.mean_us(),
-                "p50_us": latencies.percentile_us(500),
-                "p99_us": latencies.percentile_us(990),
-                "p999_us": latencies.percentile_us(999),
-                "max_us": latencies.percentile_us(1000),
+                "mean_us": mean_us(latencies),
+                "p50_us": latencies.value_at_quantile(0.5),
+                "p99_us": latencies.value_at_quantile(0.99),
+                "p999_us": latencies.value_at_quantile(0.999),
+                "max_us": latencies.max(),
                 "histogram": rows.collect::<Vec<_>>(),
             })
         };
@@ -218,16 +207,16 @@ impl Workload {
     fn text(&self, native: &JobResult, nbd: Option<&JobResult>) -> String {
         let runs = [Some(("native", native)), nbd.map(|nbd| ("NBD", nbd))];
         let rows = runs.iter().flatten().map(|&(label, outcome)| {
-            let at = |permille| duration(outcome.latencies.percentile_us(permille));
+            let at = |quantile| duration(outcome.latencies.value_at_quantile(quantile));
             [
                 label.to_owned(),
                 format!("{:.0}", outcome.iops()),
                 format!("{:.1}", outcome.iops() * self.block as f64 / f64::from(1 << 20)),
-                duration(outcome.latencies.mean_us()),
-                at(500),
-                at(990),
-                at(999),
-                at(1000),
+                duration(mean_us(&outcome.latencies)),
+                at(0.5),
+                at(0.99),
+                at(0.999),
+                at(1.0),
             ]
         });
         let titles = ["CLIENT", ">IOPS", ">MiB/s", ">MEAN", ">P50", ">P99", ">P99.9", ">MAX"];
@@ -235,12 +224,12 @@ impl Workload {
         let mut text = format!("{pattern} of {block}, {} deep\n\n", self.depth);
         text += &table(titles, rows);
         for (label, outcome) in runs.iter().flatten() {
-            text += &format!("\nLatency, {label}\n{}", outcome.latencies.plot());
+            text += &format!("\nLatency, {label}\n{}", plot(&outcome.latencies));
         }
         text + &match nbd {
             None => "\nTo see what NBD costs, name a gateway's socket with --nbd.".to_owned(),
             Some(nbd) => {
-                let [direct, served] = [native, nbd].map(|it| it.latencies.mean_us());
+                let [direct, served] = [native, nbd].map(|it| mean_us(&it.latencies));
                 format!(
                     "\nNBD has {:.0}% of the native IOPS, and takes {} {} for a request.",
                     nbd.iops() * 100.0 / native.iops(),

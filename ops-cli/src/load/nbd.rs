@@ -12,7 +12,6 @@ use cairn_reactor::sync::{Notify, oneshot};
 use cairn_reactor::{Buf, BufList, Task, spawn, timeout};
 
 use super::job::Target;
-use crate::render::escape;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const FIXED_NEWSTYLE: u32 = 1;
@@ -75,7 +74,7 @@ async fn handshake(reader: &mut Reader, export: &str) -> Result<u64> {
             REPLY_INFO if body.len() >= 10 && body.starts_with(&[0, 0]) => {
                 size_bytes = u64::from_be_bytes(field(&body, 2));
             }
-            _ if kind >> 31 == 1 => bail!("{}", escape(&String::from_utf8_lossy(&body))),
+            _ if kind >> 31 == 1 => bail!("{}", String::from_utf8_lossy(&body)),
             _ => {}
         }
     }

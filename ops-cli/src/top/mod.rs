@@ -10,6 +10,7 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use cairn_admin::{Admin, DataPath, link};
 use cairn_protocol::{control::MasterError, pb};
 use cairn_reactor::sleep;
 use futures_util::future::{Either, select, try_join};
@@ -17,9 +18,7 @@ use futures_util::future::{Either, select, try_join};
 use self::model::Model;
 use self::panels::View;
 use self::terminal::Terminal;
-use crate::cluster::{Cluster, DataPath, escape_error};
 use crate::console::Console;
-use crate::link;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Links and events are costlier to ask for, and change seldom.
@@ -34,12 +33,12 @@ pub struct Options {
     once: bool,
 }
 
-pub(crate) fn run(options: Options, cluster: &Cluster, console: Console, json: bool) -> Result<()> {
+pub(crate) fn run(options: Options, admin: &Admin, console: Console, json: bool) -> Result<()> {
     let is_live =
         !(options.once || json) && io::stdin().is_terminal() && io::stdout().is_terminal();
-    cluster.on_data_path(async |path| {
+    admin.on_data_path(async |path| {
         let model = RefCell::new(Model::default());
-        sample(&path, &model).await.map_err(escape_error)?;
+        sample(&path, &model).await?;
         if is_live {
             let sampling = try_join(sample_loop(&path, &model), details_loop(&path, &model));
             return match select(pin!(show(&model)), pin!(sampling)).await {
@@ -48,7 +47,7 @@ pub(crate) fn run(options: Options, cluster: &Cluster, console: Console, json: b
             };
         }
         sleep(2 * INTERVAL).await;
-        sample(&path, &model).await.map_err(escape_error)?;
+        sample(&path, &model).await?;
         sample_details(&path, &model).await?;
         let (model, (width, height)) = (model.borrow(), terminal::size());
         let mut lines = panels::draw(&model, View::Overview, width, height.max(40));
@@ -71,7 +70,7 @@ async fn sample_details(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     let (events, sla) = (path.call(pb::GetEvents {}).await?, path.call(pb::GetSla {}).await?);
     let nodes = model.borrow().status.nodes.clone();
     model.borrow_mut().events = events.events;
-    let (links, _) = link::list_links(path, &nodes).await;
+    let links = link::list(path, &nodes).await.links;
     model.borrow_mut().set_links(&links, &sla.links);
     Ok(())
 }
@@ -81,10 +80,10 @@ async fn sample_loop(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
     loop {
         sleep(INTERVAL).await;
         let last_error = match sample(path, model).await {
-            Err(error) if !error.is_outage() => return Err(escape_error(error)),
+            Err(error) if !error.is_outage() => return Err(error.into()),
             result => result.err(),
         };
-        model.borrow_mut().last_error = last_error.map(|error| escape_error(error).to_string());
+        model.borrow_mut().last_error = last_error.map(|error| error.to_string());
     }
 }
 

@@ -2,17 +2,15 @@
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
-use std::pin::pin;
 
 use anyhow::{Context, Result};
 use cairn_reactor::remote::oneshot;
 use futures_util::FutureExt;
-use futures_util::future::select;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::termios::{self, OptionalActions, Termios};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 
-use crate::render::escape;
+use crate::{interrupt, render::escape};
 
 pub const CTRL_C: u8 = 3;
 /// The alternate screen, without a cursor or wrapping; and back.
@@ -80,14 +78,11 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn enter() -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-        let (mut interrupt, mut terminate) = {
-            let _entered = runtime.enter();
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
-        };
+        let mut await_signal =
+            interrupt::listen(vec![SignalKind::interrupt(), SignalKind::terminate()])?;
         let (raise, signalled) = oneshot::channel();
         std::thread::spawn(move || {
-            runtime.block_on(select(pin!(interrupt.recv()), pin!(terminate.recv())));
+            await_signal(usize::MAX);
             let _ = raise.send(());
         });
         let before = termios::tcgetattr(io::stdin()).context("cannot use the terminal")?;

@@ -1,24 +1,22 @@
 //! `cairn volume`: creates, inspects, changes and deletes volumes.
 
-mod holders;
+mod layout;
 mod report;
+mod transfer;
+mod uri;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use cairn_admin::{Admin, token, volume};
 use cairn_protocol::pb;
-use cairn_reactor::timeout;
 pub(crate) use report::to_json;
 use serde_json::json;
 
-use crate::cluster::{Cluster, escape_error, token};
+use self::layout::LayoutOptions;
 use crate::console::{Console, confirm};
 use crate::parse::{self, SnapshotPath};
 use crate::render::{count, escape, size};
-use crate::transfer::{export, import};
-
-/// Long enough for a dead BlockServer's segments to be served by another.
-const DETACH_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The subcommands of `cairn volume`.
 #[derive(Debug, clap::Subcommand)]
@@ -31,7 +29,7 @@ pub enum VolumeCommand {
         #[arg(long, value_parser = parse::parse_size, allow_hyphen_values = true)]
         size: u64,
         #[command(flatten)]
-        layout: VolumeLayout,
+        layout: LayoutOptions,
     },
     /// List the volumes
     List,
@@ -112,9 +110,9 @@ pub enum VolumeCommand {
         force: bool,
     },
     /// Make a volume from a raw image or a backup stream, or apply an incremental stream
-    Import(import::Import),
+    Import(transfer::ImportOptions),
     /// Write a volume or a snapshot to a raw image, or a snapshot to a backup stream
-    Export(export::Export),
+    Export(transfer::ExportOptions),
     /// Give up on a volume's lost data, so that reads of it no longer fail or wait
     AcceptLoss {
         #[arg(value_parser = parse::volume_name)]
@@ -125,75 +123,38 @@ pub enum VolumeCommand {
     },
 }
 
-/// How a new volume is stored.
-#[derive(Debug, clap::Args)]
-pub struct VolumeLayout {
-    /// How much of the volume one thread serves, from 16M to 256G [default: 32G]
-    #[arg(long, value_name = "SIZE", value_parser = parse::parse_size)]
-    segment_size: Option<u64>,
-    /// How many segments share each range of addresses; 1 is cheapest for small writes [default: 4]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]
-    stripe_width: Option<u32>,
-    /// 2x or 3x for copies, or rsK+M such as rs4+2 for erasure coding [default: 3x]
-    #[arg(long, value_name = "SCHEME")]
-    redundancy: Option<String>,
-}
-
-impl VolumeLayout {
-    pub(crate) fn is_default(&self) -> bool {
-        self.segment_size.is_none() && self.stripe_width.is_none() && self.redundancy.is_none()
-    }
-
-    pub(crate) fn request(&self, name: &str, size_bytes: u64) -> Result<pb::CreateVolume> {
-        // The masters would read these values as a request for the default.
-        ensure!(self.segment_size != Some(0), "the segment size cannot be 0; try 32G");
-        ensure!(self.redundancy.as_deref() != Some(""), "the redundancy cannot be empty; try 3x");
-        Ok(pb::CreateVolume {
-            name: name.to_owned(),
-            size_bytes,
-            segment_bytes: self.segment_size.unwrap_or(0),
-            stripe_bytes: 0,
-            stripe_width: self.stripe_width.unwrap_or(0),
-            redundancy: self.redundancy.clone().unwrap_or_default(),
-            token: token(),
-            ..Default::default()
-        })
-    }
-}
-
-pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -> Result<()> {
+pub(crate) fn run(command: VolumeCommand, admin: &Admin, console: Console) -> Result<()> {
     let (volume, text) = match command {
         VolumeCommand::List => {
-            let volumes = cluster.call(pb::ListVolumes {})?.volumes;
+            let volumes = admin.call(pb::ListVolumes {})?.volumes;
             return console
                 .report_list(volumes.iter().map(report::to_list_item), report::to_table(&volumes));
         }
-        VolumeCommand::Delete { name, yes } => return delete(name, yes, cluster, console),
-        VolumeCommand::Import(import) => return import::run(import, cluster, console),
-        VolumeCommand::Export(export) => return export::run(export, cluster, console),
+        VolumeCommand::Delete { name, yes } => return delete(name, yes, admin, console),
+        VolumeCommand::Import(options) => return transfer::import(options, admin, console),
+        VolumeCommand::Export(options) => return transfer::export(options, admin, console),
         VolumeCommand::Detach { name, force: _ } => {
-            detach(&name, cluster)?;
-            (cluster.volume(&name)?, format!("Detached volume {name}."))
+            (volume::force_detach(admin, &name)?, format!("Detached volume {name}."))
         }
         VolumeCommand::Create { name, size: size_bytes, layout } => (
-            cluster.call(layout.request(&name, size_bytes)?)?,
+            admin.call(volume::Layout::from(layout).request(&name, size_bytes)?)?,
             format!("Created volume {name} of {}.", size(size_bytes)),
         ),
         VolumeCommand::Info { name } => {
-            let volume = cluster.volume(&name)?;
+            let volume = admin.volume(&name)?;
             let text = report::to_text(&volume);
             (volume, text)
         }
         VolumeCommand::Resize { name, size: size_bytes } => {
             let text = format!("Volume {name} is now {}.", size(size_bytes));
-            (cluster.call(pb::ResizeVolume { name, size_bytes })?, text)
+            (admin.call(pb::ResizeVolume { name, size_bytes })?, text)
         }
         VolumeCommand::Set { name, iops, bandwidth: bytes_per_second, burst, redundancy } => {
             let burst_ms = burst.map(|burst| burst.as_millis().try_into().unwrap_or(u32::MAX));
             let limits = iops.or(bytes_per_second).is_some() || burst.is_some();
             let (converts, token) = (redundancy.is_some(), token());
             let set = pb::SetVolume { name, iops, bytes_per_second, burst_ms, redundancy, token };
-            let volume = cluster.call(set)?;
+            let volume = admin.call(set)?;
             let pb::VolumeInfo { name, redundancy, .. } = &volume;
             let lines = [
                 limits.then(|| format!("Limits of volume {name}: {}.", report::limits(&volume))),
@@ -208,16 +169,25 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
             (volume, text)
         }
         VolumeCommand::Handover { name, to, client, cancel: _ } => {
-            holders::hand_over(&name, to, client, cluster)?
+            let volume = volume::hand_over(admin, &name, to.clone(), client.clone())?;
+            let gateway = to.as_ref().unwrap_or(&volume.successor);
+            let who = client.map(|host| escape(&format!("{host} on {gateway}"))).or(to);
+            let text = who.map_or(format!("Volume {name} stays with its holder."), |who| {
+                format!("{who} may now open volume {name}, and takes it at its first write.")
+            });
+            (volume, text)
         }
-        VolumeCommand::Readmit { name, host } => holders::readmit(&name, &host, cluster)?,
+        VolumeCommand::Readmit { name, host } => (
+            volume::readmit(admin, &name, &host)?,
+            format!("Clients on {} may use volume {name} again.", escape(&host)),
+        ),
         VolumeCommand::Clone { source, new } => {
             let text = format!("Created volume {new} from {source}.");
             let SnapshotPath { volume, snapshot } = source;
-            (cluster.call(pb::CloneVolume { volume, snapshot, name: new, token: token() })?, text)
+            (admin.call(pb::CloneVolume { volume, snapshot, name: new, token: token() })?, text)
         }
         VolumeCommand::AcceptLoss { name, yes } => {
-            cluster.volume(&name)?;
+            admin.volume(&name)?;
             let action = format!(
                 "make the lost blocks of volume {name} read as zeros or as older data for good, \
                  even if their disks come back, and give up any of its last writes that are intact \
@@ -225,36 +195,16 @@ pub(crate) fn run(command: VolumeCommand, cluster: &Cluster, console: Console) -
             );
             confirm(&action, yes)?;
             let text = format!("Accepted the loss in volume {name}. Check its file system.");
-            (cluster.call(pb::AcceptLoss { name })?, text)
+            (admin.call(pb::AcceptLoss { name })?, text)
         }
     };
     console.report(to_json(&volume), text)
 }
 
-/// Fails while the volume is attached.
-pub(crate) fn ensure_detached(volume: &pb::VolumeInfo) -> Result<()> {
-    let (name, holder) = (escape(&volume.name), escape(&volume.holder));
-    ensure!(
-        holder.is_empty(),
-        "volume {name} is attached to {holder}; stop its user, or run \
-         `cairn volume detach {name} --force`"
-    );
-    Ok(())
-}
-
-fn detach(name: &str, cluster: &Cluster) -> Result<()> {
-    cluster.on_data_path(async |path| {
-        let detached = timeout(DETACH_TIMEOUT, path.client.force_detach(&path.fabric, name)).await;
-        let silent = "a segment does not answer, so the old holder may still be able to write to \
-                      it; check `cairn status` and try again";
-        detached.context(silent)?.map_err(escape_error)
-    })
-}
-
-fn delete(name: String, yes: bool, cluster: &Cluster, console: Console) -> Result<()> {
+fn delete(name: String, yes: bool, admin: &Admin, console: Console) -> Result<()> {
     if !yes {
-        let volume = cluster.volume(&name)?;
-        ensure_detached(&volume)?;
+        let volume = admin.volume(&name)?;
+        volume::ensure_detached(&volume)?;
         let action = format!(
             "delete volume {name}, with {} of data and {}, for good",
             size(volume.used_bytes),
@@ -262,6 +212,6 @@ fn delete(name: String, yes: bool, cluster: &Cluster, console: Console) -> Resul
         );
         confirm(&action, false)?;
     }
-    cluster.call(pb::DeleteVolume { name: name.clone(), token: token() })?;
+    admin.call(pb::DeleteVolume { name: name.clone(), token: token() })?;
     console.report(json!({ "deleted": name }), format!("Deleted volume {name}."))
 }

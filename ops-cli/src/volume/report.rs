@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use cairn_admin::transfer::STAGING_MARK;
 use cairn_protocol::{Geometry, control::ANY_SUCCESSOR, pb};
 use serde_json::{Value, json};
 
 use crate::render::{fields, size, table, time};
 use crate::snapshot;
-use crate::transfer::STAGING_MARK;
 
 /// A list leaves out the unwritten segments of a volume with more segments than this. That is 16
 /// TiB at the default segment size.
@@ -98,7 +98,8 @@ fn describe(volume: &pb::VolumeInfo, unwritten_max: u32) -> Value {
     let limit = |rate: u64| (rate > 0).then_some(rate);
     let segments = owners(volume, unwritten_max).into_iter();
     let segments = segments.map(|(index, owner)| json!({ "index": index, "blockserver": owner }));
-    let snapshots = volume.snapshots.iter().map(|snapshot| snapshot::to_json(volume, snapshot));
+    let snapshots =
+        volume.snapshots.iter().map(|snapshot| snapshot::to_json(&volume.name, snapshot));
     json!({
         "name": volume.name,
         "size_bytes": volume.size_bytes,

@@ -14,7 +14,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cairn_ops_cli::{Console, Interrupt, parse_size, table};
+use cairn_admin::{CancellationToken, unless_cancelled};
+use cairn_ops_cli::{Console, cancel_on_signal, parse_size, table};
 use cairn_protocol::{CHUNK_MAX_BYTES, ClusterId};
 use cairn_reactor::try_block_on;
 use cairn_ussfs::{OfflineDisk, Ussfs};
@@ -147,7 +148,8 @@ async fn release(disk: &Path) -> Result<()> {
 
 pub fn run(options: &Options, json: bool) -> Result<()> {
     process::log_to_stderr("warn", false)?;
-    let interrupt = Interrupt::catch()?;
+    let cancel = CancellationToken::new();
+    cancel_on_signal(&cancel)?;
     let scratch = tempfile::Builder::new().prefix("cairn-bench-").tempdir_in(&options.directory);
     let scratch = scratch.with_context(|| format!("cannot write in {:?}", options.directory))?;
     let (disk, _file) = match &options.disk {
@@ -159,7 +161,7 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
         }
     };
     spdk::start(spdk::Settings::default(), 1, slice::from_ref(&disk))?;
-    let results = try_block_on(interrupt.unless_raised(measure(options, &disk, scratch.path())));
+    let results = try_block_on(unless_cancelled(&cancel, measure(options, &disk, scratch.path())));
     let released = if options.disk.is_some() { try_block_on(release(&disk))? } else { Ok(()) };
     let results = results??;
     released?;

@@ -1,20 +1,29 @@
 //! Where an export goes, and in which form.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, IsTerminal, Read, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 
 use super::record::Record;
 use super::stream::{Encoder, Header};
 use super::temp_file::TempFile;
+use crate::error::{Result, ensure, io_error};
 
-/// An open destination. A regular file gets its name only from [`Output::commit`].
-pub(super) struct Output {
+/// Where an export goes.
+pub enum Output {
+    /// A regular file, whose contents are replaced. An image has holes in it.
+    Sparse(File),
+    /// A block device, which must be as large as an image.
+    Device(File),
+    /// It gets an image's holes as zeros, and is flushed at the end.
+    Writer(Box<dyn Write + Send>),
+}
+
+/// A file, device or pipe to export to. A regular file gets its name only from [`Self::commit`].
+pub struct OutputFile {
     file: File,
     staged: Option<Staged>,
 }
@@ -26,14 +35,15 @@ struct Staged {
     overwrite: bool,
 }
 
-impl Output {
-    /// `-` is standard output.
-    pub(super) fn open(path: &Path, overwrite: bool) -> Result<Self> {
-        if path == "-" {
-            ensure!(!io::stdout().is_terminal(), "standard output is a terminal; redirect it");
-            let file = io::stdout().as_fd().try_clone_to_owned()?.into();
-            return Ok(Self { file, staged: None });
-        }
+impl From<File> for OutputFile {
+    /// A file that is written in place, such as standard output.
+    fn from(file: File) -> Self {
+        Self { file, staged: None }
+    }
+}
+
+impl OutputFile {
+    pub fn open(path: &Path, overwrite: bool) -> Result<Self> {
         let kind = match fs::metadata(path) {
             Ok(metadata) => metadata.file_type(),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -41,53 +51,39 @@ impl Output {
             }
             Err(error) => return Err(error.into()),
         };
-        ensure!(!kind.is_dir(), "it is a directory; name a file");
+        ensure!(!kind.is_dir(), Invalid, "it is a directory; name a file");
         let holds_data = kind.is_file() || kind.is_block_device();
-        ensure!(overwrite || !holds_data, "it exists; add --force to overwrite it");
+        ensure!(overwrite || !holds_data, Conflict, "it exists; add --force to overwrite it");
         if kind.is_file() {
             return Self::stage(fs::canonicalize(path)?, overwrite);
         }
         // On a block device this fails while it is mounted.
         let flags = if kind.is_block_device() { OFlags::EXCL } else { OFlags::empty() };
-        let file =
-            File::options().write(true).custom_flags(flags.bits().cast_signed()).open(path)?;
-        Ok(Self { file, staged: None })
+        Ok(File::options().write(true).custom_flags(flags.bits().cast_signed()).open(path)?.into())
     }
 
     fn stage(path: PathBuf, overwrite: bool) -> Result<Self> {
-        let directory = path.parent().context("it is a directory; name a file")?;
-        ensure!(directory.is_dir(), "there is no directory {directory:?}");
+        let directory = path.parent().expect("only the root has none, and that is a directory");
+        ensure!(directory.is_dir(), NotFound, "there is no directory {directory:?}");
         let (file, temp_file) = TempFile::create(directory)?;
         Ok(Self { file, staged: Some(Staged { temp_file, path, overwrite }) })
     }
 
-    /// Whether a report on standard output would end up in the export.
-    pub(super) fn is_stdout(&self) -> bool {
-        let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
-        identity(self.file.as_fd()) == identity(io::stdout().as_fd())
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
-    pub(super) fn image(&self, size_bytes: u64) -> Result<Sink> {
-        let mut file = self.file.try_clone()?;
-        if self.staged.is_some() {
-            file.set_len(size_bytes).context("cannot make a file of the volume's size")?;
-            return Ok(Sink::Sparse(file));
-        }
-        if file.metadata()?.file_type().is_block_device() {
-            let device_bytes = file.seek(SeekFrom::End(0))?;
-            ensure!(device_bytes >= size_bytes, "the device holds only {device_bytes} bytes");
-            file.rewind()?;
-        }
-        Ok(Sink::Dense { output: buffered(file), written_bytes: 0, size_bytes })
-    }
-
-    pub(super) fn stream(&self, header: &Header) -> Result<Sink> {
-        let encoder = Encoder::begin(buffered(self.file.try_clone()?), header)?;
-        Ok(Sink::Stream { encoder, with_zeros: header.base.is_some() })
+    pub fn output(&self) -> Result<Output> {
+        let file = self.file.try_clone()?;
+        Ok(match self.staged {
+            Some(_) => Output::Sparse(file),
+            None if file.metadata()?.file_type().is_block_device() => Output::Device(file),
+            None => Output::Writer(Box::new(file)),
+        })
     }
 
     /// Makes the export durable, and then gives it its name.
-    pub(super) fn commit(self) -> Result<()> {
+    pub fn commit(self) -> Result<()> {
         match self.file.sync_all() {
             // Pipes have nothing to make durable.
             Err(error) if error.kind() == io::ErrorKind::InvalidInput && self.staged.is_none() => {}
@@ -99,26 +95,59 @@ impl Output {
     }
 }
 
-fn buffered(file: File) -> BufWriter<File> {
-    BufWriter::with_capacity(256 << 10, file)
-}
+type Buffered = BufWriter<Box<dyn Write + Send>>;
 
 /// Writes records in one of the output formats. They must arrive in the order of their offsets.
 pub(super) enum Sink {
     Sparse(File),
     /// An image on something that cannot have holes.
     Dense {
-        output: BufWriter<File>,
+        output: Buffered,
         written_bytes: u64,
         size_bytes: u64,
     },
     Stream {
-        encoder: Encoder<BufWriter<File>>,
+        encoder: Encoder<Buffered>,
         with_zeros: bool,
     },
 }
 
 impl Sink {
+    /// Begins a backup stream if there is a `header`, and otherwise an image.
+    pub(super) fn new(
+        mut output: Output,
+        size_bytes: u64,
+        header: Option<&Header>,
+    ) -> Result<Self> {
+        if let Output::Sparse(file) = &mut output {
+            file.set_len(0)?;
+            file.rewind()?;
+        }
+        let writer = match (output, header) {
+            (Output::Sparse(file), None) => {
+                let action = "cannot make a file of the volume's size";
+                file.set_len(size_bytes).map_err(|error| io_error(action, error))?;
+                return Ok(Self::Sparse(file));
+            }
+            (Output::Device(mut file), None) => {
+                let bytes = file.seek(SeekFrom::End(0))?;
+                ensure!(bytes >= size_bytes, Invalid, "the device holds only {bytes} bytes");
+                file.rewind()?;
+                Box::new(file)
+            }
+            (Output::Sparse(file) | Output::Device(file), Some(_)) => Box::new(file),
+            (Output::Writer(writer), _) => writer,
+        };
+        let output = Buffered::with_capacity(256 << 10, writer);
+        let Some(header) = header else {
+            return Ok(Self::Dense { output, written_bytes: 0, size_bytes });
+        };
+        Ok(Self::Stream {
+            encoder: Encoder::begin(output, header)?,
+            with_zeros: header.base.is_some(),
+        })
+    }
+
     pub(super) fn put(&mut self, record: &Record) -> io::Result<()> {
         match (self, record) {
             (Self::Stream { encoder, with_zeros: true }, _)
@@ -157,7 +186,8 @@ mod tests {
 
     use super::*;
 
-    fn fill(mut sink: Sink) {
+    fn fill(file: &OutputFile) {
+        let mut sink = Sink::new(file.output().unwrap(), 6, None).unwrap();
         sink.put(&Record::Zeros { offset_bytes: 0, length_bytes: 1 }).unwrap();
         sink.put(&Record::Data { offset_bytes: 2, data: Buf::copy_from(b"ab") }).unwrap();
         sink.finish().unwrap();
@@ -167,28 +197,38 @@ mod tests {
     fn a_file_appears_whole_or_not_at_all_and_replaces_none_unasked() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("image");
-        drop(Output::open(&path, false).unwrap());
+        drop(OutputFile::open(&path, false).unwrap());
         assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
 
-        let (first, rival) = (Output::open(&path, false).unwrap(), Output::open(&path, false));
-        fill(first.image(6).unwrap());
+        let (first, rival) =
+            (OutputFile::open(&path, false).unwrap(), OutputFile::open(&path, false));
+        fill(&first);
         assert!(!path.exists());
         first.commit().unwrap();
         assert!(rival.unwrap().commit().is_err());
-        assert!(Output::open(&path, false).err().unwrap().to_string().contains("--force"));
-        drop(Output::open(&path, true).unwrap());
+        assert!(OutputFile::open(&path, false).err().unwrap().to_string().contains("--force"));
+        drop(OutputFile::open(&path, true).unwrap());
         assert_eq!(fs::read(&path).unwrap(), b"\0\0ab\0\0");
 
-        Output::open(&path, true).unwrap().commit().unwrap();
+        OutputFile::open(&path, true).unwrap().commit().unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"");
         assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);
     }
 
     #[test]
+    fn old_contents_do_not_show_through_an_image_s_holes() {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(b"old contents").unwrap();
+        let output = Output::Sparse(file.as_file().try_clone().unwrap());
+        Sink::new(output, 3, None).unwrap().finish().unwrap();
+        assert_eq!(fs::read(&file).unwrap(), [0; 3]);
+    }
+
+    #[test]
     fn a_pipe_gets_its_holes_as_zeros() {
         let (mut reader, writer) = io::pipe().unwrap();
-        let output = Output { file: std::os::fd::OwnedFd::from(writer).into(), staged: None };
-        fill(output.image(6).unwrap());
+        let output = OutputFile::from(File::from(std::os::fd::OwnedFd::from(writer)));
+        fill(&output);
         output.commit().unwrap();
         let mut bytes = Vec::new();
         reader.read_to_end(&mut bytes).unwrap();

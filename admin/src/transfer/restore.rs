@@ -1,24 +1,21 @@
 //! Writing an import to the cluster, so that it takes effect wholly or not at all.
 
 use std::collections::VecDeque;
-use std::thread;
+use std::{io, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
 use cairn_client::{Content, Extent, Queue};
 use cairn_protocol::names::NAME_MAX_BYTES;
 use cairn_protocol::pb;
 use cairn_reactor::{remote, spawn};
+use futures_executor::block_on;
 use futures_util::FutureExt;
 use futures_util::future::try_join;
 
-use super::export::pieces;
-use super::interrupt::Interrupt;
-use super::record::{Record, is_zeros};
+use super::record::{Record, is_zeros, pieces};
 use super::stream::Header;
 use super::{RECORD_BYTES_MAX, RECORDS_IN_FLIGHT, STAGING_MARK};
-use crate::cluster::{Cluster, DataPath, block_on, escape_error, token};
-use crate::console::{bar, note};
-use crate::render::escape;
+use crate::error::{Error, Result, ensure};
+use crate::{Admin, DataPath, Notice, Observer, Progress, Stage, token, unless_cancelled};
 
 /// Yields records, and `None` only at an intact end. It may block.
 pub(super) type Source = Box<dyn FnMut() -> Result<Option<Record>> + Send>;
@@ -30,33 +27,32 @@ const STAGED_SNAPSHOT: &str = "whole";
 /// The data goes to a staging volume, which is then cloned. So even if this process is killed, the
 /// requested name never refers to a partial image.
 pub(super) fn create(
-    cluster: &Cluster,
+    admin: &Admin,
     request: pb::CreateVolume,
     source: Source,
     stream: Option<&Header>,
+    observer: &dyn Observer,
 ) -> Result<u64> {
     let name = request.name.clone();
-    ensure!(
-        cluster.find_volume(&name)?.is_none(),
-        "the volume exists; choose another name, or delete it first"
-    );
+    let is_free = admin.find_volume(&name)?.is_none();
+    ensure!(is_free, Conflict, "the volume exists; choose another name, or delete it first");
     let suffix = format!("{STAGING_MARK}{:08x}", token() >> 32);
     let staged = format!("{name:.0$}{suffix}", NAME_MAX_BYTES - suffix.len());
-    let interrupt = Interrupt::catch()?;
+    observer.report(Progress::Started);
     let mut may_exist = false;
-    let outcome = cluster.on_data_path(async |path| {
+    let outcome = admin.on_data_path(async |path| {
         let temporary_for = path.client.holder().to_owned();
         may_exist = true;
         path.call(pb::CreateVolume { name: staged.clone(), temporary_for, ..request }).await?;
         let queue = path.open(&staged).await?;
         let _heartbeat = spawn(path.client.heartbeat()).abort_on_drop();
         let filling = async {
-            queue.volume().attach(&path.fabric).await.map_err(escape_error)?;
-            let data_bytes = write_all(&queue, source, false).await?;
+            queue.volume().attach(&path.fabric).await?;
+            let data_bytes = write_all(&queue, source, false, observer).await?;
             snapshot_attached(&path, &queue, STAGED_SNAPSHOT, pb::BeginSnapshot::default()).await?;
-            Ok(data_bytes)
+            Result::<_>::Ok(data_bytes)
         };
-        let filled = interrupt.unless_raised(filling).await;
+        let filled = unless_cancelled(observer.cancellation(), filling).await;
         // If this fails, so does the deletion, which says what to do.
         let _ = queue.volume().detach().await;
         let data_bytes = filled?;
@@ -65,15 +61,13 @@ pub(super) fn create(
         path.call(pb::CloneVolume { volume, snapshot: whole, name: name.clone(), token: token() })
             .await?;
         if let Some(header) = stream {
-            snapshot_unattached(&path, &name, header).await.with_context(|| {
-                format!("the volume is whole but lacks its snapshot; delete {name} and try again")
-            })?;
+            let taken = snapshot_unattached(&path, &name, header).await;
+            taken.map_err(|error| Error::MissingSnapshot(name, Box::new(error)))?;
         }
         Ok(data_bytes)
     });
     if may_exist {
-        let deletion = pb::DeleteVolume { name: staged.clone(), token: token() };
-        cluster.clean_up(&format!("cairn volume delete {staged}"), deletion);
+        admin.clean_up(&staged, observer);
     }
     outcome
 }
@@ -90,12 +84,12 @@ async fn snapshot_unattached(path: &DataPath, name: &str, header: &Header) -> Re
     let snapshot = &header.snapshot;
     let describe = || path.call(pb::GetVolume { name: name.to_owned() });
     let before = describe().await?;
-    ensure!(before.holder.is_empty(), "it has been attached");
+    ensure!(before.holder.is_empty(), Conflict, "it has been attached");
     path.snapshot(name, &snapshot.name, snapshot_options(header)).await?;
     if describe().await?.attachment != before.attachment {
         let (volume, name) = (name.to_owned(), snapshot.name.clone());
         path.call(pb::DeleteSnapshot { volume, name, token: token() }).await?;
-        return Err(anyhow!("it has been attached"));
+        return Err(Error::Conflict("it has been attached".to_owned()));
     }
     Ok(())
 }
@@ -105,40 +99,38 @@ async fn snapshot_unattached(path: &DataPath, name: &str, header: &Header) -> Re
 ///
 /// The volume must equal `base`, so that going back to it after a failure loses nothing.
 pub(super) fn update(
-    cluster: &Cluster,
+    admin: &Admin,
     name: &str,
     base: &pb::SnapshotInfo,
     header: &Header,
     source: Source,
+    observer: &dyn Observer,
 ) -> Result<u64> {
-    let base_path = format!("{name}@{}", escape(&base.name));
-    let interrupt = Interrupt::catch()?;
-    cluster.on_data_path(async |path| {
+    let base_path = format!("{name}@{}", base.name);
+    observer.report(Progress::Started);
+    admin.on_data_path(async |path| {
         let (queue, old) = (path.open(name).await?, path.open(&base_path).await?);
-        ensure!(
-            old.volume().snapshot().is_some_and(|opened| opened.id == base.id),
-            "{base_path} was replaced meanwhile"
-        );
+        let is_same = old.volume().snapshot().is_some_and(|opened| opened.id == base.id);
+        ensure!(is_same, Conflict, "{base_path} was replaced meanwhile");
         let _heartbeat = spawn(path.client.heartbeat()).abort_on_drop();
         let mut touched = false;
         let applying = async {
-            queue.volume().attach(&path.fabric).await.map_err(escape_error)?;
-            ensure!(
-                has_same_contents(&queue, &old).await?,
-                "the volume has changed since {base_path}; to discard those changes, run \
-                 `cairn snapshot rollback {base_path}`"
-            );
+            queue.volume().attach(&path.fabric).await?;
+            if !has_same_contents(&queue, &old).await? {
+                return Err(Error::ChangedSince(base_path.clone()));
+            }
             let size_bytes = header.size_bytes;
             if queue.volume().size_bytes() < size_bytes {
                 path.call(pb::ResizeVolume { name: name.to_owned(), size_bytes }).await?;
-                queue.volume().refresh().await.map_err(escape_error)?;
+                queue.volume().refresh().await?;
             }
             touched = true;
-            let data_bytes = write_all(&queue, source, true).await?;
-            snapshot_attached(&path, &queue, &header.snapshot.name, snapshot_options(header)).await?;
+            let data_bytes = write_all(&queue, source, true, observer).await?;
+            snapshot_attached(&path, &queue, &header.snapshot.name, snapshot_options(header))
+                .await?;
             Ok(data_bytes)
         };
-        let applied = interrupt.unless_raised(applying).await;
+        let applied = unless_cancelled(observer.cancellation(), applying).await;
 
         // A holder that has preempted this process may have written data that a rollback would
         // discard.
@@ -148,13 +140,9 @@ pub(super) fn update(
         if applied.is_err() && touched {
             let undo =
                 pb::Rollback { volume: name.to_owned(), name: base.name.clone(), token: token() };
-            if ours && path.call(undo).await.is_ok() {
-                note(&format!("The volume is back at {base_path}."));
-            } else {
-                note(&format!(
-                    "The volume holds part of the stream. Run `cairn snapshot rollback {base_path}`."
-                ));
-            }
+            let is_undone = ours && path.call(undo).await.is_ok();
+            let notice = if is_undone { Notice::RolledBack } else { Notice::NotRolledBack };
+            observer.report(Progress::CleanUp(notice(base_path)));
         }
         applied
     })
@@ -169,11 +157,11 @@ async fn snapshot_attached(
 ) -> Result<()> {
     let volume = queue.volume();
     path.snapshot(volume.name(), name, options).await?;
-    volume.refresh().await.map_err(escape_error)?;
+    volume.refresh().await?;
     if !volume.is_attached() {
         let (volume, name) = (volume.name().to_owned(), name.to_owned());
         path.call(pb::DeleteSnapshot { volume, name, token: token() }).await?;
-        return Err(escape_error(cairn_client::Error::Detached));
+        return Err(cairn_client::Error::Detached.into());
     }
     Ok(())
 }
@@ -185,7 +173,7 @@ async fn has_same_contents(volume: &Queue, base: &Queue) -> Result<bool> {
     let mut mapped_bytes = 0;
     while mapped_bytes < size_bytes {
         let extents = volume.differences(base.volume(), mapped_bytes, size_bytes - mapped_bytes);
-        let extents = extents.await.map_err(escape_error)?;
+        let extents = extents.await?;
         mapped_bytes = extents.last().map_or(mapped_bytes, Extent::end_bytes);
         let changed = extents.into_iter().filter(|extent| extent.content != Content::Unchanged);
         for piece in changed.flat_map(|extent| pieces(extent, RECORD_BYTES_MAX as u64)) {
@@ -195,7 +183,7 @@ async fn has_same_contents(volume: &Queue, base: &Queue) -> Result<bool> {
                 volume.read(piece.offset_bytes, piece.length_bytes),
                 base.read(from, to - from),
             );
-            let (new, old) = reads.await.map_err(escape_error)?;
+            let (new, old) = reads.await?;
             let (new, old) = (new.into_contiguous(), old.into_contiguous());
             if !new.strip_prefix(&*old).is_some_and(is_zeros) {
                 return Ok(false);
@@ -206,7 +194,12 @@ async fn has_same_contents(volume: &Queue, base: &Queue) -> Result<bool> {
 }
 
 /// Returns the bytes of data written. A blank volume needs no zeros.
-async fn write_all(queue: &Queue, mut source: Source, with_zeros: bool) -> Result<u64> {
+async fn write_all(
+    queue: &Queue,
+    mut source: Source,
+    with_zeros: bool,
+    observer: &dyn Observer,
+) -> Result<u64> {
     let (records, mut received) = remote::channel(RECORDS_IN_FLIGHT);
     thread::spawn(move || {
         loop {
@@ -218,10 +211,11 @@ async fn write_all(queue: &Queue, mut source: Source, with_zeros: bool) -> Resul
         }
     });
 
-    let progress = bar("Importing", queue.volume().size_bytes());
+    let progress = Stage::Importing.begin(queue.volume().size_bytes(), observer);
     let (mut changes, mut data_bytes) = (VecDeque::new(), 0);
-    while let Some(record) = received.recv().await.context("the reading thread failed")?? {
-        progress.set_position(record.end_bytes());
+    let failed = || io::Error::other("the reading thread failed");
+    while let Some(record) = received.recv().await.ok_or_else(failed)?? {
+        progress(record.end_bytes());
         match record {
             Record::Data { offset_bytes, data } => {
                 data_bytes += data.len() as u64;
@@ -233,11 +227,11 @@ async fn write_all(queue: &Queue, mut source: Source, with_zeros: bool) -> Resul
             Record::Zeros { .. } => {}
         }
         if changes.len() == RECORDS_IN_FLIGHT {
-            changes.pop_front().expect("it is not empty").await.map_err(escape_error)?;
+            changes.pop_front().expect("it is not empty").await?;
         }
     }
     for change in changes {
-        change.await.map_err(escape_error)?;
+        change.await?;
     }
     Ok(data_bytes)
 }

@@ -1,15 +1,12 @@
 //! `cairn upgrade`: shows how far an upgrade has come, and raises the cluster's level.
 
-pub(crate) mod v1;
-
-use anyhow::{Result, anyhow, bail};
-use cairn_protocol::control::{Call, Code, MasterError};
+use anyhow::Result;
+use cairn_admin::{Admin, upgrade};
 use cairn_protocol::pb;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, escape_error};
 use crate::console::Console;
-use crate::render::{bullets, escape, fields, table};
+use crate::render::{bullets, fields, table};
 
 /// The subcommands of `cairn upgrade`.
 #[derive(Debug, clap::Subcommand)]
@@ -20,51 +17,14 @@ pub enum UpgradeCommand {
     Finish,
 }
 
-pub(crate) fn run(command: UpgradeCommand, cluster: &Cluster, console: Console) -> Result<()> {
-    let upgrade = match command {
-        UpgradeCommand::Status => match ask(cluster, pb::GetUpgrade {}).map_err(escape_error)? {
-            Some(upgrade) => upgrade,
-            None => v1::upgrade(&cluster.call(pb::GetStatus {})?),
-        },
+pub(crate) fn run(command: UpgradeCommand, admin: &Admin, console: Console) -> Result<()> {
+    let (upgrade, to_text): (_, fn(&pb::Upgrade) -> String) = match command {
+        UpgradeCommand::Status => (upgrade::status(admin)?, to_text),
         UpgradeCommand::Finish => {
-            match ask(cluster, pb::FinishUpgrade {}).map_err(unknown_outcome)? {
-                Some(upgrade) => upgrade,
-                None => {
-                    let obstacles = v1::upgrade(&cluster.call(pb::GetStatus {})?).obstacles;
-                    bail!("the cluster stays at level 1. {}", escape(&obstacles.join(" ")));
-                }
-            }
+            (upgrade::finish(admin)?, |it| format!("The cluster is at level {}.", it.level))
         }
     };
-    let text = match command {
-        UpgradeCommand::Status => to_text(&upgrade),
-        UpgradeCommand::Finish => format!("The cluster is at level {}.", upgrade.level),
-    };
-    console.report(to_json(&upgrade), text)
-}
-
-/// `None` if the leading master does not know the call.
-fn ask(
-    cluster: &Cluster,
-    call: impl Call<Reply = pb::Upgrade>,
-) -> Result<Option<pb::Upgrade>, MasterError> {
-    match cluster.try_call(call) {
-        Err(error) if error.code() == Some(Code::Invalid) => Ok(None),
-        reply => reply.map(Some),
-    }
-}
-
-/// Warns that the call may still take effect: a leader may have logged it before it stopped
-/// answering.
-fn unknown_outcome(error: MasterError) -> anyhow::Error {
-    if !error.is_transient() {
-        return escape_error(error);
-    }
-    anyhow!(
-        "{}. The level may still be raised, so downgrade nothing until `cairn upgrade status` \
-         shows the outcome",
-        escape_error(error)
-    )
+    console.report(to_json(&upgrade), to_text(&upgrade))
 }
 
 fn to_json(upgrade: &pb::Upgrade) -> Value {

@@ -9,7 +9,7 @@ pub(super) const TAIL_BYTES: usize = 512;
 
 /// What a file is, and how to get a raw image out of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Container {
+pub enum Container {
     #[error("it is a {0} image; convert it with `qemu-img convert -O raw`{RAW}")]
     Image(&'static str),
     #[error("it is compressed; unpack it with `{0} -d`{RAW}")]

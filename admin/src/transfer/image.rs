@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, bail, ensure};
 use cairn_protocol::BLOCK_BYTES;
 use cairn_reactor::BufMut;
 use rustix::fs::{SeekFrom, seek};
@@ -13,10 +12,13 @@ use rustix::io::Errno;
 
 use super::RECORD_BYTES_MAX;
 use super::record::{Record, find_zeros};
+use crate::error::{Error, Result, ensure, io_error};
 
-/// The file, device or pipe that an import reads.
-pub(super) enum Input {
+/// What an import reads.
+pub enum Input {
+    /// A regular file or a block device, from its start.
     Seekable(File),
+    /// Any other reader.
     Pipe(Box<dyn Read + Send>),
 }
 
@@ -48,23 +50,27 @@ impl Image {
         };
         // End at a multiple of the record size, so that no request spans two stripes.
         let end_bytes = (at + 1).next_multiple_of(RECORD_BYTES_MAX as u64).min(size_bytes);
-        let mut data = BufMut::new(usize::try_from(end_bytes - at)?);
+        let mut data = BufMut::new(usize::try_from(end_bytes - at).expect("at most a record"));
         let read = match &mut self.input {
             Input::Seekable(file) => file.read_exact_at(&mut data, at),
             Input::Pipe(pipe) if data.is_empty() => {
                 let surplus = io::copy(&mut pipe.take(1), &mut io::sink())?;
-                ensure!(surplus == 0, "the image is longer than the {size_bytes} bytes of --size");
+                ensure!(
+                    surplus == 0,
+                    Invalid,
+                    "the image is longer than the {size_bytes} bytes of --size"
+                );
                 Ok(())
             }
             Input::Pipe(pipe) => pipe.read_exact(&mut data),
         };
-        match read {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                bail!("the image ends before its size of {size_bytes} bytes")
+        read.map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => {
+                Error::Invalid(format!("the image ends before its size of {size_bytes} bytes"))
             }
-            Err(error) => bail!("cannot read the image at byte {at}: {error}"),
-            Ok(()) => self.read_bytes = end_bytes,
-        }
+            _ => io_error(&format!("cannot read the image at byte {at}"), error),
+        })?;
+        self.read_bytes = end_bytes;
         self.found.extend(find_zeros(at, data.freeze()));
         Ok(())
     }
@@ -75,8 +81,8 @@ fn next_data(file: &File, at: u64, size_bytes: u64) -> Result<u64> {
     Ok(match seek(file, SeekFrom::Data(at)) {
         Ok(found) => (found - found % BLOCK_BYTES as u64).clamp(at, size_bytes),
         Err(Errno::NXIO) => {
-            let now_bytes = seek(file, SeekFrom::End(0))?;
-            ensure!(now_bytes >= size_bytes, "the image shrank while it was being read");
+            let now_bytes = seek(file, SeekFrom::End(0)).map_err(io::Error::from)?;
+            ensure!(now_bytes >= size_bytes, Conflict, "the image shrank while it was being read");
             size_bytes
         }
         // Not every file system knows its holes.

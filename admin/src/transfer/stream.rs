@@ -40,7 +40,7 @@ pub(super) struct Header {
 
 /// Why a backup stream cannot be read.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum StreamError {
+pub enum StreamError {
     #[error("it is not a backup stream, or its beginning is damaged")]
     Magic,
     #[error(

@@ -1,5 +1,6 @@
 //! Records: the ranges of data or zeros that move between a file and a volume.
 
+use cairn_client::Extent;
 use cairn_protocol::BLOCK_BYTES;
 use cairn_reactor::Buf;
 
@@ -34,6 +35,17 @@ pub(super) fn find_zeros(offset_bytes: u64, data: Buf) -> impl Iterator<Item = R
             true => Record::Zeros { offset_bytes, length_bytes: run.len() as u64 },
             false => Record::Data { offset_bytes, data: run },
         })
+    })
+}
+
+/// Cuts `extent` at the multiples of `step_bytes`.
+pub(super) fn pieces(extent: Extent, step_bytes: u64) -> impl Iterator<Item = Extent> {
+    let mut at = extent.offset_bytes;
+    std::iter::from_fn(move || {
+        let length_bytes = (extent.end_bytes() - at).min(step_bytes - at % step_bytes);
+        let piece = Extent { offset_bytes: at, length_bytes, ..extent };
+        at += length_bytes;
+        (length_bytes > 0).then_some(piece)
     })
 }
 
