@@ -10,7 +10,7 @@
 use anyhow::{Context, Result};
 use cairn_client::{Client, Config, Queue};
 use cairn_fabric::FabricNode;
-use cairn_masters::GrpcTransport;
+use cairn_masters_client::GrpcTransport;
 use cairn_protocol::control::Masters;
 use cairn_reactor::{Buf, Handle, spawn, try_block_on};
 use cairn_security::Guard;

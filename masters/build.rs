@@ -1,12 +1,15 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto");
+    println!("cargo:rerun-if-changed=client/proto");
     println!("cargo:rerun-if-changed=../protocol/proto");
     let files = protox::compile(
         ["cairn.proto", "raft.proto", "relay.proto"],
-        ["proto", "../protocol/proto"],
+        ["proto", "client/proto", "../protocol/proto"],
     )?;
     tonic_prost_build::configure()
         .extern_path(".cairn.v1", "::cairn_protocol::pb")
+        .extern_path(".cairn.raft.v1.ProbeReply", "::cairn_masters_client::proto::ProbeReply")
+        .extern_path(".cairn.raft.v1.TunnelPiece", "::cairn_masters_client::proto::TunnelPiece")
         .compile_fds(files)?;
     Ok(())
 }

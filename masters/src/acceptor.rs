@@ -12,6 +12,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use cairn_masters_client::RAFT_SERVER_NAME;
 use cairn_security::{
     CredentialId, CredentialQuota, Guard, Principal, QuotaPermit, Role, TlsService,
 };
@@ -32,9 +33,7 @@ use tonic::{
 };
 use tower::ServiceExt;
 
-use crate::{
-    channels::RAFT_SERVER_NAME, master::MasterNode, metrics, peers::lock, store::SharedState,
-};
+use crate::{master::MasterNode, metrics, peers::lock, store::SharedState};
 
 /// One more handshake aborts the oldest, so that silent peers cannot keep others out.
 const HANDSHAKES_MAX: usize = 256;
@@ -305,10 +304,11 @@ impl AsyncWrite for Connection {
 
 #[cfg(test)]
 mod tests {
+    use cairn_masters_client::GrpcChannels;
     use cairn_security::{Authority, CredentialSpec};
 
     use super::*;
-    use crate::{Config, Master, channels::GrpcChannels, proto::raft_client::RaftClient};
+    use crate::{Config, Master, proto::raft_client::RaftClient};
 
     #[tokio::test]
     async fn only_a_master_may_call_raft() {

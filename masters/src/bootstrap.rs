@@ -8,13 +8,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cairn_masters_client::proto::ProbeReply;
 use cairn_protocol::{Levels, pb};
 use futures_util::future::join_all;
 
 use crate::{
     codec::{Peer, StoreId},
     master::MasterNode,
-    proto::ProbeReply,
 };
 
 /// A master that lists only itself waits this long, so that an existing leader can call it first.

@@ -4,6 +4,7 @@
 
 use std::{collections::BTreeMap, io::Cursor};
 
+use cairn_masters_client::proto as discovery;
 use cairn_metadata::Outcome;
 use openraft::{CommittedLeaderId, EntryPayload};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -94,6 +95,15 @@ impl From<proto::LogId> for LogId {
     fn from(id: proto::LogId) -> Self {
         Self::new(CommittedLeaderId::new(id.term, id.node), id.index)
     }
+}
+
+/// The last entry in the log of the master that was probed.
+pub fn last_log(probed: &discovery::ProbeReply) -> Option<LogId> {
+    probed.last_log.map(|id| LogId::new(CommittedLeaderId::new(id.term, id.node), id.index))
+}
+
+pub fn log_id_for_probe(id: LogId) -> discovery::LogId {
+    discovery::LogId { term: id.leader_id.term, node: id.leader_id.node_id, index: id.index }
 }
 
 impl From<&Membership> for proto::Membership {

@@ -9,15 +9,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cairn_masters_client::proto::ProbeReply;
 use futures_util::future::join_all;
 use openraft::ServerState;
 
 use crate::{
-    codec::{LogId, Membership},
+    codec::{Membership, last_log},
     master::MasterNode,
     metrics,
     peers::lock,
-    proto::ProbeReply,
 };
 
 /// A master votes for no one else until its leader has been silent for this long.
@@ -88,15 +88,13 @@ fn should_campaign(me: &ProbeReply, others: &[ProbeReply], group: &Membership) -
     }
     // This master could win without the longest log. But if the majority's directories were
     // reverted, the longest log holds committed entries, so let its master campaign first.
-    let is_further = |other: &ProbeReply| {
-        !other.leads && other.last_log.map(LogId::from) > me.last_log.map(LogId::from)
-    };
+    let is_further = |other: &ProbeReply| !other.leads && last_log(other) > last_log(me);
     if others.iter().any(is_further) && silence(me) < BUSY_LEADER_GRACE {
         return false;
     }
     let supporters: Vec<_> = (others.iter().chain([me]))
         .filter(|voter| !voter.leads && silence(voter) > LEASE)
-        .filter(|voter| voter.last_log.map(LogId::from) <= me.last_log.map(LogId::from))
+        .filter(|voter| last_log(voter) <= last_log(me))
         .map(|voter| voter.id)
         .collect();
     // A leader that was paused while another came and went still believes that it leads, and is
@@ -109,8 +107,9 @@ fn should_campaign(me: &ProbeReply, others: &[ProbeReply], group: &Membership) -
 
 #[cfg(test)]
 mod tests {
+    use cairn_masters_client::proto;
+
     use super::*;
-    use crate::proto;
 
     fn master(id: u64, silence_ms: u64, index: u64) -> ProbeReply {
         let last_log = Some(proto::LogId { term: 1, node: 3, index });

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cairn_masters_client::{GrpcChannels, proto::ProbeReply};
 use cairn_metadata::{Member, NotLeader, Settings};
 use cairn_protocol::pb;
 use cairn_security::{Guard, Principal};
@@ -26,8 +27,7 @@ use crate::{
     audit::AuditLog,
     backup::BackupCache,
     bootstrap,
-    channels::GrpcChannels,
-    codec::{LogId, Peer, Raft, StoreId},
+    codec::{self, LogId, Peer, Raft, StoreId},
     election,
     freshness::Freshness,
     leaderless::{self, LeaderContact},
@@ -347,12 +347,12 @@ impl MasterNode {
         lock(&self.heard_leader_at).elapsed()
     }
 
-    pub fn probe_reply(&self) -> proto::ProbeReply {
+    pub fn probe_reply(&self) -> ProbeReply {
         // An unreadable store soon stops Raft, and until then must not look blank.
         let log = self.store.log_state().map(|log| log.last_log_id);
         let metrics = self.metrics.borrow();
         let members = metrics.membership_config.nodes();
-        proto::ProbeReply {
+        ProbeReply {
             id: self.id,
             name: self.name.clone(),
             cluster: self.state.cluster().0,
@@ -361,7 +361,7 @@ impl MasterNode {
             serving: self.call_queue().is_some(),
             leads: metrics.state == ServerState::Leader,
             silence_ms: self.leader_silence().as_millis().try_into().unwrap_or(u64::MAX),
-            last_log: log.ok().flatten().map(Into::into),
+            last_log: log.ok().flatten().map(codec::log_id_for_probe),
             members: members.map(|(&id, peer)| self.peers.address(id, peer)).collect(),
             // This expires so that blank masters can bootstrap once the old leader is gone too.
             lost_store: lock(&self.misaddressed_at)
@@ -413,13 +413,13 @@ impl MasterNode {
 
 #[cfg(test)]
 mod tests {
+    use cairn_masters_client::GrpcTransport;
     use cairn_protocol::control::Masters;
     use cairn_security::{Authority, CredentialSpec, Role};
     use futures_util::future::{join_all, select_all};
     use tokio::time::sleep;
 
     use super::*;
-    use crate::GrpcTransport;
 
     /// A blocked command gives up after this long, so that a master that waits for it fails the
     /// test.
@@ -450,7 +450,7 @@ mod tests {
             let probes = list.iter().map(|at| channels.probe(at, Duration::from_secs(1)));
             let all: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
             let follows =
-                |it: &&proto::ProbeReply| u128::from(it.silence_ms) < election::LEASE.as_millis();
+                |it: &&ProbeReply| u128::from(it.silence_ms) < election::LEASE.as_millis();
             all.iter().any(|it| it.leads)
                 && all.iter().filter(|it| !it.leads).filter(follows).count() == 2
         };

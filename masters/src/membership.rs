@@ -5,11 +5,11 @@ use std::{
     time::Duration,
 };
 
+use cairn_masters_client::{MASTERS_MAX, check_address};
 use cairn_protocol::{control::Code, names, pb};
 use openraft::ChangeMembers;
 
 use crate::{
-    MASTERS_MAX, check_address,
     codec::{Membership, Peer, StoreId},
     master::MasterNode,
     service::{failure, redirection},

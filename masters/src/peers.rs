@@ -2,11 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    net::{Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
+use cairn_masters_client::{GrpcChannels, cause};
 use cairn_protocol::{Level, pb};
 use openraft::{
     AnyError, RaftNetwork, RaftNetworkFactory,
@@ -20,7 +20,6 @@ use openraft::{
 use tonic::{Code, transport::Channel};
 
 use crate::{
-    channels::{GrpcChannels, cause},
     codec::{self, LogId, Malformed, Membership, Peer, StoreId, Types, Vote},
     freshness::Freshness,
     proto::{self, raft_client::RaftClient},
@@ -29,33 +28,6 @@ use crate::{
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// A master counts as up for this long after it answers the leader.
 const SILENCE_MAX: Duration = Duration::from_millis(1500);
-
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "{0:?} is not a master's address; write HOST:PORT, such as 10.0.0.1:7700 or [fd00::1]:7700"
-)]
-/// A master's address is not of the form HOST:PORT.
-pub struct BadAddress(String);
-
-/// Checks that `address` is a host name or IP address, and a port.
-pub fn check_address(address: &str) -> Result<(), BadAddress> {
-    let is_name = |host: &str| {
-        (1..=253).contains(&host.len())
-            && host.bytes().all(|c| c.is_ascii_alphanumeric() || b"-._".contains(&c))
-    };
-    let is_v6 = |host: &str| {
-        let inner = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-        inner.is_some_and(|inner| inner.parse::<Ipv6Addr>().is_ok())
-    };
-    let is_port = |port: &str| !port.starts_with('+') && port.parse::<u16>().is_ok_and(|p| p != 0);
-    let anywhere = address.parse::<SocketAddr>().is_ok_and(|parsed| parsed.ip().is_unspecified());
-    match address.rsplit_once(':') {
-        Some((host, port)) if (is_name(host) || is_v6(host)) && is_port(port) && !anywhere => {
-            Ok(())
-        }
-        _ => Err(BadAddress(address.to_owned())),
-    }
-}
 
 /// No lock in this crate guards an invariant that a panic could break halfway.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -376,18 +348,5 @@ impl RaftNetwork<Types> for PeerClient {
 
     fn backoff(&self) -> Backoff {
         Backoff::new(std::iter::repeat(RETRY_INTERVAL))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_address_is_a_host_and_a_port() {
-        for good in ["10.0.0.1:7700", "[::1]:1", "m-1.example.org:65535", "localhost:80"] {
-            assert!(super::check_address(good).is_ok(), "{good}");
-        }
-        for bad in ["", "m", "m:", ":1", "m:0", "m:65536", "::1:7", "http://m:1", "0.0.0.0:7"] {
-            assert!(super::check_address(bad).is_err(), "{bad}");
-        }
     }
 }

@@ -10,10 +10,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cairn_masters_client::MASTERS_MAX;
 use futures_util::future::join_all;
 use tonic::{Request, Status};
 
-use crate::{MASTERS_MAX, acceptor::Caller, master::MasterNode, metrics, peers::lock};
+use crate::{acceptor::Caller, master::MasterNode, metrics, peers::lock};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const SEARCH_INTERVAL: Duration = Duration::from_secs(1);

@@ -6,14 +6,14 @@
 
 use std::time::Duration;
 
+use cairn_masters_client::{GrpcChannels, cause, proto::ProbeReply};
 use cairn_security::Guard;
 use futures_util::future::join_all;
 
 use crate::{
-    channels::{GrpcChannels, cause},
-    codec::LogId,
+    codec::last_log,
     master::MasterNode,
-    proto::{ProbeReply, RegroupRequest, discovery_client::DiscoveryClient},
+    proto::{RegroupRequest, discovery_client::DiscoveryClient},
     store::Reset,
 };
 
@@ -52,7 +52,7 @@ pub async fn regroup(addresses: &[String], guard: Guard) -> Result<RegroupResult
     if let Some(address) = absent {
         return Ok(RegroupResult::WaitingFor(address.clone()));
     }
-    survivors.sort_by_key(|(_, probed)| probed.last_log.map(LogId::from));
+    survivors.sort_by_key(|(_, probed)| last_log(probed));
     let Some((_, chosen)) = survivors.last() else { return Ok(RegroupResult::NotNeeded) };
     for (address, ProbeReply { id, name, .. }) in &survivors {
         let request = RegroupRequest { target: *id, keep: *id == chosen.id };

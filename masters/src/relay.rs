@@ -1,26 +1,22 @@
-//! Tunnels to the leader through a follower, for a caller that is cut off only from the leader.
+//! Forwards callers' [tunnels](cairn_masters_client::tunnel) to the leader.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
+use cairn_masters_client::{
+    dial,
+    proto::TunnelPiece,
+    tunnel::{PIECE_BYTES, pieces, write_out},
+};
 use cairn_security::{CredentialId, CredentialQuota, Role};
-use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
-use tonic::{Request, Response, Status, Streaming, transport::Channel};
+use futures_util::{StreamExt, stream::BoxStream};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     acceptor::Caller,
-    channels::dial,
     master::MasterNode,
-    proto::{
-        TunnelPiece,
-        relay_client::RelayClient,
-        relay_server::{Relay, RelayServer},
-    },
+    proto::relay_server::{Relay, RelayServer},
 };
 
-/// Marks a call that comes through a tunnel.
-pub const HEADER: &str = "cairn-relayed";
-const PIECE_BYTES: usize = 16 << 10;
 /// Tunnel limits: for all nodes and admins together; for each client or read-only credential; and
 /// for all of those together.
 const TUNNELS_MAX: usize = 4096;
@@ -41,34 +37,6 @@ pub fn service(node: Arc<MasterNode>) -> RelayServer<RelayService> {
         clients: CredentialQuota::default(),
     };
     RelayServer::new(follower).max_decoding_message_size(2 * PIECE_BYTES)
-}
-
-fn pieces(reader: impl AsyncRead + Unpin) -> impl Stream<Item = TunnelPiece> {
-    stream::unfold(reader, |mut reader| async move {
-        let mut bytes = vec![0; PIECE_BYTES];
-        let length = reader.read(&mut bytes).await.ok().filter(|&length| length > 0)?;
-        bytes.truncate(length);
-        Some((TunnelPiece { leader: String::new(), bytes }, reader))
-    })
-}
-
-async fn write_out(mut pieces: Streaming<TunnelPiece>, mut writer: impl AsyncWrite + Unpin) {
-    while let Ok(Some(piece)) = pieces.message().await {
-        if writer.write_all(&piece.bytes).await.is_err() {
-            break;
-        }
-    }
-    writer.shutdown().await.ok();
-}
-
-/// Opens a tunnel to `leader` through the master that `follower` is connected to.
-pub async fn open(follower: Channel, leader: String) -> io::Result<DuplexStream> {
-    let (near, far) = tokio::io::duplex(PIECE_BYTES);
-    let (reader, writer) = tokio::io::split(far);
-    let sent = stream::iter([TunnelPiece { leader, bytes: Vec::new() }]).chain(pieces(reader));
-    let received = RelayClient::new(follower).tunnel(sent).await.map_err(io::Error::other)?;
-    tokio::spawn(write_out(received.into_inner(), writer));
-    Ok(near)
 }
 
 #[tonic::async_trait]
@@ -111,12 +79,13 @@ impl Relay for RelayService {
 
 #[cfg(test)]
 mod tests {
+    use cairn_masters_client::{GrpcChannels, tunnel::open};
     use cairn_security::{Authority, CredentialSpec, Guard, Principal};
     use futures_util::FutureExt;
     use tokio::net::TcpListener;
 
     use super::*;
-    use crate::{Config, Master, channels::GrpcChannels};
+    use crate::{Config, Master};
 
     #[tokio::test]
     async fn a_tunnel_goes_nowhere_but_to_the_leader() {

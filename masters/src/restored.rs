@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use cairn_masters_client::proto::ProbeReply;
 use cairn_metadata::State;
 use cairn_protocol::pb;
 
-use crate::{master::MasterNode, membership, proto::ProbeReply};
+use crate::{master::MasterNode, membership};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);

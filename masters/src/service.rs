@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cairn_masters_client::{MESSAGE_MAX_BYTES, proto::ProbeReply, tunnel};
 use cairn_metadata::{Permission, State};
 use cairn_protocol::{Level, control::Code, pb};
 use cairn_security::{CredentialQuota, Role};
@@ -15,7 +16,6 @@ use tokio::{net::TcpListener, sync::oneshot};
 use tonic::{Request, Response, Status, transport::Server};
 
 use crate::{
-    MESSAGE_MAX_BYTES,
     acceptor::{self, Caller, RoleGate},
     api::masters_server::{Masters, MastersServer},
     audit::AuditEntry,
@@ -247,7 +247,8 @@ pub fn unavailable(error: impl ToString) -> Status {
 impl Masters for Api {
     async fn call(&self, request: Request<pb::Request>) -> Result<Response<pb::Reply>, Status> {
         let caller = request.extensions().get::<Caller>().expect("every connection has one");
-        let (caller, is_relayed) = (caller.clone(), request.metadata().contains_key(relay::HEADER));
+        let (caller, is_relayed) =
+            (caller.clone(), request.metadata().contains_key(tunnel::HEADER));
         let mut request = request.into_inner();
         if is_relayed {
             self.0.state.inspect(|state| status::keep_metrics_address(&mut request, state)).await;
@@ -260,10 +261,7 @@ impl Masters for Api {
 
 #[tonic::async_trait]
 impl Discovery for MasterNode {
-    async fn probe(
-        &self,
-        _: Request<proto::ProbeRequest>,
-    ) -> Result<Response<proto::ProbeReply>, Status> {
+    async fn probe(&self, _: Request<proto::ProbeRequest>) -> Result<Response<ProbeReply>, Status> {
         Ok(Response::new(self.probe_reply()))
     }
 

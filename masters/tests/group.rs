@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cairn_masters::{Config, GrpcTransport, Master};
+use cairn_masters::{Config, Master};
+use cairn_masters_client::GrpcTransport;
 use cairn_protocol::{
     control::{Call, Code, MasterError, Masters},
     pb,

@@ -17,7 +17,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use cairn_fabric::RdmaConfig;
-use cairn_masters::{GrpcTransport, MASTERS_MAX, check_address};
+use cairn_masters_client::{GrpcTransport, MASTERS_MAX, check_address};
 use cairn_protocol::{control::Masters, names};
 use cairn_reactor::{IoDriver, RuntimeConfig, Spin};
 use cairn_security::{Guard, Protection};

@@ -1,7 +1,7 @@
 //! Raising the level of a cluster that release 0.1.0 made. `upgrading` has the tests that need that
 //! release's binary.
 
-use cairn_masters::GrpcTransport;
+use cairn_masters_client::GrpcTransport;
 use cairn_protocol::{
     Level,
     control::{Code, Masters, Transport},

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use cairn_masters::GrpcTransport;
+use cairn_masters_client::GrpcTransport;
 use cairn_security::{Authority, CredentialSpec, Guard, Principal, Role};
 use tempfile::TempDir;
 use tokio::{

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use cairn_masters::GrpcTransport;
+use cairn_masters_client::GrpcTransport;
 use cairn_protocol::{
     CHUNK_MAX_BYTES, SegmentId, VERSION,
     archive::ArchiveIndex,

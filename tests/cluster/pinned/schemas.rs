@@ -12,7 +12,8 @@ use crate::released::releases;
 
 fn compile(directory: &str) -> DescriptorPool {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let includes = [directory, "protocol/proto"].map(|directory| root.join(directory));
+    let includes =
+        [directory, "masters/client/proto", "protocol/proto"].map(|directory| root.join(directory));
     let files = fs::read_dir(&includes[0]).unwrap().map(|entry| entry.unwrap().path());
     let files = files.filter(|path| path.extension().is_some_and(|it| it == "proto"));
     protox::Compiler::new(&includes).unwrap().open_files(files).unwrap().descriptor_pool()
@@ -42,7 +43,9 @@ fn label_of(field: &FieldDescriptor) -> String {
 
 fn listing() -> Vec<String> {
     let mut lines = Vec::new();
-    for pool in ["protocol/proto", "masters/proto", "masters/metadata/proto"].map(compile) {
+    let directories =
+        ["protocol/proto", "masters/proto", "masters/client/proto", "masters/metadata/proto"];
+    for pool in directories.map(compile) {
         let mut messages: Vec<_> = pool.all_messages().filter(|it| !it.is_map_entry()).collect();
         messages.sort_by_key(|message| message.full_name().to_owned());
         for message in messages {

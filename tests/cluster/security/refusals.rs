@@ -3,7 +3,7 @@
 use std::{fs, io::Write, net::TcpStream, os::unix::fs::PermissionsExt};
 
 use cairn_fabric::{CallError, Fabric, FabricNode};
-use cairn_masters::GrpcTransport;
+use cairn_masters_client::GrpcTransport;
 use cairn_protocol::{
     ClusterId, Endpoint, Epoch, SegmentId, SnapshotId, VolumeId,
     control::{Code as Refused, Masters},

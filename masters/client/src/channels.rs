@@ -23,10 +23,9 @@ use tonic::{
 };
 
 use crate::{
-    MASTERS_MAX,
-    peers::lock,
+    MASTERS_MAX, lock,
     proto::{self, discovery_client::DiscoveryClient},
-    relay,
+    tunnel,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -81,6 +80,7 @@ fn timed_out(_: tokio::time::error::Elapsed) -> io::Error {
     io::ErrorKind::TimedOut.into()
 }
 
+/// Opens a TCP connection to a master.
 pub async fn dial(address: &str) -> io::Result<TcpStream> {
     let stream =
         timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await.map_err(timed_out)??;
@@ -104,7 +104,7 @@ async fn connect(
     }
     let stream: Box<dyn ByteStream> = match follower {
         Some(follower) => {
-            let tunnel = relay::open(follower, address.clone());
+            let tunnel = tunnel::open(follower, address.clone());
             Box::new(timeout(2 * CONNECT_TIMEOUT, tunnel).await.map_err(timed_out)??)
         }
         None => Box::new(dial(&address).await?),

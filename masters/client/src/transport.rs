@@ -26,10 +26,9 @@ use crate::{
     MASTERS_MAX, MESSAGE_MAX_BYTES,
     api::masters_client::MastersClient,
     channels::{GrpcChannels, cause, is_credential_error, relayed, split_relayed},
-    check_address,
-    peers::lock,
+    check_address, lock,
     proto::ProbeReply,
-    relay,
+    tunnel,
 };
 
 /// How long a call looks for a leader: enough for an election, with a margin.
@@ -202,7 +201,7 @@ impl LeaderFinder {
         let is_long_poll = matches!(request.body, Some(pb::request::Body::SyncArchive(_)));
         let mut request = tonic::Request::new(request);
         if split_relayed(address).is_some() {
-            request.metadata_mut().insert(relay::HEADER, 1u16.into());
+            request.metadata_mut().insert(tunnel::HEADER, 1u16.into());
         }
         let silence = async {
             loop {

@@ -1,0 +1,35 @@
+//! Calls the masters over gRPC. [`GrpcTransport`] finds the leader and sends it requests, over the
+//! connections of [`GrpcChannels`], which the masters also use among themselves.
+//!
+//! Every client links this crate, so it must not know Raft or the masters' state.
+
+mod address;
+mod channels;
+mod transport;
+pub mod tunnel;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use address::{BadAddress, check_address};
+pub use channels::{GrpcChannels, RAFT_SERVER_NAME, cause, dial};
+pub use transport::GrpcTransport;
+
+/// The largest request or reply of `cairn.v1.Masters`.
+pub const MESSAGE_MAX_BYTES: usize = 64 << 20;
+
+/// The most masters in a group, and so in a list of their addresses.
+pub const MASTERS_MAX: usize = 9;
+
+mod api {
+    include!(concat!(env!("OUT_DIR"), "/cairn.v1.rs"));
+}
+
+/// The messages of `proto/`.
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/cairn.raft.v1.rs"));
+}
+
+/// No lock in this crate guards an invariant that a panic could break halfway.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
