@@ -8,7 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cairn_ops_cli::{Console, bar, confirm, count, parse_size, size, table};
+use cairn_config::parse_size;
+use cairn_ops_cli::{Console, bar, confirm, count, size, table};
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
 use cairn_reactor::{
     disk::{Geometry, NvmeName},

@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use cairn_client::Client;
+use cairn_config::kinds::{parse_address, parse_spin};
 use cairn_fabric::FabricNode;
 use cairn_frontends::{
     ClientRuntime,
@@ -25,7 +26,7 @@ use cairn_reactor::{Runtime, RuntimeConfig, Spin};
 use tokio::task::spawn_blocking;
 
 use crate::{
-    config::{Config, parse_address, parse_spin},
+    config::Config,
     node::{http, lifecycle::NodeLifecycle},
     process::{self, systemd},
     socket_access::SocketAccess,
@@ -124,7 +125,7 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
     }
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (masters, fabric) = config.connect(control.handle())?;
-    let fabric = cairn_fabric::Config { shared_memory: config.shared_memory, ..fabric };
+    let fabric = cairn_fabric::Config { shared_memory: config.client.shared_memory, ..fabric };
     fabric.guard.watch().context("cannot start a thread")?;
     let (lifecycle, masters) = NodeLifecycle::new(masters, None, false);
     let health = Arc::new(http::ProcessHealth::default());

@@ -168,7 +168,8 @@ fn run() -> Result<ExitCode> {
             let path = std::path::absolute(named.map_or_else(dev::default_config, Ok)?)?;
             let (config, directory) = (Config::load(&path)?, path.parent().unwrap_or(&path));
             as_operator(&config, |masters, fabric| {
-                let fabric = cairn_fabric::Config { shared_memory: config.shared_memory, ..fabric };
+                let fabric =
+                    cairn_fabric::Config { shared_memory: config.client.shared_memory, ..fabric };
                 load.run(masters, fabric, directory, Console::new(cli.json))
             })
             .map(|()| ExitCode::SUCCESS)

@@ -3,11 +3,12 @@
 use std::{net::IpAddr, path::Path};
 
 use anyhow::{Context, Result, ensure};
+use cairn_config::kinds::parse_ip;
 use cairn_fabric::{CheckResult, RdmaConfig};
 use cairn_ops_cli::{Console, table};
 use serde_json::json;
 
-use crate::config::{Config, parse_ip};
+use crate::config::Config;
 
 /// Enough for the largest self-test, and little enough to run beside a daemon.
 const MEMORY_BYTES: usize = 16 << 20;

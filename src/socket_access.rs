@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cairn_config::kinds::parse_mode;
 use rustix::{
     fs::{MemfdFlags, Mode, OFlags, memfd_create},
     process::{getegid, geteuid},
@@ -60,15 +61,6 @@ pub fn parse_owner(text: &str) -> Result<SocketOwner> {
     Ok(SocketOwner {
         user: user.map(parse_user).transpose()?,
         group: group.map(parse_group).transpose()?,
-    })
-}
-
-/// Refuses a mode that denies its owner: that is more likely a decimal number, which as octal would
-/// let others in.
-pub fn parse_mode(text: &str) -> Result<u32> {
-    let mode = u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8).ok();
-    mode.filter(|mode| (PRIVATE..=0o777).contains(mode)).with_context(|| {
-        format!("{text:?} is not an octal mode from 0600 to 0777; write it like \"0660\"")
     })
 }
 
@@ -132,19 +124,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn owners_and_modes_are_read_as_chown_and_chmod_read_them() {
+    fn owners_are_read_as_chown_reads_them() {
         let owner = |text| parse_owner(text).ok().map(|it| (it.user, it.group));
         assert_eq!(owner("root"), Some((Some(0), None)));
         assert_eq!(owner("7:root"), Some((Some(7), Some(0))));
         assert_eq!(owner(":12"), Some((None, Some(12))));
         for text in ["", ":", "no such user", "0:no such group", "4294967295", "-1", "a\0b"] {
             assert_eq!(owner(text), None, "{text}");
-        }
-        for text in ["660", "0660", "0o660"] {
-            assert_eq!(parse_mode(text).unwrap(), 0o660);
-        }
-        for text in ["", "432", "688", "4660", "rw", "-660"] {
-            assert!(parse_mode(text).is_err(), "{text}");
         }
     }
 }

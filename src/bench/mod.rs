@@ -51,7 +51,7 @@ pub enum Command {
 }
 
 fn parse_time(text: &str) -> Result<Duration> {
-    let time = cairn_ops_cli::parse_duration(text).map_err(|error| anyhow!("{error}"))?;
+    let time = cairn_config::parse_duration(text).map_err(|error| anyhow!("{error}"))?;
     let range = Duration::from_millis(10)..=Duration::from_secs(60);
     ensure!(range.contains(&time), "give from 10ms to 60s");
     Ok(time)

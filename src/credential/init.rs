@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use cairn_config::kinds::{parse_master, parse_name};
 use cairn_ops_cli::{Console, escape};
 use cairn_security::{
     Access, Authority, CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role,
@@ -16,7 +17,6 @@ use serde_json::json;
 use toml::Table;
 
 use super::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS, describe, parse_credential_name};
-use crate::config::{parse_master, parse_name};
 
 #[derive(clap::Args)]
 pub struct Options {

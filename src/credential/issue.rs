@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use cairn_config::kinds::parse_name;
 use cairn_ops_cli::{Console, time};
 use cairn_protocol::pb;
 use cairn_security::{
@@ -13,7 +14,7 @@ use super::{
     CONFIG_FILE, describe, init, now, parse_credential_name, parse_lifetime,
     records::AuthorityRecords,
 };
-use crate::config::{Config, parse_name};
+use crate::config::Config;
 
 /// How long to wait for the masters' clock.
 const CLOCK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -139,7 +140,7 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
         principal.volumes = volumes;
     }
     let issued = records.authority.issue(&spec, &path)?;
-    init::write_config(&path, &config.masters, &[("credential", ".")])?;
+    init::write_config(&path, &config.client.masters, &[("credential", ".")])?;
     let mut report = describe(&issued);
     report["directory"] = path.to_string_lossy().into();
     let text = format!(

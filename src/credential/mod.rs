@@ -8,12 +8,13 @@ mod renew;
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cairn_ops_cli::{Console, escape, note, parse_duration, table, time};
+use cairn_config::{kinds::parse_name, parse_duration};
+use cairn_ops_cli::{Console, escape, note, table, time};
 use cairn_protocol::{control::Call, pb};
 use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, CredentialId, Principal};
 use serde_json::{Value, json};
 
-use crate::config::{Config, parse_name};
+use crate::config::Config;
 
 /// What `cairn init` and `cairn dev` put in their directories.
 pub const AUTHORITY: &str = "authority";

@@ -21,7 +21,6 @@ use super::{
 };
 pub use crate::credential::CONFIG_FILE;
 use crate::{
-    config,
     credential::{ADMIN, AUTHORITY, CREDENTIALS},
     process::print_stderr,
 };
@@ -178,8 +177,7 @@ impl Directory {
     }
 
     fn update(&self, path: &Path, first: Table, edit: impl FnOnce(&mut Table)) -> Result<()> {
-        let old = path.exists().then(|| config::read_table(path)).transpose();
-        let old = old.with_context(|| format!("cannot read {path:?}"))?;
+        let old = path.exists().then(|| cairn_config::read_table(path)).transpose()?;
         let mut new = old.clone().unwrap_or(first);
         edit(&mut new);
         if old.as_ref() == Some(&new) { Ok(()) } else { self.write(path, &new.to_string()) }
@@ -222,7 +220,7 @@ impl Directory {
             if layout.preallocated {
                 print_stderr(format_args!(
                     "writing {} to {disk:?}",
-                    config::show_size(layout.disk_bytes)
+                    cairn_config::show_size(layout.disk_bytes)
                 ));
             }
             if layout.complete {

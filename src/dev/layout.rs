@@ -1,11 +1,11 @@
 //! Which daemons a `cairn dev` directory has. It is chosen once, and kept in `dev.json`.
 
 use anyhow::{Context, Result, bail, ensure};
+use cairn_config::show_size;
 use cairn_protocol::{Level, Levels};
 use serde::{Deserialize, Serialize};
 
 use super::{Options, ports::Ports};
-use crate::config::show_size;
 
 const MAGIC: &str = "cairn dev";
 

@@ -14,6 +14,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cairn_config::{
+    kinds::{parse_address, parse_ip},
+    parse_size, show_size,
+};
 use cairn_protocol::{
     Levels,
     control::{Code, MasterError, Masters},
@@ -29,7 +33,7 @@ use self::{
     layout::{ClusterLayout, Role},
 };
 use crate::{
-    config::{self, show_size},
+    config::Config,
     metadata::recover::{self, RecoveryProgress},
     process::{self, print_stderr},
 };
@@ -79,7 +83,7 @@ pub struct Options {
 /// Parses two addresses of this machine. A single address is used for both.
 pub fn parse_rdma(text: &str) -> Result<[IpAddr; 2]> {
     let (first, second) = text.split_once(',').unwrap_or((text, text));
-    let addresses = [config::parse_ip(first)?, config::parse_ip(second)?];
+    let addresses = [parse_ip(first)?, parse_ip(second)?];
     for address in addresses {
         TcpListener::bind((address, 0)).map_err(|why| {
             anyhow!("cannot listen on {address}: {why}; choose an address of this machine")
@@ -93,13 +97,13 @@ fn parse_masters(text: &str) -> Result<u8> {
 }
 
 fn parse_disk_size(text: &str) -> Result<u64> {
-    let bytes = cairn_ops_cli::parse_size(text).map_err(|error| anyhow!("{error}"))?;
+    let bytes = parse_size(text)?;
     ensure!(bytes >= DISK_MIN_BYTES, "a disk needs at least {}", show_size(DISK_MIN_BYTES));
     Ok(bytes)
 }
 
 fn parse_nbd(text: &str) -> Result<SocketAddr> {
-    let address = config::parse_address(text.trim())?;
+    let address = parse_address(text.trim())?;
     ensure!(
         address.ip().is_loopback(),
         "`cairn dev` listens on loopback only; use 127.0.0.1:{}, or run a gateway with `cairn node`",
@@ -194,7 +198,7 @@ async fn supervise(
 ) -> Result<()> {
     let cluster = daemons.start(directory, layout)?;
     directory.write(&directory.path().join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
-    let config = config::Config::load(&directory.path().join(CONFIG_FILE))?;
+    let config = Config::load(&directory.path().join(CONFIG_FILE))?;
     let (masters, fabric) = config.connect(&tokio::runtime::Handle::current())?;
 
     let (began, mut has_recovered) = (Instant::now(), false);
@@ -210,7 +214,7 @@ async fn supervise(
             status = masters.call(pb::GetStatus {}) => status,
         };
         if layout.complete {
-            match recover::poll_recovery(&masters, &config.masters, &fabric.guard).await {
+            match recover::poll_recovery(&masters, &config.client.masters, &fabric.guard).await {
                 Ok(RecoveryProgress::Reported(it)) if it.phase() == Phase::Blank => {
                     if !std::mem::replace(&mut has_recovered, true) {
                         print_stderr(format_args!(

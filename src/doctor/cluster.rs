@@ -68,7 +68,8 @@ pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
 }
 
 fn check_credential(config: &Config, findings: &mut Findings) {
-    let read = config.credential.as_ref().map(|it| Certificate::read(&it.join(CERTIFICATE_FILE)));
+    let read =
+        config.client.credential.as_ref().map(|it| Certificate::read(&it.join(CERTIFICATE_FILE)));
     let Some(Ok(Certificate { principal, expires_unix_s, is_expiring, .. })) = read else { return };
     let detail = format!("{principal} expires {}", time(expires_unix_s));
     match is_expiring {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cairn_config::kinds::parse_name;
 use cairn_metadata::{Backup, BackupError};
 use cairn_ops_cli::{Console, confirm, count, escape, size, table, time};
 use cairn_protocol::{
@@ -18,7 +19,7 @@ use cairn_protocol::{
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use crate::config::{Config, MasterRole, parse_name};
+use crate::config::{Config, MasterRole};
 
 /// Far beyond any state that masters can hold, and below most disks and images.
 const BACKUP_MAX_BYTES: u64 = 16 << 30;

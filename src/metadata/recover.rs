@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use cairn_config::parse_duration;
 use cairn_masters::RegroupResult;
-use cairn_ops_cli::{Console, confirm, count, escape, note, parse_duration};
+use cairn_ops_cli::{Console, confirm, count, escape, note};
 use cairn_protocol::{
     ClusterId,
     control::{MasterError, Masters},
@@ -122,7 +123,7 @@ pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
         _ => Ok(()),
     };
     let recovery = loop {
-        let waiting_for = match control.block_on(poll_recovery(&masters, &config.masters, &fabric.guard))? {
+        let waiting_for = match control.block_on(poll_recovery(&masters, &config.client.masters, &fabric.guard))? {
             RecoveryProgress::Regrouped => {
                 has_worked = true;
                 note("Most masters have lost their directories. A survivor is forming a new group with them.");

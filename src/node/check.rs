@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use cairn_config::File;
 use cairn_ops_cli::{Console, escape};
 use serde_json::{Map, Value, json};
 
@@ -16,16 +17,10 @@ pub fn check(path: &Path, json: bool) -> Result<()> {
     for (key, address) in &listeners {
         text += &format!("# It listens on {address} for `{key}`.\n");
     }
-    let (mut settings, mut last_section) = (Map::new(), String::new());
-    for (key, value, given) in Config::load_with_settings(path)?.1 {
-        let (section, name) = key.split_once('.').unwrap_or(("", &key));
-        if std::mem::replace(&mut last_section, section.to_owned()) != section {
-            text += &format!("\n[{section}]\n");
-        }
-        text += &escape(&format!("{name} = {value}"));
-        text += if given { "\n" } else { "  # default\n" };
-        settings.insert(key, serde_json::to_value(value)?);
-    }
+    let mut file = File::load(path)?;
+    Config::from_file(path, &mut file)?;
+    text.extend(file.settings_as_lines().iter().map(|line| escape(line) + "\n"));
+    let settings = file.settings();
     let listeners: Map<_, _> =
         listeners.iter().map(|(key, at)| ((*key).into(), Value::from(at.to_string()))).collect();
     let report =

@@ -13,12 +13,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use cairn_config::kinds::parse_log_format;
 use rustix::process::{self as os, Resource, Rlimit, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::EnvFilter;
 
 use self::output::{STDERR, STDOUT};
-use crate::config::parse_log_format;
 
 static LOGS_JSON: AtomicBool = AtomicBool::new(false);
 

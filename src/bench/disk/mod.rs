@@ -14,7 +14,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cairn_ops_cli::{Console, Interrupt, parse_size, table};
+use cairn_config::parse_size;
+use cairn_ops_cli::{Console, Interrupt, table};
 use cairn_protocol::{CHUNK_MAX_BYTES, ClusterId};
 use cairn_reactor::try_block_on;
 use cairn_ussfs::{OfflineDisk, Ussfs};

@@ -112,8 +112,8 @@ fn reloadable_disks(daemon: &Daemon) -> Option<Vec<PathBuf>> {
     let before = spdk::namespaces(daemon.disks()).ok()?;
     let has_drivers = spdk::namespaces(next.disks()).ok()? == before;
     let (old, new) = (&daemon.source.1, &next.source.1);
-    let differing = old.iter().chain(new).find(|it| !(old.contains(it) && new.contains(it)));
-    if let Some((key, ..)) = differing {
+    let differing = old.iter().chain(new).find(|&(key, _)| old.get(key) != new.get(key));
+    if let Some((key, _)) = differing {
         tracing::info!(key, "a setting has changed, so the reload restarts every role");
     }
     (differing.is_none() && has_drivers && reload::is_program_unchanged())
