@@ -10,11 +10,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use cairn_client::Client;
+use cairn_client::{Client, ClientRuntime};
 use cairn_config::kinds::{parse_address, parse_spin};
-use cairn_fabric::FabricNode;
 use cairn_frontends::{
-    ClientRuntime,
     host::{self, Device, DeviceClaim},
     nbd::kernel,
     ublk,
@@ -23,6 +21,7 @@ use cairn_frontends::{
 use cairn_ops_cli::volume_or_snapshot;
 use cairn_protocol::{control::Masters, crc32c};
 use cairn_reactor::{Runtime, RuntimeConfig, Spin};
+use cairn_sdk::Connection;
 use tokio::task::spawn_blocking;
 
 use crate::{
@@ -124,8 +123,7 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
         rustix::process::configure_io_flusher_behavior(true).ok();
     }
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (masters, fabric) = config.connect(control.handle())?;
-    let fabric = cairn_fabric::Config { shared_memory: config.client.shared_memory, ..fabric };
+    let Connection { masters, fabric } = Connection::open_on(&config.client, control.handle())?;
     fabric.guard.watch().context("cannot start a thread")?;
     let (lifecycle, masters) = NodeLifecycle::new(masters, None, false);
     let health = Arc::new(http::ProcessHealth::default());
@@ -288,13 +286,6 @@ fn start_runtime(
     let threads = Box::leak(Box::new(Runtime::start_with(config)?)).handles();
     health.set_threads(threads);
     cairn_reactor::limit_pools(process::CLIENT_POOLS_BYTES / threads.len());
-    let (guard, trust_masters) = (fabric.guard.clone(), masters.clone());
-    drop(threads[0].spawn(move || cairn_fabric::follow_trust(guard, trust_masters)));
-    let fabric = cairn_fabric::Config { cluster_level: masters.level().clone(), ..fabric };
-    let node = FabricNode::new(masters.cluster(), threads, fabric);
-    Ok(ClientRuntime::new(
-        Client::new(cairn_client::Config::new(name), masters).at(place),
-        node,
-        threads,
-    ))
+    let client = Client::new(cairn_client::Config::new(name), masters).at(place);
+    Ok(ClientRuntime::start(client, fabric, threads))
 }

@@ -18,11 +18,14 @@ mod process;
 mod socket_access;
 mod spdk;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::{Context, Result, ensure};
 use cairn_ops_cli::Console;
-use cairn_protocol::control::Masters;
+use cairn_sdk::Connection;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::Config;
@@ -166,13 +169,9 @@ fn run() -> Result<ExitCode> {
         }
         Command::Bench(Bench { load, .. }) => {
             let path = std::path::absolute(named.map_or_else(dev::default_config, Ok)?)?;
-            let (config, directory) = (Config::load(&path)?, path.parent().unwrap_or(&path));
-            as_operator(&config, |masters, fabric| {
-                let fabric =
-                    cairn_fabric::Config { shared_memory: config.client.shared_memory, ..fabric };
-                load.run(masters, fabric, directory, Console::new(cli.json))
-            })
-            .map(|()| ExitCode::SUCCESS)
+            let Connection { masters, fabric } = connect_as_operator(&path)?;
+            load.run(masters, fabric, path.parent().unwrap_or(&path), Console::new(cli.json))
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Export(export) => {
             spdk::restore_sigbus();
@@ -180,29 +179,19 @@ fn run() -> Result<ExitCode> {
             export::run(export, config, cli.json).map(|()| ExitCode::SUCCESS)
         }
         Command::Operator(command) => {
-            let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            as_operator(&config, |masters, fabric| {
-                cairn_ops_cli::run(command, masters, fabric, cli.json)
-            })
+            let Connection { masters, fabric } =
+                connect_as_operator(&named.map_or_else(dev::default_config, Ok)?)?;
+            // A command is too short to gain from shared memory.
+            let fabric = cairn_fabric::Config { shared_memory: false, ..fabric };
+            cairn_ops_cli::run(command, masters, fabric, cli.json)
         }
     }
 }
 
-fn as_operator<T>(
-    config: &Config,
-    work: impl FnOnce(Masters, cairn_fabric::Config) -> Result<T>,
-) -> Result<T> {
+fn connect_as_operator(path: &Path) -> Result<Connection> {
+    let config = Config::load(path)?;
     process::log_to_stderr("error", false)?;
-    let control = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(1)
-        .thread_name("control")
-        .enable_all()
-        .build()?;
-    let (masters, fabric) = config.connect(control.handle())?;
-    let result = work(masters, fabric);
-    // A name lookup that hangs must not hold up the exit.
-    control.shutdown_background();
-    result
+    Ok(Connection::open(&config.client)?)
 }
 
 #[cfg(test)]

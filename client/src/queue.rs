@@ -66,6 +66,11 @@ impl Queue {
         &self.0.volume
     }
 
+    /// The fabric of the queue's thread.
+    pub fn fabric(&self) -> &Fabric {
+        &self.0.fabric
+    }
+
     pub(crate) fn router(&self, segment: u32) -> Rc<SegmentRouter> {
         let make = || Rc::new(SegmentRouter::new(self.volume().clone(), segment));
         self.0.routers.borrow_mut().entry(segment).or_insert_with(make).clone()

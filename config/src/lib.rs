@@ -36,6 +36,12 @@ pub struct ClientConfig {
     pub shared_memory: bool,
 }
 
+impl ClientConfig {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        File::load(path)?.client()
+    }
+}
+
 /// A configuration file whose keys are all known, and whose values are each valid.
 pub struct File {
     pub keys: Keys,

@@ -3,7 +3,6 @@
 //! This crate owns what guests and hosts see: a protocol's framing, its error codes and the limits
 //! on what its peers can make the process hold. It must not know segments, routes or retries.
 
-mod client_runtime;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod host;
@@ -16,7 +15,7 @@ pub mod vhost;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use client_runtime::ClientRuntime;
+use cairn_client::ClientRuntime;
 pub use process::claim_place;
 
 /// The unit of offsets for virtio and the kernel, whatever a device's block size.

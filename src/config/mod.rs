@@ -17,10 +17,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use cairn_config::{ClientConfig, File};
 use cairn_fabric::RdmaConfig;
-use cairn_masters_client::GrpcTransport;
-use cairn_protocol::control::Masters;
 use cairn_reactor::{RuntimeConfig, Spin};
-use cairn_security::Guard;
 
 pub use self::roles::{GatewayRole, MasterRole};
 
@@ -136,23 +133,6 @@ impl Config {
             json_logs: file.keys.log_format.get().unwrap_or(false),
             daemon,
         })
-    }
-
-    /// Loads the credential, and returns a handle on the masters and a client's fabric settings.
-    pub fn connect(
-        &self,
-        control: &tokio::runtime::Handle,
-    ) -> Result<(Masters, cairn_fabric::Config)> {
-        let path = self.client.credential.as_ref().context(
-            "the configuration names no `credential`; make one with `cairn init` or `cairn \
-             credential issue`, and add credential = \"DIRECTORY\" above the first section",
-        )?;
-        let guard = Guard::load(path).context("cannot use the credential")?;
-        let transport =
-            GrpcTransport::new(self.client.masters.clone(), guard.clone(), control.clone());
-        let fabric =
-            cairn_fabric::Config { guard, protection: self.client.protection, ..<_>::default() };
-        Ok((Masters::new(transport), fabric))
     }
 }
 

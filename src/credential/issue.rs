@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use cairn_config::kinds::parse_name;
 use cairn_ops_cli::{Console, time};
 use cairn_protocol::pb;
+use cairn_sdk::Connection;
 use cairn_security::{
     ALL_VOLUMES, Access, CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role,
 };
@@ -86,7 +87,8 @@ impl Options {
 fn grant_time_ms(config: &Config) -> u64 {
     let ask = || {
         let control = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
-        let (masters, _) = config.connect(control.handle()).ok()?;
+        let Connection { masters, .. } =
+            Connection::open_on(&config.client, control.handle()).ok()?;
         let hello = async { tokio::time::timeout(CLOCK_TIMEOUT, masters.call(pb::Hello {})).await };
         let reply = control.block_on(hello);
         control.shutdown_background();

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cairn_config::{kinds::parse_name, parse_duration};
 use cairn_ops_cli::{Console, escape, note, table, time};
 use cairn_protocol::{control::Call, pb};
+use cairn_sdk::Connection;
 use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, CredentialId, Principal};
 use serde_json::{Value, json};
 
@@ -73,7 +74,7 @@ fn describe(certificate: &Certificate) -> Value {
 
 fn call<C: Call>(config: &Config, call: C) -> Result<C::Reply> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (masters, _) = config.connect(control.handle())?;
+    let Connection { masters, .. } = Connection::open_on(&config.client, control.handle())?;
     let reply = control.block_on(masters.call(call));
     control.shutdown_background();
     reply.map_err(|error| anyhow!(escape(&error.to_string())))

@@ -23,6 +23,7 @@ use cairn_protocol::{
     control::{Code, MasterError, Masters},
     pb::{self, metadata_recovery::Phase},
 };
+use cairn_sdk::Connection;
 use cairn_security::Protection;
 use clap::value_parser;
 
@@ -199,7 +200,8 @@ async fn supervise(
     let cluster = daemons.start(directory, layout)?;
     directory.write(&directory.path().join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
     let config = Config::load(&directory.path().join(CONFIG_FILE))?;
-    let (masters, fabric) = config.connect(&tokio::runtime::Handle::current())?;
+    let Connection { masters, fabric } =
+        Connection::open_on(&config.client, &tokio::runtime::Handle::current())?;
 
     let (began, mut has_recovered) = (Instant::now(), false);
     let volume = loop {

@@ -8,6 +8,7 @@ use cairn_protocol::{
     control::{Code, MasterError},
     pb::{self, NodeStatus, status::Health},
 };
+use cairn_sdk::Connection;
 use cairn_security::{CERTIFICATE_FILE, Certificate, Role};
 use futures_util::{StreamExt, stream};
 use tokio::{net::TcpStream, time::timeout};
@@ -20,14 +21,14 @@ const CONNECTIONS_AT_ONCE: usize = 64;
 
 pub fn check(config: &Config, findings: &mut Findings) -> Result<()> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    match config.connect(control.handle()) {
+    match Connection::open_on(&config.client, control.handle()) {
         Err(error) => findings.problem_from_message(
             Severity::Failed,
             "credential",
             &format!("{error:#}"),
             "issue a new one",
         ),
-        Ok((masters, fabric)) => control.block_on(async {
+        Ok(Connection { masters, fabric }) => control.block_on(async {
             check_credential(config, findings);
             let is_client = fabric.guard.principal().is_some_and(|it| it.role == Role::Client);
             let status = match is_client {

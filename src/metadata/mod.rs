@@ -16,6 +16,7 @@ use cairn_protocol::{
     control::{Call, Code, Masters},
     pb::{self, metadata_recovery::Phase},
 };
+use cairn_sdk::Connection;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -64,7 +65,7 @@ struct MasterClient(Masters, Runtime);
 impl MasterClient {
     fn open(config: &Config) -> Result<Self> {
         let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Self(config.connect(control.handle())?.0, control))
+        Ok(Self(Connection::open_on(&config.client, control.handle())?.masters, control))
     }
 
     fn call<C: Call>(&self, call: C) -> Result<C::Reply> {

@@ -11,6 +11,7 @@ use cairn_protocol::{
     control::{MasterError, Masters},
     pb::{self, metadata_recovery::Phase},
 };
+use cairn_sdk::Connection;
 use cairn_security::Guard;
 use serde_json::{Value, json};
 
@@ -113,7 +114,7 @@ pub fn status(recovery: &pb::MetadataRecovery, console: Console) -> Result<()> {
 
 pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (masters, fabric) = config.connect(control.handle())?;
+    let Connection { masters, fabric } = Connection::open_on(&config.client, control.handle())?;
     let (mut without, mut shown) = (None::<Vec<String>>, String::new());
     let (mut since, mut has_worked) = (Instant::now(), false);
     let mut offered = None;

@@ -34,6 +34,7 @@ use anyhow::{Context, Result, ensure};
 use cairn_masters::MasterControl;
 use cairn_protocol::control::{Code, Masters};
 use cairn_reactor::{IoDriver, Runtime};
+use cairn_sdk::Connection;
 use cairn_security::{ALL_VOLUMES, Access, Role};
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
@@ -97,7 +98,8 @@ fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
         )
     })?;
     spdk::namespaces(daemon.disks()).with_context(|| format!("in {path:?}"))?;
-    let (masters, fabric) = config.connect(control).with_context(|| format!("in {path:?}"))?;
+    let Connection { masters, fabric } =
+        Connection::open_on(&config.client, control).with_context(|| format!("in {path:?}"))?;
     let own = fabric.guard.principal().context("there is no credential")?;
     let is_gateway = daemon.master.is_none() && daemon.port.is_none();
     ensure!(

@@ -17,6 +17,7 @@ mod disks;
 mod failover;
 mod guests;
 mod levels;
+mod library;
 mod lost_masters;
 mod master_faults;
 mod membership;

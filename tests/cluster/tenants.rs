@@ -1,12 +1,8 @@
-//! Features for a volume's user: rate limits, a hand-over between gateways, and the Rust client.
+//! Features for a volume's user: rate limits, and a hand-over between gateways.
 
-use std::{
-    path::Path,
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use crate::harness::{BLOCK, Cluster, MIB, Model, Nbd, eventually, nbd, run};
+use crate::harness::{BLOCK, Cluster, MIB, Model, Nbd, eventually, nbd};
 
 #[test]
 fn limits_change_under_a_running_client() {
@@ -85,17 +81,4 @@ fn a_reconnect_waits_for_writes_that_the_gateway_has_not_even_read() {
     let mut new = reconnect.join().unwrap();
     new.write(0, b"new").unwrap();
     assert_eq!(new.read(0, 3).unwrap(), b"new");
-}
-
-#[test]
-fn the_example_of_the_rust_client_runs() {
-    let cluster = Cluster::dev("--masters 1 --chunkservers 3");
-    let example = Path::new(env!("CARGO_BIN_EXE_cairn")).with_file_name("examples/client");
-    assert!(example.exists(), "run `cargo build --workspace --examples` first");
-    let config = cluster.config("cairn");
-    let mut command = Command::new(example);
-    command.args(["demo", config["masters"][0].as_str().unwrap()]);
-    let output = run(command.arg(cluster.path("credentials/admin"))).ok();
-    assert!(output.starts_with("demo holds \"later\"\ndemo@") && output.ends_with("\"first\"\n"));
-    assert_eq!(cluster.connect("demo").read(0, 5).unwrap(), b"later");
 }

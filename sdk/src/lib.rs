@@ -1,0 +1,57 @@
+//! Cairn for Rust programs: [`connect`] to a cluster, open a [`Volume`], and read and write it.
+//!
+//! ```no_run
+//! let cluster = cairn_sdk::connect("cairn.toml").wait()?;
+//! let volume = cluster.open("vm").wait()?;
+//! volume.attach().wait()?;
+//! volume.write(0, b"hello").wait()?;
+//! # Ok::<(), cairn_sdk::Error>(())
+//! ```
+//!
+//! Every call returns a [`Pending`], which a thread can wait for and any executor can await. The
+//! work runs on threads that the library starts, so the caller needs no particular runtime.
+//!
+//! This crate owns those threads, and the steps from a configuration to a running client. It must
+//! not depend on a server's crate. `docs/guide/rust.md` is its manual.
+
+mod cluster;
+mod connection;
+mod pending;
+mod reactors;
+mod volume;
+
+pub use cairn_client as client;
+pub use cairn_config::{ClientConfig, Error as ConfigError};
+pub use cairn_fabric as fabric;
+pub use cairn_protocol as protocol;
+pub use cairn_reactor as reactor;
+pub use cairn_security::{Error as CredentialError, Protection};
+pub use cluster::{Cluster, Options, connect, connect_with};
+pub use connection::Connection;
+pub use pending::Pending;
+pub use volume::Volume;
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The cluster refused the call or the I/O, or the masters could not be reached.
+    #[error(transparent)]
+    Client(#[from] client::Error),
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(
+        "the configuration names no `credential`; make one with `cairn init` or `cairn credential \
+         issue`, and add credential = \"DIRECTORY\" above the first section"
+    )]
+    NoCredential,
+    #[error("cannot use the credential: {0}")]
+    Credential(CredentialError),
+    #[error(transparent)]
+    Reactor(#[from] reactor::StartError),
+    #[error("cannot start a thread: {0}")]
+    Thread(std::io::Error),
+    /// A panic has ended the thread that had the work, for example in a closure of the caller's.
+    #[error("one of the client's threads has stopped; connect again")]
+    Stopped,
+}
