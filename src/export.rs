@@ -19,6 +19,7 @@ use cairn_frontends::{
     vhost::{self, Serial},
 };
 use cairn_ops_cli::volume_or_snapshot;
+use cairn_process::{self as process, systemd};
 use cairn_protocol::{control::Masters, crc32c};
 use cairn_reactor::{Runtime, RuntimeConfig, Spin};
 use cairn_sdk::Connection;
@@ -27,7 +28,6 @@ use tokio::task::spawn_blocking;
 use crate::{
     config::Config,
     node::{http, lifecycle::NodeLifecycle},
-    process::{self, systemd},
     socket_access::SocketAccess,
 };
 

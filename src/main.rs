@@ -4,17 +4,10 @@
 //! It owns the command line, the configuration and the process's lifecycle. It must hold no storage
 //! logic.
 
-mod bench;
 mod config;
-mod credential;
 mod dev;
-mod disk;
-mod doctor;
 mod export;
-mod metadata;
-mod nic;
 mod node;
-mod process;
 mod socket_access;
 mod spdk;
 
@@ -24,8 +17,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use cairn_bench as bench;
+use cairn_doctor::{self as doctor, nic};
+use cairn_masters_cli as metadata;
 use cairn_ops_cli::Console;
+use cairn_process as process;
 use cairn_sdk::Connection;
+use cairn_security_cli as credential;
+use cairn_ussfs_cli as disk;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::Config;
@@ -129,7 +128,8 @@ fn run() -> Result<ExitCode> {
         && disk.subcommand_name().is_some_and(disk::Command::has_subcommand)
     {
         let console = Console::new(matches.get_flag("json"));
-        return disk::run(<_>::from_arg_matches(disk)?, console).map(|()| ExitCode::SUCCESS);
+        return disk::run(<_>::from_arg_matches(disk)?, spdk::start_for_disk, console)
+            .map(|()| ExitCode::SUCCESS);
     }
     let cli = Cli::from_arg_matches(&matches)?;
     match cli.command {
@@ -143,15 +143,20 @@ fn run() -> Result<ExitCode> {
         }
         Command::Credential(command) => {
             let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            credential::run(command, &config, Console::new(cli.json)).map(|()| ExitCode::SUCCESS)
+            credential::run(command, &config.for_credentials(), Console::new(cli.json))
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Metadata(command) => {
-            let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            metadata::run(command, &config, Console::new(cli.json)).map(|()| ExitCode::SUCCESS)
+            let mut config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
+            let master = config.daemon.take().and_then(|daemon| daemon.master);
+            let master = master.as_ref().map(|master| (&master.config, master.listen));
+            metadata::run(command, &config.for_credentials(), master, Console::new(cli.json))
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Doctor(options) => {
             let path = named.or_else(|| dev::default_config().ok());
-            doctor::run(&options, path.as_deref(), Console::new(cli.json))
+            let config = path.map(|path| Config::load(&path).map(Config::for_doctor));
+            doctor::run(&options, config.transpose(), Console::new(cli.json))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -162,10 +167,12 @@ fn run() -> Result<ExitCode> {
                 .map(|()| ExitCode::SUCCESS)
         }
         Command::Nic(command) => {
-            nic::run(command, named.as_deref(), cli.json).map(|()| ExitCode::SUCCESS)
+            let config = named.as_deref().map(Config::load).transpose()?;
+            nic::run(command, config.and_then(|config| config.daemon?.rdma), cli.json)
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Bench(Bench { part: Some(part), .. }) => {
-            bench::run(part, cli.json).map(|()| ExitCode::SUCCESS)
+            bench::run(part, spdk::start_for_disk, cli.json).map(|()| ExitCode::SUCCESS)
         }
         Command::Bench(Bench { load, .. }) => {
             let path = std::path::absolute(named.map_or_else(dev::default_config, Ok)?)?;

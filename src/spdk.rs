@@ -1,6 +1,9 @@
 //! The one place that knows whether this build has SPDK.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Result;
 use cairn_reactor::disk::{NvmeName, OpenError};
@@ -38,6 +41,11 @@ pub fn start(settings: Settings, threads: usize, disks: &[PathBuf]) -> Result<()
         cairn_spdk::start(&cairn_spdk::Config { memory_bytes, threads, timeout }, &names)?;
     }
     Ok(())
+}
+
+/// [`start`] for a command that works on one disk.
+pub fn start_for_disk(disk: &Path) -> Result<()> {
+    start(Settings::default(), 1, &[disk.into()])
 }
 
 /// Removes the SIGBUS handler that SPDK installs when it is loaded, for a process that maps guest

@@ -2,7 +2,7 @@
 
 use std::{
     marker::PhantomData,
-    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs},
     path::PathBuf,
     time::Duration,
 };
@@ -65,7 +65,7 @@ kinds! {
     FlagOrAuto: Option<bool> = parse_flag_or_auto;
     Path: FilePath = parse_path;
     /// A path, or an NVMe namespace.
-    Disk: FilePath = parse_disk;
+    Disk: FilePath = parse_disk_in_file;
     Address: SocketAddr = parse_address;
     /// An address whose port is not left to the kernel.
     FixedAddress: SocketAddr = parse_fixed_address;
@@ -139,7 +139,13 @@ fn parse_path(text: &str) -> Result<FilePath> {
     Ok(FilePath::Resolved(std::env::home_dir().context("HOME is not set")?.join(rest)))
 }
 
-fn parse_disk(text: &str) -> Result<FilePath> {
+/// A path, or the canonical name of an NVMe namespace.
+pub fn parse_disk(text: &str) -> Result<PathBuf> {
+    ensure!(!text.is_empty(), "the path is empty");
+    Ok(NvmeName::of(text.as_ref())?.map_or_else(|| text.into(), |name| name.to_path()))
+}
+
+fn parse_disk_in_file(text: &str) -> Result<FilePath> {
     let namespace = NvmeName::of(text.as_ref())?;
     namespace.map_or_else(|| parse_path(text), |name| Ok(FilePath::Resolved(name.to_path())))
 }
@@ -282,6 +288,18 @@ pub fn parse_ip(text: &str) -> Result<IpAddr> {
     })?;
     ensure!(!address.is_unspecified(), "{address} names no interface; give the NIC's own address");
     Ok(address)
+}
+
+/// Parses two addresses of this machine. A single address is used for both.
+pub fn parse_rdma(text: &str) -> Result<[IpAddr; 2]> {
+    let (first, second) = text.split_once(',').unwrap_or((text, text));
+    let addresses = [parse_ip(first)?, parse_ip(second)?];
+    for address in addresses {
+        TcpListener::bind((address, 0)).map_err(|why| {
+            anyhow!("cannot listen on {address}: {why}; choose an address of this machine")
+        })?;
+    }
+    Ok(addresses)
 }
 
 fn parse_priority(text: &str) -> Result<u8> {

@@ -19,7 +19,8 @@ use cairn_config::{ClientConfig, File};
 use cairn_fabric::RdmaConfig;
 use cairn_reactor::{RuntimeConfig, Spin};
 
-pub use self::roles::{GatewayRole, MasterRole};
+pub use self::roles::GatewayRole;
+use self::roles::MasterRole;
 
 const METRICS_PORT: u16 = 7702;
 
@@ -133,6 +134,22 @@ impl Config {
             json_logs: file.keys.log_format.get().unwrap_or(false),
             daemon,
         })
+    }
+
+    pub fn for_credentials(self) -> cairn_security_cli::Config {
+        cairn_security_cli::Config { client: self.client, authority: self.authority }
+    }
+
+    pub fn for_doctor(self) -> (ClientConfig, Option<cairn_doctor::Daemon>) {
+        let daemon = self.daemon.map(|daemon| cairn_doctor::Daemon {
+            disks: daemon.disks().to_vec(),
+            runtime: daemon.runtime,
+            spdk_memory_bytes: daemon.spdk.memory_bytes,
+            master_directory: daemon.master.map(|master| master.config.directory),
+            rdma: daemon.rdma,
+            watchdog: daemon.watchdog,
+        });
+        (self.client, daemon)
     }
 }
 

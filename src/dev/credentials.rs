@@ -7,9 +7,9 @@ use cairn_security::{
     ALL_VOLUMES, Access, Authority, CERTIFICATE_FILE, Certificate, CredentialSpec, Guard,
     Principal, Role as CredentialRole,
 };
+use cairn_security_cli::{ADMIN, AUTHORITY, CREDENTIALS};
 
 use super::layout::{ClusterLayout, Role};
-use crate::credential::{ADMIN, AUTHORITY, CREDENTIALS};
 
 /// Relative to the cluster's directory.
 pub fn path_of(name: &str) -> String {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use cairn_process::SUPERVISOR_VARIABLE;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tokio::{
@@ -22,7 +23,7 @@ use super::{
     directory::Directory,
     layout::{ClusterLayout, Role, loopback},
 };
-use crate::{node::http::STARTING, process::SUPERVISOR_VARIABLE};
+use crate::node::http::STARTING;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 

@@ -11,18 +11,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cairn_process::print_stderr;
 use cairn_reactor::net::UNIX_PATH_BYTES_MAX;
+use cairn_security_cli::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS};
 use rustix::fs::{Advice, fadvise};
 use toml::{Table, Value};
 
 use super::{
     Options, credentials,
     layout::{ClusterLayout, Process, Role, loopback},
-};
-pub use crate::credential::CONFIG_FILE;
-use crate::{
-    credential::{ADMIN, AUTHORITY, CREDENTIALS},
-    process::print_stderr,
 };
 
 pub const CLUSTER_FILE: &str = "cluster.json";

@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use cairn_config::show_size;
+use cairn_process::Ports;
 use cairn_protocol::{Level, Levels};
 use serde::{Deserialize, Serialize};
 
-use super::{Options, ports::Ports};
+use super::Options;
 
 const MAGIC: &str = "cairn dev";
 

@@ -4,7 +4,6 @@ mod credentials;
 mod daemons;
 mod directory;
 mod layout;
-mod ports;
 mod welcome;
 
 use std::{
@@ -15,9 +14,11 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cairn_config::{
-    kinds::{parse_address, parse_ip},
+    kinds::{parse_address, parse_rdma},
     parse_size, show_size,
 };
+use cairn_masters_cli::recover::{self, RecoveryProgress};
+use cairn_process::{self as process, Ports, print_stderr};
 use cairn_protocol::{
     Levels,
     control::{Code, MasterError, Masters},
@@ -25,19 +26,15 @@ use cairn_protocol::{
 };
 use cairn_sdk::Connection;
 use cairn_security::Protection;
+use cairn_security_cli::CONFIG_FILE;
 use clap::value_parser;
 
-pub use self::ports::Ports;
 use self::{
     daemons::Daemons,
-    directory::{CLUSTER_FILE, CONFIG_FILE, Directory},
+    directory::{CLUSTER_FILE, Directory},
     layout::{ClusterLayout, Role},
 };
-use crate::{
-    config::Config,
-    metadata::recover::{self, RecoveryProgress},
-    process::{self, print_stderr},
-};
+use crate::config::Config;
 
 const DEMO: &str = "demo";
 const DISK_MIN_BYTES: u64 = 128 << 20;
@@ -79,18 +76,6 @@ pub struct Options {
     /// What protects the fabric's frames: connection, authenticated or encrypted
     #[arg(long, value_name = "MODE")]
     protection: Option<Protection>,
-}
-
-/// Parses two addresses of this machine. A single address is used for both.
-pub fn parse_rdma(text: &str) -> Result<[IpAddr; 2]> {
-    let (first, second) = text.split_once(',').unwrap_or((text, text));
-    let addresses = [parse_ip(first)?, parse_ip(second)?];
-    for address in addresses {
-        TcpListener::bind((address, 0)).map_err(|why| {
-            anyhow!("cannot listen on {address}: {why}; choose an address of this machine")
-        })?;
-    }
-    Ok(addresses)
 }
 
 fn parse_masters(text: &str) -> Result<u8> {
@@ -154,7 +139,7 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
             layout
         }
     };
-    let mut ports = Ports::new();
+    let mut ports = Ports::default();
     let nbd = options.nbd.map(|address| claim_nbd(address, &mut ports)).transpose()?;
     layout.claim_ports(&mut ports)?;
     // Checked before the layout is saved, so that the user can still choose another size.

@@ -2,8 +2,10 @@
 
 use std::{net::SocketAddr, path::Path};
 
+use cairn_security_cli::CONFIG_FILE;
+
 use super::{
-    directory::{CONFIG_FILE, Directory},
+    directory::Directory,
     layout::{ClusterLayout, Role},
 };
 

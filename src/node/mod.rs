@@ -10,7 +10,7 @@ pub mod http;
 pub mod lifecycle;
 mod master;
 mod metrics;
-pub mod overview;
+mod overview;
 mod reload;
 mod repair;
 mod signals;
@@ -32,6 +32,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use cairn_masters::MasterControl;
+use cairn_process::{self as process, systemd};
 use cairn_protocol::control::{Code, Masters};
 use cairn_reactor::{IoDriver, Runtime};
 use cairn_sdk::Connection;
@@ -56,7 +57,6 @@ use self::{
 };
 use crate::{
     config::{Config, Daemon},
-    process::{self, systemd},
     spdk,
 };
 

@@ -2,11 +2,11 @@
 
 use std::{
     fmt::{Display, Write},
-    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use cairn_doctor::unscrapable_nodes;
 use cairn_masters::MasterControl;
 use cairn_protocol::{
     ClusterId, DiskId,
@@ -100,18 +100,6 @@ impl ClusterOverview {
         };
         cached(cache, gather).await
     }
-}
-
-fn is_loopback(address: &str) -> bool {
-    address.parse().is_ok_and(|at: SocketAddr| at.ip().is_loopback())
-        || address.starts_with("localhost:")
-}
-
-/// The nodes whose metrics only their own host can read, in a cluster of several hosts.
-pub fn unscrapable_nodes(status: &pb::Status) -> impl Iterator<Item = &pb::NodeStatus> {
-    let is_spread =
-        status.nodes.iter().any(|it| !it.address.is_empty() && !is_loopback(&it.address));
-    status.nodes.iter().filter(move |node| is_spread && is_loopback(&node.metrics))
 }
 
 fn targets(status: &pb::Status) -> Value {

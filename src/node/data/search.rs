@@ -14,9 +14,8 @@ use std::{
 use cairn_protocol::{ChunkId, ClusterId, DiskId, pb};
 use cairn_reactor::{disk::NvmeName, try_block_on};
 use cairn_ussfs::{DiskIdentity, OfflineDisk};
+use cairn_ussfs_cli::read_identity;
 use rustix::fs::{major, minor};
-
-use crate::disk::read_identity;
 
 /// A device that has not answered by then is passed over.
 const IDENTIFY_LIMIT: Duration = Duration::from_secs(5);

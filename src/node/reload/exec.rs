@@ -61,7 +61,7 @@ pub fn replace_program(
         let arguments = c_strings(env::args_os())?;
         let program = CString::new(program.as_os_str().as_encoded_bytes())?;
         let (argv, envp) = (pointers(&arguments), pointers(&environment));
-        crate::process::flush_output();
+        cairn_process::flush_output();
         // `Command::exec` would make SIGPIPE fatal after a failure, and in the next program's
         // first moments.
         // SAFETY: both lists end with a null pointer, and point to strings that outlive the call.

@@ -1,0 +1,198 @@
+//! `cairn bench disk`: compares USSFS with a file for each chunk.
+
+mod jobs;
+mod stores;
+
+use std::{
+    cell::Cell,
+    fs::File,
+    io::Write,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cairn_config::{kinds::parse_disk, parse_size};
+use cairn_ops_cli::{Console, Interrupt, table};
+use cairn_protocol::{CHUNK_MAX_BYTES, ClusterId};
+use cairn_reactor::try_block_on;
+use cairn_ussfs::{OfflineDisk, Ussfs};
+use serde_json::json;
+
+use self::{
+    jobs::{DEPTH_MAX, DiskBench, FILL_BYTES, Job, Measurement},
+    stores::{DirectFiles, UssfsChunks},
+};
+use super::{parse_time, rounded};
+
+/// A reserved ID, so that no cluster mounts the disk of an interrupted run, and no run mounts a
+/// cluster's disk.
+const CLUSTER: ClusterId = ClusterId(u64::MAX);
+const EXT4_MAGIC: rustix::fs::FsWord = 0xef53;
+const STORES: [&str; 3] = ["ussfs", "direct_files", "plain_files"];
+const JOBS: [Job; 8] = [
+    Job { appends: true, bytes: 4 << 10, depth: 1 },
+    Job { appends: true, bytes: 4 << 10, depth: DEPTH_MAX },
+    Job { appends: true, bytes: 128 << 10, depth: 1 },
+    Job { appends: true, bytes: 128 << 10, depth: 8 },
+    Job { appends: false, bytes: 4 << 10, depth: 1 },
+    Job { appends: false, bytes: 4 << 10, depth: DEPTH_MAX },
+    Job { appends: false, bytes: 128 << 10, depth: 1 },
+    Job { appends: false, bytes: 128 << 10, depth: 8 },
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A directory on the file system to compare with. What is made there is removed
+    directory: PathBuf,
+    /// A blank disk for USSFS, which is left formatted [default: a file in the directory]
+    #[arg(long, value_parser = parse_disk)]
+    disk: Option<PathBuf>,
+    /// How much of its disk USSFS uses. The files take up to as much again
+    #[arg(long, default_value = "1G", value_parser = parse_space)]
+    size: u64,
+    /// How long each measurement takes
+    #[arg(long, default_value = "1s", value_parser = parse_time)]
+    time: Duration,
+    /// How many measurements each median is of
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+}
+
+fn parse_space(text: &str) -> Result<u64> {
+    let bytes = parse_size(text).map_err(|error| anyhow!("{error}"))?;
+    ensure!((64 << 20..=4 << 30).contains(&bytes), "give from 64M to 4G");
+    Ok(bytes)
+}
+
+/// An unlinked file to use as a disk, written in full so that its file system has nothing left to
+/// allocate.
+fn make_disk_file(directory: &Path, size_bytes: u64) -> Result<File> {
+    let (mut file, pattern) = (tempfile::tempfile_in(directory)?, jobs::random_data(FILL_BYTES));
+    let (zeros, pieces) = (vec![0; pattern.len()], size_bytes / u64::from(FILL_BYTES));
+    for nth in 0..pieces {
+        // A blank disk has zeros at both ends. Elsewhere use data, since a thin device may not
+        // store zeros.
+        file.write_all(if nth == 0 || nth == pieces - 1 { &zeros } else { &pattern })?;
+    }
+    file.sync_all()?;
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
+    Ok(file)
+}
+
+fn median(samples: &[Measurement]) -> Measurement {
+    let of = |field: fn(&Measurement) -> f64| {
+        let mut values: Vec<_> = samples.iter().map(field).collect();
+        values.sort_by(f64::total_cmp);
+        values[values.len() / 2]
+    };
+    Measurement { iops: of(|it| it.iops), cpu_us: of(|it| it.cpu_us) }
+}
+
+/// For each job, the median measurement of each of the [`STORES`] that takes part.
+async fn measure(
+    options: &Options,
+    disk: &Path,
+    directory: &Path,
+) -> Result<Vec<Vec<Measurement>>> {
+    let fs = Ussfs::mount(disk, CLUSTER, cairn_ussfs::Options::default()).await?;
+    ensure!(fs.alignment_bytes() <= 4096, "the blocks of {disk:?} are too large for 4 KiB appends");
+    ensure!(fs.capacity_bytes() >= options.size / 8 * 7, "{disk:?} is too small; lower --size");
+    fs.list().into_iter().try_for_each(|(id, _)| fs.delete(id))?;
+    // Half of the space is appended to, and a quarter is read.
+    let chunk_bytes = u32::try_from(options.size / 64)?.min(CHUNK_MAX_BYTES);
+    let bench =
+        DiskBench { time: options.time, chunk_bytes: chunk_bytes - chunk_bytes % FILL_BYTES };
+    let (ussfs, files) = (
+        UssfsChunks { fs, created: Cell::new(0) },
+        DirectFiles { directory, created: Cell::new(0) },
+    );
+    let filled = (bench.fill(&ussfs).await?, bench.fill(&files).await?);
+    // One store's deferred work must not be charged to the next.
+    let sync_all = async || {
+        ussfs.fs.sync().await?;
+        anyhow::Ok(File::open(directory)?.sync_all()?)
+    };
+    let mut results = Vec::new();
+    for job in JOBS {
+        let mut samples = vec![Vec::new(); if job.appends { 3 } else { 2 }];
+        for store in (0..options.rounds).flat_map(|_| 0..3) {
+            sync_all().await?;
+            let measured = match (job.appends, store) {
+                (true, 0) => bench.append(&ussfs, job).await,
+                (true, 1) => bench.append(&files, job).await,
+                (true, _) => bench.append_buffered(directory, job),
+                (false, 0) => bench.read(&ussfs, &filled.0, job).await,
+                (false, 1) => bench.read(&files, &filled.1, job).await,
+                // Reads through the page cache would not reach the disk.
+                (false, _) => continue,
+            };
+            samples[store].push(measured?);
+        }
+        results.push(samples.iter().map(|samples| median(samples)).collect());
+    }
+    Ok(results)
+}
+
+/// Reformats the disk so that any cluster can use it, unless it was not the benchmark's.
+async fn release(disk: &Path) -> Result<()> {
+    let disk = OfflineDisk::open(disk)?;
+    if disk.read().await?.is_some_and(|contents| contents.cluster == Some(CLUSTER)) {
+        disk.format(cairn_ussfs::Options::default().extent_bytes).await?;
+    }
+    Ok(())
+}
+
+pub fn run(options: &Options, start_driver: fn(&Path) -> Result<()>, json: bool) -> Result<()> {
+    cairn_process::log_to_stderr("warn", false)?;
+    let interrupt = Interrupt::catch()?;
+    let scratch = tempfile::Builder::new().prefix("cairn-bench-").tempdir_in(&options.directory);
+    let scratch = scratch.with_context(|| format!("cannot write in {:?}", options.directory))?;
+    let (disk, _file) = match &options.disk {
+        Some(disk) => (disk.clone(), None),
+        None => {
+            let file =
+                make_disk_file(scratch.path(), options.size).context("cannot make USSFS's file")?;
+            (format!("/proc/self/fd/{}", file.as_raw_fd()).into(), Some(file))
+        }
+    };
+    start_driver(&disk)?;
+    let results = try_block_on(interrupt.unless_raised(measure(options, &disk, scratch.path())));
+    let released = if options.disk.is_some() { try_block_on(release(&disk))? } else { Ok(()) };
+    let results = results??;
+    released?;
+
+    let name = |job: &Job| {
+        format!(
+            "{}-{}k-q{}",
+            if job.appends { "append" } else { "read" },
+            job.bytes >> 10,
+            job.depth
+        )
+    };
+    let items = JOBS.iter().zip(&results).map(|(job, measured)| {
+        let mut item = json!({ "job": name(job) });
+        for (store, measured) in STORES.into_iter().zip(measured) {
+            item[store] =
+                json!({ "iops": rounded(measured.iops), "cpu_us": rounded(measured.cpu_us) });
+        }
+        item
+    });
+    let rows = JOBS.iter().zip(&results).map(|(job, measured)| {
+        let cell = |nth: usize| {
+            let show = |it: &Measurement| format!("{:.0}/s, {:.0} us", it.iops, it.cpu_us);
+            measured.get(nth).map(show).unwrap_or_default()
+        };
+        let best = measured[1..].iter().map(|it| it.iops).fold(0.0, f64::max);
+        [name(job), cell(0), cell(1), cell(2), format!("{:.2}", measured[0].iops / best)]
+    });
+    let is_ext4 = rustix::fs::statfs(scratch.path())?.f_type == EXT4_MAGIC;
+    let text = format!(
+        "{}\nEach cell has IOPS, and the machine's CPU time for one I/O. The ratio is USSFS's IOPS to \
+         the\nbetter of the others. The files are {}on ext4.\n",
+        table(["JOB", ">USSFS", ">DIRECT FILES", ">PLAIN FILES", ">RATIO"], rows),
+        if is_ext4 { "" } else { "not " }
+    );
+    Console::new(json).report(json!({ "ext4": is_ext4, "jobs": items.collect::<Vec<_>>() }), text)
+}

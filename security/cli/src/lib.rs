@@ -1,0 +1,194 @@
+//! `cairn credential` and `cairn init`: issuing, renewing, revoking and listing credentials.
+
+pub mod init;
+mod issue;
+mod records;
+mod renew;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cairn_config::{ClientConfig, kinds::parse_name, parse_duration};
+use cairn_ops_cli::{Console, escape, note, table, time};
+use cairn_protocol::{control::Call, pb};
+use cairn_sdk::Connection;
+use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, CredentialId, Principal};
+use serde_json::{Value, json};
+
+/// What `cairn init` and `cairn dev` put in their directories.
+pub const AUTHORITY: &str = "authority";
+pub const CREDENTIALS: &str = "credentials";
+pub const ADMIN: &str = "admin";
+pub const CONFIG_FILE: &str = "cairn.toml";
+
+/// Where the cluster and its authority are.
+#[derive(Debug)]
+pub struct Config {
+    pub client: ClientConfig,
+    /// The authority's directory, which only an administrator's file names.
+    pub authority: Option<PathBuf>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make a credential with the cluster's authority; this needs no running cluster
+    Issue(issue::Options),
+    /// Extend credentials' certificates, keeping their keys and rights; this needs no running cluster
+    Renew(renew::Options),
+    /// Revoke a credential permanently, and close its open connections
+    Revoke {
+        /// Its identifier, its directory or certificate, or a name, for all of that name
+        #[arg(value_name = "NAME|ID|PATH")]
+        which: String,
+    },
+    /// List the credentials that were issued or revoked
+    List,
+    /// Replace the key that signs capabilities, as the masters do daily
+    RotateKey {
+        /// End the earlier keys at once; clients then wait for the masters to renew
+        #[arg(long)]
+        retire: bool,
+    },
+}
+
+fn parse_credential_name(text: &str) -> Result<String> {
+    parse_name("credential", text)
+}
+
+fn parse_lifetime(text: &str) -> Result<Duration> {
+    let life = parse_duration(text)?;
+    ensure!(life >= Duration::from_secs(60), "it is under a minute; give a unit, as in 90d");
+    Ok(life)
+}
+
+fn now() -> Duration {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn describe(certificate: &Certificate) -> Value {
+    let Principal { role, name, volumes, id, .. } = &certificate.principal;
+    let with = |wanted| volumes.keys().filter(|&name| volumes[name] == wanted).collect::<Vec<_>>();
+    json!({
+        "name": name,
+        "role": role.name(),
+        "id": id.to_string(),
+        "volumes": with(Access::Write),
+        "read_only_volumes": with(Access::Read),
+        "expires_unix_s": certificate.expires_unix_s,
+    })
+}
+
+fn call<C: Call>(config: &Config, call: C) -> Result<C::Reply> {
+    let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let Connection { masters, .. } = Connection::open_on(&config.client, control.handle())?;
+    let reply = control.block_on(masters.call(call));
+    control.shutdown_background();
+    reply.map_err(|error| anyhow!(escape(&error.to_string())))
+}
+
+fn issued(config: &Config) -> Result<Vec<Certificate>> {
+    Ok(config.authority.as_deref().map(Authority::issued).transpose()?.unwrap_or_default())
+}
+
+pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
+    match command {
+        Command::Issue(options) => issue::run(options, config, console),
+        Command::Renew(options) => renew::run(options, config, console),
+        Command::Revoke { which } => revoke(&which, config, console),
+        Command::List => list(config, console),
+        Command::RotateKey { retire } => {
+            call(config, pb::RotateKey { retire })?;
+            console.report(json!({ "retired": retire }), "The masters sign with a new key.")
+        }
+    }
+}
+
+fn revocation(credentials: &[(CredentialId, String)]) -> pb::Revoke {
+    let one = |(id, name): &(CredentialId, String)| pb::Revocation {
+        id: id.0.into(),
+        name: name.clone(),
+        unix_s: 0,
+    };
+    pb::Revoke { credentials: credentials.iter().map(one).collect() }
+}
+
+/// Tells restored masters of the revocations that the authority has noted since their backup.
+pub fn repeat_revocations(config: &Config) -> Result<()> {
+    let Some(authority) = config.authority.as_deref().filter(|path| path.exists()) else {
+        note("The authority is not here. Revoke again what was revoked after the backup.");
+        return Ok(());
+    };
+    let (mut lost, known) =
+        (Authority::revoked(authority)?, call(config, pb::GetTrust::default())?);
+    lost.retain(|(id, _)| known.revoked.iter().all(|it| it.id[..] != id.0));
+    if !lost.is_empty() {
+        call(config, revocation(&lost))?;
+    }
+    Ok(())
+}
+
+fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
+    let (id, path) = (CredentialId::parse(which), Path::new(which));
+    let known = issued(config)?.into_iter().map(|it| (it.principal.id, it.principal.name));
+    let mut chosen: Vec<_> = known.filter(|it| it.1 == which || Some(it.0) == id).collect();
+    if chosen.is_empty() && path.exists() {
+        let file = if path.is_dir() { path.join(CERTIFICATE_FILE) } else { path.into() };
+        let Principal { id, name, .. } = Certificate::read(&file)?.principal;
+        chosen.push((id, name));
+    } else if chosen.is_empty() {
+        let unknown = || {
+            format!(
+                "no credential is known as {which:?}; see `cairn credential list`, or give its \
+                 identifier or the path of its certificate"
+            )
+        };
+        chosen.push((id.with_context(unknown)?, String::new()));
+    }
+    call(config, revocation(&chosen))?;
+    if let Some(authority) = &config.authority
+        && let Err(error) =
+            chosen.iter().try_for_each(|(id, name)| Authority::record_revoked(authority, *id, name))
+    {
+        note(&format!("{error}; revoke it again if the masters are restored from an older backup"));
+    }
+    let items: Vec<_> =
+        chosen.iter().map(|(id, name)| json!({ "name": name, "id": id.to_string() })).collect();
+    let lines =
+        chosen.iter().map(|(id, name)| format!("Revoked {}.\n", format!("{name} {id}").trim()));
+    console.report(json!({ "revoked": items }), lines.collect::<String>())
+}
+
+fn list(config: &Config, console: Console) -> Result<()> {
+    let revoked = call(config, pb::GetTrust::default())?.revoked.into_iter();
+    let mut revoked: BTreeMap<_, _> =
+        revoked.filter_map(|it| Some((CredentialId::from_bytes(&it.id)?, it.name))).collect();
+    let now_s = now().as_secs();
+    let (mut items, mut rows) = (Vec::new(), Vec::new());
+    for certificate in issued(config)? {
+        let Principal { role, name, volumes, id, .. } = &certificate.principal;
+        let state = match revoked.remove(id) {
+            Some(_) => "revoked",
+            None if certificate.expires_unix_s < now_s => "expired",
+            None if certificate.is_expiring => "expiring",
+            None => "valid",
+        };
+        let mark = |access| if access == Access::Read { " (read-only)" } else { "" };
+        let volumes: Vec<_> = volumes.iter().map(|(name, &it)| name.clone() + mark(it)).collect();
+        let (role, until) = (role.name().to_owned(), time(certificate.expires_unix_s));
+        rows.push([name.clone(), role, id.to_string(), state.into(), until, volumes.join(", ")]);
+        let mut item = describe(&certificate);
+        item["state"] = state.into();
+        items.push(item);
+    }
+    // What another authority issued is known only from its revocation.
+    for (id, name) in revoked {
+        items.push(json!({ "name": name, "id": id.to_string(), "state": "revoked" }));
+        let none = String::new;
+        rows.push([name, none(), id.to_string(), "revoked".into(), none(), none()]);
+    }
+    console.report(items.into(), table(["NAME", "ROLE", "ID", "STATE", "EXPIRES", "VOLUMES"], rows))
+}
