@@ -4,26 +4,27 @@
 //! It owns the command line, the configuration and the process's lifecycle. It must hold no storage
 //! logic.
 
-mod bench;
 mod config;
-mod credential;
 mod dev;
-mod disk;
-mod doctor;
 mod export;
-mod metadata;
-mod nic;
 mod node;
-mod process;
 mod socket_access;
 mod spdk;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::{Context, Result, ensure};
-use cairn_admin::Admin;
+use cairn_bench as bench;
+use cairn_doctor::{self as doctor, nic};
+use cairn_masters_cli as metadata;
 use cairn_ops_cli::Console;
-use cairn_protocol::control::Masters;
+use cairn_process as process;
+use cairn_sdk::Connection;
+use cairn_security_cli as credential;
+use cairn_ussfs_cli as disk;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::Config;
@@ -127,7 +128,8 @@ fn run() -> Result<ExitCode> {
         && disk.subcommand_name().is_some_and(disk::Command::has_subcommand)
     {
         let console = Console::new(matches.get_flag("json"));
-        return disk::run(<_>::from_arg_matches(disk)?, console).map(|()| ExitCode::SUCCESS);
+        return disk::run(<_>::from_arg_matches(disk)?, spdk::start_for_disk, console)
+            .map(|()| ExitCode::SUCCESS);
     }
     let cli = Cli::from_arg_matches(&matches)?;
     match cli.command {
@@ -141,15 +143,20 @@ fn run() -> Result<ExitCode> {
         }
         Command::Credential(command) => {
             let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            credential::run(command, &config, Console::new(cli.json)).map(|()| ExitCode::SUCCESS)
+            credential::run(command, &config.for_credentials(), Console::new(cli.json))
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Metadata(command) => {
-            let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            metadata::run(command, &config, Console::new(cli.json)).map(|()| ExitCode::SUCCESS)
+            let mut config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
+            let master = config.daemon.take().and_then(|daemon| daemon.master);
+            let master = master.as_ref().map(|master| (&master.config, master.listen));
+            metadata::run(command, &config.for_credentials(), master, Console::new(cli.json))
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Doctor(options) => {
             let path = named.or_else(|| dev::default_config().ok());
-            doctor::run(&options, path.as_deref(), Console::new(cli.json))
+            let config = path.map(|path| Config::load(&path).map(Config::for_doctor));
+            doctor::run(&options, config.transpose(), Console::new(cli.json))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -160,19 +167,18 @@ fn run() -> Result<ExitCode> {
                 .map(|()| ExitCode::SUCCESS)
         }
         Command::Nic(command) => {
-            nic::run(command, named.as_deref(), cli.json).map(|()| ExitCode::SUCCESS)
+            let config = named.as_deref().map(Config::load).transpose()?;
+            nic::run(command, config.and_then(|config| config.daemon?.rdma), cli.json)
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Bench(Bench { part: Some(part), .. }) => {
-            bench::run(part, cli.json).map(|()| ExitCode::SUCCESS)
+            bench::run(part, spdk::start_for_disk, cli.json).map(|()| ExitCode::SUCCESS)
         }
         Command::Bench(Bench { load, .. }) => {
             let path = std::path::absolute(named.map_or_else(dev::default_config, Ok)?)?;
-            let (config, directory) = (Config::load(&path)?, path.parent().unwrap_or(&path));
-            as_operator(&config, |masters, fabric| {
-                let fabric = cairn_fabric::Config { shared_memory: config.shared_memory, ..fabric };
-                load.run(&Admin::new(masters, fabric), directory, Console::new(cli.json))
-            })
-            .map(|()| ExitCode::SUCCESS)
+            let admin = connect_as_operator(&path)?.into();
+            load.run(&admin, path.parent().unwrap_or(&path), Console::new(cli.json))
+                .map(|()| ExitCode::SUCCESS)
         }
         Command::Export(export) => {
             spdk::restore_sigbus();
@@ -180,29 +186,18 @@ fn run() -> Result<ExitCode> {
             export::run(export, config, cli.json).map(|()| ExitCode::SUCCESS)
         }
         Command::Operator(command) => {
-            let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            as_operator(&config, |masters, fabric| {
-                cairn_ops_cli::run(command, &Admin::new(masters, fabric), cli.json)
-            })
+            let mut connection = connect_as_operator(&named.map_or_else(dev::default_config, Ok)?)?;
+            // A command is too short to gain from shared memory.
+            connection.fabric.shared_memory = false;
+            cairn_ops_cli::run(command, &connection.into(), cli.json)
         }
     }
 }
 
-fn as_operator<T>(
-    config: &Config,
-    work: impl FnOnce(Masters, cairn_fabric::Config) -> Result<T>,
-) -> Result<T> {
+fn connect_as_operator(path: &Path) -> Result<Connection> {
+    let config = Config::load(path)?;
     process::log_to_stderr("error", false)?;
-    let control = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(1)
-        .thread_name("control")
-        .enable_all()
-        .build()?;
-    let (masters, fabric) = config.connect(control.handle())?;
-    let result = work(masters, fabric);
-    // A name lookup that hangs must not hold up the exit.
-    control.shutdown_background();
-    result
+    Ok(Connection::open(&config.client)?)
 }
 
 #[cfg(test)]

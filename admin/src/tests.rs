@@ -35,7 +35,7 @@ impl Script {
 
 fn scripted(replies: impl IntoIterator<Item = Reply>) -> (Admin, Script) {
     let script = Script(Arc::new(Mutex::new((replies.into_iter().collect(), Vec::new()))));
-    (Admin::new(Masters::new(script.clone()), cairn_fabric::Config::default()), script)
+    (Admin::new(Masters::new(script.clone()), cairn_fabric::Config::unchecked()), script)
 }
 
 #[derive(Default)]

@@ -252,7 +252,8 @@ impl TestCluster {
     fn start() -> Self {
         let listener = Listener::bind_tcp(([127, 0, 0, 1], 0).into()).unwrap();
         let address = listener.local_addr().unwrap();
-        let node = FabricNode::new(CLUSTER, &[Handle::current()], Default::default());
+        let node =
+            FabricNode::new(CLUSTER, &[Handle::current()], cairn_fabric::Config::unchecked());
         let (fabric, disks) = (node.fabric(0), Rc::new(RefCell::new(Disks::default())));
         node.listen(listener, address);
         let served = Rc::downgrade(&disks);

@@ -19,7 +19,7 @@ pub enum BlacklistCommand {
         #[arg(value_parser = parse::node_name)]
         node: String,
         /// How long, such as 10m [default: the masters' `blacklist_for`]
-        #[arg(long = "for", value_name = "DURATION", value_parser = parse::parse_duration)]
+        #[arg(long = "for", value_name = "DURATION", value_parser = cairn_config::parse_duration)]
         duration: Option<Duration>,
     },
     /// Remove a node from the blacklist now

@@ -30,7 +30,7 @@ use cairn_admin::Admin;
 pub use console::{Console, bar, confirm, note};
 pub use interrupt::cancel_on_signal;
 pub use load::Workload;
-pub use parse::{ParseError, parse_duration, parse_rate, parse_size, volume_or_snapshot};
+pub use parse::{ParseError, volume_or_snapshot};
 pub use render::{count, escape, size, table, time};
 
 use crate::render::escape_error;

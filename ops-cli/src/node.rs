@@ -43,7 +43,7 @@ pub enum NodeCommand {
         #[arg(value_parser = parse::node_name)]
         name: String,
         /// How long, such as 30m
-        #[arg(long = "for", value_name = "DURATION", value_parser = parse::parse_duration)]
+        #[arg(long = "for", value_name = "DURATION", value_parser = cairn_config::parse_duration)]
         duration: Option<Duration>,
         /// Go ahead even if I/O would stop while the node is down
         #[arg(long)]

@@ -4,7 +4,6 @@ mod credentials;
 mod daemons;
 mod directory;
 mod layout;
-mod ports;
 mod welcome;
 
 use std::{
@@ -14,25 +13,28 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cairn_config::{
+    kinds::{parse_address, parse_rdma},
+    parse_size, show_size,
+};
+use cairn_masters_cli::recover::{self, RecoveryProgress};
+use cairn_process::{self as process, Ports, print_stderr};
 use cairn_protocol::{
     Levels,
     control::{Code, MasterError, Masters},
     pb::{self, metadata_recovery::Phase},
 };
+use cairn_sdk::Connection;
 use cairn_security::Protection;
+use cairn_security_cli::CONFIG_FILE;
 use clap::value_parser;
 
-pub use self::ports::Ports;
 use self::{
     daemons::Daemons,
-    directory::{CLUSTER_FILE, CONFIG_FILE, Directory},
+    directory::{CLUSTER_FILE, Directory},
     layout::{ClusterLayout, Role},
 };
-use crate::{
-    config::{self, show_size},
-    metadata::recover::{self, RecoveryProgress},
-    process::{self, print_stderr},
-};
+use crate::config::Config;
 
 const DEMO: &str = "demo";
 const DISK_MIN_BYTES: u64 = 128 << 20;
@@ -76,30 +78,18 @@ pub struct Options {
     protection: Option<Protection>,
 }
 
-/// Parses two addresses of this machine. A single address is used for both.
-pub fn parse_rdma(text: &str) -> Result<[IpAddr; 2]> {
-    let (first, second) = text.split_once(',').unwrap_or((text, text));
-    let addresses = [config::parse_ip(first)?, config::parse_ip(second)?];
-    for address in addresses {
-        TcpListener::bind((address, 0)).map_err(|why| {
-            anyhow!("cannot listen on {address}: {why}; choose an address of this machine")
-        })?;
-    }
-    Ok(addresses)
-}
-
 fn parse_masters(text: &str) -> Result<u8> {
     text.parse().ok().filter(|count| [1, 3, 5].contains(count)).context("use 1, 3 or 5 masters")
 }
 
 fn parse_disk_size(text: &str) -> Result<u64> {
-    let bytes = cairn_ops_cli::parse_size(text).map_err(|error| anyhow!("{error}"))?;
+    let bytes = parse_size(text)?;
     ensure!(bytes >= DISK_MIN_BYTES, "a disk needs at least {}", show_size(DISK_MIN_BYTES));
     Ok(bytes)
 }
 
 fn parse_nbd(text: &str) -> Result<SocketAddr> {
-    let address = config::parse_address(text.trim())?;
+    let address = parse_address(text.trim())?;
     ensure!(
         address.ip().is_loopback(),
         "`cairn dev` listens on loopback only; use 127.0.0.1:{}, or run a gateway with `cairn node`",
@@ -149,7 +139,7 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
             layout
         }
     };
-    let mut ports = Ports::new();
+    let mut ports = Ports::default();
     let nbd = options.nbd.map(|address| claim_nbd(address, &mut ports)).transpose()?;
     layout.claim_ports(&mut ports)?;
     // Checked before the layout is saved, so that the user can still choose another size.
@@ -194,8 +184,9 @@ async fn supervise(
 ) -> Result<()> {
     let cluster = daemons.start(directory, layout)?;
     directory.write(&directory.path().join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
-    let config = config::Config::load(&directory.path().join(CONFIG_FILE))?;
-    let (masters, fabric) = config.connect(&tokio::runtime::Handle::current())?;
+    let config = Config::load(&directory.path().join(CONFIG_FILE))?;
+    let Connection { masters, fabric } =
+        Connection::open_on(&config.client, &tokio::runtime::Handle::current())?;
 
     let (began, mut has_recovered) = (Instant::now(), false);
     let volume = loop {
@@ -210,7 +201,7 @@ async fn supervise(
             status = masters.call(pb::GetStatus {}) => status,
         };
         if layout.complete {
-            match recover::poll_recovery(&masters, &config.masters, &fabric.guard).await {
+            match recover::poll_recovery(&masters, &config.client.masters, &fabric.guard).await {
                 Ok(RecoveryProgress::Reported(it)) if it.phase() == Phase::Blank => {
                     if !std::mem::replace(&mut has_recovered, true) {
                         print_stderr(format_args!(

@@ -10,7 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cairn_masters::{Config, GrpcTransport, Master};
+use cairn_masters::{Config, Master};
+use cairn_masters_client::GrpcTransport;
 use cairn_protocol::{control::Masters, pb};
 use cairn_security::{Authority, CredentialSpec, Guard, Principal, Role};
 use fastrand::Rng;

@@ -88,7 +88,8 @@ fn the_check_finds_each_kind_of_wrong_history() {
     let at = |seconds| start + std::time::Duration::from_secs(seconds);
     let (created, exists) = (|time| Reply::Created(at(time)), |time| Reply::Exists(at(time)));
     let (a1, a2, b1) = (("a", 1), ("a", 2), ("b", 1));
-    let check = |creates: &[((&str, u64), u64, Reply)], lists: &[(&[(&str, u64)], u64, u64)]| {
+    type Volume = (&'static str, u64);
+    let check = |creates: &[(Volume, u64, Reply)], lists: &[(&[Volume], u64, u64)]| {
         let creates = creates.iter().map(|&((name, size_bytes), began, reply)| Create {
             name: name.to_owned(),
             size_bytes,

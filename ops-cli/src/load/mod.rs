@@ -39,16 +39,16 @@ pub struct Workload {
     #[arg(long, value_enum, default_value = "randread", ignore_case = true)]
     pattern: Pattern,
     /// The length of a request, up to 4M
-    #[arg(long, value_name = "SIZE", default_value = "4K", value_parser = parse::parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "4K", value_parser = cairn_config::parse_size)]
     block: u64,
     /// Requests in flight
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=1024))]
     depth: u16,
     /// How long each client, native and NBD, is measured
-    #[arg(long, default_value = "5s", value_parser = parse::parse_duration)]
+    #[arg(long, default_value = "5s", value_parser = cairn_config::parse_duration)]
     time: Duration,
     /// How much of the volume to use, from its start [default: all, or 256M of a temporary one]
-    #[arg(long, value_parser = parse::parse_size)]
+    #[arg(long, value_parser = cairn_config::parse_size)]
     size: Option<u64>,
     /// The socket of a gateway of this cluster, which attaches the volume [default: nbd.sock beside
     /// the configuration, but not for reading a named volume]

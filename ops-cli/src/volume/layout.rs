@@ -2,13 +2,11 @@
 
 use cairn_admin::volume::Layout;
 
-use crate::parse;
-
 /// How a new volume is stored.
 #[derive(Debug, clap::Args)]
 pub struct LayoutOptions {
     /// How much of the volume one thread serves, from 16M to 256G [default: 32G]
-    #[arg(long, value_name = "SIZE", value_parser = parse::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = cairn_config::parse_size)]
     segment_size: Option<u64>,
     /// How many segments share each range of addresses; 1 is cheapest for small writes [default: 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16))]

@@ -26,7 +26,7 @@ pub enum VolumeCommand {
         #[arg(value_parser = parse::volume_name)]
         name: String,
         /// Such as 512M, 10G or 1.5T
-        #[arg(long, value_parser = parse::parse_size, allow_hyphen_values = true)]
+        #[arg(long, value_parser = cairn_config::parse_size, allow_hyphen_values = true)]
         size: u64,
         #[command(flatten)]
         layout: LayoutOptions,
@@ -51,7 +51,7 @@ pub enum VolumeCommand {
         #[arg(value_parser = parse::volume_name)]
         name: String,
         /// The new size
-        #[arg(long, value_parser = parse::parse_size, allow_hyphen_values = true)]
+        #[arg(long, value_parser = cairn_config::parse_size, allow_hyphen_values = true)]
         size: u64,
     },
     /// Limit a volume's I/O or change its redundancy, attached or not
@@ -64,10 +64,10 @@ pub enum VolumeCommand {
         iops: Option<u64>,
         /// Bytes a second, such as 200M; 0 is no limit
         #[arg(long, group = "settings", value_name = "SIZE", allow_hyphen_values = true)]
-        #[arg(value_parser = parse::parse_rate)]
+        #[arg(value_parser = cairn_config::parse_rate)]
         bandwidth: Option<u64>,
         /// The token bucket's size, as time at the limit's rate, such as 30s [at first: 100ms]
-        #[arg(long, group = "settings", value_name = "TIME", value_parser = parse::parse_duration)]
+        #[arg(long, group = "settings", value_name = "TIME", value_parser = cairn_config::parse_duration)]
         burst: Option<Duration>,
         /// 2x, 3x, or rsK+M such as rs4+2; stored data is converted in the background
         #[arg(long, group = "settings", value_name = "SCHEME")]

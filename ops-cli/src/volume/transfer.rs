@@ -51,7 +51,7 @@ pub struct ImportOptions {
     #[arg(long)]
     stream: bool,
     /// The exact size of a raw image that comes through a pipe
-    #[arg(long, value_parser = parse::parse_size)]
+    #[arg(long, value_parser = cairn_config::parse_size)]
     size: Option<u64>,
     #[command(flatten)]
     layout: LayoutOptions,
