@@ -17,7 +17,7 @@ use cairn_fabric::Fabric;
 use cairn_protocol::{SnapshotId, control::Call, names};
 use cairn_reactor::{Runtime, RuntimeConfig, remote::oneshot};
 
-use crate::{Connection, Error, Pending, Volume, reactors::Reactors};
+use crate::{Connection, Error, Pending, Volume, handles::Handles, reactors::Reactors};
 
 /// The choices that a program makes, and its configuration file does not.
 #[derive(Clone, Debug)]
@@ -69,6 +69,7 @@ pub struct Cluster {
     runtime: ClientRuntime,
     /// Counts the volumes opened, so that they take the reactors in turn.
     opened: Arc<AtomicUsize>,
+    handles: Arc<Handles>,
     reactors: Arc<Reactors>,
 }
 
@@ -90,6 +91,7 @@ impl Cluster {
             runtime: ClientRuntime::start(client, fabric.clone(), threads.handles()),
             connection: Connection { masters, fabric },
             opened: Arc::default(),
+            handles: Arc::default(),
             reactors: Arc::new(Reactors::new(threads)),
         })
     }
@@ -106,9 +108,13 @@ impl Cluster {
 
     /// Opens the volume `NAME` or the snapshot `NAME@SNAPSHOT` for reading. It attaches nothing.
     pub fn open(&self, name: &str) -> Pending<Volume> {
-        let (name, reactors) = (name.to_owned(), self.reactors.clone());
+        let (name, handles) = (name.to_owned(), self.handles.clone());
+        // An abandoned call must not hold the reactors, or the program's last drop would not wait.
+        let reactors = Arc::downgrade(&self.reactors);
         self.spawn(self.opened.fetch_add(1, Relaxed), async move |client, fabric| {
-            Ok(Volume::start(client.open(&name).await?.queue(&fabric), reactors))
+            let queue = client.open(&name).await?.queue(&fabric);
+            let abandoned = || client::Error::Invalid("the connection has been dropped".into());
+            Ok(Volume::start(queue, handles, reactors.upgrade().ok_or_else(abandoned)?))
         })
     }
 
@@ -132,9 +138,11 @@ impl Cluster {
         thread: usize,
         work: impl AsyncFnOnce(Client, Fabric) -> Result<T, client::Error> + Send + 'static,
     ) -> Pending<T> {
-        let client = self.runtime.client.clone();
-        let result =
-            self.runtime.spawn(thread, async move |fabric| Ok(work(client, fabric).await?));
+        let (client, delay) = (self.runtime.client.clone(), self.reactors.delay_stop());
+        let result = self.runtime.spawn(thread, async move |fabric| {
+            let _delay = delay;
+            Ok(work(client, fabric).await?)
+        });
         Pending { result, _reactors: Some(self.reactors.clone()) }
     }
 }

@@ -16,6 +16,7 @@
 
 mod cluster;
 mod connection;
+mod handles;
 mod pending;
 mod reactors;
 mod volume;

@@ -1,11 +1,14 @@
 //! A volume for threads that are not reactors: it passes each call to one reactor's queue.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use cairn_admin::CancellationToken;
 use cairn_client::{self as client, Extent, Queue};
-use cairn_reactor::{Buf, remote, spawn};
+use cairn_reactor::{Buf, remote, sleep, spawn};
 
-use crate::{Error, Pending, reactors::Reactors};
+use crate::{Error, Pending, handles::Handles, reactors::Reactors};
+
+const DETACH_RETRY: Duration = Duration::from_millis(200);
 
 /// Starts one call on the volume's reactor.
 type Job = Box<dyn FnOnce(Queue) + Send>;
@@ -18,6 +21,8 @@ type Job = Box<dyn FnOnce(Queue) + Send>;
 #[derive(Clone)]
 pub struct Volume {
     shared: client::Volume,
+    handles: Arc<Handles>,
+    _clones: Arc<()>,
     // Dropped before `reactors`, whose drop waits for this channel to close.
     jobs: remote::Sender<Job>,
     reactors: Arc<Reactors>,
@@ -25,19 +30,26 @@ pub struct Volume {
 
 impl Volume {
     /// Serves the volume's calls on the calling reactor.
-    pub(crate) fn start(queue: Queue, reactors: Arc<Reactors>) -> Self {
+    pub(crate) fn start(queue: Queue, handles: Arc<Handles>, reactors: Arc<Reactors>) -> Self {
         let (jobs, mut submitted) = remote::channel::<Job>(usize::MAX);
         let (shared, delay) = (queue.volume().clone(), reactors.delay_stop());
+        let closed = CancellationToken::new();
+        let clones = handles.add(shared.id(), closed.clone());
+        let while_open = (closed.drop_guard(), delay);
         spawn(async move {
             while let Some(job) = submitted.recv().await {
                 job(queue.clone());
             }
-            if let Err(error) = drain_and_detach(&queue).await {
+            while let Err(error) = drain_and_detach(&queue).await {
                 tracing::warn!(volume = queue.volume().name(), %error, "cannot detach");
+                if !matches!(error, client::Error::MastersUnreachable(_)) {
+                    break;
+                }
+                sleep(DETACH_RETRY).await;
             }
-            drop(delay);
+            drop(while_open);
         });
-        Self { shared, jobs, reactors }
+        Self { shared, handles, _clones: clones, jobs, reactors }
     }
 
     /// The name that it was opened by.
@@ -55,9 +67,16 @@ impl Volume {
         &self.shared
     }
 
-    /// Takes the volume's one read-write attachment, which changes need.
+    /// Takes the volume's one read-write attachment, which changes need. It first waits for the
+    /// connection's dropped handles of this volume, whose changes it would otherwise cut off.
     pub fn attach(&self) -> Pending<()> {
-        self.spawn(async |queue| queue.volume().attach(queue.fabric()).await)
+        let dropped = self.handles.dropped(self.shared.id());
+        self.spawn(async move |queue| {
+            for closed in dropped {
+                closed.cancelled().await;
+            }
+            queue.volume().attach(queue.fabric()).await
+        })
     }
 
     /// Waits for the changes in flight, and releases the attachment. Unlike a drop, it reports a

@@ -144,6 +144,21 @@ fn a_dropped_volume_finishes_its_writes_and_is_detached() {
 }
 
 #[test]
+fn dropped_calls_end_before_the_next_attach_and_before_the_connection() {
+    let cluster = Cluster::dev(SMALL);
+    cluster.cli("volume set demo --iops 20");
+    let program = connect(cluster.path("cairn.toml")).wait().unwrap();
+    let old = attached(&program);
+    (0..20).for_each(|offset| drop(old.write(offset, [7])));
+    drop(old);
+    assert_eq!(attached(&program).read(0, 20).wait().unwrap(), [7; 20]);
+
+    drop((program.open("demo"), program.create_snapshot("demo", "last")));
+    drop(program);
+    assert_eq!(cluster.cli_list("snapshot list demo")[0]["name"], "last");
+}
+
+#[test]
 fn failures_say_what_is_wrong() {
     let cluster = Cluster::dev(SMALL);
     let (path, address) = (cluster.path("other.toml"), free_address());

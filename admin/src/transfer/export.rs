@@ -13,7 +13,10 @@ use super::record::{Record, find_zeros, pieces};
 use super::stream::{Header, SnapshotIdentity};
 use super::{RECORD_BYTES_MAX, RECORDS_IN_FLIGHT};
 use crate::error::ensure;
-use crate::{Admin, DataPath, Error, Observer, Progress, Result, Stage, token, unless_cancelled};
+use crate::{
+    Admin, CancellationToken, DataPath, Error, Observer, Progress, Result, Stage, token,
+    unless_cancelled,
+};
 
 /// What an export writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,7 +121,9 @@ impl Export {
         let sink = Sink::new(output, size_bytes, header.as_ref())?;
         let (items, received) = remote::channel(RECORDS_IN_FLIGHT);
         let (report, written) = remote::oneshot();
-        thread::spawn(move || report.send(write_all(sink, received)));
+        let abandoned = CancellationToken::new();
+        let _abandon_on_return = abandoned.clone().drop_guard();
+        thread::spawn(move || report.send(write_all(sink, received, &abandoned)));
 
         read_all(&queue, base.as_ref(), &items, observer).await?;
         if queue.volume().snapshot().is_none() {
@@ -200,10 +205,14 @@ async fn read_all(
 }
 
 /// Returns the bytes of data written.
-fn write_all(mut sink: Sink, mut items: remote::Receiver<Item>) -> Result<u64> {
+fn write_all(
+    mut sink: Sink,
+    mut items: remote::Receiver<Item>,
+    abandoned: &CancellationToken,
+) -> Result<u64> {
     let mut data_bytes = 0;
     loop {
-        match block_on(items.recv()) {
+        match block_on(items.recv()).filter(|_| !abandoned.is_cancelled()) {
             Some(Item::Range(Extent { offset_bytes, length_bytes, .. }, data))
                 if data.is_empty() =>
             {

@@ -1,5 +1,6 @@
 //! Where an export goes, and in which form.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
@@ -26,6 +27,7 @@ pub enum Output {
 pub struct OutputFile {
     file: File,
     staged: Option<Staged>,
+    is_used: Cell<bool>,
 }
 
 /// A temporary file, and the path that it gets on commit.
@@ -38,7 +40,7 @@ struct Staged {
 impl From<File> for OutputFile {
     /// A file that is written in place, such as standard output.
     fn from(file: File) -> Self {
-        Self { file, staged: None }
+        Self { file, staged: None, is_used: false.into() }
     }
 }
 
@@ -66,14 +68,16 @@ impl OutputFile {
         let directory = path.parent().expect("only the root has none, and that is a directory");
         ensure!(directory.is_dir(), NotFound, "there is no directory {directory:?}");
         let (file, temp_file) = TempFile::create(directory)?;
-        Ok(Self { file, staged: Some(Staged { temp_file, path, overwrite }) })
+        Ok(Self { staged: Some(Staged { temp_file, path, overwrite }), ..file.into() })
     }
 
     pub fn file(&self) -> &File {
         &self.file
     }
 
+    /// Succeeds once: a write of a failed export could still land in a second export's bytes.
     pub fn output(&self) -> Result<Output> {
+        ensure!(!self.is_used.replace(true), Conflict, "it has had an export; open it again");
         let file = self.file.try_clone()?;
         Ok(match self.staged {
             Some(_) => Output::Sparse(file),
@@ -188,6 +192,7 @@ mod tests {
 
     fn fill(file: &OutputFile) {
         let mut sink = Sink::new(file.output().unwrap(), 6, None).unwrap();
+        assert!(matches!(file.output(), Err(crate::Error::Conflict(_))));
         sink.put(&Record::Zeros { offset_bytes: 0, length_bytes: 1 }).unwrap();
         sink.put(&Record::Data { offset_bytes: 2, data: Buf::copy_from(b"ab") }).unwrap();
         sink.finish().unwrap();
