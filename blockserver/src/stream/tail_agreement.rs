@@ -143,7 +143,7 @@ impl TailAgreement<'_> {
             }
             let evidence = self.gather_evidence(append, &merged).await?;
             match tail::decide(&evidence) {
-                TailDecision::Cut => return Ok(offset_bytes),
+                TailDecision::Truncate => return Ok(offset_bytes),
                 _ if sabotaged(Safeguard::DamagedTail) => return Ok(offset_bytes),
                 TailDecision::Wait => return Err(WaitReason::Damage),
                 TailDecision::Keep => error!(

@@ -218,7 +218,7 @@ pub struct Evidence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TailDecision {
     /// It was not acknowledged, so neither was anything after it.
-    Cut,
+    Truncate,
     /// It may have been acknowledged. It stays in the log, where what is damaged fails reads.
     Keep,
     /// It may have been acknowledged, and another replica may have it whole.
@@ -246,7 +246,7 @@ pub fn decide(evidence: &Evidence) -> TailDecision {
         _ => evidence.lost_sectors && count(&[WasDurable]) == 0,
     };
     match evidence.absent {
-        _ if is_unacknowledged => TailDecision::Cut,
+        _ if is_unacknowledged => TailDecision::Truncate,
         AbsentReplicas::MayReturn | AbsentReplicas::Replaced => TailDecision::Wait,
         AbsentReplicas::Gone | AbsentReplicas::LossAccepted => TailDecision::Keep,
     }

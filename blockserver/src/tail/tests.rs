@@ -82,26 +82,26 @@ fn what_a_replica_recorded_needs_no_reading() {
 
 #[test]
 fn decisions_by_table() {
-    use TailDecision::{Cut, Keep, Wait};
+    use TailDecision::{Keep, Truncate, Wait};
     // While another replica may return, once it is gone, and once the loss is accepted.
     let table: &[(&[_], bool, _)] = &[
-        (&[Nothing, Nothing], false, [Cut, Cut, Cut]),
-        (&[Nothing, Torn], false, [Cut, Cut, Cut]),
-        (&[Torn, Torn], false, [Cut, Cut, Cut]),
-        (&[Torn, Unclear], false, [Cut, Cut, Cut]),
-        (&[Nothing, Damaged], false, [Wait, Cut, Cut]),
+        (&[Nothing, Nothing], false, [Truncate, Truncate, Truncate]),
+        (&[Nothing, Torn], false, [Truncate, Truncate, Truncate]),
+        (&[Torn, Torn], false, [Truncate, Truncate, Truncate]),
+        (&[Torn, Unclear], false, [Truncate, Truncate, Truncate]),
+        (&[Nothing, Damaged], false, [Wait, Truncate, Truncate]),
         (&[Nothing, WasDurable], false, [Wait, Keep, Keep]),
-        (&[Unclear, Unclear], true, [Wait, Cut, Cut]),
+        (&[Unclear, Unclear], true, [Wait, Truncate, Truncate]),
         (&[Unclear, Unclear], false, [Wait, Keep, Keep]),
         (&[Damaged, Damaged], false, [Wait, Keep, Keep]),
-        (&[Nothing], false, [Wait, Cut, Cut]),
-        (&[Torn], false, [Wait, Keep, Cut]),
+        (&[Nothing], false, [Wait, Truncate, Truncate]),
+        (&[Torn], false, [Wait, Keep, Truncate]),
         (&[Unclear], false, [Wait, Keep, Keep]),
         (&[Damaged, Damaged, Damaged], false, [Wait, Keep, Keep]),
         (&[Unclear, Unclear, Unclear], false, [Wait, Keep, Keep]),
-        (&[Unclear, Unclear, Damaged], true, [Wait, Cut, Cut]),
+        (&[Unclear, Unclear, Damaged], true, [Wait, Truncate, Truncate]),
         (&[Unclear, Unclear, WasDurable], true, [Wait, Keep, Keep]),
-        (&[Nothing, Torn, WasDurable], false, [Cut, Cut, Cut]),
+        (&[Nothing, Torn, WasDurable], false, [Truncate, Truncate, Truncate]),
         (&[Nothing, WasDurable, WasDurable], false, [Wait, Keep, Keep]),
     ];
     for &(diagnoses, lost_sectors, expected) in table {
@@ -121,11 +121,11 @@ fn decisions_by_table() {
 #[test]
 fn a_replaced_disk_is_waited_for_only_if_there_is_a_sign_of_more() {
     for (diagnoses, is_acknowledged, expected) in [
-        (vec![Nothing], false, TailDecision::Cut),
+        (vec![Nothing], false, TailDecision::Truncate),
         (vec![Nothing], true, TailDecision::Wait),
         (vec![Torn], false, TailDecision::Wait),
         (vec![Damaged], false, TailDecision::Wait),
-        (vec![Torn, Torn], false, TailDecision::Cut),
+        (vec![Torn, Torn], false, TailDecision::Truncate),
         (vec![Unclear, Unclear], false, TailDecision::Wait),
     ] {
         let evidence = Evidence {

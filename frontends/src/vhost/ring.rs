@@ -120,7 +120,7 @@ impl Buffers {
         address.checked_add(bytes as u64 - 1)
     }
 
-    /// Takes up to `most_bytes` that lie together off the front.
+    /// Takes up to `max_bytes` that lie together off the front.
     fn take(&mut self, max_bytes: usize) -> Result<(u64, usize), Malformed> {
         let first = self.parts.front_mut().ok_or(Malformed("a request is too short"))?;
         let (address, bytes) = (first.0, first.1.min(max_bytes));

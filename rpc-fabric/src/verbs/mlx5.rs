@@ -86,7 +86,7 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// `wish` must name live completion queues of this device.
+    /// `attr` must name live completion queues of this device.
     pub(super) unsafe fn create_keyed_pair(&self, attr: &mut sys::QpInitAttr) -> *mut sys::Qp {
         attr.comp_mask = sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         attr.pd = self.domain;

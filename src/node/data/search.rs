@@ -18,9 +18,9 @@ use cairn_ussfs_cli::read_identity;
 use rustix::fs::{major, minor};
 
 /// A device that has not answered by then is passed over.
-const IDENTIFY_LIMIT: Duration = Duration::from_secs(5);
+const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
 /// The same for reading all of a disk's metadata.
-const VERIFY_LIMIT: Duration = Duration::from_secs(30);
+const VERIFY_TIMEOUT: Duration = Duration::from_secs(30);
 const CANDIDATES_MAX: usize = 1024;
 /// Volumes may need this very node to be read, and hold what their users wrote. The others are
 /// never disks.
@@ -85,7 +85,7 @@ fn read_each<T: Send + 'static>(
 fn identify(paths: impl Iterator<Item = PathBuf>) -> BTreeMap<PathBuf, DiskIdentity> {
     let read = |path: &Path| read_identity(path).ok();
     let readable = paths.filter(|path| path.is_file() || is_device(path));
-    read_each(IDENTIFY_LIMIT, readable.map(|path| (path, read)))
+    read_each(IDENTIFY_TIMEOUT, readable.map(|path| (path, read)))
 }
 
 /// The block devices in the directories of a path and of what it links to. If it is a file, the
@@ -166,7 +166,7 @@ impl DiskScan {
         let copies: Vec<_> = identify(near).into_iter().filter_map(as_sought).collect();
         let unmounted = copies.iter().filter(|(path, _)| !mounted.contains(path));
         let mut current = read_each(
-            VERIFY_LIMIT,
+            VERIFY_TIMEOUT,
             unmounted.map(|(path, known)| {
                 let known = (*known).clone();
                 (path.clone(), move |path: &Path| is_current(path, &known))
@@ -200,7 +200,7 @@ fn left_untouched(path: &Path, cause: String) -> pb::UnmountedDisk {
     pb::UnmountedDisk { path: path.to_string_lossy().into_owned(), cause, ..Default::default() }
 }
 
-/// Puts the disks that were found at other `places` in the stead of paths that hold no disk of ours.
+/// Puts the disks that were found at other `locations` in place of paths that hold no disk of ours.
 /// `unused` are the disks that were found, but have no one place that is known to be current.
 fn assign(
     mut paths: Vec<(PathBuf, PathContents)>,

@@ -55,7 +55,8 @@ pub async fn sync_archive<C: Consensus>(
             return Ok(pb::ArchiveDirectives { term, ..directives });
         }
         let is_present = |state: &State| {
-            state.disk(DiskId(sync.disk)).is_some_and(|it| it.is_present() && it.node == sync.node)
+            let disk = state.disk(DiskId(sync.disk)).filter(|it| it.revision <= sync.revision);
+            disk.is_some_and(|it| it.is_present() && it.node == sync.node)
         };
         if sync.awaits_admission
             && committer.phase() == Phase::Serving
