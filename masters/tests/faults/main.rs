@@ -84,8 +84,9 @@ impl Workload {
     }
 
     /// A client stays with its master until a call fails. Each failure lengthens its next timeout,
-    /// so that the test makes progress on a busy machine.
-    async fn run_client(&self, group: &Group, writes: bool, mut rng: Rng) {
+    /// so that the test makes progress on a busy machine, but the first writer's stays short.
+    async fn run_client(&self, group: &Group, client: usize, mut rng: Rng) {
+        let writes = client < WRITERS;
         let (mut masters, mut limit) = (group.client(&mut rng), CALL_TIMEOUT);
         while !self.stopped.get() {
             let answered = if writes {
@@ -93,7 +94,11 @@ impl Workload {
             } else {
                 self.list(&masters, limit).await
             };
-            limit = if answered { CALL_TIMEOUT } else { limit + CALL_TIMEOUT };
+            limit = match (client, answered) {
+                (0, _) => CALL_TIMEOUT / 4,
+                (_, true) => CALL_TIMEOUT,
+                (_, false) => limit + CALL_TIMEOUT,
+            };
             if !answered {
                 masters = group.client(&mut rng);
             }
@@ -145,7 +150,9 @@ async fn inject(group: &Group, fault: Fault, mut rng: Rng) {
         }
         Fault::Blackout => group.cut_power(&all().collect::<Vec<_>>(), &mut rng).await,
     }
-    sleep(Duration::from_millis(rng.u64(200..3500))).await;
+    // An isolated leader must last until another has committed, or it has no stale read to give.
+    let least_ms = if matches!(fault, Fault::IsolateLeader) { 2500 } else { 200 };
+    sleep(Duration::from_millis(rng.u64(least_ms..3500))).await;
     group.network.heal();
     group.start_stopped();
 }
@@ -154,8 +161,8 @@ async fn run_seed(seed: u64) {
     use Fault::*;
     let mut rng = Rng::with_seed(seed);
     let (group, workload) = (Group::start(3 + 2 * usize::from(seed % 4 == 3)), Workload::default());
-    let clients = (0..WRITERS + READERS)
-        .map(|client| workload.run_client(&group, client < WRITERS, rng.fork()));
+    let clients =
+        (0..WRITERS + READERS).map(|client| workload.run_client(&group, client, rng.fork()));
     let clients = join_all(clients);
     let faults = async {
         let kinds = [IsolateLeader, CutLinks, CrashLeader, PowerCut, Blackout];
