@@ -1,7 +1,7 @@
 //! The interface between the executor and the outside world, real or simulated.
 //!
-//! A driver owns its thread's loop. It takes [`Request`]s, completes each exactly once through
-//! [`Core::complete`], and calls [`Core::turn`] after every poll for I/O.
+//! A driver owns its thread's loop. It takes [`Request`]s, completes each exactly once in the
+//! executor's table of requests, and gives the executor a turn after every poll for I/O.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -12,9 +12,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::disk::{Geometry, OpenError};
-use crate::executor::Core;
-use crate::net::BindError;
+use crate::error::{BindError, OpenError};
 use crate::{Buf, BufList, BufMut, Instant};
 
 /// The kernel tears a killed process's ring down in the background, so its ports and locks outlive
@@ -26,7 +24,7 @@ pub(crate) const IN_USE_BACKOFF_MS: [u64; 10] = [1, 4, 15, 40, 100, 200, 400, 80
 pub(crate) type Descriptor = Arc<dyn Any + Send + Sync>;
 
 /// Names a request from its submission to its completion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Token(pub(crate) usize);
 
 /// Where a stream socket listens or connects.
@@ -36,64 +34,63 @@ pub(crate) enum Address {
     Unix(PathBuf),
 }
 
-/// An I/O request to a driver. It owns its buffers, so they outlive a caller that stops waiting.
-pub(crate) enum Request {
-    Connect {
-        to: Address,
-    },
-    Accept {
-        listener: Descriptor,
-    },
-    /// Receives into `buf[at..]`. `fill` asks the driver to wait until the buffer is full.
-    Recv {
-        socket: Descriptor,
-        buf: BufMut,
-        at: usize,
-        fill: bool,
-    },
-    Send {
-        socket: Descriptor,
-        data: BufList,
-    },
-    /// Disk transfers complete whole, or fail.
-    Read {
-        disk: Descriptor,
-        offset: u64,
-        buf: BufMut,
-    },
-    Write {
-        disk: Descriptor,
-        offset: u64,
-        data: BufList,
-        durable: bool,
-    },
-    Flush {
-        disk: Descriptor,
-    },
-    Discard {
-        disk: Descriptor,
-        offset: u64,
-        len: u64,
-    },
+/// A disk's size and block sizes; see the methods of [`crate::disk::Disk`] with the same names.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub size_bytes: u64,
+    pub logical_block_bytes: u32,
+    pub physical_block_bytes: u32,
 }
 
-/// The result of a [`Request`] that did not fail.
+/// An I/O request to a driver. It owns its buffers, so they outlive a caller that stops waiting.
+pub(crate) enum Request {
+    Socket(SocketRequest),
+    Disk(DiskRequest),
+}
+
+/// A request that may wait for a peer for ever, and so can be cancelled. `Recv` receives into
+/// `buf[at..]`, and its `fill` asks the driver to wait until the buffer is full.
+pub(crate) enum SocketRequest {
+    Connect { to: Address },
+    Accept { listener: Descriptor },
+    Recv { socket: Descriptor, buf: BufMut, at: usize, fill: bool },
+    Send { socket: Descriptor, data: BufList },
+}
+
+/// A command for one of the driver's disks. It cannot be cancelled.
+pub(crate) struct DiskRequest {
+    pub(crate) disk: Descriptor,
+    pub(crate) command: Command,
+}
+
+/// A request of [`crate::disk::Disk`], which has checked that it is aligned, in range and not
+/// empty. A transfer completes whole, or fails.
+pub enum Command {
+    Read { offset: u64, buf: BufMut },
+    Write { offset: u64, data: BufList, durable: bool },
+    Flush,
+    Discard { offset: u64, len: u64 },
+}
+
+impl Command {
+    /// The outcome of a command that has succeeded.
+    pub(crate) fn into_outcome(self) -> Outcome {
+        match self {
+            Self::Read { buf, .. } => Outcome::Read(buf.freeze()),
+            _ => Outcome::Done,
+        }
+    }
+}
+
+/// The result of a [`Request`] that did not fail. `Cancelled` gives back a request that was
+/// cancelled before it moved a byte, with its buffers.
 pub(crate) enum Outcome {
-    Connected {
-        socket: Descriptor,
-        peer: Option<SocketAddr>,
-    },
-    Received {
-        buf: BufMut,
-        bytes: usize,
-    },
-    Sent {
-        rest: BufList,
-    },
+    Connected { socket: Descriptor, peer: Option<SocketAddr> },
+    Received { buf: BufMut, bytes: usize },
+    Sent { rest: BufList },
+    Cancelled(SocketRequest),
     Read(Buf),
     Done,
-    /// A socket's request that was cancelled before it moved a byte, with its buffers.
-    Cancelled(Request),
 }
 
 /// A reactor's source of time, randomness, sockets and disks: Linux, or the simulator.
@@ -131,11 +128,6 @@ pub(crate) trait Driver {
     fn unwatch(&self, _key: usize) {}
 }
 
-/// Wakes a sleeping driver from any thread.
-pub(crate) trait Unpark: Send + Sync {
-    fn unpark(&self);
-}
-
 pub(crate) fn os_error(code: i32) -> io::Error {
     io::Error::from_raw_os_error(code)
 }
@@ -155,16 +147,4 @@ pub enum Safeguard {
     ReplicaWait,
     /// Telling a damaged append from one that was never acknowledged.
     DamagedTail,
-}
-
-/// False, except in a simulation that has disabled `safeguard`. In a release it is a constant.
-#[inline]
-pub fn sabotaged(safeguard: Safeguard) -> bool {
-    cfg!(feature = "simulation")
-        && Core::try_with(|core| core.driver.sabotaged(safeguard)).unwrap_or(false)
-}
-
-/// A random number, drawn from the seed in a simulation. It is not fit for secrets.
-pub fn random() -> u64 {
-    Core::try_with(|core| core.driver.random()).unwrap_or_else(|| fastrand::u64(..))
 }

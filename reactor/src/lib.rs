@@ -10,7 +10,9 @@
 mod buf;
 pub mod disk;
 mod driver;
+mod error;
 mod executor;
+mod instant;
 pub mod net;
 mod os;
 pub mod remote;
@@ -24,11 +26,13 @@ pub use buf::{
     ALIGNMENT_BYTES, Buf, BufList, BufMut, limit_pools, pin_buffers, pinned_bytes_in_use,
     provide_buffers,
 };
-pub use driver::{Safeguard, random, sabotaged};
+pub use driver::Safeguard;
+pub use error::StartError;
 pub use executor::{
-    FdWatch, Handle, JoinHandle, Poller, PollerGuard, Task, defer, register_poller, spawn,
-    yield_now,
+    FdWatch, Handle, JoinHandle, Poller, PollerGuard, Task, defer, random, register_poller,
+    sabotaged, spawn, yield_now,
 };
+pub use instant::Instant;
 pub use os::{IoDriver, Spin};
-pub use runtime::{Runtime, RuntimeConfig, StartError, block_on, try_block_on, try_block_on_with};
-pub use time::{Elapsed, Instant, Sleep, next_tick, now, sleep, sleep_until, timeout, timeout_at};
+pub use runtime::{Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
+pub use time::{Elapsed, Sleep, next_tick, now, sleep, sleep_until, timeout, timeout_at};

@@ -1,6 +1,7 @@
 //! Channels between threads, real or simulated. They need no reactor, so either end may be on
 //! another executor. A system call is made only to wake a thread that sleeps.
 
+pub use self::oneshot::channel as oneshot;
 use crate::sync::channel::{self, Remote};
 pub use crate::sync::channel::{Closed, SendError, TrySendError};
 
@@ -12,11 +13,6 @@ pub type Receiver<T> = channel::Receiver<T, Remote>;
 /// A queue of at most `capacity` values. Memory is taken only as it fills.
 pub fn channel<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
     channel::queue(capacity)
-}
-
-/// The same as [`oneshot::channel`].
-pub fn oneshot<T>() -> (oneshot::Sender<T>, oneshot::Receiver<T>) {
-    oneshot::channel()
 }
 
 /// One value from one thread to another.

@@ -1,37 +1,12 @@
 //! Reactors on real threads.
 
-use std::pin::pin;
-use std::thread;
-use std::{io, panic};
+use std::{panic, thread};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::executor::{Core, MainTask};
+use crate::executor::Core;
 use crate::remote::oneshot;
-use crate::{Handle, IoDriver, Spin, os};
-
-/// Why a reactor could not start.
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    /// A policy forbids io_uring, or the kernel was built without it.
-    #[error(
-        "io_uring is not available ({0}); set the sysctl kernel.io_uring_disabled to 0, and in a \
-         container use a seccomp profile that allows the io_uring system calls"
-    )]
-    Forbidden(io::Error),
-    /// The kernel's io_uring lacks what is needed.
-    #[error("this kernel's io_uring is too old; Linux 5.13 or later is needed")]
-    KernelTooOld,
-    /// A limit was reached.
-    #[error(
-        "cannot start a reactor ({0}); check the limits on locked memory, open files and threads \
-         (ulimit -l, -n and -u)"
-    )]
-    Resources(io::Error),
-    /// A thread cannot be pinned as asked.
-    #[error("cannot run on CPU {0}; it does not exist, or is outside this process's cpuset")]
-    Cpu(usize),
-}
+use crate::{Handle, IoDriver, Spin, StartError, os};
 
 /// How a [`Runtime`] runs.
 #[derive(Clone, Debug)]
@@ -79,8 +54,8 @@ impl Runtime {
                 move || cpu.map_or(Ok(()), pin_to).and_then(|()| os::Reactor::new(spin, driver));
             let serve = move || match start() {
                 Ok(reactor) => {
-                    let _ = report.send(Ok(reactor.core().handle()));
-                    let _ = run(&reactor, stopped);
+                    let _ = report.send(Ok(reactor.handle()));
+                    let _ = reactor.run(stopped);
                 }
                 Err(error) => drop(report.send(Err(error))),
             };
@@ -127,22 +102,10 @@ pub fn try_block_on<F: Future>(future: F) -> Result<F::Output, StartError> {
 /// [`try_block_on`] with a driver of the caller's choice.
 pub fn try_block_on_with<F: Future>(driver: IoDriver, future: F) -> Result<F::Output, StartError> {
     assert!(Core::try_with(|_| ()).is_none(), "block_on would block this thread's reactor");
-    Ok(run(&os::Reactor::new(Spin::NEVER, driver)?, future))
+    Ok(os::Reactor::new(Spin::NEVER, driver)?.run(future))
 }
 
 /// [`try_block_on`] that panics if the reactor cannot start.
 pub fn block_on<F: Future>(future: F) -> F::Output {
     try_block_on(future).unwrap_or_else(|error| panic!("{error}"))
-}
-
-fn run<F: Future>(reactor: &os::Reactor, future: F) -> F::Output {
-    let _entered = reactor.core().enter();
-    let future = pin!(future);
-    let mut main = MainTask::new(reactor.core(), future);
-    loop {
-        reactor.turn(&mut || main.poll());
-        if let Some(output) = main.output.take() {
-            return output;
-        }
-    }
 }

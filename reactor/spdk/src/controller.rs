@@ -11,13 +11,25 @@ use cairn_reactor::disk::Geometry;
 
 use crate::caps::{self, NamespaceCaps};
 use crate::metrics::METRICS;
-use crate::registry::AdminToken;
 use crate::sys;
 
 /// In a device's PCI configuration space: the command register, and its bit that allows DMA.
 const PCI_COMMAND: u32 = 4;
 const BUS_MASTER: u16 = 4;
 const BLOCK_BYTES_MAX: u32 = 64 << 10;
+
+/// Proof of the exclusive right to call SPDK other than on a queue pair. Such calls may block for
+/// seconds, so a reactor takes the token only to open or close a disk.
+pub(crate) struct AdminToken(());
+
+impl AdminToken {
+    /// # Safety
+    ///
+    /// The process must have no other token.
+    pub const unsafe fn new() -> Self {
+        Self(())
+    }
+}
 
 /// An NVMe controller, which stays attached until [`Self::detach`].
 pub(crate) struct Controller {
@@ -150,19 +162,15 @@ impl Controller {
                 ));
             }
             let flags = sys::spdk_nvme_ns_get_flags(raw);
-            let (controller, ns_data) =
-                (sys::spdk_nvme_ctrlr_get_data(self.raw), sys::spdk_nvme_ns_get_data(raw));
+            let controller = &*sys::spdk_nvme_ctrlr_get_data(self.raw);
+            let ns_data = &*sys::spdk_nvme_ns_get_data(raw);
+            let geometry = Geometry {
+                size_bytes: sys::spdk_nvme_ns_get_num_sectors(raw).saturating_mul(logical.into()),
+                logical_block_bytes: logical,
+                physical_block_bytes: caps::physical_block_bytes(logical, controller, ns_data),
+            };
             let caps = NamespaceCaps {
-                geometry: Geometry {
-                    size_bytes: sys::spdk_nvme_ns_get_num_sectors(raw)
-                        .saturating_mul(logical.into()),
-                    logical_block_bytes: logical,
-                    physical_block_bytes: caps::physical_block_bytes(
-                        logical,
-                        &*controller,
-                        &*ns_data,
-                    ),
-                },
+                geometry,
                 transfer_bytes_max,
                 boundary_blocks: sys::spdk_nvme_ns_get_optimal_io_boundary(raw),
                 has_volatile_cache: flags & sys::NS_FLUSH_SUPPORTED != 0,
@@ -241,16 +249,10 @@ impl QueuePair {
         // range of a deallocation.
         let status = unsafe {
             match operation {
-                Operation::Read(into) => sys::spdk_nvme_ns_cmd_read(
-                    ns,
-                    pair,
-                    into.cast(),
-                    first,
-                    count,
-                    completed,
-                    tag,
-                    0,
-                ),
+                Operation::Read(into) => {
+                    let into = into.cast();
+                    sys::spdk_nvme_ns_cmd_read(ns, pair, into, first, count, completed, tag, 0)
+                }
                 Operation::Write { from, durable } => {
                     let forced = durable && self.caps.has_volatile_cache;
                     let flags = if forced { sys::FORCE_UNIT_ACCESS } else { 0 };
@@ -293,10 +295,7 @@ impl QueuePair {
     /// controller may still access, are freed when the controller is detached.
     pub fn abandon(self, buffers: Vec<Buf>) {
         assert!(self.controller.failure().is_some(), "only a failed controller is abandoned");
-        self.controller
-            .abandoned_buffers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .extend(buffers);
+        let abandoned = self.controller.abandoned_buffers.lock();
+        abandoned.unwrap_or_else(PoisonError::into_inner).extend(buffers);
     }
 }

@@ -3,28 +3,49 @@
 
 use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{LazyLock, OnceLock, mpsc};
-use std::{fs, io, mem, ptr, slice, thread};
+use std::sync::OnceLock;
+use std::time::Duration;
+use std::{fs, io, mem, ptr, slice};
 
 use cairn_reactor::{ALIGNMENT_BYTES, provide_buffers};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
-use crate::host::Host;
-use crate::metrics::METRICS;
-use crate::{Config, registry, sys};
+use crate::sys;
 
 /// The huge pages that SPDK needs besides the pool: enough for a dozen controllers' queues.
-const OWN_BYTES: usize = 32 << 20;
+pub(crate) const OWN_BYTES: usize = 32 << 20;
 
-static STARTED: OnceLock<Result<Config, String>> = OnceLock::new();
+static CONFIG: OnceLock<Config> = OnceLock::new();
 
-pub(crate) fn start(config: &Config) -> Result<(), String> {
-    STARTED.get_or_init(|| launch(*config)).clone().map(drop)
+/// Settings for all of a process's SPDK disks.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// The size of the buffer pool, which comes out of huge pages.
+    pub memory_bytes: usize,
+    /// How many reactors share the pool.
+    pub threads: usize,
+    /// How long a command may take before its controller is marked as failed.
+    pub timeout: Duration,
+}
+
+impl Default for Config {
+    /// Enough for a tool that works on one disk.
+    fn default() -> Self {
+        Self { memory_bytes: 32 << 20, threads: 1, timeout: Duration::from_secs(30) }
+    }
+}
+
+/// Call it once, on a thread that DPDK may keep.
+pub(crate) fn start(config: Config) -> Result<(), String> {
+    initialise()?;
+    make_pool(&config)?;
+    CONFIG.get_or_init(|| config);
+    Ok(())
 }
 
 /// Panics unless [`start`] has succeeded, as every call of SPDK requires.
 pub(crate) fn config() -> &'static Config {
-    STARTED.get().and_then(|started| started.as_ref().ok()).expect("SPDK has been started")
+    CONFIG.get().expect("SPDK has been started")
 }
 
 /// Restores the default action for SIGBUS, in a process that will not use SPDK but maps memory that
@@ -33,24 +54,6 @@ pub(crate) fn config() -> &'static Config {
 pub fn restore_sigbus() {
     // SAFETY: the default action needs nothing.
     unsafe { libc::signal(libc::SIGBUS, libc::SIG_DFL) };
-}
-
-fn launch(config: Config) -> Result<Config, String> {
-    Host::real().require_huge_pages(config.memory_bytes + OWN_BYTES)?;
-    LazyLock::force(&METRICS);
-    let (report, reported) = mpsc::channel();
-    // DPDK takes control of the thread that starts it, so it gets a thread of its own.
-    let run = move || {
-        let started = initialise().and_then(|()| make_pool(&config));
-        let runs = started.is_ok();
-        report.send(started).ok();
-        if runs {
-            registry::watch();
-        }
-    };
-    let spawned = thread::Builder::new().name("spdk".into()).spawn(run);
-    spawned.map_err(|why| format!("a thread cannot be started ({why}); check ulimit -u"))?;
-    reported.recv().expect("SPDK's thread panicked").map(|()| config)
 }
 
 fn initialise() -> Result<(), String> {

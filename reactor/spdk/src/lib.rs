@@ -17,28 +17,14 @@ mod queue;
 mod registry;
 mod sys;
 
-use std::time::Duration;
+use std::sync::{LazyLock, OnceLock, mpsc};
+use std::thread;
 
 use cairn_reactor::disk::{NvmeName, OpenError, device};
-pub use env::restore_sigbus;
+pub use env::{Config, restore_sigbus};
+use host::Host;
 
-/// Settings for all of a process's SPDK disks.
-#[derive(Clone, Copy, Debug)]
-pub struct Config {
-    /// The size of the buffer pool, which comes out of huge pages.
-    pub memory_bytes: usize,
-    /// How many reactors share the pool.
-    pub threads: usize,
-    /// How long a command may take before its controller is marked as failed.
-    pub timeout: Duration,
-}
-
-impl Default for Config {
-    /// Enough for a tool that works on one disk.
-    fn default() -> Self {
-        Self { memory_bytes: 32 << 20, threads: 1, timeout: Duration::from_secs(30) }
-    }
-}
+static LAUNCHED: OnceLock<Result<(), String>> = OnceLock::new();
 
 /// Checks that the host lets this process drive `disks`, and starts SPDK unless there are none.
 /// This blocks, and must come before anything pins buffers. Only the first call's `config` counts.
@@ -46,7 +32,8 @@ pub fn start(config: &Config, disks: &[NvmeName]) -> Result<(), OpenError> {
     let Some(first) = disks.first() else { return Ok(()) };
     if cfg!(feature = "link") {
         disks.iter().try_for_each(registry::check)?;
-        env::start(config).map_err(|cause| setup_error(first, cause))?;
+        let launched = LAUNCHED.get_or_init(|| launch(*config)).clone();
+        launched.map_err(|cause| registry::setup_error(first, cause))?;
         device::set_opener(namespace::open);
         Ok(())
     } else {
@@ -54,6 +41,20 @@ pub fn start(config: &Config, disks: &[NvmeName]) -> Result<(), OpenError> {
     }
 }
 
-fn setup_error(name: &NvmeName, cause: String) -> OpenError {
-    OpenError::Nvme { path: name.to_path(), cause, broken: false }
+/// Starts SPDK's thread, which goes on to watch the controllers.
+fn launch(config: Config) -> Result<(), String> {
+    Host::real().require_huge_pages(config.memory_bytes + env::OWN_BYTES)?;
+    LazyLock::force(&metrics::METRICS);
+    let (report, reported) = mpsc::channel();
+    // DPDK takes control of the thread that starts it, so it gets a thread of its own.
+    let run = move || {
+        let started = env::start(config);
+        report.send(started.clone()).ok();
+        if started.is_ok() {
+            registry::watch();
+        }
+    };
+    let spawned = thread::Builder::new().name("spdk".into()).spawn(run);
+    spawned.map_err(|why| format!("a thread cannot be started ({why}); check ulimit -u"))?;
+    reported.recv().expect("SPDK's thread panicked")
 }

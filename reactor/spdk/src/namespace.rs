@@ -11,9 +11,9 @@ use cairn_reactor::disk::{Geometry, NvmeName, OpenError};
 use cairn_reactor::sync::Notify;
 use cairn_reactor::{Poller, PollerGuard, Task, register_poller, sleep, spawn};
 
+use crate::env;
 use crate::queue::{self, Queue};
-use crate::registry::{self, TICK};
-use crate::{env, setup_error};
+use crate::registry::{self, TICK, setup_error};
 
 struct Shared {
     /// `None` once the namespace is closed or has failed.

@@ -92,8 +92,8 @@ impl Queue {
     pub fn push(&mut self, command: Command, reply: Reply) {
         let NamespaceCaps { has_volatile_cache, can_deallocate, .. } = self.pair.caps;
         match command {
-            Command::Flush if !has_volatile_cache => reply.send(Ok(None)),
-            Command::Discard { .. } if !can_deallocate => reply.send(Ok(None)),
+            Command::Flush if !has_volatile_cache => reply.send(Ok(command)),
+            Command::Discard { .. } if !can_deallocate => reply.send(Ok(command)),
             command => {
                 let request = Request { command, read_bytes: 0, refs: 1, result: Ok(()), reply };
                 self.waiting.push_back(self.requests.insert(request));
@@ -217,7 +217,7 @@ impl Queue {
         self.requests[key].refs -= 1;
         if self.requests[key].refs == 0 {
             let Request { command, result, reply, .. } = self.requests.remove(key);
-            reply.send(result.map(|()| read_buffer(command)));
+            reply.send(result.map(|()| command));
         }
     }
 
@@ -231,25 +231,18 @@ impl Queue {
     pub fn abandon(self, cause: &str) {
         let mut buffers = Vec::new();
         for (_, cmd) in self.in_flight {
-            buffers.extend(match cmd.memory {
-                Memory::None => None,
-                Memory::Written(buf) => Some(buf),
-                Memory::WriteBounce(bounce) | Memory::ReadBounce(bounce, _) => {
-                    Some(bounce.freeze())
-                }
-            });
+            match cmd.memory {
+                Memory::None => {}
+                Memory::Written(buf) => buffers.push(buf),
+                Memory::WriteBounce(buf) | Memory::ReadBounce(buf, _) => buffers.push(buf.freeze()),
+            }
         }
         for (_, request) in self.requests {
-            buffers.extend(read_buffer(request.command));
+            if let Command::Read { buf, .. } = request.command {
+                buffers.push(buf.freeze());
+            }
             request.reply.send(Err(io::Error::other(cause)));
         }
         self.pair.abandon(buffers);
-    }
-}
-
-fn read_buffer(command: Command) -> Option<Buf> {
-    match command {
-        Command::Read { buf, .. } => Some(buf.freeze()),
-        _ => None,
     }
 }

@@ -9,16 +9,12 @@ use cairn_reactor::disk::{NvmeName, OpenError};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::controller::{Controller, QueuePair};
+use crate::controller::{AdminToken, Controller, QueuePair};
+use crate::env;
 use crate::host::Host;
-use crate::{env, setup_error};
 
 /// How often controllers' health is checked, and commands are checked against the timeout.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
-
-/// Proof of the exclusive right to call SPDK other than on a queue pair. Such calls may block for
-/// seconds, so a reactor takes the token only to open or close a disk.
-pub(crate) struct AdminToken(());
 
 /// An attached controller, with its IOMMU group and open namespaces.
 struct Attached {
@@ -32,8 +28,10 @@ struct Registry {
     attached: Vec<Attached>,
 }
 
+#[allow(unsafe_code)]
 static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { admin: AdminToken(()), attached: Vec::new() });
+    // SAFETY: this is the only token.
+    Mutex::new(Registry { admin: unsafe { AdminToken::new() }, attached: Vec::new() });
 
 fn lock() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
@@ -57,22 +55,9 @@ impl Registry {
 
     fn attach(&mut self, name: &NvmeName) -> Result<usize, OpenError> {
         let group = self.check(name)?;
-        let controller = Controller::attach(&self.admin, name.address()).ok_or_else(|| match lock_limit_bytes() {
-            Some(limit) if limit < 2 * env::config().memory_bytes as u64 + (64 << 20) => setup_error(
-                name,
-                format!(
-                    "SPDK cannot bring it up within the locked-memory limit of {} KiB; lift that \
-                     with `ulimit -l unlimited` or LimitMEMLOCK=infinity",
-                    limit >> 10
-                ),
-            ),
-            _ => controller_error(name, "its controller does not come up; SPDK's messages and the kernel's say why"),
-        })?;
-        self.attached.push(Attached {
-            controller: Arc::new(controller),
-            group,
-            open: BTreeSet::new(),
-        });
+        let controller = Controller::attach(&self.admin, name.address());
+        let controller = Arc::new(controller.ok_or_else(|| attach_error(name))?);
+        self.attached.push(Attached { controller, group, open: BTreeSet::new() });
         Ok(self.attached.len() - 1)
     }
 
@@ -103,6 +88,25 @@ impl Registry {
             Arc::into_inner(attached.controller).expect("the last reference").detach(&self.admin);
         }
     }
+}
+
+pub(crate) fn setup_error(name: &NvmeName, cause: String) -> OpenError {
+    OpenError::Nvme { path: name.to_path(), cause, broken: false }
+}
+
+/// Why a controller did not come up, as far as that can be told.
+fn attach_error(name: &NvmeName) -> OpenError {
+    let needed_bytes = 2 * env::config().memory_bytes as u64 + (64 << 20);
+    let Some(limit) = lock_limit_bytes().filter(|&limit| limit < needed_bytes) else {
+        let cause = "its controller does not come up; SPDK's messages and the kernel's say why";
+        return controller_error(name, cause);
+    };
+    let cause = format!(
+        "SPDK cannot bring it up within the locked-memory limit of {} KiB; lift that with \
+         `ulimit -l unlimited` or LimitMEMLOCK=infinity",
+        limit >> 10
+    );
+    setup_error(name, cause)
 }
 
 fn controller_error(name: &NvmeName, cause: &str) -> OpenError {

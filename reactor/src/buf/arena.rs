@@ -10,7 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{io, ops::Range};
 
-use super::ALIGNMENT_BYTES;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+
+/// Every [`crate::BufMut`] starts at a multiple of this.
+pub const ALIGNMENT_BYTES: usize = 4096;
 
 static ARENA: OnceLock<Arena> = OnceLock::new();
 static INIT_LOCK: Mutex<()> = Mutex::new(());
@@ -37,6 +40,13 @@ pub(super) enum Pinning {
     Required,
 }
 
+/// Maps `bytes` of zeros, which cost nothing until they are touched.
+pub(super) fn map_anonymous(bytes: usize) -> io::Result<*mut libc::c_void> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: a new anonymous mapping aliases nothing.
+    Ok(unsafe { mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) }?)
+}
+
 /// Calls `register` with the addresses of the pinned region, which is never unmapped once a call
 /// has succeeded. The first successful call creates the region, of `bytes`, for `threads` to share.
 pub fn pin_buffers<T>(
@@ -49,13 +59,7 @@ pub fn pin_buffers<T>(
         return register(arena.addresses.clone());
     }
     let bytes = bytes.next_multiple_of(ALIGNMENT_BYTES);
-    let access = libc::PROT_READ | libc::PROT_WRITE;
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-    // SAFETY: a new anonymous mapping aliases nothing.
-    let start = unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, -1, 0) };
-    if start == libc::MAP_FAILED {
-        return Err(io::Error::last_os_error());
-    }
+    let start = map_anonymous(bytes)?;
     // SAFETY: the advice changes no contents. Huge pages spare a NIC's translation cache.
     unsafe { libc::madvise(start, bytes, libc::MADV_HUGEPAGE) };
     let addresses = start.expose_provenance()..start.addr() + bytes;

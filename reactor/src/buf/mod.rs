@@ -3,16 +3,14 @@
 mod arena;
 mod block;
 mod pool;
+mod view;
 
-pub use arena::{pin_buffers, pinned_bytes_in_use, provide_buffers};
-pub use block::{Buf, BufMut};
-#[cfg(feature = "simulation")]
-pub(crate) use pool::PoisonGuard;
+pub use arena::{ALIGNMENT_BYTES, pin_buffers, pinned_bytes_in_use, provide_buffers};
 pub use pool::limit_pools;
+#[cfg(feature = "simulation")]
+pub(crate) use pool::set_poison;
 use smallvec::SmallVec;
-
-/// Every [`BufMut`] starts at a multiple of this.
-pub const ALIGNMENT_BYTES: usize = 4096;
+pub use view::{Buf, BufMut};
 
 /// A sequence of bytes in several buffers, for vectored I/O.
 #[derive(Clone, Debug, Default)]

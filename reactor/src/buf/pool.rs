@@ -4,8 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::ALIGNMENT_BYTES;
-use super::arena::{Arena, Pinning};
+use super::arena::{ALIGNMENT_BYTES, Arena, Pinning};
 use super::block::MemBlock;
 
 const POOL_BYTES_MAX: usize = 40 << 20;
@@ -107,23 +106,11 @@ pub(super) fn poison() -> Option<u8> {
     POISON.get()
 }
 
-/// While this guard lives, new buffers hold a fixed byte, so that what an earlier simulation left
-/// in the pool cannot affect the current one.
+/// Makes this thread's new buffers hold `byte`, so that what an earlier simulation left in the pool
+/// cannot affect the current one.
 #[cfg(feature = "simulation")]
-pub(crate) struct PoisonGuard(Option<u8>);
-
-#[cfg(feature = "simulation")]
-impl PoisonGuard {
-    pub(crate) fn begin() -> Self {
-        Self(POISON.replace(Some(0xA5)))
-    }
-}
-
-#[cfg(feature = "simulation")]
-impl Drop for PoisonGuard {
-    fn drop(&mut self) {
-        POISON.set(self.0);
-    }
+pub(crate) fn set_poison(byte: Option<u8>) {
+    POISON.set(byte);
 }
 
 #[cfg(test)]

@@ -5,10 +5,11 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::OnceLock;
 
-use super::{Geometry, NvmeName, OpenError};
-use crate::driver::{Outcome, Token};
+use super::NvmeName;
+pub use crate::driver::Command;
+use crate::driver::{Geometry, Token};
+use crate::error::OpenError;
 use crate::executor::{Core, Op};
-use crate::{Buf, BufList, BufMut};
 
 /// Opens a namespace for the calling thread.
 pub type Opener = fn(&NvmeName) -> Result<Rc<dyn Device>, OpenError>;
@@ -22,14 +23,6 @@ pub fn set_opener(opener: Opener) {
 
 pub(super) fn open(name: &NvmeName) -> Result<Rc<dyn Device>, OpenError> {
     OPENER.get().ok_or_else(|| OpenError::NoSpdk(name.to_path()))?(name)
-}
-
-/// A request of [`super::Disk`], which has checked that it is aligned, in range and not empty.
-pub enum Command {
-    Read { offset: u64, buf: BufMut },
-    Write { offset: u64, data: BufList, durable: bool },
-    Flush,
-    Discard { offset: u64, len: u64 },
 }
 
 /// An open disk. Requests that were submitted still run to completion if it is dropped.
@@ -50,10 +43,9 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// A read is answered with its buffer, and the others without one.
-    pub fn send(self, result: io::Result<Option<Buf>>) {
-        self.core
-            .complete(self.token, result.map(|read| read.map_or(Outcome::Done, Outcome::Read)));
+    /// A command that has succeeded comes back, since a read holds its data.
+    pub fn send(self, result: io::Result<Command>) {
+        self.core.ops.complete(self.token, result.map(Command::into_outcome));
     }
 }
 

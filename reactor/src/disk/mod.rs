@@ -4,7 +4,7 @@ pub mod device;
 mod nvme_name;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -12,63 +12,11 @@ use std::time::Duration;
 
 use self::device::{Command, Device};
 pub use self::nvme_name::NvmeName;
-use crate::driver::{Descriptor, IN_USE_BACKOFF_MS, Outcome, Request};
+pub use crate::driver::Geometry;
+use crate::driver::{Descriptor, DiskRequest, IN_USE_BACKOFF_MS, Outcome, Request};
+pub use crate::error::OpenError;
 use crate::executor::{Core, Op};
 use crate::{ALIGNMENT_BYTES, Buf, BufList, BufMut, sleep};
-
-/// Why a disk could not be opened.
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    /// Nothing has this path.
-    #[error("the disk {0:?} does not exist; check the path")]
-    NotFound(PathBuf),
-    /// It is mounted, or open for exclusive use.
-    #[error(
-        "the disk {0:?} is in use: it is mounted, or another process or device holds it; check the path"
-    )]
-    InUse(PathBuf),
-    /// It is a directory, a character device or the like.
-    #[error("{0:?} is neither a block device nor a regular file; check the path")]
-    NotADisk(PathBuf),
-    /// The path begins like an [`NvmeName`], but is malformed.
-    #[error(
-        "{0:?} names no NVMe namespace; give the PCI address and the namespace's number, as in \
-         spdk://0000:5e:00.0/1"
-    )]
-    BadName(PathBuf),
-    /// The path is an [`NvmeName`], and no back end for namespaces is installed.
-    #[error(
-        "the disk {0:?} needs SPDK, which this build lacks; build Cairn with `--features spdk`, or \
-         give the disk to the kernel's driver and name its block device"
-    )]
-    NoSpdk(PathBuf),
-    /// An NVMe controller, or the host, is not ready for a driver in user space.
-    #[error("cannot open the disk {path:?}: {cause}")]
-    Nvme {
-        /// The disk's name.
-        path: PathBuf,
-        /// What is wrong, and the remedy.
-        cause: String,
-        /// Whether the controller is at fault, rather than the host's setup.
-        broken: bool,
-    },
-    /// Any other error.
-    #[error("cannot open the disk {path:?}: {cause}")]
-    Io {
-        /// The disk's path.
-        path: PathBuf,
-        /// What the system said.
-        cause: io::Error,
-    },
-}
-
-/// A disk's size and block sizes; see the methods of [`Disk`] with the same names.
-#[derive(Clone, Copy, Debug)]
-pub struct Geometry {
-    pub size_bytes: u64,
-    pub logical_block_bytes: u32,
-    pub physical_block_bytes: u32,
-}
 
 /// What executes a disk's requests: the reactor's driver, or a device in user space.
 #[derive(Clone)]
@@ -216,18 +164,12 @@ impl Disk {
 
     #[inline]
     fn submit(&self, command: Command) -> Op {
-        let disk = match &self.back_end {
-            BackEnd::Driver(disk) => disk.clone(),
-            BackEnd::Device(device) => return device::submit(&**device, command),
-        };
-        Op::submit(match command {
-            Command::Read { offset, buf } => Request::Read { disk, offset, buf },
-            Command::Write { offset, data, durable } => {
-                Request::Write { disk, offset, data, durable }
+        match &self.back_end {
+            BackEnd::Driver(disk) => {
+                Op::submit(Request::Disk(DiskRequest { disk: disk.clone(), command }))
             }
-            Command::Flush => Request::Flush { disk },
-            Command::Discard { offset, len } => Request::Discard { disk, offset, len },
-        })
+            BackEnd::Device(device) => device::submit(&**device, command),
+        }
     }
 
     fn check_range(&self, offset: u64, len: u64) -> io::Result<()> {

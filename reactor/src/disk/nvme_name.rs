@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::OpenError;
+use crate::error::OpenError;
 
 const SCHEME: &str = "spdk:";
 

@@ -1,14 +1,15 @@
 //! How other threads reach a reactor.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{fmt, mem};
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::task::TaskId;
-use super::{Core, Poller, spawn};
-use crate::driver::Unpark;
-use crate::remote::oneshot;
+/// Identifies a task. The serial number tells it from later users of its slot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct TaskId {
+    pub(super) key: usize,
+    pub(super) serial: u64,
+}
 
 /// What another thread asks of a reactor: to wake a task, or to run a closure.
 pub(super) enum Message {
@@ -17,24 +18,25 @@ pub(super) enum Message {
 }
 
 /// A reactor's queue of messages from other threads.
-pub(crate) struct Inbox {
+pub(super) struct Inbox {
     /// `None` once the reactor has stopped.
     messages: Mutex<Option<Vec<Message>>>,
     // A sender sets `has_messages` and then reads `asleep`; the reactor does the reverse. So one of
     // them always sees the other.
     has_messages: AtomicBool,
     asleep: AtomicBool,
-    unpark: Box<dyn Unpark>,
+    /// Wakes the sleeping driver.
+    unpark: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Inbox {
-    pub(crate) fn new(unpark: impl Unpark + 'static) -> Arc<Self> {
-        Arc::new(Self {
+    pub(super) fn new(unpark: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
             messages: Mutex::new(Some(Vec::new())),
             has_messages: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
             unpark: Box::new(unpark),
-        })
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Vec<Message>>> {
@@ -50,9 +52,9 @@ impl Inbox {
         self.wake_if_asleep();
     }
 
-    fn wake_if_asleep(&self) {
+    pub(super) fn wake_if_asleep(&self) {
         if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
-            self.unpark.unpark();
+            (self.unpark)();
         }
     }
 
@@ -61,94 +63,25 @@ impl Inbox {
         let unread = self.lock().take();
         drop(unread);
     }
-}
 
-/// Drains the inbox on the reactor's thread.
-pub(super) struct InboxPoller {
-    inbox: Arc<Inbox>,
-    /// Swapped with the inbox's vector, so that neither is allocated again.
-    spare: Cell<Vec<Message>>,
-}
-
-impl InboxPoller {
-    pub(super) fn new(inbox: Arc<Inbox>) -> Self {
-        Self { inbox, spare: Cell::default() }
-    }
-}
-
-impl Poller for InboxPoller {
-    fn poll(&self) {
+    /// Marks the reactor as awake, and swaps any messages into the empty `batch`, so that neither
+    /// vector is allocated again.
+    pub(super) fn receive(&self, batch: &mut Vec<Message>) {
         // A store on every turn would take the cache line from the threads that read it.
-        if self.inbox.asleep.load(SeqCst) {
-            self.inbox.asleep.store(false, SeqCst);
+        if self.asleep.load(SeqCst) {
+            self.asleep.store(false, SeqCst);
         }
-        if !self.inbox.has_messages.load(SeqCst) {
-            return;
-        }
-        self.inbox.has_messages.store(false, SeqCst);
-        let mut batch = self.spare.take();
-        if let Some(messages) = &mut *self.inbox.lock() {
-            mem::swap(messages, &mut batch);
-        }
-        let core = Core::current();
-        for message in batch.drain(..) {
-            match message {
-                Message::Wake(id) => core.ready.borrow_mut().push_back(id),
-                Message::Run(work) => work(),
+        if self.has_messages.load(SeqCst) {
+            self.has_messages.store(false, SeqCst);
+            if let Some(messages) = &mut *self.lock() {
+                mem::swap(messages, batch);
             }
         }
-        self.spare.set(batch);
     }
 
-    fn arm(&self) -> bool {
-        self.inbox.asleep.store(true, SeqCst);
-        !self.inbox.has_messages.load(SeqCst)
-    }
-}
-
-/// Starts work on one reactor thread, from any thread.
-#[derive(Clone)]
-pub struct Handle {
-    inbox: Arc<Inbox>,
-}
-
-impl Handle {
-    pub(super) fn new(inbox: Arc<Inbox>) -> Self {
-        Self { inbox }
-    }
-
-    /// The calling thread's reactor.
-    pub fn current() -> Self {
-        Core::current().handle()
-    }
-
-    /// Wakes the reactor if it sleeps, so that its pollers see what this thread has written. This
-    /// takes no lock. A poller's `arm` must have a `SeqCst` fence before it checks for work.
-    pub fn wake(&self) {
-        fence(SeqCst);
-        self.inbox.wake_if_asleep();
-    }
-
-    /// Calls `make` on the reactor's thread and runs its future there. Calls from one thread start
-    /// in order. The result may be awaited, waited for or dropped; it is an error if the reactor
-    /// stops first.
-    pub fn spawn<F>(
-        &self,
-        make: impl FnOnce() -> F + Send + 'static,
-    ) -> oneshot::Receiver<F::Output>
-    where
-        F: Future<Output: Send> + 'static,
-    {
-        let (sender, receiver) = oneshot::channel();
-        self.inbox.post(Message::Run(Box::new(move || {
-            spawn(async move { sender.send(make().await).is_ok() });
-        })));
-        receiver
-    }
-}
-
-impl fmt::Debug for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Handle").finish_non_exhaustive()
+    /// Marks the reactor as asleep. False means that a message is waiting.
+    pub(super) fn arm(&self) -> bool {
+        self.asleep.store(true, SeqCst);
+        !self.has_messages.load(SeqCst)
     }
 }

@@ -2,17 +2,7 @@
 
 use std::rc::{Rc, Weak};
 
-use super::Core;
-
-/// A source of work that is checked on every turn of the loop.
-pub trait Poller {
-    /// Handles what has arrived, without blocking.
-    fn poll(&self);
-
-    /// Called before the thread sleeps. Arranges that new work will wake it, through a task's
-    /// waker or pending I/O, then checks once more: false means that work is waiting.
-    fn arm(&self) -> bool;
-}
+use super::{Core, Poller};
 
 /// Removes its poller when dropped.
 #[must_use = "the poller is removed when its guard is dropped"]
@@ -34,19 +24,6 @@ impl Drop for PollerGuard {
             // The poller's destructor may use the table, so it runs after the borrow has ended.
             let poller = core.pollers.borrow_mut().try_remove(self.key);
             drop(poller);
-        }
-    }
-}
-
-impl Core {
-    /// `visit` may add and remove pollers.
-    pub(super) fn each_poller(&self, mut visit: impl FnMut(&dyn Poller)) {
-        let keys = self.pollers.borrow().capacity();
-        for key in 0..keys {
-            let poller = self.pollers.borrow().get(key).cloned();
-            if let Some(poller) = poller {
-                visit(&*poller);
-            }
         }
     }
 }

@@ -1,110 +1,14 @@
-//! Tasks, their wakers and their handles.
+//! Starting tasks, and their handles.
 
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll};
 
-use super::Core;
-use super::inbox::{Inbox, Message};
+use super::core::{Core, MAIN, TaskWaker};
+use super::inbox::TaskId;
 use crate::sync::oneshot;
-
-/// Identifies a task. The serial number tells it from later users of its slot.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct TaskId {
-    key: usize,
-    serial: u64,
-}
-
-const MAIN: TaskId = TaskId { key: usize::MAX, serial: 0 };
-
-/// Puts a task on its reactor's ready queue, from any thread.
-struct TaskWaker {
-    id: TaskId,
-    queued: AtomicBool,
-    inbox: Arc<Inbox>,
-}
-
-impl TaskWaker {
-    fn new(core: &Core, id: TaskId) -> Arc<Self> {
-        let task_waker =
-            Arc::new(Self { id, queued: AtomicBool::new(false), inbox: core.inbox.clone() });
-        task_waker.wake_by_ref();
-        task_waker
-    }
-
-    /// A swap, so that the task sees what was written by a waker that found it already queued.
-    fn dequeue(&self) {
-        self.queued.swap(false, Ordering::AcqRel);
-    }
-}
-
-impl Wake for TaskWaker {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        if self.queued.swap(true, Ordering::AcqRel) {
-            return;
-        }
-        let queued_locally = Core::try_with(|core| {
-            Arc::ptr_eq(&core.inbox, &self.inbox)
-                .then(|| core.ready.borrow_mut().push_back(self.id))
-        });
-        if queued_locally.flatten().is_none() {
-            self.inbox.post(Message::Wake(self.id));
-        }
-    }
-}
-
-struct TaskBody {
-    future: Pin<Box<dyn Future<Output = ()>>>,
-    waker: Waker,
-}
-
-/// A task's entry in its reactor's table.
-pub(super) struct TaskSlot {
-    task_waker: Arc<TaskWaker>,
-    /// Absent while the task runs.
-    body: Option<TaskBody>,
-    aborted: bool,
-}
-
-impl Core {
-    pub(crate) fn spawn<F: Future + 'static>(self: &Rc<Self>, future: F) -> JoinHandle<F::Output> {
-        let (sender, result) = oneshot::channel();
-        let future = Box::pin(async move { drop(sender.send(future.await)) });
-        self.tasks_spawned.set(self.tasks_spawned.get() + 1);
-        let mut tasks = self.tasks.borrow_mut();
-        let id = TaskId { key: tasks.vacant_key(), serial: self.tasks_spawned.get() };
-        let task_waker = TaskWaker::new(self, id);
-        let body = Some(TaskBody { future, waker: task_waker.clone().into() });
-        tasks.insert(TaskSlot { task_waker, body, aborted: false });
-        JoinHandle { core: Rc::downgrade(self), id, result }
-    }
-
-    pub(super) fn run_task(&self, id: TaskId, main: &mut dyn FnMut()) {
-        if id == MAIN {
-            return main();
-        }
-        let (mut body, aborted) = {
-            let mut tasks = self.tasks.borrow_mut();
-            let Some(slot) = tasks.get_mut(id.key).filter(|slot| slot.task_waker.id == id) else {
-                return;
-            };
-            slot.task_waker.dequeue();
-            (slot.body.take().expect("a task ran within itself"), slot.aborted)
-        };
-        if aborted || body.future.as_mut().poll(&mut Context::from_waker(&body.waker)).is_ready() {
-            self.tasks.borrow_mut().remove(id.key);
-        } else {
-            self.tasks.borrow_mut()[id.key].body = Some(body);
-        }
-    }
-}
 
 /// The future of a `block_on`, which may borrow and so stays on its caller's stack.
 pub(crate) struct MainTask<'a, F: Future> {
@@ -132,7 +36,7 @@ impl<'a, F: Future> MainTask<'a, F> {
 
 /// Starts a task on this thread. Tasks first run in the order of their spawning.
 pub fn spawn<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
-    Core::current().spawn(future)
+    JoinHandle::spawn(&Core::current(), future)
 }
 
 /// Lets I/O, timers and every other ready task have their turn.
@@ -155,16 +59,20 @@ pub struct JoinHandle<T> {
     result: oneshot::Receiver<T>,
 }
 
+impl<T: 'static> JoinHandle<T> {
+    pub(crate) fn spawn<F: Future<Output = T> + 'static>(core: &Rc<Core>, future: F) -> Self {
+        let (sender, result) = oneshot::channel();
+        let id = core.add_task(Box::pin(async move { drop(sender.send(future.await)) }));
+        Self { core: Rc::downgrade(core), id, result }
+    }
+}
+
 impl<T> JoinHandle<T> {
     /// The task is not polled again. It is dropped by the loop, never within this call, so the
     /// caller may hold borrows that the task's destructors need.
     pub fn abort(&self) {
-        let Some(core) = self.core.upgrade() else { return };
-        let mut tasks = core.tasks.borrow_mut();
-        if let Some(slot) = tasks.get_mut(self.id.key).filter(|slot| slot.task_waker.id == self.id)
-        {
-            slot.aborted = true;
-            slot.task_waker.wake_by_ref();
+        if let Some(core) = self.core.upgrade() {
+            core.abort_task(self.id);
         }
     }
 

@@ -39,7 +39,7 @@ impl Interrupt {
             Poll::Ready(output) => Poll::Ready(Some(output)),
             Poll::Pending if self.is_raised() => Poll::Ready(None),
             Poll::Pending => {
-                crate::sync::store_waker(&mut self.0.waiter.borrow_mut(), cx);
+                crate::sync::channel::store_waker(&mut self.0.waiter.borrow_mut(), cx);
                 Poll::Pending
             }
         })

@@ -8,52 +8,18 @@ use std::io;
 use std::marker::PhantomData;
 use std::net::{Shutdown, SocketAddr};
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use interrupt::Interrupt;
 pub use reader::Reader;
 
-use crate::driver::{Address, Descriptor, Outcome, Request};
+use crate::BufList;
+use crate::driver::{Address, Descriptor, Outcome, Request, SocketRequest};
+pub use crate::error::{BindError, UNIX_PATH_BYTES_MAX};
 use crate::executor::{Core, Op};
-use crate::{BufList, BufMut};
-
-/// The longest path that a Unix socket can have.
-pub const UNIX_PATH_BYTES_MAX: usize = 107;
 
 /// A socket may be registered with its thread's driver, so it moves only by [`Stream::detach`].
 type ThreadBound = PhantomData<*const ()>;
-
-/// Why a socket could not listen.
-#[derive(Debug, thiserror::Error)]
-pub enum BindError {
-    /// Another socket listens on this port.
-    #[error("cannot listen on {0}: the port is already in use; stop its user or choose another")]
-    PortTaken(SocketAddr),
-    /// No interface has this address.
-    #[error("cannot listen on {0}: this machine has no such address; choose one that it has")]
-    NotLocal(SocketAddr),
-    /// The path does not fit in a socket address.
-    #[error(
-        "the socket path {0:?} is too long: it has {len} bytes and the limit is \
-         {UNIX_PATH_BYTES_MAX}; choose a shorter one",
-        len = .0.as_os_str().len()
-    )]
-    PathTooLong(PathBuf),
-    /// A live process listens on this path.
-    #[error("the socket {0:?} is already in use; stop its server or choose another path")]
-    SocketInUse(PathBuf),
-    /// The path names something other than a socket, which is left alone.
-    #[error("{0:?} exists and is not a socket; move it or choose another path")]
-    NotASocket(PathBuf),
-    /// Any other error.
-    #[error("cannot listen on {address}: {cause}")]
-    Io {
-        /// The address or quoted path.
-        address: String,
-        /// What the system said.
-        cause: io::Error,
-    },
-}
 
 fn unix_address(path: &Path) -> Result<Address, BindError> {
     if path.as_os_str().len() > UNIX_PATH_BYTES_MAX {
@@ -64,7 +30,7 @@ fn unix_address(path: &Path) -> Result<Address, BindError> {
 
 /// Like [`Listener::bind_unix`], for a thread that runs no reactor.
 pub fn bind_unix_blocking(path: &Path) -> Result<UnixListener, BindError> {
-    crate::os::bind_blocking(&unix_address(path)?).map(UnixListener::from)
+    crate::os::socket::bind(&unix_address(path)?).map(|(socket, _)| socket.into())
 }
 
 /// A listening socket.
@@ -101,7 +67,9 @@ impl Listener {
     /// Waits for a connection. After an error, such as running out of descriptors, pause and try
     /// again. Dropping the future may close a connection that had just arrived.
     pub async fn accept(&self) -> io::Result<Stream> {
-        Stream::establish(Request::Accept { listener: self.socket.clone() }).await
+        submit(SocketRequest::Accept { listener: self.socket.clone() })
+            .await
+            .map(Stream::established)
     }
 
     /// Like [`Self::accept`], but gives `None` once `interrupt` is raised. Connections that it has
@@ -110,7 +78,7 @@ impl Listener {
         if interrupt.is_raised() {
             return Ok(None);
         }
-        let mut op = Op::submit(Request::Accept { listener: self.socket.clone() });
+        let mut op = submit(SocketRequest::Accept { listener: self.socket.clone() });
         Ok(match interrupt.complete(&mut op).await? {
             Outcome::Cancelled(_) => None,
             outcome => Some(Stream::established(outcome)),
@@ -140,16 +108,14 @@ pub struct Stream {
 impl Stream {
     /// Connects over TCP. A silent peer makes this wait for minutes, so give it a timeout.
     pub async fn connect_tcp(address: SocketAddr) -> io::Result<Self> {
-        Self::establish(Request::Connect { to: Address::Tcp(address) }).await
+        submit(SocketRequest::Connect { to: Address::Tcp(address) }).await.map(Self::established)
     }
 
     /// Connects to a Unix socket.
     pub async fn connect_unix(path: &Path) -> io::Result<Self> {
-        Self::establish(Request::Connect { to: Address::Unix(path.into()) }).await
-    }
-
-    async fn establish(request: Request) -> io::Result<Self> {
-        Op::submit(request).await.map(Self::established)
+        submit(SocketRequest::Connect { to: Address::Unix(path.into()) })
+            .await
+            .map(Self::established)
     }
 
     fn established(outcome: Outcome) -> Self {
@@ -164,34 +130,13 @@ impl Stream {
         self.peer
     }
 
-    /// Returns `buf` cut to the bytes received: none, at the end of the stream. Dropping the
-    /// future may lose bytes, which a [`Reader`] avoids.
-    pub async fn recv(&self, buf: BufMut) -> io::Result<BufMut> {
-        let (mut buf, bytes) = received(self.start_recv(buf, 0, false).await?);
-        buf.truncate(bytes);
-        Ok(buf)
-    }
-
-    fn start_recv(&self, buf: BufMut, at: usize, fill: bool) -> Op {
-        assert!(at < buf.len(), "no room to receive into");
-        Op::submit(Request::Recv { socket: self.socket.clone(), buf, at, fill })
-    }
-
-    /// Sends some of `data` in one vectored call, and returns the rest.
-    pub async fn send(&self, data: BufList) -> io::Result<BufList> {
-        if data.is_empty() {
-            return Ok(data);
-        }
-        Op::submit(Request::Send { socket: self.socket.clone(), data }).await.map(unsent)
-    }
-
-    /// Like [`Self::send`], but does not wait for the peer once `interrupt` is raised, and so may
-    /// return all of `data`.
+    /// Sends some of `data` in one vectored call, and returns the rest. It does not wait for the
+    /// peer once `interrupt` is raised, and so may return all of `data`.
     pub async fn send_unless(&self, data: BufList, interrupt: &Interrupt) -> io::Result<BufList> {
         if data.is_empty() {
             return Ok(data);
         }
-        let mut op = Op::submit(Request::Send { socket: self.socket.clone(), data });
+        let mut op = submit(SocketRequest::Send { socket: self.socket.clone(), data });
         interrupt.complete(&mut op).await.map(unsent)
     }
 
@@ -199,7 +144,7 @@ impl Stream {
     /// unknown part sent.
     pub async fn send_all(&self, mut data: BufList) -> io::Result<()> {
         while !data.is_empty() {
-            data = self.send(data).await?;
+            data = unsent(submit(SocketRequest::Send { socket: self.socket.clone(), data }).await?);
         }
         Ok(())
     }
@@ -222,16 +167,13 @@ impl Stream {
     }
 }
 
-fn unsent(outcome: Outcome) -> BufList {
-    match outcome {
-        Outcome::Sent { rest } | Outcome::Cancelled(Request::Send { data: rest, .. }) => rest,
-        _ => unreachable!("the driver answered another request"),
-    }
+fn submit(request: SocketRequest) -> Op {
+    Op::submit(Request::Socket(request))
 }
 
-fn received(outcome: Outcome) -> (BufMut, usize) {
+fn unsent(outcome: Outcome) -> BufList {
     match outcome {
-        Outcome::Received { buf, bytes } => (buf, bytes),
+        Outcome::Sent { rest } | Outcome::Cancelled(SocketRequest::Send { data: rest, .. }) => rest,
         _ => unreachable!("the driver answered another request"),
     }
 }

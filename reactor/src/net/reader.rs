@@ -2,8 +2,8 @@
 
 use std::{io, mem};
 
-use super::{DetachedStream, Interrupt, Stream, received};
-use crate::driver::{Outcome, Request};
+use super::{DetachedStream, Interrupt, Stream, submit};
+use crate::driver::{Outcome, SocketRequest};
 use crate::executor::Op;
 use crate::{Buf, BufMut};
 
@@ -143,7 +143,7 @@ impl Reader {
                 return Err(io::ErrorKind::Interrupted.into());
             }
             let bytes;
-            let mut op = self.stream.start_recv(buf, at, fill);
+            let mut op = self.start_recv(buf, at, fill);
             (buf, bytes) = receive(&mut op, self.interrupt.as_ref()).await?;
             if bytes == Some(0) {
                 return Err(ended_early());
@@ -172,7 +172,7 @@ impl Reader {
                     return Err(io::ErrorKind::Interrupted.into());
                 }
                 let buf = self.make_room(len);
-                self.receiving = Some(self.stream.start_recv(buf, self.end, false));
+                self.receiving = Some(self.start_recv(buf, self.end, false));
             }
             let op = self.receiving.as_mut().expect("a receive was started");
             let result = receive(op, self.interrupt.as_ref()).await;
@@ -186,6 +186,11 @@ impl Reader {
             self.adapt_window();
         }
         Ok(true)
+    }
+
+    fn start_recv(&self, buf: BufMut, at: usize, fill: bool) -> Op {
+        assert!(at < buf.len(), "no room to receive into");
+        submit(SocketRequest::Recv { socket: self.stream.socket.clone(), buf, at, fill })
     }
 
     fn is_interrupted(&self) -> bool {
@@ -228,11 +233,11 @@ async fn receive(
         Some(interrupt) => interrupt.complete(op).await?,
         None => op.await?,
     };
-    if let Outcome::Cancelled(Request::Recv { buf, .. }) = outcome {
-        return Ok((buf, None));
+    match outcome {
+        Outcome::Received { buf, bytes } => Ok((buf, Some(bytes))),
+        Outcome::Cancelled(SocketRequest::Recv { buf, .. }) => Ok((buf, None)),
+        _ => unreachable!("the driver answered another request"),
     }
-    let (buf, bytes) = received(outcome);
-    Ok((buf, Some(bytes)))
 }
 
 fn ended_early() -> io::Error {

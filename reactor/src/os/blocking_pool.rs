@@ -10,18 +10,17 @@ use rustix::io::{ReadWriteFlags, pwritev2};
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-use super::in_flight::IOV_MAX;
+use super::engine::{Completions, Doorbell, IOV_MAX};
+use super::file;
 use super::retry::Retries;
-use super::ring::Doorbell;
-use super::{Completions, file};
-use crate::driver::{Outcome, Request, Token, Unpark};
+use crate::driver::{Command, Descriptor, DiskRequest, Token};
 
 /// The most threads, and so concurrent requests, for one disk. Threads start on demand.
 const THREADS_MAX: usize = 32;
 
-type Job = (Token, Request);
+type Job = (Token, DiskRequest);
 /// The request comes back, so that its buffers return to the pool that they came from.
-type JobResult = (Token, Request, io::Result<()>);
+type JobResult = (Token, DiskRequest, io::Result<()>);
 
 /// One reactor's threads for blocking calls. Dropping the pool ends them.
 pub(super) struct BlockingPool {
@@ -46,8 +45,8 @@ impl BlockingPool {
         Self { groups: Vec::new(), done_sender, done_receiver, doorbell }
     }
 
-    pub(super) fn submit(&mut self, token: Token, mut request: Request) {
-        let group = group_for(&mut self.groups, &request);
+    pub(super) fn submit(&mut self, token: Token, mut request: DiskRequest) {
+        let group = group_for(&mut self.groups, &request.disk);
         group.in_flight += 1;
         if group.threads < group.in_flight.min(THREADS_MAX) {
             let started = group.start_thread(self.done_sender.clone(), self.doorbell.clone());
@@ -55,7 +54,7 @@ impl BlockingPool {
                 // Blocking the reactor is better than a failure, which would retire a good disk.
                 let result = with_retries(&mut request, execute);
                 self.done_sender.send((token, request, result)).expect("self holds the receiver");
-                return self.doorbell.unpark();
+                return self.doorbell.ring();
             }
         }
         group.jobs.send((token, request)).expect("the group holds the receiver");
@@ -63,12 +62,8 @@ impl BlockingPool {
 
     pub(super) fn collect(&mut self, completions: &mut Completions) {
         for (token, request, result) in self.done_receiver.try_iter() {
-            group_for(&mut self.groups, &request).in_flight -= 1;
-            let outcome = result.map(|()| match request {
-                Request::Read { buf, .. } => Outcome::Read(buf.freeze()),
-                _ => Outcome::Done,
-            });
-            completions.push((token, outcome));
+            group_for(&mut self.groups, &request.disk).in_flight -= 1;
+            completions.push((token, result.map(|()| request.command.into_outcome())));
         }
     }
 
@@ -77,14 +72,7 @@ impl BlockingPool {
     }
 }
 
-fn group_for<'a>(groups: &'a mut Vec<DiskThreads>, request: &Request) -> &'a mut DiskThreads {
-    let (Request::Read { disk, .. }
-    | Request::Write { disk, .. }
-    | Request::Flush { disk }
-    | Request::Discard { disk, .. }) = request
-    else {
-        unreachable!("sockets do not use the blocking pool")
-    };
+fn group_for<'a>(groups: &'a mut Vec<DiskThreads>, disk: &Descriptor) -> &'a mut DiskThreads {
     let disk = Arc::downgrade(disk);
     let nth = groups.iter().position(|group| group.disk.ptr_eq(&disk)).unwrap_or_else(|| {
         groups.retain(|group| group.disk.strong_count() > 0);
@@ -110,7 +98,7 @@ impl DiskThreads {
             while let Some((token, mut request)) = next() {
                 let result = with_retries(&mut request, execute);
                 if done_sender.send((token, request, result)).is_ok() {
-                    doorbell.unpark();
+                    doorbell.ring();
                 }
             }
         })?;
@@ -121,8 +109,8 @@ impl DiskThreads {
 
 /// Each attempt restarts the whole transfer, which is harmless after a partial one.
 fn with_retries(
-    request: &mut Request,
-    mut attempt: impl FnMut(&mut Request) -> io::Result<()>,
+    request: &mut DiskRequest,
+    mut attempt: impl FnMut(&mut DiskRequest) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut retries = Retries::default();
     loop {
@@ -135,15 +123,16 @@ fn with_retries(
     }
 }
 
-fn execute(request: &mut Request) -> io::Result<()> {
-    match request {
-        Request::Read { disk, offset, buf } => file::of(disk).read_exact_at(buf, *offset),
-        Request::Write { disk, offset, data, durable } => {
+fn execute(request: &mut DiskRequest) -> io::Result<()> {
+    let disk = file::of(&request.disk);
+    match &mut request.command {
+        Command::Read { offset, buf } => disk.read_exact_at(buf, *offset),
+        Command::Write { offset, data, durable } => {
             let flags = if *durable { ReadWriteFlags::DSYNC } else { ReadWriteFlags::empty() };
             let mut parts: Vec<_> = data.iter().map(|part| IoSlice::new(part)).collect();
             let (mut left, mut at) = (&mut parts[..], *offset);
             while !left.is_empty() {
-                match pwritev2(file::of(disk), &left[..left.len().min(IOV_MAX)], at, flags) {
+                match pwritev2(disk, &left[..left.len().min(IOV_MAX)], at, flags) {
                     Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                     Ok(bytes) => {
                         IoSlice::advance_slices(&mut left, bytes);
@@ -154,9 +143,8 @@ fn execute(request: &mut Request) -> io::Result<()> {
             }
             Ok(())
         }
-        Request::Flush { disk } => file::of(disk).sync_data(),
-        Request::Discard { disk, offset, len } => file::discard(file::of(disk), *offset, *len),
-        _ => unreachable!("sockets do not use the blocking pool"),
+        Command::Flush => disk.sync_data(),
+        Command::Discard { offset, len } => file::discard(disk, *offset, *len),
     }
 }
 
@@ -170,7 +158,8 @@ mod tests {
     #[test]
     fn a_pool_thread_retries_transient_errors() {
         let (disk, data) = (scratch_disk().0, Buf::copy_from(&[7; 4096]).into());
-        let mut write = Request::Write { disk: disk.clone(), offset: 0, data, durable: false };
+        let command = Command::Write { offset: 0, data, durable: false };
+        let mut write = DiskRequest { disk: disk.clone(), command };
         let mut after = |codes: &[i32]| {
             let mut errors = codes.iter().map(|&code| Err(os_error(code)));
             with_retries(&mut write, |request| errors.next().unwrap_or_else(|| execute(request)))

@@ -1,84 +1,52 @@
-//! The choice between io_uring and the portable driver.
+//! What io_uring and the portable driver have in common.
 
 use std::cell::Cell;
-use std::os::fd::OwnedFd;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Completions;
-use super::portable::Portable;
-use super::ring::{Doorbell, Ring};
+use rustix::event::{EventfdFlags, eventfd};
+
 use crate::StartError;
-use crate::driver::{Request, Token};
+use crate::driver::{Outcome, Request, Token};
 
-/// What carries a reactor's requests to the kernel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum IoDriver {
-    /// io_uring, unless it is forbidden or too old.
-    #[default]
-    Automatic,
-    /// io_uring, or an error.
-    IoUring,
-    /// epoll for sockets and threads for disks, which is slower.
-    Portable,
+/// The most buffers in one vectored call.
+pub(super) const IOV_MAX: usize = 1024;
+
+pub(super) type Completions = Vec<(Token, io::Result<Outcome>)>;
+
+/// Carries one reactor's requests to the kernel. The first four methods are those of
+/// [`crate::driver::Driver`].
+pub(super) trait Engine {
+    fn submit(&mut self, token: Token, request: Request);
+    fn cancel(&mut self, token: Token);
+    fn watch(&mut self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize;
+    fn unwatch(&mut self, key: usize);
+    /// Starts the new requests, and waits for one event for at most `max_wait`.
+    fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions);
+    /// Ends the socket requests, and waits until the kernel holds no buffer.
+    fn drain(&mut self);
 }
 
-impl IoDriver {
-    /// Checks whether this process can use io_uring.
-    pub fn try_io_uring() -> Result<(), StartError> {
-        Ring::new().map(drop)
+/// An eventfd that wakes a reactor. It is watched edge-triggered, so it is never read.
+#[derive(Clone)]
+pub(super) struct Doorbell(Arc<OwnedFd>);
+
+impl Doorbell {
+    pub(super) fn new() -> Result<Self, StartError> {
+        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Ok(Self(Arc::new(descriptor.map_err(|error| StartError::Resources(error.into()))?)))
     }
 
-    /// Resolves `Automatic` to a driver, and warns if that is the portable one.
-    pub fn resolve(self) -> Self {
-        if self != Self::Automatic {
-            return self;
-        }
-        match Self::try_io_uring() {
-            Err(why @ (StartError::Forbidden(_) | StartError::KernelTooOld)) => {
-                tracing::warn!("running on the slower portable driver, since {why}");
-                Self::Portable
-            }
-            // If a resource limit was reached, report it rather than hide it by falling back.
-            _ => Self::IoUring,
-        }
+    pub(super) fn ring(&self) {
+        rustix::io::write(self, &1u64.to_ne_bytes()).expect("an eventfd counts to 2^64");
     }
 }
 
-/// The chosen I/O back end of one reactor.
-pub(super) enum Engine {
-    Ring(Ring),
-    Portable(Portable),
-}
-
-macro_rules! delegate {
-    ($($name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
-        pub(super) fn $name(&mut self, $($argument: $type),*) $(-> $output)? {
-            match self {
-                Self::Ring(ring) => ring.$name($($argument),*),
-                Self::Portable(portable) => portable.$name($($argument),*),
-            }
-        }
-    )*};
-}
-
-impl Engine {
-    pub(super) fn new(driver: IoDriver) -> Result<Self, StartError> {
-        match driver.resolve() {
-            IoDriver::Portable => {
-                Portable::new().map(Self::Portable).map_err(StartError::Resources)
-            }
-            _ => Ring::new().map(Self::Ring),
-        }
-    }
-
-    delegate! {
-        doorbell() -> Doorbell;
-        submit(token: Token, request: Request);
-        cancel(token: Token);
-        watch(descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize;
-        unwatch(key: usize);
-        poll(max_wait: Option<Duration>, completions: &mut Completions);
-        drain();
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

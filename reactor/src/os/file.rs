@@ -6,11 +6,11 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, ioctl_blkpbszget, ioctl_blksszget};
 
 use crate::BufMut;
-use crate::disk::{Geometry, OpenError};
-use crate::driver::Descriptor;
+use crate::driver::{Descriptor, Geometry};
+use crate::error::OpenError;
 
 const SECTOR_BYTES: u32 = 512;
 const PAGE_BYTES: u32 = 4096;
@@ -48,7 +48,7 @@ pub(super) fn open(path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
     }
     let end = size(&file).map_err(explain)?;
     let (logical, physical) = if is_device {
-        ioctl::block_sizes(&file).map_err(explain)?
+        device_block_sizes(&file).map_err(explain)?
     } else {
         file_block_sizes(&file, &metadata)
     };
@@ -84,6 +84,11 @@ pub(super) fn discard(disk: &File, offset: u64, len: u64) -> io::Result<()> {
     }
 }
 
+/// The logical and the physical block.
+fn device_block_sizes(device: &File) -> io::Result<(u32, u32)> {
+    Ok((ioctl_blksszget(device)?, ioctl_blkpbszget(device)?))
+}
+
 fn file_block_sizes(file: &File, metadata: &Metadata) -> (u32, u32) {
     // Older kernels do not report a file's alignment, but all refuse a read that breaks it.
     let mut sector = BufMut::for_overwrite(SECTOR_BYTES as usize);
@@ -117,16 +122,5 @@ mod ioctl {
         // SAFETY: the request reads two 64-bit integers through the pointer.
         let status = unsafe { libc::ioctl(device.as_raw_fd(), BLKDISCARD, range.as_ptr()) };
         if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-    }
-
-    /// A block device's logical and physical block.
-    pub(super) fn block_sizes(device: &File) -> io::Result<(u32, u32)> {
-        let ask = |request| {
-            let mut bytes = 0u32;
-            // SAFETY: both requests store one 32-bit integer through the pointer.
-            let status = unsafe { libc::ioctl(device.as_raw_fd(), request, &raw mut bytes) };
-            if status < 0 { Err(io::Error::last_os_error()) } else { Ok(bytes) }
-        };
-        Ok((ask(libc::BLKSSZGET)?, ask(libc::BLKPBSZGET)?))
     }
 }

@@ -5,16 +5,18 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 use std::{io, mem, ptr};
 
+use io_uring::opcode;
+use io_uring::squeue::Entry;
 use io_uring::types::{Fd, FsyncFlags, Timespec};
-use io_uring::{opcode, squeue};
 use socket2::{SockAddr, Socket};
 
+use super::engine::IOV_MAX;
 use super::retry::Retries;
 use super::{file, socket};
 use crate::BufList;
-use crate::driver::{Descriptor, Outcome, Request, os_error};
+use crate::driver::SocketRequest::{self, Accept, Connect, Recv, Send};
+use crate::driver::{Command, Descriptor, DiskRequest, Outcome, Request, os_error};
 
-pub(super) const IOV_MAX: usize = 1024;
 /// Longer transfers are continued like any short one.
 const TRANSFER_BYTES_MAX: u32 = 1 << 30;
 
@@ -35,10 +37,6 @@ pub(super) struct InFlightOp {
 
 fn socket_fd(descriptor: &Descriptor) -> Fd {
     Fd(socket::of(descriptor).as_raw_fd())
-}
-
-fn disk_fd(descriptor: &Descriptor) -> Fd {
-    Fd(file::of(descriptor).as_raw_fd())
 }
 
 fn capped(len: usize) -> u32 {
@@ -70,7 +68,7 @@ impl InFlightOp {
 
     pub(super) fn begin(&mut self, request: Request) -> io::Result<()> {
         assert!(self.request.is_none(), "a token was reused while in flight");
-        if let Request::Connect { to } = &request {
+        if let Request::Socket(Connect { to }) = &request {
             let (socket, address) = socket::create(to)?;
             self.connecting = Some((Arc::new(socket), address));
         }
@@ -81,33 +79,31 @@ impl InFlightOp {
 
     /// Whether this is a socket request in flight, which might wait for ever.
     pub(super) fn waits_for_peer(&self) -> bool {
-        use Request::{Accept, Connect, Recv, Send};
-        matches!(self.request, Some(Connect { .. } | Accept { .. } | Recv { .. } | Send { .. }))
+        matches!(self.request, Some(Request::Socket(_)))
     }
 
     /// The entry for what remains. Its pointers and descriptor stay valid until [`Self::finish`].
-    pub(super) fn entry(&mut self) -> squeue::Entry {
+    pub(super) fn entry(&mut self) -> Entry {
         if let Some(pause) = &self.pause {
             return opcode::Timeout::new(pause).build();
         }
-        let done = self.done_bytes;
         match self.request.as_mut().expect("a request in flight") {
-            Request::Connect { .. } => {
+            Request::Socket(Connect { .. }) => {
                 let (socket, to) = self.connecting.as_ref().expect("a socket to connect");
                 opcode::Connect::new(socket_fd(socket), to.as_ptr().cast(), to.len()).build()
             }
-            Request::Accept { listener } => {
+            Request::Socket(Accept { listener }) => {
                 opcode::Accept::new(socket_fd(listener), ptr::null_mut(), ptr::null_mut())
                     .flags(libc::SOCK_CLOEXEC)
                     .build()
             }
-            Request::Recv { socket, buf, at, fill } => {
+            Request::Socket(Recv { socket, buf, at, fill }) => {
                 let room = &mut buf[*at..];
                 opcode::Recv::new(socket_fd(socket), room.as_mut_ptr(), capped(room.len()))
                     .flags(if *fill { libc::MSG_WAITALL } else { 0 })
                     .build()
             }
-            Request::Send { socket, data } => {
+            Request::Socket(Send { socket, data }) => {
                 if let [only] = data.iter().as_slice() {
                     return opcode::Send::new(socket_fd(socket), only.as_ptr(), capped(only.len()))
                         .flags(libc::MSG_NOSIGNAL)
@@ -120,33 +116,7 @@ impl InFlightOp {
                     .flags(libc::MSG_NOSIGNAL.cast_unsigned())
                     .build()
             }
-            Request::Read { disk, offset, buf } => {
-                let room = &mut buf[done..];
-                opcode::Read::new(disk_fd(disk), room.as_mut_ptr(), capped(room.len()))
-                    .offset(*offset + done as u64)
-                    .build()
-            }
-            Request::Write { disk, offset, data, durable } => {
-                gather(&mut self.vectors, data);
-                let (address, bytes) = (self.vectors.first().map(|v| v.iov_base), data.len());
-                tracing::trace!(target: "buffers", ?address, bytes, "writing to a disk");
-                opcode::Writev::new(
-                    disk_fd(disk),
-                    self.vectors.as_ptr(),
-                    capped(self.vectors.len()),
-                )
-                .offset(*offset + done as u64)
-                .rw_flags(if *durable { libc::RWF_DSYNC } else { 0 })
-                .build()
-            }
-            Request::Flush { disk } => {
-                opcode::Fsync::new(disk_fd(disk)).flags(FsyncFlags::DATASYNC).build()
-            }
-            // Only a regular file's discard comes here.
-            Request::Discard { disk, offset, len } => opcode::Fallocate::new(disk_fd(disk), *len)
-                .offset(*offset)
-                .mode(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE)
-                .build(),
+            Request::Disk(request) => disk_entry(request, self.done_bytes, &mut self.vectors),
         }
     }
 
@@ -159,60 +129,101 @@ impl InFlightOp {
         if self.pause.take().is_some() {
             return None;
         }
-        if status < 0
-            && let Some(request) = &self.request
-            && let Some(pause) = self.retries.next_backoff(request, -status)
-        {
-            self.pause = Some(pause.into());
-            return None;
+        match self.request.take().expect("a completion without a request") {
+            Request::Disk(request) => self.finish_disk(request, status),
+            // SAFETY: the caller guarantees the status.
+            Request::Socket(request) => unsafe { self.finish_socket(request, status) },
         }
-        let is_accept = matches!(self.request, Some(Request::Accept { .. }));
-        let transient = status == -libc::EINTR || (is_accept && status == -libc::ECONNABORTED);
-        if transient && self.waits_for_peer() && !self.cancelled {
-            return None;
-        }
-        let mut request = self.request.take().expect("a completion without a request");
-        let connecting = self.connecting.take();
-        let Ok(bytes) = usize::try_from(status) else {
-            return Some(match request {
-                Request::Discard { .. } if status == -libc::EOPNOTSUPP => Ok(Outcome::Done),
-                _ if self.cancelled && (transient || status == -libc::ECANCELED) => {
-                    Ok(Outcome::Cancelled(request))
+    }
+
+    fn finish_disk(
+        &mut self,
+        mut request: DiskRequest,
+        status: i32,
+    ) -> Option<io::Result<Outcome>> {
+        if let Ok(bytes) = usize::try_from(status) {
+            self.done_bytes += bytes;
+            let is_short = match &mut request.command {
+                Command::Read { buf, .. } => self.done_bytes < buf.len(),
+                Command::Write { data, .. } => {
+                    data.advance(bytes);
+                    !data.is_empty()
                 }
-                _ => Err(os_error(-status)),
-            });
-        };
-        self.done_bytes += bytes;
-        let is_short = match &mut request {
-            Request::Read { buf, .. } => self.done_bytes < buf.len(),
-            Request::Write { data, .. } => {
-                data.advance(bytes);
-                !data.is_empty()
-            }
-            _ => false,
-        };
-        if is_short {
-            if bytes == 0 {
+                _ => false,
+            };
+            if !is_short {
+                return Some(Ok(request.command.into_outcome()));
+            } else if bytes == 0 {
                 return Some(Err(io::Error::other("the disk has shrunk since it was opened")));
             }
-            self.request = Some(request);
+        } else if let Some(pause) = self.retries.next_backoff(&request, -status) {
+            self.pause = Some(pause.into());
+        } else if status == -libc::EOPNOTSUPP && matches!(request.command, Command::Discard { .. })
+        {
+            return Some(Ok(Outcome::Done));
+        } else {
+            return Some(Err(os_error(-status)));
+        }
+        self.request = Some(Request::Disk(request));
+        None
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::finish`].
+    unsafe fn finish_socket(
+        &mut self,
+        request: SocketRequest,
+        status: i32,
+    ) -> Option<io::Result<Outcome>> {
+        let is_accept = matches!(request, Accept { .. });
+        let transient = status == -libc::EINTR || (is_accept && status == -libc::ECONNABORTED);
+        if transient && !self.cancelled {
+            self.request = Some(Request::Socket(request));
             return None;
         }
+        let connecting = self.connecting.take();
+        if self.cancelled && (transient || status == -libc::ECANCELED) {
+            return Some(Ok(Outcome::Cancelled(request)));
+        }
+        let Ok(bytes) = usize::try_from(status) else { return Some(Err(os_error(-status))) };
         Some(match request {
-            Request::Connect { .. } => socket::established(connecting.expect("a socket").0),
-            Request::Accept { .. } => {
-                // SAFETY: an accept completes with a new descriptor, which nothing else owns.
-                socket::established(Arc::new(unsafe { Socket::from_raw_fd(status) }))
-            }
-            Request::Recv { buf, .. } => Ok(Outcome::Received { buf, bytes }),
-            Request::Send { mut data, .. } => {
+            Connect { .. } => socket::established(connecting.expect("a socket").0),
+            // SAFETY: an accept completes with a new descriptor, which nothing else owns.
+            Accept { .. } => socket::established(Arc::new(unsafe { Socket::from_raw_fd(status) })),
+            Recv { buf, .. } => Ok(Outcome::Received { buf, bytes }),
+            Send { mut data, .. } => {
                 data.advance(bytes);
                 Ok(Outcome::Sent { rest: data })
             }
-            Request::Read { buf, .. } => Ok(Outcome::Read(buf.freeze())),
-            Request::Write { .. } | Request::Flush { .. } | Request::Discard { .. } => {
-                Ok(Outcome::Done)
-            }
         })
+    }
+}
+
+/// The entry for what follows the first `done` bytes. A write's entry points into `vectors`.
+fn disk_entry(request: &mut DiskRequest, done: usize, vectors: &mut Vec<libc::iovec>) -> Entry {
+    let disk = Fd(file::of(&request.disk).as_raw_fd());
+    match &mut request.command {
+        Command::Read { offset, buf } => {
+            let room = &mut buf[done..];
+            opcode::Read::new(disk, room.as_mut_ptr(), capped(room.len()))
+                .offset(*offset + done as u64)
+                .build()
+        }
+        Command::Write { offset, data, durable } => {
+            gather(vectors, data);
+            let (address, bytes) = (vectors.first().map(|v| v.iov_base), data.len());
+            tracing::trace!(target: "buffers", ?address, bytes, "writing to a disk");
+            opcode::Writev::new(disk, vectors.as_ptr(), capped(vectors.len()))
+                .offset(*offset + done as u64)
+                .rw_flags(if *durable { libc::RWF_DSYNC } else { 0 })
+                .build()
+        }
+        Command::Flush => opcode::Fsync::new(disk).flags(FsyncFlags::DATASYNC).build(),
+        // Only a regular file's discard comes here.
+        Command::Discard { offset, len } => opcode::Fallocate::new(disk, *len)
+            .offset(*offset)
+            .mode(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE)
+            .build(),
     }
 }

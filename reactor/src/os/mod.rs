@@ -8,7 +8,7 @@ mod in_flight;
 mod portable;
 mod retry;
 mod ring;
-mod socket;
+pub(crate) mod socket;
 mod spin;
 mod watches;
 
@@ -16,29 +16,64 @@ use std::cell::{Cell, RefCell};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags};
 
-use self::engine::Engine;
-pub use self::engine::IoDriver;
+use self::engine::{Completions, Doorbell, Engine};
+use self::portable::Portable;
+use self::ring::Ring;
 pub use self::spin::Spin;
 use self::spin::SpinPolicy;
-use crate::disk::{Geometry, OpenError};
-use crate::driver::{Address, Descriptor, Driver, IN_USE_BACKOFF_MS, Outcome, Request, Token};
-use crate::executor::{Core, Idle, Inbox};
-use crate::net::BindError;
-use crate::{Instant, StartError};
+use crate::driver::{Address, Descriptor, Driver, Geometry, IN_USE_BACKOFF_MS, Request, Token};
+use crate::error::{BindError, OpenError, StartError};
+use crate::executor::{Core, Idle, MainTask};
+use crate::{Handle, Instant};
 
-type Completions = Vec<(Token, io::Result<Outcome>)>;
-
-struct Linux {
-    engine: RefCell<Engine>,
+/// What carries a reactor's requests to the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IoDriver {
+    /// io_uring, unless it is forbidden or too old.
+    #[default]
+    Automatic,
+    /// io_uring, or an error.
+    IoUring,
+    /// epoll for sockets and threads for disks, which is slower.
+    Portable,
 }
 
-impl Driver for Linux {
+impl IoDriver {
+    /// Checks whether this process can use io_uring.
+    pub fn try_io_uring() -> Result<(), StartError> {
+        Ring::new(Doorbell::new()?).map(drop)
+    }
+
+    /// Resolves `Automatic` to a driver, and warns if that is the portable one.
+    pub fn resolve(self) -> Self {
+        if self != Self::Automatic {
+            return self;
+        }
+        match Self::try_io_uring() {
+            Err(why @ (StartError::Forbidden(_) | StartError::KernelTooOld)) => {
+                tracing::warn!("running on the slower portable driver, since {why}");
+                Self::Portable
+            }
+            // If a resource limit was reached, report it rather than hide it by falling back.
+            _ => Self::IoUring,
+        }
+    }
+}
+
+/// The [`Driver`] on either engine. It is generic so that a request costs no second dynamic call.
+struct Linux<E: ?Sized> {
+    engine: RefCell<E>,
+}
+
+impl<E: Engine> Driver for Linux<E> {
     fn now(&self) -> Instant {
         Instant::real()
     }
@@ -58,7 +93,8 @@ impl Driver for Linux {
     fn bind(&self, address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError> {
         let taken =
             |error: &_| matches!(error, BindError::PortTaken(_) | BindError::SocketInUse(_));
-        retry_while_in_use(|| socket::bind(address), taken)
+        let (socket, local) = retry_while_in_use(|| socket::bind(address), taken)?;
+        Ok((Arc::new(socket), local))
     }
 
     fn shutdown(&self, socket: &Descriptor, how: Shutdown) {
@@ -89,11 +125,6 @@ impl Driver for Linux {
     }
 }
 
-pub(crate) fn bind_blocking(address: &Address) -> Result<OwnedFd, BindError> {
-    let socket = socket::bind(address)?.0.downcast::<socket2::Socket>().expect("a socket");
-    Ok(std::sync::Arc::into_inner(socket).expect("not yet shared").into())
-}
-
 fn retry_while_in_use<T, E>(
     attempt: impl Fn() -> Result<T, E>,
     taken: impl Fn(&E) -> bool,
@@ -110,42 +141,59 @@ fn retry_while_in_use<T, E>(
 /// An executor and its Linux driver.
 pub(crate) struct Reactor {
     core: Rc<Core>,
-    linux: Rc<Linux>,
-    spin_policy: RefCell<SpinPolicy>,
-    completions: Cell<Completions>,
+    linux: Rc<Linux<dyn Engine>>,
+    spin_policy: SpinPolicy,
+    completions: Completions,
 }
 
 impl Reactor {
     pub(crate) fn new(spin: Spin, driver: IoDriver) -> Result<Self, StartError> {
-        let mut engine = Engine::new(driver)?;
-        let inbox = Inbox::new(engine.doorbell());
-        let linux = Rc::new(Linux { engine: RefCell::new(engine) });
-        let core = Core::new(linux.clone(), inbox);
-        let policy = RefCell::new(SpinPolicy::new(spin));
-        Ok(Self { core, linux, spin_policy: policy, completions: Cell::default() })
+        let (driver, doorbell) = (driver.resolve(), Doorbell::new()?);
+        if driver == IoDriver::Portable {
+            let engine = Portable::new(doorbell.clone()).map_err(StartError::Resources)?;
+            return Ok(Self::on(engine, doorbell, spin));
+        }
+        Ok(Self::on(Ring::new(doorbell.clone())?, doorbell, spin))
     }
 
-    pub(crate) fn core(&self) -> &Rc<Core> {
-        &self.core
+    fn on(engine: impl Engine + 'static, doorbell: Doorbell, spin: Spin) -> Self {
+        let linux = Rc::new(Linux { engine: RefCell::new(engine) });
+        let core = Core::new(linux.clone(), move || doorbell.ring());
+        Self { core, linux, spin_policy: SpinPolicy::new(spin), completions: Vec::new() }
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        Handle::of(&self.core)
+    }
+
+    /// Runs until `future` is done, then drops the other tasks.
+    pub(crate) fn run<F: Future>(mut self, future: F) -> F::Output {
+        let _entered = self.core.enter();
+        let future = pin!(future);
+        let mut main = MainTask::new(&self.core, future);
+        loop {
+            self.turn(&mut || main.poll());
+            if let Some(output) = main.output.take() {
+                return output;
+            }
+        }
     }
 
     /// Submits, waits if idle, and runs what became ready, in at most one system call.
-    pub(crate) fn turn(&self, main: &mut dyn FnMut()) {
+    fn turn(&mut self, main: &mut dyn FnMut()) {
         // Read before polling for I/O, so that a stall at any later point cannot expire a timer
         // until I/O has been polled again.
         let now = Instant::real();
-        let mut policy = self.spin_policy.borrow_mut();
+        let policy = &mut self.spin_policy;
         let spinning = policy.should_poll(now);
         let max_wait = match if spinning { Idle::Busy } else { self.core.prepare_to_sleep() } {
             Idle::Busy => Some(Duration::ZERO),
             Idle::Until(deadline) => deadline.map(|deadline| deadline - now),
         };
-        let mut completions = self.completions.take();
-        self.linux.engine.borrow_mut().poll(max_wait, &mut completions);
-        for (token, result) in completions.drain(..) {
-            self.core.complete(token, result);
+        self.linux.engine.borrow_mut().poll(max_wait, &mut self.completions);
+        for (token, result) in self.completions.drain(..) {
+            self.core.ops.complete(token, result);
         }
-        self.completions.set(completions);
         let adapts = policy.spin == Spin::Adaptive;
         let woke = if adapts && max_wait != Some(Duration::ZERO) { Instant::real() } else { now };
         let worked = self.core.turn(now, main);

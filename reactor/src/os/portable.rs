@@ -17,9 +17,9 @@ use slab::Slab;
 use socket2::Socket;
 
 use super::blocking_pool::BlockingPool;
-use super::in_flight::IOV_MAX;
-use super::ring::Doorbell;
-use super::{Completions, socket};
+use super::engine::{Completions, Doorbell, Engine, IOV_MAX};
+use super::socket;
+use crate::driver::SocketRequest::{self, Accept, Connect, Recv, Send};
 use crate::driver::{Descriptor, Outcome, Request, Token};
 
 const EVENTS_MAX: usize = 1024;
@@ -31,7 +31,7 @@ const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
 /// A request that may have to wait for its socket.
 struct SocketOp {
-    request: Request,
+    request: SocketRequest,
     socket: Descriptor,
 }
 
@@ -44,7 +44,6 @@ enum Step {
 /// The portable back end of one reactor.
 pub(super) struct Portable {
     epoll: OwnedFd,
-    doorbell: Doorbell,
     blocking_pool: BlockingPool,
     /// By token.
     ops: Vec<Option<SocketOp>>,
@@ -57,9 +56,9 @@ pub(super) struct Portable {
 }
 
 impl SocketOp {
-    fn begin(request: Request) -> io::Result<Self> {
+    fn begin(request: SocketRequest) -> io::Result<Self> {
         let socket = match &request {
-            Request::Connect { to } => {
+            Connect { to } => {
                 let (socket, address) = socket::create(to)?;
                 socket.set_nonblocking(true)?;
                 match socket.connect(&address) {
@@ -69,58 +68,49 @@ impl SocketOp {
                     _ => Arc::new(socket) as Descriptor,
                 }
             }
-            Request::Accept { listener } => {
+            Accept { listener } => {
                 socket::of(listener).set_nonblocking(true)?;
                 listener.clone()
             }
-            Request::Recv { socket, .. } | Request::Send { socket, .. } => socket.clone(),
-            _ => unreachable!("disks use the blocking pool"),
+            Recv { socket, .. } | Send { socket, .. } => socket.clone(),
         };
         Ok(Self { request, socket })
     }
 
     fn interest(&self) -> EventFlags {
         match self.request {
-            Request::Accept { .. } | Request::Recv { .. } => EventFlags::IN,
+            Accept { .. } | Recv { .. } => EventFlags::IN,
             _ => EventFlags::OUT,
         }
     }
 
-    /// Returns `Err(self)` if the socket is not ready.
-    fn try_complete(mut self) -> Result<io::Result<Outcome>, Self> {
+    /// Gives up the request's buffers only if it succeeds.
+    fn try_complete(&mut self) -> io::Result<Outcome> {
         let raw = socket::of(&self.socket);
-        let made: io::Result<(usize, Option<Socket>)> = match &mut self.request {
-            Request::Connect { .. } => is_connected(raw).map(|()| (0, None)),
-            Request::Accept { .. } => raw.accept().map(|(accepted, _)| (0, Some(accepted))),
-            Request::Recv { buf, at, .. } => {
-                rustix::net::recv(raw, &mut buf[*at..], RecvFlags::DONTWAIT)
-                    .map(|(_, bytes)| (bytes, None))
-                    .map_err(Into::into)
+        match &mut self.request {
+            Connect { .. } => {
+                is_connected(raw).and_then(|()| socket::established(self.socket.clone()))
             }
-            Request::Send { data, .. } => {
+            Accept { .. } => socket::established(Arc::new(raw.accept()?.0)),
+            Recv { buf, at, .. } => {
+                let (_, bytes) = rustix::net::recv(raw, &mut buf[*at..], RecvFlags::DONTWAIT)?;
+                Ok(Outcome::Received { buf: mem::take(buf), bytes })
+            }
+            Send { data, .. } => {
                 let parts: Vec<_> = data.iter().take(IOV_MAX).map(|it| IoSlice::new(it)).collect();
                 let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-                raw.send_vectored_with_flags(&parts, flags).map(|bytes| (bytes, None))
+                data.advance(raw.send_vectored_with_flags(&parts, flags)?);
+                Ok(Outcome::Sent { rest: mem::take(data) })
             }
-            _ => unreachable!("disks use the blocking pool"),
-        };
-        let is_accept = matches!(self.request, Request::Accept { .. });
-        let (bytes, accepted) = match made {
-            Ok(made) => made,
-            Err(error) => match Errno::from_io_error(&error) {
-                Some(Errno::AGAIN | Errno::INTR) => return Err(self),
-                Some(Errno::CONNABORTED) if is_accept => return Err(self),
-                _ => return Ok(Err(error)),
-            },
-        };
-        Ok(match self.request {
-            Request::Recv { buf, .. } => Ok(Outcome::Received { buf, bytes }),
-            Request::Send { mut data, .. } => {
-                data.advance(bytes);
-                Ok(Outcome::Sent { rest: data })
-            }
-            _ => socket::established(accepted.map_or(self.socket, |it| Arc::new(it) as Descriptor)),
-        })
+        }
+    }
+
+    /// Whether `error` means only that the socket is not ready.
+    fn must_wait(&self, error: &io::Error) -> bool {
+        match Errno::from_io_error(error) {
+            Some(Errno::CONNABORTED) => matches!(self.request, Accept { .. }),
+            code => matches!(code, Some(Errno::AGAIN | Errno::INTR)),
+        }
     }
 }
 
@@ -136,13 +126,12 @@ fn is_connected(socket: &Socket) -> io::Result<()> {
 }
 
 impl Portable {
-    pub(super) fn new() -> io::Result<Self> {
-        let (epoll, doorbell) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Doorbell::new()?);
+    pub(super) fn new(doorbell: Doorbell) -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &doorbell, EventData::new_u64(DOORBELL), EDGES)?;
         Ok(Self {
-            blocking_pool: BlockingPool::new(doorbell.clone()),
+            blocking_pool: BlockingPool::new(doorbell),
             epoll,
-            doorbell,
             ops: Vec::new(),
             waiting: HashMap::new(),
             steps: Vec::new(),
@@ -152,15 +141,46 @@ impl Portable {
         })
     }
 
-    pub(super) fn doorbell(&self) -> Doorbell {
-        self.doorbell.clone()
+    fn attempt(&mut self, token: Token, completions: &mut Completions) {
+        let mut op = self.ops[token.0].take().expect("a request in flight");
+        match op.try_complete() {
+            Err(error) if op.must_wait(&error) => {}
+            result => return completions.push((token, result)),
+        }
+        let raw = socket::of(&op.socket);
+        let others = self.waiting.get(&raw.as_raw_fd()).into_iter().flatten();
+        let others = others.filter_map(|other| self.ops[other.0].as_ref());
+        let flags = others.fold(EventFlags::ONESHOT | op.interest(), |all, it| all | it.interest());
+        let data = EventData::new_u64(raw.as_raw_fd().cast_unsigned().into());
+        let armed = match epoll::modify(&self.epoll, raw, data, flags) {
+            Err(Errno::NOENT) => epoll::add(&self.epoll, raw, data, flags),
+            modified => modified,
+        };
+        match armed {
+            Ok(()) => {
+                self.waiting.entry(raw.as_raw_fd()).or_default().push(token);
+                self.ops[token.0] = Some(op);
+            }
+            Err(error) => completions.push((token, Err(error.into()))),
+        }
     }
 
-    pub(super) fn submit(&mut self, token: Token, request: Request) {
-        use Request::{Accept, Connect, Recv, Send};
-        if !matches!(request, Connect { .. } | Accept { .. } | Recv { .. } | Send { .. }) {
-            return self.blocking_pool.submit(token, request);
+    /// The socket stays armed, which costs one spurious event.
+    fn cancel_now(&mut self, token: Token, completions: &mut Completions) {
+        let Some(op) = self.ops[token.0].take() else { return };
+        if let Some(tokens) = self.waiting.get_mut(&socket::of(&op.socket).as_raw_fd()) {
+            tokens.retain(|&other| other != token);
         }
+        completions.push((token, Ok(Outcome::Cancelled(op.request))));
+    }
+}
+
+impl Engine for Portable {
+    fn submit(&mut self, token: Token, request: Request) {
+        let request = match request {
+            Request::Socket(request) => request,
+            Request::Disk(request) => return self.blocking_pool.submit(token, request),
+        };
         if self.ops.len() <= token.0 {
             self.ops.resize_with(token.0 + 1, || None);
         }
@@ -173,13 +193,13 @@ impl Portable {
         }
     }
 
-    pub(super) fn cancel(&mut self, token: Token) {
+    fn cancel(&mut self, token: Token) {
         if self.ops.get(token.0).is_some_and(Option::is_some) {
             self.steps.push(Step::Cancel(token));
         }
     }
 
-    pub(super) fn watch(&mut self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize {
+    fn watch(&mut self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize {
         let entry = self.watches.vacant_entry();
         let (key, data) = (entry.key(), EventData::new_u64(FIRST_WATCH + entry.key() as u64));
         if let Err(error) = epoll::add(&self.epoll, &descriptor, data, EDGES) {
@@ -189,13 +209,12 @@ impl Portable {
         key
     }
 
-    pub(super) fn unwatch(&mut self, key: usize) {
+    fn unwatch(&mut self, key: usize) {
         // Closing the descriptor is not enough while a duplicate is open.
         let _ = epoll::delete(&self.epoll, self.watches.remove(key).0);
     }
 
-    /// Tries new requests, and waits for one event for at most `max_wait`.
-    pub(super) fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions) {
+    fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions) {
         completions.append(&mut self.failed_early);
         let mut steps = mem::take(&mut self.steps);
         for step in steps.drain(..) {
@@ -232,40 +251,8 @@ impl Portable {
         self.blocking_pool.collect(completions);
     }
 
-    fn attempt(&mut self, token: Token, completions: &mut Completions) {
-        let op = match self.ops[token.0].take().expect("a request in flight").try_complete() {
-            Ok(result) => return completions.push((token, result)),
-            Err(op) => op,
-        };
-        let raw = socket::of(&op.socket);
-        let others = self.waiting.get(&raw.as_raw_fd()).into_iter().flatten();
-        let others = others.filter_map(|other| self.ops[other.0].as_ref());
-        let flags = others.fold(EventFlags::ONESHOT | op.interest(), |all, it| all | it.interest());
-        let data = EventData::new_u64(raw.as_raw_fd().cast_unsigned().into());
-        let armed = match epoll::modify(&self.epoll, raw, data, flags) {
-            Err(Errno::NOENT) => epoll::add(&self.epoll, raw, data, flags),
-            modified => modified,
-        };
-        match armed {
-            Ok(()) => {
-                self.waiting.entry(raw.as_raw_fd()).or_default().push(token);
-                self.ops[token.0] = Some(op);
-            }
-            Err(error) => completions.push((token, Err(error.into()))),
-        }
-    }
-
-    /// The socket stays armed, which costs one spurious event.
-    fn cancel_now(&mut self, token: Token, completions: &mut Completions) {
-        let Some(op) = self.ops[token.0].take() else { return };
-        if let Some(tokens) = self.waiting.get_mut(&socket::of(&op.socket).as_raw_fd()) {
-            tokens.retain(|&other| other != token);
-        }
-        completions.push((token, Ok(Outcome::Cancelled(op.request))));
-    }
-
     /// Tries the last sends, and waits until the disks have finished.
-    pub(super) fn drain(&mut self) {
+    fn drain(&mut self) {
         self.poll(Some(Duration::ZERO), &mut Vec::new());
         (self.ops, self.waiting) = Default::default();
         while self.blocking_pool.is_busy() {

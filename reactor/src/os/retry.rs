@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::fs::{OFlags, fcntl_getfl};
 
 use super::file;
-use crate::driver::Request;
+use crate::driver::{Command, DiskRequest};
 
 const BACKOFF_FIRST: Duration = Duration::from_micros(100);
 const BACKOFF_MAX: Duration = Duration::from_millis(100);
@@ -20,7 +20,7 @@ pub(super) struct Retries(u32);
 
 impl Retries {
     /// The pause before `request` is retried, or `None` if its failure with `code` is final.
-    pub(super) fn next_backoff(&mut self, request: &Request, code: i32) -> Option<Duration> {
+    pub(super) fn next_backoff(&mut self, request: &DiskRequest, code: i32) -> Option<Duration> {
         if self.0 == RETRIES_MAX || !is_transient(request, code) {
             return None;
         }
@@ -29,13 +29,9 @@ impl Retries {
     }
 }
 
-fn is_transient(request: &Request, code: i32) -> bool {
-    let (disk, syncs) = match request {
-        Request::Read { disk, .. } | Request::Discard { disk, .. } => (disk, false),
-        Request::Write { disk, durable, .. } => (disk, *durable),
-        Request::Flush { disk } => (disk, true),
-        _ => return false,
-    };
+fn is_transient(request: &DiskRequest, code: i32) -> bool {
+    let DiskRequest { disk, command } = request;
+    let syncs = matches!(command, Command::Flush | Command::Write { durable: true, .. });
     match code {
         // Nothing here cancels a disk request. io_uring does when it cannot start a kernel thread.
         libc::EINTR | libc::ECANCELED => true,
@@ -69,14 +65,12 @@ pub(super) mod tests {
     fn a_sync_is_repeated_only_if_the_page_cache_cannot_have_dropped_its_data() {
         let cached: Descriptor = Arc::new(tempfile::tempfile().unwrap());
         for (disk, is_direct) in [(cached, false), scratch_disk()] {
-            let write = |durable| Request::Write {
-                disk: disk.clone(),
-                offset: 0,
-                data: BufMut::zeroed(4096).into(),
-                durable,
+            let request = |command| DiskRequest { disk: disk.clone(), command };
+            let write = |durable| {
+                request(Command::Write { offset: 0, data: BufMut::zeroed(4096).into(), durable })
             };
             assert!(is_transient(&write(false), libc::ENOMEM));
-            for sync in [write(true), Request::Flush { disk: disk.clone() }] {
+            for sync in [write(true), request(Command::Flush)] {
                 assert_eq!(is_transient(&sync, libc::ENOMEM), is_direct);
                 assert!(is_transient(&sync, libc::ECANCELED));
                 assert!(!is_transient(&sync, libc::EIO) && !is_transient(&sync, libc::ENOSPC));
@@ -87,7 +81,7 @@ pub(super) mod tests {
     #[test]
     fn retries_end_after_about_a_minute() {
         let (disk, mut retries) = (scratch_disk().0, Retries::default());
-        let request = Request::Discard { disk, offset: 0, len: 4096 };
+        let request = DiskRequest { disk, command: Command::Discard { offset: 0, len: 4096 } };
         let total: Duration =
             std::iter::from_fn(|| retries.next_backoff(&request, libc::EAGAIN)).sum();
         assert!((55..65).contains(&total.as_secs()), "{total:?}");

@@ -3,23 +3,20 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, Write};
-use std::mem;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
 use io_uring::types::{SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
-use super::Completions;
+use super::engine::{Completions, Doorbell, Engine};
 use super::in_flight::InFlightOp;
 use super::watches::{self, Watches};
 use super::{blocking_pool::BlockingPool, file};
 use crate::StartError;
-use crate::driver::{Request, Token, Unpark};
+use crate::driver::{Command, DiskRequest, Request, Token};
 
 // Rings count against locked memory; these take 40 KiB. Neither limits what may be in flight.
 const SUBMISSION_ENTRIES: u32 = 256;
@@ -27,34 +24,6 @@ const COMPLETION_ENTRIES: u32 = 1024;
 
 const DOORBELL: u64 = u64::MAX;
 const CANCELLATION: u64 = u64::MAX - 1;
-
-/// An eventfd that wakes a reactor. It is watched edge-triggered, so it is never read.
-#[derive(Clone)]
-pub(super) struct Doorbell(Arc<File>);
-
-impl Doorbell {
-    pub(super) fn new() -> io::Result<Self> {
-        // SAFETY: the call takes no pointer.
-        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        Ok(Self(Arc::new(unsafe { File::from_raw_fd(fd) })))
-    }
-}
-
-impl AsFd for Doorbell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl Unpark for Doorbell {
-    fn unpark(&self) {
-        (&*self.0).write_all(&1u64.to_ne_bytes()).expect("an eventfd counts to 2^64");
-    }
-}
 
 /// The io_uring back end of one reactor.
 pub(super) struct Ring {
@@ -71,7 +40,7 @@ pub(super) struct Ring {
     failed_early: Completions,
     watches: Watches,
     /// For discards on block devices, which io_uring has only since Linux 6.12.
-    blocking_pool: Box<BlockingPool>,
+    blocking_pool: BlockingPool,
 }
 
 /// The best ring that the kernel offers, and whether it has `IORING_SETUP_TASKRUN_FLAG`.
@@ -94,7 +63,7 @@ fn create() -> io::Result<(IoUring, bool)> {
 }
 
 impl Ring {
-    pub(super) fn new() -> Result<Self, StartError> {
+    pub(super) fn new(doorbell: Doorbell) -> Result<Self, StartError> {
         let (ring, has_taskrun_flag) = create().map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => StartError::Forbidden(error),
             Some(libc::EINVAL) => StartError::KernelTooOld,
@@ -104,87 +73,17 @@ impl Ring {
         if !ring.params().is_feature_resource_tagging() {
             return Err(StartError::KernelTooOld);
         }
-        let doorbell = Doorbell::new().map_err(StartError::Resources)?;
-        let mut ring = Self {
+        Ok(Self {
             ring,
-            blocking_pool: Box::new(BlockingPool::new(doorbell.clone())),
-            doorbell,
             has_taskrun_flag,
             ops: Vec::new(),
             in_flight: 0,
-            backlog: VecDeque::new(),
+            backlog: [watch(&doorbell)].into(),
             failed_early: Vec::new(),
             watches: Watches::default(),
-        };
-        ring.backlog.push_back(watch(&ring.doorbell));
-        Ok(ring)
-    }
-
-    pub(super) fn doorbell(&self) -> Doorbell {
-        self.doorbell.clone()
-    }
-
-    pub(super) fn submit(&mut self, token: Token, request: Request) {
-        if matches!(&request, Request::Discard { disk, .. } if file::is_device(file::of(disk))) {
-            return self.blocking_pool.submit(token, request);
-        }
-        if self.ops.len() <= token.0 {
-            self.ops.resize_with(token.0 + 1, || None);
-        }
-        let op = self.ops[token.0].get_or_insert_with(InFlightOp::new);
-        match op.begin(request) {
-            Ok(()) => {
-                self.in_flight += 1;
-                self.backlog.push_back(op.entry().user_data(token.0 as u64));
-            }
-            Err(error) => self.failed_early.push((token, Err(error))),
-        }
-    }
-
-    /// Entries are submitted in order, so this cannot hit a later user of the token.
-    pub(super) fn cancel(&mut self, token: Token) {
-        if let Some(Some(op)) = self.ops.get_mut(token.0)
-            && op.waits_for_peer()
-            && !mem::replace(&mut op.cancelled, true)
-        {
-            let entry = opcode::AsyncCancel::new(token.0 as u64).build();
-            self.backlog.push_back(entry.user_data(CANCELLATION));
-        }
-    }
-
-    pub(super) fn watch(&mut self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize {
-        let (key, entry) = self.watches.add(descriptor, signalled);
-        self.backlog.push_back(entry);
-        key
-    }
-
-    pub(super) fn unwatch(&mut self, key: usize) {
-        if let Some(id) = self.watches.remove(key) {
-            self.backlog.push_back(opcode::AsyncCancel::new(id).build().user_data(CANCELLATION));
-        }
-    }
-
-    /// Submits everything, and waits for one completion for at most `max_wait`.
-    pub(super) fn poll(&mut self, mut max_wait: Option<Duration>, completions: &mut Completions) {
-        completions.append(&mut self.failed_early);
-        loop {
-            self.fill_submission_queue();
-            if !self.backlog.is_empty() || !completions.is_empty() {
-                max_wait = Some(Duration::ZERO);
-            }
-            self.enter(max_wait);
-            let reaped = self.reap(completions);
-            if self.blocking_pool.is_busy() {
-                self.blocking_pool.collect(completions);
-            }
-            // A kernel that posts deferred completions in batches flags the remainder, which must
-            // be seen before any timer expires.
-            let unposted = reaped > 0 && self.has_unposted();
-            if self.backlog.is_empty() && !(unposted && self.in_flight > 0) {
-                return;
-            }
-            max_wait = Some(Duration::ZERO);
-        }
+            blocking_pool: BlockingPool::new(doorbell.clone()),
+            doorbell,
+        })
     }
 
     fn has_unposted(&mut self) -> bool {
@@ -251,9 +150,75 @@ impl Ring {
         }
         reaped
     }
+}
 
-    /// Cancels socket requests, and waits until the kernel holds no buffer.
-    pub(super) fn drain(&mut self) {
+impl Engine for Ring {
+    fn submit(&mut self, token: Token, request: Request) {
+        let request = match request {
+            Request::Disk(request) if is_device_discard(&request) => {
+                return self.blocking_pool.submit(token, request);
+            }
+            request => request,
+        };
+        if self.ops.len() <= token.0 {
+            self.ops.resize_with(token.0 + 1, || None);
+        }
+        let op = self.ops[token.0].get_or_insert_with(InFlightOp::new);
+        match op.begin(request) {
+            Ok(()) => {
+                self.in_flight += 1;
+                self.backlog.push_back(op.entry().user_data(token.0 as u64));
+            }
+            Err(error) => self.failed_early.push((token, Err(error))),
+        }
+    }
+
+    /// Entries are submitted in order, so this cannot hit a later user of the token.
+    fn cancel(&mut self, token: Token) {
+        if let Some(Some(op)) = self.ops.get_mut(token.0)
+            && op.waits_for_peer()
+            && !mem::replace(&mut op.cancelled, true)
+        {
+            let entry = opcode::AsyncCancel::new(token.0 as u64).build();
+            self.backlog.push_back(entry.user_data(CANCELLATION));
+        }
+    }
+
+    fn watch(&mut self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize {
+        let (key, entry) = self.watches.add(descriptor, signalled);
+        self.backlog.push_back(entry);
+        key
+    }
+
+    fn unwatch(&mut self, key: usize) {
+        if let Some(id) = self.watches.remove(key) {
+            self.backlog.push_back(opcode::AsyncCancel::new(id).build().user_data(CANCELLATION));
+        }
+    }
+
+    fn poll(&mut self, mut max_wait: Option<Duration>, completions: &mut Completions) {
+        completions.append(&mut self.failed_early);
+        loop {
+            self.fill_submission_queue();
+            if !self.backlog.is_empty() || !completions.is_empty() {
+                max_wait = Some(Duration::ZERO);
+            }
+            self.enter(max_wait);
+            let reaped = self.reap(completions);
+            if self.blocking_pool.is_busy() {
+                self.blocking_pool.collect(completions);
+            }
+            // A kernel that posts deferred completions in batches flags the remainder, which must
+            // be seen before any timer expires.
+            let unposted = reaped > 0 && self.has_unposted();
+            if self.backlog.is_empty() && !(unposted && self.in_flight > 0) {
+                return;
+            }
+            max_wait = Some(Duration::ZERO);
+        }
+    }
+
+    fn drain(&mut self) {
         (0..self.ops.len()).for_each(|index| self.cancel(Token(index)));
         while self.in_flight > 0 || self.blocking_pool.is_busy() {
             self.poll(None, &mut Vec::new());
@@ -261,8 +226,12 @@ impl Ring {
     }
 }
 
+fn is_device_discard(request: &DiskRequest) -> bool {
+    matches!(request.command, Command::Discard { .. }) && file::is_device(file::of(&request.disk))
+}
+
 fn watch(doorbell: &Doorbell) -> squeue::Entry {
-    watches::edges_of(&*doorbell.0).user_data(DOORBELL)
+    watches::edges_of(doorbell).user_data(DOORBELL)
 }
 
 impl Drop for Ring {
@@ -277,14 +246,15 @@ impl Drop for Ring {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::driver::Outcome;
+    use crate::driver::{Descriptor, Outcome};
     use crate::os::retry::tests::scratch_disk;
     use crate::{Buf, BufMut};
 
     /// Completes the request's first entry with `status`, in place of the kernel.
-    fn complete_after(status: i32, request: Request) -> io::Result<Outcome> {
-        let (mut ring, mut completions) = (Ring::new().unwrap(), Vec::new());
-        ring.submit(Token(0), request);
+    fn complete_after(status: i32, disk: &Descriptor, command: Command) -> io::Result<Outcome> {
+        let (mut ring, mut completions) =
+            (Ring::new(Doorbell::new().unwrap()).unwrap(), Vec::new());
+        ring.submit(Token(0), Request::Disk(DiskRequest { disk: disk.clone(), command }));
         ring.backlog.pop_back();
         let op = ring.ops[0].as_mut().unwrap();
         // SAFETY: the kernel never saw the entry, and a disk's status is only a number.
@@ -304,13 +274,15 @@ mod tests {
         let statuses = [-libc::EAGAIN, -libc::ENOMEM, -libc::EINTR, -libc::ECANCELED, 4096];
         for (fill, status) in (1..).zip(statuses) {
             let data = Buf::copy_from(&[fill; 8192]).into();
-            let write = Request::Write { disk: disk.clone(), offset: 0, data, durable: is_direct };
-            complete_after(status, write).unwrap();
-            let read = Request::Read { disk: disk.clone(), offset: 0, buf: BufMut::zeroed(8192) };
-            let Ok(Outcome::Read(bytes)) = complete_after(status, read) else { panic!("{status}") };
+            let write = Command::Write { offset: 0, data, durable: is_direct };
+            complete_after(status, &disk, write).unwrap();
+            let read = Command::Read { offset: 0, buf: BufMut::zeroed(8192) };
+            let Ok(Outcome::Read(bytes)) = complete_after(status, &disk, read) else {
+                panic!("{status}")
+            };
             let skipped = usize::try_from(status).unwrap_or(0);
             assert!(bytes[skipped..].iter().all(|&byte| byte == fill), "{status}");
         }
-        assert!(complete_after(-libc::EIO, Request::Flush { disk }).is_err());
+        assert!(complete_after(-libc::EIO, &disk, Command::Flush).is_err());
     }
 }

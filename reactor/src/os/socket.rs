@@ -1,18 +1,17 @@
 //! Making and tuning sockets.
 
-use std::fs::{self, File, Permissions};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::fs::{Mode, fchmod};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use crate::driver::{Address, Descriptor, Outcome};
-use crate::net::BindError;
+use crate::error::BindError;
 
 const BACKLOG: i32 = 1024;
 /// Unix sockets do not tune themselves, and the default cuts a large reply into many wake-ups.
@@ -51,7 +50,7 @@ pub(super) fn established(socket: Descriptor) -> io::Result<Outcome> {
     Ok(Outcome::Connected { socket, peer })
 }
 
-pub(super) fn bind(address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError> {
+pub(crate) fn bind(address: &Address) -> Result<(Socket, Option<SocketAddr>), BindError> {
     if let Address::Unix(path) = address {
         remove_if_stale(path)?;
     }
@@ -64,20 +63,18 @@ pub(super) fn bind(address: &Address) -> Result<(Descriptor, Option<SocketAddr>)
     })
 }
 
-fn listen(address: &Address) -> io::Result<(Descriptor, Option<SocketAddr>)> {
-    let (mut socket, address) = create(address)?;
+fn listen(address: &Address) -> io::Result<(Socket, Option<SocketAddr>)> {
+    let (socket, address) = create(address)?;
     if address.is_unix() {
         // The file takes its mode from the socket, so it is private from its first moment.
-        let file = File::from(OwnedFd::from(socket));
-        file.set_permissions(Permissions::from_mode(0o600))?;
-        socket = OwnedFd::from(file).into();
+        fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
     } else {
         socket.set_reuse_address(true)?;
     }
     socket.bind(&address)?;
     socket.listen(BACKLOG)?;
     let local = socket.local_addr()?.as_socket();
-    Ok((Arc::new(socket), local))
+    Ok((socket, local))
 }
 
 fn remove_if_stale(path: &Path) -> Result<(), BindError> {

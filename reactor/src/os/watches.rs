@@ -1,7 +1,7 @@
 //! The ring's multishot polls on the descriptors of [`crate::FdWatch`]es.
 
 use std::cell::Cell;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::rc::Rc;
 
 use io_uring::types::Fd;
@@ -23,9 +23,9 @@ struct Watched {
 pub(super) struct Watches(Slab<Watched>);
 
 /// A poll that reports every time `descriptor` is signalled.
-pub(super) fn edges_of(descriptor: &impl AsRawFd) -> squeue::Entry {
+pub(super) fn edges_of(descriptor: &impl AsFd) -> squeue::Entry {
     let readable = u32::from(libc::POLLIN.cast_unsigned());
-    opcode::PollAdd::new(Fd(descriptor.as_raw_fd()), readable).multi(true).build()
+    opcode::PollAdd::new(Fd(descriptor.as_fd().as_raw_fd()), readable).multi(true).build()
 }
 
 impl Watches {

@@ -3,22 +3,46 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::DiskConfig;
-use super::driver::Resource;
-use super::media::{Media, surviving_ranges};
-use super::state::{Event, HostId, ProcessId, State, Waiter};
-use crate::disk::{Geometry, OpenError};
-use crate::driver::{Descriptor, Outcome, Request, os_error};
+use super::ids::{DeviceId, HostId, ProcessId, Waiter};
+use super::media::{Media, index, surviving_ranges};
+use super::scheduler::{Event, Scheduler};
+use crate::driver::{Command, DiskRequest, Geometry, Outcome, os_error};
 use crate::{BufList, BufMut};
 
-/// An index into `State::devices`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct DeviceId(pub(super) usize);
+/// What kind of disk to simulate.
+#[derive(Clone, Debug)]
+pub struct DiskConfig {
+    /// Only what is written takes memory.
+    pub size_bytes: u64,
+    /// The logical block: the unit of addressing, and of tearing in a power cut.
+    pub sector_bytes: u32,
+    /// The physical block that it reports, if larger than a sector.
+    pub physical_block_bytes: u32,
+    /// What a small request typically takes.
+    pub latency: Duration,
+    /// Whether unwritten and discarded space holds noise instead of zeros.
+    pub garbage: bool,
+    /// Whether a discard may also leave the old bytes, or others, as on a block device.
+    pub loose_discard: bool,
+}
+
+impl DiskConfig {
+    /// A zeroed disk of 512 B sectors in 4 KiB blocks, which answers in about 100 µs.
+    pub fn new(size_bytes: u64) -> Self {
+        Self {
+            size_bytes,
+            sector_bytes: 512,
+            physical_block_bytes: 4096,
+            latency: Duration::from_micros(100),
+            garbage: false,
+            loose_discard: false,
+        }
+    }
+}
 
 /// The faults that a test has injected into a disk.
 #[derive(Default)]
@@ -33,7 +57,7 @@ pub(super) struct Faults {
 
 struct InFlight {
     waiter: Waiter,
-    request: Request,
+    request: DiskRequest,
     /// The writes that had completed when it began.
     barrier: u64,
 }
@@ -66,7 +90,7 @@ impl Device {
         }
     }
 
-    fn geometry(&self) -> Geometry {
+    pub(super) fn geometry(&self) -> Geometry {
         let DiskConfig { size_bytes, sector_bytes, physical_block_bytes, .. } = self.config;
         Geometry {
             size_bytes: size_bytes - size_bytes % u64::from(sector_bytes),
@@ -105,7 +129,6 @@ impl Device {
 
     fn store_torn(&mut self, offset: u64, data: BufList) {
         let data = data.into_contiguous();
-        let index = |at| usize::try_from(at).expect("an offset within a buffer");
         for part in surviving_ranges(0..data.len() as u64, self.config.sector_bytes, &mut self.rng)
         {
             let bytes = data.slice(index(part.start)..index(part.end));
@@ -120,17 +143,16 @@ impl Device {
             Some(1) => {}
             Some(_) => {
                 self.media.discard(offset..offset + len);
-                let mut noise =
-                    BufMut::zeroed(len.min(NOISE_MAX_BYTES).try_into().expect("it is small"));
+                let mut noise = BufMut::zeroed(index(len.min(NOISE_MAX_BYTES)));
                 self.rng.fill(&mut noise);
                 self.media.write(offset, noise.freeze(), false);
             }
         }
     }
 
-    fn execute(&mut self, request: Request, barrier: u64) -> io::Result<Outcome> {
-        match request {
-            Request::Read { offset, mut buf, .. } => {
+    fn execute(&mut self, command: Command, barrier: u64) -> io::Result<Outcome> {
+        match command {
+            Command::Read { offset, mut buf } => {
                 self.fail(self.faults.read_errors)?;
                 if self.unreadable.range(offset..offset + buf.len() as u64).next().is_some() {
                     return Err(os_error(libc::EIO));
@@ -138,7 +160,7 @@ impl Device {
                 self.media.read(offset, &mut buf);
                 return Ok(Outcome::Read(buf.freeze()));
             }
-            Request::Write { offset, data, durable, .. } => {
+            Command::Write { offset, data, durable } => {
                 let covers =
                     |it: &Range<u64>| it.start <= offset && offset + data.len() as u64 <= it.end;
                 if self.faults.refuses_new_space && !self.media.written_ranges().iter().any(covers)
@@ -154,15 +176,14 @@ impl Device {
                 let offset = self.faults.misdirect_to.take().map_or(offset, |to| to.min(last));
                 self.store(offset, data, durable);
             }
-            Request::Flush { .. } => {
+            Command::Flush => {
                 if let Err(error) = self.fail(self.faults.flush_errors) {
                     self.media.crash(barrier, self.config.sector_bytes, &mut self.rng);
                     return Err(error);
                 }
                 self.media.flush(barrier);
             }
-            Request::Discard { offset, len, .. } => self.discard(offset, len),
-            _ => unreachable!("a socket's request reached a disk"),
+            Command::Discard { offset, len } => self.discard(offset, len),
         }
         Ok(Outcome::Done)
     }
@@ -174,10 +195,10 @@ impl Device {
         let mut orphans: Vec<_> = std::mem::take(&mut self.in_flight).into_values().collect();
         self.rng.shuffle(&mut orphans);
         for orphan in orphans {
-            match orphan.request {
+            match orphan.request.command {
                 _ if self.rng.u8(..4) == 0 => {}
-                Request::Write { offset, data, .. } => self.store(offset, data, false),
-                Request::Discard { offset, len, .. } => self.discard(offset, len),
+                Command::Write { offset, data, .. } => self.store(offset, data, false),
+                Command::Discard { offset, len } => self.discard(offset, len),
                 _ => {}
             }
         }
@@ -186,59 +207,35 @@ impl Device {
     pub(super) fn lose_power(&mut self) {
         self.media.crash(u64::MAX, self.config.sector_bytes, &mut self.rng);
     }
-}
 
-impl State {
-    pub(super) fn plug_in(&mut self, path: &Path, device: Device) -> DeviceId {
-        let id = DeviceId(self.devices.len());
-        let previous = self.hosts[device.host.0].disks.insert(path.into(), id);
-        assert!(previous.is_none(), "the host already has a disk at {path:?}");
-        self.devices.push(device);
-        id
-    }
-
-    pub(super) fn open_disk(
+    /// Schedules the request's completion on this disk, which is `id`.
+    pub(super) fn start(
         &mut self,
-        process: ProcessId,
-        path: &Path,
-    ) -> Result<(Descriptor, Geometry), OpenError> {
-        let disks = &self.hosts[self.processes[process.0].host.0].disks;
-        let id = *disks.get(path).ok_or_else(|| OpenError::NotFound(path.into()))?;
-        let device = &mut self.devices[id.0];
-        if device.opened_by.is_some() {
-            return Err(OpenError::InUse(path.into()));
-        }
-        device.opened_by = Some(process);
-        let geometry = device.geometry();
-        Ok((self.new_descriptor(Resource::Disk(id, process)), geometry))
-    }
-
-    pub(super) fn start_disk_request(&mut self, id: DeviceId, waiter: Waiter, request: Request) {
-        let bytes = match &request {
-            Request::Read { buf, .. } => buf.len(),
-            Request::Write { offset, data, .. } => {
-                self.record(*offset);
-                self.record_data(data);
+        scheduler: &mut Scheduler,
+        id: DeviceId,
+        waiter: Waiter,
+        request: DiskRequest,
+    ) {
+        let bytes = match &request.command {
+            Command::Read { buf, .. } => buf.len(),
+            Command::Write { offset, data, .. } => {
+                scheduler.record(*offset);
+                scheduler.record_data(data);
                 data.len()
             }
             _ => 0,
         };
         // About 1 GB/s, on top of the latency.
-        let transfer = Duration::from_nanos(bytes as u64);
-        let delay = self.latency(self.devices[id.0].config.latency) + transfer;
-        let serial = self.next_serial();
-        let device = &mut self.devices[id.0];
-        let delay = delay.saturating_mul(device.faults.slowdown.max(1));
-        let barrier = device.media.barrier();
-        device.in_flight.insert(serial, InFlight { waiter, request, barrier });
-        self.schedule(self.now + delay, Event::Disk(id, serial));
+        let delay = scheduler.latency(self.config.latency) + Duration::from_nanos(bytes as u64);
+        let delay = delay.saturating_mul(self.faults.slowdown.max(1));
+        let serial = scheduler.next_serial();
+        self.in_flight.insert(serial, InFlight { waiter, request, barrier: self.media.barrier() });
+        scheduler.schedule(scheduler.now + delay, Event::Disk(id, serial));
     }
 
-    pub(super) fn finish_disk_request(&mut self, id: DeviceId, serial: u64) {
-        let device = &mut self.devices[id.0];
-        if let Some(InFlight { waiter, request, barrier }) = device.in_flight.remove(&serial) {
-            let result = device.execute(request, barrier);
-            self.complete(waiter, result);
+    pub(super) fn finish(&mut self, scheduler: &mut Scheduler, serial: u64) {
+        if let Some(InFlight { waiter, request, barrier }) = self.in_flight.remove(&serial) {
+            scheduler.complete(waiter, self.execute(request.command, barrier));
         }
     }
 }

@@ -2,42 +2,11 @@
 
 use std::cell::RefMut;
 use std::rc::Rc;
-use std::time::Duration;
 
-use super::device::{Device, DeviceId};
+use super::device::Device;
+use super::ids::DeviceId;
 use super::world::World;
-use crate::{Buf, BufMut};
-
-/// What kind of disk to simulate.
-#[derive(Clone, Debug)]
-pub struct DiskConfig {
-    /// Only what is written takes memory.
-    pub size_bytes: u64,
-    /// The logical block: the unit of addressing, and of tearing in a power cut.
-    pub sector_bytes: u32,
-    /// The physical block that it reports, if larger than a sector.
-    pub physical_block_bytes: u32,
-    /// What a small request typically takes.
-    pub latency: Duration,
-    /// Whether unwritten and discarded space holds noise instead of zeros.
-    pub garbage: bool,
-    /// Whether a discard may also leave the old bytes, or others, as on a block device.
-    pub loose_discard: bool,
-}
-
-impl DiskConfig {
-    /// A zeroed disk of 512 B sectors in 4 KiB blocks, which answers in about 100 µs.
-    pub fn new(size_bytes: u64) -> Self {
-        Self {
-            size_bytes,
-            sector_bytes: 512,
-            physical_block_bytes: 4096,
-            latency: Duration::from_micros(100),
-            garbage: false,
-            loose_discard: false,
-        }
-    }
-}
+use crate::Buf;
 
 /// Controls over one simulated disk, whatever its path and whoever has it open.
 #[derive(Clone)]
@@ -130,7 +99,7 @@ impl SimDisk {
 
     /// Overwrites bytes durably, at any alignment.
     pub fn poke(&self, offset: u64, bytes: &[u8]) {
-        self.device().media.write(offset, BufMut::copy_from(bytes).freeze(), true);
+        self.device().media.write(offset, Buf::copy_from(bytes), true);
     }
 
     /// The ranges that hold written data, in order.

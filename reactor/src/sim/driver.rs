@@ -1,112 +1,53 @@
 //! The simulator's implementation of [`Driver`].
 
-use std::mem;
 use std::net::{Shutdown, SocketAddr};
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, PoisonError};
 
-use super::device::DeviceId;
-use super::network::ListenerId;
-use super::socket::SocketId;
-use super::state::{ProcessId, RunState, State, ThreadId, Waiter};
+use super::ids::{ProcessId, Resource, ThreadId, Waiter};
+use super::scheduler::{RunState, Signal, resource};
+use super::state::State;
 use super::world::World;
 use crate::Instant;
-use crate::disk::{Geometry, OpenError};
-use crate::driver::{Address, Descriptor, Driver, Request, Safeguard, Token, Unpark, os_error};
-use crate::net::BindError;
+use crate::driver::{
+    Address, Descriptor, Driver, Geometry, Request, Safeguard, SocketRequest, Token, os_error,
+};
+use crate::error::{BindError, OpenError};
+use crate::executor::Core;
 
-/// What a simulated descriptor refers to.
-#[derive(Clone, Copy)]
-pub(super) enum Resource {
-    Socket(SocketId),
-    Listener(ListenerId),
-    Disk(DeviceId, ProcessId),
-}
-
-/// A wake-up or a close that the world has yet to handle.
-pub(super) enum Signal {
-    Unparked(ThreadId),
-    Closed(Resource),
-}
-
-/// Wakers and descriptors are `Send`, and may act at any moment, so they queue signals for the
-/// world instead of borrowing its state.
-#[derive(Clone, Default)]
-pub(super) struct Signals(Arc<Mutex<Vec<Signal>>>);
-
-impl Signals {
-    fn raise(&self, signal: Signal) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(signal);
-    }
-
-    fn take(&self) -> Vec<Signal> {
-        mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-}
-
-/// Wakes one simulated thread.
-pub(super) struct Unparker(pub(super) Signals, pub(super) ThreadId);
-
-impl Unpark for Unparker {
-    fn unpark(&self) {
-        self.0.raise(Signal::Unparked(self.1));
-    }
-}
-
-struct SimDescriptor(Signals, Resource);
-
-impl Drop for SimDescriptor {
-    fn drop(&mut self) {
-        self.0.raise(Signal::Closed(self.1));
-    }
-}
-
-pub(super) fn resource(descriptor: &Descriptor) -> Resource {
-    descriptor.downcast_ref::<SimDescriptor>().expect("a descriptor of another driver").1
-}
-
-impl State {
-    pub(super) fn new_descriptor(&self, resource: Resource) -> Descriptor {
-        Arc::new(SimDescriptor(self.signals.clone(), resource))
-    }
-
-    pub(super) fn handle_signals(&mut self) {
-        for signal in self.signals.take() {
-            match signal {
-                Signal::Unparked(thread) => self.wake(thread),
-                Signal::Closed(Resource::Socket(id)) => self.close_socket(id, false),
-                Signal::Closed(Resource::Listener(id)) => self.close_listener(id),
-                Signal::Closed(Resource::Disk(id, process)) => {
-                    self.devices[id.0].opened_by.take_if(|opener| *opener == process);
-                }
-            }
-        }
-    }
+/// Adds an idle thread to `process`, and returns its executor.
+pub(super) fn add_thread(world: &Rc<World>, process: ProcessId) -> (ThreadId, Rc<Core>) {
+    let mut scheduler = world.scheduler();
+    let (thread, signals) = (ThreadId(scheduler.threads.len()), scheduler.signals.clone());
+    let driver = Rc::new(SimDriver { world: world.clone(), process, thread });
+    let core = Core::new(driver, move || signals.send(Signal::Unparked(thread)).unwrap_or(()));
+    scheduler.add_thread(process, core.clone());
+    (thread, core)
 }
 
 /// The driver of one simulated thread.
-pub(super) struct SimDriver {
-    pub(super) world: Rc<World>,
-    pub(super) process: ProcessId,
-    pub(super) thread: ThreadId,
+struct SimDriver {
+    world: Rc<World>,
+    process: ProcessId,
+    thread: ThreadId,
 }
 
 impl SimDriver {
     /// A dead process's destructors still run, but have no effect on the world.
     fn if_alive<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.world.state();
-        (state.processes[self.process.0].run_state != RunState::Dead).then(|| act(&mut state))
+        let run_state = state.scheduler.processes[self.process.0].run_state;
+        (run_state != RunState::Dead).then(|| act(&mut state))
     }
 }
 
 impl Driver for SimDriver {
     fn now(&self) -> Instant {
-        self.world.state().now
+        self.world.scheduler().now
     }
 
     fn random(&self) -> u64 {
-        self.world.state().rng.u64(..)
+        self.world.scheduler().rng.u64(..)
     }
 
     fn tick_offset_ns(&self) -> u64 {
@@ -119,41 +60,43 @@ impl Driver for SimDriver {
 
     fn submit(&self, token: Token, request: Request) {
         let waiter = Waiter { thread: self.thread, token };
-        self.if_alive(|state| match &request {
-            Request::Connect { to } => state.start_connect(waiter, to.clone()),
-            Request::Accept { .. } | Request::Recv { .. } | Request::Send { .. } => {
-                state.start_socket_request(waiter, request);
+        self.if_alive(|State { scheduler, network, devices, .. }| match request {
+            Request::Socket(SocketRequest::Connect { to }) => {
+                network.start_connect(scheduler, waiter, to)
             }
-            Request::Read { disk, .. }
-            | Request::Write { disk, .. }
-            | Request::Flush { disk }
-            | Request::Discard { disk, .. } => {
-                let Resource::Disk(id, opener) = resource(disk) else {
+            // As with io_uring, the request is first tried when its thread's turn ends.
+            Request::Socket(request) => {
+                scheduler.threads[self.thread.0].requests.insert(token, request);
+                scheduler.retry(waiter);
+            }
+            Request::Disk(request) => {
+                let Resource::Disk(id, opener) = resource(&request.disk) else {
                     unreachable!("a disk's request names a socket")
                 };
                 assert!(opener == self.process, "a disk was used by another process");
-                state.start_disk_request(id, waiter, request);
+                devices[id.0].start(scheduler, id, waiter, request);
             }
         });
     }
 
     fn cancel(&self, token: Token) {
-        self.if_alive(|state| state.cancel(Waiter { thread: self.thread, token }));
+        let waiter = Waiter { thread: self.thread, token };
+        self.if_alive(|state| state.network.cancel(&mut state.scheduler, waiter));
     }
 
     fn bind(&self, address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError> {
         let bound = self.if_alive(|state| {
             state.handle_signals();
-            state.bind(self.process, address)
+            state.network.bind(&state.scheduler, self.process, address)
         });
         let cause = os_error(libc::ESRCH);
         bound.unwrap_or_else(|| Err(BindError::Io { address: format!("{address:?}"), cause }))
     }
 
     fn shutdown(&self, socket: &Descriptor, how: Shutdown) {
-        self.if_alive(|state| match resource(socket) {
-            Resource::Socket(id) => state.shutdown_socket(id, how),
-            Resource::Listener(id) => state.close_listener(id),
+        self.if_alive(|State { scheduler, network, .. }| match resource(socket) {
+            Resource::Socket(id) => network.sockets.shutdown(scheduler, id, how),
+            Resource::Listener(id) => network.close_listener(scheduler, id),
             Resource::Disk(..) => unreachable!("a disk was shut down"),
         });
     }

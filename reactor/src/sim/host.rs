@@ -4,10 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::rc::Rc;
 
-use super::device::Device;
-use super::state::{HostId, ProcessId, RunState, ThreadId};
+use super::SimDisk;
+use super::device::{Device, DiskConfig};
+use super::driver::add_thread;
+use super::ids::{DeviceId, HostId, ProcessId, ThreadId};
+use super::scheduler::RunState;
+use super::state::State;
 use super::world::World;
-use super::{DiskConfig, SimDisk};
 use crate::executor::Core;
 use crate::{Handle, JoinHandle};
 
@@ -21,12 +24,12 @@ pub struct Host {
 impl Host {
     /// The name that it was created with.
     pub fn name(&self) -> String {
-        self.world.state().hosts[self.id.0].name.clone()
+        self.world.scheduler().hosts[self.id.0].name.clone()
     }
 
     /// Its address. Its own processes also reach it through loopback.
     pub fn ip(&self) -> IpAddr {
-        self.world.state().hosts[self.id.0].ip
+        self.world.scheduler().hosts[self.id.0].ip
     }
 
     /// Its address with a port.
@@ -36,22 +39,24 @@ impl Host {
 
     /// Plugs in a new disk. Panics if the path is taken.
     pub fn add_disk(&self, path: impl AsRef<Path>, config: DiskConfig) -> SimDisk {
-        let mut state = self.world.state();
-        let device = Device::new(self.id, config, state.rng.u64(..));
-        SimDisk { world: self.world.clone(), id: state.plug_in(path.as_ref(), device) }
+        let State { scheduler, devices, .. } = &mut *self.world.state();
+        let (id, path) = (DeviceId(devices.len()), path.as_ref());
+        let previous = scheduler.hosts[self.id.0].disks.insert(path.into(), id);
+        assert!(previous.is_none(), "the host already has a disk at {path:?}");
+        devices.push(Device::new(self.id, config, scheduler.rng.u64(..)));
+        SimDisk { world: self.world.clone(), id }
     }
 
     /// The disk that has this path now. Panics if there is none.
     pub fn disk(&self, path: impl AsRef<Path>) -> SimDisk {
-        let id = self.world.state().hosts[self.id.0].disks.get(path.as_ref()).copied();
+        let id = self.world.scheduler().hosts[self.id.0].disks.get(path.as_ref()).copied();
         SimDisk { world: self.world.clone(), id: id.expect("the host has no disk at this path") }
     }
 
     /// Exchanges two disks' paths. Those that are open stay open.
     pub fn swap_disks(&self, a: impl AsRef<Path>, b: impl AsRef<Path>) {
         let (was_a, was_b) = (self.disk(&a).id, self.disk(&b).id);
-        let mut state = self.world.state();
-        let disks = &mut state.hosts[self.id.0].disks;
+        let disks = &mut self.world.scheduler().hosts[self.id.0].disks;
         disks.extend([(a.as_ref().into(), was_b), (b.as_ref().into(), was_a)]);
     }
 
@@ -59,9 +64,9 @@ impl Host {
     pub fn start(&self, name: &str, threads: usize) -> Process {
         assert!(threads > 0, "a process needs a thread");
         self.power_on();
-        let id = self.world.state().add_process(self.id, name);
-        let threads: Vec<_> = (0..threads).map(|_| self.world.add_thread(id)).collect();
-        let handles = threads.iter().map(|(_, core)| core.handle()).collect();
+        let id = self.world.scheduler().add_process(self.id, name);
+        let threads: Vec<_> = (0..threads).map(|_| add_thread(&self.world, id)).collect();
+        let handles = threads.iter().map(|(_, core)| Handle::of(core)).collect();
         Process { host: self.clone(), id, threads: threads.into(), handles }
     }
 
@@ -115,7 +120,7 @@ impl Process {
     /// may await the result, which never comes if the process dies first.
     pub fn spawn_on<F: Future + 'static>(&self, thread: usize, future: F) -> JoinHandle<F::Output> {
         let (id, core) = &self.threads[thread];
-        let task = core.spawn(future);
+        let task = JoinHandle::spawn(core, future);
         if !self.is_alive() {
             self.host.world.state().dead_threads.push((*id, core.clone()));
             self.host.world.reap_threads();
@@ -145,16 +150,16 @@ impl Process {
     /// As SIGCONT.
     pub fn resume(&self) {
         self.change(RunState::Paused, RunState::Running);
-        self.threads.iter().for_each(|(id, _)| self.host.world.state().wake(*id));
+        self.threads.iter().for_each(|(id, _)| self.host.world.scheduler().wake(*id));
     }
 
     /// False once it has been killed, or its host's power cut.
     pub fn is_alive(&self) -> bool {
-        self.host.world.state().processes[self.id.0].run_state != RunState::Dead
+        self.host.world.scheduler().processes[self.id.0].run_state != RunState::Dead
     }
 
     fn change(&self, from: RunState, to: RunState) {
-        let run_state = &mut self.host.world.state().processes[self.id.0].run_state;
+        let run_state = &mut self.host.world.scheduler().processes[self.id.0].run_state;
         if *run_state == from {
             *run_state = to;
         }

@@ -19,7 +19,7 @@ struct Change {
     data: Option<Buf>,
 }
 
-fn index(bytes: u64) -> usize {
+pub(super) fn index(bytes: u64) -> usize {
     usize::try_from(bytes).expect("an offset within a buffer")
 }
 

@@ -38,23 +38,32 @@
 //! Time passes only inside a `block_on` or [`Sim::run_for`]. Every control also works from within a
 //! simulated task: the future of a `block_on` may borrow the [`Sim`], and a spawned task can own
 //! clones of [`Control`], [`Host`], [`Process`] and [`SimDisk`].
+//!
+//! Inside, each part knows only those before it: `scheduler` (time, events and threads), `device`
+//! and `socket`, `network`, `state` (all of these), `world` (the loop), and then the controls.
 
 mod device;
 mod disk;
 mod driver;
 mod host;
+mod ids;
 mod media;
 mod network;
+mod scheduler;
 mod socket;
 mod state;
 mod world;
 
+use std::cell::RefMut;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use disk::{DiskConfig, SimDisk};
+pub use device::DiskConfig;
+pub use disk::SimDisk;
 pub use host::{Host, Process};
+use socket::NetPath;
+use state::State;
 use world::World;
 pub use world::{LogContext, log_context};
 
@@ -69,7 +78,7 @@ pub struct Sim {
 impl Sim {
     /// An empty world. The same seed and the same calls give the same run.
     pub fn new(seed: u64) -> Self {
-        let control = Control { world: World::new(seed) };
+        let control = Control { world: Rc::new(World::new(seed)) };
         let supervisor = control.host("supervisor").start("supervisor", 1);
         Self { control, supervisor }
     }
@@ -117,7 +126,7 @@ pub struct Control {
 impl Control {
     /// The host of this name, created with the next free address on first use.
     pub fn host(&self, name: &str) -> Host {
-        Host { world: self.world.clone(), id: self.world.state().host_named(name) }
+        Host { world: self.world.clone(), id: self.world.scheduler().host_named(name) }
     }
 
     /// The seed of this run.
@@ -127,18 +136,18 @@ impl Control {
 
     /// The virtual time since the world began.
     pub fn elapsed(&self) -> Duration {
-        self.world.state().now - Instant::ORIGIN
+        self.world.scheduler().now - Instant::ORIGIN
     }
 
     /// The next number from the seed.
     pub fn random(&self) -> u64 {
-        self.world.state().rng.u64(..)
+        self.world.scheduler().rng.u64(..)
     }
 
     /// A hash of every event so far: its time and target, and the length and first bytes of what
     /// was sent or written. An exact replay has the same digest.
     pub fn digest(&self) -> u64 {
-        self.world.state().digest
+        self.world.scheduler().digest
     }
 
     /// Makes [`crate::sabotaged`] true for `safeguard`, in every process.
@@ -154,58 +163,64 @@ impl Control {
 
     /// How long a woken thread typically waits for its core; 10 µs unless set.
     pub fn set_scheduling_delay(&self, typical: Duration) {
-        self.world.state().scheduling_delay = typical;
+        self.world.scheduler().scheduling_delay = typical;
     }
 
     /// The typical delay from one host to another; 100 µs unless set.
     pub fn set_delay(&self, from: &Host, to: &Host, typical: Duration) {
-        self.world.state().net_path(from.id, to.id).delay = typical;
+        self.path(from, to).delay = typical;
     }
 
     /// Holds back everything from one host to another, in that direction only. Streams stall
     /// without losing a byte, and connects either way hang.
     pub fn partition(&self, from: &Host, to: &Host) {
-        self.world.state().net_path(from.id, to.id).blocked = true;
+        self.path(from, to).blocked = true;
     }
 
     /// Partitions two hosts both ways, as a firewall that answers does: their connections are
     /// reset, and new ones refused.
     pub fn reject(&self, a: &Host, b: &Host) {
-        let mut state = self.world.state();
-        for (from, to) in [(a.id, b.id), (b.id, a.id)] {
-            let path = state.net_path(from, to);
+        for (from, to) in [(a, b), (b, a)] {
+            let mut path = self.path(from, to);
             (path.blocked, path.rejects) = (true, true);
         }
-        state.break_connections(a.id, b.id, None);
+        self.break_connections(a, b);
     }
 
     /// Whether what one host sends now can arrive at another, for traffic that a test models itself.
     pub fn reaches(&self, from: &Host, to: &Host) -> bool {
-        self.world.state().reaches(from.id, to.id)
+        let State { scheduler, network, .. } = &mut *self.world.state();
+        network.sockets.reaches(scheduler, from.id, to.id)
     }
 
     /// Ends one [`Self::partition`].
     pub fn heal(&self, from: &Host, to: &Host) {
-        let mut state = self.world.state();
-        let path = state.net_path(from.id, to.id);
+        let State { scheduler, network, .. } = &mut *self.world.state();
+        let path = network.sockets.path(from.id, to.id);
         (path.blocked, path.rejects) = (false, false);
-        state.restart_stalled();
+        network.sockets.restart_stalled(scheduler);
     }
 
     /// Resets both ends of every TCP connection between two hosts. Bytes in transit are lost.
     pub fn break_connections(&self, a: &Host, b: &Host) {
-        self.world.state().break_connections(a.id, b.id, None);
+        let State { scheduler, network, .. } = &mut *self.world.state();
+        network.sockets.break_connections(scheduler, a.id, b.id, None);
     }
 
     /// Resets the `from` end of every TCP connection between two hosts. The other end notices
     /// nothing for `delay`, then receives the bytes that were in transit, then the reset. Partition
     /// the hosts for a moment first, so that some bytes are in transit.
     pub fn break_connections_late(&self, from: &Host, to: &Host, delay: Duration) {
-        self.world.state().break_connections(from.id, to.id, Some(delay));
+        let State { scheduler, network, .. } = &mut *self.world.state();
+        network.sockets.break_connections(scheduler, from.id, to.id, Some(delay));
     }
 
     /// Flips one bit of the next TCP send from one host to another.
     pub fn flip_bit(&self, from: &Host, to: &Host) {
-        self.world.state().net_path(from.id, to.id).flips += 1;
+        self.path(from, to).flips += 1;
+    }
+
+    fn path(&self, from: &Host, to: &Host) -> RefMut<'_, NetPath> {
+        RefMut::map(self.world.state(), |state| state.network.sockets.path(from.id, to.id))
     }
 }

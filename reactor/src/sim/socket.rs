@@ -1,26 +1,34 @@
-//! One end of a connection: what it has in transit, what it has received, and how it ends.
+//! Established connections, and the paths between hosts that carry them.
 
-use std::collections::VecDeque;
-use std::mem;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
+use std::{io, mem};
 
-use super::network::{AttemptResult, add_waiter};
-use super::state::{Event, HostId, ProcessId, State, Waiter};
-use crate::driver::{Outcome, Request, os_error};
+use super::ids::{HostId, ProcessId, SocketId, Waiter};
+use super::scheduler::{Event, Scheduler};
+use crate::driver::SocketRequest::{self, Recv, Send};
+use crate::driver::{Outcome, os_error};
 use crate::{Buf, BufList, BufMut, Instant};
 
+const NETWORK_DELAY: Duration = Duration::from_micros(100);
+const LOOPBACK_DELAY: Duration = Duration::from_micros(10);
 /// A sender waits once this much is in transit or unread.
 const WINDOW_BYTES: usize = 1 << 20;
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
-/// An index into `Network::sockets`. The two ends of a connection are adjacent.
-#[derive(Clone, Copy)]
-pub(super) struct SocketId(pub(super) usize);
+/// The delay and faults from one host to another, in one direction.
+pub(super) struct NetPath {
+    pub(super) delay: Duration,
+    pub(super) blocked: bool,
+    /// While the path is blocked, connects are refused.
+    pub(super) rejects: bool,
+    pub(super) flips: u32,
+}
 
-impl SocketId {
-    pub(super) fn peer(self) -> Self {
-        Self(self.0 ^ 1)
+pub(super) fn add_waiter(waiters: &mut Vec<Waiter>, waiter: Waiter) {
+    if !waiters.contains(&waiter) {
+        waiters.push(waiter);
     }
 }
 
@@ -30,21 +38,22 @@ enum Packet {
     Reset,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum SocketState {
+    #[default]
     Open,
     /// The connection was reset. The process still has the socket open, and gets errors.
     Broken,
     Closed,
 }
 
-/// One end of a simulated connection.
+/// One end of a connection: what it has in transit, what it has received, and how it ends.
+#[derive(Default)]
 pub(super) struct Socket {
     pub(super) process: ProcessId,
     /// `None` for a Unix socket, which no fault of the network touches.
     pub(super) peer_address: Option<SocketAddr>,
     host: HostId,
-    peer_host: HostId,
     state: SocketState,
     /// Sent and not yet delivered, in order, each with its earliest arrival.
     in_transit: VecDeque<(Instant, Packet)>,
@@ -60,88 +69,91 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    pub(super) fn new(
-        process: ProcessId,
-        host: HostId,
-        peer_host: HostId,
-        peer_address: Option<SocketAddr>,
-    ) -> Self {
-        Self {
-            process,
-            peer_address,
-            host,
-            peer_host,
-            state: SocketState::Open,
-            in_transit: VecDeque::new(),
-            delivery_scheduled: false,
-            window_used_bytes: 0,
-            unread: VecDeque::new(),
-            read_ended: false,
-            write_ended: false,
-            reset_sent: false,
-            readers: Vec::new(),
-            writers: Vec::new(),
-        }
+    pub(super) fn new(process: ProcessId, host: HostId, peer_address: Option<SocketAddr>) -> Self {
+        Self { process, peer_address, host, ..Self::default() }
     }
 }
 
-impl State {
-    fn socket(&mut self, id: SocketId) -> &mut Socket {
-        &mut self.network.sockets[id.0]
+/// Both ends of every connection that was ever made, and the paths between their hosts.
+#[derive(Default)]
+pub(super) struct Sockets {
+    sockets: Vec<Socket>,
+    paths: BTreeMap<(HostId, HostId), NetPath>,
+}
+
+impl Sockets {
+    pub(super) fn path(&mut self, from: HostId, to: HostId) -> &mut NetPath {
+        let delay = if from == to { LOOPBACK_DELAY } else { NETWORK_DELAY };
+        let healthy = NetPath { delay, blocked: false, rejects: false, flips: 0 };
+        self.paths.entry((from, to)).or_insert(healthy)
     }
 
-    pub(super) fn sockets_where(&self, wanted: impl Fn(&Socket) -> bool) -> Vec<SocketId> {
-        let sockets = self.network.sockets.iter().enumerate();
+    pub(super) fn reaches(&mut self, scheduler: &Scheduler, from: HostId, to: HostId) -> bool {
+        scheduler.hosts[to.0].powered && !self.path(from, to).blocked
+    }
+
+    /// Adds the two ends of a connection, and returns the first.
+    pub(super) fn add_pair(&mut self, ends: [Socket; 2]) -> SocketId {
+        self.sockets.extend(ends);
+        SocketId(self.sockets.len() - 2)
+    }
+
+    pub(super) fn get(&mut self, id: SocketId) -> &mut Socket {
+        &mut self.sockets[id.0]
+    }
+
+    /// The hosts that `id` sends from and to.
+    fn hosts(&self, id: SocketId) -> (HostId, HostId) {
+        (self.sockets[id.0].host, self.sockets[id.peer().0].host)
+    }
+
+    /// When a packet that `id` sends now would arrive.
+    fn arrival(&mut self, scheduler: &mut Scheduler, id: SocketId) -> Instant {
+        let (from, to) = self.hosts(id);
+        scheduler.now + scheduler.latency(self.path(from, to).delay)
+    }
+
+    pub(super) fn matching(&self, wanted: impl Fn(&Socket) -> bool) -> Vec<SocketId> {
+        let sockets = self.sockets.iter().enumerate();
         sockets.filter(|(_, socket)| wanted(socket)).map(|(id, _)| SocketId(id)).collect()
     }
 
-    fn retry_readers(&mut self, id: SocketId) {
-        while let Some(waiter) = self.socket(id).readers.pop() {
-            self.retry(waiter);
-        }
-    }
-
-    fn retry_writers(&mut self, id: SocketId) {
-        while let Some(waiter) = self.socket(id).writers.pop() {
-            self.retry(waiter);
-        }
-    }
-
+    /// `None` if the request must wait. Otherwise this takes its buffers.
     pub(super) fn attempt_transfer(
         &mut self,
+        scheduler: &mut Scheduler,
         id: SocketId,
         waiter: Waiter,
-        request: Request,
-    ) -> AttemptResult {
-        let socket = self.socket(id);
+        request: &mut SocketRequest,
+    ) -> Option<io::Result<Outcome>> {
+        let socket = self.get(id);
         let is_open = socket.state == SocketState::Open;
-        AttemptResult::Complete(match request {
-            Request::Recv { buf, at, .. } if !socket.unread.is_empty() || socket.read_ended => {
-                Ok(self.recv(id, buf, at))
+        match request {
+            Recv { buf, at, .. } if !socket.unread.is_empty() || socket.read_ended => {
+                let bytes = self.recv(scheduler, id, &mut buf[*at..]);
+                return Some(Ok(Outcome::Received { buf: mem::take(buf), bytes }));
             }
-            Request::Recv { .. } if !is_open => Err(os_error(libc::ECONNRESET)),
-            Request::Recv { .. } => {
-                add_waiter(&mut socket.readers, waiter);
-                return AttemptResult::Blocked(request);
+            Recv { .. } if !is_open => return Some(Err(os_error(libc::ECONNRESET))),
+            Recv { .. } => add_waiter(&mut socket.readers, waiter),
+            Send { .. } if !is_open || socket.write_ended => {
+                return Some(Err(os_error(libc::EPIPE)));
             }
-            Request::Send { .. } if !is_open || socket.write_ended => Err(os_error(libc::EPIPE)),
-            Request::Send { data, .. } if socket.window_used_bytes < WINDOW_BYTES => {
-                Ok(self.send(id, data))
+            Send { data, .. } if socket.window_used_bytes < WINDOW_BYTES => {
+                return Some(Ok(self.send(scheduler, id, mem::take(data))));
             }
-            _ => {
-                add_waiter(&mut socket.writers, waiter);
-                return AttemptResult::Blocked(request);
-            }
-        })
+            _ => add_waiter(&mut socket.writers, waiter),
+        }
+        None
     }
 
-    fn recv(&mut self, id: SocketId, mut buf: BufMut, at: usize) -> Outcome {
+    /// Returns how much of `buf` it has filled.
+    fn recv(&mut self, scheduler: &mut Scheduler, id: SocketId, buf: &mut [u8]) -> usize {
         // Now and then a receive stops at an arbitrary byte, as a real one may.
-        let first = self.socket(id).unread.front().map_or(0, |first| first.len());
-        let short = first > 0 && self.rng.u8(..16) == 0;
-        let end = if short { buf.len().min(at + self.rng.usize(1..=first)) } else { buf.len() };
-        let unread = &mut self.socket(id).unread;
-        let mut filled = at;
+        let first = self.get(id).unread.front().map_or(0, |first| first.len());
+        let short = first > 0 && scheduler.rng.u8(..16) == 0;
+        let end = if short { buf.len().min(scheduler.rng.usize(1..=first)) } else { buf.len() };
+        let unread = &mut self.get(id).unread;
+        let mut filled = 0;
         while filled < end
             && let Some(part) = unread.pop_front()
         {
@@ -152,16 +164,16 @@ impl State {
                 unread.push_front(part.slice(len..));
             }
         }
-        let sender = self.socket(id.peer());
-        sender.window_used_bytes -= filled - at;
+        let sender = self.get(id.peer());
+        sender.window_used_bytes -= filled;
         if sender.window_used_bytes <= WINDOW_BYTES / 2 {
-            self.retry_writers(id.peer());
+            scheduler.retry_all(&mut sender.writers);
         }
-        Outcome::Received { buf, bytes: filled - at }
+        filled
     }
 
-    fn send(&mut self, id: SocketId, mut rest: BufList) -> Outcome {
-        let socket = self.socket(id);
+    fn send(&mut self, scheduler: &mut Scheduler, id: SocketId, mut rest: BufList) -> Outcome {
+        let socket = self.get(id);
         let room = WINDOW_BYTES - socket.window_used_bytes;
         let mut sent = BufList::new();
         if rest.len() <= room {
@@ -173,113 +185,110 @@ impl State {
             rest.advance(room);
         }
         socket.window_used_bytes += sent.len();
-        let (from, to, is_tcp) = (socket.host, socket.peer_host, socket.peer_address.is_some());
-        if is_tcp && self.net_path(from, to).flips > 0 {
-            self.net_path(from, to).flips -= 1;
+        let (is_tcp, (from, to)) = (socket.peer_address.is_some(), self.hosts(id));
+        if is_tcp && self.path(from, to).flips > 0 {
+            self.path(from, to).flips -= 1;
             let mut damaged = BufMut::copy_from(&sent.into_contiguous());
-            let at = self.rng.usize(..damaged.len());
-            damaged[at] ^= 1 << self.rng.u8(..8);
+            let at = scheduler.rng.usize(..damaged.len());
+            damaged[at] ^= 1 << scheduler.rng.u8(..8);
             sent = damaged.into();
         }
-        self.record_data(&sent);
-        self.transmit(id, Packet::Data(sent));
+        scheduler.record_data(&sent);
+        self.transmit(scheduler, id, Packet::Data(sent));
         Outcome::Sent { rest }
     }
 
-    fn transmit(&mut self, id: SocketId, packet: Packet) {
-        let Socket { host, peer_host, .. } = *self.socket(id);
-        let arrival = self.now + self.transit_time(host, peer_host);
-        self.socket(id).in_transit.push_back((arrival, packet));
-        self.schedule_delivery(id);
+    fn transmit(&mut self, scheduler: &mut Scheduler, id: SocketId, packet: Packet) {
+        let arrival = self.arrival(scheduler, id);
+        self.get(id).in_transit.push_back((arrival, packet));
+        self.schedule_delivery(scheduler, id);
     }
 
-    fn schedule_delivery(&mut self, id: SocketId) {
-        let socket = self.socket(id);
+    fn schedule_delivery(&mut self, scheduler: &mut Scheduler, id: SocketId) {
+        let socket = self.get(id);
         if let Some(&(arrival, _)) = socket.in_transit.front()
             && !mem::replace(&mut socket.delivery_scheduled, true)
         {
-            self.schedule(arrival, Event::Deliver(id));
+            scheduler.schedule(arrival, Event::Deliver(id));
         }
     }
 
-    pub(super) fn deliver(&mut self, id: SocketId) {
-        self.socket(id).delivery_scheduled = false;
-        let Socket { host, peer_host, peer_address, .. } = *self.socket(id);
-        if peer_address.is_some() && !self.reaches(host, peer_host) {
+    pub(super) fn deliver(&mut self, scheduler: &mut Scheduler, id: SocketId) {
+        self.get(id).delivery_scheduled = false;
+        let (from, to) = self.hosts(id);
+        if self.get(id).peer_address.is_some() && !self.reaches(scheduler, from, to) {
             return;
         }
-        while self.network.sockets[id.0].in_transit.front().is_some_and(|(at, _)| *at <= self.now) {
-            let (_, packet) = self.socket(id).in_transit.pop_front().expect("a packet");
-            let peer = self.socket(id.peer());
+        while self.sockets[id.0].in_transit.front().is_some_and(|(at, _)| *at <= scheduler.now) {
+            let (_, packet) = self.get(id).in_transit.pop_front().expect("a packet");
+            let peer = self.get(id.peer());
             match packet {
                 Packet::Data(data) if peer.state == SocketState::Open => peer.unread.extend(data),
-                Packet::Data(_) => self.answer_with_reset(id.peer()),
+                Packet::Data(_) => self.answer_with_reset(scheduler, id.peer()),
                 Packet::Fin => peer.read_ended |= peer.state == SocketState::Open,
-                Packet::Reset => self.break_socket(id.peer()),
+                Packet::Reset => self.reset(scheduler, id.peer()),
             }
         }
-        self.retry_readers(id.peer());
-        self.schedule_delivery(id);
+        scheduler.retry_all(&mut self.get(id.peer()).readers);
+        self.schedule_delivery(scheduler, id);
     }
 
     /// Resumes delivery on stalled streams, each after its own delay.
-    pub(super) fn restart_stalled(&mut self) {
-        for id in self.sockets_where(|it| !it.in_transit.is_empty() && !it.delivery_scheduled) {
-            let Socket { host, peer_host, .. } = *self.socket(id);
-            let at = self.now + self.transit_time(host, peer_host);
-            self.socket(id).delivery_scheduled = true;
-            self.schedule(at, Event::Deliver(id));
+    pub(super) fn restart_stalled(&mut self, scheduler: &mut Scheduler) {
+        for id in self.matching(|it| !it.in_transit.is_empty() && !it.delivery_scheduled) {
+            let at = self.arrival(scheduler, id);
+            self.get(id).delivery_scheduled = true;
+            scheduler.schedule(at, Event::Deliver(id));
         }
     }
 
-    pub(super) fn answer_with_reset(&mut self, id: SocketId) {
-        let powered = self.hosts[self.network.sockets[id.0].host.0].powered;
-        if powered && !mem::replace(&mut self.socket(id).reset_sent, true) {
-            self.transmit(id, Packet::Reset);
+    pub(super) fn answer_with_reset(&mut self, scheduler: &mut Scheduler, id: SocketId) {
+        let powered = scheduler.hosts[self.sockets[id.0].host.0].powered;
+        if powered && !mem::replace(&mut self.get(id).reset_sent, true) {
+            self.transmit(scheduler, id, Packet::Reset);
         }
     }
 
     /// Resets one end. What it has already received can still be read.
-    fn break_socket(&mut self, id: SocketId) {
-        let socket = self.socket(id);
+    fn reset(&mut self, scheduler: &mut Scheduler, id: SocketId) {
+        let socket = self.get(id);
         socket.reset_sent = true;
         socket.in_transit.clear();
         if socket.state == SocketState::Open {
             socket.state = SocketState::Broken;
-            self.retry_readers(id);
-            self.retry_writers(id);
+            scheduler.retry_all(&mut socket.readers);
+            scheduler.retry_all(&mut socket.writers);
         }
     }
 
-    pub(super) fn shutdown_socket(&mut self, id: SocketId, how: Shutdown) {
-        let socket = self.socket(id);
+    pub(super) fn shutdown(&mut self, scheduler: &mut Scheduler, id: SocketId, how: Shutdown) {
+        let socket = self.get(id);
         socket.read_ended |= how == Shutdown::Both;
         if socket.state == SocketState::Open && !mem::replace(&mut socket.write_ended, true) {
-            self.transmit(id, Packet::Fin);
+            self.transmit(scheduler, id, Packet::Fin);
         }
-        self.retry_readers(id);
-        self.retry_writers(id);
+        scheduler.retry_all(&mut self.get(id).readers);
+        scheduler.retry_all(&mut self.get(id).writers);
     }
 
-    pub(super) fn close_socket(&mut self, id: SocketId, abruptly: bool) {
-        if self.socket(id).state == SocketState::Closed {
+    pub(super) fn close(&mut self, scheduler: &mut Scheduler, id: SocketId, abruptly: bool) {
+        if self.get(id).state == SocketState::Closed {
             return;
         }
-        let unread = mem::take(&mut self.socket(id).unread);
+        let unread = mem::take(&mut self.get(id).unread);
         if abruptly || !unread.is_empty() {
-            self.answer_with_reset(id);
+            self.answer_with_reset(scheduler, id);
         } else {
-            self.shutdown_socket(id, Shutdown::Both);
+            self.shutdown(scheduler, id, Shutdown::Both);
         }
-        self.socket(id).state = SocketState::Closed;
+        self.get(id).state = SocketState::Closed;
     }
 
     /// Drops what a host had yet to put on the wire when it lost power.
-    pub(super) fn drop_unsent_on(&mut self, host: HostId) {
-        for id in self.sockets_where(|socket| socket.host == host && !socket.in_transit.is_empty())
-        {
-            let left = self.rng.usize(..=self.network.sockets[id.0].in_transit.len());
-            let socket = self.socket(id);
+    pub(super) fn drop_unsent_on(&mut self, scheduler: &mut Scheduler, host: HostId) {
+        for id in self.matching(|socket| socket.host == host && !socket.in_transit.is_empty()) {
+            let left = scheduler.rng.usize(..=self.sockets[id.0].in_transit.len());
+            let socket = self.get(id);
             socket.in_transit.truncate(left);
             socket.in_transit.retain(|(_, packet)| matches!(packet, Packet::Data(_)));
             socket.reset_sent = false;
@@ -287,32 +296,39 @@ impl State {
     }
 
     /// A peer that has nothing to send learns of the power cut only from a keep-alive.
-    pub(super) fn schedule_keep_alives(&mut self, host: HostId) {
-        for id in self.sockets_where(|socket| socket.host == host && !socket.reset_sent) {
-            if self.socket(id.peer()).state == SocketState::Open {
-                self.schedule(self.now + KEEP_ALIVE, Event::KeepAlive(id));
+    pub(super) fn schedule_keep_alives(&mut self, scheduler: &mut Scheduler, host: HostId) {
+        for id in self.matching(|socket| socket.host == host && !socket.reset_sent) {
+            if self.get(id.peer()).state == SocketState::Open {
+                scheduler.schedule(scheduler.now + KEEP_ALIVE, Event::KeepAlive(id));
             }
         }
     }
 
-    pub(super) fn break_connections(&mut self, from: HostId, to: HostId, late: Option<Duration>) {
-        let between = |it: &Socket| (it.host, it.peer_host) == (from, to);
-        for id in self.sockets_where(|it| between(it) && it.peer_address.is_some()) {
+    pub(super) fn break_connections(
+        &mut self,
+        scheduler: &mut Scheduler,
+        from: HostId,
+        to: HostId,
+        late: Option<Duration>,
+    ) {
+        let mut broken = self.matching(|it| it.peer_address.is_some());
+        broken.retain(|&id| self.hosts(id) == (from, to));
+        for id in broken {
             let Some(delay) = late else {
-                self.break_socket(id);
-                self.break_socket(id.peer());
+                self.reset(scheduler, id);
+                self.reset(scheduler, id.peer());
                 continue;
             };
             // Within one host both ends match, and the first is taken as the sender.
-            if self.socket(id).state != SocketState::Open || self.socket(id.peer()).reset_sent {
+            if self.get(id).state != SocketState::Open || self.get(id.peer()).reset_sent {
                 continue;
             }
-            let mut delayed = mem::take(&mut self.socket(id).in_transit);
-            self.break_socket(id);
-            delayed.push_back((self.now, Packet::Reset));
-            delayed.iter_mut().for_each(|(arrival, _)| *arrival = self.now + delay);
-            self.socket(id).in_transit = delayed;
-            self.schedule_delivery(id);
+            let mut delayed = mem::take(&mut self.get(id).in_transit);
+            self.reset(scheduler, id);
+            delayed.push_back((scheduler.now, Packet::Reset));
+            delayed.iter_mut().for_each(|(arrival, _)| *arrival = scheduler.now + delay);
+            self.get(id).in_transit = delayed;
+            self.schedule_delivery(scheduler, id);
         }
     }
 }

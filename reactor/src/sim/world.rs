@@ -5,11 +5,12 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::driver::{SimDriver, Unparker};
-use super::state::{ProcessId, State, ThreadId};
+use super::ids::{ProcessId, ThreadId};
+use super::scheduler::Scheduler;
+use super::state::State;
 use crate::Instant;
-use crate::buf::PoisonGuard;
-use crate::executor::{Core, Inbox, MainTask};
+use crate::buf::set_poison;
+use crate::executor::{Core, MainTask};
 
 thread_local! {
     static RUNNING: RefCell<Option<Rc<World>>> = const { RefCell::new(None) };
@@ -30,10 +31,10 @@ pub struct LogContext {
 pub fn log_context() -> Option<LogContext> {
     let world = RUNNING.with_borrow(Clone::clone)?;
     let id = world.current_thread.get()?;
-    let state = world.state();
-    let process = &state.processes[state.threads[id.0].process.0];
+    let scheduler = world.scheduler();
+    let process = &scheduler.processes[scheduler.threads[id.0].process.0];
     Some(LogContext {
-        elapsed: state.now - Instant::ORIGIN,
+        elapsed: scheduler.now - Instant::ORIGIN,
         process: process.name.clone(),
         thread: process.threads.iter().position(|thread| *thread == id)?,
     })
@@ -47,20 +48,20 @@ pub(super) struct World {
 }
 
 /// Marks a world as this real thread's running one, until dropped.
-struct Running {
-    _buffers: PoisonGuard,
-}
+struct Running;
 
 impl Running {
     fn begin(world: &Rc<World>) -> Self {
         assert!(Core::try_with(|_| ()).is_none(), "a task cannot run a simulation: await instead");
         RUNNING.set(Some(world.clone()));
-        Self { _buffers: PoisonGuard::begin() }
+        set_poison(Some(0xA5));
+        Self
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
+        set_poison(None);
         if let Some(world) = RUNNING.take() {
             world.current_thread.set(None);
         }
@@ -68,25 +69,16 @@ impl Drop for Running {
 }
 
 impl World {
-    pub(super) fn new(seed: u64) -> Rc<Self> {
-        Rc::new(Self {
-            seed,
-            state: RefCell::new(State::new(seed)),
-            current_thread: Cell::new(None),
-        })
+    pub(super) fn new(seed: u64) -> Self {
+        Self { seed, state: RefCell::new(State::new(seed)), current_thread: Cell::new(None) }
     }
 
     pub(super) fn state(&self) -> RefMut<'_, State> {
         self.state.borrow_mut()
     }
 
-    pub(super) fn add_thread(self: &Rc<Self>, process: ProcessId) -> (ThreadId, Rc<Core>) {
-        let mut state = self.state();
-        let thread = ThreadId(state.threads.len());
-        let driver = Rc::new(SimDriver { world: self.clone(), process, thread });
-        let core = Core::new(driver, Inbox::new(Unparker(state.signals.clone(), thread)));
-        state.add_thread(process, core.clone());
-        (thread, core)
+    pub(super) fn scheduler(&self) -> RefMut<'_, Scheduler> {
+        RefMut::map(self.state(), |state| &mut state.scheduler)
     }
 
     /// Runs every thread until `future` is done on `home`.
@@ -101,9 +93,12 @@ impl World {
         let _entered = home_core.enter();
         let future = pin!(future);
         let mut main = MainTask::new(home_core, future);
-        self.state().wake(home);
+        self.scheduler().wake(home);
         loop {
-            assert!(self.state().threads[home.0].core.is_some(), "block_on's process was killed");
+            assert!(
+                self.scheduler().threads[home.0].core.is_some(),
+                "block_on's process was killed"
+            );
             let next = self.state().next_thread();
             let (id, core) = next.expect("deadlock: every task waits, and no event is pending");
             self.turn(id, &core, &mut || {
@@ -119,31 +114,34 @@ impl World {
 
     fn turn(&self, id: ThreadId, core: &Rc<Core>, main: &mut dyn FnMut()) {
         let _entered = core.enter();
-        let mut state = self.state();
-        let (now, limit) = (state.now, state.time_limit);
+        let now = self.scheduler().now;
+        let limit = self.state().time_limit;
         assert!(now - Instant::ORIGIN <= limit, "the simulation passed its limit of {limit:?}");
-        state.attempt_socket_requests(id);
-        for (token, result) in state.threads[id.0].completions.drain(..) {
-            core.complete(token, result);
+        self.attempt_socket_requests(id);
+        for (token, result) in self.scheduler().threads[id.0].completions.drain(..) {
+            core.ops.complete(token, result);
         }
-        drop(state);
         self.current_thread.set(Some(id));
         core.turn(now, main);
         let idle = core.prepare_to_sleep();
         self.current_thread.set(None);
-        self.state().end_turn(id, idle);
+        self.attempt_socket_requests(id);
+        self.scheduler().end_turn(id, idle);
         self.reap_threads();
+    }
+
+    fn attempt_socket_requests(&self, id: ThreadId) {
+        let state = &mut *self.state();
+        state.network.attempt_requests(&mut state.scheduler, id);
     }
 
     /// Drops the tasks of dead threads. A thread that killed itself is left until its turn is over.
     pub(super) fn reap_threads(&self) {
         loop {
             let mut state = self.state();
-            let not_running = state
-                .dead_threads
-                .iter()
-                .position(|(id, _)| Some(*id) != self.current_thread.get());
-            let Some(index) = not_running else { return };
+            let running = self.current_thread.get();
+            let index = state.dead_threads.iter().position(|(id, _)| Some(*id) != running);
+            let Some(index) = index else { return };
             let (_, core) = state.dead_threads.remove(index);
             drop(state);
             core.shut_down();
@@ -152,7 +150,7 @@ impl World {
 
     /// Kills everything, which breaks the cycles between the world, its threads and their tasks.
     pub(super) fn end(&self) {
-        let processes = self.state().processes.len();
+        let processes = self.scheduler().processes.len();
         (0..processes).for_each(|id| self.state().kill(ProcessId(id)));
         self.reap_threads();
     }

@@ -12,8 +12,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::{fmt, mem};
 
-use super::store_waker;
-
 /// How the halves of a channel share their state.
 pub trait Sharing {
     type Cell<S>: Clone + Unpin;
@@ -48,6 +46,13 @@ impl Sharing for Remote {
 
     fn with<S, R>(cell: &Self::Cell<S>, f: impl FnOnce(&mut S) -> R) -> R {
         f(&mut cell.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+pub(crate) fn store_waker(slot: &mut Option<Waker>, cx: &Context<'_>) {
+    match slot {
+        Some(waker) => waker.clone_from(cx.waker()),
+        None => *slot = Some(cx.waker().clone()),
     }
 }
 
@@ -116,11 +121,6 @@ impl<T, S: Sharing> OnceSender<T, S> {
             Ok(())
         })
     }
-
-    /// Whether the receiver is gone.
-    pub fn is_closed(&self) -> bool {
-        S::with(&self.0, |once| once.closed)
-    }
 }
 
 impl<T, S: Sharing> Drop for OnceSender<T, S> {
@@ -133,11 +133,6 @@ impl<T, S: Sharing> Drop for OnceSender<T, S> {
 }
 
 impl<T, S: Sharing> OnceReceiver<T, S> {
-    /// The value, if it has come.
-    pub fn try_recv(&mut self) -> Option<T> {
-        S::with(&self.0, |once| once.value.take())
-    }
-
     pub(crate) fn is_closed(&self) -> bool {
         S::with(&self.0, |once| once.closed)
     }

@@ -5,18 +5,9 @@ mod mutex;
 mod notify;
 mod semaphore;
 
-use std::task::{Context, Waker};
-
 pub use mutex::{Mutex, MutexGuard};
 pub use notify::{Notified, Notify};
 pub use semaphore::{Acquire, Permit, Semaphore};
-
-pub(crate) fn store_waker(slot: &mut Option<Waker>, cx: &Context<'_>) {
-    match slot {
-        Some(waker) => waker.clone_from(cx.waker()),
-        None => *slot = Some(cx.waker().clone()),
-    }
-}
 
 /// One value from one task to another.
 pub mod oneshot {

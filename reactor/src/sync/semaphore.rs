@@ -44,8 +44,8 @@ impl Semaphore {
         self.0.borrow().available
     }
 
-    /// Creates `count` more permits.
-    pub fn add_permits(&self, count: usize) {
+    /// Takes `count` permits back, and grants them to the oldest waiters.
+    fn add_permits(&self, count: usize) {
         let state = &mut *self.0.borrow_mut();
         state.available += count;
         while let Some(first) = state.waiting.first_entry()
@@ -107,13 +107,6 @@ impl Drop for Acquire {
 pub struct Permit {
     semaphore: Semaphore,
     count: usize,
-}
-
-impl Permit {
-    /// How many permits this holds.
-    pub fn count(&self) -> usize {
-        self.count
-    }
 }
 
 impl Drop for Permit {

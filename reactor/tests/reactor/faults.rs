@@ -22,9 +22,8 @@ fn start_echo(host: &Host, received: &Received) -> Process {
         loop {
             let (stream, received) = (listener.accept().await.unwrap(), received.clone());
             spawn(async move {
-                while let Ok(data) = stream.recv(BufMut::new(100)).await
-                    && !data.is_empty()
-                {
+                let mut reader = Reader::new(&stream);
+                while let Ok(data) = reader.read_buf(1).await {
                     received.borrow_mut().extend_from_slice(&data);
                     let _ = stream.send_all(data.into()).await;
                 }

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use cairn_reactor::disk::{Disk, OpenError};
 use cairn_reactor::net::{BindError, Listener, Reader, Stream};
-use cairn_reactor::{ALIGNMENT_BYTES, Buf, BufList, BufMut, sleep, spawn, timeout};
+use cairn_reactor::{ALIGNMENT_BYTES, Buf, BufList, sleep, spawn, timeout};
 
 use crate::{DISK_BYTES, Fixture, ms, noise};
 
@@ -50,7 +50,7 @@ async fn frames_of_every_size_arrive_intact(fixture: Fixture) {
 
 async fn a_timed_out_read_loses_nothing(_: Fixture) {
     let (client, server) = tcp_pair().await;
-    assert!(timeout(ms(2), server.recv(BufMut::new(10))).await.is_err());
+    assert!(timeout(ms(2), Reader::new(&server).at_end()).await.is_err());
     sleep(ms(1)).await;
     let mut reader = Reader::new(&server);
     client.send_all(Buf::copy_from(b"ab").into()).await.unwrap();
@@ -69,7 +69,7 @@ async fn shutdown_and_close_end_the_stream(_: Fixture) {
     server.shutdown();
     assert_eq!(waiting.await.unwrap_err().kind(), ErrorKind::UnexpectedEof);
     assert!(server.send_all(noise(0, 1).into()).await.is_err());
-    assert!(client.recv(BufMut::new(1)).await.unwrap().is_empty());
+    assert!(Reader::new(&client).at_end().await.unwrap());
 
     // A receive in flight must not keep a dropped stream open.
     let (client, server) = tcp_pair().await;

@@ -93,7 +93,9 @@ async fn a_semaphore_is_fair_and_survives_cancellation(_: Fixture) {
     yield_now().await;
     assert!(!small.is_finished() && semaphore.try_acquire(1).is_none());
     large.abort();
-    assert_eq!(small.await.count(), 1);
+    let permit = small.await;
+    assert_eq!(semaphore.available(), 0);
+    drop(permit);
     let granted_too_late = spawn(semaphore.acquire(4));
     yield_now().await;
     drop(held);
