@@ -9,9 +9,9 @@ pub mod systemd;
 
 use std::{
     backtrace::{Backtrace, BacktraceStatus},
-    env, fmt,
+    env,
     io::{self, IsTerminal},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -20,10 +20,9 @@ use rustix::process::{self as os, Resource, Rlimit, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::EnvFilter;
 
-use self::output::{STDERR, STDOUT};
+pub use self::output::print_stderr;
+use self::output::{LOGS_JSON, STDERR, STDOUT, report};
 pub use self::ports::Ports;
-
-static LOGS_JSON: AtomicBool = AtomicBool::new(false);
 
 /// Holds the pid of the `cairn dev` that started this daemon.
 pub const SUPERVISOR_VARIABLE: &str = "CAIRN_DEV_PID";
@@ -40,10 +39,8 @@ pub fn abort_on_panic() {
             _ => String::new(),
         };
         STDERR.make_room();
-        print_stderr(format_args!(
-            "thread '{}' {panic}{trace}",
-            thread.name().unwrap_or("<unnamed>")
-        ));
+        let name = thread.name().unwrap_or("<unnamed>");
+        print_stderr(format_args!("thread '{name}' {panic}{trace}"));
         flush_output();
         std::process::abort();
     }));
@@ -69,12 +66,7 @@ pub fn flush_output() {
     STDOUT.flush();
 }
 
-/// Prints a line on standard error. Unlike `eprintln!`, it does not panic if the reader is gone.
-pub fn print_stderr(line: fmt::Arguments) {
-    STDERR.put(format!("{line}\n").as_bytes());
-}
-
-/// Prints `text` on standard output in the same way.
+/// Prints `text` on standard output, as [`print_stderr`] does on standard error.
 pub fn print_stdout(text: &str) {
     STDOUT.put(text.as_bytes());
 }
@@ -91,10 +83,9 @@ pub fn log_to_stderr(level: &str, json: bool) -> Result<()> {
         .with_writer(|| &*STDERR)
         .with_ansi(!json && io::stderr().is_terminal() && env::var_os("NO_COLOR").is_none())
         .log_internal_errors(false);
-    if json {
-        logs.json().flatten_event(true).init()
-    } else {
-        logs.init()
+    match json {
+        true => logs.json().flatten_event(true).init(),
+        false => logs.init(),
     }
     LOGS_JSON.store(json, Relaxed);
     Ok(())
@@ -104,14 +95,6 @@ pub fn log_to_stderr(level: &str, json: bool) -> Result<()> {
 pub fn report_failure(error: &anyhow::Error) {
     STDERR.make_room();
     report(format_args!("{error:#}"));
-}
-
-/// Prints an error in the form of the log.
-fn report(error: fmt::Arguments) {
-    match LOGS_JSON.load(Relaxed) {
-        true => tracing::error!("{error}"),
-        false => print_stderr(format_args!("error: {error}")),
-    }
 }
 
 /// Installs handlers for SIGINT and SIGTERM at once. The future ends when either arrives.

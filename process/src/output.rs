@@ -5,7 +5,7 @@
 
 use std::{
     collections::VecDeque,
-    io,
+    fmt, io,
     os::fd::AsFd,
     sync::{
         Condvar, LazyLock, Mutex, MutexGuard, PoisonError,
@@ -29,10 +29,26 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 pub static STDERR: LazyLock<Output> = LazyLock::new(|| Output::new(io::stderr()));
 pub static STDOUT: LazyLock<Output> = LazyLock::new(|| Output::new(io::stdout()));
 
+/// Whether the log is in JSON.
+pub static LOGS_JSON: AtomicBool = AtomicBool::new(false);
+
 static DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "Lines of the log that were dropped because standard error did not take them.";
     register_int_counter!("cairn_log_dropped_lines_total", help).expect("the name is unique")
 });
+
+/// Prints a line on standard error. Unlike `eprintln!`, it does not panic if the reader is gone.
+pub fn print_stderr(line: fmt::Arguments) {
+    STDERR.put(format!("{line}\n").as_bytes());
+}
+
+/// Prints an error in the form of the log.
+pub fn report(error: fmt::Arguments) {
+    match LOGS_JSON.load(Relaxed) {
+        true => tracing::error!("{error}"),
+        false => print_stderr(format_args!("error: {error}")),
+    }
+}
 
 /// One standard stream and its queue.
 pub struct Output {
@@ -124,7 +140,7 @@ impl Output {
             } else if queue.unreported > 0 && queue.bytes < QUEUE_BYTES_MAX / 2 {
                 let lines = std::mem::take(&mut queue.unreported);
                 drop(queue);
-                super::report(format_args!("dropped {lines} lines that could not be written here"));
+                report(format_args!("dropped {lines} lines that could not be written here"));
                 queue = self.queue();
             }
             queue.writing_since = None;

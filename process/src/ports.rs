@@ -13,7 +13,7 @@ use std::{
     },
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
 const CANDIDATES: RangeInclusive<u16> = 11_000..=65_535;
 
@@ -47,16 +47,14 @@ impl Ports {
         claim.map(|claim| self.claims.push(claim)).is_some()
     }
 
+    /// Claims a free port.
     pub fn pick(&mut self) -> Result<u16> {
-        loop {
-            let port = self
-                .candidates
-                .pop()
-                .context("no port on 127.0.0.1 is free; is the loopback interface up?")?;
+        while let Some(port) = self.candidates.pop() {
             if self.claim(port) {
                 return Ok(port);
             }
         }
+        bail!("no port on 127.0.0.1 is free; is the loopback interface up?")
     }
 }
 
