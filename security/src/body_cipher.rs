@@ -12,12 +12,12 @@
 use aegis::{aegis128x2::Aegis128X2Mac, aegis256x2::Aegis256X2};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{MessageCipher, TAG_BYTES};
+use crate::cipher::{FOR_BODY_KEYS, MessageCipher, SessionSecret, TAG_BYTES};
 
 type Key = [u8; 32];
 
 /// Protects the bodies that are sent in one direction of a channel.
-pub struct BodyCipher(pub(crate) MessageCipher);
+pub struct BodyCipher(MessageCipher);
 
 /// The key and tag that verify and decrypt one body. They must be sent encrypted.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -36,6 +36,13 @@ fn mac<'a>(key: &Key, parts: impl Iterator<Item = &'a [u8]>) -> Aegis128X2Mac<TA
     let mut mac = Aegis128X2Mac::new_with_nonce(key, nonce);
     parts.for_each(|part| mac.update(part));
     mac
+}
+
+impl SessionSecret {
+    /// The cipher for the bodies of one direction of a channel.
+    pub fn body_cipher(&self, from_caller: bool, channel: u64) -> BodyCipher {
+        BodyCipher(self.derive(FOR_BODY_KEYS, from_caller, channel))
+    }
 }
 
 impl BodyCipher {

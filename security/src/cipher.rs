@@ -10,14 +10,12 @@ use ring::{
     hkdf::{HKDF_SHA256, Prk},
 };
 
-use crate::BodyCipher;
-
 pub const TAG_BYTES: usize = 16;
 /// A key is rotated after this many bytes, a twentieth of the limit in TLS 1.3.
 const KEY_BYTES_MAX: u64 = 16 << 30;
 /// The purposes that keys are derived for. Each [`Protection`]'s number is a purpose too.
 const FOR_RECORDS: u8 = 0x80;
-const FOR_BODY_KEYS: u8 = 0x81;
+pub(crate) const FOR_BODY_KEYS: u8 = 0x81;
 
 /// What protects the frames of a link, weakest first. The numbers are on the wire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,11 +84,7 @@ impl SessionSecret {
         self.derive(FOR_RECORDS, from_caller, channel)
     }
 
-    pub fn body_cipher(&self, from_caller: bool, channel: u64) -> BodyCipher {
-        BodyCipher(self.derive(FOR_BODY_KEYS, from_caller, channel))
-    }
-
-    fn derive(&self, purpose: u8, from_caller: bool, channel: u64) -> MessageCipher {
+    pub(crate) fn derive(&self, purpose: u8, from_caller: bool, channel: u64) -> MessageCipher {
         let info = [&[purpose, from_caller.into()][..], &channel.to_le_bytes()];
         let chain = self.0.expand(&info, HKDF_SHA256).expect("a short key").into();
         MessageCipher { key: key_of(&chain), chain, encrypts: true, messages: 0, key_bytes: 0 }

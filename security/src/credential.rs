@@ -19,33 +19,16 @@ use rustls::{
 };
 
 use crate::{
-    Principal, Role, TrustError,
+    Error, Principal, Role, TrustError,
     certificate::{self, MALFORMED, NO_CERTIFICATE, Validity},
     records,
-    verifier::Verifier,
+    verifier::{Verifier, provider},
 };
 
 pub const CERTIFICATE_FILE: &str = "tls.crt";
 pub(crate) const KEY_FILE: &str = "tls.key";
 pub(crate) const AUTHORITY_FILE: &str = "ca.crt";
 const FILE_BYTES_MAX: u64 = 1 << 20;
-
-/// Why a credential or an authority cannot be used. No message contains key material.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot read {0:?}: {1}")]
-    Read(PathBuf, io::Error),
-    #[error("cannot read {0:?}: permission denied; run this as a user who may read it")]
-    Forbidden(PathBuf),
-    #[error("cannot write {0:?}: {1}")]
-    Write(PathBuf, io::Error),
-    #[error("the key {0:?} is open to every user of this machine; run `chmod o-rwx` on it")]
-    Exposed(PathBuf),
-    #[error("{0:?} {1}")]
-    Unusable(PathBuf, String),
-    #[error("cannot make a certificate: {0}")]
-    Issue(String),
-}
 
 /// The protocol that a TLS connection carries. ALPN makes a handshake fail if the two ends name
 /// different protocols.
@@ -114,13 +97,6 @@ pub(crate) struct Credential {
     pub servers: [Arc<ServerConfig>; 3],
 }
 
-// The provider is deprecated only for lacking a post-quantum key exchange, which docs/guide/security.md
-// lists as a limit.
-#[allow(deprecated)]
-pub(crate) fn provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
 fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
     let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
     all.ok().filter(|all| !all.is_empty())
@@ -184,6 +160,7 @@ impl Credential {
             Ok::<_, Error>(Arc::new(server))
         };
         let services = [TlsService::Grpc, TlsService::Fabric, TlsService::Nbd];
+        let [grpc, fabric, nbd] = services.map(server);
 
         let validity = Validity::of(&chain[0]).ok_or_else(|| own_fault(MALFORMED))?;
         let root = roots.iter().filter_map(|der| Validity::of(der)).max_by_key(|it| it.until_s);
@@ -194,11 +171,7 @@ impl Credential {
                 client.alpn_protocols = service.protocols();
                 Arc::new(client.clone())
             }),
-            servers: [
-                server(TlsService::Grpc)?,
-                server(TlsService::Fabric)?,
-                server(TlsService::Nbd)?,
-            ],
+            servers: [grpc?, fabric?, nbd?],
             files,
             principal,
             validity,

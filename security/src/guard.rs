@@ -10,6 +10,7 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     task::{Poll, Waker},
+    thread,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -171,18 +172,17 @@ impl Guard {
 
     /// Applies the masters' keys and revocations, unless they are no newer than the current ones.
     pub fn update_trust(&self, update: &pb::Trust) {
-        {
-            let mut trust = lock(&self.0.trust);
-            if update.serial <= trust.serial {
-                return;
-            }
-            let revoked = update.revoked.iter().filter_map(|it| CredentialId::from_bytes(&it.id));
-            let revoked = revoked.collect();
-            self.0.generation.fetch_add((revoked != trust.revoked).into(), Relaxed);
-            let keys = update.keys.iter().map(|key| (key.id, key.public.clone())).collect();
-            *trust = TrustState { serial: update.serial, keys, revoked };
-            self.0.oldest_key.store(trust.keys.keys().next().copied().unwrap_or(0), Relaxed);
+        let mut trust = lock(&self.0.trust);
+        if update.serial <= trust.serial {
+            return;
         }
+        let revoked = update.revoked.iter().filter_map(|it| CredentialId::from_bytes(&it.id));
+        let revoked = revoked.collect();
+        self.0.generation.fetch_add((revoked != trust.revoked).into(), Relaxed);
+        let keys = update.keys.iter().map(|key| (key.id, key.public.clone())).collect();
+        *trust = TrustState { serial: update.serial, keys, revoked };
+        self.0.oldest_key.store(trust.keys.keys().next().copied().unwrap_or(0), Relaxed);
+        drop(trust);
         self.wake_all();
     }
 
@@ -238,10 +238,7 @@ impl Guard {
     pub fn watch(&self) -> std::io::Result<()> {
         self.report_expiry();
         let shared = Arc::downgrade(&self.0);
-        std::thread::Builder::new()
-            .name("credential".into())
-            .spawn(move || watch(&shared))
-            .map(drop)
+        thread::Builder::new().name("credential".into()).spawn(move || watch(&shared)).map(drop)
     }
 
     /// Returns whether the files had changed. After an error the old credential stays in use.
@@ -280,7 +277,7 @@ impl Guard {
 fn watch(shared: &Weak<Shared>) {
     let (mut faults, mut reminded) = (0, None::<Instant>);
     loop {
-        std::thread::sleep(RELOAD_INTERVAL);
+        thread::sleep(RELOAD_INTERVAL);
         let Some(guard) = shared.upgrade().map(Guard) else { return };
         let outcome = guard.reload();
         faults = if outcome.is_err() { faults + 1 } else { 0u64 };

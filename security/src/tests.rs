@@ -77,7 +77,7 @@ fn a_certificate_is_valid_for_its_cluster_and_its_time_with_some_leeway() {
     let verifier = |cluster: &str| Verifier {
         anchors: vec![webpki::anchor_from_trusted_cert(&issuer).unwrap().to_owned()],
         cluster: cluster.to_owned(),
-        algorithms: credential::provider().signature_verification_algorithms,
+        algorithms: verifier::provider().signature_verification_algorithms,
     };
     let certificate::Validity { from_s, until_s } = certificate::Validity::of(&own).unwrap();
     for (now_s, result) in [

@@ -38,6 +38,13 @@ pub enum TrustError {
     Other(String),
 }
 
+// The provider is deprecated only for lacking a post-quantum key exchange, which
+// docs/guide/security.md lists as a limit.
+#[allow(deprecated)]
+pub(crate) fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 /// Describes a TLS failure for an operator.
 pub fn explain_tls_error(error: &std::io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
@@ -100,10 +107,8 @@ impl Verifier {
         })?;
         let principal = certificate::principal(leaf).map_err(TrustError::Other)?;
         if principal.cluster != self.cluster {
-            return Err(TrustError::WrongCluster {
-                ours: self.cluster.clone(),
-                theirs: principal.cluster,
-            });
+            let (ours, theirs) = (self.cluster.clone(), principal.cluster);
+            return Err(TrustError::WrongCluster { ours, theirs });
         }
         if as_server && principal.role != Role::Node { Err(TrustError::NotANode) } else { Ok(()) }
     }

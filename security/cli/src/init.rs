@@ -2,21 +2,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
-    io::Write,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use anyhow::{Context, Result, ensure};
 use cairn_config::kinds::{parse_master, parse_name};
 use cairn_ops_cli::{Console, escape};
-use cairn_security::{
-    Access, Authority, CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role,
-};
+use cairn_security::{Access, Authority, Certificate, CredentialSpec, Principal, Role};
 use serde_json::json;
-use toml::Table;
 
-use super::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS, describe, parse_credential_name};
+use crate::config::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS, write_config};
+use crate::values::{describe, parse_credential_name, read_certificate};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -62,18 +58,6 @@ fn specs(nodes: &[String], old: &[Certificate]) -> Result<BTreeMap<String, Crede
     Ok(specs)
 }
 
-/// Writes a configuration for commands, unless there is one.
-pub fn write_config(directory: &Path, masters: &[String], paths: &[(&str, &str)]) -> Result<()> {
-    let path = directory.join(CONFIG_FILE);
-    if path.symlink_metadata().is_ok() {
-        return Ok(());
-    }
-    let mut table = Table::from_iter([("masters".to_owned(), masters.to_vec().into())]);
-    table.extend(paths.iter().map(|&(key, path)| (key.to_owned(), path.into())));
-    let written = File::create_new(&path).and_then(|mut file| write!(file, "{table}"));
-    written.with_context(|| format!("cannot write {path:?}"))
-}
-
 pub fn run(mut options: Options, console: Console) -> Result<()> {
     let directory: PathBuf =
         std::path::absolute(&options.dir).context("--dir is empty")?.components().collect();
@@ -86,9 +70,7 @@ pub fn run(mut options: Options, console: Console) -> Result<()> {
     }
     options.masters.sort();
     options.masters.dedup();
-    let file =
-        |path: &PathBuf| if path.is_dir() { path.join(CERTIFICATE_FILE) } else { path.clone() };
-    let old = options.like.iter().map(|path| Certificate::read(&file(path)));
+    let old = options.like.iter().map(|path| read_certificate(path));
     let old = old.collect::<Result<Vec<_>, _>>()?;
     let mut specs = Vec::from_iter(specs(&options.nodes, &old)?.into_values());
     specs.sort_by_key(|spec| spec.principal.name != ADMIN);
@@ -113,12 +95,8 @@ pub fn run(mut options: Options, console: Console) -> Result<()> {
         item["directory"] = path.to_string_lossy().into();
         items.push(item);
     }
-    let admin = format!("{CREDENTIALS}/{ADMIN}");
-    write_config(
-        &directory,
-        &options.masters,
-        &[("credential", &admin), ("authority", AUTHORITY)],
-    )?;
+    let paths = [("credential", &*format!("{CREDENTIALS}/{ADMIN}")), ("authority", AUTHORITY)];
+    write_config(&directory, &options.masters, &paths)?;
     let (config, authority) = (directory.join(CONFIG_FILE), directory.join(AUTHORITY));
     let text = format!(
         "Made the authority in {authority:?}. Keep it private, and keep a copy.\n{text}\n\

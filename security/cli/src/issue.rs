@@ -6,16 +6,13 @@ use anyhow::{Context, Result, ensure};
 use cairn_config::kinds::parse_name;
 use cairn_ops_cli::{Console, time};
 use cairn_protocol::pb;
-use cairn_sdk::Connection;
 use cairn_security::{
     ALL_VOLUMES, Access, CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role,
 };
 
-use super::{
-    CONFIG_FILE, describe, init, now, parse_credential_name, parse_lifetime,
-    records::AuthorityRecords,
-};
-use crate::Config;
+use crate::config::{CONFIG_FILE, Config, write_config};
+use crate::records::AuthorityRecords;
+use crate::values::{describe, now, parse_credential_name, parse_lifetime};
 
 /// How long to wait for the masters' clock.
 const CLOCK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -85,16 +82,10 @@ impl Options {
 /// The time to record in a grant. The masters compare it with the time of a volume's deletion, so
 /// their clock is preferred. Without them, this machine's is used.
 fn grant_time_ms(config: &Config) -> u64 {
-    let ask = || {
-        let control = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
-        let Connection { masters, .. } =
-            Connection::open_on(&config.client, control.handle()).ok()?;
-        let hello = async { tokio::time::timeout(CLOCK_TIMEOUT, masters.call(pb::Hello {})).await };
-        let reply = control.block_on(hello);
-        control.shutdown_background();
-        Some(reply.ok()?.ok()?.unix_ms).filter(|&unix_ms| unix_ms != 0)
-    };
-    ask().unwrap_or_else(|| now().as_millis().try_into().unwrap_or(u64::MAX))
+    match config.call_within(CLOCK_TIMEOUT, pb::Hello {}) {
+        Ok(reply) if reply.unix_ms != 0 => reply.unix_ms,
+        _ => now().as_millis().try_into().unwrap_or(u64::MAX),
+    }
 }
 
 pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
@@ -142,7 +133,7 @@ pub fn run(options: Options, config: &Config, console: Console) -> Result<()> {
         principal.volumes = volumes;
     }
     let issued = records.authority.issue(&spec, &path)?;
-    init::write_config(&path, &config.client.masters, &[("credential", ".")])?;
+    write_config(&path, &config.client.masters, &[("credential", ".")])?;
     let mut report = describe(&issued);
     report["directory"] = path.to_string_lossy().into();
     let text = format!(

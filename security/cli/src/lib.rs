@@ -1,37 +1,22 @@
 //! `cairn credential` and `cairn init`: issuing, renewing, revoking and listing credentials.
 
+mod config;
 pub mod init;
 mod issue;
 mod records;
 mod renew;
+mod values;
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::Path};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use cairn_config::{ClientConfig, kinds::parse_name, parse_duration};
-use cairn_ops_cli::{Console, escape, note, table, time};
-use cairn_protocol::{control::Call, pb};
-use cairn_sdk::Connection;
-use cairn_security::{Access, Authority, CERTIFICATE_FILE, Certificate, CredentialId, Principal};
-use serde_json::{Value, json};
+use anyhow::{Context, Result};
+use cairn_ops_cli::{Console, note, table, time};
+use cairn_protocol::pb;
+use cairn_security::{Access, Authority, Certificate, CredentialId, Principal};
+use serde_json::json;
 
-/// What `cairn init` and `cairn dev` put in their directories.
-pub const AUTHORITY: &str = "authority";
-pub const CREDENTIALS: &str = "credentials";
-pub const ADMIN: &str = "admin";
-pub const CONFIG_FILE: &str = "cairn.toml";
-
-/// Where the cluster and its authority are.
-#[derive(Debug)]
-pub struct Config {
-    pub client: ClientConfig,
-    /// The authority's directory, which only an administrator's file names.
-    pub authority: Option<PathBuf>,
-}
+pub use self::config::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS, Config};
+use self::values::{describe, now, read_certificate};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -55,41 +40,6 @@ pub enum Command {
     },
 }
 
-fn parse_credential_name(text: &str) -> Result<String> {
-    parse_name("credential", text)
-}
-
-fn parse_lifetime(text: &str) -> Result<Duration> {
-    let life = parse_duration(text)?;
-    ensure!(life >= Duration::from_secs(60), "it is under a minute; give a unit, as in 90d");
-    Ok(life)
-}
-
-fn now() -> Duration {
-    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
-
-fn describe(certificate: &Certificate) -> Value {
-    let Principal { role, name, volumes, id, .. } = &certificate.principal;
-    let with = |wanted| volumes.keys().filter(|&name| volumes[name] == wanted).collect::<Vec<_>>();
-    json!({
-        "name": name,
-        "role": role.name(),
-        "id": id.to_string(),
-        "volumes": with(Access::Write),
-        "read_only_volumes": with(Access::Read),
-        "expires_unix_s": certificate.expires_unix_s,
-    })
-}
-
-fn call<C: Call>(config: &Config, call: C) -> Result<C::Reply> {
-    let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let Connection { masters, .. } = Connection::open_on(&config.client, control.handle())?;
-    let reply = control.block_on(masters.call(call));
-    control.shutdown_background();
-    reply.map_err(|error| anyhow!(escape(&error.to_string())))
-}
-
 fn issued(config: &Config) -> Result<Vec<Certificate>> {
     Ok(config.authority.as_deref().map(Authority::issued).transpose()?.unwrap_or_default())
 }
@@ -101,7 +51,7 @@ pub fn run(command: Command, config: &Config, console: Console) -> Result<()> {
         Command::Revoke { which } => revoke(&which, config, console),
         Command::List => list(config, console),
         Command::RotateKey { retire } => {
-            call(config, pb::RotateKey { retire })?;
+            config.call(pb::RotateKey { retire })?;
             console.report(json!({ "retired": retire }), "The masters sign with a new key.")
         }
     }
@@ -122,11 +72,10 @@ pub fn repeat_revocations(config: &Config) -> Result<()> {
         note("The authority is not here. Revoke again what was revoked after the backup.");
         return Ok(());
     };
-    let (mut lost, known) =
-        (Authority::revoked(authority)?, call(config, pb::GetTrust::default())?);
+    let (mut lost, known) = (Authority::revoked(authority)?, config.call(pb::GetTrust::default())?);
     lost.retain(|(id, _)| known.revoked.iter().all(|it| it.id[..] != id.0));
     if !lost.is_empty() {
-        call(config, revocation(&lost))?;
+        config.call(revocation(&lost))?;
     }
     Ok(())
 }
@@ -136,8 +85,7 @@ fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
     let known = issued(config)?.into_iter().map(|it| (it.principal.id, it.principal.name));
     let mut chosen: Vec<_> = known.filter(|it| it.1 == which || Some(it.0) == id).collect();
     if chosen.is_empty() && path.exists() {
-        let file = if path.is_dir() { path.join(CERTIFICATE_FILE) } else { path.into() };
-        let Principal { id, name, .. } = Certificate::read(&file)?.principal;
+        let Principal { id, name, .. } = read_certificate(path)?.principal;
         chosen.push((id, name));
     } else if chosen.is_empty() {
         let unknown = || {
@@ -148,7 +96,7 @@ fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
         };
         chosen.push((id.with_context(unknown)?, String::new()));
     }
-    call(config, revocation(&chosen))?;
+    config.call(revocation(&chosen))?;
     if let Some(authority) = &config.authority
         && let Err(error) =
             chosen.iter().try_for_each(|(id, name)| Authority::record_revoked(authority, *id, name))
@@ -163,7 +111,7 @@ fn revoke(which: &str, config: &Config, console: Console) -> Result<()> {
 }
 
 fn list(config: &Config, console: Console) -> Result<()> {
-    let revoked = call(config, pb::GetTrust::default())?.revoked.into_iter();
+    let revoked = config.call(pb::GetTrust::default())?.revoked.into_iter();
     let mut revoked: BTreeMap<_, _> =
         revoked.filter_map(|it| Some((CredentialId::from_bytes(&it.id)?, it.name))).collect();
     let now_s = now().as_secs();

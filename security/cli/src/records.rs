@@ -8,8 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use cairn_security::{Authority, CERTIFICATE_FILE, Certificate, Principal, Role};
 
-use super::CREDENTIALS;
-use crate::Config;
+use crate::config::{CREDENTIALS, Config};
 
 /// An open authority, and the certificates that it has issued.
 pub struct AuthorityRecords {

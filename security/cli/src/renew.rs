@@ -7,11 +7,9 @@ use cairn_ops_cli::{Console, time};
 use cairn_security::{CERTIFICATE_FILE, Certificate, CredentialSpec, Principal, Role};
 use serde_json::json;
 
-use super::{
-    describe, now, parse_credential_name, parse_lifetime,
-    records::{AuthorityRecords, Location},
-};
-use crate::Config;
+use crate::config::Config;
+use crate::records::{AuthorityRecords, Location};
+use crate::values::{describe, now, parse_credential_name, parse_lifetime};
 
 /// A directory beside the authority, for the certificates of credentials that are not on this
 /// machine.

@@ -10,7 +10,7 @@ use rustls::{
     },
 };
 
-use crate::credential::provider;
+use crate::verifier::provider;
 
 /// `rustls` lets its users make keys of no other length.
 const KEY_BYTES: usize = 32;
