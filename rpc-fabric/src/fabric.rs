@@ -3,27 +3,21 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_protocol::wire::{Request, Service};
 use cairn_protocol::{ClusterId, Endpoint};
-use cairn_reactor::net::Reader;
-use cairn_reactor::remote::Receiver;
 use cairn_reactor::{BufList, spawn};
-use cairn_security::Authorizer;
 use prost::Message;
 
-use crate::channel::{ChannelError, tcp};
-use crate::failover::control::sanitize;
-use crate::failover::{CallStats, FailoverConnection, FastPathContext, Side};
+use crate::failover::FastPathContext;
 use crate::frame::{Frame, LIST_LINKS_OP};
 use crate::link::Links;
 use crate::link_list::LinkList;
-use crate::node::Handoff;
-use crate::session::{self, Services};
-use crate::{
-    Call, CallError, FabricNode, Incoming, LinkReport, NicStatus, SharedBody, Transport, rdma,
-};
+use crate::node_state::NodeState;
+use crate::session::{ChannelServer, Services};
+use crate::{Call, CallError, Incoming, LinkReport, NicStatus, SharedBody, Transport};
 
 /// Makes and serves calls on one thread. Clones are cheap.
 #[derive(Clone)]
@@ -33,11 +27,12 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    pub(crate) fn start(node: FabricNode, thread: u16, handoffs: Receiver<Handoff>) -> Self {
+    pub(crate) fn start(node: &Arc<NodeState>, thread: u16) -> Self {
+        let handoffs = node.claim_handoffs(thread).expect("one fabric for each thread");
         let services = Rc::new(Services::new(thread, node.clone()));
         let context = FastPathContext::new(node.clone());
-        spawn(ChannelServer(services.clone(), context.clone()).serve_all(handoffs));
-        Self { links: Rc::new(Links::new(node, thread, context)), services }
+        spawn(ChannelServer::new(services.clone(), context.clone()).serve_all(handoffs));
+        Self { links: Rc::new(Links::new(thread, context)), services }
     }
 
     /// Queues a request at once. Calls to one endpoint reach its handler in the order of calling,
@@ -69,31 +64,31 @@ impl Fabric {
     /// Whether the link to `endpoint` lays out a [`crate::SplitAppend`] while it encrypts it. The
     /// layout then costs no extra copy, however short the runs are.
     pub fn encrypts_into_layout(&self, endpoint: Endpoint) -> bool {
-        self.links.encrypts_into_layout(endpoint)
+        self.links.get(endpoint).is_some_and(|link| link.encrypts_into_layout())
     }
 
     /// The transport of this thread's link to `endpoint`, if the link is connected.
     pub fn transport(&self, endpoint: Endpoint) -> Option<Transport> {
-        self.links.transport(endpoint)
+        self.links.get(endpoint)?.state.transport.get()
     }
 
     /// Whether this thread has failed to connect to `endpoint` for a second, or to finish a
     /// handshake for three. A slow peer still accepts connections, and the masters detect a dead
     /// peer sooner. So a peer that is cut off, but that the masters hear, is behind a partition.
     pub fn is_cut_off(&self, endpoint: Endpoint) -> bool {
-        self.links.is_cut_off(endpoint)
+        self.links.get(endpoint).is_some_and(|link| link.dialer.is_cut_off())
     }
 
     /// For how long `endpoint` has sent nothing, not even the answer to a probe, while calls
     /// waited. Neither a slow handler nor a stall of this thread counts as silence.
     pub fn silence(&self, endpoint: Endpoint) -> Duration {
-        self.links.silence(endpoint)
+        self.links.get(endpoint).map_or(Duration::ZERO, |link| link.dialer.silence())
     }
 
     /// A line for the operator: the NIC in use and its features, or why RDMA is not in use. It is
     /// empty if the node is not meant to use RDMA.
     pub fn rdma_summary(&self) -> String {
-        let rdma = &self.links.node.config().rdma;
+        let rdma = &self.services.node.config.rdma;
         match rdma.is_expected().then(|| rdma.status()) {
             Some(Ok(NicStatus { device, scatter, crc })) => {
                 format!("{device}, scatter by {scatter}, CRC by {crc}")
@@ -129,73 +124,11 @@ impl Fabric {
 
     /// The only cluster whose nodes this fabric talks to.
     pub fn cluster(&self) -> ClusterId {
-        self.links.node.cluster()
+        self.services.node.cluster
     }
 
     /// Whether `endpoint` is a thread of this process.
     pub fn is_local(&self, endpoint: Endpoint) -> bool {
-        self.links.node.is_local(endpoint)
-    }
-}
-
-/// Serves the channels that are handed to this thread, until the reactor stops.
-struct ChannelServer(Rc<Services>, Rc<FastPathContext>);
-
-impl ChannelServer {
-    async fn serve_all(self, mut handoffs: Receiver<Handoff>) {
-        while let Some(handoff) = handoffs.recv().await {
-            spawn(serve(self.0.clone(), self.1.clone(), handoff));
-        }
-    }
-}
-
-impl Drop for ChannelServer {
-    fn drop(&mut self) {
-        // Breaks the reference cycle between the handlers and the fabric.
-        self.0.close();
-    }
-}
-
-async fn serve(services: Rc<Services>, context: Rc<FastPathContext>, handoff: Handoff) {
-    let (peer, error) = match handoff {
-        Handoff::Memory(channel) => {
-            let version = services.node.config().levels.max;
-            (None, session::run(services, channel, version, None).await)
-        }
-        Handoff::Relay(ends) => return services.accept_relay(ends),
-        Handoff::Tcp { stream, unread, caller, admitted } => {
-            let reader = Reader::resume(&stream.attach(), &unread);
-            drop(unread);
-            let (guard, principal) = (&services.node.config().guard, admitted.peer.as_ref());
-            let reader = tcp::Reader::new(reader, guard, principal, admitted.keys.clone());
-            let authorizer = principal.map(|principal| {
-                Authorizer::new(guard.clone(), services.node.cluster(), principal)
-            });
-            let entry = services.node.registry().insert(LinkReport {
-                from: sanitize(&caller.node),
-                from_thread: caller.thread,
-                to_thread: services.thread.into(),
-                transport: Transport::Tcp.to_string(),
-                // A storage node offers RDMA at once, which replaces this reason.
-                reason: rdma::CLIENT_REASON.into(),
-                path: String::new(),
-                version: admitted.version.into(),
-            });
-            let observer = Box::new(move |transport, reason: &str| entry.update(transport, reason));
-            let peer = reader.stream().peer_addr();
-            let stats = CallStats::new(sanitize(&caller.node));
-            let connection =
-                FailoverConnection { reader, side: Side::Callee, context, observer, stats };
-            (peer, session::run(services, connection, admitted.version, authorizer).await)
-        }
-    };
-    match (peer, &error) {
-        (
-            Some(peer),
-            ChannelError::BadFrame(_) | ChannelError::RepliesUnread | ChannelError::Handshake(_),
-        ) => {
-            tracing::warn!(%peer, "closed a fabric connection: {error}");
-        }
-        _ => tracing::debug!(?peer, %error, "a fabric connection ended"),
+        self.services.node.is_local(endpoint)
     }
 }

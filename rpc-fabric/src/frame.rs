@@ -1,23 +1,25 @@
 //! A request or a reply, whatever channel carries it.
 
+use std::fmt;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
 use cairn_protocol::wire::{self, BODY_MAX_BYTES, Code, HEAD_MAX_BYTES, Refusal};
 use cairn_protocol::{BLOCK_BYTES, Epoch};
 use cairn_reactor::{Buf, BufList, BufMut};
-use zerocopy::IntoBytes;
+use cairn_security::BodyKeyAndTag;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::channel::protected::AuthCache;
-use crate::link::ServerTime;
 use crate::metrics::count_layout_copy;
-use crate::rdma::GRANTS_MAX;
 
 /// No release serves this operation, so any living peer answers it at once with a refusal.
 pub(crate) const PROBE_OP: u16 = 0;
 /// The fabric itself answers this operation, with the node's inbound links.
 pub(crate) const LIST_LINKS_OP: u16 = u16::MAX;
+/// The most pieces of a body that get a grant each. A body with more is copied into one piece.
+pub(crate) const GRANTS_MAX: usize = 32;
 /// Granting a remote read of a shorter run of blocks costs more than copying the run.
 const RUN_BYTES_MIN: usize = 16 << 10;
 /// The memory that a frame is charged for besides its body.
@@ -30,7 +32,7 @@ pub(crate) enum Kind {
     Reply,
     /// With the number of a [`Code`]. The head is an epoch.
     Refusal(u16),
-    /// Moves the connection between transports; see `crate::failover::control`.
+    /// Moves the connection between transports; see `crate::channel::control`.
     Control,
     /// Holds another frame; see [`crate::channel::protected::v1`]. It never leaves its channel.
     Wrapped,
@@ -81,13 +83,18 @@ impl Split {
     }
 
     pub(crate) fn lay_out(self, pieces: &BufList) -> Buf {
-        let (mut body, mut at) = (BufMut::new(self.body_bytes as usize), 0);
-        self.parts(pieces).for_each(|part| {
-            body[at..at + part.len()].copy_from_slice(part);
-            at += part.len();
-        });
-        body.freeze()
+        fill(BufMut::new(self.body_bytes as usize), self.parts(pieces)).freeze()
     }
+}
+
+/// Copies `parts` into `buf`, back to back.
+pub(crate) fn fill<'a>(mut buf: BufMut, parts: impl Iterator<Item = &'a [u8]>) -> BufMut {
+    let mut at = 0;
+    parts.for_each(|part| {
+        buf[at..at + part.len()].copy_from_slice(part);
+        at += part.len();
+    });
+    buf
 }
 
 /// The body of an append whose blocks are still in the buffers that they arrived in. An encrypted
@@ -113,6 +120,29 @@ impl SplitAppend {
         runs.push(trailers);
         assert!(split.fits(runs.iter().map(|piece| piece.len())), "the pieces do not fit");
         Self { pieces: runs, split }
+    }
+}
+
+/// A body's method of protection, key and tag. The sender chooses the method, and the record that
+/// holds this prevents changes in transit.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct BodyAuth {
+    pub(crate) method: u8,
+    pub(crate) auth: BodyKeyAndTag,
+}
+
+/// The first channel to send a shared body stores its tag or ciphertext here, for the others.
+#[derive(Default)]
+pub(crate) struct AuthCache {
+    pub(crate) authenticated: OnceLock<BodyAuth>,
+    pub(crate) encrypted: OnceLock<(BodyAuth, Buf)>,
+}
+
+// Written out so that it prints no keys.
+impl fmt::Debug for AuthCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("SealCache")
     }
 }
 
@@ -166,38 +196,18 @@ impl Frame {
     /// The link sets the request's identifier later.
     pub(crate) fn request(op: u16, thread: u16, head: &[u8], body: BufList) -> Self {
         let (kind, head, layout) = (Kind::Request, Head::new(head), BodyLayout::Plain);
-        Self {
-            kind,
-            id: 0,
-            op,
-            thread,
-            server_time: ServerTime(0),
-            head,
-            body,
-            layout,
-            auth_cache: None,
-        }
+        let server_time = ServerTime(0);
+        Self { kind, id: 0, op, thread, server_time, head, body, layout, auth_cache: None }
     }
 
-    /// The answer to this request.
-    pub(crate) fn answer(&self, kind: Kind, head: Head, body: BufList) -> Self {
-        let Self { id, op, thread, .. } = *self;
-        Self {
-            kind,
-            id,
-            op,
-            thread,
-            server_time: ServerTime(0),
-            head,
-            body,
-            layout: BodyLayout::Plain,
-            auth_cache: None,
-        }
+    /// The reply to this request.
+    pub(crate) fn reply(&self, head: &[u8], body: BufList) -> Self {
+        Self { kind: Kind::Reply, id: self.id, ..Self::request(self.op, self.thread, head, body) }
     }
 
     pub(crate) fn refused(&self, refusal: Refusal) -> Self {
-        let head = Head::new(refusal.epoch.as_bytes());
-        self.answer(Kind::Refusal(refusal.code as u16), head, BufList::new())
+        let kind = Kind::Refusal(refusal.code as u16);
+        Self { kind, ..self.reply(refusal.epoch.as_bytes(), BufList::new()) }
     }
 
     /// Puts a split body's blocks in their units.
@@ -250,5 +260,42 @@ impl Deref for Head {
     #[inline]
     fn deref(&self) -> &[u8] {
         &self.bytes[..self.len]
+    }
+}
+
+/// How long a handler took over a request, as the reply encodes it: up to 32 ms in microseconds, or
+/// with the top bit set, up to 32 s in milliseconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ServerTime(pub(crate) u16);
+
+impl ServerTime {
+    const COARSE: u16 = 1 << 15;
+
+    #[inline]
+    pub(crate) fn of(time: Duration) -> Self {
+        let fitting = |count: u128| u16::try_from(count).ok().filter(|&count| count < Self::COARSE);
+        let coarse = || fitting(time.as_millis()).map_or(u16::MAX, |ms| ms | Self::COARSE);
+        Self(fitting(time.as_micros()).unwrap_or_else(coarse))
+    }
+
+    #[inline]
+    pub(crate) fn time(self) -> Duration {
+        match self.0.checked_sub(Self::COARSE) {
+            None => Duration::from_micros(self.0.into()),
+            Some(ms) => Duration::from_millis(ms.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_handler_s_time_fits_two_bytes() {
+        for (us, carried_us) in [(0, 0), (32_767, 32_767), (40_999, 40_000), (u64::MAX, 32_767_000)]
+        {
+            assert_eq!(ServerTime::of(Duration::from_micros(us)).time().as_micros(), carried_us);
+        }
     }
 }

@@ -8,11 +8,11 @@ use prost::Message;
 use zerocopy::IntoBytes;
 
 use crate::channel::codec::{self, HEADER_BYTES, Header};
-use crate::channel::handshake::GreetingExtension;
+use crate::channel::control::{Control, Offer};
 use crate::channel::protected::{self, BodyCheck, CONTENTS_AT, Decoder, Encoder, Keys};
 use crate::channel::{ChannelError, tcp};
-use crate::failover::control::{Control, Offer};
 use crate::frame::{Frame, Kind};
+use crate::handshake::GreetingExtension;
 use crate::session::access;
 
 /// Gives the frame at the start of `bytes` the checksums that get it past the first checks.

@@ -7,6 +7,18 @@
 //! carries frames in both directions. At the far end a *session* hands each request to the handler
 //! of the thread that it names, which on a shared link may be another thread. A channel to another
 //! process is a *fail-over connection*: TCP, and optionally a *fast path* of RDMA or shared memory.
+//!
+//! The modules form layers. A module imports only from its own layer and from those above it here.
+//!
+//! | Layer | Modules | Its job |
+//! |---|---|---|
+//! | Frames | `frame`, `units`, `link_list`, `rdma_config`, `metrics`, `sync`, `tls`, `trust` | What is carried, and helpers |
+//! | Channels | `channel` | The wire format and its protection; TCP, in-process queues, and what a fast path is |
+//! | Fast paths | `verbs`, `rdma`, `shm` | Moving a fast path's frames |
+//! | Process | `config`, `policy`, `reports`, `handshake`, `node_state` | Settings, greetings, and what the threads share |
+//! | Fail-over | `failover` | Moving a connection between TCP and a fast path |
+//! | Calls | `link`, `session`, `listener` | Making calls, serving them, and accepting connections |
+//! | Handles | `fabric`, `node` | [`Fabric`] for a thread, and [`FabricNode`] for a process |
 
 mod channel;
 mod config;
@@ -15,25 +27,28 @@ mod failover;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod handshake;
 mod link;
 mod link_list;
 mod listener;
 mod metrics;
 mod node;
+mod node_state;
 #[cfg(test)]
 mod pinned;
 mod policy;
 mod rdma;
+mod rdma_config;
 mod reports;
 mod session;
 mod shm;
-mod signal;
+mod sync;
 pub mod tls;
 mod trust;
 mod units;
 mod verbs;
 
-pub use config::{Config, Probing, RdmaConfig, Sharing};
+pub use config::{Config, Sharing};
 pub use fabric::Fabric;
 pub use frame::{SharedBody, SplitAppend};
 pub use link::{Call, CallError};
@@ -44,6 +59,7 @@ pub use policy::{OPERATOR_REASON, TransportPolicy, keeps_on_tcp};
 #[cfg(feature = "simulation")]
 pub use rdma::sim::{Packet, PacketEffect, RoceFault, SimRoce};
 pub use rdma::{CheckResult, NicStatus, Rdma, qualify};
+pub use rdma_config::{Probing, RdmaConfig};
 pub use reports::ReportBuffer;
 pub use session::Incoming;
 pub use trust::{follow_trust, learn_trust};

@@ -1,9 +1,11 @@
 //! The list of a node's inbound links, for `cairn link list`.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use slab::Slab;
+
+use crate::sync::lock;
 
 /// What carries a link's frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,24 +69,20 @@ pub(crate) struct LinkList {
 }
 
 /// A node's accepted connections.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct LinkRegistry(Arc<Mutex<Slab<LinkReport>>>);
 
 /// Keeps a connection in the registry until it is dropped.
-pub(crate) struct Entry(LinkRegistry, usize);
+pub(crate) struct Entry(Arc<Mutex<Slab<LinkReport>>>, usize);
 
 impl LinkRegistry {
-    fn lock(&self) -> MutexGuard<'_, Slab<LinkReport>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(crate) fn insert(&self, link: LinkReport) -> Entry {
-        Entry(self.clone(), self.lock().insert(link))
+        Entry(self.0.clone(), lock(&self.0).insert(link))
     }
 
     /// Leaves out command-line clients, which have no name, and links beyond `bytes_max`.
     pub(crate) fn list(&self, bytes_max: usize) -> LinkList {
-        let (links, mut bytes) = (self.lock(), 0);
+        let (links, mut bytes) = (lock(&self.0), 0);
         let named = links.iter().map(|(_, link)| link).filter(|link| !link.from.is_empty());
         let fitting = named.take_while(|link| {
             bytes += prost::Message::encoded_len(*link) + 4;
@@ -96,7 +94,7 @@ impl LinkRegistry {
 
 impl Entry {
     pub(crate) fn update(&self, transport: Transport, detail: &str) {
-        let link = &mut self.0.lock()[self.1];
+        let link = &mut lock(&self.0)[self.1];
         link.transport = transport.to_string();
         (link.reason, link.path) = match transport {
             Transport::Tcp => (detail.to_owned(), String::new()),
@@ -107,6 +105,6 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        self.0.lock().remove(self.1);
+        lock(&self.0).remove(self.1);
     }
 }

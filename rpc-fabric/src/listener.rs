@@ -7,46 +7,22 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_protocol::Level;
 use cairn_reactor::net::{BindError, Listener, Reader, Stream};
 use cairn_reactor::{Instant, Task, now, sleep, spawn, timeout};
-use cairn_security::{CredentialQuota, Principal, QuotaPermit, Role};
+use cairn_security::{CredentialQuota, Principal, Role};
 
-use crate::FabricNode;
-use crate::channel::ChannelError;
-use crate::channel::handshake::{Greeting, GreetingExtension, HandshakeError};
-use crate::channel::handshake_stream::HandshakeStream;
-use crate::channel::protected::Keys;
+use crate::channel::{ChannelError, HandshakeError};
+use crate::handshake::{Greeting, GreetingExtension, HandshakeStream};
 use crate::metrics::METRICS;
-use crate::node::Handoff;
+use crate::node_state::{Admitted, ConnectionPermit, Handoff, NodeState};
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const BIND_RETRY: Duration = Duration::from_secs(1);
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Counts a connection against the node's limit, and against its credential's quota.
-struct ConnectionPermit {
-    _taken: (Arc<()>, Option<QuotaPermit>),
-}
-
-/// The result of an accepted connection's handshake, with the connection's permit.
-pub(crate) struct Admitted {
-    /// `None` if this process does not authenticate its peers.
-    pub(crate) peer: Option<Principal>,
-    pub(crate) keys: Option<Keys>,
-    pub(crate) version: Level,
-    _permit: ConnectionPermit,
-}
-
-impl Drop for ConnectionPermit {
-    fn drop(&mut self) {
-        METRICS.connections.dec();
-    }
-}
-
 /// Runs the handshakes of new connections, and enforces the limits on connections.
 struct Acceptor {
-    node: FabricNode,
+    node: Arc<NodeState>,
     /// Every permit holds a clone, so the reference count is the number of connections plus one.
     permits: Arc<()>,
     quota: CredentialQuota,
@@ -55,9 +31,9 @@ struct Acceptor {
 }
 
 /// Also listens on the node's second port, once the host has that address. Both share the limits.
-pub(crate) fn serve(node: FabricNode, listener: Listener) {
+pub(crate) fn serve(node: Arc<NodeState>, listener: Listener) {
     let is_wildcard = listener.local_addr().is_some_and(|at| at.ip().is_unspecified());
-    let alt_address = node.config().alt_address.filter(|_| !is_wildcard);
+    let alt_address = node.config.alt_address.filter(|_| !is_wildcard);
     let (permits, quota, handshakes) = Default::default();
     let quiet_until = Cell::new(now());
     let acceptor = Rc::new(Acceptor { node, permits, quota, handshakes, quiet_until });
@@ -81,7 +57,7 @@ async fn accept_all(acceptor: Rc<Acceptor>, listener: Listener) {
                 let handshakes = &mut *acceptor.handshakes.borrow_mut();
                 handshakes.retain(|task| !task.is_finished());
                 // A real peer greets at once, so the oldest handshake is least likely to be real.
-                if handshakes.len() >= acceptor.node.config().handshakes_max {
+                if handshakes.len() >= acceptor.node.config.handshakes_max {
                     METRICS.handshakes_failed.inc();
                     handshakes.pop_front();
                 }
@@ -98,7 +74,7 @@ async fn accept_all(acceptor: Rc<Acceptor>, listener: Listener) {
 impl Acceptor {
     async fn receive(self: Rc<Self>, stream: Stream) {
         let peer = stream.peer_addr();
-        let outcome = timeout(self.node.config().handshake_timeout, self.shake_hands(stream)).await;
+        let outcome = timeout(self.node.config.handshake_timeout, self.shake_hands(stream)).await;
         let Err(error) = outcome.unwrap_or(Err(ChannelError::Silent)) else { return };
         METRICS.handshakes_failed.inc();
         if let (ChannelError::Handshake(_), Some(peer)) = (&error, peer) {
@@ -109,16 +85,16 @@ impl Acceptor {
     }
 
     async fn shake_hands(&self, stream: Stream) -> Result<(), ChannelError> {
-        let (config, cluster, mut reader) =
-            (self.node.config(), self.node.cluster(), Reader::new(&stream));
+        let (config, cluster) = (&self.node.config, self.node.cluster);
+        let mut reader = Reader::new(&stream);
         drop(stream);
         // Peers and masters connect and close again, to learn whether this port can be reached.
         if reader.peek(1).await.is_err() {
             return Ok(());
         }
-        let mut handshake = HandshakeStream::open(reader, &config.guard, false).await?;
-        let (offer, caller) = Greeting::receive(&mut handshake).await?;
-        let peer = handshake.peer(&config.guard, &caller)?;
+        let mut handshake = HandshakeStream::open(reader, config, false).await?;
+        let (offer, caller) = handshake.receive_greeting().await?;
+        let peer = handshake.peer(&caller)?;
         let permit = self.acquire_permit(peer.as_ref());
         let (answer, version) = match &peer {
             Some(peer) if config.guard.is_revoked(peer.id) => {
@@ -127,11 +103,10 @@ impl Acceptor {
             _ => offer.answer(cluster, config.versions(), self.node.threads(), permit.is_some()),
         };
         let alt_address = config.alt_address.map(|address| address.to_string()).unwrap_or_default();
-        answer
-            .send(&mut handshake, GreetingExtension { alt_address, ..Default::default() }, config)
-            .await?;
+        let extension = GreetingExtension { alt_address, ..Default::default() };
+        handshake.send_greeting(answer, extension).await?;
         let (version, permit) = (version?, permit.ok_or(HandshakeError::Full)?);
-        let keys = handshake.keys(config, &caller, version);
+        let keys = handshake.keys(&caller, version);
         let (stream, unread) = handshake.reader.detach();
         let thread = caller.counterpart(offer.thread, self.node.threads());
         let admitted = Box::new(Admitted { peer, keys, version, _permit: permit });
@@ -140,7 +115,7 @@ impl Acceptor {
 
     /// A quarter of the permits is reserved for nodes. Any other credential gets a quarter at most.
     fn acquire_permit(&self, peer: Option<&Principal>) -> Option<ConnectionPermit> {
-        let mut permits = self.node.config().connections_max;
+        let mut permits = self.node.config.connections_max;
         let mut quota_permit = None;
         if let Some(peer) = peer.filter(|peer| peer.role != Role::Node) {
             quota_permit = Some(self.quota.try_acquire(peer.id, permits / 4)?);

@@ -8,8 +8,6 @@ use prometheus::{
 };
 
 use crate::Transport;
-use crate::frame::Frame;
-use crate::verbs::Scatter;
 
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::register);
 
@@ -17,8 +15,10 @@ pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::register);
 pub(crate) struct Metrics {
     traffic: [Traffic; Transport::ALL.len()],
     pub(crate) copied: Copied,
-    pulled: [IntCounter; 4],
-    gathered: [IntCounter; 2],
+    /// Bytes pulled by RDMA READ: unchanged, scattered by each method, and gathered by list or key.
+    pub(crate) pulled: IntCounter,
+    pub(crate) scattered: [IntCounter; 3],
+    pub(crate) gathered: [IntCounter; 2],
     pub(crate) requests_relayed: IntCounter,
     pub(crate) credit_waits: IntCounter,
     pub(crate) fallbacks: IntCounter,
@@ -62,20 +62,9 @@ pub fn count_layout_copy(bytes: usize) {
 /// What one transport has sent.
 pub(crate) struct Traffic {
     pub(crate) links: IntGauge,
-    batches: IntCounter,
-    frames: IntCounter,
-    body_bytes: IntCounter,
-}
-
-impl Traffic {
-    /// Counts a batch, and returns the total length of its bodies.
-    pub(crate) fn count(&self, batch: &[Frame]) -> u64 {
-        let bytes = batch.iter().map(|frame| frame.body.len() as u64).sum();
-        self.batches.inc();
-        self.frames.inc_by(batch.len() as u64);
-        self.body_bytes.inc_by(bytes);
-        bytes
-    }
+    pub(crate) batches: IntCounter,
+    pub(crate) frames: IntCounter,
+    pub(crate) body_bytes: IntCounter,
 }
 
 fn counter(name: &str, help: &str) -> IntCounter {
@@ -100,15 +89,6 @@ impl Metrics {
         &self.traffic[transport as usize]
     }
 
-    /// `scatter` is `None` for a body that is read without a change of layout.
-    pub(crate) fn pulled(&self, scatter: Option<Scatter>) -> &IntCounter {
-        &self.pulled[scatter.map_or(0, |scatter| 1 + scatter as usize)]
-    }
-
-    pub(crate) fn gathered(&self, scatter: Scatter) -> &IntCounter {
-        &self.gathered[usize::from(scatter != Scatter::List)]
-    }
-
     fn register() -> Self {
         let batches = counters("sent_batches", "Groups of frames sent together", "transport");
         let frames = counters("sent_frames", "Requests and replies sent", "transport");
@@ -117,6 +97,7 @@ impl Metrics {
         let copied = counters("copied_bytes", "Payload that the CPU has copied", "site");
         let copied = |site| copied.with_label_values(&[site]);
         let pulled = counters("rdma_read_bytes", "Bodies pulled by RDMA READ", "path");
+        let pulled = |path| pulled.with_label_values(&[path]);
         let traffic = |transport: &str| Traffic {
             links: links.with_label_values(&[transport]),
             batches: batches.with_label_values(&[transport]),
@@ -139,9 +120,9 @@ impl Metrics {
                 encrypting: copied("encrypting"),
                 layout: copied("layout"),
             },
-            pulled: ["plain", "list", "umr", "umr_crc"]
-                .map(|path| pulled.with_label_values(&[path])),
-            gathered: ["gather_list", "gather_umr"].map(|path| pulled.with_label_values(&[path])),
+            pulled: pulled("plain"),
+            scattered: ["list", "umr", "umr_crc"].map(pulled),
+            gathered: ["gather_list", "gather_umr"].map(pulled),
             requests_relayed: counter("relayed_requests", "Requests handed to another thread"),
             credit_waits: counter("rdma_credit_waits", "Times that a sender ran out of credits"),
             fallbacks: counter("fallbacks", "Channels given up for TCP while they were in use"),

@@ -15,15 +15,14 @@ use cairn_security::{Protection, SessionSecret};
 use prost::Message;
 
 use self::pins::{ADVICE, pinned};
+use crate::channel::HandshakeError;
 use crate::channel::codec::{self, HEADER_BYTES, Header};
-use crate::channel::handshake::{Greeting, GreetingExtension, HandshakeError};
-use crate::channel::handshake_stream::HandshakeStream;
+use crate::channel::control::{Abandon, Accept, Control, Decline, Offer, Ping, QpInfo};
 use crate::channel::protected::tests::{PROTECTIONS, codecs};
 use crate::channel::protected::{self, Decoder, Encoder, Keys};
-use crate::failover::control::{Abandon, Accept, Control, Decline, Offer, Ping, QpInfo};
-use crate::frame::{BodyLayout, Frame, Head, Kind, LIST_LINKS_OP, PROBE_OP};
+use crate::frame::{BodyLayout, Frame, Kind, LIST_LINKS_OP, PROBE_OP, ServerTime};
 use crate::fuzz::receive;
-use crate::link::ServerTime;
+use crate::handshake::{Greeting, GreetingExtension, HandshakeStream};
 use crate::link_list::LinkList;
 use crate::{Config, LinkReport};
 
@@ -43,16 +42,15 @@ fn exchange(
         let listener = Listener::bind_tcp(host.address(9000)).unwrap();
         let near = Stream::connect_tcp(host.address(9000)).await.unwrap();
         let far = listener.accept().await.unwrap();
-        let mut handshake =
-            HandshakeStream::open(Reader::new(&near), &config.guard, true).await.unwrap();
-        greeting.send(&mut handshake, extension, &config).await.unwrap();
+        let mut handshake = HandshakeStream::open(Reader::new(&near), &config, true).await.unwrap();
+        handshake.send_greeting(greeting, extension).await.unwrap();
         near.shutdown_write();
         let (mut reader, mut written) = (Reader::new(&far), Vec::new());
         while !reader.at_end().await.unwrap() {
             written.extend(reader.read_array::<1>().await.unwrap());
         }
         far.send_all(Buf::copy_from(&pinned(name, &written)).into()).await.unwrap();
-        Greeting::receive(&mut handshake).await.expect(ADVICE)
+        handshake.receive_greeting().await.expect(ADVICE)
     })
 }
 
@@ -130,7 +128,7 @@ pub(crate) fn fields(frame: &Frame) -> impl PartialEq + std::fmt::Debug + use<> 
 fn each_kind_of_frame() {
     let reply = |op: Op, server_time| {
         let body = Buf::copy_from(b"a reply's body").into();
-        let frame = request(op as u16).answer(Kind::Reply, Head::new(b"its head"), body);
+        let frame = request(op as u16).reply(b"its head", body);
         Frame { server_time: ServerTime::of(server_time), ..frame }
     };
     let refusal = Refusal { code: Code::StaleEpoch, epoch: Epoch(0x3132_3334_3536_3738) };

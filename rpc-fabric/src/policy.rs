@@ -1,12 +1,13 @@
 //! Which of a process's links must stay on TCP: the operator's rules, and disabled ports.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cairn_protocol::pb;
 use cairn_reactor::remote;
 
 use crate::RdmaConfig;
+use crate::sync::lock;
 
 /// The reason shown for a link that the operator keeps on TCP.
 pub const OPERATOR_REASON: &str = "the operator's choice; `cairn link restore` ends it";
@@ -33,13 +34,9 @@ struct State {
 }
 
 impl TransportPolicy {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Wakes the subscribers if `change` returns true.
     fn update(&self, change: impl FnOnce(&mut State) -> bool) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         if change(&mut state) {
             self.version.fetch_add(1, SeqCst);
             // A full channel already holds a wake-up.
@@ -65,19 +62,19 @@ impl TransportPolicy {
 
     /// Inbound links stay on TCP until the rules are set.
     pub(crate) fn await_rules(&self) {
-        self.lock().awaits_rules = true;
+        lock(&self.state).awaits_rules = true;
     }
 
     pub(crate) fn awaits_rules(&self) -> bool {
-        self.lock().awaits_rules
+        lock(&self.state).awaits_rules
     }
 
     pub(crate) fn keeps_on_tcp(&self, from: &str, to: &str) -> bool {
-        keeps_on_tcp(&self.lock().rules.rules, from, to)
+        keeps_on_tcp(&lock(&self.state).rules.rules, from, to)
     }
 
     pub(crate) fn disabled_reason(&self, port: usize) -> Option<String> {
-        self.lock().disabled[port].clone()
+        lock(&self.state).disabled[port].clone()
     }
 
     /// Rises with each change.
@@ -87,7 +84,7 @@ impl TransportPolicy {
 
     pub(crate) fn subscribe(&self) -> remote::Receiver<()> {
         let (sender, receiver) = remote::channel(1);
-        self.lock().subscribers.push(sender);
+        lock(&self.state).subscribers.push(sender);
         receiver
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cairn_protocol::control::Masters;
@@ -10,7 +10,8 @@ use cairn_protocol::pb;
 use cairn_protocol::stats::Meter;
 use cairn_reactor::{Instant, next_tick, now, random, sleep, sleep_until};
 
-use crate::{FabricNode, RdmaConfig};
+use crate::sync::lock;
+use crate::{RdmaConfig, TransportPolicy};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
@@ -46,13 +47,9 @@ impl State {
 }
 
 impl ReportBuffer {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Records an event for `cairn events`. Events of one kind and reason in a report are merged.
     pub fn record(&self, kind: &str, peers: impl IntoIterator<Item = String>, reason: &str) {
-        let state = &mut *self.lock();
+        let state = &mut *lock(&self.0);
         let mut peers: Vec<_> = peers.into_iter().take(PEERS_MAX).collect();
         // Merging must not move an event ahead of another event about the same peers.
         for (_, event) in state.events.iter_mut().rev() {
@@ -75,17 +72,17 @@ impl ReportBuffer {
 
     /// Replaces the NIC alerts that `cairn status` shows for this node.
     pub fn set_alerts(&self, alerts: Vec<String>) {
-        self.lock().alerts = alerts;
+        lock(&self.0).alerts = alerts;
     }
 
     /// The peers whose links have used `port` since the last call. Each has a count of late calls,
     /// late probes and channel failures.
     pub fn take_activity(&self, port: usize) -> BTreeMap<String, u64> {
-        std::mem::take(&mut self.lock().activity[port])
+        std::mem::take(&mut lock(&self.0).activity[port])
     }
 
     pub(crate) fn note_activity(&self, port: usize, peer: &str, was_late: bool) {
-        let peers = &mut self.lock().activity[port];
+        let peers = &mut lock(&self.0).activity[port];
         if let Some(late_count) = peers.get_mut(peer) {
             *late_count += u64::from(was_late);
         } else if peers.len() < ACTIVE_PEERS_MAX {
@@ -94,7 +91,7 @@ impl ReportBuffer {
     }
 
     pub(crate) fn meter(&self, peer: SocketAddr, chunks: bool) -> Arc<Meter> {
-        let (mut state, meter) = (self.lock(), Arc::<Meter>::default());
+        let (mut state, meter) = (lock(&self.0), Arc::<Meter>::default());
         // A process that sends no reports must still drop the meters of its old links.
         if state.meters.len() == state.meters.capacity() {
             state.read_meters();
@@ -104,7 +101,7 @@ impl ReportBuffer {
     }
 
     fn take_events(&self) -> Vec<(Instant, pb::Event)> {
-        let mut state = self.lock();
+        let mut state = lock(&self.0);
         let mut events = std::mem::take(&mut state.events);
         if let dropped @ 1.. = std::mem::take(&mut state.events_dropped) {
             let reason = format!("{dropped} further events are only in the node's log");
@@ -114,45 +111,36 @@ impl ReportBuffer {
     }
 
     fn take_report(&self) -> pb::Report {
-        let mut state = self.lock();
+        let mut state = lock(&self.0);
         state.read_meters();
         let links = std::mem::take(&mut state.stats).into_iter().map(|((peer, chunks), sum)| {
             pb::report::Link { address: peer.to_string(), chunks, stats: Some(sum) }
         });
         pb::Report { links: links.collect(), alerts: state.alerts.clone(), ..Default::default() }
     }
-}
 
-impl FabricNode {
-    /// Reports to the masters each second, and applies the operator's rules from their replies.
-    /// Call it before the node listens, and spawn the future once.
-    pub fn report_to(&self, masters: Masters) -> impl Future<Output = ()> + use<> {
-        let node = self.clone();
-        node.policy().await_rules();
-        async move {
-            let (mut unsent, mut token) = (Vec::new(), 0);
-            loop {
-                if unsent.is_empty() {
-                    (unsent, token) = (node.reports().take_events(), random().max(1));
+    /// Sends `node`'s reports for ever, and gives `policy` the rules from the replies.
+    pub(crate) async fn send_all(&self, node: &str, masters: &Masters, policy: &TransportPolicy) {
+        let aged = |(at, event): &(Instant, pb::Event)| pb::Event {
+            age_ms: at.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
+            ..event.clone()
+        };
+        let (mut unsent, mut token) = (Vec::new(), 0);
+        loop {
+            if unsent.is_empty() {
+                (unsent, token) = (self.take_events(), random().max(1));
+            }
+            let events = unsent.iter().map(aged).collect();
+            let report = pb::Report { node: node.into(), token, events, ..self.take_report() };
+            match masters.call(report).await {
+                Ok(rules) => {
+                    unsent.clear();
+                    policy.set_rules(rules);
+                    sleep_until(next_tick(REPORT_INTERVAL)).await;
                 }
-                let aged = |(at, event): &(Instant, pb::Event)| pb::Event {
-                    age_ms: at.elapsed().as_millis().try_into().unwrap_or(u64::MAX),
-                    ..event.clone()
-                };
-                let (name, events) =
-                    (node.config().name.clone(), unsent.iter().map(aged).collect());
-                let report =
-                    pb::Report { node: name, token, events, ..node.reports().take_report() };
-                match masters.call(report).await {
-                    Ok(rules) => {
-                        unsent.clear();
-                        node.policy().set_rules(rules);
-                        sleep_until(next_tick(REPORT_INTERVAL)).await;
-                    }
-                    Err(error) => {
-                        tracing::debug!(%error, "the masters did not take a report");
-                        sleep(RETRY_INTERVAL).await;
-                    }
+                Err(error) => {
+                    tracing::debug!(%error, "the masters did not take a report");
+                    sleep(RETRY_INTERVAL).await;
                 }
             }
         }

@@ -9,12 +9,12 @@ use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::ChannelError;
-use super::protected::v1::GROWTH_BYTES_MAX;
-use crate::frame::{BodyLayout, Frame, Head, Kind};
-use crate::link::ServerTime;
+use crate::frame::{Frame, Kind, ServerTime};
 
 pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
 pub(crate) const PREFIX_BYTES_MAX: usize = HEADER_BYTES + HEAD_MAX_BYTES;
+/// The most that wrapping its frame adds to a body.
+pub(crate) const GROWTH_BYTES_MAX: usize = PREFIX_BYTES_MAX + 1;
 /// Copying a piece up to this long is cheaper than another entry in a vectored send.
 const COALESCE_BYTES_MAX: usize = 1024;
 
@@ -79,9 +79,9 @@ impl Header {
         }
     }
 
-    /// Parses [`HEADER_BYTES`] bytes. Use only the lengths until [`Self::verify`] has passed.
+    /// Parses the start of `bytes`. Use only the lengths until [`Self::verify`] has passed.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, ChannelError> {
-        let header = Self::read_from_bytes(bytes).expect("a whole header");
+        let (header, _) = Self::read_from_prefix(bytes).map_err(|_| ChannelError::cut_short())?;
         let growth = if header.kind == KIND_WRAPPED { GROWTH_BYTES_MAX } else { 0 };
         if usize::from(header.head_bytes) > HEAD_MAX_BYTES
             || header.body_bytes() > BODY_MAX_BYTES + growth
@@ -89,6 +89,14 @@ impl Header {
             return Err(ChannelError::bad_frame("is too long"));
         }
         Ok(header)
+    }
+
+    /// Like [`Self::parse`], but also splits `bytes` after the head.
+    #[inline]
+    pub(crate) fn split(bytes: &[u8]) -> Result<(Self, &[u8], &[u8]), ChannelError> {
+        let header = Self::parse(bytes)?;
+        let parts = bytes.split_at_checked(header.prefix_bytes());
+        parts.map(|(prefix, rest)| (header, prefix, rest)).ok_or_else(ChannelError::cut_short)
     }
 
     /// The length of the header and the head.
@@ -127,18 +135,8 @@ impl Header {
         if self.flags & !FLAG_BODY_CRC != 0 {
             return Err(ChannelError::bad_frame("has unknown flags"));
         }
-        let head = Head::new(&prefix[HEADER_BYTES..]);
-        Ok(Frame {
-            kind,
-            id: self.id,
-            op: self.op,
-            thread: self.thread,
-            server_time: ServerTime(self.code),
-            head,
-            body: BufList::new(),
-            layout: BodyLayout::Plain,
-            auth_cache: None,
-        })
+        let frame = Frame::request(self.op, self.thread, &prefix[HEADER_BYTES..], BufList::new());
+        Ok(Frame { kind, id: self.id, server_time: ServerTime(self.code), ..frame })
     }
 
     #[inline]

@@ -4,38 +4,26 @@ use std::{mem, vec};
 
 use cairn_reactor::remote::{self, Receiver, Sender};
 
-use super::{Channel, ChannelError, Receive, Transmit};
+use super::{ChannelError, Receive, Transmit, count_sent};
 use crate::Transport;
 use crate::frame::Frame;
-use crate::metrics::METRICS;
 
 const BATCHES_IN_TRANSIT_MAX: usize = 4;
 
 /// One end of a channel between threads of one process.
-pub(crate) struct MemoryChannel {
-    sender: Sender<Vec<Frame>>,
-    receiver: Receiver<Vec<Frame>>,
-}
+pub(crate) type MemoryChannel = (Sender<Vec<Frame>>, Unbatcher);
 
 /// The two ends of a new channel. Either may go to another thread.
 pub(crate) fn pair() -> (MemoryChannel, MemoryChannel) {
     let (out, far_in) = remote::channel(BATCHES_IN_TRANSIT_MAX);
     let (far_out, back) = remote::channel(BATCHES_IN_TRANSIT_MAX);
-    (
-        MemoryChannel { sender: out, receiver: back },
-        MemoryChannel { sender: far_out, receiver: far_in },
-    )
-}
-
-impl Channel for MemoryChannel {
-    fn split(self) -> (impl Transmit, impl Receive) {
-        (self.sender, Unbatcher { receiver: self.receiver, batch: Vec::new().into_iter() })
-    }
+    let unbatcher = |receiver| Unbatcher { receiver, batch: vec::IntoIter::default() };
+    ((out, unbatcher(back)), (far_out, unbatcher(far_in)))
 }
 
 impl Transmit for Sender<Vec<Frame>> {
     async fn send(&mut self, batch: &mut Vec<Frame>) -> Result<(), ChannelError> {
-        METRICS.traffic(Transport::Memory).count(batch);
+        count_sent(Transport::Memory, batch);
         for frame in batch.iter_mut() {
             frame.lay_out();
             // The handler must not keep the other replicas' ciphertext in memory.
@@ -47,7 +35,7 @@ impl Transmit for Sender<Vec<Frame>> {
 }
 
 /// Yields the frames of each batch one at a time.
-struct Unbatcher {
+pub(crate) struct Unbatcher {
     receiver: Receiver<Vec<Frame>>,
     batch: vec::IntoIter<Frame>,
 }

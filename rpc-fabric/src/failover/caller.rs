@@ -8,12 +8,12 @@ use cairn_reactor::{now, random, timeout};
 
 use super::FastPathContext;
 use super::context::{ConnectedPath, FastPathError, PortQp};
-use super::control::{Abandon, Accept, Control, Decline, Offer, sanitize};
 use super::decisions::{NextOffer, PathSelector, TcpCause};
 use super::manager::{TransportManager, out_of_turn};
 use super::probe::Prober;
 use super::session::{FastPathSession, OfferResult, StopReason};
-use crate::channel::ChannelError;
+use crate::channel::control::{Abandon, Accept, Control, Decline, Offer, sanitize};
+use crate::channel::{ChannelError, Side};
 use crate::metrics::METRICS;
 use crate::{Transport, shm};
 
@@ -60,7 +60,7 @@ impl<'a> Caller<'a> {
 
     pub(super) async fn make_offers(mut self) -> Result<(), ChannelError> {
         let context = self.context.clone();
-        let config = context.node.config();
+        let config = &context.node.config;
         if config.rdma.is_client() && !config.shared_memory {
             return Ok(());
         }
@@ -91,7 +91,7 @@ impl<'a> Caller<'a> {
     }
 
     fn report(&mut self, OfferResult { cause, reason, used_for }: &OfferResult) {
-        let is_notable = used_for.is_some() || self.context.node.config().rdma.is_expected();
+        let is_notable = used_for.is_some() || self.context.node.config.rdma.is_expected();
         let kind = match cause {
             TcpCause::Permanent | TcpCause::Failback => return,
             TcpCause::Redrawn => "link-redrawn",
@@ -103,7 +103,7 @@ impl<'a> Caller<'a> {
 
     /// Offers a fast path, and uses it until it ends. Returns early if the offer fails.
     async fn offer(&mut self) -> Result<OfferResult, ChannelError> {
-        let (config, [own_port, their_port]) = (self.context.node.config(), self.selector.ports());
+        let (config, [own_port, their_port]) = (&self.context.node.config, self.selector.ports());
         let qp = self.context.create_qp(own_port).map_err(|error| match error {
             FastPathError::Disabled(reason) => refused(TcpCause::Disabled, reason),
             FastPathError::Declined(decline) => declined(decline),
@@ -129,17 +129,14 @@ impl<'a> Caller<'a> {
             }
             (Control::Decline(_), Err(error), _) => return Ok(error),
             (Control::Decline(decline), ..) => return Ok(declined(decline)),
-            (
-                Control::Accept(Accept { rdma: Some(qp_info), two_ports, second_port }),
-                Ok(qp),
-                _,
-            ) => {
+            (Control::Accept(Accept { rdma: Some(peer), two_ports, second_port }), Ok(qp), _) => {
                 // Either end may have had to use another port than was asked for.
                 let preferred_port = self.selector.preferred_port;
                 self.on_other_ports = qp.port != preferred_port % self.context.port_count()
                     || (two_ports && usize::from(second_port) != preferred_port);
                 self.peer_has_two_ports = two_ports;
-                qp.connect(&qp_info, self.manager).await.map_err(|decline| decline.reason)
+                let keys = self.manager.shared.stream.keys.as_ref();
+                qp.connect(&peer, Side::Caller, keys).await.map_err(|decline| decline.reason)
             }
             (Control::Accept(Accept { rdma: None, .. }), _, Some(rendezvous)) => {
                 rendezvous.receive().map(ConnectedPath::shared_memory)
@@ -185,5 +182,5 @@ impl<'a> Caller<'a> {
 
 fn record(manager: &TransportManager, kind: &str, reason: &str) {
     METRICS.switches.with_label_values(&[kind]).inc();
-    manager.context.node.reports().record(kind, [manager.stats.peer.clone()], reason);
+    manager.context.node.reports.record(kind, [manager.stats.peer.clone()], reason);
 }

@@ -2,29 +2,31 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_reactor::sync::Notify;
 use cairn_reactor::{Instant, now, random, spawn};
 
-use super::Side;
-use super::control::{Decline, QpInfo};
-use super::fast_path::FastPath;
-use super::manager::TransportManager;
-use crate::rdma::{self, QpFactory};
+use crate::Probing;
+use crate::channel::Side;
+use crate::channel::control::{Decline, QpInfo};
+use crate::channel::fast_path::FastPath;
+use crate::channel::protected::Keys;
+use crate::node_state::NodeState;
+use crate::rdma::{LocalQp, ThreadPort};
 use crate::verbs::gid_to_ip;
-use crate::{FabricNode, Probing, Rdma};
 
 /// Links come back to RDMA this many probe intervals apart.
 const RETURN_INTERVALS: u32 = 5;
 
 /// Creates a thread's queue pairs, and spaces out its links' probes and returns to RDMA.
 pub(crate) struct FastPathContext {
-    pub(super) node: FabricNode,
+    pub(crate) node: Arc<NodeState>,
     pub(crate) probing: Probing,
     /// The bytes of the requests and replies on this thread's RDMA links.
     pub(crate) moved_bytes: Cell<u64>,
-    ports: Vec<(Rdma, QpFactory)>,
+    ports: Vec<ThreadPort>,
     policy_changed: Rc<Notify>,
     next_port: Cell<usize>,
     next_probe: Cell<Instant>,
@@ -38,15 +40,21 @@ pub(super) struct PortQp {
 }
 
 enum Pair {
-    Real(Box<rdma::LocalQp>),
+    Real(Box<LocalQp>),
     #[cfg(feature = "simulation")]
-    Simulated(Box<rdma::sim::SimQp>),
+    Simulated(Box<crate::rdma::sim::SimQp>),
 }
 
 /// Why a fast path cannot be set up: the policy forbids it, or an end declines.
 pub(super) enum FastPathError {
     Disabled(String),
     Declined(Decline),
+}
+
+impl From<Decline> for FastPathError {
+    fn from(decline: Decline) -> Self {
+        Self::Declined(decline)
+    }
 }
 
 /// A connected fast path, and for RDMA its port and addresses.
@@ -75,18 +83,18 @@ impl PortQp {
     pub(super) async fn connect(
         self,
         peer: &QpInfo,
-        manager: &TransportManager,
+        side: Side,
+        keys: Option<&Keys>,
     ) -> Result<ConnectedPath, Decline> {
-        let side = manager.side;
         let show =
             |qp_info: &QpInfo| gid_to_ip(qp_info.gid.as_slice().try_into().unwrap_or_default());
         let path = match (side, show(&self.qp_info()), show(peer)) {
             (Side::Caller, from, to) | (Side::Callee, to, from) => format!("{from} > {to}"),
         };
         let fast_path = match self.pair {
-            Pair::Real(qp) => qp.connect(peer, side, manager.stream.keys()).await?,
+            Pair::Real(qp) => qp.connect(peer, side, keys).await?,
             #[cfg(feature = "simulation")]
-            Pair::Simulated(qp) => qp.connect(peer, side, manager.stream.keys()),
+            Pair::Simulated(qp) => qp.connect(peer, side, keys),
         };
         Ok(ConnectedPath { fast_path, port: Some(self.port), path })
     }
@@ -99,19 +107,18 @@ fn take_turn(next: &Cell<Instant>, interval: Duration) -> Instant {
 }
 
 impl FastPathContext {
-    pub(crate) fn new(node: FabricNode) -> Rc<Self> {
-        let (mut changes, policy_changed) = (node.policy().subscribe(), Rc::<Notify>::default());
+    pub(crate) fn new(node: Arc<NodeState>) -> Rc<Self> {
+        let (mut changes, policy_changed) = (node.policy.subscribe(), Rc::<Notify>::default());
         let waiters = policy_changed.clone();
         spawn(async move {
             while changes.recv().await.is_some() {
                 waiters.notify_all();
             }
         });
-        let rdma = &node.config().rdma;
-        let with_factory = |port: Rdma| (port.clone(), QpFactory::new(port, node.threads()));
+        let rdma = &node.config.rdma;
         Rc::new(Self {
             probing: rdma.probing(),
-            ports: rdma.ports().map(with_factory).collect(),
+            ports: rdma.ports().map(|port| ThreadPort::new(port, node.threads())).collect(),
             policy_changed,
             moved_bytes: Cell::new(0),
             next_port: Cell::new(usize::from(random() % 2 == 1)),
@@ -140,7 +147,7 @@ impl FastPathContext {
     }
 
     pub(super) fn policy_version(&self) -> u64 {
-        self.node.policy().version()
+        self.node.policy.version()
     }
 
     pub(super) async fn until_policy_changes(&self, version: u64) {
@@ -149,27 +156,23 @@ impl FastPathContext {
         }
     }
 
-    pub(super) fn check_podset(&self, qp_info: &QpInfo) -> Result<(), Decline> {
-        self.ports[0].1.check_podset(qp_info)
-    }
-
     /// Creates a queue pair on the `wanted` port, or else on the other. If both fail, it returns
     /// the error that is sooner worth a retry.
     pub(super) fn create_qp(&self, wanted: usize) -> Result<PortQp, FastPathError> {
         let mut errors = Vec::new();
         for port in (0..self.ports.len()).map(|nth| (wanted % 2 + nth) % self.ports.len()) {
             #[cfg(feature = "simulation")]
-            let simulated = self.ports[port].0.create_sim_qp().map(|qp| Pair::Simulated(qp.into()));
+            let simulated =
+                self.ports[port].rdma.create_sim_qp().map(|qp| Pair::Simulated(qp.into()));
             #[cfg(not(feature = "simulation"))]
             let simulated = None;
-            let (_, factory) = &self.ports[port];
-            let pair = match (self.node.policy().disabled_reason(port), simulated) {
+            let pair = match (self.node.policy.disabled_reason(port), simulated) {
                 (Some(reason), _) => Err(FastPathError::Disabled(reason)),
                 (None, Some(pair)) => Ok(pair),
-                (None, None) => factory
-                    .create_qp()
-                    .map(|qp| Pair::Real(qp.into()))
-                    .map_err(FastPathError::Declined),
+                (None, None) => match LocalQp::new(&self.ports[port]) {
+                    Ok(qp) => Ok(Pair::Real(qp.into())),
+                    Err(decline) => Err(decline.into()),
+                },
             };
             match pair {
                 Ok(pair) => return Ok(PortQp { port, pair }),

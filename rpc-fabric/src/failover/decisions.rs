@@ -119,13 +119,13 @@ impl HealthMonitor {
         may_redraw: bool,
         probing: &Probing,
     ) -> ProbeDecision {
+        // A link leaves only after more than `failures` probes in a row agree.
+        let confirmed = |decision, probes| {
+            if probes > probing.failures { decision } else { ProbeDecision::Recheck }
+        };
         let Some(rdma) = result.rdma else {
             self.failures += 1;
-            return if self.failures > probing.failures {
-                ProbeDecision::Stalled
-            } else {
-                ProbeDecision::Recheck
-            };
+            return confirmed(ProbeDecision::Stalled, self.failures);
         };
         self.failures = 0;
         if result.loaded {
@@ -134,11 +134,7 @@ impl HealthMonitor {
         }
         if breached && result.was_late(probing) && result.tcp <= probing.latency_max / 2 {
             self.breaches += 1;
-            return if self.breaches > probing.failures {
-                ProbeDecision::Breach
-            } else {
-                ProbeDecision::Recheck
-            };
+            return confirmed(ProbeDecision::Breach, self.breaches);
         }
         self.breaches = 0;
         if result.full_sized {

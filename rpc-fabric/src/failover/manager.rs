@@ -1,27 +1,34 @@
-//! The task that manages a connection's transports, and the callee's handling of offers.
+//! What both ends use to move a connection between transports: its control messages and its output.
 
-use std::future::pending;
+use std::cell::RefCell;
 use std::pin::pin;
 use std::rc::Rc;
 
-use cairn_reactor::sync::mpsc;
+use cairn_reactor::sync::{Mutex, mpsc};
 use futures_util::future::{Either, select};
 
-use super::caller::Caller;
-use super::context::{ConnectedPath, FastPathError};
-use super::control::{Abandon, Accept, Control, Decline, Offer, sanitize};
-use super::session::FastPathSession;
-use super::{CallStats, FastPathContext, Observer, SendSide, Shared};
+use super::{CallStats, FastPathContext};
+use crate::Transport;
+use crate::channel::control::{Abandon, Control};
+use crate::channel::fast_path::FastPath;
 use crate::channel::tcp::Stream;
-use crate::channel::{ChannelError, tcp};
-use crate::policy::OPERATOR_REASON;
-use crate::{Transport, shm};
+use crate::channel::{ChannelError, Side};
 
-/// Which end of a connection this is. The caller opened it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Side {
-    Caller,
-    Callee,
+/// Is told of each change of transport, with the reason for TCP or the addresses for RDMA.
+pub(crate) type Observer = Box<dyn Fn(Transport, &str)>;
+
+/// What a connection's manager shares with its sender and its receiver.
+pub(super) struct Shared {
+    /// The holder of this lock may write to TCP, or queue frames on the fast path.
+    pub(super) output: Mutex<SendSide>,
+    pub(super) fast_path: RefCell<Option<Rc<FastPath>>>,
+    pub(super) stream: Rc<Stream>,
+}
+
+/// Where frames are sent: the fast path once this end has switched, and otherwise TCP.
+pub(super) struct SendSide {
+    pub(super) stream: Rc<Stream>,
+    pub(super) fast_path: Option<Rc<FastPath>>,
 }
 
 /// Handles one connection's control messages, and moves it between TCP and fast paths.
@@ -32,7 +39,6 @@ pub(super) struct TransportManager {
     pub(super) context: Rc<FastPathContext>,
     pub(super) observer: Observer,
     pub(super) stats: Rc<CallStats>,
-    pub(super) stream: Stream,
 }
 
 pub(super) fn out_of_turn() -> ChannelError {
@@ -41,24 +47,20 @@ pub(super) fn out_of_turn() -> ChannelError {
 
 impl SendSide {
     pub(super) async fn send(&self, control: Control) -> Result<(), ChannelError> {
-        tcp::send(&self.stream, &mut vec![control.into_frame()]).await
+        self.stream.send(&mut vec![control.into_frame()]).await
     }
 }
 
 impl TransportManager {
-    pub(super) async fn run(mut self) {
-        let outcome = match self.side {
-            Side::Caller => Caller::new(&mut self).make_offers().await,
-            Side::Callee => self.answer_offers().await,
-        };
-        if let Err(error) = outcome {
-            if let ChannelError::BadFrame(_) = error {
-                tracing::warn!(peer = ?self.stream.peer_addr(), "closing a connection: {error}");
-            }
-            self.stream.shutdown();
-            self.shared.output.lock().await.fast_path = None;
-            self.shared.fast_path.take().inspect(|fast_path| drop(fast_path.close()));
+    /// Ends the connection, and its fast path.
+    pub(super) async fn close(&self, error: ChannelError) {
+        let socket = &self.shared.stream.socket;
+        if let ChannelError::BadFrame(_) = error {
+            tracing::warn!(peer = ?socket.peer_addr(), "closing a connection: {error}");
         }
+        socket.shutdown();
+        self.shared.output.lock().await.fast_path = None;
+        self.shared.fast_path.take().inspect(|fast_path| drop(fast_path.close()));
     }
 
     /// Dropping the future may leave half a frame sent, so drop it only with the connection.
@@ -95,92 +97,14 @@ impl TransportManager {
     /// The callee enforces the operator's rules, since only it knows both nodes' names.
     pub(super) fn is_kept_on_tcp(&self) -> bool {
         let node = &self.context.node;
-        self.side == Side::Callee
-            && node.policy().keeps_on_tcp(&self.stats.peer, &node.config().name)
+        self.side == Side::Callee && node.policy.keeps_on_tcp(&self.stats.peer, &node.config.name)
     }
 
     /// The callee adds its name to a reason, or the caller would read the fault as its own.
     pub(super) fn with_location(&self, reason: &str) -> String {
         match self.side {
             Side::Caller => reason.to_owned(),
-            Side::Callee => format!("at {}: {reason}", self.context.node.config().name),
+            Side::Callee => format!("at {}: {reason}", self.context.node.config.name),
         }
-    }
-
-    async fn answer_offers(&mut self) -> Result<(), ChannelError> {
-        // After a `Hold`, the version of the policy that caused it.
-        let (context, mut held_by) = (self.context.clone(), None);
-        loop {
-            let control = match held_by.take() {
-                None => Some(self.receive().await?),
-                Some(version) => self.receive_or_new_policy(version).await?,
-            };
-            let offer = match control {
-                Some(Control::Offer(offer)) => offer,
-                Some(_) => return Err(out_of_turn()),
-                None => {
-                    self.send(Control::Invite(())).await?;
-                    continue;
-                }
-            };
-            let mut version = context.policy_version();
-            while context.node.policy().awaits_rules() {
-                context.until_policy_changes(version).await;
-                version = context.policy_version();
-            }
-            let reason = match self.try_accept(&offer).await {
-                Ok((connected, accept)) => {
-                    let mut session = FastPathSession::begin(self, connected);
-                    session.manager.send(Control::Accept(accept)).await?;
-                    let Err(stop) = session.wait(pending::<std::convert::Infallible>()).await;
-                    session.end(stop).await?.reason
-                }
-                Err(FastPathError::Disabled(reason)) => {
-                    held_by = Some(version);
-                    self.send(Control::Hold(reason.clone())).await?;
-                    reason
-                }
-                Err(FastPathError::Declined(decline)) => {
-                    self.send(Control::Decline(decline.clone())).await?;
-                    decline.reason
-                }
-            };
-            (self.observer)(Transport::Tcp, &reason);
-        }
-    }
-
-    async fn try_accept(&self, offer: &Offer) -> Result<(ConnectedPath, Accept), FastPathError> {
-        let context = &self.context;
-        if self.is_kept_on_tcp() {
-            return Err(FastPathError::Disabled(OPERATOR_REASON.into()));
-        }
-        if let Some(qp_info) = &offer.rdma {
-            if !self.stream.peer_is_node() {
-                let reason = crate::rdma::CLIENT_REASON.into();
-                return Err(FastPathError::Declined(Decline { reason, transient: false }));
-            }
-            context.check_podset(qp_info).map_err(FastPathError::Declined)?;
-            let qp = context.create_qp(offer.second_port.into()).map_err(|error| match error {
-                FastPathError::Disabled(reason) => {
-                    FastPathError::Disabled(self.with_location(&reason))
-                }
-                FastPathError::Declined(own) => FastPathError::Declined(Decline {
-                    reason: self.with_location(&own.reason),
-                    ..own
-                }),
-            })?;
-            let (two_ports, second_port) = (context.port_count() > 1, qp.port == 1);
-            let accept = Accept { rdma: Some(qp.qp_info()), two_ports, second_port };
-            return Ok((qp.connect(qp_info, self).await.map_err(FastPathError::Declined)?, accept));
-        }
-        let token = offer.rendezvous.filter(|_| context.node.config().shared_memory);
-        let fast_path = token.and_then(|token| shm::provide(token).ok());
-        let declined = || {
-            FastPathError::Declined(Decline {
-                reason: sanitize(&offer.no_rdma_reason),
-                transient: false,
-            })
-        };
-        Ok((ConnectedPath::shared_memory(fast_path.ok_or_else(declined)?), Accept::default()))
     }
 }

@@ -4,99 +4,75 @@
 //! end says how many frames it took from it, and the other sends the rest again over TCP. So frames
 //! arrive once and in order across any number of moves, and links and sessions need not resend any.
 
+mod call_stats;
+mod callee;
 mod caller;
 mod context;
-pub(crate) mod control;
 mod decisions;
-pub(crate) mod fast_path;
 mod manager;
 mod probe;
 mod session;
 
 use std::cell::RefCell;
-use std::pin::pin;
+use std::mem;
 use std::rc::Rc;
 
 use cairn_reactor::sync::{Mutex, mpsc};
 use cairn_reactor::{Task, spawn};
+pub(crate) use call_stats::CallStats;
 pub(crate) use context::FastPathContext;
-use control::Control;
-use fast_path::FastPath;
 use futures_util::future::{Either, select};
-pub(crate) use manager::Side;
-pub(crate) use probe::CallStats;
+pub(crate) use manager::Observer;
+use manager::{SendSide, Shared, TransportManager, out_of_turn};
 
-use crate::Transport;
-use crate::channel::tcp::{Reader, Stream};
-use crate::channel::{Channel, ChannelError, Receive, Transmit, tcp};
+use crate::channel::control::Control;
+use crate::channel::fast_path::{FastPath, next_frame};
+use crate::channel::tcp::Reader;
+use crate::channel::{ChannelError, Receive, Side, Transmit, count_sent};
 use crate::frame::{Frame, Kind};
-use crate::metrics::METRICS;
 
 /// A peer that keeps to the protocol is never more than four messages ahead.
 const CONTROLS_MAX: usize = 8;
 
-/// Is told of each change of transport, with the reason for TCP or the addresses for RDMA.
-pub(crate) type Observer = Box<dyn Fn(Transport, &str)>;
-
-/// A TCP connection whose handshake is over, as a channel that can move to a fast path and back.
-pub(crate) struct FailoverConnection {
-    pub(crate) reader: Reader,
-    pub(crate) side: Side,
-    pub(crate) context: Rc<FastPathContext>,
-    pub(crate) observer: Observer,
-    pub(crate) stats: Rc<CallStats>,
+/// Makes a TCP connection whose handshake is over into a channel that can move to a fast path and
+/// back.
+pub(crate) fn open(
+    reader: Reader,
+    side: Side,
+    context: Rc<FastPathContext>,
+    observer: Observer,
+    stats: Rc<CallStats>,
+) -> (impl Transmit, impl Receive) {
+    let stream = reader.stream.clone();
+    let output = Mutex::new(SendSide { stream: stream.clone(), fast_path: None });
+    let shared = Rc::new(Shared { output, fast_path: RefCell::default(), stream });
+    let (controls, inbox) = mpsc::channel(CONTROLS_MAX);
+    let manager =
+        TransportManager { side, shared: shared.clone(), inbox, context, observer, stats };
+    let _manager = spawn(manage(manager)).abort_on_drop();
+    (Sender(shared.clone()), Receiver { shared, source: Source::Tcp(reader), controls, _manager })
 }
 
-struct Shared {
-    /// The holder of this lock may write to TCP, or queue frames on the fast path.
-    output: Mutex<SendSide>,
-    fast_path: RefCell<Option<Rc<FastPath>>>,
-}
-
-/// Where frames are sent: the fast path once this end has switched, and otherwise TCP.
-struct SendSide {
-    stream: Stream,
-    fast_path: Option<Rc<FastPath>>,
-}
-
-impl Channel for FailoverConnection {
-    fn split(self) -> (impl Transmit, impl Receive) {
-        let stream = self.reader.stream().clone();
-        let output = Mutex::new(SendSide { stream: stream.clone(), fast_path: None });
-        let shared = Rc::new(Shared { output, fast_path: RefCell::default() });
-        let (controls, inbox) = mpsc::channel(CONTROLS_MAX);
-        let manager = manager::TransportManager {
-            side: self.side,
-            shared: shared.clone(),
-            inbox,
-            context: self.context,
-            observer: self.observer,
-            stats: self.stats,
-            stream: stream.clone(),
-        };
-        let receiver = Receiver {
-            shared: shared.clone(),
-            source: Source::Tcp(self.reader),
-            controls,
-            _manager: spawn(manager.run()).abort_on_drop(),
-        };
-        (Sender { shared, stream }, receiver)
+async fn manage(mut manager: TransportManager) {
+    let outcome = match manager.side {
+        Side::Caller => caller::Caller::new(&mut manager).make_offers().await,
+        Side::Callee => callee::answer_offers(&mut manager).await,
+    };
+    if let Err(error) = outcome {
+        manager.close(error).await;
     }
 }
 
-struct Sender {
-    shared: Rc<Shared>,
-    stream: Stream,
-}
+struct Sender(Rc<Shared>);
 
 impl Transmit for Sender {
     async fn send(&mut self, batch: &mut Vec<Frame>) -> Result<(), ChannelError> {
-        let output = self.shared.output.lock().await;
+        let output = self.0.output.lock().await;
         let Some(fast_path) = output.fast_path.clone() else {
-            return tcp::send(&output.stream, batch).await;
+            return output.stream.send(batch).await;
         };
         drop(output);
-        METRICS.traffic(fast_path.transport).count(batch);
+        count_sent(fast_path.transport, batch);
         fast_path.send(batch).await;
         Ok(())
     }
@@ -105,7 +81,7 @@ impl Transmit for Sender {
 impl Drop for Sender {
     fn drop(&mut self) {
         // Operations that are still being cancelled would keep the connection open.
-        self.stream.shutdown();
+        self.0.stream.socket.shutdown();
     }
 }
 
@@ -134,7 +110,7 @@ fn forward_control(
 ) -> Result<Option<Control>, ChannelError> {
     let control = Control::parse(frame)?;
     if let Some(control) = &control {
-        to.try_send(control.clone()).map_err(|_| ChannelError::bad_frame("is out of turn"))?;
+        to.try_send(control.clone()).map_err(|_| out_of_turn())?;
     }
     Ok(control)
 }
@@ -144,7 +120,7 @@ async fn await_abandon(
     controls: mpsc::Sender<Control>,
 ) -> Result<Reader, ChannelError> {
     loop {
-        let frame = tcp::receive(&mut reader).await?;
+        let frame = reader.receive().await?;
         if frame.kind != Kind::Control {
             return Err(ChannelError::bad_frame("belongs on the other channel"));
         }
@@ -159,13 +135,12 @@ impl Receive for Receiver {
         loop {
             match &mut self.source {
                 Source::Tcp(reader) => {
-                    let frame = tcp::receive(reader).await?;
+                    let frame = reader.receive().await?;
                     if frame.kind != Kind::Control {
                         return Ok(frame);
                     }
                     if let Some(Control::Switch(())) = forward_control(frame, &self.controls)?
-                        && let Source::Tcp(reader) =
-                            std::mem::replace(&mut self.source, Source::Ended)
+                        && let Source::Tcp(reader) = mem::replace(&mut self.source, Source::Ended)
                     {
                         let rest = spawn(await_abandon(reader, self.controls.clone()));
                         let fast_path = self.shared.fast_path.borrow().clone();
@@ -174,12 +149,10 @@ impl Receive for Receiver {
                 }
                 Source::Fast(fast_path, rest) => {
                     // TCP is polled first, so that a busy fast path cannot outlast a revocation.
-                    let reader =
-                        match select(rest, pin!(fast_path::next_frame(fast_path.as_deref()))).await
-                        {
-                            Either::Left((reader, _)) => reader,
-                            Either::Right((frame, _)) => return Ok(frame),
-                        };
+                    let reader = match select(rest, next_frame(fast_path.as_deref())).await {
+                        Either::Left((reader, _)) => reader,
+                        Either::Right((frame, _)) => return Ok(frame),
+                    };
                     let lossless = fast_path.take().filter(|fast_path| fast_path.is_lossless());
                     self.source = Source::Ended;
                     self.source = match lossless {
@@ -191,9 +164,8 @@ impl Receive for Receiver {
                     if let Some(frame) = fast_path.take_remaining()? {
                         return Ok(frame);
                     }
-                    if let Source::Draining(_, reader) =
-                        std::mem::replace(&mut self.source, Source::Ended)
-                    {
+                    let drained = mem::replace(&mut self.source, Source::Ended);
+                    if let Source::Draining(_, reader) = drained {
                         self.source = Source::Tcp(reader);
                     }
                 }

@@ -10,15 +10,12 @@ use std::rc::Rc;
 
 use cairn_reactor::{Instant, now, sleep_until, timeout, timeout_at};
 
-use super::FastPathContext;
-use super::control::{Control, Ping};
-use super::decisions::{
-    AdmissionTest, HealthMonitor, LateCalls, ProbeDecision, ProbeResult, TcpCause,
-};
+use super::decisions::{AdmissionTest, HealthMonitor, ProbeDecision, ProbeResult, TcpCause};
 use super::manager::TransportManager;
 use super::session::{FastPathSession, StopReason};
+use super::{CallStats, FastPathContext};
+use crate::channel::control::{Control, Ping};
 use crate::metrics::METRICS;
-use crate::signal::Signal;
 
 /// One probe in this many is full-sized on a busy link. On an idle one, all are.
 const FULL_SIZED_ONE_IN: u32 = 4;
@@ -33,50 +30,6 @@ const SLOWER: &str = "RoCE answers probes more slowly than TCP does";
 const BREACH: &str = "calls over RoCE exceed `rdma.latency_max`, while TCP answers promptly";
 const RAISED: &str = "the latency stays above its baseline, so the link draws another path";
 const FAILBACK: &str = "the link tries its own ports again";
-
-/// What a link tells its prober of its calls.
-#[derive(Default)]
-pub(crate) struct CallStats {
-    /// The callee's address, or the caller's name.
-    pub(super) peer: String,
-    used: Cell<bool>,
-    urgent: Cell<bool>,
-    was_late: Cell<bool>,
-    breached: Cell<bool>,
-    late_calls: Cell<LateCalls>,
-    signal: Signal,
-}
-
-impl CallStats {
-    pub(crate) fn new(peer: String) -> Rc<Self> {
-        Rc::new(Self { peer, ..Self::default() })
-    }
-
-    #[inline]
-    pub(crate) fn note_call(&self) {
-        if !self.used.replace(true) {
-            self.signal.wake();
-        }
-    }
-
-    /// Requests a probe at once, ahead of the link's turn.
-    pub(crate) fn request_probe(&self) {
-        self.used.set(true);
-        self.urgent.set(true);
-        self.signal.wake();
-    }
-
-    /// `is_late` says that the call spent too long in the network.
-    pub(crate) fn note_answer(&self, is_late: bool) {
-        let mut late_calls = self.late_calls.get();
-        if late_calls.add(is_late) {
-            self.breached.set(true);
-            self.request_probe();
-        }
-        self.late_calls.set(late_calls);
-        self.was_late.update(|was_late| was_late | is_late);
-    }
-}
 
 /// Probes the fast paths of one connection.
 pub(super) struct Prober {
@@ -94,14 +47,8 @@ impl Prober {
     pub(super) fn new(manager: &TransportManager) -> Self {
         let (context, stats) = (manager.context.clone(), manager.stats.clone());
         let probed = Cell::new((now(), context.moved_bytes.get()));
-        Self {
-            context,
-            stats,
-            monitor: HealthMonitor::default(),
-            turn: now(),
-            may_redraw_at: now(),
-            probed,
-        }
+        let monitor = HealthMonitor::default();
+        Self { context, stats, monitor, turn: now(), may_redraw_at: now(), probed }
     }
 
     async fn probe(
@@ -180,9 +127,8 @@ impl Prober {
             if self.turn <= now() {
                 self.turn = context.take_probe_turn();
             }
-            let _ = session
-                .wait(timeout_at(self.turn, stats.signal.until(|| stats.urgent.get())))
-                .await?;
+            let urgent = stats.signal.until(|| stats.urgent.get());
+            let _ = session.wait(timeout_at(self.turn, urgent)).await?;
             nth = (nth + 1) % FULL_SIZED_ONE_IN;
             loop {
                 let result = self.probe(session, is_idle || nth == 0).await?;

@@ -8,11 +8,11 @@ use std::time::Duration;
 use cairn_reactor::{Instant, Task, now, spawn};
 
 use super::context::ConnectedPath;
-use super::control::{Abandon, Control, sanitize};
 use super::decisions::TcpCause;
-use super::fast_path::Fault;
-use super::manager::{Side, TransportManager, out_of_turn};
-use crate::channel::{ChannelError, tcp};
+use super::manager::{TransportManager, out_of_turn};
+use crate::channel::control::{Abandon, Control, sanitize};
+use crate::channel::fast_path::Fault;
+use crate::channel::{ChannelError, Side};
 use crate::metrics::METRICS;
 use crate::policy::OPERATOR_REASON;
 
@@ -59,14 +59,8 @@ impl<'a> FastPathSession<'a> {
     pub(super) fn begin(manager: &'a mut TransportManager, connected: ConnectedPath) -> Self {
         manager.shared.fast_path.replace(Some(connected.fast_path.clone()));
         let driver = spawn(connected.fast_path.clone().drive()).abort_on_drop();
-        Self {
-            manager,
-            connected,
-            driver,
-            policy_seen: None,
-            switched_at: None,
-            peer_switched: false,
-        }
+        let (policy_seen, switched_at) = (None, None);
+        Self { manager, connected, driver, policy_seen, switched_at, peer_switched: false }
     }
 
     /// Sends this end's further frames over the fast path.
@@ -81,7 +75,7 @@ impl<'a> FastPathSession<'a> {
     }
 
     pub(super) fn note_activity(&self, was_late: bool) {
-        let (reports, peer) = (self.manager.context.node.reports(), &self.manager.stats.peer);
+        let (reports, peer) = (&self.manager.context.node.reports, &self.manager.stats.peer);
         self.connected.port.inspect(|&port| reports.note_activity(port, peer, was_late));
     }
 
@@ -143,16 +137,10 @@ impl<'a> FastPathSession<'a> {
         if self.manager.is_kept_on_tcp() {
             return Err(StopReason::Leave(TcpCause::Closed, OPERATOR_REASON.into()));
         }
-        match self
-            .connected
-            .port
-            .and_then(|port| self.manager.context.node.policy().disabled_reason(port))
-        {
-            Some(reason) => {
-                Err(StopReason::Leave(TcpCause::Closed, self.manager.with_location(&reason)))
-            }
-            None => Ok(()),
-        }
+        let policy = &self.manager.context.node.policy;
+        let reason = self.connected.port.and_then(|port| policy.disabled_reason(port));
+        let Some(reason) = reason else { return Ok(()) };
+        Err(StopReason::Leave(TcpCause::Closed, self.manager.with_location(&reason)))
     }
 
     /// Moves both directions back to TCP, without losing a frame or repeating one.
@@ -168,10 +156,8 @@ impl<'a> FastPathSession<'a> {
         if cause == TcpCause::Failed {
             self.note_activity(true);
         }
-        let Self {
-            manager, connected: ConnectedPath { fast_path, .. }, driver, switched_at, ..
-        } = self;
-        let shared = manager.shared.clone();
+        let Self { manager, connected, driver, switched_at, .. } = self;
+        let (fast_path, shared) = (connected.fast_path, manager.shared.clone());
         let mut output = shared.output.lock().await;
         drop(driver);
         let switched = output.fast_path.take().is_some();
@@ -187,7 +173,7 @@ impl<'a> FastPathSession<'a> {
             // The peer drains the ring before it reads the frames after the `Abandon`.
             let mut unsent = fast_path.stop_sending()?;
             unsent.insert(0, abandon(0).into_frame());
-            tcp::send(&output.stream, &mut unsent).await?;
+            output.stream.send(&mut unsent).await?;
             drop(output);
             peer_abandon(manager).await?
         } else {
@@ -198,13 +184,12 @@ impl<'a> FastPathSession<'a> {
             // replies have been sent.
             let output = switched.then_some(output);
             let theirs = peer_abandon(manager).await?;
-            let arrived: Option<usize> =
-                theirs.taken.checked_sub(queues.released).and_then(|n| n.try_into().ok());
-            let arrived = arrived.filter(|&arrived| arrived <= queues.outgoing.len());
-            let arrived =
-                arrived.ok_or_else(|| ChannelError::bad_frame("asks for frames not kept"))?;
+            let arrived = (theirs.taken.checked_sub(queues.released))
+                .and_then(|arrived| usize::try_from(arrived).ok())
+                .filter(|&arrived| arrived <= queues.outgoing.len())
+                .ok_or_else(|| ChannelError::bad_frame("asks for frames not kept"))?;
             if let Some(output) = output {
-                tcp::send(&output.stream, &mut queues.outgoing.drain(arrived..).collect()).await?;
+                output.stream.send(&mut queues.outgoing.drain(arrived..).collect()).await?;
             }
             theirs
         };

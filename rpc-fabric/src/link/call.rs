@@ -10,24 +10,10 @@ use cairn_protocol::stats::Timing;
 use cairn_protocol::wire::{BODY_MAX_BYTES, Code, Refusal, Request};
 use cairn_reactor::{Buf, now};
 
-use super::Link;
-use super::table::{CallId, EndedCall};
+use super::state::LinkState;
+use super::table::{CallError, CallId, EndedCall};
 use crate::frame::{BodyLayout, Frame};
 use crate::metrics::METRICS;
-
-/// Why a call ended without a reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum CallError {
-    /// The peer refused the request. `Busy` may also mean that this link's queue is full.
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    /// No connection could be made, or it broke. The request may yet take effect.
-    #[error("the peer cannot be reached")]
-    Unreachable,
-    /// The request may yet take effect.
-    #[error("the peer did not answer in time")]
-    TimedOut,
-}
 
 /// A call in flight, which yields the reply and its body. Dropping it abandons the call, and a
 /// request that is still queued is then not sent.
@@ -39,13 +25,13 @@ pub struct Call<R> {
 }
 
 enum State {
-    Pending(Rc<Link>, CallId),
+    Pending(Rc<LinkState>, CallId),
     Refused(Code),
     Finished(Timing),
 }
 
 impl<R> Call<R> {
-    pub(crate) fn start(link: Rc<Link>, request: Frame, timeout: Duration) -> Self {
+    pub(crate) fn start(link: Rc<LinkState>, request: Frame, timeout: Duration) -> Self {
         let state = if request.body.len() > BODY_MAX_BYTES {
             State::Refused(Code::Invalid)
         } else {

@@ -5,16 +5,30 @@ use std::mem;
 use std::task::{Poll, Waker};
 
 use cairn_protocol::stats::Timing;
+use cairn_protocol::wire::Refusal;
 use cairn_reactor::Instant;
 use slab::Slab;
 
-use super::CallError;
 use super::timing::{Timestamps, metered_op};
 use crate::channel::BATCH_BYTES;
 use crate::frame::Frame;
 
 /// The low bits of a call's identifier are its slot, and the rest is a serial number.
 const SLOT_BITS: u32 = 16;
+
+/// Why a call ended without a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CallError {
+    /// The peer refused the request. `Busy` may also mean that this link's queue is full.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// No connection could be made, or it broke. The request may yet take effect.
+    #[error("the peer cannot be reached")]
+    Unreachable,
+    /// The request may yet take effect.
+    #[error("the peer did not answer in time")]
+    TimedOut,
+}
 
 /// Identifies a call on its link. The reply echoes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,13 +114,8 @@ impl CallTable {
         request.id = id.0;
         self.queued_bytes += request.cost_bytes();
         let stamps = Timestamps { op: metered_op(&request), submitted: now, sent: None };
-        self.entries.insert(Entry {
-            id,
-            stamps,
-            deadline,
-            stage: Stage::Queued(request),
-            waker: None,
-        });
+        let stage = Stage::Queued(request);
+        self.entries.insert(Entry { id, stamps, deadline, stage, waker: None });
         self.queue.push_back(id);
         Some(id)
     }
@@ -116,7 +125,11 @@ impl CallTable {
     }
 
     pub(super) fn has_pending(&self) -> bool {
-        !self.entries.is_empty() && self.entries.iter().any(|(_, entry)| entry.is_pending())
+        !self.entries.is_empty() && self.pending().next().is_some()
+    }
+
+    fn pending(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().map(|(_, entry)| entry).filter(|entry| entry.is_pending())
     }
 
     fn find(&mut self, id: CallId) -> Option<&mut Entry> {
@@ -165,14 +178,12 @@ impl CallTable {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let pending = self.entries.iter().filter(|(_, entry)| entry.is_pending());
-        pending.map(|(_, entry)| entry.deadline).min()
+        self.pending().map(|entry| entry.deadline).min()
     }
 
     /// The submission time of the oldest pending call that was submitted after `time`.
     pub(super) fn oldest_after(&self, time: Instant) -> Option<Instant> {
-        let pending = self.entries.iter().filter(|(_, entry)| entry.is_pending());
-        pending.map(|(_, entry)| entry.stamps.submitted).filter(|&made| made > time).min()
+        self.pending().map(|entry| entry.stamps.submitted).filter(|&made| made > time).min()
     }
 
     /// Removes the call from the table once it has finished.

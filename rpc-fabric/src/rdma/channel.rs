@@ -9,15 +9,15 @@ use std::time::Duration;
 use cairn_reactor::{BufList, BufMut, Instant, Task, now, remote, sleep, spawn};
 use smallvec::SmallVec;
 
-use super::credits::{AckCounts, Credits};
-use super::message::{self, Content, FIRST_BYTES_MAX, GRANTS_MAX, PendingFrame, PreparedFrame};
+use super::credits::Credits;
+use super::message::{self, Composer, Content, PendingFrame, PreparedFrame};
 use super::parts::next_part;
-use super::thread_nic::{Mailbox, ThreadNic};
-use crate::channel::ChannelError;
+use super::thread_nic::{Mailbox, ThreadNic, ThreadPort};
+use crate::channel::control::{Decline, QpInfo};
+use crate::channel::fast_path::{Backend, FastPath, Fault, FrameQueues};
 use crate::channel::protected::{self, Decoder, Encoder, Keys};
-use crate::failover::Side;
-use crate::failover::control::{Decline, QpInfo};
-use crate::failover::fast_path::{Backend, FastPath, Fault, FrameQueues};
+use crate::channel::{ChannelError, Side};
+use crate::frame::GRANTS_MAX;
 use crate::metrics::METRICS;
 use crate::verbs::{
     Completion, MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, RemoteReadGrant, VerbsError,
@@ -44,10 +44,12 @@ pub(crate) struct LocalQp {
 }
 
 impl LocalQp {
-    pub(super) fn new(thread_nic: Rc<ThreadNic>, pair: QueuePair) -> Self {
+    pub(crate) fn new(port: &ThreadPort) -> Result<Self, Decline> {
         static NEXT: AtomicU64 = AtomicU64::new(protected::TCP + 1);
+        let thread_nic = port.thread_nic()?;
+        let pair = thread_nic.create_pair()?;
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        Self { mailbox: thread_nic.open_mailbox(pair.tag()), pair, thread_nic, number }
+        Ok(Self { mailbox: thread_nic.open_mailbox(pair.tag()), pair, thread_nic, number })
     }
 
     pub(crate) fn qp_info(&self) -> QpInfo {
@@ -215,18 +217,21 @@ impl Channel {
         completion: Completion,
         queues: &mut FrameQueues,
     ) -> Result<(), Failure> {
-        let (unanswered, flushed) = (completion.is_retry_exceeded(), completion.is_flushed());
+        let is_path = completion.is_retry_exceeded() || completion.is_flushed();
         let reads = self.qp.pair.sq.reads();
         let outcome = self.qp.pair.complete(completion);
         if reads > self.qp.pair.sq.reads() {
             self.qp.thread_nic.end_reads(reads - self.qp.pair.sq.reads());
         }
-        let explain = |error| self.explain(error, unanswered || flushed, self.has_received);
+        let explain = |error| self.explain(error, is_path);
         let Some(mut message) = outcome.map_err(explain)? else { return Ok(()) };
         let rest = std::mem::take(&mut message.body);
         let rest_bytes = rest.len();
         let (acks, content) = message::parse(&mut self.decoder, message.prefix(), rest)?;
-        self.confirm(acks, queues)?;
+        if !self.credits.receive(acks) {
+            return Err(ChannelError::bad_frame("confirms what was not sent").into());
+        }
+        queues.release(acks.frames);
         self.has_received = true;
         match content {
             Content::Ack if rest_bytes == 0 => {}
@@ -245,7 +250,7 @@ impl Channel {
     fn admit(&mut self, pending: PendingFrame) -> Result<(), ChannelError> {
         let last_parts = self.pending_frames.back().and_then(|last| last.parts.as_ref());
         if last_parts.is_some_and(|parts| !parts.is_complete()) {
-            return Err(ChannelError::bad_frame("is cut short"));
+            return Err(ChannelError::cut_short());
         }
         let (is_granted, is_in_parts) = (pending.pull.is_some(), pending.parts.is_some());
         if (is_granted && self.in_parts) || (is_in_parts && !self.in_parts) {
@@ -259,11 +264,11 @@ impl Channel {
         Ok(())
     }
 
-    fn explain(&self, error: VerbsError, is_path: bool, has_received: bool) -> VerbsError {
+    fn explain(&self, error: VerbsError, is_path: bool) -> VerbsError {
         let (ours, theirs) = (gid_to_ip(self.qp.pair.port.gid), gid_to_ip(self.peer));
         match self.qp.thread_nic.nic.device.port() {
             Err(down) => down,
-            Ok(_) if is_path && has_received => {
+            Ok(_) if is_path && self.has_received => {
                 VerbsError(format!("RoCE from {ours} to {theirs} has stalled ({error})"))
             }
             Ok(port) if is_path => VerbsError(format!(
@@ -273,17 +278,6 @@ impl Channel {
             )),
             Ok(_) => error,
         }
-    }
-
-    fn confirm(&mut self, acks: AckCounts, queues: &mut FrameQueues) -> Result<(), ChannelError> {
-        if !self.credits.receive(acks) {
-            return Err(ChannelError::bad_frame("confirms what was not sent"));
-        }
-        while queues.released < acks.frames {
-            queues.outgoing.pop_front();
-            (queues.released, queues.sent) = (queues.released + 1, queues.sent - 1);
-        }
-        Ok(())
     }
 
     fn deliver(&mut self, queues: &mut FrameQueues) -> Result<(), ChannelError> {
@@ -378,14 +372,15 @@ impl Channel {
                 self.windows.push_back((queues.released + queues.sent as u64, window));
                 grants.push(grant);
             }
-            let (acks, mut first) = (self.credits.spend(true, queues.taken), [0; FIRST_BYTES_MAX]);
-            let bytes = if is_small || is_granted {
-                message::compose(&mut first, &mut self.encoder, acks, (frame, auth), &grants)
+            let mut composer =
+                Composer::new(&mut self.encoder, self.credits.spend(true, queues.taken));
+            let first = if is_small || is_granted {
+                composer.frame(frame, auth, &grants)
             } else {
                 self.unsent = frame.body.clone();
-                message::compose_in_parts(&mut first, &mut self.encoder, acks, (frame, auth))
+                composer.frame_in_parts(frame, auth)
             };
-            sq.send(&first[..bytes], if is_small { frame.body.clone() } else { BufList::new() });
+            sq.send(first, if is_small { frame.body.clone() } else { BufList::new() });
             queues.sent += 1;
             self.prepared = None;
         }
@@ -406,9 +401,8 @@ impl Channel {
                 return false;
             }
             let part = next_part(&mut self.unsent, thread_nic.nic.device.pieces_max - 1);
-            let (acks, mut first) = (self.credits.spend(false, taken), [0; FIRST_BYTES_MAX]);
-            let bytes = message::compose_part(&mut first, &mut self.encoder, acks, part.len());
-            pair.sq.send(&first[..bytes], part);
+            let acks = self.credits.spend(false, taken);
+            pair.sq.send(Composer::new(&mut self.encoder, acks).part(part.len()), part);
             if self.unsent.is_empty() {
                 pair.sq.request_completion();
             }
@@ -419,9 +413,8 @@ impl Channel {
     /// Does nothing if the send queue is full. The next completion brings another attempt.
     fn send_ack(&mut self, queues: &FrameQueues, filler: BufList) {
         if self.qp.pair.sq.can_send(0) {
-            let (acks, mut first) = (self.credits.spend(false, queues.taken), [0; FIRST_BYTES_MAX]);
-            let bytes = message::compose_ack(&mut first, &mut self.encoder, acks, filler.len());
-            self.qp.pair.sq.send(&first[..bytes], filler);
+            let acks = self.credits.spend(false, queues.taken);
+            self.qp.pair.sq.send(Composer::new(&mut self.encoder, acks).ack(filler.len()), filler);
         }
     }
 

@@ -1,4 +1,8 @@
 //! The format of the message in an RDMA SEND.
+//!
+//! On a protected channel a message is a record, and then any small body, part or filler. The
+//! record holds all that the receiver acts on: the ack counts, the frame's description and the
+//! grants. So a forged message cannot return a credit, revoke a grant or start a READ.
 
 use std::collections::VecDeque;
 
@@ -8,59 +12,58 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::credits::AckCounts;
 use super::parts::Assembly;
-use super::protected;
 use super::pull::{LayoutChange, Pull};
 use crate::channel::ChannelError;
-use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
+use crate::channel::codec::{self, Header, PREFIX_BYTES_MAX};
 use crate::channel::protected::{
-    AnnouncedFrame, BodyAuth, BodyCheck, Decoder, Encoder, RECORD_BYTES_MAX,
+    self, AnnouncedFrame, BodyCheck, CONTENTS_AT, Decoder, Encoder, RECORD_BYTES_MAX, Verifier,
 };
-use crate::frame::{BodyLayout, Frame, Split};
+use crate::frame::{BodyAuth, BodyLayout, Frame, GRANTS_MAX, Split, fill};
 use crate::metrics::METRICS;
 use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, RemoteReadGrant, SLOT_BYTES};
 
-/// The most pieces of a body that get a grant each. A body with more is copied into one piece.
-pub(crate) const GRANTS_MAX: usize = 32;
-pub(super) const FIRST_BYTES_MAX: usize =
+const FIRST_BYTES_MAX: usize =
     size_of::<Envelope>() + RECORD_BYTES_MAX + GRANTS_MAX * size_of::<RemoteReadGrant>();
 
 const _: () = assert!(size_of::<Envelope>() + PREFIX_BYTES_MAX <= PREFIX_BYTES);
 const _: () = assert!(FIRST_BYTES_MAX <= SLOT_BYTES);
 
 /// Only reports the [`AckCounts`]. Any bytes after the prefix are filler.
-pub(super) const ACK: u16 = 0;
+const ACK: u16 = 0;
 /// A frame, whose body follows the prefix.
-pub(super) const WHOLE: u16 = 1;
+const WHOLE: u16 = 1;
 /// A frame, and after the prefix the grants for its body.
-pub(super) const GRANTED: u16 = 2;
+const GRANTED: u16 = 2;
 /// Like `GRANTED`, for a body of units whose blocks are to be gathered.
 const GRANTED_UNITS: u16 = 3;
 /// A frame, whose body follows in parts before any other frame.
 const IN_PARTS: u16 = 4;
 /// After the prefix, the next part of an `IN_PARTS` body.
-pub(super) const PART: u16 = 5;
+const PART: u16 = 5;
 
 /// A message's first bytes. A frame's header and head follow.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Envelope {
-    pub(super) acks: AckCounts,
-    pub(super) form: u16,
+struct Envelope {
+    acks: AckCounts,
+    form: u16,
     /// These two fields describe a split append, and are otherwise zero. But `body_bytes` also
     /// holds the length of a part, or of a protected ack's filler.
     units: u16,
-    pub(super) body_bytes: u32,
+    body_bytes: u32,
 }
 
 impl Envelope {
-    fn of(acks: AckCounts, frame: &Frame, grants: &[RemoteReadGrant]) -> Self {
-        let (form, units, body_bytes) = match frame.layout {
-            _ if grants.is_empty() => (WHOLE, 0, 0),
-            BodyLayout::Units => (GRANTED_UNITS, 0, 0),
-            BodyLayout::Split(split) => (GRANTED, split.units, split.body_bytes),
-            _ => (GRANTED, 0, 0),
-        };
-        Self { acks, form, units, body_bytes }
+    fn parse(bytes: &[u8]) -> Result<(Self, &[u8]), ChannelError> {
+        Self::read_from_prefix(bytes).map_err(|_| ChannelError::cut_short())
+    }
+
+    /// `rest` is what followed the prefix.
+    fn part(self, rest: Buf) -> Result<Content, ChannelError> {
+        if rest.is_empty() || rest.len() != self.body_bytes as usize {
+            return Err(ChannelError::bad_frame("does not match its body"));
+        }
+        Ok(Content::Part(rest))
     }
 }
 
@@ -93,16 +96,6 @@ pub(super) enum Content {
     Part(Buf),
 }
 
-impl Content {
-    /// `rest` is what followed the prefix.
-    pub(super) fn part(envelope: Envelope, rest: Buf) -> Result<Self, ChannelError> {
-        match !rest.is_empty() && rest.len() == envelope.body_bytes as usize {
-            true => Ok(Self::Part(rest)),
-            false => Err(ChannelError::bad_frame("does not match its body")),
-        }
-    }
-}
-
 /// A received frame that is not delivered yet. Its body may still be in transit.
 pub(super) struct PendingFrame {
     pub(super) frame: Frame,
@@ -114,7 +107,7 @@ pub(super) struct PendingFrame {
 
 impl PendingFrame {
     /// The envelope's form says whether `body` or `grants` applies.
-    pub(super) fn new(
+    fn new(
         Envelope { form, units, body_bytes: laid_out_bytes, .. }: Envelope,
         AnnouncedFrame { frame, body_bytes, check }: AnnouncedFrame,
         body: Buf,
@@ -141,88 +134,97 @@ impl PendingFrame {
     }
 }
 
+/// Where a body in the SEND begins, after a record that describes `frame`. Only an unusually long
+/// head takes that past the prefix.
+fn protected_body_at(frame: &Frame) -> usize {
+    PREFIX_BYTES.max(CONTENTS_AT + size_of::<Envelope>() + protected::description_bytes(frame))
+}
+
 /// Whether the body goes in the SEND itself.
 pub(super) fn is_small(encoder: &Encoder, frame: &Frame) -> bool {
     let at =
-        if let Encoder::Protected(_) = encoder { protected::body_at(frame) } else { PREFIX_BYTES };
+        if let Encoder::Protected(_) = encoder { protected_body_at(frame) } else { PREFIX_BYTES };
     at + frame.body.len() <= PREFIX_BYTES + MESSAGE_BYTES
         && !matches!(frame.layout, BodyLayout::Split(_))
 }
 
-/// Writes all of the next message but its filler, and returns its length.
-pub(super) fn compose_ack(
-    into: &mut [u8; FIRST_BYTES_MAX],
-    encoder: &mut Encoder,
-    acks: AckCounts,
-    filler_bytes: usize,
-) -> usize {
-    let envelope = Envelope { acks, form: ACK, units: 0, body_bytes: 0 };
-    if let Encoder::Protected(protector) = encoder {
-        let body_bytes = filler_bytes.try_into().expect("a filler is short");
-        return protected::compose(into, protector, Envelope { body_bytes, ..envelope }, None, &[]);
-    }
-    into[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
-    size_of::<Envelope>()
-}
-
-/// Writes all of the next message but a small body, and returns its length.
-pub(super) fn compose(
-    into: &mut [u8; FIRST_BYTES_MAX],
-    encoder: &mut Encoder,
-    acks: AckCounts,
-    (frame, auth): (&Frame, Option<BodyAuth>),
-    grants: &[RemoteReadGrant],
-) -> usize {
-    compose_frame(into, encoder, Envelope::of(acks, frame, grants), (frame, auth), grants)
-}
-
-/// Writes the message that announces a frame whose body follows in parts, and returns its length.
-pub(super) fn compose_in_parts(
-    into: &mut [u8; FIRST_BYTES_MAX],
-    encoder: &mut Encoder,
-    acks: AckCounts,
-    frame: (&Frame, Option<BodyAuth>),
-) -> usize {
-    let envelope = Envelope { acks, form: IN_PARTS, units: 0, body_bytes: 0 };
-    compose_frame(into, encoder, envelope, frame, &[])
-}
-
-/// Writes what goes before a part, and returns its length.
-pub(super) fn compose_part(
-    into: &mut [u8; FIRST_BYTES_MAX],
-    encoder: &mut Encoder,
-    acks: AckCounts,
-    part_bytes: usize,
-) -> usize {
-    let body_bytes = part_bytes.try_into().expect("a part is short");
-    let envelope = Envelope { acks, form: PART, units: 0, body_bytes };
-    if let Encoder::Protected(protector) = encoder {
-        protected::compose(into, protector, envelope, None, &[]);
-    } else {
-        into[..size_of::<Envelope>()].copy_from_slice(envelope.as_bytes());
-    }
-    PREFIX_BYTES
-}
-
-fn compose_frame(
-    into: &mut [u8; FIRST_BYTES_MAX],
-    encoder: &mut Encoder,
+/// Writes the first bytes of a channel's next message: all but a small body, a part or filler.
+pub(super) struct Composer<'a> {
+    encoder: &'a mut Encoder,
     envelope: Envelope,
-    (frame, auth): (&Frame, Option<BodyAuth>),
-    grants: &[RemoteReadGrant],
-) -> usize {
-    if let Encoder::Protected(protector) = encoder {
-        return protected::compose(into, protector, envelope, Some((frame, auth)), grants);
+    bytes: [u8; FIRST_BYTES_MAX],
+}
+
+impl<'a> Composer<'a> {
+    #[inline]
+    pub(super) fn new(encoder: &'a mut Encoder, acks: AckCounts) -> Self {
+        let envelope = Envelope { acks, form: ACK, units: 0, body_bytes: 0 };
+        Self { encoder, envelope, bytes: [0; FIRST_BYTES_MAX] }
     }
-    let (first, rest) = into.split_at_mut(size_of::<Envelope>());
-    first.copy_from_slice(envelope.as_bytes());
-    let bytes = size_of::<Envelope>() + codec::write_prefix(frame, rest);
-    if frame.body.is_empty() {
-        return bytes;
+
+    pub(super) fn ack(&mut self, filler_bytes: usize) -> &[u8] {
+        if let Encoder::Protected(_) = self.encoder {
+            self.envelope.body_bytes = filler_bytes.try_into().expect("a filler is short");
+        }
+        self.write(None, &[])
     }
-    let end = PREFIX_BYTES + size_of_val(grants);
-    into[PREFIX_BYTES..end].copy_from_slice(grants.as_bytes());
-    end
+
+    /// A frame with the grants for its body. Without grants, the body follows in the same SEND.
+    pub(super) fn frame(
+        &mut self,
+        frame: &Frame,
+        auth: Option<BodyAuth>,
+        grants: &[RemoteReadGrant],
+    ) -> &[u8] {
+        (self.envelope.form, self.envelope.units, self.envelope.body_bytes) = match frame.layout {
+            _ if grants.is_empty() => (WHOLE, 0, 0),
+            BodyLayout::Units => (GRANTED_UNITS, 0, 0),
+            BodyLayout::Split(split) => (GRANTED, split.units, split.body_bytes),
+            _ => (GRANTED, 0, 0),
+        };
+        self.write(Some((frame, auth)), grants)
+    }
+
+    /// Announces a frame whose body follows in parts.
+    pub(super) fn frame_in_parts(&mut self, frame: &Frame, auth: Option<BodyAuth>) -> &[u8] {
+        self.envelope.form = IN_PARTS;
+        self.write(Some((frame, auth)), &[])
+    }
+
+    pub(super) fn part(&mut self, part_bytes: usize) -> &[u8] {
+        self.envelope.form = PART;
+        self.envelope.body_bytes = part_bytes.try_into().expect("a part is short");
+        self.write(None, &[]);
+        &self.bytes[..PREFIX_BYTES]
+    }
+
+    fn write(
+        &mut self,
+        frame: Option<(&Frame, Option<BodyAuth>)>,
+        grants: &[RemoteReadGrant],
+    ) -> &[u8] {
+        let (into, envelope) = (&mut self.bytes, &self.envelope);
+        let with_body = frame.map(|(frame, _)| frame).filter(|frame| !frame.body.is_empty());
+        let Encoder::Protected(protector) = self.encoder else {
+            let mut end = put(into, 0, envelope.as_bytes());
+            end += frame.map_or(0, |(frame, _)| codec::write_prefix(frame, &mut into[end..]));
+            if with_body.is_some() {
+                end = put(into, PREFIX_BYTES, grants.as_bytes());
+            }
+            return &into[..end];
+        };
+        let mut end = put(into, CONTENTS_AT, envelope.as_bytes());
+        end += frame.map_or(0, |(frame, auth)| protected::describe(frame, auth, &mut into[end..]));
+        end = put(into, end, grants.as_bytes());
+        protector.encrypt_record(&mut into[..end]);
+        &into[..with_body.filter(|_| envelope.form == WHOLE).map_or(end, protected_body_at)]
+    }
+}
+
+/// Copies `bytes` to the offset `at`, and returns where they end.
+fn put(into: &mut [u8], at: usize, bytes: &[u8]) -> usize {
+    into[at..at + bytes.len()].copy_from_slice(bytes);
+    at + bytes.len()
 }
 
 /// Parses the next message, whose first [`PREFIX_BYTES`] were received into a separate buffer.
@@ -232,21 +234,47 @@ pub(super) fn parse(
     rest: Buf,
 ) -> Result<(AckCounts, Content), ChannelError> {
     if let Decoder::Protected(verifier) = decoder {
-        return protected::parse(verifier, prefix, rest);
+        return parse_protected(verifier, prefix, rest);
     }
-    let cut = || ChannelError::bad_frame("is cut short");
-    let (envelope, prefix) = Envelope::read_from_prefix(prefix).map_err(|_| cut())?;
-    match envelope.form {
-        ACK => return Ok((envelope.acks, Content::Ack)),
-        PART => return Ok((envelope.acks, Content::part(envelope, rest)?)),
-        _ => {}
-    }
-    let header = Header::parse(prefix.get(..HEADER_BYTES).ok_or_else(cut)?)?;
-    let frame = header.verify(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
-    let (body_bytes, check) = (header.body_bytes(), BodyCheck::Checksum(header));
-    let announced = AnnouncedFrame { frame, body_bytes, check };
-    let pending = PendingFrame::new(envelope, announced, rest.clone(), items(&rest))?;
-    Ok((envelope.acks, Content::Frame(pending)))
+    let (envelope, prefix) = Envelope::parse(prefix)?;
+    let content = match envelope.form {
+        ACK => Content::Ack,
+        PART => envelope.part(rest)?,
+        _ => {
+            let (header, prefix, _) = Header::split(prefix)?;
+            let announced = AnnouncedFrame::plain(header, prefix)?;
+            Content::Frame(PendingFrame::new(envelope, announced, rest.clone(), items(&rest))?)
+        }
+    };
+    Ok((envelope.acks, content))
+}
+
+fn parse_protected(
+    verifier: &mut Verifier,
+    prefix: &[u8],
+    rest: Buf,
+) -> Result<(AckCounts, Content), ChannelError> {
+    let message_bytes = prefix.len() + rest.len();
+    let record_bytes = protected::record_bytes(prefix, message_bytes.min(FIRST_BYTES_MAX))?;
+    let (mut record, in_prefix) = ([0; FIRST_BYTES_MAX], record_bytes.min(prefix.len()));
+    let in_rest = record_bytes - in_prefix;
+    record[..in_prefix].copy_from_slice(&prefix[..in_prefix]);
+    record[in_prefix..record_bytes].copy_from_slice(&rest[..in_rest]);
+    let contents = verifier.decrypt_record(&mut record[..record_bytes])?;
+
+    let (envelope, contents) = Envelope::parse(contents)?;
+    let content = match envelope.form {
+        // The filler's length makes an ack a probe, so the record must confirm that length.
+        ACK if message_bytes - record_bytes == envelope.body_bytes as usize => Content::Ack,
+        ACK => return Err(ChannelError::forged()),
+        PART => envelope.part(rest)?,
+        _ => {
+            let (announced, grants) = AnnouncedFrame::parse(contents)?;
+            let body = rest.slice(in_rest..);
+            Content::Frame(PendingFrame::new(envelope, announced, body, items(grants))?)
+        }
+    };
+    Ok((envelope.acks, content))
 }
 
 /// Gets a body into at most `pieces_max` pieces of registered memory, copying only what it must.
@@ -271,14 +299,9 @@ pub(super) fn stage(frame: &mut Frame, pieces_max: usize) -> bool {
 }
 
 fn pinned_copy(pieces: &[Buf]) -> Option<Buf> {
-    let mut copy = BufMut::pinned(pieces.iter().map(|piece| piece.len()).sum())?;
-    let mut at = 0;
-    for piece in pieces {
-        copy[at..at + piece.len()].copy_from_slice(piece);
-        at += piece.len();
-    }
-    METRICS.copied.staging.inc_by(at as u64);
-    Some(copy.freeze())
+    let copy = BufMut::pinned(pieces.iter().map(|piece| piece.len()).sum())?;
+    METRICS.copied.staging.inc_by(copy.len() as u64);
+    Some(fill(copy, pieces.iter().map(|piece| &**piece)).freeze())
 }
 
 /// Tries the input as a message, and as the contents of a protected message's record.
@@ -311,14 +334,10 @@ mod tests {
         let layout = BodyLayout::Split(Split { units: 3, body_bytes: 16_384 });
         let frame = Frame { layout, ..Frame::request(Op::Append as u16, 0, b"head", body) };
         let grants = lengths.map(|bytes| RemoteReadGrant { address: 0, key: 0, bytes });
-        let mut intact = [0; FIRST_BYTES_MAX];
-        let bytes = compose(
-            &mut intact,
-            &mut Encoder::Plain,
-            AckCounts::default(),
-            (&frame, None),
-            &grants,
-        );
+        let mut encoder = Encoder::Plain;
+        let intact =
+            Composer::new(&mut encoder, AckCounts::default()).frame(&frame, None, &grants).to_vec();
+        let bytes = intact.len();
         let body_bytes = |message: &[u8]| {
             let (prefix, rest) = message.split_at(message.len().min(PREFIX_BYTES));
             match parse(&mut Decoder::Plain, prefix, Buf::copy_from(rest)) {
@@ -332,7 +351,7 @@ mod tests {
         (0..bytes).for_each(|cut| assert_eq!(body_bytes(&intact[..cut]), None));
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..50_000 {
-            let mut damaged = intact;
+            let mut damaged = intact.clone();
             (0..rng.u8(1..4)).for_each(|_| damaged[rng.usize(..bytes)] = rng.u8(..));
             let found = body_bytes(&damaged[..bytes]);
             assert!(found.is_none_or(|bytes| (3 * UNIT_BYTES..=BODY_MAX_BYTES).contains(&bytes)));

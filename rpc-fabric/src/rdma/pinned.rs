@@ -4,7 +4,7 @@ use cairn_protocol::unit::UNIT_BYTES;
 use cairn_protocol::wire::Op;
 use cairn_reactor::{Buf, BufMut};
 
-use super::message::{Content, FIRST_BYTES_MAX, PendingFrame, compose, compose_ack, parse};
+use super::message::{Composer, Content, PendingFrame, parse};
 use super::tests::{ACKS, messages, messages_in_parts};
 use crate::channel::protected::tests::{PROTECTIONS, codecs};
 use crate::channel::protected::{Decoder, Encoder};
@@ -15,12 +15,12 @@ use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, RemoteReadGrant};
 
 /// Pins the message, and returns what its receiver decodes.
 fn exchange(name: &str, frame: Option<&Frame>, grants: &[RemoteReadGrant]) -> Option<PendingFrame> {
-    let mut first = [0; FIRST_BYTES_MAX];
-    let length = match frame {
-        Some(frame) => compose(&mut first, &mut Encoder::Plain, ACKS, (frame, None), grants),
-        None => compose_ack(&mut first, &mut Encoder::Plain, ACKS, 0),
+    let mut encoder = Encoder::Plain;
+    let mut composer = Composer::new(&mut encoder, ACKS);
+    let mut written = match frame {
+        Some(frame) => composer.frame(frame, None, grants).to_vec(),
+        None => composer.ack(0).to_vec(),
     };
-    let mut written = first[..length].to_vec();
     if let Some(frame) = frame.filter(|_| grants.is_empty()) {
         written.extend_from_slice(&frame.body.clone().into_contiguous());
     }

@@ -151,12 +151,15 @@ impl Pull {
     /// The body, once all of it has come.
     pub(super) fn finish(&mut self, mode: ScatterMode) -> Option<(Buf, BodyLayout)> {
         let mut buf = self.buffer.as_mut().filter(|_| self.grants.is_empty())?.take()?;
+        let is_keyed = mode.scatter != Scatter::List;
         let (counter, layout) = match self.change {
-            LayoutChange::None => (METRICS.pulled(None), BodyLayout::Plain),
+            LayoutChange::None => (&METRICS.pulled, BodyLayout::Plain),
             LayoutChange::Scatter(_) => {
-                (METRICS.pulled(Some(mode.scatter)), self.insert_trailers(&mut buf, mode))
+                (&METRICS.scattered[mode.scatter as usize], self.insert_trailers(&mut buf, mode))
             }
-            LayoutChange::Gather => (METRICS.gathered(mode.scatter), BodyLayout::Gathered),
+            LayoutChange::Gather => {
+                (&METRICS.gathered[usize::from(is_keyed)], BodyLayout::Gathered)
+            }
         };
         counter.inc_by(self.body_bytes as u64);
         buf.truncate(self.body_bytes);

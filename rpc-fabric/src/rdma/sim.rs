@@ -9,21 +9,21 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cairn_reactor::sync::mpsc;
 use cairn_reactor::{Buf, BufMut, Instant, Task, now, remote, sleep, sleep_until, spawn};
 
 use super::credits::AckCounts;
-use super::message::{self, Content, FIRST_BYTES_MAX, PendingFrame, PreparedFrame};
+use super::message::{self, Composer, Content, PendingFrame, PreparedFrame};
 use super::parts::next_part;
-use crate::channel::ChannelError;
+use crate::channel::control::QpInfo;
+use crate::channel::fast_path::{Backend, FastPath, Fault, FrameQueues};
 use crate::channel::protected::{Decoder, Encoder, Keys};
-use crate::failover::Side;
-use crate::failover::control::QpInfo;
-use crate::failover::fast_path::{Backend, FastPath, Fault, FrameQueues, Wakeup};
+use crate::channel::{ChannelError, Side};
 use crate::frame::{Frame, Kind, OVERHEAD_BYTES};
+use crate::sync::{Wakeup, lock};
 use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, gid_to_ip};
 use crate::{RdmaConfig, Transport};
 
@@ -73,21 +73,17 @@ pub struct RoceFault(SimRoce, u32);
 
 impl Drop for RoceFault {
     fn drop(&mut self) {
-        self.0.lock().rules.remove(&self.1);
+        lock(&self.0.0).rules.remove(&self.1);
     }
 }
 
 impl SimRoce {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Injects a fault. The oldest rule that returns an effect for a packet applies to it.
     pub fn inject(
         &self,
         rule: impl Fn(Packet) -> Option<PacketEffect> + Send + 'static,
     ) -> RoceFault {
-        let state = &mut *self.lock();
+        let state = &mut *lock(&self.0);
         state.issued += 1;
         state.rules.insert(state.issued, Box::new(rule));
         RoceFault(self.clone(), state.issued)
@@ -95,16 +91,16 @@ impl SimRoce {
 
     /// Makes new channels send large bodies in parts, as NICs without memory windows do.
     pub fn set_in_parts(&self, in_parts: bool) {
-        self.lock().in_parts = in_parts;
+        lock(&self.0).in_parts = in_parts;
     }
 
     /// The highest flow so far.
     pub fn last_flow(&self) -> u32 {
-        self.lock().issued
+        lock(&self.0).issued
     }
 
     pub(super) fn create_qp(&self, config: &RdmaConfig) -> SimQp {
-        let (state, (inbox, arrivals)) = (&mut *self.lock(), remote::channel(MESSAGES_MAX));
+        let (state, (inbox, arrivals)) = (&mut *lock(&self.0), remote::channel(MESSAGES_MAX));
         state.issued += 1;
         state.inboxes.insert(state.issued, inbox);
         let entry =
@@ -141,7 +137,7 @@ struct Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.network.lock().inboxes.remove(&self.number);
+        lock(&self.network.0).inboxes.remove(&self.number);
     }
 }
 
@@ -168,7 +164,7 @@ impl SimQp {
             (Encoder::new(keys, self.qp_info().channel), Decoder::new(keys, peer.channel));
         let Self { entry, mut arrivals } = self;
         let (mailbox, (wire, outgoing)) = (Rc::<Mailbox>::default(), mpsc::channel(MESSAGES_MAX));
-        let in_parts = entry.network.lock().in_parts;
+        let in_parts = lock(&entry.network.0).in_parts;
         let (own, credits) = (mailbox.clone(), entry.config.credits);
         let receiving = spawn(async move {
             while let Some((due, message)) = arrivals.recv().await {
@@ -204,14 +200,14 @@ impl SimQp {
 /// Returns when the retries have run out.
 async fn transmit(entry: &Registration, peer: &QpInfo, mut outgoing: mpsc::Receiver<Message>) {
     let Registration { network, number, config } = entry;
-    let inbox = network.lock().inboxes.remove(&peer.queue_pair);
+    let inbox = lock(&network.0).inboxes.remove(&peer.queue_pair);
     let to = gid_to_ip(peer.gid.as_slice().try_into().unwrap_or_default());
     while let Some(message) = outgoing.recv().await {
         let Message { bytes, is_request, .. } = message;
         let packet = Packet { from: config.address, to, flow: *number, bytes, is_request };
         let mut retries = 0;
         let (inbox, delay) = loop {
-            let effect = network.lock().rules.values().find_map(|rule| rule(packet));
+            let effect = lock(&network.0).rules.values().find_map(|rule| rule(packet));
             match (effect, inbox.as_ref().filter(|inbox| !inbox.is_closed())) {
                 (None, Some(inbox)) => break (inbox, DELAY),
                 (Some(PacketEffect::Delayed(delay)), Some(inbox)) => break (inbox, delay),
@@ -288,10 +284,7 @@ impl Channel {
     fn receive(&mut self, message: Message, queues: &mut FrameQueues) -> Result<(), ChannelError> {
         let rest_bytes = message.rest.len();
         let (acks, content) = message::parse(&mut self.decoder, &message.prefix, message.rest)?;
-        while queues.released < acks.frames {
-            queues.outgoing.pop_front();
-            (queues.released, queues.sent) = (queues.released + 1, queues.sent - 1);
-        }
+        queues.release(acks.frames);
         match content {
             Content::Frame(PendingFrame { frame, check, parts: None, .. }) => {
                 queues.deliver(self.decoder.finish(frame, check)?)
@@ -304,8 +297,8 @@ impl Channel {
                 if let Some(body) = parts.finish() {
                     let PendingFrame { frame, check, .. } =
                         self.incomplete.take().expect("it was seen");
-                    queues
-                        .deliver(self.decoder.finish(Frame { body: body.into(), ..frame }, check)?);
+                    let frame = Frame { body: body.into(), ..frame };
+                    queues.deliver(self.decoder.finish(frame, check)?);
                 }
             }
             Content::Ack if rest_bytes == 0 => {}
@@ -315,10 +308,9 @@ impl Channel {
     }
 
     fn ack(&mut self, acks: AckCounts, filler_bytes: usize) -> Message {
-        let mut first = [0; FIRST_BYTES_MAX];
-        let bytes = message::compose_ack(&mut first, &mut self.encoder, acks, filler_bytes);
+        let mut composer = Composer::new(&mut self.encoder, acks);
         let filler = BufMut::zeroed(filler_bytes).freeze();
-        Message::new(&first[..bytes], filler, filler_bytes.max(OVERHEAD_BYTES), false)
+        Message::new(composer.ack(filler_bytes), filler, filler_bytes.max(OVERHEAD_BYTES), false)
     }
 
     fn add_frame(&mut self, acks: AckCounts, frame: &mut Frame, messages: &mut Vec<Message>) {
@@ -326,20 +318,24 @@ impl Channel {
         let mut prepared = PreparedFrame::new(&mut self.encoder, frame);
         let (frame, auth) = prepared.as_mut().map_or((frame, None), |it| (&mut it.frame, it.auth));
         frame.lay_out();
-        let mut first = [0; FIRST_BYTES_MAX];
         let mut body = frame.body.clone();
-        if !self.in_parts || message::is_small(&self.encoder, frame) {
-            let bytes = message::compose(&mut first, &mut self.encoder, acks, (frame, auth), &[]);
-            let body = body.into_contiguous();
-            return messages.push(Message::new(&first[..bytes], body, cost_bytes, is_request));
+        let is_whole = !self.in_parts || message::is_small(&self.encoder, frame);
+        let mut composer = Composer::new(&mut self.encoder, acks);
+        if is_whole {
+            let first = composer.frame(frame, auth, &[]);
+            return messages.push(Message::new(
+                first,
+                body.into_contiguous(),
+                cost_bytes,
+                is_request,
+            ));
         }
-        let bytes = message::compose_in_parts(&mut first, &mut self.encoder, acks, (frame, auth));
-        messages.push(Message::new(&first[..bytes], Buf::default(), OVERHEAD_BYTES, is_request));
+        let first = composer.frame_in_parts(frame, auth);
+        messages.push(Message::new(first, Buf::default(), OVERHEAD_BYTES, is_request));
         while !body.is_empty() {
             let part = next_part(&mut body, 1).into_contiguous();
-            let (part_bytes, mut first) = (part.len(), [0; FIRST_BYTES_MAX]);
-            let bytes = message::compose_part(&mut first, &mut self.encoder, acks, part_bytes);
-            messages.push(Message::new(&first[..bytes], part, part_bytes, is_request));
+            let (bytes, mut composer) = (part.len(), Composer::new(&mut self.encoder, acks));
+            messages.push(Message::new(composer.part(bytes), part, bytes, is_request));
         }
     }
 }

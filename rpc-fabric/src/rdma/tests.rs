@@ -4,12 +4,12 @@ use cairn_protocol::wire::{HEAD_MAX_BYTES, Op};
 use cairn_reactor::{Buf, BufList, BufMut};
 
 use super::credits::AckCounts;
-use super::message::{self, Content, FIRST_BYTES_MAX, GRANTS_MAX, PreparedFrame};
+use super::message::{self, Composer, Content, PreparedFrame};
 use super::parts::next_part;
 use crate::channel::ChannelError;
 use crate::channel::protected::tests::{PROTECTIONS, codecs};
 use crate::channel::protected::{Decoder, Encoder};
-use crate::frame::{Frame, Head};
+use crate::frame::{Frame, GRANTS_MAX, Head};
 use crate::pinned::{fields, request};
 use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, RemoteReadGrant};
 use crate::{SharedBody, SplitAppend};
@@ -18,9 +18,7 @@ pub(super) const ACKS: AckCounts =
     AckCounts { messages: 0x3132_3334_3536_3738, frames: 0x4142_4344_4546_4748 };
 
 fn ack(encoder: &mut Encoder, filler_bytes: usize) -> Vec<u8> {
-    let mut first = [0; FIRST_BYTES_MAX];
-    let bytes = message::compose_ack(&mut first, encoder, ACKS, filler_bytes);
-    [&first[..bytes], &vec![0; filler_bytes]].concat()
+    [Composer::new(encoder, ACKS).ack(filler_bytes), &vec![0; filler_bytes]].concat()
 }
 
 /// What the channel would send.
@@ -35,9 +33,7 @@ fn announce(encoder: &mut Encoder, mut frame: Frame) -> Vec<u8> {
         true => (Vec::new(), frame.body.clone().into_contiguous()),
         false => ((1..).zip(&frame.body).map(grant).collect(), Buf::default()),
     };
-    let mut first = [0; FIRST_BYTES_MAX];
-    let bytes = message::compose(&mut first, encoder, ACKS, (&frame, auth), &grants);
-    [&first[..bytes], &body].concat()
+    [Composer::new(encoder, ACKS).frame(&frame, auth, &grants), &body].concat()
 }
 
 /// What a channel without memory windows would send.
@@ -49,14 +45,12 @@ pub(super) fn messages_in_parts(
     let PreparedFrame { mut frame, auth } =
         PreparedFrame::new(encoder, &mut frame).unwrap_or(PreparedFrame { frame, auth: None });
     frame.lay_out();
-    let mut first = [0; FIRST_BYTES_MAX];
-    let bytes = message::compose_in_parts(&mut first, encoder, ACKS, (&frame, auth));
-    let mut messages = vec![first[..bytes].to_vec()];
+    let mut messages = vec![Composer::new(encoder, ACKS).frame_in_parts(&frame, auth).to_vec()];
     while !frame.body.is_empty() {
-        let (part, mut first) = (next_part(&mut frame.body, pieces_max), [0; FIRST_BYTES_MAX]);
+        let part = next_part(&mut frame.body, pieces_max);
         assert!(part.iter().len() <= pieces_max && part.len() <= MESSAGE_BYTES);
-        let bytes = message::compose_part(&mut first, encoder, ACKS, part.len());
-        messages.push([&first[..bytes], &part.into_contiguous()].concat());
+        let mut composer = Composer::new(encoder, ACKS);
+        messages.push([composer.part(part.len()), &part.into_contiguous()].concat());
     }
     messages
 }

@@ -8,17 +8,17 @@ use std::sync::Arc;
 use cairn_reactor::{FdWatch, Poller, PollerGuard, register_poller};
 
 use super::credits::Credits;
-use super::{LocalQp, Nic, Rdma};
-use crate::failover::control::{Decline, QpInfo, sanitize};
-use crate::failover::fast_path::Wakeup;
+use super::nic::{Nic, Rdma};
+use crate::channel::control::Decline;
+use crate::sync::Wakeup;
 use crate::verbs::{Completion, CompletionQueue, Notifier, QueuePair, SEND_DEPTH, VerbsError};
 
 /// A completion queue serves as many queue pairs as cannot overflow it together.
 const QUEUE_ENTRIES: usize = 8191;
 
-/// Creates a thread's queue pairs on one port. The thread polls nothing while it has none.
-pub(crate) struct QpFactory {
-    rdma: Rdma,
+/// One thread's access to one port. The thread polls nothing while it has no queue pair there.
+pub(crate) struct ThreadPort {
+    pub(crate) rdma: Rdma,
     threads: usize,
     thread_nic: RefCell<Weak<ThreadNic>>,
 }
@@ -48,33 +48,13 @@ struct CqPoller {
     mailboxes: RefCell<BTreeMap<u64, Rc<Mailbox>>>,
 }
 
-impl QpFactory {
+impl ThreadPort {
     pub(crate) fn new(rdma: Rdma, threads: usize) -> Self {
         Self { rdma, threads, thread_nic: RefCell::default() }
     }
 
-    pub(crate) fn check_podset(&self, qp_info: &QpInfo) -> Result<(), Decline> {
-        let Some(ours) = self.rdma.config().map(|config| &config.podset) else { return Ok(()) };
-        if qp_info.podset == *ours {
-            return Ok(());
-        }
-        let reason =
-            format!("the nodes are in different podsets, {} and {ours}", sanitize(&qp_info.podset));
-        Err(Decline { reason, transient: false })
-    }
-
-    pub(crate) fn create_qp(&self) -> Result<LocalQp, Decline> {
+    pub(super) fn thread_nic(&self) -> Result<Rc<ThreadNic>, Decline> {
         let nic = self.rdma.nic()?;
-        let qp = self.thread_nic(nic).and_then(|thread_nic| {
-            let receives = Credits::receives(thread_nic.nic.config.credits);
-            let queue = thread_nic.cqs.queue_with_room(SEND_DEPTH + receives)?;
-            let pair = QueuePair::new(&queue, receives, thread_nic.nic.mode.scatter)?;
-            Ok(LocalQp::new(thread_nic, pair))
-        });
-        qp.map_err(|error| Decline { reason: error.0, transient: true })
-    }
-
-    fn thread_nic(&self, nic: Arc<Nic>) -> Result<Rc<ThreadNic>, VerbsError> {
         if let Some(thread_nic) = self.thread_nic.borrow().upgrade() {
             return Ok(thread_nic);
         }
@@ -100,6 +80,12 @@ impl QpFactory {
 }
 
 impl ThreadNic {
+    pub(super) fn create_pair(&self) -> Result<QueuePair, VerbsError> {
+        let receives = Credits::receives(self.nic.config.credits);
+        let queue = self.cqs.queue_with_room(SEND_DEPTH + receives)?;
+        QueuePair::new(&queue, receives, self.nic.mode.scatter)
+    }
+
     pub(super) fn open_mailbox(&self, tag: u64) -> Rc<Mailbox> {
         let mailbox = Rc::new(Mailbox { completions: RefCell::default(), wakeup: Rc::default() });
         self.cqs.mailboxes.borrow_mut().insert(tag, mailbox.clone());

@@ -4,7 +4,7 @@ use cairn_protocol::wire::{Code, Op};
 use cairn_reactor::BufList;
 use cairn_security::{Authorizer, Role};
 
-use crate::frame::{Frame, Head, Kind, LIST_LINKS_OP, PROBE_OP};
+use crate::frame::{Frame, LIST_LINKS_OP, PROBE_OP};
 
 /// Returns the answer if the request is refused, or only presents capabilities. `None` lets it
 /// through. There is no authorizer for calls within a process, or if peers are not authenticated.
@@ -25,7 +25,7 @@ pub(crate) fn intercept(authorizer: Option<&Authorizer>, request: &Frame) -> Opt
         },
     };
     Some(match result {
-        Ok(()) => request.answer(Kind::Reply, Head::new(&[]), BufList::new()),
+        Ok(()) => request.reply(&[], BufList::new()),
         Err(code) => request.refused(code.into()),
     })
 }

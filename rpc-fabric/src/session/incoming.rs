@@ -1,5 +1,6 @@
 //! A request that a handler has yet to answer.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::{fmt, mem};
 
@@ -9,15 +10,14 @@ use cairn_protocol::wire::{self, BODY_MAX_BYTES, Code, Op, Refusal, Request};
 use cairn_reactor::{ALIGNMENT_BYTES, Buf, BufList, Instant, now};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::relay::RingPair;
-use super::{Services, Session};
-use crate::frame::{BodyLayout, Frame, Head, Kind};
-use crate::link::ServerTime;
+use super::outbox::Outbox;
+use crate::channel::relay::RingPair;
+use crate::frame::{BodyLayout, Frame, Head, ServerTime};
 use crate::metrics::METRICS;
 
 /// Where a request's answer goes.
 pub(super) enum Origin {
-    Session(Rc<Session>),
+    Session(Rc<Outbox>),
     /// Back to the thread that holds the session, with that thread's ID for the request.
     Relay(Rc<RingPair>, usize),
 }
@@ -25,7 +25,7 @@ pub(super) enum Origin {
 impl Origin {
     pub(super) fn answer(self, answer: Frame) {
         match self {
-            Self::Session(session) => session.queue(answer),
+            Self::Session(outbox) => outbox.queue(answer),
             Self::Relay(rings, relay_id) => rings.send(relay_id, answer),
         }
     }
@@ -35,7 +35,8 @@ impl Origin {
 pub struct Incoming {
     /// `None` once answered.
     origin: Option<Origin>,
-    services: Rc<Services>,
+    /// The cost of the unanswered requests of its service on this thread.
+    held_bytes: Rc<Cell<usize>>,
     op: Op,
     request: Frame,
     cost_bytes: usize,
@@ -60,20 +61,19 @@ pub(super) fn cost_bytes(op: Op, request: &Frame) -> usize {
 }
 
 impl Incoming {
-    pub(super) fn new(services: &Rc<Services>, origin: Origin, op: Op, request: Frame) -> Self {
+    pub(super) fn new(
+        held_bytes: &Rc<Cell<usize>>,
+        origin: Origin,
+        op: Op,
+        request: Frame,
+    ) -> Self {
         let cost_bytes = cost_bytes(op, &request);
-        services.held_bytes(op.service()).update(|held| held + cost_bytes);
-        if let Origin::Session(session) = &origin {
-            session.hold(request.thread, cost_bytes);
+        held_bytes.update(|held| held + cost_bytes);
+        if let Origin::Session(outbox) = &origin {
+            outbox.hold(request.thread, cost_bytes);
         }
-        Self {
-            origin: Some(origin),
-            services: services.clone(),
-            op,
-            request,
-            cost_bytes,
-            arrived: now(),
-        }
+        let held_bytes = held_bytes.clone();
+        Self { origin: Some(origin), held_bytes, op, request, cost_bytes, arrived: now() }
     }
 
     /// The kind of request.
@@ -117,11 +117,8 @@ impl Incoming {
 
     /// The CRC32C of each block in the body, if the NIC computed them on arrival.
     pub fn block_checksums(&self) -> Option<&[u32]> {
-        if let BodyLayout::Checksummed(checksums) = &self.request.layout {
-            Some(checksums)
-        } else {
-            None
-        }
+        let BodyLayout::Checksummed(checksums) = &self.request.layout else { return None };
+        Some(checksums)
     }
 
     /// Answers. Panics if the head or the body is longer than the protocol allows.
@@ -133,16 +130,13 @@ impl Incoming {
     /// [`crate::Call::is_gathered`].
     pub fn reply_units(self, head: &(impl IntoBytes + Immutable), body: BufList) {
         let is_whole = body.len().is_multiple_of(UNIT_BYTES);
-        self.reply_as(
-            head.as_bytes(),
-            body,
-            if is_whole { BodyLayout::Units } else { BodyLayout::Plain },
-        );
+        let layout = if is_whole { BodyLayout::Units } else { BodyLayout::Plain };
+        self.reply_as(head.as_bytes(), body, layout);
     }
 
     fn reply_as(mut self, head: &[u8], body: BufList, layout: BodyLayout) {
         assert!(body.len() <= BODY_MAX_BYTES, "a reply of {} bytes is too long", body.len());
-        let reply = self.request.answer(Kind::Reply, Head::new(head), body);
+        let reply = self.request.reply(head, body);
         self.answer(Frame { server_time: ServerTime::of(self.arrived.elapsed()), layout, ..reply });
     }
 
@@ -153,9 +147,9 @@ impl Incoming {
 
     fn answer(&mut self, answer: Frame) {
         let origin = self.origin.take().expect("a request is answered once");
-        self.services.held_bytes(self.op.service()).update(|held| held - self.cost_bytes);
-        if let Origin::Session(session) = &origin {
-            session.release(self.request.thread, self.cost_bytes);
+        self.held_bytes.update(|held| held - self.cost_bytes);
+        if let Origin::Session(outbox) = &origin {
+            outbox.release(self.request.thread, self.cost_bytes);
         }
         origin.answer(answer);
     }

@@ -2,14 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use cairn_protocol::wire::{Code, Op, Service};
 
-use super::incoming::Origin;
-use super::relay::Relay;
+use super::incoming::{Incoming, Origin};
 use crate::frame::Frame;
 use crate::metrics::METRICS;
-use crate::{FabricNode, Incoming};
+use crate::node_state::NodeState;
 
 type Handler = Rc<dyn Fn(Incoming)>;
 
@@ -17,27 +17,20 @@ type Handler = Rc<dyn Fn(Incoming)>;
 #[derive(Default)]
 struct ServiceSlot {
     handler: RefCell<Option<Handler>>,
-    held_bytes: Cell<usize>,
+    held_bytes: Rc<Cell<usize>>,
 }
 
 /// Dispatches a thread's requests to its BlockServer's and ChunkServer's handlers.
 pub(crate) struct Services {
     pub(crate) thread: u16,
-    pub(crate) node: FabricNode,
-    pub(super) relay: Relay,
+    pub(crate) node: Arc<NodeState>,
     chunk: ServiceSlot,
     block: ServiceSlot,
 }
 
 impl Services {
-    pub(crate) fn new(thread: u16, node: FabricNode) -> Self {
-        Self {
-            thread,
-            node,
-            relay: Relay::default(),
-            chunk: ServiceSlot::default(),
-            block: ServiceSlot::default(),
-        }
+    pub(crate) fn new(thread: u16, node: Arc<NodeState>) -> Self {
+        Self { thread, node, chunk: ServiceSlot::default(), block: ServiceSlot::default() }
     }
 
     fn slot(&self, service: Service) -> &ServiceSlot {
@@ -51,29 +44,27 @@ impl Services {
         self.slot(service).handler.replace(handler);
     }
 
-    /// Drops the handlers and relayed requests, which hold references back to the services.
+    /// Drops the handlers, which hold references back to the services.
     pub(crate) fn close(&self) {
         self.set_handler(Service::Chunk, None);
         self.set_handler(Service::Block, None);
-        self.relay.close();
-    }
-
-    pub(super) fn held_bytes(&self, service: Service) -> &Cell<usize> {
-        &self.slot(service).held_bytes
     }
 
     /// Gives a request to its handler, or refuses it.
-    pub(super) fn dispatch(self: &Rc<Self>, request: Frame, origin: Origin, shedding: bool) {
+    pub(super) fn dispatch(&self, request: Frame, origin: Origin, shedding: bool) {
         let op = Op::from_number(request.op).filter(|_| request.thread == self.thread);
-        let handler = |op: Op| Some((op, self.slot(op.service()).handler.borrow().clone()?));
-        let bytes_max = self.node.config().service_bytes_max;
+        let handler = |op: Op| {
+            let ServiceSlot { handler, held_bytes } = self.slot(op.service());
+            Some((op, held_bytes, handler.borrow().clone()?))
+        };
+        let bytes_max = self.node.config.service_bytes_max;
         let code = match op.and_then(handler) {
             None => Code::Unsupported,
-            Some((op, _)) if shedding || self.held_bytes(op.service()).get() >= bytes_max => {
+            Some((_, held, _)) if shedding || held.get() >= bytes_max => {
                 METRICS.requests_shed.inc();
                 Code::Busy
             }
-            Some((op, handler)) => return handler(Incoming::new(self, origin, op, request)),
+            Some((op, held, handler)) => return handler(Incoming::new(held, origin, op, request)),
         };
         origin.answer(request.refused(code.into()));
     }

@@ -12,41 +12,20 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use region::Region;
+use rings::Permit;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::failover::fast_path::{FastPath, Fault};
+use crate::channel::fast_path::{FastPath, Fault};
 
-/// Each fast path takes 4 MiB. Further connections stay on TCP.
-const FAST_PATHS_MAX: usize = 128;
 /// The one byte that goes with the descriptors.
 const LAYOUT_VERSION: [u8; 1] = [1];
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-static FAST_PATHS: AtomicUsize = AtomicUsize::new(0);
-
-/// Counts a fast path against `FAST_PATHS_MAX`.
-struct Permit(());
-
-impl Permit {
-    fn take() -> io::Result<Self> {
-        let taken =
-            FAST_PATHS.fetch_update(Relaxed, Relaxed, |n| (n < FAST_PATHS_MAX).then_some(n + 1));
-        taken.map(|_| Self(())).map_err(|_| io::ErrorKind::QuotaExceeded.into())
-    }
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        FAST_PATHS.fetch_sub(1, Relaxed);
-    }
-}
 
 fn socket_for(token: u64) -> io::Result<(OwnedFd, SocketAddrUnix)> {
     let name = SocketAddrUnix::new_abstract_name(format!("cairn-link-{token:016x}").as_bytes())?;
@@ -97,12 +76,10 @@ impl Rendezvous {
             _ => Vec::new(),
         };
         match (version, <[OwnedFd; 3]>::try_from(descriptors)) {
-            (LAYOUT_VERSION, Ok([file, own_eventfd, peer_eventfd])) => Ok(rings::fast_path(
-                Region::map(&file, false)?,
-                own_eventfd,
-                peer_eventfd,
-                self.permit,
-            )),
+            (LAYOUT_VERSION, Ok([file, own_eventfd, peer_eventfd])) => {
+                let region = Region::map(&file, false)?;
+                Ok(rings::fast_path(region, own_eventfd, peer_eventfd, self.permit))
+            }
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     }

@@ -1,26 +1,48 @@
 //! Frames through the rings, and waking a peer that sleeps.
 
 use std::cell::Cell;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicUsize, fence};
 
 use cairn_reactor::{BufList, BufMut, FdWatch, Poller, PollerGuard, register_poller};
 
-use super::Permit;
 use super::region::{RING_BYTES, Region};
 use crate::Transport;
 use crate::channel::ChannelError;
-use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
-use crate::failover::fast_path::{Backend, FastPath, Fault, FrameQueues, Wakeup};
+use crate::channel::codec::{self, Header, PREFIX_BYTES_MAX};
+use crate::channel::fast_path::{Backend, FastPath, Fault, FrameQueues};
 use crate::frame::Frame;
 use crate::metrics::METRICS;
+use crate::sync::Wakeup;
 
 pub(super) const DATA: u64 = 1;
 pub(super) const ROOM: u64 = 2;
 /// The ring is not read while this many received bytes wait to be taken.
 const INCOMING_BYTES_MAX: usize = 1 << 20;
+/// Each fast path takes 4 MiB. Further connections stay on TCP.
+const FAST_PATHS_MAX: usize = 128;
+
+static FAST_PATHS: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts a fast path against `FAST_PATHS_MAX`.
+pub(super) struct Permit(());
+
+impl Permit {
+    pub(super) fn take() -> io::Result<Self> {
+        let taken =
+            FAST_PATHS.fetch_update(Relaxed, Relaxed, |n| (n < FAST_PATHS_MAX).then_some(n + 1));
+        taken.map(|_| Self(())).map_err(|_| io::ErrorKind::QuotaExceeded.into())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        FAST_PATHS.fetch_sub(1, Relaxed);
+    }
+}
 
 /// Watches the peer's counters from the reactor, and wakes the fast path when they change.
 struct RingPoller {
@@ -162,9 +184,8 @@ impl Rings {
         let mut prefix = [0; PREFIX_BYTES_MAX];
         let prefix = &mut prefix[..available.min(PREFIX_BYTES_MAX)];
         self.poller.region.read(self.read, prefix);
-        let cut = || ChannelError::bad_frame("is cut short");
-        let header = Header::parse(prefix.get(..HEADER_BYTES).ok_or_else(cut)?)?;
-        let frame = header.verify(prefix.get(..header.prefix_bytes()).ok_or_else(cut)?)?;
+        let (header, prefix, _) = Header::split(prefix)?;
+        let frame = header.verify(prefix)?;
         self.read += header.prefix_bytes() as u64;
         Ok((header, frame))
     }

@@ -17,6 +17,7 @@
 mod abi;
 mod completions;
 mod device;
+mod keys;
 mod mlx5;
 mod mlx5_sys;
 mod pair;
@@ -28,8 +29,10 @@ use std::io;
 pub(crate) use completions::{Completion, CompletionQueue, Notifier};
 pub(crate) use device::{Device, OpenError, Port, gid_to_ip};
 pub(crate) use mlx5::Scatter;
-pub(crate) use pair::{MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, SEND_DEPTH};
-pub(crate) use send_queue::{ReadBuffer, RemoteReadGrant, SLOT_BYTES, SendQueue, Window};
+pub(crate) use pair::{MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair};
+pub(crate) use send_queue::{
+    ReadBuffer, RemoteReadGrant, SEND_DEPTH, SLOT_BYTES, SendQueue, Window,
+};
 
 /// Why an RDMA operation failed, in words for an operator.
 #[derive(Clone, Debug, thiserror::Error)]

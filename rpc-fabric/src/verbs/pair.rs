@@ -4,23 +4,23 @@ use std::collections::VecDeque;
 use std::ptr;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cairn_reactor::{Buf, BufMut};
 
 use super::completions::{RECEIVE_BIT, TAG_SHIFT};
-use super::send_queue::SendQueue;
+use super::send_queue::{SEND_DEPTH, SendQueue};
 use super::{Completion, CompletionQueue, Device, Port, Scatter, VerbsError};
 use super::{check_freed, check_ptr, check_status, sys, to_u32};
 use crate::RdmaConfig;
 use crate::metrics::METRICS;
+use crate::sync::lock;
 
 /// A message's first bytes go to a separate buffer, so that the rest is aligned for a disk.
 pub(crate) const PREFIX_BYTES: usize = 192;
 /// The most that follows the prefix: the append of a lone block.
 pub(crate) const MESSAGE_BYTES: usize = 8 << 10;
-pub(crate) const SEND_DEPTH: usize = 128;
 /// Fits a prefix and a short body. No verb reports a device's limit, so less is tried on failure.
 const INLINE_BYTES: u32 = 252;
 /// All of Intel's and Broadcom's NICs accept this. It fits an ack, or a frame with a short head.
@@ -155,7 +155,8 @@ impl QueuePair {
             qp_access_flags: sys::IBV_ACCESS_REMOTE_READ,
             ..Default::default()
         };
-        pair.modify(initial, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS)?;
+        let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
+        lock(&pair.state).modify(initial, mask)?;
         for slot in 0..receives {
             pair.post_receive(slot, pinned(MESSAGE_BYTES)?)?;
         }
@@ -174,10 +175,6 @@ impl QueuePair {
             first_packet: self.first_packet,
             reads_max: self.device.reads_max,
         }
-    }
-
-    fn modify(&self, change: sys::QpAttr, mask: u32) -> Result<(), VerbsError> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).modify(change, mask)
     }
 
     /// Returns a function that connects the pair, for another thread to run. It blocks while the
@@ -224,7 +221,7 @@ impl QueuePair {
         let (ours, theirs) = (super::gid_to_ip(self.port.gid), super::gid_to_ip(peer.gid));
         let state = self.state.clone();
         move || {
-            let state = state.lock().unwrap_or_else(PoisonError::into_inner);
+            let state = lock(&state);
             let ready =
                 state.modify(sys::QpAttr { qp_state: sys::IBV_QPS_RTR, ..settings }, receiving);
             ready.map_err(|error| {
@@ -288,7 +285,7 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         // The error state ends all work, so that no window is being bound as it is freed.
         let _ = state.modify(sys::QpAttr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, 0);
         state.raw = ptr::null_mut();

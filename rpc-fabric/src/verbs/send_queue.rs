@@ -15,11 +15,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::completions::{RECEIVE_BIT, TAG_SHIFT};
 use super::device::GrantedBuffer;
-use super::mlx5::{CONFIGURE_REQUESTS, Key, KeyExtras, KeyLayout};
-use super::{
-    Device, SEND_DEPTH, Scatter, VerbsError, check_freed, check_ptr, check_status, sys, to_u32,
-};
+use super::keys::{CONFIGURE_REQUESTS, Key, KeyExtras, KeyLayout};
+use super::{Device, Scatter, VerbsError, check_freed, check_ptr, check_status, sys, to_u32};
 
+pub(crate) const SEND_DEPTH: usize = 128;
 /// The number of registered buffers for the first bytes of messages.
 const SLOTS: usize = 32;
 pub(crate) const SLOT_BYTES: usize = 768;

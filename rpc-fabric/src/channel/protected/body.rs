@@ -1,17 +1,12 @@
 //! Protects a body once for all the frames that share it, and verifies or decrypts it in place.
 
-use std::fmt;
-use std::sync::OnceLock;
-
 use cairn_protocol::BLOCK_BYTES;
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
 use cairn_reactor::{Buf, BufList, BufMut};
-use cairn_security::{BodyCipher, BodyKeyAndTag};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use cairn_security::BodyCipher;
 
-use super::{forged, not_agreed};
 use crate::channel::ChannelError;
-use crate::frame::{BodyLayout, Frame};
+use crate::frame::{BodyAuth, BodyLayout, Frame};
 use crate::metrics::METRICS;
 
 /// The tag covers the body in its stored layout, so a NIC may scatter or gather it in transit.
@@ -19,29 +14,6 @@ const AUTHENTICATED: u8 = 1;
 const ENCRYPTED: u8 = 2;
 /// Units that the sender put in [`BodyLayout::Gathered`] as it encrypted them.
 const ENCRYPTED_GATHERED: u8 = 3;
-
-/// A body's method of protection, key and tag. The sender chooses the method, and the record that
-/// holds this prevents changes in transit.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct BodyAuth {
-    method: u8,
-    auth: BodyKeyAndTag,
-}
-
-/// The first channel to send a shared body stores its tag or ciphertext here, for the others.
-#[derive(Default)]
-pub(crate) struct AuthCache {
-    authenticated: OnceLock<BodyAuth>,
-    encrypted: OnceLock<(BodyAuth, Buf)>,
-}
-
-// Written out so that it prints no keys.
-impl fmt::Debug for AuthCache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("SealCache")
-    }
-}
 
 fn slices(body: &BufList) -> impl Iterator<Item = &[u8]> {
     body.iter().map(|piece| &**piece)
@@ -135,9 +107,13 @@ impl BodyAuth {
                 frame.layout = BodyLayout::Gathered;
                 self.decrypt(body)
             }
-            _ => return Err(not_agreed()),
+            _ => return Err(ChannelError::not_agreed()),
         };
-        if is_intact { Ok(Frame { body: body.into(), ..frame }) } else { Err(forged()) }
+        if is_intact {
+            Ok(Frame { body: body.into(), ..frame })
+        } else {
+            Err(ChannelError::forged())
+        }
     }
 
     fn decrypt(&self, body: Buf) -> (bool, Buf) {

@@ -13,11 +13,9 @@ use cairn_security::{BodyCipher, MessageCipher, Protection, SessionSecret, TAG_B
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, IntoBytes};
 
-pub(crate) use self::body::{AuthCache, BodyAuth};
 use super::ChannelError;
 use super::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
-use crate::frame::{Frame, Kind};
-use crate::metrics::METRICS;
+use crate::frame::{BodyAuth, Frame, Kind};
 
 /// The channel number of a connection's TCP channel. RDMA channels have other numbers.
 pub(crate) const TCP: u64 = 0;
@@ -61,17 +59,18 @@ impl Keys {
 impl Encoder {
     /// Call it at most once for each `channel` of a connection, or nonces would repeat.
     pub(crate) fn new(keys: Option<&Keys>, channel: u64) -> Self {
-        match keys {
-            None => Self::Plain,
-            Some(keys) if keys.version == Level::FIRST => {
-                Self::V1(v1::Protector::new(keys, channel))
-            }
-            Some(keys) => Self::Protected(Box::new(Protector {
-                records: keys.secret.record_cipher(keys.is_caller, channel),
-                bodies: keys.secret.body_cipher(keys.is_caller, channel),
-                encrypts: keys.protection == Protection::Encrypted,
-            })),
+        let Some(&Keys { ref secret, protection, is_caller, version }) = keys else {
+            return Self::Plain;
+        };
+        if version == Level::FIRST {
+            let cipher = secret.frame_cipher(protection, is_caller, channel);
+            return Self::V1(Box::new(v1::Protector(cipher)));
         }
+        Self::Protected(Box::new(Protector {
+            records: secret.record_cipher(is_caller, channel),
+            bodies: secret.body_cipher(is_caller, channel),
+            encrypts: protection == Protection::Encrypted,
+        }))
     }
 
     /// Empties `batch` into the buffers of one vectored send, which must be the channel's next.
@@ -90,15 +89,12 @@ impl Encoder {
 impl Decoder {
     /// `channel` is the peer's number for the channel.
     pub(crate) fn new(keys: Option<&Keys>, channel: u64) -> Self {
-        match keys {
-            None => Self::Plain,
-            Some(keys) if keys.version == Level::FIRST => {
-                Self::V1(v1::Verifier::new(keys, channel))
-            }
-            Some(keys) => Self::Protected(Box::new(Verifier(
-                keys.secret.record_cipher(!keys.is_caller, channel),
-            ))),
+        let Some(keys) = keys else { return Self::Plain };
+        if keys.version == Level::FIRST {
+            let cipher = keys.secret.frame_cipher(keys.protection, !keys.is_caller, channel);
+            return Self::V1(Box::new(v1::Verifier(cipher)));
         }
+        Self::Protected(Box::new(Verifier(keys.secret.record_cipher(!keys.is_caller, channel))))
     }
 
     /// Verifies a frame whose body has arrived, and returns it decrypted and unwrapped.
@@ -115,8 +111,8 @@ impl Decoder {
         };
         match (self, frame.kind == Kind::Wrapped) {
             (Self::V1(verifier), true) => verifier.unwrap_frame(frame),
-            (Self::V1(_), false) => Err(forged()),
-            (_, true) => Err(not_agreed()),
+            (Self::V1(_), false) => Err(ChannelError::forged()),
+            (_, true) => Err(ChannelError::not_agreed()),
             (_, false) => Ok(frame),
         }
     }
@@ -128,15 +124,6 @@ pub(crate) enum BodyCheck {
     Checksum(Header),
     /// `None` if there is no body.
     Auth(Option<BodyAuth>),
-}
-
-pub(crate) fn forged() -> ChannelError {
-    METRICS.forged_frames.inc();
-    ChannelError::bad_frame("was forged, changed or replayed on its way")
-}
-
-fn not_agreed() -> ChannelError {
-    ChannelError::bad_frame("is protected in a way that was not agreed")
 }
 
 /// Protects the records and bodies of one direction of a channel.
@@ -199,19 +186,23 @@ pub(crate) struct AnnouncedFrame {
 }
 
 impl AnnouncedFrame {
+    /// Verifies a header and a head that no record protects.
+    #[inline]
+    pub(crate) fn plain(header: Header, prefix: &[u8]) -> Result<Self, ChannelError> {
+        let (frame, body_bytes) = (header.verify(prefix)?, header.body_bytes());
+        Ok(Self { frame, body_bytes, check: BodyCheck::Checksum(header) })
+    }
+
     /// Parses the start of a record's contents, and also returns the remaining contents.
     pub(crate) fn parse(contents: &[u8]) -> Result<(Self, &[u8]), ChannelError> {
-        let cut = || ChannelError::bad_frame("is cut short");
-        let header = Header::parse(contents.get(..HEADER_BYTES).ok_or_else(cut)?)?;
-        let (prefix, mut rest) =
-            contents.split_at_checked(header.prefix_bytes()).ok_or_else(cut)?;
-        let (frame, body_bytes, mut info) =
-            (header.verify_protected(prefix)?, header.body_bytes(), None);
-        if body_bytes > 0 {
-            let found = BodyAuth::read_from_prefix(rest).map_err(|_| cut())?;
-            (info, rest) = (Some(found.0), found.1);
+        let (header, prefix, rest) = Header::split(contents)?;
+        let (frame, body_bytes) = (header.verify_protected(prefix)?, header.body_bytes());
+        if body_bytes == 0 {
+            return Ok((Self { frame, body_bytes, check: BodyCheck::Auth(None) }, rest));
         }
-        Ok((Self { frame, body_bytes, check: BodyCheck::Auth(info) }, rest))
+        let (auth, rest) =
+            BodyAuth::read_from_prefix(rest).map_err(|_| ChannelError::cut_short())?;
+        Ok((Self { frame, body_bytes, check: BodyCheck::Auth(Some(auth)) }, rest))
     }
 }
 
@@ -221,7 +212,9 @@ pub(crate) struct Verifier(MessageCipher);
 /// The length of the record at the start of `bytes`. Fails if it exceeds `bytes_max`.
 pub(crate) fn record_bytes(bytes: &[u8], bytes_max: usize) -> Result<usize, ChannelError> {
     let length = bytes.first_chunk().map(|length| usize::from(u16::from_le_bytes(*length)));
-    length.filter(|length| (CONTENTS_AT..=bytes_max).contains(length)).ok_or_else(forged)
+    length
+        .filter(|length| (CONTENTS_AT..=bytes_max).contains(length))
+        .ok_or_else(ChannelError::forged)
 }
 
 impl Verifier {
@@ -232,7 +225,7 @@ impl Verifier {
     ) -> Result<&'a [u8], ChannelError> {
         let (front, contents) = record.split_at_mut(CONTENTS_AT);
         let tag = *front.last_chunk().expect("a tag");
-        if self.0.unprotect(contents, tag) { Ok(contents) } else { Err(forged()) }
+        if self.0.unprotect(contents, tag) { Ok(contents) } else { Err(ChannelError::forged()) }
     }
 }
 

@@ -6,34 +6,23 @@
 use cairn_reactor::{BufList, BufMut};
 use cairn_security::{MessageCipher, TAG_BYTES};
 
-use super::{Keys, forged, not_agreed};
 use crate::channel::ChannelError;
-use crate::channel::codec::{self, HEADER_BYTES, Header, PREFIX_BYTES_MAX};
-use crate::frame::{Frame, Kind};
+use crate::channel::codec::{self, GROWTH_BYTES_MAX, Header};
+use crate::frame::{Frame, Kind, fill};
 use crate::metrics::METRICS;
 
-/// The most that wrapping adds to a body.
-pub(crate) const GROWTH_BYTES_MAX: usize = PREFIX_BYTES_MAX + 1;
-
 /// Wraps and protects the frames of one direction of a channel.
-pub(crate) struct Protector(MessageCipher);
+pub(crate) struct Protector(pub(super) MessageCipher);
 
 impl Protector {
-    pub(super) fn new(keys: &Keys, channel: u64) -> Box<Self> {
-        Box::new(Self(keys.secret.frame_cipher(keys.protection, keys.is_caller, channel)))
-    }
-
     /// The result must be the next frame to be sent. It is a copy, so `frame` can be sent again.
     pub(crate) fn wrap(&mut self, frame: &mut Frame) -> Frame {
         frame.lay_out();
         let mut prefix = [0; GROWTH_BYTES_MAX];
         let prefix_bytes = codec::write_prefix(frame, &mut prefix);
         prefix[prefix_bytes] = prefix_bytes.try_into().expect("a prefix is short");
-        let (mut whole, mut at) = (BufMut::new(frame.body.len() + prefix_bytes + 1), 0);
-        for piece in frame.body.iter().map(|piece| &**piece).chain([&prefix[..=prefix_bytes]]) {
-            whole[at..at + piece.len()].copy_from_slice(piece);
-            at += piece.len();
-        }
+        let parts = frame.body.iter().map(|piece| &**piece).chain([&prefix[..=prefix_bytes]]);
+        let mut whole = fill(BufMut::new(frame.body.len() + prefix_bytes + 1), parts);
         let tag = self.0.protect(&mut whole);
         METRICS.sealed_bytes.inc_by(whole.len() as u64);
         Frame { kind: Kind::Wrapped, ..Frame::request(0, 0, &tag, whole.into()) }
@@ -41,31 +30,27 @@ impl Protector {
 }
 
 /// Verifies and unwraps the frames of one direction of a channel.
-pub(crate) struct Verifier(MessageCipher);
+pub(crate) struct Verifier(pub(super) MessageCipher);
 
 impl Verifier {
-    pub(super) fn new(keys: &Keys, channel: u64) -> Box<Self> {
-        Box::new(Self(keys.secret.frame_cipher(keys.protection, !keys.is_caller, channel)))
-    }
-
     pub(super) fn unwrap_frame(&mut self, outer: Frame) -> Result<Frame, ChannelError> {
-        let tag: [u8; TAG_BYTES] = *outer.head.first_chunk().ok_or_else(forged)?;
+        let tag: [u8; TAG_BYTES] = *outer.head.first_chunk().ok_or_else(ChannelError::forged)?;
         let whole = outer.body.into_contiguous().try_into_mut();
         let mut whole = whole.unwrap_or_else(|shared| BufMut::copy_from(&shared));
         if !self.0.unprotect(&mut whole, tag) {
-            return Err(forged());
+            return Err(ChannelError::forged());
         }
-        let cut = || ChannelError::bad_frame("is cut short");
+        let cut = ChannelError::cut_short;
         let (&prefix_bytes, rest) = whole.split_last().ok_or_else(cut)?;
         let body_bytes = rest.len().checked_sub(prefix_bytes.into()).ok_or_else(cut)?;
         let (body, prefix) = rest.split_at(body_bytes);
-        let header = Header::parse(prefix.get(..HEADER_BYTES).ok_or_else(cut)?)?;
+        let header = Header::parse(prefix)?;
         if (header.prefix_bytes(), header.body_bytes()) != (prefix.len(), body_bytes) {
             return Err(cut());
         }
         let frame = header.verify(prefix)?;
         if frame.kind == Kind::Wrapped {
-            return Err(not_agreed());
+            return Err(ChannelError::not_agreed());
         }
         header.check_body(body)?;
         whole.truncate(body_bytes);

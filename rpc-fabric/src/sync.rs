@@ -1,7 +1,8 @@
-//! Waking the one task that waits for a condition.
+//! Waking the one task that waits for a condition, and locking what threads share.
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 /// Holds the waker of one task. A wake is lost if no task waits.
@@ -39,4 +40,27 @@ impl Signal {
             cairn_reactor::defer(|| waker.wake());
         }
     }
+}
+
+/// Wakes one task, such as a fast path's driver. A wake is remembered until the task next waits.
+#[derive(Default)]
+pub(crate) struct Wakeup {
+    is_woken: Cell<bool>,
+    signal: Signal,
+}
+
+impl Wakeup {
+    pub(crate) fn wake(&self) {
+        self.is_woken.set(true);
+        self.signal.wake();
+    }
+
+    pub(crate) async fn wait(&self) {
+        self.signal.until(|| self.is_woken.take()).await;
+    }
+}
+
+/// Takes the lock even if a thread has panicked while holding it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

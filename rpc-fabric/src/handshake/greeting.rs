@@ -1,16 +1,12 @@
 //! The greetings that open a TCP connection: the caller's offer, and the answer.
 
-use std::io;
-
 use cairn_protocol::{ClusterId, Level, Levels, crc32c};
 use prost::Message;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::ChannelError;
-use super::handshake_stream::HandshakeStream;
-use crate::Config;
+use crate::channel::HandshakeError;
 
-const MAGIC: [u8; 8] = *b"CAIRNFAB";
+pub(super) const MAGIC: [u8; 8] = *b"CAIRNFAB";
 const EXTENSION_BYTES_MAX: u32 = 16 << 10;
 
 const ACCEPTED: u16 = 0;
@@ -19,29 +15,6 @@ const REFUSED_CLUSTER: u16 = 2;
 const REFUSED_THREAD: u16 = 3;
 const REFUSED_FULL: u16 = 4;
 const REFUSED_REVOKED: u16 = 5;
-
-/// Why a handshake failed, or a connection's version is no longer accepted.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum HandshakeError {
-    #[error("the peer does not speak Cairn's fabric protocol; check the address")]
-    NotCairn,
-    #[error("the peer accepts {theirs} and this process {ours}; upgrade the older one")]
-    Version { ours: Levels, theirs: Levels },
-    #[error("the peer supports no level above {0}, and the cluster has been upgraded; upgrade it")]
-    Obsolete(Level),
-    #[error("the peer belongs to cluster {theirs}, not to {ours}; check its list of masters")]
-    Cluster { ours: ClusterId, theirs: ClusterId },
-    #[error("the node called has no thread {0}")]
-    Thread(u16),
-    #[error("the node called has reached its limit of connections")]
-    Full,
-    #[error("the caller's credential has been revoked; issue a new one")]
-    Revoked,
-    #[error("{0}")]
-    Tls(String),
-    #[error("the peer refused the connection for a reason unknown to this release ({0})")]
-    Unknown(u16),
-}
 
 /// The variable part of a greeting. Only the caller sets the first three fields.
 #[derive(Clone, PartialEq, Message)]
@@ -53,7 +26,7 @@ pub(crate) struct GreetingExtension {
     /// If not zero, the link serves the thread called and every `groups`-th after it.
     #[prost(uint32, tag = "3")]
     pub(crate) groups: u32,
-    /// The callee's [`Config::alt_address`], or empty.
+    /// The callee's [`crate::Config::alt_address`], or empty.
     #[prost(string, tag = "4")]
     pub(crate) alt_address: String,
     /// The least [`cairn_security::Protection`] that the sender accepts.
@@ -98,7 +71,7 @@ pub(crate) struct Greeting {
     status: u16,
     cluster: ClusterId,
     /// The length of the extension that follows.
-    extension_bytes: u32,
+    pub(super) extension_bytes: u32,
     crc: u32,
 }
 
@@ -120,39 +93,20 @@ impl Greeting {
         crc32c(&self.as_bytes()[..size_of::<Self>() - size_of::<u32>()])
     }
 
-    /// Adds the protection, and a simulation's claims, to `extension`.
-    pub(crate) async fn send(
-        mut self,
-        handshake: &mut HandshakeStream,
-        mut extension: GreetingExtension,
-        config: &Config,
-    ) -> io::Result<()> {
-        extension.protection = config.protection as u32;
-        if let Some(own) = config.guard.simulated_principal() {
-            (extension.claims, extension.claimed_id) = (own.uris(), own.id.0.into());
-            extension.claims_crc = extension.checksum_of_claims();
-        }
+    /// The bytes of the greeting, and then those of its extension.
+    pub(super) fn encode(mut self, extension: &GreetingExtension) -> Vec<u8> {
         let extension = extension.encode_to_vec();
         self.extension_bytes = extension.len().try_into().expect("a short extension");
         self.crc = self.checksum();
-        handshake.send(&[self.as_bytes(), &extension].concat()).await
+        [self.as_bytes(), &extension].concat()
     }
 
-    /// An extension that cannot be decoded counts as empty.
-    pub(crate) async fn receive(
-        handshake: &mut HandshakeStream,
-    ) -> Result<(Self, GreetingExtension), ChannelError> {
-        let mut bytes = handshake.receive(MAGIC.len()).await?;
-        if bytes != MAGIC {
-            return Err(HandshakeError::NotCairn.into());
-        }
-        bytes.extend(handshake.receive(size_of::<Self>() - MAGIC.len()).await?);
-        let greeting = Self::read_from_bytes(&bytes).expect("a whole greeting");
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, HandshakeError> {
+        let greeting = Self::read_from_bytes(bytes).expect("a whole greeting");
         if greeting.crc != greeting.checksum() || greeting.extension_bytes > EXTENSION_BYTES_MAX {
-            return Err(HandshakeError::NotCairn.into());
+            return Err(HandshakeError::NotCairn);
         }
-        let extension = handshake.receive(greeting.extension_bytes as usize).await?;
-        Ok((greeting, GreetingExtension::decode(&*extension).unwrap_or_default()))
+        Ok(greeting)
     }
 
     /// The answer to a caller whose credential has been revoked.
@@ -196,10 +150,8 @@ impl Greeting {
             }
             Ok(_) if !has_room => (REFUSED_FULL, HandshakeError::Full),
             Ok(version) => {
-                return (
-                    Self { version_min: version.0, version_max: version.0, ..ours },
-                    Ok(version),
-                );
+                let accepted = Self { version_min: version.0, version_max: version.0, ..ours };
+                return (accepted, Ok(version));
             }
         };
         (Self { status, ..ours }, Err(reason))

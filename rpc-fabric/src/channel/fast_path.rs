@@ -4,14 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
 use cairn_reactor::{Instant, now};
 
-use super::Side;
-use crate::channel::ChannelError;
+use super::{ChannelError, Side};
 use crate::frame::Frame;
-use crate::signal::Signal;
+use crate::sync::{Signal, Wakeup};
 use crate::{Probing, Transport};
 
 /// Why a fast path was given up, in words for an operator.
@@ -21,24 +20,6 @@ pub(crate) type Fault = String;
 pub(crate) trait Backend {
     /// Does what can be done without waiting. The [`Wakeup`] fires when there is more to do.
     fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Fault>;
-}
-
-/// Wakes one task, such as a fast path's driver. A wake is remembered until the task next waits.
-#[derive(Default)]
-pub(crate) struct Wakeup {
-    is_woken: Cell<bool>,
-    signal: Signal,
-}
-
-impl Wakeup {
-    pub(crate) fn wake(&self) {
-        self.is_woken.set(true);
-        self.signal.wake();
-    }
-
-    pub(crate) async fn wait(&self) {
-        self.signal.until(|| self.is_woken.take()).await;
-    }
 }
 
 /// What a fast path shares with its backend. Frames are numbered from 0 in each direction.
@@ -67,6 +48,14 @@ impl FrameQueues {
     pub(crate) fn deliver(&mut self, frame: Frame) {
         self.incoming_bytes += frame.cost_bytes();
         self.incoming.push_back(frame);
+    }
+
+    /// Drops the outgoing frames below this number, which the peer has taken.
+    pub(crate) fn release(&mut self, taken: u64) {
+        while self.released < taken {
+            self.outgoing.pop_front();
+            (self.released, self.sent) = (self.released + 1, self.sent - 1);
+        }
     }
 
     /// The callee echoes each probe at its size.
@@ -164,14 +153,6 @@ impl FastPath {
         self.has_sent.until(is_sent).await;
     }
 
-    pub(crate) fn poll_receive(&self, cx: &Context<'_>) -> Poll<Frame> {
-        let frame = self.take();
-        if frame.is_none() {
-            self.has_frames.register(cx);
-        }
-        frame.map_or(Poll::Pending, Poll::Ready)
-    }
-
     #[inline]
     fn take(&self) -> Option<Frame> {
         let mut queues = self.queues.borrow_mut();
@@ -213,6 +194,13 @@ impl FastPath {
 }
 
 /// Waits for the next frame of `fast_path`, or for ever if there is none.
-pub(crate) async fn next_frame(fast_path: Option<&FastPath>) -> Frame {
-    poll_fn(|cx| fast_path.map_or(Poll::Pending, |fast_path| fast_path.poll_receive(cx))).await
+pub(crate) fn next_frame(fast_path: Option<&FastPath>) -> impl Future<Output = Frame> {
+    poll_fn(move |cx| {
+        let Some(fast_path) = fast_path else { return Poll::Pending };
+        let frame = fast_path.take();
+        if frame.is_none() {
+            fast_path.has_frames.register(cx);
+        }
+        frame.map_or(Poll::Pending, Poll::Ready)
+    })
 }

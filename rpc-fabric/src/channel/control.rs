@@ -3,7 +3,7 @@
 use cairn_reactor::Buf;
 use prost::Message;
 
-use crate::channel::ChannelError;
+use super::ChannelError;
 use crate::frame::{Frame, Kind};
 
 const BYTES_MAX: usize = 4096;
@@ -88,6 +88,12 @@ pub(crate) struct Decline {
     /// Whether a later offer could succeed.
     #[prost(bool, tag = "2")]
     pub(crate) transient: bool,
+}
+
+impl Decline {
+    pub(crate) fn permanent(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), transient: false }
+    }
 }
 
 /// Ends a fast path, and tells the peer which frames to send again.
