@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::error::Error;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
@@ -19,7 +20,7 @@ pub(crate) type Fault = String;
 /// Moves a fast path's frames over one transport. Once dropped, it touches no buffer again.
 pub(crate) trait Backend {
     /// Does what can be done without waiting. The [`Wakeup`] fires when there is more to do.
-    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Fault>;
+    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Box<dyn Error>>;
 }
 
 /// What a fast path shares with its backend. Frames are numbered from 0 in each direction.
@@ -104,7 +105,8 @@ impl FastPath {
         let (mut slot, mut queues) = (self.backend.borrow_mut(), self.queues.borrow_mut());
         let backend = slot.as_mut().map_err(|fault| fault.clone())?;
         let echoes = queues.echoes;
-        backend.advance(&mut queues).inspect_err(|fault| *slot = Err(fault.clone()))?;
+        let advanced = backend.advance(&mut queues).map_err(|error| error.to_string());
+        advanced.inspect_err(|fault| *slot = Err(fault.clone()))?;
         if queues.echoes != echoes {
             self.has_echo.wake();
         }

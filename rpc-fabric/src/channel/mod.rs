@@ -12,6 +12,7 @@ pub(crate) mod relay;
 mod ring;
 pub(crate) mod tcp;
 
+use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
 
@@ -115,11 +116,14 @@ pub(crate) fn count_sent(transport: Transport, batch: &[Frame]) -> u64 {
     bytes
 }
 
+/// The result of a loop that runs until its channel fails.
+pub(crate) type Ended = Result<Infallible, ChannelError>;
+
 /// Runs both directions of a channel until one fails. Sending is a separate task, so that the tasks
 /// which a received frame wakes can add to the batch before it is sent.
 pub(crate) async fn duplex(
-    receiving: impl Future<Output = ChannelError>,
-    sending: impl Future<Output = ChannelError> + 'static,
-) -> ChannelError {
+    receiving: impl Future<Output = Ended>,
+    sending: impl Future<Output = Ended> + 'static,
+) -> Ended {
     select(pin!(receiving), spawn(sending).abort_on_drop()).await.factor_first().0
 }

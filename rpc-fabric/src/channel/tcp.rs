@@ -93,7 +93,7 @@ impl Reader {
                 announced
             }
             Decoder::Plain | Decoder::V1(_) => {
-                let header = Header::parse(&reader.buffered())?;
+                let header = Header::parse(reader.buffered())?;
                 let announced =
                     AnnouncedFrame::plain(header, reader.peek(header.prefix_bytes()).await?)?;
                 reader.consume(header.prefix_bytes());

@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 use std::future::pending;
 
-use super::context::{ConnectedPath, FastPathError};
+use super::context::{ConnectedPath, OfferResult};
+use super::decisions::TcpCause;
 use super::manager::{TransportManager, out_of_turn};
 use super::session::FastPathSession;
 use crate::channel::control::{Accept, Control, Decline, Offer, sanitize};
@@ -40,14 +41,16 @@ pub(super) async fn answer_offers(manager: &mut TransportManager) -> Result<(), 
                 let Err(stop) = session.wait(pending::<Infallible>()).await;
                 session.end(stop).await?.reason
             }
-            Err(FastPathError::Disabled(reason)) => {
+            Err(OfferResult { cause: TcpCause::Disabled, reason, .. }) => {
                 held_by = Some(version);
                 manager.send(Control::Hold(reason.clone())).await?;
                 reason
             }
-            Err(FastPathError::Declined(decline)) => {
-                manager.send(Control::Decline(decline.clone())).await?;
-                decline.reason
+            Err(OfferResult { cause, reason, .. }) => {
+                let decline =
+                    Decline { reason: reason.clone(), transient: cause == TcpCause::Failed };
+                manager.send(Control::Decline(decline)).await?;
+                reason
             }
         };
         (manager.observer)(Transport::Tcp, &reason);
@@ -57,10 +60,10 @@ pub(super) async fn answer_offers(manager: &mut TransportManager) -> Result<(), 
 async fn try_accept(
     manager: &TransportManager,
     offer: &Offer,
-) -> Result<(ConnectedPath, Accept), FastPathError> {
+) -> Result<(ConnectedPath, Accept), OfferResult> {
     let (context, stream) = (&manager.context, &manager.shared.stream);
     if manager.is_kept_on_tcp() {
-        return Err(FastPathError::Disabled(OPERATOR_REASON.into()));
+        return Err(OfferResult::refused(TcpCause::Disabled, OPERATOR_REASON.into()));
     }
     let Some(qp_info) = &offer.rdma else {
         let token = offer.rendezvous.filter(|_| context.node.config.shared_memory);
@@ -73,12 +76,9 @@ async fn try_accept(
         return Err(Decline::permanent(CLIENT_REASON).into());
     }
     context.node.config.rdma.check_podset(qp_info)?;
-    let qp = context.create_qp(offer.second_port.into()).map_err(|mut error| {
-        let (FastPathError::Disabled(reason) | FastPathError::Declined(Decline { reason, .. })) =
-            &mut error;
-        *reason = manager.with_location(reason);
-        error
-    })?;
+    let locate =
+        |own: OfferResult| OfferResult { reason: manager.with_location(&own.reason), ..own };
+    let qp = context.create_qp(offer.second_port.into()).map_err(locate)?;
     let (two_ports, second_port) = (context.port_count() > 1, qp.port == 1);
     let accept = Accept { rdma: Some(qp.qp_info()), two_ports, second_port };
     Ok((qp.connect(qp_info, Side::Callee, stream.keys.as_ref()).await?, accept))

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use cairn_reactor::{now, random, timeout};
 
 use super::FastPathContext;
-use super::context::{ConnectedPath, FastPathError, PortQp};
+use super::context::{ConnectedPath, OfferResult, PortQp};
 use super::decisions::{NextOffer, PathSelector, TcpCause};
 use super::manager::{TransportManager, out_of_turn};
 use super::probe::Prober;
-use super::session::{FastPathSession, OfferResult, StopReason};
-use crate::channel::control::{Abandon, Accept, Control, Decline, Offer, sanitize};
+use super::session::{FastPathSession, StopReason};
+use crate::channel::control::{Abandon, Accept, Control, Offer, sanitize};
 use crate::channel::{ChannelError, Side};
 use crate::metrics::METRICS;
 use crate::{Transport, shm};
@@ -36,12 +36,9 @@ pub(super) struct Caller<'a> {
     is_reported: bool,
 }
 
-fn refused(cause: TcpCause, reason: String) -> OfferResult {
-    OfferResult { cause, reason, used_for: None }
-}
-
-fn declined(Decline { reason, transient }: Decline) -> OfferResult {
-    refused(if transient { TcpCause::Failed } else { TcpCause::Permanent }, sanitize(&reason))
+/// Makes a refusal's reason safe to log and to report.
+fn sanitized(refusal: OfferResult) -> OfferResult {
+    OfferResult { reason: sanitize(&refusal.reason), ..refusal }
 }
 
 impl<'a> Caller<'a> {
@@ -104,10 +101,7 @@ impl<'a> Caller<'a> {
     /// Offers a fast path, and uses it until it ends. Returns early if the offer fails.
     async fn offer(&mut self) -> Result<OfferResult, ChannelError> {
         let (config, [own_port, their_port]) = (&self.context.node.config, self.selector.ports());
-        let qp = self.context.create_qp(own_port).map_err(|error| match error {
-            FastPathError::Disabled(reason) => refused(TcpCause::Disabled, reason),
-            FastPathError::Declined(decline) => declined(decline),
-        });
+        let qp = self.context.create_qp(own_port).map_err(sanitized);
         // If RDMA is meant to work, shared memory must not hide its failure.
         let shares = config.shared_memory && !config.rdma.is_expected();
         let rendezvous = shares.then(shm::Rendezvous::open).and_then(Result::ok);
@@ -125,10 +119,10 @@ impl<'a> Caller<'a> {
         }
         let connected = match (answer, qp, rendezvous) {
             (Control::Hold(reason), ..) => {
-                return Ok(refused(TcpCause::Disabled, sanitize(&reason)));
+                return Ok(OfferResult::refused(TcpCause::Disabled, sanitize(&reason)));
             }
             (Control::Decline(_), Err(error), _) => return Ok(error),
-            (Control::Decline(decline), ..) => return Ok(declined(decline)),
+            (Control::Decline(decline), ..) => return Ok(sanitized(decline.into())),
             (Control::Accept(Accept { rdma: Some(peer), two_ports, second_port }), Ok(qp), _) => {
                 // Either end may have had to use another port than was asked for.
                 let preferred_port = self.selector.preferred_port;
@@ -148,7 +142,8 @@ impl<'a> Caller<'a> {
             Err(reason) => {
                 let abandon = Abandon { reason: reason.clone(), ..Abandon::default() };
                 self.manager.send(Control::Abandon(abandon)).await?;
-                self.manager.receive_abandon().await.map(|_| refused(TcpCause::Failed, reason))
+                self.manager.receive_abandon().await?;
+                Ok(OfferResult::refused(TcpCause::Failed, reason))
             }
         }
     }

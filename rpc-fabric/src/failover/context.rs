@@ -8,6 +8,7 @@ use std::time::Duration;
 use cairn_reactor::sync::Notify;
 use cairn_reactor::{Instant, now, random, spawn};
 
+use super::decisions::TcpCause;
 use crate::Probing;
 use crate::channel::Side;
 use crate::channel::control::{Decline, QpInfo};
@@ -45,15 +46,24 @@ enum Pair {
     Simulated(Box<crate::rdma::sim::SimQp>),
 }
 
-/// Why a fast path cannot be set up: the policy forbids it, or an end declines.
-pub(super) enum FastPathError {
-    Disabled(String),
-    Declined(Decline),
+/// How an offer ended, or why it cannot be made or accepted. The connection is on TCP afterwards.
+pub(super) struct OfferResult {
+    pub(super) cause: TcpCause,
+    pub(super) reason: String,
+    /// For how long the fast path was in use, if it was.
+    pub(super) used_for: Option<Duration>,
 }
 
-impl From<Decline> for FastPathError {
-    fn from(decline: Decline) -> Self {
-        Self::Declined(decline)
+impl OfferResult {
+    /// No fast path came into use.
+    pub(super) fn refused(cause: TcpCause, reason: String) -> Self {
+        Self { cause, reason, used_for: None }
+    }
+}
+
+impl From<Decline> for OfferResult {
+    fn from(Decline { reason, transient }: Decline) -> Self {
+        Self::refused(if transient { TcpCause::Failed } else { TcpCause::Permanent }, reason)
     }
 }
 
@@ -158,32 +168,30 @@ impl FastPathContext {
 
     /// Creates a queue pair on the `wanted` port, or else on the other. If both fail, it returns
     /// the error that is sooner worth a retry.
-    pub(super) fn create_qp(&self, wanted: usize) -> Result<PortQp, FastPathError> {
+    pub(super) fn create_qp(&self, wanted: usize) -> Result<PortQp, OfferResult> {
         let mut errors = Vec::new();
         for port in (0..self.ports.len()).map(|nth| (wanted % 2 + nth) % self.ports.len()) {
-            #[cfg(feature = "simulation")]
-            let simulated =
-                self.ports[port].rdma.create_sim_qp().map(|qp| Pair::Simulated(qp.into()));
-            #[cfg(not(feature = "simulation"))]
-            let simulated = None;
-            let pair = match (self.node.policy.disabled_reason(port), simulated) {
-                (Some(reason), _) => Err(FastPathError::Disabled(reason)),
-                (None, Some(pair)) => Ok(pair),
-                (None, None) => match LocalQp::new(&self.ports[port]) {
-                    Ok(qp) => Ok(Pair::Real(qp.into())),
-                    Err(decline) => Err(decline.into()),
-                },
-            };
-            match pair {
+            match self.create_pair(port) {
                 Ok(pair) => return Ok(PortQp { port, pair }),
                 Err(error) => errors.push(error),
             }
         }
-        let rank = |error: &FastPathError| match error {
-            FastPathError::Declined(Decline { transient: true, .. }) => 0,
-            FastPathError::Disabled(_) => 1,
-            FastPathError::Declined(_) => 2,
+        let rank = |error: &OfferResult| match error.cause {
+            TcpCause::Failed => 0,
+            TcpCause::Disabled => 1,
+            _ => 2,
         };
         Err(errors.into_iter().min_by_key(rank).expect("there is a port"))
+    }
+
+    fn create_pair(&self, port: usize) -> Result<Pair, OfferResult> {
+        let disabled = |reason| Err(OfferResult::refused(TcpCause::Disabled, reason));
+        let enabled = self.node.policy.disabled_reason(port).map_or(Ok(()), disabled);
+        #[cfg(feature = "simulation")]
+        if let Some(qp) = self.ports[port].rdma.create_sim_qp() {
+            return enabled.map(|()| Pair::Simulated(qp.into()));
+        }
+        enabled?;
+        Ok(Pair::Real(LocalQp::new(&self.ports[port])?.into()))
     }
 }

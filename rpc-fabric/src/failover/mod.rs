@@ -50,7 +50,8 @@ pub(crate) fn open(
     let manager =
         TransportManager { side, shared: shared.clone(), inbox, context, observer, stats };
     let _manager = spawn(manage(manager)).abort_on_drop();
-    (Sender(shared.clone()), Receiver { shared, source: Source::Tcp(reader), controls, _manager })
+    let source = Source::Tcp(reader);
+    (Sender(shared.clone()), Receiver { shared, source, draining: None, controls, _manager })
 }
 
 async fn manage(mut manager: TransportManager) {
@@ -91,14 +92,14 @@ enum Source {
     /// A separate task reads TCP meanwhile, even while nobody takes frames. The task returns the
     /// reader when the peer abandons the fast path.
     Fast(Option<Rc<FastPath>>, Task<Result<Reader, ChannelError>>),
-    /// The peer has abandoned a lossless fast path, which must be drained before TCP is read.
-    Draining(Rc<FastPath>, Reader),
     Ended,
 }
 
 struct Receiver {
     shared: Rc<Shared>,
     source: Source,
+    /// A lossless fast path that the peer has abandoned. It must be drained before TCP is read.
+    draining: Option<Rc<FastPath>>,
     controls: mpsc::Sender<Control>,
     _manager: Task<()>,
 }
@@ -133,6 +134,12 @@ async fn await_abandon(
 impl Receive for Receiver {
     async fn receive(&mut self) -> Result<Frame, ChannelError> {
         loop {
+            if let Some(fast_path) = &self.draining {
+                match fast_path.take_remaining()? {
+                    Some(frame) => return Ok(frame),
+                    None => self.draining = None,
+                }
+            }
             match &mut self.source {
                 Source::Tcp(reader) => {
                     let frame = reader.receive().await?;
@@ -153,21 +160,9 @@ impl Receive for Receiver {
                         Either::Left((reader, _)) => reader,
                         Either::Right((frame, _)) => return Ok(frame),
                     };
-                    let lossless = fast_path.take().filter(|fast_path| fast_path.is_lossless());
+                    self.draining = fast_path.take().filter(|fast_path| fast_path.is_lossless());
                     self.source = Source::Ended;
-                    self.source = match lossless {
-                        Some(fast_path) => Source::Draining(fast_path, reader?),
-                        None => Source::Tcp(reader?),
-                    };
-                }
-                Source::Draining(fast_path, _) => {
-                    if let Some(frame) = fast_path.take_remaining()? {
-                        return Ok(frame);
-                    }
-                    let drained = mem::replace(&mut self.source, Source::Ended);
-                    if let Source::Draining(_, reader) = drained {
-                        self.source = Source::Tcp(reader);
-                    }
+                    self.source = Source::Tcp(reader?);
                 }
                 Source::Ended => return Err(ChannelError::Closed),
             }

@@ -3,11 +3,10 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::Poll;
-use std::time::Duration;
 
 use cairn_reactor::{Instant, Task, now, spawn};
 
-use super::context::ConnectedPath;
+use super::context::{ConnectedPath, OfferResult};
 use super::decisions::TcpCause;
 use super::manager::{TransportManager, out_of_turn};
 use crate::channel::control::{Abandon, Control, sanitize};
@@ -27,14 +26,6 @@ impl From<ChannelError> for StopReason {
     fn from(error: ChannelError) -> Self {
         Self::Broken(error)
     }
-}
-
-/// How an offer ended. The connection is on TCP afterwards.
-pub(super) struct OfferResult {
-    pub(super) cause: TcpCause,
-    pub(super) reason: String,
-    /// For how long the fast path was in use, if it was.
-    pub(super) used_for: Option<Duration>,
 }
 
 enum Event<T> {

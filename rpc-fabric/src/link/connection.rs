@@ -12,7 +12,7 @@ use super::state::{Health, LinkState};
 use super::table::CallId;
 use crate::Transport;
 use crate::channel::protected::Keys;
-use crate::channel::{ChannelError, Receive, Side, Transmit, duplex, memory};
+use crate::channel::{ChannelError, Ended, Receive, Side, Transmit, duplex, memory};
 use crate::failover::{self, Observer};
 use crate::frame::{Frame, Kind, PROBE_OP};
 use crate::metrics::METRICS;
@@ -58,7 +58,7 @@ impl Link {
                 return;
             }
             let next_attempt = now() + state.node.config.reconnect_interval;
-            let error = self.connect_and_run().await;
+            let Err(error) = self.connect_and_run().await;
             state.set_transport(None);
             dialer.note_failure();
             let was_up = state.health.replace(Health::Down) != Health::Down;
@@ -76,27 +76,19 @@ impl Link {
         }
     }
 
-    async fn connect_and_run(self: &Rc<Self>) -> ChannelError {
+    async fn connect_and_run(self: &Rc<Self>) -> Ended {
         let LinkState { node, peer, context, stats, .. } = &*self.state;
         if node.is_local(*peer) {
             let (near, far) = memory::pair();
-            return match node.hand_over(peer.thread, Handoff::Memory(far)) {
-                Ok(()) => self.run_channel(near, Transport::Memory, node.config.levels.max).await,
-                Err(error) => error,
-            };
+            node.hand_over(peer.thread, Handoff::Memory(far))?;
+            return self.run_channel(near, Transport::Memory, node.config.levels.max).await;
         }
-        match timeout(node.config.connect_timeout, self.dialer.connect(self.thread)).await {
-            Ok(Ok((reader, version))) => {
-                self.keys_lay_out
-                    .set(reader.stream.keys.as_ref().is_some_and(Keys::lays_out_bodies));
-                let (context, observer) = (context.clone(), self.observer());
-                let channel =
-                    failover::open(reader, Side::Caller, context, observer, stats.clone());
-                self.run_channel(channel, Transport::Tcp, version).await
-            }
-            Ok(Err(error)) => error,
-            Err(_) => ChannelError::Silent,
-        }
+        let connecting = timeout(node.config.connect_timeout, self.dialer.connect(self.thread));
+        let (reader, version) = connecting.await.map_err(|_| ChannelError::Silent)??;
+        self.keys_lay_out.set(reader.stream.keys.as_ref().is_some_and(Keys::lays_out_bodies));
+        let channel =
+            failover::open(reader, Side::Caller, context.clone(), self.observer(), stats.clone());
+        self.run_channel(channel, Transport::Tcp, version).await
     }
 
     fn observer(self: &Rc<Self>) -> Observer {
@@ -119,7 +111,7 @@ impl Link {
         (transmit, receive): (impl Transmit, impl Receive),
         transport: Transport,
         version: Level,
-    ) -> ChannelError {
+    ) -> Ended {
         self.state.set_transport(Some(transport));
         self.state.health.set(Health::Healthy);
         self.dialer.note_channel();
@@ -129,41 +121,31 @@ impl Link {
     }
 
     /// Never pauses, since the peer stops reading requests while its replies go unread.
-    async fn receive_all(&self, mut channel: impl Receive) -> ChannelError {
+    async fn receive_all(&self, mut channel: impl Receive) -> Ended {
         loop {
-            match channel.receive().await {
-                Ok(frame) if frame.kind == Kind::Request => {
-                    return ChannelError::bad_frame("is not a reply");
-                }
-                Ok(answer) => {
-                    self.state.health.set(Health::Healthy);
-                    self.dialer.note_answer();
-                    self.state.note_bytes(answer.body.len());
-                    self.state.calls.borrow_mut().answer(answer, now());
-                }
-                Err(error) => return error,
+            let answer = channel.receive().await?;
+            if answer.kind == Kind::Request {
+                return Err(ChannelError::bad_frame("is not a reply"));
             }
+            self.state.health.set(Health::Healthy);
+            self.dialer.note_answer();
+            self.state.note_bytes(answer.body.len());
+            self.state.calls.borrow_mut().answer(answer, now());
         }
     }
 
-    async fn send_all(self: Rc<Self>, mut channel: impl Transmit, version: Level) -> ChannelError {
-        let (state, mut batch) = (&self.state, Vec::new());
+    async fn send_all(self: Rc<Self>, mut channel: impl Transmit, version: Level) -> Ended {
+        let LinkState { node, peer, calls, probe_due, has_work, .. } = &*self.state;
+        let mut batch = Vec::new();
         loop {
-            state
-                .has_work
-                .until(|| state.calls.borrow().has_queued() || state.probe_due.get())
-                .await;
-            if let Err(error) = state.node.check_version(version) {
-                return error;
-            }
-            if state.probe_due.take() {
-                let probe = Frame::request(PROBE_OP, state.peer.thread, &[], BufList::new());
+            has_work.until(|| calls.borrow().has_queued() || probe_due.get()).await;
+            node.check_version(version)?;
+            if probe_due.take() {
+                let probe = Frame::request(PROBE_OP, peer.thread, &[], BufList::new());
                 batch.push(Frame { id: CallId::NONE, ..probe });
             }
-            state.calls.borrow_mut().take_batch(&mut batch, now());
-            if let Err(error) = channel.send(&mut batch).await {
-                return error;
-            }
+            calls.borrow_mut().take_batch(&mut batch, now());
+            channel.send(&mut batch).await?;
         }
     }
 }

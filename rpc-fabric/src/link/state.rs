@@ -15,7 +15,7 @@ use futures_util::future::{Either, select};
 
 use super::table::{CallError, CallId, CallTable};
 use crate::Transport;
-use crate::channel::ChannelError;
+use crate::channel::{ChannelError, Ended};
 use crate::failover::{CallStats, FastPathContext};
 use crate::frame::Frame;
 use crate::metrics::METRICS;
@@ -177,14 +177,11 @@ impl LinkState {
         }
     }
 
-    pub(super) async fn until_dead(
-        &self,
-        work: impl Future<Output = ChannelError>,
-    ) -> ChannelError {
+    pub(super) async fn until_dead(&self, work: impl Future<Output = Ended>) -> Ended {
         let dead = self.died.until(|| self.health.get() == Health::Dead);
         match select(pin!(work), pin!(dead)).await {
-            Either::Left((error, _)) => error,
-            Either::Right(_) => ChannelError::Silent,
+            Either::Left((ended, _)) => ended,
+            Either::Right(_) => Err(ChannelError::Silent),
         }
     }
 

@@ -205,11 +205,9 @@ impl CallTable {
         if let Stage::Queued(request) = &stage {
             self.queued_bytes -= request.cost_bytes();
         }
-        match stage {
-            Stage::Done(outcome, timing) => {
-                EndedCall { op: stamps.op, timing, outcome: Some(outcome) }
-            }
-            _ => EndedCall { op: stamps.op, timing: stamps.timing(None, now()), outcome: None },
-        }
+        let Stage::Done(outcome, timing) = stage else {
+            return EndedCall { op: stamps.op, timing: stamps.timing(None, now()), outcome: None };
+        };
+        EndedCall { op: stamps.op, timing, outcome: Some(outcome) }
     }
 }

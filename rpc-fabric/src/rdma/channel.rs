@@ -2,6 +2,7 @@
 //! peer a remote READ, or sends it in parts if either NIC lacks memory windows.
 
 use std::collections::VecDeque;
+use std::error::Error;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -14,7 +15,7 @@ use super::message::{self, Composer, Content, PendingFrame, PreparedFrame};
 use super::parts::next_part;
 use super::thread_nic::{Mailbox, ThreadNic, ThreadPort};
 use crate::channel::control::{Decline, QpInfo};
-use crate::channel::fast_path::{Backend, FastPath, Fault, FrameQueues};
+use crate::channel::fast_path::{Backend, FastPath, FrameQueues};
 use crate::channel::protected::{self, Decoder, Encoder, Keys};
 use crate::channel::{ChannelError, Side};
 use crate::frame::GRANTS_MAX;
@@ -173,22 +174,8 @@ struct Channel {
     grant_deadline: Option<(u64, Instant, Task<()>)>,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error(transparent)]
-    Verbs(#[from] VerbsError),
-    #[error(transparent)]
-    Peer(#[from] ChannelError),
-}
-
 impl Backend for Channel {
-    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Fault> {
-        self.step(queues).map_err(|failure| failure.to_string())
-    }
-}
-
-impl Channel {
-    fn step(&mut self, queues: &mut FrameQueues) -> Result<(), Failure> {
+    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Box<dyn Error>> {
         let mailbox = self.qp.mailbox.clone();
         for completion in mailbox.completions.borrow_mut().drain(..) {
             self.complete(completion, queues)?;
@@ -211,12 +198,14 @@ impl Channel {
         self.check_grant_deadline(queues)?;
         Ok(self.wait_for_memory(!has_memory)?)
     }
+}
 
+impl Channel {
     fn complete(
         &mut self,
         completion: Completion,
         queues: &mut FrameQueues,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), Box<dyn Error>> {
         let is_path = completion.is_retry_exceeded() || completion.is_flushed();
         let reads = self.qp.pair.sq.reads();
         let outcome = self.qp.pair.complete(completion);

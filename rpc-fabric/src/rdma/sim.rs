@@ -7,6 +7,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
+use std::error::Error;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
@@ -19,7 +20,7 @@ use super::credits::AckCounts;
 use super::message::{self, Composer, Content, PendingFrame, PreparedFrame};
 use super::parts::next_part;
 use crate::channel::control::QpInfo;
-use crate::channel::fast_path::{Backend, FastPath, Fault, FrameQueues};
+use crate::channel::fast_path::{Backend, FastPath, FrameQueues};
 use crate::channel::protected::{Decoder, Encoder, Keys};
 use crate::channel::{ChannelError, Side};
 use crate::frame::{Frame, Kind, OVERHEAD_BYTES};
@@ -251,13 +252,13 @@ struct Channel {
 }
 
 impl Backend for Channel {
-    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Fault> {
-        let stalled = || Fault::from("RoCE has stalled (the NIC's retries have run out)");
+    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Box<dyn Error>> {
+        let stalled = "RoCE has stalled (the NIC's retries have run out)";
         if self.mailbox.has_failed.get() {
-            return Err(stalled());
+            return Err(stalled.into());
         }
         for message in self.mailbox.messages.take() {
-            self.receive(message, queues).map_err(|error| error.to_string())?;
+            self.receive(message, queues)?;
         }
         let acks = AckCounts { messages: 0, frames: queues.taken };
         let mut messages = Vec::new();
@@ -273,7 +274,7 @@ impl Backend for Channel {
         }
         for message in messages {
             self.reported = queues.taken;
-            self.wire.try_send(message).map_err(|_| stalled())?;
+            self.wire.try_send(message).map_err(|_| stalled)?;
         }
         queues.awaited = self.reported + self.ack_after;
         Ok(())

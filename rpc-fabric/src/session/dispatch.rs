@@ -13,7 +13,7 @@ use super::incoming::{self, Origin};
 use super::outbox::Outbox;
 use super::relay::Relay;
 use super::{Services, access};
-use crate::channel::{ChannelError, Receive, Transmit, duplex};
+use crate::channel::{ChannelError, Ended, Receive, Transmit, duplex};
 use crate::frame::{Frame, Kind, LIST_LINKS_OP};
 use crate::metrics::METRICS;
 
@@ -39,7 +39,7 @@ pub(super) async fn run(
     (transmit, receive): (impl Transmit, impl Receive),
     version: Level,
     authorizer: Option<Authorizer>,
-) -> ChannelError {
+) -> Ended {
     let services = &*relay.services;
     let outbox = Rc::new(Outbox::new(services.thread, services.node.threads()));
     let session = Session { relay, services, version, authorizer, outbox };
@@ -53,21 +53,18 @@ impl Drop for Session<'_> {
 }
 
 impl Session<'_> {
-    async fn receive_all(&self, mut channel: impl Receive) -> ChannelError {
+    async fn receive_all(&self, mut channel: impl Receive) -> Ended {
         let (config, outbox) = (&self.services.node.config, &self.outbox);
         loop {
             let flowing = || outbox.unsent_bytes.get() <= config.unsent_bytes_max;
             if !flowing() && timeout(UNREAD_MAX, outbox.has_room.until(flowing)).await.is_err() {
-                return ChannelError::RepliesUnread;
+                return Err(ChannelError::RepliesUnread);
             }
-            let request = match channel.receive().await {
-                Ok(frame) if frame.kind == Kind::Request => frame,
-                Ok(_) => return ChannelError::bad_frame("is not a request"),
-                Err(error) => return error,
-            };
-            if let Err(error) = self.services.node.check_version(self.version) {
-                return error;
+            let request = channel.receive().await?;
+            if request.kind != Kind::Request {
+                return Err(ChannelError::bad_frame("is not a request"));
             }
+            self.services.node.check_version(self.version)?;
             if let Some(answer) = access::intercept(self.authorizer.as_ref(), &request) {
                 outbox.queue(answer);
                 continue;

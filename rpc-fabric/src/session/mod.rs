@@ -48,7 +48,7 @@ impl Drop for ChannelServer {
 async fn serve(relay: Rc<Relay>, context: Rc<FastPathContext>, handoff: Handoff) {
     use ChannelError::{BadFrame, Handshake, RepliesUnread};
     let Services { node, thread, .. } = &*relay.services;
-    let (peer, error) = match handoff {
+    let (peer, Err(error)) = match handoff {
         Handoff::Memory(channel) => {
             (None, dispatch::run(&relay, channel, node.config.levels.max, None).await)
         }

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use crate::channel::{BATCH_BYTES, ChannelError, Transmit};
+use crate::channel::{BATCH_BYTES, Ended, Transmit};
 use crate::frame::Frame;
 use crate::sync::Signal;
 
@@ -68,28 +68,21 @@ impl Outbox {
         }
     }
 
-    pub(super) async fn send_all(self: Rc<Self>, mut channel: impl Transmit) -> ChannelError {
+    pub(super) async fn send_all(self: Rc<Self>, mut channel: impl Transmit) -> Ended {
         let mut batch = Vec::new();
         loop {
             self.has_replies.until(|| self.unsent_bytes.get() > 0).await;
-            let batch_bytes = self.take_batch(&mut batch);
-            if let Err(error) = channel.send(&mut batch).await {
-                return error;
+            let mut batch_bytes = 0;
+            while batch_bytes < BATCH_BYTES
+                && let Some(answer) =
+                    self.answers.borrow_mut().as_mut().and_then(VecDeque::pop_front)
+            {
+                batch_bytes += answer.cost_bytes();
+                batch.push(answer);
             }
+            channel.send(&mut batch).await?;
             self.unsent_bytes.update(|unsent| unsent - batch_bytes);
             self.has_room.wake();
         }
-    }
-
-    fn take_batch(&self, batch: &mut Vec<Frame>) -> usize {
-        let mut answers = self.answers.borrow_mut();
-        let mut batch_bytes = 0;
-        while batch_bytes < BATCH_BYTES
-            && let Some(answer) = answers.as_mut().and_then(VecDeque::pop_front)
-        {
-            batch_bytes += answer.cost_bytes();
-            batch.push(answer);
-        }
-        batch_bytes
     }
 }

@@ -1,6 +1,7 @@
 //! Frames through the rings, and waking a peer that sleeps.
 
 use std::cell::Cell;
+use std::error::Error;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -13,7 +14,7 @@ use super::region::{RING_BYTES, Region};
 use crate::Transport;
 use crate::channel::ChannelError;
 use crate::channel::codec::{self, Header, PREFIX_BYTES_MAX};
-use crate::channel::fast_path::{Backend, FastPath, Fault, FrameQueues};
+use crate::channel::fast_path::{Backend, FastPath, FrameQueues};
 use crate::frame::Frame;
 use crate::metrics::METRICS;
 use crate::sync::Wakeup;
@@ -219,16 +220,15 @@ impl Rings {
 }
 
 impl Backend for Rings {
-    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Fault> {
+    fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Box<dyn Error>> {
         let (written, read) = (self.written, self.read);
-        let fault = |error: ChannelError| error.to_string();
-        self.send(queues).map_err(fault)?;
+        self.send(queues)?;
         let mut events = 0;
         if self.written != written {
             self.poller.region.ours().written.0.store(self.written, Release);
             events |= DATA;
         }
-        self.receive(queues).map_err(fault)?;
+        self.receive(queues)?;
         let region = &self.poller.region;
         if self.read != read {
             region.ours().read.0.store(self.read, Release);
