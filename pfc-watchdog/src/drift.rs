@@ -52,12 +52,8 @@ pub fn find(sysfs: &Sysfs, interface: &str, dcb: Option<&Dcb>, expected: &Expect
         compare(&of("the NUMA node"), expected.numa_node.map(i64::from), numa_node, plain),
     ];
     found.extend(expected.dcqcn.iter().map(|(name, value)| {
-        compare(
-            &of(&format!("DCQCN's {name}")),
-            Some(*value),
-            || sysfs.dcqcn(interface, name),
-            plain,
-        )
+        let what = of(&format!("DCQCN's {name}"));
+        compare(&what, Some(*value), || sysfs.dcqcn(interface, name), plain)
     }));
     found.extend(expected.qos.iter().map(|&(dscp, priority)| {
         let mapped = || Some(dcb?.dscp.iter().filter(|app| app.0 == dscp).map(|app| app.1).max());

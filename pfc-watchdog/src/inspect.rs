@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::sysfs::{LAYERS_MAX, Sysfs, names_in, value};
-use crate::{Config, Qos, Vendor, dcb, drift, vlan};
+use crate::{Config, Expected, Qos, Vendor, dcb, drift, vlan};
 
 /// One RDMA port of the host, with its addresses and interfaces.
 #[derive(Debug, Default)]
@@ -33,18 +33,14 @@ pub struct Pfc {
     pub qos: Qos,
 }
 
+/// The RDMA ports of this host.
 pub fn ports(config: &Config) -> Vec<Port> {
-    let (devices, mut found) = (config.sysfs.join("class/infiniband"), Vec::new());
-    for device in names_in(&devices) {
-        let ports = devices.join(&device).join("ports");
-        for number in names_in(&ports) {
-            found.push(inspect(format!("{device}/{number}"), &ports.join(&number), config));
-        }
-    }
-    found
+    let sysfs = Sysfs(config.sysfs.clone());
+    let inspect = |(name, path): (_, PathBuf)| inspect(&sysfs, name, &path, &config.expected);
+    sysfs.rdma_ports().into_iter().map(inspect).collect()
 }
 
-fn inspect(name: String, path: &Path, config: &Config) -> Port {
+fn inspect(sysfs: &Sysfs, name: String, path: &Path, expected: &Expected) -> Port {
     let is_active =
         value(path.join("state")).is_some_and(|state: String| state.ends_with("ACTIVE"));
     let mut port = Port { name, is_active, ..Port::default() };
@@ -62,15 +58,13 @@ fn inspect(name: String, path: &Path, config: &Config) -> Port {
             }
         }
     }
-    let (sysfs, expected) = (Sysfs(config.sysfs.clone()), &config.expected);
     let interfaces: BTreeSet<_> = addresses.keys().cloned().collect();
     let members: BTreeSet<_> =
         interfaces.iter().flat_map(|it| sysfs.members(it, LAYERS_MAX)).collect();
-    port.drifts
-        .extend(interfaces.union(&members).filter_map(|it| drift::mtu(&sysfs, it, expected)));
+    port.drifts.extend(interfaces.union(&members).filter_map(|it| drift::mtu(sysfs, it, expected)));
     for member in members {
         let dcb = dcb::read(&member).ok();
-        port.drifts.extend(drift::find(&sysfs, &member, dcb.as_ref(), expected));
+        port.drifts.extend(drift::find(sysfs, &member, dcb.as_ref(), expected));
         let dcb = dcb.unwrap_or_default();
         let vendor = Vendor::of(&sysfs.driver(&member).unwrap_or_default());
         let above = addresses.iter().filter(|it| sysfs.members(it.0, LAYERS_MAX).contains(&member));

@@ -46,14 +46,21 @@ impl Sysfs {
         self.0.join("class/net").join(interface)
     }
 
+    /// Each RDMA port's name, such as `mlx5_0/1`, and its directory.
+    pub fn rdma_ports(&self) -> Vec<(String, PathBuf)> {
+        let (devices, mut found) = (self.0.join("class/infiniband"), Vec::new());
+        for device in names_in(&devices) {
+            let ports = devices.join(&device).join("ports");
+            found.extend(
+                names_in(&ports).iter().map(|it| (format!("{device}/{it}"), ports.join(it))),
+            );
+        }
+        found
+    }
+
     /// `None` if no RDMA port has a GID for the address, as while its interface is down.
     pub fn locate(&self, address: IpAddr) -> Option<PortLocation> {
-        let devices = self.0.join("class/infiniband");
-        let mut ports = names_in(&devices).into_iter().flat_map(|device| {
-            let ports = devices.join(device).join("ports");
-            names_in(&ports).into_iter().map(move |number| ports.join(number))
-        });
-        ports.find_map(|port| {
+        self.rdma_ports().into_iter().find_map(|(_, port)| {
             let interface: String = names_in(&port.join("gids")).iter().find_map(|index| {
                 let gid: Ipv6Addr = value(port.join("gids").join(index))?;
                 let interface = || value(port.join("gid_attrs/ndevs").join(index));
@@ -89,13 +96,8 @@ impl Sysfs {
         let vendor = |side| self.attribute(interface, &format!("ecn/{side}/{name}"));
         vendor("roce_rp").or_else(|| vendor("roce_np")).or_else(|| {
             let device = fs::read_link(self.net(interface).join("device")).ok()?;
-            value(
-                self.0
-                    .join("kernel/debug/mlx5")
-                    .join(device.file_name()?)
-                    .join("cc_params")
-                    .join(name),
-            )
+            let debugfs = self.0.join("kernel/debug/mlx5").join(device.file_name()?);
+            value(debugfs.join("cc_params").join(name))
         })
     }
 
@@ -108,10 +110,9 @@ impl Sysfs {
     }
 
     pub fn marked(&self, mark: &str) -> Vec<String> {
-        let mut interfaces = names_in(&self.net(""));
-        interfaces.retain(|name| {
+        let is_marked = |name: &String| {
             self.attribute(name, "ifalias").is_some_and(|a: String| a.ends_with(mark))
-        });
-        interfaces
+        };
+        names_in(&self.net("")).into_iter().filter(is_marked).collect()
     }
 }

@@ -137,7 +137,11 @@ impl<L: Links> Watchdog<L> {
         METRICS.readings.inc();
     }
 
-    fn report(&self, kind: &str, peers: Vec<String>, reason: &str) {
+    fn report(&self, kind: &str, reason: &str) {
+        self.report_about(kind, Vec::new(), reason);
+    }
+
+    fn report_about(&self, kind: &str, peers: Vec<String>, reason: &str) {
         tracing::warn!(kind, ?peers, "{reason}");
         self.links.record(kind, peers, reason);
     }
@@ -156,21 +160,17 @@ impl<L: Links> Watchdog<L> {
         self.members.retain(|name, member| present.contains(name) || member.down_until.is_some());
         for interface in present {
             self.members.entry(interface.clone()).or_default();
-            drifts.extend(drift::find(
-                sysfs,
-                interface,
-                dcb::read(interface).ok().as_ref(),
-                expected,
-            ));
+            let dcb = dcb::read(interface).ok();
+            drifts.extend(drift::find(sysfs, interface, dcb.as_ref(), expected));
         }
         let layers =
             locations().flat_map(|location| location.members.iter().chain([&location.interface]));
         drifts.extend(layers.filter_map(|interface| drift::mtu(sysfs, interface, expected)));
         for drift in drifts.difference(&self.drifts) {
-            self.report("drift", Vec::new(), drift);
+            self.report("drift", drift);
         }
         for drift in self.drifts.difference(&drifts) {
-            self.report("drift-over", Vec::new(), &format!("no longer so: {drift}"));
+            self.report("drift-over", &format!("no longer so: {drift}"));
         }
         METRICS.drifted.set(drifts.len().try_into().unwrap_or(i64::MAX));
         let pause = match locations().count() == self.ports.len() {
@@ -216,13 +216,9 @@ impl<L: Links> Watchdog<L> {
         METRICS.storm.with_label_values(&[interface]).set(in_storm.into());
         member.shutdown_failed &= in_storm;
         match (mem::replace(&mut member.in_storm, in_storm), in_storm) {
-            (false, true) => self.report("storm", Vec::new(), &storm_on(interface)),
+            (false, true) => self.report("storm", &storm_on(interface)),
             (true, false) => {
-                self.report(
-                    "storm-over",
-                    Vec::new(),
-                    &format!("the PFC storm on {interface} is over"),
-                );
+                self.report("storm-over", &format!("the PFC storm on {interface} is over"));
             }
             _ => {}
         }
@@ -252,23 +248,21 @@ impl<L: Links> Watchdog<L> {
         {
             let marked = self.sysfs.set_mark(interface, &self.mark, true);
             let outcome = marked.and_then(|()| ethtool::set_up(interface, false));
-            let (down_for, member) = (self.config.shutdown_for, self.members.get_mut(interface));
-            let member = member.expect("it was listed");
-            (member.shutdown_failed, member.down_until) =
-                (outcome.is_err(), outcome.is_ok().then_some(self.clock + down_for));
+            let down_for = self.config.shutdown_for;
+            let member = self.members.get_mut(interface).expect("it was listed");
+            member.shutdown_failed = outcome.is_err();
+            member.down_until = outcome.is_ok().then_some(self.clock + down_for);
             match outcome {
-                Ok(()) => self.report(
-                    "port-down",
-                    Vec::new(),
-                    &format!("{interface} is down for {down_for:?}"),
-                ),
+                Ok(()) => {
+                    self.report("port-down", &format!("{interface} is down for {down_for:?}"))
+                }
                 Err(error) => {
                     let _ = self.sysfs.set_mark(interface, &self.mark, false);
                     let reason = format!(
                         "{interface} cannot be taken down ({error}); that needs CAP_NET_ADMIN and a \
                          sysfs that can be written"
                     );
-                    self.report("port-error", Vec::new(), &reason);
+                    self.report("port-error", &reason);
                 }
             }
         }
@@ -279,12 +273,12 @@ impl<L: Links> Watchdog<L> {
         let raised = ethtool::set_up(interface, true);
         let is_up = raised.is_ok();
         match raised.and_then(|()| self.sysfs.set_mark(interface, &self.mark, false)) {
-            Ok(()) => self.report("port-up", Vec::new(), &format!("{interface} is up again")),
+            Ok(()) => self.report("port-up", &format!("{interface} is up again")),
             Err(error) => {
                 let reason = format!(
                     "{interface} may still be down ({error}); run `ip link set {interface} up`"
                 );
-                self.report("port-error", Vec::new(), &reason);
+                self.report("port-error", &reason);
             }
         }
         is_up
@@ -297,10 +291,8 @@ impl<L: Links> Watchdog<L> {
         let hinders = |member: &Member| {
             member.in_storm && (member.down_until.is_none() || members.len() == 1)
         };
-        members
-            .iter()
-            .find(|name| self.members.get(*name).is_some_and(hinders))
-            .map(|name| storm_on(name))
+        let hindering = members.iter().find(|name| self.members.get(*name).is_some_and(hinders))?;
+        Some(storm_on(hindering))
     }
 
     fn read_rdma_counters(&mut self, nth: usize, elapsed: Duration) {
@@ -308,9 +300,8 @@ impl<L: Links> Watchdog<L> {
         let Some(location) = &port.location else { return };
         let (before, mut resent) = (mem::take(&mut port.counters), 0_u64);
         for (kind, names) in counters::RDMA {
-            for (name, value) in
-                names.iter().filter_map(|&name| Some((name, location.counter(name)?)))
-            {
+            for &name in names {
+                let Some(value) = location.counter(name) else { continue };
                 port.counters.insert(name, value);
                 let increase = increase(before.get(name).copied(), Some(value)).unwrap_or(0);
                 METRICS.rdma.with_label_values(&[&location.interface, kind]).inc_by(increase);
@@ -325,7 +316,7 @@ impl<L: Links> Watchdog<L> {
             let (count, interface) = (earlier.saturating_add(resent), &location.interface);
             let reason =
                 format!("{count} packets were sent again or came out of sequence on {interface}");
-            self.report("retransmissions", likely_peers(peers), &reason);
+            self.report_about("retransmissions", likely_peers(peers), &reason);
         } else if u128::from(resent) >= limit.max(1) && self.clock >= port.quiet_until {
             (port.pending_report, port.quiet_until) =
                 (Some((resent, activity)), self.clock + REMINDER_INTERVAL);
