@@ -1,16 +1,24 @@
-//! One worker's connections to the cluster, and what it knows of the disks and their free space.
+//! What one worker's segments share: its connections to the cluster, what it knows of the disks
+//! and their free space, and its limits.
 
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
     sync::Arc,
+    time::Duration,
 };
 
-use cairn_fabric::Fabric;
-use cairn_protocol::{control::Masters, pb};
-use cairn_reactor::sync::Semaphore;
+use cairn_fabric::{CallError, Fabric};
+use cairn_protocol::{ChunkId, DiskId, control::Masters, pb, unit::Stamp, wire::Request};
+use cairn_reactor::{Buf, BufList, Instant, now, sync::Semaphore};
+use futures_util::future::{Either, ready};
 
-use crate::{Config, disks::DiskTable, heartbeat_state::HeartbeatState, latency::Hedging};
+use crate::{
+    Config,
+    disks::{DiskList, DiskTable},
+    heartbeat_state::HeartbeatState,
+    latency::Hedging,
+};
 
 /// The cluster as one worker sees it. It refers to no segment.
 pub struct Cluster {
@@ -27,6 +35,14 @@ pub struct Cluster {
     pub refreshes: Semaphore,
     /// Keeps a snapshot of thousands of segments from flooding the masters with their seals.
     pub calls: Semaphore,
+    /// Bounds the replays that run at once, and so their memory.
+    pub replays: Semaphore,
+    /// The same for rounds of GC.
+    pub gc_rounds: Semaphore,
+    /// When a client last sent a request. GC pauses while they come.
+    pub last_request: Cell<Instant>,
+    /// The memory that the worker's indexes take, as last measured.
+    pub index_bytes: Cell<usize>,
 }
 
 impl Cluster {
@@ -47,7 +63,40 @@ impl Cluster {
             appends: Rc::default(),
             refreshes: Semaphore::new(8),
             calls: Semaphore::new(32),
+            replays: Semaphore::new(8),
+            gc_rounds: Semaphore::new(2),
+            last_request: Cell::new(now()),
+            index_bytes: Cell::new(0),
         })
+    }
+
+    /// Whether the indexes take more than this worker's share of the cache.
+    pub fn index_cache_is_over(&self) -> bool {
+        let threads = u64::from(self.heartbeat_state.thread_count);
+        self.index_bytes.get() as u64 > self.config.index_cache_bytes / threads
+    }
+
+    pub fn stamp(&self, chunk: ChunkId) -> Stamp {
+        Stamp { cluster: self.fabric.cluster(), chunk }
+    }
+
+    /// One call to one disk's ChunkServer.
+    pub fn call<R: Request>(
+        &self,
+        disk: DiskId,
+        request: &R,
+        body: BufList,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<(R::Reply, Buf), CallError>> + Unpin + use<R> {
+        match self.disks.borrow().endpoint(disk) {
+            Some(to) => Either::Left(self.fabric.call(to, request, body, timeout)),
+            None => Either::Right(ready(Err(CallError::Unreachable))),
+        }
+    }
+
+    /// `disks` in the order in which to read from them.
+    pub fn read_order(&self, disks: &[DiskId]) -> DiskList {
+        self.disks.borrow().by_preference(disks, |endpoint| self.fabric.is_local(endpoint))
     }
 
     /// Records the disk routes from a reply other than a heartbeat's.

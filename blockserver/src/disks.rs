@@ -6,9 +6,11 @@ use std::{
     time::Duration,
 };
 
+use cairn_fabric::CallError;
 use cairn_protocol::{
     DiskId, Endpoint,
     pb::{self, disk_route::State},
+    wire::Code,
 };
 use cairn_reactor::{Instant, now, random};
 use smallvec::SmallVec;
@@ -30,6 +32,15 @@ const SLOW_COST_US: u64 = 2000;
 /// The disks of one chunk.
 pub type DiskList = SmallVec<[DiskId; 4]>;
 
+/// Why a replica, or all of them, did not yield what was wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ReadFailure {
+    /// The data is missing or damaged.
+    Absent,
+    /// Asking again may help.
+    Unanswered,
+}
+
 /// A run of consecutive failed writes to a disk.
 #[derive(Clone, Copy)]
 struct Failures {
@@ -41,15 +52,12 @@ struct Failures {
 }
 
 struct Disk {
+    /// As the masters last described it.
+    route: pb::DiskRoute,
+    /// The route's address and state, parsed.
     endpoint: Option<Endpoint>,
-    node: String,
     state: State,
     state_since: Instant,
-    removed: bool,
-    replaced: bool,
-    /// The masters have marked the disk's node as slow.
-    slow: bool,
-    failure_domain: String,
     /// When it last failed or was found slow, and for how long it is then avoided.
     penalty: Option<(Instant, Duration)>,
     /// The writes that have failed since the last that succeeded.
@@ -63,10 +71,20 @@ impl Disk {
         self.penalty.is_some_and(|(since, span)| since.elapsed() < span)
     }
 
+    /// Reads prefer a lower rank: a disk that is up, and then one that is neither avoided nor slow.
+    fn rank(&self) -> (State, bool) {
+        (self.state, self.is_avoided() || self.route.slow)
+    }
+
     fn is_failing(&self) -> bool {
         let lasts = |it: Failures| it.count >= FAILURES_MIN && it.last - it.first >= FAILING_AFTER;
         self.is_avoided() && self.failures.is_some_and(|it| it.is_partitioned || lasts(it))
     }
+}
+
+/// How many failure domains the disks are in.
+fn domains<'a>(disks: impl Iterator<Item = &'a Disk>) -> usize {
+    disks.map(|disk| &disk.route.failure_domain).collect::<BTreeSet<_>>().len()
 }
 
 /// Every disk that a worker knows, with its route and health.
@@ -80,14 +98,10 @@ impl DiskTable {
         for route in routes {
             let (endpoint, state) = (Endpoint::parse(&route.address, route.thread), route.state());
             let disk = self.0.entry(DiskId(route.id)).or_insert_with(|| Disk {
+                route: route.clone(),
                 endpoint,
-                node: String::new(),
                 state,
                 state_since: now(),
-                removed: route.removed,
-                replaced: route.replaced,
-                slow: route.slow,
-                failure_domain: String::new(),
                 penalty: None,
                 failures: None,
                 lags: 0,
@@ -96,11 +110,9 @@ impl DiskTable {
             if disk.state != state {
                 (disk.failures, disk.state_since) = (None, now());
             }
-            changed |= (disk.endpoint, disk.state, disk.slow) != (endpoint, state, route.slow);
-            (disk.endpoint, disk.state, disk.slow) = (endpoint, state, route.slow);
-            (disk.removed, disk.replaced) = (route.removed, route.replaced);
-            disk.node.clone_from(&route.node);
-            disk.failure_domain.clone_from(&route.failure_domain);
+            changed |=
+                (disk.endpoint, disk.state, disk.route.slow) != (endpoint, state, route.slow);
+            (disk.endpoint, disk.state, disk.route) = (endpoint, state, route.clone());
         }
         changed
     }
@@ -114,22 +126,24 @@ impl DiskTable {
     }
 
     pub fn has_been_up_for(&self, disk: DiskId, span: Duration) -> bool {
-        self.0
-            .get(&disk)
-            .is_some_and(|it| it.state == State::Up && it.state_since.elapsed() >= span)
+        self.state(disk) == State::Up && self.0[&disk].state_since.elapsed() >= span
     }
 
-    /// The fence result to assume for a disk whose state is gone.
-    pub fn fence_result_if_gone(&self, disk: DiskId) -> FenceResult {
-        match self.0.get(&disk).filter(|disk| !disk.removed) {
+    /// What to assume of a replica that could not be fenced.
+    pub fn failed_fence_result(&mut self, disk: DiskId, error: &CallError) -> FenceResult {
+        let lacks_chunk = matches!(error, CallError::Refused(it) if it.code == Code::NoSuchChunk);
+        if self.classify_failure(disk, error) == ReadFailure::Unanswered {
+            return FenceResult::Silent;
+        }
+        match self.0.get(&disk).filter(|disk| !disk.route.removed && !lacks_chunk) {
             None => FenceResult::Gone,
-            Some(disk) if disk.replaced => FenceResult::Replaced,
+            Some(disk) if disk.route.replaced => FenceResult::Replaced,
             Some(_) => FenceResult::Missing,
         }
     }
 
     pub fn node(&self, disk: DiskId) -> &str {
-        self.0.get(&disk).map_or("an unknown node", |disk| &disk.node)
+        self.0.get(&disk).map_or("an unknown node", |disk| &disk.route.node)
     }
 
     /// Keeps new chunks and reads away from a disk for a while, longer if it keeps failing.
@@ -142,6 +156,17 @@ impl DiskTable {
         };
         disk.penalty = Some((now(), span));
         disk.lags = 0;
+    }
+
+    /// Classifies a failed call, and penalises a disk that is unreachable.
+    pub fn classify_failure(&mut self, disk: DiskId, error: &CallError) -> ReadFailure {
+        match error {
+            CallError::Refused(it) if it.code == Code::NoSuchChunk => return ReadFailure::Absent,
+            CallError::Unreachable => self.penalise(disk),
+            // A read error may pass. If it lasts, the replica answers with what it can read.
+            CallError::Refused(_) | CallError::TimedOut => {}
+        }
+        if self.state(disk) == State::Gone { ReadFailure::Absent } else { ReadFailure::Unanswered }
     }
 
     /// Records a write that failed because of the disk, its server or the network.
@@ -178,12 +203,8 @@ impl DiskTable {
 
     /// Penalises a slow but working disk, only if `copies` replicas fit without it.
     pub fn penalise_if_dispensable(&mut self, id: DiskId, copies: usize) {
-        let others = self
-            .0
-            .iter()
-            .filter(|&(&other, disk)| other != id && disk.state == State::Up && !disk.is_avoided());
-        let domains: BTreeSet<_> = others.map(|(_, disk)| &disk.failure_domain).collect();
-        if domains.len() >= copies {
+        let others = self.0.iter().filter(|&(&other, _)| other != id).map(|(_, disk)| disk);
+        if domains(others.filter(|disk| disk.state == State::Up && !disk.is_avoided())) >= copies {
             self.penalise(id);
         }
     }
@@ -193,38 +214,32 @@ impl DiskTable {
     }
 
     pub fn domains_up(&self) -> usize {
-        let up = self.0.values().filter(|disk| disk.state == State::Up);
-        up.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
+        domains(self.0.values().filter(|disk| disk.state == State::Up))
     }
 
     /// The failure domains that are up, and in which the masters would place a replica.
     pub fn domains_writable(&self) -> usize {
-        let up = self.0.values().filter(|disk| disk.state == State::Up && !disk.is_failing());
-        up.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
+        domains(self.0.values().filter(|disk| disk.state == State::Up && !disk.is_failing()))
     }
 
     /// The failure domains of those of `disks` that are up or may come back.
     pub fn domains_left(&self, disks: impl Iterator<Item = DiskId>) -> usize {
-        let left = disks.filter_map(|id| self.0.get(&id)).filter(|disk| disk.state != State::Gone);
-        left.map(|disk| &disk.failure_domain).collect::<BTreeSet<_>>().len()
+        domains(disks.filter_map(|id| self.0.get(&id)).filter(|disk| disk.state != State::Gone))
     }
 
     /// Whether the disk is down, penalised or slow, so that a read should consider other sources.
     pub fn is_slow_or_down(&self, id: DiskId) -> bool {
-        let is_healthy = |d: &Disk| {
-            d.state == State::Up && !(d.is_avoided() || d.slow) && d.stats.cost() < SLOW_COST_US
-        };
-        !self.0.get(&id).is_some_and(is_healthy)
+        let is_healthy = |disk: &Disk| disk.rank() == (State::Up, false);
+        !self.0.get(&id).is_some_and(|disk| is_healthy(disk) && disk.stats.cost() < SLOW_COST_US)
     }
 
     /// Whether `reads` reads of disks like `other` would beat one read of `id`. Now and then a slow
     /// disk gets the read anyway, which shows when it has recovered.
     pub fn is_far_worse(&self, id: DiskId, other: DiskId, reads: usize) -> bool {
         let (Some(disk), Some(other)) = (self.0.get(&id), self.0.get(&other)) else { return true };
-        let rank = |disk: &Disk| (disk.state, disk.is_avoided() || disk.slow);
         let is_slow = disk.stats.cost() > other.stats.cost() * 2 * reads as u64
             && !random().is_multiple_of(EXPLORE_ONE_IN);
-        rank(disk) > rank(other) || rank(disk) == rank(other) && is_slow
+        disk.rank() > other.rank() || disk.rank() == other.rank() && is_slow
     }
 
     pub fn avoided(&self) -> Vec<u64> {
@@ -247,11 +262,11 @@ impl DiskTable {
         let explore = noise.is_multiple_of(EXPLORE_ONE_IN);
         let mut order = DiskList::from_slice(disks);
         order.sort_unstable_by_key(|id| {
-            let Some(disk) = self.0.get(id) else { return (State::Gone, true, 0) };
+            let Some(disk) = self.0.get(id) else { return ((State::Gone, true), 0) };
             // A local read also saves both ends the network's work, which its latency understates.
             let weight = if disk.endpoint.is_some_and(&is_local) { 1 } else { 4 };
             let cost = if explore { noise ^ id.0 } else { disk.stats.cost() * weight };
-            (disk.state, disk.is_avoided() || disk.slow, cost)
+            (disk.rank(), cost)
         });
         order
     }

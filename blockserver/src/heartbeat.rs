@@ -1,8 +1,7 @@
 //! Sends heartbeats to the masters, and publishes their directives to the workers.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, rc::Rc};
 
-use cairn_fabric::Fabric;
 use cairn_protocol::{
     VERSION,
     control::{HEARTBEAT_INTERVAL, MasterError},
@@ -11,14 +10,15 @@ use cairn_protocol::{
 use cairn_reactor::{next_tick, random, sleep_until};
 use tracing::{info, warn};
 
-use crate::BlockServer;
+use crate::cluster::Cluster;
 
 fn merge_routes(known: &[pb::DiskRoute], changes: &[pb::DiskRoute]) -> Vec<pb::DiskRoute> {
     let routes: BTreeMap<_, _> = known.iter().chain(changes).map(|it| (it.id, it)).collect();
     routes.into_values().cloned().collect()
 }
 
-pub async fn run(BlockServer { config, masters, heartbeat_state }: BlockServer, fabric: Fabric) {
+pub async fn run(cluster: Rc<Cluster>) {
+    let Cluster { config, fabric, masters, heartbeat_state, .. } = &*cluster;
     let node = pb::NodeIdentity {
         name: config.name.clone(),
         address: config.address.to_string(),
@@ -36,12 +36,8 @@ pub async fn run(BlockServer { config, masters, heartbeat_state }: BlockServer, 
             disks_digest = 0;
         }
         let usage = heartbeat_state.take_usage(all_usage);
-        let request = pb::BlockHeartbeat {
-            node: Some(pb::NodeIdentity { rdma: fabric.rdma_summary(), ..node.clone() }),
-            assignments_digest,
-            disks_digest,
-            usage,
-        };
+        let node = Some(pb::NodeIdentity { rdma: fabric.rdma_summary(), ..node.clone() });
+        let request = pb::BlockHeartbeat { node, assignments_digest, disks_digest, usage };
         match masters.call(request).await {
             Ok(reply) => {
                 if last_error.take().is_some() {
@@ -54,11 +50,9 @@ pub async fn run(BlockServer { config, masters, heartbeat_state }: BlockServer, 
                     (directives.assignments, changed) = (Some(reply.assignments.into()), true);
                 }
                 if reply.disks_digest != disks_digest {
+                    let known = directives.disks.as_deref().filter(|_| reply.disks_are_changes);
                     let disks =
-                        match directives.disks.as_deref().filter(|_| reply.disks_are_changes) {
-                            Some(known) => merge_routes(known, &reply.disks),
-                            None => reply.disks,
-                        };
+                        known.map(|it| merge_routes(it, &reply.disks)).unwrap_or(reply.disks);
                     (directives.disks, changed) = (Some(disks.into()), true);
                 }
                 if changed {

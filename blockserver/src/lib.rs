@@ -11,6 +11,7 @@ mod chunks;
 mod cluster;
 mod config;
 mod disks;
+mod format_error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gc;
@@ -42,7 +43,7 @@ use cairn_fabric::Fabric;
 use cairn_protocol::control::Masters;
 pub use config::Config;
 
-use crate::heartbeat_state::HeartbeatState;
+use crate::{cluster::Cluster, heartbeat_state::HeartbeatState};
 
 /// A node's BlockServer, shared by its workers.
 #[derive(Clone)]
@@ -55,28 +56,18 @@ pub struct BlockServer {
 impl BlockServer {
     pub fn new(config: Config, masters: Masters, thread_count: u16) -> Self {
         config.assert_valid();
-        Self {
-            config: Arc::new(config),
-            masters,
-            heartbeat_state: Arc::new(HeartbeatState::new(thread_count)),
-        }
+        let heartbeat_state = Arc::new(HeartbeatState::new(thread_count));
+        Self { config: Arc::new(config), masters, heartbeat_state }
     }
 
     /// Starts a worker on the calling thread. Thread 0 also reports to the masters.
     pub fn start(&self, fabric: Fabric) {
         metrics::register();
-        if fabric.thread() == 0 {
-            cairn_reactor::spawn(heartbeat::run(self.clone(), fabric.clone()));
+        let Self { config, masters, heartbeat_state } = self.clone();
+        let cluster = Cluster::new(config, fabric, masters, heartbeat_state);
+        if cluster.fabric.thread() == 0 {
+            cairn_reactor::spawn(heartbeat::run(cluster.clone()));
         }
-        worker::start(self.clone(), fabric);
+        worker::start(cluster);
     }
-}
-
-/// Stored bytes that pass their checksums, and still cannot be understood.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-enum FormatError {
-    #[error("a {0} has format version {1}, which this release cannot read; upgrade this node")]
-    Version(&'static str, u32),
-    #[error("a {0} is malformed")]
-    Malformed(&'static str),
 }

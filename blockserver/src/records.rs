@@ -6,7 +6,7 @@ use cairn_protocol::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::FormatError;
+use crate::format_error::FormatError;
 
 const MAGIC: [u8; 8] = *b"CAIRNREC";
 const VERSION: u32 = 1;

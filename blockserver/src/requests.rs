@@ -63,6 +63,11 @@ impl ParkedRequests {
         self.0.is_empty()
     }
 
+    /// Tells each client that the segment is not served here.
+    pub fn refuse_all(self) {
+        self.into_requests().for_each(|request| request.refuse(Code::NotOwner.into()));
+    }
+
     pub fn into_requests(self) -> impl Iterator<Item = Incoming> {
         self.0.into_iter().map(|(_, request)| request)
     }

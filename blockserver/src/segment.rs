@@ -22,23 +22,15 @@ use tracing::debug;
 use crate::{
     chunks::ChunkClient,
     cluster::Cluster,
-    gc::{Gc, GcTarget, GcThrottle, TICK},
+    gc::{Gc, TICK},
     log::{Change, SegmentLog},
-    map::{IndexCache, SegmentMap},
+    map::SegmentMap,
     meta::{Closed, Listener, MetaClient, SegmentMeta, Unsupported},
     metrics,
     requests::{HOLD_MAX, ParkedRequests, answer, head, read_timeout, respond, target_of},
-    shares::{FairShares, VolumeShare},
+    shares::FairShares,
     stream,
 };
-
-/// What the segments of one thread share.
-pub struct Resources {
-    pub cluster: Rc<Cluster>,
-    pub shares: Rc<FairShares>,
-    pub index_cache: Rc<IndexCache>,
-    pub gc_throttle: GcThrottle,
-}
 
 /// Whoever keeps a thread's segments.
 pub trait Host {
@@ -50,11 +42,8 @@ pub trait Host {
 /// A segment that this thread owns, for one epoch.
 pub struct Segment {
     meta: Rc<MetaClient>,
-    chunks: ChunkClient,
     map: Rc<SegmentMap>,
     log: Rc<SegmentLog>,
-    share: Rc<VolumeShare>,
-    resources: Rc<Resources>,
     host: Weak<dyn Host>,
     /// Requests that wait for the index.
     parked: RefCell<ParkedRequests>,
@@ -67,33 +56,25 @@ pub struct Segment {
 
 impl Segment {
     pub fn open(
-        resources: Rc<Resources>,
+        cluster: Rc<Cluster>,
+        shares: &Rc<FairShares>,
         host: Weak<dyn Host>,
         id: SegmentId,
         info: &pb::SegmentInfo,
     ) -> Result<Rc<Self>, Unsupported> {
-        let (cluster, epoch) = (resources.cluster.clone(), Epoch(info.epoch));
+        let epoch = Epoch(info.epoch);
         debug!(segment = %id, %epoch, "opening");
         cluster.learn_disks(&info.disks);
         let meta = SegmentMeta::new(info)?;
         let blocks = (info.size_bytes / BLOCK_BYTES as u64).try_into().expect("at most 256 GiB");
         let segment = Rc::new_cyclic(|listener: &Weak<Self>| {
             let meta = MetaClient::new(cluster.clone(), (id, epoch), meta, listener.clone());
-            let chunks = ChunkClient::new(cluster, meta.clone());
-            let map = SegmentMap::new(chunks.clone(), resources.index_cache.clone(), blocks);
-            let (share, background) = (resources.shares.of(id.volume), Rc::new(Notify::new()));
+            let map = SegmentMap::new(ChunkClient { cluster, meta: meta.clone() }, blocks);
+            let background = Rc::new(Notify::new());
             Self {
-                log: SegmentLog::new(
-                    chunks.clone(),
-                    map.clone(),
-                    share.clone(),
-                    background.clone(),
-                ),
+                log: SegmentLog::new(map.clone(), shares.of(id.volume), background.clone()),
                 meta,
-                chunks,
                 map,
-                share,
-                resources,
                 host,
                 parked: RefCell::default(),
                 last_used: Cell::new(now()),
@@ -137,7 +118,7 @@ impl Segment {
             return;
         }
         self.last_used.set(now());
-        self.resources.gc_throttle.note_request();
+        self.meta.cluster.last_request.set(now());
         if !self.map.is_loaded() {
             self.parked.borrow_mut().push(request);
             return self.wake_background();
@@ -193,7 +174,7 @@ impl Segment {
         if read.blocks > IO_MAX_BLOCKS {
             return Err(Code::Invalid);
         }
-        let _permit = self.share.read(read.blocks as usize * BLOCK_BYTES).await;
+        let _permit = self.log.share.read(read.blocks as usize * BLOCK_BYTES).await;
         self.meta.check_open()?;
         if read.attachment != Epoch::NONE && read.attachment < self.log.writers.attachment() {
             return Err(Code::Detached);
@@ -203,11 +184,10 @@ impl Segment {
 
     /// An idle segment with nothing to do has no timer running here.
     async fn run_background(self: Rc<Self>) -> Result<(), Closed> {
-        let Self { meta, chunks, map, log, resources, .. } = &*self;
-        let (began, target) =
-            (now(), GcTarget { chunks, map, log, throttle: &resources.gc_throttle });
-        let mut gc = Gc::new(target, &self.scan_outdated);
-        stream::recover(chunks).await?;
+        let Self { meta, map, log, .. } = &*self;
+        let (began, cluster) = (now(), &meta.cluster);
+        let mut gc = Gc::new(log, &self.scan_outdated);
+        stream::recover(&log.chunks).await?;
         self.load().await?;
         metrics::RECOVERY_SECONDS.observe(began.elapsed().as_secs_f64());
         debug!(segment = %meta.id, epoch = %meta.epoch, took = ?began.elapsed(), "serving");
@@ -220,8 +200,8 @@ impl Segment {
                 continue;
             }
             let may_shrink = log.stream.state().has_large_chunks()
-                || map.is_loaded() && resources.index_cache.is_over();
-            match gc.next_wakeup().or(may_shrink.then(|| chunks.cluster().config.idle_after / 2)) {
+                || map.is_loaded() && cluster.index_cache_is_over();
+            match gc.next_wakeup().or(may_shrink.then(|| cluster.config.idle_after / 2)) {
                 Some(pause) => drop(timeout(pause, self.background.notified()).await),
                 None => self.background.notified().await,
             }
@@ -271,7 +251,7 @@ impl Segment {
     }
 
     pub fn drop_idle_index(&self) {
-        let is_idle = self.last_used().elapsed() >= self.chunks.cluster().config.idle_after;
+        let is_idle = self.last_used().elapsed() >= self.meta.cluster.config.idle_after;
         if is_idle && self.log.stream.state().queue.is_empty() {
             self.map.unload();
         }
@@ -297,7 +277,7 @@ impl Listener for Segment {
     fn closed(&self) {
         self.tasks.take();
         self.log.close();
-        self.parked.take().into_requests().for_each(|it| answer(it, Err(Code::NotOwner)));
+        self.parked.take().refuse_all();
         self.map.account(0);
         if let Some(host) = self.host.upgrade() {
             host.closed(self.meta.id);

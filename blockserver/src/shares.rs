@@ -97,18 +97,15 @@ impl FairShares {
     pub fn of(self: &Rc<Self>, volume: VolumeId) -> Rc<VolumeShare> {
         let mut volumes = self.volumes.borrow_mut();
         volumes.get(&volume).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (in_flight, backlogged_at, read_done, stuck_resets) = Default::default();
-            let (all, readers) = (self.clone(), Semaphore::new(1));
-            let lingers_until = Cell::new(now());
             let share = Rc::new(VolumeShare {
-                all,
+                all: self.clone(),
                 volume,
-                in_flight,
-                backlogged_at,
-                lingers_until,
-                readers,
-                read_done,
-                stuck_resets,
+                in_flight: Default::default(),
+                backlogged_at: Cell::new(None),
+                lingers_until: Cell::new(now()),
+                readers: Semaphore::new(1),
+                read_done: Notify::new(),
+                stuck_resets: Cell::new(0),
             });
             volumes.insert(volume, Rc::downgrade(&share));
             share

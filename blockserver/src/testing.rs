@@ -28,7 +28,7 @@ use crate::{
     cluster::Cluster,
     heartbeat_state::HeartbeatState,
     log::{Change, SegmentLog},
-    map::{IndexCache, SegmentMap},
+    map::SegmentMap,
     meta::{self, Closed, MetaClient, SegmentMeta},
     requests::head,
     shares::FairShares,
@@ -273,7 +273,8 @@ impl TestCluster {
         let masters = FakeMasters::default();
         masters.0.lock().unwrap().info.copies = 3;
         let config = Config::new("node".into(), address, "rack".into());
-        let config = Arc::new(Config { chunk_min_bytes: 128 << 10, ..config });
+        let config =
+            Arc::new(Config { chunk_min_bytes: 128 << 10, index_cache_bytes: 0, ..config });
         let heartbeat_state = Arc::new(HeartbeatState::new(1));
         let cluster = Cluster::new(config, fabric, Masters::new(masters.clone()), heartbeat_state);
         cluster.learn_disks(&(1..=DISKS).map(route).collect::<Vec<_>>());
@@ -291,15 +292,15 @@ impl TestCluster {
         let (meta, events) = (SegmentMeta::new(info).unwrap(), Rc::downgrade(&self.events));
         let meta =
             MetaClient::new(self.cluster.clone(), (SEGMENT, Epoch(info.epoch)), meta, events);
-        ChunkClient::new(self.cluster.clone(), meta)
+        ChunkClient { cluster: self.cluster.clone(), meta }
     }
 
     /// Opens and recovers the segment, and has its log take the writes and trims from now on.
     pub async fn open_log(&self) -> TestLog {
-        let (chunks, cache) = (self.open(), IndexCache::new(0));
-        let map = SegmentMap::new(chunks.clone(), cache.clone(), BLOCKS);
+        let chunks = self.open();
+        let map = SegmentMap::new(chunks.clone(), BLOCKS);
         let share = FairShares::new(0).of(SEGMENT.volume);
-        let log = SegmentLog::new(chunks.clone(), map.clone(), share, Rc::default());
+        let log = SegmentLog::new(map.clone(), share, Rc::default());
         stream::recover(&chunks).await.unwrap();
         map.load().await.unwrap();
         let (writer, allocator, served) = (log.clone(), log.clone(), Rc::downgrade(&log));
@@ -317,14 +318,13 @@ impl TestCluster {
         });
         let next_id = Cell::new(WriteId { attachment: Epoch(1), ..Default::default() });
         let to = Endpoint { address: self.address, thread: 0 };
-        TestLog { chunks, cache, map, log, next_id, to, _tasks }
+        TestLog { chunks, map, log, next_id, to, _tasks }
     }
 }
 
 /// A running log and its map, with a client that sends it changes.
 pub struct TestLog {
     pub chunks: ChunkClient,
-    pub cache: Rc<IndexCache>,
     pub map: Rc<SegmentMap>,
     pub log: Rc<SegmentLog>,
     pub next_id: Cell<WriteId>,
@@ -341,7 +341,7 @@ impl TestLog {
         let head = head(self.next_id.get());
         self.next_id.update(|id| WriteId { serial: id.serial + 1, ..id });
         let (body, timeout) = (Buf::copy_from(body).into(), Duration::from_secs(60));
-        let call = self.chunks.cluster().fabric.call(self.to, &head, body, timeout);
+        let call = self.chunks.cluster.fabric.call(self.to, &head, body, timeout);
         let outcome = async {
             call.await.map(drop).map_err(|error| match error {
                 CallError::Refused(refusal) => refusal.code,

@@ -8,24 +8,18 @@ use std::{
     time::Duration,
 };
 
-use cairn_fabric::{Fabric, Incoming};
-use cairn_protocol::{
-    SegmentId, pb,
-    wire::{Code, Refusal, Service},
-};
+use cairn_fabric::Incoming;
+use cairn_protocol::{SegmentId, pb, wire::Service};
 use cairn_reactor::{Instant, now, sleep, spawn, sync::Semaphore};
 use tracing::{debug, error};
 
 use crate::{
-    BlockServer,
     cluster::Cluster,
-    gc::GcThrottle,
     heartbeat_state::Directives,
-    map::IndexCache,
     meta::MASTERS_RETRY,
     metrics, policy,
     requests::{ParkedRequests, target_of},
-    segment::{Host, Resources, Segment},
+    segment::{Host, Segment},
     shares::FairShares,
 };
 
@@ -41,7 +35,7 @@ enum SegmentSlot {
 /// One reactor thread's part of a BlockServer: its segments and the state that they share.
 struct Worker {
     cluster: Rc<Cluster>,
-    resources: Rc<Resources>,
+    shares: Rc<FairShares>,
     next_trim: Cell<Instant>,
     opens: Semaphore,
     segments: RefCell<BTreeMap<SegmentId, SegmentSlot>>,
@@ -49,16 +43,11 @@ struct Worker {
     assigned: RefCell<BTreeMap<SegmentId, u64>>,
 }
 
-pub fn start(BlockServer { config, masters, heartbeat_state }: BlockServer, fabric: Fabric) {
-    let mut wakeup = heartbeat_state.subscribe();
-    let shares = FairShares::new(config.share_window_bytes as usize);
-    let index_cache =
-        IndexCache::new(config.index_cache_bytes / u64::from(heartbeat_state.thread_count));
-    let cluster = Cluster::new(config, fabric, masters, heartbeat_state);
-    let gc_throttle = GcThrottle::new();
+pub fn start(cluster: Rc<Cluster>) {
+    let mut wakeup = cluster.heartbeat_state.subscribe();
     let worker = Rc::new(Worker {
-        cluster: cluster.clone(),
-        resources: Rc::new(Resources { cluster, shares, index_cache, gc_throttle }),
+        shares: FairShares::new(cluster.config.share_window_bytes as usize),
+        cluster,
         next_trim: Cell::new(now()),
         opens: Semaphore::new(16),
         segments: RefCell::default(),
@@ -139,20 +128,17 @@ impl Worker {
             return;
         }
         self.segments.borrow_mut().insert(id, SegmentSlot::Opening(ParkedRequests::default()));
-        let worker = self.clone();
+        let (worker, cluster) = (self.clone(), self.cluster.clone());
         spawn(async move {
             let revision = || worker.assigned.borrow().get(&id).copied();
             let opened = loop {
                 let permit = worker.opens.acquire(1).await;
                 let asked_at = revision();
-                let call = pb::OpenSegment {
-                    segment: Some(id.into()),
-                    node: worker.cluster.config.name.clone(),
-                    thread: worker.cluster.fabric.thread().into(),
-                };
-                let host = Rc::downgrade(&worker);
-                match worker.cluster.masters.call(call).await {
-                    Ok(info) => match Segment::open(worker.resources.clone(), host, id, &info) {
+                let (node, thread) = (cluster.config.name.clone(), cluster.fabric.thread().into());
+                let call = pb::OpenSegment { segment: Some(id.into()), node, thread };
+                let (shares, host) = (&worker.shares, Rc::downgrade(&worker));
+                match cluster.masters.call(call).await {
+                    Ok(info) => match Segment::open(cluster.clone(), shares, host, id, &info) {
                         Ok(segment) => break Some(segment),
                         Err(unsupported) => {
                             drop(permit);
@@ -173,10 +159,7 @@ impl Worker {
             else {
                 unreachable!("only this task ends the opening");
             };
-            let Some(segment) = opened else {
-                let refusal = Refusal::from(Code::NotOwner);
-                return parked.into_requests().for_each(|request| request.refuse(refusal));
-            };
+            let Some(segment) = opened else { return parked.refuse_all() };
             segment.follow(&worker.assigned.borrow());
             worker.segments.borrow_mut().insert(id, SegmentSlot::Open(segment.clone()));
             metrics::SEGMENTS.inc();
@@ -206,14 +189,13 @@ impl Host for Worker {
     }
 
     fn trim_index_cache(&self) {
-        let cache = &self.resources.index_cache;
         // Rate-limited, since every busy segment calls this and busy indexes can keep the cache
         // over its limit for good.
-        if cache.is_over() && now() >= self.next_trim.get() {
+        if self.cluster.index_cache_is_over() && now() >= self.next_trim.get() {
             self.next_trim.set(now() + Duration::from_millis(50));
             let mut segments = self.open_segments();
             segments.sort_by_key(|segment| segment.last_used());
-            for segment in segments.iter().take_while(|_| cache.is_over()) {
+            for segment in segments.iter().take_while(|_| self.cluster.index_cache_is_over()) {
                 segment.drop_idle_index();
             }
         }

@@ -16,11 +16,10 @@ use cairn_reactor::{Instant, Sleep, now, sleep};
 use smallvec::{SmallVec, smallvec};
 use tracing::debug;
 
-use super::ChunkClient;
 use crate::{
     cluster::Cluster,
     disks::DiskList,
-    meta::{Chunk, Closed},
+    meta::{Chunk, Closed, MetaClient},
 };
 
 /// If no replica answers, the calls time out after this many times the lag limit.
@@ -37,8 +36,8 @@ pub struct ReplicaFailure(DiskList, pub CallError);
 
 impl ReplicaFailure {
     /// Penalises the disks, or ends the epoch if the chunk has a newer owner.
-    pub fn handle(&self, client: &ChunkClient, chunk: &Chunk) -> Result<(), Closed> {
-        let (Self(disks, error), ChunkClient { cluster, meta }) = (self, client);
+    pub fn handle(&self, meta: &MetaClient, chunk: &Chunk) -> Result<(), Closed> {
+        let (Self(disks, error), cluster) = (self, &meta.cluster);
         debug!(segment = %meta.id, chunk = %chunk.id, ?disks, %error, "a replica failed");
         match FailureCause::of(error, chunk.purpose) {
             FailureCause::NewerOwner => return Err(meta.close("a newer owner fenced its chunk")),

@@ -6,12 +6,18 @@ use cairn_fabric::Units;
 use cairn_protocol::{
     crc32c,
     unit::{Stamp, UNIT_BYTES, UNIT_STRIDE},
-    wire::{self, Class, Priority},
+    wire::{self, Class, Priority, Replica},
 };
-use cairn_reactor::{Buf, BufMut, Safeguard, now, sabotaged, sleep, sleep_until};
+use cairn_reactor::{Buf, BufList, BufMut, Safeguard, now, sabotaged, sleep, sleep_until, spawn};
+use tracing::warn;
 
-use super::{ChunkClient, in_flight_reads::InFlightReads, read_plan::ReadPlan};
-use crate::{latency, meta::Chunk, metrics};
+use super::{in_flight_reads::InFlightReads, read_plan::ReadPlan};
+use crate::{
+    disks::ReadFailure,
+    latency,
+    meta::{Chunk, MetaClient},
+    metrics,
+};
 
 /// How long a replica has to answer before the next is asked too, whatever the hedge budget. It is
 /// also the first timeout of a retried call, which doubles with each failed round.
@@ -36,15 +42,6 @@ impl UnitRange {
     pub fn each(&self) -> impl Iterator<Item = (u32, u32)> + use<> {
         (self.offset_bytes..self.end_bytes()).step_by(UNIT_BYTES).zip(self.first_block..)
     }
-}
-
-/// Why a replica, or all of them, did not yield what was wanted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum ReadFailure {
-    /// The data is missing or damaged.
-    Absent,
-    /// Asking again may help.
-    Unanswered,
 }
 
 /// Assembles the wanted units from the intact parts of several replicas' answers.
@@ -97,12 +94,19 @@ impl ReadAssembler<'_> {
     }
 }
 
+/// Asks a replica's ChunkServer to check the replica and have it repaired.
+pub fn report_damage(meta: &MetaClient, replica @ Replica { disk, chunk }: Replica) {
+    warn!(segment = %meta.id, %chunk, %disk, "a replica failed its checks");
+    metrics::DAMAGED_READS.inc();
+    spawn(meta.cluster.call(disk, &wire::Check { replica }, BufList::new(), FIRST_TIMEOUT));
+}
+
 /// The bytes from the first of `wanted` to the end of the last, in which every wanted unit is
 /// verified. A replica gets `limit` to answer, but the next is asked long before that.
 ///
 /// With `gather`, for one run of units, the reply may have all blocks first and the trailers last.
 pub async fn fetch(
-    client: &ChunkClient,
+    meta: &MetaClient,
     chunk: &Chunk,
     wanted: &[UnitRange],
     priority: Priority,
@@ -114,12 +118,13 @@ pub async fn fetch(
     let length_bytes = wanted[wanted.len() - 1].end_bytes() - offset_bytes;
     let gather = gather.into();
     let fetch = wire::Fetch { offset_bytes, length_bytes, priority, gather, ..Default::default() };
-    let mut in_flight = InFlightReads::new(client, fetch, limit);
-    let mut assembler = ReadAssembler { stamp: client.stamp(chunk.id), wanted, patched: None };
-    let mut plan = ReadPlan::new(client, chunk);
+    let mut in_flight = InFlightReads::new(&meta.cluster, fetch, limit);
+    let mut assembler =
+        ReadAssembler { stamp: meta.cluster.stamp(chunk.id), wanted, patched: None };
+    let mut plan = ReadPlan::new(meta, chunk);
     let mut unanswered = Vec::new();
 
-    let (hedging, units) = (&client.cluster.hedging, latency::size_steps(length_bytes));
+    let (hedging, units) = (&meta.cluster.hedging, latency::size_steps(length_bytes));
     let (mut hedge_after, mut timeout) = (None, BACKGROUND_TIMEOUT);
     if priority.class() == Class::Foreground {
         timeout = FIRST_TIMEOUT;
@@ -146,7 +151,7 @@ pub async fn fetch(
                 if assembler.accepts(&units) {
                     return Ok(units);
                 }
-                client.report_damage(replica);
+                report_damage(meta, replica);
                 if let Some(whole) = assembler.patch(&units.into_stored()) {
                     return Ok(Units::Stored(whole));
                 }

@@ -12,8 +12,11 @@ use cairn_protocol::wire::{Class, Fetch, Replica};
 use cairn_reactor::{BufList, Sleep};
 use smallvec::SmallVec;
 
-use super::{ChunkClient, ReadFailure};
-use crate::latency::{self, ReadTimer};
+use crate::{
+    cluster::Cluster,
+    disks::ReadFailure,
+    latency::{self, ReadTimer},
+};
 
 struct ReplicaRead {
     replica: Replica,
@@ -25,7 +28,7 @@ struct ReplicaRead {
 
 /// The reads in flight for one range of a chunk.
 pub struct InFlightReads<'a> {
-    client: &'a ChunkClient,
+    cluster: &'a Cluster,
     fetch: Fetch,
     limit: Duration,
     reads: SmallVec<[ReplicaRead; 1]>,
@@ -33,8 +36,8 @@ pub struct InFlightReads<'a> {
 
 impl<'a> InFlightReads<'a> {
     /// Each replica that is started is sent `fetch`, and gets `limit` to answer.
-    pub fn new(client: &'a ChunkClient, fetch: Fetch, limit: Duration) -> Self {
-        Self { client, fetch, limit, reads: SmallVec::new() }
+    pub fn new(cluster: &'a Cluster, fetch: Fetch, limit: Duration) -> Self {
+        Self { cluster, fetch, limit, reads: SmallVec::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -42,7 +45,7 @@ impl<'a> InFlightReads<'a> {
     }
 
     pub fn start(&mut self, replica: Replica) {
-        let (cluster, Fetch { length_bytes, priority, .. }) = (&self.client.cluster, self.fetch);
+        let (cluster, Fetch { length_bytes, priority, .. }) = (self.cluster, self.fetch);
         let (disks, fetch) = (cluster.disks.borrow(), Fetch { replica, ..self.fetch });
         let to = disks.endpoint(replica.disk);
         let call = to.map(|to| cluster.fabric.call(to, &fetch, BufList::new(), self.limit));
@@ -76,7 +79,7 @@ impl<'a> InFlightReads<'a> {
         let ReplicaRead { replica, timer, call } = self.reads.swap_remove(nth);
         match (timer, &result) {
             (Some(timer), Ok((fetched, _))) => {
-                self.client.cluster.hedging.note_time(timer.answered(fetched.waiting));
+                self.cluster.hedging.note_time(timer.answered(fetched.waiting));
             }
             (Some(timer), Err(CallError::TimedOut)) => timer.unanswered(),
             _ => {}
@@ -86,7 +89,9 @@ impl<'a> InFlightReads<'a> {
                 Ok(Units::new(bytes, call.is_some_and(|call| call.is_gathered())))
             }
             Ok(_) => Err(ReadFailure::Unanswered),
-            Err(error) => Err(self.client.classify_failure(replica.disk, &error)),
+            Err(error) => {
+                Err(self.cluster.disks.borrow_mut().classify_failure(replica.disk, &error))
+            }
         };
         Some((replica, outcome))
     }

@@ -15,30 +15,27 @@ mod writer;
 
 use std::{future::poll_fn, rc::Rc, time::Duration};
 
-use cairn_fabric::{CallError, Units};
+use cairn_fabric::Units;
 use cairn_protocol::{
     ChunkId, DiskId,
     code::Scheme,
-    pb::{self, ChunkPurpose, disk_route::State, segment_updated::Shortage},
-    unit::Stamp,
-    wire::{self, Code, Priority, Replica, Request},
+    pb::{self, ChunkPurpose, segment_updated::Shortage},
+    wire::{self, Priority, Request},
 };
-use cairn_reactor::{Buf, BufList, sleep};
-use futures_util::future::{Either, ready, try_join_all};
-use tracing::warn;
+use cairn_reactor::{Buf, sleep};
+use futures_util::future::try_join_all;
 
 use self::fetch::FIRST_TIMEOUT;
 pub use self::{
     fan_out::{FanOut, ReplicaFailure},
-    fetch::{ReadFailure, UnitRange, fetch},
+    fetch::{UnitRange, fetch},
     writer::{APPEND_UNITS, BackgroundError, ChunkWriter},
 };
 use crate::{
     cluster::Cluster,
-    disks::DiskList,
+    disks::ReadFailure,
     index::CHUNKS_MAX,
     meta::{Chunk, Closed, MetaClient},
-    metrics,
 };
 
 const TIMEOUT_MAX: Duration = Duration::from_secs(10);
@@ -63,68 +60,11 @@ pub struct ChunkSpec {
 /// Does I/O on the chunks that a [`MetaClient`] lists, under its epoch. Clones are cheap.
 #[derive(Clone)]
 pub struct ChunkClient {
-    cluster: Rc<Cluster>,
-    meta: Rc<MetaClient>,
+    pub cluster: Rc<Cluster>,
+    pub meta: Rc<MetaClient>,
 }
 
 impl ChunkClient {
-    pub fn new(cluster: Rc<Cluster>, meta: Rc<MetaClient>) -> Self {
-        Self { cluster, meta }
-    }
-
-    pub fn cluster(&self) -> &Cluster {
-        &self.cluster
-    }
-
-    pub fn meta(&self) -> &MetaClient {
-        &self.meta
-    }
-
-    pub fn stamp(&self, chunk: ChunkId) -> Stamp {
-        Stamp { cluster: self.cluster.fabric.cluster(), chunk }
-    }
-
-    /// One call to one disk's ChunkServer.
-    pub fn call<R: Request>(
-        &self,
-        disk: DiskId,
-        request: &R,
-        body: BufList,
-        timeout: Duration,
-    ) -> impl Future<Output = Result<(R::Reply, Buf), CallError>> + Unpin + use<R> {
-        match self.cluster.disks.borrow().endpoint(disk) {
-            Some(to) => Either::Left(self.cluster.fabric.call(to, request, body, timeout)),
-            None => Either::Right(ready(Err(CallError::Unreachable))),
-        }
-    }
-
-    /// Classifies a failed call, and penalises a disk that is unreachable.
-    pub fn classify_failure(&self, disk: DiskId, error: &CallError) -> ReadFailure {
-        let mut disks = self.cluster.disks.borrow_mut();
-        match error {
-            CallError::Refused(refusal) if refusal.code == Code::NoSuchChunk => {
-                return ReadFailure::Absent;
-            }
-            CallError::Unreachable => disks.penalise(disk),
-            // A read error may pass. If it lasts, the replica answers with what it can read.
-            CallError::Refused(_) | CallError::TimedOut => {}
-        }
-        if disks.state(disk) == State::Gone { ReadFailure::Absent } else { ReadFailure::Unanswered }
-    }
-
-    fn read_order(&self, chunk: &Chunk) -> DiskList {
-        let is_local = |endpoint| self.cluster.fabric.is_local(endpoint);
-        self.cluster.disks.borrow().by_preference(&chunk.disks.borrow(), is_local)
-    }
-
-    /// Asks a replica's ChunkServer to check the replica and have it repaired.
-    fn report_damage(&self, replica @ Replica { disk, chunk }: Replica) {
-        warn!(segment = %self.meta.id, %chunk, %disk, "a replica failed its checks");
-        metrics::DAMAGED_READS.inc();
-        let check = wire::Check { replica };
-        cairn_reactor::spawn(self.call(disk, &check, BufList::new(), FIRST_TIMEOUT));
-    }
-
     /// Sends a request to every replica, and returns whether all of them carried it out.
     async fn call_replicas<R: Request>(
         &self,
@@ -135,7 +75,7 @@ impl ChunkClient {
         let mut fan_out = FanOut::start(&self.cluster, chunk, request, &body.into());
         match poll_fn(|cx| fan_out.poll(cx)).await {
             Ok(()) => Ok(true),
-            Err(failure) => failure.handle(self, chunk).map(|()| false),
+            Err(failure) => failure.handle(&self.meta, chunk).map(|()| false),
         }
     }
 
@@ -216,7 +156,7 @@ impl ChunkClient {
             let Some((chunk, _reading)) = chunk else { return Ok(None) };
             let attempt = async |timeout: Duration| {
                 let limit = (timeout * LIMIT_FACTOR).min(LIMIT_MAX);
-                fetch(self, &chunk, span.as_ref(), priority, gather, limit).await
+                fetch(&self.meta, &chunk, span.as_ref(), priority, gather, limit).await
             };
             self.retry_on_replicas(&chunk, attempt).await
         }

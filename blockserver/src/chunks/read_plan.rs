@@ -3,12 +3,12 @@
 use cairn_protocol::{ChunkId, DiskId, code::Coder, wire::Replica};
 use cairn_reactor::{Buf, BufMut};
 
-use super::{ChunkClient, in_flight_reads::InFlightReads};
-use crate::meta::Chunk;
+use super::in_flight_reads::InFlightReads;
+use crate::meta::{Chunk, MetaClient};
 
 /// The sources that a read has yet to try, and the siblings' bytes that it has so far.
 pub struct ReadPlan<'a> {
-    client: &'a ChunkClient,
+    meta: &'a MetaClient,
     chunk: &'a Chunk,
     own: smallvec::IntoIter<[DiskId; 4]>,
     /// The siblings' replicas that have not been asked, best last. Listed when first needed.
@@ -21,21 +21,21 @@ pub struct ReadPlan<'a> {
 }
 
 impl<'a> ReadPlan<'a> {
-    pub fn new(client: &'a ChunkClient, chunk: &'a Chunk) -> Self {
-        let own = client.read_order(chunk);
+    pub fn new(meta: &'a MetaClient, chunk: &'a Chunk) -> Self {
+        let own = meta.cluster.read_order(&chunk.disks.borrow());
         let (mut siblings, mut siblings_first) = (None, false);
         if let Some(group) = chunk.group {
-            let disks = client.cluster.disks.borrow();
+            let disks = meta.cluster.disks.borrow();
             if let Some(&disk) = own.first().filter(|&&disk| disks.is_slow_or_down(disk)) {
                 let needed = group.scheme.data();
                 let last_needed =
-                    siblings.insert(siblings_of(client, chunk)).iter().nth_back(needed - 1);
+                    siblings.insert(siblings_of(meta, chunk)).iter().nth_back(needed - 1);
                 siblings_first =
                     last_needed.is_some_and(|r| disks.is_far_worse(disk, r.disk, needed));
             }
         }
         let (own, gathered) = (own.into_iter(), Vec::new());
-        Self { client, chunk, own, siblings, gathered, rebuilding: false, siblings_first }
+        Self { meta, chunk, own, siblings, gathered, rebuilding: false, siblings_first }
     }
 
     fn needed(&self) -> usize {
@@ -48,7 +48,7 @@ impl<'a> ReadPlan<'a> {
             return 0;
         }
         let wanted = if self.rebuilding { 1 } else { self.needed() };
-        let left = self.siblings.get_or_insert_with(|| siblings_of(self.client, self.chunk)).len();
+        let left = self.siblings.get_or_insert_with(|| siblings_of(self.meta, self.chunk)).len();
         if left >= wanted { wanted } else { 0 }
     }
 
@@ -80,7 +80,7 @@ impl<'a> ReadPlan<'a> {
         (self.gathered.len() >= self.needed()).then(|| {
             let mut rebuilt = BufMut::zeroed(length);
             let sources = self.gathered.iter().map(|(shard, bytes)| (*shard, &bytes[..]));
-            let mut coder = Coder::new(self.client.cluster.fabric.cluster(), group, self.chunk.id);
+            let mut coder = Coder::new(self.meta.cluster.fabric.cluster(), group, self.chunk.id);
             coder.rebuild(sources, offset_bytes, &mut rebuilt);
             rebuilt.freeze()
         })
@@ -94,11 +94,11 @@ impl<'a> ReadPlan<'a> {
 }
 
 /// The replicas of the chunk's siblings, best last.
-fn siblings_of(client: &ChunkClient, chunk: &Chunk) -> Vec<Replica> {
-    let mut siblings = client.meta.borrow().group_replicas(chunk);
+fn siblings_of(meta: &MetaClient, chunk: &Chunk) -> Vec<Replica> {
+    let mut siblings = meta.borrow().group_replicas(chunk);
     siblings.retain(|replica| replica.chunk != chunk.id);
     let disks: Vec<_> = siblings.iter().map(|replica| replica.disk).collect();
-    let order = client.cluster.disks.borrow().by_preference(&disks, |_| false);
+    let order = meta.cluster.disks.borrow().by_preference(&disks, |_| false);
     siblings.sort_by_key(|r| std::cmp::Reverse(order.iter().position(|&disk| disk == r.disk)));
     siblings
 }

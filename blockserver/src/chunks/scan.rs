@@ -12,8 +12,9 @@ use cairn_protocol::{
 use cairn_reactor::BufList;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{ChunkClient, ReadFailure};
+use super::{ChunkClient, fetch::report_damage};
 use crate::{
+    disks::ReadFailure,
     meta::{Chunk, Closed},
     tail::{self, MergedUnits},
 };
@@ -38,12 +39,13 @@ pub async fn replica(
     range: Range<u32>,
     timeout: Duration,
 ) -> Result<Vec<Scanned>, ReadFailure> {
-    let stamp = client.stamp(chunk.id);
+    let stamp = client.cluster.stamp(chunk.id);
+    let classify = |error| client.cluster.disks.borrow_mut().classify_failure(disk, &error);
     let window = async |offset_bytes: u32| {
         let length_bytes = FETCH_MAX_BYTES.min(range.end - offset_bytes);
         let scan = wire::Scan { replica: chunk.replica_on(disk), offset_bytes, length_bytes };
-        let reply = client.call(disk, &scan, BufList::new(), timeout).await;
-        let ((), body) = reply.map_err(|error| client.classify_failure(disk, &error))?;
+        let reply = client.cluster.call(disk, &scan, BufList::new(), timeout).await;
+        let ((), body) = reply.map_err(classify)?;
         let units: Vec<Scanned> = wire::items(&body).ok_or(ReadFailure::Unanswered)?.collect();
         let is_valid = units.iter().all(|unit| stamp.owns(&unit.trailer));
         if is_valid { Ok(units) } else { Err(ReadFailure::Unanswered) }
@@ -75,7 +77,7 @@ pub async fn after_loss(client: &ChunkClient, chunk: &Chunk) -> Result<Vec<Scann
     let mut merged = MergedUnits::new([], chunk.alignment_bytes);
     let attempt = async |timeout: Duration| {
         let (mut has_answer, mut is_slow, mut failure) = (false, false, ReadFailure::Absent);
-        for disk in client.read_order(chunk) {
+        for disk in client.cluster.read_order(&chunk.disks()) {
             match replica(client, chunk, disk, 0..length_bytes, timeout * 2).await {
                 Ok(found) => {
                     merged.add(found);
@@ -103,7 +105,7 @@ pub async fn trailers(client: &ChunkClient, chunk: &Chunk) -> Result<Vec<Trailer
     let mut units: Vec<Trailer> = Vec::new();
     let attempt = async |timeout: Duration| {
         let mut failure = ReadFailure::Absent;
-        for disk in client.read_order(chunk) {
+        for disk in client.cluster.read_order(&chunk.disks()) {
             if is_complete(chunk, &units) {
                 break;
             }
@@ -111,7 +113,7 @@ pub async fn trailers(client: &ChunkClient, chunk: &Chunk) -> Result<Vec<Trailer
                 Ok(found) => {
                     let mut trailers: Vec<_> = found.iter().map(|unit| unit.trailer).collect();
                     if !is_complete(chunk, &trailers) || found.iter().any(|unit| unit.intact != 1) {
-                        client.report_damage(chunk.replica_on(disk));
+                        report_damage(&client.meta, chunk.replica_on(disk));
                         trailers = merge(std::mem::take(&mut units), trailers);
                     }
                     units = trailers;

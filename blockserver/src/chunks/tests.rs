@@ -23,7 +23,7 @@ async fn fill(client: &ChunkClient, spec: ChunkSpec) -> Rc<Chunk> {
     }
     writer.flush().await.unwrap();
     let (chunk, _) = writer.finish();
-    client.meta().commit_seals().await.unwrap();
+    client.meta.commit_seals().await.unwrap();
     chunk
 }
 
@@ -110,7 +110,7 @@ fn chunks_that_are_not_finished_or_have_too_few_copies_are_discarded() {
         let client = test.open();
         drop(ChunkWriter::new(&client, COPIES, 8).await.unwrap());
         assert_eq!(test.masters().info.chunks.len(), 1);
-        client.meta().discarded().await;
+        client.meta.discarded().await;
         let created = client.create(ChunkSpec { least_copies: 4, ..COPIES }, 1).await.unwrap();
         assert_eq!(created.err(), Some(Shortage::Domains));
         assert_eq!(test.masters().info.chunks, []);

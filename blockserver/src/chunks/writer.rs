@@ -110,7 +110,7 @@ impl<'a> ChunkWriter<'a> {
         let unit = &mut self.bodies[nth][row as usize * UNIT_BYTES..];
         unit[..BLOCK_BYTES].copy_from_slice(data);
         let following = (self.rows - 1 - row).try_into().expect("an append has few units");
-        self.client.stamp(chunk).write(unit, trailer, offset_bytes, following);
+        self.client.cluster.stamp(chunk).write(unit, trailer, offset_bytes, following);
         self.buffered += 1;
         Address { chunk, offset_bytes }
     }

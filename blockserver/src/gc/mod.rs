@@ -14,15 +14,16 @@ use cairn_protocol::ChunkId;
 use cairn_reactor::{Instant, now};
 use tracing::debug;
 
-pub use self::mover::{GcTarget, GcThrottle};
 use self::{
     copies::Copies,
     mover::move_live_blocks,
     planner::{ConversionBackoff, GcRound, Planner},
 };
 use crate::{
-    chunks::{BackgroundError, ReadFailure},
+    chunks::{BackgroundError, ChunkClient},
+    disks::ReadFailure,
     index::count_live,
+    log::SegmentLog,
     map::take_checkpoint,
     meta::Closed,
     policy::{self, GcCandidate},
@@ -35,7 +36,8 @@ const UNREADABLE_PAUSE: Duration = Duration::from_secs(30);
 
 /// One segment's GC: what it has learned of the chunks, and when it may next run.
 pub struct Gc<'a> {
-    target: GcTarget<'a>,
+    /// GC reaches the segment's map and chunks through its log.
+    log: &'a SegmentLog,
     /// The last liveness scan may be out of date, for a reason other than appends to the log.
     scan_outdated: &'a Cell<bool>,
     /// The result of the last liveness scan, oldest chunk first. It outlives a dropped index.
@@ -51,9 +53,9 @@ pub struct Gc<'a> {
 }
 
 impl<'a> Gc<'a> {
-    pub fn new(target: GcTarget<'a>, scan_outdated: &'a Cell<bool>) -> Self {
+    pub fn new(log: &'a SegmentLog, scan_outdated: &'a Cell<bool>) -> Self {
         Self {
-            target,
+            log,
             scan_outdated,
             candidates: Vec::new(),
             counted: now(),
@@ -66,17 +68,17 @@ impl<'a> Gc<'a> {
     }
 
     fn planner(&self) -> Planner<'_> {
-        let (cluster, meta) = (self.target.chunks.cluster(), self.target.chunks.meta().borrow());
+        let ChunkClient { cluster, meta } = &self.log.chunks;
         let (disks, free_permille) = (cluster.disks.borrow(), cluster.free_permille.get());
-        let copies = Copies { meta, disks, free_permille };
-        let idle_for = self.target.log.idle_for();
+        let copies = Copies { meta: meta.borrow(), disks, free_permille };
+        let idle_for = self.log.idle_for();
         Planner { copies, config: &cluster.config, backoff: &self.backoff, idle_for }
     }
 
     /// A liveness scan costs time in proportion to the index, so it waits for that much more
     /// change.
     pub fn scan_is_due(&mut self) -> bool {
-        let GcTarget { chunks, map, log, .. } = self.target;
+        let log @ SegmentLog { chunks, map, .. } = self.log;
         if !self.unreadable.is_empty() && self.unreadable_since.elapsed() >= UNREADABLE_PAUSE {
             self.unreadable.clear();
             self.scan_outdated.set(true);
@@ -84,24 +86,24 @@ impl<'a> Gc<'a> {
         let churn_bytes = log.stream.state().churn_bytes;
         let worthwhile = churn_bytes >= 16 * map.memory_bytes() as u64
             || log.is_idle()
-            || chunks.cluster().free_permille.get() < policy::LOW_SPACE_PERMILLE;
+            || chunks.cluster.free_permille.get() < policy::LOW_SPACE_PERMILLE;
         self.scan_outdated.get() || churn_bytes > 0 && worthwhile && self.counted.elapsed() >= TICK
     }
 
     /// Counts each chunk's live units, and reports what GC could free. It needs the index.
     pub async fn scan(&mut self) {
-        let GcTarget { chunks, map, log, .. } = self.target;
+        let log @ SegmentLog { chunks, map, .. } = self.log;
         log.stream.reset_churn();
         self.scan_outdated.set(false);
         // Only a chunk that is finished before the count begins is counted in full.
-        let finished = chunks.meta().borrow().finished_chunks();
+        let finished = chunks.meta.borrow().finished_chunks();
         let live = count_live(|| map.index()).await;
         let candidates = self.planner().candidates(&finished, &live);
         (self.candidates, self.counted) = (candidates, now());
         self.skip_unreadable();
         let bytes = self.planner().reclaimable_bytes(&self.candidates);
         map.report_contents();
-        chunks.meta().report(|it| it.reclaimable_bytes = if it.has_gap { 0 } else { bytes });
+        chunks.meta.report(|it| it.reclaimable_bytes = if it.has_gap { 0 } else { bytes });
     }
 
     /// Removes from a fresh liveness scan the chunks that another round would fail to read again.
@@ -124,7 +126,7 @@ impl<'a> Gc<'a> {
 
     /// The round to run now, if any. One without victims only takes a checkpoint.
     pub fn next_round(&self) -> Option<GcRound> {
-        if now() < self.not_before || self.target.chunks.meta().usage().has_gap {
+        if now() < self.not_before || self.log.chunks.meta.usage().has_gap {
             return None;
         }
         let planner = self.planner();
@@ -134,9 +136,8 @@ impl<'a> Gc<'a> {
 
     /// Runs a round unless the log has a gap, and returns whether it did. It needs the index.
     pub async fn run(&mut self, mut round: GcRound) -> Result<bool, Closed> {
-        let GcTarget { chunks, map, log, .. } = self.target;
-        let meta = chunks.meta();
-        if map.has_gap() {
+        let (log, meta) = (self.log, &self.log.chunks.meta);
+        if log.map.has_gap() {
             return Ok(false);
         }
         // What is in the open chunk would otherwise need a round, and a group, of its own.
@@ -148,7 +149,7 @@ impl<'a> Gc<'a> {
         let victims = &round.victims;
         let known_unreadable = self.unreadable.len();
         let newest = meta.borrow().chunks.last_key_value().map(|(&id, _)| id);
-        let gc_result = move_live_blocks(self.target, &round, &mut self.unreadable).await;
+        let gc_result = move_live_blocks(log, &round, &mut self.unreadable).await;
         if self.unreadable.len() > known_unreadable {
             self.unreadable_since = now();
         }
@@ -166,10 +167,7 @@ impl<'a> Gc<'a> {
         // Readers can keep a victim, and trying again at once would only spin.
         let is_kept = |victim: &GcCandidate| meta.borrow().chunks.contains_key(&victim.chunk);
         let (kept, freed) = (victims.iter().any(is_kept), !victims.iter().all(is_kept));
-        self.backoff.note_kind(&round);
-        if victims.iter().any(|victim| victim.live_units > 0) {
-            self.backoff.note_result(&round, gc_result.is_err() && !(moved && freed));
-        }
+        self.backoff.note_round(&round, gc_result.is_err() && !(moved && freed));
         debug!(segment = %meta.id, victims = victims.len(), ?outcome, "a GC round ended");
         match outcome {
             Err(BackgroundError::Closed) => return Err(Closed),
@@ -184,14 +182,14 @@ impl<'a> Gc<'a> {
     }
 
     async fn checkpoint(&self) -> Result<(), BackgroundError> {
-        let position = self.target.log.stream.roll().await?;
+        let position = self.log.stream.roll().await?;
         let least_copies = |frees_chunks| self.planner().copies.to_checkpoint(frees_chunks);
-        take_checkpoint(self.target.map, position, least_copies).await
+        take_checkpoint(&self.log.map, position, least_copies).await
     }
 
     /// How long until a scan or a round may become due by time alone.
     pub fn next_wakeup(&self) -> Option<Duration> {
-        let (log, planner) = (self.target.log, self.planner());
+        let (log, planner) = (self.log, self.planner());
         if log.stream.state().churn_bytes > 0 || now() < self.not_before || !log.is_idle() {
             return Some(TICK);
         }

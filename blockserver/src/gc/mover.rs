@@ -1,6 +1,6 @@
 //! Moves the live blocks of a round's victims to cold chunks, and logs the moves (safety rule 10).
 
-use std::{cell::Cell, collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use cairn_fabric::Units;
 use cairn_protocol::{
@@ -8,18 +8,17 @@ use cairn_protocol::{
     unit::{Trailer, UNIT_BYTES, UNIT_STRIDE},
     wire::Class,
 };
-use cairn_reactor::{Instant, now, sleep, sync::Semaphore};
+use cairn_reactor::{now, sleep};
 use futures_util::{StreamExt, stream};
 
 use super::planner::GcRound;
 use crate::{
     chunks::{
-        BackgroundError, ChunkClient, ChunkSpec, ChunkWriter, ReadFailure, UnitRange, fetch,
-        spans::spans,
+        BackgroundError, ChunkClient, ChunkSpec, ChunkWriter, UnitRange, fetch, spans::spans,
     },
+    disks::ReadFailure,
     index::{Extent, Index, visit_live},
     log::SegmentLog,
-    map::SegmentMap,
     meta::Chunk,
     metrics, policy,
     records::{Address, Record},
@@ -33,64 +32,35 @@ const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const DAMAGED_SPANS_MAX: u32 = 4;
 const PAUSE_MAX: Duration = Duration::from_millis(50);
 
-/// Keeps GC from crowding out a worker's clients.
-pub struct GcThrottle {
-    /// Bounds the rounds that run at once, and so their memory.
-    rounds: Semaphore,
-    last_request: Cell<Instant>,
-}
-
-impl GcThrottle {
-    pub fn new() -> Self {
-        Self { rounds: Semaphore::new(2), last_request: Cell::new(now()) }
-    }
-
-    pub fn note_request(&self) {
-        self.last_request.set(now());
-    }
-}
-
-/// What GC of one segment works on.
-#[derive(Clone, Copy)]
-pub struct GcTarget<'a> {
-    pub chunks: &'a ChunkClient,
-    pub map: &'a SegmentMap,
-    pub log: &'a SegmentLog,
-    pub throttle: &'a GcThrottle,
-}
-
 /// Empties `victims` in their order, so that a round which is cut short still frees the first.
 /// Victims that cannot be read are added to `unreadable`, with the reason.
 pub async fn move_live_blocks(
-    target: GcTarget<'_>,
+    log: &SegmentLog,
     GcRound { victims, spec, .. }: &GcRound,
     unreadable: &mut BTreeMap<ChunkId, ReadFailure>,
 ) -> Result<(), BackgroundError> {
-    let occupied: Vec<(ChunkId, ChunkId)> = {
-        let meta = target.chunks.meta().borrow();
-        let occupied = victims.iter().filter(|victim| victim.live_units > 0).map(|v| v.chunk);
-        occupied
-            .flat_map(|id| meta.chunks[&id].group_members().map(move |part| (id, part)))
-            .collect()
-    };
+    let meta = &log.chunks.meta;
+    let parts = |id| meta.borrow().chunks[&id].group_members().map(move |part| (id, part));
+    let occupied = victims.iter().filter(|victim| victim.live_units > 0);
+    let occupied: Vec<(ChunkId, ChunkId)> = occupied.flat_map(|it| parts(it.chunk)).collect();
     let mut live: BTreeMap<_, Vec<UnitRange>> =
         occupied.iter().map(|&(_, part)| (part, Vec::new())).collect();
     if live.is_empty() {
         return Ok(());
     }
-    let _permit = target.throttle.rounds.acquire(1).await;
+    let _permit = log.chunks.cluster.gc_rounds.acquire(1).await;
     let note = |index: &Index, extent: Extent| {
         if let Some(extents) = live.get_mut(&index.chunk(extent.place.slot)) {
             extents.push(extent.into());
         }
     };
-    visit_live(|| target.map.index(), note).await;
+    visit_live(|| log.map.index(), note).await;
     let left_units = live.values().flatten().map(|wanted| u64::from(wanted.units)).sum();
-    let mut mover = BlockMover { target, spec: *spec, writer: None, moves: Vec::new(), left_units };
+    let mut mover = BlockMover { log, spec: *spec, writer: None, moves: Vec::new(), left_units };
     for (victim, part) in occupied {
         let Some(mut extents) = live.remove(&part) else { continue };
         extents.sort_unstable_by_key(|wanted| wanted.offset_bytes);
-        let chunk = target.chunks.meta().borrow().chunks[&part].clone();
+        let chunk = meta.borrow().chunks[&part].clone();
         if let Some(failure) = mover.evacuate(&chunk, &extents).await? {
             unreadable.insert(victim, failure);
         }
@@ -100,7 +70,7 @@ pub async fn move_live_blocks(
 
 /// The cold chunk that is being filled, and the moves into it.
 struct BlockMover<'a> {
-    target: GcTarget<'a>,
+    log: &'a SegmentLog,
     spec: ChunkSpec,
     writer: Option<ChunkWriter<'a>>,
     moves: Vec<Record>,
@@ -114,9 +84,9 @@ impl BlockMover<'_> {
         chunk: &Chunk,
         extents: &[UnitRange],
     ) -> Result<Option<ReadFailure>, BackgroundError> {
-        let GcTarget { chunks, throttle, .. } = self.target;
+        let ChunkClient { cluster, meta } = &self.log.chunks;
         let fetch = async |span: &[UnitRange]| {
-            let units = fetch(chunks, chunk, span, Class::Gc.into(), false, READ_TIMEOUT).await;
+            let units = fetch(meta, chunk, span, Class::Gc.into(), false, READ_TIMEOUT).await;
             units.map(Units::into_stored)
         };
         let read = async |span| (span, fetch(span).await);
@@ -147,8 +117,8 @@ impl BlockMover<'_> {
                 Err(ReadFailure::Absent) => {}
                 Err(ReadFailure::Unanswered) => return Ok(Some(ReadFailure::Unanswered)),
             }
-            let pause_factor = policy::gc_pause_factor(chunks.cluster().free_permille.get());
-            if pause_factor > 0 && throttle.last_request.get() > began {
+            let pause_factor = policy::gc_pause_factor(cluster.free_permille.get());
+            if pause_factor > 0 && cluster.last_request.get() > began {
                 sleep((began.elapsed() * pause_factor).min(PAUSE_MAX)).await;
             }
             began = now();
@@ -162,7 +132,7 @@ impl BlockMover<'_> {
         }
         let mut writer = match self.writer.take() {
             Some(writer) => writer,
-            None => ChunkWriter::new(self.target.chunks, self.spec, self.left_units).await?,
+            None => ChunkWriter::new(&self.log.chunks, self.spec, self.left_units).await?,
         };
         // The acknowledged length belongs to the old chunk, and no parity would cover it.
         let trailer = Trailer::of(unit).with_acknowledged(0);
@@ -193,8 +163,8 @@ impl BlockMover<'_> {
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
         writer.flush().await?;
         let (_, bytes) = writer.finish();
-        self.target.chunks.meta().commit_seals().await?;
-        self.target.log.append_records(std::mem::take(&mut self.moves)).await?;
+        self.log.chunks.meta.commit_seals().await?;
+        self.log.append_records(std::mem::take(&mut self.moves)).await?;
         metrics::GC_MOVED_BYTES.inc_by(bytes);
         Ok(())
     }

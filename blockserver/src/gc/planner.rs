@@ -50,12 +50,10 @@ impl ConversionBackoff {
         Self { until: now(), pause: Duration::ZERO, has_just_converted: false }
     }
 
-    pub fn note_kind(&mut self, round: &GcRound) {
+    pub fn note_round(&mut self, round: &GcRound, failed: bool) {
         self.has_just_converted = round.converts;
-    }
-
-    pub fn note_result(&mut self, round: &GcRound, failed: bool) {
-        if round.converts || round.spec.scheme.is_some() {
+        let had_blocks = round.victims.iter().any(|victim| victim.live_units > 0);
+        if had_blocks && (round.converts || round.spec.scheme.is_some()) {
             self.pause =
                 if failed { (self.pause * 2).clamp(PAUSE_MIN, PAUSE_MAX) } else { Duration::ZERO };
             self.until = now() + self.pause;

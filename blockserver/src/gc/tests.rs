@@ -11,15 +11,15 @@ use crate::testing::{TestCluster, TestLog, run};
 /// Runs `test` on an idle segment, whose one sealed chunk has only blocks 0 and 1 left alive.
 fn with_garbage(test: impl AsyncFnOnce(&TestCluster, &TestLog, &mut Gc)) {
     run(async |cluster| {
-        let segment @ TestLog { chunks, map, log, .. } = &cluster.open_log().await;
+        let segment @ TestLog { log, .. } = &cluster.open_log().await;
         segment.write_bytes(0, &[1; 100 * BLOCK_BYTES]).await.unwrap();
         for block in 2..100 {
             segment.trim(block).await.unwrap();
         }
         log.stream.roll().await.unwrap();
         sleep(cluster.cluster.config.idle_after).await;
-        let (throttle, scan_outdated) = (&GcThrottle::new(), Cell::new(false));
-        let mut gc = Gc::new(GcTarget { chunks, map, log, throttle }, &scan_outdated);
+        let scan_outdated = Cell::new(false);
+        let mut gc = Gc::new(log, &scan_outdated);
         sleep(TICK).await;
         assert!(gc.scan_is_due());
         gc.scan().await;
@@ -32,11 +32,11 @@ fn with_garbage(test: impl AsyncFnOnce(&TestCluster, &TestLog, &mut Gc)) {
 fn a_round_moves_the_live_blocks_and_frees_their_chunk() {
     with_garbage(async |test, segment, gc| {
         let victim = segment.chunk_of(0);
-        assert!(segment.chunks.meta().usage().reclaimable_bytes > 98 * BLOCK_BYTES as u64);
+        assert!(segment.chunks.meta.usage().reclaimable_bytes > 98 * BLOCK_BYTES as u64);
         assert!(gc.run(gc.next_round().unwrap()).await.unwrap());
         assert!(test.masters().chunk(victim).is_none());
         assert!(gc.next_round().is_none());
-        assert_eq!(segment.chunks.meta().usage().reclaimable_bytes, 0);
+        assert_eq!(segment.chunks.meta.usage().reclaimable_bytes, 0);
         let next_owner = test.open_log().await;
         assert_eq!((next_owner.read(1).await, next_owner.read(2).await), (Ok(Some(1)), Ok(None)));
     });

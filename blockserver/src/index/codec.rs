@@ -10,7 +10,7 @@ use super::{
     map::SharedPage,
     page::{Packed, Page},
 };
-use crate::FormatError;
+use crate::format_error::FormatError;
 
 const MAGIC: [u8; 8] = *b"CAIRNIDX";
 const VERSION: u32 = 1;

@@ -22,7 +22,7 @@ pub async fn visit_live<I: Deref<Target = Index>>(
         {
             let (index, mut extents) = (index(), 0);
             while let Some(number) = page.filter(|_| extents < EXTENTS_PER_YIELD) {
-                page = index.visit_live(number, |extent| {
+                page = visit_page(&index, number, |extent| {
                     extents += 1;
                     visit(&index, extent);
                 });
@@ -44,37 +44,35 @@ pub async fn count_live<I: Deref<Target = Index>>(index: impl Fn() -> I) -> BTre
     by_slot.into_iter().filter(|&(_, units)| units > 0).collect()
 }
 
-impl Index {
-    /// Calls `visit` with the live extents of the first mapped page from `number` on, each unit
-    /// once however many versions name it. Returns the number to go on from.
-    pub fn visit_live(&self, number: u32, mut visit: impl FnMut(Extent)) -> Option<u32> {
-        let maps = || self.versions().map(|version| version.map.pages());
-        let number = *maps().filter_map(|pages| pages.range(number..).next()).map(|e| e.0).min()?;
-        let mut pages: Vec<&SharedPage> = maps().filter_map(|pages| pages.get(&number)).collect();
-        pages.dedup_by(|a, b| Rc::ptr_eq(a, b));
-        let mut visit =
-            |extent: Extent| visit(Extent { block: number * PAGE_BLOCKS + extent.block, ..extent });
+/// Calls `visit` with the live extents of the first mapped page from `number` on, each unit
+/// once however many versions name it. Returns the number to go on from.
+pub fn visit_page(index: &Index, number: u32, mut visit: impl FnMut(Extent)) -> Option<u32> {
+    let maps = || index.versions().map(|version| version.map.pages());
+    let number = *maps().filter_map(|pages| pages.range(number..).next()).map(|e| e.0).min()?;
+    let mut pages: Vec<&SharedPage> = maps().filter_map(|pages| pages.get(&number)).collect();
+    pages.dedup_by(|a, b| Rc::ptr_eq(a, b));
+    let mut visit =
+        |extent: Extent| visit(Extent { block: number * PAGE_BLOCKS + extent.block, ..extent });
 
-        if let [page] = pages[..] {
-            page.borrow().extents().for_each(visit);
-            return Some(number + 1);
-        }
-        let mut extents = Vec::new();
-        pages.iter().for_each(|page| extents.extend(page.borrow().extents()));
-        extents.sort_unstable_by_key(|extent| (extent.place, extent.blocks));
-        let mut counted: Option<super::Place> = None;
-        for extent in extents {
-            let seen = match counted {
-                Some(end) if end > extent.place => {
-                    (end.offset_bytes - extent.place.offset_bytes) / UNIT_STRIDE
-                }
-                _ => 0,
-            };
-            if let Some(rest) = extent.clip(extent.block + seen, extent.end()) {
-                counted = Some(rest.place.plus(rest.blocks));
-                visit(rest);
-            }
-        }
-        Some(number + 1)
+    if let [page] = pages[..] {
+        page.borrow().extents().for_each(visit);
+        return Some(number + 1);
     }
+    let mut extents = Vec::new();
+    pages.iter().for_each(|page| extents.extend(page.borrow().extents()));
+    extents.sort_unstable_by_key(|extent| (extent.place, extent.blocks));
+    let mut counted: Option<super::Place> = None;
+    for extent in extents {
+        let seen = match counted {
+            Some(end) if end > extent.place => {
+                (end.offset_bytes - extent.place.offset_bytes) / UNIT_STRIDE
+            }
+            _ => 0,
+        };
+        if let Some(rest) = extent.clip(extent.block + seen, extent.end()) {
+            counted = Some(rest.place.plus(rest.blocks));
+            visit(rest);
+        }
+    }
+    Some(number + 1)
 }

@@ -2,7 +2,6 @@
 //!
 //! The live log and replay change it through the same methods, so they cannot disagree.
 
-mod batch;
 pub mod codec;
 mod liveness;
 mod map;
@@ -13,8 +12,11 @@ mod tests;
 
 use std::{collections::BTreeMap, ops::Range, rc::Rc};
 
-pub use batch::Batch;
-use cairn_protocol::{ChunkId, SnapshotId, unit::Sequence, wire};
+use cairn_protocol::{
+    ChunkId, SnapshotId,
+    unit::{Sequence, UNIT_STRIDE},
+    wire,
+};
 pub use liveness::{count_live, visit_live};
 pub use page::Extent;
 
@@ -61,10 +63,6 @@ impl Index {
         std::iter::once(&self.head).chain(self.snapshots.values())
     }
 
-    fn versions_mut(&mut self) -> impl Iterator<Item = &mut Version> {
-        std::iter::once(&mut self.head).chain(self.snapshots.values_mut())
-    }
-
     pub fn chunk(&self, slot: Slot) -> ChunkId {
         self.chunks[usize::from(slot)]
     }
@@ -86,6 +84,10 @@ impl Index {
         if let Some(slot) = self.slots.remove(&chunk) {
             self.chunks[usize::from(slot)] = ChunkId::NONE;
         }
+    }
+
+    pub fn batch(&mut self, chunk: ChunkId) -> Batch<'_> {
+        Batch { index: self, chunk, blocks: 0..0, offset_bytes: 0 }
     }
 
     /// Neighbouring `blocks` were written to neighbouring units, from `offset_bytes` on.
@@ -121,7 +123,7 @@ impl Index {
         self.head = match self.snapshots.get(&snapshot) {
             Some(version) => version.clone(),
             None if snapshot == SnapshotId::NONE => Version::default(),
-            None => Version::unknown(segment_blocks),
+            None => Version::all_suspect(BlockMap::default(), segment_blocks),
         };
     }
 
@@ -130,10 +132,7 @@ impl Index {
     /// never too new.
     pub fn mark_cuts_suspect(&mut self, snapshots: &[SnapshotId], segment_blocks: u32) {
         for &snapshot in snapshots {
-            let before = || Version {
-                map: self.head.map.clone(),
-                suspect: SuspectRanges::all(segment_blocks),
-            };
+            let before = || Version::all_suspect(self.head.map.clone(), segment_blocks);
             self.snapshots.entry(snapshot).or_insert_with(before);
         }
     }
@@ -150,7 +149,7 @@ impl Index {
     /// Suspect blocks keep their last known contents, and those in `lost` chunks become zeros.
     pub fn accept_loss(&mut self, lost: &[ChunkId]) {
         let slots: Vec<Slot> = lost.iter().filter_map(|id| self.slots.get(id).copied()).collect();
-        for version in self.versions_mut() {
+        for version in std::iter::once(&mut self.head).chain(self.snapshots.values_mut()) {
             version.suspect = SuspectRanges::default();
             let mut gone = Vec::new();
             version.map.visit(0..u32::MAX, |extent| {
@@ -184,9 +183,52 @@ impl Index {
     }
 }
 
+/// Applies the units of one chunk to an index, in order. It joins neighbouring writes, so that a
+/// long run costs the index a single change. The index is up to date once this is dropped.
+pub struct Batch<'a> {
+    index: &'a mut Index,
+    chunk: ChunkId,
+    blocks: Range<u32>,
+    offset_bytes: u32,
+}
+
+impl Batch<'_> {
+    pub fn write(&mut self, block: u32, offset_bytes: u32) {
+        let next_bytes = self.offset_bytes + (self.blocks.end - self.blocks.start) * UNIT_STRIDE;
+        if (block, offset_bytes) != (self.blocks.end, next_bytes) {
+            self.index();
+            (self.blocks.start, self.offset_bytes) = (block, offset_bytes);
+        }
+        self.blocks.end = block + 1;
+    }
+
+    /// Returns how many blocks of the volume the records trimmed.
+    pub fn apply(&mut self, records: &[Record]) -> u32 {
+        let index = self.index();
+        let before = index.head.map.mapped_blocks();
+        records.iter().for_each(|record| index.apply(record));
+        before - index.head.map.mapped_blocks()
+    }
+
+    /// The index, with everything so far applied.
+    pub fn index(&mut self) -> &mut Index {
+        let blocks = std::mem::take(&mut self.blocks);
+        if !blocks.is_empty() {
+            self.index.write(blocks, self.chunk, self.offset_bytes);
+        }
+        self.index
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        self.index();
+    }
+}
+
 impl Version {
-    fn unknown(segment_blocks: u32) -> Self {
-        Self { map: BlockMap::default(), suspect: SuspectRanges::all(segment_blocks) }
+    fn all_suspect(map: BlockMap, segment_blocks: u32) -> Self {
+        Self { map, suspect: SuspectRanges::all(segment_blocks) }
     }
 
     /// The runs of `blocks` that differ from `base`, and how many blocks that answer covers. It

@@ -6,7 +6,7 @@ use cairn_protocol::unit::UNIT_STRIDE;
 use fastrand::Rng;
 
 use super::*;
-use crate::{FormatError, records::Address};
+use crate::{format_error::FormatError, records::Address};
 
 const BLOCKS: u32 = 3000;
 
@@ -92,7 +92,7 @@ fn the_liveness_scan_counts_each_needed_unit_once() {
         let mut counted = Vec::new();
         let mut page = Some(0);
         while let Some(number) = page {
-            page = index.visit_live(number, |extent| {
+            page = liveness::visit_page(&index, number, |extent| {
                 let chunk = index.chunk(extent.place.slot);
                 let unit = |nth| (extent.block + nth, (chunk, extent.place.plus(nth).offset_bytes));
                 counted.extend((0..extent.blocks).map(unit));

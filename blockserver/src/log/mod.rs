@@ -50,9 +50,9 @@ const SPARE_WAIT_MAX: Duration = Duration::from_millis(500);
 pub struct SegmentLog {
     pub stream: LogStream<Origin>,
     pub writers: Writers,
-    chunks: ChunkClient,
-    map: Rc<SegmentMap>,
-    share: Rc<VolumeShare>,
+    pub chunks: ChunkClient,
+    pub map: Rc<SegmentMap>,
+    pub share: Rc<VolumeShare>,
     freeze: Cell<Option<Freeze>>,
     last_cut: Cell<SnapshotId>,
     last_change: Cell<Instant>,
@@ -60,12 +60,8 @@ pub struct SegmentLog {
 
 impl SegmentLog {
     /// `gc` is as for [`LogStream::new`].
-    pub fn new(
-        chunks: ChunkClient,
-        map: Rc<SegmentMap>,
-        share: Rc<VolumeShare>,
-        gc: Rc<Notify>,
-    ) -> Rc<Self> {
+    pub fn new(map: Rc<SegmentMap>, share: Rc<VolumeShare>, gc: Rc<Notify>) -> Rc<Self> {
+        let chunks = map.chunks.clone();
         let (stream, last_change) = (LogStream::new(chunks.clone(), gc), Cell::new(now()));
         let (writers, freeze, last_cut) = Default::default();
         Rc::new(Self { stream, writers, chunks, map, share, freeze, last_cut, last_change })
@@ -77,7 +73,7 @@ impl SegmentLog {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.idle_for() >= self.chunks.cluster().config.idle_after
+        self.idle_for() >= self.chunks.cluster.config.idle_after
     }
 
     /// Logs a write or a trim, and answers `request` once it is durable or has failed.
@@ -102,7 +98,7 @@ impl SegmentLog {
     /// rule 4).
     async fn merge(&self, change: &mut Change) -> Result<Merged, Code> {
         'again: loop {
-            self.chunks.meta().check_open()?;
+            self.chunks.meta.check_open()?;
             self.writers.check(&change.write_id)?;
             let mut merged = Merged::new();
             for patch in &mut change.patches {
@@ -203,7 +199,7 @@ impl SegmentLog {
     }
 
     pub async fn freeze(self: &Rc<Self>, wire::Freeze { snapshot, .. }: wire::Freeze) -> Outcome {
-        let (meta, earlier) = (self.chunks.meta(), self.freeze.get());
+        let (meta, earlier) = (&self.chunks.meta, self.freeze.get());
         meta.check_open()?;
         // A retry must not move a cut that has been made.
         let is_new = snapshot > self.last_cut.get() && self.map.index().version(snapshot).is_none();
@@ -230,7 +226,7 @@ impl SegmentLog {
         let deadline = loop {
             sleep(FREEZE_MAX).await;
             let log = log.upgrade()?;
-            let is_kept = log.chunks.meta().borrow().keeps_snapshot(snapshot);
+            let is_kept = log.chunks.meta.borrow().keeps_snapshot(snapshot);
             let freeze = log.freeze.get().filter(|freeze| freeze.snapshot == snapshot && is_kept);
             let Some(Freeze { end_by, .. }) = freeze else { break now() };
             if let Some(due) = end_by.filter(|&due| due <= now() + FREEZE_MAX) {
@@ -252,13 +248,13 @@ impl SegmentLog {
     }
 
     pub async fn unfreeze(self: &Rc<Self>, request: wire::Unfreeze) -> Outcome {
-        self.chunks.meta().check_open()?;
+        self.chunks.meta.check_open()?;
         if !self.resume(request.snapshot) || self.map.index().version(request.snapshot).is_none() {
             return Err(Code::Aborted);
         }
         // A clone can share only sealed chunks.
         self.stream.roll().await?;
-        Ok(self.chunks.meta().commit_seals().await?)
+        Ok(self.chunks.meta.commit_seals().await?)
     }
 }
 

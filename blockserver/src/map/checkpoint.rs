@@ -5,31 +5,16 @@ use std::{collections::BTreeSet, rc::Rc};
 use cairn_protocol::{
     BLOCK_BYTES, ChunkId, crc32c,
     pb::{self, ChunkPurpose},
-    unit::{Kind, Trailer, UNIT_BYTES, UnknownUnit},
+    unit::{Kind, Trailer},
 };
 
 use super::SegmentMap;
 use crate::{
-    FormatError,
-    chunks::{BackgroundError, ChunkClient, ChunkSpec, ChunkWriter, UnitRange},
-    index::{Index, codec, count_live},
-    meta::{Chunk, Closed},
+    chunks::{BackgroundError, ChunkSpec, ChunkWriter},
+    index::{codec, count_live},
+    meta::Chunk,
     metrics,
 };
-
-/// The most units in one read of a checkpoint.
-const READ_UNITS: u32 = 512;
-
-/// Why a segment's index could not be loaded.
-#[derive(Debug, thiserror::Error)]
-pub enum LoadError {
-    #[error(transparent)]
-    Closed(#[from] Closed),
-    #[error(transparent)]
-    Format(#[from] FormatError),
-    #[error(transparent)]
-    Unit(#[from] UnknownUnit),
-}
 
 /// Stores the index, which must be exactly the log up to `covers_position`, and releases the chunks
 /// that are then dead. `least_copies` is told whether there are any.
@@ -38,7 +23,7 @@ pub async fn take_checkpoint(
     covers_position: u64,
     least_copies: impl FnOnce(bool) -> usize,
 ) -> Result<(), BackgroundError> {
-    let (meta, mut image) = (map.chunks.meta(), map.index().clone());
+    let (meta, mut image) = (&map.chunks.meta, map.index().clone());
     // Chunks that are finished later hold blocks that the image does not have.
     let finished = meta.borrow().finished_chunks();
     let live = count_live(|| &image).await;
@@ -79,37 +64,4 @@ pub async fn take_checkpoint(
     dead.iter().for_each(|&chunk| map.index_mut().release(chunk));
     metrics::CHECKPOINTS.inc();
     Ok(())
-}
-
-/// The index at the checkpoint: empty if there has been none, `None` if part of it is lost.
-pub async fn read_checkpoint(chunks: &ChunkClient) -> Result<Option<Index>, LoadError> {
-    let ids = chunks.meta().borrow().checkpoint.clone();
-    if ids.is_empty() {
-        return Ok(Some(Index::default()));
-    }
-    let (mut bytes, mut first_block) = (Vec::new(), 0);
-    for id in ids {
-        let Some(chunk) = chunks.meta().borrow().chunks.get(&id).cloned() else {
-            return Ok(None);
-        };
-        // The first unit of an append says how many follow.
-        let mut offset_bytes = 0;
-        while offset_bytes < chunk.length_bytes.get() {
-            let first = UnitRange { offset_bytes, units: 1, first_block };
-            let Some(unit) = chunks.read(id, first).await? else {
-                return Ok(None);
-            };
-            Trailer::of(&unit).kind()?;
-            let units = (u32::from(Trailer::of(&unit).following) + 1).min(READ_UNITS);
-            let Some(read) = chunks.read(id, UnitRange { units, ..first }).await? else {
-                return Ok(None);
-            };
-            for unit in read.chunks(UNIT_BYTES) {
-                bytes.extend_from_slice(&unit[..BLOCK_BYTES]);
-                offset_bytes = Trailer::of(unit).next_offset_bytes(chunk.alignment_bytes);
-            }
-            first_block += units;
-        }
-    }
-    Ok(Some(codec::decode(&bytes)?))
 }

@@ -21,13 +21,13 @@ use cairn_protocol::{
     unit::Sequence,
     wire::{self, Code, PresentBlocks, Priority},
 };
-use cairn_reactor::{Buf, BufList, sync::Semaphore, timeout};
+use cairn_reactor::{Buf, BufList, timeout};
 use smallvec::SmallVec;
 use tracing::error;
 use zerocopy::IntoBytes;
 
 pub use self::checkpoint::take_checkpoint;
-use self::{checkpoint::LoadError, replay::Replay};
+use self::replay::{LoadError, Replay};
 use crate::{
     chunks::{ChunkClient, UnitRange, spans::read_scattered},
     index::{Batch, Extent, Index, Version},
@@ -46,30 +46,10 @@ impl From<Extent> for UnitRange {
     }
 }
 
-/// The memory that one worker's indexes take.
-pub struct IndexCache {
-    limit_bytes: u64,
-    /// As last measured.
-    bytes: Cell<usize>,
-    /// Bounds the replays that run at once, and so their memory.
-    replays: Semaphore,
-}
-
-impl IndexCache {
-    pub fn new(limit_bytes: u64) -> Rc<Self> {
-        Rc::new(Self { limit_bytes, bytes: Cell::new(0), replays: Semaphore::new(8) })
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.bytes.get() as u64 > self.limit_bytes
-    }
-}
-
 /// Owns one segment's index. Whatever uses the index needs it loaded.
 pub struct SegmentMap {
     pub blocks: u32,
-    chunks: ChunkClient,
-    cache: Rc<IndexCache>,
+    pub chunks: ChunkClient,
     /// Absent until the segment has been recovered, and after an idle index has been dropped.
     index: RefCell<Option<Index>>,
     pins: Rc<()>,
@@ -77,9 +57,9 @@ pub struct SegmentMap {
 }
 
 impl SegmentMap {
-    pub fn new(chunks: ChunkClient, cache: Rc<IndexCache>, blocks: u32) -> Rc<Self> {
+    pub fn new(chunks: ChunkClient, blocks: u32) -> Rc<Self> {
         let (index, pins, bytes) = Default::default();
-        Rc::new(Self { blocks, chunks, cache, index, pins, bytes })
+        Rc::new(Self { blocks, chunks, index, pins, bytes })
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -107,7 +87,7 @@ impl SegmentMap {
     /// Sets what the index counts for in the worker's cache.
     pub fn account(&self, bytes: usize) {
         let before = self.bytes.replace(bytes);
-        self.cache.bytes.update(|total| total - before + bytes);
+        self.chunks.cluster.index_bytes.update(|total| total - before + bytes);
         let signed = |bytes| i64::try_from(bytes).expect("it fits in memory");
         metrics::INDEX_BYTES.add(signed(bytes) - signed(before));
     }
@@ -115,10 +95,10 @@ impl SegmentMap {
     /// Builds the index. If it is stored in a format that this release cannot read, that is
     /// reported, and this never returns.
     pub async fn load(&self) -> Result<(), Closed> {
-        let meta = self.chunks.meta();
+        let meta = &self.chunks.meta;
         let replay = async {
             // A replay that waits for a disk must release its permit for other segments.
-            let mut permit = Some(self.cache.replays.acquire(1).await);
+            let mut permit = Some(self.chunks.cluster.replays.acquire(1).await);
             let replay = Replay { chunks: &self.chunks, meta, blocks: self.blocks };
             let mut replay = std::pin::pin!(replay.run());
             loop {
@@ -156,7 +136,7 @@ impl SegmentMap {
     pub fn report_contents(&self) {
         let index = self.index();
         self.account(index.memory_bytes());
-        self.chunks.meta().report(|usage| {
+        self.chunks.meta.report(|usage| {
             usage.waiting_for.clear();
             usage.has_gap = self.has_gap();
             usage.mapped_bytes = u64::from(index.head().map.mapped_blocks()) * BLOCK_BYTES as u64;
@@ -165,7 +145,7 @@ impl SegmentMap {
 
     /// A checkpoint would discard the log around a gap, which a returning disk might yet fill.
     pub fn has_gap(&self) -> bool {
-        let meta = self.chunks.meta().borrow();
+        let meta = self.chunks.meta.borrow();
         self.index().has_suspect_blocks()
             || meta.log_chunks().any(|chunk| chunk.state.get() == ChunkState::Lost)
     }
@@ -179,7 +159,7 @@ impl SegmentMap {
 
     /// Forgets the snapshots that have been deleted. Returns whether there may have been any.
     pub fn drop_deleted_snapshots(&self) -> bool {
-        let meta = self.chunks.meta().borrow();
+        let meta = self.chunks.meta.borrow();
         !self.is_loaded() || self.index_mut().retain_snapshots(|it| meta.keeps_snapshot(it))
     }
 
@@ -207,7 +187,7 @@ impl SegmentMap {
     ) -> Result<&'a Version, Code> {
         match index.version(snapshot) {
             Some(version) if !version.suspect.touches(blocks.clone()) => Ok(version),
-            None if !self.chunks.meta().borrow().lists_snapshot(snapshot) => {
+            None if !self.chunks.meta.borrow().lists_snapshot(snapshot) => {
                 Err(Code::NoSuchSnapshot)
             }
             _ => Err(Code::Lost),

@@ -17,23 +17,35 @@ use std::{
 use cairn_protocol::{
     BLOCK_BYTES, ChunkId, SnapshotId,
     pb::{ChunkPurpose, log_entry::Step},
-    unit::{Kind, Sequence, Trailer},
+    unit::{Kind, Sequence, Trailer, UNIT_BYTES, UnknownUnit},
 };
 use cairn_reactor::yield_now;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tracing::error;
 
-use super::checkpoint::{LoadError, read_checkpoint};
 use crate::{
-    FormatError,
     chunks::{ChunkClient, UnitRange, scan},
-    index::Index,
-    meta::{Chunk, ChunkState, MetaClient},
+    format_error::FormatError,
+    index::{Index, codec},
+    meta::{Chunk, ChunkState, Closed, MetaClient},
     records::{self, Record},
 };
 
 const CHUNKS_AT_ONCE: usize = 3;
 const RECORD_READS_AT_ONCE: usize = 32;
+/// The most units in one read of a checkpoint.
+const READ_UNITS: u32 = 512;
+
+/// Why a segment's index could not be loaded.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error(transparent)]
+    Closed(#[from] Closed),
+    #[error(transparent)]
+    Format(#[from] FormatError),
+    #[error(transparent)]
+    Unit(#[from] UnknownUnit),
+}
 
 /// What could be read of one chunk of the log.
 struct ChunkContents {
@@ -47,6 +59,39 @@ struct ChunkContents {
 
 fn follows(last: Sequence, next: Sequence) -> bool {
     next.counter == if next.epoch == last.epoch { last.counter + 1 } else { 1 }
+}
+
+/// The index at the checkpoint: empty if there has been none, `None` if part of it is lost.
+async fn read_checkpoint(chunks: &ChunkClient) -> Result<Option<Index>, LoadError> {
+    let ids = chunks.meta.borrow().checkpoint.clone();
+    if ids.is_empty() {
+        return Ok(Some(Index::default()));
+    }
+    let (mut bytes, mut first_block) = (Vec::new(), 0);
+    for id in ids {
+        let Some(chunk) = chunks.meta.borrow().chunks.get(&id).cloned() else {
+            return Ok(None);
+        };
+        // The first unit of an append says how many follow.
+        let mut offset_bytes = 0;
+        while offset_bytes < chunk.length_bytes.get() {
+            let first = UnitRange { offset_bytes, units: 1, first_block };
+            let Some(unit) = chunks.read(id, first).await? else {
+                return Ok(None);
+            };
+            Trailer::of(&unit).kind()?;
+            let units = (u32::from(Trailer::of(&unit).following) + 1).min(READ_UNITS);
+            let Some(read) = chunks.read(id, UnitRange { units, ..first }).await? else {
+                return Ok(None);
+            };
+            for unit in read.chunks(UNIT_BYTES) {
+                bytes.extend_from_slice(&unit[..BLOCK_BYTES]);
+                offset_bytes = Trailer::of(unit).next_offset_bytes(chunk.alignment_bytes);
+            }
+            first_block += units;
+        }
+    }
+    Ok(Some(codec::decode(&bytes)?))
 }
 
 /// One replay of a segment of `blocks` blocks.

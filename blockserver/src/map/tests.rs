@@ -53,7 +53,7 @@ fn a_gap_fails_reads_of_the_blocks_that_were_not_written_since() {
         test.disks.borrow_mut().lose(old.chunk_of(1));
 
         let new = test.open_log().await;
-        assert!(new.map.has_gap() && new.chunks.meta().usage().has_gap);
+        assert!(new.map.has_gap() && new.chunks.meta.usage().has_gap);
         for (block, expected) in [(0, Err(Code::Lost)), (2, Ok(Some(1))), (3, Err(Code::Lost))] {
             assert_eq!(new.read(block).await, expected);
         }
@@ -63,15 +63,15 @@ fn a_gap_fails_reads_of_the_blocks_that_were_not_written_since() {
 #[test]
 fn an_index_that_is_not_pinned_can_be_dropped_and_loaded_again() {
     run(async |test| {
-        let segment @ TestLog { map, cache, .. } = &test.open_log().await;
+        let segment @ TestLog { map, .. } = &test.open_log().await;
         segment.write(0, 1).await.unwrap();
         map.report_contents();
         let pin = map.pin();
         map.unload();
-        assert!(map.is_loaded() && cache.is_over());
+        assert!(map.is_loaded() && test.cluster.index_cache_is_over());
         drop(pin);
         map.unload();
-        assert!(!map.is_loaded() && !cache.is_over());
+        assert!(!map.is_loaded() && !test.cluster.index_cache_is_over());
         map.load().await.unwrap();
         assert_eq!(segment.read(0).await, Ok(Some(1)));
     });

@@ -53,7 +53,7 @@ pub trait Listener {
 pub struct MetaClient {
     pub id: SegmentId,
     pub epoch: Epoch,
-    cluster: Rc<Cluster>,
+    pub cluster: Rc<Cluster>,
     listener: Weak<dyn Listener>,
     closed: Cell<bool>,
     meta: RefCell<SegmentMeta>,

@@ -69,11 +69,7 @@ impl Chunk {
             purpose: info.purpose.try_into().map_err(|_| Unsupported("kinds of chunk"))?,
             alignment_bytes: info.alignment_bytes,
             capacity_bytes: info.capacity_bytes,
-            state: Cell::new(if info.sealed_bytes.is_some() {
-                ChunkState::Sealed
-            } else {
-                ChunkState::Open
-            }),
+            state: Cell::new(info.sealed_bytes.map_or(ChunkState::Open, |_| ChunkState::Sealed)),
             length_bytes: Cell::new(info.sealed_bytes.unwrap_or(0)),
             disks: RefCell::new(disks_of(info)),
             references: Cell::new(info.references),
@@ -140,17 +136,13 @@ pub struct SegmentMeta {
 impl SegmentMeta {
     pub fn new(info: &pb::SegmentInfo) -> Result<Self, Unsupported> {
         let step = |entry: &pb::LogEntry| Some((entry.position, entry.step.clone()?));
+        let log: Option<_> = info.log.iter().map(step).collect();
         let chunk = |info: &pb::ChunkInfo| Ok((ChunkId(info.id), Chunk::new(info)?));
         let mut meta = Self {
             revision: 0,
             redundancy: Redundancy::Copies(info.copies),
             checkpoint: info.checkpoint.iter().copied().map(ChunkId).collect(),
-            log: info
-                .log
-                .iter()
-                .map(step)
-                .collect::<Option<_>>()
-                .ok_or(Unsupported("log steps"))?,
+            log: log.ok_or(Unsupported("log steps"))?,
             chunks: info.chunks.iter().map(chunk).collect::<Result<_, _>>()?,
             seals: Vec::new(),
             discards: Vec::new(),

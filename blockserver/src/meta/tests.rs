@@ -13,7 +13,7 @@ async fn allocate(meta: &MetaClient) -> Rc<Chunk> {
 fn a_seal_stays_queued_until_the_masters_commit_it() {
     run(async |test| {
         let chunks = test.open();
-        let meta = chunks.meta();
+        let meta = &chunks.meta;
         let [written, empty] = [allocate(meta).await, allocate(meta).await];
         assert!(meta.activate(&written).await.unwrap() < meta.activate(&empty).await.unwrap());
         written.length_bytes.set(8192);
@@ -36,14 +36,14 @@ fn a_seal_stays_queued_until_the_masters_commit_it() {
 fn a_refusal_ends_the_epoch_once() {
     run(async |test| {
         let (old, new) = (test.open(), test.open());
-        old.meta().report(|usage| usage.mapped_bytes = 1);
+        old.meta.report(|usage| usage.mapped_bytes = 1);
         assert_eq!(test.cluster.heartbeat_state.take_usage(true).len(), 1);
-        assert!(old.meta().refresh().await.is_err());
-        assert!(old.meta().check_open().is_err());
-        old.meta().close("again");
-        old.meta().report(|usage| usage.mapped_bytes = 2);
+        assert!(old.meta.refresh().await.is_err());
+        assert!(old.meta.check_open().is_err());
+        old.meta.close("again");
+        old.meta.report(|usage| usage.mapped_bytes = 2);
         assert_eq!(test.cluster.heartbeat_state.take_usage(true), []);
-        new.meta().refresh().await.unwrap();
+        new.meta.refresh().await.unwrap();
         assert_eq!(*test.events.0.borrow(), ["closed", "refreshed"]);
     });
 }
@@ -52,7 +52,7 @@ fn a_refusal_ends_the_epoch_once() {
 fn a_refresh_learns_of_other_disks_and_references() {
     run(async |test| {
         let chunks = test.open();
-        let (meta, chunk) = (chunks.meta(), allocate(chunks.meta()).await);
+        let (meta, chunk) = (&chunks.meta, allocate(&chunks.meta).await);
         meta.activate(&chunk).await.unwrap();
         test.masters().chunk(chunk.id).unwrap().disks = vec![4, 5];
         meta.refresh().await.unwrap();
@@ -67,9 +67,9 @@ fn a_refresh_learns_of_other_disks_and_references() {
 fn a_segment_with_a_gap_closes_when_its_metadata_changes() {
     run(async |test| {
         let chunks = test.open();
-        chunks.meta().report(|usage| usage.has_gap = true);
-        chunks.meta().refresh().await.unwrap();
+        chunks.meta.report(|usage| usage.has_gap = true);
+        chunks.meta.refresh().await.unwrap();
         test.masters().info.revision += 1;
-        assert!(chunks.meta().refresh().await.is_err());
+        assert!(chunks.meta.refresh().await.is_err());
     });
 }

@@ -26,7 +26,7 @@ pub async fn run_allocator<P: Producer>(
     stream: &LogStream<P::Origin>,
     producer: &P,
 ) -> Result<(), Closed> {
-    let (meta, config) = (stream.chunks.meta(), &stream.chunks.cluster().config);
+    let (meta, config) = (&stream.chunks.meta, &stream.chunks.cluster.config);
     let wakeup = stream.state().allocator.clone();
     let (mut short_since, mut next_spare_at) = (None::<Instant>, now());
     let (mut reserve_short_since, mut was_exhausted) = (None::<Instant>, false);
@@ -103,7 +103,7 @@ async fn add_chunk<T>(
     };
     // Only now that every replica exists does the chunk join the log. So a replica that a later
     // owner does not find was lost, and an owner that has been replaced never gets this far.
-    let position = stream.chunks.meta().activate(&chunk).await?;
+    let position = stream.chunks.meta.activate(&chunk).await?;
     let spare = ReadyChunk { chunk, position, from_reserve, wanted_bytes, created, end_bytes: 0 };
     stream.state.borrow_mut().add_spare(spare);
     stream.writer.notify_one();

@@ -32,8 +32,8 @@ impl<T> NextAppend<'_, T> {
     /// Makes the trailer of the nth unit from its kind, block and checksum. Each trailer also has
     /// the chunk's acknowledged length, for recovery.
     fn trailers(&self) -> impl Fn(u16, Kind, u32, u32) -> Trailer {
-        let (stamp, epoch) = (self.chunks.stamp(self.chunk.id), self.chunks.meta().epoch);
-        let has_field = self.chunks.cluster().masters.level().get() >= Level(2);
+        let (stamp, epoch) = (self.chunks.cluster.stamp(self.chunk.id), self.chunks.meta.epoch);
+        let has_field = self.chunks.cluster.masters.level().get() >= Level(2);
         let acknowledged_bytes = if has_field { self.chunk.length_bytes.get() } else { 0 };
         move |nth, kind, block, crc| {
             let sequence = Sequence { epoch, counter: self.queue.next_counter() + u64::from(nth) };
@@ -46,7 +46,7 @@ impl<T> NextAppend<'_, T> {
     /// The units without copying their blocks, if encryption or the replicas' NICs can interleave
     /// blocks and trailers. Any other replica costs a copy, so at most one is allowed.
     fn split(&self) -> Option<SplitAppend> {
-        let (cluster, units) = (self.chunks.cluster(), self.units);
+        let (cluster, units) = (&self.chunks.cluster, self.units);
         let (fabric, known, disks) =
             (&cluster.fabric, cluster.disks.borrow(), self.chunk.disks.borrow());
         let encrypts = |to| fabric.encrypts_into_layout(to);

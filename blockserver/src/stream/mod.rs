@@ -113,7 +113,7 @@ impl<T> LogStream<T> {
     /// Waits for the log to advance until `reached` holds.
     pub async fn wait_until(&self, reached: impl Fn(&State<T>) -> bool) -> Result<(), Closed> {
         loop {
-            self.chunks.meta().check_open()?;
+            self.chunks.meta.check_open()?;
             if reached(&self.state()) {
                 return Ok(());
             }

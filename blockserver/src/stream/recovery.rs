@@ -21,8 +21,8 @@ use super::{
     tail_agreement::{FenceReport, RETRY_PAUSE, TIMEOUT_MAX, agree_on_tail},
 };
 use crate::{
-    chunks::{ChunkClient, ReadFailure},
-    meta::{Chunk, ChunkState, Closed, MetaClient},
+    chunks::ChunkClient,
+    meta::{Chunk, ChunkState, Closed},
     tail::{self, FenceResult, TailBounds},
 };
 
@@ -32,14 +32,13 @@ const STRAGGLER_GRACE: Duration = Duration::from_millis(30);
 
 /// Returns once the masters have committed the length of every chunk of the log that is not lost.
 pub async fn recover(chunks: &ChunkClient) -> Result<(), Closed> {
-    let meta = chunks.meta();
+    let meta = &chunks.meta;
     let mut timeout = FIRST_TIMEOUT;
     let mut silent_since = BTreeMap::new();
     loop {
         let is_open = |chunk: &&Rc<Chunk>| chunk.state.get() == ChunkState::Open;
         let open: Vec<_> = meta.borrow().log_chunks().filter(is_open).cloned().collect();
-        let fencing = Fencing { chunks, meta, timeout };
-        let all = try_join_all(open.iter().map(|chunk| fencing.fence(chunk))).await?;
+        let all = try_join_all(open.iter().map(|chunk| fence(chunks, chunk, timeout))).await?;
         let mut waits = Vec::new();
         for report @ FenceReport { chunk, results, .. } in &all {
             if tail::bounds(results) == TailBounds::Wait {
@@ -52,7 +51,7 @@ pub async fn recover(chunks: &ChunkClient) -> Result<(), Closed> {
             } else if tail::should_await_silent(results) {
                 // This only delays a decision that the evidence already allows.
                 let waited = silent_since.entry(chunk.id).or_insert_with(now).elapsed();
-                let is_early = waited < chunks.cluster().config.late_replica_wait;
+                let is_early = waited < chunks.cluster.config.late_replica_wait;
                 waits.extend(is_early.then(|| report.wait(WaitReason::Late)));
             }
         }
@@ -86,59 +85,46 @@ pub async fn recover(chunks: &ChunkClient) -> Result<(), Closed> {
     }
 }
 
-/// One round of fencing.
-struct Fencing<'a> {
-    chunks: &'a ChunkClient,
-    meta: &'a MetaClient,
+/// Fences the replicas of one chunk.
+async fn fence(
+    chunks: &ChunkClient,
+    chunk: &Rc<Chunk>,
     timeout: Duration,
-}
-
-impl Fencing<'_> {
-    async fn fence(&self, chunk: &Rc<Chunk>) -> Result<FenceReport, Closed> {
-        let (disks, timeout) = (chunk.disks(), self.timeout);
-        let ask = async |(nth, &disk): (usize, &DiskId)| {
-            let fence = wire::Fence { replica: chunk.replica_on(disk), epoch: self.meta.epoch };
-            (nth, self.chunks.call(disk, &fence, BufList::new(), timeout).await)
+) -> Result<FenceReport, Closed> {
+    let (ChunkClient { cluster, meta }, disks) = (chunks, chunk.disks());
+    let ask = async |(nth, &disk): (usize, &DiskId)| {
+        let fence = wire::Fence { replica: chunk.replica_on(disk), epoch: meta.epoch };
+        (nth, cluster.call(disk, &fence, BufList::new(), timeout).await)
+    };
+    let mut answers: FuturesUnordered<_> = disks.iter().enumerate().map(ask).collect();
+    let mut results = vec![FenceResult::Silent; disks.len()];
+    let mut deadline = now() + timeout * 2;
+    while let Ok(Some((nth, answer))) = timeout_at(deadline, answers.next()).await {
+        results[nth] = match answer {
+            Ok((fenced, _)) => FenceResult::Fenced(fenced),
+            Err(CallError::Refused(refusal)) if refusal.code == Code::StaleEpoch => {
+                return Err(meta.close("a newer owner fenced its chunk"));
+            }
+            Err(error) => cluster.disks.borrow_mut().failed_fence_result(disks[nth], &error),
         };
-        let mut answers: FuturesUnordered<_> = disks.iter().enumerate().map(ask).collect();
-        let mut results = vec![FenceResult::Silent; disks.len()];
-        let mut deadline = now() + timeout * 2;
-        while let Ok(Some((nth, answer))) = timeout_at(deadline, answers.next()).await {
-            results[nth] = match answer {
-                Ok((fenced, _)) => FenceResult::Fenced(fenced),
-                Err(CallError::Refused(refusal)) if refusal.code == Code::StaleEpoch => {
-                    return Err(self.meta.close("a newer owner fenced its chunk"));
-                }
-                Err(error) => self.failed_fence_result(disks[nth], &error),
-            };
-            let fenced = results.iter().filter_map(FenceResult::fenced).count();
-            if fenced >= 2 && tail::has_live(&results) && timeout == FIRST_TIMEOUT {
-                deadline = deadline.min(now() + STRAGGLER_GRACE);
-            }
-        }
-        let is_loss_accepted =
-            self.meta.borrow().accepts_loss_in(chunk.id) || sabotaged(Safeguard::ReplicaWait);
-        let mut report = FenceReport { chunk: chunk.clone(), results, is_loss_accepted };
-        if is_loss_accepted && report.has_answer() {
-            let known = self.chunks.cluster().disks.borrow();
-            for (result, &disk) in report.results.iter_mut().zip(&disks) {
-                // A replica that is merely slow can still save data that the operator was ready to
-                // lose.
-                let may_be_slow = known.state(disk) == State::Up && timeout < TIMEOUT_MAX;
-                if result.may_return() && !may_be_slow {
-                    *result = FenceResult::Gone;
-                }
-            }
-        }
-        Ok(report)
-    }
-
-    fn failed_fence_result(&self, disk: DiskId, error: &CallError) -> FenceResult {
-        let lacks_chunk = matches!(error, CallError::Refused(it) if it.code == Code::NoSuchChunk);
-        match self.chunks.classify_failure(disk, error) {
-            ReadFailure::Unanswered => FenceResult::Silent,
-            ReadFailure::Absent if lacks_chunk => FenceResult::Gone,
-            ReadFailure::Absent => self.chunks.cluster().disks.borrow().fence_result_if_gone(disk),
+        let fenced = results.iter().filter_map(FenceResult::fenced).count();
+        if fenced >= 2 && tail::has_live(&results) && timeout == FIRST_TIMEOUT {
+            deadline = deadline.min(now() + STRAGGLER_GRACE);
         }
     }
+    let is_loss_accepted =
+        meta.borrow().accepts_loss_in(chunk.id) || sabotaged(Safeguard::ReplicaWait);
+    let mut report = FenceReport { chunk: chunk.clone(), results, is_loss_accepted };
+    if is_loss_accepted && report.has_answer() {
+        let known = cluster.disks.borrow();
+        for (result, &disk) in report.results.iter_mut().zip(&disks) {
+            // A replica that is merely slow can still save data that the operator was ready to
+            // lose.
+            let may_be_slow = known.state(disk) == State::Up && timeout < TIMEOUT_MAX;
+            if result.may_return() && !may_be_slow {
+                *result = FenceResult::Gone;
+            }
+        }
+    }
+    Ok(report)
 }

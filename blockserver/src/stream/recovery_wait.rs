@@ -31,7 +31,7 @@ pub struct RecoveryWait {
 
 impl RecoveryWait {
     pub fn report(&self, chunks: &ChunkClient) {
-        let (meta, text) = (chunks.meta(), self.describe(chunks.cluster()));
+        let (meta, text) = (&chunks.meta, self.describe(&chunks.cluster));
         if meta.usage().waiting_for != text && self.reason != WaitReason::Retry {
             warn!(segment = %meta.id, "the segment cannot be served yet: {text}");
         }

@@ -73,7 +73,7 @@ pub struct State<T> {
 
 impl<T> State<T> {
     pub(super) fn new(chunks: ChunkClient, gc: Rc<Notify>) -> Self {
-        let used_position = chunks.meta().borrow().last_position();
+        let used_position = chunks.meta.borrow().last_position();
         Self {
             chunks,
             queue: Queue::new(),
@@ -93,12 +93,12 @@ impl<T> State<T> {
     }
 
     fn chunk_min_bytes(&self) -> u64 {
-        self.chunks.cluster().config.chunk_min_bytes.into()
+        self.chunks.cluster.config.chunk_min_bytes.into()
     }
 
     /// Whether no disk of the chunk has failed since it was made.
     fn is_healthy(&self, ready: &ReadyChunk) -> bool {
-        let disks = self.chunks.cluster().disks.borrow();
+        let disks = self.chunks.cluster.disks.borrow();
         !disks.failed_since(&ready.chunk.disks.borrow(), ready.created)
     }
 
@@ -137,18 +137,15 @@ impl<T> State<T> {
     /// Seals the chunks that the masters asked for. Returns false if the open chunk is among them,
     /// and its appends have to end first.
     pub(super) fn seal_requested(&mut self) -> bool {
-        let (to_seal, mut is_done) = (std::mem::take(&mut self.to_seal), true);
-        self.release_spares(|_, spare| to_seal.contains(&spare.chunk.id));
-        if self.open.as_ref().is_some_and(|open| to_seal.contains(&open.chunk.id)) {
+        // The list is kept: the masters ask only once, and may name a chunk that is being made.
+        self.release_spares(|state, spare| state.to_seal.contains(&spare.chunk.id));
+        if self.open.as_ref().is_some_and(|open| self.to_seal.contains(&open.chunk.id)) {
             if self.queue.sent() > 0 {
-                is_done = false;
-            } else {
-                self.end_open_chunk();
+                return false;
             }
+            self.end_open_chunk();
         }
-        // The masters ask only once, and may name a chunk that is still being made.
-        self.to_seal = to_seal;
-        is_done
+        true
     }
 
     /// Ends the open chunk at what has been acknowledged.
@@ -173,7 +170,7 @@ impl<T> State<T> {
     }
 
     fn seal_soon(&self, ReadyChunk { chunk, .. }: &ReadyChunk) {
-        self.chunks.meta().seal(chunk, &chunk.disks());
+        self.chunks.meta.seal(chunk, &chunk.disks());
         self.allocator.notify_one();
     }
 
@@ -196,7 +193,7 @@ impl<T> State<T> {
         // Two to four seconds of writes outlast an election of the masters.
         let busy = self.recent_bytes() >= self.chunk_min_bytes() / 4;
         let too_few = busy && bytes < 2 * self.recent_bytes() || self.wants_spare && count == 0;
-        let room = count < policy::spares_max(self.chunks.cluster().free_permille.get());
+        let room = count < policy::spares_max(self.chunks.cluster.free_permille.get());
         if too_few && room || self.queue.expects_writes && !usable(true) {
             ChunkDemand::Spare
         } else {
@@ -239,9 +236,9 @@ impl<T> State<T> {
         if !is_large || self.recent_bytes() * READY_FACTOR_MAX >= self.ready_bytes() {
             self.last_busy = now();
         }
-        let short = self.chunks.cluster().free_permille.get() < policy::LOW_SPACE_PERMILLE;
+        let short = self.chunks.cluster.free_permille.get() < policy::LOW_SPACE_PERMILLE;
         // When space is short, release chunks before another log has to refuse writes.
-        let idle_after = self.chunks.cluster().config.idle_after;
+        let idle_after = self.chunks.cluster.config.idle_after;
         let after = if short { idle_after / 8 } else { idle_after * SHRINK_FACTOR };
         self.queue.is_empty() && self.last_append.min(self.last_busy).elapsed() >= after && is_large
     }

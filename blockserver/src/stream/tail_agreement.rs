@@ -20,9 +20,8 @@ use crate::{
     disks::DiskList,
     meta::{Chunk, ChunkState, Closed},
     tail::{
-        self, AbsentReplicas, BrokenAppend, Evidence, FenceResult, MergedUnits, TailBounds,
-        TailDecision,
-        diagnosis::{self, Diagnosis},
+        self, AbsentReplicas, Evidence, FenceResult, MergedUnits, TailBounds, TailDecision,
+        diagnosis::{self, BrokenAppend, Diagnosis},
     },
 };
 
@@ -74,7 +73,7 @@ pub async fn agree_on_tail(
 ) -> Result<Option<RecoveryWait>, Closed> {
     let FenceReport { chunk, results, .. } = report;
     let TailBounds::Between { from_bytes, to_bytes } = tail::bounds(results) else {
-        warn!(segment = %chunks.meta().id, chunk = %chunk.id, "every replica of an unsealed chunk is gone");
+        warn!(segment = %chunks.meta.id, chunk = %chunk.id, "every replica of an unsealed chunk is gone");
         chunk.state.set(ChunkState::Lost);
         return Ok(None);
     };
@@ -127,7 +126,7 @@ impl TailAgreement<'_> {
 
     async fn find_length(&mut self, from_bytes: u32, to_bytes: u32) -> Result<u32, WaitReason> {
         self.check_reads()?;
-        let (segment, chunk) = (self.chunks.meta().id, self.chunk);
+        let (segment, chunk) = (self.chunks.meta.id, self.chunk);
         let found = self.readable().flat_map(|(_, units)| units).copied();
         let merged = MergedUnits::new(found, chunk.alignment_bytes);
         // A scan does not see an append whose trailers are all damaged, so one may follow
@@ -165,6 +164,7 @@ impl TailAgreement<'_> {
         let (chunks, chunk, timeout) = (self.chunks, self.chunk, self.timeout);
         let (offset_bytes, length_bytes) = (append.offset_bytes, append.length_bytes());
         let fetch = wire::Fetch { offset_bytes, length_bytes, ..Default::default() };
+        let stamp = chunks.cluster.stamp(chunk.id);
         let diagnose = async |replica: &mut FencedReplica| {
             if let Some(recorded) = tail::diagnose_from_fence(&replica.fenced, offset_bytes) {
                 return Some((recorded, Buf::default()));
@@ -172,11 +172,11 @@ impl TailAgreement<'_> {
             let units = replica.units.take()?;
             let (disk, end_bytes) = (replica.disk, replica.fenced.end_bytes);
             let fetch = wire::Fetch { replica: chunk.replica_on(disk), ..fetch };
-            let reply = chunks.call(disk, &fetch, BufList::new(), timeout).await;
+            let reply = chunks.cluster.call(disk, &fetch, BufList::new(), timeout).await;
             let (_, bytes) =
                 reply.ok().filter(|(_, bytes)| bytes.len() == length_bytes as usize)?;
             replica.units = Some(units);
-            Some((diagnosis::diagnose(chunks.stamp(chunk.id), append, &bytes, end_bytes), bytes))
+            Some((diagnosis::diagnose(stamp, append, &bytes, end_bytes), bytes))
         };
         let found = join_all(self.replicas.iter_mut().map(diagnose)).await;
         self.check_reads()?;
@@ -231,9 +231,9 @@ impl TailAgreement<'_> {
                 _ => return Ok(Err(WaitReason::Damage)),
             }
         }
-        debug!(segment = %chunks.meta().id, chunk = %chunk.id, ?results, length_bytes, ?complete, "tail agreed");
+        debug!(segment = %chunks.meta.id, chunk = %chunk.id, ?results, length_bytes, ?complete, "tail agreed");
         chunk.length_bytes.set(length_bytes);
-        chunks.meta().seal(chunk, &complete);
+        chunks.meta.seal(chunk, &complete);
         Ok(Ok(()))
     }
 
@@ -241,23 +241,23 @@ impl TailAgreement<'_> {
     async fn repair(&self, disk: DiskId, range: Range<u32>, sources: &[DiskId]) -> Option<u32> {
         let Self { chunks, chunk, timeout, .. } = *self;
         let source =
-            |&it: &DiskId| Some(Source::new(it, chunks.cluster().disks.borrow().endpoint(it)?));
+            |&it: &DiskId| Some(Source::new(it, chunks.cluster.disks.borrow().endpoint(it)?));
         let sources: Vec<_> = sources.iter().filter(|&&it| it != disk).filter_map(source).collect();
         let repair = wire::Repair {
             replica: chunk.replica_on(disk),
-            epoch: chunks.meta().epoch,
+            epoch: chunks.meta.epoch,
             offset_bytes: range.start,
             length_bytes: range.end,
             alignment_bytes: chunk.alignment_bytes,
             reserved: 0,
         };
         let body = Buf::copy_from(sources.as_bytes()).into();
-        let (repaired, _) = chunks.call(disk, &repair, body, timeout * 4).await.ok()?;
+        let (repaired, _) = chunks.cluster.call(disk, &repair, body, timeout * 4).await.ok()?;
         Some(repaired.lost_blocks)
     }
 
     async fn place_copy(&self, existing_disks: &[DiskId]) -> Result<Option<DiskId>, Closed> {
-        let (cluster, meta) = (self.chunks.cluster(), self.chunks.meta());
+        let ChunkClient { cluster, meta } = self.chunks;
         let call = pb::PlaceCopy {
             segment: Some(meta.id.into()),
             epoch: meta.epoch.0,

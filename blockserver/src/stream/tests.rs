@@ -116,7 +116,7 @@ fn a_silent_replica_ends_its_chunk_and_the_units_keep_their_counters() {
         let (old, new) = (letters.chunk_of(0), letters.chunk_of(1));
         assert_eq!(test.masters().chunk(old).unwrap().sealed_bytes, Some(8192));
         assert_eq!(test.masters().chunk(new).unwrap().disks, [1, 2, 4]);
-        let new = letters.stream.chunks.meta().borrow().chunks[&new].clone();
+        let new = letters.stream.chunks.meta.borrow().chunks[&new].clone();
         let trailers = scan::trailers(&letters.stream.chunks, &new).await.unwrap();
         assert!(trailers.iter().map(|trailer| trailer.sequence.counter).eq([2]));
     });
@@ -167,7 +167,7 @@ fn recovery_waits_for_as_long_as_no_replica_answers() {
         let chunks = test.open();
         let mut recovery = std::pin::pin!(recover(&chunks));
         assert!(cairn_reactor::timeout(Duration::from_secs(120), recovery.as_mut()).await.is_err());
-        assert!(chunks.meta().usage().waiting_for.contains("None answers"));
+        assert!(chunks.meta.usage().waiting_for.contains("None answers"));
         test.disks.borrow_mut().resume();
         recovery.await.unwrap();
         assert_eq!(test.masters().chunk(old.chunk_of(0)).unwrap().sealed_bytes, Some(8192));

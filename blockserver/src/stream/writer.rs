@@ -94,7 +94,7 @@ pub async fn run_writer<P: Producer>(
 
         (0..durable).for_each(|_| writer.acknowledge());
         if let Some(failure) = failure {
-            failure.handle(&stream.chunks, &writer.appends[0].chunk)?;
+            failure.handle(&stream.chunks.meta, &writer.appends[0].chunk)?;
             // A refusal comes at once, and the next chunk may get the same.
             if matches!(failure.1, CallError::Refused(_)) {
                 writer.back_off();
@@ -122,7 +122,7 @@ impl<P: Producer> LogWriter<'_, P> {
     /// Sends what can go now. Returns when to look again, if no event will say.
     fn send_appends(&mut self) -> Option<Instant> {
         let LogStream { chunks, state, pauses, .. } = self.stream;
-        let (cluster, state) = (chunks.cluster(), &mut *state.borrow_mut());
+        let (cluster, state) = (&chunks.cluster, &mut *state.borrow_mut());
         if !state.to_seal.is_empty() && !state.seal_requested() {
             return None;
         }
@@ -157,7 +157,7 @@ impl<P: Producer> LogWriter<'_, P> {
             state.note_append(bytes);
             metrics::APPENDS.inc();
             metrics::APPENDED_BYTES.inc_by(bytes.into());
-            if first_is_data && chunks.meta().usage().reclaimable_bytes > 0 {
+            if first_is_data && chunks.meta.usage().reclaimable_bytes > 0 {
                 let delay = policy::write_delay(cluster.free_permille.get(), bytes);
                 self.not_before = now() + delay;
             }
@@ -184,15 +184,15 @@ impl<P: Producer> LogWriter<'_, P> {
             .take_while(|entry| !(entry.held || entry.is_data() && open.from_reserve));
         let units = u16::try_from(fitting.count()).expect("an append has few units");
 
-        let append = wire::Append { epoch: chunks.meta().epoch, offset_bytes, ..<_>::default() };
+        let append = wire::Append { epoch: chunks.meta.epoch, offset_bytes, ..<_>::default() };
         let head = |disk| wire::Append { replica: chunk.replica_on(disk), ..append };
         let next = NextAppend { chunks, queue, chunk: &chunk, offset_bytes, units };
-        let fan_out = FanOut::start(chunks.cluster(), &chunk, head, &next.body());
+        let fan_out = FanOut::start(&chunks.cluster, &chunk, head, &next.body());
         let bytes = next.bytes();
         queue.mark_sent(units.into());
         open.end_bytes += bytes;
         let _charge = self.producer.charge(usize::from(units) * BLOCK_BYTES);
-        let _counted = chunks.cluster().appends.clone();
+        let _counted = chunks.cluster.appends.clone();
         InFlightAppend { fan_out, chunk, offset_bytes, bytes, units, _charge, _counted }
     }
 
@@ -205,13 +205,13 @@ impl<P: Producer> LogWriter<'_, P> {
         chunk.length_bytes.set(offset_bytes + bytes);
         let (counter, entries) = state.queue.acknowledge(units.into());
         let first = Address { chunk: chunk.id, offset_bytes };
-        let last = Sequence { epoch: chunks.meta().epoch, counter };
+        let last = Sequence { epoch: chunks.meta.epoch, counter };
         let freed_bytes = self.producer.acknowledge(first, last, entries);
         if state.churn_bytes == 0 {
             state.gc.notify_one();
         }
         state.churn_bytes += u64::from(bytes) + freed_bytes;
-        let mut disks = chunks.cluster().disks.borrow_mut();
+        let mut disks = chunks.cluster.disks.borrow_mut();
         disks.note_append(&chunk.disks.borrow(), append.fan_out.laggard);
         self.stream.progress.notify_all();
     }

@@ -10,8 +10,6 @@ use cairn_protocol::{
 };
 use zerocopy::IntoBytes;
 
-use super::BrokenAppend;
-
 /// The smallest sector that any disk has.
 const SECTOR_BYTES: usize = 512;
 
@@ -28,6 +26,17 @@ pub enum Diagnosis {
     Damaged,
     /// The replica recorded it as durable.
     WasDurable,
+}
+
+/// An append that is incomplete even when all replicas are merged, or the offset where the next
+/// append would begin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BrokenAppend {
+    pub offset_bytes: u32,
+    /// How many units it is known to have, and at least 1.
+    pub units: u32,
+    /// Which of them is the first that no replica has intact.
+    pub lacking: u32,
 }
 
 impl BrokenAppend {

@@ -17,7 +17,7 @@ use cairn_protocol::{
     wire::{Fenced, Scanned},
 };
 
-use self::diagnosis::Diagnosis;
+use self::diagnosis::{BrokenAppend, Diagnosis};
 
 /// The most appends that a log of any release has in flight.
 pub const APPENDS_IN_FLIGHT_MAX: usize = 8;
@@ -115,17 +115,6 @@ pub fn complete_end_bytes<'a>(
         }
     }
     end_bytes
-}
-
-/// An append that is incomplete even when all replicas are merged, or the offset where the next
-/// append would begin.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BrokenAppend {
-    pub offset_bytes: u32,
-    /// How many units it is known to have, and at least 1.
-    pub units: u32,
-    /// Which of them is the first that no replica has intact.
-    pub lacking: u32,
 }
 
 /// The best copy of each unit that the scans of a chunk's replicas found.

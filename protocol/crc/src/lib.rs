@@ -6,8 +6,6 @@
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-const BLOCK_BYTES: usize = 4096;
-
 /// The CRC32C (Castagnoli) of `bytes`.
 pub fn crc32c(bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
@@ -19,7 +17,7 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use crate::BLOCK_BYTES;
+    const BLOCK_BYTES: usize = 4096;
 
     #[test]
     fn crc_agrees_with_another_implementation() {

@@ -10,8 +10,7 @@ use std::arch::x86_64::{
 };
 use std::sync::LazyLock;
 
-use crate::BLOCK_BYTES;
-
+const BLOCK_BYTES: usize = 4096;
 /// Up to this length, a single CRC32 stream is faster than combining several.
 const SHORT_MAX_BYTES: usize = 256;
 const VECTOR_BYTES: usize = 32;
