@@ -59,7 +59,7 @@ impl Appender {
             Ok(permit) => CheckedAppend { head, body, incoming, permit },
             Err(refusal) => return incoming.refuse(refusal),
         };
-        let (scheduler, length_bytes) = (self.store.scheduler(), append.length_bytes());
+        let (scheduler, length_bytes) = (&self.store.scheduler, append.length_bytes());
         match self.backlog.borrow_mut().entry(head.replica.chunk) {
             Entry::Occupied(waiting) => waiting.into_mut().push_back(append),
             Entry::Vacant(place) => {
@@ -76,7 +76,7 @@ impl Appender {
 
     fn check(&self, head: &Append, body: &Buf, incoming: &Incoming) -> Result<Permit, Refusal> {
         let chunk = head.replica.chunk;
-        let alignment_bytes = self.store.fs().info(chunk).map_err(refusal)?.alignment_bytes;
+        let alignment_bytes = self.store.fs.info(chunk).map_err(refusal)?.alignment_bytes;
         let permit = admit(&self.budget, body.len().max(REQUEST_MIN_BYTES))?;
         let computed = incoming.block_checksums();
         check_append(self.store.stamp(chunk), body, computed, head.offset_bytes, alignment_bytes)
@@ -85,7 +85,7 @@ impl Appender {
     }
 
     async fn drain_backlog(self: Rc<Self>, mut append: CheckedAppend) {
-        let (chunk, scheduler) = (append.head.replica.chunk, self.store.scheduler());
+        let (chunk, scheduler) = (append.head.replica.chunk, &self.store.scheduler);
         loop {
             let (priority, length_bytes) = (append.head.priority, append.length_bytes());
             let io_permit = scheduler.acquire(Direction::Write, priority, length_bytes).await;
@@ -101,7 +101,7 @@ impl Appender {
     /// If the chunk was fenced while the append waited, USSFS refuses the append here.
     fn issue(&self, append: CheckedAppend, io_permit: IoPermit) {
         let CheckedAppend { head, body, incoming, permit } = append;
-        match self.store.fs().append(head.replica.chunk, head.epoch, head.offset_bytes, &body) {
+        match self.store.fs.append(head.replica.chunk, head.epoch, head.offset_bytes, &body) {
             Ok(handle) => {
                 metrics::APPENDS.inc();
                 metrics::APPENDED_BYTES.inc_by(body.len() as u64);
@@ -114,7 +114,7 @@ impl Appender {
 
     async fn reply_when_durable(self: Rc<Self>, mut issued: mpsc::Receiver<InFlightAppend>) {
         while let Some((handle, incoming, _permit, _io_permit)) = issued.recv().await {
-            match self.store.fs().durable(handle).await {
+            match self.store.fs.durable(handle).await {
                 Ok(()) => incoming.reply(&(), BufList::new()),
                 Err(error) => incoming.refuse(refusal(error)),
             }

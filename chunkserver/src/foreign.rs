@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 use std::path::Path;
+use std::sync::Arc;
 
 use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, Masters};
 use cairn_protocol::{ClusterId, pb};
@@ -65,7 +66,7 @@ pub(crate) async fn mount(
 /// Offers a disk's archive for as long as the masters are blank, and then fails with `refusal`.
 /// Nothing is written to the disk until the operator has started metadata recovery from it.
 pub(crate) async fn offer_archive(
-    node: &Node,
+    node: &Arc<Node>,
     path: &Path,
     refusal: MountError,
 ) -> Result<Infallible, Error> {

@@ -144,11 +144,8 @@ impl HeartbeatState {
             awaits_admission: true,
             ..Default::default()
         };
-        if inner
-            .disks
-            .get(&disk)
-            .is_some_and(|other| inner.has_reported || other.recency >= recency)
-        {
+        let prevails = |other: &DiskEntry| inner.has_reported || other.recency >= recency;
+        if inner.disks.get(&disk).is_some_and(prevails) {
             inner.duplicates.push((slot, report));
             return None;
         }
@@ -307,15 +304,13 @@ impl HeartbeatState {
             checked_bytes: inner.checked_bytes,
             repaired_blocks: inner.repaired_blocks,
         };
-        let (disks, scrub) = (disks.collect(), Some(scrub));
-        let duplicates = inner.duplicates.iter().map(|(_, report)| report.clone()).collect();
         pb::ChunkHeartbeat {
-            disks,
-            duplicates,
+            disks: disks.collect(),
+            duplicates: inner.duplicates.iter().map(|(_, report)| report.clone()).collect(),
             begins_inventory,
             replicas,
             more,
-            scrub,
+            scrub: Some(scrub),
             ..Default::default()
         }
     }
@@ -345,17 +340,15 @@ impl HeartbeatState {
             }
         }
         for (&disk, entry) in inner.disks.iter_mut().filter(|(_, entry)| entry.is_reported) {
-            entry.send_commands(
-                reply.unused_disks.contains(&disk.0),
-                reply.revisions.get(&disk.0).copied(),
-            );
+            let is_unused = reply.unused_disks.contains(&disk.0);
+            entry.send_commands(is_unused, reply.revisions.get(&disk.0).copied());
             if reply.removed_disks.contains(&disk.0) {
                 entry.commands.try_send(DiskCommand::Remove).ok();
             }
             if reply.archive_disks.contains(&disk.0) {
                 entry.archive_wakeups.try_send(()).ok();
             }
-            let replicas = batches.remove(&disk).unwrap_or_default();
+            let tasks = batches.remove(&disk).unwrap_or_default();
             let scrub_generation = reply.scrub_generation.max(entry.scrub_requested);
             if entry.report.awaits_admission {
                 // A disk that is not admitted must not hold up a scrub.
@@ -363,16 +356,12 @@ impl HeartbeatState {
                     (scrub_generation, scrub_generation);
                 continue;
             }
-            if replicas.is_empty() && scrub_generation == entry.scrub_requested {
+            if tasks.is_empty() && scrub_generation == entry.scrub_requested {
                 continue;
             }
-            let drops = replicas.iter().filter(|task| task.action() == Action::Drop);
+            let drops = tasks.iter().filter(|task| task.action() == Action::Drop);
             let drops: Vec<_> = drops.map(|task| (disk, ChunkId(task.chunk))).collect();
-            if entry
-                .directives
-                .try_send(DiskDirectives { tasks: replicas, scrub_generation })
-                .is_ok()
-            {
+            if entry.directives.try_send(DiskDirectives { tasks, scrub_generation }).is_ok() {
                 entry.scrub_requested = scrub_generation;
                 for key in drops {
                     *inner.dropping.entry(key).or_default() += 1;

@@ -22,3 +22,18 @@ pub(crate) struct Node {
     pub heartbeat: Arc<HeartbeatState>,
     pub limits: Arc<RateLimits>,
 }
+
+impl Node {
+    pub fn new(config: Config, masters: Masters, threads: usize) -> Self {
+        Self {
+            limits: RateLimits::new(&config).into(),
+            config,
+            masters,
+            masters_reachable: false.into(),
+            threads,
+            workers_up: 0.into(),
+            slots: DiskSlots::new(threads),
+            heartbeat: Arc::default(),
+        }
+    }
+}

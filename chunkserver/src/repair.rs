@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_fabric::{CallError, Fabric};
@@ -15,7 +14,6 @@ use cairn_reactor::{Buf, BufMut};
 use cairn_ussfs::Error;
 
 use crate::metrics;
-use crate::rate_limit::RateLimits;
 use crate::schedule::Direction;
 use crate::store::ChunkStore;
 use crate::verify::{UnitScan, coalesce};
@@ -73,20 +71,16 @@ pub(crate) struct RepairResult {
 }
 
 /// Repairs the replicas of one disk, fetching from other disks within the node's rate limits.
+#[derive(Clone)]
 pub(crate) struct Repairer {
-    store: Rc<ChunkStore>,
-    fabric: Fabric,
-    limits: Arc<RateLimits>,
+    pub store: Rc<ChunkStore>,
+    pub fabric: Fabric,
 }
 
 impl Repairer {
-    pub fn new(store: &Rc<ChunkStore>, fabric: &Fabric, limits: &Arc<RateLimits>) -> Rc<Self> {
-        Rc::new(Self { store: store.clone(), fabric: fabric.clone(), limits: limits.clone() })
-    }
-
     /// Repairs a fenced replica, which the caller has locked. On return, all writes are durable.
     pub async fn repair(&self, mut plan: RepairPlan) -> Result<RepairResult, Error> {
-        let (store, fs, chunk) = (&self.store, self.store.fs(), plan.chunk);
+        let (store, fs, chunk) = (&self.store, &self.store.fs, plan.chunk);
         let info = fs.info(chunk)?;
         let require_same =
             || (fs.info(chunk)?.instance == info.instance).then_some(()).ok_or(Error::NoSuchChunk);
@@ -116,7 +110,7 @@ impl Repairer {
             for patch in patches {
                 let length_bytes = patch.end - patch.start;
                 let _io_permit =
-                    store.scheduler().acquire(Direction::Write, class.into(), length_bytes).await;
+                    store.scheduler.acquire(Direction::Write, class.into(), length_bytes).await;
                 require_same()?;
                 let blocks =
                     bytes.slice((patch.start - range.start) as usize..).slice(..patch.len());
@@ -196,8 +190,8 @@ impl Repairer {
         let length_bytes = range.end - range.start;
         let urgent = class == Class::Foreground;
         if !urgent {
-            let throttle = self.store.scheduler().throttle();
-            self.limits.wait_to_fetch(source.disk, throttle, class, length_bytes).await;
+            let throttle = &self.store.scheduler.throttle;
+            self.store.limits.wait_to_fetch(source.disk, throttle, class, length_bytes).await;
         }
         let replica = Replica { disk: source.disk, chunk };
         let (offset_bytes, priority) = (range.start, class.into());
@@ -207,7 +201,7 @@ impl Repairer {
         {
             Ok((reply, bytes)) if bytes.len() == range.len() => {
                 if !urgent {
-                    self.limits.note_source_rate(source.disk, class, reply);
+                    self.store.limits.note_source_rate(source.disk, class, reply);
                 }
                 metrics::FETCHED_BYTES.inc_by(length_bytes.into());
                 return Some(bytes);
@@ -256,10 +250,8 @@ impl RepairWindow {
                 own[..UNIT_BYTES].copy_from_slice(found.unit);
                 let padding_bytes =
                     found.trailer.next_offset_bytes(alignment_bytes) - at - UNIT_STRIDE;
-                own[UNIT_BYTES..]
-                    .iter_mut()
-                    .take(padding_bytes as usize)
-                    .for_each(|byte| *byte = 0);
+                let end = own.len().min(UNIT_BYTES + padding_bytes as usize);
+                own[UNIT_BYTES..end].fill(0);
                 self.changed.push(at..at + UNIT_STRIDE);
                 copied += u32::from(intact);
             }

@@ -1,19 +1,16 @@
 //! Running the masters' replica tasks on one disk: drop, seal and repair.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use cairn_protocol::code::Group;
-use cairn_protocol::pb::{DiskRoute, ReplicaTask, disk_route, replica_task::Action};
+use cairn_protocol::pb::{DiskRoute, ReplicaTask, ShardRoute, disk_route, replica_task::Action};
 use cairn_protocol::wire::Class;
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Endpoint};
 use cairn_reactor::{Task, spawn};
 use cairn_ussfs::{ChunkState, Error};
 
-use crate::heartbeat_state::HeartbeatState;
 use crate::metrics;
 use crate::repair::{RepairPlan, RepairSource, Repairer};
-use crate::repair_queue::RepairQueue;
 use crate::store::{ChunkLock, ChunkStore};
 
 /// Each repair has one piece in flight, so this bounds repair on a disk whose flushes are slow.
@@ -22,21 +19,12 @@ const CONCURRENT_REPAIRS: usize = 4;
 /// Drops and seals one disk's replicas at once, and repairs them in the order of its queue.
 pub(crate) struct TaskRunner {
     store: Rc<ChunkStore>,
-    repairer: Rc<Repairer>,
-    heartbeat: Arc<HeartbeatState>,
-    repairs: Rc<RepairQueue>,
+    repairer: Repairer,
 }
 
 impl TaskRunner {
-    pub fn start(
-        store: &Rc<ChunkStore>,
-        repairer: &Rc<Repairer>,
-        heartbeat: &Arc<HeartbeatState>,
-        repairs: Rc<RepairQueue>,
-        tasks: &mut Vec<Task<()>>,
-    ) -> Rc<Self> {
-        let (store, repairer, heartbeat) = (store.clone(), repairer.clone(), heartbeat.clone());
-        let runner = Rc::new(Self { store, repairer, heartbeat, repairs });
+    pub fn start(repairer: Repairer, tasks: &mut Vec<Task<()>>) -> Rc<Self> {
+        let runner = Rc::new(Self { store: repairer.store.clone(), repairer });
         for _ in 0..CONCURRENT_REPAIRS {
             tasks.push(spawn(runner.clone().run_repairs()).abort_on_drop());
         }
@@ -47,11 +35,11 @@ impl TaskRunner {
         let (store, chunk) = (&self.store, ChunkId(task.chunk));
         match task.action() {
             Action::Drop => {
-                self.repairs.cancel(chunk);
-                if let Err(error) = store.fs().delete(chunk) {
+                store.repairs.cancel(chunk);
+                if let Err(error) = store.fs.delete(chunk) {
                     tracing::debug!(%chunk, %error, "cannot drop a replica");
                 }
-                self.heartbeat.finish_drop((store.fs().id(), chunk));
+                store.heartbeat.finish_drop((store.fs.id(), chunk));
             }
             Action::Unknown => tracing::debug!(%chunk, "ignoring a task of a later release"),
             _ if task.group.is_some() && group_of(&task).is_none() => {
@@ -66,20 +54,20 @@ impl TaskRunner {
                 }
             }
             Action::Seal | Action::Repair => {
-                self.repairs.enqueue(chunk, task);
+                store.repairs.enqueue(chunk, task);
                 store.report_replica(chunk);
             }
         }
     }
 
     fn holds(&self, chunk: ChunkId, length_bytes: u32) -> bool {
-        self.store.fs().info(chunk).is_ok_and(|info| info.length_bytes >= length_bytes)
+        self.store.fs.info(chunk).is_ok_and(|info| info.length_bytes >= length_bytes)
     }
 
     async fn seal(self: Rc<Self>, chunk: ChunkId, length_bytes: u32, _lock: ChunkLock) {
         // A later task may have dropped the replica before this one began.
         if self.holds(chunk, length_bytes)
-            && let Err(error) = self.store.fs().seal(chunk, length_bytes).await
+            && let Err(error) = self.store.fs.seal(chunk, length_bytes).await
         {
             tracing::debug!(%chunk, %error, "cannot seal a replica");
         }
@@ -90,21 +78,21 @@ impl TaskRunner {
     /// sources that they know by then.
     async fn run_repairs(self: Rc<Self>) {
         loop {
-            let (chunk, task) = self.repairs.begin_next().await;
+            let (chunk, task) = self.store.repairs.begin_next().await;
             let finished = self.repair_and_seal(chunk, &task).await.unwrap_or_else(|error| {
                 if !matches!(error, Error::NoSuchChunk | Error::Retired) {
-                    tracing::warn!(disk = %self.store.fs().id(), %chunk, %error, "a repair failed");
+                    tracing::warn!(disk = %self.store.fs.id(), %chunk, %error, "a repair failed");
                 }
                 false
             });
-            self.repairs.end(chunk, task, finished);
+            self.store.repairs.end(chunk, task, finished);
             self.store.report_replica(chunk);
         }
     }
 
     async fn repair_and_seal(&self, chunk: ChunkId, task: &ReplicaTask) -> Result<bool, Error> {
         let Some(_lock) = self.store.try_lock(chunk) else { return Ok(false) };
-        let fs = self.store.fs();
+        let fs = &self.store.fs;
         let is_new = fs.info(chunk).is_err();
         if is_new {
             fs.create_partial(chunk, task.alignment_bytes)?;
@@ -120,18 +108,15 @@ impl TaskRunner {
                 .then(|| RepairSource::new(DiskId(route.id), endpoint.filter(|_| is_up)))
         };
         let sources = task.sources.iter().filter(|route| route.id != fs.id().0).filter_map(source);
-        let siblings = task
-            .siblings
-            .iter()
-            .filter_map(|s| Some((ChunkId(s.chunk), source(s.disk.as_ref()?)?)));
-        let (sources, siblings, range) =
-            (sources.collect(), siblings.collect(), start_bytes..task.length_bytes);
+        let sibling = |it: &ShardRoute| Some((ChunkId(it.chunk), source(it.disk.as_ref()?)?));
+        let siblings = task.siblings.iter().filter_map(sibling).collect();
+        let (sources, range) = (sources.collect(), start_bytes..task.length_bytes);
         let class = if task.good_copies <= 1 { Class::LastCopy } else { Class::Repair };
         let plan =
             RepairPlan { chunk, range, sources, group: group_of(task), siblings, is_new, class };
         let result = self.repairer.repair(plan).await?;
         if info.damaged || info.state == ChunkState::Sealed {
-            self.heartbeat.add_repaired(result.copied_blocks);
+            self.store.heartbeat.add_repaired(result.copied_blocks);
         }
         if result.inconclusive {
             tracing::info!(disk = %fs.id(), %chunk, "a repair waits for an unreachable source");

@@ -1,7 +1,6 @@
 //! Answering the requests for one disk.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use cairn_fabric::Incoming;
 use cairn_protocol::unit::{UNIT_ALIGN, UNIT_STRIDE};
@@ -16,7 +15,6 @@ use cairn_ussfs::{ChunkInfo, ChunkState, Error};
 use zerocopy::IntoBytes;
 
 use crate::appends::Appender;
-use crate::rate_limit::RateLimits;
 use crate::refusals::{REQUEST_MIN_BYTES, admit, refusal};
 use crate::repair::{RepairPlan, RepairSource, Repairer};
 use crate::schedule::Direction;
@@ -34,9 +32,8 @@ type Answer<R> = Result<(<R as Request>::Reply, BufList), Refusal>;
 /// Serves one disk's requests, within its budgets.
 pub(crate) struct DiskService {
     store: Rc<ChunkStore>,
-    limits: Arc<RateLimits>,
     appender: Rc<Appender>,
-    repairer: Rc<Repairer>,
+    repairer: Repairer,
     scrubber: Rc<Scrubber>,
     /// Apart from each other and from the appender's, so that a flood of one kind of request cannot
     /// keep out a fence or a read.
@@ -66,15 +63,12 @@ pub(crate) trait Handler: Request {
 impl DiskService {
     pub fn new(
         config: &Config,
-        store: Rc<ChunkStore>,
-        limits: &Arc<RateLimits>,
         appender: Rc<Appender>,
-        repairer: Rc<Repairer>,
+        repairer: Repairer,
         scrubber: Rc<Scrubber>,
     ) -> Rc<Self> {
         Rc::new(Self {
-            store,
-            limits: limits.clone(),
+            store: repairer.store.clone(),
             appender,
             repairer,
             scrubber,
@@ -85,7 +79,7 @@ impl DiskService {
     }
 
     pub fn append(&self, head: Append, incoming: Incoming) {
-        self.limits.note_foreground();
+        self.store.limits.note_foreground();
         self.appender.append(head, incoming);
     }
 
@@ -105,7 +99,7 @@ impl DiskService {
         length_bytes: u32,
         priority: Priority,
     ) -> Result<BufList, Refusal> {
-        let (fs, scheduler) = (self.store.fs(), self.store.scheduler());
+        let (fs, scheduler) = (&self.store.fs, &self.store.scheduler);
         let _io_permit = scheduler.acquire(Direction::Read, priority, length_bytes).await;
         // Once a check has confirmed bad blocks, they must not fail reads of the good blocks
         // nearby. The same goes for a partial replica, which is never checked.
@@ -132,7 +126,7 @@ impl DiskService {
     /// later append, this returns the end of the replica's space.
     async fn find_end(&self, chunk: ChunkId, info: &ChunkInfo) -> Result<u32, Refusal> {
         let _io_permit = self.scan_permits.acquire(1).await;
-        let (fs, mut before_bytes) = (self.store.fs(), info.allocated_bytes);
+        let (fs, mut before_bytes) = (&self.store.fs, info.allocated_bytes);
         while before_bytes > info.length_bytes {
             let at = before_bytes.saturating_sub(WINDOW_BYTES).max(info.length_bytes);
             let bytes = match fs.read(chunk, at, with_last_unit(at, before_bytes - at)).await {
@@ -170,10 +164,10 @@ impl Handler for Fetch {
     }
 
     async fn answer(self, disk: &DiskService, _: Buf) -> Answer<Self> {
-        disk.limits.note_foreground();
+        disk.store.limits.note_foreground();
         let Self { replica, offset_bytes, length_bytes, priority, .. } = self;
         let bytes = disk.read(replica.chunk, offset_bytes, length_bytes, priority).await?;
-        Ok((Fetched { waiting: disk.store.scheduler().waiting(Direction::Read) }, bytes))
+        Ok((Fetched { waiting: disk.store.scheduler.waiting(Direction::Read) }, bytes))
     }
 }
 
@@ -185,8 +179,8 @@ impl Handler for RepairFetch {
     async fn answer(self, disk: &DiskService, _: Buf) -> Answer<Self> {
         let Fetch { replica, offset_bytes, length_bytes, priority, .. } = self.fetch;
         let bytes = disk.read(replica.chunk, offset_bytes, length_bytes, priority).await?;
-        let throttle = disk.store.scheduler().throttle();
-        Ok((disk.limits.repair_fetch_reply(throttle, priority.class()), bytes))
+        let throttle = &disk.store.scheduler.throttle;
+        Ok((disk.store.limits.repair_fetch_reply(throttle, priority.class()), bytes))
     }
 }
 
@@ -199,7 +193,7 @@ impl Handler for Scan {
         let chunk = self.replica.chunk;
         let mut length_bytes = with_last_unit(self.offset_bytes, self.length_bytes);
         // No check looks beyond a known end, so a bad sector there would fail the scan for good.
-        let known = disk.store.fs().info(chunk).ok().filter(|info| info.exact);
+        let known = disk.store.fs.info(chunk).ok().filter(|info| info.exact);
         let left_bytes = known.map(|info| info.length_bytes.saturating_sub(self.offset_bytes));
         if let Some(left_bytes) = left_bytes.filter(|&left| left >= self.length_bytes) {
             length_bytes = length_bytes.min(left_bytes);
@@ -216,7 +210,7 @@ impl Handler for Scan {
 
 impl Handler for Create {
     async fn answer(self, disk: &DiskService, _: Buf) -> Answer<Self> {
-        let (fs, chunk) = (disk.store.fs(), self.replica.chunk);
+        let (fs, chunk) = (&disk.store.fs, self.replica.chunk);
         let created = fs.create(chunk, self.epoch, self.capacity_bytes, self.alignment_bytes);
         created.await.map_err(refusal)?;
         disk.store.report_replica(chunk);
@@ -226,7 +220,7 @@ impl Handler for Create {
 
 impl Handler for Fence {
     async fn answer(self, disk: &DiskService, _: Buf) -> Answer<Self> {
-        let (fs, chunk) = (disk.store.fs(), self.replica.chunk);
+        let (fs, chunk) = (&disk.store.fs, self.replica.chunk);
         let mut info = fs.info(chunk).map_err(refusal)?;
         if info.state == ChunkState::Partial {
             return Err(Code::NoSuchChunk.into());
@@ -252,7 +246,7 @@ impl Handler for Repair {
 
     async fn answer(self, disk: &DiskService, body: Buf) -> Answer<Self> {
         let (fs, chunk, range) =
-            (disk.store.fs(), self.replica.chunk, self.offset_bytes..self.length_bytes);
+            (&disk.store.fs, self.replica.chunk, self.offset_bytes..self.length_bytes);
         let sources = wire::items::<wire::Source>(&body).ok_or(Code::Invalid)?;
         let sources = sources.filter(|source| source.disk != fs.id());
         let sources = sources.map(|s| RepairSource::new(s.disk, Some(s.endpoint()))).collect();
@@ -294,7 +288,7 @@ impl Handler for Repair {
 
 impl Handler for Check {
     async fn answer(self, disk: &DiskService, _: Buf) -> Answer<Self> {
-        disk.store.fs().info(self.replica.chunk).map_err(refusal)?;
+        disk.store.fs.info(self.replica.chunk).map_err(refusal)?;
         disk.scrubber.request_check(self.replica.chunk);
         Ok(((), BufList::new()))
     }

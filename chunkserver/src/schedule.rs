@@ -109,7 +109,7 @@ impl DirectionState {
 /// One disk's I/O scheduler.
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    throttle: RepairThrottle,
+    pub throttle: RepairThrottle,
     device_queue_bytes: u64,
     states: [RefCell<DirectionState>; 2],
     cheap_score: Cell<u32>,
@@ -131,10 +131,6 @@ impl Scheduler {
     pub fn new(device_queue_bytes: u64, repair_max_bytes_per_second: u64) -> Rc<Self> {
         let throttle = RepairThrottle::new(repair_max_bytes_per_second);
         Rc::new(Self { throttle, device_queue_bytes, ..Self::default() })
-    }
-
-    pub fn throttle(&self) -> &RepairThrottle {
-        &self.throttle
     }
 
     pub fn waiting(&self, direction: Direction) -> u32 {

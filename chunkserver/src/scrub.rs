@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_protocol::ChunkId;
@@ -13,7 +12,6 @@ use cairn_reactor::{Task, now, sleep, spawn};
 use cairn_ussfs::{ChunkInfo, ChunkState, Error};
 use futures_util::FutureExt;
 
-use crate::heartbeat_state::HeartbeatState;
 use crate::metrics;
 use crate::store::ChunkStore;
 use crate::verify::{UnitScan, WINDOW_BYTES};
@@ -29,7 +27,6 @@ const RATE_UPDATE_INTERVAL: Duration = Duration::from_secs(60);
 /// Verifies one disk's replicas, and reports the damaged ones.
 pub(crate) struct Scrubber {
     store: Rc<ChunkStore>,
-    heartbeat: Arc<HeartbeatState>,
     generation: Cell<u64>,
     requested: Notify,
     to_check: RefCell<BTreeSet<ChunkId>>,
@@ -37,10 +34,9 @@ pub(crate) struct Scrubber {
 }
 
 impl Scrubber {
-    pub fn new(store: &Rc<ChunkStore>, heartbeat: &Arc<HeartbeatState>) -> Rc<Self> {
-        let (store, heartbeat) = (store.clone(), heartbeat.clone());
+    pub fn new(store: Rc<ChunkStore>) -> Rc<Self> {
         let (generation, requested, to_check, check_requested) = Default::default();
-        Rc::new(Self { store, heartbeat, generation, requested, to_check, check_requested })
+        Rc::new(Self { store, generation, requested, to_check, check_requested })
     }
 
     /// Each task ends when the disk is retired. A zero `interval` means no background scrub.
@@ -82,18 +78,18 @@ impl Scrubber {
             self.requested.notified().await;
             let generation = self.generation.get();
             let mut cursor = ChunkId::NONE;
-            while let Some(chunk) = self.store.fs().chunk_before(cursor) {
+            while let Some(chunk) = self.store.fs.chunk_before(cursor) {
                 self.check(chunk).await?;
                 cursor = chunk;
             }
-            self.store.fs().refresh_metadata().await?;
-            self.heartbeat.finish_scrub(self.store.fs().id(), generation);
+            self.store.fs.refresh_metadata().await?;
+            self.store.heartbeat.finish_scrub(self.store.fs.id(), generation);
         }
     }
 
     /// A pass goes from the newest chunk to the oldest, so that new chunks cannot prolong it.
     async fn scrub_in_background(self: Rc<Self>, interval: Duration) -> Result<(), Error> {
-        let fs = self.store.fs();
+        let fs = &self.store.fs;
         let per_chunk = || interval / u32::try_from(fs.chunk_count() + 1).unwrap_or(u32::MAX);
         sleep(per_chunk().min(FIRST_CHECK_DELAY)).await;
         loop {
@@ -123,7 +119,7 @@ impl Scrubber {
         for at in (info.length_bytes..info.allocated_bytes).step_by(WINDOW_BYTES as usize) {
             let length_bytes = WINDOW_BYTES.min(info.allocated_bytes - at);
             let _io_permit = self.store.wait_to_check(Class::Scrub, length_bytes).await;
-            match self.store.fs().read(chunk, at, length_bytes).await {
+            match self.store.fs.read(chunk, at, length_bytes).await {
                 Err(Error::Unreadable) => return Ok(false),
                 result => drop(result?),
             }
@@ -132,7 +128,7 @@ impl Scrubber {
     }
 
     async fn check_present(&self, chunk: ChunkId) -> Result<bool, Error> {
-        let (fs, stamp) = (self.store.fs(), self.store.stamp(chunk));
+        let (fs, stamp) = (&self.store.fs, self.store.stamp(chunk));
         loop {
             let before = fs.info(chunk)?;
             if before.damaged || before.state == ChunkState::Partial {
@@ -143,7 +139,7 @@ impl Scrubber {
                 && scan.bad_blocks <= before.lost_blocks
             {
                 scan.step(&self.store.salvage(Class::Scrub, chunk, &range).await?, range.start);
-                self.heartbeat.add_checked(range.end - range.start);
+                self.store.heartbeat.add_checked(range.end - range.start);
             }
             let hidden_tail = !before.exact && !self.tail_is_readable(chunk, &before).await?;
             let after = fs.info(chunk)?;

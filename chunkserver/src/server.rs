@@ -13,8 +13,7 @@ use futures_util::future::join_all;
 
 use crate::dispatch::ServingDisks;
 use crate::node::Node;
-use crate::rate_limit::RateLimits;
-use crate::slots::{DiskSlot, DiskSlots};
+use crate::slots::DiskSlot;
 use crate::worker::Worker;
 use crate::{Config, Error, foreign, heartbeat};
 
@@ -24,17 +23,7 @@ pub struct ChunkServer(Arc<Node>);
 
 impl ChunkServer {
     pub fn new(config: Config, masters: Masters, thread_count: u16) -> Self {
-        let threads = usize::from(thread_count.max(1));
-        Self(Arc::new(Node {
-            limits: RateLimits::new(&config).into(),
-            config,
-            masters,
-            masters_reachable: false.into(),
-            threads,
-            workers_up: 0.into(),
-            slots: DiskSlots::new(threads),
-            heartbeat: Arc::default(),
-        }))
+        Self(Arc::new(Node::new(config, masters, thread_count.max(1).into())))
     }
 
     /// Mounts and serves the calling thread's disks, and returns the errors of those that it left

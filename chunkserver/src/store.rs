@@ -14,19 +14,21 @@ use cairn_ussfs::{Error, Ussfs};
 
 use crate::Config;
 use crate::heartbeat_state::HeartbeatState;
+use crate::node::Node;
 use crate::rate_limit::RateLimits;
 use crate::repair_queue::RepairQueue;
 use crate::schedule::{Direction, IoPermit, Scheduler};
 
-/// A disk's USSFS, with its scheduler and the locks on its chunks. It runs no task.
+/// A disk's USSFS, with its scheduler, the locks on its chunks and the node's state that the disk's
+/// parts use. It runs no task.
 pub(crate) struct ChunkStore {
-    fs: Rc<Ussfs>,
+    pub fs: Rc<Ussfs>,
     cluster: ClusterId,
-    scheduler: Rc<Scheduler>,
-    limits: Arc<RateLimits>,
-    heartbeat: Arc<HeartbeatState>,
+    pub scheduler: Rc<Scheduler>,
+    pub limits: Arc<RateLimits>,
+    pub heartbeat: Arc<HeartbeatState>,
     /// A replica's report says whether it is in this queue.
-    repairs: Rc<RepairQueue>,
+    pub repairs: RepairQueue,
     locked: RefCell<BTreeSet<ChunkId>>,
 }
 
@@ -40,26 +42,12 @@ impl Drop for ChunkLock {
 }
 
 impl ChunkStore {
-    pub fn new(
-        config: &Config,
-        fs: Rc<Ussfs>,
-        cluster: ClusterId,
-        limits: &Arc<RateLimits>,
-        heartbeat: &Arc<HeartbeatState>,
-        repairs: &Rc<RepairQueue>,
-    ) -> Rc<Self> {
-        let scheduler =
-            Scheduler::new(config.device_queue_bytes, config.repair_idle_bytes_per_second);
-        let (limits, heartbeat, repairs) = (limits.clone(), heartbeat.clone(), repairs.clone());
-        Rc::new(Self { fs, cluster, scheduler, limits, heartbeat, repairs, locked: <_>::default() })
-    }
-
-    pub fn fs(&self) -> &Ussfs {
-        &self.fs
-    }
-
-    pub fn scheduler(&self) -> &Rc<Scheduler> {
-        &self.scheduler
+    pub fn new(node: &Node, fs: Rc<Ussfs>, cluster: ClusterId) -> Rc<Self> {
+        let Config { device_queue_bytes, repair_idle_bytes_per_second, .. } = node.config;
+        let scheduler = Scheduler::new(device_queue_bytes, repair_idle_bytes_per_second);
+        let (limits, heartbeat) = (node.limits.clone(), node.heartbeat.clone());
+        let (repairs, locked) = Default::default();
+        Rc::new(Self { fs, cluster, scheduler, limits, heartbeat, repairs, locked })
     }
 
     pub fn stamp(&self, chunk: ChunkId) -> Stamp {

@@ -22,7 +22,6 @@ use crate::dispatch::ServingDisks;
 use crate::heartbeat_state::{DiskCommand, DiskDirectives, DiskInbox};
 use crate::node::Node;
 use crate::repair::Repairer;
-use crate::repair_queue::RepairQueue;
 use crate::replica_tasks::TaskRunner;
 use crate::requests::DiskService;
 use crate::scrub::Scrubber;
@@ -192,13 +191,12 @@ impl Worker {
         fs: Rc<Ussfs>,
         mut batches: remote::Receiver<DiskDirectives>,
     ) -> (Rc<DiskService>, Vec<Task<()>>) {
-        let Node { config, heartbeat, limits, .. } = &*self.node;
-        let (cluster, repairs) = (self.fabric.cluster(), Rc::new(RepairQueue::default()));
-        let store = ChunkStore::new(config, fs, cluster, limits, heartbeat, &repairs);
-        let repairer = Repairer::new(&store, &self.fabric, limits);
-        let (scrubber, mut tasks) = (Scrubber::new(&store, heartbeat), Vec::new());
+        let config = &self.node.config;
+        let store = ChunkStore::new(&self.node, fs, self.fabric.cluster());
+        let repairer = Repairer { store: store.clone(), fabric: self.fabric.clone() };
+        let (scrubber, mut tasks) = (Scrubber::new(store.clone()), Vec::new());
         let appender = Appender::start(&store, config, &mut tasks);
-        let runner = TaskRunner::start(&store, &repairer, heartbeat, repairs, &mut tasks);
+        let runner = TaskRunner::start(repairer.clone(), &mut tasks);
         let scrubs = scrubber.clone();
         let receiver = spawn(async move {
             while let Some(directives) = batches.recv().await {
@@ -208,7 +206,7 @@ impl Worker {
         });
         tasks.push(receiver.abort_on_drop());
         scrubber.start(config.scrub_interval, &mut tasks);
-        (DiskService::new(config, store, limits, appender, repairer, scrubber), tasks)
+        (DiskService::new(config, appender, repairer, scrubber), tasks)
     }
 }
 

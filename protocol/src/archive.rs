@@ -6,7 +6,7 @@ use crate::pb::{self, HistoryMark, archive_record::Content};
 pub const GENERATION_SHIFT: u32 = 40;
 
 /// Indexes a disk's archive records, any of which may have been lost. `P` is a record's location.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct ArchiveIndex<P> {
     promised: u64,
     known: u64,
@@ -29,19 +29,6 @@ struct Batch<P> {
     after: HistoryMark,
     last: HistoryMark,
     place: P,
-}
-
-impl<P> Default for ArchiveIndex<P> {
-    fn default() -> Self {
-        Self {
-            promised: 0,
-            known: 0,
-            is_blank: false,
-            snapshot: None,
-            partial: None,
-            batches: Vec::new(),
-        }
-    }
 }
 
 impl<P> ArchiveIndex<P> {

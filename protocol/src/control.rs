@@ -2,7 +2,6 @@
 
 use std::{
     fmt::Display,
-    future::Future,
     pin::Pin,
     sync::{
         Arc,

@@ -140,14 +140,12 @@ impl Meter {
         let longest_us = Some(take(&self.longest_us)).filter(|&us| us > 0)?;
         let mut buckets: Vec<_> = self.buckets.iter().map(take).collect();
         buckets.truncate(buckets.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1));
-        let (queued_us, errors) = (take(&self.queued_us), take(&self.errors));
-        let slow = self.slow.iter().map(take).collect();
         Some(RequestStats {
             buckets,
             longest_us,
-            queued_us,
-            errors,
-            slow,
+            queued_us: take(&self.queued_us),
+            errors: take(&self.errors),
+            slow: self.slow.iter().map(take).collect(),
             spent_us: take(&self.spent_us),
             ..RequestStats::default()
         })

@@ -266,11 +266,7 @@ impl Stamp {
     /// Checks both the trailer and the data of `unit`.
     pub fn verify(self, unit: &[u8], offset_bytes: u32) -> Result<Trailer, Damage> {
         let trailer = self.trailer(unit, offset_bytes).ok_or(Damage::Trailer)?;
-        if crc32c(&unit[..BLOCK_BYTES]) == trailer.data_crc {
-            Ok(trailer)
-        } else {
-            Err(Damage::Data)
-        }
+        FoundUnit { trailer, unit }.is_intact().then_some(trailer).ok_or(Damage::Data)
     }
 
     /// Every intact trailer whose unit lies wholly in `bytes`, which begin at `offset_bytes` of the

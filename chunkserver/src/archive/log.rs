@@ -16,7 +16,7 @@ const CHUNKS_PER_SNAPSHOT: u64 = 8;
 const CHUNK_MIN_DEVICE_BLOCKS: u32 = 4;
 const CHUNK_USUAL_MAX_BYTES: u32 = 16 << 20;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Location {
     chunk: ChunkId,
     offset_bytes: u32,

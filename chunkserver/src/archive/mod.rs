@@ -11,14 +11,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, MasterError, Masters};
+use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, MasterError};
 use cairn_protocol::{ClusterId, pb};
 use cairn_reactor::{Instant, now, remote, sleep};
 use cairn_ussfs::Ussfs;
 
 use self::log::ArchiveLog;
 use crate::Error;
-use crate::heartbeat_state::HeartbeatState;
 use crate::node::Node;
 
 /// How often the records are read again. The leader replaces what has been damaged.
@@ -26,9 +25,7 @@ const SCRUB_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Keeps one disk's archive log in step with the leader.
 pub(crate) struct ArchiveSync {
-    node_name: String,
-    masters: Masters,
-    heartbeat: Arc<HeartbeatState>,
+    node: Arc<Node>,
     path: PathBuf,
     cluster: ClusterId,
     log: ArchiveLog,
@@ -42,7 +39,7 @@ pub(crate) struct ArchiveSync {
 
 impl ArchiveSync {
     pub async fn load(
-        node: &Node,
+        node: &Arc<Node>,
         fs: &Ussfs,
         path: &Path,
         cluster: ClusterId,
@@ -51,9 +48,7 @@ impl ArchiveSync {
         let log =
             log.map_err(|frame::UnknownVersion(it)| Error::ArchiveVersion(path.into(), it))?;
         Ok(Self {
-            node_name: node.config.name.clone(),
-            masters: node.masters.clone(),
-            heartbeat: node.heartbeat.clone(),
+            node: node.clone(),
             path: path.into(),
             cluster,
             log,
@@ -68,18 +63,18 @@ impl ArchiveSync {
     pub fn publish(&self, fs: &Ussfs) {
         let reserved_bytes = self.log.reserved_bytes(fs);
         fs.set_reserved_space(reserved_bytes);
-        self.heartbeat.update_archive(fs.id(), self.log.summary().known, reserved_bytes);
+        self.node.heartbeat.update_archive(fs.id(), self.log.summary().known, reserved_bytes);
     }
 
     /// Reports the log's state, and waits for the leader's directives.
     pub async fn send_report(&mut self, fs: &Ussfs) -> Result<pb::ArchiveDirectives, MasterError> {
         let report = pb::SyncArchive {
-            node: self.node_name.clone(),
+            node: self.node.config.name.clone(),
             disk: fs.id().0,
             path: self.path.to_string_lossy().into_owned(),
             cluster: self.cluster.0,
             revision: fs.status().revision(),
-            awaits_admission: self.heartbeat.awaits_admission(fs.id()),
+            awaits_admission: self.node.heartbeat.awaits_admission(fs.id()),
             term: self.term,
             summary: Some(self.log.summary()),
             damaged: self.log.is_damaged(),
@@ -87,8 +82,8 @@ impl ArchiveSync {
             extract: self.extract.take(),
         };
         let result = match self.any_cluster {
-            true => self.masters.unjoined().call(report).await,
-            false => self.masters.call(report).await,
+            true => self.node.masters.unjoined().call(report).await,
+            false => self.node.masters.call(report).await,
         };
         match &result {
             Ok(directives) => self.any_cluster &= !directives.idle,

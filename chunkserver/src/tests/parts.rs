@@ -9,9 +9,8 @@ use cairn_ussfs::{Options, Ussfs};
 use super::*;
 use crate::appends::Appender;
 use crate::heartbeat_state::HeartbeatState;
-use crate::rate_limit::RateLimits;
+use crate::node::Node;
 use crate::repair::{RepairPlan, RepairSource, Repairer};
-use crate::repair_queue::RepairQueue;
 use crate::replica_tasks::TaskRunner;
 use crate::scrub::Scrubber;
 use crate::store::ChunkStore;
@@ -25,8 +24,7 @@ struct Disk {
     config: Config,
     store: Rc<ChunkStore>,
     heartbeat: Arc<HeartbeatState>,
-    repairs: Rc<RepairQueue>,
-    repairer: Rc<Repairer>,
+    repairer: Repairer,
     fabric: Fabric,
 }
 
@@ -39,22 +37,23 @@ fn with_disk(test: impl AsyncFnOnce(Disk)) {
         let options = Options { extent_bytes: 64 << 10, ..Options::default() };
         let fs = Ussfs::mount(PATHS[0].as_ref(), CLUSTER, options).await.unwrap();
         fs.create(CHUNK, EPOCH, 1 << 20, 4096).await.unwrap();
-        let (heartbeat, repairs) = (Arc::<HeartbeatState>::default(), Rc::default());
+        let shared = Node::new(config.clone(), Masters::new(FakeMasters::default()), 1);
+        let heartbeat = shared.heartbeat.clone();
         let _inbox = heartbeat.add_disk(<_>::default(), &fs, PATHS[0].as_ref(), 0);
         let node =
             FabricNode::new(CLUSTER, &[Handle::current()], cairn_fabric::Config::unchecked());
-        let (fabric, limits) = (node.fabric(0), Arc::new(RateLimits::new(&config)));
+        let fabric = node.fabric(0);
         node.listen(Listener::bind_tcp(config.address).unwrap(), config.address);
-        let store = ChunkStore::new(&config, fs.into(), CLUSTER, &limits, &heartbeat, &repairs);
-        let repairer = Repairer::new(&store, &fabric, &limits);
-        test(Disk { config, store, heartbeat, repairs, repairer, fabric }).await;
+        let store = ChunkStore::new(&shared, fs.into(), CLUSTER);
+        let repairer = Repairer { store: store.clone(), fabric: fabric.clone() };
+        test(Disk { config, store, heartbeat, repairer, fabric }).await;
     });
 }
 
 impl Disk {
     /// Appends without the appender's checks.
     async fn write(&self, offset_bytes: u32, body: Buf) {
-        let fs = self.store.fs();
+        let fs = &self.store.fs;
         fs.durable(fs.append(CHUNK, EPOCH, offset_bytes, &body).unwrap()).await.unwrap();
     }
 
@@ -87,7 +86,7 @@ fn the_appender_stores_only_what_passes_its_checks() {
         disk.fabric
             .serve(Service::Chunk, move |it| appender.append(it.parse::<Append>().unwrap(), it));
         let to = Endpoint { address: disk.config.address, thread: 0 };
-        let replica = Replica { disk: disk.store.fs().id(), chunk: CHUNK };
+        let replica = Replica { disk: disk.store.fs.id(), chunk: CHUNK };
         let head = Append { replica, epoch: EPOCH, ..Append::default() };
         for (stamped_bytes, expected, length_bytes) in [
             (APPEND_BYTES, Err(CallError::Refused(Code::Corrupt.into())), 0),
@@ -95,7 +94,7 @@ fn the_appender_stores_only_what_passes_its_checks() {
         ] {
             let call = disk.fabric.call(to, &head, units(stamped_bytes, 1).into(), SECOND);
             assert_eq!(call.await.map(drop), expected);
-            assert_eq!(disk.store.fs().info(CHUNK).unwrap().length_bytes, length_bytes);
+            assert_eq!(disk.store.fs.info(CHUNK).unwrap().length_bytes, length_bytes);
         }
     });
 }
@@ -103,7 +102,7 @@ fn the_appender_stores_only_what_passes_its_checks() {
 #[test]
 fn the_scrubber_reports_damage_and_then_the_end_of_its_scrub() {
     with_disk(async |disk| {
-        let (scrubber, mut tasks) = (Scrubber::new(&disk.store, &disk.heartbeat), Vec::new());
+        let (scrubber, mut tasks) = (Scrubber::new(disk.store.clone()), Vec::new());
         scrubber.start(Duration::ZERO, &mut tasks);
         scrubber.request_check(CHUNK);
         sleep(SECOND).await;
@@ -149,8 +148,8 @@ fn the_repairer_is_sure_of_a_loss_only_if_no_source_is_silent() {
 fn the_task_runner_seals_and_a_drop_cancels_a_queued_repair() {
     with_disk(async |disk| {
         disk.write(0, units(0, 1)).await;
-        let (Disk { store, repairer, heartbeat, repairs, .. }, mut tasks) = (&disk, Vec::new());
-        let runner = TaskRunner::start(store, repairer, heartbeat, repairs.clone(), &mut tasks);
+        let (store, mut tasks) = (&disk.store, Vec::new());
+        let runner = TaskRunner::start(disk.repairer.clone(), &mut tasks);
         let task = |action: Action| pb::ReplicaTask {
             action: action.into(),
             chunk: CHUNK.0,
@@ -167,6 +166,6 @@ fn the_task_runner_seals_and_a_drop_cancels_a_queued_repair() {
         assert!(disk.report().unwrap().repairing);
         runner.run(task(Action::Drop));
         sleep(SECOND).await;
-        assert!(!repairs.is_repairing(CHUNK) && store.fs().info(CHUNK).is_err());
+        assert!(!store.repairs.is_repairing(CHUNK) && store.fs.info(CHUNK).is_err());
     });
 }

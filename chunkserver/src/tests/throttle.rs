@@ -26,7 +26,7 @@ fn run(parallelism: usize, class: Option<Class>) -> (u32, u32) {
             spawn(async move {
                 loop {
                     if is_repair {
-                        sleep_until(scheduler.throttle().reserve(class, bytes)).await;
+                        sleep_until(scheduler.throttle.reserve(class, bytes)).await;
                     }
                     let priority = Priority::from(class);
                     let _io_permit = scheduler.acquire(Direction::Read, priority, bytes).await;
