@@ -2,7 +2,7 @@
 
 use std::{fmt, net::SocketAddr};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::pb;
 
@@ -13,7 +13,7 @@ macro_rules! identifier {
     ($(#[$doc:meta])* $name:ident, $format:literal) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+        #[derive(FromBytes, IntoBytes, Immutable)]
         #[repr(transparent)]
         pub struct $name(pub u64);
 

@@ -6,6 +6,7 @@
 pub mod archive;
 pub mod code;
 pub mod control;
+mod fixed;
 mod geometry;
 mod ids;
 mod level;

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{BLOCK_BYTES, ChunkId, ClusterId, Epoch, crc32c};
+use crate::{BLOCK_BYTES, ChunkId, ClusterId, Epoch, crc32c, fixed::fixed};
 
 pub const TRAILER_BYTES: usize = 48;
 pub const UNIT_BYTES: usize = BLOCK_BYTES + TRAILER_BYTES;
@@ -48,30 +48,18 @@ pub enum Kind {
     Padding = 5,
 }
 
-/// A place in a segment's log.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    FromBytes,
-    IntoBytes,
-    Immutable,
-    KnownLayout,
-)]
-#[repr(C)]
-pub struct Sequence {
-    pub epoch: Epoch,
-    /// From 1 in each epoch.
-    pub counter: u64,
+fixed! {
+    /// A place in a segment's log.
+    #[derive(PartialOrd, Ord)]
+    pub struct Sequence {
+        pub epoch: Epoch,
+        /// From 1 in each epoch.
+        pub counter: u64,
+    }
 }
 
 /// The 48 bytes after a unit's data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Trailer {
     pub data_crc: u32,

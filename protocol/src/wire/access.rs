@@ -2,8 +2,8 @@
 
 use zerocopy::FromBytes;
 
-use super::{Announce, Head, Op, Target, Write, Zero, fixed};
-use crate::{ClusterId, Epoch, VolumeId};
+use super::{Announce, Head, Op, Target, Write, Zero};
+use crate::{ClusterId, Epoch, VolumeId, fixed::fixed};
 
 /// The most capabilities in one [`ShowCapabilities`].
 pub const CAPABILITIES_MAX: usize = 4;

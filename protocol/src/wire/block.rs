@@ -5,8 +5,7 @@
 //! unknown segment, makes the BlockServer ask the masters, and then it answers `StaleEpoch` or
 //! `NotOwner`. A request may wait for as long as the segment cannot serve it.
 
-use super::fixed;
-use crate::{BLOCK_BYTES, Epoch, SegmentId, SnapshotId, VolumeId};
+use crate::{BLOCK_BYTES, Epoch, SegmentId, SnapshotId, VolumeId, fixed::fixed};
 
 /// The most blocks that one [`Read`] or [`Write`] touches.
 pub const IO_MAX_BLOCKS: u32 = 256;

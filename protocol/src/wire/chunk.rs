@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Priority, fixed};
-use crate::{ChunkId, DiskId, Endpoint, Epoch, unit::Trailer};
+use super::Priority;
+use crate::{ChunkId, DiskId, Endpoint, Epoch, fixed::fixed, unit::Trailer};
 
 /// The most that one [`Fetch`] or [`Scan`] covers.
 pub const FETCH_MAX_BYTES: u32 = 4 << 20;

@@ -57,32 +57,16 @@ macro_rules! heads {
     )*};
 }
 
+// The replies' heads. Those of the requests are in `operations!`.
 heads! {
     () = 0,
     Epoch = 8,
-    Create = 32,
-    Append = 48,
-    Fetch = 48,
     Fetched = 4,
-    Scan = 24,
-    Fence = 24,
     Fenced = 16,
-    Repair = 40,
     Repaired = 4,
-    Check = 16,
-    RepairFetch = 48,
     RepairFetched = 4,
-    Write = 72,
-    Zero = 72,
-    Read = 48,
     PresentBlocks = 40,
-    Map = 48,
     Mapped = 4,
-    Announce = 32,
-    Prepare = 24,
-    Freeze = 32,
-    Unfreeze = 32,
-    ShowCapabilities = 8,
 }
 
 /// A request's head, which also fixes the type of its reply's.
@@ -92,7 +76,9 @@ pub trait Request: Head {
 }
 
 macro_rules! operations {
-    ($($number:literal $service:ident $request:ident -> $reply:ty,)*) => {
+    ($($number:literal $service:ident $request:ident[$min_bytes:literal] -> $reply:ty,)*) => {
+        heads! { $($request = $min_bytes,)* }
+
         /// The kinds of request. The numbers are on the wire.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[repr(u16)]
@@ -122,24 +108,25 @@ macro_rules! operations {
     };
 }
 
+// Each row has the number, the service, the head with its `Head::MIN_BYTES`, and the reply's head.
 operations! {
-    1 Chunk Create -> (),
-    2 Chunk Append -> (),
-    3 Chunk Fetch -> Fetched,
-    4 Chunk Scan -> (),
-    5 Chunk Fence -> Fenced,
-    6 Chunk Repair -> Repaired,
-    7 Chunk Check -> (),
-    8 Chunk RepairFetch -> RepairFetched,
-    32 Block Write -> (),
-    33 Block Zero -> (),
-    34 Block Read -> PresentBlocks,
-    35 Block Map -> Mapped,
-    36 Block Announce -> (),
-    37 Block Prepare -> (),
-    38 Block Freeze -> (),
-    39 Block Unfreeze -> (),
-    50 Block ShowCapabilities -> (),
+    1 Chunk Create[32] -> (),
+    2 Chunk Append[48] -> (),
+    3 Chunk Fetch[48] -> Fetched,
+    4 Chunk Scan[24] -> (),
+    5 Chunk Fence[24] -> Fenced,
+    6 Chunk Repair[40] -> Repaired,
+    7 Chunk Check[16] -> (),
+    8 Chunk RepairFetch[48] -> RepairFetched,
+    32 Block Write[72] -> (),
+    33 Block Zero[72] -> (),
+    34 Block Read[48] -> PresentBlocks,
+    35 Block Map[48] -> Mapped,
+    36 Block Announce[32] -> (),
+    37 Block Prepare[24] -> (),
+    38 Block Freeze[32] -> (),
+    39 Block Unfreeze[32] -> (),
+    50 Block ShowCapabilities[8] -> (),
 }
 
 macro_rules! codes {
@@ -204,18 +191,6 @@ impl From<Code> for Refusal {
     }
 }
 
-/// Declares structures of fixed layout without padding.
-macro_rules! fixed {
-    ($($(#[$doc:meta])* pub struct $name:ident { $($fields:tt)* })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
-        #[repr(C)]
-        pub struct $name { $($fields)* }
-    )*};
-}
-use fixed;
-
 /// The items of a body that is an array of `T`, or `None` if its length does not fit that.
 pub fn items<T: FromBytes>(body: &[u8]) -> Option<impl ExactSizeIterator<Item = T>> {
     body.len().is_multiple_of(size_of::<T>()).then(|| {
@@ -226,6 +201,7 @@ pub fn items<T: FromBytes>(body: &[u8]) -> Option<impl ExactSizeIterator<Item = 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fixed::fixed;
 
     fixed! {
         /// [`Fence`], as a later release might have it.

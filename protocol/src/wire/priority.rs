@@ -1,6 +1,6 @@
 //! What a request tells a ChunkServer's scheduler.
 
-use super::fixed;
+use crate::fixed::fixed;
 
 /// What a request costs a disk besides its bytes.
 const REQUEST_COST_BYTES: u32 = 4096;
