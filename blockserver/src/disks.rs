@@ -132,13 +132,14 @@ impl DiskTable {
     /// What to assume of a replica that could not be fenced.
     pub fn failed_fence_result(&mut self, disk: DiskId, error: &CallError) -> FenceResult {
         let lacks_chunk = matches!(error, CallError::Refused(it) if it.code == Code::NoSuchChunk);
-        if self.classify_failure(disk, error) == ReadFailure::Unanswered {
-            return FenceResult::Silent;
-        }
-        match self.0.get(&disk).filter(|disk| !disk.route.removed && !lacks_chunk) {
-            None => FenceResult::Gone,
-            Some(disk) if disk.route.replaced => FenceResult::Replaced,
-            Some(_) => FenceResult::Missing,
+        match self.classify_failure(disk, error) {
+            ReadFailure::Unanswered => FenceResult::Silent,
+            ReadFailure::Absent if lacks_chunk => FenceResult::Gone,
+            ReadFailure::Absent => match self.0.get(&disk).filter(|disk| !disk.route.removed) {
+                None => FenceResult::Gone,
+                Some(disk) if disk.route.replaced => FenceResult::Replaced,
+                Some(_) => FenceResult::Missing,
+            },
         }
     }
 

@@ -54,6 +54,7 @@ impl Appender {
     }
 
     pub fn append(self: &Rc<Self>, head: Append, mut incoming: Incoming) {
+        self.store.limits.note_foreground();
         let body = incoming.take_body();
         let append = match self.check(&head, &body, &incoming) {
             Ok(permit) => CheckedAppend { head, body, incoming, permit },

@@ -39,7 +39,7 @@ impl ServingDisks {
             Op::Append => {
                 let head = incoming.parse::<Append>();
                 match head.and_then(|head| Ok((self.find(head.replica)?, head))) {
-                    Ok((disk, head)) => disk.append(head, incoming),
+                    Ok((disk, head)) => disk.appender.append(head, incoming),
                     Err(refusal) => incoming.refuse(refusal),
                 }
             }

@@ -92,27 +92,22 @@ pub(crate) async fn offer_archive(
          directories, run `cairn metadata recover`"
     );
     let mut sync = ArchiveSync::load(node, contents.fs(), path, cluster).await?;
-    if sync_archive(masters, &mut sync, contents.fs(), false).await {
+    if sync_archive(node, &mut sync, contents.fs(), false).await {
         drop(contents);
         let fs = Ussfs::mount(path, cluster, options).await?;
         let mut sync = ArchiveSync::load(node, &fs, path, cluster).await?;
-        sync_archive(masters, &mut sync, &fs, true).await;
+        sync_archive(node, &mut sync, &fs, true).await;
     }
     Err(refusal.into())
 }
 
 /// Returns false once the masters are no longer blank, or true if it must write but may not.
-async fn sync_archive(
-    masters: &Masters,
-    sync: &mut ArchiveSync,
-    fs: &Ussfs,
-    may_write: bool,
-) -> bool {
+async fn sync_archive(node: &Node, sync: &mut ArchiveSync, fs: &Ussfs, may_write: bool) -> bool {
     loop {
         match sync.send_report(fs).await {
             Ok(directives) if !directives.store.is_empty() && !may_write => return true,
             Ok(directives) if !directives.idle => sync.apply(fs, directives).await,
-            _ if are_masters_blank(masters).await => sleep(HEARTBEAT_INTERVAL).await,
+            _ if are_masters_blank(&node.masters).await => sleep(HEARTBEAT_INTERVAL).await,
             _ => return false,
         }
     }

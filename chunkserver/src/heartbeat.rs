@@ -48,22 +48,16 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     for serial in 1.. {
         let next = next_tick(HEARTBEAT_INTERVAL);
         node.limits.expire();
-        let report = node.heartbeat.report(begins_inventory, reports_max);
+        let mut report = node.heartbeat.report(begins_inventory, reports_max);
+        report.node = Some(pb::NodeIdentity { rdma: fabric.rdma_summary(), ..identity.clone() });
+        (report.serial, report.reported_serial) = (serial, reported_serial);
+        report.unmounted = node.slots.problems();
+        metrics::observe_disks(&report.disks, report.unmounted.len());
         begins_inventory = report.begins_inventory;
-        let unmounted = node.slots.problems();
-        metrics::observe_disks(&report.disks, unmounted.len());
         let changes: Vec<_> =
             report.replicas.iter().map(|r| (DiskId(r.disk), ChunkId(r.chunk))).collect();
         let more = report.more;
-        let identity = pb::NodeIdentity { rdma: fabric.rdma_summary(), ..identity.clone() };
-        let heartbeat = pb::ChunkHeartbeat {
-            node: Some(identity),
-            serial,
-            reported_serial,
-            unmounted,
-            ..report
-        };
-        let answer = node.masters.call(heartbeat).await;
+        let answer = node.masters.call(report).await;
         node.masters_reachable.store(answer.is_ok(), Relaxed);
         match answer {
             Ok(directives) => {

@@ -11,7 +11,7 @@
 //!
 //! - `DiskService` answers requests, and `TaskRunner` runs the masters' tasks.
 //! - `Appender`, `Repairer` and `Scrubber` write, repair and verify replicas.
-//! - `ChunkStore` has the USSFS, the scheduler and the chunks' locks.
+//! - `ChunkStore` has the USSFS, the scheduler, the chunks' locks and the queue of repairs.
 
 mod appends;
 mod archive;

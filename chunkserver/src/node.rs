@@ -10,7 +10,8 @@ use crate::heartbeat_state::HeartbeatState;
 use crate::rate_limit::RateLimits;
 use crate::slots::DiskSlots;
 
-/// For the code that mounts disks and sends heartbeats. A disk's parts get only what they use.
+/// For the code that mounts disks, syncs their archives and sends heartbeats. A serving disk's
+/// parts get only what its `ChunkStore` takes from here.
 pub(crate) struct Node {
     pub config: Config,
     pub masters: Masters,

@@ -2,11 +2,10 @@
 
 use std::rc::Rc;
 
-use cairn_fabric::Incoming;
 use cairn_protocol::unit::{UNIT_ALIGN, UNIT_STRIDE};
 use cairn_protocol::wire::{
-    self, Append, Check, Class, Code, Create, FETCH_MAX_BYTES, Fence, Fenced, Fetch, Fetched,
-    Priority, Refusal, Repair, RepairFetch, Repaired, Request, Scan, Scanned,
+    self, Check, Class, Code, Create, FETCH_MAX_BYTES, Fence, Fenced, Fetch, Fetched, Priority,
+    Refusal, Repair, RepairFetch, Repaired, Request, Scan, Scanned,
 };
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
 use cairn_reactor::sync::{Permit, Semaphore};
@@ -32,7 +31,7 @@ type Answer<R> = Result<(<R as Request>::Reply, BufList), Refusal>;
 /// Serves one disk's requests, within its budgets.
 pub(crate) struct DiskService {
     store: Rc<ChunkStore>,
-    appender: Rc<Appender>,
+    pub appender: Rc<Appender>,
     repairer: Repairer,
     scrubber: Rc<Scrubber>,
     /// Apart from each other and from the appender's, so that a flood of one kind of request cannot
@@ -76,11 +75,6 @@ impl DiskService {
             control_budget: Semaphore::new(CONTROL_REQUESTS_MAX),
             scan_permits: Semaphore::new(SCANS_MAX),
         })
-    }
-
-    pub fn append(&self, head: Append, incoming: Incoming) {
-        self.store.limits.note_foreground();
-        self.appender.append(head, incoming);
     }
 
     fn admit_read(&self, offset_bytes: u32, length_bytes: u32) -> Result<Permit, Refusal> {

@@ -64,15 +64,8 @@ pub(crate) struct UnitScan {
 impl UnitScan {
     /// `range` must start at the start of an append.
     pub fn new(stamp: Stamp, alignment_bytes: u32, range: Range<u32>) -> Self {
-        let (expected_bytes, from_bytes) = (range.start, range.start);
-        Self {
-            stamp,
-            alignment_bytes,
-            end_bytes: range.end,
-            expected_bytes,
-            from_bytes,
-            bad_blocks: 0,
-        }
+        let (expected_bytes, from_bytes, end_bytes) = (range.start, range.start, range.end);
+        Self { stamp, alignment_bytes, end_bytes, expected_bytes, from_bytes, bad_blocks: 0 }
     }
 
     /// The range to read next, in whole blocks.

@@ -63,7 +63,7 @@ pub async fn with_siblings(client: &ChunkClient, chunk: &Chunk) -> Result<Vec<Tr
     };
     let mut others = Vec::new();
     for id in group.shards().filter(|&id| id != chunk.id) {
-        let Some(shard) = client.meta.borrow().chunks.get(&id).cloned() else { continue };
+        let Some(shard) = client.meta.chunk(id) else { continue };
         others.extend(trailers(client, &shard).await?);
     }
     let rebuilt = Coder::new(client.cluster.fabric.cluster(), group, chunk.id).trailers(others);

@@ -69,21 +69,16 @@ async fn read_checkpoint(chunks: &ChunkClient) -> Result<Option<Index>, LoadErro
     }
     let (mut bytes, mut first_block) = (Vec::new(), 0);
     for id in ids {
-        let Some(chunk) = chunks.meta.borrow().chunks.get(&id).cloned() else {
-            return Ok(None);
-        };
+        let Some(chunk) = chunks.meta.chunk(id) else { return Ok(None) };
         // The first unit of an append says how many follow.
         let mut offset_bytes = 0;
         while offset_bytes < chunk.length_bytes.get() {
             let first = UnitRange { offset_bytes, units: 1, first_block };
-            let Some(unit) = chunks.read(id, first).await? else {
-                return Ok(None);
-            };
+            let Some(unit) = chunks.read(id, first).await? else { return Ok(None) };
             Trailer::of(&unit).kind()?;
             let units = (u32::from(Trailer::of(&unit).following) + 1).min(READ_UNITS);
-            let Some(read) = chunks.read(id, UnitRange { units, ..first }).await? else {
-                return Ok(None);
-            };
+            let wanted = UnitRange { units, ..first };
+            let Some(read) = chunks.read(id, wanted).await? else { return Ok(None) };
             for unit in read.chunks(UNIT_BYTES) {
                 bytes.extend_from_slice(&unit[..BLOCK_BYTES]);
                 offset_bytes = Trailer::of(unit).next_offset_bytes(chunk.alignment_bytes);
@@ -103,14 +98,11 @@ pub struct Replay<'a> {
 
 impl Replay<'_> {
     pub async fn run(&self) -> Result<Index, LoadError> {
-        let steps: Vec<(Step, Option<Rc<Chunk>>)> = {
-            let meta = self.meta.borrow();
-            let chunk = |step: &Step| match step {
-                Step::Chunk(id) => meta.chunks.get(&ChunkId(*id)).cloned(),
-                _ => None,
-            };
-            meta.log.values().map(|step| (step.clone(), chunk(step))).collect()
+        let with_chunk = |step: &Step| match step {
+            Step::Chunk(id) => (step.clone(), self.meta.chunk(ChunkId(*id))),
+            _ => (step.clone(), None),
         };
+        let steps: Vec<_> = self.meta.borrow().log.values().map(with_chunk).collect();
         let accepted = steps.iter().any(|(step, _)| matches!(step, Step::AcceptedLoss(_)));
         let mut index = match read_checkpoint(self.chunks).await? {
             Some(index) if !(accepted && self.meta.borrow().checkpoint.is_empty()) => index,

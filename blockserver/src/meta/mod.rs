@@ -12,7 +12,7 @@ use std::{
 };
 
 use cairn_protocol::{
-    DiskId, Epoch, SegmentId,
+    ChunkId, DiskId, Epoch, SegmentId,
     control::Call,
     pb::{self, disk_route::State, log_entry::Step},
     wire::Code,
@@ -92,6 +92,10 @@ impl MetaClient {
 
     pub fn borrow(&self) -> Ref<'_, SegmentMeta> {
         self.meta.borrow()
+    }
+
+    pub fn chunk(&self, id: ChunkId) -> Option<Rc<Chunk>> {
+        self.borrow().chunks.get(&id).cloned()
     }
 
     pub fn usage(&self) -> Ref<'_, pb::SegmentUsage> {

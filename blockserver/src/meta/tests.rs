@@ -1,5 +1,3 @@
-use cairn_protocol::ChunkId;
-
 use super::*;
 use crate::testing::run;
 

@@ -51,22 +51,20 @@ impl RecoveryWait {
             WaitReason::Retry => {
                 return format!("a replica of chunk {chunk} is being read or repaired");
             }
-            WaitReason::Late => format!("It goes on without them after {late_s} s"),
+            WaitReason::Late => &format!("It goes on without them after {late_s} s"),
             WaitReason::NoSecondCopy => {
                 "Its last writes have one copy, and no disk can take another. Bring one back, add \
                  a node, or go on with one copy by `cairn volume accept-loss NAME`"
-                    .to_owned()
             }
             WaitReason::OneRestarted => {
-                format!("The only one that answers has restarted, and may lack writes. {ACCEPT}")
+                &format!("The only one that answers has restarted, and may lack writes. {ACCEPT}")
             }
             WaitReason::Damage => {
-                format!("Its last writes are damaged or torn on the others. {ACCEPT}")
+                &format!("Its last writes are damaged or torn on the others. {ACCEPT}")
             }
             WaitReason::NoAnswer => {
                 "None answers. Bring one back, or give up all that they hold with \
                  `cairn node remove NAME --force`"
-                    .to_owned()
             }
         };
         let known = cluster.disks.borrow();

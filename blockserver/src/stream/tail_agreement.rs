@@ -85,7 +85,7 @@ pub async fn agree_on_tail(
     let replicas = join_all(scans).await;
     let mut agreement = TailAgreement { chunks, chunk, report, timeout, replicas };
     let reason = match agreement.find_length(from_bytes, to_bytes).await {
-        Ok(length_bytes) => agreement.adopt(from_bytes, length_bytes).await?.err(),
+        Ok(length_bytes) => agreement.adopt(from_bytes..length_bytes).await?,
         Err(reason) => Some(reason),
     };
     Ok(reason.map(|reason| {
@@ -192,11 +192,9 @@ impl TailAgreement<'_> {
     }
 
     /// Gives the adopted tail two durable copies, since clients will read it, and queues the seal.
-    async fn adopt(
-        &self,
-        from_bytes: u32,
-        length_bytes: u32,
-    ) -> Result<Result<(), WaitReason>, Closed> {
+    /// Returns the reason if that has to wait.
+    async fn adopt(&self, range: Range<u32>) -> Result<Option<WaitReason>, Closed> {
+        let Range { start: from_bytes, end: length_bytes } = range;
         let Self { chunks, chunk, report: FenceReport { results, .. }, .. } = *self;
         let sources: DiskList = self.readable().map(|(disk, _)| disk).collect();
         let (mut complete, mut lacking) = (DiskList::new(), DiskList::new());
@@ -225,16 +223,16 @@ impl TailAgreement<'_> {
                 // With the others gone and nowhere to copy to, waiting would protect nothing.
                 None if all_answered && complete.len() == sources.len() => {}
                 None if complete.len() == sources.len() => {
-                    return Ok(Err(WaitReason::NoSecondCopy));
+                    return Ok(Some(WaitReason::NoSecondCopy));
                 }
-                _ if all_answered => return Ok(Err(WaitReason::Retry)),
-                _ => return Ok(Err(WaitReason::Damage)),
+                _ if all_answered => return Ok(Some(WaitReason::Retry)),
+                _ => return Ok(Some(WaitReason::Damage)),
             }
         }
         debug!(segment = %chunks.meta.id, chunk = %chunk.id, ?results, length_bytes, ?complete, "tail agreed");
         chunk.length_bytes.set(length_bytes);
         chunks.meta.seal(chunk, &complete);
-        Ok(Ok(()))
+        Ok(None)
     }
 
     /// Has `disk` fetch what it lacks of `range`, and returns how many blocks no source had.
