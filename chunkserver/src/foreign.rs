@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 use std::path::Path;
+use std::sync::Arc;
 
 use cairn_protocol::control::{Code, HEARTBEAT_INTERVAL, Masters};
 use cairn_protocol::{ClusterId, pb};
@@ -65,7 +66,7 @@ pub(crate) async fn mount(
 /// Offers a disk's archive for as long as the masters are blank, and then fails with `refusal`.
 /// Nothing is written to the disk until the operator has started metadata recovery from it.
 pub(crate) async fn offer_archive(
-    node: &Node,
+    node: &Arc<Node>,
     path: &Path,
     refusal: MountError,
 ) -> Result<Infallible, Error> {
@@ -91,27 +92,22 @@ pub(crate) async fn offer_archive(
          directories, run `cairn metadata recover`"
     );
     let mut sync = ArchiveSync::load(node, contents.fs(), path, cluster).await?;
-    if sync_archive(masters, &mut sync, contents.fs(), false).await {
+    if sync_archive(node, &mut sync, contents.fs(), false).await {
         drop(contents);
         let fs = Ussfs::mount(path, cluster, options).await?;
         let mut sync = ArchiveSync::load(node, &fs, path, cluster).await?;
-        sync_archive(masters, &mut sync, &fs, true).await;
+        sync_archive(node, &mut sync, &fs, true).await;
     }
     Err(refusal.into())
 }
 
 /// Returns false once the masters are no longer blank, or true if it must write but may not.
-async fn sync_archive(
-    masters: &Masters,
-    sync: &mut ArchiveSync,
-    fs: &Ussfs,
-    may_write: bool,
-) -> bool {
+async fn sync_archive(node: &Node, sync: &mut ArchiveSync, fs: &Ussfs, may_write: bool) -> bool {
     loop {
         match sync.send_report(fs).await {
             Ok(directives) if !directives.store.is_empty() && !may_write => return true,
             Ok(directives) if !directives.idle => sync.apply(fs, directives).await,
-            _ if are_masters_blank(masters).await => sleep(HEARTBEAT_INTERVAL).await,
+            _ if are_masters_blank(&node.masters).await => sleep(HEARTBEAT_INTERVAL).await,
             _ => return false,
         }
     }

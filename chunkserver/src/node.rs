@@ -10,7 +10,8 @@ use crate::heartbeat_state::HeartbeatState;
 use crate::rate_limit::RateLimits;
 use crate::slots::DiskSlots;
 
-/// For the code that mounts disks and sends heartbeats. A disk's parts get only what they use.
+/// For the code that mounts disks, syncs their archives and sends heartbeats. A serving disk's
+/// parts get only what its `ChunkStore` takes from here.
 pub(crate) struct Node {
     pub config: Config,
     pub masters: Masters,
@@ -21,4 +22,19 @@ pub(crate) struct Node {
     pub slots: DiskSlots,
     pub heartbeat: Arc<HeartbeatState>,
     pub limits: Arc<RateLimits>,
+}
+
+impl Node {
+    pub fn new(config: Config, masters: Masters, threads: usize) -> Self {
+        Self {
+            limits: RateLimits::new(&config).into(),
+            config,
+            masters,
+            masters_reachable: false.into(),
+            threads,
+            workers_up: 0.into(),
+            slots: DiskSlots::new(threads),
+            heartbeat: Arc::default(),
+        }
+    }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use cairn_protocol::{
-    DiskId, Epoch, SegmentId,
+    ChunkId, DiskId, Epoch, SegmentId,
     control::Call,
     pb::{self, disk_route::State, log_entry::Step},
     wire::Code,
@@ -53,7 +53,7 @@ pub trait Listener {
 pub struct MetaClient {
     pub id: SegmentId,
     pub epoch: Epoch,
-    cluster: Rc<Cluster>,
+    pub cluster: Rc<Cluster>,
     listener: Weak<dyn Listener>,
     closed: Cell<bool>,
     meta: RefCell<SegmentMeta>,
@@ -92,6 +92,10 @@ impl MetaClient {
 
     pub fn borrow(&self) -> Ref<'_, SegmentMeta> {
         self.meta.borrow()
+    }
+
+    pub fn chunk(&self, id: ChunkId) -> Option<Rc<Chunk>> {
+        self.borrow().chunks.get(&id).cloned()
     }
 
     pub fn usage(&self) -> Ref<'_, pb::SegmentUsage> {
