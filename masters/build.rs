@@ -10,6 +10,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .extern_path(".cairn.v1", "::cairn_protocol::pb")
         .extern_path(".cairn.raft.v1.ProbeReply", "::cairn_masters_client::proto::ProbeReply")
         .extern_path(".cairn.raft.v1.TunnelPiece", "::cairn_masters_client::proto::TunnelPiece")
+        // openraft asks for these bounds on an entry's data.
+        .type_attribute(".cairn.raft.v1.Batch", "#[derive(serde::Serialize, serde::Deserialize)]")
         .compile_fds(files)?;
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::{
     io::{self, IoSlice},
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll},
     time::{Duration, Instant, SystemTime},
 };
@@ -16,12 +16,14 @@ use cairn_masters_client::RAFT_SERVER_NAME;
 use cairn_security::{
     CredentialId, CredentialQuota, Guard, Principal, QuotaPermit, Role, TlsService,
 };
-use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
+use futures_util::{StreamExt, stream, stream::BoxStream};
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpListener, TcpStream},
     sync::mpsc,
     task::JoinHandle,
+    time::timeout,
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tonic::{
@@ -33,7 +35,7 @@ use tonic::{
 };
 use tower::ServiceExt;
 
-use crate::{master::MasterNode, metrics, peers::lock, store::SharedState};
+use crate::{metrics, store::SharedState};
 
 /// One more handshake aborts the oldest, so that silent peers cannot keep others out.
 const HANDSHAKES_MAX: usize = 256;
@@ -55,6 +57,12 @@ pub struct Caller {
     pub principal: Arc<Principal>,
     pub address: SocketAddr,
     expires_at: SystemTime,
+}
+
+impl Caller {
+    pub fn of(extensions: &http::Extensions) -> &Self {
+        extensions.get().expect("every connection has one")
+    }
 }
 
 /// A connection whose TLS handshake has succeeded. It counts against its quotas until it is
@@ -80,19 +88,18 @@ pub fn connections(
     guard: Guard,
     state: SharedState,
     listener: TcpListener,
-) -> (impl Stream<Item = Result<Connection, Infallible>>, impl Future<Output = Infallible>) {
+) -> (Connections, impl Future<Output = Infallible>) {
     let (accepted, mut receiver) = mpsc::channel(16);
-    let stream = stream::poll_fn(move |cx| receiver.poll_recv(cx).map(|it| it.map(Ok)));
-    (stream, accept_all(guard, state, listener, accepted))
+    let (connections, clients, warned_at) = Default::default();
+    let acceptor = Arc::new(Acceptor { guard, state, accepted, connections, clients, warned_at });
+    (stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Ok).boxed(), acceptor.run(listener))
 }
 
 pub type Connections = BoxStream<'static, Result<Connection, Infallible>>;
 
 /// Splits the connections from other masters, which come first, from all the rest. The second
 /// stream gets items only while the first is polled, and never ends.
-pub fn split_raft(
-    all: impl Stream<Item = Result<Connection, Infallible>> + Send + 'static,
-) -> (Connections, Connections) {
+pub fn split_raft(all: Connections) -> (Connections, Connections) {
     // The limits on connections bound this queue.
     let (accepted, mut receiver) = mpsc::unbounded_channel();
     let masters = all.filter_map(move |Ok(connection)| {
@@ -108,46 +115,38 @@ pub fn split_raft(
     (masters.boxed(), rest.boxed())
 }
 
-async fn accept_all(
-    guard: Guard,
-    state: SharedState,
-    listener: TcpListener,
-    accepted: mpsc::Sender<Connection>,
-) -> Infallible {
-    let (connections, clients, warned_at) = Default::default();
-    let acceptor = Arc::new(Acceptor { guard, state, accepted, connections, clients, warned_at });
-    let mut handshakes = VecDeque::<JoinHandle<()>>::new();
-    loop {
-        match listener.accept().await {
-            Ok((stream, address)) => {
-                handshakes.retain(|task| !task.is_finished());
-                if handshakes.len() >= HANDSHAKES_MAX {
-                    metrics::FAILED_HANDSHAKES.inc();
-                    handshakes.pop_front().inspect(|oldest| oldest.abort());
+impl Acceptor {
+    async fn run(self: Arc<Self>, listener: TcpListener) -> Infallible {
+        let mut handshakes = VecDeque::<JoinHandle<()>>::new();
+        loop {
+            match listener.accept().await {
+                Ok((stream, address)) => {
+                    handshakes.retain(|task| !task.is_finished());
+                    if handshakes.len() >= HANDSHAKES_MAX {
+                        metrics::FAILED_HANDSHAKES.inc();
+                        handshakes.pop_front().inspect(|oldest| oldest.abort());
+                    }
+                    handshakes.push_back(tokio::spawn(self.clone().accept(stream, address)));
+                    // Raft shares this thread, and its messages must get their turn between handshakes.
+                    tokio::task::yield_now().await;
                 }
-                handshakes.push_back(tokio::spawn(acceptor.clone().accept(stream, address)));
-                // Raft shares this thread, and its messages must get their turn between handshakes.
-                tokio::task::yield_now().await;
-            }
-            Err(error) => {
-                tracing::warn!("the master cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(500)).await;
+                Err(error) => {
+                    tracing::warn!("the master cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(500)).await;
+                }
             }
         }
     }
-}
 
-impl Acceptor {
     async fn accept(self: Arc<Self>, stream: TcpStream, address: SocketAddr) {
-        let error =
-            match tokio::time::timeout(HANDSHAKE_TIMEOUT, self.handshake(stream, address)).await {
-                Ok(Ok(connection)) => return drop(self.accepted.send(connection).await),
-                Ok(Err(error)) => error,
-                Err(_) => io::ErrorKind::TimedOut.into(),
-            };
+        let error = match timeout(HANDSHAKE_TIMEOUT, self.handshake(stream, address)).await {
+            Ok(Ok(connection)) => return drop(self.accepted.send(connection).await),
+            Ok(Err(error)) => error,
+            Err(_) => io::ErrorKind::TimedOut.into(),
+        };
         metrics::FAILED_HANDSHAKES.inc();
         // Rate-limit the warning, so that unauthenticated peers cannot fill the log.
-        let mut warned_at = lock(&self.warned_at);
+        let mut warned_at = self.warned_at.lock();
         if error.kind() == io::ErrorKind::InvalidData
             && warned_at.is_none_or(|at| at.elapsed() > WARNING_INTERVAL)
         {
@@ -174,14 +173,12 @@ impl Acceptor {
         };
         let own =
             self.connections.try_acquire(principal.id, limit).ok_or_else(|| full(&principal))?;
-        let client = match principal.role {
-            Role::Node | Role::Admin => None,
-            _ => Some(
-                self.clients
-                    .try_acquire(CredentialId::default(), CLIENT_CONNECTIONS_MAX)
-                    .ok_or_else(|| full(&"all clients together"))?,
-            ),
+        let acquire_shared = || {
+            let permit = self.clients.try_acquire(CredentialId::default(), CLIENT_CONNECTIONS_MAX);
+            permit.ok_or_else(|| full(&"all clients together"))
         };
+        let is_client = !matches!(principal.role, Role::Node | Role::Admin);
+        let client = is_client.then(acquire_shared).transpose()?;
         let caller =
             Caller { principal, address, expires_at: Guard::expiry_of(stream.get_ref().1) };
         Ok(Connection { stream, caller, _permit: (own, client) })
@@ -191,15 +188,24 @@ impl Acceptor {
 /// Wraps a gRPC service, and checks the caller's credential and role before a request is read.
 #[derive(Clone)]
 pub struct RoleGate<S> {
-    pub node: Arc<MasterNode>,
+    state: SharedState,
     /// The roles that `inner` serves.
-    pub roles: &'static [Role],
-    pub inner: S,
+    roles: &'static [Role],
+    inner: S,
     /// The service for all other roles, if any, and the quota on their calls.
-    pub clients: Option<(S, CredentialQuota)>,
+    clients: Option<(S, CredentialQuota)>,
 }
 
 impl<S: Clone> RoleGate<S> {
+    pub fn new(state: &SharedState, roles: &'static [Role], inner: S) -> Self {
+        Self { state: state.clone(), roles, inner, clients: None }
+    }
+
+    /// Passes the other roles' calls to `service`, instead of refusing them.
+    pub fn with_clients(self, service: S) -> Self {
+        Self { clients: Some((service, CredentialQuota::default())), ..self }
+    }
+
     fn authorize(&self, caller: &Caller) -> Result<(S, Option<QuotaPermit>), Status> {
         let who = &caller.principal;
         // A node keeps its connections past expiry, so that a missed renewal does not cost the
@@ -208,7 +214,7 @@ impl<S: Clone> RoleGate<S> {
             metrics::DENIED.inc();
             return Err(Status::unauthenticated(format!("{who} has expired")));
         }
-        if self.node.state.is_revoked(who.id) {
+        if self.state.is_revoked(who.id) {
             metrics::DENIED.inc();
             return Err(Status::unauthenticated(format!("{who} has been revoked")));
         }
@@ -243,8 +249,7 @@ where
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let caller = request.extensions().get::<Caller>().expect("every connection has one");
-        let chosen = self.authorize(caller);
+        let chosen = self.authorize(Caller::of(request.extensions()));
         Box::pin(async move {
             match chosen {
                 Ok((service, _permit)) => service.oneshot(request).await,

@@ -5,14 +5,15 @@ use std::{
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use cairn_protocol::pb::request::Body;
+use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{acceptor::Caller, peers::lock};
+use crate::acceptor::Caller;
 
 const FILE: &str = "audit.log";
 /// A full file becomes `audit.log.1`, and so on.
@@ -87,7 +88,7 @@ impl AuditLog {
         line["unix_ms"] = u64::try_from(unix_ms).unwrap_or(u64::MAX).into();
         (line["outcome"], line["detail"]) = (outcome.into(), detail.into());
         let (path, durable) = (self.path.clone(), outcome == "begun");
-        let write = move || append(&lock(&path), &format!("{line}\n"), durable);
+        let write = move || append(&path.lock(), &format!("{line}\n"), durable);
         let written = tokio::task::spawn_blocking(write).await.map_err(io::Error::other)?;
         written.inspect_err(|error| tracing::error!("cannot write the audit log: {error}"))
     }
@@ -103,7 +104,7 @@ impl AuditLog {
 
     pub async fn refused(&self, caller: &Caller, body: &Body, reason: &str) {
         let left_out = {
-            let (began, count, left_out) = &mut *lock(&self.refusals);
+            let (began, count, left_out) = &mut *self.refusals.lock();
             if began.elapsed() > Duration::from_secs(60) {
                 (*began, *count) = (Instant::now(), 0);
             }

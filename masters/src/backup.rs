@@ -1,21 +1,15 @@
 //! Taking a backup, from a running leader or a stopped master's directory, and restoring one.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
 
 use cairn_metadata::Backup;
 use cairn_protocol::{control::Code, pb};
+use parking_lot::Mutex;
 
-use crate::{
-    Config, Error,
-    codec::Peer,
-    master::MasterNode,
-    peers::lock,
-    service::{failure, redirection},
-    store::Store,
-};
+use crate::{Config, Error, codec::Peer, error::failure, node::MasterNode, store::offline};
 
 const PIECE_BYTES: usize = 16 << 20;
 const SNAPSHOT_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -24,27 +18,28 @@ const SNAPSHOT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 #[derive(Default)]
 pub struct BackupCache(Mutex<Option<(u64, Arc<Vec<u8>>)>>);
 
-pub async fn get_piece(
-    node: &MasterNode,
-    request: pb::GetBackup,
-) -> Result<pb::BackupPiece, pb::Failure> {
-    let (id, bytes) = if request.id == 0 {
-        let taken = (
-            fastrand::u64(1..),
-            Arc::new(take_backup(node).await.ok_or_else(|| redirection(node))?),
-        );
-        lock(&node.backup_cache.0).insert(taken).clone()
-    } else {
-        let kept = lock(&node.backup_cache.0).clone().filter(|(id, _)| *id == request.id);
-        let gone = "another backup was begun, or another master leads; run the command again";
-        kept.ok_or_else(|| failure(Code::Stale, gone))?
-    };
-    let start = usize::try_from(request.offset_bytes).unwrap_or(usize::MAX).min(bytes.len());
-    let end = bytes.len().min(start + PIECE_BYTES);
-    if end == bytes.len() {
-        lock(&node.backup_cache.0).take_if(|(kept, _)| *kept == id);
+impl BackupCache {
+    pub async fn get_piece(
+        &self,
+        node: &MasterNode,
+        request: pb::GetBackup,
+    ) -> Result<pb::BackupPiece, pb::Failure> {
+        let (id, bytes) = if request.id == 0 {
+            let taken = take_backup(node).await.ok_or_else(|| node.not_leader())?;
+            self.0.lock().insert((fastrand::u64(1..), Arc::new(taken))).clone()
+        } else {
+            let kept = self.0.lock().clone().filter(|(id, _)| *id == request.id);
+            let gone = "another backup was begun, or another master leads; run the command again";
+            kept.ok_or_else(|| failure(Code::Stale, gone))?
+        };
+        let start = usize::try_from(request.offset_bytes).unwrap_or(usize::MAX).min(bytes.len());
+        let end = bytes.len().min(start + PIECE_BYTES);
+        if end == bytes.len() {
+            self.0.lock().take_if(|(kept, _)| *kept == id);
+        }
+        let data = bytes[start..end].to_vec();
+        Ok(pb::BackupPiece { id, total_bytes: bytes.len() as u64, data })
     }
-    Ok(pb::BackupPiece { id, total_bytes: bytes.len() as u64, data: bytes[start..end].to_vec() })
 }
 
 /// Returns a backup of everything that was committed before the call. It uses a Raft snapshot,
@@ -62,14 +57,14 @@ async fn take_backup(node: &MasterNode) -> Option<Vec<u8>> {
 
 /// A backup of all that a stopped master has logged, dated by the last change to its store.
 pub fn back_up_directory(config: &Config) -> Result<Vec<u8>, Error> {
-    let (state, unix_s) = Store::read_offline(&config.directory, &config.name)
-        .map_err(|cause| Error::Store { directory: config.directory.clone(), cause })?;
+    let (state, unix_s) = offline::read_state(&config.directory, &config.name)
+        .map_err(|cause| Error::store(config, cause))?;
     Ok(Backup::encode(state.snapshot(), unix_s))
 }
 
 /// Creates a store for a group of one master, with `backup`'s state. The directory must have no
 /// store yet. The other listed masters join the group once they have all started.
 pub fn restore_directory(config: &Config, address: String, backup: Backup) -> Result<(), Error> {
-    Store::create_restored(&config.directory, Peer { name: config.name.clone(), address }, backup)
-        .map_err(|cause| Error::Store { directory: config.directory.clone(), cause })
+    offline::create_restored(&config.directory, Peer { name: config.name.clone(), address }, backup)
+        .map_err(|cause| Error::store(config, cause))
 }

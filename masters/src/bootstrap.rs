@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 
 use crate::{
     codec::{Peer, StoreId},
-    master::MasterNode,
+    node::MasterNode,
 };
 
 /// A master that lists only itself waits this long, so that an existing leader can call it first.
@@ -22,16 +22,14 @@ const SINGLE_MASTER_DELAY: Duration = Duration::from_millis(500);
 
 /// Returns once this master belongs to a group.
 pub async fn bootstrap(node: &MasterNode) {
-    let started = Instant::now();
+    let (started, listed) = (Instant::now(), &node.config.masters);
     let mut reported = String::new();
-    if node.listed.len() == 1 && node.probe_reply().blank {
+    if listed.len() == 1 && node.probe_reply().blank {
         // The group may have grown since the list was written.
         tokio::time::sleep(SINGLE_MASTER_DELAY).await;
     }
     while node.probe_reply().blank {
-        let probes = node.listed.iter().map(|address| async move {
-            (address.as_str(), node.peers.channels.probe(address, Duration::from_secs(1)).await)
-        });
+        let probes = listed.iter().map(async |at| (at.as_str(), node.peers.probe(at).await));
         let is_starting = started.elapsed() < Duration::from_secs(3);
         match decide(&node.probe_reply(), &join_all(probes).await) {
             Ok(members) => {

@@ -7,19 +7,20 @@ use std::{collections::BTreeMap, io::Cursor};
 use cairn_masters_client::proto as discovery;
 use cairn_metadata::Outcome;
 use openraft::{CommittedLeaderId, EntryPayload};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use crate::proto;
+use crate::proto::{self, entry::Payload};
 
 /// Identifies a master's store, and is its Raft node ID. It is drawn at random when the store is
 /// created. It is a bare integer because openraft's storage test suite needs one.
 pub type StoreId = u64;
 
 openraft::declare_raft_types!(
-    pub Types: D = Batch, R = BatchOutcomes, NodeId = StoreId, Node = Peer
+    pub Types: D = proto::Batch, R = Applied, NodeId = StoreId, Node = Peer
 );
 
 pub type Raft = openraft::Raft<Types>;
+pub type RaftMetrics = openraft::RaftMetrics<StoreId, Peer>;
 pub type Entry = openraft::Entry<Types>;
 pub type LogId = openraft::LogId<StoreId>;
 pub type Vote = openraft::Vote<StoreId>;
@@ -34,28 +35,13 @@ pub struct Peer {
     pub address: String,
 }
 
-/// Commands that share one Raft log entry. See `Batch` in `raft.proto`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Batch {
-    pub term: u64,
-    pub commands: Vec<Vec<u8>>,
-}
-
-/// The outcome of each command of a batch; empty if the batch was skipped.
-#[derive(Debug, Default)]
-pub struct BatchOutcomes(pub Vec<Outcome>);
-
-// openraft asks for these bounds, but outcomes never leave the leader's process.
-impl Serialize for BatchOutcomes {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_unit()
-    }
-}
-
-impl<'de> Deserialize<'de> for BatchOutcomes {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        <()>::deserialize(deserializer).map(|()| Self::default())
-    }
+/// The result of applying a batch.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Applied {
+    /// One for each command; none if the batch was skipped. openraft asks for serde's bounds, but
+    /// outcomes never leave the leader's process.
+    #[serde(skip)]
+    pub outcomes: Vec<Outcome>,
 }
 
 /// A Raft message lacks the named field, which is required.
@@ -106,20 +92,29 @@ pub fn log_id_for_probe(id: LogId) -> discovery::LogId {
     discovery::LogId { term: id.leader_id.term, node: id.leader_id.node_id, index: id.index }
 }
 
+/// On a leader: the index of the last entry that the member `id` is known to have.
+pub fn matched_index(raft: &RaftMetrics, id: StoreId) -> Option<u64> {
+    raft.replication.as_ref()?.get(&id)?.map(|entry| entry.index)
+}
+
+/// An entry's commands, or none if they were decided in another term than the entry's.
+pub fn commands_of(entry: Entry) -> Vec<Vec<u8>> {
+    match entry.payload {
+        EntryPayload::Normal(batch) if batch.term == entry.log_id.leader_id.term => batch.commands,
+        _ => Vec::new(),
+    }
+}
+
 impl From<&Membership> for proto::Membership {
     fn from(membership: &Membership) -> Self {
-        let voters = membership.get_joint_config().iter();
-        let member = |(&id, peer): (&StoreId, &Peer)| proto::Member {
+        let voters = (membership.get_joint_config().iter())
+            .map(|ids| proto::Voters { ids: ids.iter().copied().collect() });
+        let members = membership.nodes().map(|(&id, peer)| proto::Member {
             id,
             name: peer.name.clone(),
             address: peer.address.clone(),
-        };
-        Self {
-            voters: voters
-                .map(|ids| proto::Voters { ids: ids.iter().copied().collect() })
-                .collect(),
-            members: membership.nodes().map(member).collect(),
-        }
+        });
+        Self { voters: voters.collect(), members: members.collect() }
     }
 }
 
@@ -135,12 +130,9 @@ impl From<proto::Membership> for Membership {
 
 impl From<Entry> for proto::Entry {
     fn from(entry: Entry) -> Self {
-        use proto::entry::Payload;
         let payload = match entry.payload {
             EntryPayload::Blank => Payload::Blank(proto::Blank {}),
-            EntryPayload::Normal(Batch { term, commands }) => {
-                Payload::Batch(proto::Batch { term, commands })
-            }
+            EntryPayload::Normal(batch) => Payload::Batch(batch),
             EntryPayload::Membership(membership) => Payload::Membership((&membership).into()),
         };
         Self { id: Some(entry.log_id.into()), payload: Some(payload) }
@@ -151,12 +143,9 @@ impl TryFrom<proto::Entry> for Entry {
     type Error = Malformed;
 
     fn try_from(entry: proto::Entry) -> Result<Self, Malformed> {
-        use proto::entry::Payload;
         let payload = match entry.payload.ok_or(Malformed("payload"))? {
             Payload::Blank(_) => EntryPayload::Blank,
-            Payload::Batch(proto::Batch { term, commands }) => {
-                EntryPayload::Normal(Batch { term, commands })
-            }
+            Payload::Batch(batch) => EntryPayload::Normal(batch),
             Payload::Membership(membership) => EntryPayload::Membership(membership.into()),
         };
         Ok(Self { log_id: entry.id.ok_or(Malformed("position"))?.into(), payload })

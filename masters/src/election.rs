@@ -14,10 +14,9 @@ use futures_util::future::join_all;
 use openraft::ServerState;
 
 use crate::{
-    codec::{Membership, last_log},
-    master::MasterNode,
+    codec::{Membership, RaftMetrics, last_log},
     metrics,
-    peers::lock,
+    node::MasterNode,
 };
 
 /// A master votes for no one else until its leader has been silent for this long.
@@ -47,12 +46,9 @@ pub async fn campaign_if_alone(node: &MasterNode) {
 pub async fn campaign_when_needed(node: &MasterNode) -> Infallible {
     loop {
         let timeout = Duration::from_millis(fastrand::u64(TIMEOUT_MS));
-        let (state, group) = {
-            let metrics = node.metrics.borrow();
-            (metrics.state, metrics.membership_config.clone())
-        };
+        let RaftMetrics { state, membership_config: group, .. } = node.metrics.borrow().clone();
         if state == ServerState::Leader {
-            *lock(&node.heard_leader_at) = Instant::now();
+            *node.heard_leader_at.lock() = Instant::now();
         }
         if let Some(left) = timeout.checked_sub(node.leader_silence()) {
             tokio::time::sleep(left).await;
@@ -92,15 +88,12 @@ fn should_campaign(me: &ProbeReply, others: &[ProbeReply], group: &Membership) -
     if others.iter().any(is_further) && silence(me) < BUSY_LEADER_GRACE {
         return false;
     }
-    let supporters: Vec<_> = (others.iter().chain([me]))
-        .filter(|voter| !voter.leads && silence(voter) > LEASE)
-        .filter(|voter| last_log(voter) <= last_log(me))
-        .map(|voter| voter.id)
-        .collect();
+    let willing = (others.iter().chain([me]))
+        .filter(|voter| !voter.leads && silence(voter) > LEASE && last_log(voter) <= last_log(me));
     // A leader that was paused while another came and went still believes that it leads, and is
     // deposed only by a higher term.
-    let stale = others.iter().filter(|other| other.leads && !other.serving).map(|other| other.id);
-    let supporters: Vec<_> = supporters.into_iter().chain(stale).collect();
+    let stale = others.iter().filter(|other| other.leads && !other.serving);
+    let supporters: Vec<_> = willing.chain(stale).map(|voter| voter.id).collect();
     (group.get_joint_config().iter())
         .all(|voters| 2 * supporters.iter().filter(|id| voters.contains(id)).count() > voters.len())
 }

@@ -6,13 +6,12 @@
 
 use std::{
     cmp::Ordering,
-    sync::Mutex,
     time::{Duration, Instant},
 };
 
-use cairn_protocol::pb::HistoryMark;
+use parking_lot::Mutex;
 
-use crate::{codec::LogId, peers::lock, proto, store::SharedState};
+use crate::{codec::LogId, proto, store::SharedState};
 
 /// Long enough for several elections. After that, the others may have gone on without this master.
 const FRESH_FOR: Duration = Duration::from_secs(10);
@@ -29,16 +28,17 @@ impl Freshness {
     }
 
     pub fn set(&self, is_latest: bool) {
-        *lock(&self.confirmed_at) = is_latest.then(Instant::now);
+        *self.confirmed_at.lock() = is_latest.then(Instant::now);
     }
 
     pub fn is_fresh(&self) -> bool {
-        lock(&self.confirmed_at).is_some_and(|at| at.elapsed() < FRESH_FOR)
+        self.confirmed_at.lock().is_some_and(|at| at.elapsed() < FRESH_FOR)
     }
 
     fn own_mark(&self) -> proto::AppliedMark {
-        let (last, HistoryMark { position, digest }) = self.state.applied();
-        proto::AppliedMark { entries: last.map_or(0, |last| last.index + 1), position, digest }
+        let summary = self.state.summary();
+        let (entries, mark) = (summary.applied.map_or(0, |last| last.index + 1), summary.mark);
+        proto::AppliedMark { entries, position: mark.position, digest: mark.digest }
     }
 
     /// The mark of its state that a leader sends to its followers, if that state is fresh.
@@ -53,7 +53,7 @@ impl Freshness {
         mut logged: impl Iterator<Item = LogId>,
         fresh_mark: Option<proto::AppliedMark>,
     ) -> bool {
-        let (own, last) = (self.own_mark(), self.state.applied().0);
+        let (own, last) = (self.own_mark(), self.state.summary().applied);
         let differs = |leader: proto::AppliedMark| match own.entries.cmp(&leader.entries) {
             Ordering::Less => false,
             Ordering::Equal => own != leader,

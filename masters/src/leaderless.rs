@@ -4,29 +4,31 @@
 //! So each master keeps the time of its last contact as the modification time of an empty file.
 
 use std::{
-    convert::Infallible,
     fs::File,
-    path::Path,
-    sync::Mutex,
+    path::{Path, PathBuf},
     time::{Duration, Instant, SystemTime},
 };
 
-use tokio::{task::spawn_blocking, time::sleep};
-
-use crate::{master::MasterNode, peers::lock};
+use parking_lot::Mutex;
 
 const FILE: &str = "last-leader-contact";
-const INTERVAL: Duration = Duration::from_secs(1);
+pub const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// An ordinary election takes less.
 const GAP_MIN: Duration = Duration::from_secs(4);
 /// A new leader has asked by then.
 const GAP_KEPT_FOR: Duration = Duration::from_secs(10);
 
 /// This master's contact with a serving leader, which may be itself.
-pub struct LeaderContact(Mutex<State>);
+pub struct LeaderContact {
+    path: PathBuf,
+    state: Mutex<State>,
+}
 
+#[derive(Default)]
 struct State {
     last: Option<SystemTime>,
+    /// What `last` was when it was last written to the file.
+    saved: Option<SystemTime>,
     /// The length of the latest gap, and when it ended.
     gap: Option<(Duration, Instant)>,
 }
@@ -40,12 +42,13 @@ impl State {
 
 impl LeaderContact {
     pub fn load(directory: &Path) -> Self {
-        let last = directory.join(FILE).metadata().and_then(|file| file.modified()).ok();
-        Self(Mutex::new(State { last, gap: None }))
+        let path = directory.join(FILE);
+        let last = path.metadata().and_then(|file| file.modified()).ok();
+        Self { path, state: Mutex::new(State { last, ..State::default() }) }
     }
 
     pub fn note(&self) {
-        let state = &mut *lock(&self.0);
+        let state = &mut *self.state.lock();
         state.gap = state.open_gap().map(|length| (length, Instant::now())).or(state.gap);
         state.last = Some(SystemTime::now());
     }
@@ -53,27 +56,19 @@ impl LeaderContact {
     /// The length of a gap that goes on or has just ended: 0 if there is none, and the largest number
     /// if this master has never had a leader before.
     pub fn gap_ms(&self) -> u64 {
-        let state = lock(&self.0);
+        let state = self.state.lock();
         let ended = state.gap.filter(|(_, ended)| ended.elapsed() < GAP_KEPT_FOR);
         let gap = state.open_gap().or(ended.map(|(length, _)| length)).unwrap_or_default();
         gap.as_millis().try_into().unwrap_or(u64::MAX)
     }
-}
 
-/// Keeps the file up to date. A failure to write it only makes an outage look longer.
-pub async fn record(node: &MasterNode) -> Infallible {
-    let mut recorded = None;
-    loop {
-        if node.call_queue().is_some() && node.peers.freshness.is_fresh() {
-            node.leader_contact.note();
-        }
-        let last = lock(&node.leader_contact.0).last;
-        if let Some(last) = last.filter(|&last| recorded.replace(last) != Some(last)) {
-            let path = node.directory.join(FILE);
+    /// Brings the file up to date. A failure to write it only makes an outage look longer.
+    pub async fn save(&self) {
+        let (last, path) = (self.state.lock().last, self.path.clone());
+        if let Some(last) = last.filter(|&it| self.state.lock().saved.replace(it) != Some(it)) {
             let touch =
                 move || File::options().create(true).append(true).open(path)?.set_modified(last);
-            spawn_blocking(touch).await.ok();
+            tokio::task::spawn_blocking(touch).await.ok();
         }
-        sleep(INTERVAL).await;
     }
 }

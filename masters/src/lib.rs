@@ -9,16 +9,21 @@ mod audit;
 mod backup;
 mod bootstrap;
 mod codec;
+mod config;
 mod control;
 mod election;
+mod error;
 mod freshness;
 mod leaderless;
 mod master;
 mod membership;
 mod metrics;
+mod node;
 mod outage;
 mod peers;
+mod proto;
 mod raft_callers;
+mod raft_service;
 mod regroup;
 mod rejoin;
 mod relay;
@@ -29,19 +34,14 @@ mod status;
 mod store;
 mod term;
 mod thread;
+mod transfer;
 
 pub use backup::{back_up_directory, restore_directory};
+pub use config::Config;
 pub use control::MasterControl;
-pub use master::{Config, Error, Master};
+pub use error::Error;
+pub use master::Master;
 pub use outage::refuse_calls;
 pub use regroup::{RegroupResult, regroup};
 pub use space::has_room;
 pub use store::StoreError;
-
-mod api {
-    include!(concat!(env!("OUT_DIR"), "/cairn.v1.rs"));
-}
-
-mod proto {
-    include!(concat!(env!("OUT_DIR"), "/cairn.raft.v1.rs"));
-}

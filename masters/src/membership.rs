@@ -10,9 +10,9 @@ use cairn_protocol::{control::Code, names, pb};
 use openraft::ChangeMembers;
 
 use crate::{
-    codec::{Membership, Peer, StoreId},
-    master::MasterNode,
-    service::{failure, redirection},
+    codec::{Membership, Peer, StoreId, matched_index},
+    error::failure,
+    node::MasterNode,
 };
 
 /// How long a change of membership, or a new master's catching up, may take before the call fails.
@@ -29,7 +29,7 @@ pub async fn add(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
 /// Like [`add`], to replace the member `former`. Does nothing if an operator has just removed it.
 pub async fn replace(node: &MasterNode, former: StoreId, request: pb::AddMaster) -> ChangeResult {
     let _exclusive = node.changing_members.lock().await;
-    match group(node).get_node(&former) {
+    match node.group().membership().get_node(&former) {
         Some(_) => add_locked(node, request).await,
         None => Ok(()),
     }
@@ -43,7 +43,8 @@ async fn add_locked(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
     let newcomer = probe.map_err(|why| {
         failure(Code::NotFound, format!("no master answers at {address} ({why}); start it first"))
     })?;
-    let (id, before) = (newcomer.id, group(node));
+    let (id, group) = (newcomer.id, node.group());
+    let before = group.membership();
     if newcomer.name != name {
         let message = format!("the master at {address} is named {:?}, not {name:?}", newcomer.name);
         return Err(failure(Code::Invalid, message));
@@ -59,7 +60,7 @@ async fn add_locked(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
         );
         return Err(failure(Code::Invalid, message));
     }
-    let same_name = &named(&before, &name) - &BTreeSet::from([id]);
+    let same_name = &named(before, &name) - &BTreeSet::from([id]);
     if let Some(duplicate) = same_name.iter().find(|&&id| node.is_up(id)) {
         let at = before.get_node(duplicate).map_or("", |peer| &peer.address);
         // A member that was wiped a moment ago still counts as up, but the newcomer has its
@@ -76,15 +77,9 @@ async fn add_locked(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
     let peer = Peer { name: name.clone(), address };
     change(node, ChangeMembers::SetNodes(BTreeMap::from([(id, peer)]))).await?;
     let target = node.metrics.borrow().last_log_index;
+    let is_caught_up = |raft: &_| id == node.id || matched_index(raft, id) >= target;
     let wait = node.raft.wait(Some(CHANGE_TIMEOUT));
-    let caught_up = wait.metrics(
-        |raft| {
-            let matched = raft.replication.as_ref().and_then(|all| *all.get(&id)?);
-            id == node.id || matched.map(|log| log.index) >= target
-        },
-        "a new master catches up",
-    );
-    caught_up.await.map_err(|_| {
+    wait.metrics(is_caught_up, "a new master catches up").await.map_err(|_| {
         failure(Code::Unavailable, format!("{name} is still catching up; run the command again"))
     })?;
     let voters = before.voter_ids().filter(|id| !same_name.contains(id)).chain([id]).collect();
@@ -97,8 +92,8 @@ async fn add_locked(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
 pub async fn remove(node: &MasterNode, request: pb::RemoveMaster) -> ChangeResult {
     let name = request.name;
     let _exclusive = node.changing_members.lock().await;
-    let before = group(node);
-    let leaving = named(&before, &name);
+    let before = node.group();
+    let leaving = named(before.membership(), &name);
     if leaving.is_empty() {
         return Err(failure(Code::NotFound, format!("no master is named {name:?}")));
     }
@@ -121,15 +116,11 @@ pub async fn remove(node: &MasterNode, request: pb::RemoveMaster) -> ChangeResul
 /// Leaves joint consensus, in case a leader died between the two steps of a change.
 pub async fn finish_interrupted_change(node: &MasterNode) {
     let _exclusive = node.changing_members.lock().await;
-    if group(node).get_joint_config().len() > 1
+    if node.group().membership().get_joint_config().len() > 1
         && let Err(error) = change(node, ChangeMembers::AddVoterIds(BTreeSet::new())).await
     {
         tracing::warn!("cannot finish a change of masters: {}", error.message);
     }
-}
-
-fn group(node: &MasterNode) -> Membership {
-    node.metrics.borrow().membership_config.membership().clone()
 }
 
 fn named(group: &Membership, name: &str) -> BTreeSet<StoreId> {
@@ -138,18 +129,19 @@ fn named(group: &Membership, name: &str) -> BTreeSet<StoreId> {
 
 /// Removes the learners among `ids`. Raft removed the voters among them when they lost their vote.
 async fn remove_learners(node: &MasterNode, ids: BTreeSet<StoreId>) -> ChangeResult {
-    let learners: BTreeSet<_> = group(node).learner_ids().filter(|id| ids.contains(id)).collect();
+    let learners = &ids & &node.group().membership().learner_ids().collect();
     if learners.is_empty() {
-        Ok(())
-    } else {
-        change(node, ChangeMembers::RemoveNodes(learners)).await
+        return Ok(());
     }
+    change(node, ChangeMembers::RemoveNodes(learners)).await
 }
 
 async fn change(node: &MasterNode, change: ChangeMembers<StoreId, Peer>) -> ChangeResult {
     match tokio::time::timeout(CHANGE_TIMEOUT, node.raft.change_membership(change, false)).await {
         Ok(Ok(_)) => Ok(()),
-        Ok(Err(error)) if error.forward_to_leader::<Peer>().is_some() => Err(redirection(node)),
+        Ok(Err(error)) if error.forward_to_leader::<Peer>().is_some() => {
+            Err(node.not_leader().into())
+        }
         Ok(Err(error)) => Err(failure(Code::Unavailable, error)),
         Err(_) => Err(failure(Code::Unavailable, "no quorum of the masters confirmed the change")),
     }

@@ -2,13 +2,12 @@
 
 use std::sync::LazyLock;
 
-use openraft::RaftMetrics;
 use prometheus::{
     Histogram, IntCounter, IntGauge, exponential_buckets, register_histogram, register_int_counter,
     register_int_gauge,
 };
 
-use crate::codec::{Peer, StoreId};
+use crate::codec::RaftMetrics;
 
 macro_rules! metrics {
     ($($id:ident: $kind:ty = $register:expr;)*) => {$(
@@ -53,7 +52,7 @@ fn buckets() -> Vec<f64> {
     exponential_buckets(10e-6, 2.0, 20).expect("valid buckets")
 }
 
-pub fn observe(raft: &RaftMetrics<StoreId, Peer>, serving: bool) {
+pub fn observe(raft: &RaftMetrics, serving: bool) {
     let set = |gauge: &IntGauge, value: u64| gauge.set(value.try_into().unwrap_or(i64::MAX));
     set(&SERVING, serving.into());
     set(&TERM, raft.current_term);

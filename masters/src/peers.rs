@@ -2,11 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use cairn_masters_client::{GrpcChannels, cause};
+use cairn_masters_client::{GrpcChannels, cause, proto::ProbeReply};
 use cairn_protocol::{Level, pb};
 use openraft::{
     AnyError, RaftNetwork, RaftNetworkFactory,
@@ -17,7 +17,8 @@ use openraft::{
         InstallSnapshotResponse, VoteRequest, VoteResponse,
     },
 };
-use tonic::{Code, transport::Channel};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tonic::{Code, Status, transport::Channel};
 
 use crate::{
     codec::{self, LogId, Malformed, Membership, Peer, StoreId, Types, Vote},
@@ -25,14 +26,10 @@ use crate::{
     proto::{self, raft_client::RaftClient},
 };
 
+pub const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// A master counts as up for this long after it answers the leader.
 const SILENCE_MAX: Duration = Duration::from_millis(1500);
-
-/// No lock in this crate guards an invariant that a panic could break halfway.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What this master knows of the other masters, and its connections to them.
 pub struct Peers {
@@ -48,7 +45,7 @@ pub struct Peers {
 struct PeerState {
     answered_at: Option<Instant>,
     failing: bool,
-    report: Option<FollowerReport>,
+    report: Option<MemberReport>,
     /// The vote under which this master last led the peer. The fields below hold only for that
     /// vote.
     vote: Option<Vote>,
@@ -75,7 +72,7 @@ pub enum PeerFault {
 }
 
 impl PeerFault {
-    fn of(status: &tonic::Status) -> Option<Self> {
+    fn of(status: &Status) -> Option<Self> {
         match status.code() {
             Code::Aborted => Some(Self::StoreFailed(status.message().to_owned())),
             Code::FailedPrecondition => Some(Self::OtherStore),
@@ -85,11 +82,11 @@ impl PeerFault {
     }
 }
 
-/// What a follower reports about itself in its reply to an append.
+/// What a master reports about itself. A follower does so in its reply to an append.
 #[derive(Clone)]
-pub struct FollowerReport {
+pub struct MemberReport {
     pub release: pb::Release,
-    /// Where the follower serves its metrics.
+    /// Where the master serves its metrics.
     pub metrics: String,
     pub store_level: Level,
     pub health: proto::MasterHealth,
@@ -102,10 +99,23 @@ impl Peers {
 
     /// The current address of the member `id`.
     pub fn address(&self, id: StoreId, peer: &Peer) -> String {
-        match lock(&self.moved).get(&id) {
+        match self.moved.lock().get(&id) {
             Some((logged, found)) if *logged == peer.address => found.clone(),
             _ => peer.address.clone(),
         }
+    }
+
+    pub fn client(&self, id: StoreId, peer: &Peer) -> Result<RaftClient<Channel>, Status> {
+        self.channels.get(&self.address(id, peer)).map(RaftClient::new)
+    }
+
+    pub async fn probe(&self, address: &str) -> Result<ProbeReply, String> {
+        self.channels.probe(address, PROBE_TIMEOUT).await
+    }
+
+    /// Locks the states of all members, for a change to that of `id`.
+    fn state(&self, id: StoreId) -> MappedMutexGuard<'_, PeerState> {
+        MutexGuard::map(self.states.lock(), |states| states.entry(id).or_default())
     }
 
     /// Probes each listed address until it answers, and records the members that have moved. So all
@@ -115,7 +125,7 @@ impl Peers {
         let locate = async |address: &String| {
             let began = Instant::now();
             let id = loop {
-                if let Ok(probed) = self.channels.probe(address, Duration::from_secs(1)).await {
+                if let Ok(probed) = self.probe(address).await {
                     break probed.id;
                 }
                 let pause = began.elapsed() / 4;
@@ -123,20 +133,20 @@ impl Peers {
             };
             if let Some(peer) = group.get_node(&id).filter(|peer| peer.address != *address) {
                 tracing::info!("master {} has moved from {} to {address}", peer.name, peer.address);
-                lock(&self.moved).insert(id, (peer.address.clone(), address.clone()));
+                self.moved.lock().insert(id, (peer.address.clone(), address.clone()));
             }
         };
         futures_util::future::join_all(listed.iter().map(locate)).await;
     }
 
     /// A follower's latest report, if it has ever answered.
-    pub fn report(&self, id: StoreId) -> Option<FollowerReport> {
-        lock(&self.states).get(&id)?.report.clone()
+    pub fn report(&self, id: StoreId) -> Option<MemberReport> {
+        self.states.lock().get(&id)?.report.clone()
     }
 
     /// The time since the member last answered, if it ever has.
     pub fn silence(&self, id: StoreId) -> Option<Duration> {
-        lock(&self.states).get(&id)?.answered_at.map(|when| when.elapsed())
+        self.states.lock().get(&id)?.answered_at.map(|when| when.elapsed())
     }
 
     pub fn is_up(&self, id: StoreId) -> bool {
@@ -144,23 +154,22 @@ impl Peers {
     }
 
     pub fn fault(&self, id: StoreId) -> Option<(PeerFault, Instant)> {
-        lock(&self.states).get(&id)?.fault.clone()
+        self.states.lock().get(&id)?.fault.clone()
     }
 
     /// Whether the member has accepted an append that was sent after `time`.
     pub fn has_followed_since(&self, id: StoreId, time: Instant) -> bool {
-        lock(&self.states).get(&id).is_some_and(|state| state.followed_at > Some(time))
+        self.states.lock().get(&id).is_some_and(|state| state.followed_at > Some(time))
     }
 
     /// Tells the master at the address of the member `id` to set `store` aside.
     pub fn request_discard(&self, id: StoreId, store: StoreId) {
-        lock(&self.states).entry(id).or_default().discard = store;
+        self.state(id).discard = store;
     }
 
     /// Forgets what a reverted member acknowledged, so that it accepts those entries again.
     pub fn forget_acknowledged(&self, id: StoreId) {
-        let mut states = lock(&self.states);
-        let state = states.entry(id).or_default();
+        let state = &mut *self.state(id);
         (state.acknowledged, state.fault, state.discard) = (None, None, 0);
     }
 
@@ -200,13 +209,8 @@ pub struct PeerClient {
 type RpcResult<T, E = Infallible> = Result<T, RPCError<StoreId, Peer, RaftError<StoreId, E>>>;
 
 impl PeerClient {
-    fn client(&self) -> Result<RaftClient<Channel>, tonic::Status> {
-        self.peers.channels.get(&self.peers.address(self.target, &self.peer)).map(RaftClient::new)
-    }
-
     fn expected_state(&self, vote: Vote) -> Option<proto::ExpectedState> {
-        let mut states = lock(&self.peers.states);
-        let state = states.entry(self.target).or_default();
+        let state = &mut *self.peers.state(self.target);
         if state.vote < Some(vote) {
             let PeerState { answered_at, failing, report, .. } = std::mem::take(state);
             *state = PeerState { answered_at, failing, report, vote: Some(vote), ..<_>::default() };
@@ -216,14 +220,9 @@ impl PeerClient {
     }
 
     /// Records why the peer refused a leader's message, if it did.
-    fn record_fault<T>(
-        &self,
-        vote: Vote,
-        result: Result<T, tonic::Status>,
-    ) -> Result<T, tonic::Status> {
+    fn record_fault<T>(&self, vote: Vote, result: Result<T, Status>) -> Result<T, Status> {
         let fault = result.as_ref().err().and_then(PeerFault::of);
-        let mut states = lock(&self.peers.states);
-        let state = states.entry(self.target).or_default();
+        let state = &mut *self.peers.state(self.target);
         if state.vote == Some(vote)
             && state.fault.as_ref().map(|(known, _)| known) != fault.as_ref()
         {
@@ -236,9 +235,8 @@ impl PeerClient {
     }
 
     /// Records whether the peer answered, and logs when that changes.
-    fn record_result<T>(&self, result: Result<T, tonic::Status>) -> Result<T, Unreachable> {
-        let mut states = lock(&self.peers.states);
-        let state = states.entry(self.target).or_default();
+    fn record_result<T>(&self, result: Result<T, Status>) -> Result<T, Unreachable> {
+        let state = &mut *self.peers.state(self.target);
         let was_failing = std::mem::replace(&mut state.failing, result.is_err());
         let (name, address) = (&self.peer.name, self.peers.address(self.target, &self.peer));
         match &result {
@@ -274,16 +272,16 @@ impl RaftNetwork<Types> for PeerClient {
             expected: self.expected_state(vote),
         };
         let call = async {
-            let reply = self.client()?.append(request).await?.into_inner();
-            let mut states = lock(&self.peers.states);
-            let state = states.entry(self.target).or_default();
+            let mut client = self.peers.client(self.target, &self.peer)?;
+            let reply = client.append(request).await?.into_inner();
+            let state = &mut *self.peers.state(self.target);
             if state.vote == Some(vote) && !matches!(reply.result, Some(Reply::HigherVote(_))) {
                 state.followed_at = state.followed_at.max(Some(sent));
             }
             if state.vote == Some(vote) && matches!(reply.result, Some(Reply::Success(_))) {
                 state.acknowledged = state.acknowledged.max(last);
             }
-            state.report = Some(FollowerReport {
+            state.report = Some(MemberReport {
                 release: reply.release.unwrap_or_else(pb::Release::first),
                 metrics: reply.metrics,
                 store_level: Level::from_field(reply.store_level),
@@ -318,8 +316,8 @@ impl RaftNetwork<Types> for PeerClient {
         // After a few failures of one piece openraft starts again from the first piece. That also
         // handles a master that restarted during the transfer.
         let call = async {
-            let vote = self.client()?.install(request).await?.into_inner().into();
-            Ok(InstallSnapshotResponse { vote })
+            let reply = self.peers.client(self.target, &self.peer)?.install(request).await?;
+            Ok(InstallSnapshotResponse { vote: reply.into_inner().into() })
         };
         Ok(self.record_result(self.record_fault(rpc.vote, call.await))?)
     }
@@ -336,7 +334,8 @@ impl RaftNetwork<Types> for PeerClient {
             release: Some(pb::Release::current()),
         };
         let call = async {
-            let reply = self.client()?.vote(request).await?.into_inner();
+            let mut client = self.peers.client(self.target, &self.peer)?;
+            let reply = client.vote(request).await?.into_inner();
             Ok(VoteResponse {
                 vote: codec::vote(reply.vote)?,
                 vote_granted: reply.granted,

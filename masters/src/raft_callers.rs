@@ -6,17 +6,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use cairn_masters_client::MASTERS_MAX;
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tonic::{Request, Status};
 
-use crate::{acceptor::Caller, master::MasterNode, metrics, peers::lock};
+use crate::{acceptor::Caller, metrics, node::MasterNode};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The state of the search for masters whose credentials are not known yet.
@@ -30,37 +30,35 @@ struct CallerSearch {
     reported: BTreeMap<String, Vec<String>>,
 }
 
-impl MasterNode {
-    /// Refuses an unknown caller, and probes the masters in the background, so that the retry
-    /// succeeds if the caller is a master.
-    pub fn check_raft_caller<T>(&self, request: &Request<T>) -> Result<(), Status> {
-        let caller = request.extensions().get::<Caller>().expect("every connection has one");
-        let (principal, name) = (&caller.principal, &caller.principal.name);
-        let group = self.metrics.borrow().membership_config.clone();
+impl RaftCallers {
+    /// Returns the message of a master's request. Refuses an unknown caller, and probes the masters
+    /// in the background, so that the retry succeeds if the caller is a master.
+    pub fn admit<T>(&self, node: &MasterNode, request: Request<T>) -> Result<T, Status> {
+        let principal = &Caller::of(request.extensions()).principal;
+        let (name, group) = (&principal.name, node.group());
         if group.nodes().any(|(_, member)| member.name == *name) {
-            return Ok(());
+            return Ok(request.into_inner());
         }
-        let members = group.nodes().map(|(&id, member)| self.peers.address(id, member));
-        let known: BTreeSet<_> = members.chain(self.listed.iter().cloned()).collect();
-        let mut search = lock(&self.raft_callers.0);
+        let members = group.nodes().map(|(&id, member)| node.peers.address(id, member));
+        let known: BTreeSet<_> = members.chain(node.config.masters.iter().cloned()).collect();
+        let mut search = self.0.lock();
         let reported = known.iter().filter_map(|address| search.reported.get(address)).flatten();
-        if known.iter().chain(reported).any(|at| self.peers.channels.is_served_by(at, name))
-            || self.guard.principal().is_some_and(|own| own.name == *name)
+        if known.iter().chain(reported).any(|at| node.peers.channels.is_served_by(at, name))
+            || node.guard.principal().is_some_and(|own| own.name == *name)
         {
-            return Ok(());
+            return Ok(request.into_inner());
         }
         if search.began.is_none_or(|at| at.elapsed() > SEARCH_INTERVAL) {
             search.began = Some(Instant::now());
             for address in known {
-                let (peers, search) = (self.peers.clone(), self.raft_callers.0.clone());
+                let (peers, search) = (node.peers.clone(), self.0.clone());
                 tokio::spawn(async move {
-                    let Ok(probed) = peers.channels.probe(&address, PROBE_TIMEOUT).await else {
+                    let Ok(probed) = peers.probe(&address).await else {
                         return;
                     };
                     let members: Vec<_> = probed.members.into_iter().take(MASTERS_MAX).collect();
-                    lock(&search).reported.insert(address, members.clone());
-                    join_all(members.iter().map(|at| peers.channels.probe(at, PROBE_TIMEOUT)))
-                        .await;
+                    search.lock().reported.insert(address, members.clone());
+                    join_all(members.iter().map(|at| peers.probe(at))).await;
                 });
             }
         }
@@ -68,7 +66,7 @@ impl MasterNode {
         Err(Status::permission_denied(format!(
             "{principal} is not that of a master that {} knows; if it is one, add its address to \
              `masters` there",
-            self.name
+            node.config.name
         )))
     }
 }

@@ -4,20 +4,17 @@
 //! backup of itself, and the other masters restart blank. Metadata recovery then brings the
 //! survivor up to date from the archive.
 
-use std::time::Duration;
-
 use cairn_masters_client::{GrpcChannels, cause, proto::ProbeReply};
 use cairn_security::Guard;
 use futures_util::future::join_all;
 
 use crate::{
     codec::last_log,
-    master::MasterNode,
+    node::MasterNode,
+    peers::PROBE_TIMEOUT,
     proto::{RegroupRequest, discovery_client::DiscoveryClient},
     store::Reset,
 };
-
-const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What [`regroup`] did.
 #[derive(Debug, PartialEq, Eq)]
@@ -69,17 +66,13 @@ pub async fn regroup(addresses: &[String], guard: Guard) -> Result<RegroupResult
 
 /// Handles a request from [`regroup`]. Refuses it if this master's group might still have a quorum.
 pub async fn handle_request(node: &MasterNode, request: RegroupRequest) -> Result<(), String> {
-    let group = node.metrics.borrow().membership_config.clone();
+    let group = node.group();
     let probes = group.nodes().map(async |(&id, peer)| {
-        let answer = node.peers.channels.probe(&node.peers.address(id, peer), PROBE_TIMEOUT).await;
-        (id, answer.is_ok_and(|probed| probed.id != id))
+        let answer = node.peers.probe(&node.peers.address(id, peer)).await;
+        answer.is_ok_and(|probed| probed.id != id).then_some(id)
     });
-    let lost: Vec<_> =
-        join_all(probes).await.into_iter().filter(|it| it.1).map(|it| it.0).collect();
-    let has_lost_quorum = group
-        .membership()
-        .get_joint_config()
-        .iter()
+    let lost: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
+    let has_lost_quorum = (group.membership().get_joint_config().iter())
         .any(|voters| 2 * voters.iter().filter(|id| lost.contains(id)).count() >= voters.len());
     if request.target != node.id || !has_lost_quorum {
         return Err("its group may still have a quorum; start blank masters at the addresses of \

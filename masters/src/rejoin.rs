@@ -4,98 +4,28 @@
 //! member that it was. The leader tells each follower what that follower has acknowledged, which is
 //! how a reverted master finds out. A reverted master sets its store aside, and from then on is
 //! like one that lost its directory. The leader then replaces the member with the empty store,
-//! which needs a quorum of the other members.
+//! which needs a quorum of the other members. The follower's checks are in `raft_service.rs`.
 
-use std::{
-    collections::BTreeSet,
-    convert::Infallible,
-    sync::atomic::Ordering::Relaxed,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
 use cairn_protocol::pb;
 use openraft::ServerState;
-use tonic::Status;
 
 use crate::{
-    codec::{self, LogId, Membership, Peer, StoreId, Vote},
-    master::MasterNode,
+    codec::{Membership, Peer, RaftMetrics, StoreId},
     membership,
-    peers::{PeerFault, lock},
-    proto::{Ballot, ExpectedState},
-    service::unavailable,
-    store::Reset,
+    node::MasterNode,
+    peers::PeerFault,
 };
 
 const INTERVAL: Duration = Duration::from_millis(250);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl MasterNode {
-    /// Refuses a leader's message if this master lacks what it has acknowledged to that leader.
-    pub async fn check_acknowledged(
-        &self,
-        vote: Vote,
-        expected: Option<ExpectedState>,
-    ) -> Result<(), Status> {
-        let Some(entry) = expected.and_then(|it| it.acknowledged).map(LogId::from) else {
-            return Ok(());
-        };
-        let (own_vote, last_index) = {
-            let raft = self.metrics.borrow();
-            (raft.vote, raft.last_log_index)
-        };
-        // A later leader may have overwritten the entry. Raft's metrics may lag; the store does
-        // not.
-        if vote < own_vote
-            || vote == own_vote && last_index >= Some(entry.index)
-            || self.last_entry().map_err(unavailable)? >= Some(entry)
-        {
-            return Ok(());
-        }
-        if *lock(&self.lost_entry) < Some(entry) {
-            *lock(&self.lost_entry) = Some(entry);
-            tracing::warn!(
-                "this master lacks entries that it has acknowledged, so its directory is an \
-                 earlier copy; it waits until the leader has heard from enough other masters"
-            );
-        }
-        if self.store.lost_entry().map_err(unavailable)? < Some(entry) {
-            // The write completes even if the leader cancels its call.
-            self.store.set_lost_entry(Some(entry)).await.map_err(unavailable)?;
-        }
-        Err(Status::data_loss(format!("the directory of {} has been reverted", self.name)))
-    }
-
-    /// Once this master has its lost entries again, it votes like any other.
-    async fn check_caught_up(&self) {
-        let lost_entry = *lock(&self.lost_entry);
-        if lost_entry.is_some() && self.last_entry().is_ok_and(|last| last >= lost_entry) {
-            *lock(&self.lost_entry) = None;
-            self.store.set_lost_entry(None).await.ok();
-        }
-    }
-
-    /// Sets the store aside if a leader of this master's own group asks for that.
-    pub fn discard_if_requested(
-        &self,
-        vote: Option<Ballot>,
-        expected: Option<ExpectedState>,
-    ) -> Result<(), Status> {
-        if expected.is_none_or(|it| it.discard != self.id) || self.is_resetting.load(Relaxed) {
-            return Ok(());
-        }
-        let vote = codec::vote(vote)?;
-        let is_former_member = {
-            let raft = self.metrics.borrow();
-            // A master that was restored from a backup has a group of its own, and keeps its store.
-            vote >= raft.vote
-                && raft.membership_config.nodes().any(|(&id, _)| id == vote.leader_id.node_id)
-        };
-        if is_former_member || lock(&self.lost_entry).is_some() {
-            tracing::warn!("this master's directory is an earlier copy, so it rejoins blank");
-            self.restart_with(Reset::Blank).map_err(unavailable)?;
-        }
-        Ok(())
+/// Once this master has its lost entries again, it votes like any other.
+async fn check_caught_up(node: &MasterNode) {
+    let lost_entry = *node.lost_entry.lock();
+    if lost_entry.is_some() && node.last_entry().is_ok_and(|last| last >= lost_entry) {
+        *node.lost_entry.lock() = None;
+        node.store.set_lost_entry(None).await.ok();
     }
 }
 
@@ -132,11 +62,8 @@ pub async fn rejoin_members(node: &MasterNode) -> Infallible {
     let mut logged = String::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
-        node.check_caught_up().await;
-        let (state, group) = {
-            let raft = node.metrics.borrow();
-            (raft.state, raft.membership_config.clone())
-        };
+        check_caught_up(node).await;
+        let RaftMetrics { state, membership_config: group, .. } = node.metrics.borrow().clone();
         if state != ServerState::Leader {
             continue;
         }
@@ -159,7 +86,7 @@ fn handle_reverted(node: &MasterNode, group: &Membership) {
     let members = || group.nodes().map(|(&id, _)| id);
     let detected_at = |id| match node.peers.fault(id) {
         Some((PeerFault::Reverted, since)) => Some(since),
-        _ => None::<Instant>,
+        _ => None,
     };
     let Some(since) = members().filter_map(detected_at).max() else { return };
     let reverted: BTreeSet<_> = members().filter(|&id| detected_at(id).is_some()).collect();
@@ -182,7 +109,7 @@ async fn replace(
     peer: &Peer,
 ) -> Result<(), String> {
     let address = node.peers.address(id, peer);
-    let found = node.peers.channels.probe(&address, PROBE_TIMEOUT).await?;
+    let found = node.peers.probe(&address).await?;
     if found.name != peer.name {
         return Err(format!("the master at {address} is named {:?}", found.name));
     }

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     acceptor::Caller,
-    master::MasterNode,
+    node::MasterNode,
     proto::relay_server::{Relay, RelayServer},
 };
 
@@ -31,11 +31,8 @@ pub struct RelayService {
 }
 
 pub fn service(node: Arc<MasterNode>) -> RelayServer<RelayService> {
-    let follower = RelayService {
-        node,
-        trusted: CredentialQuota::default(),
-        clients: CredentialQuota::default(),
-    };
+    let (trusted, clients) = Default::default();
+    let follower = RelayService { node, trusted, clients };
     RelayServer::new(follower).max_decoding_message_size(2 * PIECE_BYTES)
 }
 
@@ -47,7 +44,7 @@ impl Relay for RelayService {
         &self,
         request: Request<Streaming<TunnelPiece>>,
     ) -> Result<Response<Self::TunnelStream>, Status> {
-        let caller = request.extensions().get::<Caller>().expect("every connection has one");
+        let caller = Caller::of(request.extensions());
         let all = CredentialId::default();
         let permit = match caller.principal.role {
             Role::Node | Role::Admin => {

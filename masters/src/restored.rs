@@ -6,9 +6,8 @@ use cairn_masters_client::proto::ProbeReply;
 use cairn_metadata::State;
 use cairn_protocol::pb;
 
-use crate::{master::MasterNode, membership};
+use crate::{membership, node::MasterNode, store::offline};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// Delays the warning, so that masters which are started together cause none.
 const WARNING_DELAY: Duration = Duration::from_secs(3);
@@ -17,10 +16,10 @@ const WARNING_DELAY: Duration = Duration::from_secs(3);
 /// the old masters, or a second restored master, could form another group for the same cluster.
 pub async fn await_blank_peers(node: &MasterNode) {
     let (began, mut reported) = (Instant::now(), String::new());
-    while node.store.is_newly_restored() {
+    while offline::is_newly_restored(&node.store) {
         let mut obstacle = None;
-        for address in &node.listed {
-            let answer = node.peers.channels.probe(address, PROBE_TIMEOUT).await;
+        for address in &node.config.masters {
+            let answer = node.peers.probe(address).await;
             obstacle = obstacle.or(match answer {
                 Ok(other) if other.id == node.id || other.blank => None,
                 Ok(ProbeReply { name, .. }) => Some(format!(
@@ -43,7 +42,7 @@ pub async fn await_blank_peers(node: &MasterNode) {
 
 /// On the leader, after a restore: adds the listed masters that are blank to the group.
 pub async fn add_blank_peers(node: &MasterNode) {
-    let mut left = node.listed.clone();
+    let mut left = node.config.masters.clone();
     let is_due = node.store.is_adding_peers() || node.state.inspect(State::is_restored).await;
     while is_due || node.state.inspect(State::is_restoring).await {
         for address in std::mem::take(&mut left) {
@@ -62,8 +61,8 @@ pub async fn add_blank_peers(node: &MasterNode) {
 
 /// Adds the master at `address` if it should join. Returns `false` if that must be retried.
 async fn add_if_needed(node: &MasterNode, address: &str) -> bool {
-    let Ok(other) = node.peers.channels.probe(address, PROBE_TIMEOUT).await else { return false };
-    let group = node.metrics.borrow().membership_config.clone();
+    let Ok(other) = node.peers.probe(address).await else { return false };
+    let group = node.group();
     let wanted = match group.membership().get_node(&other.id) {
         // The restored master did not know its own address.
         Some(peer) => peer.address != address || group.voter_ids().all(|id| id != other.id),

@@ -4,17 +4,16 @@
 //! for as long as its writes succeed.
 
 use std::{
-    convert::Infallible,
     fs::{self, File},
     io::{self, Write},
     path::Path,
-    sync::Mutex,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{sync::Notify, task::spawn_blocking, time::timeout};
 
-use crate::{control, master::MasterNode, metrics, peers::lock, proto::MasterHealth};
+use crate::{metrics, proto::MasterHealth};
 
 const MIB: u64 = 1 << 20;
 /// A leader needs this much free space, plus room for two more Raft snapshots.
@@ -23,32 +22,70 @@ const RESERVE_BYTES: u64 = 4 * MIB;
 /// no later than at twice what a leader needs.
 const WARNING_BYTES: u64 = 1 << 30;
 const INTERVAL: Duration = Duration::from_secs(1);
-/// A leadership transfer delays calls, so a failed one is retried only after this long.
-const TRANSFER_INTERVAL: Duration = Duration::from_secs(5);
-const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
 const TEST_FILE: &str = "write-trial";
 const TEST_BYTES: usize = 64 << 10;
 
 /// The result of the latest check of free space, and the signal that triggers an early check.
 #[derive(Default)]
 pub struct SpaceMonitor {
-    health: Mutex<MasterHealth>,
+    latest: Mutex<SpaceCheck>,
     write_failed: Notify,
+}
+
+#[derive(Clone, Default)]
+struct SpaceCheck {
+    status: SpaceStatus,
+    free_bytes: Option<u64>,
+    problem: Option<String>,
+    /// A write has failed, so the next check tries one too.
+    needs_write_test: bool,
 }
 
 impl SpaceMonitor {
     pub fn health(&self) -> MasterHealth {
-        lock(&self.health).clone()
+        let SpaceCheck { status, free_bytes, problem, .. } = self.latest.lock().clone();
+        let (is_full, problems) = (status == SpaceStatus::Full, Vec::from_iter(problem));
+        MasterHealth { free_bytes, is_full, problems, ..MasterHealth::default() }
     }
 
     pub fn is_full(&self) -> bool {
-        lock(&self.health).is_full
+        self.latest.lock().status == SpaceStatus::Full
+    }
+
+    /// Makes the next check due at once.
+    pub fn note_failed_write(&self) {
+        self.write_failed.notify_one();
+    }
+
+    pub async fn until_check_is_due(&self) {
+        if timeout(INTERVAL, self.write_failed.notified()).await.is_ok() {
+            self.latest.lock().needs_write_test = true;
+        }
+    }
+
+    /// Measures the free space, and logs a change of status.
+    pub async fn check(&self, directory: &Path, snapshot_bytes: u64) {
+        let (before, path) = (self.latest.lock().clone(), directory.to_owned());
+        let check = move || {
+            let write_error = before.needs_write_test.then(|| try_writing(&path).err()).flatten();
+            (measure(&path, snapshot_bytes), write_error)
+        };
+        let (measured, write_error) = spawn_blocking(check).await.unwrap_or_default();
+        let (free_bytes, needs_write_test) = (measured.map(|it| it.1), write_error.is_some());
+        let (status, problem) = describe(directory, measured, write_error);
+        match &problem {
+            _ if status == before.status => {}
+            Some(problem) => tracing::warn!("this master {problem}"),
+            None => tracing::info!("the master's directory has room again"),
+        }
+        *self.latest.lock() = SpaceCheck { status, free_bytes, problem, needs_write_test };
     }
 }
 
 /// `Low` causes a warning. `Full` also makes a leader transfer leadership.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum SpaceStatus {
+    #[default]
     Enough,
     Low,
     Full,
@@ -89,53 +126,6 @@ pub fn has_room(directory: &Path) -> bool {
     let Some(present) = directory.ancestors().find(|it| it.exists()) else { return true };
     measure(present, 0).is_none_or(|(space, _)| space != SpaceStatus::Full)
         && (present != directory || try_writing(directory).is_ok())
-}
-
-/// For a leader that could not write its audit log: triggers a check, and waits briefly for a
-/// leadership transfer to begin, if another master can lead.
-pub async fn after_failed_write(node: &MasterNode) {
-    node.space.write_failed.notify_one();
-    if !control::successors(node).is_empty() {
-        control::poll_until(TRANSFER_TIMEOUT, || node.call_queue().is_none()).await;
-    }
-}
-
-pub async fn watch(node: &MasterNode) -> Infallible {
-    let (mut needs_write_test, mut logged, mut transferred_at) =
-        (false, SpaceStatus::Enough, None::<Instant>);
-    loop {
-        let (directory, snapshot_bytes) = (node.directory.clone(), node.store.snapshot_bytes());
-        let check = move || {
-            let write_error = needs_write_test.then(|| try_writing(&directory).err()).flatten();
-            (measure(&directory, snapshot_bytes), write_error)
-        };
-        let (measured, write_error) = spawn_blocking(check).await.unwrap_or_default();
-        needs_write_test = write_error.is_some();
-        let (space, problem) = describe(&node.directory, measured, write_error);
-        match &problem {
-            _ if space == logged => {}
-            Some(problem) => tracing::warn!("this master {problem}"),
-            None => tracing::info!("the master's directory has room again"),
-        }
-        logged = space;
-        *lock(&node.space.health) = MasterHealth {
-            free_bytes: measured.map(|(_, free)| free),
-            is_full: space == SpaceStatus::Full,
-            problems: problem.into_iter().collect(),
-            ..MasterHealth::default()
-        };
-
-        if space == SpaceStatus::Full
-            && node.call_queue().is_some()
-            && !control::successors(node).is_empty()
-            && transferred_at.is_none_or(|at| at.elapsed() > TRANSFER_INTERVAL)
-        {
-            tracing::warn!("transferring leadership: no space in {:?}", node.directory);
-            control::transfer_leadership(node).await;
-            transferred_at = Some(Instant::now());
-        }
-        needs_write_test |= timeout(INTERVAL, node.space.write_failed.notified()).await.is_ok();
-    }
 }
 
 fn describe(

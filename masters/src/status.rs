@@ -3,12 +3,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use cairn_metadata::State;
+use cairn_metadata::{Member, State};
 use cairn_protocol::pb::{self, request::Body};
 
 use crate::{
-    codec::{Peer, StoreId},
-    master::MasterNode,
+    codec::{Peer, StoreId, matched_index},
+    node::MasterNode,
 };
 
 /// The port of `address`, if it listens on every interface and so names no host.
@@ -44,24 +44,42 @@ pub fn keep_metrics_address(request: &mut pb::Request, state: &State) {
     }
 }
 
+/// The voters by name, as the `Leader` sees them.
+pub fn voters(node: &MasterNode) -> Vec<Member> {
+    let group = node.group();
+    let describe = |(&id, peer): (&StoreId, &Peer)| {
+        let report = node.report(id);
+        Member {
+            name: peer.name.clone(),
+            address: node.peers.address(id, peer),
+            up: node.is_up(id),
+            silence: node.peers.silence(id).filter(|_| id != node.id).unwrap_or_default(),
+            leads: id == node.id,
+            problems: node.problems_of(id),
+            leaderless_ms: report.as_ref().map_or(0, |it| it.health.leaderless_ms),
+            release: report.map(|it| it.release),
+        }
+    };
+    let voters = group.nodes().filter(|(id, _)| group.voter_ids().any(|voter| voter == **id));
+    let mut members: Vec<_> = voters.map(describe).collect();
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    members
+}
+
 fn members(node: &MasterNode) -> Vec<pb::MasterStatus> {
     let raft = node.metrics.borrow().clone();
     let describe = |(&id, peer): (&StoreId, &Peer)| {
-        let (version, health) = match id == node.id {
-            true => Some((cairn_protocol::VERSION.to_owned(), node.health())),
-            false => node.peers.report(id).map(|it| (it.release.version, it.health)),
-        }
-        .unwrap_or_default();
-        let (up, matched) =
-            (node.is_up(id), raft.replication.as_ref().and_then(|it| *it.get(&id)?));
+        let (up, report) = (node.is_up(id), node.report(id));
+        let (version, health) =
+            report.map(|it| (it.release.version, it.health)).unwrap_or_default();
         pb::MasterStatus {
             name: peer.name.clone(),
             address: node.peers.address(id, peer),
             votes: raft.membership_config.voter_ids().any(|voter| voter == id),
             up,
             version,
-            entries_behind: (raft.last_log_index.zip(matched))
-                .map(|(last, matched)| last.saturating_sub(matched.index)),
+            entries_behind: (raft.last_log_index.zip(matched_index(&raft, id)))
+                .map(|(last, matched)| last.saturating_sub(matched)),
             free_bytes: health.free_bytes.filter(|_| up),
             problems: node.problems_of(id),
         }
@@ -74,15 +92,11 @@ fn members(node: &MasterNode) -> Vec<pb::MasterStatus> {
 /// Adds the group's members to `status`, and the metrics address of each that has no other role.
 pub fn describe_masters(node: &MasterNode, status: &mut pb::Status) {
     status.masters = members(node);
-    let group = node.metrics.borrow().membership_config.clone();
-    for (&id, peer) in group.nodes() {
+    for (&id, peer) in node.group().nodes() {
         let is_peer =
             |entry: &&mut pb::NodeStatus| entry.name == peer.name && entry.roles.len() == 1;
         let Some(entry) = status.nodes.iter_mut().find(is_peer) else { continue };
-        entry.metrics = match id == node.id {
-            true => node.metrics_address.clone(),
-            false => node.peers.report(id).map(|report| report.metrics).unwrap_or_default(),
-        };
+        entry.metrics = node.report(id).map(|report| report.metrics).unwrap_or_default();
         if let (Some(port), Some((host, _))) =
             (wildcard_port(&entry.metrics), entry.address.rsplit_once(':'))
         {

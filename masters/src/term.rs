@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use cairn_metadata::{Consensus, Leader, Member, NotLeader, Outcome, Settings, State};
+use cairn_metadata::{Consensus, Leader, Member, NotLeader, Outcome, State};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use openraft::{
     ServerState,
@@ -18,11 +18,12 @@ use openraft::{
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    codec::{Batch, Peer, StoreId, Vote},
-    master::{Error, MasterNode, QueuedCall},
+    Error,
+    codec::{RaftMetrics, Vote},
     membership, metrics,
-    peers::lock,
-    restored,
+    node::{MasterNode, QueuedCall},
+    proto::Batch,
+    restored, status,
 };
 
 /// A leader that no quorum has answered for this long stops serving, and fails the calls it holds.
@@ -39,20 +40,18 @@ const BATCH_BYTES: usize = 256 << 10;
 type Proposal = (Vec<u8>, oneshot::Sender<Outcome>);
 
 /// Serves whenever Raft makes this master the leader. Returns only if Raft stops.
-pub async fn lead_when_elected(node: &Arc<MasterNode>, settings: &Settings) -> Error {
+pub async fn lead_when_elected(node: &Arc<MasterNode>) -> Result<Infallible, Error> {
     let mut watch =
         LeadershipWatch { node, metrics: node.metrics.clone(), reported_at: Instant::now() };
     loop {
-        let vote = match watch.until(|leadership| leadership.is_some()).await {
-            Ok(vote) => vote.expect("it was waited for"),
-            Err(error) => return error,
-        };
+        let vote =
+            watch.until(|leadership| leadership.is_some()).await?.expect("it was waited for");
         tokio::select! {
             biased;
             _ = watch.until(|leadership| leadership != Some(vote)) => {}
-            () = serve(node, vote, settings) => tokio::time::sleep(WATCH_INTERVAL).await,
+            () = serve(node, vote) => tokio::time::sleep(WATCH_INTERVAL).await,
         }
-        if lock(&node.call_queue).take().is_some() {
+        if node.call_queue.lock().take().is_some() {
             tracing::warn!(
                 "no longer serving: another master leads, the quorum is lost, or the state has been \
                  recovered"
@@ -64,7 +63,7 @@ pub async fn lead_when_elected(node: &Arc<MasterNode>, settings: &Settings) -> E
 /// Follows Raft's metrics, to tell when this master leads with a quorum.
 struct LeadershipWatch<'a> {
     node: &'a MasterNode,
-    metrics: tokio::sync::watch::Receiver<openraft::RaftMetrics<StoreId, Peer>>,
+    metrics: tokio::sync::watch::Receiver<RaftMetrics>,
     /// When Raft last reported. It reports nothing while it waits for the disk.
     reported_at: Instant,
 }
@@ -107,7 +106,7 @@ impl LeadershipWatch<'_> {
 
 /// Returns when Raft reports that this master no longer leads, or when metadata recovery needs a
 /// new `Leader`.
-async fn serve(node: &Arc<MasterNode>, vote: Vote, settings: &Settings) {
+async fn serve(node: &Arc<MasterNode>, vote: Vote) {
     // A new leader does not know which of its entries are committed. Once an entry of its own term
     // is applied, so is everything before that entry.
     let barrier = Batch { term: vote.leader_id.term, commands: Vec::new() };
@@ -118,9 +117,9 @@ async fn serve(node: &Arc<MasterNode>, vote: Vote, settings: &Settings) {
     let (barriers, asked) = mpsc::channel(CALLS_MAX);
     let (call_queue, calls) = mpsc::channel(CALLS_MAX);
     let term = LeaderTerm { node: node.clone(), proposals, barriers, began: Instant::now() };
-    *lock(&node.call_queue) = Some(call_queue);
+    *node.call_queue.lock() = Some(call_queue);
     tracing::info!(term = vote.leader_id.term, "leading");
-    let (settings, (report, peers_added)) = (settings.clone(), oneshot::channel());
+    let (report, peers_added) = oneshot::channel();
     let add_peers = async {
         membership::finish_interrupted_change(node).await;
         restored::add_blank_peers(node).await;
@@ -128,7 +127,7 @@ async fn serve(node: &Arc<MasterNode>, vote: Vote, settings: &Settings) {
         std::future::pending().await
     };
     tokio::select! {
-        () = node.state.run(move || lead(term, settings, calls, peers_added)) => {}
+        () = node.state.run(move || lead(term, calls, peers_added)) => {}
         () = add_peers => {}
         () = commit_batches(node, vote, proposed) => {}
         () = confirm_barriers(node, vote, asked) => {}
@@ -137,13 +136,13 @@ async fn serve(node: &Arc<MasterNode>, vote: Vote, settings: &Settings) {
 
 async fn lead(
     term: LeaderTerm,
-    settings: Settings,
     calls: mpsc::Receiver<QueuedCall>,
     peers_added: oneshot::Receiver<()>,
 ) {
     // A restored state that metadata recovery has yet to check may still lack the group's other
     // members.
     let awaits_group = term.read(State::is_restored);
+    let settings = term.node.config.settings.clone();
     let leader = Leader::new(term, settings);
     let decide = async {
         if awaits_group {
@@ -194,7 +193,7 @@ async fn commit_batches(node: &MasterNode, vote: Vote, mut proposed: mpsc::Recei
         let _exclusive = node.proposing.lock().await;
         let _timer = metrics::COMMIT_SECONDS.start_timer();
         let written = node.raft.client_write(Batch { term: vote.leader_id.term, commands }).await;
-        let outcomes = written.map(|written| written.data.0).unwrap_or_default();
+        let outcomes = written.map(|written| written.data.outcomes).unwrap_or_default();
         if outcomes.len() != waiters.len() {
             return;
         }
@@ -278,7 +277,7 @@ impl Consensus for LeaderTerm {
     }
 
     fn members(&self) -> Vec<Member> {
-        self.node.voters()
+        status::voters(&self.node)
     }
 
     fn is_fresh(&self) -> bool {

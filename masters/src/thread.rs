@@ -24,20 +24,16 @@ impl SideThread {
         F: Future<Output: Send> + 'static,
     {
         let (mut sender, output) = oneshot::channel();
-        let task = async_job(move || async move {
+        let task = move || async move {
             tokio::select! {
                 biased;
                 () = sender.closed() => {}
                 output = work() => drop(sender.send(output)),
             }
-        });
-        self.0.get_or_init(start).send(task).ok();
+        };
+        self.0.get_or_init(start).send(Box::new(move || drop(spawn_local(task())))).ok();
         output.await.expect("a thread of the master has failed")
     }
-}
-
-fn async_job<F: Future + 'static>(make: impl FnOnce() -> F + Send + 'static) -> Job {
-    Box::new(move || drop(spawn_local(make())))
 }
 
 fn start() -> mpsc::UnboundedSender<Job> {

@@ -108,8 +108,8 @@ pub fn run(command: Command, config: &Config, master: LocalMaster, console: Cons
         Command::Status => {
             let client = MasterClient::open(config)?;
             match client.recovery()?.filter(|it| it.phase() != Phase::Serving) {
-                Some(recovery) => recover::status(&recovery, console),
-                None => status(&client.call(pb::GetRestoration {})?, console),
+                Some(recovery) => recovery_status(&recovery, console),
+                None => restoration_status(&client.call(pb::GetRestoration {})?, console),
             }
         }
         Command::Accept { mut volumes, all, yes } => {
@@ -121,20 +121,18 @@ pub fn run(command: Command, config: &Config, master: LocalMaster, console: Cons
             if all {
                 volumes = restoration.held.into_iter().map(|volume| volume.name).collect();
             }
-            let action = format!(
-                "serve {} as of {}, without most of what was written later",
-                count(volumes.len() as u64, "volume"),
-                time(restoration.backup_unix_s)
-            );
+            let counted = count(volumes.len() as u64, "volume");
+            let then = time(restoration.backup_unix_s);
+            let action =
+                format!("serve {counted} as of {then}, without most of what was written later");
             confirm(&action, yes || volumes.is_empty())?;
             cairn_security_cli::repeat_revocations(config)?;
             for name in &volumes {
                 client.call(pb::AcceptRestored { name: name.clone() })?;
             }
             let text = format!(
-                "Accepted {}. Reboot their guests, and check their file systems.\n\
-                 `cairn status` names any in which reads fail for lack of chunks.",
-                count(volumes.len() as u64, "volume")
+                "Accepted {counted}. Reboot their guests, and check their file systems.\n\
+                 `cairn status` names any in which reads fail for lack of chunks."
             );
             console.report(json!({ "accepted": volumes }), text)
         }
@@ -264,43 +262,48 @@ fn restore(path: &Path, master: LocalMaster, console: Console) -> Result<()> {
 }
 
 fn restoration_json(restoration: &pb::RestoreStatus) -> Value {
-    let pb::RestoreStatus { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
-        restoration;
-    let items = held.iter().map(
+    let is_restoring = restoration.backup_unix_s != 0;
+    let held = restoration.held.iter().map(
         |it| json!({ "name": it.name, "changed": it.changed, "missing_chunks": it.missing_chunks }),
     );
     json!({
-        "restoring": *backup_unix_s != 0,
-        "backup_unix_s": (*backup_unix_s != 0).then_some(backup_unix_s),
-        "awaited_nodes": awaited_nodes,
-        "held": items.collect::<Value>(),
-        "unlisted_chunks": unlisted_chunks,
-        "unlisted_bytes": unlisted_bytes,
+        "restoring": is_restoring,
+        "backup_unix_s": is_restoring.then_some(restoration.backup_unix_s),
+        "awaited_nodes": restoration.awaited_nodes,
+        "held": held.collect::<Value>(),
+        "unlisted_chunks": restoration.unlisted_chunks,
+        "unlisted_bytes": restoration.unlisted_bytes,
     })
 }
 
-fn status(restoration: &pb::RestoreStatus, console: Console) -> Result<()> {
-    let pb::RestoreStatus { backup_unix_s, awaited_nodes, held, unlisted_chunks, unlisted_bytes } =
-        restoration;
+/// `cairn metadata status`, for masters that do not serve yet.
+fn recovery_status(recovery: &pb::MetadataRecovery, console: Console) -> Result<()> {
+    let mut report = restoration_json(&pb::RestoreStatus::default());
+    report["restoring"] = true.into();
+    report["awaited_nodes"] = recovery.awaited_nodes.clone().into();
+    report["recovery"] = recover::to_json(recovery);
+    let (found, obstacle) = (recover::describe(recovery), escape(&recovery.obstacle));
+    let text = format!("{found}\nNothing is served yet: {obstacle}.");
+    console.report(report, text.trim_start())
+}
+
+fn restoration_status(restoration: &pb::RestoreStatus, console: Console) -> Result<()> {
+    let pb::RestoreStatus { backup_unix_s, awaited_nodes, held, unlisted_chunks, .. } = restoration;
     let report = restoration_json(restoration);
+    let (chunks, bytes) = (count(*unlisted_chunks, "chunk"), size(restoration.unlisted_bytes));
     if *backup_unix_s == 0 {
         let mut text = "No recovery or restoration is under way.".to_owned();
         if *unlisted_chunks > 0 {
             text += &format!(
-                "\nThe disks keep {} ({}) from after the state that was recovered. `cairn metadata \
-                 finish` deletes them.",
-                count(*unlisted_chunks, "chunk"),
-                size(*unlisted_bytes)
+                "\nThe disks keep {chunks} ({bytes}) from after the state that was recovered. \
+                 `cairn metadata finish` deletes them."
             );
         }
         return console.report(report, text);
     }
-    let mut text = format!(
-        "The masters went on from a state of {} or earlier.\nThe disks keep {} ({}) that they do not list.\n\n",
-        time(*backup_unix_s),
-        count(*unlisted_chunks, "chunk"),
-        size(*unlisted_bytes)
-    );
+    let mut text =
+        format!("The masters went on from a state of {} or earlier.\n", time(*backup_unix_s));
+    text += &format!("The disks keep {chunks} ({bytes}) that they do not list.\n\n");
     if !awaited_nodes.is_empty() {
         text += &format!(
             "They wait to hear of every disk of {}.\nStart those, or use `cairn node remove` or \

@@ -16,7 +16,7 @@ use cairn_security::Guard;
 use cairn_security_cli::Config;
 use serde_json::{Value, json};
 
-pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long `--force` waits for nodes that are still starting, before it goes on without them.
 const FORCE_DELAY: Duration = Duration::from_secs(3);
 
@@ -75,20 +75,20 @@ fn contents(recovery: &pb::MetadataRecovery) -> String {
     )
 }
 
-fn describe(recovery: &pb::MetadataRecovery) -> String {
+pub(crate) fn describe(recovery: &pb::MetadataRecovery) -> String {
     let mut lines = Vec::new();
     if recovery.from_disks {
         lines.push(format!("Found on the disks: {}.", contents(recovery)));
     }
     for (title, nodes) in [("Heard", &recovery.heard_nodes), ("Awaited", &recovery.awaited_nodes)] {
-        lines.extend(
-            (!nodes.is_empty()).then(|| format!("{title}: {}.", escape(&nodes.join(", ")))),
-        );
+        if !nodes.is_empty() {
+            lines.push(format!("{title}: {}.", escape(&nodes.join(", "))));
+        }
     }
     lines.join("\n")
 }
 
-fn to_json(recovery: &pb::MetadataRecovery) -> Value {
+pub(crate) fn to_json(recovery: &pb::MetadataRecovery) -> Value {
     json!({
         "phase": recovery.phase().as_str_name().to_lowercase(),
         "cluster": ClusterId(recovery.cluster).to_string(),
@@ -98,17 +98,6 @@ fn to_json(recovery: &pb::MetadataRecovery) -> Value {
         "heard_nodes": recovery.heard_nodes,
         "awaited_nodes": recovery.awaited_nodes,
     })
-}
-
-/// `cairn metadata status`, for masters that do not serve yet.
-pub fn status(recovery: &pb::MetadataRecovery, console: Console) -> Result<()> {
-    let mut report = super::restoration_json(&pb::RestoreStatus::default());
-    report["restoring"] = true.into();
-    report["awaited_nodes"] = recovery.awaited_nodes.clone().into();
-    report["recovery"] = to_json(recovery);
-    let text =
-        format!("{}\nNothing is served yet: {}.", describe(recovery), escape(&recovery.obstacle));
-    console.report(report, text.trim_start())
 }
 
 pub fn run(options: &Options, config: &Config, console: Console) -> Result<()> {

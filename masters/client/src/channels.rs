@@ -1,15 +1,10 @@
 //! gRPC connections to masters, under mutual TLS.
 
-use std::{
-    collections::BTreeMap,
-    error::Error,
-    io,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::BTreeMap, error::Error, io, sync::Arc, time::Duration};
 
 use cairn_security::{Guard, TlsService, TlsSession};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -23,8 +18,8 @@ use tonic::{
 };
 
 use crate::{
-    MASTERS_MAX, lock,
-    proto::{self, discovery_client::DiscoveryClient},
+    MASTERS_MAX,
+    proto::{ProbeReply, ProbeRequest, discovery_client::DiscoveryClient},
     tunnel,
 };
 
@@ -125,7 +120,7 @@ async fn connect(
     let server = Guard::peer_of(stream.get_ref().1);
     let result = guard.check_server(&server);
     result.map_err(|rejection| CredentialRejected(format!("the peer's credential {rejection}")))?;
-    lock(&servers).insert(address, server.name);
+    servers.lock().insert(address, server.name);
     Ok(TokioIo::new(stream))
 }
 
@@ -152,7 +147,7 @@ impl GrpcChannels {
 
     /// Whether the credential of this name is the one that last answered at `address`.
     pub fn is_served_by(&self, address: &str, credential: &str) -> bool {
-        lock(&self.servers).get(address).is_some_and(|name| name == credential)
+        self.servers.lock().get(address).is_some_and(|name| name == credential)
     }
 
     pub fn get(&self, address: &str) -> Result<Channel, Status> {
@@ -160,7 +155,7 @@ impl GrpcChannels {
             Some((leader, follower)) => (leader.to_owned(), Some(self.get(follower)?)),
             None => (address.to_owned(), None),
         };
-        let (generation, channels) = &mut *lock(&self.open);
+        let (generation, channels) = &mut *self.open.lock();
         // After a renewal or a revocation, both ends must authenticate again.
         let now = self.guard.generation();
         if std::mem::replace(generation, now) != now {
@@ -189,23 +184,14 @@ impl GrpcChannels {
     }
 
     /// Asks a master for its state in the Raft group.
-    pub async fn try_probe(
-        &self,
-        address: &str,
-        max_wait: Duration,
-    ) -> Result<proto::ProbeReply, Status> {
-        let ask =
-            async { DiscoveryClient::new(self.get(address)?).probe(proto::ProbeRequest {}).await };
+    pub async fn try_probe(&self, address: &str, max_wait: Duration) -> Result<ProbeReply, Status> {
+        let ask = async { DiscoveryClient::new(self.get(address)?).probe(ProbeRequest {}).await };
         let reply = timeout(max_wait, ask).await.map_err(|_| Status::unavailable("no answer"))?;
         reply.map(tonic::Response::into_inner)
     }
 
     /// Like [`Self::try_probe`], with the error as text for an operator.
-    pub async fn probe(
-        &self,
-        address: &str,
-        max_wait: Duration,
-    ) -> Result<proto::ProbeReply, String> {
+    pub async fn probe(&self, address: &str, max_wait: Duration) -> Result<ProbeReply, String> {
         self.try_probe(address, max_wait).await.map_err(|status| cause(&status))
     }
 }

@@ -8,8 +8,6 @@ mod channels;
 mod transport;
 pub mod tunnel;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use address::{BadAddress, check_address};
 pub use channels::{GrpcChannels, RAFT_SERVER_NAME, cause, dial};
 pub use transport::GrpcTransport;
@@ -27,9 +25,4 @@ mod api {
 /// The messages of `proto/`.
 pub mod proto {
     include!(concat!(env!("OUT_DIR"), "/cairn.raft.v1.rs"));
-}
-
-/// No lock in this crate guards an invariant that a panic could break halfway.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,9 +16,10 @@ use cairn_protocol::{
 };
 use cairn_security::Guard;
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
-    task::JoinHandle,
+    task::JoinSet,
     time::{Instant, sleep, timeout, timeout_at},
 };
 
@@ -26,7 +27,7 @@ use crate::{
     MASTERS_MAX, MESSAGE_MAX_BYTES,
     api::masters_client::MastersClient,
     channels::{GrpcChannels, cause, is_credential_error, relayed, split_relayed},
-    check_address, lock,
+    check_address,
     proto::ProbeReply,
     tunnel,
 };
@@ -41,6 +42,9 @@ const PROBE_AFTER: Duration = Duration::from_millis(200);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// A search that has lasted this long also tries to reach the leader through its followers.
 const RELAY_AFTER: Duration = Duration::from_millis(300);
+/// The pause between a search's probes of one address grows from the first to the second.
+const PAUSE_MIN: Duration = Duration::from_millis(20);
+const PAUSE_MAX: Duration = Duration::from_millis(100);
 /// How often the leader is asked who belongs to the group.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -73,21 +77,13 @@ impl GrpcTransport {
 
 impl Transport for GrpcTransport {
     fn send(&self, request: pb::Request) -> PendingReply {
-        let mut call = AbortOnDrop(self.runtime.spawn(self.finder.clone().send(request)));
+        // Dropping the set aborts the call.
+        let mut call = JoinSet::new();
+        call.spawn_on(self.finder.clone().send(request), &self.runtime);
         Box::pin(async move {
             let stopping = |_| Err(MasterError::Unreachable("this process is stopping".to_owned()));
-            let result = (&mut call.0).await.unwrap_or_else(stopping);
-            drop(call);
-            result
+            call.join_next().await.expect("the set has one task").unwrap_or_else(stopping)
         })
-    }
-}
-
-struct AbortOnDrop<T>(JoinHandle<T>);
-
-impl<T> Drop for AbortOnDrop<T> {
-    fn drop(&mut self) {
-        self.0.abort();
     }
 }
 
@@ -177,20 +173,14 @@ impl LeaderFinder {
             if began.elapsed() > PROBE_AFTER + 2 * PROBE_TIMEOUT {
                 deadline = final_deadline.min(deadline + began.elapsed());
             }
-            {
-                let mut known = lock(&self.known);
-                for cached in &mut known.leaders {
-                    cached.take_if(|current| *current == leader);
-                }
-                known.responses.insert(leader, response);
-            }
+            self.known.lock().forget_leader(leader, response);
             if Instant::now() >= deadline {
                 break;
             }
             sleep(Duration::from_millis(10)).await;
         }
         let addresses = self.addresses();
-        Err(no_leader_error(&addresses, &lock(&self.known).responses))
+        Err(no_leader_error(&addresses, &self.known.lock().responses))
     }
 
     async fn call(&self, address: &str, request: pb::Request) -> Result<pb::Reply, tonic::Status> {
@@ -206,7 +196,7 @@ impl LeaderFinder {
         let silence = async {
             loop {
                 sleep(PROBE_AFTER).await;
-                if is_long_poll && lock(&self.known).leaders[0].as_deref() == Some(address) {
+                if is_long_poll && self.known.lock().leaders[0].as_deref() == Some(address) {
                     continue;
                 }
                 if let Err(why) = self.channels.probe(address, PROBE_TIMEOUT).await {
@@ -226,7 +216,7 @@ impl LeaderFinder {
     /// Refreshes the members' addresses periodically. Masters may be replaced under one leader, and
     /// the client needs their addresses once that leader dies.
     fn refresh_members(self: &Arc<Self>, leader: String, target: TargetCluster, reply: &pb::Reply) {
-        let mut known = lock(&self.known);
+        let mut known = self.known.lock();
         if matches!(&reply.body, Some(pb::reply::Body::Failure(f)) if f.code() == Code::WrongCluster)
         {
             known.leaders[target.slot()] = None;
@@ -238,42 +228,38 @@ impl LeaderFinder {
                 if let Some((direct, _)) = split_relayed(&leader)
                     && finder.probe(direct, target).await
                 {
-                    lock(&finder.known).leaders[target.slot()] = Some(direct.to_owned());
+                    finder.known.lock().leaders[target.slot()] = Some(direct.to_owned());
                 }
             });
         }
     }
 
     fn addresses(&self) -> BTreeSet<String> {
-        self.configured.iter().chain(&lock(&self.known).learned).cloned().collect()
+        self.configured.iter().chain(&self.known.lock().learned).cloned().collect()
     }
 
     /// Waits until a master of `target` serves. Returns `None` once a credential has been refused
     /// at every address.
     async fn leader(&self, target: TargetCluster) -> Option<String> {
         let slot = target.slot();
-        if let Some(leader) = lock(&self.known).leaders[slot].clone() {
+        if let Some(leader) = self.known.lock().leaders[slot].clone() {
             return Some(leader);
         }
         let _exclusive = self.searching[slot].lock().await;
-        if let Some(leader) = lock(&self.known).leaders[slot].clone() {
+        if let Some(leader) = self.known.lock().leaders[slot].clone() {
             return Some(leader);
         }
         let began = Instant::now();
         let (mut asked, mut probes) = (BTreeSet::new(), FuturesUnordered::new());
         let mut refusing = BTreeSet::new();
         loop {
-            let relays = lock(&self.known).relays(began);
+            let relays = self.known.lock().relays(began);
             for address in self.addresses().into_iter().chain(relays) {
                 if asked.insert(address.clone()) {
                     probes.push(async move {
                         let serves = self.probe(&address, target).await;
                         if !serves {
-                            let pause = began.elapsed() / 8;
-                            sleep(
-                                pause.clamp(Duration::from_millis(20), Duration::from_millis(100)),
-                            )
-                            .await;
+                            sleep((began.elapsed() / 8).clamp(PAUSE_MIN, PAUSE_MAX)).await;
                         }
                         (address, serves)
                     });
@@ -281,12 +267,12 @@ impl LeaderFinder {
             }
             match probes.next().await {
                 Some((address, true)) => {
-                    return Some(lock(&self.known).leaders[slot].insert(address).clone());
+                    return Some(self.known.lock().leaders[slot].insert(address).clone());
                 }
                 Some((address, false)) => {
                     asked.remove(&address);
                     if let Some(LastResponse::Rejected(_)) =
-                        lock(&self.known).responses.get(&address)
+                        self.known.lock().responses.get(&address)
                     {
                         refusing.insert(address);
                     }
@@ -303,7 +289,7 @@ impl LeaderFinder {
     /// there.
     async fn probe(&self, address: &str, target: TargetCluster) -> bool {
         let answer = self.channels.try_probe(address, Duration::from_secs(2)).await;
-        let mut known = lock(&self.known);
+        let mut known = self.known.lock();
         let response = match answer {
             Err(status) if is_credential_error(&status) => LastResponse::Rejected(cause(&status)),
             Err(status) if status.code() == tonic::Code::Aborted => {
@@ -340,6 +326,13 @@ impl LeaderFinder {
 }
 
 impl KnownMasters {
+    fn forget_leader(&mut self, address: String, response: LastResponse) {
+        for cached in &mut self.leaders {
+            cached.take_if(|current| *current == address);
+        }
+        self.responses.insert(address, response);
+    }
+
     /// Relayed addresses for the masters that do not answer, through each follower that has heard
     /// from a leader since the search `began`. So there are none while the leader is dead.
     fn relays(&self, began: Instant) -> Vec<String> {

@@ -9,13 +9,12 @@ use std::{
     io::{self, ErrorKind},
     os::unix::fs::FileExt,
     path::Path,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, OnceLock},
 };
 
 use cairn_protocol::crc32c;
+use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
-
-use crate::peers::lock;
 
 const PAGE: usize = 4096;
 const PAGE_BYTES: u64 = PAGE as u64;
@@ -60,7 +59,7 @@ impl CheckedFile {
     }
 
     fn verify(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let (pages, mut known) = (whole_pages(offset, bytes), lock(&self.checksums));
+        let (pages, mut known) = (whole_pages(offset, bytes), self.checksums.lock());
         match pages.into_iter().find(|&(page, crc)| *known.entry(page).or_insert(crc) != crc) {
             None => Ok(()),
             Some((page, _)) => {
@@ -82,7 +81,7 @@ impl StorageBackend for CheckedFile {
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        lock(&self.checksums).split_off(&(len / PAGE_BYTES));
+        self.checksums.lock().split_off(&(len / PAGE_BYTES));
         self.record_error(self.file.set_len(len))
     }
 
@@ -92,7 +91,7 @@ impl StorageBackend for CheckedFile {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         self.record_error(self.file.write_all_at(data, offset))?;
-        let (pages, mut known) = (whole_pages(offset, data), lock(&self.checksums));
+        let (pages, mut known) = (whole_pages(offset, data), self.checksums.lock());
         // Only the header is written in part, and that is not read again.
         let last_byte = (offset + data.len() as u64).saturating_sub(1);
         for edge in [offset, last_byte] {

@@ -11,13 +11,11 @@ use std::{
 use cairn_metadata::{CapturedState, State};
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, storage::RaftStateMachine};
 
-use super::{SharedState, Store, StoreError, blocking};
+use super::{RaftResult, Result, SharedState, SnapshotStore, Store, blocking, snapshot};
 use crate::{
-    codec::{BatchOutcomes, Entry, LogId, SnapshotMeta, StoreId, StoredMembership, Types},
+    codec::{Applied, Entry, LogId, SnapshotMeta, StoredMembership, Types, commands_of},
     metrics,
 };
-
-type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
 
 /// A snapshot waits until the log has this fraction of the last snapshot's size, so that the cost
 /// per command does not grow with the state.
@@ -32,8 +30,8 @@ const YIELD_INTERVAL: Duration = Duration::from_millis(10);
 /// Applies committed entries to the metadata, and takes and installs Raft snapshots.
 pub struct StateMachine {
     store: Store,
-    state: SharedState,
-    applied: Option<LogId>,
+    pub snapshots: Arc<SnapshotStore>,
+    pub state: SharedState,
     membership: StoredMembership,
     /// The entries that were applied since the last snapshot, and their bytes.
     logged: (u64, u64),
@@ -41,55 +39,44 @@ pub struct StateMachine {
 }
 
 impl StateMachine {
-    pub fn load(store: Store) -> Result<Self, StoreError> {
+    pub fn load(store: Store) -> Result<Self> {
         let mut machine = Self {
             store,
             state: <_>::default(),
-            applied: None,
+            snapshots: <_>::default(),
             membership: <_>::default(),
             logged: (0, 0),
             snapshot_after_entries: u64::MAX,
         };
-        if let Some(snapshot) = machine.store.snapshot()? {
+        if let Some(snapshot) = snapshot::read(&machine.store)? {
             let restored = State::from_snapshot(snapshot.snapshot.get_ref())?;
             machine.state.change(snapshot.meta.last_log_id, |state| *state = restored);
             machine.adopt_snapshot(&snapshot.meta);
-            machine.store.record_snapshot(&snapshot.meta, snapshot.snapshot.get_ref().len());
+            machine.snapshots.note_stored(&snapshot.meta, snapshot.snapshot.get_ref().len());
         }
         Ok(machine)
     }
 
-    pub fn state(&self) -> SharedState {
-        self.state.clone()
-    }
-
     fn adopt_snapshot(&mut self, meta: &SnapshotMeta) {
-        (self.applied, self.logged) = (meta.last_log_id, (0, 0));
+        self.logged = (0, 0);
         self.membership = meta.last_membership.clone();
     }
 
     /// Records an entry that is about to be applied. Returns its commands, or none if they were
     /// decided in another term.
     fn accept(&mut self, entry: Entry) -> (LogId, Vec<Vec<u8>>) {
-        let commands = match entry.payload {
-            EntryPayload::Normal(batch) if batch.term == entry.log_id.leader_id.term => {
-                batch.commands
-            }
-            EntryPayload::Normal(_) | EntryPayload::Blank => Vec::new(),
-            EntryPayload::Membership(membership) => {
-                self.membership = StoredMembership::new(Some(entry.log_id), membership);
-                Vec::new()
-            }
-        };
+        if let EntryPayload::Membership(membership) = &entry.payload {
+            self.membership = StoredMembership::new(Some(entry.log_id), membership.clone());
+        }
+        let (id, commands) = (entry.log_id, commands_of(entry));
         let bytes = commands.iter().map(|command| command.len() as u64).sum::<u64>();
-        self.applied = Some(entry.log_id);
         self.logged = (self.logged.0 + 1, self.logged.1 + ENTRY_BYTES + bytes);
-        (entry.log_id, commands)
+        (id, commands)
     }
 
     fn needs_snapshot(&self) -> bool {
         let (entries, bytes) = self.logged;
-        bytes >= self.store.0.snapshot_bytes.load(Ordering::Relaxed) / SNAPSHOT_DIVISOR
+        bytes >= self.snapshots.newest_bytes() / SNAPSHOT_DIVISOR
             && (entries >= self.snapshot_after_entries || bytes >= LONG_LOG_BYTES)
     }
 }
@@ -97,7 +84,7 @@ impl StateMachine {
 async fn apply_all(
     state: SharedState,
     entries: Vec<(LogId, Vec<Vec<u8>>)>,
-) -> Result<Vec<BatchOutcomes>, StoreError> {
+) -> Result<Vec<Applied>> {
     let (mut results, mut began) = (Vec::new(), Instant::now());
     for (id, commands) in entries {
         if began.elapsed() > YIELD_INTERVAL {
@@ -107,30 +94,25 @@ async fn apply_all(
         let outcomes = state.change(Some(id), |state| {
             commands.iter().map(|command| state.apply(command)).collect::<Result<_, _>>()
         });
-        results.push(BatchOutcomes(outcomes?));
+        results.push(Applied { outcomes: outcomes? });
     }
     Ok(results)
-}
-
-impl Store {
-    pub async fn until_snapshot_is_due(&self) {
-        self.0.snapshot_due.notified().await;
-    }
 }
 
 /// A frozen copy of the state, which is yet to be encoded and stored as a Raft snapshot.
 pub struct SnapshotBuilder {
     store: Store,
+    snapshots: Arc<SnapshotStore>,
     meta: SnapshotMeta,
     began: Instant,
-    state: Option<Result<CapturedState, StoreError>>,
+    state: Option<Result<CapturedState>>,
 }
 
 impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     async fn build_snapshot(&mut self) -> RaftResult<Snapshot<Types>> {
         let state = self.state.take().expect("a builder is used once")?;
         let bytes = Arc::new(blocking(move || Ok(state.encode())).await?);
-        self.store.save_snapshot(&self.meta, &bytes).await?;
+        self.snapshots.save(&self.store, &self.meta, &bytes).await?;
         metrics::SNAPSHOT_SECONDS.observe(self.began.elapsed().as_secs_f64());
         let snapshot = Box::new(Cursor::new(Arc::unwrap_or_clone(bytes)));
         Ok(Snapshot { meta: self.meta.clone(), snapshot })
@@ -141,10 +123,10 @@ impl RaftStateMachine<Types> for StateMachine {
     type SnapshotBuilder = SnapshotBuilder;
 
     async fn applied_state(&mut self) -> RaftResult<(Option<LogId>, StoredMembership)> {
-        Ok((self.applied, self.membership.clone()))
+        Ok((self.state.summary().applied, self.membership.clone()))
     }
 
-    async fn apply<I>(&mut self, entries: I) -> RaftResult<Vec<BatchOutcomes>>
+    async fn apply<I>(&mut self, entries: I) -> RaftResult<Vec<Applied>>
     where
         I: IntoIterator<Item = Entry> + Send,
     {
@@ -155,7 +137,7 @@ impl RaftStateMachine<Types> for StateMachine {
         let level = self.state.inspect(State::level).await;
         self.store.raise_level(level).await?;
         if self.needs_snapshot() {
-            self.store.0.snapshot_due.notify_one();
+            self.snapshots.due.notify_one();
         }
         Ok(results)
     }
@@ -164,17 +146,18 @@ impl RaftStateMachine<Types> for StateMachine {
         let (state, began) = (self.state.clone(), Instant::now());
         self.logged = (0, 0);
         let meta = SnapshotMeta {
-            last_log_id: self.applied,
+            last_log_id: self.state.summary().applied,
             last_membership: self.membership.clone(),
             snapshot_id: format!("{:016x}", fastrand::u64(..)),
         };
         // Nothing is applied meanwhile, but heartbeats and reads go on.
         let state = blocking(move || Ok(state.read().capture())).await;
-        SnapshotBuilder { store: self.store.clone(), meta, began, state: Some(state) }
+        let (store, snapshots) = (self.store.clone(), self.snapshots.clone());
+        SnapshotBuilder { store, snapshots, meta, began, state: Some(state) }
     }
 
     async fn begin_receiving_snapshot(&mut self) -> RaftResult<Box<Cursor<Vec<u8>>>> {
-        self.store.0.received_snapshot.store(true, Ordering::Relaxed);
+        self.snapshots.has_received.store(true, Ordering::Relaxed);
         Ok(Box::default())
     }
 
@@ -186,7 +169,7 @@ impl RaftStateMachine<Types> for StateMachine {
         let bytes = snapshot.into_inner();
         let (state, bytes) = blocking(move || Ok((State::from_snapshot(&bytes)?, bytes))).await?;
         self.store.raise_level(state.level()).await?;
-        self.store.save_snapshot(meta, &Arc::new(bytes)).await?;
+        self.snapshots.save(&self.store, meta, &Arc::new(bytes)).await?;
         let (shared, last) = (self.state.clone(), meta.last_log_id);
         let replace = move || ready(shared.change(last, |old| std::mem::replace(old, state)));
         let replaced = self.state.run(replace).await;
@@ -197,6 +180,6 @@ impl RaftStateMachine<Types> for StateMachine {
 
     async fn get_current_snapshot(&mut self) -> RaftResult<Option<Snapshot<Types>>> {
         let store = self.store.clone();
-        Ok(blocking(move || store.snapshot()).await?)
+        Ok(blocking(move || snapshot::read(&store)).await?)
     }
 }

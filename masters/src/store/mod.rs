@@ -6,7 +6,7 @@
 mod file;
 mod log;
 mod machine;
-mod offline;
+pub mod offline;
 mod reset;
 mod shared;
 mod snapshot;
@@ -16,24 +16,27 @@ mod tests;
 use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind},
+    ops::RangeBounds,
     os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
+    path::Path,
+    sync::Arc,
 };
 
+pub use self::log::RaftLog;
 use cairn_protocol::{KnownLevel, Level, Levels, crc32c};
 pub use machine::StateMachine;
+use openraft::LogState;
 use prost::Message;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 pub use reset::Reset;
 pub use shared::SharedState;
-use tokio::sync::{Notify, watch};
+pub use snapshot::SnapshotStore;
 
 use self::file::{CheckedFile, FirstError};
-use crate::{codec::StoreId, metrics};
+use crate::{
+    codec::{Entry, LogId, Malformed, StoreId, Types},
+    metrics, proto,
+};
 
 const FILE_NAME: &str = "raft.redb";
 const MAGIC: &str = "cairn master store";
@@ -48,6 +51,13 @@ const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 /// The snapshot's bytes in numbered pieces, and what may be left of other snapshots.
 const SNAPSHOT: TableDefinition<u64, &[u8]> = TableDefinition::new("snapshot");
+
+const LOST_ENTRY: &str = "forgotten";
+const REJOINING: &str = "rejoining";
+const ADDING_PEERS: &str = "gathering";
+
+type Result<T, E = StoreError> = std::result::Result<T, E>;
+type RaftResult<T> = Result<T, openraft::StorageError<StoreId>>;
 
 /// Why a master's directory cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -122,8 +132,8 @@ macro_rules! from_redb {
 }
 from_redb!(CommitError, DatabaseError, StorageError, TableError, TransactionError);
 
-impl From<crate::codec::Malformed> for StoreError {
-    fn from(error: crate::codec::Malformed) -> Self {
+impl From<Malformed> for StoreError {
+    fn from(error: Malformed) -> Self {
         Self::Damaged(error.to_string())
     }
 }
@@ -134,7 +144,8 @@ impl From<StoreError> for openraft::StorageError<StoreId> {
     }
 }
 
-/// A master's durable Raft state: its identity, vote, log and snapshot. Clones share the database.
+/// A master's database: its identity, its records and transactions on it. [`RaftLog`] writes the log
+/// and vote through it, and [`SnapshotStore`] the snapshot. Clones share the database.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 
@@ -143,22 +154,12 @@ struct Inner {
     file_error: FirstError,
     id: StoreId,
     level: KnownLevel,
-    /// The last index in the snapshot that is on disk.
-    snapshot_index: watch::Sender<Option<u64>>,
-    /// The length of that snapshot.
-    snapshot_bytes: AtomicU64,
-    /// Held while a snapshot is being stored.
-    saving: tokio::sync::Mutex<()>,
-    /// The log has grown enough for another snapshot.
-    snapshot_due: Notify,
-    /// A leader has sent a snapshot since the store was opened.
-    received_snapshot: AtomicBool,
     _lock: File,
 }
 
 impl Store {
     /// Opens the store of the master `owner`, or makes an empty one under a new identifier.
-    pub fn open(directory: &Path, owner: &str) -> Result<Self, StoreError> {
+    pub fn open(directory: &Path, owner: &str) -> Result<Self> {
         let lock = lock_directory(directory)?;
         let path = directory.join(FILE_NAME);
         if !path.try_exists()? {
@@ -173,18 +174,7 @@ impl Store {
         let (id, found) = check_identity(&database, owner)?;
         let level = KnownLevel::default();
         level.raise(found);
-        Ok(Self(Arc::new(Inner {
-            database,
-            file_error,
-            id,
-            level,
-            snapshot_index: watch::Sender::new(None),
-            snapshot_bytes: AtomicU64::new(0),
-            saving: tokio::sync::Mutex::new(()),
-            snapshot_due: Notify::new(),
-            received_snapshot: AtomicBool::new(false),
-            _lock: lock,
-        })))
+        Ok(Self(Arc::new(Inner { database, file_error, id, level, _lock: lock })))
     }
 
     pub fn id(&self) -> StoreId {
@@ -197,38 +187,29 @@ impl Store {
         Some(StoreError::of_file(io::Error::new(*kind, message.clone())))
     }
 
-    /// The length of the newest snapshot.
-    pub fn snapshot_bytes(&self) -> u64 {
-        self.0.snapshot_bytes.load(Ordering::Relaxed)
-    }
-
     /// The level that a release must support to open the store.
     pub fn level(&self) -> Level {
         self.0.level.get()
     }
 
     /// From now on, a release that does not support `level` refuses the store.
-    async fn raise_level(&self, level: Level) -> Result<(), StoreError> {
+    async fn raise_level(&self, level: Level) -> Result<()> {
         if level > self.level() {
-            self.write(move |transaction| {
-                transaction.open_table(IDENTITY)?.insert("version", level.to_string().as_str())?;
-                Ok(())
-            })
-            .await?;
+            self.write(move |transaction| write_identity(transaction, "version", level)).await?;
             self.0.level.raise(level);
         }
         Ok(())
     }
 
-    fn record<M: Message + Default>(&self, key: &str) -> Result<Option<M>, StoreError> {
+    fn record<M: Message + Default>(&self, key: &str) -> Result<Option<M>> {
         read_record(&self.0.database.begin_read()?.open_table(RECORDS)?, key)
     }
 
     /// Commits `change` durably, away from the event loop.
     async fn write(
         &self,
-        change: impl FnOnce(&WriteTransaction) -> Result<(), StoreError> + Send + 'static,
-    ) -> Result<(), StoreError> {
+        change: impl FnOnce(&WriteTransaction) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         let store = self.clone();
         blocking(move || {
             let _timer = metrics::FLUSH_SECONDS.start_timer();
@@ -239,13 +220,66 @@ impl Store {
         .await
     }
 
-    /// openraft purges the log while it is still installing the snapshot that replaces it. A crash
-    /// between the two would leave neither, so the purge waits.
-    async fn await_snapshot_of(&self, index: u64) {
-        if self.0.received_snapshot.load(Ordering::Relaxed) {
-            let mut stored = self.0.snapshot_index.subscribe();
-            stored.wait_for(|last| *last >= Some(index)).await.expect("self holds the sender");
+    /// Durably replaces the record `key`, or removes it.
+    async fn set_record(
+        &self,
+        key: &'static str,
+        record: Option<impl Message + 'static>,
+    ) -> Result<()> {
+        self.write(move |transaction| match record {
+            Some(record) => write_record(transaction, key, &record),
+            None => Ok(transaction.open_table(RECORDS)?.remove(key).map(drop)?),
+        })
+        .await
+    }
+
+    fn entries(&self, range: impl RangeBounds<u64>, enough_bytes: usize) -> Result<Vec<Entry>> {
+        let log = self.0.database.begin_read()?.open_table(LOG)?;
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        for row in log.range((range.start_bound().cloned(), range.end_bound().cloned()))? {
+            let (_, value) = row?;
+            entries.push(decode::<proto::Entry>(value.value())?.try_into()?);
+            bytes += value.value().len();
+            if bytes >= enough_bytes {
+                break;
+            }
         }
+        Ok(entries)
+    }
+
+    /// The last entry that this master acknowledged and lost when its directory was reverted.
+    pub fn lost_entry(&self) -> Result<Option<LogId>> {
+        Ok(self.record::<proto::LogId>(LOST_ENTRY)?.map(Into::into))
+    }
+
+    pub async fn set_lost_entry(&self, entry: Option<LogId>) -> Result<()> {
+        self.set_record(LOST_ENTRY, entry.map(proto::LogId::from)).await
+    }
+
+    /// Where the log begins and ends.
+    pub fn log_state(&self) -> Result<LogState<Types>> {
+        let log = self.0.database.begin_read()?.open_table(LOG)?;
+        let last = log.last()?.map(|(_, value)| decode::<proto::Entry>(value.value()));
+        let last = last.transpose()?.and_then(|entry| entry.id);
+        let purged = self.record::<proto::LogId>("purged")?;
+        Ok(LogState {
+            last_purged_log_id: purged.map(Into::into),
+            last_log_id: last.or(purged).map(Into::into),
+        })
+    }
+
+    /// Whether [`Reset::Blank`] created the store, so that it must rejoin an existing group.
+    pub fn is_for_rejoining(&self) -> bool {
+        !matches!(self.record::<proto::Blank>(REJOINING), Ok(None))
+    }
+
+    /// Whether the store was restored from a backup, and a listed master has yet to join.
+    pub fn is_adding_peers(&self) -> bool {
+        self.record::<proto::Blank>(ADDING_PEERS).is_ok_and(|record| record.is_some())
+    }
+
+    pub async fn finish_adding_peers(&self) -> Result<()> {
+        self.set_record(ADDING_PEERS, None::<proto::Blank>).await
     }
 }
 
@@ -253,20 +287,20 @@ impl Store {
 /// to the previous commit. But after a crash redb also falls back when a finished commit is
 /// damaged, and the master would silently lose a vote or entries that it has acknowledged. With two
 /// phases that damage is an error.
-fn begin_write(database: &Database) -> Result<WriteTransaction, StoreError> {
+fn begin_write(database: &Database) -> Result<WriteTransaction> {
     let mut transaction = database.begin_write()?;
     transaction.set_two_phase_commit(true);
     Ok(transaction)
 }
 
 async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
-) -> Result<T, StoreError> {
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
 }
 
 /// Makes the directory if need be, and locks it.
-fn lock_directory(directory: &Path) -> Result<File, StoreError> {
+fn lock_directory(directory: &Path) -> Result<File> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let lock = File::open(directory)?;
     lock.try_lock().map_err(|error| match error {
@@ -282,18 +316,16 @@ fn create(
     owner: &str,
     id: StoreId,
     level: Level,
-    fill: impl FnOnce(&WriteTransaction) -> Result<(), StoreError>,
-) -> Result<(), StoreError> {
-    let temporary: PathBuf = path.with_extension("new");
+    fill: impl FnOnce(&WriteTransaction) -> Result<()>,
+) -> Result<()> {
+    let temporary = path.with_extension("new");
     File::create(&temporary)?;
     let database = Database::create(&temporary)?;
     let transaction = begin_write(&database)?;
-    let id = format!("{id:016x}");
-    for (key, value) in
-        [("magic", MAGIC), ("version", &level.to_string()), ("owner", owner), ("id", &id)]
-    {
-        transaction.open_table(IDENTITY)?.insert(key, value)?;
-    }
+    write_identity(&transaction, "magic", MAGIC)?;
+    write_identity(&transaction, "version", level)?;
+    write_identity(&transaction, "owner", owner)?;
+    write_identity(&transaction, "id", format!("{id:016x}"))?;
     transaction.open_table(RECORDS)?;
     transaction.open_table(LOG)?;
     transaction.open_table(SNAPSHOT)?;
@@ -308,9 +340,13 @@ fn create(
     Ok(())
 }
 
-fn check_identity(database: &Database, owner: &str) -> Result<(StoreId, Level), StoreError> {
+fn write_identity(transaction: &WriteTransaction, key: &str, value: impl ToString) -> Result<()> {
+    Ok(transaction.open_table(IDENTITY)?.insert(key, value.to_string().as_str()).map(drop)?)
+}
+
+fn check_identity(database: &Database, owner: &str) -> Result<(StoreId, Level)> {
     let table = database.begin_read()?.open_table(IDENTITY).map_err(|_| StoreError::Foreign)?;
-    let field = |key: &str| -> Result<String, StoreError> {
+    let field = |key: &str| -> Result<String> {
         Ok(table.get(key)?.ok_or(StoreError::Foreign)?.value().to_owned())
     };
     if field("magic")? != MAGIC {
@@ -332,29 +368,25 @@ fn append_crc(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-fn verify_crc(value: &[u8]) -> Result<&[u8], StoreError> {
+fn verify_crc(value: &[u8]) -> Result<&[u8]> {
     match value.split_last_chunk() {
         Some((bytes, crc)) if crc32c(bytes) == u32::from_le_bytes(*crc) => Ok(bytes),
         _ => Err(StoreError::Damaged("a checksum does not match".into())),
     }
 }
 
-fn decode<M: Message + Default>(value: &[u8]) -> Result<M, StoreError> {
+fn decode<M: Message + Default>(value: &[u8]) -> Result<M> {
     M::decode(verify_crc(value)?).map_err(|error| StoreError::Damaged(error.to_string()))
 }
 
 fn read_record<M: Message + Default>(
     records: &impl ReadableTable<&'static str, &'static [u8]>,
     key: &str,
-) -> Result<Option<M>, StoreError> {
+) -> Result<Option<M>> {
     records.get(key)?.map(|value| decode(value.value())).transpose()
 }
 
-fn write_record(
-    transaction: &WriteTransaction,
-    key: &str,
-    record: &impl Message,
-) -> Result<(), StoreError> {
+fn write_record(transaction: &WriteTransaction, key: &str, record: &impl Message) -> Result<()> {
     transaction.open_table(RECORDS)?.insert(key, append_crc(record.encode_to_vec()).as_slice())?;
     Ok(())
 }

@@ -9,12 +9,11 @@ use std::{
 use cairn_metadata::Backup;
 use cairn_protocol::Level;
 
-use super::{FILE_NAME, Store, StoreError, create, lock_directory, write_record};
+use super::{FILE_NAME, REJOINING, Result, Store, create, lock_directory, offline, write_record};
 use crate::{codec::Peer, proto};
 
 /// Where the earlier store stays, until the next reset.
 const SET_ASIDE: &str = "set-aside";
-const REJOINING: &str = "rejoining";
 
 /// What replaces a store that is set aside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,13 +39,13 @@ impl Reset {
         [name.to_owned(), format!("{name}.begun")]
     }
 
-    pub fn request(self, directory: &Path) -> Result<(), StoreError> {
+    pub fn request(self, directory: &Path) -> Result<()> {
         File::create(directory.join(&self.files()[0]))?;
         sync(directory)
     }
 
     /// Carries out the reset that has been requested, if any.
-    pub fn finish(directory: &Path, member: &Peer) -> Result<(), StoreError> {
+    pub fn finish(directory: &Path, owner: &str) -> Result<()> {
         let (path, aside) = (directory.join(FILE_NAME), directory.join(SET_ASIDE));
         for reset in Self::ALL {
             let [requested, begun] = reset.files().map(|name| directory.join(name));
@@ -61,7 +60,7 @@ impl Reset {
             }
             if begun.try_exists()? {
                 if !path.try_exists()? {
-                    reset.rebuild(directory, &aside, member)?;
+                    reset.rebuild(directory, &aside, owner)?;
                 }
                 fs::remove_file(begun)?;
                 sync(directory)?;
@@ -70,22 +69,25 @@ impl Reset {
         Ok(())
     }
 
-    fn rebuild(self, directory: &Path, aside: &Path, member: &Peer) -> Result<(), StoreError> {
+    fn rebuild(self, directory: &Path, aside: &Path, owner: &str) -> Result<()> {
         match self {
             Self::Blank => {
                 let (_lock, id) = (lock_directory(directory)?, fastrand::u64(1..));
-                create(&directory.join(FILE_NAME), &member.name, id, Level::FIRST, |it| {
+                create(&directory.join(FILE_NAME), owner, id, Level::FIRST, |it| {
                     write_record(it, REJOINING, &proto::Blank {})
                 })
             }
             Self::SingleMember => {
-                let (state, unix_s) = Store::read_offline(aside, &member.name)?;
-                Store::create_restored(directory, member.clone(), Backup::of(state, unix_s))
+                let (state, unix_s) = offline::read_state(aside, owner)?;
+                // A group of one does not need its own address, and learns it when it adds the other
+                // masters.
+                let member = Peer { name: owner.to_owned(), address: String::new() };
+                offline::create_restored(directory, member, Backup::of(state, unix_s))
             }
             Self::EmptyLog => {
-                let (_lock, old) = (lock_directory(directory)?, Store::open(aside, &member.name)?);
+                let (_lock, old) = (lock_directory(directory)?, Store::open(aside, owner)?);
                 let vote = old.record::<proto::Ballot>("vote")?;
-                create(&directory.join(FILE_NAME), &member.name, old.id(), old.level(), |it| {
+                create(&directory.join(FILE_NAME), owner, old.id(), old.level(), |it| {
                     vote.map_or(Ok(()), |vote| write_record(it, "vote", &vote))
                 })
             }
@@ -93,13 +95,6 @@ impl Reset {
     }
 }
 
-impl Store {
-    /// Whether [`Reset::Blank`] created the store, so that it must rejoin an existing group.
-    pub fn is_for_rejoining(&self) -> bool {
-        !matches!(self.record::<proto::Blank>(REJOINING), Ok(None))
-    }
-}
-
-fn sync(directory: &Path) -> Result<(), StoreError> {
+fn sync(directory: &Path) -> Result<()> {
     Ok(File::open(directory)?.sync_all()?)
 }

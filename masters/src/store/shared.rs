@@ -6,26 +6,27 @@
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex, RwLock, RwLockReadGuard, TryLockError},
+    sync::{Arc, RwLock, RwLockReadGuard, TryLockError},
 };
 
 use cairn_metadata::State;
 use cairn_protocol::{ClusterId, pb};
 use cairn_security::CredentialId;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::{codec::LogId, peers::lock, thread::SideThread};
+use crate::{codec::LogId, thread::SideThread};
 
 const POISONED: &str = "applying a command panicked";
 
 /// What Raft's messages need of the state, as of the last entry that has been applied.
-#[derive(Default)]
-struct Summary {
-    applied: Option<LogId>,
-    mark: pb::HistoryMark,
-    cluster: ClusterId,
-    has_had_volumes: bool,
-    revoked: BTreeSet<CredentialId>,
+#[derive(Clone, Default)]
+pub struct Summary {
+    pub applied: Option<LogId>,
+    pub mark: pb::HistoryMark,
+    pub cluster: ClusterId,
+    pub has_had_volumes: bool,
+    revoked: Arc<BTreeSet<CredentialId>>,
     /// The state's lineage and trust serial when `revoked` was last rebuilt.
     trust: (u64, u64),
 }
@@ -36,7 +37,7 @@ impl Summary {
         if (self.cluster, self.trust) != (state.cluster(), (state.lineage(), serial)) {
             let revoked = state.trust(pb::GetTrust::default()).revoked;
             let ids = revoked.iter().filter_map(|it| CredentialId::from_bytes(&it.id));
-            (self.revoked, self.trust) = (ids.collect(), (state.lineage(), serial));
+            (self.revoked, self.trust) = (Arc::new(ids.collect()), (state.lineage(), serial));
         }
         (self.applied, self.mark) = (applied, state.mark());
         (self.cluster, self.has_had_volumes) = (state.cluster(), !state.is_blank());
@@ -76,22 +77,12 @@ impl SharedState {
         }
     }
 
-    pub fn cluster(&self) -> ClusterId {
-        lock(&self.0.summary).cluster
-    }
-
-    pub fn has_had_volumes(&self) -> bool {
-        lock(&self.0.summary).has_had_volumes
-    }
-
-    /// The last entry that has been applied, and the state's mark after it.
-    pub fn applied(&self) -> (Option<LogId>, pb::HistoryMark) {
-        let summary = lock(&self.0.summary);
-        (summary.applied, summary.mark)
+    pub fn summary(&self) -> Summary {
+        self.0.summary.lock().clone()
     }
 
     pub fn is_revoked(&self, id: CredentialId) -> bool {
-        lock(&self.0.summary).revoked.contains(&id)
+        self.0.summary.lock().revoked.contains(&id)
     }
 
     /// Runs `change`, and records `applied` as the last applied entry. Once a `Leader` may exist,
@@ -100,7 +91,7 @@ impl SharedState {
     pub fn change<T>(&self, applied: Option<LogId>, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.0.state.write().expect(POISONED);
         let result = change(&mut state);
-        lock(&self.0.summary).update(&state, applied);
+        self.0.summary.lock().update(&state, applied);
         drop(state);
         self.0.unlocked.notify_waiters();
         result

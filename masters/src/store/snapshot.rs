@@ -3,14 +3,18 @@
 
 use std::{
     io::Cursor,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
 };
 
 use openraft::Snapshot;
 use redb::{ReadableDatabase, ReadableTable, WriteTransaction};
+use tokio::sync::{Mutex, Notify, watch};
 
 use super::{
-    RECORDS, SNAPSHOT, Store, StoreError, append_crc, read_record, verify_crc, write_record,
+    RECORDS, Result, SNAPSHOT, Store, StoreError, append_crc, read_record, verify_crc, write_record,
 };
 use crate::{
     codec::{SnapshotMeta, Types},
@@ -25,11 +29,7 @@ const STEP_PIECES: usize = 8;
 const STEP_BYTES: usize = STEP_PIECES * PIECE_BYTES;
 const REMOVALS_MAX: usize = 4 * STEP_PIECES;
 
-fn write_pieces(
-    transaction: &WriteTransaction,
-    first: u64,
-    bytes: &[u8],
-) -> Result<(), StoreError> {
+fn write_pieces(transaction: &WriteTransaction, first: u64, bytes: &[u8]) -> Result<()> {
     let mut table = transaction.open_table(SNAPSHOT)?;
     for (key, piece) in (first..).zip(bytes.chunks(PIECE_BYTES)) {
         table.insert(key, append_crc(piece.to_vec()).as_slice())?;
@@ -42,93 +42,119 @@ fn activate(
     meta: &proto::SnapshotMeta,
     first: u64,
     bytes: usize,
-) -> Result<(), StoreError> {
+) -> Result<()> {
     let pieces = Pieces { first, count: bytes.div_ceil(PIECE_BYTES) as u64, bytes: bytes as u64 };
     write_record(transaction, "pieces", &pieces)?;
     write_record(transaction, "snapshot", meta)
 }
 
 /// Writes a new store's first Raft snapshot in one transaction.
-pub(super) fn write_snapshot(
+pub(super) fn write_first(
     transaction: &WriteTransaction,
     meta: &proto::SnapshotMeta,
     bytes: &[u8],
-) -> Result<(), StoreError> {
+) -> Result<()> {
     write_pieces(transaction, 0, bytes)?;
     activate(transaction, meta, 0, bytes.len())
 }
 
-impl Store {
-    pub(super) fn snapshot(&self) -> Result<Option<Snapshot<Types>>, StoreError> {
-        let transaction = self.0.database.begin_read()?;
-        let records = transaction.open_table(RECORDS)?;
-        let Some(meta) = read_record::<proto::SnapshotMeta>(&records, "snapshot")? else {
-            return Ok(None);
-        };
-        let pieces: Pieces = read_record(&records, "pieces")?.unwrap_or_default();
-        let mut bytes = Vec::new();
-        for row in
-            transaction.open_table(SNAPSHOT)?.range(pieces.first..pieces.first + pieces.count)?
-        {
-            bytes.extend_from_slice(verify_crc(row?.1.value())?);
-        }
-        if bytes.is_empty() || bytes.len() as u64 != pieces.bytes {
-            return Err(StoreError::Damaged("its snapshot lacks a piece".into()));
-        }
-        Ok(Some(Snapshot { meta: meta.try_into()?, snapshot: Box::new(Cursor::new(bytes)) }))
+/// The active snapshot, if there is one.
+pub(super) fn read(store: &Store) -> Result<Option<Snapshot<Types>>> {
+    let transaction = store.0.database.begin_read()?;
+    let records = transaction.open_table(RECORDS)?;
+    let Some(meta) = read_record::<proto::SnapshotMeta>(&records, "snapshot")? else {
+        return Ok(None);
+    };
+    let pieces: Pieces = read_record(&records, "pieces")?.unwrap_or_default();
+    let mut bytes = Vec::new();
+    for row in transaction.open_table(SNAPSHOT)?.range(pieces.first..pieces.first + pieces.count)? {
+        bytes.extend_from_slice(verify_crc(row?.1.value())?);
+    }
+    if bytes.is_empty() || bytes.len() as u64 != pieces.bytes {
+        return Err(StoreError::Damaged("its snapshot lacks a piece".into()));
+    }
+    Ok(Some(Snapshot { meta: meta.try_into()?, snapshot: Box::new(Cursor::new(bytes)) }))
+}
+
+/// Saves snapshots to a [`Store`], one at a time, and knows which one is on disk.
+#[derive(Default)]
+pub struct SnapshotStore {
+    /// The last index in the snapshot that is on disk.
+    last_index: watch::Sender<Option<u64>>,
+    /// The length of that snapshot.
+    bytes: AtomicU64,
+    /// Held while a snapshot is being stored.
+    saving: Mutex<()>,
+    /// The log has grown enough for another snapshot.
+    pub due: Notify,
+    /// A leader has sent a snapshot since the store was opened.
+    pub(super) has_received: AtomicBool,
+}
+
+impl SnapshotStore {
+    /// The length of the snapshot that is on disk.
+    pub fn newest_bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
     }
 
-    pub(super) fn record_snapshot(&self, meta: &SnapshotMeta, bytes: usize) {
-        self.0.snapshot_bytes.store(bytes as u64, Ordering::Relaxed);
-        self.0.snapshot_index.send_replace(meta.last_log_id.map(|id| id.index));
+    /// openraft purges the log while it is still installing the snapshot that replaces it. A crash
+    /// between the two would leave neither, so the purge waits.
+    pub(super) async fn until_stored(&self, index: u64) {
+        if self.has_received.load(Ordering::Relaxed) {
+            let mut stored = self.last_index.subscribe();
+            stored.wait_for(|last| *last >= Some(index)).await.expect("self holds the sender");
+        }
+    }
+
+    pub(super) fn note_stored(&self, meta: &SnapshotMeta, bytes: usize) {
+        self.bytes.store(bytes as u64, Ordering::Relaxed);
+        self.last_index.send_replace(meta.last_log_id.map(|id| id.index));
         metrics::SNAPSHOT_BYTES.set(bytes.try_into().unwrap_or(i64::MAX));
     }
 
-    pub(super) async fn save_snapshot(
+    pub(super) async fn save(
         &self,
+        store: &Store,
         meta: &SnapshotMeta,
         bytes: &Arc<Vec<u8>>,
-    ) -> Result<(), StoreError> {
-        let _exclusive = self.0.saving.lock().await;
+    ) -> Result<()> {
+        let _exclusive = self.saving.lock().await;
         // A local snapshot may finish after a newer snapshot has come from the leader.
-        if *self.0.snapshot_index.borrow() > meta.last_log_id.map(|id| id.index) {
+        if *self.last_index.borrow() > meta.last_log_id.map(|id| id.index) {
             return Ok(());
         }
-        let old: Pieces = self.record("pieces")?.unwrap_or_default();
+        let old: Pieces = store.record("pieces")?.unwrap_or_default();
         let first = old.first + old.count;
         for start in (0..bytes.len()).step_by(STEP_BYTES) {
             let (bytes, meta) = (bytes.clone(), proto::SnapshotMeta::from(meta));
-            self.write(move |transaction| {
+            let written = store.write(move |transaction| {
                 let end = bytes.len().min(start + STEP_BYTES);
-                write_pieces(
-                    transaction,
-                    first + (start / PIECE_BYTES) as u64,
-                    &bytes[start..end],
-                )?;
+                let key = first + (start / PIECE_BYTES) as u64;
+                write_pieces(transaction, key, &bytes[start..end])?;
                 if end == bytes.len() {
                     activate(transaction, &meta, first, end)?;
                     remove_pieces(transaction, first)?;
                 }
                 Ok(())
-            })
-            .await?;
+            });
+            written.await?;
         }
-        self.record_snapshot(meta, bytes.len());
-        while self.has_pieces_before(first)? {
-            self.write(move |transaction| remove_pieces(transaction, first)).await?;
+        self.note_stored(meta, bytes.len());
+        while has_pieces_before(store, first)? {
+            store.write(move |transaction| remove_pieces(transaction, first)).await?;
         }
         Ok(())
     }
+}
 
-    fn has_pieces_before(&self, key: u64) -> Result<bool, StoreError> {
-        let table = self.0.database.begin_read()?.open_table(SNAPSHOT)?;
-        Ok(table.first()?.is_some_and(|(first, _)| first.value() < key))
-    }
+fn has_pieces_before(store: &Store, key: u64) -> Result<bool> {
+    let table = store.0.database.begin_read()?.open_table(SNAPSHOT)?;
+    Ok(table.first()?.is_some_and(|(first, _)| first.value() < key))
 }
 
 /// Removes a batch of the pieces before `key`. Pieces that a crash left after the active snapshot
 /// are overwritten by a later snapshot.
-fn remove_pieces(transaction: &WriteTransaction, key: u64) -> Result<(), StoreError> {
+fn remove_pieces(transaction: &WriteTransaction, key: u64) -> Result<()> {
     let mut table = transaction.open_table(SNAPSHOT)?;
     let Some(oldest) = table.first()?.map(|(oldest, _)| oldest.value()) else { return Ok(()) };
     for key in (oldest..key).take(REMOVALS_MAX) {

@@ -8,17 +8,23 @@ use openraft::{
 use tempfile::TempDir;
 
 use super::*;
-use crate::codec::{Batch, Entry, Types};
+use crate::proto::Batch;
+
+fn temp_store() -> (TempDir, Store) {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(directory.path(), "m").unwrap();
+    (directory, store)
+}
 
 struct TempStore;
 
-impl StoreBuilder<Types, Store, StateMachine, TempDir> for TempStore {
+impl StoreBuilder<Types, RaftLog, StateMachine, TempDir> for TempStore {
     async fn build(
         &self,
-    ) -> Result<(TempDir, Store, StateMachine), openraft::StorageError<StoreId>> {
-        let directory = tempfile::tempdir().unwrap();
-        let store = Store::open(directory.path(), "m")?;
-        Ok((directory, store.clone(), StateMachine::load(store)?))
+    ) -> Result<(TempDir, RaftLog, StateMachine), openraft::StorageError<StoreId>> {
+        let (directory, store) = temp_store();
+        let machine = StateMachine::load(store.clone())?;
+        Ok((directory, RaftLog { store, snapshots: machine.snapshots.clone() }, machine))
     }
 }
 
@@ -41,7 +47,7 @@ fn a_store_keeps_its_identity_and_serves_one_owner() {
 
 #[tokio::test]
 async fn an_unknown_version_is_refused_by_name() {
-    let (directory, store, _) = TempStore.build().await.unwrap();
+    let (directory, store) = temp_store();
     let bump = store.write(|transaction| {
         transaction.open_table(IDENTITY)?.insert("version", "7")?;
         Ok(())
@@ -63,7 +69,7 @@ fn another_file_is_refused_untouched() {
 
 #[tokio::test]
 async fn after_a_crash_a_torn_commit_is_undone_and_a_damaged_one_is_refused() {
-    let (directory, store, _) = TempStore.build().await.unwrap();
+    let (directory, store) = temp_store();
     // What a crash would leave after the record was committed.
     let image_with = async |value: &'static [u8]| {
         let insert = move |transaction: &WriteTransaction| {
@@ -95,7 +101,7 @@ async fn after_a_crash_a_torn_commit_is_undone_and_a_damaged_one_is_refused() {
 
 /// A store with enough rows for several levels of pages, and those rows.
 async fn filled() -> (TempDir, Store, Vec<(u64, Vec<u8>)>) {
-    let (directory, store, _) = TempStore.build().await.unwrap();
+    let (directory, store) = temp_store();
     let rows: Vec<_> = (0..40).map(|key| (key, format!("{key:0>300}").into_bytes())).collect();
     let written = rows.clone();
     let fill = move |transaction: &WriteTransaction| {
@@ -149,8 +155,11 @@ async fn a_page_that_goes_bad_while_the_store_is_open_is_never_used() {
     let (directory, store, _) = filled().await;
     // This pushes the rows out of redb's cache.
     let meta = crate::codec::SnapshotMeta::default();
-    store.save_snapshot(&meta, &Arc::new(vec![1; 3 * CACHE_BYTES])).await.unwrap();
-    store.snapshot().unwrap();
+    SnapshotStore::default()
+        .save(&store, &meta, &Arc::new(vec![1; 3 * CACHE_BYTES]))
+        .await
+        .unwrap();
+    snapshot::read(&store).unwrap();
     let path = directory.path().join(FILE_NAME);
     let (image, file) = (fs::read(&path).unwrap(), File::options().write(true).open(path).unwrap());
     let pages = (0..).step_by(4096).zip(image.chunks(4096)).filter(|(_, page)| page[0] == 1);
@@ -175,7 +184,7 @@ async fn commands_decided_in_an_earlier_term_are_skipped() {
     let (_directory, _, mut machine) = TempStore.build().await.unwrap();
     let batch = Batch { term: 1, commands: vec![b"would be refused".to_vec()] };
     let entry = Entry { log_id: log_id(2, 1, 0), payload: EntryPayload::Normal(batch) };
-    assert!(machine.apply([entry]).await.unwrap()[0].0.is_empty());
+    assert!(machine.apply([entry]).await.unwrap()[0].outcomes.is_empty());
 }
 
 #[tokio::test]
@@ -183,14 +192,15 @@ async fn a_snapshot_that_a_crash_cut_short_leaves_the_previous_one_active() {
     use futures_util::FutureExt;
     use redb::ReadableTableMetadata;
 
-    let (_directory, store, _) = TempStore.build().await.unwrap();
+    let (_directory, store) = temp_store();
+    let snapshots = &SnapshotStore::default();
     let save = |index: u8, bytes: usize| {
         let last_log_id = Some(log_id(1, 1, index.into()));
         let meta = crate::codec::SnapshotMeta { last_log_id, ..Default::default() };
         let store = store.clone();
-        async move { store.save_snapshot(&meta, &Arc::new(vec![index; bytes])).await.unwrap() }
+        async move { snapshots.save(&store, &meta, &Arc::new(vec![index; bytes])).await.unwrap() }
     };
-    let stored = || store.snapshot().unwrap().unwrap().snapshot.into_inner();
+    let stored = || snapshot::read(&store).unwrap().unwrap().snapshot.into_inner();
     let pieces =
         || store.0.database.begin_read().unwrap().open_table(SNAPSHOT).unwrap().len().unwrap();
     save(1, 3 << 20).await;
