@@ -8,9 +8,10 @@ use cairn_reactor::{Buf, sleep};
 use futures_util::FutureExt;
 
 use crate::error::is_out_of_space;
-use crate::journal::{Journal, JournalUpdate, write_all, write_and_flush};
+use crate::journal::{Journal, JournalUpdate};
 use crate::metrics;
 use crate::state::{InFlightWrite, Shared, State};
+use crate::writes::{write_all, write_and_flush};
 
 const OUT_OF_SPACE_RETRY: Duration = Duration::from_millis(200);
 
@@ -20,11 +21,7 @@ type FinishedWrite = (InFlightWrite, bool);
 pub(crate) async fn run(shared: Rc<Shared>, mut journal: Journal) {
     let mut batch = Vec::new();
     while shared.require_working().is_ok() {
-        let idle = {
-            let state = shared.state.borrow();
-            state.serial == state.durable_serial
-        };
-        if idle {
+        if shared.state.borrow().is_idle() {
             shared.queued.notified().await;
         } else if let Err(error) = commit(&shared, &mut journal, &mut batch).await {
             shared.retire(format!("a write or a flush failed: {error}"));

@@ -5,6 +5,8 @@ use std::{io, path::PathBuf};
 use cairn_protocol::{ClusterId, Epoch};
 use cairn_reactor::disk::OpenError;
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why a request to a mounted disk failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -49,6 +49,14 @@ impl RunSet {
         self.count += run.count;
     }
 
+    /// Removes and returns up to `limit` extents of the lowest run.
+    pub fn take_first(&mut self, limit: u32) -> Option<Run> {
+        let found = self.iter().next().filter(|_| limit > 0)?;
+        let run = Run { start: found.start, count: found.count.min(limit) };
+        self.remove(run);
+        Some(run)
+    }
+
     /// Removes whichever of the extents are in the set, and says how many were.
     pub fn remove(&mut self, run: Run) -> u32 {
         let mut removed = 0;
@@ -105,14 +113,6 @@ impl Allocator {
         run
     }
 
-    /// Takes up to `wanted` preallocated extents, if there are any.
-    pub fn take_prealloc(&mut self, wanted: u32) -> Option<Run> {
-        let found = self.prealloc.iter().next().filter(|_| wanted > 0)?;
-        let run = Run { start: found.start, count: found.count.min(wanted) };
-        self.prealloc.remove(run);
-        Some(run)
-    }
-
     /// Queues a free run for a discard, which is skipped if the run is reused soon.
     pub fn queue_discard(&mut self, run: Run) {
         self.recently_freed.insert(run);
@@ -131,9 +131,7 @@ impl Allocator {
 
     /// Allocates up to `limit` discardable extents, so that none is written during its discard.
     pub fn take_discardable(&mut self, limit: u32) -> Option<Run> {
-        let found = self.discardable.iter().next()?;
-        let run = Run { start: found.start, count: found.count.min(limit) };
-        self.discardable.remove(run);
+        let run = self.discardable.take_first(limit)?;
         assert_eq!(self.free.remove(run), run.count, "only free extents are discarded");
         Some(run)
     }

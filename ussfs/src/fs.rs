@@ -1,18 +1,20 @@
-//! The operations on a mounted disk's chunks, other than reads.
+//! A mounted disk, and the operations on it other than reads.
 
 use std::cell::RefMut;
 use std::ops::RangeBounds;
+use std::path::Path;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch};
-use cairn_reactor::{ALIGNMENT_BYTES, Buf, Task, spawn};
+use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, ClusterId, DiskId, Epoch};
+use cairn_reactor::{ALIGNMENT_BYTES, Buf, Task, disk::Disk, spawn};
 
 use crate::chunk::{Chunk, Tail};
-use crate::journal::Journal;
+use crate::error::Result;
 use crate::state::{Shared, State};
 use crate::{
-    ALIGNMENT_MAX_BYTES, ChunkInfo, ChunkState, DiskStatus, Error, background, commit, prealloc,
+    ALIGNMENT_MAX_BYTES, ChunkInfo, ChunkState, DiskStatus, Error, MountError, Options, background,
+    commit, growth, mount, prealloc,
 };
 
 /// A mounted disk. Dropping it is no different from a crash.
@@ -35,7 +37,17 @@ pub struct AppendHandle {
 }
 
 impl Ussfs {
-    pub(crate) fn start(shared: Shared, journal: Journal) -> Self {
+    /// Mounts one of the cluster's disks, adopts one that belongs to no cluster, or formats a blank
+    /// one. Any other is left untouched. A disk that has grown gets its new space.
+    pub async fn mount(
+        path: &Path,
+        cluster: ClusterId,
+        options: Options,
+    ) -> Result<Self, MountError> {
+        let disk = Disk::open_when_free(path).await?;
+        let prepared = mount::prepare(disk, cluster, options).await;
+        let (shared, journal) =
+            prepared.map_err(|failure| MountError::Failed { path: path.into(), failure })?;
         let shared = Rc::new(shared);
         let mut tasks = vec![
             spawn(commit::run(shared.clone(), journal)).abort_on_drop(),
@@ -49,7 +61,7 @@ impl Ussfs {
             let shared = shared.clone();
             tasks.push(spawn(async move { shared.retire(lost.await) }).abort_on_drop());
         }
-        Self { shared, _tasks: tasks }
+        Ok(Self { shared, _tasks: tasks })
     }
 
     /// A read-only instance, without background tasks.
@@ -79,7 +91,13 @@ impl Ussfs {
         &self.shared.status
     }
 
-    pub fn info(&self, id: ChunkId) -> Result<ChunkInfo, Error> {
+    /// Returns once the disk has grown so that mounting it again would add space, with the most
+    /// bytes that the mount would copy. A disk that shrinks below its layout's end is retired.
+    pub async fn until_grown(&self) -> u64 {
+        growth::until_grown(&self.shared).await
+    }
+
+    pub fn info(&self, id: ChunkId) -> Result<ChunkInfo> {
         Ok(self.state()?.chunk(id)?.info)
     }
 
@@ -129,14 +147,14 @@ impl Ussfs {
         epoch: Epoch,
         capacity_bytes: u32,
         alignment_bytes: u32,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if alignment_bytes < self.alignment_bytes()
             || !(1..=CHUNK_MAX_BYTES).contains(&capacity_bytes)
         {
             return Err(Error::Invalid);
         }
         if id.is_reserved() {
-            self.raise_version().await?;
+            self.shared.raise_version().await?;
         }
         match self.info(id) {
             Err(_) => self.insert(id, ChunkState::Open, epoch, capacity_bytes, alignment_bytes)?,
@@ -153,7 +171,7 @@ impl Ussfs {
     }
 
     /// Makes a chunk to be filled by [`Self::patch`].
-    pub fn create_partial(&self, id: ChunkId, alignment_bytes: u32) -> Result<(), Error> {
+    pub fn create_partial(&self, id: ChunkId, alignment_bytes: u32) -> Result<()> {
         self.insert(id, ChunkState::Partial, Epoch::NONE, CHUNK_MAX_BYTES, alignment_bytes)
     }
 
@@ -164,7 +182,7 @@ impl Ussfs {
         epoch: Epoch,
         capacity_bytes: u32,
         alignment_bytes: u32,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let mut state = self.state()?;
         if id == ChunkId::NONE
             || state.table.chunks.contains_key(&id)
@@ -203,7 +221,7 @@ impl Ussfs {
         epoch: Epoch,
         offset_bytes: u32,
         data: &Buf,
-    ) -> Result<AppendHandle, Error> {
+    ) -> Result<AppendHandle> {
         let state = &mut *self.state()?;
         let chunk = state.chunk(id)?;
         let info = chunk.info;
@@ -234,7 +252,7 @@ impl Ussfs {
     }
 
     /// Waits until an append, and every one before it in its chunk, is durable.
-    pub async fn durable(&self, handle: AppendHandle) -> Result<(), Error> {
+    pub async fn durable(&self, handle: AppendHandle) -> Result<()> {
         self.shared.wait_durable(handle.serial).await?;
         let mut state = self.state()?;
         let chunk = state.same_chunk(handle.chunk, handle.instance)?;
@@ -246,7 +264,7 @@ impl Ussfs {
     }
 
     /// Closes the chunk to appends, waits for those in flight, and records `epoch` unless stale.
-    pub async fn fence(&self, id: ChunkId, epoch: Epoch) -> Result<ChunkInfo, Error> {
+    pub async fn fence(&self, id: ChunkId, epoch: Epoch) -> Result<ChunkInfo> {
         let (instance, last_append) = {
             let mut state = self.state()?;
             let chunk = state.chunk(id)?;
@@ -277,7 +295,7 @@ impl Ussfs {
 
     /// Gives a chunk space up to `length_bytes`, in as few runs as it can. A chunk that was
     /// sealed shorter becomes partial.
-    pub fn reserve(&self, id: ChunkId, length_bytes: u32) -> Result<(), Error> {
+    pub fn reserve(&self, id: ChunkId, length_bytes: u32) -> Result<()> {
         let mut state = self.state()?;
         let info = &mut state.chunk(id)?.info;
         if length_bytes > info.capacity_bytes {
@@ -291,16 +309,12 @@ impl Ussfs {
     }
 
     /// Writes whole device blocks anywhere in the space of a chunk that takes no appends.
-    pub async fn patch(&self, id: ChunkId, offset_bytes: u32, data: &Buf) -> Result<(), Error> {
+    pub async fn patch(&self, id: ChunkId, offset_bytes: u32, data: &Buf) -> Result<()> {
         let (instance, refused_writes) = {
             let mut state = self.state()?;
             let chunk = state.chunk(id)?;
-            let end_bytes = checked_end(
-                offset_bytes,
-                data,
-                self.alignment_bytes(),
-                chunk.info.allocated_bytes,
-            )?;
+            let (block_bytes, limit_bytes) = (self.alignment_bytes(), chunk.info.allocated_bytes);
+            let end_bytes = checked_end(offset_bytes, data, block_bytes, limit_bytes)?;
             if chunk.tail.as_ref().is_some_and(|tail| !tail.closed) {
                 return Err(Error::Invalid);
             }
@@ -315,7 +329,7 @@ impl Ussfs {
     }
 
     /// Records that a fenced, unsealed chunk is durable and intact up to `length_bytes` at least.
-    pub async fn extend(&self, id: ChunkId, length_bytes: u32) -> Result<(), Error> {
+    pub async fn extend(&self, id: ChunkId, length_bytes: u32) -> Result<()> {
         {
             let mut state = self.state()?;
             let info = &mut state.chunk(id)?.info;
@@ -331,7 +345,7 @@ impl Ussfs {
     }
 
     /// Cuts a chunk to `length_bytes`, which the caller knows it to hold, and frees the rest.
-    pub async fn seal(&self, id: ChunkId, length_bytes: u32) -> Result<(), Error> {
+    pub async fn seal(&self, id: ChunkId, length_bytes: u32) -> Result<()> {
         let instance = {
             let mut state = self.state()?;
             let chunk = state.chunk(id)?;
@@ -356,13 +370,13 @@ impl Ussfs {
                 ..chunk.info
             };
             self.shared.journal(&mut state, id);
-            self.shared.free(&mut state, id, freed);
+            state.free(id, freed);
         }
         self.sync().await
     }
 
     /// Records what a check or a repair found.
-    pub fn set_health(&self, id: ChunkId, damaged: bool, lost_blocks: u32) -> Result<(), Error> {
+    pub fn set_health(&self, id: ChunkId, damaged: bool, lost_blocks: u32) -> Result<()> {
         let mut state = self.state()?;
         let info = &mut state.chunk(id)?.info;
         if (info.damaged, info.lost_blocks) != (damaged, lost_blocks) {
@@ -373,12 +387,12 @@ impl Ussfs {
     }
 
     /// Deletes a chunk if it exists.
-    pub fn delete(&self, id: ChunkId) -> Result<(), Error> {
+    pub fn delete(&self, id: ChunkId) -> Result<()> {
         let mut state = self.state()?;
         if let Some(chunk) = state.table.chunks.remove(&id) {
             state.records.delete(id);
             self.shared.enqueue(&mut state);
-            self.shared.free(&mut state, id, chunk.runs);
+            state.free(id, chunk.runs);
         }
         Ok(())
     }
@@ -388,7 +402,7 @@ impl Ussfs {
         self.shared.state.borrow().table.scrub_cursor
     }
 
-    pub fn set_scrub_cursor(&self, id: ChunkId) -> Result<(), Error> {
+    pub fn set_scrub_cursor(&self, id: ChunkId) -> Result<()> {
         let mut state = self.state()?;
         state.table.scrub_cursor = id;
         state.records.scrub_cursor(id);
@@ -396,25 +410,44 @@ impl Ussfs {
         Ok(())
     }
 
+    /// Records `revision` after every change so far, unless the disk has a later one. From the
+    /// first call on, release 0.1.0 refuses the disk.
+    pub async fn set_revision(&self, revision: u64) -> Result<()> {
+        self.shared.raise_version().await?;
+        {
+            let state = &mut *self.state()?;
+            if revision <= state.table.revision {
+                return Ok(());
+            }
+            state.table.revision = revision;
+            state.records.revision(revision, state.table.scrub_cursor);
+            self.shared.enqueue(state);
+            self.shared.status.changed.store(false, Relaxed);
+        }
+        self.sync().await?;
+        self.shared.status.revision.fetch_max(revision, Relaxed);
+        Ok(())
+    }
+
     /// Rewrites both copies of the metadata from memory, so that latent damage to one copy is gone
     /// before the other is damaged too.
-    pub async fn refresh_metadata(&self) -> Result<(), Error> {
+    pub async fn refresh_metadata(&self) -> Result<()> {
         {
             let mut state = self.state()?;
             state.compaction_due = true;
             self.shared.enqueue(&mut state);
         }
-        self.write_superblocks(*self.shared.version.lock().await).await;
+        self.shared.write_superblocks(*self.shared.version.lock().await).await;
         self.sync().await
     }
 
     /// Waits until every change so far is durable.
-    pub async fn sync(&self) -> Result<(), Error> {
+    pub async fn sync(&self) -> Result<()> {
         let serial = self.shared.state.borrow().serial;
         self.shared.wait_durable(serial).await
     }
 
-    pub(crate) fn state(&self) -> Result<RefMut<'_, State>, Error> {
+    fn state(&self) -> Result<RefMut<'_, State>> {
         self.shared.require_working().map(|()| self.shared.state.borrow_mut())
     }
 
@@ -430,12 +463,7 @@ impl Ussfs {
 }
 
 /// Where a write ends, if it is of whole blocks and within the limit.
-fn checked_end(
-    offset_bytes: u32,
-    data: &[u8],
-    block_bytes: u32,
-    limit_bytes: u32,
-) -> Result<u32, Error> {
+fn checked_end(offset_bytes: u32, data: &[u8], block_bytes: u32, limit_bytes: u32) -> Result<u32> {
     let end_bytes = u32::try_from(data.len()).ok().and_then(|len| offset_bytes.checked_add(len));
     end_bytes
         .filter(|&end| end > offset_bytes && end <= limit_bytes && end.is_multiple_of(block_bytes))

@@ -7,7 +7,8 @@ use cairn_reactor::sim::{DiskConfig, Sim};
 
 use crate::chunk::Chunk;
 use crate::extents::Run;
-use crate::journal::{Journal, PAGE_HEADER_BYTES};
+use crate::journal::Journal;
+use crate::page::PAGE_HEADER_BYTES;
 use crate::record::ChunkTable;
 use crate::superblock::{COPIES_AT, DiskLayout, RESERVED_BYTES, Superblock};
 use crate::{ChunkInfo, ChunkState, Options, Ussfs};

@@ -11,13 +11,13 @@ use std::time::Duration;
 use cairn_reactor::disk::Disk;
 use cairn_reactor::sleep;
 
-use crate::Ussfs;
 use crate::chunk::Chunk;
 use crate::extents::Run;
-use crate::journal::{Journal, TRANSFER_BYTES, write_and_flush};
-use crate::mount::sync_superblocks;
+use crate::journal::{Journal, TRANSFER_BYTES};
 use crate::record::ChunkTable;
+use crate::state::Shared;
 use crate::superblock::{DiskLayout, Superblock};
+use crate::writes::write_and_flush;
 
 const SIZE_POLL: Duration = Duration::from_secs(1);
 
@@ -63,7 +63,7 @@ pub(crate) async fn grow(
         }
     }
     superblock.layout = plan.layout;
-    sync_superblocks(disk, superblock).await?;
+    superblock.sync(disk).await?;
     let [from_bytes, to_bytes] = [old, plan.layout].map(|it| it.extents_bytes(it.extents));
     tracing::info!(disk = %id, from_bytes, to_bytes, "a disk has grown");
     Ok(true)
@@ -112,29 +112,25 @@ async fn copy(disk: &Disk, from: u64, to: u64, length_bytes: u64) -> io::Result<
     Ok(())
 }
 
-impl Ussfs {
-    /// Returns once the disk has grown so that mounting it again would add space, with the most
-    /// bytes that the mount would copy. A disk that shrinks below its layout's end is retired.
-    pub async fn until_grown(&self) -> u64 {
-        let (shared, layout) = (&self.shared, self.shared.layout());
-        let mut previous = None;
-        loop {
-            sleep(SIZE_POLL).await;
-            let size = shared.disk.current_size_bytes().ok();
-            // Wait until the size is stable, since a file may still be being written out.
-            let is_steady = std::mem::replace(&mut previous, size) == size;
-            let Some(size_bytes) = size.filter(|&it| is_steady && it != shared.disk.size_bytes())
-            else {
-                continue;
-            };
-            if size_bytes < layout.end_bytes() {
-                let before = shared.disk.size_bytes();
-                shared.retire(format!("it has shrunk from {before} to {size_bytes} bytes"));
-            } else if let Some(plan) = plan(layout, size_bytes)
-                && shared.require_working().is_ok()
-            {
-                return layout.extents_bytes(plan.displaced.min(layout.extents));
-            }
+/// Polls the disk's size, for [`crate::Ussfs::until_grown`].
+pub(crate) async fn until_grown(shared: &Shared) -> u64 {
+    let (layout, mut previous) = (shared.layout(), None);
+    loop {
+        sleep(SIZE_POLL).await;
+        let size = shared.disk.current_size_bytes().ok();
+        // Wait until the size is stable, since a file may still be being written out.
+        let is_steady = std::mem::replace(&mut previous, size) == size;
+        let Some(size_bytes) = size.filter(|&it| is_steady && it != shared.disk.size_bytes())
+        else {
+            continue;
+        };
+        if size_bytes < layout.end_bytes() {
+            let before = shared.disk.size_bytes();
+            shared.retire(format!("it has shrunk from {before} to {size_bytes} bytes"));
+        } else if let Some(plan) = plan(layout, size_bytes)
+            && shared.require_working().is_ok()
+        {
+            return layout.extents_bytes(plan.displaced.min(layout.extents));
         }
     }
 }

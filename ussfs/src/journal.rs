@@ -1,79 +1,19 @@
 //! Metadata on disk. Two areas are used in turn, each holding a chunk table followed by a journal.
 //! Every page is stored twice.
 
-use std::io;
-
-use cairn_protocol::{DiskId, crc32c};
 use cairn_reactor::disk::Disk;
 use cairn_reactor::{Buf, BufMut, random};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::MountFailure;
+use crate::page::{self, PAGE_HEADER_BYTES, PAGE_VERSION, TableId};
 use crate::record::{ChunkTable, Records};
 use crate::superblock::{DiskLayout, Superblock};
+use crate::writes::Writes;
 
-pub(crate) const PAGE_MAGIC: [u8; 4] = *b"USSJ";
-pub(crate) const PAGE_HEADER_BYTES: usize = size_of::<PageHeader>();
-const PAGE_VERSION: u32 = 1;
 /// The most that one request reads or writes.
 pub(crate) const TRANSFER_BYTES: u32 = 1 << 20;
 /// The most of an area that is preallocated in a sparse file.
 const PREALLOC_BYTES: u32 = 4 << 20;
-
-/// The header of a metadata page.
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct PageHeader {
-    /// Covers the rest of the header, and the records.
-    crc: u32,
-    magic: [u8; 4],
-    version: u32,
-    records_bytes: u32,
-    table: TableId,
-    index: u32,
-    /// The first page of this page's batch. All pages before that one were already durable.
-    batch_start: u32,
-}
-
-/// Which table a page belongs to, or follows.
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct TableId {
-    disk: DiskId,
-    /// Even generations are in area 0, and odd ones in area 1.
-    generation: u64,
-    /// Tells apart two attempts at the same generation.
-    nonce: u64,
-    pages: u32,
-    reserved: u32,
-}
-
-impl TableId {
-    fn area(&self) -> u32 {
-        u32::from(!self.generation.is_multiple_of(2))
-    }
-}
-
-/// Bytes and their offsets on the disk.
-pub(crate) type Writes = Vec<(u64, Buf)>;
-
-/// Issues the writes without a flush, and returns once all have ended.
-pub(crate) async fn write_all(disk: &Disk, writes: &[(u64, Buf)]) -> io::Result<()> {
-    let mut result = Ok(());
-    for group in writes.chunks(16) {
-        let ops: Vec<_> =
-            group.iter().map(|(at, bytes)| disk.write_at(*at, bytes.clone())).collect();
-        for op in ops {
-            result = result.and(op.await);
-        }
-    }
-    result
-}
-
-pub(crate) async fn write_and_flush(disk: &Disk, writes: &[(u64, Buf)]) -> io::Result<()> {
-    write_all(disk, writes).await?;
-    disk.flush().await
-}
 
 /// The writes that make some records durable.
 #[derive(Default)]
@@ -150,20 +90,7 @@ impl Journal {
             let places = self.layout.page_at(self.table.area(), self.next_page);
             let mut bytes = BufMut::zeroed(groups.len() * page_bytes);
             for (page, records) in bytes.chunks_exact_mut(page_bytes).zip(groups) {
-                let header = PageHeader {
-                    crc: 0,
-                    magic: PAGE_MAGIC,
-                    version: PAGE_VERSION,
-                    records_bytes: records.len().try_into().expect("they fit in a page"),
-                    table: self.table,
-                    index: self.next_page,
-                    batch_start,
-                };
-                let end = PAGE_HEADER_BYTES + records.len();
-                page[..PAGE_HEADER_BYTES].copy_from_slice(header.as_bytes());
-                page[PAGE_HEADER_BYTES..end].copy_from_slice(records);
-                let crc = crc32c(&page[4..end]);
-                page[..4].copy_from_slice(&crc.to_le_bytes());
+                page::encode(page, self.table, self.next_page, batch_start, records);
                 self.next_page += 1;
             }
             let bytes = bytes.freeze();
@@ -172,17 +99,21 @@ impl Journal {
         writes
     }
 
-    /// Replays the newest complete table and its journal. Only [`Self::compact`] may follow.
+    /// Replays the newest complete table and its journal, of which a disk whose format is
+    /// incomplete has none. Only [`Self::compact`] may follow.
     pub async fn load(
         disk: &Disk,
         superblock: &Superblock,
     ) -> Result<(Self, ChunkTable), MountFailure> {
+        if superblock.ready == 0 {
+            return Ok((Self::blank(superblock), ChunkTable::default()));
+        }
         let layout = superblock.layout;
         let mut candidates = Vec::new();
         for area in 0..2 {
             for at in layout.page_at(area, 0) {
                 let page = read_pages(disk, &layout, at, 1).await.remove(0);
-                if let Some((header, _)) = page.as_ref().and_then(decode)
+                if let Some((header, _)) = page.as_ref().and_then(page::decode)
                     && (header.table.disk, header.table.area()) == (superblock.disk, area)
                 {
                     if header.version != PAGE_VERSION {
@@ -224,13 +155,13 @@ async fn replay(
         let front = read_pages(disk, layout, front, count).await;
         let back = read_pages(disk, layout, back, count).await;
         for (index, copies) in (start..).zip(front.into_iter().zip(back).map(<[_; 2]>::from)) {
-            let intact = copies.iter().flatten().filter_map(decode);
+            let intact = copies.iter().flatten().filter_map(page::decode);
             let mut intact =
                 intact.filter(|(header, _)| header.table == id && header.index == index);
             match (intact.next(), first_missing) {
                 (Some((_, records)), None) => {
                     bad_copies += u32::from(intact.next().is_none());
-                    table.replay(records, layout)?;
+                    table.replay(records, layout.extents, layout.extent_bytes)?;
                 }
                 (Some((header, _)), Some(missing)) if header.batch_start > missing => {
                     return Err(MountFailure::Damaged("both copies of a committed page are lost"));
@@ -244,13 +175,6 @@ async fn replay(
         }
     }
     Ok(first_missing.is_none_or(|missing| missing >= id.pages).then_some((table, bad_copies)))
-}
-
-fn decode(page: &Buf) -> Option<(PageHeader, &[u8])> {
-    let (header, _) = PageHeader::read_from_prefix(page).ok()?;
-    let covered = page.get(4..PAGE_HEADER_BYTES + header.records_bytes as usize)?;
-    (header.magic == PAGE_MAGIC && header.crc == crc32c(covered))
-        .then(|| (header, &covered[PAGE_HEADER_BYTES - 4..]))
 }
 
 /// Each page, or `None` if the device cannot read it.

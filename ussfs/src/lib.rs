@@ -19,21 +19,24 @@ mod journal;
 mod metrics;
 mod mount;
 mod offline;
+mod options;
+mod page;
 mod prealloc;
 mod probe;
 mod read;
+mod read_errors;
 mod record;
-mod revision;
 mod state;
 mod superblock;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 pub use chunk::{ChunkInfo, ChunkState};
 pub use error::{Error, MountError, MountFailure};
 pub use fs::{AppendHandle, Ussfs};
-pub use mount::Options;
 pub use offline::{DiskContents, OfflineDisk};
+pub use options::Options;
 pub use probe::{DiskIdentity, IDENTITY_BYTES};
 pub use state::DiskStatus;
 

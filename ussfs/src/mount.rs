@@ -1,7 +1,6 @@
 //! Mounting a disk, and formatting a blank one.
 
 use std::io;
-use std::path::Path;
 
 use cairn_protocol::{ClusterId, DiskId};
 use cairn_reactor::disk::Disk;
@@ -9,87 +8,44 @@ use cairn_reactor::{BufMut, random};
 
 use crate::error::is_out_of_space;
 use crate::extents::{Allocator, Run};
-use crate::journal::{Journal, write_and_flush};
+use crate::journal::Journal;
 use crate::probe::{self, BLANK_BYTES};
 use crate::record::ChunkTable;
 use crate::state::Shared;
 use crate::superblock::{COPIES_AT, DiskLayout, RESERVED_BYTES, Superblock};
-use crate::{MountError, MountFailure, Ussfs, growth};
+use crate::writes::write_and_flush;
+use crate::{MountFailure, Options, growth};
 
-/// Options for mounting a disk.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// The unit of allocation, a power of two. It matters only when a blank disk is formatted.
-    pub extent_bytes: u32,
-    /// The disk is a sparse file, in which holes are punched for freed space.
-    pub sparse: bool,
-    /// The disk is a device, on which free space is discarded.
-    pub discard: bool,
-    /// A blank disk is formatted, rather than refused.
-    pub format_blank: bool,
-}
-
-impl Options {
-    pub(crate) fn discards(&self) -> bool {
-        self.sparse || self.discard
-    }
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { extent_bytes: 256 << 10, sparse: false, discard: false, format_blank: true }
-    }
-}
-
-impl Ussfs {
-    /// Mounts one of the cluster's disks, adopts one that belongs to no cluster, or formats a blank
-    /// one. Any other is left untouched. A disk that has grown gets its new space.
-    pub async fn mount(
-        path: &Path,
-        cluster: ClusterId,
-        options: Options,
-    ) -> Result<Self, MountError> {
-        let disk = Disk::open_when_free(path).await?;
-        let prepared = prepare(disk, cluster, options).await;
-        let (shared, journal) =
-            prepared.map_err(|failure| MountError::Failed { path: path.into(), failure })?;
-        Ok(Self::start(shared, journal))
-    }
-}
-
+/// Checks and loads a disk, and makes it ready for changes.
 pub(crate) async fn prepare(
     disk: Disk,
     cluster: ClusterId,
     options: Options,
 ) -> Result<(Shared, Journal), MountFailure> {
     let mut superblock = match read_superblock(&disk).await? {
-        Some(found) if found.cluster == ClusterId::NONE => found.with_cluster(cluster),
-        Some(found) if found.cluster == cluster => found,
+        Some(found) if [ClusterId::NONE, cluster].contains(&found.cluster) => found,
         Some(found) => {
             return Err(MountFailure::OtherCluster { found: found.cluster, expected: cluster });
         }
         None if !options.format_blank => return Err(MountFailure::Blank),
         None => {
-            let plan = DiskLayout::plan(
-                disk.size_bytes(),
-                disk.physical_block_bytes(),
-                options.extent_bytes,
-            );
+            let (size_bytes, block_bytes) = (disk.size_bytes(), disk.physical_block_bytes());
+            let plan = DiskLayout::plan(size_bytes, block_bytes, options.extent_bytes);
             Superblock::new(cluster, DiskId(random().max(1)), plan?)
         }
     };
+    // This adopts a disk that belongs to no cluster.
+    superblock.cluster = cluster;
     check_fit(&disk, &superblock.layout)?;
     let is_new = superblock.ready == 0;
-    let (mut journal, mut table) = if is_new {
-        (Journal::blank(&superblock), ChunkTable::default())
-    } else {
+    if !is_new {
         // A killed process leaves writes in the device's cache. What replay reads must be durable.
         disk.flush().await?;
-        Journal::load(&disk, &superblock).await?
-    };
+    }
+    let (mut journal, mut table) = Journal::load(&disk, &superblock).await?;
     let mut allocator = free_space(&table, &superblock.layout)?;
     // Before any page is written, since an interrupted growth leaves superblocks that differ.
-    sync_superblocks(&disk, &superblock).await?;
+    superblock.sync(&disk).await?;
     if !is_new && growth::grow(&disk, &mut superblock, &mut journal, &mut table).await? {
         allocator = free_space(&table, &superblock.layout)?;
     }
@@ -110,7 +66,7 @@ pub(crate) async fn prepare(
         }
     }
     superblock.ready = 1;
-    sync_superblocks(&disk, &superblock).await?;
+    superblock.sync(&disk).await?;
     Ok((Shared::new(disk, superblock, options, table, allocator), journal))
 }
 
@@ -118,11 +74,9 @@ pub(crate) fn check_fit(disk: &Disk, layout: &DiskLayout) -> Result<(), MountFai
     if !layout.is_consistent() {
         return Err(MountFailure::Damaged("the sizes in its superblock contradict each other"));
     }
-    if disk.size_bytes() < layout.end_bytes() {
-        return Err(MountFailure::Shrunk {
-            size_bytes: disk.size_bytes(),
-            needed_bytes: layout.end_bytes(),
-        });
+    let (size_bytes, needed_bytes) = (disk.size_bytes(), layout.end_bytes());
+    if size_bytes < needed_bytes {
+        return Err(MountFailure::Shrunk { size_bytes, needed_bytes });
     }
     if disk.physical_block_bytes() > layout.page_bytes {
         let cause = "its blocks are larger than those of the device on which it was formatted";
@@ -171,22 +125,4 @@ async fn read_reserved(disk: &Disk) -> io::Result<BufMut> {
         }
     }
     if errors.len() == COPIES_AT.len() { Err(errors.remove(0)) } else { Ok(reserved) }
-}
-
-/// Rewrites each superblock that differs, one at a time so that a power cut cannot tear both.
-pub(crate) async fn sync_superblocks(disk: &Disk, superblock: &Superblock) -> io::Result<()> {
-    let page = superblock.encode();
-    let mut stale = Vec::new();
-    for at in COPIES_AT.map(|at| at as u64) {
-        match disk.read_at(at, page.len()).await {
-            Ok(found) if found == page => {}
-            Ok(found) if found[..8] == page[..8] => stale.push(at),
-            // The worse copy goes first, while the other still identifies the disk.
-            _ => stale.insert(0, at),
-        }
-    }
-    for at in stale {
-        write_and_flush(disk, &[(at, page.clone())]).await?;
-    }
-    Ok(())
 }

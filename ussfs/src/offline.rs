@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
-use cairn_protocol::{ChunkId, ClusterId, DiskId};
+use cairn_protocol::{ChunkId, ClusterId};
 use cairn_reactor::disk::{Disk, Geometry};
 use cairn_reactor::{Buf, BufMut};
 
-use crate::journal::{Journal, write_and_flush};
-use crate::mount::{self, Options};
+use crate::error::Result;
+use crate::journal::Journal;
 use crate::probe::BLANK_BYTES;
 use crate::state::Shared;
-use crate::superblock::{COPIES_AT, DiskLayout, Superblock};
-use crate::{ChunkInfo, Error, MountError, MountFailure, Ussfs};
+use crate::superblock::DiskLayout;
+use crate::writes::write_and_flush;
+use crate::{MountError, MountFailure, Options, Ussfs, mount};
 
 /// A disk that is open for exclusive use, but not mounted.
 pub struct OfflineDisk<'a> {
@@ -71,30 +72,15 @@ async fn format(disk: &Disk, extent_bytes: u32) -> Result<(), MountFailure> {
 async fn read(disk: &Disk) -> Result<Option<DiskContents>, MountFailure> {
     let Some(superblock) = mount::read_superblock(disk).await? else { return Ok(None) };
     mount::check_fit(disk, &superblock.layout)?;
-    let (journal, table) = match superblock.ready {
-        0 => (Journal::blank(&superblock), Default::default()),
-        _ => Journal::load(disk, &superblock).await?,
-    };
+    let (journal, table) = Journal::load(disk, &superblock).await?;
     let allocator = mount::free_space(&table, &superblock.layout)?;
+    let stale = u32::try_from(superblock.stale_copies(disk).await.len()).expect("at most two");
+    let shared = Shared::new(disk.clone(), superblock, Options::default(), table, allocator);
     Ok(Some(DiskContents {
         cluster: Some(superblock.cluster).filter(|&cluster| cluster != ClusterId::NONE),
-        bad_copies: journal.bad_copies + stale_superblocks(disk, &superblock).await,
-        fs: Ussfs::read_only(Shared::new(
-            disk.clone(),
-            superblock,
-            Options::default(),
-            table,
-            allocator,
-        )),
+        bad_copies: journal.bad_copies + stale,
+        fs: Ussfs::read_only(shared),
     }))
-}
-
-async fn stale_superblocks(disk: &Disk, superblock: &Superblock) -> u32 {
-    let (page, mut stale) = (superblock.encode(), 0);
-    for at in COPIES_AT {
-        stale += u32::from(!disk.read_at(at as u64, page.len()).await.is_ok_and(|it| it == page));
-    }
-    stale
 }
 
 /// These methods forward to [`Ussfs`].
@@ -104,40 +90,15 @@ impl DiskContents {
         &self.fs
     }
 
-    pub fn id(&self) -> DiskId {
-        self.fs.id()
-    }
-
     pub fn revision(&self) -> u64 {
         self.fs.status().revision()
-    }
-
-    pub fn capacity_bytes(&self) -> u64 {
-        self.fs.capacity_bytes()
-    }
-
-    pub fn used_bytes(&self) -> u64 {
-        self.fs.status().used_bytes()
-    }
-
-    pub fn extent_bytes(&self) -> u32 {
-        self.fs.extent_bytes()
     }
 
     pub fn alignment_bytes(&self) -> u32 {
         self.fs.alignment_bytes()
     }
 
-    pub fn list(&self) -> Vec<(ChunkId, ChunkInfo)> {
-        self.fs.list()
-    }
-
-    pub async fn salvage(
-        &self,
-        id: ChunkId,
-        offset_bytes: u32,
-        length_bytes: u32,
-    ) -> Result<Buf, Error> {
+    pub async fn salvage(&self, id: ChunkId, offset_bytes: u32, length_bytes: u32) -> Result<Buf> {
         self.fs.salvage(id, offset_bytes, length_bytes).await
     }
 }

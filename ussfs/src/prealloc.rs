@@ -10,7 +10,7 @@ use cairn_reactor::{BufMut, sleep};
 use crate::chunk::Chunk;
 use crate::error::is_out_of_space;
 use crate::extents::Run;
-use crate::state::Shared;
+use crate::state::{Shared, State};
 
 const WRITE_BYTES: u32 = 1 << 20;
 const RETRY: Duration = Duration::from_secs(1);
@@ -22,9 +22,8 @@ fn next_run(shared: &Shared) -> Option<Run> {
     let room = state.reserved_bytes / u64::from(extent_bytes);
     let wanted = u32::try_from(room).unwrap_or(u32::MAX);
     let wanted = wanted.saturating_sub(reserved.map(Chunk::extents).sum());
-    while let Some(run) =
-        state.allocator.take_prealloc(state.allocator.prealloc.count().saturating_sub(wanted))
-    {
+    let surplus = |state: &State| state.allocator.prealloc.count().saturating_sub(wanted);
+    while let Some(run) = state.allocator.prealloc.take_first(surplus(state)) {
         shared.release(state, run);
     }
     let lacking = wanted - state.allocator.prealloc.count();

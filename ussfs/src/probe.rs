@@ -3,7 +3,7 @@
 use cairn_protocol::{ClusterId, DiskId};
 
 use crate::MountFailure;
-use crate::journal::PAGE_MAGIC;
+use crate::page::PAGE_MAGIC;
 use crate::superblock::{COPIES_AT, Decoded, RESERVED_BYTES, Superblock};
 
 /// A blank disk has this many zeros at each end.

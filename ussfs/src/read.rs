@@ -1,64 +1,17 @@
-//! Reading chunks, and deciding when a disk has failed too many reads.
+//! Reading chunks.
 
 use std::io;
-use std::ops::Range;
-use std::time::Duration;
 
 use cairn_protocol::unit::UNREADABLE_FILL;
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
-use cairn_reactor::{Buf, BufList, BufMut, Instant, now};
+use cairn_reactor::{Buf, BufList, BufMut, now};
 
+use crate::error::Result;
 use crate::state::Shared;
 use crate::{ChunkState, Error, Ussfs, metrics};
 
-/// A few bad sectors are repaired. A disk is retired when reads fail at this many new places in a
-/// row, or at this many within the window.
-const ERRORS_IN_A_ROW_MAX: u32 = 16;
-const ERRORS_IN_WINDOW_MAX: u32 = 128;
-const ERROR_WINDOW: Duration = Duration::from_secs(600);
 /// A salvage gives up on a range after this many unreadable blocks in a row.
 const SALVAGE_ERRORS_MAX: u32 = 32;
-
-/// A disk's recent read errors, which decide whether it is retired.
-#[derive(Default)]
-pub(crate) struct ReadErrors {
-    in_a_row: u32,
-    in_window: u32,
-    window_start: Option<Instant>,
-    /// The ranges that have failed in this window and not been rewritten. Readers retry, and one
-    /// bad sector must not retire the whole disk.
-    bad_ranges: Vec<(ChunkId, Range<u32>)>,
-}
-
-fn overlap(a: &Range<u32>, b: &Range<u32>) -> bool {
-    a.start < b.end && b.start < a.end
-}
-
-impl ReadErrors {
-    /// Counts an error unless its range is known to be bad, and returns whether it was counted.
-    fn count(&mut self, at: Instant, chunk: ChunkId, range: Range<u32>) -> bool {
-        if self.window_start.is_none_or(|start| at.duration_since(start) > ERROR_WINDOW) {
-            *self = Self { window_start: Some(at), in_a_row: self.in_a_row, ..Self::default() };
-        }
-        let is_new =
-            !self.bad_ranges.iter().any(|(id, known)| *id == chunk && overlap(known, &range));
-        if is_new {
-            self.bad_ranges.push((chunk, range));
-            self.in_a_row += 1;
-            self.in_window += 1;
-        }
-        is_new
-    }
-
-    fn are_too_many(&self) -> bool {
-        self.in_a_row >= ERRORS_IN_A_ROW_MAX || self.in_window >= ERRORS_IN_WINDOW_MAX
-    }
-
-    /// Forgets errors in a rewritten range, so that a new failure there counts again.
-    pub fn rewritten(&mut self, chunk: ChunkId, range: &Range<u32>) {
-        self.bad_ranges.retain(|(id, known)| *id != chunk || !overlap(known, range));
-    }
-}
 
 /// While a read is in flight, keeps the extents that are freed meanwhile from being reused.
 struct ReadGuard<'a>(&'a Shared, u64);
@@ -75,12 +28,7 @@ impl Ussfs {
     /// Reads any range. Beyond a chunk's space or its sealed length the result is zeros; in other
     /// unwritten space it is whatever the device holds. A bad sector beyond an exact length is
     /// ignored.
-    pub async fn read(
-        &self,
-        id: ChunkId,
-        offset_bytes: u32,
-        length_bytes: u32,
-    ) -> Result<BufList, Error> {
+    pub async fn read(&self, id: ChunkId, offset_bytes: u32, length_bytes: u32) -> Result<BufList> {
         let mut result = self.read_once(id, offset_bytes, length_bytes).await?;
         if result.is_err() {
             // A bad sector beyond a known end holds no data, so no repair would ever rewrite it.
@@ -109,12 +57,7 @@ impl Ussfs {
 
     /// Like [`Self::read`], but with [`UNREADABLE_FILL`] for the blocks that the device cannot read.
     /// Zeros would be mistaken for space that was never written.
-    pub async fn salvage(
-        &self,
-        id: ChunkId,
-        offset_bytes: u32,
-        length_bytes: u32,
-    ) -> Result<Buf, Error> {
+    pub async fn salvage(&self, id: ChunkId, offset_bytes: u32, length_bytes: u32) -> Result<Buf> {
         match self.read(id, offset_bytes, length_bytes).await {
             Err(Error::Unreadable) => {}
             result => return result.map(BufList::into_contiguous),
@@ -141,7 +84,7 @@ impl Ussfs {
         id: ChunkId,
         offset_bytes: u32,
         length_bytes: u32,
-    ) -> Result<io::Result<BufList>, Error> {
+    ) -> Result<io::Result<BufList>> {
         let shared = &*self.shared;
         shared.require_working()?;
         let end_bytes = offset_bytes.checked_add(length_bytes).ok_or(Error::Invalid)?;

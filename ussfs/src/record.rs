@@ -7,7 +7,6 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::chunk::{Chunk, ChunkInfo, ChunkState};
 use crate::extents::Run;
-use crate::superblock::DiskLayout;
 use crate::{ALIGNMENT_MAX_BYTES, MountFailure};
 
 const PUT: u8 = 1;
@@ -90,12 +89,8 @@ impl Records {
     }
 
     pub fn revision(&mut self, revision: u64, scrub_cursor: ChunkId) {
-        let header = Header {
-            tag: REVISION,
-            chunk: scrub_cursor,
-            epoch: Epoch(revision),
-            ..Header::new_zeroed()
-        };
+        let epoch = Epoch(revision);
+        let header = Header { tag: REVISION, chunk: scrub_cursor, epoch, ..Header::new_zeroed() };
         self.0.extend_from_slice(header.as_bytes());
     }
 
@@ -138,14 +133,20 @@ impl ChunkTable {
         records
     }
 
-    pub fn replay(&mut self, mut bytes: &[u8], layout: &DiskLayout) -> Result<(), MountFailure> {
+    /// Applies the records in `bytes`, for a disk with this many extents of this size.
+    pub fn replay(
+        &mut self,
+        mut bytes: &[u8],
+        disk_extents: u32,
+        extent_bytes: u32,
+    ) -> Result<(), MountFailure> {
         while !bytes.is_empty() {
             let (header, rest) = Header::read_from_prefix(bytes).map_err(|_| IMPOSSIBLE)?;
             let runs_bytes = usize::from(header.runs) * size_of::<Run>();
             let (runs, rest) = rest.split_at_checked(runs_bytes).ok_or(IMPOSSIBLE)?;
             bytes = rest;
             match header.tag {
-                PUT => self.replay_put(&header, runs, layout)?,
+                PUT => self.replay_put(&header, runs, disk_extents, extent_bytes)?,
                 DELETE => drop(self.chunks.remove(&header.chunk)),
                 SCRUB_CURSOR => self.scrub_cursor = header.chunk,
                 REVISION => (self.revision, self.scrub_cursor) = (header.epoch.0, header.chunk),
@@ -159,7 +160,8 @@ impl ChunkTable {
         &mut self,
         header: &Header,
         runs: &[u8],
-        layout: &DiskLayout,
+        disk_extents: u32,
+        extent_bytes: u32,
     ) -> Result<(), MountFailure> {
         let states = [ChunkState::Open, ChunkState::Partial, ChunkState::Sealed];
         let state = states.into_iter().find(|&state| state as u8 == header.state);
@@ -193,14 +195,14 @@ impl ChunkTable {
             let run = Run::read_from_bytes(run).expect("the length is exact");
             extents = extents.saturating_add(run.count);
             if run.count == 0
-                || run.start.saturating_add(run.count) > layout.extents
-                || extents > CHUNK_MAX_BYTES / layout.extent_bytes
+                || run.start.saturating_add(run.count) > disk_extents
+                || extents > CHUNK_MAX_BYTES / extent_bytes
             {
                 return Err(IMPOSSIBLE);
             }
             chunk.push(run);
         }
-        chunk.info.allocated_bytes = extents * layout.extent_bytes;
+        chunk.info.allocated_bytes = extents * extent_bytes;
         Ok(())
     }
 }

@@ -11,10 +11,11 @@ use cairn_reactor::disk::{Disk, DiskOp};
 use cairn_reactor::sync::{Mutex, Notify};
 
 use crate::chunk::Chunk;
+use crate::error::{Result, is_out_of_space};
 use crate::extents::{Allocator, Run};
-use crate::read::ReadErrors;
+use crate::read_errors::ReadErrors;
 use crate::record::{ChunkTable, Records};
-use crate::superblock::{DiskLayout, Superblock};
+use crate::superblock::{DiskLayout, NEWEST_VERSION, Superblock};
 use crate::{Error, Options, metrics};
 
 /// The most space that a chunk is allocated ahead of its appends.
@@ -122,13 +123,24 @@ pub(crate) struct Shared {
 }
 
 impl State {
-    pub fn chunk(&mut self, id: ChunkId) -> Result<&mut Chunk, Error> {
+    /// Whether nothing awaits a commit.
+    pub fn is_idle(&self) -> bool {
+        self.serial == self.durable_serial
+    }
+
+    pub fn chunk(&mut self, id: ChunkId) -> Result<&mut Chunk> {
         self.table.chunks.get_mut(&id).ok_or(Error::NoSuchChunk)
     }
 
     /// The chunk, unless it was deleted since `instance` was seen.
-    pub fn same_chunk(&mut self, id: ChunkId, instance: u64) -> Result<&mut Chunk, Error> {
+    pub fn same_chunk(&mut self, id: ChunkId, instance: u64) -> Result<&mut Chunk> {
         self.chunk(id).ok().filter(|c| c.info.instance == instance).ok_or(Error::NoSuchChunk)
+    }
+
+    /// Frees extents that the latest record took from a chunk.
+    pub fn free(&mut self, chunk: ChunkId, runs: Vec<Run>) {
+        let (serial, read) = (self.serial, self.reads_begun);
+        self.freed.push_back(FreedExtents { chunk, runs, serial, read });
     }
 }
 
@@ -167,7 +179,7 @@ impl Shared {
         &self.superblock.layout
     }
 
-    pub fn require_working(&self) -> Result<(), Error> {
+    pub fn require_working(&self) -> Result<()> {
         if self.status.failure().is_some() { Err(Error::Retired) } else { Ok(()) }
     }
 
@@ -188,13 +200,34 @@ impl Shared {
         }
     }
 
+    /// Makes the superblocks name the newest format version, which release 0.1.0 refuses.
+    pub async fn raise_version(&self) -> Result<()> {
+        let mut version = self.version.lock().await;
+        if *version < NEWEST_VERSION && !self.write_superblocks(NEWEST_VERSION).await {
+            return self.require_working().and(Err(Error::NoSpace));
+        }
+        *version = NEWEST_VERSION;
+        Ok(())
+    }
+
+    /// Returns whether both superblocks are durable. The caller holds the lock on the version.
+    pub async fn write_superblocks(&self, version: u32) -> bool {
+        let mut superblock = self.superblock;
+        superblock.version = version;
+        match superblock.sync(&self.disk).await {
+            Err(error) if is_out_of_space(&error) => self.note_out_of_space(),
+            Err(error) => self.retire(format!("a superblock cannot be written: {error}")),
+            Ok(()) => return true,
+        }
+        false
+    }
+
     /// Takes the next serial in the commit queue.
-    pub fn enqueue(&self, state: &mut State) -> u64 {
-        if state.serial == state.durable_serial {
+    pub fn enqueue(&self, state: &mut State) {
+        if state.is_idle() {
             self.queued.notify_one();
         }
         state.serial += 1;
-        state.serial
     }
 
     /// Journals a chunk's attributes as they are now.
@@ -219,13 +252,7 @@ impl Shared {
 
     /// Gives a chunk space up to `end_bytes`. With `ahead`, the chunk's space doubles while the
     /// disk has plenty, which keeps runs long and journal records rare.
-    pub fn grow(
-        &self,
-        state: &mut State,
-        id: ChunkId,
-        end_bytes: u32,
-        ahead: bool,
-    ) -> Result<(), Error> {
+    pub fn grow(&self, state: &mut State, id: ChunkId, end_bytes: u32, ahead: bool) -> Result<()> {
         let layout = self.layout();
         let extent_bytes = layout.extent_bytes;
         let chunk = state.table.chunks.get_mut(&id).ok_or(Error::NoSuchChunk)?;
@@ -253,8 +280,9 @@ impl Shared {
         self.status.used_bytes.fetch_add(self.counted_bytes(id, count), Relaxed);
         let mut runs = Vec::new();
         while count > 0 {
-            let prealloc = id.is_reserved().then(|| state.allocator.take_prealloc(count)).flatten();
-            let run = prealloc.unwrap_or_else(|| state.allocator.take(count));
+            let allocator = &mut state.allocator;
+            let prealloc = id.is_reserved().then(|| allocator.prealloc.take_first(count)).flatten();
+            let run = prealloc.unwrap_or_else(|| allocator.take(count));
             count -= run.count;
             chunk.push(run);
             runs.push(run);
@@ -275,7 +303,7 @@ impl Shared {
     ) {
         let layout = self.layout();
         self.note_change(id);
-        let idle = state.serial == state.durable_serial;
+        let idle = state.is_idle();
         if idle {
             self.queued.notify_one();
         }
@@ -305,16 +333,6 @@ impl Shared {
         assert_eq!(done, data.len(), "a write has space");
     }
 
-    /// Frees extents that the latest record took from a chunk.
-    pub fn free(&self, state: &mut State, chunk: ChunkId, runs: Vec<Run>) {
-        state.freed.push_back(FreedExtents {
-            chunk,
-            runs,
-            serial: state.serial,
-            read: state.reads_begun,
-        });
-    }
-
     /// Returns to the allocator the freed extents that no read or write can touch any more.
     pub fn reclaim(&self, state: &mut State) {
         while let Some(freed) = state.freed.front()
@@ -335,14 +353,14 @@ impl Shared {
     /// Makes a run available for reuse, and queues its discard.
     pub fn release(&self, state: &mut State, run: Run) {
         state.allocator.free.insert(run);
-        if self.options.discards() {
+        if self.options.sparse || self.options.discard {
             state.allocator.queue_discard(run);
             self.space_changed.notify_one();
         }
     }
 
     /// Waits until everything up to `serial` is durable.
-    pub async fn wait_durable(&self, serial: u64) -> Result<(), Error> {
+    pub async fn wait_durable(&self, serial: u64) -> Result<()> {
         loop {
             self.require_working()?;
             if self.state.borrow().durable_serial >= serial {

@@ -1,12 +1,15 @@
 //! The superblock: a disk's identity and layout.
 
+use std::io;
+
 use cairn_protocol::{CHUNK_MAX_BYTES, ClusterId, DiskId, crc32c};
-use cairn_reactor::{Buf, BufMut};
+use cairn_reactor::{Buf, BufMut, disk::Disk};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::extents::Run;
-use crate::journal::PAGE_HEADER_BYTES;
+use crate::page::PAGE_HEADER_BYTES;
 use crate::record::{HEADER_BYTES, RECORD_MAX_BYTES, RECORD_MAX_RUNS};
+use crate::writes::write_and_flush;
 use crate::{ALIGNMENT_MAX_BYTES, MountFailure};
 
 const MAGIC: [u8; 8] = *b"CAIRNUSS";
@@ -153,16 +156,34 @@ impl Superblock {
         Self { magic: MAGIC, version: FIRST_VERSION, ready: 0, cluster, disk, layout }
     }
 
-    pub fn with_cluster(self, cluster: ClusterId) -> Self {
-        Self { cluster, ..self }
-    }
-
     pub fn encode(&self) -> Buf {
         let mut page = BufMut::zeroed(self.layout.page_bytes as usize);
         page[..size_of::<Self>()].copy_from_slice(self.as_bytes());
         let crc = crc32c(&page[..CRC_AT]);
         page[CRC_AT..CRC_AT + 4].copy_from_slice(&crc.to_le_bytes());
         page.freeze()
+    }
+
+    /// The offsets of the copies on `disk` that differ from this superblock. The worse copy comes
+    /// first, to be rewritten while the other still identifies the disk.
+    pub async fn stale_copies(&self, disk: &Disk) -> Vec<u64> {
+        let (page, mut stale) = (self.encode(), Vec::new());
+        for at in COPIES_AT.map(|at| at as u64) {
+            match disk.read_at(at, page.len()).await {
+                Ok(found) if found == page => {}
+                Ok(found) if found[..8] == page[..8] => stale.push(at),
+                _ => stale.insert(0, at),
+            }
+        }
+        stale
+    }
+
+    /// Rewrites each copy that differs, one at a time so that a power cut cannot tear both.
+    pub async fn sync(&self, disk: &Disk) -> io::Result<()> {
+        for at in self.stale_copies(disk).await {
+            write_and_flush(disk, &[(at, self.encode())]).await?;
+        }
+        Ok(())
     }
 
     pub fn decode(bytes: &[u8]) -> Decoded {

@@ -123,7 +123,10 @@ fn existing_data(found: Result<Option<DiskContents>, MountError>) -> Option<Stri
     Some(match found.transpose()? {
         Ok(contents) => match contents.cluster {
             Some(cluster) => {
-                format!("{} of cluster {cluster}", count(contents.list().len() as u64, "chunk"))
+                format!(
+                    "{} of cluster {cluster}",
+                    count(contents.fs().list().len() as u64, "chunk")
+                )
             }
             None => "an empty USSFS".into(),
         },
@@ -138,15 +141,10 @@ struct Report {
     text: String,
 }
 
-impl Report {
-    fn add_line(&mut self, label: &str, text: impl AsRef<str>) {
-        self.text += &format!("{label:<10}{}\n", text.as_ref());
-    }
-}
-
 fn describe(contents: &DiskContents, geometry: Geometry) -> Report {
     let Geometry { size_bytes, logical_block_bytes, physical_block_bytes } = geometry;
-    let chunks = contents.list();
+    let (fs, chunks) = (contents.fs(), contents.fs().list());
+    let (id, revision, used_bytes) = (fs.id(), contents.revision(), fs.status().used_bytes());
     let count_where =
         |is: &dyn Fn(&ChunkInfo) -> bool| chunks.iter().filter(|(_, info)| is(info)).count();
     let [open, partial, sealed] = [ChunkState::Open, ChunkState::Partial, ChunkState::Sealed]
@@ -154,15 +152,15 @@ fn describe(contents: &DiskContents, geometry: Geometry) -> Report {
     let damaged = count_where(&|info| info.damaged || info.lost_blocks > 0);
     let cluster = contents.cluster.map(|cluster| cluster.to_string());
     let json = json!({
-        "id": contents.id().to_string(),
+        "id": id.to_string(),
         "cluster": cluster,
-        "revision": contents.revision(),
+        "revision": revision,
         "size_bytes": size_bytes,
         "logical_block_bytes": logical_block_bytes,
         "physical_block_bytes": physical_block_bytes,
-        "extent_bytes": contents.extent_bytes(),
-        "capacity_bytes": contents.capacity_bytes(),
-        "used_bytes": contents.used_bytes(),
+        "extent_bytes": fs.extent_bytes(),
+        "capacity_bytes": fs.capacity_bytes(),
+        "used_bytes": used_bytes,
         "replicas": chunks.len(),
         "replicas_open": open,
         "replicas_partial": partial,
@@ -170,34 +168,23 @@ fn describe(contents: &DiskContents, geometry: Geometry) -> Report {
         "replicas_marked_damaged": damaged,
         "metadata_bad_copies": contents.bad_copies,
     });
-    let mut report = Report { json, text: String::new() };
-    report.add_line("Disk", format!("{}, revision {}", contents.id(), contents.revision()));
-    report.add_line(
-        "Cluster",
-        cluster.as_deref().unwrap_or("none yet; the first to mount it takes it"),
+    let cluster = cluster.as_deref().unwrap_or("none yet; the first to mount it takes it");
+    let [device, used, capacity, extent] =
+        [size_bytes, used_bytes, fs.capacity_bytes(), fs.extent_bytes().into()].map(size);
+    let metadata = match contents.bad_copies.into() {
+        0 => "both copies are intact".to_owned(),
+        pages => format!("one copy of {} is bad; the next mount repairs it", count(pages, "page")),
+    };
+    let (logical, physical) = (logical_block_bytes, physical_block_bytes);
+    let text = format!(
+        "Disk      {id}, revision {revision}\n\
+         Cluster   {cluster}\n\
+         Device    {device}, in blocks of {logical} B logical and {physical} B physical\n\
+         Space     {used} of {capacity} used, in extents of {extent}\n\
+         Replicas  {sealed} sealed, {open} open, {partial} partial; {damaged} marked as damaged\n\
+         Metadata  {metadata}\n"
     );
-    let blocks =
-        format!("blocks of {logical_block_bytes} B logical and {physical_block_bytes} B physical");
-    report.add_line("Device", format!("{}, in {blocks}", size(size_bytes)));
-    let [used, capacity, extent] =
-        [contents.used_bytes(), contents.capacity_bytes(), contents.extent_bytes().into()]
-            .map(size);
-    report.add_line("Space", format!("{used} of {capacity} used, in extents of {extent}"));
-    report.add_line(
-        "Replicas",
-        format!("{sealed} sealed, {open} open, {partial} partial; {damaged} marked as damaged"),
-    );
-    match contents.bad_copies {
-        0 => report.add_line("Metadata", "both copies are intact"),
-        pages => {
-            let pages = count(pages.into(), "page");
-            report.add_line(
-                "Metadata",
-                format!("one copy of {pages} is bad; the next mount repairs it"),
-            );
-        }
-    }
-    report
+    Report { json, text }
 }
 
 fn state(info: &ChunkInfo) -> &'static str {
@@ -209,7 +196,7 @@ fn state(info: &ChunkInfo) -> &'static str {
 }
 
 fn list(contents: &DiskContents, report: &mut Report) {
-    let chunks = contents.list();
+    let chunks = contents.fs().list();
     let item = |(id, info): &(ChunkId, ChunkInfo)| {
         json!({
             "id": id.to_string(),
@@ -239,7 +226,7 @@ fn list(contents: &DiskContents, report: &mut Report) {
 }
 
 async fn check(contents: &DiskContents, mut report: Report, console: Console) -> Result<()> {
-    let mut chunks = contents.list();
+    let mut chunks = contents.fs().list();
     // A partial replica has holes until its repair ends.
     chunks.retain(|(_, info)| info.state != ChunkState::Partial);
     let checked_bytes = chunks.iter().map(|(_, info)| u64::from(info.length_bytes)).sum();
@@ -264,18 +251,15 @@ async fn check(contents: &DiskContents, mut report: Report, console: Console) ->
     report.json["lost_blocks"] = lost_blocks.into();
     report.json["bad_chunks"] =
         bad.iter().map(|(id, blocks)| json!({ "id": id, "bad_blocks": blocks })).collect();
-    report.add_line(
-        "Checked",
-        format!("{}, with {}", size(checked_bytes), count(bad_blocks, "bad block")),
-    );
+    let bad_count = count(bad_blocks, "bad block");
+    report.text += &format!("Checked   {}, with {bad_count}\n", size(checked_bytes));
     if lost_blocks > 0 {
-        report.add_line("Lost", format!("{}, which no copy had", count(lost_blocks, "block")));
+        report.text += &format!("Lost      {}, which no copy had\n", count(lost_blocks, "block"));
     }
     if unbounded > 0 {
         let replicas = count(unbounded, "replica");
-        report.add_line(
-            "Unchecked",
-            format!("the last appends to {replicas}, whose ends segment recovery finds"),
+        report.text += &format!(
+            "Unchecked the last appends to {replicas}, whose ends segment recovery finds\n"
         );
     }
     if !bad.is_empty() {
@@ -285,9 +269,8 @@ async fn check(contents: &DiskContents, mut report: Report, console: Console) ->
     console.report(report.json, report.text)?;
     ensure!(
         bad.is_empty(),
-        "the disk has {}; put it back in service, and `cairn scrub --wait` repairs them from other \
-         copies",
-        count(bad_blocks, "bad block")
+        "the disk has {bad_count}; put it back in service, and `cairn scrub --wait` repairs them \
+         from other copies"
     );
     Ok(())
 }

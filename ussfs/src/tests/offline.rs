@@ -20,8 +20,8 @@ fn a_formatted_disk_is_empty_and_goes_to_the_first_cluster(fixture: &Fixture) {
         fixture.block_on(format(64 << 10)).unwrap();
         let id = fixture.block_on(async {
             let found = read().await.unwrap();
-            assert_eq!((found.cluster, found.list().len(), found.bad_copies), (None, 0, 0));
-            found.id()
+            assert_eq!((found.cluster, found.fs().list().len(), found.bad_copies), (None, 0, 0));
+            found.fs().id()
         });
         fixture.block_on(async {
             let fs = mount().await.unwrap();

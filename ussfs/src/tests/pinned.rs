@@ -98,7 +98,7 @@ fn a_revision_and_its_superblock() {
         ChunkTable { scrub_cursor: IDS[1], revision: 0x4142_4344_4546, ..ChunkTable::default() };
     let bytes = pinned("ussfs.v2.revision", &written.to_records().pack(4096).concat());
     let mut table = ChunkTable::default();
-    table.replay(&bytes, &LAYOUT).expect(ADVICE);
+    table.replay(&bytes, LAYOUT.extents, LAYOUT.extent_bytes).expect(ADVICE);
     assert_eq!((table.revision, table.scrub_cursor), (written.revision, IDS[1]), "{ADVICE}");
 }
 
@@ -106,7 +106,7 @@ fn a_revision_and_its_superblock() {
 fn each_record() {
     let bytes = pinned("ussfs.v1.records", &records().pack(4096).concat());
     let mut table = table_before_records();
-    table.replay(&bytes, &LAYOUT).expect(ADVICE);
+    table.replay(&bytes, LAYOUT.extents, LAYOUT.extent_bytes).expect(ADVICE);
     assert_records_applied(&table);
 }
 
