@@ -16,7 +16,8 @@ use futures_util::{StreamExt, stream};
 use crate::{
     Error, Queue,
     lane::{ChangeSeq, Lane},
-    queue::{BLOCK, PIECES_AT_ONCE, SEGMENTS_AT_ONCE, blocks_of, to_usize},
+    pieces::{BLOCK, PIECES_AT_ONCE, blocks_of, first_piece, pieces, to_usize},
+    segment_client::SEGMENTS_AT_ONCE,
 };
 
 /// What to do to a range.
@@ -127,22 +128,22 @@ impl Drop for SubmittedChange {
 
 impl SubmittedChange {
     async fn run(self) -> Result<(), Error> {
-        let (queue, volume) = (&self.queue, self.queue.volume());
+        let (queue, volume) = (&self.queue, &self.queue.volume().0);
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
         if self.attachment == Epoch::NONE {
-            return Err(volume.snapshot().map_or(Error::NotAttached, |_| Error::ReadOnly));
+            return Err(volume.snapshot.as_ref().map_or(Error::NotAttached, |_| Error::ReadOnly));
         }
         volume.check_range(offset_bytes, length_bytes).await?;
         if length_bytes == 0 {
             return Ok(());
         }
         let has_data = matches!(self.change, Change::Write(_));
-        volume.0.apply_limits(self.attachment, if has_data { length_bytes } else { 0 }).await?;
+        volume.apply_limits(self.attachment, if has_data { length_bytes } else { 0 }).await?;
         poll_fn(|context| queue.0.in_flight.borrow_mut().poll_unblocked(self.seq, context)).await;
         let operation = if has_data { Operation::Write } else { Operation::Trim };
-        let count = |()| queue.0.meter.count(operation, length_bytes);
+        let count = |()| queue.0.segments.meter.count(operation, length_bytes);
         if let Change::Write(data) = &self.change {
-            let piece = queue.first_piece(offset_bytes, length_bytes);
+            let piece = first_piece(&volume.geometry, offset_bytes, length_bytes);
             if piece.length_bytes == length_bytes {
                 return self.write(piece, data).await.map(count);
             }
@@ -153,11 +154,12 @@ impl SubmittedChange {
 
     async fn run_in_parts(&self) -> Result<(), Error> {
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
+        let geometry = &self.queue.volume().0.geometry;
         let Change::Write(data) = &self.change else {
-            let spans = self.queue.volume().0.geometry.spans(offset_bytes, length_bytes);
+            let spans = geometry.spans(offset_bytes, length_bytes);
             return run_all(spans.map(|span| self.clear(span)), SEGMENTS_AT_ONCE).await;
         };
-        let writes = self.queue.pieces(offset_bytes, length_bytes).map(async |(at, piece)| {
+        let writes = pieces(geometry, offset_bytes, length_bytes).map(async |(at, piece)| {
             let (at, length) = (to_usize(at), to_usize(piece.length_bytes));
             self.write(piece, &data.slice(at..at + length)).await
         });
@@ -170,7 +172,7 @@ impl SubmittedChange {
         for (crc, part) in crcs.as_chunks_mut().0.iter_mut().zip(block_parts(offset_bytes, data)) {
             *crc = crc32c(part).to_le_bytes();
         }
-        let (crcs, router) = (crcs.freeze(), self.queue.router(segment));
+        let (crcs, router) = (crcs.freeze(), self.queue.0.segments.router(segment));
         let serial = router.serials.issue(self.queue.lane()?);
         let make = |target| {
             let mut body = BufList::from(data.clone());
@@ -178,7 +180,7 @@ impl SubmittedChange {
             let write_id = serial.write_id(self.attachment);
             (Write { target, write_id, offset_bytes, length_bytes }, body)
         };
-        self.queue.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
+        self.queue.0.segments.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
     }
 
     async fn clear(&self, span: Piece) -> Result<(), Error> {
@@ -197,7 +199,7 @@ impl SubmittedChange {
 
     async fn zero(&self, span: Piece) -> Result<(), Error> {
         let Piece { segment, offset_bytes, length_bytes } = span;
-        let router = self.queue.router(segment);
+        let router = self.queue.0.segments.router(segment);
         if !router.is_written(self.attachment).await? {
             return Ok(());
         }
@@ -206,7 +208,7 @@ impl SubmittedChange {
             let write_id = serial.write_id(self.attachment);
             (Zero { target, write_id, offset_bytes, length_bytes }, BufList::default())
         };
-        self.queue.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
+        self.queue.0.segments.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
     }
 }
 

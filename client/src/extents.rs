@@ -6,13 +6,14 @@ use cairn_protocol::{
     Piece, SnapshotId,
     wire::{self, Map, Mapped, Run},
 };
-use cairn_reactor::BufList;
+use cairn_reactor::{Buf, BufList};
 use futures_util::{StreamExt, stream};
 
 use crate::{
-    Error, Queue, Volume,
-    queue::{BLOCK, PIECES_AT_ONCE, blocks_of},
-    volume::Snapshot,
+    Error,
+    pieces::{BLOCK, PIECES_AT_ONCE, blocks_of},
+    segment_client::SegmentClient,
+    volume_state::Snapshot,
 };
 
 /// A range of a volume that is all of one kind.
@@ -29,7 +30,7 @@ pub enum Content {
     Data,
     /// A hole.
     Zeros,
-    /// The same as in the base. Only [`Queue::differences`] reports it.
+    /// The same as in the base. Only [`crate::Queue::differences`] reports it.
     Unchanged,
 }
 
@@ -39,98 +40,60 @@ impl Extent {
     }
 }
 
-impl Queue {
-    /// Tells data from holes. The extents are in order and without gaps, from `offset_bytes` on.
-    /// To bound memory they may stop short of the range's end: ask again from the last one's.
-    pub async fn extents(
-        &self,
-        offset_bytes: u64,
-        length_bytes: u64,
-    ) -> Result<Vec<Extent>, Error> {
-        self.map(None, offset_bytes, length_bytes).await
-    }
-
-    /// Like [`Queue::extents`], but whatever is as in `base`, a snapshot of the same volume, is
-    /// [`Content::Unchanged`]. Beyond its end, `base` counts as zeros.
-    pub async fn differences(
-        &self,
-        base: &Volume,
-        offset_bytes: u64,
-        length_bytes: u64,
-    ) -> Result<Vec<Extent>, Error> {
-        let volume = self.volume();
-        match &base.0.snapshot {
-            Some(cut) if base.id() == volume.id() => {
-                self.map(Some(cut), offset_bytes, length_bytes).await
-            }
-            _ => Err(Error::Invalid(format!(
-                "{:?} is not a snapshot of the same volume as {:?}",
-                base.name(),
-                volume.name()
-            ))),
+/// The extents of a range, or with a `base` those that differ from it. See [`crate::Queue::extents`].
+pub(crate) async fn map(
+    client: &SegmentClient,
+    base: Option<&Snapshot>,
+    offset_bytes: u64,
+    length_bytes: u64,
+) -> Result<Vec<Extent>, Error> {
+    client.volume.check_range(offset_bytes, length_bytes).await?;
+    let geometry = client.volume.geometry;
+    let length_bytes = length_bytes.min(client.volume.map_window_bytes);
+    let mut end_bytes = offset_bytes + length_bytes;
+    let mut answers = stream::iter(geometry.spans(offset_bytes, length_bytes))
+        .map(async |span| (span, map_span(client, base, span).await))
+        .buffer_unordered(PIECES_AT_ONCE);
+    let mut found = Vec::new();
+    while let Some((span, answer)) = answers.next().await {
+        let (runs, unmapped_block) = answer?;
+        let ranges = |blocks| geometry.volume_ranges(clip(span, blocks));
+        if let Some((unmapped_bytes, _)) = ranges(unmapped_block..u32::MAX).next() {
+            end_bytes = end_bytes.min(unmapped_bytes);
+        }
+        for run in runs {
+            let content = if run.data == 0 { Content::Zeros } else { Content::Data };
+            let extent =
+                |(offset_bytes, length_bytes)| Extent { offset_bytes, length_bytes, content };
+            found.extend(ranges(run.first_block..run.first_block + run.blocks).map(extent));
         }
     }
+    let rest = if base.is_some() { Content::Unchanged } else { Content::Zeros };
+    Ok(fill_gaps(found, offset_bytes..end_bytes, rest))
+}
 
-    async fn map(
-        &self,
-        base: Option<&Snapshot>,
-        offset_bytes: u64,
-        length_bytes: u64,
-    ) -> Result<Vec<Extent>, Error> {
-        self.volume().check_range(offset_bytes, length_bytes).await?;
-        let geometry = self.volume().0.geometry;
-        let length_bytes = length_bytes.min(self.volume().0.map_window_bytes);
-        let mut end_bytes = offset_bytes + length_bytes;
-        let mut answers = stream::iter(geometry.spans(offset_bytes, length_bytes))
-            .map(async |span| (span, self.map_span(base, span).await))
-            .buffer_unordered(PIECES_AT_ONCE);
-        let mut found = Vec::new();
-        while let Some((span, answer)) = answers.next().await {
-            let (runs, unmapped_block) = answer?;
-            let ranges = |blocks| geometry.volume_ranges(clip(span, blocks));
-            if let Some((unmapped_bytes, _)) = ranges(unmapped_block..u32::MAX).next() {
-                end_bytes = end_bytes.min(unmapped_bytes);
-            }
-            for run in runs {
-                let content = if run.data == 0 { Content::Zeros } else { Content::Data };
-                found.extend(ranges(run.first_block..run.first_block + run.blocks).map(
-                    |(offset_bytes, length_bytes)| Extent { offset_bytes, length_bytes, content },
-                ));
-            }
-        }
-        Ok(fill_gaps(
-            found,
-            offset_bytes..end_bytes,
-            base.map_or(Content::Zeros, |_| Content::Unchanged),
-        ))
+/// The runs that differ from `base`, and the first block that they say nothing about.
+async fn map_span(
+    client: &SegmentClient,
+    base: Option<&Snapshot>,
+    span: Piece,
+) -> Result<(Vec<Run>, u32), Error> {
+    let (router, attachment) = (client.router(span.segment), client.volume.attachment());
+    let asked = blocks_of(span);
+    let base = base.filter(|base| base.cuts.contains(&span.segment)).map(|base| base.id);
+    let (snapshot, base, emptied) = match (router.snapshot_to_read(attachment).await?, base) {
+        (None, None) => return Ok((Vec::new(), asked.end)),
+        (None, Some(base)) => (base, SnapshotId::NONE, true),
+        (Some(snapshot), base) => (snapshot, base.unwrap_or(SnapshotId::NONE), false),
+    };
+    let (first_block, blocks) = (asked.start, asked.end - asked.start);
+    let make = |target| (Map { target, snapshot, base, first_block, blocks }, BufList::default());
+    let accept = |mapped, body: Buf, _| parse(&asked, mapped, &body);
+    let (mut runs, end) = client.call_owner(&router, attachment, make, accept).await?;
+    if emptied {
+        runs.iter_mut().for_each(|run| run.data = 0);
     }
-
-    /// The runs that differ from `base`, and the first block that they say nothing about.
-    async fn map_span(
-        &self,
-        base: Option<&Snapshot>,
-        span: Piece,
-    ) -> Result<(Vec<Run>, u32), Error> {
-        let (router, attachment) = (self.router(span.segment), self.volume().0.attachment());
-        let asked = blocks_of(span);
-        let base = base.filter(|base| base.cuts.contains(&span.segment)).map(|base| base.id);
-        let (snapshot, base, emptied) =
-            match (self.snapshot_to_read(&router, attachment).await?, base) {
-                (None, None) => return Ok((Vec::new(), asked.end)),
-                (None, Some(base)) => (base, SnapshotId::NONE, true),
-                (Some(snapshot), base) => (snapshot, base.unwrap_or(SnapshotId::NONE), false),
-            };
-        let (first_block, blocks) = (asked.start, asked.end - asked.start);
-        let make =
-            |target| (Map { target, snapshot, base, first_block, blocks }, BufList::default());
-        let (mut runs, end) = self
-            .call_owner(&router, attachment, make, |mapped, body, _| parse(&asked, mapped, &body))
-            .await?;
-        if emptied {
-            runs.iter_mut().for_each(|run| run.data = 0);
-        }
-        Ok((runs, end))
-    }
+    Ok((runs, end))
 }
 
 /// The runs of a reply and the end of what they describe, unless they make no sense.

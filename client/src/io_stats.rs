@@ -11,18 +11,13 @@ use std::{
 };
 
 use cairn_protocol::{
-    VolumeId, pb,
+    Endpoint, VolumeId, pb,
     stats::{Meter, Operation, Stage, Timing},
     wire::Op,
 };
 use cairn_reactor::{Instant, now};
 
-use crate::{
-    Queue,
-    metrics::count_slow,
-    route::lock,
-    router::{Destination, SegmentRouter},
-};
+use crate::{metrics::count_slow, route::Route, sync::lock};
 
 /// The threshold for a slow I/O, until the masters give one.
 const SLOW_AFTER: Duration = Duration::from_millis(500);
@@ -38,6 +33,9 @@ pub(crate) struct IoStats {
 /// What one queue counts. Only that queue's thread writes to it.
 #[derive(Default)]
 pub(crate) struct QueueMeter {
+    volume: VolumeId,
+    /// The name that the volume was opened by, for the log.
+    name: String,
     latencies: Meter,
     /// These two are by [`Operation`]. They only grow, so that their one writer needs no atomic
     /// read-modify-write.
@@ -58,7 +56,6 @@ impl QueueMeter {
 
 /// A queue's meter, with its totals when it was last read.
 struct MeterReader {
-    volume: VolumeId,
     meter: Arc<QueueMeter>,
     operations: [u64; Operation::ALL.len()],
     bytes: [u64; Operation::ALL.len()],
@@ -92,7 +89,7 @@ struct State {
 impl State {
     fn read_meters(&mut self) {
         self.meters.retain_mut(|reader| {
-            let (in_use, volume) = (Arc::strong_count(&reader.meter) > 1, reader.volume);
+            let (in_use, volume) = (Arc::strong_count(&reader.meter) > 1, reader.meter.volume);
             reader.take().inspect(|more| self.stats.entry(volume.0).or_default().add(more));
             in_use
         });
@@ -100,14 +97,15 @@ impl State {
 }
 
 impl IoStats {
-    pub fn meter(&self, volume: VolumeId) -> Arc<QueueMeter> {
-        let (mut state, meter) = (lock(&self.state), Arc::<QueueMeter>::default());
+    pub fn meter(&self, volume: VolumeId, name: &str) -> Arc<QueueMeter> {
+        let meter = Arc::new(QueueMeter { volume, name: name.to_owned(), ..Default::default() });
+        let mut state = lock(&self.state);
         // A client without a heartbeat must forget its old queues too.
         if state.meters.len() == state.meters.capacity() {
             state.read_meters();
         }
         let (operations, bytes) = Default::default();
-        state.meters.push(MeterReader { volume, meter: meter.clone(), operations, bytes });
+        state.meters.push(MeterReader { meter: meter.clone(), operations, bytes });
         meter
     }
 
@@ -136,21 +134,18 @@ impl IoStats {
 
 /// Times one request through all its attempts. Only reads and writes count.
 pub(crate) struct Stopwatch<'a> {
-    queue: &'a Queue,
-    router: &'a SegmentRouter,
+    stats: &'a IoStats,
+    meter: &'a QueueMeter,
+    route: &'a Route,
     counts: bool,
     began: Instant,
     is_first_attempt: bool,
 }
 
 impl<'a> Stopwatch<'a> {
-    pub fn start(queue: &'a Queue, router: &'a SegmentRouter, op: Op) -> Self {
+    pub fn start(stats: &'a IoStats, meter: &'a QueueMeter, route: &'a Route, op: Op) -> Self {
         let counts = matches!(op, Op::Read | Op::Write);
-        Self { queue, router, counts, began: now(), is_first_attempt: true }
-    }
-
-    fn io_stats(&self) -> &IoStats {
-        &self.queue.volume().0.client.io_stats
+        Self { stats, meter, route, counts, began: now(), is_first_attempt: true }
     }
 
     /// Notes a retry that is no BlockServer's fault.
@@ -160,44 +155,44 @@ impl<'a> Stopwatch<'a> {
 
     /// Notes a failed attempt. `failed` is false if the BlockServer was merely busy or not the
     /// owner.
-    pub fn note_failed_attempt(&mut self, dest: Destination, failed: bool, attempt: Timing) {
+    pub fn note_failed_attempt(&mut self, owner: Endpoint, failed: bool, attempt: Timing) {
         self.note_retry();
-        if self.counts && (failed || attempt.total() >= self.io_stats().slow_after()) {
-            self.report_owner(dest);
+        if self.counts && (failed || attempt.total() >= self.stats.slow_after()) {
+            self.report_owner(owner);
         }
     }
 
-    fn report_owner(&self, dest: Destination) {
-        if let Some(node) = self.router.route.node_at(dest.owner) {
-            let mut state = lock(&self.io_stats().state);
+    fn report_owner(&self, owner: Endpoint) {
+        if let Some(node) = self.route.node_at(owner) {
+            let mut state = lock(&self.stats.state);
             *state.slow_or_failed.entry(node).or_default() += 1;
             // The masters accept a report of an owner only from a client that names one of its
             // volumes.
-            state.stats.entry(self.router.segment.volume.0).or_default();
+            state.stats.entry(self.meter.volume.0).or_default();
         }
     }
 
-    pub fn stop(&self, dest: Destination, attempt: Timing, failed: bool) {
+    pub fn stop(&self, owner: Endpoint, attempt: Timing, failed: bool) {
         if !self.counts {
             return;
         }
-        let (mut timing, slow_after) = (attempt, self.io_stats().slow_after());
+        let (mut timing, slow_after) = (attempt, self.stats.slow_after());
         if !self.is_first_attempt {
             timing.set(Stage::Unanswered, self.began.elapsed().saturating_sub(attempt.total()));
         }
-        if !self.queue.0.meter.latencies.record(timing, failed, slow_after) {
+        if !self.meter.latencies.record(timing, failed, slow_after) {
             return;
         }
         // Lost data and a full cluster are not the BlockServer's doing.
         if !failed && attempt.total() >= slow_after {
-            self.report_owner(dest);
+            self.report_owner(owner);
         }
         count_slow(timing.longest_stage().name());
-        let mut state = lock(&self.io_stats().state);
+        let mut state = lock(&self.stats.state);
         if state.logged.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             state.logged = Some(now());
             let [queue, network, server, unanswered] = Stage::ALL.map(|stage| timing.at(stage));
-            let (volume, owner) = (self.queue.volume().name(), dest.owner);
+            let volume = self.meter.name.as_str();
             tracing::info!(volume, %owner, ?queue, ?network, ?server, ?unanswered, "a slow I/O");
         }
     }

@@ -13,7 +13,7 @@ use cairn_protocol::{
     wire::{LANES_MAX, WriteId},
 };
 
-use crate::{Error, route::lock};
+use crate::{Error, sync::lock};
 
 /// A volume's lanes. Each has its first unused serial, or none while a queue holds the lane.
 #[derive(Default)]

@@ -1,34 +1,22 @@
-//! One thread's handle for I/O, and the splitting that all kinds of request share.
+//! One thread's handle for I/O, and its reads and queries. Its changes are in `change.rs`.
 
 use std::{
     cell::{OnceCell, RefCell},
-    collections::BTreeMap,
-    ops::Range,
     rc::Rc,
-    sync::{Arc, LazyLock},
 };
 
 use cairn_fabric::Fabric;
-use cairn_protocol::{
-    BLOCK_BYTES, Epoch, Piece, pb,
-    wire::{Announce, IO_MAX_BLOCKS},
-};
-use cairn_reactor::{Buf, BufList, BufMut, sync::Notify};
+use cairn_protocol::stats::Operation;
+use cairn_reactor::{BufList, sync::Notify};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    Error, Volume,
-    io_stats::QueueMeter,
+    Error, Extent, Volume, extents,
     lane::{InFlightChanges, Lane},
-    router::SegmentRouter,
+    pieces::{PIECES_AT_ONCE, first_piece, pieces},
+    read::read_piece,
+    segment_client::SegmentClient,
 };
-
-pub(crate) const BLOCK: u64 = BLOCK_BYTES as u64;
-const IO_MAX_BYTES: u64 = IO_MAX_BLOCKS as u64 * BLOCK;
-/// How many pieces of one request are in flight.
-pub(crate) const PIECES_AT_ONCE: usize = 8;
-/// How many segments are sent a request without payload at once.
-pub(crate) const SEGMENTS_AT_ONCE: usize = 64;
 
 /// One thread's handle for I/O on a volume, at any offset and length. Clones are the same queue.
 ///
@@ -40,103 +28,80 @@ pub struct Queue(pub(crate) Rc<Inner>);
 /// The state that a queue's clones share.
 pub(crate) struct Inner {
     volume: Volume,
-    pub fabric: Fabric,
-    pub meter: Arc<QueueMeter>,
-    routers: RefCell<BTreeMap<u32, Rc<SegmentRouter>>>,
+    pub segments: SegmentClient,
     /// Taken at the first change.
     pub lane: OnceCell<Lane>,
     pub in_flight: RefCell<InFlightChanges>,
     pub drained: Notify,
 }
 
-impl Queue {
-    pub(crate) fn new(volume: Volume, fabric: Fabric) -> Self {
-        Self(Rc::new(Inner {
-            meter: volume.0.client.io_stats.meter(volume.id()),
-            volume,
-            fabric,
-            routers: RefCell::default(),
-            lane: OnceCell::new(),
-            in_flight: RefCell::default(),
-            drained: Notify::new(),
-        }))
+impl Volume {
+    /// A handle for I/O from the calling thread, whose fabric is `fabric`.
+    pub fn queue(&self, fabric: &Fabric) -> Queue {
+        let segments = SegmentClient::new(self.0.clone(), fabric);
+        let (lane, in_flight, drained) = Default::default();
+        Queue(Rc::new(Inner { volume: self.clone(), segments, lane, in_flight, drained }))
     }
+}
 
+impl Queue {
     pub fn volume(&self) -> &Volume {
         &self.0.volume
     }
 
     /// The fabric of the queue's thread.
     pub fn fabric(&self) -> &Fabric {
-        &self.0.fabric
+        &self.0.segments.fabric
     }
 
-    pub(crate) fn router(&self, segment: u32) -> Rc<SegmentRouter> {
-        let make = || Rc::new(SegmentRouter::new(self.volume().clone(), segment));
-        self.0.routers.borrow_mut().entry(segment).or_insert_with(make).clone()
+    /// Reads a range. The holder sees every change that had finished when the read began. Other
+    /// readers may see older data while they reach only a partitioned owner that has been replaced.
+    pub async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<BufList, Error> {
+        let segments @ SegmentClient { volume, meter, .. } = &self.0.segments;
+        volume.check_range(offset_bytes, length_bytes).await?;
+        if length_bytes == 0 {
+            return Ok(BufList::default());
+        }
+        volume.apply_limits(volume.attachment(), length_bytes).await?;
+        let piece = first_piece(&volume.geometry, offset_bytes, length_bytes);
+        let count = |_: &BufList| meter.count(Operation::Read, length_bytes);
+        if piece.length_bytes == length_bytes {
+            return read_piece(segments, piece).await.inspect(count);
+        }
+        // Boxed, to keep the task of a small read small.
+        let parts = stream::iter(pieces(&volume.geometry, offset_bytes, length_bytes))
+            .map(|(_, piece)| read_piece(segments, piece));
+        Box::pin(parts.buffered(PIECES_AT_ONCE).try_concat()).await.inspect(count)
     }
 
-    /// The most of a range's start that one read or write can carry.
-    pub(crate) fn first_piece(&self, offset_bytes: u64, length_bytes: u64) -> Piece {
-        let length_bytes = length_bytes.min(IO_MAX_BYTES - offset_bytes % BLOCK);
-        self.volume().0.geometry.first_piece(offset_bytes, length_bytes)
-    }
-
-    /// The reads or writes that a range takes, each with its distance from the range's start.
-    pub(crate) fn pieces(
+    /// Tells data from holes. The extents are in order and without gaps, from `offset_bytes` on.
+    /// To bound memory they may stop short of the range's end: ask again from the last one's.
+    pub async fn extents(
         &self,
         offset_bytes: u64,
         length_bytes: u64,
-    ) -> impl Iterator<Item = (u64, Piece)> {
-        let mut done_bytes = 0;
-        std::iter::from_fn(move || {
-            let at = done_bytes;
-            let piece = (at < length_bytes)
-                .then(|| self.first_piece(offset_bytes + at, length_bytes - at))?;
-            done_bytes += piece.length_bytes;
-            Some((at, piece))
-        })
+    ) -> Result<Vec<Extent>, Error> {
+        extents::map(&self.0.segments, None, offset_bytes, length_bytes).await
     }
 
-    /// Returns once none of `segments` can take a change of an attachment before `attachment`.
-    pub(crate) async fn announce(
+    /// Like [`Queue::extents`], but whatever is as in `base`, a snapshot of the same volume, is
+    /// [`Content::Unchanged`]. Beyond its end, `base` counts as zeros.
+    pub async fn differences(
         &self,
-        segments: &[pb::SegmentRoute],
-        attachment: Epoch,
-    ) -> Result<(), Error> {
-        let tell = async |route: &pb::SegmentRoute| {
-            let make = |target| (Announce { target, attachment }, BufList::default());
-            match self
-                .call_owner(&self.router(route.index), Epoch::NONE, make, |(), _, _| Some(()))
-                .await
-            {
-                // The segment already has a later attachment, which blocks the earlier ones as
-                // well.
-                Err(Error::Detached) => {
-                    self.volume().0.end(attachment);
-                    Ok(())
-                }
-                result => result,
+        base: &Volume,
+        offset_bytes: u64,
+        length_bytes: u64,
+    ) -> Result<Vec<Extent>, Error> {
+        let volume = self.volume();
+        match &base.0.snapshot {
+            Some(cut) if base.id() == volume.id() => {
+                extents::map(&self.0.segments, Some(cut), offset_bytes, length_bytes).await
             }
-        };
-        stream::iter(segments).map(tell).buffer_unordered(SEGMENTS_AT_ONCE).try_collect().await
+            _ => Err(Error::Invalid(format!(
+                "{:?} is not a snapshot of the same volume as {:?}",
+                base.name(),
+                volume.name()
+            ))),
+        }
     }
-}
-
-/// The blocks of its segment that `piece` touches.
-pub(crate) fn blocks_of(piece: Piece) -> Range<u32> {
-    let number = |block: u64| u32::try_from(block).expect("a segment has at most 2^26 blocks");
-    let end_bytes = piece.offset_bytes + piece.length_bytes;
-    number(piece.offset_bytes / BLOCK)..number(end_bytes.div_ceil(BLOCK))
-}
-
-/// A length or offset within a buffer.
-pub(crate) fn to_usize(bytes: u64) -> usize {
-    bytes.try_into().expect("no longer than a buffer")
-}
-
-/// Zeros, up to the length of one piece, that take no memory of their own.
-pub(crate) fn zeros(length_bytes: usize) -> Buf {
-    static ZEROS: LazyLock<Buf> = LazyLock::new(|| BufMut::zeroed(to_usize(IO_MAX_BYTES)).freeze());
-    ZEROS.slice(0..length_bytes)
 }

@@ -1,80 +1,38 @@
-//! Reads: splits a range by segment, verifies the replies and fills in holes.
+//! Reads a piece of a segment: verifies the reply, and fills in its holes.
 
-use std::ops::Range;
+use std::{ops::Range, sync::LazyLock};
 
 use cairn_fabric::Units;
 use cairn_protocol::{
-    BLOCK_BYTES, Epoch, Piece, SnapshotId, crc32c,
-    stats::Operation,
+    BLOCK_BYTES, Piece, crc32c,
     unit::UNIT_BYTES,
     wire::{PresentBlocks, Read},
 };
-use cairn_reactor::{Buf, BufList, Safeguard, sabotaged};
-use futures_util::{StreamExt, stream};
+use cairn_reactor::{Buf, BufList, BufMut, Safeguard, sabotaged};
 
 use crate::{
-    Error, Queue,
-    queue::{BLOCK, PIECES_AT_ONCE, blocks_of, to_usize, zeros},
-    router::SegmentRouter,
+    Error,
+    pieces::{BLOCK, IO_MAX_BYTES, blocks_of, to_usize},
+    segment_client::SegmentClient,
 };
 
-impl Queue {
-    /// Reads a range. The holder sees every change that had finished when the read began. Other
-    /// readers may see older data while they reach only a partitioned owner that has been replaced.
-    pub async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<BufList, Error> {
-        self.volume().check_range(offset_bytes, length_bytes).await?;
-        if length_bytes == 0 {
-            return Ok(BufList::default());
-        }
-        let shared = &self.volume().0;
-        shared.apply_limits(shared.attachment(), length_bytes).await?;
-        let piece = self.first_piece(offset_bytes, length_bytes);
-        let count = |_: &BufList| self.0.meter.count(Operation::Read, length_bytes);
-        if piece.length_bytes == length_bytes {
-            return self.read_piece(piece).await.inspect(count);
-        }
-        Box::pin(async {
-            let pieces = stream::iter(self.pieces(offset_bytes, length_bytes));
-            let mut parts =
-                pieces.map(|(_, piece)| self.read_piece(piece)).buffered(PIECES_AT_ONCE);
-            let mut whole = BufList::default();
-            while let Some(part) = parts.next().await {
-                part?.iter().for_each(|buf| whole.push(buf.clone()));
-            }
-            Ok(whole)
-        })
-        .await
-        .inspect(count)
-    }
+pub(crate) async fn read_piece(client: &SegmentClient, piece: Piece) -> Result<BufList, Error> {
+    let (router, attachment) = (client.router(piece.segment), client.volume.attachment());
+    let Some(snapshot) = router.snapshot_to_read(attachment).await? else {
+        return Ok(zeros(to_usize(piece.length_bytes)).into());
+    };
+    let range = blocks_of(piece);
+    let (first_block, blocks) = (range.start, range.end - range.start);
+    let make =
+        |target| (Read { target, snapshot, attachment, first_block, blocks }, BufList::default());
+    let accept = |present, units, _| unpack(piece, &present, units);
+    client.call_owner(&router, attachment, make, accept).await
+}
 
-    /// The snapshot to name when reading this volume from a segment, or `None` if the segment is
-    /// all zeros.
-    pub(crate) async fn snapshot_to_read(
-        &self,
-        router: &SegmentRouter,
-        attachment: Epoch,
-    ) -> Result<Option<SnapshotId>, Error> {
-        Ok(match &self.volume().0.snapshot {
-            Some(snapshot) => snapshot.cuts.contains(&router.segment.index).then_some(snapshot.id),
-            None => router.is_written(attachment).await?.then_some(SnapshotId::NONE),
-        })
-    }
-
-    async fn read_piece(&self, piece: Piece) -> Result<BufList, Error> {
-        let (router, attachment) = (self.router(piece.segment), self.volume().0.attachment());
-        let Some(snapshot) = self.snapshot_to_read(&router, attachment).await? else {
-            return Ok(zeros(to_usize(piece.length_bytes)).into());
-        };
-        let range = blocks_of(piece);
-        let (first_block, blocks) = (range.start, range.end - range.start);
-        let make = |target| {
-            (Read { target, snapshot, attachment, first_block, blocks }, BufList::default())
-        };
-        self.call_owner(&router, attachment, make, |present, units, _| {
-            unpack(piece, &present, units)
-        })
-        .await
-    }
+/// Zeros, up to the length of one piece, that take no memory of their own.
+fn zeros(length_bytes: usize) -> Buf {
+    static ZEROS: LazyLock<Buf> = LazyLock::new(|| BufMut::zeroed(to_usize(IO_MAX_BYTES)).freeze());
+    ZEROS.slice(0..length_bytes)
 }
 
 /// The bytes of `piece`, as slices of a reply's `units`, or none if the reply fails a check.

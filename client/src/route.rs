@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
@@ -11,13 +11,10 @@ use std::{
 use cairn_protocol::{Endpoint, Epoch, pb};
 use cairn_reactor::{Instant, now};
 
+use crate::sync::lock;
+
 /// The masters count as responsive while their answers are less than this far apart.
 const RESPONSIVE_WITHIN: Duration = Duration::from_secs(1);
-
-/// Locks state that is valid after every single assignment, so that a panic cannot spoil it.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// One segment's owner and the lowest epoch that may serve it. Neither ever goes back.
 #[derive(Default)]
@@ -44,9 +41,8 @@ struct State {
 impl State {
     /// When the series began, unless it is out of date because the calls have paused.
     fn answered_since(&self) -> Option<Instant> {
-        self.answered
-            .filter(|(_, latest)| latest.elapsed() < RESPONSIVE_WITHIN)
-            .map(|(first, _)| first)
+        let (first, latest) = self.answered?;
+        (latest.elapsed() < RESPONSIVE_WITHIN).then_some(first)
     }
 }
 

@@ -5,13 +5,13 @@ use std::{cell::Cell, rc::Rc, sync::Arc, time::Duration};
 
 use cairn_fabric::Fabric;
 use cairn_protocol::{
-    Endpoint, Epoch, SegmentId,
+    Endpoint, Epoch, SegmentId, SnapshotId,
     control::{Code, MasterError},
     pb,
 };
 use cairn_reactor::{Instant, now, sleep, spawn, sync::Notify};
 
-use crate::{Error, Volume, lane::Serials, route::Route};
+use crate::{Error, lane::Serials, route::Route, volume_state::VolumeState};
 
 /// How often a router with waiting requests looks for what other threads have learnt.
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
@@ -46,7 +46,7 @@ pub(crate) enum RerouteReason {
 /// One queue's cached route to one segment, its serials there, and its requests that await a new
 /// route.
 pub(crate) struct SegmentRouter {
-    volume: Volume,
+    volume: Arc<VolumeState>,
     pub segment: SegmentId,
     pub route: Arc<Route>,
     pub serials: Serials,
@@ -62,10 +62,10 @@ pub(crate) struct SegmentRouter {
 }
 
 impl SegmentRouter {
-    pub fn new(volume: Volume, index: u32) -> Self {
+    pub fn new(volume: Arc<VolumeState>, index: u32) -> Self {
         Self {
-            segment: SegmentId { volume: volume.id(), index },
-            route: volume.0.route(index),
+            segment: SegmentId { volume: volume.id, index },
+            route: volume.route(index),
             volume,
             serials: Serials::default(),
             owner: Cell::default(),
@@ -83,24 +83,30 @@ impl SegmentRouter {
         if self.owner.get().0 != version {
             self.owner.set((version, self.route.owner()));
         }
-        self.owner
-            .get()
-            .1
-            .filter(|_| epoch != Epoch::NONE)
-            .map(|owner| Destination { owner, epoch })
+        let (_, owner) = self.owner.get();
+        (epoch != Epoch::NONE).then_some(Destination { owner: owner?, epoch })
     }
 
     /// Whether the segment has ever been written. The holder of `attachment` knows without asking,
     /// since nobody else can write.
     pub async fn is_written(&self, attachment: Epoch) -> Result<bool, Error> {
-        self.volume.0.check(attachment)?;
+        self.volume.check(attachment)?;
         if self.route.epoch() == Epoch::NONE && attachment == Epoch::NONE {
             while Box::pin(self.locate(pb::Locate::default())).await.is_err() {
-                self.volume.0.check(attachment)?;
+                self.volume.check(attachment)?;
                 sleep(LOCATE_INTERVAL).await;
             }
         }
         Ok(self.route.epoch() != Epoch::NONE)
+    }
+
+    /// The snapshot to name when reading the volume from this segment, or `None` if the segment is
+    /// all zeros.
+    pub async fn snapshot_to_read(&self, attachment: Epoch) -> Result<Option<SnapshotId>, Error> {
+        Ok(match &self.volume.snapshot {
+            Some(snapshot) => snapshot.cuts.contains(&self.segment.index).then_some(snapshot.id),
+            None => self.is_written(attachment).await?.then_some(SnapshotId::NONE),
+        })
     }
 
     /// Asks the masters until the destination differs from `tried`, or the volume is gone.
@@ -130,7 +136,7 @@ impl SegmentRouter {
 
     /// The destination, and whether the volume exists.
     fn routing_state(&self) -> (Option<Destination>, bool) {
-        (self.destination(), self.volume.0.check(Epoch::NONE).is_ok())
+        (self.destination(), self.volume.check(Epoch::NONE).is_ok())
     }
 
     /// One timer serves all of the router's waiting requests, and stops with the last of them.
@@ -186,9 +192,9 @@ impl SegmentRouter {
 
     async fn locate(&self, call: pb::Locate) -> Result<(), MasterError> {
         let call = pb::Locate { segment: Some(self.segment.into()), ..call };
-        let route = self.volume.0.client.masters().call(call).await.inspect_err(|error| {
+        let route = self.volume.masters.once.call(call).await.inspect_err(|error| {
             if error.code() == Some(Code::NotFound) {
-                self.volume.0.mark_deleted();
+                self.volume.mark_deleted();
             }
         })?;
         self.route.learn(&route);

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use cairn_fabric::Fabric;
 use cairn_protocol::{
-    Epoch, SegmentId, SnapshotId,
+    Endpoint, Epoch, SnapshotId,
     control::Code,
     names, pb,
     wire::{Freeze, Prepare, Target, Unfreeze},
@@ -12,7 +12,12 @@ use cairn_protocol::{
 use cairn_reactor::{BufList, now, random, sleep, timeout};
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
-use crate::{Client, Error, Queue, Volume, queue::SEGMENTS_AT_ONCE, router::Destination};
+use crate::{
+    Error,
+    master_client::MasterClient,
+    segment_client::{SEGMENTS_AT_ONCE, SegmentClient},
+    volume_state::VolumeState,
+};
 
 const ATTEMPTS_MAX: u32 = 10;
 /// No attempt begins after this long.
@@ -30,142 +35,113 @@ const UNFREEZES_AT_ONCE: usize = 2048;
 
 /// A segment that is ready to be cut.
 struct PreparedSegment {
-    id: SegmentId,
-    dest: Destination,
+    owner: Endpoint,
+    target: Target,
     is_idle: bool,
 }
 
-impl PreparedSegment {
-    fn target(&self) -> Target {
-        Target::new(self.id, self.dest.epoch)
-    }
-}
-
-impl Client {
-    /// Takes the crash-consistent snapshot `volume@name`, whoever is writing to the volume.
-    /// `fingerprint` marks it as having the contents of a snapshot in another cluster.
-    pub async fn create_snapshot(
-        &self,
-        fabric: &Fabric,
-        volume: &str,
-        name: &str,
-        fingerprint: Option<u64>,
-    ) -> Result<SnapshotId, Error> {
-        let (volume, name) = (volume.to_owned(), name.to_owned());
-        let fingerprint = fingerprint.unwrap_or(0);
-        let request = pb::BeginSnapshot { volume, name, fingerprint, ..Default::default() };
-        self.create_snapshot_with(fabric, request).await
-    }
-
-    /// [`Client::create_snapshot`] with all that the masters can be told. The token is ignored.
-    pub async fn create_snapshot_with(
-        &self,
-        fabric: &Fabric,
-        request: pb::BeginSnapshot,
-    ) -> Result<SnapshotId, Error> {
-        let pb::BeginSnapshot { volume, name, .. } = &request;
-        names::check("volume", volume)?;
-        names::check("snapshot", name)?;
-        let deadline = now() + RETRY_TIMEOUT;
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            let begin = pb::BeginSnapshot { token: random().max(1), ..request.clone() };
-            match self.attempt_snapshot(fabric, begin).await {
-                Err(Error::SnapshotAbandoned(cause))
-                    if attempts < ATTEMPTS_MAX && now() < deadline =>
-                {
-                    tracing::debug!(volume, name, cause, "trying a snapshot again");
-                    sleep(Duration::from_millis(20) * attempts * attempts).await;
-                }
-                result => return result,
+/// Takes the snapshot that `request` describes, and tries again if an attempt is abandoned.
+pub(crate) async fn create(
+    masters: &MasterClient,
+    fabric: &Fabric,
+    request: pb::BeginSnapshot,
+) -> Result<SnapshotId, Error> {
+    let pb::BeginSnapshot { volume, name, .. } = &request;
+    names::check("volume", volume)?;
+    names::check("snapshot", name)?;
+    let deadline = now() + RETRY_TIMEOUT;
+    let mut attempts = 0;
+    loop {
+        attempts += 1;
+        let begin = pb::BeginSnapshot { token: random().max(1), ..request.clone() };
+        match attempt(masters, fabric, begin).await {
+            Err(Error::SnapshotAbandoned(cause)) if attempts < ATTEMPTS_MAX && now() < deadline => {
+                tracing::debug!(volume, name, cause, "trying a snapshot again");
+                sleep(Duration::from_millis(20) * attempts * attempts).await;
             }
-        }
-    }
-
-    async fn attempt_snapshot(
-        &self,
-        fabric: &Fabric,
-        begin: pb::BeginSnapshot,
-    ) -> Result<SnapshotId, Error> {
-        let pending = self.call_masters(begin).await?;
-        let (info, snapshot) = (pending.volume.unwrap_or_default(), SnapshotId(pending.id));
-        let queue = Volume::new(self.clone(), &info, None, "")?.queue(fabric);
-        let finish =
-            pb::FinishSnapshot { volume: info.id, snapshot: snapshot.0, ..Default::default() };
-        match queue.cut(&info.segments, snapshot).await {
-            Ok(cuts) => match self.call_masters(pb::FinishSnapshot { cuts, ..finish }).await {
-                Ok(_) => Ok(snapshot),
-                Err(error) if error.code() == Some(Code::Stale) => {
-                    Err(Error::SnapshotAbandoned("the volume's segments changed meanwhile".into()))
-                }
-                Err(error) => Err(error.into()),
-            },
-            Err(error) => {
-                // If this is lost, the masters abandon it by themselves in a minute.
-                let _ = self.masters().call(pb::FinishSnapshot { abandon: true, ..finish }).await;
-                Err(error)
-            }
+            result => return result,
         }
     }
 }
 
-impl Queue {
-    /// Cuts every segment, and returns the epochs under which that happened.
-    async fn cut(
-        &self,
-        segments: &[pb::SegmentRoute],
-        snapshot: SnapshotId,
-    ) -> Result<BTreeMap<u32, u64>, Error> {
-        let mut segments = self.prepare(segments).await?;
-        segments.sort_by_key(|segment| segment.is_idle);
-        let (busy, idle) = segments.split_at(segments.partition_point(|it| !it.is_idle));
-        let (fabric, none) = (&self.0.fabric, BufList::default);
-
-        // Neither step is retried: under another epoch or after a pause, it would be another cut.
-        let freeze = |it: &PreparedSegment, limit| {
-            fabric.call(it.dest.owner, &Freeze { target: it.target(), snapshot }, none(), limit)
-        };
-        let unfreeze = |it: &PreparedSegment| {
-            fabric.call(
-                it.dest.owner,
-                &Unfreeze { target: it.target(), snapshot },
-                none(),
-                UNFREEZE_TIMEOUT,
-            )
-        };
-        // Busy segments are frozen last and unfrozen first, so writes do not wait for idle
-        // segments.
-        let frozen = async {
-            let early = stream::iter(idle).map(|it| freeze(it, IDLE_FREEZE_TIMEOUT));
-            early.buffer_unordered(IDLE_FREEZES_AT_ONCE).try_for_each(async |_| Ok(())).await?;
-            try_join_all(busy.iter().map(|it| freeze(it, FREEZE_TIMEOUT))).await
-        };
-        let frozen = frozen.await;
-        let unfreezes = stream::iter(&segments).map(unfreeze).buffer_unordered(UNFREEZES_AT_ONCE);
-        let outcome = match frozen {
-            Ok(_) => unfreezes.try_for_each(async |_| Ok(())).await,
-            Err(error) => {
-                // A dropped call may never be sent, and writers wait for these.
-                let _ = timeout(FREEZE_TIMEOUT, unfreezes.count()).await;
-                Err(error)
+async fn attempt(
+    masters: &MasterClient,
+    fabric: &Fabric,
+    begin: pb::BeginSnapshot,
+) -> Result<SnapshotId, Error> {
+    let pending = masters.call(begin).await?;
+    let (info, snapshot) = (pending.volume.unwrap_or_default(), SnapshotId(pending.id));
+    let client = SegmentClient::new(VolumeState::new(masters, &info, None, "")?, fabric);
+    let finish = pb::FinishSnapshot { volume: info.id, snapshot: snapshot.0, ..Default::default() };
+    match cut(&client, &info.segments, snapshot).await {
+        Ok(cuts) => match masters.call(pb::FinishSnapshot { cuts, ..finish }).await {
+            Ok(_) => Ok(snapshot),
+            Err(error) if error.code() == Some(Code::Stale) => {
+                Err(Error::SnapshotAbandoned("the volume's segments changed meanwhile".into()))
             }
-        };
-        outcome.map_err(|e| Error::SnapshotAbandoned(format!("a segment was not cut ({e})")))?;
-        Ok(segments.iter().map(|it| (it.id.index, it.dest.epoch.0)).collect())
+            Err(error) => Err(error.into()),
+        },
+        Err(error) => {
+            // If this is lost, the masters abandon it by themselves in a minute.
+            let _ = masters.once.call(pb::FinishSnapshot { abandon: true, ..finish }).await;
+            Err(error)
+        }
     }
+}
 
-    async fn prepare(&self, segments: &[pb::SegmentRoute]) -> Result<Vec<PreparedSegment>, Error> {
-        let prepare = async |route: &pb::SegmentRoute| {
-            let router = self.router(route.index);
-            let make = |target| (Prepare { target }, BufList::default());
-            let prepared = self.call_owner(&router, Epoch::NONE, make, |(), body, dest| {
-                Some(PreparedSegment { id: router.segment, dest, is_idle: !body.is_empty() })
-            });
-            timeout(PREPARE_TIMEOUT, prepared).await.map_err(|_| {
-                Error::SnapshotAbandoned("a segment's BlockServer does not answer".into())
-            })?
-        };
-        stream::iter(segments).map(prepare).buffer_unordered(SEGMENTS_AT_ONCE).try_collect().await
-    }
+/// Cuts every segment, and returns the epochs under which that happened.
+async fn cut(
+    client: &SegmentClient,
+    segments: &[pb::SegmentRoute],
+    snapshot: SnapshotId,
+) -> Result<BTreeMap<u32, u64>, Error> {
+    let mut segments = prepare(client, segments).await?;
+    segments.sort_by_key(|segment| segment.is_idle);
+    let (busy, idle) = segments.split_at(segments.partition_point(|it| !it.is_idle));
+    let (fabric, none) = (&client.fabric, BufList::default);
+
+    // Neither step is retried: under another epoch or after a pause, it would be another cut.
+    let freeze = |it: &PreparedSegment, limit| {
+        fabric.call(it.owner, &Freeze { target: it.target, snapshot }, none(), limit)
+    };
+    let unfreeze = |it: &PreparedSegment| {
+        fabric.call(it.owner, &Unfreeze { target: it.target, snapshot }, none(), UNFREEZE_TIMEOUT)
+    };
+    // Busy segments are frozen last and unfrozen first, so writes do not wait for idle
+    // segments.
+    let frozen = async {
+        let early = stream::iter(idle).map(|it| freeze(it, IDLE_FREEZE_TIMEOUT));
+        early.buffer_unordered(IDLE_FREEZES_AT_ONCE).try_for_each(async |_| Ok(())).await?;
+        try_join_all(busy.iter().map(|it| freeze(it, FREEZE_TIMEOUT))).await
+    };
+    let frozen = frozen.await;
+    let unfreezes = stream::iter(&segments).map(unfreeze).buffer_unordered(UNFREEZES_AT_ONCE);
+    let outcome = match frozen {
+        Ok(_) => unfreezes.try_for_each(async |_| Ok(())).await,
+        Err(error) => {
+            // A dropped call may never be sent, and writers wait for these.
+            let _ = timeout(FREEZE_TIMEOUT, unfreezes.count()).await;
+            Err(error)
+        }
+    };
+    outcome.map_err(|e| Error::SnapshotAbandoned(format!("a segment was not cut ({e})")))?;
+    Ok(segments.iter().map(|it| (it.target.index, it.target.epoch.0)).collect())
+}
+
+async fn prepare(
+    client: &SegmentClient,
+    segments: &[pb::SegmentRoute],
+) -> Result<Vec<PreparedSegment>, Error> {
+    let prepare = async |route: &pb::SegmentRoute| {
+        let router = client.router(route.index);
+        let make = |target| (Prepare { target }, BufList::default());
+        let prepared = client.call_owner(&router, Epoch::NONE, make, |(), body, dest| {
+            let target = Target::new(router.segment, dest.epoch);
+            Some(PreparedSegment { owner: dest.owner, target, is_idle: !body.is_empty() })
+        });
+        timeout(PREPARE_TIMEOUT, prepared).await.map_err(|_| {
+            Error::SnapshotAbandoned("a segment's BlockServer does not answer".into())
+        })?
+    };
+    stream::iter(segments).map(prepare).buffer_unordered(SEGMENTS_AT_ONCE).try_collect().await
 }

@@ -14,7 +14,7 @@ use std::{
 use cairn_protocol::pb;
 use cairn_reactor::{Instant, now, sleep_until};
 
-use crate::{Error, route::lock};
+use crate::{Error, sync::lock};
 
 /// How often a waiting request looks for new limits.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -89,9 +89,7 @@ impl Throttle {
         let pb::Limits { iops, bytes_per_second, burst_ms } = state.limits;
         let (burst, now) = (Duration::from_millis(burst_ms.into()), now());
         let by_requests = state.requests.reserve(1, iops, burst, now);
-        (
-            state.generation,
-            by_requests.max(state.bytes.reserve(bytes, bytes_per_second, burst, now)),
-        )
+        let by_bytes = state.bytes.reserve(bytes, bytes_per_second, burst, now);
+        (state.generation, by_requests.max(by_bytes))
     }
 }

@@ -1,22 +1,34 @@
-//! Retries one request until a segment's owner answers it, however long that takes.
+//! One thread's calls to the owners of a volume's segments. Each is retried until the owner answers
+//! it, however long that takes.
 
-use std::{pin::pin, rc::Rc, time::Duration};
+use std::{cell::RefCell, collections::BTreeMap, pin::pin, rc::Rc, sync::Arc, time::Duration};
 
-use cairn_fabric::CallError;
+use cairn_fabric::{CallError, Fabric};
 use cairn_protocol::{
-    Epoch,
-    wire::{Code, Request, Target},
+    Endpoint, Epoch,
+    control::Code::{Denied, NotFound},
+    pb,
+    wire::{Announce, Code, Request, ShowCapabilities, Target},
 };
 use cairn_reactor::{Buf, BufList, sleep, timeout};
-use futures_util::future::{Either, select};
-
-use crate::{
-    Error, Queue,
-    io_stats::Stopwatch,
-    metrics::count_retry,
-    router::{Destination, RerouteReason, SegmentRouter},
+use futures_util::{
+    StreamExt, TryStreamExt,
+    future::{Either, select},
+    stream,
 };
 
+use crate::{
+    Error,
+    io_stats::{QueueMeter, Stopwatch},
+    metrics::count_retry,
+    router::{Destination, RerouteReason, SegmentRouter},
+    volume_state::VolumeState,
+};
+
+/// How many segments are sent a request without payload at once.
+pub(crate) const SEGMENTS_AT_ONCE: usize = 64;
+/// No longer than a request waits before it asks whether its segment has moved.
+const SHOW_TIMEOUT: Duration = LOCATE_AFTER;
 /// After this long without an answer, the masters are asked whether the segment has moved.
 const LOCATE_AFTER: Duration = Duration::from_millis(500);
 /// After this long without an answer, the request is sent again to the same owner. The wait doubles
@@ -36,31 +48,68 @@ enum RetryDecision {
 }
 
 fn decide_retry(error: &CallError, sent: Epoch) -> RetryDecision {
+    use RerouteReason::{Unreachable, Unserved};
     let refusal = match error {
-        CallError::Unreachable => {
-            return RetryDecision::Retry(RerouteReason::Unreachable, "unreachable");
-        }
-        CallError::TimedOut => return RetryDecision::Retry(RerouteReason::Unserved, "timeout"),
+        CallError::Unreachable => return RetryDecision::Retry(Unreachable, "unreachable"),
+        CallError::TimedOut => return RetryDecision::Retry(Unserved, "timeout"),
         CallError::Refused(refusal) => refusal,
     };
     match refusal.code {
         Code::StaleEpoch if refusal.epoch > sent => RetryDecision::RaiseEpoch(refusal.epoch),
-        Code::StaleEpoch | Code::NotOwner => {
-            RetryDecision::Retry(RerouteReason::Unserved, "not_owner")
-        }
+        Code::StaleEpoch | Code::NotOwner => RetryDecision::Retry(Unserved, "not_owner"),
         Code::Unauthorized => RetryDecision::ShowCapabilities,
-        Code::Corrupt => RetryDecision::Retry(RerouteReason::Unserved, "corrupt"),
+        Code::Corrupt => RetryDecision::Retry(Unserved, "corrupt"),
         Code::Lost | Code::NoSpace | Code::Detached | Code::NoSuchSnapshot | Code::Invalid => {
             RetryDecision::Fail(refusal.code)
         }
-        _ => RetryDecision::Retry(RerouteReason::Unserved, "busy"),
+        _ => RetryDecision::Retry(Unserved, "busy"),
     }
 }
 
-impl Queue {
+/// Calls the owners of one volume's segments, from one thread.
+pub(crate) struct SegmentClient {
+    pub volume: Arc<VolumeState>,
+    pub fabric: Fabric,
+    pub meter: Arc<QueueMeter>,
+    routers: RefCell<BTreeMap<u32, Rc<SegmentRouter>>>,
+}
+
+impl SegmentClient {
+    pub fn new(volume: Arc<VolumeState>, fabric: &Fabric) -> Self {
+        let meter = volume.masters.io_stats.meter(volume.id, &volume.name);
+        Self { volume, fabric: fabric.clone(), meter, routers: RefCell::default() }
+    }
+
+    pub fn router(&self, segment: u32) -> Rc<SegmentRouter> {
+        let make = || Rc::new(SegmentRouter::new(self.volume.clone(), segment));
+        self.routers.borrow_mut().entry(segment).or_insert_with(make).clone()
+    }
+
+    /// Returns once none of `segments` can take a change of an attachment before `attachment`.
+    pub async fn announce(
+        &self,
+        segments: &[pb::SegmentRoute],
+        attachment: Epoch,
+    ) -> Result<(), Error> {
+        let tell = async |route: &pb::SegmentRoute| {
+            let make = |target| (Announce { target, attachment }, BufList::default());
+            let router = self.router(route.index);
+            match self.call_owner(&router, Epoch::NONE, make, |(), _, _| Some(())).await {
+                // The segment already has a later attachment, which blocks the earlier ones as
+                // well.
+                Err(Error::Detached) => {
+                    self.volume.end(attachment);
+                    Ok(())
+                }
+                result => result,
+            }
+        };
+        stream::iter(segments).map(tell).buffer_unordered(SEGMENTS_AT_ONCE).try_collect().await
+    }
+
     /// Sends what `make` gives until `accept` takes a reply or the refusal is final. Each attempt
     /// uses the newest route known at the time. A segment that has no owner is given one.
-    pub(crate) async fn call_owner<R: Request, T>(
+    pub async fn call_owner<R: Request, T>(
         &self,
         router: &Rc<SegmentRouter>,
         attachment: Epoch,
@@ -68,11 +117,12 @@ impl Queue {
         accept: impl Fn(R::Reply, Buf, Destination) -> Option<T>,
     ) -> Result<T, Error> {
         let (mut backoff, mut shown) = (BACKOFF_FIRST, false);
-        let mut watch = Stopwatch::start(self, router, R::OP);
-        let fabric = &self.0.fabric;
+        let mut watch =
+            Stopwatch::start(&self.volume.masters.io_stats, &self.meter, &router.route, R::OP);
+        let fabric = &self.fabric;
         let mut timeout_s = RESEND_FIRST_S;
         loop {
-            self.volume().0.check(attachment)?;
+            self.volume.check(attachment)?;
             let Some(dest) = router.destination() else {
                 watch.note_retry();
                 router.wait_for_new_route(fabric, None, RerouteReason::Unowned).await;
@@ -101,7 +151,7 @@ impl Queue {
             };
             let decision = match outcome.map(|(head, body)| accept(head, body, dest)) {
                 Ok(Some(value)) => {
-                    watch.stop(dest, call.timing(), false);
+                    watch.stop(dest.owner, call.timing(), false);
                     return Ok(value);
                 }
                 Ok(None) => RetryDecision::Retry(RerouteReason::Unserved, "corrupt"),
@@ -124,11 +174,8 @@ impl Queue {
                 }
                 RetryDecision::Retry(reason, cause) => {
                     count_retry(cause);
-                    watch.note_failed_attempt(
-                        dest,
-                        !matches!(cause, "not_owner" | "busy"),
-                        call.timing(),
-                    );
+                    let failed = !matches!(cause, "not_owner" | "busy");
+                    watch.note_failed_attempt(dest.owner, failed, call.timing());
                     if attachment != Epoch::NONE && fabric.is_cut_off(dest.owner) {
                         router.report_partitioned(dest.owner);
                     }
@@ -138,10 +185,28 @@ impl Queue {
                     backoff = (backoff * 2).min(BACKOFF_MAX);
                 }
                 RetryDecision::Fail(code) => {
-                    watch.stop(dest, call.timing(), true);
+                    watch.stop(dest.owner, call.timing(), true);
                     return Err(self.failure(code, attachment));
                 }
             }
+        }
+    }
+
+    /// Shows the capabilities after an `Unauthorized` refusal, and returns whether to retry at
+    /// once. `again` means that showing them did not help last time.
+    async fn show_capabilities(&self, to: Endpoint, again: bool) -> Result<bool, Error> {
+        let body = self.volume.capabilities.to_show().into();
+        match self.fabric.call(to, &ShowCapabilities::default(), body, SHOW_TIMEOUT).await {
+            Ok(_) if !again => return Ok(true),
+            Ok(_) => {}
+            Err(CallError::Refused(refusal)) if refusal.code == Code::Unauthorized => {}
+            Err(_) => return Ok(false),
+        }
+        match self.volume.renew_capability().await {
+            Err(error) if matches!(error.code(), Some(Denied | NotFound)) => {
+                Err(self.volume.convert_error(error))
+            }
+            _ => Ok(false),
         }
     }
 
@@ -149,9 +214,9 @@ impl Queue {
         match code {
             Code::Lost => Error::Lost,
             Code::NoSpace => Error::NoSpace,
-            Code::NoSuchSnapshot => Error::NoSuchSnapshot(self.volume().name().to_owned()),
+            Code::NoSuchSnapshot => Error::NoSuchSnapshot(self.volume.name.clone()),
             Code::Detached => {
-                self.volume().0.end(attachment);
+                self.volume.end(attachment);
                 Error::Detached
             }
             _ => Error::Invalid(format!("a BlockServer refused the request: {code}")),
