@@ -16,6 +16,7 @@
 
 mod cluster;
 mod connection;
+mod error;
 mod handles;
 mod pending;
 mod reactors;
@@ -30,30 +31,6 @@ pub use cairn_reactor as reactor;
 pub use cairn_security::{Error as CredentialError, Protection};
 pub use cluster::{Cluster, Options, connect, connect_with};
 pub use connection::Connection;
+pub use error::Error;
 pub use pending::Pending;
 pub use volume::Volume;
-
-/// Why a call failed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The cluster refused the call or the I/O, or the masters could not be reached.
-    #[error(transparent)]
-    Client(#[from] client::Error),
-    #[error(transparent)]
-    Config(#[from] ConfigError),
-    #[error(
-        "the configuration names no `credential`; make one with `cairn init` or `cairn credential \
-         issue`, and add credential = \"DIRECTORY\" above the first section"
-    )]
-    NoCredential,
-    #[error("cannot use the credential: {0}")]
-    Credential(CredentialError),
-    #[error(transparent)]
-    Reactor(#[from] reactor::StartError),
-    #[error("cannot start a thread: {0}")]
-    Thread(std::io::Error),
-    /// A panic has ended the thread that had the work, for example in a closure of the caller's.
-    #[error("one of the client's threads has stopped; connect again")]
-    Stopped,
-}
