@@ -15,7 +15,7 @@ use std::{
 
 use cairn_reactor::{remote::oneshot, sync::Notify};
 
-use super::lock;
+use crate::lock;
 
 const CONNECTION_REQUESTS_MAX: usize = 256;
 /// A larger request is admitted when the connection has nothing else in flight.
@@ -132,14 +132,8 @@ fn pool_for(bytes: usize) -> usize {
 
 impl MemoryBudget {
     pub fn new(pools: Pools) -> Rc<Self> {
-        Rc::new(Self {
-            pools,
-            requests: Cell::default(),
-            bytes: Cell::default(),
-            own_bytes: Cell::default(),
-            reservations: Default::default(),
-            released: Notify::new(),
-        })
+        let (requests, bytes, own_bytes, reservations, released) = Default::default();
+        Rc::new(Self { pools, requests, bytes, own_bytes, reservations, released })
     }
 
     /// Waits for room for a request.
@@ -181,7 +175,7 @@ impl MemoryBudget {
 
     fn grant(self: &Rc<Self>, bytes: usize, reservation: Option<Reservation>) -> MemoryGrant {
         self.reservations[pool_for(bytes)]
-            .update(|reservations| reservations + usize::from(reservation.is_some()));
+            .update(|count| count + usize::from(reservation.is_some()));
         self.requests.update(|requests| requests + 1);
         self.bytes.update(|held| held + bytes);
         MemoryGrant { budget: self.clone(), bytes, reservation }
@@ -189,10 +183,8 @@ impl MemoryBudget {
 
     /// Whether the connection holds memory of a pool that has waiters.
     pub fn is_blocking_others(&self) -> bool {
-        self.reservations
-            .iter()
-            .zip(&self.pools.0)
-            .any(|(reservations, pool)| reservations.get() > 0 && pool.has_waiters())
+        let mut pools = self.pools.0.iter().zip(&self.reservations);
+        pools.any(|(pool, reservations)| reservations.get() > 0 && pool.has_waiters())
     }
 
     /// Waits until nothing is in flight.
@@ -207,9 +199,7 @@ impl Drop for MemoryGrant {
     fn drop(&mut self) {
         let Self { budget, bytes, reservation } = self;
         match reservation {
-            Some(_) => {
-                budget.reservations[pool_for(*bytes)].update(|reservations| reservations - 1)
-            }
+            Some(_) => budget.reservations[pool_for(*bytes)].update(|count| count - 1),
             None => budget.own_bytes.update(|own| own - *bytes),
         }
         budget.requests.update(|requests| requests - 1);

@@ -1,20 +1,21 @@
 //! Fixed newstyle negotiation.
 
-use std::{io, mem, time::Duration};
+use std::{borrow::Cow, io, mem, time::Duration};
 
-use cairn_client::{Error, Volume};
+use bytes::Buf as _;
+use cairn_client::Error;
 use cairn_protocol::BLOCK_BYTES;
 use cairn_reactor::{Buf, Instant, net::Interrupt, now, timeout_at};
-use cairn_security::{Access, Principal};
+use cairn_security::Principal;
 
 use super::{
-    dispatcher::{ConnectionPermit, Dispatcher},
+    admission::{Admission, ConnectionPermit},
     exports::ExportError,
-    peer::{CloseReason, Extensions},
+    peer::CloseReason,
     request::ExportParams,
     saved::HandshakeState,
     stream::StreamReader,
-    wire::{self, ALLOCATION_CONTEXT, FieldReader, export, info, option, reply},
+    wire::{self, ALLOCATION_CONTEXT, export, info, option, reply},
 };
 
 /// Room for a name and a few queries of the greatest length.
@@ -24,7 +25,7 @@ const GRACE_MAX: Duration = Duration::from_secs(60);
 
 /// One connection's negotiation, from the greeting until the client has chosen an export.
 pub struct Handshake<'a> {
-    dispatcher: &'a Dispatcher,
+    admission: &'a Admission,
     reader: &'a mut StreamReader,
     /// The client's authenticated identity, once it has started TLS.
     client: Option<Principal>,
@@ -39,29 +40,25 @@ pub struct Handshake<'a> {
 }
 
 /// An error reply to an option.
-struct OptionError(u32, String);
+struct OptionError(u32, Cow<'static, str>);
 
-impl OptionError {
-    fn malformed() -> Self {
-        Self(reply::ERR_INVALID, "the option is malformed".to_owned())
-    }
-}
+const MALFORMED: OptionError =
+    OptionError(reply::ERR_INVALID, Cow::Borrowed("the option is malformed"));
 
 impl From<ExportError> for OptionError {
     fn from(cause: ExportError) -> Self {
-        match cause {
+        let code = match &cause {
             ExportError::Client(Error::InUse(_))
             | ExportError::TooManyConnections(_)
             | ExportError::CredentialLimit(_)
             | ExportError::OutdatedGrant(_)
-            | ExportError::Denied(_) => Self(reply::ERR_POLICY, cause.to_string()),
+            | ExportError::Denied(_) => reply::ERR_POLICY,
             // NBD has no code for "try later". Clients read `ERR_UNKNOWN` as a deleted volume.
-            ExportError::Client(ref error) if error.is_transient() => {
-                Self(reply::ERR_SHUTDOWN, cause.to_string())
-            }
-            ExportError::TimedOut => Self(reply::ERR_SHUTDOWN, cause.to_string()),
-            _ => Self(reply::ERR_UNKNOWN, cause.to_string()),
-        }
+            ExportError::Client(error) if error.is_transient() => reply::ERR_SHUTDOWN,
+            ExportError::TimedOut => reply::ERR_SHUTDOWN,
+            _ => reply::ERR_UNKNOWN,
+        };
+        Self(code, cause.to_string().into())
     }
 }
 
@@ -80,18 +77,18 @@ impl<'a> Handshake<'a> {
     /// Raising `interrupt` makes the handshake fail with [`io::ErrorKind::Interrupted`] when it
     /// next waits for an option. A new `Handshake` can then resume from `state`.
     pub fn new(
-        dispatcher: &'a Dispatcher,
+        admission: &'a Admission,
         reader: &'a mut StreamReader,
         state: &'a mut HandshakeState,
         interrupt: Interrupt,
     ) -> Self {
         reader.set_interrupt(Some(interrupt.clone()));
         Self {
-            dispatcher,
+            admission,
             client: reader.client(),
-            admits_plaintext: dispatcher.admits_plaintext(reader.stream()),
+            admits_plaintext: admission.admits_plaintext(reader.stream()),
             reader,
-            deadline: now() + dispatcher.config().handshake_timeout,
+            deadline: now() + admission.config.handshake_timeout,
             grace: GRACE_MAX,
             state,
             interrupt,
@@ -100,10 +97,7 @@ impl<'a> Handshake<'a> {
     }
 
     /// Negotiates until the client has an export, or gives up.
-    pub async fn run(
-        mut self,
-        is_greeted: bool,
-    ) -> io::Result<Option<(ConnectionPermit, ExportParams)>> {
+    pub async fn run(mut self, is_greeted: bool) -> io::Result<Option<ConnectionPermit>> {
         let offered = wire::FIXED_NEWSTYLE | wire::NO_ZEROES;
         if !is_greeted {
             self.output.extend([wire::GREETING, &offered.to_be_bytes()].concat());
@@ -134,13 +128,13 @@ impl<'a> Handshake<'a> {
                 option::EXPORT_NAME if self.require_tls().is_err() => return Ok(None),
                 option::EXPORT_NAME => {
                     // This option has no way to refuse but closing.
-                    let Ok((permit, params)) = self.admit(&data).await else { return Ok(None) };
-                    self.output.extend(params.size_bytes.to_be_bytes());
-                    self.output.extend(export_flags(&params).to_be_bytes());
+                    let Ok(permit) = self.admit(&data).await else { return Ok(None) };
+                    self.output.extend(permit.params.size_bytes.to_be_bytes());
+                    self.output.extend(export_flags(&permit.params).to_be_bytes());
                     if flags & u32::from(wire::NO_ZEROES) == 0 {
                         self.output.extend([0; 124]);
                     }
-                    Some((permit, params))
+                    Some(permit)
                 }
                 _ => match self.answer(&data).await {
                     Ok(outcome) => {
@@ -155,22 +149,21 @@ impl<'a> Handshake<'a> {
             };
             let waited = began.elapsed().min(self.grace);
             (self.deadline, self.grace) = (self.deadline + waited, self.grace - waited);
-            match (self.flush().await, outcome) {
-                (Ok(()), None) => {}
-                (Ok(()), outcome) => return Ok(outcome),
-                (Err(error), outcome) => {
-                    if let Some((permit, _)) = outcome {
-                        permit.export.leave(permit.member, CloseReason::Unused).await;
-                    }
-                    return Err(error);
+            if let Err(error) = self.flush().await {
+                if let Some(permit) = outcome {
+                    permit.member.leave(CloseReason::Unused).await;
                 }
+                return Err(error);
+            }
+            if outcome.is_some() {
+                return Ok(outcome);
             }
         }
     }
 
     fn offers_tls(&self) -> bool {
         let is_tcp = self.reader.stream().peer_addr().is_some();
-        is_tcp && self.client.is_none() && self.dispatcher.config().guard.has_certificate()
+        is_tcp && self.client.is_none() && self.admission.config.guard.has_certificate()
     }
 
     fn require_tls(&self) -> Result<(), OptionError> {
@@ -178,18 +171,17 @@ impl<'a> Handshake<'a> {
             return Ok(());
         }
         let text = "this gateway needs TLS and a client's certificate; use nbds://";
-        self.dispatcher.report_refusal(&io::Error::other(text));
-        Err(OptionError(reply::ERR_TLS_REQD, text.to_owned()))
+        self.admission.report_refusal(&io::Error::other(text));
+        Err(OptionError(reply::ERR_TLS_REQD, text.into()))
     }
 
     async fn start_tls(&mut self) -> io::Result<()> {
         self.reply(reply::ACK, &[]);
         self.flush().await?;
         self.reader.set_interrupt(None);
-        let started =
-            with_deadline(self.deadline, self.reader.start_tls(&self.dispatcher.config().guard))
-                .await;
-        started.inspect_err(|error| self.dispatcher.report_refusal(error))?;
+        let handshake = self.reader.start_tls(&self.admission.config.guard);
+        let started = with_deadline(self.deadline, handshake).await;
+        started.inspect_err(|error| self.admission.report_refusal(error))?;
         self.reader.set_interrupt(Some(self.interrupt.clone()));
         self.client = self.reader.client();
         // Options from before TLS are not authenticated, so forget them.
@@ -204,7 +196,18 @@ impl<'a> Handshake<'a> {
         }
         let bytes = match self.state.option_bytes {
             Some(bytes) => bytes,
-            None => self.next_option_header().await?,
+            None => {
+                let head: [u8; 16] = with_deadline(self.deadline, self.reader.read_array()).await?;
+                let mut fields = &head[..];
+                let (magic, option, bytes) = (fields.get_u64(), fields.get_u32(), fields.get_u32());
+                if magic != wire::OPTION_MAGIC || bytes > OPTION_MAX_BYTES {
+                    return Err(protocol_error(
+                        "an option is too long or has the wrong magic number",
+                    ));
+                }
+                self.state.option = option;
+                bytes
+            }
         };
         self.state.option_bytes = Some(bytes);
         let data = with_deadline(self.deadline, self.reader.read_buf(bytes as usize)).await?;
@@ -212,34 +215,16 @@ impl<'a> Handshake<'a> {
         Ok(data)
     }
 
-    /// Returns the length of the option's data.
-    async fn next_option_header(&mut self) -> io::Result<u32> {
-        let head: [u8; 16] = with_deadline(self.deadline, self.reader.read_array()).await?;
-        let mut fields = FieldReader(&head);
-        match (fields.u64(), fields.u32(), fields.u32()) {
-            (Some(wire::OPTION_MAGIC), Some(option), Some(bytes @ ..=OPTION_MAX_BYTES)) => {
-                self.state.option = option;
-                Ok(bytes)
-            }
-            _ => Err(protocol_error("an option is too long or has the wrong magic number")),
-        }
-    }
-
     /// Queues every reply to an option except the final one.
-    async fn answer(
-        &mut self,
-        data: &[u8],
-    ) -> Result<Option<(ConnectionPermit, ExportParams)>, OptionError> {
+    async fn answer(&mut self, data: &[u8]) -> Result<Option<ConnectionPermit>, OptionError> {
         if self.state.option == option::STARTTLS && (self.client.is_some() || self.offers_tls()) {
-            return Err(OptionError::malformed());
+            return Err(MALFORMED);
         }
         self.require_tls()?;
         match self.state.option {
-            option::LIST | option::STRUCTURED_REPLY if !data.is_empty() => {
-                return Err(OptionError::malformed());
-            }
+            option::LIST | option::STRUCTURED_REPLY if !data.is_empty() => return Err(MALFORMED),
             option::LIST => {
-                for name in self.dispatcher.list(self.client.as_ref()).await? {
+                for name in self.admission.list(self.client.as_ref()).await? {
                     self.reply(reply::SERVER, &[&wire::length(name.len()), name.as_bytes()]);
                 }
             }
@@ -248,53 +233,29 @@ impl<'a> Handshake<'a> {
                 self.answer_meta_context(data)?
             }
             option::INFO => {
-                let (name, wants_name) = parse_info(data).ok_or_else(OptionError::malformed)?;
-                self.dispatcher
-                    .access(self.client.as_ref(), &String::from_utf8_lossy(name))
-                    .await?;
-                let volume =
-                    self.dispatcher.exports.inspect(&String::from_utf8_lossy(name)).await?;
-                self.reply_info(&self.params(&volume), wants_name.then_some(name));
+                let (name, wants_name) = parse_info(data).ok_or(MALFORMED)?;
+                let (client, export) = (self.client.as_ref(), String::from_utf8_lossy(name));
+                self.admission.access(client, &export).await?;
+                let volume = self.admission.exports.inspect(&export).await?;
+                let params = self.admission.params(client, self.state, &volume);
+                self.reply_info(&params, wants_name.then_some(name));
             }
             option::GO => {
-                let (name, wants_name) = parse_info(data).ok_or_else(OptionError::malformed)?;
-                let (permit, params) = self.admit(name).await?;
-                self.reply_info(&params, wants_name.then_some(name));
-                return Ok(Some((permit, params)));
+                let (name, wants_name) = parse_info(data).ok_or(MALFORMED)?;
+                let permit = self.admit(name).await?;
+                self.reply_info(&permit.params, wants_name.then_some(name));
+                return Ok(Some(permit));
             }
-            _ => {
-                return Err(OptionError(
-                    reply::ERR_UNSUP,
-                    "the option is not supported".to_owned(),
-                ));
-            }
+            _ => return Err(OptionError(reply::ERR_UNSUP, "the option is not supported".into())),
         }
         Ok(None)
     }
 
-    async fn admit(&self, name: &[u8]) -> Result<(ConnectionPermit, ExportParams), ExportError> {
-        let (stream, client) = (self.reader.stream().clone().detach(), self.client.as_ref());
-        let (structured, allocation) = (self.state.structured, self.state.allocation.is_some());
-        let peer =
-            self.dispatcher.identify(stream, client, Extensions { structured, allocation }).await;
+    async fn admit(&self, name: &[u8]) -> Result<ConnectionPermit, ExportError> {
+        let (stream, name) = (self.reader.stream().clone().detach(), String::from_utf8_lossy(name));
+        let admitted = self.admission.admit(stream, self.client.as_ref(), self.state, &name).await;
         // Many clients do not show the text of a refusal.
-        let permit = (self.dispatcher.admit(client, peer, &String::from_utf8_lossy(name)).await)
-            .inspect_err(|cause| tracing::warn!(%cause, "refusing an NBD client"))?;
-        let params = self.params(&permit.export.volume);
-        Ok((permit, params))
-    }
-
-    fn params(&self, volume: &Volume) -> ExportParams {
-        ExportParams {
-            size_bytes: volume.size_bytes(),
-            read_only: volume.is_read_only()
-                || !matches!(
-                    self.dispatcher.access_to(self.client.as_ref(), volume),
-                    Ok(Access::Write)
-                ),
-            structured: self.state.structured,
-            allocation: self.state.allocation.as_deref() == Some(volume.name().as_bytes()),
-        }
+        admitted.inspect_err(|cause| tracing::warn!(%cause, "refusing an NBD client"))
     }
 
     fn reply_info(&mut self, params: &ExportParams, name: Option<&[u8]>) {
@@ -313,10 +274,10 @@ impl<'a> Handshake<'a> {
             self.state.allocation = None;
             if !self.state.structured {
                 let text = "negotiate structured replies first";
-                return Err(OptionError(reply::ERR_INVALID, text.to_owned()));
+                return Err(OptionError(reply::ERR_INVALID, text.into()));
             }
         }
-        let (name, queries) = parse_contexts(data).ok_or_else(OptionError::malformed)?;
+        let (name, queries) = parse_contexts(data).ok_or(MALFORMED)?;
         let wildcard = queries.is_empty() || queries.contains(&&b"base:"[..]);
         if queries.contains(&ALLOCATION_CONTEXT) || (wildcard && !select) {
             let id = if select { wire::ALLOCATION_CONTEXT_ID } else { 0 };
@@ -352,18 +313,22 @@ fn export_flags(params: &ExportParams) -> u16 {
     HAS_FLAGS | SEND_FLUSH | CAN_MULTI_CONN | access | if params.structured { SEND_DF } else { 0 }
 }
 
+/// Takes a 32-bit length and that many bytes off the front of `data`.
+fn take_string<'a>(data: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let bytes = data.try_get_u32().ok()? as usize;
+    data.split_off(..bytes)
+}
+
 /// The export's name, and whether the client wants it repeated.
-fn parse_info(data: &[u8]) -> Option<(&[u8], bool)> {
-    let mut fields = FieldReader(data);
-    let name = fields.counted()?;
-    let wanted: Vec<_> = (0..fields.u16()?).map(|_| fields.u16()).collect::<Option<_>>()?;
-    fields.0.is_empty().then(|| (name, wanted.contains(&info::NAME)))
+fn parse_info(mut data: &[u8]) -> Option<(&[u8], bool)> {
+    let (name, count) = (take_string(&mut data)?, data.try_get_u16().ok()?);
+    let wanted: Vec<_> = (0..count).map(|_| data.try_get_u16().ok()).collect::<Option<_>>()?;
+    data.is_empty().then(|| (name, wanted.contains(&info::NAME)))
 }
 
 /// The export's name and the queries.
-fn parse_contexts(data: &[u8]) -> Option<(&[u8], Vec<&[u8]>)> {
-    let mut fields = FieldReader(data);
-    let name = fields.counted()?;
-    let queries = (0..fields.u32()?).map(|_| fields.counted()).collect::<Option<_>>()?;
-    fields.0.is_empty().then_some((name, queries))
+fn parse_contexts(mut data: &[u8]) -> Option<(&[u8], Vec<&[u8]>)> {
+    let (name, count) = (take_string(&mut data)?, data.try_get_u32().ok()?);
+    let queries = (0..count).map(|_| take_string(&mut data)).collect::<Option<_>>()?;
+    data.is_empty().then_some((name, queries))
 }

@@ -3,7 +3,9 @@
 //! Thread 0 does all handshakes and keeps the attachments. Each connection then moves to the least
 //! busy thread, which serves its requests from start to finish.
 
+mod admission;
 mod budget;
+mod config;
 mod dispatcher;
 mod exports;
 mod handshake;
@@ -19,11 +21,7 @@ mod transmission;
 mod wire;
 
 use std::{
-    os::fd::OwnedFd,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
+    sync::{Arc, Mutex, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -34,56 +32,21 @@ use cairn_reactor::{
     net::{Interrupt, Listener},
     remote, sleep, spawn,
 };
-use cairn_security::Guard;
 
-use self::{budget::Pools, dispatcher::Event, transmission::NewConnection};
-pub use self::{plaintext::PlaintextPolicy, saved::SavedGateway};
+use self::{
+    admission::Admission,
+    budget::Pools,
+    dispatcher::{Dispatcher, Event, Threads},
+};
+pub use self::{
+    config::Config,
+    plaintext::PlaintextPolicy,
+    saved::{SavedGateway, SuspendedGateway},
+};
 use crate::lock;
 
 /// The length of the dispatcher's queue, which mostly holds accepted connections.
 const EVENTS_MAX: usize = 64;
-
-/// The gateway's limits on its peers.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// If it has a certificate, TCP clients may start TLS, and then have their own credential's
-    /// rights.
-    pub guard: Guard,
-    /// Which TCP clients are served without TLS.
-    pub plaintext: PlaintextPolicy,
-    /// Only for a gateway whose sole client is the kernel. The kernel sets `NO_HOLE` for
-    /// `BLKZEROOUT` without promising space to its caller, and would turn a refusal into an I/O
-    /// error.
-    pub ignores_no_hole: bool,
-    /// The most connections past their handshake.
-    pub connections_max: usize,
-    /// How long a client's handshake may take.
-    pub handshake_timeout: Duration,
-    /// How long a client may hold pool memory without sending or receiving, while others wait for
-    /// that pool.
-    pub stall_timeout: Duration,
-}
-
-impl Config {
-    pub fn new(guard: Guard) -> Self {
-        Self {
-            guard,
-            plaintext: PlaintextPolicy::Nobody,
-            ignores_no_hole: false,
-            connections_max: 512,
-            handshake_timeout: Duration::from_secs(10),
-            stall_timeout: Duration::from_secs(5),
-        }
-    }
-}
-
-/// A gateway's saved state and sockets, which a reload passes to the next program.
-#[derive(Default)]
-pub struct SuspendedGateway {
-    pub state: SavedGateway,
-    /// One for each of the state's connections, in their order.
-    pub sockets: Vec<OwnedFd>,
-}
 
 /// The task that accepts a listener's connections. It goes on if this is dropped.
 pub struct Acceptor {
@@ -107,51 +70,43 @@ struct Shared {
     client: Client,
     config: Config,
     pools: Pools,
-    /// Counts each connection from the end of its handshake until its volume has been released.
-    connections: AtomicUsize,
+    threads: Arc<Threads>,
     events: remote::Sender<Event>,
     /// Taken by thread 0 when it starts.
     event_receiver: Mutex<Option<remote::Receiver<Event>>>,
-    /// A queue of new connections for each thread that has started.
-    threads: Mutex<Vec<remote::Sender<NewConnection>>>,
 }
 
 impl Gateway {
     /// The caller keeps `client`'s heartbeat running.
     pub fn new(client: Client, config: Config) -> Self {
         let (events, event_receiver) = remote::channel(EVENTS_MAX);
-        let (event_receiver, threads) = (Mutex::new(Some(event_receiver)), Mutex::default());
-        let (pools, connections) = (Pools::new(), 0.into());
-        Self(Arc::new(Shared {
-            client,
-            config,
-            pools,
-            connections,
-            events,
-            event_receiver,
-            threads,
-        }))
+        let event_receiver = Mutex::new(Some(event_receiver));
+        let (pools, threads) = (Pools::new(), Arc::default());
+        Self(Arc::new(Shared { client, config, pools, threads, events, event_receiver }))
     }
 
     /// Starts the calling thread's share of the work. Call it once on each thread.
     pub fn start(&self, fabric: Fabric) {
         metrics::register();
-        let (sender, mut receiver) = remote::channel(self.0.config.connections_max.max(1));
-        lock(&self.0.threads).push(sender);
+        let Shared { client, config, threads, event_receiver, .. } = &*self.0;
+        let (sender, mut receiver) = remote::channel(config.connections_max.max(1));
+        lock(&threads.queues).push(sender);
         if fabric.thread() == 0 {
-            let event_receiver = lock(&self.0.event_receiver).take().expect("thread 0 starts once");
-            spawn(dispatcher::run(self.clone(), fabric.clone(), event_receiver));
+            let events = lock(event_receiver).take().expect("thread 0 starts once");
+            let admission = Admission::new(client, config, &fabric);
+            spawn(Dispatcher::new(admission, threads.clone()).run(events));
         }
-        let gateway = self.clone();
+        let shared = self.0.clone();
         spawn(async move {
             while let Some(incoming) = receiver.recv().await {
-                spawn(transmission::serve(gateway.clone(), fabric.clone(), incoming));
+                let (config, pools) = (shared.config.clone(), shared.pools.clone());
+                spawn(transmission::serve(config, pools, fabric.clone(), incoming));
             }
         });
     }
 
     fn connections(&self) -> usize {
-        self.0.connections.load(SeqCst)
+        self.0.threads.connections.load(SeqCst)
     }
 
     /// Accepts connections from `listener`, for as long as the calling thread's reactor runs. A

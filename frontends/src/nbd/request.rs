@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
+use bytes::{Buf, BufMut};
 use cairn_client::Error;
 
-use super::wire::{Errno, FieldReader, PAYLOAD_MAX_BYTES, REQUEST_MAGIC, command, flag};
+use super::wire::{Errno, PAYLOAD_MAX_BYTES, REQUEST_BYTES, REQUEST_MAGIC, command, flag};
 
 /// The export's size and the options that a connection's handshake negotiated.
 #[derive(Clone, Copy, prost::Message)]
@@ -62,28 +63,24 @@ impl From<Error> for ErrorReply {
 
 impl Request {
     /// `None` if the bytes are not a request.
-    pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let mut fields = FieldReader(bytes);
-        fields.u32().filter(|&magic| magic == REQUEST_MAGIC)?;
-        Some(Self {
-            flags: fields.u16()?,
-            command: fields.u16()?,
-            cookie: fields.u64()?,
-            offset_bytes: fields.u64()?,
-            length_bytes: fields.u32()?,
+    pub fn parse(mut bytes: &[u8]) -> Option<Self> {
+        (bytes.len() >= REQUEST_BYTES && bytes.get_u32() == REQUEST_MAGIC).then(|| Self {
+            flags: bytes.get_u16(),
+            command: bytes.get_u16(),
+            cookie: bytes.get_u64(),
+            offset_bytes: bytes.get_u64(),
+            length_bytes: bytes.get_u32(),
         })
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let fields: [&[u8]; 6] = [
-            &REQUEST_MAGIC.to_be_bytes(),
-            &self.flags.to_be_bytes(),
-            &self.command.to_be_bytes(),
-            &self.cookie.to_be_bytes(),
-            &self.offset_bytes.to_be_bytes(),
-            &self.length_bytes.to_be_bytes(),
-        ];
-        fields.concat()
+        let mut bytes = REQUEST_MAGIC.to_be_bytes().to_vec();
+        bytes.put_u16(self.flags);
+        bytes.put_u16(self.command);
+        bytes.put_u64(self.cookie);
+        bytes.put_u64(self.offset_bytes);
+        bytes.put_u32(self.length_bytes);
+        bytes
     }
 
     pub fn has(&self, flag: u16) -> bool {

@@ -2,11 +2,21 @@
 //!
 //! Other releases read these messages, so a field keeps its tag and its meaning.
 
+use std::os::fd::OwnedFd;
+
 use cairn_client::{SavedVolume, Volume};
 use cairn_protocol::pb::VolumeUser;
 use cairn_security::SavedRecordLayer;
 
 use super::request::ExportParams;
+
+/// A gateway's saved state and sockets, which a reload passes to the next program.
+#[derive(Default)]
+pub struct SuspendedGateway {
+    pub state: SavedGateway,
+    /// One for each of the state's connections, in their order.
+    pub sockets: Vec<OwnedFd>,
+}
 
 /// A gateway's volumes and connections. It holds the keys of TLS connections, and must reach
 /// neither a file nor a log.
@@ -21,6 +31,15 @@ pub struct SavedGateway {
     pub(super) timed_out: Vec<TimedOutClient>,
 }
 
+impl SavedGateway {
+    /// Adds a volume, and the clients whose connections to it have timed out.
+    pub(super) fn add_volume(&mut self, volume: &Volume, timed_out: &[VolumeUser]) {
+        self.volumes.push(volume.save());
+        let client = |user| TimedOutClient { volume: volume.id().0, user };
+        self.timed_out.extend(timed_out.iter().cloned().map(client));
+    }
+}
+
 /// A client whose connection timed out, and for which a volume stays attached.
 #[derive(prost::Message)]
 pub struct TimedOutClient {
@@ -28,12 +47,6 @@ pub struct TimedOutClient {
     pub volume: u64,
     #[prost(message, required, tag = "2")]
     pub user: VolumeUser,
-}
-
-impl TimedOutClient {
-    pub fn all(volume: &Volume, users: &[VolumeUser]) -> Vec<Self> {
-        users.iter().map(|user| Self { volume: volume.id().0, user: user.clone() }).collect()
-    }
 }
 
 /// One connection, without its socket.

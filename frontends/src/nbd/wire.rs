@@ -113,30 +113,3 @@ pub fn string(text: &str) -> &[u8] {
     let fits = (0..=text.len().min(STRING_MAX_BYTES)).rfind(|&end| text.is_char_boundary(end));
     &text.as_bytes()[..fits.unwrap_or(0)]
 }
-
-/// Takes fields off the front of a message. Each is `None` if the message is too short.
-pub struct FieldReader<'a>(pub &'a [u8]);
-
-impl<'a> FieldReader<'a> {
-    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        self.0.split_off(..N)?.try_into().ok()
-    }
-
-    pub fn u16(&mut self) -> Option<u16> {
-        self.array().map(u16::from_be_bytes)
-    }
-
-    pub fn u32(&mut self) -> Option<u32> {
-        self.array().map(u32::from_be_bytes)
-    }
-
-    pub fn u64(&mut self) -> Option<u64> {
-        self.array().map(u64::from_be_bytes)
-    }
-
-    /// A 32-bit length and that many bytes.
-    pub fn counted(&mut self) -> Option<&'a [u8]> {
-        let bytes = self.u32()? as usize;
-        self.0.split_off(..bytes)
-    }
-}

@@ -93,18 +93,16 @@ impl Driver {
     }
 
     fn find(&self, claim: &DeviceClaim) -> Option<DeviceInfo> {
-        let devices = host::numbered_entries("/sys/class/ublk-char", "ublkc");
-        devices
-            .filter_map(|n| self.0.describe(n).ok())
-            .find(|info| claim.matches_name(DeviceLabel(info.label)))
+        let numbers = host::numbered_entries("/sys/class/ublk-char", "ublkc");
+        let mut devices = numbers.filter_map(|number| self.0.describe(number).ok());
+        devices.find(|info| claim.matches_name(DeviceLabel(info.label)))
     }
 
     /// Removes a device that has no server, and returns its path. Its waiting I/O fails.
     pub fn remove(&self, claim: &DeviceClaim) -> Result<PathBuf, DeviceError> {
         let info = self.find(claim).ok_or_else(|| DeviceError::NoDevice(claim.name.clone()))?;
-        self.0
-            .send_command(abi::DEL_DEV, info.device, 0)
-            .map_err(failed_to("remove the device"))?;
+        let removed = self.0.send_command(abi::DEL_DEV, info.device, 0);
+        removed.map_err(failed_to("remove the device"))?;
         Ok(block_path(&info))
     }
 
@@ -127,7 +125,7 @@ impl Driver {
             false => runtime.run(async move |fabric| attaching.attach(&fabric).await),
         };
         let served = attached.map_err(DeviceError::from).and_then(|()| match found {
-            Some(info) => self.resume_device(runtime, &volume, info),
+            Some(info) => self.resume(runtime, &volume, info),
             None => self.create(runtime, &volume, label),
         });
         // If an existing device still waits for a server, its volume stays attached.
@@ -147,12 +145,7 @@ impl Driver {
         })
     }
 
-    fn resume_device(
-        &self,
-        runtime: &ClientRuntime,
-        volume: &Volume,
-        info: DeviceInfo,
-    ) -> StartResult {
+    fn resume(&self, runtime: &ClientRuntime, volume: &Volume, info: DeviceInfo) -> StartResult {
         let failed = failed_to("resume the device that its last server left");
         let begin = || self.0.send_command(abi::START_USER_RECOVERY, info.device, 0);
         retry_while(Errno::BUSY, USER_RECOVERY_TIMEOUT, begin).map_err(&failed)?;
@@ -177,13 +170,12 @@ impl Driver {
             Some(Errno::OPNOTSUPP | Errno::NODEV) => DeviceError::OldUblk,
             _ => failed_to("make a ublk device")(cause),
         })?;
-        let started =
-            self.0.set_parameters(info.device, parameters(volume, &info)).and_then(|()| {
-                let serving = open_queues(runtime, volume, info)?;
-                self.0.send_command(abi::START_DEV, info.device, std::process::id().into())?;
-                Ok((info, serving))
-            });
-        started.map_err(failed_to("start the ublk device"))
+        let failed = failed_to("start the ublk device");
+        self.0.set_parameters(info.device, parameters(volume, &info)).map_err(&failed)?;
+        let serving = open_queues(runtime, volume, info).map_err(&failed)?;
+        let pid = std::process::id().into();
+        self.0.send_command(abi::START_DEV, info.device, pid).map_err(failed)?;
+        Ok((info, serving))
     }
 }
 
@@ -241,13 +233,10 @@ fn detach(runtime: &ClientRuntime, volume: &Volume) -> Result<(), DeviceError> {
 
 impl Export {
     fn announce_size(&self, size_bytes: u64) {
+        let (device, sectors) = (self.info.device, size_bytes / SECTOR_BYTES);
         let resized = match self.info.flags & abi::F_UPDATE_SIZE {
             0 => Err(io::Error::other("that needs Linux 6.16; unmount it, and export it again")),
-            _ => self.control.send_command(
-                abi::UPDATE_SIZE,
-                self.info.device,
-                size_bytes / SECTOR_BYTES,
-            ),
+            _ => self.control.send_command(abi::UPDATE_SIZE, device, sectors),
         };
         if let Err(error) = resized {
             tracing::warn!(%error, "the volume has grown, but its device cannot");

@@ -97,19 +97,12 @@ impl Poller for QueueWorker {
         let mut kernel = self.kernel.borrow_mut();
         kernel.flush();
         while let Some((tag, request)) = kernel.receive() {
-            match request {
-                Some(request) => {
-                    spawn(
-                        self.this
-                            .upgrade()
-                            .expect("it is being polled")
-                            .handle_request(tag, request),
-                    );
-                }
-                None => {
-                    self.tags.update(|tags| tags - 1);
-                    self.retired.notify_one();
-                }
+            if let Some(request) = request {
+                let this = self.this.upgrade().expect("it is being polled");
+                spawn(this.handle_request(tag, request));
+            } else {
+                self.tags.update(|tags| tags - 1);
+                self.retired.notify_one();
             }
         }
     }

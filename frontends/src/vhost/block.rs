@@ -1,6 +1,10 @@
 //! virtio-blk: what the device offers, and what its requests do.
 
-use std::{str::FromStr, sync::Arc};
+use std::{
+    cell::{Cell, RefCell},
+    str::FromStr,
+    sync::Arc,
+};
 
 use cairn_client::{Error, Queue, Volume};
 use cairn_protocol::{BLOCK_BYTES, crc32c};
@@ -153,51 +157,50 @@ pub fn status(result: &Result<(), RequestError>) -> u8 {
     status.try_into().expect("a byte")
 }
 
-/// Access to the guest's current memory map, which may change at any `await`.
-pub trait GuestAccess {
-    fn memory(&self) -> Result<Arc<Memory>, RequestError>;
-}
-
 /// Carries out one virtqueue's requests on the volume.
 pub struct BlockHandler {
     pub queue: Queue,
     pub serial: Serial,
     /// Bytes of payload, shared with the thread's other virtqueues.
     pub buffers: Semaphore,
+    /// The guest's current memory map, which may change at any `await`.
+    pub memory: RefCell<Arc<Memory>>,
+    /// Whether the VMM has gone.
+    pub is_abandoned: Cell<bool>,
 }
 
 impl BlockHandler {
+    /// The memory map, unless the guest's memory must be left alone.
+    pub fn guest(&self) -> Result<Arc<Memory>, RequestError> {
+        if self.is_abandoned.get() {
+            return Err(RequestError::Abandoned);
+        }
+        Ok(self.memory.borrow().clone())
+    }
+
     /// Carries out a request whose status byte has been taken off.
-    pub async fn serve(
-        &self,
-        guest: &impl GuestAccess,
-        chain: &mut Chain,
-    ) -> Result<(), RequestError> {
+    pub async fn serve(&self, chain: &mut Chain) -> Result<(), RequestError> {
         let mut header = Header::new_zeroed();
         {
-            let memory = guest.memory()?;
+            let memory = self.guest()?;
             chain.readable.check(&memory)?;
             chain.writable.check(&memory)?;
             chain.readable.read(&memory, header.as_mut_bytes())?;
         }
-        let volume = self.queue.volume();
+        let (volume, sector) = (self.queue.volume(), header.sector.get());
         match header.kind.get() {
-            VIRTIO_BLK_T_IN if chain.readable.left_bytes == 0 => {
-                self.read(guest, header.sector.get(), chain).await
-            }
-            VIRTIO_BLK_T_OUT if chain.writable.left_bytes == 0 => {
-                self.write(guest, header.sector.get(), chain).await
-            }
+            VIRTIO_BLK_T_IN if chain.readable.left_bytes == 0 => self.read(sector, chain).await,
+            VIRTIO_BLK_T_OUT if chain.writable.left_bytes == 0 => self.write(sector, chain).await,
             VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => Err(Malformed("data goes the wrong way").into()),
             // Every change that has been answered is durable already.
             VIRTIO_BLK_T_FLUSH if volume.is_attached() || volume.is_read_only() => Ok(()),
             VIRTIO_BLK_T_FLUSH => Err(Error::Detached.into()),
             VIRTIO_BLK_T_GET_ID => {
                 let serial = &self.serial.0[..chain.writable.left_bytes.min(SERIAL_BYTES)];
-                Ok(chain.writable.write(&*guest.memory()?, serial)?)
+                Ok(chain.writable.write(&*self.guest()?, serial)?)
             }
-            VIRTIO_BLK_T_DISCARD => Box::pin(self.discard_or_zero(guest, chain, true)).await,
-            VIRTIO_BLK_T_WRITE_ZEROES => Box::pin(self.discard_or_zero(guest, chain, false)).await,
+            VIRTIO_BLK_T_DISCARD => Box::pin(self.discard_or_zero(chain, true)).await,
+            VIRTIO_BLK_T_WRITE_ZEROES => Box::pin(self.discard_or_zero(chain, false)).await,
             _ => Err(RequestError::Unsupported),
         }
     }
@@ -213,35 +216,25 @@ impl BlockHandler {
         offset_bytes.ok_or(Malformed("a request is not for whole sectors of the disk"))
     }
 
-    async fn read(
-        &self,
-        guest: &impl GuestAccess,
-        sector: u64,
-        chain: &mut Chain,
-    ) -> Result<(), RequestError> {
+    async fn read(&self, sector: u64, chain: &mut Chain) -> Result<(), RequestError> {
         let mut offset_bytes = self.checked_offset(sector, chain.writable.left_bytes as u64)?;
         while let bytes @ 1.. = chain.writable.left_bytes.min(PART_BYTES) {
             let _permit = self.buffers.acquire(bytes).await;
             let data = self.queue.read(offset_bytes, bytes as u64).await?;
-            let memory = guest.memory()?;
+            let memory = self.guest()?;
             data.iter().try_for_each(|part| chain.writable.write(&memory, part))?;
             offset_bytes += bytes as u64;
         }
         Ok(())
     }
 
-    async fn write(
-        &self,
-        guest: &impl GuestAccess,
-        sector: u64,
-        chain: &mut Chain,
-    ) -> Result<(), RequestError> {
+    async fn write(&self, sector: u64, chain: &mut Chain) -> Result<(), RequestError> {
         let mut offset_bytes = self.checked_offset(sector, chain.readable.left_bytes as u64)?;
         while let bytes @ 1.. = chain.readable.left_bytes.min(PART_BYTES) {
             let _permit = self.buffers.acquire(bytes).await;
             // The checksums are of this copy, which the guest cannot change under them.
             let mut data = BufMut::new(bytes);
-            chain.readable.read(&*guest.memory()?, &mut data)?;
+            chain.readable.read(&*self.guest()?, &mut data)?;
             self.queue.write(offset_bytes, data.freeze()).await?;
             offset_bytes += bytes as u64;
         }
@@ -249,17 +242,12 @@ impl BlockHandler {
     }
 
     /// Zeroing always unmaps: space is never reserved, so a guest could not tell the difference.
-    async fn discard_or_zero(
-        &self,
-        guest: &impl GuestAccess,
-        chain: &mut Chain,
-        trim: bool,
-    ) -> Result<(), RequestError> {
+    async fn discard_or_zero(&self, chain: &mut Chain, trim: bool) -> Result<(), RequestError> {
         let allowed_flags = if trim { 0 } else { VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP };
         let mut ranges = Vec::new();
         while ranges.is_empty() || chain.readable.left_bytes > 0 {
             let mut range = Range::new_zeroed();
-            chain.readable.read(&*guest.memory()?, range.as_mut_bytes())?;
+            chain.readable.read(&*self.guest()?, range.as_mut_bytes())?;
             if range.flags.get() & !allowed_flags != 0 || ranges.len() == RANGES_MAX as usize {
                 return Err(RequestError::Unsupported);
             }
@@ -268,7 +256,7 @@ impl BlockHandler {
         }
         for (offset_bytes, length_bytes) in ranges {
             // Stop if the VMM has gone, or this would run under the next VMM's attachment.
-            guest.memory()?;
+            self.guest()?;
             match trim {
                 true => self.queue.trim(offset_bytes, length_bytes).await?,
                 false => self.queue.zero(offset_bytes, length_bytes).await?,

@@ -13,14 +13,15 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use zerocopy::IntoBytes;
 
 use super::{
-    Device,
     attachment::{Access, AccessGate, MigrationTicket},
     block::{self, ConfigSpace, QUEUES_MAX},
+    device::Device,
     inflight,
+    layout::RingLayout,
     mapping::Mapping,
     memory::{Memory, REGIONS_MAX},
-    queue_worker::{QueueHandle, QueueResources},
-    ring::{self, Ring, RingLayout},
+    queue_worker::{QueueEvents, QueueHandle},
+    ring::{self, Ring},
 };
 
 /// How long a VMM waits for the present size of a volume that is not attached.
@@ -34,8 +35,7 @@ struct QueueState {
     addresses: [u64; 3],
     base: u16,
     kick: Option<File>,
-    call: Option<Arc<File>>,
-    error: Option<Arc<File>>,
+    events: QueueEvents,
     enabled: bool,
     running: Option<(QueueHandle, RingLayout)>,
     /// The queue's ticket when it last started or stopped. Cleared when the guest begins to run.
@@ -124,19 +124,11 @@ impl MessageHandler {
         Ok(queue)
     }
 
-    fn resources(&self, queue: &QueueState) -> QueueResources {
-        QueueResources {
-            memory: self.memory.clone(),
-            call: queue.call.clone(),
-            error: queue.error.clone(),
-        }
-    }
-
+    /// Gives the queue, if it runs, the current memory map and eventfds.
     fn update_resources(&self, queue: &QueueState) {
-        queue
-            .running
-            .iter()
-            .for_each(|(running, _)| running.update_resources(self.resources(queue)));
+        if let Some((running, _)) = &queue.running {
+            running.update(self.memory.clone(), queue.events.clone());
+        }
     }
 
     /// Returns once every queue uses the changed memory, and logs its writes if it should.
@@ -157,9 +149,7 @@ impl MessageHandler {
         // A VMM that reconnects during a migration may send the log last.
         let lacks_log = self.has(VhostUserVirtioFeatures::LOG_ALL) && self.dirty_log.is_none();
         let is_due = enabled && !lacks_log && queue.running.is_none();
-        let Some(kick) = queue.kick.as_ref().filter(|_| is_due) else {
-            return Ok(());
-        };
+        let Some(kick) = queue.kick.as_ref().filter(|_| is_due) else { return Ok(()) };
         let kick = kick.try_clone().map_err(invalid)?.into();
         if queue.size == 0 {
             return Err(invalid("a queue was started before it had a size"));
@@ -190,8 +180,8 @@ impl MessageHandler {
         gate.set_ticket(self.ticket());
         self.gate = Some(gate.clone());
         self.device.in_use.store(true, SeqCst);
-        let resources = self.resources(&self.queues[index]);
-        let running = QueueHandle::start(&self.device, index, ring, kick, resources, gate);
+        let (memory, events) = (self.memory.clone(), self.queues[index].events.clone());
+        let running = QueueHandle::start(&self.device, index, ring, kick, memory, events, gate);
         self.queues[index].running = Some((running, layout));
         Ok(())
     }
@@ -255,13 +245,11 @@ impl VhostUserBackendReqHandlerMut for MessageHandler {
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
         let volume = self.device.volume.clone();
         if !volume.is_attached() && !volume.is_read_only() {
-            let _ = self
-                .device
-                .runtime
-                .run(async move |_| timeout(REFRESH_TIMEOUT, volume.refresh()).await);
+            let refresh = async move |_| timeout(REFRESH_TIMEOUT, volume.refresh()).await;
+            let _ = self.device.runtime.run(refresh);
         }
-        let space =
-            ConfigSpace::new(*self.reported_size_bytes.insert(self.device.volume.size_bytes()));
+        let size_bytes = *self.reported_size_bytes.insert(self.device.volume.size_bytes());
+        let space = ConfigSpace::new(size_bytes);
         let bytes = space.as_bytes().iter().copied().chain(std::iter::repeat(0));
         Ok(bytes.skip(offset as usize).take(size as usize).collect())
     }
@@ -364,13 +352,13 @@ impl VhostUserBackendReqHandlerMut for MessageHandler {
     }
 
     fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        self.queue(index)?.call = file.map(Arc::new);
+        self.queue(index)?.events.call = file.map(Arc::new);
         self.update_resources(&self.queues[usize::from(index)]);
         Ok(())
     }
 
     fn set_vring_err(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        self.queue(index)?.error = file.map(Arc::new);
+        self.queue(index)?.events.error = file.map(Arc::new);
         self.update_resources(&self.queues[usize::from(index)]);
         Ok(())
     }

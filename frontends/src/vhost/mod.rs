@@ -6,7 +6,9 @@
 mod attachment;
 mod block;
 mod control;
+mod device;
 mod inflight;
+mod layout;
 mod mapping;
 mod memory;
 #[cfg(test)]
@@ -20,20 +22,17 @@ use std::{
     fs,
     os::unix::net::UnixListener,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::{Arc, atomic::Ordering::SeqCst},
     thread,
     time::Duration,
 };
 
 pub use block::Serial;
-use cairn_client::{Error, Volume};
+use cairn_client::Error;
 use cairn_reactor::net::BindError;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use self::attachment::AttachmentManager;
+use self::{attachment::AttachmentManager, device::Device};
 use crate::{ClientRuntime, process};
 
 /// How often a restarted export checks that its VMM, which has not reconnected yet, still runs.
@@ -60,16 +59,6 @@ impl Socket {
         let listener = cairn_reactor::net::bind_unix_blocking(path)?;
         Ok(Self { listener, file: SocketFile(path.to_owned()) })
     }
-}
-
-/// What all of a device's connections have in common.
-struct Device {
-    runtime: ClientRuntime,
-    volume: Volume,
-    serial: Serial,
-    attachment: AttachmentManager,
-    /// Whether a guest has started the device, and its VMM is connected or expected to reconnect.
-    in_use: AtomicBool,
 }
 
 /// A device that is being served, until the process ends.

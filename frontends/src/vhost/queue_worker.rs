@@ -20,9 +20,9 @@ use cairn_reactor::{
 };
 
 use super::{
-    Device,
     attachment::{Access, AccessGate},
-    block::{self, BlockHandler, GuestAccess, PART_BYTES, RequestError},
+    block::{self, BlockHandler, PART_BYTES, RequestError},
+    device::Device,
     memory::{Malformed, Memory},
     ring::Ring,
 };
@@ -37,10 +37,9 @@ thread_local! {
     static BUDGET: OnceCell<[Semaphore; 2]> = const { OnceCell::new() };
 }
 
-/// What the VMM may replace while the queue runs.
-#[derive(Clone)]
-pub struct QueueResources {
-    pub memory: Arc<Memory>,
+/// The eventfds by which a queue signals the VMM, which may replace them while the queue runs.
+#[derive(Clone, Default)]
+pub struct QueueEvents {
     /// Interrupts the guest.
     pub call: Option<Arc<File>>,
     /// Tells the VMM that the queue is broken.
@@ -49,7 +48,7 @@ pub struct QueueResources {
 
 /// What the control thread tells a running queue.
 enum QueueCommand {
-    UpdateResources(QueueResources),
+    Update(Arc<Memory>, QueueEvents),
     Drain,
     Abandon,
 }
@@ -63,13 +62,14 @@ impl QueueHandle {
         index: usize,
         ring: Ring,
         kick: OwnedFd,
-        resources: QueueResources,
+        memory: Arc<Memory>,
+        events: QueueEvents,
         gate: Arc<AccessGate>,
     ) -> Self {
         let (commands, mut received) = remote::channel::<(QueueCommand, oneshot::Sender<u16>)>(1);
         let (runtime, device) = (&device.runtime, device.clone());
         drop(runtime.spawn(index, async move |fabric| {
-            let worker = QueueWorker::new(&device, &fabric, ring, resources, gate.clone());
+            let worker = QueueWorker::new(&device, &fabric, ring, memory, events, gate.clone());
             // These two only wake the thread: the ring is polled on every turn.
             let _kicks = FdWatch::new(kick);
             let _gate_watch = spawn(async move {
@@ -80,7 +80,7 @@ impl QueueHandle {
             .abort_on_drop();
             let _poller = register_poller(worker.clone());
             // An earlier process may have died before it could interrupt the guest.
-            signal(&worker.resources.borrow().call);
+            signal(&worker.events.borrow().call);
             while let Some((command, done)) = received.recv().await {
                 worker.handle_command(command).await;
                 let _ = done.send(worker.ring.borrow().next_available);
@@ -95,8 +95,8 @@ impl QueueHandle {
         result.wait().expect("the reactors run until the process ends")
     }
 
-    pub fn update_resources(&self, resources: QueueResources) {
-        self.send(QueueCommand::UpdateResources(resources));
+    pub fn update(&self, memory: Arc<Memory>, events: QueueEvents) {
+        self.send(QueueCommand::Update(memory, events));
     }
 
     /// Answers the requests that were taken, and returns the index of the next.
@@ -110,23 +110,16 @@ impl QueueHandle {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Serving,
-    /// The queue takes no new request.
-    Draining,
-    Abandoned,
-}
-
 /// Polls one virtqueue, and runs each of its requests as a task.
 struct QueueWorker {
     this: Weak<Self>,
     handler: BlockHandler,
     gate: Arc<AccessGate>,
     ring: RefCell<Ring>,
-    resources: RefCell<QueueResources>,
+    events: RefCell<QueueEvents>,
     requests: Semaphore,
-    phase: Cell<Phase>,
+    /// Cleared when the queue is drained, abandoned or broken. It then takes no new request.
+    is_serving: Cell<bool>,
     in_flight: Cell<u16>,
     idle: Notify,
     interrupt_due: Cell<bool>,
@@ -145,7 +138,8 @@ impl QueueWorker {
         device: &Device,
         fabric: &Fabric,
         ring: Ring,
-        resources: QueueResources,
+        memory: Arc<Memory>,
+        events: QueueEvents,
         gate: Arc<AccessGate>,
     ) -> Rc<Self> {
         let threads = device.runtime.thread_count();
@@ -158,12 +152,14 @@ impl QueueWorker {
                 queue: device.volume.queue(fabric),
                 serial: device.serial,
                 buffers,
+                memory: RefCell::new(memory),
+                is_abandoned: Cell::new(false),
             },
             gate,
             ring: RefCell::new(ring),
-            resources: RefCell::new(resources),
+            events: RefCell::new(events),
             requests,
-            phase: Cell::new(Phase::Serving),
+            is_serving: Cell::new(true),
             in_flight: Cell::new(0),
             idle: Notify::new(),
             interrupt_due: Cell::new(false),
@@ -173,13 +169,14 @@ impl QueueWorker {
 
     async fn handle_command(&self, command: QueueCommand) {
         match command {
-            QueueCommand::UpdateResources(resources) => {
+            QueueCommand::Update(memory, events) => {
                 // The last interrupt may have gone to a descriptor that the VMM no longer reads.
-                signal(&resources.call);
-                self.resources.replace(resources);
+                signal(&events.call);
+                self.handler.memory.replace(memory);
+                self.events.replace(events);
             }
             QueueCommand::Drain => {
-                self.phase.set(Phase::Draining);
+                self.is_serving.set(false);
                 while self.ring.borrow().has_inherited() {
                     sleep(GATE_INTERVAL).await;
                 }
@@ -187,40 +184,42 @@ impl QueueWorker {
                     self.idle.notified().await;
                 }
                 self.interrupt();
-                let _ = self.ring.borrow_mut().ask_for_kick(&self.resources.borrow().memory);
+                let _ = self.ring.borrow_mut().ask_for_kick(&self.handler.memory.borrow());
             }
-            QueueCommand::Abandon => self.phase.set(Phase::Abandoned),
+            QueueCommand::Abandon => {
+                self.is_serving.set(false);
+                self.handler.is_abandoned.set(true);
+            }
         }
     }
 
     /// Stops the queue until the guest resets it.
     fn mark_broken(&self, cause: Malformed) {
-        if self.phase.get() == Phase::Serving {
+        if self.is_serving.replace(false) {
             tracing::error!(%cause, "a virtqueue is broken until the guest resets the device");
-            self.phase.set(Phase::Draining);
-            signal(&self.resources.borrow().error);
+            signal(&self.events.borrow().error);
         }
     }
 
     fn takes_new_requests(&self) -> bool {
-        self.phase.get() == Phase::Serving
+        self.is_serving.get()
             && self.gate.access() != Access::Pending
             && self.in_flight.get() < self.ring.borrow().size()
     }
 
     fn next_head(&self) -> Option<u16> {
-        if self.phase.get() == Phase::Abandoned || self.gate.access() == Access::Pending {
+        if self.handler.is_abandoned.get() || self.gate.access() == Access::Pending {
             return None;
         }
-        if self.phase.get() == Phase::Serving {
-            let begun = self.ring.borrow_mut().begin(&self.resources.borrow().memory);
+        if self.is_serving.get() {
+            let begun = self.ring.borrow_mut().begin(&self.handler.memory.borrow());
             begun.inspect_err(|&cause| self.mark_broken(cause)).ok()?;
         }
         let inherited = self.ring.borrow_mut().pop_inherited();
         if inherited.is_some() || !self.takes_new_requests() {
             return inherited;
         }
-        let popped = self.ring.borrow_mut().pop(&self.resources.borrow().memory);
+        let popped = self.ring.borrow_mut().pop(&self.handler.memory.borrow());
         popped.inspect_err(|&cause| self.mark_broken(cause)).ok()?
     }
 
@@ -241,15 +240,15 @@ impl QueueWorker {
 
     /// Fails only if the request's status cannot be written.
     async fn answer(&self, head: u16) -> Result<(), RequestError> {
-        let mut chain = self.ring.borrow().chain(&*self.memory()?, head)?;
+        let mut chain = self.ring.borrow().chain(&*self.handler.guest()?, head)?;
         let status_at = chain.writable.take_last().ok_or(Malformed("a request has no status"))?;
-        self.memory()?.check(status_at, 1)?;
+        self.handler.guest()?.check(status_at, 1)?;
         let room_bytes = chain.writable.left_bytes;
         let result = match self.gate.access() {
-            Access::Granted => self.handler.serve(self, &mut chain).await,
+            Access::Granted => self.handler.serve(&mut chain).await,
             _ => Err(Error::NotAttached.into()),
         };
-        let memory = self.memory()?;
+        let memory = self.handler.guest()?;
         if let Err(error @ (RequestError::Malformed(_) | RequestError::Volume(_))) = &result
             && !self.has_logged_error.replace(true)
         {
@@ -262,19 +261,10 @@ impl QueueWorker {
 
     fn interrupt(&self) {
         if self.interrupt_due.take()
-            && let Ok(memory) = self.memory()
+            && let Ok(memory) = self.handler.guest()
             && self.ring.borrow_mut().wants_interrupt(&memory) != Ok(false)
         {
-            signal(&self.resources.borrow().call);
-        }
-    }
-}
-
-impl GuestAccess for QueueWorker {
-    fn memory(&self) -> Result<Arc<Memory>, RequestError> {
-        match self.phase.get() {
-            Phase::Abandoned => Err(RequestError::Abandoned),
-            _ => Ok(self.resources.borrow().memory.clone()),
+            signal(&self.events.borrow().call);
         }
     }
 }
@@ -292,7 +282,7 @@ impl Poller for QueueWorker {
             return true;
         }
         let mut ring = self.ring.borrow_mut();
-        match ring.ask_for_kick(&self.resources.borrow().memory) {
+        match ring.ask_for_kick(&self.handler.memory.borrow()) {
             Ok(waiting) => !waiting && !ring.has_inherited(),
             Err(cause) => {
                 self.mark_broken(cause);

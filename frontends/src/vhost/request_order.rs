@@ -13,8 +13,8 @@
 use std::collections::VecDeque;
 
 use super::{
+    layout::RingLayout,
     memory::{Malformed, Memory},
-    ring::RingLayout,
 };
 
 // The halves of a used entry. A note has the head in the low half of the length.

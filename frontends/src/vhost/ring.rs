@@ -14,22 +14,15 @@ use virtio_bindings::virtio_ring::{
 use zerocopy::{FromBytes, FromZeros, IntoBytes, little_endian as le};
 
 use super::{
-    attachment::MigrationTicket,
     inflight::InFlightRecord,
+    layout::RingLayout,
     memory::{Malformed, Memory},
     request_order::RequestOrder,
 };
-use crate::process::digest;
 
 /// Also bounds the length of a chain.
 pub const SIZE_MAX: u16 = 1024;
 const NO_NOTIFY: u16 = 1;
-
-// Both rings begin with flags and an index, and end with the index that asks for an event.
-const INDEX_AT: u64 = 2;
-const ENTRIES_AT: u64 = 4;
-const AVAILABLE_ENTRY_BYTES: u64 = 2;
-const USED_ENTRY_BYTES: u64 = 8;
 const DESCRIPTOR_BYTES: u64 = size_of::<Descriptor>() as u64;
 
 #[derive(FromBytes, IntoBytes)]
@@ -39,51 +32,6 @@ struct Descriptor {
     length_bytes: le::U32,
     flags: le::U16,
     next: le::U16,
-}
-
-/// Where a ring is in the guest's memory.
-#[derive(Clone, Copy)]
-pub struct RingLayout {
-    pub size: u16,
-    pub descriptors: u64,
-    pub available: u64,
-    pub used: u64,
-    /// Whether notifications are asked for by index, and not by flag.
-    pub event_index: bool,
-}
-
-impl RingLayout {
-    pub fn available_index(&self) -> u64 {
-        self.available + INDEX_AT
-    }
-
-    pub fn available_entry(&self, position: u16) -> u64 {
-        self.available + ENTRIES_AT + u64::from(position % self.size) * AVAILABLE_ENTRY_BYTES
-    }
-
-    /// The used index at which the guest wants an interrupt.
-    fn used_event(&self) -> u64 {
-        self.available + ENTRIES_AT + u64::from(self.size) * AVAILABLE_ENTRY_BYTES
-    }
-
-    pub fn used_entry(&self, position: u16) -> u64 {
-        self.used + ENTRIES_AT + u64::from(position % self.size) * USED_ENTRY_BYTES
-    }
-
-    /// The available index at which the device wants a kick.
-    pub fn available_event(&self) -> u64 {
-        self.used + ENTRIES_AT + u64::from(self.size) * USED_ENTRY_BYTES
-    }
-
-    /// A digest of the used ring. Only the device writes that ring, so a migration's destination
-    /// finds it as the source left it, even if the guest already runs.
-    pub fn ticket(&self, memory: &Memory) -> Result<MigrationTicket, Malformed> {
-        let mut state = vec![0; bytes(2 + u64::from(self.size) * USED_ENTRY_BYTES)];
-        memory.read(self.used + INDEX_AT, &mut state)?;
-        let is_used = state.iter().any(|&byte| byte != 0);
-        state.extend([self.descriptors, self.available, self.used].map(u64::to_le_bytes).concat());
-        Ok(MigrationTicket { value: digest(&state), is_used })
-    }
 }
 
 /// Scattered buffers, which are read or written from the front as one run of bytes.
@@ -165,10 +113,6 @@ pub struct Ring {
     kick_wanted_at: Option<u16>,
 }
 
-fn bytes(count: u64) -> usize {
-    count.try_into().expect("a ring is small")
-}
-
 impl Ring {
     /// Resumes from `base`, or from `record` if there is one.
     pub fn new(
@@ -177,14 +121,12 @@ impl Ring {
         base: u16,
         record: Option<InFlightRecord>,
     ) -> Result<Self, Malformed> {
-        let size = u64::from(layout.size);
-        let used_bytes = bytes(ENTRIES_AT + size * USED_ENTRY_BYTES + 2);
-        memory.check(layout.descriptors, bytes(size * DESCRIPTOR_BYTES))?;
-        memory.check(layout.available, bytes(ENTRIES_AT + size * AVAILABLE_ENTRY_BYTES + 2))?;
-        memory.check(layout.used, used_bytes)?;
+        memory.check(layout.descriptors, usize::from(layout.size) * size_of::<Descriptor>())?;
+        memory.check(layout.available, layout.available_bytes())?;
+        memory.check(layout.used, layout.used_bytes())?;
         // An earlier process may have died between a write and marking its page dirty.
-        memory.mark_dirty(layout.used, used_bytes);
-        let next_used = memory.load(layout.used + INDEX_AT)?;
+        memory.mark_dirty(layout.used, layout.used_bytes());
+        let next_used = memory.load(layout.used_index())?;
         let resumes = record.as_ref().is_some_and(InFlightRecord::is_used);
         let mut ring = Self {
             layout,
@@ -313,10 +255,7 @@ impl Ring {
     pub fn push(&mut self, memory: &Memory, head: u16, written: u32) -> Result<(), Malformed> {
         // Writes mark their pages dirty afterwards. Mark first too, in case the process dies
         // between.
-        memory.mark_dirty(
-            self.layout.used,
-            bytes(self.layout.available_event() + 2 - self.layout.used),
-        );
+        memory.mark_dirty(self.layout.used, self.layout.used_bytes());
         if let Some(order) = &mut self.order {
             let event = memory.load(self.layout.available_event())?;
             for (address, value) in order.begin_answer(self.next_used, head, event) {
@@ -328,7 +267,7 @@ impl Ring {
         memory.write(self.layout.used_entry(self.next_used), entry.as_flattened())?;
         self.next_used = self.next_used.wrapping_add(1);
         self.record.iter().for_each(|record| record.begin_answer(head));
-        memory.store(self.layout.used + INDEX_AT, self.next_used)?;
+        memory.store(self.layout.used_index(), self.next_used)?;
         self.record.iter().for_each(|record| record.finish_answer(head, self.next_used));
         Ok(())
     }

@@ -17,7 +17,7 @@ use vhost::vhost_user::{
     message::{BackendReq, FrontendReq},
 };
 
-use super::{Device, control::MessageHandler};
+use super::{control::MessageHandler, device::Device};
 use crate::{lock, process};
 
 /// How long the VMM must have been silent before it is sent a notification. Some versions of QEMU
@@ -62,8 +62,8 @@ pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
 /// A copy of the socket for notifications, if the next message is `SET_BACKEND_REQ_FD`. The `vhost`
 /// crate hides that descriptor, and cannot send a configuration change.
 fn peek_backend_socket(stream: &UnixStream) -> Option<OwnedFd> {
-    let (mut request, mut space) =
-        ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut request = [0; 4];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut extras = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
     rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut request)], &mut extras, flags).ok()?;

@@ -4,13 +4,10 @@ use std::{io, os::fd::OwnedFd, rc::Rc};
 
 use cairn_reactor::remote::oneshot;
 
-use super::{ActiveConnection, ConnectionPermit, Dispatcher, HANDSHAKE_TASKS_MAX};
+use super::{ActiveConnection, Dispatcher, HANDSHAKE_TASKS_MAX};
 use crate::nbd::{
-    SuspendedGateway,
     exports::Export,
-    peer::Extensions,
-    request::ExportParams,
-    saved::{Phase, SavedConnection, SavedTransmission},
+    saved::{Phase, SavedConnection, SavedGateway, SavedTransmission, SuspendedGateway},
     stream::DetachedConnection,
     transmission::Backlog,
 };
@@ -43,33 +40,27 @@ impl Dispatcher {
             }
         }
 
-        let mut suspended = SuspendedGateway::default();
-        suspended.state.volumes = exports.iter().map(|export| export.save()).collect();
-        suspended.state.volumes.extend(self.exports.save_detaching());
-        suspended.state.timed_out = self.exports.save_timed_out(&exports);
+        let (mut state, mut sockets) = (SavedGateway::default(), Vec::new());
+        exports.iter().for_each(|export| export.save(&mut state));
+        self.admission.exports.detaching.save(&mut state);
         for (detached, phase) in connections {
             match detached.save() {
                 Ok((stream, socket)) => {
-                    suspended
-                        .state
-                        .connections
-                        .push(SavedConnection { stream, phase: Some(phase) });
-                    suspended.sockets.push(socket);
+                    state.connections.push(SavedConnection { stream, phase: Some(phase) });
+                    sockets.push(socket);
                 }
                 Err(error) => tracing::warn!(%error, "cannot save an NBD connection"),
             }
         }
-        drop(reply.send(suspended));
+        drop(reply.send(SuspendedGateway { state, sockets }));
         // Keep `exports` alive, so that a connection's end does not detach its volume.
         std::future::pending().await
     }
 
-    pub(super) async fn restore(
-        self: &Rc<Self>,
-        SuspendedGateway { state, sockets }: SuspendedGateway,
-    ) {
+    pub(super) async fn restore(self: &Rc<Self>, suspended: SuspendedGateway) {
+        let SuspendedGateway { state, sockets } = suspended;
         let restore = |saved| {
-            let export = self.exports.restore(saved);
+            let export = self.admission.exports.restore(saved);
             export.inspect_err(|error| tracing::warn!(%error, "cannot restore an export")).ok()
         };
         let exports: Vec<_> = state.volumes.iter().map(restore).collect();
@@ -99,25 +90,8 @@ impl Dispatcher {
             Phase::Transmission(SavedTransmission { volume, params, backlog }) => {
                 let export = exports.get(volume as usize).cloned().flatten();
                 let export = export.ok_or_else(|| io::Error::other("its export is missing"))?;
-                let ExportParams { structured, allocation, .. } = params;
-                let extensions = Extensions { structured, allocation };
-                let peer = self.identify(detached.stream(), detached.client(), extensions).await;
-                if detached.client().is_none()
-                    && !self.admits_plaintext(&detached.stream().attach())
-                {
-                    export.keep_attached_for(peer.user);
-                    return Err(io::Error::other("it has no TLS, which is now required"));
-                }
-                let quota_permit =
-                    detached.client().and_then(|it| self.quota.try_acquire(it.id, usize::MAX));
-                let member = export.join(peer);
-                let permit = ConnectionPermit {
-                    export,
-                    member,
-                    _quota_permit: quota_permit,
-                    _permit: self.permits.try_acquire(1),
-                };
-                self.dispatch(detached, Backlog::restore(backlog)?, permit, params);
+                let permit = self.admission.readmit(&detached, export, params).await?;
+                self.dispatch(detached, Backlog::restore(backlog)?, permit);
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use cairn_client::{SavedVolume, Volume};
+use cairn_client::Volume;
 use cairn_fabric::Fabric;
 use cairn_protocol::{pb::VolumeUser, users::LOCAL_HOST_PREFIX};
 use cairn_reactor::{
@@ -20,13 +20,18 @@ use cairn_reactor::{
 };
 use slab::Slab;
 
-use super::{REFRESH_TIMEOUT, release::Detaching};
-use crate::nbd::saved::TimedOutClient;
+use super::release::Detaching;
 use crate::{
-    nbd::peer::{CloseReason, Peer},
+    nbd::{
+        peer::{CloseReason, Peer},
+        saved::{SavedGateway, TimedOutClient},
+    },
     process,
 };
 
+/// How long a connection to an attached volume waits for the masters before it goes on without
+/// them.
+pub(super) const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a closing connection waits for its volume to be detached.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(1);
 /// After this long, a process that only sets a connection up, such as `nbd-client`, has exited.
@@ -40,11 +45,10 @@ pub(super) struct NameSlot {
     pub exports: RefCell<BTreeMap<String, Weak<Export>>>,
     /// The connections that may change the volume.
     members: RefCell<Slab<Member>>,
-    /// Exports that have just lost their last connection.
-    pub releasing: Cell<usize>,
 }
 
 /// A connection that may change the volume.
+#[derive(Clone)]
 struct Member {
     peer: Peer,
     export: Weak<Export>,
@@ -52,8 +56,12 @@ struct Member {
     has_returned: bool,
 }
 
-/// A connection's key among the name's members. Pass it back to [`Export::leave`].
-pub struct Membership(pub(super) Option<usize>);
+/// A connection's reference to its export. It must end in [`Membership::leave`].
+pub struct Membership {
+    pub export: Rc<Export>,
+    /// Its key among the name's members, if it may change the volume.
+    key: Option<usize>,
+}
 
 /// An attached volume or an open snapshot. Every reference must end in [`Export::release`].
 pub struct Export {
@@ -106,9 +114,8 @@ impl NameSlot {
         None
     }
 
-    pub fn is_closing(&self) -> bool {
-        let has_hung_up = |(_, member): (_, &Member)| member.peer.stream.has_hung_up();
-        self.releasing.get() > 0 || self.members.borrow().iter().any(has_hung_up)
+    pub fn has_closed_member(&self) -> bool {
+        self.members.borrow().iter().any(|(_, member)| member.peer.stream.has_hung_up())
     }
 
     /// Finds a stale user that `user` may be. Also removes the volume's users that cannot
@@ -138,7 +145,7 @@ impl NameSlot {
 
 impl Export {
     pub(super) fn new(volume: Volume, slot: Rc<NameSlot>, detaching: Detaching) -> Rc<Self> {
-        let (resuming, draining, drained, reading, timed_out) = Default::default();
+        let (resuming, draining, drained, reading, timed_out, is_host_away) = Default::default();
         Rc::new(Self {
             volume,
             slot,
@@ -148,7 +155,7 @@ impl Export {
             drained,
             reading,
             timed_out,
-            is_host_away: Cell::new(false),
+            is_host_away,
         })
     }
 
@@ -156,13 +163,6 @@ impl Export {
     pub(super) fn note_host_away(&self, host: &str) {
         let users = self.volume.recorded_users();
         self.is_host_away.set(users.iter().any(|user| user.pid == 0 && user.host == host));
-    }
-
-    /// Records that the connection has changed the volume.
-    pub fn note_written(&self, Membership(key): &Membership) {
-        if key.is_some_and(|key| self.slot.members.borrow()[key].peer.user.pid == 0) {
-            self.is_host_away.set(false);
-        }
     }
 
     /// Whether a closed connection still has changes in flight.
@@ -175,13 +175,9 @@ impl Export {
     }
 
     /// The export's connections must have been suspended.
-    pub fn save(&self) -> SavedVolume {
+    pub fn save(&self, saved: &mut SavedGateway) {
         self.resuming.take();
-        self.volume.save()
-    }
-
-    pub(super) fn save_timed_out(&self) -> Vec<TimedOutClient> {
-        TimedOutClient::all(&self.volume, &self.timed_out.borrow())
+        saved.add_volume(&self.volume, &self.timed_out.borrow());
     }
 
     pub fn restore_timed_out(&self, saved: &[TimedOutClient]) {
@@ -195,73 +191,16 @@ impl Export {
     }
 
     /// Counts a connection's client among the volume's users.
-    pub fn join(self: &Rc<Self>, peer: Peer) -> Membership {
+    pub fn join(self: Rc<Self>, peer: Peer) -> Membership {
         if self.volume.is_read_only() {
-            return Membership(None);
+            return self.into();
         }
         let has_returned = self.volume.recorded_users().iter().any(|old| old.is(&peer.user));
         self.timed_out.borrow_mut().retain(|other| !other.is(&peer.user));
         self.volume.add_user(&peer.user);
-        let member = Member { peer, export: Rc::downgrade(self), has_returned };
-        Membership(Some(self.slot.members.borrow_mut().insert(member)))
-    }
-
-    /// `nbd-client` gives its connection to the kernel and exits, and reconnects from another
-    /// process. This task detects that, and from then on identifies the client only by its host.
-    pub fn watch_process(self: &Rc<Self>, Membership(key): &Membership) -> Task<()> {
-        let (export, key) = (Rc::downgrade(self), *key);
-        let watch = async move {
-            sleep(HAND_OFF_DELAY).await;
-            let Some((export, key)) = export.upgrade().zip(key) else { return };
-            let Peer { user, stream, reconnects } = &mut export.slot.members.borrow_mut()[key].peer;
-            if process::is_running(user) == Some(false) && !user.stale && !stream.has_hung_up() {
-                export.volume.remove_user(user);
-                *user = process::volume_user(std::mem::take(&mut user.host), None);
-                export.volume.add_user(user);
-                *reconnects = true;
-            }
-        };
-        spawn(watch).abort_on_drop()
-    }
-
-    /// Removes a connection from the export, and detaches the volume if it was the last.
-    pub async fn leave(self: Rc<Self>, Membership(key): Membership, close_reason: CloseReason) {
-        let Some(key) = key else { return self.release().await };
-        let (Peer { user, reconnects, .. }, has_returned) = {
-            let member = &self.slot.members.borrow()[key];
-            (member.peer.clone(), member.has_returned)
-        };
-        let is_done = match close_reason {
-            CloseReason::Disconnected => true,
-            CloseReason::Unused => !has_returned,
-            CloseReason::TimedOut => false,
-            CloseReason::Closed if reconnects => false,
-            CloseReason::Closed if user.pid != 0 => true,
-            // The client may have given up on a broken network, and its close may arrive only after
-            // the network is back and the volume has been detached by force.
-            CloseReason::Closed => {
-                let _ = timeout(REFRESH_TIMEOUT, self.volume.refresh()).await;
-                self.is_usable()
-            }
-        };
-        self.slot.members.borrow_mut().remove(key);
-        if user.pid == 0 && !is_done && close_reason != CloseReason::Unused {
-            self.is_host_away.set(true);
-        }
-        let is_same = |(_, other): (_, &Member)| {
-            other.peer.user.is(&user) && other.export.as_ptr() == Rc::as_ptr(&self)
-        };
-        if !self.slot.members.borrow().iter().any(is_same) {
-            if is_done && !(user.pid == 0 && self.is_host_away.get()) {
-                self.volume.remove_user(&user);
-            } else if close_reason == CloseReason::TimedOut {
-                self.keep_attached_for(user);
-            }
-        }
-        if Rc::strong_count(&self) > 1 {
-            let _ = timeout(REFRESH_TIMEOUT, self.volume.record_users()).await;
-        }
-        self.release().await;
+        let member = Member { peer, export: Rc::downgrade(&self), has_returned };
+        let key = self.slot.members.borrow_mut().insert(member);
+        Membership { export: self, key: Some(key) }
     }
 
     /// Makes new connections wait from when `stream` closes until `drained` is ready. Returns the
@@ -292,7 +231,80 @@ impl Export {
 
     /// [`Self::release`], without the wait.
     pub fn start_release(self: Rc<Self>) -> Option<oneshot::Receiver<()>> {
-        let Self { volume, slot, detaching, timed_out, resuming, .. } = Rc::into_inner(self)?;
-        Some(detaching.start(volume, slot, timed_out.into_inner(), resuming.into_inner()))
+        let Self { volume, detaching, timed_out, resuming, .. } = Rc::into_inner(self)?;
+        Some(detaching.start(volume, timed_out.into_inner(), resuming.into_inner()))
+    }
+}
+
+/// A connection that may only read is not among the name's members.
+impl From<Rc<Export>> for Membership {
+    fn from(export: Rc<Export>) -> Self {
+        Self { export, key: None }
+    }
+}
+
+impl Membership {
+    /// Records that the connection has changed the volume.
+    pub fn note_written(&self) {
+        if self.key.is_some_and(|key| self.export.slot.members.borrow()[key].peer.user.pid == 0) {
+            self.export.is_host_away.set(false);
+        }
+    }
+
+    /// `nbd-client` gives its connection to the kernel and exits, and reconnects from another
+    /// process. This task detects that, and from then on identifies the client only by its host.
+    pub fn watch_process(&self) -> Task<()> {
+        let (export, key) = (Rc::downgrade(&self.export), self.key);
+        let watch = async move {
+            sleep(HAND_OFF_DELAY).await;
+            let Some((export, key)) = export.upgrade().zip(key) else { return };
+            let Peer { user, stream, reconnects } = &mut export.slot.members.borrow_mut()[key].peer;
+            if process::is_running(user) == Some(false) && !user.stale && !stream.has_hung_up() {
+                export.volume.remove_user(user);
+                *user = process::volume_user(std::mem::take(&mut user.host), None);
+                export.volume.add_user(user);
+                *reconnects = true;
+            }
+        };
+        spawn(watch).abort_on_drop()
+    }
+
+    /// Removes the connection from the export, and detaches the volume if it was the last.
+    pub async fn leave(self, close_reason: CloseReason) {
+        let Self { export, key } = self;
+        let Some(key) = key else { return export.release().await };
+        let Member { peer: Peer { user, reconnects, .. }, has_returned, .. } =
+            export.slot.members.borrow()[key].clone();
+        let is_done = match close_reason {
+            CloseReason::Disconnected => true,
+            CloseReason::Unused => !has_returned,
+            CloseReason::TimedOut => false,
+            CloseReason::Closed if reconnects => false,
+            CloseReason::Closed if user.pid != 0 => true,
+            // The client may have given up on a broken network, and its close may arrive only after
+            // the network is back and the volume has been detached by force.
+            CloseReason::Closed => {
+                let _ = timeout(REFRESH_TIMEOUT, export.volume.refresh()).await;
+                export.is_usable()
+            }
+        };
+        export.slot.members.borrow_mut().remove(key);
+        if user.pid == 0 && !is_done && close_reason != CloseReason::Unused {
+            export.is_host_away.set(true);
+        }
+        let is_same = |(_, other): (_, &Member)| {
+            other.peer.user.is(&user) && other.export.as_ptr() == Rc::as_ptr(&export)
+        };
+        if !export.slot.members.borrow().iter().any(is_same) {
+            if is_done && !(user.pid == 0 && export.is_host_away.get()) {
+                export.volume.remove_user(&user);
+            } else if close_reason == CloseReason::TimedOut {
+                export.keep_attached_for(user);
+            }
+        }
+        if Rc::strong_count(&export) > 1 {
+            let _ = timeout(REFRESH_TIMEOUT, export.volume.record_users()).await;
+        }
+        export.release().await;
     }
 }

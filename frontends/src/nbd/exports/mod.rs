@@ -16,12 +16,12 @@ use cairn_protocol::pb::VolumeUser;
 use cairn_reactor::{Instant, now, sleep, spawn, timeout, timeout_at};
 
 pub use self::export::{Export, Membership};
-use self::{export::NameSlot, release::Detaching};
+use self::{
+    export::{NameSlot, REFRESH_TIMEOUT},
+    release::Detaching,
+};
 use super::peer::{CloseReason, Peer};
 
-/// How long a connection to an attached volume waits for the masters before it goes on without
-/// them.
-const REFRESH_TIMEOUT: Duration = Duration::from_secs(1);
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a new connection waits for closing ones. After that they count as still connected.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,19 +48,15 @@ pub enum ExportError {
 
 /// All of a gateway's exports, by name.
 pub struct Exports {
-    client: Client,
+    pub client: Client,
     fabric: Fabric,
     slots: RefCell<BTreeMap<String, Weak<NameSlot>>>,
-    detaching: Detaching,
+    pub detaching: Detaching,
 }
 
 impl Exports {
     pub fn new(client: Client, fabric: Fabric) -> Self {
         Self { client, fabric, slots: RefCell::default(), detaching: Detaching::default() }
-    }
-
-    pub async fn list(&self) -> Result<Vec<String>, ExportError> {
-        Ok(self.client.list().await?)
     }
 
     /// Opens an export's volume for its size and flags, without attaching it.
@@ -76,14 +72,10 @@ impl Exports {
 
     /// Joins the other connections of the peer's host, or attaches the volume. This must not be
     /// cancelled.
-    pub async fn acquire(
-        &self,
-        name: &str,
-        peer: Peer,
-    ) -> Result<(Rc<Export>, Membership), ExportError> {
+    pub async fn acquire(&self, name: &str, peer: Peer) -> Result<Membership, ExportError> {
         let (slot, deadline) = (self.slot(name)?, now() + ATTACH_TIMEOUT);
         let is_own = |host: &str| host == peer.user.host;
-        let (export, member) = match slot.current(&self.fabric, is_own).await {
+        let member = match slot.current(&self.fabric, is_own).await {
             Some(export) => self.share(export, peer).await?,
             None => {
                 let attach_guard = timeout_at(deadline, slot.attaching.lock()).await;
@@ -99,20 +91,16 @@ impl Exports {
         };
         // This client may have lost a connection, and be about to repeat its writes and send newer
         // ones. The original writes must not take effect after those.
-        while export.is_draining() {
-            if timeout_at(deadline, export.drained.notified()).await.is_err() {
-                export.leave(member, CloseReason::Unused).await;
+        while member.export.is_draining() {
+            if timeout_at(deadline, member.export.drained.notified()).await.is_err() {
+                member.leave(CloseReason::Unused).await;
                 return Err(ExportError::TimedOut);
             }
         }
-        Ok((export, member))
+        Ok(member)
     }
 
-    async fn share(
-        &self,
-        export: Rc<Export>,
-        peer: Peer,
-    ) -> Result<(Rc<Export>, Membership), ExportError> {
+    async fn share(&self, export: Rc<Export>, peer: Peer) -> Result<Membership, ExportError> {
         if let Some(stale) = export.slot.find_stale_user(&export.volume, &peer.user) {
             let name = export.volume.name().to_owned();
             export.release().await;
@@ -120,8 +108,8 @@ impl Exports {
         }
         let member = export.join(peer);
         // While the masters are unreachable the client is served anyway, and recorded later.
-        let _ = timeout(REFRESH_TIMEOUT, export.volume.record_users()).await;
-        Ok((export, member))
+        let _ = timeout(REFRESH_TIMEOUT, member.export.volume.record_users()).await;
+        Ok(member)
     }
 
     async fn attach(
@@ -130,14 +118,15 @@ impl Exports {
         slot: &Rc<NameSlot>,
         peer: Peer,
         deadline: Instant,
-    ) -> Result<(Rc<Export>, Membership), ExportError> {
+    ) -> Result<Membership, ExportError> {
         let (host, closing_deadline) = (peer.user.host.clone(), now() + CLOSING_TIMEOUT);
-        while slot.is_closing() && now() < closing_deadline {
+        let is_closing = || self.detaching.is_on_first_try(name) || slot.has_closed_member();
+        while is_closing() && now() < closing_deadline {
             sleep(CLOSING_INTERVAL).await;
         }
         let volume = self.client.open_for(&host, name).await?;
         if volume.is_read_only() {
-            return Ok((self.export(volume, slot.clone()), Membership(None)));
+            return Ok(self.export(volume, slot.clone()).into());
         }
         if let Some(stale) = slot.find_stale_user(&volume, &peer.user) {
             return self.reject_stale(volume, peer, stale);
@@ -166,11 +155,11 @@ impl Exports {
         let member = export.join(peer);
         let attached = timeout_at(deadline, attach).await.map_err(|_| ExportError::TimedOut);
         if let Err(cause) = attached.and_then(|attached| Ok(attached?)) {
-            export.leave(member, CloseReason::Unused).await;
+            member.leave(CloseReason::Unused).await;
             return Err(cause);
         }
-        slot.exports.borrow_mut().insert(host, Rc::downgrade(&export));
-        Ok((export, member))
+        slot.exports.borrow_mut().insert(host, Rc::downgrade(&member.export));
+        Ok(member)
     }
 
     /// If the client is known to be the `stale` user, it gets a connection on which every request
@@ -181,7 +170,7 @@ impl Exports {
         volume: Volume,
         peer: Peer,
         stale: VolumeUser,
-    ) -> Result<(Rc<Export>, Membership), ExportError> {
+    ) -> Result<Membership, ExportError> {
         if stale.pid == 0 || peer.user.pid == 0 {
             return Err(Error::InUse(stale.refusal(volume.name())).into());
         }
@@ -193,15 +182,13 @@ impl Exports {
         );
         volume.block_io();
         let slot = self.slot(volume.name())?;
-        let export = self.export(volume, slot);
-        let member = export.join(Peer { user: stale, ..peer });
-        Ok((export, member))
+        Ok(self.export(volume, slot).join(Peer { user: stale, ..peer }))
     }
 
     /// Opens an export for one client that may only read it, and attaches nothing.
-    pub async fn open(&self, name: &str) -> Result<(Rc<Export>, Membership), ExportError> {
+    pub async fn open(&self, name: &str) -> Result<Membership, ExportError> {
         let slot = self.slot(name)?;
-        Ok((self.export(self.client.open(name).await?, slot), Membership(None)))
+        Ok(self.export(self.client.open(name).await?, slot).into())
     }
 
     /// Restores an export that was saved before a reload.
@@ -216,18 +203,6 @@ impl Exports {
         let resuming = spawn(async move { volume.resume(&fabric).await });
         export.resuming.set(Some(resuming.abort_on_drop()));
         Ok(export)
-    }
-
-    /// Saves the volumes that have no connection but may still be attached.
-    pub fn save_detaching(&self) -> Vec<SavedVolume> {
-        self.detaching.save()
-    }
-
-    /// Saves the timed-out clients for which a volume stays attached, whether `in_use` or
-    /// detaching.
-    pub fn save_timed_out(&self, in_use: &[Rc<Export>]) -> Vec<super::saved::TimedOutClient> {
-        let own = in_use.iter().flat_map(|export| export.save_timed_out());
-        own.chain(self.detaching.save_timed_out()).collect()
     }
 
     fn export(&self, volume: Volume, slot: Rc<NameSlot>) -> Rc<Export> {

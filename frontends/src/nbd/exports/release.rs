@@ -5,13 +5,12 @@
 
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
-use cairn_client::{Error, SavedVolume, Volume};
+use cairn_client::{Error, Volume};
 use cairn_protocol::pb::VolumeUser;
 use cairn_reactor::{Task, remote::oneshot, sleep, spawn};
 use slab::Slab;
 
-use super::NameSlot;
-use crate::{nbd::saved::TimedOutClient, process};
+use crate::{nbd::saved::SavedGateway, process};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -24,20 +23,21 @@ struct Entry {
     timed_out: Vec<VolumeUser>,
     /// Attaches a restored volume, in case it must stay attached.
     resuming: Option<Task<()>>,
+    is_on_first_try: bool,
 }
 
 impl Detaching {
-    pub fn save(&self) -> Vec<SavedVolume> {
-        let save = |(_, entry): (_, &mut Entry)| {
+    /// Saves the volumes, since they may still be attached.
+    pub fn save(&self, saved: &mut SavedGateway) {
+        for (_, entry) in self.0.borrow_mut().iter_mut() {
             entry.resuming = None;
-            entry.volume.save()
-        };
-        self.0.borrow_mut().iter_mut().map(save).collect()
+            saved.add_volume(&entry.volume, &entry.timed_out);
+        }
     }
 
-    pub fn save_timed_out(&self) -> Vec<TimedOutClient> {
-        let all = self.0.borrow();
-        all.iter().flat_map(|(_, it)| TimedOutClient::all(&it.volume, &it.timed_out)).collect()
+    /// Whether an export of `name` has just lost its last connection.
+    pub(super) fn is_on_first_try(&self, name: &str) -> bool {
+        self.0.borrow().iter().any(|(_, it)| it.is_on_first_try && it.volume.name() == name)
     }
 
     /// Detaches in the background and retries, since nothing else ends the attachment. `timed_out`
@@ -45,14 +45,18 @@ impl Detaching {
     pub(super) fn start(
         &self,
         volume: Volume,
-        slot: Rc<NameSlot>,
         timed_out: Vec<VolumeUser>,
         resuming: Option<Task<()>>,
     ) -> oneshot::Receiver<()> {
-        let entry = Entry { volume: volume.clone(), timed_out: timed_out.clone(), resuming };
-        let (all, key) = (self.0.clone(), self.0.borrow_mut().insert(entry));
+        let (all, is_on_first_try) = (self.0.clone(), true);
+        let entry = Entry {
+            volume: volume.clone(),
+            timed_out: timed_out.clone(),
+            resuming,
+            is_on_first_try,
+        };
+        let key = all.borrow_mut().insert(entry);
         let (tried, first_try) = oneshot::channel();
-        slot.releasing.update(|count| count + 1);
         spawn(async move {
             let try_detach = async || {
                 if must_stay_attached(&volume, &timed_out).await? {
@@ -62,13 +66,11 @@ impl Detaching {
                 volume.detach().await.map(|()| true)
             };
             let mut outcome = try_detach().await;
-            slot.releasing.update(|count| count - 1);
-            drop((slot, tried));
+            all.borrow_mut()[key].is_on_first_try = false;
+            drop(tried);
             if outcome == Ok(false) {
-                tracing::info!(
-                    volume = volume.name(),
-                    "keeping a volume for a client to reconnect"
-                );
+                let volume = volume.name();
+                tracing::info!(volume, "keeping a volume for a client to reconnect");
             }
             while outcome != Ok(true) {
                 if let Err(error) = outcome {
@@ -92,8 +94,7 @@ async fn must_stay_attached(volume: &Volume, timed_out: &[VolumeUser]) -> Result
     if !is_held() {
         return Ok(false);
     }
-    let refreshed = async { volume.record_users().await.and(volume.refresh().await) };
-    if let Err(error) = refreshed.await
+    if let Err(error) = volume.record_users().await.and(volume.refresh().await)
         && error.is_transient()
     {
         return Err(error);

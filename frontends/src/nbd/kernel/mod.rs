@@ -16,13 +16,14 @@ use std::{
     time::Duration,
 };
 
+use bytes::Buf;
 use cairn_netlink::{Family, require};
 use cairn_reactor::net::Listener;
 use cairn_security::Guard;
 
 use super::{
     Config, Gateway,
-    wire::{self, FieldReader, export, info, option, reply},
+    wire::{self, export, info, option, reply},
 };
 use crate::{
     ClientRuntime,
@@ -56,9 +57,8 @@ fn block_path(index: u32) -> PathBuf {
 
 fn find(claim: &DeviceClaim) -> Option<(u32, DeviceLabel)> {
     host::numbered_entries("/sys/block", "nbd").find_map(|index| {
-        let label =
-            DeviceLabel::parse(&fs::read_to_string(format!("/sys/block/nbd{index}/backend")).ok()?);
-        Some((index, label.filter(|&label| claim.matches_name(label))?))
+        let backend = fs::read_to_string(format!("/sys/block/nbd{index}/backend")).ok()?;
+        Some((index, DeviceLabel::parse(&backend).filter(|&label| claim.matches_name(label))?))
     })
 }
 
@@ -84,10 +84,10 @@ fn connect_gateway(claim: &DeviceClaim) -> io::Result<Result<(UnixStream, u64, u
         let [.., kind, length] = head.map(u32::from_be_bytes);
         let mut body = vec![0; length as usize];
         stream.read_exact(&mut body)?;
-        let mut fields = FieldReader(&body);
+        let mut fields = &body[..];
         match (kind, params) {
-            (reply::INFO, None) if fields.u16() == Some(info::EXPORT) => {
-                params = fields.u64().zip(fields.u16());
+            (reply::INFO, None) if fields.try_get_u16() == Ok(info::EXPORT) => {
+                params = fields.try_get_u64().ok().zip(fields.try_get_u16().ok());
             }
             (reply::INFO, _) => {}
             (reply::ACK, Some((size_bytes, flags))) => return Ok(Ok((stream, size_bytes, flags))),
@@ -107,10 +107,8 @@ impl Driver {
     /// Removes the name's device, and returns its path. Its waiting I/O fails.
     pub fn remove(&self, claim: &DeviceClaim) -> Result<PathBuf, DeviceError> {
         let (index, _) = find(claim).ok_or_else(|| DeviceError::NoDevice(claim.name.clone()))?;
-        let target = commands::device(index);
-        lock(&self.0)
-            .call(commands::DISCONNECT, &target)
-            .map_err(failed_to("remove the device"))?;
+        let removed = lock(&self.0).call(commands::DISCONNECT, &commands::device(index));
+        removed.map_err(failed_to("remove the device"))?;
         Ok(block_path(index))
     }
 
@@ -134,15 +132,8 @@ impl Driver {
         });
         listening.map_err(|error| DeviceError::Refused(error.to_string()))?;
         let index = self.connect(&claim, label, found.map(|(index, _)| index))?;
-        Ok(Export {
-            driver: self,
-            gateway,
-            claim,
-            label,
-            index,
-            path: block_path(index),
-            removed: false.into(),
-        })
+        let path = block_path(index);
+        Ok(Export { driver: self, gateway, claim, label, index, path, removed: false.into() })
     }
 
     /// Gives a new connection to the device `index`, or else to a free one.
@@ -186,12 +177,11 @@ impl Device for Export {
             }
             // The kernel ignores a new socket until it has seen the old one close, so this repeats.
             let exists = || find(&self.claim) == Some((self.index, self.label));
-            let connected =
-                exists().then(|| self.driver.connect(&self.claim, self.label, Some(self.index)));
-            match connected {
-                Some(Ok(_)) => {}
-                Some(Err(error)) if exists() => return Err(error),
-                _ => return Ok(()),
+            if !exists() {
+                return Ok(());
+            }
+            if let Err(error) = self.driver.connect(&self.claim, self.label, Some(self.index)) {
+                return if exists() { Err(error) } else { Ok(()) };
             }
         }
     }

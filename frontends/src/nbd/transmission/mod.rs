@@ -3,34 +3,25 @@
 mod backlog;
 mod pending;
 
-use std::{
-    cell::{Cell, RefCell},
-    io,
-    pin::pin,
-    rc::Rc,
-    time::Duration,
-};
+use std::{cell::Cell, io, pin::pin, rc::Rc, time::Duration};
 
-use cairn_client::{Error, Queue, Volume};
+use cairn_client::{Error, Volume};
 use cairn_fabric::Fabric;
 use cairn_reactor::{
     Buf, BufList, Task,
     net::{Interrupt, Stream},
     now,
     remote::oneshot,
-    spawn,
-    sync::Notify,
-    timeout,
+    spawn, timeout,
 };
 
 pub use self::backlog::Backlog;
-use self::{backlog::InFlightRequests, pending::PendingRequest};
+use self::pending::Executor;
 use super::{
-    Gateway,
-    budget::{MemoryBudget, MemoryGrant},
+    Config,
+    budget::{MemoryBudget, MemoryGrant, Pools},
     metrics,
     peer::CloseReason,
-    replies::ReplyQueue,
     request::{Action, ErrorReply, ExportParams, Request},
     saved::SavedBacklog,
     stream::{DetachedConnection, StreamReader, StreamWriter},
@@ -77,24 +68,14 @@ pub struct CloseSignals {
 /// The state that a connection's tasks share.
 struct Connection {
     stream: Stream,
-    fabric: Fabric,
-    queue: Queue,
-    params: ExportParams,
+    executor: Rc<Executor>,
     budget: Rc<MemoryBudget>,
     stall_timeout: Duration,
     ignored_flags: u16,
-    in_flight: RefCell<InFlightRequests>,
-    replies: RefCell<ReplyQueue>,
-    ready: Notify,
-    /// Raised when the connection is to be suspended.
-    stop: Interrupt,
-    /// Notified for each reply, but only once `stop` is raised.
-    answered: Notify,
     hung_up: Cell<bool>,
     broken: Cell<bool>,
     close_reason: Cell<CloseReason>,
     has_written: Cell<bool>,
-    has_logged_error: Cell<bool>,
 }
 
 /// The task that sends a connection's replies.
@@ -111,33 +92,25 @@ impl ReplySender {
     }
 }
 
-pub async fn serve(gateway: Gateway, fabric: Fabric, incoming: NewConnection) {
+pub async fn serve(config: Config, pools: Pools, fabric: Fabric, incoming: NewConnection) {
     let NewConnection { detached, mut backlog, window_bytes, volume, params, signals, suspend } =
         incoming;
     let credential = detached.client().map(|client| client.id);
     let (mut reader, writer) = detached.attach(window_bytes);
     let connection = Rc::new(Connection {
         stream: reader.stream().clone(),
-        queue: volume.queue(&fabric),
-        fabric,
-        params,
-        budget: MemoryBudget::new(gateway.0.pools.clone()),
-        stall_timeout: gateway.0.config.stall_timeout,
-        ignored_flags: if gateway.0.config.ignores_no_hole { flag::NO_HOLE } else { 0 },
-        in_flight: RefCell::default(),
-        replies: RefCell::default(),
-        ready: Notify::new(),
-        stop: Interrupt::default(),
-        answered: Notify::new(),
+        executor: Executor::new(volume.queue(&fabric), params),
+        budget: MemoryBudget::new(pools),
+        stall_timeout: config.stall_timeout,
+        ignored_flags: if config.ignores_no_hole { flag::NO_HOLE } else { 0 },
         hung_up: Cell::new(false),
         broken: Cell::new(false),
         close_reason: Cell::new(CloseReason::Closed),
         has_written: Cell::new(false),
-        has_logged_error: Cell::new(false),
     });
     let sender = connection.start_sender(writer);
     let _revocation_watch = credential.map(|id| {
-        let (guard, connection) = (gateway.0.config.guard.clone(), connection.clone());
+        let (guard, connection) = (config.guard.clone(), connection.clone());
         let revoked = io::Error::other("its credential has been revoked");
         // If it was revoked during a reload, the restored requests must not start.
         if guard.is_revoked(id) {
@@ -149,9 +122,11 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, incoming: NewConnection) {
         };
         spawn(watch).abort_on_drop()
     });
-    let stop = connection.stop.clone();
+    let Executor { queue, stop, .. } = &*connection.executor;
     reader.set_interrupt(Some(stop.clone()));
-    let suspension = spawn(async move { suspend.await.inspect(|_| stop.raise()) }).abort_on_drop();
+    let raised = stop.clone();
+    let suspension =
+        spawn(async move { suspend.await.inspect(|_| raised.raise()) }).abort_on_drop();
 
     let CloseSignals { hung_up, drained, finished, released } = signals;
     let serving = async {
@@ -162,9 +137,9 @@ pub async fn serve(gateway: Gateway, fabric: Fabric, incoming: NewConnection) {
         }
         connection.hung_up.set(true);
         let _ = hung_up.send((connection.close_reason.get(), connection.has_written.get()));
-        connection.stop.unless_raised(connection.queue.drain()).await?;
+        stop.unless_raised(queue.drain()).await?;
         drop(drained);
-        connection.stop.unless_raised(connection.budget.idle()).await
+        stop.unless_raised(connection.budget.idle()).await
     };
     if serving.await.is_some() {
         drop((reader, suspension, finished));
@@ -181,7 +156,7 @@ impl Connection {
     /// Fails with [`io::ErrorKind::Interrupted`] once the connection is to be suspended. Whatever
     /// was read and not started is then in `backlog`, or back in `reader`.
     async fn receive_requests(
-        self: &Rc<Self>,
+        &self,
         reader: &mut StreamReader,
         backlog: &mut Backlog,
     ) -> io::Result<()> {
@@ -192,7 +167,7 @@ impl Connection {
             if self.broken.get() {
                 return Ok(());
             }
-            PendingRequest::start(self.clone(), request, payload, decision, began, grant);
+            self.executor.start(request, payload, decision, began, grant);
         }
         let malformed = |text| io::Error::new(io::ErrorKind::InvalidData, text);
         while !self.broken.get() {
@@ -230,7 +205,7 @@ impl Connection {
                 _ => Buf::default(),
             };
             (backlog.receiving, backlog.skipped_bytes) = (None, 0);
-            PendingRequest::start(self.clone(), request, payload, decision, began, grant);
+            self.executor.start(request, payload, decision, began, grant);
         }
         Ok(())
     }
@@ -238,9 +213,10 @@ impl Connection {
     async fn decide(&self, request: &Request) -> io::Result<Result<Action, ErrorReply>> {
         let decision = async {
             let flags = request.flags & !self.ignored_flags;
-            let action = Request { flags, ..*request }.decide(&self.params)?;
+            let action = Request { flags, ..*request }.decide(&self.executor.params)?;
             let is_change = !matches!(action, Action::Read | Action::Status | Action::Flush);
-            self.queue.volume().prepare_io(&self.fabric, is_change).await?;
+            let queue = &self.executor.queue;
+            queue.volume().prepare_io(queue.fabric(), is_change).await?;
             self.has_written.update(|before| before || is_change);
             Ok(action)
         };
@@ -257,21 +233,21 @@ impl Connection {
             Ok(Action::Status) => STATUS_BYTES,
             _ => 0,
         };
-        self.unless_stopped(self.budget.admit(needed_bytes, self.queue.volume().is_limited())).await
+        let is_limited = self.executor.queue.volume().is_limited();
+        self.unless_stopped(self.budget.admit(needed_bytes, is_limited)).await
     }
 
     async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
-        let done = if self.stop.is_raised() { None } else { self.stop.unless_raised(work).await };
+        let stop = &self.executor.stop;
+        let done = if stop.is_raised() { None } else { stop.unless_raised(work).await };
         done.ok_or_else(|| io::ErrorKind::Interrupted.into())
     }
 
     fn start_sender(self: &Rc<Self>, writer: StreamWriter) -> ReplySender {
         let (interrupt, bytes) = (writer.interrupt.clone(), writer.unsent_bytes());
         let grants = Vec::from_iter((bytes > 0).then(|| self.budget.admit_unsent(bytes)));
-        ReplySender {
-            task: spawn(self.clone().send_replies(writer, grants)).abort_on_drop(),
-            interrupt,
-        }
+        let task = spawn(self.clone().send_replies(writer, grants)).abort_on_drop();
+        ReplySender { task, interrupt }
     }
 
     async fn send_replies(
@@ -290,12 +266,12 @@ impl Connection {
             }
             batch = BufList::new();
             grants.clear();
-            while self.replies.borrow().is_empty() {
-                if writer.interrupt.unless_raised(self.ready.notified()).await.is_none() {
+            while self.executor.replies.borrow().is_empty() {
+                if writer.interrupt.unless_raised(self.executor.ready.notified()).await.is_none() {
                     return (writer, batch);
                 }
             }
-            batch = self.replies.borrow_mut().take(&mut grants);
+            batch = self.executor.replies.borrow_mut().take(&mut grants);
         }
     }
 
@@ -307,19 +283,14 @@ impl Connection {
         sender: ReplySender,
         backlog: &Backlog,
     ) -> Option<(DetachedConnection, SavedBacklog)> {
-        let finish = async {
-            while !self.in_flight.borrow().is_empty() {
-                self.answered.notified().await;
-            }
-        };
-        timeout(SUSPEND_TIMEOUT, finish).await.ok();
+        timeout(SUSPEND_TIMEOUT, self.executor.until_idle()).await.ok();
         let (writer, mut replies) = sender.stop().await;
         if self.broken.get() {
             return None;
         }
-        replies.extend(self.replies.borrow_mut().take(&mut Vec::new()));
+        replies.extend(self.executor.replies.borrow_mut().take(&mut Vec::new()));
         let unsent = writer.into_unsent(replies);
-        Some((reader.detach(unsent), backlog.save(&self.in_flight.borrow())))
+        Some((reader.detach(unsent), backlog.save(&self.executor.in_flight.borrow())))
     }
 
     /// Waits for the peer. There is no timeout (a VM can be paused) unless the connection is
@@ -344,7 +315,7 @@ impl Connection {
             if error.kind() == io::ErrorKind::TimedOut {
                 self.close_reason.set(CloseReason::TimedOut);
             }
-            let (export, peer) = (self.queue.volume().name(), self.stream.peer_addr());
+            let (export, peer) = (self.executor.queue.volume().name(), self.stream.peer_addr());
             tracing::info!(export, ?peer, %error, "closing an NBD connection");
             self.stream.shutdown();
         }

@@ -1,16 +1,19 @@
-//! One request, from its admission to its reply.
+//! A connection's requests, from their admission until their replies are ready.
 
-use std::rc::Rc;
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
 
-use cairn_client::{Change, Error, Extent};
-use cairn_reactor::{Buf, Instant, defer, spawn};
+use cairn_client::{Change, Error, Extent, Queue};
+use cairn_reactor::{Buf, Instant, defer, net::Interrupt, spawn, sync::Notify};
 
-use super::Connection;
+use super::backlog::InFlightRequests;
 use crate::nbd::{
     budget::MemoryGrant,
     metrics,
-    replies::ReplyBody,
-    request::{Action, ErrorReply, Request},
+    replies::{ReplyBody, ReplyQueue},
+    request::{Action, ErrorReply, ExportParams, Request},
     wire::flag,
 };
 
@@ -19,28 +22,38 @@ const EXTENTS_MAX: usize = 32_768;
 /// time does not map the rest of the volume each time.
 const FIRST_QUERY_BYTES: u64 = 1 << 20;
 
-/// A request that has been admitted and not yet answered.
-pub struct PendingRequest {
-    connection: Rc<Connection>,
-    request: Request,
-    began: Instant,
-    grant: MemoryGrant,
-    /// The request's key in the connection's `in_flight`.
-    key: usize,
+/// Carries out one connection's requests on its volume, and queues their replies.
+pub struct Executor {
+    pub queue: Queue,
+    pub params: ExportParams,
+    pub in_flight: RefCell<InFlightRequests>,
+    pub replies: RefCell<ReplyQueue>,
+    /// Notified when `replies` is no longer empty.
+    pub ready: Notify,
+    /// Raised when the connection is to be suspended.
+    pub stop: Interrupt,
+    /// Notified for each reply, but only once `stop` is raised.
+    answered: Notify,
+    has_logged_error: Cell<bool>,
 }
 
-impl PendingRequest {
+impl Executor {
+    pub fn new(queue: Queue, params: ExportParams) -> Rc<Self> {
+        let (in_flight, replies, ready, stop, answered, has_logged_error) = Default::default();
+        Rc::new(Self { queue, params, in_flight, replies, ready, stop, answered, has_logged_error })
+    }
+
     /// Carries a request out, or refuses it. Only a write that is allowed has a `payload`.
-    pub(super) fn start(
-        connection: Rc<Connection>,
+    pub fn start(
+        self: &Rc<Self>,
         request: Request,
         payload: Buf,
         decision: Result<Action, ErrorReply>,
         began: Instant,
         grant: MemoryGrant,
     ) {
-        let key = connection.in_flight.borrow_mut().insert(request, payload.clone());
-        let pending = Self { connection, request, began, grant, key };
+        let key = self.in_flight.borrow_mut().insert(request, payload.clone());
+        let pending = PendingRequest { executor: self.clone(), request, began, grant, key };
         let length_bytes = u64::from(request.length_bytes);
         match decision {
             Ok(Action::Read) => drop(spawn(pending.read())),
@@ -53,14 +66,33 @@ impl PendingRequest {
         }
     }
 
+    /// Waits until no request is in flight. `stop` must have been raised.
+    pub async fn until_idle(&self) {
+        while !self.in_flight.borrow().is_empty() {
+            self.answered.notified().await;
+        }
+    }
+}
+
+/// A request that has been admitted and not yet answered.
+struct PendingRequest {
+    executor: Rc<Executor>,
+    request: Request,
+    began: Instant,
+    grant: MemoryGrant,
+    /// The request's key in the executor's `in_flight`.
+    key: usize,
+}
+
+impl PendingRequest {
     async fn read(self) {
         let Request { offset_bytes, length_bytes, .. } = self.request;
-        let result = self.connection.queue.read(offset_bytes, length_bytes.into()).await;
+        let result = self.executor.queue.read(offset_bytes, length_bytes.into()).await;
         self.finish(result.map(ReplyBody::Data));
     }
 
     fn change(self, change: Change) {
-        let queue = self.connection.queue.clone();
+        let queue = self.executor.queue.clone();
         queue.submit(self.request.offset_bytes, change, |result| {
             self.finish(result.map(|()| ReplyBody::Done));
         });
@@ -68,9 +100,9 @@ impl PendingRequest {
 
     /// Every change that has been answered, on any connection, is durable already.
     fn flush(self) {
-        let volume = self.connection.queue.volume();
+        let volume = self.executor.queue.volume();
         let usable =
-            self.connection.params.read_only || volume.is_standing_by() || volume.is_attached();
+            self.executor.params.read_only || volume.is_standing_by() || volume.is_attached();
         self.finish(if usable { Ok(ReplyBody::Done) } else { Err(Error::Detached) });
     }
 
@@ -80,7 +112,7 @@ impl PendingRequest {
     }
 
     async fn extents(&self) -> Result<Vec<Extent>, Error> {
-        let (queue, offset_bytes) = (&self.connection.queue, self.request.offset_bytes);
+        let (queue, offset_bytes) = (&self.executor.queue, self.request.offset_bytes);
         let length_bytes = u64::from(self.request.length_bytes);
         let one = self.request.has(flag::REQ_ONE);
         if one && length_bytes > FIRST_QUERY_BYTES {
@@ -96,26 +128,26 @@ impl PendingRequest {
 
     fn finish(self, result: Result<ReplyBody, Error>) {
         if let Err(error) = &result
-            && !self.connection.has_logged_error.replace(true)
+            && !self.executor.has_logged_error.replace(true)
         {
-            let export = self.connection.queue.volume().name();
+            let export = self.executor.queue.volume().name();
             tracing::warn!(export, %error, "a request failed; later ones are only counted");
         }
         self.answer(result.map_err(ErrorReply::from));
     }
 
     fn answer(self, result: Result<ReplyBody, ErrorReply>) {
-        let Self { connection, request, began, grant, key } = self;
-        connection.in_flight.borrow_mut().remove(key);
-        if connection.stop.is_raised() {
-            connection.answered.notify_all();
+        let Self { executor, request, began, grant, key } = self;
+        executor.in_flight.borrow_mut().remove(key);
+        if executor.stop.is_raised() {
+            executor.answered.notify_all();
         }
         metrics::record(&request, result.is_ok(), began.elapsed());
-        let first = connection.replies.borrow().is_empty();
-        connection.replies.borrow_mut().push(&request, connection.params.structured, result, grant);
+        let first = executor.replies.borrow().is_empty();
+        executor.replies.borrow_mut().push(&request, executor.params.structured, result, grant);
         if first {
             // Deferred to the end of the reactor's turn, so that one send carries all its replies.
-            defer(move || connection.ready.notify_one());
+            defer(move || executor.ready.notify_one());
         }
     }
 }
