@@ -14,7 +14,7 @@ use cairn_reactor::{Buf, BufList, BufMut, spawn};
 use futures_util::{StreamExt, stream};
 
 use crate::{
-    Error, Queue,
+    Error, Queue, Result,
     lane::{ChangeSeq, Lane},
     pieces::{BLOCK, PIECES_AT_ONCE, blocks_of, first_piece, pieces, to_usize},
     segment_client::SEGMENTS_AT_ONCE,
@@ -46,11 +46,7 @@ impl Queue {
     /// Writes `data`, durably. Like every change it is submitted by this call, not by the first
     /// poll, and it goes on if the future is dropped. After an error, any part of it may have
     /// taken effect.
-    pub fn write(
-        &self,
-        offset_bytes: u64,
-        data: Buf,
-    ) -> impl Future<Output = Result<(), Error>> + use<> {
+    pub fn write(&self, offset_bytes: u64, data: Buf) -> impl Future<Output = Result<()>> + use<> {
         spawn(self.enter(offset_bytes, Change::Write(data)).run())
     }
 
@@ -59,7 +55,7 @@ impl Queue {
         &self,
         offset_bytes: u64,
         length_bytes: u64,
-    ) -> impl Future<Output = Result<(), Error>> + use<> {
+    ) -> impl Future<Output = Result<()>> + use<> {
         spawn(self.enter(offset_bytes, Change::Zero { length_bytes }).run())
     }
 
@@ -68,7 +64,7 @@ impl Queue {
         &self,
         offset_bytes: u64,
         length_bytes: u64,
-    ) -> impl Future<Output = Result<(), Error>> + use<> {
+    ) -> impl Future<Output = Result<()>> + use<> {
         spawn(self.enter(offset_bytes, Change::Trim { length_bytes }).run())
     }
 
@@ -78,7 +74,7 @@ impl Queue {
         &self,
         offset_bytes: u64,
         change: Change,
-        done: impl FnOnce(Result<(), Error>) + 'static,
+        done: impl FnOnce(Result<()>) + 'static,
     ) {
         let submitted = self.enter(offset_bytes, change);
         spawn(async move { done(submitted.run().await) });
@@ -98,7 +94,7 @@ impl Queue {
         SubmittedChange { queue: self.clone(), seq, attachment, offset_bytes, change }
     }
 
-    fn lane(&self) -> Result<&Lane, Error> {
+    fn lane(&self) -> Result<&Lane> {
         if let Some(lane) = self.0.lane.get() {
             return Ok(lane);
         }
@@ -127,7 +123,7 @@ impl Drop for SubmittedChange {
 }
 
 impl SubmittedChange {
-    async fn run(self) -> Result<(), Error> {
+    async fn run(self) -> Result<()> {
         let (queue, volume) = (&self.queue, &self.queue.volume().0);
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
         if self.attachment == Epoch::NONE {
@@ -152,7 +148,7 @@ impl SubmittedChange {
         Box::pin(self.run_in_parts()).await.map(count)
     }
 
-    async fn run_in_parts(&self) -> Result<(), Error> {
+    async fn run_in_parts(&self) -> Result<()> {
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
         let geometry = &self.queue.volume().0.geometry;
         let Change::Write(data) = &self.change else {
@@ -166,7 +162,7 @@ impl SubmittedChange {
         run_all(writes, PIECES_AT_ONCE).await
     }
 
-    async fn write(&self, piece: Piece, data: &Buf) -> Result<(), Error> {
+    async fn write(&self, piece: Piece, data: &Buf) -> Result<()> {
         let Piece { segment, offset_bytes, length_bytes } = piece;
         let mut crcs = BufMut::new(blocks_of(piece).len() * size_of::<u32>());
         for (crc, part) in crcs.as_chunks_mut().0.iter_mut().zip(block_parts(offset_bytes, data)) {
@@ -183,7 +179,7 @@ impl SubmittedChange {
         self.queue.0.segments.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
     }
 
-    async fn clear(&self, span: Piece) -> Result<(), Error> {
+    async fn clear(&self, span: Piece) -> Result<()> {
         match (self.zero(span).await, &self.change) {
             (Err(Error::NoSpace), Change::Trim { .. }) => {
                 let offset_bytes = span.offset_bytes.next_multiple_of(BLOCK);
@@ -197,7 +193,7 @@ impl SubmittedChange {
         }
     }
 
-    async fn zero(&self, span: Piece) -> Result<(), Error> {
+    async fn zero(&self, span: Piece) -> Result<()> {
         let Piece { segment, offset_bytes, length_bytes } = span;
         let router = self.queue.0.segments.router(segment);
         if !router.is_written(self.attachment).await? {
@@ -215,9 +211,9 @@ impl SubmittedChange {
 /// Runs `parts`, `at_once` at a time. After a failure it starts no more, but waits for those in
 /// flight, so that none takes effect after a later change.
 async fn run_all(
-    parts: impl Iterator<Item = impl Future<Output = Result<(), Error>>>,
+    parts: impl Iterator<Item = impl Future<Output = Result<()>>>,
     at_once: usize,
-) -> Result<(), Error> {
+) -> Result<()> {
     let failure = RefCell::new(None);
     let parts = parts.take_while(|_| failure.borrow().is_none());
     let mut results = stream::iter(parts).buffer_unordered(at_once);

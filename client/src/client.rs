@@ -7,21 +7,21 @@ use std::{
 
 use cairn_fabric::Fabric;
 use cairn_protocol::{
-    Epoch, SnapshotId, VERSION,
+    Epoch, VERSION,
     control::{CLIENT_HEARTBEAT_INTERVAL, MasterError, Masters},
     names, pb,
 };
 use cairn_reactor::{next_tick, random, sleep_until};
 
 use crate::{
-    Config, Error, Place, SavedVolume, Volume, master_client::MasterClient,
-    segment_client::SegmentClient, snapshot, sync::lock, volume_state::VolumeState,
+    Config, Place, Result, SavedVolume, Volume, master_client::MasterClient,
+    segment_client::SegmentClient, sync::lock, volume_state::VolumeState,
 };
 
 /// A handle on a cluster, for any thread. Its futures run on a reactor.
 #[derive(Clone)]
 pub struct Client {
-    masters: MasterClient,
+    pub(crate) masters: MasterClient,
     /// The volumes that it has opened, whose sizes and limits come with the heartbeat.
     followed: Arc<Mutex<Vec<Weak<VolumeState>>>>,
 }
@@ -99,13 +99,13 @@ impl Client {
     }
 
     /// Opens the volume `NAME` or the snapshot `NAME@SNAPSHOT` for reading. It attaches nothing.
-    pub async fn open(&self, name: &str) -> Result<Volume, Error> {
+    pub async fn open(&self, name: &str) -> Result<Volume> {
         self.open_for("", name).await
     }
 
     /// [`Client::open`] for a gateway, which attaches a volume for the clients of one host. `host`
     /// is as in [`pb::VolumeUser`].
-    pub async fn open_for(&self, host: &str, name: &str) -> Result<Volume, Error> {
+    pub async fn open_for(&self, host: &str, name: &str) -> Result<Volume> {
         let (volume, snapshot) = name.split_once('@').map_or((name, None), |(v, s)| (v, Some(s)));
         snapshot.map_or(Ok(()), |snapshot| names::check("snapshot", snapshot))?;
         let info = self.masters.describe(volume).await?;
@@ -114,12 +114,12 @@ impl Client {
 
     /// The other half of [`Volume::save`]. It asks the masters nothing, so it also works for a
     /// volume that is gone. [`Volume::resume`] or [`Volume::prepare_io`] must come before any I/O.
-    pub fn restore(&self, saved: &SavedVolume) -> Result<Volume, Error> {
+    pub fn restore(&self, saved: &SavedVolume) -> Result<Volume> {
         Ok(self.follow(saved.restore(&self.masters)?))
     }
 
     /// Every name that [`Client::open`] would accept now.
-    pub async fn list(&self) -> Result<Vec<String>, Error> {
+    pub async fn list(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for volume in self.masters.call(pb::ListVolumes {}).await?.volumes {
             names.push(volume.name.clone());
@@ -130,7 +130,7 @@ impl Client {
 
     /// Ends the attachment of the volume `name`, whoever holds it. It returns once the old holder
     /// can change nothing, and so waits for as long as a segment has no working owner.
-    pub async fn force_detach(&self, fabric: &Fabric, name: &str) -> Result<(), Error> {
+    pub async fn force_detach(&self, fabric: &Fabric, name: &str) -> Result<()> {
         let pb::VolumeInfo { id, attachment, .. } = self.masters.describe(name).await?;
         let token = random().max(1);
         let call = pb::Detach { volume: id, attachment, force: true, token, ..Default::default() };
@@ -138,29 +138,5 @@ impl Client {
         let segments =
             SegmentClient::new(VolumeState::new(&self.masters, &info, None, "")?, fabric);
         segments.announce(&info.segments, Epoch(info.attachment)).await
-    }
-
-    /// Takes the crash-consistent snapshot `volume@name`, whoever is writing to the volume.
-    /// `fingerprint` marks it as having the contents of a snapshot in another cluster.
-    pub async fn create_snapshot(
-        &self,
-        fabric: &Fabric,
-        volume: &str,
-        name: &str,
-        fingerprint: Option<u64>,
-    ) -> Result<SnapshotId, Error> {
-        let (volume, name) = (volume.to_owned(), name.to_owned());
-        let fingerprint = fingerprint.unwrap_or(0);
-        let request = pb::BeginSnapshot { volume, name, fingerprint, ..Default::default() };
-        self.create_snapshot_with(fabric, request).await
-    }
-
-    /// [`Client::create_snapshot`] with all that the masters can be told. The token is ignored.
-    pub async fn create_snapshot_with(
-        &self,
-        fabric: &Fabric,
-        request: pb::BeginSnapshot,
-    ) -> Result<SnapshotId, Error> {
-        snapshot::create(&self.masters, fabric, request).await
     }
 }

@@ -2,6 +2,8 @@
 
 use cairn_protocol::{control::MasterError, names::BadName};
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A permanent failure, or the failure of a call that needs the masters.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

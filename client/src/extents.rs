@@ -10,10 +10,10 @@ use cairn_reactor::{Buf, BufList};
 use futures_util::{StreamExt, stream};
 
 use crate::{
-    Error,
+    Result,
     pieces::{BLOCK, PIECES_AT_ONCE, blocks_of},
     segment_client::SegmentClient,
-    volume_state::Snapshot,
+    volume_state::{Snapshot, VolumeState},
 };
 
 /// A range of a volume that is all of one kind.
@@ -40,16 +40,19 @@ impl Extent {
     }
 }
 
-/// The extents of a range, or with a `base` those that differ from it. See [`crate::Queue::extents`].
+/// The extents of a range, or with a `base` those that differ from it.
 pub(crate) async fn map(
     client: &SegmentClient,
     base: Option<&Snapshot>,
     offset_bytes: u64,
     length_bytes: u64,
-) -> Result<Vec<Extent>, Error> {
+) -> Result<Vec<Extent>> {
     client.volume.check_range(offset_bytes, length_bytes).await?;
-    let geometry = client.volume.geometry;
-    let length_bytes = length_bytes.min(client.volume.map_window_bytes);
+    let VolumeState { geometry, definition, .. } = &*client.volume;
+    // The most that one query looks at.
+    let window_bytes =
+        (u64::from(definition.stripe_bytes) << 14).min(definition.segment_bytes << 6);
+    let length_bytes = length_bytes.min(window_bytes);
     let mut end_bytes = offset_bytes + length_bytes;
     let mut answers = stream::iter(geometry.spans(offset_bytes, length_bytes))
         .map(async |span| (span, map_span(client, base, span).await))
@@ -77,7 +80,7 @@ async fn map_span(
     client: &SegmentClient,
     base: Option<&Snapshot>,
     span: Piece,
-) -> Result<(Vec<Run>, u32), Error> {
+) -> Result<(Vec<Run>, u32)> {
     let (router, attachment) = (client.router(span.segment), client.volume.attachment());
     let asked = blocks_of(span);
     let base = base.filter(|base| base.cuts.contains(&span.segment)).map(|base| base.id);

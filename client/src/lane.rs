@@ -13,14 +13,14 @@ use cairn_protocol::{
     wire::{LANES_MAX, WriteId},
 };
 
-use crate::{Error, sync::lock};
+use crate::{Error, Result, sync::lock};
 
 /// A volume's lanes. Each has its first unused serial, or none while a queue holds the lane.
 #[derive(Default)]
 pub(crate) struct Lanes(Mutex<Vec<Option<u64>>>);
 
 impl Lanes {
-    pub fn take(self: &Arc<Self>) -> Result<Lane, Error> {
+    pub fn take(self: &Arc<Self>) -> Result<Lane> {
         let mut lanes = lock(&self.0);
         if lanes.len() < LANES_MAX as usize && lanes.iter().all(Option::is_none) {
             lanes.push(Some(1));

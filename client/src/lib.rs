@@ -4,9 +4,9 @@
 //! [`Queue`]. I/O waits out every transient fault, and needs the masters only when a route fails.
 //! Programs get all this through `cairn-sdk`, which also connects and starts the threads.
 //!
-//! The handles rest on three parts, each of which knows only those after it. A `SegmentClient` calls
-//! the segments' owners from one thread, a `VolumeState` is what all threads know of a volume, and a
-//! `MasterClient` calls the masters.
+//! The handles rest on three parts, each of which knows only those after it. A `SegmentClient`
+//! calls the segments' owners from one thread, a `VolumeState` is what all threads know of a
+//! volume, and a `MasterClient` calls the masters.
 //!
 //! It knows segments and their owners. It must not know chunks, disks or any front end's protocol.
 
@@ -37,6 +37,7 @@ mod volume_state;
 pub use change::Change;
 pub use client::Client;
 pub use error::Error;
+use error::Result;
 pub use extents::{Content, Extent};
 pub use master_client::{Config, Place};
 pub use queue::Queue;

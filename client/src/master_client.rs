@@ -12,7 +12,7 @@ use cairn_protocol::{
 };
 use cairn_reactor::{now, random, sleep};
 
-use crate::{Error, io_stats::IoStats};
+use crate::{Error, Result, io_stats::IoStats};
 
 /// For how long a call that the masters could not serve is sent again.
 const MASTERS_TIMEOUT: Duration = Duration::from_secs(3);
@@ -53,7 +53,7 @@ pub(crate) struct MasterClient {
     pub place: Place,
     /// Drawn when it is first needed, since that takes a reactor.
     instance: Arc<OnceLock<u64>>,
-    /// For calls that are sent only once.
+    /// For calls that must not be retried, unlike [`MasterClient::call`].
     pub once: Masters,
     /// What the next heartbeat reports.
     pub io_stats: Arc<IoStats>,
@@ -76,7 +76,7 @@ impl MasterClient {
         (self.once.level().get() >= Level(2)).then_some(id)
     }
 
-    pub async fn describe(&self, name: &str) -> Result<pb::VolumeInfo, Error> {
+    pub async fn describe(&self, name: &str) -> Result<pb::VolumeInfo> {
         names::check("volume", name)?;
         match self.call(pb::GetVolume { name: name.to_owned() }).await {
             Err(e) if e.code() == Some(Code::NotFound) => Err(Error::NoSuchVolume(name.to_owned())),

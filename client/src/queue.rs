@@ -11,7 +11,7 @@ use cairn_reactor::{BufList, sync::Notify};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    Error, Extent, Volume, extents,
+    Error, Extent, Result, Volume, extents,
     lane::{InFlightChanges, Lane},
     pieces::{PIECES_AT_ONCE, first_piece, pieces},
     read::read_piece,
@@ -56,7 +56,7 @@ impl Queue {
 
     /// Reads a range. The holder sees every change that had finished when the read began. Other
     /// readers may see older data while they reach only a partitioned owner that has been replaced.
-    pub async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<BufList, Error> {
+    pub async fn read(&self, offset_bytes: u64, length_bytes: u64) -> Result<BufList> {
         let segments @ SegmentClient { volume, meter, .. } = &self.0.segments;
         volume.check_range(offset_bytes, length_bytes).await?;
         if length_bytes == 0 {
@@ -76,11 +76,7 @@ impl Queue {
 
     /// Tells data from holes. The extents are in order and without gaps, from `offset_bytes` on.
     /// To bound memory they may stop short of the range's end: ask again from the last one's.
-    pub async fn extents(
-        &self,
-        offset_bytes: u64,
-        length_bytes: u64,
-    ) -> Result<Vec<Extent>, Error> {
+    pub async fn extents(&self, offset_bytes: u64, length_bytes: u64) -> Result<Vec<Extent>> {
         extents::map(&self.0.segments, None, offset_bytes, length_bytes).await
     }
 
@@ -91,7 +87,7 @@ impl Queue {
         base: &Volume,
         offset_bytes: u64,
         length_bytes: u64,
-    ) -> Result<Vec<Extent>, Error> {
+    ) -> Result<Vec<Extent>> {
         let volume = self.volume();
         match &base.0.snapshot {
             Some(cut) if base.id() == volume.id() => {

@@ -11,12 +11,13 @@ use cairn_protocol::{
 use cairn_reactor::{Buf, BufList, BufMut, Safeguard, sabotaged};
 
 use crate::{
-    Error,
+    Result,
     pieces::{BLOCK, IO_MAX_BYTES, blocks_of, to_usize},
     segment_client::SegmentClient,
 };
 
-pub(crate) async fn read_piece(client: &SegmentClient, piece: Piece) -> Result<BufList, Error> {
+/// Reads no more than one request can carry.
+pub(crate) async fn read_piece(client: &SegmentClient, piece: Piece) -> Result<BufList> {
     let (router, attachment) = (client.router(piece.segment), client.volume.attachment());
     let Some(snapshot) = router.snapshot_to_read(attachment).await? else {
         return Ok(zeros(to_usize(piece.length_bytes)).into());

@@ -11,7 +11,7 @@ use cairn_protocol::{
 };
 use cairn_reactor::{Instant, now, sleep, spawn, sync::Notify};
 
-use crate::{Error, lane::Serials, route::Route, volume_state::VolumeState};
+use crate::{Result, lane::Serials, route::Route, volume_state::VolumeState};
 
 /// How often a router with waiting requests looks for what other threads have learnt.
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
@@ -89,7 +89,7 @@ impl SegmentRouter {
 
     /// Whether the segment has ever been written. The holder of `attachment` knows without asking,
     /// since nobody else can write.
-    pub async fn is_written(&self, attachment: Epoch) -> Result<bool, Error> {
+    pub async fn is_written(&self, attachment: Epoch) -> Result<bool> {
         self.volume.check(attachment)?;
         if self.route.epoch() == Epoch::NONE && attachment == Epoch::NONE {
             while Box::pin(self.locate(pb::Locate::default())).await.is_err() {
@@ -102,7 +102,7 @@ impl SegmentRouter {
 
     /// The snapshot to name when reading the volume from this segment, or `None` if the segment is
     /// all zeros.
-    pub async fn snapshot_to_read(&self, attachment: Epoch) -> Result<Option<SnapshotId>, Error> {
+    pub async fn snapshot_to_read(&self, attachment: Epoch) -> Result<Option<SnapshotId>> {
         Ok(match &self.volume.snapshot {
             Some(snapshot) => snapshot.cuts.contains(&self.segment.index).then_some(snapshot.id),
             None => self.is_written(attachment).await?.then_some(SnapshotId::NONE),

@@ -10,7 +10,7 @@ use std::{
 use cairn_fabric::{Fabric, FabricNode, follow_trust};
 use cairn_reactor::{Handle, remote::oneshot};
 
-use crate::{Client, Error, Volume};
+use crate::{Client, Result, Volume};
 
 thread_local! {
     /// A task owns the fabric, so that it is dropped with the reactor and not after it.
@@ -75,7 +75,7 @@ impl ClientRuntime {
     }
 
     /// [`Client::open`], blocking.
-    pub fn open(&self, name: &str) -> Result<Volume, Error> {
+    pub fn open(&self, name: &str) -> Result<Volume> {
         let (client, name) = (self.client.clone(), name.to_owned());
         self.run(async move |_| client.open(&name).await)
     }

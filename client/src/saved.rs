@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use cairn_protocol::pb;
 
-use crate::{Error, master_client::MasterClient, volume_state::VolumeState};
+use crate::{Result, master_client::MasterClient, volume_state::VolumeState};
 
 /// An open volume or snapshot, and the state of its attachment.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -46,7 +46,7 @@ impl SavedVolume {
         }
     }
 
-    pub(crate) fn restore(&self, masters: &MasterClient) -> Result<Arc<VolumeState>, Error> {
+    pub(crate) fn restore(&self, masters: &MasterClient) -> Result<Arc<VolumeState>> {
         let snapshot = self.definition.snapshots.first().map(|snapshot| &*snapshot.name);
         let host = &self.definition.client_host;
         let volume = VolumeState::new(masters, &self.definition, snapshot, host)?;

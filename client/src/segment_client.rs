@@ -18,7 +18,7 @@ use futures_util::{
 };
 
 use crate::{
-    Error,
+    Error, Result,
     io_stats::{QueueMeter, Stopwatch},
     metrics::count_retry,
     router::{Destination, RerouteReason, SegmentRouter},
@@ -86,17 +86,12 @@ impl SegmentClient {
     }
 
     /// Returns once none of `segments` can take a change of an attachment before `attachment`.
-    pub async fn announce(
-        &self,
-        segments: &[pb::SegmentRoute],
-        attachment: Epoch,
-    ) -> Result<(), Error> {
+    pub async fn announce(&self, segments: &[pb::SegmentRoute], attachment: Epoch) -> Result<()> {
         let tell = async |route: &pb::SegmentRoute| {
             let make = |target| (Announce { target, attachment }, BufList::default());
             let router = self.router(route.index);
             match self.call_owner(&router, Epoch::NONE, make, |(), _, _| Some(())).await {
-                // The segment already has a later attachment, which blocks the earlier ones as
-                // well.
+                // The segment already has a later attachment, which blocks the earlier ones too.
                 Err(Error::Detached) => {
                     self.volume.end(attachment);
                     Ok(())
@@ -115,14 +110,13 @@ impl SegmentClient {
         attachment: Epoch,
         make: impl Fn(Target) -> (R, BufList),
         accept: impl Fn(R::Reply, Buf, Destination) -> Option<T>,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         let (mut backoff, mut shown) = (BACKOFF_FIRST, false);
-        let mut watch =
-            Stopwatch::start(&self.volume.masters.io_stats, &self.meter, &router.route, R::OP);
-        let fabric = &self.fabric;
+        let Self { volume, fabric, meter, .. } = self;
+        let mut watch = Stopwatch::start(&volume.masters.io_stats, meter, &router.route, R::OP);
         let mut timeout_s = RESEND_FIRST_S;
         loop {
-            self.volume.check(attachment)?;
+            volume.check(attachment)?;
             let Some(dest) = router.destination() else {
                 watch.note_retry();
                 router.wait_for_new_route(fabric, None, RerouteReason::Unowned).await;
@@ -194,7 +188,7 @@ impl SegmentClient {
 
     /// Shows the capabilities after an `Unauthorized` refusal, and returns whether to retry at
     /// once. `again` means that showing them did not help last time.
-    async fn show_capabilities(&self, to: Endpoint, again: bool) -> Result<bool, Error> {
+    async fn show_capabilities(&self, to: Endpoint, again: bool) -> Result<bool> {
         let body = self.volume.capabilities.to_show().into();
         match self.fabric.call(to, &ShowCapabilities::default(), body, SHOW_TIMEOUT).await {
             Ok(_) if !again => return Ok(true),

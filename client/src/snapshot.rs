@@ -13,8 +13,7 @@ use cairn_reactor::{BufList, now, random, sleep, timeout};
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
 use crate::{
-    Error,
-    master_client::MasterClient,
+    Client, Error, Result,
     segment_client::{SEGMENTS_AT_ONCE, SegmentClient},
     volume_state::VolumeState,
 };
@@ -40,51 +39,72 @@ struct PreparedSegment {
     is_idle: bool,
 }
 
-/// Takes the snapshot that `request` describes, and tries again if an attempt is abandoned.
-pub(crate) async fn create(
-    masters: &MasterClient,
-    fabric: &Fabric,
-    request: pb::BeginSnapshot,
-) -> Result<SnapshotId, Error> {
-    let pb::BeginSnapshot { volume, name, .. } = &request;
-    names::check("volume", volume)?;
-    names::check("snapshot", name)?;
-    let deadline = now() + RETRY_TIMEOUT;
-    let mut attempts = 0;
-    loop {
-        attempts += 1;
-        let begin = pb::BeginSnapshot { token: random().max(1), ..request.clone() };
-        match attempt(masters, fabric, begin).await {
-            Err(Error::SnapshotAbandoned(cause)) if attempts < ATTEMPTS_MAX && now() < deadline => {
-                tracing::debug!(volume, name, cause, "trying a snapshot again");
-                sleep(Duration::from_millis(20) * attempts * attempts).await;
+impl Client {
+    /// Takes the crash-consistent snapshot `volume@name`, whoever is writing to the volume.
+    /// `fingerprint` marks it as having the contents of a snapshot in another cluster.
+    pub async fn create_snapshot(
+        &self,
+        fabric: &Fabric,
+        volume: &str,
+        name: &str,
+        fingerprint: Option<u64>,
+    ) -> Result<SnapshotId> {
+        let (volume, name) = (volume.to_owned(), name.to_owned());
+        let fingerprint = fingerprint.unwrap_or(0);
+        let request = pb::BeginSnapshot { volume, name, fingerprint, ..Default::default() };
+        self.create_snapshot_with(fabric, request).await
+    }
+
+    /// [`Client::create_snapshot`] with all that the masters can be told. The token is ignored.
+    pub async fn create_snapshot_with(
+        &self,
+        fabric: &Fabric,
+        request: pb::BeginSnapshot,
+    ) -> Result<SnapshotId> {
+        let pb::BeginSnapshot { volume, name, .. } = &request;
+        names::check("volume", volume)?;
+        names::check("snapshot", name)?;
+        let deadline = now() + RETRY_TIMEOUT;
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let begin = pb::BeginSnapshot { token: random().max(1), ..request.clone() };
+            match self.attempt_snapshot(fabric, begin).await {
+                Err(Error::SnapshotAbandoned(cause))
+                    if attempts < ATTEMPTS_MAX && now() < deadline =>
+                {
+                    tracing::debug!(volume, name, cause, "trying a snapshot again");
+                    sleep(Duration::from_millis(20) * attempts * attempts).await;
+                }
+                result => return result,
             }
-            result => return result,
         }
     }
-}
 
-async fn attempt(
-    masters: &MasterClient,
-    fabric: &Fabric,
-    begin: pb::BeginSnapshot,
-) -> Result<SnapshotId, Error> {
-    let pending = masters.call(begin).await?;
-    let (info, snapshot) = (pending.volume.unwrap_or_default(), SnapshotId(pending.id));
-    let client = SegmentClient::new(VolumeState::new(masters, &info, None, "")?, fabric);
-    let finish = pb::FinishSnapshot { volume: info.id, snapshot: snapshot.0, ..Default::default() };
-    match cut(&client, &info.segments, snapshot).await {
-        Ok(cuts) => match masters.call(pb::FinishSnapshot { cuts, ..finish }).await {
-            Ok(_) => Ok(snapshot),
-            Err(error) if error.code() == Some(Code::Stale) => {
-                Err(Error::SnapshotAbandoned("the volume's segments changed meanwhile".into()))
+    async fn attempt_snapshot(
+        &self,
+        fabric: &Fabric,
+        begin: pb::BeginSnapshot,
+    ) -> Result<SnapshotId> {
+        let pending = self.masters.call(begin).await?;
+        let (info, snapshot) = (pending.volume.unwrap_or_default(), SnapshotId(pending.id));
+        let client = SegmentClient::new(VolumeState::new(&self.masters, &info, None, "")?, fabric);
+        let finish =
+            pb::FinishSnapshot { volume: info.id, snapshot: snapshot.0, ..Default::default() };
+        match cut(&client, &info.segments, snapshot).await {
+            Ok(cuts) => match self.masters.call(pb::FinishSnapshot { cuts, ..finish }).await {
+                Ok(_) => Ok(snapshot),
+                Err(error) if error.code() == Some(Code::Stale) => {
+                    Err(Error::SnapshotAbandoned("the volume's segments changed meanwhile".into()))
+                }
+                Err(error) => Err(error.into()),
+            },
+            Err(error) => {
+                // If this is lost, the masters abandon it by themselves in a minute.
+                let _ =
+                    self.masters.once.call(pb::FinishSnapshot { abandon: true, ..finish }).await;
+                Err(error)
             }
-            Err(error) => Err(error.into()),
-        },
-        Err(error) => {
-            // If this is lost, the masters abandon it by themselves in a minute.
-            let _ = masters.once.call(pb::FinishSnapshot { abandon: true, ..finish }).await;
-            Err(error)
         }
     }
 }
@@ -94,7 +114,7 @@ async fn cut(
     client: &SegmentClient,
     segments: &[pb::SegmentRoute],
     snapshot: SnapshotId,
-) -> Result<BTreeMap<u32, u64>, Error> {
+) -> Result<BTreeMap<u32, u64>> {
     let mut segments = prepare(client, segments).await?;
     segments.sort_by_key(|segment| segment.is_idle);
     let (busy, idle) = segments.split_at(segments.partition_point(|it| !it.is_idle));
@@ -107,8 +127,7 @@ async fn cut(
     let unfreeze = |it: &PreparedSegment| {
         fabric.call(it.owner, &Unfreeze { target: it.target, snapshot }, none(), UNFREEZE_TIMEOUT)
     };
-    // Busy segments are frozen last and unfrozen first, so writes do not wait for idle
-    // segments.
+    // Busy segments are frozen last and unfrozen first, so writes do not wait for idle segments.
     let frozen = async {
         let early = stream::iter(idle).map(|it| freeze(it, IDLE_FREEZE_TIMEOUT));
         early.buffer_unordered(IDLE_FREEZES_AT_ONCE).try_for_each(async |_| Ok(())).await?;
@@ -131,7 +150,7 @@ async fn cut(
 async fn prepare(
     client: &SegmentClient,
     segments: &[pb::SegmentRoute],
-) -> Result<Vec<PreparedSegment>, Error> {
+) -> Result<Vec<PreparedSegment>> {
     let prepare = async |route: &pb::SegmentRoute| {
         let router = client.router(route.index);
         let make = |target| (Prepare { target }, BufList::default());

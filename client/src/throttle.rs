@@ -14,7 +14,7 @@ use std::{
 use cairn_protocol::pb;
 use cairn_reactor::{Instant, now, sleep_until};
 
-use crate::{Error, sync::lock};
+use crate::{Result, sync::lock};
 
 /// How often a waiting request looks for new limits.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -68,11 +68,7 @@ impl Throttle {
     }
 
     /// Waits until a request that moves `bytes` may start, unless `wanted` fails meanwhile.
-    pub async fn acquire(
-        &self,
-        bytes: u64,
-        wanted: impl Fn() -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    pub async fn acquire(&self, bytes: u64, wanted: impl Fn() -> Result<()>) -> Result<()> {
         let (mut generation, mut start_at) = self.reserve(bytes);
         while now() < start_at {
             sleep_until(start_at.min(now() + RECHECK_INTERVAL)).await;

@@ -17,7 +17,7 @@ use cairn_reactor::{random, sleep};
 use futures_util::future::{Either, select};
 
 use crate::{
-    Error, SavedVolume,
+    Error, Result, SavedVolume,
     segment_client::SegmentClient,
     sync::{FLAG_POLL_INTERVAL, FlagGuard},
     volume_state::{VolumeState, is_successor},
@@ -69,7 +69,7 @@ impl Volume {
     }
 
     /// Asks the masters for the size and the routes, and whether the attachment still stands.
-    pub async fn refresh(&self) -> Result<(), Error> {
+    pub async fn refresh(&self) -> Result<()> {
         self.0.describe().await.map(drop)
     }
 
@@ -87,13 +87,12 @@ impl Volume {
     /// it names and this volume's.
     pub fn remove_user(&self, user: &VolumeUser) {
         let attachment = user.attachment.max(self.0.attachments.granted.load(SeqCst));
-        self.0
-            .users
-            .remove(VolumeUser { attachment, ..user.clone() }, self.0.masters.id().is_some());
+        let user = VolumeUser { attachment, ..user.clone() };
+        self.0.users.remove(user, self.0.masters.id().is_some());
     }
 
     /// Sends the changes to the list of users. The heartbeat repeats that if it fails.
-    pub async fn record_users(&self) -> Result<(), Error> {
+    pub async fn record_users(&self) -> Result<()> {
         self.0.record_users().await
     }
 
@@ -124,17 +123,16 @@ impl Volume {
     /// It returns once no earlier holder can change anything, and so waits for as long as a segment
     /// has no working owner. After a failure, or giving up on it, call [`Volume::detach`].
     /// The attachment lasts until then, even if this process ends.
-    pub async fn attach(&self, fabric: &Fabric) -> Result<(), Error> {
+    pub async fn attach(&self, fabric: &Fabric) -> Result<()> {
         self.attach_with_ticket(fabric, 0).await
     }
 
-    /// [`Volume::attach`], which also takes up an [offer](Volume::offer_with_ticket) with this ticket.
-    pub async fn attach_with_ticket(&self, fabric: &Fabric, ticket: u64) -> Result<(), Error> {
-        let (shared, own) = (&self.0, &self.0.attachments);
-        if shared.snapshot.is_some() {
+    /// [`Volume::attach`], which also takes up a [`Volume::offer_with_ticket`] of this ticket.
+    pub async fn attach_with_ticket(&self, fabric: &Fabric, ticket: u64) -> Result<()> {
+        if self.0.snapshot.is_some() {
             return Err(Error::ReadOnly);
         }
-        let repeats = own.unanswered.load(SeqCst) != 0;
+        let repeats = self.0.attachments.unanswered.load(SeqCst) != 0;
         let mut reply = self.request_attachment(None, ticket).await;
         if repeats && is_stale(&reply) {
             reply = self.request_attachment(None, ticket).await;
@@ -148,15 +146,15 @@ impl Volume {
         &self,
         fabric: &Fabric,
         reply: Result<pb::VolumeInfo, MasterError>,
-    ) -> Result<(), Error> {
-        let (shared, own) = (&self.0, &self.0.attachments);
+    ) -> Result<()> {
+        let (state, own) = (&self.0, &self.0.attachments);
         let info = reply.map_err(|error| self.0.convert_error(error))?;
-        shared.learn(&info);
+        state.learn(&info);
         let attachment = Epoch(info.attachment);
-        let segments = SegmentClient::new(shared.clone(), fabric);
+        let segments = SegmentClient::new(state.clone(), fabric);
         // An attachment that has ended gets no further capability to announce it with.
         let ended = async {
-            while shared.check(attachment).is_ok() {
+            while state.check(attachment).is_ok() {
                 sleep(RETRY_INTERVAL).await;
             }
         };
@@ -165,12 +163,12 @@ impl Volume {
             announced?;
         }
         own.current.fetch_max(attachment.0, SeqCst);
-        shared.check(attachment)
+        state.check(attachment)
     }
 
     /// Attaches the volume for a user that has had it all along, and has its contents cached, such
     /// as a guest whose back end was restarted. It fails if anybody else may have changed it.
-    pub async fn reattach(&self, fabric: &Fabric) -> Result<(), Error> {
+    pub async fn reattach(&self, fabric: &Fabric) -> Result<()> {
         if self.0.snapshot.is_some() {
             return Err(Error::ReadOnly);
         }
@@ -195,7 +193,7 @@ impl Volume {
 
     /// Adopts an attachment that an earlier client of this name left, so that [`Volume::detach`]
     /// ends it. Returns whether there is one.
-    pub async fn adopt_attachment(&self) -> Result<bool, Error> {
+    pub async fn adopt_attachment(&self) -> Result<bool> {
         let info = self.0.describe().await?;
         let (own, ours) = (&self.0.attachments, self.is_named_in(&info));
         if ours {
@@ -248,28 +246,28 @@ impl Volume {
     /// Releases the attachment, if there is one, and cancels an unanswered attempt to attach.
     /// Changes in flight may or may not take effect; see [`crate::Queue::drain`]. Call it again if
     /// the masters were unreachable.
-    pub async fn detach(&self) -> Result<(), Error> {
+    pub async fn detach(&self) -> Result<()> {
         self.detach_with_ticket(0).await
     }
 
     /// [`Volume::detach`], for a guest that may resume on another host. The guest can attach with
     /// `ticket` only if nobody else has had the volume meanwhile.
-    pub async fn detach_with_ticket(&self, ticket: u64) -> Result<(), Error> {
-        let (shared, own) = (&self.0, &self.0.attachments);
+    pub async fn detach_with_ticket(&self, ticket: u64) -> Result<()> {
+        let (state, own) = (&self.0, &self.0.attachments);
         let (attach_token, attachment) = (own.unanswered.load(SeqCst), own.granted.load(SeqCst));
-        let held = attachment != 0 && shared.check(Epoch(attachment)).is_ok();
-        shared.end(Epoch(attachment));
+        let held = attachment != 0 && state.check(Epoch(attachment)).is_ok();
+        state.end(Epoch(attachment));
         let _ = own.current.fetch_update(SeqCst, SeqCst, |a| (a <= attachment).then_some(0));
         match self.record_users().await {
             Err(error) if error.is_transient() => return Err(error),
             _ if (attach_token, attachment) == (0, 0) => return Ok(()),
             _ => {}
         }
-        let (volume, id) = (shared.id.0, shared.masters.id());
+        let (volume, id) = (state.id.0, state.masters.id());
         let ticket = if id.is_some() { ticket } else { 0 };
         let call =
             pb::Detach { volume, attachment, attach_token, id, ticket, ..Default::default() };
-        match shared.masters.call(call).await {
+        match state.masters.call(call).await {
             Err(error) if error.code() != Some(Code::NotFound) => Err(error.into()),
             Ok(info) if held => {
                 own.released.store(info.attachment, SeqCst);
@@ -282,7 +280,7 @@ impl Volume {
     /// Lets the next holder that asks take the attachment, which this holder keeps until then. From
     /// level 2, that holder must show `ticket`, unless it is 0. Offer only when no change is in
     /// flight.
-    pub async fn offer_with_ticket(&self, ticket: u64) -> Result<(), Error> {
+    pub async fn offer_with_ticket(&self, ticket: u64) -> Result<()> {
         self.0.attachments.offered.store(self.0.attachment().0, SeqCst);
         self.name_successor(ANY_SUCCESSOR, ticket).await
     }
@@ -295,13 +293,13 @@ impl Volume {
     }
 
     /// Withdraws an offer. It fails as [`Error::Detached`] if another holder has had the volume.
-    pub async fn withdraw_offer(&self) -> Result<(), Error> {
+    pub async fn withdraw_offer(&self) -> Result<()> {
         self.name_successor("", 0).await?;
         self.0.attachments.offered.store(0, SeqCst);
         Ok(())
     }
 
-    async fn name_successor(&self, successor: &str, ticket: u64) -> Result<(), Error> {
+    async fn name_successor(&self, successor: &str, ticket: u64) -> Result<()> {
         let attachment = self.0.attachment();
         if attachment == Epoch::NONE {
             return Err(Error::NotAttached);
@@ -329,7 +327,7 @@ impl Volume {
 
     /// Attaches the volume, unless a hand-over names this holder. Then this holder stands by, and
     /// the current one keeps the volume until [`Volume::prepare_io`] takes the attachment.
-    pub async fn attach_or_stand_by(&self, fabric: &Fabric) -> Result<(), Error> {
+    pub async fn attach_or_stand_by(&self, fabric: &Fabric) -> Result<()> {
         if !self.awaits_handover() {
             return self.attach(fabric).await;
         }
@@ -355,7 +353,7 @@ impl Volume {
     /// It takes the attachment if the request is a change, or the holder has left. For a read it
     /// renews the routes, so that the read sees all that the holder has written. It waits for as
     /// long as the masters are away.
-    pub async fn prepare_io(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
+    pub async fn prepare_io(&self, fabric: &Fabric, is_change: bool) -> Result<()> {
         let own = &self.0.attachments;
         if self.is_resuming() {
             Box::pin(self.resume(fabric)).await;
@@ -378,7 +376,7 @@ impl Volume {
         Ok(())
     }
 
-    async fn try_handover(&self, fabric: &Fabric, is_change: bool) -> Result<(), Error> {
+    async fn try_handover(&self, fabric: &Fabric, is_change: bool) -> Result<()> {
         let (own, holder) = (&self.0.attachments, &self.0.masters.config.holder);
         if !own.standing_by.load(SeqCst) {
             return Ok(());
@@ -395,8 +393,8 @@ impl Volume {
         Ok(())
     }
 
-    /// Saves the volume for [`crate::Client::restore`]. No call that attaches may be running, or begin
-    /// afterwards. Changes may be in flight: the next attachment blocks them.
+    /// Saves the volume for [`crate::Client::restore`]. No call that attaches may be running, or
+    /// begin afterwards. Changes may be in flight: the next attachment blocks them.
     pub fn save(&self) -> SavedVolume {
         SavedVolume::of(&self.0)
     }
@@ -432,7 +430,7 @@ impl Volume {
         }
     }
 
-    async fn try_resuming(&self, fabric: &Fabric) -> Result<(), Error> {
+    async fn try_resuming(&self, fabric: &Fabric) -> Result<()> {
         if !self.is_resuming() {
             return Ok(());
         }

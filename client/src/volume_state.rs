@@ -17,7 +17,7 @@ use cairn_protocol::{
 use cairn_reactor::{sleep, spawn};
 
 use crate::{
-    Error,
+    Error, Result,
     capabilities::Capabilities,
     lane::Lanes,
     master_client::MasterClient,
@@ -38,8 +38,6 @@ pub(crate) struct VolumeState {
     pub definition: pb::VolumeInfo,
     /// For mapping addresses only, which does not depend on the size.
     pub geometry: Geometry,
-    /// The most that one query for extents looks at.
-    pub map_window_bytes: u64,
     pub size_bytes: AtomicU64,
     routes: Mutex<BTreeMap<u32, Arc<Route>>>,
     pub lanes: Arc<Lanes>,
@@ -98,7 +96,7 @@ impl VolumeState {
         info: &pb::VolumeInfo,
         snapshot: Option<&str>,
         host: &str,
-    ) -> Result<Arc<Self>, Error> {
+    ) -> Result<Arc<Self>> {
         if !info.hold.is_empty() {
             return Err(Error::InUse(info.hold.clone()));
         }
@@ -131,7 +129,6 @@ impl VolumeState {
             id: VolumeId(info.id),
             name,
             geometry: Geometry::of(info).map_err(|error| Error::Invalid(error.to_string()))?,
-            map_window_bytes: (u64::from(info.stripe_bytes) << 14).min(info.segment_bytes << 6),
             size_bytes: snapshot.as_ref().map_or(info.size_bytes, |s| s.info.size_bytes).into(),
             snapshot,
             routes: Mutex::default(),
@@ -146,7 +143,8 @@ impl VolumeState {
         Ok(Arc::new(volume))
     }
 
-    pub async fn describe(&self) -> Result<pb::VolumeInfo, Error> {
+    /// Asks the masters for the volume, and learns from their answer.
+    pub async fn describe(&self) -> Result<pb::VolumeInfo> {
         match self.masters.describe(&self.definition.name).await {
             Ok(info) if info.id == self.id.0 => {
                 self.learn(&info);
@@ -158,7 +156,7 @@ impl VolumeState {
     }
 
     /// Refuses a range that lies beyond the end, unless the volume turns out to have grown.
-    pub async fn check_range(&self, offset_bytes: u64, length_bytes: u64) -> Result<(), Error> {
+    pub async fn check_range(&self, offset_bytes: u64, length_bytes: u64) -> Result<()> {
         let size_bytes = || self.size_bytes.load(SeqCst);
         let fits = || offset_bytes.checked_add(length_bytes).is_some_and(|end| end <= size_bytes());
         if !fits() && matches!(Box::pin(self.describe()).await, Err(Error::Deleted)) {
@@ -179,7 +177,7 @@ impl VolumeState {
     }
 
     /// Whether a request under `attachment`, which may be none, can still succeed.
-    pub fn check(&self, attachment: Epoch) -> Result<(), Error> {
+    pub fn check(&self, attachment: Epoch) -> Result<()> {
         if self.deleted.load(SeqCst) {
             Err(Error::Deleted)
         } else if attachment != Epoch::NONE && attachment.0 <= self.attachments.ended.load(SeqCst) {
@@ -189,6 +187,7 @@ impl VolumeState {
         }
     }
 
+    /// Records that the attachments up to this one are over.
     pub fn end(&self, attachment: Epoch) {
         self.attachments.ended.fetch_max(attachment.0, SeqCst);
     }
@@ -199,7 +198,7 @@ impl VolumeState {
     }
 
     /// Throttles a request that moves `bytes`. The volume's limits bind only its holder.
-    pub async fn apply_limits(&self, attachment: Epoch, bytes: u64) -> Result<(), Error> {
+    pub async fn apply_limits(&self, attachment: Epoch, bytes: u64) -> Result<()> {
         if attachment == Epoch::NONE || !self.throttle.is_limited() {
             return Ok(());
         }
@@ -267,7 +266,8 @@ impl VolumeState {
         })
     }
 
-    pub async fn record_users(&self) -> Result<(), Error> {
+    /// See [`crate::Volume::record_users`].
+    pub async fn record_users(&self) -> Result<()> {
         while self.users.sending.swap(true, SeqCst) {
             sleep(FLAG_POLL_INTERVAL).await;
         }

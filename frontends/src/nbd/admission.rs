@@ -15,7 +15,7 @@ use cairn_security::{Access, CredentialQuota, Principal, QuotaPermit};
 
 use super::{
     Config,
-    exports::{Export, ExportError, Exports, Membership},
+    exports::{Export, ExportError, ExportResult, Exports, Membership},
     peer::{CloseReason, Extensions, Peer},
     request::ExportParams,
     saved::HandshakeState,
@@ -65,7 +65,7 @@ impl Admission {
         client: Option<&Principal>,
         state: &HandshakeState,
         name: &str,
-    ) -> Result<ConnectionPermit, ExportError> {
+    ) -> ExportResult<ConnectionPermit> {
         let extensions =
             Extensions { structured: state.structured, allocation: state.allocation.is_some() };
         let peer = Peer::identify(self.exports.client.holder(), stream, client, extensions).await;
@@ -143,11 +143,7 @@ impl Admission {
     }
 
     /// The client's access to an export that is not open yet. This attaches nothing.
-    pub async fn access(
-        &self,
-        client: Option<&Principal>,
-        export: &str,
-    ) -> Result<Access, ExportError> {
+    pub async fn access(&self, client: Option<&Principal>, export: &str) -> ExportResult<Access> {
         let (Some(client), name) = (client, volume_of(export)) else { return Ok(Access::Write) };
         let by_name = self.check(client, name, 0)?;
         // A grant for all volumes does not depend on when the name was last freed.
@@ -157,17 +153,13 @@ impl Admission {
         self.check(client, name, self.exports.inspect(name).await?.name_freed_unix_ms())
     }
 
-    fn access_to(
-        &self,
-        client: Option<&Principal>,
-        volume: &Volume,
-    ) -> Result<Access, ExportError> {
+    fn access_to(&self, client: Option<&Principal>, volume: &Volume) -> ExportResult<Access> {
         let Some(client) = client else { return Ok(Access::Write) };
         self.check(client, volume_of(volume.name()), volume.name_freed_unix_ms())
     }
 
     /// The exports that a client may use.
-    pub async fn list(&self, client: Option<&Principal>) -> Result<Vec<String>, ExportError> {
+    pub async fn list(&self, client: Option<&Principal>) -> ExportResult<Vec<String>> {
         let (all, mut allowed) = (self.exports.client.list().await?, Vec::new());
         for exports in all.chunk_by(|a, b| volume_of(a) == volume_of(b)) {
             if self.access(client, &exports[0]).await.is_ok() {
@@ -182,7 +174,7 @@ impl Admission {
         client: &Principal,
         volume: &str,
         name_freed_unix_ms: u64,
-    ) -> Result<Access, ExportError> {
+    ) -> ExportResult<Access> {
         if client.access(volume) == Access::None || self.config.guard.is_revoked(client.id) {
             return Err(ExportError::Denied(client.to_string()));
         }

@@ -35,9 +35,9 @@ struct TlsReader {
 /// A connection that belongs to no thread, so that it can move to another thread or be saved.
 pub struct DetachedConnection {
     stream: DetachedStream,
-    unread: Buf,
-    unsent: Vec<u8>,
-    tls: Option<(RecordLayer, Vec<u8>, bool)>,
+    /// Everything but the TLS session, which is in `records` until the connection is saved.
+    buffered: SavedStream,
+    records: Option<RecordLayer>,
 }
 
 /// The sending side.
@@ -142,11 +142,12 @@ impl StreamReader {
     /// state.
     pub fn detach(self, unsent: Vec<u8>) -> DetachedConnection {
         let (stream, unread) = self.reader.detach();
-        let tls = self.tls.map(|TlsReader { records, mut plain, at, ended }| {
-            let records = Rc::into_inner(records).expect("there is no writer");
-            (records.into_inner(), plain.split_off(at), ended)
+        let mut buffered = SavedStream { unread: unread.to_vec(), unsent, ..Default::default() };
+        let records = self.tls.map(|TlsReader { records, mut plain, at, ended }| {
+            (buffered.decrypted, buffered.tls_ended) = (plain.split_off(at), ended);
+            Rc::into_inner(records).expect("there is no writer").into_inner()
         });
-        DetachedConnection { stream, unread, unsent, tls }
+        DetachedConnection { stream, buffered, records }
     }
 
     pub fn buffered_bytes(&self) -> usize {
@@ -187,17 +188,17 @@ impl StreamReader {
 impl DetachedConnection {
     /// Binds the connection to the calling thread. The reader may read `window_bytes` ahead.
     pub fn attach(self, window_bytes: usize) -> (StreamReader, StreamWriter) {
-        let mut reader = Reader::resume(&self.stream.attach(), &self.unread);
+        let SavedStream { unread, unsent, decrypted, tls_ended, .. } = self.buffered;
+        let mut reader = Reader::resume(&self.stream.attach(), &unread);
         reader.limit_window(window_bytes);
-        let tls = self.tls.map(|(records, plain, ended)| TlsReader::new(records, plain, ended));
-        let stream_reader = StreamReader { reader, tls };
-        let writer =
-            StreamWriter { unsent: Buf::copy_from(&self.unsent).into(), ..stream_reader.writer() };
-        (stream_reader, writer)
+        let tls = self.records.map(|records| TlsReader::new(records, decrypted, tls_ended));
+        let reader = StreamReader { reader, tls };
+        let writer = StreamWriter { unsent: Buf::copy_from(&unsent).into(), ..reader.writer() };
+        (reader, writer)
     }
 
     pub fn client(&self) -> Option<&Principal> {
-        self.tls.as_ref().map(|(records, ..)| records.peer())
+        self.records.as_ref().map(RecordLayer::peer)
     }
 
     /// Another handle on its socket.
@@ -206,23 +207,13 @@ impl DetachedConnection {
     }
 
     pub fn save(self) -> io::Result<(SavedStream, OwnedFd)> {
-        let (unread, unsent) = (self.unread.to_vec(), self.unsent);
-        let (tls, decrypted, tls_ended) = match self.tls {
-            Some((records, plain, ended)) => (Some(records.save()), plain, ended),
-            None => Default::default(),
-        };
-        let saved = SavedStream { unread, unsent, tls, decrypted, tls_ended };
-        Ok((saved, self.stream.into_descriptor()?))
+        let tls = self.records.map(|records| records.save());
+        Ok((SavedStream { tls, ..self.buffered }, self.stream.into_descriptor()?))
     }
 
-    pub fn restore(saved: SavedStream, socket: OwnedFd) -> io::Result<Self> {
-        let records = saved.tls.map(RecordLayer::restore).transpose()?;
-        Ok(Self {
-            stream: DetachedStream::from_descriptor(socket)?,
-            unread: Buf::copy_from(&saved.unread),
-            unsent: saved.unsent,
-            tls: records.map(|records| (records, saved.decrypted, saved.tls_ended)),
-        })
+    pub fn restore(mut saved: SavedStream, socket: OwnedFd) -> io::Result<Self> {
+        let records = saved.tls.take().map(RecordLayer::restore).transpose()?;
+        Ok(Self { stream: DetachedStream::from_descriptor(socket)?, buffered: saved, records })
     }
 }
 

@@ -18,7 +18,7 @@ use cairn_reactor::{
     net::{DetachedStream, Interrupt, Reader, Stream},
     remote::{self, oneshot},
     spawn,
-    sync::{Notify, Semaphore},
+    sync::Semaphore,
 };
 
 use super::{
@@ -68,7 +68,6 @@ pub struct Dispatcher {
     handshakes: RefCell<BTreeMap<u64, (Stream, Interrupt)>>,
     /// The task of a closed handshake goes on for as long as it waits for the masters.
     handshake_tasks: Semaphore,
-    handshake_ended: Notify,
     suspended_handshakes: RefCell<Vec<(DetachedConnection, HandshakeState)>>,
     /// The connections that are past their handshake.
     active: RefCell<BTreeMap<u64, ActiveConnection>>,
@@ -93,7 +92,6 @@ impl Dispatcher {
             arrivals: Cell::new(0),
             handshakes: RefCell::default(),
             handshake_tasks: Semaphore::new(HANDSHAKE_TASKS_MAX),
-            handshake_ended: Notify::new(),
             suspended_handshakes: RefCell::default(),
             active: RefCell::default(),
             thread_loads: RefCell::default(),
@@ -153,7 +151,6 @@ impl Dispatcher {
                 }
             }
             drop(task);
-            this.handshake_ended.notify_all();
         });
     }
 
@@ -169,9 +166,8 @@ impl Dispatcher {
             [(); 3].map(|()| oneshot::channel());
         let signals = CloseSignals { hung_up, drained, finished, released };
         let (this, number, params) = (self.clone(), self.next_number(), permit.params);
-        let (export, (suspend_sender, suspend)) =
-            (permit.member.export.clone(), oneshot::channel());
-        let (stream, volume) = (detached.stream(), export.volume.clone());
+        let (export, stream) = (permit.member.export.clone(), detached.stream());
+        let (volume, (suspend_sender, suspend)) = (export.volume.clone(), oneshot::channel());
         let active = ActiveConnection { export, params, suspend: suspend_sender };
         self.active.borrow_mut().insert(number, active);
         let (index, thread) = self.choose_thread();

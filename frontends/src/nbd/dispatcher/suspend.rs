@@ -17,9 +17,7 @@ impl Dispatcher {
     pub(super) async fn suspend(&self, reply: oneshot::Sender<SuspendedGateway>) {
         // A handshake may have to wait for TLS or the masters. Other connections go on meanwhile.
         self.handshakes.borrow().values().for_each(|(_, interrupt)| interrupt.raise());
-        while self.handshake_tasks.available() < HANDSHAKE_TASKS_MAX {
-            self.handshake_ended.notified().await;
-        }
+        let _all_ended = self.handshake_tasks.acquire(HANDSHAKE_TASKS_MAX).await;
         let handshakes = self.suspended_handshakes.take().into_iter();
         let mut connections: Vec<_> =
             handshakes.map(|(detached, state)| (detached, Phase::Handshake(state))).collect();

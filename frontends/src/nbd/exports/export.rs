@@ -114,6 +114,7 @@ impl NameSlot {
         None
     }
 
+    /// Whether a client has closed a connection that has yet to leave.
     pub fn has_closed_member(&self) -> bool {
         self.members.borrow().iter().any(|(_, member)| member.peer.stream.has_hung_up())
     }

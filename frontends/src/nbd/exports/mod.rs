@@ -27,6 +27,8 @@ const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 const CLOSING_INTERVAL: Duration = Duration::from_millis(1);
 
+pub type ExportResult<T> = Result<T, ExportError>;
+
 /// Why a client cannot have an export.
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
@@ -60,7 +62,7 @@ impl Exports {
     }
 
     /// Opens an export's volume for its size and flags, without attaching it.
-    pub async fn inspect(&self, name: &str) -> Result<Volume, ExportError> {
+    pub async fn inspect(&self, name: &str) -> ExportResult<Volume> {
         let slot = self.slot(name)?;
         let Some(export) = slot.current(&self.fabric, |_| true).await else {
             return Ok(self.client.open(name).await?);
@@ -72,7 +74,7 @@ impl Exports {
 
     /// Joins the other connections of the peer's host, or attaches the volume. This must not be
     /// cancelled.
-    pub async fn acquire(&self, name: &str, peer: Peer) -> Result<Membership, ExportError> {
+    pub async fn acquire(&self, name: &str, peer: Peer) -> ExportResult<Membership> {
         let (slot, deadline) = (self.slot(name)?, now() + ATTACH_TIMEOUT);
         let is_own = |host: &str| host == peer.user.host;
         let member = match slot.current(&self.fabric, is_own).await {
@@ -100,7 +102,7 @@ impl Exports {
         Ok(member)
     }
 
-    async fn share(&self, export: Rc<Export>, peer: Peer) -> Result<Membership, ExportError> {
+    async fn share(&self, export: Rc<Export>, peer: Peer) -> ExportResult<Membership> {
         if let Some(stale) = export.slot.find_stale_user(&export.volume, &peer.user) {
             let name = export.volume.name().to_owned();
             export.release().await;
@@ -118,7 +120,7 @@ impl Exports {
         slot: &Rc<NameSlot>,
         peer: Peer,
         deadline: Instant,
-    ) -> Result<Membership, ExportError> {
+    ) -> ExportResult<Membership> {
         let (host, closing_deadline) = (peer.user.host.clone(), now() + CLOSING_TIMEOUT);
         let is_closing = || self.detaching.is_on_first_try(name) || slot.has_closed_member();
         while is_closing() && now() < closing_deadline {
@@ -170,7 +172,7 @@ impl Exports {
         volume: Volume,
         peer: Peer,
         stale: VolumeUser,
-    ) -> Result<Membership, ExportError> {
+    ) -> ExportResult<Membership> {
         if stale.pid == 0 || peer.user.pid == 0 {
             return Err(Error::InUse(stale.refusal(volume.name())).into());
         }
@@ -186,13 +188,13 @@ impl Exports {
     }
 
     /// Opens an export for one client that may only read it, and attaches nothing.
-    pub async fn open(&self, name: &str) -> Result<Membership, ExportError> {
+    pub async fn open(&self, name: &str) -> ExportResult<Membership> {
         let slot = self.slot(name)?;
         Ok(self.export(self.client.open(name).await?, slot).into())
     }
 
     /// Restores an export that was saved before a reload.
-    pub fn restore(&self, saved: &SavedVolume) -> Result<Rc<Export>, ExportError> {
+    pub fn restore(&self, saved: &SavedVolume) -> ExportResult<Rc<Export>> {
         let volume = self.client.restore(saved)?;
         let slot = self.slot(volume.name())?;
         let export = self.export(volume.clone(), slot.clone());
@@ -209,7 +211,7 @@ impl Exports {
         Export::new(volume, slot, self.detaching.clone())
     }
 
-    fn slot(&self, name: &str) -> Result<Rc<NameSlot>, ExportError> {
+    fn slot(&self, name: &str) -> ExportResult<Rc<NameSlot>> {
         if name.is_empty() {
             return Err(ExportError::Unnamed);
         }
