@@ -14,9 +14,10 @@ use cairn_reactor::{Buf, BufList, BufMut, spawn};
 use futures_util::{StreamExt, stream};
 
 use crate::{
-    Error, Queue,
+    Error, Queue, Result,
     lane::{ChangeSeq, Lane},
-    queue::{BLOCK, PIECES_AT_ONCE, SEGMENTS_AT_ONCE, blocks_of, to_usize},
+    pieces::{BLOCK, PIECES_AT_ONCE, blocks_of, first_piece, pieces, to_usize},
+    segment_client::SEGMENTS_AT_ONCE,
 };
 
 /// What to do to a range.
@@ -45,11 +46,7 @@ impl Queue {
     /// Writes `data`, durably. Like every change it is submitted by this call, not by the first
     /// poll, and it goes on if the future is dropped. After an error, any part of it may have
     /// taken effect.
-    pub fn write(
-        &self,
-        offset_bytes: u64,
-        data: Buf,
-    ) -> impl Future<Output = Result<(), Error>> + use<> {
+    pub fn write(&self, offset_bytes: u64, data: Buf) -> impl Future<Output = Result<()>> + use<> {
         spawn(self.enter(offset_bytes, Change::Write(data)).run())
     }
 
@@ -58,7 +55,7 @@ impl Queue {
         &self,
         offset_bytes: u64,
         length_bytes: u64,
-    ) -> impl Future<Output = Result<(), Error>> + use<> {
+    ) -> impl Future<Output = Result<()>> + use<> {
         spawn(self.enter(offset_bytes, Change::Zero { length_bytes }).run())
     }
 
@@ -67,7 +64,7 @@ impl Queue {
         &self,
         offset_bytes: u64,
         length_bytes: u64,
-    ) -> impl Future<Output = Result<(), Error>> + use<> {
+    ) -> impl Future<Output = Result<()>> + use<> {
         spawn(self.enter(offset_bytes, Change::Trim { length_bytes }).run())
     }
 
@@ -77,7 +74,7 @@ impl Queue {
         &self,
         offset_bytes: u64,
         change: Change,
-        done: impl FnOnce(Result<(), Error>) + 'static,
+        done: impl FnOnce(Result<()>) + 'static,
     ) {
         let submitted = self.enter(offset_bytes, change);
         spawn(async move { done(submitted.run().await) });
@@ -97,7 +94,7 @@ impl Queue {
         SubmittedChange { queue: self.clone(), seq, attachment, offset_bytes, change }
     }
 
-    fn lane(&self) -> Result<&Lane, Error> {
+    fn lane(&self) -> Result<&Lane> {
         if let Some(lane) = self.0.lane.get() {
             return Ok(lane);
         }
@@ -126,23 +123,23 @@ impl Drop for SubmittedChange {
 }
 
 impl SubmittedChange {
-    async fn run(self) -> Result<(), Error> {
-        let (queue, volume) = (&self.queue, self.queue.volume());
+    async fn run(self) -> Result<()> {
+        let (queue, volume) = (&self.queue, &self.queue.volume().0);
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
         if self.attachment == Epoch::NONE {
-            return Err(volume.snapshot().map_or(Error::NotAttached, |_| Error::ReadOnly));
+            return Err(volume.snapshot.as_ref().map_or(Error::NotAttached, |_| Error::ReadOnly));
         }
         volume.check_range(offset_bytes, length_bytes).await?;
         if length_bytes == 0 {
             return Ok(());
         }
         let has_data = matches!(self.change, Change::Write(_));
-        volume.0.apply_limits(self.attachment, if has_data { length_bytes } else { 0 }).await?;
+        volume.apply_limits(self.attachment, if has_data { length_bytes } else { 0 }).await?;
         poll_fn(|context| queue.0.in_flight.borrow_mut().poll_unblocked(self.seq, context)).await;
         let operation = if has_data { Operation::Write } else { Operation::Trim };
-        let count = |()| queue.0.meter.count(operation, length_bytes);
+        let count = |()| queue.0.segments.meter.count(operation, length_bytes);
         if let Change::Write(data) = &self.change {
-            let piece = queue.first_piece(offset_bytes, length_bytes);
+            let piece = first_piece(&volume.geometry, offset_bytes, length_bytes);
             if piece.length_bytes == length_bytes {
                 return self.write(piece, data).await.map(count);
             }
@@ -151,26 +148,27 @@ impl SubmittedChange {
         Box::pin(self.run_in_parts()).await.map(count)
     }
 
-    async fn run_in_parts(&self) -> Result<(), Error> {
+    async fn run_in_parts(&self) -> Result<()> {
         let (offset_bytes, length_bytes) = (self.offset_bytes, self.change.length_bytes());
+        let geometry = &self.queue.volume().0.geometry;
         let Change::Write(data) = &self.change else {
-            let spans = self.queue.volume().0.geometry.spans(offset_bytes, length_bytes);
+            let spans = geometry.spans(offset_bytes, length_bytes);
             return run_all(spans.map(|span| self.clear(span)), SEGMENTS_AT_ONCE).await;
         };
-        let writes = self.queue.pieces(offset_bytes, length_bytes).map(async |(at, piece)| {
+        let writes = pieces(geometry, offset_bytes, length_bytes).map(async |(at, piece)| {
             let (at, length) = (to_usize(at), to_usize(piece.length_bytes));
             self.write(piece, &data.slice(at..at + length)).await
         });
         run_all(writes, PIECES_AT_ONCE).await
     }
 
-    async fn write(&self, piece: Piece, data: &Buf) -> Result<(), Error> {
+    async fn write(&self, piece: Piece, data: &Buf) -> Result<()> {
         let Piece { segment, offset_bytes, length_bytes } = piece;
         let mut crcs = BufMut::new(blocks_of(piece).len() * size_of::<u32>());
         for (crc, part) in crcs.as_chunks_mut().0.iter_mut().zip(block_parts(offset_bytes, data)) {
             *crc = crc32c(part).to_le_bytes();
         }
-        let (crcs, router) = (crcs.freeze(), self.queue.router(segment));
+        let (crcs, router) = (crcs.freeze(), self.queue.0.segments.router(segment));
         let serial = router.serials.issue(self.queue.lane()?);
         let make = |target| {
             let mut body = BufList::from(data.clone());
@@ -178,10 +176,10 @@ impl SubmittedChange {
             let write_id = serial.write_id(self.attachment);
             (Write { target, write_id, offset_bytes, length_bytes }, body)
         };
-        self.queue.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
+        self.queue.0.segments.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
     }
 
-    async fn clear(&self, span: Piece) -> Result<(), Error> {
+    async fn clear(&self, span: Piece) -> Result<()> {
         match (self.zero(span).await, &self.change) {
             (Err(Error::NoSpace), Change::Trim { .. }) => {
                 let offset_bytes = span.offset_bytes.next_multiple_of(BLOCK);
@@ -195,9 +193,9 @@ impl SubmittedChange {
         }
     }
 
-    async fn zero(&self, span: Piece) -> Result<(), Error> {
+    async fn zero(&self, span: Piece) -> Result<()> {
         let Piece { segment, offset_bytes, length_bytes } = span;
-        let router = self.queue.router(segment);
+        let router = self.queue.0.segments.router(segment);
         if !router.is_written(self.attachment).await? {
             return Ok(());
         }
@@ -206,16 +204,16 @@ impl SubmittedChange {
             let write_id = serial.write_id(self.attachment);
             (Zero { target, write_id, offset_bytes, length_bytes }, BufList::default())
         };
-        self.queue.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
+        self.queue.0.segments.call_owner(&router, self.attachment, make, |(), _, _| Some(())).await
     }
 }
 
 /// Runs `parts`, `at_once` at a time. After a failure it starts no more, but waits for those in
 /// flight, so that none takes effect after a later change.
 async fn run_all(
-    parts: impl Iterator<Item = impl Future<Output = Result<(), Error>>>,
+    parts: impl Iterator<Item = impl Future<Output = Result<()>>>,
     at_once: usize,
-) -> Result<(), Error> {
+) -> Result<()> {
     let failure = RefCell::new(None);
     let parts = parts.take_while(|_| failure.borrow().is_none());
     let mut results = stream::iter(parts).buffer_unordered(at_once);
