@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
+use cairn_admin::{cluster::has_role, upgrade::complete_status};
 use cairn_config::ClientConfig;
 use cairn_ops_cli::{count, time};
 use cairn_protocol::{
@@ -14,7 +15,8 @@ use cairn_security::{CERTIFICATE_FILE, Certificate, Role};
 use futures_util::{StreamExt, stream};
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{Findings, Severity};
+use crate::findings::Findings;
+use crate::findings::Severity::{Failed, Warning};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const CONNECTIONS_AT_ONCE: usize = 64;
@@ -22,50 +24,42 @@ const CONNECTIONS_AT_ONCE: usize = 64;
 pub fn check(config: &ClientConfig, findings: &mut Findings) -> Result<()> {
     let control = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match Connection::open_on(config, control.handle()) {
-        Err(error) => findings.problem_from_message(
-            Severity::Failed,
-            "credential",
-            &format!("{error:#}"),
-            "issue a new one",
-        ),
-        Ok(Connection { masters, fabric }) => control.block_on(async {
+        Err(error) => findings.add_error(Failed, "credential", error, "issue a new one"),
+        Ok(connection) => {
             check_credential(config, findings);
-            let is_client = fabric.guard.principal().is_some_and(|it| it.role == Role::Client);
-            let status = match is_client {
-                true => masters.join().await.map(|_| None),
-                false => masters.call(pb::GetStatus {}).await.map(Some),
-            };
-            match status {
-                Err(error) => {
-                    let (check, remedy) = match &error {
-                        _ if error.is_outage() => ("masters", "start them"),
-                        MasterError::Distrusted(_)
-                        | MasterError::Refused { code: Code::Denied, .. } => {
-                            findings.0.retain(|it| it.check != "credential");
-                            ("credential", "issue a new one")
-                        }
-                        _ => ("masters", "check `masters` in the configuration"),
-                    };
-                    findings.problem_from_message(
-                        Severity::Failed,
-                        check,
-                        &error.to_string(),
-                        remedy,
-                    )
-                }
-                Ok(None) => {
-                    findings.ok("masters", "they answer; a client's credential sees no more")
-                }
-                Ok(Some(mut status)) => {
-                    cairn_admin::upgrade::complete_status(&mut status);
-                    check_status(&status, findings);
-                    check_reachability(&status, findings).await;
-                }
+            if let Err(error) = control.block_on(check_masters(connection, findings)) {
+                explain(error, findings);
             }
-        }),
+        }
     }
     control.shutdown_background();
     Ok(())
+}
+
+async fn check_masters(connection: Connection, findings: &mut Findings) -> Result<(), MasterError> {
+    if connection.fabric.guard.principal().is_some_and(|it| it.role == Role::Client) {
+        connection.masters.join().await?;
+        findings.ok("masters", "they answer; a client's credential sees no more");
+    } else {
+        let mut status = connection.masters.call(pb::GetStatus {}).await?;
+        complete_status(&mut status);
+        check_status(&status, findings);
+        check_reachability(&status, findings).await;
+    }
+    Ok(())
+}
+
+/// Says why the masters gave no answer.
+fn explain(error: MasterError, findings: &mut Findings) {
+    let (check, remedy) = match error {
+        _ if error.is_outage() => ("masters", "start them"),
+        MasterError::Distrusted(_) | MasterError::Refused { code: Code::Denied, .. } => {
+            findings.0.retain(|it| it.check != "credential");
+            ("credential", "issue a new one")
+        }
+        _ => ("masters", "check `masters` in the configuration"),
+    };
+    findings.add_error(Failed, check, error, remedy);
 }
 
 fn is_loopback(address: &str) -> bool {
@@ -85,13 +79,10 @@ fn check_credential(config: &ClientConfig, findings: &mut Findings) {
     let Some(Ok(Certificate { principal, expires_unix_s, is_expiring, .. })) = read else { return };
     let detail = format!("{principal} expires {}", time(expires_unix_s));
     match is_expiring {
-        false => findings.ok("credential", detail),
-        true => findings.problem(
-            Severity::Warning,
-            "credential",
-            detail,
-            "renew it with `cairn credential issue --renew`",
-        ),
+        false => findings.ok("credential", &detail),
+        true => {
+            findings.warn("credential", &detail, "renew it with `cairn credential issue --renew`")
+        }
     }
 }
 
@@ -101,24 +92,15 @@ fn joined<'a>(words: impl IntoIterator<Item = &'a String>) -> String {
 
 fn check_status(status: &pb::Status, findings: &mut Findings) {
     if status.health() == Health::Ok {
-        findings.ok(
-            "health",
-            format!(
-                "{}, led by {}",
-                count(status.nodes.len() as u64, "node"),
-                status.master_leader
-            ),
-        );
+        let nodes = count(status.nodes.len() as u64, "node");
+        findings.ok("health", &format!("{nodes}, led by {}", status.master_leader));
     }
     // The worst comes first.
     for (nth, problem) in status.problems.iter().enumerate() {
-        let is_failure = nth == 0 && status.health() != Health::Ok;
-        let severity = if is_failure { Severity::Failed } else { Severity::Warning };
-        findings.problem_from_message(severity, "health", problem, "see `cairn status`");
+        let severity = if nth == 0 && status.health() != Health::Ok { Failed } else { Warning };
+        findings.add_error(severity, "health", problem, "see `cairn status`");
     }
-    let having = |role: &'static str| {
-        status.nodes.iter().filter(move |it| it.roles.iter().any(|held| held == role))
-    };
+    let having = |role| status.nodes.iter().filter(move |node| has_role(node, role));
     let domains: BTreeSet<_> = having("chunkserver").map(|node| &node.failure_domain).collect();
     for (check, noun, number, min, remedy) in [
         ("masters", "master", having("master").count(), 3, "run three, with `cairn master add`"),
@@ -127,35 +109,24 @@ fn check_status(status: &pb::Status, findings: &mut Findings) {
     ] {
         let detail = count(number as u64, noun);
         match number >= min {
-            true => findings.ok(check, detail),
-            false => findings.problem(
-                Severity::Warning,
-                check,
-                detail + ", so one failure can stop I/O",
-                remedy,
-            ),
+            true => findings.ok(check, &detail),
+            false => findings.warn(check, &(detail + ", so one failure can stop I/O"), remedy),
         }
     }
     let releases: BTreeSet<_> =
         status.nodes.iter().map(|it| &it.version).filter(|it| !it.is_empty()).collect();
     match releases.len() {
-        ..=1 => findings.ok("releases", joined(releases)),
-        _ => findings.problem(
-            Severity::Warning,
+        ..=1 => findings.ok("releases", &joined(releases)),
+        _ => findings.warn(
             "releases",
-            joined(releases),
+            &joined(releases),
             "`cairn upgrade status` says who runs which",
         ),
     }
     let hidden = joined(unscrapable_nodes(status).map(|node| &node.name));
     if !hidden.is_empty() {
         let detail = format!("only their own hosts can scrape {hidden}");
-        findings.problem(
-            Severity::Warning,
-            "metrics",
-            detail,
-            "set `metrics` to an address that Prometheus reaches",
-        );
+        findings.warn("metrics", &detail, "set `metrics` to an address that Prometheus reaches");
     }
 }
 
@@ -168,14 +139,11 @@ async fn check_reachability(status: &pb::Status, findings: &mut Findings) {
     let nodes = status.nodes.iter().filter(|node| node.up && !node.address.is_empty());
     let answers: Vec<_> =
         stream::iter(nodes).map(try_connect).buffered(CONNECTIONS_AT_ONCE).collect().await;
-    match joined(answers.iter().flatten()).as_str() {
-        "" => findings
-            .ok("network", format!("this host reaches {}", count(answers.len() as u64, "server"))),
-        unreachable => findings.problem(
-            Severity::Failed,
-            "network",
-            format!("this host cannot connect to {unreachable}"),
-            "open those ports in the firewall, or correct `advertise`",
-        ),
+    let unreachable = joined(answers.iter().flatten());
+    if unreachable.is_empty() {
+        let servers = count(answers.len() as u64, "server");
+        return findings.ok("network", &format!("this host reaches {servers}"));
     }
+    let remedy = "open those ports in the firewall, or correct `advertise`";
+    findings.fail("network", &format!("this host cannot connect to {unreachable}"), remedy);
 }

@@ -11,7 +11,9 @@ use cairn_ussfs::DiskIdentity;
 use cairn_ussfs_cli::read_identity;
 use rustix::fs::{Access, access, major, minor, statfs, statvfs};
 
-use super::{Daemon, Findings, Severity, read_value};
+use crate::daemon::{Daemon, read_value, spdk_address};
+use crate::findings::Findings;
+use crate::findings::Severity::{Failed, Warning};
 
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 const MASTER_FREE_MIN_BYTES: u64 = 1 << 30;
@@ -32,11 +34,6 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     }
 }
 
-/// The PCI address in a name such as `spdk://0000:5e:00.0/1`.
-pub fn spdk_address(disk: &Path) -> Option<&str> {
-    disk.to_str()?.strip_prefix("spdk://")?.split('/').next()
-}
-
 fn check_controller(address: &str, findings: &mut Findings) {
     let device = Path::new("/sys/bus/pci/devices").join(address);
     let driver = fs::read_link(device.join("driver")).unwrap_or_default();
@@ -47,9 +44,9 @@ fn check_controller(address: &str, findings: &mut Findings) {
     } else if !driver.ends_with("vfio-pci") {
         ("is not bound to vfio-pci", format!("driverctl set-override {address} vfio-pci"))
     } else {
-        return findings.ok("disks", format!("{address} is bound to vfio-pci"));
+        return findings.ok("disks", &format!("{address} is bound to vfio-pci"));
     };
-    findings.problem(Severity::Failed, "disks", format!("{address} {problem}"), remedy);
+    findings.fail("disks", &format!("{address} {problem}"), &remedy);
 }
 
 fn is_in_memory(path: &Path) -> bool {
@@ -79,28 +76,17 @@ fn stable_name(path: &Path) -> Option<PathBuf> {
 
 fn check_disk(path: &Path, findings: &mut Findings) {
     let mut add_problem = |severity, problem: &str, remedy: &str| {
-        findings.problem(severity, "disks", format!("{path:?} {problem}"), remedy);
+        findings.add(severity, "disks", &format!("{path:?} {problem}"), Some(remedy));
     };
+    let remedy = "correct `chunkserver.disks`";
     let file = match fs::metadata(path) {
         Ok(file) if file.is_file() || file.file_type().is_block_device() => file,
-        Ok(_) => {
-            return add_problem(
-                Severity::Failed,
-                "is no block device or file",
-                "correct `chunkserver.disks`",
-            );
-        }
-        Err(error) => {
-            return add_problem(
-                Severity::Failed,
-                &format!("cannot be found: {error}"),
-                "correct `chunkserver.disks`",
-            );
-        }
+        Ok(_) => return add_problem(Failed, "is no block device or file", remedy),
+        Err(error) => return add_problem(Failed, &format!("cannot be found: {error}"), remedy),
     };
     if access(path, Access::READ_OK | Access::WRITE_OK).is_err() {
         let remedy = "run this as the daemon's user with the group of the disk, as by `runuser -u cairn -g cairn -G disk`";
-        return add_problem(Severity::Failed, "cannot be read and written by this user", remedy);
+        return add_problem(Failed, "cannot be read and written by this user", remedy);
     }
     let contents = match read_identity(path) {
         Ok(DiskIdentity::Occupied(what)) => Some(what),
@@ -109,51 +95,37 @@ fn check_disk(path: &Path, findings: &mut Findings) {
     };
     if let Some(what) = contents {
         let remedy = "check the path, and list Cairn's own disk by its name in /dev/disk/by-id";
-        return add_problem(
-            Severity::Failed,
-            &format!("holds {what}, so the node will not use it"),
-            remedy,
-        );
+        return add_problem(Failed, &format!("holds {what}, so the node will not use it"), remedy);
     }
     if file.is_file() {
         let unbacked_bytes = file.len().saturating_sub(file.blocks() * 512);
         return if is_in_memory(path) {
-            add_problem(
-                Severity::Warning,
-                "is in memory, and ends with the host's power",
-                "use a disk",
-            );
+            add_problem(Warning, "is in memory, and ends with the host's power", "use a disk");
         } else if unbacked_bytes > free_bytes(path) {
             let problem =
                 format!("can grow by {}, more than its file system has free", size(unbacked_bytes));
-            add_problem(Severity::Warning, &problem, "make room there, or use a block device");
+            add_problem(Warning, &problem, "make room there, or use a block device");
         } else {
-            findings.ok("disks", format!("{path:?} is a file of {}", size(file.len())));
+            findings.ok("disks", &format!("{path:?} is a file of {}", size(file.len())));
         };
     }
     let device =
         PathBuf::from(format!("/sys/dev/block/{}:{}", major(file.rdev()), minor(file.rdev())));
-    let queue = |name: &str| {
-        ["queue", "../queue"].iter().find_map(|it| read_value::<u64>(device.join(it).join(name)))
-    };
+    // A partition has its disk's queue.
+    let rotational = |queue| read_value::<u64>(device.join(queue).join("rotational"));
     if is_in_use(&device) {
-        add_problem(
-            Severity::Failed,
-            "is mounted, or part of another device",
-            "list Cairn's own disk by its name in /dev/disk/by-id, which a reboot does not change",
-        );
+        let remedy =
+            "list Cairn's own disk by its name in /dev/disk/by-id, which a reboot does not change";
+        add_problem(Failed, "is mounted, or part of another device", remedy);
     } else if let Some(name) = stable_name(path) {
         let remedy = format!("list it as {name:?}, and reload the node");
-        add_problem(Severity::Warning, "may name another disk after a reboot", &remedy);
-    } else if queue("rotational") == Some(1) {
-        add_problem(
-            Severity::Warning,
-            "says that it rotates, and scattered reads are slow on such disks",
-            "use an SSD, unless this is a virtual disk",
-        );
+        add_problem(Warning, "may name another disk after a reboot", &remedy);
+    } else if rotational("queue").or_else(|| rotational("../queue")) == Some(1) {
+        let problem = "says that it rotates, and scattered reads are slow on such disks";
+        add_problem(Warning, problem, "use an SSD, unless this is a virtual disk");
     } else {
         let bytes = read_value::<u64>(device.join("size")).unwrap_or(0) * 512;
-        findings.ok("disks", format!("{path:?} is a block device of {}", size(bytes)));
+        findings.ok("disks", &format!("{path:?} is a block device of {}", size(bytes)));
     }
 }
 
@@ -162,17 +134,13 @@ fn check_master_directory(path: &Path, findings: &mut Findings) {
     let present = path.ancestors().find(|it| it.exists()).unwrap_or(path);
     let free = format!("has {} free", size(free_bytes(present)));
     let (severity, problem, remedy) = if access(present, Access::WRITE_OK).is_err() {
-        (
-            Severity::Failed,
-            "cannot be written by this user",
-            "run this as the daemon's user, who must own it",
-        )
+        (Failed, "cannot be written by this user", "run this as the daemon's user, who must own it")
     } else if is_in_memory(present) {
-        (Severity::Warning, "is in memory, so a power cut loses the metadata", "put it on a disk")
+        (Warning, "is in memory, so a power cut loses the metadata", "put it on a disk")
     } else if free_bytes(present) < MASTER_FREE_MIN_BYTES {
-        (Severity::Warning, free.as_str(), "make room there: a master stops if it cannot write")
+        (Warning, free.as_str(), "make room there: a master stops if it cannot write")
     } else {
-        return findings.ok("master store", format!("{path:?} {free}"));
+        return findings.ok("master store", &format!("{path:?} {free}"));
     };
-    findings.problem(severity, "master store", format!("{path:?} {problem}"), remedy);
+    findings.add(severity, "master store", &format!("{path:?} {problem}"), Some(remedy));
 }

@@ -9,7 +9,9 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::{Daemon, Findings, Severity, huge_pages};
+use crate::findings::Findings;
+use crate::findings::Severity::{Failed, Warning};
+use crate::{daemon::Daemon, huge_pages};
 
 /// For a few hundred peers with a few threads each.
 const OPEN_FILES_MIN: u64 = 16_384;
@@ -19,42 +21,36 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     match (IoDriver::try_io_uring(), daemon.map(|daemon| daemon.runtime.driver)) {
         (Ok(()), Some(IoDriver::Portable)) => {
             let detail = "it works, but the configuration asks for the slower portable driver";
-            findings.problem(Severity::Warning, "io_uring", detail, "remove `io_driver`");
+            findings.warn("io_uring", detail, "remove `io_driver`");
         }
-        (Ok(()), _) => findings.ok("io_uring", format!("it works on Linux {release}")),
-        (Err(error), wanted) => {
-            let has_fallback = wanted.unwrap_or_default().resolve() == IoDriver::Portable;
-            let severity = if has_fallback { Severity::Warning } else { Severity::Failed };
-            let prefix =
-                if has_fallback { "the slower portable driver stands in, since " } else { "" };
-            findings.problem_from_message(severity, "io_uring", &format!("{prefix}{error}"), "");
+        (Ok(()), _) => findings.ok("io_uring", &format!("it works on Linux {release}")),
+        (Err(error), wanted) if wanted.unwrap_or_default().resolve() == IoDriver::Portable => {
+            let message = format!("the slower portable driver stands in, since {error}");
+            findings.add_error(Warning, "io_uring", message, "");
         }
+        (Err(error), _) => findings.add_error(Failed, "io_uring", error, ""),
     }
     match getrlimit(Resource::Nofile).maximum {
-        Some(limit @ ..OPEN_FILES_MIN) => findings.problem(
-            Severity::Warning,
+        Some(limit @ ..OPEN_FILES_MIN) => findings.warn(
             "open files",
-            format!("the hard limit is {limit}, and each thread of each peer takes one"),
+            &format!("the hard limit is {limit}, and each thread of each peer takes one"),
             "raise it with `ulimit -Hn`, or LimitNOFILE under systemd",
         ),
-        limit => {
-            findings.ok("open files", limit.map_or("no limit".into(), |it| format!("up to {it}")))
-        }
+        Some(limit) => findings.ok("open files", &format!("up to {limit}")),
+        None => findings.ok("open files", "no limit"),
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     if let Some(threads) = daemon.map(|daemon| daemon.runtime.threads).filter(|&it| it > cores) {
         let detail = format!("{threads} threads share {cores} cores");
-        findings.problem(Severity::Warning, "threads", detail, "lower `threads`");
+        findings.warn("threads", &detail, "lower `threads`");
     }
     huge_pages::check(daemon, findings);
     let drivers = [("ublk", "/dev/ublk-control"), ("nbd", "/sys/module/nbd")];
-    match drivers.map(|(name, path)| Path::new(path).exists().then_some(name)) {
-        [None, None] => findings.skip(
-            "block devices",
-            "`cairn export` needs `modprobe ublk_drv` or `modprobe nbd` to make one",
-        ),
-        found => findings
-            .ok("block devices", found.into_iter().flatten().collect::<Vec<_>>().join(" and ")),
+    let loaded = drivers.into_iter().filter(|(_, path)| Path::new(path).exists());
+    let advice = "`cairn export` needs `modprobe ublk_drv` or `modprobe nbd` to make one";
+    match loaded.map(|(name, _)| name).collect::<Vec<_>>().as_slice() {
+        [] => findings.skip("block devices", advice),
+        names => findings.ok("block devices", &names.join(" and ")),
     }
 }
 
@@ -65,12 +61,11 @@ pub fn check_locked_memory(needed_bytes: u64, findings: &mut Findings) {
     match getrlimit(Resource::Memlock).current.filter(|_| !is_exempt) {
         None => findings.ok("locked memory", "no limit"),
         Some(limit) if limit >= needed_bytes => {
-            findings.ok("locked memory", format!("up to {}", size(limit)))
+            findings.ok("locked memory", &format!("up to {}", size(limit)))
         }
-        Some(limit) => findings.problem(
-            Severity::Warning,
+        Some(limit) => findings.warn(
             "locked memory",
-            format!("the limit here is {}, and devices need {}", size(limit), size(needed_bytes)),
+            &format!("the limit here is {}, and devices need {}", size(limit), size(needed_bytes)),
             "give the daemon `ulimit -l unlimited`, or LimitMEMLOCK=infinity as Cairn's units do",
         ),
     }

@@ -8,7 +8,8 @@ use std::{
 
 use cairn_ops_cli::size;
 
-use super::{Daemon, Findings, Severity, disks::spdk_address, read_value};
+use crate::daemon::{Daemon, read_value, spdk_address};
+use crate::findings::Findings;
 
 const CHECK: &str = "huge pages";
 /// What SPDK takes besides the buffer pool.
@@ -16,6 +17,7 @@ const SPDK_OWN_BYTES: u64 = 32 << 20;
 const SMALL_PAGE_BYTES: u64 = 2 << 20;
 
 /// The huge pages of one size on one NUMA node. SPDK's buffer pool must fit in one such pool.
+#[derive(Default)]
 struct HugePagePool {
     node: u32,
     bytes: u64,
@@ -39,15 +41,11 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
         return check_reserved(sysfs, needed_bytes, &near, findings);
     }
     let mode = read_value(sysfs.join("kernel/mm/transparent_hugepage/enabled"));
-    match mode.is_some_and(|mode: String| !mode.contains("[never]")) {
-        true => findings.ok(CHECK, "buffers get transparent ones; only SPDK needs reserved ones"),
-        false => findings.problem(
-            Severity::Warning,
-            CHECK,
-            "transparent ones are off, which costs CPU in large transfers",
-            "echo madvise >/sys/kernel/mm/transparent_hugepage/enabled",
-        ),
+    if mode.is_some_and(|mode: String| !mode.contains("[never]")) {
+        return findings.ok(CHECK, "buffers get transparent ones; only SPDK needs reserved ones");
     }
+    let remedy = "echo madvise >/sys/kernel/mm/transparent_hugepage/enabled";
+    findings.warn(CHECK, "transparent ones are off, which costs CPU in large transfers", remedy);
 }
 
 /// The entries of a directory that are named by a number between `prefix` and `suffix`.
@@ -64,11 +62,8 @@ fn pools_of((node, path): &(u32, PathBuf)) -> impl Iterator<Item = HugePagePool>
         let bytes_in = |file| {
             read_value(path.join(file)).unwrap_or(0_u64).saturating_mul(u64::from(kib) << 10)
         };
-        HugePagePool {
-            node: *node,
-            bytes: bytes_in("nr_hugepages"),
-            free_bytes: bytes_in("free_hugepages"),
-        }
+        let (bytes, free_bytes) = (bytes_in("nr_hugepages"), bytes_in("free_hugepages"));
+        HugePagePool { node: *node, bytes, free_bytes }
     })
 }
 
@@ -80,11 +75,10 @@ fn check_reserved(sysfs: &Path, needed_bytes: u64, near: &BTreeSet<u32>, finding
         nodes.push((0, sysfs.join("kernel/mm")));
     }
     let is_near = |it: &HugePagePool| near.is_empty() || near.contains(&it.node);
-    let best = (nodes.iter().flat_map(pools_of))
-        .max_by_key(|it| {
-            (it.bytes >= needed_bytes, it.bytes >= needed_bytes && is_near(it), it.bytes)
-        })
-        .unwrap_or(HugePagePool { node: 0, bytes: 0, free_bytes: 0 });
+    let fits = |it: &HugePagePool| it.bytes >= needed_bytes;
+    let pools = nodes.iter().flat_map(pools_of);
+    let best = pools.max_by_key(|it| (fits(it), fits(it) && is_near(it), it.bytes));
+    let best = best.unwrap_or_default();
     let [needed, has, free] = [needed_bytes, best.bytes, best.free_bytes].map(size);
     let (pages, node) = (needed_bytes.div_ceil(SMALL_PAGE_BYTES), best.node);
     let (detail, remedy) = match nodes.len() {
@@ -100,12 +94,12 @@ fn check_reserved(sysfs: &Path, needed_bytes: u64, near: &BTreeSet<u32>, finding
             ),
         ),
     };
-    if best.bytes < needed_bytes {
-        findings.problem(Severity::Failed, CHECK, detail, remedy);
+    if !fits(&best) {
+        findings.fail(CHECK, &detail, &remedy);
     } else if !is_near(&best) {
         let detail = detail + ", but no controller is on that node, which slows each transfer";
-        findings.problem(Severity::Warning, CHECK, detail, remedy);
+        findings.warn(CHECK, &detail, &remedy);
     } else {
-        findings.ok(CHECK, detail);
+        findings.ok(CHECK, &detail);
     }
 }

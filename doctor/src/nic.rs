@@ -8,8 +8,7 @@ use cairn_fabric::{CheckResult, RdmaConfig};
 use cairn_ops_cli::{Console, table};
 use serde_json::json;
 
-/// Enough for the largest self-test, and little enough to run beside a daemon.
-const MEMORY_BYTES: usize = 16 << 20;
+use crate::nics::self_test;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -25,29 +24,25 @@ pub enum Command {
 pub fn run(
     Command::Qualify { address }: Command,
     node: Option<RdmaConfig>,
-    json: bool,
+    console: Console,
 ) -> Result<()> {
     let mut settings = node.or_else(|| Some(RdmaConfig::new(address?, 1))).context(
         "give the NIC's address, or --config with the file of a BlockServer or ChunkServer",
     )?;
     settings.address = address.unwrap_or(settings.address);
-    (settings.enabled, settings.memory_bytes) = (Some(true), MEMORY_BYTES);
 
-    let rows: Vec<_> = (cairn_fabric::qualify(&settings).into_iter())
-        .map(|(check, outcome)| match outcome {
-            CheckResult::Passed(detail) => [check.into(), "passed".into(), detail],
-            CheckResult::Absent(detail) => [check.into(), "absent".into(), detail],
-            CheckResult::Failed(detail) => [check.into(), "failed".into(), detail],
-        })
-        .collect();
-    let items = rows
-        .iter()
-        .map(|[check, result, detail]| json!({"check": check, "result": result, "detail": detail}));
-    Console::new(json)
-        .report(items.collect(), table(["CHECK", "RESULT", "DETAIL"], rows.clone()))?;
-    let failed: Vec<_> = (rows.iter().filter(|[_, result, _]| result == "failed"))
-        .map(|[check, _, detail]| format!("{check}: {detail}"))
-        .collect();
+    let (mut items, mut rows, mut failed) = (Vec::new(), Vec::new(), Vec::new());
+    for (check, outcome) in self_test(settings) {
+        let (result, detail) = match outcome {
+            CheckResult::Passed(detail) => ("passed", detail),
+            CheckResult::Absent(detail) => ("absent", detail),
+            CheckResult::Failed(detail) => ("failed", detail),
+        };
+        failed.extend((result == "failed").then(|| format!("{check}: {detail}")));
+        items.push(json!({ "check": check, "result": result, "detail": detail }));
+        rows.push([check.into(), result.into(), detail]);
+    }
+    console.report(items.into(), table(["CHECK", "RESULT", "DETAIL"], rows))?;
     ensure!(failed.is_empty(), "the NIC does not qualify; {}", failed.join("; "));
     Ok(())
 }

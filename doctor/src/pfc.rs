@@ -2,15 +2,14 @@
 
 use cairn_watchdog::{Marking, Pfc, Vendor};
 
-use super::{Findings, Severity};
+use crate::findings::Findings;
 
 /// `watched` is `watchdog.priority`.
 pub fn check(pfc: &Pfc, marking: Marking, watched: Option<u8>, findings: &mut Findings) {
     let Pfc { interface, qos, .. } = pfc;
     let Some(enabled) = pfc.enabled else {
-        return findings.skip("PFC", format!("the driver of {interface} does not tell"));
+        return findings.skip("PFC", &format!("the driver of {interface} does not tell"));
     };
-    let mut warn = |detail, remedy| findings.problem(Severity::Warning, "PFC", detail, remedy);
     let on: Vec<_> =
         (0..8).filter(|bit| enabled >> bit & 1 == 1).map(|it| it.to_string()).collect();
     let on = if on.is_empty() { "off".to_owned() } else { format!("on for {}", on.join(", ")) };
@@ -20,52 +19,36 @@ pub fn check(pfc: &Pfc, marking: Marking, watched: Option<u8>, findings: &mut Fi
             false => format!("set `rdma.service_level = {}` on every node", better.service_level),
         }
     });
-    let or_change = |other: String| match &change {
-        Some(change) => format!("{change}, or {other}"),
-        None => other,
-    };
+    let change_or = change.map(|change| change + ", or ").unwrap_or_default();
     let Some(priority) = qos.priority(marking) else {
-        let (dscp, mut entries) = (marking.dscp(), String::new());
-        if qos.vendor == Vendor::Broadcom {
-            entries += " dgram-port-prio 4791:N";
-        }
-        return warn(
-            format!(
-                "the firmware of {interface} picks RoCE's priority for DSCP {dscp}, and PFC is {on}"
-            ),
-            or_change(format!(
-                "run `dcb app replace dev {interface} dscp-prio {dscp}:N{entries}`, where N is the switches' lossless priority"
-            )),
+        let dscp = marking.dscp();
+        let entries = if qos.vendor == Vendor::Broadcom { " dgram-port-prio 4791:N" } else { "" };
+        let detail = format!(
+            "the firmware of {interface} picks RoCE's priority for DSCP {dscp}, and PFC is {on}"
         );
+        let remedy = format!(
+            "{change_or}run `dcb app replace dev {interface} dscp-prio {dscp}:N{entries}`, where N is the switches' lossless priority"
+        );
+        return findings.warn("PFC", &detail, &remedy);
     };
+    let subject = format!("RoCE has priority {priority} on {interface}");
     if enabled >> priority & 1 == 0 {
-        warn(
-            format!(
-                "RoCE has priority {priority} on {interface}, where PFC is {on}, so congestion drops its packets"
-            ),
-            or_change(format!(
-                "run `dcb pfc set dev {interface} prio-pfc {priority}:on` and do likewise on the switches, unless the network is meant to be lossy"
-            )),
+        let detail = format!("{subject}, where PFC is {on}, so congestion drops its packets");
+        let remedy = format!(
+            "{change_or}run `dcb pfc set dev {interface} prio-pfc {priority}:on` and do likewise on the switches, unless the network is meant to be lossy"
         );
+        findings.warn("PFC", &detail, &remedy);
     } else if priority > 0 && qos.lacks_tag() {
-        warn(
-            format!(
-                "RoCE has priority {priority} on {interface}, but no VLAN tag tells the switch so"
-            ),
-            format!(
-                "put the address on a VLAN, or run `dcb app replace dev {interface} dscp-prio 26:{priority}` and set `rdma.traffic_class = 106`"
-            ),
+        let remedy = format!(
+            "put the address on a VLAN, or run `dcb app replace dev {interface} dscp-prio 26:{priority}` and set `rdma.traffic_class = 106`"
         );
+        findings.warn("PFC", &format!("{subject}, but no VLAN tag tells the switch so"), &remedy);
     } else if let Some(watched) = watched.filter(|&it| it != priority) {
-        warn(
-            format!(
-                "RoCE has priority {priority} on {interface}, and the watchdog counts only the pauses of {watched}"
-            ),
-            format!("set `watchdog.priority = {priority}`, or remove it"),
-        );
+        let detail = format!("{subject}, and the watchdog counts only the pauses of {watched}");
+        let remedy = format!("set `watchdog.priority = {priority}`, or remove it");
+        findings.warn("PFC", &detail, &remedy);
     } else {
-        findings
-            .ok("PFC", format!("RoCE has priority {priority} on {interface}, where it is {on}"));
+        findings.ok("PFC", &format!("{subject}, where it is {on}"));
     }
 }
 
