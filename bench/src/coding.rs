@@ -1,9 +1,6 @@
 //! `cairn bench coding`: erasure coding on one core, trailers and checksums included.
 
-use std::{
-    hint::black_box,
-    time::{Duration, Instant},
-};
+use std::{hint::black_box, time::Duration};
 
 use anyhow::Result;
 use cairn_ops_cli::{Console, table};
@@ -15,7 +12,7 @@ use cairn_protocol::{
 };
 use serde_json::json;
 
-use super::rounded;
+use crate::measuring::{rate, rounded};
 
 const CLUSTER: ClusterId = ClusterId(1);
 /// As in a stripe that GC writes.
@@ -30,17 +27,6 @@ fn data_shard(chunk: ChunkId) -> Vec<u8> {
         Stamp { cluster: CLUSTER, chunk }.write(unit, trailer, row * UNIT_STRIDE, 0);
     }
     shard
-}
-
-/// How often `work` runs in a second.
-fn rate(time: Duration, mut work: impl FnMut()) -> f64 {
-    work();
-    let (began, mut runs) = (Instant::now(), 0.0);
-    while began.elapsed() < time {
-        work();
-        runs += 1.0;
-    }
-    runs / began.elapsed().as_secs_f64()
 }
 
 /// Gigabytes of data encoded in a second, and microseconds to rebuild one block.
@@ -69,16 +55,15 @@ fn measure(scheme: Scheme, time: Duration) -> (f64, f64) {
     (rounded(stripes * stripe_bytes as f64 / 1e9), rounded(1e6 / blocks))
 }
 
-pub fn run(time: Duration, json: bool) -> Result<()> {
-    let schemes = [(4, 2), (6, 3), (12, 4)].into_iter().filter_map(|(k, m)| Scheme::new(k, m));
-    let results: Vec<_> = schemes
-        .map(|scheme| (Redundancy::Coded(scheme).to_string(), measure(scheme, time)))
-        .collect();
-    let items = results.iter().map(|(name, (encode, rebuild))| {
-        json!({ "redundancy": name, "encode_gb_per_s": encode, "rebuild_block_us": rebuild })
-    });
-    let rows = results.iter().map(|(name, (encode, rebuild))| {
-        [name.clone(), format!("{encode} GB/s"), format!("{rebuild} us")]
-    });
-    Console::new(json).report(items.collect(), table(["CODE", ">ENCODE", ">REBUILD 4K"], rows))
+pub fn run(time: Duration, console: Console) -> Result<()> {
+    let (mut items, mut rows) = (Vec::new(), Vec::new());
+    for scheme in [(4, 2), (6, 3), (12, 4)].into_iter().filter_map(|(k, m)| Scheme::new(k, m)) {
+        let name = Redundancy::Coded(scheme).to_string();
+        let (encode, rebuild) = measure(scheme, time);
+        items.push(
+            json!({ "redundancy": name, "encode_gb_per_s": encode, "rebuild_block_us": rebuild }),
+        );
+        rows.push([name, format!("{encode} GB/s"), format!("{rebuild} us")]);
+    }
+    console.report(items.into(), table(["CODE", ">ENCODE", ">REBUILD 4K"], rows))
 }

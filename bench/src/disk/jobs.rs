@@ -8,10 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use cairn_reactor::{Buf, BufMut};
 use futures_util::future::try_join_all;
 
 use super::stores::{PlainFile, Store};
+use crate::measuring::random_data;
 
 pub const DEPTH_MAX: u32 = 32;
 pub const FILL_BYTES: u32 = 1 << 20;
@@ -66,15 +66,9 @@ impl Stopwatch {
     }
 }
 
-pub fn random_data(bytes: u32) -> Buf {
-    let mut data = BufMut::new(bytes as usize);
-    fastrand::Rng::with_seed(1).fill(&mut data);
-    data.freeze()
-}
-
 impl DiskBench {
     pub async fn append(self, store: &impl Store, job: Job) -> Result<Measurement> {
-        let data = random_data(job.bytes);
+        let data = random_data(job.bytes as usize);
         let chunks = try_join_all((0..job.depth).map(|_| store.create(self.chunk_bytes))).await?;
         let watch = Stopwatch::start()?;
         let streams = chunks.into_iter().map(async |mut chunk| {
@@ -96,7 +90,7 @@ impl DiskBench {
     }
 
     pub fn append_buffered(self, directory: &Path, job: Job) -> Result<Measurement> {
-        let (data, directory) = (random_data(job.bytes), tempfile::tempdir_in(directory)?);
+        let (data, directory) = (random_data(job.bytes as usize), tempfile::tempdir_in(directory)?);
         let files =
             (0..job.depth).map(|nth| PlainFile::create(directory.path().join(nth.to_string())));
         let files = files.collect::<Result<Vec<_>>>()?;
@@ -109,20 +103,17 @@ impl DiskBench {
             }
             anyhow::Ok(count)
         };
-        let counts = thread::scope(|scope| {
+        let counts: Result<Vec<_>> = thread::scope(|scope| {
             let threads: Vec<_> =
                 files.into_iter().map(|file| scope.spawn(move || stream(file))).collect();
-            threads
-                .into_iter()
-                .map(|it| it.join().expect("a panic aborts"))
-                .collect::<Result<Vec<_>>>()
+            threads.into_iter().map(|it| it.join().expect("a panic aborts")).collect()
         });
         watch.stop(counts?)
     }
 
     /// Full chunks, for [`Self::read`].
     pub async fn fill<S: Store>(self, store: &S) -> Result<Vec<S::Chunk>> {
-        let (data, mut chunks) = (random_data(FILL_BYTES), Vec::new());
+        let (data, mut chunks) = (random_data(FILL_BYTES as usize), Vec::new());
         for _ in 0..CHUNKS_READ {
             let chunk = store.create(self.chunk_bytes).await?;
             for at in (0..self.chunk_bytes).step_by(data.len()) {
@@ -139,7 +130,7 @@ impl DiskBench {
         chunks: &[S::Chunk],
         job: Job,
     ) -> Result<Measurement> {
-        let (pattern, watch) = (random_data(FILL_BYTES), Stopwatch::start()?);
+        let (pattern, watch) = (random_data(FILL_BYTES as usize), Stopwatch::start()?);
         let streams = (0..job.depth).map(async |_| {
             let mut count = 0;
             while count == 0 || watch.began.elapsed() < self.time {

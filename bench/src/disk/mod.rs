@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use cairn_admin::{CancellationToken, unless_cancelled};
 use cairn_config::{kinds::parse_disk, parse_size};
 use cairn_ops_cli::{Console, cancel_on_signal, table};
@@ -25,7 +25,7 @@ use self::{
     jobs::{DEPTH_MAX, DiskBench, FILL_BYTES, Job, Measurement},
     stores::{DirectFiles, UssfsChunks},
 };
-use super::{parse_time, rounded};
+use crate::measuring::{parse_time, random_data, rounded};
 
 /// A reserved ID, so that no cluster mounts the disk of an interrupted run, and no run mounts a
 /// cluster's disk.
@@ -42,6 +42,9 @@ const JOBS: [Job; 8] = [
     Job { appends: false, bytes: 128 << 10, depth: 1 },
     Job { appends: false, bytes: 128 << 10, depth: 8 },
 ];
+
+/// Makes a disk usable, which for an NVMe namespace takes SPDK.
+pub type StartDriver = fn(&Path) -> Result<()>;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -62,7 +65,7 @@ pub struct Options {
 }
 
 fn parse_space(text: &str) -> Result<u64> {
-    let bytes = parse_size(text).map_err(|error| anyhow!("{error}"))?;
+    let bytes = parse_size(text)?;
     ensure!((64 << 20..=4 << 30).contains(&bytes), "give from 64M to 4G");
     Ok(bytes)
 }
@@ -70,7 +73,7 @@ fn parse_space(text: &str) -> Result<u64> {
 /// An unlinked file to use as a disk, written in full so that its file system has nothing left to
 /// allocate.
 fn make_disk_file(directory: &Path, size_bytes: u64) -> Result<File> {
-    let (mut file, pattern) = (tempfile::tempfile_in(directory)?, jobs::random_data(FILL_BYTES));
+    let (mut file, pattern) = (tempfile::tempfile_in(directory)?, random_data(FILL_BYTES as usize));
     let (zeros, pieces) = (vec![0; pattern.len()], size_bytes / u64::from(FILL_BYTES));
     for nth in 0..pieces {
         // A blank disk has zeros at both ends. Elsewhere use data, since a thin device may not
@@ -105,10 +108,8 @@ async fn measure(
     let chunk_bytes = u32::try_from(options.size / 64)?.min(CHUNK_MAX_BYTES);
     let bench =
         DiskBench { time: options.time, chunk_bytes: chunk_bytes - chunk_bytes % FILL_BYTES };
-    let (ussfs, files) = (
-        UssfsChunks { fs, created: Cell::new(0) },
-        DirectFiles { directory, created: Cell::new(0) },
-    );
+    let ussfs = UssfsChunks { fs, created: Cell::new(0) };
+    let files = DirectFiles { directory, created: Cell::new(0) };
     let filled = (bench.fill(&ussfs).await?, bench.fill(&files).await?);
     // One store's deferred work must not be charged to the next.
     let sync_all = async || {
@@ -145,7 +146,7 @@ async fn release(disk: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn run(options: &Options, start_driver: fn(&Path) -> Result<()>, json: bool) -> Result<()> {
+pub fn run(options: &Options, start_driver: StartDriver, console: Console) -> Result<()> {
     cairn_process::log_to_stderr("warn", false)?;
     let cancel = CancellationToken::new();
     cancel_on_signal(&cancel)?;
@@ -165,30 +166,20 @@ pub fn run(options: &Options, start_driver: fn(&Path) -> Result<()>, json: bool)
     let results = results??;
     released?;
 
-    let name = |job: &Job| {
-        format!(
-            "{}-{}k-q{}",
-            if job.appends { "append" } else { "read" },
-            job.bytes >> 10,
-            job.depth
-        )
-    };
-    let items = JOBS.iter().zip(&results).map(|(job, measured)| {
-        let mut item = json!({ "job": name(job) });
-        for (store, measured) in STORES.into_iter().zip(measured) {
-            item[store] =
-                json!({ "iops": rounded(measured.iops), "cpu_us": rounded(measured.cpu_us) });
-        }
-        item
-    });
-    let rows = JOBS.iter().zip(&results).map(|(job, measured)| {
-        let cell = |nth: usize| {
-            let show = |it: &Measurement| format!("{:.0}/s, {:.0} us", it.iops, it.cpu_us);
-            measured.get(nth).map(show).unwrap_or_default()
-        };
+    let (mut items, mut rows) = (Vec::new(), Vec::new());
+    for (Job { appends, bytes, depth }, measured) in JOBS.into_iter().zip(results) {
+        let name = format!("{}-{}k-q{depth}", if appends { "append" } else { "read" }, bytes >> 10);
         let best = measured[1..].iter().map(|it| it.iops).fold(0.0, f64::max);
-        [name(job), cell(0), cell(1), cell(2), format!("{:.2}", measured[0].iops / best)]
-    });
+        let ratio = format!("{:.2}", measured[0].iops / best);
+        let (mut item, mut cells) = (json!({ "job": name }), STORES.map(|_| String::new()));
+        for (nth, Measurement { iops, cpu_us }) in measured.into_iter().enumerate() {
+            item[STORES[nth]] = json!({ "iops": rounded(iops), "cpu_us": rounded(cpu_us) });
+            cells[nth] = format!("{iops:.0}/s, {cpu_us:.0} us");
+        }
+        let [ussfs, direct, plain] = cells;
+        items.push(item);
+        rows.push([name, ussfs, direct, plain, ratio]);
+    }
     let is_ext4 = rustix::fs::statfs(scratch.path())?.f_type == EXT4_MAGIC;
     let text = format!(
         "{}\nEach cell has IOPS, and the machine's CPU time for one I/O. The ratio is USSFS's IOPS to \
@@ -196,5 +187,5 @@ pub fn run(options: &Options, start_driver: fn(&Path) -> Result<()>, json: bool)
         table(["JOB", ">USSFS", ">DIRECT FILES", ">PLAIN FILES", ">RATIO"], rows),
         if is_ext4 { "" } else { "not " }
     );
-    Console::new(json).report(json!({ "ext4": is_ext4, "jobs": items.collect::<Vec<_>>() }), text)
+    console.report(json!({ "ext4": is_ext4, "jobs": items }), text)
 }

@@ -1,5 +1,4 @@
-//! `cairn bench fabric`: a caller and a server on two reactor threads, joined by the production
-//! fabric.
+//! A caller and a server on two reactor threads, joined by the production fabric.
 
 use std::{
     collections::VecDeque,
@@ -15,11 +14,13 @@ use cairn_protocol::{
     wire::{Append, Service},
 };
 use cairn_reactor::{
-    Buf, BufList, BufMut, Handle, Runtime, RuntimeConfig, Spin, net::Listener, now, random, sleep,
+    Buf, BufList, Handle, Runtime, RuntimeConfig, Spin, net::Listener, now, random, sleep,
 };
 use cairn_security::{Authority, CredentialSpec, Guard, Principal, Protection, Role};
 use hdrhistogram::Histogram;
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::measuring::random_data;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const STOPPED: &str = "a reactor thread has stopped";
@@ -79,17 +80,15 @@ impl FabricBench {
         self,
         transport: Transport,
         (ip, calling, serving): (IpAddr, Config, Config),
-        work: impl AsyncFnOnce(Caller) -> Result<T> + Send + 'static,
+        work: impl AsyncFnOnce(&Caller) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let spin = if self.polls { Spin::For(TIMEOUT) } else { Spin::NEVER };
         let runtime = Runtime::start_with(&RuntimeConfig { spin, ..RuntimeConfig::new(2) })?;
         let cluster = ClusterId(random());
         let server = FabricNode::new(cluster, runtime.handles(), serving);
         let second = server.clone();
-        runtime.handles()[1]
-            .spawn(async move || drop(serve(&second, 1)))
-            .wait()
-            .context(STOPPED)?;
+        let started = runtime.handles()[1].spawn(async move || drop(serve(&second, 1)));
+        started.wait().context(STOPPED)?;
         let done = runtime.handles()[0].spawn(async move || {
             let listener = Listener::bind_tcp((ip, 0).into())?;
             let to = Endpoint { address: listener.local_addr().context("no address")?, thread: 1 };
@@ -106,7 +105,7 @@ impl FabricBench {
                 sleep(Duration::from_millis(5)).await;
             }
             caller.require(transport).await?;
-            let result = work(Caller { fabric: caller.fabric.clone(), to }).await?;
+            let result = work(&caller).await?;
             caller.require(transport).await.map(|()| result)
         });
         done.wait().context(STOPPED)?
@@ -116,10 +115,9 @@ impl FabricBench {
         let base = base_config(self.protection)?;
         let config = |side: usize| {
             let rdma = nics.map_or_else(Rdma::default, |nics| {
-                let memory_bytes = 64 << 20;
                 Rdma::open(&RdmaConfig {
                     enabled: Some(true),
-                    memory_bytes,
+                    memory_bytes: 64 << 20,
                     probing: cairn_fabric::Probing::lenient(),
                     ..RdmaConfig::new(nics[side], 1)
                 })
@@ -132,7 +130,7 @@ impl FabricBench {
         };
         let ends = (nics.map_or(LOOPBACK, |nics| nics[1]), config(0)?, config(1)?);
         self.run(transport, ends, async move |caller| {
-            let (small, large) = (payload(BLOCK_BYTES), payload(LARGE_BYTES));
+            let (small, large) = (random_data(BLOCK_BYTES), random_data(LARGE_BYTES));
             caller.rate(&large, 8, self.time / 10).await?;
             let [times] = caller.latencies([caller.to], &small, self.time).await?;
             Ok(Measurement {
@@ -156,12 +154,6 @@ impl FabricBench {
             Ok((quantile_us(&relayed, 0.5) - quantile_us(&direct, 0.5)) / 2.0)
         })
     }
-}
-
-fn payload(bytes: usize) -> Buf {
-    let mut buf = BufMut::new(bytes);
-    fastrand::fill(&mut buf);
-    buf.freeze()
 }
 
 fn cpu_us() -> f64 {

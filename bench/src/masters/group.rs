@@ -2,23 +2,28 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, OpenOptions},
+    fs::{self, File},
     path::Path,
     process::{Child, Command, Stdio},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
 use cairn_masters_client::GrpcTransport;
 use cairn_process::{Ports, SUPERVISOR_VARIABLE};
+use cairn_protocol::control::{Call, MasterError, Masters};
 use cairn_security::{Authority, CredentialSpec, Guard, Principal, Role};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     runtime::Handle,
+    time::sleep,
 };
 
-use super::Options;
+use super::options::Options;
+
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 struct Daemon(Child);
 
@@ -100,8 +105,7 @@ impl MasterGroup {
                 continue;
             }
             let path = self.root.path().join(name);
-            let log =
-                OpenOptions::new().create(true).append(true).open(path.with_extension("log"))?;
+            let log = File::options().create(true).append(true).open(path.with_extension("log"))?;
             let child = Command::new(&program)
                 .args(["node", "--config"])
                 .arg(path.with_extension("toml"))
@@ -124,10 +128,8 @@ impl MasterGroup {
     /// Kills all masters, and deletes their directories.
     pub fn wipe(&mut self) -> Result<()> {
         self.running.clear();
-        Ok(self
-            .members
-            .keys()
-            .try_for_each(|name| fs::remove_dir_all(self.root.path().join(name)))?)
+        let remove = |name| fs::remove_dir_all(self.root.path().join(name));
+        Ok(self.members.keys().try_for_each(remove)?)
     }
 
     pub fn is_down(&self) -> bool {
@@ -139,10 +141,8 @@ impl MasterGroup {
         for (name, Daemon(child)) in &mut self.running {
             if let Some(status) = child.try_wait()? {
                 let log = fs::read_to_string(self.root.path().join(format!("{name}.log")))?;
-                bail!(
-                    "{name} died ({status}): {}",
-                    log.lines().last().unwrap_or("it logged nothing")
-                );
+                let last_line = log.lines().last().unwrap_or("it logged nothing");
+                bail!("{name} died ({status}): {last_line}");
             }
         }
         Ok(())
@@ -156,6 +156,19 @@ impl MasterGroup {
             stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
             stream.read_to_string(&mut text).await?;
             Ok(Scrape(text))
+        }
+    }
+}
+
+/// Retries a call for as long as its error is transient.
+pub async fn call_with_retry<C: Call + Clone>(
+    masters: &Masters,
+    call: C,
+) -> Result<C::Reply, MasterError> {
+    loop {
+        match masters.call(call.clone()).await {
+            Err(error) if error.is_transient() => sleep(RETRY_INTERVAL).await,
+            result => return result,
         }
     }
 }

@@ -5,12 +5,13 @@ use std::{cell::Cell, time::Duration};
 use anyhow::Result;
 use cairn_protocol::{
     CHUNK_MAX_BYTES, Geometry,
-    control::{Call, Code, MasterError, Masters},
+    control::{Code, MasterError, Masters},
     pb,
 };
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use tokio::time::{Instant, sleep};
 
+use super::group::{RETRY_INTERVAL, call_with_retry};
 use super::sim_nodes::{OpenedSegment, SimNodes};
 
 /// How many segments are filled at once, and how many keep committing until a Raft snapshot.
@@ -18,20 +19,6 @@ const FILL_CONCURRENCY: usize = 256;
 const CHURN_CONCURRENCY: u32 = 32;
 const SEGMENTS_PER_VOLUME: u32 = 32;
 const CHECKPOINT_AFTER_CHUNKS: u64 = 64;
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
-
-/// Retries a call for as long as its error is transient.
-pub async fn call_with_retry<C: Call + Clone>(
-    masters: &Masters,
-    call: C,
-) -> Result<C::Reply, MasterError> {
-    loop {
-        match masters.call(call.clone()).await {
-            Err(error) if error.is_transient() => sleep(RETRY_INTERVAL).await,
-            result => return result,
-        }
-    }
-}
 
 /// `None` if the segment has moved to another owner, as it may at any time.
 fn unless_moved<T>(result: Result<T, MasterError>) -> Result<Option<T>, MasterError> {
@@ -89,10 +76,9 @@ impl Load<'_> {
                 }
                 let mut update = pb::UpdateSegment { segment, epoch, serial, ..<_>::default() };
                 if let Some(pb::ChunkInfo { id, disks, .. }) = &written {
-                    let (length_bytes, whole_on) = (CHUNK_MAX_BYTES, disks.clone());
+                    let (length_bytes, complete_on) = (CHUNK_MAX_BYTES, disks.clone());
                     update.activate = vec![*id];
-                    update.seal =
-                        vec![pb::Seal { chunk: *id, length_bytes, complete_on: whole_on }];
+                    update.seal = vec![pb::Seal { chunk: *id, length_bytes, complete_on }];
                     done += 1;
                 }
                 update.allocate = (done < count).then(full_chunk_request);
@@ -118,15 +104,13 @@ impl Load<'_> {
     pub async fn fill(&self, chunks: u64) -> Result<()> {
         let full = Geometry::DEFAULT_SEGMENT_BYTES / u64::from(CHUNK_MAX_BYTES);
         let each = (chunks / FILL_CONCURRENCY as u64).clamp(16, full);
-        let (mut segments, mut left) = (Vec::new(), chunks);
-        while left > 0 {
-            let volume = self.create(format!("volume-{}", segments.len())).await?;
-            for index in 0..SEGMENTS_PER_VOLUME {
-                segments.extend(
-                    (left > 0).then_some((pb::SegmentKey { volume, index }, left.min(each))),
-                );
-                left = left.saturating_sub(each);
+        let (mut segments, mut volume) = (Vec::new(), 0);
+        for nth in 0..chunks.div_ceil(each) {
+            let index = u32::try_from(nth)? % SEGMENTS_PER_VOLUME;
+            if index == 0 {
+                volume = self.create(format!("volume-{nth}")).await?;
             }
+            segments.push((pb::SegmentKey { volume, index }, each.min(chunks - nth * each)));
         }
         let fills = stream::iter(segments).map(|(key, count)| self.fill_segment(key, count));
         fills.buffer_unordered(FILL_CONCURRENCY).try_collect().await
@@ -137,30 +121,20 @@ impl Load<'_> {
         let name = "churn".to_owned();
         let volume = self.create(name.clone()).await?;
         let churn = async |index| {
-            let (mut update, mut longest) = (None, Duration::ZERO);
+            let mut longest = Duration::ZERO;
             while keep_going.get() {
-                let next = match update.take() {
-                    Some(next) => next,
-                    None => {
-                        let pb::SegmentInfo { segment, epoch, .. } =
-                            self.open(pb::SegmentKey { volume, index }).await?;
-                        pb::UpdateSegment {
-                            segment,
-                            epoch,
-                            serial: 1,
-                            allocate: Some(full_chunk_request()),
-                            ..<_>::default()
-                        }
-                    }
-                };
-                let began = Instant::now();
-                let reply = unless_moved(call_with_retry(&self.owners, next.clone()).await)?;
-                longest = longest.max(began.elapsed());
-                update = reply.map(|reply| pb::UpdateSegment {
-                    serial: next.serial + 1,
-                    discard: reply.allocated.iter().map(|chunk| chunk.id).collect(),
-                    ..next
-                });
+                let pb::SegmentInfo { segment, epoch, .. } =
+                    self.open(pb::SegmentKey { volume, index }).await?;
+                let allocate = Some(full_chunk_request());
+                let mut update = pb::UpdateSegment { segment, epoch, allocate, ..<_>::default() };
+                loop {
+                    update.serial += 1;
+                    let began = Instant::now();
+                    let reply = unless_moved(call_with_retry(&self.owners, update.clone()).await)?;
+                    longest = longest.max(began.elapsed());
+                    let Some(reply) = reply.filter(|_| keep_going.get()) else { break };
+                    update.discard = reply.allocated.iter().map(|chunk| chunk.id).collect();
+                }
             }
             anyhow::Ok(longest)
         };

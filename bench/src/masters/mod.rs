@@ -3,12 +3,12 @@
 
 mod group;
 mod load;
+mod options;
 mod report;
 mod sim_nodes;
 
 use std::{
     cell::{Cell, RefCell},
-    path::PathBuf,
     rc::Rc,
     sync::atomic::Ordering::Relaxed,
     time::Duration,
@@ -21,46 +21,23 @@ use cairn_protocol::{
     control::Masters,
     pb::{self, metadata_recovery::Phase, status::Health},
 };
-use clap::value_parser;
 use tokio::{
     task::LocalSet,
     time::{Instant, sleep, timeout},
 };
 
+pub use self::options::Options;
 use self::{
-    group::{MasterGroup, Scrape},
-    load::{Load, call_with_retry},
+    group::{MasterGroup, Scrape, call_with_retry},
+    load::Load,
     report::Report,
     sim_nodes::{DISKS_PER_NODE, SimNodes},
 };
-use super::parse_time;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 const LEADER_SEARCH_TIME: Duration = Duration::from_millis(3500);
 /// The timeout of a step, for each 100,000 chunks. A healthy run is far quicker.
 const STEP_TIMEOUT: Duration = Duration::from_secs(180);
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Storage nodes, each with 12 disks
-    #[arg(long, default_value_t = 100, value_parser = value_parser!(u16).range(4..=2000))]
-    nodes: u16,
-    /// Chunks of 64 MiB in three copies; a million take about 1 GiB of memory for each master
-    #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1..=100_000_000))]
-    chunks: u64,
-    /// With 3 or more, a change of leader is measured too
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=9))]
-    masters: u8,
-    /// Where the masters keep their stores until the run ends [default: the temporary directory]
-    #[arg(long)]
-    dir: Option<PathBuf>,
-    /// How long the idle cluster, and then its repair, is watched
-    #[arg(long, default_value = "5s", value_parser = parse_time)]
-    time: Duration,
-    /// The silence after which the masters take a node for dead
-    #[arg(long, default_value = "2s", value_parser = parse_time)]
-    dead_after: Duration,
-}
 
 /// One run: the masters, the simulated nodes, and the steps that are measured.
 struct Bench<'a> {
@@ -70,7 +47,7 @@ struct Bench<'a> {
     admin: Masters,
 }
 
-pub fn run(options: &Options, json: bool) -> Result<()> {
+pub fn run(options: &Options, console: Console) -> Result<()> {
     ensure!(options.dead_after.as_millis() >= 500, "--dead-after must be 500ms or more");
     process::log_to_stderr("error", false)?;
     process::raise_open_file_limit();
@@ -87,7 +64,7 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
             () = stop => bail!("interrupted"),
         }
     })?;
-    Console::new(json).report(report.json(), report.text())
+    report.print(console)
 }
 
 impl Bench<'_> {
@@ -143,11 +120,9 @@ impl Bench<'_> {
     /// Waits until the leader has every node's inventory, and has found every chunk whole.
     async fn until_healthy(&self) -> Result<pb::Status> {
         let nodes = usize::from(self.options.nodes);
-        self.until(|status| {
-            status.nodes.iter().filter(|node| node.roles.len() == 2).count() == nodes
-                && status.health() == Health::Ok
-        })
-        .await
+        let storage =
+            |it: &pb::Status| it.nodes.iter().filter(|node| node.roles.len() == 2).count();
+        self.until(|status| storage(status) == nodes && status.health() == Health::Ok).await
     }
 
     async fn scrape(&self, status: &pb::Status) -> Result<Scrape> {
@@ -162,11 +137,8 @@ impl Bench<'_> {
 
     fn load(&self) -> Load<'_> {
         let group = self.group.borrow();
-        Load {
-            sim: &self.sim,
-            admin: &self.admin,
-            owners: Masters::new(group.connect(&group.node)),
-        }
+        let owners = Masters::new(group.connect(&group.node));
+        Load { sim: &self.sim, admin: &self.admin, owners }
     }
 
     /// Ends a section with its side effects: slow heartbeats, fail-overs and elections.
@@ -182,11 +154,11 @@ impl Bench<'_> {
     async fn begin_section(
         &self,
         report: &mut Report,
-        section: &'static str,
+        section: &str,
     ) -> Result<(pb::Status, Scrape)> {
         let status = self.until_healthy().await?;
         let scrape = self.scrape(&status).await?;
-        report.section(section);
+        report.section = section.into();
         self.sim.take_longest_heartbeat();
         Ok((status, scrape))
     }
@@ -209,7 +181,7 @@ impl Bench<'_> {
     async fn kill_masters(
         &self,
         report: &mut Report,
-        section: &'static str,
+        section: &str,
         should_kill: impl Fn(&str) -> bool,
     ) -> Result<()> {
         let (before, _) = self.begin_section(report, section).await?;
@@ -255,12 +227,8 @@ impl Bench<'_> {
         call_with_retry(&self.admin, pb::ListVolumes {}).await?;
         report.time("serving_after", began.elapsed());
         let after = self.until_healthy().await?;
-        ensure!(
-            after.chunks == before.chunks,
-            "{} of {} chunks are back",
-            after.chunks,
-            before.chunks
-        );
+        let (found, expected) = (after.chunks, before.chunks);
+        ensure!(found == expected, "{found} of {expected} chunks are back");
         report.time("all_replicas_known_after", began.elapsed());
         report.count("chunks", after.chunks as f64);
         Ok(())
@@ -301,9 +269,8 @@ impl Bench<'_> {
             self.scrape(&before).await
         };
         let (longest, last) = tokio::try_join!(load.churn(&keep_going), watch)?;
-        let [seconds, count] =
-            ["cairn_raft_snapshot_seconds_sum", "cairn_raft_snapshot_seconds_count"]
-                .map(|name| growth(&last, name));
+        let seconds = growth(&last, "cairn_raft_snapshot_seconds_sum");
+        let count = growth(&last, "cairn_raft_snapshot_seconds_count");
         report.bytes("size", last.get("cairn_raft_snapshot_bytes"));
         report.time("duration", Duration::from_secs_f64(seconds / count));
         report.time("longest_commit", longest);

@@ -25,7 +25,8 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{Options, group::MasterGroup};
+use super::group::{MasterGroup, call_with_retry};
+use super::options::Options;
 
 pub const DISKS_PER_NODE: u64 = 12;
 pub const COPIES: u32 = 3;
@@ -104,8 +105,6 @@ struct Node {
     masters: Masters,
     disks: Vec<pb::DiskReport>,
     inventory: RefCell<Inventory>,
-    /// The disks that keep the masters' archive log.
-    archives: RefCell<BTreeSet<u64>>,
     tasks: RefCell<Vec<JoinHandle<()>>>,
 }
 
@@ -146,6 +145,7 @@ impl SimNodes {
                 extent_bytes: 1 << 20,
                 ..Default::default()
             };
+            let transport = MeteredTransport(group.connect(&group.node), traffic.clone());
             Rc::new(Node {
                 identity: pb::NodeIdentity {
                     failure_domain: name.clone(),
@@ -157,13 +157,9 @@ impl SimNodes {
                     version: VERSION.to_owned(),
                     ..Default::default()
                 },
-                masters: Masters::new(MeteredTransport(
-                    group.connect(&group.node),
-                    traffic.clone(),
-                )),
+                masters: Masters::new(transport),
                 disks: (0..DISKS_PER_NODE).map(disk).collect(),
                 inventory: RefCell::default(),
-                archives: RefCell::default(),
                 tasks: RefCell::default(),
             })
         };
@@ -188,8 +184,7 @@ impl SimNodes {
     /// Puts a sealed chunk on its disks.
     pub fn store(&self, chunk: &pb::ChunkInfo) {
         for &disk in &chunk.disks {
-            let node =
-                usize::try_from((disk - 1) / DISKS_PER_NODE).expect("one of the fleet's disks");
+            let node = usize::try_from((disk - 1) / DISKS_PER_NODE).expect("a simulated disk");
             self.nodes[node].inventory.borrow_mut().set((disk, chunk.id), true);
         }
     }
@@ -223,6 +218,8 @@ impl SimNodes {
     async fn run_chunkserver(self: Rc<Self>, node: Rc<Node>) {
         sleep(HEARTBEAT_INTERVAL.mul_f64(fastrand::f64())).await;
         let (mut begins_inventory, mut limit, mut reported_serial) = (true, 0, 0);
+        // The disks that keep the masters' archive log.
+        let mut archives = BTreeSet::new();
         for serial in 1.. {
             let next = Instant::now() + HEARTBEAT_INTERVAL;
             let (replicas, more) = node.inventory.borrow_mut().take(begins_inventory, limit);
@@ -233,8 +230,6 @@ impl SimNodes {
                 pb::DiskReport { used_bytes: count * u64::from(CHUNK_MAX_BYTES), ..disk.clone() }
             };
             let heartbeat = pb::ChunkHeartbeat {
-                duplicates: Vec::new(),
-                unmounted: Vec::new(),
                 node: Some(node.identity.clone()),
                 serial,
                 disks: node.disks.iter().map(disk).collect(),
@@ -243,6 +238,7 @@ impl SimNodes {
                 scrub: Some(pb::ScrubReport::default()),
                 more,
                 reported_serial,
+                ..Default::default()
             };
             match self.send_heartbeat(&node, heartbeat).await {
                 Ok(reply) => {
@@ -251,13 +247,10 @@ impl SimNodes {
                     }
                     let keep_going = if reply.send_inventory { !begins_inventory } else { more };
                     (begins_inventory, limit) = (reply.send_inventory, reply.reports_max as usize);
-                    reply.tasks.iter().for_each(|replica_task| self.run_task(&node, replica_task));
-                    for &disk in &reply.archive_disks {
-                        if node.archives.borrow_mut().insert(disk) {
-                            let task = spawn_local(keep_archive(node.clone(), disk));
-                            node.tasks.borrow_mut().push(task);
-                        }
-                    }
+                    reply.tasks.iter().for_each(|task| self.run_task(&node, task));
+                    let added = reply.archive_disks.iter().filter(|&&disk| archives.insert(disk));
+                    let tasks = added.map(|&disk| spawn_local(keep_archive(node.clone(), disk)));
+                    node.tasks.borrow_mut().extend(tasks);
                     if keep_going {
                         continue;
                     }
@@ -268,13 +261,11 @@ impl SimNodes {
         }
     }
 
-    fn run_task(&self, node: &Node, replica_task: &pb::ReplicaTask) {
-        if replica_task.action() == Action::Repair && replica_task.good_copies < COPIES {
+    fn run_task(&self, node: &Node, task: &pb::ReplicaTask) {
+        if task.action() == Action::Repair && task.good_copies < COPIES {
             self.first_repair.set(self.first_repair.get().or(Some(Instant::now())));
         }
-        node.inventory
-            .borrow_mut()
-            .set((replica_task.disk, replica_task.chunk), replica_task.action() != Action::Drop);
+        node.inventory.borrow_mut().set((task.disk, task.chunk), task.action() != Action::Drop);
     }
 
     async fn run_blockserver(self: Rc<Self>, node: Rc<Node>) {
@@ -331,7 +322,7 @@ impl SimNodes {
 /// Keeps the archive in memory, so the time of a metadata recovery leaves out reading it from a
 /// disk.
 async fn keep_archive(node: Rc<Node>, disk: u64) {
-    let Ok(hello) = super::load::call_with_retry(&node.masters, pb::Hello {}).await else { return };
+    let Ok(hello) = call_with_retry(&node.masters, pb::Hello {}).await else { return };
     let (name, cluster) = (node.identity.name.clone(), hello.cluster);
     let mut report = pb::SyncArchive { node: name, disk, cluster, ..<_>::default() };
     let mut index = ArchiveIndex::default();
