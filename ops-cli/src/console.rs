@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serializer;
 use serde_json::Value;
@@ -11,7 +11,7 @@ use serde_json::Value;
 /// Standard output, for a person or for a script.
 #[derive(Clone, Copy)]
 pub struct Console {
-    json: bool,
+    pub(crate) json: bool,
 }
 
 impl Console {
@@ -26,16 +26,12 @@ impl Console {
 
     /// Like [`Self::report`] for a list. The JSON items are built one at a time, and only if
     /// needed.
-    pub fn report_list(
-        self,
-        items: impl Iterator<Item = Value>,
-        text: impl AsRef<str>,
-    ) -> Result<()> {
+    pub fn report_list(self, items: impl Iterator<Item = Value>, text: &str) -> Result<()> {
         let json = |out: &mut dyn Write| {
             serde_json::Serializer::pretty(&mut *out).collect_seq(items)?;
             writeln!(out)
         };
-        self.print(json, text.as_ref())
+        self.print(json, text)
     }
 
     fn print(self, json: impl FnOnce(&mut dyn Write) -> io::Result<()>, text: &str) -> Result<()> {
@@ -70,10 +66,9 @@ pub fn confirm(action: &str, yes: bool) -> Result<()> {
     let _ = write!(io::stderr(), "This will {action}. Go on? [y/N] ");
     let mut answer = String::new();
     io::stdin().lock().take(1024).read_line(&mut answer).context("cannot read the answer")?;
-    match answer.trim().to_ascii_lowercase().as_str() {
-        "y" | "yes" => Ok(()),
-        _ => bail!("not confirmed; nothing was changed"),
-    }
+    let agrees = matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes");
+    ensure!(agrees, "not confirmed; nothing was changed");
+    Ok(())
 }
 
 fn progress(length: Option<u64>, template: &str) -> ProgressBar {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::console::{Console, confirm};
 use crate::removal::RemovalOptions;
-use crate::render::{size, table};
+use crate::render::{non_empty, size, table};
 use crate::{parse, progress::ProgressLine};
 
 /// The subcommands of `cairn disk` that act on a running cluster.
@@ -50,9 +50,10 @@ pub enum DiskCommand {
 }
 
 pub(crate) fn run(command: DiskCommand, admin: &Admin, console: Console) -> Result<()> {
-    let report_state = |id: u64, state: &str| {
+    let report_state = |id: u64, state: &str, advice: &str| {
         let id = DiskId(id).to_string();
-        console.report(json!({ "id": id, "state": state }), format!("Disk {id} is {state}."))
+        let text = format!("Disk {id} is {state}. {advice}");
+        console.report(json!({ "id": id, "state": state }), text)
     };
     match command {
         DiskCommand::List => {
@@ -65,11 +66,11 @@ pub(crate) fn run(command: DiskCommand, admin: &Admin, console: Console) -> Resu
             if wait {
                 cluster::await_disk_drained(admin, id, &ProgressLine::default())?;
             }
-            report_state(id, if wait { "drained" } else { "draining" })
+            report_state(id, if wait { "drained" } else { "draining" }, "")
         }
         DiskCommand::Resume { id } => {
             admin.call(pb::SetDiskMode { disk: id, mode: Mode::InService.into(), force: false })?;
-            report_state(id, &state(cluster::disk(&admin.call(pb::GetStatus {})?, id)?))
+            report_state(id, state(cluster::disk(&admin.call(pb::GetStatus {})?, id)?), "")
         }
         DiskCommand::AcceptStale { id, yes } => {
             let action = format!(
@@ -78,39 +79,32 @@ pub(crate) fn run(command: DiskCommand, admin: &Admin, console: Console) -> Resu
             );
             confirm(&action, yes)?;
             admin.call(pb::AcceptStaleDisk { disk: id })?;
-            report_state(id, "up")
+            report_state(id, "up", "")
         }
         DiskCommand::Remove { id, removal } => {
             removal.confirm(Target::Disk(id), admin)?;
             let RemovalOptions { force, accept_loss, .. } = removal;
             let before = admin.call(pb::GetStatus {})?;
             admin.call(pb::RemoveDisk { disk: id, force, accept_loss })?;
-            let place = cluster::disks(&before).find(|(_, disk)| disk.id == id);
-            let next_step = place.map(|(node, disk)| {
-                // The disk's replacement may have the same path.
-                match node.disks.iter().any(|other| other.id != id && other.path == disk.path) {
-                    true => String::new(),
-                    false => format!(
-                        " If {} still lists {} in `chunkserver.disks`, take it out there and reload \
-                         the node.",
-                        node.name, disk.path
-                    ),
-                }
-            });
-            let id = DiskId(id).to_string();
-            let text = format!("Disk {id} is removed.{}", next_step.unwrap_or_default());
-            console.report(json!({ "id": id, "state": "removed" }), text)
+            report_state(id, "removed", &after_removal(&before, id).unwrap_or_default())
         }
     }
 }
 
-fn state(disk: &pb::DiskStatus) -> String {
+/// What is left to do on the disk's node. That is nothing if a replacement has the same path.
+fn after_removal(before: &pb::Status, id: u64) -> Option<String> {
+    let (node, pb::DiskStatus { path, .. }) = cluster::disks(before).find(|(_, it)| it.id == id)?;
+    let is_replaced = node.disks.iter().any(|other| other.id != id && other.path == *path);
+    let condition = format!("If {} still lists {path} in `chunkserver.disks`", node.name);
+    (!is_replaced).then(|| format!("{condition}, take it out there and reload the node."))
+}
+
+fn state(disk: &pb::DiskStatus) -> &str {
     match disk.mode() {
         Mode::Draining if disk.replicas == 0 => "drained",
         Mode::Draining if disk.state == "up" => "draining",
         _ => &disk.state,
     }
-    .to_owned()
 }
 
 pub(crate) fn to_json(node: &pb::NodeStatus, disk: &pb::DiskStatus) -> Value {
@@ -122,7 +116,7 @@ pub(crate) fn to_json(node: &pb::NodeStatus, disk: &pb::DiskStatus) -> Value {
         "capacity_bytes": disk.capacity_bytes,
         "used_bytes": disk.used_bytes,
         "replicas": disk.replicas,
-        "failure": Some(&disk.failure).filter(|failure| !failure.is_empty()),
+        "failure": non_empty(&disk.failure),
     })
 }
 
@@ -131,7 +125,7 @@ fn to_table(status: &pb::Status) -> String {
         [
             DiskId(disk.id).to_string(),
             node.name.clone(),
-            state(disk),
+            state(disk).to_owned(),
             size(disk.used_bytes),
             size(disk.capacity_bytes),
             disk.replicas.to_string(),

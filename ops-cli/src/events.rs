@@ -40,7 +40,7 @@ pub struct Options {
     last: Option<usize>,
 }
 
-fn parse_time(text: &str) -> Result<i64, parse::ParseError> {
+fn parse_time(text: &str) -> Result<i64> {
     parse::unix_ms(text, &Local::now())
 }
 
@@ -90,12 +90,10 @@ pub(crate) fn run(options: Options, admin: &Admin, console: Console) -> Result<(
         })
     });
     let rows = events.iter().map(|event| {
-        let peers = match event.peers.split_at_checked(PEERS_SHOWN) {
-            Some((shown, rest @ [_, ..])) => {
-                format!("{} and {} more", shown.join(", "), rest.len())
-            }
-            _ => event.peers.join(", "),
-        };
+        let mut peers = event.peers[..event.peers.len().min(PEERS_SHOWN)].join(", ");
+        if event.peers.len() > PEERS_SHOWN {
+            peers += &format!(" and {} more", event.peers.len() - PEERS_SHOWN);
+        }
         [local_time(event), event.kind.clone(), event.node.clone(), peers, event.reason.clone()]
     });
     let text = match (events, all.first()) {

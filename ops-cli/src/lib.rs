@@ -30,7 +30,7 @@ use cairn_admin::Admin;
 pub use console::{Console, bar, confirm, note};
 pub use interrupt::cancel_on_signal;
 pub use load::Workload;
-pub use parse::{ParseError, volume_or_snapshot};
+pub use parse::volume_or_snapshot;
 pub use render::{count, escape, size, table, time};
 
 use crate::render::escape_error;
@@ -79,11 +79,10 @@ pub enum Command {
 }
 
 /// Carries out `command` on the calling thread, which must not be a reactor's.
-pub fn run(command: Command, admin: &Admin, json: bool) -> anyhow::Result<ExitCode> {
-    let console = Console::new(json);
+pub fn run(command: Command, admin: &Admin, console: Console) -> anyhow::Result<ExitCode> {
     let outcome = match command {
         Command::Status => status::run(admin, console),
-        Command::Top(options) => top::run(options, admin, console, json),
+        Command::Top(options) => top::run(options, admin, console),
         Command::Volume(command) => volume::run(command, admin, console),
         Command::Snapshot(command) => snapshot::run(command, admin, console),
         Command::Scrub { wait } => scrub::run(wait, admin, console),

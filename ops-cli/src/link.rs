@@ -55,12 +55,8 @@ fn set(selection: LinkSelection, tcp: bool, admin: &Admin, console: Console) -> 
     let rules = admin.call(pb::SetLinks { rule: Some(rule.clone()), token: token() })?.rules;
     let (listing, caveat) = match link::await_rule(admin, rule, &rules) {
         Ok((listing, 0)) => (listing, None),
-        Ok((listing, behind)) => {
-            (listing, Some(format!("and {} will follow", count(behind, "link"))))
-        }
-        Err(error) => {
-            (Listing::default(), Some(format!("but the links cannot be listed: {error}")))
-        }
+        Ok((listing, late)) => (listing, Some(format!("and {} will follow", count(late, "link")))),
+        Err(why) => (Listing::default(), Some(format!("but the links cannot be listed: {why}"))),
     };
     let warning = caveat.map(|caveat| format!("The rule is in force, {caveat}."));
     show(listing, warning, "The rule also holds for links that open later.", console)

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::console::Console;
 use crate::parse;
-use crate::render::{bullets, size, table};
+use crate::render::{section, size, table};
 
 /// The subcommands of `cairn master`.
 #[derive(Debug, clap::Subcommand)]
@@ -54,20 +54,18 @@ pub(crate) fn run(command: MasterCommand, admin: &Admin, console: Console) -> Re
 }
 
 fn after_removal(before: &pb::Status, name: &str) -> String {
+    let is_master_up = before.masters.iter().any(|it| it.name == name && it.up);
+    let remove_node = format!("run `cairn node remove {name}`");
+    let remove_role = "take `[master]` out of its configuration";
     let step = match before.nodes.iter().find(|node| node.name == name && node.roles.len() > 1) {
         Some(node) if node.mode() == pb::Mode::Draining => {
-            format!("Once it is drained, stop it and run `cairn node remove {name}`.")
+            format!("Once it is drained, stop it and {remove_node}.")
         }
-        Some(node) if !node.up && !before.masters.iter().any(|it| it.name == name && it.up) => {
-            format!(
-                "If the server is gone for good, run `cairn node remove {name}` once its chunks are \
-             repaired. Otherwise take `[master]` out of its configuration."
-            )
-        }
-        Some(_) => {
-            "Its other roles go on: take `[master]` out of its configuration, and restart it."
-                .into()
-        }
+        Some(node) if !node.up && !is_master_up => format!(
+            "If the server is gone for good, {remove_node} once its chunks are repaired. \
+             Otherwise {remove_role}."
+        ),
+        Some(_) => format!("Its other roles go on: {remove_role}, and restart it."),
         None => "Stop it, if it runs.".into(),
     };
     format!("{step} Then delete its master's directory, and its address from every `masters` list.")
@@ -111,9 +109,7 @@ fn to_text(masters: &[pb::MasterStatus], leader: &str) -> String {
             master.free_bytes.map(size).unwrap_or_default(),
         ]
     });
+    let problems: Vec<_> = masters.iter().flat_map(problem_sentences).collect();
     let text = table(["NAME", "STATE", "ADDRESS", "RELEASE", ">BEHIND", ">FREE"], rows);
-    match masters.iter().flat_map(problem_sentences).collect::<Vec<_>>().as_slice() {
-        [] => text,
-        problems => format!("{text}\nProblems:\n{}", bullets(problems)),
-    }
+    text + &section("Problems", &problems)
 }

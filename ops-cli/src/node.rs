@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::console::Console;
 use crate::removal::RemovalOptions;
-use crate::render::{bullets, size, table};
+use crate::render::{bullets, non_empty, size, table};
 use crate::{disk, parse, progress::ProgressLine};
 
 /// The subcommands of `cairn node`.
@@ -155,9 +155,9 @@ pub(crate) fn to_json(node: &pb::NodeStatus) -> Value {
         "address": node.address,
         "failure_domain": node.failure_domain,
         "version": node.version,
-        "metrics": Some(&node.metrics).filter(|address| !address.is_empty()),
+        "metrics": non_empty(&node.metrics),
         "portable_driver": node.portable_driver,
-        "rdma": Some(&node.rdma).filter(|summary| !summary.is_empty()),
+        "rdma": non_empty(&node.rdma),
         "segments": node.segments,
         "disks": node.disks.iter().map(|disk| disk::to_json(node, disk)).collect::<Value>(),
     })
@@ -178,9 +178,7 @@ pub(crate) fn releases(nodes: &[pb::NodeStatus]) -> String {
 
 pub(crate) fn to_table(nodes: &[pb::NodeStatus]) -> String {
     let rows = nodes.iter().map(|node| {
-        let if_role = |role: &str, cell: String| {
-            if has_role(node, role) { cell } else { String::new() }
-        };
+        let if_role = |role, cell| if has_role(node, role) { cell } else { String::new() };
         let masked = !node.up && state(node) != "down";
         [
             node.name.clone(),

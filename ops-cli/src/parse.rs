@@ -4,41 +4,20 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use cairn_config::parse_duration;
-use cairn_protocol::names::{self, BadName};
+use anyhow::{Context, Result};
+use cairn_config::{kinds::parse_name, parse_duration};
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
-/// Why a value that the user typed is invalid.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ParseError {
-    #[error(
-        "{0:?} is not a time; write 03:00, \"2026-03-01 03:00\" or 2026-03-01T03:00:00Z, or how \
-         long ago, such as 2h"
-    )]
-    Time(String),
-    #[error(
-        "{0:?} is skipped or repeated as the clocks change; add its offset, as in 2026-03-29T02:30:00+01:00"
-    )]
-    AmbiguousTime(String),
-    #[error("--for must be between a second and a century")]
-    Period,
-    #[error("{0:?} names no snapshot; write VOLUME@SNAPSHOT")]
-    NoSnapshot(String),
-    #[error("{0:?} is not a disk's identifier; `cairn disk list` shows them")]
-    Disk(String),
-    #[error(transparent)]
-    Name(#[from] BadName),
-}
-
 /// `--for` in seconds, or 0 for the masters' default.
-pub(crate) fn period_s(duration: Option<Duration>) -> Result<u32, ParseError> {
+pub(crate) fn period_s(duration: Option<Duration>) -> Result<u32> {
     let Some(duration) = duration else { return Ok(0) };
-    duration.as_secs().try_into().ok().filter(|&seconds| seconds > 0).ok_or(ParseError::Period)
+    let seconds = duration.as_secs().try_into().ok().filter(|&seconds| seconds > 0);
+    seconds.context("--for must be between a second and a century")
 }
 
 /// Parses a time into milliseconds since 1970. The text is in `now`'s time zone unless it names
 /// another, and a bare time of day means its latest occurrence in the past.
-pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64, ParseError> {
+pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64> {
     let normalized = text.trim().to_uppercase().replace(".M.", "M");
     if let Ok(at) = normalized.parse::<DateTime<chrono::FixedOffset>>() {
         return Ok(at.timestamp_millis());
@@ -47,51 +26,48 @@ pub(crate) fn unix_ms<Z: TimeZone>(text: &str, now: &DateTime<Z>) -> Result<i64,
     let dated = dated.filter_map(|format| NaiveDateTime::parse_from_str(&normalized, format).ok());
     let midnight = normalized.parse::<NaiveDate>().ok().map(|day| day.and_time(NaiveTime::MIN));
     // chrono requires minutes, so append them to a bare hour.
-    let clock = [
-        (&normalized, "%T"),
-        (&normalized, "%R"),
-        (&normalized, "%I:%M %p"),
-        (&format!("{normalized}:0"), "%I %p:%M"),
-    ]
-    .into_iter()
-    .find_map(|(text, format)| NaiveTime::parse_from_str(text, format).ok());
+    let hour = NaiveTime::parse_from_str(&format!("{normalized}:0"), "%I %p:%M").ok();
+    let clock = |format| NaiveTime::parse_from_str(&normalized, format).ok();
+    let clock = ["%T", "%R", "%I:%M %p"].into_iter().find_map(clock).or(hour);
     let latest = clock.and_then(|clock| {
         let today = now.date_naive();
         Some(if clock <= now.time() { today } else { today.pred_opt()? }.and_time(clock))
     });
     if let Some(local) = dated.chain(midnight).chain(latest).next() {
         let at = now.timezone().from_local_datetime(&local).single();
-        return at
-            .map(|at| at.timestamp_millis())
-            .ok_or(ParseError::AmbiguousTime(text.to_owned()));
+        let advice = "add its offset, as in 2026-03-29T02:30:00+01:00";
+        let unclear = || format!("{text:?} is skipped or repeated as the clocks change; {advice}");
+        return Ok(at.with_context(unclear)?.timestamp_millis());
     }
     // A bare number could be an hour.
     let ago =
         Some(text.trim().trim_end_matches("ago")).filter(|it| it.contains(char::is_alphabetic));
     let ago_ms = ago.and_then(|it| i64::try_from(parse_duration(it).ok()?.as_millis()).ok());
-    ago_ms.map(|ms| now.timestamp_millis() - ms).ok_or(ParseError::Time(text.to_owned()))
+    let advice =
+        "write 03:00, \"2026-03-01 03:00\" or 2026-03-01T03:00:00Z, or how long ago, such as 2h";
+    let ago_ms = ago_ms.with_context(|| format!("{text:?} is not a time; {advice}"))?;
+    Ok(now.timestamp_millis() - ago_ms)
 }
 
-pub(crate) fn volume_name(text: &str) -> Result<String, ParseError> {
-    names::check("volume", text)?;
-    Ok(text.to_owned())
+pub(crate) fn volume_name(text: &str) -> Result<String> {
+    parse_name("volume", text)
 }
 
 /// `NAME` or `NAME@SNAPSHOT`, checked.
-pub fn volume_or_snapshot(text: &str) -> Result<String, ParseError> {
+pub fn volume_or_snapshot(text: &str) -> Result<String> {
     match text.contains('@') {
         true => text.parse().map(|path: SnapshotPath| path.to_string()),
         false => volume_name(text),
     }
 }
 
-pub(crate) fn node_name(text: &str) -> Result<String, ParseError> {
-    names::check("node", text)?;
-    Ok(text.to_owned())
+pub(crate) fn node_name(text: &str) -> Result<String> {
+    parse_name("node", text)
 }
 
-pub(crate) fn disk_id(text: &str) -> Result<u64, ParseError> {
-    u64::from_str_radix(text, 16).map_err(|_| ParseError::Disk(text.to_owned()))
+pub(crate) fn disk_id(text: &str) -> Result<u64> {
+    let id = u64::from_str_radix(text, 16).ok();
+    id.with_context(|| format!("{text:?} is not a disk's identifier; `cairn disk list` shows them"))
 }
 
 /// `VOLUME@SNAPSHOT`.
@@ -102,14 +78,12 @@ pub struct SnapshotPath {
 }
 
 impl FromStr for SnapshotPath {
-    type Err = ParseError;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        let (volume, snapshot) =
-            text.split_once('@').ok_or_else(|| ParseError::NoSnapshot(text.to_owned()))?;
-        let volume = volume_name(volume)?;
-        names::check("snapshot", snapshot)?;
-        Ok(Self { volume, snapshot: snapshot.to_owned() })
+    fn from_str(text: &str) -> Result<Self> {
+        let malformed = || format!("{text:?} names no snapshot; write VOLUME@SNAPSHOT");
+        let (volume, snapshot) = text.split_once('@').with_context(malformed)?;
+        Ok(Self { volume: volume_name(volume)?, snapshot: parse_name("snapshot", snapshot)? })
     }
 }
 
@@ -140,10 +114,11 @@ mod tests {
             ("2h ago", "2026-03-02T05:00:00Z"),
         ] {
             let expected = DateTime::parse_from_rfc3339(expected).unwrap().timestamp_millis();
-            assert_eq!(unix_ms(text, &now), Ok(expected), "{text}");
+            assert_eq!(unix_ms(text, &now).unwrap(), expected, "{text}");
         }
         for text in ["", "3", "25:00", "night", "2026-02-30"] {
-            assert_eq!(unix_ms(text, &now), Err(ParseError::Time(text.into())));
+            let message = unix_ms(text, &now).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("{text:?} is not a time; write")), "{message}");
         }
     }
 

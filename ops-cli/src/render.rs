@@ -88,6 +88,16 @@ pub(crate) fn bullets(items: &[String]) -> String {
     items.iter().map(|item| format!("  - {}\n", escape(item))).collect()
 }
 
+/// [`bullets`] under a heading, after an empty line. Without items it is empty.
+pub(crate) fn section(heading: &str, items: &[String]) -> String {
+    if items.is_empty() { String::new() } else { format!("\n{heading}:\n{}", bullets(items)) }
+}
+
+/// `None` for the empty text that stands for an absent value in the masters' messages.
+pub(crate) fn non_empty(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

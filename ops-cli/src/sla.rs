@@ -6,7 +6,7 @@ use anyhow::Result;
 use cairn_admin::Admin;
 use cairn_protocol::pb::{self, sla::Row};
 use cairn_protocol::stats::Stage;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::console::Console;
 use crate::render::table;
@@ -19,16 +19,13 @@ fn mean_queue_us(stats: &pb::RequestStats) -> u64 {
 }
 
 fn slow_by_stage(stats: &pb::RequestStats) -> impl Iterator<Item = (&'static str, u64)> {
-    (0..)
-        .zip(Stage::ALL)
-        .map(|(nth, stage)| (stage.name(), stats.slow.get(nth).copied().unwrap_or(0)))
+    let counts = stats.slow.iter().copied().chain(std::iter::repeat(0));
+    Stage::ALL.into_iter().map(|stage| stage.name()).zip(counts)
 }
 
 /// Adds the row's statistics to `item`, which holds the keys that name the row.
 fn to_json(row: &Row, mut item: Value) -> Value {
     let stats = row.stats.clone().unwrap_or_default();
-    let stages: Map<_, _> =
-        slow_by_stage(&stats).map(|(name, n)| (name.into(), n.into())).collect();
     for (key, value) in [
         ("requests", stats.requests()),
         ("p50_us", stats.percentile_us(500)),
@@ -41,7 +38,7 @@ fn to_json(row: &Row, mut item: Value) -> Value {
     ] {
         item[key] = value.into();
     }
-    item["slow_by_stage"] = stages.into();
+    item["slow_by_stage"] = slow_by_stage(&stats).collect();
     item
 }
 
@@ -79,15 +76,12 @@ pub(crate) fn run(admin: &Admin, console: Console) -> Result<()> {
         "nodes": each(&nodes, |row| json!({ "node": row.name, "role": row.role })),
         "links": each(&links, |row| json!({ "from": row.from, "to": row.name, "role": row.role })),
     });
-    let mut parts = vec![format!("Reads and writes of the last {} s:\n", span_ms / 1000)];
-    if volumes.is_empty() && links.is_empty() {
-        parts.push("There were none.".to_owned());
-    } else {
-        parts.push(to_text("VOLUME", &volumes, |row| row.name.clone()));
-        parts.push(to_text("NODE", &nodes, |row| format!("{} ({})", row.name, row.role)));
-        parts.push(to_text("LINK", &links, |row| {
-            format!("{} > {} ({})", row.from, row.name, row.role)
-        }));
-    }
-    console.report(report, parts.join("\n"))
+    let tables = [
+        to_text("VOLUME", &volumes, |row| row.name.clone()),
+        to_text("NODE", &nodes, |row| format!("{} ({})", row.name, row.role)),
+        to_text("LINK", &links, |row| format!("{} > {} ({})", row.from, row.name, row.role)),
+    ];
+    let is_idle = volumes.is_empty() && links.is_empty();
+    let text = if is_idle { "There were none.".to_owned() } else { tables.join("\n") };
+    console.report(report, format!("Reads and writes of the last {} s:\n\n{text}", span_ms / 1000))
 }

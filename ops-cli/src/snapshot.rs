@@ -4,12 +4,11 @@ use anyhow::Result;
 use cairn_admin::volume::{create_snapshot, snapshot};
 use cairn_admin::{Admin, token};
 use cairn_protocol::pb;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::console::{Console, confirm};
 use crate::parse::{self, SnapshotPath};
-use crate::render::{size, table, time};
-use crate::volume;
+use crate::volume::report::{self, snapshot_json, snapshot_table};
 
 /// The subcommands of `cairn snapshot`.
 #[derive(Debug, clap::Subcommand)]
@@ -45,23 +44,22 @@ pub enum SnapshotCommand {
 pub(crate) fn run(command: SnapshotCommand, admin: &Admin, console: Console) -> Result<()> {
     match command {
         SnapshotCommand::Create { path } => {
-            let json =
-                to_json(&path.volume, &create_snapshot(admin, &path.volume, &path.snapshot)?);
-            console.report(json, format!("Created snapshot {path}."))
+            let created = create_snapshot(admin, &path.volume, &path.snapshot)?;
+            let text = format!("Created snapshot {path}.");
+            console.report(snapshot_json(&path.volume, &created), text)
         }
         SnapshotCommand::List { name } => {
             let volume = admin.volume(&name)?;
-            let json = volume.snapshots.iter().map(|snapshot| to_json(&name, snapshot)).collect();
-            console.report(json, to_table(&volume))
+            let json = volume.snapshots.iter().map(|it| snapshot_json(&name, it)).collect();
+            console.report(json, snapshot_table(&volume))
         }
         SnapshotCommand::Rollback { path, yes } => {
             snapshot(admin, &path.volume, &path.snapshot)?;
-            let action = format!("discard all that was written to the volume since {path}");
-            confirm(&action, yes)?;
+            confirm(&format!("discard all that was written to the volume since {path}"), yes)?;
             let text = format!("Rolled volume {} back to {path}.", path.volume);
-            let rollback =
-                pb::Rollback { volume: path.volume, name: path.snapshot, token: token() };
-            console.report(volume::to_json(&admin.call(rollback)?), text)
+            let SnapshotPath { volume, snapshot: name } = path;
+            let rollback = pb::Rollback { volume, name, token: token() };
+            console.report(report::to_json(&admin.call(rollback)?), text)
         }
         SnapshotCommand::Delete { path, yes } => {
             snapshot(admin, &path.volume, &path.snapshot)?;
@@ -72,26 +70,4 @@ pub(crate) fn run(command: SnapshotCommand, admin: &Admin, console: Console) -> 
             console.report(json!({ "deleted": path.to_string() }), text)
         }
     }
-}
-
-pub(crate) fn to_json(volume: &str, snapshot: &pb::SnapshotInfo) -> Value {
-    json!({
-        "name": snapshot.name,
-        "volume": volume,
-        "size_bytes": snapshot.size_bytes,
-        "created_unix_s": snapshot.created_unix_s,
-        "fingerprint": format!("{:016x}", snapshot.fingerprint),
-    })
-}
-
-pub(crate) fn to_table(volume: &pb::VolumeInfo) -> String {
-    let rows = volume.snapshots.iter().map(|snapshot| {
-        [
-            format!("{}@{}", volume.name, snapshot.name),
-            size(snapshot.size_bytes),
-            time(snapshot.created_unix_s),
-            format!("{:016x}", snapshot.fingerprint),
-        ]
-    });
-    table(["SNAPSHOT", ">SIZE", "CREATED", "FINGERPRINT"], rows)
 }

@@ -8,23 +8,19 @@ use serde_json::{Value, json};
 
 use crate::console::Console;
 use crate::node;
-use crate::render::{bullets, count, fields, percent, size};
+use crate::render::{count, fields, non_empty, percent, section, size};
 
 pub(crate) fn run(admin: &Admin, console: Console) -> Result<()> {
-    match admin.call(pb::GetStatus {}) {
-        Ok(mut status) => {
-            complete_status(&mut status);
-            console.report(to_json(&status), to_text(&status))
-        }
-        // A refusal says nothing about the cluster's health.
-        Err(error) if !error.is_outage() => Err(error.into()),
-        Err(error) => {
-            let (health, problems) = (Health::Unavailable.into(), vec![error.to_string()]);
-            let unknown = pb::Status { health, problems, ..Default::default() };
-            console.report(to_json(&unknown), "Health: unavailable")?;
-            Err(error.into())
-        }
+    let answer = admin.call(pb::GetStatus {});
+    // A refusal says nothing about the cluster's health.
+    if let Some(outage) = answer.as_ref().err().filter(|error| error.is_outage()) {
+        let (health, problems) = (Health::Unavailable.into(), vec![outage.to_string()]);
+        let unknown = pb::Status { health, problems, ..Default::default() };
+        console.report(to_json(&unknown), "Health: unavailable")?;
     }
+    let mut status = answer?;
+    complete_status(&mut status);
+    console.report(to_json(&status), to_text(&status))
 }
 
 pub(crate) fn health(status: &pb::Status) -> &'static str {
@@ -41,7 +37,7 @@ fn to_json(status: &pb::Status) -> Value {
         "health": health(status),
         "problems": status.problems,
         "cluster": (status.cluster != 0).then(|| ClusterId(status.cluster).to_string()),
-        "master_leader": Some(&status.master_leader).filter(|name| !name.is_empty()),
+        "master_leader": non_empty(&status.master_leader),
         "raw_bytes": status.raw_bytes,
         "raw_used_bytes": status.raw_used_bytes,
         "usable_bytes": status.usable_bytes,
@@ -131,16 +127,11 @@ fn to_text(status: &pb::Status) -> String {
         ("Repair", repair),
         ("Affected", status.volumes_affected.join(", ")),
     ]);
-    if !status.problems.is_empty() {
-        text += &format!("\nProblems:\n{}", bullets(&status.problems));
-    }
+    text += &section("Problems", &status.problems);
     text += &format!("\n{}", node::to_table(&status.nodes));
     let with_rdma = status.nodes.iter().filter(|node| !node.rdma.is_empty());
     let nics: Vec<_> = with_rdma.map(|node| format!("{}: {}", node.name, node.rdma)).collect();
-    if !nics.is_empty() {
-        text += &format!("\nRDMA:\n{}", bullets(&nics));
-    }
-    text
+    text + &section("RDMA", &nics)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use cairn_protocol::pb;
 use serde_json::{Value, json};
 
 use crate::console::Console;
-use crate::render::{bullets, fields, table};
+use crate::render::{fields, non_empty, section, table};
 
 /// The subcommands of `cairn upgrade`.
 #[derive(Debug, clap::Subcommand)]
@@ -32,7 +32,7 @@ fn to_json(upgrade: &pb::Upgrade) -> Value {
         json!({
             "name": process.name,
             "roles": process.roles,
-            "release": Some(&process.release).filter(|release| !release.is_empty()),
+            "release": non_empty(&process.release),
             // Whatever was admitted supports the cluster's level.
             "level_max": process.level_max.max(upgrade.level),
             "heard": process.level_max != 0,
@@ -53,10 +53,7 @@ fn to_text(upgrade: &pb::Upgrade) -> String {
         (true, true) => format!("ready; `cairn upgrade finish` raises the level to {level_max}"),
         (true, false) => "none under way".to_owned(),
     };
-    let mut text = fields(&[("Level", level.to_string()), ("Upgrade", state)]);
-    if !obstacles.is_empty() {
-        text += &format!("\nLeft to do:\n{}", bullets(obstacles));
-    }
+    let text = fields(&[("Level", level.to_string()), ("Upgrade", state)]);
     let rows = processes.iter().map(|process| {
         let supports = match process.level_max {
             0 => "no answer".to_owned(),
@@ -64,5 +61,6 @@ fn to_text(upgrade: &pb::Upgrade) -> String {
         };
         [process.name.clone(), process.roles.join(","), process.release.clone(), supports]
     });
-    format!("{text}\n{}", table(["NAME", "ROLES", "RELEASE", "HIGHEST LEVEL"], rows))
+    let processes = table(["NAME", "ROLES", "RELEASE", "HIGHEST LEVEL"], rows);
+    format!("{text}{}\n{processes}", section("Left to do", obstacles))
 }

@@ -1,13 +1,11 @@
 //! Keeping requests in flight, and timing them.
 
 use std::cell::{Cell, RefCell};
-use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Result;
 use cairn_client::Queue;
 use cairn_reactor::{Buf, BufMut, now, random, sleep};
-use futures_util::future::{Either, select};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hdrhistogram::Histogram;
 
@@ -77,26 +75,15 @@ pub(super) struct Job {
     pub(super) span_bytes: u64,
 }
 
-/// The latencies and the duration of a finished job.
+/// The latencies and the rate of a finished job.
 pub(super) struct JobResult {
     /// In microseconds.
     pub(super) latencies: Histogram<u64>,
-    time: Duration,
-}
-
-impl JobResult {
-    pub(super) fn iops(&self) -> f64 {
-        self.latencies.len() as f64 / self.time.as_secs_f64()
-    }
+    pub(super) iops: f64,
 }
 
 impl Job {
-    pub(super) async fn run(
-        &self,
-        label: &str,
-        to: &impl Target,
-        time: Duration,
-    ) -> Result<JobResult> {
+    pub async fn run(&self, label: &str, to: &impl Target, time: Duration) -> Result<JobResult> {
         let (data, issued) = (random_data(self.block_bytes), Cell::new(0));
         let (latencies, began) = (RefCell::new(Histogram::new(3)?), now());
         let work = async |_| loop {
@@ -131,9 +118,12 @@ impl Job {
                 line.set_message(format!("{label}: {iops:.0} IOPS, {mib:.1} MiB/s, p99 {p99}"));
             }
         };
-        let (Either::Left((ended, _)) | Either::Right((ended, _))) =
-            select(pin!(requests.try_collect::<()>()), pin!(showing)).await;
-        ended?;
-        Ok(JobResult { time: began.elapsed(), latencies: latencies.into_inner() })
+        tokio::select! {
+            biased;
+            ended = requests.try_collect::<()>() => ended?,
+            () = showing => {}
+        }
+        let latencies = latencies.into_inner();
+        Ok(JobResult { iops: latencies.len() as f64 / began.elapsed().as_secs_f64(), latencies })
     }
 }

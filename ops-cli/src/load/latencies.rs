@@ -1,7 +1,5 @@
 //! Showing a histogram of latencies in microseconds.
 
-use std::fmt::Write;
-
 use hdrhistogram::Histogram;
 
 const FIRST_ROW_US: u64 = 32;
@@ -31,13 +29,12 @@ pub(super) fn log2_buckets(latencies: &Histogram<u64>) -> impl Iterator<Item = (
 
 pub(super) fn plot(latencies: &Histogram<u64>) -> String {
     let most = log2_buckets(latencies).map(|(_, count)| count).max().unwrap_or(0).max(1);
-    log2_buckets(latencies).fold(String::new(), |mut text, (end_us, count)| {
+    let line = |(end_us, count): (u64, u64)| {
         let bar: String = (0..(count * BAR_COLUMNS).div_ceil(most)).map(|_| '#').collect();
         let share = count as f64 * 100.0 / latencies.len() as f64;
-        let line = format!("  < {:>8} {share:6.2}% {bar}", duration(end_us));
-        let _ = writeln!(text, "{}", line.trim_end());
-        text
-    })
+        format!("  < {:>8} {share:6.2}% {bar}", duration(end_us)).trim_end().to_owned() + "\n"
+    };
+    log2_buckets(latencies).map(line).collect()
 }
 
 #[cfg(test)]

@@ -70,12 +70,11 @@ impl Workload {
     }
 
     fn measure_and_report(self, admin: &Admin, directory: &Path, console: Console) -> Result<()> {
-        let default_socket = Some(directory.join("nbd.sock"))
-            .filter(|path| !self.no_nbd && UnixStream::connect(path).is_ok());
         // A gateway attaches the volumes that it serves, which a read test must not do to a user's.
-        let is_in_use = |name: &String| !self.pattern.writes() && !name.contains('@');
-        let default_socket =
-            default_socket.filter(|_| !self.volume.as_ref().is_some_and(is_in_use));
+        let reads_user_volume =
+            !self.pattern.writes() && self.volume.as_ref().is_some_and(|name| !name.contains('@'));
+        let default_socket = Some(directory.join("nbd.sock"))
+            .filter(|path| !self.no_nbd && !reads_user_volume && UnixStream::connect(path).is_ok());
         let socket = self.nbd.clone().or(default_socket);
         let name = self.volume.clone().unwrap_or_else(|| format!("bench-{:08x}", token() >> 32));
         if self.volume.is_some() && self.pattern.writes() {
@@ -83,7 +82,7 @@ impl Workload {
             admin.volume(&name)?;
             confirm(&format!("overwrite {name} with random data"), self.yes)?;
         }
-        if self.volume.as_ref().is_some_and(is_in_use) {
+        if reads_user_volume {
             let volume = admin.volume(&name)?;
             if volume.used_bytes < self.size.unwrap_or(volume.size_bytes) / 2 {
                 note("Most of this volume is unwritten, and reads of that part reach no disk.");
@@ -94,12 +93,9 @@ impl Workload {
         if self.volume.is_none() {
             let size_bytes = self.size.unwrap_or(SCRATCH_BYTES);
             let free_bytes = admin.call(pb::GetStatus {})?.usable_free_bytes;
-            ensure!(
-                size_bytes <= free_bytes / 2,
-                "{} is over half of the cluster's free {}; lower --size",
-                size(size_bytes),
-                size(free_bytes)
-            );
+            let [wanted, free] = [size_bytes, free_bytes].map(size);
+            let fits = size_bytes <= free_bytes / 2;
+            ensure!(fits, "{wanted} is over half of the cluster's free {free}; lower --size");
             admin.call(Layout::default().request(&name, size_bytes)?)?;
         }
         let outcomes = admin.on_data_path(async |path| {
@@ -168,25 +164,22 @@ impl Workload {
             queue.write(0, mark.clone()).await?;
         }
         volume.detach().await?;
-        let nbd = NbdClient::connect(socket, name, volume.size_bytes(), mark).await.with_context(|| {
-            format!(
-                "cannot use {name} through {socket:?}; name a gateway with --nbd, or add --no-nbd"
-            )
-        })?;
+        let advice = "name a gateway with --nbd, or add --no-nbd";
+        let nbd = NbdClient::connect(socket, name, volume.size_bytes(), mark).await;
+        let nbd = nbd.with_context(|| format!("cannot use {name} through {socket:?}; {advice}"))?;
         let outcome = job.run("NBD", &nbd, self.time).await?;
         nbd.disconnect().await;
         Ok((native, Some(outcome)))
     }
 
     fn json(&self, native: &JobResult, nbd: Option<&JobResult>) -> Value {
-        let to_json = |outcome: &JobResult| {
-            let latencies = &outcome.latencies;
+        let to_json = |JobResult { latencies, iops }: &JobResult| {
             let rows = log2_buckets(latencies)
                 .map(|(end_us, requests)| json!({ "below_us": end_us, "requests": requests }));
             json!({
                 "requests": latencies.len(),
-                "iops": outcome.iops().round(),
-                "bytes_per_s": (outcome.iops() * self.block as f64).round(),
+                "iops": iops.round(),
+                "bytes_per_s": (iops * self.block as f64).round(),
                 "mean_us": mean_us(latencies),
                 "p50_us": latencies.value_at_quantile(0.5),
                 "p99_us": latencies.value_at_quantile(0.99),
@@ -210,8 +203,8 @@ impl Workload {
             let at = |quantile| duration(outcome.latencies.value_at_quantile(quantile));
             [
                 label.to_owned(),
-                format!("{:.0}", outcome.iops()),
-                format!("{:.1}", outcome.iops() * self.block as f64 / f64::from(1 << 20)),
+                format!("{:.0}", outcome.iops),
+                format!("{:.1}", outcome.iops * self.block as f64 / f64::from(1 << 20)),
                 duration(mean_us(&outcome.latencies)),
                 at(0.5),
                 at(0.99),
@@ -226,18 +219,16 @@ impl Workload {
         for (label, outcome) in runs.iter().flatten() {
             text += &format!("\nLatency, {label}\n{}", plot(&outcome.latencies));
         }
-        text + &match nbd {
-            None => "\nTo see what NBD costs, name a gateway's socket with --nbd.".to_owned(),
-            Some(nbd) => {
-                let [direct, served] = [native, nbd].map(|it| mean_us(&it.latencies));
-                format!(
-                    "\nNBD has {:.0}% of the native IOPS, and takes {} {} for a request.",
-                    nbd.iops() * 100.0 / native.iops(),
-                    duration(served.abs_diff(direct)),
-                    if served >= direct { "more" } else { "less" },
-                )
-            }
-        }
+        let Some(nbd) = nbd else {
+            return text + "\nTo see what NBD costs, name a gateway's socket with --nbd.";
+        };
+        let [direct, served] = [native, nbd].map(|it| mean_us(&it.latencies));
+        format!(
+            "{text}\nNBD has {:.0}% of the native IOPS, and takes {} {} for a request.",
+            nbd.iops * 100.0 / native.iops,
+            duration(served.abs_diff(direct)),
+            if served >= direct { "more" } else { "less" },
+        )
     }
 }
 

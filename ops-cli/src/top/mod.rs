@@ -6,14 +6,12 @@ mod terminal;
 
 use std::cell::RefCell;
 use std::io::{self, IsTerminal};
-use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use cairn_admin::{Admin, DataPath, link};
 use cairn_protocol::{control::MasterError, pb};
 use cairn_reactor::sleep;
-use futures_util::future::{Either, select, try_join};
 
 use self::model::Model;
 use self::panels::View;
@@ -33,17 +31,18 @@ pub struct Options {
     once: bool,
 }
 
-pub(crate) fn run(options: Options, admin: &Admin, console: Console, json: bool) -> Result<()> {
+pub(crate) fn run(options: Options, admin: &Admin, console: Console) -> Result<()> {
     let is_live =
-        !(options.once || json) && io::stdin().is_terminal() && io::stdout().is_terminal();
+        !(options.once || console.json) && io::stdin().is_terminal() && io::stdout().is_terminal();
     admin.on_data_path(async |path| {
         let model = RefCell::new(Model::default());
         sample(&path, &model).await?;
         if is_live {
-            let sampling = try_join(sample_loop(&path, &model), details_loop(&path, &model));
-            return match select(pin!(show(&model)), pin!(sampling)).await {
-                Either::Left((result, _)) => result,
-                Either::Right((result, _)) => result.map(drop),
+            return tokio::select! {
+                biased;
+                result = show(&model) => result,
+                result = sample_loop(&path, &model) => result,
+                result = details_loop(&path, &model) => result,
             };
         }
         sleep(2 * INTERVAL).await;
@@ -59,9 +58,8 @@ pub(crate) fn run(options: Options, admin: &Admin, console: Console, json: bool)
 }
 
 async fn sample(path: &DataPath, model: &RefCell<Model>) -> Result<(), MasterError> {
-    let masters = path.client.masters();
-    let status = masters.call(pb::GetStatus {}).await?;
-    let totals = masters.call(pb::GetTotals {}).await?;
+    let status = path.call(pb::GetStatus {}).await?;
+    let totals = path.call(pb::GetTotals {}).await?;
     model.borrow_mut().advance(status, totals);
     Ok(())
 }
@@ -98,7 +96,7 @@ async fn details_loop(path: &DataPath, model: &RefCell<Model>) -> Result<()> {
 /// Draws the screen and handles keys, without ever waiting for the cluster.
 async fn show(model: &RefCell<Model>) -> Result<()> {
     let (mut terminal, mut view) = (Terminal::enter()?, View::Overview);
-    let mut drawn = None::<(Instant, View, (usize, usize))>;
+    let mut drawn = None;
     while let Some(keys) = terminal.keys() {
         for key in keys {
             view = match key.to_ascii_lowercase() {
@@ -111,11 +109,10 @@ async fn show(model: &RefCell<Model>) -> Result<()> {
             };
         }
         let size = terminal::size();
-        if drawn
-            .is_none_or(|(at, was, had)| at.elapsed() > INTERVAL / 4 || (was, had) != (view, size))
-        {
+        let is_stale = |at: Instant| at.elapsed() > INTERVAL / 4;
+        if drawn.is_none_or(|(at, shown)| is_stale(at) || shown != (view, size)) {
             terminal.draw(&panels::draw(&model.borrow(), view, size.0, size.1), size)?;
-            drawn = Some((Instant::now(), view, size));
+            drawn = Some((Instant::now(), (view, size)));
         }
         sleep(KEY_INTERVAL).await;
     }

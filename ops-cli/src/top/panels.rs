@@ -102,9 +102,8 @@ fn summary(model: &Model) -> Vec<Line> {
         repair.and(Style::Warning, bar).and(Style::Plain, facts)
     });
     let problem = model.last_error.as_ref().or(status.problems.first());
-    lines.extend(
-        problem.map(|problem| Line::of(if word == "ok" { Style::Plain } else { style }, problem)),
-    );
+    let style = if word == "ok" { Style::Plain } else { style };
+    lines.extend(problem.map(|problem| Line::of(style, problem)));
     lines
 }
 
@@ -133,10 +132,8 @@ fn graphs(model: &Model, width: usize, rows: usize) -> Vec<Line> {
         Line::of(Style::Graph, bars(&iops, row, rows, each) + "  ")
             .and(Style::Warning, bars(&p99, row, rows, each))
     };
-    [Line::of(Style::Title, titles.join("  "))]
-        .into_iter()
-        .chain((0..rows).rev().map(row))
-        .collect()
+    let title = Line::of(Style::Title, titles.join("  "));
+    [title].into_iter().chain((0..rows).rev().map(row)).collect()
 }
 
 fn volumes(model: &Model, width: usize) -> Vec<Line> {
@@ -200,9 +197,8 @@ fn events(model: &Model) -> Vec<Line> {
         let when = when.trim_end_matches("UTC").split_once('-').map_or("", |(_, rest)| rest);
         let subject = format!(" {}", event.node);
         let what = format!("{}: {}", subject.trim_end(), event.reason);
-        lines.push(
-            Line::of(Style::Faint, when).and(Style::Warning, &event.kind).and(Style::Plain, what),
-        );
+        let line = Line::of(Style::Faint, when).and(Style::Warning, &event.kind);
+        lines.push(line.and(Style::Plain, what));
     }
     lines.extend(model.events.is_empty().then(|| Line::of(Style::Faint, "none")));
     lines

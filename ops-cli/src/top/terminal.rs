@@ -2,10 +2,9 @@
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
-use cairn_reactor::remote::oneshot;
-use futures_util::FutureExt;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::signal::unix::SignalKind;
@@ -71,7 +70,8 @@ pub fn size() -> (usize, usize) {
 /// The terminal in raw mode, on the alternate screen. Dropping it restores the terminal.
 pub struct Terminal {
     before: Termios,
-    signalled: oneshot::Receiver<()>,
+    /// Finishes at the first SIGINT or SIGTERM.
+    signal_thread: JoinHandle<()>,
     coloured: bool,
     shown: (String, (usize, usize)),
 }
@@ -80,23 +80,19 @@ impl Terminal {
     pub fn enter() -> Result<Self> {
         let mut await_signal =
             interrupt::listen(vec![SignalKind::interrupt(), SignalKind::terminate()])?;
-        let (raise, signalled) = oneshot::channel();
-        std::thread::spawn(move || {
-            await_signal(usize::MAX);
-            let _ = raise.send(());
-        });
+        let signal_thread = thread::spawn(move || await_signal(usize::MAX));
         let before = termios::tcgetattr(io::stdin()).context("cannot use the terminal")?;
         let mut raw = before.clone();
         raw.make_raw();
         termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
         let coloured = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        let terminal = Self { before, signalled, coloured, shown: <_>::default() };
+        let terminal = Self { before, signal_thread, coloured, shown: <_>::default() };
         write(ENTER).map(|()| terminal)
     }
 
     /// What has been typed. `None` after a signal, or once the terminal has gone.
-    pub fn keys(&mut self) -> Option<Vec<u8>> {
-        if (&mut self.signalled).now_or_never().is_some() {
+    pub fn keys(&self) -> Option<Vec<u8>> {
+        if self.signal_thread.is_finished() {
             return None;
         }
         let (input, mut typed) = (io::stdin(), [0; 64]);
@@ -128,9 +124,8 @@ impl Terminal {
 
 fn write(text: &str) -> Result<()> {
     let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes())
-        .and_then(|()| out.flush())
-        .context("cannot write to the terminal")
+    let written = out.write_all(text.as_bytes()).and_then(|()| out.flush());
+    written.context("cannot write to the terminal")
 }
 
 impl Drop for Terminal {

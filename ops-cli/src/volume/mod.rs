@@ -1,7 +1,7 @@
 //! `cairn volume`: creates, inspects, changes and deletes volumes.
 
 mod layout;
-mod report;
+pub(crate) mod report;
 mod transfer;
 mod uri;
 
@@ -10,7 +10,6 @@ use std::time::Duration;
 use anyhow::Result;
 use cairn_admin::{Admin, token, volume};
 use cairn_protocol::pb;
-pub(crate) use report::to_json;
 use serde_json::json;
 
 use self::layout::LayoutOptions;
@@ -127,8 +126,8 @@ pub(crate) fn run(command: VolumeCommand, admin: &Admin, console: Console) -> Re
     let (volume, text) = match command {
         VolumeCommand::List => {
             let volumes = admin.call(pb::ListVolumes {})?.volumes;
-            return console
-                .report_list(volumes.iter().map(report::to_list_item), report::to_table(&volumes));
+            let items = volumes.iter().map(report::to_list_item);
+            return console.report_list(items, &report::to_table(&volumes));
         }
         VolumeCommand::Delete { name, yes } => return delete(name, yes, admin, console),
         VolumeCommand::Import(options) => return transfer::import(options, admin, console),
@@ -156,16 +155,16 @@ pub(crate) fn run(command: VolumeCommand, admin: &Admin, console: Console) -> Re
             let set = pb::SetVolume { name, iops, bytes_per_second, burst_ms, redundancy, token };
             let volume = admin.call(set)?;
             let pb::VolumeInfo { name, redundancy, .. } = &volume;
-            let lines = [
-                limits.then(|| format!("Limits of volume {name}: {}.", report::limits(&volume))),
-                converts.then(|| {
-                    format!(
-                        "Volume {name} is now {redundancy}. Its data is converted in the \
-                         background; `cairn volume info {name}` shows how far."
-                    )
-                }),
-            ];
-            let text = lines.into_iter().flatten().collect::<Vec<_>>().join("\n");
+            let mut text = String::new();
+            if limits {
+                text += &format!("Limits of volume {name}: {}.\n", report::limits(&volume));
+            }
+            if converts {
+                text += &format!(
+                    "Volume {name} is now {redundancy}. Its data is converted in the background; \
+                     `cairn volume info {name}` shows how far."
+                );
+            }
             (volume, text)
         }
         VolumeCommand::Handover { name, to, client, cancel: _ } => {
@@ -198,7 +197,7 @@ pub(crate) fn run(command: VolumeCommand, admin: &Admin, console: Console) -> Re
             (admin.call(pb::AcceptLoss { name })?, text)
         }
     };
-    console.report(to_json(&volume), text)
+    console.report(report::to_json(&volume), text)
 }
 
 fn delete(name: String, yes: bool, admin: &Admin, console: Console) -> Result<()> {

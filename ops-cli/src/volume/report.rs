@@ -1,4 +1,4 @@
-//! Volumes as JSON and as text.
+//! Volumes and snapshots as JSON and as text.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,7 @@ use cairn_admin::transfer::STAGING_MARK;
 use cairn_protocol::{Geometry, control::ANY_SUCCESSOR, pb};
 use serde_json::{Value, json};
 
-use crate::render::{fields, size, table, time};
-use crate::snapshot;
+use crate::render::{fields, non_empty, size, table, time};
 
 /// A list leaves out the unwritten segments of a volume with more segments than this. That is 16
 /// TiB at the default segment size.
@@ -20,14 +19,9 @@ fn segment_count(volume: &pb::VolumeInfo) -> u32 {
 /// Segments' owners, by index. A segment that was never written has no owner.
 fn owners(volume: &pb::VolumeInfo, unwritten_max: u32) -> BTreeMap<u32, Option<&str>> {
     let listed = Some(segment_count(volume)).filter(|&count| count <= unwritten_max);
-    let unwritten = (0..listed.unwrap_or(0)).map(|index| (index, None));
-    let mut owners: BTreeMap<_, _> = unwritten.collect();
+    let mut owners: BTreeMap<_, _> = (0..listed.unwrap_or(0)).map(|index| (index, None)).collect();
     owners.extend(volume.segments.iter().map(|route| (route.index, non_empty(&route.node))));
     owners
-}
-
-fn non_empty(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
 }
 
 /// The snapshot that a volume was cloned from. An import's staging volume is not shown.
@@ -36,12 +30,8 @@ fn parent(volume: &pb::VolumeInfo) -> Option<&str> {
 }
 
 fn origin(volume: &pb::VolumeInfo) -> String {
-    match parent(volume) {
-        Some(parent) if volume.parent_deleted => {
-            format!("a deleted snapshot, then called {parent}")
-        }
-        parent => parent.unwrap_or_default().to_owned(),
-    }
+    let prefix = if volume.parent_deleted { "a deleted snapshot, then called " } else { "" };
+    parent(volume).map(|parent| format!("{prefix}{parent}")).unwrap_or_default()
 }
 
 fn holder(volume: &pb::VolumeInfo) -> String {
@@ -98,8 +88,7 @@ fn describe(volume: &pb::VolumeInfo, unwritten_max: u32) -> Value {
     let limit = |rate: u64| (rate > 0).then_some(rate);
     let segments = owners(volume, unwritten_max).into_iter();
     let segments = segments.map(|(index, owner)| json!({ "index": index, "blockserver": owner }));
-    let snapshots =
-        volume.snapshots.iter().map(|snapshot| snapshot::to_json(&volume.name, snapshot));
+    let snapshots = volume.snapshots.iter().map(|snapshot| snapshot_json(&volume.name, snapshot));
     json!({
         "name": volume.name,
         "size_bytes": volume.size_bytes,
@@ -168,13 +157,35 @@ pub(super) fn to_text(volume: &pb::VolumeInfo) -> String {
         ("Stripes", format!("over {} segments at a time", volume.stripe_width)),
     ]);
     if !volume.snapshots.is_empty() {
-        text += &format!("\n{}", snapshot::to_table(volume));
+        text += &format!("\n{}", snapshot_table(volume));
     }
     if !by_owner.is_empty() {
         let rows = by_owner.into_iter().map(|(owner, held)| [owner.to_owned(), held.join(" ")]);
         text += &format!("\n{}", table(["BLOCKSERVER", "SEGMENTS"], rows));
     }
     text
+}
+
+pub(crate) fn snapshot_json(volume: &str, snapshot: &pb::SnapshotInfo) -> Value {
+    json!({
+        "name": snapshot.name,
+        "volume": volume,
+        "size_bytes": snapshot.size_bytes,
+        "created_unix_s": snapshot.created_unix_s,
+        "fingerprint": format!("{:016x}", snapshot.fingerprint),
+    })
+}
+
+pub(crate) fn snapshot_table(volume: &pb::VolumeInfo) -> String {
+    let rows = volume.snapshots.iter().map(|snapshot| {
+        [
+            format!("{}@{}", volume.name, snapshot.name),
+            size(snapshot.size_bytes),
+            time(snapshot.created_unix_s),
+            format!("{:016x}", snapshot.fingerprint),
+        ]
+    });
+    table(["SNAPSHOT", ">SIZE", "CREATED", "FINGERPRINT"], rows)
 }
 
 #[cfg(test)]
