@@ -10,7 +10,6 @@ pub fn masters(status: &pb::Status) -> Vec<pb::MasterStatus> {
     if !status.masters.is_empty() {
         return status.masters.clone();
     }
-    let nodes = status.nodes.iter().filter(|node| has_role(node, "master"));
     let describe = |node: &pb::NodeStatus| pb::MasterStatus {
         name: node.name.clone(),
         address: if node.roles.len() == 1 { node.address.clone() } else { String::new() },
@@ -19,7 +18,7 @@ pub fn masters(status: &pb::Status) -> Vec<pb::MasterStatus> {
         version: node.version.clone(),
         ..Default::default()
     };
-    nodes.map(describe).collect()
+    status.nodes.iter().filter(|node| has_role(node, "master")).map(describe).collect()
 }
 
 pub fn has_role(node: &pb::NodeStatus, role: &str) -> bool {

@@ -57,16 +57,11 @@ impl Admin {
 
     /// Deletes a temporary `NAME` or `NAME@SNAPSHOT` if it exists. A failure goes to `observer`.
     pub fn clean_up(&self, path: &str, observer: &dyn Observer) {
-        let (deleted, left): (_, fn(_, _) -> _) = match path.split_once('@') {
-            Some((volume, name)) => {
-                let (volume, name, token) = (volume.to_owned(), name.to_owned(), token());
-                (self.call(pb::DeleteSnapshot { volume, name, token }), Notice::SnapshotLeft)
-            }
-            None => (
-                self.call(pb::DeleteVolume { name: path.to_owned(), token: token() }),
-                Notice::VolumeLeft,
-            ),
+        let deleted = match path.split_once('@') {
+            Some((volume, name)) => self.call(snapshot_deletion(volume, name)),
+            None => self.call(pb::DeleteVolume { name: path.to_owned(), token: token() }),
         };
+        let left = if path.contains('@') { Notice::SnapshotLeft } else { Notice::VolumeLeft };
         if let Some(error) = deleted.err().filter(|error| error.code() != Some(Code::NotFound)) {
             observer.report(Progress::CleanUp(left(path.to_owned(), error)));
         }
@@ -136,6 +131,10 @@ impl DataPath {
         let request = pb::BeginSnapshot { volume: volume.into(), name: name.into(), ..options };
         Ok(self.client.create_snapshot_with(&self.fabric, request).await.map(drop)?)
     }
+}
+
+pub(crate) fn snapshot_deletion(volume: &str, name: &str) -> pb::DeleteSnapshot {
+    pb::DeleteSnapshot { volume: volume.into(), name: name.into(), token: token() }
 }
 
 /// A new idempotency token: the masters carry out an operation once, however often it is sent.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cairn_protocol::{Level, pb};
 use cairn_reactor::timeout;
 
-use crate::{Admin, DataPath, Error, Result, error::ensure, token};
+use crate::{Admin, Error, Result, error::ensure, token};
 
 /// Long enough for a dead BlockServer's segments to be served by another.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(60);
@@ -66,19 +66,16 @@ pub fn ensure_detached(pb::VolumeInfo { name, holder, .. }: &pb::VolumeInfo) -> 
 
 /// Takes a volume from its holder, and returns once that holder can write no more.
 pub fn force_detach(admin: &Admin, name: &str) -> Result<pb::VolumeInfo> {
-    let detach = async |path: DataPath| match timeout(
-        DETACH_TIMEOUT,
-        path.client.force_detach(&path.fabric, name),
-    )
-    .await
-    {
-        Ok(detached) => Ok(detached?),
-        Err(elapsed) => Err(Error::OutcomeUnknown(format!(
-            "a segment does not answer, so the old holder may still be able to write to it; \
+    admin.on_data_path(async |path| {
+        let detached = timeout(DETACH_TIMEOUT, path.client.force_detach(&path.fabric, name)).await;
+        let detached = detached.map_err(|elapsed| {
+            Error::OutcomeUnknown(format!(
+                "a segment does not answer, so the old holder may still be able to write to it; \
                  check `cairn status` and try again: {elapsed}"
-        ))),
-    };
-    admin.on_data_path(detach)?;
+            ))
+        })?;
+        detached.map_err(Error::from)
+    })?;
     Ok(admin.volume(name)?)
 }
 
@@ -93,12 +90,8 @@ pub fn hand_over(
     let pb::VolumeInfo { id: volume, attachment, holder, .. } = admin.volume(name)?;
     if host.is_some() {
         admin.require(Level(2), "`--client`")?;
-        let is_attached = !holder.is_empty();
-        ensure!(
-            is_attached,
-            Conflict,
-            "volume {name} is attached to nobody, and needs no hand-over"
-        );
+        let is_held = !holder.is_empty();
+        ensure!(is_held, Conflict, "volume {name} is attached to nobody, and needs no hand-over");
     }
     let gateway = gateway.or(host.is_some().then_some(holder));
     if let Some(to) = &gateway {

@@ -169,11 +169,8 @@ fn parse_count(text: &str, min: u64, max: u64) -> Result<u64> {
 }
 
 fn within(bytes: u64, text: &str, min: u64, max: u64) -> Result<u64> {
-    let (from, to) = (show_size(min), show_size(max));
-    ensure!(
-        (min..=max).contains(&bytes),
-        "{text:?} is out of range; give a size from {from} to {to}"
-    );
+    let (from, to, is_within) = (show_size(min), show_size(max), (min..=max).contains(&bytes));
+    ensure!(is_within, "{text:?} is out of range; give a size from {from} to {to}");
     Ok(bytes)
 }
 
@@ -312,20 +309,17 @@ fn parse_priority_bit(text: &str) -> Result<u8> {
 }
 
 fn parse_parameter(text: &str) -> Result<(String, u64)> {
-    let pair = text
-        .split_once('=')
-        .and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
-    let (name, value) =
-        pair.with_context(|| format!("{text:?} is not like \"rp_time_reset=300\""))?;
+    let (name, value) = text.split_once('=').unwrap_or_default();
+    let (name, value) = (name.trim(), value.trim().parse().ok());
+    let value = value.with_context(|| format!("{text:?} is not like \"rp_time_reset=300\""))?;
     let is_plain = !name.is_empty() && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
     ensure!(is_plain, "{name:?} is no parameter's name, which has only letters, digits and `_`");
     Ok((name.to_owned(), value))
 }
 
 fn parse_mapping(text: &str) -> Result<(u8, u8)> {
-    let pair =
-        text.split_once(':').and_then(|(dscp, rest)| Some((dscp.trim().parse().ok()?, rest)));
-    let (dscp, priority) = pair.filter(|&(dscp, _)| dscp < 64).with_context(|| {
+    let (dscp, priority) = text.split_once(':').unwrap_or_default();
+    let dscp = dscp.trim().parse().ok().filter(|&dscp| dscp < 64).with_context(|| {
         format!("{text:?} is not a DSCP value below 64 and its priority, such as \"26:3\"")
     })?;
     Ok((dscp, parse_priority(priority)?))

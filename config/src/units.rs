@@ -131,17 +131,14 @@ pub fn show_size(bytes: u64) -> String {
 
 /// Exactly, in the largest unit that divides it.
 pub fn show_duration(duration: Duration) -> String {
-    let units = [
-        (86_400_000_000, "d"),
-        (3_600_000_000, "h"),
-        (60_000_000, "m"),
-        (1_000_000, "s"),
-        (1000, "ms"),
-    ];
-    let us = duration.as_micros();
-    let (each, unit) =
-        units.into_iter().find(|(each, _)| us.is_multiple_of(*each)).unwrap_or((1, "us"));
-    if us == 0 { "0s".to_owned() } else { format!("{}{unit}", us / each) }
+    let (mut count, mut unit) = (duration.as_micros(), "us");
+    for (factor, larger) in [(1000, "ms"), (1000, "s"), (60, "m"), (60, "h"), (24, "d")] {
+        if !count.is_multiple_of(factor) {
+            break;
+        }
+        (count, unit) = (count / factor, larger);
+    }
+    if count == 0 { "0s".to_owned() } else { format!("{count}{unit}") }
 }
 
 #[cfg(test)]

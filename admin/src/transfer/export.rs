@@ -212,22 +212,18 @@ fn write_all(
 ) -> Result<u64> {
     let mut data_bytes = 0;
     loop {
-        match block_on(items.recv()).filter(|_| !abandoned.is_cancelled()) {
-            Some(Item::Range(Extent { offset_bytes, length_bytes, .. }, data))
-                if data.is_empty() =>
-            {
-                sink.put(&Record::Zeros { offset_bytes, length_bytes })?;
+        let item = block_on(items.recv()).filter(|_| !abandoned.is_cancelled());
+        let Item::Range(piece, data) = item.ok_or(Error::Cancelled)? else { break };
+        let Extent { offset_bytes, length_bytes, .. } = piece;
+        if data.is_empty() {
+            sink.put(&Record::Zeros { offset_bytes, length_bytes })?;
+            continue;
+        }
+        for record in find_zeros(offset_bytes, data.into_contiguous()) {
+            sink.put(&record)?;
+            if let Record::Data { data, .. } = record {
+                data_bytes += data.len() as u64;
             }
-            Some(Item::Range(piece, data)) => {
-                for record in find_zeros(piece.offset_bytes, data.into_contiguous()) {
-                    sink.put(&record)?;
-                    if let Record::Data { data, .. } = record {
-                        data_bytes += data.len() as u64;
-                    }
-                }
-            }
-            Some(Item::End) => break,
-            None => return Err(Error::Cancelled),
         }
     }
     sink.finish()?;

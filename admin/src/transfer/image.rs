@@ -54,12 +54,8 @@ impl Image {
         let read = match &mut self.input {
             Input::Seekable(file) => file.read_exact_at(&mut data, at),
             Input::Pipe(pipe) if data.is_empty() => {
-                let surplus = io::copy(&mut pipe.take(1), &mut io::sink())?;
-                ensure!(
-                    surplus == 0,
-                    Invalid,
-                    "the image is longer than the {size_bytes} bytes of --size"
-                );
+                let ends = io::copy(&mut pipe.take(1), &mut io::sink())? == 0;
+                ensure!(ends, Invalid, "the image is longer than the {size_bytes} bytes of --size");
                 Ok(())
             }
             Input::Pipe(pipe) => pipe.read_exact(&mut data),

@@ -107,12 +107,12 @@ impl Import {
     fn import_stream(
         &self,
         admin: &Admin,
-        reader: Input,
+        input: Input,
         observer: &dyn Observer,
     ) -> Result<Imported> {
         let has_size = self.size_bytes.is_some();
         ensure!(!has_size, Invalid, "a backup stream has a size of its own; leave out --size");
-        let (again, input): (_, Box<dyn Read + Send>) = match reader {
+        let (again, input): (_, Box<dyn Read + Send>) = match input {
             Input::Seekable(file) => (Some(file.try_clone()?), Box::new(file)),
             Input::Pipe(pipe) => (None, pipe),
         };

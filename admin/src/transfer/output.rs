@@ -103,17 +103,12 @@ type Buffered = BufWriter<Box<dyn Write + Send>>;
 
 /// Writes records in one of the output formats. They must arrive in the order of their offsets.
 pub(super) enum Sink {
+    /// An image whose zeros are holes.
     Sparse(File),
     /// An image on something that cannot have holes.
-    Dense {
-        output: Buffered,
-        written_bytes: u64,
-        size_bytes: u64,
-    },
-    Stream {
-        encoder: Encoder<Buffered>,
-        with_zeros: bool,
-    },
+    Dense { output: Buffered, written_bytes: u64, size_bytes: u64 },
+    /// A backup stream. Only an incremental one records zeros.
+    Stream { encoder: Encoder<Buffered>, with_zeros: bool },
 }
 
 impl Sink {
@@ -146,10 +141,8 @@ impl Sink {
         let Some(header) = header else {
             return Ok(Self::Dense { output, written_bytes: 0, size_bytes });
         };
-        Ok(Self::Stream {
-            encoder: Encoder::begin(output, header)?,
-            with_zeros: header.base.is_some(),
-        })
+        let encoder = Encoder::begin(output, header)?;
+        Ok(Self::Stream { encoder, with_zeros: header.base.is_some() })
     }
 
     pub(super) fn put(&mut self, record: &Record) -> io::Result<()> {

@@ -14,6 +14,7 @@ use futures_util::future::try_join;
 use super::record::{Record, is_zeros, pieces};
 use super::stream::Header;
 use super::{RECORD_BYTES_MAX, RECORDS_IN_FLIGHT, STAGING_MARK};
+use crate::connection::snapshot_deletion;
 use crate::error::{Error, Result, ensure};
 use crate::{Admin, DataPath, Notice, Observer, Progress, Stage, token, unless_cancelled};
 
@@ -87,8 +88,7 @@ async fn snapshot_unattached(path: &DataPath, name: &str, header: &Header) -> Re
     ensure!(before.holder.is_empty(), Conflict, "it has been attached");
     path.snapshot(name, &snapshot.name, snapshot_options(header)).await?;
     if describe().await?.attachment != before.attachment {
-        let (volume, name) = (name.to_owned(), snapshot.name.clone());
-        path.call(pb::DeleteSnapshot { volume, name, token: token() }).await?;
+        path.call(snapshot_deletion(name, &snapshot.name)).await?;
         return Err(Error::Conflict("it has been attached".to_owned()));
     }
     Ok(())
@@ -159,8 +159,7 @@ async fn snapshot_attached(
     path.snapshot(volume.name(), name, options).await?;
     volume.refresh().await?;
     if !volume.is_attached() {
-        let (volume, name) = (volume.name().to_owned(), name.to_owned());
-        path.call(pb::DeleteSnapshot { volume, name, token: token() }).await?;
+        path.call(snapshot_deletion(volume.name(), name)).await?;
         return Err(cairn_client::Error::Detached.into());
     }
     Ok(())
@@ -177,13 +176,9 @@ async fn has_same_contents(volume: &Queue, base: &Queue) -> Result<bool> {
         mapped_bytes = extents.last().map_or(mapped_bytes, Extent::end_bytes);
         let changed = extents.into_iter().filter(|extent| extent.content != Content::Unchanged);
         for piece in changed.flat_map(|extent| pieces(extent, RECORD_BYTES_MAX as u64)) {
-            let (from, to) =
-                (piece.offset_bytes.min(base_bytes), piece.end_bytes().min(base_bytes));
-            let reads = try_join(
-                volume.read(piece.offset_bytes, piece.length_bytes),
-                base.read(from, to - from),
-            );
-            let (new, old) = reads.await?;
+            let [from, to] = [piece.offset_bytes, piece.end_bytes()].map(|at| at.min(base_bytes));
+            let new = volume.read(piece.offset_bytes, piece.length_bytes);
+            let (new, old) = try_join(new, base.read(from, to - from)).await?;
             let (new, old) = (new.into_contiguous(), old.into_contiguous());
             if !new.strip_prefix(&*old).is_some_and(is_zeros) {
                 return Ok(false);
