@@ -23,11 +23,12 @@ use cairn_process::{self as process, systemd};
 use cairn_protocol::{control::Masters, crc32c};
 use cairn_reactor::{Runtime, RuntimeConfig, Spin};
 use cairn_sdk::Connection;
-use tokio::task::spawn_blocking;
+use tokio::{task::spawn_blocking, time::timeout};
 
 use crate::{
     config::Config,
-    node::{http, lifecycle::NodeLifecycle},
+    node::http::{self, ProcessHealth},
+    node::lifecycle::NodeLifecycle,
     socket_access::SocketAccess,
 };
 
@@ -100,16 +101,12 @@ pub struct Threads {
     spin: Spin,
 }
 
-impl Threads {
-    fn config(&self) -> RuntimeConfig {
-        RuntimeConfig { spin: self.spin, ..RuntimeConfig::new(self.threads.into()) }
-    }
-}
-
-/// An export that has started.
-enum RunningExport {
+/// The export that is running, if any.
+enum Started {
     Vm(vhost::Export, PathBuf),
     Host(Arc<dyn Device>),
+    /// `--remove` has removed this device, and there is nothing to serve.
+    Removed(PathBuf),
 }
 
 pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> Result<()> {
@@ -126,14 +123,14 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
     let Connection { masters, fabric } = Connection::open_on(&config.client, control.handle())?;
     fabric.guard.watch().context("cannot start a thread")?;
     let (lifecycle, masters) = NodeLifecycle::new(masters, None, false);
-    let health = Arc::new(http::ProcessHealth::default());
+    let health = Arc::new(ProcessHealth::default());
     let result = control.block_on(async {
         if let Some(address) = metrics {
             let listener = http::listen(address).context("--metrics")?;
             tokio::spawn(http::serve(listener, &host_name(), &["export"], health.clone())?);
         }
         tokio::select! {
-            result = serve(export, masters, fabric, &health) => result,
+            result = serve(export, Connection { masters, fabric }, &health) => result,
             error = lifecycle.until_refused() => Err(error.into()),
             never = systemd::keep_feeding_watchdog(|| health.ping_threads()) => match never {},
         }
@@ -142,107 +139,99 @@ pub fn run(Options { export, metrics }: Options, config: Config, json: bool) -> 
     result
 }
 
-async fn serve(
-    export: Export,
-    masters: Masters,
-    fabric: cairn_fabric::Config,
-    health: &http::ProcessHealth,
-) -> Result<()> {
+async fn serve(export: Export, cluster: Connection, health: &ProcessHealth) -> Result<()> {
     let signal = process::stop_signal()?;
     let mut stop = std::pin::pin!(async {
         signal.await;
         health.set_phase(http::Phase::Stopping);
     });
     let started = tokio::select! {
-        started = start(export, masters, fabric, health) => started?,
+        started = start(export, cluster, health) => started?,
         () = &mut stop => return Ok(()),
     };
     health.set_phase(http::Phase::Serving);
     systemd::notify_ready();
     match started {
-        None => Ok(()),
-        Some(RunningExport::Vm(export, socket)) => {
+        Started::Removed(path) => print_line(&format!("Removed {}.", path.display())),
+        Started::Vm(export, socket) => {
             print_line(&format!("ready {}", socket.display()));
             stop.await;
             if spawn_blocking(|| export.stop()).await? {
                 tracing::warn!("the guest's I/O waits until this command is run again");
             }
-            Ok(())
         }
-        Some(RunningExport::Host(device)) => {
+        Started::Host(device) => {
             print_line(&format!("ready {}", device.path().display()));
             let watched = device.clone();
             tokio::select! {
                 ended = spawn_blocking(move || watched.wait()) => return Ok(ended??),
                 () = stop => {}
             }
-            let removal = spawn_blocking(move || {
-                if let Some(user) = device.remove_if_unused()? {
-                    tracing::warn!(
-                        "{:?} is in use by {user}, so it stays; its I/O waits until this command \
-                         is run again",
-                        device.path()
-                    );
-                }
-                anyhow::Ok(())
-            });
-            let timeout_message = "the device was not removed in time; close the programs that have it open, \
-                        and check `cairn status`";
-            Ok(tokio::time::timeout(STOP_TIMEOUT, removal).await.context(timeout_message)???)
+            let path = device.path().to_owned();
+            let removal = spawn_blocking(move || device.remove_if_unused());
+            let too_late = "the device was not removed in time; close the programs that have it \
+                            open, and check `cairn status`";
+            if let Some(user) = timeout(STOP_TIMEOUT, removal).await.context(too_late)??? {
+                tracing::warn!(
+                    "{path:?} is in use by {user}, so it stays; its I/O waits until this command \
+                     is run again"
+                );
+            }
         }
     }
+    Ok(())
 }
 
 fn print_line(line: &str) {
     process::print_stdout(&(line.replace(char::is_control, "?") + "\n"));
 }
 
-/// Returns `None` after `--remove`. Reports what this host lacks before it calls the masters.
-async fn start(
-    export: Export,
-    masters: Masters,
-    fabric: cairn_fabric::Config,
-    health: &http::ProcessHealth,
-) -> Result<Option<RunningExport>> {
-    let host = |device: Arc<dyn Device>| Ok(Some(RunningExport::Host(device)));
-    let removed = |path: PathBuf| {
-        print_line(&format!("Removed {}.", path.display()));
-        Ok(None)
+/// Reports what this host lacks before it calls the masters.
+async fn start(export: Export, cluster: Connection, health: &ProcessHealth) -> Result<Started> {
+    let Connection { masters, fabric } = cluster;
+    let start_runtime = |masters: Masters, Holder { name, job }, Threads { threads, spin }| {
+        let place = cairn_frontends::claim_place(masters.cluster(), &name, &job)?;
+        let config = RuntimeConfig { spin, ..RuntimeConfig::new(threads.into()) };
+        // The reactors are never stopped: I/O in flight is for the next process to finish.
+        let threads = Box::leak(Box::new(Runtime::start_with(&config)?)).handles();
+        health.set_threads(threads);
+        cairn_reactor::limit_pools(process::CLIENT_POOLS_BYTES / threads.len());
+        let client = Client::new(cairn_client::Config::new(name), masters).at(place);
+        anyhow::Ok(ClientRuntime::start(client, fabric, threads))
     };
     match export {
         Export::VhostUser { source, socket: path, access, serial, threads } => {
             let socket = vhost::Socket::bind(&path)?;
             access.apply(&path).context("--socket-owner")?;
             let holder = holder("vhost-user", &socket_identity(&path)?, &fs::canonicalize(&path)?);
-            let runtime =
-                start_runtime(holder, masters.join().await?, fabric, &threads.config(), health)?;
+            let runtime = start_runtime(masters.join().await?, holder, threads)?;
             let start = move || vhost::Export::start(&runtime, &source.name, serial, socket);
-            Ok(Some(RunningExport::Vm(spawn_blocking(start).await??, path)))
+            Ok(Started::Vm(spawn_blocking(start).await??, path))
         }
-        Export::Ublk { device: HostDevice { source, remove }, threads } => {
+        Export::Ublk { device: HostDevice { source: Source { name }, remove }, threads } => {
             let (driver, masters) = (ublk::Driver::open()?, masters.join().await?);
-            let claim = DeviceClaim::new(masters.cluster(), &source.name)?;
-            let holder = holder("ublk", &source.name, &source.name);
-            let runtime = start_runtime(holder, masters, fabric, &threads.config(), health)?;
+            let claim = DeviceClaim::new(masters.cluster(), &name)?;
+            let runtime = start_runtime(masters, holder("ublk", &name, &name), threads)?;
             if remove {
                 let path = spawn_blocking(move || driver.remove(&claim)).await??;
-                spawn_blocking(move || host::release(&runtime, &source.name)).await??;
-                return removed(path);
+                spawn_blocking(move || host::release(&runtime, &name)).await??;
+                return Ok(Started::Removed(path));
             }
-            host(Arc::new(spawn_blocking(move || driver.start(&runtime, claim)).await??))
+            let device = spawn_blocking(move || driver.start(&runtime, claim)).await??;
+            Ok(Started::Host(Arc::new(device)))
         }
-        Export::Nbd { device: HostDevice { source, remove } } => {
+        Export::Nbd { device: HostDevice { source: Source { name }, remove } } => {
             let (driver, masters) = (kernel::Driver::open()?, masters.join().await?);
-            let claim = DeviceClaim::new(masters.cluster(), &source.name)?;
-            let config = Threads { threads: 1, spin: Spin::Adaptive }.config();
-            let holder = holder("nbd", &source.name, &source.name);
-            let runtime = start_runtime(holder, masters, fabric, &config, health)?;
+            let claim = DeviceClaim::new(masters.cluster(), &name)?;
+            let threads = Threads { threads: 1, spin: Spin::Adaptive };
+            let runtime = start_runtime(masters, holder("nbd", &name, &name), threads)?;
             if remove {
                 let path = driver.remove(&claim)?;
-                spawn_blocking(move || host::release(&runtime, &source.name)).await??;
-                return removed(path);
+                spawn_blocking(move || host::release(&runtime, &name)).await??;
+                return Ok(Started::Removed(path));
             }
-            host(Arc::new(spawn_blocking(move || driver.start(&runtime, claim)).await??))
+            let device = spawn_blocking(move || driver.start(&runtime, claim)).await??;
+            Ok(Started::Host(Arc::new(device)))
         }
     }
 }
@@ -272,20 +261,4 @@ fn holder(kind: &str, place: &str, job: &impl std::fmt::Debug) -> Holder {
 
 fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
-fn start_runtime(
-    Holder { name, job }: Holder,
-    masters: Masters,
-    fabric: cairn_fabric::Config,
-    config: &RuntimeConfig,
-    health: &http::ProcessHealth,
-) -> Result<ClientRuntime> {
-    let place = cairn_frontends::claim_place(masters.cluster(), &name, &job)?;
-    // The reactors are never stopped: I/O in flight is for the next process to finish.
-    let threads = Box::leak(Box::new(Runtime::start_with(config)?)).handles();
-    health.set_threads(threads);
-    cairn_reactor::limit_pools(process::CLIENT_POOLS_BYTES / threads.len());
-    let client = Client::new(cairn_client::Config::new(name), masters).at(place);
-    Ok(ClientRuntime::start(client, fabric, threads))
 }

@@ -16,7 +16,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cairn_bench as bench;
 use cairn_doctor::{self as doctor, nic};
 use cairn_masters_cli as metadata;
@@ -25,7 +25,7 @@ use cairn_process as process;
 use cairn_sdk::Connection;
 use cairn_security_cli as credential;
 use cairn_ussfs_cli as disk;
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::Config;
 
@@ -107,91 +107,89 @@ fn run() -> Result<ExitCode> {
     let matches = command_line().get_matches();
     let from_environment = std::env::var_os("CAIRN_CONFIG").filter(|path| !path.is_empty());
     let named = matches.get_one::<PathBuf>("config").cloned().or(from_environment.map(Into::into));
-    if let Some(("node", node)) = matches.subcommand() {
-        let check = node.get_flag("check");
-        if node.subcommand().is_none() {
-            let path = named.context(
-                "a daemon needs --config FILE; `cairn node --help` lists the other uses of `node`",
-            )?;
-            return if node.get_flag(node::CHECK_RELOAD) {
-                node::check_reload(&path)
-            } else if check {
-                node::check(&path, matches.get_flag("json"))
-            } else {
-                node::run(&path)
-            }
-            .map(|()| ExitCode::SUCCESS);
+    let json = matches.get_flag("json");
+    let is_offline = disk::Command::has_subcommand;
+    match matches.subcommand() {
+        Some(("node", flags)) if flags.subcommand().is_none() => run_daemon(flags, named, json)?,
+        Some(("node", flags)) if flags.get_flag("check") => {
+            bail!("--check goes with `cairn node --config FILE` alone")
         }
-        ensure!(!check, "--check goes with `cairn node --config FILE` alone");
+        Some(("disk", disk)) if disk.subcommand_name().is_some_and(is_offline) => {
+            disk::run(<_>::from_arg_matches(disk)?, spdk::start_for_disk, Console::new(json))?;
+        }
+        _ => return run_command(Cli::from_arg_matches(&matches)?, named),
     }
-    if let Some(("disk", disk)) = matches.subcommand()
-        && disk.subcommand_name().is_some_and(disk::Command::has_subcommand)
-    {
-        let console = Console::new(matches.get_flag("json"));
-        return disk::run(<_>::from_arg_matches(disk)?, spdk::start_for_disk, console)
-            .map(|()| ExitCode::SUCCESS);
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_daemon(flags: &ArgMatches, named: Option<PathBuf>, json: bool) -> Result<()> {
+    let path = named.context(
+        "a daemon needs --config FILE; `cairn node --help` lists the other uses of `node`",
+    )?;
+    if flags.get_flag(node::CHECK_RELOAD) {
+        node::check_reload(&path)
+    } else if flags.get_flag("check") {
+        node::check(&path, json)
+    } else {
+        node::run(&path)
     }
-    let cli = Cli::from_arg_matches(&matches)?;
+}
+
+/// `named` is the file that `--config` or the environment names.
+fn run_command(cli: Cli, named: Option<PathBuf>) -> Result<ExitCode> {
+    let console = Console::new(cli.json);
+    let config_path = || named.clone().map_or_else(dev::default_config, Ok);
     match cli.command {
         Command::Dev(options) => {
             ensure!(cli.config.is_none(), "`cairn dev` writes its own configuration; use --dir");
-            dev::run(&options, cli.json).map(|()| ExitCode::SUCCESS)
+            dev::run(&options, cli.json)?;
         }
         Command::Init(options) => {
             ensure!(cli.config.is_none(), "`cairn init` writes its own configuration; use --dir");
-            credential::init::run(options, Console::new(cli.json)).map(|()| ExitCode::SUCCESS)
+            credential::init::run(options, console)?;
         }
         Command::Credential(command) => {
-            let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            credential::run(command, &config.for_credentials(), Console::new(cli.json))
-                .map(|()| ExitCode::SUCCESS)
+            credential::run(command, &Config::load(&config_path()?)?.for_credentials(), console)?;
         }
         Command::Metadata(command) => {
-            let mut config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
+            let mut config = Config::load(&config_path()?)?;
             let master = config.daemon.take().and_then(|daemon| daemon.master);
             let master = master.as_ref().map(|master| (&master.config, master.listen));
-            metadata::run(command, &config.for_credentials(), master, Console::new(cli.json))
-                .map(|()| ExitCode::SUCCESS)
+            metadata::run(command, &config.for_credentials(), master, console)?;
         }
         Command::Doctor(options) => {
-            let path = named.or_else(|| dev::default_config().ok());
-            let config = path.map(|path| Config::load(&path).map(Config::for_doctor));
-            doctor::run(&options, config.transpose(), Console::new(cli.json))
+            let config = config_path().ok().map(|path| Config::load(&path).map(Config::for_doctor));
+            return doctor::run(&options, config.transpose(), console);
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command_line(), "cairn", &mut script);
             let script = String::from_utf8(script)?;
-            Console::new(cli.json)
-                .report(script.as_str().into(), &script)
-                .map(|()| ExitCode::SUCCESS)
+            console.report(script.as_str().into(), &script)?;
         }
         Command::Nic(command) => {
             let config = named.as_deref().map(Config::load).transpose()?;
-            nic::run(command, config.and_then(|config| config.daemon?.rdma), cli.json)
-                .map(|()| ExitCode::SUCCESS)
+            nic::run(command, config.and_then(|config| config.daemon?.rdma), console)?;
         }
         Command::Bench(Bench { part: Some(part), .. }) => {
-            bench::run(part, spdk::start_for_disk, cli.json).map(|()| ExitCode::SUCCESS)
+            bench::run(part, spdk::start_for_disk, console)?;
         }
         Command::Bench(Bench { load, .. }) => {
-            let path = std::path::absolute(named.map_or_else(dev::default_config, Ok)?)?;
-            let admin = connect_as_operator(&path)?.into();
-            load.run(&admin, path.parent().unwrap_or(&path), Console::new(cli.json))
-                .map(|()| ExitCode::SUCCESS)
+            let path = std::path::absolute(config_path()?)?;
+            load.run(&connect_as_operator(&path)?.into(), path.parent().unwrap_or(&path), console)?;
         }
         Command::Export(export) => {
             spdk::restore_sigbus();
-            let config = Config::load(&named.map_or_else(dev::default_config, Ok)?)?;
-            export::run(export, config, cli.json).map(|()| ExitCode::SUCCESS)
+            export::run(export, Config::load(&config_path()?)?, cli.json)?;
         }
         Command::Operator(command) => {
-            let mut connection = connect_as_operator(&named.map_or_else(dev::default_config, Ok)?)?;
+            let mut connection = connect_as_operator(&config_path()?)?;
             // A command is too short to gain from shared memory.
             connection.fabric.shared_memory = false;
-            cairn_ops_cli::run(command, &connection.into(), cli.json)
+            return cairn_ops_cli::run(command, &connection.into(), console);
         }
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn connect_as_operator(path: &Path) -> Result<Connection> {

@@ -173,14 +173,9 @@ fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Opt
     keys.hand_over_limit.apply(&mut hand_over_limit);
 
     let serves = keys.blockserver.is_some() || keys.chunkserver.is_some();
-    for (section, is_given) in
-        [("rdma", keys.rdma.is_some()), ("watchdog", keys.watchdog.is_some())]
-    {
-        ensure!(
-            serves || !is_given,
-            "[{section}] is for a BlockServer or ChunkServer, and this node has neither; remove it"
-        );
-    }
+    let unused = "is for a BlockServer or ChunkServer, and this node has neither; remove it";
+    ensure!(serves || keys.rdma.is_none(), "[rdma] {unused}");
+    ensure!(serves || keys.watchdog.is_none(), "[watchdog] {unused}");
     if !serves && keys.master.is_none() && keys.gateway.is_none() {
         return Ok(None);
     }
@@ -209,10 +204,9 @@ fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Opt
     let master =
         keys.master.as_mut().map(|keys| roles::master(keys, source, &name, &client.masters));
     let blockserver = keys.blockserver.as_mut().map(|keys| {
-        roles::blockserver(
-            keys,
-            cairn_blockserver::Config::new(name.clone(), address, domain.clone()),
-        )
+        let mut config = cairn_blockserver::Config::new(name.clone(), address, domain.clone());
+        roles::blockserver(keys, &mut config);
+        config
     });
     let gateway = keys.gateway.as_mut().map(|keys| roles::gateway(keys, source));
     let chunkserver = keys.chunkserver.as_mut().map(|section| {

@@ -68,10 +68,7 @@ pub fn master(
     Ok(MasterRole { listen, config })
 }
 
-pub fn blockserver(
-    keys: &mut schema::BlockServer,
-    mut config: cairn_blockserver::Config,
-) -> cairn_blockserver::Config {
+pub fn blockserver(keys: &mut schema::BlockServer, config: &mut cairn_blockserver::Config) {
     keys.index_cache.apply(&mut config.index_cache_bytes);
     keys.slow_replica_after.apply(&mut config.slow_replica_after);
     keys.late_replica_wait.apply(&mut config.late_replica_wait);
@@ -81,7 +78,6 @@ pub fn blockserver(
     keys.share_window.apply(&mut config.share_window_bytes);
     keys.encode_after.apply(&mut config.encode_after);
     keys.hedge_percent.apply(&mut config.hedge_percent);
-    config
 }
 
 pub fn chunkserver(
@@ -128,9 +124,8 @@ pub fn gateway(keys: &mut schema::Gateway, source: &Source) -> Result<GatewayRol
     let socket_access = SocketAccess { owner, mode: keys.socket_mode.get() };
     // This only records the mode in force, whose default depends on the owner.
     keys.socket_mode.apply(&mut socket_access.mode());
-    let plaintext = plaintext(keys, source)?;
     let mut config = cairn_frontends::nbd::Config::new(cairn_security::Guard::without_credential());
-    config.plaintext = plaintext;
+    config.plaintext = plaintext(keys, source)?;
     keys.connections_max.apply(&mut config.connections_max);
     keys.handshake_timeout.apply(&mut config.handshake_timeout);
     keys.stall_timeout.apply(&mut config.stall_timeout);

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use cairn_process::SUPERVISOR_VARIABLE;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -42,11 +42,7 @@ pub struct Daemons(pub Vec<Daemon>);
 
 impl Daemons {
     /// Starts every process, and returns the contents of `cluster.json`.
-    pub fn start(
-        &mut self,
-        directory: &Directory,
-        layout: &ClusterLayout,
-    ) -> Result<serde_json::Value> {
+    pub fn start(&mut self, directory: &Directory, layout: &ClusterLayout) -> Result<Value> {
         let program = std::env::current_exe().context("cannot find this program's own file")?;
         let mut processes = Vec::new();
         for process in &layout.processes {

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cairn_process::print_stderr;
 use cairn_reactor::net::UNIX_PATH_BYTES_MAX;
 use cairn_security_cli::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS};
@@ -18,8 +18,9 @@ use rustix::fs::{Advice, fadvise};
 use toml::{Table, Value};
 
 use super::{
-    Options, credentials,
+    credentials,
     layout::{ClusterLayout, Process, Role, loopback},
+    options::Options,
 };
 
 pub const CLUSTER_FILE: &str = "cluster.json";
@@ -79,21 +80,19 @@ impl Directory {
     /// The layout of the cluster that is here, if there is one.
     pub fn layout(&self) -> Result<Option<ClusterLayout>> {
         let path = self.path.join(LAYOUT_FILE);
-        match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => ClusterLayout::parse(&read?)
-                .map(Some)
-                .with_context(|| format!("cannot read {path:?}")),
-        }
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read?,
+        };
+        ClusterLayout::parse(&bytes).map(Some).with_context(|| format!("cannot read {path:?}"))
     }
 
     /// Makes sure that a new cluster would overwrite nothing.
     pub fn check_no_overwrite(&self, layout: &ClusterLayout) -> Result<()> {
         let own =
             layout.processes.iter().flat_map(|p| [self.config_of(p), self.path.join(&p.name)]);
-        for path in own.chain(
-            [CONFIG_FILE, CLUSTER_FILE, AUTHORITY, CREDENTIALS].map(|name| self.path.join(name)),
-        ) {
+        let shared = [CONFIG_FILE, CLUSTER_FILE, AUTHORITY, CREDENTIALS];
+        for path in own.chain(shared.map(|name| self.path.join(name))) {
             ensure!(
                 path.symlink_metadata().is_err(),
                 "{path:?} exists, but no {LAYOUT_FILE} says that `cairn dev` made it; choose another --dir"
@@ -106,13 +105,9 @@ impl Directory {
     /// running.
     pub fn check_stopped(&self, layout: &ClusterLayout) -> Result<()> {
         for process in &layout.processes {
-            let config = self.config_of(process);
+            let (name, config) = (&process.name, self.config_of(process));
             if let Ok(file) = File::open(&config) {
-                ensure!(
-                    lock(&file)?,
-                    "{} is still running from {config:?}; stop it first",
-                    process.name
-                );
+                ensure!(lock(&file)?, "{name} is still running from {config:?}; stop it first");
             }
         }
         Ok(())
@@ -162,11 +157,14 @@ impl Directory {
                 let port = process.port.map(at);
                 set_rdma(file, nic.is_some());
                 match file.get_mut("master").and_then(Value::as_table_mut) {
-                    Some(master) => set_listen(master, port),
-                    None => set_listen(file, port),
+                    Some(master) => set(master, "listen", port),
+                    None => set(file, "listen", port),
                 }
                 if let Some(gateway) = file.get_mut("gateway").and_then(Value::as_table_mut) {
-                    set_nbd(gateway, nbd);
+                    // The current user need not be the one who made the directory.
+                    let user = nbd.map(|_| rustix::process::geteuid().as_raw());
+                    set(gateway, "listen", nbd.map(|address| address.to_string()));
+                    set(gateway, "allow_user_without_tls", user);
                 }
             })?;
         }
@@ -215,10 +213,8 @@ impl Directory {
     pub fn make_disks(&self, layout: &ClusterLayout) -> Result<()> {
         for disk in self.missing_disks(layout) {
             if layout.preallocated {
-                print_stderr(format_args!(
-                    "writing {} to {disk:?}",
-                    cairn_config::show_size(layout.disk_bytes)
-                ));
+                let size = cairn_config::show_size(layout.disk_bytes);
+                print_stderr(format_args!("writing {size} to {disk:?}"));
             }
             if layout.complete {
                 print_stderr(format_args!("{disk:?} is gone; putting an empty disk in its place"));
@@ -281,35 +277,24 @@ fn set_rdma(file: &mut Table, wanted: bool) {
     if wanted {
         keys.entry("enabled").or_insert(true.into());
         keys.entry("memory").or_insert(format!("{}M", threads.saturating_mul(64)).into());
-        for (key, value) in
-            [("probe_timeout", "150ms"), ("latency_max", "200ms"), ("hold_down_max", "4s")]
-        {
-            keys.entry(key).or_insert(value.into());
-        }
+        keys.entry("probe_timeout").or_insert("150ms".into());
+        keys.entry("latency_max").or_insert("200ms".into());
+        keys.entry("hold_down_max").or_insert("4s".into());
     } else if keys.get("enabled") == Some(&true.into()) {
         keys.remove("enabled");
     }
 }
 
-fn set_listen(table: &mut Table, address: Option<String>) {
-    match address {
-        Some(address) => table.insert("listen".into(), address.into()),
-        None => table.remove("listen"),
-    };
-}
-
-/// Admits the current user without TLS, who need not be the user who made the directory.
-fn set_nbd(gateway: &mut Table, address: Option<SocketAddr>) {
-    const USER: &str = "allow_user_without_tls";
-    set_listen(gateway, address.map(|address| address.to_string()));
-    match address {
-        Some(_) => gateway.insert(USER.into(), rustix::process::geteuid().as_raw().into()),
-        None => gateway.remove(USER),
+/// Sets `key`, or removes it if there is no value.
+fn set(table: &mut Table, key: &str, value: Option<impl Into<Value>>) {
+    match value {
+        Some(value) => table.insert(key.into(), value.into()),
+        None => table.remove(key),
     };
 }
 
 fn make_disk(path: &Path, layout: &ClusterLayout) -> Result<()> {
-    let parent = path.parent().ok_or_else(|| anyhow!("it has no directory"))?;
+    let parent = path.parent().context("it has no directory")?;
     DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
     replace(path, |file| {
         file.set_len(layout.disk_bytes)?;

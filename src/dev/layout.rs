@@ -1,12 +1,12 @@
 //! Which daemons a `cairn dev` directory has. It is chosen once, and kept in `dev.json`.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use cairn_config::show_size;
 use cairn_process::Ports;
 use cairn_protocol::{Level, Levels};
 use serde::{Deserialize, Serialize};
 
-use super::Options;
+use super::options::Options;
 
 const MAGIC: &str = "cairn dev";
 
@@ -117,9 +117,8 @@ impl ClusterLayout {
             let present = self.with(role).count();
             ensure!(wanted.is_none_or(|count| usize::from(count) == present), "--{flag} {present}");
         }
-        if options.disk_size.is_some_and(|bytes| bytes != self.disk_bytes) {
-            bail!("--disk-size {}", show_size(self.disk_bytes));
-        }
+        let is_same_size = options.disk_size.is_none_or(|bytes| bytes == self.disk_bytes);
+        ensure!(is_same_size, "--disk-size {}", show_size(self.disk_bytes));
         let converged = self.processes.iter().any(|process| process.roles.len() > 1);
         ensure!(converged || !options.converged, "no --converged");
         ensure!(self.preallocated || !options.preallocate, "no --preallocate");

@@ -4,31 +4,27 @@ mod credentials;
 mod daemons;
 mod directory;
 mod layout;
+mod options;
 mod welcome;
 
 use std::{
-    net::{IpAddr, SocketAddr, TcpListener},
+    net::{SocketAddr, TcpListener},
     path::PathBuf,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cairn_config::{
-    kinds::{parse_address, parse_rdma},
-    parse_size, show_size,
-};
 use cairn_masters_cli::recover::{self, RecoveryProgress};
 use cairn_process::{self as process, Ports, print_stderr};
 use cairn_protocol::{
     Levels,
-    control::{Code, MasterError, Masters},
+    control::{Code, Masters},
     pb::{self, metadata_recovery::Phase},
 };
 use cairn_sdk::Connection;
-use cairn_security::Protection;
 use cairn_security_cli::CONFIG_FILE;
-use clap::value_parser;
 
+pub use self::options::Options;
 use self::{
     daemons::Daemons,
     directory::{CLUSTER_FILE, Directory},
@@ -37,66 +33,11 @@ use self::{
 use crate::config::Config;
 
 const DEMO: &str = "demo";
-const DISK_MIN_BYTES: u64 = 128 << 20;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// A reopened cluster may have a node or disk that never comes up. It is waited for this long.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_secs(3);
 /// The masters' metadata recovery may then wait for those disks. That is reported after this long.
 const RECOVERY_WAIT_TIMEOUT: Duration = Duration::from_secs(20);
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Where the cluster lives [default: ~/.local/share/cairn/dev]
-    #[arg(long)]
-    dir: Option<PathBuf>,
-    /// 1, 3 or 5 [default: 3]
-    #[arg(long, value_name = "N", value_parser = parse_masters)]
-    masters: Option<u8>,
-    /// [default: 2]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
-    blockservers: Option<u8>,
-    /// Each is a failure domain, and three copies need three [default: 4]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(2..=32))]
-    chunkservers: Option<u8>,
-    /// The size of each ChunkServer's disk file [default: 8G]
-    #[arg(long, value_name = "SIZE", value_parser = parse_disk_size)]
-    disk_size: Option<u64>,
-    /// Put a BlockServer in each ChunkServer's process, and the gateway in the first
-    #[arg(long, conflicts_with = "blockservers")]
-    converged: bool,
-    /// Write the disk files out in full, for benchmarks
-    #[arg(long)]
-    preallocate: bool,
-    /// Also serve NBD to your user over TCP at this loopback address, such as 127.0.0.1:10809
-    #[arg(long, value_name = "ADDR", value_parser = parse_nbd)]
-    nbd: Option<SocketAddr>,
-    /// Put BlockServers and ChunkServers on these local addresses and their RDMA devices
-    #[arg(long, value_name = "BLOCKSERVER_IP,CHUNKSERVER_IP", value_parser = parse_rdma)]
-    rdma: Option<[IpAddr; 2]>,
-    /// What protects the fabric's frames: connection, authenticated or encrypted
-    #[arg(long, value_name = "MODE")]
-    protection: Option<Protection>,
-}
-
-fn parse_masters(text: &str) -> Result<u8> {
-    text.parse().ok().filter(|count| [1, 3, 5].contains(count)).context("use 1, 3 or 5 masters")
-}
-
-fn parse_disk_size(text: &str) -> Result<u64> {
-    let bytes = parse_size(text)?;
-    ensure!(bytes >= DISK_MIN_BYTES, "a disk needs at least {}", show_size(DISK_MIN_BYTES));
-    Ok(bytes)
-}
-
-fn parse_nbd(text: &str) -> Result<SocketAddr> {
-    let address = parse_address(text.trim())?;
-    ensure!(
-        address.ip().is_loopback(),
-        "`cairn dev` listens on loopback only; use 127.0.0.1:{}, or run a gateway with `cairn node`",
-        address.port()
-    );
-    Ok(address)
-}
 
 fn default_directory() -> Result<PathBuf> {
     let data =
@@ -123,13 +64,11 @@ pub fn run(options: &Options, json: bool) -> Result<()> {
     let directory = Directory::open(&options.dir.clone().map_or_else(default_directory, Ok)?)?;
     let mut layout = match directory.layout()? {
         Some(layout) => {
-            layout.check_against(options).map_err(|present| {
-                anyhow!(
-                    "the cluster in {:?} was made with {present}; leave out the flag that differs \
-                     to reopen it, or choose another --dir",
-                    directory.path()
-                )
-            })?;
+            let path = directory.path();
+            let advice = "leave out the flag that differs to reopen it, or choose another --dir";
+            if let Err(present) = layout.check_against(options) {
+                bail!("the cluster in {path:?} was made with {present}; {advice}");
+            }
             directory.check_stopped(&layout)?;
             layout
         }
@@ -182,9 +121,9 @@ async fn supervise(
     daemons: &mut Daemons,
     json: bool,
 ) -> Result<()> {
-    let cluster = daemons.start(directory, layout)?;
-    directory.write(&directory.path().join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
-    let config = Config::load(&directory.path().join(CONFIG_FILE))?;
+    let (path, cluster) = (directory.path(), daemons.start(directory, layout)?);
+    directory.write(&path.join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
+    let config = Config::load(&path.join(CONFIG_FILE))?;
     let Connection { masters, fabric } =
         Connection::open_on(&config.client, &tokio::runtime::Handle::current())?;
 
@@ -200,9 +139,12 @@ async fn supervise(
             }
             status = masters.call(pb::GetStatus {}) => status,
         };
-        if layout.complete {
-            match recover::poll_recovery(&masters, &config.client.masters, &fabric.guard).await {
-                Ok(RecoveryProgress::Reported(it)) if it.phase() == Phase::Blank => {
+        if layout.complete
+            && let Ok(RecoveryProgress::Reported(recovery)) =
+                recover::poll_recovery(&masters, &config.client.masters, &fabric.guard).await
+        {
+            match recovery.phase() {
+                Phase::Blank => {
                     if !std::mem::replace(&mut has_recovered, true) {
                         print_stderr(format_args!(
                             "the masters are blank; recovering them from the disks"
@@ -213,17 +155,13 @@ async fn supervise(
                 }
                 // Restart all daemons now. Each would do so by itself, but some only after the
                 // first client had connected.
-                Ok(RecoveryProgress::Reported(it))
-                    if it.phase() == Phase::Serving && has_recovered =>
-                {
+                Phase::Serving if has_recovered => {
                     daemons.stop().await;
                     return Box::pin(supervise(directory, layout, nbd, daemons, json)).await;
                 }
                 // Nothing more will start, so the rest is up to the operator.
-                Ok(RecoveryProgress::Reported(it))
-                    if it.phase() == Phase::Waiting && began.elapsed() > RECOVERY_WAIT_TIMEOUT =>
-                {
-                    print_stderr(format_args!("{}", cairn_ops_cli::escape(&it.obstacle)));
+                Phase::Waiting if began.elapsed() > RECOVERY_WAIT_TIMEOUT => {
+                    print_stderr(format_args!("{}", cairn_ops_cli::escape(&recovery.obstacle)));
                     break None;
                 }
                 _ => {}
@@ -239,19 +177,20 @@ async fn supervise(
                 },
             },
         };
-        if began.elapsed() > START_TIMEOUT {
-            bail!(
-                "the cluster did not start: {waiting_for}; see the logs in {:?}",
-                directory.path()
-            );
-        }
+        ensure!(
+            began.elapsed() <= START_TIMEOUT,
+            "the cluster did not start: {waiting_for}; see the logs in {path:?}"
+        );
         tokio::time::sleep(Duration::from_millis(20)).await;
     };
     // Saved before the level is raised, so that an earlier release never rewrites the files of a
     // cluster that it cannot run.
     (layout.complete, layout.version) = (true, Levels::SUPPORTED.max.0);
     directory.save_layout(layout)?;
-    if let Err(cause) = raise_level(&masters).await {
+    // All daemons run this release, so finish the upgrade of a cluster that an earlier one made.
+    if masters.level().get() < Levels::SUPPORTED.max
+        && let Err(cause) = masters.call(pb::FinishUpgrade {}).await
+    {
         print_stderr(format_args!("{cause}\n  then run `cairn upgrade finish`"));
     }
     drop(masters);
@@ -267,19 +206,10 @@ async fn supervise(
     }
 }
 
-/// Finishes the upgrade of a cluster that an earlier release made. All daemons run this release.
-async fn raise_level(masters: &Masters) -> Result<(), MasterError> {
-    if masters.level().get() < Levels::SUPPORTED.max {
-        masters.call(pb::FinishUpgrade {}).await?;
-    }
-    Ok(())
-}
-
 fn can_serve(daemons: &Daemons, layout: &ClusterLayout) -> bool {
+    let needed = [Role::Gateway, Role::BlockServer, Role::ChunkServer];
     2 * daemons.count(Role::Master) > layout.with(Role::Master).count()
-        && [Role::Gateway, Role::BlockServer, Role::ChunkServer]
-            .iter()
-            .all(|&role| daemons.count(role) > 0)
+        && needed.iter().all(|&role| daemons.count(role) > 0)
 }
 
 /// Finds a daemon that has not started or, with `requires_up`, that the masters do not list as up.
@@ -307,10 +237,8 @@ async fn find_straggler<'a>(
 async fn first_volume(masters: &Masters, layout: &ClusterLayout) -> Result<Option<String>> {
     if !layout.complete {
         let (name, token) = (DEMO.to_owned(), fastrand::u64(1..));
-        match masters
-            .call(pb::CreateVolume { name, size_bytes: 1 << 30, token, ..<_>::default() })
-            .await
-        {
+        let create = pb::CreateVolume { name, size_bytes: 1 << 30, token, ..<_>::default() };
+        match masters.call(create).await {
             Err(error) if error.code() != Some(Code::Exists) => return Err(error.into()),
             _ => {}
         }

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, path::Path};
 
 use cairn_security_cli::CONFIG_FILE;
+use serde_json::Value;
 
 use super::{
     directory::Directory,
@@ -16,28 +17,23 @@ pub fn text(
     volume: Option<&str>,
     nbd: Option<SocketAddr>,
 ) -> String {
-    let count = |role, noun| match layout.with(role).count() {
-        1 => format!("1 {noun}"),
-        count => format!("{count} {noun}s"),
-    };
-    let mut text = format!(
-        "ready: {}, {} and {} in {:?}\n\n",
-        count(Role::Master, "master"),
-        count(Role::BlockServer, "BlockServer"),
-        count(Role::ChunkServer, "ChunkServer"),
-        directory.path(),
-    );
-    let cairn = quoted(&program());
-    let config = quoted(&directory.path().join(CONFIG_FILE).to_string_lossy());
-    text += &format!("  export CAIRN_CONFIG={config}\n  {cairn} status\n");
-    text += &format!("  {cairn} volume create vm1 --size 10G\n");
-    let volume = volume.unwrap_or("vm1");
+    let count = |role, noun| cairn_ops_cli::count(layout.with(role).count() as u64, noun);
+    let masters = count(Role::Master, "master");
+    let blockservers = count(Role::BlockServer, "BlockServer");
+    let chunkservers = count(Role::ChunkServer, "ChunkServer");
+    let (path, volume) = (directory.path(), volume.unwrap_or("vm1"));
+    let (cairn, config) = (quoted(&program()), quoted(&path.join(CONFIG_FILE).to_string_lossy()));
     let uri = format!("nbd+unix:///{volume}?socket={}", percent_encoded(&directory.socket()));
-    text += &format!("  nbdinfo '{uri}'\n");
-    // The commands only read, since a reopened volume may hold someone's data.
-    text += &format!("  qemu-img info '{uri}'\n");
-    text += &format!(
-        "  fio --name=try --ioengine=nbd --uri='{uri}' --rw=randread --iodepth=32 --runtime=10\n"
+    // The commands on `uri` only read, since a reopened volume may hold someone's data.
+    let mut text = format!(
+        "ready: {masters}, {blockservers} and {chunkservers} in {path:?}
+
+  export CAIRN_CONFIG={config}
+  {cairn} status
+  {cairn} volume create vm1 --size 10G
+  nbdinfo '{uri}'
+  qemu-img info '{uri}'
+  fio --name=try --ioengine=nbd --uri='{uri}' --rw=randread --iodepth=32 --runtime=10\n"
     );
     if let Some(address) = nbd {
         text += &format!("  nbdinfo 'nbd://{address}/{volume}'\n");
@@ -46,11 +42,7 @@ pub fn text(
 }
 
 /// The greeting as one line of JSON, which includes all of `cluster`.
-pub fn json(
-    directory: &Directory,
-    mut cluster: serde_json::Value,
-    nbd: Option<SocketAddr>,
-) -> String {
+pub fn json(directory: &Directory, mut cluster: Value, nbd: Option<SocketAddr>) -> String {
     cluster["ready"] = true.into();
     cluster["config"] = directory.path().join(CONFIG_FILE).to_string_lossy().into();
     cluster["nbd_address"] = nbd.map(|address| address.to_string()).into();
