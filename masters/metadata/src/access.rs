@@ -4,7 +4,7 @@ use cairn_protocol::{VolumeId, pb::request::Body};
 use cairn_security::{Access, Principal, Role};
 
 use crate::{
-    State,
+    block_master::BlockTable,
     failure::{ApiResult, Code, refuse, sanitize},
 };
 
@@ -93,33 +93,28 @@ impl<'a> Permission<'a> {
             | Body::RotateKey(_) => Self::Admin,
         }
     }
-}
 
-impl State {
-    /// Refuses a call that `caller` may not make.
-    pub fn check_permission(&self, caller: &Principal, body: &Body) -> ApiResult<()> {
-        if self.is_revoked(caller.id) {
-            return refuse(Code::Denied, format!("{caller} has been revoked; issue a new one"));
-        }
+    /// Refuses a caller who lacks this permission.
+    pub(crate) fn check(self, caller: &Principal, blocks: &BlockTable) -> ApiResult<()> {
         let is_client = caller.role == Role::Client;
-        let reason = match Permission::of(body) {
-            Permission::Node if caller.role != Role::Node => "is not a node's".to_owned(),
-            Permission::Admin if caller.role != Role::Admin => {
+        let reason = match self {
+            Self::Node if caller.role != Role::Node => "is not a node's".to_owned(),
+            Self::Admin if caller.role != Role::Admin => {
                 "may not do that; use an admin credential".to_owned()
             }
-            Permission::Observer if is_client => {
+            Self::Observer if is_client => {
                 "may not do that; use an admin or read-only credential".to_owned()
             }
-            Permission::VolumeInfo(name) if is_client && caller.access(name) == Access::None => {
+            Self::VolumeInfo(name) if is_client && caller.access(name) == Access::None => {
                 format!("is not for the volume {:?}; use one that names it", sanitize(name))
             }
-            Permission::VolumeInfo(name) => match self.blocks.volume_named(name) {
+            Self::VolumeInfo(name) => match blocks.volume_named(name) {
                 Ok(volume) if is_client && volume.access(caller) == Access::None => {
                     caller.outdated_grant_message(name)
                 }
                 _ => return Ok(()),
             },
-            Permission::VolumeData(id, needed) => match self.blocks.volume(id) {
+            Self::VolumeData(id, needed) => match blocks.volume(id) {
                 Ok(volume) if volume.access(caller) < needed => {
                     let verb = if needed == Access::Write { "change" } else { "read" };
                     format!("may not {verb} that volume; use one that may")
@@ -128,7 +123,7 @@ impl State {
                 _ => return Ok(()),
             },
             // The masters list each gateway as a node, so a caller must not invent gateways.
-            Permission::Gateway(name)
+            Self::Gateway(name)
                 if caller.access(cairn_security::ALL_VOLUMES) == Access::None
                     && !(is_client && caller.name == name) =>
             {

@@ -4,6 +4,7 @@ use cairn_protocol::{ClusterId, Level};
 
 use crate::{
     FormatError, State,
+    block_master::restore::begin_restore,
     stored::{self, BACKUP},
 };
 
@@ -95,16 +96,17 @@ impl Backup {
 
     /// Whether the disks had an archive at the time, from which restored masters can catch up.
     pub fn has_archive(&self) -> bool {
-        self.state.has_archive()
+        self.state.cluster.has_archive()
     }
 
     /// The state with which restored masters start. `lineage` is drawn at random, and is not 0.
     pub fn into_restored(mut self, lineage: u64, unix_ms: u64) -> State {
-        if self.state.has_archive() {
+        if self.state.cluster.has_archive() {
             self.state.cluster.restored_unix_s = self.unix_s.max(1);
         } else {
-            self.state.free_all_names(unix_ms);
-            self.state.begin_restore(self.unix_s, lineage);
+            let State { cluster, nodes, blocks, chunks, .. } = &mut self.state;
+            cluster.free_all_names(unix_ms);
+            begin_restore(cluster, nodes, blocks, chunks, self.unix_s, lineage);
         }
         self.state
     }

@@ -9,8 +9,7 @@ use tokio::sync::{Notify, futures::Notified};
 use crate::{
     Consensus, Member, NotLeader, Settings, State,
     failure::ApiResult,
-    level::stored_level,
-    state::Issued,
+    state::{level::stored_level, receipts::Issued},
     stored::{self, COMMAND, Event, command::Action, service_change::Change},
 };
 

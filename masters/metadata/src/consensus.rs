@@ -4,7 +4,10 @@ use std::{future::Future, net::SocketAddr, time::Duration};
 
 use cairn_protocol::pb;
 
-use crate::{Outcome, State};
+use crate::{
+    Outcome, State,
+    failure::{Code, failure},
+};
 
 /// This master no longer leads in the term that its [`crate::Leader`] was made for, or cannot reach
 /// a quorum. A proposal that ends this way may still be committed.
@@ -13,6 +16,12 @@ use crate::{Outcome, State};
 pub struct NotLeader {
     /// What goes into `Failure.leader`; empty if unknown.
     pub leader: String,
+}
+
+impl From<NotLeader> for pb::Failure {
+    fn from(error: NotLeader) -> Self {
+        Self { leader: error.leader.clone(), ..failure(Code::NotLeader, error) }
+    }
 }
 
 /// A member of the master group, as the leader sees it.

@@ -3,10 +3,9 @@
 
 use std::{collections::BTreeSet, fmt::Display};
 
-pub use cairn_protocol::control::Code;
 use cairn_protocol::{SegmentId, names, pb};
 
-use crate::NotLeader;
+pub use cairn_protocol::control::Code;
 
 /// How many names a sentence lists, and how many segments get a sentence of their own.
 pub const NAMES_MAX: usize = 8;
@@ -54,10 +53,4 @@ pub fn count<N: Display + PartialEq + From<u8>>(number: N, noun: &str) -> String
 pub fn sanitize(text: &str) -> String {
     let kept = text.chars().take(512);
     kept.map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c }).collect()
-}
-
-impl From<NotLeader> for pb::Failure {
-    fn from(error: NotLeader) -> Self {
-        Self { leader: error.leader.clone(), ..failure(Code::NotLeader, error) }
-    }
 }

@@ -14,16 +14,9 @@ mod chunk_master;
 mod committer;
 mod consensus;
 mod failure;
-mod grants;
-mod history;
 mod holders;
-mod identity;
 mod leader;
-mod level;
 mod liveness;
-mod nodes;
-mod recovery;
-mod service;
 mod settings;
 mod sla;
 mod state;
@@ -31,7 +24,6 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod tracker;
-mod trust;
 
 pub use access::Permission;
 pub use backup::{Backup, BackupError};

@@ -72,7 +72,9 @@ impl Liveness {
             self.restart_clocks(now);
         }
         self.last_ran = now;
-        if self.topology_stamp.replace(state.topology_stamp) == Some(state.topology_stamp) {
+        if self.topology_stamp.replace(state.nodes.topology_stamp)
+            == Some(state.nodes.topology_stamp)
+        {
             return;
         }
         self.processes.retain(|name, _| state.nodes.contains_key(name));

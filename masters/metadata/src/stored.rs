@@ -146,6 +146,10 @@ impl Node {
         self.process(role).is_some_and(|process| process.departing)
     }
 
+    pub fn maintenance_is_over(&self, unix_s: u64) -> bool {
+        self.mode() == Mode::Maintenance && self.maintenance_until_unix_s <= unix_s
+    }
+
     /// Whether the node may be given segments when no better node can take them.
     pub fn can_be_fallback(&self) -> bool {
         self.mode() == Mode::InService && !self.is_departing(Role::Blockserver)

@@ -11,12 +11,13 @@ use std::{
 };
 
 use cairn_protocol::{ChunkId, DiskId, VolumeId, pb};
+use fastrand::Rng;
 use tokio::sync::Mutex;
 
 use crate::{
     Committer, Consensus, Settings, State,
-    block_master::{Assignments, Usage},
-    chunk_master::{ChunkMonitor, diagnosis::ChunkHealth},
+    block_master::{Assignments, Usage, describe},
+    chunk_master::{ChunkMonitor, Space, diagnosis::ChunkHealth},
     failure::ApiResult,
     liveness::Liveness,
     stored::{self, Node, Role, Volume},
@@ -40,6 +41,8 @@ pub struct ClusterTracker<C> {
     pub committer: Rc<Committer<C>>,
     liveness: RefCell<Liveness>,
     monitor: RefCell<ChunkMonitor>,
+    /// For the choice of disks.
+    rng: RefCell<Rng>,
     usage: RefCell<Usage>,
     assignments: RefCell<Assignments>,
     /// Problems that only heartbeats show, and when each was last seen.
@@ -56,6 +59,7 @@ pub struct View<'a> {
     pub now: Duration,
     pub liveness: &'a mut Liveness,
     pub monitor: &'a mut ChunkMonitor,
+    pub rng: &'a mut Rng,
     pub usage: &'a mut Usage,
     pub assignments: &'a mut Assignments,
     notices: &'a mut BTreeMap<String, Duration>,
@@ -66,7 +70,8 @@ impl<C: Consensus> ClusterTracker<C> {
         let random = || committer.consensus().random();
         Self {
             liveness: Liveness::new(committer.now()).into(),
-            monitor: ChunkMonitor::new(committer.settings.clone(), random()).into(),
+            monitor: ChunkMonitor::new(committer.settings.clone()).into(),
+            rng: Rng::with_seed(random()).into(),
             usage: RefCell::default(),
             assignments: Assignments::new(random()).into(),
             notices: RefCell::default(),
@@ -89,6 +94,7 @@ impl<C: Consensus> ClusterTracker<C> {
                 now: self.committer.now(),
                 liveness: &mut self.liveness.borrow_mut(),
                 monitor: &mut self.monitor.borrow_mut(),
+                rng: &mut self.rng.borrow_mut(),
                 usage: &mut self.usage.borrow_mut(),
                 assignments: &mut self.assignments.borrow_mut(),
                 notices: &mut self.notices.borrow_mut(),
@@ -108,7 +114,7 @@ impl<C: Consensus> ClusterTracker<C> {
     pub async fn clear_backlog(&self) {
         while self.update(|view| {
             view.catch_up(SLICE_CHUNKS);
-            view.monitor.has_backlog()
+            !view.monitor.backlog.is_empty()
         }) {
             self.committer.sleep(PAUSE).await;
         }
@@ -153,7 +159,7 @@ impl View<'_> {
         self.liveness.observe(self.state, self.settings, self.now);
         self.monitor.catch_up(self.state, self.liveness, self.now);
         self.monitor.examine_dirty(self.state, self.now, examine_max);
-        for chunk in self.monitor.take_owner_requests() {
+        for chunk in self.monitor.work.owner_requests.drain(..) {
             self.assignments.note_owner_request(self.state, chunk);
         }
     }
@@ -194,7 +200,7 @@ impl View<'_> {
             let mut present =
                 self.state.chunks.disks_of(node).filter(|(_, d)| d.record.is_present());
             self.liveness.is_up(node, Role::Chunkserver)
-                && present.any(|(id, _)| !self.monitor.is_inventoried(id))
+                && present.any(|(id, _)| !self.monitor.replicas.is_inventoried(id))
         })
     }
 
@@ -205,11 +211,15 @@ impl View<'_> {
     }
 
     pub fn is_lost(&self, chunk: ChunkId) -> bool {
-        self.monitor.diagnosis(chunk).is_some_and(|it| it.health == ChunkHealth::Lost)
+        self.monitor.work.diagnosis(chunk).is_some_and(|it| it.health == ChunkHealth::Lost)
+    }
+
+    pub fn space(&self) -> Space<'_> {
+        self.monitor.space(self.state)
     }
 
     pub fn full_permille(&self) -> u32 {
-        1000 - self.monitor.capacity(self.state).free_permille().min(1000)
+        1000 - self.space().capacity().free_permille().min(1000)
     }
 
     /// The routes to the disks of these chunks.
@@ -218,7 +228,10 @@ impl View<'_> {
         chunks: impl IntoIterator<Item = &'c pb::ChunkInfo>,
     ) -> Vec<pb::DiskRoute> {
         let disks: BTreeSet<_> = chunks.into_iter().flat_map(|chunk| &chunk.disks).collect();
-        disks.into_iter().filter_map(|&id| self.monitor.route(self.state, DiskId(id))).collect()
+        disks
+            .into_iter()
+            .filter_map(|&id| self.monitor.disks.route(self.state, DiskId(id)))
+            .collect()
     }
 
     pub fn hears_holder(&self, volume: &Volume) -> bool {
@@ -227,7 +240,7 @@ impl View<'_> {
     }
 
     pub fn volume_info(&self, volume: &Volume) -> pb::VolumeInfo {
-        self.with_soft_state(volume, self.state.volume_info(volume))
+        self.with_soft_state(volume, describe::volume_info(self.state, volume))
     }
 
     pub fn with_soft_state(&self, volume: &Volume, stored: pb::VolumeInfo) -> pb::VolumeInfo {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cairn_protocol::{ChunkId, SegmentId, pb};
 
-use crate::{State, history::mix, stored::Segment};
+use crate::{State, state::history::mix, stored::Segment};
 
 /// What this leader has exchanged with a BlockServer.
 #[derive(Default)]

@@ -2,24 +2,25 @@
 //!
 //! [`BlockTable`] is the replicated half, and [`Usage`] is what a leader learns from owners.
 //! [`owners::OwnerPlanner`] chooses owners, without I/O.
+//! The other public modules apply commands to the tables, or describe them.
 
 mod assignments;
-mod attachments;
-mod clones;
-mod describe;
+pub mod attachments;
+pub mod clones;
+pub mod describe;
 pub mod owners;
-mod restore;
-mod segments;
-mod snapshots;
-mod steps;
+pub mod restore;
+pub mod segments;
+pub mod snapshots;
+pub mod steps;
 mod table;
-mod update;
+pub mod update;
 mod usage;
-mod users;
-mod volumes;
+pub mod users;
+mod volume_record;
+pub mod volumes;
 
 pub use assignments::Assignments;
-pub use attachments::Relation;
 pub use table::BlockTable;
 pub use usage::Usage;
-pub use users::USERS_MAX;
+pub use volume_record::{Relation, USERS_MAX};

@@ -1,161 +1,198 @@
-//! Commands that give segments owners and epochs.
+//! Commands that give segments owners and epochs, and that change their chunks' replicas.
 
 use std::collections::BTreeSet;
 
-use cairn_protocol::{ChunkId, DiskId, Epoch, SegmentId, VolumeId};
+use cairn_protocol::{ChunkId, DiskId, Epoch, SegmentId, VolumeId, code::Redundancy};
 
+use super::BlockTable;
 use crate::{
-    State,
+    chunk_master::ChunkTable,
     failure::{ApiResult, Code, refuse, sanitize},
-    stored::{self, Owner, Role, Segment, entry::Step, segment_id},
+    state::nodes::NodeTable,
+    stored::{self, Cluster, Owner, Purpose, Segment, entry::Step, segment_id},
 };
 
-impl State {
-    pub(super) fn can_own(&self, owner: &Owner) -> bool {
-        self.process(&owner.node, Role::Blockserver).is_some_and(|p| owner.thread < p.threads)
-    }
-
-    fn new_segment(&mut self, id: SegmentId, owner: Owner) -> Segment {
-        Segment {
-            volume: id.volume.0,
-            index: id.index,
-            node: owner.node,
-            thread: owner.thread,
-            epoch: self.issue_epoch().0,
-            revision: 1,
-            ..Segment::default()
+pub fn assign(
+    cluster: &mut Cluster,
+    nodes: &NodeTable,
+    blocks: &mut BlockTable,
+    command: stored::Assign,
+) {
+    for change in command.moves {
+        let (id, to) = (segment_id(change.volume, change.index), change.to.unwrap_or_default());
+        if blocks.volume(id.volume).is_err()
+            || blocks.segment(id).map(Segment::owner) != change.from
+            || !nodes.can_own(&to)
+        {
+            continue;
+        }
+        let epoch = cluster.issue_epoch();
+        if change.from.is_some() {
+            blocks.reassign(id, to, epoch);
+            cluster.failovers += u64::from(command.failover);
+        } else {
+            let (Owner { node, thread }, epoch) = (to, epoch.0);
+            let new = Segment { node, thread, epoch, revision: 1, ..Segment::default() };
+            blocks.insert_segment(Segment { volume: change.volume, index: change.index, ..new });
         }
     }
+}
 
-    pub(crate) fn assign(&mut self, command: stored::Assign) {
-        for change in command.moves {
-            let (id, to) = (segment_id(change.volume, change.index), change.to.unwrap_or_default());
-            if self.blocks.volume(id.volume).is_err()
-                || self.blocks.segment(id).map(Segment::owner) != change.from
-                || !self.can_own(&to)
-            {
-                continue;
-            }
-            if change.from.is_some() {
-                let epoch = self.issue_epoch();
-                self.blocks.reassign(id, to, epoch);
-                self.cluster.failovers += u64::from(command.failover);
-            } else {
-                let segment = self.new_segment(id, to);
-                self.blocks.insert_segment(segment);
-            }
+/// Moves a node's segments off threads that it no longer has.
+pub fn fit_to_threads(cluster: &mut Cluster, blocks: &mut BlockTable, node: &str, threads: u32) {
+    let stranded = blocks.owned_by(node).filter(|segment| segment.thread >= threads);
+    for (id, thread) in stranded.map(|s| (s.id(), s.thread % threads)).collect::<Vec<_>>() {
+        let epoch = cluster.issue_epoch();
+        blocks.reassign(id, Owner { node: node.to_owned(), thread }, epoch);
+    }
+}
+
+/// Appends a step that the owner did not write, and ends the epoch so that the owner replays.
+pub fn append_master_step(
+    cluster: &mut Cluster,
+    blocks: &mut BlockTable,
+    id: SegmentId,
+    step: Step,
+) {
+    let epoch = cluster.issue_epoch();
+    let segment = blocks.segment_mut(id);
+    segment.append(step);
+    let owner = segment.owner();
+    blocks.reassign(id, owner, epoch);
+}
+
+/// Removes a segment's references to chunks, and notifies the segments that still share them.
+pub fn release(
+    blocks: &mut BlockTable,
+    chunks: &mut ChunkTable,
+    id: SegmentId,
+    released: impl IntoIterator<Item = ChunkId>,
+) {
+    let mut sharers = BTreeSet::new();
+    for chunk in released {
+        chunks.release(chunk, id);
+        update_copy_count(blocks, chunks, chunk);
+        sharers.extend(chunks.referrers(chunk));
+    }
+    blocks.bump_revisions(sharers);
+}
+
+pub fn open_segment(
+    cluster: &mut Cluster,
+    blocks: &mut BlockTable,
+    chunks: &mut ChunkTable,
+    command: &stored::OpenSegment,
+) -> ApiResult<Epoch> {
+    let id = segment_id(command.volume, command.index);
+    let owner = command.owner.clone().unwrap_or_default();
+    blocks.volume(id.volume)?;
+    if blocks.segment(id).is_none_or(|segment| segment.owner() != owner) {
+        let (node, thread) = (sanitize(&owner.node), owner.thread);
+        return refuse(
+            Code::Stale,
+            format!("segment {id} is not assigned to thread {thread} of {node}"),
+        );
+    }
+    let epoch = cluster.issue_epoch();
+    let segment = blocks.segment_mut(id);
+    (segment.epoch, segment.last_update) = (epoch.0, None);
+    let unused = std::mem::take(&mut segment.allocated);
+    release(blocks, chunks, id, unused.into_iter().map(ChunkId));
+    Ok(epoch)
+}
+
+/// Looks up an unsealed chunk for the segment's current owner.
+pub fn unsealed_chunk<'a>(
+    blocks: &BlockTable,
+    chunks: &'a ChunkTable,
+    id: SegmentId,
+    epoch: Epoch,
+    chunk: ChunkId,
+) -> ApiResult<&'a stored::Chunk> {
+    blocks.segment_at_epoch(id, epoch)?;
+    match chunks.get(chunk) {
+        Some(record) if record.sealed_bytes.is_none() && chunks.referrers(chunk) == [id] => {
+            Ok(record)
+        }
+        _ => refuse(Code::Invalid, format!("segment {id} has no unsealed chunk {chunk}")),
+    }
+}
+
+pub fn place_copy(
+    blocks: &BlockTable,
+    chunks: &mut ChunkTable,
+    command: stored::PlaceCopy,
+) -> ApiResult<()> {
+    let id = segment_id(command.volume, command.index);
+    let (chunk, disk) = (ChunkId(command.chunk), DiskId(command.disk));
+    let record = unsealed_chunk(blocks, chunks, id, Epoch(command.epoch), chunk)?;
+    if record.reserved_disks().any(|charged| charged == disk) {
+        return Ok(());
+    }
+    let claim = stored::Claim { disk: disk.0, keep_bytes: 0 };
+    if !chunks.has_room_for(&claim, record.capacity_bytes) {
+        return refuse(Code::Unavailable, format!("disk {disk} can no longer take chunk {chunk}"));
+    }
+    chunks.add_placed_copy(chunk, disk);
+    Ok(())
+}
+
+pub fn accept_loss(
+    cluster: &mut Cluster,
+    blocks: &mut BlockTable,
+    chunks: &mut ChunkTable,
+    command: stored::AcceptLoss,
+) {
+    for (index, mut loss) in command.losses {
+        let id = SegmentId { volume: VolumeId(command.volume), index };
+        let Some(segment) = blocks.segment(id) else { continue };
+        let lost: BTreeSet<_> = segment.listed().filter(|c| loss.chunks.contains(&c.0)).collect();
+        loss.chunks = lost.iter().map(|chunk| chunk.0).collect();
+        // Nobody can ever learn a lost unsealed chunk's length, so the chunk leaves the log. A
+        // sealed chunk stays until a checkpoint no longer names it.
+        let (unsealed, sealed): (Vec<_>, Vec<_>) = lost.into_iter().partition(|&chunk| {
+            chunks.get(chunk).is_some_and(|chunk| chunk.sealed_bytes.is_none())
+        });
+        let segment = blocks.segment_mut(id);
+        segment.log.retain(|e| e.chunk().is_none_or(|c| !unsealed.contains(&ChunkId(c))));
+        segment.loss_accepted.extend(sealed.iter().map(|chunk| chunk.0));
+        segment.loss_accepted.sort_unstable();
+        segment.loss_accepted.dedup();
+        sealed.into_iter().for_each(|chunk| chunks.mark_changed(chunk));
+        release(blocks, chunks, id, unsealed);
+        append_master_step(cluster, blocks, id, Step::AcceptedLoss(loss));
+    }
+}
+
+pub fn relocate(blocks: &mut BlockTable, chunks: &mut ChunkTable, command: stored::Relocate) {
+    let mut referrers = BTreeSet::new();
+    for change in command.changes {
+        let id = ChunkId(change.chunk);
+        let disk = |&disk: &u64| chunks.disk(DiskId(disk));
+        let current = |c: &stored::Chunk| c.sealed_bytes.is_some() && c.disks == change.from;
+        if chunks.get(id).is_some_and(current)
+            && change.to.iter().all(|id| disk(id).is_some())
+            && change.relies_on.iter().all(|id| disk(id).is_some_and(|d| d.record.is_present()))
+        {
+            chunks.relocate(change);
+            referrers.extend(chunks.referrers(id));
         }
     }
+    blocks.bump_revisions(referrers);
+}
 
-    /// Moves a node's segments off threads that it no longer has.
-    pub(crate) fn fit_to_threads(&mut self, node: &str, threads: u32) {
-        let stranded = self.blocks.owned_by(node).filter(|segment| segment.thread >= threads);
-        for (id, thread) in stranded.map(|s| (s.id(), s.thread % threads)).collect::<Vec<_>>() {
-            let epoch = self.issue_epoch();
-            self.blocks.reassign(id, Owner { node: node.to_owned(), thread }, epoch);
-        }
-    }
-
-    /// Appends a step that the owner did not write, and ends the epoch so that the owner replays.
-    pub(super) fn append_master_step(&mut self, id: SegmentId, step: Step) {
-        let epoch = self.issue_epoch();
-        let segment = self.blocks.segment_mut(id);
-        segment.append(step);
-        let owner = segment.owner();
-        self.blocks.reassign(id, owner, epoch);
-    }
-
-    /// Removes a segment's references to chunks, and notifies the segments that still share them.
-    pub(super) fn release(&mut self, id: SegmentId, chunks: impl IntoIterator<Item = ChunkId>) {
-        let mut sharers = BTreeSet::new();
-        for chunk in chunks {
-            self.chunks.release(chunk, id);
-            self.update_copy_count(chunk);
-            sharers.extend(self.chunks.referrers(chunk));
-        }
-        self.blocks.bump_revisions(sharers);
-    }
-
-    pub(crate) fn open_segment(&mut self, command: &stored::OpenSegment) -> ApiResult<Epoch> {
-        let id = segment_id(command.volume, command.index);
-        let owner = command.owner.clone().unwrap_or_default();
-        self.blocks.volume(id.volume)?;
-        if self.blocks.segment(id).is_none_or(|segment| segment.owner() != owner) {
-            let (node, thread) = (sanitize(&owner.node), owner.thread);
-            return refuse(
-                Code::Stale,
-                format!("segment {id} is not assigned to thread {thread} of {node}"),
-            );
-        }
-        let epoch = self.issue_epoch();
-        let segment = self.blocks.segment_mut(id);
-        (segment.epoch, segment.last_update) = (epoch.0, None);
-        let unused = std::mem::take(&mut segment.allocated);
-        self.release(id, unused.into_iter().map(ChunkId));
-        Ok(epoch)
-    }
-
-    /// Looks up an unsealed chunk for the segment's current owner.
-    pub(crate) fn unsealed_chunk(
-        &self,
-        id: SegmentId,
-        epoch: Epoch,
-        chunk: ChunkId,
-    ) -> ApiResult<&stored::Chunk> {
-        self.blocks.segment_at_epoch(id, epoch)?;
-        match self.chunks.get(chunk) {
-            Some(record)
-                if record.sealed_bytes.is_none() && self.chunks.referrers(chunk) == [id] =>
-            {
-                Ok(record)
-            }
-            _ => refuse(Code::Invalid, format!("segment {id} has no unsealed chunk {chunk}")),
-        }
-    }
-
-    pub(crate) fn place_copy(&mut self, command: stored::PlaceCopy) -> ApiResult<()> {
-        let id = segment_id(command.volume, command.index);
-        let (chunk, disk) = (ChunkId(command.chunk), DiskId(command.disk));
-        let record = self.unsealed_chunk(id, Epoch(command.epoch), chunk)?;
-        if record.reserved_disks().any(|charged| charged == disk) {
-            return Ok(());
-        }
-        let claim = stored::Claim { disk: disk.0, keep_bytes: 0 };
-        if !self.chunks.has_room_for(&claim, record.capacity_bytes) {
-            return refuse(
-                Code::Unavailable,
-                format!("disk {disk} can no longer take chunk {chunk}"),
-            );
-        }
-        self.chunks.add_placed_copy(chunk, disk);
-        Ok(())
-    }
-
-    pub(crate) fn accept_loss(&mut self, command: stored::AcceptLoss) {
-        for (index, mut loss) in command.losses {
-            let id = SegmentId { volume: VolumeId(command.volume), index };
-            let Some(segment) = self.blocks.segment(id) else { continue };
-            let lost: BTreeSet<_> =
-                segment.listed().filter(|c| loss.chunks.contains(&c.0)).collect();
-            loss.chunks = lost.iter().map(|chunk| chunk.0).collect();
-            // Nobody can ever learn a lost unsealed chunk's length, so the chunk leaves the log. A
-            // sealed chunk stays until a checkpoint no longer names it.
-            let (unsealed, sealed): (Vec<_>, Vec<_>) = lost.into_iter().partition(|&chunk| {
-                self.chunks.get(chunk).is_some_and(|chunk| chunk.sealed_bytes.is_none())
-            });
-            let segment = self.blocks.segment_mut(id);
-            segment.log.retain(|e| e.chunk().is_none_or(|c| !unsealed.contains(&ChunkId(c))));
-            segment.loss_accepted.extend(sealed.iter().map(|chunk| chunk.0));
-            segment.loss_accepted.sort_unstable();
-            segment.loss_accepted.dedup();
-            sealed.into_iter().for_each(|chunk| self.chunks.mark_changed(chunk));
-            self.release(id, unsealed);
-            self.append_master_step(id, Step::AcceptedLoss(loss));
-        }
-    }
-
-    /// Whether the segment still needs the chunk, as it does until its loss is accepted.
-    pub(crate) fn needs(&self, id: SegmentId, chunk: ChunkId) -> bool {
-        self.blocks.segment(id).is_some_and(|s| s.loss_accepted.binary_search(&chunk.0).is_err())
+/// Gives a replicated chunk the most copies that a volume which references it asks for. Repair
+/// then adds or drops replicas. Sealed data that is about to be coded gets no further copies.
+pub fn update_copy_count(blocks: &BlockTable, chunks: &mut ChunkTable, id: ChunkId) {
+    let Some(chunk) = chunks.get(id) else { return };
+    let Redundancy::Copies(has) = chunk.redundancy_type() else { return };
+    let is_data = chunk.sealed_bytes.is_some() && chunk.purpose() != Purpose::Checkpoint;
+    let volumes = chunks.referrers(id).iter().flat_map(|s| blocks.volume(s.volume));
+    let wanted = volumes.map(|volume| match volume.redundancy_type() {
+        coded @ Redundancy::Coded(_) if is_data => coded.copies().min(has),
+        redundancy => redundancy.copies(),
+    });
+    if let Some(copies) = wanted.max().filter(|&copies| copies != has) {
+        chunks.set_copies(id, copies);
     }
 }

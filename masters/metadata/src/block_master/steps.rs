@@ -5,8 +5,12 @@
 
 use cairn_protocol::{SegmentId, VolumeId};
 
+use super::{
+    BlockTable,
+    segments::{release, update_copy_count},
+};
 use crate::{
-    State,
+    chunk_master::ChunkTable,
     stored::{self, Segment},
 };
 
@@ -24,51 +28,60 @@ impl Budget {
     }
 
     /// A chunk costs as much as it has references, since each of them is visited.
-    pub fn charge(&mut self, state: &State, segment: &Segment) {
-        let visits = segment.chunks().map(|chunk| state.chunks.referrers(chunk).len());
+    pub fn charge(&mut self, chunks: &ChunkTable, segment: &Segment) {
+        let visits = segment.chunks().map(|chunk| chunks.referrers(chunk).len());
         self.0 = self.0.saturating_sub(1 + visits.sum::<usize>());
     }
 }
 
-impl State {
-    /// Releases the chunks of some of a deleted volume's segments.
-    pub(crate) fn release_deleted(&mut self, command: stored::VolumeStep) {
-        let mut budget = Budget::new(command.step);
-        while !budget.is_spent()
-            && let Some(segment) = self.blocks.take_deleted(VolumeId(command.volume))
-        {
-            budget.charge(self, &segment);
-            self.release(segment.id(), segment.chunks());
-        }
+/// Releases the chunks of some of a deleted volume's segments.
+pub fn release_deleted(
+    blocks: &mut BlockTable,
+    chunks: &mut ChunkTable,
+    command: stored::VolumeStep,
+) {
+    let mut budget = Budget::new(command.step);
+    while !budget.is_spent()
+        && let Some(segment) = blocks.take_deleted(VolumeId(command.volume))
+    {
+        budget.charge(chunks, &segment);
+        release(blocks, chunks, segment.id(), segment.chunks());
     }
+}
 
-    /// Sets the number of copies of the chunks in a volume's next segments. Returns those segments.
-    pub(super) fn convert_segments(&mut self, volume: VolumeId, step: u32) -> Vec<SegmentId> {
-        let Some(first) = self.blocks.volume(volume).ok().and_then(|volume| volume.convert_from)
-        else {
-            return Vec::new();
-        };
-        let (mut budget, mut converted, mut chunks) = (Budget::new(step), Vec::new(), Vec::new());
-        let mut segments = self.blocks.segments_from(SegmentId { volume, index: first });
-        while !budget.is_spent()
-            && let Some(segment) = segments.next()
-        {
-            budget.charge(self, segment);
-            converted.push(segment.id());
-            chunks.extend(segment.chunks());
-        }
-        let next = segments.map(|segment| segment.index).next();
-        for chunk in chunks {
-            self.update_copy_count(chunk);
-            // While only a pending clone referenced the chunk, its loss did not count as unhealthy.
-            self.chunks.mark_changed(chunk);
-        }
-        self.blocks.set_convert_from(volume, next);
-        converted
+/// Sets the number of copies of the chunks in a volume's next segments. Returns those segments.
+pub fn convert_segments(
+    blocks: &mut BlockTable,
+    chunks: &mut ChunkTable,
+    volume: VolumeId,
+    step: u32,
+) -> Vec<SegmentId> {
+    let Some(first) = blocks.volume(volume).ok().and_then(|volume| volume.convert_from) else {
+        return Vec::new();
+    };
+    let (mut budget, mut converted) = (Budget::new(step), Vec::new());
+    let mut segments = blocks.segments_from(SegmentId { volume, index: first });
+    while !budget.is_spent()
+        && let Some(segment) = segments.next()
+    {
+        budget.charge(chunks, segment);
+        converted.push(segment.id());
     }
+    let next = segments.map(|segment| segment.index).next();
+    for chunk in converted.iter().flat_map(|&id| blocks.segment(id)).flat_map(Segment::chunks) {
+        update_copy_count(blocks, chunks, chunk);
+        // While only a pending clone referenced the chunk, its loss did not count as unhealthy.
+        chunks.mark_changed(chunk);
+    }
+    blocks.set_convert_from(volume, next);
+    converted
+}
 
-    pub(crate) fn continue_conversion(&mut self, command: stored::VolumeStep) {
-        let converted = self.convert_segments(VolumeId(command.volume), command.step);
-        self.blocks.bump_revisions(converted);
-    }
+pub fn continue_conversion(
+    blocks: &mut BlockTable,
+    chunks: &mut ChunkTable,
+    command: stored::VolumeStep,
+) {
+    let converted = convert_segments(blocks, chunks, VolumeId(command.volume), command.step);
+    blocks.bump_revisions(converted);
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cairn_protocol::{Epoch, SegmentId, SnapshotId, VolumeId};
+use cairn_protocol::{ChunkId, Epoch, SegmentId, SnapshotId, VolumeId};
 
 use crate::{
     failure::{ApiResult, Code, refuse, sanitize},
-    stored::{Owner, PendingClone, Segment, Volume},
+    stored::{Owner, PendingClone, Segment, Snapshot, Volume},
 };
 
 /// The segments that one node owns.
@@ -51,16 +51,41 @@ impl BlockTable {
     }
 
     pub fn volume_named(&self, name: &str) -> ApiResult<&Volume> {
-        match self.names.get(name) {
-            Some(&id) => self.volume(id),
-            None => {
-                let name = sanitize(name);
-                refuse(
-                    Code::NotFound,
-                    format!("there is no volume {name:?}; `cairn volume list` shows them"),
-                )
-            }
+        if let Some(&id) = self.names.get(name) {
+            return self.volume(id);
         }
+        let name = sanitize(name);
+        refuse(
+            Code::NotFound,
+            format!("there is no volume {name:?}; `cairn volume list` shows them"),
+        )
+    }
+
+    pub fn volume_name(&self, id: VolumeId) -> Option<String> {
+        self.volume(id).ok().map(|volume| volume.name.clone())
+    }
+
+    pub fn check_name_is_free(&self, name: &str) -> ApiResult<()> {
+        if self.volume_named(name).is_err() {
+            return Ok(());
+        }
+        refuse(Code::Exists, format!("volume {name} already exists; choose another name"))
+    }
+
+    pub fn copies_of(&self, id: SegmentId) -> usize {
+        self.volume(id.volume).map_or(3, |it| it.redundancy_type().copies() as usize)
+    }
+
+    /// Whether `volume` is a clone whose snapshot is gone, even if another snapshot has its name.
+    pub fn is_parent_deleted(&self, volume: &Volume) -> bool {
+        let Some((parent, name)) = volume.cloned_from.split_once('@') else { return false };
+        let Ok(parent) = self.volume_named(parent) else { return true };
+        let is_source = |snapshot: &Snapshot| match volume.cloned_from_snapshot {
+            // Level 1 recorded only the name.
+            0 => parent.id < volume.id && snapshot.created_unix_s <= volume.created_unix_s,
+            id => snapshot.id == id,
+        };
+        !parent.snapshot_named(name).is_ok_and(is_source)
     }
 
     pub(super) fn volume_mut(&mut self, id: VolumeId) -> &mut Volume {
@@ -69,6 +94,33 @@ impl BlockTable {
 
     pub fn pending_snapshots(&self) -> &BTreeMap<SnapshotId, VolumeId> {
         &self.pending
+    }
+
+    pub fn drop_snapshots(&mut self, id: VolumeId, unwanted: impl Fn(&Snapshot) -> bool) {
+        let snapshots = &mut self.volume_mut(id).snapshots;
+        let dropped: Vec<_> = snapshots.extract_if(.., |snapshot| unwanted(snapshot)).collect();
+        for snapshot in &dropped {
+            self.pending.remove(&SnapshotId(snapshot.id));
+        }
+        if !dropped.is_empty() {
+            self.bump_revisions(self.segment_ids(id));
+        }
+    }
+
+    pub fn pending_clone(&self, snapshot: u64, name: &str) -> Option<&PendingClone> {
+        let mut pending = self.pending_clones.values();
+        pending.find(|clone| clone.snapshot == snapshot && clone.name == name)
+    }
+
+    pub fn abandon_clone(&mut self, id: VolumeId) {
+        if let Some(clone) = self.pending_clones.remove(&id) {
+            self.add_deleted(clone.segments);
+        }
+    }
+
+    /// Whether the segment still needs the chunk, as it does until its loss is accepted.
+    pub fn needs(&self, id: SegmentId, chunk: ChunkId) -> bool {
+        self.segment(id).is_some_and(|s| s.loss_accepted.binary_search(&chunk.0).is_err())
     }
 
     pub fn segment(&self, id: SegmentId) -> Option<&Segment> {

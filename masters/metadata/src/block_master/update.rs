@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cairn_protocol::{ChunkId, Epoch, SegmentId, code::Redundancy};
 
+use super::{BlockTable, segments::release};
 use crate::{
-    State,
     chunk_master::ChunkTable,
     failure::{ApiResult, Code, failure, refuse},
     stored::{
-        self, Purpose, Segment, Shortage,
+        self, Cluster, Purpose, Segment, Shortage,
         entry::Step,
         redundancy::Scheme,
         segment_id,
@@ -150,78 +150,86 @@ impl<'a> SegmentDraft<'a> {
     }
 }
 
-impl State {
-    /// Leaves the reply in the segment's `last_update`.
-    pub(crate) fn update_segment(&mut self, mut command: stored::UpdateSegment) -> ApiResult<()> {
-        let (id, serial) = (segment_id(command.volume, command.index), command.serial);
-        let segment = self.blocks.segment_at_epoch(id, Epoch(command.epoch))?;
-        let last = segment.last_update.as_ref().map_or(0, |last| last.serial);
-        if serial == 0 || serial < last {
-            return refuse(
-                Code::Invalid,
-                format!("update {serial} of segment {id} does not follow update {last}"),
-            );
-        } else if serial == last {
-            return Ok(());
-        }
-        let mut draft = SegmentDraft {
-            table: &self.chunks,
-            segment: segment.clone(),
-            seals: BTreeMap::new(),
-            released: BTreeSet::new(),
-        };
-        let positions = draft.change(&mut command).map_err(|cause| {
-            failure(Code::Invalid, format!("segment {id} cannot be updated: {cause}"))
-        })?;
-        let SegmentDraft { mut segment, seals, released, .. } = draft;
-
-        command.activate.iter().for_each(|&chunk| self.chunks.activate(ChunkId(chunk)));
-        seals.values().for_each(|seal| self.chunks.seal(seal));
-        self.release(id, released.into_iter().map(ChunkId));
-        let mut reply =
-            stored::LastUpdate { serial, positions, allocated: 0, shortage: command.shortage };
-        match command.allocation.map(|allocation| self.allocate(id, &allocation)) {
-            Some(Some(chunks)) => {
-                reply.allocated = chunks[0];
-                segment.allocated.extend(chunks);
-            }
-            // Another command took the space first. The leader's next placement will see that.
-            Some(None) => reply.set_shortage(Shortage::SpaceForNow),
-            None => {}
-        }
-        segment.last_update = Some(reply);
-        *self.blocks.segment_mut(id) = segment;
-        Ok(())
+/// Leaves the reply in the segment's `last_update`.
+pub fn update_segment(
+    cluster: &mut Cluster,
+    blocks: &mut BlockTable,
+    chunks: &mut ChunkTable,
+    mut command: stored::UpdateSegment,
+) -> ApiResult<()> {
+    let (id, serial) = (segment_id(command.volume, command.index), command.serial);
+    let segment = blocks.segment_at_epoch(id, Epoch(command.epoch))?;
+    let last = segment.last_update.as_ref().map_or(0, |last| last.serial);
+    if serial == 0 || serial < last {
+        return refuse(
+            Code::Invalid,
+            format!("update {serial} of segment {id} does not follow update {last}"),
+        );
+    } else if serial == last {
+        return Ok(());
     }
+    let mut draft = SegmentDraft {
+        table: chunks,
+        segment: segment.clone(),
+        seals: BTreeMap::new(),
+        released: BTreeSet::new(),
+    };
+    let positions = draft.change(&mut command).map_err(|cause| {
+        failure(Code::Invalid, format!("segment {id} cannot be updated: {cause}"))
+    })?;
+    let SegmentDraft { mut segment, seals, released, .. } = draft;
 
-    /// Returns the chunk, or the shards of the group.
-    fn allocate(&mut self, referrer: SegmentId, allocation: &Allocation) -> Option<Vec<u64>> {
-        let copies = self.blocks.volume(referrer.volume).ok()?.redundancy_type().copies();
-        if !allocation.claims.iter().all(|c| self.chunks.has_room_for(c, allocation.capacity_bytes))
-        {
-            return None;
+    command.activate.iter().for_each(|&chunk| chunks.activate(ChunkId(chunk)));
+    seals.values().for_each(|seal| chunks.seal(seal));
+    release(blocks, chunks, id, released.into_iter().map(ChunkId));
+    let mut reply =
+        stored::LastUpdate { serial, positions, allocated: 0, shortage: command.shortage };
+    match command.allocation.map(|allocation| allocate(cluster, blocks, chunks, id, &allocation)) {
+        Some(Some(ids)) => {
+            reply.allocated = ids[0];
+            segment.allocated.extend(ids);
         }
-        let disks: Vec<_> = allocation.claims.iter().map(|claim| claim.disk).collect();
-        let (redundancy, disks_each) = match allocation.code {
-            Some(code) => (stored::Redundancy { scheme: Some(Scheme::Code(code)) }, 1),
-            None => (Redundancy::Copies(copies).into(), disks.len().max(1)),
-        };
-        let mut ids = Vec::new();
-        for disks in disks.chunks(disks_each) {
-            let id = self.issue_chunk().0;
-            ids.push(id);
-            let record = stored::Chunk {
-                id,
-                purpose: allocation.purpose,
-                redundancy: Some(redundancy),
-                first_shard: allocation.code.map_or(0, |_| ids[0]),
-                alignment_bytes: allocation.alignment_bytes,
-                capacity_bytes: allocation.capacity_bytes,
-                disks: disks.to_vec(),
-                ..stored::Chunk::default()
-            };
-            self.chunks.allocate(record, referrer);
-        }
-        Some(ids).filter(|ids| !ids.is_empty())
+        // Another command took the space first. The leader's next placement will see that.
+        Some(None) => reply.set_shortage(Shortage::SpaceForNow),
+        None => {}
     }
+    segment.last_update = Some(reply);
+    *blocks.segment_mut(id) = segment;
+    Ok(())
+}
+
+/// Returns the chunk, or the shards of the group.
+fn allocate(
+    cluster: &mut Cluster,
+    blocks: &BlockTable,
+    chunks: &mut ChunkTable,
+    referrer: SegmentId,
+    allocation: &Allocation,
+) -> Option<Vec<u64>> {
+    let copies = blocks.volume(referrer.volume).ok()?.redundancy_type().copies();
+    if !allocation.claims.iter().all(|c| chunks.has_room_for(c, allocation.capacity_bytes)) {
+        return None;
+    }
+    let disks: Vec<_> = allocation.claims.iter().map(|claim| claim.disk).collect();
+    let (redundancy, disks_each) = match allocation.code {
+        Some(code) => (stored::Redundancy { scheme: Some(Scheme::Code(code)) }, 1),
+        None => (Redundancy::Copies(copies).into(), disks.len().max(1)),
+    };
+    let mut ids = Vec::new();
+    for disks in disks.chunks(disks_each) {
+        let id = cluster.issue_chunk().0;
+        ids.push(id);
+        let record = stored::Chunk {
+            id,
+            purpose: allocation.purpose,
+            redundancy: Some(redundancy),
+            first_shard: allocation.code.map_or(0, |_| ids[0]),
+            alignment_bytes: allocation.alignment_bytes,
+            capacity_bytes: allocation.capacity_bytes,
+            disks: disks.to_vec(),
+            ..stored::Chunk::default()
+        };
+        chunks.allocate(record, referrer);
+    }
+    Some(ids).filter(|ids| !ids.is_empty())
 }

@@ -34,7 +34,7 @@ impl Domains {
     pub fn of(state: &State, heard: &BTreeMap<String, Machine>) -> Self {
         let mut domains = Self::default();
         let mut machines = BTreeMap::<u64, Vec<(&String, bool)>>::new();
-        for (name, node) in &state.nodes {
+        for (name, node) in state.nodes.iter() {
             let Some(process) = node.process(Role::Chunkserver) else { continue };
             let machine = match process.machine {
                 0 => heard.get(name).copied().unwrap_or_default(),
@@ -80,7 +80,8 @@ impl Domains {
 
     /// The domain that placement uses for the node. No two replicas of a chunk share one.
     pub fn for_placement<'a>(&'a self, state: &'a State, node: &str) -> &'a str {
-        let stated = state.process(node, Role::Chunkserver).map(|it| it.failure_domain.as_str());
+        let stated =
+            state.nodes.process(node, Role::Chunkserver).map(|it| it.failure_domain.as_str());
         if self.places_by_node { stated } else { self.actual(node) }.unwrap_or_default()
     }
 }

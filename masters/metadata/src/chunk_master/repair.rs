@@ -1,20 +1,17 @@
-//! Turns diagnoses into work: targets for new replicas, tasks, relocations and balancing.
+//! Plans repair and balancing: disks for new replicas, and the moves that are ready to commit.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
-use cairn_protocol::{
-    CHUNK_MAX_BYTES, ChunkId, DiskId,
-    pb::{self, replica_task::Action},
-};
+use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId};
+use fastrand::Rng;
 
 use super::{
-    ChunkMonitor, ReserveTier,
-    monitor::TrackedDisk,
+    ChunkMonitor, ReserveTier, Space,
+    disks::DiskStatus,
     placement::{Candidate, pick_weighted},
-    siblings::with_siblings,
 };
 use crate::{State, block_master::Usage, stored::relocate};
 
@@ -26,14 +23,6 @@ const BALANCE_MOVES_MAX: usize = 64;
 /// Several full disks give up replicas in each round, or the first would end up below the others.
 const BALANCE_MOVES_PER_DISK_MAX: usize = 16;
 const BALANCE_LOOKS_MAX: usize = 256;
-/// Drops cost a ChunkServer far less than repairs, so it gets this many times as many.
-const DROPS_PER_TASK: usize = 8;
-const FREEING_HEARTBEATS: u8 = 3;
-const UNPARK_INTERVAL: Duration = Duration::from_secs(2);
-
-fn can_receive(tracked: &TrackedDisk) -> bool {
-    tracked.status.in_service && tracked.inventoried
-}
 
 /// How full a disk is, for balancing. Only sealed data counts: open chunks change too fast.
 #[derive(Clone, Copy, Debug)]
@@ -61,60 +50,71 @@ impl DiskFill {
     }
 }
 
-impl ChunkMonitor {
-    fn add_target(
-        &mut self,
-        state: &State,
-        id: ChunkId,
-        to: DiskId,
-        moving: Option<DiskId>,
-        now: Duration,
-    ) {
-        let deadline = now + self.settings.repair_timeout;
-        self.examine(state, id, now, |progress| {
+/// One round of planning. What it decides is kept in the monitor's work items.
+pub struct RepairPlanner<'a> {
+    pub monitor: &'a mut ChunkMonitor,
+    pub state: &'a State,
+    pub rng: &'a mut Rng,
+    pub now: Duration,
+}
+
+impl RepairPlanner<'_> {
+    fn space(&self) -> Space<'_> {
+        self.monitor.space(self.state)
+    }
+
+    fn can_receive(&self, disk: DiskId) -> bool {
+        self.monitor.disks.status(disk).in_service && self.monitor.replicas.is_inventoried(disk)
+    }
+
+    fn add_target(&mut self, id: ChunkId, to: DiskId, moving: Option<DiskId>) {
+        let Self { state, now, .. } = *self;
+        let deadline = now + self.monitor.settings.repair_timeout;
+        self.monitor.examine(state, id, now, |progress| {
             progress.targets.push((to, deadline));
             progress.moving = moving.or(progress.moving);
         });
         // The shard's siblings must keep out of the target's domain.
-        with_siblings(state, id).skip(1).for_each(|shard| self.examine(state, shard, now, |_| {}));
+        for shard in state.chunks.with_siblings(id).skip(1) {
+            self.monitor.examine(state, shard, now, |_| {});
+        }
     }
 
     /// The disks of a node, if the node has reached its limit of incoming replicas.
-    fn busy_disks(&self, state: &State, node: &str) -> Vec<DiskId> {
-        let disks = || state.chunks.disk_ids_of(node);
-        let tracked_disks = disks().filter_map(|id| self.disks.get(&id));
-        let (count, bytes) =
-            tracked_disks.fold((0, 0), |(n, b), w| (n + w.incoming, b + w.incoming_bytes));
-        let is_busy =
-            count >= self.settings.tasks_per_node || bytes >= self.settings.task_bytes_per_node;
+    fn busy_disks(&self, node: &str) -> Vec<DiskId> {
+        let disks = || self.state.chunks.disk_ids_of(node);
+        let (ChunkMonitor { settings, work, .. }, mut count, mut bytes) = (&*self.monitor, 0, 0);
+        for queue in disks().filter_map(|id| work.by_disk.get(&id)) {
+            (count, bytes) = (count + queue.incoming, bytes + queue.incoming_bytes);
+        }
+        let is_busy = count >= settings.tasks_per_node || bytes >= settings.task_bytes_per_node;
         if is_busy { disks().collect() } else { Vec::new() }
     }
 
     /// Finds disks for missing replicas, starting with the chunks that have the fewest good copies.
     /// Only a chunk that is down to one copy may take the space that overwrites need.
-    pub fn choose_targets(&mut self, state: &State, usage: &Usage, now: Duration) {
-        if self.space_freed && now >= self.unparked_at + UNPARK_INTERVAL {
-            (self.space_freed, self.unparked_at) = (false, now);
-            self.needs_target.append(&mut self.parked);
-        }
-        if self.needs_target.is_empty() {
+    pub fn choose_targets(&mut self, usage: &Usage) {
+        let state = self.state;
+        self.monitor.work.unpark_if_due(self.now);
+        if self.monitor.work.needs_target.is_empty() {
             return;
         }
-        let busy: BTreeSet<_> =
-            state.nodes.keys().flat_map(|node| self.busy_disks(state, node)).collect();
-        let disks =
-            self.candidates(state, ReserveTier::Ordinary, |w| can_receive(w) && !w.out_of_space);
+        let busy: BTreeSet<_> = state.nodes.keys().flat_map(|node| self.busy_disks(node)).collect();
+        let mut disks = self.space().candidates(ReserveTier::Ordinary, |it| it.in_service);
+        disks
+            .retain(|it| self.can_receive(it.disk) && !self.monitor.disks.is_out_of_space(it.disk));
         // In the order of their identifiers, each with whether its node is busy.
         let mut disks: Vec<_> = disks.into_iter().map(|d| (d, busy.contains(&d.disk))).collect();
-        let mut headroom = self.headroom(state, usage.reclaimable_bytes());
+        let mut headroom = self.space().headroom(usage.reclaimable_bytes());
         let mut waiting = Vec::new();
         for _ in 0..TARGETS_MAX {
-            let Some(key @ (_, id)) = self.needs_target.pop_first() else { break };
-            let (Some(chunk), Some(item)) = (state.chunks.get(id), self.work_items.get(&id)) else {
+            let Some(key @ (_, id)) = self.monitor.work.needs_target.pop_first() else { break };
+            let ChunkMonitor { disks: tracker, replicas, work, .. } = &mut *self.monitor;
+            let (Some(chunk), Some(item)) = (state.chunks.get(id), work.items.get(&id)) else {
                 continue;
             };
             let Some(taken) = &item.diagnosis.wants_target else { continue };
-            let with_replica: Vec<_> = self.reports_of(id).map(|(disk, _)| disk).collect();
+            let with_replica: Vec<_> = replicas.reports_of(id).map(|(disk, _)| disk).collect();
             let has_some = |disk: &Candidate| with_replica.contains(&disk.disk);
             let length_bytes = item.length_bytes.into();
             let has_room = |disk: &Candidate| {
@@ -132,21 +132,21 @@ impl ChunkMonitor {
                 open.retain(|(disk, _)| disk.disk != avoided);
             }
             let is_apart = |disk: &Candidate| {
-                let mut good = item.diagnosis.good.iter().map(|disk| self.disks[disk].status);
+                let mut good = item.diagnosis.good.iter().map(|&disk| tracker.status(disk));
                 good.all(|copy| copy.draining || copy.actual_domain != disk.actual_domain)
             };
-            if self.domains.places_by_node && open.iter().any(|(disk, _)| is_apart(disk)) {
+            if tracker.domains.places_by_node && open.iter().any(|(disk, _)| is_apart(disk)) {
                 open.retain(|(disk, _)| is_apart(disk));
             }
             if open.is_empty() {
-                self.parked.insert(key);
+                work.parked.insert(key);
                 continue;
             }
             // A disk that has part of the chunk need fetch only the rest.
             let begun = open.iter().map(|(disk, _)| disk).find(|disk| has_some(disk));
             let idle = open.iter().filter(|(_, is_busy)| !is_busy).map(|(disk, _)| disk);
             let Some(&Candidate { disk: to, domain, .. }) =
-                begun.or_else(|| pick_weighted(idle, &mut self.rng))
+                begun.or_else(|| pick_weighted(idle, self.rng))
             else {
                 waiting.push(key);
                 if waiting.len() == WAITING_MAX {
@@ -155,51 +155,42 @@ impl ChunkMonitor {
                 continue;
             };
             headroom.take(domain, length_bytes);
-            self.add_target(state, id, to, None, now);
+            self.add_target(id, to, None);
             let node = state.disk(to).map_or("", |disk| &disk.node);
-            for id in self.busy_disks(state, node) {
+            for id in self.busy_disks(node) {
                 if let Ok(at) = disks.binary_search_by_key(&id, |(disk, _)| disk.disk) {
                     disks[at].1 = true;
                 }
             }
             if let Ok(at) = disks.binary_search_by_key(&to, |(disk, _)| disk.disk) {
                 disks[at].0 =
-                    self.candidate(state, to, ReserveTier::Ordinary).unwrap_or(disks[at].0);
+                    self.space().candidate(to, ReserveTier::Ordinary).unwrap_or(disks[at].0);
             }
         }
-        self.needs_target.extend(waiting);
-    }
-
-    /// How many chunks lack a replica for which no disk in another domain has room.
-    pub fn unplaceable(&self) -> usize {
-        self.parked.len()
-    }
-
-    /// Whether some ChunkServer has replicas to create or repair.
-    pub fn is_repairing(&self) -> bool {
-        self.disks.values().any(|tracked| tracked.incoming > 0 || tracked.has_task(Action::Repair))
+        self.monitor.work.needs_target.extend(waiting);
     }
 
     /// Starts a few moves from fuller to emptier disks on `steady` nodes, unless repair is running.
-    pub fn balance(&mut self, state: &State, steady: impl Fn(&str) -> bool, now: Duration) {
-        let is_repairing = self.unhealthy > self.unreadable.len()
-            || self.disks.values().any(|tracked| tracked.incoming > 0);
-        if is_repairing || self.scan.is_under_way() {
+    pub fn balance(&mut self, steady: impl Fn(&str) -> bool) {
+        let (state, ChunkMonitor { work, backlog, .. }) = (self.state, &*self.monitor);
+        let is_repairing = work.unhealthy > work.unreadable().len()
+            || work.by_disk.values().any(|queue| queue.incoming > 0);
+        if is_repairing || backlog.is_scanning() {
             return;
         }
         let mut fills = BTreeMap::new();
-        for (id, disk) in state.chunks.disks().filter(|(id, _)| can_receive(&self.disks[id])) {
+        for (id, disk) in state.chunks.disks().filter(|&(id, _)| self.can_receive(id)) {
             if steady(&disk.record.node) {
                 let capacity_bytes = disk.record.capacity_bytes;
                 fills.insert(id, DiskFill { bytes: disk.sealed_bytes, capacity_bytes });
             }
         }
-        let mut task: Vec<DiskId> = fills.keys().copied().collect();
-        task.sort_by_key(|id| fills[id].level());
-        let Some(&emptiest) = task.first() else { return };
-        let slack = self.settings.balance_slack_permille;
+        let mut by_level: Vec<DiskId> = fills.keys().copied().collect();
+        by_level.sort_by_key(|id| fills[id].level());
+        let Some(&emptiest) = by_level.first() else { return };
+        let slack = self.monitor.settings.balance_slack_permille;
         let mut moves = 0;
-        for &from in task.iter().rev() {
+        for &from in by_level.iter().rev() {
             let Some(source) = state.chunks.disk(from) else { continue };
             let (Some(first), Some(last)) = (source.chunks.first(), source.chunks.last()) else {
                 continue;
@@ -211,33 +202,38 @@ impl ChunkMonitor {
             let chunks = source.chunks.range(start..).chain(source.chunks.range(..start));
             let moves_before = moves;
             for &id in chunks.take(BALANCE_LOOKS_MAX) {
-                let quiet = with_siblings(state, id)
-                    .all(|id| !self.work_items.contains_key(&id) && !self.dirty.contains(&id));
+                let ChunkMonitor { disks, work, backlog, .. } = &*self.monitor;
+                let is_quiet = |id| !work.items.contains_key(&id) && !backlog.dirty.contains(&id);
+                let quiet = state.chunks.with_siblings(id).all(is_quiet);
                 let Some(chunk) = state.chunks.get(id).filter(|_| quiet) else { continue };
                 let Some(length_bytes) = chunk.sealed_bytes else { continue };
                 let bytes = source.record.footprint_bytes(length_bytes);
                 let others = || {
-                    let chunks = with_siblings(state, id).filter_map(|id| state.chunks.get(id));
+                    let chunks =
+                        state.chunks.with_siblings(id).filter_map(|id| state.chunks.get(id));
                     chunks.flat_map(|chunk| chunk.disk_ids()).filter(|&disk| disk != from)
                 };
-                let worthwhile =
-                    task.iter().take_while(|to| fills[&from].should_move_to(fills[to], 0, slack));
-                let to = worthwhile.copied().find(|to| {
-                    let tracked = &self.disks[to];
-                    tracked.incoming_bytes < CHUNK_MAX_BYTES.into()
-                        && fills[&from].should_move_to(fills[to], bytes, slack)
-                        && others().all(|other| {
-                            let (other, to) = (self.disks[&other].status, tracked.status);
-                            other.domain != to.domain
-                                && (other.actual_domain != to.actual_domain
-                                    || self.disks[&from].status.actual_domain == to.actual_domain)
-                        })
-                        && self
-                            .candidate(state, *to, ReserveTier::Ordinary)
-                            .is_some_and(|c| c.room_bytes >= length_bytes.into())
+                let worthwhile = by_level
+                    .iter()
+                    .take_while(|to| fills[&from].should_move_to(fills[to], 0, slack));
+                let stays_apart = |to: DiskStatus| {
+                    others().map(|disk| disks.status(disk)).all(|other| {
+                        other.domain != to.domain
+                            && (other.actual_domain != to.actual_domain
+                                || disks.status(from).actual_domain == to.actual_domain)
+                    })
+                };
+                let to = worthwhile.copied().find(|&to| {
+                    let candidate = || self.space().candidate(to, ReserveTier::Ordinary);
+                    work.by_disk
+                        .get(&to)
+                        .is_none_or(|it| it.incoming_bytes < CHUNK_MAX_BYTES.into())
+                        && fills[&from].should_move_to(fills[&to], bytes, slack)
+                        && stays_apart(disks.status(to))
+                        && candidate().is_some_and(|it| it.room_bytes >= length_bytes.into())
                 });
                 let Some(to) = to else { continue };
-                self.add_target(state, id, to, Some(from), now);
+                self.add_target(id, to, Some(from));
                 fills.entry(from).and_modify(|fill| fill.bytes = fill.bytes.saturating_sub(bytes));
                 fills.entry(to).and_modify(|fill| fill.bytes += bytes);
                 moves += 1;
@@ -251,93 +247,20 @@ impl ChunkMonitor {
     }
 
     /// The changes of chunks' disks to commit. No replica of these chunks is dropped until
-    /// [`Self::end_relocations`].
-    pub fn take_relocations(&mut self, state: &State) -> Vec<relocate::Change> {
-        let ready =
-            self.to_relocate.iter().filter(|&&id| self.is_current(id)).take(RELOCATIONS_MAX);
+    /// [`ChunkMonitor::end_relocations`].
+    pub fn take_relocations(&mut self) -> Vec<relocate::Change> {
+        let (state, ChunkMonitor { work, backlog, .. }) = (self.state, &mut *self.monitor);
+        let ready = work.to_relocate.iter().filter(|&&id| backlog.is_current(work, id));
         let ids = |disks: &[DiskId]| disks.iter().map(|disk| disk.0).collect::<Vec<_>>();
-        let changes: Vec<_> = ready
-            .filter_map(|id| {
-                let (chunk, diagnosis) =
-                    (state.chunks.get(*id)?, &self.work_items.get(id)?.diagnosis);
-                let kept = chunk.disk_ids().filter(|disk| !diagnosis.retire.contains(disk));
-                Some(relocate::Change {
-                    chunk: id.0,
-                    from: chunk.disks.clone(),
-                    to: kept.map(|disk| disk.0).chain(ids(&diagnosis.join)).collect(),
-                    relies_on: ids(&diagnosis.relies_on),
-                })
-            })
-            .collect();
-        self.relocating.extend(changes.iter().map(|change| ChunkId(change.chunk)));
+        let change = |&id: &ChunkId| {
+            let (chunk, diagnosis) = (state.chunks.get(id)?, work.diagnosis(id)?);
+            let kept = chunk.disk_ids().filter(|disk| !diagnosis.retire.contains(disk));
+            let to = kept.map(|disk| disk.0).chain(ids(&diagnosis.join)).collect();
+            let (from, relies_on) = (chunk.disks.clone(), ids(&diagnosis.relies_on));
+            Some(relocate::Change { chunk: id.0, from, to, relies_on })
+        };
+        let changes: Vec<_> = ready.take(RELOCATIONS_MAX).filter_map(change).collect();
+        work.relocating.extend(changes.iter().map(|change| ChunkId(change.chunk)));
         changes
-    }
-
-    /// Call this once every proposed relocation has been applied or never will be.
-    pub fn end_relocations(&mut self) {
-        self.dirty.append(&mut self.relocating);
-    }
-
-    pub fn has_drops(&self, disks: &[DiskId]) -> bool {
-        disks.iter().filter_map(|disk| self.disks.get(disk)).any(|it| it.has_task(Action::Drop))
-    }
-
-    /// The tasks for one node's disks. `may_drop` requires that leadership was confirmed after the
-    /// disks reported.
-    pub fn tasks(
-        &mut self,
-        state: &State,
-        disks: &[DiskId],
-        may_drop: bool,
-    ) -> Vec<pb::ReplicaTask> {
-        let limit = self.settings.tasks_per_node;
-        let drops = if may_drop { limit * DROPS_PER_TASK } else { 0 };
-        let mut tasks = Vec::new();
-        for (action, limit) in
-            [(Action::Drop, drops), (Action::Seal, limit), (Action::Repair, limit)]
-        {
-            let mut due = Vec::new();
-            for &disk in disks {
-                let queue = self.disks.get(&disk).and_then(|tracked| tracked.tasks.get(&action));
-                let queue = queue.into_iter().flatten().take(limit);
-                let current =
-                    queue.filter(|(_, id)| self.is_current(*id) && !self.relocating.contains(id));
-                due.extend(current.map(|&(good_copies, id)| (good_copies, id, disk)));
-            }
-            due.sort_unstable();
-            let mut bytes = 0;
-            for (good_copies, id, disk) in due.into_iter().take(limit) {
-                let mut task = pb::ReplicaTask { disk: disk.0, chunk: id.0, ..Default::default() };
-                task.set_action(action);
-                if action == Action::Drop {
-                    self.tracked_disk(disk).dropping.insert(id);
-                    self.tracked_disk(disk).freeing_heartbeats = FREEING_HEARTBEATS;
-                    self.dirty.insert(id);
-                } else if let Some(chunk) = state.chunks.get(id) {
-                    let sources =
-                        self.work_items[&id].diagnosis.sources.iter().filter(|&&s| s != disk);
-                    task.sources =
-                        sources.filter_map(|&source| self.route(state, source)).collect();
-                    (task.length_bytes, task.alignment_bytes) =
-                        (chunk.sealed_bytes(), chunk.alignment_bytes);
-                    let route = |&(shard, disk): &(ChunkId, DiskId)| {
-                        Some(pb::ShardRoute {
-                            chunk: shard.0,
-                            disk: Some(self.route(state, disk)?),
-                        })
-                    };
-                    task.siblings =
-                        self.work_items[&id].diagnosis.siblings.iter().filter_map(route).collect();
-                    task.group = chunk.group().map(Into::into);
-                    task.good_copies = good_copies.try_into().unwrap_or(u32::MAX);
-                }
-                bytes += u64::from(task.length_bytes);
-                tasks.push(task);
-                if action == Action::Repair && bytes >= self.settings.task_bytes_per_node {
-                    break;
-                }
-            }
-        }
-        tasks
     }
 }

@@ -5,14 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cairn_protocol::{ChunkId, DiskId, code::Group};
+use cairn_protocol::{ChunkId, DiskId};
 
 use super::{
-    ChunkMonitor, WorkItem,
-    diagnosis::{ChunkHealth, Content, Membership, Presence, Replica},
     placement::Domain,
+    replica::{Content, Membership, Presence, Replica},
 };
-use crate::State;
 
 /// The replicas of a shard's siblings. A replicated chunk has none.
 #[derive(Debug, Default)]
@@ -100,68 +98,9 @@ impl SiblingShards {
         good().any(|(other, _)| good().all(|(id, r)| id != other || r.domain == domain))
     }
 
-    /// The shard's health, given that of its own replicas and what the siblings can rebuild.
-    pub fn adjust_health(&self, health: ChunkHealth) -> ChunkHealth {
-        match health {
-            ChunkHealth::Lost | ChunkHealth::Unreachable if self.can_rebuild() => {
-                ChunkHealth::Degraded
-            }
-            ChunkHealth::LostBlocks(_) if self.are_whole() => ChunkHealth::Degraded,
-            ChunkHealth::Lost if self.could_rebuild() => ChunkHealth::Unreachable,
-            health => health,
-        }
-    }
-
     /// The siblings' contents that a search for lost blocks could use.
     pub fn contents(&self) -> impl Iterator<Item = (DiskId, Content)> {
         let up = self.replicas.iter().filter(|(_, replica)| replica.is_up());
         up.map(|(_, replica)| (replica.disk, replica.content))
-    }
-}
-
-/// The chunk and, if it is a shard, its siblings.
-pub fn with_siblings(state: &State, id: ChunkId) -> impl Iterator<Item = ChunkId> + use<> {
-    let group = state.chunks.get(id).and_then(|chunk| chunk.group());
-    let others = group.into_iter().flat_map(Group::shards).filter(move |&shard| shard != id);
-    std::iter::once(id).chain(others)
-}
-
-impl ChunkMonitor {
-    pub(super) fn siblings(&self, state: &State, id: ChunkId) -> SiblingShards {
-        let group = state.chunks.get(id).and_then(|chunk| chunk.group());
-        let mut siblings =
-            SiblingShards { needed: group.map_or(0, |g| g.scheme.data()), replicas: Vec::new() };
-        for chunk in with_siblings(state, id).skip(1).filter_map(|shard| state.chunks.get(shard)) {
-            let shard = ChunkId(chunk.id);
-            let targets =
-                self.work_items.get(&shard).map_or(&[][..], |item| &item.progress.targets);
-            let replicas = self.replicas(state, chunk, targets);
-            siblings.replicas.extend(replicas.into_iter().map(|replica| (shard, replica)));
-        }
-        siblings
-    }
-
-    /// Whether a chunk that lacks a replica could survive no further loss once `disks` are down.
-    pub fn would_endanger(
-        &self,
-        state: &State,
-        (id, item): (ChunkId, &WorkItem),
-        disks: &BTreeSet<DiskId>,
-    ) -> bool {
-        let mut listed =
-            with_siblings(state, id).flat_map(|id| state.chunks.get(id)).flat_map(|c| c.disk_ids());
-        if item.diagnosis.missing_copies == 0 || !listed.any(|disk| disks.contains(&disk)) {
-            return false;
-        }
-        let mut siblings = self.siblings(state, id);
-        siblings.replicas.retain(|(_, replica)| !disks.contains(&replica.disk));
-        let own = state.chunks.get(id).map(|chunk| self.replicas(state, chunk, &[]));
-        let own = own.into_iter().flatten();
-        let own = own.filter(|r| item.diagnosis.good.contains(&r.disk) && !disks.contains(&r.disk));
-        if siblings.needed == 0 {
-            return own.map(|replica| replica.domain).collect::<BTreeSet<_>>().len() < 2;
-        }
-        siblings.replicas.extend(own.map(|replica| (id, replica)));
-        siblings.good_copies() < 2
     }
 }

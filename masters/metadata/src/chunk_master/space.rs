@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use cairn_protocol::{CHUNK_MAX_BYTES, DiskId, pb::replica_task::Action};
+use cairn_protocol::{CHUNK_MAX_BYTES, DiskId};
+use fastrand::Rng;
 
 use super::{
-    ChunkMonitor,
-    diagnosis::Presence,
+    disks::{DiskStatus, DiskTracker},
     headroom::{self, Headroom},
-    monitor::TrackedDisk,
     placement::{self, Candidate, Placement, PlacementRequest, pick_weighted, placeable_bytes},
+    replica::Presence,
 };
 use crate::{
     Settings, State,
@@ -59,36 +59,32 @@ impl Capacity {
     }
 }
 
-impl ChunkMonitor {
+/// Read access to the disks' space: the cluster's capacity, and the disks for new replicas.
+pub struct Space<'a> {
+    pub(super) settings: &'a Settings,
+    pub(super) state: &'a State,
+    pub(super) disks: &'a DiskTracker,
+}
+
+impl Space<'_> {
     fn usable_bytes_of(&self, disk: &stored::Disk, tier: ReserveTier) -> u64 {
-        let keep_bytes = tier.keep_bytes(&self.settings, disk.capacity_bytes);
-        (disk.capacity_bytes - keep_bytes).saturating_sub(self.archive_room_bytes(DiskId(disk.id)))
+        let keep_bytes = tier.keep_bytes(self.settings, disk.capacity_bytes);
+        (disk.capacity_bytes - keep_bytes)
+            .saturating_sub(self.disks.archive_room_bytes(DiskId(disk.id)))
     }
 
-    pub fn archive_room_bytes(&self, disk: DiskId) -> u64 {
-        self.disks.get(&disk).map_or(0, |tracked| tracked.archive_room_bytes)
-    }
-
-    pub(super) fn candidate(
-        &self,
-        state: &State,
-        id: DiskId,
-        tier: ReserveTier,
-    ) -> Option<Candidate> {
-        let (disk, tracked) = (state.chunks.disk(id)?, self.disks.get(&id)?);
+    pub fn candidate(&self, id: DiskId, tier: ReserveTier) -> Option<Candidate> {
+        let (disk, tracked) = (self.state.chunks.disk(id)?, self.disks.by_id.get(&id)?);
         // The disk's own figure also covers replicas that no chunk accounts for.
         let taken_bytes = (disk.reserved_bytes + tracked.unlisted_bytes).max(tracked.used_bytes);
         let room_bytes = self.usable_bytes_of(&disk.record, tier).saturating_sub(taken_bytes);
         let extent_bytes = u64::from(disk.record.extent_bytes.max(1));
+        let room_bytes = room_bytes / extent_bytes * extent_bytes;
         Some(Candidate {
             disk: id,
             domain: tracked.status.domain,
             actual_domain: tracked.status.actual_domain,
-            room_bytes: if tracked.out_of_space {
-                0
-            } else {
-                room_bytes / extent_bytes * extent_bytes
-            },
+            room_bytes: if tracked.out_of_space { 0 } else { room_bytes },
             alignment_bytes: disk.record.alignment_bytes,
             extent_bytes: disk.record.extent_bytes,
         })
@@ -96,66 +92,53 @@ impl ChunkMonitor {
 
     pub fn candidates(
         &self,
-        state: &State,
         tier: ReserveTier,
-        admit: impl Fn(&TrackedDisk) -> bool,
+        admit: impl Fn(DiskStatus) -> bool,
     ) -> Vec<Candidate> {
-        let disks = self.disks.iter().filter(|(_, tracked)| admit(tracked));
-        disks.filter_map(|(&id, _)| self.candidate(state, id, tier)).collect()
-    }
-
-    pub fn domains_in_service(&self) -> usize {
-        self.domains_in_service
-    }
-
-    /// The failure domains that new chunks can have copies in.
-    pub fn domains_writable(&self) -> usize {
-        self.domains_writable
-    }
-
-    /// The failure domains that take data once every node is up.
-    pub fn nominal_domains(&self) -> usize {
-        let statuses = self.disk_statuses().filter(|(_, status)| status.is_nominal());
-        statuses.map(|(_, status)| status.domain).collect::<BTreeSet<_>>().len()
+        let disks = self.disks.statuses().filter(|&(_, status)| admit(status));
+        disks.filter_map(|(id, _)| self.candidate(id, tier)).collect()
     }
 
     /// The disks that writes go to now, and how many copies the writes get. While fewer than two
     /// domains are writable, these are the disks that writes would go to if every node were up.
-    fn disks_for_writes(&self, state: &State) -> (Vec<Candidate>, usize) {
+    fn disks_for_writes(&self) -> (Vec<Candidate>, usize) {
         let mut disks =
-            self.candidates(state, ReserveTier::Ordinary, |tracked| match self.domains_writable {
-                0 | 1 => tracked.status.presence != Presence::Gone,
-                _ => tracked.status.in_service,
+            self.candidates(ReserveTier::Ordinary, |it| match self.disks.domains_writable {
+                0 | 1 => it.presence != Presence::Gone,
+                _ => it.in_service,
             });
-        disks.extend(self.fallback_disks(state, ReserveTier::Ordinary, &disks, 3));
+        disks.extend(self.fallback_disks(ReserveTier::Ordinary, &disks, 3));
         let copies = placement::count_domains(&disks).clamp(2, 3);
         (disks, copies)
     }
 
     /// The capacity that writes can use now.
-    pub fn capacity(&self, state: &State) -> Capacity {
-        let (disks, copies) = self.disks_for_writes(state);
-        self.capacity_of(state, &disks, copies)
+    pub fn capacity(&self) -> Capacity {
+        let (disks, copies) = self.disks_for_writes();
+        self.capacity_of(&disks, copies)
     }
 
     /// How much of the capacity repair may take, given the garbage that GC can free.
-    pub(super) fn headroom(&self, state: &State, garbage_bytes: u64) -> Headroom {
-        let (disks, copies) = self.disks_for_writes(state);
-        let usable_bytes = self.capacity_of(state, &disks, copies).usable_bytes;
+    pub fn headroom(&self, garbage_bytes: u64) -> Headroom {
+        let (disks, copies) = self.disks_for_writes();
+        let usable_bytes = self.capacity_of(&disks, copies).usable_bytes;
         let rooms = disks.iter().map(|disk| (disk.domain, disk.room_bytes));
         Headroom::new(rooms, copies, headroom::wanted_bytes(usable_bytes, garbage_bytes))
     }
 
     /// What the cluster holds once every node is up: at three copies, or at two while only two
     /// failure domains have a disk.
-    pub fn nominal_capacity(&self, state: &State) -> Capacity {
-        let disks = self.candidates(state, ReserveTier::Ordinary, |it| it.status.is_nominal());
-        self.capacity_of(state, &disks, placement::count_domains(&disks).clamp(2, 3))
+    pub fn nominal_capacity(&self) -> Capacity {
+        let disks = self.candidates(ReserveTier::Ordinary, DiskStatus::is_nominal);
+        self.capacity_of(&disks, placement::count_domains(&disks).clamp(2, 3))
     }
 
-    pub fn capacity_of(&self, state: &State, disks: &[Candidate], copies: usize) -> Capacity {
+    pub fn capacity_of(&self, disks: &[Candidate], copies: usize) -> Capacity {
         let open = disks.iter().filter_map(|it| {
-            Some((it.domain, self.usable_bytes_of(state.disk(it.disk)?, ReserveTier::Ordinary)))
+            Some((
+                it.domain,
+                self.usable_bytes_of(self.state.disk(it.disk)?, ReserveTier::Ordinary),
+            ))
         });
         Capacity {
             usable_bytes: placeable_bytes(open, copies),
@@ -166,7 +149,6 @@ impl ChunkMonitor {
     /// Disks that are draining or in maintenance, if `disks` span too few domains without them.
     fn fallback_disks<'a>(
         &self,
-        state: &State,
         tier: ReserveTier,
         disks: impl IntoIterator<Item = &'a Candidate>,
         copies: usize,
@@ -175,49 +157,49 @@ impl ChunkMonitor {
         if domains.len() >= copies {
             return Vec::new();
         }
-        self.candidates(state, tier, |TrackedDisk { status, .. }| {
-            status.writable && !status.in_service && !domains.contains(&status.domain)
-        })
+        self.candidates(tier, |it| it.writable && !it.in_service && !domains.contains(&it.domain))
     }
 
     /// A placement among a random sample of disks, if it is as good as a choice among all could be.
     fn plan_from_sample(
-        &mut self,
-        state: &State,
+        &self,
         tier: ReserveTier,
         request: &PlacementRequest,
+        rng: &mut Rng,
     ) -> Option<Placement> {
-        let (count, all) = (SAMPLE_PER_COPY * request.copies, &self.disks_in_service);
+        let (count, all) = (SAMPLE_PER_COPY * request.copies, &self.disks.in_service);
         if all.len() <= 2 * count {
             return None;
         }
-        let mut ids: Vec<_> = (0..count).map(|_| all[self.rng.usize(..all.len())]).collect();
+        let mut ids: Vec<_> = (0..count).map(|_| all[rng.usize(..all.len())]).collect();
         ids.sort_unstable();
         ids.dedup();
-        let is_slow = |id| state.disk(id).is_some_and(|it| self.slow_nodes.contains(&it.node));
+        let is_slow =
+            |id| self.state.disk(id).is_some_and(|it| self.disks.slow_nodes.contains(&it.node));
         ids.retain(|&id| !request.avoid.contains(&id.0) && !is_slow(id));
-        let sample: Vec<_> = ids.iter().filter_map(|&id| self.candidate(state, id, tier)).collect();
-        placement::plan(&sample, request, &mut self.rng).ok().filter(|plan| {
+        let sample: Vec<_> = ids.iter().filter_map(|&id| self.candidate(id, tier)).collect();
+        placement::plan(&sample, request, rng).ok().filter(|plan| {
             plan.disks.len() == request.copies
                 && plan.capacity_bytes >= request.wanted_bytes.min(CHUNK_MAX_BYTES)
         })
     }
 
     pub fn plan(
-        &mut self,
-        state: &State,
+        &self,
         tier: ReserveTier,
         request: &PlacementRequest,
+        rng: &mut Rng,
     ) -> Result<Placement, Shortage> {
-        if let Some(plan) = self.plan_from_sample(state, tier, request) {
+        if let Some(plan) = self.plan_from_sample(tier, request, rng) {
             return Ok(plan);
         }
-        let mut disks = self.candidates(state, tier, |tracked| tracked.status.in_service);
-        if !self.slow_nodes.is_empty() {
-            let slow = self.slow_nodes.iter().flat_map(|node| state.chunks.disk_ids_of(node));
+        let mut disks = self.candidates(tier, |it| it.in_service);
+        if !self.disks.slow_nodes.is_empty() {
+            let slow =
+                self.disks.slow_nodes.iter().flat_map(|node| self.state.chunks.disk_ids_of(node));
             let slow: BTreeSet<_> = slow.collect();
             let quick: Vec<_> = disks.iter().filter(|d| !slow.contains(&d.disk)).copied().collect();
-            let plan = placement::plan(&quick, request, &mut self.rng);
+            let plan = placement::plan(&quick, request, rng);
             if plan.as_ref().is_ok_and(|plan| plan.disks.len() >= request.copies) {
                 return plan;
             }
@@ -225,70 +207,38 @@ impl ChunkMonitor {
         let mut avoid = request.avoid.to_vec();
         if !request.is_coded {
             let working = disks.iter().filter(|disk| !request.failing.contains(&disk.disk.0));
-            let fallbacks = self.fallback_disks(state, tier, working, request.copies);
+            let fallbacks = self.fallback_disks(tier, working, request.copies);
             avoid.extend(fallbacks.iter().map(|disk| disk.disk.0));
             disks.extend(fallbacks);
         }
-        placement::plan(&disks, &PlacementRequest { avoid: &avoid, ..*request }, &mut self.rng)
-    }
-
-    /// Whether dropped replicas are about to free their space, or may be.
-    pub fn is_freeing_space(&self) -> bool {
-        if !self.deleted_bytes.is_empty() || self.scan.is_under_way() {
-            return true;
-        }
-        let mut up = self.disks.values().filter(|tracked| tracked.status.presence == Presence::Up);
-        up.any(|tracked| {
-            !tracked.inventoried || tracked.freeing_heartbeats > 0 || tracked.has_task(Action::Drop)
-        })
-    }
-
-    /// Sets space aside while an allocation is being committed.
-    pub fn reserve(&mut self, disk: DiskId, bytes: u64) {
-        self.tracked_disk(disk).unlisted_bytes += bytes;
-    }
-
-    pub fn unreserve(&mut self, disk: DiskId, bytes: u64) {
-        self.tracked_disk(disk).unlisted_bytes -= bytes;
-    }
-
-    pub fn used_bytes(&self, disk: DiskId) -> Option<u64> {
-        self.disks
-            .get(&disk)
-            .filter(|tracked| tracked.inventoried)
-            .map(|tracked| tracked.used_bytes)
-    }
-
-    pub fn is_out_of_space(&self, disk: DiskId) -> bool {
-        self.disks.get(&disk).is_some_and(|tracked| tracked.out_of_space)
+        placement::plan(&disks, &PlacementRequest { avoid: &avoid, ..*request }, rng)
     }
 
     /// A disk for a further replica of an unsealed chunk: a disk that already has a placed replica,
     /// else a new disk, else one of the chunk's own disks.
     pub fn place_extra_replica(
-        &mut self,
-        state: &State,
+        &self,
         chunk: &stored::Chunk,
         existing: &[u64],
+        rng: &mut Rng,
     ) -> Option<DiskId> {
         let domains_of = |disks: &[u64]| -> BTreeSet<_> {
-            let tracked_disks = disks.iter().filter_map(|&disk| self.disks.get(&DiskId(disk)));
-            tracked_disks.map(|tracked| tracked.status.domain).collect()
+            disks.iter().filter_map(|&disk| self.disks.domain_of(DiskId(disk))).collect()
         };
         let (barred, used) = (domains_of(existing), domains_of(&chunk.disks));
-        let up = self.candidates(state, ReserveTier::Essential, |tracked| {
-            tracked.status.presence == Presence::Up && !barred.contains(&tracked.status.domain)
+        let up = self.candidates(ReserveTier::Essential, |it| {
+            it.presence == Presence::Up && !barred.contains(&it.domain)
         });
         let among = |disks: &[u64]| up.iter().find(|disk| disks.contains(&disk.disk.0));
         let fresh = up.iter().filter(|disk| {
             disk.room_bytes >= chunk.capacity_bytes.into() && !chunk.disks.contains(&disk.disk.0)
         });
-        let best = fresh.clone().filter(|disk| {
-            self.disks[&disk.disk].status.in_service && !used.contains(&disk.domain)
-        });
+        let best = fresh
+            .clone()
+            .filter(|disk| self.disks.status(disk.disk).in_service && !used.contains(&disk.domain));
         let found = among(&chunk.placed)
-            .or_else(|| pick_weighted(best, &mut self.rng))
-            .or_else(|| pick_weighted(fresh, &mut self.rng))
+            .or_else(|| pick_weighted(best, rng))
+            .or_else(|| pick_weighted(fresh, rng))
             .or_else(|| among(&chunk.disks));
         found.map(|disk| disk.disk)
     }

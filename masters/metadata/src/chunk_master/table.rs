@@ -6,22 +6,15 @@ use std::{
     sync::Arc,
 };
 
-use cairn_protocol::{ChunkId, DiskId, SegmentId, VolumeId, code::Redundancy};
+use cairn_protocol::{
+    ChunkId, DiskId, SegmentId, VolumeId,
+    code::{Group, Redundancy},
+};
 
-use super::volume_space::{ADD, SUBTRACT, Sign, SpaceByVolume, VolumeSpace};
-use crate::{State, stored};
+use super::accounts::{ADD, Disk, SUBTRACT, Sign, SpaceByVolume, VolumeSpace};
+use crate::stored;
 
 const CHANGE_LOG_MAX: usize = 1 << 16;
-
-/// A disk's record, with the chunks that have space reserved on it.
-#[derive(Debug, Default)]
-pub struct Disk {
-    pub record: stored::Disk,
-    pub chunks: BTreeSet<ChunkId>,
-    pub reserved_bytes: u64,
-    /// The part of `reserved_bytes` that is for sealed chunks.
-    pub sealed_bytes: u64,
-}
 
 /// A chunk's record, with the segments that reference it.
 #[derive(Clone, Debug)]
@@ -61,6 +54,10 @@ impl ChunkTable {
         self.disks.get(&id)
     }
 
+    pub fn disk_record(&self, id: DiskId) -> Option<&stored::Disk> {
+        self.disk(id).map(|disk| &disk.record)
+    }
+
     pub fn disks(&self) -> impl Iterator<Item = (DiskId, &Disk)> {
         self.disks.iter().map(|(&id, disk)| (id, disk))
     }
@@ -72,6 +69,17 @@ impl ChunkTable {
 
     pub fn disk_ids_of(&self, node: &str) -> impl Iterator<Item = DiskId> {
         self.disks_of(node).map(|(id, _)| id)
+    }
+
+    pub fn replicas_on(&self, node: &str) -> usize {
+        self.disks_of(node).map(|(_, disk)| disk.chunks.len()).sum()
+    }
+
+    /// The chunk and, if it is a shard, its siblings.
+    pub fn with_siblings(&self, id: ChunkId) -> impl Iterator<Item = ChunkId> + use<> {
+        let group = self.get(id).and_then(|chunk| chunk.group());
+        let others = group.into_iter().flat_map(Group::shards).filter(move |&shard| shard != id);
+        std::iter::once(id).chain(others)
     }
 
     pub fn get(&self, id: ChunkId) -> Option<&stored::Chunk> {
@@ -104,7 +112,7 @@ impl ChunkTable {
         Some(self.change_log.range(start..))
     }
 
-    pub fn note_change(&mut self, id: ChunkId, change: Change) {
+    fn note_change(&mut self, id: ChunkId, change: Change) {
         if self.change_log.len() == CHANGE_LOG_MAX {
             self.change_log.pop_front();
         }
@@ -176,7 +184,7 @@ impl ChunkTable {
     }
 
     /// Changes a chunk, and updates the space accounts of its disks and volumes.
-    pub fn edit(&mut self, id: ChunkId, change: Change, edit: impl FnOnce(&mut stored::Chunk)) {
+    fn edit(&mut self, id: ChunkId, change: Change, edit: impl FnOnce(&mut stored::Chunk)) {
         let Chunk { record, referrers } =
             Arc::make_mut(self.chunks.get_mut(&id).expect("a known chunk"));
         self.volume_space.count(SUBTRACT, record, referrers, &self.disks);
@@ -221,6 +229,13 @@ impl ChunkTable {
         });
     }
 
+    pub fn relocate(&mut self, change: stored::relocate::Change) {
+        self.edit(ChunkId(change.chunk), Change::Rearranged, |chunk| {
+            chunk.behind.retain(|d| change.to.contains(d) && !change.relies_on.contains(d));
+            chunk.disks = change.to;
+        });
+    }
+
     pub fn set_copies(&mut self, id: ChunkId, copies: u32) {
         let redundancy = Some(Redundancy::Copies(copies).into());
         self.edit(id, Change::Rearranged, |chunk| chunk.redundancy = redundancy);
@@ -253,43 +268,5 @@ impl ChunkTable {
         let change = Change::Deleted { reserved_bytes: chunk.record.reserved_bytes() };
         self.edit(id, change, |chunk| (chunk.disks, chunk.placed) = Default::default());
         self.chunks.remove(&id);
-    }
-}
-
-impl Disk {
-    fn reserve(&mut self, chunk: &stored::Chunk) {
-        if self.chunks.insert(ChunkId(chunk.id)) {
-            self.reserved_bytes += self.record.footprint_bytes(chunk.reserved_bytes());
-            self.sealed_bytes += self.record.footprint_bytes(chunk.sealed_bytes());
-        }
-    }
-
-    fn unreserve(&mut self, chunk: &stored::Chunk) {
-        if self.chunks.remove(&ChunkId(chunk.id)) {
-            self.reserved_bytes -= self.record.footprint_bytes(chunk.reserved_bytes());
-            self.sealed_bytes -= self.record.footprint_bytes(chunk.sealed_bytes());
-        }
-    }
-}
-
-impl State {
-    pub(crate) fn relocate(&mut self, command: stored::Relocate) {
-        let mut referrers = BTreeSet::new();
-        for change in command.changes {
-            let id = ChunkId(change.chunk);
-            let disk = |&disk: &u64| self.chunks.disk(DiskId(disk));
-            let current = |c: &stored::Chunk| c.sealed_bytes.is_some() && c.disks == change.from;
-            if self.chunks.get(id).is_some_and(current)
-                && change.to.iter().all(|id| disk(id).is_some())
-                && change.relies_on.iter().all(|id| disk(id).is_some_and(|d| d.record.is_present()))
-            {
-                self.chunks.edit(id, Change::Rearranged, |chunk| {
-                    chunk.behind.retain(|d| change.to.contains(d) && !change.relies_on.contains(d));
-                    chunk.disks = change.to;
-                });
-                referrers.extend(self.chunks.referrers(id));
-            }
-        }
-        self.blocks.bump_revisions(referrers);
     }
 }

@@ -1,19 +1,19 @@
-//! Chunks that need work: turns reports into a diagnosis, and a diagnosis into queued work.
+//! The chunks that need work, and the queues in which that work waits.
 
-use std::{collections::BTreeSet, time::Duration};
-
-use cairn_protocol::{
-    ChunkId, DiskId,
-    pb::{replica_report::State as Reported, replica_task::Action},
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
 };
+
+use cairn_protocol::{ChunkId, DiskId, pb::replica_task::Action};
 
 use super::{
-    ChunkMonitor,
-    diagnosis::{self, ChunkDiagnosis, ChunkHealth, Content, Membership, Presence, Replica},
-    monitor::ReplicaState,
-    siblings::SiblingShards,
+    diagnosis::{ChunkDiagnosis, ChunkHealth},
+    disks::DiskTracker,
+    replica::Content,
 };
-use crate::{State, stored};
+
+const UNPARK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The work that this leader has under way for a chunk. It is kept from one diagnosis to the next.
 #[derive(Default)]
@@ -25,9 +25,9 @@ pub struct RepairProgress {
     /// The last target that was given up.
     pub failed_target: Option<DiskId>,
     /// One of the chunk's disks was missing, and not every replica has been seen sealed since.
-    missed_disk: bool,
+    pub missed_disk: bool,
     /// The sources of the last search for lost blocks, and when that search began.
-    retry: Option<(Vec<(DiskId, Content)>, Duration)>,
+    pub retry: Option<(Vec<(DiskId, Content)>, Duration)>,
 }
 
 /// A chunk that needs work: its diagnosis, and the work under way for it.
@@ -40,25 +40,23 @@ pub struct WorkItem {
     /// The number of the latest full scan when the chunk was diagnosed.
     pub(super) scan: u64,
     /// The space that its targets and strays take, by disk.
-    unlisted: Vec<(DiskId, u64)>,
+    pub(super) unlisted: Vec<(DiskId, u64)>,
 }
 
 impl WorkItem {
-    fn left_bytes(&self) -> u64 {
-        let copies = if self.diagnosis.health == ChunkHealth::Lost {
-            0
-        } else {
-            self.diagnosis.missing_copies
-        };
-        copies as u64 * u64::from(self.length_bytes)
+    pub(super) fn left_bytes(&self) -> u64 {
+        match self.diagnosis.health {
+            ChunkHealth::Lost => 0,
+            _ => self.diagnosis.missing_copies as u64 * u64::from(self.length_bytes),
+        }
     }
 
     /// Whether the chunk's owner is asked to seal it, and to empty it.
-    fn owner_requests(&self) -> [bool; 2] {
+    pub(super) fn owner_requests(&self) -> [bool; 2] {
         [self.diagnosis.needs_seal, self.diagnosis.needs_evacuation]
     }
 
-    fn is_done(&self) -> bool {
+    pub(super) fn is_done(&self) -> bool {
         let diagnosis = &self.diagnosis;
         diagnosis.health == ChunkHealth::Healthy
             && diagnosis.missing_copies == 0
@@ -71,305 +69,98 @@ impl WorkItem {
     }
 }
 
-/// What a disk has of a chunk. `was_complete`: the disk is known to have had all of the chunk.
-/// `trusted`: a missing report means a missing replica.
-fn content(
-    chunk: &stored::Chunk,
-    report: Option<&ReplicaState>,
-    was_complete: bool,
-    trusted: bool,
-) -> Content {
-    match report.map(|report| (report.state, report)) {
-        None if was_complete && !trusted => Content::Presumed,
-        None | Some((Reported::Absent, _)) => Content::Absent,
-        Some((_, report)) if report.damaged => Content::Damaged,
-        Some((Reported::Open, _)) if was_complete => Content::Open,
-        Some((Reported::Sealed, report)) if chunk.sealed_bytes == Some(report.length_bytes) => {
-            Content::Sealed { lost_blocks: report.lost_blocks }
-        }
-        Some(_) => Content::Partial,
+/// The work that is queued for one disk.
+#[derive(Default)]
+pub struct DiskQueue {
+    /// The tasks by action, the chunk with the fewest good copies first.
+    pub tasks: BTreeMap<Action, BTreeSet<(usize, ChunkId)>>,
+    /// The number and total length of the new replicas that this disk is to get.
+    pub incoming: usize,
+    pub incoming_bytes: u64,
+}
+
+impl DiskQueue {
+    pub fn has_task(&self, action: Action) -> bool {
+        self.tasks.get(&action).is_some_and(|queue| !queue.is_empty())
     }
 }
 
-impl ChunkMonitor {
-    /// How many chunks have too few good copies.
-    pub fn unhealthy(&self) -> usize {
-        self.unhealthy
-    }
+/// The [`WorkItem`]s, with the queues and totals that follow from their diagnoses.
+#[derive(Default)]
+pub struct WorkQueues {
+    pub(super) items: BTreeMap<ChunkId, WorkItem>,
+    pub(super) by_disk: BTreeMap<DiskId, DiskQueue>,
+    /// How many chunks have too few good copies, and which of them cannot be read in full.
+    pub unhealthy: usize,
+    unreadable: BTreeSet<ChunkId>,
+    /// Chunks that need a target, by good copies; and chunks for which no target was found.
+    pub(super) needs_target: BTreeSet<(usize, ChunkId)>,
+    pub(super) parked: BTreeSet<(usize, ChunkId)>,
+    /// Space was freed since the parked chunks were tried.
+    pub(super) space_freed: bool,
+    unparked_at: Duration,
+    /// Chunks whose list of disks should change, and chunks for which the change is being proposed.
+    pub(super) to_relocate: BTreeSet<ChunkId>,
+    pub(super) relocating: BTreeSet<ChunkId>,
+    /// Chunks whose owners must newly be asked to seal or empty them.
+    pub owner_requests: Vec<ChunkId>,
+    pub repair_left_bytes: u64,
+    pub repair_done_bytes: u64,
+}
 
+impl WorkQueues {
     /// The unhealthy chunks that cannot be read in full.
     pub fn unreadable(&self) -> impl ExactSizeIterator<Item = (ChunkId, ChunkHealth)> {
-        self.unreadable.iter().map(|id| (*id, self.work_items[id].diagnosis.health))
+        self.unreadable.iter().map(|id| (*id, self.items[id].diagnosis.health))
     }
 
-    pub fn work_items(&self) -> impl Iterator<Item = (ChunkId, &WorkItem)> {
-        self.work_items.iter().map(|(&chunk, item)| (chunk, item))
+    pub fn items(&self) -> impl Iterator<Item = (ChunkId, &WorkItem)> {
+        self.items.iter().map(|(&chunk, item)| (chunk, item))
     }
 
     pub fn diagnosis(&self, chunk: ChunkId) -> Option<&ChunkDiagnosis> {
-        self.work_items.get(&chunk).map(|item| &item.diagnosis)
+        self.items.get(&chunk).map(|item| &item.diagnosis)
     }
 
-    /// The chunks whose owners must newly be asked to seal or empty them.
-    pub fn take_owner_requests(&mut self) -> Vec<ChunkId> {
-        std::mem::take(&mut self.owner_requests)
+    /// How many chunks lack a replica for which no disk in another domain has room.
+    pub fn unplaceable(&self) -> usize {
+        self.parked.len()
     }
 
-    pub fn reports_of(&self, chunk: ChunkId) -> impl Iterator<Item = (DiskId, &ReplicaState)> {
-        let reports = self.reports.range((chunk, DiskId(0))..=(chunk, DiskId(u64::MAX)));
-        reports.map(|(&(_, disk), report)| (disk, report))
+    /// Whether some ChunkServer has replicas to create or repair.
+    pub fn is_repairing(&self) -> bool {
+        self.by_disk.values().any(|queue| queue.incoming > 0 || queue.has_task(Action::Repair))
     }
 
-    /// Diagnoses a chunk again, after `adjust` has changed the work under way for it.
-    pub(super) fn examine(
-        &mut self,
-        state: &State,
-        id: ChunkId,
-        now: Duration,
-        adjust: impl FnOnce(&mut RepairProgress),
-    ) {
-        let mut item = self.dequeue(id);
-        let (asked, left_bytes) = (item.owner_requests(), item.left_bytes());
-        let was_repairable = item.diagnosis.health != ChunkHealth::Lost
-            && !(item.diagnosis.sources.is_empty() && item.diagnosis.siblings.is_empty());
-        adjust(&mut item.progress);
-        item.scan = self.scan.number;
-        item.length_bytes = self.deleted_bytes.remove(&id).unwrap_or(item.length_bytes);
-        let chunk = state.chunks.get(id);
-        match chunk {
-            Some(chunk) => {
-                item.length_bytes = chunk.reserved_bytes();
-                item.diagnosis = self.diagnose(state, chunk, &mut item.progress, now);
-            }
-            None if state.is_deleted(id) => {
-                let tasks = self.reports_of(id).map(|(disk, _)| (disk, Action::Drop)).collect();
-                item.diagnosis = ChunkDiagnosis { tasks, ..ChunkDiagnosis::default() };
-            }
-            // During a restore an unknown chunk is kept, and takes space.
-            None if state.is_restoring() => item.diagnosis = ChunkDiagnosis::default(),
-            None => return,
-        }
-        item.progress.targets.retain(|(disk, _)| item.diagnosis.targets.contains(disk));
-        if item.progress.targets.is_empty() && item.progress.moving.take().is_some() {
-            self.dirty.insert(id);
-        }
-        if item.progress.moving.is_some() {
-            // A move for balancing does not count as a missing copy.
-            item.diagnosis.missing_copies = item.diagnosis.missing_copies.saturating_sub(1);
-        }
+    pub fn has_drops(&self, disks: &[DiskId]) -> bool {
+        disks.iter().filter_map(|disk| self.by_disk.get(disk)).any(|it| it.has_task(Action::Drop))
+    }
 
-        let reported =
-            self.reports_of(id).map(|(disk, r)| (disk, r.length_bytes.max(item.length_bytes)));
-        let strays = reported.filter(|(disk, _)| !item.diagnosis.targets.contains(disk));
-        let targets = item.diagnosis.targets.iter().map(|&disk| (disk, item.length_bytes));
-        item.unlisted = strays
-            .chain(targets)
-            .filter(|&(disk, _)| {
-                chunk.is_none_or(|chunk| chunk.reserved_disks().all(|d| d != disk))
-            })
-            .filter_map(|(id, bytes)| Some((id, state.disk(id)?.footprint_bytes(bytes))))
-            .collect();
+    pub(super) fn unpark(&mut self) {
+        self.needs_target.append(&mut self.parked);
+    }
 
-        if item.owner_requests() != asked && item.owner_requests().contains(&true) {
-            self.owner_requests.push(id);
-        }
-        if chunk.is_some() && was_repairable && item.diagnosis.health != ChunkHealth::Lost {
-            self.repair_done_bytes += left_bytes.saturating_sub(item.left_bytes());
-        }
-        if !item.is_done() {
-            self.enqueue(id, item);
-        }
-        if self.repair_left_bytes == 0 {
-            self.repair_done_bytes = 0;
+    pub(super) fn unpark_if_due(&mut self, now: Duration) {
+        if self.space_freed && now >= self.unparked_at + UNPARK_INTERVAL {
+            (self.space_freed, self.unparked_at) = (false, now);
+            self.unpark();
         }
     }
 
-    fn replica(
-        &self,
-        state: &State,
-        chunk: &stored::Chunk,
-        disk: DiskId,
-        membership: Membership,
-    ) -> Replica {
-        let (id, tracked) = (ChunkId(chunk.id), &self.disks[&disk]);
-        let was_complete = membership == Membership::Listed && !chunk.behind.contains(&disk.0);
-        // An inventory may be older than the replica, and a disk that is down cannot catch up.
-        let trusted = tracked.inventoried
-            && tracked.status.presence == Presence::Up
-            && chunk.in_use
-            && !self.settling.contains_key(&id);
-        let mut content = content(chunk, self.reports.get(&(id, disk)), was_complete, trusted);
-        if state.disk(disk).is_some_and(stored::Disk::is_removed)
-            || tracked.dropping.contains(&id) && membership != Membership::Listed
-        {
-            content = Content::Absent;
-        } else if content == Content::Absent
-            && membership == Membership::Listed
-            && !tracked.inventoried
-        {
-            // The replica was behind at the seal, and may have been repaired since.
-            content = Content::Partial;
-        }
-        let cannot_grow =
-            tracked.out_of_space && matches!(content, Content::Absent | Content::Partial);
-        Replica {
-            disk,
-            domain: tracked.status.domain,
-            membership,
-            presence: tracked.status.presence,
-            content,
-            leaving: tracked.status.draining || cannot_grow,
-            in_service: tracked.status.in_service && !cannot_grow,
-        }
+    fn queue(&mut self, disk: DiskId) -> &mut DiskQueue {
+        self.by_disk.entry(disk).or_default()
     }
 
-    pub(super) fn replicas(
-        &self,
-        state: &State,
-        chunk: &stored::Chunk,
-        targets: &[(DiskId, Duration)],
-    ) -> Vec<Replica> {
-        let targets = targets.iter().map(|&(disk, _)| (disk, Membership::Target));
-        let strays = self.reports_of(ChunkId(chunk.id)).map(|(disk, _)| (disk, Membership::Stray));
-        let mut seen = BTreeSet::new();
-        (chunk.disk_ids().map(|disk| (disk, Membership::Listed)))
-            .chain(targets)
-            .chain(strays)
-            .filter(|&(disk, _)| seen.insert(disk))
-            .map(|(disk, membership)| self.replica(state, chunk, disk, membership))
-            .collect()
-    }
-
-    fn diagnose(
-        &mut self,
-        state: &State,
-        chunk: &stored::Chunk,
-        progress: &mut RepairProgress,
-        now: Duration,
-    ) -> ChunkDiagnosis {
-        let (id, copies) = (ChunkId(chunk.id), chunk.copies());
-        progress.targets.retain(|(disk, _)| !chunk.disks.contains(&disk.0));
-        self.expire_targets(id, progress, now);
-        let (mut replicas, siblings) =
-            (self.replicas(state, chunk, &progress.targets), self.siblings(state, id));
-        replicas.iter_mut().for_each(|r| r.leaving |= siblings.occupy_domain(id, r.domain));
-        if !progress.targets.is_empty() {
-            replicas.iter_mut().for_each(|r| r.leaving |= progress.moving == Some(r.disk));
-        }
-
-        let mut diagnosis = if chunk.sealed_bytes.is_some() {
-            let retry_lost = self.retries_lost(id, &replicas, &siblings, progress, now);
-            diagnosis::sealed(&replicas, copies, &siblings, retry_lost)
-        } else {
-            // The wait keeps an owner that cannot write to a disk from sealing chunk after chunk.
-            let waits = self.settling.contains_key(&id)
-                && self.failing_seen.is_some_and(|seen| now < seen + self.settings.replica_grace);
-            if waits || self.domains_in_service < copies {
-                // The next chunk would need the same fallback disks.
-                replicas
-                    .iter_mut()
-                    .for_each(|r| r.in_service |= self.disks[&r.disk].status.writable);
-            }
-            diagnosis::unsealed(&replicas, copies, self.domains_writable >= copies && !waits)
-        };
-        // A disk that returns may be a stale clone, and only a seal shows what it lacks.
-        let (is_open, listed) =
-            (chunk.sealed_bytes.is_none(), replicas.iter().filter(|r| r.is_listed()));
-        let is_unproven = |r: &Replica| matches!(r.content, Content::Open | Content::Presumed);
-        progress.missed_disk &= is_open || listed.clone().any(is_unproven);
-        progress.missed_disk |= chunk.in_use
-            && !state.is_restoring()
-            && listed.clone().any(|r| r.presence == Presence::Gone);
-        diagnosis.needs_seal |= is_open && progress.missed_disk;
-        if progress.missed_disk
-            && diagnosis.health == ChunkHealth::Healthy
-            && (is_open || listed.clone().any(is_unproven))
-        {
-            diagnosis.health = ChunkHealth::Degraded;
-        }
-        let is_crowded = |r: &Replica| !r.is_good() || siblings.share_domain(id, r.domain);
-        if diagnosis.health == ChunkHealth::Healthy
-            && chunk.sealed_bytes.is_some()
-            && replicas.iter().all(is_crowded)
-        {
-            // The shard's group can now survive the loss of one failure domain fewer.
-            diagnosis.health = ChunkHealth::Degraded;
-        }
-        let needed = state.chunks.referrers(id).iter().any(|&referrer| state.needs(referrer, id));
-        if !chunk.in_use || !needed && diagnosis.health == ChunkHealth::Lost {
-            (diagnosis.health, diagnosis.missing_copies) = (ChunkHealth::Healthy, 0);
-        }
-        diagnosis.tasks.retain(|(disk, _)| self.disks[disk].inventoried);
-        diagnosis
-    }
-
-    /// Gives up targets whose ChunkServer is not working on them.
-    fn expire_targets(&mut self, id: ChunkId, progress: &mut RepairProgress, now: Duration) {
-        progress.targets.retain_mut(|(disk, deadline)| {
-            let report = self.reports.get(&(id, *disk));
-            let done = |report: &ReplicaState| report.state == Reported::Sealed && !report.damaged;
-            if now >= *deadline && report.is_some_and(|report| report.repairing || done(report)) {
-                *deadline = now + self.settings.repair_timeout;
-            }
-            if now < *deadline {
-                self.timers.insert((*deadline, id));
-            } else {
-                progress.failed_target = Some(*disk);
-            }
-            now < *deadline
-        });
-    }
-
-    /// Whether to search for lost blocks again. A repair that finds nothing changes no report, so
-    /// the task cannot simply be repeated until a report shows it done. It is sent for a short
-    /// while when the sources change, and periodically if a source is complete.
-    fn retries_lost(
-        &mut self,
-        id: ChunkId,
-        replicas: &[Replica],
-        siblings: &SiblingShards,
-        progress: &mut RepairProgress,
-        now: Duration,
-    ) -> bool {
-        let up = || replicas.iter().filter(|replica| replica.presence == Presence::Up);
-        if !up().any(|replica| matches!(replica.content, Content::Sealed { lost_blocks: 1.. })) {
-            progress.retry = None;
-            return false;
-        }
-        let sources: Vec<_> = up()
-            .map(|replica| (replica.disk, replica.content))
-            .chain(siblings.contents())
-            .collect();
-        let has_whole_source = siblings.are_whole()
-            || up().any(|replica| replica.content == Content::Sealed { lost_blocks: 0 });
-        let Self { settings, timers, .. } = self;
-        let began = match &progress.retry {
-            Some((tried, began))
-                if *tried == sources
-                    && !(has_whole_source && now >= *began + settings.repair_timeout) =>
-            {
-                *began
-            }
-            _ => now,
-        };
-        let wakeups = [began + settings.replica_grace, began + settings.repair_timeout];
-        timers.extend(wakeups.into_iter().filter(|&due| due > now).map(|due| (due, id)));
-        progress.retry = Some((sources, began));
-        now < began + settings.replica_grace
-    }
-
-    fn enqueue(&mut self, id: ChunkId, item: WorkItem) {
+    pub(super) fn enqueue(&mut self, disks: &mut DiskTracker, id: ChunkId, item: WorkItem) {
         let key = (item.diagnosis.good_copies, id);
         for &(disk, action) in &item.diagnosis.tasks {
-            self.tracked_disk(disk).tasks.entry(action).or_default().insert(key);
+            self.queue(disk).tasks.entry(action).or_default().insert(key);
         }
         for &disk in &item.diagnosis.targets {
-            self.tracked_disk(disk).incoming += 1;
-            self.tracked_disk(disk).incoming_bytes += u64::from(item.length_bytes);
+            self.queue(disk).incoming += 1;
+            self.queue(disk).incoming_bytes += u64::from(item.length_bytes);
         }
-        item.unlisted
-            .iter()
-            .for_each(|&(disk, bytes)| self.tracked_disk(disk).unlisted_bytes += bytes);
+        item.unlisted.iter().for_each(|&(disk, bytes)| disks.reserve(disk, bytes));
         if !(item.diagnosis.join.is_empty() && item.diagnosis.retire.is_empty()) {
             self.to_relocate.insert(id);
         } else if item.diagnosis.wants_target.is_some() {
@@ -380,23 +171,21 @@ impl ChunkMonitor {
             self.unreadable.insert(id);
         }
         self.repair_left_bytes += item.left_bytes();
-        self.work_items.insert(id, item);
+        self.items.insert(id, item);
     }
 
     /// Undoes [`Self::enqueue`].
-    fn dequeue(&mut self, id: ChunkId) -> WorkItem {
-        let Some(item) = self.work_items.remove(&id) else { return WorkItem::default() };
+    pub(super) fn dequeue(&mut self, disks: &mut DiskTracker, id: ChunkId) -> WorkItem {
+        let Some(item) = self.items.remove(&id) else { return WorkItem::default() };
         let key = (item.diagnosis.good_copies, id);
         for &(disk, action) in &item.diagnosis.tasks {
-            self.tracked_disk(disk).tasks.entry(action).or_default().remove(&key);
+            self.queue(disk).tasks.entry(action).or_default().remove(&key);
         }
         for &disk in &item.diagnosis.targets {
-            self.tracked_disk(disk).incoming -= 1;
-            self.tracked_disk(disk).incoming_bytes -= u64::from(item.length_bytes);
+            self.queue(disk).incoming -= 1;
+            self.queue(disk).incoming_bytes -= u64::from(item.length_bytes);
         }
-        item.unlisted
-            .iter()
-            .for_each(|&(disk, bytes)| self.tracked_disk(disk).unlisted_bytes -= bytes);
+        item.unlisted.iter().for_each(|&(disk, bytes)| disks.unreserve(disk, bytes));
         self.needs_target.remove(&key);
         self.parked.remove(&key);
         self.to_relocate.remove(&id);

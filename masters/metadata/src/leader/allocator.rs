@@ -7,7 +7,8 @@ use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch, SegmentId, code::S
 use super::failure_detector::FailureDetector;
 use crate::{
     ClusterTracker, Committer, Consensus, View,
-    chunk_master::{ReserveTier, placement::PlacementRequest, siblings::with_siblings},
+    block_master::{describe, segments::unsealed_chunk},
+    chunk_master::{ReserveTier, placement::PlacementRequest},
     committer::Undo,
     failure::{ApiResult, Code, check_segment, failure, refuse, sanitize},
     stored::{
@@ -22,9 +23,9 @@ const WORTHWHILE_DIVISOR: u64 = 500;
 
 fn segment_info(view: &View, id: SegmentId, epoch: Epoch) -> ApiResult<pb::SegmentInfo> {
     let segment = view.state.blocks.segment_at_epoch(id, epoch)?;
-    let mut info = view.state.segment_info(segment)?;
+    let mut info = describe::segment_info(view.state, segment)?;
     for chunk in segment.chunks() {
-        let Some(diagnosis) = view.monitor.diagnosis(chunk) else { continue };
+        let Some(diagnosis) = view.monitor.work.diagnosis(chunk) else { continue };
         info.chunks_to_seal.extend(diagnosis.needs_seal.then_some(chunk.0));
         info.chunks_to_evacuate.extend(diagnosis.needs_evacuation.then_some(chunk.0));
     }
@@ -35,7 +36,7 @@ fn segment_info(view: &View, id: SegmentId, epoch: Epoch) -> ApiResult<pb::Segme
 
 /// Whether space is about to be freed, or may be for all that this leader knows.
 fn expects_space(view: &View, minimum_bytes: u32) -> bool {
-    let usable_bytes = view.monitor.capacity(view.state).usable_bytes;
+    let usable_bytes = view.space().capacity().usable_bytes;
     let worthwhile_bytes = (usable_bytes / WORTHWHILE_DIVISOR).max(minimum_bytes.into()).max(1);
     view.usage.reclaimable_bytes() >= worthwhile_bytes
         || view.monitor.is_freeing_space()
@@ -50,7 +51,7 @@ fn note_failing(view: &mut View, segment: SegmentId, disks: &[u64]) {
     for disk in disks.iter().filter_map(|&id| state.disk(DiskId(id))) {
         let (id, path, node) = (DiskId(disk.id), &disk.path, &disk.node);
         if disk.is_present() && view.liveness.is_up(node, Role::Chunkserver) {
-            view.monitor.failing_seen = Some(view.now);
+            view.monitor.disks.failing_seen = Some(view.now);
             view.notice(format!(
                 "Every write from {owner} to disk {id} ({path} on {node}) fails, so its new \
                  data gets no copy there; check the disk, and the network between the two."
@@ -66,7 +67,7 @@ fn allocate(view: &mut View, id: SegmentId, wanted: &pb::Allocate) -> Result<All
         pb::ChunkPurpose::Checkpoint => (Purpose::Checkpoint, ReserveTier::Essential),
     };
     let tier = if wanted.from_reserve { reserve_tier } else { ReserveTier::Ordinary };
-    let (scheme, copies) = (wanted.code.and_then(Scheme::of), view.state.copies_of(id));
+    let (scheme, copies) = (wanted.code.and_then(Scheme::of), view.state.blocks.copies_of(id));
     let request = PlacementRequest {
         copies: scheme.map_or(copies, Scheme::shards),
         min_copies: scheme.map_or(view.settings.min_copies, Scheme::shards),
@@ -78,15 +79,15 @@ fn allocate(view: &mut View, id: SegmentId, wanted: &pb::Allocate) -> Result<All
         is_coded: scheme.is_some(),
     };
     note_failing(view, id, &wanted.failing);
-    let plan =
-        view.monitor.plan(view.state, tier, &request).map_err(|shortage| match shortage {
-            Shortage::Space if expects_space(view, wanted.minimum_bytes) => Shortage::SpaceForNow,
-            shortage => shortage,
-        })?;
+    let plan = view.monitor.space(view.state).plan(tier, &request, view.rng);
+    let plan = plan.map_err(|shortage| match shortage {
+        Shortage::Space if expects_space(view, wanted.minimum_bytes) => Shortage::SpaceForNow,
+        shortage => shortage,
+    })?;
     let claim = |disk: DiskId| {
         let capacity_bytes = view.state.disk(disk).map_or(0, |it| it.capacity_bytes);
         let reserve_bytes = tier.keep_bytes(view.settings, capacity_bytes);
-        let keep_bytes = reserve_bytes + view.monitor.archive_room_bytes(disk);
+        let keep_bytes = reserve_bytes + view.monitor.disks.archive_room_bytes(disk);
         stored::Claim { disk: disk.0, keep_bytes }
     };
     Ok(Allocation {
@@ -103,7 +104,7 @@ fn reserve(view: &mut View, allocation: &Allocation) -> Vec<(DiskId, u64)> {
     let disks = allocation.claims.iter().filter_map(|c| view.state.disk(DiskId(c.disk)));
     let bytes = |it: &stored::Disk| (DiskId(it.id), it.footprint_bytes(allocation.capacity_bytes));
     let reserved: Vec<_> = disks.map(bytes).collect();
-    reserved.iter().for_each(|&(disk, bytes)| view.monitor.reserve(disk, bytes));
+    reserved.iter().for_each(|&(disk, bytes)| view.monitor.disks.reserve(disk, bytes));
     reserved
 }
 
@@ -120,9 +121,10 @@ fn updated(view: &View, id: SegmentId, epoch: Epoch, serial: u64) -> ApiResult<p
         Shortage::SpaceForNow => Reported::SpaceForNow,
         Shortage::Space => Reported::Space,
     };
-    let allocated = view.state.chunk_info(ChunkId(last.allocated));
-    let others = with_siblings(view.state, ChunkId(last.allocated)).skip(1);
-    let other_shards: Vec<_> = others.filter_map(|shard| view.state.chunk_info(shard)).collect();
+    let allocated = describe::chunk_info(view.state, ChunkId(last.allocated));
+    let others = view.state.chunks.with_siblings(ChunkId(last.allocated)).skip(1);
+    let other_shards: Vec<_> =
+        others.filter_map(|shard| describe::chunk_info(view.state, shard)).collect();
     let disks = view.routes(allocated.iter().chain(&other_shards));
     let (shortage, positions) = (shortage.into(), last.positions.clone());
     Ok(pb::SegmentUpdated { allocated, other_shards, disks, shortage, positions })
@@ -212,7 +214,7 @@ impl<C: Consensus> ChunkAllocator<C> {
         }
         let reservation = Undo(|| {
             let monitor = &mut self.cluster.monitor();
-            reserved.iter().for_each(|&(disk, bytes)| monitor.unreserve(disk, bytes));
+            reserved.iter().for_each(|&(disk, bytes)| monitor.disks.unreserve(disk, bytes));
         });
         self.committer.commit(Action::UpdateSegment(command)).await?;
         drop(reservation);
@@ -228,14 +230,20 @@ impl<C: Consensus> ChunkAllocator<C> {
         };
         self.committer.confirm().await?;
         let disk = self.cluster.update(|view| {
-            let record = view.state.unsealed_chunk(id, Epoch(request.epoch), chunk)?;
-            let existing = &request.existing_disks;
-            view.monitor.place_extra_replica(view.state, record, existing).ok_or_else(nowhere)
+            let record = unsealed_chunk(
+                &view.state.blocks,
+                &view.state.chunks,
+                id,
+                Epoch(request.epoch),
+                chunk,
+            )?;
+            let space = view.monitor.space(view.state);
+            space.place_extra_replica(record, &request.existing_disks, view.rng).ok_or_else(nowhere)
         })?;
         let (volume, index, epoch) = (id.volume.0, id.index, request.epoch);
         let command = stored::PlaceCopy { volume, index, epoch, chunk: chunk.0, disk: disk.0 };
         self.committer.commit(Action::PlaceCopy(command)).await?;
-        self.cluster.view(|view| view.monitor.route(view.state, disk)).ok_or_else(nowhere)
+        self.cluster.view(|view| view.monitor.disks.route(view.state, disk)).ok_or_else(nowhere)
     }
 }
 
@@ -260,7 +268,7 @@ mod tests {
             let updated = at_once(allocator.update_segment(request));
             updated.map(|it| (it.shortage(), it.disks.len())).map_err(|it| it.code())
         };
-        let free_bytes = || fixture.cluster.view(|it| it.monitor.capacity(it.state).free_bytes);
+        let free_bytes = || fixture.cluster.view(|it| it.space().capacity().free_bytes);
         let before_bytes = free_bytes();
         fixture.log.deposed.set(true);
         assert_eq!((update(1), free_bytes()), (Err(Code::NotLeader), before_bytes));

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Committer, Consensus, NotLeader, State, committer::Phase, failure::ApiResult,
-    history::generation_of,
+    state::history::generation_of,
 };
 
 /// How long a disk's long-poll call waits for work.
@@ -34,7 +34,7 @@ pub async fn sync_archive<C: Consensus>(
     let is_ours = committer.read(|state| state.cluster().0 == sync.cluster);
     let head = summary.head.unwrap_or_default().position;
     let generation = summary.promised.max(generation_of(summary.known.max(head)));
-    committer.read(|state| state.check_generation(generation))?;
+    committer.read(|state| state.cluster.check_generation(generation))?;
     if !recovery.reader.note_report(&sync, extract) {
         committer.sleep(LONG_POLL).await;
         return Ok(pb::ArchiveDirectives { term, ..idle() });

@@ -104,7 +104,7 @@ impl<C: Consensus> Attachments<C> {
             // A new leader may not have applied the command that raised the level yet.
             self.committer.confirm().await?;
         }
-        self.cluster.view(|view| view.state.require(Level(2), feature))
+        self.cluster.view(|view| view.state.cluster.require(Level(2), feature))
     }
 
     pub async fn attach(
@@ -121,7 +121,7 @@ impl<C: Consensus> Attachments<C> {
             stored::Attach { volume, holder, token, if_attachment, ..Default::default() };
         self.cluster.update(|view| {
             // Only the gateway's own credential may attach under its name, as after a hand-over.
-            if view.state.process(&command.holder, stored::Role::Gateway).is_some() {
+            if view.state.nodes.process(&command.holder, stored::Role::Gateway).is_some() {
                 let node =
                     Some(pb::NodeIdentity { name: command.holder.clone(), ..<_>::default() });
                 let heartbeat = pb::ClientHeartbeat { node, gateway: true, ..Default::default() };

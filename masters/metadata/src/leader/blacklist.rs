@@ -13,8 +13,8 @@ use crate::{
     ClusterTracker, Committer, Consensus, State, View,
     committer::millis,
     failure::{ApiResult, list_names, sanitize},
-    service::last_blockserver_error,
     sla::{Complaints, slow_servers},
+    state::service::last_blockserver_error,
     stored::{
         self, Event, Role,
         service_change::{AddBan, Change},
@@ -27,7 +27,7 @@ const COMPARE_INTERVAL: Duration = Duration::from_secs(3);
 /// Whether the node's BlockServer is up and may be given segments.
 fn is_serving(view: &View, node: &str) -> bool {
     view.liveness.is_up(node, Role::Blockserver)
-        && view.state.nodes.get(node).is_some_and(|node| view.state.takes_segments(node))
+        && view.state.nodes.get(node).is_some_and(|node| view.state.service.takes_segments(node))
 }
 
 fn serving<'a>(view: &'a View) -> impl Iterator<Item = &'a str> {
@@ -44,7 +44,7 @@ fn are_most_healthy(view: &View, complaints: &Complaints) -> bool {
         healthy.retain(|node| owners.contains_key(*node));
     }
     let banned = view.state.service.blacklist.keys();
-    let banned = banned.filter(|node| view.state.process(node, Role::Blockserver).is_some());
+    let banned = banned.filter(|node| view.state.nodes.process(node, Role::Blockserver).is_some());
     healthy.len() >= slow.len() + banned.count()
 }
 
@@ -107,7 +107,7 @@ impl<C: Consensus> Blacklist<C> {
                 }
             }
         }
-        view.monitor.slow_nodes =
+        view.monitor.disks.slow_nodes =
             slow.keys().chain(state.service.blacklist.keys()).cloned().collect();
         events
     }
@@ -138,7 +138,7 @@ impl<C: Consensus> Blacklist<C> {
     pub async fn update(&self) -> ApiResult<()> {
         let unix_ms = self.committer.unix_ms();
         let (expired, offender, events) = self.cluster.update(|view| {
-            let expired = view.state.expired_bans(unix_ms).next().is_some();
+            let expired = !view.state.service.expired_bans(&view.state.nodes, unix_ms).is_empty();
             (expired, self.next_offender(view), self.find_slow_chunkservers(view, unix_ms))
         });
         self.committer.record(events).await?;

@@ -184,14 +184,14 @@ fn disk_conditions(view: &View) -> impl Iterator<Item = (Subject, Condition)> {
 
 /// Until every chunk is healthy again, this only advances in the order of [`REDUNDANCY`].
 fn redundancy_condition(view: &View, before: &'static str) -> Condition {
-    let (monitor, chunks) = (&view.monitor, view.monitor.unhealthy());
+    let (monitor, chunks) = (&view.monitor, view.monitor.work.unhealthy);
     let (kind, reason) = if chunks == 0 {
         return condition("repaired", "", "every chunk has all its copies again");
-    } else if monitor.is_repairing() {
-        let mib = monitor.repair_left_bytes.div_ceil(1 << 20);
+    } else if monitor.work.is_repairing() {
+        let mib = monitor.work.repair_left_bytes.div_ceil(1 << 20);
         let chunks = count(chunks, "chunk");
         ("repair-started", format!("{mib} MiB of copies are to be made for {chunks}"))
-    } else if monitor.unplaceable() > 0 {
+    } else if monitor.work.unplaceable() > 0 {
         ("repair-stalled", repair_obstacle(view).to_owned())
     } else {
         ("degraded", format!("good copies are lacking for {}", count(chunks, "chunk")))
@@ -242,7 +242,7 @@ fn committed_conditions(
     recorded: &RecordedConditions,
 ) -> BTreeMap<Subject, Condition> {
     let mut all: BTreeMap<_, _> = disk_conditions(view).collect();
-    for (name, node) in &view.state.nodes {
+    for (name, node) in view.state.nodes.iter() {
         all.insert(Subject::Node(name.clone()), node_condition(view, node));
         all.insert(Subject::NodeMode(name.clone()), mode_condition(view, node));
     }

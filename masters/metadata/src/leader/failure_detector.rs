@@ -41,7 +41,7 @@ impl Complaint {
 
 /// Also declares a ChunkServer in the same process down, so that no recovery waits for it.
 fn declare_process_down(view: &mut View, node: &str, silence_min: Duration) {
-    let address = |role| view.state.process(node, role).map(|process| &process.address);
+    let address = |role| view.state.nodes.process(node, role).map(|process| &process.address);
     view.liveness.declare_down(node, Role::Blockserver, view.now);
     if address(Role::Chunkserver) == address(Role::Blockserver)
         && view.liveness.silence(node, Role::Chunkserver, view.now) >= silence_min
@@ -148,7 +148,7 @@ impl<C: Consensus> FailureDetector<C> {
     async fn check_port(&self, node: &str) -> bool {
         let began = self.committer.now();
         let target = self.cluster.update(|view| {
-            let process = view.state.process(node, Role::Blockserver)?;
+            let process = view.state.nodes.process(node, Role::Blockserver)?;
             let address: SocketAddr = process.address.parse().ok()?;
             let is_due = view.liveness.begin_port_check(node, process.instance, view.now);
             is_due.then_some((address, process.instance))
@@ -172,7 +172,8 @@ impl<C: Consensus> FailureDetector<C> {
     /// waits until the node is heard or declared down. The owner's report shortens that timeout.
     pub async fn check_avoided(&self, segment: SegmentId, avoided: &[u64]) -> ApiResult<()> {
         let is_needed = |view: &View| {
-            view.monitor.domains_in_service() < view.state.copies_of(segment) + avoided.len()
+            view.monitor.disks.domains_in_service
+                < view.state.blocks.copies_of(segment) + avoided.len()
         };
         if avoided.is_empty() || !self.cluster.view(is_needed) {
             return Ok(());
@@ -215,8 +216,9 @@ mod tests {
         let commits = fixture.commits();
         (0..2).for_each(|_| at_once(detector.commit_node_changes()).unwrap());
         assert_eq!(fixture.commits(), commits + 1);
-        let is_down =
-            |node| fixture.committer.read(|it| it.process(node, Role::Blockserver).unwrap().down);
+        let is_down = |node| {
+            fixture.committer.read(|it| it.nodes.process(node, Role::Blockserver).unwrap().down)
+        };
         assert_eq!(["b1", "b2"].map(is_down), [true, false]);
     }
 

@@ -8,9 +8,10 @@ use crate::{
     ClusterTracker, Consensus, State, View,
     chunk_master::{
         ReserveTier,
-        diagnosis::Presence,
+        disks::DiskStatus,
         headroom::{self, REPAIR_FULL_PERCENT},
         placement::{Candidate, count_domains},
+        replica::Presence,
     },
     failure::ApiResult,
     stored::{Sample, service_change::Change},
@@ -49,7 +50,7 @@ fn widths(state: &State) -> impl Iterator<Item = usize> {
 
 /// Why no disk can take the copies that chunks need, with the remedy.
 pub fn repair_obstacle(view: &View) -> &'static str {
-    if widths(view.state).max() > Some(view.monitor.domains_in_service()) {
+    if widths(view.state).max() > Some(view.monitor.disks.domains_in_service) {
         "too few failure domains are in service; start, resume or add a node, or replace a dead disk"
     } else {
         "no disk in another failure domain has room beyond what overwrites need; start or add a \
@@ -78,8 +79,8 @@ fn as_data_bytes(view: &View, bytes: u64) -> u64 {
 
 /// The disks that are meant to keep data, and are up or still waited for.
 fn remaining_disks(view: &View) -> Vec<Candidate> {
-    view.monitor.candidates(view.state, ReserveTier::Ordinary, |tracked| {
-        matches!(tracked.status.presence, Presence::Up | Presence::Down) && !tracked.status.draining
+    view.space().candidates(ReserveTier::Ordinary, |it| {
+        matches!(it.presence, Presence::Up | Presence::Down) && !it.draining
     })
 }
 
@@ -98,9 +99,9 @@ pub fn capacity_forecast(
     }
     let largest = sizes.iter().max_by_key(|&(_, &(bytes, node))| (bytes, std::cmp::Reverse(node)));
     disks.retain(|disk| Some(&disk.domain) != largest.map(|it| it.0));
-    let name = largest.map_or("", |(_, it)| monitor.domains.for_placement(view.state, it.1));
+    let name = largest.map_or("", |(_, it)| monitor.disks.domains.for_placement(view.state, it.1));
     let left = count_domains(&disks);
-    let rest_bytes = monitor.capacity_of(view.state, &disks, left.clamp(2, 3)).usable_bytes;
+    let rest_bytes = view.space().capacity_of(&disks, left.clamp(2, 3)).usable_bytes;
     let rest_bytes = if left < 3 { as_data_bytes(view, rest_bytes) } else { rest_bytes };
     let absorbable_bytes = rest_bytes - headroom::wanted_bytes(rest_bytes, 0);
     // With fewer domains, the status says that instead.
@@ -133,11 +134,11 @@ pub fn capacity_forecast(
 
 /// Why the other disks can never take the data on `leaving`. If unsure, this returns `None`.
 pub fn obstacle_to_emptying(view: &View, leaving: &BTreeSet<DiskId>) -> Option<String> {
-    let (state, monitor) = (view.state, &view.monitor);
+    let state = view.state;
     if leaving.iter().filter_map(|&id| state.chunks.disk(id)).all(|it| it.chunks.is_empty()) {
         return None;
     }
-    let mut rest = monitor.candidates(state, ReserveTier::Ordinary, |it| it.status.is_nominal());
+    let mut rest = view.space().candidates(ReserveTier::Ordinary, DiskStatus::is_nominal);
     let domains_before = count_domains(&rest);
     rest.retain(|disk| !leaving.contains(&disk.disk));
     let domains = count_domains(&rest);
@@ -151,7 +152,7 @@ pub fn obstacle_to_emptying(view: &View, leaving: &BTreeSet<DiskId>) -> Option<S
     let raw_bytes: u64 = state.chunks.disks().map(|(_, disk)| disk.sealed_bytes).sum();
     let raw_garbage_bytes = 3 * as_data_bytes(view, view.usage.reclaimable_bytes());
     let data_bytes = raw_bytes.saturating_sub(raw_garbage_bytes) / copies as u64;
-    let after = monitor.capacity_of(state, &rest, copies);
+    let after = view.space().capacity_of(&rest, copies);
     let floor_bytes = headroom::wanted_bytes(after.usable_bytes, 0).min(after.free_bytes);
     (data_bytes + floor_bytes > after.usable_bytes).then(|| {
         format!(

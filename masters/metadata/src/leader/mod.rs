@@ -223,7 +223,7 @@ impl<C: Consensus> Leader<C> {
 
     /// Refuses a process whose state was made invalid by a metadata recovery or a restore.
     fn check_lineage(&self, cluster: ClusterId, lineage: u64) -> ApiResult<()> {
-        if self.committer.read(|state| state.supersedes(cluster, lineage)) {
+        if self.committer.read(|state| state.cluster.supersedes(cluster, lineage)) {
             return Err(superseded());
         }
         // Masters that have yet to check their state may be the ones that are out of date.
@@ -264,7 +264,7 @@ impl<C: Consensus> Leader<C> {
                 lineage: state.lineage(),
                 unix_ms: self.committer.unix_ms() + 1,
                 blank: state.is_blank(),
-                superseded: state.superseded_clusters(),
+                superseded: state.cluster.superseded_clusters(),
             }))),
             R::GetTrust(r) => Ok(Reply::Trust(self.committer.read(|state| state.trust(r)))),
             R::Revoke(r) => capabilities.revoke(caller, r).await.map(done),

@@ -2,6 +2,7 @@
 
 use crate::{
     ClusterTracker, Consensus, View,
+    chunk_master::RepairPlanner,
     stored::{self, Role, command::Action},
 };
 
@@ -9,12 +10,12 @@ use crate::{
 pub async fn move_replicas(cluster: &ClusterTracker<impl Consensus>, balances: bool) {
     let changes = cluster.update(|view| {
         let View { state, settings, now, .. } = *view;
-        view.monitor.choose_targets(state, view.usage, now);
+        let mut planner = RepairPlanner { monitor: view.monitor, state, rng: view.rng, now };
+        planner.choose_targets(view.usage);
         if balances {
-            let steady = |it: &str| view.liveness.is_steady(it, Role::Chunkserver, settings, now);
-            view.monitor.balance(state, steady, now);
+            planner.balance(|it| view.liveness.is_steady(it, Role::Chunkserver, settings, now));
         }
-        view.monitor.take_relocations(state)
+        planner.take_relocations()
     });
     if !changes.is_empty() {
         // A failed proposal may still be committed, so the replicas that it would list must not be
@@ -54,7 +55,7 @@ mod tests {
             fixture.committer.read(|state| state.chunks.get(chunk).unwrap().disks.clone())
         };
         assert_eq!([1, 2].map(listed_after_report_of), [[1, 2], [1, 2]]);
-        assert!(fixture.cluster.view(|view| view.monitor.is_repairing()));
+        assert!(fixture.cluster.view(|view| view.monitor.work.is_repairing()));
         assert_eq!(listed_after_report_of(3), [1, 2, 3]);
     }
 }

@@ -29,7 +29,7 @@ fn chunks_of(view: &View, volume: &Volume) -> impl Iterator<Item = ChunkId> {
 /// choose a shorter length from the replicas that have not moved.
 fn sealed_since(view: &View, id: ChunkId) -> Option<Sealed> {
     view.state.chunks.get(id).filter(|chunk| chunk.sealed_bytes.is_none())?;
-    let reports = view.monitor.reports_of(id);
+    let reports = view.monitor.replicas.reports_of(id);
     let sealed: Vec<_> = reports.filter(|(_, it)| it.state == Reported::Sealed).collect();
     let length_bytes = sealed.iter().map(|(_, it)| it.length_bytes).max().filter(|&n| n > 0)?;
     let whole = sealed.iter().filter(|(_, it)| it.length_bytes == length_bytes);
@@ -50,7 +50,7 @@ fn held_volume_status(view: &View, volume: &Volume) -> pb::restore_status::Volum
 
 fn report(view: &View) -> pb::RestoreStatus {
     let mut report = pb::RestoreStatus::default();
-    if !view.state.keeps_unlisted() {
+    if !view.state.cluster.keeps_unlisted() {
         return report;
     }
     if let Some(stored) = &view.state.cluster.restore {
@@ -60,7 +60,7 @@ fn report(view: &View) -> pb::RestoreStatus {
         report.held = held.map(|volume| held_volume_status(view, volume)).collect();
     }
     let mut last = ChunkId::NONE;
-    for (chunk, replica) in view.monitor.reports() {
+    for (chunk, replica) in view.monitor.replicas.reports(ChunkId(0), ChunkId(u64::MAX)) {
         if view.state.chunks.get(chunk).is_none() && !view.state.is_deleted(chunk) {
             report.unlisted_chunks += u64::from(std::mem::replace(&mut last, chunk) != chunk);
             report.unlisted_bytes += u64::from(replica.length_bytes);
@@ -74,7 +74,7 @@ pub fn problem(view: &View) -> Option<(Health, String, BTreeSet<String>)> {
     view.state.cluster.restore.as_ref()?;
     let held = view.state.blocks.volumes().filter(|volume| volume.held);
     let held: BTreeSet<_> = held.map(|volume| volume.name.clone()).collect();
-    let (health, rest) = if view.state.lacks_incarnation() {
+    let (health, rest) = if view.state.cluster.lacks_incarnation() {
         let nodes = list_names("node", &awaited_nodes(view));
         let rest = format!(
             "serve nothing until they hear of every disk of {nodes}; start it, or remove what \
@@ -107,7 +107,7 @@ pub async fn accept(
     let command = cluster.view(|view| {
         let volume = view.state.blocks.volume_named(&request.name)?;
         let unheard = view.without_inventory().next();
-        if let Some(node) = unheard.filter(|_| !view.state.lacks_incarnation()) {
+        if let Some(node) = unheard.filter(|_| !view.state.cluster.lacks_incarnation()) {
             let message = format!("node {node} has not yet said what its disks hold; try again");
             return refuse(Code::Unavailable, message);
         }

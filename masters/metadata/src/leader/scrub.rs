@@ -57,7 +57,7 @@ impl<C: Consensus> Scrubs<C> {
 
     fn so_far(&self, view: &View, generation: u64) -> stored::ScrubResult {
         let holds_blocks = |id| view.state.chunks.get(id).is_none_or(|chunk| !chunk.is_parity());
-        let items = view.monitor.work_items().filter(|&(id, _)| holds_blocks(id));
+        let items = view.monitor.work.items().filter(|&(id, _)| holds_blocks(id));
         let lost = items.map(|(_, item)| match item.diagnosis.health {
             ChunkHealth::LostBlocks(blocks) => blocks,
             ChunkHealth::Lost => item.length_bytes / UNIT_STRIDE,
@@ -73,15 +73,15 @@ impl<C: Consensus> Scrubs<C> {
     }
 
     fn finished(&self, view: &mut View) -> Option<stored::ScrubResult> {
-        let generation = view.state.scrub_under_way()?;
+        let generation = view.state.cluster.scrub_under_way()?;
         view.catch_up(SLICE_CHUNKS);
         let servers = self.servers.borrow();
         let checked =
             |name| servers.get(name).is_some_and(|(_, it)| it.finished_generation >= generation);
         let is_finished = chunkservers(view, true).all(checked)
             && view.without_inventory().next().is_none()
-            && !view.monitor.has_backlog()
-            && !view.monitor.work_items().any(|(_, item)| item.diagnosis.damaged);
+            && view.monitor.backlog.is_empty()
+            && !view.monitor.work.items().any(|(_, item)| item.diagnosis.damaged);
         is_finished.then(|| self.so_far(view, generation))
     }
 
@@ -93,7 +93,7 @@ impl<C: Consensus> Scrubs<C> {
 
     pub async fn scrub(&self, request: pb::Scrub) -> ApiResult<pb::ScrubProgress> {
         let generation = if request.generation == 0 {
-            if self.cluster.view(|view| view.state.scrub_under_way().is_none()) {
+            if self.cluster.view(|view| view.state.cluster.scrub_under_way().is_none()) {
                 self.checked_bytes.set(0);
                 self.repaired_blocks.set(0);
             }

@@ -129,7 +129,7 @@ impl<C: Consensus> Upgrades<C> {
                 removal: format!("cairn master remove {name}"),
             });
         }
-        for (name, node) in &state.nodes {
+        for (name, node) in state.nodes.iter() {
             let force = if state.load_of(name) == (0, 0) { "" } else { " --force" };
             all.extend(node.processes.iter().rev().map(|process| Participant {
                 name: name.clone(),
@@ -150,7 +150,7 @@ impl<C: Consensus> Upgrades<C> {
                 clients.entry(name).or_default();
             }
         }
-        clients.retain(|name, _| state.process(name, Role::Gateway).is_none());
+        clients.retain(|name, _| state.nodes.process(name, Role::Gateway).is_none());
         all.extend(clients.into_iter().map(|(name, volumes)| Participant {
             name: name.clone(),
             role: "client",

@@ -7,8 +7,9 @@ use crate::{
     FormatError, State,
     chunk_master::{
         DiskFill,
-        diagnosis::{self, ChunkDiagnosis, ChunkHealth, Content, Membership, Presence, Replica},
+        diagnosis::{self, ChunkDiagnosis, ChunkHealth},
         placement::{Candidate, Domain, PlacementRequest, placeable_bytes, plan},
+        replica::{Content, Membership, Presence, Replica},
         siblings::SiblingShards,
     },
     stored::{self, COMMAND, Shortage},

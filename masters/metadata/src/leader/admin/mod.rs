@@ -17,7 +17,7 @@ use super::{events::EventRecorder, forecast::obstacle_to_emptying};
 use crate::{
     ClusterTracker, Committer, Consensus, View,
     failure::{ApiResult, Code, failure, list_names, refuse, sanitize},
-    nodes::no_such_node,
+    state::nodes::no_such_node,
     stored::{self, Mode, Node, command::Action},
     tracker::POLL_TIMEOUT,
 };

@@ -40,7 +40,7 @@ pub fn obstacles_to_stop(view: &View, name: &str, members: &[Member]) -> Vec<Str
     }
     if liveness.is_up(name, Role::Chunkserver) {
         let disks: BTreeSet<_> = state.chunks.disk_ids_of(name).collect();
-        let others = monitor.disk_statuses().filter(|(id, s)| s.writable && !disks.contains(id));
+        let others = monitor.disks.statuses().filter(|(id, s)| s.writable && !disks.contains(id));
         let domains = others.map(|(_, s)| s.domain).collect::<BTreeSet<_>>().len();
         if domains < view.settings.min_copies {
             reasons.push(format!(
@@ -48,8 +48,9 @@ pub fn obstacles_to_stop(view: &View, name: &str, members: &[Member]) -> Vec<Str
                 view.settings.min_copies
             ));
         }
+        let inspector = monitor.inspector(state);
         let endangered =
-            monitor.work_items().filter(|&item| monitor.would_endanger(state, item, &disks));
+            monitor.work.items().filter(|&item| inspector.would_endanger(item, &disks));
         let volumes = view.state.volumes_of(endangered.map(|(chunk, _)| chunk));
         if !volumes.is_empty() {
             reasons.push(format!(
@@ -104,9 +105,9 @@ pub fn obstacle_to_maintenance(
     let (mut working, mut absent) = (BTreeSet::new(), BTreeSet::new());
     for (id, disk) in state.chunks.disks() {
         if disk.record.is_present() && stays(&disk.record.node, Role::Chunkserver) {
-            working.insert(monitor.domain_of(id));
+            working.insert(monitor.disks.domain_of(id));
         } else if !disk.chunks.is_empty() {
-            absent.insert(monitor.domain_of(id));
+            absent.insert(monitor.disks.domain_of(id));
         }
     }
     let stores = liveness.is_up(name, Role::Chunkserver);
@@ -165,9 +166,9 @@ pub fn losing_data(view: &View, target: &Target, unheard: &BTreeSet<String>) -> 
     };
     let unheard = unheard.iter().map(String::as_str).chain(view.without_inventory());
     let doubtful = unheard.flat_map(|node| state.chunks.disk_ids_of(node)).collect();
-    let chunks = monitor.lost_without(state, &removed, &doubtful);
+    let chunks = monitor.inspector(state).lost_without(&removed, &doubtful);
     let referrers = chunks.into_iter().flat_map(|chunk| {
-        state.chunks.referrers(chunk).iter().filter(move |&&it| state.needs(it, chunk))
+        state.chunks.referrers(chunk).iter().filter(move |&&it| state.blocks.needs(it, chunk))
     });
     let mut volumes: BTreeSet<_> = referrers.map(|referrer| referrer.volume).collect();
     // A segment recovery that waits for a replica has found that the others may not be enough.
@@ -179,7 +180,7 @@ pub fn losing_data(view: &View, target: &Target, unheard: &BTreeSet<String>) -> 
             && segment.listed().filter_map(|chunk| state.chunks.get(chunk)).any(is_awaited)
     });
     volumes.extend(waiting.map(|segment| segment.id().volume));
-    volumes.into_iter().filter_map(|id| view.state.volume_name(id)).collect()
+    volumes.into_iter().filter_map(|id| view.state.blocks.volume_name(id)).collect()
 }
 
 #[cfg(test)]

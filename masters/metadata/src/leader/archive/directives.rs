@@ -88,7 +88,7 @@ impl ArchiveSender {
         let summary = sync.summary.unwrap_or_default();
         let storing = |store| pb::ArchiveDirectives { store, ..<_>::default() };
         let is_admitted = is_admitted(view, sync);
-        if !is_admitted || view.state.archive_disks().all(|disk| disk != sync.disk) {
+        if !is_admitted || view.state.cluster.all_archive_disks().all(|disk| disk != sync.disk) {
             let is_obsolete = is_admitted && summary.head.or(summary.partial).is_some();
             let discard = is_obsolete.then(|| discard(view, progress, sync)).flatten();
             return discard.map(|it| storing(vec![it])).or(summary.head.is_none().then(idle));

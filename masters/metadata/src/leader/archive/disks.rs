@@ -72,7 +72,7 @@ fn candidate<'a>(
     Some(Candidate {
         disk: disk.id,
         node: &disk.node,
-        domain: view.monitor.domain_of(id)?,
+        domain: view.monitor.disks.domain_of(id)?,
         is_current,
         is_unfit: is_unfit || !disk.is_present() || is_draining,
         is_leaving: is_draining && !is_unfit && view.is_in_use(disk),
@@ -98,8 +98,9 @@ impl DiskChooser {
         let (state, current) = (view.state, &view.state.cluster.archive_disks);
         let copies = progress.disk_positions(view, current);
         let responsive = count_domains(copies.iter().filter(|it| it.is_responsive));
-        let is_urgent = responsive < progress.copies_wanted().min(view.monitor.domains_writable());
-        let stamps = (state.topology_stamp, view.liveness.stamp, responsive);
+        let is_urgent =
+            responsive < progress.copies_wanted().min(view.monitor.disks.domains_writable);
+        let stamps = (state.nodes.topology_stamp, view.liveness.stamp, responsive);
         let is_settled = responsive == count_domains(&copies) && self.chosen_for == Some(stamps);
         let mut previous = state.cluster.previous_archive_disks.clone();
         if state.level() == Level::FIRST || is_settled && previous.is_empty() {

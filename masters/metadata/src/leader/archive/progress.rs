@@ -80,7 +80,7 @@ fn archived(
 
 /// [`DOMAINS_MIN`], or fewer while a cluster that is being set up has fewer domains.
 fn domains_needed(view: &View, current: &[DiskPosition]) -> usize {
-    DOMAINS_MIN.min(count_domains(current).max(view.monitor.domains_writable()))
+    DOMAINS_MIN.min(count_domains(current).max(view.monitor.disks.domains_writable))
 }
 
 /// Whether the report is from the disk in use, and not from a clone or another node.
@@ -161,7 +161,7 @@ impl ArchiveProgress {
                 && silence < view.settings.blockserver_unreachable_after
                 && progress
                     .is_none_or(|it| view.now < it.at + STALL_TIMEOUT && it.stored != Some(0));
-            let domain = view.monitor.domain_of(DiskId(id))?;
+            let domain = view.monitor.disks.domain_of(DiskId(id))?;
             let stored = progress.and_then(|it| it.stored).unwrap_or(0);
             (!disk.is_removed()).then_some(DiskPosition { domain, stored, is_responsive })
         };
@@ -171,7 +171,7 @@ impl ArchiveProgress {
     /// Advances the archived positions. Returns whether they changed.
     pub fn advance(&mut self, view: &View) -> bool {
         let (cluster, position, now) = (&view.state.cluster, view.state.position(), view.now);
-        for id in view.state.archive_disks().map(DiskId) {
+        for id in view.state.cluster.all_archive_disks().map(DiskId) {
             let is_away = view.state.disk(id).is_none_or(|it| !view.is_in_use(it));
             let progress = self.disk(id.0, now);
             if progress.stored >= Some(position) || is_away {
@@ -199,7 +199,7 @@ impl ArchiveProgress {
         let disks = &view.state.cluster.archive_disks;
         let is_up = |&id: &u64| view.state.disk(DiskId(id)).is_some_and(|it| view.is_in_use(it));
         let up = self.disk_positions(view, &Vec::from_iter(disks.iter().copied().filter(is_up)));
-        let up = count_domains(&up).max(view.monitor.domains_writable());
+        let up = count_domains(&up).max(view.monitor.disks.domains_writable);
         let needed = domains_needed(view, &self.disk_positions(view, disks));
         if up >= needed {
             return Ok(());

@@ -10,7 +10,7 @@ use self::planner::MovePlanner;
 use super::failure_detector::{Complaint, FailureDetector};
 use crate::{
     ClusterTracker, Committer, Consensus, State, View,
-    block_master::owners::OwnerPlanner,
+    block_master::{describe, owners::OwnerPlanner},
     committer::{POLL_INTERVAL, Undo},
     failure::{ApiResult, Code, check_segment, failure, refuse},
     stored::{self, Event, Role, assign::Move, command::Action},
@@ -58,7 +58,7 @@ impl<C: Consensus> SegmentAssigner<C> {
         self.committer.confirm().await?;
         let owner = self.cluster.view(|view| {
             let volume = view.state.blocks.volume(id.volume)?;
-            view.state.check_not_held(Ok(volume))?;
+            volume.check_not_held()?;
             if id.index >= volume.geometry()?.segment_count() {
                 let message = format!("volume {} has no segment {}", volume.name, id.index);
                 return refuse(Code::Invalid, message);
@@ -78,7 +78,9 @@ impl<C: Consensus> SegmentAssigner<C> {
                 }
             }
         }
-        let route = |state: &State| state.blocks.volume(id.volume).map(|_| state.segment_route(id));
+        let route = |state: &State| {
+            state.blocks.volume(id.volume).map(|_| describe::segment_route(state, id))
+        };
         self.cluster.view(|view| route(view.state))
     }
 
@@ -125,7 +127,7 @@ impl<C: Consensus> SegmentAssigner<C> {
         let Some((planned, is_first)) = self.cluster.view(plan) else { return Ok(()) };
         tracing::warn!(node, segment = %id, "moving a segment away from a partition");
         self.assign(vec![planned], true).await?;
-        let volume = self.cluster.view(|view| view.state.volume_name(id.volume));
+        let volume = self.cluster.view(|view| view.state.blocks.volume_name(id.volume));
         let Some(volume) = volume.filter(|_| is_first) else { return Ok(()) };
         let reason = format!("it is cut off from the holder or the replicas of volume {volume}");
         let event = Event::new(self.committer.unix_ms(), "cut-off", node, reason);

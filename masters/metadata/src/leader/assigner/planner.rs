@@ -63,7 +63,7 @@ impl MovePlanner {
 
     /// A planner for segments without a live owner: over the BlockServers in service, or else all.
     pub fn failover_planner<'a>(&self, view: &View<'a>) -> OwnerPlanner<'a> {
-        let serves = |node: &Node| view.state.takes_segments(node);
+        let serves = |node: &Node| view.state.service.takes_segments(node);
         let is_up = |node: &Node| view.liveness.is_up(&node.name, Role::Blockserver);
         let any_serves = view.state.nodes.values().any(|node| serves(node) && is_up(node));
         self.owner_planner(view, |node| serves(node) || !any_serves)
@@ -79,7 +79,7 @@ impl MovePlanner {
 
     /// The next moves away from a live node that takes no segments.
     pub fn drain_moves(&self, view: &View) -> Vec<Move> {
-        let serves = |node: &Node| view.state.takes_segments(node);
+        let serves = |node: &Node| view.state.service.takes_segments(node);
         let mut leaving = view.state.nodes.values().filter(|node| {
             !serves(node)
                 && view.state.blocks.owners().contains_key(&node.name)
@@ -101,7 +101,7 @@ impl MovePlanner {
 
     pub fn balance_moves(&self, view: &View) -> Vec<Move> {
         let mut planner = self.owner_planner(view, |node| {
-            view.state.takes_segments(node)
+            view.state.service.takes_segments(node)
                 && view.liveness.is_steady(&node.name, Role::Blockserver, view.settings, view.now)
         });
         let mut moves: Vec<Move> = Vec::new();
@@ -151,7 +151,7 @@ impl MovePlanner {
         }
         let is_candidate = |other: &Node| {
             other.name != node
-                && view.state.takes_segments(other)
+                && view.state.service.takes_segments(other)
                 && is_heard(&other.name)
                 && !avoided.contains(&other.name.as_str())
         };
@@ -168,7 +168,7 @@ impl MovePlanner {
     /// A volume keeps its preferred node while it is detached, since clients come and go.
     pub fn note_preferred_node(&mut self, view: &View, id: VolumeId) {
         let Ok(Volume { holder, .. }) = view.state.blocks.volume(id) else { return };
-        let serves = view.state.process(holder, Role::Blockserver).is_some();
+        let serves = view.state.nodes.process(holder, Role::Blockserver).is_some();
         let preferred = Some(holder).filter(|_| serves && view.settings.near_segments > 0);
         if !holder.is_empty() && self.preferred_nodes.get(&id) != preferred {
             let preferred_nodes = Rc::make_mut(&mut self.preferred_nodes);

@@ -24,7 +24,7 @@ pub fn chunkserver_may_stop(view: &View, name: &str) -> bool {
     };
     let has_open = || chunks.disks_of(name).any(|(_, d)| d.chunks.iter().rev().any(is_open));
     is_departing(view, name, Role::Chunkserver)
-        && (view.monitor.domains_writable() < view.settings.min_copies
+        && (view.monitor.disks.domains_writable < view.settings.min_copies
             || !view.has_blockserver()
             || !has_open())
 }

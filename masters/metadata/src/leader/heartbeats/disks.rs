@@ -7,7 +7,7 @@ use cairn_protocol::{DiskId, pb};
 use crate::{
     State, View,
     failure::{ApiResult, Code, refuse, sanitize},
-    nodes::was_removed,
+    state::nodes::was_removed,
     stored::{self, Role, disk::Condition},
 };
 
@@ -89,7 +89,11 @@ pub fn hear_unmounted(
     let mut known = view.state.chunks.disks_of(name).map(|(_, disk)| &disk.record);
     heartbeat.disks.is_empty()
         && !heartbeat.unmounted.is_empty()
-        && view.state.process(name, Role::Chunkserver).is_some_and(|it| it.instance != instance)
+        && view
+            .state
+            .nodes
+            .process(name, Role::Chunkserver)
+            .is_some_and(|it| it.instance != instance)
         && known.any(|disk| disk.is_present() && !is_lost(disk.path.as_str()))
 }
 
@@ -201,7 +205,7 @@ mod tests {
             fixture.cluster.update(|view| {
                 sessions.apply(view, "c1", instance, &[DiskId(1)], &mut heartbeat);
                 assert_eq!(
-                    view.monitor.is_inventoried(DiskId(1)),
+                    view.monitor.replicas.is_inventoried(DiskId(1)),
                     is_inventoried,
                     "{instance} {serial}"
                 );

@@ -30,9 +30,10 @@ use super::{
 };
 use crate::{
     ClusterTracker, Committer, Consensus, State, View,
+    block_master::restore::check_incarnations,
     chunk_master::domains::Machine,
     failure::ApiResult,
-    history::generation_of,
+    state::{history::generation_of, membership::disk_changes},
     stored::{Role, Volume},
     tracker::{EXAMINE_MAX, SLICE_CHUNKS},
 };
@@ -94,8 +95,9 @@ impl<C: Consensus> Heartbeats<C> {
             (process.machine, process.default_domain) = (machine.id, machine.default_domain);
         }
         let mut disks = disk_records(&name, &heartbeat.disks)?;
-        if let Some(known) = self.cluster.view(|view| view.state.position_ahead(&heartbeat)) {
-            self.committer.read(|state| state.check_generation(generation_of(known)))?;
+        if let Some(known) = self.cluster.view(|view| view.state.cluster.position_ahead(&heartbeat))
+        {
+            self.committer.read(|state| state.cluster.check_generation(generation_of(known)))?;
             self.recovery.check_not_behind(known, 0, None).await?;
         }
         let (instance, serial) = (process.instance, heartbeat.serial);
@@ -108,7 +110,8 @@ impl<C: Consensus> Heartbeats<C> {
         let marked = heartbeat.disks.iter().filter(|disk| disk.incarnation != 0);
         let incarnations: BTreeMap<_, _> = marked.map(|disk| (disk.id, disk.incarnation)).collect();
         let admission = self.cluster.update(|view| -> ApiResult<_> {
-            let checked = view.state.check_incarnations(&name, &incarnations);
+            let State { cluster, chunks, .. } = view.state;
+            let checked = check_incarnations(cluster, chunks, &name, &incarnations);
             checked.inspect_err(|refusal| view.notice(refusal.message.clone()))?;
             let admission =
                 self.registry.disk_clones().admit_disks(view, &name, &process, &heartbeat);
@@ -138,7 +141,8 @@ impl<C: Consensus> Heartbeats<C> {
         let current = self.cluster.update(|view| -> ApiResult<bool> {
             let known = self.registry.admit(view, &name, &process)?;
             skip_removed_disks(view, &name, &mut disks)?;
-            let unchanged = known && view.state.disk_changes(&name, &disks).is_empty();
+            let State { cluster, chunks, .. } = view.state;
+            let unchanged = known && disk_changes(cluster, chunks, &name, &disks).is_empty();
             Ok(unchanged || last_serial() >= Some(serial))
         })?;
         let ids: Vec<_> = disks.iter().filter(|d| d.is_present()).map(|d| DiskId(d.id)).collect();
@@ -150,8 +154,9 @@ impl<C: Consensus> Heartbeats<C> {
         }
         let keeps = !heartbeat.begins_inventory
             && self.sessions.borrow().is_in_sync(&name, instance, &heartbeat);
-        let discarded =
-            self.cluster.view(|view| if keeps { 0 } else { view.monitor.count_reported(&ids) });
+        let discarded = self
+            .cluster
+            .view(|view| if keeps { 0 } else { view.monitor.replicas.count_reported(&ids) });
         if discarded >= SLICE_CHUNKS {
             self.cluster.take_turn(discarded).await;
         }
@@ -162,12 +167,12 @@ impl<C: Consensus> Heartbeats<C> {
         let (fresh, send_inventory, has_drops) = self.cluster.update(|view| {
             let fresh = last_serial() < Some(serial);
             if fresh {
-                view.monitor.note_machine(&name, machine);
+                view.monitor.disks.note_machine(&name, machine);
                 self.scrubs.apply_report(&name, instance, heartbeat.scrub.unwrap_or_default());
                 self.sessions.borrow_mut().apply(view, &name, instance, &ids, &mut heartbeat);
             }
             view.catch_up(EXAMINE_MAX);
-            (fresh, view.monitor.lacks_inventory(&ids), view.monitor.has_drops(&ids))
+            (fresh, view.monitor.replicas.lacks_inventory(&ids), view.monitor.work.has_drops(&ids))
         });
         let confirmed = has_reports || has_drops;
         if confirmed {
@@ -177,7 +182,7 @@ impl<C: Consensus> Heartbeats<C> {
         }
         Ok(self.cluster.update(|view| {
             let is_latest = fresh && last_serial() == Some(serial);
-            let mut tasks = match is_latest && !view.state.lacks_incarnation() {
+            let mut tasks = match is_latest && !view.state.cluster.lacks_incarnation() {
                 true => view.monitor.tasks(view.state, &ids, confirmed),
                 false => Vec::new(),
             };
@@ -189,7 +194,8 @@ impl<C: Consensus> Heartbeats<C> {
             }
             let is_removed =
                 |id: &u64| view.state.disk(DiskId(*id)).is_some_and(|it| it.is_removed());
-            let archive_disks = view.state.archive_disks().filter(|&id| ids.contains(&DiskId(id)));
+            let archive_disks =
+                view.state.cluster.all_archive_disks().filter(|&id| ids.contains(&DiskId(id)));
             pb::ChunkDirectives {
                 revisions,
                 removed_disks: unused_disks.iter().copied().filter(is_removed).collect(),
@@ -197,7 +203,7 @@ impl<C: Consensus> Heartbeats<C> {
                 send_inventory,
                 reports_max: reports_max(view),
                 tasks,
-                scrub_generation: view.state.scrub_under_way().unwrap_or(0),
+                scrub_generation: view.state.cluster.scrub_under_way().unwrap_or(0),
                 may_stop: chunkserver_may_stop(view, &name),
                 archive_disks: archive_disks.collect(),
             }
@@ -205,9 +211,9 @@ impl<C: Consensus> Heartbeats<C> {
     }
 
     fn free_permille(&self, view: &View) -> u32 {
-        let stamp = view.monitor.disks_stamp;
+        let stamp = view.monitor.disks.stamp;
         let is_valid = |&(_, of, at): &_| of == stamp && view.now < at + view.settings.tick;
-        let compute = || (view.monitor.capacity(view.state).free_permille(), stamp, view.now);
+        let compute = || (view.space().capacity().free_permille(), stamp, view.now);
         let known = self.free_permille.get().filter(is_valid).unwrap_or_else(compute);
         self.free_permille.set(Some(known));
         known.0

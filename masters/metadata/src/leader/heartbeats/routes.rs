@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use cairn_protocol::pb;
 
-use crate::{View, history::mix};
+use crate::{View, state::history::mix};
 
 /// A BlockServer that is further behind than this gets the whole table.
 const VERSIONS_MAX: usize = 8;
@@ -20,11 +20,11 @@ pub struct DiskRoutes {
 
 impl DiskRoutes {
     pub fn refresh(&mut self, View { state, monitor, .. }: &View) {
-        let inputs = Some((monitor.disks_stamp, monitor.slow_nodes.clone()));
+        let inputs = Some((monitor.disks.stamp, monitor.disks.slow_nodes.clone()));
         if self.built_for != inputs {
             self.built_for = inputs;
             self.update(
-                state.chunks.disks().filter_map(|(id, _)| monitor.route(state, id)).collect(),
+                state.chunks.disks().filter_map(|(id, _)| monitor.disks.route(state, id)).collect(),
             );
         }
     }

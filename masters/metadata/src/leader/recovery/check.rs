@@ -12,8 +12,8 @@ use cairn_protocol::{
 
 use super::evidence::{ArchiveDisk, ArchiveReport, Evidence, StateSummary, weigh_reports};
 use crate::{
-    Committer, Consensus, State, failure::list_names, history::generation_of,
-    leader::archive::directives::idle,
+    Committer, Consensus, State, failure::list_names, leader::archive::directives::idle,
+    state::history::generation_of,
 };
 
 /// How long the leader waits for disks that it does not need, after the last new disk reported.

@@ -25,8 +25,7 @@ use crate::{
     ClusterTracker, Committer, Consensus, NotLeader, State,
     committer::Phase,
     failure::{ApiResult, Code, list_names, refuse, sanitize},
-    history::generation_of,
-    level::ARCHIVE_LEVEL,
+    state::{history::generation_of, level::ARCHIVE_LEVEL},
     stored::{self, BeginGeneration, COMMAND, command::Action},
 };
 
@@ -74,7 +73,7 @@ impl<C: Consensus> MetadataRecovery<C> {
             let has_disks = state.chunks.disks().any(|(_, disk)| disk.record.is_present());
             state.level() < ARCHIVE_LEVEL && !state.is_restoring() && has_disks
         });
-        let may_be_behind = may_be_upgraded || self.committer.read(State::has_archive);
+        let may_be_behind = may_be_upgraded || self.committer.read(|it| it.cluster.has_archive());
         if self.committer.consensus().is_fresh() || !may_be_behind {
             self.committer.enter(Phase::Serving);
         } else if may_be_upgraded {
@@ -277,11 +276,11 @@ impl<C: Consensus> MetadataRecovery<C> {
     fn hear_at_first_level(&self, heartbeat: &pb::ChunkHeartbeat) {
         let is_known =
             |state: &State| heartbeat.disks.iter().any(|it| state.disk(DiskId(it.id)).is_some());
-        let is_possible = |at| self.committer.read(|it| it.check_generation(at).is_ok());
+        let is_possible = |at| self.committer.read(|it| it.cluster.check_generation(at).is_ok());
         if !self.check.borrow().awaits_heartbeat {
             return;
         }
-        match self.cluster.view(|view| view.state.position_ahead(heartbeat)) {
+        match self.cluster.view(|view| view.state.cluster.position_ahead(heartbeat)) {
             Some(known) if is_possible(generation_of(known)) => {
                 self.check.take();
                 self.check.borrow_mut().position_ahead = known;

@@ -73,14 +73,18 @@ fn issues_revisions(view: &View) -> bool {
 }
 
 fn is_registered(view: &View, (name, address): &Reporter) -> bool {
-    view.state.process(name, Role::Chunkserver).is_some_and(|it| it.address == *address)
+    view.state.nodes.process(name, Role::Chunkserver).is_some_and(|it| it.address == *address)
 }
 
 /// The newest chunk that a disk must have, or 0. Chunks from before a restore do not count,
 /// since they may have been deleted after the backup.
 pub fn newest_chunk_of(view: &View, disk: DiskId) -> u64 {
     let newest = view.state.chunks.newest_stored(disk).map_or(0, |chunk| chunk.0);
-    if newest >= view.state.identifier(1) && !view.state.is_restoring() { newest } else { 0 }
+    if newest >= view.state.cluster.identifier(1) && !view.state.is_restoring() {
+        newest
+    } else {
+        0
+    }
 }
 
 fn describe_clone(
@@ -98,7 +102,7 @@ fn describe_clone(
     let stale = format!("Disk {id} has a stale copy, {this}, which is not used");
     Some(match clone.why {
         // While a chunk lacks a replica, even a stale disk may have data that no other has.
-        UnusedReason::Stale if view.is_in_use(disk) && view.monitor.unhealthy() == 0 => {
+        UnusedReason::Stale if view.is_in_use(disk) && view.monitor.work.unhealthy == 0 => {
             format!("{stale}; take that copy out of the node's configuration, or wipe it.")
         }
         UnusedReason::Stale if view.is_in_use(disk) => {
@@ -193,8 +197,10 @@ impl DiskClones {
             .iter()
             .filter(|it| it.2 == DiskDecision::Refuse(UnusedReason::Stale) && !is_holder(it.1));
         let cloned: BTreeSet<_> = stale.map(|it| &it.1.node).collect();
-        let is_starting =
-            state.process(name, Role::Chunkserver).is_none_or(|it| it.instance != process.instance);
+        let is_starting = state
+            .nodes
+            .process(name, Role::Chunkserver)
+            .is_none_or(|it| it.instance != process.instance);
 
         let (mut admission, mut unused) = (Admission::default(), Vec::new());
         let describe = |report: &pb::DiskReport, why, is_offered| UnusedClone {

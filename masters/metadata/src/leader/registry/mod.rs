@@ -1,6 +1,7 @@
 //! Admits processes and their disks to the cluster, under names that are theirs.
 
 pub mod disk_clones;
+mod identity;
 
 use std::{
     cell::{RefCell, RefMut},
@@ -16,12 +17,12 @@ use cairn_protocol::{
 };
 use cairn_security::Principal;
 
-use self::disk_clones::DiskClones;
+use self::{disk_clones::DiskClones, identity::acting_node};
 use crate::{
     ClusterTracker, Committer, Consensus, View,
     committer::{POLL_INTERVAL, Undo},
     failure::{ApiResult, Code, check_name, refuse, sanitize},
-    nodes::was_removed,
+    state::nodes::was_removed,
     stored::{self, Process, Role, command::Action},
     tracker::NOTICE_TTL,
 };
@@ -166,7 +167,8 @@ impl<C: Consensus> NodeRegistry<C> {
     /// was verified to act for one of `caller`'s nodes.
     pub fn check_acting_node(&self, caller: &Principal, body: &Body) -> ApiResult<bool> {
         let result = self.committer.read(|state| {
-            let (name, role) = state.acting_node(body).filter(|_| state.level() > Level::FIRST)?;
+            let (name, role) =
+                acting_node(&state.blocks, body).filter(|_| state.level() > Level::FIRST)?;
             let is_shared = || {
                 !state.nodes.contains_key(&caller.name)
                     && !state.cluster.removed_nodes.contains(&caller.name)
@@ -221,7 +223,7 @@ impl<C: Consensus> NodeRegistry<C> {
         let _accepted = Undo(|| drop(self.disk_clones().accepted.take(&entry)));
         let serves = |view: &View| {
             view.state.disk(id).is_some_and(|disk| view.is_in_use(disk))
-                && view.monitor.is_inventoried(id)
+                && view.monitor.replicas.is_inventoried(id)
         };
         let deadline = self.committer.now() + ADMISSION_TIMEOUT;
         while !self.cluster.view(serves) {

@@ -90,7 +90,7 @@ impl<C: Consensus> Reports<C> {
 
     fn name_at(&self, view: &View, address: &str) -> Option<String> {
         let (stamp, names) = &mut *self.names.borrow_mut();
-        if stamp.replace(view.state.topology_stamp) != Some(view.state.topology_stamp) {
+        if stamp.replace(view.state.nodes.topology_stamp) != Some(view.state.nodes.topology_stamp) {
             let nodes = view.state.nodes.values();
             let all =
                 nodes.flat_map(|n| n.processes.iter().map(|p| (p.address.clone(), n.name.clone())));
@@ -108,7 +108,7 @@ impl<C: Consensus> Reports<C> {
             let (Some(to), Some(stats)) = (self.name_at(view, &link.address), &link.stats) else {
                 continue;
             };
-            if link.chunks && view.state.process(from, Role::Blockserver).is_some() {
+            if link.chunks && view.state.nodes.process(from, Role::Blockserver).is_some() {
                 self.blacklist.note_calls(&to, stats);
             }
             let role = if link.chunks { Role::Chunkserver } else { Role::Blockserver };

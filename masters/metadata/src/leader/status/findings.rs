@@ -45,7 +45,7 @@ impl Findings {
 
 /// Reports machines with several ChunkServers, if that affects the placement of replicas.
 pub fn check_machines(view: &View, findings: &mut Findings) {
-    let Domains { shared, count, needed, places_by_node, .. } = &view.monitor.domains;
+    let Domains { shared, count, needed, places_by_node, .. } = &view.monitor.disks.domains;
     let (effect, remedy) = match (places_by_node, count < needed) {
         (false, false) => return,
         (false, true) => (
@@ -69,7 +69,7 @@ pub fn check_machines(view: &View, findings: &mut Findings) {
 }
 
 pub fn check_service(view: &View, findings: &mut Findings) {
-    let (domains, needed) = (view.monitor.domains_writable(), view.settings.min_copies);
+    let (domains, needed) = (view.monitor.disks.domains_writable, view.settings.min_copies);
     let remedy = "start or add chunkservers";
     if domains < needed {
         let problem = format!(
@@ -87,7 +87,7 @@ pub fn check_service(view: &View, findings: &mut Findings) {
         findings.add(Health::Unavailable, "No blockserver is up; start one.".to_owned());
         findings.affected.extend(view.state.blocks.volumes().map(|volume| volume.name.clone()));
     }
-    let domains = view.monitor.domains_in_service();
+    let domains = view.monitor.disks.domains_in_service;
     let lacks_domains = |volume: &&stored::Volume| {
         volume.redundancy_type().scheme().is_some_and(|scheme| scheme.shards() > domains)
     };
@@ -104,7 +104,7 @@ pub fn check_service(view: &View, findings: &mut Findings) {
     let (mut gaps, mut waiting) = (BTreeSet::new(), 0);
     for segment in view.state.blocks.segments() {
         let Some(usage) = view.usage.current(segment) else { continue };
-        let name = || view.state.volume_name(segment.id().volume).unwrap_or_default();
+        let name = || view.state.blocks.volume_name(segment.id().volume).unwrap_or_default();
         gaps.extend(usage.has_gap.then(name));
         if !usage.waiting_for.is_empty() {
             waiting += 1;
@@ -128,7 +128,7 @@ pub fn check_service(view: &View, findings: &mut Findings) {
 /// Returns how many chunks are unhealthy, and how many of those cannot be read in full.
 pub fn check_chunks(view: &View, findings: &mut Findings) -> (u64, u64) {
     let chunks_with = |picks: fn(ChunkHealth) -> bool| {
-        view.monitor.unreadable().filter(move |&(_, health)| picks(health)).map(|(id, _)| id)
+        view.monitor.work.unreadable().filter(move |&(_, health)| picks(health)).map(|(id, _)| id)
     };
     let lost = view.state.volumes_of(chunks_with(|health| health == ChunkHealth::Lost));
     findings.add_for_volumes(Health::Unavailable, lost, |volumes| {
@@ -152,10 +152,10 @@ pub fn check_chunks(view: &View, findings: &mut Findings) -> (u64, u64) {
             )
         },
     );
-    let degraded = view.monitor.unhealthy();
+    let degraded = view.monitor.work.unhealthy;
     let repairable = degraded - chunks_with(|health| health != ChunkHealth::Unreachable).count();
     let lack = format!("Good copies are lacking for {}", count(repairable, "chunk"));
-    match (repairable, view.monitor.unplaceable()) {
+    match (repairable, view.monitor.work.unplaceable()) {
         (0, 0) => {}
         (_, 0) => findings.add(Health::Degraded, format!("{lack}; repair needs no command.")),
         (0, stuck) => {
@@ -167,7 +167,7 @@ pub fn check_chunks(view: &View, findings: &mut Findings) -> (u64, u64) {
             findings.add(Health::Degraded, problem);
         }
     }
-    (degraded as u64, view.monitor.unreadable().len() as u64)
+    (degraded as u64, view.monitor.work.unreadable().len() as u64)
 }
 
 #[cfg(test)]

@@ -71,7 +71,7 @@ impl<C: Consensus> StatusReporter<C> {
             let health = if full_permille >= FULL_PERMILLE { Health::Degraded } else { Health::Ok };
             findings.add(health, problem);
         }
-        let capacity = monitor.nominal_capacity(view.state);
+        let capacity = view.space().nominal_capacity();
         let (forecast, warning) = capacity_forecast(view, capacity.usable_bytes, unix_s);
         findings.note(warning);
         let portable = nodes.iter().filter(|node| node.portable_driver && node.up);
@@ -109,8 +109,8 @@ impl<C: Consensus> StatusReporter<C> {
             chunks_degraded,
             chunks_unavailable,
             volumes_affected: findings.affected.into_iter().collect(),
-            repair_done_bytes: monitor.repair_done_bytes,
-            repair_left_bytes: monitor.repair_left_bytes,
+            repair_done_bytes: monitor.work.repair_done_bytes,
+            repair_left_bytes: monitor.work.repair_left_bytes,
             volumes: view.state.blocks.volumes().len() as u64,
             failovers: view.state.cluster.failovers,
             restoring: view.state.is_restoring(),

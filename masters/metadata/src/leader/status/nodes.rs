@@ -19,7 +19,7 @@ use crate::{
 fn drain_obstacle(view: &View, replicas: usize, segments: usize) -> &'static str {
     if segments > 0 && !view.has_blockserver() {
         ", and waits for another blockserver"
-    } else if replicas > 0 && view.monitor.unplaceable() > 0 {
+    } else if replicas > 0 && view.monitor.work.unplaceable() > 0 {
         ", and waits for room in a failure domain that has no copy yet"
     } else {
         ""
@@ -71,7 +71,7 @@ fn disk_status(
              {id}` stops that."
         ));
     }
-    if state == "up" && view.monitor.is_out_of_space(id) {
+    if state == "up" && view.monitor.disks.is_out_of_space(id) {
         say(format!(
             "{name} refuses writes for lack of space; make room on the file system under it."
         ));
@@ -137,7 +137,7 @@ fn node_status(
         }
     };
     findings.note(problem);
-    let domain = view.monitor.domains.actual(name);
+    let domain = view.monitor.disks.domains.actual(name);
     let main = node.processes.first().cloned().unwrap_or_default();
     pb::NodeStatus {
         name: name.clone(),
@@ -163,7 +163,7 @@ pub fn node_statuses(
     findings: &mut Findings,
 ) -> Vec<pb::NodeStatus> {
     let mut nodes = BTreeMap::new();
-    for (name, node) in &view.state.nodes {
+    for (name, node) in view.state.nodes.iter() {
         let is_master = members.iter().any(|member| member.name == *name);
         nodes.insert(name, node_status(view, clones, node, is_master, unix_s, findings));
     }

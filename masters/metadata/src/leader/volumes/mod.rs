@@ -9,6 +9,8 @@ use cairn_protocol::{ChunkId, Geometry, VolumeId, code::Redundancy, pb};
 use super::assigner::SegmentAssigner;
 use crate::{
     ClusterTracker, Committer, Consensus, Settings, View,
+    block_master::{clones::clone_step, describe},
+    chunk_master::disks::DiskStatus,
     failure::{ApiResult, Code, check_name, failure, refuse, sanitize},
     stored::{self, Volume, command::Action},
 };
@@ -48,7 +50,7 @@ fn parse_redundancy(view: &View, text: &str) -> ApiResult<stored::Redundancy> {
     let redundancy: Redundancy = text.parse().map_err(|remedy| {
         failure(Code::Invalid, format!("there is no redundancy {:?}; {remedy}", sanitize(text)))
     })?;
-    let domains = view.monitor.nominal_domains();
+    let domains = view.monitor.disks.count_domains(DiskStatus::is_nominal);
     if let Some(needed) = redundancy.scheme().map(|s| s.shards()).filter(|&n| n > domains) {
         let message = format!(
             "{redundancy} needs {needed} failure domains and the cluster has {domains}; add \
@@ -63,7 +65,7 @@ fn parse_redundancy(view: &View, text: &str) -> ApiResult<stored::Redundancy> {
 fn losses(view: &View, volume: VolumeId) -> BTreeMap<u32, stored::Loss> {
     let mut losses = BTreeMap::new();
     for segment in view.state.blocks.segments_of(volume) {
-        let is_lost = |&id: &ChunkId| view.is_lost(id) && view.state.needs(segment.id(), id);
+        let is_lost = |&id: &ChunkId| view.is_lost(id) && view.state.blocks.needs(segment.id(), id);
         let chunks: Vec<_> = segment.listed().filter(is_lost).map(|chunk| chunk.0).collect();
         let usage = view.usage.current(segment);
         if !chunks.is_empty() || usage.is_some_and(|u| u.has_gap || u.awaits_replicas) {
@@ -141,7 +143,8 @@ impl<C: Consensus> Volumes<C> {
     pub async fn list(&self) -> ApiResult<pb::VolumeList> {
         self.committer.confirm().await?;
         let volumes = self.cluster.view(|view| {
-            let summary = |volume| view.with_soft_state(volume, view.state.volume_summary(volume));
+            let summary =
+                |volume| view.with_soft_state(volume, describe::volume_summary(view.state, volume));
             view.state.blocks.volumes().map(summary).collect()
         });
         Ok(pb::VolumeList { volumes })
@@ -251,7 +254,10 @@ impl<C: Consensus> Volumes<C> {
             name: request.name.clone(),
             step: self.committer.step(),
         };
-        while self.committer.read(|state| state.clone_step(&prepare).is_some()) {
+        while self
+            .committer
+            .read(|state| clone_step(&state.blocks, &state.chunks, &prepare).is_some())
+        {
             self.committer.commit(Action::PrepareClone(prepare.clone())).await?;
         }
         let owners = self.cluster.view(|view| {

@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cairn_protocol::Level;
+use cairn_protocol::{Level, pb};
 
+use super::nodes::{NodeTable, no_such_node};
 use crate::{
-    State,
-    failure::{ApiResult, Code, refuse},
-    nodes::no_such_node,
-    stored::{self, Event, LinkRule, Role, service_change::Change},
+    failure::{ApiResult, Code, failure, refuse},
+    stored::{self, Cluster, Event, LinkRule, Role, Service, service_change::Change},
 };
 
 const EVENTS_MAX: usize = 4096;
@@ -63,35 +62,40 @@ fn drop_most_frequent(events: &mut Vec<Event>, excess: usize, is_member: impl Fn
     events.drain(..excess - dropped.len());
 }
 
-impl State {
+impl Service {
     /// Whether a node's BlockServer may be given segments.
-    pub(crate) fn takes_segments(&self, node: &stored::Node) -> bool {
-        node.can_be_fallback() && !self.service.blacklist.contains_key(&node.name)
+    pub fn takes_segments(&self, node: &stored::Node) -> bool {
+        node.can_be_fallback() && !self.blacklist.contains_key(&node.name)
     }
 
     /// The blacklist entries that have expired, or whose node was removed.
-    pub(crate) fn expired_bans(&self, unix_ms: u64) -> impl Iterator<Item = &String> {
-        let bans = self.service.blacklist.iter();
-        bans.filter(move |(node, ban)| {
-            ban.until_unix_ms <= unix_ms || !self.nodes.contains_key(*node)
-        })
-        .map(|(node, _)| node)
+    pub fn expired_bans(&self, nodes: &NodeTable, unix_ms: u64) -> Vec<String> {
+        let bans = self.blacklist.iter();
+        let expired =
+            bans.filter(|&(node, ban)| ban.until_unix_ms <= unix_ms || !nodes.contains_key(node));
+        expired.map(|(node, _)| node.clone()).collect()
     }
 
-    pub(crate) fn change_service(&mut self, command: stored::ServiceChange) -> ApiResult<()> {
+    pub fn change(
+        &mut self,
+        cluster: &mut Cluster,
+        nodes: &NodeTable,
+        command: stored::ServiceChange,
+    ) -> ApiResult<()> {
         let unix_ms = command.unix_ms;
         let event = |kind: &str, node: &str, reason| Event::new(unix_ms, kind, node, reason);
         let events = match command.change {
             None => Vec::new(),
             Some(Change::Record(stored::service_change::Events { mut events })) => {
                 let token = events.first().map_or(0, |event| event.token);
-                if token != 0 && self.service.events.iter().any(|known| known.token == token) {
+                if token != 0 && self.events.iter().any(|known| known.token == token) {
                     events.clear();
                 }
                 events
             }
             Some(Change::SetLinks(rule)) => {
-                self.set_links(&rule)?;
+                self.set_links(nodes, &rule)?;
+                self.links_generation = cluster.issue_epoch().0;
                 let (kind, verb) =
                     if rule.tcp { ("failover", "moved") } else { ("restore", "freed") };
                 let place = if rule.tcp { " to TCP" } else { "" };
@@ -100,13 +104,13 @@ impl State {
             }
             Some(Change::AddBan(add)) => {
                 let ban = add.ban.unwrap_or_default();
-                self.check_ban(&add.node, add.entries_max as usize)?;
+                self.check_ban(nodes, &add.node, add.entries_max as usize)?;
                 let event = event("blacklisted", &add.node, ban.reason.clone());
-                self.service.blacklist.insert(add.node, ban);
+                self.blacklist.insert(add.node, ban);
                 vec![event]
             }
             Some(Change::LiftBan(node)) => {
-                if self.service.blacklist.remove(&node).is_none() {
+                if self.blacklist.remove(&node).is_none() {
                     let message = format!(
                         "{node:?} is not on the blacklist; `cairn blacklist list` shows who is"
                     );
@@ -115,14 +119,14 @@ impl State {
                 vec![event("unblacklisted", &node, "the operator removed the entry".into())]
             }
             Some(Change::ExpireBans(_)) => {
-                let lapsed: Vec<_> = self.expired_bans(unix_ms).cloned().collect();
-                self.service.blacklist.retain(|node, _| !lapsed.contains(node));
+                let lapsed = self.expired_bans(nodes, unix_ms);
+                self.blacklist.retain(|node, _| !lapsed.contains(node));
                 let expired =
                     |node: &String| event("unblacklisted", node, "the entry expired".into());
                 lapsed.iter().map(expired).collect()
             }
             Some(Change::Sample(sample)) => {
-                let samples = &mut self.service.samples;
+                let samples = &mut self.samples;
                 // The clock may have been set back.
                 samples.retain(|known| known.unix_s < sample.unix_s);
                 samples.push(sample);
@@ -130,38 +134,28 @@ impl State {
                 Vec::new()
             }
         };
-        let (level, known) = (self.level(), &mut self.service.events);
-        known.extend(events);
-        match known.len().saturating_sub(EVENTS_MAX) {
-            0 => {}
-            excess if level == Level::FIRST => drop(known.drain(..excess)),
-            excess => {
-                let is_member = |name: &str| name.is_empty() || self.nodes.contains_key(name);
-                drop_most_frequent(known, excess, is_member);
-            }
-        }
+        self.record(events, cluster.level(), nodes);
         Ok(())
     }
 
-    /// Records an event of the cluster as a whole.
-    pub(crate) fn record_event(
-        &mut self,
-        unix_ms: u64,
-        kind: &str,
-        reason: String,
-    ) -> ApiResult<()> {
-        let event = Event::new(unix_ms, kind, "", reason);
-        let record = Change::Record(stored::service_change::Events { events: vec![event] });
-        self.change_service(stored::ServiceChange { unix_ms, change: Some(record) })
+    /// Adds events to the list, and drops others if that makes it too long.
+    pub fn record(&mut self, events: Vec<Event>, level: Level, nodes: &NodeTable) {
+        self.events.extend(events);
+        let is_member = |name: &str| name.is_empty() || nodes.contains_key(name);
+        match self.events.len().saturating_sub(EVENTS_MAX) {
+            0 => {}
+            excess if level == Level::FIRST => drop(self.events.drain(..excess)),
+            excess => drop_most_frequent(&mut self.events, excess, is_member),
+        }
     }
 
-    fn set_links(&mut self, rule: &LinkRule) -> ApiResult<()> {
-        let rules = &self.service.link_rules;
+    fn set_links(&mut self, nodes: &NodeTable, rule: &LinkRule) -> ApiResult<()> {
+        let rules = &self.link_rules;
         for name in [&rule.from, &rule.to] {
             // A rule may outlive its node.
             let is_named =
                 !rule.tcp && rules.iter().any(|old| [&old.from, &old.to].contains(&name));
-            if !(name.is_empty() || is_named || self.nodes.contains_key(name)) {
+            if !(name.is_empty() || is_named || nodes.contains_key(name)) {
                 return Err(no_such_node(name));
             }
         }
@@ -173,19 +167,19 @@ impl State {
             );
             return refuse(Code::Invalid, message);
         }
-        self.service.link_rules = rules;
-        self.service.links_generation = self.issue_epoch().0;
+        self.link_rules = rules;
+
         Ok(())
     }
 
-    fn check_ban(&self, name: &str, entries_max: usize) -> ApiResult<()> {
-        let node = self.nodes.get(name).ok_or_else(|| no_such_node(name))?;
+    fn check_ban(&self, nodes: &NodeTable, name: &str, entries_max: usize) -> ApiResult<()> {
+        let node = nodes.get(name).ok_or_else(|| no_such_node(name))?;
         let serves = |node: &stored::Node| node.process(Role::Blockserver).is_some();
         if !serves(node) && node.process(Role::Chunkserver).is_none() {
             let message = format!("{name} is neither a blockserver nor a chunkserver");
             return refuse(Code::Invalid, message);
         }
-        let blacklist = &self.service.blacklist;
+        let blacklist = &self.blacklist;
         if blacklist.contains_key(name) {
             return Ok(());
         }
@@ -196,7 +190,7 @@ impl State {
             );
             return refuse(Code::InUse, message);
         }
-        let mut others = self.nodes.values().filter(|other| other.name != name);
+        let mut others = nodes.values().filter(|other| other.name != name);
         if serves(node) && !others.any(|other| serves(other) && self.takes_segments(other)) {
             return Err(last_blockserver_error(name));
         }
@@ -204,12 +198,12 @@ impl State {
     }
 }
 
-pub fn last_blockserver_error(name: &str) -> cairn_protocol::pb::Failure {
+pub fn last_blockserver_error(name: &str) -> pb::Failure {
     let message = format!(
         "{name} is the last blockserver that can take segments; start or resume another, or take \
          one off the blacklist"
     );
-    crate::failure::failure(Code::InUse, message)
+    failure(Code::InUse, message)
 }
 
 #[cfg(test)]

@@ -1,11 +1,36 @@
-//! Running totals of each volume's space, so that listing volumes visits no chunk.
+//! Running totals of each disk's and each volume's space, so that a listing visits no chunk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use cairn_protocol::{DiskId, SegmentId, VolumeId, code::Redundancy};
+use cairn_protocol::{ChunkId, DiskId, SegmentId, VolumeId, code::Redundancy};
 
-use super::table::Disk;
 use crate::stored;
+
+/// A disk's record, with the chunks that have space reserved on it.
+#[derive(Debug, Default)]
+pub struct Disk {
+    pub record: stored::Disk,
+    pub chunks: BTreeSet<ChunkId>,
+    pub reserved_bytes: u64,
+    /// The part of `reserved_bytes` that is for sealed chunks.
+    pub sealed_bytes: u64,
+}
+
+impl Disk {
+    pub fn reserve(&mut self, chunk: &stored::Chunk) {
+        if self.chunks.insert(ChunkId(chunk.id)) {
+            self.reserved_bytes += self.record.footprint_bytes(chunk.reserved_bytes());
+            self.sealed_bytes += self.record.footprint_bytes(chunk.sealed_bytes());
+        }
+    }
+
+    pub fn unreserve(&mut self, chunk: &stored::Chunk) {
+        if self.chunks.remove(&ChunkId(chunk.id)) {
+            self.reserved_bytes -= self.record.footprint_bytes(chunk.reserved_bytes());
+            self.sealed_bytes -= self.record.footprint_bytes(chunk.sealed_bytes());
+        }
+    }
+}
 
 /// The space of the chunks that a volume's segments list, shared chunks included.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

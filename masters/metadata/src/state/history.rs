@@ -5,9 +5,7 @@
 
 use std::collections::VecDeque;
 
-use cairn_protocol::{Level, archive::GENERATION_SHIFT, crc32c, pb::HistoryMark};
-
-use crate::State;
+use cairn_protocol::{archive::GENERATION_SHIFT, pb::HistoryMark};
 
 /// A disk that is further behind than this gets a snapshot.
 const RECENT_MAX_BYTES: usize = 8 << 20;
@@ -27,7 +25,7 @@ impl RecentCommands {
         Self { before, ..Self::default() }
     }
 
-    fn push(&mut self, mark: HistoryMark, frame: &[u8]) {
+    pub fn push(&mut self, mark: HistoryMark, frame: &[u8]) {
         self.commands.push_back((mark, frame.into()));
         self.bytes += frame.len() + ENTRY_BYTES;
         while self.bytes > RECENT_MAX_BYTES
@@ -35,6 +33,11 @@ impl RecentCommands {
         {
             (self.before, self.bytes) = (mark, self.bytes - frame.len() - ENTRY_BYTES);
         }
+    }
+
+    /// Whether `mark` is no later than `position`, and known to be of another history.
+    pub fn is_forked_from(&self, mark: HistoryMark, position: u64) -> bool {
+        (self.before.position..=position).contains(&mark.position) && self.after(mark).is_none()
     }
 
     /// The commands after `mark`. `None` if `mark` is too old, or of another history.
@@ -61,30 +64,4 @@ pub fn mix(digest: u64, value: u64) -> u64 {
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ (x >> 31)
-}
-
-impl State {
-    /// 0 below level 2.
-    pub fn position(&self) -> u64 {
-        self.cluster.position
-    }
-
-    pub fn mark(&self) -> HistoryMark {
-        HistoryMark { position: self.cluster.position, digest: self.cluster.digest }
-    }
-
-    /// Whether `mark` is no later than this state, and known to be of another history.
-    pub(crate) fn is_forked_from(&self, mark: HistoryMark) -> bool {
-        (self.recent.before.position..=self.position()).contains(&mark.position)
-            && self.recent.after(mark).is_none()
-    }
-
-    /// Advances the position and digest past an applied command, whatever its outcome.
-    pub(crate) fn advance(&mut self, frame: &[u8]) {
-        if self.level() > Level::FIRST {
-            self.cluster.position += 1;
-            self.cluster.digest = mix(self.cluster.digest, crc32c(frame).into());
-            self.recent.push(self.mark(), frame);
-        }
-    }
 }

@@ -1,0 +1,140 @@
+//! Diagnoses one chunk, taking the work under way for it and that work's deadlines into account.
+
+use std::time::Duration;
+
+use cairn_protocol::{ChunkId, pb::replica_report::State as Reported};
+
+use super::{
+    backlog::Backlog,
+    diagnosis::{self, ChunkDiagnosis, ChunkHealth},
+    inspector::ChunkInspector,
+    replica::{Content, Presence, Replica},
+    reports::ReplicaState,
+    siblings::SiblingShards,
+    work::RepairProgress,
+};
+use crate::{Settings, stored};
+
+/// What one diagnosis reads, and the backlog in which it sets timers for the next.
+pub struct Examiner<'a> {
+    pub chunks: ChunkInspector<'a>,
+    pub backlog: &'a mut Backlog,
+    pub settings: &'a Settings,
+    pub now: Duration,
+}
+
+impl Examiner<'_> {
+    pub fn diagnose(
+        &mut self,
+        chunk: &stored::Chunk,
+        progress: &mut RepairProgress,
+    ) -> ChunkDiagnosis {
+        let (ChunkInspector { state, disks, replicas: reports, .. }, now) = (self.chunks, self.now);
+        let (id, copies) = (ChunkId(chunk.id), chunk.copies());
+        progress.targets.retain(|(disk, _)| !chunk.disks.contains(&disk.0));
+        self.expire_targets(id, progress);
+        let (mut replicas, siblings) =
+            (self.chunks.replicas_of(chunk, &progress.targets), self.chunks.siblings(id));
+        replicas.iter_mut().for_each(|r| r.leaving |= siblings.occupy_domain(id, r.domain));
+        if !progress.targets.is_empty() {
+            replicas.iter_mut().for_each(|r| r.leaving |= progress.moving == Some(r.disk));
+        }
+
+        let mut diagnosis = if chunk.sealed_bytes.is_some() {
+            let retry_lost = self.retries_lost(id, &replicas, &siblings, progress);
+            diagnosis::sealed(&replicas, copies, &siblings, retry_lost)
+        } else {
+            // The wait keeps an owner that cannot write to a disk from sealing chunk after chunk.
+            let waits = reports.settling.contains_key(&id)
+                && disks.failing_seen.is_some_and(|seen| now < seen + self.settings.replica_grace);
+            if waits || disks.domains_in_service < copies {
+                // The next chunk would need the same fallback disks.
+                replicas.iter_mut().for_each(|r| r.in_service |= disks.status(r.disk).writable);
+            }
+            diagnosis::unsealed(&replicas, copies, disks.domains_writable >= copies && !waits)
+        };
+        // A disk that returns may be a stale clone, and only a seal shows what it lacks.
+        let (is_open, listed) =
+            (chunk.sealed_bytes.is_none(), replicas.iter().filter(|r| r.is_listed()));
+        let is_unproven = |r: &Replica| matches!(r.content, Content::Open | Content::Presumed);
+        progress.missed_disk &= is_open || listed.clone().any(is_unproven);
+        progress.missed_disk |= chunk.in_use
+            && !state.is_restoring()
+            && listed.clone().any(|r| r.presence == Presence::Gone);
+        diagnosis.needs_seal |= is_open && progress.missed_disk;
+        if progress.missed_disk
+            && diagnosis.health == ChunkHealth::Healthy
+            && (is_open || listed.clone().any(is_unproven))
+        {
+            diagnosis.health = ChunkHealth::Degraded;
+        }
+        let is_crowded = |r: &Replica| !r.is_good() || siblings.share_domain(id, r.domain);
+        if diagnosis.health == ChunkHealth::Healthy
+            && chunk.sealed_bytes.is_some()
+            && replicas.iter().all(is_crowded)
+        {
+            // The shard's group can now survive the loss of one failure domain fewer.
+            diagnosis.health = ChunkHealth::Degraded;
+        }
+        let needed =
+            state.chunks.referrers(id).iter().any(|&referrer| state.blocks.needs(referrer, id));
+        if !chunk.in_use || !needed && diagnosis.health == ChunkHealth::Lost {
+            (diagnosis.health, diagnosis.missing_copies) = (ChunkHealth::Healthy, 0);
+        }
+        diagnosis.tasks.retain(|&(disk, _)| reports.is_inventoried(disk));
+        diagnosis
+    }
+
+    /// Gives up targets whose ChunkServer is not working on them.
+    fn expire_targets(&mut self, id: ChunkId, progress: &mut RepairProgress) {
+        let now = self.now;
+        progress.targets.retain_mut(|(disk, deadline)| {
+            let report = self.chunks.replicas.report(id, *disk);
+            let done = |report: &ReplicaState| report.state == Reported::Sealed && !report.damaged;
+            if now >= *deadline && report.is_some_and(|report| report.repairing || done(report)) {
+                *deadline = now + self.settings.repair_timeout;
+            }
+            if now < *deadline {
+                self.backlog.timers.insert((*deadline, id));
+            } else {
+                progress.failed_target = Some(*disk);
+            }
+            now < *deadline
+        });
+    }
+
+    /// Whether to search for lost blocks again. A repair that finds nothing changes no report, so
+    /// the task cannot simply be repeated until a report shows it done. It is sent for a short
+    /// while when the sources change, and periodically if a source is complete.
+    fn retries_lost(
+        &mut self,
+        id: ChunkId,
+        replicas: &[Replica],
+        siblings: &SiblingShards,
+        progress: &mut RepairProgress,
+    ) -> bool {
+        let up = || replicas.iter().filter(|replica| replica.is_up());
+        if !up().any(|replica| matches!(replica.content, Content::Sealed { lost_blocks: 1.. })) {
+            progress.retry = None;
+            return false;
+        }
+        let sources: Vec<_> = up()
+            .map(|replica| (replica.disk, replica.content))
+            .chain(siblings.contents())
+            .collect();
+        let has_whole_source = siblings.are_whole()
+            || up().any(|replica| replica.content == Content::Sealed { lost_blocks: 0 });
+        let (settings, now) = (self.settings, self.now);
+        let is_due = |began| has_whole_source && now >= began + settings.repair_timeout;
+        let began = match progress.retry {
+            Some((ref tried, began)) if *tried == sources && !is_due(began) => began,
+            _ => now,
+        };
+        let wakeups = [began + settings.replica_grace, began + settings.repair_timeout];
+        self.backlog
+            .timers
+            .extend(wakeups.into_iter().filter(|&due| due > now).map(|due| (due, id)));
+        progress.retry = Some((sources, began));
+        now < began + settings.replica_grace
+    }
+}
