@@ -116,11 +116,8 @@ pub fn slow_servers<K>(served: &BTreeMap<K, RequestStats>, floor: Duration) -> V
     let Some(&(_, usual_us)) = medians.get(medians.len() / 2) else { return Vec::new() };
     let is_slow =
         |us: u64| Duration::from_micros(us) >= floor && us > usual_us.saturating_mul(SLOW_FACTOR);
-    medians
-        .into_iter()
-        .filter(|&(_, us)| is_slow(us))
-        .map(|(key, us)| (key, us, usual_us))
-        .collect()
+    medians.retain(|&(_, us)| is_slow(us));
+    medians.into_iter().map(|(key, us)| (key, us, usual_us)).collect()
 }
 
 #[cfg(test)]

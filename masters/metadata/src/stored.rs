@@ -193,10 +193,9 @@ impl Chunk {
     }
 
     pub fn copies(&self) -> usize {
-        if let code::Redundancy::Copies(copies) = self.redundancy_type() {
-            copies as usize
-        } else {
-            1
+        match self.redundancy_type() {
+            code::Redundancy::Copies(copies) => copies as usize,
+            code::Redundancy::Coded(_) => 1,
         }
     }
 

@@ -69,7 +69,7 @@ impl<C: Consensus> ClusterTracker<C> {
     pub fn new(committer: Rc<Committer<C>>) -> Self {
         let random = || committer.consensus().random();
         Self {
-            liveness: Liveness::new(committer.now()).into(),
+            liveness: Liveness::new(committer.settings.clone(), committer.now()).into(),
             monitor: ChunkMonitor::new(committer.settings.clone()).into(),
             rng: Rng::with_seed(random()).into(),
             usage: RefCell::default(),
@@ -156,7 +156,7 @@ impl<C: Consensus> ClusterTracker<C> {
 impl View<'_> {
     /// Applies new commands and timeouts, and examines up to `examine_max` dirty chunks.
     pub fn catch_up(&mut self, examine_max: usize) {
-        self.liveness.observe(self.state, self.settings, self.now);
+        self.liveness.observe(self.state, self.now);
         self.monitor.catch_up(self.state, self.liveness, self.now);
         self.monitor.examine_dirty(self.state, self.now, examine_max);
         for chunk in self.monitor.work.owner_requests.drain(..) {
@@ -228,15 +228,13 @@ impl View<'_> {
         chunks: impl IntoIterator<Item = &'c pb::ChunkInfo>,
     ) -> Vec<pb::DiskRoute> {
         let disks: BTreeSet<_> = chunks.into_iter().flat_map(|chunk| &chunk.disks).collect();
-        disks
-            .into_iter()
-            .filter_map(|&id| self.monitor.disks.route(self.state, DiskId(id)))
-            .collect()
+        let route = |&id| self.monitor.disks.route(self.state, DiskId(id));
+        disks.into_iter().filter_map(route).collect()
     }
 
     pub fn hears_holder(&self, volume: &Volume) -> bool {
         let instance = volume.holder_id.as_ref().map_or(0, |id| id.instance);
-        self.liveness.is_process_alive(&volume.holder, instance, self.settings, self.now)
+        self.liveness.is_holder_alive(&volume.holder, instance)
     }
 
     pub fn volume_info(&self, volume: &Volume) -> pb::VolumeInfo {

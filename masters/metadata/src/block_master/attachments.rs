@@ -8,38 +8,26 @@ use crate::{
     stored::{self, Cluster, Detach, Volume},
 };
 
-pub fn set_holder(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    id: VolumeId,
-    holder: String,
-) -> Epoch {
-    let epoch = cluster.issue_epoch();
+/// Begins the attachment `epoch`. With an empty `holder` the volume is detached.
+pub fn set_holder(blocks: &mut BlockTable, id: VolumeId, holder: String, epoch: Epoch) {
     let volume = blocks.volume_mut(id);
     (volume.attachment, volume.holder) = (epoch.0, holder);
     (volume.attach_token, volume.holder_id, volume.client_host) = Default::default();
     (volume.successor, volume.successor_host, volume.ticket) = Default::default();
     volume.users_serial = 0;
     blocks.bump_revisions(blocks.segment_ids(id));
-    epoch
 }
 
 /// Like `set_holder`, for when the current holder itself reattaches or detaches. That does not
 /// cancel an operator's hand-over.
-fn renew_holder(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    id: VolumeId,
-    holder: String,
-) -> Epoch {
+fn renew_holder(blocks: &mut BlockTable, id: VolumeId, holder: String, epoch: Epoch) {
     let Volume { successor, successor_host, .. } = blocks.volume_mut(id);
     let named = (std::mem::take(successor), std::mem::take(successor_host));
-    let epoch = set_holder(cluster, blocks, id, holder);
+    set_holder(blocks, id, holder, epoch);
     if named.0 != ANY_SUCCESSOR {
         let volume = blocks.volume_mut(id);
         (volume.successor, volume.successor_host) = named;
     }
-    epoch
 }
 
 pub fn attach(
@@ -75,11 +63,12 @@ pub fn attach(
         command.client_host.clone_from(&volume.client_host);
     }
     let returns = volume.holder.is_empty() && volume.predecessor == command.holder;
-    let epoch = if continues || (returns && !is_handed) {
-        renew_holder(cluster, blocks, id, command.holder)
+    let epoch = cluster.issue_epoch();
+    if continues || (returns && !is_handed) {
+        renew_holder(blocks, id, command.holder, epoch);
     } else {
-        set_holder(cluster, blocks, id, command.holder)
-    };
+        set_holder(blocks, id, command.holder, epoch);
+    }
     let volume = blocks.volume_mut(id);
     if volume.last_ticket == command.ticket {
         volume.last_ticket = 0;
@@ -102,9 +91,9 @@ pub fn detach(cluster: &mut Cluster, blocks: &mut BlockTable, command: Detach) -
     let volume = blocks.volume(id)?;
     let by_token = command.attach_token != 0 && volume.attach_token == command.attach_token;
     if command.force {
-        set_holder(cluster, blocks, id, String::new());
+        set_holder(blocks, id, String::new(), cluster.issue_epoch());
     } else if by_token || volume.attachment == command.attachment {
-        renew_holder(cluster, blocks, id, String::new());
+        renew_holder(blocks, id, String::new(), cluster.issue_epoch());
         blocks.volume_mut(id).last_ticket = command.ticket;
     }
 

@@ -62,7 +62,7 @@ fn share(
     let (mut segments, mut sharers) = (Vec::new(), BTreeSet::new());
     for id in sources {
         let source = blocks.segment(id).expect("an active segment").clone();
-        let is_open = |c| chunks.get(ChunkId(c)).is_some_and(|c| c.sealed_bytes.is_none());
+        let is_open = |chunk| chunks.is_open(ChunkId(chunk));
         let log = source.log.into_iter().take_while(|entry| !entry.chunk().is_some_and(is_open));
         let mut segment = Segment {
             volume: clone.0,

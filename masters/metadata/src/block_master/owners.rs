@@ -37,24 +37,19 @@ fn slot<'c>(counts: &'c mut Counts, owner: &Owner) -> Option<&'c mut usize> {
 
 impl<'a> OwnerPlanner<'a> {
     /// `nodes` are the candidates, with their thread counts.
-    pub fn new(table: &'a BlockTable, nodes: impl IntoIterator<Item = (String, u32)>) -> Self {
+    pub fn new(
+        table: &'a BlockTable,
+        nodes: impl IntoIterator<Item = (String, u32)>,
+        preferred_nodes: PreferredNodes,
+        preferred_slack: usize,
+    ) -> Self {
         let count = |(node, threads): (String, u32)| {
             let owned = table.owners().get(&node);
             let on = |thread| owned.and_then(|o| o.per_thread.get(&thread)).copied().unwrap_or(0);
             (node, (0..threads).map(on).collect())
         };
         let all = nodes.into_iter().map(count).collect();
-        Self {
-            table,
-            all,
-            by_volume: BTreeMap::new(),
-            preferred_nodes: PreferredNodes::default(),
-            preferred_slack: 0,
-        }
-    }
-
-    pub fn with_preferred(self, preferred_nodes: PreferredNodes, preferred_slack: usize) -> Self {
-        Self { preferred_nodes, preferred_slack, ..self }
+        Self { table, all, by_volume: BTreeMap::new(), preferred_nodes, preferred_slack }
     }
 
     fn least(&self) -> usize {
@@ -128,10 +123,9 @@ impl<'a> OwnerPlanner<'a> {
 
     fn move_to_preferred(&mut self, movable: impl Fn(SegmentId) -> bool) -> Option<Move> {
         let (table, limit) = (self.table, self.least() + self.preferred_slack);
-        let preferred_nodes = self
-            .preferred_nodes
-            .keys()
-            .filter_map(|&id| Some((id, self.preferred_below(id, limit)?)));
+        let volumes = self.preferred_nodes.keys();
+        let preferred_nodes =
+            volumes.filter_map(|&id| Some((id, self.preferred_below(id, limit)?)));
         let mut misplaced = preferred_nodes.flat_map(|(volume, preferred)| {
             table.segments_of(volume).filter(move |segment| segment.node != *preferred)
         });

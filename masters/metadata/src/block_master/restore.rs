@@ -46,8 +46,8 @@ pub fn begin_restore(
         volume.mark_users_stale(&[]);
     }
     // The identifiers of pending clones may have gone to volumes since the backup.
-    let pending: Vec<_> = blocks.pending_clones.keys().copied().collect();
-    pending.into_iter().for_each(|id| blocks.abandon_clone(id));
+    let pending = std::mem::take(&mut blocks.pending_clones);
+    pending.into_values().for_each(|clone| blocks.add_deleted(clone.segments));
     // This makes each process register again, and report what is on its disks.
     nodes.forget_instances();
 }
@@ -103,15 +103,11 @@ pub fn check_incarnations(
     refuse(Code::InUse, message)
 }
 
-pub fn note_incarnations(
-    cluster: &mut Cluster,
-    disks: &[stored::Disk],
-    incarnations: &BTreeMap<u64, u32>,
-) {
+pub fn note_incarnations(cluster: &mut Cluster, command: &stored::Register) {
     let Some(restore) = &mut cluster.restore else { return };
-    restore.awaited.retain(|&id| disks.iter().all(|disk| disk.id != id));
+    restore.awaited.retain(|&id| command.disks.iter().all(|disk| disk.id != id));
     restore.incarnation_seen =
-        incarnations.values().copied().fold(restore.incarnation_seen, u32::max);
+        command.incarnations.values().copied().fold(restore.incarnation_seen, u32::max);
 }
 
 pub fn begin_incarnation_if_due(cluster: &mut Cluster, chunks: &ChunkTable) {
@@ -135,18 +131,15 @@ pub fn accept_restored(
         return Ok(());
     }
     for sealed in command.sealed {
-        let chunk = chunks.get(ChunkId(sealed.chunk));
-        if chunk.is_some_and(|chunk| chunk.sealed_bytes.is_none())
-            && sealed.disks.iter().all(|&disk| chunks.disk(DiskId(disk)).is_some())
-        {
+        let is_known = |&disk: &u64| chunks.disk(DiskId(disk)).is_some();
+        if chunks.is_open(ChunkId(sealed.chunk)) && sealed.disks.iter().all(is_known) {
             chunks.adopt_seal(&sealed);
         }
     }
     blocks.volume_mut(id).held = false;
-    set_holder(cluster, blocks, id, String::new());
+    set_holder(blocks, id, String::new(), cluster.issue_epoch());
     for segment in blocks.segment_ids(id) {
-        let (owner, epoch) = (blocks.segment_mut(segment).owner(), cluster.issue_epoch());
-        blocks.reassign(segment, owner, epoch);
+        blocks.end_epoch(segment, cluster.issue_epoch());
     }
     Ok(())
 }

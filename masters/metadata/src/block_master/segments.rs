@@ -47,20 +47,6 @@ pub fn fit_to_threads(cluster: &mut Cluster, blocks: &mut BlockTable, node: &str
     }
 }
 
-/// Appends a step that the owner did not write, and ends the epoch so that the owner replays.
-pub fn append_master_step(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    id: SegmentId,
-    step: Step,
-) {
-    let epoch = cluster.issue_epoch();
-    let segment = blocks.segment_mut(id);
-    segment.append(step);
-    let owner = segment.owner();
-    blocks.reassign(id, owner, epoch);
-}
-
 /// Removes a segment's references to chunks, and notifies the segments that still share them.
 pub fn release(
     blocks: &mut BlockTable,
@@ -88,10 +74,8 @@ pub fn open_segment(
     blocks.volume(id.volume)?;
     if blocks.segment(id).is_none_or(|segment| segment.owner() != owner) {
         let (node, thread) = (sanitize(&owner.node), owner.thread);
-        return refuse(
-            Code::Stale,
-            format!("segment {id} is not assigned to thread {thread} of {node}"),
-        );
+        let message = format!("segment {id} is not assigned to thread {thread} of {node}");
+        return refuse(Code::Stale, message);
     }
     let epoch = cluster.issue_epoch();
     let segment = blocks.segment_mut(id);
@@ -101,23 +85,6 @@ pub fn open_segment(
     Ok(epoch)
 }
 
-/// Looks up an unsealed chunk for the segment's current owner.
-pub fn unsealed_chunk<'a>(
-    blocks: &BlockTable,
-    chunks: &'a ChunkTable,
-    id: SegmentId,
-    epoch: Epoch,
-    chunk: ChunkId,
-) -> ApiResult<&'a stored::Chunk> {
-    blocks.segment_at_epoch(id, epoch)?;
-    match chunks.get(chunk) {
-        Some(record) if record.sealed_bytes.is_none() && chunks.referrers(chunk) == [id] => {
-            Ok(record)
-        }
-        _ => refuse(Code::Invalid, format!("segment {id} has no unsealed chunk {chunk}")),
-    }
-}
-
 pub fn place_copy(
     blocks: &BlockTable,
     chunks: &mut ChunkTable,
@@ -125,7 +92,8 @@ pub fn place_copy(
 ) -> ApiResult<()> {
     let id = segment_id(command.volume, command.index);
     let (chunk, disk) = (ChunkId(command.chunk), DiskId(command.disk));
-    let record = unsealed_chunk(blocks, chunks, id, Epoch(command.epoch), chunk)?;
+    blocks.segment_at_epoch(id, Epoch(command.epoch))?;
+    let record = chunks.unsealed(chunk, id)?;
     if record.reserved_disks().any(|charged| charged == disk) {
         return Ok(());
     }
@@ -150,9 +118,7 @@ pub fn accept_loss(
         loss.chunks = lost.iter().map(|chunk| chunk.0).collect();
         // Nobody can ever learn a lost unsealed chunk's length, so the chunk leaves the log. A
         // sealed chunk stays until a checkpoint no longer names it.
-        let (unsealed, sealed): (Vec<_>, Vec<_>) = lost.into_iter().partition(|&chunk| {
-            chunks.get(chunk).is_some_and(|chunk| chunk.sealed_bytes.is_none())
-        });
+        let (unsealed, sealed): (Vec<_>, Vec<_>) = lost.iter().partition(|&&it| chunks.is_open(it));
         let segment = blocks.segment_mut(id);
         segment.log.retain(|e| e.chunk().is_none_or(|c| !unsealed.contains(&ChunkId(c))));
         segment.loss_accepted.extend(sealed.iter().map(|chunk| chunk.0));
@@ -160,7 +126,8 @@ pub fn accept_loss(
         segment.loss_accepted.dedup();
         sealed.into_iter().for_each(|chunk| chunks.mark_changed(chunk));
         release(blocks, chunks, id, unsealed);
-        append_master_step(cluster, blocks, id, Step::AcceptedLoss(loss));
+        blocks.segment_mut(id).append(Step::AcceptedLoss(loss));
+        blocks.end_epoch(id, cluster.issue_epoch());
     }
 }
 

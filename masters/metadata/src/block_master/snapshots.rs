@@ -2,7 +2,7 @@
 
 use cairn_protocol::{SnapshotId, VolumeId};
 
-use super::{BlockTable, attachments::set_holder, segments::append_master_step};
+use super::{BlockTable, attachments::set_holder};
 use crate::{
     failure::{ApiResult, Code, refuse},
     stored::{self, Cluster, Segment, Snapshot, entry::Step},
@@ -15,10 +15,8 @@ pub fn begin_snapshot(
 ) -> ApiResult<SnapshotId> {
     let volume = blocks.volume_named(&command.volume)?;
     if volume.snapshot_named(&command.name).is_ok() {
-        let message = format!(
-            "snapshot {}@{} already exists; choose another name",
-            volume.name, command.name
-        );
+        let (volume, name) = (&volume.name, &command.name);
+        let message = format!("snapshot {volume}@{name} already exists; choose another name");
         return refuse(Code::Exists, message);
     }
     let volume = VolumeId(volume.id);
@@ -79,16 +77,12 @@ pub fn rollback(
     let (id, snapshot) = (VolumeId(volume.id), volume.snapshot_named(&command.name)?.clone());
     volume.check_detached(command.dead_attachment)?;
     blocks.drop_snapshots(id, |snapshot| snapshot.pending);
-    set_holder(cluster, blocks, id, String::new());
+    set_holder(blocks, id, String::new(), cluster.issue_epoch());
     blocks.volume_mut(id).mark_users_stale(&[]);
     for segment in blocks.segment_ids(id) {
         let has_cut = snapshot.segments.binary_search(&segment.index).is_ok();
-        append_master_step(
-            cluster,
-            blocks,
-            segment,
-            Step::RevertTo(if has_cut { snapshot.id } else { 0 }),
-        );
+        blocks.segment_mut(segment).append(Step::RevertTo(if has_cut { snapshot.id } else { 0 }));
+        blocks.end_epoch(segment, cluster.issue_epoch());
     }
     Ok(id)
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     chunk_master::ChunkTable,
-    stored::{self, Segment},
+    stored::{Segment, VolumeStep},
 };
 
 /// How much work one command may still do. The command ends after the segment that uses this up.
@@ -35,11 +35,7 @@ impl Budget {
 }
 
 /// Releases the chunks of some of a deleted volume's segments.
-pub fn release_deleted(
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::VolumeStep,
-) {
+pub fn release_deleted(blocks: &mut BlockTable, chunks: &mut ChunkTable, command: VolumeStep) {
     let mut budget = Budget::new(command.step);
     while !budget.is_spent()
         && let Some(segment) = blocks.take_deleted(VolumeId(command.volume))
@@ -77,11 +73,7 @@ pub fn convert_segments(
     converted
 }
 
-pub fn continue_conversion(
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::VolumeStep,
-) {
+pub fn continue_conversion(blocks: &mut BlockTable, chunks: &mut ChunkTable, command: VolumeStep) {
     let converted = convert_segments(blocks, chunks, VolumeId(command.volume), command.step);
     blocks.bump_revisions(converted);
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cairn_protocol::{ChunkId, Epoch, SegmentId, SnapshotId, VolumeId};
 
 use crate::{
-    failure::{ApiResult, Code, refuse, sanitize},
+    failure::{ApiResult, Code, failure, refuse, sanitize},
     stored::{Owner, PendingClone, Segment, Snapshot, Volume},
 };
 
@@ -44,10 +44,8 @@ impl BlockTable {
     }
 
     pub fn volume(&self, id: VolumeId) -> ApiResult<&Volume> {
-        match self.volumes.get(&id) {
-            Some(volume) => Ok(volume),
-            None => refuse(Code::NotFound, format!("volume {id} has been deleted")),
-        }
+        let deleted = || failure(Code::NotFound, format!("volume {id} has been deleted"));
+        self.volumes.get(&id).ok_or_else(deleted)
     }
 
     pub fn volume_named(&self, name: &str) -> ApiResult<&Volume> {
@@ -55,10 +53,8 @@ impl BlockTable {
             return self.volume(id);
         }
         let name = sanitize(name);
-        refuse(
-            Code::NotFound,
-            format!("there is no volume {name:?}; `cairn volume list` shows them"),
-        )
+        let message = format!("there is no volume {name:?}; `cairn volume list` shows them");
+        refuse(Code::NotFound, message)
     }
 
     pub fn volume_name(&self, id: VolumeId) -> Option<String> {
@@ -240,14 +236,20 @@ impl BlockTable {
     /// Ends the segment's epoch, and assigns it to `to`, which may be the current owner.
     pub(super) fn reassign(&mut self, id: SegmentId, to: Owner, epoch: Epoch) {
         let segment = self.remove_segment(id);
+        let (Owner { node, thread }, epoch, revision) = (to, epoch.0, segment.revision + 1);
         self.insert_segment(Segment {
-            node: to.node,
-            thread: to.thread,
-            epoch: epoch.0,
-            revision: segment.revision + 1,
+            node,
+            thread,
+            epoch,
+            revision,
             last_update: None,
             ..segment
         });
+    }
+
+    /// Ends the segment's epoch, so that its owner replays the steps that it did not write.
+    pub(super) fn end_epoch(&mut self, id: SegmentId, next: Epoch) {
+        self.reassign(id, self.segments[&id].owner(), next);
     }
 
     /// Raises the segments' revisions, which makes their owners fetch them again.

@@ -48,9 +48,7 @@ impl<'a> SegmentDraft<'a> {
             return Ok(self.segment.append(Step::Chunk(chunk)));
         }
         let entry = self.segment.log.iter().find(|entry| entry.chunk() == Some(chunk));
-        entry
-            .map(|e| e.position)
-            .ok_or_else(|| format!("chunk {chunk:x} is no allocated log chunk"))
+        Ok(entry.ok_or_else(|| format!("chunk {chunk:x} is no allocated log chunk"))?.position)
     }
 
     fn seal(&mut self, seal: Seal) -> Result<(), String> {
@@ -161,19 +159,13 @@ pub fn update_segment(
     let segment = blocks.segment_at_epoch(id, Epoch(command.epoch))?;
     let last = segment.last_update.as_ref().map_or(0, |last| last.serial);
     if serial == 0 || serial < last {
-        return refuse(
-            Code::Invalid,
-            format!("update {serial} of segment {id} does not follow update {last}"),
-        );
+        let message = format!("update {serial} of segment {id} does not follow update {last}");
+        return refuse(Code::Invalid, message);
     } else if serial == last {
         return Ok(());
     }
-    let mut draft = SegmentDraft {
-        table: chunks,
-        segment: segment.clone(),
-        seals: BTreeMap::new(),
-        released: BTreeSet::new(),
-    };
+    let (segment, (seals, released)) = (segment.clone(), <_>::default());
+    let mut draft = SegmentDraft { table: chunks, segment, seals, released };
     let positions = draft.change(&mut command).map_err(|cause| {
         failure(Code::Invalid, format!("segment {id} cannot be updated: {cause}"))
     })?;

@@ -79,8 +79,8 @@ impl Volume {
         let Volume { name, holder, client_host, .. } = self;
         let client = if client_host.is_empty() { "" } else { " for " };
         let message = format!(
-            "volume {name} is attached to {holder}{client}{client_host}; disconnect it there, or run \
-             `cairn volume detach {name} --force`"
+            "volume {name} is attached to {holder}{client}{client_host}; disconnect it there, or \
+             run `cairn volume detach {name} --force`"
         );
         refuse(Code::InUse, message)
     }
@@ -90,10 +90,8 @@ impl Volume {
             return Ok(());
         }
         let name = &self.name;
-        refuse(
-            Code::Stale,
-            format!("volume {name} has changed hands; see `cairn volume info {name}`"),
-        )
+        let message = format!("volume {name} has changed hands; see `cairn volume info {name}`");
+        refuse(Code::Stale, message)
     }
 
     pub fn relation(&self, name: &str, new: Option<&stored::HolderId>) -> Relation {

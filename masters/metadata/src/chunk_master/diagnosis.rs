@@ -70,15 +70,14 @@ fn assess(replicas: &[Replica], copies: usize) -> ChunkDiagnosis {
             None => ChunkHealth::Lost,
         }
     };
+    let is_damaged = |r: &Replica| r.is_listed() && r.is_up() && r.content == Content::Damaged;
+    let staying_copies = domains(replicas, |r| r.is_good() && !r.leaving).len();
     ChunkDiagnosis {
         health,
         good: replicas.iter().filter(|r| r.is_good()).map(|r| r.disk).collect(),
         good_copies,
-        missing_copies: copies
-            .saturating_sub(domains(replicas, |r| r.is_good() && !r.leaving).len()),
-        damaged: replicas
-            .iter()
-            .any(|r| r.is_listed() && r.is_up() && r.content == Content::Damaged),
+        missing_copies: copies.saturating_sub(staying_copies),
+        damaged: replicas.iter().any(is_damaged),
         ..ChunkDiagnosis::default()
     }
 }
@@ -116,9 +115,7 @@ fn rearrange(diagnosis: &mut ChunkDiagnosis, replicas: &[Replica], copies: usize
         let Some(lost) = replica.sealed_lost_blocks() else { continue };
         let helps = match lost {
             0 => covered.len() < copies && !covered.contains(&replica.domain),
-            _ => members
-                .iter()
-                .all(|member| member.sealed_lost_blocks().is_none_or(|other| other > lost)),
+            _ => members.iter().all(|it| it.sealed_lost_blocks().is_none_or(|other| other > lost)),
         };
         if helps || diagnosis.targets.contains(&replica.disk) {
             covered.extend((lost == 0).then_some(replica.domain));
@@ -129,23 +126,20 @@ fn rearrange(diagnosis: &mut ChunkDiagnosis, replicas: &[Replica], copies: usize
 
     let mut kept: Vec<_> =
         members.iter().filter(|r| r.sealed_lost_blocks().is_some() && !r.leaving).collect();
-    kept.sort_by_key(|kept_replica| kept_replica.sealed_lost_blocks());
+    kept.sort_by_key(|it| it.sealed_lost_blocks());
     let mut seen = BTreeSet::new();
-    kept.retain(|kept_replica| seen.len() < copies && seen.insert(kept_replica.domain));
+    kept.retain(|it| seen.len() < copies && seen.insert(it.domain));
     for member in members.iter().filter(|m| m.is_listed() && kept.iter().all(|k| k.disk != m.disk))
     {
-        let no_worse =
-            |kept_replica: &&&Replica| kept_replica.lost_at_best() <= member.lost_at_best();
+        let no_worse = |it: &&&Replica| it.lost_at_best() <= member.lost_at_best();
         let complete = kept.len() == copies && kept.iter().all(no_worse);
         let superseded = (member.leaving || member.presence == Presence::Gone)
-            && kept
-                .iter()
-                .any(|kept_replica| kept_replica.domain == member.domain && no_worse(kept_replica));
+            && kept.iter().any(|it| it.domain == member.domain && no_worse(it));
         if complete || superseded {
             diagnosis.retire.push(member.disk);
         }
     }
-    diagnosis.relies_on = kept.iter().map(|kept_replica| kept_replica.disk).collect();
+    diagnosis.relies_on = kept.iter().map(|it| it.disk).collect();
     diagnosis.relies_on.extend(&diagnosis.join);
 }
 

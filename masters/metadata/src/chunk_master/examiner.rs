@@ -13,10 +13,11 @@ use super::{
     siblings::SiblingShards,
     work::RepairProgress,
 };
-use crate::{Settings, stored};
+use crate::{Settings, State, stored};
 
 /// What one diagnosis reads, and the backlog in which it sets timers for the next.
 pub struct Examiner<'a> {
+    pub state: &'a State,
     pub chunks: ChunkInspector<'a>,
     pub backlog: &'a mut Backlog,
     pub settings: &'a Settings,
@@ -29,7 +30,8 @@ impl Examiner<'_> {
         chunk: &stored::Chunk,
         progress: &mut RepairProgress,
     ) -> ChunkDiagnosis {
-        let (ChunkInspector { state, disks, replicas: reports, .. }, now) = (self.chunks, self.now);
+        let Self { state, now, .. } = *self;
+        let ChunkInspector { disks, replicas: reports, .. } = self.chunks;
         let (id, copies) = (ChunkId(chunk.id), chunk.copies());
         progress.targets.retain(|(disk, _)| !chunk.disks.contains(&disk.0));
         self.expire_targets(id, progress);
@@ -40,10 +42,8 @@ impl Examiner<'_> {
             replicas.iter_mut().for_each(|r| r.leaving |= progress.moving == Some(r.disk));
         }
 
-        let mut diagnosis = if chunk.sealed_bytes.is_some() {
-            let retry_lost = self.retries_lost(id, &replicas, &siblings, progress);
-            diagnosis::sealed(&replicas, copies, &siblings, retry_lost)
-        } else {
+        let is_open = chunk.sealed_bytes.is_none();
+        let mut diagnosis = if is_open {
             // The wait keeps an owner that cannot write to a disk from sealing chunk after chunk.
             let waits = reports.settling.contains_key(&id)
                 && disks.failing_seen.is_some_and(|seen| now < seen + self.settings.replica_grace);
@@ -52,32 +52,26 @@ impl Examiner<'_> {
                 replicas.iter_mut().for_each(|r| r.in_service |= disks.status(r.disk).writable);
             }
             diagnosis::unsealed(&replicas, copies, disks.domains_writable >= copies && !waits)
+        } else {
+            let retry_lost = self.retries_lost(id, &replicas, &siblings, progress);
+            diagnosis::sealed(&replicas, copies, &siblings, retry_lost)
         };
         // A disk that returns may be a stale clone, and only a seal shows what it lacks.
-        let (is_open, listed) =
-            (chunk.sealed_bytes.is_none(), replicas.iter().filter(|r| r.is_listed()));
+        let listed = || replicas.iter().filter(|r| r.is_listed());
         let is_unproven = |r: &Replica| matches!(r.content, Content::Open | Content::Presumed);
-        progress.missed_disk &= is_open || listed.clone().any(is_unproven);
-        progress.missed_disk |= chunk.in_use
-            && !state.is_restoring()
-            && listed.clone().any(|r| r.presence == Presence::Gone);
+        let lacks_proof = is_open || listed().any(is_unproven);
+        progress.missed_disk &= lacks_proof;
+        progress.missed_disk |=
+            chunk.in_use && !state.is_restoring() && listed().any(|r| r.presence == Presence::Gone);
         diagnosis.needs_seal |= is_open && progress.missed_disk;
-        if progress.missed_disk
-            && diagnosis.health == ChunkHealth::Healthy
-            && (is_open || listed.clone().any(is_unproven))
-        {
-            diagnosis.health = ChunkHealth::Degraded;
-        }
+        // A shard's group survives the loss of one failure domain fewer if two shards share one.
         let is_crowded = |r: &Replica| !r.is_good() || siblings.share_domain(id, r.domain);
         if diagnosis.health == ChunkHealth::Healthy
-            && chunk.sealed_bytes.is_some()
-            && replicas.iter().all(is_crowded)
+            && (progress.missed_disk && lacks_proof || !is_open && replicas.iter().all(is_crowded))
         {
-            // The shard's group can now survive the loss of one failure domain fewer.
             diagnosis.health = ChunkHealth::Degraded;
         }
-        let needed =
-            state.chunks.referrers(id).iter().any(|&referrer| state.blocks.needs(referrer, id));
+        let needed = state.chunks.referrers(id).iter().any(|&it| state.blocks.needs(it, id));
         if !chunk.in_use || !needed && diagnosis.health == ChunkHealth::Lost {
             (diagnosis.health, diagnosis.missing_copies) = (ChunkHealth::Healthy, 0);
         }
@@ -118,10 +112,8 @@ impl Examiner<'_> {
             progress.retry = None;
             return false;
         }
-        let sources: Vec<_> = up()
-            .map(|replica| (replica.disk, replica.content))
-            .chain(siblings.contents())
-            .collect();
+        let own = up().map(|replica| (replica.disk, replica.content));
+        let sources: Vec<_> = own.chain(siblings.contents()).collect();
         let has_whole_source = siblings.are_whole()
             || up().any(|replica| replica.content == Content::Sealed { lost_blocks: 0 });
         let (settings, now) = (self.settings, self.now);
@@ -131,9 +123,8 @@ impl Examiner<'_> {
             _ => now,
         };
         let wakeups = [began + settings.replica_grace, began + settings.repair_timeout];
-        self.backlog
-            .timers
-            .extend(wakeups.into_iter().filter(|&due| due > now).map(|due| (due, id)));
+        let timers = wakeups.into_iter().filter(|&due| due > now).map(|due| (due, id));
+        self.backlog.timers.extend(timers);
         progress.retry = Some((sources, began));
         now < began + settings.replica_grace
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::placement::{Domain, placeable_bytes};
+use super::placement::{Domain, placeable_bytes, sum_by_domain};
 
 /// Repair leaves this fraction of the usable space to overwrites, as free space or as garbage.
 const HEADROOM_DIVISOR: u64 = 8;
@@ -37,10 +37,7 @@ impl Headroom {
         copies: usize,
         wanted_bytes: u64,
     ) -> Self {
-        let mut room_bytes = BTreeMap::<Domain, u64>::new();
-        rooms
-            .into_iter()
-            .for_each(|(domain, bytes)| *room_bytes.entry(domain).or_default() += bytes);
+        let room_bytes = sum_by_domain(rooms);
         let floor_bytes = placeable_bytes(room_bytes.clone(), copies).min(wanted_bytes);
         let useful_bytes: u64 = room_bytes.values().map(|&bytes| bytes.min(floor_bytes)).sum();
         Self { room_bytes, floor_bytes, slack_bytes: useful_bytes - floor_bytes * copies as u64 }

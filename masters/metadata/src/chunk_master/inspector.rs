@@ -1,17 +1,18 @@
-//! Puts together what the state, the disks and their reports say of a chunk's replicas.
+//! Puts together what the chunk table, the disks and their reports say of a chunk's replicas.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use cairn_protocol::{ChunkId, DiskId, pb::replica_report::State as Reported};
 
 use super::{
+    ChunkTable,
     disks::DiskTracker,
     replica::{Content, Membership, Presence, Replica},
     reports::{ReplicaState, ReplicaTracker},
     siblings::SiblingShards,
     work::{WorkItem, WorkQueues},
 };
-use crate::{State, stored};
+use crate::stored;
 
 /// What a disk has of a chunk. `was_complete`: the disk is known to have had all of the chunk.
 /// `trusted`: a missing report means a missing replica.
@@ -45,7 +46,7 @@ fn lost_blocks(replica: &Replica) -> Option<u32> {
 /// Read access to all that is known of chunks' replicas.
 #[derive(Clone, Copy)]
 pub struct ChunkInspector<'a> {
-    pub(super) state: &'a State,
+    pub(super) chunks: &'a ChunkTable,
     pub(super) disks: &'a DiskTracker,
     pub(super) replicas: &'a ReplicaTracker,
     pub(super) work: &'a WorkQueues,
@@ -53,23 +54,20 @@ pub struct ChunkInspector<'a> {
 
 impl ChunkInspector<'_> {
     fn replica(&self, chunk: &stored::Chunk, disk: DiskId, membership: Membership) -> Replica {
-        let (id, tracked) = (ChunkId(chunk.id), &self.disks.by_id[&disk]);
-        let inventory = &self.replicas.inventories[&disk];
-        let was_complete = membership == Membership::Listed && !chunk.behind.contains(&disk.0);
+        let (id, is_listed) = (ChunkId(chunk.id), membership == Membership::Listed);
+        let (tracked, inventory) = (&self.disks.by_id[&disk], &self.replicas.inventories[&disk]);
+        let was_complete = is_listed && !chunk.behind.contains(&disk.0);
         // An inventory may be older than the replica, and a disk that is down cannot catch up.
         let trusted = inventory.is_complete
             && tracked.status.presence == Presence::Up
             && chunk.in_use
             && !self.replicas.settling.contains_key(&id);
         let mut content = content(chunk, self.replicas.report(id, disk), was_complete, trusted);
-        if self.state.disk(disk).is_some_and(stored::Disk::is_removed)
-            || inventory.dropping.contains(&id) && membership != Membership::Listed
+        if self.chunks.disk_record(disk).is_some_and(stored::Disk::is_removed)
+            || inventory.dropping.contains(&id) && !is_listed
         {
             content = Content::Absent;
-        } else if content == Content::Absent
-            && membership == Membership::Listed
-            && !inventory.is_complete
-        {
+        } else if content == Content::Absent && is_listed && !inventory.is_complete {
             // The replica was behind at the seal, and may have been repaired since.
             content = Content::Partial;
         }
@@ -104,23 +102,14 @@ impl ChunkInspector<'_> {
     }
 
     pub fn siblings(&self, id: ChunkId) -> SiblingShards {
-        let group = self.state.chunks.get(id).and_then(|chunk| chunk.group());
-        let mut siblings =
-            SiblingShards { needed: group.map_or(0, |g| g.scheme.data()), replicas: Vec::new() };
-        for chunk in self
-            .state
-            .chunks
-            .with_siblings(id)
-            .skip(1)
-            .filter_map(|shard| self.state.chunks.get(shard))
-        {
-            let shard = ChunkId(chunk.id);
-            let targets =
-                self.work.items.get(&shard).map_or(&[][..], |item| &item.progress.targets);
-            let replicas = self.replicas_of(chunk, targets);
-            siblings.replicas.extend(replicas.into_iter().map(|replica| (shard, replica)));
+        let group = self.chunks.get(id).and_then(|chunk| chunk.group());
+        let mut replicas = Vec::new();
+        for shard in self.chunks.with_siblings(id).skip(1) {
+            let Some(chunk) = self.chunks.get(shard) else { continue };
+            let targets = self.work.items.get(&shard).map_or(&[][..], |it| &it.progress.targets);
+            replicas.extend(self.replicas_of(chunk, targets).into_iter().map(|it| (shard, it)));
         }
-        siblings
+        SiblingShards { needed: group.map_or(0, |group| group.scheme.data()), replicas }
     }
 
     /// The fast path: whether a chunk and its siblings clearly need nothing, as is true of nearly
@@ -154,30 +143,19 @@ impl ChunkInspector<'_> {
                 && !self.work.items.contains_key(&id)
                 && chunk.disk_ids().all(is_in_place)
         };
-        self.state
-            .chunks
-            .with_siblings(id)
-            .all(|id| self.state.chunks.get(id).is_some_and(|chunk| is_whole(id, chunk)))
+        let mut group = self.chunks.with_siblings(id);
+        group.all(|id| self.chunks.get(id).is_some_and(|chunk| is_whole(id, chunk)))
     }
 
     /// Whether a chunk that lacks a replica could survive no further loss once `disks` are down.
-    pub fn would_endanger(
-        &self,
-        (id, item): (ChunkId, &WorkItem),
-        disks: &BTreeSet<DiskId>,
-    ) -> bool {
-        let mut listed = self
-            .state
-            .chunks
-            .with_siblings(id)
-            .flat_map(|id| self.state.chunks.get(id))
-            .flat_map(|c| c.disk_ids());
+    pub fn would_endanger(&self, id: ChunkId, item: &WorkItem, disks: &BTreeSet<DiskId>) -> bool {
+        let mut listed = self.chunks.disks_of_group(id);
         if item.diagnosis.missing_copies == 0 || !listed.any(|disk| disks.contains(&disk)) {
             return false;
         }
         let mut siblings = self.siblings(id);
         siblings.replicas.retain(|(_, replica)| !disks.contains(&replica.disk));
-        let own = self.state.chunks.get(id).map(|chunk| self.replicas_of(chunk, &[]));
+        let own = self.chunks.get(id).map(|chunk| self.replicas_of(chunk, &[]));
         let own = own.into_iter().flatten();
         let own = own.filter(|r| item.diagnosis.good.contains(&r.disk) && !disks.contains(&r.disk));
         if siblings.needed == 0 {
@@ -196,12 +174,10 @@ impl ChunkInspector<'_> {
         doubtful: &BTreeSet<DiskId>,
     ) -> BTreeSet<ChunkId> {
         // A chunk or group without a work item survives the loss of any one node.
-        let with_work = self.work.items.keys().flat_map(|&id| self.state.chunks.with_siblings(id));
-        let unsure = doubtful.iter().filter_map(|&id| self.state.chunks.disk(id));
-        let unsure = unsure
-            .flat_map(|disk| &disk.chunks)
-            .flat_map(|&id| self.state.chunks.with_siblings(id));
-        with_work.chain(unsure).filter(|&id| self.is_lost(id, removed, doubtful)).collect()
+        let unsure = doubtful.iter().filter_map(|&id| self.chunks.disk(id));
+        let at_risk = self.work.items.keys().chain(unsure.flat_map(|disk| &disk.chunks));
+        let at_risk = at_risk.flat_map(|&id| self.chunks.with_siblings(id));
+        at_risk.filter(|&id| self.is_lost(id, removed, doubtful)).collect()
     }
 
     fn is_lost(
@@ -210,9 +186,7 @@ impl ChunkInspector<'_> {
         removed: &BTreeSet<DiskId>,
         doubtful: &BTreeSet<DiskId>,
     ) -> bool {
-        let Some(chunk) = self.state.chunks.get(id).filter(|chunk| chunk.in_use) else {
-            return false;
-        };
+        let Some(chunk) = self.chunks.get(id).filter(|it| it.in_use) else { return false };
         // A relocation may be committed before the removal is.
         let joining = self.work.diagnosis(id).map_or(&[][..], |diagnosis| &diagnosis.join);
         if !chunk.disk_ids().chain(joining.iter().copied()).any(|disk| removed.contains(&disk)) {

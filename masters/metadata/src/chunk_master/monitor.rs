@@ -49,11 +49,12 @@ impl ChunkMonitor {
     }
 
     pub fn space<'a>(&'a self, state: &'a State) -> Space<'a> {
-        Space { settings: &self.settings, state, disks: &self.disks }
+        Space { settings: &self.settings, chunks: &state.chunks, disks: &self.disks }
     }
 
     pub fn inspector<'a>(&'a self, state: &'a State) -> ChunkInspector<'a> {
-        ChunkInspector { state, disks: &self.disks, replicas: &self.replicas, work: &self.work }
+        let Self { disks, replicas, work, .. } = self;
+        ChunkInspector { chunks: &state.chunks, disks, replicas, work }
     }
 
     /// Catches up with committed state and with timers.
@@ -62,9 +63,7 @@ impl ChunkMonitor {
         match state.chunks.changes_since(end) {
             // A new leader marks every chunk anyway, when it first sees the chunk's disks.
             _ if self.disks.stamp == 0 => {}
-            Some(changes) => {
-                changes.for_each(|&(chunk, change)| self.note_change(chunk, change, now))
-            }
+            Some(changes) => changes.for_each(|&(id, change)| self.note_change(id, change, now)),
             None => self.backlog.begin_scan(),
         }
         let keeps_unlisted = state.cluster.keeps_unlisted();
@@ -214,8 +213,8 @@ impl ChunkMonitor {
             Some(chunk) => {
                 item.length_bytes = chunk.reserved_bytes();
                 let Self { settings, disks, replicas, work, backlog, .. } = self;
-                let chunks = ChunkInspector { state, disks, replicas, work };
-                let mut examiner = Examiner { chunks, backlog, settings, now };
+                let chunks = ChunkInspector { chunks: &state.chunks, disks, replicas, work };
+                let mut examiner = Examiner { state, chunks, backlog, settings, now };
                 item.diagnosis = examiner.diagnose(chunk, &mut item.progress);
             }
             None if state.is_deleted(id) => {

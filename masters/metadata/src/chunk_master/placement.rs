@@ -59,11 +59,15 @@ pub fn count_domains<'a>(disks: impl IntoIterator<Item = &'a Candidate>) -> usiz
     disks.into_iter().map(|disk| disk.domain).collect::<BTreeSet<_>>().len()
 }
 
+pub fn sum_by_domain(rooms: impl IntoIterator<Item = (Domain, u64)>) -> BTreeMap<Domain, u64> {
+    let mut sums = BTreeMap::new();
+    rooms.into_iter().for_each(|(domain, bytes)| *sums.entry(domain).or_default() += bytes);
+    sums
+}
+
 /// How much data fits with `copies` copies, each in a domain of its own.
 pub fn placeable_bytes(rooms: impl IntoIterator<Item = (Domain, u64)>, copies: usize) -> u64 {
-    let mut domains = BTreeMap::<Domain, u64>::new();
-    rooms.into_iter().for_each(|(domain, bytes)| *domains.entry(domain).or_default() += bytes);
-    let mut rooms: Vec<u64> = domains.into_values().collect();
+    let mut rooms: Vec<u64> = sum_by_domain(rooms).into_values().collect();
     rooms.sort_unstable_by(|a, b| b.cmp(a));
     // The largest domains hold at most one copy each, and the rest must hold the others.
     let limit = |large: usize| rooms.iter().skip(large).sum::<u64>() / (copies - large) as u64;

@@ -83,10 +83,10 @@ impl RepairPlanner<'_> {
     /// The disks of a node, if the node has reached its limit of incoming replicas.
     fn busy_disks(&self, node: &str) -> Vec<DiskId> {
         let disks = || self.state.chunks.disk_ids_of(node);
-        let (ChunkMonitor { settings, work, .. }, mut count, mut bytes) = (&*self.monitor, 0, 0);
-        for queue in disks().filter_map(|id| work.by_disk.get(&id)) {
-            (count, bytes) = (count + queue.incoming, bytes + queue.incoming_bytes);
-        }
+        let ChunkMonitor { settings, work, .. } = &*self.monitor;
+        let queues = || disks().filter_map(|id| work.by_disk.get(&id));
+        let count: usize = queues().map(|queue| queue.incoming).sum();
+        let bytes: u64 = queues().map(|queue| queue.incoming_bytes).sum();
         let is_busy = count >= settings.tasks_per_node || bytes >= settings.task_bytes_per_node;
         if is_busy { disks().collect() } else { Vec::new() }
     }
@@ -208,14 +208,8 @@ impl RepairPlanner<'_> {
                 let Some(chunk) = state.chunks.get(id).filter(|_| quiet) else { continue };
                 let Some(length_bytes) = chunk.sealed_bytes else { continue };
                 let bytes = source.record.footprint_bytes(length_bytes);
-                let others = || {
-                    let chunks =
-                        state.chunks.with_siblings(id).filter_map(|id| state.chunks.get(id));
-                    chunks.flat_map(|chunk| chunk.disk_ids()).filter(|&disk| disk != from)
-                };
-                let worthwhile = by_level
-                    .iter()
-                    .take_while(|to| fills[&from].should_move_to(fills[to], 0, slack));
+                let others = || state.chunks.disks_of_group(id).filter(|&disk| disk != from);
+                let should_move = |to, bytes| fills[&from].should_move_to(fills[&to], bytes, slack);
                 let stays_apart = |to: DiskStatus| {
                     others().map(|disk| disks.status(disk)).all(|other| {
                         other.domain != to.domain
@@ -223,15 +217,16 @@ impl RepairPlanner<'_> {
                                 || disks.status(from).actual_domain == to.actual_domain)
                     })
                 };
-                let to = worthwhile.copied().find(|&to| {
-                    let candidate = || self.space().candidate(to, ReserveTier::Ordinary);
-                    work.by_disk
-                        .get(&to)
-                        .is_none_or(|it| it.incoming_bytes < CHUNK_MAX_BYTES.into())
-                        && fills[&from].should_move_to(fills[&to], bytes, slack)
-                        && stays_apart(disks.status(to))
-                        && candidate().is_some_and(|it| it.room_bytes >= length_bytes.into())
-                });
+                let to =
+                    by_level.iter().copied().take_while(|&to| should_move(to, 0)).find(|&to| {
+                        let candidate = || self.space().candidate(to, ReserveTier::Ordinary);
+                        let incoming_bytes =
+                            work.by_disk.get(&to).map_or(0, |it| it.incoming_bytes);
+                        incoming_bytes < CHUNK_MAX_BYTES.into()
+                            && should_move(to, bytes)
+                            && stays_apart(disks.status(to))
+                            && candidate().is_some_and(|it| it.room_bytes >= length_bytes.into())
+                    });
                 let Some(to) = to else { continue };
                 self.add_target(id, to, Some(from));
                 fills.entry(from).and_modify(|fill| fill.bytes = fill.bytes.saturating_sub(bytes));

@@ -81,8 +81,8 @@ impl ReplicaTracker {
         }
     }
 
-    /// Returns whether the chunk must be examined now. The end of an inventory marks the whole disk,
-    /// which is soon enough for a clean replica.
+    /// Returns whether the chunk must be examined now. The end of an inventory marks the whole
+    /// disk, which is soon enough for a clean replica.
     pub(super) fn apply_report(&mut self, replica: &pb::ReplicaReport) -> bool {
         let (chunk, disk) = (ChunkId(replica.chunk), DiskId(replica.disk));
         let pb::ReplicaReport { length_bytes, lost_blocks, damaged, repairing, .. } = *replica;

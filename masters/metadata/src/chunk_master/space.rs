@@ -6,13 +6,14 @@ use cairn_protocol::{CHUNK_MAX_BYTES, DiskId};
 use fastrand::Rng;
 
 use super::{
+    ChunkTable,
     disks::{DiskStatus, DiskTracker},
     headroom::{self, Headroom},
     placement::{self, Candidate, Placement, PlacementRequest, pick_weighted, placeable_bytes},
     replica::Presence,
 };
 use crate::{
-    Settings, State,
+    Settings,
     stored::{self, Shortage},
 };
 
@@ -62,7 +63,7 @@ impl Capacity {
 /// Read access to the disks' space: the cluster's capacity, and the disks for new replicas.
 pub struct Space<'a> {
     pub(super) settings: &'a Settings,
-    pub(super) state: &'a State,
+    pub(super) chunks: &'a ChunkTable,
     pub(super) disks: &'a DiskTracker,
 }
 
@@ -74,7 +75,7 @@ impl Space<'_> {
     }
 
     pub fn candidate(&self, id: DiskId, tier: ReserveTier) -> Option<Candidate> {
-        let (disk, tracked) = (self.state.chunks.disk(id)?, self.disks.by_id.get(&id)?);
+        let (disk, tracked) = (self.chunks.disk(id)?, self.disks.by_id.get(&id)?);
         // The disk's own figure also covers replicas that no chunk accounts for.
         let taken_bytes = (disk.reserved_bytes + tracked.unlisted_bytes).max(tracked.used_bytes);
         let room_bytes = self.usable_bytes_of(&disk.record, tier).saturating_sub(taken_bytes);
@@ -134,12 +135,10 @@ impl Space<'_> {
     }
 
     pub fn capacity_of(&self, disks: &[Candidate], copies: usize) -> Capacity {
-        let open = disks.iter().filter_map(|it| {
-            Some((
-                it.domain,
-                self.usable_bytes_of(self.state.disk(it.disk)?, ReserveTier::Ordinary),
-            ))
-        });
+        let usable_bytes = |disk| self.usable_bytes_of(disk, ReserveTier::Ordinary);
+        let open = disks
+            .iter()
+            .filter_map(|it| Some((it.domain, usable_bytes(self.chunks.disk_record(it.disk)?))));
         Capacity {
             usable_bytes: placeable_bytes(open, copies),
             free_bytes: placeable_bytes(disks.iter().map(|d| (d.domain, d.room_bytes)), copies),
@@ -174,8 +173,9 @@ impl Space<'_> {
         let mut ids: Vec<_> = (0..count).map(|_| all[rng.usize(..all.len())]).collect();
         ids.sort_unstable();
         ids.dedup();
-        let is_slow =
-            |id| self.state.disk(id).is_some_and(|it| self.disks.slow_nodes.contains(&it.node));
+        let is_slow = |id| {
+            self.chunks.disk_record(id).is_some_and(|it| self.disks.slow_nodes.contains(&it.node))
+        };
         ids.retain(|&id| !request.avoid.contains(&id.0) && !is_slow(id));
         let sample: Vec<_> = ids.iter().filter_map(|&id| self.candidate(id, tier)).collect();
         placement::plan(&sample, request, rng).ok().filter(|plan| {
@@ -195,8 +195,7 @@ impl Space<'_> {
         }
         let mut disks = self.candidates(tier, |it| it.in_service);
         if !self.disks.slow_nodes.is_empty() {
-            let slow =
-                self.disks.slow_nodes.iter().flat_map(|node| self.state.chunks.disk_ids_of(node));
+            let slow = self.disks.slow_nodes.iter().flat_map(|node| self.chunks.disk_ids_of(node));
             let slow: BTreeSet<_> = slow.collect();
             let quick: Vec<_> = disks.iter().filter(|d| !slow.contains(&d.disk)).copied().collect();
             let plan = placement::plan(&quick, request, rng);
@@ -233,9 +232,8 @@ impl Space<'_> {
         let fresh = up.iter().filter(|disk| {
             disk.room_bytes >= chunk.capacity_bytes.into() && !chunk.disks.contains(&disk.disk.0)
         });
-        let best = fresh
-            .clone()
-            .filter(|disk| self.disks.status(disk.disk).in_service && !used.contains(&disk.domain));
+        let is_in_service = |disk: &Candidate| self.disks.status(disk.disk).in_service;
+        let best = fresh.clone().filter(|disk| is_in_service(disk) && !used.contains(&disk.domain));
         let found = among(&chunk.placed)
             .or_else(|| pick_weighted(best, rng))
             .or_else(|| pick_weighted(fresh, rng))

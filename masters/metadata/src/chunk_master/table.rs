@@ -12,7 +12,10 @@ use cairn_protocol::{
 };
 
 use super::accounts::{ADD, Disk, SUBTRACT, Sign, SpaceByVolume, VolumeSpace};
-use crate::stored;
+use crate::{
+    failure::{ApiResult, Code, failure},
+    stored,
+};
 
 const CHANGE_LOG_MAX: usize = 1 << 16;
 
@@ -84,6 +87,22 @@ impl ChunkTable {
 
     pub fn get(&self, id: ChunkId) -> Option<&stored::Chunk> {
         self.chunks.get(&id).map(|chunk| &chunk.record)
+    }
+
+    pub fn is_open(&self, id: ChunkId) -> bool {
+        self.get(id).is_some_and(|chunk| chunk.sealed_bytes.is_none())
+    }
+
+    /// Looks up an unsealed chunk for the one segment that references it.
+    pub fn unsealed(&self, id: ChunkId, segment: SegmentId) -> ApiResult<&stored::Chunk> {
+        let found = self.get(id).filter(|_| self.is_open(id) && self.referrers(id) == [segment]);
+        let message = || format!("segment {segment} has no unsealed chunk {id}");
+        found.ok_or_else(|| failure(Code::Invalid, message()))
+    }
+
+    /// The disks that the chunk and its siblings list.
+    pub fn disks_of_group(&self, id: ChunkId) -> impl Iterator<Item = DiskId> {
+        self.with_siblings(id).filter_map(|id| self.get(id)).flat_map(stored::Chunk::disk_ids)
     }
 
     pub fn referrers(&self, id: ChunkId) -> &[SegmentId] {

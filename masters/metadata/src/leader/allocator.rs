@@ -7,12 +7,12 @@ use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch, SegmentId, code::S
 use super::failure_detector::FailureDetector;
 use crate::{
     ClusterTracker, Committer, Consensus, View,
-    block_master::{describe, segments::unsealed_chunk},
+    block_master::describe,
     chunk_master::{ReserveTier, placement::PlacementRequest},
     committer::Undo,
     failure::{ApiResult, Code, check_segment, failure, refuse, sanitize},
     stored::{
-        self, Owner, Purpose, Role, Shortage,
+        self, Owner, Purpose, Shortage,
         command::Action,
         update_segment::{Allocation, Checkpoint, Seal},
     },
@@ -50,7 +50,7 @@ fn note_failing(view: &mut View, segment: SegmentId, disks: &[u64]) {
     let Some(stored::Segment { node: owner, .. }) = state.blocks.segment(segment) else { return };
     for disk in disks.iter().filter_map(|&id| state.disk(DiskId(id))) {
         let (id, path, node) = (DiskId(disk.id), &disk.path, &disk.node);
-        if disk.is_present() && view.liveness.is_up(node, Role::Chunkserver) {
+        if view.is_in_use(disk) {
             view.monitor.disks.failing_seen = Some(view.now);
             view.notice(format!(
                 "Every write from {owner} to disk {id} ({path} on {node}) fails, so its new \
@@ -121,10 +121,10 @@ fn updated(view: &View, id: SegmentId, epoch: Epoch, serial: u64) -> ApiResult<p
         Shortage::SpaceForNow => Reported::SpaceForNow,
         Shortage::Space => Reported::Space,
     };
-    let allocated = describe::chunk_info(view.state, ChunkId(last.allocated));
+    let describe = |chunk| describe::chunk_info(view.state, chunk);
+    let allocated = describe(ChunkId(last.allocated));
     let others = view.state.chunks.with_siblings(ChunkId(last.allocated)).skip(1);
-    let other_shards: Vec<_> =
-        others.filter_map(|shard| describe::chunk_info(view.state, shard)).collect();
+    let other_shards: Vec<_> = others.filter_map(describe).collect();
     let disks = view.routes(allocated.iter().chain(&other_shards));
     let (shortage, positions) = (shortage.into(), last.positions.clone());
     Ok(pb::SegmentUpdated { allocated, other_shards, disks, shortage, positions })
@@ -172,10 +172,10 @@ impl<C: Consensus> ChunkAllocator<C> {
         let (epoch, serial) = (Epoch(request.epoch), request.serial);
         let frees_space =
             !request.seal.is_empty() || !request.discard.is_empty() || request.checkpoint.is_some();
-        let seal = |s: pb::Seal| Seal {
-            chunk: s.chunk,
-            length_bytes: s.length_bytes,
-            complete_on: s.complete_on,
+        let seal = |pb::Seal { chunk, length_bytes, complete_on }| Seal {
+            chunk,
+            length_bytes,
+            complete_on,
         };
         let mut command = stored::UpdateSegment {
             volume: id.volume.0,
@@ -230,13 +230,8 @@ impl<C: Consensus> ChunkAllocator<C> {
         };
         self.committer.confirm().await?;
         let disk = self.cluster.update(|view| {
-            let record = unsealed_chunk(
-                &view.state.blocks,
-                &view.state.chunks,
-                id,
-                Epoch(request.epoch),
-                chunk,
-            )?;
+            view.state.blocks.segment_at_epoch(id, Epoch(request.epoch))?;
+            let record = view.state.chunks.unsealed(chunk, id)?;
             let space = view.monitor.space(view.state);
             space.place_extra_replica(record, &request.existing_disks, view.rng).ok_or_else(nowhere)
         })?;
@@ -250,9 +245,12 @@ impl<C: Consensus> ChunkAllocator<C> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tests::{
-        cluster::allocation,
-        fixture::{Fixture, at_once},
+    use crate::{
+        stored::Role,
+        tests::{
+            cluster::allocation,
+            fixture::{Fixture, at_once},
+        },
     };
 
     #[test]

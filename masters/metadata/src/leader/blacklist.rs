@@ -97,8 +97,7 @@ impl<C: Consensus> Blacklist<C> {
             self.compared_at.set(now);
             let mut served = self.served.take();
             // Calls to a ChunkServer that has died or just started say nothing of its speed.
-            served
-                .retain(|node, _| view.liveness.is_steady(node, Role::Chunkserver, settings, now));
+            served.retain(|node, _| view.liveness.is_steady(node, Role::Chunkserver));
             for (node, us, usual_us) in slow_servers(&served, settings.slow_chunkserver_latency) {
                 if slow.insert(node.clone(), now + settings.slow_chunkserver_for).is_none() {
                     let [took, usual] = [us, usual_us].map(Duration::from_micros);

@@ -42,11 +42,11 @@ impl Complaint {
 /// Also declares a ChunkServer in the same process down, so that no recovery waits for it.
 fn declare_process_down(view: &mut View, node: &str, silence_min: Duration) {
     let address = |role| view.state.nodes.process(node, role).map(|process| &process.address);
-    view.liveness.declare_down(node, Role::Blockserver, view.now);
+    view.liveness.declare_down(node, Role::Blockserver);
     if address(Role::Chunkserver) == address(Role::Blockserver)
-        && view.liveness.silence(node, Role::Chunkserver, view.now) >= silence_min
+        && view.liveness.silence(node, Role::Chunkserver) >= silence_min
     {
-        view.liveness.declare_down(node, Role::Chunkserver, view.now);
+        view.liveness.declare_down(node, Role::Chunkserver);
     }
 }
 
@@ -60,7 +60,7 @@ fn silences(view: &View, disks: &[u64]) -> Vec<(String, Duration)> {
     let (liveness, role) = (&view.liveness, Role::Chunkserver);
     let disks = disks.iter().filter_map(|&id| view.state.disk(DiskId(id)));
     let up = disks.map(|disk| &disk.node).filter(|node| liveness.is_up(node, role));
-    up.map(|node| (node.clone(), liveness.silence(node, role, view.now))).collect()
+    up.map(|node| (node.clone(), liveness.silence(node, role))).collect()
 }
 
 /// Applies the timeouts of [`crate::liveness::Liveness`], and commits which processes are down.
@@ -86,7 +86,7 @@ impl<C: Consensus> FailureDetector<C> {
         } else if self.lacks_quorum.get() {
             self.committer.restart_clocks();
         }
-        self.cluster.update(|view| view.liveness.check_timeouts(view.settings, view.now));
+        self.cluster.update(|view| view.liveness.check_timeouts());
     }
 
     /// Keeps a leader that may have been deposed from holding on to the nodes.
@@ -97,19 +97,16 @@ impl<C: Consensus> FailureDetector<C> {
     /// Ends expired maintenance, and commits which processes are down.
     pub async fn commit_node_changes(&self) -> ApiResult<()> {
         let unix_s = self.committer.unix_s();
-        let actions = self.cluster.view(|view| {
-            let mut actions = Vec::new();
-            if view.state.nodes.values().any(|node| node.maintenance_is_over(unix_s)) {
-                actions.push(Action::EndMaintenance(stored::EndMaintenance { unix_s }));
-            }
-            let changes = view.liveness.down_changes(view.state);
-            if !changes.is_empty() {
-                actions.push(Action::SetDown(stored::SetDown { changes }));
-            }
-            actions
+        let (is_over, changes) = self.cluster.view(|View { state, liveness, .. }| {
+            let is_over = state.nodes.values().any(|node| node.maintenance_is_over(unix_s));
+            (is_over, liveness.down_changes(state))
         });
-        for action in actions {
-            self.committer.commit(action).await?;
+        if is_over {
+            let command = stored::EndMaintenance { unix_s };
+            self.committer.commit(Action::EndMaintenance(command)).await?;
+        }
+        if !changes.is_empty() {
+            self.committer.commit(Action::SetDown(stored::SetDown { changes })).await?;
         }
         Ok(())
     }
@@ -128,7 +125,7 @@ impl<C: Consensus> FailureDetector<C> {
             }
         };
         let undecided = |view: &mut View| {
-            let silence = view.liveness.silence(node, Role::Blockserver, view.now);
+            let silence = view.liveness.silence(node, Role::Blockserver);
             if silence >= limit && view.now >= not_before {
                 declare_process_down(view, node, limit);
             }
@@ -150,7 +147,7 @@ impl<C: Consensus> FailureDetector<C> {
         let target = self.cluster.update(|view| {
             let process = view.state.nodes.process(node, Role::Blockserver)?;
             let address: SocketAddr = process.address.parse().ok()?;
-            let is_due = view.liveness.begin_port_check(node, process.instance, view.now);
+            let is_due = view.liveness.begin_port_check(node, process.instance);
             is_due.then_some((address, process.instance))
         });
         let Some((address, instance)) = target else { return false };
@@ -161,7 +158,7 @@ impl<C: Consensus> FailureDetector<C> {
         self.cluster.update(|view| {
             let is_dead = is_refused.get() && is_unheard_since(view, node, began);
             if is_dead {
-                view.liveness.note_refusal(node, instance, view.now);
+                view.liveness.note_refusal(node, instance);
                 declare_process_down(view, node, Duration::ZERO);
             }
             is_dead
@@ -171,9 +168,8 @@ impl<C: Consensus> FailureDetector<C> {
     /// If a new chunk may need one of the `avoided` disks, and its node has missed a heartbeat,
     /// waits until the node is heard or declared down. The owner's report shortens that timeout.
     pub async fn check_avoided(&self, segment: SegmentId, avoided: &[u64]) -> ApiResult<()> {
-        let is_needed = |view: &View| {
-            view.monitor.disks.domains_in_service
-                < view.state.blocks.copies_of(segment) + avoided.len()
+        let is_needed = |View { state, monitor, .. }: &View| {
+            monitor.disks.domains_in_service < state.blocks.copies_of(segment) + avoided.len()
         };
         if avoided.is_empty() || !self.cluster.view(is_needed) {
             return Ok(());
@@ -194,7 +190,7 @@ impl<C: Consensus> FailureDetector<C> {
         self.committer.sleep(POLL_INTERVAL).await;
         self.cluster.update(|view| {
             for (node, _) in silences(view, avoided).iter().filter(|it| it.1 >= limit) {
-                view.liveness.declare_down(node, Role::Chunkserver, view.now);
+                view.liveness.declare_down(node, Role::Chunkserver);
             }
         });
         Ok(())

@@ -107,14 +107,14 @@ impl<C: Consensus> Leader<C> {
         let blacklist = Rc::new(Blacklist::new(cluster.clone()));
         let reports = Rc::new(Reports::new(cluster.clone(), blacklist.clone()));
         let assigner = Rc::new(SegmentAssigner::new(cluster.clone(), detector.clone()));
-        let status = Rc::new(StatusReporter::new(
-            cluster.clone(),
-            registry.clone(),
-            archive.clone(),
-            recovery.clone(),
-            blacklist.clone(),
-            upgrades.clone(),
-        ));
+        let status = Rc::new(StatusReporter {
+            cluster: cluster.clone(),
+            registry: registry.clone(),
+            archive: archive.clone(),
+            recovery: recovery.clone(),
+            blacklist: blacklist.clone(),
+            upgrades: upgrades.clone(),
+        });
         let events = Rc::new(EventRecorder::new(cluster.clone(), status.clone()));
         Self {
             heartbeats: Heartbeats::new(

@@ -9,11 +9,11 @@ use crate::{
 /// Chooses targets for the chunks that need one. If `balances`, also for replicas on fuller disks.
 pub async fn move_replicas(cluster: &ClusterTracker<impl Consensus>, balances: bool) {
     let changes = cluster.update(|view| {
-        let View { state, settings, now, .. } = *view;
+        let View { state, now, .. } = *view;
         let mut planner = RepairPlanner { monitor: view.monitor, state, rng: view.rng, now };
         planner.choose_targets(view.usage);
         if balances {
-            planner.balance(|it| view.liveness.is_steady(it, Role::Chunkserver, settings, now));
+            planner.balance(|it| view.liveness.is_steady(it, Role::Chunkserver));
         }
         planner.take_relocations()
     });

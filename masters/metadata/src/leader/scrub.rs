@@ -35,8 +35,8 @@ pub struct Scrubs<C> {
 
 impl<C: Consensus> Scrubs<C> {
     pub fn new(cluster: Rc<ClusterTracker<C>>) -> Self {
-        let (committer, (servers, checked_bytes, repaired_blocks)) =
-            (cluster.committer.clone(), <_>::default());
+        let (servers, checked_bytes, repaired_blocks) = <_>::default();
+        let committer = cluster.committer.clone();
         Self { committer, cluster, servers, checked_bytes, repaired_blocks }
     }
 

@@ -176,7 +176,7 @@ impl<C: Consensus> Upgrades<C> {
         let may_be_too_old = |(release, at): &(pb::Release, Duration)| {
             *at <= since && !release.levels().contains(target)
         };
-        (view.state.level() == target || view.liveness.has_listened_for(POLL_TIMEOUT, view.now))
+        (view.state.level() == target || view.liveness.has_listened_for(POLL_TIMEOUT))
             && !self.releases.borrow().values().any(may_be_too_old)
             && self.participants(view, members, since).iter().all(|it| it.release.is_some())
     }

@@ -78,9 +78,15 @@ impl State {
             Action::SetNodeMode(c) => nodes.set_mode(&c)?,
             Action::EndMaintenance(c) => nodes.end_maintenance(c.unix_s),
             Action::RemoveNode(c) => membership::remove_node(cluster, nodes, blocks, chunks, &c)?,
-            Action::SetDiskMode(c) => membership::set_disk_mode(nodes, blocks, chunks, c)?,
+            Action::SetDiskMode(c) => {
+                membership::set_disk_mode(chunks, c)?;
+                nodes.topology_stamp += 1;
+            }
             Action::RaiseRevisions(c) => chunks.raise_revisions(&c),
-            Action::RemoveDisk(c) => membership::remove_disk(nodes, blocks, chunks, c)?,
+            Action::RemoveDisk(c) => {
+                membership::remove_disk(chunks, c)?;
+                nodes.topology_stamp += 1;
+            }
             Action::Relocate(c) => segments::relocate(blocks, chunks, c),
             Action::BeginScrub(_) => {
                 cluster.scrubs_begun += 1;

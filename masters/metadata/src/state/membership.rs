@@ -50,7 +50,7 @@ pub fn disk_changes(
     }
     for (_, known) in chunks.disks_of(node) {
         let known = &known.record;
-        if known.is_removed() || listed.iter().any(|disk| disk.id == known.id) {
+        if listed.iter().any(|disk| disk.id == known.id) {
             continue;
         }
         let mut next = stored::Disk { replaced: is_replaced(known), ..known.clone() };
@@ -71,48 +71,38 @@ pub fn register(
     chunks: &mut ChunkTable,
     command: stored::Register,
 ) -> ApiResult<()> {
-    let (name, process) = (command.node, command.process.unwrap_or_default());
+    let (name, process) = (&command.node, command.process.clone().unwrap_or_default());
     if cluster.removed_instances.contains(&process.instance) {
-        return Err(was_removed(&name));
+        return Err(was_removed(name));
     }
-    check_incarnations(cluster, chunks, &name, &command.incarnations)?;
-    note_incarnations(cluster, &command.disks, &command.incarnations);
+    check_incarnations(cluster, chunks, name, &command.incarnations)?;
+    note_incarnations(cluster, &command);
     let (role, threads) = (process.role(), process.threads.max(1));
-    nodes.put_process(&name, process);
+    nodes.put_process(name, process);
     match role {
         Role::Chunkserver => {
-            for disk in disk_changes(cluster, chunks, &name, &command.disks) {
-                put_disk(nodes, blocks, chunks, disk);
+            for disk in disk_changes(cluster, chunks, name, &command.disks) {
+                if let Some(known) = chunks.disk(DiskId(disk.id))
+                    && disk.is_present()
+                    && !known.record.is_present()
+                {
+                    // Owners may have given up on these replicas.
+                    let holders = known.chunks.iter().flat_map(|&chunk| chunks.referrers(chunk));
+                    blocks.bump_revisions(holders.copied().collect::<BTreeSet<_>>());
+                }
+                chunks.put_disk(disk);
             }
         }
-        Role::Blockserver => fit_to_threads(cluster, blocks, &name, threads),
+        Role::Blockserver => fit_to_threads(cluster, blocks, name, threads),
         Role::Gateway => {}
     }
     Ok(())
 }
 
-fn put_disk(
-    nodes: &mut NodeTable,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    disk: stored::Disk,
-) {
-    if let Some(known) = chunks.disk(DiskId(disk.id))
-        && disk.is_present()
-        && !known.record.is_present()
-    {
-        // Owners may have given up on these replicas.
-        let holders = known.chunks.iter().flat_map(|&chunk| chunks.referrers(chunk));
-        blocks.bump_revisions(holders.copied().collect::<BTreeSet<_>>());
-    }
-    chunks.put_disk(disk);
-    nodes.topology_stamp += 1;
-}
-
 pub fn remove_node(
     cluster: &mut Cluster,
     nodes: &mut NodeTable,
-    blocks: &mut BlockTable,
+    blocks: &BlockTable,
     chunks: &mut ChunkTable,
     command: &stored::RemoveNode,
 ) -> ApiResult<()> {
@@ -137,12 +127,7 @@ pub fn remove_node(
     removed.drain(..removed.len().saturating_sub(REMOVED_MAX));
     let disks: Vec<_> = chunks.disks_of(name).map(|(_, d)| d.record.clone()).collect();
     for disk in disks {
-        put_disk(
-            nodes,
-            blocks,
-            chunks,
-            stored::Disk { condition: Condition::Removed.into(), ..disk },
-        );
+        chunks.put_disk(stored::Disk { condition: Condition::Removed.into(), ..disk });
     }
     nodes.remove(name);
     Ok(())
@@ -153,30 +138,18 @@ fn known_disk(chunks: &ChunkTable, id: DiskId) -> ApiResult<stored::Disk> {
     chunks.disk_record(id).cloned().ok_or_else(|| failure(Code::NotFound, message()))
 }
 
-pub fn set_disk_mode(
-    nodes: &mut NodeTable,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::SetDiskMode,
-) -> ApiResult<()> {
+pub fn set_disk_mode(chunks: &mut ChunkTable, command: stored::SetDiskMode) -> ApiResult<()> {
     let id = DiskId(command.disk);
     let disk = known_disk(chunks, id)?;
     if disk.is_removed() {
-        return refuse(
-            Code::NotFound,
-            format!("disk {id} was removed, and can only come back empty, as a new disk"),
-        );
+        let message = format!("disk {id} was removed, and can only come back empty, as a new disk");
+        return refuse(Code::NotFound, message);
     }
-    put_disk(nodes, blocks, chunks, stored::Disk { draining: command.draining, ..disk });
+    chunks.put_disk(stored::Disk { draining: command.draining, ..disk });
     Ok(())
 }
 
-pub fn remove_disk(
-    nodes: &mut NodeTable,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::RemoveDisk,
-) -> ApiResult<()> {
+pub fn remove_disk(chunks: &mut ChunkTable, command: stored::RemoveDisk) -> ApiResult<()> {
     let id = DiskId(command.disk);
     let disk = known_disk(chunks, id)?;
     let replicas = chunks.disk(id).map_or(0, |disk| disk.chunks.len());
@@ -191,6 +164,6 @@ pub fn remove_disk(
         );
         return refuse(Code::InUse, message);
     }
-    put_disk(nodes, blocks, chunks, stored::Disk { condition: Condition::Removed.into(), ..disk });
+    chunks.put_disk(stored::Disk { condition: Condition::Removed.into(), ..disk });
     Ok(())
 }

@@ -56,7 +56,6 @@ pub fn begin_generation(
     } else if command.incarnations > 0 && !cluster.lacks_incarnation() {
         skip_incarnations(cluster, command.incarnations);
     }
-
     let now = Lineage { lineage: cluster.lineage, ..own };
     let superseded = &mut cluster.superseded;
     superseded.extend(command.replaced.into_iter().chain([own]));

@@ -99,11 +99,11 @@ impl Fixture {
     }
 
     pub fn hear(&self, node: &str, role: Role) {
-        self.cluster.update(|view| view.liveness.hear(node, role, view.now));
+        self.cluster.update(|view| view.liveness.hear(node, role));
     }
 
     pub fn declare_down(&self, node: &str, role: Role) {
-        self.cluster.update(|view| view.liveness.declare_down(node, role, view.now));
+        self.cluster.update(|view| view.liveness.declare_down(node, role));
     }
 
     pub fn is_up(&self, node: &str, role: Role) -> bool {

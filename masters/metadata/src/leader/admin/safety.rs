@@ -50,7 +50,7 @@ pub fn obstacles_to_stop(view: &View, name: &str, members: &[Member]) -> Vec<Str
         }
         let inspector = monitor.inspector(state);
         let endangered =
-            monitor.work.items().filter(|&item| inspector.would_endanger(item, &disks));
+            monitor.work.items().filter(|&(id, item)| inspector.would_endanger(id, item, &disks));
         let volumes = view.state.volumes_of(endangered.map(|(chunk, _)| chunk));
         if !volumes.is_empty() {
             reasons.push(format!(
@@ -74,7 +74,7 @@ pub fn obstacles_to_stop(view: &View, name: &str, members: &[Member]) -> Vec<Str
     }
     let attached = state.blocks.volumes().filter(|volume| volume.holder == name);
     let attached: BTreeSet<_> = attached.map(|volume| volume.name.clone()).collect();
-    if !attached.is_empty() && liveness.is_holder_alive(name, view.settings, view.now) {
+    if !attached.is_empty() && liveness.is_holder_alive(name, 0) {
         reasons.push(format!(
             "Clients use {} through it; disconnect them.",
             list_names("volume", &attached)

@@ -1,6 +1,6 @@
 //! What an archive disk is sent next: commands, a snapshot piece, or a record to discard it all.
 
-use std::{rc::Rc, time::Duration};
+use std::time::Duration;
 
 use cairn_protocol::pb::{
     self,
@@ -54,13 +54,13 @@ fn discard(
 struct Snapshot {
     mark: pb::HistoryMark,
     bytes: Vec<u8>,
+    used_at: Duration,
 }
 
 /// Chooses each disk's next records, and caches the snapshot that they are cut from.
 #[derive(Default)]
 pub struct ArchiveSender {
-    /// The cached snapshot, and when it was last used.
-    snapshot: Option<(Rc<Snapshot>, Duration)>,
+    snapshot: Option<Snapshot>,
     wants_snapshot: bool,
 }
 
@@ -70,12 +70,12 @@ impl ArchiveSender {
     }
 
     pub fn set_snapshot(&mut self, mark: pb::HistoryMark, bytes: Vec<u8>, now: Duration) {
-        self.snapshot = Some((Rc::new(Snapshot { mark, bytes }), now));
+        self.snapshot = Some(Snapshot { mark, bytes, used_at: now });
         self.wants_snapshot = false;
     }
 
     pub fn expire(&mut self, now: Duration) {
-        self.snapshot.take_if(|(_, used)| now >= *used + SNAPSHOT_TTL);
+        self.snapshot.take_if(|it| now >= it.used_at + SNAPSHOT_TTL);
     }
 
     /// `None` while there is nothing to do but wait.
@@ -111,8 +111,7 @@ impl ArchiveSender {
         is_current: bool,
     ) -> Option<Content> {
         let (state, now, summary) = (view.state, view.now, sync.summary.unwrap_or_default());
-        let cached = self.snapshot.as_ref().map(|(snapshot, _)| snapshot.clone());
-        let cached = cached.filter(|it| state.recent.after(it.mark).is_some());
+        let cached = self.snapshot.as_mut().filter(|it| state.recent.after(it.mark).is_some());
         let disk = progress.disk(sync.disk, now);
         let asked_at = *disk.waits_from.get_or_insert(state.position());
         let oldest = if is_current { asked_at } else { summary.known };
@@ -128,7 +127,7 @@ impl ArchiveSender {
         let data = rest[..rest.len().min(PIECE_BYTES)].to_vec();
         (disk.waits_from, disk.receives_at) = (None, (data.len() < rest.len()).then_some(now));
         let (mark, total_bytes) = (Some(snapshot.mark), snapshot.bytes.len() as u64);
-        self.snapshot = Some((snapshot, now));
+        snapshot.used_at = now;
         Some(Content::Piece(Piece { mark, total_bytes, offset_bytes, data }))
     }
 }

@@ -98,12 +98,8 @@ impl<C: Consensus> Archive<C> {
     /// heartbeat gets them. This heartbeat does not wait, or its node would seem silent.
     pub fn withhold_drops(&self, view: &View, node: &str, tasks: &mut Vec<pb::ReplicaTask>) {
         // On a full file system that copies on write, only drops can make room for the archive.
-        if !view
-            .state
-            .cluster
-            .all_archive_disks()
-            .any(|id| view.monitor.disks.is_out_of_space(DiskId(id)))
-        {
+        let is_full = |id| view.monitor.disks.is_out_of_space(DiskId(id));
+        if !view.state.cluster.all_archive_disks().any(is_full) {
             let archived = self.progress.borrow().archived().fully;
             self.withheld.borrow_mut().withhold(node, tasks, view.state.position(), archived);
         }

@@ -156,7 +156,7 @@ impl ArchiveProgress {
         let copy = |&id: &u64| {
             let disk = view.state.disk(DiskId(id))?;
             let progress = self.disks.get(&DiskId(id));
-            let silence = view.liveness.silence(&disk.node, Role::Chunkserver, view.now);
+            let silence = view.liveness.silence(&disk.node, Role::Chunkserver);
             let is_responsive = view.is_in_use(disk)
                 && silence < view.settings.blockserver_unreachable_after
                 && progress

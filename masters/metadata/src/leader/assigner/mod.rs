@@ -9,7 +9,7 @@ use cairn_protocol::{SegmentId, VolumeId, pb};
 use self::planner::MovePlanner;
 use super::failure_detector::{Complaint, FailureDetector};
 use crate::{
-    ClusterTracker, Committer, Consensus, State, View,
+    ClusterTracker, Committer, Consensus, View,
     block_master::{describe, owners::OwnerPlanner},
     committer::{POLL_INTERVAL, Undo},
     failure::{ApiResult, Code, check_segment, failure, refuse},
@@ -78,10 +78,10 @@ impl<C: Consensus> SegmentAssigner<C> {
                 }
             }
         }
-        let route = |state: &State| {
-            state.blocks.volume(id.volume).map(|_| describe::segment_route(state, id))
-        };
-        self.cluster.view(|view| route(view.state))
+        self.cluster.view(|view| {
+            view.state.blocks.volume(id.volume)?;
+            Ok(describe::segment_route(view.state, id))
+        })
     }
 
     async fn activate(&self, id: SegmentId) -> ApiResult<()> {

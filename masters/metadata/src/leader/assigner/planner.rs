@@ -51,8 +51,8 @@ impl MovePlanner {
         let up = nodes.filter(|n| view.liveness.is_up(&n.name, Role::Blockserver) && admit(n));
         let threads =
             up.filter_map(|n| Some((n.name.clone(), n.process(Role::Blockserver)?.threads)));
-        let mut planner = OwnerPlanner::new(&view.state.blocks, threads)
-            .with_preferred(self.preferred_nodes.clone(), view.settings.near_segments);
+        let (preferred, slack) = (self.preferred_nodes.clone(), view.settings.near_segments);
+        let mut planner = OwnerPlanner::new(&view.state.blocks, threads, preferred, slack);
         for (id, owner) in &self.activating {
             if view.state.blocks.segment(*id).is_none() {
                 planner.add(id.volume, owner);
@@ -102,7 +102,7 @@ impl MovePlanner {
     pub fn balance_moves(&self, view: &View) -> Vec<Move> {
         let mut planner = self.owner_planner(view, |node| {
             view.state.service.takes_segments(node)
-                && view.liveness.is_steady(&node.name, Role::Blockserver, view.settings, view.now)
+                && view.liveness.is_steady(&node.name, Role::Blockserver)
         });
         let mut moves: Vec<Move> = Vec::new();
         // A new epoch would abort a snapshot that is being cut.
@@ -141,7 +141,7 @@ impl MovePlanner {
         let mut far_side: Vec<_> = disks.map(|disk| &disk.node).collect();
         // No other owner would reach a ChunkServer that the leader does not hear either.
         let is_reachable = |node: &&String| {
-            view.liveness.silence(node, Role::Chunkserver, view.now)
+            view.liveness.silence(node, Role::Chunkserver)
                 < view.settings.blockserver_unreachable_after
         };
         if far_side.is_empty() {

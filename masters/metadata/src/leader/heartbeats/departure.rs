@@ -7,12 +7,8 @@ use cairn_protocol::ChunkId;
 
 use crate::{View, stored::Role};
 
-fn is_departing(view: &View, name: &str, role: Role) -> bool {
-    view.state.nodes.get(name).is_some_and(|node| node.is_departing(role))
-}
-
 pub fn blockserver_may_stop(view: &View, name: &str) -> bool {
-    is_departing(view, name, Role::Blockserver)
+    view.state.nodes.get(name).is_some_and(|node| node.is_departing(Role::Blockserver))
         && (view.state.blocks.owned_by(name).next().is_none() || !view.has_blockserver())
 }
 
@@ -23,7 +19,7 @@ pub fn chunkserver_may_stop(view: &View, name: &str) -> bool {
             && !chunks.referrers(id).iter().any(|&segment| view.state.is_held(segment))
     };
     let has_open = || chunks.disks_of(name).any(|(_, d)| d.chunks.iter().rev().any(is_open));
-    is_departing(view, name, Role::Chunkserver)
+    view.state.nodes.get(name).is_some_and(|node| node.is_departing(Role::Chunkserver))
         && (view.monitor.disks.domains_writable < view.settings.min_copies
             || !view.has_blockserver()
             || !has_open())

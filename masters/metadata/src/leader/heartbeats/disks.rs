@@ -87,13 +87,10 @@ pub fn hear_unmounted(
     let is_lost =
         |path| heartbeat.unmounted.iter().any(|it| it.is_lost && sanitize(&it.path) == path);
     let mut known = view.state.chunks.disks_of(name).map(|(_, disk)| &disk.record);
+    let process = view.state.nodes.process(name, Role::Chunkserver);
     heartbeat.disks.is_empty()
         && !heartbeat.unmounted.is_empty()
-        && view
-            .state
-            .nodes
-            .process(name, Role::Chunkserver)
-            .is_some_and(|it| it.instance != instance)
+        && process.is_some_and(|it| it.instance != instance)
         && known.any(|disk| disk.is_present() && !is_lost(disk.path.as_str()))
 }
 
@@ -103,17 +100,12 @@ pub fn skip_removed_disks(
     name: &str,
     disks: &mut Vec<stored::Disk>,
 ) -> ApiResult<()> {
-    let mut removed = 0;
-    disks.retain(|disk| {
-        let (id, path) = (DiskId(disk.id), &disk.path);
-        let is_removed = view.state.disk(id).is_some_and(stored::Disk::is_removed);
-        if is_removed {
-            removed += 1;
-            view.notice(describe_removed(name, id, path));
-        }
-        !is_removed
-    });
-    if removed > 0 && disks.is_empty() && !view.state.nodes.contains_key(name) {
+    let (state, reported) = (view.state, disks.len());
+    let is_removed = |id| state.disk(DiskId(id)).is_some_and(stored::Disk::is_removed);
+    for disk in disks.extract_if(.., |disk| is_removed(disk.id)) {
+        view.notice(describe_removed(name, DiskId(disk.id), &disk.path));
+    }
+    if reported > 0 && disks.is_empty() && !view.state.nodes.contains_key(name) {
         return Err(was_removed(name));
     }
     Ok(())

@@ -95,8 +95,8 @@ impl<C: Consensus> Heartbeats<C> {
             (process.machine, process.default_domain) = (machine.id, machine.default_domain);
         }
         let mut disks = disk_records(&name, &heartbeat.disks)?;
-        if let Some(known) = self.cluster.view(|view| view.state.cluster.position_ahead(&heartbeat))
-        {
+        let ahead = self.cluster.view(|view| view.state.cluster.position_ahead(&heartbeat));
+        if let Some(known) = ahead {
             self.committer.read(|state| state.cluster.check_generation(generation_of(known)))?;
             self.recovery.check_not_behind(known, 0, None).await?;
         }
@@ -154,9 +154,8 @@ impl<C: Consensus> Heartbeats<C> {
         }
         let keeps = !heartbeat.begins_inventory
             && self.sessions.borrow().is_in_sync(&name, instance, &heartbeat);
-        let discarded = self
-            .cluster
-            .view(|view| if keeps { 0 } else { view.monitor.replicas.count_reported(&ids) });
+        let count = |view: &View| view.monitor.replicas.count_reported(&ids);
+        let discarded = self.cluster.view(|view| if keeps { 0 } else { count(view) });
         if discarded >= SLICE_CHUNKS {
             self.cluster.take_turn(discarded).await;
         }

@@ -23,9 +23,8 @@ impl DiskRoutes {
         let inputs = Some((monitor.disks.stamp, monitor.disks.slow_nodes.clone()));
         if self.built_for != inputs {
             self.built_for = inputs;
-            self.update(
-                state.chunks.disks().filter_map(|(id, _)| monitor.disks.route(state, id)).collect(),
-            );
+            let ids = state.chunks.disks().map(|(id, _)| id);
+            self.update(ids.filter_map(|id| monitor.disks.route(state, id)).collect());
         }
     }
 

@@ -80,11 +80,8 @@ fn is_registered(view: &View, (name, address): &Reporter) -> bool {
 /// since they may have been deleted after the backup.
 pub fn newest_chunk_of(view: &View, disk: DiskId) -> u64 {
     let newest = view.state.chunks.newest_stored(disk).map_or(0, |chunk| chunk.0);
-    if newest >= view.state.cluster.identifier(1) && !view.state.is_restoring() {
-        newest
-    } else {
-        0
-    }
+    let first = view.state.cluster.identifier(1);
+    if newest >= first && !view.state.is_restoring() { newest } else { 0 }
 }
 
 fn describe_clone(
@@ -193,14 +190,11 @@ impl DiskClones {
             listed.map(|(r, known)| (r, known, self.decide_disk(view, &from, r, known))).collect();
         let is_registered = is_registered(view, &from);
         let is_holder = |known: &stored::Disk| known.node == name && is_registered;
-        let stale = decided
-            .iter()
-            .filter(|it| it.2 == DiskDecision::Refuse(UnusedReason::Stale) && !is_holder(it.1));
+        let is_stale = |decision| decision == DiskDecision::Refuse(UnusedReason::Stale);
+        let stale = decided.iter().filter(|it| is_stale(it.2) && !is_holder(it.1));
         let cloned: BTreeSet<_> = stale.map(|it| &it.1.node).collect();
-        let is_starting = state
-            .nodes
-            .process(name, Role::Chunkserver)
-            .is_none_or(|it| it.instance != process.instance);
+        let registered = state.nodes.process(name, Role::Chunkserver);
+        let is_starting = registered.is_none_or(|it| it.instance != process.instance);
 
         let (mut admission, mut unused) = (Admission::default(), Vec::new());
         let describe = |report: &pb::DiskReport, why, is_offered| UnusedClone {

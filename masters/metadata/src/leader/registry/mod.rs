@@ -135,7 +135,7 @@ impl<C: Consensus> NodeRegistry<C> {
     /// Records a heartbeat, if the process may use its name. Returns whether its record is current.
     pub fn admit(&self, view: &mut View, name: &str, process: &Process) -> ApiResult<bool> {
         self.check_name_claim(view, name, process)?;
-        view.liveness.hear(name, process.role(), view.now);
+        view.liveness.hear(name, process.role());
         let known = view.state.nodes.get(name).map_or(&[][..], |node| &node.processes);
         Ok(known.iter().any(|known| *known == Process { down: known.down, ..process.clone() }))
     }
@@ -150,7 +150,7 @@ impl<C: Consensus> NodeRegistry<C> {
         let (node, record) = (name.to_owned(), Some(process.clone()));
         let command = stored::Register { node, process: record, disks, incarnations };
         self.committer.commit(Action::Register(command)).await?;
-        self.cluster.update(|view| view.liveness.hear(name, process.role(), view.now));
+        self.cluster.update(|view| view.liveness.hear(name, process.role()));
         Ok(())
     }
 

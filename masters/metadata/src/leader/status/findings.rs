@@ -142,16 +142,13 @@ pub fn check_chunks(view: &View, findings: &mut Findings) -> (u64, u64) {
         format!("Some data of {volumes} is only on nodes that are down; start one of them.")
     });
     let with_lost_blocks = chunks_with(|health| matches!(health, ChunkHealth::LostBlocks(_)));
-    findings.add_for_volumes(
-        Health::Degraded,
-        view.state.volumes_of(with_lost_blocks),
-        |volumes| {
-            format!(
-                "Some blocks of {volumes} are damaged on every copy, so reads of them fail; \
+    let damaged = view.state.volumes_of(with_lost_blocks);
+    findings.add_for_volumes(Health::Degraded, damaged, |volumes| {
+        format!(
+            "Some blocks of {volumes} are damaged on every copy, so reads of them fail; \
                  overwrite them, or restore from a backup."
-            )
-        },
-    );
+        )
+    });
     let degraded = view.monitor.work.unhealthy;
     let repairable = degraded - chunks_with(|health| health != ChunkHealth::Unreachable).count();
     let lack = format!("Good copies are lacking for {}", count(repairable, "chunk"));

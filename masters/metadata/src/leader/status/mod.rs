@@ -27,26 +27,15 @@ pub const FULL_PERMILLE: u32 = 980;
 
 /// Collects what the other owners know into a status. It keeps nothing, and changes nothing.
 pub struct StatusReporter<C> {
-    cluster: Rc<ClusterTracker<C>>,
-    registry: Rc<NodeRegistry<C>>,
-    archive: Rc<Archive<C>>,
-    recovery: Rc<MetadataRecovery<C>>,
-    blacklist: Rc<Blacklist<C>>,
-    upgrades: Rc<Upgrades<C>>,
+    pub cluster: Rc<ClusterTracker<C>>,
+    pub registry: Rc<NodeRegistry<C>>,
+    pub archive: Rc<Archive<C>>,
+    pub recovery: Rc<MetadataRecovery<C>>,
+    pub blacklist: Rc<Blacklist<C>>,
+    pub upgrades: Rc<Upgrades<C>>,
 }
 
 impl<C: Consensus> StatusReporter<C> {
-    pub fn new(
-        cluster: Rc<ClusterTracker<C>>,
-        registry: Rc<NodeRegistry<C>>,
-        archive: Rc<Archive<C>>,
-        recovery: Rc<MetadataRecovery<C>>,
-        blacklist: Rc<Blacklist<C>>,
-        upgrades: Rc<Upgrades<C>>,
-    ) -> Self {
-        Self { cluster, registry, archive, recovery, blacklist, upgrades }
-    }
-
     /// The status as far as this leader knows it now.
     pub fn current(&self, view: &View, members: &[Member], unix_s: u64) -> pb::Status {
         let (mut findings, monitor) = (Findings::default(), &view.monitor);

@@ -8,7 +8,7 @@ use cairn_protocol::{ChunkId, Geometry, VolumeId, code::Redundancy, pb};
 
 use super::assigner::SegmentAssigner;
 use crate::{
-    ClusterTracker, Committer, Consensus, Settings, View,
+    ClusterTracker, Committer, Consensus, Settings, State, View,
     block_master::{clones::clone_step, describe},
     chunk_master::disks::DiskStatus,
     failure::{ApiResult, Code, check_name, failure, refuse, sanitize},
@@ -18,6 +18,11 @@ use crate::{
 const SNAPSHOTS_MAX: usize = 4096;
 const BANDWIDTH_MIN_BYTES: u64 = 64 << 10;
 const BURST_MS: RangeInclusive<u32> = 10..=3_600_000;
+
+/// A request's value, unless that is 0, which leaves the choice to the masters.
+fn given<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
 
 /// The stripe of a volume that specifies none: the default, or less if the segment size needs it.
 fn default_stripe_bytes(segment_bytes: u64) -> u32 {
@@ -89,23 +94,15 @@ impl<C: Consensus> Volumes<C> {
 
     pub async fn create(&self, request: pb::CreateVolume) -> ApiResult<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
-        let segment_bytes = match request.segment_bytes {
-            0 => Geometry::DEFAULT_SEGMENT_BYTES,
-            bytes => bytes,
-        };
+        let segment_bytes = given(request.segment_bytes).unwrap_or(Geometry::DEFAULT_SEGMENT_BYTES);
         let redundancy = if request.redundancy.is_empty() { "3x" } else { &request.redundancy };
         let volume = Volume {
             name: request.name,
             size_bytes: request.size_bytes,
             segment_bytes,
-            stripe_bytes: match request.stripe_bytes {
-                0 => default_stripe_bytes(segment_bytes),
-                bytes => bytes,
-            },
-            stripe_width: match request.stripe_width {
-                0 => Geometry::DEFAULT_STRIPE_WIDTH,
-                width => width,
-            },
+            stripe_bytes: given(request.stripe_bytes)
+                .unwrap_or(default_stripe_bytes(segment_bytes)),
+            stripe_width: given(request.stripe_width).unwrap_or(Geometry::DEFAULT_STRIPE_WIDTH),
             redundancy: Some(self.cluster.view(|view| parse_redundancy(view, redundancy))?),
             created_unix_s: self.committer.unix_s(),
             temporary_for: self.committer.at_level_2(sanitize(&request.temporary_for)),
@@ -202,18 +199,12 @@ impl<C: Consensus> Volumes<C> {
             );
             return refuse(Code::Invalid, message);
         }
-        let fingerprint = match request.fingerprint {
-            0 => self.committer.consensus().random().max(1),
-            given => given,
-        };
+        let random = || self.committer.consensus().random().max(1);
         let command = stored::BeginSnapshot {
             volume: volume.clone(),
             name: request.name,
-            fingerprint,
-            unix_s: match request.created_unix_s {
-                0 => self.committer.unix_s(),
-                given => given,
-            },
+            fingerprint: given(request.fingerprint).unwrap_or_else(random),
+            unix_s: given(request.created_unix_s).unwrap_or_else(|| self.committer.unix_s()),
             temporary_for: self.committer.at_level_2(sanitize(&request.temporary_for)),
         };
         let id = self.committer.commit_once(request.token, Action::BeginSnapshot(command)).await?;
@@ -254,10 +245,8 @@ impl<C: Consensus> Volumes<C> {
             name: request.name.clone(),
             step: self.committer.step(),
         };
-        while self
-            .committer
-            .read(|state| clone_step(&state.blocks, &state.chunks, &prepare).is_some())
-        {
+        let next_step = |state: &State| clone_step(&state.blocks, &state.chunks, &prepare);
+        while self.committer.read(next_step).is_some() {
             self.committer.commit(Action::PrepareClone(prepare.clone())).await?;
         }
         let owners = self.cluster.view(|view| {

@@ -56,9 +56,7 @@ fn stalled_clones(view: &View, ages: &mut Ages<(u64, usize)>) -> Vec<Action> {
 
 /// The temporary volumes and snapshots whose processes have been silent for too long.
 fn expired(view: &View, ages: &mut Ages<(u64, u64)>, unix_ms: u64) -> Vec<Action> {
-    let is_silent = |holder: &str| {
-        !holder.is_empty() && !view.liveness.is_holder_alive(holder, view.settings, view.now)
-    };
+    let is_silent = |holder: &str| !holder.is_empty() && !view.liveness.is_holder_alive(holder, 0);
     let silent = view.state.blocks.volumes().flat_map(|volume| {
         let snapshots = volume.snapshots.iter().map(|it| (it.id, &it.temporary_for));
         let all = snapshots.chain([(0, &volume.temporary_for)]);
