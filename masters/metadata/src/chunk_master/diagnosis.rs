@@ -4,61 +4,11 @@ use std::collections::BTreeSet;
 
 use cairn_protocol::{ChunkId, DiskId, pb::replica_task::Action};
 
-use super::{placement::Domain, siblings::SiblingShards};
-
-/// Whether a disk can be reached, or may be again.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Presence {
-    Up,
-    /// Down, and worth waiting for.
-    Down,
-    /// Down for too long to wait for.
-    Overdue,
-    #[default]
-    Gone,
-}
-
-/// What a disk has of a chunk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Content {
-    /// Not reported yet, and presumed complete.
-    Presumed,
-    /// Complete, but not sealed.
-    Open,
-    /// Sealed at the committed length.
-    Sealed {
-        lost_blocks: u32,
-    },
-    /// Short, unfinished or of the wrong length.
-    Partial,
-    Damaged,
-    Absent,
-}
-
-/// How a replica belongs to its chunk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Membership {
-    /// Committed state lists the replica.
-    Listed,
-    /// This leader has asked for the replica to be created.
-    Target,
-    /// Only the replica's disk knows of it.
-    Stray,
-}
-
-/// All that a diagnosis needs to know of one replica.
-#[derive(Clone, Copy, Debug)]
-pub struct Replica {
-    pub disk: DiskId,
-    pub domain: Domain,
-    pub membership: Membership,
-    pub presence: Presence,
-    pub content: Content,
-    /// The replica is to be replaced, although nothing is wrong with it.
-    pub leaving: bool,
-    /// Its disk takes new data.
-    pub in_service: bool,
-}
+use super::{
+    placement::Domain,
+    replica::{Content, Membership, Presence, Replica},
+    siblings::SiblingShards,
+};
 
 /// Whether a chunk has all its replicas, and whether it can be read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -103,47 +53,6 @@ pub struct ChunkDiagnosis {
     pub relies_on: Vec<DiskId>,
 }
 
-impl Replica {
-    pub fn is_up(&self) -> bool {
-        self.presence == Presence::Up
-    }
-
-    pub fn is_listed(&self) -> bool {
-        self.membership == Membership::Listed
-    }
-
-    pub fn is_good(&self) -> bool {
-        use Content::{Open, Presumed, Sealed};
-        self.is_listed()
-            && self.is_up()
-            && matches!(self.content, Presumed | Open | Sealed { lost_blocks: 0 })
-    }
-
-    /// How many blocks the replica lacks, if it is up and reported as sealed.
-    fn sealed_lost_blocks(&self) -> Option<u32> {
-        match self.content {
-            Content::Sealed { lost_blocks } if self.is_up() => Some(lost_blocks),
-            _ => None,
-        }
-    }
-
-    /// The fewest blocks that the replica may lack. If that is unknown, it is taken to lack none.
-    fn lost_at_best(&self) -> u32 {
-        match self.content {
-            Content::Sealed { lost_blocks } => lost_blocks,
-            Content::Absent => u32::MAX,
-            _ => 0,
-        }
-    }
-
-    /// Whether the replica has data of the chunk. An unfinished target does not count.
-    pub fn has_data(&self) -> bool {
-        self.presence != Presence::Gone
-            && self.content != Content::Absent
-            && (self.membership != Membership::Target || self.sealed_lost_blocks().is_some())
-    }
-}
-
 fn domains(replicas: &[Replica], counts: impl Fn(&Replica) -> bool) -> BTreeSet<Domain> {
     replicas.iter().filter(|replica| counts(replica)).map(|replica| replica.domain).collect()
 }
@@ -161,16 +70,27 @@ fn assess(replicas: &[Replica], copies: usize) -> ChunkDiagnosis {
             None => ChunkHealth::Lost,
         }
     };
+    let is_damaged = |r: &Replica| r.is_listed() && r.is_up() && r.content == Content::Damaged;
+    let staying_copies = domains(replicas, |r| r.is_good() && !r.leaving).len();
     ChunkDiagnosis {
         health,
         good: replicas.iter().filter(|r| r.is_good()).map(|r| r.disk).collect(),
         good_copies,
-        missing_copies: copies
-            .saturating_sub(domains(replicas, |r| r.is_good() && !r.leaving).len()),
-        damaged: replicas
-            .iter()
-            .any(|r| r.is_listed() && r.is_up() && r.content == Content::Damaged),
+        missing_copies: copies.saturating_sub(staying_copies),
+        damaged: replicas.iter().any(is_damaged),
         ..ChunkDiagnosis::default()
+    }
+}
+
+/// The shard's health, given that of its own replicas and what the siblings can rebuild.
+fn health_with_siblings(health: ChunkHealth, siblings: &SiblingShards) -> ChunkHealth {
+    match health {
+        ChunkHealth::Lost | ChunkHealth::Unreachable if siblings.can_rebuild() => {
+            ChunkHealth::Degraded
+        }
+        ChunkHealth::LostBlocks(_) if siblings.are_whole() => ChunkHealth::Degraded,
+        ChunkHealth::Lost if siblings.could_rebuild() => ChunkHealth::Unreachable,
+        health => health,
     }
 }
 
@@ -195,9 +115,7 @@ fn rearrange(diagnosis: &mut ChunkDiagnosis, replicas: &[Replica], copies: usize
         let Some(lost) = replica.sealed_lost_blocks() else { continue };
         let helps = match lost {
             0 => covered.len() < copies && !covered.contains(&replica.domain),
-            _ => members
-                .iter()
-                .all(|member| member.sealed_lost_blocks().is_none_or(|other| other > lost)),
+            _ => members.iter().all(|it| it.sealed_lost_blocks().is_none_or(|other| other > lost)),
         };
         if helps || diagnosis.targets.contains(&replica.disk) {
             covered.extend((lost == 0).then_some(replica.domain));
@@ -208,23 +126,20 @@ fn rearrange(diagnosis: &mut ChunkDiagnosis, replicas: &[Replica], copies: usize
 
     let mut kept: Vec<_> =
         members.iter().filter(|r| r.sealed_lost_blocks().is_some() && !r.leaving).collect();
-    kept.sort_by_key(|kept_replica| kept_replica.sealed_lost_blocks());
+    kept.sort_by_key(|it| it.sealed_lost_blocks());
     let mut seen = BTreeSet::new();
-    kept.retain(|kept_replica| seen.len() < copies && seen.insert(kept_replica.domain));
+    kept.retain(|it| seen.len() < copies && seen.insert(it.domain));
     for member in members.iter().filter(|m| m.is_listed() && kept.iter().all(|k| k.disk != m.disk))
     {
-        let no_worse =
-            |kept_replica: &&&Replica| kept_replica.lost_at_best() <= member.lost_at_best();
+        let no_worse = |it: &&&Replica| it.lost_at_best() <= member.lost_at_best();
         let complete = kept.len() == copies && kept.iter().all(no_worse);
         let superseded = (member.leaving || member.presence == Presence::Gone)
-            && kept
-                .iter()
-                .any(|kept_replica| kept_replica.domain == member.domain && no_worse(kept_replica));
+            && kept.iter().any(|it| it.domain == member.domain && no_worse(it));
         if complete || superseded {
             diagnosis.retire.push(member.disk);
         }
     }
-    diagnosis.relies_on = kept.iter().map(|kept_replica| kept_replica.disk).collect();
+    diagnosis.relies_on = kept.iter().map(|it| it.disk).collect();
     diagnosis.relies_on.extend(&diagnosis.join);
 }
 
@@ -237,7 +152,7 @@ pub fn sealed(
 ) -> ChunkDiagnosis {
     let mut diagnosis = assess(replicas, copies);
     (diagnosis.health, diagnosis.siblings) =
-        (siblings.adjust_health(diagnosis.health), siblings.sources());
+        (health_with_siblings(diagnosis.health, siblings), siblings.sources());
     diagnosis.good_copies += siblings.good_copies();
     let (can_rebuild, mut barred) = (siblings.can_rebuild(), siblings.used_domains());
     if replicas.iter().any(Replica::is_good) {

@@ -51,8 +51,8 @@ impl MovePlanner {
         let up = nodes.filter(|n| view.liveness.is_up(&n.name, Role::Blockserver) && admit(n));
         let threads =
             up.filter_map(|n| Some((n.name.clone(), n.process(Role::Blockserver)?.threads)));
-        let mut planner = OwnerPlanner::new(&view.state.blocks, threads)
-            .with_preferred(self.preferred_nodes.clone(), view.settings.near_segments);
+        let (preferred, slack) = (self.preferred_nodes.clone(), view.settings.near_segments);
+        let mut planner = OwnerPlanner::new(&view.state.blocks, threads, preferred, slack);
         for (id, owner) in &self.activating {
             if view.state.blocks.segment(*id).is_none() {
                 planner.add(id.volume, owner);
@@ -63,7 +63,7 @@ impl MovePlanner {
 
     /// A planner for segments without a live owner: over the BlockServers in service, or else all.
     pub fn failover_planner<'a>(&self, view: &View<'a>) -> OwnerPlanner<'a> {
-        let serves = |node: &Node| view.state.takes_segments(node);
+        let serves = |node: &Node| view.state.service.takes_segments(node);
         let is_up = |node: &Node| view.liveness.is_up(&node.name, Role::Blockserver);
         let any_serves = view.state.nodes.values().any(|node| serves(node) && is_up(node));
         self.owner_planner(view, |node| serves(node) || !any_serves)
@@ -79,7 +79,7 @@ impl MovePlanner {
 
     /// The next moves away from a live node that takes no segments.
     pub fn drain_moves(&self, view: &View) -> Vec<Move> {
-        let serves = |node: &Node| view.state.takes_segments(node);
+        let serves = |node: &Node| view.state.service.takes_segments(node);
         let mut leaving = view.state.nodes.values().filter(|node| {
             !serves(node)
                 && view.state.blocks.owners().contains_key(&node.name)
@@ -101,8 +101,8 @@ impl MovePlanner {
 
     pub fn balance_moves(&self, view: &View) -> Vec<Move> {
         let mut planner = self.owner_planner(view, |node| {
-            view.state.takes_segments(node)
-                && view.liveness.is_steady(&node.name, Role::Blockserver, view.settings, view.now)
+            view.state.service.takes_segments(node)
+                && view.liveness.is_steady(&node.name, Role::Blockserver)
         });
         let mut moves: Vec<Move> = Vec::new();
         // A new epoch would abort a snapshot that is being cut.
@@ -141,7 +141,7 @@ impl MovePlanner {
         let mut far_side: Vec<_> = disks.map(|disk| &disk.node).collect();
         // No other owner would reach a ChunkServer that the leader does not hear either.
         let is_reachable = |node: &&String| {
-            view.liveness.silence(node, Role::Chunkserver, view.now)
+            view.liveness.silence(node, Role::Chunkserver)
                 < view.settings.blockserver_unreachable_after
         };
         if far_side.is_empty() {
@@ -151,7 +151,7 @@ impl MovePlanner {
         }
         let is_candidate = |other: &Node| {
             other.name != node
-                && view.state.takes_segments(other)
+                && view.state.service.takes_segments(other)
                 && is_heard(&other.name)
                 && !avoided.contains(&other.name.as_str())
         };
@@ -168,7 +168,7 @@ impl MovePlanner {
     /// A volume keeps its preferred node while it is detached, since clients come and go.
     pub fn note_preferred_node(&mut self, view: &View, id: VolumeId) {
         let Ok(Volume { holder, .. }) = view.state.blocks.volume(id) else { return };
-        let serves = view.state.process(holder, Role::Blockserver).is_some();
+        let serves = view.state.nodes.process(holder, Role::Blockserver).is_some();
         let preferred = Some(holder).filter(|_| serves && view.settings.near_segments > 0);
         if !holder.is_empty() && self.preferred_nodes.get(&id) != preferred {
             let preferred_nodes = Rc::make_mut(&mut self.preferred_nodes);

@@ -27,26 +27,15 @@ pub const FULL_PERMILLE: u32 = 980;
 
 /// Collects what the other owners know into a status. It keeps nothing, and changes nothing.
 pub struct StatusReporter<C> {
-    cluster: Rc<ClusterTracker<C>>,
-    registry: Rc<NodeRegistry<C>>,
-    archive: Rc<Archive<C>>,
-    recovery: Rc<MetadataRecovery<C>>,
-    blacklist: Rc<Blacklist<C>>,
-    upgrades: Rc<Upgrades<C>>,
+    pub cluster: Rc<ClusterTracker<C>>,
+    pub registry: Rc<NodeRegistry<C>>,
+    pub archive: Rc<Archive<C>>,
+    pub recovery: Rc<MetadataRecovery<C>>,
+    pub blacklist: Rc<Blacklist<C>>,
+    pub upgrades: Rc<Upgrades<C>>,
 }
 
 impl<C: Consensus> StatusReporter<C> {
-    pub fn new(
-        cluster: Rc<ClusterTracker<C>>,
-        registry: Rc<NodeRegistry<C>>,
-        archive: Rc<Archive<C>>,
-        recovery: Rc<MetadataRecovery<C>>,
-        blacklist: Rc<Blacklist<C>>,
-        upgrades: Rc<Upgrades<C>>,
-    ) -> Self {
-        Self { cluster, registry, archive, recovery, blacklist, upgrades }
-    }
-
     /// The status as far as this leader knows it now.
     pub fn current(&self, view: &View, members: &[Member], unix_s: u64) -> pb::Status {
         let (mut findings, monitor) = (Findings::default(), &view.monitor);
@@ -71,7 +60,7 @@ impl<C: Consensus> StatusReporter<C> {
             let health = if full_permille >= FULL_PERMILLE { Health::Degraded } else { Health::Ok };
             findings.add(health, problem);
         }
-        let capacity = monitor.nominal_capacity(view.state);
+        let capacity = view.space().nominal_capacity();
         let (forecast, warning) = capacity_forecast(view, capacity.usable_bytes, unix_s);
         findings.note(warning);
         let portable = nodes.iter().filter(|node| node.portable_driver && node.up);
@@ -109,8 +98,8 @@ impl<C: Consensus> StatusReporter<C> {
             chunks_degraded,
             chunks_unavailable,
             volumes_affected: findings.affected.into_iter().collect(),
-            repair_done_bytes: monitor.repair_done_bytes,
-            repair_left_bytes: monitor.repair_left_bytes,
+            repair_done_bytes: monitor.work.repair_done_bytes,
+            repair_left_bytes: monitor.work.repair_left_bytes,
             volumes: view.state.blocks.volumes().len() as u64,
             failovers: view.state.cluster.failovers,
             restoring: view.state.is_restoring(),

@@ -8,7 +8,9 @@ use cairn_protocol::{ChunkId, Geometry, VolumeId, code::Redundancy, pb};
 
 use super::assigner::SegmentAssigner;
 use crate::{
-    ClusterTracker, Committer, Consensus, Settings, View,
+    ClusterTracker, Committer, Consensus, Settings, State, View,
+    block_master::{clones::clone_step, describe},
+    chunk_master::disks::DiskStatus,
     failure::{ApiResult, Code, check_name, failure, refuse, sanitize},
     stored::{self, Volume, command::Action},
 };
@@ -16,6 +18,11 @@ use crate::{
 const SNAPSHOTS_MAX: usize = 4096;
 const BANDWIDTH_MIN_BYTES: u64 = 64 << 10;
 const BURST_MS: RangeInclusive<u32> = 10..=3_600_000;
+
+/// A request's value, unless that is 0, which leaves the choice to the masters.
+fn given<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
 
 /// The stripe of a volume that specifies none: the default, or less if the segment size needs it.
 fn default_stripe_bytes(segment_bytes: u64) -> u32 {
@@ -48,7 +55,7 @@ fn parse_redundancy(view: &View, text: &str) -> ApiResult<stored::Redundancy> {
     let redundancy: Redundancy = text.parse().map_err(|remedy| {
         failure(Code::Invalid, format!("there is no redundancy {:?}; {remedy}", sanitize(text)))
     })?;
-    let domains = view.monitor.nominal_domains();
+    let domains = view.monitor.disks.count_domains(DiskStatus::is_nominal);
     if let Some(needed) = redundancy.scheme().map(|s| s.shards()).filter(|&n| n > domains) {
         let message = format!(
             "{redundancy} needs {needed} failure domains and the cluster has {domains}; add \
@@ -63,7 +70,7 @@ fn parse_redundancy(view: &View, text: &str) -> ApiResult<stored::Redundancy> {
 fn losses(view: &View, volume: VolumeId) -> BTreeMap<u32, stored::Loss> {
     let mut losses = BTreeMap::new();
     for segment in view.state.blocks.segments_of(volume) {
-        let is_lost = |&id: &ChunkId| view.is_lost(id) && view.state.needs(segment.id(), id);
+        let is_lost = |&id: &ChunkId| view.is_lost(id) && view.state.blocks.needs(segment.id(), id);
         let chunks: Vec<_> = segment.listed().filter(is_lost).map(|chunk| chunk.0).collect();
         let usage = view.usage.current(segment);
         if !chunks.is_empty() || usage.is_some_and(|u| u.has_gap || u.awaits_replicas) {
@@ -87,23 +94,15 @@ impl<C: Consensus> Volumes<C> {
 
     pub async fn create(&self, request: pb::CreateVolume) -> ApiResult<pb::VolumeInfo> {
         check_name("volume", &request.name)?;
-        let segment_bytes = match request.segment_bytes {
-            0 => Geometry::DEFAULT_SEGMENT_BYTES,
-            bytes => bytes,
-        };
+        let segment_bytes = given(request.segment_bytes).unwrap_or(Geometry::DEFAULT_SEGMENT_BYTES);
         let redundancy = if request.redundancy.is_empty() { "3x" } else { &request.redundancy };
         let volume = Volume {
             name: request.name,
             size_bytes: request.size_bytes,
             segment_bytes,
-            stripe_bytes: match request.stripe_bytes {
-                0 => default_stripe_bytes(segment_bytes),
-                bytes => bytes,
-            },
-            stripe_width: match request.stripe_width {
-                0 => Geometry::DEFAULT_STRIPE_WIDTH,
-                width => width,
-            },
+            stripe_bytes: given(request.stripe_bytes)
+                .unwrap_or(default_stripe_bytes(segment_bytes)),
+            stripe_width: given(request.stripe_width).unwrap_or(Geometry::DEFAULT_STRIPE_WIDTH),
             redundancy: Some(self.cluster.view(|view| parse_redundancy(view, redundancy))?),
             created_unix_s: self.committer.unix_s(),
             temporary_for: self.committer.at_level_2(sanitize(&request.temporary_for)),
@@ -141,7 +140,8 @@ impl<C: Consensus> Volumes<C> {
     pub async fn list(&self) -> ApiResult<pb::VolumeList> {
         self.committer.confirm().await?;
         let volumes = self.cluster.view(|view| {
-            let summary = |volume| view.with_soft_state(volume, view.state.volume_summary(volume));
+            let summary =
+                |volume| view.with_soft_state(volume, describe::volume_summary(view.state, volume));
             view.state.blocks.volumes().map(summary).collect()
         });
         Ok(pb::VolumeList { volumes })
@@ -199,18 +199,12 @@ impl<C: Consensus> Volumes<C> {
             );
             return refuse(Code::Invalid, message);
         }
-        let fingerprint = match request.fingerprint {
-            0 => self.committer.consensus().random().max(1),
-            given => given,
-        };
+        let random = || self.committer.consensus().random().max(1);
         let command = stored::BeginSnapshot {
             volume: volume.clone(),
             name: request.name,
-            fingerprint,
-            unix_s: match request.created_unix_s {
-                0 => self.committer.unix_s(),
-                given => given,
-            },
+            fingerprint: given(request.fingerprint).unwrap_or_else(random),
+            unix_s: given(request.created_unix_s).unwrap_or_else(|| self.committer.unix_s()),
             temporary_for: self.committer.at_level_2(sanitize(&request.temporary_for)),
         };
         let id = self.committer.commit_once(request.token, Action::BeginSnapshot(command)).await?;
@@ -251,7 +245,8 @@ impl<C: Consensus> Volumes<C> {
             name: request.name.clone(),
             step: self.committer.step(),
         };
-        while self.committer.read(|state| state.clone_step(&prepare).is_some()) {
+        let next_step = |state: &State| clone_step(&state.blocks, &state.chunks, &prepare);
+        while self.committer.read(next_step).is_some() {
             self.committer.commit(Action::PrepareClone(prepare.clone())).await?;
         }
         let owners = self.cluster.view(|view| {
