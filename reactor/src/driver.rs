@@ -116,9 +116,7 @@ pub(crate) trait Driver {
     fn bind(&self, address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError>;
     fn shutdown(&self, socket: &Descriptor, how: std::net::Shutdown);
     /// Whether the peer is known to have closed its side, even if there is data left to read.
-    fn has_hung_up(&self, _socket: &Descriptor) -> bool {
-        false
-    }
+    fn has_hung_up(&self, socket: &Descriptor) -> bool;
     /// With `blocking`, this may block the thread until a dead process has released the disk.
     fn open_disk(&self, path: &Path, blocking: bool) -> Result<(Descriptor, Geometry), OpenError>;
     /// The size that an open disk has now.

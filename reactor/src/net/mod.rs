@@ -244,7 +244,7 @@ pub struct DetachedStream {
 }
 
 impl DetachedStream {
-    /// Whether the peer has closed its side, however much is unread. A simulation never says so.
+    /// Whether the peer has closed its side, however much is unread.
     pub fn has_hung_up(&self) -> bool {
         Core::current().driver.has_hung_up(&self.socket)
     }

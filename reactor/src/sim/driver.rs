@@ -158,6 +158,10 @@ impl Driver for SimDriver {
         });
     }
 
+    fn has_hung_up(&self, socket: &Descriptor) -> bool {
+        matches!(resource(socket), Resource::Socket(id) if self.world.state().has_hung_up(id))
+    }
+
     fn open_disk(&self, path: &Path, _: bool) -> Result<(Descriptor, Geometry), OpenError> {
         let opened = self.if_alive(|state| {
             state.handle_signals();

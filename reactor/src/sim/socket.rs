@@ -95,6 +95,15 @@ impl State {
         sockets.filter(|(_, socket)| wanted(socket)).map(|(id, _)| SocketId(id)).collect()
     }
 
+    /// The close of a Unix socket shows at once, ahead of the bytes that are still in transit.
+    pub(super) fn has_hung_up(&self, id: SocketId) -> bool {
+        let [own, peer] = [id, id.peer()].map(|end| &self.network.sockets[end.0]);
+        let is_peer_closed = peer.write_ended || peer.state == SocketState::Closed;
+        own.read_ended
+            || own.state != SocketState::Open
+            || (own.peer_address.is_none() && is_peer_closed)
+    }
+
     fn retry_readers(&mut self, id: SocketId) {
         while let Some(waiter) = self.socket(id).readers.pop() {
             self.retry(waiter);
