@@ -29,7 +29,7 @@ use std::process::ExitCode;
 use cairn_admin::Admin;
 pub use console::{Console, bar, confirm, note};
 pub use interrupt::cancel_on_signal;
-pub use load::Workload;
+pub use load::{NbdClient, Workload};
 pub use parse::{ParseError, volume_or_snapshot};
 pub use render::{count, escape, size, table, time};
 

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use self::job::{Job, JobResult, Pattern};
 use self::latencies::{duration, log2_buckets, mean_us, plot};
-use self::nbd::NbdClient;
+pub use self::nbd::NbdClient;
 use crate::console::{Console, confirm, note};
 use crate::render::{escape_error, size, table};
 use crate::{cancel_on_signal, parse, progress::ProgressLine};

@@ -1,4 +1,4 @@
-//! A minimal NBD client, for `cairn bench`.
+//! A minimal NBD client, for `cairn bench` and the simulator.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -39,7 +39,10 @@ struct Shared {
 }
 
 /// One pipelined connection to a gateway's Unix socket.
-pub(super) struct NbdClient {
+pub struct NbdClient {
+    /// The export's size, which a connection keeps.
+    pub size_bytes: u64,
+    stream: Stream,
     shared: Rc<Shared>,
     _tasks: [Task<()>; 2],
 }
@@ -100,21 +103,30 @@ impl NbdClient {
         size_bytes: u64,
         mark: Option<Buf>,
     ) -> Result<Self> {
+        const WRONG_VOLUME: &str = "the export of that name is another volume";
+        let nbd = Self::open(socket, export).await?;
+        ensure!(nbd.size_bytes == size_bytes, WRONG_VOLUME);
+        if let Some(mark) = mark {
+            ensure!(nbd.call(READ, 0, mark.len(), Buf::default()).await? == mark, WRONG_VOLUME);
+        }
+        Ok(nbd)
+    }
+
+    /// Connects to an export. If the gateway refuses, the error is its text.
+    pub async fn open(socket: &Path, export: &str) -> Result<Self> {
         let stream = Stream::connect_unix(socket).await?;
         let mut reader = Reader::new(&stream);
         let found = timeout(HANDSHAKE_TIMEOUT, handshake(&mut reader, export)).await;
-        let found = found.ok().context("it does not answer")??;
-        const WRONG_VOLUME: &str = "the export of that name is another volume";
-        ensure!(found == size_bytes, WRONG_VOLUME);
+        let size_bytes = found.ok().context("it does not answer")??;
         let shared = Rc::<Shared>::default();
-        let (sending, receiving) = (shared.clone(), shared.clone());
+        let (sending, receiving, writer) = (shared.clone(), shared.clone(), stream.clone());
         let send = async move {
             loop {
                 let unsent = sending.unsent.take();
                 if unsent.is_empty() {
                     sending.has_unsent.notified().await;
-                } else if stream.send_all(unsent).await.is_err() {
-                    return stream.shutdown();
+                } else if writer.send_all(unsent).await.is_err() {
+                    return writer.shutdown();
                 }
             }
         };
@@ -123,26 +135,35 @@ impl NbdClient {
             receiving.is_broken.set(true);
             receiving.in_flight.take();
         };
-        let nbd =
-            Self { shared, _tasks: [spawn(send).abort_on_drop(), spawn(receive).abort_on_drop()] };
-        if let Some(mark) = mark {
-            ensure!(nbd.call(READ, 0, mark.len(), Buf::default()).await? == mark, WRONG_VOLUME);
-        }
-        Ok(nbd)
+        let _tasks = [spawn(send).abort_on_drop(), spawn(receive).abort_on_drop()];
+        Ok(Self { size_bytes, stream, shared, _tasks })
+    }
+
+    /// Closes the connection at once, which fails the requests in flight.
+    pub fn close(&self) {
+        self.stream.shutdown();
     }
 
     /// Sends NBD_CMD_DISC. The gateway answers by closing the connection.
-    pub(super) async fn disconnect(self) {
+    pub async fn disconnect(&self) {
         let _ = timeout(HANDSHAKE_TIMEOUT, self.call(DISCONNECT, 0, 0, Buf::default())).await;
     }
 
-    async fn call(&self, command: u16, offset_bytes: u64, length: usize, data: Buf) -> Result<Buf> {
+    /// Sends a request, and returns the data of a read. An error reply is a [`std::io::Error`].
+    pub async fn call(
+        &self,
+        command: u16,
+        offset_bytes: u64,
+        length: usize,
+        data: Buf,
+    ) -> Result<Buf> {
         const BROKEN: &str = "the gateway has closed the connection; see its log";
         let shared = &*self.shared;
         ensure!(!shared.is_broken.get(), BROKEN);
         shared.last_cookie.update(|cookie| cookie + 1);
         let (cookie, (waiter, answer)) = (shared.last_cookie.get(), oneshot::channel());
-        shared.in_flight.borrow_mut().insert(cookie, (length - data.len(), waiter));
+        let reply_bytes = if command == READ { length } else { 0 };
+        shared.in_flight.borrow_mut().insert(cookie, (reply_bytes, waiter));
         let head = [
             &REQUEST_MAGIC.to_be_bytes()[..],
             &[0, 0],
