@@ -50,6 +50,8 @@ pub struct DiskPosition {
     stored: u64,
     /// The disk is worth waiting for: it is up, has a snapshot, and makes progress.
     pub is_responsive: bool,
+    /// The disk's node has been told to stop.
+    is_departing: bool,
 }
 
 pub fn count_domains<'a>(disks: impl IntoIterator<Item = &'a DiskPosition>) -> usize {
@@ -70,7 +72,13 @@ fn archived(
     least: usize,
 ) -> Archived {
     let responsive = |copy: &&DiskPosition| copy.is_responsive;
-    let everywhere = current.iter().filter(responsive).map(|it| it.stored).min();
+    // A node that is stopping may exit at any moment, and replies would then wait out its silence.
+    // So it is waited for only if too few others remain.
+    let staying = || current.iter().filter(|it| it.is_responsive && !it.is_departing);
+    let everywhere = match count_domains(staying()) >= DOMAINS_MIN {
+        true => staying().map(|it| it.stored).min(),
+        false => current.iter().filter(responsive).map(|it| it.stored).min(),
+    };
     let wide = reached_by(current, wanted).max(everywhere.unwrap_or(u64::MAX));
     // Masters that are set back to the previous disks must learn from them that they were replaced.
     let handed_over = DOMAINS_MIN.min(count_domains(previous.iter().filter(responsive)));
@@ -163,7 +171,10 @@ impl ArchiveProgress {
                     .is_none_or(|it| view.now < it.at + STALL_TIMEOUT && it.stored != Some(0));
             let domain = view.monitor.domain_of(DiskId(id))?;
             let stored = progress.and_then(|it| it.stored).unwrap_or(0);
-            (!disk.is_removed()).then_some(DiskPosition { domain, stored, is_responsive })
+            let node = view.state.nodes.get(&disk.node);
+            let is_departing = node.is_some_and(|it| it.is_departing(Role::Chunkserver));
+            let position = DiskPosition { domain, stored, is_responsive, is_departing };
+            (!disk.is_removed()).then_some(position)
         };
         disks.iter().filter_map(copy).collect()
     }
@@ -243,6 +254,7 @@ mod tests {
                 domain: Domain(domain),
                 stored,
                 is_responsive,
+                is_departing: false,
             };
             let [current, previous] =
                 [current, previous].map(|it| Vec::from_iter(it.iter().map(copy)));
@@ -251,6 +263,19 @@ mod tests {
                 Archived { best_effort, fully },
                 "{item}"
             );
+        }
+    }
+
+    #[test]
+    fn a_stopping_node_is_waited_for_only_if_too_few_others_remain() {
+        for (departing, expected) in [(0, 7), (1, 8), (2, 7), (3, 7)] {
+            let disks = [(1, 7), (2, 8), (3, 9)].map(|(domain, stored)| DiskPosition {
+                domain: Domain(domain),
+                stored,
+                is_responsive: true,
+                is_departing: domain <= departing,
+            });
+            assert_eq!(archived(&disks, &[], 3, 2).best_effort, expected, "{departing}");
         }
     }
 }
