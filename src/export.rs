@@ -18,6 +18,7 @@ use cairn_frontends::{
     ublk,
     vhost::{self, Serial},
 };
+use cairn_masters_client::NodeLifecycle;
 use cairn_ops_cli::volume_or_snapshot;
 use cairn_process::{self as process, systemd};
 use cairn_protocol::{control::Masters, crc32c};
@@ -25,11 +26,7 @@ use cairn_reactor::{Runtime, RuntimeConfig, Spin};
 use cairn_sdk::Connection;
 use tokio::task::spawn_blocking;
 
-use crate::{
-    config::Config,
-    node::{http, lifecycle::NodeLifecycle},
-    socket_access::SocketAccess,
-};
+use crate::{config::Config, node::http, socket_access::SocketAccess};
 
 /// How long a stop waits for the cluster, and for programs that have the device open.
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);

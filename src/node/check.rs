@@ -7,11 +7,12 @@ use cairn_config::File;
 use cairn_ops_cli::{Console, escape};
 use serde_json::{Map, Value, json};
 
+use super::load::load;
 use crate::config::Config;
 
 pub fn check(path: &Path, json: bool) -> Result<()> {
     let control = tokio::runtime::Builder::new_current_thread().build()?;
-    let (_, daemon, _) = super::load(path, control.handle())?;
+    let (_, daemon, _) = load(path, control.handle())?;
     let (roles, listeners) = (daemon.roles(), daemon.listeners());
     let mut text = format!("# {path:?} is valid: {} runs as {}.\n", daemon.name, roles.join(", "));
     for (key, address) in &listeners {

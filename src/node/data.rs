@@ -83,12 +83,9 @@ impl BoundRoles<'_> {
             None => Rdma::default(),
         };
         if !rdma.is_expected() {
-            cairn_reactor::pin_buffers(
-                HUGE_BYTES_PER_THREAD * threads.len(),
-                threads.len(),
-                |_| Ok(()),
-            )
-            .context("cannot map memory for buffers")?;
+            let bytes = HUGE_BYTES_PER_THREAD * threads.len();
+            let pinned = cairn_reactor::pin_buffers(bytes, threads.len(), |_| Ok(()));
+            pinned.context("cannot map memory for buffers")?;
         }
         let masters = join(&masters).await;
         let mut place = Place::default();
@@ -119,15 +116,11 @@ impl BoundRoles<'_> {
             let server = chunkserver.insert(ChunkServer::new(config, masters.clone(), count));
             server.set_skipped(found.passed_over);
         }
-        let blockserver = daemon
-            .blockserver
-            .clone()
-            .map(|config| BlockServer::new(config, masters.clone(), count));
-        let client = Client::new(
-            cairn_client::Config { gateway: true, ..cairn_client::Config::new(&daemon.name) },
-            masters.clone(),
-        )
-        .at(place);
+        let new_blockserver = |config| BlockServer::new(config, masters.clone(), count);
+        let blockserver = daemon.blockserver.clone().map(new_blockserver);
+        let config =
+            cairn_client::Config { gateway: true, ..cairn_client::Config::new(&daemon.name) };
+        let client = Client::new(config, masters.clone()).at(place);
         let gateway =
             daemon.gateway.as_ref().map(|role| Gateway::new(client.clone(), role.config.clone()));
         // The heartbeat starts as soon as the gateway may hold a volume.

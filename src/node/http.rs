@@ -67,13 +67,8 @@ impl ProcessHealth {
         overview: Option<ClusterOverview>,
         repair: Option<RepairCheck>,
     ) -> Self {
-        Self {
-            phase: Mutex::default(),
-            threads: threads.to_vec().into(),
-            failures: Mutex::default(),
-            overview: overview.map(Arc::new),
-            repair,
-        }
+        let (threads, overview) = (threads.to_vec().into(), overview.map(Arc::new));
+        Self { threads, overview, repair, ..Self::default() }
     }
 
     /// For a process whose reactors start later than its port, or end sooner.

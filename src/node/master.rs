@@ -121,11 +121,8 @@ impl Setup {
                 logged.clone_from(&reason);
             }
             self.health.set_failed(ROLE, true);
-            state.send_replace(if is_out_of_space {
-                State::Alive
-            } else {
-                State::Failed(reason.clone())
-            });
+            let now = if is_out_of_space { State::Alive } else { State::Failed(reason.clone()) };
+            state.send_replace(now);
 
             backoff = if began.elapsed() > BACKOFF_MAX { BACKOFF_MIN } else { backoff };
             let restart_due = async {

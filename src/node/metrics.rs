@@ -14,14 +14,9 @@ pub static ROLE_FAILED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
 
 pub fn register(name: &str, roles: &[&str]) -> prometheus::Result<()> {
     roles.iter().for_each(|&role| drop(ROLE_FAILED.with_label_values(&[role])));
-    let labels = ["version", "node", "roles"];
-    register_int_gauge_vec!(
-        "cairn_build_info",
-        "Always 1; the labels say what runs here.",
-        &labels
-    )?
-    .with_label_values(&[cairn_protocol::VERSION, name, &roles.join(",")])
-    .set(1);
+    let (help, labels) = ("Always 1; the labels say what runs here.", ["version", "node", "roles"]);
+    let info = register_int_gauge_vec!("cairn_build_info", help, &labels)?;
+    info.with_label_values(&[cairn_protocol::VERSION, name, &roles.join(",")]).set(1);
     register_gauge!("process_start_time_seconds", "When the process started, since 1970.")?
         .set(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
     Ok(())

@@ -7,7 +7,7 @@
 mod check;
 mod data;
 pub mod http;
-pub mod lifecycle;
+mod load;
 mod master;
 mod metrics;
 mod overview;
@@ -30,16 +30,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cairn_masters::MasterControl;
+use cairn_masters_client::{NodeLifecycle, ServerRoles};
 use cairn_process::{self as process, systemd};
 use cairn_protocol::control::{Code, Masters};
 use cairn_reactor::{IoDriver, Runtime};
-use cairn_sdk::Connection;
-use cairn_security::{ALL_VOLUMES, Access, Role};
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
-use tokio::{runtime::Handle, sync::Notify};
+use tokio::{sync::Notify, time::sleep};
 
 pub use self::{
     check::check,
@@ -47,7 +46,7 @@ pub use self::{
 };
 use self::{
     http::{Phase, ProcessHealth, listen},
-    lifecycle::NodeLifecycle,
+    load::load,
     master::MasterThread,
     overview::ClusterOverview,
     reload::NextProgram,
@@ -55,10 +54,7 @@ use self::{
     signals::Signals,
     sockets::GatewaySockets,
 };
-use crate::{
-    config::{Config, Daemon},
-    spdk,
-};
+use crate::{config::Daemon, spdk};
 
 /// How long a stop waits for a disk that hangs. An abrupt exit loses no data.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -87,41 +83,6 @@ impl Threads {
         thread::spawn(move || drop((self.reactors, also_done)));
         finished.recv_timeout(STOP_TIMEOUT) != Err(RecvTimeoutError::Timeout)
     }
-}
-
-fn load(path: &Path, control: &Handle) -> Result<(Config, Daemon, Masters)> {
-    let mut config = Config::load(path)?;
-    let mut daemon = config.daemon.take().with_context(|| {
-        format!(
-            "{path:?} gives this node no role; add a [master], [blockserver], [chunkserver] or \
-             [gateway] section"
-        )
-    })?;
-    spdk::namespaces(daemon.disks()).with_context(|| format!("in {path:?}"))?;
-    let Connection { masters, fabric } =
-        Connection::open_on(&config.client, control).with_context(|| format!("in {path:?}"))?;
-    let own = fabric.guard.principal().context("there is no credential")?;
-    let is_gateway = daemon.master.is_none() && daemon.port.is_none();
-    ensure!(
-        own.role == Role::Node || (is_gateway && own.role == Role::Client),
-        "{path:?} names {own}, which is not for this daemon; use one from `cairn credential issue \
-         {} {}`",
-        daemon.name,
-        if is_gateway { "--volume '*'" } else { "--role node" }
-    );
-    ensure!(
-        own.role == Role::Node
-            || own.name == daemon.name
-            || own.access(ALL_VOLUMES) != Access::None,
-        "{path:?} names {own}, whose heartbeats the masters would refuse; issue one that is called \
-         {}, or one with --volume '*'",
-        daemon.name
-    );
-    if let Some(gateway) = &mut daemon.gateway {
-        gateway.config.guard = fabric.guard.clone();
-    }
-    daemon.fabric.guard = fabric.guard;
-    Ok((config, daemon, masters))
 }
 
 /// Runs the daemon until it is told to stop, or fails.
@@ -158,20 +119,13 @@ pub fn run(path: &Path) -> Result<()> {
     if !has_stopped {
         tracing::warn!("leaving while I/O is still under way");
     }
-    match exit {
-        Ok(ExitReason::Reload(next_program, sockets)) => {
-            // The runtime can only be waiting for a name lookup.
-            control.shutdown_timeout(Duration::ZERO);
-            Err(next_program.start(&daemon, *sockets))
-        }
-        Ok(ExitReason::Restart) => {
-            control.shutdown_timeout(Duration::ZERO);
-            Err(reload::restart(&daemon))
-        }
-        ended => {
-            control.shutdown_timeout(if has_stopped { STOP_TIMEOUT } else { Duration::ZERO });
-            ended.map(drop)
-        }
+    // Before another program starts, the runtime can only be waiting for a name lookup.
+    let is_exiting = matches!(exit, Ok(ExitReason::Stop) | Err(_));
+    control.shutdown_timeout(if is_exiting && has_stopped { STOP_TIMEOUT } else { Duration::ZERO });
+    match exit? {
+        ExitReason::Stop => Ok(()),
+        ExitReason::Restart => Err(reload::restart(&daemon)),
+        ExitReason::Reload(next_program, sockets) => Err(next_program.start(&daemon, *sockets)),
     }
 }
 
@@ -232,7 +186,8 @@ async fn serve(
             }
             // Stop all data roles: they share the reactors and the fabric, and may have started on
             // only some threads.
-            let (reactors, failed) = (threads.reactors.take(), roles_but_master(&roles));
+            let reactors = threads.reactors.take();
+            let failed: Vec<_> = roles.iter().copied().filter(|&it| it != master::ROLE).collect();
             health.set_threads(&[]);
             thread::spawn(move || drop(reactors));
             has_data_roles.set(false);
@@ -284,8 +239,13 @@ async fn serve(
                     }
                 }
             };
+            let roles = ServerRoles {
+                blockserver: has_data_roles.get() && daemon.blockserver.is_some(),
+                chunkserver: has_data_roles.get() && daemon.chunkserver.is_some(),
+            };
+            let resign = OptionFuture::from(control.as_ref().map(MasterControl::prepare_to_stop));
             tokio::select! {
-                () = hand_over(daemon, control.as_ref(), &lifecycle, has_data_roles.get()) => {}
+                _ = lifecycle.hand_over(roles, resign, sleep(daemon.hand_over_limit)) => {}
                 () = interrupted => {}
             }
         }
@@ -314,34 +274,5 @@ async fn serve(
             _ => Err(error.into()),
         },
         exit = exit => Ok(exit),
-    }
-}
-
-fn roles_but_master(roles: &[&'static str]) -> Vec<&'static str> {
-    roles.iter().copied().filter(|&role| role != master::ROLE).collect()
-}
-
-/// Moves this node's work to others. Raft leadership moves first, so that one leader handles the
-/// rest of the hand-over.
-async fn hand_over(
-    daemon: &Daemon,
-    master: Option<&MasterControl>,
-    lifecycle: &NodeLifecycle,
-    has_data_roles: bool,
-) {
-    tracing::info!("handing over before stopping; SIGINT cuts that short");
-    let handed_over = async {
-        if let Some(master) = master {
-            master.prepare_to_stop().await;
-        }
-        !has_data_roles
-            || lifecycle
-                .request_stop(daemon.blockserver.is_some(), daemon.chunkserver.is_some())
-                .await
-    };
-    match tokio::time::timeout(daemon.hand_over_limit, handed_over).await {
-        Ok(true) => tracing::info!("handed over what others could take"),
-        Ok(false) => tracing::warn!("the masters do not answer; the rest fails over"),
-        Err(_) => tracing::warn!("`hand_over_limit` has passed; the rest fails over"),
     }
 }

@@ -81,7 +81,6 @@ impl ClusterOverview {
             let mut page = MetricsPage::default();
             let Some(status) = self.ask(pb::GetStatus {}).await else { return "".into() };
             page.cluster(&status);
-            status.forecast.iter().for_each(|outlook| page.outlook(outlook));
             page.nodes(&status.nodes);
             if let Some(list) = self.ask(pb::GetBlacklist {}).await {
                 let listed =
@@ -151,71 +150,46 @@ impl MetricsPage {
     }
 
     fn cluster(&mut self, status: &pb::Status) {
-        for (name, help, value) in [
-            (
-                "health",
-                "0 is ok, 1 degraded and 2 unavailable.",
-                status.health.unsigned_abs().into(),
-            ),
-            ("raw_bytes", "The space of all disks.", status.raw_bytes),
-            ("raw_used_bytes", "The space that replicas take.", status.raw_used_bytes),
-            ("usable_bytes", "What volumes can hold at three copies.", status.usable_bytes),
-            ("usable_free_bytes", "What of that is free.", status.usable_free_bytes),
-            ("volumes", "Volumes.", status.volumes),
-            (
-                "affected_volumes",
-                "Volumes in which some reads fail or wait.",
-                status.volumes_affected.len() as u64,
-            ),
-            ("level", "The level of its formats and messages.", status.level.into()),
-            ("chunks", "Chunks.", status.chunks),
-            ("degraded_chunks", "Chunks with too few good copies.", status.chunks_degraded),
-            (
-                "unavailable_chunks",
-                "Chunks with no reachable good replica.",
-                status.chunks_unavailable,
-            ),
-            ("repair_left_bytes", "What repair has yet to copy.", status.repair_left_bytes),
-            ("failovers_total", "Segments taken from an owner that seemed dead.", status.failovers),
-            (
-                "restoring",
-                "1 until the restoring of a backup is finished.",
-                status.restoring.into(),
-            ),
-        ] {
+        let mut add = |name: &str, help, value: i128| {
             self.family(&format!("cluster_{name}"), help, [(String::new(), value)]);
-        }
-    }
+        };
+        add(
+            "health",
+            "0 is ok, 1 degraded and 2 unavailable.",
+            status.health.unsigned_abs().into(),
+        );
+        add("raw_bytes", "The space of all disks.", status.raw_bytes.into());
+        add("raw_used_bytes", "The space that replicas take.", status.raw_used_bytes.into());
+        add("usable_bytes", "What volumes can hold at three copies.", status.usable_bytes.into());
+        add("usable_free_bytes", "What of that is free.", status.usable_free_bytes.into());
+        add("volumes", "Volumes.", status.volumes.into());
+        let help = "Volumes in which some reads fail or wait.";
+        add("affected_volumes", help, status.volumes_affected.len() as i128);
+        add("level", "The level of its formats and messages.", status.level.into());
+        add("chunks", "Chunks.", status.chunks.into());
+        add("degraded_chunks", "Chunks with too few good copies.", status.chunks_degraded.into());
+        let help = "Chunks with no reachable good replica.";
+        add("unavailable_chunks", help, status.chunks_unavailable.into());
+        add("repair_left_bytes", "What repair has yet to copy.", status.repair_left_bytes.into());
+        let help = "Segments taken from an owner that seemed dead.";
+        add("failovers_total", help, status.failovers.into());
+        add("restoring", "1 until the restoring of a backup is finished.", status.restoring.into());
 
-    fn outlook(&mut self, outlook: &pb::CapacityForecast) {
-        let growth_bytes = outlook.growth_bytes_per_day.unwrap_or(0);
-        for (name, help, value) in [
-            ("provisioned_bytes", "The sizes of all volumes.", outlook.provisioned_bytes.into()),
-            ("data_bytes", "The usable space that data takes.", outlook.data_bytes.into()),
-            (
-                "absorbable_bytes",
-                "The most data that leaves room for the loss of a failure domain.",
-                outlook.absorbable_bytes.into(),
-            ),
-            (
-                "daily_growth_bytes",
-                "The data's growth over the last day.",
-                i128::from(growth_bytes),
-            ),
-        ] {
-            self.family(&format!("cluster_{name}"), help, [(String::new(), value)]);
-        }
+        let Some(forecast) = &status.forecast else { return };
+        add("provisioned_bytes", "The sizes of all volumes.", forecast.provisioned_bytes.into());
+        add("data_bytes", "The usable space that data takes.", forecast.data_bytes.into());
+        let help = "The most data that leaves room for the loss of a failure domain.";
+        add("absorbable_bytes", help, forecast.absorbable_bytes.into());
+        let growth_bytes = forecast.growth_bytes_per_day.unwrap_or(0);
+        add("daily_growth_bytes", "The data's growth over the last day.", growth_bytes.into());
     }
 
     fn nodes(&mut self, nodes: &[pb::NodeStatus]) {
         let each = |of: fn(&pb::NodeStatus) -> u32| {
             nodes.iter().map(move |it| (label("node", &it.name), of(it)))
         };
-        self.family(
-            "node_up",
-            "1 if every role of a node answers the leader.",
-            each(|it| it.up.into()),
-        );
+        let help = "1 if every role of a node answers the leader.";
+        self.family("node_up", help, each(|it| it.up.into()));
         let out_of_service = each(|it| (it.mode() != pb::Mode::InService).into());
         self.family("node_out_of_service", "1 during a drain or maintenance.", out_of_service);
         self.family("node_segments", "The segments that a node owns.", each(|it| it.segments));
@@ -251,23 +225,16 @@ impl MetricsPage {
         };
         self.family("volume_size_bytes", "A volume's size.", each(|it| it.size_bytes));
         self.family("volume_used_bytes", "The data that it maps.", each(|it| it.used_bytes));
-        self.family(
-            "volume_raw_bytes",
-            "What its chunks take on all disks.",
-            each(|it| it.raw_bytes),
-        );
+        let help = "What its chunks take on all disks.";
+        self.family("volume_raw_bytes", help, each(|it| it.raw_bytes));
     }
 
     fn totals(&mut self, totals: &pb::Sla) {
         let volume = |row: &pb::sla::Row| {
             label("volume", if row.name.is_empty() { OTHERS } else { &row.name })
         };
-        self.requests(
-            "volume_io",
-            "Reads and writes, as holders time them",
-            &totals.volumes,
-            volume,
-        );
+        let what = "Reads and writes, as holders time them";
+        self.requests("volume_io", what, &totals.volumes, volume);
         let each = |counts: fn(&pb::RequestStats) -> &[u64]| {
             totals.volumes.iter().flat_map(move |row| {
                 let counts = row.stats.as_ref().map_or(&[][..], counts);

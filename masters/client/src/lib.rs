@@ -1,10 +1,12 @@
 //! Calls the masters over gRPC. [`GrpcTransport`] finds the leader and sends it requests, over the
 //! connections of [`GrpcChannels`], which the masters also use among themselves.
+//! [`NodeLifecycle`] carries a process's graceful stop in its heartbeats, over any transport.
 //!
 //! Every client links this crate, so it must not know Raft or the masters' state.
 
 mod address;
 mod channels;
+mod lifecycle;
 mod transport;
 pub mod tunnel;
 
@@ -12,6 +14,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::{BadAddress, check_address};
 pub use channels::{GrpcChannels, RAFT_SERVER_NAME, cause, dial};
+pub use lifecycle::{NodeLifecycle, ServerRoles};
 pub use transport::GrpcTransport;
 
 /// The largest request or reply of `cairn.v1.Masters`.

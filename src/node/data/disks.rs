@@ -62,11 +62,8 @@ pub struct Disks(Arc<OnceLock<Started>>);
 
 impl Disks {
     pub fn started(&self, daemon: &Daemon, server: ChunkServer, masters: Masters) {
-        self.0.get_or_init(|| Started {
-            server,
-            masters,
-            configured: daemon.disks().to_vec().into(),
-        });
+        let configured = daemon.disks().to_vec().into();
+        self.0.get_or_init(|| Started { server, masters, configured });
     }
 
     /// Carries out a reload in this process if the disks are all that it would change, and returns

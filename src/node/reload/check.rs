@@ -15,10 +15,10 @@ use cairn_protocol::control::Masters;
 use cairn_reactor::{Runtime, net::bind_unix_blocking};
 use tokio::process::Command;
 
-use super::{RECORD_VARIABLE, record::Record};
+use super::record::{RECORD_VARIABLE, Record};
 use crate::{
     config::Daemon,
-    node::{http, load, sockets::SocketFile},
+    node::{http, load::load, sockets::SocketFile},
 };
 
 /// The flag of `cairn node` that runs the check. The record comes on standard input.

@@ -6,18 +6,19 @@ mod exec;
 mod program;
 mod record;
 
-use std::{path::Path, sync::LazyLock};
+use std::{io, os::fd::OwnedFd, path::Path, sync::LazyLock};
 
 use anyhow::{Context, Result};
 use prometheus::{IntCounter, register_int_counter};
 
 pub use self::check::{CHECK_RELOAD, check_reload};
-use self::{program::Program, record::Record};
+use self::{
+    program::Program,
+    record::{RECORD_VARIABLE, Record},
+};
 use super::sockets::GatewaySockets;
 use crate::config::Daemon;
 
-/// Holds the number of the descriptor that has the record.
-const RECORD_VARIABLE: &str = "CAIRN_RELOAD_FD";
 /// This program, even if its file has been replaced.
 const OWN_PROGRAM: &str = "/proc/self/exe";
 
@@ -53,13 +54,18 @@ pub fn inherit() -> Result<GatewaySockets> {
 /// Starts this program afresh under the same pid, once its roles have stopped. It returns only if
 /// that fails.
 pub fn restart(daemon: &Daemon) -> anyhow::Error {
-    let mut record = Record::new(daemon);
-    (record.reloads, record.failures) = (RELOADS.get(), FAILURES.get());
-    let error = match record.write() {
-        Ok(file) => exec::replace_program(OWN_PROGRAM.as_ref(), RECORD_VARIABLE, &file, &[]),
-        Err(error) => error,
-    };
+    let error = execute(OWN_PROGRAM.as_ref(), &mut Record::new(daemon), &[]);
     anyhow::Error::new(error).context("cannot start again")
+}
+
+/// Replaces this program, and passes on the record with the counters. It returns only on failure.
+fn execute(program: &Path, record: &mut Record, descriptors: &[OwnedFd]) -> io::Error {
+    record.reloads += RELOADS.get();
+    record.failures += FAILURES.get();
+    match record.write() {
+        Ok(file) => exec::replace_program(program, RECORD_VARIABLE, &file, descriptors),
+        Err(error) => error,
+    }
 }
 
 /// Whether the installed program is the one that runs.
@@ -91,13 +97,9 @@ impl NextProgram {
     pub fn start(self, daemon: &Daemon, sockets: GatewaySockets) -> anyhow::Error {
         let mut record = Record::new(daemon);
         let (descriptors, _socket_file) = record.add_sockets(sockets);
-        let mut start = |path: &Path, (reloads, failures): (u64, u64)| {
-            (record.reloads, record.failures) =
-                (RELOADS.get() + reloads, FAILURES.get() + failures);
-            let error = match record.write() {
-                Ok(file) => exec::replace_program(path, RECORD_VARIABLE, &file, &descriptors),
-                Err(error) => error,
-            };
+        let mut start = |path: &Path, counts| {
+            (record.reloads, record.failures) = counts;
+            let error = execute(path, &mut record, &descriptors);
             anyhow::Error::new(error).context(format!("cannot start {path:?}"))
         };
         let error = match self.0.check_unchanged() {

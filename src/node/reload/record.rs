@@ -20,6 +20,8 @@ use crate::{
     node::sockets::{GatewaySockets, Listeners, SocketFile},
 };
 
+/// Holds the number of the descriptor that has the record.
+pub const RECORD_VARIABLE: &str = "CAIRN_RELOAD_FD";
 const MAGIC: [u8; 8] = *b"CAIRNHND";
 /// Raise it only for a change that an older program must not ignore.
 const VERSION: u32 = 1;

@@ -1,8 +1,11 @@
 //! A process's lifecycle, carried in its roles' heartbeats: it asks the masters for permission to
 //! stop, and learns when they will no longer serve it.
+//!
+//! It needs no runtime, so the daemon and the simulator stop a node through the same code.
 
 use std::{
     net::SocketAddr,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,7 +16,15 @@ use cairn_protocol::{
     control::{Code, MasterError, Masters, PendingReply, Transport},
     pb::{self, reply::Body as Reply, request::Body as Request},
 };
+use futures_util::future::{Either, select};
 use tokio::sync::watch;
+
+/// The roles whose work a process hands over before it stops.
+#[derive(Clone, Copy, Default)]
+pub struct ServerRoles {
+    pub blockserver: bool,
+    pub chunkserver: bool,
+}
 
 #[derive(Clone, Copy)]
 enum Role {
@@ -30,21 +41,16 @@ enum StopPermission {
     Granted,
 }
 
-/// What the masters' replies have said so far.
-#[derive(Default)]
-struct LifecycleState {
-    /// By role.
-    permission: [StopPermission; 2],
-    /// Why the masters will never serve this process again.
-    fatal_refusal: Option<MasterError>,
-}
-
 /// Adds the process's details to every heartbeat, and watches the masters' replies.
 pub struct NodeLifecycle {
     metrics: String,
     portable_driver: bool,
     departing: AtomicBool,
-    state: watch::Sender<LifecycleState>,
+    /// By role. Each channel has one waiter: tokio would wake several in a random order, which a
+    /// simulation could not replay.
+    permissions: watch::Sender<[StopPermission; 2]>,
+    /// Why the masters will never serve this process again.
+    fatal_refusal: watch::Sender<Option<MasterError>>,
 }
 
 impl NodeLifecycle {
@@ -58,36 +64,57 @@ impl NodeLifecycle {
             metrics: metrics.map(|address| address.to_string()).unwrap_or_default(),
             portable_driver,
             departing: false.into(),
-            state: watch::Sender::default(),
+            permissions: watch::Sender::default(),
+            fatal_refusal: watch::Sender::default(),
         });
         (lifecycle.clone(), masters.wrap_transport(|inner| LifecycleTransport { lifecycle, inner }))
     }
 
+    /// Moves this process's work to others, as SIGTERM asks, and returns whether that finished
+    /// before `limit`. The process must then exit. `resign` gives up Raft leadership. It comes
+    /// first, so that one leader handles the rest.
+    pub async fn hand_over(
+        &self,
+        roles: ServerRoles,
+        resign: impl Future,
+        limit: impl Future,
+    ) -> bool {
+        tracing::info!("handing over before stopping; SIGINT cuts that short");
+        let handed_over = async {
+            resign.await;
+            self.request_stop(roles).await
+        };
+        match select(pin!(handed_over), pin!(limit)).await {
+            Either::Left((true, _)) => {
+                tracing::info!("handed over what others could take");
+                return true;
+            }
+            Either::Left(_) => tracing::warn!("the masters do not answer; the rest fails over"),
+            Either::Right(_) => tracing::warn!("`hand_over_limit` has passed; the rest fails over"),
+        }
+        false
+    }
+
     /// Asks the masters to move these roles' work to other nodes, and waits until they allow the
     /// stop. Returns false if the masters do not answer.
-    pub async fn request_stop(&self, blockserver: bool, chunkserver: bool) -> bool {
+    async fn request_stop(&self, roles: ServerRoles) -> bool {
         self.departing.store(true, Relaxed);
-        let permission = |state: &LifecycleState| {
-            let of = |has, role: Role| {
-                if has { state.permission[role as usize] } else { StopPermission::Granted }
-            };
-            of(blockserver, Role::BlockServer).min(of(chunkserver, Role::ChunkServer))
+        let worst = |all: &[StopPermission; 2]| {
+            let of = |has, role| if has { all[role as usize] } else { StopPermission::Granted };
+            of(roles.blockserver, Role::BlockServer).min(of(roles.chunkserver, Role::ChunkServer))
         };
-        let mut state = self.state.subscribe();
-        let state = state.wait_for(|state| permission(state) != StopPermission::NotYet).await;
-        state.is_ok_and(|state| permission(&state) == StopPermission::Granted)
+        let mut permissions = self.permissions.subscribe();
+        let answered = permissions.wait_for(|all| worst(all) != StopPermission::NotYet).await;
+        answered.is_ok_and(|all| worst(&all) == StopPermission::Granted)
     }
 
     /// Returns if a metadata recovery supersedes the incarnation that this process joined, or the
     /// cluster's level rises above this release's. The process must then exit or restart, since
     /// what it knows of the cluster no longer holds.
     pub async fn until_refused(&self) -> MasterError {
-        let mut state = self.state.subscribe();
-        let state = state
-            .wait_for(|state| state.fatal_refusal.is_some())
-            .await
-            .expect("self is the sender");
-        state.fatal_refusal.clone().expect("it was waited for")
+        let mut refusal = self.fatal_refusal.subscribe();
+        let refusal = refusal.wait_for(Option::is_some).await.expect("self is the sender");
+        refusal.clone().expect("it was waited for")
     }
 }
 
@@ -127,14 +154,15 @@ impl Transport for LifecycleTransport {
                     if matches!(failure.code(), Code::Obsolete | Code::Superseded) =>
                 {
                     let (code, message) = (failure.code(), failure.message.clone());
-                    let refusal = MasterError::Refused { code, message };
-                    lifecycle.state.send_modify(|state| state.fatal_refusal = Some(refusal));
+                    lifecycle
+                        .fatal_refusal
+                        .send_replace(Some(MasterError::Refused { code, message }));
                     StopPermission::Unanswered
                 }
                 _ => StopPermission::Unanswered,
             };
             if let Some(role) = role.filter(|_| departing) {
-                lifecycle.state.send_modify(|state| state.permission[role as usize] = permission);
+                lifecycle.permissions.send_modify(|all| all[role as usize] = permission);
             }
             result
         })
