@@ -8,7 +8,7 @@ use cairn_reactor::sleep;
 use futures_util::future::select;
 
 use crate::{
-    cluster::{Cluster, Node, SPARE_DISK},
+    cluster::{Node, SPARE_DISK},
     damage::{damage_every_replica, damage_tails},
     operator::Operator,
     stats::Activity,
@@ -19,15 +19,11 @@ const POLL: Duration = Duration::from_millis(250);
 /// Long enough for every owner to learn whether a disk is back.
 const SETTLE_TIME: Duration = Duration::from_secs(5);
 
-fn cut_power(cluster: &Cluster) {
-    cluster.nodes.iter().for_each(|node| node.host.power_cut());
-}
-
 /// Cuts the power, and damages the last appends on two nodes. The undamaged nodes boot late, or two
 /// of them boot with a blank disk in place of their first.
 pub async fn destroy_two_tails(operator: &Operator) {
     let (cluster, mut rng) = (&operator.cluster, new_rng());
-    cut_power(cluster);
+    cluster.cut_power();
     let damaged = rng.choose_multiple(cluster.stores(), 2);
     for node in &damaged {
         tracing::info!(node.name, "damaging the node's last appends after a blackout");
@@ -41,9 +37,7 @@ pub async fn destroy_two_tails(operator: &Operator) {
         // The blank disks get new data, and are then removed together. Three of them could hold
         // every replica of a new chunk, so at most two are swapped.
         for node in late.iter().take(2) {
-            node.kill();
-            node.host.swap_disks(&node.paths[0], SPARE_DISK);
-            cluster.boot(node);
+            cluster.swap_disks(node, &node.paths[0], SPARE_DISK.as_ref());
         }
     };
     let disks_go_missing = rng.bool();
@@ -68,11 +62,11 @@ pub async fn destroy_two_tails(operator: &Operator) {
 /// Cuts the power, and damages recent units on every replica.
 pub fn destroy_a_unit(operator: &Operator) {
     let cluster = &operator.cluster;
-    cut_power(cluster);
+    cluster.cut_power();
     if damage_every_replica(cluster, &mut new_rng()) {
         cluster.world.count(Activity::UnitDestroyed);
     }
-    cluster.nodes.iter().for_each(|node| cluster.boot(node));
+    cluster.boot_where(|_| true);
 }
 
 /// Cuts the power just after the next write. Returns the one storage node that stays down.
@@ -86,14 +80,10 @@ pub async fn lose_a_server(operator: &Operator) -> &Node {
     };
     select(pin!(written), pin!(sleep(Duration::from_secs(1)))).await;
     sleep(Duration::from_micros(rng.u64(..1500))).await;
-    cut_power(cluster);
-    let dead = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
+    cluster.cut_power();
+    let dead = cluster.random_store(&mut rng);
     tracing::info!(dead.name, "a blackout, after which this node stays down");
-    cluster
-        .nodes
-        .iter()
-        .filter(|node| node.index != dead.index)
-        .for_each(|node| cluster.boot(node));
+    cluster.boot_where(|node| node.index != dead.index);
     dead
 }
 
@@ -101,11 +91,10 @@ pub async fn lose_a_server(operator: &Operator) -> &Node {
 /// Nothing is damaged, so no data may be lost.
 pub async fn boot_one_server(operator: &Operator) -> Result<(), Violation> {
     let (cluster, mut rng) = (&operator.cluster, new_rng());
-    cut_power(cluster);
-    let survivor = rng.choice(cluster.stores().collect::<Vec<_>>()).expect("there are stores");
+    cluster.cut_power();
+    let survivor = cluster.random_store(&mut rng);
     tracing::info!(survivor.name, "a blackout, after which only this storage node boots");
-    let is_back = |node: &&Node| node.paths.is_empty() || node.index == survivor.index;
-    cluster.nodes.iter().filter(is_back).for_each(|node| cluster.boot(node));
+    cluster.boot_where(|node| node.paths.is_empty() || node.index == survivor.index);
     sleep(SETTLE_TIME).await;
     while let Some(problem) = find_blocked(operator, "accept-loss").await {
         let mut words = problem.split(' ');
@@ -114,7 +103,7 @@ pub async fn boot_one_server(operator: &Operator) -> Result<(), Violation> {
         cluster.world.count(Activity::WaitEndedByAcceptance);
         sleep(SETTLE_TIME).await;
     }
-    cluster.nodes.iter().for_each(|node| cluster.boot(node));
+    cluster.boot_where(|_| true);
     Ok(())
 }
 

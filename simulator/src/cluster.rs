@@ -3,7 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     net::SocketAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     rc::Rc,
     sync::Arc,
     time::Duration,
@@ -11,24 +11,25 @@ use std::{
 
 use cairn_blockserver::BlockServer;
 use cairn_chunkserver::ChunkServer;
+use cairn_client::{Client, Place};
 use cairn_fabric::{Fabric, FabricNode, Rdma, RdmaConfig};
-use cairn_protocol::{
-    control::{Code, Masters, PendingReply, Transport},
-    pb::{self, reply::Body},
-};
+use cairn_masters_client::{NodeLifecycle, ServerRoles};
+use cairn_protocol::control::{Code, Masters};
 use cairn_reactor::{
     net::Listener,
     remote,
     sim::{DiskConfig, Host, Process, SimDisk},
     sleep, spawn,
 };
-use cairn_security::{Guard, Principal, Role};
+use cairn_security::{Access, Guard, Principal, Role};
 use cairn_ussfs::{MountError, MountFailure};
+use fastrand::Rng;
 use futures_util::future::{join_all, try_join_all};
 
 use crate::{
     masters::MasterGroup,
-    upgrade::Target,
+    release::Target,
+    stats::Activity,
     world::{Violation, World},
 };
 
@@ -50,6 +51,8 @@ pub struct Node {
     fabric: Rc<RefCell<Option<Fabric>>>,
     /// The ChunkServer of the latest daemon, once that daemon has started.
     chunkserver: RefCell<Option<ChunkServer>>,
+    /// The lifecycle of a daemon that has started, until it is told to stop.
+    lifecycle: RefCell<Option<Arc<NodeLifecycle>>>,
 }
 
 impl Node {
@@ -97,24 +100,21 @@ pub fn client_fabric(principal: Principal) -> cairn_fabric::Config {
     cairn_fabric::Config::new(Guard::simulated(principal))
 }
 
-/// Signals a daemon to restart once metadata recovery has superseded the incarnation that it
-/// joined.
-struct RestartWatch {
-    inner: Arc<dyn Transport>,
-    superseded: remote::Sender<()>,
-}
-
-impl Transport for RestartWatch {
-    fn send(&self, request: pb::Request) -> PendingReply {
-        let (pending, superseded) = (self.inner.send(request), self.superseded.clone());
-        Box::pin(async move {
-            let reply = pending.await?;
-            if matches!(&reply.body, Some(Body::Failure(it)) if it.code() == Code::Superseded) {
-                superseded.try_send(()).ok();
-            }
-            Ok(reply)
-        })
-    }
+/// Stops a process as SIGTERM does. Returns whether it handed all its work over, or `None` if it
+/// died first.
+pub async fn terminate(
+    process: &Process,
+    lifecycle: Arc<NodeLifecycle>,
+    roles: ServerRoles,
+    limit: Duration,
+) -> Option<bool> {
+    let (report, outcome) = remote::oneshot();
+    process.spawn(async move {
+        report.send(lifecycle.hand_over(roles, async {}, sleep(limit)).await).ok();
+    });
+    let outcome = outcome.await.ok();
+    process.kill();
+    outcome
 }
 
 /// Retries until the masters answer, and returns a handle that has joined their cluster.
@@ -151,6 +151,7 @@ impl Cluster {
                 process: RefCell::default(),
                 fabric: Rc::default(),
                 chunkserver: RefCell::default(),
+                lifecycle: RefCell::default(),
                 host,
             }
         });
@@ -160,13 +161,16 @@ impl Cluster {
             gateways: ["gateway0", "gateway1"].map(|name| world.sim.host(name)),
             masters,
         });
-        let initial = cluster.nodes.iter().filter(|node| !world.plan.nodes[node.index].joins_late);
-        initial.for_each(|node| cluster.boot(node));
+        cluster.boot_where(|node| !world.plan.nodes[node.index].joins_late);
         cluster
     }
 
     pub fn stores(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(|node| !node.paths.is_empty())
+    }
+
+    pub fn random_store(&self, rng: &mut Rng) -> &Node {
+        rng.choice(self.stores().collect::<Vec<_>>()).expect("there are stores")
     }
 
     pub fn blockservers(&self) -> impl Iterator<Item = &Node> {
@@ -181,6 +185,7 @@ impl Cluster {
         let threads = self.world.plan.nodes[node.index].threads;
         let process = node.host.start(&node.name, threads.into());
         node.process.replace(Some(process.clone()));
+        node.lifecycle.take();
         let (cluster, index) = (self.clone(), node.index);
         process.clone().spawn(async move {
             let node = &cluster.nodes[index];
@@ -200,7 +205,7 @@ impl Cluster {
                     ..
                 })) if cluster.masters.is_blank() => {
                     sleep(Duration::from_millis(500)).await;
-                    cluster.replace_disks(node, &[]);
+                    cluster.restart(node);
                 }
                 Err(error) if node.is_damaged.get() => {
                     tracing::info!(%error, "replacing the disks");
@@ -212,6 +217,49 @@ impl Cluster {
                 }
             }
         });
+    }
+
+    pub fn boot_where(self: &Rc<Self>, wanted: impl Fn(&Node) -> bool) {
+        self.nodes.iter().filter(|node| wanted(node)).for_each(|node| self.boot(node));
+    }
+
+    pub fn cut_power(&self) {
+        self.nodes.iter().for_each(|node| node.host.power_cut());
+    }
+
+    pub fn power_cycle(self: &Rc<Self>, node: &Node) {
+        node.host.power_cut();
+        self.boot(node);
+    }
+
+    pub fn restart(self: &Rc<Self>, node: &Node) {
+        node.kill();
+        self.boot(node);
+    }
+
+    /// Stops a node as [`terminate`] does. A daemon that is still starting exits at once, and so
+    /// does one that is already stopping, as it would on SIGINT.
+    pub async fn stop(&self, node: &Node, limit: Duration) -> Option<bool> {
+        let (Some(process), Some(lifecycle)) = (node.process(), node.lifecycle.take()) else {
+            node.kill();
+            return None;
+        };
+        let blockserver = self.world.plan.nodes[node.index].blockserver;
+        let roles = ServerRoles { blockserver, chunkserver: !node.paths.is_empty() };
+        let is_done = terminate(&process, lifecycle, roles, limit).await?;
+        self.world.count(if is_done {
+            Activity::NodeHandedOver
+        } else {
+            Activity::NodeHandOverCut
+        });
+        Some(is_done)
+    }
+
+    /// Restarts a node with two of its disks' paths exchanged.
+    pub fn swap_disks(self: &Rc<Self>, node: &Node, a: &Path, b: &Path) {
+        node.kill();
+        node.host.swap_disks(a, b);
+        self.boot(node);
     }
 
     /// Restarts a node with blank disks in the place of `disks`.
@@ -234,6 +282,34 @@ impl Cluster {
         result.err().map(|error| error.to_string())
     }
 
+    /// Makes `process` a client that may use one volume. The future must run in that process: it
+    /// joins the cluster and starts the heartbeat.
+    pub fn start_client(
+        &self,
+        process: &Process,
+        holder: String,
+        volume: &str,
+        place: Place,
+    ) -> (Arc<NodeLifecycle>, impl Future<Output = (Client, FabricNode)> + use<>) {
+        let principal = Principal::new(Role::Client, &holder).with_volume(volume, Access::Write);
+        let (World { installed, plan, .. }, process) = (&*self.world, process.clone());
+        let masters = self.masters.handle_for(process.host(), &principal);
+        let (lifecycle, masters) =
+            NodeLifecycle::new(installed.masters(Target::Gateways, masters), None, false);
+        let mut config = client_fabric(principal);
+        config.levels = installed.release(Target::Gateways).levels();
+        config.protection = plan.fabric.protection;
+        let start = async move {
+            let masters = join(&masters).await;
+            config.cluster_level = masters.level().clone();
+            let fabrics = FabricNode::new(masters.cluster(), process.handles(), config);
+            let client = Client::new(cairn_client::Config::new(holder), masters).at(place);
+            spawn(client.heartbeat());
+            (client, fabrics)
+        };
+        (lifecycle, start)
+    }
+
     async fn start_roles(
         self: &Rc<Self>,
         node: &Node,
@@ -245,17 +321,15 @@ impl Cluster {
         let listener = Listener::bind_tcp(address).expect("a host runs one daemon");
         let (installed, target) = (&self.world.installed, Target::Node(node.index));
         let levels = installed.release(target).levels();
-        let (superseded, mut receiver) = remote::channel(1);
-        let (cluster, index) = (self.clone(), node.index);
+        let masters = installed.masters(target, node.masters.clone());
+        let (lifecycle, masters) = NodeLifecycle::new(masters, None, false);
+        let (cluster, index, watched) = (self.clone(), node.index, lifecycle.clone());
         spawn(async move {
-            if receiver.recv().await.is_some() {
-                cluster.nodes[index].kill();
-                cluster.boot(&cluster.nodes[index]);
+            if watched.until_refused().await.code() == Some(Code::Superseded) {
+                cluster.restart(&cluster.nodes[index]);
             }
         });
-        let masters =
-            node.masters.clone().wrap_transport(|inner| RestartWatch { inner, superseded });
-        let masters = join(&installed.masters(target, masters)).await;
+        let masters = join(&masters).await;
         let guard = Guard::simulated(Principal::new(Role::Node, name));
         cairn_fabric::learn_trust(&guard, &masters).await;
         spawn(cairn_fabric::follow_trust(guard.clone(), masters.clone()));
@@ -310,6 +384,7 @@ impl Cluster {
         let mut left_out: Vec<_> = try_join_all(starts).await?.into_iter().flatten().collect();
         fabrics.listen(listener, address);
         node.chunkserver.replace(chunkserver);
+        node.lifecycle.replace(Some(lifecycle));
         // A real daemon runs on without the disks that it cannot mount. Here the start fails if a
         // disk is misconfigured or none is left, so that the caller can act as an operator.
         if left_out.len() < node.paths.len() {

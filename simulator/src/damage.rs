@@ -11,8 +11,9 @@ use fastrand::Rng;
 
 use crate::{
     cluster::{Cluster, Node, SPARE_DISK},
-    faults::Injection,
+    injection::Injection,
     plan::{Damage, pick},
+    stale::image_of,
     stats::{Activity, Fault},
     world::Violation,
 };
@@ -50,12 +51,8 @@ fn trailers(disk: &SimDisk) -> Vec<FoundTrailer> {
                 let trailer = Trailer::of(&[&[0; BLOCK_BYTES], place].concat());
                 let within_bytes = trailer.offset_bytes as usize + BLOCK_BYTES;
                 let acknowledged_bytes = trailer.acknowledged_bytes() as usize;
-                found.push(FoundTrailer {
-                    chunk: trailer.chunk,
-                    within_bytes,
-                    at,
-                    acknowledged_bytes,
-                });
+                let chunk = trailer.chunk;
+                found.push(FoundTrailer { chunk, within_bytes, at, acknowledged_bytes });
             }
         }
     }
@@ -73,10 +70,9 @@ pub fn damage_tails(disk: &SimDisk, rng: &mut Rng) {
     // A disk with a great many bad sectors is rightly retired.
     let (chunks, units) = if unreadable { (8, 1) } else { (usize::MAX, 4) };
     for chunk in trailers(disk).chunk_by(|a, b| a.chunk == b.chunk).take(chunks) {
-        chunk
-            .iter()
-            .take(rng.usize(1..=units))
-            .for_each(|last| damage_at(disk, last.at, unreadable));
+        for last in chunk.iter().take(rng.usize(1..=units)) {
+            damage_at(disk, last.at, unreadable);
+        }
     }
 }
 
@@ -156,14 +152,10 @@ pub async fn check_newer_format(cluster: &Rc<Cluster>, node: &Node) -> Result<()
     crc.copy_from_slice(&crc32c(covered).to_le_bytes());
     SUPERBLOCKS_AT.into_iter().for_each(|at| disk.poke(at, &newer));
 
-    let contents = || -> Vec<_> {
-        let ranges = disk.written_ranges().into_iter();
-        ranges.map(|range| disk.peek(range.start, range.count())).collect()
-    };
-    let before = contents();
+    let before = image_of(disk);
     let refusal = cluster.start_error(node).await;
     if !refusal.as_ref().is_some_and(|why| why.contains(&format!("version {NEWER}")))
-        || contents() != before
+        || image_of(disk) != before
     {
         let what = format!("{} used a disk of a newer format; it said {refusal:?}", node.name);
         return Err(Violation::Data(what));
@@ -174,95 +166,92 @@ pub async fn check_newer_format(cluster: &Rc<Cluster>, node: &Node) -> Result<()
     Ok(())
 }
 
-impl Injection {
-    pub async fn hit_disk(&mut self, cluster: &Rc<Cluster>) -> Option<()> {
-        let (fault, damage) = (self.fault, cluster.world.plan.damage);
-        if damage == Damage::Scattered && matches!(fault, Fault::Rot | Fault::BadSector) {
-            self.record("every node");
-            damage_scattered(cluster, fault == Fault::BadSector, &mut self.rng);
-            return Some(());
-        }
-        let is_exposed = |node: &&Node| match (fault, damage) {
-            (Fault::SlowDisk, _) => true,
-            (_, Damage::OneNode(victim)) => node.index == victim,
-            (Fault::Rot | Fault::BadSector | Fault::Misdirection, Damage::RottenDisks) => true,
-            (Fault::DiskErrors | Fault::LostDisk | Fault::AbsentDisk, Damage::LostDisks) => true,
-            _ => false,
-        };
-        let node = self.choose(cluster.stores().filter(is_exposed))?;
-        let (rng, span) = (&mut self.rng, self.span);
-        let disk = &rng.choice(node.disks())?;
-        node.is_damaged.update(|is_damaged| is_damaged || fault != Fault::SlowDisk);
-        match fault {
-            Fault::SlowDisk => {
-                disk.set_slowdown(pick(rng, &[10, 100, 2000]));
-                sleep(span).await;
-                disk.set_slowdown(1);
-            }
-            Fault::Rot if damage == Damage::RottenDisks => {
-                let one_in = pick(rng, &[20, 60, 200]);
-                cluster.stores().for_each(|node| node.is_damaged.set(true));
-                cluster.stores().flat_map(Node::disks).for_each(|d| rot(&d, one_in, rng));
-            }
-            Fault::Rot if rng.u8(..3) == 0 => damage_lone_tails(cluster, node, span, rng).await,
-            Fault::Rot => rot(disk, pick(rng, &[30, 200, 1000]), rng),
-            Fault::BadSector if damage == Damage::RottenDisks => {
-                for disk in cluster.stores().flat_map(Node::disks) {
-                    trailers(&disk).iter().take(4).for_each(|unit| disk.make_unreadable(unit.at));
-                }
-            }
-            // Damages tails that nobody has read yet, as after a power cut.
-            Fault::BadSector if rng.bool() => {
-                node.host.power_cut();
-                damage_tails(disk, rng);
-                cluster.boot(node);
-            }
-            Fault::BadSector => {
-                for range in rng.choose_multiple(disk.written_ranges(), 4) {
-                    disk.make_unreadable(rng.u64(range));
-                }
-            }
-            Fault::Misdirection => {
-                disk.misdirect_next_write(None);
-                sleep(span).await;
-                disk.heal();
-            }
-            Fault::DiskErrors => {
-                let probability = pick(rng, &[0.02, 0.3, 1.0]);
-                match rng.u8(..4) {
-                    0 => disk.fail_writes(probability),
-                    1 => disk.fail_flushes(probability),
-                    _ => disk.fail_reads(probability),
-                }
-                sleep(span).await;
-                // A retired disk is tried again only when its daemon restarts.
-                node.kill();
-                disk.heal();
-                cluster.boot(node);
-            }
-            Fault::AbsentDisk if rng.bool() => {
-                let mut others = node.paths.clone();
-                others.remove(rng.usize(..others.len()));
-                node.set_disks(others)?;
-                sleep(span).await;
-                node.set_disks(node.paths.clone())?;
-            }
-            // The disk returns with replicas that have since been sealed shorter, moved or deleted.
-            Fault::AbsentDisk => {
-                let path = rng.choice(&node.paths)?;
-                for _ in 0..2 {
-                    node.kill();
-                    node.host.swap_disks(path, SPARE_DISK);
-                    cluster.boot(node);
-                    sleep(span).await;
-                }
-            }
-            _ => {
-                let others = cluster.stores().filter(|_| damage == Damage::LostDisks && rng.bool());
-                others.for_each(|other| cluster.replace_disks(other, &other.disks()));
-                cluster.replace_disks(node, std::slice::from_ref(disk));
-            }
-        }
-        Some(())
+/// Returns `None` if the plan leaves the fault no target.
+pub async fn inject(injection: &mut Injection, cluster: &Rc<Cluster>) -> Option<()> {
+    let (fault, damage) = (injection.fault, cluster.world.plan.damage);
+    if damage == Damage::Scattered && matches!(fault, Fault::Rot | Fault::BadSector) {
+        injection.record("every node");
+        damage_scattered(cluster, fault == Fault::BadSector, &mut injection.rng);
+        return Some(());
     }
+    let is_exposed = |node: &&Node| match (fault, damage) {
+        (Fault::SlowDisk, _) => true,
+        (_, Damage::OneNode(victim)) => node.index == victim,
+        (Fault::Rot | Fault::BadSector | Fault::Misdirection, Damage::RottenDisks) => true,
+        (Fault::DiskErrors | Fault::LostDisk | Fault::AbsentDisk, Damage::LostDisks) => true,
+        _ => false,
+    };
+    let node = injection.choose(cluster.stores().filter(is_exposed))?;
+    let (rng, span) = (&mut injection.rng, injection.span);
+    let disk = &rng.choice(node.disks())?;
+    node.is_damaged.update(|is_damaged| is_damaged || fault != Fault::SlowDisk);
+    match fault {
+        Fault::SlowDisk => {
+            disk.set_slowdown(pick(rng, &[10, 100, 2000]));
+            sleep(span).await;
+            disk.set_slowdown(1);
+        }
+        Fault::Rot if damage == Damage::RottenDisks => {
+            let one_in = pick(rng, &[20, 60, 200]);
+            cluster.stores().for_each(|node| node.is_damaged.set(true));
+            cluster.stores().flat_map(Node::disks).for_each(|d| rot(&d, one_in, rng));
+        }
+        Fault::Rot if rng.u8(..3) == 0 => damage_lone_tails(cluster, node, span, rng).await,
+        Fault::Rot => rot(disk, pick(rng, &[30, 200, 1000]), rng),
+        Fault::BadSector if damage == Damage::RottenDisks => {
+            for disk in cluster.stores().flat_map(Node::disks) {
+                trailers(&disk).iter().take(4).for_each(|unit| disk.make_unreadable(unit.at));
+            }
+        }
+        // Damages tails that nobody has read yet, as after a power cut.
+        Fault::BadSector if rng.bool() => {
+            node.host.power_cut();
+            damage_tails(disk, rng);
+            cluster.boot(node);
+        }
+        Fault::BadSector => {
+            for range in rng.choose_multiple(disk.written_ranges(), 4) {
+                disk.make_unreadable(rng.u64(range));
+            }
+        }
+        Fault::Misdirection => {
+            disk.misdirect_next_write(None);
+            sleep(span).await;
+            disk.heal();
+        }
+        Fault::DiskErrors => {
+            let probability = pick(rng, &[0.02, 0.3, 1.0]);
+            match rng.u8(..4) {
+                0 => disk.fail_writes(probability),
+                1 => disk.fail_flushes(probability),
+                _ => disk.fail_reads(probability),
+            }
+            sleep(span).await;
+            // A retired disk is tried again only when its daemon restarts.
+            node.kill();
+            disk.heal();
+            cluster.boot(node);
+        }
+        Fault::AbsentDisk if rng.bool() => {
+            let mut others = node.paths.clone();
+            others.remove(rng.usize(..others.len()));
+            node.set_disks(others)?;
+            sleep(span).await;
+            node.set_disks(node.paths.clone())?;
+        }
+        // The disk returns with replicas that have since been sealed shorter, moved or deleted.
+        Fault::AbsentDisk => {
+            let path = rng.choice(&node.paths)?;
+            for _ in 0..2 {
+                cluster.swap_disks(node, path, SPARE_DISK.as_ref());
+                sleep(span).await;
+            }
+        }
+        _ => {
+            let others = cluster.stores().filter(|_| damage == Damage::LostDisks && rng.bool());
+            others.for_each(|other| cluster.replace_disks(other, &other.disks()));
+            cluster.replace_disks(node, std::slice::from_ref(disk));
+        }
+    }
+    Some(())
 }

@@ -5,11 +5,13 @@ use std::{rc::Rc, time::Duration};
 use cairn_fabric::PacketEffect;
 use cairn_protocol::pb::{self, Mode};
 use cairn_reactor::{now, sim::Host, sleep, spawn};
-use fastrand::Rng;
 use futures_util::future::join_all;
 
 use crate::{
     cluster::{Cluster, Node},
+    damage,
+    injection::Injection,
+    master_loss,
     operator::Operator,
     plan::{CORE_NODES, millis, pick},
     stats::{Activity, Fault},
@@ -39,32 +41,13 @@ pub async fn inject(operator: Operator) {
     }
 }
 
-/// One fault, from its beginning to its end.
-pub struct Injection {
-    pub operator: Operator,
-    pub fault: Fault,
-    pub span: Duration,
-    pub rng: Rng,
-}
-
 impl Injection {
-    /// Logs and counts the fault, once it has a target.
-    pub fn record(&self, target: &str) {
-        tracing::info!(fault = ?self.fault, target, span = ?self.span, "fault");
-        self.operator.world().count_fault(self.fault);
-    }
-
-    pub fn choose<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>) -> Option<&'a Node> {
-        let node = self.rng.choice(nodes.collect::<Vec<_>>())?;
-        self.record(&node.name);
-        Some(node)
-    }
-
     /// Returns `None` if the plan leaves the fault no target.
     async fn run(&mut self) -> Option<()> {
         let cluster = &self.operator.cluster.clone();
         match self.fault {
             Fault::Crash
+            | Fault::GracefulRestart
             | Fault::PowerCut
             | Fault::Blackout
             | Fault::CrashInTakeOver
@@ -86,14 +69,14 @@ impl Injection {
             | Fault::Misdirection
             | Fault::DiskErrors
             | Fault::LostDisk
-            | Fault::AbsentDisk => self.hit_disk(cluster).await,
+            | Fault::AbsentDisk => damage::inject(self, cluster).await,
             Fault::Election
             | Fault::MasterOutage
             | Fault::StaleLeader
             | Fault::SlowQuorum
             | Fault::LateMasterCalls => self.hit_masters(cluster).await,
             Fault::MasterRestart | Fault::LostMasters | Fault::RevertedMasters => {
-                crate::masters::loss::inject(self).await
+                master_loss::inject(self).await
             }
             Fault::Drain | Fault::DiskDrain | Fault::Maintenance | Fault::Scrub => {
                 self.run_command(cluster).await
@@ -106,14 +89,18 @@ impl Injection {
         let crashable = || cluster.nodes.iter().filter(|node| plan.may_crash(node.index));
         match self.fault {
             Fault::Crash => {
-                let node = self.rng.choice(crashable().collect::<Vec<_>>())?;
+                let node = self.choose(crashable())?;
                 self.restart(node).await;
+            }
+            Fault::GracefulRestart => {
+                let node = self.choose(crashable())?;
+                cluster.stop(node, plan.hand_over_limit?).await;
+                sleep(self.span).await;
+                cluster.boot(node);
             }
             Fault::SwappedDisks => {
                 let node = self.choose(crashable().filter(|node| node.paths.len() > 1))?;
-                node.kill();
-                node.host.swap_disks(&node.paths[0], &node.paths[1]);
-                cluster.boot(node);
+                cluster.swap_disks(node, &node.paths[0], &node.paths[1]);
             }
             Fault::GrownDisk => {
                 let has_disks = |node: &&Node| !node.paths.is_empty() && !plan.overcommit;
@@ -122,8 +109,7 @@ impl Injection {
                 disk.resize((disk.size_bytes() * self.rng.u64(11..80) / 10).min(1 << 30) & !0xfff);
                 // The node notices within seconds, or at a mount that a power cut may interrupt.
                 for _ in 0..self.rng.u8(..3) {
-                    node.host.power_cut();
-                    cluster.boot(node);
+                    cluster.power_cycle(node);
                     sleep(Duration::from_micros(self.rng.u64(1000..15_000))).await;
                 }
             }
@@ -146,12 +132,9 @@ impl Injection {
             Fault::CrashInTakeOver => {
                 let owner = self.choose(cluster.blockservers())?;
                 for _ in 0..self.rng.u8(1..4) {
-                    owner.kill();
-                    cluster.boot(owner);
+                    cluster.restart(owner);
                     sleep(Duration::from_micros(self.rng.u64(2000..15_000))).await;
-                    let other = self.rng.choice(crashable().collect::<Vec<_>>())?;
-                    other.host.power_cut();
-                    cluster.boot(other);
+                    cluster.power_cycle(self.rng.choice(crashable().collect::<Vec<_>>())?);
                 }
             }
             _ => {
@@ -165,7 +148,6 @@ impl Injection {
     }
 
     async fn restart(&self, node: &Node) {
-        self.record(&node.name);
         node.kill();
         sleep(self.span).await;
         self.operator.cluster.boot(node);
@@ -195,22 +177,17 @@ impl Injection {
                 vec![(&self.choose(cluster.blockservers())?.host, cluster.masters.host())]
             }
             Fault::Isolation => {
-                self.record(&hosts[0].name());
-                hosts[1..]
-                    .iter()
-                    .flat_map(|other| [(&hosts[0], other), (other, &hosts[0])])
-                    .collect()
+                let (host, others) = hosts.split_first()?;
+                self.record(&host.name());
+                others.iter().flat_map(|other| [(host, other), (other, host)]).collect()
             }
             _ => {
                 let (senders, receivers) = hosts.split_at(self.rng.usize(1..hosts.len()));
                 let all =
                     senders.iter().flat_map(|from| receivers.iter().map(move |to| (from, to)));
                 let links: Vec<_> = all.filter(|_| self.rng.bool()).collect();
-                let names: Vec<_> = links
-                    .iter()
-                    .map(|(from, to)| format!("{}>{}", from.name(), to.name()))
-                    .collect();
-                self.record(&names.join(" "));
+                let name = |(from, to): &(&Host, &Host)| format!("{}>{}", from.name(), to.name());
+                self.record(&links.iter().map(name).collect::<Vec<_>>().join(" "));
                 links
             }
         };
@@ -225,11 +202,11 @@ impl Injection {
     async fn hit_link(&mut self, cluster: &Cluster) -> Option<()> {
         let (world, sim) = (&cluster.world, &cluster.world.sim);
         let owner = &self.choose(cluster.blockservers())?.host;
-        let mut links: Vec<(&Host, &Host)> =
-            match self.rng.choice(cluster.stores().collect::<Vec<_>>()) {
-                Some(store) if self.rng.u8(..3) == 0 => vec![(owner, &store.host)],
-                _ => cluster.gateways.iter().map(|gateway| (gateway, owner)).collect(),
-            };
+        let store = cluster.random_store(&mut self.rng);
+        let mut links: Vec<(&Host, &Host)> = match self.rng.u8(..3) {
+            0 => vec![(owner, &store.host)],
+            _ => cluster.gateways.iter().map(|gateway| (gateway, owner)).collect(),
+        };
         if self.fault != Fault::LateDuplicate && self.rng.bool() {
             links.iter_mut().for_each(|(from, to)| std::mem::swap(from, to));
         }
@@ -331,6 +308,7 @@ impl Injection {
                 let node = self.rng.choice(&cluster.nodes)?;
                 operator.set_mode(&node.name, Mode::Maintenance).await.ok()?;
                 if cluster.world.plan.may_crash(node.index) {
+                    self.record(&node.name);
                     self.restart(node).await;
                 }
                 operator.set_mode(&node.name, Mode::InService).await.ok()

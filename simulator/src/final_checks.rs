@@ -10,9 +10,9 @@ use futures_util::future::select;
 use crate::{
     blackouts,
     damage::{check_newer_format, rot},
-    masters::loss,
+    master_loss,
     operator::Operator,
-    plan::Damage,
+    plan::{Damage, HAND_OVER_LIMIT},
     stale,
     stats::Activity,
     tenant::{Tenant, Tenants},
@@ -34,8 +34,7 @@ pub async fn check(
 ) -> Result<(), Violation> {
     let (checks, mut rng) = (FinalChecks(operator), new_rng());
     let (world, plan) = (operator.world(), &operator.world().plan);
-    let _accepting =
-        cairn_reactor::spawn(stale::accept_damaged_disks(operator.clone())).abort_on_drop();
+    let _accepting = spawn(stale::accept_damaged_disks(operator.clone())).abort_on_drop();
     checks.step("the faults do not end", TIMEOUT, faults).await?;
     tracing::info!("the faults have ended");
     let start_remover = || {
@@ -49,6 +48,9 @@ pub async fn check(
     // On a full cluster, repair has no room for new replicas until something is deleted.
     if !plan.is_beyond_repair() && !plan.overcommit {
         checks.heal(plan.damage != Damage::None).await?;
+        if plan.hand_over_limit.is_some() && plan.damage == Damage::None {
+            checks.restart_gracefully(rng.usize(..plan.nodes.len())).await?;
+        }
         if plan.damage != Damage::TwoNodes && rng.u8(..4) == 0 {
             checks.step("background work does not stop", TIMEOUT, checks.await_quiet()).await?;
             checks.step("a conversion does not end", TIMEOUT, checks.await_converted()).await??;
@@ -65,7 +67,7 @@ pub async fn check(
         }
     }
     if plan.survives_node_loss() && rng.u8(..3) == 0 {
-        let loss = loss::lose_with_a_node(operator);
+        let loss = master_loss::lose_with_a_node(operator);
         checks.step("the masters are not recovered", TIMEOUT, loss).await?;
         checks.read_back(&mut tenants, None).await?;
         checks.heal(false).await?;
@@ -84,8 +86,8 @@ pub async fn check(
         checks.step("segments wait after accept-loss", TIMEOUT, acceptance).await??;
     } else if rng.bool() {
         tracing::info!("a last blackout");
-        operator.cluster.nodes.iter().for_each(|node| node.host.power_cut());
-        operator.cluster.nodes.iter().for_each(|node| operator.cluster.boot(node));
+        operator.cluster.cut_power();
+        operator.cluster.boot_where(|_| true);
     }
     checks.read_back(&mut tenants, None).await?;
     if plan.damage == Damage::TwoNodes {
@@ -210,6 +212,16 @@ impl FinalChecks<'_> {
             progress = self.0.require(pb::Scrub { generation: progress.generation }).await?;
         }
         Ok(progress.lost_blocks)
+    }
+
+    /// Checks that a healthy cluster takes a node's work over in time, and then the node back.
+    async fn restart_gracefully(&self, index: usize) -> Result<(), Violation> {
+        let (cluster, node) = (&self.0.cluster, &self.0.cluster.nodes[index]);
+        if cluster.stop(node, HAND_OVER_LIMIT).await == Some(false) {
+            return Err(Violation::Stuck(format!("{} cannot hand its work over", node.name)));
+        }
+        cluster.boot(node);
+        self.heal(false).await
     }
 
     fn destroy_two_nodes(&self) {

@@ -3,28 +3,29 @@
 use std::{
     cell::{Cell, RefCell},
     ops::Range,
+    path::PathBuf,
     rc::Rc,
+    sync::Arc,
     time::Duration,
 };
 
-use cairn_client::{Client, Config, Content, Error, Extent, Place, Queue, Volume};
-use cairn_fabric::FabricNode;
-use cairn_protocol::control::Code;
+use cairn_client::{Content, Error, Extent, Place};
+use cairn_masters_client::{NodeLifecycle, ServerRoles};
 use cairn_reactor::{JoinHandle, sim::Process, sleep, spawn, timeout};
-use cairn_security::{Access, Principal, Role};
 use fastrand::Rng;
 use futures_util::future::join_all;
 
 use crate::{
     cluster::{self, Cluster},
+    lane::{self, Lane},
     model::{
         Change, History, Tick,
         cells::{self, PER_BLOCK},
     },
-    operator::{RETRY_PAUSE, retry},
-    plan::{millis, pick},
+    nbd::Connection,
+    plan::{HAND_OVER_LIMIT, millis, pick},
+    release::Target,
     stats::Activity,
-    upgrade::Target,
     world::{Violation, World, new_rng},
 };
 
@@ -46,31 +47,33 @@ pub enum HolderState {
 pub struct Holder {
     cluster: Rc<Cluster>,
     pub process: Process,
-    pub volume: Volume,
+    lifecycle: Arc<NodeLifecycle>,
+    volume: String,
+    /// The socket of the gateway's NBD server, unless the I/O goes through the native client.
+    pub socket: Option<PathBuf>,
     /// The process runs the previous release.
     pub is_previous: bool,
     history: Rc<RefCell<History>>,
     pub state: Cell<HolderState>,
-    /// A queue for each thread, with the tick that identifies the queue in the model.
-    queues: Vec<(Queue, Tick)>,
+    /// Each with the tick that identifies it in the model.
+    lanes: RefCell<Vec<(Lane, Tick)>>,
     hot_blocks: [usize; HOT_BLOCKS],
     stopping: Cell<bool>,
-    io_tasks: RefCell<Vec<JoinHandle<()>>>,
+    io_tasks: RefCell<Vec<JoinHandle<Option<()>>>>,
 }
 
 /// Reads some cells. Returns `None` if they are lost and the plan allows that.
 pub async fn read(
     world: &World,
-    queue: &Queue,
+    lane: &Lane,
     cells: &Range<usize>,
 ) -> Result<Option<cairn_reactor::Buf>, Error> {
-    let (offset_bytes, length_bytes) = cells::span(cells);
-    match queue.read(offset_bytes, length_bytes).await {
+    match lane.read(cells).await {
         Err(Error::Lost) if world.tolerates_loss.get() => {
             world.count(Activity::FailedRead);
             Ok(None)
         }
-        result => result.map(|data| Some(data.into_contiguous())),
+        result => result.map(Some),
     }
 }
 
@@ -91,69 +94,42 @@ pub fn pieces(world: &World, cells: usize) -> impl Iterator<Item = Range<usize>>
     (0..cells).step_by(step).map(move |start| start..cells.min(start + step))
 }
 
+/// The name under which a gateway holds a volume.
+pub fn name_of(cluster: &Cluster, gateway: usize, volume: &str) -> String {
+    format!("{}-{volume}", cluster.gateways[gateway].name())
+}
+
 impl Holder {
-    /// Starts a gateway's process and attaches the volume, or returns `None` if another holds it.
+    /// Starts a gateway's process and attaches the volume, or returns `None` if it is refused
+    /// until the operator acts.
     pub async fn attach(
         cluster: &Rc<Cluster>,
         gateway: usize,
         name: &str,
+        over_nbd: bool,
         history: &Rc<RefCell<History>>,
     ) -> Result<Option<Rc<Self>>, Violation> {
-        let (mut rng, host) = (new_rng(), &cluster.gateways[gateway]);
-        let holder = format!("{}-{name}", host.name());
-        let process = host.start(&holder, rng.usize(1..=2));
-        let client = Principal::new(Role::Client, &holder).with_volume(name, Access::Write);
+        let (mut rng, holder) = (new_rng(), name_of(cluster, gateway, name));
+        let process = cluster.gateways[gateway].start(&holder, rng.usize(1..=2));
         let installed = &cluster.world.installed;
-        let masters =
-            installed.masters(Target::Gateways, cluster.masters.handle_for(host, &client));
-        let levels = installed.release(Target::Gateways).levels();
         let is_previous = installed.is_previous(Target::Gateways);
         // Without a lock, a holder must wait until the masters see that the earlier process of its
         // name is down.
         let place = Place { lock: rng.u64(..8).min(1), origin: 0 };
-        let (name, own) = (name.to_owned(), process.clone());
-        let protection = cluster.world.plan.fabric.protection;
+        let (lifecycle, start) = cluster.start_client(&process, holder, name, place);
+        let socket = over_nbd.then(|| PathBuf::from(format!("/run/{}", cluster.world.tick())));
+        let (volume, own, own_socket) = (name.to_owned(), process.clone(), socket.clone());
         let attached = process.spawn(async move {
-            let masters = cluster::join(&masters).await;
-            let cluster_level = masters.level().clone();
-            let config = cairn_fabric::Config {
-                levels,
-                cluster_level,
-                protection,
-                ..cluster::client_fabric(client)
-            };
-            let fabrics = FabricNode::new(masters.cluster(), own.handles(), config);
-            let client = Client::new(Config::new(holder), masters).at(place);
-            spawn(client.heartbeat());
-            let (fabric, volume) = (fabrics.fabric(0), retry("open", || client.open(&name)).await?);
-            let attach = async || loop {
-                match volume.attach(&fabric).await {
-                    Err(Error::InUse(_)) => return Ok(false),
-                    // Below level 2, the refusal lasts while an earlier process of this name runs.
-                    Err(Error::Refused(error)) if error.to_string().contains("another process") => {
-                        return Ok(false);
-                    }
-                    // A late duplicate of an earlier call has already ended this attachment.
-                    Err(Error::Detached) => {}
-                    Err(Error::Refused(error)) if error.code() == Some(Code::Stale) => {}
-                    result => return result.map(|()| true),
-                }
-                sleep(RETRY_PAUSE).await;
-            };
-            if !retry("attach", attach).await? {
-                return Ok(None);
+            let (client, fabrics) = start.await;
+            match own_socket {
+                Some(socket) => Ok(lane::connect(&own, client, fabrics, &volume, &socket).await),
+                None => lane::attach(&own, client, fabrics, &volume).await,
             }
-            let mut queues = vec![volume.queue(&fabric)];
-            if own.handles().len() > 1 {
-                let volume = volume.clone();
-                queues.push(own.spawn_on(1, async move { volume.queue(&fabrics.fabric(1)) }).await);
-            }
-            Ok(Some((volume, queues)))
         });
         installed.starting_gateways.update(|count| count + usize::from(is_previous));
         let attached = attached.await;
         installed.starting_gateways.update(|count| count - usize::from(is_previous));
-        let Some((volume, queues)) = attached? else {
+        let Some(lanes) = attached? else {
             process.kill();
             return Ok(None);
         };
@@ -161,11 +137,13 @@ impl Holder {
         Ok(Some(Rc::new(Self {
             cluster: cluster.clone(),
             process,
-            volume,
+            lifecycle,
+            volume: name.to_owned(),
+            socket,
             is_previous,
             history: history.clone(),
             state: Cell::new(HolderState::Current),
-            queues: queues.into_iter().map(|queue| (queue, cluster.world.tick())).collect(),
+            lanes: RefCell::new(lanes.into_iter().map(|it| (it, cluster.world.tick())).collect()),
             hot_blocks: std::array::from_fn(|_| rng.usize(..blocks)),
             stopping: Cell::new(false),
             io_tasks: RefCell::default(),
@@ -176,16 +154,53 @@ impl Holder {
         &self.cluster.world
     }
 
+    fn lane(&self, nth: usize) -> (Lane, Tick) {
+        self.lanes.borrow()[nth].clone()
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.lanes.borrow().iter().all(|(lane, _)| lane.is_attached())
+    }
+
+    /// Closes some or all NBD connections amid their requests, and returns which.
+    pub async fn disconnect(&self, all: bool) -> Vec<usize> {
+        let (mut rng, count) = (new_rng(), self.lanes.borrow().len());
+        let chosen: Vec<_> = (0..count).filter(|_| all || rng.bool()).collect();
+        let closes = chosen.iter().map(|&nth| {
+            let ((lane, _), is_orderly) = (self.lane(nth), rng.u8(..3) == 0);
+            self.process.spawn(async move { lane.close(is_orderly).await })
+        });
+        join_all(closes).await;
+        chosen
+    }
+
+    /// Replaces a closed NBD connection, whose changes must all have finished once the gateway
+    /// admits the new one. Returns false if the gateway refuses.
+    pub async fn reconnect(&self, nth: usize) -> bool {
+        let (socket, name) = (self.socket.clone().expect("it uses NBD"), self.volume.clone());
+        let opened = self.process.spawn(async move { Connection::open(&socket, &name).await });
+        let Ok(connection) = opened.await else { return false };
+        let (now, (_, closed)) = (self.world().tick(), self.lane(nth));
+        self.history.borrow_mut().fence_queue(closed, now);
+        self.lanes.borrow_mut()[nth] = (Lane::Nbd(connection), now);
+        self.world().burst.notify_all();
+        true
+    }
+
+    /// Stops the process as SIGTERM does. A gateway has no work to hand over, and keeps its volume.
+    pub async fn terminate(&self) {
+        let (lifecycle, roles) = (self.lifecycle.clone(), ServerRoles::default());
+        cluster::terminate(&self.process, lifecycle, roles, HAND_OVER_LIMIT).await;
+    }
+
     pub fn start_work(self: &Rc<Self>) {
         let mut rng = new_rng();
         self.stopping.set(false);
         let tasks = (0..rng.usize(1..=4)).map(|nth| {
-            let (holder, thread) = (self.clone(), nth % self.queues.len());
-            self.process.spawn_on(thread, async move {
-                if let Err(violation) = holder.work(thread).await {
-                    holder.world().fail(violation);
-                }
-            })
+            let (holder, lane) = (self.clone(), nth % self.lanes.borrow().len());
+            let thread = if self.socket.is_some() { 0 } else { lane };
+            self.process
+                .spawn_on(thread, async move { holder.world().check(holder.work(lane).await) })
         });
         self.io_tasks.replace(tasks.collect());
     }
@@ -197,7 +212,7 @@ impl Holder {
         join_all(self.io_tasks.take()).await;
     }
 
-    async fn work(&self, thread: usize) -> Result<(), Violation> {
+    async fn work(&self, lane: usize) -> Result<(), Violation> {
         let mut rng = new_rng();
         let mut cells = self.choose_cells(&mut rng);
         loop {
@@ -211,11 +226,11 @@ impl Holder {
                 }
                 let cells = cells.clone();
                 let can_go_on = match rng.u8(..20) {
-                    0..11 => self.change(thread, Activity::Write, cells).await?,
-                    11 => self.change(thread, Activity::Zero, cells).await?,
-                    12 => self.change(thread, Activity::Trim, cells).await?,
-                    13 => self.check_holes(thread, cells).await?,
-                    _ => self.check(thread, cells).await?,
+                    0..11 => self.change(lane, Activity::Write, cells).await?,
+                    11 => self.change(lane, Activity::Zero, cells).await?,
+                    12 => self.change(lane, Activity::Trim, cells).await?,
+                    13 => self.check_holes(lane, cells).await?,
+                    _ => self.check(lane, cells).await?,
                 };
                 if !can_go_on {
                     return Ok(());
@@ -246,6 +261,10 @@ impl Holder {
     fn check_error(&self, error: &Error) -> Result<bool, Violation> {
         let replaced = self.state.get() > HolderState::Current;
         match error {
+            // Over NBD, a deleted volume looks like lost data.
+            Error::Lost if replaced && self.socket.is_some() => Ok(false),
+            // The client has closed this connection.
+            Error::NotAttached if self.socket.is_some() => Ok(true),
             Error::Detached | Error::Deleted if replaced => {
                 self.world().count(Activity::OldHolderRefused);
                 Ok(false)
@@ -253,41 +272,35 @@ impl Holder {
             Error::Detached if self.cluster.masters.was_unreliable() => Ok(false),
             Error::Lost if self.world().tolerates_loss.get() => Ok(true),
             // The volume has grown, but the holder has not yet learned that from the masters.
-            Error::OutOfRange { .. } if self.is_behind() => Ok(true),
-            _ => Err(to_violation(self.volume.name(), error)),
+            Error::OutOfRange { size_bytes, .. } if *size_bytes < self.size_bytes() => Ok(true),
+            _ => Err(to_violation(&self.volume, error)),
         }
     }
 
-    fn is_behind(&self) -> bool {
-        self.volume.size_bytes() < cells::start(self.history.borrow().cells()) as u64
+    fn size_bytes(&self) -> u64 {
+        cells::start(self.history.borrow().cells()) as u64
     }
 
     async fn change(
         &self,
-        thread: usize,
+        lane: usize,
         kind: Activity,
         cells: Range<usize>,
     ) -> Result<bool, Violation> {
-        let (world, name, (queue, id)) = (self.world(), self.volume.name(), &self.queues[thread]);
+        let (world, name, (lane, queue)) = (self.world(), &self.volume, self.lane(lane));
         let ((offset_bytes, length_bytes), began) = (cells::span(&cells), world.tick());
         let mut promised = cells.clone();
         if kind == Activity::Trim && world.plan.overcommit {
             let start = cells.start.next_multiple_of(PER_BLOCK).min(cells.end);
             promised = start..start.max(cells.end / PER_BLOCK * PER_BLOCK);
         }
-        let change = Change { cells, promised, zeros: kind != Activity::Write, queue: *id, began };
+        let change = Change { cells, promised, zeros: kind != Activity::Write, queue, began };
         let fenced = self.state.get() == HolderState::Fenced;
         if !fenced {
             self.history.borrow_mut().begin(&change);
         }
         tracing::debug!(name, offset_bytes, length_bytes, "{kind:?} {began} begins");
-        let result = match kind {
-            Activity::Write => {
-                queue.write(offset_bytes, cells::payload(began, change.cells.clone())).await
-            }
-            Activity::Zero => queue.zero(offset_bytes, length_bytes).await,
-            _ => queue.trim(offset_bytes, length_bytes).await,
-        };
+        let result = lane.change(kind, &change).await;
         tracing::debug!(name, ?result, "{kind:?} {began} ends");
         let mut history = self.history.borrow_mut();
         match result {
@@ -305,7 +318,7 @@ impl Holder {
                 world.count(Activity::NoSpace);
             }
             Err(error) => {
-                if error != Error::Detached {
+                if !matches!(error, Error::Detached | Error::NotAttached) {
                     history.settle(&change, world.tick());
                 }
                 drop(history);
@@ -315,9 +328,9 @@ impl Holder {
         Ok(true)
     }
 
-    async fn check(&self, thread: usize, cells: Range<usize>) -> Result<bool, Violation> {
+    async fn check(&self, lane: usize, cells: Range<usize>) -> Result<bool, Violation> {
         let began = self.world().tick();
-        match read(self.world(), &self.queues[thread].0, &cells).await {
+        match read(self.world(), &self.lane(lane).0, &cells).await {
             Ok(Some(bytes)) => self.observe(Activity::Read, cells, &bytes, began).map(|()| true),
             Ok(None) => Ok(true),
             Err(error) => self.check_error(&error),
@@ -325,9 +338,12 @@ impl Holder {
     }
 
     /// Checks each reported hole as a read of zeros.
-    async fn check_holes(&self, thread: usize, cells: Range<usize>) -> Result<bool, Violation> {
+    async fn check_holes(&self, lane: usize, cells: Range<usize>) -> Result<bool, Violation> {
+        let (Lane::Native(queue), _) = self.lane(lane) else {
+            return self.check(lane, cells).await;
+        };
         let ((offset_bytes, length_bytes), began) = (cells::span(&cells), self.world().tick());
-        let extents = match self.queues[thread].0.extents(offset_bytes, length_bytes).await {
+        let extents = match queue.extents(offset_bytes, length_bytes).await {
             Ok(extents) => extents,
             Err(error) => return self.check_error(&error),
         };
@@ -351,12 +367,15 @@ impl Holder {
         }
         self.world().count(activity);
         let checked = self.history.borrow_mut().observe(cells, bytes, began..self.world().tick());
-        checked.map_err(|what| Violation::Data(format!("{}: {what}", self.volume.name())))
+        checked.map_err(|what| Violation::Data(format!("{}: {what}", self.volume)))
     }
 
     /// Reads the whole volume, having first written or trimmed all of it if `change` says so.
-    /// Returns false if the attachment ended meanwhile.
+    /// Returns false if the attachment ended meanwhile, or an NBD connection is from before a resize.
     pub async fn check_all(self: &Rc<Self>, change: Option<Activity>) -> Result<bool, Violation> {
+        if matches!(self.lane(0).0, Lane::Nbd(it) if it.client.size_bytes < self.size_bytes()) {
+            return Ok(false);
+        }
         let holder = self.clone();
         let checking = async move {
             let size = holder.history.borrow().cells();
@@ -373,6 +392,15 @@ impl Holder {
             Ok(true)
         };
         self.process.spawn(checking).await
+    }
+
+    /// Makes the first change of a holder that stands by, which takes the attachment. Returns false
+    /// if the hand-over was cancelled.
+    pub async fn take_over(self: &Rc<Self>) -> Result<bool, Violation> {
+        let holder = self.clone();
+        self.process
+            .spawn(async move { holder.change(0, Activity::Write, 0..PER_BLOCK).await })
+            .await
     }
 
     /// Pauses the process, like a gateway that seems dead and then comes back.

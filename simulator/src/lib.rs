@@ -5,17 +5,23 @@
 //! BlockServer's or ChunkServer's internal state: it sees only calls, metrics and the bytes on
 //! disks.
 
+mod attachment;
 mod blackouts;
 mod cluster;
 mod damage;
 mod faults;
 mod final_checks;
 mod holder;
+mod injection;
+mod lane;
+mod master_loss;
 mod masters;
 mod model;
+mod nbd;
 mod operator;
 mod plan;
 pub mod podset;
+mod release;
 mod stale;
 pub mod stalls;
 mod stats;
@@ -69,8 +75,5 @@ async fn scenario(world: &Rc<World>) {
         spawn(join(faults::inject(operator.clone()), upgrade::roll(operator.clone())).map(drop));
     sleep(world.plan.fault_phase).await;
     world.in_fault_phase.set(false);
-    tenants.wind_down();
-    if let Err(violation) = final_checks::check(&operator, &tenants, injecting).await {
-        world.fail(violation);
-    }
+    world.check(final_checks::check(&operator, &tenants, injecting).await);
 }

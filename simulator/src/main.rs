@@ -17,7 +17,10 @@ use std::{
 
 use cairn_reactor::{Safeguard, sim::log_context};
 use cairn_simulator::{Report, Stats, Violation};
-use clap::{ArgGroup, Parser, ValueEnum};
+use clap::{
+    ArgGroup, Parser,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
 use tracing_subscriber::{EnvFilter, fmt::format::Writer};
 
 /// This many seeds must cover every kind of fault and activity, and catch each disabled safeguard.
@@ -52,6 +55,7 @@ struct Arguments {
     stalls: Option<String>,
     /// Take out one safeguard
     #[arg(long, value_name = "SAFEGUARD", conflicts_with = "check_safeguards")]
+    #[arg(value_parser = safeguard_parser())]
     without: Option<SafeguardArg>,
     /// How many seeds run at once [default: one for each core]
     #[arg(long, value_name = "J", conflicts_with = "seed")]
@@ -62,21 +66,21 @@ fn parse_filter(text: &str) -> Result<String, String> {
     EnvFilter::try_new(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
 }
 
-/// The values of `--without`.
-#[derive(Clone, Copy, ValueEnum)]
-enum SafeguardArg {
-    Fence,
-    Flush,
-    DuplicateCheck,
-    CrcCheck,
-    ReplicaWait,
-    DamagedTail,
-}
+/// A value of `--without`: a safeguard and its name.
+type SafeguardArg = (&'static str, Safeguard);
 
-impl fmt::Display for SafeguardArg {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().expect("none is hidden").get_name())
-    }
+const SAFEGUARDS: [SafeguardArg; 6] = [
+    ("fence", Safeguard::Fence),
+    ("flush", Safeguard::Flush),
+    ("duplicate-check", Safeguard::DuplicateCheck),
+    ("crc-check", Safeguard::CrcCheck),
+    ("replica-wait", Safeguard::ReplicaWait),
+    ("damaged-tail", Safeguard::DamagedTail),
+];
+
+fn safeguard_parser() -> impl TypedValueParser<Value = SafeguardArg> {
+    let find = |name: String| SAFEGUARDS.into_iter().find(|it| it.0 == name).expect("it is listed");
+    PossibleValuesParser::new(SAFEGUARDS.map(|(name, _)| name)).map(find)
 }
 
 /// A run, which prints as the command that replays it.
@@ -90,7 +94,7 @@ impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let program = std::env::args_os().next().unwrap_or_else(|| "cairn-sim".into());
         write!(f, "{} --seed {}", program.display(), self.seed)?;
-        self.without.map_or(Ok(()), |without| write!(f, " --without {without}"))
+        self.without.map_or(Ok(()), |(name, _)| write!(f, " --without {name}"))
     }
 }
 
@@ -110,14 +114,7 @@ macro_rules! say {
 impl Case {
     /// Returns `None` after a panic, which the panic hook has already printed.
     fn run(self) -> Option<Report> {
-        let safeguard = self.without.map(|without| match without {
-            SafeguardArg::Fence => Safeguard::Fence,
-            SafeguardArg::Flush => Safeguard::Flush,
-            SafeguardArg::DuplicateCheck => Safeguard::DuplicateCheck,
-            SafeguardArg::CrcCheck => Safeguard::CrcCheck,
-            SafeguardArg::ReplicaWait => Safeguard::ReplicaWait,
-            SafeguardArg::DamagedTail => Safeguard::DamagedTail,
-        });
+        let safeguard = self.without.map(|(_, safeguard)| safeguard);
         RUNNING.set(Some(self));
         panic::catch_unwind(|| cairn_simulator::run(self.seed, safeguard)).ok()
     }
@@ -190,7 +187,7 @@ fn replay(case: Case) -> bool {
 }
 
 /// Looks for a seed that sees wrong or lost data without the safeguard, and passes with it.
-fn check_safeguard(disabled: SafeguardArg, jobs: usize) -> bool {
+fn check_safeguard(disabled @ (name, _): SafeguardArg, jobs: usize) -> bool {
     let caught = Mutex::new(Vec::new());
     for_each_seed(0..THOROUGH_SEEDS, jobs, |seed| {
         let case = Case { seed, without: Some(disabled) };
@@ -205,17 +202,12 @@ fn check_safeguard(disabled: SafeguardArg, jobs: usize) -> bool {
         }
     });
     let caught = caught.into_inner().expect("pushing cannot panic");
-    let first = caught.into_iter().min_by_key(|(case, _)| case.seed);
-    match &first {
-        Some((case, what)) => {
-            say!(
-                "without {disabled}: caught by seed {}: {what}\n  replay: {case} --log",
-                case.seed
-            );
-        }
-        None => say!("without {disabled}: NOT caught by the first {THOROUGH_SEEDS} seeds"),
-    }
-    first.is_some()
+    let Some((case, what)) = caught.into_iter().min_by_key(|(case, _)| case.seed) else {
+        say!("without {name}: NOT caught by the first {THOROUGH_SEEDS} seeds");
+        return false;
+    };
+    say!("without {name}: caught by seed {}: {what}\n  replay: {case} --log", case.seed);
+    true
 }
 
 fn measure_storm(seed: u64) -> bool {
@@ -271,10 +263,7 @@ fn main() -> ExitCode {
             eprintln!("error: --first and --seeds add up to more than {}; lower one", u64::MAX);
             return ExitCode::from(2);
         }
-        (None, None) => {
-            let checks = SafeguardArg::value_variants().iter();
-            checks.filter(|&&disabled| !check_safeguard(disabled, jobs)).count() == 0
-        }
+        (None, None) => SAFEGUARDS.map(|it| check_safeguard(it, jobs)).iter().all(|&caught| caught),
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

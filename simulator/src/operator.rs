@@ -1,6 +1,6 @@
 //! The operator, on a host that never crashes but can be partitioned.
 
-use std::{rc::Rc, time::Duration};
+use std::{fmt::Debug, rc::Rc, time::Duration};
 
 use cairn_client::{Client, Config};
 use cairn_fabric::{Fabric, FabricNode};
@@ -8,7 +8,7 @@ use cairn_protocol::{
     control::{Call, MasterError},
     pb,
 };
-use cairn_reactor::{Handle, sim::Host, sleep};
+use cairn_reactor::{Handle, random, sim::Host, sleep};
 use cairn_security::{Principal, Role};
 
 use crate::{
@@ -25,6 +25,11 @@ pub struct Operator {
     pub host: Host,
     pub client: Client,
     pub fabric: Fabric,
+}
+
+/// A token that makes a call idempotent.
+pub fn token() -> u64 {
+    random().max(1)
 }
 
 /// Retries `attempt` for as long as the masters are unreachable or the refusal is transient.
@@ -74,12 +79,13 @@ impl Operator {
     }
 
     /// Makes a call that the masters have no reason to refuse. A refusal is a violation.
-    pub async fn require<C: Call + Clone + std::fmt::Debug>(
-        &self,
-        call: C,
-    ) -> Result<C::Reply, Violation> {
+    pub async fn require<C: Call + Clone + Debug>(&self, call: C) -> Result<C::Reply, Violation> {
         let refusal = |error| Violation::Refusal(format!("{call:?}: {error}"));
         self.ask(call.clone()).await.map_err(refusal)
+    }
+
+    pub async fn volume(&self, name: &str) -> Result<pb::VolumeInfo, Violation> {
+        self.require(pb::GetVolume { name: name.to_owned() }).await
     }
 
     pub async fn status(&self) -> pb::Status {
@@ -89,12 +95,8 @@ impl Operator {
     /// The masters may refuse, since the node may not have joined yet. The call is forced, so that
     /// drains that cannot finish are tested too.
     pub async fn set_mode(&self, node: &str, mode: pb::Mode) -> Result<(), MasterError> {
-        let call = pb::SetNodeMode {
-            node: node.to_owned(),
-            mode: mode.into(),
-            duration_s: 0,
-            force: true,
-        };
+        let (node, mode) = (node.to_owned(), mode.into());
+        let call = pb::SetNodeMode { node, mode, duration_s: 0, force: true };
         self.ask(call).await.map(drop)
     }
 

@@ -62,6 +62,10 @@ pub struct Plan {
     pub faults: Vec<Fault>,
     /// The cluster begins on the previous release, and is upgraded while the faults go on.
     pub upgrades: bool,
+    /// If set, nodes are also stopped as by SIGTERM, and have this long to hand their work over.
+    pub hand_over_limit: Option<Duration>,
+    /// Most gateways serve their volume over NBD.
+    pub uses_nbd: bool,
     pub volumes: usize,
     /// The redundancies that volumes are created with and converted to. Each survives `damage`,
     /// unless that is beyond repair.
@@ -70,6 +74,10 @@ pub struct Plan {
 
 /// The nodes that a cluster cannot do without. The others may join late or be removed.
 pub const CORE_NODES: usize = 3;
+/// The names of the masters.
+pub const MEMBERS: [&str; 3] = ["m1", "m2", "m3"];
+/// The daemon's default.
+pub const HAND_OVER_LIMIT: Duration = Duration::from_secs(20);
 
 pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
@@ -93,13 +101,13 @@ impl Plan {
             14 => Damage::LostDisks,
             _ => Damage::RottenDisks,
         };
-        let min_copies = if matches!(damage, Damage::Scattered | Damage::TwoNodes) {
-            3
-        } else {
-            rng.usize(2..=3)
-        };
+        let needs_three = matches!(damage, Damage::Scattered | Damage::TwoNodes);
+        let min_copies = if needs_three { 3 } else { rng.usize(2..=3) };
         let chunk_max_bytes = pick(rng, &[64 << 10, 128 << 10, 256 << 10]);
         let fault_interval = Duration::from_millis(pick(rng, &[20, 100, 300, 300, 700]));
+        let kinds = Fault::value_variants().iter().filter(|&&it| it != Fault::GracefulRestart);
+        // These choices have a random stream of their own, and so change no seed that lacks them.
+        let options = &mut Rng::with_seed(seed).fork();
         let mut plan = Self {
             damage,
             overcommit,
@@ -139,12 +147,15 @@ impl Plan {
             scheduling_delay: Duration::from_micros(pick(rng, &[10, 10, 100, 500])),
             fault_phase: fault_interval * rng.u32(6..16),
             fault_interval,
-            faults: Fault::value_variants().iter().copied().filter(|_| rng.u8(..3) == 0).collect(),
+            faults: kinds.copied().filter(|_| rng.u8(..3) == 0).collect(),
             upgrades: false,
+            uses_nbd: options.u8(..4) == 0,
+            hand_over_limit: (options.u8(..4) == 0).then(|| millis(options, 300..4000)),
             volumes: if overcommit { 2 } else { rng.usize(1..=2) },
             redundancies: redundancies(rng, damage, stores),
         };
         plan.faults.extend(plan.rdma.iter().map(|_| Fault::RoceStorm));
+        plan.faults.extend(plan.hand_over_limit.iter().flat_map(|_| [Fault::GracefulRestart; 4]));
         plan.faults.extend(match damage {
             Damage::None | Damage::TwoNodes => &[][..],
             Damage::OneNode(_) => match rng.bool() {
@@ -327,11 +338,7 @@ fn blockserver(rng: &mut Rng, chunk_max_bytes: u32) -> cairn_blockserver::Config
 fn chunkserver(rng: &mut Rng, overcommit: bool) -> cairn_chunkserver::Config {
     cairn_chunkserver::Config {
         scrub_interval: Duration::from_secs(pick(rng, &[0, 0, 20])),
-        extent_bytes: if overcommit {
-            16 << 10
-        } else {
-            pick(rng, &[16 << 10, 32 << 10, 64 << 10])
-        },
+        extent_bytes: if overcommit { 16 << 10 } else { pick(rng, &[16, 32, 64]) << 10 },
         sparse: Some(rng.bool()),
         device_queue_bytes: pick(rng, &[1 << 10, 16 << 10, 256 << 10]),
         ..cairn_chunkserver::Config::new(String::new(), NO_ADDRESS.into(), String::new())

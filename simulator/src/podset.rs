@@ -71,16 +71,10 @@ impl fmt::Display for Outcome {
         let Self { links, busy, idle, bystanders, lowest_percent, throughput_back, links_back } =
             self;
         writeln!(f, "{NODES} nodes with {links} links, and a storm on {RACK_NODES} of the nodes")?;
-        writeln!(
-            f,
-            "{} busy links moved to TCP within {:.1?} (goal: {BUSY_GOAL:?})",
-            busy.0, busy.1
-        )?;
-        writeln!(
-            f,
-            "{} idle links moved to TCP within {:.1?} (goal: {IDLE_GOAL:?})",
-            idle.0, idle.1
-        )?;
+        for (kind, (count, longest), goal) in [("busy", busy, BUSY_GOAL), ("idle", idle, IDLE_GOAL)]
+        {
+            writeln!(f, "{count} {kind} links moved to TCP within {longest:.1?} (goal: {goal:?})")?;
+        }
         writeln!(f, "{bystanders} other links moved (goal: 0)")?;
         writeln!(
             f,
@@ -232,14 +226,12 @@ impl Podset {
             }
             sleep(WINDOW * 4).await;
         }
+        let is_bystander = |&&link: &&Link| before.contains_key(&link) && !is_affected(link);
         Ok(Outcome {
             links: before.len(),
             busy,
             idle,
-            bystanders: moved
-                .keys()
-                .filter(|&&link| before.contains_key(&link) && !is_affected(link))
-                .count(),
+            bystanders: moved.keys().filter(is_bystander).count(),
             lowest_percent: counts.iter().min().map_or(0, |count| count * 100 / usual.max(1)),
             throughput_back: WINDOW * low_windows.map_or(0, |(nth, _)| nth),
             links_back: ended.elapsed(),

@@ -11,7 +11,7 @@ const POLL: Duration = Duration::from_millis(500);
 
 type Image = Vec<(u64, Vec<u8>)>;
 
-fn image_of(disk: &SimDisk) -> Image {
+pub fn image_of(disk: &SimDisk) -> Image {
     let ranges = disk.written_ranges().into_iter();
     ranges.map(|range| (range.start, disk.peek(range.start, range.count()))).collect()
 }
@@ -93,10 +93,8 @@ async fn is_old_image_admitted(operator: &Operator, node: &Node) -> Result<bool,
         if is_up(&status) {
             return Ok(true);
         } else if !is_stale(&status, id) {
-            return Err(Violation::Data(format!(
-                "{} is not told that its disk is stale",
-                node.name
-            )));
+            let what = format!("{} is not told that its disk is stale", node.name);
+            return Err(Violation::Data(what));
         }
         stop().await;
     }

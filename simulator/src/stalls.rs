@@ -3,21 +3,19 @@
 
 use std::{cell::Cell, fmt, rc::Rc, time::Duration};
 
-use cairn_client::{Client, Config, Queue};
-use cairn_fabric::FabricNode;
+use cairn_client::{Place, Queue};
 use cairn_protocol::pb;
 use cairn_reactor::{
     BufMut, now,
     sim::{Host, Process, Sim},
-    sleep, spawn, timeout,
+    sleep, timeout,
 };
-use cairn_security::{Access, Principal, Role};
 use futures_util::future::join_all;
 
 use crate::{
-    cluster::{self, Cluster, Node},
+    cluster::{Cluster, Node},
     operator::{Operator, retry},
-    plan::{Plan, millis},
+    plan::{HAND_OVER_LIMIT, Plan, millis},
     world::{Violation, World, new_rng},
 };
 
@@ -35,6 +33,7 @@ const PAUSE_DELAY: Duration = Duration::from_millis(6);
 /// Twice the longest goal, so that a second stall would show.
 const FAULT_SPAN: Duration = Duration::from_secs(6);
 
+const STOP_GOAL: Duration = Duration::from_millis(100);
 const KILL_GOAL: Duration = Duration::from_millis(300);
 const RESTART_DELAY: Duration = Duration::from_millis(100);
 const FREEZE_GOAL: Duration = Duration::from_secs(1);
@@ -66,6 +65,8 @@ enum Party {
 /// The one fault of a case.
 #[derive(Clone, Copy, Debug)]
 enum Fault {
+    /// The party gets SIGTERM.
+    Stop(Party),
     Kill(Party),
     Freeze(Party),
     /// A ChunkServer is killed, and starts again before the masters count it as silent.
@@ -94,13 +95,15 @@ pub struct Case {
 pub struct Outcome {
     longest: Duration,
     failovers: u64,
-    /// The limit on `longest`. If there is none, the goal is that no segment fails over.
+    /// The limit on `longest`, if there is one.
     goal: Option<Duration>,
+    may_fail_over: bool,
 }
 
 impl Outcome {
     pub fn meets_goal(&self) -> bool {
-        self.goal.map_or(self.failovers == 0, |goal| self.longest < goal)
+        self.goal.is_none_or(|goal| self.longest < goal)
+            && (self.may_fail_over || self.failovers == 0)
     }
 }
 
@@ -108,7 +111,8 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:4} ms, {} segments moved", self.longest.as_millis(), self.failovers)?;
         match self.goal {
-            Some(goal) => write!(f, " (goal: under {goal:?})"),
+            Some(goal) if self.may_fail_over => write!(f, " (goal: under {goal:?})"),
+            Some(goal) => write!(f, " (goal: under {goal:?}, and none fails over)"),
             None => write!(f, " (goal: none moves)"),
         }
     }
@@ -131,7 +135,8 @@ pub fn cases() -> Vec<Case> {
     let cuts = |a, b| [Drop(a, b), DropOneWay(b, a), Reject(a, b)];
     for topology in [Apart(2, 4), Converged] {
         add(topology, true, &[Kill(Owner), Freeze(Owner), Pause(Owner, 600)]);
-        add(topology, false, &[Kill(Owner), Freeze(Owner)]);
+        add(topology, true, &[Stop(Owner), Stop(ChunkServer)]);
+        add(topology, false, &[Stop(Owner), Kill(Owner), Freeze(Owner)]);
         add(topology, true, &cuts(Gateway, Owner));
         add(topology, true, &cuts(Owner, ChunkServer));
         add(topology, true, &[Drop(Owner, Masters), Drop(ChunkServer, Masters)]);
@@ -190,16 +195,11 @@ impl Testbed {
             Topology::ConvergedWithGateway => &cluster.nodes[0].host,
             _ => &cluster.gateways[0],
         };
-        let (holder, gateway) = (host.name(), host.start("gateway", 1));
-        let principal = Principal::new(Role::Client, &holder).with_volume(VOLUME, Access::Write);
-        let (masters, handles) =
-            (cluster.masters.handle_for(host, &principal), gateway.handles().to_vec());
+        let gateway = host.start("gateway", 1);
+        let (_, start) = cluster.start_client(&gateway, host.name(), VOLUME, Place::default());
         let attach = async move {
-            let masters = cluster::join(&masters).await;
-            let config = cluster::client_fabric(principal);
-            let fabric = FabricNode::new(masters.cluster(), &handles, config).fabric(0);
-            let client = Client::new(Config::new(holder), masters);
-            spawn(client.heartbeat());
+            let (client, fabrics) = start.await;
+            let fabric = fabrics.fabric(0);
             let volume = retry("open", || client.open(VOLUME)).await?;
             retry("attach", || volume.attach(&fabric)).await?;
             let (queue, data) = (volume.queue(&fabric), BufMut::zeroed(BLOCK_BYTES).freeze());
@@ -209,20 +209,27 @@ impl Testbed {
             Ok(queue)
         };
         let queue = gateway.spawn(attach).await?;
-        let info = operator.require(pb::GetVolume { name: VOLUME.to_owned() }).await?;
+        let info = operator.volume(VOLUME).await?;
         let owner = cluster.nodes.iter().position(|node| node.name == info.segments[0].node);
         Ok(Self { owner: owner.expect("a segment's owner is a node"), operator, gateway, queue })
     }
 
-    fn processes(&self, party: Party) -> Vec<Process> {
+    fn nodes(&self, party: Party) -> Vec<&Node> {
         let cluster = &self.operator.cluster;
         let stores = cluster.stores().filter(|node| node.index != self.owner);
         match party {
+            Party::Owner => vec![&cluster.nodes[self.owner]],
+            Party::ChunkServer => stores.take(1).collect(),
+            Party::AllChunkServers => stores.collect(),
+            Party::Gateway | Party::Masters => Vec::new(),
+        }
+    }
+
+    fn processes(&self, party: Party) -> Vec<Process> {
+        match party {
             Party::Gateway => vec![self.gateway.clone()],
-            Party::Owner => cluster.nodes[self.owner].process().into_iter().collect(),
-            Party::ChunkServer => stores.take(1).filter_map(Node::process).collect(),
-            Party::AllChunkServers => stores.filter_map(Node::process).collect(),
-            Party::Masters => vec![cluster.masters.process().clone()],
+            Party::Masters => vec![self.operator.cluster.masters.process().clone()],
+            _ => self.nodes(party).into_iter().filter_map(Node::process).collect(),
         }
     }
 
@@ -232,8 +239,8 @@ impl Testbed {
         }
     }
 
-    async fn inject(&self, fault: Fault) {
-        let (sim, began) = (&self.operator.world().sim, now());
+    async fn inject(&self, fault: Fault) -> Result<(), Violation> {
+        let (cluster, sim, began) = (&self.operator.cluster, &self.operator.world().sim, now());
         let pause = async |processes: Vec<Process>, span_ms| {
             self.between(Party::Gateway, Party::Owner, |a, b| sim.set_delay(a, b, PAUSE_DELAY));
             while began.elapsed() < FAULT_SPAN {
@@ -244,19 +251,22 @@ impl Testbed {
             }
         };
         match fault {
+            Fault::Stop(party) => {
+                if cluster.stop(self.nodes(party)[0], HAND_OVER_LIMIT).await != Some(true) {
+                    return Err(Violation::Stuck("the hand-over does not finish".to_owned()));
+                }
+            }
             Fault::Kill(party) => self.processes(party).iter().for_each(Process::kill),
             Fault::Freeze(party) => self.processes(party).iter().for_each(Process::pause),
             Fault::QuickRestart => {
-                let cluster = &self.operator.cluster;
-                let node = cluster.stores().find(|node| node.index != self.owner);
-                let node = node.expect("every topology has several ChunkServers");
+                let node = self.nodes(Party::ChunkServer)[0];
                 node.kill();
                 sleep(RESTART_DELAY).await;
                 cluster.boot(node);
             }
             Fault::Pause(party, span_ms) => pause(self.processes(party), span_ms).await,
             Fault::PauseAll(span_ms) => {
-                let nodes = self.operator.cluster.nodes.iter().filter_map(Node::process);
+                let nodes = cluster.nodes.iter().filter_map(Node::process);
                 let others = [Party::Gateway, Party::Masters].map(|party| self.processes(party));
                 pause(nodes.chain(others.concat()).collect(), span_ms).await;
             }
@@ -272,6 +282,7 @@ impl Testbed {
             Fault::Reject(a, b) => self.between(a, b, |a, b| sim.reject(a, b)),
         }
         sleep(FAULT_SPAN.saturating_sub(began.elapsed())).await;
+        Ok(())
     }
 
     async fn measure(&self, Case { writes, fault, .. }: Case) -> Result<Outcome, Violation> {
@@ -281,7 +292,7 @@ impl Testbed {
         // The fault comes at any point between two heartbeats.
         sleep(millis(&mut new_rng(), 1000..1250)).await;
         tracing::info!(?fault, "the fault begins");
-        self.inject(fault).await;
+        self.inject(fault).await?;
         is_over.set(true);
         let stuck = |_| Violation::Stuck("a request is never answered".to_owned());
         let mut longest = Duration::ZERO;
@@ -289,12 +300,15 @@ impl Testbed {
             longest = longest.max(result.map_err(|error| Violation::Refusal(error.to_string()))?);
         }
         let goal = match fault {
+            Fault::Stop(_) => Some(STOP_GOAL),
             Fault::Kill(_) | Fault::QuickRestart => Some(KILL_GOAL),
             Fault::Freeze(_) => Some(FREEZE_GOAL),
             Fault::Drop(..) | Fault::DropOneWay(..) | Fault::Reject(..) => Some(PARTITION_GOAL),
             Fault::Pause(..) | Fault::PauseAll(_) | Fault::Delay(..) => None,
         };
-        Ok(Outcome { longest, failovers: self.operator.status().await.failovers, goal })
+        let may_fail_over = goal.is_some() && !matches!(fault, Fault::Stop(_));
+        let failovers = self.operator.status().await.failovers;
+        Ok(Outcome { longest, failovers, goal, may_fail_over })
     }
 }
 

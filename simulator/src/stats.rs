@@ -8,6 +8,7 @@ use clap::ValueEnum;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Fault {
     Crash,
+    GracefulRestart,
     PowerCut,
     Blackout,
     CrashInTakeOver,
@@ -65,10 +66,18 @@ pub enum Activity {
     Delete,
     ForcedDetach,
     GatewayCrash,
+    GatewayStop,
+    NbdAttach,
+    NbdReconnect,
+    NbdRelease,
+    NbdHandOver,
+    NbdReadmit,
     OldHolderRefused,
     NoSpace,
     FailedRead,
     AcceptLoss,
+    NodeHandedOver,
+    NodeHandOverCut,
     NodeAdded,
     NodeRemoved,
     TwoCopiesDestroyed,
@@ -138,10 +147,9 @@ fn server_counts() -> Counts {
 impl Stats {
     pub fn add(&mut self, other: &Self) {
         other.faults.iter().for_each(|(&kind, n)| *self.faults.entry(kind).or_default() += n);
-        other
-            .activities
-            .iter()
-            .for_each(|(&kind, n)| *self.activities.entry(kind).or_default() += n);
+        for (&kind, n) in &other.activities {
+            *self.activities.entry(kind).or_default() += n;
+        }
     }
 
     fn sections(&self) -> [(&'static str, Counts); 3] {

@@ -1,4 +1,4 @@
-//! The workload's operations on each volume: attach, detach, snapshot, clone, roll back and delete.
+//! The workload's operations on each volume: snapshot, clone, roll back and delete.
 
 use std::{
     cell::{Cell, RefCell},
@@ -11,26 +11,27 @@ use cairn_protocol::{
     control::{Code, MasterError},
     pb,
 };
-use cairn_reactor::{JoinHandle, random, sleep, spawn, timeout};
+use cairn_reactor::{JoinHandle, sleep, spawn};
 use fastrand::Rng;
 use futures_util::future::try_join;
 
 use crate::{
-    holder::{self, Holder, HolderState},
+    attachment::Attachment,
+    holder,
+    lane::Lane,
     model::{
         Cut, History,
         cells::{self, PER_BLOCK},
     },
-    operator::{Operator, retry},
+    operator::{Operator, retry, token},
     plan::{millis, pick},
+    release::Target,
     stats::Activity,
-    upgrade::Target,
     world::{Violation, World, new_rng},
 };
 
 const VOLUMES_MAX: usize = 3;
 const SNAPSHOTS_MAX: usize = 3;
-const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The tenants of all volumes that exist.
 pub struct Tenants {
@@ -38,23 +39,17 @@ pub struct Tenants {
     /// Each task returns its `Tenant`, or `None` if it deleted the volume.
     tasks: RefCell<Vec<JoinHandle<Option<Tenant>>>>,
     alive: Cell<usize>,
-    winding_down: Cell<bool>,
 }
 
 impl Tenants {
     pub async fn start(operator: &Operator) -> Rc<Self> {
-        let tenants = Rc::new(Self {
-            operator: operator.clone(),
-            tasks: RefCell::default(),
-            alive: Cell::new(0),
-            winding_down: Cell::new(false),
-        });
+        let (tasks, alive) = Default::default();
+        let tenants = Rc::new(Self { operator: operator.clone(), tasks, alive });
         let plan = &operator.world().plan;
         for _ in 0..plan.volumes {
             let blocks = new_rng().usize(if plan.overcommit { 300..600 } else { 8..100 });
-            match Tenant::create(operator, blocks).await {
-                Ok(tenant) => tenants.add(tenant),
-                Err(violation) => operator.world().fail(violation),
+            if let Some(tenant) = operator.world().check(Tenant::create(operator, blocks).await) {
+                tenants.add(tenant);
             }
         }
         tenants
@@ -63,14 +58,8 @@ impl Tenants {
     fn add(self: &Rc<Self>, tenant: Tenant) {
         self.alive.update(|alive| alive + 1);
         let tenants = self.clone();
-        self.tasks.borrow_mut().push(spawn(async move {
-            let ended = tenant.run(&tenants).await;
-            ended.map_err(|violation| tenants.operator.world().fail(violation)).ok().flatten()
-        }));
-    }
-
-    pub fn wind_down(&self) {
-        self.winding_down.set(true);
+        let run = async move { tenants.operator.world().check(tenant.run(&tenants).await)? };
+        self.tasks.borrow_mut().push(spawn(run));
     }
 
     /// Waits until every request has been answered, and returns the volumes that are left.
@@ -90,20 +79,8 @@ pub struct Tenant {
     operator: Operator,
     name: String,
     rng: Rng,
-    history: Rc<RefCell<History>>,
     snapshots: Vec<(String, Cut)>,
-    gateway: usize,
-    holder: Option<Rc<Holder>>,
-    /// The gateway that still has the attachment, even if its process has died.
-    held_by: Option<usize>,
-    /// A forced detach went unanswered, and may yet end any attachment.
-    has_stray_detach: bool,
-    /// Former holders that keep trying.
-    deposed: Vec<Rc<Holder>>,
-}
-
-fn token() -> u64 {
-    random().max(1)
+    attachment: Attachment,
 }
 
 fn lacks_domains(error: &MasterError) -> bool {
@@ -120,14 +97,13 @@ impl Tenant {
         let stripe_bytes: u32 = pick(&mut rng, &[4 << 10, 16 << 10, 64 << 10, 1 << 20]);
         let segment_bytes = (size_bytes / rng.u64(2..=5)).next_multiple_of(stripe_bytes.into());
         let redundancy = pick(&mut rng, &operator.world().plan.redundancies);
-        let (name, redundancy) = (tenant.name.clone(), redundancy.to_owned());
         let create = pb::CreateVolume {
-            name,
+            name: tenant.name.clone(),
             size_bytes,
             segment_bytes,
             stripe_bytes,
             stripe_width: pick(&mut rng, &[1, 2, 4, 4]),
-            redundancy,
+            redundancy: redundancy.to_owned(),
             token: token(),
             ..Default::default()
         };
@@ -142,18 +118,9 @@ impl Tenant {
     }
 
     fn new(operator: &Operator, history: History) -> Self {
-        Self {
-            operator: operator.clone(),
-            name: format!("v{}", operator.world().tick()),
-            rng: new_rng(),
-            history: Rc::new(RefCell::new(history)),
-            snapshots: Vec::new(),
-            gateway: new_rng().usize(..2),
-            holder: None,
-            held_by: None,
-            has_stray_detach: false,
-            deposed: Vec::new(),
-        }
+        let (name, rng) = (format!("v{}", operator.world().tick()), new_rng());
+        let attachment = Attachment::new(operator, &name, history);
+        Self { operator: operator.clone(), name, rng, snapshots: Vec::new(), attachment }
     }
 
     fn world(&self) -> &World {
@@ -161,25 +128,28 @@ impl Tenant {
     }
 
     fn record(&self, activity: Activity) {
-        tracing::info!(self.name, "{activity:?}");
-        self.world().count(activity);
+        self.world().record(&self.name, activity);
     }
 
     async fn run(mut self, tenants: &Rc<Tenants>) -> Result<Option<Self>, Violation> {
         let interval = self.world().plan.fault_interval * pick(&mut self.rng, &[1, 2, 6]);
         loop {
             if !self.world().installed.is_previous(Target::Gateways) {
-                self.stop_previous_gateways();
+                self.attachment.stop_previous_gateways();
             }
-            if !self.holder.as_ref().is_some_and(|holder| holder.volume.is_attached()) {
-                self.attach().await?.start_work();
+            if !self.attachment.holder.as_ref().is_some_and(|holder| holder.is_attached()) {
+                self.attachment.attach().await?.start_work();
             }
             sleep(interval.mul_f64(self.rng.f64())).await;
-            if tenants.winding_down.get() {
+            if !self.world().in_fault_phase.get() {
                 break;
             }
             self.world().burst.notify_all();
             sleep(Duration::from_micros(self.rng.u64(..1000))).await;
+            if self.world().plan.uses_nbd && self.rng.bool() {
+                self.attachment.act_over_nbd(&mut self.rng).await?;
+                continue;
+            }
             let snapshot = self.rng.choice(0..self.snapshots.len());
             let choice = self.rng.u8(..16);
             tracing::debug!(self.name, choice, "choosing an operation");
@@ -193,11 +163,11 @@ impl Tenant {
                     tenants.add(self.clone_snapshot(nth).await?);
                 }
                 (11, _) => self.grow().await?,
-                (12, _) => self.crash_gateway(),
-                (13, _) => self.move_to_other_gateway(),
+                (12, _) => self.attachment.crash_gateway(),
+                (13, _) => self.attachment.move_to_other_gateway(&mut self.rng),
                 (14, _) if tenants.alive.get() > 1 => {
                     tenants.alive.update(|alive| alive - 1);
-                    self.stop_previous_gateways();
+                    self.attachment.stop_previous_gateways();
                     return self.delete().await.map(|()| None);
                 }
                 _ => {}
@@ -210,90 +180,12 @@ impl Tenant {
         while self.world().installed.is_previous(Target::Gateways) {
             sleep(Duration::from_millis(100)).await;
         }
-        self.stop_previous_gateways();
-        for holder in self.holder.iter().chain(&self.deposed) {
+        self.attachment.stop_previous_gateways();
+        for holder in self.attachment.holder.iter().chain(&self.attachment.deposed) {
             holder.finish_work().await;
         }
-        self.deposed.drain(..).for_each(|holder| holder.process.kill());
+        self.attachment.deposed.drain(..).for_each(|holder| holder.process.kill());
         Ok(Some(self))
-    }
-
-    fn depose_holder(&mut self) {
-        if let Some(holder) = self.holder.take() {
-            holder.state.set(HolderState::Deposed);
-            self.deposed.push(holder);
-        }
-    }
-
-    fn fence(&self) {
-        self.deposed.iter().for_each(|holder| holder.state.set(HolderState::Fenced));
-        self.history.borrow_mut().fence(self.world().tick());
-    }
-
-    async fn attach(&mut self) -> Result<Rc<Holder>, Violation> {
-        self.depose_holder();
-        loop {
-            let cluster = &self.operator.cluster;
-            match Holder::attach(cluster, self.gateway, &self.name, &self.history).await? {
-                Some(holder) => {
-                    self.held_by.take_if(|held_by| *held_by == self.gateway);
-                    self.check_was_free()?;
-                    self.held_by = Some(self.gateway);
-                    self.fence();
-                    tracing::info!(self.name, self.gateway, "attached");
-                    self.holder = Some(holder.clone());
-                    return Ok(holder);
-                }
-                None => self.force_detach().await?,
-            }
-        }
-    }
-
-    /// Only a forced detach may take a volume from its holder, however long the holder is silent.
-    fn check_was_free(&self) -> Result<(), Violation> {
-        let Some(gateway) = self.held_by.filter(|_| !self.has_stray_detach) else { return Ok(()) };
-        Err(Violation::Data(format!("{}: taken from gateway {gateway} without force", self.name)))
-    }
-
-    async fn force_detach(&mut self) -> Result<(), Violation> {
-        self.depose_holder();
-        let Operator { client, fabric, .. } = &self.operator;
-        let attempts = Cell::new(0);
-        // Time out, as the CLI does. Masters that were lost before they reached any disk may have
-        // forgotten the detach's first step.
-        let attempt = async || {
-            attempts.update(|count| count + 1);
-            let detached = timeout(DETACH_TIMEOUT, client.force_detach(fabric, &self.name)).await;
-            detached.unwrap_or_else(|_| Err(Error::MastersUnreachable("timed out".into())))
-        };
-        retry("force_detach", attempt).await?;
-        self.has_stray_detach |= attempts.get() > 1;
-        self.held_by = None;
-        self.fence();
-        self.record(Activity::ForcedDetach);
-        Ok(())
-    }
-
-    /// The next holder has the same name, so it can attach without force if no other is running.
-    fn crash_gateway(&mut self) {
-        self.holder.take().inspect(|holder| holder.process.kill());
-        self.record(Activity::GatewayCrash);
-    }
-
-    fn stop_previous_gateways(&mut self) {
-        let holder = self.holder.take_if(|holder| holder.is_previous);
-        let deposed = self.deposed.extract_if(.., |holder| holder.is_previous);
-        deposed.chain(holder).for_each(|holder| holder.process.kill());
-    }
-
-    fn move_to_other_gateway(&mut self) {
-        if let Some(holder) = self.holder.as_ref().filter(|_| self.rng.bool()) {
-            // Some pauses are long enough for the masters to mark the holder as down.
-            let longest_ms = pick(&mut self.rng, &[1000, 1000, 8000]);
-            holder.pause(millis(&mut self.rng, 1..longest_ms));
-        }
-        self.depose_holder();
-        self.gateway ^= 1;
     }
 
     async fn take_snapshot(&mut self) -> Result<(), Violation> {
@@ -303,15 +195,14 @@ impl Tenant {
             Ok(_) => {}
             // The snapshot may have been committed despite the error.
             Err(Error::MastersUnreachable(_) | Error::SnapshotAbandoned(_) | Error::Refused(_)) => {
-                let volume =
-                    self.operator.require(pb::GetVolume { name: self.name.clone() }).await?;
+                let volume = self.operator.volume(&self.name).await?;
                 if volume.snapshots.iter().all(|snapshot| snapshot.name != name) {
                     return Ok(());
                 }
             }
             Err(error) => return Err(holder::to_violation(&self.name, &error)),
         }
-        self.snapshots.push((name, self.history.borrow().cut(began)));
+        self.snapshots.push((name, self.attachment.history.borrow().cut(began)));
         self.record(Activity::Snapshot);
         // Reading the snapshot now pins down its contents. A first read much later tests more.
         if self.rng.bool() { self.check_snapshot(self.snapshots.len() - 1).await } else { Ok(()) }
@@ -321,9 +212,9 @@ impl Tenant {
         let (world, Operator { client, fabric, .. }) = (self.operator.world(), &self.operator);
         let (name, cut) = &mut self.snapshots[nth];
         let name = format!("{}@{name}", self.name);
-        let queue = retry("open", || client.open(&name)).await?.queue(fabric);
+        let lane = Lane::Native(retry("open", || client.open(&name)).await?.queue(fabric));
         for cells in holder::pieces(world, cut.cells()) {
-            let read = holder::read(world, &queue, &cells).await;
+            let read = holder::read(world, &lane, &cells).await;
             if let Some(bytes) = read.map_err(|error| holder::to_violation(&name, &error))? {
                 let checked = cut.observe(cells, &bytes);
                 checked.map_err(|what| Violation::Data(format!("{name}: {what}")))?;
@@ -370,36 +261,13 @@ impl Tenant {
         Ok(())
     }
 
-    /// Makes a call that needs the volume detached. It forces a detach, and does not wait for the
-    /// holder.
-    async fn call_detached<C>(&mut self, call: C) -> Result<(), Violation>
-    where
-        C: cairn_protocol::control::Call + Clone + std::fmt::Debug,
-    {
-        self.depose_holder();
-        loop {
-            match self.operator.ask(call.clone()).await {
-                Ok(_) => return self.check_was_free(),
-                Err(error) if error.code() == Some(Code::InUse) => {}
-                Err(error) => return Err(Violation::Refusal(format!("{call:?}: {error}"))),
-            }
-            // A late duplicate of the call may have deleted the volume by now.
-            if let Ok(volume) = self.operator.ask(pb::GetVolume { name: self.name.clone() }).await {
-                let (volume, token) = (volume.id, token());
-                let call = pb::Detach { volume, force: true, token, ..Default::default() };
-                drop(self.operator.ask(call).await);
-            }
-            self.held_by = None;
-        }
-    }
-
     async fn roll_back(&mut self, nth: usize) -> Result<(), Violation> {
         let (volume, name) = (self.name.clone(), self.snapshots[nth].0.clone());
-        self.call_detached(pb::Rollback { volume, name, token: token() }).await?;
+        self.attachment.call_detached(pb::Rollback { volume, name, token: token() }).await?;
         // Former holders keep the old history, since nothing that they still write may show.
         let mut history = self.snapshots[nth].1.to_history();
-        history.grow(self.history.borrow().cells());
-        self.history = Rc::new(RefCell::new(history));
+        history.grow(self.attachment.history.borrow().cells());
+        self.attachment.history = Rc::new(RefCell::new(history));
         self.record(Activity::Rollback);
         Ok(())
     }
@@ -416,10 +284,11 @@ impl Tenant {
     }
 
     async fn grow(&mut self) -> Result<(), Violation> {
-        let size = (self.history.borrow().cells() / PER_BLOCK + self.rng.usize(1..20)) * PER_BLOCK;
+        let size = (self.attachment.history.borrow().cells() / PER_BLOCK + self.rng.usize(1..20))
+            * PER_BLOCK;
         let (name, size_bytes) = (self.name.clone(), cells::start(size) as u64);
         self.operator.require(pb::ResizeVolume { name, size_bytes }).await?;
-        self.history.borrow_mut().grow(size);
+        self.attachment.history.borrow_mut().grow(size);
         self.record(Activity::Resize);
         Ok(())
     }
@@ -438,9 +307,11 @@ impl Tenant {
     }
 
     pub async fn delete(mut self) -> Result<(), Violation> {
-        self.call_detached(pb::DeleteVolume { name: self.name.clone(), token: token() }).await?;
+        self.attachment
+            .call_detached(pb::DeleteVolume { name: self.name.clone(), token: token() })
+            .await?;
         self.record(Activity::Delete);
-        for holder in self.deposed.drain(..) {
+        for holder in self.attachment.deposed.drain(..) {
             holder.finish_work().await;
             holder.process.kill();
         }
@@ -449,7 +320,7 @@ impl Tenant {
 
     /// Does a little more I/O, and returns as soon as all of it has been answered.
     pub async fn work_briefly(&mut self) -> Result<(), Violation> {
-        let holder = self.attach().await?;
+        let holder = self.attachment.attach().await?;
         holder.start_work();
         sleep(millis(&mut self.rng, 2..20)).await;
         holder.finish_work().await;
@@ -458,11 +329,11 @@ impl Tenant {
 
     /// Reads the volume, having first applied `change` to all of it, and every snapshot.
     pub async fn check_all(&mut self, change: Option<Activity>) -> Result<(), Violation> {
-        let mut holder = self.holder.clone().filter(|_| self.rng.bool());
+        let mut holder = self.attachment.holder.clone().filter(|_| self.rng.bool());
         loop {
             let holder = match holder.take() {
                 Some(holder) => holder,
-                None => self.attach().await?,
+                None => self.attachment.attach().await?,
             };
             if holder.check_all(change).await? {
                 break;
@@ -477,7 +348,7 @@ impl Tenant {
     /// Deletes all snapshots, including those that were committed although their creation failed.
     pub async fn delete_snapshots(&mut self) -> Result<(), Violation> {
         self.snapshots.clear();
-        let volume = self.operator.require(pb::GetVolume { name: self.name.clone() }).await?;
+        let volume = self.operator.volume(&self.name).await?;
         for pb::SnapshotInfo { name, .. } in volume.snapshots {
             let volume = self.name.clone();
             self.operator.require(pb::DeleteSnapshot { volume, name, token: token() }).await?;

@@ -1,85 +1,19 @@
 //! A rolling upgrade amid the faults: processes change release in any order, and the operator tries
 //! to raise the cluster's level both too early and in time.
-//!
-//! The previous release is today's code, made to report and accept what that release did.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeSet,
-    sync::Arc,
-    time::Duration,
-};
+use std::time::Duration;
 
-use cairn_protocol::{
-    Level, Levels,
-    control::{Code, MasterError, Masters, PendingReply, Transport},
-    pb,
-};
+use cairn_protocol::{Level, Levels, pb};
 use cairn_reactor::{sleep, spawn};
 use fastrand::Rng;
 
 use crate::{
-    masters::MEMBERS,
     operator::{Operator, RETRY_PAUSE},
-    plan::{CORE_NODES, Plan, millis},
+    plan::{CORE_NODES, MEMBERS, millis},
+    release::{PreviousRelease, Target},
     stats::Activity,
     world::{Violation, new_rng},
 };
-
-/// What the operator installs a release on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
-    Master(usize),
-    Node(usize),
-    Gateways,
-}
-
-/// Where the previous release is installed.
-#[derive(Default)]
-pub struct Installed {
-    previous: RefCell<BTreeSet<Target>>,
-    /// Gateways of the previous release that have started and not yet attached.
-    pub starting_gateways: Cell<usize>,
-}
-
-impl Installed {
-    pub fn new(plan: &Plan) -> Self {
-        let all = (0..MEMBERS.len()).map(Target::Master).chain([Target::Gateways]);
-        let all = all.chain((0..plan.nodes.len()).map(Target::Node));
-        Self { previous: RefCell::new(all.filter(|_| plan.upgrades).collect()), ..Self::default() }
-    }
-
-    pub fn is_previous(&self, target: Target) -> bool {
-        self.previous.borrow().contains(&target)
-    }
-
-    pub fn release(&self, target: Target) -> pb::Release {
-        if self.is_previous(target) { pb::Release::first() } else { pb::Release::current() }
-    }
-
-    /// How a process that starts on `target` now reaches the masters.
-    pub fn masters(&self, target: Target, masters: Masters) -> Masters {
-        if self.is_previous(target) { masters.wrap_transport(PreviousRelease) } else { masters }
-    }
-}
-
-/// Makes calls as the previous release does: it sends no release, and ignores the level in replies.
-struct PreviousRelease(Arc<dyn Transport>);
-
-impl Transport for PreviousRelease {
-    fn send(&self, request: pb::Request) -> PendingReply {
-        let pending = self.0.send(pb::Request { release: None, ..request });
-        Box::pin(async move {
-            match pending.await?.body {
-                // A real process would exit. This one runs on, to test that its peers refuse it.
-                Some(pb::reply::Body::Failure(failure)) if failure.code() == Code::Obsolete => {
-                    Err(MasterError::Unreachable(failure.message))
-                }
-                body => Ok(pb::Reply { body, ..pb::Reply::default() }),
-            }
-        })
-    }
-}
 
 /// The operator's steps in one rolling upgrade.
 struct Rollout {
@@ -89,10 +23,9 @@ struct Rollout {
 
 /// Returns once the new release is installed everywhere. A task keeps trying to raise the level.
 pub async fn roll(operator: Operator) {
-    if operator.world().plan.upgrades
-        && let Err(violation) = (Rollout { operator: operator.clone(), rng: new_rng() }).run().await
-    {
-        operator.world().fail(violation);
+    let world = operator.world().clone();
+    if world.plan.upgrades {
+        world.check(Rollout { operator, rng: new_rng() }.run().await);
     }
 }
 
@@ -179,13 +112,14 @@ impl Rollout {
             Target::Master(index) if cluster.masters.leads(index) => {
                 cluster.masters.change_leader(millis(&mut self.rng, 1..50), Duration::ZERO).await;
             }
-            Target::Master(_) => {}
             // A node that is down gets the release when it next starts.
             Target::Node(index) if cluster.nodes[index].process().is_some() => {
-                cluster.nodes[index].kill();
-                cluster.boot(&cluster.nodes[index]);
+                if let Some(limit) = cluster.world.plan.hand_over_limit {
+                    cluster.stop(&cluster.nodes[index], limit).await;
+                }
+                cluster.restart(&cluster.nodes[index]);
             }
-            Target::Node(_) => {}
+            Target::Master(_) | Target::Node(_) => {}
             // Each tenant restarts its own running gateways.
             Target::Gateways => {
                 while cluster.world.installed.starting_gateways.get() > 0 {

@@ -13,8 +13,8 @@ use fastrand::Rng;
 use crate::{
     model::Tick,
     plan::Plan,
+    release::Installed,
     stats::{Activity, Fault, Stats},
-    upgrade::Installed,
 };
 
 /// A guarantee that the cluster broke.
@@ -97,6 +97,12 @@ impl World {
         *self.stats.borrow_mut().activities.entry(activity).or_default() += 1;
     }
 
+    /// Logs and counts an operation on a volume.
+    pub fn record(&self, volume: &str, activity: Activity) {
+        tracing::info!(volume, "{activity:?}");
+        self.count(activity);
+    }
+
     pub fn counted(&self, activity: Activity) -> u64 {
         self.stats.borrow().activities.get(&activity).copied().unwrap_or(0)
     }
@@ -110,6 +116,11 @@ impl World {
         tracing::error!("{violation}");
         self.violation.borrow_mut().get_or_insert((self.sim.elapsed(), violation));
         self.failed.notify_one();
+    }
+
+    /// Returns the value, or fails the run.
+    pub fn check<T>(&self, result: Result<T, Violation>) -> Option<T> {
+        result.map_err(|violation| self.fail(violation)).ok()
     }
 
     pub async fn violated(&self) {

@@ -58,15 +58,18 @@ impl CopyCheck {
 
     pub fn note_request(&mut self, request: &pb::Request) -> Option<Call> {
         match request.body.as_ref()? {
+            // A node that is stopping gets no new chunks.
+            Request::ChunkHeartbeat(pb::ChunkHeartbeat { node: Some(node), .. })
+                if node.departing =>
+            {
+                self.nodes.remove(&node.name);
+                None
+            }
             Request::ChunkHeartbeat(heartbeat) => {
                 let working = heartbeat.disks.iter().filter(|disk| disk.failure.is_empty());
-                let disks = working.map(|disk| disk.id).collect();
-                Some(Call::Heartbeat {
-                    node: heartbeat.node.as_ref()?.name.clone(),
-                    address: heartbeat.node.as_ref()?.address.parse().ok()?,
-                    disks,
-                    arrived: now(),
-                })
+                let (node, disks) = (heartbeat.node.as_ref()?, working.map(|it| it.id).collect());
+                let address = node.address.parse().ok()?;
+                Some(Call::Heartbeat { node: node.name.clone(), address, disks, arrived: now() })
             }
             Request::UpdateSegment(update) => {
                 let (segment, allocate) = (update.segment?, update.allocate.as_ref()?);

@@ -1,7 +1,6 @@
 //! The masters: the production state machine and leader, on a model of Raft and of gRPC.
 
 mod copies;
-pub mod loss;
 mod term;
 mod transport;
 
@@ -32,7 +31,7 @@ use self::{
 };
 use crate::{
     plan::millis,
-    world::{World, new_rng},
+    world::{Violation, World, new_rng},
 };
 
 /// How long a caller waits for a master that is silent.
@@ -40,11 +39,13 @@ const CALL_TIMEOUT: Duration = Duration::from_millis(700);
 /// No call arrives later than this.
 const LATENESS_MAX_MS: u64 = 2000;
 
-pub const MEMBERS: [&str; 3] = ["m1", "m2", "m3"];
-
 type LeaderRc = Rc<Leader<SimConsensus>>;
 /// A Raft snapshot, and the commands committed after it.
 type RaftStore = (Vec<u8>, Vec<Vec<u8>>);
+
+fn blank() -> RaftStore {
+    (State::default().snapshot(), Vec::new())
+}
 
 /// The masters' Raft group, modelled as one process that runs one leader after another.
 pub struct MasterGroup {
@@ -61,7 +62,7 @@ pub struct MasterGroup {
     /// The ID of the real cluster, once the masters have lost their state.
     lost_cluster: Cell<Option<ClusterId>>,
     /// The masters have allocated a chunk at level 2, so the disks must hold an archive.
-    has_archive: Cell<bool>,
+    pub has_archive: Cell<bool>,
     /// How many `disturb_calls` faults are active.
     unreliable: Cell<u32>,
     was_unreliable: Cell<bool>,
@@ -78,7 +79,7 @@ impl MasterGroup {
             callers: RefCell::default(),
             leader: RefCell::default(),
             stale: RefCell::default(),
-            stored: RefCell::new((State::default().snapshot(), Vec::new())),
+            stored: RefCell::new(blank()),
             is_fresh: Cell::new(false),
             lost_cluster: Cell::new(None),
             has_archive: Cell::new(false),
@@ -108,15 +109,11 @@ impl MasterGroup {
     pub fn handle_for(&self, host: &Host, principal: &Principal) -> Masters {
         let mut callers = self.callers.borrow_mut();
         callers.push(host.clone());
-        let principal = principal.clone().into();
-        Masters::new(SimTransport {
-            caller: callers.len() - 1,
-            principal,
-            inbox: self.inbox.clone(),
-        })
+        let (caller, principal) = (callers.len() - 1, principal.clone().into());
+        Masters::new(SimTransport { caller, principal, inbox: self.inbox.clone() })
     }
 
-    /// Whether this one of [`MEMBERS`] leads.
+    /// Whether this one of the plan's `MEMBERS` leads.
     pub fn leads(&self, member: usize) -> bool {
         self.leader.borrow().as_ref().is_some_and(|leader| leader.consensus().0.leader == member)
     }
@@ -154,10 +151,8 @@ impl MasterGroup {
         let term = old.consensus().0.clone();
         self.stored.borrow_mut().1.append(&mut term.applied.borrow_mut());
         let image = term.state.borrow().snapshot();
-        assert!(
-            self.load_state().snapshot() == image,
-            "a follower's state differs from the leader's"
-        );
+        let replayed = self.load_state().snapshot();
+        assert!(replayed == image, "a follower's state differs from the leader's");
         if new_rng().bool() {
             self.stored.replace((image, Vec::new()));
         }
@@ -175,6 +170,52 @@ impl MasterGroup {
         };
         join(end, election).await;
         true
+    }
+
+    /// Whether blank masters bootstrapped `cluster` after the real one was lost.
+    pub fn is_interim(&self, cluster: ClusterId) -> bool {
+        self.lost_cluster.get().is_some_and(|lost| lost != cluster)
+    }
+
+    /// Whether the masters have lost their state and not yet recovered it.
+    pub fn is_blank(&self) -> bool {
+        let leader = self.leader.borrow();
+        let cluster = leader.as_ref().map(|leader| leader.consensus().0.state.borrow().cluster());
+        self.is_interim(cluster.unwrap_or(ClusterId::NONE))
+    }
+
+    /// A copy of the masters' directories, or `None` if they are blank or the disks have no
+    /// archive.
+    pub fn copy_directories(&self) -> Option<RaftStore> {
+        let leader = self.leader.borrow().clone()?;
+        let state = leader.consensus().0.state.borrow();
+        (self.has_archive.get() && !self.is_blank()).then(|| (state.snapshot(), Vec::new()))
+    }
+
+    /// Stops every master, and starts them again after `gap` with these directories or their own.
+    pub async fn restart(self: &Rc<Self>, gap: Duration, directories: Option<RaftStore>) -> bool {
+        let replace = |stored: &mut RaftStore| {
+            self.is_fresh.set(false);
+            if let Some(directories) = directories {
+                *stored = directories;
+            }
+        };
+        // A stale leader from an earlier fault stops too.
+        self.stale.borrow().iter().for_each(|(leader, _)| leader.consensus().0.end());
+        self.interrupt(gap, Duration::ZERO, replace).await
+    }
+
+    /// Restarts the masters of `cluster` with blank directories, unless the disks have no archive.
+    pub async fn lose(self: &Rc<Self>, cluster: ClusterId, gap: Duration) -> Option<()> {
+        self.has_archive.get().then_some(())?;
+        self.lost_cluster.set(Some(cluster));
+        self.restart(gap, Some(blank())).await.then_some(())
+    }
+
+    /// Whether the masters are blank, or have yet to check their state against the disks.
+    pub fn is_recovering(&self) -> bool {
+        let is_unchecked = |leader: &LeaderRc| !leader.consensus().0.is_fresh.get();
+        self.is_blank() || self.leader.borrow().as_ref().is_some_and(is_unchecked)
     }
 
     /// Stops commits for `span`, without a change of leader.
@@ -276,7 +317,7 @@ impl MasterGroup {
             && let Some(what) =
                 self.copies.borrow_mut().check(call, &reply, &self.world.plan.masters)
         {
-            self.world.fail(crate::world::Violation::Data(what));
+            self.world.fail(Violation::Data(what));
         }
         // The real transport also moves on from a master of another cluster.
         let redirects = matches!(&reply.body, Some(pb::reply::Body::Failure(failure))

@@ -17,9 +17,9 @@ use cairn_reactor::{
     sync::{Notify, oneshot},
 };
 
-use super::MEMBERS;
 use crate::{
-    upgrade::Target,
+    plan::MEMBERS,
+    release::Target,
     world::{Violation, World, new_rng},
 };
 

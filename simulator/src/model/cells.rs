@@ -6,7 +6,8 @@ use cairn_protocol::BLOCK_BYTES;
 use cairn_reactor::{Buf, BufMut};
 use fastrand::Rng;
 
-use super::Tick;
+/// A logical timestamp, which orders a run's events.
+pub type Tick = u64;
 
 /// A block is four cells of odd sizes. So requests can be as unaligned as real ones, while the
 /// model keeps four histories for a block instead of 4096.

@@ -10,8 +10,8 @@ mod tests;
 
 use std::ops::Range;
 
-/// A logical timestamp, which orders a run's events.
-pub type Tick = u64;
+pub use self::cells::Tick;
+
 const NEVER: Tick = Tick::MAX;
 
 /// A write, a zeroing or a trim.
@@ -100,6 +100,12 @@ impl History {
     /// Records that no change that has already begun can take effect after `now`.
     pub fn fence(&mut self, now: Tick) {
         self.0.iter_mut().flatten().for_each(|version| version.settled = version.settled.min(now));
+    }
+
+    /// Like [`Self::fence`], for the changes of one queue.
+    pub fn fence_queue(&mut self, queue: Tick, now: Tick) {
+        let versions = self.0.iter_mut().flatten();
+        versions.filter(|v| v.queue == queue).for_each(|v| v.settled = v.settled.min(now));
     }
 
     /// Checks a read that lasted from the start of `during` to its end.
