@@ -18,6 +18,7 @@ use cairn_frontends::{
     ublk,
     vhost::{self, Serial},
 };
+use cairn_masters_client::NodeLifecycle;
 use cairn_ops_cli::volume_or_snapshot;
 use cairn_process::{self as process, systemd};
 use cairn_protocol::{control::Masters, crc32c};
@@ -28,7 +29,6 @@ use tokio::{task::spawn_blocking, time::timeout};
 use crate::{
     config::Config,
     node::http::{self, ProcessHealth},
-    node::lifecycle::NodeLifecycle,
     socket_access::SocketAccess,
 };
 

@@ -101,6 +101,10 @@ impl Driver for SimDriver {
         });
     }
 
+    fn has_hung_up(&self, socket: &Descriptor) -> bool {
+        matches!(resource(socket), Resource::Socket(id) if self.world.state().network.sockets.has_hung_up(id))
+    }
+
     fn open_disk(&self, path: &Path, _: bool) -> Result<(Descriptor, Geometry), OpenError> {
         let opened = self.if_alive(|state| {
             state.handle_signals();

@@ -118,6 +118,15 @@ impl Sockets {
         sockets.filter(|(_, socket)| wanted(socket)).map(|(id, _)| SocketId(id)).collect()
     }
 
+    /// The close of a Unix socket shows at once, ahead of the bytes that are still in transit.
+    pub(super) fn has_hung_up(&self, id: SocketId) -> bool {
+        let [own, peer] = [id, id.peer()].map(|end| &self.sockets[end.0]);
+        let is_peer_closed = peer.write_ended || peer.state == SocketState::Closed;
+        own.read_ended
+            || own.state != SocketState::Open
+            || (own.peer_address.is_none() && is_peer_closed)
+    }
+
     /// `None` if the request must wait. Otherwise this takes its buffers.
     pub(super) fn attempt_transfer(
         &mut self,
