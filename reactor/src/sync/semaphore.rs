@@ -45,7 +45,7 @@ impl Semaphore {
     }
 
     /// Takes `count` permits back, and grants them to the oldest waiters.
-    fn add_permits(&self, count: usize) {
+    fn release(&self, count: usize) {
         let state = &mut *self.0.borrow_mut();
         state.available += count;
         while let Some(first) = state.waiting.first_entry()
@@ -96,7 +96,7 @@ impl Drop for Acquire {
         if let Some(ticket) = self.ticket {
             let granted = self.semaphore.0.borrow_mut().waiting.remove(&ticket).is_none();
             // Even with no permits to return, the waiters behind this one may now fit.
-            self.semaphore.add_permits(if granted { self.count } else { 0 });
+            self.semaphore.release(if granted { self.count } else { 0 });
         }
     }
 }
@@ -111,6 +111,6 @@ pub struct Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.semaphore.add_permits(self.count);
+        self.semaphore.release(self.count);
     }
 }
