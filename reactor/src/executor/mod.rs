@@ -18,6 +18,6 @@ pub use self::core::{Poller, defer, random, sabotaged};
 pub use self::handle::Handle;
 pub(crate) use self::op::Op;
 pub use self::poller::{PollerGuard, register_poller};
-pub(crate) use self::task::MainTask;
+pub(crate) use self::task::run_main;
 pub use self::task::{JoinHandle, Task, spawn, yield_now};
 pub use self::watch::FdWatch;

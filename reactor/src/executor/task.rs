@@ -1,35 +1,38 @@
 //! Starting tasks, and their handles.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::core::{Core, MAIN, TaskWaker};
 use super::inbox::TaskId;
 use crate::sync::oneshot;
 
-/// The future of a `block_on`, which may borrow and so stays on its caller's stack.
-pub(crate) struct MainTask<'a, F: Future> {
-    future: Pin<&'a mut F>,
-    task_waker: Arc<TaskWaker>,
-    pub(crate) output: Option<F::Output>,
-}
-
-impl<'a, F: Future> MainTask<'a, F> {
-    pub(crate) fn new(core: &Core, future: Pin<&'a mut F>) -> Self {
-        Self { future, task_waker: TaskWaker::new(core, MAIN), output: None }
-    }
-
-    pub(crate) fn poll(&mut self) {
-        if self.output.is_none() {
-            self.task_waker.dequeue();
-            let waker = self.task_waker.clone().into();
-            if let Poll::Ready(output) = self.future.as_mut().poll(&mut Context::from_waker(&waker))
-            {
-                self.output = Some(output);
+/// Runs the future of a `block_on`, which may borrow and so stays on this stack, until it is done.
+/// `turn` is one pass of the driver's loop, and gets the `main` to give to [`Core::turn`].
+pub(crate) fn run_main<F: Future>(
+    core: &Rc<Core>,
+    future: F,
+    mut turn: impl FnMut(&mut dyn FnMut()),
+) -> F::Output {
+    // Entered throughout, for the sake of the future's destructor.
+    let _entered = core.enter();
+    let mut future = pin!(future);
+    let mut output = None;
+    let task_waker = TaskWaker::new(core, MAIN);
+    let waker = task_waker.clone().into();
+    loop {
+        turn(&mut || {
+            if output.is_none() {
+                task_waker.dequeue();
+                if let Poll::Ready(done) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+                    output = Some(done);
+                }
             }
+        });
+        if let Some(output) = output {
+            return output;
         }
     }
 }

@@ -16,7 +16,6 @@ use std::cell::{Cell, RefCell};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +30,7 @@ pub use self::spin::Spin;
 use self::spin::SpinPolicy;
 use crate::driver::{Address, Descriptor, Driver, Geometry, IN_USE_BACKOFF_MS, Request, Token};
 use crate::error::{BindError, OpenError, StartError};
-use crate::executor::{Core, Idle, MainTask};
+use crate::executor::{Core, Idle, run_main};
 use crate::{Handle, Instant};
 
 /// What carries a reactor's requests to the kernel.
@@ -168,15 +167,7 @@ impl Reactor {
 
     /// Runs until `future` is done, then drops the other tasks.
     pub(crate) fn run<F: Future>(mut self, future: F) -> F::Output {
-        let _entered = self.core.enter();
-        let future = pin!(future);
-        let mut main = MainTask::new(&self.core, future);
-        loop {
-            self.turn(&mut || main.poll());
-            if let Some(output) = main.output.take() {
-                return output;
-            }
-        }
+        run_main(&self.core.clone(), future, |main| self.turn(main))
     }
 
     /// Submits, waits if idle, and runs what became ready, in at most one system call.

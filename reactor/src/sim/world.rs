@@ -1,7 +1,6 @@
 //! The loop that gives simulated threads their turns.
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use super::scheduler::Scheduler;
 use super::state::State;
 use crate::Instant;
 use crate::buf::set_poison;
-use crate::executor::{Core, MainTask};
+use crate::executor::{Core, run_main};
 
 thread_local! {
     static RUNNING: RefCell<Option<Rc<World>>> = const { RefCell::new(None) };
@@ -89,27 +88,18 @@ impl World {
         future: F,
     ) -> F::Output {
         let _running = Running::begin(self);
-        // Entered throughout, for the sake of the future's destructor.
-        let _entered = home_core.enter();
-        let future = pin!(future);
-        let mut main = MainTask::new(home_core, future);
         self.scheduler().wake(home);
-        loop {
-            assert!(
-                self.scheduler().threads[home.0].core.is_some(),
-                "block_on's process was killed"
-            );
+        run_main(home_core, future, |main| {
+            let is_alive = self.scheduler().threads[home.0].core.is_some();
+            assert!(is_alive, "block_on's process was killed");
             let next = self.state().next_thread();
             let (id, core) = next.expect("deadlock: every task waits, and no event is pending");
             self.turn(id, &core, &mut || {
                 if id == home {
-                    main.poll();
+                    main();
                 }
             });
-            if let Some(output) = main.output.take() {
-                return output;
-            }
-        }
+        })
     }
 
     fn turn(&self, id: ThreadId, core: &Rc<Core>, main: &mut dyn FnMut()) {
