@@ -107,7 +107,8 @@ pub(crate) trait Driver {
         false
     }
     fn submit(&self, token: Token, request: Request);
-    /// Makes a socket request complete soon, possibly as [`Outcome::Cancelled`].
+    /// Makes a socket request complete soon, possibly as [`Outcome::Cancelled`]. Any other token
+    /// is ignored, even one that the driver has never seen.
     fn cancel(&self, token: Token);
     /// Also returns the address that a TCP listener was given.
     fn bind(&self, address: &Address) -> Result<(Descriptor, Option<SocketAddr>), BindError>;

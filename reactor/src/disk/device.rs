@@ -50,5 +50,5 @@ impl Reply {
 }
 
 pub(super) fn submit(device: &dyn Device, command: Command) -> Op {
-    Op::submit_external(|core, token| device.submit(command, Reply { core, token }))
+    Op::start(|core, token| device.submit(command, Reply { core: core.clone(), token }))
 }

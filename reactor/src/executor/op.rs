@@ -12,33 +12,28 @@ use crate::driver::{Outcome, Request, Token};
 pub(crate) struct Op {
     core: Rc<Core>,
     token: Option<Token>,
-    in_driver: bool,
 }
 
 impl Op {
     pub(crate) fn submit(request: Request) -> Self {
-        let core = Core::current();
-        let token = core.ops.begin();
-        core.driver.submit(token, request);
-        Self { core, token: Some(token), in_driver: true }
+        Self::start(|core, token| core.driver.submit(token, request))
     }
 
-    /// A request that a back end other than the driver completes. It cannot be cancelled.
-    pub(crate) fn submit_external(submit: impl FnOnce(Rc<Core>, Token)) -> Self {
+    /// `submit` passes the token to whatever will complete the request.
+    pub(crate) fn start(submit: impl FnOnce(&Rc<Core>, Token)) -> Self {
         let core = Core::current();
         let token = core.ops.begin();
-        submit(core.clone(), token);
-        Self { core, token: Some(token), in_driver: false }
+        submit(&core, token);
+        Self { core, token: Some(token) }
     }
 
     pub(crate) fn ready(result: io::Result<Outcome>) -> Self {
-        Self::submit_external(|core, token| core.ops.complete(token, result))
+        Self::start(|core, token| core.ops.complete(token, result))
     }
 
     /// Asks the driver to end the request soon. Unlike dropping it, this keeps its outcome.
     pub(crate) fn cancel(&self) {
-        if let Some(token) = self.token.filter(|&it| self.in_driver && self.core.ops.is_pending(it))
-        {
+        if let Some(token) = self.token.filter(|&it| self.core.ops.is_pending(it)) {
             self.core.driver.cancel(token);
         }
     }

@@ -20,11 +20,13 @@ pub(super) type Completions = Vec<(Token, io::Result<Outcome>)>;
 /// Carries one reactor's requests to the kernel. The first four methods are those of
 /// [`crate::driver::Driver`].
 pub(super) trait Engine {
-    fn submit(&mut self, token: Token, request: Request);
+    /// After an error, the request has not reached the kernel and will have no completion.
+    fn submit(&mut self, token: Token, request: Request) -> io::Result<()>;
     fn cancel(&mut self, token: Token);
     fn watch(&mut self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize;
     fn unwatch(&mut self, key: usize);
-    /// Starts the new requests, and waits for one event for at most `max_wait`.
+    /// Starts the new requests, and waits for one event for at most `max_wait`, or not at all if
+    /// there are `completions` already.
     fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions);
     /// Ends the socket requests, and waits until the kernel holds no buffer.
     fn drain(&mut self);

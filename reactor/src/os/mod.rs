@@ -69,6 +69,8 @@ impl IoDriver {
 
 /// The [`Driver`] on either engine. It is generic so that a request costs no second dynamic call.
 struct Linux<E: ?Sized> {
+    /// Requests that failed before they reached the kernel. They complete in the next turn.
+    failed_early: RefCell<Completions>,
     engine: RefCell<E>,
 }
 
@@ -82,7 +84,9 @@ impl<E: Engine> Driver for Linux<E> {
     }
 
     fn submit(&self, token: Token, request: Request) {
-        self.engine.borrow_mut().submit(token, request);
+        if let Err(error) = self.engine.borrow_mut().submit(token, request) {
+            self.failed_early.borrow_mut().push((token, Err(error)));
+        }
     }
 
     fn cancel(&self, token: Token) {
@@ -156,7 +160,8 @@ impl Reactor {
     }
 
     fn on(engine: impl Engine + 'static, doorbell: Doorbell, spin: Spin) -> Self {
-        let linux = Rc::new(Linux { engine: RefCell::new(engine) });
+        let linux =
+            Rc::new(Linux { failed_early: RefCell::default(), engine: RefCell::new(engine) });
         let core = Core::new(linux.clone(), move || doorbell.ring());
         Self { core, linux, spin_policy: SpinPolicy::new(spin), completions: Vec::new() }
     }
@@ -181,6 +186,7 @@ impl Reactor {
             Idle::Busy => Some(Duration::ZERO),
             Idle::Until(deadline) => deadline.map(|deadline| deadline - now),
         };
+        self.completions.append(&mut self.linux.failed_early.borrow_mut());
         self.linux.engine.borrow_mut().poll(max_wait, &mut self.completions);
         for (token, result) in self.completions.drain(..) {
             self.core.ops.complete(token, result);

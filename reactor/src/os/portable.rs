@@ -50,7 +50,6 @@ pub(super) struct Portable {
     /// Each socket is armed for one event at a time, since it may move to another thread.
     waiting: HashMap<RawFd, Vec<Token>>,
     steps: Vec<Step>,
-    failed_early: Completions,
     watches: Slab<(OwnedFd, Rc<Cell<bool>>)>,
     events: Vec<Event>,
 }
@@ -135,7 +134,6 @@ impl Portable {
             ops: Vec::new(),
             waiting: HashMap::new(),
             steps: Vec::new(),
-            failed_early: Vec::new(),
             watches: Slab::new(),
             events: Vec::with_capacity(EVENTS_MAX),
         })
@@ -176,21 +174,18 @@ impl Portable {
 }
 
 impl Engine for Portable {
-    fn submit(&mut self, token: Token, request: Request) {
-        let request = match request {
-            Request::Socket(request) => request,
-            Request::Disk(request) => return self.blocking_pool.submit(token, request),
-        };
-        if self.ops.len() <= token.0 {
-            self.ops.resize_with(token.0 + 1, || None);
-        }
-        match SocketOp::begin(request) {
-            Ok(op) => {
-                self.ops[token.0] = Some(op);
+    fn submit(&mut self, token: Token, request: Request) -> io::Result<()> {
+        match request {
+            Request::Disk(request) => self.blocking_pool.submit(token, request),
+            Request::Socket(request) => {
+                if self.ops.len() <= token.0 {
+                    self.ops.resize_with(token.0 + 1, || None);
+                }
+                self.ops[token.0] = Some(SocketOp::begin(request)?);
                 self.steps.push(Step::Try(token));
             }
-            Err(error) => self.failed_early.push((token, Err(error))),
         }
+        Ok(())
     }
 
     fn cancel(&mut self, token: Token) {
@@ -215,7 +210,6 @@ impl Engine for Portable {
     }
 
     fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions) {
-        completions.append(&mut self.failed_early);
         let mut steps = mem::take(&mut self.steps);
         for step in steps.drain(..) {
             match step {

@@ -36,8 +36,6 @@ pub(super) struct Ring {
     in_flight: usize,
     /// Entries not yet in the submission queue, in order.
     backlog: VecDeque<squeue::Entry>,
-    /// Requests that failed before they reached the kernel.
-    failed_early: Completions,
     watches: Watches,
     /// For discards on block devices, which io_uring has only since Linux 6.12.
     blocking_pool: BlockingPool,
@@ -79,7 +77,6 @@ impl Ring {
             ops: Vec::new(),
             in_flight: 0,
             backlog: [watch(&doorbell)].into(),
-            failed_early: Vec::new(),
             watches: Watches::default(),
             blocking_pool: BlockingPool::new(doorbell.clone()),
             doorbell,
@@ -153,10 +150,11 @@ impl Ring {
 }
 
 impl Engine for Ring {
-    fn submit(&mut self, token: Token, request: Request) {
+    fn submit(&mut self, token: Token, request: Request) -> io::Result<()> {
         let request = match request {
             Request::Disk(request) if is_device_discard(&request) => {
-                return self.blocking_pool.submit(token, request);
+                self.blocking_pool.submit(token, request);
+                return Ok(());
             }
             request => request,
         };
@@ -164,13 +162,10 @@ impl Engine for Ring {
             self.ops.resize_with(token.0 + 1, || None);
         }
         let op = self.ops[token.0].get_or_insert_with(InFlightOp::new);
-        match op.begin(request) {
-            Ok(()) => {
-                self.in_flight += 1;
-                self.backlog.push_back(op.entry().user_data(token.0 as u64));
-            }
-            Err(error) => self.failed_early.push((token, Err(error))),
-        }
+        op.begin(request)?;
+        self.in_flight += 1;
+        self.backlog.push_back(op.entry().user_data(token.0 as u64));
+        Ok(())
     }
 
     /// Entries are submitted in order, so this cannot hit a later user of the token.
@@ -197,7 +192,6 @@ impl Engine for Ring {
     }
 
     fn poll(&mut self, mut max_wait: Option<Duration>, completions: &mut Completions) {
-        completions.append(&mut self.failed_early);
         loop {
             self.fill_submission_queue();
             if !self.backlog.is_empty() || !completions.is_empty() {
@@ -254,7 +248,7 @@ mod tests {
     fn complete_after(status: i32, disk: &Descriptor, command: Command) -> io::Result<Outcome> {
         let (mut ring, mut completions) =
             (Ring::new(Doorbell::new().unwrap()).unwrap(), Vec::new());
-        ring.submit(Token(0), Request::Disk(DiskRequest { disk: disk.clone(), command }));
+        ring.submit(Token(0), Request::Disk(DiskRequest { disk: disk.clone(), command })).unwrap();
         ring.backlog.pop_back();
         let op = ring.ops[0].as_mut().unwrap();
         // SAFETY: the kernel never saw the entry, and a disk's status is only a number.
