@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     future::poll_fn,
     path::{Path, PathBuf},
     sync::{
@@ -30,7 +29,8 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
 /// A process's security context: its credential, the public keys that verify capabilities, and the
 /// revoked credentials. All of the process's threads share it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{:?}", self.principal().map(|own| own.to_string()))]
 pub struct Guard(Arc<Shared>);
 
 #[derive(Default)]
@@ -297,11 +297,5 @@ fn watch(shared: &Weak<Shared>) {
             reminded = Some(Instant::now());
             tracing::warn!(certificate = which, "the credential is about to expire; renew it");
         }
-    }
-}
-
-impl fmt::Debug for Guard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.principal().map(|own| own.to_string()).fmt(f)
     }
 }

@@ -1,6 +1,6 @@
 //! The identity and rights in a credential, and the URIs that encode them in a certificate.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{collections::BTreeMap, str::FromStr};
 
 use cairn_protocol::names;
 
@@ -57,7 +57,8 @@ pub enum Access {
 
 /// The first half of the SHA-256 of a credential's public key. Revoking it therefore covers every
 /// certificate for that key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{:032x}", u128::from_be_bytes(*_0))]
 pub struct CredentialId(pub [u8; 16]);
 
 impl CredentialId {
@@ -76,15 +77,10 @@ impl CredentialId {
     }
 }
 
-impl fmt::Display for CredentialId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", u128::from_be_bytes(self.0))
-    }
-}
-
 /// The identity and rights that a credential proves. Its names pass `names::check`, so they are
 /// safe to print.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("the {} credential {name}", role.name())]
 pub struct Principal {
     /// Keeps clusters apart that share an authority.
     pub cluster: String,
@@ -196,12 +192,6 @@ impl Principal {
         }
         let (cluster, name) = (cluster.to_owned(), name.to_owned());
         Ok(Self { cluster, role, name, volumes, granted_unix_ms, id })
-    }
-}
-
-impl fmt::Display for Principal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the {} credential {}", self.role.name(), self.name)
     }
 }
 

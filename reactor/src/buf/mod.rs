@@ -13,8 +13,9 @@ use smallvec::SmallVec;
 pub use view::{Buf, BufMut};
 
 /// A sequence of bytes in several buffers, for vectored I/O.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, derive_more::IntoIterator)]
 pub struct BufList {
+    #[into_iterator(owned, ref)]
     parts: SmallVec<[Buf; 2]>,
     len: usize,
 }
@@ -111,23 +112,5 @@ impl FromIterator<Buf> for BufList {
         let mut list = Self::new();
         list.extend(bufs);
         list
-    }
-}
-
-impl IntoIterator for BufList {
-    type Item = Buf;
-    type IntoIter = smallvec::IntoIter<[Buf; 2]>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.parts.into_iter()
-    }
-}
-
-impl<'a> IntoIterator for &'a BufList {
-    type Item = &'a Buf;
-    type IntoIter = std::slice::Iter<'a, Buf>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter()
     }
 }

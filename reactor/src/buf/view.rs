@@ -3,16 +3,18 @@
 
 use std::ops::{Bound, Deref, DerefMut, RangeBounds};
 use std::ptr::NonNull;
+use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::{fmt, slice};
 
 use super::arena::{ALIGNMENT_BYTES, Arena};
 use super::block::MemBlock;
 use super::pool;
 
 /// A shared, read-only view of a pooled buffer. Cloning and slicing copy nothing.
-#[derive(Clone, Default)]
+// Contents are users' data, and stay out of logs.
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Buf({len} B)")]
 pub struct Buf {
     block: Option<Arc<MemBlock>>,
     // `offset + len` never exceeds the block's size, and both are zero without a block.
@@ -98,7 +100,9 @@ impl Drop for Buf {
 }
 
 /// A writable pooled buffer, aligned to [`ALIGNMENT_BYTES`].
-#[derive(Default)]
+#[derive(Default, derive_more::Debug, derive_more::Deref, derive_more::Into)]
+#[debug("BufMut({} B)", _0.len)]
+#[deref(forward)]
 pub struct BufMut(Buf);
 
 impl BufMut {
@@ -155,26 +159,11 @@ impl BufMut {
     }
 }
 
-impl Deref for BufMut {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 impl DerefMut for BufMut {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: the range lies in a live, initialised block, of which this is the only view.
         unsafe { slice::from_raw_parts_mut(self.0.start(), self.0.len) }
-    }
-}
-
-impl From<BufMut> for Buf {
-    fn from(buf: BufMut) -> Self {
-        buf.freeze()
     }
 }
 
@@ -191,16 +180,3 @@ impl PartialEq for Buf {
 }
 
 impl Eq for Buf {}
-
-// Contents are users' data, and stay out of logs.
-impl fmt::Debug for Buf {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buf({} B)", self.len)
-    }
-}
-
-impl fmt::Debug for BufMut {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BufMut({} B)", self.len())
-    }
-}

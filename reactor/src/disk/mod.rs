@@ -30,16 +30,11 @@ enum BackEnd {
 /// Every request is issued when it is made, not when it is awaited, and runs on if its future is
 /// dropped. Requests in flight together complete in any order. Offsets, lengths and the addresses
 /// of buffers must be multiples of the logical block, or the request fails with `InvalidInput`.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Disk({geometry:?})")]
 pub struct Disk {
     back_end: BackEnd,
     geometry: Geometry,
-}
-
-impl std::fmt::Debug for Disk {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Disk").field(&self.geometry).finish()
-    }
 }
 
 impl Disk {

@@ -1,6 +1,5 @@
 //! The names of NVMe namespaces that are driven from user space.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::error::OpenError;
@@ -8,7 +7,8 @@ use crate::error::OpenError;
 const SCHEME: &str = "spdk:";
 
 /// A namespace of a PCI controller, written `spdk://0000:5e:00.0/1`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{SCHEME}//{address}/{namespace}")]
 pub struct NvmeName {
     address: String,
     namespace: u32,
@@ -59,12 +59,6 @@ impl NvmeName {
     /// The namespace's canonical name, as a path.
     pub fn to_path(&self) -> PathBuf {
         self.to_string().into()
-    }
-}
-
-impl fmt::Display for NvmeName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME}//{}/{}", self.address, self.namespace)
     }
 }
 

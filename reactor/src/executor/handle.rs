@@ -1,6 +1,5 @@
 //! The handle by which other threads start work on a reactor.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
@@ -9,8 +8,9 @@ use super::{Core, spawn};
 use crate::remote::oneshot;
 
 /// Starts work on one reactor thread, from any thread.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 pub struct Handle {
+    #[debug(skip)]
     inbox: Arc<Inbox>,
 }
 
@@ -46,11 +46,5 @@ impl Handle {
             spawn(async move { sender.send(make().await).is_ok() });
         })));
         receiver
-    }
-}
-
-impl fmt::Debug for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Handle").finish_non_exhaustive()
     }
 }

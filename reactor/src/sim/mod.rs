@@ -55,7 +55,6 @@ mod state;
 mod world;
 
 use std::cell::RefMut;
-use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -70,7 +69,9 @@ pub use world::{LogContext, log_context};
 use crate::{Instant, Safeguard};
 
 /// A simulated world, with every method of [`Control`]. Dropping it drops all its tasks.
+#[derive(derive_more::Deref)]
 pub struct Sim {
+    #[deref]
     control: Control,
     supervisor: Process,
 }
@@ -97,14 +98,6 @@ impl Sim {
     /// Runs the world for `duration` of virtual time.
     pub fn run_for(&self, duration: Duration) {
         self.block_on(async { crate::sleep(duration).await });
-    }
-}
-
-impl Deref for Sim {
-    type Target = Control;
-
-    fn deref(&self) -> &Control {
-        &self.control
     }
 }
 

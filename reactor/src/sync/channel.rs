@@ -6,11 +6,11 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::mem;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::{fmt, mem};
 
 /// How the halves of a channel share their state.
 pub trait Sharing {
@@ -66,31 +66,19 @@ fn wake(wakers: impl IntoIterator<Item = Waker>) {
 pub struct Closed;
 
 /// The receiver is gone. The error holds the unsent value.
-#[derive(PartialEq, Eq, thiserror::Error)]
+#[derive(PartialEq, Eq, derive_more::Debug, thiserror::Error)]
 #[error("the other end of the channel is gone")]
-pub struct SendError<T>(pub T);
+pub struct SendError<T>(#[debug(skip)] pub T);
 
 /// Why a value could not be queued at once.
-#[derive(PartialEq, Eq, thiserror::Error)]
+#[derive(PartialEq, Eq, derive_more::Debug, thiserror::Error)]
 pub enum TrySendError<T> {
     /// The queue is at its capacity.
     #[error("the channel is full")]
-    Full(T),
+    Full(#[debug(skip)] T),
     /// The receiver is gone.
     #[error("the other end of the channel is gone")]
-    Closed(T),
-}
-
-impl<T> fmt::Debug for SendError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl<T> fmt::Debug for TrySendError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
+    Closed(#[debug(skip)] T),
 }
 
 struct Once<T> {

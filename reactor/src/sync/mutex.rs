@@ -1,7 +1,6 @@
 //! A mutex for the tasks of one thread.
 
 use std::cell::{RefCell, RefMut};
-use std::ops::{Deref, DerefMut};
 
 use super::{Permit, Semaphore};
 
@@ -13,7 +12,10 @@ pub struct Mutex<T> {
 }
 
 /// Holds a [`Mutex`] until dropped.
+#[derive(derive_more::Deref, derive_more::DerefMut)]
 pub struct MutexGuard<'a, T> {
+    #[deref(forward)]
+    #[deref_mut(forward)]
     value: RefMut<'a, T>,
     _permit: Permit,
 }
@@ -34,19 +36,5 @@ impl<T> Mutex<T> {
 impl<T: Default> Default for Mutex<T> {
     fn default() -> Self {
         Self::new(T::default())
-    }
-}
-
-impl<T> Deref for MutexGuard<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-impl<T> DerefMut for MutexGuard<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.value
     }
 }

@@ -1,7 +1,7 @@
 //! A server's TLS handshake that captures the traffic secrets, for a [`RecordLayer`].
 
 use std::{
-    fmt, io, mem,
+    io, mem,
     sync::{Arc, Mutex},
 };
 
@@ -21,7 +21,8 @@ pub struct ServerHandshake {
 
 /// In the order of [`LABELS`]. `rustls` otherwise exports only keys, from which the keys after a
 /// KeyUpdate cannot be derived.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("TrafficSecrets {{ .. }}")]
 struct TrafficSecrets(Mutex<[Vec<u8>; 2]>);
 
 impl KeyLog for TrafficSecrets {
@@ -29,12 +30,6 @@ impl KeyLog for TrafficSecrets {
         if let Some(index) = LABELS.iter().position(|wanted| *wanted == label) {
             lock(&self.0)[index] = secret.to_vec();
         }
-    }
-}
-
-impl fmt::Debug for TrafficSecrets {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TrafficSecrets").finish_non_exhaustive()
     }
 }
 

@@ -47,7 +47,8 @@ pub struct RecordLayer {
 }
 
 /// All the state of a [`RecordLayer`]. It holds secrets, and must reach neither a file nor a log.
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, PartialEq, derive_more::Debug, prost::Message)]
+#[debug("SavedRecordLayer {{ .. }}")]
 #[prost(skip_debug)]
 pub struct SavedRecordLayer {
     /// The suite's number in the IANA registry.
@@ -67,12 +68,6 @@ pub struct SavedRecordLayer {
     partial_message: Vec<u8>,
     #[prost(bytes = "vec", tag = "8")]
     peer_certificate: Vec<u8>,
-}
-
-impl std::fmt::Debug for SavedRecordLayer {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("SavedRecordLayer").finish_non_exhaustive()
-    }
 }
 
 impl RecordLayer {
