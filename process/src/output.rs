@@ -8,13 +8,14 @@ use std::{
     fmt, io,
     os::fd::AsFd,
     sync::{
-        Condvar, LazyLock, Mutex, MutexGuard, PoisonError,
+        LazyLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
     time::{Duration, Instant},
 };
 
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use prometheus::{IntCounter, register_int_counter};
 use rustix::{
     event::{PollFd, PollFlags, poll},
@@ -91,7 +92,7 @@ impl Output {
             self.write_now(line).ok();
             return;
         }
-        let (line, mut queue) = (line.to_vec(), self.queue());
+        let (line, mut queue) = (line.to_vec(), self.queue.lock());
         if queue.bytes >= QUEUE_BYTES_MAX {
             return queue.count_dropped();
         }
@@ -102,7 +103,7 @@ impl Output {
 
     /// Drops the oldest lines if the queue is nearly full, so that a final error message fits.
     pub fn make_room(&self) {
-        let mut queue = self.queue();
+        let mut queue = self.queue.lock();
         while queue.bytes > QUEUE_BYTES_MAX / 8 * 7 && queue.pop().is_some() {
             queue.count_dropped();
         }
@@ -110,38 +111,29 @@ impl Output {
 
     /// Waits until all is written, unless the reader is stuck.
     pub fn flush(&self) {
-        let (began, mut queue) = (Instant::now(), self.queue());
+        let (began, mut queue) = (Instant::now(), self.queue.lock());
         while !queue.lines.is_empty() || queue.writing_since.is_some() {
             let is_stuck = queue.writing_since.is_some_and(|at| at.elapsed() > STALL_TIMEOUT);
             if is_stuck || began.elapsed() > FLUSH_TIMEOUT {
                 return;
             }
-            let waited = self.changed.wait_timeout(queue, STALL_TIMEOUT / 10);
-            queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+            self.changed.wait_for(&mut queue, STALL_TIMEOUT / 10);
         }
-    }
-
-    fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write_out(&self) {
         loop {
-            let waited = self.changed.wait_while(self.queue(), |queue| queue.lines.is_empty());
-            let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
+            let mut queue = self.queue.lock();
+            self.changed.wait_while(&mut queue, |queue| queue.lines.is_empty());
             let line = queue.pop().expect("it was waited for");
             queue.writing_since = Some(Instant::now());
-            drop(queue);
-
-            let written = self.write_now(&line);
-            let mut queue = self.queue();
-            if written.is_err() {
+            if MutexGuard::unlocked(&mut queue, || self.write_now(&line)).is_err() {
                 queue.count_dropped();
             } else if queue.unreported > 0 && queue.bytes < QUEUE_BYTES_MAX / 2 {
                 let lines = std::mem::take(&mut queue.unreported);
-                drop(queue);
-                report(format_args!("dropped {lines} lines that could not be written here"));
-                queue = self.queue();
+                MutexGuard::unlocked(&mut queue, || {
+                    report(format_args!("dropped {lines} lines that could not be written here"));
+                });
             }
             queue.writing_since = None;
             self.changed.notify_all();

@@ -5,7 +5,7 @@ use std::{
     future::poll_fn,
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex, Weak,
+        Arc, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     task::{Poll, Waker},
@@ -14,13 +14,13 @@ use std::{
 };
 
 use cairn_protocol::pb;
+use parking_lot::Mutex;
 use rustls::{ClientConfig, CommonState, ServerConfig};
 use slab::Slab;
 
 use crate::{
     CredentialId, Error, Principal, Role, TlsService, TrustError, certificate,
     credential::{Credential, CredentialFiles},
-    lock,
     metrics::CREDENTIAL,
 };
 
@@ -93,7 +93,7 @@ impl Guard {
 
     fn credential(&self) -> Option<Arc<Credential>> {
         let Identity::Certificate(_, credential) = &self.0.identity else { return None };
-        Some(lock(credential).clone())
+        Some(credential.lock().clone())
     }
 
     /// This process's principal, or `None` if it has no credential.
@@ -167,12 +167,12 @@ impl Guard {
 
     /// The serial number of the newest update from the masters.
     pub fn trust_serial(&self) -> u64 {
-        lock(&self.0.trust).serial
+        self.0.trust.lock().serial
     }
 
     /// Applies the masters' keys and revocations, unless they are no newer than the current ones.
     pub fn update_trust(&self, update: &pb::Trust) {
-        let mut trust = lock(&self.0.trust);
+        let mut trust = self.0.trust.lock();
         if update.serial <= trust.serial {
             return;
         }
@@ -187,7 +187,7 @@ impl Guard {
     }
 
     pub fn is_revoked(&self, id: CredentialId) -> bool {
-        lock(&self.0.trust).revoked.contains(&id)
+        self.0.trust.lock().revoked.contains(&id)
     }
 
     #[inline]
@@ -197,7 +197,7 @@ impl Guard {
 
     /// Looks up a capability key. An unknown key wakes [`Self::until_trust_is_stale`].
     pub(crate) fn public_key(&self, key: u64) -> Option<Vec<u8>> {
-        let public = lock(&self.0.trust).keys.get(&key).cloned();
+        let public = self.0.trust.lock().keys.get(&key).cloned();
         if public.is_none() && !self.0.wants_update.swap(true, Relaxed) {
             self.wake_all();
         }
@@ -217,19 +217,19 @@ impl Guard {
         struct Waiter<'a>(&'a Shared, usize);
         impl Drop for Waiter<'_> {
             fn drop(&mut self) {
-                lock(&self.0.waiters).remove(self.1);
+                self.0.waiters.lock().remove(self.1);
             }
         }
-        let waiter = Waiter(&self.0, lock(&self.0.waiters).insert(Waker::noop().clone()));
+        let waiter = Waiter(&self.0, self.0.waiters.lock().insert(Waker::noop().clone()));
         poll_fn(|cx| {
-            lock(&waiter.0.waiters)[waiter.1].clone_from(cx.waker());
+            waiter.0.waiters.lock()[waiter.1].clone_from(cx.waker());
             if condition() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
     }
 
     fn wake_all(&self) {
-        let wakers: Vec<_> = lock(&self.0.waiters).iter().map(|(_, waker)| waker.clone()).collect();
+        let wakers: Vec<_> = self.0.waiters.lock().iter().map(|(_, waker)| waker.clone()).collect();
         wakers.into_iter().for_each(Waker::wake);
     }
 
@@ -244,7 +244,7 @@ impl Guard {
     /// Returns whether the files had changed. After an error the old credential stays in use.
     pub(crate) fn reload(&self) -> Result<bool, Error> {
         let Identity::Certificate(directory, slot) = &self.0.identity else { return Ok(false) };
-        let (files, old) = (CredentialFiles::read(directory)?, lock(slot).clone());
+        let (files, old) = (CredentialFiles::read(directory)?, slot.lock().clone());
         if files == old.files {
             return Ok(false);
         }
@@ -254,7 +254,7 @@ impl Guard {
             let text = format!("now holds {}; another name or role needs a restart", new.principal);
             return Err(Error::Unusable(directory.clone(), text));
         }
-        *lock(slot) = Arc::new(new);
+        *slot.lock() = Arc::new(new);
         self.0.generation.fetch_add(1, Relaxed);
         Ok(true)
     }

@@ -44,8 +44,3 @@ fn sha256(bytes: &[u8]) -> [u8; 32] {
 fn unix_s() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
-
-/// No lock in this crate guards an invariant that a panic could break halfway.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

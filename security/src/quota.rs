@@ -1,11 +1,10 @@
 //! Limits on how many connections or calls each credential has at once.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use crate::{CredentialId, lock};
+use parking_lot::Mutex;
+
+use crate::CredentialId;
 
 /// Counts the permits that each credential holds. Clones share the counts.
 #[derive(Clone, Default)]
@@ -17,7 +16,7 @@ pub struct QuotaPermit(CredentialQuota, CredentialId);
 impl CredentialQuota {
     /// Returns `None` if the credential already holds `limit` permits.
     pub fn try_acquire(&self, id: CredentialId, limit: usize) -> Option<QuotaPermit> {
-        let mut counts = lock(&self.0);
+        let mut counts = self.0.lock();
         let count = counts.get(&id).copied().unwrap_or(0);
         (count < limit).then(|| {
             counts.insert(id, count + 1);
@@ -28,7 +27,7 @@ impl CredentialQuota {
 
 impl Drop for QuotaPermit {
     fn drop(&mut self) {
-        let mut counts = lock(&self.0.0);
+        let mut counts = self.0.0.lock();
         if let Some(count @ 2..) = counts.remove(&self.1) {
             counts.insert(self.1, count - 1);
         }

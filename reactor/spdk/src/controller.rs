@@ -3,11 +3,12 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_void};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::{io, iter, mem, ptr};
 
 use cairn_reactor::Buf;
 use cairn_reactor::disk::Geometry;
+use parking_lot::Mutex;
 
 use crate::caps::{self, NamespaceCaps};
 use crate::metrics::METRICS;
@@ -295,7 +296,6 @@ impl QueuePair {
     /// controller may still access, are freed when the controller is detached.
     pub fn abandon(self, buffers: Vec<Buf>) {
         assert!(self.controller.failure().is_some(), "only a failed controller is abandoned");
-        let abandoned = self.controller.abandoned_buffers.lock();
-        abandoned.unwrap_or_else(PoisonError::into_inner).extend(buffers);
+        self.controller.abandoned_buffers.lock().extend(buffers);
     }
 }

@@ -1,11 +1,12 @@
 //! The controllers that this process has attached, and the thread that watches them.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use cairn_reactor::disk::{NvmeName, OpenError};
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -32,10 +33,6 @@ struct Registry {
 static REGISTRY: Mutex<Registry> =
     // SAFETY: this is the only token.
     Mutex::new(Registry { admin: unsafe { AdminToken::new() }, attached: Vec::new() });
-
-fn lock() -> MutexGuard<'static, Registry> {
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Registry {
     /// The controller's IOMMU group, if this process can open it.
@@ -122,16 +119,16 @@ fn lock_limit_bytes() -> Option<u64> {
 
 /// Checks whether a disk could be opened, as far as that can be told without SPDK.
 pub(crate) fn check(name: &NvmeName) -> Result<(), OpenError> {
-    lock().check(name).map(drop)
+    REGISTRY.lock().check(name).map(drop)
 }
 
 pub(crate) fn open(name: &NvmeName) -> Result<QueuePair, OpenError> {
-    let mut registry = lock();
+    let mut registry = REGISTRY.lock();
     registry.open(name).inspect_err(|_| registry.detach_unused())
 }
 
 pub(crate) fn close(pair: QueuePair, namespace: u32) {
-    let mut registry = lock();
+    let mut registry = REGISTRY.lock();
     let index = registry.find(&pair.controller.address).expect("a pair's controller is attached");
     registry.attached[index].open.remove(&namespace);
     pair.close(&registry.admin);
@@ -141,7 +138,7 @@ pub(crate) fn close(pair: QueuePair, namespace: u32) {
 pub(crate) fn watch() -> ! {
     loop {
         thread::sleep(TICK);
-        let mut registry = lock();
+        let mut registry = REGISTRY.lock();
         for attached in &registry.attached {
             attached.controller.check_health(&registry.admin);
         }

@@ -6,10 +6,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{io, ops::Range};
 
+use parking_lot::Mutex;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 /// Every [`crate::BufMut`] starts at a multiple of this.
@@ -54,7 +55,7 @@ pub fn pin_buffers<T>(
     threads: usize,
     register: impl FnOnce(Range<usize>) -> io::Result<T>,
 ) -> io::Result<T> {
-    let _guard = INIT_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = INIT_LOCK.lock();
     if let Some(arena) = Arena::get() {
         return register(arena.addresses.clone());
     }
@@ -75,7 +76,7 @@ pub fn pin_buffers<T>(
 /// false if there is a pinned region already.
 #[must_use]
 pub fn provide_buffers(region: &'static mut [u8], threads: usize) -> bool {
-    let _guard = INIT_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = INIT_LOCK.lock();
     let (start, bytes) = (region.as_mut_ptr().expose_provenance(), region.len());
     assert!(start.is_multiple_of(ALIGNMENT_BYTES) && bytes.is_multiple_of(ALIGNMENT_BYTES));
     ARENA.set(Arena::new(start..start + bytes, threads)).is_ok()
@@ -83,7 +84,7 @@ pub fn provide_buffers(region: &'static mut [u8], threads: usize) -> bool {
 
 /// How much of the pinned region is in use, or in a thread's pool.
 pub fn pinned_bytes_in_use() -> usize {
-    Arena::get().map_or(0, |arena| arena.addresses.len() - arena.lock().bytes)
+    Arena::get().map_or(0, |arena| arena.addresses.len() - arena.free.lock().bytes)
 }
 
 impl Arena {
@@ -104,13 +105,9 @@ impl Arena {
         self.addresses.contains(&start.addr().get())
     }
 
-    fn lock(&self) -> MutexGuard<'_, FreeRanges> {
-        self.free.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Allocates `bytes` of initialised memory for the caller alone.
     pub(super) fn take(&self, bytes: usize, pinning: Pinning) -> Option<NonNull<u8>> {
-        let mut free = self.lock();
+        let mut free = self.free.lock();
         if pinning == Pinning::Preferred
             && free.bytes < bytes + self.addresses.len() / RESERVE_DIVISOR
         {
@@ -121,7 +118,7 @@ impl Arena {
     }
 
     pub(super) fn release(&self, start: NonNull<u8>, bytes: usize) {
-        let mut free = self.lock();
+        let mut free = self.free.lock();
         free.release(start.addr().get(), bytes);
         if free.bytes > self.addresses.len() / 2 {
             self.low_on_space.store(false, Relaxed);

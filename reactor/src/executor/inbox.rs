@@ -2,7 +2,8 @@
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parking_lot::Mutex;
 
 /// Identifies a task. The serial number tells it from later users of its slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,12 +40,8 @@ impl Inbox {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Vec<Message>>> {
-        self.messages.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) fn post(&self, message: Message) {
-        match &mut *self.lock() {
+        match &mut *self.messages.lock() {
             Some(messages) => messages.push(message),
             None => return,
         }
@@ -60,7 +57,7 @@ impl Inbox {
 
     pub(super) fn close(&self) {
         // Dropping a message may post another, so the lock is released first.
-        let unread = self.lock().take();
+        let unread = self.messages.lock().take();
         drop(unread);
     }
 
@@ -73,7 +70,7 @@ impl Inbox {
         }
         if self.has_messages.load(SeqCst) {
             self.has_messages.store(false, SeqCst);
-            if let Some(messages) = &mut *self.lock() {
+            if let Some(messages) = &mut *self.messages.lock() {
                 mem::swap(messages, batch);
             }
         }

@@ -9,8 +9,10 @@ use std::future::poll_fn;
 use std::mem;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+
+use parking_lot::Mutex;
 
 /// How the halves of a channel share their state.
 pub trait Sharing {
@@ -45,7 +47,7 @@ impl Sharing for Remote {
     }
 
     fn with<S, R>(cell: &Self::Cell<S>, f: impl FnOnce(&mut S) -> R) -> R {
-        f(&mut cell.lock().unwrap_or_else(PoisonError::into_inner))
+        f(&mut cell.lock())
     }
 }
 

@@ -1,14 +1,12 @@
 //! A server's TLS handshake that captures the traffic secrets, for a [`RecordLayer`].
 
-use std::{
-    io, mem,
-    sync::{Arc, Mutex},
-};
+use std::{io, mem, sync::Arc};
 
+use parking_lot::Mutex;
 use rustls::{KeyLog, ServerConfig, ServerConnection};
 
 use super::{RecordLayer, SavedRecordLayer};
-use crate::{Guard, TlsService, TlsSession, lock, session::no_certificate};
+use crate::{Guard, TlsService, TlsSession, session::no_certificate};
 
 const LABELS: [&str; 2] = ["SERVER_TRAFFIC_SECRET_0", "CLIENT_TRAFFIC_SECRET_0"];
 
@@ -28,7 +26,7 @@ struct TrafficSecrets(Mutex<[Vec<u8>; 2]>);
 impl KeyLog for TrafficSecrets {
     fn log(&self, label: &str, _: &[u8], secret: &[u8]) {
         if let Some(index) = LABELS.iter().position(|wanted| *wanted == label) {
-            lock(&self.0)[index] = secret.to_vec();
+            self.0.lock()[index] = secret.to_vec();
         }
     }
 }
@@ -53,7 +51,7 @@ impl ServerHandshake {
         };
         let peer_certificate = certificate.to_vec();
         let extracted = connection.dangerous_extract_secrets().map_err(io::Error::other)?;
-        let [sending_secret, receiving_secret] = mem::take(&mut *lock(&self.secrets.0));
+        let [sending_secret, receiving_secret] = mem::take(&mut *self.secrets.0.lock());
         RecordLayer::restore(SavedRecordLayer {
             cipher_suite: u16::from(suite.suite()).into(),
             sending_secret,
