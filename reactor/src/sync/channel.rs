@@ -70,17 +70,20 @@ pub struct Closed;
 /// The receiver is gone. The error holds the unsent value.
 #[derive(PartialEq, Eq, derive_more::Debug, thiserror::Error)]
 #[error("the other end of the channel is gone")]
-pub struct SendError<T>(#[debug(skip)] pub T);
+#[debug("{self}")]
+pub struct SendError<T>(pub T);
 
 /// Why a value could not be queued at once.
 #[derive(PartialEq, Eq, derive_more::Debug, thiserror::Error)]
 pub enum TrySendError<T> {
     /// The queue is at its capacity.
     #[error("the channel is full")]
-    Full(#[debug(skip)] T),
+    #[debug("{self}")]
+    Full(T),
     /// The receiver is gone.
     #[error("the other end of the channel is gone")]
-    Closed(#[debug(skip)] T),
+    #[debug("{self}")]
+    Closed(T),
 }
 
 struct Once<T> {
