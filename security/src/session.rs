@@ -69,11 +69,6 @@ impl TlsSession {
         self.0.writer().write_all(plain)
     }
 
-    /// Tells the peer that nothing follows.
-    pub fn finish(&mut self) {
-        self.0.send_close_notify();
-    }
-
     /// Takes the bytes that the caller must send to the peer.
     pub fn take_output(&mut self) -> Vec<u8> {
         let mut output = Vec::new();

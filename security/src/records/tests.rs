@@ -77,7 +77,7 @@ fn data_key_updates_and_the_close_survive_a_save() {
         assert_eq!(exchange(&mut client, &mut server), 4);
         server = reload(server);
     }
-    client.finish();
+    client.0.send_close_notify();
     assert_eq!(receive(&mut client, &mut server), (vec![], false));
     assert!(!client.receive_record(&server.close_notify(), &mut Vec::new()).unwrap());
 }
