@@ -16,7 +16,6 @@ use std::cell::{Cell, RefCell};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +30,7 @@ pub use self::spin::Spin;
 use self::spin::SpinPolicy;
 use crate::driver::{Address, Descriptor, Driver, Geometry, IN_USE_BACKOFF_MS, Request, Token};
 use crate::error::{BindError, OpenError, StartError};
-use crate::executor::{Core, Idle, MainTask};
+use crate::executor::{Core, Idle, run_main};
 use crate::{Handle, Instant};
 
 /// What carries a reactor's requests to the kernel.
@@ -70,6 +69,8 @@ impl IoDriver {
 
 /// The [`Driver`] on either engine. It is generic so that a request costs no second dynamic call.
 struct Linux<E: ?Sized> {
+    /// Requests that failed before they reached the kernel. They complete in the next turn.
+    failed_early: RefCell<Completions>,
     engine: RefCell<E>,
 }
 
@@ -83,7 +84,9 @@ impl<E: Engine> Driver for Linux<E> {
     }
 
     fn submit(&self, token: Token, request: Request) {
-        self.engine.borrow_mut().submit(token, request);
+        if let Err(error) = self.engine.borrow_mut().submit(token, request) {
+            self.failed_early.borrow_mut().push((token, Err(error)));
+        }
     }
 
     fn cancel(&self, token: Token) {
@@ -157,7 +160,8 @@ impl Reactor {
     }
 
     fn on(engine: impl Engine + 'static, doorbell: Doorbell, spin: Spin) -> Self {
-        let linux = Rc::new(Linux { engine: RefCell::new(engine) });
+        let linux =
+            Rc::new(Linux { failed_early: RefCell::default(), engine: RefCell::new(engine) });
         let core = Core::new(linux.clone(), move || doorbell.ring());
         Self { core, linux, spin_policy: SpinPolicy::new(spin), completions: Vec::new() }
     }
@@ -168,15 +172,7 @@ impl Reactor {
 
     /// Runs until `future` is done, then drops the other tasks.
     pub(crate) fn run<F: Future>(mut self, future: F) -> F::Output {
-        let _entered = self.core.enter();
-        let future = pin!(future);
-        let mut main = MainTask::new(&self.core, future);
-        loop {
-            self.turn(&mut || main.poll());
-            if let Some(output) = main.output.take() {
-                return output;
-            }
-        }
+        run_main(&self.core.clone(), future, |main| self.turn(main))
     }
 
     /// Submits, waits if idle, and runs what became ready, in at most one system call.
@@ -190,6 +186,7 @@ impl Reactor {
             Idle::Busy => Some(Duration::ZERO),
             Idle::Until(deadline) => deadline.map(|deadline| deadline - now),
         };
+        self.completions.append(&mut self.linux.failed_early.borrow_mut());
         self.linux.engine.borrow_mut().poll(max_wait, &mut self.completions);
         for (token, result) in self.completions.drain(..) {
             self.core.ops.complete(token, result);

@@ -6,11 +6,13 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::mem;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::{fmt, mem};
+
+use parking_lot::Mutex;
 
 /// How the halves of a channel share their state.
 pub trait Sharing {
@@ -45,7 +47,7 @@ impl Sharing for Remote {
     }
 
     fn with<S, R>(cell: &Self::Cell<S>, f: impl FnOnce(&mut S) -> R) -> R {
-        f(&mut cell.lock().unwrap_or_else(PoisonError::into_inner))
+        f(&mut cell.lock())
     }
 }
 
@@ -66,31 +68,22 @@ fn wake(wakers: impl IntoIterator<Item = Waker>) {
 pub struct Closed;
 
 /// The receiver is gone. The error holds the unsent value.
-#[derive(PartialEq, Eq, thiserror::Error)]
+#[derive(PartialEq, Eq, derive_more::Debug, thiserror::Error)]
 #[error("the other end of the channel is gone")]
+#[debug("{self}")]
 pub struct SendError<T>(pub T);
 
 /// Why a value could not be queued at once.
-#[derive(PartialEq, Eq, thiserror::Error)]
+#[derive(PartialEq, Eq, derive_more::Debug, thiserror::Error)]
 pub enum TrySendError<T> {
     /// The queue is at its capacity.
     #[error("the channel is full")]
+    #[debug("{self}")]
     Full(T),
     /// The receiver is gone.
     #[error("the other end of the channel is gone")]
+    #[debug("{self}")]
     Closed(T),
-}
-
-impl<T> fmt::Debug for SendError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl<T> fmt::Debug for TrySendError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
 }
 
 struct Once<T> {
