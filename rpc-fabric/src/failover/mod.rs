@@ -160,9 +160,11 @@ impl Receive for Receiver {
                         Either::Left((reader, _)) => reader,
                         Either::Right((frame, _)) => return Ok(frame),
                     };
-                    self.draining = fast_path.take().filter(|fast_path| fast_path.is_lossless());
+                    let lossless = fast_path.take().filter(|fast_path| fast_path.is_lossless());
+                    // After an error nothing more is received, from either channel.
                     self.source = Source::Ended;
                     self.source = Source::Tcp(reader?);
+                    self.draining = lossless;
                 }
                 Source::Ended => return Err(ChannelError::Closed),
             }
