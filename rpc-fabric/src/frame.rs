@@ -142,7 +142,7 @@ pub(crate) struct AuthCache {
 // Written out so that it prints no keys.
 impl fmt::Debug for AuthCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("SealCache")
+        f.write_str("AuthCache")
     }
 }
 

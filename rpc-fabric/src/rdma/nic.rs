@@ -70,15 +70,6 @@ fn open_device(config: &RdmaConfig) -> Result<Arc<Device>, OpenError> {
     Device::open(config)
 }
 
-/// Whether the device supports `scatter`, or else why not. Test its memory windows first.
-fn offers(device: &Device, scatter: Scatter) -> Result<(), String> {
-    if device.has_windows() {
-        device.offers(scatter)
-    } else {
-        Err("it needs memory windows".into())
-    }
-}
-
 impl Nic {
     fn open(config: &RdmaConfig) -> Result<Arc<Self>, OpenError> {
         let device = open_device(config)?;
@@ -100,7 +91,7 @@ impl Nic {
             (Scatter::Interleaved, "UMR keys", config.umr),
             (Scatter::Signed, "CRC32C offload", config.crc_offload),
         ] {
-            let offered = if wanted { offers(&device, scatter) } else { Err("turned off".into()) };
+            let offered = if wanted { device.offers(scatter) } else { Err("turned off".into()) };
             match offered.map(|()| test(scatter)) {
                 Ok(Ok(better)) => {
                     mode = better;
@@ -302,7 +293,7 @@ pub fn qualify(config: &RdmaConfig) -> Vec<(&'static str, CheckResult)> {
         Ok(()) => Passed(shown.into()),
         Err(error) => Failed(error.0),
     };
-    let scattering = |scatter, shown| match offers(&device, scatter) {
+    let scattering = |scatter, shown| match device.offers(scatter) {
         Err(why) => Absent(why),
         Ok(()) => {
             let sizes = [1, 2, 16, 17, 64, 65, 200, 512, 3];

@@ -8,7 +8,7 @@ use cairn_protocol::unit::TRAILER_BYTES;
 
 use super::mlx5::Mlx5;
 use super::mlx5_sys::{self as dv, Direct};
-use super::{Device, Scatter, VerbsError, check_ptr, check_status, sys, to_u32};
+use super::{Device, VerbsError, check_ptr, check_status, sys, to_u32};
 
 /// The places in the send queue that configuring a key may take: its own request, and one for
 /// each of a signature's two domains.
@@ -16,10 +16,22 @@ pub(super) const CONFIGURE_REQUESTS: u64 = 3;
 /// A layout's header, its data and its checksums, rounded up as the NIC does.
 const KEY_ENTRIES: u16 = 4;
 
+/// How the NIC spreads a peer's contiguous blocks out into units.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scatter {
+    /// By an entry for each block in a READ's scatter list.
+    List,
+    /// By an interleaved key.
+    Interleaved,
+    /// By an interleaved key that also stores each block's CRC32C.
+    Signed,
+}
+
 impl Device {
-    /// Whether the NIC claims to have `scatter`, or else why not.
+    /// Whether the NIC claims to have `scatter`, or else why not. Test its memory windows first.
     pub(crate) fn offers(&self, scatter: Scatter) -> Result<(), String> {
         match (scatter, &self.mlx5) {
+            _ if !self.has_windows() => Err("it needs memory windows".into()),
             (Scatter::List, _) => Ok(()),
             (_, Err(why)) => Err(why.clone()),
             (Scatter::Signed, Ok(Mlx5 { signs: false, .. })) => {

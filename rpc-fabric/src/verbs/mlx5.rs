@@ -1,21 +1,10 @@
-//! Opening a device through libmlx5, and the ways in which a NIC can scatter blocks.
+//! Opening a device through libmlx5.
 
 use std::path::Path;
 
 use super::check_ptr;
 use super::mlx5_sys::{self as dv, Direct};
 use super::sys::{self, Opaque};
-
-/// How the NIC spreads a peer's contiguous blocks out into units.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scatter {
-    /// By an entry for each block in a READ's scatter list.
-    List,
-    /// By an interleaved key.
-    Interleaved,
-    /// By an interleaved key that also stores each block's CRC32C.
-    Signed,
-}
 
 /// libmlx5's functions for a device, and whether the device computes CRC32C signatures.
 pub(super) struct Mlx5 {

@@ -28,7 +28,7 @@ use std::io;
 
 pub(crate) use completions::{Completion, CompletionQueue, Notifier};
 pub(crate) use device::{Device, OpenError, Port, gid_to_ip};
-pub(crate) use mlx5::Scatter;
+pub(crate) use keys::Scatter;
 pub(crate) use pair::{MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair};
 pub(crate) use send_queue::{
     ReadBuffer, RemoteReadGrant, SEND_DEPTH, SLOT_BYTES, SendQueue, Window,
