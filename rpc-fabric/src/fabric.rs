@@ -61,8 +61,8 @@ impl Fabric {
         Call::start(self.links.to(to), request, timeout)
     }
 
-    /// Whether the link to `endpoint` lays out a [`crate::SplitAppend`] while it encrypts it. The
-    /// layout then costs no extra copy, however short the runs are.
+    /// Whether the link to `endpoint` lays out a [`SharedBody::split_append`] while it encrypts it.
+    /// The layout then costs no extra copy, however short the runs are.
     pub fn encrypts_into_layout(&self, endpoint: Endpoint) -> bool {
         self.links.get(endpoint).is_some_and(|link| link.encrypts_into_layout())
     }

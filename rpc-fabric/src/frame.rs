@@ -97,32 +97,6 @@ pub(crate) fn fill<'a>(mut buf: BufMut, parts: impl Iterator<Item = &'a [u8]>) -
     buf
 }
 
-/// The body of an append whose blocks are still in the buffers that they arrived in. An encrypted
-/// link lays them out in units as it encrypts, and on other RDMA links the receiver's NIC does. Any
-/// other channel copies them into units.
-#[derive(Debug)]
-pub struct SplitAppend {
-    pieces: BufList,
-    split: Split,
-}
-
-impl SplitAppend {
-    /// Whether these runs of blocks are few and long enough for a NIC to fetch one by one.
-    pub fn is_worthwhile(runs: &BufList) -> bool {
-        let count = runs.iter().len();
-        (1..GRANTS_MAX).contains(&count) && runs.len() >= count * RUN_BYTES_MIN
-    }
-
-    /// `body_bytes` includes the padding. Panics unless there is a trailer for each block.
-    pub fn new(mut runs: BufList, trailers: Buf, body_bytes: u32) -> Self {
-        let units = u16::try_from(runs.len() / BLOCK_BYTES).expect("an append has few units");
-        let split = Split { units, body_bytes };
-        runs.push(trailers);
-        assert!(split.fits(runs.iter().map(|piece| piece.len())), "the pieces do not fit");
-        Self { pieces: runs, split }
-    }
-}
-
 /// A body's method of protection, key and tag. The sender chooses the method, and the record that
 /// holds this prevents changes in transit.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -161,13 +135,26 @@ impl From<Buf> for SharedBody {
     }
 }
 
-impl From<SplitAppend> for SharedBody {
-    fn from(SplitAppend { pieces, split }: SplitAppend) -> Self {
-        Self { pieces, layout: BodyLayout::Split(split), auth_cache: Some(Arc::default()) }
-    }
-}
-
 impl SharedBody {
+    /// An append whose `runs` of blocks are still in the buffers that they arrived in. An encrypted
+    /// link lays them out in units as it encrypts, and on other RDMA links the receiver's NIC does.
+    /// Any other channel copies them into units.
+    ///
+    /// `body_bytes` includes the padding. Panics unless there is a trailer for each block.
+    pub fn split_append(mut runs: BufList, trailers: Buf, body_bytes: u32) -> Self {
+        let units = u16::try_from(runs.len() / BLOCK_BYTES).expect("an append has few units");
+        let split = Split { units, body_bytes };
+        runs.push(trailers);
+        assert!(split.fits(runs.iter().map(|piece| piece.len())), "the pieces do not fit");
+        Self { pieces: runs, layout: BodyLayout::Split(split), auth_cache: Some(Arc::default()) }
+    }
+
+    /// Whether these runs of blocks are few and long enough for a NIC to fetch one by one.
+    pub fn is_worth_splitting(runs: &BufList) -> bool {
+        let count = runs.iter().len();
+        (1..GRANTS_MAX).contains(&count) && runs.len() >= count * RUN_BYTES_MIN
+    }
+
     pub(crate) fn request(&self, op: u16, thread: u16, head: &[u8]) -> Frame {
         let request = Frame::request(op, thread, head, self.pieces.clone());
         Frame { layout: self.layout.clone(), auth_cache: self.auth_cache.clone(), ..request }

@@ -50,7 +50,7 @@ mod verbs;
 
 pub use config::{Config, Sharing};
 pub use fabric::Fabric;
-pub use frame::{SharedBody, SplitAppend};
+pub use frame::SharedBody;
 pub use link::{Call, CallError};
 pub use link_list::{LinkReport, Transport};
 pub use metrics::count_layout_copy;

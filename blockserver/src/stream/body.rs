@@ -1,6 +1,6 @@
 //! Turns the next units of a queue into the body of one append.
 
-use cairn_fabric::{SharedBody, SplitAppend, Transport, count_layout_copy};
+use cairn_fabric::{SharedBody, Transport, count_layout_copy};
 use cairn_protocol::{
     BLOCK_BYTES, Level, crc32c,
     unit::{self, Kind, Sequence, TRAILER_BYTES, Trailer, UNIT_BYTES, UNIT_STRIDE},
@@ -22,7 +22,7 @@ pub struct NextAppend<'a, T> {
 
 impl<T> NextAppend<'_, T> {
     pub fn body(&self) -> SharedBody {
-        self.split().map_or_else(|| self.lay_out().into(), Into::into)
+        self.split().unwrap_or_else(|| self.lay_out().into())
     }
 
     pub fn bytes(&self) -> u32 {
@@ -45,7 +45,7 @@ impl<T> NextAppend<'_, T> {
 
     /// The units without copying their blocks, if encryption or the replicas' NICs can interleave
     /// blocks and trailers. Any other replica costs a copy, so at most one is allowed.
-    fn split(&self) -> Option<SplitAppend> {
+    fn split(&self) -> Option<SharedBody> {
         let (cluster, units) = (&self.chunks.cluster, self.units);
         let (fabric, known, disks) =
             (&cluster.fabric, cluster.disks.borrow(), self.chunk.disks.borrow());
@@ -64,8 +64,8 @@ impl<T> NextAppend<'_, T> {
             place.copy_from_slice(trailer(nth, Kind::Data, *number, block.crc).as_bytes());
         }
         let is_worthwhile =
-            SplitAppend::is_worthwhile(&runs) || endpoints().all(|to| to.is_some_and(encrypts));
-        is_worthwhile.then(|| SplitAppend::new(runs, trailers.freeze(), self.bytes()))
+            SharedBody::is_worth_splitting(&runs) || endpoints().all(|to| to.is_some_and(encrypts));
+        is_worthwhile.then(|| SharedBody::split_append(runs, trailers.freeze(), self.bytes()))
     }
 
     /// The units as they will lie on disk.

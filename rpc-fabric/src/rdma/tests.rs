@@ -6,13 +6,13 @@ use cairn_reactor::{Buf, BufList, BufMut};
 use super::credits::AckCounts;
 use super::message::{self, Composer, Content, PreparedFrame};
 use super::parts::next_part;
+use crate::SharedBody;
 use crate::channel::ChannelError;
 use crate::channel::protected::tests::{PROTECTIONS, codecs};
 use crate::channel::protected::{Decoder, Encoder};
 use crate::frame::{Frame, GRANTS_MAX, Head};
 use crate::pinned::{fields, request};
 use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, RemoteReadGrant};
-use crate::{SharedBody, SplitAppend};
 
 pub(super) const ACKS: AckCounts =
     AckCounts { messages: 0x3132_3334_3536_3738, frames: 0x4142_4344_4546_4748 };
@@ -75,11 +75,14 @@ fn noise(bytes: usize) -> Buf {
 #[test]
 fn a_body_in_parts_arrives_whole_whatever_its_pieces_and_layout() {
     let pieces = [1, 8191, 8192, 3, 3, 3, 20_000].map(noise).into_iter().collect();
-    let split =
-        SplitAppend::new([8192, 4096].map(noise).into_iter().collect(), noise(3 * 48), 16_384);
+    let split = SharedBody::split_append(
+        [8192, 4096].map(noise).into_iter().collect(),
+        noise(3 * 48),
+        16_384,
+    );
     let frames = [
         Frame { body: pieces, ..request(Op::Repair as u16) },
-        SharedBody::from(split).request(Op::Append as u16, 1, &[7; HEAD_MAX_BYTES]),
+        split.request(Op::Append as u16, 1, &[7; HEAD_MAX_BYTES]),
     ];
     let all_codecs = PROTECTIONS.map(|protection| codecs(protection, 1));
     for (mut encoder, mut decoder) in
@@ -123,7 +126,7 @@ fn zeros(bytes: usize) -> Buf {
 /// A channel's first messages, one of each form.
 pub(super) fn messages(encoder: &mut Encoder) -> [(&'static str, Vec<u8>); 5] {
     let runs = [zeros(8192), zeros(4096)].into_iter().collect();
-    let split = SharedBody::from(SplitAppend::new(runs, zeros(3 * 48), 16_384));
+    let split = SharedBody::split_append(runs, zeros(3 * 48), 16_384);
     [
         ("note", ack(encoder, 0)),
         ("probe", ack(encoder, PREFIX_BYTES)),

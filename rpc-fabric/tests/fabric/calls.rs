@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_fabric::{CallError, Config, Fabric, SplitAppend, Transport};
+use cairn_fabric::{CallError, Config, Fabric, SharedBody, Transport};
 use cairn_protocol::unit::TRAILER_BYTES;
 use cairn_protocol::wire::{Append, BODY_MAX_BYTES, Check, Code, Fence, Refusal, Scan, Unfreeze};
 use cairn_protocol::{BLOCK_BYTES, Endpoint, Epoch, Level, Levels};
@@ -97,7 +97,7 @@ async fn echo_split_appends(fabric: &Fabric, to: Endpoint) {
         let units = blocks.zip(trailers.chunks(TRAILER_BYTES));
         let mut expected = units.flat_map(<[_; 2]>::from).collect::<Vec<_>>().concat();
         expected.resize(expected.len().next_multiple_of(4096), 0);
-        let body = SplitAppend::new(runs, trailers, expected.len().try_into().unwrap()).into();
+        let body = SharedBody::split_append(runs, trailers, expected.len().try_into().unwrap());
         let ((), echo) = fabric.call_shared(to, &Append::default(), &body, TIMEOUT).await.unwrap();
         assert!(*echo == *expected);
     }

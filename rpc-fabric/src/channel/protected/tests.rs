@@ -9,7 +9,7 @@ use super::*;
 use crate::frame::BodyLayout;
 use crate::fuzz::receive;
 use crate::pinned::{fields, request};
-use crate::{SharedBody, SplitAppend, Units};
+use crate::{SharedBody, Units};
 
 pub(crate) const PROTECTIONS: [Protection; 2] = [Protection::Authenticated, Protection::Encrypted];
 
@@ -49,7 +49,7 @@ fn append() -> (SharedBody, Vec<u8>) {
     let mut stored = units.flat_map(<[_; 2]>::from).collect::<Vec<_>>().concat();
     stored.resize(5 * BLOCK_BYTES, 0);
     let runs = [blocks.slice(..BLOCK_BYTES), blocks.slice(BLOCK_BYTES..)].into_iter().collect();
-    (SplitAppend::new(runs, trailers, 5 * 4096).into(), stored)
+    (SharedBody::split_append(runs, trailers, 5 * 4096), stored)
 }
 
 #[test]
