@@ -16,7 +16,7 @@ use super::pull::{LayoutChange, Pull};
 use crate::channel::ChannelError;
 use crate::channel::codec::{self, Header, PREFIX_BYTES_MAX};
 use crate::channel::protected::{
-    self, AnnouncedFrame, BodyCheck, CONTENTS_AT, Decoder, Encoder, RECORD_BYTES_MAX, Verifier,
+    self, AnnouncedFrame, BodyCheck, CONTENTS_AT, Decoder, Encoder, RECORD_BYTES_MAX, Verifier, v1,
 };
 use crate::frame::{BodyAuth, BodyLayout, Frame, GRANTS_MAX, Split, fill};
 use crate::metrics::METRICS;
@@ -78,7 +78,7 @@ impl PreparedFrame {
     pub(super) fn new(encoder: &mut Encoder, frame: &mut Frame) -> Option<Self> {
         match encoder {
             Encoder::Plain => None,
-            Encoder::V1(protector) => Some(Self { frame: protector.wrap(frame), auth: None }),
+            Encoder::V1(cipher) => Some(Self { frame: v1::wrap(cipher, frame), auth: None }),
             Encoder::Protected(protector) => {
                 let mut frame = frame.clone();
                 Some(Self { auth: protector.protect_body(&mut frame), frame })

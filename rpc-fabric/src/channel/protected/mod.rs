@@ -38,14 +38,14 @@ pub(crate) struct Keys {
 /// Encodes, and if need be protects, the frames that one end of a channel sends.
 pub(crate) enum Encoder {
     Plain,
-    V1(Box<v1::Protector>),
+    V1(Box<MessageCipher>),
     Protected(Box<Protector>),
 }
 
 /// Verifies, and if need be decrypts, the frames that one end of a channel receives.
 pub(crate) enum Decoder {
     Plain,
-    V1(Box<v1::Verifier>),
+    V1(Box<MessageCipher>),
     Protected(Box<Verifier>),
 }
 
@@ -63,8 +63,7 @@ impl Encoder {
             return Self::Plain;
         };
         if version == Level::FIRST {
-            let cipher = secret.frame_cipher(protection, is_caller, channel);
-            return Self::V1(Box::new(v1::Protector(cipher)));
+            return Self::V1(Box::new(secret.frame_cipher(protection, is_caller, channel)));
         }
         Self::Protected(Box::new(Protector {
             records: secret.record_cipher(is_caller, channel),
@@ -77,9 +76,7 @@ impl Encoder {
     pub(crate) fn encode(&mut self, batch: &mut Vec<Frame>) -> BufList {
         match self {
             Self::Plain => batch.iter_mut().for_each(Frame::lay_out),
-            Self::V1(protector) => {
-                batch.iter_mut().for_each(|frame| *frame = protector.wrap(frame))
-            }
+            Self::V1(cipher) => batch.iter_mut().for_each(|frame| *frame = v1::wrap(cipher, frame)),
             Self::Protected(protector) => return protector.encode(batch),
         }
         codec::encode(batch)
@@ -92,7 +89,7 @@ impl Decoder {
         let Some(keys) = keys else { return Self::Plain };
         if keys.version == Level::FIRST {
             let cipher = keys.secret.frame_cipher(keys.protection, !keys.is_caller, channel);
-            return Self::V1(Box::new(v1::Verifier(cipher)));
+            return Self::V1(Box::new(cipher));
         }
         Self::Protected(Box::new(Verifier(keys.secret.record_cipher(!keys.is_caller, channel))))
     }
@@ -110,7 +107,7 @@ impl Decoder {
             BodyCheck::Auth(None) => frame,
         };
         match (self, frame.kind == Kind::Wrapped) {
-            (Self::V1(verifier), true) => verifier.unwrap_frame(frame),
+            (Self::V1(cipher), true) => v1::unwrap_frame(cipher, frame),
             (Self::V1(_), false) => Err(ChannelError::forged()),
             (_, true) => Err(ChannelError::not_agreed()),
             (_, false) => Ok(frame),
