@@ -11,7 +11,7 @@ use cairn_protocol::wire::{BODY_MAX_BYTES, Code, Refusal, Request};
 use cairn_reactor::{Buf, now};
 
 use super::state::LinkState;
-use super::table::{CallError, CallId, EndedCall};
+use super::table::{CallError, CallId};
 use crate::frame::{BodyLayout, Frame};
 use crate::metrics::METRICS;
 
@@ -55,10 +55,9 @@ impl<R> Call<R> {
     pub(crate) fn poll_reply(&mut self, cx: &Context<'_>) -> Poll<Result<Frame, CallError>> {
         let (outcome, timing) = match &self.state {
             State::Pending(link, id) => {
-                let EndedCall { op, timing, outcome } =
-                    ready!(link.calls.borrow_mut().poll(*id, cx.waker()));
-                link.count(op, timing, outcome.as_ref());
-                (outcome.expect("the call has ended"), timing)
+                let ended = ready!(link.calls.borrow_mut().poll(*id, cx.waker()));
+                link.count(&ended);
+                (ended.outcome.expect("the call has ended"), ended.timing)
             }
             State::Refused(code) => (Err(Refusal::from(*code).into()), Timing::default()),
             State::Finished(_) => panic!("a call was polled after it had finished"),
@@ -87,9 +86,9 @@ impl<R: Request> Future for Call<R> {
 impl<R> Drop for Call<R> {
     fn drop(&mut self) {
         if let State::Pending(link, id) = &self.state {
-            let EndedCall { op, timing, outcome } = link.calls.borrow_mut().remove(*id, now);
-            link.count(op, timing, outcome.as_ref());
-            if outcome.is_none() {
+            let ended = link.calls.borrow_mut().remove(*id, now);
+            link.count(&ended);
+            if ended.outcome.is_none() {
                 link.note_unanswered();
             }
         }

@@ -197,9 +197,7 @@ impl Dialer {
                 }
                 self.quiet_ticks.set(ticks);
                 match address {
-                    Some(_) if ticks == PROBE_TICK => {
-                        self.link.probe_peer();
-                    }
+                    Some(_) if ticks == PROBE_TICK => self.link.probe_peer(),
                     Some(address) if ticks == CHECK_TICK => {
                         check = Some(spawn(self.clone().check_path(address)).abort_on_drop());
                     }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_protocol::Endpoint;
-use cairn_protocol::stats::{Meter, Stage, Timing};
+use cairn_protocol::stats::{Meter, Stage};
 use cairn_protocol::wire::Op;
 use cairn_reactor::{Instant, now, timeout_at};
 use futures_util::future::{Either, select};
 
-use super::table::{CallError, CallId, CallTable};
+use super::table::{CallError, CallId, CallTable, EndedCall};
 use crate::Transport;
 use crate::channel::{ChannelError, Ended};
 use crate::failover::{CallStats, FastPathContext};
@@ -119,14 +119,9 @@ impl LinkState {
         METRICS.calls_unreachable.inc_by(failed);
     }
 
-    /// Counts a call that has ended. `outcome` is `None` if its caller gave up on it.
+    /// Adds a call that has ended to the link's stats.
     #[inline]
-    pub(super) fn count(
-        &self,
-        op: u16,
-        timing: Timing,
-        outcome: Option<&Result<Frame, CallError>>,
-    ) {
+    pub(super) fn count(&self, &EndedCall { op, timing, ref outcome }: &EndedCall) {
         // The time of other requests depends on their work, and says nothing about the server.
         let chunks = match Op::from_number(op) {
             Some(Op::Read | Op::Write) => false,
