@@ -275,9 +275,8 @@ impl Channel {
                 let Some((body, layout)) = pull.finish(self.qp.thread_nic.nic.mode) else { break };
                 self.pulling_bytes -= pull.body_bytes();
                 (frame.body, frame.layout) = (body.into(), layout);
-            } else if let PendingFrame { frame, parts: Some(parts), .. } = pending {
-                let Some(body) = parts.finish() else { break };
-                frame.body = body.into();
+            } else if !pending.finish_parts() {
+                break;
             }
             let PendingFrame { frame, check, .. } =
                 self.pending_frames.pop_front().expect("it was seen");

@@ -132,6 +132,13 @@ impl PendingFrame {
         let pull = Pull::new(VecDeque::from_iter(grants.ok_or_else(mismatch)?), body_bytes, change);
         Ok(Self { frame, check, pull: Some(pull.ok_or_else(mismatch)?), parts: None })
     }
+
+    /// Gives the frame the body that its parts have formed. Returns false if any are still to come.
+    #[inline]
+    pub(super) fn finish_parts(&mut self) -> bool {
+        let Some(parts) = &mut self.parts else { return true };
+        parts.finish().map(|body| self.frame.body = body.into()).is_some()
+    }
 }
 
 /// Where a body in the SEND begins, after a record that describes `frame`. Only an unusually long

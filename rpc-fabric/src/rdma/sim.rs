@@ -287,23 +287,16 @@ impl Channel {
         let (acks, content) = message::parse(&mut self.decoder, &message.prefix, message.rest)?;
         queues.release(acks.frames);
         match content {
-            Content::Frame(PendingFrame { frame, check, parts: None, .. }) => {
-                queues.deliver(self.decoder.finish(frame, check)?)
-            }
             Content::Frame(pending) => self.incomplete = Some(pending),
             Content::Part(part) => {
                 let parts = self.incomplete.as_mut().and_then(|it| it.parts.as_mut());
-                let parts = parts.expect("an announcement came first");
-                assert!(parts.add(&part));
-                if let Some(body) = parts.finish() {
-                    let PendingFrame { frame, check, .. } =
-                        self.incomplete.take().expect("it was seen");
-                    let frame = Frame { body: body.into(), ..frame };
-                    queues.deliver(self.decoder.finish(frame, check)?);
-                }
+                assert!(parts.expect("an announcement came first").add(&part));
             }
             Content::Ack if rest_bytes == 0 => {}
             Content::Ack => queues.receive_probe(self.side, rest_bytes > MESSAGE_BYTES / 2),
+        }
+        if let Some(pending) = self.incomplete.take_if(PendingFrame::finish_parts) {
+            queues.deliver(self.decoder.finish(pending.frame, pending.check)?);
         }
         Ok(())
     }
@@ -323,13 +316,8 @@ impl Channel {
         let is_whole = !self.in_parts || message::is_small(&self.encoder, frame);
         let mut composer = Composer::new(&mut self.encoder, acks);
         if is_whole {
-            let first = composer.frame(frame, auth, &[]);
-            return messages.push(Message::new(
-                first,
-                body.into_contiguous(),
-                cost_bytes,
-                is_request,
-            ));
+            let (first, body) = (composer.frame(frame, auth, &[]), body.into_contiguous());
+            return messages.push(Message::new(first, body, cost_bytes, is_request));
         }
         let first = composer.frame_in_parts(frame, auth);
         messages.push(Message::new(first, Buf::default(), OVERHEAD_BYTES, is_request));
