@@ -107,7 +107,7 @@ impl<'a> Caller<'a> {
         let rendezvous = shares.then(shm::Rendezvous::open).and_then(Result::ok);
         let offer = Offer {
             rdma: qp.as_ref().ok().map(PortQp::qp_info),
-            rendezvous: rendezvous.as_ref().map(shm::Rendezvous::token),
+            rendezvous: rendezvous.as_ref().map(|rendezvous| rendezvous.token),
             no_rdma_reason: qp.as_ref().err().map(|error| error.reason.clone()).unwrap_or_default(),
             second_port: their_port == 1,
         };
@@ -133,7 +133,8 @@ impl<'a> Caller<'a> {
                 qp.connect(&peer, Side::Caller, keys).await.map_err(|decline| decline.reason)
             }
             (Control::Accept(Accept { rdma: None, .. }), _, Some(rendezvous)) => {
-                rendezvous.receive().map(ConnectedPath::shared_memory)
+                let explain = |cause| format!("cannot share memory with the peer: {cause}");
+                rendezvous.receive().map(ConnectedPath::shared_memory).map_err(explain)
             }
             _ => return Err(out_of_turn()),
         };

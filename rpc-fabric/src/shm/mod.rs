@@ -21,7 +21,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use crate::channel::fast_path::{FastPath, Fault};
+use crate::channel::fast_path::FastPath;
 
 /// The one byte that goes with the descriptors.
 const LAYOUT_VERSION: [u8; 1] = [1];
@@ -41,7 +41,7 @@ fn require_same_user(socket: &OwnedFd) -> io::Result<()> {
 /// The socket on which the caller waits for the shared memory.
 pub(crate) struct Rendezvous {
     listener: OwnedFd,
-    token: u64,
+    pub(crate) token: u64,
     permit: Permit,
 }
 
@@ -54,16 +54,8 @@ impl Rendezvous {
         Ok(Self { listener, token, permit })
     }
 
-    pub(crate) fn token(&self) -> u64 {
-        self.token
-    }
-
     /// Call it once the callee has accepted the offer. The descriptors have been sent by then.
-    pub(crate) fn receive(self) -> Result<Rc<FastPath>, Fault> {
-        self.try_receive().map_err(|cause| format!("cannot share memory with the peer: {cause}"))
-    }
-
-    fn try_receive(self) -> io::Result<Rc<FastPath>> {
+    pub(crate) fn receive(self) -> io::Result<Rc<FastPath>> {
         let socket = net::accept_with(&self.listener, FLAGS)?;
         require_same_user(&socket)?;
         let (mut version, mut space) =

@@ -5,11 +5,12 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 pub(super) const RING_BYTES: usize = 2 << 20;
 const HEADER_BYTES: usize = 4096;
@@ -53,13 +54,10 @@ impl Region {
         if bytes != Ok(REGION_BYTES) || !fs::fcntl_get_seals(file)?.contains(SEALS) {
             return Err(io::Error::other("the shared memory is not of this release's size"));
         }
-        let (access, shared) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED);
+        let (access, shared) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
         // SAFETY: a new mapping aliases nothing in this process.
-        let start = unsafe {
-            libc::mmap(ptr::null_mut(), REGION_BYTES, access, shared, file.as_raw_fd(), 0)
-        };
-        let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
-        Ok(Self { start: start.ok_or_else(io::Error::last_os_error)?, side: is_creator.into() })
+        let start = unsafe { mm::mmap(ptr::null_mut(), REGION_BYTES, access, shared, file, 0) }?;
+        Ok(Self { start: NonNull::new(start.cast()).expect("a mapping"), side: is_creator.into() })
     }
 
     fn counters(&self) -> &[SideCounters; 2] {
@@ -104,6 +102,6 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: `map` mapped exactly this range, and nothing borrows from it any more.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), REGION_BYTES) };
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), REGION_BYTES) };
     }
 }
