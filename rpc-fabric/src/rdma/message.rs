@@ -137,7 +137,9 @@ impl PendingFrame {
     #[inline]
     pub(super) fn finish_parts(&mut self) -> bool {
         let Some(parts) = &mut self.parts else { return true };
-        parts.finish().map(|body| self.frame.body = body.into()).is_some()
+        let Some(body) = parts.finish() else { return false };
+        self.frame.body = body.into();
+        true
     }
 }
 
