@@ -16,7 +16,7 @@ use super::pull::{LayoutChange, Pull};
 use crate::channel::ChannelError;
 use crate::channel::codec::{self, Header, PREFIX_BYTES_MAX};
 use crate::channel::protected::{
-    self, AnnouncedFrame, BodyCheck, CONTENTS_AT, Decoder, Encoder, RECORD_BYTES_MAX, Verifier,
+    self, AnnouncedFrame, BodyCheck, CONTENTS_AT, Decoder, Encoder, RECORD_BYTES_MAX, Verifier, v1,
 };
 use crate::frame::{BodyAuth, BodyLayout, Frame, GRANTS_MAX, Split, fill};
 use crate::metrics::METRICS;
@@ -78,7 +78,7 @@ impl PreparedFrame {
     pub(super) fn new(encoder: &mut Encoder, frame: &mut Frame) -> Option<Self> {
         match encoder {
             Encoder::Plain => None,
-            Encoder::V1(protector) => Some(Self { frame: protector.wrap(frame), auth: None }),
+            Encoder::V1(cipher) => Some(Self { frame: v1::wrap(cipher, frame), auth: None }),
             Encoder::Protected(protector) => {
                 let mut frame = frame.clone();
                 Some(Self { auth: protector.protect_body(&mut frame), frame })
@@ -131,6 +131,15 @@ impl PendingFrame {
         let grants = grants.filter(|grants| (1..=GRANTS_MAX).contains(&grants.len()));
         let pull = Pull::new(VecDeque::from_iter(grants.ok_or_else(mismatch)?), body_bytes, change);
         Ok(Self { frame, check, pull: Some(pull.ok_or_else(mismatch)?), parts: None })
+    }
+
+    /// Gives the frame the body that its parts have formed. Returns false if any are still to come.
+    #[inline]
+    pub(super) fn finish_parts(&mut self) -> bool {
+        let Some(parts) = &mut self.parts else { return true };
+        let Some(body) = parts.finish() else { return false };
+        self.frame.body = body.into();
+        true
     }
 }
 
