@@ -1,5 +1,4 @@
-//! What one worker's segments share: its connections to the cluster, what it knows of the disks
-//! and their free space, and its limits.
+//! One worker's connections to the cluster, and what it knows of the disks and their free space.
 
 use std::{
     cell::{Cell, RefCell},
@@ -10,7 +9,7 @@ use std::{
 
 use cairn_fabric::{CallError, Fabric};
 use cairn_protocol::{ChunkId, DiskId, control::Masters, pb, unit::Stamp, wire::Request};
-use cairn_reactor::{Buf, BufList, Instant, now, sync::Semaphore};
+use cairn_reactor::{Buf, BufList, sync::Semaphore};
 use futures_util::future::{Either, ready};
 
 use crate::{
@@ -35,14 +34,6 @@ pub struct Cluster {
     pub refreshes: Semaphore,
     /// Keeps a snapshot of thousands of segments from flooding the masters with their seals.
     pub calls: Semaphore,
-    /// Bounds the replays that run at once, and so their memory.
-    pub replays: Semaphore,
-    /// The same for rounds of GC.
-    pub gc_rounds: Semaphore,
-    /// When a client last sent a request. GC pauses while they come.
-    pub last_request: Cell<Instant>,
-    /// The memory that the worker's indexes take, as last measured.
-    pub index_bytes: Cell<usize>,
 }
 
 impl Cluster {
@@ -63,17 +54,7 @@ impl Cluster {
             appends: Rc::default(),
             refreshes: Semaphore::new(8),
             calls: Semaphore::new(32),
-            replays: Semaphore::new(8),
-            gc_rounds: Semaphore::new(2),
-            last_request: Cell::new(now()),
-            index_bytes: Cell::new(0),
         })
-    }
-
-    /// Whether the indexes take more than this worker's share of the cache.
-    pub fn index_cache_is_over(&self) -> bool {
-        let threads = u64::from(self.heartbeat_state.thread_count);
-        self.index_bytes.get() as u64 > self.config.index_cache_bytes / threads
     }
 
     pub fn stamp(&self, chunk: ChunkId) -> Stamp {

@@ -20,6 +20,7 @@ mod heartbeat_state;
 mod index;
 mod lanes;
 mod latency;
+mod limits;
 mod log;
 mod map;
 mod meta;

@@ -23,12 +23,12 @@ use crate::{
     chunks::ChunkClient,
     cluster::Cluster,
     gc::{Gc, TICK},
+    limits::WorkerLimits,
     log::{Change, SegmentLog},
     map::SegmentMap,
     meta::{Closed, Listener, MetaClient, SegmentMeta, Unsupported},
     metrics,
     requests::{HOLD_MAX, ParkedRequests, answer, head, read_timeout, respond, target_of},
-    shares::FairShares,
     stream,
 };
 
@@ -57,7 +57,7 @@ pub struct Segment {
 impl Segment {
     pub fn open(
         cluster: Rc<Cluster>,
-        shares: &Rc<FairShares>,
+        limits: Rc<WorkerLimits>,
         host: Weak<dyn Host>,
         id: SegmentId,
         info: &pb::SegmentInfo,
@@ -69,10 +69,10 @@ impl Segment {
         let blocks = (info.size_bytes / BLOCK_BYTES as u64).try_into().expect("at most 256 GiB");
         let segment = Rc::new_cyclic(|listener: &Weak<Self>| {
             let meta = MetaClient::new(cluster.clone(), (id, epoch), meta, listener.clone());
-            let map = SegmentMap::new(ChunkClient { cluster, meta: meta.clone() }, blocks);
-            let background = Rc::new(Notify::new());
+            let map = SegmentMap::new(ChunkClient { cluster, meta: meta.clone() }, limits, blocks);
+            let (share, background) = (map.limits.shares.of(id.volume), Rc::new(Notify::new()));
             Self {
-                log: SegmentLog::new(map.clone(), shares.of(id.volume), background.clone()),
+                log: SegmentLog::new(map.clone(), share, background.clone()),
                 meta,
                 map,
                 host,
@@ -118,7 +118,7 @@ impl Segment {
             return;
         }
         self.last_used.set(now());
-        self.meta.cluster.last_request.set(now());
+        self.map.limits.last_request.set(now());
         if !self.map.is_loaded() {
             self.parked.borrow_mut().push(request);
             return self.wake_background();
@@ -185,7 +185,7 @@ impl Segment {
     /// An idle segment with nothing to do has no timer running here.
     async fn run_background(self: Rc<Self>) -> Result<(), Closed> {
         let Self { meta, map, log, .. } = &*self;
-        let (began, cluster) = (now(), &meta.cluster);
+        let (began, config) = (now(), &meta.cluster.config);
         let mut gc = Gc::new(log, &self.scan_outdated);
         stream::recover(&log.chunks).await?;
         self.load().await?;
@@ -200,8 +200,8 @@ impl Segment {
                 continue;
             }
             let may_shrink = log.stream.state().has_large_chunks()
-                || map.is_loaded() && cluster.index_cache_is_over();
-            match gc.next_wakeup().or(may_shrink.then(|| cluster.config.idle_after / 2)) {
+                || map.is_loaded() && map.limits.index_cache_is_over();
+            match gc.next_wakeup().or(may_shrink.then(|| config.idle_after / 2)) {
                 Some(pause) => drop(timeout(pause, self.background.notified()).await),
                 None => self.background.notified().await,
             }

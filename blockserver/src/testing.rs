@@ -27,6 +27,7 @@ use crate::{
     chunks::ChunkClient,
     cluster::Cluster,
     heartbeat_state::HeartbeatState,
+    limits::WorkerLimits,
     log::{Change, SegmentLog},
     map::SegmentMap,
     meta::{self, Closed, MetaClient, SegmentMeta},
@@ -298,7 +299,8 @@ impl TestCluster {
     /// Opens and recovers the segment, and has its log take the writes and trims from now on.
     pub async fn open_log(&self) -> TestLog {
         let chunks = self.open();
-        let map = SegmentMap::new(chunks.clone(), BLOCKS);
+        let limits = WorkerLimits::new(&self.cluster.config, 1);
+        let map = SegmentMap::new(chunks.clone(), limits, BLOCKS);
         let share = FairShares::new(0).of(SEGMENT.volume);
         let log = SegmentLog::new(map.clone(), share, Rc::default());
         stream::recover(&chunks).await.unwrap();

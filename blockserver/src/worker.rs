@@ -16,11 +16,11 @@ use tracing::{debug, error};
 use crate::{
     cluster::Cluster,
     heartbeat_state::Directives,
+    limits::WorkerLimits,
     meta::MASTERS_RETRY,
     metrics, policy,
     requests::{ParkedRequests, target_of},
     segment::{Host, Segment},
-    shares::FairShares,
 };
 
 /// How often a segment that this release cannot serve is asked for again, in case it has moved.
@@ -35,7 +35,7 @@ enum SegmentSlot {
 /// One reactor thread's part of a BlockServer: its segments and the state that they share.
 struct Worker {
     cluster: Rc<Cluster>,
-    shares: Rc<FairShares>,
+    limits: Rc<WorkerLimits>,
     next_trim: Cell<Instant>,
     opens: Semaphore,
     segments: RefCell<BTreeMap<SegmentId, SegmentSlot>>,
@@ -46,7 +46,7 @@ struct Worker {
 pub fn start(cluster: Rc<Cluster>) {
     let mut wakeup = cluster.heartbeat_state.subscribe();
     let worker = Rc::new(Worker {
-        shares: FairShares::new(cluster.config.share_window_bytes as usize),
+        limits: WorkerLimits::new(&cluster.config, cluster.heartbeat_state.thread_count),
         cluster,
         next_trim: Cell::new(now()),
         opens: Semaphore::new(16),
@@ -136,9 +136,9 @@ impl Worker {
                 let asked_at = revision();
                 let (node, thread) = (cluster.config.name.clone(), cluster.fabric.thread().into());
                 let call = pb::OpenSegment { segment: Some(id.into()), node, thread };
-                let (shares, host) = (&worker.shares, Rc::downgrade(&worker));
+                let (limits, host) = (worker.limits.clone(), Rc::downgrade(&worker));
                 match cluster.masters.call(call).await {
-                    Ok(info) => match Segment::open(cluster.clone(), shares, host, id, &info) {
+                    Ok(info) => match Segment::open(cluster.clone(), limits, host, id, &info) {
                         Ok(segment) => break Some(segment),
                         Err(unsupported) => {
                             drop(permit);
@@ -191,11 +191,11 @@ impl Host for Worker {
     fn trim_index_cache(&self) {
         // Rate-limited, since every busy segment calls this and busy indexes can keep the cache
         // over its limit for good.
-        if self.cluster.index_cache_is_over() && now() >= self.next_trim.get() {
+        if self.limits.index_cache_is_over() && now() >= self.next_trim.get() {
             self.next_trim.set(now() + Duration::from_millis(50));
             let mut segments = self.open_segments();
             segments.sort_by_key(|segment| segment.last_used());
-            for segment in segments.iter().take_while(|_| self.cluster.index_cache_is_over()) {
+            for segment in segments.iter().take_while(|_| self.limits.index_cache_is_over()) {
                 segment.drop_idle_index();
             }
         }

@@ -48,7 +48,7 @@ pub async fn move_live_blocks(
     if live.is_empty() {
         return Ok(());
     }
-    let _permit = log.chunks.cluster.gc_rounds.acquire(1).await;
+    let _permit = log.map.limits.gc_rounds.acquire(1).await;
     let note = |index: &Index, extent: Extent| {
         if let Some(extents) = live.get_mut(&index.chunk(extent.place.slot)) {
             extents.push(extent.into());
@@ -118,7 +118,7 @@ impl BlockMover<'_> {
                 Err(ReadFailure::Unanswered) => return Ok(Some(ReadFailure::Unanswered)),
             }
             let pause_factor = policy::gc_pause_factor(cluster.free_permille.get());
-            if pause_factor > 0 && cluster.last_request.get() > began {
+            if pause_factor > 0 && self.log.map.limits.last_request.get() > began {
                 sleep((began.elapsed() * pause_factor).min(PAUSE_MAX)).await;
             }
             began = now();

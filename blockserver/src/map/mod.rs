@@ -31,6 +31,7 @@ use self::replay::{LoadError, Replay};
 use crate::{
     chunks::{ChunkClient, UnitRange, spans::read_scattered},
     index::{Batch, Extent, Index, Version},
+    limits::WorkerLimits,
     meta::{ChunkState, Closed},
     metrics,
     records::Address,
@@ -50,6 +51,7 @@ impl From<Extent> for UnitRange {
 pub struct SegmentMap {
     pub blocks: u32,
     pub chunks: ChunkClient,
+    pub limits: Rc<WorkerLimits>,
     /// Absent until the segment has been recovered, and after an idle index has been dropped.
     index: RefCell<Option<Index>>,
     pins: Rc<()>,
@@ -57,9 +59,9 @@ pub struct SegmentMap {
 }
 
 impl SegmentMap {
-    pub fn new(chunks: ChunkClient, blocks: u32) -> Rc<Self> {
+    pub fn new(chunks: ChunkClient, limits: Rc<WorkerLimits>, blocks: u32) -> Rc<Self> {
         let (index, pins, bytes) = Default::default();
-        Rc::new(Self { blocks, chunks, index, pins, bytes })
+        Rc::new(Self { blocks, chunks, limits, index, pins, bytes })
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -87,7 +89,7 @@ impl SegmentMap {
     /// Sets what the index counts for in the worker's cache.
     pub fn account(&self, bytes: usize) {
         let before = self.bytes.replace(bytes);
-        self.chunks.cluster.index_bytes.update(|total| total - before + bytes);
+        self.limits.index_bytes.update(|total| total - before + bytes);
         let signed = |bytes| i64::try_from(bytes).expect("it fits in memory");
         metrics::INDEX_BYTES.add(signed(bytes) - signed(before));
     }
@@ -98,7 +100,7 @@ impl SegmentMap {
         let meta = &self.chunks.meta;
         let replay = async {
             // A replay that waits for a disk must release its permit for other segments.
-            let mut permit = Some(self.chunks.cluster.replays.acquire(1).await);
+            let mut permit = Some(self.limits.replays.acquire(1).await);
             let replay = Replay { chunks: &self.chunks, meta, blocks: self.blocks };
             let mut replay = std::pin::pin!(replay.run());
             loop {

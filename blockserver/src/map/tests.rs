@@ -68,10 +68,10 @@ fn an_index_that_is_not_pinned_can_be_dropped_and_loaded_again() {
         map.report_contents();
         let pin = map.pin();
         map.unload();
-        assert!(map.is_loaded() && test.cluster.index_cache_is_over());
+        assert!(map.is_loaded() && map.limits.index_cache_is_over());
         drop(pin);
         map.unload();
-        assert!(!map.is_loaded() && !test.cluster.index_cache_is_over());
+        assert!(!map.is_loaded() && !map.limits.index_cache_is_over());
         map.load().await.unwrap();
         assert_eq!(segment.read(0).await, Ok(Some(1)));
     });

@@ -1,0 +1,42 @@
+//! The limits that one worker's segments share.
+//!
+//! They are apart from `Cluster` because the stream can reach that, and must see no volume, request
+//! or index.
+
+use std::{cell::Cell, rc::Rc};
+
+use cairn_reactor::{Instant, now, sync::Semaphore};
+
+use crate::{Config, shares::FairShares};
+
+/// Keeps one volume, GC or the indexes from taking too much of a worker.
+pub struct WorkerLimits {
+    pub shares: Rc<FairShares>,
+    /// Bounds the replays that run at once, and so their memory.
+    pub replays: Semaphore,
+    /// The same for rounds of GC.
+    pub gc_rounds: Semaphore,
+    /// When a client last sent a request. GC pauses while they come.
+    pub last_request: Cell<Instant>,
+    /// The memory that the worker's indexes take, as last measured.
+    pub index_bytes: Cell<usize>,
+    index_cache_bytes: u64,
+}
+
+impl WorkerLimits {
+    pub fn new(config: &Config, thread_count: u16) -> Rc<Self> {
+        Rc::new(Self {
+            shares: FairShares::new(config.share_window_bytes as usize),
+            replays: Semaphore::new(8),
+            gc_rounds: Semaphore::new(2),
+            last_request: Cell::new(now()),
+            index_bytes: Cell::new(0),
+            index_cache_bytes: config.index_cache_bytes / u64::from(thread_count),
+        })
+    }
+
+    /// Whether the indexes take more than this worker's share of the cache.
+    pub fn index_cache_is_over(&self) -> bool {
+        self.index_bytes.get() as u64 > self.index_cache_bytes
+    }
+}
