@@ -9,8 +9,8 @@ use crate::pb;
 // Fixed layouts hold integers in the host's order, and the formats say little-endian.
 const _: () = assert!(cfg!(target_endian = "little"));
 
-macro_rules! identifier {
-    ($(#[$doc:meta])* $name:ident, $format:literal) => {
+macro_rules! identifiers {
+    ($($(#[$doc:meta])* $name:ident $format:literal,)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(FromBytes, IntoBytes, Immutable)]
@@ -33,33 +33,23 @@ macro_rules! identifier {
                 fmt::Display::fmt(self, f)
             }
         }
-    };
+    )*};
 }
 
-identifier!(
+identifiers! {
     /// Identifies a cluster. It is drawn at random when the masters first start.
-    ClusterId, "{:016x}"
-);
-identifier!(
+    ClusterId "{:016x}",
     /// Identifies a disk. It is drawn at random when the disk is formatted, and written on it.
-    DiskId, "{:016x}"
-);
-identifier!(
+    DiskId "{:016x}",
     /// Identifies a chunk. The masters issue it, and never reuse it.
-    ChunkId, "{:x}"
-);
-identifier!(
+    ChunkId "{:x}",
     /// Identifies a volume. A volume created under a deleted one's name gets a new identifier.
-    VolumeId, "{:x}"
-);
-identifier!(
+    VolumeId "{:x}",
     /// Identifies a snapshot. The masters issue these in rising order.
-    SnapshotId, "{:x}"
-);
-identifier!(
+    SnapshotId "{:x}",
     /// One term of a segment's owner, or of a volume's attachment. Later terms are greater.
-    Epoch, "{:x}"
-);
+    Epoch "{:x}",
+}
 
 impl ChunkId {
     /// The masters issue no identifier from here up. Disks use these for the masters' archive.

@@ -90,8 +90,10 @@ fn bucket_end_us(bucket: usize) -> u64 {
 }
 
 /// Request stats that one thread records without a lock, and another reads.
+#[derive(Default)]
 pub struct Meter {
-    buckets: [AtomicU64; BUCKETS],
+    /// A row for each doubling.
+    buckets: [[AtomicU64; 4]; BUCKETS / 4],
     /// Never 0 once something has been counted.
     longest_us: AtomicU64,
     queued_us: AtomicU64,
@@ -100,25 +102,12 @@ pub struct Meter {
     slow: [AtomicU64; Stage::ALL.len()],
 }
 
-impl Default for Meter {
-    fn default() -> Self {
-        Self {
-            buckets: [const { AtomicU64::new(0) }; BUCKETS],
-            longest_us: AtomicU64::new(0),
-            queued_us: AtomicU64::new(0),
-            spent_us: AtomicU64::new(0),
-            errors: AtomicU64::new(0),
-            slow: Default::default(),
-        }
-    }
-}
-
 impl Meter {
     /// Returns whether the request was slow.
     #[inline]
     pub fn record(&self, timing: Timing, failed: bool, slow_after: Duration) -> bool {
         let (total_us, queued_us) = (timing.total_us(), timing.0[Stage::Queue as usize]);
-        self.buckets[bucket_of(total_us)].fetch_add(1, Relaxed);
+        self.buckets.as_flattened()[bucket_of(total_us)].fetch_add(1, Relaxed);
         self.queued_us.fetch_add(queued_us.into(), Relaxed);
         self.spent_us.fetch_add(total_us, Relaxed);
         if failed {
@@ -138,7 +127,7 @@ impl Meter {
     pub fn take(&self) -> Option<RequestStats> {
         let take = |counter: &AtomicU64| counter.swap(0, Relaxed);
         let longest_us = Some(take(&self.longest_us)).filter(|&us| us > 0)?;
-        let mut buckets: Vec<_> = self.buckets.iter().map(take).collect();
+        let mut buckets: Vec<_> = self.buckets.as_flattened().iter().map(take).collect();
         buckets.truncate(buckets.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1));
         Some(RequestStats {
             buckets,
