@@ -1,13 +1,13 @@
 //! The node-wide limits on repair and scrubbing, which are lower while foreground I/O goes on.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use cairn_protocol::DiskId;
 use cairn_protocol::wire::{Class, REPAIR_RATE_STEP_BYTES, RepairFetched};
-use cairn_reactor::{Instant, now, sleep_until};
+use cairn_reactor::{Instant, now};
 
 use crate::Config;
 use crate::throttle::{RateLimiter, RepairThrottle};
@@ -75,66 +75,63 @@ impl RateLimits {
     /// and forgets the sources that have not replied lately.
     pub fn expire(&self) {
         let at = now();
-        self.with_state(|state| state.busy_sources.retain(|_, source| source.until > at));
+        self.lock().busy_sources.retain(|_, source| source.until > at);
     }
 
     /// The rate that a disk of this node allows a repair that fetches from it.
     pub fn repair_fetch_reply(&self, throttle: &RepairThrottle, class: Class) -> RepairFetched {
-        let is_busy = self.with_state(|state| state.has_foreground());
+        let is_busy = self.lock().has_foreground();
         let steps = is_busy.then(|| throttle.bytes_per_second(class) / REPAIR_RATE_STEP_BYTES);
         RepairFetched { rate_steps: steps.unwrap_or(0).try_into().unwrap_or(u32::MAX) }
     }
 
     pub fn note_source_rate(&self, source: DiskId, class: Class, reply: RepairFetched) {
         let key = (source, class == Class::LastCopy);
-        self.with_state(|state| {
-            let limiter = state.busy_sources.remove(&key).map(|it| it.limiter).unwrap_or_default();
-            if reply.rate_steps != 0 {
-                let bytes_per_second = u64::from(reply.rate_steps) * REPAIR_RATE_STEP_BYTES;
-                let until = now() + BUSY_WINDOW;
-                state.busy_sources.insert(key, BusySource { bytes_per_second, until, limiter });
-            }
-        });
+        let sources = &mut self.lock().busy_sources;
+        let limiter = sources.remove(&key).map(|it| it.limiter).unwrap_or_default();
+        if reply.rate_steps != 0 {
+            let bytes_per_second = u64::from(reply.rate_steps) * REPAIR_RATE_STEP_BYTES;
+            let until = now() + BUSY_WINDOW;
+            sources.insert(key, BusySource { bytes_per_second, until, limiter });
+        }
     }
 
-    /// Waits until `bytes` may be fetched from `source`, for the disk that has `throttle`.
-    pub async fn wait_to_fetch(
+    /// Reserves `bytes` from `source` for the disk that has `throttle`, and returns when they may
+    /// be fetched.
+    pub fn reserve_fetch(
         &self,
         source: DiskId,
         throttle: &RepairThrottle,
         class: Class,
         bytes: u32,
-    ) {
-        let start = self.with_state(|state| {
-            let fixed = self.busy_bytes_per_second.filter(|_| state.is_busy());
-            let start = state.fetches.reserve(bytes, fixed.unwrap_or(self.idle_bytes_per_second));
-            if fixed.is_some() {
-                return start;
-            }
-            let own = state.has_foreground().then(|| throttle.reserve(class, bytes));
-            let source = state.busy_sources.get_mut(&(source, class == Class::LastCopy));
-            let source = source.map(|it| it.limiter.reserve(bytes, it.bytes_per_second));
-            own.max(source).map_or(start, |later| later.max(start))
-        });
-        sleep_until(start).await;
+    ) -> Instant {
+        let mut state = self.lock();
+        let fixed = self.busy_bytes_per_second.filter(|_| state.is_busy());
+        let start = state.fetches.reserve(bytes, fixed.unwrap_or(self.idle_bytes_per_second));
+        if fixed.is_some() {
+            return start;
+        }
+        let own = state.has_foreground().then(|| throttle.reserve(class, bytes));
+        let source = state.busy_sources.get_mut(&(source, class == Class::LastCopy));
+        let source = source.map(|it| it.limiter.reserve(bytes, it.bytes_per_second));
+        own.max(source).map_or(start, |later| later.max(start))
     }
 
-    /// Waits until `bytes` of a local disk may be read and checked.
-    pub async fn wait_to_check(&self, bytes: u32) {
+    /// Reserves `bytes` of a local disk, and returns when they may be read and checked.
+    pub fn reserve_check(&self, bytes: u32) -> Instant {
         let least = REPAIR_RATE_STEP_BYTES.min(self.idle_bytes_per_second);
         let busy = self.busy_bytes_per_second.unwrap_or(least);
-        let start = self.with_state(|state| {
-            let rate = if state.is_busy() { busy } else { self.idle_bytes_per_second };
-            state.checks.reserve(bytes / CHECK_DISCOUNT, rate)
-        });
-        sleep_until(start).await;
+        let mut state = self.lock();
+        let rate = if state.is_busy() { busy } else { self.idle_bytes_per_second };
+        state.checks.reserve(bytes / CHECK_DISCOUNT, rate)
     }
 
-    fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+    /// The state, with the foreground I/O noted so far.
+    fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock().expect("a panic stops the process");
         if self.foreground.swap(false, Relaxed) {
             state.foreground_until = Some(now() + BUSY_WINDOW);
         }
-        work(&mut state)
+        state
     }
 }

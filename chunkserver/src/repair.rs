@@ -10,7 +10,7 @@ use cairn_protocol::code::{Coder, Group};
 use cairn_protocol::unit::{UNIT_BYTES, UNIT_STRIDE};
 use cairn_protocol::wire::{Class, Code, Fetch, RepairFetch, Replica};
 use cairn_protocol::{ChunkId, DiskId, Endpoint};
-use cairn_reactor::{Buf, BufMut};
+use cairn_reactor::{Buf, BufMut, sleep_until};
 use cairn_ussfs::Error;
 
 use crate::metrics;
@@ -190,8 +190,8 @@ impl Repairer {
         let length_bytes = range.end - range.start;
         let urgent = class == Class::Foreground;
         if !urgent {
-            let throttle = &self.store.scheduler.throttle;
-            self.store.limits.wait_to_fetch(source.disk, throttle, class, length_bytes).await;
+            let (limits, throttle) = (&self.store.limits, &self.store.scheduler.throttle);
+            sleep_until(limits.reserve_fetch(source.disk, throttle, class, length_bytes)).await;
         }
         let replica = Replica { disk: source.disk, chunk };
         let (offset_bytes, priority) = (range.start, class.into());

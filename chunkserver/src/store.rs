@@ -9,7 +9,7 @@ use std::sync::Arc;
 use cairn_protocol::unit::Stamp;
 use cairn_protocol::wire::Class;
 use cairn_protocol::{ChunkId, ClusterId};
-use cairn_reactor::Buf;
+use cairn_reactor::{Buf, sleep_until};
 use cairn_ussfs::{Error, Ussfs};
 
 use crate::Config;
@@ -57,7 +57,7 @@ impl ChunkStore {
     /// Waits until a scrub or repair may read. The node's rate limit applies in the background.
     pub async fn wait_to_check(&self, class: Class, length_bytes: u32) -> IoPermit {
         if class != Class::Foreground {
-            self.limits.wait_to_check(length_bytes).await;
+            sleep_until(self.limits.reserve_check(length_bytes)).await;
         }
         self.scheduler.acquire(Direction::Read, class.into(), length_bytes).await
     }
