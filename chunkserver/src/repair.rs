@@ -246,7 +246,7 @@ impl RepairWindow {
             let at = found.trailer.offset_bytes;
             let own = &mut self.bytes[(at - self.start_bytes) as usize..];
             let intact = found.is_intact();
-            if stamp.trailer(own, at).is_none() || intact && stamp.verify(own, at).is_err() {
+            if stamp.trailer(own, at).is_none() || intact && stamp.verify(own, at).is_none() {
                 own[..UNIT_BYTES].copy_from_slice(found.unit);
                 let padding_bytes =
                     found.trailer.next_offset_bytes(alignment_bytes) - at - UNIT_STRIDE;

@@ -33,7 +33,7 @@ pub(crate) fn check_append(
         let at = offset_bytes + index * UNIT_STRIDE;
         let verified = match computed.and_then(|checksums| checksums.get(index as usize)) {
             Some(&crc) => stamp.trailer(unit, at).filter(|trailer| trailer.data_crc == crc),
-            None => stamp.verify(unit, at).ok(),
+            None => stamp.verify(unit, at),
         };
         let trailer = match verified {
             Some(trailer) => trailer,

@@ -197,15 +197,6 @@ pub struct UnknownUnit {
     kind: u8,
 }
 
-/// Why a unit fails verification.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Damage {
-    #[error("no intact trailer for this place")]
-    Trailer,
-    #[error("the data fails its checksum")]
-    Data,
-}
-
 /// The length of an append of `units`, with its padding.
 pub fn append_bytes(units: u32, alignment_bytes: u32) -> u32 {
     (units * UNIT_STRIDE).next_multiple_of(alignment_bytes)
@@ -251,10 +242,10 @@ impl Stamp {
         trailer.offset_bytes == offset_bytes && self.owns(trailer)
     }
 
-    /// Checks both the trailer and the data of `unit`.
-    pub fn verify(self, unit: &[u8], offset_bytes: u32) -> Result<Trailer, Damage> {
-        let trailer = self.trailer(unit, offset_bytes).ok_or(Damage::Trailer)?;
-        FoundUnit { trailer, unit }.is_intact().then_some(trailer).ok_or(Damage::Data)
+    /// As [`Self::trailer`], but only if the data of `unit` is intact too.
+    pub fn verify(self, unit: &[u8], offset_bytes: u32) -> Option<Trailer> {
+        let trailer = self.trailer(unit, offset_bytes)?;
+        FoundUnit { trailer, unit }.is_intact().then_some(trailer)
     }
 
     /// Every intact trailer whose unit lies wholly in `bytes`, which begin at `offset_bytes` of the
@@ -329,13 +320,13 @@ mod tests {
     fn any_flipped_byte_or_wrong_place_is_caught() {
         let mut unit = chunk(&[1]);
         assert_eq!(STAMP.verify(&unit, 0).unwrap().kind(), Ok(Kind::Data));
-        assert_eq!(STAMP.verify(&unit, 4096), Err(Damage::Trailer));
-        assert_eq!(Stamp { chunk: ChunkId(8), ..STAMP }.verify(&unit, 0), Err(Damage::Trailer));
-        assert_eq!(Stamp { cluster: ClusterId(8), ..STAMP }.verify(&unit, 0), Err(Damage::Trailer));
+        assert_eq!(STAMP.verify(&unit, 4096), None);
+        assert_eq!(Stamp { chunk: ChunkId(8), ..STAMP }.verify(&unit, 0), None);
+        assert_eq!(Stamp { cluster: ClusterId(8), ..STAMP }.verify(&unit, 0), None);
         for at in 0..UNIT_BYTES {
             unit[at] ^= 0x10;
-            let damage = if at < BLOCK_BYTES { Damage::Data } else { Damage::Trailer };
-            assert_eq!(STAMP.verify(&unit, 0), Err(damage));
+            assert_eq!(STAMP.verify(&unit, 0), None);
+            assert_eq!(STAMP.trailer(&unit, 0).is_some(), at < BLOCK_BYTES);
             unit[at] ^= 0x10;
         }
     }

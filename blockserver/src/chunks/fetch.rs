@@ -58,8 +58,7 @@ impl ReadAssembler<'_> {
         self.wanted.iter().flat_map(UnitRange::each).map(move |(at, block)| {
             let start = (at - self.wanted[0].offset_bytes) as usize;
             let unit = &bytes[start..start + UNIT_BYTES];
-            let trailer =
-                if unchecked { stamp.trailer(unit, at) } else { stamp.verify(unit, at).ok() };
+            let trailer = if unchecked { stamp.trailer(unit, at) } else { stamp.verify(unit, at) };
             (start..start + UNIT_BYTES, trailer.is_some_and(|trailer| trailer.block == block))
         })
     }
