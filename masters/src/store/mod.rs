@@ -144,8 +144,8 @@ impl From<StoreError> for openraft::StorageError<StoreId> {
     }
 }
 
-/// A master's database: its identity, its records and transactions on it. [`RaftLog`] writes the log
-/// and vote through it, and [`SnapshotStore`] the snapshot. Clones share the database.
+/// A master's open database, with its identity and records. [`RaftLog`] writes the log and vote
+/// through it, and [`SnapshotStore`] the snapshot. Clones share the database.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 

@@ -60,7 +60,8 @@ pub fn create_restored(directory: &Path, member: Peer, backup: Backup) -> Result
             last_membership: StoredMembership::new(Some(last), group),
             snapshot_id: format!("{id:016x}"),
         };
-        snapshot::write_first(transaction, &(&meta).into(), &state.snapshot())?;
+        let bytes = state.snapshot();
+        snapshot::write_step(transaction, &meta, &bytes, 0, 0..bytes.len())?;
         write_record(transaction, ADDING_PEERS, &proto::Blank {})?;
         write_record(transaction, "purged", &proto::LogId::from(last))?;
         write_record(transaction, "vote", &proto::Ballot::from(Vote::new(RESTORED_TERM, id)))

@@ -3,6 +3,7 @@
 
 use std::{
     io::Cursor,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -29,33 +30,26 @@ const STEP_PIECES: usize = 8;
 const STEP_BYTES: usize = STEP_PIECES * PIECE_BYTES;
 const REMOVALS_MAX: usize = 4 * STEP_PIECES;
 
-fn write_pieces(transaction: &WriteTransaction, first: u64, bytes: &[u8]) -> Result<()> {
-    let mut table = transaction.open_table(SNAPSHOT)?;
-    for (key, piece) in (first..).zip(bytes.chunks(PIECE_BYTES)) {
-        table.insert(key, append_crc(piece.to_vec()).as_slice())?;
-    }
-    Ok(())
-}
-
-fn activate(
+/// Writes the range `step`, which begins at a piece, of a snapshot whose first piece has the key
+/// `first`. The step that reaches the end activates the snapshot, and begins to remove the old one.
+pub(super) fn write_step(
     transaction: &WriteTransaction,
-    meta: &proto::SnapshotMeta,
-    first: u64,
-    bytes: usize,
-) -> Result<()> {
-    let pieces = Pieces { first, count: bytes.div_ceil(PIECE_BYTES) as u64, bytes: bytes as u64 };
-    write_record(transaction, "pieces", &pieces)?;
-    write_record(transaction, "snapshot", meta)
-}
-
-/// Writes a new store's first Raft snapshot in one transaction.
-pub(super) fn write_first(
-    transaction: &WriteTransaction,
-    meta: &proto::SnapshotMeta,
+    meta: &SnapshotMeta,
     bytes: &[u8],
+    first: u64,
+    step: Range<usize>,
 ) -> Result<()> {
-    write_pieces(transaction, 0, bytes)?;
-    activate(transaction, meta, 0, bytes.len())
+    let keys = first + (step.start / PIECE_BYTES) as u64..;
+    for (key, piece) in keys.zip(bytes[step.clone()].chunks(PIECE_BYTES)) {
+        transaction.open_table(SNAPSHOT)?.insert(key, append_crc(piece.to_vec()).as_slice())?;
+    }
+    if step.end < bytes.len() {
+        return Ok(());
+    }
+    let count = bytes.len().div_ceil(PIECE_BYTES) as u64;
+    write_record(transaction, "pieces", &Pieces { first, count, bytes: bytes.len() as u64 })?;
+    write_record(transaction, "snapshot", &proto::SnapshotMeta::from(meta))?;
+    remove_pieces(transaction, first)
 }
 
 /// The active snapshot, if there is one.
@@ -126,18 +120,9 @@ impl SnapshotStore {
         let old: Pieces = store.record("pieces")?.unwrap_or_default();
         let first = old.first + old.count;
         for start in (0..bytes.len()).step_by(STEP_BYTES) {
-            let (bytes, meta) = (bytes.clone(), proto::SnapshotMeta::from(meta));
-            let written = store.write(move |transaction| {
-                let end = bytes.len().min(start + STEP_BYTES);
-                let key = first + (start / PIECE_BYTES) as u64;
-                write_pieces(transaction, key, &bytes[start..end])?;
-                if end == bytes.len() {
-                    activate(transaction, &meta, first, end)?;
-                    remove_pieces(transaction, first)?;
-                }
-                Ok(())
-            });
-            written.await?;
+            let step = start..bytes.len().min(start + STEP_BYTES);
+            let (bytes, meta) = (bytes.clone(), meta.clone());
+            store.write(move |it| write_step(it, &meta, &bytes, first, step)).await?;
         }
         self.note_stored(meta, bytes.len());
         while has_pieces_before(store, first)? {
