@@ -3,7 +3,6 @@
 use std::{
     collections::VecDeque,
     convert::Infallible,
-    future::ready,
     io::{self, IoSlice},
     net::SocketAddr,
     pin::Pin,
@@ -77,42 +76,34 @@ pub struct Connection {
 struct Acceptor {
     guard: Guard,
     state: SharedState,
-    accepted: mpsc::Sender<Connection>,
+    for_raft: mpsc::UnboundedSender<Connection>,
+    for_api: mpsc::UnboundedSender<Connection>,
     connections: CredentialQuota,
     clients: CredentialQuota,
     warned_at: Mutex<Option<Instant>>,
 }
 
-/// The connections whose handshake succeeds, and the future that accepts them.
+/// A stream that never ends.
+pub type Connections = BoxStream<'static, Result<Connection, Infallible>>;
+
+/// The connections whose handshake succeeds, first those from other masters and then all the rest,
+/// and the future that accepts them.
 pub fn connections(
     guard: Guard,
     state: SharedState,
     listener: TcpListener,
-) -> (Connections, impl Future<Output = Infallible>) {
-    let (accepted, mut receiver) = mpsc::channel(16);
+) -> (Connections, Connections, impl Future<Output = Infallible>) {
+    let ((for_raft, masters), (for_api, rest)) = (connection_queue(), connection_queue());
     let (connections, clients, warned_at) = Default::default();
-    let acceptor = Arc::new(Acceptor { guard, state, accepted, connections, clients, warned_at });
-    (stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Ok).boxed(), acceptor.run(listener))
+    let acceptor = Acceptor { guard, state, for_raft, for_api, connections, clients, warned_at };
+    (masters, rest, Arc::new(acceptor).run(listener))
 }
 
-pub type Connections = BoxStream<'static, Result<Connection, Infallible>>;
-
-/// Splits the connections from other masters, which come first, from all the rest. The second
-/// stream gets items only while the first is polled, and never ends.
-pub fn split_raft(all: Connections) -> (Connections, Connections) {
-    // The limits on connections bound this queue.
-    let (accepted, mut receiver) = mpsc::unbounded_channel();
-    let masters = all.filter_map(move |Ok(connection)| {
-        let is_for_raft = connection.caller.principal.role == Role::Node
-            && connection.stream.get_ref().1.server_name() == Some(RAFT_SERVER_NAME);
-        if is_for_raft {
-            return ready(Some(Ok(connection)));
-        }
-        accepted.send(Ok(connection)).ok();
-        ready(None)
-    });
-    let rest = stream::poll_fn(move |cx| receiver.poll_recv(cx)).chain(stream::pending());
-    (masters.boxed(), rest.boxed())
+/// The limits on connections bound this queue.
+fn connection_queue() -> (mpsc::UnboundedSender<Connection>, Connections) {
+    let (sender, mut receiver) = mpsc::unbounded_channel();
+    let received = stream::poll_fn(move |cx| receiver.poll_recv(cx));
+    (sender, received.map(Ok).chain(stream::pending()).boxed())
 }
 
 impl Acceptor {
@@ -139,8 +130,8 @@ impl Acceptor {
     }
 
     async fn accept(self: Arc<Self>, stream: TcpStream, address: SocketAddr) {
-        let error = match timeout(HANDSHAKE_TIMEOUT, self.handshake(stream, address)).await {
-            Ok(Ok(connection)) => return drop(self.accepted.send(connection).await),
+        let error = match timeout(HANDSHAKE_TIMEOUT, self.admit(stream, address)).await {
+            Ok(Ok(())) => return,
             Ok(Err(error)) => error,
             Err(_) => io::ErrorKind::TimedOut.into(),
         };
@@ -156,7 +147,8 @@ impl Acceptor {
         }
     }
 
-    async fn handshake(&self, stream: TcpStream, address: SocketAddr) -> io::Result<Connection> {
+    /// Authenticates a connection, and queues it if it is within the limits.
+    async fn admit(&self, stream: TcpStream, address: SocketAddr) -> io::Result<()> {
         stream.set_nodelay(true)?;
         // Allocate no TLS buffers until the peer sends something.
         stream.peek(&mut [0]).await?;
@@ -179,9 +171,12 @@ impl Acceptor {
         };
         let is_client = !matches!(principal.role, Role::Node | Role::Admin);
         let client = is_client.then(acquire_shared).transpose()?;
-        let caller =
-            Caller { principal, address, expires_at: Guard::expiry_of(stream.get_ref().1) };
-        Ok(Connection { stream, caller, _permit: (own, client) })
+        let tls = stream.get_ref().1;
+        let is_master = principal.role == Role::Node && tls.server_name() == Some(RAFT_SERVER_NAME);
+        let queue = if is_master { &self.for_raft } else { &self.for_api };
+        let caller = Caller { principal, address, expires_at: Guard::expiry_of(tls) };
+        queue.send(Connection { stream, caller, _permit: (own, client) }).ok();
+        Ok(())
     }
 }
 

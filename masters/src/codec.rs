@@ -97,6 +97,12 @@ pub fn matched_index(raft: &RaftMetrics, id: StoreId) -> Option<u64> {
     raft.replication.as_ref()?.get(&id)?.map(|entry| entry.index)
 }
 
+/// Whether the voters that `counts` accepts are a majority: during a change, of both sets of voters.
+pub fn is_quorum(group: &Membership, counts: impl Fn(StoreId) -> bool) -> bool {
+    let mut sets = group.get_joint_config().iter();
+    sets.all(|voters| 2 * voters.iter().filter(|&&id| counts(id)).count() > voters.len())
+}
+
 /// An entry's commands, or none if they were decided in another term than the entry's.
 pub fn commands_of(entry: Entry) -> Vec<Vec<u8>> {
     match entry.payload {

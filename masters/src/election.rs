@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use openraft::ServerState;
 
 use crate::{
-    codec::{Membership, RaftMetrics, last_log},
+    codec::{Membership, RaftMetrics, is_quorum, last_log},
     metrics,
     node::MasterNode,
 };
@@ -94,8 +94,7 @@ fn should_campaign(me: &ProbeReply, others: &[ProbeReply], group: &Membership) -
     // deposed only by a higher term.
     let stale = others.iter().filter(|other| other.leads && !other.serving);
     let supporters: Vec<_> = willing.chain(stale).map(|voter| voter.id).collect();
-    (group.get_joint_config().iter())
-        .all(|voters| 2 * supporters.iter().filter(|id| voters.contains(id)).count() > voters.len())
+    is_quorum(group, |id| supporters.contains(&id))
 }
 
 #[cfg(test)]

@@ -27,8 +27,8 @@ pub struct LeaderContact {
 #[derive(Default)]
 struct State {
     last: Option<SystemTime>,
-    /// What `last` was when it was last written to the file.
-    saved: Option<SystemTime>,
+    /// `last`, until it is written to the file.
+    unsaved: Option<SystemTime>,
     /// The length of the latest gap, and when it ended.
     gap: Option<(Duration, Instant)>,
 }
@@ -51,6 +51,7 @@ impl LeaderContact {
         let state = &mut *self.state.lock();
         state.gap = state.open_gap().map(|length| (length, Instant::now())).or(state.gap);
         state.last = Some(SystemTime::now());
+        state.unsaved = state.last;
     }
 
     /// The length of a gap that goes on or has just ended: 0 if there is none, and the largest number
@@ -64,11 +65,10 @@ impl LeaderContact {
 
     /// Brings the file up to date. A failure to write it only makes an outage look longer.
     pub async fn save(&self) {
-        let (last, path) = (self.state.lock().last, self.path.clone());
-        if let Some(last) = last.filter(|&it| self.state.lock().saved.replace(it) != Some(it)) {
-            let touch =
-                move || File::options().create(true).append(true).open(path)?.set_modified(last);
-            tokio::task::spawn_blocking(touch).await.ok();
-        }
+        let Some(last) = self.state.lock().unsaved.take() else { return };
+        let path = self.path.clone();
+        let touch =
+            move || File::options().create(true).append(true).open(path)?.set_modified(last);
+        tokio::task::spawn_blocking(touch).await.ok();
     }
 }

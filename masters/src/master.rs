@@ -12,7 +12,7 @@ use cairn_security::Guard;
 use futures_util::future::LocalBoxFuture;
 use openraft::SnapshotPolicy;
 use parking_lot::Mutex;
-use tokio::{net::TcpListener, runtime::Handle, sync::Notify, time::sleep};
+use tokio::{net::TcpListener, runtime::Handle, sync::SetOnce, time::sleep};
 
 use crate::{
     Config, Error, MasterControl, bootstrap,
@@ -25,7 +25,7 @@ use crate::{
     peers::Peers,
     rejoin, restored, service,
     space::SpaceMonitor,
-    store::{RaftLog, Reset, SnapshotStore, StateMachine, Store},
+    store::{RaftLog, Reset, SharedState, SnapshotStore, StateMachine, Store},
     term,
     thread::SideThread,
     transfer,
@@ -92,7 +92,7 @@ impl Master {
             guard,
             leader_contact: LeaderContact::load(&config.directory),
             config,
-            restart: Notify::new(),
+            resetting: SetOnce::new(),
             metrics: raft.metrics(),
             raft,
             store,
@@ -109,7 +109,6 @@ impl Master {
             connections: SideThread::default(),
             space: SpaceMonitor::default(),
             lost_entry: Mutex::new(lost_entry),
-            is_resetting: AtomicBool::new(false),
         });
         control.attach(&node);
         let group = node.raft.with_raft_state(|raft| raft.membership_state.effective().clone());
@@ -126,13 +125,13 @@ impl Master {
         tokio::select! {
             error = service::serve(node.clone(), listener) => Err(error),
             stopped = term::lead_when_elected(&node) => stopped,
-            () = node.restart.notified() => {
+            () = node.resetting.wait() => {
                 // Give the call that requested the restart time to send its reply.
                 sleep(RESTART_DELAY).await;
                 Err(Error::Restart)
             }
             never = elections => match never {},
-            never = refresh_trust(&node) => match never {},
+            never = refresh_trust(&node.guard, &node.state) => match never {},
             never = take_snapshots(&node.raft, &snapshots) => match never {},
             never = record_leader_contact(&node) => match never {},
             never = transfer::watch_space(&node, &snapshots) => match never {},
@@ -160,10 +159,10 @@ fn raft_config(config: &Config) -> openraft::Config {
 }
 
 /// Copies revocations from the state to the guard, so that this master calls no revoked master.
-async fn refresh_trust(node: &MasterNode) -> Infallible {
+async fn refresh_trust(guard: &Guard, state: &SharedState) -> Infallible {
     loop {
-        let request = pb::GetTrust { known_serial: node.guard.trust_serial() };
-        node.guard.update_trust(&node.state.inspect(|state| state.trust(request)).await);
+        let request = pb::GetTrust { known_serial: guard.trust_serial() };
+        guard.update_trust(&state.inspect(|state| state.trust(request)).await);
         sleep(Duration::from_secs(1)).await;
     }
 }

@@ -20,23 +20,14 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 type ChangeResult = Result<(), pb::Failure>;
 
-/// Makes the master at the given address a voter, replacing any member of the same name.
-pub async fn add(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
+/// Makes the master at the given address a voter, replacing any member of the same name. If it is
+/// meant to replace the member `former`, does nothing once an operator has removed that one.
+pub async fn add(node: &MasterNode, new: pb::AddMaster, former: Option<StoreId>) -> ChangeResult {
     let _exclusive = node.changing_members.lock().await;
-    add_locked(node, request).await
-}
-
-/// Like [`add`], to replace the member `former`. Does nothing if an operator has just removed it.
-pub async fn replace(node: &MasterNode, former: StoreId, request: pb::AddMaster) -> ChangeResult {
-    let _exclusive = node.changing_members.lock().await;
-    match node.group().membership().get_node(&former) {
-        Some(_) => add_locked(node, request).await,
-        None => Ok(()),
+    if former.is_some_and(|id| node.group().membership().get_node(&id).is_none()) {
+        return Ok(());
     }
-}
-
-async fn add_locked(node: &MasterNode, request: pb::AddMaster) -> ChangeResult {
-    let pb::AddMaster { name, address } = request;
+    let pb::AddMaster { name, address } = new;
     names::check("master", &name).map_err(|error| failure(Code::Invalid, error))?;
     check_address(&address).map_err(|error| failure(Code::Invalid, error))?;
     let probe = node.peers.channels.probe(&address, Duration::from_secs(2)).await;

@@ -14,7 +14,7 @@ use cairn_protocol::pb;
 use cairn_security::{Guard, Principal};
 use openraft::ServerState;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::sync::{SetOnce, mpsc, oneshot, watch};
 
 use crate::{
     Config,
@@ -38,8 +38,8 @@ pub struct MasterNode {
     /// With `masters` sorted.
     pub config: Config,
     pub guard: Guard,
-    /// The master must restart, to set its store aside.
-    pub restart: Notify,
+    /// Set once the master must restart to set its store aside. It then refuses votes and appends.
+    pub resetting: SetOnce<()>,
     pub raft: Raft,
     pub metrics: watch::Receiver<RaftMetrics>,
     pub store: Store,
@@ -68,8 +68,6 @@ pub struct MasterNode {
     /// The last entry that this master acknowledged and then lost, because its directory was
     /// reverted. The store keeps a copy.
     pub lost_entry: Mutex<Option<LogId>>,
-    /// The store is about to be set aside, so this master refuses further votes and appends.
-    pub is_resetting: AtomicBool,
 }
 
 impl MasterNode {
@@ -81,8 +79,7 @@ impl MasterNode {
     pub fn restart_with(&self, reset: Reset) -> Result<(), StoreError> {
         reset.request(&self.config.directory)?;
         self.stopping.store(true, Ordering::Relaxed);
-        self.is_resetting.store(true, Ordering::Relaxed);
-        self.restart.notify_one();
+        self.resetting.set(()).ok();
         Ok(())
     }
 

@@ -4,7 +4,7 @@
 use std::{convert::Infallible, future::ready};
 
 use cairn_security::Guard;
-use futures_util::future::LocalBoxFuture;
+use futures_util::{future::LocalBoxFuture, stream};
 use tokio::net::TcpListener;
 use tonic::{Status, body::Body, codegen::http, transport::Server};
 
@@ -19,7 +19,8 @@ pub fn refuse_calls(
     let refuse = tower::service_fn(move |_: http::Request<Body>| {
         ready(Ok::<_, Infallible>(Status::aborted(&reason).into_http::<Body>()))
     });
-    let (connections, accepting) = acceptor::connections(guard, SharedState::default(), listener);
+    let (masters, rest, accepting) = acceptor::connections(guard, SharedState::default(), listener);
+    let connections = stream::select(masters, rest);
     Box::pin(async move {
         // The stream of connections never ends.
         tokio::join!(Server::builder().serve_with_incoming(refuse, connections), accepting).1

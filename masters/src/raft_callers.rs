@@ -53,9 +53,7 @@ impl RaftCallers {
             for address in known {
                 let (peers, search) = (node.peers.clone(), self.0.clone());
                 tokio::spawn(async move {
-                    let Ok(probed) = peers.probe(&address).await else {
-                        return;
-                    };
+                    let Ok(probed) = peers.probe(&address).await else { return };
                     let members: Vec<_> = probed.members.into_iter().take(MASTERS_MAX).collect();
                     search.lock().reported.insert(address, members.clone());
                     join_all(members.iter().map(|at| peers.probe(at))).await;

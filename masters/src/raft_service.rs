@@ -1,9 +1,6 @@
 //! The Raft service: receives the other masters' messages, and checks each before Raft sees it.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 use cairn_protocol::{Level, pb};
 use openraft::raft::{
@@ -71,8 +68,7 @@ impl RaftService {
         vote: Option<Ballot>,
         expected: Option<ExpectedState>,
     ) -> Result<(), Status> {
-        if expected.is_none_or(|it| it.discard != self.node.id)
-            || self.node.is_resetting.load(Relaxed)
+        if expected.is_none_or(|it| it.discard != self.node.id) || self.node.resetting.initialized()
         {
             return Ok(());
         }
@@ -108,7 +104,7 @@ impl RaftService {
 
     /// Checks that a message is meant for this master's store, and records when a leader was heard.
     fn check_target(&self, target: StoreId, vote: Option<Ballot>) -> Result<Vote, Status> {
-        if self.node.is_resetting.load(Relaxed) {
+        if self.node.resetting.initialized() {
             return Err(unavailable("this master is setting its store aside"));
         }
         if target != self.node.id {

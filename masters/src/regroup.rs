@@ -9,7 +9,7 @@ use cairn_security::Guard;
 use futures_util::future::join_all;
 
 use crate::{
-    codec::last_log,
+    codec::{is_quorum, last_log},
     node::MasterNode,
     peers::PROBE_TIMEOUT,
     proto::{RegroupRequest, discovery_client::DiscoveryClient},
@@ -72,9 +72,7 @@ pub async fn handle_request(node: &MasterNode, request: RegroupRequest) -> Resul
         answer.is_ok_and(|probed| probed.id != id).then_some(id)
     });
     let lost: Vec<_> = join_all(probes).await.into_iter().flatten().collect();
-    let has_lost_quorum = (group.membership().get_joint_config().iter())
-        .any(|voters| 2 * voters.iter().filter(|id| lost.contains(id)).count() >= voters.len());
-    if request.target != node.id || !has_lost_quorum {
+    if request.target != node.id || is_quorum(group.membership(), |id| !lost.contains(&id)) {
         return Err("its group may still have a quorum; start blank masters at the addresses of \
                     those that are lost"
             .to_owned());

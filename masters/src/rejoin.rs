@@ -12,7 +12,7 @@ use cairn_protocol::pb;
 use openraft::ServerState;
 
 use crate::{
-    codec::{Membership, Peer, RaftMetrics, StoreId},
+    codec::{Membership, Peer, RaftMetrics, StoreId, is_quorum},
     membership,
     node::MasterNode,
     peers::PeerFault,
@@ -48,8 +48,7 @@ fn choose(
     following: &BTreeSet<StoreId>,
     reverted: &BTreeSet<StoreId>,
 ) -> RejoinAction {
-    let is_quorum = |voters: &BTreeSet<_>| 2 * (voters & following).len() > voters.len();
-    if group.get_joint_config().iter().all(is_quorum) {
+    if is_quorum(group, |id| following.contains(&id)) {
         RejoinAction::Replace
     } else if group.voter_ids().all(|id| following.contains(&id) || reverted.contains(&id)) {
         RejoinAction::Resend
@@ -119,7 +118,7 @@ async fn replace(
     // The new store is in the group already if an earlier attempt was interrupted.
     if found.blank || group.get_node(&found.id).is_some() {
         let request = pb::AddMaster { name: found.name, address };
-        return membership::replace(node, id, request).await.map_err(|failure| failure.message);
+        return membership::add(node, request, Some(id)).await.map_err(|failure| failure.message);
     }
     // The directory is a copy from before the member was last replaced.
     node.peers.request_discard(id, found.id);

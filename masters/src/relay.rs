@@ -13,6 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     acceptor::Caller,
+    error::{GrpcResult, unavailable},
     node::MasterNode,
     proto::relay_server::{Relay, RelayServer},
 };
@@ -43,7 +44,7 @@ impl Relay for RelayService {
     async fn tunnel(
         &self,
         request: Request<Streaming<TunnelPiece>>,
-    ) -> Result<Response<Self::TunnelStream>, Status> {
+    ) -> GrpcResult<Self::TunnelStream> {
         let caller = Caller::of(request.extensions());
         let all = CredentialId::default();
         let permit = match caller.principal.role {
@@ -64,7 +65,7 @@ impl Relay for RelayService {
                 "this master follows no leader at that address",
             ));
         }
-        let connection = dial(&leader).await.map_err(|it| Status::unavailable(it.to_string()))?;
+        let connection = dial(&leader).await.map_err(unavailable)?;
         let (reader, writer) = connection.into_split();
         tokio::spawn(async move {
             write_out(received, writer).await;

@@ -71,6 +71,7 @@ async fn add_if_needed(node: &MasterNode, address: &str) -> bool {
     if !wanted {
         return true;
     }
-    let added = membership::add(node, pb::AddMaster { name: other.name, address: address.into() });
-    added.await.inspect_err(|why| tracing::warn!("cannot add {address}: {}", why.message)).is_ok()
+    let request = pb::AddMaster { name: other.name, address: address.into() };
+    let added = membership::add(node, request, None).await;
+    added.inspect_err(|why| tracing::warn!("cannot add {address}: {}", why.message)).is_ok()
 }

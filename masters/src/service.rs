@@ -46,9 +46,8 @@ struct Api {
 }
 
 pub async fn serve(node: Arc<MasterNode>, listener: TcpListener) -> Error {
-    let (connections, accepting) =
+    let (masters, rest, accepting) =
         acceptor::connections(node.guard.clone(), node.state.clone(), listener);
-    let (masters, rest) = acceptor::split_raft(connections);
     let audit = AuditLog::new(&node.config.directory);
     let api = Arc::new(Api { node: node.clone(), audit, backups: BackupCache::default() });
     let raft = Arc::new(RaftService { node: node.clone(), callers: <_>::default() });
@@ -133,7 +132,7 @@ impl Api {
         let ours = node.state.inspect(is_ours).await;
         let raises_level = matches!(request.body, Some(Body::FinishUpgrade(_)));
         match request.body {
-            Some(Body::AddMaster(add)) if ours => membership::add(node, add).await?,
+            Some(Body::AddMaster(add)) if ours => membership::add(node, add, None).await?,
             Some(Body::RemoveMaster(remove)) if ours => membership::remove(node, remove).await?,
             Some(Body::GetBackup(get)) if ours => {
                 let piece = self.backups.get_piece(node, get).await?;
