@@ -115,9 +115,8 @@ enum LastResponse {
     Unreachable(String),
     /// One end does not accept the other's credential.
     Rejected(String),
-    NotServing(&'static str),
-    /// The master's process runs, but its store is full or damaged.
-    StoreFailed(String),
+    /// The master's process answers. The text follows its address.
+    NotServing(String),
 }
 
 /// The cluster that a call is meant for.
@@ -157,7 +156,7 @@ impl LeaderFinder {
                 Ok(pb::Reply { body: Some(pb::reply::Body::Failure(failure)), .. })
                     if failure.code() == Code::NotLeader =>
                 {
-                    LastResponse::NotServing("has stopped leading")
+                    LastResponse::NotServing("has stopped leading".into())
                 }
                 Ok(reply) => {
                     self.refresh_members(leader, target, &reply);
@@ -292,12 +291,13 @@ impl LeaderFinder {
         let mut known = self.known.lock();
         let response = match answer {
             Err(status) if is_credential_error(&status) => LastResponse::Rejected(cause(&status)),
+            // The master's store is full or damaged.
             Err(status) if status.code() == tonic::Code::Aborted => {
-                LastResponse::StoreFailed(cause(&status))
+                LastResponse::NotServing(format!("has stopped: {}", cause(&status)))
             }
             Err(status) => LastResponse::Unreachable(cause(&status)),
             Ok(other) if !target.accepts(&other) => {
-                LastResponse::NotServing("belongs to another cluster")
+                LastResponse::NotServing("belongs to another cluster".into())
             }
             Ok(probed) => {
                 known.learn(&probed);
@@ -314,9 +314,9 @@ impl LeaderFinder {
                     known.followers.insert(address.to_owned(), heard);
                 }
                 LastResponse::NotServing(match probed {
-                    ProbeReply { blank: true, .. } => NO_GROUP,
-                    ProbeReply { leads: true, .. } => "leads without a quorum",
-                    _ => "does not lead",
+                    ProbeReply { blank: true, .. } => NO_GROUP.into(),
+                    ProbeReply { leads: true, .. } => "leads without a quorum".into(),
+                    _ => "does not lead".into(),
                 })
             }
         };
@@ -366,25 +366,16 @@ fn no_leader_error(
     addresses: &BTreeSet<String>,
     responses: &BTreeMap<String, LastResponse>,
 ) -> MasterError {
-    let mut any_answered = false;
     let describe = |address| match responses.get(address) {
-        Some(LastResponse::NotServing(what)) => {
-            any_answered = true;
-            format!("{address} {what}")
-        }
-        Some(LastResponse::StoreFailed(why)) => {
-            any_answered = true;
-            format!("{address} has stopped: {why}")
-        }
+        Some(LastResponse::NotServing(what)) => format!("{address} {what}"),
         Some(LastResponse::Unreachable(why) | LastResponse::Rejected(why)) => {
             format!("{address}: {why}")
         }
         None => format!("{address}: no answer"),
     };
     let tried = addresses.iter().map(describe).collect::<Vec<_>>().join("; ");
-    if any_answered {
-        let is_blank =
-            |response: &LastResponse| matches!(response, LastResponse::NotServing(NO_GROUP));
+    if addresses.iter().any(|at| matches!(responses.get(at), Some(LastResponse::NotServing(_)))) {
+        let is_blank = |it: &_| matches!(it, LastResponse::NotServing(what) if what == NO_GROUP);
         let remedy = match responses.values().any(is_blank) {
             true => {
                 "; if most have lost their directories, start them all and run `cairn metadata recover`"
