@@ -14,8 +14,8 @@ pub async fn count_bad_blocks(
 ) -> Result<u32, Error> {
     let stamp = Stamp { cluster: disk.cluster.unwrap_or_default(), chunk };
     let mut scan = UnitScan::new(stamp, info.alignment_bytes, 0..info.length_bytes);
-    while let Some(range) = scan.next_window(disk.alignment_bytes()) {
-        let bytes = disk.salvage(chunk, range.start, range.end - range.start).await?;
+    while let Some(range) = scan.next_window(disk.fs().alignment_bytes()) {
+        let bytes = disk.fs().salvage(chunk, range.start, range.end - range.start).await?;
         scan.step(&bytes, range.start);
     }
     Ok(scan.bad_blocks)

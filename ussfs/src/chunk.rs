@@ -35,6 +35,24 @@ pub struct ChunkInfo {
     pub instance: u64,
 }
 
+impl ChunkInfo {
+    /// The attributes of a chunk that has no data and no space.
+    pub fn new(state: ChunkState, epoch: Epoch, capacity_bytes: u32, alignment_bytes: u32) -> Self {
+        Self {
+            state,
+            epoch,
+            capacity_bytes,
+            alignment_bytes,
+            length_bytes: 0,
+            exact: state == ChunkState::Open,
+            damaged: false,
+            lost_blocks: 0,
+            allocated_bytes: 0,
+            instance: 0,
+        }
+    }
+}
+
 /// A chunk's entry in the table.
 pub(crate) struct Chunk {
     pub info: ChunkInfo,

@@ -156,8 +156,9 @@ impl Ussfs {
         if id.is_reserved() {
             self.shared.raise_version().await?;
         }
+        let new = ChunkInfo::new(ChunkState::Open, epoch, capacity_bytes, alignment_bytes);
         match self.info(id) {
-            Err(_) => self.insert(id, ChunkState::Open, epoch, capacity_bytes, alignment_bytes)?,
+            Err(_) => self.insert(id, new)?,
             Ok(info) if epoch < info.epoch => return Err(Error::StaleEpoch(info.epoch)),
             Ok(info) if info.state != ChunkState::Open => return Err(Error::Closed),
             Ok(info) => {
@@ -172,42 +173,25 @@ impl Ussfs {
 
     /// Makes a chunk to be filled by [`Self::patch`].
     pub fn create_partial(&self, id: ChunkId, alignment_bytes: u32) -> Result<()> {
-        self.insert(id, ChunkState::Partial, Epoch::NONE, CHUNK_MAX_BYTES, alignment_bytes)
+        let new =
+            ChunkInfo::new(ChunkState::Partial, Epoch::NONE, CHUNK_MAX_BYTES, alignment_bytes);
+        self.insert(id, new)
     }
 
-    fn insert(
-        &self,
-        id: ChunkId,
-        chunk_state: ChunkState,
-        epoch: Epoch,
-        capacity_bytes: u32,
-        alignment_bytes: u32,
-    ) -> Result<()> {
+    fn insert(&self, id: ChunkId, info: ChunkInfo) -> Result<()> {
         let mut state = self.state()?;
         if id == ChunkId::NONE
             || state.table.chunks.contains_key(&id)
-            || !alignment_bytes.is_power_of_two()
-            || !(512..=ALIGNMENT_MAX_BYTES).contains(&alignment_bytes)
+            || !info.alignment_bytes.is_power_of_two()
+            || !(512..=ALIGNMENT_MAX_BYTES).contains(&info.alignment_bytes)
         {
             return Err(Error::Invalid);
         }
         if state.table.chunks.len() >= self.shared.layout().max_chunks as usize {
             return Err(Error::NoSpace);
         }
-        let open = chunk_state == ChunkState::Open;
-        let mut chunk = Chunk::new(ChunkInfo {
-            state: chunk_state,
-            epoch,
-            capacity_bytes,
-            alignment_bytes,
-            length_bytes: 0,
-            exact: open,
-            damaged: false,
-            lost_blocks: 0,
-            allocated_bytes: 0,
-            instance: state.serial + 1,
-        });
-        chunk.tail = open.then(Tail::default);
+        let mut chunk = Chunk::new(ChunkInfo { instance: state.serial + 1, ..info });
+        chunk.tail = (info.state == ChunkState::Open).then(Tail::default);
         state.table.chunks.insert(id, chunk);
         self.shared.journal(&mut state, id);
         Ok(())
@@ -265,31 +249,20 @@ impl Ussfs {
 
     /// Closes the chunk to appends, waits for those in flight, and records `epoch` unless stale.
     pub async fn fence(&self, id: ChunkId, epoch: Epoch) -> Result<ChunkInfo> {
-        let (instance, last_append) = {
-            let mut state = self.state()?;
-            let chunk = state.chunk(id)?;
+        let (instance, last_append) = self.update(id, |chunk| {
             if epoch < chunk.info.epoch {
                 return Err(Error::StaleEpoch(chunk.info.epoch));
             }
             chunk.close();
-            let found = (chunk.info.instance, chunk.tail.as_ref().map_or(0, |tail| tail.serial));
-            if std::mem::replace(&mut chunk.info.epoch, epoch) < epoch {
-                self.shared.journal(&mut state, id);
-            }
-            found
-        };
+            chunk.info.epoch = epoch;
+            Ok((chunk.info.instance, chunk.tail.as_ref().map_or(0, |tail| tail.serial)))
+        })?;
         self.shared.wait_durable(last_append).await?;
-        let info = {
-            let mut state = self.state()?;
-            let chunk = state.same_chunk(id, instance)?;
-            let became_exact = chunk.tail.is_some() && !chunk.info.exact;
-            chunk.info.exact |= became_exact;
-            let info = chunk.info;
-            if became_exact {
-                self.shared.journal(&mut state, id);
-            }
-            info
-        };
+        self.state()?.same_chunk(id, instance)?;
+        let info = self.update(id, |chunk| {
+            chunk.info.exact |= chunk.tail.is_some();
+            Ok(chunk.info)
+        })?;
         self.sync().await.map(|()| info)
     }
 
@@ -330,28 +303,22 @@ impl Ussfs {
 
     /// Records that a fenced, unsealed chunk is durable and intact up to `length_bytes` at least.
     pub async fn extend(&self, id: ChunkId, length_bytes: u32) -> Result<()> {
-        {
-            let mut state = self.state()?;
-            let info = &mut state.chunk(id)?.info;
+        self.update(id, |Chunk { info, .. }| {
             if info.state == ChunkState::Sealed || length_bytes > info.allocated_bytes {
                 return Err(Error::Invalid);
             }
-            if length_bytes > info.length_bytes {
-                info.length_bytes = length_bytes;
-                self.shared.journal(&mut state, id);
-            }
-        }
+            info.length_bytes = info.length_bytes.max(length_bytes);
+            Ok(())
+        })?;
         self.sync().await
     }
 
     /// Cuts a chunk to `length_bytes`, which the caller knows it to hold, and frees the rest.
     pub async fn seal(&self, id: ChunkId, length_bytes: u32) -> Result<()> {
-        let instance = {
-            let mut state = self.state()?;
-            let chunk = state.chunk(id)?;
+        let instance = self.update(id, |chunk| {
             chunk.close();
-            chunk.info.instance
-        };
+            Ok(chunk.info.instance)
+        })?;
         // The record must not reach the disk before the data that it declares durable.
         self.sync().await?;
         {
@@ -377,13 +344,10 @@ impl Ussfs {
 
     /// Records what a check or a repair found.
     pub fn set_health(&self, id: ChunkId, damaged: bool, lost_blocks: u32) -> Result<()> {
-        let mut state = self.state()?;
-        let info = &mut state.chunk(id)?.info;
-        if (info.damaged, info.lost_blocks) != (damaged, lost_blocks) {
+        self.update(id, |Chunk { info, .. }| {
             (info.damaged, info.lost_blocks) = (damaged, lost_blocks);
-            self.shared.journal(&mut state, id);
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Deletes a chunk if it exists.
@@ -445,6 +409,17 @@ impl Ussfs {
     pub async fn sync(&self) -> Result<()> {
         let serial = self.shared.state.borrow().serial;
         self.shared.wait_durable(serial).await
+    }
+
+    /// Changes a chunk, and journals its attributes if they differ afterwards.
+    fn update<T>(&self, id: ChunkId, change: impl FnOnce(&mut Chunk) -> Result<T>) -> Result<T> {
+        let state = &mut *self.state()?;
+        let chunk = state.chunk(id)?;
+        let (before, result) = (chunk.info, change(chunk));
+        if chunk.info != before {
+            self.shared.journal(state, id);
+        }
+        result
     }
 
     fn state(&self) -> Result<RefMut<'_, State>> {

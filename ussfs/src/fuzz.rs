@@ -59,18 +59,8 @@ pub fn ussfs_metadata_seeds() -> Vec<Vec<u8>> {
     superblock.ready = 1;
     let mut table = ChunkTable::default();
     for (nth, state) in (1..).zip([ChunkState::Open, ChunkState::Partial, ChunkState::Sealed]) {
-        let mut chunk = Chunk::new(ChunkInfo {
-            state,
-            epoch: Epoch(3),
-            capacity_bytes: 1 << 20,
-            alignment_bytes: 4096,
-            length_bytes: 8192,
-            exact: true,
-            damaged: false,
-            lost_blocks: 0,
-            allocated_bytes: 0,
-            instance: 0,
-        });
+        let empty = ChunkInfo::new(state, Epoch(3), 1 << 20, 4096);
+        let mut chunk = Chunk::new(ChunkInfo { length_bytes: 8192, exact: true, ..empty });
         [0, 3].iter().for_each(|gap| chunk.push(Run { start: 8 * nth + gap, count: 2 }));
         table.chunks.insert(ChunkId(nth.into()), chunk);
     }

@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use cairn_protocol::{ChunkId, ClusterId};
+use cairn_protocol::ClusterId;
+use cairn_reactor::BufMut;
 use cairn_reactor::disk::{Disk, Geometry};
-use cairn_reactor::{Buf, BufMut};
 
-use crate::error::Result;
 use crate::journal::Journal;
 use crate::probe::BLANK_BYTES;
 use crate::state::Shared;
@@ -83,7 +82,6 @@ async fn read(disk: &Disk) -> Result<Option<DiskContents>, MountFailure> {
     }))
 }
 
-/// These methods forward to [`Ussfs`].
 impl DiskContents {
     /// Only for reading: a change would never become durable.
     pub fn fs(&self) -> &Ussfs {
@@ -92,13 +90,5 @@ impl DiskContents {
 
     pub fn revision(&self) -> u64 {
         self.fs.status().revision()
-    }
-
-    pub fn alignment_bytes(&self) -> u32 {
-        self.fs.alignment_bytes()
-    }
-
-    pub async fn salvage(&self, id: ChunkId, offset_bytes: u32, length_bytes: u32) -> Result<Buf> {
-        self.fs.salvage(id, offset_bytes, length_bytes).await
     }
 }

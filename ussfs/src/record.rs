@@ -173,16 +173,11 @@ impl ChunkTable {
             return Err(IMPOSSIBLE);
         }
         let info = ChunkInfo {
-            state,
-            epoch: header.epoch,
-            capacity_bytes: header.capacity_bytes,
-            alignment_bytes: 1 << header.alignment_log2,
             length_bytes: header.length_bytes,
             exact: header.flags & EXACT != 0,
             damaged: header.flags & DAMAGED != 0,
             lost_blocks: header.lost_blocks,
-            allocated_bytes: 0,
-            instance: 0,
+            ..ChunkInfo::new(state, header.epoch, header.capacity_bytes, 1 << header.alignment_log2)
         };
         let chunk = self.chunks.entry(header.chunk).or_insert_with(|| Chunk::new(info));
         chunk.info = info;

@@ -123,10 +123,8 @@ fn existing_data(found: Result<Option<DiskContents>, MountError>) -> Option<Stri
     Some(match found.transpose()? {
         Ok(contents) => match contents.cluster {
             Some(cluster) => {
-                format!(
-                    "{} of cluster {cluster}",
-                    count(contents.fs().list().len() as u64, "chunk")
-                )
+                let chunks = count(contents.fs().chunk_count() as u64, "chunk");
+                format!("{chunks} of cluster {cluster}")
             }
             None => "an empty USSFS".into(),
         },

@@ -38,7 +38,7 @@ fn a_formatted_disk_is_empty_and_goes_to_the_first_cluster(fixture: &Fixture) {
         fixture.block_on(async {
             let found = read().await.unwrap();
             assert_eq!(found.cluster, Some(CLUSTER));
-            assert_eq!(found.salvage(CHUNK, 0, 8192).await.unwrap(), contents(CHUNK, 0, 8192));
+            assert_eq!(found.fs().salvage(CHUNK, 0, 8192).await.unwrap(), contents(CHUNK, 0, 8192));
         });
     }
 }
