@@ -81,7 +81,7 @@ impl Queue {
     }
 
     /// Like [`Queue::extents`], but whatever is as in `base`, a snapshot of the same volume, is
-    /// [`Content::Unchanged`]. Beyond its end, `base` counts as zeros.
+    /// [`crate::Content::Unchanged`]. Beyond its end, `base` counts as zeros.
     pub async fn differences(
         &self,
         base: &Volume,
