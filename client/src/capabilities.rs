@@ -1,12 +1,9 @@
 //! The capabilities that a client holds for a volume, which it shows to a BlockServer that asks.
 
-use std::sync::{Mutex, atomic::AtomicBool};
-
 use cairn_protocol::wire::{self, Capability, right};
 use cairn_reactor::Buf;
+use parking_lot::Mutex;
 use zerocopy::{FromBytes, IntoBytes};
-
-use crate::sync::lock;
 
 /// The capabilities that the client holds for one volume.
 #[derive(Default)]
@@ -14,8 +11,6 @@ pub(crate) struct Capabilities {
     /// For writing and then for reading, the newest and the one before. A BlockServer may not have
     /// heard of the newest key yet, and I/O must not depend on its reaching the masters.
     held: Mutex<[[Option<Capability>; 2]; 2]>,
-    /// Lets one task at a time ask the masters for a new one.
-    pub renewing: AtomicBool,
 }
 
 impl Capabilities {
@@ -23,7 +18,7 @@ impl Capabilities {
     pub fn learn(&self, bytes: &[u8]) -> Option<wire::Claims> {
         let new = Capability::read_from_bytes(bytes).ok()?;
         let rank = |it: Capability| (it.claims.attachment, it.claims.key);
-        let mut held = lock(&self.held);
+        let mut held = self.held.lock();
         let [newest, before] = &mut held[usize::from(new.claims.rights & right::WRITE == 0)];
         if newest.is_none_or(|newest| rank(newest) < rank(new)) {
             *before = newest.replace(new);
@@ -32,15 +27,15 @@ impl Capabilities {
     }
 
     pub fn for_writing(&self) -> Option<wire::Claims> {
-        lock(&self.held)[0][0].map(|capability| capability.claims)
+        self.held.lock()[0][0].map(|capability| capability.claims)
     }
 
     pub fn newest_key(&self) -> Option<u64> {
-        lock(&self.held).iter().flatten().flatten().map(|held| held.claims.key).max()
+        self.held.lock().iter().flatten().flatten().map(|held| held.claims.key).max()
     }
 
     pub fn to_show(&self) -> Buf {
-        let held: Vec<_> = lock(&self.held).iter().flatten().flatten().copied().collect();
+        let held: Vec<_> = self.held.lock().iter().flatten().flatten().copied().collect();
         Buf::copy_from(held.as_bytes())
     }
 }

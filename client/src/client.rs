@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Weak},
 };
 
 use cairn_fabric::Fabric;
@@ -12,10 +12,11 @@ use cairn_protocol::{
     names, pb,
 };
 use cairn_reactor::{next_tick, random, sleep_until};
+use parking_lot::Mutex;
 
 use crate::{
     Config, Place, Result, SavedVolume, Volume, master_client::MasterClient,
-    segment_client::SegmentClient, sync::lock, volume_state::VolumeState,
+    segment_client::SegmentClient, volume_state::VolumeState,
 };
 
 /// A handle on a cluster, for any thread. Its futures run on a reactor.
@@ -71,7 +72,7 @@ impl Client {
     }
 
     async fn send_heartbeat(&self, node: pb::NodeIdentity) -> Result<(), MasterError> {
-        let followed = || lock(&self.followed).iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
+        let followed = || self.followed.lock().iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
         let volumes = followed().iter().map(|volume| volume.id.0).collect();
         let (gateway, io_stats) = (self.masters.config.gateway, self.masters.io_stats.take());
         let request = pb::ClientHeartbeat { node: Some(node), gateway, volumes, io_stats };
@@ -92,7 +93,7 @@ impl Client {
 
     /// Has the heartbeat keep `volume` up to date.
     fn follow(&self, volume: Arc<VolumeState>) -> Volume {
-        let mut followed = lock(&self.followed);
+        let mut followed = self.followed.lock();
         followed.retain(|other| other.strong_count() > 0);
         followed.push(Arc::downgrade(&volume));
         Volume(volume)

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     mem::replace,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -16,8 +16,9 @@ use cairn_protocol::{
     wire::Op,
 };
 use cairn_reactor::{Instant, now};
+use parking_lot::Mutex;
 
-use crate::{metrics::count_slow, route::Route, sync::lock};
+use crate::{metrics::count_slow, route::Route};
 
 /// The threshold for a slow I/O, until the masters give one.
 const SLOW_AFTER: Duration = Duration::from_millis(500);
@@ -99,7 +100,7 @@ impl State {
 impl IoStats {
     pub fn meter(&self, volume: VolumeId, name: &str) -> Arc<QueueMeter> {
         let meter = Arc::new(QueueMeter { volume, name: name.to_owned(), ..Default::default() });
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         // A client without a heartbeat must forget its old queues too.
         if state.meters.len() == state.meters.capacity() {
             state.read_meters();
@@ -122,7 +123,7 @@ impl IoStats {
 
     /// What has happened since the last call, if anything.
     pub fn take(&self) -> Option<pb::IoStats> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.read_meters();
         let volumes = std::mem::take(&mut state.stats).into_iter();
         let volumes = volumes.map(|(id, sum)| pb::io_stats::Volume { id, stats: Some(sum) });
@@ -164,7 +165,7 @@ impl<'a> Stopwatch<'a> {
 
     fn report_owner(&self, owner: Endpoint) {
         if let Some(node) = self.route.node_at(owner) {
-            let mut state = lock(&self.stats.state);
+            let mut state = self.stats.state.lock();
             *state.slow_or_failed.entry(node).or_default() += 1;
             // The masters accept a report of an owner only from a client that names one of its
             // volumes.
@@ -188,7 +189,7 @@ impl<'a> Stopwatch<'a> {
             self.report_owner(owner);
         }
         count_slow(timing.longest_stage().name());
-        let mut state = lock(&self.stats.state);
+        let mut state = self.stats.state.lock();
         if state.logged.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             state.logged = Some(now());
             let [queue, network, server, unanswered] = Stage::ALL.map(|stage| timing.at(stage));

@@ -4,7 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
     ops::Range,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll, Waker},
 };
 
@@ -12,8 +12,9 @@ use cairn_protocol::{
     Epoch,
     wire::{LANES_MAX, WriteId},
 };
+use parking_lot::Mutex;
 
-use crate::{Error, Result, sync::lock};
+use crate::{Error, Result};
 
 /// A volume's lanes. Each has its first unused serial, or none while a queue holds the lane.
 #[derive(Default)]
@@ -21,7 +22,7 @@ pub(crate) struct Lanes(Mutex<Vec<Option<u64>>>);
 
 impl Lanes {
     pub fn take(self: &Arc<Self>) -> Result<Lane> {
-        let mut lanes = lock(&self.0);
+        let mut lanes = self.0.lock();
         if lanes.len() < LANES_MAX as usize && lanes.iter().all(Option::is_none) {
             lanes.push(Some(1));
         }
@@ -44,7 +45,7 @@ pub(crate) struct Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        lock(&self.lanes.0)[self.number as usize] = Some(self.unused.get());
+        self.lanes.0.lock()[self.number as usize] = Some(self.unused.get());
     }
 }
 

@@ -28,7 +28,6 @@ mod runtime;
 mod saved;
 mod segment_client;
 mod snapshot;
-mod sync;
 mod throttle;
 mod users;
 mod volume;

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
@@ -10,8 +10,7 @@ use std::{
 
 use cairn_protocol::{Endpoint, Epoch, pb};
 use cairn_reactor::{Instant, now};
-
-use crate::sync::lock;
+use parking_lot::Mutex;
 
 /// The masters count as responsive while their answers are less than this far apart.
 const RESPONSIVE_WITHIN: Duration = Duration::from_secs(1);
@@ -61,18 +60,18 @@ impl Route {
     }
 
     pub fn owner(&self) -> Option<Endpoint> {
-        lock(&self.state).owner
+        self.state.lock().owner
     }
 
     /// The name of the owner's node, if the owner is still `endpoint`.
     pub fn node_at(&self, endpoint: Endpoint) -> Option<String> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         (state.owner == Some(endpoint)).then(|| state.node.clone())
     }
 
     /// Records a route from the masters, unless a newer one is known.
     pub fn learn(&self, route: &pb::SegmentRoute) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         // An equal epoch counts, since a node may come back at another address.
         if Epoch(route.epoch) >= state.assigned
             && let Some(owner) = Endpoint::parse(&route.address, route.thread)
@@ -88,12 +87,12 @@ impl Route {
 
     /// For how long the masters have answered every `Locate` promptly.
     pub fn masters_responsive_for(&self) -> Duration {
-        lock(&self.state).answered_since().map_or(Duration::ZERO, |since| since.elapsed())
+        self.state.lock().answered_since().map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// The right to ask the masters, unless somebody is asking or began to within `interval`.
     pub fn begin_locating(self: &Arc<Self>, interval: Duration) -> Option<LocateGuard> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.locating || state.located.is_some_and(|at| now() < at + interval) {
             return None;
         }
@@ -107,7 +106,7 @@ pub(crate) struct LocateGuard(Arc<Route>);
 
 impl LocateGuard {
     pub fn finish(self, answered: bool) {
-        let mut state = lock(&self.0.state);
+        let mut state = self.0.state.lock();
         let is_prompt =
             answered && state.located.is_some_and(|at| at.elapsed() < RESPONSIVE_WITHIN);
         state.answered = is_prompt.then(|| (state.answered_since().unwrap_or_else(now), now()));
@@ -116,7 +115,7 @@ impl LocateGuard {
 
 impl Drop for LocateGuard {
     fn drop(&mut self) {
-        lock(&self.0.state).locating = false;
+        self.0.state.lock().locating = false;
     }
 }
 

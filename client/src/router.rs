@@ -116,7 +116,9 @@ impl SegmentRouter {
         tried: Option<Destination>,
         reason: RerouteReason,
     ) {
-        let _waiting = WaiterGuard::new(&self.waiting[reason as usize]);
+        let waiting = &self.waiting[reason as usize];
+        waiting.update(|count| count + 1);
+        scopeguard::defer!(waiting.update(|count| count - 1));
         if reason == RerouteReason::Unreachable {
             self.unreachable.set(tried.map(|dest| dest.owner));
         }
@@ -199,21 +201,5 @@ impl SegmentRouter {
         })?;
         self.route.learn(&route);
         Ok(())
-    }
-}
-
-/// Counts a request for as long as it waits.
-struct WaiterGuard<'a>(&'a Cell<u32>);
-
-impl<'a> WaiterGuard<'a> {
-    fn new(count: &'a Cell<u32>) -> Self {
-        count.set(count.get() + 1);
-        Self(count)
-    }
-}
-
-impl Drop for WaiterGuard<'_> {
-    fn drop(&mut self) {
-        self.0.set(self.0.get() - 1);
     }
 }

@@ -4,17 +4,15 @@
 //! owners, and a split of the limit among them would fail any load that is uneven.
 
 use std::{
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
 use cairn_protocol::pb;
 use cairn_reactor::{Instant, now, sleep_until};
+use parking_lot::Mutex;
 
-use crate::{Result, sync::lock};
+use crate::Result;
 
 /// How often a waiting request looks for new limits.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -56,7 +54,7 @@ impl TokenBucket {
 
 impl Throttle {
     pub fn set(&self, limits: pb::Limits) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.limits != limits {
             *state = State { limits, generation: state.generation + 1, ..State::default() };
             self.limited.store(limits.iops > 0 || limits.bytes_per_second > 0, Relaxed);
@@ -73,7 +71,7 @@ impl Throttle {
         while now() < start_at {
             sleep_until(start_at.min(now() + RECHECK_INTERVAL)).await;
             wanted()?;
-            if lock(&self.state).generation != generation {
+            if self.state.lock().generation != generation {
                 (generation, start_at) = self.reserve(bytes);
             }
         }
@@ -81,7 +79,7 @@ impl Throttle {
     }
 
     fn reserve(&self, bytes: u64) -> (u64, Instant) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         let pb::Limits { iops, bytes_per_second, burst_ms } = state.limits;
         let (burst, now) = (Duration::from_millis(burst_ms.into()), now());
         let by_requests = state.requests.reserve(1, iops, burst, now);

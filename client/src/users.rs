@@ -3,19 +3,12 @@
 //! The masters remember each until it is removed, and mark it stale when the volume changes without
 //! it. A holder can thus refuse one that comes back with an outdated cache, even after a restart.
 
-use std::sync::{Mutex, atomic::AtomicBool};
-
 use cairn_protocol::pb::{self, VolumeUser};
-
-use crate::sync::lock;
+use parking_lot::Mutex;
 
 /// The programs that use a volume through this holder, and what the masters have confirmed of them.
 #[derive(Default)]
-pub(crate) struct Users {
-    state: Mutex<State>,
-    /// Lets one task at a time send an update.
-    pub sending: AtomicBool,
-}
+pub(crate) struct Users(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -32,11 +25,11 @@ struct State {
 
 impl Users {
     pub fn present(&self) -> Vec<VolumeUser> {
-        lock(&self.state).present.clone()
+        self.0.lock().present.clone()
     }
 
     pub fn learn(&self, info: &pb::VolumeInfo) {
-        let mut state = lock(&self.state);
+        let mut state = self.0.lock();
         if info.attachment >= state.recorded.0 {
             state.recorded = (info.attachment, info.users.clone());
         }
@@ -44,7 +37,7 @@ impl Users {
 
     /// The request that made `attachment` listed `users`.
     pub fn note_attached(&self, attachment: u64, users: &[VolumeUser]) {
-        let mut state = lock(&self.state);
+        let mut state = self.0.lock();
         if state.present == users && state.removed.is_empty() {
             state.confirmed = (attachment, state.serial);
         }
@@ -52,11 +45,11 @@ impl Users {
 
     /// The masters' list, as last heard.
     pub fn recorded(&self) -> Vec<VolumeUser> {
-        lock(&self.state).recorded.1.clone()
+        self.0.lock().recorded.1.clone()
     }
 
     pub fn add(&self, user: &VolumeUser) {
-        let mut state = lock(&self.state);
+        let mut state = self.0.lock();
         if !state.present.iter().any(|other| other.is(user)) {
             state.removed.retain(|other| !other.is(user));
             state.present.push(user.clone());
@@ -66,7 +59,7 @@ impl Users {
 
     /// `tell_masters` is false while the cluster's level has no users.
     pub fn remove(&self, user: VolumeUser, tell_masters: bool) {
-        let mut state = lock(&self.state);
+        let mut state = self.0.lock();
         state.present.retain(|other| !other.is(&user));
         state.removed.retain(|other| !other.is(&user));
         state.serial += 1;
@@ -78,7 +71,7 @@ impl Users {
     /// The changes that the masters have yet to confirm under `attachment`, if any. The caller adds
     /// the volume and the holder.
     pub fn unconfirmed(&self, attachment: u64) -> Option<pb::UpdateUsers> {
-        let State { present, removed, serial, confirmed, .. } = &*lock(&self.state);
+        let State { present, removed, serial, confirmed, .. } = &*self.0.lock();
         let is_due =
             (attachment != 0 && *confirmed != (attachment, *serial)) || !removed.is_empty();
         is_due.then(|| {
@@ -89,7 +82,7 @@ impl Users {
 
     /// The masters have applied `update`.
     pub fn confirm(&self, update: &pb::UpdateUsers) {
-        let mut state = lock(&self.state);
+        let mut state = self.0.lock();
         state.confirmed = state.confirmed.max((update.attachment, update.serial));
         state.removed.retain(|user| !update.remove.contains(user));
     }

@@ -19,8 +19,7 @@ use futures_util::future::{Either, select};
 use crate::{
     Error, Result, SavedVolume,
     segment_client::SegmentClient,
-    sync::{FLAG_POLL_INTERVAL, FlagGuard},
-    volume_state::{VolumeState, is_successor},
+    volume_state::{LOCK_POLL_INTERVAL, VolumeState, is_successor},
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -362,11 +361,10 @@ impl Volume {
             if own.handover_cancelled.load(SeqCst) {
                 return Err(Error::Detached);
             }
-            if own.attaching.swap(true, SeqCst) {
-                sleep(FLAG_POLL_INTERVAL).await;
+            let Some(_attaching) = own.attaching.try_lock() else {
+                sleep(LOCK_POLL_INTERVAL).await;
                 continue;
-            }
-            let _guard = FlagGuard(&own.attaching);
+            };
             match Box::pin(self.try_handover(fabric, is_change)).await {
                 Ok(()) => break,
                 Err(error) if error.is_transient() => sleep(RETRY_INTERVAL).await,
@@ -410,11 +408,10 @@ impl Volume {
     pub async fn resume(&self, fabric: &Fabric) {
         let own = &self.0.attachments;
         while self.is_resuming() {
-            if own.attaching.swap(true, SeqCst) {
-                sleep(FLAG_POLL_INTERVAL).await;
+            let Some(_attaching) = own.attaching.try_lock() else {
+                sleep(LOCK_POLL_INTERVAL).await;
                 continue;
-            }
-            let _guard = FlagGuard(&own.attaching);
+            };
             match self.try_resuming(fabric).await {
                 Ok(()) => {}
                 Err(error) if error.is_transient() => {

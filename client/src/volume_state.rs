@@ -3,9 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
+    time::Duration,
 };
 
 use cairn_protocol::{
@@ -15,17 +16,16 @@ use cairn_protocol::{
     wire::right,
 };
 use cairn_reactor::{sleep, spawn};
+use futures_util::lock::Mutex as AsyncMutex;
+use parking_lot::Mutex;
 
 use crate::{
-    Error, Result,
-    capabilities::Capabilities,
-    lane::Lanes,
-    master_client::MasterClient,
-    route::Route,
-    sync::{FLAG_POLL_INTERVAL, FlagGuard, lock},
-    throttle::Throttle,
-    users::Users,
+    Error, Result, capabilities::Capabilities, lane::Lanes, master_client::MasterClient,
+    route::Route, throttle::Throttle, users::Users,
 };
+
+/// How often a task tries to take an [`AsyncMutex`] that another task holds.
+pub(crate) const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The state that a volume's clones share across threads.
 pub(crate) struct VolumeState {
@@ -43,7 +43,11 @@ pub(crate) struct VolumeState {
     pub lanes: Arc<Lanes>,
     pub attachments: Attachments,
     pub capabilities: Capabilities,
+    /// Lets one task at a time ask the masters for a new capability.
+    renewing: AsyncMutex<()>,
     pub users: Users,
+    /// Lets one task at a time send an update of the users.
+    recording: AsyncMutex<()>,
     /// Whether, when the volume was opened, a hand-over named this holder as the successor.
     pub awaits_handover: bool,
     pub throttle: Throttle,
@@ -80,7 +84,7 @@ pub(crate) struct Attachments {
     /// The awaited hand-over will not happen.
     pub handover_cancelled: AtomicBool,
     /// Lets one thread at a time attach, since a second attachment would end the first.
-    pub attaching: AtomicBool,
+    pub attaching: AsyncMutex<()>,
     /// The volume came from [`crate::Client::restore`], and has yet to be resumed.
     pub resuming: AtomicBool,
 }
@@ -135,7 +139,9 @@ impl VolumeState {
             lanes: Arc::default(),
             attachments: Attachments::default(),
             capabilities: Capabilities::default(),
+            renewing: AsyncMutex::default(),
             users: Users::default(),
+            recording: AsyncMutex::default(),
             throttle: Throttle::default(),
             deleted: false.into(),
         };
@@ -169,7 +175,7 @@ impl VolumeState {
     }
 
     pub fn route(&self, segment: u32) -> Arc<Route> {
-        lock(&self.routes).entry(segment).or_default().clone()
+        self.routes.lock().entry(segment).or_default().clone()
     }
 
     pub fn attachment(&self) -> Epoch {
@@ -233,10 +239,7 @@ impl VolumeState {
     /// Does nothing while another task is renewing.
     pub async fn renew_capability(&self) -> Result<(), MasterError> {
         let own = &self.capabilities;
-        if own.renewing.swap(true, SeqCst) {
-            return Ok(());
-        }
-        let _guard = FlagGuard(&own.renewing);
+        let Some(_renewing) = self.renewing.try_lock() else { return Ok(()) };
         let attachment = own.for_writing().map_or(0, |claims| claims.attachment.0);
         let call = pb::Authorize { volume: self.id.0, attachment, id: self.masters.id() };
         let claims = own.learn(&self.masters.once.call(call).await?.capability);
@@ -268,10 +271,12 @@ impl VolumeState {
 
     /// See [`crate::Volume::record_users`].
     pub async fn record_users(&self) -> Result<()> {
-        while self.users.sending.swap(true, SeqCst) {
-            sleep(FLAG_POLL_INTERVAL).await;
-        }
-        let _guard = FlagGuard(&self.users.sending);
+        let _recording = loop {
+            match self.recording.try_lock() {
+                Some(guard) => break guard,
+                None => sleep(LOCK_POLL_INTERVAL).await,
+            }
+        };
         let Some(update) = self.user_update() else { return Ok(()) };
         self.masters.call(update.clone()).await?;
         self.users.confirm(&update);
@@ -280,7 +285,7 @@ impl VolumeState {
 
     /// Sends an update that failed earlier, or that the cluster's level did not allow then.
     pub fn keep_users_recorded(self: &Arc<Self>) {
-        if !self.users.sending.load(SeqCst) && self.user_update().is_some() {
+        if self.recording.try_lock().is_some() && self.user_update().is_some() {
             let volume = self.clone();
             spawn(async move { volume.record_users().await.ok() });
         }

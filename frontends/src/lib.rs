@@ -13,14 +13,8 @@ mod process;
 pub mod ublk;
 pub mod vhost;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use cairn_client::ClientRuntime;
 pub use process::claim_place;
 
 /// The unit of offsets for virtio and the kernel, whatever a device's block size.
 const SECTOR_BYTES: u64 = 512;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

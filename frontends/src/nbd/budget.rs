@@ -8,14 +8,13 @@ use std::{
     collections::VecDeque,
     rc::Rc,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
 };
 
 use cairn_reactor::{remote::oneshot, sync::Notify};
-
-use crate::lock;
+use parking_lot::Mutex;
 
 const CONNECTION_REQUESTS_MAX: usize = 256;
 /// A larger request is admitted when the connection has nothing else in flight.
@@ -78,14 +77,14 @@ impl Pool {
         }
         let (sender, receiver) = oneshot::channel();
         self.waiting.fetch_add(1, SeqCst);
-        lock(&self.queue).push_back((bytes, sender));
+        self.queue.lock().push_back((bytes, sender));
         self.wake_waiters();
         receiver.await.expect("a waiter leaves the queue only with its reservation")
     }
 
     fn wake_waiters(self: &Arc<Self>) {
         loop {
-            let mut queue = lock(&self.queue);
+            let mut queue = self.queue.lock();
             let Some(reservation) = queue.front().and_then(|(bytes, _)| self.try_reserve(*bytes))
             else {
                 return;

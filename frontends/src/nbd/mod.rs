@@ -21,7 +21,7 @@ mod transmission;
 mod wire;
 
 use std::{
-    sync::{Arc, Mutex, atomic::Ordering::SeqCst},
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -32,6 +32,7 @@ use cairn_reactor::{
     net::{Interrupt, Listener},
     remote, sleep, spawn,
 };
+use parking_lot::Mutex;
 
 use self::{
     admission::Admission,
@@ -43,7 +44,6 @@ pub use self::{
     plaintext::PlaintextPolicy,
     saved::{SavedGateway, SuspendedGateway},
 };
-use crate::lock;
 
 /// The length of the dispatcher's queue, which mostly holds accepted connections.
 const EVENTS_MAX: usize = 64;
@@ -90,9 +90,9 @@ impl Gateway {
         metrics::register();
         let Shared { client, config, threads, event_receiver, .. } = &*self.0;
         let (sender, mut receiver) = remote::channel(config.connections_max.max(1));
-        lock(&threads.queues).push(sender);
+        threads.queues.lock().push(sender);
         if fabric.thread() == 0 {
-            let events = lock(event_receiver).take().expect("thread 0 starts once");
+            let events = event_receiver.lock().take().expect("thread 0 starts once");
             let admission = Admission::new(client, config, &fabric);
             spawn(Dispatcher::new(admission, threads.clone()).run(events));
         }

@@ -15,7 +15,7 @@ use std::{
     io::{self, ErrorKind},
     path::{Path, PathBuf},
     sync::{
-        Arc, Mutex,
+        Arc,
         mpsc::{self, RecvTimeoutError},
     },
     thread,
@@ -23,6 +23,7 @@ use std::{
 };
 
 use cairn_client::Volume;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use self::{
@@ -33,7 +34,6 @@ use self::{
 use crate::{
     ClientRuntime, SECTOR_BYTES,
     host::{self, Device, DeviceClaim, DeviceError, DeviceLabel, failed_to},
-    lock,
 };
 
 /// The tags of all queues together. Each tag has a buffer for the largest request.
@@ -253,7 +253,7 @@ impl Device for Export {
         let sectors = std::fs::read_to_string(format!("/sys/block/ublkb{}/size", self.info.device));
         let sectors = sectors.ok().and_then(|text| text.trim().parse::<u64>().ok());
         let mut reported_bytes = sectors.map_or(self.volume.size_bytes(), |n| n * SECTOR_BYTES);
-        while lock(&self.serving).recv_timeout(SIZE_CHECK_INTERVAL)
+        while self.serving.lock().recv_timeout(SIZE_CHECK_INTERVAL)
             == Err(RecvTimeoutError::Timeout)
         {
             if self.volume.size_bytes() > reported_bytes {
@@ -265,7 +265,7 @@ impl Device for Export {
     }
 
     fn remove(&self) -> Result<(), DeviceError> {
-        let mut removed = lock(&self.removed);
+        let mut removed = self.removed.lock();
         if std::mem::replace(&mut *removed, true) {
             return Ok(());
         }

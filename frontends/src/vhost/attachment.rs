@@ -9,7 +9,7 @@
 
 use std::{
     pin::pin,
-    sync::{Arc, Mutex, OnceLock, mpsc},
+    sync::{Arc, OnceLock, mpsc},
     time::Duration,
 };
 
@@ -18,8 +18,9 @@ use cairn_fabric::Fabric;
 use cairn_protocol::{pb::VolumeUser, users::LOCAL_HOST_PREFIX};
 use cairn_reactor::{now, remote, sleep};
 use futures_util::future::{Either, select};
+use parking_lot::Mutex;
 
-use crate::{ClientRuntime, lock, process};
+use crate::{ClientRuntime, process};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a guest that boots waits for another holder to leave.
@@ -57,7 +58,7 @@ impl AccessGate {
 
     /// Queues start one by one, and the ticket that the source offered may be a later queue's.
     pub fn set_ticket(&self, ticket: MigrationTicket) {
-        *lock(&self.ticket) = ticket;
+        *self.ticket.lock() = ticket;
     }
 }
 
@@ -244,7 +245,7 @@ impl AttachmentTask {
         self.vmm.take().inspect(|user| self.volume.remove_user(user));
         let mut deadline = None;
         loop {
-            let ticket = *lock(&gate.ticket);
+            let ticket = *gate.ticket.lock();
             let attach = async || self.volume.attach_with_ticket(&self.fabric, ticket.value).await;
             // A guest that has migrated here is using its disk, so it waits and gets no errors.
             let waits = |deadline| ticket.is_used || now() < deadline;

@@ -18,7 +18,7 @@ use vhost::vhost_user::{
 };
 
 use super::{control::MessageHandler, device::Device};
-use crate::{lock, process};
+use crate::process;
 
 /// How long the VMM must have been silent before it is sent a notification. Some versions of QEMU
 /// confuse the replies if a notification arrives among their own messages.
@@ -30,14 +30,17 @@ pub fn serve(device: &Arc<Device>, stream: UnixStream) -> io::Result<()> {
     let vmm = process::unix_peer(&stream);
     let control = Arc::new(Mutex::new(MessageHandler::new(device.clone(), vmm)));
     let mut handler = BackendReqHandler::from_stream(stream.try_clone()?, control.clone());
+    let handler_state = || control.lock().expect("a panic ends this thread, its only user");
     let (mut backend_socket, mut size_bytes) = (None, device.volume.size_bytes());
     loop {
         match rustix::event::poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&QUIET_PERIOD)) {
             Ok(1..) => {}
             Ok(0) | Err(Errno::INTR) => {
                 match &backend_socket {
-                    Some(socket) if lock(&control).take_size_change() => send_config_change(socket),
-                    None if lock(&control).has_grown_unseen(&mut size_bytes) => {
+                    Some(socket) if handler_state().take_size_change() => {
+                        send_config_change(socket)
+                    }
+                    None if handler_state().has_grown_unseen(&mut size_bytes) => {
                         tracing::warn!(
                             "the volume has grown, but this VMM takes no notices, so its guest \
                              keeps the old size; remove the disk from the VM and add it again, or \

@@ -9,7 +9,7 @@ use std::{
     io::ErrorKind,
     rc::Rc,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
 };
@@ -20,6 +20,7 @@ use cairn_reactor::{
     spawn,
     sync::Semaphore,
 };
+use parking_lot::Mutex;
 
 use super::{
     admission::{Admission, ConnectionPermit},
@@ -32,7 +33,6 @@ use super::{
     stream::{DetachedConnection, StreamReader},
     transmission::{Backlog, CloseSignals, NewConnection, SuspendReply},
 };
-use crate::lock;
 
 /// Beyond this the oldest handshake is closed, so that idle peers cannot keep others out.
 const HANDSHAKES_MAX: usize = 256;
@@ -203,7 +203,7 @@ impl Dispatcher {
 
     /// The thread with the fewest connections, round-robin among equals.
     fn choose_thread(&self) -> (usize, remote::Sender<NewConnection>) {
-        let (threads, mut loads) = (lock(&self.threads.queues), self.thread_loads.borrow_mut());
+        let (threads, mut loads) = (self.threads.queues.lock(), self.thread_loads.borrow_mut());
         loads.resize(threads.len(), 0);
         let turns = (0..threads.len()).map(|nth| (self.next_thread.get() + nth) % threads.len());
         let index = turns.min_by_key(|&index| loads[index]).expect("thread 0 has started");

@@ -11,7 +11,6 @@ use std::{
     io::{self, ErrorKind, Read, Write},
     os::{fd::AsRawFd, unix::net::UnixStream},
     path::{Path, PathBuf},
-    sync::Mutex,
     thread,
     time::Duration,
 };
@@ -20,6 +19,7 @@ use bytes::Buf;
 use cairn_netlink::{Family, require};
 use cairn_reactor::net::Listener;
 use cairn_security::Guard;
+use parking_lot::Mutex;
 
 use super::{
     Config, Gateway,
@@ -28,7 +28,6 @@ use super::{
 use crate::{
     ClientRuntime,
     host::{self, Device, DeviceClaim, DeviceError, DeviceLabel, failed_to},
-    lock,
 };
 
 /// How often the kernel checks an unanswered request, and resends it if the socket has been
@@ -107,7 +106,7 @@ impl Driver {
     /// Removes the name's device, and returns its path. Its waiting I/O fails.
     pub fn remove(&self, claim: &DeviceClaim) -> Result<PathBuf, DeviceError> {
         let (index, _) = find(claim).ok_or_else(|| DeviceError::NoDevice(claim.name.clone()))?;
-        let removed = lock(&self.0).call(commands::DISCONNECT, &commands::device(index));
+        let removed = self.0.lock().call(commands::DISCONNECT, &commands::device(index));
         removed.map_err(failed_to("remove the device"))?;
         Ok(block_path(index))
     }
@@ -152,7 +151,7 @@ impl Driver {
         let (label, socket) = (label.to_string(), stream.as_raw_fd());
         let settings = commands::settings(index, size_bytes, flags | zeroes, &label, socket);
         let command = if index.is_some() { commands::RECONFIGURE } else { commands::CONNECT };
-        let reply = lock(&self.0).call(command, &settings).map_err(&failed)?;
+        let reply = self.0.lock().call(command, &settings).map_err(&failed)?;
         let given = || require(&reply, commands::INDEX).map(u32::from_ne_bytes);
         let index = index.map_or_else(given, Ok).map_err(&failed)?;
         fs::write(format!("/sys/block/nbd{index}/queue/io_timeout"), RESEND_AFTER_MS)
@@ -169,7 +168,7 @@ impl Device for Export {
     fn wait(&self) -> Result<(), DeviceError> {
         loop {
             thread::sleep(WATCH_INTERVAL);
-            let removed = lock(&self.removed);
+            let removed = self.removed.lock();
             if *removed {
                 return Ok(());
             } else if self.gateway.connections() > 0 {
@@ -187,7 +186,7 @@ impl Device for Export {
     }
 
     fn remove(&self) -> Result<(), DeviceError> {
-        let mut removed = lock(&self.removed);
+        let mut removed = self.removed.lock();
         *removed = true;
         self.driver.remove(&self.claim)?;
         while self.gateway.connections() > 0 {
