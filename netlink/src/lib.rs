@@ -1,4 +1,4 @@
-//! Blocking requests to the kernel over netlink, for the watchdog and for NBD devices.
+//! Blocking requests to the kernel over netlink, for the watchdog and for NBD.
 //!
 //! This crate owns the sockets and the framing. It must not know what an attribute means.
 
@@ -17,6 +17,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 const NLMSG_ERROR: u16 = 2;
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const CONTROLLER: u16 = 0x10;
 const GET_FAMILY: u8 = 3;
 const FAMILY_ID: u16 = 1;
@@ -90,6 +91,16 @@ pub fn query(kind: u16, fixed: &[u8], name_kind: u16, interface: &str) -> io::Re
     let (socket, name) = (open(None)?, format!("{interface:.64}\0"));
     set_socket_timeout(&socket, Timeout::Recv, Some(Duration::from_secs(1)))?;
     request(&socket, kind, 0, fixed, &attribute(name_kind, name.as_bytes()))
+}
+
+/// Sends an `inet_diag_req_v2` for one socket, and returns the `inet_diag_msg`. It never blocks, and
+/// fails as `NotFound` if there is no such socket.
+pub fn describe_socket(query: &[u8]) -> io::Result<Vec<u8>> {
+    let socket = open(Some(net::netlink::SOCK_DIAG))?;
+    // A connected netlink socket receives only from the kernel, which replies during `send`.
+    net::connect(&socket, &net::netlink::SocketAddrNetlink::new(0, 0))?;
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    request(&socket, SOCK_DIAG_BY_FAMILY, 0, &[], query)
 }
 
 /// A socket to one family of generic netlink.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use cairn_reactor::net::Stream;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use rustix::net::AddressFamily;
 use zerocopy::{FromBytes, Immutable, IntoBytes, network_endian::U16};
 
 /// Which TCP clients are served without TLS. They get all of the gateway's own rights.
@@ -33,20 +33,8 @@ impl PlaintextPolicy {
     }
 }
 
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const NLM_F_REQUEST: u16 = 1;
 const IPPROTO_TCP: u8 = 6;
 const TCP_LISTEN: u8 = 10;
-
-/// `nlmsghdr`.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    length_bytes: u32,
-    kind: u16,
-    flags: u16,
-    sequence_and_port: [u32; 2],
-}
 
 /// `inet_diag_sockid`, of `linux/inet_diag.h`.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -58,11 +46,10 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
-/// A netlink header and an `inet_diag_req_v2`.
+/// `inet_diag_req_v2`.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct Query {
-    header: Header,
     family: u8,
     protocol: u8,
     extensions_and_padding: u16,
@@ -70,11 +57,10 @@ struct Query {
     id: SocketId,
 }
 
-/// A netlink header and an `inet_diag_msg`.
+/// `inet_diag_msg`.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Reply {
-    header: Header,
     _family: u8,
     state: u8,
     _timer: [u8; 2],
@@ -107,12 +93,6 @@ pub(super) fn socket_owner(
     let is_v4 = local.ip().to_canonical().is_ipv4();
     let family = if is_v4 { AddressFamily::INET } else { AddressFamily::INET6 };
     let query = Query {
-        header: Header {
-            length_bytes: size_of::<Query>().try_into().expect("small"),
-            kind: SOCK_DIAG_BY_FAMILY,
-            flags: NLM_F_REQUEST,
-            sequence_and_port: [0; 2],
-        },
         family: family.as_raw().try_into().expect("small"),
         protocol: IPPROTO_TCP,
         extensions_and_padding: 0,
@@ -124,18 +104,14 @@ pub(super) fn socket_owner(
             cookie: [u32::MAX; 2],
         },
     };
-    let (domain, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
-    let kernel = net::socket_with(domain, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
-    // A connected netlink socket receives only from the kernel, which replies during `send`.
-    net::connect(&kernel, &netlink::SocketAddrNetlink::new(0, 0))?;
-    net::send(&kernel, query.as_bytes(), SendFlags::empty())?;
-    let mut bytes = [0; size_of::<Reply>()];
-    net::recv(&kernel, &mut bytes, RecvFlags::DONTWAIT)?;
-    let reply: Reply = zerocopy::transmute!(bytes);
+    let reply = match cairn_netlink::describe_socket(query.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        reply => Reply::read_from_prefix(&reply?).map_err(|_| io::ErrorKind::InvalidData)?.0,
+    };
     // If there is no such connection, the kernel describes a listener on that port. A connection
     // that its process has closed has no inode, and appears to be root's.
-    let is_found = reply.header.kind == SOCK_DIAG_BY_FAMILY && reply.state != TCP_LISTEN;
-    Ok((is_found && reply.inode != 0).then_some(SocketOwner { uid: reply.uid, inode: reply.inode }))
+    let is_found = reply.state != TCP_LISTEN && reply.inode != 0;
+    Ok(is_found.then_some(SocketOwner { uid: reply.uid, inode: reply.inode }))
 }
 
 #[cfg(test)]
