@@ -17,6 +17,7 @@ use cairn_client::{Error, Volume};
 use cairn_fabric::Fabric;
 use cairn_protocol::{pb::VolumeUser, users::LOCAL_HOST_PREFIX};
 use cairn_reactor::{now, remote, sleep};
+use futures_executor::block_on;
 use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 
@@ -76,7 +77,7 @@ enum AttachmentRequest {
 }
 
 /// The control thread's handle on the [`AttachmentTask`].
-pub struct AttachmentManager(mpsc::SyncSender<AttachmentRequest>, remote::Sender<()>);
+pub struct AttachmentManager(remote::Sender<AttachmentRequest>);
 
 /// The host under which the masters list an export's VMM.
 pub fn vmm_host(runtime: &ClientRuntime) -> String {
@@ -85,33 +86,25 @@ pub fn vmm_host(runtime: &ClientRuntime) -> String {
 
 impl AttachmentManager {
     pub fn start(runtime: &ClientRuntime, volume: Volume) -> Self {
-        // The callers are not reactors, so they need a queue that can block them.
-        let (requests, waiting) = mpsc::sync_channel(16);
-        let (waker, mut wakeups) = remote::channel(1);
+        let (requests, mut waiting) = remote::channel(16);
         let host = vmm_host(runtime);
         drop(runtime.spawn(0, async move |fabric| {
             let (vmm, may_withdraw, unsent_offer) = Default::default();
             let mut task = AttachmentTask { volume, fabric, host, vmm, may_withdraw, unsent_offer };
-            let mut next = async || loop {
-                if let Ok(request) = waiting.try_recv() {
-                    return Some(request);
-                }
-                wakeups.recv().await?;
-            };
-            let mut request = next().await;
+            let mut request = waiting.recv().await;
             while let Some(current) = request {
-                request = match select(pin!(task.handle(current)), pin!(next())).await {
+                request = match select(pin!(task.handle(current)), pin!(waiting.recv())).await {
                     Either::Left(((), next)) => next.await,
                     Either::Right((newer, _)) => newer,
                 };
             }
         }));
-        Self(requests, waker)
+        Self(requests)
     }
 
+    /// Blocks while the queue is full. The callers are not reactors.
     fn send(&self, request: AttachmentRequest) {
-        drop(self.0.send(request));
-        let _ = self.1.try_send(());
+        drop(block_on(self.0.send(request)));
     }
 
     fn wait_for(&self, request: impl FnOnce(mpsc::Sender<()>) -> AttachmentRequest) {
