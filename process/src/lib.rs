@@ -1,8 +1,9 @@
 //! What concerns a `cairn` process as a whole: panics, logs, signals, limits and systemd, and the
-//! ports of the daemons that it starts on this machine. It must know no role and no command.
+//! daemons that it starts on this machine, with their ports. It must know no role.
 
 #[cfg(target_env = "gnu")]
 mod c_stderr;
+mod daemons;
 mod output;
 mod ports;
 pub mod systemd;
@@ -20,12 +21,11 @@ use rustix::process::{self as os, Resource, Rlimit, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tracing_subscriber::EnvFilter;
 
+use self::daemons::SUPERVISOR_VARIABLE;
+pub use self::daemons::{daemon_command, http_get};
 pub use self::output::print_stderr;
 use self::output::{LOGS_JSON, STDERR, STDOUT, report};
 pub use self::ports::Ports;
-
-/// Holds the pid of the `cairn dev` that started this daemon.
-pub const SUPERVISOR_VARIABLE: &str = "CAIRN_DEV_PID";
 
 /// The free buffers that a process keeps over all its threads, if it stores nothing itself.
 pub const CLIENT_POOLS_BYTES: usize = 40 << 20;

@@ -1,20 +1,17 @@
 //! The processes of a `cairn dev` cluster: starting them, noticing their exits and stopping them.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::File,
     io::{Read, Seek, SeekFrom},
     path::{Path, PathBuf},
-    process::Stdio,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use cairn_process::SUPERVISOR_VARIABLE;
+use cairn_process::{daemon_command, http_get};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
     process::{Child, Command},
     time::{Instant, timeout, timeout_at},
 };
@@ -43,23 +40,14 @@ pub struct Daemons(pub Vec<Daemon>);
 impl Daemons {
     /// Starts every process, and returns the contents of `cluster.json`.
     pub fn start(&mut self, directory: &Directory, layout: &ClusterLayout) -> Result<Value> {
-        let program = std::env::current_exe().context("cannot find this program's own file")?;
         let mut processes = Vec::new();
         for process in &layout.processes {
             let (config, log) = (directory.config_of(process), directory.log_of(process));
-            let output = OpenOptions::new().create(true).append(true).open(&log);
-            let output = output.with_context(|| format!("cannot write {log:?}"))?;
-            let child = Command::new(&program)
-                .args(["node", "--config"])
-                .arg(&config)
-                .env(SUPERVISOR_VARIABLE, std::process::id().to_string())
-                .stdin(Stdio::null())
-                .stdout(output.try_clone()?)
-                .stderr(output)
-                // Ctrl-C then reaches this process alone, which stops the others in order.
-                .process_group(0)
-                .spawn()
-                .with_context(|| format!("cannot start {}", process.name))?;
+            let mut command = Command::from(daemon_command(&config, &log)?);
+            // Ctrl-C then reaches this process alone, which stops the others in order.
+            let child = command.process_group(0).spawn();
+            let child = child.with_context(|| format!("cannot start {}", process.name))?;
+            let program = command.as_std().get_program();
             let metrics = loopback(process.metrics_port);
             processes.push(json!({
                 "name": process.name,
@@ -118,15 +106,9 @@ impl Daemons {
 impl Daemon {
     /// Whether all of its roles have started.
     pub async fn is_ready(&self) -> bool {
-        let ask = async {
-            let mut stream = TcpStream::connect(&self.metrics).await?;
-            stream.write_all(b"GET /ready HTTP/1.0\r\n\r\n").await?;
-            let mut reply = String::new();
-            stream.take(4096).read_to_string(&mut reply).await?;
-            // A master that has lost its directory is never ready, but the cluster can still start.
-            std::io::Result::Ok(reply.starts_with("HTTP/") && !reply.ends_with(STARTING))
-        };
-        matches!(timeout(Duration::from_secs(1), ask).await, Ok(Ok(true)))
+        let asked = timeout(Duration::from_secs(1), http_get(&self.metrics, "/ready", 4096)).await;
+        // A master that has lost its directory is never ready, but the cluster can still start.
+        matches!(asked, Ok(Ok(reply)) if reply.starts_with("HTTP/") && !reply.ends_with(STARTING))
     }
 }
 

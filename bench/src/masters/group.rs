@@ -1,25 +1,14 @@
 //! The masters under test: production daemons, in a directory that is removed afterwards.
 
-use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    path::Path,
-    process::{Child, Command, Stdio},
-    time::Duration,
-};
+use std::{collections::BTreeMap, fs, path::Path, process::Child, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use cairn_masters_client::GrpcTransport;
-use cairn_process::{Ports, SUPERVISOR_VARIABLE};
+use cairn_process::{Ports, daemon_command, http_get};
 use cairn_protocol::control::{Call, MasterError, Masters};
 use cairn_security::{Authority, CredentialSpec, Guard, Principal, Role};
 use tempfile::TempDir;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    runtime::Handle,
-    time::sleep,
-};
+use tokio::{runtime::Handle, time::sleep};
 
 use super::options::Options;
 
@@ -99,22 +88,14 @@ impl MasterGroup {
 
     /// Starts the masters that are not running.
     pub fn start(&mut self) -> Result<()> {
-        let program = std::env::current_exe().context("cannot find this program's own file")?;
         for name in self.members.keys() {
             if self.running.contains_key(name) {
                 continue;
             }
             let path = self.root.path().join(name);
-            let log = File::options().create(true).append(true).open(path.with_extension("log"))?;
-            let child = Command::new(&program)
-                .args(["node", "--config"])
-                .arg(path.with_extension("toml"))
-                .env(SUPERVISOR_VARIABLE, std::process::id().to_string())
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .stderr(log)
-                .spawn()
-                .with_context(|| format!("cannot start {name}"))?;
+            let [config, log] = ["toml", "log"].map(|kind| path.with_extension(kind));
+            let child = daemon_command(&config, &log)?.spawn();
+            let child = child.with_context(|| format!("cannot start {name}"))?;
             self.running.insert(name.clone(), Daemon(child));
         }
         Ok(())
@@ -152,10 +133,7 @@ impl MasterGroup {
         let address = self.members.get(name).cloned();
         async move {
             let address = address.context("an unknown master leads")?;
-            let (mut stream, mut text) = (TcpStream::connect(address).await?, String::new());
-            stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
-            stream.read_to_string(&mut text).await?;
-            Ok(Scrape(text))
+            Ok(Scrape(http_get(&address, "/metrics", u64::MAX).await?))
         }
     }
 }

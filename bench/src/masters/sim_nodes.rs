@@ -29,7 +29,7 @@ use super::group::{MasterGroup, call_with_retry};
 use super::options::Options;
 
 pub const DISKS_PER_NODE: u64 = 12;
-pub const COPIES: u32 = 3;
+const COPIES: u32 = 3;
 const DISK_MIN_BYTES: u64 = 16 << 30;
 const THREADS: u32 = 4;
 
