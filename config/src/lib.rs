@@ -22,7 +22,7 @@ use cairn_security::Protection;
 pub use key::{Key, Kind};
 use schema::Keys;
 pub use source::{Error, Source, read_table};
-pub use units::{UnitError, parse_duration, parse_rate, parse_size, show_size};
+pub use units::{parse_duration, parse_rate, parse_size, show_size};
 
 /// What any process needs in order to reach a cluster.
 #[derive(Clone, Debug)]

@@ -2,29 +2,7 @@
 
 use std::time::Duration;
 
-/// Why a size, a rate or a duration is invalid.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum UnitError {
-    #[error("{0:?} is not a size; write a number and a unit, such as 512M, 10G or 1.5T")]
-    Size(String),
-    #[error("{0:?} is not a duration; write a number and a unit, such as 30s, 10m, 1h30m or 1w")]
-    Duration(String),
-    #[error("{0:?} is ambiguous: M may mean minutes or months; write m for minutes, or use days")]
-    MinuteOrMonth(String),
-    #[error("{0:?} is ambiguous: months differ in length; use days, such as 30d")]
-    Months(String),
-    #[error("{0:?} is not a rate; write bytes a second, such as 200M or 200MiB/s")]
-    Rate(String),
-    #[error(
-        "{0:?} is ambiguous: it may mean bits, and rates are in bytes; write a capital B, as in \
-         200MiB/s, and divide bits by 8"
-    )]
-    Bits(String),
-    #[error("{0:?} is too large")]
-    TooLarge(String),
-    #[error("{0:?} is not a whole number of bytes; use a smaller unit")]
-    Fractional(String),
-}
+use anyhow::{Context, Result, bail, ensure};
 
 /// A decimal number, as `numerator / denominator`, and the unit after it in lower case.
 fn quantity(text: &str) -> Option<(u128, u128, String)> {
@@ -39,66 +17,72 @@ fn quantity(text: &str) -> Option<(u128, u128, String)> {
 
 /// Bytes, from `4096`, `10G`, `10g`, `10GiB`, `10 GB` or `1.5T`. All units are binary. A fraction
 /// that does not come out even, such as `0.1G`, is rounded up to a multiple of 512 bytes.
-pub fn parse_size(text: &str) -> Result<u64, UnitError> {
-    let malformed = || UnitError::Size(text.to_owned());
-    let too_large = || UnitError::TooLarge(text.to_owned());
-    let (numerator, denominator, unit) = quantity(text).ok_or_else(malformed)?;
+pub fn parse_size(text: &str) -> Result<u64> {
+    let advice = "write a number and a unit, such as 512M, 10G or 1.5T";
+    bytes_in(text, &format!("{text:?} is not a size; {advice}"))
+}
+
+/// [`parse_size`], with the error for a text that is no number and unit.
+fn bytes_in(text: &str, if_malformed: &str) -> Result<u64> {
+    let malformed = || if_malformed.to_owned();
+    let too_large = || format!("{text:?} is too large");
+    let (numerator, denominator, unit) = quantity(text).with_context(malformed)?;
     let power = match unit.as_bytes() {
         [] | b"b" => 0,
         [prefix] | [prefix, b'b'] | [prefix, b'i'] | [prefix, b'i', b'b'] => {
-            b"kmgtpe".iter().position(|known| known == prefix).ok_or_else(malformed)? + 1
+            b"kmgtpe".iter().position(|known| known == prefix).with_context(malformed)? + 1
         }
-        _ => return Err(malformed()),
+        _ => bail!(malformed()),
     };
-    let scaled = numerator.checked_mul(1 << (10 * power)).ok_or_else(too_large)?;
+    let scaled = numerator.checked_mul(1 << (10 * power)).with_context(too_large)?;
     let bytes = match scaled % denominator {
         0 => scaled / denominator,
-        _ if power == 0 => return Err(UnitError::Fractional(text.to_owned())),
+        _ if power == 0 => bail!("{text:?} is not a whole number of bytes; use a smaller unit"),
         _ => scaled.div_ceil(denominator).next_multiple_of(512),
     };
-    bytes.try_into().map_err(|_| too_large())
+    bytes.try_into().ok().with_context(too_large)
 }
 
 /// Bytes a second: a size, with or without `/s`. A small `b` may mean bits, so it is refused.
-pub fn parse_rate(text: &str) -> Result<u64, UnitError> {
-    let size = match text.split_once('/') {
-        None => text.trim(),
-        Some((size, time)) if ["s", "sec", "second"].contains(&&*time.trim().to_lowercase()) => {
-            size.trim()
-        }
-        Some(_) => return Err(UnitError::Rate(text.to_owned())),
-    };
+pub fn parse_rate(text: &str) -> Result<u64> {
+    let malformed =
+        format!("{text:?} is not a rate; write bytes a second, such as 200M or 200MiB/s");
+    let (size, time) = text.split_once('/').unwrap_or((text, "s"));
+    ensure!(["s", "sec", "second"].contains(&&*time.trim().to_lowercase()), malformed);
+    let size = size.trim();
     let size = size.strip_suffix("ps").filter(|size| size.ends_with('B')).unwrap_or(size);
     let unit = size.trim_start_matches(|c: char| !c.is_alphabetic());
     let lower = unit.to_lowercase();
     let is_lower_binary = unit == lower && unit.ends_with("ib");
-    if (unit.ends_with('b') && !is_lower_binary) || lower.contains("bit") || lower.ends_with("bps")
-    {
-        return Err(UnitError::Bits(text.to_owned()));
-    }
-    parse_size(size).map_err(|error| match error {
-        UnitError::Size(_) => UnitError::Rate(text.to_owned()),
-        other => other,
-    })
+    let has_small_b = unit.ends_with('b') && !is_lower_binary;
+    ensure!(
+        !(has_small_b || lower.contains("bit") || lower.ends_with("bps")),
+        "{text:?} is ambiguous: it may mean bits, and rates are in bytes; write a capital B, as in \
+         200MiB/s, and divide bits by 8"
+    );
+    bytes_in(size, &malformed)
 }
 
 /// A duration, from `500ms`, `30s`, `10m`, `1.5h`, `7d`, `1w`, `1y` or `1h30m`. A bare number is
 /// seconds, and a year is 365 days.
-pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
+pub fn parse_duration(text: &str) -> Result<Duration> {
     const HOUR_US: u128 = 3_600_000_000;
-    let malformed = || UnitError::Duration(text.to_owned());
-    let too_large = || UnitError::TooLarge(text.to_owned());
+    let advice = "write a number and a unit, such as 30s, 10m, 1h30m or 1w";
+    let malformed = || format!("{text:?} is not a duration; {advice}");
+    let too_large = || format!("{text:?} is too large");
     let (mut rest, mut total_us, mut last_unit_us) = (text.trim(), 0u128, None);
     loop {
         let unit_at = rest.find(char::is_alphabetic).unwrap_or(rest.len());
         let end = rest[unit_at..].find(|c: char| !c.is_alphabetic());
         let (part, after) = rest.split_at(end.map_or(rest.len(), |end| unit_at + end));
-        let (numerator, denominator, unit) = quantity(part).ok_or_else(malformed)?;
+        let (numerator, denominator, unit) = quantity(part).with_context(malformed)?;
         let unit_us = match unit.as_str() {
-            "m" if part.ends_with('M') && last_unit_us != Some(HOUR_US) => {
-                return Err(UnitError::MinuteOrMonth(text.to_owned()));
+            "m" if part.ends_with('M') && last_unit_us != Some(HOUR_US) => bail!(
+                "{text:?} is ambiguous: M may mean minutes or months; write m for minutes, or use days"
+            ),
+            "mo" | "month" | "months" => {
+                bail!("{text:?} is ambiguous: months differ in length; use days, such as 30d")
             }
-            "mo" | "month" | "months" => return Err(UnitError::Months(text.to_owned())),
             "us" => 1,
             "ms" => 1_000,
             "" if last_unit_us.is_none() => 1_000_000,
@@ -108,16 +92,14 @@ pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
             "d" | "day" | "days" => 24 * HOUR_US,
             "w" | "week" | "weeks" => 7 * 24 * HOUR_US,
             "y" | "year" | "years" => 365 * 24 * HOUR_US,
-            _ => return Err(malformed()),
+            _ => bail!(malformed()),
         };
-        if last_unit_us.replace(unit_us).is_some_and(|last| last <= unit_us) {
-            return Err(malformed());
-        }
-        let part_us = numerator.checked_mul(unit_us).ok_or_else(too_large)? / denominator;
-        total_us = total_us.checked_add(part_us).ok_or_else(too_large)?;
+        ensure!(last_unit_us.replace(unit_us).is_none_or(|last| last > unit_us), malformed());
+        let part_us = numerator.checked_mul(unit_us).with_context(too_large)? / denominator;
+        total_us = total_us.checked_add(part_us).with_context(too_large)?;
         rest = after.trim_start();
         if rest.is_empty() {
-            return total_us.try_into().map(Duration::from_micros).map_err(|_| too_large());
+            return total_us.try_into().map(Duration::from_micros).ok().with_context(too_large);
         }
     }
 }
@@ -145,10 +127,16 @@ pub fn show_duration(duration: Duration) -> String {
 mod tests {
     use super::*;
 
+    #[track_caller]
+    fn assert_refused<T: std::fmt::Debug>(parse: fn(&str) -> Result<T>, text: &str, cause: &str) {
+        let message = parse(text).unwrap_err().to_string();
+        assert!(message.starts_with(&format!("{text:?} {cause}")), "{message}");
+    }
+
     #[test]
     fn sizes_are_binary_however_they_are_typed() {
         for text in ["10G", "10g", "10GiB", "10 GB", "10Gi", " 10240M ", "10737418240", "10.0G"] {
-            assert_eq!(parse_size(text), Ok(10 << 30), "{text}");
+            assert_eq!(parse_size(text).unwrap(), 10 << 30, "{text}");
         }
         for (text, bytes) in [
             ("1.5T", 3 << 39),
@@ -158,7 +146,7 @@ mod tests {
             ("0.1G", 107_374_592),
             ("15E", 15 << 60),
         ] {
-            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+            assert_eq!(parse_size(text).unwrap(), bytes, "{text}");
         }
     }
 
@@ -167,26 +155,26 @@ mod tests {
         for text in
             ["", "G", ".", "-1G", "+1G", "1.2.3G", "10X", "10GG", "1e9", "1,5G", "1 ib", "1é"]
         {
-            assert_eq!(parse_size(text), Err(UnitError::Size(text.into())));
+            assert_refused(parse_size, text, "is not a size");
         }
         for text in ["16E", "18446744073709551616", "99999999999999999999999999999999P"] {
-            assert_eq!(parse_size(text), Err(UnitError::TooLarge(text.into())));
+            assert_refused(parse_size, text, "is too large");
         }
-        assert_eq!(parse_size("1.5"), Err(UnitError::Fractional("1.5".into())));
+        assert_refused(parse_size, "1.5", "is not a whole number of bytes");
     }
 
     #[test]
     fn rates_are_bytes_and_never_bits() {
         for text in ["200M", "200m/s", "200MB/s", "200 MiB / sec", "200mib/s", "200MBps", "200MB/S"]
         {
-            assert_eq!(parse_rate(text), Ok(200 << 20), "{text}");
+            assert_eq!(parse_rate(text).unwrap(), 200 << 20, "{text}");
         }
         for text in ["200Mb/s", "200mb/s", "200Mb", "1Gib/s", "1Gbps", "1GBPS", "1 Gbit/s", "8b/s"]
         {
-            assert_eq!(parse_rate(text), Err(UnitError::Bits(text.into())));
+            assert_refused(parse_rate, text, "is ambiguous: it may mean bits");
         }
         for text in ["", "/s", "200M/min", "200M/s/s", "200Mps"] {
-            assert_eq!(parse_rate(text), Err(UnitError::Rate(text.into())));
+            assert_refused(parse_rate, text, "is not a rate");
         }
     }
 
@@ -202,16 +190,16 @@ mod tests {
             (&["0s", "0"], 0),
         ] {
             for text in texts {
-                assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+                assert_eq!(parse_duration(text).unwrap(), Duration::from_millis(millis), "{text}");
             }
         }
         for text in ["", "m", "-1s", "1h30", "30m1h", "1m1m", "1h-5m", "1:30", "1 2s", "1é"] {
-            assert_eq!(parse_duration(text), Err(UnitError::Duration(text.into())));
+            assert_refused(parse_duration, text, "is not a duration");
         }
         for text in ["1M", "6 M", "1Y6M", "1M15D"] {
-            assert_eq!(parse_duration(text), Err(UnitError::MinuteOrMonth(text.into())));
+            assert_refused(parse_duration, text, "is ambiguous: M may mean");
         }
-        assert_eq!(parse_duration("3mo"), Err(UnitError::Months("3mo".into())));
-        assert!(matches!(parse_duration("999999999999d"), Err(UnitError::TooLarge(_))));
+        assert_refused(parse_duration, "3mo", "is ambiguous: months");
+        assert_refused(parse_duration, "999999999999d", "is too large");
     }
 }
