@@ -48,8 +48,9 @@ pub struct Options {
 pub enum Export {
     /// Serve a volume to one VM, as a vhost-user-blk disk
     VhostUser {
-        #[command(flatten)]
-        source: Source,
+        /// A volume, or NAME@SNAPSHOT for a read-only disk
+        #[arg(value_parser = volume_or_snapshot)]
+        name: String,
         /// The Unix socket to listen on
         #[arg(long, value_name = "PATH")]
         socket: PathBuf,
@@ -76,16 +77,10 @@ pub enum Export {
 }
 
 #[derive(clap::Args)]
-pub struct Source {
+pub struct HostDevice {
     /// A volume, or NAME@SNAPSHOT for a read-only disk
     #[arg(value_parser = volume_or_snapshot)]
     name: String,
-}
-
-#[derive(clap::Args)]
-pub struct HostDevice {
-    #[command(flatten)]
-    source: Source,
     /// Remove the device that an earlier process left, and fail its waiting I/O
     #[arg(long)]
     remove: bool,
@@ -101,7 +96,7 @@ pub struct Threads {
     spin: Spin,
 }
 
-/// The export that is running, if any.
+/// The outcome of [`start`].
 enum Started {
     Vm(vhost::Export, PathBuf),
     Host(Arc<dyn Device>),
@@ -200,15 +195,15 @@ async fn start(export: Export, cluster: Connection, health: &ProcessHealth) -> R
         anyhow::Ok(ClientRuntime::start(client, fabric, threads))
     };
     match export {
-        Export::VhostUser { source, socket: path, access, serial, threads } => {
+        Export::VhostUser { name, socket: path, access, serial, threads } => {
             let socket = vhost::Socket::bind(&path)?;
             access.apply(&path).context("--socket-owner")?;
             let holder = holder("vhost-user", &socket_identity(&path)?, &fs::canonicalize(&path)?);
             let runtime = start_runtime(masters.join().await?, holder, threads)?;
-            let start = move || vhost::Export::start(&runtime, &source.name, serial, socket);
+            let start = move || vhost::Export::start(&runtime, &name, serial, socket);
             Ok(Started::Vm(spawn_blocking(start).await??, path))
         }
-        Export::Ublk { device: HostDevice { source: Source { name }, remove }, threads } => {
+        Export::Ublk { device: HostDevice { name, remove }, threads } => {
             let (driver, masters) = (ublk::Driver::open()?, masters.join().await?);
             let claim = DeviceClaim::new(masters.cluster(), &name)?;
             let runtime = start_runtime(masters, holder("ublk", &name, &name), threads)?;
@@ -220,7 +215,7 @@ async fn start(export: Export, cluster: Connection, health: &ProcessHealth) -> R
             let device = spawn_blocking(move || driver.start(&runtime, claim)).await??;
             Ok(Started::Host(Arc::new(device)))
         }
-        Export::Nbd { device: HostDevice { source: Source { name }, remove } } => {
+        Export::Nbd { device: HostDevice { name, remove } } => {
             let (driver, masters) = (kernel::Driver::open()?, masters.join().await?);
             let claim = DeviceClaim::new(masters.cluster(), &name)?;
             let threads = Threads { threads: 1, spin: Spin::Adaptive };
