@@ -169,7 +169,8 @@ fn parse_count(text: &str, min: u64, max: u64) -> Result<u64> {
 }
 
 fn within(bytes: u64, text: &str, min: u64, max: u64) -> Result<u64> {
-    let (from, to, is_within) = (show_size(min), show_size(max), (min..=max).contains(&bytes));
+    let (from, to) = (show_size(min), show_size(max));
+    let is_within = (min..=max).contains(&bytes);
     ensure!(is_within, "{text:?} is out of range; give a size from {from} to {to}");
     Ok(bytes)
 }

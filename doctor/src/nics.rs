@@ -56,11 +56,8 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
             let address =
                 *wanted.iter().find(|it| port.addresses.contains(it)).unwrap_or(&port.addresses[0]);
             let config = rdma.cloned().unwrap_or_else(|| RdmaConfig::new(address, 1));
-            check_offloads(
-                &port.name,
-                RdmaConfig { address, second_address: None, ..config },
-                findings,
-            );
+            let config = RdmaConfig { address, second_address: None, ..config };
+            check_offloads(&port.name, config, findings);
         }
     }
 }

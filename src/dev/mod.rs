@@ -121,7 +121,8 @@ async fn supervise(
     daemons: &mut Daemons,
     json: bool,
 ) -> Result<()> {
-    let (path, cluster) = (directory.path(), daemons.start(directory, layout)?);
+    let cluster = daemons.start(directory, layout)?;
+    let path = directory.path();
     directory.write(&path.join(CLUSTER_FILE), &format!("{cluster:#}\n"))?;
     let config = Config::load(&path.join(CONFIG_FILE))?;
     let Connection { masters, fabric } =
