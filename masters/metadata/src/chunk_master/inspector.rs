@@ -34,15 +34,6 @@ fn content(
     }
 }
 
-/// How many blocks a replica lacks, if that is known.
-fn lost_blocks(replica: &Replica) -> Option<u32> {
-    match replica.content {
-        Content::Presumed | Content::Open => Some(0),
-        Content::Sealed { lost_blocks } => Some(lost_blocks),
-        Content::Partial | Content::Damaged | Content::Absent => None,
-    }
-}
-
 /// Read access to all that is known of chunks' replicas.
 #[derive(Clone, Copy)]
 pub struct ChunkInspector<'a> {
@@ -202,11 +193,9 @@ impl ChunkInspector<'_> {
         let replicas = self.replicas_of(chunk, &[]);
         let going = replicas.iter().filter(|r| removed.contains(&r.disk));
         let going = going.filter(|r| r.content != Content::Absent);
-        let Some(best_going) = going.map(|r| lost_blocks(r).unwrap_or(0)).min() else {
-            return false;
-        };
+        let Some(best_going) = going.map(Replica::lost_at_best).min() else { return false };
         let staying = replicas.iter().filter(|replica| stays(id, replica));
-        if staying.filter_map(lost_blocks).any(|lost| lost <= best_going) {
+        if staying.filter_map(Replica::lost_blocks).any(|lost| lost <= best_going) {
             return false;
         }
         let mut siblings = self.siblings(id);

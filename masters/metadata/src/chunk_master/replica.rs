@@ -68,10 +68,16 @@ impl Replica {
     }
 
     pub fn is_good(&self) -> bool {
-        use Content::{Open, Presumed, Sealed};
-        self.is_listed()
-            && self.is_up()
-            && matches!(self.content, Presumed | Open | Sealed { lost_blocks: 0 })
+        self.is_listed() && self.is_up() && self.lost_blocks() == Some(0)
+    }
+
+    /// How many blocks the replica lacks, if that is known or presumed.
+    pub fn lost_blocks(&self) -> Option<u32> {
+        match self.content {
+            Content::Presumed | Content::Open => Some(0),
+            Content::Sealed { lost_blocks } => Some(lost_blocks),
+            Content::Partial | Content::Damaged | Content::Absent => None,
+        }
     }
 
     /// How many blocks the replica lacks, if it is up and reported as sealed.
@@ -84,11 +90,7 @@ impl Replica {
 
     /// The fewest blocks that the replica may lack. If that is unknown, it is taken to lack none.
     pub fn lost_at_best(&self) -> u32 {
-        match self.content {
-            Content::Sealed { lost_blocks } => lost_blocks,
-            Content::Absent => u32::MAX,
-            _ => 0,
-        }
+        if self.content == Content::Absent { u32::MAX } else { self.lost_blocks().unwrap_or(0) }
     }
 
     /// Whether the replica has data of the chunk. An unfinished target does not count.
