@@ -235,16 +235,11 @@ impl BlockTable {
 
     /// Ends the segment's epoch, and assigns it to `to`, which may be the current owner.
     pub(super) fn reassign(&mut self, id: SegmentId, to: Owner, epoch: Epoch) {
-        let segment = self.remove_segment(id);
-        let (Owner { node, thread }, epoch, revision) = (to, epoch.0, segment.revision + 1);
-        self.insert_segment(Segment {
-            node,
-            thread,
-            epoch,
-            revision,
-            last_update: None,
-            ..segment
-        });
+        let mut segment = self.remove_segment(id);
+        (segment.node, segment.thread) = (to.node, to.thread);
+        (segment.epoch, segment.last_update) = (epoch.0, None);
+        segment.revision += 1;
+        self.insert_segment(segment);
     }
 
     /// Ends the segment's epoch, so that its owner replays the steps that it did not write.

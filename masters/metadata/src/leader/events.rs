@@ -207,13 +207,11 @@ fn heard_conditions(
     members: &[Member],
     status: &pb::Status,
 ) -> Vec<(Subject, Condition)> {
-    let mut all = Vec::new();
-    for Member { name, address, up, .. } in members {
+    let masters = members.iter().map(|Member { name, address, up, .. }| {
         let (kind, verb) =
             if *up { ("master-up", "answers") } else { ("master-down", "is silent") };
-        let reason = format!("it {verb} at {address}");
-        all.push((Subject::Master(name.clone()), condition(kind, name, reason)));
-    }
+        (Subject::Master(name.clone()), condition(kind, name, format!("it {verb} at {address}")))
+    });
     let is_out = status.health() == Health::Unavailable && status.volumes > 0;
     let service = match status.problems.first().filter(|_| is_out) {
         Some(problem) => condition("outage", "", problem),
@@ -229,12 +227,9 @@ fn heard_conditions(
     let is_full = full_permille >= if was_full { FREED_PERMILLE } else { FULL_PERMILLE };
     let reason = format!("the cluster is {}% full", full_permille / 10);
     let space = condition(SPACE[usize::from(is_full)], "", reason);
-    all.extend([
-        (Subject::Service, service),
-        (Subject::Redundancy, redundancy),
-        (Subject::Space, space),
-    ]);
-    all
+    let cluster =
+        [(Subject::Service, service), (Subject::Redundancy, redundancy), (Subject::Space, space)];
+    masters.chain(cluster).collect()
 }
 
 fn committed_conditions(
@@ -365,13 +360,9 @@ impl<C: Consensus> EventRecorder<C> {
 
     pub async fn list(&self) -> ApiResult<pb::Events> {
         self.committer.confirm().await?;
-        let shown = |Event { unix_ms, kind, node, peers, reason, .. }| pb::Event {
-            unix_ms,
-            age_ms: 0,
-            kind,
-            node,
-            peers,
-            reason,
+        let shown = |event| {
+            let Event { unix_ms, kind, node, peers, reason, .. } = event;
+            pb::Event { unix_ms, age_ms: 0, kind, node, peers, reason }
         };
         let mut events = self.cluster.view(|view| view.state.service.events.clone());
         events.sort_by_key(|event| event.unix_ms);

@@ -168,7 +168,6 @@ impl Service {
             return refuse(Code::Invalid, message);
         }
         self.link_rules = rules;
-
         Ok(())
     }
 

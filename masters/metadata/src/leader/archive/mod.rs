@@ -114,7 +114,7 @@ impl<C: Consensus> Archive<C> {
                 view.state.disk(id).filter(|it| view.is_in_use(it))?;
             Some(format!(
                 "Disk {id} ({path} on {node}) is behind with the masters' archive; if that lasts, \
- check the disk and the space under it."
+                 check the disk and the space under it."
             ))
         };
         let disks = view.state.cluster.archive_disks.iter().copied().map(DiskId);

@@ -146,7 +146,7 @@ pub fn check_chunks(view: &View, findings: &mut Findings) -> (u64, u64) {
     findings.add_for_volumes(Health::Degraded, damaged, |volumes| {
         format!(
             "Some blocks of {volumes} are damaged on every copy, so reads of them fail; \
-                 overwrite them, or restore from a backup."
+             overwrite them, or restore from a backup."
         )
     });
     let degraded = view.monitor.work.unhealthy;
