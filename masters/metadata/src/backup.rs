@@ -104,9 +104,8 @@ impl Backup {
         if self.state.cluster.has_archive() {
             self.state.cluster.restored_unix_s = self.unix_s.max(1);
         } else {
-            let State { cluster, nodes, blocks, chunks, .. } = &mut self.state;
-            cluster.free_all_names(unix_ms);
-            begin_restore(cluster, nodes, blocks, chunks, self.unix_s, lineage);
+            self.state.cluster.free_all_names(unix_ms);
+            begin_restore(self.state.tables(), self.unix_s, lineage);
         }
         self.state
     }

@@ -5,6 +5,7 @@ use cairn_protocol::{Epoch, VolumeId, control::ANY_SUCCESSOR};
 use super::{BlockTable, Relation, users::check_users};
 use crate::{
     failure::{ApiResult, Code, refuse},
+    state::tables::Tables,
     stored::{self, Cluster, Detach, Volume},
 };
 
@@ -30,11 +31,8 @@ fn renew_holder(blocks: &mut BlockTable, id: VolumeId, holder: String, epoch: Ep
     }
 }
 
-pub fn attach(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    mut command: stored::Attach,
-) -> ApiResult<Epoch> {
+pub fn attach(tables: Tables, mut command: stored::Attach) -> ApiResult<Epoch> {
+    let Tables { cluster, blocks, .. } = tables;
     let id = VolumeId(command.volume);
     let volume = blocks.volume(id)?;
     if let Some(attachment) = command.if_attachment {

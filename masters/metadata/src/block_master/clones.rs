@@ -12,8 +12,8 @@ use super::{BlockTable, steps::Budget, volumes::add_volume};
 use crate::{
     chunk_master::ChunkTable,
     failure::{ApiResult, Code, refuse},
-    state::nodes::NodeTable,
-    stored::{self, Cluster, PendingClone, Segment, Snapshot, Volume, entry::Step},
+    state::tables::Tables,
+    stored::{self, PendingClone, Segment, Snapshot, Volume, entry::Step},
 };
 
 /// The parent's segments that the clone `name` does not share yet.
@@ -86,12 +86,8 @@ fn share(
     segments
 }
 
-pub fn prepare_clone(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::PrepareClone,
-) -> ApiResult<()> {
+pub fn prepare_clone(tables: Tables, command: stored::PrepareClone) -> ApiResult<()> {
+    let Tables { cluster, blocks, chunks, .. } = tables;
     let Some(sources) = clone_step(blocks, chunks, &command) else { return Ok(()) };
     let parent = blocks.volume_named(&command.volume)?;
     let snapshot = parent.snapshot_named(&command.snapshot)?.id;
@@ -103,13 +99,8 @@ pub fn prepare_clone(
     Ok(())
 }
 
-pub fn clone_volume(
-    cluster: &mut Cluster,
-    nodes: &NodeTable,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    mut command: stored::CloneVolume,
-) -> ApiResult<VolumeId> {
+pub fn clone_volume(tables: Tables, mut command: stored::CloneVolume) -> ApiResult<VolumeId> {
+    let Tables { cluster, nodes, blocks, chunks, .. } = tables;
     let parent = blocks.volume_named(&command.volume)?;
     let snapshot = parent.snapshot_named(&command.snapshot)?;
     let owner = |index| command.owners.remove(index).filter(|owner| nodes.can_own(owner));

@@ -18,18 +18,12 @@ use super::{BlockTable, attachments::set_holder};
 use crate::{
     chunk_master::ChunkTable,
     failure::{ApiResult, Code, refuse},
-    state::nodes::NodeTable,
+    state::tables::Tables,
     stored::{self, Cluster, RestoreState, Volume, command::Action, disk::Condition},
 };
 
-pub fn begin_restore(
-    cluster: &mut Cluster,
-    nodes: &mut NodeTable,
-    blocks: &mut BlockTable,
-    chunks: &ChunkTable,
-    backup_unix_s: u64,
-    lineage: u64,
-) {
+pub fn begin_restore(tables: Tables, backup_unix_s: u64, lineage: u64) {
+    let Tables { cluster, nodes, blocks, chunks, .. } = tables;
     let may_return = |condition| matches!(condition, Condition::Present | Condition::Missing);
     let disks = chunks.disks().filter(|(_, disk)| may_return(disk.record.condition()));
     let awaited = disks.map(|(id, _)| id.0).collect();
@@ -53,11 +47,8 @@ pub fn begin_restore(
 }
 
 /// Refuses a command that would use a held volume, or an identifier that may have been used.
-pub fn check_restore_rules(
-    cluster: &Cluster,
-    blocks: &BlockTable,
-    action: &Action,
-) -> ApiResult<()> {
+pub fn check_restore_rules(tables: Tables, action: &Action) -> ApiResult<()> {
+    let Tables { cluster, blocks, .. } = tables;
     let by_id = |id| blocks.volume(VolumeId(id)).map_or(Ok(()), Volume::check_not_held);
     let by_name = |name| blocks.volume_named(name).map_or(Ok(()), Volume::check_not_held);
     match action {
@@ -120,12 +111,8 @@ pub fn begin_incarnation_if_due(cluster: &mut Cluster, chunks: &ChunkTable) {
     }
 }
 
-pub fn accept_restored(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::AcceptRestored,
-) -> ApiResult<()> {
+pub fn accept_restored(tables: Tables, command: stored::AcceptRestored) -> ApiResult<()> {
+    let Tables { cluster, blocks, chunks, .. } = tables;
     let id = VolumeId(command.volume);
     if !blocks.volume(id)?.held {
         return Ok(());

@@ -8,16 +8,12 @@ use super::BlockTable;
 use crate::{
     chunk_master::ChunkTable,
     failure::{ApiResult, Code, refuse, sanitize},
-    state::nodes::NodeTable,
+    state::tables::Tables,
     stored::{self, Cluster, Owner, Purpose, Segment, entry::Step, segment_id},
 };
 
-pub fn assign(
-    cluster: &mut Cluster,
-    nodes: &NodeTable,
-    blocks: &mut BlockTable,
-    command: stored::Assign,
-) {
+pub fn assign(tables: Tables, command: stored::Assign) {
+    let Tables { cluster, nodes, blocks, .. } = tables;
     for change in command.moves {
         let (id, to) = (segment_id(change.volume, change.index), change.to.unwrap_or_default());
         if blocks.volume(id.volume).is_err()
@@ -63,12 +59,8 @@ pub fn release(
     blocks.bump_revisions(sharers);
 }
 
-pub fn open_segment(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: &stored::OpenSegment,
-) -> ApiResult<Epoch> {
+pub fn open_segment(tables: Tables, command: &stored::OpenSegment) -> ApiResult<Epoch> {
+    let Tables { cluster, blocks, chunks, .. } = tables;
     let id = segment_id(command.volume, command.index);
     let owner = command.owner.clone().unwrap_or_default();
     blocks.volume(id.volume)?;
@@ -85,11 +77,8 @@ pub fn open_segment(
     Ok(epoch)
 }
 
-pub fn place_copy(
-    blocks: &BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::PlaceCopy,
-) -> ApiResult<()> {
+pub fn place_copy(tables: Tables, command: stored::PlaceCopy) -> ApiResult<()> {
+    let Tables { blocks, chunks, .. } = tables;
     let id = segment_id(command.volume, command.index);
     let (chunk, disk) = (ChunkId(command.chunk), DiskId(command.disk));
     blocks.segment_at_epoch(id, Epoch(command.epoch))?;
@@ -105,12 +94,8 @@ pub fn place_copy(
     Ok(())
 }
 
-pub fn accept_loss(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::AcceptLoss,
-) {
+pub fn accept_loss(tables: Tables, command: stored::AcceptLoss) {
+    let Tables { cluster, blocks, chunks, .. } = tables;
     for (index, mut loss) in command.losses {
         let id = SegmentId { volume: VolumeId(command.volume), index };
         let Some(segment) = blocks.segment(id) else { continue };

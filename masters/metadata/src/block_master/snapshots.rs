@@ -5,14 +5,12 @@ use cairn_protocol::{SnapshotId, VolumeId};
 use super::{BlockTable, attachments::set_holder};
 use crate::{
     failure::{ApiResult, Code, refuse},
-    stored::{self, Cluster, Segment, Snapshot, entry::Step},
+    state::tables::Tables,
+    stored::{self, Segment, Snapshot, entry::Step},
 };
 
-pub fn begin_snapshot(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    command: stored::BeginSnapshot,
-) -> ApiResult<SnapshotId> {
+pub fn begin_snapshot(tables: Tables, command: stored::BeginSnapshot) -> ApiResult<SnapshotId> {
+    let Tables { cluster, blocks, .. } = tables;
     let volume = blocks.volume_named(&command.volume)?;
     if volume.snapshot_named(&command.name).is_ok() {
         let (volume, name) = (&volume.name, &command.name);
@@ -68,11 +66,8 @@ pub fn delete_snapshot(blocks: &mut BlockTable, command: &stored::DeleteSnapshot
     Ok(())
 }
 
-pub fn rollback(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    command: &stored::Rollback,
-) -> ApiResult<VolumeId> {
+pub fn rollback(tables: Tables, command: &stored::Rollback) -> ApiResult<VolumeId> {
+    let Tables { cluster, blocks, .. } = tables;
     let volume = blocks.volume_named(&command.volume)?;
     let (id, snapshot) = (VolumeId(volume.id), volume.snapshot_named(&command.name)?.clone());
     volume.check_detached(command.dead_attachment)?;

@@ -8,6 +8,7 @@ use super::{BlockTable, segments::release};
 use crate::{
     chunk_master::ChunkTable,
     failure::{ApiResult, Code, failure, refuse},
+    state::tables::Tables,
     stored::{
         self, Cluster, Purpose, Segment, Shortage,
         entry::Step,
@@ -149,12 +150,8 @@ impl<'a> SegmentDraft<'a> {
 }
 
 /// Leaves the reply in the segment's `last_update`.
-pub fn update_segment(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    mut command: stored::UpdateSegment,
-) -> ApiResult<()> {
+pub fn update_segment(tables: Tables, mut command: stored::UpdateSegment) -> ApiResult<()> {
+    let Tables { cluster, blocks, chunks, .. } = tables;
     let (id, serial) = (segment_id(command.volume, command.index), command.serial);
     let segment = blocks.segment_at_epoch(id, Epoch(command.epoch))?;
     let last = segment.last_update.as_ref().map_or(0, |last| last.serial);

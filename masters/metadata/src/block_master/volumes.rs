@@ -8,16 +8,13 @@ use super::{
     users::keep_users_of_deleted,
 };
 use crate::{
-    chunk_master::ChunkTable,
     failure::{ApiResult, Code, refuse},
+    state::tables::Tables,
     stored::{self, Cluster, Volume},
 };
 
-pub fn create_volume(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    volume: Volume,
-) -> ApiResult<VolumeId> {
+pub fn create_volume(tables: Tables, volume: Volume) -> ApiResult<VolumeId> {
+    let Tables { cluster, blocks, .. } = tables;
     blocks.check_name_is_free(&volume.name)?;
     let id = cluster.issue_volume();
     add_volume(cluster, blocks, id, volume);
@@ -30,12 +27,8 @@ pub fn add_volume(cluster: &mut Cluster, blocks: &mut BlockTable, id: VolumeId, 
     blocks.insert_volume(Volume { id: id.0, attachment, name_freed_unix_ms, ..volume });
 }
 
-pub fn delete_volume(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: &stored::DeleteVolume,
-) -> ApiResult<()> {
+pub fn delete_volume(tables: Tables, command: &stored::DeleteVolume) -> ApiResult<()> {
+    let Tables { cluster, blocks, chunks, .. } = tables;
     let volume = blocks.volume_named(&command.name)?;
     volume.check_detached(command.dead_attachment)?;
     let id = VolumeId(volume.id);
@@ -46,11 +39,8 @@ pub fn delete_volume(
     Ok(())
 }
 
-pub fn expire_temporary(
-    cluster: &mut Cluster,
-    blocks: &mut BlockTable,
-    command: stored::ExpireTemporary,
-) -> ApiResult<()> {
+pub fn expire_temporary(tables: Tables, command: stored::ExpireTemporary) -> ApiResult<()> {
+    let Tables { cluster, blocks, .. } = tables;
     let id = VolumeId(command.volume);
     let volume = blocks.volume(id)?;
     if command.snapshot != 0 {
@@ -77,11 +67,8 @@ pub fn resize_volume(blocks: &mut BlockTable, command: stored::ResizeVolume) -> 
     Ok(())
 }
 
-pub fn set_volume(
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::SetVolume,
-) -> ApiResult<()> {
+pub fn set_volume(tables: Tables, command: stored::SetVolume) -> ApiResult<()> {
+    let Tables { blocks, chunks, .. } = tables;
     let id = VolumeId(command.volume);
     let old = blocks.volume(id)?.limits.unwrap_or_default();
     blocks.volume_mut(id).limits = Some(stored::Limits {

@@ -56,10 +56,10 @@ impl State {
         result
     }
 
-    /// Gives each command the tables that it needs.
+    /// Dispatches a command to its table, or to the function that applies it to several.
     fn apply_action(&mut self, action: Action) -> ApiResult<Issued> {
+        restore::check_restore_rules(self.tables(), &action)?;
         let Self { cluster, nodes, blocks, chunks, service, receipts, .. } = self;
-        restore::check_restore_rules(cluster, blocks, &action)?;
         match action {
             Action::Barrier(_) | Action::Stage(_) | Action::Install(_) => {}
             Action::Bootstrap(_) if cluster.id != 0 => {}
@@ -69,24 +69,18 @@ impl State {
             _ if cluster.id == 0 => {
                 return refuse(Code::Unavailable, "the masters are still starting");
             }
-            Action::RaiseLevel(c) => level::raise_level(cluster, nodes, service, c),
+            Action::RaiseLevel(c) => level::raise_level(self.tables(), c),
             Action::ChangeTrust(c) => trust::change_trust(cluster, nodes, c)?,
-            Action::Register(c) => membership::register(cluster, nodes, blocks, chunks, c)?,
+            Action::Register(c) => membership::register(self.tables(), c)?,
             Action::BindCredential(c) => nodes.bind_credential(c),
             Action::ServiceChange(c) => service.change(cluster, nodes, c)?,
             Action::SetDown(c) => nodes.set_down(c),
             Action::SetNodeMode(c) => nodes.set_mode(&c)?,
             Action::EndMaintenance(c) => nodes.end_maintenance(c.unix_s),
-            Action::RemoveNode(c) => membership::remove_node(cluster, nodes, blocks, chunks, &c)?,
-            Action::SetDiskMode(c) => {
-                membership::set_disk_mode(chunks, c)?;
-                nodes.topology_stamp += 1;
-            }
+            Action::RemoveNode(c) => membership::remove_node(self.tables(), &c)?,
+            Action::SetDiskMode(c) => membership::set_disk_mode(self.tables(), c)?,
             Action::RaiseRevisions(c) => chunks.raise_revisions(&c),
-            Action::RemoveDisk(c) => {
-                membership::remove_disk(chunks, c)?;
-                nodes.topology_stamp += 1;
-            }
+            Action::RemoveDisk(c) => membership::remove_disk(self.tables(), c)?,
             Action::Relocate(c) => segments::relocate(blocks, chunks, c),
             Action::BeginScrub(_) => {
                 cluster.scrubs_begun += 1;
@@ -94,44 +88,38 @@ impl State {
             }
             Action::FinishScrub(result) if result.generation <= cluster.scrubs_finished() => {}
             Action::FinishScrub(result) => cluster.last_scrub = Some(result),
-            Action::Assign(c) => segments::assign(cluster, nodes, blocks, c),
-            Action::OpenSegment(c) => {
-                return Ok(segments::open_segment(cluster, blocks, chunks, &c)?.0);
-            }
-            Action::UpdateSegment(c) => update::update_segment(cluster, blocks, chunks, c)?,
-            Action::PlaceCopy(c) => segments::place_copy(blocks, chunks, c)?,
-            Action::CreateVolume(c) => return Ok(volumes::create_volume(cluster, blocks, c)?.0),
-            Action::DeleteVolume(c) => volumes::delete_volume(cluster, blocks, chunks, &c)?,
+            Action::Assign(c) => segments::assign(self.tables(), c),
+            Action::OpenSegment(c) => return Ok(segments::open_segment(self.tables(), &c)?.0),
+            Action::UpdateSegment(c) => update::update_segment(self.tables(), c)?,
+            Action::PlaceCopy(c) => segments::place_copy(self.tables(), c)?,
+            Action::CreateVolume(c) => return Ok(volumes::create_volume(self.tables(), c)?.0),
+            Action::DeleteVolume(c) => volumes::delete_volume(self.tables(), &c)?,
             Action::ResizeVolume(c) => volumes::resize_volume(blocks, c)?,
-            Action::Attach(c) => return Ok(attachments::attach(cluster, blocks, c)?.0),
+            Action::Attach(c) => return Ok(attachments::attach(self.tables(), c)?.0),
             Action::Detach(c) => {
                 attachments::detach(cluster, blocks, c)?;
                 receipts.cancel(c.attach_token);
             }
             Action::HandOver(c) => attachments::hand_over(blocks, c)?,
             Action::UpdateUsers(c) => users::update_users(cluster, blocks, c),
-            Action::SetVolume(c) => volumes::set_volume(blocks, chunks, c)?,
-            Action::AcceptLoss(c) => segments::accept_loss(cluster, blocks, chunks, c),
-            Action::BeginSnapshot(c) => return Ok(snapshots::begin_snapshot(cluster, blocks, c)?.0),
+            Action::SetVolume(c) => volumes::set_volume(self.tables(), c)?,
+            Action::AcceptLoss(c) => segments::accept_loss(self.tables(), c),
+            Action::BeginSnapshot(c) => return Ok(snapshots::begin_snapshot(self.tables(), c)?.0),
             Action::FinishSnapshot(c) => snapshots::finish_snapshot(blocks, &c)?,
             Action::DeleteSnapshot(c) => snapshots::delete_snapshot(blocks, &c)?,
-            Action::Rollback(c) => return Ok(snapshots::rollback(cluster, blocks, &c)?.0),
-            Action::CloneVolume(c) => {
-                return Ok(clones::clone_volume(cluster, nodes, blocks, chunks, c)?.0);
-            }
-            Action::PrepareClone(c) => clones::prepare_clone(cluster, blocks, chunks, c)?,
+            Action::Rollback(c) => return Ok(snapshots::rollback(self.tables(), &c)?.0),
+            Action::CloneVolume(c) => return Ok(clones::clone_volume(self.tables(), c)?.0),
+            Action::PrepareClone(c) => clones::prepare_clone(self.tables(), c)?,
             Action::AbandonClone(c) => blocks.abandon_clone(VolumeId(c.id)),
             Action::ReleaseDeleted(c) => steps::release_deleted(blocks, chunks, c),
             Action::ConvertChunks(c) => steps::continue_conversion(blocks, chunks, c),
-            Action::ExpireTemporary(c) => volumes::expire_temporary(cluster, blocks, c)?,
-            Action::AcceptRestored(c) => restore::accept_restored(cluster, blocks, chunks, c)?,
+            Action::ExpireTemporary(c) => volumes::expire_temporary(self.tables(), c)?,
+            Action::AcceptRestored(c) => restore::accept_restored(self.tables(), c)?,
             Action::FinishRestoration(_) => restore::finish_restore(cluster, blocks)?,
             Action::SetArchiveDisks(c) => {
                 (cluster.archive_disks, cluster.previous_archive_disks) = (c.disks, c.previous);
             }
-            Action::BeginGeneration(c) => {
-                recovery::begin_generation(cluster, nodes, blocks, chunks, service, c)?
-            }
+            Action::BeginGeneration(c) => recovery::begin_generation(self.tables(), c)?,
         }
         Ok(0)
     }

@@ -2,8 +2,8 @@
 
 use cairn_protocol::Level;
 
-use super::nodes::NodeTable;
-use crate::stored::{self, Cluster, Event, Service, command::Action};
+use super::tables::Tables;
+use crate::stored::{self, Event, command::Action};
 
 /// From this level on, the disks keep an archive of the state.
 pub const ARCHIVE_LEVEL: Level = Level(2);
@@ -26,12 +26,8 @@ pub fn stored_level(level: Level) -> u32 {
     if level == Level::FIRST { 0 } else { level.into() }
 }
 
-pub fn raise_level(
-    cluster: &mut Cluster,
-    nodes: &mut NodeTable,
-    service: &mut Service,
-    command: stored::RaiseLevel,
-) {
+pub fn raise_level(tables: Tables, command: stored::RaiseLevel) {
+    let Tables { cluster, nodes, service, .. } = tables;
     let (from, to, unix_ms) = (cluster.level(), Level::from_field(command.level), command.unix_ms);
     if to <= from {
         return;

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use cairn_protocol::{DiskId, Level};
 
-use super::nodes::{NodeTable, no_such_node, was_removed};
+use super::{
+    nodes::{no_such_node, was_removed},
+    tables::Tables,
+};
 use crate::{
     block_master::{
-        BlockTable,
         restore::{check_incarnations, note_incarnations},
         segments::fit_to_threads,
     },
@@ -64,13 +66,8 @@ pub fn disk_changes(
     changes
 }
 
-pub fn register(
-    cluster: &mut Cluster,
-    nodes: &mut NodeTable,
-    blocks: &mut BlockTable,
-    chunks: &mut ChunkTable,
-    command: stored::Register,
-) -> ApiResult<()> {
+pub fn register(tables: Tables, command: stored::Register) -> ApiResult<()> {
+    let Tables { cluster, nodes, blocks, chunks, .. } = tables;
     let (name, process) = (&command.node, command.process.clone().unwrap_or_default());
     if cluster.removed_instances.contains(&process.instance) {
         return Err(was_removed(name));
@@ -99,13 +96,8 @@ pub fn register(
     Ok(())
 }
 
-pub fn remove_node(
-    cluster: &mut Cluster,
-    nodes: &mut NodeTable,
-    blocks: &BlockTable,
-    chunks: &mut ChunkTable,
-    command: &stored::RemoveNode,
-) -> ApiResult<()> {
+pub fn remove_node(tables: Tables, command: &stored::RemoveNode) -> ApiResult<()> {
+    let Tables { cluster, nodes, blocks, chunks, .. } = tables;
     let name = &command.node;
     let Some(node) = nodes.get(name) else {
         let repeated = cluster.removed_nodes.contains(name);
@@ -138,7 +130,8 @@ fn known_disk(chunks: &ChunkTable, id: DiskId) -> ApiResult<stored::Disk> {
     chunks.disk_record(id).cloned().ok_or_else(|| failure(Code::NotFound, message()))
 }
 
-pub fn set_disk_mode(chunks: &mut ChunkTable, command: stored::SetDiskMode) -> ApiResult<()> {
+pub fn set_disk_mode(tables: Tables, command: stored::SetDiskMode) -> ApiResult<()> {
+    let Tables { nodes, chunks, .. } = tables;
     let id = DiskId(command.disk);
     let disk = known_disk(chunks, id)?;
     if disk.is_removed() {
@@ -146,10 +139,12 @@ pub fn set_disk_mode(chunks: &mut ChunkTable, command: stored::SetDiskMode) -> A
         return refuse(Code::NotFound, message);
     }
     chunks.put_disk(stored::Disk { draining: command.draining, ..disk });
+    nodes.topology_stamp += 1;
     Ok(())
 }
 
-pub fn remove_disk(chunks: &mut ChunkTable, command: stored::RemoveDisk) -> ApiResult<()> {
+pub fn remove_disk(tables: Tables, command: stored::RemoveDisk) -> ApiResult<()> {
+    let Tables { nodes, chunks, .. } = tables;
     let id = DiskId(command.disk);
     let disk = known_disk(chunks, id)?;
     let replicas = chunks.disk(id).map_or(0, |disk| disk.chunks.len());
@@ -165,5 +160,6 @@ pub fn remove_disk(chunks: &mut ChunkTable, command: stored::RemoveDisk) -> ApiR
         return refuse(Code::InUse, message);
     }
     chunks.put_disk(stored::Disk { condition: Condition::Removed.into(), ..disk });
+    nodes.topology_stamp += 1;
     Ok(())
 }

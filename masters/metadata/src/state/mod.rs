@@ -13,6 +13,7 @@ pub mod nodes;
 pub mod receipts;
 mod recovery;
 pub mod service;
+pub mod tables;
 mod trust;
 
 pub use apply::Outcome;
@@ -29,6 +30,7 @@ use self::{
     history::{RecentCommands, generation_of},
     nodes::NodeTable,
     receipts::Receipts,
+    tables::Tables,
 };
 use crate::{
     FormatError, Permission,
@@ -152,6 +154,11 @@ impl State {
         generation_of(head.position) == generation_of(self.position())
             && (self.recent.is_forked_from(head, self.position())
                 || self.is_restored() && head != self.mark())
+    }
+
+    pub(crate) fn tables(&mut self) -> Tables<'_> {
+        let Self { cluster, nodes, blocks, chunks, service, .. } = self;
+        Tables { cluster, nodes, blocks, chunks, service }
     }
 
     pub(crate) fn disk(&self, id: DiskId) -> Option<&stored::Disk> {

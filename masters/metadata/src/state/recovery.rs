@@ -5,14 +5,13 @@ use cairn_protocol::{INCARNATION_SHIFT, archive::GENERATION_SHIFT};
 use super::{
     history::{GENERATION_END, generation_of},
     level::ARCHIVE_LEVEL,
-    nodes::NodeTable,
+    tables::Tables,
     trust::change_trust,
 };
 use crate::{
-    block_master::{BlockTable, restore::begin_restore},
-    chunk_master::ChunkTable,
+    block_master::restore::begin_restore,
     failure::{ApiResult, Code, refuse},
-    stored::{self, ChunkRange, Cluster, Event, Lineage, Service},
+    stored::{self, ChunkRange, Cluster, Event, Lineage},
 };
 
 /// Each generation skips this many epochs and trust serials, which may have been issued and never
@@ -20,14 +19,8 @@ use crate::{
 const UNARCHIVED_MAX: u64 = 1 << 20;
 const SUPERSEDED_MAX: usize = 64;
 
-pub fn begin_generation(
-    cluster: &mut Cluster,
-    nodes: &mut NodeTable,
-    blocks: &mut BlockTable,
-    chunks: &ChunkTable,
-    service: &mut Service,
-    command: stored::BeginGeneration,
-) -> ApiResult<()> {
+pub fn begin_generation(tables: Tables, command: stored::BeginGeneration) -> ApiResult<()> {
+    let Tables { cluster, nodes, blocks, chunks, service } = tables;
     let steps = command.generation.saturating_sub(generation_of(cluster.position));
     if steps == 0 {
         return refuse(Code::Stale, "the masters have gone on since the recovery began");
@@ -51,7 +44,8 @@ pub fn begin_generation(
     }
     if command.hold {
         let unix_s = if restored_unix_s != 0 { restored_unix_s } else { command.unix_ms / 1000 };
-        begin_restore(cluster, nodes, blocks, chunks, unix_s, cluster.lineage);
+        let lineage = cluster.lineage;
+        begin_restore(Tables { cluster, nodes, blocks, chunks, service }, unix_s, lineage);
         cluster.free_all_names(command.unix_ms);
     } else if command.incarnations > 0 && !cluster.lacks_incarnation() {
         skip_incarnations(cluster, command.incarnations);
