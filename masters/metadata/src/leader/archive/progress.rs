@@ -268,14 +268,34 @@ mod tests {
 
     #[test]
     fn a_stopping_node_is_waited_for_only_if_too_few_others_remain() {
-        for (departing, expected) in [(0, 7), (1, 8), (2, 7), (3, 7)] {
-            let disks = [(1, 7), (2, 8), (3, 9)].map(|(domain, stored)| DiskPosition {
+        #[derive(Clone, Copy, PartialEq)]
+        enum Node {
+            Up,
+            Stopping,
+            Silent,
+        }
+        use Node::{Silent, Stopping, Up};
+        // Each disk's domain, its position, and its node.
+        type Disks<'a> = &'a [(usize, u64, Node)];
+        let cases: [(&str, Disks, u64); 8] = [
+            ("none stops", &[(1, 7, Up), (2, 8, Up), (3, 9, Up)], 7),
+            ("two stay", &[(1, 7, Stopping), (2, 8, Up), (3, 9, Up)], 8),
+            ("one stays", &[(1, 7, Stopping), (2, 8, Stopping), (3, 9, Up)], 7),
+            ("none stays", &[(1, 7, Stopping), (2, 8, Stopping), (3, 9, Stopping)], 7),
+            ("two stay in one domain", &[(1, 7, Stopping), (2, 8, Up), (2, 9, Up)], 7),
+            ("one of two others is silent", &[(1, 7, Stopping), (2, 8, Silent), (3, 9, Up)], 7),
+            ("three stay", &[(1, 6, Stopping), (2, 7, Up), (3, 8, Up), (4, 9, Up)], 7),
+            ("its copy counts", &[(1, 9, Stopping), (2, 6, Up), (3, 8, Up), (4, 9, Up)], 8),
+        ];
+        for (item, disks, expected) in cases {
+            let disks = Vec::from_iter(disks.iter().map(|&(domain, stored, node)| DiskPosition {
                 domain: Domain(domain),
                 stored,
-                is_responsive: true,
-                is_departing: domain <= departing,
-            });
-            assert_eq!(archived(&disks, &[], 3, 2).best_effort, expected, "{departing}");
+                is_responsive: node != Silent,
+                is_departing: node == Stopping,
+            }));
+            let expected = Archived { best_effort: expected, fully: expected };
+            assert_eq!(archived(&disks, &[], 3, 2), expected, "{item}");
         }
     }
 }
