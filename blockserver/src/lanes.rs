@@ -7,6 +7,7 @@ use cairn_protocol::wire::{Code, LANES_MAX, WriteId};
 /// The most changes of a lane whose answers the client has not yet seen.
 const INCOMPLETE_MAX: usize = 1 << 16;
 
+/// The answer to a change.
 pub type Outcome = Result<(), Code>;
 
 enum ChangeState<W> {

@@ -32,8 +32,8 @@ use crate::{
     stream,
 };
 
-/// Whoever keeps a thread's segments.
-pub trait Host {
+/// The worker that keeps a segment, as the segment sees it.
+pub trait SegmentRegistry {
     fn closed(self: Rc<Self>, id: SegmentId);
     /// Drops idle indexes, least recently used first, until the rest fit in the cache.
     fn trim_index_cache(&self);
@@ -44,7 +44,7 @@ pub struct Segment {
     meta: Rc<MetaClient>,
     map: Rc<SegmentMap>,
     log: Rc<SegmentLog>,
-    host: Weak<dyn Host>,
+    registry: Weak<dyn SegmentRegistry>,
     /// Requests that wait for the index.
     parked: RefCell<ParkedRequests>,
     last_used: Cell<Instant>,
@@ -58,7 +58,7 @@ impl Segment {
     pub fn open(
         cluster: Rc<Cluster>,
         limits: Rc<WorkerLimits>,
-        host: Weak<dyn Host>,
+        registry: Weak<dyn SegmentRegistry>,
         id: SegmentId,
         info: &pb::SegmentInfo,
     ) -> Result<Rc<Self>, Unsupported> {
@@ -75,7 +75,7 @@ impl Segment {
                 log: SegmentLog::new(map.clone(), share, background.clone()),
                 meta,
                 map,
-                host,
+                registry,
                 parked: RefCell::default(),
                 last_used: Cell::new(now()),
                 background,
@@ -83,7 +83,7 @@ impl Segment {
                 tasks: RefCell::default(),
             }
         });
-        segment.log.writers.raise_attachment(Epoch(info.attachment));
+        segment.log.admission.raise_attachment(Epoch(info.attachment));
         segment.start(Self::run_background);
         segment.start(async |it| stream::run_writer(&it.log.stream, &*it.log).await);
         segment.start(async |it| stream::run_allocator(&it.log.stream, &*it.log).await);
@@ -176,7 +176,7 @@ impl Segment {
         }
         let _permit = self.log.share.read(read.blocks as usize * BLOCK_BYTES).await;
         self.meta.check_open()?;
-        if read.attachment != Epoch::NONE && read.attachment < self.log.writers.attachment() {
+        if read.attachment != Epoch::NONE && read.attachment < self.log.admission.attachment() {
             return Err(Code::Detached);
         }
         self.map.read(&read).await
@@ -195,7 +195,7 @@ impl Segment {
             let pin = map.pin();
             let worked = self.background_step(&mut gc).await?;
             drop(pin);
-            self.host.upgrade().inspect(|host| host.trim_index_cache());
+            self.registry.upgrade().inspect(|registry| registry.trim_index_cache());
             if worked {
                 continue;
             }
@@ -279,13 +279,13 @@ impl Listener for Segment {
         self.log.close();
         self.parked.take().refuse_all();
         self.map.account(0);
-        if let Some(host) = self.host.upgrade() {
-            host.closed(self.meta.id);
+        if let Some(registry) = self.registry.upgrade() {
+            registry.closed(self.meta.id);
         }
     }
 
     fn refreshed(&self, info: &pb::SegmentInfo, bears_on_gc: bool) {
-        self.log.writers.raise_attachment(Epoch(info.attachment));
+        self.log.admission.raise_attachment(Epoch(info.attachment));
         if self.map.drop_deleted_snapshots() || bears_on_gc {
             self.scan_outdated.set(true);
         }

@@ -20,7 +20,7 @@ use crate::{
     meta::MASTERS_RETRY,
     metrics, policy,
     requests::{ParkedRequests, target_of},
-    segment::{Host, Segment},
+    segment::{Segment, SegmentRegistry},
 };
 
 /// How often a segment that this release cannot serve is asked for again, in case it has moved.
@@ -136,9 +136,9 @@ impl Worker {
                 let asked_at = revision();
                 let (node, thread) = (cluster.config.name.clone(), cluster.fabric.thread().into());
                 let call = pb::OpenSegment { segment: Some(id.into()), node, thread };
-                let (limits, host) = (worker.limits.clone(), Rc::downgrade(&worker));
+                let (limits, registry) = (worker.limits.clone(), Rc::downgrade(&worker));
                 match cluster.masters.call(call).await {
-                    Ok(info) => match Segment::open(cluster.clone(), limits, host, id, &info) {
+                    Ok(info) => match Segment::open(cluster.clone(), limits, registry, id, &info) {
                         Ok(segment) => break Some(segment),
                         Err(unsupported) => {
                             drop(permit);
@@ -178,7 +178,7 @@ impl Worker {
     }
 }
 
-impl Host for Worker {
+impl SegmentRegistry for Worker {
     /// Forgets a segment whose epoch has ended, and opens it afresh if it is still assigned here.
     fn closed(self: Rc<Self>, id: SegmentId) {
         self.segments.borrow_mut().remove(&id);

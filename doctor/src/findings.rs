@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 const WIDTH: usize = 80;
 const INDENT: usize = 25;
 
+/// How much a finding matters.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Severity {
     Ok,

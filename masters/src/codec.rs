@@ -19,6 +19,7 @@ openraft::declare_raft_types!(
     pub Types: D = proto::Batch, R = Applied, NodeId = StoreId, Node = Peer
 );
 
+// openraft's types, with Cairn's parameters.
 pub type Raft = openraft::Raft<Types>;
 pub type RaftMetrics = openraft::RaftMetrics<StoreId, Peer>;
 pub type Entry = openraft::Entry<Types>;

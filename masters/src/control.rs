@@ -8,8 +8,8 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
+    leadership_transfer::{follows_another, transfer_leadership},
     node::MasterNode,
-    transfer::{follows_another, transfer_leadership},
 };
 
 const LEADER_SILENCE_MAX: Duration = Duration::from_secs(3);

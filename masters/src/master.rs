@@ -20,7 +20,7 @@ use crate::{
     election,
     freshness::Freshness,
     leaderless::{self, LeaderContact},
-    metrics,
+    leadership_transfer, metrics,
     node::MasterNode,
     peers::Peers,
     rejoin, restored, service,
@@ -28,7 +28,6 @@ use crate::{
     store::{RaftLog, Reset, SharedState, SnapshotStore, StateMachine, Store},
     term,
     thread::SideThread,
-    transfer,
 };
 
 const RESTART_DELAY: Duration = Duration::from_millis(50);
@@ -134,7 +133,7 @@ impl Master {
             never = refresh_trust(&node.guard, &node.state) => match never {},
             never = take_snapshots(&node.raft, &snapshots) => match never {},
             never = record_leader_contact(&node) => match never {},
-            never = transfer::watch_space(&node, &snapshots) => match never {},
+            never = leadership_transfer::watch_space(&node, &snapshots) => match never {},
             never = rejoin::rejoin_members(&node) => match never {},
         }
     }

@@ -17,7 +17,7 @@ use crate::{
     audit::{AuditEntry, AuditLog},
     backup::BackupCache,
     error::{Error, GrpcResult, failure, unavailable},
-    membership, metrics,
+    leadership_transfer, membership, metrics,
     node::MasterNode,
     proto::{
         self,
@@ -26,7 +26,7 @@ use crate::{
         raft_server::RaftServer,
     },
     raft_service::RaftService,
-    regroup, relay, status, transfer,
+    regroup, relay, status,
 };
 
 const CALLS_PER_CONNECTION: u32 = 1024;
@@ -99,7 +99,7 @@ impl Api {
         }
         let entry = AuditEntry::new(&caller, body);
         if let Err(error) = self.audit.begin(&entry).await {
-            transfer::after_failed_write(node).await;
+            leadership_transfer::after_failed_write(node).await;
             node.call_queue().ok_or_else(|| node.not_leader())?;
             let message = format!(
                 "{} cannot write its audit log: {error}; make room in its directory, or repair that",

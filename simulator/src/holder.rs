@@ -17,7 +17,7 @@ use futures_util::future::join_all;
 
 use crate::{
     cluster::{self, Cluster},
-    lane::{self, Lane},
+    io_path::{self, IoPath},
     model::{
         Change, History, Tick,
         cells::{self, PER_BLOCK},
@@ -56,7 +56,7 @@ pub struct Holder {
     history: Rc<RefCell<History>>,
     pub state: Cell<HolderState>,
     /// Each with the tick that identifies it in the model.
-    lanes: RefCell<Vec<(Lane, Tick)>>,
+    paths: RefCell<Vec<(IoPath, Tick)>>,
     hot_blocks: [usize; HOT_BLOCKS],
     stopping: Cell<bool>,
     io_tasks: RefCell<Vec<JoinHandle<Option<()>>>>,
@@ -65,10 +65,10 @@ pub struct Holder {
 /// Reads some cells. Returns `None` if they are lost and the plan allows that.
 pub async fn read(
     world: &World,
-    lane: &Lane,
+    path: &IoPath,
     cells: &Range<usize>,
 ) -> Result<Option<cairn_reactor::Buf>, Error> {
-    match lane.read(cells).await {
+    match path.read(cells).await {
         Err(Error::Lost) if world.tolerates_loss.get() => {
             world.count(Activity::FailedRead);
             Ok(None)
@@ -122,14 +122,14 @@ impl Holder {
         let attached = process.spawn(async move {
             let (client, fabrics) = start.await;
             match own_socket {
-                Some(socket) => Ok(lane::connect(&own, client, fabrics, &volume, &socket).await),
-                None => lane::attach(&own, client, fabrics, &volume).await,
+                Some(socket) => Ok(io_path::connect(&own, client, fabrics, &volume, &socket).await),
+                None => io_path::attach(&own, client, fabrics, &volume).await,
             }
         });
         installed.starting_gateways.update(|count| count + usize::from(is_previous));
         let attached = attached.await;
         installed.starting_gateways.update(|count| count - usize::from(is_previous));
-        let Some(lanes) = attached? else {
+        let Some(paths) = attached? else {
             process.kill();
             return Ok(None);
         };
@@ -143,7 +143,7 @@ impl Holder {
             is_previous,
             history: history.clone(),
             state: Cell::new(HolderState::Current),
-            lanes: RefCell::new(lanes.into_iter().map(|it| (it, cluster.world.tick())).collect()),
+            paths: RefCell::new(paths.into_iter().map(|it| (it, cluster.world.tick())).collect()),
             hot_blocks: std::array::from_fn(|_| rng.usize(..blocks)),
             stopping: Cell::new(false),
             io_tasks: RefCell::default(),
@@ -154,21 +154,21 @@ impl Holder {
         &self.cluster.world
     }
 
-    fn lane(&self, nth: usize) -> (Lane, Tick) {
-        self.lanes.borrow()[nth].clone()
+    fn path(&self, nth: usize) -> (IoPath, Tick) {
+        self.paths.borrow()[nth].clone()
     }
 
     pub fn is_attached(&self) -> bool {
-        self.lanes.borrow().iter().all(|(lane, _)| lane.is_attached())
+        self.paths.borrow().iter().all(|(path, _)| path.is_attached())
     }
 
     /// Closes some or all NBD connections amid their requests, and returns which.
     pub async fn disconnect(&self, all: bool) -> Vec<usize> {
-        let (mut rng, count) = (new_rng(), self.lanes.borrow().len());
+        let (mut rng, count) = (new_rng(), self.paths.borrow().len());
         let chosen: Vec<_> = (0..count).filter(|_| all || rng.bool()).collect();
         let closes = chosen.iter().map(|&nth| {
-            let ((lane, _), is_orderly) = (self.lane(nth), rng.u8(..3) == 0);
-            self.process.spawn(async move { lane.close(is_orderly).await })
+            let ((path, _), is_orderly) = (self.path(nth), rng.u8(..3) == 0);
+            self.process.spawn(async move { path.close(is_orderly).await })
         });
         join_all(closes).await;
         chosen
@@ -180,9 +180,9 @@ impl Holder {
         let (socket, name) = (self.socket.clone().expect("it uses NBD"), self.volume.clone());
         let opened = self.process.spawn(async move { Connection::open(&socket, &name).await });
         let Ok(connection) = opened.await else { return false };
-        let (now, (_, closed)) = (self.world().tick(), self.lane(nth));
+        let (now, (_, closed)) = (self.world().tick(), self.path(nth));
         self.history.borrow_mut().fence_queue(closed, now);
-        self.lanes.borrow_mut()[nth] = (Lane::Nbd(connection), now);
+        self.paths.borrow_mut()[nth] = (IoPath::Nbd(connection), now);
         self.world().burst.notify_all();
         true
     }
@@ -197,10 +197,10 @@ impl Holder {
         let mut rng = new_rng();
         self.stopping.set(false);
         let tasks = (0..rng.usize(1..=4)).map(|nth| {
-            let (holder, lane) = (self.clone(), nth % self.lanes.borrow().len());
-            let thread = if self.socket.is_some() { 0 } else { lane };
+            let (holder, path) = (self.clone(), nth % self.paths.borrow().len());
+            let thread = if self.socket.is_some() { 0 } else { path };
             self.process
-                .spawn_on(thread, async move { holder.world().check(holder.work(lane).await) })
+                .spawn_on(thread, async move { holder.world().check(holder.work(path).await) })
         });
         self.io_tasks.replace(tasks.collect());
     }
@@ -212,7 +212,7 @@ impl Holder {
         join_all(self.io_tasks.take()).await;
     }
 
-    async fn work(&self, lane: usize) -> Result<(), Violation> {
+    async fn work(&self, path: usize) -> Result<(), Violation> {
         let mut rng = new_rng();
         let mut cells = self.choose_cells(&mut rng);
         loop {
@@ -226,11 +226,11 @@ impl Holder {
                 }
                 let cells = cells.clone();
                 let can_go_on = match rng.u8(..20) {
-                    0..11 => self.change(lane, Activity::Write, cells).await?,
-                    11 => self.change(lane, Activity::Zero, cells).await?,
-                    12 => self.change(lane, Activity::Trim, cells).await?,
-                    13 => self.check_holes(lane, cells).await?,
-                    _ => self.check(lane, cells).await?,
+                    0..11 => self.change(path, Activity::Write, cells).await?,
+                    11 => self.change(path, Activity::Zero, cells).await?,
+                    12 => self.change(path, Activity::Trim, cells).await?,
+                    13 => self.check_holes(path, cells).await?,
+                    _ => self.check(path, cells).await?,
                 };
                 if !can_go_on {
                     return Ok(());
@@ -283,11 +283,11 @@ impl Holder {
 
     async fn change(
         &self,
-        lane: usize,
+        path: usize,
         kind: Activity,
         cells: Range<usize>,
     ) -> Result<bool, Violation> {
-        let (world, name, (lane, queue)) = (self.world(), &self.volume, self.lane(lane));
+        let (world, name, (path, queue)) = (self.world(), &self.volume, self.path(path));
         let ((offset_bytes, length_bytes), began) = (cells::span(&cells), world.tick());
         let mut promised = cells.clone();
         if kind == Activity::Trim && world.plan.overcommit {
@@ -300,7 +300,7 @@ impl Holder {
             self.history.borrow_mut().begin(&change);
         }
         tracing::debug!(name, offset_bytes, length_bytes, "{kind:?} {began} begins");
-        let result = lane.change(kind, &change).await;
+        let result = path.change(kind, &change).await;
         tracing::debug!(name, ?result, "{kind:?} {began} ends");
         let mut history = self.history.borrow_mut();
         match result {
@@ -328,9 +328,9 @@ impl Holder {
         Ok(true)
     }
 
-    async fn check(&self, lane: usize, cells: Range<usize>) -> Result<bool, Violation> {
+    async fn check(&self, path: usize, cells: Range<usize>) -> Result<bool, Violation> {
         let began = self.world().tick();
-        match read(self.world(), &self.lane(lane).0, &cells).await {
+        match read(self.world(), &self.path(path).0, &cells).await {
             Ok(Some(bytes)) => self.observe(Activity::Read, cells, &bytes, began).map(|()| true),
             Ok(None) => Ok(true),
             Err(error) => self.check_error(&error),
@@ -338,9 +338,9 @@ impl Holder {
     }
 
     /// Checks each reported hole as a read of zeros.
-    async fn check_holes(&self, lane: usize, cells: Range<usize>) -> Result<bool, Violation> {
-        let (Lane::Native(queue), _) = self.lane(lane) else {
-            return self.check(lane, cells).await;
+    async fn check_holes(&self, path: usize, cells: Range<usize>) -> Result<bool, Violation> {
+        let (IoPath::Native(queue), _) = self.path(path) else {
+            return self.check(path, cells).await;
         };
         let ((offset_bytes, length_bytes), began) = (cells::span(&cells), self.world().tick());
         let extents = match queue.extents(offset_bytes, length_bytes).await {
@@ -373,7 +373,7 @@ impl Holder {
     /// Reads the whole volume, having first written or trimmed all of it if `change` says so.
     /// Returns false if the attachment ended meanwhile, or an NBD connection is from before a resize.
     pub async fn check_all(self: &Rc<Self>, change: Option<Activity>) -> Result<bool, Violation> {
-        if matches!(self.lane(0).0, Lane::Nbd(it) if it.client.size_bytes < self.size_bytes()) {
+        if matches!(self.path(0).0, IoPath::Nbd(it) if it.client.size_bytes < self.size_bytes()) {
             return Ok(false);
         }
         let holder = self.clone();

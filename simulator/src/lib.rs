@@ -13,7 +13,7 @@ mod faults;
 mod final_checks;
 mod holder;
 mod injection;
-mod lane;
+mod io_path;
 mod master_loss;
 mod masters;
 mod model;

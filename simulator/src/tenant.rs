@@ -18,7 +18,7 @@ use futures_util::future::try_join;
 use crate::{
     attachment::Attachment,
     holder,
-    lane::Lane,
+    io_path::IoPath,
     model::{
         Cut, History,
         cells::{self, PER_BLOCK},
@@ -212,9 +212,9 @@ impl Tenant {
         let (world, Operator { client, fabric, .. }) = (self.operator.world(), &self.operator);
         let (name, cut) = &mut self.snapshots[nth];
         let name = format!("{}@{name}", self.name);
-        let lane = Lane::Native(retry("open", || client.open(&name)).await?.queue(fabric));
+        let path = IoPath::Native(retry("open", || client.open(&name)).await?.queue(fabric));
         for cells in holder::pieces(world, cut.cells()) {
-            let read = holder::read(world, &lane, &cells).await;
+            let read = holder::read(world, &path, &cells).await;
             if let Some(bytes) = read.map_err(|error| holder::to_violation(&name, &error))? {
                 let checked = cut.observe(cells, &bytes);
                 checked.map_err(|what| Violation::Data(format!("{name}: {what}")))?;

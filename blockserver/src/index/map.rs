@@ -7,6 +7,7 @@ use std::{cell::RefCell, collections::BTreeMap, ops::Range, rc::Rc};
 
 use super::page::{Extent, PAGE_BLOCKS, Page, Place};
 
+/// A page that a volume and its snapshots share until the volume changes it.
 pub type SharedPage = Rc<RefCell<Page>>;
 
 /// Maps block numbers to stored units, in copy-on-write pages.

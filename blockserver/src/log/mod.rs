@@ -1,12 +1,12 @@
 //! A segment's side of its log: puts writes, trims, cuts and GC's moves into the stream. Once they
 //! are durable, it enters them in the map and answers them.
 
+mod admission;
 mod change;
 mod entries;
 mod freeze;
 #[cfg(test)]
 mod tests;
-mod writers;
 
 use std::{
     cell::Cell,
@@ -28,10 +28,10 @@ use cairn_reactor::{
 
 pub use self::change::Change;
 use self::{
+    admission::WriteAdmission,
     change::Merged,
     entries::{Origin, Waiter},
     freeze::{FREEZE_MAX, Freeze},
-    writers::Writers,
 };
 use crate::{
     chunks::{ChunkClient, UnitRange},
@@ -49,7 +49,7 @@ const SPARE_WAIT_MAX: Duration = Duration::from_millis(500);
 /// Orders one segment's changes, and is the [`Producer`] of its stream.
 pub struct SegmentLog {
     pub stream: LogStream<Origin>,
-    pub writers: Writers,
+    pub admission: WriteAdmission,
     pub chunks: ChunkClient,
     pub map: Rc<SegmentMap>,
     pub share: Rc<VolumeShare>,
@@ -63,8 +63,8 @@ impl SegmentLog {
     pub fn new(map: Rc<SegmentMap>, share: Rc<VolumeShare>, gc: Rc<Notify>) -> Rc<Self> {
         let chunks = map.chunks.clone();
         let (stream, last_change) = (LogStream::new(chunks.clone(), gc), Cell::new(now()));
-        let (writers, freeze, last_cut) = Default::default();
-        Rc::new(Self { stream, writers, chunks, map, share, freeze, last_cut, last_change })
+        let (admission, freeze, last_cut) = Default::default();
+        Rc::new(Self { stream, admission, chunks, map, share, freeze, last_cut, last_change })
     }
 
     /// How long ago a client last changed the segment.
@@ -78,7 +78,7 @@ impl SegmentLog {
 
     /// Logs a write or a trim, and answers `request` once it is durable or has failed.
     pub fn change(self: &Rc<Self>, mut change: Change, request: Incoming) {
-        self.writers.admit(change.write_id, request, |request| {
+        self.admission.admit(change.write_id, request, |request| {
             if change.patches.is_empty() {
                 return self.enqueue(&change, &Merged::new(), request);
             }
@@ -86,7 +86,7 @@ impl SegmentLog {
             spawn(async move {
                 match log.merge(&mut change).await {
                     Ok(merged) => log.enqueue(&change, &merged, request),
-                    Err(code) => log.writers.complete(&change.write_id, request, Err(code)),
+                    Err(code) => log.admission.complete(&change.write_id, request, Err(code)),
                 }
                 drop(pin);
             });
@@ -99,7 +99,7 @@ impl SegmentLog {
     async fn merge(&self, change: &mut Change) -> Result<Merged, Code> {
         'again: loop {
             self.chunks.meta.check_open()?;
-            self.writers.check(&change.write_id)?;
+            self.admission.check(&change.write_id)?;
             let mut merged = Merged::new();
             for patch in &mut change.patches {
                 let pending = entries::pending_version(&self.stream.state().queue, patch.block);
@@ -164,9 +164,9 @@ impl SegmentLog {
     fn finish(&self, entry: Entry<Origin>, outcome: Outcome) {
         for waiter in entry.origin.waiters {
             match waiter {
-                Waiter::Change(id, request) => self.writers.complete(&id, request, outcome),
+                Waiter::Change(id, request) => self.admission.complete(&id, request, outcome),
                 Waiter::Refused(id, request) => {
-                    self.writers.complete(&id, request, outcome.and(Err(Code::NoSpace)));
+                    self.admission.complete(&id, request, outcome.and(Err(Code::NoSpace)));
                 }
                 Waiter::Signal(signal) if outcome.is_ok() => drop(signal.send(())),
                 Waiter::Signal(_) => {}
@@ -181,7 +181,7 @@ impl SegmentLog {
 
     /// Shuts out earlier attachments, and waits until none of their changes is queued.
     pub async fn announce(self: &Rc<Self>, announce: wire::Announce) -> Outcome {
-        self.writers.raise_attachment(announce.attachment);
+        self.admission.raise_attachment(announce.attachment);
         self.stream.expect_writes(None);
         let is_earlier =
             |it: &Entry<Origin>| (Epoch(1)..announce.attachment).contains(&it.origin.attachment);

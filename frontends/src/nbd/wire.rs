@@ -18,6 +18,7 @@ pub const ALLOCATION_CONTEXT: &[u8] = b"base:allocation";
 pub const ALLOCATION_CONTEXT_ID: u32 = 1;
 pub const STATE_HOLE_AND_ZERO: u32 = 0b11;
 
+/// What a client asks for in the handshake.
 pub mod option {
     pub const EXPORT_NAME: u32 = 1;
     pub const ABORT: u32 = 2;
@@ -44,6 +45,7 @@ pub mod reply {
     pub const ERR_SHUTDOWN: u32 = (1 << 31) + 7;
 }
 
+/// The kinds of information about an export.
 pub mod info {
     pub const EXPORT: u16 = 0;
     pub const NAME: u16 = 1;
@@ -63,6 +65,7 @@ pub mod export {
     pub const SEND_FAST_ZERO: u16 = 1 << 11;
 }
 
+/// The requests of the transmission phase.
 pub mod command {
     pub const READ: u16 = 0;
     pub const WRITE: u16 = 1;

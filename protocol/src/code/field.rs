@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use reed_solomon_simd::engine::{DefaultEngine, Engine, GF_MODULUS, tables};
 
+/// An element of GF(2¹⁶).
 pub type Element = u16;
 
 /// Elements lie in runs of this many bytes: 32 low bytes, then their high bytes.

@@ -27,6 +27,7 @@ const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 const CLOSING_INTERVAL: Duration = Duration::from_millis(1);
 
+/// The result of opening or attaching an export.
 pub type ExportResult<T> = Result<T, ExportError>;
 
 /// Why a client cannot have an export.

@@ -1,5 +1,5 @@
-//! One term of leadership: builds the owners of its soft state, dispatches requests to them, and
-//! runs their background work.
+//! One term of leadership: builds the types that keep its soft state, dispatches requests to them,
+//! and runs their background work.
 //!
 //! [`Committer`] is the lowest layer, and [`ClusterTracker`] the next. Every other owner is given
 //! the owners that it needs when it is built, so [`Leader::new`] lists them from the bottom up.

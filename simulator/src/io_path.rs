@@ -18,18 +18,18 @@ use crate::{
 
 /// A path for requests, whose changes take effect in the order in which they began.
 #[derive(Clone)]
-pub enum Lane {
+pub enum IoPath {
     Native(Queue),
     Nbd(Rc<Connection>),
 }
 
-/// Attaches a volume, and returns a lane for each thread, or `None` if another holds the volume.
+/// Attaches a volume, and returns a path for each thread, or `None` if another holds the volume.
 pub async fn attach(
     process: &Process,
     client: Client,
     fabrics: FabricNode,
     name: &str,
-) -> Result<Option<Vec<Lane>>, Violation> {
+) -> Result<Option<Vec<IoPath>>, Violation> {
     let (fabric, volume) = (fabrics.fabric(0), retry("open", || client.open(name)).await?);
     let attach = async || loop {
         match volume.attach(&fabric).await {
@@ -48,12 +48,12 @@ pub async fn attach(
     if !retry("attach", attach).await? {
         return Ok(None);
     }
-    let mut lanes = vec![Lane::Native(volume.queue(&fabric))];
+    let mut paths = vec![IoPath::Native(volume.queue(&fabric))];
     if process.handles().len() > 1 {
         let queue = async move { volume.queue(&fabrics.fabric(1)) };
-        lanes.push(Lane::Native(process.spawn_on(1, queue).await));
+        paths.push(IoPath::Native(process.spawn_on(1, queue).await));
     }
-    Ok(Some(lanes))
+    Ok(Some(paths))
 }
 
 /// Starts an NBD server, and opens a few connections to a volume at once. Returns `None` if a
@@ -64,12 +64,12 @@ pub async fn connect(
     fabrics: FabricNode,
     name: &str,
     socket: &Path,
-) -> Option<Vec<Lane>> {
+) -> Option<Vec<IoPath>> {
     const LASTING: [&str; 3] = ["is attached to", "another process", "readmit"];
     nbd::serve(process, client, fabrics, socket).await;
     let open = async |_| loop {
         match Connection::open(socket, name).await {
-            Ok(connection) => return Some(Lane::Nbd(connection)),
+            Ok(connection) => return Some(IoPath::Nbd(connection)),
             Err(refusal) if LASTING.iter().any(|words| refusal.contains(words)) => return None,
             Err(_) => sleep(RETRY_PAUSE).await,
         }
@@ -77,7 +77,7 @@ pub async fn connect(
     join_all((0..new_rng().u8(1..=3)).map(open)).await.into_iter().collect()
 }
 
-impl Lane {
+impl IoPath {
     pub fn is_attached(&self) -> bool {
         match self {
             Self::Native(queue) => queue.volume().is_attached(),

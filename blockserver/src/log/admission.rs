@@ -16,12 +16,12 @@ use crate::{
 
 /// The newest attachment that a segment knows of, and its lanes.
 #[derive(Default)]
-pub struct Writers {
+pub struct WriteAdmission {
     attachment: Cell<Epoch>,
     lanes: RefCell<Lanes<Incoming>>,
 }
 
-impl Writers {
+impl WriteAdmission {
     pub fn attachment(&self) -> Epoch {
         self.attachment.get()
     }
