@@ -3,7 +3,7 @@
 //! A message's nonce is its sequence number, which is not sent. So a replayed, dropped or reordered
 //! message fails verification like a forged one. Each direction of each channel has its own key.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 use ring::{
     aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, Tag},
@@ -18,8 +18,7 @@ const FOR_RECORDS: u8 = 0x80;
 pub(crate) const FOR_BODY_KEYS: u8 = 0x81;
 
 /// What protects the frames of a link, weakest first. The numbers are on the wire.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
-#[display("{}", self.name())]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protection {
     /// Nothing, once both ends have proved who they are.
     Connection = 0,
@@ -39,6 +38,12 @@ impl Protection {
             Self::Authenticated => "authenticated",
             Self::Encrypted => "encrypted",
         }
+    }
+}
+
+impl fmt::Display for Protection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
     }
 }
 
