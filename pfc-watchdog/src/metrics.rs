@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use prometheus::{
-    CounterVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, register_counter_vec,
+    CounterVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, register_counter_vec,
     register_int_counter, register_int_counter_vec, register_int_gauge, register_int_gauge_vec,
 };
 
@@ -21,20 +21,36 @@ pub struct Metrics {
 
 impl Metrics {
     fn register() -> prometheus::Result<Self> {
-        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("cairn_watchdog");
-        let readings = opts("readings_total", "Readings of the counters");
-        let frames = opts("pause_frames_total", "Pause frames received");
-        let paused = opts("pause_seconds_total", "Time for which received pauses stopped the port");
-        let storm = opts("storm", "1 during a PFC storm");
-        let rdma = opts("rdma_events_total", "The RDMA port's counts of congestion and loss");
-        let drifted = opts("drifted_settings", "Settings that are not as configured");
+        let by_priority = &["interface", "priority"];
         Ok(Self {
-            readings: register_int_counter!(readings)?,
-            pause_frames: register_int_counter_vec!(frames, &["interface", "priority"])?,
-            pause_seconds: register_counter_vec!(paused, &["interface", "priority"])?,
-            storm: register_int_gauge_vec!(storm, &["interface"])?,
-            rdma: register_int_counter_vec!(rdma, &["interface", "kind"])?,
-            drifted: register_int_gauge!(drifted)?,
+            readings: register_int_counter!(
+                "cairn_watchdog_readings_total",
+                "Readings of the counters"
+            )?,
+            pause_frames: register_int_counter_vec!(
+                "cairn_watchdog_pause_frames_total",
+                "Pause frames received",
+                by_priority
+            )?,
+            pause_seconds: register_counter_vec!(
+                "cairn_watchdog_pause_seconds_total",
+                "Time for which received pauses stopped the port",
+                by_priority
+            )?,
+            storm: register_int_gauge_vec!(
+                "cairn_watchdog_storm",
+                "1 during a PFC storm",
+                &["interface"]
+            )?,
+            rdma: register_int_counter_vec!(
+                "cairn_watchdog_rdma_events_total",
+                "The RDMA port's counts of congestion and loss",
+                &["interface", "kind"]
+            )?,
+            drifted: register_int_gauge!(
+                "cairn_watchdog_drifted_settings",
+                "Settings that are not as configured"
+            )?,
         })
     }
 }
