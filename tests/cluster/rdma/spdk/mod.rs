@@ -95,26 +95,26 @@ fn a_cluster_verifies_over_rdma_and_after_a_kill_and_its_disks_move_to_the_kerne
             cluster.configure(node, "rdma", key, value);
         }
     }
-    for (node, disks) in nodes.iter().zip([&disks[..1], &disks[1..]]) {
-        cluster.configure(node, "chunkserver", "disks", disks.to_vec());
-        let mut config = cluster.config(node);
-        config.insert("threads".into(), i64::try_from(disks.len()).unwrap().into());
-        fs::write(cluster.path(&format!("{node}.toml")), config.to_string()).unwrap();
-    }
-    let files =
-        nodes.each_ref().map(|node| listed(&cluster, &format!("{node}/disk0"))["id"].take());
     cluster.crash_and_restart();
     let await_disks = |cluster: &Cluster, disks: &[String]| {
         eventually("the disks are up", || {
             disks.iter().all(|it| listed(cluster, it)["state"] == "up")
         });
     };
-    await_disks(&cluster, &disks);
-    for id in files {
-        let remove = format!("disk remove {} --force --yes", id.text());
+    // One node at a time, since the masters need their archive in two failure domains.
+    for (node, disks) in nodes.iter().zip([&disks[..1], &disks[1..]]) {
+        let file = listed(&cluster, &format!("{node}/disk0"))["id"].take();
+        cluster.kill(node);
+        cluster.configure(node, "chunkserver", "disks", disks.to_vec());
+        let mut config = cluster.config(node);
+        config.insert("threads".into(), i64::try_from(disks.len()).unwrap().into());
+        fs::write(cluster.path(&format!("{node}.toml")), config.to_string()).unwrap();
+        cluster.restart(node);
+        await_disks(&cluster, disks);
+        let remove = format!("disk remove {} --force --yes", file.text());
         eventually("a file is forgotten", || cluster.try_cli(&remove).status.success());
+        cluster.await_health("ok");
     }
-    cluster.await_health("ok");
     cluster.try_cli(&format!("disk check {}", disks[0])).fails_naming(&["in use"]);
 
     STORES.iter().for_each(|store| await_link(&cluster, store, "rdma", &[]));
