@@ -34,12 +34,13 @@ pub(crate) enum Address {
     Unix(PathBuf),
 }
 
-/// A disk's size and block sizes; see the methods of [`crate::disk::Disk`] with the same names.
+/// A disk's size, block sizes and cache; see the methods of [`crate::disk::Disk`] with the same names.
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
     pub size_bytes: u64,
     pub logical_block_bytes: u32,
     pub physical_block_bytes: u32,
+    pub has_write_cache: bool,
 }
 
 /// An I/O request to a driver. It owns its buffers, so they outlive a caller that stops waiting.

@@ -1,8 +1,9 @@
 //! Moments on the monotonic clock, real or simulated.
 
 use std::ops::{Add, AddAssign, Sub};
-use std::sync::LazyLock;
 use std::time::Duration;
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
 /// A moment on the reactor's monotonic clock. Its arithmetic saturates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,14 +17,10 @@ impl Instant {
     /// Clocks start decades in, so that "an hour ago" exists from the first moment.
     pub(crate) const ORIGIN: Self = Self(1_000_000_000_000_000_000);
 
+    /// The host's monotonic clock, so that all its processes tick together.
     pub(crate) fn real() -> Self {
-        // Continues from the host's monotonic clock, so that all its processes tick together.
-        static START: LazyLock<(Instant, std::time::Instant)> = LazyLock::new(|| {
-            let host = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-            let host = Duration::try_from(host).unwrap_or_default();
-            (Instant::ORIGIN + host, std::time::Instant::now())
-        });
-        START.0 + START.1.elapsed()
+        let Timespec { tv_sec, tv_nsec } = clock_gettime(ClockId::Monotonic);
+        Self(Self::ORIGIN.0 + (tv_sec * 1_000_000_000 + tv_nsec).cast_unsigned())
     }
 
     /// The next moment that is a multiple of `period` once `offset_ns` is added to it.

@@ -35,4 +35,4 @@ pub use executor::{
 pub use instant::Instant;
 pub use os::{IoDriver, Spin};
 pub use runtime::{Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
-pub use time::{Elapsed, Sleep, next_tick, now, sleep, sleep_until, timeout, timeout_at};
+pub use time::{Elapsed, Sleep, Timeout, next_tick, now, sleep, sleep_until, timeout, timeout_at};

@@ -1,10 +1,11 @@
 //! Reading the reactor's clock, sleeping, and timeouts.
 
-use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
+
+use pin_project_lite::pin_project;
 
 use crate::executor::Core;
 use crate::instant::Instant;
@@ -76,20 +77,39 @@ pub fn sleep_until(deadline: Instant) -> Sleep {
 pub struct Elapsed;
 
 /// Runs `future` for at most `limit`, counted from this call. A result that is ready wins a tie.
-pub fn timeout<F: Future>(
-    limit: Duration,
-    future: F,
-) -> impl Future<Output = Result<F::Output, Elapsed>> {
+pub fn timeout<F: Future>(limit: Duration, future: F) -> Timeout<F> {
     timeout_at(now() + limit, future)
 }
 
 /// Runs `future` until `deadline` at the latest.
-pub async fn timeout_at<F: Future>(deadline: Instant, future: F) -> Result<F::Output, Elapsed> {
-    let mut future = pin!(future);
-    let mut limit = sleep_until(deadline);
-    poll_fn(|cx| match future.as_mut().poll(cx) {
-        Poll::Ready(output) => Poll::Ready(Ok(output)),
-        Poll::Pending => Pin::new(&mut limit).poll(cx).map(|()| Err(Elapsed)),
-    })
-    .await
+pub fn timeout_at<F: Future>(deadline: Instant, future: F) -> Timeout<F> {
+    Timeout { future: Some(future), limit: sleep_until(deadline) }
+}
+
+pin_project! {
+    /// The future of [`timeout`] and [`timeout_at`]. An `async fn` would be twice as large.
+    #[must_use = "a future does nothing unless it is awaited"]
+    pub struct Timeout<F> {
+        // Dropped as soon as there is a result.
+        #[pin]
+        future: Option<F>,
+        limit: Sleep,
+    }
+}
+
+impl<F: Future> Future for Timeout<F> {
+    type Output = Result<F::Output, Elapsed>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let future = this.future.as_mut().as_pin_mut().expect("a timeout was polled after its end");
+        let result = match future.poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Ok(output)),
+            Poll::Pending => Pin::new(this.limit).poll(cx).map(|()| Err(Elapsed)),
+        };
+        if result.is_ready() {
+            this.future.set(None);
+        }
+        result
+    }
 }

@@ -283,6 +283,7 @@ fn disk(rng: &mut Rng, overcommit: bool) -> DiskConfig {
         sector_bytes,
         physical_block_bytes,
         latency: Duration::from_micros(rng.u64(20..400)),
+        has_write_cache: rng.u8(..3) > 0,
         ..DiskConfig::new(if overcommit { 4 << 20 } else { pick(rng, &[48 << 20, 64 << 20]) })
     }
 }

@@ -313,9 +313,10 @@ impl Shared {
         for (at, length) in chunk.pieces(layout.extent_bytes, offset_bytes, end_bytes) {
             let (at, piece) = (layout.data_start_bytes + at, data.slice(done..done + length));
             done += length;
-            // With no other write to share a flush with, one durable write replaces both.
-            let alone = idle && !state.last_batch_shared && length == data.len() && !skips_flush();
-            let op = if alone {
+            // A flush pays only if there is a cache, and another write to share the flush with.
+            let alone = idle && !state.last_batch_shared && length == data.len();
+            let durable = (alone || !self.disk.has_write_cache()) && !skips_flush();
+            let op = if durable {
                 self.disk.write_durable_at(at, piece)
             } else {
                 self.disk.write_at(at, piece)
@@ -324,7 +325,7 @@ impl Shared {
             state.writes.push_back(InFlightWrite {
                 op,
                 serial: state.serial,
-                needs_flush: !(alone || append && skips_flush()),
+                needs_flush: !(durable || append && skips_flush()),
                 chunk: id,
                 instance: chunk.info.instance,
                 completes_bytes: (append && done == data.len()).then_some(end_bytes),

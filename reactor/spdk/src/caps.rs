@@ -16,7 +16,6 @@ pub(crate) struct NamespaceCaps {
     pub transfer_bytes_max: u32,
     /// A command that crosses a multiple of this is slow. Zero if there is none.
     pub boundary_blocks: u32,
-    pub has_volatile_cache: bool,
     pub can_deallocate: bool,
 }
 
@@ -113,10 +112,10 @@ mod tests {
                     size_bytes: 1 << 30,
                     logical_block_bytes,
                     physical_block_bytes: 4096,
+                    has_write_cache: true,
                 },
                 transfer_bytes_max: 128 << 10,
                 boundary_blocks,
-                has_volatile_cache: true,
                 can_deallocate: true,
             };
             assert_eq!(caps.transfer_bytes(offset, len), expected);

@@ -169,12 +169,12 @@ impl Controller {
                 size_bytes: sys::spdk_nvme_ns_get_num_sectors(raw).saturating_mul(logical.into()),
                 logical_block_bytes: logical,
                 physical_block_bytes: caps::physical_block_bytes(logical, controller, ns_data),
+                has_write_cache: flags & sys::NS_FLUSH_SUPPORTED != 0,
             };
             let caps = NamespaceCaps {
                 geometry,
                 transfer_bytes_max,
                 boundary_blocks: sys::spdk_nvme_ns_get_optimal_io_boundary(raw),
-                has_volatile_cache: flags & sys::NS_FLUSH_SUPPORTED != 0,
                 can_deallocate: flags & sys::NS_DEALLOCATE_SUPPORTED != 0,
             };
             Ok((raw, caps))
@@ -255,7 +255,7 @@ impl QueuePair {
                     sys::spdk_nvme_ns_cmd_read(ns, pair, into, first, count, completed, tag, 0)
                 }
                 Operation::Write { from, durable } => {
-                    let forced = durable && self.caps.has_volatile_cache;
+                    let forced = durable && self.caps.geometry.has_write_cache;
                     let flags = if forced { sys::FORCE_UNIT_ACCESS } else { 0 };
                     let from = from.cast_mut().cast();
                     sys::spdk_nvme_ns_cmd_write(ns, pair, from, first, count, completed, tag, flags)

@@ -90,9 +90,9 @@ impl Queue {
     }
 
     pub fn push(&mut self, command: Command, reply: Reply) {
-        let NamespaceCaps { has_volatile_cache, can_deallocate, .. } = self.pair.caps;
+        let NamespaceCaps { geometry, can_deallocate, .. } = self.pair.caps;
         match command {
-            Command::Flush if !has_volatile_cache => reply.send(Ok(command)),
+            Command::Flush if !geometry.has_write_cache => reply.send(Ok(command)),
             Command::Discard { .. } if !can_deallocate => reply.send(Ok(command)),
             command => {
                 let request = Request { command, read_bytes: 0, refs: 1, result: Ok(()), reply };

@@ -105,6 +105,12 @@ impl Disk {
         self.geometry.physical_block_bytes
     }
 
+    /// Whether durable writes may cost more than plain writes that share a flush. It is a hint for
+    /// speed: a plain write needs a flush whatever this says.
+    pub fn has_write_cache(&self) -> bool {
+        self.geometry.has_write_cache
+    }
+
     /// Reads exactly `len` bytes into a new aligned buffer.
     pub fn read_at(&self, offset: u64, len: usize) -> DiskOp<Buf> {
         let op = match self.check_range(offset, len as u64) {

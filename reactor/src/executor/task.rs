@@ -5,6 +5,8 @@ use std::pin::{Pin, pin};
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
+
 use super::core::{Core, MAIN, TaskWaker};
 use super::inbox::TaskId;
 use crate::sync::oneshot;
@@ -65,7 +67,8 @@ pub struct JoinHandle<T> {
 impl<T: 'static> JoinHandle<T> {
     pub(crate) fn spawn<F: Future<Output = T> + 'static>(core: &Rc<Core>, future: F) -> Self {
         let (sender, result) = oneshot::channel();
-        let id = core.add_task(Box::pin(async move { drop(sender.send(future.await)) }));
+        // An `async` block would hold the future twice, once as captured and once as awaited.
+        let id = core.add_task(Box::pin(future.map(|output| drop(sender.send(output)))));
         Self { core: Rc::downgrade(core), id, result }
     }
 }

@@ -6,7 +6,9 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, fallocate, ioctl_blkpbszget, ioctl_blksszget};
+use rustix::fs::{
+    FallocateFlags, fallocate, fstatfs, ioctl_blkpbszget, ioctl_blksszget, major, minor,
+};
 
 use crate::BufMut;
 use crate::driver::{Descriptor, Geometry};
@@ -56,6 +58,7 @@ pub(super) fn open(path: &Path) -> Result<(Descriptor, Geometry), OpenError> {
         size_bytes: end - end % u64::from(logical),
         logical_block_bytes: logical,
         physical_block_bytes: physical.max(logical),
+        has_write_cache: has_write_cache(&file, &metadata),
     };
     Ok((Arc::new(file), geometry))
 }
@@ -82,6 +85,19 @@ pub(super) fn discard(disk: &File, offset: u64, len: u64) -> io::Result<()> {
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
         result => result,
     }
+}
+
+/// Disks with power-loss protection report no cache. A file counts as having one unless it is in
+/// memory, since each durable write to it may need a commit of its file system's journal.
+fn has_write_cache(disk: &File, metadata: &Metadata) -> bool {
+    if !metadata.file_type().is_block_device() {
+        return !fstatfs(disk).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
+    }
+    let device = format!("/sys/dev/block/{}:{}", major(metadata.rdev()), minor(metadata.rdev()));
+    // A partition has the queue of its parent.
+    let mode = fs::read_to_string(format!("{device}/queue/write_cache"))
+        .or_else(|_| fs::read_to_string(format!("{device}/../queue/write_cache")));
+    !mode.is_ok_and(|mode| mode.trim() == "write through")
 }
 
 /// The logical and the physical block.

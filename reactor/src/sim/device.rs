@@ -28,6 +28,8 @@ pub struct DiskConfig {
     pub garbage: bool,
     /// Whether a discard may also leave the old bytes, or others, as on a block device.
     pub loose_discard: bool,
+    /// What it reports. A write that is neither durable nor flushed can be lost either way.
+    pub has_write_cache: bool,
 }
 
 impl DiskConfig {
@@ -40,6 +42,7 @@ impl DiskConfig {
             latency: Duration::from_micros(100),
             garbage: false,
             loose_discard: false,
+            has_write_cache: true,
         }
     }
 }
@@ -96,6 +99,7 @@ impl Device {
             size_bytes: size_bytes - size_bytes % u64::from(sector_bytes),
             logical_block_bytes: sector_bytes,
             physical_block_bytes: physical_block_bytes.max(sector_bytes),
+            has_write_cache: self.config.has_write_cache,
         }
     }
 

@@ -140,7 +140,7 @@ struct Report {
 }
 
 fn describe(contents: &DiskContents, geometry: Geometry) -> Report {
-    let Geometry { size_bytes, logical_block_bytes, physical_block_bytes } = geometry;
+    let Geometry { size_bytes, logical_block_bytes, physical_block_bytes, .. } = geometry;
     let (fs, chunks) = (contents.fs(), contents.fs().list());
     let (id, revision, used_bytes) = (fs.id(), contents.revision(), fs.status().used_bytes());
     let count_where =
