@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use cairn_process::print_stderr;
 use cairn_reactor::net::UNIX_PATH_BYTES_MAX;
+use cairn_security::Protection;
 use cairn_security_cli::{ADMIN, AUTHORITY, CONFIG_FILE, CREDENTIALS};
 use rustix::fs::{Advice, fadvise};
 use toml::{Table, Value};
@@ -122,7 +123,7 @@ impl Directory {
         &self,
         layout: &ClusterLayout,
         nbd: Option<SocketAddr>,
-        &Options { rdma, protection, .. }: &Options,
+        &Options { rdma, protection, no_shared_memory, .. }: &Options,
     ) -> Result<()> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = (cores / layout.processes.len()).clamp(1, 4);
@@ -131,6 +132,7 @@ impl Directory {
             file.insert("masters".into(), masters.clone());
             file.entry("credential").or_insert(credentials::path_of(ADMIN).into());
             file.entry("authority").or_insert(AUTHORITY.into());
+            set_fabric(file, "shared_memory", no_shared_memory.then_some(false));
         })?;
         for (nth, process) in layout.processes.iter().enumerate() {
             // Converged processes take the two addresses in turn.
@@ -145,12 +147,8 @@ impl Directory {
                 if process.is(Role::ChunkServer) {
                     file.entry("failure_domain").or_insert(process.name.as_str().into());
                 }
-                if let Some(protection) = protection
-                    && let Value::Table(fabric) =
-                        file.entry("fabric").or_insert(Table::new().into())
-                {
-                    fabric.insert("protection".into(), protection.name().into());
-                }
+                set_fabric(file, "protection", protection.map(Protection::name));
+                set_fabric(file, "shared_memory", no_shared_memory.then_some(false));
                 file.insert("metrics".into(), loopback(process.metrics_port).into());
                 let at =
                     |port| nic.map_or(loopback(port), |ip| SocketAddr::new(ip, port).to_string());
@@ -264,6 +262,15 @@ fn initial_config(process: &Process, threads: usize) -> Table {
         file.insert(section.into(), keys);
     }
     file
+}
+
+/// Sets a key of the section `fabric`, and leaves it alone if there is no value.
+fn set_fabric(file: &mut Table, key: &str, value: Option<impl Into<Value>>) {
+    if let Some(value) = value
+        && let Value::Table(fabric) = file.entry("fabric").or_insert(Table::new().into())
+    {
+        fabric.insert(key.into(), value.into());
+    }
 }
 
 /// All processes lock their registered memory on one machine, so each gets little. The NIC may be

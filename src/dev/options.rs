@@ -45,6 +45,9 @@ pub struct Options {
     /// What protects the fabric's frames: connection, authenticated or encrypted
     #[arg(long, value_name = "MODE")]
     pub protection: Option<Protection>,
+    /// Keep links on TCP, as between servers. The directory keeps this setting
+    #[arg(long)]
+    pub no_shared_memory: bool,
 }
 
 fn parse_masters(text: &str) -> Result<u8> {
