@@ -216,6 +216,11 @@ class Cairn:
         """The options that aim fio at a volume."""
         return ["--ioengine=nbd", f"--uri=nbd+unix:///{volume}?socket={self.socket}"]
 
+    def native(self, engine: Path, volume: str) -> list[str]:
+        """The same through libcairn, with the engine that `fio_engine` gave."""
+        config = self.directory / "cairn.toml"
+        return [f"--ioengine=external:{engine}", f"--cairn_config={config}", f"--volume={volume}"]
+
     def having(self, role: str) -> list[Daemon]:
         return [daemon for daemon in self.daemons.values() if role in daemon.roles]
 
@@ -361,6 +366,14 @@ def prepare(args: argparse.Namespace, *tool_groups: str) -> None:
         if code := subprocess.call(step, cwd=ROOT):
             sys.exit(code)
     args.cairn = args.cairn.resolve()
+
+
+def fio_engine(args: argparse.Namespace) -> Path:
+    """Builds Cairn's engine for fio, on the library beside the binary that is measured."""
+    library = args.cairn.parent / "libcairn.so"
+    if not library.exists():
+        raise BenchError(f"there is no {library}; `cargo build --release` makes it")
+    return Path(run(ROOT / "scripts/fio-engine", "--library", library).strip())
 
 
 @dataclass

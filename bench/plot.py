@@ -2,10 +2,10 @@
 
 from html import escape
 
-LEFT, WIDTH, ROW, TOP = 150, 480, 26, 44
+LEFT, WIDTH, ROW, TOP = 190, 480, 26, 44
 
 
-def bars(title: str, rows: list[tuple[str, float, float | None]]) -> str:
+def bars(title: str, peer: str, rows: list[tuple[str, float, float | None]]) -> str:
     """Each row is a name, a ratio, and its target if it has one."""
     scale = WIDTH / max(max(ratio, target or 0) for _, ratio, target in rows)
     bottom = TOP + ROW * len(rows)
@@ -31,6 +31,6 @@ def bars(title: str, rows: list[tuple[str, float, float | None]]) -> str:
         if target:
             mark(target, y - 2, y + 20, 'stroke="#c04020" stroke-width="3"')
     mark(1, TOP - 6, bottom, 'stroke="black" stroke-dasharray="3"')
-    legend = "The dashed line is Ceph, and the red marks are the targets."
+    legend = f"The dashed line is {escape(peer)}, and the red marks are the targets."
     parts += [f'<text x="{LEFT}" y="{bottom + 18}">{legend}</text>', "</svg>\n"]
     return "\n".join(parts)
