@@ -27,6 +27,7 @@ mod router;
 mod runtime;
 mod saved;
 mod segment_client;
+mod single_flight;
 mod snapshot;
 mod throttle;
 mod users;

@@ -12,6 +12,8 @@ use cairn_protocol::{Endpoint, Epoch, pb};
 use cairn_reactor::{Instant, now};
 use parking_lot::Mutex;
 
+use crate::single_flight::{FlightGuard, SingleFlight};
+
 /// The masters count as responsive while their answers are less than this far apart.
 const RESPONSIVE_WITHIN: Duration = Duration::from_secs(1);
 
@@ -22,6 +24,7 @@ pub(crate) struct Route {
     /// Counts the changes of owner, so that a thread can check its copy without the lock.
     version: AtomicU64,
     state: Mutex<State>,
+    locating: SingleFlight,
 }
 
 #[derive(Default)]
@@ -30,7 +33,6 @@ struct State {
     node: String,
     /// The epoch that the masters gave with the owner.
     assigned: Epoch,
-    locating: bool,
     located: Option<Instant>,
     /// The first and the latest of an unbroken series of `Locate` calls that were answered
     /// promptly.
@@ -93,29 +95,23 @@ impl Route {
     /// The right to ask the masters, unless somebody is asking or began to within `interval`.
     pub fn begin_locating(self: &Arc<Self>, interval: Duration) -> Option<LocateGuard> {
         let mut state = self.state.lock();
-        if state.locating || state.located.is_some_and(|at| now() < at + interval) {
+        if state.located.is_some_and(|at| now() < at + interval) {
             return None;
         }
-        (state.locating, state.located) = (true, Some(now()));
-        Some(LocateGuard(self.clone()))
+        let flight = self.locating.try_begin()?;
+        state.located = Some(flight.began);
+        Some(LocateGuard(self.clone(), flight))
     }
 }
 
 /// Held while the one `Locate` of a segment is in flight.
-pub(crate) struct LocateGuard(Arc<Route>);
+pub(crate) struct LocateGuard(Arc<Route>, FlightGuard);
 
 impl LocateGuard {
     pub fn finish(self, answered: bool) {
         let mut state = self.0.state.lock();
-        let is_prompt =
-            answered && state.located.is_some_and(|at| at.elapsed() < RESPONSIVE_WITHIN);
+        let is_prompt = answered && self.1.began.elapsed() < RESPONSIVE_WITHIN;
         state.answered = is_prompt.then(|| (state.answered_since().unwrap_or_else(now), now()));
-    }
-}
-
-impl Drop for LocateGuard {
-    fn drop(&mut self) {
-        self.0.state.lock().locating = false;
     }
 }
 

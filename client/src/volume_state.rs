@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Error, Result, capabilities::Capabilities, lane::Lanes, master_client::MasterClient,
-    route::Route, throttle::Throttle, users::Users,
+    route::Route, single_flight::SingleFlight, throttle::Throttle, users::Users,
 };
 
 /// How often a task tries to take an [`AsyncMutex`] that another task holds.
@@ -44,7 +44,7 @@ pub(crate) struct VolumeState {
     pub attachments: Attachments,
     pub capabilities: Capabilities,
     /// Lets one task at a time ask the masters for a new capability.
-    renewing: AsyncMutex<()>,
+    renewing: SingleFlight,
     pub users: Users,
     /// Lets one task at a time send an update of the users.
     recording: AsyncMutex<()>,
@@ -139,7 +139,7 @@ impl VolumeState {
             lanes: Arc::default(),
             attachments: Attachments::default(),
             capabilities: Capabilities::default(),
-            renewing: AsyncMutex::default(),
+            renewing: SingleFlight::default(),
             users: Users::default(),
             recording: AsyncMutex::default(),
             throttle: Throttle::default(),
@@ -239,7 +239,7 @@ impl VolumeState {
     /// Does nothing while another task is renewing.
     pub async fn renew_capability(&self) -> Result<(), MasterError> {
         let own = &self.capabilities;
-        let Some(_renewing) = self.renewing.try_lock() else { return Ok(()) };
+        let Some(_renewing) = self.renewing.try_begin() else { return Ok(()) };
         let attachment = own.for_writing().map_or(0, |claims| claims.attachment.0);
         let call = pb::Authorize { volume: self.id.0, attachment, id: self.masters.id() };
         let claims = own.learn(&self.masters.once.call(call).await?.capability);

@@ -20,6 +20,8 @@ const PAUSE_MAX: Duration = Duration::from_millis(1);
 /// pauses for as long after each, so that a flood of handshakes cannot starve its I/O.
 #[derive(Default)]
 struct HandshakeThrottle {
+    /// Orders the accepted connections. A thread's own calls do without it, since its holder could
+    /// be on an embedded reactor that the thread is not driving.
     turn: Mutex<()>,
     paused_until: Cell<Option<Instant>>,
 }
@@ -61,8 +63,8 @@ pub async fn shake_hands(session: &mut TlsSession, reader: &mut Reader) -> io::R
     while session.is_handshaking() {
         flush(session, reader.stream()).await?;
         await_record(reader).await?;
-        let turn = throttle.turn.lock().await;
-        if let Some(until) = throttle.paused_until.get().filter(|&until| until > now()) {
+        let turn = if session.is_server() { Some(throttle.turn.lock().await) } else { None };
+        while let Some(until) = throttle.paused_until.get().filter(|&until| until > now()) {
             sleep_until(until).await;
         }
         let began = now();

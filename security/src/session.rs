@@ -43,6 +43,11 @@ impl TlsSession {
         Self(connection)
     }
 
+    /// Whether this is the end that accepted the connection.
+    pub fn is_server(&self) -> bool {
+        matches!(*self.0, Connection::Server(_))
+    }
+
     pub fn is_handshaking(&self) -> bool {
         self.0.is_handshaking()
     }
