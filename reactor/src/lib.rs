@@ -4,8 +4,9 @@
 //! not know what the bytes that it moves mean.
 //!
 //! Every call finds its reactor through the calling thread, and behaves alike on Linux
-//! ([`block_on`], [`Runtime`]) and in a simulation (`sim`, with the feature `simulation`). A task
-//! runs until it waits, and never leaves its thread; [`Handle`] and [`remote`] reach other threads.
+//! ([`block_on`], [`Runtime`], [`EmbeddedReactor`]) and in a simulation (`sim`, with the feature
+//! `simulation`). A task runs until it waits, and never leaves its thread; [`Handle`] and
+//! [`remote`] reach other threads.
 
 mod buf;
 pub mod disk;
@@ -33,6 +34,6 @@ pub use executor::{
     sabotaged, spawn, yield_now,
 };
 pub use instant::Instant;
-pub use os::{IoDriver, Spin};
+pub use os::{EmbeddedReactor, IoDriver, Spin};
 pub use runtime::{Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
 pub use time::{Elapsed, Sleep, next_tick, now, sleep, sleep_until, timeout, timeout_at};

@@ -30,6 +30,9 @@ pub(super) trait Engine {
     fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions);
     /// Ends the socket requests, and waits until the kernel holds no buffer.
     fn drain(&mut self);
+    /// From now on, makes `epoll` readable whenever [`Self::poll`] has an event to report, either
+    /// directly or by signalling `eventfd`, which `epoll` watches.
+    fn report_to(&self, epoll: &OwnedFd, eventfd: &OwnedFd) -> io::Result<()>;
 }
 
 /// An eventfd that wakes a reactor. It is watched edge-triggered, so it is never read.

@@ -2,6 +2,7 @@
 //! setting up.
 
 mod blocking_pool;
+mod embedded;
 mod engine;
 mod file;
 mod in_flight;
@@ -23,6 +24,7 @@ use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags};
 
+pub use self::embedded::EmbeddedReactor;
 use self::engine::{Completions, Doorbell, Engine};
 use self::portable::Portable;
 use self::ring::Ring;
@@ -180,17 +182,13 @@ impl Reactor {
         // Read before polling for I/O, so that a stall at any later point cannot expire a timer
         // until I/O has been polled again.
         let now = Instant::real();
-        let policy = &mut self.spin_policy;
-        let spinning = policy.should_poll(now);
+        let spinning = self.spin_policy.should_poll(now);
         let max_wait = match if spinning { Idle::Busy } else { self.core.prepare_to_sleep() } {
             Idle::Busy => Some(Duration::ZERO),
             Idle::Until(deadline) => deadline.map(|deadline| deadline - now),
         };
-        self.completions.append(&mut self.linux.failed_early.borrow_mut());
-        self.linux.engine.borrow_mut().poll(max_wait, &mut self.completions);
-        for (token, result) in self.completions.drain(..) {
-            self.core.ops.complete(token, result);
-        }
+        self.poll_io(max_wait);
+        let policy = &mut self.spin_policy;
         let adapts = policy.spin == Spin::Adaptive;
         let woke = if adapts && max_wait != Some(Duration::ZERO) { Instant::real() } else { now };
         let worked = self.core.turn(now, main);
@@ -200,6 +198,15 @@ impl Reactor {
             let offered = Instant::real();
             thread::yield_now();
             policy.note_yield(offered, Instant::real());
+        }
+    }
+
+    /// Submits the new requests, and hands the completions to their tasks.
+    fn poll_io(&mut self, max_wait: Option<Duration>) {
+        self.completions.append(&mut self.linux.failed_early.borrow_mut());
+        self.linux.engine.borrow_mut().poll(max_wait, &mut self.completions);
+        for (token, result) in self.completions.drain(..) {
+            self.core.ops.complete(token, result);
         }
     }
 }

@@ -253,4 +253,8 @@ impl Engine for Portable {
             self.poll(None, &mut Vec::new());
         }
     }
+
+    fn report_to(&self, outer: &OwnedFd, _eventfd: &OwnedFd) -> io::Result<()> {
+        Ok(epoll::add(outer, &self.epoll, EventData::new_u64(0), EventFlags::IN)?)
+    }
 }

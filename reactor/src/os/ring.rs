@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 use std::{io, mem};
@@ -217,6 +217,11 @@ impl Engine for Ring {
         while self.in_flight > 0 || self.blocking_pool.is_busy() {
             self.poll(None, &mut Vec::new());
         }
+    }
+
+    /// The ring's own descriptor would not do: a deferred completion wakes only the eventfd.
+    fn report_to(&self, _epoll: &OwnedFd, eventfd: &OwnedFd) -> io::Result<()> {
+        self.ring.submitter().register_eventfd(eventfd.as_raw_fd())
     }
 }
 
