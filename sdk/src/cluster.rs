@@ -13,9 +13,9 @@ use std::{
 use cairn_admin::Admin;
 use cairn_client::{self as client, Client, ClientRuntime};
 use cairn_config::ClientConfig;
-use cairn_fabric::Fabric;
+use cairn_fabric::{Fabric, FabricNode};
 use cairn_protocol::{SnapshotId, control::Call, names};
-use cairn_reactor::{Runtime, RuntimeConfig, remote::oneshot};
+use cairn_reactor::{Handle, Runtime, RuntimeConfig, remote::oneshot};
 
 use crate::{Connection, Error, Pending, Volume, handles::Handles, reactors::Reactors};
 
@@ -129,6 +129,13 @@ impl Cluster {
     /// Sends the masters a request of [`pb`](cairn_protocol::pb).
     pub fn call<C: Call<Reply: Send> + Send + 'static>(&self, call: C) -> Pending<C::Reply> {
         self.spawn(0, async move |client, _| Ok(client.masters().call(call).await?))
+    }
+
+    /// Starts a fabric on the calling reactor, which is one of the program's own. The fabric has
+    /// links of its own, and lasts as long as that reactor.
+    pub fn start_fabric(&self) -> Fabric {
+        let Connection { masters, fabric } = &self.connection;
+        FabricNode::new(masters.cluster(), &[Handle::current()], fabric.clone()).fabric(0)
     }
 
     /// Runs `work` on reactor `thread`, modulo the number of reactors, with that thread's fabric.
