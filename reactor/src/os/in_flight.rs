@@ -12,10 +12,11 @@ use socket2::{SockAddr, Socket};
 
 use super::engine::IOV_MAX;
 use super::retry::Retries;
+use super::zero_copy::{REPORT_USAGE, ZeroCopySends};
 use super::{file, socket};
 use crate::BufList;
 use crate::driver::SocketRequest::{self, Accept, Connect, Recv, Send};
-use crate::driver::{Command, Descriptor, DiskRequest, Outcome, Request, os_error};
+use crate::driver::{Command, Descriptor, DiskRequest, Outcome, Request, Token, os_error};
 
 /// Longer transfers are continued like any short one.
 const TRANSFER_BYTES_MAX: u32 = 1 << 30;
@@ -32,6 +33,8 @@ pub(super) struct InFlightOp {
     connecting: Option<(Descriptor, SockAddr)>,
     vectors: Vec<libc::iovec>,
     message: libc::msghdr,
+    /// The `user_data` of its latest entry.
+    pub(super) id: u64,
     pub(super) cancelled: bool,
 }
 
@@ -62,6 +65,7 @@ impl InFlightOp {
             vectors: Vec::new(),
             // SAFETY: a message header of zeros is valid, and empty.
             message: unsafe { mem::zeroed() },
+            id: 0,
             cancelled: false,
         })
     }
@@ -83,7 +87,16 @@ impl InFlightOp {
     }
 
     /// The entry for what remains. Its pointers and descriptor stay valid until [`Self::finish`].
-    pub(super) fn entry(&mut self) -> Entry {
+    pub(super) fn entry(&mut self, token: Token, zero_copy: &mut ZeroCopySends) -> Entry {
+        let zero_copy_id = match &self.request {
+            Some(Request::Socket(Send { socket, data })) => zero_copy.begin(token, socket, data),
+            _ => None,
+        };
+        self.id = zero_copy_id.unwrap_or(token.0 as u64);
+        self.build(zero_copy_id.is_some()).user_data(self.id)
+    }
+
+    fn build(&mut self, is_zero_copy: bool) -> Entry {
         if let Some(pause) = &self.pause {
             return opcode::Timeout::new(pause).build();
         }
@@ -104,7 +117,7 @@ impl InFlightOp {
                     .build()
             }
             Request::Socket(Send { socket, data }) => {
-                if let [only] = data.iter().as_slice() {
+                if let ([only], false) = (data.iter().as_slice(), is_zero_copy) {
                     return opcode::Send::new(socket_fd(socket), only.as_ptr(), capped(only.len()))
                         .flags(libc::MSG_NOSIGNAL)
                         .build();
@@ -112,9 +125,13 @@ impl InFlightOp {
                 gather(&mut self.vectors, data);
                 self.message.msg_iov = self.vectors.as_mut_ptr();
                 self.message.msg_iovlen = self.vectors.len();
-                opcode::SendMsg::new(socket_fd(socket), &raw const self.message)
-                    .flags(libc::MSG_NOSIGNAL.cast_unsigned())
-                    .build()
+                let (fd, message) = (socket_fd(socket), &raw const self.message);
+                let flags = libc::MSG_NOSIGNAL.cast_unsigned();
+                if is_zero_copy {
+                    opcode::SendMsgZc::new(fd, message).flags(flags).ioprio(REPORT_USAGE).build()
+                } else {
+                    opcode::SendMsg::new(fd, message).flags(flags).build()
+                }
             }
             Request::Disk(request) => disk_entry(request, self.done_bytes, &mut self.vectors),
         }

@@ -12,6 +12,7 @@ mod ring;
 pub(crate) mod socket;
 mod spin;
 mod watches;
+mod zero_copy;
 
 use std::cell::{Cell, RefCell};
 use std::net::{Shutdown, SocketAddr};

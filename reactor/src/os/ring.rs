@@ -14,6 +14,7 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use super::engine::{Completions, Doorbell, Engine};
 use super::in_flight::InFlightOp;
 use super::watches::{self, Watches};
+use super::zero_copy::{self, ZeroCopySends};
 use super::{blocking_pool::BlockingPool, file};
 use crate::StartError;
 use crate::driver::{Command, DiskRequest, Request, Token};
@@ -37,6 +38,7 @@ pub(super) struct Ring {
     /// Entries not yet in the submission queue, in order.
     backlog: VecDeque<squeue::Entry>,
     watches: Watches,
+    zero_copy: ZeroCopySends,
     /// For discards on block devices, which io_uring has only since Linux 6.12.
     blocking_pool: BlockingPool,
 }
@@ -78,6 +80,7 @@ impl Ring {
             in_flight: 0,
             backlog: [watch(&doorbell)].into(),
             watches: Watches::default(),
+            zero_copy: ZeroCopySends::if_memory_is_unlimited(),
             blocking_pool: BlockingPool::new(doorbell.clone()),
             doorbell,
         })
@@ -126,23 +129,29 @@ impl Ring {
         let queue = self.ring.completion();
         let reaped = queue.len();
         for completion in queue {
-            match completion.user_data() {
-                CANCELLATION => {}
-                DOORBELL if cqueue::more(completion.flags()) => {}
-                DOORBELL => self.backlog.push_back(watch(&self.doorbell)),
-                watches::FIRST_ID.. => self.backlog.extend(self.watches.complete(&completion)),
-                id => {
-                    let token = Token(usize::try_from(id).expect("a token"));
-                    let op = self.ops[token.0].as_mut().expect("a flight");
-                    // SAFETY: this is the completion of the op's only outstanding entry.
-                    match unsafe { op.finish(completion.result()) } {
-                        Some(result) => {
-                            self.in_flight -= 1;
-                            completions.push((token, result));
-                        }
-                        None => self.backlog.push_back(op.entry().user_data(id)),
-                    }
+            let result = match completion.user_data() {
+                CANCELLATION => None,
+                DOORBELL => {
+                    let has_ended = !cqueue::more(completion.flags());
+                    self.backlog.extend(has_ended.then(|| watch(&self.doorbell)));
+                    None
                 }
+                watches::FIRST_ID.. => {
+                    self.backlog.extend(self.watches.complete(&completion));
+                    None
+                }
+                zero_copy::FIRST_ID.. => self.zero_copy.complete(&completion),
+                id => Some((Token(usize::try_from(id).expect("a token")), completion.result())),
+            };
+            let Some((token, status)) = result else { continue };
+            let op = self.ops[token.0].as_mut().expect("a request in flight");
+            // SAFETY: this is the completion of the op's only outstanding entry.
+            match unsafe { op.finish(status) } {
+                Some(result) => {
+                    self.in_flight -= 1;
+                    completions.push((token, result));
+                }
+                None => self.backlog.push_back(op.entry(token, &mut self.zero_copy)),
             }
         }
         reaped
@@ -164,7 +173,7 @@ impl Engine for Ring {
         let op = self.ops[token.0].get_or_insert_with(InFlightOp::new);
         op.begin(request)?;
         self.in_flight += 1;
-        self.backlog.push_back(op.entry().user_data(token.0 as u64));
+        self.backlog.push_back(op.entry(token, &mut self.zero_copy));
         Ok(())
     }
 
@@ -174,7 +183,7 @@ impl Engine for Ring {
             && op.waits_for_peer()
             && !mem::replace(&mut op.cancelled, true)
         {
-            let entry = opcode::AsyncCancel::new(token.0 as u64).build();
+            let entry = opcode::AsyncCancel::new(op.id).build();
             self.backlog.push_back(entry.user_data(CANCELLATION));
         }
     }
@@ -243,45 +252,4 @@ impl Drop for Ring {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::driver::{Descriptor, Outcome};
-    use crate::os::retry::tests::scratch_disk;
-    use crate::{Buf, BufMut};
-
-    /// Completes the request's first entry with `status`, in place of the kernel.
-    fn complete_after(status: i32, disk: &Descriptor, command: Command) -> io::Result<Outcome> {
-        let (mut ring, mut completions) =
-            (Ring::new(Doorbell::new().unwrap()).unwrap(), Vec::new());
-        ring.submit(Token(0), Request::Disk(DiskRequest { disk: disk.clone(), command })).unwrap();
-        ring.backlog.pop_back();
-        let op = ring.ops[0].as_mut().unwrap();
-        // SAFETY: the kernel never saw the entry, and a disk's status is only a number.
-        if let Some(result) = unsafe { op.finish(status) } {
-            return result;
-        }
-        ring.backlog.push_back(op.entry().user_data(0));
-        while completions.is_empty() {
-            ring.poll(None, &mut completions);
-        }
-        completions.remove(0).1
-    }
-
-    #[test]
-    fn a_disk_request_survives_transient_errors_and_short_transfers() {
-        let (disk, is_direct) = scratch_disk();
-        let statuses = [-libc::EAGAIN, -libc::ENOMEM, -libc::EINTR, -libc::ECANCELED, 4096];
-        for (fill, status) in (1..).zip(statuses) {
-            let data = Buf::copy_from(&[fill; 8192]).into();
-            let write = Command::Write { offset: 0, data, durable: is_direct };
-            complete_after(status, &disk, write).unwrap();
-            let read = Command::Read { offset: 0, buf: BufMut::zeroed(8192) };
-            let Ok(Outcome::Read(bytes)) = complete_after(status, &disk, read) else {
-                panic!("{status}")
-            };
-            let skipped = usize::try_from(status).unwrap_or(0);
-            assert!(bytes[skipped..].iter().all(|&byte| byte == fill), "{status}");
-        }
-        assert!(complete_after(-libc::EIO, &disk, Command::Flush).is_err());
-    }
-}
+mod tests;
