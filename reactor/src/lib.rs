@@ -13,6 +13,7 @@ mod driver;
 mod error;
 mod executor;
 mod instant;
+mod locality;
 pub mod net;
 mod os;
 pub mod remote;
@@ -33,6 +34,7 @@ pub use executor::{
     sabotaged, spawn, yield_now,
 };
 pub use instant::Instant;
+pub use locality::{Locality, parse_cpu_list};
 pub use os::{IoDriver, Spin};
 pub use runtime::{Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
 pub use time::{Elapsed, Sleep, next_tick, now, sleep, sleep_until, timeout, timeout_at};

@@ -54,6 +54,7 @@ impl Runtime {
                 move || cpu.map_or(Ok(()), pin_to).and_then(|()| os::Reactor::new(spin, driver));
             let serve = move || match start() {
                 Ok(reactor) => {
+                    crate::buf::claim_part(index, crate::Locality::current().node);
                     let _ = report.send(Ok(reactor.handle()));
                     let _ = reactor.run(stopped);
                 }

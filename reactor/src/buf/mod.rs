@@ -2,9 +2,11 @@
 
 mod arena;
 mod block;
+mod free_ranges;
 mod pool;
 mod view;
 
+pub(crate) use arena::claim_part;
 pub use arena::{ALIGNMENT_BYTES, pin_buffers, pinned_bytes_in_use, provide_buffers};
 pub use pool::limit_pools;
 #[cfg(feature = "simulation")]
