@@ -2,7 +2,8 @@
 
 use std::sync::LazyLock;
 
-use prometheus::{Histogram, IntCounter, IntGauge, exponential_buckets, register_histogram};
+use cairn_metrics::IntCounter;
+use prometheus::{Histogram, IntGauge, exponential_buckets, register_histogram};
 
 macro_rules! metrics {
     ($($item:ident: $type:ident $name:literal $help:literal,)*) => {

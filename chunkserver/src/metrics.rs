@@ -2,15 +2,14 @@
 
 use std::sync::LazyLock;
 
+use cairn_metrics::{IntCounter, register_counter};
 use cairn_protocol::{DiskId, pb};
-use prometheus::{
-    Gauge, GaugeVec, IntCounter, register_gauge, register_gauge_vec, register_int_counter,
-};
+use prometheus::{Gauge, GaugeVec, register_gauge, register_gauge_vec};
 
 macro_rules! counters {
     ($($item:ident $name:literal $help:literal,)*) => {
         $(pub(crate) static $item: LazyLock<IntCounter> =
-            LazyLock::new(|| register_int_counter!($name, $help).expect("the name is unique"));)*
+            LazyLock::new(|| register_counter($name, $help));)*
 
         /// Makes every counter visible before its first use.
         pub(crate) fn register() {

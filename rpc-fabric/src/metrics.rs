@@ -2,10 +2,8 @@
 
 use std::sync::LazyLock;
 
-use prometheus::{
-    IntCounter, IntCounterVec, IntGauge, IntGaugeVec, register_int_counter,
-    register_int_counter_vec, register_int_gauge, register_int_gauge_vec,
-};
+use cairn_metrics::{IntCounter, IntCounterVec, register_counter, register_counters};
+use prometheus::{IntGauge, IntGaugeVec, register_int_gauge, register_int_gauge_vec};
 
 use crate::Transport;
 
@@ -68,12 +66,11 @@ pub(crate) struct Traffic {
 }
 
 fn counter(name: &str, help: &str) -> IntCounter {
-    register_int_counter!(format!("cairn_fabric_{name}_total"), help).expect("a new metric")
+    register_counter(&format!("cairn_fabric_{name}_total"), help)
 }
 
 fn counters(name: &str, help: &str, label: &str) -> IntCounterVec {
-    register_int_counter_vec!(format!("cairn_fabric_{name}_total"), help, &[label])
-        .expect("a new metric")
+    register_counters(&format!("cairn_fabric_{name}_total"), help, label)
 }
 
 fn gauge(name: &str, help: &str) -> IntGauge {

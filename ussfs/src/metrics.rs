@@ -2,12 +2,12 @@
 
 use std::sync::LazyLock;
 
-use prometheus::{IntCounter, register_int_counter};
+use cairn_metrics::{IntCounter, register_counter};
 
 macro_rules! counters {
     ($($item:ident $name:literal $help:literal,)*) => {$(
         pub(crate) static $item: LazyLock<IntCounter> =
-            LazyLock::new(|| register_int_counter!($name, $help).expect("the name is unique"));
+            LazyLock::new(|| register_counter($name, $help));
     )*};
 }
 

@@ -2,10 +2,11 @@
 
 use std::{sync::LazyLock, time::Duration};
 
-use prometheus::{
-    Histogram, IntCounter, IntGauge, exponential_buckets, register_histogram_vec,
-    register_int_counter, register_int_counter_vec, register_int_gauge,
+use cairn_metrics::{
+    DurationHistogram, IntCounter, register_counter, register_counters,
+    register_duration_histograms,
 };
+use prometheus::{IntGauge, exponential_buckets, register_int_gauge};
 
 use super::{request::Request, wire::command};
 
@@ -17,7 +18,7 @@ pub static CONNECTIONS: LazyLock<IntGauge> = LazyLock::new(|| {
 
 pub static STALLED: LazyLock<IntCounter> = LazyLock::new(|| {
     let help = "Connections closed because they stalled while holding memory.";
-    register_int_counter!("cairn_nbd_stalled_connections_total", help).expect(UNIQUE)
+    register_counter("cairn_nbd_stalled_connections_total", help)
 });
 
 /// The metrics of one NBD command.
@@ -25,28 +26,27 @@ struct Operation {
     requests: IntCounter,
     bytes: IntCounter,
     errors: IntCounter,
-    duration: Histogram,
+    duration: DurationHistogram,
 }
 
 static OPERATIONS: LazyLock<[Operation; 7]> = LazyLock::new(|| {
-    let counter = |name, help| register_int_counter_vec!(name, help, &["op"]).expect(UNIQUE);
+    let counter = |name, help| register_counters(name, help, "op");
     let requests = counter("cairn_nbd_requests_total", "Requests answered.");
     let bytes = counter("cairn_nbd_bytes_total", "Bytes that successful requests covered.");
     let errors = counter("cairn_nbd_errors_total", "Requests answered with an error.");
-    let duration = register_histogram_vec!(
+    let ops = ["read", "write", "flush", "trim", "write_zeroes", "block_status", "other"];
+    let durations = register_duration_histograms(
         "cairn_nbd_request_duration_seconds",
         "The time from a request's header to its reply being ready.",
-        &["op"],
-        exponential_buckets(10e-6, 2.0, 21).expect("valid buckets")
-    )
-    .expect(UNIQUE);
-    ["read", "write", "flush", "trim", "write_zeroes", "block_status", "other"].map(|op| {
-        Operation {
-            requests: requests.with_label_values(&[op]),
-            bytes: bytes.with_label_values(&[op]),
-            errors: errors.with_label_values(&[op]),
-            duration: duration.with_label_values(&[op]),
-        }
+        "op",
+        ops,
+        &exponential_buckets(10e-6, 2.0, 21).expect("valid buckets"),
+    );
+    std::array::from_fn(|nth| Operation {
+        requests: requests.with_label_values(&[ops[nth]]),
+        bytes: bytes.with_label_values(&[ops[nth]]),
+        errors: errors.with_label_values(&[ops[nth]]),
+        duration: durations[nth].clone(),
     })
 });
 
@@ -68,7 +68,7 @@ pub fn record(request: &Request, succeeded: bool, took: Duration) {
         _ => 6,
     }];
     operation.requests.inc();
-    operation.duration.observe(took.as_secs_f64());
+    operation.duration.observe(took);
     if succeeded {
         operation.bytes.inc_by(request.length_bytes.into());
     } else {
