@@ -1,19 +1,21 @@
 //! The bounds on requests in flight, from their header until their reply has been sent.
 //!
 //! Each connection has a little memory of its own, so that it makes progress whatever the others
-//! do. It reserves the rest from the gateway's shared pools.
+//! do. It reserves the rest from the gateway's shared pools. A busy connection reuses its
+//! reservations for a while, since each one writes a cache line that all threads share.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     collections::VecDeque,
-    rc::Rc,
+    rc::{Rc, Weak},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
+    time::Duration,
 };
 
-use cairn_reactor::{remote::oneshot, sync::Notify};
+use cairn_reactor::{remote::oneshot, sleep, spawn, sync::Notify};
 use parking_lot::Mutex;
 
 const CONNECTION_REQUESTS_MAX: usize = 256;
@@ -26,6 +28,8 @@ const OWN_BYTES: usize = 64 << 10;
 const SMALL_MAX_BYTES: usize = footprint(4 << 20);
 const SMALL_POOL_BYTES: usize = 48 << 20;
 const LARGE_POOL_BYTES: usize = 2 * footprint(32 << 20);
+/// The longest that a connection keeps a reservation that no request uses.
+const SPARE_FOR: Duration = Duration::from_millis(10);
 
 /// The most memory that a request takes. Buffers are up to an eighth larger than asked for, a write
 /// has a page of checksums, and a read comes as whole blocks with trailers.
@@ -115,6 +119,8 @@ pub struct MemoryBudget {
     own_bytes: Cell<usize>,
     /// How many reservations the connection has in each pool.
     reservations: [Cell<usize>; 2],
+    /// The reservations of small requests that have ended. `Some` while a task expires them.
+    spare: RefCell<Option<Vec<Reservation>>>,
     released: Notify,
 }
 
@@ -131,8 +137,8 @@ fn pool_for(bytes: usize) -> usize {
 
 impl MemoryBudget {
     pub fn new(pools: Pools) -> Rc<Self> {
-        let (requests, bytes, own_bytes, reservations, released) = Default::default();
-        Rc::new(Self { pools, requests, bytes, own_bytes, reservations, released })
+        let (requests, bytes, own_bytes, reservations, spare, released) = Default::default();
+        Rc::new(Self { pools, requests, bytes, own_bytes, reservations, spare, released })
     }
 
     /// Waits for room for a request.
@@ -147,6 +153,9 @@ impl MemoryBudget {
                 self.own_bytes.update(|own| own + bytes);
                 break None;
             }
+            if fits && let Some(reservation) = self.take_spare(bytes) {
+                break Some(reservation);
+            }
             if fits && bytes > OWN_BYTES {
                 break Some(pool.reserve(bytes).await);
             }
@@ -159,7 +168,35 @@ impl MemoryBudget {
             }
             self.released.notified().await;
         };
+        if reservation.is_some() && self.spare.borrow().is_none() {
+            self.spare.replace(Some(Vec::new()));
+            spawn(Self::expire_spares(Rc::downgrade(self)));
+        }
         self.grant(bytes, reservation)
+    }
+
+    /// Gives all spare reservations back unless the latest one fits. So a connection never holds
+    /// more than its requests have needed at once.
+    fn take_spare(&self, bytes: usize) -> Option<Reservation> {
+        let mut spare = self.spare.borrow_mut();
+        let spare = spare.as_mut()?;
+        let fitting = spare.pop_if(|last| last.bytes == bytes && !last.pool.has_waiters());
+        if fitting.is_none() {
+            spare.clear();
+        }
+        fitting
+    }
+
+    async fn expire_spares(budget: Weak<Self>) {
+        loop {
+            sleep(SPARE_FOR).await;
+            let Some(budget) = budget.upgrade() else { return };
+            let is_busy = budget.spare.take().is_some_and(|spare| !spare.is_empty());
+            if !is_busy {
+                return;
+            }
+            budget.spare.replace(Some(Vec::new()));
+        }
     }
 
     /// Accounts for replies that were still unsent at a reload. They are already in memory, so this
@@ -201,8 +238,48 @@ impl Drop for MemoryGrant {
             Some(_) => budget.reservations[pool_for(*bytes)].update(|count| count - 1),
             None => budget.own_bytes.update(|own| own - *bytes),
         }
+        if let Some(spare) = &mut *budget.spare.borrow_mut() {
+            spare.extend(
+                reservation.take_if(|it| pool_for(it.bytes) == 0 && !it.pool.has_waiters()),
+            );
+        }
         budget.requests.update(|requests| requests - 1);
         budget.bytes.update(|held| held - *bytes);
         budget.released.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_connection_leaves_the_pool_alone_and_an_idle_one_gives_everything_back() {
+        const BYTES: usize = 128 << 10;
+        cairn_reactor::block_on(async {
+            let pools = Pools::new();
+            let taken = || SMALL_POOL_BYTES - pools.0[0].free_bytes.load(SeqCst);
+            let budget = MemoryBudget::new(pools.clone());
+            let mut grants = VecDeque::new();
+            for _ in 0..8 {
+                grants.push_back(budget.admit(BYTES, false).await);
+            }
+            for _ in 0..100 {
+                grants.pop_front();
+                assert_eq!(taken(), 8 * footprint(BYTES));
+                grants.push_back(budget.admit(BYTES, false).await);
+                assert_eq!(taken(), 8 * footprint(BYTES));
+            }
+            grants.clear();
+            let other_size = budget.admit(2 * BYTES, false).await;
+            assert_eq!(taken(), footprint(2 * BYTES));
+            drop(other_size);
+            let expired = async {
+                while taken() > 0 {
+                    sleep(SPARE_FOR).await;
+                }
+            };
+            cairn_reactor::timeout(Duration::from_secs(60), expired).await.unwrap();
+        });
     }
 }
