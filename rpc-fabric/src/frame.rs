@@ -106,39 +106,41 @@ pub(crate) struct BodyAuth {
     pub(crate) auth: BodyKeyAndTag,
 }
 
-/// The first channel to send a shared body stores its tag or ciphertext here, for the others.
+/// The forms of a shared body. The first channel that needs one stores it here, for the others.
 #[derive(Default)]
-pub(crate) struct AuthCache {
+pub(crate) struct BodyCache {
+    laid_out: OnceLock<Buf>,
     pub(crate) authenticated: OnceLock<BodyAuth>,
     pub(crate) encrypted: OnceLock<(BodyAuth, Buf)>,
 }
 
 // Written out so that it prints no keys.
-impl fmt::Debug for AuthCache {
+impl fmt::Debug for BodyCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("AuthCache")
+        f.write_str("BodyCache")
     }
 }
 
-/// The body of a request to several nodes. It is encrypted or authenticated once for all of them.
+/// The body of a request to several nodes. Each link sends the form that suits it, and no form is
+/// made twice.
 #[derive(Debug)]
 pub struct SharedBody {
     pieces: BufList,
     layout: BodyLayout,
-    auth_cache: Option<Arc<AuthCache>>,
+    body_cache: Option<Arc<BodyCache>>,
 }
 
 impl From<Buf> for SharedBody {
     fn from(body: Buf) -> Self {
-        let auth_cache = (!body.is_empty()).then(Arc::default);
-        Self { pieces: body.into(), layout: BodyLayout::Plain, auth_cache }
+        let body_cache = (!body.is_empty()).then(Arc::default);
+        Self { pieces: body.into(), layout: BodyLayout::Plain, body_cache }
     }
 }
 
 impl SharedBody {
     /// An append whose `runs` of blocks are still in the buffers that they arrived in. An encrypted
     /// link lays them out in units as it encrypts, and on other RDMA links the receiver's NIC does.
-    /// Any other channel copies them into units.
+    /// All other channels share one copy into units.
     ///
     /// `body_bytes` includes the padding. Panics unless there is a trailer for each block.
     pub fn split_append(mut runs: BufList, trailers: Buf, body_bytes: u32) -> Self {
@@ -146,7 +148,7 @@ impl SharedBody {
         let split = Split { units, body_bytes };
         runs.push(trailers);
         assert!(split.fits(runs.iter().map(|piece| piece.len())), "the pieces do not fit");
-        Self { pieces: runs, layout: BodyLayout::Split(split), auth_cache: Some(Arc::default()) }
+        Self { pieces: runs, layout: BodyLayout::Split(split), body_cache: Some(Arc::default()) }
     }
 
     /// Whether these runs of blocks are few and long enough for a NIC to fetch one by one.
@@ -157,7 +159,7 @@ impl SharedBody {
 
     pub(crate) fn request(&self, op: u16, thread: u16, head: &[u8]) -> Frame {
         let request = Frame::request(op, thread, head, self.pieces.clone());
-        Frame { layout: self.layout.clone(), auth_cache: self.auth_cache.clone(), ..request }
+        Frame { layout: self.layout.clone(), body_cache: self.body_cache.clone(), ..request }
     }
 }
 
@@ -176,7 +178,7 @@ pub(crate) struct Frame {
     pub(crate) body: BufList,
     pub(crate) layout: BodyLayout,
     /// Shared by the frames of one [`SharedBody`].
-    pub(crate) auth_cache: Option<Arc<AuthCache>>,
+    pub(crate) body_cache: Option<Arc<BodyCache>>,
 }
 
 impl Frame {
@@ -184,7 +186,7 @@ impl Frame {
     pub(crate) fn request(op: u16, thread: u16, head: &[u8], body: BufList) -> Self {
         let (kind, head, layout) = (Kind::Request, Head::new(head), BodyLayout::Plain);
         let server_time = ServerTime(0);
-        Self { kind, id: 0, op, thread, server_time, head, body, layout, auth_cache: None }
+        Self { kind, id: 0, op, thread, server_time, head, body, layout, body_cache: None }
     }
 
     /// The reply to this request.
@@ -201,8 +203,15 @@ impl Frame {
     #[inline]
     pub(crate) fn lay_out(&mut self) {
         if let BodyLayout::Split(split) = self.layout {
-            count_layout_copy(usize::from(split.units) * BLOCK_BYTES);
-            (self.body, self.layout) = (split.lay_out(&self.body).into(), BodyLayout::Plain);
+            let copy = || {
+                count_layout_copy(usize::from(split.units) * BLOCK_BYTES);
+                split.lay_out(&self.body)
+            };
+            let units = match &self.body_cache {
+                Some(shared) => shared.laid_out.get_or_init(copy).clone(),
+                None => copy(),
+            };
+            (self.body, self.layout) = (units.into(), BodyLayout::Plain);
         }
     }
 

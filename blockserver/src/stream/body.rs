@@ -1,6 +1,6 @@
 //! Turns the next units of a queue into the body of one append.
 
-use cairn_fabric::{SharedBody, Transport, count_layout_copy};
+use cairn_fabric::{SharedBody, count_layout_copy};
 use cairn_protocol::{
     BLOCK_BYTES, Level, crc32c,
     unit::{self, Kind, Sequence, TRAILER_BYTES, Trailer, UNIT_BYTES, UNIT_STRIDE},
@@ -43,29 +43,34 @@ impl<T> NextAppend<'_, T> {
         }
     }
 
-    /// The units without copying their blocks, if encryption or the replicas' NICs can interleave
-    /// blocks and trailers. Any other replica costs a copy, so at most one is allowed.
+    /// The units without copying their blocks, so that each link can interleave blocks and trailers
+    /// in its own way. `None` if the runs are so short that some link would copy them anyway.
     fn split(&self) -> Option<SharedBody> {
-        let (cluster, units) = (&self.chunks.cluster, self.units);
-        let (fabric, known, disks) =
-            (&cluster.fabric, cluster.disks.borrow(), self.chunk.disks.borrow());
-        let encrypts = |to| fabric.encrypts_into_layout(to);
-        let is_free = |to| encrypts(to) || fabric.transport(to) == Some(Transport::Rdma);
-        let endpoints = || disks.iter().map(|&disk| known.endpoint(disk));
-        if units == 1 || endpoints().filter(|to| !to.is_some_and(is_free)).count() > 1 {
+        if self.units == 1 {
             return None;
         }
-        let (mut runs, trailer) = (BufList::new(), self.trailers());
-        let mut trailers = BufMut::new(usize::from(units) * TRAILER_BYTES);
-        let places = trailers.chunks_mut(TRAILER_BYTES);
-        for ((nth, entry), place) in (0..units).zip(self.queue.unsent()).zip(places) {
-            let Content::Data(number, block) = &entry.content else { return None };
-            runs.join(&block.data);
-            place.copy_from_slice(trailer(nth, Kind::Data, *number, block.crc).as_bytes());
+        let (cluster, mut runs) = (&self.chunks.cluster, BufList::new());
+        let blocks = || {
+            self.queue.unsent().take(self.units.into()).map(|entry| match &entry.content {
+                Content::Data(number, block) => Some((*number, block)),
+                Content::Records(_) => None,
+            })
+        };
+        for block in blocks() {
+            runs.join(&block?.1.data);
         }
-        let is_worthwhile =
-            SharedBody::is_worth_splitting(&runs) || endpoints().all(|to| to.is_some_and(encrypts));
-        is_worthwhile.then(|| SharedBody::split_append(runs, trailers.freeze(), self.bytes()))
+        let (known, disks) = (cluster.disks.borrow(), self.chunk.disks.borrow());
+        let encrypts =
+            |&disk| known.endpoint(disk).is_some_and(|to| cluster.fabric.encrypts_into_layout(to));
+        if !SharedBody::is_worth_splitting(&runs) && !disks.iter().all(encrypts) {
+            return None;
+        }
+        let mut trailers = BufMut::new(usize::from(self.units) * TRAILER_BYTES);
+        let (places, trailer) = (trailers.chunks_mut(TRAILER_BYTES), self.trailers());
+        for ((nth, (number, block)), place) in (0..).zip(blocks().flatten()).zip(places) {
+            place.copy_from_slice(trailer(nth, Kind::Data, number, block.crc).as_bytes());
+        }
+        Some(SharedBody::split_append(runs, trailers.freeze(), self.bytes()))
     }
 
     /// The units as they will lie on disk.

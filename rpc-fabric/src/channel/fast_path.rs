@@ -17,7 +17,8 @@ use crate::{Probing, Transport};
 /// Why a fast path was given up, in words for an operator.
 pub(crate) type Fault = String;
 
-/// Moves a fast path's frames over one transport. Once dropped, it touches no buffer again.
+/// Moves a fast path's frames over one transport. Once dropped, it delivers nothing more, and it
+/// keeps any buffer that a NIC may still use.
 pub(crate) trait Backend {
     /// Does what can be done without waiting. The [`Wakeup`] fires when there is more to do.
     fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Box<dyn Error>>;

@@ -27,7 +27,7 @@ impl Transmit for Sender<Vec<Frame>> {
         for frame in batch.iter_mut() {
             frame.lay_out();
             // The handler must not keep the other replicas' ciphertext in memory.
-            frame.auth_cache = None;
+            frame.body_cache = None;
         }
         let next = Vec::with_capacity(batch.len());
         Sender::send(self, mem::replace(batch, next)).await.map_err(|_| ChannelError::Closed)

@@ -64,7 +64,7 @@ pub(super) fn authenticate(cipher: &mut BodyCipher, frame: &Frame) -> BodyAuth {
         };
         BodyAuth { method: AUTHENTICATED, auth }
     };
-    match &frame.auth_cache {
+    match &frame.body_cache {
         Some(shared) => *shared.authenticated.get_or_init(auth),
         None => auth(),
     }
@@ -88,11 +88,11 @@ pub(super) fn encrypt(cipher: &mut BodyCipher, frame: &mut Frame) -> BodyAuth {
         };
         (BodyAuth { method, auth }, ciphertext.freeze())
     };
-    let (info, ciphertext) = match &frame.auth_cache {
+    let (info, ciphertext) = match &frame.body_cache {
         Some(shared) => shared.encrypted.get_or_init(auth).clone(),
         None => auth(),
     };
-    (frame.body, frame.layout, frame.auth_cache) = (ciphertext.into(), BodyLayout::Plain, None);
+    (frame.body, frame.layout, frame.body_cache) = (ciphertext.into(), BodyLayout::Plain, None);
     info
 }
 

@@ -156,3 +156,20 @@ fn units_arrive_gathered_wherever_their_pieces_end() {
         assert!(Units::Gathered(verified.body.into_contiguous()).into_stored() == stored);
     }
 }
+
+#[test]
+fn links_that_need_units_share_one_copy_and_the_others_keep_the_runs() {
+    let (body, stored) = append();
+    let frame = || body.request(Op::Append as u16, 0, &[]);
+    let mut local = frame();
+    local.lay_out();
+    assert!(*local.body.clone().into_contiguous() == *stored);
+    let authenticating = || codecs(Protection::Authenticated, TCP).0;
+    for mut tcp in [Encoder::Plain, authenticating()] {
+        let sent = tcp.encode(&mut vec![frame()]);
+        assert!(sent.iter().any(|piece| piece.as_ptr() == addresses(&local)[0]));
+    }
+    let mut rdma = frame();
+    protect_body(&mut authenticating(), &mut rdma);
+    assert!(matches!(rdma.layout, BodyLayout::Split(_)) && addresses(&rdma) == addresses(&frame()));
+}
