@@ -17,11 +17,11 @@ pub struct RdmaConfig {
     pub podset: String,
     /// How much of the process's buffer memory is registered, and thereby locked.
     pub memory_bytes: usize,
-    /// The number of reactor threads that share the registered memory.
+    /// The number of reactor threads that share the registered memory and the READs.
     pub threads: usize,
     /// How many frames a peer may send over one link ahead of those that this node has taken.
     pub credits: u32,
-    /// The RDMA READs that the process may have outstanding, shared evenly among its threads.
+    /// What the process may have outstanding in RDMA READs, counted in READs of the greatest length.
     pub reads_max: usize,
     /// How long the NIC waits for an acknowledgement, and how often it then retries. With 7
     /// retries, some NICs never give up.

@@ -1,8 +1,9 @@
 // A stand-in for libmlx5's indirect keys, on top of Soft-RoCE.
 //
 // It aborts the process if a key is made, configured or used against the manual, or with a layout
-// other than Cairn's units. A READ through a key goes to a buffer here, and when it completes the
-// key's layout and signature are carried out as the manual describes them.
+// other than Cairn's units, or if a reactor makes or destroys one. A READ through a key goes to a
+// buffer here, and when it completes the key's layout and signature are carried out as the manual
+// describes them.
 //
 // Build it with -DWRONG_CRC or -DWRONG_LAYOUT for a NIC that claims a feature and gets it wrong.
 #include <errno.h>
@@ -11,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 #define REQUIRE(holds)                                                          \
     do {                                                                        \
@@ -51,6 +53,12 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct key *keys[KEYS_MAX];
 static struct pair pairs[PAIRS_MAX];
 static struct ibv_context_ops real;
+
+static bool on_reactor(void) {
+    char thread[16];
+    prctl(PR_GET_NAME, thread);
+    return strncmp(thread, "reactor-", 8) == 0;
+}
 
 static struct pair *pair_of(const struct ibv_qp_ex *verbs) {
     pthread_mutex_lock(&lock);
@@ -102,7 +110,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
     for (struct ibv_send_wr *wr = first; wr; wr = wr->next) {
         if (wr->num_sge == 0 || wr->sg_list->lkey < FIRST_KEY) continue;
         struct key *key = keys[wr->sg_list->lkey - FIRST_KEY];
-        REQUIRE(key && key->ready && !key->reading && key->made.pd == qp->pd);
+        REQUIRE(key && key->ready && !key->reading && key->made.pd->handle == qp->pd->handle);
         REQUIRE(wr->opcode == IBV_WR_RDMA_READ && wr->num_sge == 1);
         // Keys are zero-based, and lengths are those on the wire.
         REQUIRE(wr->sg_list->addr == 0 && wr->sg_list->length == key->repeats * wire_bytes(key));
@@ -241,6 +249,7 @@ struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_
             (MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS | MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS));
     REQUIRE(direct->create_flags == MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE);
     REQUIRE(direct->send_ops_flags == MLX5DV_QP_EX_WITH_MKEY_CONFIGURE);
+    REQUIRE(!on_reactor());
     uint32_t inline_bytes = attr->cap.max_inline_data;
     struct ibv_qp *qp = ibv_create_qp_ex(context, attr);
     if (!qp) return NULL;
@@ -262,7 +271,7 @@ struct mlx5dv_qp_ex *mlx5dv_qp_ex_from_ibv_qp_ex(struct ibv_qp_ex *verbs) {
 
 struct mlx5dv_mkey *mlx5dv_create_mkey(struct mlx5dv_mkey_init_attr *attr) {
     uint32_t kind = attr->create_flags & ~MLX5DV_MKEY_INIT_ATTR_FLAGS_BLOCK_SIGNATURE;
-    REQUIRE(kind == MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT && attr->pd);
+    REQUIRE(kind == MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT && attr->pd && !on_reactor());
     struct key *key = calloc(1, sizeof *key);
     REQUIRE(key);
     key->made = *attr;
@@ -281,7 +290,7 @@ struct mlx5dv_mkey *mlx5dv_create_mkey(struct mlx5dv_mkey_init_attr *attr) {
 int mlx5dv_destroy_mkey(struct mlx5dv_mkey *mkey) {
     struct key *key = (struct key *)mkey;
     pthread_mutex_lock(&lock);
-    REQUIRE(keys[mkey->lkey - FIRST_KEY] == key);
+    REQUIRE(keys[mkey->lkey - FIRST_KEY] == key && !on_reactor());
     keys[mkey->lkey - FIRST_KEY] = NULL;
     pthread_mutex_unlock(&lock);
     void *staging = key->staging->addr;

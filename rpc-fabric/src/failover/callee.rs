@@ -78,7 +78,7 @@ async fn try_accept(
     context.node.config.rdma.check_podset(qp_info)?;
     let locate =
         |own: OfferResult| OfferResult { reason: manager.with_location(&own.reason), ..own };
-    let qp = context.create_qp(offer.second_port.into()).map_err(locate)?;
+    let qp = context.create_qp(offer.second_port.into()).await.map_err(locate)?;
     let (two_ports, second_port) = (context.port_count() > 1, qp.port == 1);
     let accept = Accept { rdma: Some(qp.qp_info()), two_ports, second_port };
     Ok((qp.connect(qp_info, Side::Callee, stream.keys.as_ref()).await?, accept))

@@ -101,7 +101,7 @@ impl<'a> Caller<'a> {
     /// Offers a fast path, and uses it until it ends. Returns early if the offer fails.
     async fn offer(&mut self) -> Result<OfferResult, ChannelError> {
         let (config, [own_port, their_port]) = (&self.context.node.config, self.selector.ports());
-        let qp = self.context.create_qp(own_port).map_err(sanitized);
+        let qp = self.context.create_qp(own_port).await.map_err(sanitized);
         // If RDMA is meant to work, shared memory must not hide its failure.
         let shares = config.shared_memory && !config.rdma.is_expected();
         let rendezvous = shares.then(shm::Rendezvous::open).and_then(Result::ok);

@@ -128,7 +128,7 @@ impl FastPathContext {
         let rdma = &node.config.rdma;
         Rc::new(Self {
             probing: rdma.probing(),
-            ports: rdma.ports().map(|port| ThreadPort::new(port, node.threads())).collect(),
+            ports: rdma.ports().map(ThreadPort::new).collect(),
             policy_changed,
             moved_bytes: Cell::new(0),
             next_port: Cell::new(usize::from(random() % 2 == 1)),
@@ -168,10 +168,10 @@ impl FastPathContext {
 
     /// Creates a queue pair on the `wanted` port, or else on the other. If both fail, it returns
     /// the error that is sooner worth a retry.
-    pub(super) fn create_qp(&self, wanted: usize) -> Result<PortQp, OfferResult> {
+    pub(super) async fn create_qp(&self, wanted: usize) -> Result<PortQp, OfferResult> {
         let mut errors = Vec::new();
         for port in (0..self.ports.len()).map(|nth| (wanted % 2 + nth) % self.ports.len()) {
-            match self.create_pair(port) {
+            match self.create_pair(port).await {
                 Ok(pair) => return Ok(PortQp { port, pair }),
                 Err(error) => errors.push(error),
             }
@@ -184,14 +184,16 @@ impl FastPathContext {
         Err(errors.into_iter().min_by_key(rank).expect("there is a port"))
     }
 
-    fn create_pair(&self, port: usize) -> Result<Pair, OfferResult> {
+    async fn create_pair(&self, port: usize) -> Result<Pair, OfferResult> {
         let disabled = |reason| Err(OfferResult::refused(TcpCause::Disabled, reason));
         let enabled = self.node.policy.disabled_reason(port).map_or(Ok(()), disabled);
         #[cfg(feature = "simulation")]
         if let Some(qp) = self.ports[port].rdma.create_sim_qp() {
-            return enabled.map(|()| Pair::Simulated(qp.into()));
+            enabled?;
+            cairn_reactor::sleep(crate::rdma::sim::CREATION_TIME).await;
+            return Ok(Pair::Simulated(qp.into()));
         }
         enabled?;
-        Ok(Pair::Real(LocalQp::new(&self.ports[port])?.into()))
+        Ok(Pair::Real(LocalQp::new(&self.ports[port]).await?.into()))
     }
 }

@@ -7,12 +7,14 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use cairn_reactor::{BufList, BufMut, Instant, Task, now, remote, sleep, spawn};
+use cairn_reactor::{BufList, BufMut, Instant, Task, now, sleep, spawn};
 use smallvec::SmallVec;
 
+use super::background::Background;
 use super::credits::Credits;
 use super::message::{self, Composer, Content, PendingFrame, PreparedFrame};
 use super::parts::next_part;
+use super::read_budget::LinkReads;
 use super::thread_nic::{Mailbox, ThreadNic, ThreadPort};
 use crate::channel::control::{Decline, QpInfo};
 use crate::channel::fast_path::{Backend, FastPath, FrameQueues};
@@ -21,8 +23,8 @@ use crate::channel::{ChannelError, Side};
 use crate::frame::GRANTS_MAX;
 use crate::metrics::METRICS;
 use crate::verbs::{
-    Completion, MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, RemoteReadGrant, VerbsError,
-    Window, gid_to_ip,
+    Completion, DropOnControl, MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, RemoteReadGrant,
+    StockBatch, VerbsError, Window, gid_to_ip,
 };
 use crate::{RdmaConfig, Transport};
 
@@ -37,7 +39,7 @@ const GRANT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// This end's queue pair, registered with its thread's poller.
 pub(crate) struct LocalQp {
-    pair: QueuePair,
+    pair: DropOnControl<QueuePair>,
     mailbox: Rc<Mailbox>,
     thread_nic: Rc<ThreadNic>,
     /// See [`QpInfo::channel`].
@@ -45,10 +47,9 @@ pub(crate) struct LocalQp {
 }
 
 impl LocalQp {
-    pub(crate) fn new(port: &ThreadPort) -> Result<Self, Decline> {
+    pub(crate) async fn new(port: &ThreadPort) -> Result<Self, Decline> {
         static NEXT: AtomicU64 = AtomicU64::new(protected::TCP + 1);
-        let thread_nic = port.thread_nic()?;
-        let pair = thread_nic.create_pair()?;
+        let (thread_nic, pair) = port.create_pair().await?;
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         Ok(Self { mailbox: thread_nic.open_mailbox(pair.tag()), pair, thread_nic, number })
     }
@@ -104,18 +105,11 @@ impl LocalQp {
         }
         let QpInfo { queue_pair: number, first_packet, reads_max, .. } = *peer;
         let address = QpAddress { gid, number, first_packet, reads_max };
-        let (connect, (report, outcome)) =
-            (self.pair.connector(address, &self.thread_nic.nic.config), remote::oneshot());
-        let thread = std::thread::Builder::new().name("rdma-connect".into());
-        if let Err(error) = thread.spawn(move || drop(report.send(connect()))) {
-            return refuse(format!("cannot start a thread to connect a queue pair: {error}"));
-        }
-        // Dropping the pair would block on that thread, so a task that nobody aborts holds it.
-        let qp = match spawn(async move { (outcome.await, self) }).await {
-            (Ok(Ok(())), qp) => qp,
-            (Ok(Err(error)), _) => return refuse(error.0),
-            (Err(_), _) => return refuse("the thread that connects a queue pair has died".into()),
-        };
+        let connect = self.pair.connector(address, &self.thread_nic.nic.config);
+        let connected = self.thread_nic.control.run_apart(connect);
+        // Destroying the pair would make the control thread wait for the connecting one, so a task
+        // that nobody aborts holds it.
+        let qp = spawn(async move { connected.await.map(|()| self) }).await?;
         let wakeup = qp.mailbox.wakeup.clone();
         let channel = Channel {
             credits: Credits::new(qp.thread_nic.nic.config.credits, peer.credits),
@@ -124,6 +118,9 @@ impl LocalQp {
             in_parts,
             unsent: BufList::new(),
             decoder: Decoder::new(keys, peer.channel),
+            reads: LinkReads::new(qp.thread_nic.reads.clone(), wakeup.clone()),
+            restocking: None,
+            diagnosis: None,
             qp,
             peer: gid,
             side,
@@ -142,7 +139,7 @@ impl LocalQp {
 
 impl Drop for LocalQp {
     fn drop(&mut self) {
-        self.thread_nic.close_mailbox(self.pair.tag(), self.pair.sq.reads());
+        self.thread_nic.close_mailbox(self.pair.tag());
     }
 }
 
@@ -167,6 +164,11 @@ struct Channel {
     pending_frames: VecDeque<PendingFrame>,
     announced: u64,
     pulling_bytes: usize,
+    reads: LinkReads,
+    /// The windows and keys that the control thread is making.
+    restocking: Option<Background<Result<DropOnControl<StockBatch>, VerbsError>>>,
+    /// Set once the queue pair has failed, while the control thread looks for the cause.
+    diagnosis: Option<Background<VerbsError>>,
     out_of_credits: bool,
     /// Since when registered memory has been lacking, and the timer for the next retry.
     memory_wait: Option<(Instant, Task<()>)>,
@@ -178,7 +180,17 @@ impl Backend for Channel {
     fn advance(&mut self, queues: &mut FrameQueues) -> Result<(), Box<dyn Error>> {
         let mailbox = self.qp.mailbox.clone();
         for completion in mailbox.completions.borrow_mut().drain(..) {
-            self.complete(completion, queues)?;
+            if self.diagnosis.is_none() {
+                self.complete(completion, queues)?;
+            }
+        }
+        if let Some(diagnosis) = &self.diagnosis {
+            return diagnosis.take().map_or(Ok(()), |cause| Err(cause.into()));
+        }
+        self.reads.set_held(self.qp.pair.sq.read_bytes());
+        if let Some(batch) = self.restocking.as_ref().and_then(Background::take) {
+            self.restocking = None;
+            self.qp.pair.sq.add_batch(batch?.into_inner());
         }
         self.deliver(queues)?;
         // READs go first, since the peer gets its memory and credits back only after them.
@@ -194,6 +206,12 @@ impl Backend for Channel {
             sq.revoke(self.windows.pop_front().expect("it was seen").1);
         }
         sq.flush()?;
+        if self.restocking.is_none()
+            && let Some(order) = sq.take_order()
+        {
+            let batch = self.qp.thread_nic.control.run(move || order.fill());
+            self.restocking = Some(Background::start(batch, &mailbox.wakeup));
+        }
         queues.awaited = self.credits.ack_due_at().max(queues.taken + 1);
         self.check_grant_deadline(queues)?;
         Ok(self.wait_for_memory(!has_memory)?)
@@ -207,13 +225,9 @@ impl Channel {
         queues: &mut FrameQueues,
     ) -> Result<(), Box<dyn Error>> {
         let is_path = completion.is_retry_exceeded() || completion.is_flushed();
-        let reads = self.qp.pair.sq.reads();
         let outcome = self.qp.pair.complete(completion);
-        if reads > self.qp.pair.sq.reads() {
-            self.qp.thread_nic.end_reads(reads - self.qp.pair.sq.reads());
-        }
-        let explain = |error| self.explain(error, is_path);
-        let Some(mut message) = outcome.map_err(explain)? else { return Ok(()) };
+        let outcome = outcome.map_err(|error| self.diagnose(error, is_path));
+        let Ok(Some(mut message)) = outcome else { return Ok(()) };
         let rest = std::mem::take(&mut message.body);
         let rest_bytes = rest.len();
         let (acks, content) = message::parse(&mut self.decoder, message.prefix(), rest)?;
@@ -253,20 +267,28 @@ impl Channel {
         Ok(())
     }
 
-    fn explain(&self, error: VerbsError, is_path: bool) -> VerbsError {
-        let (ours, theirs) = (gid_to_ip(self.qp.pair.port.gid), gid_to_ip(self.peer));
-        match self.qp.thread_nic.nic.device.port() {
-            Err(down) => down,
-            Ok(_) if is_path && self.has_received => {
-                VerbsError(format!("RoCE from {ours} to {theirs} has stalled ({error})"))
+    /// The cause depends on the port's state, which is slow to query.
+    fn diagnose(&mut self, error: VerbsError, is_path: bool) {
+        let LocalQp { pair, mailbox, thread_nic, .. } = &self.qp;
+        let (ours, theirs) = (gid_to_ip(pair.port.gid), gid_to_ip(self.peer));
+        let (device, has_received) = (thread_nic.nic.device.clone(), self.has_received);
+        let port = thread_nic.control.run(move || device.port());
+        let cause = async move {
+            match port.await {
+                Err(down) => down,
+                Ok(_) if is_path && has_received => {
+                    VerbsError(format!("RoCE from {ours} to {theirs} has stalled ({error})"))
+                }
+                Ok(port) if is_path => VerbsError(format!(
+                    "RoCE packets do not get through from GID {ours} to GID {theirs} ({error}); \
+                     check that the path carries UDP port 4791 with an MTU above {}",
+                    port.mtu_bytes
+                )),
+                Ok(_) => error,
             }
-            Ok(port) if is_path => VerbsError(format!(
-                "RoCE packets do not get through from GID {ours} to GID {theirs} ({error}); check \
-                 that the path carries UDP port 4791 with an MTU above {}",
-                port.mtu_bytes
-            )),
-            Ok(_) => error,
-        }
+        };
+        self.reads.skip_turn();
+        self.diagnosis = Some(Background::start(cause, &mailbox.wakeup));
     }
 
     fn deliver(&mut self, queues: &mut FrameQueues) -> Result<(), ChannelError> {
@@ -287,7 +309,7 @@ impl Channel {
 
     /// Like `probe` and `send`, returns false if registered memory has run out.
     fn pull(&mut self, queues: &FrameQueues) -> Result<bool, VerbsError> {
-        let LocalQp { pair, mailbox, thread_nic, .. } = &mut self.qp;
+        let sq = &mut self.qp.pair.sq;
         for pending in &mut self.pending_frames {
             let Some(pull) = &mut pending.pull else { continue };
             if !pull.has_begun() {
@@ -299,15 +321,14 @@ impl Channel {
                 }
                 self.pulling_bytes += pull.body_bytes();
             }
-            while pull.wants_read() {
-                if !pair.sq.can_post() {
-                    thread_nic.skip_turn(&mailbox.wakeup);
+            while let Some(wanted_bytes) = pull.wanted_bytes() {
+                if !pull.can_read(sq) {
+                    self.reads.skip_turn();
                     return Ok(true);
                 }
-                if !thread_nic.begin_read(&mailbox.wakeup, pair.sq.reads()) {
-                    return Ok(true);
-                }
-                pull.read_next(&mut pair.sq).inspect_err(|_| thread_nic.end_reads(1))?;
+                let Some(bytes) = self.reads.allowance(wanted_bytes) else { return Ok(true) };
+                pull.read_next(sq, bytes)?;
+                self.reads.set_held(sq.read_bytes());
             }
         }
         Ok(true)
@@ -351,7 +372,8 @@ impl Channel {
             if !message::stage(frame, if is_small { gathered_max } else { GRANTS_MAX }) {
                 return Ok(false);
             }
-            if !sq.can_send(if is_granted { frame.body.iter().len() } else { 0 }) {
+            let pieces = if is_granted { frame.body.iter().len() } else { 0 };
+            if !sq.can_send(pieces) || !sq.has_windows(pieces) {
                 break;
             }
             let mut grants = SmallVec::<[RemoteReadGrant; 4]>::new();

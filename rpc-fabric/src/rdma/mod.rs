@@ -1,5 +1,6 @@
 //! The RDMA fast path, and a process's NICs.
 
+mod background;
 mod channel;
 mod credits;
 mod message;
@@ -8,6 +9,7 @@ mod parts;
 #[cfg(test)]
 mod pinned;
 mod pull;
+mod read_budget;
 mod self_test;
 #[cfg(feature = "simulation")]
 pub(crate) mod sim;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::pull::{CrcForm, ScatterMode};
+use super::read_budget::ReadBudget;
 use super::self_test::{self, WindowSupport};
 #[cfg(feature = "simulation")]
 use super::sim;
@@ -25,6 +26,7 @@ pub(super) struct Nic {
     pub(super) device: Arc<Device>,
     pub(super) config: RdmaConfig,
     pub(super) mode: ScatterMode,
+    pub(super) reads: Arc<ReadBudget>,
 }
 
 /// A process's access to RDMA. The default is a client's, which has none.
@@ -105,7 +107,8 @@ impl Nic {
             // Signatures are a kind of interleaved key.
             break;
         }
-        let nic = Self { device, config: config.clone(), mode };
+        let reads = ReadBudget::new(config.reads_max, config.threads);
+        let nic = Self { device, config: config.clone(), mode, reads };
         let NicStatus { device, scatter, crc } = nic.status();
         let registers_grants = nic.device.registers_grants();
         tracing::info!(device, scatter, crc, registers_grants, address = %config.address, "RDMA is ready");

@@ -10,8 +10,6 @@ use crate::frame::{BodyLayout, Split};
 use crate::metrics::METRICS;
 use crate::verbs::{ReadBuffer, RemoteReadGrant, Scatter, SendQueue, VerbsError};
 
-/// Bounds each READ, so that a limit on READs is also a limit on bytes.
-const READ_BYTES_MAX: usize = 256 << 10;
 const CRC_BYTES: usize = size_of::<u32>();
 
 /// How a signature key stores a CRC32C. The manual leaves it open, so the self-test finds out.
@@ -100,27 +98,44 @@ impl Pull {
         self.has_begun()
     }
 
-    pub(super) fn wants_read(&self) -> bool {
-        !self.grants.is_empty()
+    /// The most that the next READ could fetch. `None` once all READs have begun.
+    pub(super) fn wanted_bytes(&self) -> Option<usize> {
+        self.grants.front().map(|grant| grant.bytes as usize)
     }
 
-    /// Adds the next READ to the send queue, which must have room for it.
-    pub(super) fn read_next(&mut self, sq: &mut SendQueue) -> Result<(), VerbsError> {
-        let checksums_at = self.checksums_at() + self.at / UNIT_BYTES * CRC_BYTES;
+    /// Whether the send queue has room for the next READ, and any key that it needs.
+    pub(super) fn can_read(&self, sq: &mut SendQueue) -> bool {
+        sq.can_post()
+            && match self.change {
+                LayoutChange::None => true,
+                LayoutChange::Scatter(_) => self.grants.len() == 1 || sq.has_scatter_key(),
+                LayoutChange::Gather => sq.has_gather_key(),
+            }
+    }
+
+    /// Adds a READ of at most `bytes_max` to the send queue, if [`Self::can_read`]. `bytes_max` must
+    /// cover a unit, or all that is wanted.
+    pub(super) fn read_next(
+        &mut self,
+        sq: &mut SendQueue,
+        bytes_max: usize,
+    ) -> Result<(), VerbsError> {
+        let trailers_end = self.checksums_at();
+        let checksums_at = trailers_end + self.at / UNIT_BYTES * CRC_BYTES;
         let (buffer, is_last) = (self.buffer.as_ref().expect("begun"), self.grants.len() == 1);
         let grant = self.grants.front_mut().expect("a READ is wanted");
         let left = grant.bytes as usize;
+        let bytes = left.min(bytes_max);
         match self.change {
             LayoutChange::None => {
-                let bytes = left.min(READ_BYTES_MAX);
                 sq.read(grant.split_off(bytes), buffer, self.at);
                 self.at += bytes;
             }
             LayoutChange::Scatter(_) if is_last => {
-                sq.read(grant.split_off(left), buffer, self.body_bytes)
+                sq.read(grant.split_off(bytes), buffer, trailers_end - left)
             }
             LayoutChange::Scatter(_) => {
-                let blocks = (left / BLOCK_BYTES).min(sq.scatter_blocks_max());
+                let blocks = (bytes / BLOCK_BYTES).min(sq.scatter_blocks_max());
                 sq.scatter(grant.split_off(blocks * BLOCK_BYTES), buffer, self.at, checksums_at)?;
                 self.at += blocks * UNIT_BYTES;
             }
@@ -129,7 +144,7 @@ impl Pull {
                 let block_at = nth * BLOCK_BYTES;
                 let trailer_at = self.body_bytes / UNIT_BYTES * BLOCK_BYTES + nth * TRAILER_BYTES;
                 if within == 0 && left >= UNIT_BYTES {
-                    let units = (left / UNIT_BYTES).min(sq.gather_units_max());
+                    let units = (bytes / UNIT_BYTES).min(sq.gather_units_max());
                     sq.gather(grant.split_off(units * UNIT_BYTES), buffer, block_at, trailer_at)?;
                 } else if within < BLOCK_BYTES {
                     // A grant may end anywhere in a unit, as the extents of a disk do.

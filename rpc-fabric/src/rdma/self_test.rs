@@ -3,19 +3,19 @@
 //! The tests block their thread, so they must not run on a reactor that serves I/O.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
 use cairn_protocol::{BLOCK_BYTES, crc32c};
-use cairn_reactor::{Buf, BufList, BufMut};
+use cairn_reactor::{Buf, BufList, BufMut, Locality};
 
 use super::pull::{CrcForm, LayoutChange, Pull, ScatterMode};
+use super::read_budget::READ_BYTES_MAX;
 use crate::frame::{BodyLayout, Split};
 use crate::verbs::{
-    CompletionQueue, Device, MESSAGE_BYTES, Notifier, PREFIX_BYTES, QueuePair, RemoteReadGrant,
-    SEND_DEPTH, Scatter, VerbsError, Window,
+    CompletionQueue, Device, MESSAGE_BYTES, Notifier, PREFIX_BYTES, PairBuffers, QueuePair,
+    RemoteReadGrant, SEND_DEPTH, Scatter, ThreadDomain, VerbsError, Window,
 };
 use crate::{RdmaConfig, Units};
 
@@ -39,7 +39,7 @@ fn pattern(bytes: usize, seed: u64) -> Outcome<Buf> {
 /// Two queue pairs of one device, connected to each other.
 struct Loopback {
     pairs: [QueuePair; 2],
-    queue: Rc<CompletionQueue>,
+    queue: Arc<CompletionQueue>,
     mode: ScatterMode,
     /// The messages that the reader has received.
     received: VecDeque<Vec<u8>>,
@@ -48,8 +48,10 @@ struct Loopback {
 
 impl Loopback {
     fn new(device: &Arc<Device>, config: &RdmaConfig, scatter: Scatter) -> Outcome<Self> {
-        let queue = CompletionQueue::new(&Notifier::new(device)?.0, 2 * (SEND_DEPTH + RECEIVES))?;
-        let pair = || QueuePair::new(&queue, RECEIVES, scatter);
+        let notifier = Notifier::new(device, &Locality::default())?;
+        let queue = CompletionQueue::new(&notifier, 2 * (SEND_DEPTH + RECEIVES))?;
+        let domain = ThreadDomain::new(device);
+        let pair = || QueuePair::new(&queue, &domain, PairBuffers::new(RECEIVES)?, scatter);
         let pairs = [pair()?, pair()?];
         // A long timeout, so that a busy host at start-up does not fail a working NIC.
         let config = RdmaConfig { timeout: Duration::from_secs(1), retries: 3, ..config.clone() };
@@ -95,7 +97,11 @@ impl Loopback {
     }
 
     fn grant_reads(&mut self, pieces: &[Buf]) -> Outcome<(Vec<Window>, VecDeque<RemoteReadGrant>)> {
-        let granted = pieces.iter().map(|piece| self.pairs[SENDER].sq.grant_read(piece));
+        let sq = &mut self.pairs[SENDER].sq;
+        if !sq.has_windows(pieces.len()) {
+            sq.restock_now()?;
+        }
+        let granted = pieces.iter().map(|piece| sq.grant_read(piece));
         let granted = granted.collect::<Outcome<_>>()?;
         self.send(b"lent", BufList::new()).map(|_| granted)
     }
@@ -117,9 +123,13 @@ impl Loopback {
         }
         self.run_until(|this| {
             let sq = &mut this.pairs[READER].sq;
-            while pull.wants_read() && sq.can_post() && sq.reads() < 4 {
-                pull.read_next(sq)?;
+            while pull.wanted_bytes().is_some()
+                && sq.read_bytes() < 4 * READ_BYTES_MAX
+                && pull.can_read(sq)
+            {
+                pull.read_next(sq, READ_BYTES_MAX)?;
             }
+            sq.restock_now()?;
             Ok(pull.finish(this.mode))
         })
     }

@@ -28,6 +28,8 @@ use crate::sync::{Wakeup, lock};
 use crate::verbs::{MESSAGE_BYTES, PREFIX_BYTES, gid_to_ip};
 use crate::{RdmaConfig, Transport};
 
+/// A control thread makes a real queue pair, while the link goes on over TCP.
+pub(crate) const CREATION_TIME: Duration = Duration::from_millis(2);
 const DELAY: Duration = Duration::from_micros(20);
 const PAUSE_POLL: Duration = Duration::from_millis(20);
 /// More than the credits and probes can put in flight.

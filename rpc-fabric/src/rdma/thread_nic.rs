@@ -1,17 +1,22 @@
 //! One thread's completion queues, which its reactor polls, and its share of the NIC's READs.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
+use cairn_reactor::sync::Mutex;
 use cairn_reactor::{FdWatch, Poller, PollerGuard, register_poller};
 
 use super::credits::Credits;
 use super::nic::{Nic, Rdma};
+use super::read_budget::ThreadReads;
 use crate::channel::control::Decline;
 use crate::sync::Wakeup;
-use crate::verbs::{Completion, CompletionQueue, Notifier, QueuePair, SEND_DEPTH, VerbsError};
+use crate::verbs::{
+    Completion, CompletionQueue, ControlThread, DropOnControl, Notifier, PairBuffers, QueuePair,
+    SEND_DEPTH, ThreadDomain, VerbsError,
+};
 
 /// A completion queue serves as many queue pairs as cannot overflow it together.
 const QUEUE_ENTRIES: usize = 8191;
@@ -19,8 +24,8 @@ const QUEUE_ENTRIES: usize = 8191;
 /// One thread's access to one port. The thread polls nothing while it has no queue pair there.
 pub(crate) struct ThreadPort {
     pub(crate) rdma: Rdma,
-    threads: usize,
-    thread_nic: RefCell<Weak<ThreadNic>>,
+    /// Locked while a queue pair is being made, so that two do not both make what they share.
+    thread_nic: Mutex<Weak<ThreadNic>>,
 }
 
 /// Holds a queue pair's completions until its fast path handles them.
@@ -32,58 +37,65 @@ pub(super) struct Mailbox {
 /// One thread's use of a NIC: its completion queues, and its share of the outstanding READs.
 pub(super) struct ThreadNic {
     pub(super) nic: Arc<Nic>,
+    pub(super) control: ControlThread,
+    pub(super) reads: Rc<ThreadReads>,
+    domain: DropOnControl<Arc<ThreadDomain>>,
     cqs: Rc<CqPoller>,
-    reads_max: usize,
-    reads: Cell<usize>,
-    /// The fast paths that wait to READ, first come, first served.
-    readers: RefCell<VecDeque<Rc<Wakeup>>>,
     _poller: PollerGuard,
 }
 
 /// Polls a thread's completion queues, and sorts the completions into mailboxes.
 struct CqPoller {
-    notifier: Rc<Notifier>,
+    notifier: DropOnControl<Arc<Notifier>>,
     watch: FdWatch,
-    queues: RefCell<Vec<Rc<CompletionQueue>>>,
+    queues: RefCell<Vec<DropOnControl<Arc<CompletionQueue>>>>,
     mailboxes: RefCell<BTreeMap<u64, Rc<Mailbox>>>,
 }
 
 impl ThreadPort {
-    pub(crate) fn new(rdma: Rdma, threads: usize) -> Self {
-        Self { rdma, threads, thread_nic: RefCell::default() }
+    pub(crate) fn new(rdma: Rdma) -> Self {
+        Self { rdma, thread_nic: Mutex::default() }
     }
 
-    pub(super) fn thread_nic(&self) -> Result<Rc<ThreadNic>, Decline> {
+    pub(super) async fn create_pair(
+        &self,
+    ) -> Result<(Rc<ThreadNic>, DropOnControl<QueuePair>), Decline> {
         let nic = self.rdma.nic()?;
-        if let Some(thread_nic) = self.thread_nic.borrow().upgrade() {
-            return Ok(thread_nic);
-        }
-        let (notifier, descriptor) = Notifier::new(&nic.device)?;
-        let cqs = Rc::new(CqPoller {
-            notifier,
-            watch: FdWatch::new(descriptor),
-            queues: RefCell::default(),
-            mailboxes: RefCell::default(),
-        });
-        let thread_nic = Rc::new(ThreadNic {
-            // Shares need no lock, and a busy thread cannot starve the others.
-            reads_max: (nic.config.reads_max / self.threads).max(1),
-            nic,
-            _poller: register_poller(cqs.clone()),
-            cqs,
-            reads: Cell::new(0),
-            readers: RefCell::default(),
-        });
-        self.thread_nic.replace(Rc::downgrade(&thread_nic));
-        Ok(thread_nic)
+        let mut current = self.thread_nic.lock().await;
+        let thread_nic = match current.upgrade() {
+            Some(thread_nic) => thread_nic,
+            None => Rc::new(ThreadNic::new(nic).await?),
+        };
+        *current = Rc::downgrade(&thread_nic);
+        let pair = thread_nic.create_pair().await?;
+        Ok((thread_nic, pair))
     }
 }
 
 impl ThreadNic {
-    pub(super) fn create_pair(&self) -> Result<QueuePair, VerbsError> {
+    async fn new(nic: Arc<Nic>) -> Result<Self, VerbsError> {
+        let (control, locality) = ControlThread::start().await?;
+        let (device, same_device) = (nic.device.clone(), nic.device.clone());
+        let notifier = control.run(move || Notifier::new(&device, &locality)).await?;
+        let domain = control.run(move || Ok(ThreadDomain::new(&same_device))).await?;
+        let (vector, thread_domain) = (notifier.vector(), domain.is_exclusive());
+        tracing::debug!(device = nic.device.name, vector, thread_domain, "a thread uses RDMA");
+        let cqs = Rc::new(CqPoller {
+            watch: FdWatch::new(notifier.descriptor()?),
+            notifier,
+            queues: RefCell::default(),
+            mailboxes: RefCell::default(),
+        });
+        let (reads, _poller) = (ThreadReads::new(nic.reads.clone()), register_poller(cqs.clone()));
+        Ok(Self { nic, control, reads, domain, cqs, _poller })
+    }
+
+    async fn create_pair(&self) -> Result<DropOnControl<QueuePair>, VerbsError> {
         let receives = Credits::receives(self.nic.config.credits);
-        let queue = self.cqs.queue_with_room(SEND_DEPTH + receives)?;
-        QueuePair::new(&queue, receives, self.nic.mode.scatter)
+        let queue = self.cqs.queue_with_room(&self.control, SEND_DEPTH + receives).await?;
+        let (domain, buffers) = (self.domain.clone(), PairBuffers::new(receives)?);
+        let scatter = self.nic.mode.scatter;
+        self.control.run(move || QueuePair::new(&queue, &domain, buffers, scatter)).await
     }
 
     pub(super) fn open_mailbox(&self, tag: u64) -> Rc<Mailbox> {
@@ -92,62 +104,30 @@ impl ThreadNic {
         mailbox
     }
 
-    /// `reads` is how many READs the queue pair still had in flight.
-    pub(super) fn close_mailbox(&self, tag: u64, reads: usize) {
-        if let Some(mailbox) = self.cqs.mailboxes.borrow_mut().remove(&tag) {
-            self.readers.borrow_mut().retain(|wakeup| !Rc::ptr_eq(wakeup, &mailbox.wakeup));
-        }
-        self.end_reads(reads);
-    }
-
-    /// Whether a fast path with `held` READs in flight may begin another. If it must wait for its
-    /// turn, `wakeup` fires when the turn comes.
-    pub(super) fn begin_read(&self, wakeup: &Rc<Wakeup>, held: usize) -> bool {
-        // A stalled peer holds its READs until they time out, and must leave some for the others.
-        if held >= self.reads_max.div_ceil(2) {
-            return false;
-        }
-        let mut readers = self.readers.borrow_mut();
-        let place = readers.iter().position(|waiting| Rc::ptr_eq(waiting, wakeup));
-        if self.reads.get() >= self.reads_max || place.unwrap_or(readers.len()) > 0 {
-            readers.extend(place.is_none().then(|| wakeup.clone()));
-            return false;
-        }
-        readers.pop_front();
-        drop(readers);
-        self.reads.update(|reads| reads + 1);
-        self.end_reads(0);
-        true
-    }
-
-    /// Gives up the turn of a fast path that cannot READ now.
-    pub(super) fn skip_turn(&self, wakeup: &Rc<Wakeup>) {
-        if self.readers.borrow().front().is_some_and(|first| Rc::ptr_eq(first, wakeup)) {
-            self.readers.borrow_mut().pop_front();
-            self.end_reads(0);
-        }
-    }
-
-    pub(super) fn end_reads(&self, count: usize) {
-        self.reads.update(|reads| reads - count);
-        if self.reads.get() < self.reads_max {
-            self.readers.borrow().front().inspect(|next| next.wake());
-        }
+    pub(super) fn close_mailbox(&self, tag: u64) {
+        self.cqs.mailboxes.borrow_mut().remove(&tag);
     }
 }
 
 impl CqPoller {
-    fn queue_with_room(&self, entries: usize) -> Result<Rc<CompletionQueue>, VerbsError> {
-        // Drain the completions of destroyed queue pairs, whose room is about to be reused.
-        self.drain();
-        let mut queues = self.queues.borrow_mut();
-        // Each queue pair holds a reference to its queue. This list's stands for the new pair.
-        if let Some(queue) = queues.iter().find(|q| Rc::strong_count(q) * entries <= QUEUE_ENTRIES)
-        {
-            return Ok(queue.clone());
+    async fn queue_with_room(
+        &self,
+        control: &ControlThread,
+        entries: usize,
+    ) -> Result<Arc<CompletionQueue>, VerbsError> {
+        // Each queue pair holds a reference to its queue until it has been destroyed. This list's
+        // stands for the new pair.
+        let has_room = |queue: &&Arc<_>| Arc::strong_count(queue) * entries <= QUEUE_ENTRIES;
+        let found = self.queues.borrow().iter().map(|queue| &**queue).find(has_room).cloned();
+        if let Some(queue) = found {
+            // Drain the completions of destroyed queue pairs, whose room is about to be reused.
+            self.drain();
+            return Ok(queue);
         }
-        let queue = CompletionQueue::new(&self.notifier, QUEUE_ENTRIES)?;
-        queues.push(queue.clone());
+        let notifier = self.notifier.clone();
+        let made = control.run(move || CompletionQueue::new(&notifier, QUEUE_ENTRIES)).await?;
+        let queue = made.clone();
+        self.queues.borrow_mut().push(made);
         Ok(queue)
     }
 

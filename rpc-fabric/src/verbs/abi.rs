@@ -109,6 +109,7 @@ mod tests {
         let claims = [
             sys::layout_claims(),
             sys::value_claims(),
+            sys::extended_claims(),
             mlx5_sys::layout_claims(),
             mlx5_sys::value_claims(),
         ];

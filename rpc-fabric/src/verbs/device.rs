@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::{io, ptr, slice};
 
 use cairn_reactor::Buf;
@@ -68,6 +68,8 @@ pub(crate) struct Device {
     has_windows: AtomicBool,
     /// Whether the device ignores a window's bounds, so that each grant needs its own region.
     registers_grants: AtomicBool,
+    /// How many threads use each completion vector.
+    pub(super) vector_users: Mutex<Vec<usize>>,
     /// mlx5's direct verbs, or why the NIC does not have them.
     pub(super) mlx5: Result<Mlx5, String>,
 }
@@ -167,6 +169,7 @@ impl Device {
                     (check_ptr(&format!("open {name}"), (verbs.ibv_open_device)(listed))?, Err(why))
                 }
             };
+            let vectors = usize::try_from((*context).num_comp_vectors).unwrap_or(0).max(1);
             Ok(Self {
                 name: name.into_owned(),
                 firmware: String::new(),
@@ -182,6 +185,7 @@ impl Device {
                 reads_max: 0,
                 has_windows: AtomicBool::new(false),
                 registers_grants: AtomicBool::new(false),
+                vector_users: Mutex::new(vec![0; vectors]),
                 mlx5,
             })
         }
@@ -210,10 +214,13 @@ impl Device {
             access |= sys::IBV_ACCESS_MW_BIND;
         }
         let registration = cairn_reactor::pin_buffers(memory_bytes, threads, |addresses| {
-            let start = ptr::with_exposed_provenance_mut(addresses.start);
+            // Writes may then reach memory in any order. That is safe, since no two requests write
+            // the same bytes, and nothing is read before its completion. libibverbs and the kernel
+            // ignore the flag where it is not supported.
+            let relaxed = access | sys::IBV_ACCESS_RELAXED_ORDERING;
             // SAFETY: the region stays mapped for good if this succeeds.
-            let region = unsafe { (verbs.ibv_reg_mr)(domain, start, addresses.len(), access) };
-            if region.is_null() { Err(io::Error::last_os_error()) } else { Ok((region, addresses)) }
+            let register = |access| unsafe { self.register(addresses.clone(), access) };
+            Ok((register(relaxed).or_else(|_| register(access))?, addresses))
         });
         let action = format!("register {} MiB with {}", memory_bytes >> 20, self.name);
         (self.region, self.registered) =
@@ -221,6 +228,18 @@ impl Device {
         // SAFETY: the region has just been registered.
         self.local_key = unsafe { (*self.region).lkey };
         Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The memory must outlive the region, and be the NIC's to use as `access` allows.
+    unsafe fn register(&self, addresses: Range<usize>, access: u32) -> io::Result<*mut sys::Mr> {
+        let (start, bytes) = (ptr::with_exposed_provenance_mut(addresses.start), addresses.len());
+        // SAFETY: the protection domain exists, and the caller vouches for the memory.
+        let region = unsafe {
+            (self.verbs.ibv_reg_mr_iova2)(self.domain, start, bytes, addresses.start as u64, access)
+        };
+        if region.is_null() { Err(io::Error::last_os_error()) } else { Ok(region) }
     }
 
     /// Tries to allocate a window, since the device's flags are unreliable: irdma has type 2
@@ -249,7 +268,7 @@ impl Device {
         Ok(entries)
     }
 
-    /// Looks the address up afresh, since ports go down and GIDs move.
+    /// Looks the address up afresh, since ports go down and GIDs move. It may ask the firmware.
     pub(crate) fn port(&self) -> Result<Port, VerbsError> {
         let Self { name, address, .. } = self;
         let entry = self.gids()?.into_iter().find(|entry| gid_to_ip(entry.gid) == *address);
@@ -311,31 +330,32 @@ impl Device {
 
 /// A pinned buffer that a window may be bound to.
 pub(super) struct GrantedBuffer {
-    device: Arc<Device>,
     pub(super) region: *mut sys::Mr,
+    /// Set if the region is this buffer's own. Otherwise every grant of every thread would write
+    /// the device's reference count.
+    registered_with: Option<Arc<Device>>,
     _buf: Buf,
 }
 
 impl GrantedBuffer {
     pub(super) fn new(device: &Arc<Device>, buf: &Buf) -> Result<Self, VerbsError> {
         let mut region = device.region;
-        if device.registers_grants() {
-            let (start, access) = (buf.as_ptr().cast_mut().cast(), sys::IBV_ACCESS_MW_BIND);
+        let registered_with = device.registers_grants().then(|| device.clone());
+        if registered_with.is_some() {
+            let start = buf.as_ptr().expose_provenance();
             // SAFETY: nothing can write through the region, and the buffer outlives it.
-            let own = unsafe { (device.verbs.ibv_reg_mr)(device.domain, start, buf.len(), access) };
-            region = check_ptr("register a buffer", own)?;
+            let own = unsafe { device.register(start..start + buf.len(), sys::IBV_ACCESS_MW_BIND) };
+            region = own.map_err(|cause| VerbsError::of("register a buffer", &cause))?;
         }
-        Ok(Self { device: device.clone(), region, _buf: buf.clone() })
+        Ok(Self { region, registered_with, _buf: buf.clone() })
     }
 }
 
 impl Drop for GrantedBuffer {
     fn drop(&mut self) {
-        if self.region != self.device.region {
+        if let Some(device) = &self.registered_with {
             // SAFETY: the region is this buffer's own, and its window has been revoked or freed.
-            check_freed("a memory region", unsafe {
-                (self.device.verbs.ibv_dereg_mr)(self.region)
-            });
+            check_freed("a memory region", unsafe { (device.verbs.ibv_dereg_mr)(self.region) });
         }
     }
 }

@@ -49,10 +49,9 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// `attr` must name live completion queues of this device.
+    /// `attr` must name live completion queues and a protection domain of this device.
     pub(super) unsafe fn create_keyed_pair(&self, attr: &mut sys::QpInitAttr) -> *mut sys::Qp {
         attr.comp_mask = sys::IBV_QP_INIT_ATTR_PD | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        attr.pd = self.domain;
         attr.send_ops_flags = sys::IBV_QP_EX_WITH_SEND
             | sys::IBV_QP_EX_WITH_RDMA_READ
             | sys::IBV_QP_EX_WITH_LOCAL_INV
@@ -92,8 +91,11 @@ pub(super) enum KeyExtras {
 pub(super) struct Key {
     device: Arc<Device>,
     raw: *mut dv::Mkey,
-    pub(super) signed: bool,
+    signed: bool,
 }
+
+// SAFETY: any thread may configure, check or destroy a key.
+unsafe impl Send for Key {}
 
 impl Key {
     pub(super) fn new(device: &Arc<Device>, signed: bool) -> Result<Self, VerbsError> {

@@ -3,6 +3,9 @@
 //! A queue pair owns every buffer that the NIC may touch until the NIC is done with it, and all of
 //! those buffers lie in the reactor's pinned region. Nothing here knows frames or links.
 //!
+//! Making and dropping any of these types blocks, so a reactor leaves both to its
+//! [`ControlThread`].
+//!
 //! Cairn uses neither the `ibverbs` crate nor `sideway`; `sys` and `mlx5_sys` are its own bindings.
 //! It needs one binary that also starts on hosts without rdma-core, type 2 memory windows for
 //! remote READs, and mlx5's keys for scattering and CRC32C.
@@ -16,23 +19,30 @@
 
 mod abi;
 mod completions;
+mod control_thread;
 mod device;
 mod keys;
 mod mlx5;
 mod mlx5_sys;
 mod pair;
 mod send_queue;
+mod stock;
 mod sys;
+mod thread_domain;
+mod vectors;
 
 use std::io;
 
 pub(crate) use completions::{Completion, CompletionQueue, Notifier};
+pub(crate) use control_thread::{ControlThread, DropOnControl};
 pub(crate) use device::{Device, OpenError, Port, gid_to_ip};
 pub(crate) use keys::Scatter;
-pub(crate) use pair::{MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair};
+pub(crate) use pair::{MESSAGE_BYTES, PREFIX_BYTES, PairBuffers, QpAddress, QueuePair};
 pub(crate) use send_queue::{
     ReadBuffer, RemoteReadGrant, SEND_DEPTH, SLOT_BYTES, SendQueue, Window,
 };
+pub(crate) use stock::StockBatch;
+pub(crate) use thread_domain::ThreadDomain;
 
 /// Why an RDMA operation failed, in words for an operator.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::ptr;
-use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,7 +10,7 @@ use cairn_reactor::{Buf, BufMut};
 
 use super::completions::{RECEIVE_BIT, TAG_SHIFT};
 use super::send_queue::{SEND_DEPTH, SendQueue};
-use super::{Completion, CompletionQueue, Device, Port, Scatter, VerbsError};
+use super::{Completion, CompletionQueue, Device, Port, Scatter, ThreadDomain, VerbsError};
 use super::{check_freed, check_ptr, check_status, sys, to_u32};
 use crate::RdmaConfig;
 use crate::metrics::METRICS;
@@ -74,7 +73,28 @@ impl State {
     }
 }
 
-/// A reliable-connected queue pair. It owns its receive buffers, and reposts them itself.
+/// The memory of a new queue pair. The thread that will use the pair allocates it, so that it comes
+/// from that thread's part of the region.
+pub(crate) struct PairBuffers {
+    prefixes: BufMut,
+    slots: BufMut,
+    receives: Vec<BufMut>,
+}
+
+impl PairBuffers {
+    /// For a pair that is ready for `receives` messages.
+    pub(crate) fn new(receives: usize) -> Result<Self, VerbsError> {
+        let pinned = |bytes| BufMut::pinned(bytes).ok_or_else(VerbsError::out_of_memory);
+        Ok(Self {
+            prefixes: pinned(receives * PREFIX_BYTES)?,
+            slots: pinned(SendQueue::SLOTS_BYTES)?,
+            receives: (0..receives).map(|_| pinned(MESSAGE_BYTES)).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+/// A reliable-connected queue pair. It owns its receive buffers, and reposts them itself. Dropping
+/// it frees the buffers of its unfinished work only once the NIC has let go (safety rule 14).
 pub(crate) struct QueuePair {
     /// The send queue.
     pub(crate) sq: SendQueue,
@@ -89,8 +109,14 @@ pub(crate) struct QueuePair {
     prefixes_at: u64,
     /// In the order of posting: the slot, and the buffer for the rest.
     receives: VecDeque<(usize, BufMut)>,
-    _completions: Rc<CompletionQueue>,
+    _completions: Arc<CompletionQueue>,
+    _domain: Arc<ThreadDomain>,
 }
+
+// SAFETY: the pair owns all that its pointers lead to. A thread domain's pairs share a doorbell,
+// which only posting to a send queue rings, and the thread that makes or drops a pair posts nothing
+// there.
+unsafe impl Send for QueuePair {}
 
 /// The least exponent for which 4.096 µs × 2^exponent is no less than `timeout`.
 fn timeout_exponent(timeout: Duration) -> u8 {
@@ -98,34 +124,34 @@ fn timeout_exponent(timeout: Duration) -> u8 {
 }
 
 impl QueuePair {
-    /// The pair is ready for `receives` messages. It may put `SEND_DEPTH + receives` completions in
-    /// the queue.
+    /// The pair may put `SEND_DEPTH` completions in the queue, and one for each of its receives.
+    /// All pairs of one `domain` must send from one thread.
     pub(crate) fn new(
-        completions: &Rc<CompletionQueue>,
-        receives: usize,
+        completions: &Arc<CompletionQueue>,
+        domain: &Arc<ThreadDomain>,
+        PairBuffers { prefixes, slots, receives }: PairBuffers,
         scatter: Scatter,
     ) -> Result<Self, VerbsError> {
         static TAGS: AtomicU64 = AtomicU64::new(1);
         let device = completions.notifier.device.clone();
         let port = device.port()?;
-        let pinned = |bytes| BufMut::pinned(bytes).ok_or_else(VerbsError::out_of_memory);
-        let (prefixes, slots) = (pinned(receives * PREFIX_BYTES)?, pinned(SendQueue::SLOTS_BYTES)?);
         let create = |max_inline_data| {
             let mut attr = sys::QpInitAttr {
                 send_cq: completions.raw,
                 recv_cq: completions.raw,
                 max_send_wr: to_u32(SEND_DEPTH),
-                max_recv_wr: to_u32(receives),
+                max_recv_wr: to_u32(receives.len()),
                 max_send_sge: to_u32(device.pieces_max),
                 max_recv_sge: 2,
                 max_inline_data,
                 qp_type: sys::IBV_QPT_RC,
+                pd: domain.raw(),
                 ..Default::default()
             };
             // SAFETY: the protection domain and the completion queue exist.
             let raw = unsafe {
                 match scatter {
-                    Scatter::List => (device.verbs.ibv_create_qp)(device.domain, &raw mut attr),
+                    Scatter::List => (device.verbs.ibv_create_qp)(attr.pd, &raw mut attr),
                     _ => device.create_keyed_pair(&mut attr),
                 }
             };
@@ -145,8 +171,9 @@ impl QueuePair {
             first_packet: u32::try_from(cairn_reactor::random() >> 40).expect("24 bits"),
             prefixes_at: device.address_of(&prefixes),
             _prefixes: prefixes,
-            receives: VecDeque::with_capacity(receives),
+            receives: VecDeque::with_capacity(receives.len()),
             _completions: completions.clone(),
+            _domain: domain.clone(),
             device,
         };
         let initial = sys::QpAttr {
@@ -157,8 +184,12 @@ impl QueuePair {
         };
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
         lock(&pair.state).modify(initial, mask)?;
-        for slot in 0..receives {
-            pair.post_receive(slot, pinned(MESSAGE_BYTES)?)?;
+        for (slot, rest) in receives.into_iter().enumerate() {
+            pair.post_receive(slot, rest)?;
+        }
+        // The link's first large bodies then need not wait for windows.
+        if pair.device.has_windows() && !pair.sq.has_windows(1) {
+            pair.sq.restock_now()?;
         }
         Ok(pair)
     }
@@ -258,11 +289,11 @@ impl QueuePair {
     pub(crate) fn complete(&mut self, ended: Completion) -> Result<Option<Message>, VerbsError> {
         assert_eq!(ended.tag(), self.tag);
         ended.check(&self.device)?;
-        if ended.0.wr_id & RECEIVE_BIT == 0 {
-            return self.sq.complete(ended.0.wr_id).map(|()| None);
+        if ended.id & RECEIVE_BIT == 0 {
+            return self.sq.complete(ended.id).map(|()| None);
         }
         let (slot, mut rest) = self.receives.pop_front().expect("a receive was posted");
-        let bytes = ended.0.byte_len as usize;
+        let bytes = ended.bytes as usize;
         // SAFETY: the slot lies in `_prefixes`, and the NIC is done with it.
         let prefix = unsafe {
             let address = usize::try_from(self.prefix_at(slot)).expect("an address");

@@ -4,9 +4,8 @@
 //! completion, since one completion covers all earlier requests.
 
 use std::collections::VecDeque;
-use std::ptr;
-use std::rc::Rc;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use cairn_protocol::BLOCK_BYTES;
 use cairn_protocol::unit::{TRAILER_BYTES, UNIT_BYTES};
@@ -16,7 +15,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::completions::{RECEIVE_BIT, TAG_SHIFT};
 use super::device::GrantedBuffer;
 use super::keys::{CONFIGURE_REQUESTS, Key, KeyExtras, KeyLayout};
-use super::{Device, Scatter, VerbsError, check_freed, check_ptr, check_status, sys, to_u32};
+use super::stock::{MemoryWindow, Stock, StockBatch, StockOrder};
+use super::{Device, Scatter, VerbsError, check_status, sys, to_u32};
 
 pub(crate) const SEND_DEPTH: usize = 128;
 /// The number of registered buffers for the first bytes of messages.
@@ -24,7 +24,9 @@ const SLOTS: usize = 32;
 pub(crate) const SLOT_BYTES: usize = 768;
 const UNSIGNALLED_MAX: u64 = 8;
 const WINDOWS_MAX: usize = 64;
-/// Bounds a READ through a key, so that a limit on READs is also a limit on bytes.
+/// Of each kind. A READ through a key takes four places in the send queue.
+const KEYS_MAX: usize = SEND_DEPTH / 4;
+/// Makes a READ through a key no longer than any other.
 const KEYED_BLOCKS_MAX: usize = 64;
 
 /// The address, key and length of a buffer that the peer may READ, as they are sent to the peer.
@@ -52,23 +54,30 @@ pub(crate) struct Window(usize);
 
 /// A buffer that READs fill. Each READ holds a reference to it until the READ completes.
 #[derive(Clone)]
-pub(crate) struct ReadBuffer(Rc<BufMut>);
+pub(crate) struct ReadBuffer(Arc<BufMut>);
 
 impl ReadBuffer {
     pub(crate) fn new(bytes: usize) -> Option<Self> {
-        BufMut::pinned(bytes).map(|buf| Self(Rc::new(buf)))
+        BufMut::pinned(bytes).map(|buf| Self(Arc::new(buf)))
     }
 
     /// Takes the buffer, unless the NIC may still write to it.
     pub(crate) fn take(&mut self) -> Option<BufMut> {
-        Rc::get_mut(&mut self.0).map(std::mem::take)
+        Arc::get_mut(&mut self.0).map(mem::take)
     }
+}
+
+/// A key of a send queue's stock.
+#[derive(Clone, Copy)]
+struct KeyIndex {
+    signed: bool,
+    index: usize,
 }
 
 /// What a work request keeps alive until it completes.
 enum InFlightRequest {
     Send { _body: BufList },
-    Read { _into: ReadBuffer, key: Option<Key> },
+    Read { _into: ReadBuffer, bytes: usize, key: Option<KeyIndex> },
     Revocation(usize),
 }
 
@@ -87,15 +96,16 @@ pub(crate) struct SendQueue {
     completed: u64,
     /// The chain's last request must ask for a completion.
     urgent: bool,
+    /// Plain keys, and signed keys. They are dropped before the buffers that they point to.
+    keys: [Stock<Key>; 2],
     in_flight: VecDeque<(u64, InFlightRequest)>,
     slots: BufMut,
     sends_begun: usize,
     sends_ended: usize,
-    reads: usize,
-    windows: Vec<(*mut sys::Mw, Option<GrantedBuffer>)>,
-    idle_windows: Vec<usize>,
-    /// Plain keys, and signed keys.
-    idle_keys: [Vec<Key>; 2],
+    read_bytes: usize,
+    windows: Stock<MemoryWindow>,
+    /// The buffer that each window is bound to.
+    granted: Vec<Option<GrantedBuffer>>,
 }
 
 impl SendQueue {
@@ -125,10 +135,10 @@ impl SendQueue {
             slots,
             sends_begun: 0,
             sends_ended: 0,
-            reads: 0,
-            windows: Vec::new(),
-            idle_windows: Vec::new(),
-            idle_keys: Default::default(),
+            read_bytes: 0,
+            windows: Stock::new(WINDOWS_MAX),
+            granted: Vec::new(),
+            keys: [(); 2].map(|()| Stock::new(KEYS_MAX)),
         }
     }
 
@@ -138,9 +148,47 @@ impl SendQueue {
 
     /// Whether there is room for a SEND, after granting this many buffers.
     pub(crate) fn can_send(&self, grants: usize) -> bool {
-        self.has_room(grants as u64 + 1)
-            && self.sends_begun - self.sends_ended < SLOTS
-            && self.windows.len() - self.idle_windows.len() + grants <= WINDOWS_MAX
+        self.has_room(grants as u64 + 1) && self.sends_begun - self.sends_ended < SLOTS
+    }
+
+    /// Whether this many buffers can be granted. If not, there may be an order to take.
+    pub(crate) fn has_windows(&mut self, grants: usize) -> bool {
+        self.windows.has_idle(grants)
+    }
+
+    /// Whether there is a key for a [`Self::scatter`], or none is needed. If not, there may be an
+    /// order to take.
+    pub(crate) fn has_scatter_key(&mut self) -> bool {
+        let signed = self.scatter == Scatter::Signed;
+        self.scatter == Scatter::List || self.keys[usize::from(signed)].has_idle(1)
+    }
+
+    /// As [`Self::has_scatter_key`], for a [`Self::gather`].
+    pub(crate) fn has_gather_key(&mut self) -> bool {
+        self.scatter == Scatter::List || self.keys[0].has_idle(1)
+    }
+
+    /// The windows and keys that have been lacking. Take no further order before its batch is added.
+    pub(crate) fn take_order(&mut self) -> Option<StockOrder> {
+        let windows = mem::take(&mut self.windows.wanted);
+        let keys = self.keys.each_mut().map(|keys| mem::take(&mut keys.wanted));
+        (windows > 0 || keys != [0; 2]).then(|| StockOrder {
+            device: self.device.clone(),
+            windows,
+            keys,
+        })
+    }
+
+    pub(crate) fn add_batch(&mut self, StockBatch { windows, keys }: StockBatch) {
+        self.windows.add(windows);
+        self.granted.resize_with(self.windows.all.len(), || None);
+        self.keys.iter_mut().zip(keys).for_each(|(stock, batch)| stock.add(batch));
+    }
+
+    /// Takes and fills an order, for a thread that may block.
+    pub(crate) fn restock_now(&mut self) -> Result<(), VerbsError> {
+        let Some(order) = self.take_order() else { return Ok(()) };
+        order.fill().map(|batch| self.add_batch(batch))
     }
 
     /// Whether there is room for a READ of any kind, or for a revocation.
@@ -148,14 +196,14 @@ impl SendQueue {
         self.has_room(CONFIGURE_REQUESTS + 1)
     }
 
-    /// READs that have yet to complete.
-    pub(crate) fn reads(&self) -> usize {
-        self.reads
+    /// The total length of the READs that have yet to complete.
+    pub(crate) fn read_bytes(&self) -> usize {
+        self.read_bytes
     }
 
     /// Whether any buffer is granted, or its revocation has yet to complete.
     pub(crate) fn has_grants(&self) -> bool {
-        self.idle_windows.len() < self.windows.len()
+        self.windows.idle.len() < self.windows.all.len()
     }
 
     fn next_id(&self) -> u64 {
@@ -199,31 +247,25 @@ impl SendQueue {
         self.urgent = true;
     }
 
-    /// Lets the peer of this queue pair, and nobody else, read exactly `buf`, which is pinned.
+    /// Lets the peer of this queue pair, and nobody else, read exactly `buf`, which is pinned. A
+    /// window must be idle.
     pub(crate) fn grant_read(
         &mut self,
         buf: &Buf,
     ) -> Result<(Window, RemoteReadGrant), VerbsError> {
-        if self.idle_windows.is_empty() {
-            let allocate = self.device.ops.alloc_mw.expect("the device has windows");
-            // SAFETY: the protection domain exists.
-            let raw = unsafe { allocate(self.device.domain, sys::IBV_MW_TYPE_2) };
-            self.windows.push((check_ptr("make a memory window", raw)?, None));
-            self.idle_windows.push(self.windows.len() - 1);
-        }
         let buffer = GrantedBuffer::new(&self.device, buf)?;
-        let index = self.idle_windows.pop().expect("one was made");
-        let (raw, granted) = &mut self.windows[index];
-        let bind_mr = granted.insert(buffer).region;
+        let index = self.windows.idle.pop().expect("a window is idle");
+        let (raw, bind_mr) =
+            (self.windows.all[index].raw, self.granted[index].insert(buffer).region);
         // SAFETY: the window exists.
-        let previous = unsafe { (**raw).rkey };
+        let previous = unsafe { (*raw).rkey };
         // The key's low byte is ours to set. Changing it invalidates the last grant's key.
         let key = previous & !0xff | previous.wrapping_add(1) & 0xff;
         let grant =
             RemoteReadGrant { address: self.device.address_of(buf), key, bytes: to_u32(buf.len()) };
         let request = sys::SendWr {
             opcode: sys::IBV_WR_BIND_MW,
-            mw: *raw,
+            mw: raw,
             bind_rkey: key,
             bind_mr,
             bind_addr: grant.address,
@@ -240,7 +282,7 @@ impl SendQueue {
         let request = sys::SendWr {
             opcode: sys::IBV_WR_LOCAL_INV,
             // SAFETY: the window exists.
-            invalidate_rkey: unsafe { (*self.windows[index].0).rkey },
+            invalidate_rkey: unsafe { (*self.windows.all[index].raw).rkey },
             ..Default::default()
         };
         self.push(request, Some(InFlightRequest::Revocation(index)));
@@ -256,7 +298,7 @@ impl SendQueue {
         from: RemoteReadGrant,
         pieces: usize,
         into: &ReadBuffer,
-        key: Option<Key>,
+        key: Option<KeyIndex>,
     ) {
         let request = sys::SendWr {
             opcode: sys::IBV_WR_RDMA_READ,
@@ -265,8 +307,9 @@ impl SendQueue {
             num_sge: to_u32(pieces),
             ..Default::default()
         };
-        self.push(request, Some(InFlightRequest::Read { _into: into.clone(), key }));
-        (self.reads, self.urgent) = (self.reads + 1, true);
+        let bytes = from.bytes as usize;
+        self.push(request, Some(InFlightRequest::Read { _into: into.clone(), bytes, key }));
+        (self.read_bytes, self.urgent) = (self.read_bytes + bytes, true);
     }
 
     /// Reads all of `from` to `at`.
@@ -349,25 +392,25 @@ impl SendQueue {
         layout: &KeyLayout,
     ) -> Result<(), VerbsError> {
         let signed = matches!(layout.extras, KeyExtras::Checksums(_));
-        let idle = self.idle_keys[usize::from(signed)].pop();
-        let key = idle.map_or_else(|| Key::new(&self.device, signed), Ok)?;
+        let index = self.keys[usize::from(signed)].idle.pop().expect("a key is idle");
         // Keys are configured through another interface, which must not overtake the chain.
         self.flush()?;
         assert!(self.can_post());
+        let key = &self.keys[usize::from(signed)].all[index];
         // SAFETY: the pair was made for keys, the key was idle, and the one READ that names it
         // holds both it and the landing.
         let lkey = unsafe { key.configure(self.pair, self.next_id(), layout) }?;
         self.queued += CONFIGURE_REQUESTS;
         // An address in a key is an offset, and a length is what crosses the wire.
         self.pieces.push(sys::Sge { addr: 0, length: from.bytes, lkey });
-        self.push_read(from, 1, into, Some(key));
+        self.push_read(from, 1, into, Some(KeyIndex { signed, index }));
         Ok(())
     }
 
     /// Posts the chain.
     pub(crate) fn flush(&mut self) -> Result<(), VerbsError> {
         let Some(last) = self.chain.last_mut() else { return Ok(()) };
-        if std::mem::take(&mut self.urgent) || self.queued - self.signalled >= UNSIGNALLED_MAX {
+        if mem::take(&mut self.urgent) || self.queued - self.signalled >= UNSIGNALLED_MAX {
             last.send_flags |= sys::IBV_SEND_SIGNALED;
             self.signalled = self.queued;
         }
@@ -399,16 +442,17 @@ impl SendQueue {
         while self.in_flight.front().is_some_and(|(place, _)| *place <= self.completed) {
             match self.in_flight.pop_front().expect("it was seen").1 {
                 InFlightRequest::Send { .. } => self.sends_ended += 1,
-                InFlightRequest::Read { key, .. } => {
-                    self.reads -= 1;
-                    if let Some(key) = key {
-                        key.check()?;
-                        self.idle_keys[usize::from(key.signed)].push(key);
+                InFlightRequest::Read { bytes, key, .. } => {
+                    self.read_bytes -= bytes;
+                    if let Some(KeyIndex { signed, index }) = key {
+                        let keys = &mut self.keys[usize::from(signed)];
+                        keys.all[index].check()?;
+                        keys.idle.push(index);
                     }
                 }
                 InFlightRequest::Revocation(index) => {
-                    self.windows[index].1 = None;
-                    self.idle_windows.push(index);
+                    self.granted[index] = None;
+                    self.windows.idle.push(index);
                 }
             }
         }
@@ -417,10 +461,6 @@ impl SendQueue {
 
     /// Call it just before the pair is destroyed. The granted buffers are kept until then.
     pub(super) fn close_windows(&mut self) {
-        for (raw, _) in &self.windows {
-            let free = self.device.ops.dealloc_mw.expect("the device has windows");
-            // SAFETY: the window exists, and is not used again.
-            check_freed("a memory window", unsafe { free(*raw) });
-        }
+        self.windows.all.clear();
     }
 }

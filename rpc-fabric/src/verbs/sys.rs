@@ -19,7 +19,7 @@ functions!(Verbs {
     _ibv_query_gid_table: fn(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
     ibv_alloc_pd: fn(*mut Context) -> Opaque;
     ibv_dealloc_pd: fn(Opaque) -> c_int;
-    ibv_reg_mr: fn(Opaque, Opaque, usize, u32) -> *mut Mr;
+    ibv_reg_mr_iova2: fn(Opaque, Opaque, usize, u64, u32) -> *mut Mr;
     ibv_dereg_mr: fn(*mut Mr) -> c_int;
     ibv_create_comp_channel: fn(*mut Context) -> *mut CompChannel;
     ibv_destroy_comp_channel: fn(*mut CompChannel) -> c_int;
@@ -41,6 +41,7 @@ constants! {
     IBV_ACCESS_LOCAL_WRITE: u32 = 1;
     IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
     IBV_ACCESS_MW_BIND: u32 = 1 << 4;
+    IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
     IBV_MW_TYPE_2: u32 = 2;
     IBV_QPT_RC: u32 = 2;
     IBV_QPS_INIT: u32 = 1;
@@ -82,7 +83,7 @@ constants! {
 
 structures! {
     /// The data path's verbs are inline functions in C, which call through this table.
-    Context <= "ibv_context" {
+    Context == "ibv_context" {
         skipped_0: [usize; 8],
         alloc_mw as "ops.alloc_mw": Option<unsafe extern "C" fn(Opaque, u32) -> *mut Mw>,
         skipped_1: usize,
@@ -93,6 +94,20 @@ structures! {
         skipped_3: [usize; 12],
         post_send as "ops.post_send": Post<SendWr>,
         post_recv as "ops.post_recv": Post<RecvWr>,
+        skipped_4: [usize; 5],
+        skipped_5: [c_int; 2],
+        num_comp_vectors: c_int,
+        skipped_6: [usize; size_of::<libc::pthread_mutex_t>() / size_of::<usize>()],
+        abi_compat: Opaque,
+    }
+    TdInitAttr == "ibv_td_init_attr" {
+        comp_mask: u32,
+    }
+    ParentDomainInitAttr == "ibv_parent_domain_init_attr" {
+        pd: Opaque,
+        td: Opaque,
+        comp_mask: u32,
+        skipped: [usize; 3],
     }
     DeviceAttr == "ibv_device_attr" {
         fw_ver: [u8; 64],
@@ -233,4 +248,31 @@ structures! {
         sg_list: *mut Sge,
         num_sge: u32,
     }
+}
+
+/// The part of `verbs_context` that ends where its `ibv_context` begins. Newer releases add verbs
+/// at the structure's start.
+#[repr(C)]
+pub struct ExtendedVerbs {
+    pub alloc_parent_domain:
+        Option<unsafe extern "C" fn(*mut Context, *mut ParentDomainInitAttr) -> Opaque>,
+    pub dealloc_td: Call<Opaque>,
+    pub alloc_td: Option<unsafe extern "C" fn(*mut Context, *mut TdInitAttr) -> Opaque>,
+    skipped: [usize; 22],
+    sz: usize,
+}
+
+/// Assertions for the C compiler, of how far each field of [`ExtendedVerbs`] is from its end.
+#[cfg(test)]
+pub fn extended_claims() -> Vec<String> {
+    macro_rules! claims {
+        ($($field:ident),*) => {
+            vec![$(format!(
+                "offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {}) == {}",
+                stringify!($field),
+                size_of::<ExtendedVerbs>() - std::mem::offset_of!(ExtendedVerbs, $field)
+            )),*]
+        };
+    }
+    claims!(alloc_parent_domain, dealloc_td, alloc_td, sz)
 }

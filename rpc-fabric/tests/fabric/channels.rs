@@ -161,8 +161,12 @@ fn two_hundred_reconnections_leak_nothing() {
             }
         };
         thread::scope(|scope| scope.spawn(churn).join().unwrap());
-        assert_eq!(resources(), before);
-        assert!(pinned_bytes_in_use() <= pinned_before);
+        // A control thread frees a queue pair's buffers last.
+        let began = Instant::now();
+        while resources() != before || pinned_bytes_in_use() > pinned_before {
+            assert!(began.elapsed() < WAIT_MAX, "{:?} against {before:?}", resources());
+            thread::sleep(Duration::from_millis(20));
+        }
         assert_eq!((metric("rdma_queue_pairs"), metric("links")), (0.0, 0.0));
     }
 }
@@ -217,6 +221,7 @@ fn the_links_of_a_mesh_of_groups_and_of_all_shared_are_as_many_as_the_formula_sa
             // As many links leave a node as end at it, and each has a queue pair at both ends.
             let ending_at_one = usize::from(THREADS * links_per_peer) * (node_count - 1);
             if medium.0 == Transport::Rdma {
+                await_queue_pairs(node_count * 2 * ending_at_one);
                 assert_eq!(rdma_objects("qp"), node_count * 2 * ending_at_one, "{sharing:?}");
             }
             let links =

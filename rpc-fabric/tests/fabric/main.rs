@@ -9,3 +9,4 @@ mod limits;
 mod media;
 mod peer;
 mod roce;
+mod scaling;

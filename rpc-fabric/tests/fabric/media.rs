@@ -134,3 +134,11 @@ pub fn is_alone() -> bool {
     assert!(output.status.success() && report.contains("1 passed"), "{report}");
     false
 }
+
+/// Waits for the control threads, until at most `count` queue pairs are left.
+pub fn await_queue_pairs(count: usize) {
+    let began = std::time::Instant::now();
+    while rdma_objects("qp") > count {
+        assert!(began.elapsed() < WAIT_MAX, "{}", shell("rdma resource show qp"));
+    }
+}

@@ -11,6 +11,7 @@ use cairn_security::Protection;
 
 use crate::media::*;
 use crate::peer::*;
+use crate::scaling::{self, STAND_IN, VERBS_LOG};
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/guest");
 
@@ -21,18 +22,25 @@ const LIMITED: &str = "CAIRN_TEST_NIC_LIMITS";
 fn the_suite_passes_on_soft_roce() {
     if std::env::var_os(LIMITED).is_some() {
         return nics_with_other_limits_carry_every_size();
+    } else if std::env::var_os(VERBS_LOG).is_some() {
+        return scaling::mixed_replicas_keep_their_offloads_and_no_reactor_calls_a_slow_verb();
     } else if in_guest() {
         other_podsets_and_clients_stay_on_tcp();
         links_take_turns_at_a_single_read();
         return a_stall_moves_a_busy_link_to_tcp_and_back_with_each_call_arriving_once();
     }
-    let limits = concat!(env!("CARGO_TARGET_TMPDIR"), "/nic-limits.so");
-    shell(&format!(
-        "cc -O2 -Wall -Werror -shared -fPIC -o '{limits}' '{SCRIPTS}/nic-limits.c' -libverbs"
-    ));
+    let [limits, logging, stand_in] = ["nic-limits", "verbs-log", "mlx5-stand-in"].map(|name| {
+        let library = format!("{}/{name}.so", env!("CARGO_TARGET_TMPDIR"));
+        shell(&format!(
+            "cc -O2 -Wall -Werror -shared -fPIC -o '{library}' '{SCRIPTS}/{name}.c' \
+             -Wl,--no-as-needed -libverbs"
+        ));
+        library
+    });
     // This test comes last, since the others require that no link has fallen back.
     let script = format!(
         r#""$0"/soft-roce up && {LIMITED}=1 LD_PRELOAD='{limits}' "$1" roce:: &&
+        {VERBS_LOG}=/dev/shm/verbs {STAND_IN}='{stand_in}' LD_PRELOAD='{logging}' "$1" roce:: &&
         exec "$1" --test-threads 1 calls:: channels:: roce::"#
     );
     let mut guest = Command::new(format!("{SCRIPTS}/guest-run"));
@@ -72,7 +80,8 @@ fn other_podsets_and_clients_stay_on_tcp() {
                 append(&fabric, to, 0, noise(0, 99_999), TIMEOUT).await.unwrap().1.len(),
                 99_999
             );
-            assert_eq!((fabric.transport(to), rdma_objects("qp")), (Some(Transport::Tcp), 0));
+            assert_eq!(fabric.transport(to), Some(Transport::Tcp));
+            await_queue_pairs(0);
         });
     }
 }
@@ -184,6 +193,7 @@ fn a_stall_moves_a_busy_link_to_tcp_and_back_with_each_call_arriving_once() {
             assert_eq!(call.await.unwrap().1, body);
         }
         assert_eq!(*server.seen.lock().unwrap(), (0..made).collect::<Vec<_>>());
-        assert!(metric("fallbacks_total") >= 2.0 && rdma_objects("qp") <= 2);
+        assert!(metric("fallbacks_total") >= 2.0);
+        await_queue_pairs(2);
     });
 }
