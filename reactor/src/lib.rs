@@ -14,6 +14,7 @@ mod driver;
 mod error;
 mod executor;
 mod instant;
+mod locality;
 pub mod net;
 mod os;
 pub mod remote;
@@ -34,6 +35,7 @@ pub use executor::{
     sabotaged, spawn, yield_now,
 };
 pub use instant::Instant;
+pub use locality::{Locality, parse_cpu_list};
 pub use os::{EmbeddedReactor, IoDriver, Spin};
 pub use runtime::{Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
 pub use time::{Elapsed, Sleep, Timeout, next_tick, now, sleep, sleep_until, timeout, timeout_at};
