@@ -95,7 +95,7 @@ static struct connection *find_connection(struct thread_data *td) {
     cairn_cluster *cluster;
     int result = cairn_connect(given->config, given->holder, &cluster);
     if (result) {
-        fail(td, given->config ? "cannot connect" : "cannot connect without cairn_config", result);
+        fail(td, "cairn_config", result);
         return NULL;
     }
     struct connection *added = allocated(malloc(sizeof *added));
@@ -119,8 +119,11 @@ static struct volume *find_volume(struct thread_data *td, struct connection *con
 
 static int learn_size(struct thread_data *td, struct connection *connection,
                       struct volume *volume) {
+    const struct options *given = td->eo;
     cairn_volume *handle;
     int result = cairn_volume_open(connection->cluster, volume->name, 0, &handle);
+    if (result == -ENOENT && !given->volume)
+        log_err("cairn: without --volume, the job's files name its volumes\n");
     if (result)
         return fail(td, volume->name, result);
     volume->size = cairn_volume_size(handle);
@@ -136,7 +139,8 @@ static int use_volume(struct thread_data *td, struct fio_file *file) {
         return 0;
     pthread_mutex_lock(&lock);
     struct volume *volume = find_volume(td, job->connection, file);
-    bool attaches = td_write(td) || td_trim(td) || !(read_only || strchr(volume->name, '@'));
+    bool changes = td_write(td) || td_trim(td);
+    bool attaches = changes || !(read_only || strchr(volume->name, '@'));
     int result = 0;
     if (!volume->handle)
         result = cairn_volume_open(job->connection->cluster, volume->name,
@@ -149,7 +153,7 @@ static int use_volume(struct thread_data *td, struct fio_file *file) {
         FILE_SET_ENG_DATA(file, volume->handle);
     }
     pthread_mutex_unlock(&lock);
-    if (result && !td_write(td) && !td_trim(td) && attaches)
+    if (result && attaches && !changes)
         log_err("cairn: with --readonly, fio reads a volume without attaching it\n");
     return result ? fail(td, volume->name, result) : 0;
 }
@@ -158,6 +162,12 @@ static int use_volume(struct thread_data *td, struct fio_file *file) {
 static int engine_setup(struct thread_data *td) {
     // Processes could not share an attachment, and a fork loses the library's threads.
     td->o.use_thread = 1;
+    if (!td->files_index && !td->o.read_iolog_file) {
+        log_err("cairn: fio has left a copy of the job without files; put $jobnum in "
+                "filename_format, or list the volumes in filename\n");
+        td_verror(td, EINVAL, "filename_format");
+        return 1;
+    }
     pthread_mutex_lock(&lock);
     struct connection *connection = find_connection(td);
     int failed = !connection;

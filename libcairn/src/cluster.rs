@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, env, path::PathBuf, sync::Arc};
 
 use cairn_protocol::VolumeId;
+use cairn_reactor::{IoDriver, RuntimeConfig};
 use cairn_sdk::{ClientConfig, Options};
 use parking_lot::Mutex;
 
@@ -22,6 +23,8 @@ const BUFFER_REGION_THREADS: usize = 2;
 #[derive(Clone)]
 pub struct Cluster {
     pub connection: cairn_sdk::Cluster,
+    /// Chosen once, so that a fallback is logged once.
+    pub driver: IoDriver,
     /// The volumes that have a handle for writing.
     pub writable: Arc<Mutex<BTreeSet<VolumeId>>>,
 }
@@ -38,10 +41,12 @@ impl Cluster {
         if let Err(error) = mapped {
             tracing::info!(%error, "cannot map a region for buffers, so they come from the heap");
         }
-        let options = Options { holder, ..Options::default() };
+        let driver = IoDriver::Automatic.resolve();
+        let reactors = RuntimeConfig { driver, ..RuntimeConfig::new(1) };
+        let options = Options { holder, reactors };
         let connection =
             with_signals_blocked(|| cairn_sdk::connect_with(config, options)).wait()?;
-        Ok(Self { connection, writable: Arc::default() })
+        Ok(Self { connection, driver, writable: Arc::default() })
     }
 
     pub fn is(&self, other: &Self) -> bool {

@@ -14,7 +14,7 @@ use std::{
 
 use cairn_client::Change;
 use cairn_fabric::Fabric;
-use cairn_reactor::{EmbeddedReactor, IoDriver, Spin, spawn};
+use cairn_reactor::{EmbeddedReactor, Spin, spawn};
 
 use crate::{
     buffers::ReadBuffers,
@@ -66,7 +66,7 @@ impl Queue {
         if !(1..=DEPTH_MAX).contains(&depth) {
             return Err(Error::invalid(format_args!("a depth is 1 to {DEPTH_MAX}, not {depth}")));
         }
-        let mut reactor = EmbeddedReactor::new(spin, IoDriver::Automatic)?;
+        let mut reactor = EmbeddedReactor::new(spin, cluster.driver)?;
         let state = QueueState {
             fabric: reactor.enter(|| cluster.connection.start_fabric()),
             reactor,

@@ -8,6 +8,7 @@ mod harness;
 mod attachment;
 mod backup;
 mod bad_input;
+mod c_library;
 mod clients;
 mod coding;
 mod crashes;

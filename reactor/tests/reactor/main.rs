@@ -22,6 +22,7 @@ macro_rules! on_both {
 }
 
 mod disk;
+mod embedded;
 mod faults;
 mod io;
 mod linux;
