@@ -39,6 +39,8 @@ struct volume {
     struct volume *next;
     char *name;
     uint64_t size;
+    // Guards the two below, so that jobs attach different volumes at the same time.
+    pthread_mutex_t lock;
     cairn_volume *handle;
     unsigned users;
 };
@@ -52,9 +54,11 @@ struct connection {
     struct volume *volumes;
 };
 
-// Guards the connections and their volumes. No I/O takes it.
+// Guards the lists of connections and volumes, and the count of jobs. No I/O takes it.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct connection *connections;
+static unsigned jobs_attaching;
+static pthread_cond_t all_attached = PTHREAD_COND_INITIALIZER;
 
 struct job {
     struct connection *connection;
@@ -114,6 +118,7 @@ static struct volume *find_volume(struct thread_data *td, struct connection *con
             return known;
     struct volume *added = allocated(malloc(sizeof *added));
     *added = (struct volume){.next = connection->volumes, .name = allocated(strdup(name))};
+    pthread_mutex_init(&added->lock, NULL);
     return connection->volumes = added;
 }
 
@@ -139,9 +144,11 @@ static int use_volume(struct thread_data *td, struct fio_file *file) {
         return 0;
     pthread_mutex_lock(&lock);
     struct volume *volume = find_volume(td, job->connection, file);
+    pthread_mutex_unlock(&lock);
     bool changes = td_write(td) || td_trim(td);
     bool attaches = changes || !(read_only || strchr(volume->name, '@'));
     int result = 0;
+    pthread_mutex_lock(&volume->lock);
     if (!volume->handle)
         result = cairn_volume_open(job->connection->cluster, volume->name,
                                    attaches ? CAIRN_VOLUME_WRITE : 0, &volume->handle);
@@ -152,10 +159,28 @@ static int use_volume(struct thread_data *td, struct fio_file *file) {
         job->volumes[job->volume_count++] = volume;
         FILE_SET_ENG_DATA(file, volume->handle);
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&volume->lock);
     if (result && attaches && !changes)
         log_err("cairn: with --readonly, fio reads a volume without attaching it\n");
     return result ? fail(td, volume->name, result) : 0;
+}
+
+// Returns once the jobs that started with this one have their volumes too. Otherwise it would be
+// measured for a while without their load.
+static int use_all_volumes(struct thread_data *td) {
+    pthread_mutex_lock(&lock);
+    jobs_attaching++;
+    pthread_mutex_unlock(&lock);
+    int failed = 0;
+    for (unsigned nth = 0; nth < td->files_index && !failed; nth++)
+        failed = use_volume(td, td->files[nth]);
+    pthread_mutex_lock(&lock);
+    if (!--jobs_attaching)
+        pthread_cond_broadcast(&all_attached);
+    while (jobs_attaching && !failed)
+        pthread_cond_wait(&all_attached, &lock);
+    pthread_mutex_unlock(&lock);
+    return failed;
 }
 
 // fio calls this on its main thread before it starts any job, unless create_serialize=0.
@@ -198,12 +223,7 @@ static int engine_init(struct thread_data *td) {
         return 1;
     int result = cairn_queue_create(job->connection->cluster, td->o.iodepth,
                                     given->spin ? CAIRN_QUEUE_SPIN : 0, &job->queue);
-    if (result)
-        return fail(td, "cannot create a queue", result);
-    for (unsigned nth = 0; nth < td->files_index; nth++)
-        if (use_volume(td, td->files[nth]))
-            return 1;
-    return 0;
+    return result ? fail(td, "cannot create a queue", result) : use_all_volumes(td);
 }
 
 static void engine_cleanup(struct thread_data *td) {
@@ -211,17 +231,17 @@ static void engine_cleanup(struct thread_data *td) {
     if (!job)
         return;
     cairn_queue_destroy(job->queue);
-    pthread_mutex_lock(&lock);
     for (size_t nth = 0; nth < job->volume_count; nth++) {
         struct volume *volume = job->volumes[nth];
-        if (--volume->users)
-            continue;
-        int result = cairn_volume_close(volume->handle);
-        if (result)
-            fail(td, volume->name, result);
-        volume->handle = NULL;
+        pthread_mutex_lock(&volume->lock);
+        if (!--volume->users) {
+            int result = cairn_volume_close(volume->handle);
+            if (result)
+                fail(td, volume->name, result);
+            volume->handle = NULL;
+        }
+        pthread_mutex_unlock(&volume->lock);
     }
-    pthread_mutex_unlock(&lock);
     free(job->volumes);
     free(job);
 }
