@@ -229,9 +229,8 @@ unsafe extern "C" fn cairn_read(
 ) -> c_int {
     let part = [iovec { iov_base: buffer, iov_len: length }];
     // SAFETY: the buffer stays valid until the request has ended, or its queue has been destroyed.
-    submit((queue, volume), offset, context, || {
-        unsafe { ReadBuffers::new(&part) }.map(Request::Read)
-    })
+    let make = || unsafe { ReadBuffers::new(&part) }.map(Request::Read);
+    submit((queue, volume), offset, context, make)
 }
 
 #[unsafe(no_mangle)]
