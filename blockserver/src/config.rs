@@ -11,7 +11,8 @@ pub struct Config {
     /// Where others reach this node's fabric.
     pub address: SocketAddr,
     pub failure_domain: String,
-    /// Above this, the indexes of idle segments are dropped from memory. Workers share it equally.
+    /// Above this, indexes are paged out, and those of idle segments dropped from memory. Workers
+    /// share it equally.
     pub index_cache_bytes: u64,
     /// How long an append waits for a replica after another has answered, before the log goes on
     /// in a chunk without it.

@@ -18,6 +18,7 @@ mod gc;
 mod heartbeat;
 mod heartbeat_state;
 mod index;
+mod index_cache;
 mod lanes;
 mod latency;
 mod limits;

@@ -7,7 +7,7 @@ use std::{cell::Cell, rc::Rc};
 
 use cairn_reactor::{Instant, now, sync::Semaphore};
 
-use crate::{Config, shares::FairShares};
+use crate::{Config, index_cache::IndexCache, shares::FairShares};
 
 /// Keeps one volume, GC or the indexes from taking too much of a worker.
 pub struct WorkerLimits {
@@ -18,9 +18,7 @@ pub struct WorkerLimits {
     pub gc_rounds: Semaphore,
     /// When a client last sent a request. GC pauses while they come.
     pub last_request: Cell<Instant>,
-    /// The memory that the worker's indexes take, as last measured.
-    pub index_bytes: Cell<usize>,
-    index_cache_bytes: u64,
+    pub index_cache: IndexCache,
 }
 
 impl WorkerLimits {
@@ -30,13 +28,7 @@ impl WorkerLimits {
             replays: Semaphore::new(8),
             gc_rounds: Semaphore::new(2),
             last_request: Cell::new(now()),
-            index_bytes: Cell::new(0),
-            index_cache_bytes: config.index_cache_bytes / u64::from(thread_count),
+            index_cache: IndexCache::new(config.index_cache_bytes / u64::from(thread_count)),
         })
-    }
-
-    /// Whether the indexes take more than this worker's share of the cache.
-    pub fn index_cache_is_over(&self) -> bool {
-        self.index_bytes.get() as u64 > self.index_cache_bytes
     }
 }

@@ -26,6 +26,16 @@ metrics! {
     INDEX_LOADS: IntCounter "cairn_blockserver_index_loads_total" "Indexes loaded by replay.",
     INDEX_DROPS: IntCounter "cairn_blockserver_index_drops_total"
         "Idle indexes dropped from memory.",
+    INDEX_PAGE_READS: IntCounter "cairn_blockserver_index_page_reads_total"
+        "Pages of indexes read from checkpoints, for any purpose.",
+    INDEX_MISSES: IntCounter "cairn_blockserver_index_misses_total"
+        "Pages of indexes that a client's request had to wait for.",
+    INDEX_EVICTIONS: IntCounter "cairn_blockserver_index_evictions_total"
+        "Pages of indexes paged out.",
+    INDEX_PAGES_KEPT: IntCounter "cairn_blockserver_index_pages_kept_total"
+        "Unchanged pages that checkpoints did not write again.",
+    INDEX_PAGES_LOST: IntCounter "cairn_blockserver_index_pages_lost_total"
+        "Paged-out pages of indexes of which no good copy was found.",
     WRITTEN_BYTES: IntCounter "cairn_blockserver_written_bytes_total" "Bytes that clients wrote.",
     READ_BYTES: IntCounter "cairn_blockserver_read_bytes_total"
         "Bytes of stored blocks that clients read.",

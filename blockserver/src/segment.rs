@@ -25,7 +25,7 @@ use crate::{
     gc::{Gc, TICK},
     limits::WorkerLimits,
     log::{Change, SegmentLog},
-    map::SegmentMap,
+    map::{SegmentMap, list_runs},
     meta::{Closed, Listener, MetaClient, SegmentMeta, Unsupported},
     metrics,
     requests::{HOLD_MAX, ParkedRequests, answer, head, read_timeout, respond, target_of},
@@ -127,10 +127,7 @@ impl Segment {
             Op::Write => self.change(Change::parse_write(&mut request, self.map.blocks), request),
             Op::Zero => self.change(Change::parse_zero(head(&request), self.map.blocks), request),
             Op::Read => self.read(request),
-            Op::Map => {
-                let result = self.map.runs(head(&request));
-                respond(request, result);
-            }
+            Op::Map => self.serve_later(request, Self::list_runs, respond),
             Op::Announce => self.serve_later(request, SegmentLog::announce, answer),
             Op::Prepare => self.serve_later(request, SegmentLog::prepare, respond),
             Op::Freeze => self.serve_later(request, SegmentLog::freeze, answer),
@@ -151,6 +148,14 @@ impl Segment {
             drop(pin);
             reply(request, outcome);
         });
+    }
+
+    async fn list_runs(
+        log: &Rc<SegmentLog>,
+        asked: wire::Map,
+    ) -> Result<(wire::Mapped, BufList), Code> {
+        let runs = timeout(read_timeout(asked.target), list_runs(&log.map, asked));
+        runs.await.unwrap_or(Err(Code::Busy))
     }
 
     fn change(&self, change: Result<Change, Code>, request: Incoming) {
@@ -200,7 +205,7 @@ impl Segment {
                 continue;
             }
             let may_shrink = log.stream.state().has_large_chunks()
-                || map.is_loaded() && map.limits.index_cache_is_over();
+                || map.is_loaded() && map.limits.index_cache.is_over();
             match gc.next_wakeup().or(may_shrink.then(|| config.idle_after / 2)) {
                 Some(pause) => drop(timeout(pause, self.background.notified()).await),
                 None => self.background.notified().await,
@@ -278,7 +283,7 @@ impl Listener for Segment {
         self.tasks.take();
         self.log.close();
         self.parked.take().refuse_all();
-        self.map.account(0);
+        self.map.close();
         if let Some(registry) = self.registry.upgrade() {
             registry.closed(self.meta.id);
         }

@@ -191,11 +191,11 @@ impl SegmentRegistry for Worker {
     fn trim_index_cache(&self) {
         // Rate-limited, since every busy segment calls this and busy indexes can keep the cache
         // over its limit for good.
-        if self.limits.index_cache_is_over() && now() >= self.next_trim.get() {
+        if self.limits.index_cache.is_over() && now() >= self.next_trim.get() {
             self.next_trim.set(now() + Duration::from_millis(50));
             let mut segments = self.open_segments();
             segments.sort_by_key(|segment| segment.last_used());
-            for segment in segments.iter().take_while(|_| self.limits.index_cache_is_over()) {
+            for segment in segments.iter().take_while(|_| self.limits.index_cache.is_over()) {
                 segment.drop_idle_index();
             }
         }

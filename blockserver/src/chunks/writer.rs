@@ -74,6 +74,11 @@ impl<'a> ChunkWriter<'a> {
         self.chunks[0].length_bytes.get()
     }
 
+    /// The chunk, or the first shard of the group.
+    pub fn chunk(&self) -> &Chunk {
+        &self.chunks[0]
+    }
+
     pub fn is_full(&self) -> bool {
         self.chunks[0].room_units(self.length_bytes()) == 0
     }

@@ -22,9 +22,8 @@ use self::{
 use crate::{
     chunks::{BackgroundError, ChunkClient},
     disks::ReadFailure,
-    index::count_live,
     log::SegmentLog,
-    map::take_checkpoint,
+    map::{count_live, take_checkpoint},
     meta::Closed,
     policy::{self, GcCandidate},
 };
@@ -84,7 +83,7 @@ impl<'a> Gc<'a> {
             self.scan_outdated.set(true);
         }
         let churn_bytes = log.stream.state().churn_bytes;
-        let worthwhile = churn_bytes >= 16 * map.memory_bytes() as u64
+        let worthwhile = churn_bytes >= 16 * map.index_bytes() as u64
             || log.is_idle()
             || chunks.cluster.free_permille.get() < policy::LOW_SPACE_PERMILLE;
         self.scan_outdated.get() || churn_bytes > 0 && worthwhile && self.counted.elapsed() >= TICK
@@ -97,7 +96,7 @@ impl<'a> Gc<'a> {
         self.scan_outdated.set(false);
         // Only a chunk that is finished before the count begins is counted in full.
         let finished = chunks.meta.borrow().finished_chunks();
-        let live = count_live(|| map.index()).await;
+        let live = count_live(map).await;
         let candidates = self.planner().candidates(&finished, &live);
         (self.candidates, self.counted) = (candidates, now());
         self.skip_unreadable();

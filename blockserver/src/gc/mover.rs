@@ -17,8 +17,9 @@ use crate::{
         BackgroundError, ChunkClient, ChunkSpec, ChunkWriter, UnitRange, fetch, spans::spans,
     },
     disks::ReadFailure,
-    index::{Extent, Index, visit_live},
+    index::{Extent, Index},
     log::SegmentLog,
+    map::visit_live,
     meta::Chunk,
     metrics, policy,
     records::{Address, Record},
@@ -54,7 +55,7 @@ pub async fn move_live_blocks(
             extents.push(extent.into());
         }
     };
-    visit_live(|| log.map.index(), note).await;
+    visit_live(&log.map, note).await?;
     let left_units = live.values().flatten().map(|wanted| u64::from(wanted.units)).sum();
     let mut mover = BlockMover { log, spec: *spec, writer: None, moves: Vec::new(), left_units };
     for (victim, part) in occupied {

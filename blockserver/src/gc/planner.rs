@@ -90,6 +90,7 @@ impl Planner<'_> {
                 && log_bytes > meta.checkpoint_bytes()
                 && self.is_idle()
             || meta.log.values().any(|step| !matches!(step, Step::Chunk(_)))
+            || meta.index_is_too_dirty.get()
             || meta.history_lost;
         is_due && self.copies.can_checkpoint(false)
     }

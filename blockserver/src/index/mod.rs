@@ -1,28 +1,33 @@
 //! A segment's index: where each block of the volume, and of each snapshot, is stored.
 //!
-//! The live log and replay change it through the same methods, so they cannot disagree.
+//! The live log and replay change it through the same methods, so they cannot disagree. No change
+//! needs its page to be in memory. There is no I/O here: the map reads pages, and hands them in.
 
 pub mod codec;
-mod liveness;
-mod map;
+mod entry;
+mod extents;
 mod page;
 mod suspect;
+mod table;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::{collections::BTreeMap, ops::Range, rc::Rc};
 
 use cairn_protocol::{
     ChunkId, SnapshotId,
     unit::{Sequence, UNIT_STRIDE},
-    wire,
 };
-pub use liveness::{count_live, visit_live};
-pub use page::Extent;
 
+pub use self::{
+    entry::{Entry, PageAddress},
+    extents::{Extent, PAGE_BLOCKS},
+    page::{Generation, Page},
+    table::{PageTable, page_numbers},
+};
 use self::{
-    map::BlockMap,
-    page::{PAGE_BLOCKS, Place, Slot},
+    extents::{Place, Slot},
+    page::{Change, HEAD},
     suspect::SuspectRanges,
 };
 use crate::records::Record;
@@ -30,20 +35,29 @@ use crate::records::Record;
 /// The most chunks that one segment can have data in.
 pub const CHUNKS_MAX: usize = Slot::MAX as usize;
 
-/// The contents of the volume, or of one snapshot.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The volume, or one snapshot.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {
-    pub map: BlockMap,
+    pub generation: Generation,
     pub suspect: SuspectRanges,
 }
 
-/// The block maps of a segment's volume and snapshots, and the chunks that they point into.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+impl Default for Version {
+    fn default() -> Self {
+        Self { generation: HEAD, suspect: SuspectRanges::default() }
+    }
+}
+
+/// The versions of a segment, the pages that map their blocks, and the chunks that those point into.
+#[derive(Clone, Debug, Default)]
 pub struct Index {
     /// The last unit of the log that has been applied.
     pub sequence: Sequence,
+    pub pages: PageTable,
     head: Version,
     snapshots: BTreeMap<SnapshotId, Version>,
+    /// That of the last cut, even if its snapshot has been deleted.
+    last_generation: Generation,
     /// By slot; a free slot holds [`ChunkId::NONE`].
     chunks: Vec<ChunkId>,
     slots: BTreeMap<ChunkId, Slot>,
@@ -55,12 +69,14 @@ impl Index {
         if snapshot == SnapshotId::NONE { Some(&self.head) } else { self.snapshots.get(&snapshot) }
     }
 
-    pub fn head(&self) -> &Version {
-        &self.head
+    pub fn slot_count(&self) -> usize {
+        self.chunks.len()
     }
 
-    fn versions(&self) -> impl Iterator<Item = &Version> {
-        std::iter::once(&self.head).chain(self.snapshots.values())
+    /// Turns counts by slot into counts by chunk, and leaves out the zeros.
+    pub fn by_chunk(&self, units: &[u32]) -> BTreeMap<ChunkId, u32> {
+        let counts = self.chunks.iter().copied().zip(units.iter().copied());
+        counts.filter(|&(_, units)| units > 0).collect()
     }
 
     pub fn chunk(&self, slot: Slot) -> ChunkId {
@@ -93,38 +109,48 @@ impl Index {
     /// Neighbouring `blocks` were written to neighbouring units, from `offset_bytes` on.
     fn write(&mut self, blocks: Range<u32>, chunk: ChunkId, offset_bytes: u32) {
         let place = Place { slot: self.slot(chunk), offset_bytes };
-        let extent = Extent { block: blocks.start, blocks: blocks.end - blocks.start, place };
-        self.head.map.insert(extent);
+        self.pages.write(Extent { block: blocks.start, blocks: blocks.end - blocks.start, place });
         self.head.suspect.clear(blocks);
     }
 
-    fn apply(&mut self, record: &Record) {
+    /// Returns how many blocks of the volume the record may have trimmed.
+    fn apply(&mut self, record: &Record) -> u32 {
         match *record {
             Record::Trim { block, blocks } => {
-                self.head.map.remove(block..block + blocks);
                 self.head.suspect.clear(block..block + blocks);
+                return self.pages.trim(block..block + blocks);
             }
             Record::Move { block, blocks, from, to } => {
-                let Some(&slot) = self.slots.get(&from.chunk) else { return };
+                let Some(&slot) = self.slots.get(&from.chunk) else { return 0 };
                 let place = Place { slot, offset_bytes: from.offset_bytes };
                 let new = Place { slot: self.slot(to.chunk), offset_bytes: to.offset_bytes };
-                for version in self.versions() {
-                    version.map.relocate(Extent { block, blocks, place }, new);
-                }
+                self.pages.relocate(Extent { block, blocks, place }, new);
             }
-            Record::Cut { snapshot } => {
-                self.snapshots.insert(snapshot, self.head.clone());
-            }
+            Record::Cut { snapshot } => self.cut(snapshot, self.head.suspect.clone()),
+        }
+        0
+    }
+
+    fn cut(&mut self, snapshot: SnapshotId, suspect: SuspectRanges) {
+        self.last_generation += 1;
+        let generation = self.last_generation;
+        self.pages.keep(generation);
+        if let Some(guess) = self.snapshots.insert(snapshot, Version { generation, suspect }) {
+            self.pages.forget(&[guess.generation]);
         }
     }
 
     /// Makes the volume's contents those of `snapshot`, or empty if it is none.
     pub fn revert(&mut self, snapshot: SnapshotId, segment_blocks: u32) {
-        self.head = match self.snapshots.get(&snapshot) {
-            Some(version) => version.clone(),
-            None if snapshot == SnapshotId::NONE => Version::default(),
-            None => Version::all_suspect(BlockMap::default(), segment_blocks),
-        };
+        if let Some(version) = self.snapshots.get(&snapshot) {
+            self.head.suspect = version.suspect.clone();
+            return self.pages.revert(version.generation);
+        }
+        self.pages.trim(0..u32::MAX);
+        self.head = Version::default();
+        if snapshot != SnapshotId::NONE {
+            self.mark_all_suspect(segment_blocks);
+        }
     }
 
     /// A gap begins here, and may hold the cuts of these snapshots. Until its cut is met, each has
@@ -132,8 +158,9 @@ impl Index {
     /// never too new.
     pub fn mark_cuts_suspect(&mut self, snapshots: &[SnapshotId], segment_blocks: u32) {
         for &snapshot in snapshots {
-            let before = || Version::all_suspect(self.head.map.clone(), segment_blocks);
-            self.snapshots.entry(snapshot).or_insert_with(before);
+            if !self.snapshots.contains_key(&snapshot) {
+                self.cut(snapshot, SuspectRanges::all(segment_blocks));
+            }
         }
     }
 
@@ -142,44 +169,49 @@ impl Index {
         self.head.suspect = SuspectRanges::all(segment_blocks);
     }
 
+    /// Whether a gap or a lost page leaves the place of some block unknown.
     pub fn has_suspect_blocks(&self) -> bool {
-        self.versions().any(|version| !version.suspect.is_empty())
+        let mut versions = std::iter::once(&self.head).chain(self.snapshots.values());
+        self.pages.totals().lost_pages > 0 || versions.any(|version| !version.suspect.is_empty())
     }
 
     /// Suspect blocks keep their last known contents, and those in `lost` chunks become zeros.
     pub fn accept_loss(&mut self, lost: &[ChunkId]) {
-        let slots: Vec<Slot> = lost.iter().filter_map(|id| self.slots.get(id).copied()).collect();
         for version in std::iter::once(&mut self.head).chain(self.snapshots.values_mut()) {
             version.suspect = SuspectRanges::default();
-            let mut gone = Vec::new();
-            version.map.visit(0..u32::MAX, |extent| {
-                if slots.contains(&extent.place.slot) {
-                    gone.push(extent.block..extent.end());
-                }
-            });
-            gone.into_iter().for_each(|blocks| version.map.remove(blocks));
+        }
+        let mut slots: Vec<_> = lost.iter().filter_map(|id| self.slots.get(id).copied()).collect();
+        slots.sort_unstable();
+        if !slots.is_empty() {
+            self.pages.change_all(&Change::Erase(Rc::new(slots)), |_| true);
         }
         lost.iter().for_each(|&chunk| self.release(chunk));
     }
 
     /// Returns whether any snapshot was dropped.
     pub fn retain_snapshots(&mut self, keep: impl Fn(SnapshotId) -> bool) -> bool {
-        let before = self.snapshots.len();
-        self.snapshots.retain(|&snapshot, _| keep(snapshot));
-        self.snapshots.len() < before
+        let mut dropped = Vec::new();
+        self.snapshots.retain(|&snapshot, version| {
+            let is_kept = keep(snapshot);
+            dropped.extend((!is_kept).then_some(version.generation));
+            is_kept
+        });
+        dropped.sort_unstable();
+        if !dropped.is_empty() {
+            self.pages.forget(&dropped);
+        }
+        !dropped.is_empty()
     }
 
-    /// The memory that the index takes, with each shared page counted once.
+    /// A copy of the index as it is now, for a checkpoint to store. It shares the resident pages.
+    /// While it exists, every page keeps a journal of its later changes.
+    pub fn image(&mut self) -> Self {
+        self.pages.clear_needless_journals();
+        self.clone()
+    }
+
     pub fn memory_bytes(&self) -> usize {
-        // A page's shared header, and the allocator's overhead for it and for the extents.
-        const PAGE_BYTES: usize = 48 + 2 * 8;
-        // A directory's nodes are about two thirds full.
-        const ENTRY_BYTES: usize = 18;
-        let pages = self.versions().flat_map(|version| version.map.pages().values());
-        let share = |page: &map::SharedPage| {
-            ENTRY_BYTES + (PAGE_BYTES + page.borrow().heap_bytes()) / Rc::strong_count(page)
-        };
-        pages.map(share).sum::<usize>() + self.chunks.len() * 32
+        self.pages.totals().memory_bytes + self.chunks.len() * 36 + self.snapshots.len() * 64
     }
 }
 
@@ -202,12 +234,10 @@ impl Batch<'_> {
         self.blocks.end = block + 1;
     }
 
-    /// Returns how many blocks of the volume the records trimmed.
+    /// Returns how many blocks of the volume the records may have trimmed.
     pub fn apply(&mut self, records: &[Record]) -> u32 {
         let index = self.index();
-        let before = index.head.map.mapped_blocks();
-        records.iter().for_each(|record| index.apply(record));
-        before - index.head.map.mapped_blocks()
+        records.iter().fold(0, |sum, record| index.apply(record).saturating_add(sum))
     }
 
     /// The index, with everything so far applied.
@@ -223,44 +253,5 @@ impl Batch<'_> {
 impl Drop for Batch<'_> {
     fn drop(&mut self) {
         self.index();
-    }
-}
-
-impl Version {
-    fn all_suspect(map: BlockMap, segment_blocks: u32) -> Self {
-        Self { map, suspect: SuspectRanges::all(segment_blocks) }
-    }
-
-    /// The runs of `blocks` that differ from `base`, and how many blocks that answer covers. It
-    /// stops early so that neither the answer nor the time taken is unbounded.
-    pub fn runs(&self, base: &Self, blocks: Range<u32>) -> (Vec<wire::Run>, u32) {
-        const PAGES_MAX: usize = 256;
-        let mut runs: Vec<wire::Run> = Vec::new();
-        let mut at = blocks.start;
-        for _ in 0..PAGES_MAX {
-            let next = |version: &Self| {
-                version.map.pages().range(at / PAGE_BLOCKS..).next().map(|(&number, _)| number)
-            };
-            let number = next(self).into_iter().chain(next(base)).min();
-            let Some(number) = number.filter(|number| number * PAGE_BLOCKS < blocks.end) else {
-                at = blocks.end;
-                break;
-            };
-            self.map.differences(&base.map, number, |block, mapped| {
-                let data = u32::from(mapped);
-                match runs.last_mut() {
-                    _ if !blocks.contains(&block) => {}
-                    Some(run) if run.first_block + run.blocks == block && run.data == data => {
-                        run.blocks += 1;
-                    }
-                    _ => runs.push(wire::Run { first_block: block, blocks: 1, data }),
-                }
-            });
-            at = blocks.end.min((number + 1) * PAGE_BLOCKS);
-            if at == blocks.end || runs.len() + PAGE_BLOCKS as usize > wire::MAP_MAX_RUNS {
-                break;
-            }
-        }
-        (runs, at - blocks.start)
     }
 }

@@ -97,6 +97,7 @@ impl SegmentLog {
     /// versions and returning, so the caller can log the results as the next versions (safety
     /// rule 4).
     async fn merge(&self, change: &mut Change) -> Result<Merged, Code> {
+        let mut pages = Vec::new();
         'again: loop {
             self.chunks.meta.check_open()?;
             self.admission.check(&change.write_id)?;
@@ -105,6 +106,10 @@ impl SegmentLog {
                 let pending = entries::pending_version(&self.stream.state().queue, patch.block);
                 let newest = match pending {
                     Some(version) => version,
+                    None if self.map.is_paged_out(patch.block) => {
+                        pages.push(self.map.hold_pages(patch.block..patch.block + 1).await?);
+                        continue 'again;
+                    }
                     None => match (self.map.stored_at(patch.block)?, &patch.base) {
                         (None, _) => None,
                         (Some(at), Some((read, base))) if at == *read => Some(base.clone()),

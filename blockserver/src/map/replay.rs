@@ -5,6 +5,7 @@
 //! | A unit at or before the last one applied | Skips it: it was sent again to the next chunk |
 //! | The next counter, or 1 of a later epoch | Applies it |
 //! | Any other counter, a missing trailer, lost records, a lost chunk or checkpoint | A gap |
+//! | A lost page of the checkpoint | Nothing: pages are read when they are needed |
 //! | A data unit whose data is damaged | Applies it; reading that block fails |
 //! | The same before an accepted loss | Skips it; the block keeps its older contents |
 //! | A format of a later release | Stops, and the segment does not serve |
@@ -18,15 +19,20 @@ use cairn_protocol::{
     BLOCK_BYTES, ChunkId, SnapshotId,
     pb::{ChunkPurpose, log_entry::Step},
     unit::{Kind, Sequence, Trailer, UNIT_BYTES, UnknownUnit},
+    wire::Priority,
 };
 use cairn_reactor::yield_now;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tracing::error;
 
+use super::{
+    stored::{self, CheckpointChunks},
+    walk::PageWalk,
+};
 use crate::{
-    chunks::{ChunkClient, UnitRange, scan},
+    chunks::{BackgroundError, ChunkClient, UnitRange, scan},
     format_error::FormatError,
-    index::{Index, codec},
+    index::{Index, PAGE_BLOCKS, Page, PageAddress, codec::{self, Opening}},
     meta::{Chunk, ChunkState, Closed, MetaClient},
     records::{self, Record},
 };
@@ -61,12 +67,29 @@ fn follows(last: Sequence, next: Sequence) -> bool {
     next.counter == if next.epoch == last.epoch { last.counter + 1 } else { 1 }
 }
 
-/// The index at the checkpoint: empty if there has been none, `None` if part of it is lost.
+/// The index at the checkpoint: empty if there has been none, `None` if its root is lost.
 async fn read_checkpoint(chunks: &ChunkClient) -> Result<Option<Index>, LoadError> {
     let ids = chunks.meta.borrow().checkpoint.clone();
-    if ids.is_empty() {
-        return Ok(Some(Index::default()));
-    }
+    let Some(&chunk) = ids.first() else { return Ok(Some(Index::default())) };
+    let first = UnitRange { offset_bytes: 0, units: 1, first_block: 0 };
+    let Some(unit) = chunks.read(chunk, first).await? else { return Ok(None) };
+    Trailer::of(&unit).kind()?;
+    let Opening::Root { length_bytes } = codec::opening(&unit[..BLOCK_BYTES])? else {
+        return read_v1(chunks, ids).await;
+    };
+    let root = match unit[..BLOCK_BYTES].get(..length_bytes as usize) {
+        Some(root) => Some(root.to_vec()),
+        None => {
+            let at = PageAddress { chunk, offset_bytes: 0, length_bytes };
+            stored::read(chunks, at, Priority::default()).await?
+        }
+    };
+    let all = CheckpointChunks::of(&chunks.meta);
+    Ok(root.map(|root| codec::decode_root(&root, |page| all.locate(page))).transpose()?)
+}
+
+/// The same for version 1, all of which must be read.
+async fn read_v1(chunks: &ChunkClient, ids: Vec<ChunkId>) -> Result<Option<Index>, LoadError> {
     let (mut bytes, mut first_block) = (Vec::new(), 0);
     for id in ids {
         let Some(chunk) = chunks.meta.chunk(id) else { return Ok(None) };
@@ -86,7 +109,7 @@ async fn read_checkpoint(chunks: &ChunkClient) -> Result<Option<Index>, LoadErro
             first_block += units;
         }
     }
-    Ok(Some(codec::decode(&bytes)?))
+    Ok(Some(codec::v1::decode(&bytes)?))
 }
 
 /// One replay of a segment of `blocks` blocks.
@@ -105,8 +128,15 @@ impl Replay<'_> {
         let steps: Vec<_> = self.meta.borrow().log.values().map(with_chunk).collect();
         let accepted = steps.iter().any(|(step, _)| matches!(step, Step::AcceptedLoss(_)));
         let mut index = match read_checkpoint(self.chunks).await? {
-            Some(index) if !(accepted && self.meta.borrow().checkpoint.is_empty()) => index,
-            _ if accepted => self.salvage().await?,
+            Some(index) if !accepted => index,
+            Some(index) if !self.meta.borrow().checkpoint.is_empty() => {
+                self.salvage_lost_pages(index).await?
+            }
+            _ if accepted => {
+                let mut index = Index::default();
+                index.mark_cuts_suspect(&self.meta.borrow().needed_cuts(), self.blocks);
+                self.salvage(index, |_| true).await?
+            }
             _ => {
                 let mut index = Index::default();
                 self.note_gap(&mut index, "its checkpoint");
@@ -208,23 +238,43 @@ impl Replay<'_> {
         Ok(())
     }
 
-    /// The best guess at a lost checkpoint, once an operator has accepted the loss: the newest
-    /// version of each block in the chunks that it covered. Their trims are gone, and their
-    /// snapshots are empty.
-    async fn salvage(&self) -> Result<Index, LoadError> {
+    /// Reads every page of a checkpoint, and salvages those that are lost.
+    async fn salvage_lost_pages(&self, mut index: Index) -> Result<Index, LoadError> {
+        let mut walk = PageWalk::new(self.chunks, 0..u32::MAX, Priority::default());
+        let mut lost = BTreeSet::new();
+        loop {
+            match walk.next(|| &index, |_, _| true).await {
+                Ok(Some((number, page))) => lost.extend(page.filter(Page::is_lost).map(|_| number)),
+                Ok(None) if lost.is_empty() => return Ok(index),
+                Ok(None) => break,
+                Err(BackgroundError::Closed) => return Err(Closed.into()),
+                // A replica that may come back is waited for.
+                Err(BackgroundError::Failed) => {}
+            }
+        }
+        index.pages.reset(lost.iter().copied());
+        self.salvage(index, |block| lost.contains(&(block / PAGE_BLOCKS))).await
+    }
+
+    /// The best guess at what a checkpoint had lost, once an operator has accepted the loss: the
+    /// newest version of each such block in the chunks that the checkpoint covered. The blocks'
+    /// trims are gone, and snapshots have holes there.
+    async fn salvage(
+        &self,
+        mut index: Index,
+        is_lost: impl Fn(u32) -> bool,
+    ) -> Result<Index, LoadError> {
         let covered: Vec<Rc<Chunk>> = {
             let meta = self.meta.borrow();
             let in_log = |chunk: &Chunk| meta.log_chunks().any(|logged| logged.id == chunk.id);
             let chunks = meta.chunks.values().filter(|c| c.purpose != ChunkPurpose::Checkpoint);
             chunks.filter(|chunk| !in_log(chunk)).cloned().collect()
         };
-        let mut index = Index::default();
-        index.mark_cuts_suspect(&self.meta.borrow().needed_cuts(), self.blocks);
         let mut newest = BTreeMap::new();
         for chunk in covered {
             let units = scan::with_siblings(self.chunks, &chunk).await?;
             let mut batch = index.batch(chunk.id);
-            for unit in units.iter().filter(|unit| unit.kind() == Ok(Kind::Data)) {
+            for unit in units.iter().filter(|unit| unit.kind() == Ok(Kind::Data) && is_lost(unit.block)) {
                 let known = newest.entry(unit.block).or_insert(unit.sequence);
                 if unit.sequence >= *known {
                     *known = unit.sequence;

@@ -213,14 +213,32 @@ impl MetaClient {
         self.cluster.learn_disks(&info.disks);
         let refreshed = self.meta.borrow_mut().refresh(&info);
         let bears_on_gc = refreshed.map_err(|it| self.close(&format!("it needs {it}")))?;
-        let is_gone = |&disk: &DiskId| self.cluster.disks.borrow().state(disk) == State::Gone;
-        let is_lost = |c: &Rc<Chunk>| c.length_bytes.get() > 0 && c.disks().iter().all(is_gone);
         let mut meta = self.meta.borrow_mut();
-        meta.history_lost = meta.history().any(is_lost)
+        meta.history_lost = meta.history().any(|chunk| self.is_gone(chunk))
             || meta.checkpoint.iter().any(|id| meta.to_evacuate.contains(id));
         drop(meta);
         self.listener.upgrade().inspect(|listener| listener.refreshed(&info, bears_on_gc));
         Ok(())
+    }
+
+    fn is_gone(&self, chunk: &Chunk) -> bool {
+        let is_gone = |&disk: &DiskId| self.cluster.disks.borrow().state(disk) == State::Gone;
+        chunk.length_bytes.get() > 0 && chunk.disks().iter().all(is_gone)
+    }
+
+    /// Whether some or all of the chunk is known to be on no disk.
+    pub fn is_damaged(&self, chunk: &Chunk) -> bool {
+        self.is_gone(chunk)
+            || chunk.loss_accepted.get()
+            || self.borrow().to_evacuate.contains(&chunk.id)
+    }
+
+    /// Notes that history is lost if a chunk of the checkpoint is damaged. Neither loading nor
+    /// replacing a checkpoint need have touched that chunk.
+    pub fn check_checkpoint(&self) {
+        let ids = self.borrow().checkpoint.clone();
+        let is_damaged = ids.iter().filter_map(|&id| self.chunk(id)).any(|it| self.is_damaged(&it));
+        self.meta.borrow_mut().history_lost |= is_damaged;
     }
 
     pub fn refresh_soon(&self) {

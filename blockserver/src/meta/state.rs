@@ -129,6 +129,9 @@ pub struct SegmentMeta {
     pub history_lost: bool,
     /// The chunks of which every copy lacks some blocks.
     pub to_evacuate: Vec<ChunkId>,
+    /// The index's changes take memory that the worker needs, and only a checkpoint frees it.
+    pub index_is_too_dirty: Cell<bool>,
+    /// Sorted.
     snapshots: Vec<u64>,
     snapshot_horizon: u64,
 }
@@ -148,6 +151,7 @@ impl SegmentMeta {
             discards: Vec::new(),
             history_lost: false,
             to_evacuate: Vec::new(),
+            index_is_too_dirty: Cell::new(false),
             snapshots: Vec::new(),
             snapshot_horizon: 0,
         };
@@ -166,6 +170,7 @@ impl SegmentMeta {
         changed |= to_evacuate != self.to_evacuate;
         self.to_evacuate = to_evacuate;
         self.snapshots.clone_from(&info.snapshots);
+        self.snapshots.sort_unstable();
         self.snapshot_horizon = info.snapshot_horizon;
         for fresh in &info.chunks {
             if let Some(chunk) = self.chunks.get(&ChunkId(fresh.id)) {
@@ -222,7 +227,7 @@ impl SegmentMeta {
 
     /// Whether the masters know of this snapshot.
     pub fn lists_snapshot(&self, snapshot: SnapshotId) -> bool {
-        self.snapshots.contains(&snapshot.0)
+        self.snapshots.binary_search(&snapshot.0).is_ok()
     }
 
     /// The snapshots that the masters list, and those that the log goes back to.
@@ -252,7 +257,8 @@ impl SegmentMeta {
         }
         if let Some(checkpoint) = &update.checkpoint {
             let fresh = checkpoint.chunks.iter().copied().map(ChunkId).collect();
-            let previous = std::mem::replace(&mut self.checkpoint, fresh);
+            let mut previous = std::mem::replace(&mut self.checkpoint, fresh);
+            previous.retain(|id| !self.checkpoint.contains(id));
             for id in previous.into_iter().chain(checkpoint.release.iter().copied().map(ChunkId)) {
                 self.chunks.remove(&id);
             }
