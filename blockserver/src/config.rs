@@ -31,6 +31,9 @@ pub struct Config {
     /// A checkpoint is taken when the log since the last is this long, and eight times as long as
     /// a checkpoint.
     pub replay_bytes: u64,
+    /// Unchanged pages stay in a chunk of an earlier checkpoint while they fill this many
+    /// thousandths of it.
+    pub checkpoint_keep_permille: u32,
     /// The bytes of reads, and of appends, that a volume may have in flight on a worker while
     /// another volume there needs less. 0 turns fair shares off.
     pub share_window_bytes: u32,
@@ -54,6 +57,7 @@ impl Config {
             chunk_min_bytes: 1 << 20,
             chunk_max_bytes: CHUNK_MAX_BYTES,
             replay_bytes: 64 << 20,
+            checkpoint_keep_permille: 500,
             share_window_bytes: 128 << 10,
             hedge_percent: 5,
             encode_after: Duration::from_secs(10),

@@ -4,7 +4,10 @@
 use cairn_protocol::{BLOCK_BYTES, ChunkId, SnapshotId, unit::UNIT_STRIDE};
 
 use crate::{
-    index::{Index, codec},
+    index::{
+        Index, PAGE_BLOCKS, Page, PageAddress,
+        codec::{self, Opening, RootEntry},
+    },
     records::{self, Address, Record},
 };
 
@@ -27,8 +30,72 @@ fn sample_index(records: &[Record]) -> Index {
     index
 }
 
-fn assert_survives_a_checkpoint(index: &Index) {
-    assert!(codec::decode(&codec::encode(index)).as_ref() == Ok(index));
+/// The root, with the pages after it.
+fn encode_v2(index: &mut Index) -> Vec<u8> {
+    let entries = index.pages.entries(0..u32::MAX);
+    let numbers: Vec<_> = entries.map(|(number, entry)| (number, entry.changed_after())).collect();
+    let root_bytes = codec::root_bytes(index, numbers.len());
+    let (mut entries, mut pages, mut live_units) = (Vec::new(), Vec::new(), Vec::new());
+    for (number, changed_after) in numbers {
+        let page = index.pages.current(number, None);
+        page.count_units(&mut live_units);
+        entries.push(RootEntry {
+            number,
+            changed_after,
+            mapped_blocks: page.mapped_blocks(),
+            length_bytes: codec::page_bytes(&page),
+            chunk: ChunkId::NONE,
+            offset_bytes: root_bytes + pages.len() as u64,
+        });
+        pages.extend(codec::encode_page(number, &page));
+    }
+    [codec::encode_root(index, &live_units, &entries), pages].concat()
+}
+
+/// Opens a checkpoint, applies `change` while its pages are paged out, and then brings them in.
+fn decode(bytes: &[u8], change: impl FnOnce(&mut Index)) -> Option<Index> {
+    let locate = |page: &RootEntry| PageAddress {
+        chunk: page.chunk,
+        offset_bytes: page.offset_bytes.try_into().unwrap_or(u32::MAX),
+        length_bytes: page.length_bytes,
+    };
+    let mut index = match codec::opening(bytes).ok()? {
+        Opening::Whole => codec::v1::decode(bytes).ok()?,
+        Opening::Root { length_bytes } => {
+            codec::decode_root(bytes.get(..length_bytes as usize)?, locate).ok()?
+        }
+    };
+    change(&mut index);
+    let entries = index.pages.entries(0..u32::MAX);
+    let stored: Vec<_> = entries.filter_map(|(n, entry)| Some((n, entry.paged_out()?))).collect();
+    for (number, at) in stored {
+        let page = bytes.get(at.offset_bytes as usize..)?.get(..at.length_bytes as usize)?;
+        index.pages.page_in(number, codec::decode_page(page, number, index.slot_count())?);
+    }
+    Some(index)
+}
+
+/// `copy` must have the same volume and snapshot 7.
+fn assert_same(index: &mut Index, copy: Option<Index>) {
+    let mut copy = copy.expect("what was encoded can be decoded");
+    let entries = index.pages.entries(0..u32::MAX).chain(copy.pages.entries(0..u32::MAX));
+    for number in entries.map(|(number, _)| number).collect::<Vec<_>>() {
+        for snapshot in [SnapshotId::NONE, SnapshotId(7)] {
+            let [ours, theirs] = [&mut *index, &mut copy].map(|it| {
+                let generation = it.version(snapshot)?.generation;
+                let page = it.pages.entry(number).is_some().then(|| it.pages.current(number, None));
+                let page: &Page = &page.unwrap_or_default();
+                Some(page.view(generation, 0, PAGE_BLOCKS).into_owned())
+            });
+            assert_eq!(ours.is_some(), theirs.is_some());
+            assert!(ours.zip(theirs).is_none_or(|(a, b)| a.differences(&b).next().is_none()));
+        }
+    }
+}
+
+fn assert_survives_a_checkpoint(index: &mut Index, as_version_1: bool) {
+    let bytes = if as_version_1 { codec::v1::encode(index) } else { encode_v2(index) };
+    assert_same(index, decode(&bytes, |_| {}));
 }
 
 /// The input is the start of a unit's data.
@@ -38,7 +105,9 @@ pub fn log_records(input: &[u8]) -> bool {
     let Ok(records) = records::decode(&data) else { return false };
     records::encode(&records, &mut data);
     assert_eq!(records::decode(&data).as_ref(), Ok(&records));
-    assert_survives_a_checkpoint(&sample_index(&records));
+    for as_version_1 in [true, false] {
+        assert_survives_a_checkpoint(&mut sample_index(&records), as_version_1);
+    }
     true
 }
 
@@ -49,22 +118,27 @@ pub fn log_records_seeds() -> Vec<Vec<u8>> {
     vec![data]
 }
 
+/// The input is a checkpoint of either version, in one chunk.
 pub fn checkpoint(input: &[u8]) -> bool {
-    let Ok(mut index) = codec::decode(input) else { return false };
-    assert_survives_a_checkpoint(&index);
+    let Some(mut index) = decode(input, |_| {}) else { return false };
+    let is_version_1 = codec::opening(input) == Ok(Opening::Whole);
+    assert_survives_a_checkpoint(&mut index, is_version_1);
     // A loaded index must be usable.
-    let base = index.version(SnapshotId(7)).cloned().unwrap_or_default();
-    index.head().runs(&base, 0..4096);
-    let mut batch = index.batch(ChunkId(9));
-    batch.write(1023, 0);
-    batch.apply(&sample_records());
-    drop(batch);
-    assert_survives_a_checkpoint(&index);
+    let change = |index: &mut Index| {
+        index.batch(ChunkId(9)).write(1023, 0);
+        index.revert(SnapshotId(7), 4096);
+        index.accept_loss(&[]);
+        let mut batch = index.batch(ChunkId(9));
+        batch.write(1024, UNIT_STRIDE);
+        batch.apply(&sample_records());
+    };
+    assert_survives_a_checkpoint(&mut decode(input, change).expect("it was decoded before"), false);
     true
 }
 
 pub fn checkpoint_seeds() -> Vec<Vec<u8>> {
-    [&[][..], &sample_records()].map(|records| codec::encode(&sample_index(records))).into()
+    let both = |mut index: Index| [codec::v1::encode(&index), encode_v2(&mut index)];
+    [&[][..], &sample_records()].map(sample_index).into_iter().flat_map(both).collect()
 }
 
 #[cfg(test)]

@@ -11,7 +11,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use self::pins::{ADVICE, pinned};
 use crate::{
-    index::{Index, codec},
+    index::{
+        Index, PageAddress,
+        codec::{self, RootEntry},
+    },
     records::{self, Address, Record},
 };
 
@@ -43,8 +46,7 @@ fn a_trailer_with_the_acknowledged_length() {
 }
 
 /// It has a free slot, a page that two versions share, and pages that they do not.
-#[test]
-fn a_checkpoint() {
+fn sample_index() -> Index {
     let chunk = |nth: u64| ChunkId(0x0001_0000_0000_0a00 + nth);
     let mut index = Index::default();
     let write = |index: &mut Index, nth, first_block: u32, blocks, offset_bytes: u32| {
@@ -60,8 +62,41 @@ fn a_checkpoint() {
     index.release(chunk(1));
     index.sequence =
         Sequence { epoch: Epoch(0x1112_1314_1516_1718), counter: 0x0022_2324_2526_2728 };
+    index
+}
 
-    let mut bytes = pinned("checkpoint.v1", &codec::encode(&index));
+#[test]
+fn a_checkpoint_of_version_1() {
+    let written = pinned("checkpoint.v1", &codec::v1::encode(&sample_index()));
+    let mut bytes = written.clone();
     bytes.resize(BLOCK_BYTES, 0);
-    assert_eq!(codec::decode(&bytes).expect(ADVICE), index, "{ADVICE}");
+    assert_eq!(codec::v1::encode(&codec::v1::decode(&bytes).expect(ADVICE)), written, "{ADVICE}");
+}
+
+#[test]
+fn a_checkpoint_of_version_2() {
+    let mut index = sample_index();
+    let page = index.pages.current(0, None);
+    let bytes = pinned("checkpoint.v2.page", &codec::encode_page(0x0102, &page));
+    let loaded = codec::decode_page(&bytes, 0x0102, 4).expect(ADVICE);
+    assert!(loaded.head() == page.head() && loaded.layers().eq(page.layers()), "{ADVICE}");
+
+    let at =
+        PageAddress { chunk: ChunkId(0x3132_3334), offset_bytes: 0x4142, length_bytes: 0x5152 };
+    let entry = RootEntry {
+        number: 0x0102,
+        changed_after: 1,
+        mapped_blocks: 0x0203,
+        length_bytes: at.length_bytes,
+        chunk: at.chunk,
+        offset_bytes: at.offset_bytes.into(),
+    };
+    let encode = |index: &Index| codec::encode_root(index, &[0, 3, 200, 9], &[entry]);
+    let bytes = pinned("checkpoint.v2.root", &encode(&index));
+    let locate = |found: &RootEntry| Some(at).filter(|_| *found == entry).expect(ADVICE);
+    let mut loaded = codec::decode_root(&bytes, locate).expect(ADVICE);
+    assert_eq!(encode(&loaded), bytes, "{ADVICE}");
+    assert_eq!(loaded.pages.entry(0x0102).and_then(|it| it.paged_out()), Some(at), "{ADVICE}");
+    loaded.pages.begin_count();
+    assert_eq!(loaded.pages.end_count(), [0, 3, 200, 9], "{ADVICE}");
 }

@@ -181,10 +181,16 @@ impl Segment {
         }
         let _permit = self.log.share.read(read.blocks as usize * BLOCK_BYTES).await;
         self.meta.check_open()?;
-        if read.attachment != Epoch::NONE && read.attachment < self.log.admission.attachment() {
-            return Err(Code::Detached);
-        }
-        self.map.read(&read).await
+        let check_holder = || {
+            let is_stale =
+                read.attachment != Epoch::NONE && read.attachment < self.log.admission.attachment();
+            if is_stale { Err(Code::Detached) } else { Ok(()) }
+        };
+        check_holder()?;
+        let (present, body) = self.map.read(&read).await?;
+        // While the read waited for a page of the index, the next holder may have written.
+        check_holder()?;
+        Ok((present, body))
     }
 
     /// An idle segment with nothing to do has no timer running here.

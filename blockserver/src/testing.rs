@@ -38,7 +38,7 @@ use crate::{
 
 const CLUSTER: ClusterId = ClusterId(1);
 const SEGMENT: SegmentId = SegmentId { volume: VolumeId(1), index: 0 };
-const BLOCKS: u32 = 1024;
+const BLOCKS: u32 = 32 << 10;
 /// Each is a failure domain. A chunk goes on the first disks that its owner does not avoid.
 const DISKS: u64 = 6;
 
@@ -49,6 +49,9 @@ pub struct MastersState {
     pub is_down: bool,
     /// Only the reserve has space.
     pub is_full: bool,
+    /// The most that a chunk is granted, and its write alignment if that is not 4 KiB.
+    pub chunk_max_bytes: Option<u32>,
+    pub alignment_bytes: Option<u32>,
     /// The last chunk or position in the log that was given out.
     last_id: u64,
 }
@@ -64,11 +67,13 @@ impl MastersState {
         let (count, copies) = wanted.code.map_or((1, 3), |code| (code.data + code.parity, 1));
         let ids = self.last_id + 1..=self.last_id + u64::from(count);
         self.last_id = *ids.end();
+        let alignment_bytes = self.alignment_bytes.unwrap_or(4096);
+        let granted_bytes = wanted.wanted_bytes.min(self.chunk_max_bytes.unwrap_or(u32::MAX));
         let chunk = |id| pb::ChunkInfo {
             id,
             purpose: wanted.purpose,
-            alignment_bytes: 4096,
-            capacity_bytes: wanted.wanted_bytes.next_multiple_of(4096),
+            alignment_bytes,
+            capacity_bytes: granted_bytes.next_multiple_of(alignment_bytes),
             disks: disks.by_ref().take(copies as usize).collect(),
             references: 1,
             group,
@@ -91,7 +96,8 @@ impl MastersState {
             reply.positions.push(self.last_id);
         }
         if let Some(checkpoint) = update.checkpoint {
-            deleted.extend(std::mem::replace(&mut self.info.checkpoint, checkpoint.chunks));
+            let previous = std::mem::replace(&mut self.info.checkpoint, checkpoint.chunks);
+            deleted.extend(previous.into_iter().filter(|id| !self.info.checkpoint.contains(id)));
             deleted.extend(checkpoint.release);
             self.info.log.retain(|entry| entry.position > checkpoint.covers_position);
         }
@@ -274,8 +280,7 @@ impl TestCluster {
         let masters = FakeMasters::default();
         masters.0.lock().unwrap().info.copies = 3;
         let config = Config::new("node".into(), address, "rack".into());
-        let config =
-            Arc::new(Config { chunk_min_bytes: 128 << 10, index_cache_bytes: 0, ..config });
+        let config = Arc::new(Config { chunk_min_bytes: 128 << 10, ..config });
         let heartbeat_state = Arc::new(HeartbeatState::new(1));
         let cluster = Cluster::new(config, fabric, Masters::new(masters.clone()), heartbeat_state);
         cluster.learn_disks(&(1..=DISKS).map(route).collect::<Vec<_>>());
@@ -298,8 +303,13 @@ impl TestCluster {
 
     /// Opens and recovers the segment, and has its log take the writes and trims from now on.
     pub async fn open_log(&self) -> TestLog {
+        self.open_log_with_cache(0).await
+    }
+
+    pub async fn open_log_with_cache(&self, index_cache_bytes: u64) -> TestLog {
         let chunks = self.open();
-        let limits = WorkerLimits::new(&self.cluster.config, 1);
+        let config = Config { index_cache_bytes, ..Config::clone(&self.cluster.config) };
+        let limits = WorkerLimits::new(&config, 1);
         let map = SegmentMap::new(chunks.clone(), limits, BLOCKS);
         let share = FairShares::new(0).of(SEGMENT.volume);
         let log = SegmentLog::new(map.clone(), share, Rc::default());

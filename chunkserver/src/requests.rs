@@ -7,7 +7,7 @@ use cairn_protocol::wire::{
     self, Check, Class, Code, Create, FETCH_MAX_BYTES, Fence, Fenced, Fetch, Fetched, Priority,
     Refusal, Repair, RepairFetch, Repaired, Request, Scan, Scanned,
 };
-use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
+use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, Level};
 use cairn_reactor::sync::{Permit, Semaphore};
 use cairn_reactor::{Buf, BufList, Safeguard, sabotaged};
 use cairn_ussfs::{ChunkInfo, ChunkState, Error};
@@ -205,6 +205,9 @@ impl Handler for Scan {
 impl Handler for Create {
     async fn answer(self, disk: &DiskService, _: Buf) -> Answer<Self> {
         let (fs, chunk) = (&disk.store.fs, self.replica.chunk);
+        if Level::from_field(self.level) > Level::FIRST {
+            fs.raise_version().await.map_err(refusal)?;
+        }
         let created = fs.create(chunk, self.epoch, self.capacity_bytes, self.alignment_bytes);
         created.await.map_err(refusal)?;
         disk.store.report_replica(chunk);

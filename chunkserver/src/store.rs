@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cairn_protocol::unit::Stamp;
 use cairn_protocol::wire::Class;
-use cairn_protocol::{ChunkId, ClusterId};
+use cairn_protocol::{ChunkId, ClusterId, KnownLevel};
 use cairn_reactor::{Buf, sleep_until};
 use cairn_ussfs::{Error, Ussfs};
 
@@ -27,6 +27,7 @@ pub(crate) struct ChunkStore {
     pub scheduler: Rc<Scheduler>,
     pub limits: Arc<RateLimits>,
     pub heartbeat: Arc<HeartbeatState>,
+    pub level: KnownLevel,
     /// A replica's report says whether it is in this queue.
     pub repairs: RepairQueue,
     locked: RefCell<BTreeSet<ChunkId>>,
@@ -47,7 +48,8 @@ impl ChunkStore {
         let scheduler = Scheduler::new(device_queue_bytes, repair_idle_bytes_per_second);
         let (limits, heartbeat) = (node.limits.clone(), node.heartbeat.clone());
         let (repairs, locked) = Default::default();
-        Rc::new(Self { fs, cluster, scheduler, limits, heartbeat, repairs, locked })
+        let level = node.masters.level().clone();
+        Rc::new(Self { fs, cluster, scheduler, limits, heartbeat, level, repairs, locked })
     }
 
     pub fn stamp(&self, chunk: ChunkId) -> Stamp {

@@ -321,7 +321,10 @@ const NO_ADDRESS: ([u8; 4], u16) = ([0; 4], 0);
 
 fn blockserver(rng: &mut Rng, chunk_max_bytes: u32) -> cairn_blockserver::Config {
     cairn_blockserver::Config {
-        index_cache_bytes: pick(rng, &[1, 1 << 20]),
+        // With the small ones, a page is paged out as soon as another is needed.
+        index_cache_bytes: pick(rng, &[1, 1, 2 << 10, 1 << 20]),
+        // A segment has one small page, which would otherwise never be worth its old chunk.
+        checkpoint_keep_permille: 0,
         slow_replica_after: millis(rng, 50..500),
         late_replica_wait: Duration::from_secs(pick(rng, &[0, 1, 30])),
         space_patience: millis(rng, 500..2000),

@@ -374,6 +374,11 @@ impl Ussfs {
         Ok(())
     }
 
+    /// Makes release 0.1.0 refuse the disk. Call it before storing what that release cannot read.
+    pub async fn raise_version(&self) -> Result<()> {
+        self.shared.raise_version().await
+    }
+
     /// Records `revision` after every change so far, unless the disk has a later one. From the
     /// first call on, release 0.1.0 refuses the disk.
     pub async fn set_revision(&self, revision: u64) -> Result<()> {

@@ -17,7 +17,7 @@ use std::{future::poll_fn, rc::Rc, time::Duration};
 
 use cairn_fabric::Units;
 use cairn_protocol::{
-    ChunkId, DiskId,
+    ChunkId, DiskId, Level,
     code::Scheme,
     pb::{self, ChunkPurpose, segment_updated::Shortage},
     wire::{self, Priority, Request},
@@ -116,12 +116,15 @@ impl ChunkClient {
             }
             let has_avoided_disk = info.disks.iter().any(|disk| avoid.contains(disk));
             chunks[0].needs_slow_disk.set(scheme.is_none() && has_avoided_disk);
+            let level = self.cluster.masters.level().get();
             let create = async |chunk: &Rc<Chunk>| {
                 let create = |disk| wire::Create {
                     replica: chunk.replica_on(disk),
                     epoch: meta.epoch,
                     capacity_bytes: chunk.capacity_bytes,
                     alignment_bytes: chunk.alignment_bytes,
+                    level: if level > Level::FIRST { level.into() } else { 0 },
+                    reserved: 0,
                 };
                 self.call_replicas(chunk, create, Buf::default()).await
             };

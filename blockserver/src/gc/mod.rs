@@ -83,7 +83,7 @@ impl<'a> Gc<'a> {
             self.scan_outdated.set(true);
         }
         let churn_bytes = log.stream.state().churn_bytes;
-        let worthwhile = churn_bytes >= 16 * map.index_bytes() as u64
+        let worthwhile = churn_bytes >= 16 * map.memory_bytes() as u64
             || log.is_idle()
             || chunks.cluster.free_permille.get() < policy::LOW_SPACE_PERMILLE;
         self.scan_outdated.get() || churn_bytes > 0 && worthwhile && self.counted.elapsed() >= TICK

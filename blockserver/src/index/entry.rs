@@ -27,8 +27,6 @@ pub struct Totals {
     pub cached_bytes: usize,
     /// The part that only a checkpoint can free: journals, and pages that are not stored.
     pub dirty_bytes: usize,
-    /// The stored size of the pages that are not in memory.
-    pub paged_out_bytes: usize,
     /// Of the volume. A page that is paged out counts as it was when it was last in memory.
     pub mapped_blocks: usize,
     pub lost_pages: usize,
@@ -40,7 +38,6 @@ impl Totals {
         self.memory_bytes = self.memory_bytes + new.memory_bytes - old.memory_bytes;
         self.cached_bytes = self.cached_bytes + new.cached_bytes - old.cached_bytes;
         self.dirty_bytes = self.dirty_bytes + new.dirty_bytes - old.dirty_bytes;
-        self.paged_out_bytes = self.paged_out_bytes + new.paged_out_bytes - old.paged_out_bytes;
         self.mapped_blocks = self.mapped_blocks + new.mapped_blocks - old.mapped_blocks;
         self.lost_pages = self.lost_pages + new.lost_pages - old.lost_pages;
     }
@@ -102,7 +99,6 @@ impl Entry {
             memory_bytes: ENTRY_BYTES + page_bytes + journal_bytes,
             cached_bytes,
             dirty_bytes: page_bytes - cached_bytes + journal_bytes,
-            paged_out_bytes: self.paged_out().map_or(0, |at| at.length_bytes as usize),
             mapped_blocks: page.map_or(self.mapped_blocks, Page::mapped_blocks) as usize,
             lost_pages: is_lost.into(),
         }

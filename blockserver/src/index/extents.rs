@@ -159,7 +159,8 @@ impl Extents {
         // An extent has at least one block, which leaves little to search in a scattered page.
         let (count, reached) = (self.extents.len(), block as usize + 1);
         let least = (count + reached).saturating_sub(PAGE_BLOCKS as usize).min(count);
-        let has_begun = |it: &Packed| u32::from_le_bytes([it[0], it[1], 0, 0]) % PAGE_BLOCKS <= block;
+        let has_begun =
+            |it: &Packed| u32::from_le_bytes([it[0], it[1], 0, 0]) % PAGE_BLOCKS <= block;
         let begun = least + self.extents[least..count.min(reached)].partition_point(has_begun);
         begun - usize::from(begun > 0 && Extent::unpack(&self.extents[begun - 1]).end() > block)
     }

@@ -6,11 +6,13 @@
 pub mod codec;
 mod entry;
 mod extents;
+#[cfg(test)]
+pub mod model;
 mod page;
 mod suspect;
 mod table;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 use std::{collections::BTreeMap, ops::Range, rc::Rc};
 

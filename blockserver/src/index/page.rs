@@ -21,10 +21,23 @@ const ALLOCATION_BYTES: usize = 16;
 /// One change to a page. `newest` is the newest snapshot at the time, or 0 if there was none.
 #[derive(Clone, Debug)]
 pub enum Change {
-    Write { extent: Packed, newest: Generation },
-    Trim { from: u32, to: u32, newest: Generation },
-    Move { old: Packed, new: Packed },
-    Revert { to: Generation, newest: Generation },
+    Write {
+        extent: Packed,
+        newest: Generation,
+    },
+    Trim {
+        from: u32,
+        to: u32,
+        newest: Generation,
+    },
+    Move {
+        old: Packed,
+        new: Packed,
+    },
+    Revert {
+        to: Generation,
+        newest: Generation,
+    },
     /// The blocks in these slots, which are sorted, become holes in every version.
     Erase(Rc<Vec<Slot>>),
 }
@@ -48,7 +61,7 @@ fn mask(from: u32, to: u32) -> u64 {
 }
 
 /// The extents and holes that a snapshot has where the next version differs from it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 struct UndoLayer {
     generation: Generation,
     /// Lets a search through thousands of layers skip most without reading their extents.
@@ -63,7 +76,7 @@ impl UndoLayer {
 }
 
 /// One page of the index. Blocks are numbered from the start of the page.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Page {
     head: Extents,
     /// Oldest first.
@@ -116,7 +129,11 @@ impl Page {
 
     pub fn memory_bytes(&self) -> usize {
         let layers = self.layers.capacity() * (size_of::<UndoLayer>() + ALLOCATION_BYTES);
-        size_of::<Self>() + 2 * ALLOCATION_BYTES + self.head.heap_bytes() + layers + self.layer_bytes
+        size_of::<Self>()
+            + 2 * ALLOCATION_BYTES
+            + self.head.heap_bytes()
+            + layers
+            + self.layer_bytes
     }
 
     pub fn head(&self) -> &Extents {

@@ -106,7 +106,7 @@ impl SegmentLog {
                 let pending = entries::pending_version(&self.stream.state().queue, patch.block);
                 let newest = match pending {
                     Some(version) => version,
-                    None if self.map.is_paged_out(patch.block) => {
+                    None if self.map.stored_at(patch.block) == Err(Code::Busy) => {
                         pages.push(self.map.hold_pages(patch.block..patch.block + 1).await?);
                         continue 'again;
                     }

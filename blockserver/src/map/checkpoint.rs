@@ -63,13 +63,15 @@ pub async fn take_checkpoint(
     let least_copies = least_copies(!dead.is_empty());
     let spec =
         ChunkSpec { purpose: ChunkPurpose::Checkpoint, scheme: None, from_reserve, least_copies };
-    let is_paged = map.chunks.cluster.masters.level().get() >= Level(2);
+    let is_paged = map.chunks.cluster.masters.level().get() >= Level(2)
+        || image.pages.entries(0..u32::MAX).any(|(_, entry)| entry.stored().is_some());
     let chunks = if is_paged {
         write_changes(map, &mut image, &mut contents, spec).await?
     } else {
         let bytes = codec::v1::encode(&image);
         let total_bytes = bytes.len() as u64;
-        let mut writer = CheckpointWriter::new(&map.chunks, spec, image.sequence, total_bytes, true);
+        let mut writer =
+            CheckpointWriter::new(&map.chunks, spec, image.sequence, total_bytes, true);
         writer.write(&bytes).await?;
         writer.finish().await?
     };
@@ -106,7 +108,8 @@ async fn measure(map: &SegmentMap, image: &mut Index) -> Result<Contents, Backgr
         let entry = image.pages.entry(number).expect("the image does not change");
         let length_bytes = codec::page_bytes(&page);
         // A page that has lost a deleted snapshot's blocks is shorter.
-        let stored = entry.stored().filter(|at| !entry.is_dirty() && at.length_bytes == length_bytes);
+        let stored =
+            entry.stored().filter(|at| !entry.is_dirty() && at.length_bytes == length_bytes);
         contents.unchanged.extend(stored.map(|at| (number, at)));
         contents.pages.push(RootEntry {
             number,
@@ -135,8 +138,9 @@ fn choose_kept(map: &SegmentMap, unchanged: &mut BTreeMap<u32, PageAddress>) -> 
     let used = used_bytes(unchanged);
     // Even a short chunk takes an extent, which by default is a quarter of the least chunk.
     let is_worth_keeping = |chunk: &Chunk| {
-        used[&chunk.id] >= data_bytes(chunk).max(config.chunk_min_bytes / 4) / 2
-            && !meta.is_damaged(chunk)
+        let footprint_bytes = u64::from(data_bytes(chunk).max(config.chunk_min_bytes / 4));
+        let least_bytes = footprint_bytes * u64::from(config.checkpoint_keep_permille) / 1000;
+        u64::from(used[&chunk.id]) >= least_bytes && !meta.is_damaged(chunk)
     };
     unchanged.retain(|_, &mut at| {
         chunks.parts(at).is_some_and(|parts| parts.iter().all(|(chunk, _)| is_worth_keeping(chunk)))
@@ -167,7 +171,9 @@ async fn write_changes(
     let mut writer = CheckpointWriter::new(&map.chunks, spec, image.sequence, end_bytes, false);
     writer.write(&codec::encode_root(image, live_units, pages)).await?;
     let mut walk = PageWalk::background(&map.chunks);
-    while let Some((number, stored)) = walk.next(|| &*image, |it, _| to_write.contains_key(&it)).await? {
+    while let Some((number, stored)) =
+        walk.next(|| &*image, |it, _| to_write.contains_key(&it)).await?
+    {
         let Some(&length_bytes) = to_write.get(&number) else { continue };
         let page = image.pages.current(number, stored);
         map.check_page(number, &page)?;

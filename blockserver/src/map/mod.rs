@@ -6,6 +6,8 @@
 
 mod checkpoint;
 mod liveness;
+#[cfg(test)]
+mod paging_tests;
 mod replay;
 mod runs;
 mod segment_map;

@@ -32,7 +32,10 @@ use super::{
 use crate::{
     chunks::{BackgroundError, ChunkClient, UnitRange, scan},
     format_error::FormatError,
-    index::{Index, PAGE_BLOCKS, Page, PageAddress, codec::{self, Opening}},
+    index::{
+        Index, PAGE_BLOCKS, Page, PageAddress,
+        codec::{self, Opening},
+    },
     meta::{Chunk, ChunkState, Closed, MetaClient},
     records::{self, Record},
 };
@@ -274,7 +277,9 @@ impl Replay<'_> {
         for chunk in covered {
             let units = scan::with_siblings(self.chunks, &chunk).await?;
             let mut batch = index.batch(chunk.id);
-            for unit in units.iter().filter(|unit| unit.kind() == Ok(Kind::Data) && is_lost(unit.block)) {
+            for unit in
+                units.iter().filter(|unit| unit.kind() == Ok(Kind::Data) && is_lost(unit.block))
+            {
                 let known = newest.entry(unit.block).or_insert(unit.sequence);
                 if unit.sequence >= *known {
                     *known = unit.sequence;

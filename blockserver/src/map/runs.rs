@@ -17,7 +17,10 @@ use crate::{
 const PAGES_MAX: usize = 256;
 
 /// Returns the runs, and how many blocks from the start of the range they cover.
-pub async fn list_runs(map: &SegmentMap, asked: wire::Map) -> Result<(wire::Mapped, BufList), Code> {
+pub async fn list_runs(
+    map: &SegmentMap,
+    asked: wire::Map,
+) -> Result<(wire::Mapped, BufList), Code> {
     let blocks = map.range(asked.first_block, asked.blocks)?;
     let trusted = |snapshot| map.trusted_generation(&map.index(), snapshot, &blocks);
     let versions = || {

@@ -31,7 +31,7 @@ use super::{
 };
 use crate::{
     chunks::{BackgroundError, ChunkClient, UnitRange, spans::read_scattered},
-    index::{Batch, Entry, Extent, Generation, Index, PAGE_BLOCKS, Page, page_numbers},
+    index::{Batch, Entry, Extent, Generation, Index, Page, page_numbers},
     index_cache::{Charge, Evict, Turn},
     limits::WorkerLimits,
     meta::{ChunkState, Closed},
@@ -74,8 +74,6 @@ pub struct SegmentMap {
     charge: Cell<Charge>,
     /// The pages left to consider in its turn to evict. `None` unless the cache gives it turns.
     turn: Cell<Option<usize>>,
-    /// The size of the index, as last measured.
-    bytes: Cell<usize>,
     this: Weak<Self>,
 }
 
@@ -92,7 +90,6 @@ impl SegmentMap {
             counting: Mutex::new(()),
             charge: Cell::default(),
             turn: Cell::default(),
-            bytes: Cell::default(),
             this: this.clone(),
         })
     }
@@ -114,9 +111,9 @@ impl SegmentMap {
         RefMut::map(self.index.borrow_mut(), |index| index.as_mut().expect("the index is in use"))
     }
 
-    /// The size of the index, resident or not, as last measured.
-    pub fn index_bytes(&self) -> usize {
-        self.bytes.get()
+    /// The index's memory, as last measured.
+    pub fn memory_bytes(&self) -> usize {
+        self.charge.get().bytes
     }
 
     fn set_charge(&self, charge: Charge) {
@@ -130,10 +127,9 @@ impl SegmentMap {
 
     /// Sets what the index counts for in the worker's cache.
     fn account(&self, index: &Index) {
-        let (bytes, totals) = (index.memory_bytes(), index.pages.totals());
-        self.bytes.set(bytes + totals.paged_out_bytes);
+        let (bytes, evictable_bytes) = (index.memory_bytes(), index.pages.totals().cached_bytes);
         if self.chunks.meta.check_open().is_ok() {
-            self.set_charge(Charge { bytes, evictable_bytes: totals.cached_bytes });
+            self.set_charge(Charge { bytes, evictable_bytes });
         }
     }
 
@@ -146,7 +142,8 @@ impl SegmentMap {
             cache.join(self.this.clone());
         }
         cache.trim();
-        let (meta, dirty_bytes) = (self.chunks.meta.borrow(), self.index().pages.totals().dirty_bytes);
+        let (meta, dirty_bytes) =
+            (self.chunks.meta.borrow(), self.index().pages.totals().dirty_bytes);
         let least_bytes = u64::from(cluster.config.chunk_min_bytes / 64);
         meta.index_is_too_dirty.set(
             cache.is_over()
@@ -180,10 +177,6 @@ impl SegmentMap {
         self.chunks.meta.check_checkpoint();
         self.replaced.notify_all();
         self.report_contents();
-    }
-
-    pub fn is_paged_out(&self, block: u32) -> bool {
-        self.index().pages.entry(block / PAGE_BLOCKS).and_then(Entry::paged_out).is_some()
     }
 
     /// Brings in the pages of `blocks`, and waits for as long as their replicas may come back.
@@ -258,7 +251,6 @@ impl SegmentMap {
     /// Drops the index from memory, unless it is pinned.
     pub fn unload(&self) {
         if Rc::strong_count(&self.pins) == 1 && self.index.take().is_some() {
-            self.bytes.set(0);
             self.set_charge(Charge::default());
             metrics::INDEX_DROPS.inc();
         }
@@ -301,9 +293,9 @@ impl SegmentMap {
         !self.is_loaded() || self.index_mut().retain_snapshots(|it| meta.keeps_snapshot(it))
     }
 
-    /// Where the volume's block is, unless it is a hole. Its page must not be paged out.
+    /// Where the volume's block is, unless it is a hole. `Busy` if its page is paged out.
     pub fn stored_at(&self, block: u32) -> Result<Option<Address>, Code> {
-        let parts = self.look_up(SnapshotId::NONE, block..block + 1)?.expect("it is resident");
+        let parts = self.look_up(SnapshotId::NONE, block..block + 1)?.ok_or(Code::Busy)?;
         Ok(parts.first().map(|&(chunk, at)| Address { chunk, offset_bytes: at.offset_bytes }))
     }
 
@@ -311,11 +303,28 @@ impl SegmentMap {
     fn look_up(&self, snapshot: SnapshotId, blocks: Range<u32>) -> Result<Option<Parts>, Code> {
         let (index, mut parts, mut is_lost) = (self.index(), Parts::new(), false);
         let generation = self.trusted_generation(&index, snapshot, &blocks)?;
-        let is_resident = index.pages.visit(generation, blocks, |extent| match extent.has_units() {
-            true => parts.push((index.chunk(extent.place.slot), extent.into())),
-            false => is_lost = true,
-        });
+        let is_resident =
+            index.pages.visit(generation, blocks, |extent| match extent.has_units() {
+                true => parts.push((index.chunk(extent.place.slot), extent.into())),
+                false => is_lost = true,
+            });
         if is_lost { Err(Code::Lost) } else { Ok(is_resident.then_some(parts)) }
+    }
+
+    /// The same, for which it brings the pages in. The answer holds until the caller next waits.
+    pub(super) async fn page_in_and_look_up(
+        &self,
+        snapshot: SnapshotId,
+        blocks: Range<u32>,
+    ) -> Result<Parts, Code> {
+        // Even a held page goes if it was lost, and a checkpoint has stored a good copy.
+        loop {
+            let _pages = self.hold_pages(blocks.clone()).await?;
+            self.chunks.meta.check_open()?;
+            if let Some(parts) = self.look_up(snapshot, blocks.clone())? {
+                return Ok(parts);
+            }
+        }
     }
 
     pub(super) fn range(&self, first_block: u32, blocks: u32) -> Result<Range<u32>, Code> {
@@ -343,11 +352,7 @@ impl SegmentMap {
         let blocks = self.range(read.first_block, read.blocks)?;
         let mut parts = match self.look_up(read.snapshot, blocks.clone())? {
             Some(parts) => parts,
-            None => {
-                let _pages = Box::pin(self.hold_pages(blocks.clone())).await?;
-                self.chunks.meta.check_open()?;
-                self.look_up(read.snapshot, blocks)?.expect("the pages are held")
-            }
+            None => Box::pin(self.page_in_and_look_up(read.snapshot, blocks)).await?,
         };
         let mut present = PresentBlocks::default();
         for (_, block) in parts.iter().flat_map(|(_, wanted)| wanted.each()) {

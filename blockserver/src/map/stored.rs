@@ -97,7 +97,8 @@ pub async fn read(
             first_block += units;
         }
     }
-    let reads = stream::iter(wanted).map(|(id, units)| chunks.read_span(id, [units], priority, false));
+    let reads =
+        stream::iter(wanted).map(|(id, units)| chunks.read_span(id, [units], priority, false));
     let mut reads = std::pin::pin!(reads.buffered(READS_AT_ONCE));
     let (mut bytes, mut skip) = (Vec::new(), (at.offset_bytes % BLOCK) as usize);
     while let Some(units) = reads.try_next().await? {

@@ -1,7 +1,16 @@
-use super::*;
-use crate::testing::{TestLog, run};
+use cairn_protocol::{
+    SnapshotId,
+    wire::{Code, Priority},
+};
 
-async fn checkpoint(segment: &TestLog) {
+use super::*;
+use crate::{
+    chunks::UnitRange,
+    index::codec,
+    testing::{TestLog, run},
+};
+
+pub async fn checkpoint(segment: &TestLog) {
     let position = segment.log.stream.roll().await.unwrap();
     take_checkpoint(&segment.map, position, |_| 3).await.unwrap();
 }
@@ -18,7 +27,7 @@ fn a_checkpoint_and_the_log_since_give_the_same_index() {
         old.trim(2).await.unwrap();
 
         let new = test.open_log().await;
-        assert!(*new.map.index() == *old.map.index());
+        assert_eq!(codec::v1::encode(&new.map.index()), codec::v1::encode(&old.map.index()));
         for (block, expected) in (0..).zip([Some(1), Some(2), None]) {
             assert_eq!(new.read(block).await, Ok(expected));
         }
@@ -68,10 +77,10 @@ fn an_index_that_is_not_pinned_can_be_dropped_and_loaded_again() {
         map.report_contents();
         let pin = map.pin();
         map.unload();
-        assert!(map.is_loaded() && map.limits.index_cache_is_over());
+        assert!(map.is_loaded() && map.limits.index_cache.is_over());
         drop(pin);
         map.unload();
-        assert!(!map.is_loaded() && !map.limits.index_cache_is_over());
+        assert!(!map.is_loaded() && !map.limits.index_cache.is_over());
         map.load().await.unwrap();
         assert_eq!(segment.read(0).await, Ok(Some(1)));
     });

@@ -108,3 +108,13 @@ fn the_reply_to_a_heartbeat_from_before_its_mount_does_not_admit_a_disk() {
         assert!(!heartbeat.awaits_admission(fs.id()));
     });
 }
+
+#[test]
+fn a_chunk_of_level_2_raises_the_superblock_first() {
+    let (cluster, ..) = running();
+    let version = || cluster.disk(0).peek(8, 1)[0];
+    assert_eq!(version(), 1);
+    let replica = Replica { chunk: ChunkId(2), ..cluster.replica(0) };
+    cluster.call(0, create(replica, 2), Buf::default()).unwrap();
+    assert_eq!(version(), 2);
+}

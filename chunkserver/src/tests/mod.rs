@@ -198,9 +198,7 @@ impl Cluster {
     /// Creates the replica with appends of these many units, and returns its length.
     fn fill(&self, node: usize, appends: &[u32]) -> u32 {
         let replica = self.replica(node);
-        let create =
-            Create { replica, epoch: EPOCH, capacity_bytes: 12 << 20, alignment_bytes: 4096 };
-        self.call(node, create, Buf::default()).unwrap();
+        self.call(node, create(replica, 0), Buf::default()).unwrap();
         appends.iter().fold(0, |offset_bytes, &count| {
             self.append(node, offset_bytes, units(offset_bytes, count)).unwrap();
             offset_bytes + append_bytes(count, 4096)
@@ -246,6 +244,11 @@ impl Cluster {
 }
 
 /// The body of one append of `count` units.
+fn create(replica: Replica, level: u32) -> Create {
+    let (capacity_bytes, alignment_bytes) = (12 << 20, 4096);
+    Create { replica, epoch: EPOCH, capacity_bytes, alignment_bytes, level, reserved: 0 }
+}
+
 fn units(offset_bytes: u32, count: u32) -> Buf {
     let mut bytes = BufMut::zeroed(append_bytes(count, 4096) as usize);
     for (index, unit) in (0..count).zip(bytes.chunks_exact_mut(UNIT_BYTES)) {

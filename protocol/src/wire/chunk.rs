@@ -25,6 +25,10 @@ fixed! {
         pub epoch: Epoch,
         pub capacity_bytes: u32,
         pub alignment_bytes: u32,
+        /// The level whose formats the chunk may get, or 0 for the first. The ChunkServer may not
+        /// have heard of that level yet, and must keep earlier releases off the disk.
+        pub level: u32,
+        pub reserved: u32,
     }
 
     /// Writes the body, one whole append with its padding, at the replica's end. It is answered

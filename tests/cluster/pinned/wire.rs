@@ -40,7 +40,9 @@ where
 {
     assert_eq!((R::OP as u16, R::OP.service()), (number, service), "{name}: {ADVICE}");
     assert_eq!(Op::from_number(number), Some(R::OP), "{ADVICE}");
-    item(&format!("wire.v1.{name}"), request);
+    // The fields that a request has gained since are zero here, and have pins of their own.
+    let bytes = pinned(&format!("wire.v1.{name}"), &request.as_bytes()[..R::MIN_BYTES]);
+    assert_eq!(R::parse(&bytes), Some(request), "{ADVICE}");
     item(&format!("wire.v1.{name}.reply"), reply);
 }
 
@@ -73,7 +75,10 @@ fn requests_to_a_chunkserver() {
     let (offset_bytes, length_bytes, reserved) = (A, B, 0);
     let priority = Priority::of_part(C, D);
     let fetch = Fetch { replica, offset_bytes, length_bytes, priority, gather: 1, reserved };
-    call("create", Chunk, 1, Create { replica, epoch, capacity_bytes: A, alignment_bytes: B }, ());
+    let create =
+        Create { replica, epoch, capacity_bytes: A, alignment_bytes: B, level: 0, reserved: 0 };
+    call("create", Chunk, 1, create, ());
+    item("wire.v2.create", Create { level: C, ..create });
     call("append", Chunk, 2, Append { replica, epoch, offset_bytes, reserved, priority }, ());
     call("fetch", Chunk, 3, fetch, Fetched { waiting: A });
     call("scan", Chunk, 4, Scan { replica, offset_bytes, length_bytes }, ());

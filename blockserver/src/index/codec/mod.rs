@@ -39,7 +39,9 @@ pub struct RootEntry {
 pub enum Opening {
     /// All of it, for [`v1::decode`].
     Whole,
-    Root { length_bytes: u32 },
+    Root {
+        length_bytes: u32,
+    },
 }
 
 /// Tells from the start of a checkpoint how to go on.

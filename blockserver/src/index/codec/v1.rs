@@ -11,9 +11,7 @@ use super::fields::{
 };
 use crate::{
     format_error::FormatError,
-    index::{
-        Entry, Generation, Index, Page, PageTable, Version, extents::Extents, page::HEAD,
-    },
+    index::{Entry, Generation, Index, Page, PageTable, Version, extents::Extents, page::HEAD},
 };
 
 /// The page's distinct contents, oldest first, each with the last generation that has it.
@@ -38,7 +36,8 @@ pub fn encode(index: &Index) -> Vec<u8> {
     // A page that several versions share is stored once.
     let mut ordinals = BTreeMap::new();
     let (mut pages, mut versions) = (Vec::new(), Vec::new());
-    for (snapshot, version) in [(&SnapshotId::NONE, &index.head)].into_iter().chain(&index.snapshots)
+    for (snapshot, version) in
+        [(&SnapshotId::NONE, &index.head)].into_iter().chain(&index.snapshots)
     {
         let mut directory = Vec::new();
         for (number, views) in &all {
