@@ -14,8 +14,7 @@ use self::fields::{
 };
 use super::{
     Entry, Extent, Generation, Index, PAGE_BLOCKS, Page, PageAddress, PageTable, Version,
-    extents::{Extents, Packed},
-    page::HEAD,
+    extents::Extents, page::HEAD,
 };
 use crate::format_error::FormatError;
 
@@ -131,7 +130,7 @@ fn decode_body(
 
 /// The length of what [`encode_page`] returns.
 pub fn page_bytes(page: &Page) -> u32 {
-    let bytes = |extents: &Extents| 8 + extents.packed().len() * size_of::<Packed>();
+    let bytes = |extents: &Extents| 8 + size_of_val(extents.packed());
     count(4 + bytes(page.head()) + page.layers().map(|it| bytes(it.1)).sum::<usize>())
 }
 
