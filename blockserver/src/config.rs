@@ -11,7 +11,8 @@ pub struct Config {
     /// Where others reach this node's fabric.
     pub address: SocketAddr,
     pub failure_domain: String,
-    /// Above this, the indexes of idle segments are dropped from memory. Workers share it equally.
+    /// Above this, indexes are paged out, and those of idle segments dropped from memory. Workers
+    /// share it equally.
     pub index_cache_bytes: u64,
     /// How long an append waits for a replica after another has answered, before the log goes on
     /// in a chunk without it.
@@ -30,6 +31,9 @@ pub struct Config {
     /// A checkpoint is taken when the log since the last is this long, and eight times as long as
     /// a checkpoint.
     pub replay_bytes: u64,
+    /// Unchanged pages stay in a chunk of an earlier checkpoint while they fill this many
+    /// thousandths of it.
+    pub checkpoint_keep_permille: u32,
     /// The bytes of reads, and of appends, that a volume may have in flight on a worker while
     /// another volume there needs less. 0 turns fair shares off.
     pub share_window_bytes: u32,
@@ -53,6 +57,7 @@ impl Config {
             chunk_min_bytes: 1 << 20,
             chunk_max_bytes: CHUNK_MAX_BYTES,
             replay_bytes: 64 << 20,
+            checkpoint_keep_permille: 500,
             share_window_bytes: 128 << 10,
             hedge_percent: 5,
             encode_after: Duration::from_secs(10),
