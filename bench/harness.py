@@ -15,7 +15,7 @@ import textwrap
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -321,6 +321,12 @@ def cluster(args: argparse.Namespace, *flags: str) -> Iterator[Cairn]:
             for path in sorted(directory.parent.rglob("*.log")):
                 say("\n".join([f"--- {path.name}", *path.read_text().splitlines()[-10:]]))
             raise
+
+
+def converged(args: argparse.Namespace, disk_size: str) -> AbstractContextManager[Cairn]:
+    """Three nodes with every role, and a preallocated disk each."""
+    layout = "--converged", "--chunkservers=3", "--preallocate", f"--disk-size={disk_size}"
+    return cluster(args, *layout)
 
 
 def positive(text: str) -> float:
