@@ -37,6 +37,8 @@ pub struct Config {
     pub hedge_percent: u32,
     /// How long a chunk of a coded volume stays replicated while its segment is being written.
     pub encode_after: Duration,
+    /// How fast a worker rewrites scattered ranges that are being read. 0 turns that off.
+    pub defragment_bytes_per_s: u64,
 }
 
 impl Config {
@@ -56,6 +58,7 @@ impl Config {
             share_window_bytes: 128 << 10,
             hedge_percent: 5,
             encode_after: Duration::from_secs(10),
+            defragment_bytes_per_s: 16 << 20,
         }
     }
 

@@ -16,6 +16,8 @@ pub struct WorkerLimits {
     pub replays: Semaphore,
     /// The same for rounds of GC.
     pub gc_rounds: Semaphore,
+    /// When the defragmentation that segments have booked so far will have used up its budget.
+    pub defragment_booked_until: Cell<Instant>,
     /// When a client last sent a request. GC pauses while they come.
     pub last_request: Cell<Instant>,
     /// The memory that the worker's indexes take, as last measured.
@@ -29,6 +31,7 @@ impl WorkerLimits {
             shares: FairShares::new(config.share_window_bytes as usize),
             replays: Semaphore::new(8),
             gc_rounds: Semaphore::new(2),
+            defragment_booked_until: Cell::new(now()),
             last_request: Cell::new(now()),
             index_bytes: Cell::new(0),
             index_cache_bytes: config.index_cache_bytes / u64::from(thread_count),

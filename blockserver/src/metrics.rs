@@ -43,6 +43,8 @@ metrics! {
     ENCODED_BYTES: IntCounter "cairn_blockserver_encoded_bytes_total" "Bytes of data coded.",
     GC_MOVED_BYTES: IntCounter "cairn_blockserver_collected_bytes_total"
         "Bytes of live blocks that GC moved.",
+    DEFRAGMENTED_BYTES: IntCounter "cairn_blockserver_defragmented_bytes_total"
+        "Bytes of scattered blocks that were rewritten in address order for their readers.",
     CHECKPOINTS: IntCounter "cairn_blockserver_checkpoints_total" "Checkpoints committed.",
 }
 

@@ -7,9 +7,14 @@ use cairn_reactor::Instant;
 
 /// With this much of the cluster's space free, in thousandths, nothing is urgent.
 pub const AMPLE_SPACE_PERMILLE: u32 = 250;
-/// Below this, GC runs without pauses, and idle segments soon release their large open and spare
-/// chunks.
+/// Below this, idle segments soon release their large open and spare chunks.
 pub const LOW_SPACE_PERMILLE: u32 = 100;
+/// Overwrites alone leave more than this free, unless the cluster's data is over about 75%.
+pub const SHORT_SPACE_PERMILLE: u32 = 40;
+/// Below this, GC frees whatever it can. The masters' repair leaves this much free.
+pub const CRITICAL_SPACE_PERMILLE: u32 = 20;
+/// A round of GC, and each chunk that it writes, is about this fraction of the segment at most.
+pub const ROUND_DIVISOR: u64 = 48;
 /// A chunk fuller than this, in thousandths, is never worth moving.
 const FULLEST_VICTIM_PERMILLE: u32 = 920;
 
@@ -63,39 +68,59 @@ impl GcCandidate {
 /// How full a chunk may be, in thousandths, and still be a GC victim.
 ///
 /// Waiting lets more of a chunk become garbage, so a busy segment waits for as long as there is
-/// room.
+/// room. Every segment gets the same limit, so together they empty the cluster's emptiest chunks.
+/// It rises slowly for as long as it can: freed space is reported late, and a steep rise makes GC
+/// alternate between too much and too little.
 pub fn victim_limit_permille(free_permille: u32, idle: bool) -> u32 {
     let busy = match free_permille {
         AMPLE_SPACE_PERMILLE.. => 100,
-        LOW_SPACE_PERMILLE.. => 600 - (free_permille - LOW_SPACE_PERMILLE) * 10 / 3,
-        40.. => FULLEST_VICTIM_PERMILLE - (free_permille - 40) * 16 / 3,
+        SHORT_SPACE_PERMILLE.. => 700 - (free_permille - SHORT_SPACE_PERMILLE) * 20 / 7,
+        CRITICAL_SPACE_PERMILLE.. => {
+            FULLEST_VICTIM_PERMILLE - (free_permille - CRITICAL_SPACE_PERMILLE) * 11
+        }
         _ => FULLEST_VICTIM_PERMILLE,
     };
     if idle { busy.max(750) } else { busy }
+}
+
+/// How many times its checkpoint's size a round must free. A larger round writes less for its
+/// checkpoint, but leaves garbage in place for longer.
+pub fn gain_per_checkpoint(free_permille: u32, idle: bool) -> u64 {
+    if idle { 1 } else { u64::from(free_permille / 2).saturating_sub(4).clamp(1, 12) }
 }
 
 /// What a round of GC may cost, and must yield.
 #[derive(Clone, Copy, Debug)]
 pub struct GcLimits {
     pub limit_permille: u32,
+    /// The limit is for the oldest chunks, and younger ones must be emptier.
+    pub defers_young: bool,
     /// No further victim is added once this much has to be moved.
     pub budget_bytes: u64,
     /// A round makes chunks and a checkpoint of its own, so a smaller gain would be a loss.
     pub least_gain_bytes: u64,
 }
 
-/// The chunks to empty in the next round, best first, by benefit over cost. Old chunks count for
-/// more, since their live blocks are likely to stay live. `candidates` come oldest first.
+/// The chunks to empty in the next round, best first. `candidates` come oldest first.
+///
+/// A chunk's score is its gain over its cost, times a weight that falls with youth from the
+/// segment's oldest third on. Young chunks hold the blocks that are overwritten most, so waiting
+/// empties them fastest.
 pub fn choose_victims(candidates: &[GcCandidate], limits: GcLimits) -> Vec<GcCandidate> {
-    let count = candidates.len() as u64;
-    let mut ranked: Vec<(u64, GcCandidate)> = (0..count)
-        .zip(candidates)
-        .filter(|(_, candidate)| candidate.is_below(limits.limit_permille))
-        .map(|(rank, candidate)| {
-            let age = 2000 - rank * 1000 / count;
-            (candidate.gain_bytes() * age / (candidate.cost_bytes() + 1), *candidate)
-        })
-        .collect();
+    const AGE_MIN_PERMILLE: u64 = 125;
+    let total_bytes: u64 = candidates.iter().map(|it| it.footprint_bytes).sum();
+    let (limit, mut no_older_bytes) = (u64::from(limits.limit_permille), total_bytes);
+    let mut ranked = Vec::new();
+    for candidate in candidates {
+        let age = (no_older_bytes * 1500 / total_bytes.max(1)).clamp(AGE_MIN_PERMILLE, 1000);
+        no_older_bytes -= candidate.footprint_bytes;
+        let (benefit, cost_bytes) = (candidate.gain_bytes() * age, candidate.cost_bytes());
+        let is_deferred =
+            limits.defers_young && benefit * limit / 1000 < cost_bytes * (1000 - limit);
+        if candidate.is_below(limits.limit_permille) && !is_deferred {
+            ranked.push((benefit / (cost_bytes + 1), *candidate));
+        }
+    }
     ranked.sort_by_key(|&(score, _)| std::cmp::Reverse(score));
     let (mut victims, mut moved_bytes, mut gain_bytes) = (Vec::new(), 0, 0);
     for (_, candidate) in ranked {
@@ -117,13 +142,13 @@ pub fn reclaimable_bytes(candidates: &[GcCandidate], least_gain_bytes: u64) -> u
 }
 
 /// How long a segment whose GC is behind waits after appending `bytes`. The allowed rate halves
-/// with each percent of free space lost, so writers slow down gradually instead of stopping dead.
+/// with each half percent of free space lost, so writers slow down instead of stopping dead.
 pub fn write_delay(free_permille: u32, bytes: u32) -> Duration {
-    if free_permille >= 60 {
+    if free_permille >= 30 {
         return Duration::ZERO;
     }
-    let doubled: u64 = (8 << 20) << (free_permille / 10);
-    let bytes_per_s = doubled + doubled * u64::from(free_permille % 10) / 10;
+    let doubled: u64 = (8 << 20) << (free_permille / 5);
+    let bytes_per_s = doubled + doubled * u64::from(free_permille % 5) / 5;
     Duration::from_nanos(u64::from(bytes) * 1_000_000_000 / bytes_per_s)
 }
 
@@ -136,11 +161,13 @@ pub fn gc_pause_factor(free_permille: u32) -> u32 {
     }
 }
 
-/// The most spare chunks that a segment keeps, since they hold space that others may need.
-pub fn spares_max(free_permille: u32) -> usize {
+/// The most spare chunks that a segment keeps, since they hold space that others may need. It has
+/// `spare_bytes` in them now, and `data_bytes` of data.
+pub fn spares_max(free_permille: u32, spare_bytes: u64, data_bytes: u64) -> usize {
     match free_permille {
         AMPLE_SPACE_PERMILLE.. => 8,
         LOW_SPACE_PERMILLE.. => 3,
+        SHORT_SPACE_PERMILLE.. if spare_bytes * 128 < data_bytes => 3,
         _ => 1,
     }
 }
@@ -168,10 +195,14 @@ mod tests {
     #[test]
     fn victims_by_table() {
         let units = |count: u64| count * u64::from(UNIT_STRIDE);
-        let limits =
-            GcLimits { limit_permille: 600, budget_bytes: units(70), least_gain_bytes: units(50) };
+        let limits = GcLimits {
+            limit_permille: 600,
+            defers_young: false,
+            budget_bytes: units(70),
+            least_gain_bytes: units(50),
+        };
         let cases: [(&[_], &[u64]); 6] = [
-            (&[(50, 1), (0, 1), (90, 1), (20, 1)], &[1, 3, 0]),
+            (&[(60, 1), (0, 1), (90, 1), (20, 1)], &[1, 3, 0]),
             // Of two that are alike, the older goes first, and the budget stops the round.
             (&[(40, 1), (40, 1), (40, 1)], &[0, 1]),
             (&[(60, 1)], &[]),
@@ -187,6 +218,15 @@ mod tests {
     }
 
     #[test]
+    fn a_young_chunk_waits_until_it_is_emptier() {
+        let (budget_bytes, least_gain_bytes) = (u64::MAX, 0);
+        let limits =
+            GcLimits { limit_permille: 600, defers_young: true, budget_bytes, least_gain_bytes };
+        let victims = choose_victims(&candidates(&[(60, 1), (61, 1), (55, 1), (30, 1)]), limits);
+        assert!(victims.iter().map(|victim| victim.chunk.0).eq([3, 0]));
+    }
+
+    #[test]
     fn only_what_gc_would_free_is_reclaimable() {
         let chunks = candidates(&[(95, 1), (70, 1)]);
         assert_eq!(reclaimable_bytes(&chunks, 1), 30 * u64::from(UNIT_STRIDE));
@@ -197,9 +237,9 @@ mod tests {
     fn pressure_rises_without_jumps_as_space_runs_out() {
         for free in 1..=1000 {
             let step = victim_limit_permille(free - 1, false) - victim_limit_permille(free, false);
-            assert!(step <= 6, "at {free}");
+            assert!(step <= if free > SHORT_SPACE_PERMILLE { 3 } else { 11 }, "at {free}");
             let (slower, faster) = (write_delay(free - 1, 1 << 20), write_delay(free, 1 << 20));
-            assert!(slower >= faster && slower <= faster * 9 / 8 + Duration::from_millis(3));
+            assert!(slower >= faster && slower <= faster * 5 / 4 + Duration::from_millis(3));
         }
     }
 }

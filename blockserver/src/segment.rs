@@ -22,7 +22,7 @@ use tracing::debug;
 use crate::{
     chunks::ChunkClient,
     cluster::Cluster,
-    gc::{Gc, TICK},
+    gc::{Gc, ScatterScores, TICK},
     limits::WorkerLimits,
     log::{Change, SegmentLog},
     map::SegmentMap,
@@ -51,6 +51,7 @@ pub struct Segment {
     background: Rc<Notify>,
     /// Tells GC that the masters' changes call for a liveness scan.
     scan_outdated: Cell<bool>,
+    scatter: RefCell<ScatterScores>,
     tasks: RefCell<Vec<Task<Result<(), Closed>>>>,
 }
 
@@ -67,6 +68,7 @@ impl Segment {
         cluster.learn_disks(&info.disks);
         let meta = SegmentMeta::new(info)?;
         let blocks = (info.size_bytes / BLOCK_BYTES as u64).try_into().expect("at most 256 GiB");
+        let scatter = RefCell::new(ScatterScores::new(&cluster.config));
         let segment = Rc::new_cyclic(|listener: &Weak<Self>| {
             let meta = MetaClient::new(cluster.clone(), (id, epoch), meta, listener.clone());
             let map = SegmentMap::new(ChunkClient { cluster, meta: meta.clone() }, limits, blocks);
@@ -80,6 +82,7 @@ impl Segment {
                 last_used: Cell::new(now()),
                 background,
                 scan_outdated: Cell::new(true),
+                scatter,
                 tasks: RefCell::default(),
             }
         });
@@ -155,7 +158,10 @@ impl Segment {
 
     fn change(&self, change: Result<Change, Code>, request: Incoming) {
         match change {
-            Ok(change) => self.log.change(change, request),
+            Ok(change) => {
+                self.scatter.borrow_mut().note_change(change.whole.clone());
+                self.log.change(change, request);
+            }
             Err(code) => answer(request, Err(code)),
         }
     }
@@ -179,14 +185,18 @@ impl Segment {
         if read.attachment != Epoch::NONE && read.attachment < self.log.admission.attachment() {
             return Err(Code::Detached);
         }
-        self.map.read(&read).await
+        let (present, body) = self.map.read(&read).await?;
+        if self.scatter.borrow_mut().note_read(&read, body.iter().len()) {
+            self.wake_background();
+        }
+        Ok((present, body))
     }
 
     /// An idle segment with nothing to do has no timer running here.
     async fn run_background(self: Rc<Self>) -> Result<(), Closed> {
         let Self { meta, map, log, .. } = &*self;
         let (began, config) = (now(), &meta.cluster.config);
-        let mut gc = Gc::new(log, &self.scan_outdated);
+        let mut gc = Gc::new(log, &self.scan_outdated, &self.scatter);
         stream::recover(&log.chunks).await?;
         self.load().await?;
         metrics::RECOVERY_SECONDS.observe(began.elapsed().as_secs_f64());
@@ -223,9 +233,13 @@ impl Segment {
             self.log.stream.shrink();
             return Ok(true);
         }
-        let Some(round) = gc.next_round() else { return Ok(false) };
+        if let Some(round) = gc.next_round() {
+            self.load().await?;
+            return gc.run(round).await;
+        }
+        let Some(spec) = gc.next_defragmentation() else { return Ok(false) };
         self.load().await?;
-        gc.run(round).await
+        gc.defragment(spec).await.map(|()| true)
     }
 
     /// Loads the index unless it is in memory, and serves the requests that waited for it.

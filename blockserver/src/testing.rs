@@ -49,6 +49,8 @@ pub struct MastersState {
     pub is_down: bool,
     /// Only the reserve has space.
     pub is_full: bool,
+    /// All that GC can still get, if that is limited.
+    pub cold_bytes_left: Option<u32>,
     /// The last chunk or position in the log that was given out.
     last_id: u64,
 }
@@ -99,8 +101,16 @@ impl MastersState {
         self.info
             .log
             .retain(|it| !matches!(it.step, Some(Step::Chunk(id)) if deleted.contains(&id)));
-        match update.allocate {
-            Some(wanted) if self.is_full && !wanted.from_reserve => {
+        let is_cold = |wanted: &&mut pb::Allocate| wanted.purpose() == pb::ChunkPurpose::Cold;
+        let mut allocate = update.allocate;
+        if let Some((wanted, left)) =
+            allocate.as_mut().filter(is_cold).zip(self.cold_bytes_left.as_mut())
+        {
+            wanted.wanted_bytes = wanted.wanted_bytes.min(*left);
+            *left -= wanted.wanted_bytes;
+        }
+        match allocate {
+            Some(wanted) if self.is_full && !wanted.from_reserve || wanted.wanted_bytes == 0 => {
                 reply.set_shortage(Shortage::Space);
             }
             Some(wanted) => {

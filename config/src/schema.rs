@@ -169,6 +169,7 @@ pub struct BlockServer {
     pub share_window: Key<Size<0, { 64 * MIB }>>,
     pub encode_after: Key<Time<0>>,
     pub hedge_percent: Key<Count<0, 100>>,
+    pub defragment_rate: Key<Rate<0, TIB>>,
 }
 
 /// `[chunkserver]`.

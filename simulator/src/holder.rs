@@ -230,6 +230,7 @@ impl Holder {
                     11 => self.change(path, Activity::Zero, cells).await?,
                     12 => self.change(path, Activity::Trim, cells).await?,
                     13 => self.check_holes(path, cells).await?,
+                    14 if rng.u8(..6) == 0 => self.scan(path, cells.start / PER_BLOCK).await?,
                     _ => self.check(path, cells).await?,
                 };
                 if !can_go_on {
@@ -323,6 +324,23 @@ impl Holder {
                 }
                 drop(history);
                 return self.check_error(&error);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Writes a range backwards and reads it again and again, so that its owner defragments it.
+    async fn scan(&self, path: usize, block: usize) -> Result<bool, Violation> {
+        let start = block * PER_BLOCK;
+        let cells = start..self.history.borrow().cells().min(start + 16 * PER_BLOCK);
+        for first in cells.clone().step_by(PER_BLOCK).rev() {
+            if !self.change(path, Activity::Write, first..cells.end.min(first + PER_BLOCK)).await? {
+                return Ok(false);
+            }
+        }
+        for _ in 0..6 {
+            if !self.check(path, cells.clone()).await? {
+                return Ok(false);
             }
         }
         Ok(true)

@@ -104,6 +104,7 @@ const METRICS: &[(&str, &str)] = &[
     ("abandoned-chunk", "cairn_blockserver_chunks_abandoned_total"),
     ("checkpoint", "cairn_blockserver_checkpoints_total"),
     ("collected-byte", "cairn_blockserver_collected_bytes_total"),
+    ("defragmented-byte", "cairn_blockserver_defragmented_bytes_total"),
     ("index-eviction", "cairn_blockserver_index_drops_total"),
     ("encoded-byte", "cairn_blockserver_encoded_bytes_total"),
     ("rebuilt-read", "cairn_blockserver_rebuilt_reads_total"),

@@ -78,6 +78,7 @@ pub fn blockserver(keys: &mut schema::BlockServer, config: &mut cairn_blockserve
     keys.share_window.apply(&mut config.share_window_bytes);
     keys.encode_after.apply(&mut config.encode_after);
     keys.hedge_percent.apply(&mut config.hedge_percent);
+    keys.defragment_rate.apply(&mut config.defragment_bytes_per_s);
 }
 
 pub fn chunkserver(

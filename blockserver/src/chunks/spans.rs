@@ -2,6 +2,7 @@
 
 use cairn_protocol::{
     ChunkId,
+    unit::UNIT_STRIDE,
     wire::{self, Code, Priority},
 };
 use cairn_reactor::BufList;
@@ -9,9 +10,10 @@ use futures_util::{FutureExt, future::try_join_all};
 
 use super::{ChunkClient, UnitRange};
 
-const SPAN_MAX_BYTES: u32 = 1 << 20;
+/// The units of a client's longest read.
+const SPAN_MAX_BYTES: u32 = wire::IO_MAX_BLOCKS * UNIT_STRIDE;
 /// Reading over this many unwanted bytes costs less than a second request.
-const SKIP_MAX_BYTES: u32 = 20 << 10;
+pub const SKIP_MAX_BYTES: u32 = 20 << 10;
 
 /// Groups one chunk's extents, sorted by offset, across gaps of up to `skip_max_bytes`.
 pub fn spans(mut extents: &[UnitRange], skip_max_bytes: u32) -> impl Iterator<Item = &[UnitRange]> {
@@ -25,7 +27,7 @@ pub fn spans(mut extents: &[UnitRange], skip_max_bytes: u32) -> impl Iterator<It
     })
 }
 
-/// The units of several extents, in the order of their blocks.
+/// The units of several extents, in the order of their blocks, as a buffer for each extent.
 pub async fn read_scattered(
     client: &ChunkClient,
     parts: &mut [(ChunkId, UnitRange)],

@@ -63,9 +63,20 @@ impl<'a> ChunkWriter<'a> {
         spec: ChunkSpec,
         units: u64,
     ) -> Result<Self, BackgroundError> {
+        Self::with_limit(client, spec, units, u64::MAX).await
+    }
+
+    /// The same, but asks for a capacity of `limit_bytes` at most.
+    pub async fn with_limit(
+        client: &'a ChunkClient,
+        spec: ChunkSpec,
+        units: u64,
+        limit_bytes: u64,
+    ) -> Result<Self, BackgroundError> {
         let width = spec.scheme.map_or(1, Scheme::data).try_into().expect("there are few shards");
         let wanted_bytes = units.div_ceil(u64::from(width)) * u64::from(UNIT_STRIDE);
-        let chunks = client.create(spec, wanted_bytes).await?.or(Err(BackgroundError::Failed))?;
+        let chunks = client.create(spec, wanted_bytes.min(limit_bytes)).await?;
+        let chunks = chunks.or(Err(BackgroundError::Failed))?;
         let (bodies, rows, buffered, finished) = Default::default();
         Ok(Self { client, chunks, width, left_units: units, bodies, rows, buffered, finished })
     }
@@ -76,6 +87,11 @@ impl<'a> ChunkWriter<'a> {
 
     pub fn is_full(&self) -> bool {
         self.chunks[0].room_units(self.length_bytes()) == 0
+    }
+
+    /// How many more units fit. Padding to a write alignment above 4 KiB can make it a few less.
+    pub fn room_units(&self) -> u32 {
+        self.chunks[0].room_units(self.length_bytes()) * self.width - self.buffered
     }
 
     /// Adds a unit, and returns where it will be. Only the place in its trailer changes.

@@ -19,7 +19,7 @@ pub struct Copies<'a> {
 }
 
 impl Copies<'_> {
-    fn wanted_copies(&self) -> usize {
+    pub fn wanted_copies(&self) -> usize {
         self.meta.redundancy.copies() as usize
     }
 
@@ -63,14 +63,14 @@ impl Copies<'_> {
     /// which is therefore as safe as its weakest chunk.
     pub fn to_checkpoint(&self, frees_chunks: bool) -> usize {
         // A full cluster must be able to free chunks. No volume's data loses a copy by this.
-        if frees_chunks && self.free_permille < policy::LOW_SPACE_PERMILLE {
+        if frees_chunks && self.free_permille < policy::SHORT_SPACE_PERMILLE {
             return 0;
         }
         let written = self.meta.history().filter(|chunk| chunk.length_bytes.get() > 0);
         written.map(|chunk| self.copies_left(chunk)).min().unwrap_or(0)
     }
 
-    fn lacks_domains(&self) -> bool {
+    pub fn lacks_domains(&self) -> bool {
         self.disks.domains_writable() < self.wanted_copies()
     }
 

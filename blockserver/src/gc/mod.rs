@@ -1,26 +1,36 @@
 //! GC: moves the live blocks of mostly dead chunks to cold chunks, apart from fresh writes, and
-//! takes the checkpoints that free chunks. The same moves take data into and out of coded groups.
+//! takes the checkpoints that free chunks. The same moves take data into and out of coded groups,
+//! and put scattered ranges that are being read back in order.
 
 mod conversion;
 mod copies;
+mod defragment;
+mod evacuate;
 mod mover;
 mod planner;
+mod scatter;
 #[cfg(test)]
 mod tests;
 
-use std::{cell::Cell, collections::BTreeMap, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    time::Duration,
+};
 
 use cairn_protocol::ChunkId;
-use cairn_reactor::{Instant, now};
+use cairn_reactor::{Instant, now, timeout};
 use tracing::debug;
 
+pub use self::scatter::ScatterScores;
 use self::{
     copies::Copies,
-    mover::move_live_blocks,
+    defragment::Defragmenter,
+    evacuate::move_live_blocks,
     planner::{ConversionBackoff, GcRound, Planner},
 };
 use crate::{
-    chunks::{BackgroundError, ChunkClient},
+    chunks::{BackgroundError, ChunkClient, ChunkSpec},
     disks::ReadFailure,
     index::count_live,
     log::SegmentLog,
@@ -33,6 +43,8 @@ pub const TICK: Duration = Duration::from_millis(200);
 const FAILURE_PAUSE: Duration = Duration::from_millis(500);
 /// How long GC leaves alone a chunk that it could not read.
 const UNREADABLE_PAUSE: Duration = Duration::from_secs(30);
+/// How long a checkpoint waits for the log to get its next chunk.
+const SPARE_WAIT_MAX: Duration = Duration::from_millis(100);
 
 /// One segment's GC: what it has learned of the chunks, and when it may next run.
 pub struct Gc<'a> {
@@ -50,10 +62,17 @@ pub struct Gc<'a> {
     unreadable_since: Instant,
     not_before: Instant,
     backoff: ConversionBackoff,
+    defragmenter: Defragmenter<'a>,
+    /// The garbage that defragmentation has made since the last liveness scan.
+    rewritten_bytes: u64,
 }
 
 impl<'a> Gc<'a> {
-    pub fn new(log: &'a SegmentLog, scan_outdated: &'a Cell<bool>) -> Self {
+    pub fn new(
+        log: &'a SegmentLog,
+        scan_outdated: &'a Cell<bool>,
+        scatter: &'a RefCell<ScatterScores>,
+    ) -> Self {
         Self {
             log,
             scan_outdated,
@@ -64,6 +83,8 @@ impl<'a> Gc<'a> {
             unreadable_since: now(),
             not_before: now(),
             backoff: ConversionBackoff::none(),
+            defragmenter: Defragmenter::new(log, scatter),
+            rewritten_bytes: 0,
         }
     }
 
@@ -71,7 +92,9 @@ impl<'a> Gc<'a> {
         let ChunkClient { cluster, meta } = &self.log.chunks;
         let (disks, free_permille) = (cluster.disks.borrow(), cluster.free_permille.get());
         let copies = Copies { meta: meta.borrow(), disks, free_permille };
-        let idle_for = self.log.idle_for();
+        // Chunks that defragmentation is emptying are not worth moving as an idle segment's are.
+        let idle_for =
+            if self.defragmenter.is_under_way() { Duration::ZERO } else { self.log.idle_for() };
         Planner { copies, config: &cluster.config, backoff: &self.backoff, idle_for }
     }
 
@@ -83,10 +106,11 @@ impl<'a> Gc<'a> {
             self.unreadable.clear();
             self.scan_outdated.set(true);
         }
-        let churn_bytes = log.stream.state().churn_bytes;
-        let worthwhile = churn_bytes >= 16 * map.memory_bytes() as u64
-            || log.is_idle()
-            || chunks.cluster.free_permille.get() < policy::LOW_SPACE_PERMILLE;
+        let churn_bytes = log.stream.state().churn_bytes + self.rewritten_bytes;
+        let index_bytes = chunks.meta.borrow().checkpoint_bytes().max(map.memory_bytes() as u64);
+        let worthwhile = churn_bytes >= 16 * index_bytes
+            || log.is_idle() && !self.defragmenter.is_under_way()
+            || chunks.cluster.free_permille.get() < policy::CRITICAL_SPACE_PERMILLE;
         self.scan_outdated.get() || churn_bytes > 0 && worthwhile && self.counted.elapsed() >= TICK
     }
 
@@ -94,6 +118,7 @@ impl<'a> Gc<'a> {
     pub async fn scan(&mut self) {
         let log @ SegmentLog { chunks, map, .. } = self.log;
         log.stream.reset_churn();
+        self.rewritten_bytes = 0;
         self.scan_outdated.set(false);
         // Only a chunk that is finished before the count begins is counted in full.
         let finished = chunks.meta.borrow().finished_chunks();
@@ -181,7 +206,40 @@ impl<'a> Gc<'a> {
         Ok(true)
     }
 
+    /// What the next round of defragmentation writes, if one is due now.
+    pub fn next_defragmentation(&mut self) -> Option<ChunkSpec> {
+        if !self.defragmenter.has_work() {
+            return None;
+        }
+        let spec = self.planner().defragmentation_spec();
+        self.defragmenter.schedule(spec.filter(|_| !self.log.chunks.meta.usage().has_gap))
+    }
+
+    /// Runs that round. It needs the index, and leaves the old places to later rounds of GC.
+    pub async fn defragment(&mut self, spec: ChunkSpec) -> Result<(), Closed> {
+        self.rewritten_bytes += self.defragmenter.run(spec).await?;
+        Ok(())
+    }
+
+    /// A checkpoint ends the open chunk, so writes would wait for the masters if there were no
+    /// spare. A cluster that is nearly full may have none to give.
+    async fn await_spare(&self) -> Result<(), Closed> {
+        let SegmentLog { stream, chunks, .. } = self.log;
+        let is_written = !self.log.is_idle() && stream.state().queue.expects_writes;
+        if !is_written
+            || stream.state().open.is_none()
+            || !stream.state().spares.is_empty()
+            || chunks.cluster.free_permille.get() == 0
+        {
+            return Ok(());
+        }
+        stream.expect_writes(Some(true));
+        let has_spare = stream.wait_until(|state| !state.spares.is_empty());
+        timeout(SPARE_WAIT_MAX, has_spare).await.unwrap_or(Ok(()))
+    }
+
     async fn checkpoint(&self) -> Result<(), BackgroundError> {
+        self.await_spare().await?;
         let position = self.log.stream.roll().await?;
         let least_copies = |frees_chunks| self.planner().copies.to_checkpoint(frees_chunks);
         take_checkpoint(&self.log.map, position, least_copies).await
@@ -190,7 +248,8 @@ impl<'a> Gc<'a> {
     /// How long until a scan or a round may become due by time alone.
     pub fn next_wakeup(&self) -> Option<Duration> {
         let (log, planner) = (self.log, self.planner());
-        if log.stream.state().churn_bytes > 0 || now() < self.not_before || !log.is_idle() {
+        let is_busy = log.stream.state().churn_bytes > 0 || !log.is_idle();
+        if is_busy || now() < self.not_before || self.defragmenter.has_work() {
             return Some(TICK);
         }
         let is_expected = !self.unreadable.is_empty() || planner.expects_round(&self.candidates);

@@ -1,143 +1,132 @@
-//! Moves the live blocks of a round's victims to cold chunks, and logs the moves (safety rule 10).
+//! Writes verified units to cold chunks, and logs their moves (safety rule 10).
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use cairn_fabric::Units;
 use cairn_protocol::{
-    BLOCK_BYTES, ChunkId,
+    BLOCK_BYTES,
     unit::{Trailer, UNIT_BYTES, UNIT_STRIDE},
     wire::Class,
 };
-use cairn_reactor::{now, sleep};
-use futures_util::{StreamExt, stream};
+use cairn_reactor::{Buf, Instant, now, sleep};
+use prometheus::IntCounter;
 
-use super::planner::GcRound;
 use crate::{
-    chunks::{
-        BackgroundError, ChunkClient, ChunkSpec, ChunkWriter, UnitRange, fetch, spans::spans,
-    },
+    chunks::{BackgroundError, ChunkSpec, ChunkWriter, UnitRange, fetch},
     disks::ReadFailure,
-    index::{Extent, Index, visit_live},
     log::SegmentLog,
-    meta::Chunk,
-    metrics, policy,
-    records::{Address, Record},
+    meta::{Chunk, MetaClient},
+    policy,
+    records::{Address, RECORDS_MAX, Record},
 };
 
-/// Live units are read together with the dead ones between them, up to this many bytes.
-const SKIP_MAX_BYTES: u32 = 64 << 10;
-const READS_AT_ONCE: usize = 3;
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
-/// This many of a chunk's damaged spans are read unit by unit. Further ones are not moved.
-const DAMAGED_SPANS_MAX: u32 = 4;
+/// GC works for at least this long between two pauses.
+const STEP_MIN: Duration = Duration::from_millis(1);
 const PAUSE_MAX: Duration = Duration::from_millis(50);
+/// Clients' writes wait behind this many moves at most, while they are logged and applied.
+const MOVES_AT_ONCE: usize = 16 * RECORDS_MAX;
 
-/// Empties `victims` in their order, so that a round which is cut short still frees the first.
-/// Victims that cannot be read are added to `unreadable`, with the reason.
-pub async fn move_live_blocks(
-    log: &SegmentLog,
-    GcRound { victims, spec, .. }: &GcRound,
-    unreadable: &mut BTreeMap<ChunkId, ReadFailure>,
-) -> Result<(), BackgroundError> {
-    let meta = &log.chunks.meta;
-    let parts = |id| meta.borrow().chunks[&id].group_members().map(move |part| (id, part));
-    let occupied = victims.iter().filter(|victim| victim.live_units > 0);
-    let occupied: Vec<(ChunkId, ChunkId)> = occupied.flat_map(|it| parts(it.chunk)).collect();
-    let mut live: BTreeMap<_, Vec<UnitRange>> =
-        occupied.iter().map(|&(_, part)| (part, Vec::new())).collect();
-    if live.is_empty() {
-        return Ok(());
-    }
-    let _permit = log.map.limits.gc_rounds.acquire(1).await;
-    let note = |index: &Index, extent: Extent| {
-        if let Some(extents) = live.get_mut(&index.chunk(extent.place.slot)) {
-            extents.push(extent.into());
-        }
+/// Verified units of neighbouring blocks, in their stored layout.
+pub struct Run {
+    pub first_block: u32,
+    pub units: Buf,
+}
+
+/// Reads extents that lie close together in one request, and returns a run for each.
+pub async fn read_runs(
+    meta: &MetaClient,
+    chunk: &Chunk,
+    span: &[UnitRange],
+) -> Result<Vec<Run>, ReadFailure> {
+    let units = fetch(meta, chunk, span, Class::Gc.into(), false, READ_TIMEOUT).await;
+    let bytes = units.map(Units::into_stored)?;
+    let within = |offset_bytes| (offset_bytes - span[0].offset_bytes) as usize;
+    let run = |wanted: &UnitRange| Run {
+        first_block: wanted.first_block,
+        units: bytes.slice(within(wanted.offset_bytes)..within(wanted.end_bytes())),
     };
-    visit_live(|| log.map.index(), note).await;
-    let left_units = live.values().flatten().map(|wanted| u64::from(wanted.units)).sum();
-    let mut mover = BlockMover { log, spec: *spec, writer: None, moves: Vec::new(), left_units };
-    for (victim, part) in occupied {
-        let Some(mut extents) = live.remove(&part) else { continue };
-        extents.sort_unstable_by_key(|wanted| wanted.offset_bytes);
-        let chunk = meta.borrow().chunks[&part].clone();
-        if let Some(failure) = mover.evacuate(&chunk, &extents).await? {
-            unreadable.insert(victim, failure);
-        }
-    }
-    mover.commit().await
+    Ok(span.iter().map(run).collect())
 }
 
 /// The cold chunk that is being filled, and the moves into it.
-struct BlockMover<'a> {
+pub struct BlockMover<'a> {
     log: &'a SegmentLog,
     spec: ChunkSpec,
+    /// The largest cold chunk to ask for.
+    pub chunk_limit_bytes: u64,
     writer: Option<ChunkWriter<'a>>,
     moves: Vec<Record>,
     left_units: u64,
+    moved_bytes: &'a IntCounter,
+    step_began: Instant,
 }
 
-impl BlockMover<'_> {
-    /// Moves the live units out of `chunk`. Returns the failure if a unit could not be read.
-    async fn evacuate(
-        &mut self,
-        chunk: &Chunk,
-        extents: &[UnitRange],
-    ) -> Result<Option<ReadFailure>, BackgroundError> {
-        let ChunkClient { cluster, meta } = &self.log.chunks;
-        let fetch = async |span: &[UnitRange]| {
-            let units = fetch(meta, chunk, span, Class::Gc.into(), false, READ_TIMEOUT).await;
-            units.map(Units::into_stored)
-        };
-        let read = async |span| (span, fetch(span).await);
-        let reads = stream::iter(spans(extents, SKIP_MAX_BYTES)).map(read).buffered(READS_AT_ONCE);
-        let mut reads = std::pin::pin!(reads);
-        let (mut began, mut damaged_spans) = (now(), 0);
-        while let Some((span, bytes)) = reads.next().await {
-            let units = span.iter().flat_map(UnitRange::each);
-            match bytes {
-                Ok(bytes) => {
-                    for (offset_bytes, _) in units {
-                        let start = (offset_bytes - span[0].offset_bytes) as usize;
-                        self.move_unit(&bytes[start..start + UNIT_BYTES]).await?;
-                    }
-                }
-                // One lost block must not keep its neighbours where they are.
-                Err(ReadFailure::Absent) if damaged_spans < DAMAGED_SPANS_MAX => {
-                    damaged_spans += 1;
-                    for (offset_bytes, first_block) in units {
-                        let one = [UnitRange { offset_bytes, units: 1, first_block }];
-                        match fetch(&one).await {
-                            Ok(unit) => self.move_unit(&unit).await?,
-                            Err(ReadFailure::Absent) => {}
-                            Err(failure @ ReadFailure::Unanswered) => return Ok(Some(failure)),
-                        }
-                    }
-                }
-                Err(ReadFailure::Absent) => {}
-                Err(ReadFailure::Unanswered) => return Ok(Some(ReadFailure::Unanswered)),
-            }
-            let pause_factor = policy::gc_pause_factor(cluster.free_permille.get());
-            if pause_factor > 0 && self.log.map.limits.last_request.get() > began {
-                sleep((began.elapsed() * pause_factor).min(PAUSE_MAX)).await;
-            }
-            began = now();
+impl<'a> BlockMover<'a> {
+    /// A mover for up to `units`, which counts what it commits in `moved_bytes`.
+    pub fn new(
+        log: &'a SegmentLog,
+        spec: ChunkSpec,
+        units: u64,
+        moved_bytes: &'a IntCounter,
+    ) -> Self {
+        let (writer, moves) = Default::default();
+        Self {
+            log,
+            spec,
+            chunk_limit_bytes: u64::MAX,
+            writer,
+            moves,
+            left_units: units,
+            moved_bytes,
+            step_began: now(),
         }
-        Ok((damaged_spans > 0).then_some(ReadFailure::Absent))
     }
 
-    async fn move_unit(&mut self, unit: &[u8]) -> Result<(), BackgroundError> {
+    /// A cold chunk that has room.
+    pub async fn writer(&mut self) -> Result<&mut ChunkWriter<'a>, BackgroundError> {
         if self.writer.as_ref().is_some_and(ChunkWriter::is_full) {
             self.commit().await?;
         }
-        let mut writer = match self.writer.take() {
-            Some(writer) => writer,
-            None => ChunkWriter::new(&self.log.chunks, self.spec, self.left_units).await?,
-        };
+        if self.writer.is_none() {
+            let Self { log, spec, left_units, chunk_limit_bytes, .. } = *self;
+            let writer =
+                ChunkWriter::with_limit(&log.chunks, spec, left_units, chunk_limit_bytes).await?;
+            (self.writer, self.step_began) = (Some(writer), now());
+        }
+        Ok(self.writer.as_mut().expect("it was just made"))
+    }
+
+    /// Writes `runs` in the order of their blocks. A run stays whole, since sorting single units
+    /// would interleave the versions that snapshots keep of it.
+    pub async fn write_sorted(&mut self, mut runs: Vec<Run>) -> Result<(), BackgroundError> {
+        runs.sort_unstable_by_key(|run| run.first_block);
+        for run in runs {
+            for unit in run.units.chunks(UNIT_BYTES) {
+                self.move_unit(unit).await?;
+            }
+            self.pause().await;
+        }
+        Ok(())
+    }
+
+    /// Leaves clients their share of the time since the last pause.
+    pub async fn pause(&mut self) {
+        let (log, step) = (self.log, self.step_began.elapsed());
+        if step < STEP_MIN {
+            return;
+        }
+        let factor = policy::gc_pause_factor(log.chunks.cluster.free_permille.get());
+        if factor > 0 && log.map.limits.last_request.get() > self.step_began {
+            sleep((step * factor).min(PAUSE_MAX)).await;
+        }
+        self.step_began = now();
+    }
+
+    async fn move_unit(&mut self, unit: &[u8]) -> Result<(), BackgroundError> {
         // The acknowledged length belongs to the old chunk, and no parity would cover it.
         let trailer = Trailer::of(unit).with_acknowledged(0);
-        let new = writer.push(&unit[..BLOCK_BYTES], trailer).await?;
-        self.writer = Some(writer);
+        let new = self.writer().await?.push(&unit[..BLOCK_BYTES], trailer).await?;
         self.left_units -= 1;
 
         let number = trailer.block;
@@ -159,13 +148,16 @@ impl BlockMover<'_> {
     }
 
     /// Seals the cold chunk, and only then logs the moves, so that no log names an unsealed one.
-    async fn commit(&mut self) -> Result<(), BackgroundError> {
+    /// After any other method has failed, the mover must be dropped instead.
+    pub async fn commit(&mut self) -> Result<(), BackgroundError> {
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
         writer.flush().await?;
         let (_, bytes) = writer.finish();
         self.log.chunks.meta.commit_seals().await?;
-        self.log.append_records(std::mem::take(&mut self.moves)).await?;
-        metrics::GC_MOVED_BYTES.inc_by(bytes);
+        for moves in std::mem::take(&mut self.moves).chunks(MOVES_AT_ONCE) {
+            self.log.append_records(moves.to_vec()).await?;
+        }
+        self.moved_bytes.inc_by(bytes);
         Ok(())
     }
 }

@@ -28,6 +28,8 @@ const OVERDUE_FACTOR: u32 = 3;
 /// In a long idle segment, GC rewrites coded groups that are up to this full, in thousandths.
 /// People code a volume for its space, and garbage in a quarter of it would undo much of the gain.
 const LONG_IDLE_LIMIT_PERMILLE: u32 = 970;
+/// Defragmentation needs this much of the cluster's space free, in thousandths.
+const DEFRAGMENT_FREE_PERMILLE: u32 = 125;
 
 /// One round of GC: the chunks to empty, and the kind of chunk that their live blocks go to.
 pub struct GcRound {
@@ -66,7 +68,7 @@ pub struct Planner<'a> {
     pub copies: Copies<'a>,
     pub config: &'a Config,
     pub backoff: &'a ConversionBackoff,
-    /// How long ago a client last changed the segment.
+    /// How long ago a client or defragmentation last made garbage.
     pub idle_for: Duration,
 }
 
@@ -157,18 +159,48 @@ impl Planner<'_> {
         self.idle_for >= self.config.idle_after * LONG_IDLE_FACTOR
     }
 
-    fn gc_limits(&self, target: Redundancy) -> GcLimits {
-        let (config, checkpoint_bytes) = (self.config, self.copies.meta.checkpoint_bytes());
-        let limit = policy::victim_limit_permille(self.copies.free_permille, self.is_idle());
+    /// The least that a round must free to make up for the chunks that it writes.
+    fn least_gain_bytes(&self, target: Redundancy, checkpoints: u64) -> u64 {
         let width = target.scheme().map_or(0, |scheme| scheme.data() as u64);
-        let thorough = width > 0 && self.is_long_idle();
+        u64::from(self.config.chunk_min_bytes)
+            + checkpoints * self.copies.meta.checkpoint_bytes()
+            + width * u64::from(self.extent_bytes())
+    }
+
+    fn gc_limits(&self, candidates: &[GcCandidate], target: Redundancy) -> GcLimits {
+        let (free_permille, idle) = (self.copies.free_permille, self.is_idle());
+        let (limit, is_coded) =
+            (policy::victim_limit_permille(free_permille, idle), target.scheme().is_some());
+        let mut budget_bytes = u64::from(self.config.chunk_max_bytes / 2);
+        // What a round moves takes space twice until the round ends. Small coded groups waste more.
+        if !is_coded && (!idle || free_permille < policy::AMPLE_SPACE_PERMILLE) {
+            let stored_bytes: u64 = candidates.iter().map(|it| it.footprint_bytes).sum();
+            budget_bytes = budget_bytes.min(stored_bytes / policy::ROUND_DIVISOR);
+        }
+        let thorough = is_coded && self.is_long_idle();
+        let checkpoints = policy::gain_per_checkpoint(free_permille, idle);
         GcLimits {
             limit_permille: if thorough { LONG_IDLE_LIMIT_PERMILLE } else { limit },
-            budget_bytes: u64::from(config.chunk_max_bytes / 2).max(8 * checkpoint_bytes),
-            least_gain_bytes: u64::from(config.chunk_min_bytes)
-                + checkpoint_bytes
-                + width * u64::from(self.extent_bytes()),
+            defers_young: !idle && free_permille >= policy::CRITICAL_SPACE_PERMILLE,
+            budget_bytes: budget_bytes.max(8 * self.copies.meta.checkpoint_bytes()),
+            least_gain_bytes: self.least_gain_bytes(target, checkpoints),
         }
+    }
+
+    /// The chunks that defragmentation may write now, if any. It is optional work, so it takes no
+    /// space that repair or writes may need, and never stores data with less than full redundancy.
+    pub fn defragmentation_spec(&self) -> Option<ChunkSpec> {
+        let Self { copies, config, .. } = self;
+        let is_allowed = config.defragment_bytes_per_s > 0
+            && copies.free_permille >= DEFRAGMENT_FREE_PERMILLE
+            && !copies.lacks_domains()
+            && self.can_convert();
+        is_allowed.then(|| ChunkSpec {
+            purpose: ChunkPurpose::Cold,
+            scheme: copies.meta.redundancy.scheme(),
+            from_reserve: false,
+            least_copies: copies.wanted_copies(),
+        })
     }
 
     /// The candidates, with the footprints that rewriting them as `target` would really free.
@@ -186,7 +218,7 @@ impl Planner<'_> {
     pub fn reclaimable_bytes(&self, candidates: &[GcCandidate]) -> u64 {
         let target = self.target_redundancy();
         let candidates = self.weigh(&self.copies.gc_eligible(candidates), target);
-        let least_bytes = self.gc_limits(target).least_gain_bytes;
+        let least_bytes = self.least_gain_bytes(target, 1);
         let by_coding: u64 = candidates.iter().map(|c| c.coding_gain_bytes(target)).sum();
         policy::reclaimable_bytes(&candidates, least_bytes)
             + if by_coding >= least_bytes { by_coding } else { 0 }
@@ -200,7 +232,7 @@ impl Planner<'_> {
 
     fn choose_round(&self, candidates: &[GcCandidate]) -> GcRound {
         let (target, free_permille) = (self.target_redundancy(), self.copies.free_permille);
-        let mut limits = self.gc_limits(target);
+        let limits = self.gc_limits(candidates, target);
         let (purpose, scheme) = (ChunkPurpose::Cold, target.scheme());
         let mut spec = ChunkSpec { purpose, scheme, from_reserve: true, least_copies: 0 };
         let garbage = policy::choose_victims(&self.weigh(candidates, target), limits);
@@ -209,7 +241,7 @@ impl Planner<'_> {
         let can_go = |c: &&GcCandidate| {
             c.has_lost_blocks
                 && (c.live_units == 0
-                    || c.references <= 1 && free_permille >= policy::LOW_SPACE_PERMILLE)
+                    || c.references <= 1 && free_permille >= policy::SHORT_SPACE_PERMILLE)
         };
         if let Some(&damaged) = candidates.iter().find(can_go).filter(|_| garbage.is_empty()) {
             spec.from_reserve = false;
@@ -232,10 +264,8 @@ impl Planner<'_> {
             return GcRound { victims: garbage, spec, converts: false };
         }
         // Large rounds make few groups, and each group wastes part of an extent on every shard.
-        if !is_tight {
-            limits.budget_bytes =
-                limits.budget_bytes.max(2 * u64::from(self.config.chunk_max_bytes));
-        }
+        let chunk_bytes = u64::from(self.config.chunk_max_bytes);
+        let budget_bytes = if is_tight { chunk_bytes / 2 } else { 2 * chunk_bytes };
         // A conversion that takes more space than it frees must leave the last of it to users.
         let grows = |c: &GcCandidate| {
             c.references > 1 || c.redundancy.raw_bytes(1 << 20) < target.raw_bytes(1 << 20)
@@ -253,7 +283,7 @@ impl Planner<'_> {
                 overdue_age: least_age * OVERDUE_FACTOR,
                 full_round_bytes: 8 * (u64::from(config.chunk_min_bytes) + checkpoint_bytes),
                 least_bytes: checkpoint_bytes,
-                budget_bytes: limits.budget_bytes,
+                budget_bytes: budget_bytes.max(limits.budget_bytes),
                 extent_bytes: self.extent_bytes().into(),
             },
         );

@@ -32,7 +32,7 @@ pub struct Patch {
 /// A parsed write or trim: its whole blocks, and its partial blocks.
 pub struct Change {
     pub write_id: WriteId,
-    whole: Range<u32>,
+    pub whole: Range<u32>,
     /// The whole blocks' bytes, and the array of their checksums. `None` for a trim.
     data: Option<(Buf, Buf)>,
     pub patches: SmallVec<[Patch; 2]>,

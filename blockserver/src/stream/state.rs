@@ -193,7 +193,9 @@ impl<T> State<T> {
         // Two to four seconds of writes outlast an election of the masters.
         let busy = self.recent_bytes() >= self.chunk_min_bytes() / 4;
         let too_few = busy && bytes < 2 * self.recent_bytes() || self.wants_spare && count == 0;
-        let room = count < policy::spares_max(self.chunks.cluster.free_permille.get());
+        let ChunkClient { cluster, meta } = &self.chunks;
+        let room = count
+            < policy::spares_max(cluster.free_permille.get(), bytes, meta.usage().mapped_bytes);
         if too_few && room || self.queue.expects_writes && !usable(true) {
             ChunkDemand::Spare
         } else {
