@@ -104,6 +104,7 @@ const METRICS: &[(&str, &str)] = &[
     ("abandoned-chunk", "cairn_blockserver_chunks_abandoned_total"),
     ("checkpoint", "cairn_blockserver_checkpoints_total"),
     ("collected-byte", "cairn_blockserver_collected_bytes_total"),
+    ("defragmented-byte", "cairn_blockserver_defragmented_bytes_total"),
     ("index-eviction", "cairn_blockserver_index_drops_total"),
     ("index-page-eviction", "cairn_blockserver_index_evictions_total"),
     ("index-page-kept", "cairn_blockserver_index_pages_kept_total"),
