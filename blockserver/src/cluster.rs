@@ -8,7 +8,13 @@ use std::{
 };
 
 use cairn_fabric::{CallError, Fabric};
-use cairn_protocol::{ChunkId, DiskId, control::Masters, pb, unit::Stamp, wire::Request};
+use cairn_protocol::{
+    ChunkId, DiskId, Endpoint,
+    control::Masters,
+    crc32c, pb,
+    unit::Stamp,
+    wire::{Fetch, Request},
+};
 use cairn_reactor::{Buf, BufList, sync::Semaphore};
 use futures_util::future::{Either, ready};
 
@@ -34,6 +40,8 @@ pub struct Cluster {
     pub refreshes: Semaphore,
     /// Keeps a snapshot of thousands of segments from flooding the masters with their seals.
     pub calls: Semaphore,
+    /// Spreads the workers of all nodes over a disk's threads, also where each node has one.
+    caller_number: usize,
 }
 
 impl Cluster {
@@ -45,6 +53,8 @@ impl Cluster {
     ) -> Rc<Self> {
         Rc::new(Self {
             hedging: Hedging::new(config.hedge_percent),
+            caller_number: (crc32c(config.name.as_bytes()) >> 8) as usize
+                + usize::from(fabric.thread()),
             config,
             fabric,
             masters,
@@ -73,6 +83,15 @@ impl Cluster {
             Some(to) => Either::Left(self.fabric.call(to, request, body, timeout)),
             None => Either::Right(ready(Err(CallError::Unreachable))),
         }
+    }
+
+    /// Where to send a read. A disk's reader forwards all but small reads, so the others go to it
+    /// only if it would also take the work of sending them off the disk's own thread.
+    pub fn read_endpoint(&self, fetch: &Fetch) -> Option<Endpoint> {
+        let (disks, disk) = (self.disks.borrow(), fetch.replica.disk);
+        let chosen = disks.read_endpoint(disk, self.caller_number)?;
+        let is_worthwhile = fetch.is_small() || self.fabric.has_own_connection(chosen);
+        if is_worthwhile { Some(chosen) } else { disks.endpoint(disk) }
     }
 
     /// `disks` in the order in which to read from them.

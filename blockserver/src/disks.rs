@@ -10,7 +10,7 @@ use cairn_fabric::CallError;
 use cairn_protocol::{
     DiskId, Endpoint,
     pb::{self, disk_route::State},
-    wire::Code,
+    wire::{Code, Readers},
 };
 use cairn_reactor::{Instant, now, random};
 use smallvec::SmallVec;
@@ -58,6 +58,8 @@ struct Disk {
     endpoint: Option<Endpoint>,
     state: State,
     state_since: Instant,
+    /// As the disk last listed them, unless a read has failed or the route has changed since.
+    readers: Readers,
     /// When it last failed or was found slow, and for how long it is then avoided.
     penalty: Option<(Instant, Duration)>,
     /// The writes that have failed since the last that succeeded.
@@ -102,6 +104,7 @@ impl DiskTable {
                 endpoint,
                 state,
                 state_since: now(),
+                readers: Readers::default(),
                 penalty: None,
                 failures: None,
                 lags: 0,
@@ -109,6 +112,9 @@ impl DiskTable {
             });
             if disk.state != state {
                 (disk.failures, disk.state_since) = (None, now());
+            }
+            if (disk.endpoint, disk.state) != (endpoint, state) {
+                disk.readers = Readers::default();
             }
             changed |=
                 (disk.endpoint, disk.state, disk.route.slow) != (endpoint, state, route.slow);
@@ -119,6 +125,21 @@ impl DiskTable {
 
     pub fn endpoint(&self, disk: DiskId) -> Option<Endpoint> {
         self.0.get(&disk)?.endpoint
+    }
+
+    /// The one of the disk's threads from which a caller reads. Callers with consecutive numbers take
+    /// the threads in turn, and each keeps to one, so that it needs few links and fills its batches.
+    pub fn read_endpoint(&self, disk: DiskId, caller: usize) -> Option<Endpoint> {
+        let Disk { endpoint, readers, .. } = self.0.get(&disk)?;
+        let (endpoint, readers) = ((*endpoint)?, readers.threads());
+        let reader = readers.get(caller % (readers.len() + 1));
+        Some(reader.map_or(endpoint, |&thread| Endpoint { thread: thread.into(), ..endpoint }))
+    }
+
+    pub fn set_readers(&mut self, disk: DiskId, readers: Readers) {
+        if let Some(disk) = self.0.get_mut(&disk) {
+            disk.readers = readers;
+        }
     }
 
     pub fn state(&self, disk: DiskId) -> State {

@@ -20,8 +20,11 @@ pub struct Config {
     pub default_domain: bool,
     /// The same for all ChunkServers on one machine, or 0 if it is not known.
     pub machine: u64,
-    /// Block devices, existing files or NVMe namespaces, assigned to the workers round robin.
+    /// Block devices, existing files or NVMe namespaces, spread evenly over the workers.
     pub disks: Vec<PathBuf>,
+    /// Each thread's NUMA node, if the threads are bound to nodes, and a way to find a disk's.
+    pub thread_nodes: Vec<u32>,
+    pub node_of_disk: fn(&Path) -> Option<u32>,
     /// The process has no other role, so a mistake in a new node's `disks` may stop it.
     pub is_only_role: bool,
     /// The most that the node fetches for repair while it, or a source, serves foreground I/O.
@@ -57,6 +60,8 @@ impl Config {
             default_domain: false,
             machine: 0,
             disks: Vec::new(),
+            thread_nodes: Vec::new(),
+            node_of_disk: |_| None,
             is_only_role: true,
             repair_busy_bytes_per_second: None,
             repair_idle_bytes_per_second: 400 << 20,
@@ -72,6 +77,10 @@ impl Config {
     /// `queue_bytes`, but enough for the largest request.
     pub(crate) fn budget_bytes(&self) -> usize {
         self.queue_bytes.max(BODY_MAX_BYTES)
+    }
+
+    pub(crate) fn numa_node(&self, disk: &Path) -> Option<u32> {
+        if self.thread_nodes.is_empty() { None } else { (self.node_of_disk)(disk) }
     }
 
     pub(crate) fn mount_options(&self, path: &Path) -> Options {

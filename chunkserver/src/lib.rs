@@ -12,9 +12,13 @@
 //! - `DiskService` answers requests, and `TaskRunner` runs the masters' tasks.
 //! - `Appender`, `Repairer` and `Scrubber` write, repair and verify replicas.
 //! - `ChunkStore` has the USSFS, the scheduler, the chunks' locks and the queue of repairs.
+//!
+//! A worker that has no disk is a reader of another's: its `ReadService` answers small reads from
+//! the device, and forwards the others.
 
 mod appends;
 mod archive;
+mod assignment;
 mod config;
 mod dispatch;
 mod error;
@@ -25,6 +29,8 @@ mod metrics;
 mod node;
 mod offline;
 mod rate_limit;
+mod read_service;
+mod readers;
 mod refusals;
 mod repair;
 mod repair_queue;

@@ -24,6 +24,8 @@ counters! {
     APPENDED_BYTES "cairn_chunkserver_appended_bytes_total" "Bytes of the appends taken",
     READS "cairn_chunkserver_reads_total" "Reads served",
     READ_BYTES "cairn_chunkserver_read_bytes_total" "Bytes of the reads served",
+    READER_READS "cairn_chunkserver_reader_reads_total" "Reads that a disk's readers did themselves",
+    FORWARDED_READS "cairn_chunkserver_forwarded_reads_total" "Reads that a disk's readers forwarded",
     FENCES "cairn_chunkserver_fences_total" "Fences answered",
     BUSY "cairn_chunkserver_busy_total" "Requests refused because a disk's queue was full",
     QUEUED "cairn_chunkserver_queued_total" "Requests that waited in a disk's scheduler",

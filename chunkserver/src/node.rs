@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use cairn_protocol::control::Masters;
 
 use crate::Config;
+use crate::assignment::Threads;
 use crate::heartbeat_state::HeartbeatState;
 use crate::rate_limit::RateLimits;
 use crate::slots::DiskSlots;
@@ -18,6 +19,8 @@ pub(crate) struct Node {
     /// Whether the last heartbeat was answered.
     pub masters_reachable: AtomicBool,
     pub threads: usize,
+    /// The thread that mounts each of the disks in `config`.
+    pub first_threads: Vec<usize>,
     pub workers_up: AtomicUsize,
     pub slots: DiskSlots,
     pub heartbeat: Arc<HeartbeatState>,
@@ -26,14 +29,17 @@ pub(crate) struct Node {
 
 impl Node {
     pub fn new(config: Config, masters: Masters, threads: usize) -> Self {
+        let assignment = Threads::new(threads, &config.thread_nodes);
+        let nodes: Vec<_> = config.disks.iter().map(|disk| config.numa_node(disk)).collect();
         Self {
+            first_threads: assignment.choose_all(&nodes),
             limits: RateLimits::new(&config).into(),
             config,
             masters,
             masters_reachable: false.into(),
             threads,
             workers_up: 0.into(),
-            slots: DiskSlots::new(threads),
+            slots: DiskSlots::new(assignment),
             heartbeat: Arc::default(),
         }
     }

@@ -1,13 +1,14 @@
 //! Answering the requests for one disk.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use cairn_protocol::unit::{UNIT_ALIGN, UNIT_STRIDE};
 use cairn_protocol::wire::{
     self, Check, Class, Code, Create, FETCH_MAX_BYTES, Fence, Fenced, Fetch, Fetched, Priority,
-    Refusal, Repair, RepairFetch, Repaired, Request, Scan, Scanned,
+    Readers, Refusal, Repair, RepairFetch, Repaired, Request, Scan, Scanned,
 };
-use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
+use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, Level};
 use cairn_reactor::sync::{Permit, Semaphore};
 use cairn_reactor::{Buf, BufList, Safeguard, sabotaged};
 use cairn_ussfs::{ChunkInfo, ChunkState, Error};
@@ -30,8 +31,10 @@ type Answer<R> = Result<(<R as Request>::Reply, BufList), Refusal>;
 
 /// Serves one disk's requests, within its budgets.
 pub(crate) struct DiskService {
-    store: Rc<ChunkStore>,
+    pub store: Rc<ChunkStore>,
     pub appender: Rc<Appender>,
+    /// For callers to learn from the replies to their reads.
+    pub readers: Cell<Readers>,
     repairer: Repairer,
     scrubber: Rc<Scrubber>,
     /// Apart from each other and from the appender's, so that a flood of one kind of request cannot
@@ -69,6 +72,7 @@ impl DiskService {
         Rc::new(Self {
             store: repairer.store.clone(),
             appender,
+            readers: Cell::default(),
             repairer,
             scrubber,
             read_budget: Semaphore::new(config.budget_bytes()),
@@ -161,7 +165,9 @@ impl Handler for Fetch {
         disk.store.limits.note_foreground();
         let Self { replica, offset_bytes, length_bytes, priority, .. } = self;
         let bytes = disk.read(replica.chunk, offset_bytes, length_bytes, priority).await?;
-        Ok((Fetched { waiting: disk.store.scheduler.waiting(Direction::Read) }, bytes))
+        let has_level = disk.store.level.get() >= Level(2);
+        let readers = if has_level { disk.readers.get() } else { Readers::default() };
+        Ok((Fetched { waiting: disk.store.scheduler.waiting(Direction::Read), readers }, bytes))
     }
 }
 

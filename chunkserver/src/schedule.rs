@@ -8,6 +8,8 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use cairn_protocol::wire::{self, Class, Priority};
 use cairn_reactor::Instant;
@@ -106,10 +108,28 @@ impl DirectionState {
     }
 }
 
+/// Cheap reads that the disk's readers have given to the device, and that `cheap_score` does not
+/// count yet. The count stops where the score would, so a flood of them writes no shared memory.
+#[derive(Default)]
+pub(crate) struct CheapReads(AtomicU32);
+
+impl CheapReads {
+    pub fn add_one(&self) {
+        if self.0.load(Relaxed) < CHEAP_SCORE_MAX / CHEAP_SCORE_STEP {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn take(&self) -> u32 {
+        if self.0.load(Relaxed) == 0 { 0 } else { self.0.swap(0, Relaxed) }
+    }
+}
+
 /// One disk's I/O scheduler.
 #[derive(Default)]
 pub(crate) struct Scheduler {
     pub throttle: RepairThrottle,
+    pub cheap_reads: Arc<CheapReads>,
     device_queue_bytes: u64,
     states: [RefCell<DirectionState>; 2],
     cheap_score: Cell<u32>,
@@ -203,7 +223,9 @@ impl Scheduler {
     ) -> IoPermit {
         self.cheap_score.update(|cheap_score| match queue {
             0 => (cheap_score + CHEAP_SCORE_STEP).min(CHEAP_SCORE_MAX),
-            _ => cheap_score.saturating_sub(1),
+            _ => (cheap_score + self.cheap_reads.take() * CHEAP_SCORE_STEP)
+                .min(CHEAP_SCORE_MAX)
+                .saturating_sub(1),
         });
         let counted_cost = if queue == 0 { 0 } else { cost.into() };
         state.in_flight += 1;
@@ -276,6 +298,24 @@ mod tests {
         ] {
             assert_eq!(queue_of(priority, cost), queue, "{priority:?} at {cost}");
         }
+    }
+
+    #[test]
+    fn readers_take_only_what_the_first_queue_would_and_their_reads_narrow_the_device_queue() {
+        let parts = [40 * KIB, 40 * KIB + 1].map(|cost| Priority::of_part(8 * KIB, cost));
+        for priority in parts.into_iter().chain([Priority::default(), Class::Gc.into()]) {
+            for length_bytes in [4 * KIB, 36 * KIB, 36 * KIB + 1] {
+                let fetch = wire::Fetch { priority, length_bytes, ..Default::default() };
+                assert_eq!(fetch.is_small(), queue_of(priority, wire::cost(length_bytes)) == 0);
+            }
+        }
+        let in_flight = |cheap_reads| {
+            let scheduler = Scheduler::new(MIB.into(), 0);
+            (0..cheap_reads).for_each(|_| scheduler.cheap_reads.add_one());
+            let next = || scheduler.try_acquire(Direction::Read, Priority::default(), MIB);
+            std::iter::from_fn(next).collect::<Vec<_>>().len()
+        };
+        assert_eq!([0, 100].map(in_flight), [16, 1]);
     }
 
     /// The latencies of each load (priority, length, depth) in a second on a device of 1 GB/s that

@@ -39,8 +39,8 @@ impl ChunkServer {
         let (thread, serving) = (usize::from(fabric.thread()), ServingDisks::default());
         Worker::start(node.clone(), fabric.clone(), serving.clone());
         // Mount concurrently: a disk with no archive for blank masters must not hold up the others.
-        let own = config.disks.iter().skip(thread).step_by(node.threads);
-        let mounts = own.map(async |path| match node.slots.add(path, Some(thread)).await.ok()? {
+        let own = config.disks.iter().zip(&node.first_threads).filter(|&(_, &it)| it == thread);
+        let mounts = own.map(async |(path, _)| match node.slots.add(path, thread).await.ok()? {
             Err(Error::Mount(error)) if foreign::cluster_of(&error).is_some() => {
                 foreign::offer_archive(node, path, error).await.err()
             }
@@ -118,7 +118,7 @@ impl ChunkServer {
     /// If a path fails, it may be a misspelling of an old one. Then no disk that works is
     /// unmounted, and this returns false.
     pub async fn set_disks(&self, paths: &[PathBuf]) -> bool {
-        let Node { slots, heartbeat, .. } = &*self.0;
+        let Node { config, slots, heartbeat, .. } = &*self.0;
         let (kept, mut unlisted): (Vec<_>, Vec<_>) =
             slots.list().into_iter().partition(|slot| paths.contains(&slot.path));
         let failed = unlisted.extract_if(.., |it| self.has_failed(it));
@@ -128,14 +128,14 @@ impl ChunkServer {
             if let Some(slot) = kept.iter().find(|slot| slot.path == *path) {
                 if self.is_worth_retrying(slot) {
                     slots.remove(slot.id);
-                    added.push(slots.add(path, Some(slot.thread)));
+                    added.push(slots.add(path, slot.thread));
                 }
             } else if let Some(nth) = unlisted.iter().position(|it| is_alias(&it.path, path)) {
                 let id = unlisted.swap_remove(nth).id;
                 slots.rename(id, path);
                 heartbeat.rename_disk(id, path);
             } else {
-                added.push(slots.add(path, None));
+                added.push(slots.add(path, slots.choose_thread(config.numa_node(path))));
             }
         }
         let all_mounted = join_all(added).await.iter().all(|it| matches!(it, Ok(Ok(()))));

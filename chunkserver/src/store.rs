@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cairn_protocol::unit::Stamp;
 use cairn_protocol::wire::Class;
-use cairn_protocol::{ChunkId, ClusterId};
+use cairn_protocol::{ChunkId, ClusterId, KnownLevel};
 use cairn_reactor::{Buf, sleep_until};
 use cairn_ussfs::{Error, Ussfs};
 
@@ -24,6 +24,7 @@ use crate::schedule::{Direction, IoPermit, Scheduler};
 pub(crate) struct ChunkStore {
     pub fs: Rc<Ussfs>,
     cluster: ClusterId,
+    pub level: KnownLevel,
     pub scheduler: Rc<Scheduler>,
     pub limits: Arc<RateLimits>,
     pub heartbeat: Arc<HeartbeatState>,
@@ -47,7 +48,8 @@ impl ChunkStore {
         let scheduler = Scheduler::new(device_queue_bytes, repair_idle_bytes_per_second);
         let (limits, heartbeat) = (node.limits.clone(), node.heartbeat.clone());
         let (repairs, locked) = Default::default();
-        Rc::new(Self { fs, cluster, scheduler, limits, heartbeat, repairs, locked })
+        let level = node.masters.level().clone();
+        Rc::new(Self { fs, cluster, level, scheduler, limits, heartbeat, repairs, locked })
     }
 
     pub fn stamp(&self, chunk: ChunkId) -> Stamp {

@@ -5,6 +5,8 @@
 //! the rate rises until requests take notably longer than the baseline, and then falls.
 
 use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use cairn_protocol::wire::{Class, REPAIR_RATE_STEP_BYTES};
@@ -105,11 +107,13 @@ impl State {
 pub(crate) struct RepairThrottle {
     max_bytes_per_second: u64,
     state: RefCell<Option<State>>,
+    /// Whether there is a state. The disk's readers then forward some reads, to be timed.
+    pub is_timing: Arc<AtomicBool>,
 }
 
 impl RepairThrottle {
     pub fn new(max_bytes_per_second: u64) -> Self {
-        Self { max_bytes_per_second, state: RefCell::default() }
+        Self { max_bytes_per_second, ..Self::default() }
     }
 
     /// The start time of a client's request, if it is to be timed. Without repair no clock is read.
@@ -119,7 +123,9 @@ impl RepairThrottle {
 
     pub fn end_request(&self, is_write: bool, began: Instant) {
         let (at, state) = (now(), &mut *self.state.borrow_mut());
-        state.take_if(|state| at.duration_since(state.last_repair) > IDLE_AFTER);
+        if state.take_if(|state| at.duration_since(state.last_repair) > IDLE_AFTER).is_some() {
+            self.is_timing.store(false, Relaxed);
+        }
         if let Some(state) = state {
             let (sum, count) = &mut state.latencies[usize::from(is_write)];
             (*sum, *count) = (*sum + at.duration_since(began), *count + 1);
@@ -143,6 +149,7 @@ impl RepairThrottle {
         state.take_if(|state| at.duration_since(state.last_repair) > IDLE_AFTER);
         let state = state.get_or_insert_with(|| State::new(at));
         state.last_repair = at;
+        self.is_timing.store(true, Relaxed);
         if at.duration_since(state.window_began) >= WINDOW {
             state.end_window(self.max_bytes_per_second);
             state.window_began = at;

@@ -25,9 +25,9 @@ use crate::repair::Repairer;
 use crate::replica_tasks::TaskRunner;
 use crate::requests::DiskService;
 use crate::scrub::Scrubber;
-use crate::slots::{MountJob, SlotId};
+use crate::slots::{Job, MountJob, SlotId};
 use crate::store::ChunkStore;
-use crate::{Error, foreign};
+use crate::{Error, foreign, readers};
 
 /// How often a path that cannot be opened is tried again.
 const OPEN_RETRY: Duration = Duration::from_secs(1);
@@ -44,7 +44,7 @@ enum UnmountReason {
     Removed,
 }
 
-/// Runs a task for each of one thread's slots.
+/// Runs a task for each of one thread's slots, and for each disk of which it is a reader.
 #[derive(Clone)]
 pub(crate) struct Worker {
     node: Arc<Node>,
@@ -58,7 +58,12 @@ impl Worker {
         let worker = Self { node, fabric, serving };
         spawn(async move {
             while let Some(job) = jobs.recv().await {
-                spawn(worker.clone().run_slot(job));
+                match job {
+                    Job::Mount(job) => spawn(worker.clone().run_slot(job)),
+                    Job::Read(job) => {
+                        spawn(worker.serving.clone().run_reader(*job, worker.fabric.clone()))
+                    }
+                };
             }
         });
     }
@@ -111,7 +116,7 @@ impl Worker {
             archive.publish(&fs);
             slots.set_problem(id, None);
             report(Ok(()));
-            match self.run_disk((fs, archive), inbox).await {
+            match self.run_disk(id, (fs, archive), inbox).await {
                 UnmountReason::Grown => {
                     tracing::info!(?path, %disk, "mounting a disk again, as it has grown")
                 }
@@ -140,6 +145,7 @@ impl Worker {
     /// closed as soon as its last request has ended.
     async fn run_disk(
         &self,
+        slot: SlotId,
         (fs, archive): (Ussfs, ArchiveSync),
         DiskInbox { mut commands, directives, archive_wakeups }: DiskInbox,
     ) -> UnmountReason {
@@ -159,7 +165,11 @@ impl Worker {
                             started = Some(self.start_service(fs.clone(), directives));
                         }
                         drop(guard.take());
-                        guard = started.as_ref().map(|(it, _tasks)| self.serving.add(disk, it));
+                        guard = started.as_ref().map(|(service, _tasks)| {
+                            let (node, thread) = (self.node.clone(), self.fabric.thread());
+                            let readers = spawn(readers::run(node, slot, thread, service.clone()));
+                            (self.serving.add(disk, service), readers.abort_on_drop())
+                        });
                     }
                     Some(DiskCommand::StopServing) => {
                         if guard.take().is_some() {

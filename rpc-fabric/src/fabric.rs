@@ -127,6 +127,12 @@ impl Fabric {
         self.services.node.cluster
     }
 
+    /// Whether the thread that `endpoint` names also does the network's work for calls to it. It
+    /// does not within this process, or on a shared link.
+    pub fn has_own_connection(&self, endpoint: Endpoint) -> bool {
+        self.services.node.config.groups().is_none() && !self.is_local(endpoint)
+    }
+
     /// Whether `endpoint` is a thread of this process.
     pub fn is_local(&self, endpoint: Endpoint) -> bool {
         self.services.node.is_local(endpoint)

@@ -46,6 +46,7 @@ pub struct Node {
     /// A fault has damaged the node's disks, so they may fail to mount.
     pub is_damaged: Cell<bool>,
     masters: Masters,
+    boots: Cell<usize>,
     process: RefCell<Option<Process>>,
     /// The fabric of the daemon's first thread, if `Plan::keeps_fabrics` is set.
     fabric: Rc<RefCell<Option<Fabric>>>,
@@ -148,6 +149,7 @@ impl Cluster {
                 name,
                 paths,
                 is_damaged: Cell::new(false),
+                boots: Cell::new(0),
                 process: RefCell::default(),
                 fabric: Rc::default(),
                 chunkserver: RefCell::default(),
@@ -182,7 +184,9 @@ impl Cluster {
         if node.process().is_some() {
             return;
         }
-        let threads = self.world.plan.nodes[node.index].threads;
+        let (plan, boots) = (&self.world.plan, node.boots.replace(node.boots.get() + 1));
+        let extra = plan.extra_threads[(node.index + boots) % plan.extra_threads.len()];
+        let threads = plan.nodes[node.index].threads + extra;
         let process = node.host.start(&node.name, threads.into());
         node.process.replace(Some(process.clone()));
         node.lifecycle.take();
@@ -317,7 +321,7 @@ impl Cluster {
     ) -> Result<(), cairn_chunkserver::Error> {
         node.chunkserver.take();
         let (plan, address) = (&self.world.plan, node.host.address(PORT));
-        let (name, threads) = (&node.name, plan.nodes[node.index].threads);
+        let (name, threads) = (&node.name, u16::try_from(process.handles().len()).expect("few"));
         let listener = Listener::bind_tcp(address).expect("a host runs one daemon");
         let (installed, target) = (&self.world.installed, Target::Node(node.index));
         let levels = installed.release(target).levels();

@@ -44,6 +44,8 @@ pub struct Plan {
     /// The volumes are larger than the disks.
     pub overcommit: bool,
     pub nodes: Vec<NodePlan>,
+    /// A node's successive daemons have these many threads more than its plan, in turn.
+    pub extra_threads: Vec<u16>,
     pub masters: Settings,
     /// Each node uses these settings, with its own name, address and disks.
     pub blockserver: cairn_blockserver::Config,
@@ -112,6 +114,7 @@ impl Plan {
             damage,
             overcommit,
             nodes: Vec::new(),
+            extra_threads: vec![0],
             masters: Settings {
                 repair_delay: millis(rng, 200..3000),
                 replica_grace: millis(rng, 600..1500),
@@ -193,6 +196,14 @@ impl Plan {
             let disks = Vec::new();
             plan.nodes.push(NodePlan { threads, disks, blockserver: true, joins_late: false });
         }
+        // `destroy_two_tails` plugs spare disks in for up to 10 s. If balancing moved a chunk's one
+        // sound replica to such a disk, taking it away again would be a third failure.
+        if damage == Damage::TwoNodes {
+            plan.masters.balance_after += Duration::from_secs(10);
+        }
+        if options.u8(..3) == 0 {
+            plan.extra_threads = (0..3).map(|_| options.u16(0..=3)).collect();
+        }
         plan.upgrades = rng.u8(..6) == 0 && (0..stores).all(|node| plan.may_crash(node));
         if plan.upgrades {
             // Long enough for every restart, and then for the leader to check every node's release.
@@ -215,6 +226,7 @@ impl Plan {
             damage: Damage::None,
             overcommit: false,
             nodes: (0..nodes).map(node).collect(),
+            extra_threads: vec![0],
             masters: Settings::default(),
             blockserver: cairn_blockserver::Config::new(name(), address, name()),
             chunkserver: cairn_chunkserver::Config::new(name(), address, name()),

@@ -110,6 +110,8 @@ const METRICS: &[(&str, &str)] = &[
     ("rebuilt-block", "cairn_chunkserver_rebuilt_blocks_total"),
     ("hedged-read", "cairn_blockserver_hedged_reads_total"),
     ("queued-request", "cairn_chunkserver_queued_total"),
+    ("reader-read", "cairn_chunkserver_reader_reads_total"),
+    ("forwarded-read", "cairn_chunkserver_forwarded_reads_total"),
     ("repaired-block", "cairn_chunkserver_repaired_blocks_total"),
     ("retired-disk", "cairn_ussfs_disks_retired_total"),
 ];

@@ -1,5 +1,8 @@
 //! One chunk's attributes and extents, as kept in memory.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use cairn_protocol::Epoch;
 
 use crate::extents::Run;
@@ -61,6 +64,21 @@ pub(crate) struct Chunk {
     pub tail: Option<Tail>,
     /// Writes that the device refused for lack of space.
     pub refused_writes: u64,
+    /// Present once other threads have been given the chunk's runs.
+    pub maps: Option<MapGuard>,
+}
+
+/// Revokes other threads' copies of a chunk's runs when it is dropped, which must happen before any
+/// of those extents is reused or discarded.
+#[derive(Default)]
+pub(crate) struct MapGuard {
+    pub is_revoked: Arc<AtomicBool>,
+}
+
+impl Drop for MapGuard {
+    fn drop(&mut self) {
+        self.is_revoked.store(true, SeqCst);
+    }
 }
 
 /// The growing end of a chunk.
@@ -77,7 +95,13 @@ pub(crate) struct Tail {
 
 impl Chunk {
     pub fn new(info: ChunkInfo) -> Self {
-        Self { info, runs: Vec::new(), tail: None, refused_writes: 0 }
+        Self { info, runs: Vec::new(), tail: None, refused_writes: 0, maps: None }
+    }
+
+    /// Below this offset, the chunk's own extents hold all that a read must return, and go on doing
+    /// so until [`Self::maps`] is dropped.
+    pub fn readable_in_place_bytes(&self) -> u32 {
+        self.info.length_bytes
     }
 
     pub fn close(&mut self) {
@@ -99,6 +123,7 @@ impl Chunk {
 
     /// Keeps the first `kept` extents, and returns the others.
     pub fn cut(&mut self, kept: u32) -> Vec<Run> {
+        self.maps = None;
         let mut excess = self.extents().saturating_sub(kept);
         let mut freed = Vec::new();
         while excess > 0 {
@@ -118,20 +143,30 @@ impl Chunk {
     pub fn pieces(
         &self,
         extent_bytes: u32,
-        mut offset_bytes: u32,
+        offset_bytes: u32,
         end_bytes: u32,
     ) -> impl Iterator<Item = (u64, usize)> {
-        let mut run_end_bytes = 0;
-        self.runs.iter().filter_map(move |run| {
-            let run_start_bytes = run_end_bytes;
-            run_end_bytes += run.count * extent_bytes;
-            let length_bytes = end_bytes.min(run_end_bytes).saturating_sub(offset_bytes);
-            (length_bytes > 0).then(|| {
-                let within_bytes = u64::from(offset_bytes - run_start_bytes);
-                offset_bytes += length_bytes;
-                let base_bytes = u64::from(run.start) * u64::from(extent_bytes);
-                (base_bytes + within_bytes, length_bytes as usize)
-            })
-        })
+        pieces(&self.runs, extent_bytes, offset_bytes, end_bytes)
     }
+}
+
+/// [`Chunk::pieces`] for a chunk that has these runs.
+pub(crate) fn pieces(
+    runs: &[Run],
+    extent_bytes: u32,
+    mut offset_bytes: u32,
+    end_bytes: u32,
+) -> impl Iterator<Item = (u64, usize)> {
+    let mut run_end_bytes = 0;
+    runs.iter().filter_map(move |run| {
+        let run_start_bytes = run_end_bytes;
+        run_end_bytes += run.count * extent_bytes;
+        let length_bytes = end_bytes.min(run_end_bytes).saturating_sub(offset_bytes);
+        (length_bytes > 0).then(|| {
+            let within_bytes = u64::from(offset_bytes - run_start_bytes);
+            offset_bytes += length_bytes;
+            let base_bytes = u64::from(run.start) * u64::from(extent_bytes);
+            (base_bytes + within_bytes, length_bytes as usize)
+        })
+    })
 }

@@ -4,7 +4,8 @@
 //! not know what a chunk holds, nor that other disks exist. `docs/internals/ussfs.md` gives the format.
 //!
 //! One thread owns a mounted disk. A change takes effect in memory at once, and joins a single
-//! queue of writes and journal records that become durable in order, a batch at a time.
+//! queue of writes and journal records that become durable in order, a batch at a time. Other threads
+//! can read what is durable through a [`DiskReader`].
 
 mod background;
 mod chunk;
@@ -25,6 +26,7 @@ mod prealloc;
 mod probe;
 mod read;
 mod read_errors;
+mod reader;
 mod record;
 mod state;
 mod superblock;
@@ -38,6 +40,7 @@ pub use fs::{AppendHandle, Ussfs};
 pub use offline::{DiskContents, OfflineDisk};
 pub use options::Options;
 pub use probe::{DiskIdentity, IDENTITY_BYTES};
+pub use reader::{ChunkMap, DiskReader, ReaderHandle};
 pub use state::DiskStatus;
 
 /// The largest supported physical block, and so the largest write alignment of a chunk.

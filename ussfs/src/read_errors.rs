@@ -1,6 +1,8 @@
 //! Deciding when a disk has failed too many reads.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use cairn_protocol::ChunkId;
@@ -17,6 +19,8 @@ const ERROR_WINDOW: Duration = Duration::from_secs(600);
 pub(crate) struct ReadErrors {
     /// A read that succeeds resets this.
     pub in_a_row: u32,
+    /// Set by a read that succeeds on another thread, to the same effect.
+    pub succeeded_elsewhere: Arc<AtomicBool>,
     in_window: u32,
     window_start: Option<Instant>,
     /// The ranges that have failed in this window and not been rewritten. Readers retry, and one
@@ -32,7 +36,11 @@ impl ReadErrors {
     /// Counts an error unless its range is known to be bad, and returns whether it was counted.
     pub fn count(&mut self, at: Instant, chunk: ChunkId, range: Range<u32>) -> bool {
         if self.window_start.is_none_or(|start| at.duration_since(start) > ERROR_WINDOW) {
-            *self = Self { window_start: Some(at), in_a_row: self.in_a_row, ..Self::default() };
+            (self.window_start, self.in_window) = (Some(at), 0);
+            self.bad_ranges.clear();
+        }
+        if self.succeeded_elsewhere.swap(false, Relaxed) {
+            self.in_a_row = 0;
         }
         let is_new =
             !self.bad_ranges.iter().any(|(id, known)| *id == chunk && overlap(known, &range));

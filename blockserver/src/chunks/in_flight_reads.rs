@@ -8,7 +8,7 @@ use std::{
 };
 
 use cairn_fabric::{Call, CallError, Units};
-use cairn_protocol::wire::{Class, Fetch, Replica};
+use cairn_protocol::wire::{Class, Fetch, Readers, Replica};
 use cairn_reactor::{BufList, Sleep};
 use smallvec::SmallVec;
 
@@ -47,7 +47,7 @@ impl<'a> InFlightReads<'a> {
     pub fn start(&mut self, replica: Replica) {
         let (cluster, Fetch { length_bytes, priority, .. }) = (self.cluster, self.fetch);
         let (disks, fetch) = (cluster.disks.borrow(), Fetch { replica, ..self.fetch });
-        let to = disks.endpoint(replica.disk);
+        let to = cluster.read_endpoint(&fetch);
         let call = to.map(|to| cluster.fabric.call(to, &fetch, BufList::new(), self.limit));
         let stats = disks.stats(replica.disk).filter(|_| priority.class() == Class::Foreground);
         let steps = latency::size_steps(length_bytes.max(priority.part_cost));
@@ -83,6 +83,14 @@ impl<'a> InFlightReads<'a> {
             }
             (Some(timer), Err(CallError::TimedOut)) => timer.unanswered(),
             _ => {}
+        }
+        let readers = match &result {
+            Ok((fetched, _)) => Some(fetched.readers).filter(|it| !it.threads().is_empty()),
+            // The thread may no longer be a reader of the disk. The disk's own lists them again.
+            Err(_) => Some(Readers::default()),
+        };
+        if let Some(readers) = readers {
+            self.cluster.disks.borrow_mut().set_readers(replica.disk, readers);
         }
         let outcome = match result {
             Ok((_, bytes)) if bytes.len() == self.fetch.length_bytes as usize => {

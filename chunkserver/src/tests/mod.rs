@@ -2,6 +2,7 @@
 
 mod disks;
 mod parts;
+mod readers;
 mod repair;
 mod serving;
 mod throttle;
@@ -33,6 +34,7 @@ const PATHS: [&str; 2] = ["/dev/a", "/dev/b"];
 #[derive(Default)]
 struct MastersView {
     is_down: bool,
+    level: u32,
     disks: Vec<pb::DiskReport>,
     unmounted: Vec<pb::UnmountedDisk>,
     replicas: BTreeMap<(u64, u64), pb::ReplicaReport>,
@@ -74,7 +76,8 @@ impl Transport for FakeMasters {
         view.unmounted = heartbeat.unmounted;
         (view.disks, view.scrub) = (heartbeat.disks, heartbeat.scrub.unwrap());
         let body = Some(pb::reply::Body::ChunkDirectives(std::mem::take(&mut view.directives)));
-        Box::pin(async { Ok(pb::Reply { body, ..Default::default() }) })
+        let level = view.level;
+        Box::pin(async move { Ok(pb::Reply { body, level, ..Default::default() }) })
     }
 }
 
@@ -103,8 +106,12 @@ impl Cluster {
     }
 
     fn start(&self, node: usize) -> Result<ChunkServer, Error> {
+        self.start_with_threads(node, 2)
+    }
+
+    fn start_with_threads(&self, node: usize, threads: u16) -> Result<ChunkServer, Error> {
         let (host, masters) = &self.nodes[node];
-        let (process, address) = (host.start("chunkserver", 2), host.address(PORT));
+        let (process, address) = (host.start("chunkserver", threads.into()), host.address(PORT));
         let config = Config {
             disks: PATHS.map(Into::into).into(),
             extent_bytes: 64 << 10,
@@ -115,10 +122,10 @@ impl Cluster {
             repair_busy_bytes_per_second: Some(1 << 20),
             ..Config::new(host.name(), address, host.name())
         };
-        let server = ChunkServer::new(config, Masters::new(masters.clone()), 2);
+        let server = ChunkServer::new(config, Masters::new(masters.clone()), threads);
         let fabrics =
             FabricNode::new(CLUSTER, process.handles(), cairn_fabric::Config::unchecked());
-        for thread in 0..2 {
+        for thread in 0..threads {
             let (server, fabrics) = (server.clone(), fabrics.clone());
             self.sim.block_on(process.spawn_on(thread.into(), async move {
                 let fabric = fabrics.fabric(thread);

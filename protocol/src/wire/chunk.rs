@@ -4,11 +4,13 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Priority;
+use super::{Class, Priority, cost};
 use crate::{ChunkId, DiskId, Endpoint, Epoch, fixed::fixed, unit::Trailer};
 
 /// The most that one [`Fetch`] or [`Scan`] covers.
 pub const FETCH_MAX_BYTES: u32 = 4 << 20;
+/// See [`Fetch::is_small`].
+const SMALL_COST_MAX: u32 = 40 << 10;
 /// See [`RepairFetched`]. It is also the least that repair gets of a busy disk.
 pub const REPAIR_RATE_STEP_BYTES: u64 = 24 << 20;
 
@@ -58,6 +60,15 @@ fixed! {
     pub struct Fetched {
         /// Reads that are waiting for their turn at the disk.
         pub waiting: u32,
+        /// From level 2. An empty list says nothing.
+        pub readers: Readers,
+    }
+
+    /// The threads of a disk's node that take a [`Fetch`] for it, besides the thread of its route.
+    /// The list may change at any time, and a thread that has left it refuses the request.
+    pub struct Readers {
+        count: u8,
+        threads: [u8; Readers::MAX],
     }
 
     /// A [`Fetch`] on behalf of a repair, which is therefore not counted as foreground I/O.
@@ -160,5 +171,32 @@ impl Source {
     pub fn endpoint(&self) -> Endpoint {
         let address = SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port);
         Endpoint { address, thread: self.thread }
+    }
+}
+
+impl Fetch {
+    /// Whether a client waits for it, and needs little from any chunk. A disk's scheduler lets such
+    /// a read pass all others, so any of the disk's [`Readers`] may give it to the device.
+    pub fn is_small(&self) -> bool {
+        let Priority { part_cost, bottleneck_cost, .. } = self.priority;
+        self.priority.class() == Class::Foreground
+            && cost(self.length_bytes).max(part_cost).max(bottleneck_cost) <= SMALL_COST_MAX
+    }
+}
+
+impl Readers {
+    pub const MAX: usize = 7;
+
+    /// Lists as many of `threads` as fit.
+    pub fn new(threads: impl IntoIterator<Item = u8>) -> Self {
+        let mut list = Self::default();
+        for (place, thread) in list.threads.iter_mut().zip(threads) {
+            (*place, list.count) = (thread, list.count + 1);
+        }
+        list
+    }
+
+    pub fn threads(&self) -> &[u8] {
+        &self.threads[..usize::from(self.count).min(Self::MAX)]
     }
 }

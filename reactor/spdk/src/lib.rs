@@ -3,7 +3,7 @@
 //! This crate owns SPDK's environment, the controllers and their queue pairs. It must not know
 //! what a disk holds. After [`start`], `Disk::open` takes names such as `spdk://0000:5e:00.0/1`.
 //!
-//! An open namespace has a queue pair that only its thread touches, without locks. A controller
+//! An open namespace has a queue pair for each thread that uses it, without locks. A controller
 //! that hangs, is reset or is removed stays failed: its write cache may have been lost, and the
 //! layer above must learn of that.
 

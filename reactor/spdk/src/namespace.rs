@@ -6,14 +6,14 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Instant;
 
-use cairn_reactor::disk::device::{Command, Device, Reply};
+use cairn_reactor::disk::device::{Command, Device, QueueOpener, Reply};
 use cairn_reactor::disk::{Geometry, NvmeName, OpenError};
 use cairn_reactor::sync::Notify;
 use cairn_reactor::{Poller, PollerGuard, Task, register_poller, sleep, spawn};
 
 use crate::env;
 use crate::queue::{self, Queue};
-use crate::registry::{self, TICK, setup_error};
+use crate::registry::{self, Access, TICK, setup_error};
 
 struct Shared {
     /// `None` once the namespace is closed or has failed.
@@ -25,19 +25,23 @@ struct Shared {
 /// The [`Device`] behind an SPDK disk.
 struct Namespace {
     shared: Rc<Shared>,
-    id: u32,
+    name: NvmeName,
     geometry: Geometry,
     _poller: PollerGuard,
     _clock: Task<()>,
 }
 
 pub(crate) fn open(name: &NvmeName) -> Result<Rc<dyn Device>, OpenError> {
+    open_queue(name, Access::Exclusive)
+}
+
+fn open_queue(name: &NvmeName, access: Access) -> Result<Rc<dyn Device>, OpenError> {
     let bounce_bufs = queue::new_bounce_bufs().ok_or_else(|| {
         setup_error(name, "the buffer pool is used up; raise `spdk.memory`".into())
     })?;
-    let pair = registry::open(name)?;
+    let pair = registry::open(name, access)?;
     let caps = pair.caps;
-    tracing::info!(disk = %name, ?caps, "opened through SPDK");
+    tracing::info!(disk = %name, ?caps, ?access, "opened through SPDK");
     let queue = RefCell::new(Some(Queue::new(pair, bounce_bufs)));
     let shared = Rc::new(Shared { queue, failure: OnceCell::new(), lost: Notify::new() });
     let ticking = shared.clone();
@@ -48,7 +52,7 @@ pub(crate) fn open(name: &NvmeName) -> Result<Rc<dyn Device>, OpenError> {
         }
     };
     Ok(Rc::new(Namespace {
-        id: name.namespace(),
+        name: name.clone(),
         geometry: caps.geometry,
         _poller: register_poller(shared.clone()),
         _clock: spawn(clock).abort_on_drop(),
@@ -103,6 +107,11 @@ impl Device for Namespace {
         }
     }
 
+    fn queue_opener(&self) -> QueueOpener {
+        let name = self.name.clone();
+        Box::new(move || open_queue(&name, Access::Shared))
+    }
+
     fn lost(&self) -> Pin<Box<dyn Future<Output = String>>> {
         let shared = self.shared.clone();
         Box::pin(async move {
@@ -128,7 +137,7 @@ impl Drop for Namespace {
             }
         }
         if let Some(queue) = self.shared.queue.take() {
-            registry::close(queue.into_pair(), self.id);
+            registry::close(queue.into_pair(), self.name.namespace());
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The controllers that this process has attached, and the thread that watches them.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -21,7 +20,17 @@ pub(crate) const TICK: Duration = Duration::from_millis(100);
 struct Attached {
     controller: Arc<Controller>,
     group: String,
-    open: BTreeSet<u32>,
+    /// Has a namespace once for each of its queue pairs.
+    open: Vec<u32>,
+}
+
+/// Which queue pair of a namespace is wanted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Access {
+    /// The first.
+    Exclusive,
+    /// One more, for another thread.
+    Shared,
 }
 
 struct Registry {
@@ -54,18 +63,25 @@ impl Registry {
         let group = self.check(name)?;
         let controller = Controller::attach(&self.admin, name.address());
         let controller = Arc::new(controller.ok_or_else(|| attach_error(name))?);
-        self.attached.push(Attached { controller, group, open: BTreeSet::new() });
+        self.attached.push(Attached { controller, group, open: Vec::new() });
         Ok(self.attached.len() - 1)
     }
 
-    fn open(&mut self, name: &NvmeName) -> Result<QueuePair, OpenError> {
-        let index = self.find(name.address()).map_or_else(|| self.attach(name), Ok)?;
+    fn open(&mut self, name: &NvmeName, access: Access) -> Result<QueuePair, OpenError> {
+        let closed = || setup_error(name, "it has been closed".into());
+        let index = match (self.find(name.address()), access) {
+            (Some(index), _) => index,
+            (None, Access::Exclusive) => self.attach(name)?,
+            (None, Access::Shared) => return Err(closed()),
+        };
         let attached = &mut self.attached[index];
         if let Some(failure) = attached.controller.failure() {
             return Err(controller_error(name, failure));
         }
-        if attached.open.contains(&name.namespace()) {
-            return Err(OpenError::InUse(name.to_path()));
+        match (attached.open.contains(&name.namespace()), access) {
+            (true, Access::Exclusive) => return Err(OpenError::InUse(name.to_path())),
+            (false, Access::Shared) => return Err(closed()),
+            _ => {}
         }
         let pair = QueuePair::new(&self.admin, attached.controller.clone(), name.namespace());
         let pair = pair.map_err(|cause| setup_error(name, cause))?.ok_or_else(|| {
@@ -73,7 +89,7 @@ impl Registry {
                          queues or the huge pages are used up";
             controller_error(name, cause)
         })?;
-        attached.open.insert(name.namespace());
+        attached.open.push(name.namespace());
         Ok(pair)
     }
 
@@ -122,15 +138,16 @@ pub(crate) fn check(name: &NvmeName) -> Result<(), OpenError> {
     REGISTRY.lock().check(name).map(drop)
 }
 
-pub(crate) fn open(name: &NvmeName) -> Result<QueuePair, OpenError> {
+pub(crate) fn open(name: &NvmeName, access: Access) -> Result<QueuePair, OpenError> {
     let mut registry = REGISTRY.lock();
-    registry.open(name).inspect_err(|_| registry.detach_unused())
+    registry.open(name, access).inspect_err(|_| registry.detach_unused())
 }
 
 pub(crate) fn close(pair: QueuePair, namespace: u32) {
     let mut registry = REGISTRY.lock();
     let index = registry.find(&pair.controller.address).expect("a pair's controller is attached");
-    registry.attached[index].open.remove(&namespace);
+    let open = &mut registry.attached[index].open;
+    open.swap_remove(open.iter().position(|&it| it == namespace).expect("each pair is listed"));
     pair.close(&registry.admin);
     registry.detach_unused();
 }

@@ -14,6 +14,9 @@ use crate::executor::{Core, Op};
 /// Opens a namespace for the calling thread.
 pub type Opener = fn(&NvmeName) -> Result<Rc<dyn Device>, OpenError>;
 
+/// Opens another queue to a namespace that is open, for the thread that calls it.
+pub type QueueOpener = Box<dyn FnOnce() -> Result<Rc<dyn Device>, OpenError> + Send>;
+
 static OPENER: OnceLock<Opener> = OnceLock::new();
 
 /// Installs the function with which [`super::Disk::open`] opens NVMe namespaces.
@@ -30,6 +33,8 @@ pub trait Device {
     fn geometry(&self) -> Geometry;
 
     fn submit(&self, command: Command, reply: Reply);
+
+    fn queue_opener(&self) -> QueueOpener;
 
     /// Resolves, with the cause, once the device has failed for good.
     fn lost(&self) -> Pin<Box<dyn Future<Output = String>>>;

@@ -37,6 +37,17 @@ pub struct Disk {
     geometry: Geometry,
 }
 
+/// An open disk on its way to another thread of the process.
+pub struct SharedDisk(Box<dyn FnOnce() -> Result<BackEnd, OpenError> + Send>, Geometry);
+
+impl SharedDisk {
+    /// Gives the calling thread a queue of its own to the disk. In user space that takes a queue
+    /// pair, which blocks the thread briefly and may be refused.
+    pub fn open(self) -> Result<Disk, OpenError> {
+        Ok(Disk { back_end: self.0()?, geometry: self.1 })
+    }
+}
+
 impl Disk {
     /// Opens an existing block device, regular file or [`NvmeName`]. This blocks the thread briefly.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, OpenError> {
@@ -61,6 +72,20 @@ impl Disk {
         }
         let (disk, geometry) = Core::current().driver.open_disk(path, blocking)?;
         Ok(Self { back_end: BackEnd::Driver(disk), geometry })
+    }
+
+    /// Lets another thread use the disk too. The disk stays held until that thread has dropped it.
+    pub fn share(&self) -> SharedDisk {
+        match &self.back_end {
+            BackEnd::Driver(disk) => {
+                let disk = disk.clone();
+                SharedDisk(Box::new(|| Ok(BackEnd::Driver(disk))), self.geometry)
+            }
+            BackEnd::Device(device) => {
+                let open = device.queue_opener();
+                SharedDisk(Box::new(|| open().map(BackEnd::Device)), self.geometry)
+            }
+        }
     }
 
     /// Whether it is an NVMe namespace that this process drives itself.

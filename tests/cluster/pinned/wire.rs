@@ -41,7 +41,9 @@ where
     assert_eq!((R::OP as u16, R::OP.service()), (number, service), "{name}: {ADVICE}");
     assert_eq!(Op::from_number(number), Some(R::OP), "{ADVICE}");
     item(&format!("wire.v1.{name}"), request);
-    item(&format!("wire.v1.{name}.reply"), reply);
+    // The fields that a reply has gained since are zero here, and have pins of their own.
+    let bytes = pinned(&format!("wire.v1.{name}.reply"), &reply.as_bytes()[..R::Reply::MIN_BYTES]);
+    assert_eq!(R::Reply::parse(&bytes), Some(reply), "{ADVICE}");
 }
 
 fn trailer(kind: Kind) -> Trailer {
@@ -75,7 +77,8 @@ fn requests_to_a_chunkserver() {
     let fetch = Fetch { replica, offset_bytes, length_bytes, priority, gather: 1, reserved };
     call("create", Chunk, 1, Create { replica, epoch, capacity_bytes: A, alignment_bytes: B }, ());
     call("append", Chunk, 2, Append { replica, epoch, offset_bytes, reserved, priority }, ());
-    call("fetch", Chunk, 3, fetch, Fetched { waiting: A });
+    call("fetch", Chunk, 3, fetch, Fetched { waiting: A, ..Fetched::default() });
+    item("wire.v2.fetch.reply", Fetched { waiting: A, readers: Readers::new([0x71, 0x72, 0x73]) });
     call("scan", Chunk, 4, Scan { replica, offset_bytes, length_bytes }, ());
     let fenced = Fenced { durable_bytes: A, end_bytes: B, exact: C, from_memory: D };
     call("fence", Chunk, 5, Fence { replica, epoch }, fenced);

@@ -6,6 +6,7 @@ mod growing;
 mod mounting;
 mod offline;
 mod pinned;
+mod readers;
 mod running;
 
 use std::path::Path;
