@@ -27,6 +27,7 @@ pub struct Keys {
     pub log: Key<LogLevel>,
     pub cpus: Key<List<Cpu>>,
     pub threads: Key<Count<1, 256>>,
+    pub numa: Key<Flag>,
     pub spin: Key<SpinTime>,
     pub io_driver: Key<Driver>,
     pub log_format: Key<IsJson>,

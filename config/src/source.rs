@@ -167,7 +167,7 @@ impl Source {
     }
 
     /// Whether the file gives `section.key` a value.
-    pub(crate) fn has_value(&self, key: &str) -> bool {
+    pub fn has_value(&self, key: &str) -> bool {
         self.values.iter().any(|(name, _)| name == key)
     }
 

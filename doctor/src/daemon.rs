@@ -12,6 +12,8 @@ use cairn_reactor::RuntimeConfig;
 /// What a daemon needs of its host.
 pub struct Daemon {
     pub runtime: RuntimeConfig,
+    /// How many threads the daemon would have and where, if it has a role that needs them.
+    pub thread_plan: Option<String>,
     pub disks: Vec<PathBuf>,
     /// The size of the buffer pool, if any of `disks` needs SPDK.
     pub spdk_memory_bytes: usize,

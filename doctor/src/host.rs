@@ -43,6 +43,8 @@ pub fn check(daemon: Option<&Daemon>, findings: &mut Findings) {
     if let Some(threads) = daemon.map(|daemon| daemon.runtime.threads).filter(|&it| it > cores) {
         let detail = format!("{threads} threads share {cores} cores");
         findings.warn("threads", &detail, "lower `threads`");
+    } else if let Some(plan) = daemon.and_then(|daemon| daemon.thread_plan.as_ref()) {
+        findings.ok("threads", plan);
     }
     huge_pages::check(daemon, findings);
     let drivers = [("ublk", "/dev/ublk-control"), ("nbd", "/sys/module/nbd")];

@@ -39,6 +39,7 @@ masters:
 storage:
   # Each pod runs on a separate host, which is its failure domain.
   replicas: 3
+  # With null, a pod sizes itself from its limits, or else from its whole host. It cannot see requests.
   threads: 2
   # Each pod claims this many raw block volumes, which should be local disks.
   disks:

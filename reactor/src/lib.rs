@@ -34,5 +34,5 @@ pub use executor::{
 };
 pub use instant::Instant;
 pub use os::{IoDriver, Spin};
-pub use runtime::{Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
+pub use runtime::{NumaNode, Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
 pub use time::{Elapsed, Sleep, next_tick, now, sleep, sleep_until, timeout, timeout_at};

@@ -19,12 +19,22 @@ pub struct RuntimeConfig {
     pub driver: IoDriver,
     /// The CPU that each thread is pinned to. Threads beyond the list run anywhere.
     pub cpus: Vec<usize>,
+    /// The NUMA node that each thread is bound to, unless `cpus` pins it.
+    pub nodes: Vec<NumaNode>,
+}
+
+/// A NUMA node, and those of its CPUs on which a thread may run.
+#[derive(Clone, Debug)]
+pub struct NumaNode {
+    pub id: u32,
+    pub cpus: Vec<usize>,
 }
 
 impl RuntimeConfig {
     /// Threads that sleep as soon as they are idle.
     pub fn new(threads: usize) -> Self {
-        Self { threads, spin: Spin::NEVER, driver: IoDriver::Automatic, cpus: Vec::new() }
+        let (cpus, nodes) = Default::default();
+        Self { threads, spin: Spin::NEVER, driver: IoDriver::Automatic, cpus, nodes }
     }
 }
 
@@ -49,9 +59,9 @@ impl Runtime {
             let (report, started) = oneshot::channel();
             let (stop, stopped) = oneshot::channel();
             let (spin, cpu) = (config.spin, config.cpus.get(index).copied());
-            // Pinned first, so that the thread's memory comes from its CPU's NUMA node.
-            let start =
-                move || cpu.map_or(Ok(()), pin_to).and_then(|()| os::Reactor::new(spin, driver));
+            let node = config.nodes.get(index).cloned();
+            // Bound first, so that the thread's rings and heap come from its NUMA node.
+            let start = move || bind(cpu, node).and_then(|()| os::Reactor::new(spin, driver));
             let serve = move || match start() {
                 Ok(reactor) => {
                     let _ = report.send(Ok(reactor.handle()));
@@ -73,12 +83,23 @@ impl Runtime {
     }
 }
 
-fn pin_to(cpu: usize) -> Result<(), StartError> {
-    let mut set = CpuSet::new();
-    if cpu < CpuSet::MAX_CPU {
-        set.set(cpu);
+/// A thread that cannot have its node still runs, since a sandbox may forbid the call.
+fn bind(cpu: Option<usize>, node: Option<NumaNode>) -> Result<(), StartError> {
+    if let Some(cpu) = cpu {
+        return run_only_on(&[cpu]).map_err(|_| StartError::Cpu(cpu));
     }
-    sched_setaffinity(None, &set).map_err(|_| StartError::Cpu(cpu))
+    if let Some(NumaNode { id, cpus }) = node
+        && let Err(error) = run_only_on(&cpus)
+    {
+        tracing::warn!(node = id, %error, "cannot bind a thread to its NUMA node");
+    }
+    Ok(())
+}
+
+fn run_only_on(cpus: &[usize]) -> rustix::io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
+    sched_setaffinity(None, &set)
 }
 
 impl Drop for Runtime {

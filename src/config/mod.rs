@@ -6,6 +6,7 @@ mod network;
 mod roles;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 use std::{
     collections::BTreeMap,
@@ -18,6 +19,7 @@ use anyhow::{Context, Result, ensure};
 use cairn_config::{ClientConfig, File};
 use cairn_fabric::RdmaConfig;
 use cairn_reactor::{RuntimeConfig, Spin};
+use cairn_topology::ThreadPlan;
 
 pub use self::roles::GatewayRole;
 use self::roles::MasterRole;
@@ -43,6 +45,7 @@ pub struct Daemon {
     pub hand_over_limit: Duration,
     pub metrics: SocketAddr,
     pub runtime: RuntimeConfig,
+    pub thread_plan: ThreadPlan,
     pub fabric: cairn_fabric::Config,
     /// `port` and `rdma` are present if the node has a BlockServer or a ChunkServer.
     pub port: Option<FabricPort>,
@@ -125,6 +128,10 @@ impl Config {
             let mut settings = file.settings();
             // A running process learns the masters' addresses from the masters.
             settings.retain(|key, _| key != "chunkserver.disks" && key != "masters");
+            // One more disk must not restart the roles by changing a default.
+            settings.retain(|key, _| {
+                !threads::SIZED_KEYS.contains(&key.as_str()) || file.source.has_value(key)
+            });
             daemon.source = (path.into(), settings);
         }
         Ok(Self {
@@ -143,6 +150,7 @@ impl Config {
     pub fn for_doctor(self) -> (ClientConfig, Option<cairn_doctor::Daemon>) {
         let daemon = self.daemon.map(|daemon| cairn_doctor::Daemon {
             disks: daemon.disks().to_vec(),
+            thread_plan: daemon.has_data_role().then(|| daemon.thread_plan.to_string()),
             runtime: daemon.runtime,
             spdk_memory_bytes: daemon.spdk.memory_bytes,
             master_directory: daemon.master.map(|master| master.config.directory),
@@ -157,13 +165,6 @@ impl Config {
 fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Option<Daemon>> {
     let mut runtime = RuntimeConfig::new(1);
     runtime.cpus = keys.cpus.get().unwrap_or_default();
-    runtime.threads = runtime.cpus.len().clamp(1, 256);
-    keys.threads.apply(&mut runtime.threads);
-    ensure!(
-        [0, runtime.threads].contains(&runtime.cpus.len()),
-        "`cpus` must name one CPU for each of the {} `threads`",
-        runtime.threads
-    );
     keys.io_driver.apply(&mut runtime.driver);
     // Each wake-up adds to a gateway client's latency, so a gateway polls. Other daemons do not,
     // since polling daemons on one machine only take cores from each other.
@@ -184,6 +185,9 @@ fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Opt
     let address = port.map_or((Ipv4Addr::UNSPECIFIED, 0).into(), |port| port.advertise);
     let domain = keys.failure_domain.get().unwrap_or_else(|| name.clone());
 
+    let thread_plan = threads::plan(keys, source, port.map(|port| port.advertise.ip()))?;
+    (runtime.threads, runtime.nodes) = (thread_plan.threads, thread_plan.nodes.clone());
+
     let mut rdma = RdmaConfig::new(address.ip(), runtime.threads);
     if let Some(keys) = &mut keys.rdma {
         network::rdma(keys, source, &mut rdma);
@@ -194,6 +198,8 @@ fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Opt
         alt_address: other_port.map(|ip| SocketAddr::new(ip, address.port())),
         protection: client.protection,
         shared_memory: client.shared_memory,
+        sharing: threads::sharing(runtime.threads),
+        connections_max: thread_plan.connections_max,
         // The daemon puts its own guard in, once it has loaded the credential.
         ..cairn_fabric::Config::new(cairn_security::Guard::without_credential())
     };
@@ -213,6 +219,8 @@ fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Opt
         let config = cairn_chunkserver::Config {
             default_domain: keys.failure_domain.get().is_none(),
             machine: machine::machine_id(),
+            thread_nodes: runtime.nodes.iter().map(|node| node.id).collect(),
+            node_of_disk: cairn_topology::node_of_disk,
             is_only_role: master.is_none() && blockserver.is_none() && gateway.is_none(),
             ..cairn_chunkserver::Config::new(name.clone(), address, domain)
         };
@@ -223,6 +231,7 @@ fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Opt
         hand_over_limit,
         metrics: keys.metrics.get().unwrap_or((Ipv4Addr::LOCALHOST, METRICS_PORT).into()),
         runtime,
+        thread_plan,
         fabric,
         port,
         spdk: roles::spdk(keys.spdk.as_mut(), rdma.memory_bytes),

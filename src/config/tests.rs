@@ -42,6 +42,25 @@ fn one_file_gives_every_role() {
 }
 
 #[test]
+fn the_number_of_threads_sets_other_defaults_but_is_no_reason_to_restart() {
+    use cairn_fabric::Sharing;
+    let daemon = |keys: &str, sections: &str| {
+        parse(format!("{keys}\n{NODE}[fabric]\n{sections}")).unwrap().daemon.unwrap()
+    };
+    let [few, many] = [8, 9].map(|threads| daemon(&format!("threads = {threads}"), ""));
+    assert_eq!(few.fabric.sharing, Sharing::Automatic);
+    assert_eq!(many.fabric.sharing, Sharing::Groups(1.try_into().unwrap()));
+    assert_eq!(many.fabric.connections_max, many.thread_plan.connections_max);
+    assert_eq!(many.rdma.unwrap().memory_bytes, 9 * cairn_topology::POOL_BYTES_PER_THREAD);
+    assert_eq!(daemon("threads = 9", "link_groups = 'mesh'").fabric.sharing, Sharing::Mesh);
+
+    let compared = |daemon: Daemon| threads::SIZED_KEYS.map(|it| daemon.source.1.contains_key(it));
+    assert_eq!(compared(daemon("", "[rdma]\n[spdk]")), [false; 4]);
+    let all = "connections_max = 99\n[rdma]\nmemory = '1G'\n[spdk]\nmemory = '1G'";
+    assert_eq!(compared(daemon("threads = 2", all)), [true; 4]);
+}
+
+#[test]
 fn nbd_over_tcp_needs_tls_unless_the_file_says_otherwise() {
     use cairn_frontends::nbd::PlaintextPolicy::*;
     for (host, keys, expected) in [

@@ -251,7 +251,8 @@ fn initial_config(process: &Process, threads: usize) -> Table {
     let one = |key: &str, value: Value| Value::Table(Table::from_iter([(key.to_owned(), value)]));
     let mut file = Table::new();
     file.insert("name".into(), process.name.as_str().into());
-    if process.is(Role::BlockServer) || process.is(Role::Gateway) {
+    // A daemon that sized itself would not know of the others on this machine.
+    if process.roles.iter().any(|role| !matches!(role, Role::Master)) {
         file.insert("threads".into(), i64::try_from(threads).unwrap_or(1).into());
     }
     for role in &process.roles {

@@ -18,6 +18,9 @@ pub fn check(path: &Path, json: bool) -> Result<()> {
     for (key, address) in &listeners {
         text += &format!("# It listens on {address} for `{key}`.\n");
     }
+    if daemon.has_data_role() {
+        text += &format!("# It runs {}.\n", daemon.thread_plan);
+    }
     let mut file = File::load(path)?;
     Config::from_file(path, &mut file)?;
     text.extend(file.settings_as_lines().iter().map(|line| escape(line) + "\n"));

@@ -102,6 +102,7 @@ pub fn run(path: &Path) -> Result<()> {
     inherited.listeners.close_unconfigured(daemon.gateway.as_ref());
     if daemon.has_data_role() {
         daemon.runtime.driver = daemon.runtime.driver.resolve();
+        tracing::info!("running {}", daemon.thread_plan);
     }
     process::raise_open_file_limit();
     if daemon.port.is_none() {

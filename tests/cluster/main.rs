@@ -38,5 +38,6 @@ mod snapshots;
 mod space;
 mod stuck_processes;
 mod tenants;
+mod threads;
 mod upgrading;
 mod vhost;

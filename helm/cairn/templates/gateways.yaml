@@ -1,6 +1,9 @@
 {{- if .Values.gateways.replicas }}
 {{- $role := dict "root" $ "role" "gateway" "values" .Values.gateways "port" 10809 "secret" .Values.credentials.gateway }}
-{{- $_ := set $role "config" (dict "threads" .Values.gateways.threads "gateway" (dict "listen" "${POD_IP}:10809")) }}
+{{- $_ := set $role "config" (dict "gateway" (dict "listen" "${POD_IP}:10809")) }}
+{{- with .Values.gateways.threads }}
+  {{- $_ := set $role.config "threads" . }}
+{{- end }}
 {{ include "cairn.surroundings" $role }}
 ---
 {{ include "cairn.statefulSet" $role }}

@@ -30,7 +30,10 @@
 {{- $_ = set $role "groups" (list $values.disks.group) }}
 {{- $_ = set $role "devices" $devices }}
 {{- $_ = set $role "resources" (merge (deepCopy $values.resources) (dict "limits" $limits)) }}
-{{- $config := dict "listen" "${POD_IP}:7701" "failure_domain" "${NODE_NAME}" "threads" $values.threads }}
+{{- $config := dict "listen" "${POD_IP}:7701" "failure_domain" "${NODE_NAME}" }}
+{{- with $values.threads }}
+  {{- $_ := set $config "threads" . }}
+{{- end }}
 {{- $_ = set $config "blockserver" dict }}
 {{- $_ = set $config "chunkserver" (dict "disks" $disks) }}
 {{- $_ = set $config "rdma" (dict "enabled" $values.rdma.enabled) }}

@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use cairn_reactor::disk::{Disk, OpenError};
 use cairn_reactor::net::{BindError, Listener, Reader};
 use cairn_reactor::sync::oneshot;
-use cairn_reactor::{IoDriver, Runtime, RuntimeConfig, Spin, block_on, sleep, spawn, timeout};
+use cairn_reactor::{
+    IoDriver, NumaNode, Runtime, RuntimeConfig, Spin, block_on, sleep, spawn, timeout,
+};
 
 use crate::io::tcp_pair;
 use crate::{Fixture, ms, noise, on_linux, on_uring};
@@ -57,6 +59,18 @@ fn a_thread_is_pinned_to_its_cpu_or_does_not_start() {
     let allowed = allowed.wait().unwrap().unwrap();
     assert!(allowed.count() == 1 && allowed.is_set(cpu));
     assert!(start(100_000).err().unwrap().to_string().contains("CPU 100000"));
+}
+
+#[test]
+fn a_thread_is_bound_to_its_node_if_it_can_be() {
+    let (cpu, own) = (rustix::thread::sched_getcpu(), rustix::thread::sched_getaffinity(None));
+    let nodes = [cpu, 100_000].map(|cpu| NumaNode { id: 0, cpus: vec![cpu] }).into();
+    let runtime = Runtime::start_with(&RuntimeConfig { nodes, ..RuntimeConfig::new(2) }).unwrap();
+    let [bound, unbound] = [0, 1].map(|nth| {
+        let allowed = || async { rustix::thread::sched_getaffinity(None).unwrap() };
+        runtime.handles()[nth].spawn(allowed).wait().unwrap()
+    });
+    assert!(bound.count() == 1 && bound.is_set(cpu) && unbound == own.unwrap());
 }
 
 #[test]

@@ -1,0 +1,35 @@
+//! Reading the small files of sysfs and procfs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+pub(crate) fn value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The entries of a directory whose names begin with `prefix`, each with the rest of its name.
+pub(crate) fn entries(directory: &Path, prefix: &str) -> Vec<(String, PathBuf)> {
+    let all = fs::read_dir(directory).into_iter().flatten().flatten();
+    all.filter_map(|it| Some((it.file_name().to_str()?.strip_prefix(prefix)?.into(), it.path())))
+        .collect()
+}
+
+/// The entries that are named by `prefix` and a number, in the order of the numbers.
+pub(crate) fn numbered_entries(directory: &Path, prefix: &str) -> Vec<(u32, PathBuf)> {
+    let all = entries(directory, prefix).into_iter();
+    let mut numbered: Vec<_> =
+        all.filter_map(|(it, path)| Some((it.parse().ok()?, path))).collect();
+    numbered.sort();
+    numbered
+}
+
+/// The CPUs in a file such as `0-3,8`.
+pub(crate) fn cpu_list(path: &Path) -> Vec<usize> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+    };
+    let text: String = value(path).unwrap_or_default();
+    text.split(',').filter_map(range).flatten().map(usize::from).collect()
+}
