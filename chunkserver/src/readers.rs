@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cairn_protocol::Endpoint;
 use cairn_protocol::wire::Readers;
 use cairn_reactor::{Task, remote, spawn};
+use cairn_ussfs::{ChunkMap, ReaderHandle};
 
 use crate::node::Node;
 use crate::read_service::{DiskLink, ReadJob};
@@ -53,10 +54,10 @@ fn connect(store: &ChunkStore, worker: Endpoint) -> (ReadJob, Task<()>) {
     let fs = store.fs.clone();
     let task = spawn(async move {
         while let Some(chunk) = asked.recv().await {
-            if let Some(map) = fs.map(chunk) {
+            if let Some(map) = ChunkMap::of(&fs, chunk) {
                 answers.try_send(map).ok();
             }
         }
     });
-    (ReadJob { handle: store.fs.reader(), link, maps }, task.abort_on_drop())
+    (ReadJob { handle: ReaderHandle::of(&store.fs), link, maps }, task.abort_on_drop())
 }

@@ -25,7 +25,7 @@ use crate::{ChunkState, DiskStatus, Ussfs};
 /// of deleted chunks cannot pile up.
 const SWEEP_STEPS: usize = 4;
 
-/// Where the durable part of a chunk lay when [`Ussfs::map`] was called.
+/// Where the durable part of a chunk lay when the map was made.
 pub struct ChunkMap {
     chunk: ChunkId,
     runs: Box<[Run]>,
@@ -34,6 +34,20 @@ pub struct ChunkMap {
 }
 
 impl ChunkMap {
+    /// A map for this mount's readers. A chunk that is partial or has bad blocks gets none.
+    pub fn of(fs: &Ussfs, id: ChunkId) -> Option<Self> {
+        let mut state = fs.shared.state.borrow_mut();
+        let chunk = state.chunk(id).ok()?;
+        let info = chunk.info;
+        let is_sound = info.state != ChunkState::Partial && !info.damaged && info.lost_blocks == 0;
+        is_sound.then(|| Self {
+            chunk: id,
+            runs: chunk.runs.as_slice().into(),
+            readable_bytes: chunk.readable_in_place_bytes().min(info.allocated_bytes),
+            is_revoked: chunk.maps.get_or_insert_default().is_revoked.clone(),
+        })
+    }
+
     fn is_revoked(&self) -> bool {
         self.is_revoked.load(SeqCst)
     }
@@ -58,33 +72,16 @@ pub struct DiskReader {
     last_swept: Cell<ChunkId>,
 }
 
-impl Ussfs {
-    pub fn reader(&self) -> ReaderHandle {
-        ReaderHandle {
-            disk: self.shared.disk.share(),
-            layout: *self.shared.layout(),
-            status: self.shared.status.clone(),
-            has_succeeded: self.shared.state.borrow().read_errors.succeeded_elsewhere.clone(),
+impl ReaderHandle {
+    pub fn of(Ussfs { shared, .. }: &Ussfs) -> Self {
+        Self {
+            disk: shared.disk.share(),
+            layout: *shared.layout(),
+            status: shared.status.clone(),
+            has_succeeded: shared.state.borrow().read_errors.succeeded_elsewhere.clone(),
         }
     }
 
-    /// A map for this mount's readers. A chunk that is partial or has bad blocks gets none.
-    pub fn map(&self, id: ChunkId) -> Option<ChunkMap> {
-        let mut state = self.shared.state.borrow_mut();
-        let chunk = state.chunk(id).ok()?;
-        let info = chunk.info;
-        (info.state != ChunkState::Partial && !info.damaged && info.lost_blocks == 0).then(|| {
-            ChunkMap {
-                chunk: id,
-                runs: chunk.runs.as_slice().into(),
-                readable_bytes: chunk.readable_in_place_bytes().min(info.allocated_bytes),
-                is_revoked: chunk.maps.get_or_insert_default().is_revoked.clone(),
-            }
-        })
-    }
-}
-
-impl ReaderHandle {
     /// Call it on the thread that will read.
     pub fn open(self) -> Result<DiskReader, OpenError> {
         let Self { disk, layout, status, has_succeeded } = self;

@@ -5,7 +5,7 @@ use std::pin::pin;
 use futures_util::FutureExt;
 
 use super::*;
-use crate::DiskReader;
+use crate::{ChunkMap, DiskReader, ReaderHandle};
 
 const OTHER: ChunkId = ChunkId(2);
 
@@ -18,15 +18,16 @@ async fn reader_of(fs: &Ussfs, length_bytes: u32) -> DiskReader {
     create(fs, CHUNK).await.unwrap();
     append(fs, CHUNK, 0, length_bytes).await.unwrap();
     fs.seal(CHUNK, length_bytes).await.unwrap();
-    let reader = fs.reader().open().unwrap();
-    reader.insert(fs.map(CHUNK).unwrap());
+    let reader = ReaderHandle::of(fs).open().unwrap();
+    reader.insert(ChunkMap::of(fs, CHUNK).unwrap());
     reader
 }
 
 fn a_reader_reads_what_was_durable_when_its_map_was_made(fixture: &Fixture) {
     fixture.block_on(async {
         let fs = mount().await.unwrap();
-        let (reader, mut rng) = (fs.reader().open().unwrap(), fastrand::Rng::with_seed(1));
+        let (reader, mut rng) =
+            (ReaderHandle::of(&fs).open().unwrap(), fastrand::Rng::with_seed(1));
         // Appending in turn gives each chunk several runs.
         for (chunk, at) in (0..4).flat_map(|nth| [(CHUNK, nth << 16), (OTHER, nth << 16)]) {
             create(&fs, chunk).await.unwrap();
@@ -34,7 +35,7 @@ fn a_reader_reads_what_was_durable_when_its_map_was_made(fixture: &Fixture) {
         }
         assert!(reader.read(CHUNK, 0, 4096).await.is_none());
         let in_flight = fs.append(CHUNK, EPOCH, 4 << 16, &contents(CHUNK, 4 << 16, 4096)).unwrap();
-        reader.insert(fs.map(CHUNK).unwrap());
+        reader.insert(ChunkMap::of(&fs, CHUNK).unwrap());
         fs.durable(in_flight).await.unwrap();
         let all = contents(CHUNK, 0, 4 << 16);
         for _ in 0..40 {
@@ -48,7 +49,7 @@ fn a_reader_reads_what_was_durable_when_its_map_was_made(fixture: &Fixture) {
         }
         fs.set_health(CHUNK, true, 0).unwrap();
         fs.create_partial(ChunkId(3), 4096).unwrap();
-        assert!([1, 3, 4].into_iter().all(|chunk| fs.map(ChunkId(chunk)).is_none()));
+        assert!([1, 3, 4].into_iter().all(|chunk| ChunkMap::of(&fs, ChunkId(chunk)).is_none()));
     });
 }
 
@@ -75,10 +76,10 @@ fn maps_of_deleted_chunks_do_not_pile_up() {
     let (_sim, host, _) = world(1);
     host.block_on(async {
         let fs = mount().await.unwrap();
-        let reader = fs.reader().open().unwrap();
+        let reader = ReaderHandle::of(&fs).open().unwrap();
         for chunk in 1..400 {
             create(&fs, ChunkId(chunk)).await.unwrap();
-            reader.insert(fs.map(ChunkId(chunk)).unwrap());
+            reader.insert(ChunkMap::of(&fs, ChunkId(chunk)).unwrap());
             fs.delete(ChunkId(chunk.saturating_sub(10))).unwrap();
             assert!(reader.map_count() <= 20);
         }
@@ -97,7 +98,7 @@ fn a_reader_leaves_errors_to_the_disk_s_thread_and_stops_when_the_disk_is_retire
             assert!(reader.read(CHUNK, block * 4096, 4096).await.is_none());
             assert_eq!(fs.read(CHUNK, block * 4096, 4096).await.err(), Some(Error::Unreadable));
             disk.heal();
-            reader.insert(fs.map(CHUNK).unwrap());
+            reader.insert(ChunkMap::of(&fs, CHUNK).unwrap());
             assert!(reader.read(CHUNK, 0, 4096).await.is_some());
         }
         disk.fail_writes(1.0);
