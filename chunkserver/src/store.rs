@@ -24,10 +24,10 @@ use crate::schedule::{Direction, IoPermit, Scheduler};
 pub(crate) struct ChunkStore {
     pub fs: Rc<Ussfs>,
     cluster: ClusterId,
+    pub level: KnownLevel,
     pub scheduler: Rc<Scheduler>,
     pub limits: Arc<RateLimits>,
     pub heartbeat: Arc<HeartbeatState>,
-    pub level: KnownLevel,
     /// A replica's report says whether it is in this queue.
     pub repairs: RepairQueue,
     locked: RefCell<BTreeSet<ChunkId>>,

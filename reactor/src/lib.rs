@@ -37,5 +37,5 @@ pub use executor::{
 pub use instant::Instant;
 pub use locality::{Locality, parse_cpu_list};
 pub use os::{EmbeddedReactor, IoDriver, Spin};
-pub use runtime::{Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
+pub use runtime::{NumaNode, Runtime, RuntimeConfig, block_on, try_block_on, try_block_on_with};
 pub use time::{Elapsed, Sleep, Timeout, next_tick, now, sleep, sleep_until, timeout, timeout_at};

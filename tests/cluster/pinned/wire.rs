@@ -40,10 +40,11 @@ where
 {
     assert_eq!((R::OP as u16, R::OP.service()), (number, service), "{name}: {ADVICE}");
     assert_eq!(Op::from_number(number), Some(R::OP), "{ADVICE}");
-    // The fields that a request has gained since are zero here, and have pins of their own.
+    // The fields that a head has gained since are zero here, and have pins of their own.
     let bytes = pinned(&format!("wire.v1.{name}"), &request.as_bytes()[..R::MIN_BYTES]);
     assert_eq!(R::parse(&bytes), Some(request), "{ADVICE}");
-    item(&format!("wire.v1.{name}.reply"), reply);
+    let bytes = pinned(&format!("wire.v1.{name}.reply"), &reply.as_bytes()[..R::Reply::MIN_BYTES]);
+    assert_eq!(R::Reply::parse(&bytes), Some(reply), "{ADVICE}");
 }
 
 fn trailer(kind: Kind) -> Trailer {
@@ -80,7 +81,8 @@ fn requests_to_a_chunkserver() {
     call("create", Chunk, 1, create, ());
     item("wire.v2.create", Create { level: C, ..create });
     call("append", Chunk, 2, Append { replica, epoch, offset_bytes, reserved, priority }, ());
-    call("fetch", Chunk, 3, fetch, Fetched { waiting: A });
+    call("fetch", Chunk, 3, fetch, Fetched { waiting: A, ..Fetched::default() });
+    item("wire.v2.fetch.reply", Fetched { waiting: A, readers: Readers::new([0x71, 0x72, 0x73]) });
     call("scan", Chunk, 4, Scan { replica, offset_bytes, length_bytes }, ());
     let fenced = Fenced { durable_bytes: A, end_bytes: B, exact: C, from_memory: D };
     call("fence", Chunk, 5, Fence { replica, epoch }, fenced);
