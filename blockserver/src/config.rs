@@ -27,6 +27,11 @@ pub struct Config {
     /// A log starts with chunks of the least size, and a busy one grows them to the greatest.
     pub chunk_min_bytes: u32,
     pub chunk_max_bytes: u32,
+    /// A log asks for packed chunks while its worker has this many written logs, and its appends
+    /// have fewer units than this on average. Packing writes the data twice, which pays only for
+    /// small appends that have others to share a device write with.
+    pub packed_logs_min: usize,
+    pub packed_mean_units: usize,
     /// A checkpoint is taken when the log since the last is this long, and eight times as long as
     /// a checkpoint.
     pub replay_bytes: u64,
@@ -52,6 +57,8 @@ impl Config {
             idle_after: Duration::from_secs(2),
             chunk_min_bytes: 1 << 20,
             chunk_max_bytes: CHUNK_MAX_BYTES,
+            packed_logs_min: 4,
+            packed_mean_units: 3,
             replay_bytes: 64 << 20,
             share_window_bytes: 128 << 10,
             hedge_percent: 5,

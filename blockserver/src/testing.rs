@@ -194,8 +194,13 @@ impl Disks {
                 bytes.extend_from_slice(&request.take_body());
             }
             Op::Fence => {
-                let fenced =
-                    wire::Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 1 };
+                let fenced = wire::Fenced {
+                    durable_bytes: end_bytes,
+                    end_bytes,
+                    exact: 1,
+                    from_memory: 1,
+                    may_lack_appends: 0,
+                };
                 return request.reply(&fenced, BufList::new());
             }
             Op::Fetch => {

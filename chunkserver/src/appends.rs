@@ -3,19 +3,36 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use cairn_fabric::Incoming;
-use cairn_protocol::ChunkId;
 use cairn_protocol::wire::{Append, Refusal};
+use cairn_protocol::{ChunkId, Level};
 use cairn_reactor::sync::{Permit, Semaphore, mpsc};
-use cairn_reactor::{Buf, BufList, Task, spawn};
-use cairn_ussfs::AppendHandle;
+use cairn_reactor::{Buf, BufList, Task, sleep, spawn};
+use cairn_ussfs::{AppendHandle, Error, Ussfs};
 
+use crate::node::Node;
 use crate::refusals::{REQUEST_MIN_BYTES, admit, refusal};
 use crate::schedule::{Direction, IoPermit};
 use crate::store::ChunkStore;
 use crate::verify::check_append;
 use crate::{Config, metrics};
+
+/// The write-ahead area takes this fraction of a disk, up to the size of a chunk.
+const WRITE_AHEAD_DIVISOR: u64 = 64;
+const WRITE_AHEAD_RETRY: Duration = Duration::from_secs(1);
+
+/// Gives a disk its write-ahead area, once the cluster's level and the disk's free space allow.
+pub(crate) async fn add_write_ahead_area(node: Arc<Node>, fs: Rc<Ussfs>) {
+    let wanted_bytes = fs.capacity_bytes() / WRITE_AHEAD_DIVISOR;
+    while node.masters.level().get() < Level(2)
+        || fs.add_write_ahead_area(wanted_bytes).await == Err(Error::NoSpace)
+    {
+        sleep(WRITE_AHEAD_RETRY).await;
+    }
+}
 
 /// An append that has been checked.
 struct CheckedAppend {

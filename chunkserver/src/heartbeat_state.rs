@@ -289,6 +289,7 @@ impl HeartbeatState {
             changed: entry.status.has_changed(),
             newest_chunk: newest_chunk(disk),
             used_bytes: entry.status.used_bytes(),
+            write_ahead_bytes: entry.status.write_ahead_bytes(),
             failure: entry.status.failure().unwrap_or_default().to_owned(),
             out_of_space: entry.status.out_of_space(),
             ..entry.report.clone()

@@ -205,8 +205,12 @@ impl Handler for Scan {
 impl Handler for Create {
     async fn answer(self, disk: &DiskService, _: Buf) -> Answer<Self> {
         let (fs, chunk) = (&disk.store.fs, self.replica.chunk);
-        let created = fs.create(chunk, self.epoch, self.capacity_bytes, self.alignment_bytes);
-        created.await.map_err(refusal)?;
+        let Self { epoch, capacity_bytes, alignment_bytes, .. } = self;
+        let created = match self.packed {
+            1 => fs.create_packed(chunk, epoch, capacity_bytes, alignment_bytes).await,
+            _ => fs.create(chunk, epoch, capacity_bytes, alignment_bytes).await,
+        };
+        created.map_err(refusal)?;
         disk.store.report_replica(chunk);
         Ok(((), BufList::new()))
     }
@@ -231,7 +235,9 @@ impl Handler for Fence {
         metrics::FENCES.inc();
         let (exact, from_memory) =
             ((info.exact && end_bytes == durable_bytes).into(), from_memory.into());
-        Ok((Fenced { durable_bytes, end_bytes, exact, from_memory }, BufList::new()))
+        let may_lack_appends = info.may_lack_appends.into();
+        let fenced = Fenced { durable_bytes, end_bytes, exact, from_memory, may_lack_appends };
+        Ok((fenced, BufList::new()))
     }
 }
 

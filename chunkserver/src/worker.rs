@@ -16,7 +16,7 @@ use cairn_reactor::{Task, random, sleep, spawn};
 use cairn_ussfs::{MountError, Options, Ussfs};
 use futures_util::future::select;
 
-use crate::appends::Appender;
+use crate::appends::{Appender, add_write_ahead_area};
 use crate::archive::ArchiveSync;
 use crate::dispatch::ServingDisks;
 use crate::heartbeat_state::{DiskCommand, DiskDirectives, DiskInbox};
@@ -192,9 +192,11 @@ impl Worker {
         mut batches: remote::Receiver<DiskDirectives>,
     ) -> (Rc<DiskService>, Vec<Task<()>>) {
         let config = &self.node.config;
+        let adding_area = spawn(add_write_ahead_area(self.node.clone(), fs.clone()));
         let store = ChunkStore::new(&self.node, fs, self.fabric.cluster());
         let repairer = Repairer { store: store.clone(), fabric: self.fabric.clone() };
-        let (scrubber, mut tasks) = (Scrubber::new(store.clone()), Vec::new());
+        let (scrubber, mut tasks) =
+            (Scrubber::new(store.clone()), vec![adding_area.abort_on_drop()]);
         let appender = Appender::start(&store, config, &mut tasks);
         let runner = TaskRunner::start(repairer.clone(), &mut tasks);
         let scrubs = scrubber.clone();

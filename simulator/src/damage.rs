@@ -1,6 +1,6 @@
 //! Disk faults, limited to the data that the plan's `Damage` allows them to destroy.
 
-use std::{cmp::Reverse, rc::Rc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, rc::Rc, time::Duration};
 
 use cairn_protocol::{
     BLOCK_BYTES, ChunkId, crc32c,
@@ -64,8 +64,32 @@ fn damage_at(disk: &SimDisk, at: u64, unreadable: bool) {
     if unreadable { disk.make_unreadable(at) } else { disk.corrupt(at, 4) }
 }
 
-/// Damages the last few trailers of a disk's newest chunks, which hides those chunks' lengths.
+/// Destroys both directories of one of the last records in a disk's write-ahead area, if it has
+/// any. The very last is made unreadable, since other damage to it would look like a torn write.
+fn destroy_a_record(disk: &SimDisk, rng: &mut Rng) -> bool {
+    let sectors = disk.written_ranges().into_iter().flat_map(|range| range.step_by(SECTOR_BYTES));
+    let mut by_mount = BTreeMap::<u64, BTreeMap<u64, Vec<u64>>>::new();
+    for (at, head) in sectors.map(|at| (at, disk.peek(at, 32))).filter(|it| it.1[4..8] == *b"USSW")
+    {
+        let field = |at: usize| u64::from_le_bytes(*head[at..].first_chunk().expect("it is long"));
+        let (nonce, position) = (field(16), field(24));
+        by_mount.entry(nonce).or_default().entry(position).or_default().push(at);
+    }
+    // Only the journal says which mount was the last.
+    for records in by_mount.values().take(8) {
+        let from_last = rng.usize(..records.len().min(4));
+        let copies = records.values().nth_back(from_last).expect("it was counted");
+        copies.iter().for_each(|&at| damage_at(disk, at, from_last == 0));
+    }
+    !by_mount.is_empty()
+}
+
+/// Damages the last few trailers of a disk's newest chunks, which hides those chunks' lengths, or
+/// else a record of the write-ahead area, which hides whole appends.
 pub fn damage_tails(disk: &SimDisk, rng: &mut Rng) {
+    if rng.bool() && destroy_a_record(disk, rng) {
+        return;
+    }
     let unreadable = rng.u8(..4) == 0;
     // A disk with a great many bad sectors is rightly retired.
     let (chunks, units) = if unreadable { (8, 1) } else { (usize::MAX, 4) };

@@ -154,6 +154,11 @@ impl Plan {
             volumes: if overcommit { 2 } else { rng.usize(1..=2) },
             redundancies: redundancies(rng, damage, stores),
         };
+        // A seed has few logs, and its appends are of all sizes.
+        if options.u8(..4) > 0 {
+            plan.blockserver.packed_logs_min = 1;
+            plan.blockserver.packed_mean_units = pick(options, &[3, 1000, 1000]);
+        }
         plan.faults.extend(plan.rdma.iter().map(|_| Fault::RoceStorm));
         plan.faults.extend(plan.hand_over_limit.iter().flat_map(|_| [Fault::GracefulRestart; 4]));
         plan.faults.extend(match damage {

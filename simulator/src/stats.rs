@@ -111,6 +111,10 @@ const METRICS: &[(&str, &str)] = &[
     ("hedged-read", "cairn_blockserver_hedged_reads_total"),
     ("queued-request", "cairn_chunkserver_queued_total"),
     ("repaired-block", "cairn_chunkserver_repaired_blocks_total"),
+    ("write-ahead-record", "cairn_ussfs_write_ahead_records_total"),
+    ("write-back", "cairn_ussfs_write_backs_total"),
+    ("replayed-byte", "cairn_ussfs_replayed_bytes_total"),
+    ("lost-write-ahead-record", "cairn_ussfs_damaged_write_ahead_areas_total"),
     ("retired-disk", "cairn_ussfs_disks_retired_total"),
 ];
 

@@ -18,7 +18,8 @@ const DISCARD_GRACE: Duration = Duration::from_secs(5);
 const DISCARD_MAX_BYTES: u32 = 128 << 20;
 const DISCARD_PAUSE_FACTOR: u32 = 19;
 
-/// Journals the exact length of each chunk that has become idle.
+/// Journals the length of each chunk that has become idle. That of a packed chunk is not marked as
+/// exact, since undoing the mark would cost its next append two more device writes.
 pub(crate) async fn record_lengths(shared: Rc<Shared>) {
     while shared.require_working().is_ok() {
         if shared.state.borrow().active.is_empty() {
@@ -36,7 +37,7 @@ pub(crate) async fn record_lengths(shared: Rc<Shared>) {
             tail.idle_checks = tail.idle_checks.saturating_add(1);
             let is_idle = tail.idle_checks >= IDLE_CHECKS && tail.serial <= durable_serial;
             if is_idle {
-                chunk.info.exact = true;
+                chunk.info.exact = !chunk.info.packed;
                 shared.journal(state, id);
             }
             !is_idle

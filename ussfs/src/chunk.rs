@@ -1,8 +1,11 @@
 //! One chunk's attributes and extents, as kept in memory.
 
 use cairn_protocol::Epoch;
+use cairn_reactor::Buf;
 
 use crate::extents::Run;
+use crate::pending::Pending;
+use crate::superblock::DiskLayout;
 
 /// Where a chunk is in its life. The numbers are stored on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +31,10 @@ pub struct ChunkInfo {
     /// No append beyond `length_bytes` has been acknowledged or is in flight.
     pub exact: bool,
     pub damaged: bool,
+    /// Its appends go through the write-ahead area, until it is fenced or sealed or mounted again.
+    pub packed: bool,
+    /// A record of the write-ahead area was lost, which may have held appends to the chunk.
+    pub may_lack_appends: bool,
     pub lost_blocks: u32,
     /// The space allocated to the chunk.
     pub allocated_bytes: u32,
@@ -46,6 +53,8 @@ impl ChunkInfo {
             length_bytes: 0,
             exact: state == ChunkState::Open,
             damaged: false,
+            packed: false,
+            may_lack_appends: false,
             lost_blocks: 0,
             allocated_bytes: 0,
             instance: 0,
@@ -57,6 +66,7 @@ impl ChunkInfo {
 pub(crate) struct Chunk {
     pub info: ChunkInfo,
     pub runs: Vec<Run>,
+    pub pending: Pending,
     /// Only a chunk that was created since the mount has a tail.
     pub tail: Option<Tail>,
     /// Writes that the device refused for lack of space.
@@ -77,13 +87,40 @@ pub(crate) struct Tail {
 
 impl Chunk {
     pub fn new(info: ChunkInfo) -> Self {
-        Self { info, runs: Vec::new(), tail: None, refused_writes: 0 }
+        Self { info, runs: Vec::new(), pending: Pending::default(), tail: None, refused_writes: 0 }
     }
 
     pub fn close(&mut self) {
         if let Some(tail) = &mut self.tail {
             tail.closed = true;
         }
+    }
+
+    /// Notes that a write has become durable, or that the device had no space for it.
+    pub fn end_write(&mut self, stored: bool, completes_bytes: Option<u32>) {
+        if !stored {
+            // Later appends may be on the disk, but they would follow a hole.
+            self.refused_writes += 1;
+            self.close();
+        } else if let (Some(length_bytes), 0) = (completes_bytes, self.refused_writes) {
+            self.info.length_bytes = length_bytes;
+        }
+    }
+
+    /// The parts of `data`, for which the chunk has space, and their offsets on the disk.
+    pub fn writes(
+        &self,
+        layout: &DiskLayout,
+        offset_bytes: u32,
+        data: &Buf,
+    ) -> impl Iterator<Item = (u64, Buf)> {
+        let end_bytes = offset_bytes + u32::try_from(data.len()).expect("it lies in a chunk");
+        assert!(end_bytes <= self.info.allocated_bytes, "a write has space");
+        let mut done = 0;
+        self.pieces(layout.extent_bytes, offset_bytes, end_bytes).map(move |(at, length)| {
+            done += length;
+            (layout.data_start_bytes + at, data.slice(done - length..done))
+        })
     }
 
     pub fn extents(&self) -> u32 {

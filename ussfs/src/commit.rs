@@ -4,13 +4,14 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use cairn_reactor::{Buf, sleep};
+use cairn_reactor::{Buf, disk::DiskOp, sleep};
 use futures_util::FutureExt;
 
 use crate::error::is_out_of_space;
 use crate::journal::{Journal, JournalUpdate};
 use crate::metrics;
-use crate::state::{InFlightWrite, Shared, State};
+use crate::state::{InFlightWrite, Shared, State, skips_flush};
+use crate::write_ahead::batch::WriteAheadBatch;
 use crate::writes::{write_all, write_and_flush};
 
 const OUT_OF_SPACE_RETRY: Duration = Duration::from_millis(200);
@@ -34,21 +35,38 @@ async fn commit(
     journal: &mut Journal,
     batch: &mut Vec<FinishedWrite>,
 ) -> io::Result<()> {
-    let (mut serial, update) = {
-        let mut state = shared.state.borrow_mut();
+    let (mut serial, update, ahead) = {
+        let state = &mut *shared.state.borrow_mut();
         batch.extend(state.writes.drain(..).map(|write| (write, true)));
-        (state.serial, take_update(&mut state, journal))
+        let (table, layout) = (&mut state.table, shared.layout());
+        let ahead = state.ring.as_mut().map(|ring| WriteAheadBatch::begin(ring, table, layout));
+        let serial = first_queued_piece(state).map_or(state.serial, |serial| serial - 1);
+        (serial, take_update(state, journal), ahead.unwrap_or_default())
     };
+    let needs_flush = !update.pages.is_empty()
+        || !ahead.write_back_writes.is_empty()
+        || batch.iter().any(|(write, _)| write.needs_flush);
+    // With no flush to share, the record is written through.
+    let ahead_ops = [
+        issue(shared, &ahead.record_writes, !needs_flush && !skips_flush()),
+        issue(shared, &ahead.write_back_writes, false),
+    ];
     let mut journaled = had_space(shared, write_all(&shared.disk, &update.pages).await)?;
     for (write, stored) in batch.iter_mut() {
         *stored = had_space(shared, (&mut write.op).await)?;
     }
-    if !update.pages.is_empty() || batch.iter().any(|(write, _)| write.needs_flush) {
+    let mut ahead_stored = [true; 2];
+    for (ops, stored) in ahead_ops.into_iter().zip(&mut ahead_stored) {
+        for op in ops {
+            *stored &= had_space(shared, op.await)?;
+        }
+    }
+    if needs_flush {
         serial = add_late_writes(shared, batch)?.unwrap_or(serial);
         metrics::FLUSHES.inc();
         if !had_space(shared, shared.disk.flush().await)? {
             batch.iter_mut().for_each(|(_, stored)| *stored = false);
-            journaled = update.pages.is_empty();
+            (journaled, ahead_stored) = (update.pages.is_empty(), [false; 2]);
         }
     }
     if !journaled {
@@ -57,24 +75,40 @@ async fn commit(
     if !update.invalidation.is_empty() {
         retry_until_space(shared, &update.invalidation).await?;
     }
-    let mut state = shared.state.borrow_mut();
+    let state = &mut *shared.state.borrow_mut();
     state.last_batch_shared = batch.windows(2).any(|pair| pair[0].0.chunk != pair[1].0.chunk)
         || batch.iter().filter(|(write, _)| write.completes_bytes.is_some()).count() > 1
         || !state.writes.is_empty();
     for (write, stored) in batch.drain(..) {
         let Ok(chunk) = state.same_chunk(write.chunk, write.instance) else { continue };
-        if !stored {
-            // Later appends may be on the disk, but they would follow a hole.
-            chunk.refused_writes += 1;
-            chunk.close();
-        } else if let (Some(length_bytes), 0) = (write.completes_bytes, chunk.refused_writes) {
-            chunk.info.length_bytes = length_bytes;
-        }
+        chunk.end_write(stored, write.completes_bytes);
     }
     state.durable_serial = serial;
-    shared.reclaim(&mut state);
+    if let Some(ring) = &mut state.ring {
+        ahead.finish(ring, &mut state.table, shared.layout().page_bytes, ahead_stored);
+        if !ring.due.is_empty() {
+            shared.enqueue(state);
+        }
+    }
+    shared.reclaim(state);
     shared.committed.notify_all();
     Ok(())
+}
+
+/// The serial of the first piece of a packed append that no batch has taken.
+fn first_queued_piece(state: &State) -> Option<u64> {
+    state.ring.as_ref()?.queue.front().map(|piece| piece.serial)
+}
+
+fn issue(shared: &Shared, writes: &[(u64, Buf)], durable: bool) -> Vec<DiskOp<()>> {
+    let issue = |(at, bytes): &(u64, Buf)| {
+        metrics::count_write(bytes.len());
+        match durable {
+            true => shared.disk.write_durable_at(*at, bytes.clone()),
+            false => shared.disk.write_at(*at, bytes.clone()),
+        }
+    };
+    writes.iter().map(issue).collect()
 }
 
 fn take_update(state: &mut State, journal: &mut Journal) -> JournalUpdate {
@@ -93,12 +127,14 @@ fn take_update(state: &mut State, journal: &mut Journal) -> JournalUpdate {
 }
 
 /// Adds the writes that were issued after the batch began and have already ended, unless they may
-/// rely on a record that is not in the batch. Returns the serial of the last write added.
+/// rely on a record or follow a piece that is not in the batch. Returns the serial of the last
+/// write added.
 fn add_late_writes(shared: &Shared, batch: &mut Vec<FinishedWrite>) -> io::Result<Option<u64>> {
     let mut state = shared.state.borrow_mut();
     let mut serial = None;
     while state.records.is_empty()
         && !state.compaction_due
+        && first_queued_piece(&state).is_none()
         && let Some(result) = state.writes.front_mut().and_then(|w| (&mut w.op).now_or_never())
     {
         let write = state.writes.pop_front().expect("it was just polled");

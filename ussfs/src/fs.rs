@@ -7,11 +7,12 @@ use std::rc::Rc;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, ClusterId, DiskId, Epoch};
-use cairn_reactor::{ALIGNMENT_BYTES, Buf, Task, disk::Disk, spawn};
+use cairn_reactor::{Buf, Task, disk::Disk, spawn};
 
 use crate::chunk::{Chunk, Tail};
 use crate::error::Result;
 use crate::state::{Shared, State};
+use crate::write_ahead::{packed, ring::AREA};
 use crate::{
     ALIGNMENT_MAX_BYTES, ChunkInfo, ChunkState, DiskStatus, Error, MountError, Options, background,
     commit, growth, mount, prealloc,
@@ -124,7 +125,7 @@ impl Ussfs {
     }
 
     pub fn list_reserved(&self) -> Vec<(ChunkId, ChunkInfo)> {
-        self.list_range(ChunkId::FIRST_RESERVED..)
+        self.list_range(ChunkId::FIRST_RESERVED..AREA)
     }
 
     /// Sets `bytes` of the disk aside for reserved chunks. The setting is not stored.
@@ -133,6 +134,13 @@ impl Ussfs {
         if std::mem::replace(reserved_bytes, bytes) != bytes {
             self.shared.reserved_changed.notify_one();
         }
+    }
+
+    /// Gives the disk a write-ahead area of up to `wanted_bytes`, which it keeps. This does nothing
+    /// if it has one, if it is a sparse file, or if so small an area would be of no use. Release
+    /// 0.1.0 refuses a disk that has one.
+    pub async fn add_write_ahead_area(&self, wanted_bytes: u64) -> Result<()> {
+        packed::add_area(&self.shared, wanted_bytes).await
     }
 
     fn list_range(&self, range: impl RangeBounds<ChunkId>) -> Vec<(ChunkId, ChunkInfo)> {
@@ -148,7 +156,30 @@ impl Ussfs {
         capacity_bytes: u32,
         alignment_bytes: u32,
     ) -> Result<()> {
-        if alignment_bytes < self.alignment_bytes()
+        self.create_as(id, ChunkInfo::new(ChunkState::Open, epoch, capacity_bytes, alignment_bytes))
+            .await
+    }
+
+    /// As [`Self::create`], but the appends go through the write-ahead area if the disk has one.
+    /// The write alignment may then be less than the disk's.
+    pub async fn create_packed(
+        &self,
+        id: ChunkId,
+        epoch: Epoch,
+        capacity_bytes: u32,
+        alignment_bytes: u32,
+    ) -> Result<()> {
+        let packed = match &self.state()?.ring {
+            Some(ring) if ring.has_deleted(id) => return Err(Error::Closed),
+            ring => ring.is_some(),
+        };
+        let new = ChunkInfo::new(ChunkState::Open, epoch, capacity_bytes, alignment_bytes);
+        self.create_as(id, ChunkInfo { packed, ..new }).await
+    }
+
+    async fn create_as(&self, id: ChunkId, new: ChunkInfo) -> Result<()> {
+        let ChunkInfo { epoch, capacity_bytes, alignment_bytes, .. } = new;
+        if alignment_bytes < self.alignment_bytes() && !new.packed
             || !(1..=CHUNK_MAX_BYTES).contains(&capacity_bytes)
         {
             return Err(Error::Invalid);
@@ -156,7 +187,6 @@ impl Ussfs {
         if id.is_reserved() {
             self.shared.raise_version().await?;
         }
-        let new = ChunkInfo::new(ChunkState::Open, epoch, capacity_bytes, alignment_bytes);
         match self.info(id) {
             Err(_) => self.insert(id, new)?,
             Ok(info) if epoch < info.epoch => return Err(Error::StaleEpoch(info.epoch)),
@@ -180,7 +210,7 @@ impl Ussfs {
 
     fn insert(&self, id: ChunkId, info: ChunkInfo) -> Result<()> {
         let mut state = self.state()?;
-        if id == ChunkId::NONE
+        if [ChunkId::NONE, AREA].contains(&id)
             || state.table.chunks.contains_key(&id)
             || !info.alignment_bytes.is_power_of_two()
             || !(512..=ALIGNMENT_MAX_BYTES).contains(&info.alignment_bytes)
@@ -222,13 +252,18 @@ impl Ussfs {
             if info.exact {
                 chunk.info.exact = false;
                 self.shared.journal(state, id);
-                state.active.insert(id);
+            }
+            if (info.exact || info.packed) && state.active.insert(id) {
                 self.shared.activated.notify_one();
             }
             if end_bytes > info.allocated_bytes {
                 self.shared.grow(state, id, end_bytes, true)?;
             }
-            self.shared.write(state, id, offset_bytes, &self.aligned(data), true);
+            if info.packed {
+                packed::append(&self.shared, state, id, offset_bytes, data);
+            } else {
+                self.shared.write(state, id, offset_bytes, &self.shared.aligned(data), true);
+            }
             let tail = Tail { end_bytes, serial: state.serial, ..Tail::default() };
             state.chunk(id)?.tail = Some(tail);
         }
@@ -258,7 +293,7 @@ impl Ussfs {
             Ok((chunk.info.instance, chunk.tail.as_ref().map_or(0, |tail| tail.serial)))
         })?;
         self.shared.wait_durable(last_append).await?;
-        self.state()?.same_chunk(id, instance)?;
+        packed::unpack(&self.shared, id, instance).await?;
         let info = self.update(id, |chunk| {
             chunk.info.exact |= chunk.tail.is_some();
             Ok(chunk.info)
@@ -288,12 +323,12 @@ impl Ussfs {
             let chunk = state.chunk(id)?;
             let (block_bytes, limit_bytes) = (self.alignment_bytes(), chunk.info.allocated_bytes);
             let end_bytes = checked_end(offset_bytes, data, block_bytes, limit_bytes)?;
-            if chunk.tail.as_ref().is_some_and(|tail| !tail.closed) {
+            if chunk.info.packed || chunk.tail.as_ref().is_some_and(|tail| !tail.closed) {
                 return Err(Error::Invalid);
             }
             let before = (chunk.info.instance, chunk.refused_writes);
             state.read_errors.rewritten(id, &(offset_bytes..end_bytes));
-            self.shared.write(&mut state, id, offset_bytes, &self.aligned(data), false);
+            self.shared.write(&mut state, id, offset_bytes, &self.shared.aligned(data), false);
             before
         };
         self.sync().await?;
@@ -321,6 +356,7 @@ impl Ussfs {
         })?;
         // The record must not reach the disk before the data that it declares durable.
         self.sync().await?;
+        packed::unpack(&self.shared, id, instance).await?;
         {
             let mut state = self.state()?;
             let chunk = state.same_chunk(id, instance)?;
@@ -333,6 +369,7 @@ impl Ussfs {
                 state: ChunkState::Sealed,
                 length_bytes,
                 exact: true,
+                may_lack_appends: false,
                 allocated_bytes: kept * self.extent_bytes(),
                 ..chunk.info
             };
@@ -354,6 +391,9 @@ impl Ussfs {
     pub fn delete(&self, id: ChunkId) -> Result<()> {
         let mut state = self.state()?;
         if let Some(chunk) = state.table.chunks.remove(&id) {
+            if let Some(ring) = &mut state.ring {
+                ring.note_deleted(id, chunk.pending.last_position);
+            }
             state.records.delete(id);
             self.shared.enqueue(&mut state);
             state.free(id, chunk.runs);
@@ -394,12 +434,16 @@ impl Ussfs {
     }
 
     /// Rewrites both copies of the metadata from memory, so that latent damage to one copy is gone
-    /// before the other is damaged too.
+    /// before the other is damaged too. For the same reason, it starts to write back every packed
+    /// chunk.
     pub async fn refresh_metadata(&self) -> Result<()> {
         {
             let mut state = self.state()?;
             state.compaction_due = true;
             self.shared.enqueue(&mut state);
+            if let Some(ring) = &mut state.ring {
+                ring.due.extend(ring.needed.iter().map(|&(_, id)| id));
+            }
         }
         self.shared.write_superblocks(*self.shared.version.lock().await).await;
         self.sync().await
@@ -424,16 +468,6 @@ impl Ussfs {
 
     fn state(&self) -> Result<RefMut<'_, State>> {
         self.shared.require_working().map(|()| self.shared.state.borrow_mut())
-    }
-
-    /// `data` itself, or a copy if its address is not aligned for the device.
-    fn aligned(&self, data: &Buf) -> Buf {
-        let alignment = ALIGNMENT_BYTES.min(self.shared.disk.logical_block_bytes() as usize);
-        if data.as_ptr().addr().is_multiple_of(alignment) {
-            data.clone()
-        } else {
-            Buf::copy_from(data)
-        }
     }
 }
 

@@ -45,28 +45,28 @@ fn plan(old: &DiskLayout, size_bytes: u64) -> Option<GrowthPlan> {
     fits.then_some(GrowthPlan { layout, displaced, first_new })
 }
 
-/// Returns whether the disk has a new layout. A compaction must follow, since the table has only
-/// its second copy.
+/// Gives the disk a new layout if it has grown. A compaction must follow, since the table then has
+/// only its second copy.
 pub(crate) async fn grow(
     disk: &Disk,
     superblock: &mut Superblock,
     journal: &mut Journal,
     table: &mut ChunkTable,
-) -> io::Result<bool> {
+) -> io::Result<()> {
     let (id, old) = (superblock.disk, superblock.layout);
-    let Some(plan) = plan(&old, disk.size_bytes()) else { return Ok(false) };
+    let Some(plan) = plan(&old, disk.size_bytes()) else { return Ok(()) };
     match fill_new_space(disk, &old, &plan, journal, table).await {
         Ok(moved) => (*journal, *table) = moved,
         Err(error) => {
             tracing::warn!(disk = %id, %error, "cannot use a disk's new space until remounted");
-            return Ok(false);
+            return Ok(());
         }
     }
     superblock.layout = plan.layout;
     superblock.sync(disk).await?;
     let [from_bytes, to_bytes] = [old, plan.layout].map(|it| it.extents_bytes(it.extents));
     tracing::info!(disk = %id, from_bytes, to_bytes, "a disk has grown");
-    Ok(true)
+    Ok(())
 }
 
 /// Copies the displaced extents, and writes the second copy of a table in the new layout.

@@ -21,6 +21,7 @@ mod mount;
 mod offline;
 mod options;
 mod page;
+mod pending;
 mod prealloc;
 mod probe;
 mod read;
@@ -30,6 +31,7 @@ mod state;
 mod superblock;
 #[cfg(test)]
 mod tests;
+mod write_ahead;
 mod writes;
 
 pub use chunk::{ChunkInfo, ChunkState};

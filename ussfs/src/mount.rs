@@ -13,6 +13,7 @@ use crate::probe::{self, BLANK_BYTES};
 use crate::record::ChunkTable;
 use crate::state::Shared;
 use crate::superblock::{COPIES_AT, DiskLayout, RESERVED_BYTES, Superblock};
+use crate::write_ahead::replay;
 use crate::writes::write_and_flush;
 use crate::{MountFailure, Options, growth};
 
@@ -43,12 +44,16 @@ pub(crate) async fn prepare(
         disk.flush().await?;
     }
     let (mut journal, mut table) = Journal::load(&disk, &superblock).await?;
-    let mut allocator = free_space(&table, &superblock.layout)?;
+    // Nothing is written to a disk whose metadata is impossible.
+    free_space(&table, &superblock.layout)?;
+    replay::load(&disk, &superblock.layout, &mut table).await?;
     // Before any page is written, since an interrupted growth leaves superblocks that differ.
     superblock.sync(&disk).await?;
-    if !is_new && growth::grow(&disk, &mut superblock, &mut journal, &mut table).await? {
-        allocator = free_space(&table, &superblock.layout)?;
+    replay::apply(&disk, &superblock.layout, &mut table, !options.sparse).await?;
+    if !is_new {
+        growth::grow(&disk, &mut superblock, &mut journal, &mut table).await?;
     }
+    let mut allocator = free_space(&table, &superblock.layout)?;
     // Space freed just before a stop was not discarded, and a new device may have been used before.
     if options.discard || options.sparse && !is_new {
         let free: Vec<_> = allocator.free.iter().collect();

@@ -10,6 +10,7 @@ use crate::journal::Journal;
 use crate::probe::BLANK_BYTES;
 use crate::state::Shared;
 use crate::superblock::DiskLayout;
+use crate::write_ahead::replay;
 use crate::writes::write_and_flush;
 use crate::{MountError, MountFailure, Options, Ussfs, mount};
 
@@ -71,8 +72,9 @@ async fn format(disk: &Disk, extent_bytes: u32) -> Result<(), MountFailure> {
 async fn read(disk: &Disk) -> Result<Option<DiskContents>, MountFailure> {
     let Some(superblock) = mount::read_superblock(disk).await? else { return Ok(None) };
     mount::check_fit(disk, &superblock.layout)?;
-    let (journal, table) = Journal::load(disk, &superblock).await?;
+    let (journal, mut table) = Journal::load(disk, &superblock).await?;
     let allocator = mount::free_space(&table, &superblock.layout)?;
+    replay::load(disk, &superblock.layout, &mut table).await?;
     let stale = u32::try_from(superblock.stale_copies(disk).await.len()).expect("at most two");
     let shared = Shared::new(disk.clone(), superblock, Options::default(), table, allocator);
     Ok(Some(DiskContents {

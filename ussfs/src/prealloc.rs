@@ -10,6 +10,7 @@ use cairn_reactor::{BufMut, sleep};
 use crate::chunk::Chunk;
 use crate::error::is_out_of_space;
 use crate::extents::Run;
+use crate::metrics;
 use crate::state::{Shared, State};
 
 const WRITE_BYTES: u32 = 1 << 20;
@@ -39,6 +40,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
         };
         let at = layout.data_start_bytes + layout.extents_bytes(run.start);
         let zeros = BufMut::zeroed((run.count * layout.extent_bytes) as usize);
+        metrics::count_write(zeros.len());
         match shared.disk.write_at(at, zeros).await {
             Ok(()) => shared.state.borrow_mut().allocator.prealloc.insert(run),
             Err(error) if is_out_of_space(&error) => {

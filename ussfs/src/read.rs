@@ -1,10 +1,11 @@
 //! Reading chunks.
 
 use std::io;
+use std::ops::Range;
 
 use cairn_protocol::unit::UNREADABLE_FILL;
 use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId};
-use cairn_reactor::{Buf, BufList, BufMut, now};
+use cairn_reactor::{Buf, BufList, BufMut, disk::DiskOp, now};
 
 use crate::error::Result;
 use crate::state::Shared;
@@ -12,6 +13,14 @@ use crate::{ChunkState, Error, Ussfs, metrics};
 
 /// A salvage gives up on a range after this many unreadable blocks in a row.
 const SALVAGE_ERRORS_MAX: u32 = 32;
+
+/// A part of what a read returns.
+enum Part {
+    /// A range of what the device returns.
+    Device(DiskOp<Buf>, Range<usize>),
+    /// Bytes of a packed chunk that are in memory.
+    Pending(Buf),
+}
 
 /// While a read is in flight, keeps the extents that are freed meanwhile from being reused.
 struct ReadGuard<'a>(&'a Shared, u64);
@@ -91,35 +100,45 @@ impl Ussfs {
         if end_bytes > CHUNK_MAX_BYTES {
             return Err(Error::Invalid);
         }
-        let (ops, _guard) = {
+        let (parts, _guard) = {
             let mut state = shared.state.borrow_mut();
             let chunk = state.chunk(id)?;
             let sealed = chunk.info.state == ChunkState::Sealed;
             let end_bytes = if sealed { end_bytes.min(chunk.info.length_bytes) } else { end_bytes };
             let sector_bytes = shared.disk.logical_block_bytes() as usize;
-            let ops: Vec<_> = chunk
-                .pieces(shared.layout().extent_bytes, offset_bytes, end_bytes)
-                .map(|(at, length)| {
+            let (layout, mut parts) = (shared.layout(), Vec::new());
+            for (range, span) in chunk.pending.split(offset_bytes..end_bytes, layout.page_bytes) {
+                if let Some(span) = span {
+                    parts.push(Part::Pending(span.copy(range)));
+                    continue;
+                }
+                for (at, length) in chunk.pieces(layout.extent_bytes, range.start, range.end) {
                     let skip = usize::try_from(at % sector_bytes as u64).expect("below a sector");
-                    let at = shared.layout().data_start_bytes + at - skip as u64;
+                    let at = layout.data_start_bytes + at - skip as u64;
                     let op =
                         shared.disk.read_at(at, (skip + length).next_multiple_of(sector_bytes));
-                    (op, skip..skip + length)
-                })
-                .collect();
+                    parts.push(Part::Device(op, skip..skip + length));
+                }
+            }
             state.reads_begun += 1;
             let read = state.reads_begun;
             state.reads_in_flight.insert(read);
-            (ops, ReadGuard(shared, read))
+            (parts, ReadGuard(shared, read))
         };
-        let mut bytes = BufList::new();
-        for (op, range) in ops {
-            match op.await {
-                Ok(piece) => bytes.push(piece.slice(range)),
-                Err(error) => return Ok(Err(error)),
+        let (mut bytes, mut has_read) = (BufList::new(), false);
+        for part in parts {
+            match part {
+                Part::Pending(copy) => bytes.push(copy),
+                Part::Device(op, range) => match op.await {
+                    Ok(piece) => {
+                        bytes.push(piece.slice(range));
+                        has_read = true;
+                    }
+                    Err(error) => return Ok(Err(error)),
+                },
             }
         }
-        if !bytes.is_empty() {
+        if has_read {
             shared.state.borrow_mut().read_errors.in_a_row = 0;
         }
         if bytes.len() < length_bytes as usize {

@@ -17,6 +17,9 @@ const REVISION: u8 = 4;
 
 const EXACT: u8 = 1;
 const DAMAGED: u8 = 2;
+/// These two only under a superblock of version 2.
+const PACKED: u8 = 4;
+const MAY_LACK_APPENDS: u8 = 8;
 
 /// A chunk of units. This is the only kind so far: shards of an erasure code use it too.
 const REPLICA: u8 = 0;
@@ -62,7 +65,10 @@ impl Records {
                 tag: PUT,
                 runs: group.len().try_into().expect("a group is short"),
                 state: info.state as u8,
-                flags: u8::from(info.exact) * EXACT + u8::from(info.damaged) * DAMAGED,
+                flags: u8::from(info.exact) * EXACT
+                    + u8::from(info.damaged) * DAMAGED
+                    + u8::from(info.packed) * PACKED
+                    + u8::from(info.may_lack_appends) * MAY_LACK_APPENDS,
                 kind: REPLICA,
                 alignment_log2: info.alignment_bytes.ilog2().try_into().expect("below 32"),
                 reserved: 0,
@@ -120,6 +126,11 @@ pub(crate) struct ChunkTable {
 }
 
 impl ChunkTable {
+    /// The chunk, unless it was deleted since `instance` was seen.
+    pub fn same_chunk(&mut self, id: ChunkId, instance: u64) -> Option<&mut Chunk> {
+        self.chunks.get_mut(&id).filter(|chunk| chunk.info.instance == instance)
+    }
+
     pub fn to_records(&self) -> Records {
         let mut records = Records::default();
         // The layout has room for one record besides the chunks', so it carries both values.
@@ -165,7 +176,8 @@ impl ChunkTable {
     ) -> Result<(), MountFailure> {
         let states = [ChunkState::Open, ChunkState::Partial, ChunkState::Sealed];
         let state = states.into_iter().find(|&state| state as u8 == header.state);
-        let known = header.kind == REPLICA && header.flags & !(EXACT | DAMAGED) == 0;
+        let known = header.kind == REPLICA
+            && header.flags & !(EXACT | DAMAGED | PACKED | MAY_LACK_APPENDS) == 0;
         let state = state.filter(|_| known).ok_or(MountFailure::UnknownRecord)?;
         if u32::from(header.alignment_log2) > ALIGNMENT_MAX_BYTES.ilog2()
             || header.capacity_bytes.max(header.length_bytes) > CHUNK_MAX_BYTES
@@ -176,6 +188,8 @@ impl ChunkTable {
             length_bytes: header.length_bytes,
             exact: header.flags & EXACT != 0,
             damaged: header.flags & DAMAGED != 0,
+            packed: header.flags & PACKED != 0,
+            may_lack_appends: header.flags & MAY_LACK_APPENDS != 0,
             lost_blocks: header.lost_blocks,
             ..ChunkInfo::new(state, header.epoch, header.capacity_bytes, 1 << header.alignment_log2)
         };

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use cairn_protocol::ChunkId;
-use cairn_reactor::Buf;
 use cairn_reactor::disk::{Disk, DiskOp};
 use cairn_reactor::sync::{Mutex, Notify};
+use cairn_reactor::{ALIGNMENT_BYTES, Buf};
 
 use crate::chunk::Chunk;
 use crate::error::{Result, is_out_of_space};
@@ -16,6 +16,7 @@ use crate::extents::{Allocator, Run};
 use crate::read_errors::ReadErrors;
 use crate::record::{ChunkTable, Records};
 use crate::superblock::{DiskLayout, NEWEST_VERSION, Superblock};
+use crate::write_ahead::ring::{AREA, Ring};
 use crate::{Error, Options, metrics};
 
 /// The most space that a chunk is allocated ahead of its appends.
@@ -25,6 +26,7 @@ const ALLOC_AHEAD_MAX_BYTES: u32 = 4 << 20;
 #[derive(Debug, Default)]
 pub struct DiskStatus {
     used_bytes: AtomicU64,
+    pub(crate) write_ahead_bytes: AtomicU64,
     pub(crate) out_of_space: AtomicBool,
     failure: OnceLock<String>,
     pub(crate) revision: AtomicU64,
@@ -35,6 +37,11 @@ impl DiskStatus {
     /// The space used by chunks that are not reserved.
     pub fn used_bytes(&self) -> u64 {
         self.used_bytes.load(Relaxed)
+    }
+
+    /// The size of the write-ahead area, or 0 if the disk has none.
+    pub fn write_ahead_bytes(&self) -> u64 {
+        self.write_ahead_bytes.load(Relaxed)
     }
 
     /// Whether the device has lately refused a write for lack of space.
@@ -89,6 +96,8 @@ pub(crate) struct State {
     pub durable_serial: u64,
     pub writes: VecDeque<InFlightWrite>,
     pub records: Records,
+    /// Present if the disk has a write-ahead area.
+    pub ring: Option<Ring>,
     pub compaction_due: bool,
     /// The space that is set aside for reserved chunks.
     pub reserved_bytes: u64,
@@ -134,7 +143,7 @@ impl State {
 
     /// The chunk, unless it was deleted since `instance` was seen.
     pub fn same_chunk(&mut self, id: ChunkId, instance: u64) -> Result<&mut Chunk> {
-        self.chunk(id).ok().filter(|c| c.info.instance == instance).ok_or(Error::NoSuchChunk)
+        self.table.same_chunk(id, instance).ok_or(Error::NoSuchChunk)
     }
 
     /// Frees extents that the latest record took from a chunk.
@@ -155,6 +164,8 @@ impl Shared {
         let layout = superblock.layout;
         let counted = table.chunks.range(..ChunkId::FIRST_RESERVED);
         let used_bytes = layout.extents_bytes(counted.map(|(_, chunk)| chunk.extents()).sum());
+        let ring = table.chunks.get(&AREA).map(|area| Ring::new(&area.info, layout.page_bytes));
+        let write_ahead_bytes = ring.as_ref().map_or(0, |ring| u64::from(ring.size_bytes));
         Self {
             disk,
             superblock,
@@ -162,11 +173,12 @@ impl Shared {
             options,
             status: Arc::new(DiskStatus {
                 used_bytes: used_bytes.into(),
+                write_ahead_bytes: write_ahead_bytes.into(),
                 revision: table.revision.into(),
                 changed: true.into(),
                 ..DiskStatus::default()
             }),
-            state: RefCell::new(State { table, allocator, ..State::default() }),
+            state: RefCell::new(State { table, allocator, ring, ..State::default() }),
             queued: Notify::new(),
             committed: Notify::new(),
             activated: Notify::new(),
@@ -239,7 +251,7 @@ impl Shared {
     }
 
     /// Reserved chunks do not count: each revision is archived in one, and would trigger the next.
-    fn note_change(&self, id: ChunkId) {
+    pub fn note_change(&self, id: ChunkId) {
         if !id.is_reserved() {
             self.status.changed.store(true, Relaxed);
         }
@@ -250,25 +262,30 @@ impl Shared {
         if id.is_reserved() { 0 } else { self.layout().extents_bytes(extents) }
     }
 
+    /// How many free extents are not set aside for reserved chunks.
+    pub fn open_extents(&self, state: &State) -> u32 {
+        let (layout, status) = (self.layout(), &self.status);
+        let taken_bytes = status.used_bytes() + status.write_ahead_bytes() + state.reserved_bytes;
+        let open_bytes = layout.extents_bytes(layout.extents).saturating_sub(taken_bytes);
+        let open = (open_bytes / u64::from(layout.extent_bytes)).try_into().unwrap_or(u32::MAX);
+        state.allocator.free.count().min(open)
+    }
+
     /// Gives a chunk space up to `end_bytes`. With `ahead`, the chunk's space doubles while the
     /// disk has plenty, which keeps runs long and journal records rare.
     pub fn grow(&self, state: &mut State, id: ChunkId, end_bytes: u32, ahead: bool) -> Result<()> {
         let layout = self.layout();
         let extent_bytes = layout.extent_bytes;
+        let free = match id.is_reserved() {
+            true => state.allocator.free.count() + state.allocator.prealloc.count(),
+            false => self.open_extents(state),
+        };
         let chunk = state.table.chunks.get_mut(&id).ok_or(Error::NoSuchChunk)?;
         if end_bytes <= chunk.info.allocated_bytes {
             return Ok(());
         }
         let held = chunk.extents();
         let mut count = end_bytes.div_ceil(extent_bytes) - held;
-        let mut free = state.allocator.free.count();
-        if id.is_reserved() {
-            free += state.allocator.prealloc.count();
-        } else {
-            let taken_bytes = self.status.used_bytes() + state.reserved_bytes;
-            let open_bytes = layout.extents_bytes(layout.extents).saturating_sub(taken_bytes);
-            free = free.min((open_bytes / u64::from(extent_bytes)).try_into().unwrap_or(u32::MAX));
-        }
         let left = free.checked_sub(count).ok_or(Error::NoSpace)?;
         if ahead {
             let room = chunk.info.capacity_bytes.div_ceil(extent_bytes) - held;
@@ -313,6 +330,7 @@ impl Shared {
         for (at, length) in chunk.pieces(layout.extent_bytes, offset_bytes, end_bytes) {
             let (at, piece) = (layout.data_start_bytes + at, data.slice(done..done + length));
             done += length;
+            metrics::count_write(length);
             // With no other write to share a flush with, one durable write replaces both.
             let alone = idle && !state.last_batch_shared && length == data.len() && !skips_flush();
             let op = if alone {
@@ -331,6 +349,16 @@ impl Shared {
             });
         }
         assert_eq!(done, data.len(), "a write has space");
+    }
+
+    /// `data` itself, or a copy if its address is not aligned for the device.
+    pub fn aligned(&self, data: &Buf) -> Buf {
+        let alignment = ALIGNMENT_BYTES.min(self.disk.logical_block_bytes() as usize);
+        if data.as_ptr().addr().is_multiple_of(alignment) {
+            data.clone()
+        } else {
+            Buf::copy_from(data)
+        }
     }
 
     /// Returns to the allocator the freed extents that no read or write can touch any more.
@@ -371,6 +399,6 @@ impl Shared {
     }
 }
 
-fn skips_flush() -> bool {
+pub(crate) fn skips_flush() -> bool {
     cairn_reactor::sabotaged(cairn_reactor::Safeguard::Flush)
 }

@@ -20,6 +20,7 @@ use cairn_protocol::{
     ChunkId, DiskId,
     code::Scheme,
     pb::{self, ChunkPurpose, segment_updated::Shortage},
+    unit::ALIGNMENT_MIN_BYTES,
     wire::{self, Priority, Request},
 };
 use cairn_reactor::{Buf, sleep};
@@ -55,6 +56,8 @@ pub struct ChunkSpec {
     /// A replicated chunk with fewer copies is refused, since the data that it replaces has this
     /// many.
     pub least_copies: usize,
+    /// Asks for a packed chunk, whose small appends share device writes with other chunks'.
+    pub packed: bool,
 }
 
 /// Does I/O on the chunks that a [`MetaClient`] lists, under its epoch. Clones are cheap.
@@ -82,7 +85,7 @@ impl ChunkClient {
     /// Allocates a chunk or group at the masters, and creates its replicas.
     pub async fn create(
         &self,
-        ChunkSpec { purpose, scheme, from_reserve, least_copies }: ChunkSpec,
+        ChunkSpec { purpose, scheme, from_reserve, least_copies, packed }: ChunkSpec,
         wanted_bytes: u64,
     ) -> Result<Result<Vec<Rc<Chunk>>, Shortage>, Closed> {
         let (config, meta) = (&self.cluster.config, &self.meta);
@@ -103,6 +106,7 @@ impl ChunkClient {
                 avoid: avoid.clone(),
                 failing: self.cluster.disks.borrow().failing(),
                 code: scheme.map(Into::into),
+                packed,
             };
             let update = pb::UpdateSegment { allocate: Some(allocate), ..Default::default() };
             let reply = meta.update(update).await?;
@@ -122,6 +126,8 @@ impl ChunkClient {
                     epoch: meta.epoch,
                     capacity_bytes: chunk.capacity_bytes,
                     alignment_bytes: chunk.alignment_bytes,
+                    packed: (packed && chunk.alignment_bytes == ALIGNMENT_MIN_BYTES).into(),
+                    reserved: 0,
                 };
                 self.call_replicas(chunk, create, Buf::default()).await
             };

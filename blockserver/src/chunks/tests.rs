@@ -9,8 +9,13 @@ use cairn_reactor::now;
 use super::*;
 use crate::testing::run;
 
-const COPIES: ChunkSpec =
-    ChunkSpec { purpose: ChunkPurpose::Cold, scheme: None, from_reserve: false, least_copies: 0 };
+const COPIES: ChunkSpec = ChunkSpec {
+    purpose: ChunkPurpose::Cold,
+    scheme: None,
+    from_reserve: false,
+    least_copies: 0,
+    packed: false,
+};
 const FIRST_TWO: UnitRange = UnitRange { offset_bytes: 0, units: 2, first_block: 0 };
 
 /// Stores blocks 0 to 7, each filled with its number and 1.

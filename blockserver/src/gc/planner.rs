@@ -202,7 +202,8 @@ impl Planner<'_> {
         let (target, free_permille) = (self.target_redundancy(), self.copies.free_permille);
         let mut limits = self.gc_limits(target);
         let (purpose, scheme) = (ChunkPurpose::Cold, target.scheme());
-        let mut spec = ChunkSpec { purpose, scheme, from_reserve: true, least_copies: 0 };
+        let mut spec =
+            ChunkSpec { purpose, scheme, from_reserve: true, least_copies: 0, packed: false };
         let garbage = policy::choose_victims(&self.weigh(candidates, target), limits);
         // The cluster is degraded until a chunk with lost blocks is freed. A shared one is left,
         // since each clone would copy it.

@@ -39,8 +39,13 @@ pub async fn take_checkpoint(
     // Otherwise many segments' first checkpoints would use up the reserve, and free nothing.
     let from_reserve = !dead.is_empty() || meta.borrow().history_lost;
     let least_copies = least_copies(!dead.is_empty());
-    let spec =
-        ChunkSpec { purpose: ChunkPurpose::Checkpoint, scheme: None, from_reserve, least_copies };
+    let spec = ChunkSpec {
+        purpose: ChunkPurpose::Checkpoint,
+        scheme: None,
+        from_reserve,
+        least_copies,
+        packed: false,
+    };
     let mut writers = Vec::new();
     let mut blocks = (0..).zip(bytes.chunks(BLOCK_BYTES));
     let mut left = (bytes.len() / BLOCK_BYTES) as u64;

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, rc::Rc, time::Duration};
 
-use cairn_protocol::{ChunkId, unit::UNIT_BYTES};
+use cairn_protocol::{ChunkId, Level, unit::UNIT_BYTES};
 use cairn_reactor::{Instant, now, sync::Notify};
 
 use super::queue::Queue;
@@ -12,6 +12,8 @@ use crate::{chunks::ChunkClient, meta::Chunk, policy};
 const SHRINK_FACTOR: u32 = 5;
 /// Large chunks are needed while their capacity is at most this many times the recent writes.
 const READY_FACTOR_MAX: u64 = 64;
+/// About how many appends the moving average of their size covers.
+const MEAN_APPENDS: usize = 16;
 
 /// An open or spare chunk, which the masters have listed in the log.
 pub struct ReadyChunk {
@@ -69,6 +71,10 @@ pub struct State<T> {
     /// The capacity of the last chunk that was filled.
     filled_bytes: u32,
     recent: (Instant, u64),
+    /// The moving average of an append's units, times [`MEAN_APPENDS`].
+    recent_units: usize,
+    /// Counts the log among the worker's written logs, once it has had a chunk.
+    counted: Option<Rc<()>>,
 }
 
 impl<T> State<T> {
@@ -89,6 +95,8 @@ impl<T> State<T> {
             last_busy: now(),
             filled_bytes: 0,
             recent: (now(), 0),
+            recent_units: 0,
+            counted: None,
         }
     }
 
@@ -178,6 +186,7 @@ impl<T> State<T> {
         self.release_spares(|state, spare| !state.is_healthy(spare));
         self.spares.push_back(spare);
         self.wants_spare = false;
+        self.counted = Some(self.chunks.cluster.written_logs.clone());
     }
 
     pub(super) fn demand(&self) -> ChunkDemand {
@@ -208,6 +217,16 @@ impl<T> State<T> {
         if from_reserve { 0 } else { busy_bytes }.max(self.chunk_min_bytes())
     }
 
+    /// Whether to ask for a packed chunk. What is queued counts as one more append.
+    pub(super) fn wants_packed(&self) -> bool {
+        let cluster = &self.chunks.cluster;
+        let logs = Rc::strong_count(&cluster.written_logs) - usize::from(self.counted.is_some());
+        cluster.masters.level().get() >= Level(2)
+            && logs >= cluster.config.packed_logs_min
+            && self.recent_units + self.queue.unsent().len()
+                < cluster.config.packed_mean_units * MEAN_APPENDS
+    }
+
     /// The capacity of the open and spare chunks, as far as it was asked for.
     fn ready_bytes(&self) -> u64 {
         let ready = self.open.iter().chain(&self.spares);
@@ -220,7 +239,9 @@ impl<T> State<T> {
         bytes >> since.elapsed().as_secs().min(63)
     }
 
-    pub(super) fn note_append(&mut self, bytes: u32) {
+    pub(super) fn note_append(&mut self, bytes: u32, units: u16) {
+        self.recent_units -= self.recent_units.div_ceil(MEAN_APPENDS);
+        self.recent_units += usize::from(units);
         let seconds = Duration::from_secs(self.recent.0.elapsed().as_secs());
         self.recent = (self.recent.0 + seconds, self.recent_bytes() + u64::from(bytes));
         self.last_append = now();
@@ -246,7 +267,7 @@ impl<T> State<T> {
     pub(super) fn shrink(&mut self) {
         if self.should_shrink() {
             // Forgetting how busy the log was makes it start again with small chunks.
-            (self.filled_bytes, self.recent.1) = (0, 0);
+            (self.filled_bytes, self.recent.1, self.recent_units) = (0, 0, 0);
             self.release_spares(|_, _| true);
             self.end_open_chunk();
         }

@@ -152,6 +152,11 @@ impl TailAgreement<'_> {
             }
             let least_bytes = offset_bytes + unit::append_bytes(1, chunk.alignment_bytes);
             kept_bytes = merged.next_end(offset_bytes).unwrap_or(to_bytes.max(least_bytes));
+            // Such a replica rules out no append up to the chunk's capacity, and one gap says so.
+            let may_lack = |replica: &FencedReplica| replica.fenced.may_lack_appends == 1;
+            if offset_bytes >= to_bytes && self.replicas.iter().any(may_lack) {
+                return Ok(kept_bytes.min(limit_bytes));
+            }
         }
     }
 

@@ -152,9 +152,9 @@ impl<P: Producer> LogWriter<'_, P> {
                 return self.appends.is_empty().then(|| now() + BLOCKED_RECHECK);
             }
             let append = self.send_append(state, share_bytes.div_ceil(BLOCK_BYTES));
-            let bytes = append.bytes;
+            let (bytes, units) = (append.bytes, append.units);
             self.appends.push_back(append);
-            state.note_append(bytes);
+            state.note_append(bytes, units);
             metrics::APPENDS.inc();
             metrics::APPENDED_BYTES.inc_by(bytes.into());
             if first_is_data && chunks.meta.usage().reclaimable_bytes > 0 {

@@ -175,6 +175,8 @@ impl MergedUnits {
 pub fn diagnose_from_fence(fenced: &Fenced, offset_bytes: u32) -> Option<Diagnosis> {
     if fenced.durable_bytes > offset_bytes {
         Some(Diagnosis::WasDurable)
+    } else if fenced.may_lack_appends == 1 {
+        Some(Diagnosis::Damaged)
     } else {
         (fenced.exact == 1).then_some(Diagnosis::Nothing)
     }

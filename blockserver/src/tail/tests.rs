@@ -16,15 +16,33 @@ const STAMP: Stamp = Stamp { cluster: ClusterId(7), chunk: ChunkId(9) };
 const LONE: u32 = 8192;
 
 fn exact(end_bytes: u32) -> FenceResult {
-    FenceResult::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 1 })
+    FenceResult::Fenced(Fenced {
+        durable_bytes: end_bytes,
+        end_bytes,
+        exact: 1,
+        from_memory: 1,
+        may_lack_appends: 0,
+    })
 }
 
 fn journaled(end_bytes: u32) -> FenceResult {
-    FenceResult::Fenced(Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 0 })
+    FenceResult::Fenced(Fenced {
+        durable_bytes: end_bytes,
+        end_bytes,
+        exact: 1,
+        from_memory: 0,
+        may_lack_appends: 0,
+    })
 }
 
 fn scanned(durable_bytes: u32, end_bytes: u32) -> FenceResult {
-    FenceResult::Fenced(Fenced { durable_bytes, end_bytes, exact: 0, from_memory: 0 })
+    FenceResult::Fenced(Fenced {
+        durable_bytes,
+        end_bytes,
+        exact: 0,
+        from_memory: 0,
+        may_lack_appends: 0,
+    })
 }
 
 #[test]

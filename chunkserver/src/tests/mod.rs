@@ -198,8 +198,13 @@ impl Cluster {
     /// Creates the replica with appends of these many units, and returns its length.
     fn fill(&self, node: usize, appends: &[u32]) -> u32 {
         let replica = self.replica(node);
-        let create =
-            Create { replica, epoch: EPOCH, capacity_bytes: 12 << 20, alignment_bytes: 4096 };
+        let create = Create {
+            replica,
+            epoch: EPOCH,
+            capacity_bytes: 12 << 20,
+            alignment_bytes: 4096,
+            ..Create::default()
+        };
         self.call(node, create, Buf::default()).unwrap();
         appends.iter().fold(0, |offset_bytes, &count| {
             self.append(node, offset_bytes, units(offset_bytes, count)).unwrap();

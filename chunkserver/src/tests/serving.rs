@@ -39,7 +39,13 @@ fn invalid_requests_are_refused() {
     }
     assert_eq!(
         cluster.fence(0, 2),
-        Ok(Fenced { durable_bytes: 0, end_bytes: 0, exact: 1, from_memory: 1 })
+        Ok(Fenced {
+            durable_bytes: 0,
+            end_bytes: 0,
+            exact: 1,
+            from_memory: 1,
+            may_lack_appends: 0
+        })
     );
 }
 
@@ -73,7 +79,13 @@ fn an_idle_replica_s_end_is_exact_after_a_restart_but_not_from_memory() {
     let end_bytes = cluster.fill(0, &[1]);
     cluster.wait_ms(1000);
     cluster.restart(0);
-    let expected = Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 0 };
+    let expected = Fenced {
+        durable_bytes: end_bytes,
+        end_bytes,
+        exact: 1,
+        from_memory: 0,
+        may_lack_appends: 0,
+    };
     assert_eq!(cluster.fence(0, 2), Ok(expected));
 }
 
@@ -105,7 +117,13 @@ fn seals_and_drops_are_reported_even_across_an_outage() {
     assert_eq!((cluster.report(0).state(), cluster.report(0).length_bytes), (State::Sealed, 8192));
     assert_eq!(
         cluster.fence(0, 2),
-        Ok(Fenced { durable_bytes: 8192, end_bytes: 8192, exact: 1, from_memory: 1 })
+        Ok(Fenced {
+            durable_bytes: 8192,
+            end_bytes: 8192,
+            exact: 1,
+            from_memory: 1,
+            may_lack_appends: 0
+        })
     );
     assert_eq!(cluster.intact_units(0, 1 << 20), 1);
     cluster.assign(0, Action::Drop, 0, &[]);

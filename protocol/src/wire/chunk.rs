@@ -25,6 +25,9 @@ fixed! {
         pub epoch: Epoch,
         pub capacity_bytes: u32,
         pub alignment_bytes: u32,
+        /// From level 2: 1 if the appends should go through the disk's write-ahead area.
+        pub packed: u32,
+        pub reserved: u32,
     }
 
     /// Writes the body, one whole append with its padding, at the replica's end. It is answered
@@ -102,6 +105,9 @@ fixed! {
         /// 1 if the replica has run since it was created, and knows its end from memory. After a
         /// restart it relies on its journal, which is wrong if the disk lost its last writes.
         pub from_memory: u32,
+        /// From level 2: 1 if damage to the disk's write-ahead area may have taken appends without
+        /// leaving a trace of them.
+        pub may_lack_appends: u32,
     }
 
     /// Makes a replica of an unsealed chunk durable and whole from `offset_bytes` (the start of an

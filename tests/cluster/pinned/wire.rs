@@ -40,8 +40,11 @@ where
 {
     assert_eq!((R::OP as u16, R::OP.service()), (number, service), "{name}: {ADVICE}");
     assert_eq!(Op::from_number(number), Some(R::OP), "{ADVICE}");
-    item(&format!("wire.v1.{name}"), request);
-    item(&format!("wire.v1.{name}.reply"), reply);
+    let bytes = pinned(&format!("wire.v1.{name}"), &request.as_bytes()[..R::MIN_BYTES]);
+    assert_eq!(R::parse(&bytes), Some(request), "{ADVICE}");
+    // The fields that a reply has gained since are zero here, and have pins of their own.
+    let bytes = pinned(&format!("wire.v1.{name}.reply"), &reply.as_bytes()[..R::Reply::MIN_BYTES]);
+    assert_eq!(R::Reply::parse(&bytes), Some(reply), "{ADVICE}");
 }
 
 fn trailer(kind: Kind) -> Trailer {
@@ -73,11 +76,16 @@ fn requests_to_a_chunkserver() {
     let (offset_bytes, length_bytes, reserved) = (A, B, 0);
     let priority = Priority::of_part(C, D);
     let fetch = Fetch { replica, offset_bytes, length_bytes, priority, gather: 1, reserved };
-    call("create", Chunk, 1, Create { replica, epoch, capacity_bytes: A, alignment_bytes: B }, ());
+    let create =
+        Create { replica, epoch, capacity_bytes: A, alignment_bytes: B, packed: 0, reserved };
+    call("create", Chunk, 1, create, ());
+    item("wire.v2.create", Create { packed: 1, ..create });
     call("append", Chunk, 2, Append { replica, epoch, offset_bytes, reserved, priority }, ());
     call("fetch", Chunk, 3, fetch, Fetched { waiting: A });
     call("scan", Chunk, 4, Scan { replica, offset_bytes, length_bytes }, ());
-    let fenced = Fenced { durable_bytes: A, end_bytes: B, exact: C, from_memory: D };
+    let fenced =
+        Fenced { durable_bytes: A, end_bytes: B, exact: C, from_memory: D, may_lack_appends: 0 };
+    item("wire.v2.fence.reply", Fenced { may_lack_appends: 1, ..fenced });
     call("fence", Chunk, 5, Fence { replica, epoch }, fenced);
     let repair =
         Repair { replica, epoch, offset_bytes, length_bytes, alignment_bytes: C, reserved };

@@ -159,6 +159,7 @@ fn describe(contents: &DiskContents, geometry: Geometry) -> Report {
         "extent_bytes": fs.extent_bytes(),
         "capacity_bytes": fs.capacity_bytes(),
         "used_bytes": used_bytes,
+        "write_ahead_bytes": fs.status().write_ahead_bytes(),
         "replicas": chunks.len(),
         "replicas_open": open,
         "replicas_partial": partial,

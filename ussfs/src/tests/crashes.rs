@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use cairn_reactor::{Safeguard, sleep, timeout};
 use fastrand::Rng;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 
 use super::*;
 use crate::ChunkState;
+
+/// The least, so that it often wraps around and fills.
+const AREA_BYTES: u64 = 192 << 10;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Acked {
@@ -28,13 +31,21 @@ async fn work(fs: &Ussfs, model: &Model, mut rng: Rng) {
         let record =
             |change: &dyn Fn(&mut Acked)| change(model.borrow_mut().entry(chunk).or_default());
         record(&|p| p.may_be_deleted = true);
-        create(fs, chunk).await.unwrap();
+        let packed = fs.status().write_ahead_bytes() > 0 && rng.u32(..4) > 0;
+        match packed {
+            true => fs.create_packed(chunk, EPOCH, CAPACITY_BYTES, 512).await.unwrap(),
+            false => create(fs, chunk).await.unwrap(),
+        }
         record(&|p| (p.exists, p.may_be_deleted) = (true, false));
         let mut sent_bytes = 0;
         for _ in 0..rng.u32(..6) {
             let mut handles = Vec::new();
             for _ in 0..rng.u32(1..4) {
-                let length_bytes = 4096 * rng.u32(1..7);
+                let length_bytes = match packed {
+                    true if rng.u32(..8) == 0 => 512 * rng.u32(56..96),
+                    true => 512 * rng.u32(1..24),
+                    false => 4096 * rng.u32(1..7),
+                };
                 let data = contents(chunk, sent_bytes, length_bytes);
                 if let Ok(handle) = fs.append(chunk, EPOCH, sent_bytes, &data) {
                     sent_bytes += length_bytes;
@@ -44,6 +55,12 @@ async fn work(fs: &Ussfs, model: &Model, mut rng: Rng) {
             for (handle, end_bytes) in handles {
                 fs.durable(handle).await.unwrap();
                 record(&|p| p.length_bytes = end_bytes);
+            }
+            if packed && rng.u32(..4) == 0 {
+                assert!(holds(fs, chunk, sent_bytes).await);
+            }
+            if packed && rng.u32(..8) == 0 {
+                fs.refresh_metadata().await.unwrap();
             }
             if rng.u32(..30) == 0 {
                 sleep(Duration::from_millis(rng.u64(380..420))).await;
@@ -77,6 +94,7 @@ async fn check_acked(fs: &Ussfs, model: &Model) -> Result<(), String> {
             Ok(info) if !acked.exists => info.allocated_bytes == 0 && acked.length_bytes == 0,
             Ok(info) => {
                 info.epoch >= acked.epoch
+                    && !info.damaged
                     && (!info.exact || info.length_bytes >= acked.length_bytes)
                     && (!acked.sealed
                         || (info.state, info.length_bytes)
@@ -101,7 +119,7 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
     let (mut rng, model) = (Rng::with_seed(seed), Model::default());
     for _ in 0..12 {
         // Formats and mounts are interrupted too.
-        let limit = Duration::from_micros(rng.u64(..6000));
+        let limit = Duration::from_micros(rng.u64(..10_000));
         let interrupted =
             host.block_on(async { timeout(limit, mount()).await.map(|fs| fs.map(drop)) });
         interrupted.unwrap_or(Ok(())).unwrap();
@@ -110,7 +128,8 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
             let fs = mount().await.unwrap();
             check_acked(&fs, &model).await?;
             let writers = (0..rng.u32(1..4)).map(|_| work(&fs, &model, rng.fork()));
-            let writers = join_all(writers);
+            let adding_area = fs.add_write_ahead_area(if seed % 3 == 0 { 0 } else { AREA_BYTES });
+            let writers = join(join_all(writers), adding_area);
             let limit_ms = if rng.u32(..4) == 0 { 450 } else { 20 };
             let _ = timeout(Duration::from_micros(rng.u64(..limit_ms * 1000)), writers).await;
             Ok::<_, String>(*fs.shared.layout())
@@ -131,7 +150,7 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
 
 #[test]
 fn what_was_acknowledged_survives_crashes_and_the_loss_of_either_copy_of_the_metadata() {
-    for seed in 0..120 {
+    for seed in 0..240 {
         assert_eq!(run(seed, false), Ok(()), "seed {seed}");
     }
 }
@@ -154,6 +173,7 @@ mod real {
                 fixture.block_on(async {
                     let fs = mount().await.unwrap();
                     assert_eq!(check_acked(&fs, &model).await, Ok(()));
+                    fs.add_write_ahead_area(AREA_BYTES).await.unwrap();
                     let writers = join_all((0..3).map(|_| work(&fs, &model, rng.fork())));
                     let enough = async {
                         while model.borrow().len() < 6 * round {

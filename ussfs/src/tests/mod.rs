@@ -5,6 +5,7 @@ mod fixture;
 mod growing;
 mod mounting;
 mod offline;
+mod packed;
 mod pinned;
 mod running;
 

@@ -14,6 +14,8 @@ use crate::extents::Run;
 use crate::journal::Journal;
 use crate::record::{ChunkTable, Records};
 use crate::superblock::{COPIES_AT, Decoded, DiskLayout, Superblock};
+use crate::write_ahead::format::{self, Entry, RecordId};
+use crate::write_ahead::ring::AREA;
 use crate::{ChunkInfo, ChunkState};
 
 const LAYOUT: DiskLayout = DiskLayout {
@@ -44,6 +46,8 @@ fn info(state: ChunkState, exact: bool, damaged: bool, extents: u32) -> ChunkInf
         length_bytes: 0x6000,
         exact,
         damaged,
+        packed: false,
+        may_lack_appends: false,
         lost_blocks: 5,
         allocated_bytes: extents * LAYOUT.extent_bytes,
         instance: 0,
@@ -100,6 +104,35 @@ fn a_revision_and_its_superblock() {
     let mut table = ChunkTable::default();
     table.replay(&bytes, LAYOUT.extents, LAYOUT.extent_bytes).expect(ADVICE);
     assert_eq!((table.revision, table.scrub_cursor), (written.revision, IDS[1]), "{ADVICE}");
+}
+
+#[test]
+fn the_write_ahead_area() {
+    let id =
+        RecordId { nonce: 0x5152_5354_5556_5758, position: 0x9000, oldest: 0x3000, attempt: 7 };
+    let entry = |offset_bytes, byte, is_copy| {
+        let data = Buf::copy_from(&[byte; 512]);
+        (Entry::new(IDS[0], offset_bytes, &data, is_copy), data)
+    };
+    let contents = [entry(0x1000, 0x61, true), entry(0x1200, 0x62, false)];
+    let record = format::encode(id, &contents, 4096);
+    assert!(record.len() == 8192 && record[..512] == record[8192 - 512..], "{ADVICE}");
+    pinned("ussfs.v2.write-ahead-directory", &record[..512]);
+    let directory = format::decode(&record, id.nonce, 4096).expect(ADVICE).expect(ADVICE);
+    let expected = contents.iter().map(|(entry, data)| (*entry, &data[..]));
+    assert!(directory.id == id && directory.contents(&record).eq(expected), "{ADVICE}");
+    assert_eq!([record[511], record[512], record[1535], record[1536]], [0, 0x61, 0x62, 0]);
+
+    let (open, mut records) = (info(ChunkState::Open, false, false, 0), Records::default());
+    let infos =
+        [ChunkInfo { may_lack_appends: true, ..open }, ChunkInfo { packed: true, ..open }, open];
+    for (id, info) in [IDS[0], IDS[1], AREA].into_iter().zip(&infos) {
+        records.put(id, info, 0, &[]);
+    }
+    let bytes = pinned("ussfs.v2.packed-records", &records.pack(4096).concat());
+    let mut table = ChunkTable::default();
+    table.replay(&bytes, LAYOUT.extents, LAYOUT.extent_bytes).expect(ADVICE);
+    assert!(table.chunks.values().map(|chunk| chunk.info).eq(infos), "{ADVICE}");
 }
 
 #[test]

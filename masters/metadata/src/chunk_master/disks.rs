@@ -47,8 +47,9 @@ impl DiskStatus {
 pub struct TrackedDisk {
     pub status: DiskStatus,
     pub used_bytes: u64,
-    /// Kept free for the masters' archive.
-    pub archive_room_bytes: u64,
+    /// Kept for the masters' archive and the write-ahead area.
+    pub set_aside_bytes: u64,
+    pub has_write_ahead_area: bool,
     pub out_of_space: bool,
     /// Space that committed state does not know of: strays, targets and allocations being proposed.
     pub unlisted_bytes: u64,
@@ -163,8 +164,12 @@ impl DiskTracker {
         self.by_id.get(&disk).map(|tracked| tracked.status.domain)
     }
 
-    pub fn archive_room_bytes(&self, disk: DiskId) -> u64 {
-        self.by_id.get(&disk).map_or(0, |tracked| tracked.archive_room_bytes)
+    pub fn set_aside_bytes(&self, disk: DiskId) -> u64 {
+        self.by_id.get(&disk).map_or(0, |tracked| tracked.set_aside_bytes)
+    }
+
+    pub fn has_write_ahead_area(&self, disk: DiskId) -> bool {
+        self.by_id.get(&disk).is_some_and(|tracked| tracked.has_write_ahead_area)
     }
 
     pub fn is_out_of_space(&self, disk: DiskId) -> bool {

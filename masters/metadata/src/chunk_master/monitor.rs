@@ -143,8 +143,11 @@ impl ChunkMonitor {
             let (tracked, inventory) = (self.disks.get_mut(id), self.replicas.inventory(id));
             inventory.is_begun |= heartbeat.begins_inventory;
             self.work.space_freed |= report.used_bytes < tracked.used_bytes;
-            (tracked.used_bytes, tracked.archive_room_bytes) =
-                (report.used_bytes, report.archive_room_bytes.min(report.capacity_bytes));
+            let set_aside_bytes =
+                report.archive_room_bytes.saturating_add(report.write_ahead_bytes);
+            (tracked.used_bytes, tracked.set_aside_bytes) =
+                (report.used_bytes, set_aside_bytes.min(report.capacity_bytes));
+            tracked.has_write_ahead_area = report.write_ahead_bytes > 0;
             if !heartbeat.more {
                 inventory.freeing_heartbeats = inventory.freeing_heartbeats.saturating_sub(1);
                 self.backlog.dirty.extend(std::mem::take(&mut inventory.dropping));

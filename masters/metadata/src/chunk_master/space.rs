@@ -71,7 +71,7 @@ impl Space<'_> {
     fn usable_bytes_of(&self, disk: &stored::Disk, tier: ReserveTier) -> u64 {
         let keep_bytes = tier.keep_bytes(self.settings, disk.capacity_bytes);
         (disk.capacity_bytes - keep_bytes)
-            .saturating_sub(self.disks.archive_room_bytes(DiskId(disk.id)))
+            .saturating_sub(self.disks.set_aside_bytes(DiskId(disk.id)))
     }
 
     pub fn candidate(&self, id: DiskId, tier: ReserveTier) -> Option<Candidate> {

@@ -2,7 +2,10 @@
 
 use std::rc::Rc;
 
-use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch, SegmentId, code::Scheme, pb};
+use cairn_protocol::{
+    CHUNK_MAX_BYTES, ChunkId, DiskId, Epoch, Level, SegmentId, code::Scheme, pb,
+    unit::ALIGNMENT_MIN_BYTES,
+};
 
 use super::failure_detector::FailureDetector;
 use crate::{
@@ -87,12 +90,16 @@ fn allocate(view: &mut View, id: SegmentId, wanted: &pb::Allocate) -> Result<All
     let claim = |disk: DiskId| {
         let capacity_bytes = view.state.disk(disk).map_or(0, |it| it.capacity_bytes);
         let reserve_bytes = tier.keep_bytes(view.settings, capacity_bytes);
-        let keep_bytes = reserve_bytes + view.monitor.disks.archive_room_bytes(disk);
+        let keep_bytes = reserve_bytes + view.monitor.disks.set_aside_bytes(disk);
         stored::Claim { disk: disk.0, keep_bytes }
     };
+    let is_packed = wanted.packed
+        && purpose == Purpose::Log
+        && view.state.level() >= Level(2)
+        && plan.disks.iter().all(|&disk| view.monitor.disks.has_write_ahead_area(disk));
     Ok(Allocation {
         purpose: purpose.into(),
-        alignment_bytes: plan.alignment_bytes,
+        alignment_bytes: if is_packed { ALIGNMENT_MIN_BYTES } else { plan.alignment_bytes },
         capacity_bytes: plan.capacity_bytes,
         claims: plan.disks.into_iter().map(claim).collect(),
         code: scheme.map(Into::into),
