@@ -67,7 +67,7 @@ impl MastersState {
         let chunk = |id| pb::ChunkInfo {
             id,
             purpose: wanted.purpose,
-            alignment_bytes: 4096,
+            alignment_bytes: if wanted.packed { 512 } else { 4096 },
             capacity_bytes: wanted.wanted_bytes.next_multiple_of(4096),
             disks: disks.by_ref().take(copies as usize).collect(),
             references: 1,

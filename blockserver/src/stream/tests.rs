@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use cairn_protocol::{BLOCK_BYTES, DiskId, crc32c};
+use cairn_protocol::{BLOCK_BYTES, DiskId, Level, crc32c};
 use cairn_reactor::{Buf, sleep, spawn};
 
 use super::*;
@@ -101,6 +101,22 @@ fn units_are_acknowledged_in_order_once_every_replica_has_them() {
         let expected = [('a', chunk, 1), ('b', chunk, 2), ('c', chunk, 3), ('d', chunk, 4)];
         assert_eq!(*letters.durable.borrow(), expected);
     });
+}
+
+#[test]
+fn only_small_appends_on_a_crowded_worker_at_level_two_get_packed_chunks() {
+    for (level, other_logs, first, alignment_bytes) in
+        [(2, 3, 1, 512), (1, 3, 1, 4096), (2, 2, 1, 4096), (2, 3, 64, 4096)]
+    {
+        run(async |test| {
+            test.cluster.masters.level().raise(Level(level));
+            let _others = vec![test.cluster.written_logs.clone(); other_logs];
+            let letters = Letters::start(&test).await;
+            letters.append(&"a".repeat(first)).await;
+            let chunk = letters.chunk_of(0);
+            assert_eq!(test.masters().chunk(chunk).unwrap().alignment_bytes, alignment_bytes);
+        });
+    }
 }
 
 #[test]

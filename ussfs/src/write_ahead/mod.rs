@@ -5,7 +5,8 @@
 //! at once, and so frees their records. A mount replays the records that were not yet free.
 //!
 //! A write-back may rewrite a partial page that an earlier one wrote. The ring then has all that
-//! the page held, so a power cut that tears the page loses nothing.
+//! the page held, so a power cut that tears the page loses nothing. `docs/internals/ussfs.md`
+//! has the format and the rules of replay.
 
 pub(crate) mod batch;
 pub(crate) mod format;

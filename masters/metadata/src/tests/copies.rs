@@ -38,6 +38,21 @@ fn an_avoided_disk_gets_its_copy_until_it_is_silent_or_failing() {
 }
 
 #[test]
+fn a_chunk_is_packed_only_if_each_of_its_disks_has_a_write_ahead_area() {
+    let mut cluster = Cluster::new(3, 1);
+    let open = &mut cluster.open_new("v");
+    for (disk, packed_alignment) in [(1, 4096), (2, 4096), (3, 512)] {
+        cluster.disk(disk).disks[0].write_ahead_bytes = 1 << 20;
+        cluster.run_ms(500);
+        let alignments = [true, false].map(|packed| {
+            let wanted = pb::Allocate { packed, ..allocation(1) };
+            cluster.allocate(open, wanted).allocated.unwrap().alignment_bytes
+        });
+        assert_eq!(alignments, [packed_alignment, 4096]);
+    }
+}
+
+#[test]
 fn an_owner_of_the_first_release_can_do_without_a_disk_that_hangs() {
     let mut cluster = Cluster::bootstrapped_by(pb::Release::first(), 3, 1);
     let mut open = cluster.open_new("v");
