@@ -1,11 +1,9 @@
 //! One chunk's attributes and extents, as kept in memory.
 
 use cairn_protocol::Epoch;
-use cairn_reactor::Buf;
 
 use crate::extents::Run;
 use crate::pending::Pending;
-use crate::superblock::DiskLayout;
 
 /// Where a chunk is in its life. The numbers are stored on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,22 +103,6 @@ impl Chunk {
         } else if let (Some(length_bytes), 0) = (completes_bytes, self.refused_writes) {
             self.info.length_bytes = length_bytes;
         }
-    }
-
-    /// The parts of `data`, for which the chunk has space, and their offsets on the disk.
-    pub fn writes(
-        &self,
-        layout: &DiskLayout,
-        offset_bytes: u32,
-        data: &Buf,
-    ) -> impl Iterator<Item = (u64, Buf)> {
-        let end_bytes = offset_bytes + u32::try_from(data.len()).expect("it lies in a chunk");
-        assert!(end_bytes <= self.info.allocated_bytes, "a write has space");
-        let mut done = 0;
-        self.pieces(layout.extent_bytes, offset_bytes, end_bytes).map(move |(at, length)| {
-            done += length;
-            (layout.data_start_bytes + at, data.slice(done - length..done))
-        })
     }
 
     pub fn extents(&self) -> u32 {

@@ -6,6 +6,7 @@ use cairn_protocol::{CHUNK_MAX_BYTES, ClusterId, DiskId, crc32c};
 use cairn_reactor::{Buf, BufMut, disk::Disk};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::chunk::Chunk;
 use crate::extents::Run;
 use crate::page::PAGE_HEADER_BYTES;
 use crate::record::{HEADER_BYTES, RECORD_MAX_BYTES, RECORD_MAX_RUNS};
@@ -112,6 +113,22 @@ impl DiskLayout {
 
     pub fn extents_bytes(&self, extents: u32) -> u64 {
         u64::from(extents) * u64::from(self.extent_bytes)
+    }
+
+    /// The parts of `data`, for which `chunk` has space, and their offsets on the disk.
+    pub fn place(
+        &self,
+        chunk: &Chunk,
+        offset_bytes: u32,
+        data: &Buf,
+    ) -> impl Iterator<Item = (u64, Buf)> {
+        let end_bytes = offset_bytes + u32::try_from(data.len()).expect("it lies in a chunk");
+        assert!(end_bytes <= chunk.info.allocated_bytes, "a write has space");
+        let mut done = 0;
+        chunk.pieces(self.extent_bytes, offset_bytes, end_bytes).map(move |(at, length)| {
+            done += length;
+            (self.data_start_bytes + at, data.slice(done - length..done))
+        })
     }
 
     /// Where a page of an area is: its copy before the data, and its copy after.

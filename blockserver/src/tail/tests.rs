@@ -96,8 +96,12 @@ fn what_a_replica_recorded_needs_no_reading() {
     ] {
         assert_eq!(diagnose_from_fence(result.fenced().unwrap(), 5), expected, "{result:?}");
     }
-    let lacking = Fenced { durable_bytes: 5, end_bytes: 5, may_lack_appends: 1, ..Fenced::default() };
-    assert_eq!([4, 5].map(|at| diagnose_from_fence(&lacking, at)), [Some(WasDurable), Some(Damaged)]);
+    let lacking =
+        Fenced { durable_bytes: 5, end_bytes: 5, may_lack_appends: 1, ..Fenced::default() };
+    assert_eq!(
+        [4, 5].map(|at| diagnose_from_fence(&lacking, at)),
+        [Some(WasDurable), Some(Damaged)]
+    );
 }
 
 #[test]

@@ -112,7 +112,7 @@ impl WriteAheadBatch {
             metrics::WRITE_BACKS.inc();
             for span in &chunk.pending.spans {
                 let data = span.copy(span.pages(layout.page_bytes));
-                self.write_back_writes.extend(chunk.writes(layout, span.start_bytes, &data));
+                self.write_back_writes.extend(layout.place(chunk, span.start_bytes, &data));
             }
         }
     }
@@ -141,8 +141,8 @@ impl WriteAheadBatch {
         let record = format::encode(id, &contents, layout.page_bytes);
         let (area, before_end) = (&table.chunks[&AREA], (ring.size_bytes - at) as usize);
         let before_end = before_end.min(record.len());
-        self.record_writes.extend(area.writes(layout, at, &record.slice(..before_end)));
-        self.record_writes.extend(area.writes(layout, 0, &record.slice(before_end..)));
+        self.record_writes.extend(layout.place(area, at, &record.slice(..before_end)));
+        self.record_writes.extend(layout.place(area, 0, &record.slice(before_end..)));
         self.record = Some((id, record.len()));
     }
 

@@ -228,7 +228,7 @@ pub(crate) async fn apply(
         for span in std::mem::take(&mut chunk.pending.spans) {
             metrics::REPLAYED_BYTES.inc_by(span.bytes.len() as u64);
             let data = span.copy(span.pages(layout.page_bytes));
-            writes.extend(chunk.writes(layout, span.start_bytes, &data));
+            writes.extend(layout.place(chunk, span.start_bytes, &data));
             is_changed = true;
         }
         if writes.len() >= CHUNKS_AT_ONCE {
