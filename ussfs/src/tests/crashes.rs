@@ -128,7 +128,8 @@ fn run(seed: u64, sabotage: bool) -> Result<(), String> {
             let fs = mount().await.unwrap();
             check_acked(&fs, &model).await?;
             let writers = (0..rng.u32(1..4)).map(|_| work(&fs, &model, rng.fork()));
-            let adding_area = fs.add_write_ahead_area(if seed % 3 == 0 { 0 } else { AREA_BYTES });
+            let adding_area =
+                fs.add_write_ahead_area(if seed.is_multiple_of(3) { 0 } else { AREA_BYTES });
             let writers = join(join_all(writers), adding_area);
             let limit_ms = if rng.u32(..4) == 0 { 450 } else { 20 };
             let _ = timeout(Duration::from_micros(rng.u64(..limit_ms * 1000)), writers).await;
