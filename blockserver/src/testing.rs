@@ -74,7 +74,7 @@ impl MastersState {
         let chunk = |id| pb::ChunkInfo {
             id,
             purpose: wanted.purpose,
-            alignment_bytes,
+            alignment_bytes: if wanted.packed { 512 } else { alignment_bytes },
             capacity_bytes: granted_bytes.next_multiple_of(alignment_bytes),
             disks: disks.by_ref().take(copies as usize).collect(),
             references: 1,
@@ -210,8 +210,13 @@ impl Disks {
                 bytes.extend_from_slice(&request.take_body());
             }
             Op::Fence => {
-                let fenced =
-                    wire::Fenced { durable_bytes: end_bytes, end_bytes, exact: 1, from_memory: 1 };
+                let fenced = wire::Fenced {
+                    durable_bytes: end_bytes,
+                    end_bytes,
+                    exact: 1,
+                    from_memory: 1,
+                    may_lack_appends: 0,
+                };
                 return request.reply(&fenced, BufList::new());
             }
             Op::Fetch => {

@@ -118,6 +118,10 @@ const METRICS: &[(&str, &str)] = &[
     ("reader-read", "cairn_chunkserver_reader_reads_total"),
     ("forwarded-read", "cairn_chunkserver_forwarded_reads_total"),
     ("repaired-block", "cairn_chunkserver_repaired_blocks_total"),
+    ("write-ahead-record", "cairn_ussfs_write_ahead_records_total"),
+    ("write-back", "cairn_ussfs_write_backs_total"),
+    ("replayed-byte", "cairn_ussfs_replayed_bytes_total"),
+    ("lost-write-ahead-record", "cairn_ussfs_damaged_write_ahead_areas_total"),
     ("retired-disk", "cairn_ussfs_disks_retired_total"),
 ];
 

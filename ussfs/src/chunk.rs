@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use cairn_protocol::Epoch;
 
 use crate::extents::Run;
+use crate::pending::Pending;
 
 /// Where a chunk is in its life. The numbers are stored on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +32,10 @@ pub struct ChunkInfo {
     /// No append beyond `length_bytes` has been acknowledged or is in flight.
     pub exact: bool,
     pub damaged: bool,
+    /// Its appends go through the write-ahead area, until it is fenced or sealed or mounted again.
+    pub packed: bool,
+    /// A record of the write-ahead area was lost, which may have held appends to the chunk.
+    pub may_lack_appends: bool,
     pub lost_blocks: u32,
     /// The space allocated to the chunk.
     pub allocated_bytes: u32,
@@ -49,6 +54,8 @@ impl ChunkInfo {
             length_bytes: 0,
             exact: state == ChunkState::Open,
             damaged: false,
+            packed: false,
+            may_lack_appends: false,
             lost_blocks: 0,
             allocated_bytes: 0,
             instance: 0,
@@ -60,6 +67,7 @@ impl ChunkInfo {
 pub(crate) struct Chunk {
     pub info: ChunkInfo,
     pub runs: Vec<Run>,
+    pub pending: Pending,
     /// Only a chunk that was created since the mount has a tail.
     pub tail: Option<Tail>,
     /// Writes that the device refused for lack of space.
@@ -95,18 +103,37 @@ pub(crate) struct Tail {
 
 impl Chunk {
     pub fn new(info: ChunkInfo) -> Self {
-        Self { info, runs: Vec::new(), tail: None, refused_writes: 0, maps: None }
+        Self {
+            info,
+            runs: Vec::new(),
+            pending: Pending::default(),
+            tail: None,
+            refused_writes: 0,
+            maps: None,
+        }
     }
 
     /// Below this offset, the chunk's own extents hold all that a read must return, and go on doing
     /// so until [`Self::maps`] is dropped.
     pub fn readable_in_place_bytes(&self) -> u32 {
-        self.info.length_bytes
+        let first_pending = self.pending.spans.first().map(|span| span.start_bytes);
+        self.info.length_bytes.min(first_pending.unwrap_or(u32::MAX))
     }
 
     pub fn close(&mut self) {
         if let Some(tail) = &mut self.tail {
             tail.closed = true;
+        }
+    }
+
+    /// Notes that a write has become durable, or that the device had no space for it.
+    pub fn end_write(&mut self, stored: bool, completes_bytes: Option<u32>) {
+        if !stored {
+            // Later appends may be on the disk, but they would follow a hole.
+            self.refused_writes += 1;
+            self.close();
+        } else if let (Some(length_bytes), 0) = (completes_bytes, self.refused_writes) {
+            self.info.length_bytes = length_bytes;
         }
     }
 

@@ -197,6 +197,7 @@ impl Planner<'_> {
             && !copies.lacks_domains()
             && self.can_convert();
         is_allowed.then(|| ChunkSpec {
+            packed: false,
             purpose: ChunkPurpose::Cold,
             scheme: copies.meta.redundancy.scheme(),
             from_reserve: false,
@@ -235,7 +236,8 @@ impl Planner<'_> {
         let (target, free_permille) = (self.target_redundancy(), self.copies.free_permille);
         let limits = self.gc_limits(candidates, target);
         let (purpose, scheme) = (ChunkPurpose::Cold, target.scheme());
-        let mut spec = ChunkSpec { purpose, scheme, from_reserve: true, least_copies: 0 };
+        let mut spec =
+            ChunkSpec { purpose, scheme, from_reserve: true, least_copies: 0, packed: false };
         let garbage = policy::choose_victims(&self.weigh(candidates, target), limits);
         // The cluster is degraded until a chunk with lost blocks is freed. A shared one is left,
         // since each clone would copy it.

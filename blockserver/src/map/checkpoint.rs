@@ -61,8 +61,13 @@ pub async fn take_checkpoint(
     // Otherwise many segments' first checkpoints would use up the reserve, and free nothing.
     let from_reserve = !dead.is_empty() || meta.borrow().history_lost;
     let least_copies = least_copies(!dead.is_empty());
-    let spec =
-        ChunkSpec { purpose: ChunkPurpose::Checkpoint, scheme: None, from_reserve, least_copies };
+    let spec = ChunkSpec {
+        purpose: ChunkPurpose::Checkpoint,
+        scheme: None,
+        from_reserve,
+        least_copies,
+        packed: false,
+    };
     let is_paged = map.chunks.cluster.masters.level().get() >= Level(2)
         || image.pages.entries(0..u32::MAX).any(|(_, entry)| entry.stored().is_some());
     let chunks = if is_paged {

@@ -253,7 +253,7 @@ impl Cluster {
 /// The body of one append of `count` units.
 fn create(replica: Replica, level: u32) -> Create {
     let (capacity_bytes, alignment_bytes) = (12 << 20, 4096);
-    Create { replica, epoch: EPOCH, capacity_bytes, alignment_bytes, level, reserved: 0 }
+    Create { replica, epoch: EPOCH, capacity_bytes, alignment_bytes, level, packed: 0 }
 }
 
 fn units(offset_bytes: u32, count: u32) -> Buf {

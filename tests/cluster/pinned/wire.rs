@@ -77,14 +77,16 @@ fn requests_to_a_chunkserver() {
     let priority = Priority::of_part(C, D);
     let fetch = Fetch { replica, offset_bytes, length_bytes, priority, gather: 1, reserved };
     let create =
-        Create { replica, epoch, capacity_bytes: A, alignment_bytes: B, level: 0, reserved: 0 };
+        Create { replica, epoch, capacity_bytes: A, alignment_bytes: B, level: 0, packed: 0 };
     call("create", Chunk, 1, create, ());
-    item("wire.v2.create", Create { level: C, ..create });
+    item("wire.v2.create", Create { level: C, packed: 1, ..create });
     call("append", Chunk, 2, Append { replica, epoch, offset_bytes, reserved, priority }, ());
     call("fetch", Chunk, 3, fetch, Fetched { waiting: A, ..Fetched::default() });
     item("wire.v2.fetch.reply", Fetched { waiting: A, readers: Readers::new([0x71, 0x72, 0x73]) });
     call("scan", Chunk, 4, Scan { replica, offset_bytes, length_bytes }, ());
-    let fenced = Fenced { durable_bytes: A, end_bytes: B, exact: C, from_memory: D };
+    let fenced =
+        Fenced { durable_bytes: A, end_bytes: B, exact: C, from_memory: D, may_lack_appends: 0 };
+    item("wire.v2.fence.reply", Fenced { may_lack_appends: 1, ..fenced });
     call("fence", Chunk, 5, Fence { replica, epoch }, fenced);
     let repair =
         Repair { replica, epoch, offset_bytes, length_bytes, alignment_bytes: C, reserved };
