@@ -30,7 +30,7 @@ pub struct Cluster {
     pub free_permille: Cell<u32>,
     /// Has a further reference for each append in flight.
     pub appends: Rc<()>,
-    /// Has a further reference for each log that has been given a chunk.
+    /// Has a further reference for each log that has asked for a chunk.
     pub written_logs: Rc<()>,
     /// Keeps the refreshes that a repair causes from crowding out other calls to the masters.
     pub refreshes: Semaphore,

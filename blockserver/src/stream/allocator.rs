@@ -95,8 +95,14 @@ async fn add_chunk<T>(
     from_reserve: bool,
 ) -> Result<Result<(), Shortage>, Closed> {
     let wanted_bytes = stream.state().wanted_bytes(from_reserve);
-    let (purpose, packed) = (ChunkPurpose::Log, !from_reserve && stream.state().wants_packed());
-    let spec = ChunkSpec { purpose, scheme: None, from_reserve, least_copies: 0, packed };
+    let packed = !from_reserve && stream.state.borrow_mut().wants_packed();
+    let spec = ChunkSpec {
+        purpose: ChunkPurpose::Log,
+        scheme: None,
+        from_reserve,
+        least_copies: 0,
+        packed,
+    };
     let (chunk, created) = match stream.chunks.create(spec, wanted_bytes).await? {
         Ok(mut chunks) => (chunks.remove(0), now()),
         Err(shortage) => return Ok(Err(shortage)),

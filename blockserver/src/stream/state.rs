@@ -73,7 +73,7 @@ pub struct State<T> {
     recent: (Instant, u64),
     /// The moving average of an append's units, times [`MEAN_APPENDS`].
     recent_units: usize,
-    /// Counts the log among the worker's written logs, once it has had a chunk.
+    /// Counts the log among the worker's written logs, once it has asked for a chunk.
     counted: Option<Rc<()>>,
 }
 
@@ -186,7 +186,6 @@ impl<T> State<T> {
         self.release_spares(|state, spare| !state.is_healthy(spare));
         self.spares.push_back(spare);
         self.wants_spare = false;
-        self.counted = Some(self.chunks.cluster.written_logs.clone());
     }
 
     pub(super) fn demand(&self) -> ChunkDemand {
@@ -218,9 +217,9 @@ impl<T> State<T> {
     }
 
     /// Whether to ask for a packed chunk. What is queued counts as one more append.
-    pub(super) fn wants_packed(&self) -> bool {
+    pub(super) fn wants_packed(&mut self) -> bool {
         let cluster = &self.chunks.cluster;
-        let logs = Rc::strong_count(&cluster.written_logs) - usize::from(self.counted.is_some());
+        let logs = Rc::strong_count(self.counted.insert(cluster.written_logs.clone())) - 1;
         cluster.masters.level().get() >= Level(2)
             && logs >= cluster.config.packed_logs_min
             && self.recent_units + self.queue.unsent().len()
