@@ -14,6 +14,8 @@ pub struct Charge {
     pub bytes: usize,
     /// The part of it that paging out would free.
     pub evictable_bytes: usize,
+    /// The part that only a checkpoint can free.
+    pub dirty_bytes: usize,
 }
 
 /// An index after it has evicted pages.
@@ -48,6 +50,7 @@ impl IndexCache {
         self.total.update(|total| Charge {
             bytes: total.bytes + new.bytes - old.bytes,
             evictable_bytes: total.evictable_bytes + new.evictable_bytes - old.evictable_bytes,
+            dirty_bytes: total.dirty_bytes + new.dirty_bytes - old.dirty_bytes,
         });
         let signed = |bytes| i64::try_from(bytes).expect("it fits in memory");
         metrics::INDEX_BYTES.add(signed(new.bytes) - signed(old.bytes));
@@ -55,6 +58,10 @@ impl IndexCache {
 
     pub fn is_full(&self) -> bool {
         self.total.get().bytes > self.limit_bytes
+    }
+
+    pub fn is_full_of_changes(&self) -> bool {
+        self.total.get().dirty_bytes > self.limit_bytes
     }
 
     /// Whether pages are worth reading before anything asks for them.
@@ -65,7 +72,7 @@ impl IndexCache {
     /// Whether the cache is about full, and mostly of what paging out cannot free. Idle indexes
     /// should then be dropped, and checkpoints should empty long journals.
     pub fn is_over(&self) -> bool {
-        let Charge { bytes, evictable_bytes } = self.total.get();
+        let Charge { bytes, evictable_bytes, .. } = self.total.get();
         bytes > self.limit_bytes / 8 * 7 && bytes - evictable_bytes > self.limit_bytes / 2
     }
 

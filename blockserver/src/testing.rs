@@ -47,6 +47,8 @@ const DISKS: u64 = 6;
 pub struct MastersState {
     pub info: pb::SegmentInfo,
     pub is_down: bool,
+    /// How long a reply takes.
+    pub latency: Option<Duration>,
     /// Only the reserve has space.
     pub is_full: bool,
     /// The most that a chunk is granted, and its write alignment if that is not 4 KiB.
@@ -138,7 +140,13 @@ impl Transport for FakeMasters {
                 Err(MasterError::Refused { code: control::Code::Unknown, message: "stale".into() })
             }
         };
-        Box::pin(async { body.map(Into::into) })
+        let latency = state.latency;
+        Box::pin(async move {
+            if let Some(latency) = latency {
+                cairn_reactor::sleep(latency).await;
+            }
+            body.map(Into::into)
+        })
     }
 }
 

@@ -97,6 +97,7 @@ impl<'a> Gc<'a> {
         // Only a chunk that is finished before the count begins is counted in full.
         let finished = chunks.meta.borrow().finished_chunks();
         let live = count_live(map).await;
+        self.scan_outdated.update(|is_outdated| is_outdated || map.count_is_partial.get());
         let candidates = self.planner().candidates(&finished, &live);
         (self.candidates, self.counted) = (candidates, now());
         self.skip_unreadable();
@@ -192,7 +193,9 @@ impl<'a> Gc<'a> {
         if log.stream.state().churn_bytes > 0 || now() < self.not_before || !log.is_idle() {
             return Some(TICK);
         }
-        let is_expected = !self.unreadable.is_empty() || planner.expects_round(&self.candidates);
+        let is_expected = !self.unreadable.is_empty()
+            || self.scan_outdated.get()
+            || planner.expects_round(&self.candidates);
         is_expected.then(|| planner.config.idle_after / 2)
     }
 }

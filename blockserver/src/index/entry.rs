@@ -85,6 +85,18 @@ impl Entry {
         self.counted.is_some_and(|changes| changes as usize == self.journal.len())
     }
 
+    /// How many blocks of `from..to` the volume has. Without the page, that is only an upper bound.
+    pub(super) fn mapped_at_most(&self, from: u32, to: u32) -> u32 {
+        match (&self.resident, self.journal.last()) {
+            (Some(page), _) => page.head().range(from, to).map(|extent| extent.blocks).sum(),
+            // Otherwise each trim of a whole segment would lengthen every journal.
+            (_, Some(&Change::Trim { from: start, to: end, .. })) if start <= from && to <= end => {
+                0
+            }
+            _ => to - from,
+        }
+    }
+
     pub fn changed_after(&self) -> Generation {
         self.changed_after
     }

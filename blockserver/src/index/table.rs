@@ -162,15 +162,13 @@ impl PageTable {
         });
     }
 
-    /// Returns how many of the blocks were mapped, counting all those in pages that are paged out.
+    /// Returns how many of the blocks may have been mapped.
     pub(super) fn trim(&mut self, blocks: Range<u32>) -> u32 {
         let (newest, has_image, mut trimmed) = (self.newest(), self.has_image(), 0);
         let numbers: Vec<_> = self.entries(page_numbers(&blocks)).map(|it| it.0).collect();
         for number in numbers {
             let (from, to) = within(number, &blocks);
-            let mapped = self.entries[&number].resident.as_ref().map_or(to - from, |page| {
-                page.head().range(from, to).map(|extent| extent.blocks).sum()
-            });
+            let mapped = self.entries[&number].mapped_at_most(from, to);
             if mapped > 0 {
                 self.update(number, |it| it.apply(&Change::Trim { from, to, newest }, has_image));
                 self.remove_if_empty(number);

@@ -45,6 +45,9 @@ use crate::{
 
 /// A full cluster has no spare to give, and a snapshot goes ahead without one.
 const SPARE_WAIT_MAX: Duration = Duration::from_millis(500);
+/// While its index awaits a checkpoint, a log makes one such append at a time. It cannot stop
+/// altogether, since GC's moves come before the checkpoint, and wait in the same queue.
+const THROTTLED_APPEND_BYTES: usize = 4 * BLOCK_BYTES;
 
 /// Orders one segment's changes, and is the [`Producer`] of its stream.
 pub struct SegmentLog {
@@ -268,7 +271,12 @@ impl Producer for SegmentLog {
     type Charge = ShareGuard;
 
     fn room_bytes(&self, backlog_bytes: usize, is_idle: bool) -> usize {
-        self.share.append_room_bytes(backlog_bytes, is_idle)
+        let room_bytes = self.share.append_room_bytes(backlog_bytes, is_idle);
+        match self.map.awaits_checkpoint() {
+            true if is_idle => room_bytes.min(THROTTLED_APPEND_BYTES),
+            true => 0,
+            false => room_bytes,
+        }
     }
 
     fn charge(&self, bytes: usize) -> ShareGuard {

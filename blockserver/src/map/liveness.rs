@@ -51,6 +51,7 @@ pub async fn count_live(map: &SegmentMap) -> BTreeMap<ChunkId, u32> {
             Err(_) => can_read = false,
         }
     }
+    map.count_is_partial.set(!can_read);
     let by_slot = map.index_mut().pages.end_count();
     map.index().by_chunk(&by_slot)
 }

@@ -1,6 +1,6 @@
 //! Tests of an index that is paged, at level 2.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use cairn_protocol::{
     ChunkId, DiskId, Level, SnapshotId,
@@ -13,10 +13,12 @@ use futures_util::future::join;
 
 use super::{tests::checkpoint, *};
 use crate::{
+    gc::Gc,
     index::{
         PAGE_BLOCKS,
         model::{Contents, Model},
     },
+    stream::Producer,
     testing::{TestCluster, TestLog, run},
 };
 
@@ -268,7 +270,7 @@ fn a_cache_with_room_takes_all_pages_and_so_can_replace_a_lost_checkpoint() {
         test.masters().info.chunks_to_evacuate.push(lost.0);
         segment.chunks.meta.refresh().await.unwrap();
         // Other indexes fill the cache.
-        let others = crate::index_cache::Charge { bytes: 1 << 20, evictable_bytes: 0 };
+        let others = crate::index_cache::Charge { bytes: 1 << 20, ..Default::default() };
         segment.map.limits.index_cache.replace(Default::default(), others);
         segment.map.report_contents();
         assert_eq!(resident_pages(&segment.map), 2);
@@ -334,5 +336,77 @@ fn a_full_cache_asks_for_a_checkpoint_once_the_journals_are_long() {
         assert!(is_due());
         checkpoint(&segment).await;
         assert!(!is_due());
+    });
+}
+
+#[test]
+fn writes_slow_down_while_journals_alone_fill_the_cache() {
+    at_level_2(async |test| {
+        let segment = two_pages(test, 4 << 10).await;
+        let room_bytes = |is_idle| segment.log.room_bytes(1 << 20, is_idle);
+        while !segment.chunks.meta.borrow().index_is_too_dirty.get() {
+            assert!(room_bytes(false) >= 1 << 20);
+            segment.write(0, 2).await.unwrap();
+        }
+        for _ in 0..200 {
+            segment.write(0, 2).await.unwrap();
+        }
+        assert!(room_bytes(false) == 0 && (1..64 << 10).contains(&room_bytes(true)));
+        segment.write_bytes(0, &[3; 64 << 12]).await.unwrap();
+        checkpoint(&segment).await;
+        assert!(room_bytes(false) >= 1 << 20);
+    });
+}
+
+#[test]
+fn repeated_trims_of_pages_that_are_paged_out_take_no_more_memory() {
+    at_level_2(async |test| {
+        let segment = two_pages(test, 0).await;
+        let trim = || {
+            let all = crate::records::Record::Trim { block: 0, blocks: BLOCKS };
+            segment.map.index_mut().batch(ChunkId(1)).apply(&[all]);
+            segment.map.index().memory_bytes()
+        };
+        let first_bytes = trim();
+        assert!((0..100).all(|_| trim() == first_bytes));
+        assert_eq!(segment.read(PAGE_BLOCKS).await, Ok(None));
+    });
+}
+
+#[test]
+fn many_lost_pages_are_salvaged_although_each_takes_long_to_give_up() {
+    at_level_2(async |test| {
+        // The root and the first pages get a chunk, and the other pages a second one.
+        test.masters().chunk_max_bytes = Some(8 << 10);
+        let segment = test.open_log().await;
+        for block in (0..32).flat_map(|page| (0..20).map(move |it| page * PAGE_BLOCKS + it)) {
+            segment.write(block, 1).await.unwrap();
+        }
+        checkpoint(&segment).await;
+        let lost = chunk_of_page(&segment.map, 31);
+        assert_ne!(chunk_of_page(&segment.map, 0), lost);
+        test.disks.borrow_mut().lose(lost);
+        let step = Some(Step::AcceptedLoss(pb::AcceptedLoss { chunks: vec![lost.0] }));
+        test.masters().info.log.push(pb::LogEntry { position: 1 << 20, step });
+        test.masters().latency = Some(Duration::from_secs(1));
+        let next = timeout(Duration::from_secs(300), test.open_log()).await.unwrap();
+        assert_eq!(next.read(31 * PAGE_BLOCKS).await, Ok(Some(1)));
+    });
+}
+
+#[test]
+fn gc_counts_again_after_it_could_not_read_a_page() {
+    at_level_2(async |test| {
+        let segment = two_pages(test, 0).await;
+        segment.trim(0).await.unwrap();
+        sleep(test.cluster.config.idle_after).await;
+        let scan_outdated = Cell::new(false);
+        let mut gc = Gc::new(&segment.log, &scan_outdated);
+        test.disks.borrow_mut().stalled.extend([1, 2, 3].map(DiskId));
+        gc.scan().await;
+        assert!(gc.scan_is_due() && gc.next_wakeup().is_some());
+        test.disks.borrow_mut().resume();
+        gc.scan().await;
+        assert!(!gc.scan_is_due());
     });
 }

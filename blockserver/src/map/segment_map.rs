@@ -71,6 +71,8 @@ pub struct SegmentMap {
     replaced: Notify,
     /// The index takes one count of its live units at a time.
     pub(super) counting: Mutex<()>,
+    /// The last count gave up on a page whose replicas did not answer.
+    pub count_is_partial: Cell<bool>,
     charge: Cell<Charge>,
     /// The pages left to consider in its turn to evict. `None` unless the cache gives it turns.
     turn: Cell<Option<usize>>,
@@ -88,6 +90,7 @@ impl SegmentMap {
             holds: RefCell::default(),
             replaced: Notify::new(),
             counting: Mutex::new(()),
+            count_is_partial: Cell::default(),
             charge: Cell::default(),
             turn: Cell::default(),
             this: this.clone(),
@@ -127,9 +130,10 @@ impl SegmentMap {
 
     /// Sets what the index counts for in the worker's cache.
     fn account(&self, index: &Index) {
-        let (bytes, evictable_bytes) = (index.memory_bytes(), index.pages.totals().cached_bytes);
+        let (bytes, totals) = (index.memory_bytes(), index.pages.totals());
+        let (evictable_bytes, dirty_bytes) = (totals.cached_bytes, totals.dirty_bytes);
         if self.chunks.meta.check_open().is_ok() {
-            self.set_charge(Charge { bytes, evictable_bytes });
+            self.set_charge(Charge { bytes, evictable_bytes, dirty_bytes });
         }
     }
 
@@ -150,6 +154,14 @@ impl SegmentMap {
                 && cluster.masters.level().get() >= Level(2)
                 && dirty_bytes as u64 >= least_bytes.max(meta.checkpoint_bytes() / DIRTY_DIVISOR),
         );
+    }
+
+    /// Whether writes should slow down until a checkpoint has freed memory. A gap allows none.
+    pub fn awaits_checkpoint(&self) -> bool {
+        let meta = &self.chunks.meta;
+        self.limits.index_cache.is_full_of_changes()
+            && meta.borrow().index_is_too_dirty.get()
+            && !meta.usage().has_gap
     }
 
     /// Makes a page resident, given its stored copy. A lost page is a gap from then on.

@@ -50,16 +50,22 @@ pub async fn read_page(
     Ok(bytes.and_then(|it| codec::decode_page(&it, number, slots)).unwrap_or_else(Page::lost))
 }
 
-/// The same for pages that lie close together, in order.
+/// Each read has its own timeout, since a batch of lost pages takes long to give up on.
+async fn in_time<T>(read: impl Future<Output = Result<T, Closed>>) -> Result<T, BackgroundError> {
+    Ok(timeout(READ_TIMEOUT, read).await.or(Err(BackgroundError::Failed))??)
+}
+
+/// As [`read_page`], for pages that lie close together, in order.
 async fn read_pages(
     chunks: &ChunkClient,
     pages: &[(u32, PageAddress)],
     slots: usize,
     priority: Priority,
-) -> Result<Vec<Page>, Closed> {
+) -> Result<Vec<Page>, BackgroundError> {
     let (first, last) = (pages[0].1, pages[pages.len() - 1].1);
     let span = PageAddress { length_bytes: end_bytes(last) - first.offset_bytes, ..first };
-    let bytes = if pages.len() > 1 { stored::read(chunks, span, priority).await? } else { None };
+    let bytes =
+        if pages.len() > 1 { in_time(stored::read(chunks, span, priority)).await? } else { None };
     let mut read = Vec::new();
     for &(number, at) in pages {
         let within = (at.offset_bytes - first.offset_bytes) as usize;
@@ -70,7 +76,7 @@ async fn read_pages(
                 page
             }
             // One lost unit must not cost the other pages.
-            None => read_page(chunks, (number, at), slots, priority).await?,
+            None => in_time(read_page(chunks, (number, at), slots, priority)).await?,
         });
     }
     Ok(read)
@@ -125,8 +131,7 @@ impl<'a> PageWalk<'a> {
             };
             let spans = batch.chunk_by(|a, b| are_close(a.1, b.1));
             let reads = spans.map(|span| read_pages(self.chunks, span, slots, self.priority));
-            let pages = timeout(READ_TIMEOUT, try_join_all(reads)).await;
-            let pages = pages.or(Err(BackgroundError::Failed))??.into_iter().flatten();
+            let pages = try_join_all(reads).await?.into_iter().flatten();
             let pages = batch.into_iter().zip(pages);
             self.ahead = pages.map(|((number, at), page)| (number, (at, page))).collect();
         }
