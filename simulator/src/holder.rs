@@ -20,7 +20,7 @@ use crate::{
     io_path::{self, IoPath},
     model::{
         Change, History, Tick,
-        cells::{self, PER_BLOCK},
+        cells::{self, Layout, PER_BLOCK},
     },
     nbd::Connection,
     plan::{HAND_OVER_LIMIT, millis, pick},
@@ -68,7 +68,7 @@ pub async fn read(
     path: &IoPath,
     cells: &Range<usize>,
 ) -> Result<Option<cairn_reactor::Buf>, Error> {
-    match path.read(cells).await {
+    match path.read(world.plan.layout.span(cells)).await {
         Err(Error::Lost) if world.tolerates_loss.get() => {
             world.count(Activity::FailedRead);
             Ok(None)
@@ -77,8 +77,8 @@ pub async fn read(
     }
 }
 
-pub fn content_of(extents: &[Extent], cell: usize) -> Option<Content> {
-    let at = cells::start(cell) as u64;
+pub fn content_of(world: &World, extents: &[Extent], cell: usize) -> Option<Content> {
+    let at = world.plan.layout.offset_bytes(cell);
     extents.iter().find(|e| (e.offset_bytes..e.end_bytes()).contains(&at)).map(|e| e.content)
 }
 
@@ -90,7 +90,8 @@ pub fn to_violation(name: &str, error: &Error) -> Violation {
 /// Splits a volume into ranges to read. They are short if data may be lost, so that one lost block
 /// fails the check of only a few others.
 pub fn pieces(world: &World, cells: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-    let step = if world.tolerates_loss.get() { 8 } else { 64 } * PER_BLOCK;
+    let is_short = world.tolerates_loss.get() || world.plan.layout.has_gaps();
+    let step = if is_short { Layout::GROUP_BLOCKS } else { 64 } * PER_BLOCK;
     (0..cells).step_by(step).map(move |start| start..cells.min(start + step))
 }
 
@@ -254,7 +255,7 @@ impl Holder {
         if rng.u8(..3) == 0 {
             (start, length) = (start + rng.usize(..PER_BLOCK), length - rng.usize(..PER_BLOCK));
         }
-        start..size.min(start + length)
+        self.world().plan.layout.clip(start..size.min(start + length))
     }
 
     /// Checks that the error has a cause, and returns whether the holder can go on.
@@ -278,7 +279,7 @@ impl Holder {
     }
 
     fn size_bytes(&self) -> u64 {
-        cells::start(self.history.borrow().cells()) as u64
+        self.world().plan.layout.offset_bytes(self.history.borrow().cells())
     }
 
     async fn change(
@@ -288,7 +289,8 @@ impl Holder {
         cells: Range<usize>,
     ) -> Result<bool, Violation> {
         let (world, name, (path, queue)) = (self.world(), &self.volume, self.path(path));
-        let ((offset_bytes, length_bytes), began) = (cells::span(&cells), world.tick());
+        let (span @ (offset_bytes, length_bytes), began) =
+            (world.plan.layout.span(&cells), world.tick());
         let mut promised = cells.clone();
         if kind == Activity::Trim && world.plan.overcommit {
             let start = cells.start.next_multiple_of(PER_BLOCK).min(cells.end);
@@ -300,7 +302,7 @@ impl Holder {
             self.history.borrow_mut().begin(&change);
         }
         tracing::debug!(name, offset_bytes, length_bytes, "{kind:?} {began} begins");
-        let result = path.change(kind, &change).await;
+        let result = path.change(kind, &change, span).await;
         tracing::debug!(name, ?result, "{kind:?} {began} ends");
         let mut history = self.history.borrow_mut();
         match result {
@@ -342,13 +344,14 @@ impl Holder {
         let (IoPath::Native(queue), _) = self.path(path) else {
             return self.check(path, cells).await;
         };
-        let ((offset_bytes, length_bytes), began) = (cells::span(&cells), self.world().tick());
+        let ((offset_bytes, length_bytes), began) =
+            (self.world().plan.layout.span(&cells), self.world().tick());
         let extents = match queue.extents(offset_bytes, length_bytes).await {
             Ok(extents) => extents,
             Err(error) => return self.check_error(&error),
         };
         for cell in cells {
-            if content_of(&extents, cell) == Some(Content::Zeros) {
+            if content_of(self.world(), &extents, cell) == Some(Content::Zeros) {
                 self.observe(Activity::Extents, cell..cell + 1, cells::content(None, cell), began)?;
             }
         }

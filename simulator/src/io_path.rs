@@ -1,6 +1,6 @@
 //! The paths that a workload's requests take: a queue of the native client, or an NBD connection.
 
-use std::{ops::Range, path::Path, rc::Rc};
+use std::{path::Path, rc::Rc};
 
 use cairn_client::{Client, Error, Queue};
 use cairn_fabric::FabricNode;
@@ -85,16 +85,20 @@ impl IoPath {
         }
     }
 
-    pub async fn read(&self, cells: &Range<usize>) -> Result<Buf, Error> {
-        let span = cells::span(cells);
+    pub async fn read(&self, span: (u64, u64)) -> Result<Buf, Error> {
         match self {
             Self::Native(queue) => Ok(queue.read(span.0, span.1).await?.into_contiguous()),
             Self::Nbd(connection) => connection.call(Activity::Read, span, Buf::default()).await,
         }
     }
 
-    pub async fn change(&self, kind: Activity, change: &Change) -> Result<(), Error> {
-        let span @ (offset_bytes, length_bytes) = cells::span(&change.cells);
+    pub async fn change(
+        &self,
+        kind: Activity,
+        change: &Change,
+        span: (u64, u64),
+    ) -> Result<(), Error> {
+        let (offset_bytes, length_bytes) = span;
         let data = match kind {
             Activity::Write => cells::payload(change.began, change.cells.clone()),
             _ => Buf::default(),

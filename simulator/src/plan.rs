@@ -9,7 +9,7 @@ use cairn_security::Protection;
 use clap::ValueEnum;
 use fastrand::Rng;
 
-use crate::stats::Fault;
+use crate::{model::cells::Layout, stats::Fault};
 
 /// How much stored data a seed's faults may destroy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +67,7 @@ pub struct Plan {
     /// Most gateways serve their volume over NBD.
     pub uses_nbd: bool,
     pub volumes: usize,
+    pub layout: Layout,
     /// The redundancies that volumes are created with and converted to. Each survives `damage`,
     /// unless that is beyond repair.
     pub redundancies: Vec<&'static str>,
@@ -152,8 +153,14 @@ impl Plan {
             uses_nbd: options.u8(..4) == 0,
             hand_over_limit: (options.u8(..4) == 0).then(|| millis(options, 300..4000)),
             volumes: if overcommit { 2 } else { rng.usize(1..=2) },
+            layout: Layout { gap_blocks: 0 },
             redundancies: redundancies(rng, damage, stores),
         };
+        if !overcommit && options.u8(..3) == 0 {
+            // With these gaps, some groups of blocks lie across the end of a page.
+            plan.layout.gap_blocks = pick(options, &[1014, 4086, 8181]);
+            plan.blockserver.checkpoint_keep_permille = pick(options, &[0, 0, 5]);
+        }
         plan.faults.extend(plan.rdma.iter().map(|_| Fault::RoceStorm));
         plan.faults.extend(plan.hand_over_limit.iter().flat_map(|_| [Fault::GracefulRestart; 4]));
         plan.faults.extend(match damage {
@@ -323,7 +330,7 @@ fn blockserver(rng: &mut Rng, chunk_max_bytes: u32) -> cairn_blockserver::Config
     cairn_blockserver::Config {
         // With the small ones, a page is paged out as soon as another is needed.
         index_cache_bytes: pick(rng, &[1, 1, 2 << 10, 1 << 20]),
-        // A segment has one small page, which would otherwise never be worth its old chunk.
+        // A segment has a few small pages, which would otherwise never be worth their old chunk.
         checkpoint_keep_permille: 0,
         slow_replica_after: millis(rng, 50..500),
         late_replica_wait: Duration::from_secs(pick(rng, &[0, 1, 30])),

@@ -93,7 +93,7 @@ impl Tenant {
         // Some volumes end in the midst of a block.
         let size = blocks * PER_BLOCK + pick(&mut rng, &[0, 0, 2]);
         let tenant = Self::new(operator, History::blank(size));
-        let size_bytes = cells::start(size) as u64;
+        let size_bytes = operator.world().plan.layout.offset_bytes(size);
         let stripe_bytes: u32 = pick(&mut rng, &[4 << 10, 16 << 10, 64 << 10, 1 << 20]);
         let segment_bytes = (size_bytes / rng.u64(2..=5)).next_multiple_of(stripe_bytes.into());
         let redundancy = pick(&mut rng, &operator.world().plan.redundancies);
@@ -231,7 +231,7 @@ impl Tenant {
         let base = retry("open", || client.open(&base)).await?.queue(fabric);
         let queue = retry("open", || client.open(&name)).await?.queue(fabric);
         for cells in holder::pieces(world, self.snapshots[0].1.cells()) {
-            let (offset_bytes, length_bytes) = cells::span(&cells);
+            let (offset_bytes, length_bytes) = world.plan.layout.span(&cells);
             let extents = queue.differences(base.volume(), offset_bytes, length_bytes);
             let (extents, bytes) =
                 match try_join(extents, base.read(offset_bytes, length_bytes)).await {
@@ -240,7 +240,7 @@ impl Tenant {
                     Err(error) => return Err(holder::to_violation(&name, &error)),
                 };
             for (cell, bytes) in cells::split(cells, &bytes) {
-                let implied = match holder::content_of(&extents, cell) {
+                let implied = match holder::content_of(world, &extents, cell) {
                     Some(Content::Unchanged) => bytes,
                     Some(Content::Zeros) => cells::content(None, cell),
                     Some(Content::Data) | None => continue,
@@ -286,7 +286,7 @@ impl Tenant {
     async fn grow(&mut self) -> Result<(), Violation> {
         let size = (self.attachment.history.borrow().cells() / PER_BLOCK + self.rng.usize(1..20))
             * PER_BLOCK;
-        let (name, size_bytes) = (self.name.clone(), cells::start(size) as u64);
+        let (name, size_bytes) = (self.name.clone(), self.world().plan.layout.offset_bytes(size));
         self.operator.require(pb::ResizeVolume { name, size_bytes }).await?;
         self.attachment.history.borrow_mut().grow(size);
         self.record(Activity::Resize);

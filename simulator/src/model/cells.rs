@@ -26,9 +26,37 @@ pub fn start(cell: usize) -> usize {
     cell / PER_BLOCK * BLOCK_BYTES + STARTS[cell % PER_BLOCK]
 }
 
-/// The offset and the length of some cells, in bytes.
-pub fn span(cells: &Range<usize>) -> (u64, u64) {
-    (start(cells.start) as u64, (start(cells.end) - start(cells.start)) as u64)
+/// Where the cells lie in a volume. With gaps between groups of them, which no request touches, a
+/// few hundred KiB of data take many pages of an index.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub gap_blocks: usize,
+}
+
+impl Layout {
+    pub const GROUP_BLOCKS: usize = 8;
+    const GROUP_CELLS: usize = Self::GROUP_BLOCKS * PER_BLOCK;
+
+    pub fn has_gaps(self) -> bool {
+        self.gap_blocks > 0
+    }
+
+    /// Also the size of a volume that has this many cells.
+    pub fn offset_bytes(self, cell: usize) -> u64 {
+        (start(cell) + cell / Self::GROUP_CELLS * self.gap_blocks * BLOCK_BYTES) as u64
+    }
+
+    /// The cells up to the first gap.
+    pub fn clip(self, cells: Range<usize>) -> Range<usize> {
+        let group_end = (cells.start + 1).next_multiple_of(Self::GROUP_CELLS);
+        if self.has_gaps() { cells.start..cells.end.min(group_end) } else { cells }
+    }
+
+    /// The offset and the length of cells that have no gap between them, in bytes.
+    pub fn span(self, cells: &Range<usize>) -> (u64, u64) {
+        assert_eq!(self.clip(cells.clone()), *cells);
+        (self.offset_bytes(cells.start), (start(cells.end) - start(cells.start)) as u64)
+    }
 }
 
 /// What a cell holds after the write that began at tick `write`, or zeros for `None`.
