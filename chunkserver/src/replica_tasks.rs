@@ -5,7 +5,7 @@ use std::rc::Rc;
 use cairn_protocol::code::Group;
 use cairn_protocol::pb::{DiskRoute, ReplicaTask, ShardRoute, disk_route, replica_task::Action};
 use cairn_protocol::wire::Class;
-use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Endpoint, Level};
+use cairn_protocol::{CHUNK_MAX_BYTES, ChunkId, DiskId, Endpoint};
 use cairn_reactor::{Task, spawn};
 use cairn_ussfs::{ChunkState, Error};
 
@@ -94,9 +94,7 @@ impl TaskRunner {
         let Some(_lock) = self.store.try_lock(chunk) else { return Ok(false) };
         let fs = &self.store.fs;
         // The reply that brought the task also told the level of the chunk's formats.
-        if self.store.level.get() > Level::FIRST {
-            fs.raise_version().await?;
-        }
+        self.store.raise_version().await?;
         let is_new = fs.info(chunk).is_err();
         if is_new {
             fs.create_partial(chunk, task.alignment_bytes)?;

@@ -259,6 +259,7 @@ impl Handler for Repair {
         let sources = wire::items::<wire::Source>(&body).ok_or(Code::Invalid)?;
         let sources = sources.filter(|source| source.disk != fs.id());
         let sources = sources.map(|s| RepairSource::new(s.disk, Some(s.endpoint()))).collect();
+        disk.store.raise_version().await.map_err(refusal)?;
         let existing = fs.info(chunk).ok();
         if range.start > range.end
             || range.end > existing.map_or(CHUNK_MAX_BYTES, |info| info.capacity_bytes)

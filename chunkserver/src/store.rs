@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cairn_protocol::unit::Stamp;
 use cairn_protocol::wire::Class;
-use cairn_protocol::{ChunkId, ClusterId, KnownLevel};
+use cairn_protocol::{ChunkId, ClusterId, KnownLevel, Level};
 use cairn_reactor::{Buf, sleep_until};
 use cairn_ussfs::{Error, Ussfs};
 
@@ -54,6 +54,12 @@ impl ChunkStore {
 
     pub fn stamp(&self, chunk: ChunkId) -> Stamp {
         Stamp { cluster: self.cluster, chunk }
+    }
+
+    /// Keeps earlier releases off the disk, before a repair brings it a chunk in the formats of the
+    /// cluster's level.
+    pub async fn raise_version(&self) -> Result<(), Error> {
+        if self.level.get() > Level::FIRST { self.fs.raise_version().await } else { Ok(()) }
     }
 
     /// Waits until a scrub or repair may read. The node's rate limit applies in the background.

@@ -250,12 +250,12 @@ impl Cluster {
     }
 }
 
-/// The body of one append of `count` units.
 fn create(replica: Replica, level: u32) -> Create {
     let (capacity_bytes, alignment_bytes) = (12 << 20, 4096);
     Create { replica, epoch: EPOCH, capacity_bytes, alignment_bytes, level, packed: 0 }
 }
 
+/// The body of one append of `count` units.
 fn units(offset_bytes: u32, count: u32) -> Buf {
     let mut bytes = BufMut::zeroed(append_bytes(count, 4096) as usize);
     for (index, unit) in (0..count).zip(bytes.chunks_exact_mut(UNIT_BYTES)) {
