@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cairn_protocol::unit::UNREADABLE_FILL;
-use cairn_reactor::sleep;
+use cairn_reactor::{sleep, timeout};
 
 use super::*;
 use crate::write_ahead::ring::AREA;
@@ -17,7 +17,7 @@ const RECORD_BYTES: u64 = 8192;
 
 on_both!(many_chunks_keep_their_appends_while_the_area_wraps_around);
 
-async fn mount_with(chunks: impl IntoIterator<Item = ChunkId>) -> Ussfs {
+pub(super) async fn mount_with(chunks: impl IntoIterator<Item = ChunkId>) -> Ussfs {
     let fs = mount().await.unwrap();
     fs.add_write_ahead_area(AREA_BYTES.into()).await.unwrap();
     for chunk in chunks {
@@ -32,7 +32,7 @@ fn start_of(fs: &Ussfs, chunk: ChunkId) -> u64 {
     layout.data_start_bytes + layout.extents_bytes(state.table.chunks[&chunk].runs[0].start)
 }
 
-async fn write_back(fs: &Ussfs) {
+pub(super) async fn write_back(fs: &Ussfs) {
     fs.refresh_metadata().await.unwrap();
     sleep(Duration::from_millis(20)).await;
 }
@@ -100,9 +100,27 @@ fn a_batch_is_one_record_and_a_large_append_puts_only_its_ends_there() {
         fs.durable(*chunks().map(begin).collect::<Vec<_>>().last().unwrap()).await.unwrap();
         assert_eq!(head(), 28 << 10);
         append(&fs, CHUNK, SMALL, 400 << 10).await.unwrap();
-        assert_eq!(head(), 36 << 10);
+        assert_eq!(head(), 40 << 10);
         assert!(holds(&fs, CHUNK, SMALL + (400 << 10)).await);
     });
+}
+
+#[test]
+fn a_large_append_without_its_record_lacks_its_end() {
+    for end_bytes in (0..8).map(|sectors| (64 << 10) + sectors * 512) {
+        let (_sim, host, disk) = world(1);
+        let record = host.block_on(async {
+            let fs = mount_with([CHUNK]).await;
+            append(&fs, CHUNK, 0, SMALL).await.unwrap();
+            append(&fs, CHUNK, SMALL, end_bytes - SMALL).await.unwrap();
+            start_of(&fs, AREA) + RECORD_BYTES
+        });
+        host.power_cut();
+        disk.corrupt(record, 16 << 10);
+        let found = host
+            .block_on(async { mount().await.unwrap().read(CHUNK, end_bytes - 1024, 1024).await });
+        assert!(found.unwrap().into_contiguous().iter().all(|&byte| byte == 0), "{end_bytes}");
+    }
 }
 
 #[test]
@@ -292,6 +310,35 @@ fn a_device_without_space_refuses_appends_and_loses_none_that_it_took() {
             assert!(!fs.info(CHUNK).unwrap().damaged);
         });
     }
+}
+
+#[test]
+fn a_fence_ends_while_many_older_chunks_find_no_space() {
+    let (_sim, host, disk) = world(1);
+    host.block_on(async {
+        // The journal and the area get real blocks.
+        let sparse = Options { sparse: true, ..OPTIONS };
+        drop(Ussfs::mount(PATH.as_ref(), CLUSTER, sparse).await.unwrap());
+        let fs = mount_with((1..=42).map(ChunkId)).await;
+        for nth in 0..40 {
+            append(&fs, ChunkId(2), nth * SMALL, SMALL).await.unwrap();
+        }
+        fs.fence(ChunkId(2), EPOCH).await.unwrap();
+        disk.refuse_new_space();
+        let begin = |chunk| fs.append(chunk, EPOCH, 0, &contents(chunk, 0, 512)).unwrap();
+        let handles: Vec<_> = (3..=42).map(ChunkId).map(begin).collect();
+        fs.durable(handles[39]).await.unwrap();
+        let mut at = 0;
+        while append(&fs, CHUNK, at, SMALL).await.is_ok() {
+            at += SMALL;
+        }
+        let fenced = timeout(Duration::from_millis(200), fs.fence(CHUNK, Epoch(2))).await;
+        assert_eq!(fenced.ok(), Some(Err(Error::NoSpace)));
+        assert!(fs.shared.state.borrow().is_idle());
+        disk.heal();
+        assert_eq!(fs.fence(CHUNK, Epoch(2)).await.unwrap().length_bytes, at);
+        assert!(at > 0 && holds(&fs, CHUNK, at).await && holds(&fs, ChunkId(3), 512).await);
+    });
 }
 
 #[test]

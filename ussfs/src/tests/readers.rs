@@ -4,6 +4,7 @@ use std::pin::pin;
 
 use futures_util::FutureExt;
 
+use super::packed::{mount_with, write_back};
 use super::*;
 use crate::{ChunkMap, DiskReader, ReaderHandle};
 
@@ -12,6 +13,7 @@ const OTHER: ChunkId = ChunkId(2);
 on_both!(
     a_reader_reads_what_was_durable_when_its_map_was_made,
     a_read_in_flight_is_dropped_if_its_extents_are_freed,
+    a_reader_returns_nothing_of_a_packed_chunk_that_is_only_in_the_area,
 );
 
 async fn reader_of(fs: &Ussfs, length_bytes: u32) -> DiskReader {
@@ -68,6 +70,43 @@ fn a_read_in_flight_is_dropped_if_its_extents_are_freed(fixture: &Fixture) {
             fs.sync().await.unwrap();
             assert!(read.await.is_none() && reader.read(CHUNK, 0, 4096).await.is_none());
         }
+    });
+}
+
+fn a_reader_returns_nothing_of_a_packed_chunk_that_is_only_in_the_area(fixture: &Fixture) {
+    fixture.block_on(async {
+        let fs = mount_with([CHUNK]).await;
+        let (reader, mut rng) =
+            (ReaderHandle::of(&fs).open().unwrap(), fastrand::Rng::with_seed(1));
+        // Checks what a new map lets the reader return, and gives its length.
+        let readable_bytes = async |end_bytes: u32| {
+            reader.insert(ChunkMap::of(&fs, CHUNK).unwrap());
+            for length_bytes in (512..=end_bytes).rev().step_by(512) {
+                if let Some(bytes) = reader.read(CHUNK, 0, length_bytes).await {
+                    assert!(bytes.into_contiguous() == contents(CHUNK, 0, length_bytes));
+                    return length_bytes;
+                }
+            }
+            0
+        };
+        let mut end_bytes = 0;
+        for nth in 1..=30 {
+            // The whole pages of every seventh append are written in place.
+            let length_bytes = 512 * if nth % 7 == 0 { rng.u32(88..104) } else { rng.u32(1..18) };
+            let data = contents(CHUNK, end_bytes, length_bytes);
+            let handle = fs.append(CHUNK, EPOCH, end_bytes, &data).unwrap();
+            end_bytes += length_bytes;
+            readable_bytes(end_bytes).await;
+            fs.durable(handle).await.unwrap();
+            assert!(readable_bytes(end_bytes).await < end_bytes);
+            if nth % 4 == 0 {
+                write_back(&fs).await;
+                fs.sync().await.unwrap();
+                assert_eq!(readable_bytes(end_bytes).await, end_bytes - end_bytes % 4096);
+            }
+        }
+        fs.fence(CHUNK, EPOCH).await.unwrap();
+        assert_eq!(readable_bytes(end_bytes).await, end_bytes);
     });
 }
 

@@ -82,31 +82,37 @@ impl WriteAheadBatch {
         // Each piece can make one more chunk need the ring, so write-back keeps pace with them.
         let (most, mut bytes) = (WRITE_BACKS.max(pieces), 0);
         let is_pressed = self.is_blocked || ring.is_nearly_full();
-        let mut oldest = ring.needed.iter().take(if is_pressed { most } else { 0 });
-        while self.write_backs.len() < most && bytes < WRITE_BACK_BYTES {
-            let (position, id) = match oldest.next() {
-                Some(&needed) => needed,
-                None => {
-                    let Some(id) = ring.due.pop_first() else { break };
-                    let chunk = table.chunks.get(&id);
-                    let Some(position) = chunk.and_then(|it| it.pending.first_position) else {
-                        continue;
-                    };
-                    (position, id)
-                }
-            };
-            let chunk = table.chunks.get_mut(&id);
-            let instance =
-                chunk.filter(|it| it.pending.first_position == Some(position)).map(|it| {
-                    bytes += it.pending.unwritten_bytes;
-                    self.write_back(it, layout);
-                    it.info.instance
-                });
-            self.write_backs.push(WriteBack { position, chunk: id, instance });
+        for &(position, id) in ring.needed.iter().take(if is_pressed { most } else { 0 }) {
+            bytes += self.plan_write_back(position, id, table, layout);
+            if bytes >= WRITE_BACK_BYTES {
+                break;
+            }
+        }
+        // One due chunk is always taken. Commits follow each other until none is due, and the
+        // oldest stay the oldest for as long as the device has no space for them.
+        while let Some(id) = ring.due.pop_first() {
+            if let Some(position) = table.chunks.get(&id).and_then(|it| it.pending.first_position) {
+                bytes += self.plan_write_back(position, id, table, layout);
+            }
+            if self.write_backs.len() >= most || bytes >= WRITE_BACK_BYTES {
+                break;
+            }
         }
     }
 
-    fn write_back(&mut self, chunk: &mut Chunk, layout: &DiskLayout) {
+    /// Returns how many bytes the chunk's extents lack.
+    fn plan_write_back(
+        &mut self,
+        position: u64,
+        id: ChunkId,
+        table: &mut ChunkTable,
+        layout: &DiskLayout,
+    ) -> usize {
+        let chunk =
+            table.chunks.get_mut(&id).filter(|it| it.pending.first_position == Some(position));
+        let instance = chunk.as_ref().map(|it| it.info.instance);
+        self.write_backs.push(WriteBack { position, chunk: id, instance });
+        let Some(chunk) = chunk else { return 0 };
         chunk.pending.first_position = None;
         if chunk.pending.unwritten_bytes > 0 {
             metrics::WRITE_BACKS.inc();
@@ -115,6 +121,7 @@ impl WriteAheadBatch {
                 self.write_back_writes.extend(layout.place(chunk, span.start_bytes, &data));
             }
         }
+        chunk.pending.unwritten_bytes
     }
 
     fn plan_record(&mut self, ring: &mut Ring, table: &mut ChunkTable, layout: &DiskLayout) {

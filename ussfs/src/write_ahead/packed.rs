@@ -13,6 +13,10 @@ use crate::{ChunkInfo, ChunkState, Error};
 
 /// The area is made only if this fraction of the disk stays free besides.
 const FREE_DIVISOR: u32 = 16;
+/// At least this much of an append's end goes into a record. The pages in place are written first,
+/// so a blackout can leave just those on every replica. Segment recovery tells that from damage
+/// only if a whole trailer is missing, and the last trailer lies in these bytes.
+const RECORDED_END_BYTES: u32 = 1024;
 
 /// For [`crate::Ussfs::add_write_ahead_area`].
 pub(crate) async fn add_area(shared: &Shared, wanted_bytes: u64) -> Result<()> {
@@ -60,8 +64,9 @@ pub(crate) fn append(shared: &Shared, state: &mut State, id: ChunkId, at: u32, d
         state.ring.as_mut().expect("a packed chunk has an area").queue.push_back(piece);
     };
     shared.note_change(id);
-    let (pages, mut rest) =
-        (at.next_multiple_of(page_bytes)..end_bytes - end_bytes % page_bytes, at);
+    let limit_bytes = end_bytes.saturating_sub(RECORDED_END_BYTES);
+    let pages = at.next_multiple_of(page_bytes)..limit_bytes - limit_bytes % page_bytes;
+    let mut rest = at;
     if pages.len() >= IN_PLACE_MIN_BYTES as usize {
         queue(state, at, pages.start, None);
         shared.write(state, id, pages.start, &shared.aligned(&part(pages.start, pages.end)), false);
