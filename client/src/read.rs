@@ -1,6 +1,6 @@
 //! Reads a piece of a segment: verifies the reply, and fills in its holes.
 
-use std::{ops::Range, sync::LazyLock};
+use std::ops::Range;
 
 use cairn_fabric::Units;
 use cairn_protocol::{
@@ -32,8 +32,13 @@ pub(crate) async fn read_piece(client: &SegmentClient, piece: Piece) -> Result<B
 
 /// Zeros, up to the length of one piece, that take no memory of their own.
 fn zeros(length_bytes: usize) -> Buf {
-    static ZEROS: LazyLock<Buf> = LazyLock::new(|| BufMut::zeroed(to_usize(IO_MAX_BYTES)).freeze());
-    ZEROS.slice(0..length_bytes)
+    thread_local! {
+        /// One for each thread, since every slice writes the buffer's reference count.
+        static ZEROS: Buf = BufMut::zeroed(to_usize(IO_MAX_BYTES)).freeze();
+    }
+    let shared = ZEROS.try_with(|zeros| zeros.slice(0..length_bytes));
+    // A C program may read from its exit handlers, when the thread's buffer has gone.
+    shared.unwrap_or_else(|_| BufMut::zeroed(length_bytes).freeze())
 }
 
 /// The bytes of `piece`, as slices of a reply's `units`, or none if the reply fails a check.
