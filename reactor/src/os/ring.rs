@@ -140,7 +140,9 @@ impl Ring {
                     self.backlog.extend(self.watches.complete(&completion));
                     None
                 }
-                zero_copy::FIRST_ID.. => self.zero_copy.complete(&completion),
+                id @ zero_copy::FIRST_ID.. => {
+                    self.zero_copy.complete(id, completion.result(), completion.flags())
+                }
                 id => Some((Token(usize::try_from(id).expect("a token")), completion.result())),
             };
             let Some((token, status)) = result else { continue };

@@ -37,6 +37,8 @@ struct HeldSend {
     token: Token,
     socket: SocketRef,
     _data: BufList,
+    /// Whether one of its two completions has come. Nothing here relies on their order.
+    is_half_complete: bool,
 }
 
 /// Chooses the sends of one ring that go without a copy, and holds their buffers.
@@ -68,22 +70,24 @@ impl ZeroCopySends {
         if self.copying.get(&fd).is_some_and(|known| known.ptr_eq(&socket)) {
             return None;
         }
-        let key = self.held.insert(HeldSend { token, socket: (fd, socket), _data: data.clone() });
+        let (socket, _data) = ((fd, socket), data.clone());
+        let key = self.held.insert(HeldSend { token, socket, _data, is_half_complete: false });
         Some(FIRST_ID + key as u64)
     }
 
     /// Takes either completion. For a result, returns the request and its status, which for a
     /// refusal is one that has the request made again.
-    pub(super) fn complete(&mut self, completion: &cqueue::Entry) -> Option<(Token, i32)> {
-        let key = usize::try_from(completion.user_data() - FIRST_ID).expect("a key");
-        let (status, is_result) = (completion.result(), !cqueue::notif(completion.flags()));
-        let HeldSend { token, socket: (fd, socket), .. } = &self.held[key];
+    pub(super) fn complete(&mut self, id: u64, status: i32, flags: u32) -> Option<(Token, i32)> {
+        let key = usize::try_from(id - FIRST_ID).expect("a key");
+        let is_result = !cqueue::notif(flags);
+        let HeldSend { token, socket: (fd, socket), is_half_complete, .. } = &mut self.held[key];
         let copies = if is_result { REFUSALS.contains(&status) } else { status & WAS_COPIED != 0 };
         if copies && socket.strong_count() > 0 {
             self.copying.insert(*fd, socket.clone());
         }
         let result = is_result.then_some((*token, if copies { -libc::EINTR } else { status }));
-        if !cqueue::more(completion.flags()) {
+        // A send that failed early has no notification.
+        if std::mem::replace(is_half_complete, true) || (is_result && !cqueue::more(flags)) {
             self.held.remove(key);
         }
         result
@@ -99,5 +103,37 @@ impl Drop for ZeroCopySends {
     fn drop(&mut self) {
         // A closed socket goes on sending, and would send whatever these buffers were reused for.
         self.held.drain().for_each(std::mem::forget);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Socket, Type};
+
+    use super::*;
+    use crate::BufMut;
+
+    /// `IORING_CQE_F_MORE` and `IORING_CQE_F_NOTIF`.
+    const MORE: u32 = 1 << 1;
+    const NOTIFICATION: u32 = 1 << 3;
+
+    #[test]
+    fn a_send_is_held_until_its_last_completion_whichever_that_is() {
+        let socket: Descriptor = Arc::new(Socket::new(Domain::UNIX, Type::STREAM, None).unwrap());
+        let (mut sends, data) = (ZeroCopySends::new(true), BufMut::new(SEND_BYTES_MIN).into());
+        for completions in [
+            &[(100, MORE), (0, NOTIFICATION)][..],
+            &[(0, NOTIFICATION), (100, MORE)],
+            &[(-libc::ECANCELED, MORE), (0, NOTIFICATION)],
+            &[(-libc::EPIPE, 0)],
+        ] {
+            let id = sends.begin(Token(7), &socket, &data).unwrap();
+            for &(status, flags) in completions {
+                assert_eq!(sends.held(), 1);
+                let result = sends.complete(id, status, flags).map(|(token, it)| (token.0, it));
+                assert_eq!(result, (flags != NOTIFICATION).then_some((7, status)));
+            }
+            assert_eq!(sends.held(), 0);
+        }
     }
 }
