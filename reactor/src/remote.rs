@@ -20,7 +20,8 @@ pub mod oneshot {
     use std::pin::Pin;
     use std::sync::Arc;
     use std::task::{Context, Poll, Wake};
-    use std::thread::{self, Thread};
+
+    use parking_lot::{Condvar, Mutex};
 
     pub use crate::sync::channel::Closed;
     use crate::sync::channel::{self, Remote};
@@ -35,22 +36,37 @@ pub mod oneshot {
         channel::once()
     }
 
-    struct Unparker(Thread);
+    /// Not `thread::park`, which panics in a C program's destructors of thread-specific data.
+    #[derive(Default)]
+    struct Unparker {
+        is_woken: Mutex<bool>,
+        woken: Condvar,
+    }
+
+    impl Unparker {
+        fn park(&self) {
+            let mut is_woken = self.is_woken.lock();
+            self.woken.wait_while(&mut is_woken, |is_woken| !*is_woken);
+            *is_woken = false;
+        }
+    }
 
     impl Wake for Unparker {
         fn wake(self: Arc<Self>) {
-            self.0.unpark();
+            *self.is_woken.lock() = true;
+            self.woken.notify_one();
         }
     }
 
     impl<T> Receiver<T> {
         /// Blocks a thread that runs no executor until the value comes.
         pub fn wait(mut self) -> Result<T, Closed> {
-            let waker = Arc::new(Unparker(thread::current())).into();
+            let unparker = Arc::new(Unparker::default());
+            let waker = unparker.clone().into();
             loop {
                 match Pin::new(&mut self).poll(&mut Context::from_waker(&waker)) {
                     Poll::Ready(result) => return result,
-                    Poll::Pending => thread::park(),
+                    Poll::Pending => unparker.park(),
                 }
             }
         }

@@ -59,7 +59,8 @@ pub async fn flush(session: &mut TlsSession, stream: &Stream) -> io::Result<()> 
 
 /// Returns once the peer is authenticated. The next flush sends any remaining handshake bytes.
 pub async fn shake_hands(session: &mut TlsSession, reader: &mut Reader) -> io::Result<()> {
-    let throttle = THROTTLE.with(Rc::clone);
+    // A C program may reconnect from its exit handlers, when the thread's throttle has gone.
+    let throttle = THROTTLE.try_with(Rc::clone).unwrap_or_default();
     while session.is_handshaking() {
         flush(session, reader.stream()).await?;
         await_record(reader).await?;

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,7 +23,10 @@ pub(super) const MAIN: TaskId = TaskId { key: usize::MAX, serial: 0 };
 const POLLS_PER_TURN: usize = 512;
 
 thread_local! {
-    static CURRENT: RefCell<Option<Rc<Core>>> = const { RefCell::new(None) };
+    /// It has no destructor, so that a C program can use a reactor from its exit handlers. Each
+    /// [`EnterGuard`] takes its reactor out again.
+    static CURRENT: ManuallyDrop<RefCell<Option<Rc<Core>>>> =
+        const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
 /// One reactor's tasks, timers and outstanding requests.
@@ -118,7 +122,7 @@ pub(crate) struct EnterGuard(Option<Rc<Core>>);
 
 impl Drop for EnterGuard {
     fn drop(&mut self) {
-        CURRENT.replace(self.0.take());
+        CURRENT.with(|current| current.replace(self.0.take()));
     }
 }
 
@@ -145,12 +149,12 @@ impl Core {
     }
 
     pub(crate) fn enter(self: &Rc<Self>) -> EnterGuard {
-        EnterGuard(CURRENT.replace(Some(self.clone())))
+        EnterGuard(CURRENT.with(|current| current.replace(Some(self.clone()))))
     }
 
     /// `f` must not enter another reactor.
     pub(crate) fn try_with<T>(f: impl FnOnce(&Rc<Self>) -> T) -> Option<T> {
-        CURRENT.try_with(|current| current.borrow().as_ref().map(f)).ok().flatten()
+        CURRENT.with(|current| current.borrow().as_ref().map(f))
     }
 
     #[track_caller]

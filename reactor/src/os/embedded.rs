@@ -174,3 +174,51 @@ impl Readiness {
         self.alarm = wait.map(|wait| now + wait);
     }
 }
+
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests {
+    use std::ffi::c_void;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    use super::*;
+    use crate::{BufMut, remote, spawn};
+
+    /// A C program's exit handlers and key destructors run after Rust's thread-locals have gone.
+    #[test]
+    fn a_reactor_and_a_blocking_wait_work_in_a_destructor_of_a_pthread_key() {
+        static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+        fn work(reactor: &mut EmbeddedReactor) {
+            let (sender, result) = remote::oneshot();
+            reactor.enter(|| spawn(async { sender.send(BufMut::new(100).len()) }));
+            reactor.run_until(None, || true);
+            assert_eq!(result.wait(), Ok(100));
+            let (sender, late) = remote::oneshot();
+            std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(10));
+                sender.send(())
+            });
+            assert_eq!(late.wait(), Ok(()));
+        }
+        unsafe extern "C" fn finish(reactor: *mut c_void) {
+            // SAFETY: it is the box below, and this is called once.
+            work(&mut *unsafe { Box::from_raw(reactor.cast()) });
+            HAS_ENDED.store(true, SeqCst);
+        }
+        let thread = std::thread::spawn(|| {
+            let mut reactor = EmbeddedReactor::new(Spin::NEVER, IoDriver::Automatic).unwrap();
+            work(&mut reactor);
+            let (mut key, reactor) = (0, Box::into_raw(Box::new(reactor)));
+            // SAFETY: the key is made before it is used, and its destructor takes such a box.
+            unsafe {
+                // The first may be key 0, whose destructor runs before the standard library's.
+                for _ in 0..2 {
+                    assert_eq!(libc::pthread_key_create(&raw mut key, Some(finish)), 0);
+                }
+                assert_eq!(libc::pthread_setspecific(key, reactor.cast()), 0);
+            }
+        });
+        thread.join().unwrap();
+        assert!(HAS_ENDED.load(SeqCst));
+    }
+}

@@ -228,6 +228,16 @@ struct worker {
     char byte;
 };
 
+// Its destructor runs after those of the library's own thread-local variables.
+static pthread_key_t queue_key;
+
+static void finish_work(void *queue) {
+    cairn_volume *volume = open_volume("a", 0);
+    OK(cairn_flush(queue, volume, NULL));
+    succeed(queue, 1);
+    OK(cairn_queue_destroy(queue) || cairn_volume_close(volume));
+}
+
 static void *work(void *argument) {
     struct worker *worker = argument;
     FAILS(cairn_flush(worker->foreign, worker->volume, NULL), EPERM, "thread");
@@ -236,7 +246,7 @@ static void *work(void *argument) {
     cairn_queue *queue = create_queue(1, 0);
     OK(cairn_write(queue, worker->volume, worker->byte - 'a', &worker->byte, 1, NULL));
     succeed(queue, 1);
-    OK(cairn_queue_destroy(queue));
+    OK(pthread_setspecific(queue_key, queue));
     return NULL;
 }
 
@@ -244,6 +254,9 @@ static void threads(void) {
     cairn_volume *volume = open_volume("a", CAIRN_VOLUME_WRITE);
     cairn_queue *queue = create_queue(1, 0);
     struct worker workers[4];
+    // The first may be key 0, whose destructor runs before that of Rust's own key.
+    for (int nth = 0; nth < 2; nth++)
+        OK(pthread_key_create(&queue_key, finish_work));
     for (size_t nth = 0; nth < COUNT(workers); nth++) {
         workers[nth] = (struct worker){.volume = volume, .foreign = queue, .byte = 'a' + nth};
         OK(pthread_create(&workers[nth].thread, NULL, work, &workers[nth]));
