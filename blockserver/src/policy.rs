@@ -7,12 +7,13 @@ use cairn_reactor::Instant;
 
 /// With this much of the cluster's space free, in thousandths, nothing is urgent.
 pub const AMPLE_SPACE_PERMILLE: u32 = 250;
-/// Below this, idle segments soon release their large open and spare chunks.
+/// GC keeps about this much free, which is what writes live on while a failure domain is down.
+/// Below it, idle segments soon release their large open and spare chunks.
 pub const LOW_SPACE_PERMILLE: u32 = 100;
-/// Overwrites alone leave more than this free, unless the cluster's data is over about 75%.
-pub const SHORT_SPACE_PERMILLE: u32 = 40;
+/// Below this, writes slow down. Overwrites alone leave more free, unless the data is over 80%.
+pub const SHORT_SPACE_PERMILLE: u32 = 60;
 /// Below this, GC frees whatever it can. The masters' repair leaves this much free.
-pub const CRITICAL_SPACE_PERMILLE: u32 = 20;
+pub const CRITICAL_SPACE_PERMILLE: u32 = 40;
 /// A round of GC, and each chunk that it writes, is about this fraction of the segment at most.
 pub const ROUND_DIVISOR: u64 = 48;
 /// A chunk fuller than this, in thousandths, is never worth moving.
@@ -69,14 +70,13 @@ impl GcCandidate {
 ///
 /// Waiting lets more of a chunk become garbage, so a busy segment waits for as long as there is
 /// room. Every segment gets the same limit, so together they empty the cluster's emptiest chunks.
-/// It rises slowly for as long as it can: freed space is reported late, and a steep rise makes GC
-/// alternate between too much and too little.
+/// Owners of release 0.1.0 have it too, and would do all the copying beside a lower one.
 pub fn victim_limit_permille(free_permille: u32, idle: bool) -> u32 {
     let busy = match free_permille {
         AMPLE_SPACE_PERMILLE.. => 100,
-        SHORT_SPACE_PERMILLE.. => 700 - (free_permille - SHORT_SPACE_PERMILLE) * 20 / 7,
+        LOW_SPACE_PERMILLE.. => 600 - (free_permille - LOW_SPACE_PERMILLE) * 10 / 3,
         CRITICAL_SPACE_PERMILLE.. => {
-            FULLEST_VICTIM_PERMILLE - (free_permille - CRITICAL_SPACE_PERMILLE) * 11
+            FULLEST_VICTIM_PERMILLE - (free_permille - CRITICAL_SPACE_PERMILLE) * 16 / 3
         }
         _ => FULLEST_VICTIM_PERMILLE,
     };
@@ -84,9 +84,11 @@ pub fn victim_limit_permille(free_permille: u32, idle: bool) -> u32 {
 }
 
 /// How many times its checkpoint's size a round must free. A larger round writes less for its
-/// checkpoint, but leaves garbage in place for longer.
+/// checkpoint, but leaves garbage in place for longer. Where repair stops, it is 1: repair waits
+/// for all the garbage that is reported as reclaimable.
 pub fn gain_per_checkpoint(free_permille: u32, idle: bool) -> u64 {
-    if idle { 1 } else { u64::from(free_permille / 2).saturating_sub(4).clamp(1, 12) }
+    let above_critical = free_permille.saturating_sub(CRITICAL_SPACE_PERMILLE);
+    if idle { 1 } else { u64::from(above_critical / 2).clamp(1, 12) }
 }
 
 /// What a round of GC may cost, and must yield.
@@ -142,13 +144,13 @@ pub fn reclaimable_bytes(candidates: &[GcCandidate], least_gain_bytes: u64) -> u
 }
 
 /// How long a segment whose GC is behind waits after appending `bytes`. The allowed rate halves
-/// with each half percent of free space lost, so writers slow down instead of stopping dead.
+/// with each percent of free space lost, so writers slow down instead of stopping dead.
 pub fn write_delay(free_permille: u32, bytes: u32) -> Duration {
-    if free_permille >= 30 {
+    if free_permille >= SHORT_SPACE_PERMILLE {
         return Duration::ZERO;
     }
-    let doubled: u64 = (8 << 20) << (free_permille / 5);
-    let bytes_per_s = doubled + doubled * u64::from(free_permille % 5) / 5;
+    let doubled: u64 = (8 << 20) << (free_permille / 10);
+    let bytes_per_s = doubled + doubled * u64::from(free_permille % 10) / 10;
     Duration::from_nanos(u64::from(bytes) * 1_000_000_000 / bytes_per_s)
 }
 
@@ -234,12 +236,29 @@ mod tests {
     }
 
     #[test]
+    fn overwrites_of_a_cluster_that_is_70_percent_full_leave_a_margin() {
+        // Under uniform overwrites, victims that are `live` full mean this much data in used space.
+        let occupancy = |live: f64| (live - 1.0) / live.ln();
+        let keeps_up = |&free: &u32| {
+            let live = f64::from(victim_limit_permille(free, false)) / 1000.0;
+            occupancy(live) * f64::from(1000 - free) >= 700.0
+        };
+        let settled = (0..1000).rfind(keeps_up).unwrap();
+        assert!(settled >= LOW_SPACE_PERMILLE, "{settled}");
+    }
+
+    #[test]
+    fn any_gain_is_worth_a_round_where_repair_stops() {
+        assert_eq!(gain_per_checkpoint(CRITICAL_SPACE_PERMILLE, false), 1);
+    }
+
+    #[test]
     fn pressure_rises_without_jumps_as_space_runs_out() {
         for free in 1..=1000 {
             let step = victim_limit_permille(free - 1, false) - victim_limit_permille(free, false);
-            assert!(step <= if free > SHORT_SPACE_PERMILLE { 3 } else { 11 }, "at {free}");
+            assert!(step <= 6, "at {free}");
             let (slower, faster) = (write_delay(free - 1, 1 << 20), write_delay(free, 1 << 20));
-            assert!(slower >= faster && slower <= faster * 5 / 4 + Duration::from_millis(3));
+            assert!(slower >= faster && slower <= faster * 9 / 8 + Duration::from_millis(3));
         }
     }
 }

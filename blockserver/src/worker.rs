@@ -92,7 +92,7 @@ impl Worker {
         let Some(assignments) = &directives.assignments else { return };
         let before = self.cluster.free_permille.replace(directives.free_permille);
         if directives.free_permille < policy::AMPLE_SPACE_PERMILLE
-            && directives.free_permille / 5 < before / 5
+            && directives.free_permille / 10 < before / 10
         {
             self.open_segments().iter().for_each(|segment| segment.wake_background());
         }

@@ -63,7 +63,7 @@ impl Copies<'_> {
     /// which is therefore as safe as its weakest chunk.
     pub fn to_checkpoint(&self, frees_chunks: bool) -> usize {
         // A full cluster must be able to free chunks. No volume's data loses a copy by this.
-        if frees_chunks && self.free_permille < policy::SHORT_SPACE_PERMILLE {
+        if frees_chunks && self.free_permille < policy::LOW_SPACE_PERMILLE {
             return 0;
         }
         let written = self.meta.history().filter(|chunk| chunk.length_bytes.get() > 0);

@@ -182,7 +182,7 @@ impl Planner<'_> {
         let checkpoints = policy::gain_per_checkpoint(free_permille, idle);
         GcLimits {
             limit_permille: if thorough { LONG_IDLE_LIMIT_PERMILLE } else { limit },
-            defers_young: !idle && free_permille >= policy::CRITICAL_SPACE_PERMILLE,
+            defers_young: !idle && free_permille > policy::CRITICAL_SPACE_PERMILLE,
             budget_bytes: budget_bytes.max(8 * self.copies.meta.checkpoint_bytes()),
             least_gain_bytes: self.least_gain_bytes(target, checkpoints),
         }

@@ -92,7 +92,7 @@ groups:
           summary: "{{ $labels.job }} is over 80% full."
           runbook_url: docs/guide/runbook.md#cairnspacelow
       - alert: CairnSpaceCritical
-        expr: max by (job) (cairn_cluster_usable_free_bytes / cairn_cluster_usable_bytes) < 0.03
+        expr: max by (job) (cairn_cluster_usable_free_bytes / cairn_cluster_usable_bytes) < 0.06
         for: 2m
         labels: {severity: critical}
         annotations:

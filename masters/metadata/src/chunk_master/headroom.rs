@@ -10,7 +10,7 @@ use super::placement::{Domain, placeable_bytes, sum_by_domain};
 /// Repair leaves this fraction of the usable space to overwrites, as free space or as garbage.
 const HEADROOM_DIVISOR: u64 = 8;
 /// This fraction stays free however much garbage there is. Below it GC runs at its hardest.
-const FREE_DIVISOR: u64 = 50;
+const FREE_DIVISOR: u64 = 25;
 /// How full repair makes a cluster at most.
 pub const REPAIR_FULL_PERCENT: u64 = 100 * (HEADROOM_DIVISOR - 1) / HEADROOM_DIVISOR;
 
