@@ -3,7 +3,7 @@
 use std::{cell::RefCell, ops::Range, rc::Rc, time::Duration};
 
 use cairn_protocol::{BLOCK_BYTES, code::Scheme, unit::UNIT_STRIDE};
-use cairn_reactor::{Instant, now};
+use cairn_reactor::{Instant, now, timeout};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tracing::debug;
 
@@ -25,6 +25,8 @@ use crate::{
 /// The most regions in a round, for each data shard.
 const ROUND_REGIONS: usize = 16;
 const READS_AT_ONCE: usize = 16;
+/// A round must not keep GC's permit for as long as the disks of an index page are down.
+const PAGE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Rewriting a coded volume leaves garbage in its groups, for which GC may write all of them again.
 /// So it begins only once this fraction of the segment's data is due.
 const CODED_DUE_DIVISOR: u64 = 4;
@@ -111,12 +113,10 @@ impl<'a> Defragmenter<'a> {
         let Some(Phase::Booked(_, count)) = self.phase else { return Ok(0) };
         let log = self.log;
         let _permit = log.map.limits.gc_rounds.acquire(1).await;
-        if log.map.has_gap() {
+        let Some(regions) = self.plan_round(count, spec).await? else {
             self.stop();
             return Ok(0);
-        }
-        let due = std::iter::from_fn(|| self.scores.borrow_mut().take_due()).take(count);
-        let regions: Vec<_> = due.filter_map(|blocks| self.plan(blocks, spec)).collect();
+        };
         let extents = regions.iter().flatten().flat_map(|(_, extents)| extents);
         let units = extents.map(|wanted| u64::from(wanted.units)).sum();
         let outcome = self.rewrite(&regions, spec, units).await;
@@ -130,12 +130,32 @@ impl<'a> Defragmenter<'a> {
         Ok(units * u64::from(UNIT_STRIDE))
     }
 
+    /// What to move of the first `count` due regions, unless the index cannot be read in full.
+    async fn plan_round(
+        &self,
+        count: usize,
+        spec: ChunkSpec,
+    ) -> Result<Option<Vec<RegionExtents>>, Closed> {
+        let (map, mut regions) = (&self.log.map, Vec::new());
+        for _ in 0..count {
+            let Some(blocks) = self.scores.borrow_mut().take_due() else { break };
+            let blocks = blocks.start..blocks.end.min(map.blocks);
+            // The reads that made the region due may be long past, and its page paged out.
+            let Ok(pages) = timeout(PAGE_TIMEOUT, map.hold_pages(blocks.clone())).await else {
+                return Ok(None);
+            };
+            let _pages = pages?;
+            regions.extend(self.plan(blocks, spec));
+        }
+        Ok((!map.has_gap()).then_some(regions))
+    }
+
     /// What to move of a region, unless that would gain little. Blocks in a chunk that clones share
     /// stay, since a copy would take space and free none.
     fn plan(&self, blocks: Range<u32>, spec: ChunkSpec) -> Option<RegionExtents> {
         let (map, meta) = (&self.log.map, &self.log.chunks.meta);
         let mut units = Vec::new();
-        for first_block in blocks.start..blocks.end.min(map.blocks) {
+        for first_block in blocks.clone() {
             let Some(at) = map.stored_at(first_block).ok()? else { continue };
             let chunk = meta.chunk(at.chunk)?;
             if chunk.references.get() <= 1 {

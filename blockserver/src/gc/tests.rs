@@ -1,5 +1,5 @@
 use cairn_protocol::{
-    BLOCK_BYTES, DiskId,
+    BLOCK_BYTES, DiskId, Level,
     pb::{self, disk_route::State},
     unit::UNIT_STRIDE,
     wire,
@@ -130,6 +130,15 @@ impl Scattered<'_> {
         extents
     }
 
+    async fn defragment(&mut self) {
+        while self.gc.defragmenter.has_work() {
+            match self.gc.next_defragmentation() {
+                Some(spec) => self.gc.defragment(spec).await.unwrap(),
+                None => sleep(TICK).await,
+            }
+        }
+    }
+
     /// Reads `passes` times, lets defragmentation finish, and returns how many blocks it moved.
     async fn moved_after(&mut self, passes: u32) -> usize {
         let segment = self.segment;
@@ -137,12 +146,7 @@ impl Scattered<'_> {
         for _ in 0..passes {
             self.read().await;
         }
-        while self.gc.defragmenter.has_work() {
-            match self.gc.next_defragmentation() {
-                Some(spec) => self.gc.defragment(spec).await.unwrap(),
-                None => sleep(TICK).await,
-            }
-        }
+        self.defragment().await;
         (0..).zip(before).filter(|&(block, chunk)| segment.chunk_of(block) != chunk).count()
     }
 }
@@ -181,6 +185,23 @@ fn a_scattered_range_is_rewritten_once_it_has_been_read_twice() {
         assert_eq!(it.moved_after(100).await, 0);
         let next_owner = it.test.open_log().await;
         assert_eq!(next_owner.chunk_of(5), it.segment.chunk_of(5));
+        for block in 0..SCATTERED {
+            assert_eq!(next_owner.read(block).await, Ok(block.try_into().ok()));
+        }
+    });
+}
+
+#[test]
+fn a_range_is_rewritten_although_its_page_has_been_paged_out() {
+    with_scattered(async |it| {
+        it.test.cluster.masters.level().raise(Level(2));
+        it.gc.checkpoint().await.unwrap();
+        assert!(it.read().await + it.read().await > SCATTERED as usize);
+        it.segment.map.limits.index_cache.trim();
+        assert!(matches!(it.segment.map.stored_at(0), Err(wire::Code::Busy)));
+        it.defragment().await;
+        assert_eq!(it.read().await, 2);
+        let next_owner = it.test.open_log().await;
         for block in 0..SCATTERED {
             assert_eq!(next_owner.read(block).await, Ok(block.try_into().ok()));
         }
