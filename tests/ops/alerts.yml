@@ -156,6 +156,21 @@ tests:
               runbook_url: docs/guide/runbook.md#cairnspacelow
   - interval: 1m
     input_series:
+      - {series: 'cairn_cluster_usable_free_bytes{job="c"}', values: 10x40}
+      - {series: 'cairn_cluster_usable_bytes{job="c"}', values: 100x40}
+      - {series: 'cairn_cluster_raw_used_bytes{job="c"}', values: 270x40}
+      - {series: 'cairn_cluster_data_bytes{job="c"}', values: 70x20 85x20}
+    alert_rule_test:
+      - {alertname: CairnSpaceLow, eval_time: 19m}
+      - alertname: CairnSpaceLow
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, severity: warning}
+            exp_annotations:
+              summary: "c is over 80% full."
+              runbook_url: docs/guide/runbook.md#cairnspacelow
+  - interval: 1m
+    input_series:
       - {series: 'cairn_cluster_usable_free_bytes{job="c"}', values: 15x20 2x20}
       - {series: 'cairn_cluster_usable_bytes{job="c"}', values: 100x40}
     alert_rule_test:

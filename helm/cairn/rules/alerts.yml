@@ -85,7 +85,13 @@ groups:
           summary: "At its present rate, {{ $labels.job }} is full within a week."
           runbook_url: docs/guide/runbook.md#cairnfullsoon
       - alert: CairnSpaceLow
-        expr: max by (job) (cairn_cluster_usable_free_bytes / cairn_cluster_usable_bytes) < 0.2
+        # What is used and is not data is garbage, which GC frees as needed. 0.1.0 does not report the data.
+        expr: >-
+          max by (job) (cairn_cluster_usable_free_bytes / cairn_cluster_usable_bytes) < 0.2
+          unless max by (job) (
+            (cairn_cluster_usable_free_bytes + cairn_cluster_raw_used_bytes / 3 - cairn_cluster_data_bytes)
+            / cairn_cluster_usable_bytes
+          ) >= 0.2
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -64,6 +64,12 @@ fn used_data_bytes(view: &View) -> u64 {
     (raw_bytes / 3).saturating_sub(as_data_bytes(view, view.usage.reclaimable_bytes()))
 }
 
+/// What GC can free now, in thousandths of the space that writes can use.
+pub fn garbage_permille(view: &View) -> u64 {
+    let garbage_bytes = as_data_bytes(view, view.usage.reclaimable_bytes());
+    garbage_bytes.saturating_mul(1000) / view.space().capacity().usable_bytes.max(1)
+}
+
 /// Converts bytes of volume data to the unit of [`used_data_bytes`]. The result is smaller if
 /// the volumes take less space than three copies would.
 fn as_data_bytes(view: &View, bytes: u64) -> u64 {

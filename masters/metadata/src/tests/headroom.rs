@@ -92,6 +92,24 @@ fn two_copies_on_three_nodes_need_room_on_the_two_that_are_left() {
 }
 
 #[test]
+fn garbage_is_no_reason_to_warn_of_a_full_cluster_until_writes_slow_down() {
+    const FULL: &str = "writes fail when it is full";
+    let mut cluster = Cluster::new(3, 1);
+    let mut open = cluster.open_new("v");
+    fill_to(&mut cluster, &mut open, 90);
+    assert!(cluster.has_problem(FULL));
+
+    let reclaimable_bytes = cluster.status().usable_bytes / 5;
+    let segment = cluster.owner("b1").assignments[0].segment;
+    let usage = pb::SegmentUsage { segment, reclaimable_bytes, ..Default::default() };
+    (cluster.owner("b1").usage, cluster.owner("b1").usage_changed) = (vec![usage], true);
+    cluster.run_ms(250);
+    assert!(!cluster.has_problem(FULL));
+    fill_to(&mut cluster, &mut open, 95);
+    assert!(cluster.has_problem(FULL));
+}
+
+#[test]
 fn a_disk_of_a_nearly_full_cluster_is_replaced_since_writes_lose_nothing_by_it() {
     let mut cluster = Cluster::new(3, 1);
     let mut open = cluster.open_new("v");

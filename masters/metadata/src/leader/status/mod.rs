@@ -12,8 +12,13 @@ use self::{
     nodes::node_statuses,
 };
 use super::{
-    archive::Archive, blacklist::Blacklist, forecast::capacity_forecast,
-    recovery::MetadataRecovery, registry::NodeRegistry, restore, upgrade::Upgrades,
+    archive::Archive,
+    blacklist::Blacklist,
+    forecast::{capacity_forecast, garbage_permille},
+    recovery::MetadataRecovery,
+    registry::NodeRegistry,
+    restore,
+    upgrade::Upgrades,
 };
 use crate::{
     ClusterTracker, Consensus, Member, View,
@@ -21,7 +26,10 @@ use crate::{
     failure::{ApiResult, list_names},
 };
 
-const WARN_FULL_PERMILLE: u32 = 800;
+/// Garbage does not count towards this, since overwrites alone fill a healthy cluster further.
+const WARN_FULL_PERMILLE: u64 = 800;
+/// From here on writes slow down, however much of it is garbage.
+const SLOW_FULL_PERMILLE: u32 = 940;
 /// The cluster counts as full from here on: the rest is in pieces too small to count on.
 pub const FULL_PERMILLE: u32 = 980;
 
@@ -51,7 +59,8 @@ impl<C: Consensus> StatusReporter<C> {
         findings.note(clones.problems(view));
         let (chunks_degraded, chunks_unavailable) = check_chunks(view, &mut findings);
         let full_permille = view.full_permille();
-        if full_permille >= WARN_FULL_PERMILLE {
+        let data_permille = u64::from(full_permille).saturating_sub(garbage_permille(view));
+        if data_permille >= WARN_FULL_PERMILLE || full_permille >= SLOW_FULL_PERMILLE {
             let problem = format!(
                 "The cluster is {}% full, and writes fail when it is full; add disks, trim, or \
                  delete volumes or snapshots.",
