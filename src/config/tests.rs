@@ -53,11 +53,16 @@ fn the_number_of_threads_sets_other_defaults_but_is_no_reason_to_restart() {
     assert_eq!(many.fabric.connections_max, many.thread_plan.connections_max);
     assert_eq!(many.rdma.unwrap().memory_bytes, 9 * cairn_topology::POOL_BYTES_PER_THREAD);
     assert_eq!(daemon("threads = 9", "link_groups = 'mesh'").fabric.sharing, Sharing::Mesh);
+    let cache_gib = |daemon: Daemon| daemon.blockserver.unwrap().index_cache_bytes >> 30;
+    assert_eq!(
+        [1, 48].map(|threads| cache_gib(daemon(&format!("threads = {threads}"), ""))),
+        [4, 12]
+    );
 
     let compared = |daemon: Daemon| threads::SIZED_KEYS.map(|it| daemon.source.1.contains_key(it));
-    assert_eq!(compared(daemon("", "[rdma]\n[spdk]")), [false; 4]);
+    assert_eq!(compared(daemon("", "[rdma]\n[spdk]")), [false; 5]);
     let all = "connections_max = 99\n[rdma]\nmemory = '1G'\n[spdk]\nmemory = '1G'";
-    assert_eq!(compared(daemon("threads = 2", all)), [true; 4]);
+    assert_eq!(compared(daemon("threads = 2", all)), [true, true, true, true, false]);
 }
 
 #[test]

@@ -11,8 +11,11 @@ use cairn_topology::{
 };
 
 /// The keys whose defaults depend on the machine, and on the number of disks.
-pub const SIZED_KEYS: [&str; 4] =
-    ["threads", "rdma.memory", "spdk.memory", "fabric.connections_max"];
+pub const SIZED_KEYS: [&str; 5] =
+    ["threads", "rdma.memory", "spdk.memory", "fabric.connections_max", "blockserver.index_cache"];
+/// The least share of the default `index_cache`. A thread cannot use another's share, and one
+/// segment that was written at random has an index of about a quarter of this.
+pub const INDEX_CACHE_BYTES_PER_THREAD: u64 = 256 << 20;
 /// A full mesh between two nodes has the product of their threads as links.
 const MESH_THREADS_MAX: usize = 8;
 

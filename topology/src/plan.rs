@@ -12,7 +12,7 @@ pub const POOL_BYTES_PER_THREAD: usize = 128 << 20;
 /// Beyond these, more threads mostly add links between nodes.
 const THREADS_MAX: usize = 64;
 const GATEWAY_THREADS_MAX: usize = 4;
-/// A thread's buffers, and its queues under overload.
+/// A thread's buffers and indexes, and its queues under overload.
 const MEMORY_BYTES_PER_THREAD: u64 = 1 << 30;
 /// Several times a ring, since the limit on locked memory is for all of a user's processes.
 const RING_BYTES_PER_THREAD: u64 = 256 << 10;
