@@ -334,7 +334,8 @@ impl Holder {
     /// Writes a range backwards and reads it again and again, so that its owner defragments it.
     async fn scan(&self, path: usize, block: usize) -> Result<bool, Violation> {
         let start = block * PER_BLOCK;
-        let cells = start..self.history.borrow().cells().min(start + 16 * PER_BLOCK);
+        let end = self.history.borrow().cells().min(start + 16 * PER_BLOCK);
+        let cells = self.world().plan.layout.clip(start..end);
         for first in cells.clone().step_by(PER_BLOCK).rev() {
             if !self.change(path, Activity::Write, first..cells.end.min(first + PER_BLOCK)).await? {
                 return Ok(false);
