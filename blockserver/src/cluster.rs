@@ -36,8 +36,6 @@ pub struct Cluster {
     pub free_permille: Cell<u32>,
     /// Has a further reference for each append in flight.
     pub appends: Rc<()>,
-    /// Has a further reference for each log that has asked for a chunk.
-    pub written_logs: Rc<()>,
     /// Keeps the refreshes that a repair causes from crowding out other calls to the masters.
     pub refreshes: Semaphore,
     /// Keeps a snapshot of thousands of segments from flooding the masters with their seals.
@@ -64,7 +62,6 @@ impl Cluster {
             disks: RefCell::default(),
             free_permille: Cell::new(1000),
             appends: Rc::default(),
-            written_logs: Rc::default(),
             refreshes: Semaphore::new(8),
             calls: Semaphore::new(32),
         })

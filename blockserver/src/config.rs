@@ -28,7 +28,7 @@ pub struct Config {
     /// A log starts with chunks of the least size, and a busy one grows them to the greatest.
     pub chunk_min_bytes: u32,
     pub chunk_max_bytes: u32,
-    /// A log asks for packed chunks while its worker has this many written logs, and its appends
+    /// A log asks for packed chunks while its node is writing this many logs, and its appends
     /// have fewer units than this on average. Packing writes the data twice, which pays only for
     /// small appends that have others to share a device write with.
     pub packed_logs_min: usize,

@@ -2,11 +2,7 @@
 
 use std::{collections::BTreeMap, rc::Rc};
 
-use cairn_protocol::{
-    VERSION,
-    control::{HEARTBEAT_INTERVAL, MasterError},
-    pb,
-};
+use cairn_protocol::{HeartbeatPace, VERSION, control::MasterError, pb};
 use cairn_reactor::{next_tick, random, sleep_until};
 use tracing::{info, warn};
 
@@ -30,8 +26,9 @@ pub async fn run(cluster: Rc<Cluster>) {
     };
     let (mut assignments_digest, mut disks_digest, mut all_usage) = (0, 0, true);
     let mut last_error: Option<MasterError> = None;
+    let mut pace = HeartbeatPace::default();
     loop {
-        let next = next_tick(HEARTBEAT_INTERVAL);
+        let next = next_tick(pace.next_interval());
         if heartbeat_state.take_disks_invalid() {
             disks_digest = 0;
         }
@@ -43,6 +40,7 @@ pub async fn run(cluster: Rc<Cluster>) {
                 if last_error.take().is_some() {
                     info!("the masters answer again");
                 }
+                pace.note_space(reply.free_permille.into(), 1000);
                 let mut directives = heartbeat_state.directives();
                 let mut changed = directives.free_permille != reply.free_permille;
                 directives.free_permille = reply.free_permille;

@@ -28,12 +28,14 @@ struct State {
 /// Passes directives from the heartbeat to the workers, and segment usage the other way.
 pub struct HeartbeatState {
     pub thread_count: u16,
+    /// Has a further reference for each log that is being written, on any worker.
+    pub written_logs: Arc<()>,
     state: Mutex<State>,
 }
 
 impl HeartbeatState {
     pub fn new(thread_count: u16) -> Self {
-        Self { thread_count, state: Mutex::default() }
+        Self { thread_count, written_logs: Arc::default(), state: Mutex::default() }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -70,7 +70,7 @@ impl IndexCache {
     }
 
     /// Whether the cache is about full, and mostly of what paging out cannot free. Idle indexes
-    /// should then be dropped, and checkpoints should empty long journals.
+    /// should then be dropped, and checkpoints should empty long change lists.
     pub fn is_over(&self) -> bool {
         let Charge { bytes, evictable_bytes, .. } = self.total.get();
         bytes > self.limit_bytes / 8 * 7 && bytes - evictable_bytes > self.limit_bytes / 2

@@ -37,6 +37,8 @@ metrics! {
         "Unchanged pages that checkpoints did not write again.",
     INDEX_PAGES_LOST: IntCounter "cairn_blockserver_index_pages_lost_total"
         "Paged-out pages of indexes of which no good copy was found.",
+    THROTTLED_APPENDS: IntCounter "cairn_blockserver_index_throttled_appends_total"
+        "Appends that were kept small because changes to indexes had filled the cache.",
     WRITTEN_BYTES: IntCounter "cairn_blockserver_written_bytes_total" "Bytes that clients wrote.",
     READ_BYTES: IntCounter "cairn_blockserver_read_bytes_total"
         "Bytes of stored blocks that clients read.",

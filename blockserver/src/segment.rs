@@ -219,6 +219,9 @@ impl Segment {
             if worked {
                 continue;
             }
+            if log.is_idle() {
+                log.stream.note_idle();
+            }
             let may_shrink = log.stream.state().has_large_chunks()
                 || map.is_loaded() && map.limits.index_cache.is_over();
             match gc.next_wakeup().or(may_shrink.then(|| config.idle_after / 2)) {

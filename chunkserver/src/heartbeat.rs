@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cairn_fabric::Fabric;
 use cairn_protocol::control::HEARTBEAT_INTERVAL;
-use cairn_protocol::{ChunkId, DiskId, VERSION, pb};
+use cairn_protocol::{ChunkId, DiskId, HeartbeatPace, VERSION, pb};
 use cairn_reactor::{Instant, next_tick, now, random, sleep, sleep_until};
 
 use crate::metrics;
@@ -23,6 +23,7 @@ const FIRST_REPORTS_MAX: usize = 256;
 
 pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     metrics::register();
+    cairn_ussfs::register_metrics();
     // The masters take a disk that a heartbeat omits to be gone.
     while node.workers_up.load(Acquire) < node.threads {
         sleep(MOUNT_POLL).await;
@@ -44,13 +45,17 @@ pub(crate) async fn run(node: Arc<Node>, fabric: Fabric) {
     };
     let (mut begins_inventory, mut last_error) = (true, None);
     let (mut reports_max, mut reported_serial) = (FIRST_REPORTS_MAX, 0);
-    let mut woken_at = None;
+    let (mut woken_at, mut pace, mut is_early) = (None, HeartbeatPace::default(), false);
     for serial in 1.. {
-        let next = next_tick(HEARTBEAT_INTERVAL);
         node.limits.expire();
         let mut report = node.heartbeat.report(begins_inventory, reports_max);
         report.node = Some(pb::NodeIdentity { rdma: fabric.rdma_summary(), ..identity.clone() });
         (report.serial, report.reported_serial) = (serial, reported_serial);
+        let capacity_bytes: u64 = report.disks.iter().map(|disk| disk.capacity_bytes).sum();
+        let used_bytes = report.disks.iter().map(|disk| disk.used_bytes).sum();
+        pace.note_space(capacity_bytes.saturating_sub(used_bytes), capacity_bytes);
+        let next = next_tick(pace.next_interval());
+        report.early = std::mem::replace(&mut is_early, next < next_tick(HEARTBEAT_INTERVAL));
         report.unmounted = node.slots.problems();
         metrics::observe_disks(&report.disks, report.unmounted.len());
         begins_inventory = report.begins_inventory;

@@ -2,21 +2,9 @@
 
 use std::sync::LazyLock;
 
-use cairn_metrics::{IntCounter, register_counter};
+use cairn_metrics::counters;
 use cairn_protocol::{DiskId, pb};
 use prometheus::{Gauge, GaugeVec, register_gauge, register_gauge_vec};
-
-macro_rules! counters {
-    ($($item:ident $name:literal $help:literal,)*) => {
-        $(pub(crate) static $item: LazyLock<IntCounter> =
-            LazyLock::new(|| register_counter($name, $help));)*
-
-        /// Makes every counter visible before its first use.
-        pub(crate) fn register() {
-            $(LazyLock::force(&$item);)*
-        }
-    };
-}
 
 counters! {
     APPENDS "cairn_chunkserver_appends_total" "Appends taken",

@@ -75,8 +75,9 @@ int cairn_volume_close(cairn_volume *volume);
 
 #define CAIRN_DEPTH_MAX 65536u
 
-// While completions keep coming quickly and no other thread needs the core, cairn_queue_wait polls
-// for a moment before it sleeps. That trades CPU time for latency.
+// While at most four requests are in flight, completions keep coming quickly and no other thread
+// needs the core, cairn_queue_wait polls for a moment before it sleeps. That trades CPU time for
+// latency.
 #define CAIRN_QUEUE_SPIN 1u
 
 typedef struct cairn_completion {

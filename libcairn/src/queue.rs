@@ -25,6 +25,8 @@ use crate::{
 
 /// `CAIRN_DEPTH_MAX`.
 const DEPTH_MAX: usize = 65_536;
+/// With more requests in flight, one wake-up serves several, and polling only takes CPU time.
+const SPIN_DEPTH_MAX: usize = 4;
 
 pub enum Request {
     Read(ReadBuffers),
@@ -75,6 +77,7 @@ impl Queue {
             messages: Vec::new(),
             outstanding: 0,
             depth,
+            spin,
             cluster: cluster.clone(),
         };
         Ok(Self { thread: thread_number(), state: RefCell::new(state) })
@@ -106,6 +109,7 @@ pub struct QueueState {
     /// The requests whose completions have not been returned.
     outstanding: usize,
     depth: usize,
+    spin: Spin,
     cluster: Cluster,
 }
 
@@ -164,6 +168,8 @@ impl QueueState {
         timeout: Option<Duration>,
     ) -> usize {
         let wanted = wanted.min(self.outstanding);
+        let is_shallow = self.outstanding <= SPIN_DEPTH_MAX;
+        self.reactor.set_spin(if is_shallow { self.spin } else { Spin::NEVER });
         self.reactor.run_until(timeout, || self.finished.borrow().len() >= wanted);
         self.messages.clear();
         let mut finished = self.finished.borrow_mut();

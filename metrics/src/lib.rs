@@ -28,6 +28,21 @@ pub fn register_counter(name: &str, help: &str) -> IntCounter {
     register(IntCounter::new(name, help))
 }
 
+/// Defines a static counter for each line of item, name and help, and a function `register` that
+/// makes them all visible before their first use.
+#[macro_export]
+macro_rules! counters {
+    ($($item:ident $name:literal $help:literal,)*) => {
+        $(pub(crate) static $item: std::sync::LazyLock<$crate::IntCounter> =
+            std::sync::LazyLock::new(|| $crate::register_counter($name, $help));)*
+
+        /// Makes every counter visible before its first use.
+        pub fn register() {
+            $(std::sync::LazyLock::force(&$item);)*
+        }
+    };
+}
+
 /// As [`register_counter`], with a label.
 pub fn register_counters(name: &str, help: &str, label: &str) -> IntCounterVec {
     register(IntCounterVec::new(Opts::new(name, help), &[label]))

@@ -15,6 +15,9 @@ use crate::{ClusterId, KnownLevel, Level, Levels, VERSION, pb};
 
 /// How often a ChunkServer and a BlockServer report.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
+/// How often they report while little space is free and it changes hands quickly. Space that GC has
+/// freed is of no use until two reports of the ChunkServer and one of the BlockServer have passed.
+pub const EARLY_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
 /// How often a gateway, or another holder of attachments, reports.
 pub const CLIENT_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// The successor in a [`pb::HandOver`] that stands for whoever attaches next.

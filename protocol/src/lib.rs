@@ -8,6 +8,7 @@ pub mod code;
 pub mod control;
 mod fixed;
 mod geometry;
+mod heartbeat_pace;
 mod ids;
 mod level;
 pub mod names;
@@ -18,6 +19,7 @@ pub mod wire;
 
 pub use cairn_crc::crc32c;
 pub use geometry::{Geometry, GeometryError, Piece};
+pub use heartbeat_pace::HeartbeatPace;
 pub use ids::{ChunkId, ClusterId, DiskId, Endpoint, Epoch, SegmentId, SnapshotId, VolumeId};
 pub use level::{KnownLevel, Level, LevelTooLow, Levels};
 

@@ -19,7 +19,6 @@ pub const UNIT_ALIGN: u32 = 16;
 pub const APPEND_MAX_UNITS: u32 = 512;
 /// What a ChunkServer returns for each byte of a device block that it cannot read.
 pub const UNREADABLE_FILL: u8 = 0xbd;
-/// Every append begins and ends at a multiple of this.
 /// The least write alignment, and that of a packed chunk.
 pub const ALIGNMENT_MIN_BYTES: u32 = 512;
 /// The length of [`Trailer::summary`].

@@ -211,8 +211,8 @@ fn daemon(File { keys, source }: &mut File, client: &ClientConfig) -> Result<Opt
         keys.master.as_mut().map(|keys| roles::master(keys, source, &name, &client.masters));
     let blockserver = keys.blockserver.as_mut().map(|keys| {
         let mut config = cairn_blockserver::Config::new(name.clone(), address, domain.clone());
-        let least_bytes = threads::INDEX_CACHE_BYTES_PER_THREAD * runtime.threads as u64;
-        config.index_cache_bytes = config.index_cache_bytes.max(least_bytes);
+        let memory_bytes = cairn_topology::Machine::current().memory_bytes();
+        config.index_cache_bytes = threads::index_cache_bytes(memory_bytes, runtime.threads);
         roles::blockserver(keys, &mut config);
         config
     });

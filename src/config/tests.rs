@@ -53,11 +53,12 @@ fn the_number_of_threads_sets_other_defaults_but_is_no_reason_to_restart() {
     assert_eq!(many.fabric.connections_max, many.thread_plan.connections_max);
     assert_eq!(many.rdma.unwrap().memory_bytes, 9 * cairn_topology::POOL_BYTES_PER_THREAD);
     assert_eq!(daemon("threads = 9", "link_groups = 'mesh'").fabric.sharing, Sharing::Mesh);
-    let cache_gib = |daemon: Daemon| daemon.blockserver.unwrap().index_cache_bytes >> 30;
-    assert_eq!(
-        [1, 48].map(|threads| cache_gib(daemon(&format!("threads = {threads}"), ""))),
-        [4, 12]
-    );
+    let memory_bytes = cairn_topology::Machine::current().memory_bytes();
+    let cache_bytes = many.blockserver.unwrap().index_cache_bytes;
+    assert_eq!(cache_bytes, threads::index_cache_bytes(memory_bytes, 9));
+    let cache_mib =
+        |(gib, count): (u64, _)| threads::index_cache_bytes(Some(gib << 30), count) >> 20;
+    assert_eq!([(1, 1), (64, 48), (256, 48)].map(cache_mib), [256, 12 << 10, 32 << 10]);
 
     let compared = |daemon: Daemon| threads::SIZED_KEYS.map(|it| daemon.source.1.contains_key(it));
     assert_eq!(compared(daemon("", "[rdma]\n[spdk]")), [false; 5]);

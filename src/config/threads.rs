@@ -15,7 +15,9 @@ pub const SIZED_KEYS: [&str; 5] =
     ["threads", "rdma.memory", "spdk.memory", "fabric.connections_max", "blockserver.index_cache"];
 /// The least share of the default `index_cache`. A thread cannot use another's share, and one
 /// segment that was written at random has an index of about a quarter of this.
-pub const INDEX_CACHE_BYTES_PER_THREAD: u64 = 256 << 20;
+const INDEX_CACHE_BYTES_PER_THREAD: u64 = 256 << 20;
+/// Otherwise the default is this fraction of the memory, which leaves most of it to other roles.
+const INDEX_CACHE_DIVISOR: u64 = 8;
 /// A full mesh between two nodes has the product of their threads as links.
 const MESH_THREADS_MAX: usize = 8;
 
@@ -62,6 +64,12 @@ pub fn plan(keys: &mut Keys, source: &Source, advertised: Option<IpAddr>) -> Res
         plan.threads
     );
     Ok(plan)
+}
+
+/// The default of `blockserver.index_cache`.
+pub fn index_cache_bytes(memory_bytes: Option<u64>, threads: usize) -> u64 {
+    let least_bytes = INDEX_CACHE_BYTES_PER_THREAD * threads as u64;
+    least_bytes.max(memory_bytes.unwrap_or(0) / INDEX_CACHE_DIVISOR)
 }
 
 /// The default of `fabric.link_groups`.

@@ -17,6 +17,46 @@ fn acknowledged_writes_survive_repeated_kills_of_every_process() {
     cluster.await_health("ok");
 }
 
+/// Only preallocated disks get a write-ahead area.
+pub const WITH_WRITE_AHEAD: &str = "--converged --chunkservers 3 --preallocate --disk-size 512M";
+
+/// Four volumes give each of three nodes enough logs to ask for packed chunks.
+pub fn crowd(cluster: &Cluster) -> [Model; 4] {
+    ["a", "b", "c", "d"].map(|name| Model::filled(cluster, name, 8 * MIB))
+}
+
+/// Kills every process while the volumes have packed chunks and paged-out indexes, and then reads
+/// them until they are being defragmented.
+pub fn crash_while_packed_and_paged(cluster: &mut Cluster, models: [Model; 4]) {
+    let nodes = cluster.names("storage");
+    let has_counted = |cluster: &Cluster, metric: &str| {
+        nodes.iter().any(|node| cluster.metric(node, &format!("cairn_{metric}_total")) > 0.0)
+    };
+    nodes.iter().for_each(|node| cluster.configure(node, "blockserver", "index_cache", "16K"));
+    cluster.crash_and_restart();
+    let loads = models.map(|model| Load::start(cluster, model));
+    for metric in ["ussfs_write_ahead_records", "blockserver_index_evictions"] {
+        eventually(metric, || has_counted(cluster, metric));
+    }
+    loads.iter().for_each(Load::await_progress);
+    cluster.crash_and_restart();
+    let mut models = loads.map(Load::into_model);
+    eventually("the volumes are defragmented", || {
+        models.iter_mut().for_each(|model| model.check(cluster));
+        has_counted(cluster, "blockserver_defragmented_bytes")
+    });
+    assert!(has_counted(cluster, "ussfs_replayed_bytes"));
+    models.iter_mut().for_each(|model| model.check(cluster));
+    cluster.await_health("ok");
+}
+
+#[test]
+fn packed_chunks_and_paged_indexes_survive_a_kill_of_every_process() {
+    let mut cluster = Cluster::dev(WITH_WRITE_AHEAD);
+    let models = crowd(&cluster);
+    crash_while_packed_and_paged(&mut cluster, models);
+}
+
 #[test]
 fn dev_takes_its_daemons_with_it_and_reopens_their_data() {
     let mut cluster = Cluster::dev("");

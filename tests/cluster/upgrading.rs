@@ -16,6 +16,7 @@ use fastrand::Rng;
 use rustix::process::Signal;
 use serde_json::json;
 
+use crate::crashes;
 use crate::harness::{
     Cluster, Json, MIB, Model, Nbd, Process, eventually,
     export::{Export, OK, Vmm},
@@ -58,6 +59,19 @@ fn dev_raises_the_level_of_a_directory_that_the_previous_release_made() {
     cluster.stop_dev(Signal::TERM);
     cluster.program = programs.old;
     cluster.try_cli("dev --dir .").fails_naming(&["version 2", "upgrade Cairn"]);
+}
+
+#[test]
+fn disks_of_the_previous_release_get_a_write_ahead_area_that_survives_a_crash() {
+    let Some(programs) = Programs::find() else { return };
+    let mut cluster = Cluster::empty();
+    cluster.program = programs.old;
+    cluster.start_dev(crashes::WITH_WRITE_AHEAD);
+    let models = crashes::crowd(&cluster);
+    cluster.stop_dev(Signal::TERM);
+    cluster.program = programs.new;
+    cluster.start_dev("");
+    crashes::crash_while_packed_and_paged(&mut cluster, models);
 }
 
 /// The binaries of the previous release and of this one.

@@ -116,6 +116,26 @@ tests:
               runbook_url: docs/guide/runbook.md#cairndiskdamage
   - interval: 1m
     input_series:
+      - {series: 'cairn_blockserver_index_pages_lost_total{job="c",instance="a"}', values: 0x20 1x20}
+      - {series: 'cairn_ussfs_damaged_write_ahead_areas_total{job="c",instance="a"}', values: 1x90}
+    alert_rule_test:
+      - alertname: CairnBlocksLost
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {job: c, instance: a, severity: critical}
+            exp_annotations:
+              summary: "a found blocks that no replica has."
+              runbook_url: docs/guide/runbook.md#cairnblockslost
+      - alertname: CairnDiskDamage
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: c, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a keeps finding damaged replicas."
+              runbook_url: docs/guide/runbook.md#cairndiskdamage
+      - {alertname: CairnDiskDamage, eval_time: 70m}
+  - interval: 1m
+    input_series:
       - {series: 'cairn_cluster_data_bytes{job="c"}', values: 60x20 75x20}
       - {series: 'cairn_cluster_absorbable_bytes{job="c"}', values: 65x40}
     alert_rule_test:

@@ -75,6 +75,11 @@ impl Machine {
         }
     }
 
+    /// What is installed, or the cgroup's limit if that is less.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.memory_bytes
+    }
+
     /// Whether devices' nodes are worth looking up.
     pub fn has_several_nodes(&self) -> bool {
         self.nodes.len() > 1

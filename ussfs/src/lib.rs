@@ -39,6 +39,7 @@ mod writes;
 pub use chunk::{ChunkInfo, ChunkState};
 pub use error::{Error, MountError, MountFailure};
 pub use fs::{AppendHandle, Ussfs};
+pub use metrics::register as register_metrics;
 pub use offline::{DiskContents, OfflineDisk};
 pub use options::Options;
 pub use probe::{DiskIdentity, IDENTITY_BYTES};

@@ -1,15 +1,6 @@
 //! Counters over all of a process's disks.
 
-use std::sync::LazyLock;
-
-use cairn_metrics::{IntCounter, register_counter};
-
-macro_rules! counters {
-    ($($item:ident $name:literal $help:literal,)*) => {$(
-        pub(crate) static $item: LazyLock<IntCounter> =
-            LazyLock::new(|| register_counter($name, $help));
-    )*};
-}
+use cairn_metrics::counters;
 
 counters! {
     FLUSHES "cairn_ussfs_flushes_total" "Device flushes, each shared by a batch of writes",

@@ -60,6 +60,7 @@ pub struct Gc<'a> {
     stuck: BTreeMap<ChunkId, u32>,
     unreadable_since: Instant,
     not_before: Instant,
+    last_round: Option<Instant>,
     backoff: ConversionBackoff,
     defragmenter: Defragmenter<'a>,
     /// The garbage that defragmentation has made since the last liveness scan.
@@ -81,6 +82,7 @@ impl<'a> Gc<'a> {
             stuck: BTreeMap::new(),
             unreadable_since: now(),
             not_before: now(),
+            last_round: None,
             backoff: ConversionBackoff::none(),
             defragmenter: Defragmenter::new(log, scatter),
             rewritten_bytes: 0,
@@ -156,7 +158,8 @@ impl<'a> Gc<'a> {
         }
         let planner = self.planner();
         let round = planner.next_round(&self.candidates);
-        (!round.victims.is_empty() || planner.checkpoint_is_due()).then_some(round)
+        let has_work = !round.victims.is_empty() && !planner.defers(&round, self.last_round);
+        (has_work || planner.checkpoint_is_due()).then_some(round)
     }
 
     /// Runs a round unless the log has a gap, and returns whether it did. It needs the index.
@@ -192,6 +195,7 @@ impl<'a> Gc<'a> {
         // Readers can keep a victim, and trying again at once would only spin.
         let is_kept = |victim: &GcCandidate| meta.borrow().chunks.contains_key(&victim.chunk);
         let (kept, freed) = (victims.iter().any(is_kept), !victims.iter().all(is_kept));
+        self.last_round = Some(now());
         self.backoff.note_round(&round, gc_result.is_err() && !(moved && freed));
         debug!(segment = %meta.id, victims = victims.len(), ?outcome, "a GC round ended");
         match outcome {

@@ -97,6 +97,16 @@ impl Planner<'_> {
         is_due && self.copies.can_checkpoint(false)
     }
 
+    /// Whether a round can wait for more garbage. Each costs a checkpoint and several commands of
+    /// the masters, so with ample space a busy segment leaves time between them.
+    pub fn defers(&self, round: &GcRound, last_round: Option<Instant>) -> bool {
+        self.copies.free_permille >= policy::AMPLE_SPACE_PERMILLE
+            && !self.is_idle()
+            && !round.converts
+            && round.victims.iter().all(|it| !it.has_lost_blocks && !it.has_lost_shard)
+            && last_round.is_some_and(|ended| ended.elapsed() < self.config.idle_after)
+    }
+
     /// By default, this is the disks' unit of allocation.
     fn extent_bytes(&self) -> u32 {
         self.config.chunk_min_bytes / 4

@@ -8,8 +8,8 @@ use super::page::{Change, Generation, Page};
 
 /// An entry with its key, in a tree whose nodes are about two thirds full.
 const ENTRY_BYTES: usize = (size_of::<Entry>() + 4) * 3 / 2;
-/// A shorter journal is kept even if its page would take less memory.
-const LONG_JOURNAL: usize = 1024;
+/// A shorter change list is kept even if its page would take less memory.
+const LONG_CHANGE_LIST: usize = 1024;
 
 /// Where a page is in the data of the checkpoint's chunks. It may go on into the chunks that follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub struct Totals {
     pub memory_bytes: usize,
     /// The part of the memory that paging out would free.
     pub cached_bytes: usize,
-    /// The part that only a checkpoint can free: journals, and pages that are not stored.
+    /// The part that only a checkpoint can free: change lists, and pages that are not stored.
     pub dirty_bytes: usize,
     /// Of the volume. A page that is paged out counts as it was when it was last in memory.
     pub mapped_blocks: usize,
@@ -43,15 +43,15 @@ impl Totals {
     }
 }
 
-/// A page is its stored copy with the journal applied, so the resident copy can be dropped at any
-/// time. A page without a stored copy stays resident.
+/// A page is its stored copy with the change list applied, so the resident copy can be dropped at
+/// any time. A page without a stored copy stays resident.
 #[derive(Clone, Debug, Default)]
 pub struct Entry {
     pub(super) stored: Option<PageAddress>,
-    pub(super) journal: Vec<Change>,
-    /// It has every change of the journal.
+    pub(super) changes: Vec<Change>,
+    /// It has every change of the change list.
     pub(super) resident: Option<Rc<Page>>,
-    /// For a page that is paged out: the length of its journal when its units were counted.
+    /// For a page that is paged out: the length of its change list when its units were counted.
     pub(super) counted: Option<u32>,
     /// No later snapshot differs from the volume in this page.
     pub(super) changed_after: Generation,
@@ -77,19 +77,19 @@ impl Entry {
 
     /// Whether the page differs from its stored copy, other than by deleted snapshots.
     pub fn is_dirty(&self) -> bool {
-        self.stored.is_none() || !self.journal.is_empty()
+        self.stored.is_none() || !self.changes.is_empty()
     }
 
     /// Whether the table's counts are right for the page, given that it is paged out.
     pub fn is_counted(&self) -> bool {
-        self.counted.is_some_and(|changes| changes as usize == self.journal.len())
+        self.counted.is_some_and(|changes| changes as usize == self.changes.len())
     }
 
     /// How many blocks of `from..to` the volume has. Without the page, that is only an upper bound.
     pub(super) fn mapped_at_most(&self, from: u32, to: u32) -> u32 {
-        match (&self.resident, self.journal.last()) {
+        match (&self.resident, self.changes.last()) {
             (Some(page), _) => page.head().range(from, to).map(|extent| extent.blocks).sum(),
-            // Otherwise each trim of a whole segment would lengthen every journal.
+            // Otherwise each trim of a whole segment would lengthen every change list.
             (_, Some(&Change::Trim { from: start, to: end, .. })) if start <= from && to <= end => {
                 0
             }
@@ -104,13 +104,13 @@ impl Entry {
     pub fn totals(&self) -> Totals {
         let page = self.resident.as_deref();
         let page_bytes = page.map_or(0, Page::memory_bytes);
-        let journal_bytes = self.journal.capacity() * size_of::<Change>();
+        let changes_bytes = self.changes.capacity() * size_of::<Change>();
         let is_lost = page.is_some_and(Page::is_lost);
         let cached_bytes = if self.stored.is_some() && !is_lost { page_bytes } else { 0 };
         Totals {
-            memory_bytes: ENTRY_BYTES + page_bytes + journal_bytes,
+            memory_bytes: ENTRY_BYTES + page_bytes + changes_bytes,
             cached_bytes,
-            dirty_bytes: page_bytes - cached_bytes + journal_bytes,
+            dirty_bytes: page_bytes - cached_bytes + changes_bytes,
             mapped_blocks: page.map_or(self.mapped_blocks, Page::mapped_blocks) as usize,
             lost_pages: is_lost.into(),
         }
@@ -123,19 +123,20 @@ impl Entry {
             Rc::make_mut(page).apply(change);
         }
         if self.stored.is_some() || has_image {
-            self.journal.push(change.clone());
+            self.changes.push(change.clone());
         }
         if !has_image {
-            self.drop_long_journal();
+            self.drop_long_change_list();
         }
     }
 
-    /// Gives up the stored copy once the journal takes more memory than the page itself.
-    pub(super) fn drop_long_journal(&mut self) {
-        let journal_bytes = self.journal.len() * size_of::<Change>();
-        let is_smaller = |page: &Rc<Page>| !page.is_lost() && page.memory_bytes() < journal_bytes;
-        if self.journal.len() >= LONG_JOURNAL && self.resident.as_ref().is_some_and(is_smaller) {
-            (self.stored, self.journal) = (None, Vec::new());
+    /// Gives up the stored copy once the change list takes more memory than the page itself.
+    pub(super) fn drop_long_change_list(&mut self) {
+        let changes_bytes = self.changes.len() * size_of::<Change>();
+        let is_smaller = |page: &Rc<Page>| !page.is_lost() && page.memory_bytes() < changes_bytes;
+        if self.changes.len() >= LONG_CHANGE_LIST && self.resident.as_ref().is_some_and(is_smaller)
+        {
+            (self.stored, self.changes) = (None, Vec::new());
         }
     }
 }

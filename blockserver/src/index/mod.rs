@@ -206,9 +206,9 @@ impl Index {
     }
 
     /// A copy of the index as it is now, for a checkpoint to store. It shares the resident pages.
-    /// While it exists, every page keeps a journal of its later changes.
+    /// While it exists, every page keeps a change list of its later changes.
     pub fn image(&mut self) -> Self {
-        self.pages.clear_needless_journals();
+        self.pages.clear_needless_change_lists();
         self.clone()
     }
 

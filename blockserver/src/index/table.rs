@@ -229,7 +229,7 @@ impl PageTable {
         let old = entry.totals();
         let Some(page) = &mut entry.resident else {
             let stored = stored.expect("the caller has read the page");
-            return Rc::new(replayed(stored, &entry.journal, &self.kept));
+            return Rc::new(replayed(stored, &entry.changes, &self.kept));
         };
         if page.needs_pruning(&self.kept) {
             Rc::make_mut(page).prune(&self.kept);
@@ -249,7 +249,7 @@ impl PageTable {
     fn install(&mut self, number: u32, mut page: Page) -> bool {
         let entry = self.entries.get(&number).filter(|entry| entry.resident.is_none());
         let Some(entry) = entry else { return false };
-        let (counted, rest) = entry.journal.split_at(entry.counted.unwrap_or(0) as usize);
+        let (counted, rest) = entry.changes.split_at(entry.counted.unwrap_or(0) as usize);
         counted.iter().for_each(|change| page.apply(change));
         let as_counted = entry.counted.map(|_| replayed(page.clone(), &[], &self.kept));
         let page = Rc::new(replayed(page, rest, &self.kept));
@@ -270,7 +270,7 @@ impl PageTable {
     /// Drops the resident copy, unless it is the only one.
     fn page_out(&mut self, number: u32) -> bool {
         if !self.has_image() {
-            self.update(number, Entry::drop_long_journal);
+            self.update(number, Entry::drop_long_change_list);
         }
         if self.entries.get(&number).is_none_or(|entry| entry.totals().cached_bytes == 0) {
             return false;
@@ -278,7 +278,7 @@ impl PageTable {
         let page = self.current(number, None);
         self.counts_of(number).for_each(|by_slot| page.count_units(by_slot));
         self.update(number, |entry| {
-            entry.counted = Some(entry.journal.len().try_into().expect("a journal is shorter"));
+            entry.counted = Some(entry.changes.len().try_into().expect("a changes is shorter"));
             (entry.resident, entry.mapped_blocks) = (None, page.mapped_blocks());
         });
         true
@@ -326,12 +326,12 @@ impl PageTable {
         self.count.take().expect("a count has begun").by_slot
     }
 
-    /// A page without a stored copy needs its journal only while an image exists.
-    pub(super) fn clear_needless_journals(&mut self) {
+    /// A page without a stored copy needs its change list only while an image exists.
+    pub(super) fn clear_needless_change_lists(&mut self) {
         assert!(!self.has_image(), "a segment takes one checkpoint at a time");
         for entry in self.entries.values_mut().filter(|entry| entry.stored.is_none()) {
             let old = entry.totals();
-            entry.journal = Vec::new();
+            entry.changes = Vec::new();
             self.totals.replace(old, entry.totals());
         }
     }
@@ -343,10 +343,10 @@ impl PageTable {
             self.forget_counts();
         }
         for (&number, old) in &image.entries {
-            let (address, changes) = (stored.get(&number).copied(), old.journal.len());
+            let (address, changes) = (stored.get(&number).copied(), old.changes.len());
             self.update(number, |entry| {
                 entry.stored = address;
-                entry.journal = entry.journal.split_off(changes);
+                entry.changes = entry.changes.split_off(changes);
                 entry.counted = entry.counted.map(|counted| {
                     let left = (counted as usize).checked_sub(changes).expect("it was recounted");
                     left.try_into().expect("it has become smaller")
@@ -359,7 +359,7 @@ impl PageTable {
             }
         }
         drop(image);
-        self.clear_needless_journals();
+        self.clear_needless_change_lists();
         let numbers: Vec<_> = self.entries.keys().copied().collect();
         numbers.into_iter().for_each(|number| self.remove_if_empty(number));
         let cached = self.entries.iter().filter(|(_, entry)| entry.totals().cached_bytes > 0);

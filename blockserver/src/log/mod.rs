@@ -38,6 +38,7 @@ use crate::{
     lanes::Outcome,
     map::SegmentMap,
     meta::Closed,
+    metrics,
     records::{Address, Record},
     shares::{ShareGuard, VolumeShare},
     stream::{Block, Content, Entry, LogStream, NoSpaceAction, Producer, Queue},
@@ -280,6 +281,9 @@ impl Producer for SegmentLog {
     }
 
     fn charge(&self, bytes: usize) -> ShareGuard {
+        if self.map.awaits_checkpoint() {
+            metrics::THROTTLED_APPENDS.inc();
+        }
         self.share.append(bytes)
     }
 

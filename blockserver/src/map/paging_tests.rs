@@ -328,7 +328,7 @@ fn a_lost_page_fails_its_older_blocks_and_stops_checkpoints_until_the_loss_is_ac
 }
 
 #[test]
-fn a_full_cache_asks_for_a_checkpoint_once_the_journals_are_long() {
+fn a_full_cache_asks_for_a_checkpoint_once_the_change_lists_are_long() {
     at_level_2(async |test| {
         let segment = two_pages(test, 0).await;
         let is_due = || segment.chunks.meta.borrow().index_is_too_dirty.get();
@@ -344,7 +344,7 @@ fn a_full_cache_asks_for_a_checkpoint_once_the_journals_are_long() {
 }
 
 #[test]
-fn writes_slow_down_while_journals_alone_fill_the_cache() {
+fn writes_slow_down_while_change_lists_alone_fill_the_cache() {
     at_level_2(async |test| {
         let segment = two_pages(test, 4 << 10).await;
         let room_bytes = |is_idle| segment.log.room_bytes(1 << 20, is_idle);

@@ -149,6 +149,11 @@ impl<T> LogStream<T> {
         self.state.borrow_mut().shrink();
     }
 
+    /// Until its next append, the log gives other logs no reason to ask for packed chunks.
+    pub fn note_idle(&self) {
+        self.state.borrow_mut().counted = None;
+    }
+
     pub fn reset_churn(&self) {
         self.state.borrow_mut().churn_bytes = 0;
     }

@@ -1,6 +1,6 @@
 //! A log's open and spare chunks: which takes the next unit, and how many more the log needs.
 
-use std::{collections::VecDeque, rc::Rc, time::Duration};
+use std::{collections::VecDeque, rc::Rc, sync::Arc, time::Duration};
 
 use cairn_protocol::{ChunkId, Level, unit::UNIT_BYTES};
 use cairn_reactor::{Instant, now, sync::Notify};
@@ -73,8 +73,8 @@ pub struct State<T> {
     recent: (Instant, u64),
     /// The moving average of an append's units, times [`MEAN_APPENDS`].
     recent_units: usize,
-    /// Counts the log among the worker's written logs, once it has asked for a chunk.
-    counted: Option<Rc<()>>,
+    /// Counts the log among the node's written logs, until it falls idle.
+    pub(super) counted: Option<Arc<()>>,
 }
 
 impl<T> State<T> {
@@ -218,10 +218,14 @@ impl<T> State<T> {
         if from_reserve { 0 } else { busy_bytes }.max(self.chunk_min_bytes())
     }
 
+    fn count_as_written(&mut self) -> &Arc<()> {
+        self.counted.get_or_insert_with(|| self.chunks.cluster.heartbeat_state.written_logs.clone())
+    }
+
     /// Whether to ask for a packed chunk. What is queued counts as one more append.
     pub(super) fn wants_packed(&mut self) -> bool {
+        let logs = Arc::strong_count(self.count_as_written()) - 1;
         let cluster = &self.chunks.cluster;
-        let logs = Rc::strong_count(self.counted.insert(cluster.written_logs.clone())) - 1;
         cluster.masters.level().get() >= Level(2)
             && logs >= cluster.config.packed_logs_min
             && self.recent_units + self.queue.unsent().len()
@@ -246,6 +250,7 @@ impl<T> State<T> {
         let seconds = Duration::from_secs(self.recent.0.elapsed().as_secs());
         self.recent = (self.recent.0 + seconds, self.recent_bytes() + u64::from(bytes));
         self.last_append = now();
+        self.count_as_written();
     }
 
     /// Whether more than one small chunk is set aside for the log.

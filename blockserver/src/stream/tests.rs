@@ -104,13 +104,13 @@ fn units_are_acknowledged_in_order_once_every_replica_has_them() {
 }
 
 #[test]
-fn only_small_appends_on_a_crowded_worker_at_level_two_get_packed_chunks() {
+fn only_small_appends_on_a_crowded_node_at_level_two_get_packed_chunks() {
     for (level, other_logs, first, alignment_bytes) in
         [(2, 3, 1, 512), (1, 3, 1, 4096), (2, 2, 1, 4096), (2, 3, 64, 4096)]
     {
         run(async |test| {
             test.cluster.masters.level().raise(Level(level));
-            let _others = vec![test.cluster.written_logs.clone(); other_logs];
+            let _others = vec![test.cluster.heartbeat_state.written_logs.clone(); other_logs];
             let letters = Letters::start(&test).await;
             letters.append(&"a".repeat(first)).await;
             let chunk = letters.chunk_of(0);

@@ -58,13 +58,19 @@ groups:
           summary: "Chunks of {{ $labels.job }} lack copies, and repair gains nothing."
           runbook_url: docs/guide/runbook.md#cairnrepairstuck
       - alert: CairnBlocksLost
-        expr: increase(cairn_chunkserver_lost_blocks_total[1h]) > 0
+        expr: >-
+          increase(cairn_chunkserver_lost_blocks_total[1h]) > 0
+          or increase(cairn_blockserver_index_pages_lost_total[1h]) > 0
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} found blocks that no replica has."
           runbook_url: docs/guide/runbook.md#cairnblockslost
       - alert: CairnDiskDamage
-        expr: increase(cairn_chunkserver_damaged_replicas_total[1h]) > 2
+        # A mount counts a damaged area before the first scrape, so `increase` would miss it.
+        expr: >-
+          increase(cairn_chunkserver_damaged_replicas_total[1h]) > 2
+          or (cairn_ussfs_damaged_write_ahead_areas_total > 0
+            unless cairn_ussfs_damaged_write_ahead_areas_total offset 1h > 0)
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps finding damaged replicas."

@@ -34,6 +34,11 @@ impl EmbeddedReactor {
         Ok(Self { reactor: Reactor::new(spin, driver)?, readiness: None, has_new_work: false })
     }
 
+    /// Replaces the `spin` that the reactor was made with.
+    pub fn set_spin(&mut self, spin: Spin) {
+        self.reactor.spin_policy.set(spin);
+    }
+
     /// Calls `start` as if from a task, so that it can spawn tasks. They begin in the next run.
     pub fn enter<T>(&mut self, start: impl FnOnce() -> T) -> T {
         let _entered = self.reactor.core.enter();

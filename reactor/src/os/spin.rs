@@ -48,6 +48,12 @@ impl SpinPolicy {
         Self { spin, polls_until: never, backoff_until: never, idle_since: never, score: 0 }
     }
 
+    pub(super) fn set(&mut self, spin: Spin) {
+        if spin != self.spin {
+            *self = Self { backoff_until: self.backoff_until, ..Self::new(spin) };
+        }
+    }
+
     pub(super) fn should_poll(&self, now: Instant) -> bool {
         now < self.polls_until
     }
@@ -122,6 +128,16 @@ mod tests {
         policy.note_yield(at(1040), at(2040));
         assert_eq!(polls(policy, every(100, 2100..22_040)), 0);
         assert_eq!(polls(policy, [22_100]), 1);
+    }
+
+    #[test]
+    fn only_a_change_of_the_setting_ends_polling() {
+        let policy = &mut SpinPolicy::new(Spin::Adaptive);
+        polls(policy, every(100, 0..1001));
+        policy.set(Spin::Adaptive);
+        assert!(policy.should_poll(at(1001)));
+        policy.set(Spin::NEVER);
+        assert!(!policy.should_poll(at(1001)));
     }
 
     #[test]

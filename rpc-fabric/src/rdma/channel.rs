@@ -23,8 +23,8 @@ use crate::channel::{ChannelError, Side};
 use crate::frame::GRANTS_MAX;
 use crate::metrics::METRICS;
 use crate::verbs::{
-    Completion, DropOnControl, MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, RemoteReadGrant,
-    StockBatch, VerbsError, Window, gid_to_ip,
+    Completion, DropOnControl, MESSAGE_BYTES, PREFIX_BYTES, QpAddress, QueuePair, RefillBatch,
+    RemoteReadGrant, VerbsError, Window, gid_to_ip,
 };
 use crate::{RdmaConfig, Transport};
 
@@ -119,7 +119,7 @@ impl LocalQp {
             unsent: BufList::new(),
             decoder: Decoder::new(keys, peer.channel),
             reads: LinkReads::new(qp.thread_nic.reads.clone(), wakeup.clone()),
-            restocking: None,
+            refilling: None,
             diagnosis: None,
             qp,
             peer: gid,
@@ -166,7 +166,7 @@ struct Channel {
     pulling_bytes: usize,
     reads: LinkReads,
     /// The windows and keys that the control thread is making.
-    restocking: Option<Background<Result<DropOnControl<StockBatch>, VerbsError>>>,
+    refilling: Option<Background<Result<DropOnControl<RefillBatch>, VerbsError>>>,
     /// Set once the queue pair has failed, while the control thread looks for the cause.
     diagnosis: Option<Background<VerbsError>>,
     out_of_credits: bool,
@@ -188,8 +188,8 @@ impl Backend for Channel {
             return diagnosis.take().map_or(Ok(()), |cause| Err(cause.into()));
         }
         self.reads.set_held(self.qp.pair.sq.read_bytes());
-        if let Some(batch) = self.restocking.as_ref().and_then(Background::take) {
-            self.restocking = None;
+        if let Some(batch) = self.refilling.as_ref().and_then(Background::take) {
+            self.refilling = None;
             self.qp.pair.sq.add_batch(batch?.into_inner());
         }
         self.deliver(queues)?;
@@ -206,11 +206,11 @@ impl Backend for Channel {
             sq.revoke(self.windows.pop_front().expect("it was seen").1);
         }
         sq.flush()?;
-        if self.restocking.is_none()
-            && let Some(order) = sq.take_order()
+        if self.refilling.is_none()
+            && let Some(refill) = sq.take_refill()
         {
-            let batch = self.qp.thread_nic.control.run(move || order.fill());
-            self.restocking = Some(Background::start(batch, &mailbox.wakeup));
+            let batch = self.qp.thread_nic.control.run(move || refill.fill());
+            self.refilling = Some(Background::start(batch, &mailbox.wakeup));
         }
         queues.awaited = self.credits.ack_due_at().max(queues.taken + 1);
         self.check_grant_deadline(queues)?;

@@ -99,7 +99,7 @@ impl Loopback {
     fn grant_reads(&mut self, pieces: &[Buf]) -> Outcome<(Vec<Window>, VecDeque<RemoteReadGrant>)> {
         let sq = &mut self.pairs[SENDER].sq;
         if !sq.has_windows(pieces.len()) {
-            sq.restock_now()?;
+            sq.refill_now()?;
         }
         let granted = pieces.iter().map(|piece| sq.grant_read(piece));
         let granted = granted.collect::<Outcome<_>>()?;
@@ -129,7 +129,7 @@ impl Loopback {
             {
                 pull.read_next(sq, READ_BYTES_MAX)?;
             }
-            sq.restock_now()?;
+            sq.refill_now()?;
             Ok(pull.finish(this.mode))
         })
     }

@@ -21,12 +21,12 @@ mod abi;
 mod completions;
 mod control_thread;
 mod device;
+mod key_pool;
 mod keys;
 mod mlx5;
 mod mlx5_sys;
 mod pair;
 mod send_queue;
-mod stock;
 mod sys;
 mod thread_domain;
 mod vectors;
@@ -36,12 +36,12 @@ use std::io;
 pub(crate) use completions::{Completion, CompletionQueue, Notifier};
 pub(crate) use control_thread::{ControlThread, DropOnControl};
 pub(crate) use device::{Device, OpenError, Port, gid_to_ip};
+pub(crate) use key_pool::RefillBatch;
 pub(crate) use keys::Scatter;
 pub(crate) use pair::{MESSAGE_BYTES, PREFIX_BYTES, PairBuffers, QpAddress, QueuePair};
 pub(crate) use send_queue::{
     ReadBuffer, RemoteReadGrant, SEND_DEPTH, SLOT_BYTES, SendQueue, Window,
 };
-pub(crate) use stock::StockBatch;
 pub(crate) use thread_domain::ThreadDomain;
 
 /// Why an RDMA operation failed, in words for an operator.

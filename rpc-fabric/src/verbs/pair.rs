@@ -189,7 +189,7 @@ impl QueuePair {
         }
         // The link's first large bodies then need not wait for windows.
         if pair.device.has_windows() && !pair.sq.has_windows(1) {
-            pair.sq.restock_now()?;
+            pair.sq.refill_now()?;
         }
         Ok(pair)
     }

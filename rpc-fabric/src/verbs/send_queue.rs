@@ -14,8 +14,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::completions::{RECEIVE_BIT, TAG_SHIFT};
 use super::device::GrantedBuffer;
+use super::key_pool::{KeyPool, MemoryWindow, Refill, RefillBatch};
 use super::keys::{CONFIGURE_REQUESTS, Key, KeyExtras, KeyLayout};
-use super::stock::{MemoryWindow, Stock, StockBatch, StockOrder};
 use super::{Device, Scatter, VerbsError, check_status, sys, to_u32};
 
 pub(crate) const SEND_DEPTH: usize = 128;
@@ -67,7 +67,7 @@ impl ReadBuffer {
     }
 }
 
-/// A key of a send queue's stock.
+/// A key of a send queue's pool.
 #[derive(Clone, Copy)]
 struct KeyIndex {
     signed: bool,
@@ -97,13 +97,13 @@ pub(crate) struct SendQueue {
     /// The chain's last request must ask for a completion.
     urgent: bool,
     /// Plain keys, and signed keys. They are dropped before the buffers that they point to.
-    keys: [Stock<Key>; 2],
+    keys: [KeyPool<Key>; 2],
     in_flight: VecDeque<(u64, InFlightRequest)>,
     slots: BufMut,
     sends_begun: usize,
     sends_ended: usize,
     read_bytes: usize,
-    windows: Stock<MemoryWindow>,
+    windows: KeyPool<MemoryWindow>,
     /// The buffer that each window is bound to.
     granted: Vec<Option<GrantedBuffer>>,
 }
@@ -136,9 +136,9 @@ impl SendQueue {
             sends_begun: 0,
             sends_ended: 0,
             read_bytes: 0,
-            windows: Stock::new(WINDOWS_MAX),
+            windows: KeyPool::new(WINDOWS_MAX),
             granted: Vec::new(),
-            keys: [(); 2].map(|()| Stock::new(KEYS_MAX)),
+            keys: [(); 2].map(|()| KeyPool::new(KEYS_MAX)),
         }
     }
 
@@ -151,13 +151,13 @@ impl SendQueue {
         self.has_room(grants as u64 + 1) && self.sends_begun - self.sends_ended < SLOTS
     }
 
-    /// Whether this many buffers can be granted. If not, there may be an order to take.
+    /// Whether this many buffers can be granted. If not, there may be a refill to take.
     pub(crate) fn has_windows(&mut self, grants: usize) -> bool {
         self.windows.has_idle(grants)
     }
 
     /// Whether there is a key for a [`Self::scatter`], or none is needed. If not, there may be an
-    /// order to take.
+    /// refill to take.
     pub(crate) fn has_scatter_key(&mut self) -> bool {
         let signed = self.scatter == Scatter::Signed;
         self.scatter == Scatter::List || self.keys[usize::from(signed)].has_idle(1)
@@ -168,27 +168,27 @@ impl SendQueue {
         self.scatter == Scatter::List || self.keys[0].has_idle(1)
     }
 
-    /// The windows and keys that have been lacking. Take no further order before its batch is added.
-    pub(crate) fn take_order(&mut self) -> Option<StockOrder> {
+    /// The windows and keys that have been lacking. Take no other refill before its batch is added.
+    pub(crate) fn take_refill(&mut self) -> Option<Refill> {
         let windows = mem::take(&mut self.windows.wanted);
         let keys = self.keys.each_mut().map(|keys| mem::take(&mut keys.wanted));
-        (windows > 0 || keys != [0; 2]).then(|| StockOrder {
+        (windows > 0 || keys != [0; 2]).then(|| Refill {
             device: self.device.clone(),
             windows,
             keys,
         })
     }
 
-    pub(crate) fn add_batch(&mut self, StockBatch { windows, keys }: StockBatch) {
+    pub(crate) fn add_batch(&mut self, RefillBatch { windows, keys }: RefillBatch) {
         self.windows.add(windows);
         self.granted.resize_with(self.windows.all.len(), || None);
-        self.keys.iter_mut().zip(keys).for_each(|(stock, batch)| stock.add(batch));
+        self.keys.iter_mut().zip(keys).for_each(|(pool, batch)| pool.add(batch));
     }
 
-    /// Takes and fills an order, for a thread that may block.
-    pub(crate) fn restock_now(&mut self) -> Result<(), VerbsError> {
-        let Some(order) = self.take_order() else { return Ok(()) };
-        order.fill().map(|batch| self.add_batch(batch))
+    /// Takes and fills a refill, for a thread that may block.
+    pub(crate) fn refill_now(&mut self) -> Result<(), VerbsError> {
+        let Some(refill) = self.take_refill() else { return Ok(()) };
+        refill.fill().map(|batch| self.add_batch(batch))
     }
 
     /// Whether there is room for a READ of any kind, or for a revocation.

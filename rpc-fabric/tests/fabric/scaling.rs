@@ -121,7 +121,7 @@ pub fn mixed_replicas_keep_their_offloads_and_no_reactor_calls_a_slow_verb() {
     println!("{:?}", Vec::from_iter(details.iter().map(|(verb, calls)| (verb, calls.len()))));
     let distinct = |verb| BTreeSet::from_iter(details[verb].iter().copied());
     assert_eq!(details["alloc_mw"].len(), details["dealloc_mw"].len());
-    assert!(details["alloc_mw"].len() > 4 * details["destroy_qp"].len(), "no stock has grown");
+    assert!(details["alloc_mw"].len() > 4 * details["destroy_qp"].len(), "no pool has grown");
     // The guest has two CPUs, and a vector for each.
     assert_eq!(distinct("create_cq"), ["0", "1"].into());
     // Each round has a calling thread and two serving ones, and "0" would be no thread domain.

@@ -44,13 +44,13 @@ impl FoundEntry<'_> {
 }
 
 /// Reads what the device can read, for one replay.
-struct Reader<'a> {
+struct SectorReader<'a> {
     disk: &'a Disk,
     layout: &'a DiskLayout,
     unreadable_sectors: Cell<u32>,
 }
 
-impl Reader<'_> {
+impl SectorReader<'_> {
     /// Pages of a chunk's space, and where in them the unreadable sectors begin.
     async fn read(&self, chunk: &Chunk, pages: Range<u32>) -> io::Result<(Vec<u8>, Vec<usize>)> {
         let (mut bytes, mut unreadable) = (Vec::with_capacity(pages.len()), Vec::new());
@@ -96,7 +96,7 @@ pub(crate) async fn load(
     let is_written = |chunk: &Chunk| chunk.info.packed && !chunk.info.exact;
     let area = table.chunks.get(&AREA).filter(|area| is_complete(area, layout));
     let Some(area) = area.filter(|_| table.chunks.values().any(is_written)) else { return Ok(()) };
-    let reader = Reader { disk, layout, unreadable_sectors: Cell::new(0) };
+    let reader = SectorReader { disk, layout, unreadable_sectors: Cell::new(0) };
     let (mut bytes, unreadable) = reader.read(area, 0..area.info.allocated_bytes).await?;
     let size_bytes = bytes.len();
     let offset_of = |position| usize::try_from(position % size_bytes as u64).expect("it is small");
@@ -167,7 +167,7 @@ fn needed_records(
 
 /// Applies a chunk's entries to what its extents hold, and keeps the pages that they change.
 async fn restore(
-    reader: &Reader<'_>,
+    reader: &SectorReader<'_>,
     chunk: &mut Chunk,
     mut entries: Vec<FoundEntry<'_>>,
 ) -> io::Result<()> {

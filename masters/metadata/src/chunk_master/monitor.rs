@@ -149,7 +149,8 @@ impl ChunkMonitor {
                 (report.used_bytes, set_aside_bytes.min(report.capacity_bytes));
             tracked.has_write_ahead_area = report.write_ahead_bytes > 0;
             if !heartbeat.more {
-                inventory.freeing_heartbeats = inventory.freeing_heartbeats.saturating_sub(1);
+                let passed = u8::from(!heartbeat.early);
+                inventory.freeing_heartbeats = inventory.freeing_heartbeats.saturating_sub(passed);
                 self.backlog.dirty.extend(std::mem::take(&mut inventory.dropping));
             }
             if tracked.out_of_space != report.out_of_space {

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use cairn_protocol::{DiskId, Level, VolumeId, pb};
+use cairn_protocol::{DiskId, Level, VolumeId, control::EARLY_HEARTBEAT_INTERVAL, pb};
 use cairn_security::Principal;
 
 use self::{
@@ -211,7 +211,8 @@ impl<C: Consensus> Heartbeats<C> {
 
     fn free_permille(&self, view: &View) -> u32 {
         let stamp = view.monitor.disks.stamp;
-        let is_valid = |&(_, of, at): &_| of == stamp && view.now < at + view.settings.tick;
+        let max_age = EARLY_HEARTBEAT_INTERVAL / 2;
+        let is_valid = |&(_, of, at): &_| of == stamp && view.now < at + max_age;
         let compute = || (view.space().capacity().free_permille(), stamp, view.now);
         let known = self.free_permille.get().filter(is_valid).unwrap_or_else(compute);
         self.free_permille.set(Some(known));

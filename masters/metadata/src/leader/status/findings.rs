@@ -119,7 +119,7 @@ pub fn check_service(view: &View, findings: &mut Findings) {
     }
     findings.add_for_volumes(Health::Unavailable, gaps, |volumes| {
         format!(
-            "Part of the log of {volumes} is missing, so reads of what was written before it \
+            "Part of the log or index of {volumes} is missing, so reads that depend on it \
              fail; bring back the disks that held it, or run `cairn volume accept-loss NAME`."
         )
     });

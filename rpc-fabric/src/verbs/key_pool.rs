@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::keys::Key;
 use super::{Device, VerbsError, check_freed, check_ptr, sys};
 
-/// The least that an order adds. Beyond that, each order doubles the stock.
+/// The least that a refill adds. Beyond that, each refill doubles the pool.
 pub(super) const BATCH_MIN: usize = 4;
 
 /// A memory window of type 2.
@@ -35,21 +35,21 @@ impl Drop for MemoryWindow {
     }
 }
 
-/// Objects of one kind, which are used by their index and never leave the stock.
-pub(super) struct Stock<T> {
+/// Objects of one kind, which are used by their index and never leave the pool.
+pub(super) struct KeyPool<T> {
     pub(super) all: Vec<T>,
     pub(super) idle: Vec<usize>,
     count_max: usize,
-    /// How many to order.
+    /// How many to add.
     pub(super) wanted: usize,
 }
 
-impl<T> Stock<T> {
+impl<T> KeyPool<T> {
     pub(super) fn new(count_max: usize) -> Self {
         Self { all: Vec::new(), idle: Vec::new(), count_max, wanted: 0 }
     }
 
-    /// Whether `count` are idle. If not, more are wanted, up to the stock's limit.
+    /// Whether `count` are idle. If not, more are wanted, up to the pool's limit.
     pub(super) fn has_idle(&mut self, count: usize) -> bool {
         let lacking = count.saturating_sub(self.idle.len());
         if lacking > 0 {
@@ -67,26 +67,26 @@ impl<T> Stock<T> {
 }
 
 /// How many windows, plain keys and signed keys a queue pair wants.
-pub(crate) struct StockOrder {
+pub(crate) struct Refill {
     pub(super) device: Arc<Device>,
     pub(super) windows: usize,
     pub(super) keys: [usize; 2],
 }
 
-/// What was made for a [`StockOrder`].
-pub(crate) struct StockBatch {
+/// What was made for a [`Refill`].
+pub(crate) struct RefillBatch {
     pub(super) windows: Vec<MemoryWindow>,
     pub(super) keys: [Vec<Key>; 2],
 }
 
-impl StockOrder {
+impl Refill {
     /// Blocks while the NIC makes them.
-    pub(crate) fn fill(self) -> Result<StockBatch, VerbsError> {
+    pub(crate) fn fill(self) -> Result<RefillBatch, VerbsError> {
         let Self { device, windows, keys: [plain, signed] } = self;
         let keys = |count, signed| -> Result<_, VerbsError> {
             (0..count).map(|_| Key::new(&device, signed)).collect()
         };
-        Ok(StockBatch {
+        Ok(RefillBatch {
             windows: (0..windows).map(|_| MemoryWindow::new(&device)).collect::<Result<_, _>>()?,
             keys: [keys(plain, false)?, keys(signed, true)?],
         })
@@ -98,16 +98,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stock_doubles_up_to_its_limit() {
-        let mut stock = Stock::new(40);
-        let orders = [1, 9, 1, 1, 1].map(|needed| {
-            assert!(!stock.has_idle(needed));
-            let wanted = stock.wanted;
-            stock.add(vec![(); wanted]);
-            assert_eq!(stock.has_idle(needed), wanted > 0);
-            stock.idle.clear();
+    fn a_pool_doubles_up_to_its_limit() {
+        let mut pool = KeyPool::new(40);
+        let refills = [1, 9, 1, 1, 1].map(|needed| {
+            assert!(!pool.has_idle(needed));
+            let wanted = pool.wanted;
+            pool.add(vec![(); wanted]);
+            assert_eq!(pool.has_idle(needed), wanted > 0);
+            pool.idle.clear();
             wanted
         });
-        assert_eq!(orders, [4, 9, 13, 14, 0]);
+        assert_eq!(refills, [4, 9, 13, 14, 0]);
     }
 }
