@@ -126,6 +126,10 @@ pub(crate) trait Driver {
         None
     }
     fn unwatch(&self, _key: usize) {}
+    /// Says that this thread will make many requests of a disk, or all the receives of a socket.
+    /// Until [`Self::unregister`], the driver may keep it open, and read ahead from a socket.
+    fn register(&self, _descriptor: &Descriptor) {}
+    fn unregister(&self, _descriptor: &Descriptor) {}
 }
 
 pub(crate) fn os_error(code: i32) -> io::Error {

@@ -112,6 +112,13 @@ pub fn provide_buffers(region: &'static mut [u8], threads: usize) -> bool {
     ARENA.set(Arena::new(start..start + bytes, threads)).is_ok()
 }
 
+/// The addresses of the pinned region, once there is one. They keep their pages until the process
+/// ends: rings rely on that, so nothing may unmap the region or give its pages back to the kernel.
+#[inline]
+pub(crate) fn pinned_region() -> Option<Range<usize>> {
+    Arena::get().map(|arena| arena.addresses.clone())
+}
+
 /// How much of the pinned region is in use, or in a thread's pool.
 pub fn pinned_bytes_in_use() -> usize {
     Arena::get().map_or(0, |arena| arena.addresses.len() - arena.free_bytes())

@@ -6,8 +6,8 @@ mod free_ranges;
 mod pool;
 mod view;
 
-pub(crate) use arena::claim_part;
 pub use arena::{ALIGNMENT_BYTES, pin_buffers, pinned_bytes_in_use, provide_buffers};
+pub(crate) use arena::{claim_part, pinned_region};
 pub use pool::limit_pools;
 #[cfg(feature = "simulation")]
 pub(crate) use pool::set_poison;

@@ -15,14 +15,20 @@ pub use self::nvme_name::NvmeName;
 pub use crate::driver::Geometry;
 use crate::driver::{Descriptor, DiskRequest, IN_USE_BACKOFF_MS, Outcome, Request};
 pub use crate::error::OpenError;
-use crate::executor::{Core, Op};
+use crate::executor::{Core, Op, Registration};
 use crate::{ALIGNMENT_BYTES, Buf, BufList, BufMut, sleep};
 
 /// What executes a disk's requests: the reactor's driver, or a device in user space.
 #[derive(Clone)]
 enum BackEnd {
-    Driver(Descriptor),
+    Driver(Rc<Registration>),
     Device(Rc<dyn Device>),
+}
+
+impl BackEnd {
+    fn of_driver(disk: Descriptor) -> Self {
+        Self::Driver(Rc::new(Registration::new(disk)))
+    }
 }
 
 /// A disk, held exclusively until its last clone and its last request are gone.
@@ -71,15 +77,15 @@ impl Disk {
             return Ok(Self { geometry: device.geometry(), back_end: BackEnd::Device(device) });
         }
         let (disk, geometry) = Core::current().driver.open_disk(path, blocking)?;
-        Ok(Self { back_end: BackEnd::Driver(disk), geometry })
+        Ok(Self { back_end: BackEnd::of_driver(disk), geometry })
     }
 
     /// Lets another thread use the disk too. The disk stays held until that thread has dropped it.
     pub fn share(&self) -> SharedDisk {
         match &self.back_end {
             BackEnd::Driver(disk) => {
-                let disk = disk.clone();
-                SharedDisk(Box::new(|| Ok(BackEnd::Driver(disk))), self.geometry)
+                let disk = disk.descriptor().clone();
+                SharedDisk(Box::new(|| Ok(BackEnd::of_driver(disk))), self.geometry)
             }
             BackEnd::Device(device) => {
                 let open = device.queue_opener();
@@ -116,7 +122,7 @@ impl Disk {
     /// is always the size at opening.
     pub fn current_size_bytes(&self) -> io::Result<u64> {
         let BackEnd::Driver(disk) = &self.back_end else { return Ok(self.size_bytes()) };
-        let size_bytes = Core::current().driver.disk_size(disk)?;
+        let size_bytes = Core::current().driver.disk_size(disk.descriptor())?;
         Ok(size_bytes - size_bytes % u64::from(self.logical_block_bytes()))
     }
 
@@ -192,7 +198,7 @@ impl Disk {
     fn submit(&self, command: Command) -> Op {
         match &self.back_end {
             BackEnd::Driver(disk) => {
-                Op::submit(Request::Disk(DiskRequest { disk: disk.clone(), command }))
+                Op::submit(Request::Disk(DiskRequest { disk: disk.descriptor().clone(), command }))
             }
             BackEnd::Device(device) => device::submit(&**device, command),
         }

@@ -4,7 +4,7 @@ use std::{io, mem};
 
 use super::{DetachedStream, Interrupt, Stream, submit};
 use crate::driver::{Outcome, SocketRequest};
-use crate::executor::Op;
+use crate::executor::{Op, Registration};
 use crate::{Buf, BufMut};
 
 /// Holds a header and one block, and is all that an idle connection costs.
@@ -27,6 +27,7 @@ pub struct Reader {
     start: usize,
     end: usize,
     receiving: Option<Op>,
+    registration: Option<Registration>,
     interrupt: Option<Interrupt>,
     window_bytes: usize,
     window_max_bytes: usize,
@@ -47,6 +48,7 @@ impl Reader {
             start: 0,
             end: unread.len(),
             receiving: None,
+            registration: None,
             interrupt: None,
             window_bytes: WINDOW_BYTES_MIN,
             window_max_bytes: WINDOW_BYTES_MAX,
@@ -59,6 +61,15 @@ impl Reader {
         self.window_max_bytes = bytes.clamp(WINDOW_BYTES_MIN, WINDOW_BYTES_MAX);
     }
 
+    /// Gives up [`Self::detach`], so that the driver may receive between reads. That makes small
+    /// messages cheaper.
+    pub fn stay_on_thread(&mut self) {
+        // Only TCP tells a multishot receive that the end of the stream follows the last bytes.
+        if self.registration.is_none() && self.stream.peer.is_some() {
+            self.registration = Some(Registration::new(self.stream.socket.clone()));
+        }
+    }
+
     /// Once `interrupt` is raised, a read that needs more than is buffered fails as
     /// [`io::ErrorKind::Interrupted`]. Except for [`Self::skip`], it then has consumed nothing.
     pub fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
@@ -68,6 +79,7 @@ impl Reader {
     /// The stream and the bytes read ahead, for another thread. Panics if a read was abandoned.
     pub fn detach(self) -> (DetachedStream, Buf) {
         assert!(self.receiving.is_none(), "a reader was detached in the middle of a read");
+        assert!(self.registration.is_none(), "a reader that stays on its thread was detached");
         let unread = Buf::copy_from(self.buffered());
         (self.stream.detach(), unread)
     }

@@ -10,14 +10,14 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::StartError;
-use crate::driver::{Outcome, Request, Token};
+use crate::driver::{Descriptor, Outcome, Request, Token};
 
 /// The most buffers in one vectored call.
 pub(super) const IOV_MAX: usize = 1024;
 
 pub(super) type Completions = Vec<(Token, io::Result<Outcome>)>;
 
-/// Carries one reactor's requests to the kernel. The first four methods are those of
+/// Carries one reactor's requests to the kernel. The first six methods are those of
 /// [`crate::driver::Driver`].
 pub(super) trait Engine {
     /// After an error, the request has not reached the kernel and will have no completion.
@@ -25,6 +25,10 @@ pub(super) trait Engine {
     fn cancel(&mut self, token: Token);
     fn watch(&mut self, descriptor: OwnedFd, signalled: Rc<Cell<bool>>) -> usize;
     fn unwatch(&mut self, key: usize);
+    fn register(&mut self, _descriptor: &Descriptor) {}
+    fn unregister(&mut self, _descriptor: &Descriptor) {}
+    /// Follows every shutdown of a socket.
+    fn note_shutdown(&mut self, _socket: &Descriptor) {}
     /// Starts the new requests, and waits for one event for at most `max_wait`, or not at all if
     /// there are `completions` already.
     fn poll(&mut self, max_wait: Option<Duration>, completions: &mut Completions);

@@ -72,6 +72,11 @@ pub(super) fn is_device(disk: &File) -> bool {
     disk.metadata().is_ok_and(|metadata| metadata.file_type().is_block_device())
 }
 
+/// A device's node lies on a tmpfs too.
+pub(super) fn is_in_memory(disk: &File) -> bool {
+    !is_device(disk) && fstatfs(disk).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC)
+}
+
 /// Blocks until the discard is done. A device gets `BLKDISCARD`, since punching a hole asks it for
 /// zeros: some devices that can discard refuse that, and others write the zeros.
 pub(super) fn discard(disk: &File, offset: u64, len: u64) -> io::Result<()> {
@@ -91,7 +96,7 @@ pub(super) fn discard(disk: &File, offset: u64, len: u64) -> io::Result<()> {
 /// memory, since each durable write to it may need a commit of its file system's journal.
 fn has_write_cache(disk: &File, metadata: &Metadata) -> bool {
     if !metadata.file_type().is_block_device() {
-        return !fstatfs(disk).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
+        return !is_in_memory(disk);
     }
     let device = format!("/sys/dev/block/{}:{}", major(metadata.rdev()), minor(metadata.rdev()));
     // A partition has the queue of its parent.

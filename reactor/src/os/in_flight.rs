@@ -1,16 +1,18 @@
 //! A request as the kernel sees it: its submission entry, and the memory that the entry points to.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 use std::{io, mem, ptr};
 
-use io_uring::opcode;
-use io_uring::squeue::Entry;
+use io_uring::squeue::{Entry, Flags};
 use io_uring::types::{Fd, FsyncFlags, Timespec};
+use io_uring::{Submitter, opcode};
 use socket2::{SockAddr, Socket};
 
 use super::engine::IOV_MAX;
+use super::registered_buffers::RegisteredBuffers;
 use super::retry::Retries;
 use super::zero_copy::{REPORT_USAGE, ZeroCopySends};
 use super::{file, socket};
@@ -28,6 +30,10 @@ pub(super) struct InFlightOp {
     /// How much of a disk transfer has completed.
     done_bytes: usize,
     retries: Retries,
+    /// The registered buffer that holds all of a disk transfer.
+    pub(super) buffer_index: Option<u16>,
+    /// Its disk's index among the registered files, which the ring sets and releases.
+    pub(super) file_index: Option<u32>,
     /// If set, the next entry is a timer, after which the request is retried.
     pause: Option<Timespec>,
     connecting: Option<(Descriptor, SockAddr)>,
@@ -60,6 +66,8 @@ impl InFlightOp {
             request: None,
             done_bytes: 0,
             retries: Retries::default(),
+            buffer_index: None,
+            file_index: None,
             pause: None,
             connecting: None,
             vectors: Vec::new(),
@@ -77,8 +85,31 @@ impl InFlightOp {
             self.connecting = Some((Arc::new(socket), address));
         }
         (self.request, self.done_bytes, self.cancelled) = (Some(request), 0, false);
-        self.retries = Retries::default();
+        (self.retries, self.buffer_index) = (Retries::default(), None);
         Ok(())
+    }
+
+    /// Makes a disk transfer that has just begun use a registered buffer, if one can hold it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RegisteredBuffers::index_of`].
+    pub(super) unsafe fn use_registered_buffer(
+        &mut self,
+        ring: &Submitter,
+        buffers: &mut RegisteredBuffers,
+        region: &Range<usize>,
+    ) {
+        let Some(Request::Disk(request)) = &self.request else { return };
+        let memory = match &request.command {
+            Command::Read { buf, .. } => Some(&**buf),
+            Command::Write { data, .. } if data.iter().len() == 1 => {
+                data.iter().next().map(|only| &**only)
+            }
+            _ => None,
+        };
+        // SAFETY: the caller vouches for the region.
+        self.buffer_index = memory.and_then(|it| unsafe { buffers.index_of(ring, region, it) });
     }
 
     /// Whether this is a socket request in flight, which might wait for ever.
@@ -133,7 +164,15 @@ impl InFlightOp {
                     opcode::SendMsg::new(fd, message).flags(flags).build()
                 }
             }
-            Request::Disk(request) => disk_entry(request, self.done_bytes, &mut self.vectors),
+            Request::Disk(request) => {
+                let (disk, flags) = match self.file_index {
+                    Some(index) => (index.cast_signed(), Flags::FIXED_FILE),
+                    None => (file::of(&request.disk).as_raw_fd(), Flags::empty()),
+                };
+                let (command, vectors) = (&mut request.command, &mut self.vectors);
+                disk_entry(Fd(disk), command, self.done_bytes, self.buffer_index, vectors)
+                    .flags(flags)
+            }
         }
     }
 
@@ -218,23 +257,43 @@ impl InFlightOp {
 }
 
 /// The entry for what follows the first `done` bytes. A write's entry points into `vectors`.
-fn disk_entry(request: &mut DiskRequest, done: usize, vectors: &mut Vec<libc::iovec>) -> Entry {
-    let disk = Fd(file::of(&request.disk).as_raw_fd());
-    match &mut request.command {
+fn disk_entry(
+    disk: Fd,
+    command: &mut Command,
+    done: usize,
+    buffer_index: Option<u16>,
+    vectors: &mut Vec<libc::iovec>,
+) -> Entry {
+    match command {
         Command::Read { offset, buf } => {
             let room = &mut buf[done..];
-            opcode::Read::new(disk, room.as_mut_ptr(), capped(room.len()))
-                .offset(*offset + done as u64)
-                .build()
+            let (start, len, offset) =
+                (room.as_mut_ptr(), capped(room.len()), *offset + done as u64);
+            match buffer_index {
+                Some(index) => {
+                    opcode::ReadFixed::new(disk, start, len, index).offset(offset).build()
+                }
+                None => opcode::Read::new(disk, start, len).offset(offset).build(),
+            }
         }
         Command::Write { offset, data, durable } => {
             gather(vectors, data);
             let (address, bytes) = (vectors.first().map(|v| v.iov_base), data.len());
             tracing::trace!(target: "buffers", ?address, bytes, "writing to a disk");
-            opcode::Writev::new(disk, vectors.as_ptr(), capped(vectors.len()))
-                .offset(*offset + done as u64)
-                .rw_flags(if *durable { libc::RWF_DSYNC } else { 0 })
-                .build()
+            let (offset, flags) =
+                (*offset + done as u64, if *durable { libc::RWF_DSYNC } else { 0 });
+            match (buffer_index, data.iter().as_slice()) {
+                (Some(index), [only]) => {
+                    opcode::WriteFixed::new(disk, only.as_ptr(), capped(only.len()), index)
+                        .offset(offset)
+                        .rw_flags(flags)
+                        .build()
+                }
+                _ => opcode::Writev::new(disk, vectors.as_ptr(), capped(vectors.len()))
+                    .offset(offset)
+                    .rw_flags(flags)
+                    .build(),
+            }
         }
         Command::Flush => opcode::Fsync::new(disk).flags(FsyncFlags::DATASYNC).build(),
         // Only a regular file's discard comes here.

@@ -6,7 +6,11 @@ mod embedded;
 mod engine;
 mod file;
 mod in_flight;
+mod multishot;
 mod portable;
+mod provided_buffers;
+mod registered_buffers;
+mod registered_files;
 mod retry;
 mod ring;
 pub(crate) mod socket;
@@ -106,6 +110,7 @@ impl<E: Engine> Driver for Linux<E> {
     fn shutdown(&self, socket: &Descriptor, how: Shutdown) {
         // It fails only if the connection is already gone.
         let _ = socket::of(socket).shutdown(how);
+        self.engine.borrow_mut().note_shutdown(socket);
     }
 
     fn has_hung_up(&self, socket: &Descriptor) -> bool {
@@ -128,6 +133,14 @@ impl<E: Engine> Driver for Linux<E> {
 
     fn unwatch(&self, key: usize) {
         self.engine.borrow_mut().unwatch(key);
+    }
+
+    fn register(&self, descriptor: &Descriptor) {
+        self.engine.borrow_mut().register(descriptor);
+    }
+
+    fn unregister(&self, descriptor: &Descriptor) {
+        self.engine.borrow_mut().unregister(descriptor);
     }
 }
 

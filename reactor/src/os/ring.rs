@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
@@ -13,11 +14,14 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
 use super::engine::{Completions, Doorbell, Engine};
 use super::in_flight::InFlightOp;
+use super::multishot::{self, MultishotReceives};
+use super::registered_buffers::RegisteredBuffers;
+use super::registered_files::RegisteredFiles;
 use super::watches::{self, Watches};
 use super::zero_copy::{self, ZeroCopySends};
 use super::{blocking_pool::BlockingPool, file};
-use crate::StartError;
-use crate::driver::{Command, DiskRequest, Request, Token};
+use crate::driver::{Command, Descriptor, DiskRequest, Request, Token};
+use crate::{StartError, buf};
 
 // Rings count against locked memory; these take 40 KiB. Neither limits what may be in flight.
 const SUBMISSION_ENTRIES: u32 = 256;
@@ -39,6 +43,9 @@ pub(super) struct Ring {
     backlog: VecDeque<squeue::Entry>,
     watches: Watches,
     zero_copy: ZeroCopySends,
+    multishot: MultishotReceives,
+    files: RegisteredFiles,
+    buffers: RegisteredBuffers,
     /// For discards on block devices, which io_uring has only since Linux 6.12.
     blocking_pool: BlockingPool,
 }
@@ -74,6 +81,10 @@ impl Ring {
             return Err(StartError::KernelTooOld);
         }
         Ok(Self {
+            // They date from Linux 6.0, but changed much until 6.12, which has this feature.
+            multishot: MultishotReceives::new(ring.params().is_feature_min_timeout()),
+            files: RegisteredFiles::default(),
+            buffers: RegisteredBuffers::default(),
             ring,
             has_taskrun_flag,
             ops: Vec::new(),
@@ -84,6 +95,40 @@ impl Ring {
             blocking_pool: BlockingPool::new(doorbell.clone()),
             doorbell,
         })
+    }
+
+    /// Gives a request an entry of its own.
+    fn start(&mut self, token: Token, request: Request) -> io::Result<()> {
+        if self.ops.len() <= token.0 {
+            self.ops.resize_with(token.0 + 1, || None);
+        }
+        let op = self.ops[token.0].get_or_insert_with(InFlightOp::new);
+        let file_index = match &request {
+            Request::Disk(request) => self.files.acquire(&request.disk),
+            Request::Socket(_) => None,
+        };
+        op.begin(request)?;
+        op.file_index = file_index;
+        // A file in memory is copied, and pins no pages.
+        if !file_index.is_some_and(|index| self.files.is_in_memory(index))
+            && let Some(region) = buf::pinned_region()
+        {
+            // SAFETY: the process has one pinned region, which keeps its pages for ever.
+            unsafe { op.use_registered_buffer(&self.ring.submitter(), &mut self.buffers, &region) };
+        }
+        self.in_flight += 1;
+        self.backlog.push_back(op.entry(token, &mut self.zero_copy));
+        Ok(())
+    }
+
+    fn deliver_multishot(&mut self, completions: &mut Completions) {
+        while let Some((token, request)) = self.multishot.deliver(completions) {
+            self.start(token, Request::Socket(request)).expect("only a connect fails early");
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.in_flight > 0 || self.multishot.is_busy()
     }
 
     fn has_unposted(&mut self) -> bool {
@@ -126,7 +171,7 @@ impl Ring {
     }
 
     fn reap(&mut self, completions: &mut Completions) -> usize {
-        let queue = self.ring.completion();
+        let (ring, _, queue) = self.ring.split();
         let reaped = queue.len();
         for completion in queue {
             let result = match completion.user_data() {
@@ -143,6 +188,11 @@ impl Ring {
                 id @ zero_copy::FIRST_ID.. => {
                     self.zero_copy.complete(id, completion.result(), completion.flags())
                 }
+                multishot::FIRST_ID.. => {
+                    // SAFETY: the queue yields each of the kernel's completions once.
+                    unsafe { self.multishot.complete(&completion, &mut self.backlog) };
+                    None
+                }
                 id => Some((Token(usize::try_from(id).expect("a token")), completion.result())),
             };
             let Some((token, status)) = result else { continue };
@@ -151,6 +201,9 @@ impl Ring {
             match unsafe { op.finish(status) } {
                 Some(result) => {
                     self.in_flight -= 1;
+                    if let Some(index) = op.file_index.take() {
+                        self.files.release(&ring, index);
+                    }
                     completions.push((token, result));
                 }
                 None => self.backlog.push_back(op.entry(token, &mut self.zero_copy)),
@@ -167,20 +220,21 @@ impl Engine for Ring {
                 self.blocking_pool.submit(token, request);
                 return Ok(());
             }
+            Request::Socket(request) => {
+                let ring = self.ring.submitter();
+                match self.multishot.submit(&ring, token, request, &mut self.backlog) {
+                    Some(request) => Request::Socket(request),
+                    None => return Ok(()),
+                }
+            }
             request => request,
         };
-        if self.ops.len() <= token.0 {
-            self.ops.resize_with(token.0 + 1, || None);
-        }
-        let op = self.ops[token.0].get_or_insert_with(InFlightOp::new);
-        op.begin(request)?;
-        self.in_flight += 1;
-        self.backlog.push_back(op.entry(token, &mut self.zero_copy));
-        Ok(())
+        self.start(token, request)
     }
 
     /// Entries are submitted in order, so this cannot hit a later user of the token.
     fn cancel(&mut self, token: Token) {
+        self.multishot.cancel(token);
         if let Some(Some(op)) = self.ops.get_mut(token.0)
             && op.waits_for_peer()
             && !mem::replace(&mut op.cancelled, true)
@@ -202,7 +256,28 @@ impl Engine for Ring {
         }
     }
 
+    fn register(&mut self, descriptor: &Descriptor) {
+        if descriptor.is::<File>() {
+            self.files.register(&self.ring.submitter(), descriptor);
+        } else {
+            self.multishot.register(descriptor);
+        }
+    }
+
+    fn unregister(&mut self, descriptor: &Descriptor) {
+        if descriptor.is::<File>() {
+            self.files.unregister(&self.ring.submitter(), descriptor);
+        } else {
+            self.multishot.unregister(descriptor, &mut self.backlog);
+        }
+    }
+
+    fn note_shutdown(&mut self, socket: &Descriptor) {
+        self.multishot.note_shutdown(socket, &mut self.backlog);
+    }
+
     fn poll(&mut self, mut max_wait: Option<Duration>, completions: &mut Completions) {
+        self.deliver_multishot(completions);
         loop {
             self.fill_submission_queue();
             if !self.backlog.is_empty() || !completions.is_empty() {
@@ -210,13 +285,14 @@ impl Engine for Ring {
             }
             self.enter(max_wait);
             let reaped = self.reap(completions);
+            self.deliver_multishot(completions);
             if self.blocking_pool.is_busy() {
                 self.blocking_pool.collect(completions);
             }
             // A kernel that posts deferred completions in batches flags the remainder, which must
             // be seen before any timer expires.
             let unposted = reaped > 0 && self.has_unposted();
-            if self.backlog.is_empty() && !(unposted && self.in_flight > 0) {
+            if self.backlog.is_empty() && !(unposted && self.is_busy()) {
                 return;
             }
             max_wait = Some(Duration::ZERO);
@@ -225,9 +301,11 @@ impl Engine for Ring {
 
     fn drain(&mut self) {
         (0..self.ops.len()).for_each(|index| self.cancel(Token(index)));
-        while self.in_flight > 0 || self.blocking_pool.is_busy() {
+        self.multishot.unregister_all(&mut self.backlog);
+        while self.is_busy() || self.blocking_pool.is_busy() {
             self.poll(None, &mut Vec::new());
         }
+        self.files.clear(&self.ring.submitter());
     }
 
     /// The ring's own descriptor would not do: a deferred completion wakes only the eventfd.
@@ -253,5 +331,9 @@ impl Drop for Ring {
     }
 }
 
+#[cfg(test)]
+mod multishot_tests;
+#[cfg(test)]
+mod registered_tests;
 #[cfg(test)]
 mod tests;

@@ -9,6 +9,7 @@ use cairn_reactor::{ALIGNMENT_BYTES, Buf, BufList, sleep, spawn, timeout};
 use crate::{DISK_BYTES, Fixture, ms, noise};
 
 on_both!(
+    a_reader_that_stays_on_its_thread_sees_every_byte_and_every_end,
     frames_of_every_size_arrive_intact,
     a_timed_out_read_loses_nothing,
     shutdown_and_close_end_the_stream,
@@ -141,4 +142,38 @@ async fn a_disk_refuses_misuse(fixture: Fixture) {
     }
     drop(disk);
     Disk::open(&fixture.disk).unwrap();
+}
+
+async fn a_reader_that_stays_on_its_thread_sees_every_byte_and_every_end(_: Fixture) {
+    for ending in ["the peer closes", "a local shutdown", "the reader goes"] {
+        let (client, server) = tcp_pair().await;
+        let mut reader = Reader::new(&server);
+        drop(server);
+        reader.stay_on_thread();
+        for nth in 0..300 {
+            let data = noise(nth, if nth == 100 { 1 << 20 } else { 100 });
+            let (sent, received) = futures_util::future::join(
+                client.send_all(data.clone().into()),
+                reader.read_buf(data.len()),
+            )
+            .await;
+            sent.unwrap();
+            assert_eq!(received.unwrap(), data);
+        }
+        if ending == "the reader goes" {
+            drop(reader);
+            assert!(Reader::new(&client).at_end().await.unwrap());
+            continue;
+        }
+        client.send_all(noise(0, 10).into()).await.unwrap();
+        if ending == "the peer closes" {
+            drop(client);
+            assert_eq!(reader.read_buf(10).await.unwrap(), noise(0, 10));
+        } else {
+            reader.stream().shutdown();
+        }
+        while !reader.at_end().await.unwrap_or(true) {
+            reader.consume(reader.buffered().len());
+        }
+    }
 }

@@ -50,11 +50,12 @@ pub(crate) struct Reader {
 impl Reader {
     /// `peer` is `None` if this process does not authenticate its peers.
     pub(crate) fn new(
-        bytes: net::Reader,
+        mut bytes: net::Reader,
         guard: &Guard,
         peer: Option<&Principal>,
         keys: Option<Keys>,
     ) -> Self {
+        bytes.stay_on_thread();
         let revocation_watch = peer.map(|peer| {
             let (guard, id, socket) = (guard.clone(), peer.id, bytes.stream().clone());
             let watch = async move {
