@@ -63,6 +63,7 @@ storage:
     disks: []
     hugePages: 1Gi
   config: {}
+  # Indexes can grow to an eighth of the memory limit, or of the host's memory if there is none.
   resources:
     requests: {cpu: "2", memory: 2Gi}
   nodeSelector: {}

@@ -23,7 +23,8 @@ impl HeartbeatPace {
     /// Takes the free and the total space at one heartbeat, in any one unit.
     pub fn note_space(&mut self, free: u64, total: u64) {
         let change = self.last_free.replace(free).map_or(0, |last| last.abs_diff(free));
-        if free < total / SCARCE_DIVISOR && change > free / QUICK_DIVISOR {
+        // A change of one unit may be mere rounding.
+        if free < total / SCARCE_DIVISOR && change > (free / QUICK_DIVISOR).max(1) {
             self.early_left = HOLD_HEARTBEATS;
         }
     }
@@ -52,7 +53,7 @@ mod tests {
 
     #[test]
     fn heartbeats_are_early_only_while_scarce_space_changes_quickly() {
-        assert_eq!(early(|_| 0), 0);
+        assert_eq!(early(|nth| nth % 2), 0);
         assert_eq!(early(|nth| 100 - nth), 0);
         assert_eq!(early(|nth| 900 - nth % 2 * 400), 0);
         assert_eq!(early(|nth| 100 - nth % 2 * 20), 49);

@@ -61,6 +61,7 @@ pub struct Gc<'a> {
     unreadable_since: Instant,
     not_before: Instant,
     last_round: Option<Instant>,
+    has_deferred_round: Cell<bool>,
     backoff: ConversionBackoff,
     defragmenter: Defragmenter<'a>,
     /// The garbage that defragmentation has made since the last liveness scan.
@@ -83,6 +84,7 @@ impl<'a> Gc<'a> {
             unreadable_since: now(),
             not_before: now(),
             last_round: None,
+            has_deferred_round: Cell::new(false),
             backoff: ConversionBackoff::none(),
             defragmenter: Defragmenter::new(log, scatter),
             rewritten_bytes: 0,
@@ -153,13 +155,17 @@ impl<'a> Gc<'a> {
 
     /// The round to run now, if any. One without victims only takes a checkpoint.
     pub fn next_round(&self) -> Option<GcRound> {
+        self.has_deferred_round.set(false);
         if now() < self.not_before || self.log.chunks.meta.usage().has_gap {
             return None;
         }
         let planner = self.planner();
         let round = planner.next_round(&self.candidates);
-        let has_work = !round.victims.is_empty() && !planner.defers(&round, self.last_round);
-        (has_work || planner.checkpoint_is_due()).then_some(round)
+        let has_victims = !round.victims.is_empty();
+        let is_due =
+            has_victims && !planner.defers(&round, self.last_round) || planner.checkpoint_is_due();
+        self.has_deferred_round.set(has_victims && !is_due);
+        is_due.then_some(round)
     }
 
     /// Runs a round unless the log has a gap, and returns whether it did. It needs the index.
@@ -253,7 +259,11 @@ impl<'a> Gc<'a> {
     pub fn next_wakeup(&self) -> Option<Duration> {
         let (log, planner) = (self.log, self.planner());
         let is_busy = log.stream.state().churn_bytes > 0 || !log.is_idle();
-        if is_busy || now() < self.not_before || self.defragmenter.has_work() {
+        if is_busy
+            || self.has_deferred_round.get()
+            || now() < self.not_before
+            || self.defragmenter.has_work()
+        {
             return Some(TICK);
         }
         let is_expected = !self.unreadable.is_empty()

@@ -51,6 +51,27 @@ fn a_round_moves_the_live_blocks_and_frees_their_chunk() {
 }
 
 #[test]
+fn a_busy_segment_leaves_time_between_rounds_while_space_is_ample() {
+    with_garbage(async |test, segment, gc| {
+        gc.run(gc.next_round().unwrap()).await.unwrap();
+        for fill in [2, 3] {
+            segment.write_bytes(0, &[fill; 100 * BLOCK_BYTES]).await.unwrap();
+            segment.log.stream.roll().await.unwrap();
+        }
+        gc.scan().await;
+        let is_due_at = |free_permille| {
+            test.cluster.free_permille.set(free_permille);
+            gc.next_round().is_some()
+        };
+        assert!(is_due_at(policy::AMPLE_SPACE_PERMILLE - 1));
+        assert!(!is_due_at(policy::AMPLE_SPACE_PERMILLE));
+        sleep(test.cluster.config.idle_after).await;
+        assert_eq!(gc.next_wakeup(), Some(TICK));
+        assert!(gc.next_round().is_some());
+    });
+}
+
+#[test]
 fn a_write_or_trim_during_a_round_prevails_over_the_move() {
     with_garbage(async |test, segment, gc| {
         // The round's read waits for the victim's disks, and the changes go to the other three.

@@ -22,7 +22,6 @@ const SPANS_MAX: u16 = 256;
 const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
 
 /// One ring's table of registered buffers.
-#[derive(Default)]
 pub(super) struct RegisteredBuffers {
     /// Whether more spans may be registered. It is decided at the first, and a refusal is final.
     pub(super) may_register: Option<bool>,
@@ -31,6 +30,10 @@ pub(super) struct RegisteredBuffers {
 }
 
 impl RegisteredBuffers {
+    pub(super) fn new(is_allowed: bool) -> Self {
+        Self { may_register: (!is_allowed).then_some(false), indexes: BTreeMap::new() }
+    }
+
     /// The registered buffer that holds all of `memory`, if there is or can be one.
     ///
     /// # Safety

@@ -81,10 +81,11 @@ impl Ring {
             return Err(StartError::KernelTooOld);
         }
         Ok(Self {
-            // They date from Linux 6.0, but changed much until 6.12, which has this feature.
-            multishot: MultishotReceives::new(ring.params().is_feature_min_timeout()),
+            // Before Linux 7.0, one could miss a reset that arrived together with data.
+            multishot: MultishotReceives::new(linux_major_version() >= Some(7)),
             files: RegisteredFiles::default(),
-            buffers: RegisteredBuffers::default(),
+            // Until 6.7, NVMe could fail a transfer from within one. This feature is of Linux 6.12.
+            buffers: RegisteredBuffers::new(ring.params().is_feature_min_timeout()),
             ring,
             has_taskrun_flag,
             ops: Vec::new(),
@@ -312,6 +313,10 @@ impl Engine for Ring {
     fn report_to(&self, _epoll: &OwnedFd, eventfd: &OwnedFd) -> io::Result<()> {
         self.ring.submitter().register_eventfd(eventfd.as_raw_fd())
     }
+}
+
+fn linux_major_version() -> Option<u32> {
+    rustix::system::uname().release().to_str().ok()?.split('.').next()?.parse().ok()
 }
 
 fn is_device_discard(request: &DiskRequest) -> bool {

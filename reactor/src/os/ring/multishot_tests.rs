@@ -14,7 +14,11 @@ use crate::os::multishot::SMALL_RECEIVES_MIN;
 use crate::os::provided_buffers::{BUFFER_BYTES, BUFFERS, ProvidedBuffers};
 
 fn ring() -> Option<Ring> {
-    Some(Ring::new(Doorbell::new().unwrap()).unwrap()).filter(|it| it.multishot.is_allowed)
+    let ring = Ring::new(Doorbell::new().unwrap()).unwrap();
+    if !ring.multishot.is_allowed {
+        writeln!(io::stderr(), "\n*** SKIPPED: multishot receives need Linux 7.0 ***").ok();
+    }
+    ring.multishot.is_allowed.then_some(ring)
 }
 
 /// A registered socket that has had enough small receives to go multishot, and its peer.

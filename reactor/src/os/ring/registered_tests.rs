@@ -1,6 +1,7 @@
-//! Registered files and buffers. A test ends early on a kernel that lacks its feature.
+//! Registered files and buffers.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -54,6 +55,7 @@ fn has_linux_6_15(ring: &Ring) -> bool {
 fn an_index_names_its_disk_until_the_last_request_and_then_frees_it() {
     let (mut ring, [(old_file, old), (new_file, new)]) = (ring(), [disk(), disk()]);
     if !has_linux_6_15(&ring) {
+        writeln!(io::stderr(), "\n*** SKIPPED: registered files need Linux 6.15 ***").ok();
         return;
     }
     ring.register(&old);
