@@ -34,7 +34,7 @@ fn add_blockserver(cluster: &Cluster, name: &str) {
     let mut config = cluster.config(name);
     config.insert("listen".into(), free_address().into());
     config.insert("blockserver".into(), toml::Table::new().into());
-    fs::write(cluster.path(&format!("{name}.toml")), config.to_string()).unwrap();
+    cluster.replace_config(name, &config);
 }
 
 fn readiness(cluster: &Cluster, name: &str) -> String {

@@ -275,7 +275,7 @@ fn daemons_on_one_machine_are_one_failure_domain_unless_they_name_theirs() {
     for name in &names {
         let mut config = cluster.config(name);
         assert_eq!(config.remove("failure_domain"), Some(name.as_str().into()));
-        fs::write(cluster.path(&format!("{name}.toml")), config.to_string()).unwrap();
+        cluster.replace_config(name, &config);
         cluster.restart(name);
     }
     eventually("they are one domain", || {

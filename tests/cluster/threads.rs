@@ -1,7 +1,5 @@
 //! Daemons with more threads than disks, whose number of threads changes.
 
-use std::fs;
-
 use rustix::process::Signal;
 
 use crate::harness::{BLOCK, Cluster, MIB, Model, assert_same, eventually, send_signal};
@@ -13,7 +11,7 @@ fn set_threads(cluster: &Cluster, name: &str, threads: Option<i64>) {
     let mut config = cluster.config(name);
     config.remove("threads");
     config.extend(threads.map(|threads| ("threads".into(), threads.into())));
-    fs::write(cluster.path(&format!("{name}.toml")), config.to_string()).unwrap();
+    cluster.replace_config(name, &config);
     let starts = || cluster.log(name).matches(": started\n").count();
     let before = starts();
     send_signal(cluster.pid(name), Signal::HUP);

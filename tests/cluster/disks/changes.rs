@@ -191,7 +191,7 @@ fn a_disk_is_added_and_another_drained_and_removed_under_load_without_a_restart(
     // A master that was added to the list meanwhile is no reason to restart.
     let mut config = cluster.config(node);
     config["masters"].as_array_mut().unwrap().push(crate::harness::free_address().into());
-    fs::write(cluster.path(&format!("{node}.toml")), config.to_string()).unwrap();
+    cluster.replace_config(node, &config);
     reload_with(&cluster, node, &[path, "new.img"]);
     await_disk(&cluster, "new.img", "up");
 

@@ -276,7 +276,14 @@ impl Cluster {
             .as_table_mut()
             .unwrap()
             .insert(key.to_owned(), value.into());
-        fs::write(self.path(&format!("{name}.toml")), config.to_string()).unwrap();
+        self.replace_config(name, &config);
+    }
+
+    /// A daemon that is starting reads the old file or the new one, and never an empty one.
+    pub fn replace_config(&self, name: &str, config: &toml::Table) {
+        let path = self.path(&format!("{name}.toml"));
+        fs::write(path.with_extension("new"), config.to_string()).unwrap();
+        fs::rename(path.with_extension("new"), path).unwrap();
     }
 
     /// Starts a new daemon from `NAME.toml`.

@@ -55,7 +55,7 @@ impl<M: Interceptor> Relay<M> {
         let known: SocketAddr = config["listen"].as_str().unwrap().parse().unwrap();
         config.insert("advertise".into(), known.to_string().into());
         config.insert("listen".into(), hidden.clone().into());
-        std::fs::write(cluster.path(&format!("{name}.toml")), config.to_string()).unwrap();
+        cluster.replace_config(name, &config);
         cluster.kill(name);
         let mut listener = None;
         eventually("its port is free", || {

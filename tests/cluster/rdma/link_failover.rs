@@ -171,7 +171,7 @@ pub fn links_use_the_other_port_when_one_fails(
 ) {
     roce("second");
     for (store, config) in STORES.iter().zip(configs) {
-        fs::write(cluster.path(&format!("{store}.toml")), config.to_string()).unwrap();
+        cluster.replace_config(store, config);
         cluster.configure(store, "rdma", "address", vec!["10.77.0.2", "10.77.1.2"]);
     }
     cluster.configure(OWNER, "rdma", "address", vec!["10.77.0.1", "10.77.1.1"]);

@@ -58,7 +58,7 @@ fn launch_as(cluster: &mut Cluster, name: &str, credential: &str, rest: &str) {
     cluster.write_config(name, rest);
     let mut config = cluster.config(name);
     config["credential"] = format!("credentials/{credential}").into();
-    fs::write(cluster.path(&format!("{name}.toml")), config.to_string()).unwrap();
+    cluster.replace_config(name, &config);
     cluster.launch(name);
 }
 
